@@ -26,7 +26,7 @@ def make_app(files: Collection[str]) -> "typer.Typer":
 
     app = make_root()
     for file in dict.fromkeys(files):
-        importlib.import_module(f"ezpz.cli.{file}").add_to(app)
+        importlib.import_module(f"ezpz.cli.commands.{file}").add_to(app)
     return app
 
 

@@ -3,7 +3,7 @@
 import sys
 from typing import TYPE_CHECKING
 
-from ezpz.cli.progress import build_progress
+from ezpz.cli.render.build import build_progress
 from ezpz.cli.signals import unwind_on_signals
 from ezpz.cli.site_tools import site_tools
 from ezpz.images.store import Image, Store

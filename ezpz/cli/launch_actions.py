@@ -12,11 +12,11 @@ from typing import Any, BinaryIO, NamedTuple
 
 from ezpz.cli.signals import unwind_on_signals
 from ezpz.errors import EzpzError
-from ezpz.launch.attempts import Runner, summary
-from ezpz.launch.console import log_line
-from ezpz.launch.plan import Plan
-from ezpz.launch.prepare import Launch
-from ezpz.launch.supervise import Outcome, Watch
+from ezpz.launch.job import Runner, summary
+from ezpz.launch.output.console import log_line
+from ezpz.launch.planning.plan import Plan
+from ezpz.launch.planning.prepare import Launch
+from ezpz.launch.running.supervisor import Outcome, Watch
 from ezpz.provenance.record import Recorder
 
 
@@ -66,7 +66,7 @@ def say(text: str, level: str = "I") -> None:
 def staging_progress(
     size: int, nodes: int
 ) -> contextlib.AbstractContextManager[Callable[[Any], None]]:
-    from ezpz.cli.yeet_progress import broadcast_progress
+    from ezpz.cli.render.broadcast import broadcast_progress
 
     return broadcast_progress(size, nodes)
 
@@ -136,7 +136,7 @@ def _choose(runner: Runner, plan: Plan, retrying: Retrying) -> Callable[[], Outc
     if retrying.with_spares and plan.allocation.is_lone_machine:
         runner.say("--auto-retry needs a job or a hostfile with spare nodes; running once", "W")
     elif retrying.with_spares:
-        from ezpz.launch.failover import Failover
+        from ezpz.launch.recovery.failover import Failover
 
         return Failover(runner, retrying.spares, retrying.max_failovers).run
     return lambda: runner.with_retries(plan, retrying.retries)

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from ezpz.cli.words import UsageError
 from ezpz.cluster.launchers import LAUNCHER_NAMES
-from ezpz.images.engines import ENGINE_NAMES
+from ezpz.engines import ENGINE_NAMES
 
 Image = Annotated[
     str | None,

@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from ezpz.cluster.control import ENDING_SIGNALS, NOTICES
+from ezpz.control import ENDING_SIGNALS, NOTICES
 
 
 def unwind_on_signals() -> None:

@@ -10,10 +10,10 @@ from ezpz.cluster.programs import find_program
 from ezpz.cluster.schedulers import active_scheduler
 from ezpz.cluster.sites import choose_site
 from ezpz.cluster.sites.schema import Site
+from ezpz.engines import Engine, NoEngine
 from ezpz.errors import EzpzError
-from ezpz.images.engines import Engine, NoEngine
-from ezpz.launch.prepare import site_engine
-from ezpz.launch.storage import find_scratch
+from ezpz.launch.planning.prepare import site_engine
+from ezpz.launch.planning.storage import find_scratch
 
 
 def _this_site() -> Site | None:

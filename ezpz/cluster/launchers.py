@@ -9,9 +9,9 @@ from typing import ClassVar
 
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.binding import Binding
-from ezpz.cluster.control import ADDRESS_VARIABLE, node_program
 from ezpz.cluster.hostlist import brief, fold
 from ezpz.cluster.programs import find_program, find_programs
+from ezpz.control import ADDRESS_VARIABLE, node_program
 from ezpz.errors import EzpzError
 
 
@@ -161,7 +161,7 @@ class Local(Launcher):
     rank_variable = "EZPZ_TASK"
 
     def argv(self, step: Step) -> list[str]:
-        return [*node_program("ezpz.cluster.spawn"), str(step.tasks)]
+        return [*node_program("ezpz.node.spawn"), str(step.tasks)]
 
     def misreads(self, word: str) -> bool:
         return False

@@ -20,12 +20,12 @@ from ezpz.cluster.programs import find_program
 from ezpz.cluster.scratch import free_bytes, nearest_existing
 from ezpz.cluster.secrecy import hide_words
 from ezpz.doctor import Check
+from ezpz.engines import Apptainer, Engine
 from ezpz.errors import EzpzError
-from ezpz.images.engines import Apptainer, Engine
-from ezpz.launch.fabric import has_directive
-from ezpz.launch.node.container import is_on_network
-from ezpz.launch.prepare import Choices, site_engine
-from ezpz.launch.storage import find_stage_dir, missing_paths
+from ezpz.launch.planning.fabric import has_directive
+from ezpz.launch.planning.prepare import Choices, site_engine
+from ezpz.launch.planning.storage import find_stage_dir, missing_paths
+from ezpz.node.container import is_on_network
 
 # Room for a GPU image.
 _ENOUGH_BYTES = 10e9

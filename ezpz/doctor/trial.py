@@ -13,12 +13,12 @@ from typing import Any
 from ezpz.cluster.hostlist import brief
 from ezpz.doctor import Check
 from ezpz.errors import EzpzError
-from ezpz.launch.attempts import Runner, Say, summary
-from ezpz.launch.layout import Counts
-from ezpz.launch.plan import Plan
-from ezpz.launch.prepare import Choices, prepare
-from ezpz.launch.request import Request
-from ezpz.launch.supervise import Watch, supervise
+from ezpz.launch.job import Runner, Say, summary
+from ezpz.launch.planning.layout import Counts
+from ezpz.launch.planning.plan import Plan
+from ezpz.launch.planning.prepare import Choices, prepare
+from ezpz.launch.planning.request import Request
+from ezpz.launch.running.supervisor import Watch, supervise
 
 _SILENCE_SECONDS = 180
 _SLOW_SHARE = 1 / 3

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from ezpz._version import __version__
 from ezpz.cluster.scratch import free_bytes, nearest_existing, work_folder
+from ezpz.engines import Apptainer, Engine
 from ezpz.errors import ZSTD_REMEDY, EzpzError
 from ezpz.images import layer as layers
 from ezpz.images.bases import Base, base_with_identity, parse_base
 from ezpz.images.checkout import importable_files
 from ezpz.images.commands import Progress
 from ezpz.images.contents import changes, describe_changes
-from ezpz.images.engines import Apptainer, Engine
 from ezpz.images.lock import Lock, locked_recipe, read_lock, record_build
 from ezpz.images.overlay import Overlay, check_local_files
 from ezpz.images.pins import read_pins, write_pins

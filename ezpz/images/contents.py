@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ezpz.cluster.scratch import work_folder
+from ezpz.engines import Apptainer
 from ezpz.errors import EzpzError
-from ezpz.images.engines import Apptainer
 from ezpz.images.sif import unpack_argv
 from ezpz.images.store import Image, appearing_whole, sha256_of
 

@@ -1,1 +1,1 @@
-"""Plans a launch, then stages and supervises it."""
+"""On the head node: plans a launch, runs it, and recovers from its failures."""

@@ -6,12 +6,12 @@ import signal
 import subprocess
 from collections.abc import Callable, Collection
 
-from ezpz.cluster.control import node_program, shell_status
 from ezpz.cluster.scratch import work_folder
-from ezpz.launch.node import checks, scripts
-from ezpz.launch.node.container import open_container
-from ezpz.launch.node.ranks import MARKER, marker_of
-from ezpz.launch.plan import Plan
+from ezpz.control import node_program, shell_status
+from ezpz.launch.planning.plan import Plan
+from ezpz.node import checks, scripts
+from ezpz.node.container import open_container
+from ezpz.node.ranks import MARKER, marker_of
 
 _FOR_RANKS = re.compile(r".*WORLD_SIZE|(ROLE|TORCHELASTIC|MASTER)_.*|EZPZ_RUN_COMMAND")
 
@@ -33,7 +33,7 @@ def run_shell(
         if entrance.is_remote and os.isatty(0) and os.isatty(1):
             entrance = entrance._replace(argv=[*entrance.argv[:-1], "--tty", entrance.argv[-1]])
         scripts.write_script(folder / "shell", scripts.enter_lines(folder, entrance))
-        guard = [*node_program("ezpz.launch.node.guard"), marker_of(folder)]
+        guard = [*node_program("ezpz.node.guard"), marker_of(folder)]
         with (
             subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True),
             subprocess.Popen(["/bin/sh", str(folder / "shell")]) as shell,

@@ -17,8 +17,8 @@ from ezpz.cluster.schedulers import active_scheduler
 from ezpz.cluster.secrecy import HIDDEN, hide_variables
 from ezpz.errors import EzpzError
 from ezpz.images.store import Store, appearing_whole
-from ezpz.launch.plan import Plan
-from ezpz.launch.request import Request
+from ezpz.launch.planning.plan import Plan
+from ezpz.launch.planning.request import Request
 from ezpz.provenance.code import describe_code
 
 RECORD_FORMAT = 1

@@ -9,9 +9,9 @@ from ezpz.cluster.secrecy import HIDDEN
 from ezpz.errors import EzpzError
 from ezpz.images.contents import changes
 from ezpz.images.store import Store
-from ezpz.launch.layout import Counts
-from ezpz.launch.plan import Plan
-from ezpz.launch.request import Request
+from ezpz.launch.planning.layout import Counts
+from ezpz.launch.planning.plan import Plan
+from ezpz.launch.planning.request import Request
 from ezpz.provenance import archive
 from ezpz.provenance.code import describe_code, summarize
 from ezpz.provenance.record import CHANGES_RESULTS, Record, make_record, read_record

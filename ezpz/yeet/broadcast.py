@@ -7,20 +7,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ezpz.cluster.allocation import Allocation
-from ezpz.cluster.control import Message, node_program
-from ezpz.cluster.control.hub import Hub
 from ezpz.cluster.hostlist import fold, node_name, this_machine
 from ezpz.cluster.launchers import Launcher, Step, find_launcher
 from ezpz.cluster.programs import find_program
 from ezpz.cluster.scratch import work_folder
 from ezpz.cluster.startup import start_timeout
+from ezpz.control import Message, node_program
+from ezpz.control.hub import Hub
+from ezpz.control.ssh import Ssh
 from ezpz.errors import EzpzError
 from ezpz.yeet import topology
 from ezpz.yeet.chunks import Abandoned, ChunkStore
 from ezpz.yeet.destination import Destination, Task, explain
 from ezpz.yeet.round import UNREACHABLE, Round, Tally, unreachable
 from ezpz.yeet.sources import Source
-from ezpz.yeet.ssh import Ssh
 
 # A launcher must not take one agent's death for the end of all.
 _SHIELD = ["/bin/sh", "-c", '"$@"; exit 0', "sh"]
@@ -129,7 +129,7 @@ def _run_round(
     use_mpi: bool,
 ) -> int | None:
     """Return the launcher's exit status, if it ended by itself."""
-    agent = [*node_program("ezpz.yeet.agent"), launcher.rank_variable]
+    agent = [*node_program("ezpz.node.receiver"), launcher.rank_variable]
     if use_mpi:
         agent.remove("-S")  # mpi4py is in site-packages.
         agent.append(str(len(hosts)))

@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from ezpz.cluster.control import ENDING_SIGNALS, Message
-from ezpz.cluster.control.hub import (
+from ezpz.cluster.hostlist import node_name, this_machine
+from ezpz.cluster.startup import start_timeout
+from ezpz.control import ENDING_SIGNALS, Message
+from ezpz.control.hub import (
     Hub,
     Joined,
     LauncherExited,
@@ -16,8 +18,6 @@ from ezpz.cluster.control.hub import (
     Said,
     Signalled,
 )
-from ezpz.cluster.hostlist import node_name, this_machine
-from ezpz.cluster.startup import start_timeout
 from ezpz.yeet import tcp, topology
 from ezpz.yeet.sources import Source
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support import AWKWARD_WORDS, ezpz, refusal, run, write_program
 
-from ezpz.launch import batch
+from ezpz.launch.submit import batch
 
 
 def script(*words, **options):

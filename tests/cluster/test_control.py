@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from support import wait_for
 
-from ezpz.cluster.control import ADDRESS_VARIABLE
-from ezpz.cluster.control.hub import Hub, Joined, LauncherExited, Left, Said
 from ezpz.cluster.scratch import make_private, work_folder
+from ezpz.control import ADDRESS_VARIABLE
+from ezpz.control.hub import Hub, Joined, LauncherExited, Left, Said
 from ezpz.errors import EzpzError
 
-NODE = "from ezpz.cluster.control.link import Link; link = Link(0); link.send(**link.receive())"
+NODE = "from ezpz.control.link import Link; link = Link(0); link.send(**link.receive())"
 
 
 def events(code):

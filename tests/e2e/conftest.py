@@ -23,7 +23,7 @@ from support import (
 )
 
 from ezpz.cluster.programs import find_program
-from ezpz.images.engines import find_engine
+from ezpz.engines import find_engine
 from ezpz.images.store import Store
 
 

@@ -6,8 +6,8 @@ import tarfile
 import pytest
 from support import ezpz, run
 
+from ezpz.engines import find_engine
 from ezpz.images.bases import parse_base
-from ezpz.images.engines import find_engine
 from ezpz.images.layer import COMPRESSIONS, squashfs_flags
 from ezpz.images.sif import write_sif
 from ezpz.images.store import Store

@@ -12,9 +12,9 @@ import pytest
 from ranks import free_port
 from support import EZPZ, ROOT, TRAINEE, ezpz, is_listening, need, run, serving, wait_for
 
+from ezpz.engines import find_engine
 from ezpz.errors import EzpzError
 from ezpz.images.bases import parse_base
-from ezpz.images.engines import find_engine
 from ezpz.images.recipe import load_recipe
 from ezpz.images.store import Store
 from ezpz.images.workshops import open_workshop

@@ -21,7 +21,7 @@ from support import (
     written,
 )
 
-from ezpz.images.engines.oci import engine_name_of
+from ezpz.engines.oci.base import engine_name_of
 from ezpz.images.store import Store
 
 

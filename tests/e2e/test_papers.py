@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support import EZPZ, ezpz, need, refusal, run
 
-from ezpz.images.engines import find_engine
+from ezpz.engines import find_engine
 from ezpz.images.store import Store
 
 TRAIN = """

@@ -25,7 +25,7 @@ from support import (
     written,
 )
 
-from ezpz.images.engines import find_engine
+from ezpz.engines import find_engine
 
 LIBFABRIC = next(Path("/usr/lib").glob("*/libfabric.so.1"), None)
 CPUS = sorted(os.sched_getaffinity(0))

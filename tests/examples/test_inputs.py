@@ -18,8 +18,8 @@ from ezpz.examples.common.batches import Batches
 from ezpz.examples.common.images import load_images
 from ezpz.examples.common.text import read_documents
 from ezpz.examples.common.tokens import ByteTokenizer, hold_out, sequences
-from ezpz.launch.node.nested import with_workers
 from ezpz.models.llama import Llama
+from ezpz.node.nested import with_workers
 
 
 @pytest.fixture

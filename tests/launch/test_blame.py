@@ -1,4 +1,4 @@
-from ezpz.launch.blame import RankError, is_on_most_nodes, symptom_of
+from ezpz.launch.running.blame import RankError, is_on_most_nodes, symptom_of
 
 
 def symptom(failing, said="RuntimeError: ECC error at 0x7f00", nodes=8):

@@ -5,7 +5,7 @@ import pytest
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.gpus import Gpus
 from ezpz.errors import EzpzError
-from ezpz.launch.layout import Counts, choose_layout
+from ezpz.launch.planning.layout import Counts, choose_layout
 
 LAPTOP = Allocation({"me": 1})
 WORKSTATION = Allocation({"me": 1}, gpus=Gpus("cuda", 2))

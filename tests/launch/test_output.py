@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 from support import EZPZ, ezpz, run
 
-from ezpz.launch.hangs import read_hang
-from ezpz.launch.node.checks import torch_build
-from ezpz.launch.node.container import is_on_network
-from ezpz.launch.node.output import split_tracebacks
-from ezpz.launch.node.reasons import last_error
-from ezpz.launch.transcript import LAUNCHER, Transcript
+from ezpz.launch.output.transcript import LAUNCHER, Transcript
+from ezpz.launch.running.hangs import read_hang
+from ezpz.node.checks import torch_build
+from ezpz.node.container import is_on_network
+from ezpz.node.output import split_tracebacks
+from ezpz.node.reasons import last_error
 
 PYTHON = [sys.executable, "-S", "-c"]
 TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\n    f()\nValueError: bad\n'

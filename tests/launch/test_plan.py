@@ -14,14 +14,14 @@ from ezpz.cli.launch_actions import print_plan
 from ezpz.cluster.allocation import discover
 from ezpz.cluster.gpus import Gpus
 from ezpz.cluster.launchers import Hydra, IntelMpi, OpenMpi, Pals, Srun
+from ezpz.engines import Apptainer, OciEngine
 from ezpz.errors import EzpzError
-from ezpz.images.engines import Apptainer, OciEngine
 from ezpz.images.store import Image
-from ezpz.launch.layout import Counts, choose_layout
-from ezpz.launch.node import scripts
-from ezpz.launch.node.nested import find_nested, rendezvous
-from ezpz.launch.plan import make_plan
-from ezpz.launch.request import FabricFiles, Request, Surroundings
+from ezpz.launch.planning.layout import Counts, choose_layout
+from ezpz.launch.planning.plan import make_plan
+from ezpz.launch.planning.request import FabricFiles, Request, Surroundings
+from ezpz.node import scripts
+from ezpz.node.nested import find_nested, rendezvous
 
 TRAIN = Request(["python3", "train.py"])
 APPTAINER = Apptainer("apptainer", "/usr/bin")

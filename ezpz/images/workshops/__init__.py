@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
+from ezpz.engines import Apptainer, Engine
+from ezpz.images.builder import Workshop
 from ezpz.images.commands import Progress
-from ezpz.images.engines import Apptainer, Engine
-from ezpz.images.workshops.common import Workshop
 
 __all__ = ["Workshop", "open_workshop"]
 
 
 def open_workshop(engine: Engine, folder: Path, progress: Progress) -> Workshop:
     if isinstance(engine, Apptainer):
-        from ezpz.images.workshops.sandbox import SandboxWorkshop
+        from ezpz.engines.apptainer.builder import SandboxWorkshop
 
         return SandboxWorkshop(folder, engine, progress)
-    from ezpz.images.workshops.commits import CommitWorkshop
+    from ezpz.engines.oci.builder import CommitWorkshop
 
     return CommitWorkshop(folder, engine, progress)

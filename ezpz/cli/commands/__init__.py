@@ -1,0 +1,1 @@
+"""Where you type `ezpz`: a file for each command, which parses and calls."""

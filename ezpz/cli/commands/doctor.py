@@ -1,0 +1,49 @@
+"""`ezpz doctor`."""
+
+import itertools
+import json
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from ezpz.cli import options
+from ezpz.cli.launch_actions import say
+from ezpz.launch.planning.prepare import Choices
+
+EXAMPLE = "Example: ezpz doctor --image ezpz --nodes"
+
+
+def doctor(
+    image: options.Image = None,
+    nodes: Annotated[
+        bool, Option("--nodes", help="Run on every node, time an all-reduce, and compare them.")
+    ] = False,
+    hostfile: options.Hostfile = None,
+    site: options.Site = None,
+    launcher: options.Launcher = None,
+    engine: options.Engine = None,
+    gpu: options.Gpu = None,
+    as_json: options.Json = False,
+) -> None:
+    """Check what a job needs here, and say how to mend what is missing. Fails only on an error."""
+    from ezpz.doctor.machine import check_machine
+    from ezpz.doctor.trial import run_trial
+
+    chosen = Choices(image, hostfile, launcher, engine, site)
+    for_trial = chosen if image else Choices(None, hostfile, launcher, None, site)
+    trial = run_trial(for_trial, gpu, nodes, say) if image or nodes else iter(())
+    checks = []
+    for check in itertools.chain(check_machine(chosen, gpu), trial):
+        checks.append(check)
+        if not as_json:
+            print(f"{check.status:<8}{check.name:<11}{check.message}", flush=True)
+            if check.remedy:
+                print(f"{'':<19}-> {check.remedy}", flush=True)
+    if as_json:
+        print(json.dumps([check._asdict() for check in checks], indent=2))
+    raise typer.Exit(int(any(check.status == "error" for check in checks)))
+
+
+def add_to(app: typer.Typer) -> None:
+    app.command(epilog=EXAMPLE)(doctor)

@@ -1,0 +1,126 @@
+"""`ezpz image`."""
+
+import json
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ezpz.cli.building import build_image, warn
+from ezpz.cli.commands import image_sharing
+from ezpz.cli.options import Base, Engine, Json, Reference
+from ezpz.cli.root import Commands
+from ezpz.cli.site_tools import site_scratch
+from ezpz.errors import EzpzError
+from ezpz.images.store import Store
+
+app = typer.Typer(
+    help="Build and look after the images in the store (EZPZ_HOME).",
+    epilog="Example: ezpz image build cpu",
+    cls=Commands,
+    no_args_is_help=True,
+)
+
+
+@app.command(epilog="Example: ezpz image build cpu --base debootstrap")
+def build(
+    vendor: Annotated[
+        str | None,
+        Argument(metavar="[VENDOR]", help="cpu, cuda, rocm or xpu. Default: ezpz.toml's project."),
+    ] = None,
+    base: Base = None,
+    tag: Annotated[
+        str | None, Option(metavar="NAME:TAG", help="Default: ezpz:VENDOR, or PROJECT:VENDOR.")
+    ] = None,
+    freeze: Annotated[
+        bool, Option("--freeze", help="Bake the project's code in, where it is otherwise live.")
+    ] = False,
+    compression: Annotated[
+        str | None,
+        Option(
+            metavar="zstd|gzip",
+            help="gzip also runs on Apptainer before 1.4. Default: zstd, if this engine reads it.",
+        ),
+    ] = None,
+    engine: Engine = None,
+    no_cache: Annotated[
+        bool, Option("--no-cache", help="Fetch the base and install everything again.")
+    ] = False,
+    verbose: Annotated[bool, Option("--verbose", "-v", help="Show every step's output.")] = False,
+) -> None:
+    """Build an image with Python, torch, MPI and this ezpz."""
+    from ezpz.images.build import Order
+    from ezpz.images.project import find_project
+
+    what, before = vendor or find_project(), Store().images()
+    order = Order(what, tag, base, compression, freeze, not no_cache, keeps_base=not vendor)
+    image, built = build_image(order, engine, verbose)
+    image_sharing.report_added(image, before, "built" if built else "is up to date")
+
+
+@app.command("list", epilog="Example: ezpz image list --json")
+def list_images(as_json: Json = False) -> None:
+    """List the images in the store."""
+    store = Store()
+    images = [image for one in (store, *store.shared) for image in one.images()]
+    if as_json:
+        print(json.dumps([image.describe() for image in images], indent=2))
+        return
+    if not images:
+        print(f"No images in {store.home}; `ezpz image build cpu` builds one.")
+        return
+    rows = [["NAME", "VENDOR", "SHA256", "SIZE", "CREATED"]]
+    for image in images:
+        name = image.name if image.is_tagged else "(untagged)"
+        size, created = f"{image.size / 1e6:,.0f} MB", image.metadata.get("created", "-")
+        rows.append([name, image.vendor or "-", image.sha256[:12], size, created])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+@app.command(epilog="Example: ezpz image inspect ezpz:cpu --json")
+def inspect(reference: Reference, as_json: Json = False) -> None:
+    """Show an image's file, digests and recipe. The first --json reads the whole image."""
+    from ezpz.images.contents import read_contents
+
+    store = Store()
+    facts = (image := store.resolve(reference)).describe()
+    if as_json:
+        try:
+            contents = read_contents(image, store.cache, site_scratch())
+        except EzpzError as error:
+            warn(f"no content_digest: {error}")
+            facts |= dict.fromkeys(("content_digest", "python_packages", "system_packages"))
+        else:
+            facts["content_digest"] = contents.digest
+            facts["python_packages"] = contents.python_packages
+            facts["system_packages"] = contents.system_packages
+        print(json.dumps(facts, indent=2))
+    else:
+        for name, value in facts.items():
+            print(f"{name:<12} {'-' if value is None else value}")
+
+
+@app.command(epilog="Example: ezpz image rm ezpz:cpu")
+def rm(
+    reference: Annotated[str, Argument(metavar="REF", help="NAME:TAG, or a digest.")],
+) -> None:
+    """Remove an image from the store. Running jobs use their own staged copies."""
+    from ezpz.engines.oci.registry import forget
+    from ezpz.provenance.record import records_naming
+
+    tags = {*(store := Store()).tags()}
+    if digest := store.remove(reference):
+        forget(digest, tags - {*store.tags()})
+    print(f"Removed {reference}")
+    if records := list(records_naming(store, digest)) if digest else []:
+        warn(
+            f"{len(records)} run records name that image and cannot be rerun without it, "
+            f"such as {records[-1]}"
+        )
+
+
+def add_to(root: typer.Typer) -> None:
+    image_sharing.add_to(app)
+    root.add_typer(app, name="image")

@@ -1,0 +1,74 @@
+"""`ezpz kill`."""
+
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ezpz.cli import options
+from ezpz.cli.words import UsageError
+from ezpz.cluster.allocation import discover
+from ezpz.cluster.startup import fold_errors
+from ezpz.errors import EzpzError
+
+EXAMPLE = "Example: ezpz kill train.py --all-nodes"
+_SIGNALS = ("TERM", "KILL", "INT", "HUP", "QUIT")
+_MAX_LINES = 40
+
+
+def kill(
+    text: Annotated[
+        str | None, Argument(metavar="[STRING]", help="Only runs whose command holds this text.")
+    ] = None,
+    all_nodes: Annotated[bool, Option("--all-nodes", help="On all of the job's nodes.")] = False,
+    hostfile: options.Hostfile = None,
+    name: Annotated[
+        str, Option("--signal", metavar="NAME", help=f"{', '.join(_SIGNALS)}.")
+    ] = "TERM",
+    grace: Annotated[float, Option(min=0, max=86400, metavar="S", help="Seconds until KILL.")] = 3,
+    dry_run: Annotated[bool, Option("--dry-run", help="List them, and send nothing.")] = False,
+) -> None:
+    """End your own ezpz runs on this machine. Other processes are never touched."""
+    from ezpz.node.sweep import end_runs
+    from ezpz.yeet.broadcast import ask, find_fleet
+
+    if (name := name.upper().removeprefix("SIG")) not in _SIGNALS:
+        raise UsageError(f"--signal {name} is not offered; choose {', '.join(_SIGNALS)}")
+    if text == "":
+        raise UsageError("STRING is an empty word, which matches every run; leave it out for that")
+    if not Path("/proc/self").exists():
+        raise EzpzError("finding runs needs Linux's /proc; end the `ezpz launch` process instead")
+    arguments = (text, int(signal.Signals[f"SIG{name}"]), grace, dry_run)
+    answers, failed = {}, {}
+    allocation = discover(os.environ, hostfile) if all_nodes or hostfile else None
+    if allocation:
+        fleet = find_fleet(allocation, None, lambda line: print(line, file=sys.stderr))
+        tally = ask(fleet, end_runs, *arguments)
+        answers = {host: tally.done[host]["answer"] for host in fleet.hosts if host in tally.done}
+        failed = tally.failed
+    if not allocation or (all_nodes and not allocation.local_host):
+        answers[socket.gethostname()] = end_runs(*arguments)
+
+    lines = [
+        f"{host} {pid} {command}"
+        for host, own in answers.items()
+        for pid, command in own["matches"]
+    ]
+    for line in lines[: None if dry_run else _MAX_LINES]:
+        print(line)
+    verb = "Would signal" if dry_run else "Signalled"
+    print(f"{verb} {len(lines)} processes." if lines else "No ezpz run of yours matches.")
+    for host, own in answers.items():
+        if own["survivors"]:
+            failed[host] = "processes survived SIGKILL, as on a hung disk or GPU; tell the site"
+    if failed:
+        raise EzpzError(fold_errors(list(answers), failed))
+
+
+def add_to(app: typer.Typer) -> None:
+    app.command(epilog=EXAMPLE)(kill)

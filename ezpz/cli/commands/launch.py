@@ -1,0 +1,193 @@
+"""`ezpz launch`."""
+
+import json
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+from typer.core import TyperCommand
+
+from ezpz.cli import options
+from ezpz.cli.launch_actions import Keeping, Retrying, print_plan, run
+from ezpz.cli.words import UsageError, Words, sort_launch_words
+from ezpz.errors import EzpzError
+from ezpz.launch.planning.fabric import MODES
+from ezpz.launch.planning.layout import Counts
+from ezpz.launch.planning.prepare import Choices, prepare
+from ezpz.launch.planning.request import Request
+from ezpz.launch.running.supervisor import Watch
+
+_AUTO_RETRY_TIMEOUT_SECONDS = 1800
+
+HELP = """Run a command on every rank of this job or machine.
+
+Without --image it runs on the host. Everything after -- reaches the program untouched. Options
+that ezpz does not know go to srun or mpiexec. `-m MODULE` runs a Python module."""
+EXAMPLE = "Example: ezpz launch --image ezpz:cpu -np 4 -- python3 train.py --lr 1e-3"
+
+
+class LaunchCommand(TyperCommand):
+    """Shows Typer only the options of ezpz, so that it cannot take any of the program's."""
+
+    usage_tail = "[--] COMMAND..."
+
+    def sort_words(self, words: Sequence[str], takes_value: Mapping[str, bool]) -> Words:
+        return sort_launch_words(words, takes_value)
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        takes_value = {
+            name: not getattr(parameter, "is_flag", False)
+            for parameter in self.get_params(ctx)
+            for name in parameter.opts
+        }
+        ctx.obj = self.sort_words(args, takes_value)
+        return super().parse_args(ctx, ctx.obj.own)
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", self.usage_tail]
+
+    def check(self, image: str | None) -> None:
+        """Refuse, before anything starts, what is known not to work."""
+
+
+def launch(
+    ctx: typer.Context,
+    image: options.Image = None,
+    ranks: options.Ranks = None,
+    per_node: options.PerNode = None,
+    nodes: options.Nodes = None,
+    hostfile: options.Hostfile = None,
+    exports: options.Exports = None,
+    bind: options.Binds = None,
+    site: options.Site = None,
+    launcher: options.Launcher = None,
+    engine: options.Engine = None,
+    gpu: options.Gpu = None,
+    fabric: Annotated[
+        str,
+        Option(
+            metavar="MODE",
+            help="auto uses the site's fast network and warns if it cannot; tcp; or require.",
+        ),
+    ] = "auto",
+    cpu_bind: Annotated[
+        str | None,
+        Option(
+            metavar="SPEC",
+            help="list:0-7:8-15, depth, core, numa, socket or none. Default: the site's.",
+        ),
+    ] = None,
+    depth: Annotated[
+        int | None, Option(min=1, metavar="N", help="CPUs per rank for --cpu-bind depth.")
+    ] = None,
+    timeout: Annotated[
+        float | None,
+        Option(
+            min=0,
+            max=1e9,
+            metavar="S",
+            help="End the job, and show its stacks, after so long with no output. 0: never.",
+        ),
+    ] = None,
+    retries: Annotated[
+        int, Option(min=0, metavar="N", help="Run again after a failure, up to N times.")
+    ] = 0,
+    auto_retry: Annotated[
+        bool,
+        Option("--auto-retry", help="Replace failed nodes with those that -np or -nh leave over."),
+    ] = False,
+    spare_nodes: Annotated[
+        str | None, Option(metavar="N|auto", help="How many of them --auto-retry may use.")
+    ] = None,
+    max_failover_retries: Annotated[
+        int | None, Option(min=0, metavar="N", help="How often --auto-retry may try again.")
+    ] = None,
+    filters: Annotated[
+        list[str] | None,
+        Option("--filter", metavar="TEXT", help="Leave out lines with this text. Repeatable."),
+    ] = None,
+    log_dir: options.LogDir = None,
+    record: options.RecordFile = None,
+    grace: Annotated[
+        float,
+        Option(min=0, max=86400, metavar="S", help="Seconds to end in after SIGINT or SIGTERM."),
+    ] = 30,
+    # Output is always passed on in whole lines.
+    line_buffer: Annotated[bool, Option("--line-buffer", hidden=True)] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and run nothing.")] = False,
+    as_json: Annotated[bool, Option("--json", help="With --dry-run: print it as JSON.")] = False,
+) -> None:
+    words: Words = ctx.obj
+    counts, retrying = check_options(ctx.params)
+    command = command_of(words, in_image=bool(image))
+    if isinstance(ctx.command, LaunchCommand) and not dry_run:
+        ctx.command.check(image)
+    request = Request(
+        command,
+        options.parse_exports(exports),
+        bind or [],
+        cpu_bind,
+        words.launcher,
+        depth,
+        gpu,
+        fabric,
+    )
+    prepared = prepare(request, counts, Choices(image, hostfile, launcher, engine, site))
+    plan = prepared.plan()
+    if as_json:
+        print(json.dumps(plan.describe(), indent=2))
+    elif dry_run:
+        print_plan(plan)
+    else:
+        timeout = auto_retry * _AUTO_RETRY_TIMEOUT_SECONDS if timeout is None else timeout
+        raise typer.Exit(
+            run(
+                prepared,
+                plan,
+                Watch(grace, timeout, filters or ()),
+                retrying,
+                Keeping(log_dir, record),
+            )
+        )
+
+
+def check_options(given: Mapping[str, Any]) -> tuple[Counts, Retrying]:
+    """Refuse what is wrong on any machine."""
+    if given["as_json"] and not given["dry_run"]:
+        raise UsageError("--json prints the plan; add --dry-run")
+    if given["fabric"] not in MODES:
+        raise UsageError(f"--fabric {given['fabric']} is no mode; choose {', '.join(MODES)}")
+    counts = Counts(given["ranks"], given["per_node"], given["nodes"], given["auto_retry"])
+    spares, most = given["spare_nodes"], given["max_failover_retries"]
+    return counts, _retrying(given["retries"], given["auto_retry"], spares, most, counts)
+
+
+def _retrying(
+    retries: int, with_spares: bool, spares: str | None, max_failovers: int | None, counts: Counts
+) -> Retrying:
+    if not with_spares and (spares or max_failovers is not None):
+        raise UsageError("--spare-nodes and --max-failover-retries need --auto-retry; add it")
+    if spares not in (None, "auto") and not str(spares).isdecimal():
+        raise UsageError(f"--spare-nodes {spares} is no count; give a number, or auto")
+    if with_spares and retries:
+        raise EzpzError("--auto-retry and --retries exclude each other; give one")
+    if with_spares and not (counts.ranks or counts.nodes):
+        raise EzpzError("--auto-retry must know which nodes are spare; add -nh or -np")
+    count = int(spares) if spares and spares != "auto" else None
+    return Retrying(retries, with_spares, count, max_failovers)
+
+
+def command_of(words: Words, in_image: bool) -> list[str]:
+    if not words.command:
+        flags = f" ({shlex.join(words.launcher)} went to the launcher)" if words.launcher else ""
+        raise EzpzError(f"no command to launch{flags}; try `ezpz launch -- python3 train.py`")
+    if words.command[0] == "-m":
+        return ["python3" if in_image else sys.executable, *words.command]
+    return words.command
+
+
+def add_to(app: typer.Typer) -> None:
+    app.command(cls=LaunchCommand, help=HELP, epilog=EXAMPLE)(launch)

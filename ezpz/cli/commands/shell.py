@@ -1,0 +1,55 @@
+"""`ezpz shell` and `ezpz shell-init`."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ezpz.cli import options
+from ezpz.cli.launch_actions import say, staging_progress
+from ezpz.launch.job import Runner
+from ezpz.launch.planning.layout import Counts
+from ezpz.launch.planning.prepare import Choices, prepare
+from ezpz.launch.planning.request import Request
+from ezpz.launch.running.supervisor import Watch
+
+EXAMPLE = "Example: ezpz shell --image ezpz:cpu"
+INIT_EXAMPLE = 'Example: eval "$(ezpz shell-init)" && ezpz_setup_env'
+# Without the user's rc files, which would activate the host's Python.
+_SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash --norc; exec /bin/sh"]
+
+
+def shell(
+    command: Annotated[
+        list[str] | None, Argument(metavar="[COMMAND...]", help="Default: an interactive shell.")
+    ] = None,
+    image: options.Image = "ezpz",
+    exports: options.Exports = None,
+    bind: options.Binds = None,
+    site: options.Site = None,
+    engine: options.Engine = None,
+    gpu: options.Gpu = None,
+) -> None:
+    """Open a shell in an image on this machine, with the files and GPUs that a rank would see."""
+    from ezpz.launch.shell import run_shell
+
+    request = Request(command or _SHELL, options.parse_exports(exports), bind or [], gpu=gpu)
+    chosen = Choices(image or "ezpz", engine=engine, site=site, only_here=True)
+    prepared = prepare(request, Counts(1), chosen)
+    plan = prepared.plan()
+    for note in plan.notes:
+        say(note, "W")
+    Runner(prepared, Watch(), say, staging_progress).stage(plan)
+    raise typer.Exit(run_shell(plan, request.exports, not command, lambda note: say(note, "W")))
+
+
+def shell_init(job: Annotated[bool, Option("--job", hidden=True)] = False) -> None:
+    """Print shell functions for job scripts that call ezpz_setup_env."""
+    from ezpz.launch.submit import job_setup
+
+    print(job_setup.job_exports() if job else job_setup.functions())
+
+
+def add_to(app: typer.Typer) -> None:
+    app.command(epilog=EXAMPLE, context_settings={"allow_interspersed_args": False})(shell)
+    app.command(epilog=INIT_EXAMPLE)(shell_init)

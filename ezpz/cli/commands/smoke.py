@@ -1,0 +1,82 @@
+"""`ezpz smoke`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from ezpz.cli import options
+from ezpz.cli.building import build_image, warn
+from ezpz.cli.commands.launch import LaunchCommand, command_of
+from ezpz.cli.launch_actions import Keeping, Retrying, run
+from ezpz.cli.words import UsageError
+from ezpz.images.checkout import find_root
+from ezpz.images.store import Store
+from ezpz.launch.planning.layout import Counts
+from ezpz.launch.planning.prepare import Choices, prepare
+from ezpz.launch.planning.request import Request
+from ezpz.launch.running.supervisor import Watch
+
+HELP = """Try a script on this machine's CPU, in a container, as a test for CI.
+
+It builds the image first, from ezpz.toml if there is one. Trackers stay offline. The exit status is
+that of the first rank to fail, or 124 after the time limit."""
+EXAMPLE = "Example: ezpz smoke --time-limit 120 -- python3 train.py --steps 5"
+
+_OFFLINE = {
+    "EZPZ_SMOKE": "1",
+    "WANDB_MODE": "offline",
+    "WANDB_API_KEY": "",
+    "WANDB_ERROR_REPORTING": "false",
+    "MLFLOW_TRACKING_URI": "file:mlruns",
+    "MLFLOW_RUN_ID": "",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+}
+
+
+def smoke(
+    ctx: typer.Context,
+    time_limit: Annotated[
+        float,
+        Option(min=1, max=604800, metavar="S", help="Seconds for the ranks, without the build."),
+    ] = 600,
+    ranks: Annotated[int, Option("-n", "-np", "--np", min=1, metavar="N", help="Ranks.")] = 2,
+    image: Annotated[
+        str | None, Option(metavar="REF", help="Use this image, and build none.")
+    ] = None,
+    base: options.Base = None,
+    engine: options.Engine = None,
+    exports: options.Exports = None,
+    bind: options.Binds = None,
+    log_dir: options.LogDir = None,
+) -> None:
+    if ctx.obj.launcher:
+        raise UsageError(f"unknown option {ctx.obj.launcher[0]}; see `ezpz smoke --help`")
+    command = command_of(ctx.obj, in_image=True)
+    request = Request(command, _OFFLINE | options.parse_exports(exports), bind or [], gpu="none")
+    chosen = Choices(image or _build(base, engine), engine=engine, only_here=True)
+    prepared = prepare(request, Counts(ranks), chosen)
+    watch = Watch(time_limit=time_limit)
+    raise typer.Exit(run(prepared, prepared.plan(), watch, Retrying(), Keeping(log_dir)))
+
+
+def _build(base: str | None, engine: str | None) -> str:
+    from ezpz.images.build import Order
+    from ezpz.images.lock import cpu_twin
+    from ezpz.images.project import find_project
+
+    if not find_root(Path.cwd()):
+        return build_image(Order("cpu", base=base, keeps_base=True), engine)[0].name
+    project = find_project()
+    twin = cpu_twin(project, Store().cache / "locks")
+    if len(twin.compile) < len(project.compile):
+        warn(
+            f"the CPU image leaves out {', '.join(project.compile)}, compiled for {project.vendor}"
+        )
+    return build_image(Order(twin, base=base, keeps_base=True), engine)[0].name
+
+
+def add_to(app: typer.Typer) -> None:
+    app.command(cls=LaunchCommand, help=HELP, epilog=EXAMPLE)(smoke)

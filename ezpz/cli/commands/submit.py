@@ -1,0 +1,159 @@
+"""`ezpz submit`."""
+
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from ezpz.cli import options
+from ezpz.cli.commands import launch
+from ezpz.cli.words import UsageError, Words
+from ezpz.cluster.allocation import Allocation
+from ezpz.cluster.binding import parse_binding
+from ezpz.cluster.gpus import VENDOR_NAMES
+from ezpz.cluster.launchers import LAUNCHER_NAMES
+from ezpz.cluster.secrecy import hide_words
+from ezpz.cluster.sites import choose_site
+from ezpz.cluster.sites.schema import Site
+from ezpz.engines import ENGINE_NAMES
+from ezpz.errors import EzpzError, did_you_mean
+from ezpz.images.store import Store
+from ezpz.launch.planning.layout import choose_layout
+
+HELP = """Submit a job that launches a command, or submit a .sh, .bash or .job script as it is.
+
+Options that are not listed here, such as -ppn and --auto-retry, go to `ezpz launch`."""
+EXAMPLE = "Example: ezpz submit -N 2 -t 00:30:00 -A PROJECT --image ezpz -- python3 train.py"
+
+
+class SubmitCommand(launch.LaunchCommand):
+    usage_tail = "[LAUNCH OPTIONS] [--] COMMAND... | SCRIPT"
+
+
+def submit(
+    ctx: typer.Context,
+    nodes: Annotated[
+        int | None, Option("-N", "--nodes", min=1, metavar="N", help="Default: 1.")
+    ] = None,
+    walltime: Annotated[
+        str | None, Option("-t", "--time", metavar="HH:MM:SS", help="Default: 01:00:00.")
+    ] = None,
+    queue: Annotated[
+        str | None, Option("-q", "--queue", metavar="NAME", help="Default: debug.")
+    ] = None,
+    account: Annotated[
+        str | None,
+        Option(
+            "-A", "--account", metavar="NAME", help="Default: PBS_ACCOUNT, SLURM_ACCOUNT, PROJECT."
+        ),
+    ] = None,
+    filesystems: Annotated[
+        str | None, Option(metavar="A:B", help="For PBS. Default: the site's, else home.")
+    ] = None,
+    job_name: Annotated[str | None, Option(metavar="NAME", help="Default: the program's.")] = None,
+    scheduler: Annotated[str | None, Option(metavar="PBS|SLURM", help="Default: detected.")] = None,
+    image: options.Image = None,
+    site: options.Site = None,
+    env: Annotated[
+        str | None,
+        Option(
+            metavar="FILE|COMMAND",
+            help="Set-up for the job. Default: EZPZ_SETUP_ENV, else with no image ezpz_setup_env.",
+        ),
+    ] = None,
+    no_launch: Annotated[
+        bool, Option("--no-launch", help="Run the command once, without `ezpz launch`.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the script; submit nothing.")] = False,
+) -> None:
+    from ezpz.launch.submit import batch
+
+    words: Words = ctx.obj
+    if not words.command:
+        raise EzpzError("no command to submit; try `ezpz submit -- python3 train.py`")
+    found = choose_site(site, socket.gethostname(), os.environ)
+    scheduler = batch.choose_scheduler(scheduler, found)
+    resources = batch.Resources(nodes, walltime, queue, account, filesystems, job_name)
+    command, script = words.command, Path(words.command[0])
+    variables: dict[str, str] = {}
+    has_launch_options = words.launcher or (image and image != os.environ.get("EZPZ_IMAGE"))
+    is_script = len(command) == 1 and script.suffix in (".sh", ".bash", ".job")
+    if is_script:
+        if has_launch_options:
+            raise UsageError(
+                f"{script} is submitted as it is; put the launch options in it, "
+                f"or run it on every rank with `-- bash {script}`"
+            )
+        if not script.is_file():
+            raise EzpzError(f"there is no script {script}; check its path")
+        flags = resources.options(scheduler, found)
+        if dry_run:
+            print(batch.SUBMITTERS[scheduler], *flags, script)
+            return
+    else:
+        if no_launch and has_launch_options:
+            raise UsageError("--no-launch leaves no launch for the other options; drop one")
+        chosen = [*(["--image", image] if image else []), *(["--site", site] if site else [])]
+        if not no_launch:
+            _check_launch(ctx, [*chosen, *words.launcher, "--", *command], found, nodes or 1)
+        launch_options, variables = batch.take_secrets([*chosen, *words.launcher])
+        command = ["python3", *command] if command[0] == "-m" else command
+        resources = resources.with_defaults(scheduler, found, os.environ, command)
+        setup = batch.setup_lines(env, bool(image) and not no_launch)
+
+        def text(setup: str | None, command: list[str]) -> str:
+            flags = None if no_launch else launch_options
+            return batch.job_script(scheduler, found, resources, setup, flags, command)
+
+        print(
+            text(setup and hide_words([setup], os.environ)[0], hide_words(command, os.environ)),
+            end="",
+        )
+        if dry_run:
+            return
+        script, flags = _save(text(setup, command)), []
+    print(f"Submitted job {batch.submit(scheduler, script, flags, variables)}")
+
+
+def _check_launch(ctx: typer.Context, words: list[str], site: Site | None, nodes: int) -> None:
+    """Refuse now what would fail after hours in the queue."""
+    launch.add_to(app := typer.Typer(add_completion=False))
+    given = typer.main.get_command(app).make_context("launch", words, ctx.parent).params
+    counts, _ = launch.check_options(given)
+    options.parse_exports(given["exports"])
+    parse_binding(given["cpu_bind"] or "none")
+    vendors = (*VENDOR_NAMES, "none")
+    for name, choices in (("launcher", LAUNCHER_NAMES), ("engine", ENGINE_NAMES), ("gpu", vendors)):
+        if given[name] and given[name] not in choices:
+            raise UsageError(
+                f"unknown --{name} {given[name]}; {did_you_mean(given[name], choices)}"
+            )
+    if not given["hostfile"] and (counts.per_node or counts.nodes or not counts.fills_nodes):
+        job = Allocation({f"node{number + 1}": 1 for number in range(min(nodes, 100_000))}, "any")
+        choose_layout(job, counts, {})
+    engine = given["engine"] or os.environ.get("EZPZ_ENGINE") or (site and site.container.engine)
+    image = given["image"] or "ezpz"
+    may_be_pulled = "://" in image or engine in ("docker", "podman", "podman-hpc")
+    if image != "ezpz" and (
+        not may_be_pulled or image.startswith("ezpz:") or image.endswith(".sif")
+    ):
+        Store().resolve(image)
+
+
+def _save(text: str) -> Path:
+    stamp = time.strftime("%Y%m%d_%H%M%S")
+    for suffix in ("", f"-{os.getpid()}"):
+        script = Path(f".ezpz-submit-{stamp}{suffix}.sh")
+        if not script.exists():
+            break
+    script.touch(mode=0o700)
+    script.write_bytes(os.fsencode(text))
+    return script
+
+
+def add_to(app: typer.Typer) -> None:
+    app.command(cls=SubmitCommand, help=HELP, epilog=EXAMPLE)(submit)

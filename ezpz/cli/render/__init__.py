@@ -1,0 +1,1 @@
+"""Where you type `ezpz`: what the commands print."""

@@ -1,0 +1,48 @@
+"""The launcher of last resort: one ssh per host, so that one host's failure is its own."""
+
+import os
+import shlex
+import subprocess
+import threading
+from pathlib import Path
+
+from ezpz.cluster.launchers import Launcher, Step
+from ezpz.control import ADDRESS_VARIABLE, node_program
+from ezpz.control.link import Link
+
+_linking = threading.Lock()
+
+
+class Ssh(Launcher):
+    name = "ssh"
+    rank_variable = "EZPZ_TASK"
+
+    def argv(self, step: Step) -> list[str]:
+        return [*node_program(__name__), self.program, str(step.hostfile)]
+
+
+def main(arguments: list[str]) -> int:
+    ssh, hostfile, *command = arguments
+    control = os.environ[ADDRESS_VARIABLE]
+    for node, host in enumerate(Path(hostfile).read_text().split()):
+        threading.Thread(target=_start, args=(ssh, host, node, command, control)).start()
+    return 0
+
+
+def _start(ssh: str, host: str, node: int, command: list[str], control: str) -> None:
+    # The secret goes through stdin, so it is on no command line.
+    script = f"export {ADDRESS_VARIABLE}={shlex.quote(control)} EZPZ_TASK={node}\n"
+    result = subprocess.run(
+        [ssh, "-oBatchMode=yes", "-oConnectTimeout=10", "--", host, "/bin/sh"],
+        input=f"{script}exec {shlex.join(command)}\n",
+        capture_output=True,
+        errors="replace",
+    )
+    cause = (result.stderr.strip().splitlines() or ["no message"])[-1].replace(host, "the node")
+    with _linking:
+        os.environ[ADDRESS_VARIABLE] = control
+        try:
+            # In the agent's place. The CLI ignores this if the agent has had its say.
+            Link(node).send(error=f"ssh could not start ezpz ({cause}); check the node")
+        except RuntimeError:
+            return

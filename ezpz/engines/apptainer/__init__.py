@@ -1,0 +1,1 @@
+"""Apptainer and Singularity. `holding` runs on the nodes, and the rest where you type `ezpz`."""

@@ -1,0 +1,120 @@
+"""Builds with Apptainer alone, in a writable folder. It needs no root."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from spython.main import get_client
+
+from ezpz.cluster.scratch import remove_tree
+from ezpz.engines import Apptainer
+from ezpz.errors import EzpzError
+from ezpz.images.bases import REGISTRY_REMEDY, Base
+from ezpz.images.builder import RECIPE, Workshop
+from ezpz.images.commands import SEE_MORE, Progress
+from ezpz.images.sif import unpack_argv
+
+# A site's default binds and variables are meant for jobs, and break a writable build.
+_FOR_JOBS = re.compile(r"(APPTAINER|SINGULARITY)(ENV_|_(BIND|MOUNT|CONTAINLIBS|NV|ROCM))")
+_ISOLATED = ("--cleanenv", "--no-mount=home,cwd,tmp,bind-paths", "--pwd=/")
+
+
+class SandboxWorkshop(Workshop):
+    def __init__(self, folder: Path, engine: Apptainer, progress: Progress) -> None:
+        super().__init__(folder, "apptainer", progress)
+        self._engine, self._mksquashfs = engine, engine.helper("mksquashfs")
+        self._root = self._current = folder / "root"
+        (folder / "tmp").mkdir()
+        self._env = {k: v for k, v in os.environ.items() if not _FOR_JOBS.match(k)} | {
+            "PATH": os.pathsep.join([*os.get_exec_path(), engine.helper_dir, "/usr/sbin"]),
+            # Not in a small home.
+            **dict.fromkeys(("APPTAINER_TMPDIR", "SINGULARITY_TMPDIR"), str(folder / "tmp")),
+            **dict.fromkeys(("APPTAINER_CACHEDIR", "SINGULARITY_CACHEDIR"), str(folder / "cache")),
+        }
+        # spython composes the commands. Its own runner could neither stream nor stop them.
+        self._client, self._remedy = get_client(), SEE_MORE
+        self._client._init_command = lambda action, _: [engine.program, action]
+        self._client._run_command = lambda argv, **_: self.run(argv, self._remedy)
+
+    def open_base(self, base: Base) -> str:
+        if base.kind == "sif":
+            # Not `apptainer build`: as root, it needs capabilities that many machines withhold.
+            unsquashfs = self._engine.helper("unsquashfs")
+            self.run(unpack_argv(unsquashfs, Path(base.source), str(self._root)))
+        elif base.kind == "tarball":
+            self._convert(self._unpack_tarball(base.source))
+        elif base.kind == "uri":
+            self._convert(base.source, REGISTRY_REMEDY)
+        else:
+            self._convert(f"{base.kind}:{base.source}")
+        for mount_point in ("mnt", "etc/hosts", "etc/resolv.conf"):
+            if not os.path.lexists(path := self._root / mount_point):
+                path.mkdir() if mount_point == "mnt" else path.touch()
+        fetched = self.folder / "cache/cache/blob/index.json"
+        if base.kind != "uri" or not fetched.exists():
+            return ""
+        return str(json.loads(fetched.read_bytes())["manifests"][0]["digest"])
+
+    def _convert(self, source: str, remedy: str = "check that it is a whole Linux image") -> None:
+        self._remedy = remedy
+        self._client.build(
+            source, str(self._root), sandbox=True, options=["--fix-perms"], quiet=True
+        )
+
+    def _unpack_tarball(self, tarball: str) -> str:
+        (plain := self.folder / "plain").mkdir()
+        # Only root can make device nodes, and the engine brings its own /dev.
+        skip_devices = ["--anchored", "--exclude=./dev/*", "--exclude=dev/*"]
+        self.run(
+            ["tar", "-xpf", tarball, "-C", plain, "--no-same-owner", *skip_devices],
+            "name a whole tarball of a root file system",
+        )
+        if not (plain / "etc").is_dir():
+            raise EzpzError(f"{tarball} has no /etc; name a tarball of a root file system")
+        return str(plain)
+
+    def open_copy(self, layer: Path) -> None:
+        flags = ["-no-xattrs", "-no-progress", "-dest", str(self._root)]
+        self.run([self._engine.helper("unsquashfs"), *flags, "-excludes", layer, "dev/*"])
+        self._current = self._root
+
+    def change(self, arguments: Sequence[str], remedy: str = SEE_MORE) -> None:
+        needs_root = arguments[0] in ("apt-source", "system") and not self._engine.as_root
+        self._execute(arguments, remedy, "--writable", *["--fakeroot"] * needs_root)
+
+    def run_recipe(self, arguments: Sequence[str], remedy: str = SEE_MORE) -> list[str]:
+        return self._execute(arguments, remedy)
+
+    def _execute(self, arguments: Sequence[str], remedy: str, *flags: str) -> list[str]:
+        self._remedy = remedy
+        return list(
+            self._client.execute(
+                str(self._current),
+                [*RECIPE, *arguments],
+                bind=[f"{self.context}:/mnt", "/etc/hosts"],
+                options=[*self._engine.namespace_flags, *_ISOLATED, *flags],
+            )
+        )
+
+    def compress(self, flags: Sequence[str], layer: Path) -> Path:
+        # The engine's notes on the base name this machine's scratch folder.
+        (self._root / ".singularity.d/labels.json").write_text("{}\n")
+        (self._root / ".singularity.d/Singularity").unlink(missing_ok=True)
+        # Bootstrap tools copy these from the host; the engine binds the node's own over them.
+        for name in ("hostname", "hosts", "resolv.conf"):
+            (self._root / "etc" / name).unlink(missing_ok=True)
+            (self._root / "etc" / name).touch()
+        self.run([self._mksquashfs, self._root, squashfs := self.folder / "layer.squashfs", *flags])
+        remove_tree(self._root)
+        return squashfs
+
+    def use_layer(self, layer: Path) -> None:
+        self._current = layer
+
+    def append(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
+        self.run([self._mksquashfs, addition, squashfs, *flags])
+
+    def use_image(self, sif: Path, metadata: Mapping[str, object]) -> None:
+        self._current = sif

@@ -1,0 +1,95 @@
+"""Holds an Apptainer container open, with an image that outlives the scheduler's signals."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from shlex import quote
+
+from ezpz.engines.entrance import (
+    HOLD,
+    HOSTS_OWN_VARIABLES,
+    IGNORE_SIGNALS,
+    Entrance,
+    changes_inside,
+    holding,
+    join_argv,
+)
+from ezpz.node import processes
+
+_FILE_SERVERS = ("squashfuse_ll", "squashfuse", "fuse-overlayfs")
+_REMEDY = "run `ezpz doctor` on the node, which needs user namespaces"
+_UNSHIELDED = (
+    "A signal to every process would unmount the image under the ranks: this Apptainer does not "
+    "let ezpz shield its squashfuse. Have the scheduler signal ezpz alone (--signal=B:USR1@300)."
+)
+_UNPACKED = (
+    "The engine unpacked the image, as it will at every launch. To mount it, it needs squashfuse, "
+    "an open /dev/fuse, and to be Apptainer 1.1 or SingularityCE 4.1 at least."
+)
+_UNSHARED = "Each rank gets its own container: this Apptainer is setuid, or nsenter is missing."
+
+
+@contextlib.contextmanager
+def open_apptainer(argv: Sequence[str], folder: Path, ranks: int) -> Iterator[Entrance]:
+    # A conda install keeps its helpers beside itself, and Apptainer looks only on PATH.
+    path = f"{os.environ.get('PATH', os.defpath)}:{Path(argv[0]).resolve().parent}"
+    settings = _shield_file_servers(argv[0], path, folder)
+    # Apptainer leaves out the libraries' path by itself, and may need it.
+    dropped = sorted(HOSTS_OWN_VARIABLES - {"LD_LIBRARY_PATH"})
+    env = {k: v for k, v in os.environ.items() if k not in dropped} | settings
+    with holding([*argv, "/bin/sh", "-c", HOLD], env, folder / "log", _REMEDY) as pid:
+        notes = [] if _is_shielded(pid) else [_UNSHIELDED]
+        notes += [_UNPACKED] * (b"to temporary sandbox" in (folder / "log").read_bytes())
+        if join := join_argv(pid):
+            yield Entrance(join, changes_inside(Path(f"/proc/{pid}/environ")), notes=notes)
+        else:
+            # A setuid Apptainer makes no user namespace, and only root may enter its mounts.
+            unset = [word for name in dropped for word in ("-u", name)]
+            own = ["env", *unset, *(f"{k}={v}" for k, v in settings.items()), *argv]
+            yield Entrance(own, {"PYTHONNOUSERSITE": "1"}, notes=notes + [_UNSHARED] * (ranks > 1))
+
+
+def _shield_file_servers(program: str, path: str, folder: Path) -> dict[str, str]:
+    """Return variables under which Apptainer starts its FUSE servers with signals ignored.
+
+    Ignoring them beforehand does not help, since Apptainer resets them for its children.
+    """
+    answer = subprocess.run([program, "buildcfg"], capture_output=True, errors="replace")
+    build = dict(line.partition("=")[::2] for line in answer.stdout.splitlines())
+    bundled = f"{build.get('LIBEXECDIR')}/{build.get('PACKAGE_NAME')}/bin"
+    (wrappers := folder / "bin").mkdir()
+    for name in _FILE_SERVERS:
+        if server := shutil.which(name, path=f"{bundled}:{path}"):
+            (wrappers / name).write_text(
+                f'#!/bin/sh\n{IGNORE_SIGNALS}\nexec {quote(server)} "$@"\n'
+            )
+            (wrappers / name).chmod(0o700)
+    settings = {"PATH": f"{wrappers}:{path}"}
+    # Bundled servers come before PATH, unless the configuration puts a folder before them. Only an
+    # unprivileged install takes a configuration from its user.
+    is_bundled = any(Path(bundled, name).exists() for name in _FILE_SERVERS)
+    if is_bundled and build.get("APPTAINER_SUID_INSTALL") == "0":
+        with contextlib.suppress(OSError):
+            text = Path(
+                os.environ.get("APPTAINER_CONFIG_FILE") or build["APPTAINER_CONF_FILE"]
+            ).read_text()
+            line = re.compile(r"^binary path\s*=\s*(.*)", re.MULTILINE)
+            rest = [*line.findall(text), "$PATH:/usr/sbin:/usr/bin:/sbin:/bin"][0]
+            rest = rest if "$PATH:" in rest else f"{bundled}:{rest}"
+            (config := folder / "apptainer.conf").write_text(
+                f"{line.sub('', text)}\nbinary path = {wrappers}:{rest}\n"
+            )
+            settings["APPTAINER_CONFIG_FILE"] = str(config)
+    return settings
+
+
+def _is_shielded(holder: int) -> bool:
+    table = processes.table()
+    parent = table[holder].parent if holder in table else None
+    servers = [p.pid for p in table.values() if p.parent == parent and p.name in _FILE_SERVERS]
+    return all(processes.handles(pid, "SigIgn", signal.SIGTERM) for pid in servers)

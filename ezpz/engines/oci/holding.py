@@ -1,0 +1,67 @@
+"""Holds a Docker or Podman container open."""
+
+import contextlib
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ezpz.engines.entrance import HOLD, Entrance, changes_inside, holding, join_argv
+
+# An image that came from a SIF sets its variables in scripts.
+_ENTER = """
+[ -x /.singularity.d/actions/exec ] && exec /.singularity.d/actions/exec /bin/sh -c "$0" "$1"
+exec /bin/sh -c "$0" "$1"
+"""
+_REMOVE_SECONDS = 30
+
+
+def container_name(folder: Path) -> str:
+    return f"ezpz-{folder.name}"
+
+
+def client_env() -> dict[str, str]:
+    # podman-hpc would pass on the descriptor, which its process does not have.
+    env = {name: value for name, value in os.environ.items() if name != "PMI_FD"}
+    if not os.path.isdir(env.get("TMPDIR", "/")):  # noqa: PTH112 (the login node's, perhaps)
+        del env["TMPDIR"]
+    return env
+
+
+@contextlib.contextmanager
+def open_oci(engine: str, argv: Sequence[str], folder: Path) -> Iterator[Entrance]:
+    program, name, environ = argv[0], container_name(folder), folder / "environ"
+    hold = ["-c", _ENTER, f'cat /proc/$$/environ >"$0" && {{ {HOLD}; }}', str(environ)]
+    remedy = f"check that `{engine} run` works on the node, and that the image has /bin/sh"
+    try:
+        with holding(
+            [*argv[:2], f"--name={name}", *argv[2:], *hold], client_env(), folder / "log", remedy
+        ) as pid:
+            env = changes_inside(environ)
+            if engine != "docker" and _is_on_this_kernel(pid, environ) and (join := join_argv(pid)):
+                yield Entrance(join, env)
+            else:
+                enter = ["env", "-u", "PMI_FD", program, "exec", "--interactive", name]
+                yield Entrance(enter, env, is_remote=True)
+    finally:
+        remove_container(program, folder)
+
+
+def _is_on_this_kernel(pid: int, environ: Path) -> bool:
+    """On a laptop, the engine may be in a virtual machine, whose pids are not ours."""
+    try:
+        return os.fsencode(environ) in Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        return False
+
+
+def remove_container(program: str, folder: Path) -> None:
+    """For when the engine's client, which would have done it, was killed."""
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        subprocess.run(
+            [program, "rm", "--force", container_name(folder)],
+            env=client_env(),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_REMOVE_SECONDS,
+        )

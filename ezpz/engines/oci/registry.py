@@ -1,0 +1,77 @@
+"""The copies that Docker and Podman keep of the store's images, and their way to a registry."""
+
+import contextlib
+import json
+import subprocess
+from collections.abc import Collection
+from pathlib import Path
+
+from ezpz.cluster.programs import find_program
+from ezpz.cluster.scratch import work_folder
+from ezpz.engines import OciEngine
+from ezpz.engines.oci.base import engine_name_of
+from ezpz.engines.oci.builder import CommitWorkshop
+from ezpz.errors import EzpzError
+from ezpz.images.bases import Base
+from ezpz.images.commands import Progress
+from ezpz.images.layer import squashfs_flags
+from ezpz.images.sif import METADATA_NAME, write_sif
+from ezpz.images.store import Image, Store
+
+_LOCAL = ("", "localhost/")
+"""How Docker and Podman list a name with no registry."""
+_REMEDY = "check the name and the engine's proxy, or log in to the registry"
+
+
+def _plain_name(reference: str, engine: OciEngine) -> str:
+    if "://" in (name := reference.removeprefix("docker://")):
+        raise EzpzError(f"{engine.name} cannot reach {reference}; add --engine apptainer")
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
+def push(engine: OciEngine, image: Image, target: str, scratch: Path, progress: Progress) -> str:
+    name = _plain_name(target, engine)
+    with (
+        work_folder("builds", parent=scratch) as folder,
+        CommitWorkshop(folder, engine, progress) as shop,
+    ):
+        shop.open_image(image)
+        with shop.step(f"Pushing {name}"):
+            shop.push(name, _REMEDY)
+    return f"docker://{name}"
+
+
+def pull(
+    store: Store, engine: OciEngine, source: str, tag: str, scratch: Path, progress: Progress
+) -> Image:
+    name = _plain_name(source, engine)
+    with (
+        work_folder("builds", parent=scratch) as folder,
+        CommitWorkshop(folder, engine, progress) as shop,
+    ):
+        with shop.step(f"Pulling {name}"):
+            shop.client.pull(name, _REMEDY)
+            shop.open_base(Base("docker", name, name))
+        if METADATA_NAME not in (labels := shop.labels()):
+            raise EzpzError(
+                f"{name} is now in {engine.name}, but only Apptainer can put other people's "
+                f"images in the store; run it with `--engine {engine.name} --image {name}`"
+            )
+        with shop.step("Storing the image"):
+            metadata, sif = json.loads(labels[METADATA_NAME]), folder / "image.sif"
+            write_sif(
+                sif, shop.squash(squashfs_flags(metadata.get("compression", "zstd"))), metadata
+            )
+            shop.name_image(image := store.add(sif, tag))
+    return image
+
+
+def forget(sha256: str, tags: Collection[str]) -> None:
+    """Remove the engines' copies of an image that has left the store, under the names it had."""
+    ours = {engine_name_of(sha256), *(f"{host}{tag.lower()}" for tag in tags for host in _LOCAL)}
+    ask = ["image", "inspect", "--format={{range .RepoTags}}{{.}} {{end}}", engine_name_of(sha256)]
+    for program in filter(None, map(find_program, ("docker", "podman"))):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            found = subprocess.run([program, *ask], capture_output=True, text=True, timeout=20)
+            if names := ours & {*found.stdout.split()}:
+                subprocess.run([program, "rmi", *names], capture_output=True)

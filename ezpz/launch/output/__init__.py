@@ -1,0 +1,1 @@
+"""On the head node: the user's terminal and the logs."""

@@ -1,0 +1,1 @@
+"""On the head node: turns a request into a plan."""

@@ -1,0 +1,90 @@
+"""The container's part of a plan."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ezpz.control import Message
+from ezpz.engines import Engine, OciEngine
+from ezpz.engines.oci.base import engine_name_of
+from ezpz.engines.spec import Bind, Spec
+from ezpz.images.store import Image
+from ezpz.launch.planning.fabric import FabricPlan
+from ezpz.launch.planning.references import EngineImage
+from ezpz.launch.planning.request import Request, Surroundings
+from ezpz.launch.planning.storage import choose_stage_dir, site_paths
+from ezpz.node import FABRIC_FOLDER
+from ezpz.yeet.cache import staged_path
+
+# The host's would hide the image's.
+_IMAGES_OWN = frozenset(("/", "/bin", "/etc", "/lib", "/opt", "/usr", "/usr/bin", "/var", "/venv"))
+
+
+@dataclass(frozen=True)
+class Container:
+    image: Image | EngineImage
+    engine: Engine
+    stage_dir: str
+    argv: Sequence[str]
+
+    @property
+    def staged_path(self) -> str | None:
+        is_file = isinstance(self.image, Image)
+        return str(staged_path(self.stage_dir, self.image.sha256)) if is_file else None
+
+    def message(self) -> Message:
+        return {
+            "engine": self.engine.name,
+            "is_oci": isinstance(self.engine, OciEngine),
+            "argv": list(self.argv),
+            "scratch": self.stage_dir,
+            "identity": self.image.sha256[:12] or "other",
+            "checks_torch": self.image.vendor is None,
+        }
+
+
+def plan_container(
+    request: Request,
+    image: Image | EngineImage,
+    here: Surroundings,
+    fabric: FabricPlan,
+    uses_gpus: bool,
+) -> Container:
+    assert here.engine
+    engine, site, env = here.engine, here.allocation.site, here.env
+    stage_dir = choose_stage_dir(here.allocation, env, here.cwd, here.missing_paths)
+    folders = dict.fromkeys([*site_paths(here.allocation, env), stage_dir])
+    binds = [Bind(path) for path in folders if path not in {"/tmp", *here.missing_paths}]
+    binds += [
+        Bind(file, f"{FABRIC_FOLDER}/{name}", "ro")
+        for name, file in sorted(fabric.files.libraries.items())
+    ]
+    binds += [Bind(here.checkout[0])] if here.checkout else []
+    if fabric.name and (plugin := env.get("NCCL_NET_PLUGIN", "")).startswith("/"):
+        binds.append(Bind(plugin, plugin, "ro"))
+    users = Bind.parse_all(request.binds)
+    binds += [bind._replace(source=os.path.normpath(Path(here.cwd, bind.source))) for bind in users]
+    usual = dict.fromkeys(["/tmp", "/var/tmp", env.get("HOME", "/"), here.cwd])
+
+    sites = site.container if site and site.container.engine in ("", engine.name) else None
+    wants_gpu_flags = uses_gpus and (not sites or sites.gpu_flags)
+    if isinstance(image, EngineImage):
+        name = image.name
+    elif isinstance(engine, OciEngine):
+        name = engine_name_of(image.sha256)
+    else:
+        name = str(staged_path(stage_dir, image.sha256))
+    spec = Spec(
+        name,
+        binds,
+        [
+            path
+            for path in usual
+            if path not in _IMAGES_OWN | here.missing_paths and Path(path).is_absolute()
+        ],
+        here.allocation.gpus.vendor if wants_gpu_flags else None,
+        fabric.files.devices,
+        [*(sites.flags if sites else ()), *fabric.engine_flags],
+    )
+    return Container(image, engine, stage_dir, engine.argv(spec))

@@ -1,0 +1,284 @@
+"""A launch as data. Planning does no I/O, so any site's command can be checked anywhere."""
+
+import re
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ezpz.cluster.allocation import Allocation
+from ezpz.cluster.binding import FORMS, Binding, parse_binding
+from ezpz.cluster.gpus import VENDOR_NAMES, misfit
+from ezpz.cluster.hostlist import node_name
+from ezpz.cluster.launchers import Launcher, Local, OpenMpi, Step
+from ezpz.cluster.scratch import user_folder
+from ezpz.cluster.secrecy import hide_variables, hide_words
+from ezpz.errors import EzpzError
+from ezpz.images.store import Image
+from ezpz.launch.planning.container import Container, plan_container
+from ezpz.launch.planning.fabric import FabricPlan, has_directive, plan_fabric
+from ezpz.launch.planning.layout import Layout
+from ezpz.launch.planning.references import EngineImage
+from ezpz.launch.planning.request import Request, Surroundings
+from ezpz.launch.planning.storage import expand_variables
+from ezpz.node import LITERAL_PREFIX, RANK_SHIM
+from ezpz.node.nested import Nested, find_nested
+
+_OUTPUT_FLAG = re.compile(
+    r"-[loe]$|--?(label|output|error|(tag|timestamp)-output|(out|err)file-pattern|prepend-|merge-std)"
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    run_id: str
+    allocation: Allocation
+    layout: Layout
+    launcher: Launcher
+    command: Sequence[str]
+    cwd: str
+    argv: Sequence[str]
+    env: Mapping[str, str]
+    """What every rank gets on top of the user's environment, besides the fabric's variables."""
+    fixed: frozenset[str]
+    """Which of MASTER_ADDR and MASTER_PORT the user chose."""
+    hostfile_text: str
+    container: Container | None
+    fabric: FabricPlan
+    binding: Binding | None
+    """What the keepers apply, where the launcher does not."""
+    nested: Nested | None
+    notes: Sequence[str]
+    launcher_flags: Sequence[str]
+    secrets: Mapping[str, str]
+    """The variables whose values must not be shown."""
+
+    @property
+    def tasks_per_node(self) -> int:
+        return 1 if self.nested else self.layout.per_node
+
+    @property
+    def launcher_shows_output(self) -> bool:
+        """Whether the user told the launcher to label or redirect it."""
+        return any(map(_OUTPUT_FLAG.match, self.launcher_flags))
+
+    def shown(self, words: Sequence[str]) -> list[str]:
+        return hide_words(words, self.secrets)
+
+    def describe(self) -> dict[str, Any]:
+        site, container = self.allocation.site, self.container
+        return {
+            "scheduler": self.allocation.scheduler,
+            "site": site and site.name,
+            "launcher": self.launcher.name,
+            "hosts": list(self.layout.hosts),
+            "ranks": self.layout.ranks,
+            "ranks_per_node": self.layout.per_node,
+            "tasks_per_node": self.tasks_per_node,
+            "cpu_bind": self.binding and self.binding.text,
+            "command": self.shown(self.command),
+            "argv": self.shown(self.argv),
+            "env": hide_variables({**self.env, **self.fabric.variables}, self.secrets),
+            "engine": container and container.engine.name,
+            "image": container and container.image.describe(),
+            "staged_path": container and container.staged_path,
+            "container_argv": container and list(container.argv),
+            "fabric": self.fabric.name or None,
+            "notes": list(self.notes),
+        }
+
+
+def wants_gpus(request: Request, image: Image | EngineImage | None, env: Mapping[str, str]) -> bool:
+    device = request.exports.get("TORCH_DEVICE") or env.get("TORCH_DEVICE")
+    return device != "cpu" and request.gpu != "none" and not (image and image.vendor == "cpu")
+
+
+def make_plan(
+    request: Request, layout: Layout, image: Image | EngineImage | None, here: Surroundings
+) -> Plan:
+    launcher, notes = here.launcher, _directive_notes(here)
+    if request.launcher_flags and isinstance(launcher, Local):
+        raise EzpzError(
+            f"{shlex.join(request.launcher_flags)} is not an option of ezpz, and there is no "
+            "mpiexec to pass it to; see `ezpz launch --help`"
+        )
+    if image:
+        notes += _image_notes(request, image, here)
+    elif request.binds:
+        notes.append("--bind is ignored: there is no image, so the command sees all of the host")
+    nested = _nested(request.command, layout)
+    tasks = 1 if nested else layout.per_node
+    binding = _binding(request, layout, nested, here)
+
+    runs = user_folder("/tmp") / "runs"
+    step = Step(
+        layout.hosts,
+        tasks,
+        hostfile=None if here.allocation.is_lone_machine else str(runs / here.run_id / "hosts"),
+        env_names=list(here.env),
+        binding=binding,
+        wants_pmi2=image is not None,
+    )
+    argv = [
+        *launcher.argv(step),
+        *request.launcher_flags,
+        *("/bin/sh", str(RANK_SHIM), sys.executable, launcher.rank_variable, str(tasks)),
+        str(runs / here.run_id),
+        *(_protect(word, launcher) for word in request.command),
+    ]
+    uses_gpus = wants_gpus(request, image, here.env) and here.allocation.gpus.count > 0
+    fabric = plan_fabric(request, here, bool(image), uses_gpus and len(layout.hosts) > 1, notes)
+    users = {**here.env, **request.exports}
+    return Plan(
+        here.run_id,
+        here.allocation,
+        layout,
+        launcher,
+        request.command,
+        here.cwd,
+        argv,
+        _site_env(users, bool(image), here, notes) | _job_env(request, layout, tasks, image, here),
+        frozenset(name for name in ("MASTER_ADDR", "MASTER_PORT") if users.get(name)),
+        launcher.hostfile_text(step),
+        plan_container(request, image, here, fabric, uses_gpus) if image else None,
+        fabric,
+        None if not binding or launcher.binds(binding) else binding,
+        nested,
+        notes,
+        request.launcher_flags,
+        users,
+    )
+
+
+def _protect(word: str, launcher: Launcher) -> str:
+    needs_prefix = launcher.misreads(word) or word.startswith(LITERAL_PREFIX)
+    return LITERAL_PREFIX + word if needs_prefix else word
+
+
+def _nested(command: Sequence[str], layout: Layout) -> Nested | None:
+    nested = find_nested(command)
+    if nested and len(layout.hosts) > 1:
+        if nested.name == "deepspeed":
+            raise EzpzError(
+                "deepspeed would start a job of its own on each node; launch `python3 SCRIPT`, "
+                "which DeepSpeed joins through torchrun's variables"
+            )
+        if nested.name == "torchrun" and "--standalone" in command:
+            raise EzpzError("with --standalone each node would train alone; drop it, or add -nh 1")
+    return nested
+
+
+def _binding(
+    request: Request, layout: Layout, nested: Nested | None, here: Surroundings
+) -> Binding | None:
+    site = here.allocation.site
+    spec = request.cpu_bind
+    if nested:  # Its one task needs the cores of all its ranks.
+        spec = spec or "none"
+    elif not (spec := spec or here.env.get("CPU_BIND") or ("depth" if request.depth else None)):
+        is_usual = site and layout.per_node == (site.launch.ranks_per_node or site.gpus.per_node)
+        spec = site.launch.cpu_bind if site and is_usual else None
+    binding = parse_binding(spec, request.depth) if spec else None
+    if binding and binding.kind == "other" and not here.launcher.binds(binding):
+        raise EzpzError(f"{here.launcher.name} has no CPU binding {spec!r}; write {FORMS}")
+    return binding
+
+
+def _directive_notes(here: Surroundings) -> list[str]:
+    site, notes = here.allocation.site, []
+    for directive in site.directives if site and here.allocation.scheduler else ():
+        if not has_directive(directive, here.env, here.missing_paths):
+            lost = [expand_variables(directive.gives_path, here.env), *directive.variables]
+            notes.append(
+                f"this job was submitted without `{directive.text}`, so it goes on with no "
+                f"{', '.join(filter(None, lost)) or 'such setting'}"
+            )
+    return notes
+
+
+def _image_notes(request: Request, image: Image | EngineImage, here: Surroundings) -> list[str]:
+    gpus, notes = here.allocation.gpus, []
+    if wants_gpus(request, image, here.env):
+        if why := misfit(image.vendor, image.metadata.get("cuda"), gpus):
+            raise EzpzError(f"{image.name} {why}")
+        if image.vendor in VENDOR_NAMES and not gpus.count and here.allocation.local_host:
+            notes.append(
+                f"{image.name} is built for {VENDOR_NAMES[image.vendor]} GPUs and this node shows "
+                f"none; ask the scheduler for some, or pass --gpu {image.vendor} or --gpu none"
+            )
+    elif gpus.count and gpus.vendor and wants_gpus(request, None, here.env):
+        notes.append(f"{image.name} leaves the GPUs idle; ezpz:{gpus.vendor} would use them")
+    notes += filter(None, [here.staleness])
+    project = image.metadata.get("project")
+    if project and not project["is_frozen"] and not here.checkout:
+        notes.append(
+            f"there is no ezpz.toml here or above, so {project['name']}'s own code cannot be "
+            "imported; if you need it, launch from its checkout, or build with --freeze"
+        )
+    if here.env.get("PYTHONPATH") and "PYTHONPATH" not in request.exports:
+        notes.append("PYTHONPATH is not passed into the image; `-x PYTHONPATH` passes it")
+    return notes
+
+
+def _site_env(
+    users: Mapping[str, str], in_image: bool, here: Surroundings, notes: list[str]
+) -> dict[str, str]:
+    if not (site := here.allocation.site):
+        return {}
+    for_image = site.container.variables if in_image else {}
+    if replaced := [f"{k}={v}" for k, v in for_image.items() if users.get(k, v) != v]:
+        notes.append(f"your own variables replace {site.name}'s {', '.join(replaced)}")
+    variables = {**site.launch.variables, **for_image}
+    own = {k: expand_variables(v, users) for k, v in variables.items() if k not in users}
+    return own | (site.proxy_variables(users) if in_image else {})
+
+
+def _first_host(layout: Layout, here: Surroundings) -> str:
+    if len(layout.hosts) == 1:
+        return "127.0.0.1"
+    host, site = layout.hosts[0].rpartition("@")[2], here.allocation.site
+    host = here.hostname if host in ("localhost", "127.0.0.1") else host
+    is_name = "." not in node_name(host)
+    return node_name(host) + site.fabric.domain if site and site.fabric.domain and is_name else host
+
+
+def _job_env(
+    request: Request,
+    layout: Layout,
+    tasks: int,
+    image: Image | EngineImage | None,
+    here: Surroundings,
+) -> dict[str, str]:
+    defaults = {
+        "MASTER_ADDR": _first_host(layout, here),
+        "MASTER_PORT": str(here.port),
+        # Otherwise a rank's prints come late, and are lost when it is killed.
+        "PYTHONUNBUFFERED": "1",
+    }
+    if request.gpu == "none" or (image and image.vendor == "cpu"):
+        defaults["ACCELERATE_USE_CPU"] = "true"  # Otherwise each rank trains alone, unawares.
+    if isinstance(here.launcher, OpenMpi) and not image:
+        # It puts its own folders first, and /usr/bin's Python would hide a venv's.
+        defaults |= {k: here.env[k] for k in ("PATH", "LD_LIBRARY_PATH") if k in here.env}
+    size, users = str(tasks * len(layout.hosts)), {**here.env, **request.exports}
+    env = {
+        "WORLD_SIZE": size,
+        "LOCAL_WORLD_SIZE": str(tasks),
+        "GROUP_WORLD_SIZE": str(len(layout.hosts)),
+        "ROLE_WORLD_SIZE": size,
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": here.run_id,
+        "TORCHELASTIC_RESTART_COUNT": str(here.attempt),
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "EZPZ_RUN_COMMAND": shlex.join(hide_words(request.command, users))[:10_000],
+        **({"EZPZ_IMAGE_SHA256": image.sha256} if image and image.sha256 else {}),
+        **({"TORCH_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""} if request.gpu == "none" else {}),
+        **{name: here.env.get(name) or value for name, value in defaults.items()},
+        **request.exports,
+    }
+    if here.checkout:
+        env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), here.checkout[1]]))
+    if not (env["MASTER_PORT"].isdecimal() and 0 < int(env["MASTER_PORT"]) < 65536):
+        raise EzpzError(f"MASTER_PORT={env['MASTER_PORT']!r} is not a port; unset it")
+    return env

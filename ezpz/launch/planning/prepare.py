@@ -1,0 +1,177 @@
+"""Looks at this machine and checks the user's input, so that bad input starts nothing."""
+
+import dataclasses
+import functools
+import glob
+import os
+import random
+import secrets
+import socket
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ezpz.cluster.allocation import Allocation, discover
+from ezpz.cluster.hostlist import node_name
+from ezpz.cluster.launchers import Local, Srun, find_launcher
+from ezpz.cluster.modules import with_modules
+from ezpz.cluster.schedulers import parse_task_counts
+from ezpz.cluster.sites.schema import Site
+from ezpz.cluster.startup import start_timeout
+from ezpz.engines import Engine, find_engine
+from ezpz.engines.spec import Bind
+from ezpz.errors import EzpzError
+from ezpz.images.checkout import find_root, import_root
+from ezpz.images.store import Image
+from ezpz.launch.planning.fabric import SLINGSHOT_DEVICES, find_files
+from ezpz.launch.planning.layout import Counts, Layout, choose_layout
+from ezpz.launch.planning.plan import Plan, make_plan, wants_gpus
+from ezpz.launch.planning.references import EngineImage, find_image
+from ezpz.launch.planning.request import FabricFiles, Request, Surroundings
+from ezpz.launch.planning.storage import find_scratch, missing_paths
+from ezpz.node.nested import find_nested
+
+# Below the ports that the kernel hands to outgoing connections.
+_RENDEZVOUS_PORTS = range(20000, 32000)
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """What the user named, where ezpz would otherwise detect it."""
+
+    image: str | None = None
+    hostfile: Path | None = None
+    launcher: str | None = None
+    engine: str | None = None
+    site: str | None = None
+    only_here: bool = False
+    """Whether to use this machine alone, even inside a job."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """Everything that a plan is made from, so that a retry can plan again on other hosts."""
+
+    request: Request
+    layout: Layout
+    image: Image | EngineImage | None
+    here: Surroundings
+
+    def plan(self, hosts: Sequence[str] | None = None, attempt: int = 0) -> Plan:
+        layout = Layout(tuple(hosts), self.layout.per_node) if hosts else self.layout
+        env = dict(self.here.env)
+        first = node_name(self.layout.hosts[0])
+        if (
+            layout.hosts[0] != self.layout.hosts[0]
+            and node_name(env.get("MASTER_ADDR", "")) == first
+        ):
+            del env["MASTER_ADDR"]  # The job script's choice has been replaced.
+        here = dataclasses.replace(
+            self.here,
+            env=env,
+            run_id=secrets.token_hex(6),
+            port=random.choice(_RENDEZVOUS_PORTS),
+            attempt=attempt,
+        )
+        return make_plan(self.request, layout, self.image, here)
+
+
+def prepare(request: Request, counts: Counts, chosen: Choices) -> Launch:
+    start_timeout()
+    no_job = {"EZPZ_SCHEDULER": "none", "HOSTFILE": ""} if chosen.only_here else {}
+    allocation = discover({**os.environ, **no_job}, chosen.hostfile, chosen.site, request.gpu)
+    image, engine = _image_and_engine(chosen, allocation)
+    env, site = dict(os.environ), allocation.site
+
+    uses_gpus = wants_gpus(request, image, env)
+    layout = choose_layout(allocation, counts, env, uses_gpus)
+    tasks = 1 if find_nested(request.command) else layout.per_node
+    launcher_name = chosen.launcher
+    if allocation.is_lone_machine and tasks == 1 and not request.launcher_flags:
+        launcher_name = launcher_name or Local.name
+    launcher = find_launcher(allocation, layout.hosts, launcher_name, image is not None)
+
+    _check_binds(request.binds, on_compute_node=allocation.local_host is not None)
+    if isinstance(launcher, Srun) and not request.launcher_flags:
+        _check_slurm_cpus(tasks, env)
+    try:
+        cwd = str(Path.cwd())
+    except FileNotFoundError:
+        raise EzpzError("the working directory has been deleted; cd to another") from None
+
+    fabric = FabricFiles()
+    spans_gpus = uses_gpus and len(layout.hosts) > 1 and request.fabric != "tcp"
+    if spans_gpus or request.fabric == "check":
+        if site and site.fabric.name:
+            fabric = find_files(site.fabric, env, image is not None)
+        else:
+            fabric = FabricFiles(devices=glob.glob(SLINGSHOT_DEVICES))  # noqa: PTH207
+    missing, name = missing_paths(allocation, env), socket.gethostname()
+    here = Surroundings(allocation, launcher, env, cwd, "", 0, engine, missing, name, fabric)
+    binds = anchor_binds(request.binds, Path(cwd))
+    if image and image.vendor and (root := find_root(Path(cwd))):
+        here = _in_project(here, image, root)
+    return Launch(dataclasses.replace(request, binds=binds), layout, image, here)
+
+
+def _in_project(here: Surroundings, image: Image | EngineImage, root: Path) -> Surroundings:
+    from ezpz.images.lock import why_stale
+
+    project = image.metadata.get("project")
+    checkout = (str(root), str(import_root(root))) if project and not project["is_frozen"] else None
+    return dataclasses.replace(
+        here, checkout=checkout, staleness=why_stale(image.name, image.metadata)
+    )
+
+
+def site_engine(site: Site | None, wanted: str | None, gpu_vendor: str | None = None) -> Engine:
+    """Find the engine, with the site's modules if it is not on PATH without them."""
+
+    def load_modules() -> None:
+        if site and site.container.modules:
+            os.environ.update(with_modules(site.container, os.environ))
+
+    wanted = wanted or os.environ.get("EZPZ_ENGINE") or (site.container.engine if site else None)
+    return find_engine(wanted, gpu_vendor, load_modules)
+
+
+def _image_and_engine(
+    chosen: Choices, allocation: Allocation
+) -> tuple[Image | EngineImage | None, Engine | None]:
+    if not chosen.image:
+        if chosen.engine:
+            raise EzpzError(f"--engine {chosen.engine} has no image to run; add --image")
+        return None, None
+    gpus, site = allocation.gpus, allocation.site
+    engine = functools.cache(lambda: site_engine(site, chosen.engine, gpus.vendor))
+    env = {**os.environ, **(site.proxy_variables(os.environ) if site else {})}
+    vendor = gpus.vendor if gpus.count else None
+    return find_image(chosen.image, vendor, engine, find_scratch(site), env), engine()
+
+
+def anchor_binds(texts: Sequence[str], typed_in: Path) -> list[str]:
+    """Make each source absolute, or relative to here where that avoids a separator."""
+    anchored = []
+    for bind in Bind.parse_all(texts):
+        source = os.path.normpath(typed_in / bind.source)
+        usable = [path for path in (source, os.path.relpath(source)) if not {",", ":"} & {*path}]
+        if not usable:
+            raise EzpzError(f"--bind {source}: a comma or colon would split it; bind a link to it")
+        anchored.append(str(bind._replace(source=usable[0])))
+    return anchored
+
+
+def _check_binds(binds: Sequence[str], on_compute_node: bool) -> None:
+    for bind in Bind.parse_all(binds):
+        if on_compute_node and not Path(bind.source).exists():
+            raise EzpzError(f"--bind {bind.source}: no such file or folder; check the path")
+        if bind.inside and not bind.inside.startswith("/"):
+            raise EzpzError(f"--bind {bind}: the path inside is relative; start it with /")
+
+
+def _check_slurm_cpus(per_node: int, env: Mapping[str, str]) -> None:
+    cpus = max(parse_task_counts(env.get("SLURM_JOB_CPUS_PER_NODE", "")), default=per_node)
+    if per_node > cpus and not env.get("SLURM_OVERCOMMIT"):
+        raise EzpzError(
+            f"{per_node} ranks per node exceed the job's {cpus} CPUs per node; ask Slurm for "
+            f"--ntasks-per-node={per_node}, or add --overcommit to this line"
+        )

@@ -1,0 +1,1 @@
+"""On the head node: what follows a failed attempt."""

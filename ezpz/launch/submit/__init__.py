@@ -1,0 +1,1 @@
+"""On a login node: job scripts."""

@@ -1,0 +1,195 @@
+"""Job scripts for PBS and Slurm."""
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from shlex import join, quote
+
+from ezpz.cluster.programs import find_program
+from ezpz.cluster.secrecy import hide_variables
+from ezpz.cluster.sites.schema import Site
+from ezpz.errors import EzpzError
+from ezpz.launch.submit.job_setup import EZPZ_COMMAND
+
+SUBMITTERS = {"pbs": "qsub", "slurm": "sbatch"}
+
+# They reach a directive, where no quoting is the same for both schedulers.
+_PLAIN = re.compile(r"\w[\w.:,@+/-]*", re.ASCII)
+_TIME = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
+_SETTINGS = re.compile(
+    r"EZPZ_(HOME|SHARED_HOMES|BASE|SITE|SITE_PATH|ENGINE|STAGE_DIR|(START|NODE)_TIMEOUT)"
+)
+# sbatch would hand them to a job that is submitted from inside another.
+_THIS_JOBS = ("HOSTFILE", "NHOSTS", "NGPUS", "NGPU_PER_HOST", "MASTER_ADDR", "MASTER_PORT")
+_ANSWER_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Resources:
+    """None stands for what the user did not say."""
+
+    nodes: int | None = None
+    time: str | None = None
+    queue: str | None = None
+    account: str | None = None
+    filesystems: str | None = None
+    name: str | None = None
+
+    def with_defaults(
+        self, scheduler: str, site: Site | None, env: Mapping[str, str], command: Sequence[str]
+    ) -> "Resources":
+        account = env.get(f"{scheduler.upper()}_ACCOUNT") or env.get("PROJECT")
+        defaults = Resources(
+            *(1, "01:00:00", "debug"),
+            account if account and _PLAIN.fullmatch(account) else None,
+            (site and site.scheduler.filesystems) or "home",
+            _job_name(command),
+        )
+        return replace(defaults, **{k: v for k, v in vars(self).items() if v is not None})
+
+    def options(self, scheduler: str, site: Site | None) -> list[str]:
+        """Return them as the scheduler spells them. An empty value leaves its option out."""
+        for option, value in vars(self).items():
+            if value and not _PLAIN.fullmatch(str(value)):
+                flag = "job-name" if option == "name" else option
+                raise EzpzError(
+                    f"--{flag} {value!r} cannot go into a job script; use letters, digits and _.:-"
+                )
+        queue = (site and site.scheduler.queue_option) or "--partition"
+        spellings = (
+            ("-l select=", "-l walltime=", "-q ", "-A ", "-l filesystems=", "-N ")
+            if scheduler == "pbs"
+            else ("--nodes=", "--time=", f"{queue}=", "--account=", None, "--job-name=")
+        )
+        plain = replace(
+            self,
+            time=self.time and _walltime(self.time),
+            filesystems=self.filesystems and self.filesystems.replace(",", ":"),
+        )
+        pairs = zip(spellings, vars(plain).values(), strict=True)
+        return [f"{spelling}{value}" for spelling, value in pairs if spelling and value]
+
+
+def _walltime(text: str) -> str:
+    # A shorter form is minutes to Slurm and seconds to PBS.
+    if not (match := _TIME.fullmatch(text)):
+        if short := re.fullmatch(r"(\d+):([0-5]\d)", text):
+            return f"{int(short[1]) // 60:02}:{int(short[1]) % 60:02}:{short[2]}"
+        raise EzpzError(f"--time {text} is ambiguous or no time; write HH:MM:SS, as 01:30:00")
+    return f"{int(match[1] or 0) * 24 + int(match[2]):02}:{match[3]}:{match[4]}"
+
+
+def _job_name(command: Sequence[str]) -> str:
+    words = [word for word in command if not re.fullmatch(r"(.*/)?python[\d.]*|-.*", word)]
+    name = Path((words or ["ezpz"])[0]).name.removesuffix(".py")
+    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII).lstrip(".-")[:60] or "ezpz"
+
+
+def choose_scheduler(wanted: str | None, site: Site | None) -> str:
+    wanted = (wanted or os.environ.get("EZPZ_SCHEDULER") or "").lower()
+    if wanted not in ("", *SUBMITTERS):
+        raise EzpzError(f"{wanted!r} is no scheduler to submit to; use --scheduler PBS or SLURM")
+    # Slurm can bring a qsub of its own.
+    installed = [name for name in ("slurm", "pbs") if find_program(SUBMITTERS[name])]
+    if not (name := wanted or (site and site.scheduler.name) or next(iter(installed), None)):
+        raise EzpzError("neither qsub nor sbatch is on PATH; use a login node, or `ezpz launch`")
+    return name
+
+
+def take_secrets(options: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Return launch options with no secret's value in them, and the variables to send along."""
+    kept: list[str] = []
+    variables = {}
+    for word in options:
+        name, equals, value = word.partition("=")
+        if kept[-1:] == ["-x"] and (
+            hide_variables({name: value}, os.environ)[name] != value or not equals
+        ):
+            variables[name], word = value if equals else os.environ.get(name, ""), name
+        kept.append(word)
+    return kept, variables
+
+
+def job_script(
+    scheduler: str,
+    site: Site | None,
+    resources: Resources,
+    setup: str | None,
+    launch_options: Sequence[str] | None,
+    command: Sequence[str],
+) -> str:
+    """`launch_options` of None runs the command once, with no launch."""
+    directives = resources.options(scheduler, site)
+    if site and site.scheduler.name in ("", scheduler):
+        directives += [directive.text for directive in site.directives if directive.text]
+    if scheduler == "pbs":
+        directives.append("-j oe")
+    elif "--auto-retry" in (launch_options or ()):
+        directives.append("--no-kill")  # Or Slurm ends the job with its first lost node.
+    launch = (
+        "" if launch_options is None else f"{EZPZ_COMMAND} {join(['launch', *launch_options])} -- "
+    )
+    lines = [
+        "#!/bin/bash -l",
+        *(f"#{'PBS' if scheduler == 'pbs' else 'SBATCH'} {text}" for text in directives),
+        f"cd {quote(str(Path.cwd()))} || exit",
+        *(
+            f"export {k}={quote(v)}"
+            for k, v in sorted(os.environ.items())
+            if _SETTINGS.fullmatch(k)
+        ),
+        *([setup] if setup else []),
+        # exec, so that the scheduler's signals to the script reach ezpz.
+        f"exec {launch}{join(command)}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def setup_lines(chosen: str | None, has_image: bool) -> str | None:
+    if chosen := chosen or os.environ.get("EZPZ_SETUP_ENV"):
+        if os.path.isfile(chosen):  # noqa: PTH113 (a long command is no error)
+            return f". {quote(str(Path(chosen).absolute()))} || exit"
+        if re.fullmatch(r"[\w./-]+\.(sh|bash|env)", chosen):
+            raise EzpzError(f"the set-up file {chosen} does not exist; check its path")
+        return f'eval "$({EZPZ_COMMAND} shell-init)"\n{{ {chosen}\n}} || exit'
+    if has_image:
+        return None
+    active = os.environ.get("VIRTUAL_ENV")
+    activate = f". {quote(f'{active}/bin/activate')}\n" if active else ""
+    return f'{activate}eval "$({EZPZ_COMMAND} shell-init)"\nezpz_setup_env || exit'
+
+
+def submit(
+    scheduler: str, script: Path, options: Sequence[str], variables: Mapping[str, str]
+) -> str:
+    """Return the job's id. `variables` reach the job through the environment."""
+    name = SUBMITTERS[scheduler]
+    if not (program := find_program(name)):
+        raise EzpzError(f"{name} is not on PATH; run on a login node, or submit {script} yourself")
+    flags = (
+        ["--parsable"] if scheduler == "slurm" else ["-v", ",".join(variables)] * bool(variables)
+    )
+    words = [word for option in options for word in option.split(" ")]
+    try:
+        result = subprocess.run(
+            [program, *flags, *words, str(script.absolute())],
+            env={k: v for k, v in os.environ.items() if k not in _THIS_JOBS} | dict(variables),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_ANSWER_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise EzpzError(
+            f"{name} gave no answer in {_ANSWER_SECONDS} s; check the queue before you try again"
+        ) from None
+    if result.returncode or not result.stdout.strip():
+        cause = " ".join((result.stderr or result.stdout).split()) or "no message"
+        raise EzpzError(
+            f"{name} refused {script} ({cause}); correct --account, --queue, --time, --nodes or "
+            "--filesystems, of which an empty one is left out"
+        )
+    return result.stdout.split()[-1].partition(";")[0]

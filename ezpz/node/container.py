@@ -1,0 +1,80 @@
+"""Opens a node's container with whichever engine, and sets the variables that it needs."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ezpz.cluster.scratch import make_private, user_folder
+from ezpz.control import Message
+from ezpz.engines.entrance import Entrance
+from ezpz.node import cores
+from ezpz.yeet.cache import in_use
+
+# Most default to the home directory, where thousands of ranks would fight over locks.
+_CACHES = {
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TORCH_EXTENSIONS_DIR": "extensions",
+    "CUDA_CACHE_PATH": "cuda",
+    "MIOPEN_USER_DB_PATH": "miopen",
+    "MIOPEN_CUSTOM_CACHE_DIR": "miopen",
+    "SYCL_CACHE_DIR": "sycl",
+    "NEO_CACHE_DIR": "neo",
+}
+_CA_BUNDLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+_NETWORK_FILE_SYSTEMS = ("lustre", "nfs", "gpfs", "dvs", "beegfs", "ceph", "cifs", "panfs", "weka")
+# A socket's path may have 107 bytes, and multiprocessing adds up to 40.
+_LONGEST_TMPDIR = 64
+
+
+@contextlib.contextmanager
+def open_container(spec: Message, folder: Path, ranks: int) -> Iterator[Entrance]:
+    """`spec` is `Container.message()`."""
+    # First, since it makes the folder that the container binds.
+    local = _node_local_variables(spec["scratch"], spec["identity"])
+    with contextlib.ExitStack() as stack:
+        with cores.on_all_cores():
+            if spec["is_oci"]:
+                from ezpz.engines.oci.holding import open_oci
+
+                entrance = stack.enter_context(open_oci(spec["engine"], spec["argv"], folder))
+            else:
+                from ezpz.engines.apptainer.holding import open_apptainer
+
+                stack.enter_context(in_use(Path(spec["argv"][-1])))
+                entrance = stack.enter_context(open_apptainer(spec["argv"], folder, ranks))
+        yield entrance._replace(env={**_copy_ca_bundles(folder), **entrance.env, **local})
+
+
+def _copy_ca_bundles(folder: Path) -> dict[str, str]:
+    """Inside, a host's path is missing or holds the image's bundle, which lacks the site's CA."""
+    copies = {}
+    for name in _CA_BUNDLES:
+        try:
+            bundle = Path(os.environ[name]).read_bytes()
+        except (KeyError, OSError):  # A bad path is as bad inside as outside.
+            continue
+        (copy := folder / f"{name}.pem").write_bytes(bundle)
+        copies[name] = str(copy)
+    return copies
+
+
+def _node_local_variables(scratch: str, image: str) -> dict[str, str]:
+    caches = make_private(user_folder(scratch)) / "compiled" / image
+    variables = {k: str(caches / name) for k, name in _CACHES.items() if k not in os.environ}
+    for folder in variables.values():
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    tmpdir = os.environ.get("TMPDIR", "")
+    if not tmpdir or len(tmpdir) > _LONGEST_TMPDIR or is_on_network(tmpdir):
+        variables["TMPDIR"] = "/tmp"
+    return variables
+
+
+def is_on_network(path: str, mounts: Path = Path("/proc/self/mounts")) -> bool:
+    if not mounts.exists():
+        return False
+    real = Path(path).resolve()
+    rows = [line.split() for line in mounts.read_text(errors="replace").splitlines()]
+    above = [(len(row[1]), n, row[2]) for n, row in enumerate(rows) if real.is_relative_to(row[1])]
+    return bool(above) and max(above)[2].removeprefix("fuse.").startswith(_NETWORK_FILE_SYSTEMS)

@@ -1,0 +1,108 @@
+"""The shell scripts that take a rank from its launcher task to its command.
+
+rank.sh > start (detaches) > task (reports the end) > rank (redirects, binds)
+        > the entrance > inner (sets the directory and variables) > the command
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from shlex import join, quote
+
+from ezpz.cluster.binding import format_ranges
+from ezpz.engines.entrance import Entrance
+
+_SHELL_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+
+
+def write_script(path: Path, lines: list[str]) -> None:
+    partial = path.with_suffix(".partial")
+    partial.write_bytes(os.fsencode("\n".join(lines) + "\n"))
+    partial.rename(path)
+
+
+def write_inner(
+    folder: Path, cwd: str, env: Mapping[str, str | None], command: Sequence[str] = ()
+) -> None:
+    """Write the script that runs inside the container, if there is one."""
+    settings = [
+        f"unset {name}" if value is None else f"export {name}={quote(value)}"
+        for name, value in env.items()
+        if _SHELL_NAME.fullmatch(name)
+    ]
+    odd = [f"{k}={v}" for k, v in env.items() if v is not None and not _SHELL_NAME.fullmatch(k)]
+    lines = [
+        f"cd {quote(cwd)}",
+        *settings,
+        '[ -d "${TMPDIR:-/}" ] || export TMPDIR=/tmp',
+        f'exec {join(["env", "--", *odd]) if odd else ""} {join(command)} "$@"',
+    ]
+    write_script(folder / "inner", lines)
+
+
+def write_rank(
+    folder: Path,
+    entrance: Entrance,
+    relay_output: bool,
+    cpus: Sequence[Sequence[int]],
+    threads: Sequence[int],
+) -> None:
+    """`cpus` and `threads` have an entry for each rank, or none."""
+    here = quote(str(folder))
+    lines = [
+        *[f'exec >{here}/"$LOCAL_RANK".out 2>{here}/"$LOCAL_RANK".err'] * relay_output,
+        f'echo "rank $LOCAL_RANK $$" 1<>{here}/events',
+        '[ "$RANK" = 0 ] || exec </dev/null',
+        "unset EZPZ_CONTROL EZPZ_TASK",
+        *_by_rank([f"taskset -pc {format_ranges(own)} $$ >/dev/null" for own in cpus]),
+        *_by_rank([f"export OMP_NUM_THREADS={count}" for count in threads]),
+        *enter_lines(folder, entrance),
+    ]
+    write_script(folder / "rank", lines)
+
+
+def _by_rank(commands: Sequence[str]) -> list[str]:
+    cases = (f"  {rank}) {command} ;;" for rank, command in enumerate(commands))
+    return ["case $LOCAL_RANK in", *cases, "esac"] if commands else []
+
+
+def enter_lines(folder: Path, entrance: Entrance) -> list[str]:
+    """Return the lines that end a script by running `inner` in the container."""
+    here = quote(str(folder))
+    if not entrance.is_remote:
+        return [f'exec {join(entrance.argv)} /bin/sh {here}/inner "$@"']
+    # The variables go through a private file, so that no command line shows a secret. The
+    # launcher's MPI descriptor cannot follow, so each rank is an MPI world of one.
+    arrive = [
+        f'echo $$ >{here}/"$1".pid',
+        'taskset -pc "$2" $$ >/dev/null 2>&1',
+        f'. {here}/"$1".env',
+        "shift 2",
+        f'exec /bin/sh {here}/inner "$@"',
+    ]
+    write_script(folder / "arrive", arrive)
+    return [
+        "unset PMI_FD PMI_PORT PMI_RANK PMI_SIZE",
+        f"export -p >{here}/$$.env",
+        "ezpz_cpus=$(taskset -pc $$ 2>/dev/null)",
+        f'exec {join(entrance.argv)} /bin/sh {here}/arrive $$ "${{ezpz_cpus##* }}" "$@"',
+    ]
+
+
+def write_start(folder: Path) -> None:
+    """Write the script whose appearance lets the ranks go."""
+    here = quote(str(folder))
+    task = [
+        "exec >/dev/null",
+        "trap : HUP INT QUIT TERM USR1 USR2",
+        # `1<>` cannot block, even if the keeper is gone.
+        f'echo "task $LOCAL_RANK $$" 1<>{here}/events',
+        f"/bin/sh {here}/rank",
+        f'echo "exit $LOCAL_RANK $?" 1<>{here}/events',
+    ]
+    write_script(folder / "task", task)
+    # Out of the task's process group, which a launcher kills when it gets a signal itself.
+    detach = quote(program) if (program := shutil.which("setsid")) else ""
+    write_script(folder / "start", [f"exec {detach} /bin/sh {here}/task"])

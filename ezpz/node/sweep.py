@@ -1,0 +1,69 @@
+"""`ezpz kill` on one node."""
+
+import contextlib
+import os
+import re
+import signal
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ezpz.cluster.scratch import user_folder
+from ezpz.cluster.secrecy import hide_words
+from ezpz.node import processes
+from ezpz.node.ranks import MARKER
+
+_RUN_VARIABLE = "EZPZ_RUN_COMMAND="
+_LAUNCH = re.compile(r"(\S*/)?python[\w.]* (-\w )*(\S.*?/)?ezpz (launch|test)( |$)")
+
+
+def end_runs(text: str | None, number: int, grace: float, dry_run: bool) -> dict[str, Any]:
+    """Signal this user's launches and ranks whose command holds `text`, then kill what is left."""
+    matches = _find(text)
+    if not dry_run and number != signal.SIGKILL:
+        # Told that their ranks have the signal, they do not pass on the launch's copy of it.
+        processes.send_signal(_keepers(matches), number)
+    if not dry_run:
+        for signal_number, seconds in ((number, grace), (signal.SIGKILL, 1)):
+            processes.send_signal(filter(processes.is_alive, matches), signal_number)
+            deadline = time.monotonic() + seconds
+            while any(map(processes.is_alive, matches)) and time.monotonic() < deadline:
+                time.sleep(0.05)
+    survivors = [] if dry_run else list(filter(processes.is_alive, matches))
+    return {"matches": list(matches.items()), "survivors": survivors}
+
+
+def _find(text: str | None) -> dict[int, str]:
+    table, matches = processes.table(), {}
+    pid = os.getpid()
+    while pid in table:  # Not the shell that asked.
+        pid = table.pop(pid).parent
+    for pid in filter(_is_own, table):
+        words, environment = (processes.read_words(pid, file) for file in ("cmdline", "environ"))
+        line = " ".join(words).strip()
+        runs = [entry for entry in environment if entry.startswith(_RUN_VARIABLE)]
+        commands = [line, *(run.removeprefix(_RUN_VARIABLE) for run in runs)]
+        if (runs or _LAUNCH.match(line)) and any((text or "") in command for command in commands):
+            variables = dict(entry.partition("=")[::2] for entry in environment)
+            matches[pid] = " ".join(" ".join(hide_words(words, variables)).split())[:120]
+    return matches
+
+
+def _keepers(pids: Iterable[int]) -> set[int]:
+    entries = (entry for pid in pids for entry in processes.read_words(pid, "environ"))
+    runs = {entry.partition("=")[2] for entry in entries if entry.startswith(f"{MARKER}=")}
+    keepers = set()
+    for run in runs:
+        with contextlib.suppress(OSError, ValueError):
+            pid = int((user_folder("/tmp") / "runs" / run / "keeper").read_text())
+            if "ezpz.node.keeper" in processes.read_words(pid, "cmdline"):
+                keepers.add(pid)
+    return keepers
+
+
+def _is_own(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}").stat().st_uid == os.getuid()
+    except OSError:
+        return False
