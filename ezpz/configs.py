@@ -1,10 +1,10 @@
 """Which scheduler this machine has, and where a run keeps its files."""
 
 import os
-import shutil
 import sys
 from pathlib import Path
 
+from ezpz.cluster.schedulers import installed_scheduler, scheduler_with_job
 from ezpz.cluster.sites import built_in_sites
 from ezpz.distributed.world import get_machine
 
@@ -17,11 +17,10 @@ def get_scheduler() -> str:
     """Return "PBS", "SLURM" or "UNKNOWN", inside a job or not."""
     if chosen := os.environ.get("EZPZ_SCHEDULER", "").upper():
         return chosen if chosen in ("PBS", "SLURM") else "UNKNOWN"
-    if os.environ.get("PBS_JOBID"):
-        return "PBS"
-    if os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID"):
-        return "SLURM"
-    on_path = "PBS" if shutil.which("qsub") else "SLURM" if shutil.which("sbatch") else "UNKNOWN"
+    if scheduler := scheduler_with_job(os.environ):
+        return scheduler.name.upper()
+    installed = installed_scheduler()
+    on_path = installed.name.upper() if installed else "UNKNOWN"
     by_machine = {site.name: site.scheduler.name.upper() for site in built_in_sites()}
     return (by_machine | _WITHOUT_SITE_FILE).get(get_machine(), on_path)
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from ezpz.cluster.ranks import get_rank
+from ezpz.cluster.placement import get_rank
 from ezpz.configs import script_path, work_dir
 from ezpz.utils.text import file_name, get_timestamp
 

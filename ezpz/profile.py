@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.ranks import get_rank
+from ezpz.cluster.placement import get_rank
 from ezpz.errors import missing_extra
 from ezpz.log import get_logger
 from ezpz.utils.text import get_timestamp

@@ -6,8 +6,7 @@ import socket
 import sys
 from pathlib import Path
 
-from ezpz.cluster.programs import find_program
-from ezpz.cluster.schedulers import active_scheduler
+from ezpz.cluster.schedulers import active_scheduler, installed_scheduler
 from ezpz.cluster.sites import choose_site
 from ezpz.cluster.sites.schema import Site
 from ezpz.engines import Engine, NoEngine
@@ -37,7 +36,7 @@ def site_tools(wanted: str | None) -> tuple[Engine, Path]:
     try:
         return site_engine(site, wanted), find_scratch(site)
     except NoEngine as error:
-        has_scheduler = (site and site.scheduler.name) or find_program("qsub", "sbatch")
+        has_scheduler = (site and site.scheduler.name) or installed_scheduler()
         if active_scheduler(os.environ) or not has_scheduler:
             raise
         command = shlex.join([sys.executable, "-m", "ezpz", *sys.argv[1:]])

@@ -1,12 +1,13 @@
 """What PBS and Slurm tell a job about itself."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ezpz.cluster.hostfile import read_hostfile
 from ezpz.cluster.hostlist import expand
+from ezpz.cluster.programs import find_program
 from ezpz.errors import EzpzError
 
 _PBS_NODEFILES = Path("/var/spool/pbs/aux")
@@ -15,6 +16,7 @@ _PBS_NODEFILES = Path("/var/spool/pbs/aux")
 @dataclass(frozen=True)
 class Scheduler:
     name: str
+    submitter: str
     job_id_variables: tuple[str, ...]
     nodes_variables: tuple[str, ...]
     read_tasks: Callable[[Mapping[str, str]], dict[str, int]]
@@ -50,8 +52,20 @@ def parse_task_counts(text: str) -> list[int]:
     return [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]
 
 
-PBS = Scheduler("pbs", ("PBS_JOBID",), ("PBS_NODEFILE",), _pbs_tasks)
-SLURM = Scheduler("slurm", ("SLURM_JOB_ID", "SLURM_JOBID"), (), _slurm_tasks)
+PBS = Scheduler("pbs", "qsub", ("PBS_JOBID",), ("PBS_NODEFILE",), _pbs_tasks)
+SLURM = Scheduler("slurm", "sbatch", ("SLURM_JOB_ID", "SLURM_JOBID"), (), _slurm_tasks)
+SCHEDULERS = (PBS, SLURM)
+
+
+def scheduler_with_job(
+    env: Mapping[str, str], among: Sequence[Scheduler] = SCHEDULERS
+) -> Scheduler | None:
+    return next((scheduler for scheduler in among if scheduler.job_id(env)), None)
+
+
+def installed_scheduler() -> Scheduler | None:
+    # Slurm can bring a qsub of its own.
+    return next((one for one in (SLURM, PBS) if find_program(one.submitter)), None)
 
 
 def active_scheduler(env: Mapping[str, str]) -> Scheduler | None:
@@ -59,7 +73,6 @@ def active_scheduler(env: Mapping[str, str]) -> Scheduler | None:
     wanted = env.get("EZPZ_SCHEDULER", "").lower()
     if wanted not in ("", PBS.name, SLURM.name, "none", "unknown"):
         raise EzpzError(f"EZPZ_SCHEDULER={wanted!r} is no scheduler; use pbs, slurm or none")
-    candidates = [scheduler for scheduler in (PBS, SLURM) if wanted in ("", scheduler.name)]
-    by_id = [scheduler for scheduler in candidates if scheduler.job_id(env)]
-    by_nodes = [s for s in candidates if any(map(env.get, s.nodes_variables))]
-    return next(iter(by_id + by_nodes), None)
+    candidates = [scheduler for scheduler in SCHEDULERS if wanted in ("", scheduler.name)]
+    by_nodes = (one for one in candidates if any(map(env.get, one.nodes_variables)))
+    return scheduler_with_job(env, candidates) or next(by_nodes, None)

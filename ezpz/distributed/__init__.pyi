@@ -1,4 +1,4 @@
-from ezpz.cluster.ranks import get_rank as get_rank
+from ezpz.cluster.placement import get_rank as get_rank
 from ezpz.configs import get_scheduler as get_scheduler
 from ezpz.distributed.devices import (
     TORCH_DTYPES_MAP as TORCH_DTYPES_MAP,

@@ -4,7 +4,7 @@ import json
 import os
 from typing import Any
 
-from ezpz.cluster.ranks import get_rank
+from ezpz.cluster.placement import get_rank
 from ezpz.configs import get_scheduler
 from ezpz.distributed import world
 from ezpz.distributed.devices import get_torch_backend, get_torch_device_type

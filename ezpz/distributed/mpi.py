@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from ezpz.cluster.ranks import launchers_place, read_place, started_by_mpi
+from ezpz.cluster.placement import launchers_place, read_place, started_by_mpi
 from ezpz.errors import has_crashed
 
 

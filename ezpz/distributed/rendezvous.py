@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ezpz.cluster.hostlist import expand
-from ezpz.cluster.ranks import is_slurm_task, started_by_mpi
+from ezpz.cluster.placement import is_slurm_task, started_by_mpi
 from ezpz.cluster.scratch import make_private, user_folder
 from ezpz.cluster.sites import detect_site
 from ezpz.distributed import mpi
 from ezpz.errors import EzpzError
+from ezpz.files import atomic_write
 
 _FILE_WAIT_SECONDS = 300
 _REMEDY = "start the program with `ezpz launch`, or export MASTER_ADDR and MASTER_PORT"
@@ -60,8 +61,8 @@ def _through_file(
     name = hashlib.sha256(_launch_identity(one_node).encode()).hexdigest()[:16]
     file = folder / f".ezpz-rendezvous-{name}"
     if rank == 0:
-        file.with_suffix(".partial").write_text(" ".join(offer))
-        file.with_suffix(".partial").replace(file)
+        with atomic_write(file, is_durable=False) as partial:
+            partial.write_text(" ".join(offer))
         try:
             yield offer
         finally:

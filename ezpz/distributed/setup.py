@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 from ezpz import tp
-from ezpz.cluster.ranks import get_rank, launchers_place
+from ezpz.cluster.placement import get_rank, launchers_place
 from ezpz.cluster.settings import read_positive
 from ezpz.distributed import cpu_group, mpi, world
 from ezpz.distributed.devices import GPU_TYPES, get_torch_backend, seed_everything, select_device

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ezpz.cluster.allocation import find_hosts
 from ezpz.cluster.gpus import detect_gpus
-from ezpz.cluster.ranks import (
+from ezpz.cluster.placement import (
     get_rank,
     is_slurm_task,
     known_world_size,

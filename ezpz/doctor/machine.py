@@ -16,7 +16,7 @@ from ezpz.cluster.allocation import Allocation, discover
 from ezpz.cluster.gpus import VENDOR_NAMES, detect_gpus, device_files
 from ezpz.cluster.hostlist import brief
 from ezpz.cluster.launchers import Local, find_launcher
-from ezpz.cluster.programs import find_program
+from ezpz.cluster.schedulers import installed_scheduler
 from ezpz.cluster.scratch import free_bytes, nearest_existing
 from ezpz.cluster.secrecy import hide_words
 from ezpz.doctor import Check
@@ -69,8 +69,8 @@ def _place(allocation: Allocation) -> Iterator[Check]:
         yield Check("scheduler", "warning", f"this job lacks {', '.join(lacking)}", remedy)
     elif allocation.scheduler:
         yield Check("scheduler", "ok", f"in a {allocation.scheduler} job")
-    elif submitter := find_program("sbatch", "qsub"):
-        message = f"not in a job, though {Path(submitter).name} is here"
+    elif installed := installed_scheduler():
+        message = f"not in a job, though {installed.submitter} is here"
         yield Check("scheduler", "warning", message, "run inside a job, or use `ezpz submit`")
     else:
         yield Check("scheduler", "ok", "none, so jobs run on this machine")
@@ -138,7 +138,10 @@ def _gpus(allocation: Allocation) -> Check:
             return Check("gpus", "warning", message, "unset *_VISIBLE_DEVICES and ZE_AFFINITY_MASK")
         return Check("gpus", "ok", "none, so jobs run on the CPU")
     message = f"{gpus.count} {VENDOR_NAMES[gpus.vendor]} per node"
-    message += f", driver {gpus.driver}" * bool(gpus.driver) + ", masked" * gpus.masked
+    if gpus.driver:
+        message += f", driver {gpus.driver}"
+    if gpus.masked:
+        message += ", masked"
     if allocation.local_host and not seen.count:
         remedy = "ask the scheduler for GPUs, and check that the driver is loaded"
         return Check("gpus", "warning", f"{message} expected, but this node shows none", remedy)

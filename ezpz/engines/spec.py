@@ -15,16 +15,18 @@ class Bind(NamedTuple):
         return [cls(*one.split(":", 2)) for text in texts for one in text.split(",") if one]
 
     def __str__(self) -> str:
-        return ":".join(
-            [self.source, self.inside or self.source * bool(self.options), self.options]
-        ).rstrip(":")
+        if self.options:
+            return f"{self.source}:{self.inside or self.source}:{self.options}"
+        return f"{self.source}:{self.inside}" if self.inside else self.source
 
     def mount_flag(self) -> str:
         """Every engine reads this as a row of CSV, so it can hold any path."""
         cells = ["type=bind", f"src={self.source}", f"dst={self.inside or self.source}"]
+        if self.options == "ro":
+            cells.append("ro=true")
         quoted = (
             '"' + cell.replace('"', '""') + '"' if {'"', ",", "\n"} & {*cell} else cell
-            for cell in cells + ["ro=true"] * (self.options == "ro")
+            for cell in cells
         )
         return "--mount=" + ",".join(quoted)
 

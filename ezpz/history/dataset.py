@@ -10,6 +10,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from ezpz._version import __version__
+from ezpz.files import atomic_write
 from ezpz.history.table import Piece, Table
 from ezpz.utils.text import unique
 
@@ -88,7 +89,6 @@ def save_dataset(dataset: xr.Dataset, folder: Path, stem: str) -> Path:
     """Write netCDF-4, which is HDF5 with one array per variable; classic netCDF without h5py."""
     has_hdf5 = all(map(importlib.util.find_spec, ("h5py", "h5netcdf")))
     path = folder / f"{stem}_dataset.{'h5' if has_hdf5 else 'nc'}"
-    partial = path.with_name(f".{path.name}.partial")
-    dataset.to_netcdf(partial, engine="h5netcdf" if has_hdf5 else None)
-    partial.replace(path)
+    with atomic_write(path, is_durable=False) as partial:
+        dataset.to_netcdf(partial, engine="h5netcdf" if has_hdf5 else None)
     return path

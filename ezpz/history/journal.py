@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
+from ezpz.files import atomic_write
 from ezpz.history import records
 from ezpz.history.records import Position
 from ezpz.history.table import Row, Table
@@ -151,8 +152,13 @@ class Journal:
         """Move the steps that this run repeats to a file of their own."""
         for journal in (self, *self._others()):
             journal.close()  # Each opens the new file at its next update.
-        kept, aside = self._beside(".partial"), self._beside(".superseded")
-        with self.path.open("rb") as old, kept.open("wb") as new, aside.open("ab") as repeated:
+        aside = self._beside(".superseded")
+        with (
+            atomic_write(self.path, is_durable=False) as kept,
+            self.path.open("rb") as old,
+            kept.open("wb") as new,
+            aside.open("ab") as repeated,
+        ):
             for line in old:
                 stays = False
                 if record := records.decode(line):
@@ -160,7 +166,6 @@ class Journal:
                     is_other = keys.isdisjoint(records.series(record["metrics"]))
                     stays = reached is None or reached < start or is_other
                 (new if stays else repeated).write(line.rstrip(b"\n") + b"\n")
-        kept.replace(self.path)
         logger.info("Continuing %s; the steps that are repeated went to %s.", self.path, aside.name)
 
     def _beside(self, suffix: str) -> Path:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ezpz.cluster.ranks import get_rank
+from ezpz.cluster.placement import get_rank
 from ezpz.cluster.settings import read_positive
 from ezpz.configs import work_dir
 from ezpz.distributed.world import get_world_size

@@ -26,7 +26,7 @@ from ezpz.images.project import Project
 from ezpz.images.recipe import RUNTIME_LOCK, Recipe, digest_of, load_recipe, runtime_files
 from ezpz.images.sif import METADATA_FORMAT, write_sif
 from ezpz.images.store import Image, Store, check_tag
-from ezpz.images.workshops import Workshop, open_workshop
+from ezpz.images.workshops import Builder, open_builder
 
 
 @dataclass(frozen=True)
@@ -82,27 +82,30 @@ class Build:
         self._store.require_writable()
         with (
             work_folder("builds", parent=scratch) as folder,
-            open_workshop(engine, folder, progress) as shop,
+            open_builder(engine, folder, progress) as builder,
         ):
             self._fit_compression(engine, folder, warn)
-            plain, layer = self._layer_files(base, shop.engine_name)
+            plain, layer = self._layer_files(base, builder.engine_name)
             inputs = self._inputs(layer)
             earlier = next((i for i in self._store.images() if i.name == self._tag), None)
             if self._order.use_cache and earlier and earlier.metadata.get("inputs") == inputs:
-                shop.restore(earlier)
+                builder.restore(earlier)
                 return earlier, False
-            self._provide_layer(shop, base, plain, layer, scratch)
-            facts = layers.read_facts(shop)
+            self._provide_layer(builder, base, plain, layer, scratch)
+            facts = layers.read_facts(builder)
             found = self._compare_with_earlier(facts, earlier, warn)
             if self._project and self._lock:
                 cache = (self._store.cache if self._order.use_cache else folder) / "compiled"
-                Overlay(shop, self._project, layer, cache).install(self._lock, facts.pins)
-            metadata = self._metadata(base, facts) | {"engine": shop.engine_name, "inputs": inputs}
-            sif = _assemble(shop, layer, self._files, metadata)
-            with shop.step("Testing the image"):
-                shop.run_recipe(["self-test", self._recipe.vendor])
-            with shop.step("Storing the image"):
-                shop.name_image(image := self._store.add(sif, self._tag))
+                Overlay(builder, self._project, layer, cache).install(self._lock, facts.pins)
+            metadata = self._metadata(base, facts) | {
+                "engine": builder.engine_name,
+                "inputs": inputs,
+            }
+            sif = _assemble(builder, layer, self._files, metadata)
+            with builder.step("Testing the image"):
+                builder.run_recipe(["self-test", self._recipe.vendor])
+            with builder.step("Storing the image"):
+                builder.name_image(image := self._store.add(sif, self._tag))
         layers.forget_unused(layer.parent)
         if self._project and self._lock and found.keys() - self._lock.built.keys():
             with contextlib.suppress(PermissionError):  # Someone else's checkout.
@@ -143,19 +146,21 @@ class Build:
         return digest_of([*map(str.encode, texts), *files])
 
     def _provide_layer(
-        self, shop: Workshop, base: Base, plain: Path, layer: Path, scratch: Path
+        self, builder: Builder, base: Base, plain: Path, layer: Path, scratch: Path
     ) -> None:
         store, compression = self._store, self._compression
-        is_cold = not (self._order.use_cache and shop.has_layer(plain))
-        is_ready = not is_cold and shop.has_layer(layer)
+        is_cold = not (self._order.use_cache and builder.has_layer(plain))
+        is_ready = not is_cold and builder.has_layer(layer)
         _check_space(scratch, store, self._recipe, layer if is_ready else None)
         if is_cold:
-            layers.build_layer(shop, self._recipe, base, compression, store.home / "locks", plain)
+            layers.build_layer(
+                builder, self._recipe, base, compression, store.home / "locks", plain
+            )
         if self._system and not is_ready:
-            layers.extend_layer(shop, plain, self._system, compression, layer)
+            layers.extend_layer(builder, plain, self._system, compression, layer)
         for used in (plain, layer):
             used.touch()
-        shop.use_layer(layer)
+        builder.use_layer(layer)
 
     def _metadata(self, base: Base, facts: layers.Facts) -> dict[str, object]:
         lock = self._lock or Lock(write_pins(facts.pins), {})
@@ -223,18 +228,18 @@ def _check_space(scratch: Path, store: Store, recipe: Recipe, cached: Path | Non
 
 
 def _assemble(
-    shop: Workshop, layer: Path, files: Mapping[Path, Path], metadata: Mapping[str, object]
+    builder: Builder, layer: Path, files: Mapping[Path, Path], metadata: Mapping[str, object]
 ) -> Path:
     """Append /ezpz and /env to a copy of the layer, which leaves the rest as it is, compressed."""
-    with shop.step("Adding ezpz"):
-        addition = shop.context / "addition"
+    with builder.step("Adding ezpz"):
+        addition = builder.context / "addition"
         for name, source in files.items():
             (target := addition / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, target)
-        shop.run_recipe(["runtime", __version__])
-        squashfs, sif = shop.context / "image.squashfs", shop.folder / "image.sif"
+        builder.run_recipe(["runtime", __version__])
+        squashfs, sif = builder.context / "image.squashfs", builder.folder / "image.sif"
         shutil.copyfile(layer, squashfs)
-        shop.append(addition, squashfs, ["-all-root", "-no-recovery", "-no-progress"])
+        builder.append(addition, squashfs, ["-all-root", "-no-recovery", "-no-progress"])
         write_sif(sif, squashfs, metadata)
-        shop.use_image(sif, metadata)
+        builder.use_image(sif, metadata)
     return sif

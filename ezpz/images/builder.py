@@ -23,7 +23,7 @@ RECIPE = ("/bin/sh", "/mnt/recipe.sh")
 _PROXY = re.compile(r"(https?|no)_proxy", re.IGNORECASE)
 
 
-class Workshop(Commands, ABC):
+class Builder(Commands, ABC):
     """It holds one file system at a time: a base that is being changed, a layer, or an image."""
 
     def __init__(self, folder: Path, engine_name: str, progress: Progress) -> None:

@@ -14,8 +14,9 @@ from typing import NamedTuple
 from ezpz.cluster.scratch import work_folder
 from ezpz.engines import Apptainer
 from ezpz.errors import EzpzError
+from ezpz.files import atomic_write
 from ezpz.images.sif import unpack_argv
-from ezpz.images.store import Image, appearing_whole, sha256_of
+from ezpz.images.store import Image, sha256_of
 
 _MEMO_FORMAT = 1
 # The engine's own metadata, and the files that it binds the node's over. docs/papers.md lists them.
@@ -61,7 +62,7 @@ def read_contents(image: Image, cache: Path, scratch: Path, trust_memo: bool = T
                 "or copy or build the image again"
             )
         contents = read_tree(folder / "root")
-    with contextlib.suppress(OSError), appearing_whole(memo) as partial:  # It may be read-only.
+    with contextlib.suppress(OSError), atomic_write(memo) as partial:  # It may be read-only.
         partial.write_text(json.dumps(contents))
     return contents
 

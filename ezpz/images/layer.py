@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ezpz.files import atomic_write
 from ezpz.images.bases import Base
 from ezpz.images.contents import read_system_packages
 from ezpz.images.pins import Pin, read_pins
 from ezpz.images.recipe import Recipe
-from ezpz.images.store import appearing_whole
-from ezpz.images.workshops import Workshop
+from ezpz.images.workshops import Builder
 
 # zstd at level 3 is as small as gzip, packs 13 times faster, and imports torch sooner.
 COMPRESSIONS = {"zstd": ("-comp", "zstd", "-Xcompression-level", "3"), "gzip": ("-comp", "gzip")}
@@ -31,40 +31,40 @@ class Facts(NamedTuple):
 
 
 def build_layer(
-    shop: Workshop, recipe: Recipe, base: Base, compression: str, locks: Path, layer: Path
+    builder: Builder, recipe: Recipe, base: Base, compression: str, locks: Path, layer: Path
 ) -> None:
     """`locks` keeps the torch locks that first builds completed."""
-    with shop.step(f"Fetching the base {base.identity[:60]}"):
-        digest = shop.open_base(base.fetch(shop, shop.engine_name))
-        (shop.context / "base-digest").write_text(digest)
-    with shop.step("Installing the compiler and system packages"):
+    with builder.step(f"Fetching the base {base.identity[:60]}"):
+        digest = builder.open_base(base.fetch(builder, builder.engine_name))
+        (builder.context / "base-digest").write_text(digest)
+    with builder.step("Installing the compiler and system packages"):
         for arguments in recipe.first_steps:
-            shop.change(arguments, _APT_REMEDY)
-    with shop.step("Downloading packages"):
+            builder.change(arguments, _APT_REMEDY)
+    with builder.step("Downloading packages"):
         completed = (
             locks / f"{recipe.vendor}-{recipe.torch}-{recipe.python}-{os.uname().machine}.lock"
         )
         known = recipe.torch_lock or (completed.read_text() if completed.exists() else "")
-        shop.provide_uv(downloader := shop.downloader())
-        whole, torchs = downloader.fetch_layer(recipe, known, shop.context / "wheels")
-        (shop.context / "ezpz.lock").write_text(whole)
-    with shop.step("Installing packages"):
-        shop.change(["packages"])
-        shutil.rmtree(shop.context / "wheels")
-    _compress(shop, compression, layer)
+        builder.provide_uv(downloader := builder.downloader())
+        whole, torchs = downloader.fetch_layer(recipe, known, builder.context / "wheels")
+        (builder.context / "ezpz.lock").write_text(whole)
+    with builder.step("Installing packages"):
+        builder.change(["packages"])
+        shutil.rmtree(builder.context / "wheels")
+    _compress(builder, compression, layer)
     if not known:
-        with appearing_whole(completed) as partial:
+        with atomic_write(completed) as partial:
             partial.write_text(torchs)
 
 
 def extend_layer(
-    shop: Workshop, original: Path, packages: Sequence[str], compression: str, layer: Path
+    builder: Builder, original: Path, packages: Sequence[str], compression: str, layer: Path
 ) -> None:
     """Add system packages to a copy, which spares installing torch again."""
-    with shop.step(f"Installing {', '.join(packages)[:60]}"):
-        shop.open_copy(original)
-        shop.change(["system", *packages], _APT_REMEDY)
-    _compress(shop, compression, layer)
+    with builder.step(f"Installing {', '.join(packages)[:60]}"):
+        builder.open_copy(original)
+        builder.change(["system", *packages], _APT_REMEDY)
+    _compress(builder, compression, layer)
 
 
 def squashfs_flags(compression: str) -> list[str]:
@@ -78,10 +78,10 @@ def squashfs_flags(compression: str) -> list[str]:
     ]
 
 
-def _compress(shop: Workshop, compression: str, layer: Path) -> None:
-    with shop.step("Compressing"):
-        squashfs = shop.compress(squashfs_flags(compression), layer)
-        with appearing_whole(layer) as partial:
+def _compress(builder: Builder, compression: str, layer: Path) -> None:
+    with builder.step("Compressing"):
+        squashfs = builder.compress(squashfs_flags(compression), layer)
+        with atomic_write(layer) as partial:
             shutil.move(squashfs, partial)
 
 
@@ -93,11 +93,11 @@ def forget_unused(layers: Path) -> None:
                 other.unlink()
 
 
-def read_facts(shop: Workshop) -> Facts:
-    shop.run_recipe(["facts"])
+def read_facts(builder: Builder) -> Facts:
+    builder.run_recipe(["facts"])
     cuda = re.search(
-        r"^cuda\b.*= ['\"](.+)['\"]", (shop.context / "torch-version").read_text(), re.MULTILINE
+        r"^cuda\b.*= ['\"](.+)['\"]", (builder.context / "torch-version").read_text(), re.MULTILINE
     )
-    pins = read_pins((shop.context / "layer.lock").read_text())
-    base = (shop.context / "base-digest").read_text()
-    return Facts(pins, read_system_packages(shop.context / "root"), cuda and cuda[1], base)
+    pins = read_pins((builder.context / "layer.lock").read_text())
+    base = (builder.context / "base-digest").read_text()
+    return Facts(pins, read_system_packages(builder.context / "root"), cuda and cuda[1], base)

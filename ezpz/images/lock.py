@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 from ezpz._version import __version__
 from ezpz.cluster.scratch import work_folder
 from ezpz.errors import EzpzError
+from ezpz.files import atomic_write
 from ezpz.images.checkout import FILE, source_files
 from ezpz.images.pins import Pin, canonical, name_of, read_pins, runtime_pins, write_pins
 from ezpz.images.project import Project, find_project
 from ezpz.images.recipe import ENVS, Recipe, digest_of, load_recipe
-from ezpz.images.store import appearing_whole, sha256_of
+from ezpz.images.store import sha256_of
 
 LOCK_FORMAT = 1
 
@@ -85,7 +86,7 @@ def locked_recipe(project: Project, lock: Lock) -> Recipe:
 
 def record_build(project: Project, lock: Lock, found: Mapping[str, str]) -> None:
     lines = "".join(f"# {name} {value}\n" for name, value in sorted(found.items()))
-    with appearing_whole(project.lock) as partial:
+    with atomic_write(project.lock) as partial:
         partial.write_text(lock.text + _BUILT + lines, encoding="utf-8")
 
 
@@ -147,7 +148,7 @@ def make_lock(
     text += f"# torch: {recipe.torch}\n{write_pins(pins)}"
     if text == old.partition(_BUILT)[0]:
         return False
-    with appearing_whole(project.lock) as partial:
+    with atomic_write(project.lock) as partial:
         partial.write_text(text, encoding="utf-8")
     return True
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from ezpz.cluster.scratch import remove_tree
 from ezpz.errors import EzpzError
+from ezpz.files import atomic_write
 from ezpz.images.checkout import source_files
 from ezpz.images.lock import Lock, hash_of, local_path
 from ezpz.images.pins import Pin, canonical, name_of
 from ezpz.images.project import Project
 from ezpz.images.recipe import digest_of
-from ezpz.images.store import appearing_whole
 from ezpz.images.wheels import ONLY_WHEELS
-from ezpz.images.workshops import Workshop
+from ezpz.images.workshops import Builder
 
 
 def check_local_files(project: Project, lock: Lock) -> None:
@@ -28,20 +28,20 @@ def check_local_files(project: Project, lock: Lock) -> None:
 
 
 class Overlay:
-    def __init__(self, shop: Workshop, project: Project, layer: Path, wheel_cache: Path) -> None:
-        self._shop, self._project, self._layer = shop, project, layer
+    def __init__(self, builder: Builder, project: Project, layer: Path, wheel_cache: Path) -> None:
+        self._builder, self._project, self._layer = builder, project, layer
         self._wheel_cache = wheel_cache
-        self._downloader = shop.downloader()
+        self._downloader = builder.downloader()
 
     def install(self, lock: Lock, in_layer: Mapping[str, Pin]) -> None:
-        shop, wheels = self._shop, self._shop.context / "project-wheels"
+        builder, wheels = self._builder, self._builder.context / "project-wheels"
         from_source = {name_of(line) for line in self._project.compile}
         pins = {
             name: pin
             for name, pin in lock.pins.items()
             if name in from_source or pin.requirement != in_layer.get(name, Pin("")).requirement
         }
-        with shop.step("Downloading the project's packages"):
+        with builder.step("Downloading the project's packages"):
             wheels.mkdir()
             remote = {
                 k: pin for k, pin in pins.items() if not pin.url.startswith(("file:", "git+"))
@@ -54,7 +54,7 @@ class Overlay:
                     wheels, *self._downloader.exactly(remote), "--prefer-binary", *sources_only
                 )
             sources: dict[str, Path | None] = {
-                canonical(file.name.rpartition("-")[0]): file.rename(shop.folder / file.name)
+                canonical(file.name.rpartition("-")[0]): file.rename(builder.folder / file.name)
                 for file in sorted(wheels.iterdir())
                 if file.suffix != ".whl"
             }
@@ -63,48 +63,52 @@ class Overlay:
                     shutil.copy(path, wheels)
                 else:
                     sources[name] = path
-        with shop.step("Installing the project's packages"):
-            shop.run_recipe(["project-wheels", wheels.name])
+        with builder.step("Installing the project's packages"):
+            builder.run_recipe(["project-wheels", wheels.name])
         for name, path in sorted(sources.items()):
-            with shop.step(f"Compiling {name}"):
+            with builder.step(f"Compiling {name}"):
                 self._compile(pins.get(name) or Pin(name, (hash_of(path),) if path else ()), path)
-        (shop.context / "addition/env").mkdir(parents=True, exist_ok=True)
-        (shop.context / "addition/env/ezpz.lock").write_text(lock.text, encoding="utf-8")
+        (builder.context / "addition/env").mkdir(parents=True, exist_ok=True)
+        (builder.context / "addition/env/ezpz.lock").write_text(lock.text, encoding="utf-8")
 
     def _compile(self, pin: Pin, path: Path | None) -> None:
         """`path` is an archive or a folder. None: the pin's git repository."""
-        shop, compiled = self._shop, self._shop.context / "compiled"
+        builder, compiled = self._builder, self._builder.context / "compiled"
         cached = self._wheel_cache / digest_of([repr(pin).encode(), self._layer.name.encode()])
         for name in ("compiled", "source", "tool-wheels"):
-            remove_tree(shop.context / name)
+            remove_tree(builder.context / name)
         if wheel := next(cached.glob("*.whl"), None):
             compiled.mkdir()
             shutil.copy(wheel, compiled)
         else:
             source = self._fetch_source(pin, path)
-            self._downloader.fetch(shop.context / "tool-wheels", ONLY_WHEELS, *_build_tools(source))
+            self._downloader.fetch(
+                builder.context / "tool-wheels", ONLY_WHEELS, *_build_tools(source)
+            )
             remedy = (
                 "--verbose shows the compiler's output; headers come from `system` in ezpz.toml"
             )
-            inside = str(source.relative_to(shop.context))
-            shop.run_recipe(["compile", inside], remedy)
+            inside = str(source.relative_to(builder.context))
+            builder.run_recipe(["compile", inside], remedy)
             for wheel in compiled.iterdir():
-                with appearing_whole(cached / wheel.name) as partial:
+                with atomic_write(cached / wheel.name) as partial:
                     shutil.copyfile(wheel, partial)
-        shop.run_recipe(["project-wheels", compiled.name])
+        builder.run_recipe(["project-wheels", compiled.name])
 
     def _fetch_source(self, pin: Pin, path: Path | None) -> Path:
-        source = self._shop.context / "source"
+        source = self._builder.context / "source"
         if path is None:
             address, _, fragment = pin.url.removeprefix("git+").partition("#")
             url, _, commit = address.rpartition("@")
             remedy = "check the repository's address and commit, and that git may read it"
-            self._shop.run(["git", "clone", "--quiet", "--no-checkout", "--", url, source], remedy)
+            self._builder.run(
+                ["git", "clone", "--quiet", "--no-checkout", "--", url, source], remedy
+            )
             for step in (
                 ["checkout", "--quiet", "--detach", commit],
                 ["submodule", "update", "--init", "--recursive"],
             ):
-                self._shop.run(["git", "-C", source, *step], remedy)
+                self._builder.run(["git", "-C", source, *step], remedy)
             return source / fragment.partition("subdirectory=")[2].partition("&")[0]
         if path.is_dir():
             for name in source_files(path):
@@ -116,7 +120,7 @@ class Overlay:
                 shutil.unpack_archive(path, source, "zip")
             else:
                 source.mkdir()
-                self._shop.run(["tar", "-xf", path, "-C", source, "--no-same-owner"])
+                self._builder.run(["tar", "-xf", path, "-C", source, "--no-same-owner"])
             (top,) = source.iterdir()
         except (ValueError, zipfile.BadZipFile):
             raise EzpzError(f"{path.name} is no source archive; name a wheel or an sdist") from None

@@ -4,16 +4,16 @@ import hashlib
 import json
 import os
 import re
-import secrets
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ezpz.cluster.scratch import nearest_existing
 from ezpz.errors import EzpzError
+from ezpz.files import atomic_write
 from ezpz.images.checkout import find_root
 from ezpz.images.recipe import known_vendors
 from ezpz.images.sif import read_metadata
@@ -66,21 +66,6 @@ def expand_user(path: str | Path) -> Path:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-@contextmanager
-def appearing_whole(target: Path, is_durable: bool = True) -> Iterator[Path]:
-    """Yield a path to write, which becomes `target` only if the block ends well."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".partial-{secrets.token_hex(6)}")
-    try:
-        yield partial
-        if is_durable:
-            with partial.open("rb") as file:
-                os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 class Store:
@@ -170,9 +155,9 @@ class Store:
 
     def add(self, sif: Path, tag: str) -> Image:
         digest = sha256_of(sif)
-        with appearing_whole(self._files / f"{digest}.sif") as partial:
+        with atomic_write(self._files / f"{digest}.sif") as partial:
             shutil.move(sif, partial)
-        with appearing_whole(self._tag_file(tag)) as partial:
+        with atomic_write(self._tag_file(tag)) as partial:
             partial.write_text(json.dumps({"format": TAG_FORMAT, "sha256": digest}) + "\n")
         return self._stored(digest, tag)
 
@@ -224,7 +209,7 @@ class Store:
         if memo.exists():
             return memo.read_text()
         digest = sha256_of(path)
-        with suppress(OSError), appearing_whole(memo) as partial:  # The home may be read-only.
+        with suppress(OSError), atomic_write(memo) as partial:  # The home may be read-only.
             partial.write_text(digest)
         return digest
 

@@ -24,9 +24,9 @@ ONLY_WHEELS = "--only-binary=:all:"
 class Downloader:
     """Picks the files that suit an image, whatever the host's Python is."""
 
-    def __init__(self, shop: Commands, target: str) -> None:
+    def __init__(self, builder: Commands, target: str) -> None:
         """`target` is what TARGET_PROBE prints in the image."""
-        self._shop = shop
+        self._builder = builder
         python, glibc, machine = json.loads(target)
         # pip does not infer older glibc versions from a newer one.
         minors = range(int(glibc.split(".")[1]), 4, -1)
@@ -39,11 +39,11 @@ class Downloader:
 
     def fetch(self, folder: Path, *arguments: str, remedy: str = _REMEDY) -> None:
         folder.mkdir(exist_ok=True)
-        self._shop.run([*self._pip, f"--dest={folder}", *arguments], remedy)
+        self._builder.run([*self._pip, f"--dest={folder}", *arguments], remedy)
 
     def exactly(self, pins: Mapping[str, Pin]) -> list[str]:
         """Return the arguments that fetch these and check their hashes."""
-        (file := self._shop.folder / "pins.txt").write_text(write_pins(pins))
+        (file := self._builder.folder / "pins.txt").write_text(write_pins(pins))
         return ["--no-deps", "--require-hashes", f"--requirement={file}"]
 
     def fetch_layer(self, recipe: Recipe, torch_lock: str, folder: Path) -> tuple[str, str]:
@@ -56,7 +56,7 @@ class Downloader:
         if own := read_pins(torch_lock):
             wanted: Sequence[str] = self.exactly(own | {"torch": Pin(exact, own["torch"].hashes)})
         else:
-            versions = self._shop.folder / "versions.txt"
+            versions = self._builder.folder / "versions.txt"
             versions.write_text("".join(f"{pin.requirement}\n" for pin in shared.values()))
             wanted = [exact, f"--constraint={versions}", f"--find-links={folder}"]
         try:

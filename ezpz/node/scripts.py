@@ -13,14 +13,14 @@ from shlex import join, quote
 
 from ezpz.cluster.binding import format_ranges
 from ezpz.engines.entrance import Entrance
+from ezpz.files import atomic_write
 
 _SHELL_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
 
 def write_script(path: Path, lines: list[str]) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_bytes(os.fsencode("\n".join(lines) + "\n"))
-    partial.rename(path)
+    with atomic_write(path, is_durable=False) as partial:
+        partial.write_bytes(os.fsencode("\n".join(lines) + "\n"))
 
 
 def write_inner(

@@ -9,8 +9,9 @@ from typing import Any
 
 from ezpz.cluster.scratch import free_bytes, nearest_existing, work_folder
 from ezpz.errors import EzpzError
+from ezpz.files import atomic_write
 from ezpz.images.contents import changes
-from ezpz.images.store import Image, Store, appearing_whole, check_tag, is_tag, sha256_of
+from ezpz.images.store import Image, Store, check_tag, is_tag, sha256_of
 from ezpz.provenance.code import restore_code
 from ezpz.provenance.record import Record, read_record
 from ezpz.yeet.archive import unpack
@@ -56,7 +57,7 @@ def export_archive(image: Image, name: str, record: Record | None, file: Path) -
             "files": _files_in(top),
         }
         (top / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
-        with appearing_whole(file.absolute()) as partial, tarfile.open(partial, "w") as archive:
+        with atomic_write(file.absolute()) as partial, tarfile.open(partial, "w") as archive:
             for path in (*sorted(top.iterdir()), image.path):
                 archive.add(path, _IMAGE if path == image.path else path.name, filter=_anonymous)
     return lacking
@@ -123,7 +124,7 @@ def import_archive(
             except OSError:
                 shutil.rmtree(into, ignore_errors=True)
                 raise
-            with appearing_whole(
+            with atomic_write(
                 store.runs / f"imported-{manifest['files'][RECORD][:12]}.json"
             ) as copy:
                 shutil.copyfile(top / RECORD, copy)

@@ -16,7 +16,8 @@ from ezpz.cluster.hostlist import fold
 from ezpz.cluster.schedulers import active_scheduler
 from ezpz.cluster.secrecy import HIDDEN, hide_variables
 from ezpz.errors import EzpzError
-from ezpz.images.store import Store, appearing_whole
+from ezpz.files import atomic_write
+from ezpz.images.store import Store
 from ezpz.launch.planning.plan import Plan
 from ezpz.launch.planning.request import Request
 from ezpz.provenance.code import describe_code
@@ -142,7 +143,7 @@ class Recorder:
 
     @staticmethod
     def _write(file: Path, record: Record) -> None:
-        with appearing_whole(file, is_durable=False) as partial:
+        with atomic_write(file, is_durable=False) as partial:
             partial.write_text(json.dumps(record, indent=2) + "\n")
 
 

@@ -102,9 +102,8 @@ class Rerun(NamedTuple):
         else:
             now = summarize(describe_code(Path(plan.cwd), plan.command))
             found = _lines(summarize(old["code"]), now)
-            found += ["the recorded changes were too large to compare"] * (
-                old["code"]["changes"] is None
-            )
+            if old["code"]["changes"] is None:
+                found.append("the recorded changes were too large to compare")
         if not (old["image"] and old["image"]["sha256"]):
             found.append("the run was in no pinned image, so its software may differ")
 

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ezpz.cluster.ranks import get_rank
+from ezpz.cluster.placement import get_rank
+from ezpz.files import atomic_write
 from ezpz.tracker.backend import StrPath, TrackerBackend
 from ezpz.utils.text import file_name
 from ezpz.utils.values import to_json
@@ -81,12 +82,14 @@ class CSVBackend(TrackerBackend):
         return path
 
     def _widen(self, path: Path, columns: dict[str, None]) -> None:
-        partial, padding = path.with_suffix(".partial"), [""] * (len(columns) - len(self._columns))
+        padding = [""] * (len(columns) - len(self._columns))
         csv.field_size_limit(max(csv.field_size_limit(), path.stat().st_size))
-        with path.open(encoding="utf-8", newline="") as old:
+        with (
+            atomic_write(path, is_durable=False) as partial,
+            path.open(encoding="utf-8", newline="") as old,
+        ):
             rows = (row + padding for row in itertools.islice(csv.reader(old), 1, None))
             _write(partial, "w", itertools.chain([list(map(_cell, columns))], rows))
-        partial.replace(path)
         self._columns = columns
 
     def log_config(self, config: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.ranks import get_rank
+from ezpz.cluster.placement import get_rank
 from ezpz.configs import work_dir
 from ezpz.tracker.backend import Entry, StrPath, TrackerBackend, tracker_timeout
 from ezpz.tracker.worker import Call, Worker

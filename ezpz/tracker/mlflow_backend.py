@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ezpz._version import __version__
-from ezpz.cluster.ranks import get_rank
+from ezpz.cluster.placement import get_rank
 from ezpz.errors import EzpzError, has_crashed
 from ezpz.tracker.backend import Entry, StrPath, TrackerBackend, default_project, is_smoke_test
 from ezpz.utils.text import file_name

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from ezpz.cluster.ranks import get_rank
+from ezpz.cluster.placement import get_rank
 from ezpz.errors import has_crashed
 from ezpz.log import get_logger
 from ezpz.tracker.backend import StrPath, TrackerBackend

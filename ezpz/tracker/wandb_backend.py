@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ezpz._version import __version__
-from ezpz.cluster.ranks import get_rank
+from ezpz.cluster.placement import get_rank
 from ezpz.distributed.world import get_machine, get_world_size
 from ezpz.errors import EzpzError
 from ezpz.tracker.backend import (

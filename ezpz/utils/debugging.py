@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ezpz.cluster.ranks import get_rank
+from ezpz.cluster.placement import get_rank
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, Self, TypeVar
 
-from ezpz.cluster.ranks import get_rank
+from ezpz.cluster.placement import get_rank
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ezpz.errors import EzpzError
+from ezpz.files import atomic_write
 from ezpz.yeet import topology
 from ezpz.yeet.chunks import DIGEST_BYTES, Chunk
 from ezpz.yeet.destination import FAILED_NODES
@@ -103,11 +104,9 @@ class ImageSource(FileSource):
             digests += hashlib.sha256(data).digest()
         if whole.hexdigest() != self.identity:
             raise self._damaged()
-        with contextlib.suppress(OSError):  # The store may be read-only.
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            partial = self._file.with_suffix(f".{os.getpid()}")
+        # The store may be read-only.
+        with contextlib.suppress(OSError), atomic_write(self._file, is_durable=False) as partial:
             partial.write_bytes(_MANIFEST_HEADER + digests)
-            partial.replace(self._file)
         return bytes(digests)
 
     def _check(self, index: int, digest: bytes) -> None:

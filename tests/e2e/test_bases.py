@@ -11,7 +11,7 @@ from ezpz.images.bases import parse_base
 from ezpz.images.layer import COMPRESSIONS, squashfs_flags
 from ezpz.images.sif import write_sif
 from ezpz.images.store import Store
-from ezpz.images.workshops import open_workshop
+from ezpz.images.workshops import open_builder
 
 
 @pytest.fixture(scope="module")
@@ -44,11 +44,11 @@ def open_base(engine, tmp_path):
 
     def open_base(name):
         base = parse_base(str(name), Store())
-        with open_workshop(find_engine(engine), tmp_path, None) as shop:
-            digest = shop.open_base(base.fetch(shop, engine))
-            (shop.context / "recipe.sh").write_text('eval "$1"')
-            shop.change(["echo changed >/etc/marker"])
-            assert shop.run_recipe(["cat /etc/marker"])[-1] == "changed"
+        with open_builder(find_engine(engine), tmp_path, None) as builder:
+            digest = builder.open_base(base.fetch(builder, engine))
+            (builder.context / "recipe.sh").write_text('eval "$1"')
+            builder.change(["echo changed >/etc/marker"])
+            assert builder.run_recipe(["cat /etc/marker"])[-1] == "changed"
         return base.identity, digest
 
     return open_base
@@ -89,12 +89,12 @@ def test_a_registry(open_base, engine, docker, registry):
 
 @pytest.mark.parametrize("compression", COMPRESSIONS)
 def test_a_sif_that_ezpz_writes_is_valid_in_each_compression(compression, tarball, tmp_path):
-    with open_workshop(engine := find_engine("apptainer"), tmp_path, None) as shop:
-        shop.open_base(parse_base(str(tarball), Store()))
-        squashfs = shop.compress(squashfs_flags(compression), tmp_path / "layer")
-        (shop.context / "more").mkdir()
-        (shop.context / "more/added").write_text("appended")
-        shop.append(shop.context / "more", squashfs, ["-no-recovery"])
+    with open_builder(engine := find_engine("apptainer"), tmp_path, None) as builder:
+        builder.open_base(parse_base(str(tarball), Store()))
+        squashfs = builder.compress(squashfs_flags(compression), tmp_path / "layer")
+        (builder.context / "more").mkdir()
+        (builder.context / "more/added").write_text("appended")
+        builder.append(builder.context / "more", squashfs, ["-no-recovery"])
     write_sif(tmp_path / "a.sif", squashfs, {"format": 1})
     assert f"Compression {compression}" in run(engine.helper("unsquashfs"), "-s", squashfs).stdout
     assert "Squashfs/*System" in run(engine.program, "sif", "list", "a.sif").stdout

@@ -17,7 +17,7 @@ from ezpz.errors import EzpzError
 from ezpz.images.bases import parse_base
 from ezpz.images.recipe import load_recipe
 from ezpz.images.store import Store
-from ezpz.images.workshops import open_workshop
+from ezpz.images.workshops import open_builder
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(2400)]
 
@@ -153,15 +153,15 @@ def test_the_definition_file_gives_the_same_packages(site_base, place, store):
 def first_steps(recipe, base, folder):
     """Run the steps that come before the wheels, and return the system's packages."""
     folder.mkdir()
-    with open_workshop(find_engine("apptainer"), folder, None) as shop:
-        shop.open_base(parse_base(str(base), Store()))
+    with open_builder(find_engine("apptainer"), folder, None) as builder:
+        builder.open_base(parse_base(str(base), Store()))
         for arguments in recipe.first_steps:
-            shop.change(arguments)
+            builder.change(arguments)
     return (folder / "root/var/lib/dpkg/status").read_text()
 
 
 def test_the_rocm_recipe_up_to_its_wheels(base, place):
-    assert "Package: libdrm-amdgpu1\n" in first_steps(load_recipe("rocm"), base, place / "shop")
+    assert "Package: libdrm-amdgpu1\n" in first_steps(load_recipe("rocm"), base, place / "builder")
 
 
 def test_the_xpu_recipe_up_to_its_wheels_with_a_stand_in_for_intels_repository(base, place):
@@ -190,5 +190,5 @@ def test_the_xpu_recipe_up_to_its_wheels_with_a_stand_in_for_intels_repository(b
     source = {"apt_key": f"{address}/key", "apt_source": f"{address} bookworm/lts unified"}
     with serving(sys.executable, "-m", "http.server", "--bind", "127.0.0.1", str(port)):
         wait_for(lambda: is_listening(port))
-        status = first_steps(dataclasses.replace(recipe, **source), base, place / "shop")
+        status = first_steps(dataclasses.replace(recipe, **source), base, place / "builder")
     assert status.count("Version: 99\n") == len(recipe.system)

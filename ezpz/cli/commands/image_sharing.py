@@ -75,10 +75,8 @@ def diff(
         for path, (before, after) in list(files.items())[:_MAX_FILES_SHOWN]:
             verb = "changed" if before and after else "added" if after else "removed"
             print(f"{verb:<8}{json.dumps(path)[1:-1]}")
-        print(
-            f"{len(files):,} paths differ"
-            + "; --json lists them all" * (len(files) > _MAX_FILES_SHOWN)
-        )
+        more = "; --json lists them all" if len(files) > _MAX_FILES_SHOWN else ""
+        print(f"{len(files):,} paths differ{more}")
     raise typer.Exit(int(old.entries != new.entries))
 
 

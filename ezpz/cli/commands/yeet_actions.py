@@ -18,7 +18,8 @@ from ezpz.cluster.allocation import discover
 from ezpz.cluster.hostlist import fold
 from ezpz.cluster.startup import fold_errors
 from ezpz.errors import EzpzError
-from ezpz.images.store import Store, appearing_whole, expand_user
+from ezpz.files import atomic_write
+from ezpz.images.store import Store, expand_user
 from ezpz.launch.planning.storage import find_stage_dir
 from ezpz.yeet import requests
 from ezpz.yeet.broadcast import ask, broadcast, find_fleet
@@ -167,6 +168,6 @@ def pack_environment() -> None:
     if archive := next(mine, None):
         _say("this archive exists already; delete it to pack the environment again")
     else:
-        with appearing_whole(archive := places[0]) as partial:
+        with atomic_write(archive := places[0]) as partial:
             FolderSource(environment.resolve(), top=environment.name).compress_to(partial, level=3)
     print(archive)

@@ -39,7 +39,7 @@ class Directive(Section):
 
 
 @dataclass(eq=False, repr=False)
-class Launch(Section):
+class LaunchSettings(Section):
     launcher: str = ""
     ranks_per_node: int = 0
     cpu_bind: str = ""
@@ -67,7 +67,7 @@ class Modules(Section):
 
 
 @dataclass(eq=False, repr=False)
-class Container(Modules):
+class ContainerSettings(Modules):
     engine: str = ""
     flags: Sequence[str] = ()
     gpu_flags: bool = True
@@ -102,10 +102,10 @@ class Site:
     directives: Sequence[Directive]
     detect: Detect
     scheduler: Scheduler
-    launch: Launch
+    launch: LaunchSettings
     gpus: Gpus
     storage: Storage
-    container: Container
+    container: ContainerSettings
     python: Modules
     proxy: Proxy
     fabric: Fabric
@@ -128,10 +128,10 @@ class Site:
 _SECTIONS: dict[str, type[Section]] = {
     "detect": Detect,
     "scheduler": Scheduler,
-    "launch": Launch,
+    "launch": LaunchSettings,
     "gpus": Gpus,
     "storage": Storage,
-    "container": Container,
+    "container": ContainerSettings,
     "python": Modules,
     "proxy": Proxy,
     "fabric": Fabric,

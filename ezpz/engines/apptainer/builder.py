@@ -12,7 +12,7 @@ from ezpz.cluster.scratch import remove_tree
 from ezpz.engines import Apptainer
 from ezpz.errors import EzpzError
 from ezpz.images.bases import REGISTRY_REMEDY, Base
-from ezpz.images.builder import RECIPE, Workshop
+from ezpz.images.builder import RECIPE, Builder
 from ezpz.images.commands import SEE_MORE, Progress
 from ezpz.images.sif import unpack_argv
 
@@ -21,7 +21,7 @@ _FOR_JOBS = re.compile(r"(APPTAINER|SINGULARITY)(ENV_|_(BIND|MOUNT|CONTAINLIBS|N
 _ISOLATED = ("--cleanenv", "--no-mount=home,cwd,tmp,bind-paths", "--pwd=/")
 
 
-class SandboxWorkshop(Workshop):
+class SandboxBuilder(Builder):
     def __init__(self, folder: Path, engine: Apptainer, progress: Progress) -> None:
         super().__init__(folder, "apptainer", progress)
         self._engine, self._mksquashfs = engine, engine.helper("mksquashfs")
@@ -81,8 +81,10 @@ class SandboxWorkshop(Workshop):
         self._current = self._root
 
     def change(self, arguments: Sequence[str], remedy: str = SEE_MORE) -> None:
-        needs_root = arguments[0] in ("apt-source", "system") and not self._engine.as_root
-        self._execute(arguments, remedy, "--writable", *["--fakeroot"] * needs_root)
+        flags = ["--writable"]
+        if arguments[0] in ("apt-source", "system") and not self._engine.as_root:
+            flags.append("--fakeroot")
+        self._execute(arguments, remedy, *flags)
 
     def run_recipe(self, arguments: Sequence[str], remedy: str = SEE_MORE) -> list[str]:
         return self._execute(arguments, remedy)

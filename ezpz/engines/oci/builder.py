@@ -13,10 +13,10 @@ from typing import Any
 
 from ezpz.engines import Apptainer, OciEngine
 from ezpz.engines.oci.base import engine_name_of
-from ezpz.engines.oci.client import Container, connect
+from ezpz.engines.oci.client import BuildStep, connect
 from ezpz.errors import EzpzError
 from ezpz.images.bases import REGISTRY_REMEDY, Base
-from ezpz.images.builder import RECIPE, Workshop
+from ezpz.images.builder import RECIPE, Builder
 from ezpz.images.commands import SEE_MORE, Progress
 from ezpz.images.sif import METADATA_NAME, unpack_argv
 from ezpz.images.store import Image
@@ -30,7 +30,7 @@ def _layer_name(layer: Path) -> str:
     return f"localhost/ezpz-layer:{layer.stem}"
 
 
-class CommitWorkshop(Workshop):
+class CommitBuilder(Builder):
     def __init__(self, folder: Path, engine: OciEngine, progress: Progress) -> None:
         super().__init__(folder, engine.name, progress)
         self._engine, self.client = engine, connect(engine, self)
@@ -94,18 +94,18 @@ class CommitWorkshop(Workshop):
     def has_layer(self, layer: Path) -> bool:
         return layer.exists() and bool(self.client.inspect(_layer_name(layer)))
 
-    def _container(self, argv: Sequence[str], user: str = "0:0") -> Container:
-        return Container(self._current, argv, self.context, user, self._engine.limits)
+    def _step_of(self, argv: Sequence[str], user: str = "0:0") -> BuildStep:
+        return BuildStep(self._current, argv, self.context, user, self._engine.limits)
 
-    def _commit(self, container: Container, remedy: str = SEE_MORE) -> None:
-        self.client.run(container, remedy, commit_as=(name := self._new_name()))
+    def _commit(self, step: BuildStep, remedy: str = SEE_MORE) -> None:
+        self.client.run(step, remedy, commit_as=(name := self._new_name()))
         self._current = name
 
     def change(self, arguments: Sequence[str], remedy: str = SEE_MORE) -> None:
-        self._commit(self._container([*RECIPE, *arguments]), remedy)
+        self._commit(self._step_of([*RECIPE, *arguments]), remedy)
 
     def run_recipe(self, arguments: Sequence[str], remedy: str = SEE_MORE) -> list[str]:
-        return self.client.run(self._container([*RECIPE, *arguments], self._engine.user), remedy)
+        return self.client.run(self._step_of([*RECIPE, *arguments], self._engine.user), remedy)
 
     def compress(self, flags: Sequence[str], layer: Path) -> Path:
         squashfs = self.squash(flags)
@@ -121,21 +121,19 @@ class CommitWorkshop(Workshop):
         )
         (self.context / "base-variables.sh").write_text("".join(lines))
         (squashfs := self.context / "layer.squashfs").touch()  # So that it is the user's.
-        self.client.run(self._container(["/bin/sh", "/mnt/sif.sh", *flags]), SEE_MORE)
+        self.client.run(self._step_of(["/bin/sh", "/mnt/sif.sh", *flags]), SEE_MORE)
         return squashfs
 
     def append(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
         inside = [f"/mnt/{path.relative_to(self.context)}" for path in (addition, squashfs)]
-        self.client.run(
-            self._container(["mksquashfs", *inside, *flags], self._engine.user), SEE_MORE
-        )
-        self._commit(self._container(["cp", "-dR", "--preserve=mode", f"{inside[0]}/.", "/"]))
+        self.client.run(self._step_of(["mksquashfs", *inside, *flags], self._engine.user), SEE_MORE)
+        self._commit(self._step_of(["cp", "-dR", "--preserve=mode", f"{inside[0]}/.", "/"]))
 
     def use_image(self, sif: Path, metadata: Mapping[str, object]) -> None:
         """Give the engine's image the variables and the metadata that a SIF keeps elsewhere."""
         path = self._variables().get("PATH", _USUAL_PATH).removeprefix("/env/bin:/venv/bin:")
         self._commit(
-            self._container(["/bin/sh", "-c", ":"])._replace(
+            self._step_of(["/bin/sh", "-c", ":"])._replace(
                 variables={"PATH": f"/env/bin:/venv/bin:{path}", "VIRTUAL_ENV": "/venv"},
                 labels={METADATA_NAME: json.dumps(metadata)},
             )

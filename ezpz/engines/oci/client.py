@@ -15,7 +15,7 @@ _DEFAULT_COMMAND = 'CMD ["python3"]'
 _WHOLE_IMAGE = "check that it is a whole Linux image"
 
 
-class Container(NamedTuple):
+class BuildStep(NamedTuple):
     image: str
     argv: Sequence[str]
     context: Path
@@ -55,19 +55,19 @@ class DockerClient:
             self._commands.show(lines[-1])
         return lines
 
-    def run(self, container: Container, remedy: str, commit_as: str | None = None) -> list[str]:
+    def run(self, step: BuildStep, remedy: str, commit_as: str | None = None) -> list[str]:
         from docker.utils.json_stream import split_buffer
 
         api = self._api
-        mount = {"Type": "bind", "Source": str(container.context), "Target": "/mnt"}
+        mount = {"Type": "bind", "Source": str(step.context), "Target": "/mnt"}
         with self._calling():
             made = api.create_container(
-                container.image,
-                list(container.argv),
+                step.image,
+                list(step.argv),
                 entrypoint=[""],
-                user=container.user,
-                environment=dict(container.variables),
-                labels=dict(container.labels),
+                user=step.user,
+                environment=dict(step.variables),
+                labels=dict(step.labels),
                 use_config_proxy=False,  # It would stay in the image.
                 host_config=api.create_host_config(
                     network_mode="host", mounts=[mount], security_opt=["label=disable"]
@@ -127,21 +127,21 @@ class PodmanClient:
         result = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True)
         return "" if result.returncode else result.stdout
 
-    def run(self, container: Container, remedy: str, commit_as: str | None = None) -> list[str]:
+    def run(self, step: BuildStep, remedy: str, commit_as: str | None = None) -> list[str]:
         name = f"ezpz-build-{secrets.token_hex(6)}"
         flags = [
             *(f"--name={name}", "--network=host", "--security-opt=label=disable", "--entrypoint="),
             *(
                 "--http-proxy=false",
-                f"--user={container.user}",
-                f"--volume={container.context}:/mnt",
+                f"--user={step.user}",
+                f"--volume={step.context}:/mnt",
             ),
-            *(f"--ulimit={limit}" for limit in container.limits),
-            *(f"--env={key}={value}" for key, value in container.variables.items()),
-            *(f"--label={key}={value}" for key, value in container.labels.items()),
+            *(f"--ulimit={limit}" for limit in step.limits),
+            *(f"--env={key}={value}" for key, value in step.variables.items()),
+            *(f"--label={key}={value}" for key, value in step.labels.items()),
         ]
         try:
-            argv = [self._program, "run", *flags, container.image, *container.argv]
+            argv = [self._program, "run", *flags, step.image, *step.argv]
             lines = self._commands.run(argv, remedy)
             if commit_as:
                 commit = ["commit", "--quiet", f"--change={_DEFAULT_COMMAND}", name, commit_as]

@@ -10,7 +10,7 @@ from ezpz.cluster.programs import find_program
 from ezpz.cluster.scratch import work_folder
 from ezpz.engines import OciEngine
 from ezpz.engines.oci.base import engine_name_of
-from ezpz.engines.oci.builder import CommitWorkshop
+from ezpz.engines.oci.builder import CommitBuilder
 from ezpz.errors import EzpzError
 from ezpz.images.bases import Base
 from ezpz.images.commands import Progress
@@ -33,11 +33,11 @@ def push(engine: OciEngine, image: Image, target: str, scratch: Path, progress: 
     name = _plain_name(target, engine)
     with (
         work_folder("builds", parent=scratch) as folder,
-        CommitWorkshop(folder, engine, progress) as shop,
+        CommitBuilder(folder, engine, progress) as builder,
     ):
-        shop.open_image(image)
-        with shop.step(f"Pushing {name}"):
-            shop.push(name, _REMEDY)
+        builder.open_image(image)
+        with builder.step(f"Pushing {name}"):
+            builder.push(name, _REMEDY)
     return f"docker://{name}"
 
 
@@ -47,22 +47,22 @@ def pull(
     name = _plain_name(source, engine)
     with (
         work_folder("builds", parent=scratch) as folder,
-        CommitWorkshop(folder, engine, progress) as shop,
+        CommitBuilder(folder, engine, progress) as builder,
     ):
-        with shop.step(f"Pulling {name}"):
-            shop.client.pull(name, _REMEDY)
-            shop.open_base(Base("docker", name, name))
-        if METADATA_NAME not in (labels := shop.labels()):
+        with builder.step(f"Pulling {name}"):
+            builder.client.pull(name, _REMEDY)
+            builder.open_base(Base("docker", name, name))
+        if METADATA_NAME not in (labels := builder.labels()):
             raise EzpzError(
                 f"{name} is now in {engine.name}, but only Apptainer can put other people's "
                 f"images in the store; run it with `--engine {engine.name} --image {name}`"
             )
-        with shop.step("Storing the image"):
+        with builder.step("Storing the image"):
             metadata, sif = json.loads(labels[METADATA_NAME]), folder / "image.sif"
             write_sif(
-                sif, shop.squash(squashfs_flags(metadata.get("compression", "zstd"))), metadata
+                sif, builder.squash(squashfs_flags(metadata.get("compression", "zstd"))), metadata
             )
-            shop.name_image(image := store.add(sif, tag))
+            builder.name_image(image := store.add(sif, tag))
     return image
 
 

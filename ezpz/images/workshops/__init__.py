@@ -3,17 +3,17 @@
 from pathlib import Path
 
 from ezpz.engines import Apptainer, Engine
-from ezpz.images.builder import Workshop
+from ezpz.images.builder import Builder
 from ezpz.images.commands import Progress
 
-__all__ = ["Workshop", "open_workshop"]
+__all__ = ["Builder", "open_builder"]
 
 
-def open_workshop(engine: Engine, folder: Path, progress: Progress) -> Workshop:
+def open_builder(engine: Engine, folder: Path, progress: Progress) -> Builder:
     if isinstance(engine, Apptainer):
-        from ezpz.engines.apptainer.builder import SandboxWorkshop
+        from ezpz.engines.apptainer.builder import SandboxBuilder
 
-        return SandboxWorkshop(folder, engine, progress)
-    from ezpz.engines.oci.builder import CommitWorkshop
+        return SandboxBuilder(folder, engine, progress)
+    from ezpz.engines.oci.builder import CommitBuilder
 
-    return CommitWorkshop(folder, engine, progress)
+    return CommitBuilder(folder, engine, progress)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.hostlist import brief
-from ezpz.cluster.ranks import read_count
+from ezpz.cluster.placement import read_count
 from ezpz.errors import EzpzError
 
 MAX_RANKS_PER_NODE = 1024

@@ -3,18 +3,19 @@
 import os
 import re
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from shlex import join, quote
 
 from ezpz.cluster.programs import find_program
+from ezpz.cluster.schedulers import SCHEDULERS, installed_scheduler
 from ezpz.cluster.secrecy import hide_variables
 from ezpz.cluster.sites.schema import Site
 from ezpz.errors import EzpzError
 from ezpz.launch.submit.job_setup import EZPZ_COMMAND
 
-SUBMITTERS = {"pbs": "qsub", "slurm": "sbatch"}
+SUBMITTERS = {scheduler.name: scheduler.submitter for scheduler in SCHEDULERS}
 
 # They reach a directive, where no quoting is the same for both schedulers.
 _PLAIN = re.compile(r"\w[\w.:,@+/-]*", re.ASCII)
@@ -92,9 +93,8 @@ def choose_scheduler(wanted: str | None, site: Site | None) -> str:
     wanted = (wanted or os.environ.get("EZPZ_SCHEDULER") or "").lower()
     if wanted not in ("", *SUBMITTERS):
         raise EzpzError(f"{wanted!r} is no scheduler to submit to; use --scheduler PBS or SLURM")
-    # Slurm can bring a qsub of its own.
-    installed = [name for name in ("slurm", "pbs") if find_program(SUBMITTERS[name])]
-    if not (name := wanted or (site and site.scheduler.name) or next(iter(installed), None)):
+    installed = installed_scheduler()
+    if not (name := wanted or (site and site.scheduler.name) or (installed and installed.name)):
         raise EzpzError("neither qsub nor sbatch is on PATH; use a login node, or `ezpz launch`")
     return name
 
@@ -169,9 +169,7 @@ def submit(
     name = SUBMITTERS[scheduler]
     if not (program := find_program(name)):
         raise EzpzError(f"{name} is not on PATH; run on a login node, or submit {script} yourself")
-    flags = (
-        ["--parsable"] if scheduler == "slurm" else ["-v", ",".join(variables)] * bool(variables)
-    )
+    flags = ["--parsable"] if scheduler == "slurm" else _passed_on(variables)
     words = [word for option in options for word in option.split(" ")]
     try:
         result = subprocess.run(
@@ -193,3 +191,8 @@ def submit(
             "--filesystems, of which an empty one is left out"
         )
     return result.stdout.split()[-1].partition(";")[0]
+
+
+def _passed_on(names: Collection[str]) -> list[str]:
+    """qsub gives a job only the variables that are named."""
+    return ["-v", ",".join(names)] if names else []

@@ -1,6 +1,6 @@
 import pytest
 
-from ezpz.cluster.ranks import Place, read_place
+from ezpz.cluster.placement import Place, read_place
 from ezpz.errors import EzpzError
 
 
