@@ -23,6 +23,7 @@ def build_image(order: "Order", engine: str | None, verbose: bool = False) -> tu
 
     unwind_on_signals()
     build = Build(store := Store(), order)
-    image, is_new = build.run(*site_tools(engine), build_progress(verbose), warn)
+    found, scratch = site_tools(engine)
+    image, is_new = build.run(found.open_builder, scratch, build_progress(verbose), warn)
     ImageSource(image.path, image.sha256, store.cache).manifest()
     return image, is_new

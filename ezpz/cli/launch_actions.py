@@ -46,8 +46,8 @@ def print_plan(plan: Plan) -> None:
             ("image", image.name + (f" (sha256:{image.sha256[:12]})" if image.sha256 else ""))
         )
         if container.staged_path:
-            rows.append(("stage", f"{facts['image']['path']} to {container.argv[-1]}"))
-        rows.append(("container", shlex.join(container.argv)))
+            rows.append(("stage", f"{facts['image']['path']} to {container.name}"))
+        rows.append(("container", shlex.join(facts["container_argv"])))
     if plan.fabric.name:
         rows.append(("fabric", plan.fabric.name))
     rows.append(("launcher", shlex.join(facts["argv"])))

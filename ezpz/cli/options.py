@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from ezpz.cli.words import UsageError
 from ezpz.cluster.launchers import LAUNCHER_NAMES
-from ezpz.engines import ENGINE_NAMES
+from ezpz.engines import engine_names
 
 Image = Annotated[
     str | None,
@@ -56,7 +56,7 @@ Launcher = Annotated[
 ]
 Engine = Annotated[
     str | None,
-    Option(metavar="NAME", help=f"{', '.join(ENGINE_NAMES)}. Default: EZPZ_ENGINE, or detected."),
+    Option(metavar="NAME", help=f"{', '.join(engine_names())}. Default: EZPZ_ENGINE, or detected."),
 ]
 Site = Annotated[
     str | None,

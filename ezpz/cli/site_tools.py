@@ -9,7 +9,8 @@ from pathlib import Path
 from ezpz.cluster.schedulers import active_scheduler, installed_scheduler
 from ezpz.cluster.sites import choose_site
 from ezpz.cluster.sites.schema import Site
-from ezpz.engines import Engine, NoEngine
+from ezpz.engines import NoEngine
+from ezpz.engines.interface import Engine
 from ezpz.errors import EzpzError
 from ezpz.launch.planning.prepare import site_engine
 from ezpz.launch.planning.storage import find_scratch

@@ -20,7 +20,7 @@ from ezpz.cluster.schedulers import installed_scheduler
 from ezpz.cluster.scratch import free_bytes, nearest_existing
 from ezpz.cluster.secrecy import hide_words
 from ezpz.doctor import Check
-from ezpz.engines import Apptainer, Engine
+from ezpz.engines.interface import Engine
 from ezpz.errors import EzpzError
 from ezpz.launch.planning.fabric import has_directive
 from ezpz.launch.planning.prepare import Choices, site_engine
@@ -105,7 +105,7 @@ def _engine(engine: Engine) -> Iterator[Check]:
     works, version = _output(engine.program, "--version")
     remedy = None if works else "reinstall it, or choose another with --engine"
     yield Check("engine", "ok" if works else "error", f"{version} ({engine.program})", remedy)
-    if engine.name == "docker":
+    if not engine.needs_user_namespaces:
         return
     works, complaint = _output("unshare", "--user", "--map-root-user", "--mount", "true")
     if works:
@@ -116,17 +116,8 @@ def _engine(engine: Engine) -> Iterator[Check]:
             "engine); a setuid Apptainer works without, with a container for each rank"
         )
         yield Check("userns", "warning", f"no user namespaces ({complaint})", remedy)
-    if isinstance(engine, Apptainer):
-        prefix = Path(engine.helper_dir).parent
-        if any(prefix.glob("conda-meta/libfuse3-3.18.[0-2]-*")):
-            message = "conda-forge's libfuse 3.18 hangs programs that call statx in an image"
-            remedy = f"run `conda install -p {prefix} --no-deps 'libfuse3<3.18'`"
-            yield Check("fuse", "warning", message, remedy)
-        elif os.access("/dev/fuse", os.R_OK | os.W_OK):
-            yield Check("fuse", "ok", "/dev/fuse is open")
-        else:
-            message = "/dev/fuse is closed to you, so every launch unpacks the image"
-            yield Check("fuse", "warning", message, "ask for /dev/fuse with mode 666")
+    for name, message, advice in engine.findings():
+        yield Check(name, "warning" if advice else "ok", message, advice)
 
 
 def _gpus(allocation: Allocation) -> Check:

@@ -1,17 +1,16 @@
-"""Container engines. Each turns a `Spec` into the words that start a node's container."""
+"""Container engines. A folder with an `engine.py` that has an `ENGINE` is one; nothing lists them.
 
+The head node composes commands and builds with an engine; each compute node holds its container.
+"""
+
+import importlib
+import shutil
 from collections.abc import Callable
+from pathlib import Path
 
 from ezpz.cluster.programs import find_program
-from ezpz.engines.apptainer.engine import Apptainer
-from ezpz.engines.oci.base import OciEngine
+from ezpz.engines.interface import Engine
 from ezpz.errors import EzpzError, did_you_mean
-
-__all__ = ["ENGINE_NAMES", "Apptainer", "Engine", "NoEngine", "OciEngine", "find_engine"]
-
-Engine = Apptainer | OciEngine
-
-ENGINE_NAMES = ("apptainer", "singularity", "podman-hpc", "podman", "docker")
 
 
 class NoEngine(EzpzError):
@@ -20,25 +19,54 @@ class NoEngine(EzpzError):
         super().__init__(f"{self.cause}; {remedy}")
 
 
+def engine_names() -> list[str]:
+    folders = Path(__file__).parent.iterdir()
+    return sorted(one.name.replace("_", "-") for one in folders if (one / "engine.py").exists())
+
+
+def engine_kind(name: str) -> type[Engine]:
+    if name not in (names := engine_names()):
+        raise EzpzError(f"unknown engine {name!r}; {did_you_mean(name, names)}")
+    module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}.engine")
+    kind: type[Engine] = module.ENGINE
+    return kind
+
+
+def _all_kinds() -> list[type[Engine]]:
+    return sorted(map(engine_kind, engine_names()), key=lambda kind: kind.preference)
+
+
+def installed_engines() -> list[Engine]:
+    return [kind(program) for kind in _all_kinds() if (program := find_program(kind.name))]
+
+
 def find_engine(
     wanted: str | None,
     gpu_vendor: str | None = None,
     load_modules: Callable[[], None] = lambda: None,
 ) -> Engine:
     """Return the engine named `wanted`, or else the first one that is installed."""
-    if wanted and wanted not in ENGINE_NAMES:
-        raise EzpzError(f"unknown engine {wanted!r}; {did_you_mean(wanted, ENGINE_NAMES)}")
-    names = ENGINE_NAMES[:2] if wanted == "apptainer" else [wanted] if wanted else ENGINE_NAMES
-    if not any(map(find_program, names)):
+    if wanted:
+        kinds = [engine_kind(wanted), *map(engine_kind, engine_kind(wanted).substitutes)]
+    else:
+        kinds = _all_kinds()
+    if not any(find_program(kind.name) for kind in kinds):
         load_modules()
-    for name in names:
-        if program := find_program(name):
-            if name in ENGINE_NAMES[:2]:
-                return Apptainer.at(program)
-            return OciEngine.inspect(name, program, gpu_vendor)
+    for kind in kinds:
+        if program := find_program(kind.name):
+            return kind.inspect(program, gpu_vendor)
     if wanted:
         raise NoEngine(wanted, f"run `module load {wanted}`, or choose another with --engine")
     raise NoEngine(
         "apptainer, podman or docker",
         "run `module load apptainer`, or install one from your package manager or conda-forge",
     )
+
+
+def find_unsquashfs() -> str:
+    """Prefer an engine's own copy, which reads whatever that engine runs."""
+    own = (engine.bundled("unsquashfs") for engine in installed_engines())
+    found = next(filter(None, own), None) or find_program("unsquashfs")
+    if not (program := found or shutil.which("/usr/sbin/unsquashfs")):
+        raise EzpzError("reading a SIF needs unsquashfs; install squashfs-tools")
+    return program

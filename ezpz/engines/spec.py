@@ -32,7 +32,6 @@ class Bind(NamedTuple):
 
 
 class Spec(NamedTuple):
-    image: str
     binds: Sequence[Bind] = ()
     usual_folders: Sequence[str] = ()
     """The working directory, home and /tmp, which Apptainer shows by itself."""

@@ -1,1 +1,1 @@
-"""References, the store, building, and the engine that runs images."""
+"""Where you type `ezpz`: the store, projects and their locks, and builds."""

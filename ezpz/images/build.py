@@ -12,10 +12,10 @@ from pathlib import Path
 
 from ezpz._version import __version__
 from ezpz.cluster.scratch import free_bytes, nearest_existing, work_folder
-from ezpz.engines import Apptainer, Engine
 from ezpz.errors import ZSTD_REMEDY, EzpzError
 from ezpz.images import layer as layers
 from ezpz.images.bases import Base, base_with_identity, parse_base
+from ezpz.images.builder import Builder, OpenBuilder
 from ezpz.images.checkout import importable_files
 from ezpz.images.commands import Progress
 from ezpz.images.contents import changes, describe_changes
@@ -26,7 +26,6 @@ from ezpz.images.project import Project
 from ezpz.images.recipe import RUNTIME_LOCK, Recipe, digest_of, load_recipe, runtime_files
 from ezpz.images.sif import METADATA_FORMAT, write_sif
 from ezpz.images.store import Image, Store, check_tag
-from ezpz.images.workshops import Builder, open_builder
 
 
 @dataclass(frozen=True)
@@ -75,16 +74,20 @@ class Build:
         self._about_project = project and {"name": project.name, "is_frozen": order.freeze}
 
     def run(
-        self, engine: Engine, scratch: Path, progress: Progress, warn: Callable[[str], None]
+        self,
+        open_builder: OpenBuilder,
+        scratch: Path,
+        progress: Progress,
+        warn: Callable[[str], None],
     ) -> tuple[Image, bool]:
         """Return the image, and whether it had to be built."""
         base = self._choose_base()
         self._store.require_writable()
         with (
             work_folder("builds", parent=scratch) as folder,
-            open_builder(engine, folder, progress) as builder,
+            open_builder(folder, progress) as builder,
         ):
-            self._fit_compression(engine, folder, warn)
+            self._fit_compression(builder, warn)
             plain, layer = self._layer_files(base, builder.engine_name)
             inputs = self._inputs(layer)
             earlier = next((i for i in self._store.images() if i.name == self._tag), None)
@@ -112,14 +115,13 @@ class Build:
                 record_build(self._project, self._lock, found | self._lock.built)
         return image, True
 
-    def _fit_compression(self, engine: Engine, folder: Path, warn: Callable[[str], None]) -> None:
-        if self._compression == "gzip" or not isinstance(engine, Apptainer):
+    def _fit_compression(self, builder: Builder, warn: Callable[[str], None]) -> None:
+        if self._compression == "gzip" or builder.reads_zstd():
             return
-        if not engine.reads_zstd(folder):
-            if self._order.compression:
-                raise EzpzError(f"--compression zstd will not do; {ZSTD_REMEDY}")
-            warn(f"this {engine.name} cannot read zstd, so the image gets gzip, which packs slower")
-            self._compression = "gzip"
+        if self._order.compression:
+            raise EzpzError(f"--compression zstd will not do; {ZSTD_REMEDY}")
+        warn("this engine cannot read zstd, so the image gets gzip, which packs slower")
+        self._compression = "gzip"
 
     def _choose_base(self) -> Base:
         named = self._order.base or (self._project and self._project.base)

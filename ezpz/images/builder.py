@@ -7,7 +7,7 @@ import shutil
 import sys
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -49,6 +49,9 @@ class Builder(Commands, ABC):
                 (name,) = (name for name in wheel.namelist() if name.endswith("/scripts/uv"))
                 (self.context / "uv").write_bytes(wheel.read(name))
             (self.context / "uv").chmod(0o755)
+
+    def reads_zstd(self) -> bool:
+        return True
 
     @abstractmethod
     def open_base(self, base: Base) -> str:
@@ -92,3 +95,6 @@ class Builder(Commands, ABC):
         return self
 
     def __exit__(self, *_: object) -> None: ...
+
+
+OpenBuilder = Callable[[Path, Progress], Builder]

@@ -20,6 +20,10 @@ _STOP_SECONDS = 20
 _ERROR_LINE = re.compile(r"^(FATAL|ERROR|E:|error|ezpz:|\w*Error)|No space left")
 
 
+def no_progress(title: str) -> AbstractContextManager[Callable[[str], None]]:
+    return contextlib.nullcontext(lambda line: None)
+
+
 class StepFailed(EzpzError):
     def __init__(self, step: str, output: Sequence[str], remedy: str) -> None:
         errors = [line for line in output if _ERROR_LINE.search(line)]

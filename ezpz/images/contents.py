@@ -7,12 +7,11 @@ import os
 import re
 import stat
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from ezpz.cluster.scratch import work_folder
-from ezpz.engines import Apptainer
 from ezpz.errors import EzpzError
 from ezpz.files import atomic_write
 from ezpz.images.sif import unpack_argv
@@ -46,14 +45,16 @@ class Contents(NamedTuple):
         return {found[1].lower(): found[2] for found in map(_DIST_INFO.fullmatch, paths) if found}
 
 
-def read_contents(image: Image, cache: Path, scratch: Path, trust_memo: bool = True) -> Contents:
+def read_contents(
+    image: Image, cache: Path, scratch: Path, unsquashfs: Callable[[], str], trust_memo: bool = True
+) -> Contents:
     """It takes as long as unpacking the image, so the answer is kept."""
     memo = cache / "contents" / f"{image.sha256}-{_MEMO_FORMAT}.json"
     if trust_memo:
         with contextlib.suppress(OSError, ValueError, TypeError):
             return Contents(*json.loads(memo.read_bytes()))
     with work_folder("builds", parent=scratch) as folder:
-        argv = unpack_argv(Apptainer.any_helper("unsquashfs"), image.path, str(folder / "root"))
+        argv = unpack_argv(unsquashfs(), image.path, str(folder / "root"))
         result = subprocess.run(argv, capture_output=True, errors="replace", umask=0)
         if result.returncode:
             cause = (result.stderr.strip().splitlines() or ["no message"])[0]

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from ezpz.files import atomic_write
 from ezpz.images.bases import Base
+from ezpz.images.builder import Builder
 from ezpz.images.contents import read_system_packages
 from ezpz.images.pins import Pin, read_pins
 from ezpz.images.recipe import Recipe
-from ezpz.images.workshops import Builder
 
 # zstd at level 3 is as small as gzip, packs 13 times faster, and imports torch sooner.
 COMPRESSIONS = {"zstd": ("-comp", "zstd", "-Xcompression-level", "3"), "gzip": ("-comp", "gzip")}

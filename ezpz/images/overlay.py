@@ -9,13 +9,13 @@ from pathlib import Path
 from ezpz.cluster.scratch import remove_tree
 from ezpz.errors import EzpzError
 from ezpz.files import atomic_write
+from ezpz.images.builder import Builder
 from ezpz.images.checkout import source_files
 from ezpz.images.lock import Lock, hash_of, local_path
 from ezpz.images.pins import Pin, canonical, name_of
 from ezpz.images.project import Project
 from ezpz.images.recipe import digest_of
 from ezpz.images.wheels import ONLY_WHEELS
-from ezpz.images.workshops import Builder
 
 
 def check_local_files(project: Project, lock: Lock) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ezpz.cluster.scratch import make_private, user_folder
 from ezpz.control import Message
+from ezpz.engines import engine_kind
 from ezpz.engines.entrance import Entrance
 from ezpz.node import cores
 from ezpz.yeet.cache import in_use
@@ -34,16 +35,11 @@ def open_container(spec: Message, folder: Path, ranks: int) -> Iterator[Entrance
     # First, since it makes the folder that the container binds.
     local = _node_local_variables(spec["scratch"], spec["identity"])
     with contextlib.ExitStack() as stack:
+        engine = engine_kind(spec["engine"])(spec["program"])
+        if not engine.has_store:
+            stack.enter_context(in_use(Path(spec["name"])))
         with cores.on_all_cores():
-            if spec["is_oci"]:
-                from ezpz.engines.oci.holding import open_oci
-
-                entrance = stack.enter_context(open_oci(spec["engine"], spec["argv"], folder))
-            else:
-                from ezpz.engines.apptainer.holding import open_apptainer
-
-                stack.enter_context(in_use(Path(spec["argv"][-1])))
-                entrance = stack.enter_context(open_apptainer(spec["argv"], folder, ranks))
+            entrance = stack.enter_context(engine.hold(spec["argv"], spec["name"], folder, ranks))
         yield entrance._replace(env={**_copy_ca_bundles(folder), **entrance.env, **local})
 
 
@@ -78,3 +74,13 @@ def is_on_network(path: str, mounts: Path = Path("/proc/self/mounts")) -> bool:
     rows = [line.split() for line in mounts.read_text(errors="replace").splitlines()]
     above = [(len(row[1]), n, row[2]) for n, row in enumerate(rows) if real.is_relative_to(row[1])]
     return bool(above) and max(above)[2].removeprefix("fuse.").startswith(_NETWORK_FILE_SYSTEMS)
+
+
+def has_image(engine: str, program: str, name: str) -> bool:
+    return engine_kind(engine)(program).has_image(name)
+
+
+def load_image(
+    engine: str, program: str, name: str, unpack: list[str] | None, scratch: str
+) -> None:
+    engine_kind(engine)(program).load_image(name, unpack, scratch)

@@ -2,7 +2,7 @@
 
 import sys
 
-from ezpz.node import processes
+from ezpz.cluster import processes
 
 
 def main(arguments: list[str]) -> int:

@@ -19,6 +19,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from ezpz.cluster import processes
 from ezpz.cluster.binding import Binding
 from ezpz.cluster.interfaces import interface_with
 from ezpz.cluster.scratch import remove_tree, work_folder
@@ -26,16 +27,7 @@ from ezpz.control import JOB_SIGNALS, Message
 from ezpz.control.link import Link
 from ezpz.engines.entrance import Entrance
 from ezpz.errors import EzpzError, is_disk_full
-from ezpz.node import (
-    LITERAL_PREFIX,
-    checks,
-    cores,
-    nested,
-    processes,
-    rendezvous,
-    scripts,
-    stacks,
-)
+from ezpz.node import LITERAL_PREFIX, checks, cores, nested, rendezvous, scripts, stacks
 from ezpz.node.container import open_container
 from ezpz.node.output import Relay
 from ezpz.node.ranks import MARKER, Ranks, marker_of

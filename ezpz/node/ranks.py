@@ -10,10 +10,12 @@ import time
 from pathlib import Path
 from typing import IO
 
+from ezpz.cluster import processes
 from ezpz.control import ECHO_WAIT_SECONDS, JOB_SIGNALS, NOTICES, shell_status
 from ezpz.control.link import Link, in_background
 from ezpz.engines.entrance import Entrance
-from ezpz.node import cores, processes, scripts, stacks
+from ezpz.node import cores, scripts, stacks
+from ezpz.node.addressees import programs
 from ezpz.node.output import Relay
 
 MARKER = "EZPZ_NODE_RUN"
@@ -170,7 +172,7 @@ class Ranks:
             pids = processes.family(roots, self._marker)
         else:
             roots = processes.eldest(self._marker) if self._entrance.is_remote else roots
-            pids = {pid for root in roots for pid in processes.programs(root, number)}
+            pids = {pid for root in roots for pid in programs(root, number)}
         if not is_delivered:
             self._send(pids, number)
         if number not in NOTICES and self._ending_signal != signal.SIGKILL:

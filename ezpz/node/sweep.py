@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ezpz.cluster import processes
 from ezpz.cluster.scratch import user_folder
 from ezpz.cluster.secrecy import hide_words
-from ezpz.node import processes
 from ezpz.node.ranks import MARKER
 
 _RUN_VARIABLE = "EZPZ_RUN_COMMAND="

@@ -11,7 +11,6 @@ from ezpz.images.bases import parse_base
 from ezpz.images.layer import COMPRESSIONS, squashfs_flags
 from ezpz.images.sif import write_sif
 from ezpz.images.store import Store
-from ezpz.images.workshops import open_builder
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +43,7 @@ def open_base(engine, tmp_path):
 
     def open_base(name):
         base = parse_base(str(name), Store())
-        with open_builder(find_engine(engine), tmp_path, None) as builder:
+        with find_engine(engine).open_builder(tmp_path, None) as builder:
             digest = builder.open_base(base.fetch(builder, engine))
             (builder.context / "recipe.sh").write_text('eval "$1"')
             builder.change(["echo changed >/etc/marker"])
@@ -89,7 +88,7 @@ def test_a_registry(open_base, engine, docker, registry):
 
 @pytest.mark.parametrize("compression", COMPRESSIONS)
 def test_a_sif_that_ezpz_writes_is_valid_in_each_compression(compression, tarball, tmp_path):
-    with open_builder(engine := find_engine("apptainer"), tmp_path, None) as builder:
+    with (engine := find_engine("apptainer")).open_builder(tmp_path, None) as builder:
         builder.open_base(parse_base(str(tarball), Store()))
         squashfs = builder.compress(squashfs_flags(compression), tmp_path / "layer")
         (builder.context / "more").mkdir()

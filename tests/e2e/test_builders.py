@@ -17,7 +17,6 @@ from ezpz.errors import EzpzError
 from ezpz.images.bases import parse_base
 from ezpz.images.recipe import load_recipe
 from ezpz.images.store import Store
-from ezpz.images.workshops import open_builder
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(2400)]
 
@@ -153,7 +152,7 @@ def test_the_definition_file_gives_the_same_packages(site_base, place, store):
 def first_steps(recipe, base, folder):
     """Run the steps that come before the wheels, and return the system's packages."""
     folder.mkdir()
-    with open_builder(find_engine("apptainer"), folder, None) as builder:
+    with find_engine("apptainer").open_builder(folder, None) as builder:
         builder.open_base(parse_base(str(base), Store()))
         for arguments in recipe.first_steps:
             builder.change(arguments)

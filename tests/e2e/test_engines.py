@@ -21,7 +21,6 @@ from support import (
     written,
 )
 
-from ezpz.engines.oci.base import engine_name_of
 from ezpz.images.store import Store
 
 
@@ -169,7 +168,7 @@ def test_rm_takes_the_engines_copy_but_no_name_that_the_user_gave_it(request, na
     image = Store().add(Path(shutil.copy(f"{small_image}.sif", "a.sif")), "Small:1")
     ezpz("shell", "--engine", name, "--image", "Small:1", "echo")
     for tag in ("small:1", "users:1"):
-        engine("tag", engine_name_of(image.sha256), tag)
+        engine("tag", f"localhost/ezpz-sif:{image.sha256}", tag)
     ezpz("image", "rm", "Small:1")
     left = engine("inspect", "--format={{.RepoTags}}", "users:1").stdout
     assert left.replace("localhost/", "") == "[users:1]\n"

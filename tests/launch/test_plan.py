@@ -14,7 +14,8 @@ from ezpz.cli.launch_actions import print_plan
 from ezpz.cluster.allocation import discover
 from ezpz.cluster.gpus import Gpus
 from ezpz.cluster.launchers import Hydra, IntelMpi, OpenMpi, Pals, Srun
-from ezpz.engines import Apptainer, OciEngine
+from ezpz.engines import engine_kind
+from ezpz.engines.apptainer.engine import Apptainer
 from ezpz.errors import EzpzError
 from ezpz.images.store import Image
 from ezpz.launch.planning.layout import Counts, choose_layout
@@ -24,7 +25,7 @@ from ezpz.node import scripts
 from ezpz.node.nested import find_nested, rendezvous
 
 TRAIN = Request(["python3", "train.py"])
-APPTAINER = Apptainer("apptainer", "/usr/bin")
+APPTAINER = Apptainer("apptainer", as_root=False)
 CACHE = f"ezpz-{os.getuid()}/images/abc.sif"
 SLINGSHOT = {
     "libfabric.so.1": "/opt/cray/libfabric/1.22.0/lib64/libfabric.so.1",
@@ -61,7 +62,7 @@ def plan(job, request=TRAIN, *, launcher=None, engine=None, libraries=(), **more
     site, vendor = allocation.site, allocation.gpus.vendor or "cpu"
     launcher = launcher or (Srun("srun") if "SLURM_JOB_ID" in env else Pals("mpiexec"))
     if not engine and site and site.container.engine == "podman-hpc":
-        engine = OciEngine("podman-hpc", "podman-hpc", limits=["memlock=-1:-1"])
+        engine = engine_kind("podman-hpc")("podman-hpc", limits=["memlock=-1:-1"])
     metadata = more.pop("metadata", {"vendor": vendor})
     image = metadata and Image(
         f"ezpz:{metadata['vendor']}", Path("/store/abc.sif"), "abc", 1, metadata
@@ -95,13 +96,11 @@ def test_each_sites_plan_on_its_fabric(name, capsys):
 
 def test_a_job_without_the_directives_names_them_and_goes_on():
     result = site_plan("frontier", variables={"SLURM_NETWORK": ""}, missing_paths={"/mnt/bb/me"})
-    assert (
-        result.container.argv[-1] == f"/tmp/{CACHE}" and "/mnt/bb/me" not in result.container.argv
-    )
+    assert result.container.name == f"/tmp/{CACHE}" and "/mnt/bb/me" not in result.container.argv
     assert "`-C nvme`" in result.notes[0] and "`--network=disable_rdzv_get`" in result.notes[1]
     assert result.fabric.name and "FI_CXI_RDZV_PROTO" not in result.fabric.variables
     chosen = site_plan("frontier", variables={"EZPZ_STAGE_DIR": "/ssd"})
-    assert chosen.container.argv[-1] == f"/ssd/{CACHE}"
+    assert chosen.container.name == f"/ssd/{CACHE}"
 
 
 def test_the_users_variables_win():
@@ -146,7 +145,7 @@ def test_falling_back_to_tcp_is_a_warning_a_choice_or_an_error(name, change, cau
     ],
 )
 def test_gpu_passthrough(engine, cuda, rocm, xpu):
-    engine = APPTAINER if engine == "apptainer" else OciEngine(engine, engine)
+    engine = APPTAINER if engine == "apptainer" else engine_kind(engine)(engine)
     xpu = xpu and "--device=/dev/dri --volume=/dev/dri/by-path:/dev/dri/by-path:ro"
     theirs = {"engine": engine, "metadata": {"vendor": None}}
     without = plan(slurm("a"), replace(TRAIN, gpu="none"), **theirs)

@@ -11,6 +11,7 @@ from ezpz.cli.commands import image_sharing
 from ezpz.cli.options import Base, Engine, Json, Reference
 from ezpz.cli.root import Commands
 from ezpz.cli.site_tools import site_scratch
+from ezpz.engines import find_unsquashfs, installed_engines
 from ezpz.errors import EzpzError
 from ezpz.images.store import Store
 
@@ -88,7 +89,7 @@ def inspect(reference: Reference, as_json: Json = False) -> None:
     facts = (image := store.resolve(reference)).describe()
     if as_json:
         try:
-            contents = read_contents(image, store.cache, site_scratch())
+            contents = read_contents(image, store.cache, site_scratch(), find_unsquashfs)
         except EzpzError as error:
             warn(f"no content_digest: {error}")
             facts |= dict.fromkeys(("content_digest", "python_packages", "system_packages"))
@@ -107,12 +108,12 @@ def rm(
     reference: Annotated[str, Argument(metavar="REF", help="NAME:TAG, or a digest.")],
 ) -> None:
     """Remove an image from the store. Running jobs use their own staged copies."""
-    from ezpz.engines.oci.registry import forget
     from ezpz.provenance.record import records_naming
 
     tags = {*(store := Store()).tags()}
     if digest := store.remove(reference):
-        forget(digest, tags - {*store.tags()})
+        for engine in installed_engines():
+            engine.forget(digest, tags - {*store.tags()})
     print(f"Removed {reference}")
     if records := list(records_naming(store, digest)) if digest else []:
         warn(

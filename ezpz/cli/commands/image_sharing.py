@@ -13,8 +13,10 @@ from ezpz.cli.options import Engine, Json, Reference, Tag
 from ezpz.cli.render.build import build_progress
 from ezpz.cli.site_tools import site_scratch, site_tools
 from ezpz.cli.words import UsageError
-from ezpz.engines import Apptainer
+from ezpz.engines import find_unsquashfs
+from ezpz.engines.interface import Transfer
 from ezpz.errors import EzpzError
+from ezpz.images.sources import tag_for
 from ezpz.images.store import Image, Store, check_tag, sha256_of
 
 _MAX_FILES_SHOWN = 50
@@ -36,7 +38,9 @@ def verify(
             f"{image.path} has the SHA-256 {found}, not {image.sha256}; "
             "import or pull it again, or build it with --no-cache"
         )
-    digest = read_contents(image, store.cache, site_scratch(), trust_memo=False).digest
+    digest = read_contents(
+        image, store.cache, site_scratch(), find_unsquashfs, trust_memo=False
+    ).digest
     if content_digest is not None and digest != content_digest.strip().lower().removeprefix(
         "sha256:"
     ):
@@ -57,7 +61,8 @@ def diff(
 
     store, scratch = Store(), site_scratch()
     old, new = (
-        read_contents(store.resolve(name), store.cache, scratch) for name in (first, second)
+        read_contents(store.resolve(name), store.cache, scratch, find_unsquashfs)
+        for name in (first, second)
     )
     found = {
         "python_packages": changes(old.python_packages, new.python_packages),
@@ -150,17 +155,12 @@ def pull(
     engine: Engine = None,
 ) -> None:
     """Fetch an image from a registry into the store."""
-    from ezpz.engines.apptainer import registry
-    from ezpz.engines.oci import registry as oci_copies
 
     store, (found, scratch) = Store(), site_tools(engine)
-    check_tag(tag := tag or registry.tag_for(source))
+    check_tag(tag := tag or tag_for(source))
     store.require_writable()
     before = store.images()
-    if isinstance(found, Apptainer):
-        image = registry.pull(store, found, source, tag, scratch, os.environ)
-    else:
-        image = oci_copies.pull(store, found, source, tag, scratch, build_progress(False))
+    image = found.pull(store, source, tag, Transfer(scratch, os.environ, build_progress(False)))
     report_added(image, before, "pulled")
 
 
@@ -170,14 +170,9 @@ def push(
     engine: Engine = None,
 ) -> None:
     """Send an image to a registry: with Apptainer its very file, else as an OCI image."""
-    from ezpz.engines.apptainer import registry
-    from ezpz.engines.oci import registry as oci_copies
 
     image, (found, scratch) = Store().resolve(reference), site_tools(engine)
-    if isinstance(found, Apptainer):
-        print(f"{registry.push(found, image, target, os.environ)} has sha256:{image.sha256}")
-    else:
-        print(f"Pushed {oci_copies.push(found, image, target, scratch, build_progress(False))}")
+    print(found.push(image, target, Transfer(scratch, os.environ, build_progress(False))))
 
 
 def add_to(app: typer.Typer) -> None:

@@ -19,7 +19,7 @@ from ezpz.cluster.launchers import LAUNCHER_NAMES
 from ezpz.cluster.secrecy import hide_words
 from ezpz.cluster.sites import choose_site
 from ezpz.cluster.sites.schema import Site
-from ezpz.engines import ENGINE_NAMES
+from ezpz.engines import engine_kind, engine_names
 from ezpz.errors import EzpzError, did_you_mean
 from ezpz.images.store import Store
 from ezpz.launch.planning.layout import choose_layout
@@ -127,7 +127,11 @@ def _check_launch(ctx: typer.Context, words: list[str], site: Site | None, nodes
     options.parse_exports(given["exports"])
     parse_binding(given["cpu_bind"] or "none")
     vendors = (*VENDOR_NAMES, "none")
-    for name, choices in (("launcher", LAUNCHER_NAMES), ("engine", ENGINE_NAMES), ("gpu", vendors)):
+    for name, choices in (
+        ("launcher", LAUNCHER_NAMES),
+        ("engine", engine_names()),
+        ("gpu", vendors),
+    ):
         if given[name] and given[name] not in choices:
             raise UsageError(
                 f"unknown --{name} {given[name]}; {did_you_mean(given[name], choices)}"
@@ -137,7 +141,7 @@ def _check_launch(ctx: typer.Context, words: list[str], site: Site | None, nodes
         choose_layout(job, counts, {})
     engine = given["engine"] or os.environ.get("EZPZ_ENGINE") or (site and site.container.engine)
     image = given["image"] or "ezpz"
-    may_be_pulled = "://" in image or engine in ("docker", "podman", "podman-hpc")
+    may_be_pulled = "://" in image or (engine and engine_kind(engine).has_store)
     if image != "ezpz" and (
         not may_be_pulled or image.startswith("ezpz:") or image.endswith(".sif")
     ):

@@ -1,1 +1,1 @@
-"""Apptainer and Singularity. `holding` runs on the nodes, and the rest where you type `ezpz`."""
+"""Apptainer. `holding` runs on the nodes, and the rest where you type `ezpz`."""

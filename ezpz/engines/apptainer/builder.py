@@ -3,14 +3,17 @@
 import json
 import os
 import re
+import shlex
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from spython.main import get_client
-
 from ezpz.cluster.scratch import remove_tree
-from ezpz.engines import Apptainer
-from ezpz.errors import EzpzError
+from ezpz.engines.apptainer import spython_call
+from ezpz.engines.apptainer.engine import Apptainer
+from ezpz.engines.spec import Spec
+from ezpz.errors import EzpzError, is_about_zstd
 from ezpz.images.bases import REGISTRY_REMEDY, Base
 from ezpz.images.builder import RECIPE, Builder
 from ezpz.images.commands import SEE_MORE, Progress
@@ -33,10 +36,22 @@ class SandboxBuilder(Builder):
             **dict.fromkeys(("APPTAINER_TMPDIR", "SINGULARITY_TMPDIR"), str(folder / "tmp")),
             **dict.fromkeys(("APPTAINER_CACHEDIR", "SINGULARITY_CACHEDIR"), str(folder / "cache")),
         }
-        # spython composes the commands. Its own runner could neither stream nor stop them.
-        self._client, self._remedy = get_client(), SEE_MORE
-        self._client._init_command = lambda action, _: [engine.program, action]
-        self._client._run_command = lambda argv, **_: self.run(argv, self._remedy)
+        self._env["PATH"] = f"{_name_it_singularity(engine, folder)}:{self._env['PATH']}"
+
+    def reads_zstd(self) -> bool:
+        """Try an empty image, since the engine's helpers decide as well as its version."""
+        (empty := self.folder / "empty").mkdir()
+        image = self.folder / "empty.sqfs"
+        pack = [self._mksquashfs, str(empty), str(image), "-comp", "zstd"]
+        if (packed := subprocess.run(pack, capture_output=True, errors="replace")).returncode:
+            return "not supported" not in packed.stderr
+        argv = [*self._engine.argv(Spec()), str(image), "true"]
+        tried = subprocess.run(argv, env=self._env, capture_output=True, errors="replace")
+        return not is_about_zstd(tried.stderr)
+
+    def _spython(self, method: str, remedy: str, **arguments: object) -> list[str]:
+        call = [sys.executable, "-P", spython_call.__file__, method, json.dumps(arguments)]
+        return self.run(call, remedy)
 
     def open_base(self, base: Base) -> str:
         if base.kind == "sif":
@@ -51,17 +66,18 @@ class SandboxBuilder(Builder):
             self._convert(f"{base.kind}:{base.source}")
         for mount_point in ("mnt", "etc/hosts", "etc/resolv.conf"):
             if not os.path.lexists(path := self._root / mount_point):
-                path.mkdir() if mount_point == "mnt" else path.touch()
+                if mount_point == "mnt":
+                    path.mkdir()
+                else:
+                    path.touch()
         fetched = self.folder / "cache/cache/blob/index.json"
         if base.kind != "uri" or not fetched.exists():
             return ""
         return str(json.loads(fetched.read_bytes())["manifests"][0]["digest"])
 
     def _convert(self, source: str, remedy: str = "check that it is a whole Linux image") -> None:
-        self._remedy = remedy
-        self._client.build(
-            source, str(self._root), sandbox=True, options=["--fix-perms"], quiet=True
-        )
+        where = {"recipe": source, "image": str(self._root)}
+        self._spython("build", remedy, **where, sandbox=True, options=["--fix-perms"])
 
     def _unpack_tarball(self, tarball: str) -> str:
         (plain := self.folder / "plain").mkdir()
@@ -90,14 +106,13 @@ class SandboxBuilder(Builder):
         return self._execute(arguments, remedy)
 
     def _execute(self, arguments: Sequence[str], remedy: str, *flags: str) -> list[str]:
-        self._remedy = remedy
-        return list(
-            self._client.execute(
-                str(self._current),
-                [*RECIPE, *arguments],
-                bind=[f"{self.context}:/mnt", "/etc/hosts"],
-                options=[*self._engine.namespace_flags, *_ISOLATED, *flags],
-            )
+        return self._spython(
+            "execute",
+            remedy,
+            image=str(self._current),
+            command=[*RECIPE, *arguments],
+            bind=[f"{self.context}:/mnt", "/etc/hosts"],
+            options=[*self._engine.namespace_flags, *_ISOLATED, *flags],
         )
 
     def compress(self, flags: Sequence[str], layer: Path) -> Path:
@@ -120,3 +135,19 @@ class SandboxBuilder(Builder):
 
     def use_image(self, sif: Path, metadata: Mapping[str, object]) -> None:
         self._current = sif
+
+
+def _name_it_singularity(engine: Apptainer, folder: Path) -> Path:
+    """Return a folder for PATH, since spython runs whatever has that name.
+
+    The engine writes to spython's own output: spython would hold back a build's messages until
+    its end, and fail on a byte that is not UTF-8.
+    """
+    (wrapper := folder / "bin/singularity").parent.mkdir()
+    wrapper.write_text(
+        "#!/bin/sh\n"
+        '[ "$1" = --version ] || exec >"/proc/$PPID/fd/1" 2>&1\n'
+        f'exec {shlex.quote(engine.program)} "$@"\n'
+    )
+    wrapper.chmod(0o700)
+    return wrapper.parent

@@ -1,93 +1,111 @@
-"""Command lines for Apptainer."""
+"""Apptainer, which mounts a SIF as it is."""
 
+import functools
 import os
 import shutil
 import subprocess
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
 
-from ezpz.cluster.programs import find_program
-from ezpz.engines.spec import Bind, Spec
-from ezpz.errors import EzpzError, is_about_zstd
+from ezpz.engines.entrance import Entrance
+from ezpz.engines.interface import Engine, Finding, Transfer
+from ezpz.engines.spec import Spec
+from ezpz.errors import EzpzError
+
+if TYPE_CHECKING:
+    from ezpz.images.builder import Builder
+    from ezpz.images.commands import Progress
+    from ezpz.images.store import Image, Store
 
 # Intel GPUs need only /dev/dri, which Apptainer leaves visible.
 _GPU_FLAGS = {"cuda": ["--nv"], "rocm": ["--rocm"]}
 _BIND_SYNTAX = frozenset(',:"\n')
 
 
-@dataclass(frozen=True)
-class Apptainer:
-    program: str
-    helper_dir: str
-    """Where a conda install keeps squashfuse and mksquashfs. Apptainer looks only on PATH."""
-    as_root: bool = False
+class Apptainer(Engine):
+    name = "apptainer"
+    preference = 10
+    substitutes: ClassVar[tuple[str, ...]] = ("singularity",)
 
-    @classmethod
-    def at(cls, program: str) -> "Apptainer":
-        return cls(program, str(Path(program).resolve().parent), as_root=os.getuid() == 0)
+    def __init__(self, program: str, as_root: bool | None = None) -> None:
+        super().__init__(program)
+        self.as_root = os.getuid() == 0 if as_root is None else as_root
 
     @property
-    def name(self) -> str:
-        return "singularity" if Path(self.program).name == "singularity" else "apptainer"
+    def helper_dir(self) -> str:
+        """Where a conda install keeps squashfuse and mksquashfs. Apptainer looks only on PATH."""
+        return str(Path(self.program).resolve().parent)
 
     @property
     def namespace_flags(self) -> list[str]:
         # Without --userns, root needs capabilities that CI machines and VMs often withhold.
         return ["--userns"] if self.as_root else []
 
+    @functools.cached_property
+    def build_settings(self) -> dict[str, str]:
+        answer = subprocess.run([self.program, "buildcfg"], capture_output=True, errors="replace")
+        return dict(line.partition("=")[::2] for line in answer.stdout.splitlines())
+
+    @property
+    def bundle_dir(self) -> str:
+        """Where a packaged install keeps its helpers."""
+        settings = self.build_settings
+        return f"{settings.get('LIBEXECDIR')}/{settings.get('PACKAGE_NAME')}/bin"
+
     def argv(self, spec: Spec) -> list[str]:
-        # Singularity shows the working directory only if the image has a folder of that name.
-        usual = spec.usual_folders if self.name == "singularity" else ()
-        shown = {"/tmp", "/var/tmp", *(bind.inside or bind.source for bind in spec.binds)}
-        binds = [*(Bind(path) for path in usual if path not in shown), *spec.binds]
-        awkward = [bind for bind in binds if _BIND_SYNTAX & {*bind.source, *bind.inside}]
-        plain = [str(bind) for bind in binds if bind not in awkward]
-        flags = [*spec.flags, *map(Bind.mount_flag, awkward)]
-        return self.exec_argv(Path(spec.image), plain, spec.gpu_vendor, flags)
+        argv = [self.program, "exec", *self.namespace_flags]
+        argv += [*_GPU_FLAGS.get(spec.gpu_vendor or "", []), *spec.flags]
+        for bind in spec.binds:
+            if _BIND_SYNTAX & {*bind.source, *bind.inside}:
+                argv.append(bind.mount_flag())
+            else:
+                argv += ["--bind", str(bind)]
+        return argv
 
-    def exec_argv(
-        self,
-        image: Path,
-        binds: Sequence[str] = (),
-        gpu_vendor: str | None = None,
-        flags: Sequence[str] = (),
-    ) -> list[str]:
-        """Return the words to put before a command."""
-        bound = [word for bind in binds for word in ("--bind", bind)]
-        gpu = _GPU_FLAGS.get(gpu_vendor or "", [])
-        return [self.program, "exec", *self.namespace_flags, *gpu, *flags, *bound, str(image)]
+    def hold(
+        self, argv: Sequence[str], image: str, folder: Path, ranks: int
+    ) -> AbstractContextManager[Entrance]:
+        from ezpz.engines.apptainer.holding import hold
 
-    def reads_zstd(self, folder: Path) -> bool:
-        """Try an empty image, since the engine's helpers decide as well as its version."""
-        (empty := folder / "empty").mkdir()
-        image = folder / "empty.sqfs"
-        pack = [self.helper("mksquashfs"), str(empty), str(image), "-comp", "zstd"]
-        if (packed := subprocess.run(pack, capture_output=True, errors="replace")).returncode:
-            return "not supported" not in packed.stderr
-        env = os.environ | {"PATH": os.pathsep.join([*os.get_exec_path(), self.helper_dir])}
-        argv = [*self.exec_argv(image), "true"]
-        tried = subprocess.run(argv, env=env, capture_output=True, errors="replace")
-        return not is_about_zstd(tried.stderr)
+        return hold(self, [*argv, image], folder, ranks)
 
-    def helper(self, name: str) -> str:
-        """Return the copy of mksquashfs or unsquashfs that Apptainer itself would use."""
-        settings = subprocess.run([self.program, "buildcfg"], capture_output=True, text=True).stdout
-        libexec = [
-            f"{line.partition('=')[2]}/apptainer/bin"
-            for line in settings.splitlines()
-            if line.startswith("LIBEXECDIR=")
-        ]
-        path = os.pathsep.join([*libexec, self.helper_dir, *os.get_exec_path(), "/usr/sbin"])
-        if not (program := shutil.which(name, path=path)):
-            raise EzpzError(f"building an image needs {name}; install squashfs-tools")
+    def open_builder(self, folder: Path, progress: "Progress") -> "Builder":
+        from ezpz.engines.apptainer.builder import SandboxBuilder
+
+        return SandboxBuilder(folder, self, progress)
+
+    def pull(self, store: "Store", source: str, tag: str, transfer: Transfer) -> "Image":
+        from ezpz.engines.apptainer import registry
+
+        return registry.pull(store, self, source, tag, transfer.scratch, transfer.env)
+
+    def push(self, image: "Image", target: str, transfer: Transfer) -> str:
+        from ezpz.engines.apptainer import registry
+
+        return f"{registry.push(self, image, target, transfer.env)} has sha256:{image.sha256}"
+
+    def bundled(self, tool: str) -> str | None:
+        folders = [self.bundle_dir, self.helper_dir, *os.get_exec_path(), "/usr/sbin"]
+        return shutil.which(tool, path=os.pathsep.join(folders))
+
+    def helper(self, tool: str) -> str:
+        if not (program := self.bundled(tool)):
+            raise EzpzError(f"building an image needs {tool}; install squashfs-tools")
         return program
 
-    @classmethod
-    def any_helper(cls, name: str) -> str:
-        """The same, on a machine that may have no Apptainer."""
-        if program := find_program("apptainer", "singularity"):
-            return cls.at(program).helper(name)
-        if not (program := find_program(name) or shutil.which(f"/usr/sbin/{name}")):
-            raise EzpzError(f"reading a SIF needs {name}; install squashfs-tools")
-        return program
+    def findings(self) -> Iterator[Finding]:
+        prefix = Path(self.helper_dir).parent
+        if any(prefix.glob("conda-meta/libfuse3-3.18.[0-2]-*")):
+            message = "conda-forge's libfuse 3.18 hangs programs that call statx in an image"
+            remedy = f"run `conda install -p {prefix} --no-deps 'libfuse3<3.18'`"
+            yield Finding("fuse", message, remedy)
+        elif os.access("/dev/fuse", os.R_OK | os.W_OK):
+            yield Finding("fuse", "/dev/fuse is open")
+        else:
+            message = "/dev/fuse is closed to you, so every launch unpacks the image"
+            yield Finding("fuse", message, "ask for /dev/fuse with mode 666")
+
+
+ENGINE = Apptainer

@@ -5,11 +5,12 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from shlex import quote
 
+from ezpz.cluster import processes
+from ezpz.engines.apptainer.engine import Apptainer
 from ezpz.engines.entrance import (
     HOLD,
     HOSTS_OWN_VARIABLES,
@@ -19,7 +20,6 @@ from ezpz.engines.entrance import (
     holding,
     join_argv,
 )
-from ezpz.node import processes
 
 _FILE_SERVERS = ("squashfuse_ll", "squashfuse", "fuse-overlayfs")
 _REMEDY = "run `ezpz doctor` on the node, which needs user namespaces"
@@ -35,33 +35,33 @@ _UNSHARED = "Each rank gets its own container: this Apptainer is setuid, or nsen
 
 
 @contextlib.contextmanager
-def open_apptainer(argv: Sequence[str], folder: Path, ranks: int) -> Iterator[Entrance]:
-    # A conda install keeps its helpers beside itself, and Apptainer looks only on PATH.
-    path = f"{os.environ.get('PATH', os.defpath)}:{Path(argv[0]).resolve().parent}"
-    settings = _shield_file_servers(argv[0], path, folder)
+def hold(engine: Apptainer, argv: Sequence[str], folder: Path, ranks: int) -> Iterator[Entrance]:
+    settings = _shield_file_servers(engine, folder)
     # Apptainer leaves out the libraries' path by itself, and may need it.
     dropped = sorted(HOSTS_OWN_VARIABLES - {"LD_LIBRARY_PATH"})
     env = {k: v for k, v in os.environ.items() if k not in dropped} | settings
     with holding([*argv, "/bin/sh", "-c", HOLD], env, folder / "log", _REMEDY) as pid:
         notes = [] if _is_shielded(pid) else [_UNSHIELDED]
-        notes += [_UNPACKED] * (b"to temporary sandbox" in (folder / "log").read_bytes())
+        if b"to temporary sandbox" in (folder / "log").read_bytes():
+            notes.append(_UNPACKED)
         if join := join_argv(pid):
             yield Entrance(join, changes_inside(Path(f"/proc/{pid}/environ")), notes=notes)
         else:
             # A setuid Apptainer makes no user namespace, and only root may enter its mounts.
             unset = [word for name in dropped for word in ("-u", name)]
             own = ["env", *unset, *(f"{k}={v}" for k, v in settings.items()), *argv]
-            yield Entrance(own, {"PYTHONNOUSERSITE": "1"}, notes=notes + [_UNSHARED] * (ranks > 1))
+            if ranks > 1:
+                notes.append(_UNSHARED)
+            yield Entrance(own, {"PYTHONNOUSERSITE": "1"}, notes=notes)
 
 
-def _shield_file_servers(program: str, path: str, folder: Path) -> dict[str, str]:
+def _shield_file_servers(engine: Apptainer, folder: Path) -> dict[str, str]:
     """Return variables under which Apptainer starts its FUSE servers with signals ignored.
 
     Ignoring them beforehand does not help, since Apptainer resets them for its children.
     """
-    answer = subprocess.run([program, "buildcfg"], capture_output=True, errors="replace")
-    build = dict(line.partition("=")[::2] for line in answer.stdout.splitlines())
-    bundled = f"{build.get('LIBEXECDIR')}/{build.get('PACKAGE_NAME')}/bin"
+    build, bundled = engine.build_settings, engine.bundle_dir
+    path = f"{os.environ.get('PATH', os.defpath)}:{engine.helper_dir}"
     (wrappers := folder / "bin").mkdir()
     for name in _FILE_SERVERS:
         if server := shutil.which(name, path=f"{bundled}:{path}"):
@@ -79,7 +79,8 @@ def _shield_file_servers(program: str, path: str, folder: Path) -> dict[str, str
                 os.environ.get("APPTAINER_CONFIG_FILE") or build["APPTAINER_CONF_FILE"]
             ).read_text()
             line = re.compile(r"^binary path\s*=\s*(.*)", re.MULTILINE)
-            rest = [*line.findall(text), "$PATH:/usr/sbin:/usr/bin:/sbin:/bin"][0]
+            configured = line.search(text)
+            rest = configured[1] if configured else "$PATH:/usr/sbin:/usr/bin:/sbin:/bin"
             rest = rest if "$PATH:" in rest else f"{bundled}:{rest}"
             (config := folder / "apptainer.conf").write_text(
                 f"{line.sub('', text)}\nbinary path = {wrappers}:{rest}\n"

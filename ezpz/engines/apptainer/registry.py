@@ -1,27 +1,15 @@
 """Moves images between the store and OCI registries, through Apptainer."""
 
 import os
-import re
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
 from ezpz.cluster.scratch import work_folder
-from ezpz.engines import Apptainer
+from ezpz.engines.apptainer.engine import Apptainer
 from ezpz.errors import EzpzError
+from ezpz.images.sources import REMOTE
 from ezpz.images.store import Image, Store
-
-REMOTE = re.compile(r"(docker|oras|library)://(.+)")
-
-
-def tag_for(source: str) -> str:
-    """Return a name for the store that no other registry's or project's image gets."""
-    match = re.fullmatch(r"(?:\w+://)?(.*?)(?:[:@]([^/]*))?", source, re.DOTALL)
-    assert match
-    parts = (match[1], match[2] or "latest")
-    return ":".join(
-        re.sub(r"[^\w.-]", "_", part, flags=re.ASCII)[-99:].lstrip("_.-") for part in parts
-    )
 
 
 def pull(

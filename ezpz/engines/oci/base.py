@@ -1,77 +1,131 @@
-"""Command lines for Docker, Podman and NERSC's podman-hpc."""
+"""An engine that takes Docker's commands, and keeps images in a store of its own."""
 
-import json
-import os
+import contextlib
 import resource
 import subprocess
-from collections.abc import Sequence
-from dataclasses import dataclass
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Self
 
-from ezpz.cluster.gpus import device_files
+from ezpz.engines.entrance import Entrance
+from ezpz.engines.interface import Engine, Transfer
+from ezpz.engines.oci import holding, loading
 from ezpz.engines.spec import Bind, Spec
-from ezpz.errors import EzpzError
 
-_AMD = ["--device=/dev/kfd", "--device=/dev/dri"]
-# oneCCL finds the cards by their paths, which --device leaves out.
-_INTEL = ["--device=/dev/dri", "--volume=/dev/dri/by-path:/dev/dri/by-path:ro"]
-_GPU_FLAGS = {
-    "docker": {"cuda": ["--gpus=all"], "rocm": _AMD, "xpu": _INTEL},
-    "podman": {"cuda": ["--device=nvidia.com/gpu=all"], "rocm": _AMD, "xpu": _INTEL},
-    "podman-hpc": {"cuda": ["--gpu"], "rocm": _AMD, "xpu": _INTEL},
+if TYPE_CHECKING:
+    from ezpz.engines.oci.client import Client
+    from ezpz.images.builder import Builder
+    from ezpz.images.commands import Commands, Progress
+    from ezpz.images.store import Image, Store
+
+_OTHER_GPUS = {
+    "rocm": ["--device=/dev/kfd", "--device=/dev/dri"],
+    # oneCCL finds the cards by their paths, which --device leaves out.
+    "xpu": ["--device=/dev/dri", "--volume=/dev/dri/by-path:/dev/dri/by-path:ro"],
 }
 _PID_MAX = Path("/proc/sys/kernel/pid_max")
-_ANSWER_SECONDS = 30
+_ANSWER_SECONDS = 20
 
 
-@dataclass(frozen=True)
-class OciEngine:
-    name: str
-    program: str
-    user: str = "0:0"
-    """Whom to be inside, so that new files are the user's. A rootless engine's root is the user."""
-    groups: Sequence[int] = ()
-    limits: Sequence[str] = ()
-    """The user's own. An engine's defaults are too low for RDMA, or more than it may grant."""
-    can_share_ipc: bool = True
-    """Older rootless Dockers cannot. The ranks need only room in /dev/shm."""
+class OciEngine(Engine):
+    has_store = True
+    nvidia_flag: ClassVar[str]
+    can_be_joined: ClassVar[bool] = True
+    """Whether ranks may enter with nsenter, and so keep their launcher's descriptors."""
+
+    def __init__(self, program: str, limits: Sequence[str] = ()) -> None:
+        super().__init__(program)
+        self.limits = limits
+        """The user's own. An engine's defaults are too low for RDMA, or more than it may grant."""
+        self.user = "0:0"
+        """Whom to be inside, so that new files are the user's. A rootless root is the user."""
+        self.ipc_flag = "--ipc=host"
 
     @classmethod
-    def inspect(cls, name: str, program: str, gpu_vendor: str | None) -> "OciEngine":
-        limits = [_limit("memlock", is_raised=True), _limit("nofile"), _limit("nproc")]
-        groups = {file.stat().st_gid for file in device_files(gpu_vendor)}
-        if name != "docker" or _is_rootless(program):
-            return cls(name, program, limits=limits, can_share_ipc=name != "docker")
-        user = f"{os.getuid()}:{os.getgid()}"
-        return cls(name, program, user, sorted({*groups, *os.getgroups()}), limits)
+    def inspect(cls, program: str, gpu_vendor: str | None) -> Self:
+        return cls(program, [_limit("memlock", is_raised=True), _limit("nofile"), _limit("nproc")])
+
+    @abstractmethod
+    def own_flags(self) -> list[str]: ...
+
+    @abstractmethod
+    def connect(self, commands: "Commands") -> "Client": ...
 
     def argv(self, spec: Spec) -> list[str]:
-        """Return the words that start /bin/sh in a container which ends with its input."""
+        """It starts /bin/sh in a container which ends with its input."""
         binds = [*map(Bind, spec.usual_folders), *spec.binds]
         if self.user != "0:0":
             binds += [Bind(file, file, "ro") for file in ("/etc/passwd", "/etc/group")]
         by_target = {bind.inside or bind.source: bind for bind in binds}
-        # Ranks join Podman's namespaces directly, and then need the host's /proc.
-        podman = ["--pid=host", "--group-add=keep-groups"]
-        ipc = "--ipc=host" if self.can_share_ipc else Bind("/dev/shm").mount_flag()
+        gpu_flags = {"cuda": [self.nvidia_flag], **_OTHER_GPUS}
         return [
             *(self.program, "run", "--rm", "--interactive", "--sig-proxy=false"),
-            *("--network=host", ipc, "--uts=host", "--security-opt=label=disable"),
-            *(podman if self.name != "docker" else [f"--group-add={gid}" for gid in self.groups]),
+            *("--network=host", self.ipc_flag, "--uts=host", "--security-opt=label=disable"),
+            *self.own_flags(),
             f"--user={self.user}",
             *(f"--ulimit={limit}" for limit in self.limits),
-            *_GPU_FLAGS[self.name].get(spec.gpu_vendor or "", []),
+            *gpu_flags.get(spec.gpu_vendor or "", []),
             *(f"--device={device}" for device in spec.devices),
             *spec.flags,
             # Unlike --volume, --mount does not create a missing source.
             *(bind.mount_flag() for bind in by_target.values()),
-            *("--entrypoint=/bin/sh", spec.image),
+            "--entrypoint=/bin/sh",
         ]
 
+    def hold(
+        self, argv: Sequence[str], image: str, folder: Path, ranks: int
+    ) -> AbstractContextManager[Entrance]:
+        return holding.hold(self.name, [*argv, image], folder, self.can_be_joined)
 
-def engine_name_of(sha256: str) -> str:
-    """Return the name that a SIF's files have as an image in Docker or Podman."""
-    return f"localhost/ezpz-sif:{sha256}"
+    def has_image(self, name: str) -> bool:
+        inspect = [self.program, "image", "inspect", "--", name]
+        return not subprocess.run(inspect, env=holding.client_env(), capture_output=True).returncode
+
+    def load_image(self, name: str, unpack: Sequence[str] | None, scratch: str) -> None:
+        with loading.one_at_a_time():
+            if self.has_image(name):
+                return
+            if unpack:
+                loading.import_sif(self.program, name, unpack, scratch)
+                self.share(name)
+            else:
+                loading.run([self.program, "pull", "--", name])
+
+    def share(self, name: str) -> None:
+        """Make an image that was imported or built here visible wherever the store is."""
+
+    def forget(self, sha256: str, tags: Collection[str]) -> None:
+        # Podman lists a name that has no registry under localhost/.
+        names = {f"{host}{tag.lower()}" for tag in tags for host in ("", "localhost/")}
+        names.add(stored := self.stored_name(sha256))
+        ask = [
+            self.program,
+            "image",
+            "inspect",
+            "--format={{range .RepoTags}}{{.}} {{end}}",
+            stored,
+        ]
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            found = subprocess.run(ask, capture_output=True, text=True, timeout=_ANSWER_SECONDS)
+            if ours := names & {*found.stdout.split()}:
+                subprocess.run([self.program, "rmi", *ours], capture_output=True)
+
+    def open_builder(self, folder: Path, progress: "Progress") -> "Builder":
+        from ezpz.engines.oci.builder import CommitBuilder
+
+        return CommitBuilder(folder, self, progress)
+
+    def pull(self, store: "Store", source: str, tag: str, transfer: Transfer) -> "Image":
+        from ezpz.engines.oci import registry
+
+        return registry.pull(store, self, source, tag, transfer.scratch, transfer.progress)
+
+    def push(self, image: "Image", target: str, transfer: Transfer) -> str:
+        from ezpz.engines.oci import registry
+
+        return f"Pushed {registry.push(self, image, target, transfer.scratch, transfer.progress)}"
 
 
 def _limit(name: str, is_raised: bool = False) -> str:
@@ -80,27 +134,3 @@ def _limit(name: str, is_raised: bool = False) -> str:
         most = int(_PID_MAX.read_text())
         soft, hard = (limit if 0 <= limit < most else most for limit in (soft, hard))
     return f"{name}={hard if is_raised else soft}:{hard}"
-
-
-def _is_rootless(docker: str) -> bool:
-    try:
-        result = subprocess.run(
-            [docker, "info", "--format={{json .}}"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_ANSWER_SECONDS,
-        )
-        # Older clients succeed with no daemon.
-        info = json.loads(result.stdout) if result.stdout.startswith("{") else {}
-        complaint = " ".join(info.get("ServerErrors") or ()) or result.stderr * bool(
-            result.returncode
-        )
-    except subprocess.TimeoutExpired:
-        complaint = f"no answer in {_ANSWER_SECONDS} s"
-    if complaint:
-        raise EzpzError(
-            f"Docker's daemon is out of reach ({' '.join(complaint.split())[:200]}); start it, "
-            "join the docker group, or choose another --engine"
-        )
-    return "name=rootless" in (info.get("SecurityOptions") or ())

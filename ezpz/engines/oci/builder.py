@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ezpz.engines import Apptainer, OciEngine
-from ezpz.engines.oci.base import engine_name_of
-from ezpz.engines.oci.client import BuildStep, connect
+from ezpz.engines import find_unsquashfs
+from ezpz.engines.oci.base import OciEngine
+from ezpz.engines.oci.client import BuildStep
 from ezpz.errors import EzpzError
 from ezpz.images.bases import REGISTRY_REMEDY, Base
 from ezpz.images.builder import RECIPE, Builder
@@ -33,7 +33,7 @@ def _layer_name(layer: Path) -> str:
 class CommitBuilder(Builder):
     def __init__(self, folder: Path, engine: OciEngine, progress: Progress) -> None:
         super().__init__(folder, engine.name, progress)
-        self._engine, self.client = engine, connect(engine, self)
+        self._engine, self.client = engine, engine.connect(self)
         self._current = ""
         self._temporary: list[str] = []
 
@@ -64,7 +64,7 @@ class CommitBuilder(Builder):
 
     def _repack(self, sif: str) -> Path:
         root, tarball = self.folder / "root", self.folder / "base.tar"
-        self.run(unpack_argv(Apptainer.any_helper("unsquashfs"), Path(sif), str(root)))
+        self.run(unpack_argv(find_unsquashfs(), Path(sif), str(root)))
         self.run(
             ["tar", "-cf", tarball, "--numeric-owner", "--owner=0", "--group=0", "-C", root, "."]
         )
@@ -140,14 +140,14 @@ class CommitBuilder(Builder):
         )
 
     def restore(self, image: Image) -> None:
-        if not self.client.inspect(engine_name_of(image.sha256)):
+        if not self.client.inspect(self._engine.stored_name(image.sha256)):
             self.open_image(image)
             self.name_image(image)
 
     def open_image(self, image: Image) -> None:
         """Hold one of the store's images, as an OCI image that needs no ezpz to run."""
         with self.step(f"Loading {image.name} into {self.engine_name}"):
-            if self.client.inspect(name := engine_name_of(image.sha256)):
+            if self.client.inspect(name := self._engine.stored_name(image.sha256)):
                 self._current = name
             else:
                 self.open_base(Base("sif", str(image.path), image.sha256))
@@ -156,7 +156,6 @@ class CommitBuilder(Builder):
 
     def name_image(self, image: Image) -> None:
         # The first is the name that a launch looks for.
-        for name in (engine_name_of(image.sha256), image.name.lower()):
+        for name in (self._engine.stored_name(image.sha256), image.name.lower()):
             self.client.tag(self._current, name)
-        if self.engine_name == "podman-hpc":
-            self.run([self._engine.program, "migrate", engine_name_of(image.sha256)])
+        self._engine.share(self._engine.stored_name(image.sha256))

@@ -29,16 +29,16 @@ def client_env() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def open_oci(engine: str, argv: Sequence[str], folder: Path) -> Iterator[Entrance]:
+def hold(engine: str, argv: Sequence[str], folder: Path, can_be_joined: bool) -> Iterator[Entrance]:
     program, name, environ = argv[0], container_name(folder), folder / "environ"
-    hold = ["-c", _ENTER, f'cat /proc/$$/environ >"$0" && {{ {HOLD}; }}', str(environ)]
+    command = ["-c", _ENTER, f'cat /proc/$$/environ >"$0" && {{ {HOLD}; }}', str(environ)]
     remedy = f"check that `{engine} run` works on the node, and that the image has /bin/sh"
     try:
         with holding(
-            [*argv[:2], f"--name={name}", *argv[2:], *hold], client_env(), folder / "log", remedy
+            [*argv[:2], f"--name={name}", *argv[2:], *command], client_env(), folder / "log", remedy
         ) as pid:
             env = changes_inside(environ)
-            if engine != "docker" and _is_on_this_kernel(pid, environ) and (join := join_argv(pid)):
+            if can_be_joined and _is_on_this_kernel(pid, environ) and (join := join_argv(pid)):
                 yield Entrance(join, env)
             else:
                 enter = ["env", "-u", "PMI_FD", program, "exec", "--interactive", name]

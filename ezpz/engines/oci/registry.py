@@ -1,15 +1,10 @@
-"""The copies that Docker and Podman keep of the store's images, and their way to a registry."""
+"""Moves images between the store and registries, through an OCI engine."""
 
-import contextlib
 import json
-import subprocess
-from collections.abc import Collection
 from pathlib import Path
 
-from ezpz.cluster.programs import find_program
 from ezpz.cluster.scratch import work_folder
-from ezpz.engines import OciEngine
-from ezpz.engines.oci.base import engine_name_of
+from ezpz.engines.oci.base import OciEngine
 from ezpz.engines.oci.builder import CommitBuilder
 from ezpz.errors import EzpzError
 from ezpz.images.bases import Base
@@ -18,8 +13,6 @@ from ezpz.images.layer import squashfs_flags
 from ezpz.images.sif import METADATA_NAME, write_sif
 from ezpz.images.store import Image, Store
 
-_LOCAL = ("", "localhost/")
-"""How Docker and Podman list a name with no registry."""
 _REMEDY = "check the name and the engine's proxy, or log in to the registry"
 
 
@@ -64,14 +57,3 @@ def pull(
             )
             builder.name_image(image := store.add(sif, tag))
     return image
-
-
-def forget(sha256: str, tags: Collection[str]) -> None:
-    """Remove the engines' copies of an image that has left the store, under the names it had."""
-    ours = {engine_name_of(sha256), *(f"{host}{tag.lower()}" for tag in tags for host in _LOCAL)}
-    ask = ["image", "inspect", "--format={{range .RepoTags}}{{.}} {{end}}", engine_name_of(sha256)]
-    for program in filter(None, map(find_program, ("docker", "podman"))):
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            found = subprocess.run([program, *ask], capture_output=True, text=True, timeout=20)
-            if names := ours & {*found.stdout.split()}:
-                subprocess.run([program, "rmi", *names], capture_output=True)

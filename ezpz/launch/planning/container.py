@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ezpz.control import Message
-from ezpz.engines import Engine, OciEngine
-from ezpz.engines.oci.base import engine_name_of
+from ezpz.engines.interface import Engine
 from ezpz.engines.spec import Bind, Spec
 from ezpz.images.store import Image
 from ezpz.launch.planning.fabric import FabricPlan
@@ -27,6 +26,9 @@ class Container:
     engine: Engine
     stage_dir: str
     argv: Sequence[str]
+    """The engine's words before the image's name."""
+    name: str
+    """What the engine calls the image: its staged path, or its name in the engine's store."""
 
     @property
     def staged_path(self) -> str | None:
@@ -36,7 +38,8 @@ class Container:
     def message(self) -> Message:
         return {
             "engine": self.engine.name,
-            "is_oci": isinstance(self.engine, OciEngine),
+            "program": self.engine.program,
+            "name": self.name,
             "argv": list(self.argv),
             "scratch": self.stage_dir,
             "identity": self.image.sha256[:12] or "other",
@@ -71,12 +74,11 @@ def plan_container(
     wants_gpu_flags = uses_gpus and (not sites or sites.gpu_flags)
     if isinstance(image, EngineImage):
         name = image.name
-    elif isinstance(engine, OciEngine):
-        name = engine_name_of(image.sha256)
+    elif engine.has_store:
+        name = engine.stored_name(image.sha256)
     else:
         name = str(staged_path(stage_dir, image.sha256))
     spec = Spec(
-        name,
         binds,
         [
             path
@@ -87,4 +89,4 @@ def plan_container(
         fabric.files.devices,
         [*(sites.flags if sites else ()), *fabric.engine_flags],
     )
-    return Container(image, engine, stage_dir, engine.argv(spec))
+    return Container(image, engine, stage_dir, engine.argv(spec), name)

@@ -83,7 +83,7 @@ class Plan:
             "engine": container and container.engine.name,
             "image": container and container.image.describe(),
             "staged_path": container and container.staged_path,
-            "container_argv": container and list(container.argv),
+            "container_argv": container and [*container.argv, container.name],
             "fabric": self.fabric.name or None,
             "notes": list(self.notes),
         }

@@ -17,7 +17,8 @@ from ezpz.cluster.modules import with_modules
 from ezpz.cluster.schedulers import parse_task_counts
 from ezpz.cluster.sites.schema import Site
 from ezpz.cluster.startup import start_timeout
-from ezpz.engines import Engine, find_engine
+from ezpz.engines import find_engine
+from ezpz.engines.interface import Engine
 from ezpz.engines.spec import Bind
 from ezpz.errors import EzpzError
 from ezpz.images.checkout import find_root, import_root

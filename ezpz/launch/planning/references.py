@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ezpz.engines import Apptainer, Engine
-from ezpz.engines.apptainer import registry
+from ezpz.engines.interface import Engine, Transfer
 from ezpz.errors import EzpzError
+from ezpz.images.commands import no_progress
+from ezpz.images.sources import REMOTE, tag_for
 from ezpz.images.store import Image, Store
 
 _OCI_NAME = re.compile(r"[A-Za-z0-9][\w./:@-]*", re.ASCII)
@@ -40,7 +41,7 @@ def find_image(
     store = Store()
     if reference == "ezpz":
         reference = f"ezpz:{gpu_vendor or 'cpu'}"
-    remote = registry.REMOTE.fullmatch(reference)
+    remote = REMOTE.fullmatch(reference)
     try:
         return store.resolve(reference)
     except EzpzError as error:
@@ -50,7 +51,7 @@ def find_image(
         is_ours |= unpinned.startswith("sha256:") or unpinned in store.tags()
         if (is_ours and not remote) or not _OCI_NAME.fullmatch(name) or os.path.lexists(reference):
             raise
-        if not isinstance(found := engine(), Apptainer):
+        if (found := engine()).has_store:
             return EngineImage(name)
         if not remote:
             raise EzpzError(
@@ -58,7 +59,7 @@ def find_image(
                 "for one in Docker or Podman, add --engine"
             ) from None
     # Once, so that all nodes and later jobs get the same bytes.
-    if image := store.find(tag := registry.tag_for(reference)):
+    if image := store.find(tag := tag_for(reference)):
         return image
     print(f"ezpz: fetching {reference} into the store as {tag}", file=sys.stderr, flush=True)
-    return registry.pull(store, found, reference, tag, scratch, env)
+    return found.pull(store, reference, tag, Transfer(scratch, env, no_progress))

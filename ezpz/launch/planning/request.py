@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.launchers import Launcher
-from ezpz.engines import Engine
+from ezpz.engines.interface import Engine
 
 
 @dataclass(frozen=True)

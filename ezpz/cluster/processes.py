@@ -1,4 +1,4 @@
-"""Finds and signals a node's ranks, with everything that they started."""
+"""This machine's processes: finding them, their families, and signalling them."""
 
 import collections
 import contextlib
@@ -8,13 +8,6 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
-
-from ezpz.node.nested import find_nested
-
-_SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "busybox", "time"})
-_FILTERS = frozenset(
-    {"tee", "cat", "grep", "sed", "awk", "gawk", "mawk", "cut", "tr", "ts", "pv", "gzip", "zstd"}
-)
 
 
 class Process(NamedTuple):
@@ -74,36 +67,6 @@ def handles(pid: int, how: str, number: int) -> bool:
     except OSError:
         return False
     return bool(int(status.partition(f"{how}:")[2].split()[0], 16) >> (number - 1) & 1)
-
-
-def programs(pid: int, number: int) -> list[int]:
-    """Return who should get a signal that is meant for the rank `pid`.
-
-    Not its helpers: a DataLoader worker that dies takes the training loop with it, before the
-    checkpoint. But a shell passes no signal on, so its children get it directly; nor does torchrun
-    pass on a notice.
-    """
-    is_notice = number in (signal.SIGUSR1, signal.SIGUSR2)
-    try:
-        is_shell = Path(f"/proc/{pid}/exe").readlink().name in _SHELLS
-    except OSError:
-        return [pid]
-    if not is_shell and not (is_notice and find_nested(read_words(pid, "cmdline"))):
-        return [pid]
-    children = [child for child in table().values() if child.parent == pid]
-    own = [] if children and is_notice and not handles(pid, "SigCgt", number) else [pid]
-    # A pipeline's `tee` ends with its input. If it went first, the program could not print.
-    meant = [
-        child.pid for child in children if not (child.name in _FILTERS and _is_piped(child.pid))
-    ]
-    return own + [found for child in meant for found in programs(child, number)]
-
-
-def _is_piped(pid: int) -> bool:
-    try:
-        return str(Path(f"/proc/{pid}/fd/0").readlink()).startswith("pipe:")
-    except OSError:
-        return False
 
 
 def send_signal(pids: Iterable[int], number: int) -> None:

@@ -1,0 +1,1 @@
+"""Docker. `engine` runs everywhere, and `client` where you type `ezpz`."""

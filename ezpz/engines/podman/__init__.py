@@ -1,0 +1,1 @@
+"""Podman. `engine` runs everywhere, and `client` where you type `ezpz`."""

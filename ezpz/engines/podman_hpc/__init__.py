@@ -1,0 +1,1 @@
+"""NERSC's podman-hpc. It runs where Podman's code does."""

@@ -1,0 +1,1 @@
+"""SingularityCE. It runs where Apptainer's code does."""
