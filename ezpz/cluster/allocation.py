@@ -1,16 +1,19 @@
 """Discovers the nodes at hand."""
 
+import collections
+import functools
 import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ezpz.cluster.gpus import VENDOR_NAMES, Gpus, detect_gpus, shows_whole_cards
 from ezpz.cluster.hostfile import read_hostfile
-from ezpz.cluster.hostlist import fold, node_name, this_machine
+from ezpz.cluster.hostlist import fold
+from ezpz.cluster.hostnames import HostIndex, merge_spellings
 from ezpz.cluster.schedulers import SLURM, active_scheduler
-from ezpz.cluster.sites import choose_site
+from ezpz.cluster.sites import choose_site, detect_site
 from ezpz.cluster.sites.schema import Site
 from ezpz.errors import EzpzError
 
@@ -33,11 +36,19 @@ class Allocation:
         return tuple(self.slots)
 
     @property
+    def suffixes(self) -> Sequence[str]:
+        return self.site.detect.suffixes if self.site else ()
+
+    @property
     def is_lone_machine(self) -> bool:
         return self.scheduler is None and self.hostfile is None
 
 
-def find_hosts(env: Mapping[str, str], hostfile: Path | None = None) -> Allocation:
+def find_hosts(
+    env: Mapping[str, str],
+    hostfile: Path | None = None,
+    site_of: Callable[[str, Mapping[str, str]], Site | None] = detect_site,
+) -> Allocation:
     """Take the hosts from `hostfile`, else `HOSTFILE`, else the job, else this machine."""
     scheduler = active_scheduler(env)
     if hostfile is None and env.get("HOSTFILE"):
@@ -47,17 +58,24 @@ def find_hosts(env: Mapping[str, str], hostfile: Path | None = None) -> Allocati
     if hostfile:
         listed = read_hostfile(hostfile)
         slots, stated = listed.slots, listed.states_slots
-        if scheduler is SLURM:
-            slots = _in_slurm_order(slots, SLURM.read_tasks(env), hostfile)
     elif scheduler:
         slots = scheduler.read_tasks(env)
     else:
         slots = {socket.gethostname(): 1}
 
-    here = this_machine()
-    local_host = next((host for host in slots if node_name(host) in here), None)
-    name = scheduler.name if scheduler else None
-    return Allocation(slots, name, hostfile, stated, local_host=local_host)
+    site = site_of(next(iter(slots)), env)
+    suffixes = site.detect.suffixes if site else ()
+    slots = merge_spellings(slots, suffixes)
+    if hostfile and scheduler is SLURM:
+        slots = _in_slurm_order(slots, SLURM.read_tasks(env), suffixes, hostfile)
+    return Allocation(
+        slots,
+        scheduler=scheduler.name if scheduler else None,
+        hostfile=hostfile,
+        slots_are_stated=stated,
+        site=site,
+        local_host=HostIndex(slots, suffixes).this_machine(),
+    )
 
 
 def discover(
@@ -69,24 +87,27 @@ def discover(
     """Find the hosts, their site and their GPUs. `gpu` is a vendor, or "none"."""
     if gpu not in (None, "none", *VENDOR_NAMES):
         raise EzpzError(f"--gpu {gpu} is no vendor; choose {', '.join(VENDOR_NAMES)} or none")
-    found = find_hosts(env, hostfile)
-    site = choose_site(site_name, found.hosts[0], env)
-    gpus = Gpus() if gpu == "none" else _gpus_per_node(env, site, bool(found.local_host), gpu)
-    return replace(found, site=site, gpus=gpus)
+    found = find_hosts(env, hostfile, functools.partial(choose_site, site_name))
+    if gpu == "none":
+        return found
+    return replace(found, gpus=_gpus_per_node(env, found.site, bool(found.local_host), gpu))
 
 
 def _in_slurm_order(
-    chosen: Mapping[str, int], job: Mapping[str, int], hostfile: Path
+    chosen: Mapping[str, int], job: Mapping[str, int], suffixes: Sequence[str], hostfile: Path
 ) -> dict[str, int]:
     # srun numbers the tasks in its own order of the nodes, whatever order it is given.
-    slots = {node_name(host): count for host, count in chosen.items()}
-    in_job = {node_name(host): host for host in job}
-    if strangers := [name for name in slots if name not in in_job]:
+    in_job = HostIndex(job, suffixes)
+    slots: collections.Counter[str | None] = collections.Counter()
+    for host, count in chosen.items():
+        slots[in_job.find(host)] += count
+    if None in slots:
+        strangers = [host for host in chosen if not in_job.find(host)]
         raise EzpzError(
             f"{hostfile} names {fold(strangers)}, but this job has {fold(job)}; "
             "list only the job's nodes, or drop --hostfile and HOSTFILE"
         )
-    return {host: slots[name] for name, host in in_job.items() if name in slots}
+    return {host: slots[host] for host in job if host in slots}
 
 
 def _gpus_per_node(

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ezpz.cluster.hostlist import MAX_HOSTS, count, expand, node_name
+from ezpz.cluster.hostlist import MAX_HOSTS, count, expand
 from ezpz.errors import EzpzError
 
+# All of Aurora, with a line for each of its hardware threads, takes 90 MB.
+_MAX_CHARACTERS = 128 << 20
 _LINE = re.compile(
     r"""(?P<hosts>[^\s:]+)
         (?: (?: \s*:\s* | \s+ (?: (?:slots|cpus?|count) \s*=\s* )? ) (?P<slots>[1-9][0-9]{0,8}) )?
@@ -21,20 +23,24 @@ _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![0-9,-]*\])")
 @dataclass(frozen=True)
 class Hostfile:
     slots: dict[str, int]
-    """Each node once, in order. A repeated line adds to its slots."""
+    """Each name once, in order. A repeated line adds to its slots."""
     states_slots: bool
     """Whether the file gives counts, as opposed to only repeating names."""
 
 
 def read_hostfile(path: Path) -> Hostfile:
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_CHARACTERS + 1)
     except OSError as error:
         raise EzpzError(
             f"cannot read the hostfile {path}: {error.strerror}; name a file with one host per line"
         ) from None
     except UnicodeDecodeError:
         raise EzpzError(f"the hostfile {path} is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > _MAX_CHARACTERS:
+        raise EzpzError(f"the hostfile {path} is over 128 MiB, the limit; name a list of hosts")
+    lines = text.splitlines()
 
     # A PBS nodefile repeats each host, once per task.
     entries: dict[tuple[str, int | None], int] = collections.Counter()
@@ -51,12 +57,10 @@ def read_hostfile(path: Path) -> Hostfile:
     if not entries:
         raise EzpzError(f"the hostfile {path} names no host; list one host per line")
 
-    first_spelling: dict[str, str] = {}
     slots: dict[str, int] = {}
     for (hosts, each), repeats in entries.items():
         for host in expand(hosts):
-            name = first_spelling.setdefault(node_name(host), host)
-            slots[name] = slots.get(name, 0) + (each or 1) * repeats
+            slots[host] = slots.get(host, 0) + (each or 1) * repeats
     return Hostfile(slots, any(each for _, each in entries))
 
 

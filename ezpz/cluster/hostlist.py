@@ -1,9 +1,8 @@
-"""Host names, and Slurm's bracket notation for lists of them (`n[01-04,07],gpu5`)."""
+"""Slurm's bracket notation for lists of hosts (`n[01-04,07],gpu5`)."""
 
 import itertools
 import math
 import re
-import socket
 from collections.abc import Iterable, Sequence
 
 from ezpz.errors import EzpzError
@@ -98,16 +97,3 @@ def _fold_numbers(numbers: Sequence[str]) -> str:
         else:
             runs.append([number, number])
     return ",".join(first if first == last else f"{first}-{last}" for first, last in runs)
-
-
-def node_name(host: str) -> str:
-    """Return what a node's names on different networks have in common."""
-    host = host.rpartition("@")[2]
-    if ":" in host or host.replace(".", "").isdecimal():  # An address.
-        return host
-    return host.partition(".")[0].removesuffix("-hsn0").lower()
-
-
-def this_machine() -> frozenset[str]:
-    """Return the node names that mean this machine."""
-    return frozenset({"localhost", "127.0.0.1", node_name(socket.gethostname())})

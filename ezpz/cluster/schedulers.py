@@ -33,6 +33,11 @@ def _pbs_tasks(env: Mapping[str, str]) -> dict[str, int]:
 
 def _slurm_tasks(env: Mapping[str, str]) -> dict[str, int]:
     if not (nodelist := env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST")):
+        if "SLURM_JOB_NODELIST_HET_GROUP_0" in env:
+            raise EzpzError(
+                "heterogeneous Slurm jobs are not supported; ask for all nodes in one component, "
+                "with no `:` between the options"
+            )
         raise EzpzError(
             "SLURM_JOB_ID is set but SLURM_JOB_NODELIST is not; "
             "run from the job's own shell, or set EZPZ_SCHEDULER=none to use this machine"

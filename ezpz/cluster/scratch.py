@@ -2,35 +2,52 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from ezpz.errors import EzpzError
-
 # A process that is ending can still create a file in a folder that has just been emptied.
 _REMOVAL_PASSES = 5
 
 
-def user_folder(parent: str | Path) -> Path:
-    return Path(parent, f"ezpz-{os.getuid()}")
+def user_folder(parent: str | Path, stem: str = "ezpz") -> Path:
+    """Return the usual name of this user's folder. `own_folder` may have to choose another."""
+    return Path(parent, f"{stem}-{os.getuid()}")
 
 
-def make_private(folder: Path) -> Path:
-    """Create `folder` for this user alone, and refuse one that someone else prepared."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = folder.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid():
-        raise EzpzError(f"{folder} is a link or another user's folder; have it removed")
-    folder.chmod(0o700)
+def own_folder(parent: str | Path, stem: str = "ezpz") -> Path:
+    """Return the first of NAME, NAME-1, NAME-2 and so on that nobody else has taken."""
+    usual = folder = user_folder(parent, stem)
+    for number in itertools.count(1):
+        if not os.path.lexists(folder) or _is_own(folder):
+            break
+        folder = usual.with_name(f"{usual.name}-{number}")
     return folder
+
+
+def private_folder(parent: str | Path, stem: str = "ezpz") -> Path:
+    """Make `own_folder`, for this user alone."""
+    while True:
+        folder = own_folder(parent, stem)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir(mode=0o700)
+        if _is_own(folder):  # Someone may have been quicker.
+            folder.chmod(0o700)
+            return folder
+
+
+def _is_own(folder: Path) -> bool:
+    status = folder.lstat()
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
 
 
 @contextlib.contextmanager
 def work_folder(kind: str, name: str | None = None, parent: str | Path = "/tmp") -> Iterator[Path]:
     """Yield a new private folder and remove it afterwards, with any that `kill -9` left."""
-    siblings = make_private(user_folder(parent)) / kind
+    siblings = private_folder(parent) / kind
     siblings.mkdir(exist_ok=True)
     folder = siblings / (name or os.urandom(6).hex())
     with contextlib.ExitStack() as stack:

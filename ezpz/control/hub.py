@@ -15,7 +15,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from ezpz.cluster.hostlist import node_name, this_machine
+from ezpz.cluster.hostnames import HostIndex, address_towards, is_loopback
 from ezpz.control import (
     ADDRESS_VARIABLE,
     JOB_SIGNALS,
@@ -245,20 +245,10 @@ class Hub:
 
 
 def _own_addresses(hosts: Sequence[str]) -> list[str]:
-    here = this_machine()
-    if not (remote := next((host for host in hosts if node_name(host) not in here), None)):
+    here = HostIndex(hosts).this_machine()
+    if not (remote := next((h for h in hosts if h != here and not is_loopback(h)), None)):
         return ["127.0.0.1"]
     return [*filter(None, [address_towards(remote)]), socket.gethostname()]
-
-
-def address_towards(host: str) -> str | None:
-    """Return this machine's address on the route to `host`. No packet is sent."""
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        try:
-            probe.connect((host.rpartition("@")[2], 9))
-        except OSError:
-            return None
-        return str(probe.getsockname()[0])
 
 
 def _allow_descriptors(count: int) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ezpz.cluster.hostlist import expand
 from ezpz.cluster.placement import is_slurm_task, started_by_mpi
-from ezpz.cluster.scratch import make_private, user_folder
+from ezpz.cluster.scratch import private_folder
 from ezpz.cluster.sites import detect_site
 from ezpz.distributed import mpi
 from ezpz.errors import EzpzError
@@ -57,7 +57,7 @@ def _own_address() -> str:
 def _through_file(
     offer: tuple[str, str], rank: int, one_node: bool, timeout: float
 ) -> Iterator[tuple[str, str]]:
-    folder = make_private(user_folder("/tmp")) if one_node else Path.cwd()
+    folder = private_folder("/tmp") if one_node else Path.cwd()
     name = hashlib.sha256(_launch_identity(one_node).encode()).hexdigest()[:16]
     file = folder / f".ezpz-rendezvous-{name}"
     if rank == 0:

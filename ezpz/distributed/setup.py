@@ -15,6 +15,7 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 from ezpz import tp
+from ezpz.cluster.limits import allow_open_files, files_for
 from ezpz.cluster.placement import get_rank, launchers_place
 from ezpz.cluster.settings import read_positive
 from ezpz.distributed import cpu_group, mpi, world
@@ -153,6 +154,8 @@ def _start_group(
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.setdefault("MASTER_PORT", str(port or free_port()))
         return
+    # Rank 0's store has a connection to every rank, and gloo one to every peer.
+    allow_open_files(files_for(2 * size))
     # One store for the life of the process: a second on the same port could race with the first.
     if not _stores:
         with meeting_point(rank, size, local_size, port, timeout.total_seconds()) as (host, agreed):

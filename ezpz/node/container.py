@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ezpz.cluster.scratch import make_private, user_folder
+from ezpz.cluster.scratch import private_folder
 from ezpz.control import Message
 from ezpz.engines import engine_kind
 from ezpz.engines.entrance import Entrance
@@ -57,7 +57,7 @@ def _copy_ca_bundles(folder: Path) -> dict[str, str]:
 
 
 def _node_local_variables(scratch: str, image: str) -> dict[str, str]:
-    caches = make_private(user_folder(scratch)) / "compiled" / image
+    caches = private_folder(scratch) / "compiled" / image
     variables = {k: str(caches / name) for k, name in _CACHES.items() if k not in os.environ}
     for folder in variables.values():
         Path(folder).mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ezpz.cluster import processes
-from ezpz.cluster.scratch import user_folder
+from ezpz.cluster.scratch import own_folder
 from ezpz.cluster.secrecy import hide_words
 from ezpz.node.ranks import MARKER
 
@@ -56,7 +56,7 @@ def _keepers(pids: Iterable[int]) -> set[int]:
     keepers = set()
     for run in runs:
         with contextlib.suppress(OSError, ValueError):
-            pid = int((user_folder("/tmp") / "runs" / run / "keeper").read_text())
+            pid = int((own_folder("/tmp") / "runs" / run / "keeper").read_text())
             if "ezpz.node.keeper" in processes.read_words(pid, "cmdline"):
                 keepers.add(pid)
     return keepers

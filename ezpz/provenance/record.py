@@ -157,6 +157,8 @@ def read_record(file: Path) -> Record:
             raise EzpzError(f"{file} is of a run that was killed as it started; use another record")
         if not all(isinstance(record[name], kind) for name, kind in _KINDS.items()):
             raise TypeError
+        for name in ("nodes", "ranks_per_node"):
+            record["layout"][name] = _count(record["layout"][name])
     except OSError as error:
         raise EzpzError(
             f"cannot read the record {file}: {error.strerror}; check its path"
@@ -167,6 +169,15 @@ def read_record(file: Path) -> Record:
             "or first `ezpz image import` an archive"
         ) from None
     return dict(record)
+
+
+def _count(value: object) -> int:
+    """Some JSON tools write 1 as 1.0."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if type(value) is not int or value < 1:
+        raise TypeError
+    return value
 
 
 def records_naming(store: Store, sha256: str) -> Iterator[Path]:

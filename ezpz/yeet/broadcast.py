@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ezpz.cluster.allocation import Allocation
-from ezpz.cluster.hostlist import fold, node_name, this_machine
+from ezpz.cluster.hostlist import fold
+from ezpz.cluster.hostnames import HostIndex
 from ezpz.cluster.launchers import Launcher, Step, find_launcher
 from ezpz.cluster.programs import find_program
 from ezpz.cluster.scratch import work_folder
@@ -39,7 +40,7 @@ class Fleet:
 
     @property
     def is_only_here(self) -> bool:
-        return len(self.hosts) == 1 and node_name(self.hosts[0]) in this_machine()
+        return len(self.hosts) == 1 and bool(HostIndex(self.hosts).this_machine())
 
 
 def find_fleet(allocation: Allocation, launcher: str | None, say: Callable[[str], None]) -> Fleet:
@@ -133,8 +134,8 @@ def _run_round(
     if use_mpi:
         agent.remove("-S")  # mpi4py is in site-packages.
         agent.append(str(len(hosts)))
-    here = this_machine()
-    root = next((node for node, host in enumerate(hosts) if node_name(host) in here), None)
+    here = HostIndex(hosts).this_machine()
+    root = hosts.index(here) if here else None
     with work_folder("runs") as folder:
         wants_pmi2 = use_mpi and fleet.needs_pmi2
         step = Step(hosts, 1, str(folder / "hosts"), list(os.environ), wants_pmi2=wants_pmi2)

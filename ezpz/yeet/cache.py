@@ -2,29 +2,31 @@
 
 import contextlib
 import fcntl
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.scratch import free_bytes, make_private, user_folder
+from ezpz.cluster.scratch import free_bytes, own_folder, private_folder, user_folder
 
 # A job that has just staged an image has not opened it yet.
 _RECENT_SECONDS = 600
-
-
-def cache_folder(stage_dir: str) -> Path:
-    return user_folder(stage_dir) / "images"
+STATE_STEM = ".ezpz-yeet"
 
 
 def staged_path(stage_dir: str, sha256: str) -> Path:
-    return cache_folder(stage_dir) / f"{sha256}.sif"
+    """Return where a plan expects an image. `on_this_node` has where it is."""
+    return user_folder(stage_dir) / "images" / f"{sha256}.sif"
+
+
+def on_this_node(staged: Path) -> Path:
+    """Another user may have taken the usual folder's name on this node."""
+    return private_folder(staged.parents[2]) / "images" / staged.name
 
 
 def state_folder(target: Path) -> Path:
     """Return where the lock, stamp and partial copy of `target` are kept, on its own disk."""
-    return target.parent / f".ezpz-yeet-{os.getuid()}" / target.name
+    return own_folder(target.parent, STATE_STEM) / target.name
 
 
 @contextlib.contextmanager
@@ -36,7 +38,7 @@ def in_use(image: Path) -> Iterator[None]:
 
 
 def look_at(stage_dir: str, clean: bool) -> list[dict[str, Any]]:
-    return survey(cache_folder(stage_dir), clean)
+    return survey(own_folder(stage_dir) / "images", clean)
 
 
 def survey(
@@ -49,7 +51,6 @@ def survey(
     """
     if not folder.exists():
         return []
-    make_private(folder.parent)
     states = state_folder(folder / "any").parent.glob("*.sif")
     entries = []
     for used, state in sorted((state.stat().st_mtime, state) for state in states):

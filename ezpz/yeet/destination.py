@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ezpz.cluster.scratch import free_bytes, make_private, remove_tree
+from ezpz.cluster.scratch import free_bytes, private_folder, remove_tree
 from ezpz.errors import EzpzError, is_disk_full
 from ezpz.yeet import cache, topology
 from ezpz.yeet.chunks import Abandoned, ChunkStore, Reader
@@ -53,7 +53,7 @@ class Destination:
 
     def __init__(self, task: Task) -> None:
         self._task, self._target = task, Path(task.target)
-        self._state = cache.state_folder(self._target)
+        self._state = Path()
         self._lock = contextlib.ExitStack()
 
     def open(self) -> ChunkStore | None:
@@ -61,8 +61,8 @@ class Destination:
         if self._is_the_source():
             return None
         if self._task.kind == "image":
-            make_private(self._target.parents[1])
-        make_private(self._state.parent)
+            self._target = cache.on_this_node(self._target)
+        self._state = private_folder(self._target.parent, cache.STATE_STEM) / self._target.name
         self._state.mkdir(exist_ok=True)
         fcntl.flock(self._lock.enter_context((self._state / "lock").open("a")), fcntl.LOCK_EX)
         os.utime(self._state)  # Its time of last use.
@@ -200,7 +200,7 @@ class Destination:
 
     def discard(self, error: OSError) -> None:
         """Give a full disk its space back."""
-        if not is_disk_full(error):
+        if not is_disk_full(error) or self._state == Path():
             return
         with contextlib.suppress(OSError):
             os.truncate(self._state / "partial", 0)

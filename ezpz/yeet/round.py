@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from ezpz.cluster.hostlist import node_name, this_machine
+from ezpz.cluster.hostnames import HostIndex
 from ezpz.cluster.startup import start_timeout
 from ezpz.control import ENDING_SIGNALS, Message
 from ezpz.control.hub import (
@@ -56,8 +56,8 @@ def unreachable(hosts: Iterable[str], alive: Iterable[str]) -> list[str]:
             return not isinstance(error, ConnectionRefusedError)  # A refusal is an answer.
         return False
 
-    hosts, here = list(hosts), this_machine()
-    witness = next((host for host in alive if node_name(host) not in here), None)
+    hosts = list(hosts)
+    witness = next((host for host in alive if not HostIndex([host]).this_machine()), None)
     with ThreadPoolExecutor(64) as pool:
         is_firewalled = pool.submit(is_down, witness) if witness else None
         down = list(itertools.compress(hosts, pool.map(is_down, hosts)))

@@ -95,3 +95,27 @@ def test_the_driver_and_a_chosen_vendor(tmp_path):
 def test_whole_cards_halve_a_sites_tiles(tmp_path):
     env = {"ZE_FLAT_DEVICE_HIERARCHY": "COMPOSITE"}
     assert discover(env, hostfile(tmp_path, "x4117c4s5b0n0")).gpus == Gpus("xpu", 6)
+
+
+@pytest.mark.parametrize(
+    ("names", "slots"),
+    [
+        ("a.1.example.test a.2.example.test", [1, 1]),
+        ("b a b.cluster.example", [2, 1]),
+        ("10.0.0.1 10.0.0.2", [1, 1]),
+        ("x1921c0s0b0n0 X1921c0s0b0n0.hostmgmt2001.cm x1921c0s0b0n0-hsn0.hsn.cm.sunspot", [3]),
+    ],
+)
+def test_only_a_sites_suffixes_or_a_bare_name_make_two_names_one_node(tmp_path, names, slots):
+    found = discover({}, hostfile(tmp_path, names.replace(" ", "\n")))
+    assert list(found.slots.values()) == slots
+
+
+def test_a_bare_name_that_may_be_two_nodes_is_refused(tmp_path):
+    with pytest.raises(EzpzError, match=r"a may be a\.1\.test or a\.2\.test"):
+        discover({}, hostfile(tmp_path, "a.1.test\na.2.test\na\n"))
+
+
+def test_a_heterogeneous_job_is_named_as_such():
+    with pytest.raises(EzpzError, match="heterogeneous Slurm jobs are not supported"):
+        discover({"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST_HET_GROUP_0": "n1"})

@@ -1,4 +1,3 @@
-import os
 import socket
 import sys
 import time
@@ -7,10 +6,8 @@ from pathlib import Path
 import pytest
 from support import wait_for
 
-from ezpz.cluster.scratch import make_private, work_folder
 from ezpz.control import ADDRESS_VARIABLE
 from ezpz.control.hub import Hub, Joined, LauncherExited, Left, Said
-from ezpz.errors import EzpzError
 
 NODE = "from ezpz.control.link import Link; link = Link(0); link.send(**link.receive())"
 
@@ -43,30 +40,3 @@ def test_a_stray_connection_is_dropped(noise):
             stray.sendall(noise)
             assert hub.next_event() == LauncherExited(0)
             assert stray.makefile("rb").read().count(b"\n") == 1  # The challenge, then the end.
-
-
-def test_work_folders_of_the_dead_are_swept_and_those_in_use_are_not(tmp_path):
-    with work_folder("runs", parent=tmp_path) as in_use:
-        (left := in_use.with_name("left-by-kill")).mkdir()
-        with work_folder("runs", parent=tmp_path):
-            assert in_use.exists() and not left.exists()
-    assert not in_use.exists()
-
-
-def test_a_work_folder_goes_though_a_task_writes_to_it_at_the_last_moment(tmp_path, monkeypatch):
-    late_files, rmdir = ["events", "1.out"], os.rmdir
-
-    def write_then_rmdir(path, **options):
-        if late_files:
-            Path(path, late_files.pop()).touch()
-        rmdir(path, **options)
-
-    with work_folder("runs", parent=tmp_path) as folder:
-        monkeypatch.setattr(os, "rmdir", write_then_rmdir)
-    assert not folder.exists() and not late_files
-
-
-def test_a_link_in_place_of_the_private_folder_is_refused(tmp_path):
-    (tmp_path / "mine").symlink_to(tmp_path)
-    with pytest.raises(EzpzError, match="link or another user's"):
-        make_private(tmp_path / "mine")

@@ -15,7 +15,7 @@ def read(tmp_path, content):
     "content",
     [
         b"b\nb\na\na\n",
-        b"b\na\nb.cluster.example\na",
+        b"b\na\nb\na",
         b"b:2\na : 2\n",
         b"b,a slots=2",
         b"b 2\na\t2",
@@ -59,3 +59,10 @@ def test_any_mix_of_forms_gives_the_same_hosts(tmp_path):
         ]
         text = rng.choice(["\n", "\r\n", "\n\n"]).join(lines)
         assert list(read(tmp_path, text.encode()).slots.items()) == list(slots.items())
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "hosts").open("wb") as file:
+        file.truncate(1 << 40)
+    with pytest.raises(EzpzError, match="over 128 MiB"):
+        read_hostfile(tmp_path / "hosts")

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from ezpz.cluster.hostlist import expand, fold, node_name
+from ezpz.cluster.hostlist import expand, fold
 from ezpz.errors import EzpzError
 
 
@@ -42,9 +42,3 @@ def test_expand_undoes_fold():
             for _ in range(rng.randrange(1, 30))
         ]
         assert expand(fold(hosts)) == hosts
-
-
-def test_a_node_has_one_name_on_all_networks():
-    names = ["x1921c0s0b0n0", "X1921c0s0b0n0.hostmgmt2001.cm", "x1921c0s0b0n0-hsn0.hsn.cm.sunspot"]
-    assert {node_name(name) for name in names} == {"x1921c0s0b0n0"}
-    assert node_name("10.0.0.1") != node_name("10.0.0.2")

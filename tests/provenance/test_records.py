@@ -146,3 +146,11 @@ def test_a_record_of_format_1_runs():
 def test_files_that_are_no_records(text, message):
     Path("run.json").write_text(text)
     assert message in refusal("rerun", "run.json")
+
+
+def test_a_count_that_a_json_tool_wrote_as_a_float():
+    ezpz("launch", "--record", "run.json", "true")
+    record = json.loads(Path("run.json").read_text())
+    record["layout"]["nodes"] = 1.0
+    Path("run.json").write_text(json.dumps(record))
+    assert "1 rank, 1 per node" in ezpz("rerun", "run.json").stderr

@@ -189,10 +189,11 @@ def test_an_image_that_no_longer_matches_its_digest_never_appears(tmp_path):
         assert not cache.staged_path(str(tmp_path / "node"), digest).exists()
 
 
-def test_a_cache_that_is_a_link_is_refused(tmp_path):
+def test_a_link_in_place_of_the_cache_is_not_followed(tmp_path):
     Path("node").mkdir()
     Path(f"node/ezpz-{os.getuid()}").symlink_to(tmp_path)
-    assert "link or another user's" in stage(tmp_path)[0].failed["localhost"]
+    assert not stage(tmp_path)[0].failed and not Path("images").exists()
+    assert Path(f"node/ezpz-{os.getuid()}-1/images/{DIGEST}.sif").exists()
 
 
 def test_cleaning_and_eviction_spare_an_image_in_use(tmp_path):

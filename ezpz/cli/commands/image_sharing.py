@@ -16,7 +16,7 @@ from ezpz.cli.words import UsageError
 from ezpz.engines import find_unsquashfs
 from ezpz.engines.interface import Transfer
 from ezpz.errors import EzpzError
-from ezpz.images.sources import tag_for
+from ezpz.images.sources import remember_source, tag_for
 from ezpz.images.store import Image, Store, check_tag, sha256_of
 
 _MAX_FILES_SHOWN = 50
@@ -157,10 +157,11 @@ def pull(
     """Fetch an image from a registry into the store."""
 
     store, (found, scratch) = Store(), site_tools(engine)
-    check_tag(tag := tag or tag_for(source))
+    check_tag(tag := tag or tag_for(source, store))
     store.require_writable()
     before = store.images()
     image = found.pull(store, source, tag, Transfer(scratch, os.environ, build_progress(False)))
+    remember_source(source, tag, store)
     report_added(image, before, "pulled")
 
 

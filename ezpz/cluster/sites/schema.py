@@ -18,6 +18,8 @@ class Section:
 @dataclass(eq=False, repr=False)
 class Detect(Section):
     host: str = ""
+    suffixes: Sequence[str] = ()
+    """Patterns for what a node's names on the site's networks have after its own."""
     variables: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -161,7 +163,8 @@ def make_site(key: str, data: Mapping[str, Any], files: Sequence[str]) -> Site:
         [_make_section(Directive, table, "directives") for table in directives],
         **sections,
     )
-    for pattern in (site.detect.host, *site.detect.variables.values(), *site.launch.noise):
+    detect = site.detect
+    for pattern in (detect.host, *detect.suffixes, *detect.variables.values(), *site.launch.noise):
         try:
             re.compile(pattern)
         except re.error as error:

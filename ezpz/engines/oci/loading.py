@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ezpz.cluster.scratch import make_private, user_folder, work_folder
+from ezpz.cluster.scratch import private_folder, work_folder
 from ezpz.engines.entrance import main_complaint
 from ezpz.engines.oci.holding import client_env
 from ezpz.errors import EzpzError
@@ -14,7 +14,7 @@ from ezpz.errors import EzpzError
 
 @contextlib.contextmanager
 def one_at_a_time() -> Iterator[None]:
-    with (make_private(user_folder("/tmp")) / "import.lock").open("a") as lock:
+    with (private_folder("/tmp") / "import.lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 

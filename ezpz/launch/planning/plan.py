@@ -10,7 +10,7 @@ from typing import Any
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.binding import FORMS, Binding, parse_binding
 from ezpz.cluster.gpus import VENDOR_NAMES, misfit
-from ezpz.cluster.hostlist import node_name
+from ezpz.cluster.hostnames import is_address, is_loopback, short_name
 from ezpz.cluster.launchers import Launcher, Local, OpenMpi, Step
 from ezpz.cluster.scratch import user_folder
 from ezpz.cluster.secrecy import hide_variables, hide_words
@@ -238,9 +238,11 @@ def _first_host(layout: Layout, here: Surroundings) -> str:
     if len(layout.hosts) == 1:
         return "127.0.0.1"
     host, site = layout.hosts[0].rpartition("@")[2], here.allocation.site
-    host = here.hostname if host in ("localhost", "127.0.0.1") else host
-    is_name = "." not in node_name(host)
-    return node_name(host) + site.fabric.domain if site and site.fabric.domain and is_name else host
+    if is_loopback(host):
+        host = here.hostname
+    if site and site.fabric.domain and not is_address(host):
+        return short_name(host, site.detect.suffixes) + site.fabric.domain
+    return host
 
 
 def _job_env(

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ezpz.cluster.allocation import Allocation, discover
-from ezpz.cluster.hostlist import node_name
+from ezpz.cluster.hostnames import HostIndex
 from ezpz.cluster.launchers import Local, Srun, find_launcher
 from ezpz.cluster.modules import with_modules
 from ezpz.cluster.schedulers import parse_task_counts
@@ -60,11 +60,8 @@ class Launch:
     def plan(self, hosts: Sequence[str] | None = None, attempt: int = 0) -> Plan:
         layout = Layout(tuple(hosts), self.layout.per_node) if hosts else self.layout
         env = dict(self.here.env)
-        first = node_name(self.layout.hosts[0])
-        if (
-            layout.hosts[0] != self.layout.hosts[0]
-            and node_name(env.get("MASTER_ADDR", "")) == first
-        ):
+        first = HostIndex(self.layout.hosts[:1], self.here.allocation.suffixes)
+        if layout.hosts[0] != self.layout.hosts[0] and first.find(env.get("MASTER_ADDR", "")):
             del env["MASTER_ADDR"]  # The job script's choice has been replaced.
         here = dataclasses.replace(
             self.here,

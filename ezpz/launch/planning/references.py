@@ -11,7 +11,7 @@ from typing import Any
 from ezpz.engines.interface import Engine, Transfer
 from ezpz.errors import EzpzError
 from ezpz.images.commands import no_progress
-from ezpz.images.sources import REMOTE, tag_for
+from ezpz.images.sources import REMOTE, remember_source, tag_for
 from ezpz.images.store import Image, Store
 
 _OCI_NAME = re.compile(r"[A-Za-z0-9][\w./:@-]*", re.ASCII)
@@ -59,7 +59,9 @@ def find_image(
                 "for one in Docker or Podman, add --engine"
             ) from None
     # Once, so that all nodes and later jobs get the same bytes.
-    if image := store.find(tag := tag_for(reference)):
+    if image := store.find(tag := tag_for(reference, store)):
         return image
     print(f"ezpz: fetching {reference} into the store as {tag}", file=sys.stderr, flush=True)
-    return found.pull(store, reference, tag, Transfer(scratch, env, no_progress))
+    image = found.pull(store, reference, tag, Transfer(scratch, env, no_progress))
+    remember_source(reference, tag, store)
+    return image

@@ -5,7 +5,8 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 
-from ezpz.cluster.hostlist import brief, node_name
+from ezpz.cluster.hostlist import brief
+from ezpz.cluster.hostnames import HostIndex
 from ezpz.cluster.startup import fold_errors, start_timeout
 from ezpz.control import ENDING_SIGNALS, Message
 from ezpz.control.hub import Hub, Joined, LauncherExited, Left, Said, Signalled
@@ -142,12 +143,12 @@ def _refuse_dead_hosts(hosts: Sequence[str], joined: set[int]) -> None:
 
 def _hosts_in_use(plan: Plan, reported: Sequence[str]) -> list[str]:
     """A host may be listed under an alias, so only a name that ezpz knows can be a wrong one."""
-    chosen = {node_name(host): host for host in plan.layout.hosts}
-    names = list(map(node_name, reported))
-    if sorted(names) == sorted(chosen):
-        return [chosen[name] for name in names]
-    others = {node_name(host) for host in plan.allocation.hosts} - chosen.keys()
-    if others & {*names} or ({*names} < chosen.keys() and len({*names}) < len(names)):
+    index = HostIndex(plan.allocation.hosts, plan.allocation.suffixes)
+    found, chosen = [index.find(name) for name in reported], set(plan.layout.hosts)
+    known = [host for host in found if host]
+    if set(known) == chosen:
+        return known
+    if set(known) - chosen or len(known) == len(found):
         raise EzpzError(
             f"{plan.launcher.name} started the ranks on {brief(reported)}, not on "
             f"{brief(plan.layout.hosts)}; drop the launcher's flags and variables that place ranks"
