@@ -4,8 +4,8 @@ import sys
 from typing import TYPE_CHECKING
 
 from ezpz.cli.render.build import build_progress
-from ezpz.cli.signals import unwind_on_signals
 from ezpz.cli.site_tools import site_tools
+from ezpz.control.signals import unwind_on_signals
 from ezpz.images.store import Image, Store
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from ezpz.cli.signals import unwind_on_signals
+from ezpz.control.signals import unwind_on_signals
 from ezpz.errors import EzpzError
 from ezpz.launch.job import Runner, summary
 from ezpz.launch.output.console import log_line
@@ -66,7 +66,7 @@ def say(text: str, level: str = "I") -> None:
 def staging_progress(
     size: int, nodes: int
 ) -> contextlib.AbstractContextManager[Callable[[Any], None]]:
-    from ezpz.cli.render.broadcast import broadcast_progress
+    from ezpz.yeet.progress import broadcast_progress
 
     return broadcast_progress(size, nodes)
 

@@ -41,4 +41,4 @@ def shell_status(returncode: int) -> int:
 
 def node_program(module: str) -> list[str]:
     """Return the command that runs `module.main()` with only the standard library loaded."""
-    return [sys.executable, "-I", "-S", str(Path(__file__).parents[1] / "_node.py"), module]
+    return [sys.executable, "-I", "-S", str(Path(__file__).parents[1] / "node/entry.py"), module]

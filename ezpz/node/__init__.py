@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-RANK_SHIM = Path(__file__).with_name("rank.sh")
+RANK_SHIM = Path(__file__).with_name("task.sh")
 LITERAL_PREFIX = "ezpz-literal="
 """Hides a word of the command from a launcher that would act on it. The keeper strips it."""
 FABRIC_FOLDER = "/.ezpz/fabric"

@@ -1,4 +1,4 @@
-"""Runs on each node. It speaks with ezpz.yeet.round:
+"""Runs on each node. It speaks with ezpz.yeet.routing:
 
     down: a task           up: done, if the node is warm; else ready, with its address
     down: its ancestors    up: how much it holds, at intervals; then done, or error

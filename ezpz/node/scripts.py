@@ -1,6 +1,6 @@
 """The shell scripts that take a rank from its launcher task to its command.
 
-rank.sh > start (detaches) > task (reports the end) > rank (redirects, binds)
+task.sh > start (detaches) > task (reports the end) > rank (redirects, binds)
         > the entrance > inner (sets the directory and variables) > the command
 """
 

@@ -57,7 +57,7 @@ def _keepers(pids: Iterable[int]) -> set[int]:
     for run in runs:
         with contextlib.suppress(OSError, ValueError):
             pid = int((own_folder("/tmp") / "runs" / run / "keeper").read_text())
-            if "ezpz.node.keeper" in processes.read_words(pid, "cmdline"):
+            if "ezpz.node.agent" in processes.read_words(pid, "cmdline"):
                 keepers.add(pid)
     return keepers
 

@@ -20,7 +20,7 @@ from ezpz.errors import EzpzError
 from ezpz.yeet import topology
 from ezpz.yeet.chunks import Abandoned, ChunkStore
 from ezpz.yeet.destination import Destination, Task, explain
-from ezpz.yeet.round import UNREACHABLE, Round, Tally, unreachable
+from ezpz.yeet.routing import UNREACHABLE, Round, Tally, unreachable
 from ezpz.yeet.sources import Source
 
 # A launcher must not take one agent's death for the end of all.

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ezpz.cli.render.broadcast import broadcast_progress
 from ezpz.cli.words import UsageError
 from ezpz.cluster.allocation import discover
 from ezpz.cluster.hostlist import fold
@@ -25,7 +24,8 @@ from ezpz.yeet import requests
 from ezpz.yeet.broadcast import ask, broadcast, find_fleet
 from ezpz.yeet.cache import look_at, staged_path
 from ezpz.yeet.destination import FAILED_NODES
-from ezpz.yeet.round import Tally
+from ezpz.yeet.progress import broadcast_progress
+from ezpz.yeet.routing import Tally
 from ezpz.yeet.sources import FolderSource
 
 

@@ -134,7 +134,7 @@ def _wait_until_ready(hub: Hub, plan: Plan, job: Message) -> list[Message]:
 
 
 def _refuse_dead_hosts(hosts: Sequence[str], joined: set[int]) -> None:
-    from ezpz.yeet.round import UNREACHABLE, unreachable
+    from ezpz.yeet.routing import UNREACHABLE, unreachable
 
     absent = [host for node, host in enumerate(hosts) if node not in joined]
     if len(hosts) > 1 and (down := unreachable(absent, [hosts[node] for node in joined])):

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from ezpz.yeet.round import Tally
+from ezpz.yeet.routing import Tally
 
 _LOG_SECONDS = 10
 

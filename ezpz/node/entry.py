@@ -2,11 +2,10 @@
 
 import gc
 import importlib
-import os
 import sys
 
 if __name__ == "__main__":
-    sys.path.append(os.path.dirname(os.path.dirname(__file__)))  # noqa: PTH120
+    sys.path.append(__file__.removesuffix("/ezpz/node/entry.py"))
     gc.disable()  # Imports make many objects and no garbage.
     program = importlib.import_module(sys.argv[1])
     gc.freeze()

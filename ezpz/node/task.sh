@@ -1,5 +1,5 @@
 #!/bin/sh
-# rank.sh PYTHON RANK_VARIABLE RANKS_PER_NODE RUN COMMAND...: every task of the launcher.
+# task.sh PYTHON RANK_VARIABLE RANKS_PER_NODE RUN COMMAND...: every task of the launcher.
 # A node's first task starts its keeper. The others wait for the keeper's start script, and run it.
 # Each keeps its own MPI descriptors, cores and GPU mask.
 eval "RANK=\${$2:?is not set by the launcher}"
@@ -13,7 +13,7 @@ if [ ! -x "$ezpz_python" ]; then
   exit 1
 fi
 if [ "$LOCAL_RANK" = 0 ]; then
-  exec "$ezpz_python" -I -S "${0%/node/*}/_node.py" ezpz.node.keeper "$ezpz_node" "$@"
+  exec "$ezpz_python" -I -S "${0%/*}/entry.py" ezpz.node.agent "$ezpz_node" "$@"
 fi
 
 exec 2>/dev/null

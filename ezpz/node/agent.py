@@ -32,7 +32,7 @@ from ezpz.node.container import open_container
 from ezpz.node.output import Relay
 from ezpz.node.ranks import MARKER, Ranks, marker_of
 
-# Longer than rank.sh sleeps between two looks at the keeper's folder.
+# Longer than task.sh sleeps between two looks at the keeper's folder.
 _LINGER_SECONDS = 0.3
 
 
