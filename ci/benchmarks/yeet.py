@@ -96,7 +96,7 @@ def agent_of(host: str) -> Path | None:
         ["ip", "netns", "pids", f"{NAME}-{host}"], text=True
     ).split():
         with contextlib.suppress(OSError):
-            if "ezpz.node.receiver" in Path(f"/proc/{pid}/cmdline").read_text().split("\0")[:5]:
+            if "ezpz.node.agent" in Path(f"/proc/{pid}/cmdline").read_text().split("\0")[:5]:
                 return Path("/proc", pid)
     return None
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ezpz.control import ENDING_SIGNALS
+from ezpz.control.signals import ENDING_SIGNALS
 from ezpz.errors import EzpzError
 
 _LAUNCH = (sys.executable, "-P", "-m", "ezpz", "launch")

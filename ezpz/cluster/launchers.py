@@ -10,8 +10,7 @@ from typing import ClassVar
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.binding import Binding
 from ezpz.cluster.hostlist import brief, fold
-from ezpz.cluster.programs import find_program, find_programs
-from ezpz.control import ADDRESS_VARIABLE, node_program
+from ezpz.cluster.programs import ADDRESS_VARIABLE, find_program, find_programs, node_program
 from ezpz.errors import EzpzError
 
 
@@ -49,7 +48,7 @@ class Launcher:
         return "\n".join(lines) + "\n"
 
     def binds(self, binding: Binding) -> bool:
-        """Whether the launcher applies this binding. The keepers apply any other."""
+        """Whether the launcher applies this binding. The agents apply any other."""
         return False
 
     def misreads(self, word: str) -> bool:

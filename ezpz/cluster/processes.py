@@ -60,6 +60,27 @@ def eldest(marker: str) -> list[int]:
     return [pid for pid in members if pid in everyone and everyone[pid].parent not in members]
 
 
+def in_session(leader: int) -> list[int]:
+    members = []
+    for pid in table():
+        with contextlib.suppress(OSError):
+            if os.getsid(pid) == leader:
+                members.append(pid)
+    return members
+
+
+def nobody_has_open(file: Path) -> bool:
+    """Among this user's processes. Without /proc (macOS), someone may."""
+    for pid in (everyone := table()):
+        with contextlib.suppress(OSError):
+            for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+                with contextlib.suppress(OSError):
+                    # By name first: a look at a file on a hung mount would hang too.
+                    if descriptor.readlink().name == file.name and descriptor.samefile(file):
+                        return False
+    return bool(everyone)
+
+
 def handles(pid: int, how: str, number: int) -> bool:
     """`how` is SigCgt (it catches the signal) or SigIgn (it ignores it)."""
     try:

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from ezpz.cluster.hostlist import brief
 from ezpz.cluster.settings import read_positive
 
-_DEFAULT_TIMEOUT_SECONDS = 300
+DEFAULT_START_TIMEOUT = 300
 
 
 def start_timeout() -> float:
-    return read_positive("EZPZ_START_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS)
+    return read_positive("EZPZ_START_TIMEOUT", DEFAULT_START_TIMEOUT)
 
 
 def fold_errors(hosts: Sequence[str], errors: Mapping[str, str]) -> str:

@@ -2,125 +2,94 @@
 
 import collections
 import contextlib
-import json
 import os
-import resource
-import secrets
 import selectors
 import signal
 import socket
 import subprocess
 import time
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from typing import Self
 
-from ezpz.cluster.hostnames import HostIndex, address_towards, is_loopback
-from ezpz.control import (
-    ADDRESS_VARIABLE,
-    JOB_SIGNALS,
-    MAX_MESSAGE_BYTES,
-    Message,
-    encode,
-    is_proof,
-    proof,
-    shell_status,
-)
-from ezpz.control.link import keep_alive, node_timeout
+from ezpz.cluster import processes
+from ezpz.cluster.hostnames import address_towards, is_loopback
+from ezpz.cluster.limits import allow_open_files, files_for
+from ezpz.cluster.programs import ADDRESS_VARIABLE
+from ezpz.control.clock import RunningClock
+from ezpz.control.connections import Connections
+from ezpz.control.events import Event, LauncherExited, Send, Signalled, Tick
+from ezpz.control.link import HubAddress, node_timeout
+from ezpz.control.signals import ENDING_SIGNALS, JOB_SIGNALS, shell_status
+from ezpz.control.wire import encode
 from ezpz.errors import EzpzError
 
-_MAX_HELLO_BYTES = 1024
-_SEND_SECONDS = 30
+_TICK_SECONDS = 0.1
+# A pause before each sweep lets it read many nodes, where otherwise each would wake the CLI.
+_PAUSE_SECONDS_PER_NODE = 2e-6
+_PAUSING_NODES = 256
 _EXIT_SECONDS = 5
-_LONGEST_WAIT_SECONDS = 3600
+_OWN_FILES = 256
+# A launcher holds some pipes for each task on its own machine, and inherits our limit.
+_FILES_PER_TASK = 4
 _NO_PROGRAM = (subprocess.DEVNULL, 2, None)
-
-
-@dataclass(frozen=True)
-class Joined:
-    node: int
-
-
-@dataclass(frozen=True)
-class Said:
-    node: int
-    message: Message
-
-
-@dataclass(frozen=True)
-class Left:
-    node: int
-
-
-@dataclass(frozen=True)
-class Signalled:
-    number: int
-
-
-@dataclass(frozen=True)
-class LauncherExited:
-    status: int
-
-
-@dataclass(frozen=True)
-class Input:
-    data: bytes
-
-
-@dataclass(frozen=True)
-class OutputFailed:
-    error: OSError
-
-
-@dataclass(frozen=True)
-class Written:
-    """So many bytes of a node's output have left."""
-
-    node: int
-    size: int
-
-
-Event = Joined | Said | Left | Signalled | LauncherExited | Input | OutputFailed | Written
-
-
-@dataclass(eq=False)
-class _Peer:
-    socket: socket.socket
-    challenge: str = field(default_factory=lambda: secrets.token_hex(16))
-    buffer: bytes = b""
-    node: int | None = None
 
 
 class Hub:
     """Starts a launcher on entry. On exit it hangs up, which makes every node clean itself."""
 
     def __init__(
-        self, hosts: Sequence[str], argv: Sequence[str], stdio: Sequence[int | None] = _NO_PROGRAM
+        self,
+        hosts: Sequence[str],
+        local_host: str | None,
+        argv: Sequence[str],
+        stdio: Sequence[int | None] = _NO_PROGRAM,
+        tasks_per_node: int = 1,
     ) -> None:
         """`stdio` are the launcher's stdin, stdout and stderr; None inherits."""
         node_timeout()  # A bad value is refused before anything starts.
-        self._hosts, self._argv, self._stdio = hosts, argv, stdio
-        self.secret = secrets.token_hex(16)
-        self._nodes: dict[int, _Peer] = {}
-        self._events: collections.deque[Event] = collections.deque()
-        self._reported_exit = False
+        self.hosts, self.local_host = hosts, local_host
+        self._argv, self._stdio, self._tasks_per_node = argv, stdio, tasks_per_node
+        self._clock = RunningClock()
+        self._posted: collections.deque[Event | Send] = collections.deque()
+        self.events = self._sweep_for_ever()
+        """A loop over these may break, and another go on where it stopped."""
         self.patience: float = _EXIT_SECONDS
+        """How long the launcher may take to end, and then to heed each signal."""
+        self.late_signal = 0
+        """After the exit: an ending signal that came too late to be an event."""
+
+    @property
+    def now(self) -> float:
+        return self._clock.now
+
+    @property
+    def secret(self) -> str:
+        return self._connections.secret
 
     def __enter__(self) -> Self:
+        nodes = len(self.hosts)
+        files = allow_open_files(files_for(nodes + _FILES_PER_TASK * self._tasks_per_node))
+        if files < nodes + _OWN_FILES:
+            raise EzpzError(
+                f"this many nodes need {nodes + _OWN_FILES} open files and the limit is {files}; "
+                "raise `ulimit -Hn`, or use fewer nodes"
+            )
+        addresses = self._own_addresses()
+        self.interface = "127.0.0.1" if addresses == ["127.0.0.1"] else ""
         with contextlib.ExitStack() as stack:
             self._selector = stack.enter_context(selectors.DefaultSelector())
+            self._wakings, self._waker = map(stack.enter_context, socket.socketpair())
+            self._waker.setblocking(False)
+            self._selector.register(self._wakings, selectors.EVENT_READ)
             self._catch_signals(stack)
-            addresses = _own_addresses(self._hosts)
-            self.interface = "127.0.0.1" if addresses == ["127.0.0.1"] else ""
-            self._listener = socket.create_server(
-                (self.interface, 0), backlog=len(self._hosts) + 128
-            )
-            self._selector.register(stack.enter_context(self._listener), selectors.EVENT_READ)
-            _allow_descriptors(len(self._hosts) + 256)
-            port = str(self._listener.getsockname()[1])
+            most_sockets = files - _OWN_FILES // 2
+            self._connections = Connections(self._selector, self.interface, nodes, most_sockets)
+            stack.callback(self._connections.listener.close)
+            port = self._connections.listener.getsockname()[1]
+            address = HubAddress(self.secret, port, nodes, addresses)
             self._launcher = subprocess.Popen(
                 self._argv,
-                env={**os.environ, ADDRESS_VARIABLE: " ".join([self.secret, port, *addresses])},
+                env={**os.environ, ADDRESS_VARIABLE: str(address)},
                 stdin=self._stdio[0],
                 stdout=self._stdio[1],
                 stderr=self._stdio[2],
@@ -132,131 +101,97 @@ class Hub:
 
     def __exit__(self, *_: object) -> None:
         with self._cleanup:
-            self._listener.close()
-            for key in list(self._selector.get_map().values()):
-                if key.data:
-                    key.data.socket.close()
+            self._connections.close()
+            ended_well = True
             for number in (0, signal.SIGTERM, signal.SIGKILL):
                 if self._launcher.poll() is None:
+                    ended_well = number == 0
                     os.killpg(self._launcher.pid, number)
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         self._launcher.wait(self.patience)
+            if self._launcher.returncode or not ended_well:
+                # Open MPI's ssh to a node that is cut off would hold the user's pipe for ever.
+                processes.send_signal(processes.in_session(self._launcher.pid), signal.SIGKILL)
+
+    def _own_addresses(self) -> list[str]:
+        for host in self.hosts:
+            if host != self.local_host and not is_loopback(host):
+                return [*filter(None, [address_towards(host)]), socket.gethostname()]
+        return ["127.0.0.1"]
 
     def _catch_signals(self, stack: contextlib.ExitStack) -> None:
-        self._signals, self._waker = map(stack.enter_context, socket.socketpair())
-        self._waker.setblocking(False)
+        # A pipe that nothing else writes to, and which holds 65,536 signals.
+        self._signals, sink = os.pipe()
+        for end in (self._signals, sink):
+            os.set_blocking(end, False)
+            stack.callback(os.close, end)
         self._selector.register(self._signals, selectors.EVENT_READ)
-        stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(self._waker.fileno()))
+        self._unread_signals: collections.deque[int] = collections.deque()
+        stack.callback(self._note_late_signal)
+        stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(sink))
         for number in (*JOB_SIGNALS, signal.SIGCHLD):
             under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
             if not under_nohup:
                 stack.callback(signal.signal, number, signal.signal(number, lambda *_: None))
 
-    @property
-    def connected(self) -> Collection[int]:
-        return self._nodes.keys()
+    def _read_signals(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            numbers = os.read(self._signals, 1 << 16)
+            self._unread_signals.extend(number for number in numbers if number != signal.SIGCHLD)
 
-    def post(self, event: Event) -> None:
-        """Add an event from another thread."""
-        self._events.append(event)
-        with contextlib.suppress(OSError):
-            self._waker.send(bytes([signal.SIGCHLD]))
+    def _note_late_signal(self) -> None:
+        self._read_signals()
+        self.late_signal = next((n for n in self._unread_signals if n in ENDING_SIGNALS), 0)
 
-    def send(self, node: int, **message: object) -> None:
-        if peer := self._nodes.get(node):
-            self._send(peer, message)
+    def post(self, *items: Event | Send) -> None:
+        """From another thread: add events, or send."""
+        self._posted.extend(items)
+        with contextlib.suppress(OSError):  # If it is full, the hub is awake.
+            self._waker.send(b"!")
 
-    def send_all(self, **message: object) -> None:
-        for peer in list(self._nodes.values()):
-            self._send(peer, message)
+    def send(self, action: Send) -> None:
+        data, peers = b"".join(map(encode, action.messages)), self._connections.nodes
+        for node in peers if action.nodes is None else action.nodes:
+            if node in peers:
+                self._connections.send(peers[node], data)
 
-    def next_event(self, deadline: float | None = None) -> Event | None:
-        """Return the next event, or None when `time.monotonic()` passes `deadline`."""
-        while not self._events:
-            exited = not self._reported_exit and self._launcher.poll() is not None
-            left = _LONGEST_WAIT_SECONDS if deadline is None else deadline - time.monotonic()
-            wait = max(0, min(left, _LONGEST_WAIT_SECONDS))
-            ready = self._selector.select(0 if exited else wait)
-            for key, _ in ready:
-                if key.fileobj is self._listener:
-                    self._accept()
-                elif key.fileobj is self._signals:
-                    numbers = self._signals.recv(256)
-                    self._events.extend(Signalled(n) for n in numbers if n != signal.SIGCHLD)
-                else:
-                    self._read(key.data)
-            # The nodes' last words come before the launcher's end.
-            if exited and not ready:
-                self._reported_exit = True
-                return LauncherExited(shell_status(self._launcher.returncode))
-            if wait == 0 and not self._events:
-                return None
-        return self._events.popleft()
+    def _sweep_for_ever(self) -> Iterator[Event]:
+        pause = len(self.hosts) * _PAUSE_SECONDS_PER_NODE
+        has_reported_exit = False
+        while True:
+            is_exit_due = not has_reported_exit and self._launcher.poll() is not None
+            if len(self.hosts) >= _PAUSING_NODES:
+                with self._clock.waiting(pause):
+                    time.sleep(pause)
+            began, wait = self._clock.count_work(), 0 if is_exit_due else _TICK_SECONDS
+            with self._clock.waiting(wait):
+                ready = self._selector.select(wait)
+            yield from self._read_all(ready)
+            if is_exit_due:  # The nodes' last words have come before it.
+                has_reported_exit = True
+                yield LauncherExited(shell_status(self._launcher.returncode))
+            self._connections.drop_strangers(began)
+            yield Tick(began)
 
-    def _accept(self) -> None:
-        with contextlib.suppress(ConnectionError):
-            peer = _Peer(self._listener.accept()[0])
-            peer.socket.settimeout(_SEND_SECONDS)
-            self._selector.register(peer.socket, selectors.EVENT_READ, peer)
-            keep_alive(peer.socket, even_while_sending=True)
-            self._send(peer, {"challenge": peer.challenge})
-
-    def _read(self, peer: _Peer) -> None:
-        try:
-            data = peer.socket.recv(1 << 16)
-            *lines, peer.buffer = (peer.buffer + data).split(b"\n")
-            for line in lines:
-                if peer.node is not None:
-                    self._events.append(Said(peer.node, json.loads(line)))
-                elif len(line) > _MAX_HELLO_BYTES or not self._admit(peer, json.loads(line)):
-                    return self._drop(peer)
-        except (OSError, ValueError, RecursionError):
-            return self._drop(peer)
-        limit = _MAX_HELLO_BYTES if peer.node is None else MAX_MESSAGE_BYTES
-        if not data or len(peer.buffer) > limit:
-            self._drop(peer)
-
-    def _admit(self, peer: _Peer, hello: object) -> bool:
-        if not isinstance(hello, dict):
-            return False
-        if not is_proof(hello.get("proof"), self.secret, "node", peer.challenge):
-            return False
-        node = hello["node"]
-        if node in self._nodes or node not in range(len(self._hosts)):
-            return False
-        peer.node, self._nodes[node] = node, peer
-        self._events.append(Joined(node))
-        self._send(peer, {"proof": proof(self.secret, "hub", hello["challenge"])})
-        return True
-
-    def _send(self, peer: _Peer, message: Message) -> None:
-        try:
-            peer.socket.sendall(encode(message))
-        except OSError:
-            with contextlib.suppress(OSError):  # The next read then ends, and drops the peer.
-                peer.socket.shutdown(socket.SHUT_RDWR)
-
-    def _drop(self, peer: _Peer) -> None:
-        self._selector.unregister(peer.socket)
-        peer.socket.close()
-        if peer.node is not None:
-            del self._nodes[peer.node]
-            self._events.append(Left(peer.node))
-
-
-def _own_addresses(hosts: Sequence[str]) -> list[str]:
-    here = HostIndex(hosts).this_machine()
-    if not (remote := next((h for h in hosts if h != here and not is_loopback(h)), None)):
-        return ["127.0.0.1"]
-    return [*filter(None, [address_towards(remote)]), socket.gethostname()]
-
-
-def _allow_descriptors(count: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= hard < count:
-        raise EzpzError(
-            f"this many nodes need {count} open files and the limit is {hard}; "
-            "raise `ulimit -Hn`, or use fewer nodes"
-        )
-    if 0 <= soft < count:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (count, hard))
+    def _read_all(self, ready: list[tuple[selectors.SelectorKey, int]]) -> Iterator[Event]:
+        """Each socket is read only when the last one's events have been dealt with."""
+        self._read_signals()
+        while self._unread_signals:
+            yield Signalled(self._unread_signals.popleft())
+        for number, (key, readiness) in enumerate(ready, start=1):
+            if key.data:
+                if readiness & selectors.EVENT_WRITE:
+                    self._connections.send_more(key.data)
+                if readiness & selectors.EVENT_READ:
+                    yield from self._connections.read(key.data)
+            elif key.fileobj is self._connections.listener:
+                self._connections.accept(self.now)
+            elif key.fileobj is self._wakings:
+                self._wakings.recv(1 << 12)
+            if number % 256 == 0:
+                self._clock.count_work()
+        for _ in range(len(self._posted)):
+            if isinstance(item := self._posted.popleft(), Send):
+                self.send(item)
+            else:
+                yield item

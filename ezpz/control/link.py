@@ -1,26 +1,41 @@
 """A node's end of the control connection."""
 
+import collections
 import contextlib
-import json
-import os
-import select
 import socket
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ezpz.cluster.settings import read_positive
-from ezpz.control import (
-    ADDRESS_VARIABLE,
-    MAX_MESSAGE_BYTES,
-    Message,
-    encode,
-    is_proof,
-    proof,
-)
+from ezpz.control import handshake
+from ezpz.control.messages import Hello, Message
+from ezpz.control.wire import decode, encode
 from ezpz.errors import EzpzError
 
+SERVICE = "control"
+
 _CONNECT_SECONDS = 10
-_HANDSHAKE_SECONDS = 120
+# The kernel turns callers away while the CLI's queue is full, and that may hold only so many.
+_SMALLEST_QUEUE = 128
+
+
+class HubAddress(NamedTuple):
+    """What the launcher's environment tells the nodes."""
+
+    secret: str
+    port: int
+    nodes: int
+    hosts: list[str]
+    """The head node's addresses and names, to try in turn."""
+
+    def __str__(self) -> str:
+        return " ".join([self.secret, str(self.port), str(self.nodes), *self.hosts])
+
+    @classmethod
+    def parse(cls, text: str) -> "HubAddress":
+        secret, port, nodes, *hosts = text.split()
+        return cls(secret, int(port), int(nodes), hosts)
 
 
 def node_timeout() -> float:
@@ -46,51 +61,62 @@ def keep_alive(connection: socket.socket, even_while_sending: bool = False) -> N
 
 
 class Link:
-    def __init__(self, node: int) -> None:
-        self.secret, port, *addresses = os.environ.pop(ADDRESS_VARIABLE).split()
+    """Any thread may send. One receives."""
+
+    def __init__(self, hub: HubAddress, node: int) -> None:
+        self.secret = hub.secret
+        self._socket = _connect(hub)
+        self.own_address: str = self._socket.getsockname()[0]
+        self.hub_address: str = self._socket.getpeername()[0]
         self._sending = threading.Lock()
-        failures = []
-        for address in addresses:
-            try:
-                self._connect(address, int(port), node)
-                return
-            except OSError as error:
-                failures.append(f"{address}: {error}")
-        raise EzpzError(
-            f"{socket.gethostname()} cannot reach ezpz on port {port} ({'; '.join(failures)}); "
-            "unless it has just ended, run it on one of the job's nodes"
-        )
+        self._arrived: collections.deque[Message] = collections.deque()
+        self._rest = b""
+        self.send(Hello(node))
 
-    def _connect(self, address: str, port: int, node: int) -> None:
-        self.socket = socket.socket()
-        self.socket.settimeout(_CONNECT_SECONDS)
-        self.socket.connect((address, port))
-        self.socket.settimeout(_HANDSHAKE_SECONDS)
-        keep_alive(self.socket)
-        self._lines = self.socket.makefile("rb")
-        ours, theirs = os.urandom(16).hex(), (self.receive() or {}).get("challenge")
-        self.send(node=node, challenge=ours, proof=proof(self.secret, "node", theirs))
-        if not is_proof((self.receive() or {}).get("proof"), self.secret, "hub", ours):
-            raise ConnectionError("not this run's ezpz")
-        self.socket.settimeout(None)
-
-    def send(self, **message: object) -> None:
+    def send(self, *messages: Message) -> None:
+        data = b"".join(map(encode, messages))
         # `receive` is where a lost connection shows.
         with self._sending, contextlib.suppress(OSError):
-            self.socket.sendall(encode(message))
-
-    def hang_up(self) -> None:
-        """Wait for the CLI to close first. A reset would discard what it has not read yet."""
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_WR)
-            while select.select([self.socket], [], [], _CONNECT_SECONDS)[0]:
-                with contextlib.suppress(BlockingIOError):  # Another thread may have read it.
-                    if not self.socket.recv(1 << 16, socket.MSG_DONTWAIT):
-                        return
+            self._socket.sendall(data)
 
     def receive(self) -> Message | None:
         """Return the next message, or None once the CLI is gone."""
         try:
-            return dict(json.loads(self._lines.readline(MAX_MESSAGE_BYTES)))
-        except (OSError, ValueError, TypeError):
+            while not self._arrived:
+                if not (data := self._socket.recv(1 << 16)):
+                    return None
+                messages, self._rest = decode(self._rest + data)
+                self._arrived.extend(messages)
+        except (OSError, ValueError):
             return None
+        return self._arrived.popleft()
+
+    def finish_sending(self) -> None:
+        """Receive until the end after this. To close first could discard what is still unread."""
+        with self._sending, contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+
+def _connect(hub: HubAddress) -> socket.socket:
+    failures: dict[str, OSError] = {}
+    candidates = hub.hosts
+    for _ in range(2 + hub.nodes // _SMALLEST_QUEUE):
+        for host in candidates:
+            connection = socket.socket()
+            try:
+                connection.settimeout(_CONNECT_SECONDS)
+                connection.connect((host, hub.port))
+                connection.settimeout(None)  # The CLI may be busy, or stopped.
+                keep_alive(connection)
+                handshake.as_caller(connection, hub.secret, SERVICE)
+                return connection
+            except OSError as error:
+                connection.close()
+                failures[host] = error
+        overloaded = (TimeoutError, ConnectionResetError)
+        candidates = [host for host in candidates if isinstance(failures[host], overloaded)]
+    causes = "; ".join(f"{host}: {error}" for host, error in failures.items())
+    raise EzpzError(
+        f"{socket.gethostname()} cannot reach ezpz on port {hub.port} ({causes}); "
+        "unless it has just ended, run it on one of the job's nodes"
+    )

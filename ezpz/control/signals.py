@@ -1,15 +1,34 @@
-"""How a command takes signals while it has no ranks to pass them to."""
+"""The signals that concern a job, and how a command takes them while it has no ranks."""
 
 import signal
-import sys
 
-from ezpz.control import ENDING_SIGNALS, NOTICES
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+NOTICES = (signal.SIGUSR1, signal.SIGUSR2)
+JOB_SIGNALS = (*ENDING_SIGNALS, *NOTICES)
+# A node holds the CLI's copy of a signal this long, in case the scheduler sends it one too.
+ECHO_WAIT_SECONDS = 1
+
+
+class Interrupted(SystemExit):
+    """An ending signal came while there were no ranks to pass it to."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+        self.number = number
+
+
+def shell_status(returncode: int) -> int:
+    return 128 - returncode if returncode < 0 else returncode
 
 
 def unwind_on_signals() -> None:
     """An ending signal exits through every `finally`, and a scheduler's notice is dropped."""
+
+    def interrupt(number: int, _: object) -> None:
+        raise Interrupted(number)
+
     for number in NOTICES:
         signal.signal(number, lambda *_: None)
     for number in ENDING_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+            signal.signal(number, interrupt)

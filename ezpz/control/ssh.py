@@ -7,10 +7,10 @@ import threading
 from pathlib import Path
 
 from ezpz.cluster.launchers import Launcher, Step
-from ezpz.control import ADDRESS_VARIABLE, node_program
-from ezpz.control.link import Link
-
-_linking = threading.Lock()
+from ezpz.cluster.programs import ADDRESS_VARIABLE, node_program
+from ezpz.control.link import HubAddress, Link
+from ezpz.control.messages import Failed
+from ezpz.errors import EzpzError
 
 
 class Ssh(Launcher):
@@ -39,10 +39,12 @@ def _start(ssh: str, host: str, node: int, command: list[str], control: str) -> 
         errors="replace",
     )
     cause = (result.stderr.strip().splitlines() or ["no message"])[-1].replace(host, "the node")
-    with _linking:
-        os.environ[ADDRESS_VARIABLE] = control
-        try:
-            # In the agent's place. The CLI ignores this if the agent has had its say.
-            Link(node).send(error=f"ssh could not start ezpz ({cause}); check the node")
-        except RuntimeError:
-            return
+    try:
+        link = Link(HubAddress.parse(control), node)
+    except EzpzError:  # The run is over.
+        return
+    # In the agent's place. The CLI ignores this if the agent has had its say.
+    link.send(Failed(f"ssh could not start ezpz ({cause}); check the node"))
+    link.finish_sending()
+    while link.receive() is not None:
+        pass

@@ -23,7 +23,8 @@ from ezpz.doctor import Check
 from ezpz.engines.interface import Engine
 from ezpz.errors import EzpzError
 from ezpz.launch.planning.fabric import has_directive
-from ezpz.launch.planning.prepare import Choices, site_engine
+from ezpz.launch.planning.prepare import site_engine
+from ezpz.launch.planning.request import Request
 from ezpz.launch.planning.storage import find_stage_dir, missing_paths
 from ezpz.node.container import is_on_network
 
@@ -32,11 +33,11 @@ _ENOUGH_BYTES = 10e9
 _ANSWER_SECONDS = 10
 
 
-def check_machine(chosen: Choices, gpu: str | None) -> Iterator[Check]:
+def check_machine(request: Request) -> Iterator[Check]:
     versions = f"{__version__}, Python {platform.python_version()}, {platform.platform()}"
     yield Check("ezpz", "ok", versions)
     try:
-        allocation = discover(os.environ, chosen.hostfile, chosen.site, gpu)
+        allocation = discover(os.environ, request.hostfile, request.site, request.gpu)
     except EzpzError as error:
         yield Check.of(
             "site" if "site" in str(error) or ".toml" in str(error) else "hostfile", error
@@ -44,18 +45,20 @@ def check_machine(chosen: Choices, gpu: str | None) -> Iterator[Check]:
         allocation = None
     if allocation:
         yield from _place(allocation)
-        yield _launcher(allocation, chosen)
+        yield _launcher(allocation, request)
         try:
-            engine = site_engine(allocation.site, chosen.engine, allocation.gpus.vendor)
+            engine = site_engine(allocation.site, request.engine, allocation.gpus.vendor)
         except EzpzError as error:
-            yield Check.of("engine", error, "error" if chosen.image or chosen.engine else "warning")
+            yield Check.of(
+                "engine", error, "error" if request.image or request.engine else "warning"
+            )
         else:
             yield from _engine(engine)
         yield _gpus(allocation)
         yield _staging(allocation)
     for name, package, extra in (("torch", "torch", "runtime"), ("mpi", "mpi4py", "mpi")):
-        yield _package(name, package, extra, bool(chosen.image))
-    yield _wandb(bool(chosen.image))
+        yield _package(name, package, extra, bool(request.image))
+    yield _wandb(bool(request.image))
     yield _mlflow()
 
 
@@ -78,9 +81,11 @@ def _place(allocation: Allocation) -> Iterator[Check]:
     yield Check("hostfile", "ok", f"{len(hosts)} from {origin}: {brief(hosts)}")
 
 
-def _launcher(allocation: Allocation, chosen: Choices) -> Check:
+def _launcher(allocation: Allocation, request: Request) -> Check:
     try:
-        launcher = find_launcher(allocation, allocation.hosts, chosen.launcher, bool(chosen.image))
+        launcher = find_launcher(
+            allocation, allocation.hosts, request.launcher, bool(request.image)
+        )
     except EzpzError as error:
         return Check.of("launcher", error)
     detail = "ezpz's own, for one machine" if isinstance(launcher, Local) else launcher.program

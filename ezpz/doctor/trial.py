@@ -1,7 +1,6 @@
 """Checks that launch the probe: in an image here, or on every node."""
 
 import collections
-import contextlib
 import dataclasses
 import json
 import statistics
@@ -13,12 +12,13 @@ from typing import Any
 from ezpz.cluster.hostlist import brief
 from ezpz.doctor import Check
 from ezpz.errors import EzpzError
-from ezpz.launch.job import Runner, Say, summary
+from ezpz.launch.options import RunOptions
+from ezpz.launch.output.voice import Voice
 from ezpz.launch.planning.layout import Counts
 from ezpz.launch.planning.plan import Plan
-from ezpz.launch.planning.prepare import Choices, prepare
+from ezpz.launch.planning.prepare import prepare
 from ezpz.launch.planning.request import Request
-from ezpz.launch.running.supervisor import Watch, supervise
+from ezpz.launch.running.attempt import run_attempt
 
 _SILENCE_SECONDS = 180
 _SLOW_SHARE = 1 / 3
@@ -28,24 +28,14 @@ Reports = Mapping[str, Mapping[str, Any]]
 """What the probe said, by host."""
 
 
-def run_trial(chosen: Choices, gpu: str | None, on_nodes: bool, say: Say) -> Iterator[Check]:
+def run_trial(request: Request, on_nodes: bool) -> Iterator[Check]:
     name = "nodes" if on_nodes else "image"
     streams: dict[int, list[str]] = collections.defaultdict(list)
     try:
-        python = "python3" if chosen.image else sys.executable
-        probe = Path(__file__).with_name("probe.py").read_text()
-        request = Request([python, "-c", probe, *["--connect"] * on_nodes], gpu=gpu, fabric="check")
-        chosen = dataclasses.replace(chosen, only_here=not on_nodes)
-        launch = prepare(request, Counts() if on_nodes else Counts(1), chosen)
-        command = [*request.command, *launch.plan().fabric.needed]
-        launch = dataclasses.replace(launch, request=dataclasses.replace(request, command=command))
-        plan = launch.plan()
-        watch = Watch(
-            timeout=_SILENCE_SECONDS, capture=lambda sink, text: streams[sink].append(text)
-        )
-        say(f"Trying {summary(plan)}")
-        Runner(launch, watch, say, lambda *_: contextlib.nullcontext(lambda _: None)).stage(plan)
-        outcome = supervise(plan, watch)
+        plan = _plan_probe(request, on_nodes)
+        voice = Voice(capture=lambda sink, text: streams[sink].append(text))
+        voice.say(f"Trying {plan.summary}")
+        outcome = run_attempt(plan, RunOptions(timeout=_SILENCE_SECONDS), voice)
     except EzpzError as error:
         yield Check.of(name, " ".join([*"".join(streams[2]).split()[-60:], str(error)]))
         return
@@ -71,6 +61,24 @@ def run_trial(chosen: Choices, gpu: str | None, on_nodes: bool, say: Say) -> Ite
         yield _all_reduce(plan, reports)
     if on_nodes and reports:
         yield from odd_nodes(reports)
+
+
+def _plan_probe(request: Request, on_nodes: bool) -> Plan:
+    python = "python3" if request.image else sys.executable
+    command = [python, "-c", Path(__file__).with_name("probe.py").read_text()]
+    if on_nodes:
+        command.append("--connect")
+    request = dataclasses.replace(
+        request,
+        command=command,
+        fabric="check",
+        counts=Counts() if on_nodes else Counts(1),
+        engine=request.engine if request.image else None,
+        only_here=not on_nodes,
+    )
+    prepared = prepare(request)
+    request = dataclasses.replace(request, command=[*command, *prepared.plan().fabric.needed])
+    return dataclasses.replace(prepared, request=request).plan()
 
 
 def _contents(plan: Plan, reports: Reports, name: str) -> Iterator[Check]:

@@ -41,7 +41,7 @@ def holding(argv: Sequence[str], env: Mapping[str, str], log: Path, remedy: str)
     """Run a container whose command ends in `HOLD`, and yield that shell's pid."""
     with log.open("w+b") as complaints:
         try:
-            # It ends when its input closes, even if the keeper is killed.
+            # It ends when its input closes, even if the agent is killed.
             holder = subprocess.Popen(
                 argv,
                 env=env,

@@ -6,12 +6,12 @@ import signal
 import subprocess
 from collections.abc import Callable, Collection
 
+from ezpz.cluster.programs import node_program
 from ezpz.cluster.scratch import work_folder
-from ezpz.control import node_program, shell_status
+from ezpz.control.signals import shell_status
 from ezpz.launch.planning.plan import Plan
-from ezpz.node import checks, scripts
+from ezpz.node import MARKER, checks, marker_of, scripts
 from ezpz.node.container import open_container
-from ezpz.node.ranks import MARKER, marker_of
 
 _FOR_RANKS = re.compile(r".*WORLD_SIZE|(ROLE|TORCHELASTIC|MASTER)_.*|EZPZ_RUN_COMMAND")
 
@@ -22,7 +22,7 @@ def run_shell(
     assert plan.container
     with (
         work_folder("runs", plan.run_id) as folder,
-        open_container(plan.container.message(), folder, ranks=1) as entrance,
+        open_container(plan.container.order(), folder, ranks=1) as entrance,
     ):
         own = {k: v for k, v in plan.env.items() if k in exported or not _FOR_RANKS.fullmatch(k)}
         env = {**entrance.env, **own, MARKER: folder.name}

@@ -1,10 +1,12 @@
-"""What runs on each node during a launch. Standard library only."""
+"""What runs on a compute node: the agent, and the tasks of a launch. Standard library only."""
 
 from pathlib import Path
 
-RANK_SHIM = Path(__file__).with_name("task.sh")
+TASK_SCRIPT = Path(__file__).with_name("task.sh")
 LITERAL_PREFIX = "ezpz-literal="
-"""Hides a word of the command from a launcher that would act on it. The keeper strips it."""
+"""Hides a word of the command from a launcher that would act on it. The agent strips it."""
+MARKER = "EZPZ_NODE_RUN"
+"""In the environment of all that a node's ranks start, with the name of the agent's folder."""
 FABRIC_FOLDER = "/.ezpz/fabric"
 """Where the host's fabric libraries appear in a container."""
 GPU_RUNTIMES = (
@@ -12,3 +14,7 @@ GPU_RUNTIMES = (
     *("librocprofiler", "librocm", "libdrm", "libze_"),
 )
 """Libraries that torch loads from its own wheels or the engine brings, never the fabric."""
+
+
+def marker_of(folder: Path) -> str:
+    return f"{MARKER}={folder.name}"

@@ -5,12 +5,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from ezpz.cluster import processes
 from ezpz.cluster.scratch import private_folder
-from ezpz.control import Message
+from ezpz.control.messages import HoldContainer
 from ezpz.engines import engine_kind
 from ezpz.engines.entrance import Entrance
 from ezpz.node import cores
-from ezpz.yeet.cache import in_use
+from ezpz.yeet.cache import in_use, on_this_node
 
 # Most default to the home directory, where thousands of ranks would fight over locks.
 _CACHES = {
@@ -30,16 +31,16 @@ _LONGEST_TMPDIR = 64
 
 
 @contextlib.contextmanager
-def open_container(spec: Message, folder: Path, ranks: int) -> Iterator[Entrance]:
-    """`spec` is `Container.message()`."""
+def open_container(order: HoldContainer, folder: Path, ranks: int) -> Iterator[Entrance]:
     # First, since it makes the folder that the container binds.
-    local = _node_local_variables(spec["scratch"], spec["identity"])
+    local = _node_local_variables(order.scratch, order.cache_name)
     with contextlib.ExitStack() as stack:
-        engine = engine_kind(spec["engine"])(spec["program"])
+        engine, name = engine_kind(order.engine)(order.program), order.name
         if not engine.has_store:
-            stack.enter_context(in_use(Path(spec["name"])))
+            name = str(on_this_node(Path(name)))
+            stack.enter_context(in_use(Path(name)))
         with cores.on_all_cores():
-            entrance = stack.enter_context(engine.hold(spec["argv"], spec["name"], folder, ranks))
+            entrance = stack.enter_context(engine.hold(order.argv, name, folder, ranks))
         yield entrance._replace(env={**_copy_ca_bundles(folder), **entrance.env, **local})
 
 
@@ -61,10 +62,18 @@ def _node_local_variables(scratch: str, image: str) -> dict[str, str]:
     variables = {k: str(caches / name) for k, name in _CACHES.items() if k not in os.environ}
     for folder in variables.values():
         Path(folder).mkdir(parents=True, exist_ok=True)
+    clear_dead_locks(caches / _CACHES["TORCH_EXTENSIONS_DIR"])
     tmpdir = os.environ.get("TMPDIR", "")
     if not tmpdir or len(tmpdir) > _LONGEST_TMPDIR or is_on_network(tmpdir):
         variables["TMPDIR"] = "/tmp"
     return variables
+
+
+def clear_dead_locks(extensions: Path) -> None:
+    """torch holds a lock file open while it compiles, and waits for ever on one that was left."""
+    for lock in extensions.glob("*/lock"):
+        if processes.nobody_has_open(lock):
+            lock.unlink(missing_ok=True)
 
 
 def is_on_network(path: str, mounts: Path = Path("/proc/self/mounts")) -> bool:
@@ -81,6 +90,9 @@ def has_image(engine: str, program: str, name: str) -> bool:
 
 
 def load_image(
-    engine: str, program: str, name: str, unpack: list[str] | None, scratch: str
+    engine: str, program: str, name: str, unpack: list[str] | None, staged: str | None, scratch: str
 ) -> None:
+    """`staged` is the word of `unpack` that names a copy in the node's cache, if one does."""
+    if unpack and staged:
+        unpack = [str(on_this_node(Path(word))) if word == staged else word for word in unpack]
     engine_kind(engine)(program).load_image(name, unpack, scratch)

@@ -1,175 +1,213 @@
-"""A keeper's ranks, from the moment they may go until nothing of theirs is left."""
+"""An agent's ranks, from the moment they may go until nothing of theirs is left."""
 
-import contextlib
-import os
+import math
 import queue
 import signal
 import subprocess
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import IO
 
 from ezpz.cluster import processes
-from ezpz.control import ECHO_WAIT_SECONDS, JOB_SIGNALS, NOTICES, shell_status
 from ezpz.control.link import Link, in_background
+from ezpz.control.messages import (
+    Credit,
+    Dismiss,
+    Exited,
+    Heard,
+    Input,
+    Job,
+    Line,
+    ShowStacks,
+    Signal,
+    WantLine,
+)
+from ezpz.control.signals import ECHO_WAIT_SECONDS, JOB_SIGNALS, NOTICES, shell_status
 from ezpz.engines.entrance import Entrance
-from ezpz.node import cores, scripts, stacks
+from ezpz.node import cores, marker_of, stacks
 from ezpz.node.addressees import programs
+from ezpz.node.keyboard import Debuggers, Keyboard
+from ezpz.node.orders import Orders
 from ezpz.node.output import Relay
-
-MARKER = "EZPZ_NODE_RUN"
+from ezpz.node.tasks import Report, Tasks
 
 _GRACE_SECONDS = 5
-_TASK_START_SECONDS = 60
 _ECHO_SECONDS = 3
-
-
-def marker_of(folder: Path) -> str:
-    return f"{MARKER}={folder.name}"
+_HELPERS_SECONDS = 3
+# It frees the shared memory of torch's tensors, 2 s after the last process that used them.
+_CLEANER = "torch_shm_manag"
 
 
 class Ranks:
+    """Other threads only queue work for the one in `run`."""
+
     def __init__(
-        self, folder: Path, count: int, entrance: Entrance, link: Link, relay: Relay | None
+        self,
+        folder: Path,
+        job: Job,
+        tasks: Tasks,
+        entrance: Entrance,
+        link: Link,
+        orders: Orders,
+        relay: Relay | None,
+        keyboard: Keyboard | None,
+        debuggers: Debuggers | None,
     ) -> None:
-        self._folder, self._count, self._link, self._relay = folder, count, link, relay
-        self._entrance, self._marker = entrance, marker_of(folder)
-        self._events: queue.SimpleQueue[tuple[str, int, int]] = queue.SimpleQueue()
-        self._input: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._running = set(range(count))
-        self._tasks: dict[int, int] = {}
-        self._pids: dict[int, int] = {}
+        self._folder, self._job, self._tasks, self._entrance = folder, job, tasks, entrance
+        self._link, self._orders = link, orders
+        self._relay, self._keyboard, self._debuggers = relay, keyboard, debuggers
+        self._marker, self._work = marker_of(folder), tasks.reports
+        self._running = set(range(job.tasks))
+        self._task_pids: dict[int, int] = {}
+        self._rank_pids: dict[int, int] = {}
         self._ending_signal = 0
         self._signalled: set[int] = set()
         self._heard: dict[int, float] = {}
+        self._grace_ends: float | None = None
+        """Set by the first ending signal from outside."""
 
-    def run(self, feeds_input: bool) -> None:
+    def run(self) -> None:
         for number in JOB_SIGNALS:
             signal.signal(number, self._hear)
-        os.mkfifo(self._folder / "events")
-        events = os.open(self._folder / "events", os.O_RDWR)
-        scripts.write_start(self._folder)
-        # The launcher's MPI descriptor must reach the rank.
-        argv = ["/bin/sh", str(self._folder / "rank")]
+        self._tasks.open_gate()
         first = subprocess.Popen(
-            argv, stdin=subprocess.PIPE if feeds_input else None, close_fds=False
+            ["/bin/sh", str(self._folder / "rank")],
+            stdin=self._keyboard.stdin if self._keyboard else None,
+            close_fds=False,  # The launcher's MPI descriptor must reach the rank.
         )
-        if pipe := first.stdin:
-            in_background(lambda: self._feed(pipe))
         with cores.on_all_cores():
-            in_background(lambda: self._events.put(("exit", 0, first.wait())))
-            in_background(lambda: self._read_tasks(events))
-            in_background(self._read_link)
+            in_background(lambda: self._work.put(Report("exit", 0, first.wait())))
+            in_background(self._obey)
             self._watch()
             self._end_stragglers()
-        for rank in range(self._count):
-            self._last_error(rank)
+        if self._relay:
+            self._relay.finish()
 
     def _hear(self, number: int, _: object) -> None:
-        # At once: an echo may be ahead of this event in the queue.
+        # At once: an echo may be ahead of this work in the queue.
         self._heard[number] = time.monotonic()
-        self._events.put(("heard", 0, number))
+        self._note_outside_signal(number)
+        self._work.put(partial(self._link.send, Heard(number)))
+        # The ranks have it too, unless they are the engine's children and not the job's.
+        self._work.put(partial(self._signal, number, is_delivered=not self._entrance.is_remote))
 
-    def _feed(self, pipe: IO[bytes]) -> None:
-        with contextlib.suppress(OSError), pipe:
-            while data := self._input.get():
-                pipe.write(data)
-                pipe.flush()
-                self._link.send(took_input=True)
+    def _note_outside_signal(self, number: int) -> None:
+        if number not in NOTICES and self._grace_ends is None:
+            self._grace_ends = time.monotonic() + ECHO_WAIT_SECONDS + self._job.grace
 
-    def _read_tasks(self, descriptor: int) -> None:
-        for line in os.fdopen(descriptor, "rb"):
-            kind, rank, value = line.split()
-            self._events.put((kind.decode(), int(rank), int(value)))
+    def _obey(self) -> None:
+        while (order := self._orders.take()) is not None:
+            match order:
+                case Credit(size) if self._relay:
+                    self._relay.add_credit(size)
+                case Signal(number, is_echo=True):
+                    self._note_outside_signal(number)
+                    self._later(ECHO_WAIT_SECONDS, partial(self._echo, number))
+                case Signal(number):
+                    self._work.put(partial(self._signal, number))
+                case ShowStacks():
+                    in_background(self._show_stacks)
+                case Input() | WantLine() | Dismiss() if self._keyboard:
+                    self._keyboard.obey(order)
+                case Line(data) if self._debuggers:
+                    self._debuggers.give(data)
+        self._go_on_alone()
 
-    def _read_link(self) -> None:
-        while message := self._link.receive():
-            if "input" in message:
-                self._input.put(bytes.fromhex(message["input"]))
-            elif "credit" in message and self._relay:
-                self._relay.add_credit(message["credit"])
-            elif "stacks" in message:
-                self._link.send(stacks=stacks.collect(self._folder, self._signal_everyone))
-            elif "echo" in message:
-                event = ("echo", 0, message["echo"])
-                timer = threading.Timer(ECHO_WAIT_SECONDS, self._events.put, [event])
-                timer.daemon = True
-                timer.start()
-            else:
-                self._events.put(("signal", 0, message["signal"]))
+    def _go_on_alone(self) -> None:
         if self._relay:
-            self._relay.add_credit()
-        # The signal that ended the CLI may have set the ranks to saving their work.
-        if not self._ending_signal:
-            self._events.put(("signal", 0, signal.SIGTERM))
-        time.sleep(_GRACE_SECONDS)
-        self._events.put(("signal", 0, signal.SIGKILL))
+            self._relay.add_credit(math.inf)
+        if self._keyboard:
+            self._keyboard.obey(Dismiss())
+        if self._grace_ends is not None:  # The ranks may be saving their work.
+            grace = self._grace_ends - time.monotonic()
+        else:
+            grace = _GRACE_SECONDS
+            if not self._ending_signal:
+                self._work.put(partial(self._signal, signal.SIGTERM))
+        self._later(grace, partial(self._signal, signal.SIGKILL))
 
-    def _handle_next(self, timeout: float) -> bool:
+    def _later(self, seconds: float, work: Callable[[], None]) -> None:
+        timer = threading.Timer(seconds, self._work.put, [work])
+        timer.daemon = True
+        timer.start()
+
+    def _show_stacks(self) -> None:
+        def signal_everyone(number: int) -> None:
+            self._send(processes.family((), self._marker), number)
+
+        self._link.send(stacks.fold(stacks.collect(self._folder, signal_everyone)))
+
+    def _work_once(self, timeout: float) -> bool:
         try:
-            self._handle(*self._events.get(timeout=timeout))
+            work = self._work.get(timeout=timeout)
         except queue.Empty:
             return False
+        match work:
+            case Report("task", rank, pid):
+                self._task_pids[rank] = pid
+            case Report("rank", rank, pid):
+                self._rank_pids[rank] = pid
+                if self._ending_signal:
+                    processes.send_signal([pid], self._ending_signal)
+            case Report("exit", rank, returncode):
+                self._rank_ended(rank, shell_status(returncode))
+            case _ if callable(work):
+                work()
         return True
 
+    def _rank_ended(self, rank: int, status: int) -> None:
+        if rank in self._running:
+            self._running.remove(rank)
+            if self._relay:
+                self._relay.end(rank, status)
+            else:
+                self._link.send(Exited([rank], status))
+
     def _watch(self) -> None:
-        started = time.monotonic()
         vanished: set[int] = set()
         while self._running:
-            if self._handle_next(0.5):
+            if self._work_once(0.5):
                 continue
             # Seen twice, so that a task's last words have had time to arrive.
-            for rank in vanished & self._running:
-                self._handle("exit", rank, -signal.SIGKILL)
-            is_overdue = time.monotonic() - started > _TASK_START_SECONDS
-            is_overdue |= self._ending_signal == signal.SIGKILL
-            vanished = {
-                rank
-                for rank in self._running - {0}
-                if (not processes.is_alive(pid) if (pid := self._tasks.get(rank)) else is_overdue)
-            }
+            for rank in vanished:
+                self._rank_ended(rank, 128 + signal.SIGKILL)
+            tasks = self._task_pids.items()
+            vanished = {rank for rank, pid in tasks if not processes.is_alive(pid)}
 
     def _end_stragglers(self) -> None:
-        """A program that outlives its wrapper shell keeps its grace; the rest get a few seconds."""
-        left = processes.family((), self._marker)
-        while left & self._signalled and self._ending_signal != signal.SIGKILL:
-            self._handle_next(0.1)
-            left = processes.family((), self._marker)
-        processes.send_signal(left, signal.SIGTERM)
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while left and time.monotonic() < deadline and self._ending_signal != signal.SIGKILL:
-            self._handle_next(0.05)
-            left = processes.family((), self._marker)
-        if left:
-            processes.kill_family(self._marker)
+        """A program that outlives its wrapper shell keeps its grace, and helpers get a moment."""
+        if not self._family():
+            return
+        self._wait_while(lambda: self._family() & self._signalled, math.inf)
+        if not self._ending_signal:
+            self._wait_while(self._family, _HELPERS_SECONDS)
+        processes.send_signal(_without_cleaners(self._family()), signal.SIGTERM)
+        self._wait_while(lambda: _without_cleaners(self._family()), _GRACE_SECONDS)
+        processes.send_signal(_without_cleaners(self._family()), signal.SIGKILL)
+        deadline = time.monotonic() + _HELPERS_SECONDS
+        while self._family() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        processes.kill_family(self._marker)
 
-    def _handle(self, kind: str, rank: int, value: int) -> None:
-        if kind == "task":
-            self._tasks[rank] = value
-        elif kind == "rank":
-            self._pids[rank] = value
-            if self._ending_signal:
-                processes.send_signal([value], self._ending_signal)
-        elif kind == "signal":
-            self._signal(value)
-        elif kind == "heard":
-            self._link.send(heard=value)
-            # The ranks have it too, unless they are the engine's children and not the job's.
-            self._signal(value, is_delivered=not self._entrance.is_remote)
-        elif kind == "echo":
-            # A second signal would interrupt the handler of the first.
-            if time.monotonic() - self._heard.get(value, -_ECHO_SECONDS) >= _ECHO_SECONDS:
-                self._signal(value)
-        elif kind == "exit" and rank in self._running:
-            self._running.remove(rank)
-            status = shell_status(value)
-            self._link.send(exit=status, local_rank=rank, said=self._last_error(rank))
+    def _family(self) -> set[int]:
+        return processes.family((), self._marker)
+
+    def _wait_while(self, are_left: Callable[[], set[int]], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._ending_signal != signal.SIGKILL and time.monotonic() < deadline and are_left():
+            self._work_once(0.05)
+
+    def _echo(self, number: int) -> None:
+        # A second signal would interrupt the handler of the first.
+        if time.monotonic() - self._heard.get(number, -math.inf) >= _ECHO_SECONDS:
+            self._signal(number)
 
     def _signal(self, number: int, is_delivered: bool = False) -> None:
-        roots = [self._pids[rank] for rank in self._running if rank in self._pids]
+        roots = [self._rank_pids[rank] for rank in self._running if rank in self._rank_pids]
         if number == signal.SIGKILL:
-            pids = processes.family(roots, self._marker)
+            pids = _without_cleaners(processes.family(roots, self._marker))
         else:
             roots = processes.eldest(self._marker) if self._entrance.is_remote else roots
             pids = {pid for root in roots for pid in programs(root, number)}
@@ -178,9 +216,6 @@ class Ranks:
         if number not in NOTICES and self._ending_signal != signal.SIGKILL:
             self._ending_signal = number
             self._signalled |= pids
-
-    def _signal_everyone(self, number: int) -> None:
-        self._send(processes.family((), self._marker), number)
 
     def _send(self, pids: set[int], number: int) -> None:
         if pids or not self._entrance.is_remote:
@@ -191,5 +226,8 @@ class Ranks:
         argv = [*self._entrance.argv, "/bin/sh", "-c", script, str(self._folder)]
         subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True)
 
-    def _last_error(self, rank: int) -> str:
-        return self._relay.finish(rank) if self._relay else ""
+
+def _without_cleaners(pids: set[int]) -> set[int]:
+    return pids - {
+        process.pid for process in processes.table().values() if process.name == _CLEANER
+    }

@@ -21,6 +21,12 @@ _UNCAUGHT = re.compile(
     r"^  what\(\): +(?:.* thread terminated with exception: )?(.+)", re.MULTILINE
 )
 _KILLED_WORKER = re.compile(r"^Root Cause .*\n.*\n(?:  .*\n)*? .* Signal \d+ \((SIG\w+)\)", re.M)
+_NUMBER = re.compile(r"0x[0-9a-f]+|\d[\d.]*( [KMG]iB| bytes)?")
+
+
+def without_numbers(error: str) -> str:
+    """Ranks with one error still differ in sizes, addresses, pids and times."""
+    return _NUMBER.sub("0", error)
 
 
 def is_exception(error: str) -> bool:
@@ -53,9 +59,13 @@ def _raised(text: str) -> list[str]:
 
 
 def _own_error(text: str) -> str:
-    last = ["", *_lines(text)][-1]
+    if not (lines := _lines(text)):
+        return ""
+    if _FATAL.match(lines[-1]):
+        return lines[-1]
     # A traceback comes before the abort that it leads to, so it says more.
-    return last if _FATAL.match(last) else [last, *_UNCAUGHT.findall(text), *_raised(text)][-1]
+    candidates = _raised(text) or _UNCAUGHT.findall(text) or lines
+    return candidates[-1]
 
 
 def _workers_error(text: str) -> str:
@@ -69,4 +79,5 @@ def _workers_error(text: str) -> str:
     if killed := _KILLED_WORKER.search(text):
         return f"a worker ended with {killed[1]}"
     errors = [error for error in raised if not error.startswith(wrappers)]
-    return ["", *errors, *itertools.filterfalse(is_an_effect, errors)][-1]
+    causes = [error for error in errors if not is_an_effect(error)] or errors
+    return causes[-1] if causes else ""

@@ -1,12 +1,10 @@
 """The shell scripts that take a rank from its launcher task to its command.
 
-task.sh > start (detaches) > task (reports the end) > rank (redirects, binds)
-        > the entrance > inner (sets the directory and variables) > the command
+task.sh > rank (redirects, binds) > the entrance > inner (sets the directory and variables)
 """
 
 import os
 import re
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from shlex import join, quote
@@ -51,8 +49,10 @@ def write_rank(
 ) -> None:
     """`cpus` and `threads` have an entry for each rank, or none."""
     here = quote(str(folder))
-    lines = [
-        *[f'exec >{here}/"$LOCAL_RANK".out 2>{here}/"$LOCAL_RANK".err'] * relay_output,
+    lines = []
+    if relay_output:
+        lines.append(f'exec >{here}/"$LOCAL_RANK".out 2>{here}/"$LOCAL_RANK".err')
+    lines += [
         f'echo "rank $LOCAL_RANK $$" 1<>{here}/events',
         '[ "$RANK" = 0 ] || exec </dev/null',
         "unset EZPZ_CONTROL EZPZ_TASK",
@@ -89,20 +89,3 @@ def enter_lines(folder: Path, entrance: Entrance) -> list[str]:
         "ezpz_cpus=$(taskset -pc $$ 2>/dev/null)",
         f'exec {join(entrance.argv)} /bin/sh {here}/arrive $$ "${{ezpz_cpus##* }}" "$@"',
     ]
-
-
-def write_start(folder: Path) -> None:
-    """Write the script whose appearance lets the ranks go."""
-    here = quote(str(folder))
-    task = [
-        "exec >/dev/null",
-        "trap : HUP INT QUIT TERM USR1 USR2",
-        # `1<>` cannot block, even if the keeper is gone.
-        f'echo "task $LOCAL_RANK $$" 1<>{here}/events',
-        f"/bin/sh {here}/rank",
-        f'echo "exit $LOCAL_RANK $?" 1<>{here}/events',
-    ]
-    write_script(folder / "task", task)
-    # Out of the task's process group, which a launcher kills when it gets a signal itself.
-    detach = quote(program) if (program := shutil.which("setsid")) else ""
-    write_script(folder / "start", [f"exec {detach} /bin/sh {here}/task"])

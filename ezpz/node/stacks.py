@@ -1,11 +1,13 @@
 """Collects the Python stacks of a node's ranks."""
 
 import re
-import shutil
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+
+from ezpz.control.messages import Stacks
+from ezpz.node import hook
 
 _ANSWER_SECONDS = 2
 _MAX_FRAMES = 40
@@ -15,16 +17,10 @@ _HELPERS = re.compile(
 )
 
 
-def install_hook(folder: Path) -> str:
-    """Return the entry for PYTHONPATH."""
-    (folder / "hook/stacks").mkdir(parents=True)
-    shutil.copy(Path(__file__).with_name("hook") / "sitecustomize.py", folder / "hook")
-    return str(folder / "hook")
-
-
-def collect(folder: Path, signal_all: Callable[[int], None]) -> dict[str, str]:
+def collect(folder: Path, signal_all: Callable[[int], None]) -> dict[int, str]:
     """Return the main thread's stack by rank, innermost call last."""
-    files = sorted((folder / "hook/stacks").iterdir(), key=lambda file: int(file.suffix[1:]))
+    found = [file for file in hook.place(folder).glob("stacks/*") if file.stem.isdecimal()]
+    files = sorted(found, key=lambda file: int(file.suffix[1:]))
     signal_all(signal.SIGURG)
     deadline, texts = time.monotonic() + _ANSWER_SECONDS, ["(not yet)"]
     while True:
@@ -32,14 +28,21 @@ def collect(folder: Path, signal_all: Callable[[int], None]) -> dict[str, str]:
         earlier, texts = texts, [_read(file) for file in files]
         if (texts == earlier and all(texts)) or time.monotonic() > deadline:
             break
-    stacks: dict[str, str] = {}
+    stacks: dict[int, str] = {}
     for file, text in zip(files, texts, strict=True):
         # The main thread is the oldest, and so the last.
         frames = [line for line in text.strip().split("\n\n")[-1].splitlines() if line[:2] == "  "]
         if frames and not _HELPERS.search("".join(frames)):
             stack = "".join(f"{line}\n" for line in reversed(frames[:_MAX_FRAMES]))
-            stacks[file.stem] = stacks.get(file.stem, "") + stack
+            stacks[int(file.stem)] = stacks.get(int(file.stem), "") + stack
     return stacks
+
+
+def fold(stacks: Mapping[int, str]) -> Stacks:
+    ranks_by_stack: dict[str, list[int]] = {}
+    for rank, stack in sorted(stacks.items()):
+        ranks_by_stack.setdefault(stack, []).append(rank)
+    return Stacks(ranks_by_stack)
 
 
 def _read(file: Path) -> str:

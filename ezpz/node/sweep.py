@@ -12,7 +12,7 @@ from typing import Any
 from ezpz.cluster import processes
 from ezpz.cluster.scratch import own_folder
 from ezpz.cluster.secrecy import hide_words
-from ezpz.node.ranks import MARKER
+from ezpz.node import MARKER
 
 _RUN_VARIABLE = "EZPZ_RUN_COMMAND="
 _LAUNCH = re.compile(r"(\S*/)?python[\w.]* (-\w )*(\S.*?/)?ezpz (launch|test)( |$)")
@@ -23,7 +23,7 @@ def end_runs(text: str | None, number: int, grace: float, dry_run: bool) -> dict
     matches = _find(text)
     if not dry_run and number != signal.SIGKILL:
         # Told that their ranks have the signal, they do not pass on the launch's copy of it.
-        processes.send_signal(_keepers(matches), number)
+        processes.send_signal(_agents(matches), number)
     if not dry_run:
         for signal_number, seconds in ((number, grace), (signal.SIGKILL, 1)):
             processes.send_signal(filter(processes.is_alive, matches), signal_number)
@@ -50,16 +50,16 @@ def _find(text: str | None) -> dict[int, str]:
     return matches
 
 
-def _keepers(pids: Iterable[int]) -> set[int]:
+def _agents(pids: Iterable[int]) -> set[int]:
     entries = (entry for pid in pids for entry in processes.read_words(pid, "environ"))
     runs = {entry.partition("=")[2] for entry in entries if entry.startswith(f"{MARKER}=")}
-    keepers = set()
+    agents = set()
     for run in runs:
         with contextlib.suppress(OSError, ValueError):
-            pid = int((own_folder("/tmp") / "runs" / run / "keeper").read_text())
+            pid = int((own_folder("/tmp") / "runs" / run / "agent").read_text())
             if "ezpz.node.agent" in processes.read_words(pid, "cmdline"):
-                keepers.add(pid)
-    return keepers
+                agents.add(pid)
+    return agents
 
 
 def _is_own(pid: int) -> bool:

@@ -1,37 +1,58 @@
 #!/bin/sh
-# task.sh PYTHON RANK_VARIABLE RANKS_PER_NODE RUN COMMAND...: every task of the launcher.
-# A node's first task starts its keeper. The others wait for the keeper's start script, and run it.
-# Each keeps its own MPI descriptors, cores and GPU mask.
+# task.sh PYTHON RANK_VARIABLE TASKS_PER_NODE START_TIMEOUT FOLDER RUN COMMAND...
+# Every task of the launcher. A node's first task becomes its agent. The others check in with the
+# agent, wait at its gate, and run their ranks. Each keeps its MPI descriptors, cores and GPU mask.
+# shellcheck disable=SC3067 # Every sh in use has -O.
 eval "RANK=\${$2:?is not set by the launcher}"
 LOCAL_RANK=$((RANK % $3)) GROUP_RANK=$((RANK / $3))
 export RANK LOCAL_RANK GROUP_RANK NODE_RANK="$GROUP_RANK" ROLE_RANK="$RANK"
-ezpz_python=$1 ezpz_node=$4-$GROUP_RANK
-shift 4
+ezpz_python=$1 ezpz_most_looks=$(($4 * 10 + 50)) ezpz_usual=$5 ezpz_run=$6-$GROUP_RANK
+shift 6
 
 if [ ! -x "$ezpz_python" ]; then
   echo "ezpz: $(hostname) has no $ezpz_python" >&2
   exit 1
 fi
 if [ "$LOCAL_RANK" = 0 ]; then
-  exec "$ezpz_python" -I -S "${0%/*}/entry.py" ezpz.node.agent "$ezpz_node" "$@"
+  exec "$ezpz_python" -I -S "${0%/*}/entry.py" ezpz.node.agent GROUP_RANK "$ezpz_run" "$@"
 fi
 
+has_gate() {
+  ezpz_node=$1/runs/$ezpz_run
+  [ -O "$1" ] && [ ! -L "$1" ] && [ -p "$ezpz_node/gate" ]
+}
+
+# If someone else has taken the usual folder's name, the agent's has a number after it.
+find_agent() {
+  has_gate "$ezpz_usual" && return
+  for ezpz_other in "$ezpz_usual"-*; do has_gate "$ezpz_other" && return; done
+  return 1
+}
+
 exec 2>/dev/null
-ezpz_polls=0 ezpz_keeper=
-# shellcheck disable=SC3067 # Every sh in use has -O.
-until [ -O "${ezpz_node%/*/*}" ] && [ -O "$ezpz_node/start" ]; do
-  [ -n "$ezpz_keeper" ] || read -r ezpz_keeper <"$ezpz_node/keeper"
-  # The keeper bounds this wait, and has a minute to appear.
-  if [ -n "$ezpz_keeper" ]; then
-    [ -d "$ezpz_node" ] && kill -0 "$ezpz_keeper" || exit 0
-  elif [ $ezpz_polls -gt 650 ]; then
-    exit 1
-  fi
-  if [ $((ezpz_polls += 1)) -lt 50 ]; then sleep 0.01; else sleep 0.1; fi
+trap '' USR1 USR2
+ezpz_looks=0
+until find_agent; do
+  ezpz_looks=$((ezpz_looks + 1))
+  [ $ezpz_looks -le $ezpz_most_looks ] || exit 1
+  if [ $ezpz_looks -lt 50 ]; then sleep 0.01; else sleep 0.1; fi
 done
 
-# Signals are for the rank.
+# Opened for reading and writing, a pipe cannot block. The gate gives each task a newline, or ends
+# when the agent does.
+echo "task $LOCAL_RANK $$" 1<>"$ezpz_node/events"
+# shellcheck disable=SC2261 # The first opening keeps the second from blocking.
+read -r _ <>"$ezpz_node/gate" <"$ezpz_node/gate" || exit 0
+
+# Signals are for the rank. It leaves this process group, which a launcher kills when it gets a
+# signal itself. Its watcher holds the agent's pipe open, which a cleaner of /tmp may remove.
 trap : HUP INT QUIT TERM USR1 USR2
-/bin/sh "$ezpz_node/start"
+command -v setsid >/dev/null && ezpz_detach=setsid || ezpz_detach=
+# shellcheck disable=SC2016
+$ezpz_detach /bin/sh -c '
+  trap : HUP INT QUIT TERM USR1 USR2
+  echo "task $LOCAL_RANK $$"
+  /bin/sh "$0/rank"
+  echo "exit $LOCAL_RANK $?"' "$ezpz_node" 1<>"$ezpz_node/events"
 # A failure is for ezpz to handle; a launcher would kill the other ranks outright.
 exit 0

@@ -1,13 +1,17 @@
 """Looking into a model, or into one rank."""
 
+import io
+import os
 import pdb
+import socket
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import IO, Any, cast
 
 import torch
 
 from ezpz.cluster.placement import get_rank
+from ezpz.cluster.programs import DEBUGGER_VARIABLE
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)
@@ -28,10 +32,24 @@ def model_summary(
     return torchinfo.summary(model, input_size=input_size, depth=depth, verbose=int(verbose))
 
 
+class _AgentsInput(io.TextIOBase):
+    """The standard input of `ezpz launch`, from any node."""
+
+    def readline(self, size: int | None = -1) -> str:  # type: ignore[override]
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(os.environ[DEBUGGER_VARIABLE])
+            return connection.makefile(errors="replace").read()
+
+
 def breakpoint(rank: int = 0) -> None:
     """Open the debugger on `rank`, at the caller. The others wait at their next collective.
 
-    Launchers give the keyboard to rank 0.
+    `ezpz launch` gives it the keyboard on any node. Other launchers give that to rank 0 alone.
     """
-    if get_rank() == rank:
-        pdb.Pdb().set_trace(sys._getframe(1))
+    if get_rank() != rank:
+        return
+    if rank != 0 and DEBUGGER_VARIABLE in os.environ:
+        debugger = pdb.Pdb(stdin=cast(IO[str], _AgentsInput()), stdout=sys.stdout)
+    else:
+        debugger = pdb.Pdb()
+    debugger.set_trace(sys._getframe(1))

@@ -5,30 +5,31 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from ezpz.yeet.routing import Tally
+from ezpz.yeet.routing import Delivery
 
 _LOG_SECONDS = 10
 
 
 @contextlib.contextmanager
-def broadcast_progress(size: int, nodes: int) -> Iterator[Callable[[Tally], None]]:
+def broadcast_progress(size: int, nodes: int) -> Iterator[Callable[[Delivery], None]]:
     started = last_shown = time.monotonic()
     with contextlib.ExitStack() as stack:
         draw: Callable[[float, str], None] | None = None
 
-        def show(tally: Tally) -> None:
+        def show(delivery: Delivery) -> None:
             nonlocal last_shown, draw
             now, on_terminal = time.monotonic(), sys.stderr.isatty()
             if now - last_shown < (0.5 if on_terminal else max(_LOG_SECONDS, (now - started) / 4)):
                 return
             last_shown = now
-            settled = tally.done.keys() | tally.failed.keys()
-            held = sum(count for host, count in list(tally.held.items()) if host not in settled)
-            share = (held / max(size, 1) + len(tally.done)) / max(1, nodes - len(tally.failed))
-            rate = share * size / 1e6 / (now - started)
-            text = (
-                f"{share:.0%}, {rate:,.1f} MB/s per node, {len(tally.done)} of {nodes} nodes done"
+            settled = delivery.done.keys() | delivery.failures.keys()
+            held = sum(count for host, count in list(delivery.held.items()) if host not in settled)
+            share = (held / max(size, 1) + len(delivery.done)) / max(
+                1, nodes - len(delivery.failures)
             )
+            rate = share * size / 1e6 / (now - started)
+            done = len(delivery.done)
+            text = f"{share:.0%}, {rate:,.1f} MB/s per node, {done} of {nodes} nodes done"
             if on_terminal:
                 draw = draw or stack.enter_context(_bar())
                 draw(share, text)

@@ -1,209 +1,119 @@
-"""One start of the agents, until each is done, has failed, or was lost with the launcher."""
+"""Tells each node of a broadcast where its chunks come from. A pure state machine."""
 
-import itertools
-import socket
-import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ezpz.cluster.hostnames import HostIndex
-from ezpz.cluster.startup import start_timeout
-from ezpz.control import ENDING_SIGNALS, Message
-from ezpz.control.hub import (
-    Hub,
-    Joined,
-    LauncherExited,
-    Left,
-    Said,
-    Signalled,
+from ezpz.control.crew import Tally
+from ezpz.control.events import Event, Joined, Said, Send, Tick
+from ezpz.control.gathering import Gathering
+from ezpz.control.messages import (
+    Address,
+    Corrupt,
+    Heartbeat,
+    Listening,
+    Message,
+    MpiFailed,
+    Received,
+    Route,
 )
-from ezpz.yeet import tcp, topology
-from ezpz.yeet.sources import Source
-
-UNREACHABLE = "unreachable; check the node, or leave it out"
+from ezpz.yeet import topology
 
 # With no news for this long, the nodes that are ready start without the rest.
 _QUIET_SECONDS = 2
-# If the others are still there this long after an agent went, the launcher did not abort.
-_ABORT_SECONDS = 2
-_SILENCE_SECONDS = 8
 _MPI_START_SECONDS = 60
-_PROBE_SECONDS = 2
-_TICK_SECONDS = 0.2
 
 
 @dataclass
-class Tally:
+class Delivery(Tally):
     """What is known of each host, over all rounds."""
 
-    done: dict[str, Message] = field(default_factory=dict)
-    failed: dict[str, str] = field(default_factory=dict)
     held: dict[str, int] = field(default_factory=dict)
-    joined: set[str] = field(default_factory=set)
     suspects: set[str] = field(default_factory=set)
     """Those that relayed a damaged chunk, and so may hold one."""
     mpi_failure: str | None = None
 
+    @property
+    def receipts(self) -> dict[str, Received]:
+        return {host: one for host, one in self.done.items() if isinstance(one, Received)}
 
-def unreachable(hosts: Iterable[str], alive: Iterable[str]) -> list[str]:
-    """Return the hosts that do not answer, unless one that is known to be up does not either."""
-
-    def is_down(host: str) -> bool:
-        try:
-            socket.create_connection((host.rpartition("@")[2], 22), _PROBE_SECONDS).close()
-        except OSError as error:
-            return not isinstance(error, ConnectionRefusedError)  # A refusal is an answer.
-        return False
-
-    hosts = list(hosts)
-    witness = next((host for host in alive if not HostIndex([host]).this_machine()), None)
-    with ThreadPoolExecutor(64) as pool:
-        is_firewalled = pool.submit(is_down, witness) if witness else None
-        down = list(itertools.compress(hosts, pool.map(is_down, hosts)))
-    is_credible = (
-        not is_firewalled.result() if is_firewalled else len(down) < max(2, len(hosts) / 2)
-    )
-    return down if is_credible else []
+    @property
+    def progress(self) -> int:
+        return super().progress + sum(self.held.values())
 
 
-class Round:
+class Routing:
+    """It sees each event after `gathering`, which knows who is done and who has failed."""
+
     def __init__(
-        self, hub: Hub, hosts: Sequence[str], root: int | None, tally: Tally, use_mpi: bool
+        self,
+        gathering: Gathering,
+        hosts: Sequence[str],
+        root: int | None,
+        source_port: int,
+        delivery: Delivery,
+        uses_mpi: bool,
+        now: float,
     ) -> None:
-        self._hub, self._hosts, self._root, self._tally = hub, hosts, root, tally
-        self._use_mpi = use_mpi
-        self._pending = set(range(len(hosts)))
-        self._heard: dict[int, float] = {}
-        self._left: dict[int, float] = {}
-        self._addresses: dict[int, tcp.Address] = {}
+        self._gathering, self._hosts, self._root = gathering, hosts, root
+        self._source_port, self._delivery, self._uses_mpi = source_port, delivery, uses_mpi
+        self._addresses: dict[int, Address] = {}
         self._routes: dict[int, list[list[int]]] = {}
-        self._began = self._last_news = time.monotonic()
-        self._probe: Future[list[str]] | None = None
-        self._source_port = 0
-        # The CLI can read some thousands of messages a second.
-        self._interval = max(0.5, len(hosts) / 500)
-        self.launcher_status: int | None = None
+        self._fosters: list[int] = []
+        self._last_news = now
 
-    def run(self, order: Message, source: Source | None, show: Callable[[], None]) -> None:
-        server = tcp.Server(source, self._hub.secret, self._hub.interface) if source else None
-        self._source_port = server.port if server else 0
-        try:
-            next_tick = 0.0
-            while self._pending and self.launcher_status is None:
-                event = self._hub.next_event(next_tick)
-                if source and source.failure:
-                    raise source.failure
-                self._handle(event, order)
-                if not self._routes and self._addresses and self._addresses.keys() >= self._pending:
-                    self._start()
-                # Only when no message is waiting, so that a busy CLI blames no node for silence.
-                if event is None:
-                    if not self._tick():
-                        return
-                    show()
-                    next_tick = time.monotonic() + _TICK_SECONDS
-        finally:
-            if server:
-                server.close()
-
-    def _handle(self, event: object, order: Message) -> None:
-        now = time.monotonic()
+    def handle(self, event: Event, now: float) -> list[Send]:
         match event:
-            case Joined(node) if node not in self._heard:
-                self._heard[node] = self._last_news = now
-                self._tally.joined.add(self._hosts[node])
-                self._hub.send(node, **order, interval=self._interval)
-            case Said(node, message) if node not in self._left:
-                self._heard[node] = now
-                self._note(node, message)
-            case Left(node):
-                self._left.setdefault(node, now)
-            case Signalled(number) if number in ENDING_SIGNALS:
-                raise SystemExit(128 + number)
-            case LauncherExited(status):
-                self.launcher_status = status
+            case Joined():
+                self._last_news = now
+            case Said(node, Listening(address)) if node in self._gathering.pending:
+                self._addresses[node], self._last_news = address, now
+                if self._routes:
+                    return [self._attach_latecomer(node)]
+            case Said(node, message):
+                self._note(self._hosts[node], message)
+            case Tick(time) if not self._routes:
+                return self._start_if_due(time)
+        return []
 
-    def _note(self, node: int, message: Message) -> None:
-        host, tally = self._hosts[node], self._tally
-        if "mpi_failed" in message:
-            tally.mpi_failure = tally.mpi_failure or message["mpi_failed"]
-        elif "corrupt" in message:
-            accused = (n for n, at in self._addresses.items() if list(at) == message["corrupt"])
-            tally.suspects.update(self._hosts[n] for n in accused)
-        elif node not in self._pending:
-            return
-        elif "held" in message:
-            tally.held[host] = message["held"]
-        elif "ready" in message:
-            self._addresses[node], self._last_news = tuple(message["ready"]), time.monotonic()
-            if self._routes:
-                self._attach_latecomer(node)
-        elif "error" in message:
-            self._fail(node, message["error"])
-        else:
-            tally.done[host] = message
-            self._pending.remove(node)
+    def _note(self, host: str, message: Message) -> None:
+        delivery = self._delivery
+        match message:
+            case Heartbeat(bytes_held):
+                delivery.held[host] = max(bytes_held, delivery.held.get(host, 0))
+            case Received():
+                delivery.done[host] = message
+            case MpiFailed(reason):
+                delivery.mpi_failure = delivery.mpi_failure or reason
+            case Corrupt(sender):
+                accused = (node for node, at in self._addresses.items() if at == sender)
+                delivery.suspects.update(self._hosts[node] for node in accused)
 
-    def _fail(self, node: int, reason: str) -> None:
-        self._tally.failed[self._hosts[node]] = reason
-        self._pending.remove(node)
-
-    def _start(self) -> None:
+    def _start_if_due(self, time: float) -> list[Send]:
+        quiet_for = time - self._last_news
+        if self._uses_mpi and self._gathering.heard:
+            # An agent cannot speak while it is inside MPI_Init, which may hang.
+            self._gathering.excuse_silence(time)
+            if quiet_for > _MPI_START_SECONDS:
+                self._delivery.mpi_failure = f"it did not start within {_MPI_START_SECONDS} s"
+                self._gathering.give_up_on_launcher()
+        if not self._addresses:
+            return []
+        if quiet_for < _QUIET_SECONDS and not self._addresses.keys() >= self._gathering.pending:
+            return []
         self._routes = topology.routes(sorted(self._addresses), self._root)
-        by_mpi = self._use_mpi and not self._tally.mpi_failure
-        children = topology.children_of(self._routes)
-        for node, trees in self._routes.items():
-            mpi = {"mpi": {"ancestors": trees, "children": children[node]}} if by_mpi else {}
-            self._send_route(node, trees, mpi)
+        self._fosters = list(self._routes)
+        routes = {node: self._route(trees) for node, trees in self._routes.items()}
+        if self._uses_mpi and not self._delivery.mpi_failure:
+            for node, children in topology.children_of(self._routes).items():
+                parents = [tree[0] if tree else None for tree in self._routes[node]]
+                routes[node] = routes[node]._replace(mpi_parents=parents, mpi_children=children)
+        return [Send([node], [route]) for node, route in routes.items()]
 
-    def _attach_latecomer(self, node: int) -> None:
-        started = list(self._routes)
-        foster = started[node % len(started)]
-        self._send_route(node, [[foster, *ancestors] for ancestors in self._routes[foster]], {})
+    def _attach_latecomer(self, node: int) -> Send:
+        foster = self._fosters[node % len(self._fosters)]
+        trees = [[foster, *ancestors] for ancestors in self._routes[foster]]
+        return Send([node], [self._route(trees)])
 
-    def _send_route(self, node: int, trees: list[list[int]], more: Message) -> None:
+    def _route(self, trees: list[list[int]]) -> Route:
         ancestors = [[self._addresses[ancestor] for ancestor in tree] for tree in trees]
-        self._hub.send(node, ancestors=ancestors, source_port=self._source_port, **more)
-
-    def _tick(self) -> bool:
-        """Return False if the launcher should be started again."""
-        now = time.monotonic()
-        # An agent cannot speak while it is inside MPI_Init, which may hang.
-        is_starting_mpi = self._use_mpi and not self._routes and bool(self._heard)
-        if is_starting_mpi and now - self._last_news > _MPI_START_SECONDS:
-            self._tally.mpi_failure = f"it did not start within {_MPI_START_SECONDS} s"
-            return False
-        for node in self._pending & self._heard.keys():
-            if node in self._left:
-                if now - self._left[node] > _ABORT_SECONDS:
-                    if not self._hub.connected:
-                        return False
-                    self._fail(node, "its agent died; check the node")
-            elif (
-                not is_starting_mpi
-                and now - self._heard[node] > _SILENCE_SECONDS + 2 * self._interval
-            ):
-                self._fail(node, "it stopped answering; check the node and its network")
-        if now - self._last_news < _QUIET_SECONDS:
-            return True
-        if self._addresses and not self._routes:
-            self._start()
-        return self._look_for_absent(now)
-
-    def _look_for_absent(self, now: float) -> bool:
-        absent = {self._hosts[node]: node for node in self._pending - self._heard.keys()}
-        if now - self._began > start_timeout():
-            for node in absent.values():
-                self._fail(node, "its agent never started; check it, or raise EZPZ_START_TIMEOUT")
-        elif absent and self._probe is None:
-            self._probe = ThreadPoolExecutor(1).submit(
-                unreachable, absent, list(self._tally.joined)
-            )
-        elif self._probe and self._probe.done():
-            down = [absent[host] for host in self._probe.result() if host in absent]
-            if down:
-                for node in down:
-                    self._fail(node, UNREACHABLE)
-                return False  # The launcher would wait for them, or abort later.
-        return True
+        return Route(ancestors, self._source_port)

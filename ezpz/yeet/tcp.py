@@ -5,23 +5,21 @@ parent sends each as it gets it, and a beat while it waits, so that silence mean
 """
 
 import contextlib
-import hmac
-import os
 import socket
 import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
 
+from ezpz.control import handshake
+from ezpz.control.messages import Address
 from ezpz.errors import EzpzError
 from ezpz.yeet import topology
-from ezpz.yeet.chunks import DIGEST_BYTES, Abandoned, Chunk, ChunkStore, Provider
-
-Address = tuple[str, int]
+from ezpz.yeet.chunks import Abandoned, Chunk, ChunkStore, Provider
 
 STALL_SECONDS = 4
 
-_NONCE_BYTES = 16
+_SERVICE = "chunks"
 _COUNT = struct.Struct("!I")
 _FRAME = struct.Struct("!i32s")  # The index decides the length, so no frame can ask for more.
 _BEAT = -1
@@ -54,16 +52,6 @@ def _read_bytes(connection: socket.socket, count: int) -> bytes:
     return bytes(_read(connection, memoryview(bytearray(count))))
 
 
-def _authenticate(connection: socket.socket, secret: str, role: bytes, other: bytes) -> None:
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.sendall(ours := os.urandom(_NONCE_BYTES))
-    theirs = _read_bytes(connection, _NONCE_BYTES)
-    connection.sendall(hmac.digest(secret.encode(), role + theirs + ours, "sha256"))
-    expected = hmac.digest(secret.encode(), other + ours + theirs, "sha256")
-    if not hmac.compare_digest(_read_bytes(connection, DIGEST_BYTES), expected):
-        raise ConnectionError("the peer is not part of this run")
-
-
 class Server:
     def __init__(self, provider: Provider, secret: str, interface: str = "") -> None:
         self._provider, self._secret = provider, secret
@@ -85,7 +73,8 @@ class Server:
     def _serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError, Abandoned, EzpzError):
             _set_patience(connection, STALL_SECONDS)
-            _authenticate(connection, self._secret, b"parent", b"child")
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            handshake.as_listener(connection, self._secret, _SERVICE)
             limit = topology.chunk_count(self._provider.size)
             (count,) = _COUNT.unpack(_read_bytes(connection, _COUNT.size))
             if count > limit:
@@ -137,7 +126,8 @@ def _pull_from(
         connection.settimeout(STALL_SECONDS)
         connection.connect(address)
         _set_patience(connection, STALL_SECONDS)
-        _authenticate(connection, secret, b"child", b"parent")
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        handshake.as_caller(connection, secret, _SERVICE)
         connection.sendall(struct.pack(f"!{len(wanted) + 1}I", len(wanted), *wanted))
         for index in wanted:
             sent = _BEAT

@@ -86,7 +86,7 @@ def test_a_failure_ends_the_others_gently(chosen):
     assert result.stderr.endswith("exited with 7: oops\n") and Path("saved").exists()
 
 
-@pytest.mark.parametrize("victim", ["ezpz", "keeper"])
+@pytest.mark.parametrize("victim", ["ezpz", "agent"])
 def test_kill_9_leaves_nothing_and_no_command_line_has_a_secret(chosen, victim):
     script = "(setsid sleep 6011 &); echo $EZPZ_NODE_RUN $HF_TOKEN >up$RANK; exec sleep 6011"
     line = [EZPZ, "launch", *chosen, "-np", 2, "-x", "HF_TOKEN", "sh", "-c", script]
@@ -94,8 +94,8 @@ def test_kill_9_leaves_nothing_and_no_command_line_has_a_secret(chosen, victim):
         name, token = written("up0", "up1")[1].split()
         lines = {int(p.name): " ".join(command_line(p.name)) for p in Path("/proc").glob("[0-9]*")}
         assert token == "hf_very_secret" and not any(token in line for line in lines.values())
-        keeper = int(Path(f"/tmp/ezpz-{os.getuid()}/runs/{name}/keeper").read_text())
-        os.kill(job.pid if victim == "ezpz" else keeper, signal.SIGKILL)
+        agent = int(Path(f"/tmp/ezpz-{os.getuid()}/runs/{name}/agent").read_text())
+        os.kill(job.pid if victim == "ezpz" else agent, signal.SIGKILL)
         wait_for(lambda: not running("sleep", "6011"), 15)
         wait_for(lambda: not Path(f"/tmp/ezpz-{os.getuid()}/runs/{name}").exists(), 15)
 

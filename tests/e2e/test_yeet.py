@@ -58,7 +58,7 @@ class Cluster:
         for pid in run("ip", "netns", "pids", f"{NAME}-{host}").stdout.split():
             with contextlib.suppress(OSError):
                 words = Path(f"/proc/{pid}/cmdline").read_text().split("\0")
-                found += [int(pid)] if "ezpz.node.receiver" in words[:5] else []
+                found += [int(pid)] if "ezpz.node.agent" in words[:5] else []
         return found
 
     def cut(self, host):

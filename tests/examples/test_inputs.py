@@ -19,7 +19,6 @@ from ezpz.examples.common.images import load_images
 from ezpz.examples.common.text import read_documents
 from ezpz.examples.common.tokens import ByteTokenizer, hold_out, sequences
 from ezpz.models.llama import Llama
-from ezpz.node.nested import with_workers
 
 
 @pytest.fixture
@@ -171,25 +170,3 @@ def test_llama_sees_only_earlier_tokens_and_their_order():
     logits = Llama(8, 16, 1, 4, 2)(torch.tensor([[1, 2, 3, 4], [1, 2, 3, 5], [2, 1, 3, 4]]))
     assert torch.allclose(logits[0, :3], logits[1, :3])
     assert (logits[0, 3] - logits[2, 3]).abs().max() > 1e-6
-
-
-@pytest.mark.parametrize(
-    ("given", "started", "on_cpu"),
-    [
-        ("x.py --cpu", "--multi_gpu x.py --cpu", False),
-        ("--cpu -m x --use_fsdp", "--multi_gpu -m x --use_fsdp", True),
-        ("--use_fsdp x.py", "--use_fsdp x.py", False),
-        ("--config_file=a.yaml x.py", "--config_file=a.yaml x.py", False),
-        ("--num_processes 1 x.py", "--num_processes 1 x.py", False),
-    ],
-)
-def test_accelerate_starts_workers_unless_its_user_chose_how(given, started, on_cpu):
-    variables, words = with_workers("accelerate", given.split(), 2, {"HF_HOME": "."})
-    assert words == started.split() and ("ACCELERATE_USE_CPU" in variables) == on_cpu
-
-
-def test_accelerate_is_left_alone_with_one_rank_or_a_default_configuration():
-    assert with_workers("accelerate", ["x.py"], 1, {"HF_HOME": "."}) == ({}, ["x.py"])
-    Path("accelerate").mkdir()
-    Path("accelerate/default_config.yaml").touch()
-    assert with_workers("accelerate", ["x.py"], 2, {"HF_HOME": "."}) == ({}, ["x.py"])

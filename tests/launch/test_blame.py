@@ -3,7 +3,7 @@ from ezpz.launch.running.blame import RankError, is_on_most_nodes, symptom_of
 
 def symptom(failing, said="RuntimeError: ECC error at 0x7f00", nodes=8):
     error = RankError(1, said)
-    by_node = [{error if node in failing else RankError(None, "")} for node in range(nodes)]
+    by_node = {n: {error if n in failing else RankError(None, "")} for n in range(nodes)}
     return symptom_of(error, failing[0], by_node)
 
 

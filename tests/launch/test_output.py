@@ -6,66 +6,13 @@ from pathlib import Path
 import pytest
 from support import EZPZ, ezpz, run
 
-from ezpz.launch.output.transcript import LAUNCHER, Transcript
 from ezpz.launch.running.hangs import read_hang
 from ezpz.node.checks import torch_build
 from ezpz.node.container import is_on_network
-from ezpz.node.output import split_tracebacks
 from ezpz.node.reasons import last_error
 
 PYTHON = [sys.executable, "-S", "-c"]
 TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\n    f()\nValueError: bad\n'
-
-
-def labelled(rank, text):
-    return "".join(f"[rank{rank}]: {line}\n" for line in text.splitlines())
-
-
-def test_twelve_thousand_ranks_with_one_error_print_it_once():
-    transcript = Transcript([f"n{n}" for n in range(1000)], 12)
-    shown = "".join(
-        transcript.take(rank, 2, piece, is_traceback)
-        for rank in range(12_000)
-        for piece, is_traceback in split_tracebacks("loading\n" + labelled(rank, TRACEBACK))
-    )
-    assert shown == "loading\n" + labelled(0, TRACEBACK)
-    assert transcript.counts(is_final=True) == [
-        "12,000 ranks (0-11999) printed this, shown once: loading (and 1 more)"
-    ]
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "iter=0 loss=2",
-        "Step 10 | loss 2.1",
-        "Epoch [1/9]",
-        "{'loss': 2.1, 'epoch': 0.02}",
-        " iteration       10/  5000 |",
-        "global_step: 7",
-    ],
-)
-def test_progress_as_training_programs_print_it(line):
-    transcript = Transcript(["n1"], 1)
-    transcript.take(0, 1, "max_steps=100 warmup_step=5 epochs: 3\n")
-    transcript.take(LAUNCHER, 2, "srun: Job step 12.0 aborted\n")
-    assert not transcript.saw_progress
-    transcript.take(0, 1, f"{line}\n")
-    assert transcript.saw_progress
-
-
-def test_what_is_never_folded():
-    transcript = Transcript(["n1"], 2)
-    for sink, line in ((1, "Error on stdout\n"), (2, "a plain line from few ranks\n")):
-        assert [transcript.take(rank, sink, line) for rank in (0, 1)] == [line] * 2
-    assert transcript.take(0, 2, "Error again\n" * 2) == "Error again\n" * 2
-    assert transcript.take(1, 2, "Error again\n" * 3) == "Error again\n"
-
-
-def test_a_chain_of_exceptions_is_one_piece():
-    chain = TRACEBACK + "\nDuring handling of the above exception, another one occurred:\n\n"
-    pieces = split_tracebacks(f"a\n{chain}{TRACEBACK}b\n")
-    assert pieces == [("a\n", False), (chain + TRACEBACK, True), ("b\n", False)]
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import AWKWARD_WORDS, ROOT
 
-from ezpz.cli.launch_actions import print_plan
+from ezpz.cli.render.plan import print_plan
 from ezpz.cluster.allocation import discover
 from ezpz.cluster.gpus import Gpus
 from ezpz.cluster.launchers import Hydra, IntelMpi, OpenMpi, Pals, Srun
@@ -22,7 +22,6 @@ from ezpz.launch.planning.layout import Counts, choose_layout
 from ezpz.launch.planning.plan import make_plan
 from ezpz.launch.planning.request import FabricFiles, Request, Surroundings
 from ezpz.node import scripts
-from ezpz.node.nested import find_nested, rendezvous
 
 TRAIN = Request(["python3", "train.py"])
 APPTAINER = Apptainer("apptainer", as_root=False)
@@ -199,14 +198,6 @@ def test_a_launcher_as_the_command_gets_one_task_per_node(line, name):
     result = site_plan("aurora", Request(line.split()))
     assert (result.nested and result.nested.name) == name and result.layout.ranks == 24
     assert ({"--ppn=1", "--cpu-bind=none"} <= {*result.argv}) == bool(name)
-
-
-def test_accelerate_gets_its_rendezvous_before_the_users_options():
-    assert find_nested(["accelerate", "launch", "--cpu", "x.py"]).options_at == 2
-    assert " ".join(rendezvous("accelerate", 2, 4, 1, "n1", "29400")[1]) == (
-        "--num_machines=2 --num_processes=8 --machine_rank=1 --main_process_ip=n1 "
-        "--main_process_port=29400"
-    )
 
 
 @pytest.mark.parametrize("line", ["torchrun --standalone x.py", "deepspeed x.py"])

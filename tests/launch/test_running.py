@@ -213,7 +213,8 @@ def test_a_missing_program_is_reported_once():
 
 
 @pytest.mark.parametrize(
-    ("body", "message"), [("exit 3", "exited with 3 before"), ("exec sleep 600", "no answer from")]
+    ("body", "message"),
+    [("exit 3", "exited with 3 before"), ("exec sleep 600", "no answer within 1 s")],
 )
 def test_a_stand_in_launcher_that_starts_nothing(tmp_path, body, message):
     write_program(tmp_path / "bin/mpiexec", f'[ "$1" = --version ] && exec echo HYDRA\n{body}')

@@ -13,16 +13,17 @@ from pathlib import Path
 import pytest
 from support import ezpz, refusal, run, write_program
 
+from ezpz.control.calls import Fleet
 from ezpz.errors import EzpzError
 from ezpz.yeet import cache
-from ezpz.yeet.broadcast import Fleet, broadcast
+from ezpz.yeet.broadcast import broadcast
 from ezpz.yeet.requests import image_request, path_request
 
 pytestmark = pytest.mark.slow
 
 DATA = os.urandom(1_000_003)
 DIGEST = hashlib.sha256(DATA).hexdigest()
-HERE = Fleet(["localhost"], None, print)
+HERE = Fleet(["localhost"], "localhost", print)
 
 
 def yeet(*arguments, **options):
@@ -80,7 +81,7 @@ def test_verify_finds_damage_that_size_and_times_hide(tree, source, monkeypatch)
 
     def is_warm(verify):
         with path_request(Path(source), Path("node/copy"), False, verify) as request:
-            return "warm" in broadcast(*request, HERE).done["localhost"]
+            return broadcast(*request, HERE).receipts["localhost"].was_warm
 
     assert not is_warm(False)
     Path("node/copy/run").write_text("damaged")

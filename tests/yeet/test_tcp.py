@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from ezpz.control import handshake
 from ezpz.errors import EzpzError
 from ezpz.yeet import tcp, topology
 from ezpz.yeet.chunks import ChunkStore
@@ -49,6 +50,6 @@ def test_a_peer_without_the_secret_gets_nothing(source):
 @pytest.mark.parametrize("request_", [struct.pack("!I", 2**31), struct.pack("!II", 1, 999)])
 def test_a_request_beyond_the_limits_is_dropped(source, request_):
     with socket.create_connection(source.address, 2) as connection:
-        tcp._authenticate(connection, "secret", b"child", b"parent")
+        handshake.as_caller(connection, "secret", "chunks")
         connection.sendall(request_)
         assert connection.recv(1) == b""

@@ -12,9 +12,9 @@ from ezpz.benchmark.launches import Launches
 from ezpz.benchmark.runner import Benchmark, run_benchmark
 from ezpz.benchmark.suite import EXAMPLES, Example
 from ezpz.cli import options
-from ezpz.cli.launch_actions import say
 from ezpz.cli.words import UsageError
 from ezpz.errors import EzpzError, did_you_mean
+from ezpz.launch.output.voice import say
 from ezpz.model_sizes import SIZE_NAMES, short_size_name
 
 EXAMPLE = "Example: ezpz benchmark --image ezpz:cpu -np 2 --run fsdp,fsdp_tp"

@@ -8,8 +8,7 @@ import typer
 from typer import Option
 
 from ezpz.cli import options
-from ezpz.cli.launch_actions import say
-from ezpz.launch.planning.prepare import Choices
+from ezpz.launch.planning.request import Request
 
 EXAMPLE = "Example: ezpz doctor --image ezpz --nodes"
 
@@ -30,11 +29,12 @@ def doctor(
     from ezpz.doctor.machine import check_machine
     from ezpz.doctor.trial import run_trial
 
-    chosen = Choices(image, hostfile, launcher, engine, site)
-    for_trial = chosen if image else Choices(None, hostfile, launcher, None, site)
-    trial = run_trial(for_trial, gpu, nodes, say) if image or nodes else iter(())
+    request = Request(
+        gpu=gpu, image=image, hostfile=hostfile, launcher=launcher, engine=engine, site=site
+    )
+    trial = run_trial(request, on_nodes=nodes) if image or nodes else iter(())
     checks = []
-    for check in itertools.chain(check_machine(chosen, gpu), trial):
+    for check in itertools.chain(check_machine(request), trial):
         checks.append(check)
         if not as_json:
             print(f"{check.status:<8}{check.name:<11}{check.message}", flush=True)

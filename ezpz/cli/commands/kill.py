@@ -34,8 +34,8 @@ def kill(
     dry_run: Annotated[bool, Option("--dry-run", help="List them, and send nothing.")] = False,
 ) -> None:
     """End your own ezpz runs on this machine. Other processes are never touched."""
+    from ezpz.control.calls import ask, find_fleet
     from ezpz.node.sweep import end_runs
-    from ezpz.yeet.broadcast import ask, find_fleet
 
     if (name := name.upper().removeprefix("SIG")) not in _SIGNALS:
         raise UsageError(f"--signal {name} is not offered; choose {', '.join(_SIGNALS)}")
@@ -49,7 +49,7 @@ def kill(
     if allocation:
         fleet = find_fleet(allocation, None, lambda line: print(line, file=sys.stderr))
         tally = ask(fleet, end_runs, *arguments)
-        answers = {host: tally.done[host]["answer"] for host in fleet.hosts if host in tally.done}
+        answers = tally.values_of(fleet.hosts)
         failed = tally.failed
     if not allocation or (all_nodes and not allocation.local_host):
         answers[socket.gethostname()] = end_runs(*arguments)

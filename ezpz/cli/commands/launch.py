@@ -11,14 +11,15 @@ from typer import Option
 from typer.core import TyperCommand
 
 from ezpz.cli import options
-from ezpz.cli.launch_actions import Keeping, Retrying, print_plan, run
+from ezpz.cli.render.plan import print_plan
 from ezpz.cli.words import UsageError, Words, sort_launch_words
 from ezpz.errors import EzpzError
+from ezpz.launch.job import run_job
+from ezpz.launch.options import RunOptions
 from ezpz.launch.planning.fabric import MODES
 from ezpz.launch.planning.layout import Counts
-from ezpz.launch.planning.prepare import Choices, prepare
+from ezpz.launch.planning.prepare import prepare
 from ezpz.launch.planning.request import Request
-from ezpz.launch.running.supervisor import Watch
 
 _AUTO_RETRY_TIMEOUT_SECONDS = 1800
 
@@ -121,63 +122,66 @@ def launch(
     as_json: Annotated[bool, Option("--json", help="With --dry-run: print it as JSON.")] = False,
 ) -> None:
     words: Words = ctx.obj
-    counts, retrying = check_options(ctx.params)
+    counts = check_options(ctx.params)
     command = command_of(words, in_image=bool(image))
     if isinstance(ctx.command, LaunchCommand) and not dry_run:
         ctx.command.check(image)
     request = Request(
         command,
-        options.parse_exports(exports),
-        bind or [],
-        cpu_bind,
-        words.launcher,
-        depth,
-        gpu,
-        fabric,
+        exports=options.parse_exports(exports),
+        binds=bind or [],
+        cpu_bind=cpu_bind,
+        launcher_flags=words.launcher,
+        depth=depth,
+        gpu=gpu,
+        fabric=fabric,
+        counts=counts,
+        image=image,
+        hostfile=hostfile,
+        launcher=launcher,
+        engine=engine,
+        site=site,
     )
-    prepared = prepare(request, counts, Choices(image, hostfile, launcher, engine, site))
+    prepared = prepare(request)
     plan = prepared.plan()
     if as_json:
         print(json.dumps(plan.describe(), indent=2))
-    elif dry_run:
+        return
+    if dry_run:
         print_plan(plan)
-    else:
-        timeout = auto_retry * _AUTO_RETRY_TIMEOUT_SECONDS if timeout is None else timeout
-        raise typer.Exit(
-            run(
-                prepared,
-                plan,
-                Watch(grace, timeout, filters or ()),
-                retrying,
-                Keeping(log_dir, record),
-            )
-        )
+        return
+    if timeout is None:
+        timeout = _AUTO_RETRY_TIMEOUT_SECONDS if auto_retry else 0
+    run_options = RunOptions(
+        grace=grace,
+        timeout=timeout,
+        filters=filters or (),
+        log_dir=log_dir,
+        record=record,
+        retries=retries,
+        auto_retry=auto_retry,
+        spare_nodes=int(spare_nodes) if spare_nodes and spare_nodes != "auto" else None,
+        max_failover_retries=max_failover_retries,
+    )
+    raise typer.Exit(run_job(prepared, plan, run_options))
 
 
-def check_options(given: Mapping[str, Any]) -> tuple[Counts, Retrying]:
+def check_options(given: Mapping[str, Any]) -> Counts:
     """Refuse what is wrong on any machine."""
     if given["as_json"] and not given["dry_run"]:
         raise UsageError("--json prints the plan; add --dry-run")
     if given["fabric"] not in MODES:
         raise UsageError(f"--fabric {given['fabric']} is no mode; choose {', '.join(MODES)}")
-    counts = Counts(given["ranks"], given["per_node"], given["nodes"], given["auto_retry"])
-    spares, most = given["spare_nodes"], given["max_failover_retries"]
-    return counts, _retrying(given["retries"], given["auto_retry"], spares, most, counts)
-
-
-def _retrying(
-    retries: int, with_spares: bool, spares: str | None, max_failovers: int | None, counts: Counts
-) -> Retrying:
-    if not with_spares and (spares or max_failovers is not None):
+    auto_retry, spares = given["auto_retry"], given["spare_nodes"]
+    if not auto_retry and (spares or given["max_failover_retries"] is not None):
         raise UsageError("--spare-nodes and --max-failover-retries need --auto-retry; add it")
     if spares not in (None, "auto") and not str(spares).isdecimal():
         raise UsageError(f"--spare-nodes {spares} is no count; give a number, or auto")
-    if with_spares and retries:
+    if auto_retry and given["retries"]:
         raise EzpzError("--auto-retry and --retries exclude each other; give one")
-    if with_spares and not (counts.ranks or counts.nodes):
+    if auto_retry and not (given["ranks"] or given["nodes"]):
         raise EzpzError("--auto-retry must know which nodes are spare; add -nh or -np")
-    count = int(spares) if spares and spares != "auto" else None
-    return Retrying(retries, with_spares, count, max_failovers)
+    return Counts(given["ranks"], given["per_node"], given["nodes"], fills_nodes=auto_retry)
 
 
 def command_of(words: Words, in_image: bool) -> list[str]:

@@ -9,11 +9,13 @@ import typer
 from typer import Argument, Option
 
 from ezpz.cli import options
-from ezpz.cli.launch_actions import Keeping, Retrying, print_plan, run, say
+from ezpz.cli.render.plan import print_plan
 from ezpz.cluster.allocation import find_hosts
+from ezpz.launch.job import run_job
+from ezpz.launch.options import RunOptions
+from ezpz.launch.output.voice import say
 from ezpz.launch.planning.layout import Counts
-from ezpz.launch.planning.prepare import Choices, anchor_binds, prepare
-from ezpz.launch.running.supervisor import Watch
+from ezpz.launch.planning.prepare import anchor_binds, prepare
 
 EXAMPLE = "Example: ezpz rerun run.json"
 
@@ -59,11 +61,18 @@ def rerun(
 
     binds = anchor_binds(bind or (), typed_in)
     request = again.request(command or (), options.parse_exports(exports), binds)
-    request = dataclasses.replace(request, gpu=gpu or request.gpu)
-    counts = again.counts(
-        Counts(ranks, per_node, nodes), len(find_hosts(os.environ, hostfile).hosts)
+    available = len(find_hosts(os.environ, hostfile).hosts)
+    request = dataclasses.replace(
+        request,
+        gpu=gpu or request.gpu,
+        counts=again.counts(Counts(ranks, per_node, nodes), available),
+        image=image,
+        hostfile=hostfile,
+        launcher=launcher,
+        engine=engine,
+        site=site,
     )
-    prepared = prepare(request, counts, Choices(image, hostfile, launcher, engine, site))
+    prepared = prepare(request)
     plan = prepared.plan()
     differences = again.differences(plan, prepared.request)
     for line in differences:
@@ -73,7 +82,7 @@ def rerun(
     if dry_run:
         print_plan(plan)
     else:
-        raise typer.Exit(run(prepared, plan, Watch(), Retrying(), Keeping(record=record)))
+        raise typer.Exit(run_job(prepared, plan, RunOptions(record=record)))
 
 
 def add_to(app: typer.Typer) -> None:

@@ -6,12 +6,10 @@ import typer
 from typer import Argument, Option
 
 from ezpz.cli import options
-from ezpz.cli.launch_actions import say, staging_progress
-from ezpz.launch.job import Runner
+from ezpz.launch.output.voice import say
 from ezpz.launch.planning.layout import Counts
-from ezpz.launch.planning.prepare import Choices, prepare
+from ezpz.launch.planning.prepare import prepare
 from ezpz.launch.planning.request import Request
-from ezpz.launch.running.supervisor import Watch
 
 EXAMPLE = "Example: ezpz shell --image ezpz:cpu"
 INIT_EXAMPLE = 'Example: eval "$(ezpz shell-init)" && ezpz_setup_env'
@@ -31,15 +29,25 @@ def shell(
     gpu: options.Gpu = None,
 ) -> None:
     """Open a shell in an image on this machine, with the files and GPUs that a rank would see."""
+    from ezpz.launch.running.staging import stage_here_if_enough
     from ezpz.launch.shell import run_shell
 
-    request = Request(command or _SHELL, options.parse_exports(exports), bind or [], gpu=gpu)
-    chosen = Choices(image or "ezpz", engine=engine, site=site, only_here=True)
-    prepared = prepare(request, Counts(1), chosen)
+    request = Request(
+        command or _SHELL,
+        exports=options.parse_exports(exports),
+        binds=bind or [],
+        gpu=gpu,
+        counts=Counts(1),
+        image=image or "ezpz",
+        engine=engine,
+        site=site,
+        only_here=True,
+    )
+    prepared = prepare(request)
     plan = prepared.plan()
     for note in plan.notes:
         say(note, "W")
-    Runner(prepared, Watch(), say, staging_progress).stage(plan)
+    stage_here_if_enough(plan, say)
     raise typer.Exit(run_shell(plan, request.exports, not command, lambda note: say(note, "W")))
 
 

@@ -9,14 +9,14 @@ from typer import Option
 from ezpz.cli import options
 from ezpz.cli.building import build_image, warn
 from ezpz.cli.commands.launch import LaunchCommand, command_of
-from ezpz.cli.launch_actions import Keeping, Retrying, run
 from ezpz.cli.words import UsageError
 from ezpz.images.checkout import find_root
 from ezpz.images.store import Store
+from ezpz.launch.job import run_job
+from ezpz.launch.options import RunOptions
 from ezpz.launch.planning.layout import Counts
-from ezpz.launch.planning.prepare import Choices, prepare
+from ezpz.launch.planning.prepare import prepare
 from ezpz.launch.planning.request import Request
-from ezpz.launch.running.supervisor import Watch
 
 HELP = """Try a script on this machine's CPU, in a container, as a test for CI.
 
@@ -55,11 +55,19 @@ def smoke(
     if ctx.obj.launcher:
         raise UsageError(f"unknown option {ctx.obj.launcher[0]}; see `ezpz smoke --help`")
     command = command_of(ctx.obj, in_image=True)
-    request = Request(command, _OFFLINE | options.parse_exports(exports), bind or [], gpu="none")
-    chosen = Choices(image or _build(base, engine), engine=engine, only_here=True)
-    prepared = prepare(request, Counts(ranks), chosen)
-    watch = Watch(time_limit=time_limit)
-    raise typer.Exit(run(prepared, prepared.plan(), watch, Retrying(), Keeping(log_dir)))
+    request = Request(
+        command,
+        exports=_OFFLINE | options.parse_exports(exports),
+        binds=bind or [],
+        gpu="none",
+        counts=Counts(ranks),
+        image=image or _build(base, engine),
+        engine=engine,
+        only_here=True,
+    )
+    prepared = prepare(request)
+    run_options = RunOptions(time_limit=time_limit, log_dir=log_dir)
+    raise typer.Exit(run_job(prepared, prepared.plan(), run_options))
 
 
 def _build(base: str | None, engine: str | None) -> str:

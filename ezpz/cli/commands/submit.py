@@ -123,7 +123,7 @@ def _check_launch(ctx: typer.Context, words: list[str], site: Site | None, nodes
     """Refuse now what would fail after hours in the queue."""
     launch.add_to(app := typer.Typer(add_completion=False))
     given = typer.main.get_command(app).make_context("launch", words, ctx.parent).params
-    counts, _ = launch.check_options(given)
+    counts = launch.check_options(given)
     options.parse_exports(given["exports"])
     parse_binding(given["cpu_bind"] or "none")
     vendors = (*VENDOR_NAMES, "none")

@@ -16,16 +16,17 @@ from ezpz.cli.words import UsageError
 from ezpz.cluster.allocation import discover
 from ezpz.cluster.hostlist import fold
 from ezpz.cluster.startup import fold_errors
+from ezpz.control.calls import ask, find_fleet
+from ezpz.control.crew import Tally
 from ezpz.errors import EzpzError
 from ezpz.files import atomic_write
 from ezpz.images.store import Store, expand_user
 from ezpz.launch.planning.storage import find_stage_dir
 from ezpz.yeet import requests
-from ezpz.yeet.broadcast import ask, broadcast, find_fleet
+from ezpz.yeet.broadcast import broadcast
 from ezpz.yeet.cache import look_at, staged_path
 from ezpz.yeet.destination import FAILED_NODES
 from ezpz.yeet.progress import broadcast_progress
-from ezpz.yeet.routing import Tally
 from ezpz.yeet.sources import FolderSource
 
 
@@ -87,15 +88,16 @@ def send(name: str | None, options: Options) -> None:
             )
         )
         show = stack.enter_context(broadcast_progress(task.size, len(hosts)))
-        tally = broadcast(source, task, dataclasses.replace(fleet, show=show), options.via == "mpi")
+        tally = broadcast(source, task, fleet, use_mpi=options.via == "mpi", show=show)
+    receipts = tally.receipts
     facts |= {
         "via": "tcp" if tally.mpi_failure else options.via,
         "bytes": task.size,
         "bytes_read": source.bytes_read,
         "seconds": round(time.monotonic() - started, 3),
         "succeeded": [host for host in hosts if host in tally.done],
-        "warm": [host for host in hosts if tally.done.get(host, {}).get("warm")],
-        "received": {host: answer["received"] for host, answer in tally.done.items()},
+        "warm": [host for host in hosts if host in receipts and receipts[host].was_warm],
+        "received": {host: receipt.size for host, receipt in receipts.items()},
         "failed": tally.failed,
     }
     print(json.dumps(facts, indent=2) if options.as_json else _summary(facts))
@@ -130,7 +132,7 @@ def _conclude(hosts: Sequence[str], tally: Tally, needed: int, folder: Path) -> 
         raise EzpzError(f"{len(tally.done)} nodes succeeded and {needed} must: {failures}")
     file = (folder if folder.is_dir() and os.access(folder, os.W_OK) else Path.cwd()) / FAILED_NODES
     if tally.failed:
-        file.write_text("".join(f"{host}\n" for host in hosts if host in tally.failed))
+        file.write_text("".join(f"{host}\n" for host in hosts if host in tally.failures))
         _say(f"going on without {failures} (listed in {file})")
     else:
         with contextlib.suppress(OSError):  # An earlier run's.
@@ -141,7 +143,7 @@ def look_at_caches(clean: bool, options: Options) -> None:
     allocation = discover(os.environ, options.hostfile, options.site)
     fleet = find_fleet(allocation, options.launcher, _say)
     tally = ask(fleet, look_at, find_stage_dir(allocation), clean and not options.dry_run)
-    caches = {host: tally.done[host]["answer"] for host in fleet.hosts if host in tally.done}
+    caches = tally.values_of(fleet.hosts)
     if options.as_json:
         print(json.dumps({"images": caches, "failed": tally.failed}, indent=2))
     else:

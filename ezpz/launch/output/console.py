@@ -1,119 +1,112 @@
-"""Stands between the job and the user's stdin, stdout and stderr.
+"""Stands between the job and the user's stdout and stderr, and writes the logs.
 
 The ranks' output comes over the control connection, so it outlives the launcher. Given the user's
-streams directly, Hydra aborts on a large input, srun copies input to every task and runs on when
-its reader is gone, and Open MPI crashes then.
+streams directly, srun runs on when its reader is gone, and Open MPI crashes then.
 """
 
 import collections
 import contextlib
+import math
 import os
 import queue
 import select
-import subprocess
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
-from ezpz.control.hub import Hub, Input, OutputFailed, Written
-from ezpz.control.link import in_background
-from ezpz.launch.output.transcript import LAUNCHER, Transcript, as_wire_text
+from ezpz.control.events import OutputFailed, Send
+from ezpz.control.hub import Hub
+from ezpz.control.messages import Credit, Output, RelayOutput
+from ezpz.launch.output.transcript import Transcript
+from ezpz.launch.output.voice import Voice, log_line
+from ezpz.node.sieve import Sieve
+from ezpz.node.streams import labelled
 
 _BLOCK = 1 << 16
-_MAX_BYTES_ON_THEIR_WAY = 32 << 20
+_BATCH_BYTES = 1 << 20
 _DRAIN_SECONDS = 1
 _IMPATIENT_SECONDS = 3
 _COUNT_SECONDS = 0.5
-
-
-def log_line(text: str, level: str = "I") -> str:
-    return f"[{time.strftime('%Y-%m-%d %H:%M:%S')}][{level}][ezpz/launch] {text}\n"
+_LAUNCHER = 0
 
 
 class Console:
     """One thread does all the writing, so a reader as slow as a pager delays no signal."""
 
-    def __init__(
-        self,
-        transcript: Transcript,
-        is_direct: bool,
-        capture: Callable[[int, str], None] | None,
-        launcher_shows_output: bool,
-    ) -> None:
-        """A lone rank on this machine `is_direct`: it keeps the terminal. `capture` takes the
-        ranks' output in place of the user's streams, and as stream 0 what ezpz says."""
-        self.transcript, self._capture = transcript, capture
-        self._launcher_shows_output = launcher_shows_output
-        self._pipes = {} if is_direct else {sink: os.pipe() for sink in (1, 2)}
-        share = _MAX_BYTES_ON_THEIR_WAY // len(transcript.hosts)
-        self.window = 0 if is_direct else min(max(share, 1 << 13), 1 << 20)
-        self._has_input = not capture and _may_read_stdin()
-        self._may_send = threading.Semaphore()
+    def __init__(self, rules: RelayOutput | None, per_node: int, voice: Voice) -> None:
+        """With no rules, the job is one rank on this machine, which keeps the terminal."""
+        self._pipes = {sink: os.pipe() for sink in (1, 2)} if rules else {}
+        self._rules = rules or RelayOutput()
+        self._transcript = Transcript(per_node, self._rules.interval)
+        self._sieve = Sieve(self._rules.unwanted)
+        self._logs = [log for log in voice.logs if not log.closed]
+        self._capture = voice.capture
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._readers: list[threading.Thread] = []
         self._writer = threading.Thread(target=self._write_all, daemon=True)
+        self._batch: list[tuple[int, Output]] = []
+        self._batch_bytes = self._batches_queued = self._batches_written = 0
         self._owed: collections.Counter[int] = collections.Counter()
         self._closed: set[int] = set()
-        self.is_writing = False
-        self.last_output = time.monotonic()
         self.failure: OSError | None = None
 
     @property
-    def stdio(self) -> list[int | None]:
-        if not self._pipes:
-            return [None if self._has_input else subprocess.DEVNULL, None, None]
-        return [subprocess.DEVNULL, self._pipes[1][1], self._pipes[2][1]]
+    def launcher_streams(self) -> list[int | None]:
+        return [self._pipes[sink][1] if self._pipes else None for sink in (1, 2)]
 
     @property
-    def carries_input(self) -> bool:
-        return bool(self._pipes) and self._has_input
+    def is_behind(self) -> bool:
+        return self._batches_written < self._batches_queued
 
-    def start_output(self, hub: Hub) -> None:
+    def start(self, hub: Hub) -> None:
         self._hub = hub
         self._writer.start()
         for sink, (source, launchers_end) in self._pipes.items():
             os.close(launchers_end)
-            self._readers.append(
-                threading.Thread(target=self._read, args=(source, sink), daemon=True)
-            )
-            self._readers[-1].start()
+            reader = threading.Thread(target=self._read_launcher, args=(source, sink), daemon=True)
+            self._readers.append(reader)
+            reader.start()
 
-    def _read(self, source: int, sink: int) -> None:
-        with open(source, encoding="latin-1", newline="\n") as lines:
-            for line in iter(partial(lines.readline, _BLOCK), ""):
-                self._work.put(partial(self._show, LAUNCHER, sink, line, False))
+    def show(self, node: int, output: Output) -> None:
+        """It is written after the next `flush`."""
+        self._batch.append((node, output))
+        self._batch_bytes += output.size
+        if self._batch_bytes >= _BATCH_BYTES:
+            self.flush()
 
-    def relay(
-        self, node: int, first_rank: int, pieces: Sequence[tuple[int, int, str, bool]]
-    ) -> None:
-        def show() -> None:
-            for local_rank, sink, text, is_traceback in pieces:
-                self._show(first_rank + local_rank, sink, text, is_traceback)
-                self._owed[node] += len(text)
-            if self._owed[node] >= self.window // 2:
-                self._hub.post(Written(node, self._owed.pop(node)))
-
-        self.last_output = time.monotonic()
-        self._work.put(show)
+    def flush(self) -> None:
+        if self._batch:
+            self._batches_queued += 1
+            self._work.put(partial(self._write_batch, self._batch))
+            self._batch, self._batch_bytes = [], 0
 
     def say(self, text: str, level: str = "I", details: str = "") -> None:
-        def show() -> None:
-            if self._capture:
-                return self._capture(0, f"{text}\n{details}")
-            self.transcript.log("ezpz", as_wire_text(f"{text}\n{details}"))
-            self._write(2, as_wire_text(log_line(text, level) + details))
+        self.flush()
+        self._work.put(partial(self._write_own, text, level, details))
 
-        self._work.put(show)
+    def show_hidden(self, lines: bytes | None) -> None:
+        """Show the last lines that filters took from a failed rank, or with None the launcher."""
+        self.flush()
+        self._work.put(lambda: self._write(2, lines or self._sieve.take_hidden(_LAUNCHER)))
 
-    def show_last_words(self, rank: int) -> None:
-        self._work.put(lambda: self._write(2, self.transcript.last_words(rank)))
+    def finish(self, has_started: bool, is_impatient: bool) -> None:
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        for reader in self._readers:
+            reader.join(max(0, deadline - time.monotonic()))
+        self.flush()
+        if not has_started:
+            self.show_hidden(None)
+        if self._writer.is_alive():
+            self._work.put(None)
+            self._writer.join(_IMPATIENT_SECONDS if is_impatient else None)
 
-    def _show(self, rank: int, sink: int, text: str, is_traceback: bool) -> None:
-        if rank == LAUNCHER or not self._launcher_shows_output:
-            self._write(sink, self.transcript.take(rank, sink, text, is_traceback))
-        else:
-            self.transcript.note(rank, text, is_traceback)
+    def _read_launcher(self, source: int, sink: int) -> None:
+        with open(source, "rb") as lines:
+            while line := lines.readline(_BLOCK):
+                self._work.put(partial(self._write_launchers, sink, line))
+
+    # All below runs in the writer's thread.
 
     def _write_all(self) -> None:
         next_count = 0.0
@@ -122,67 +115,66 @@ class Console:
                 if not (work := self._work.get(timeout=_COUNT_SECONDS)):
                     break
                 work()
-            if time.monotonic() > next_count:
-                self._write_counts(is_final=False)
-                next_count = time.monotonic() + _COUNT_SECONDS
-        self._write_counts(is_final=True)
+                del work
+            if self._hub.now >= next_count:
+                self._write_counts(self._hub.now)
+                next_count = self._hub.now + _COUNT_SECONDS
+        self._write_counts(math.inf)
 
-    def _write_counts(self, is_final: bool) -> None:
-        for line in self.transcript.counts(is_final):
-            self._write(2, as_wire_text(log_line(line)))
-        if error := self.transcript.log_failure:
-            self.transcript.log_failure = None
-            self._write(2, log_line(f"The log ends here: {error.strerror}. Check its disk.", "W"))
+    def _write_counts(self, now: float) -> None:
+        lines = "".join(map(log_line, self._transcript.counts(now)))
+        self._write(2, lines.encode(errors="replace"))
 
-    def _write(self, sink: int, text: str) -> None:
-        data = text.encode("latin-1")
+    def _write_batch(self, batch: list[tuple[int, Output]]) -> None:
+        fold, now = self._transcript.fold, self._hub.now
+        self._log(b"".join([output.log for _, output in batch]))
+        self._write(1, b"".join([output.stdout for _, output in batch]))
+        self._write(2, b"".join([fold(node, one.stderr, now) for node, one in batch if one.stderr]))
+        credits = []
+        for node, output in batch:
+            self._owed[node] += output.size
+            if self._owed[node] >= self._rules.window // 2:
+                credits.append(Send([node], [Credit(self._owed.pop(node))]))
+        self._batches_written += 1
+        if credits:
+            self._hub.post(*credits)
+
+    def _write_launchers(self, sink: int, line: bytes) -> None:
+        self._log(labelled("launcher", line))
+        self._write(sink, self._sieve.sift(_LAUNCHER, line, is_stderr=sink == 2))
+
+    def _write_own(self, text: str, level: str, details: str) -> None:
         if self._capture:
-            return self._capture(sink, data.decode(errors="replace"))
-        self.is_writing = True
+            self._capture(0, f"{text}\n{details}")
+            return
+        self._log(labelled("ezpz", f"{text}\n{details}".encode(errors="replace")))
+        self._write(2, (log_line(text, level) + details).encode(errors="replace"))
+
+    def _log(self, data: bytes) -> None:
+        for log in list(self._logs):
+            try:
+                rest = memoryview(data)
+                while rest:
+                    rest = rest[log.write(rest) :]
+            except OSError as error:
+                self._logs.remove(log)
+                with contextlib.suppress(OSError):
+                    log.close()
+                warning = log_line(f"The log ends here: {error.strerror}. Check its disk.", "W")
+                self._write(2, warning.encode())
+
+    def _write(self, sink: int, data: bytes) -> None:
+        if self._capture:
+            self._capture(sink, data.decode(errors="replace"))
+            return
+        rest = memoryview(data)
         try:
-            while data and sink not in self._closed:
-                select.select([], [sink], [])
-                with contextlib.suppress(BlockingIOError):
-                    data = data[os.write(sink, data) :]
+            while rest and sink not in self._closed:
+                try:
+                    rest = rest[os.write(sink, rest) :]
+                except BlockingIOError:
+                    select.select([], [sink], [])
         except OSError as error:
             self._closed.add(sink)
             self.failure = self.failure or error
             self._hub.post(OutputFailed(error))
-        self.is_writing = False
-
-    def finish(self, has_started: bool, is_impatient: bool) -> None:
-        deadline = time.monotonic() + _DRAIN_SECONDS
-        for reader in self._readers:
-            reader.join(max(0, deadline - time.monotonic()))
-        if not has_started:
-            self.show_last_words(LAUNCHER)
-        if self._writer.is_alive():
-            self._work.put(None)
-            self._writer.join(_IMPATIENT_SECONDS if is_impatient else None)
-
-    def start_input(self) -> None:
-        if self.carries_input:
-            in_background(self._read_input)
-
-    def _read_input(self) -> None:
-        data = b"start"
-        while data and self._may_send.acquire():
-            try:
-                while not select.select([0], [], [], _COUNT_SECONDS)[0]:
-                    if not self._writer.is_alive():  # What is typed next is for the next attempt.
-                        return
-                data = os.read(0, _BLOCK)
-            except OSError:
-                data = b""
-            self._hub.post(Input(data))
-
-    def input_was_taken(self) -> None:
-        self._may_send.release()
-
-
-def _may_read_stdin() -> bool:
-    """A background job must leave the terminal's keys to the shell."""
-    try:
-        return os.tcgetpgrp(0) == os.getpgrp()
-    except OSError:
-        return True

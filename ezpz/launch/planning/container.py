@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ezpz.control import Message
+from ezpz.control.messages import HoldContainer
 from ezpz.engines.interface import Engine
 from ezpz.engines.spec import Bind, Spec
 from ezpz.images.store import Image
@@ -21,7 +21,7 @@ _IMAGES_OWN = frozenset(("/", "/bin", "/etc", "/lib", "/opt", "/usr", "/usr/bin"
 
 
 @dataclass(frozen=True)
-class Container:
+class ContainerPlan:
     image: Image | EngineImage
     engine: Engine
     stage_dir: str
@@ -35,16 +35,16 @@ class Container:
         is_file = isinstance(self.image, Image)
         return str(staged_path(self.stage_dir, self.image.sha256)) if is_file else None
 
-    def message(self) -> Message:
-        return {
-            "engine": self.engine.name,
-            "program": self.engine.program,
-            "name": self.name,
-            "argv": list(self.argv),
-            "scratch": self.stage_dir,
-            "identity": self.image.sha256[:12] or "other",
-            "checks_torch": self.image.vendor is None,
-        }
+    def order(self) -> HoldContainer:
+        return HoldContainer(
+            engine=self.engine.name,
+            program=self.engine.program,
+            argv=list(self.argv),
+            name=self.name,
+            scratch=self.stage_dir,
+            cache_name=self.image.sha256[:12] or "other",
+            checks_torch=self.image.vendor is None,
+        )
 
 
 def plan_container(
@@ -53,7 +53,7 @@ def plan_container(
     here: Surroundings,
     fabric: FabricPlan,
     uses_gpus: bool,
-) -> Container:
+) -> ContainerPlan:
     assert here.engine
     engine, site, env = here.engine, here.allocation.site, here.env
     stage_dir = choose_stage_dir(here.allocation, env, here.cwd, here.missing_paths)
@@ -89,4 +89,4 @@ def plan_container(
         fabric.files.devices,
         [*(sites.flags if sites else ()), *fabric.engine_flags],
     )
-    return Container(image, engine, stage_dir, engine.argv(spec), name)
+    return ContainerPlan(image, engine, stage_dir, engine.argv(spec), name)

@@ -1,5 +1,6 @@
 """A launch as data. Planning does no I/O, so any site's command can be checked anywhere."""
 
+import math
 import re
 import shlex
 import sys
@@ -10,19 +11,20 @@ from typing import Any
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.binding import FORMS, Binding, parse_binding
 from ezpz.cluster.gpus import VENDOR_NAMES, misfit
+from ezpz.cluster.hostlist import brief
 from ezpz.cluster.hostnames import is_address, is_loopback, short_name
 from ezpz.cluster.launchers import Launcher, Local, OpenMpi, Step
 from ezpz.cluster.scratch import user_folder
 from ezpz.cluster.secrecy import hide_variables, hide_words
 from ezpz.errors import EzpzError
 from ezpz.images.store import Image
-from ezpz.launch.planning.container import Container, plan_container
+from ezpz.launch.planning.container import ContainerPlan, plan_container
 from ezpz.launch.planning.fabric import FabricPlan, has_directive, plan_fabric
 from ezpz.launch.planning.layout import Layout
 from ezpz.launch.planning.references import EngineImage
 from ezpz.launch.planning.request import Request, Surroundings
 from ezpz.launch.planning.storage import expand_variables
-from ezpz.node import LITERAL_PREFIX, RANK_SHIM
+from ezpz.node import LITERAL_PREFIX, TASK_SCRIPT
 from ezpz.node.nested import Nested, find_nested
 
 _OUTPUT_FLAG = re.compile(
@@ -44,10 +46,10 @@ class Plan:
     fixed: frozenset[str]
     """Which of MASTER_ADDR and MASTER_PORT the user chose."""
     hostfile_text: str
-    container: Container | None
+    container: ContainerPlan | None
     fabric: FabricPlan
     binding: Binding | None
-    """What the keepers apply, where the launcher does not."""
+    """What the agents apply, where the launcher does not."""
     nested: Nested | None
     notes: Sequence[str]
     launcher_flags: Sequence[str]
@@ -62,6 +64,16 @@ class Plan:
     def launcher_shows_output(self) -> bool:
         """Whether the user told the launcher to label or redirect it."""
         return any(map(_OUTPUT_FLAG.match, self.launcher_flags))
+
+    @property
+    def summary(self) -> str:
+        layout, site = self.layout, self.allocation.site
+        facts = [site.name if site else None, self.allocation.scheduler, self.launcher.name]
+        ranks = "1 rank" if layout.ranks == 1 else f"{layout.ranks} ranks"
+        return (
+            f"{ranks}, {layout.per_node} per node, "
+            f"on {brief(layout.hosts)} ({', '.join(filter(None, facts))})"
+        )
 
     def shown(self, words: Sequence[str]) -> list[str]:
         return hide_words(words, self.secrets)
@@ -97,7 +109,7 @@ def wants_gpus(request: Request, image: Image | EngineImage | None, env: Mapping
 def make_plan(
     request: Request, layout: Layout, image: Image | EngineImage | None, here: Surroundings
 ) -> Plan:
-    launcher, notes = here.launcher, _directive_notes(here)
+    launcher, notes = here.launcher, _job_notes(here)
     if request.launcher_flags and isinstance(launcher, Local):
         raise EzpzError(
             f"{shlex.join(request.launcher_flags)} is not an option of ezpz, and there is no "
@@ -107,15 +119,15 @@ def make_plan(
         notes += _image_notes(request, image, here)
     elif request.binds:
         notes.append("--bind is ignored: there is no image, so the command sees all of the host")
-    nested = _nested(request.command, layout)
+    nested = _nested(request.command, layout, here, notes)
     tasks = 1 if nested else layout.per_node
     binding = _binding(request, layout, nested, here)
 
-    runs = user_folder("/tmp") / "runs"
+    hostfile = f"{here.private_folder}/runs/{here.run_id}/hosts"
     step = Step(
         layout.hosts,
         tasks,
-        hostfile=None if here.allocation.is_lone_machine else str(runs / here.run_id / "hosts"),
+        hostfile=None if here.allocation.is_lone_machine else hostfile,
         env_names=list(here.env),
         binding=binding,
         wants_pmi2=image is not None,
@@ -123,31 +135,32 @@ def make_plan(
     argv = [
         *launcher.argv(step),
         *request.launcher_flags,
-        *("/bin/sh", str(RANK_SHIM), sys.executable, launcher.rank_variable, str(tasks)),
-        str(runs / here.run_id),
+        *("/bin/sh", str(TASK_SCRIPT), sys.executable, launcher.rank_variable, str(tasks)),
+        *(str(math.ceil(here.start_timeout)), str(user_folder("/tmp")), here.run_id),
         *(_protect(word, launcher) for word in request.command),
     ]
     uses_gpus = wants_gpus(request, image, here.env) and here.allocation.gpus.count > 0
     fabric = plan_fabric(request, here, bool(image), uses_gpus and len(layout.hosts) > 1, notes)
     users = {**here.env, **request.exports}
+    site_env = _site_env(users, bool(image), here, notes)
     return Plan(
-        here.run_id,
-        here.allocation,
-        layout,
-        launcher,
-        request.command,
-        here.cwd,
-        argv,
-        _site_env(users, bool(image), here, notes) | _job_env(request, layout, tasks, image, here),
-        frozenset(name for name in ("MASTER_ADDR", "MASTER_PORT") if users.get(name)),
-        launcher.hostfile_text(step),
-        plan_container(request, image, here, fabric, uses_gpus) if image else None,
-        fabric,
-        None if not binding or launcher.binds(binding) else binding,
-        nested,
-        notes,
-        request.launcher_flags,
-        users,
+        run_id=here.run_id,
+        allocation=here.allocation,
+        layout=layout,
+        launcher=launcher,
+        command=request.command,
+        cwd=here.cwd,
+        argv=argv,
+        env=site_env | _job_env(request, layout, tasks, image, here),
+        fixed=frozenset(name for name in ("MASTER_ADDR", "MASTER_PORT") if users.get(name)),
+        hostfile_text=launcher.hostfile_text(step),
+        container=plan_container(request, image, here, fabric, uses_gpus) if image else None,
+        fabric=fabric,
+        binding=None if not binding or launcher.binds(binding) else binding,
+        nested=nested,
+        notes=notes,
+        launcher_flags=request.launcher_flags,
+        secrets=users,
     )
 
 
@@ -156,16 +169,22 @@ def _protect(word: str, launcher: Launcher) -> str:
     return LITERAL_PREFIX + word if needs_prefix else word
 
 
-def _nested(command: Sequence[str], layout: Layout) -> Nested | None:
-    nested = find_nested(command)
+def _nested(
+    command: Sequence[str], layout: Layout, here: Surroundings, notes: list[str]
+) -> Nested | None:
+    nested = find_nested(command) or here.nested_in_script
+    if nested and nested.options_at is None:
+        notes.append(f"the script calls {nested.name}, so it runs once on each node")
     if nested and len(layout.hosts) > 1:
         if nested.name == "deepspeed":
             raise EzpzError(
                 "deepspeed would start a job of its own on each node; launch `python3 SCRIPT`, "
                 "which DeepSpeed joins through torchrun's variables"
             )
-        if nested.name == "torchrun" and "--standalone" in command:
+        if nested.name == "torchrun" and nested.options_at and "--standalone" in command:
             raise EzpzError("with --standalone each node would train alone; drop it, or add -nh 1")
+        if nested.confined_by:
+            notes.append(nested.warning)
     return nested
 
 
@@ -185,8 +204,10 @@ def _binding(
     return binding
 
 
-def _directive_notes(here: Surroundings) -> list[str]:
+def _job_notes(here: Surroundings) -> list[str]:
     site, notes = here.allocation.site, []
+    if here.allocation.scheduler == "slurm" and here.env.get("SLURM_HET_SIZE", "1") != "1":
+        notes.append("heterogeneous jobs are not supported, so only the first component is used")
     for directive in site.directives if site and here.allocation.scheduler else ():
         if not has_directive(directive, here.env, here.missing_paths):
             lost = [expand_variables(directive.gives_path, here.env), *directive.variables]

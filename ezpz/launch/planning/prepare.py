@@ -14,7 +14,9 @@ from ezpz.cluster.allocation import Allocation, discover
 from ezpz.cluster.hostnames import HostIndex
 from ezpz.cluster.launchers import Local, Srun, find_launcher
 from ezpz.cluster.modules import with_modules
+from ezpz.cluster.placement import is_slurm_task, launchers_place
 from ezpz.cluster.schedulers import parse_task_counts
+from ezpz.cluster.scratch import own_folder
 from ezpz.cluster.sites.schema import Site
 from ezpz.cluster.startup import start_timeout
 from ezpz.engines import find_engine
@@ -24,11 +26,12 @@ from ezpz.errors import EzpzError
 from ezpz.images.checkout import find_root, import_root
 from ezpz.images.store import Image
 from ezpz.launch.planning.fabric import SLINGSHOT_DEVICES, find_files
-from ezpz.launch.planning.layout import Counts, Layout, choose_layout
+from ezpz.launch.planning.layout import Layout, choose_layout
 from ezpz.launch.planning.plan import Plan, make_plan, wants_gpus
 from ezpz.launch.planning.references import EngineImage, find_image
 from ezpz.launch.planning.request import FabricFiles, Request, Surroundings
 from ezpz.launch.planning.storage import find_scratch, missing_paths
+from ezpz.launch.planning.wrappers import find_in_script
 from ezpz.node.nested import find_nested
 
 # Below the ports that the kernel hands to outgoing connections.
@@ -36,20 +39,7 @@ _RENDEZVOUS_PORTS = range(20000, 32000)
 
 
 @dataclasses.dataclass(frozen=True)
-class Choices:
-    """What the user named, where ezpz would otherwise detect it."""
-
-    image: str | None = None
-    hostfile: Path | None = None
-    launcher: str | None = None
-    engine: str | None = None
-    site: str | None = None
-    only_here: bool = False
-    """Whether to use this machine alone, even inside a job."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Launch:
+class Prepared:
     """Everything that a plan is made from, so that a retry can plan again on other hosts."""
 
     request: Request
@@ -73,17 +63,20 @@ class Launch:
         return make_plan(self.request, layout, self.image, here)
 
 
-def prepare(request: Request, counts: Counts, chosen: Choices) -> Launch:
-    start_timeout()
-    no_job = {"EZPZ_SCHEDULER": "none", "HOSTFILE": ""} if chosen.only_here else {}
-    allocation = discover({**os.environ, **no_job}, chosen.hostfile, chosen.site, request.gpu)
-    image, engine = _image_and_engine(chosen, allocation)
+def prepare(request: Request) -> Prepared:
+    patience = start_timeout()
+    no_job = {"EZPZ_SCHEDULER": "none", "HOSTFILE": ""} if request.only_here else {}
+    allocation = discover({**os.environ, **no_job}, request.hostfile, request.site, request.gpu)
+    if not (request.only_here or request.hostfile):
+        _refuse_to_run_in_every_task(os.environ)
+    image, engine = _image_and_engine(request, allocation)
     env, site = dict(os.environ), allocation.site
 
     uses_gpus = wants_gpus(request, image, env)
-    layout = choose_layout(allocation, counts, env, uses_gpus)
-    tasks = 1 if find_nested(request.command) else layout.per_node
-    launcher_name = chosen.launcher
+    layout = choose_layout(allocation, request.counts, env, uses_gpus)
+    nested_in_script = find_in_script(request.command)
+    tasks = 1 if nested_in_script or find_nested(request.command) else layout.per_node
+    launcher_name = request.launcher
     if allocation.is_lone_machine and tasks == 1 and not request.launcher_flags:
         launcher_name = launcher_name or Local.name
     launcher = find_launcher(allocation, layout.hosts, launcher_name, image is not None)
@@ -103,12 +96,40 @@ def prepare(request: Request, counts: Counts, chosen: Choices) -> Launch:
             fabric = find_files(site.fabric, env, image is not None)
         else:
             fabric = FabricFiles(devices=glob.glob(SLINGSHOT_DEVICES))  # noqa: PTH207
-    missing, name = missing_paths(allocation, env), socket.gethostname()
-    here = Surroundings(allocation, launcher, env, cwd, "", 0, engine, missing, name, fabric)
+    here = Surroundings(
+        allocation,
+        launcher,
+        env,
+        cwd,
+        run_id="",
+        port=0,
+        engine=engine,
+        missing_paths=missing_paths(allocation, env),
+        hostname=socket.gethostname(),
+        fabric=fabric,
+        nested_in_script=nested_in_script,
+        private_folder=str(own_folder("/tmp")),
+        start_timeout=patience,
+    )
     binds = anchor_binds(request.binds, Path(cwd))
     if image and image.vendor and (root := find_root(Path(cwd))):
         here = _in_project(here, image, root)
-    return Launch(dataclasses.replace(request, binds=binds), layout, image, here)
+    return Prepared(dataclasses.replace(request, binds=binds), layout, image, here)
+
+
+def _refuse_to_run_in_every_task(env: Mapping[str, str]) -> None:
+    """Under `srun -n2 ezpz launch`, each task would run the whole job."""
+    if env.get("EZPZ_SCHEDULER") == "none":
+        return
+    place = launchers_place(env)
+    # A script of the first task may have made sure that only it launches.
+    is_the_task = is_slurm_task(env) and env.get("SLURM_TASK_PID") == str(os.getpid())
+    if place.rank or (is_the_task and (place.size or 1) > 1):
+        starter = "srun" if is_slurm_task(env) else "mpiexec"
+        raise EzpzError(
+            f"{starter} started ezpz in several tasks, and each would run the whole job; "
+            f"drop `{starter}`, since `ezpz launch` starts the ranks itself"
+        )
 
 
 def _in_project(here: Surroundings, image: Image | EngineImage, root: Path) -> Surroundings:
@@ -133,17 +154,17 @@ def site_engine(site: Site | None, wanted: str | None, gpu_vendor: str | None = 
 
 
 def _image_and_engine(
-    chosen: Choices, allocation: Allocation
+    request: Request, allocation: Allocation
 ) -> tuple[Image | EngineImage | None, Engine | None]:
-    if not chosen.image:
-        if chosen.engine:
-            raise EzpzError(f"--engine {chosen.engine} has no image to run; add --image")
+    if not request.image:
+        if request.engine:
+            raise EzpzError(f"--engine {request.engine} has no image to run; add --image")
         return None, None
     gpus, site = allocation.gpus, allocation.site
-    engine = functools.cache(lambda: site_engine(site, chosen.engine, gpus.vendor))
+    engine = functools.cache(lambda: site_engine(site, request.engine, gpus.vendor))
     env = {**os.environ, **(site.proxy_variables(os.environ) if site else {})}
     vendor = gpus.vendor if gpus.count else None
-    return find_image(chosen.image, vendor, engine, find_scratch(site), env), engine()
+    return find_image(request.image, vendor, engine, find_scratch(site), env), engine()
 
 
 def anchor_binds(texts: Sequence[str], typed_in: Path) -> list[str]:

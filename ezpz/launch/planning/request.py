@@ -2,15 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.launchers import Launcher
+from ezpz.cluster.scratch import user_folder
+from ezpz.cluster.startup import DEFAULT_START_TIMEOUT
 from ezpz.engines.interface import Engine
+from ezpz.launch.planning.layout import Counts
+from ezpz.node.nested import Nested
 
 
 @dataclass(frozen=True)
 class Request:
-    command: Sequence[str]
+    """What the user asked for. None is for ezpz to detect."""
+
+    command: Sequence[str] = ()
     exports: Mapping[str, str] = field(default_factory=dict)
     binds: Sequence[str] = ()
     cpu_bind: str | None = None
@@ -19,6 +26,14 @@ class Request:
     gpu: str | None = None
     fabric: str = "auto"
     """auto, tcp or require; or check, which binds its libraries for any job."""
+    counts: Counts = field(default_factory=Counts)
+    image: str | None = None
+    hostfile: Path | None = None
+    launcher: str | None = None
+    engine: str | None = None
+    site: str | None = None
+    only_here: bool = False
+    """Whether to use this machine alone, even inside a job."""
 
 
 @dataclass(frozen=True)
@@ -48,3 +63,7 @@ class Surroundings:
     """The root of a project whose code is imported live, and its folder to import from."""
     staleness: str | None = None
     """Why the image lacks that project's packages."""
+    nested_in_script: Nested | None = None
+    private_folder: str = field(default_factory=lambda: str(user_folder("/tmp")))
+    """This user's own on this machine, where the launcher's hostfile goes."""
+    start_timeout: float = DEFAULT_START_TIMEOUT

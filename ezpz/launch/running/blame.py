@@ -1,12 +1,9 @@
 """Tells the fault of a node from that of the program, which most nodes have or a spare repeats."""
 
-import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from ezpz.node.reasons import is_exception
-
-# Ranks with one error still differ in sizes, addresses, pids and times.
-_NUMBER = re.compile(r"0x[0-9a-f]+|\d[\d.]*( [KMG]iB| bytes)?")
+from ezpz.node.reasons import is_exception, without_numbers
 
 
 class RankError(NamedTuple):
@@ -18,7 +15,7 @@ class RankError(NamedTuple):
         # With stderr sent elsewhere, a rank's error and those that it causes all look like this.
         if self == (1, ""):
             return False
-        if _NUMBER.sub("0", self.said) != _NUMBER.sub("0", other.said):
+        if without_numbers(self.said) != without_numbers(other.said):
             return False
         # A rank can take long to get from its traceback to its exit.
         has_raised = is_exception(self.said) and self.status in range(128)
@@ -33,9 +30,10 @@ class Symptom(NamedTuple):
     what: str
 
 
-def symptom_of(error: RankError, node: int, by_node: list[set[RankError]]) -> Symptom:
-    alike = (at for at, errors in enumerate(by_node) if any(map(error.is_repeated_by, errors)))
-    return Symptom(frozenset({node, *alike}), f"{error.status} {_NUMBER.sub('0', error.said)}")
+def symptom_of(error: RankError, node: int, by_node: Mapping[int, set[RankError]]) -> Symptom:
+    alike = set(filter(error.is_repeated_by, set().union(*by_node.values())))
+    places = (at for at, errors in by_node.items() if not errors.isdisjoint(alike))
+    return Symptom(frozenset({node, *places}), f"{error.status} {without_numbers(error.said)}")
 
 
 def is_on_most_nodes(symptom: Symptom, nodes: int) -> bool:

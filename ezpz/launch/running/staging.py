@@ -1,64 +1,99 @@
 """Gets a plan's image to its nodes, in the form that the engine needs."""
 
-import dataclasses
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 
+from ezpz.control.crew import Crew, Tally
+from ezpz.control.messages import Answer
 from ezpz.engines import find_unsquashfs
 from ezpz.images.sif import unpack_argv
 from ezpz.images.store import Image, Store
-from ezpz.launch.planning.container import Container
+from ezpz.launch.planning.plan import Plan
+from ezpz.launch.running.start import NodesFailed, require_all
 from ezpz.node.container import has_image, load_image
-from ezpz.yeet.broadcast import Fleet, ask, broadcast
+from ezpz.yeet.broadcast import broadcast_with, copy_here
+from ezpz.yeet.progress import broadcast_progress
 from ezpz.yeet.requests import image_request
 
-
-def stage(container: Container, fleet: Fleet, say: Callable[[str], None]) -> Mapping[str, str]:
-    """Return the hosts that failed, each with its reason."""
-    started, image = time.monotonic(), container.image
-    if not container.engine.has_store:
-        copies, failed = _broadcast(container, fleet)
-        how = f"copied to {copies} of {len(fleet.hosts)} nodes" if copies else "already staged"
-    else:
-        copies, failed = _load(container, fleet, say)
-        how = f"{'loaded into' if copies else 'already in'} {container.engine.name}"
-    if not failed:
-        say(f"{image.name}: {how} ({time.monotonic() - started:.1f} s), {container.name}")
-    return failed
+Say = Callable[[str], None]
 
 
-def _broadcast(container: Container, fleet: Fleet) -> tuple[int, dict[str, str]]:
-    image = container.image
-    assert isinstance(image, Image)
-    tally = broadcast(
-        *image_request(image.path, image.sha256, Store().cache, container.stage_dir), fleet
-    )
-    return sum(not answer.get("warm") for answer in tally.done.values()), tally.failed
+def stage_here_if_enough(plan: Plan, say: Say) -> bool:
+    """Return whether that serves all nodes: this is the only one, or they share the store."""
+    assert plan.container
+    is_only_here = list(plan.layout.hosts) == [plan.allocation.local_host]
+    if is_enough := is_only_here or plan.container.engine.store_is_shared:
+        _Staging(plan, None, say).run([plan.allocation.local_host or socket.gethostname()])
+    return is_enough
 
 
-def _load(
-    container: Container, fleet: Fleet, say: Callable[[str], None]
-) -> tuple[int, dict[str, str]]:
-    engine, image, name = container.engine, container.image, container.name
-    if engine.store_is_shared:
-        fleet = dataclasses.replace(fleet, hosts=[socket.gethostname()])
-    quiet = dataclasses.replace(fleet, show=lambda _: None)
-    tally = ask(quiet, has_image, engine.name, engine.program, name)
-    failed = tally.failed
-    if not (
-        hosts := [host for host in fleet.hosts if tally.done.get(host, {}).get("answer") is False]
-    ):
-        return 0, failed
-    fleet, unpack = dataclasses.replace(fleet, hosts=hosts), None
-    if isinstance(image, Image):
-        there = str(image.path) if fleet.is_only_here else str(container.staged_path)
-        unpack = unpack_argv(find_unsquashfs(), image.path, "root", there)
-        failed |= {} if fleet.is_only_here else _broadcast(container, fleet)[1]
-    say(f"{'Converting' if unpack else 'Pulling'} {image.name} for {engine.name}, once.")
-    quiet = dataclasses.replace(quiet, hosts=[host for host in hosts if host not in failed])
-    if quiet.hosts:
-        failed |= ask(
-            quiet, load_image, engine.name, engine.program, name, unpack, container.stage_dir
-        ).failed
-    return len(hosts), failed
+def stage(plan: Plan, crew: Crew, say: Say) -> None:
+    _Staging(plan, crew, say).run(crew.hosts)
+
+
+class _Staging:
+    """Through a crew's agents, or with none in this process."""
+
+    def __init__(self, plan: Plan, crew: Crew | None, say: Say) -> None:
+        assert plan.container
+        self._plan, self._container, self._crew, self._say = plan, plan.container, crew, say
+
+    def run(self, hosts: Sequence[str]) -> None:
+        started, container = time.monotonic(), self._container
+        if container.engine.has_store:
+            how = "loaded into" if self._load(hosts) else "already in"
+            how += f" {container.engine.name}"
+        elif copies := self._copy(hosts):
+            how = f"copied to {copies} of {len(hosts)} nodes"
+        else:
+            how = "already staged"
+        seconds = time.monotonic() - started
+        self._say(f"{container.image.name}: {how} ({seconds:.1f} s), {container.name}")
+
+    def _copy(self, hosts: Sequence[str]) -> int:
+        """Return how many hosts lacked the file."""
+        image, stage_dir = self._container.image, self._container.stage_dir
+        assert isinstance(image, Image)
+        source, task = image_request(image.path, image.sha256, Store().cache, stage_dir)
+        with broadcast_progress(image.size, len(hosts)) as show:
+            if self._crew:
+                delivery = broadcast_with(self._crew, hosts, source, task, self._say, show)
+            else:
+                delivery = copy_here(source, task, hosts[0], show)
+        self._require_all(delivery, hosts)
+        return sum(not receipt.was_warm for receipt in delivery.receipts.values())
+
+    def _load(self, hosts: Sequence[str]) -> int:
+        """Return how many hosts' engines lacked the image."""
+        container = self._container
+        engine, image = container.engine, container.image
+        which = (engine.name, engine.program, container.name)
+        answers = self._call(hosts, has_image, *which).values_of(hosts)
+        if not (lacking := [host for host, is_there in answers.items() if not is_there]):
+            return 0
+        unpack = staged = None
+        if isinstance(image, Image):
+            if self._crew:
+                self._copy(lacking)
+                staged = container.staged_path
+            unpack = unpack_argv(find_unsquashfs(), image.path, "root", staged)
+        self._say(f"{'Converting' if unpack else 'Pulling'} {image.name} for {engine.name}, once.")
+        self._call(lacking, load_image, *which, unpack, staged, container.stage_dir)
+        return len(lacking)
+
+    def _call(self, hosts: Sequence[str], function: Callable[..., object], *words: object) -> Tally:
+        tally = Tally()
+        if self._crew:
+            self._crew.call(hosts, tally, function, *words)
+        else:
+            tally.done[hosts[0]] = Answer(function(*words))
+        self._require_all(tally, hosts)
+        return tally
+
+    def _require_all(self, tally: Tally, hosts: Sequence[str]) -> None:
+        doing = f"cannot stage {self._container.image.name} on "
+        if self._crew:
+            require_all(self._crew, self._plan, tally, hosts, doing)
+        elif tally.failures:
+            raise NodesFailed(f"{doing}{hosts[0]}: {tally.failed[hosts[0]]}", hosts)

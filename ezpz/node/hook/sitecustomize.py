@@ -1,4 +1,4 @@
-"""On the ranks' PYTHONPATH under --timeout: lets a hung Python write its stack when asked.
+"""Lets a hung Python write its stack, and tells an Accelerate in a script of the other nodes.
 
 It runs in anyone's Python, in every program, so it imports little. faulthandler needs no
 interpreter lock, and so answers from inside a collective too.
@@ -22,8 +22,25 @@ def _listen() -> None:
     atexit.register(lambda: os.getpid() == owner and os.access(path, os.F_OK) and os.unlink(path))  # type: ignore[func-returns-value]  # noqa: PTH108
 
 
+def _join_up_accelerate() -> None:
+    nested = __import__("_ezpz_nested")
+    nodes, per_node, node, address, port = os.environ.pop("EZPZ_NESTED_WORLD").split()
+    world = nested.World(int(nodes), int(per_node), int(node), address, port)
+    at = 1 if sys.argv[0] == "-m" else 2
+    variables, sys.argv[at:] = nested.with_world("accelerate", sys.argv[at:], world, os.environ)
+    os.environ.update(variables)
+
+
+def _is_accelerate() -> bool:
+    if sys.argv[0] == "-m":
+        return "accelerate.commands.launch" in getattr(sys, "orig_argv", ())
+    return sys.argv[0].rpartition("/")[2] == "accelerate" and sys.argv[1:2] == ["launch"]
+
+
 if os.access(f"{_HERE}/stacks", os.W_OK):
     _listen()
+if "EZPZ_NESTED_WORLD" in os.environ and _is_accelerate():
+    _join_up_accelerate()
 
 # The environment's own sitecustomize, which this one hides, still runs.
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]

@@ -1,0 +1,28 @@
+"""What `--dry-run` prints."""
+
+import shlex
+
+from ezpz.launch.planning.plan import Plan
+
+
+def print_plan(plan: Plan) -> None:
+    facts = plan.describe()
+    rows = [("layout", plan.summary)]
+    if plan.nested:
+        rows.append(("tasks", f"one {plan.nested.name} per node, with its rendezvous set"))
+    if plan.binding:
+        rows.append(("cpu-bind", plan.binding.text))
+    if container := plan.container:
+        image = container.image
+        digest = f" (sha256:{image.sha256[:12]})" if image.sha256 else ""
+        rows.append(("image", image.name + digest))
+        if container.staged_path:
+            rows.append(("stage", f"{facts['image']['path']} to {container.name}"))
+        rows.append(("container", shlex.join(facts["container_argv"])))
+    if plan.fabric.name:
+        rows.append(("fabric", plan.fabric.name))
+    rows.append(("launcher", shlex.join(facts["argv"])))
+    rows += [("env", f"{k}={shlex.quote(v)}") for k, v in facts["env"].items()]
+    rows += [("note", note) for note in plan.notes]
+    for label, text in rows:
+        print(f"{label:<10} {text}")

@@ -1,0 +1,104 @@
+"""Work on every host outside a launch. The agents start again for as long as that helps."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from ezpz.cluster.allocation import Allocation
+from ezpz.cluster.hostlist import fold
+from ezpz.cluster.launchers import Launcher, Step, find_launcher
+from ezpz.cluster.programs import find_program, node_program
+from ezpz.cluster.scratch import work_folder
+from ezpz.cluster.startup import start_timeout
+from ezpz.control.crew import Crew, Tally
+from ezpz.control.hub import Hub
+from ezpz.control.messages import Answer, Failed
+from ezpz.control.signals import Interrupted
+from ezpz.control.ssh import Ssh
+from ezpz.errors import EzpzError
+
+# A launcher must not take one agent's death for the end of all.
+_SHIELD = ["/bin/sh", "-c", '"$@"; exit 0', "sh"]
+_MAX_ROUNDS = 5
+
+Work = Callable[[Crew], None]
+"""Gives all of a crew an order, and puts the results into a tally."""
+
+
+@dataclass(frozen=True)
+class Fleet:
+    hosts: Sequence[str]
+    local_host: str | None
+    say: Callable[[str], None]
+    launcher: Launcher | None = None
+    """None: ssh."""
+    needs_pmi2: bool = False
+
+    @property
+    def is_only_here(self) -> bool:
+        return list(self.hosts) == [self.local_host]
+
+
+def find_fleet(allocation: Allocation, launcher: str | None, say: Callable[[str], None]) -> Fleet:
+    start_timeout()  # A bad value is refused before anything starts.
+    # On the known sites, the default PMI is the one that the host's MPI speaks.
+    fleet = Fleet(allocation.hosts, allocation.local_host, say, needs_pmi2=allocation.site is None)
+    if launcher == "ssh" or fleet.is_only_here:
+        return fleet
+    try:
+        return replace(fleet, launcher=find_launcher(allocation, fleet.hosts, launcher))
+    except EzpzError:
+        if launcher:
+            raise
+        say("there is no srun or mpiexec, so the agents start through ssh")
+        return fleet
+
+
+def ask(fleet: Fleet, function: Callable[..., object], *arguments: object) -> Tally:
+    """Call a function on every host that is up. Arguments and results are of plain types."""
+    tally = Tally()
+    if fleet.is_only_here:
+        tally.done[fleet.hosts[0]] = Answer(function(*arguments))
+    else:
+        until_settled(fleet, tally, lambda crew: crew.call(crew.hosts, tally, function, *arguments))
+    return tally
+
+
+def until_settled(fleet: Fleet, tally: Tally, work: Work, with_mpi: Work | None = None) -> None:
+    """`with_mpi` takes the place of `work` in the first round, whose agents can use MPI."""
+    launcher = fleet.launcher or _ssh()
+    why = "no launcher could start ezpz there; install MPI or ssh"
+    for _ in range(_MAX_ROUNDS):
+        if not launcher:
+            break
+        progress = tally.progress
+        _run_round(fleet, launcher, tally, with_mpi or work, uses_mpi=bool(with_mpi))
+        if not (rest := tally.unsettled(fleet.hosts)):
+            break
+        why = f"{launcher.name} kept losing its agent; see its messages above"
+        if with_mpi:
+            with_mpi = None
+        elif tally.progress <= progress:
+            launcher = None if isinstance(launcher, Ssh) else _ssh()
+        if launcher:
+            fleet.say(f"Starting again on {fold(rest)}, with {launcher.name}.")
+    tally.failures.update(dict.fromkeys(tally.unsettled(fleet.hosts), Failed(why)))
+
+
+def _ssh() -> Launcher | None:
+    return Ssh(program) if (program := find_program("ssh")) else None
+
+
+def _run_round(fleet: Fleet, launcher: Launcher, tally: Tally, work: Work, uses_mpi: bool) -> None:
+    hosts = tally.unsettled(fleet.hosts)
+    agent = [*node_program("ezpz.node.agent", needs_packages=uses_mpi), launcher.rank_variable]
+    with work_folder("runs") as folder:
+        wants_pmi2 = uses_mpi and fleet.needs_pmi2
+        step = Step(hosts, 1, str(folder / "hosts"), list(os.environ), wants_pmi2=wants_pmi2)
+        (folder / "hosts").write_text(launcher.hostfile_text(step))
+        with Hub(hosts, fleet.local_host, [*launcher.argv(step), *_SHIELD, *agent]) as hub:
+            work(Crew(hub))
+            if any(host not in tally.done for host in hosts):
+                hub.patience = 0.5  # It would wait for the nodes that are gone.
+    if hub.late_signal:
+        raise Interrupted(hub.late_signal)

@@ -1,0 +1,64 @@
+"""What goes into the head node's state machines, and the one action that they share."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ezpz.control.messages import Message
+
+
+class Joined(NamedTuple):
+    node: int
+
+
+class Said(NamedTuple):
+    node: int
+    message: Message
+
+
+class Left(NamedTuple):
+    node: int
+
+
+class Signalled(NamedTuple):
+    number: int
+
+
+class LauncherExited(NamedTuple):
+    status: int
+
+
+class Tick(NamedTuple):
+    """All that had arrived by `time` has been handed over. Only now may a deadline be judged."""
+
+    time: float
+
+
+class Probed(NamedTuple):
+    unreachable: Sequence[str]
+
+
+class OutputFailed(NamedTuple):
+    error: OSError
+
+
+class ReaderIsBehind(NamedTuple):
+    """The ranks may be silent only because their output is not being taken."""
+
+
+Event = (
+    Joined
+    | Said
+    | Left
+    | Signalled
+    | LauncherExited
+    | Tick
+    | Probed
+    | OutputFailed
+    | ReaderIsBehind
+)
+
+
+class Send(NamedTuple):
+    nodes: Sequence[int] | None
+    """None: all."""
+    messages: Sequence[Message]

@@ -1,0 +1,142 @@
+"""Gives nodes an order, and decides when each has answered or failed. A pure state machine."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from ezpz.control.events import Event, Joined, LauncherExited, Left, Probed, Said, Send, Tick
+from ezpz.control.messages import Answer, Failed, Message, Reached, Ready, Received
+from ezpz.control.probe import UNREACHABLE
+
+AGENT_DIED = "its agent died; check the node"
+
+# If the others are still there this long after an agent went, the launcher did not abort.
+_ABORT_SECONDS = 2
+# After so long with no news, absent nodes are probed, and a failure need wait for no others.
+_QUIET_SECONDS = 2
+_PROBE_AGAIN_SECONDS = 30
+_JUDGING_SECONDS = 0.2
+
+
+class Order(NamedTuple):
+    messages: Sequence[Message]
+    patience: float
+    """How long a node may say nothing."""
+    why_silent: str
+    ends_on_failure: bool = False
+
+
+class Probe(NamedTuple):
+    """The action of finding out which of these are unreachable, with `Probed` as the result."""
+
+    hosts: Sequence[str]
+
+
+class Gathering:
+    """One serves all the orders of one start of a launcher, in turn."""
+
+    def __init__(self, hosts: Sequence[str], start_timeout: float, now: float) -> None:
+        self._hosts, self._start_timeout, self._began = hosts, start_timeout, now
+        self.heard: dict[int, float] = {}
+        """Every node that has joined, with the time of its last word."""
+        self.left: dict[int, float] = {}
+        self.pending: set[int] = set()
+        self.answers: dict[int, Message] = {}
+        self.failures: dict[int, Failed] = {}
+        self.launcher_status: int | None = None
+        self.is_launcher_lost = False
+        """Whether it has ended or aborted, or waits for nodes that will never come."""
+        self._order = Order((), 0, "")
+        self._last_news = self._next_judging = now
+        self._next_probe: float | None = now
+        self._has_waited_enough = False
+
+    @property
+    def is_over(self) -> bool:
+        return not self.pending or self.is_launcher_lost or self._has_waited_enough
+
+    def give(self, order: Order, nodes: Collection[int], now: float) -> Send:
+        self._order, self.pending, self.answers, self.failures = order, set(nodes), {}, {}
+        self._has_waited_enough = False
+        present = [node for node in nodes if node in self.heard]
+        self.heard.update(dict.fromkeys(present, now))
+        return Send(present, order.messages)
+
+    def excuse_silence(self, now: float) -> None:
+        self.heard = dict.fromkeys(self.heard, now)
+
+    def give_up_on_launcher(self) -> None:
+        self.is_launcher_lost = True
+
+    def handle(self, event: Event, now: float) -> Sequence[Send | Probe]:
+        match event:
+            case Said(node, message) if node not in self.left:
+                self.heard[node] = now
+                if node in self.pending:
+                    self._note(node, message, now)
+            case Joined(node) if node not in self.heard:
+                self.heard[node] = self._last_news = now
+                if node in self.pending:
+                    return [Send([node], self._order.messages)]
+            case Left(node):
+                self.left.setdefault(node, now)
+            case LauncherExited(status):
+                self.launcher_status, self.is_launcher_lost = status, True
+            case Probed(unreachable):
+                self._next_probe = now + _PROBE_AGAIN_SECONDS
+                for node in self._absent():
+                    if self._hosts[node] in unreachable:
+                        self._fail(node, Failed(UNREACHABLE))
+                        self.is_launcher_lost = True
+            case Tick(time) if time >= self._next_judging:
+                self._next_judging = time + _JUDGING_SECONDS
+                return self._judge(time)
+        return ()
+
+    def _note(self, node: int, message: Message, now: float) -> None:
+        if isinstance(message, Failed):
+            self._fail(node, message)
+            self._last_news = now
+        elif isinstance(message, Answer | Received | Ready | Reached):
+            self.answers[node] = message
+            self.pending.remove(node)
+            self._last_news = now
+
+    def _fail(self, node: int, failure: Failed) -> None:
+        self.failures[node] = failure
+        self.pending.remove(node)
+
+    def _absent(self) -> list[int]:
+        return sorted(node for node in self.pending if node not in self.heard)
+
+    def _judge(self, time: float) -> Sequence[Probe]:
+        self._judge_the_gone(time)
+        overdue = time - self._order.patience
+        silent = [node for node in self.pending if self.heard.get(node, time) < overdue]
+        for node in silent:
+            if node not in self.left:
+                self._fail(node, Failed(self._order.why_silent))
+        if time - self._last_news < _QUIET_SECONDS:
+            return ()
+        self._has_waited_enough = self._order.ends_on_failure and bool(self.failures)
+        absent = self._absent()
+        if time - self._began > self._start_timeout:
+            for node in absent:
+                self._fail(node, Failed(no_answer(self._start_timeout)))
+        elif absent and self._next_probe is not None and time >= self._next_probe:
+            self._next_probe = None
+            return [Probe([self._hosts[node] for node in absent])]
+        return ()
+
+    def _judge_the_gone(self, time: float) -> None:
+        # An abort takes the agents one by one, so the last departure counts.
+        if self.left and time - max(self.left.values()) > _ABORT_SECONDS:
+            gone = self.pending & self.left.keys()
+            if gone and len(self.left) == len(self.heard):
+                self.is_launcher_lost = True
+            else:
+                for node in gone:
+                    self._fail(node, Failed(AGENT_DIED))
+
+
+def no_answer(seconds: float) -> str:
+    return f"no answer within {seconds:g} s; check the node, or raise EZPZ_START_TIMEOUT"

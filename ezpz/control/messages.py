@@ -1,0 +1,260 @@
+"""What the CLI and a node's agent say to each other. Fields hold only Python's plain types."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+Address = tuple[str, int]
+
+
+# Any order.
+
+
+class Hello(NamedTuple):
+    node: int
+
+
+class Heartbeat(NamedTuple):
+    """Up, while a call or a broadcast lasts."""
+
+    bytes_held: int
+
+
+class Failed(NamedTuple):
+    """Up, in place of an order's answer."""
+
+    reason: str
+    status: int = 1
+
+
+# A remote call.
+
+
+class Call(NamedTuple):
+    module: str
+    function: str
+    arguments: Sequence[Any]
+    heartbeat_seconds: float
+
+
+class Answer(NamedTuple):
+    value: Any
+
+
+# A broadcast: Receive, then Received if the node is warm. Otherwise Listening, Route, Received.
+
+
+class Receive(NamedTuple):
+    task: Mapping[str, Any]
+    """The fields of a `yeet.destination.Task`."""
+    interface: str | None
+    mpi_nodes: int
+    heartbeat_seconds: float
+
+
+class Listening(NamedTuple):
+    address: Address
+
+
+class Route(NamedTuple):
+    ancestors: Sequence[Sequence[Address]]
+    """In each tree, nearest first."""
+    source_port: int
+    mpi_parents: Sequence[int | None] = ()
+    mpi_children: Sequence[Sequence[int]] = ()
+
+
+class Corrupt(NamedTuple):
+    sender: Address
+
+
+class MpiFailed(NamedTuple):
+    reason: str
+
+
+class Received(NamedTuple):
+    size: int
+    was_warm: bool = False
+
+
+# The start of a job: HoldContainer and RelayOutput if they apply, Job, Ready, and in the end Go.
+
+
+class HoldContainer(NamedTuple):
+    engine: str
+    program: str
+    argv: Sequence[str]
+    name: str
+    scratch: str
+    cache_name: str
+    """Of its folder of compiled kernels."""
+    checks_torch: bool
+
+
+class RelayOutput(NamedTuple):
+    window: int = 1 << 20
+    """How many bytes a node may have on their way."""
+    interval: float = 0
+    """The least time between two small messages."""
+    unwanted: Sequence[bytes] = ()
+    """Patterns of lines that are not shown."""
+    folds_every_line: bool = False
+    is_logged: bool = False
+    looks_for_progress: bool = False
+    launcher_shows_it: bool = False
+
+
+class Job(NamedTuple):
+    cwd: str
+    env: Mapping[str, str]
+    odd_env: Mapping[str, str]
+    """The variables whose names sh drops on the way, such as bash's exported functions."""
+    nodes: int
+    per_node: int
+    tasks: int
+    nested: tuple[str, int | None, str] | None
+    """The fields of a `node.nested.Nested`."""
+    binding: str | None
+    depth: int | None
+    wants_stacks: bool
+    port_is_fixed: bool
+    fabric_needs: Sequence[str]
+    fabric_binds: Sequence[str]
+    grace: float
+
+
+class Ready(NamedTuple):
+    host: str
+    notes: Sequence[str] = ()
+    fabric_lacks: Sequence[str] = ()
+    rendezvous: Address | None = None
+    """On the first node: its address, and a free port."""
+
+
+class TryAddresses(NamedTuple):
+    addresses: Sequence[str]
+    port: int
+
+
+class Reached(NamedTuple):
+    address: str | None
+
+
+class Go(NamedTuple):
+    host: str
+    """The node's name, as the user spells it."""
+    env: Mapping[str, str]
+    uses_fabric: bool
+
+
+# A running job.
+
+Piece = tuple[bytes, bytes, bool, int, int]
+"""Of stderr: the text, its key, whether it is a traceback, a bit for each of the node's ranks that
+printed it, and which of their copies it is. Copy 0 is never folded. The key of plain text has a
+line for each of its lines."""
+
+
+class Output(NamedTuple):
+    stdout: bytes
+    stderr: Sequence[Piece]
+    log: bytes
+    size: int
+    """What it takes of the node's window."""
+    shows_progress: bool
+
+
+class Credit(NamedTuple):
+    size: int
+
+
+class Exited(NamedTuple):
+    """Ranks of one node that ended alike."""
+
+    local_ranks: Sequence[int]
+    status: int
+    error: str = ""
+    hidden_lines: bytes = b""
+    """The end of the first one's stderr, if filters left it out."""
+
+
+class Signal(NamedTuple):
+    number: int
+    is_echo: bool = False
+    """Whether it came from outside, so that the ranks may have it already."""
+
+
+class Heard(NamedTuple):
+    """Up: the node got this signal itself."""
+
+    number: int
+
+
+class Warn(NamedTuple):
+    text: str
+
+
+class ShowStacks(NamedTuple):
+    pass
+
+
+class Stacks(NamedTuple):
+    ranks_by_stack: Mapping[str, Sequence[int]]
+
+
+class Input(NamedTuple):
+    """Down to the first node, which answers each with TookInput. No data is the end."""
+
+    data: bytes
+
+
+class TookInput(NamedTuple):
+    pass
+
+
+class WantLine(NamedTuple):
+    """Up from a node with a debugger, and down to the first node, which holds the input."""
+
+
+class Line(NamedTuple):
+    """The way back."""
+
+    data: bytes
+
+
+class Dismiss(NamedTuple):
+    """Down to the first node: no rank is left to want input."""
+
+
+Message = (
+    Hello
+    | Heartbeat
+    | Failed
+    | Call
+    | Answer
+    | Receive
+    | Listening
+    | Route
+    | Corrupt
+    | MpiFailed
+    | Received
+    | HoldContainer
+    | RelayOutput
+    | Job
+    | Ready
+    | TryAddresses
+    | Reached
+    | Go
+    | Output
+    | Credit
+    | Exited
+    | Signal
+    | Heard
+    | Warn
+    | ShowStacks
+    | Stacks
+    | Input
+    | TookInput
+    | WantLine
+    | Line
+    | Dismiss
+)

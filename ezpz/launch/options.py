@@ -1,0 +1,22 @@
+"""How a job is run, as opposed to what runs where."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    grace: float = 30
+    """How long the ranks may go on after an ending signal from outside."""
+    timeout: float = 0
+    """How long they may print nothing. 0: for ever."""
+    time_limit: float = 0
+    """How long they may run. 0: for ever."""
+    filters: Sequence[str] = ()
+    log_dir: Path | None = None
+    record: Path | None = None
+    retries: int = 0
+    auto_retry: bool = False
+    spare_nodes: int | None = None
+    max_failover_retries: int | None = None

@@ -1,0 +1,32 @@
+"""What ezpz itself says: on stderr, which leaves stdout to the program, and in the logs."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import BinaryIO, NamedTuple
+
+
+def log_line(text: str, level: str = "I") -> str:
+    return f"[{time.strftime('%Y-%m-%d %H:%M:%S')}][{level}][ezpz/launch] {text}\n"
+
+
+def say(text: str, level: str = "I") -> None:
+    with contextlib.suppress(OSError):  # Ctrl-C may have ended a `| tee`.
+        os.write(2, log_line(text, level).encode(errors="replace"))
+
+
+class Voice(NamedTuple):
+    logs: Sequence[BinaryIO] = ()
+    capture: Callable[[int, str], None] | None = None
+    """Takes the ranks' output in place of streams 1 and 2, and as stream 0 the job's warnings."""
+
+    def say(self, text: str, level: str = "I") -> None:
+        """Between attempts. During one, the console does the writing."""
+        say(text, level)
+        self.log(text)
+
+    def log(self, text: str) -> None:
+        for log in self.logs:
+            with contextlib.suppress(OSError, ValueError):  # The console has reported it.
+                log.write(f"[ezpz] {text}\n".encode(errors="replace"))

@@ -1,0 +1,134 @@
+"""Runs a launch's attempts: one, again on the same nodes, or again with spares."""
+
+import os
+import shlex
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ezpz.cluster.settings import read_positive
+from ezpz.control.signals import Interrupted
+from ezpz.launch.options import RunOptions
+from ezpz.launch.output.voice import Voice
+from ezpz.launch.planning.plan import Plan
+from ezpz.launch.planning.prepare import Prepared
+from ezpz.launch.recovery.failover import Decision, Failover, why_signalled
+from ezpz.launch.recovery.files import FailoverFiles
+from ezpz.launch.running.attempt import run_attempt
+from ezpz.launch.running.start import LauncherAborted, NodesFailed
+from ezpz.launch.running.verdict import Outcome
+
+_FIRST_DELAY_SECONDS = 5
+_LONGEST_DELAY_SECONDS = 60
+_RESTARTS_AFTER_ABORT = 2
+_NO_SUCH_PROGRAM = 127
+
+
+class Attempts:
+    def __init__(self, prepared: Prepared, options: RunOptions, voice: Voice) -> None:
+        self._prepared, self._options, self._voice = prepared, options, voice
+        self.tried: list[Plan] = []
+        self._input_position = _input_position()
+        self._delays = _delays(read_positive("EZPZ_RETRY_DELAY", _FIRST_DELAY_SECONDS))
+        self._failover = None
+        allocation = prepared.here.allocation
+        if options.auto_retry and allocation.is_lone_machine:
+            voice.say("--auto-retry needs a job or a hostfile with spare nodes; running once", "W")
+        elif options.auto_retry:
+            working = len(prepared.layout.hosts)
+            self._failover = Failover(
+                allocation.hosts, working, options.spare_nodes, options.max_failover_retries
+            )
+
+    def run(self, plan: Plan) -> Outcome:
+        return self._with_spares(self._failover) if self._failover else self._on_same_nodes(plan)
+
+    def _once(self, plan: Plan, attempt: int, voice: Voice) -> Outcome:
+        self._voice.say(f"{plan.summary}: {shlex.join(plan.shown(plan.command))}")
+        if self.tried and self._input_position is not None:
+            os.lseek(0, self._input_position, os.SEEK_SET)
+        self.tried.append(plan)
+        for _ in range(_RESTARTS_AFTER_ABORT):
+            try:
+                return run_attempt(plan, self._options, voice)
+            except LauncherAborted:
+                self._voice.say(f"{plan.launcher.name} gave up early. Starting it again.", "W")
+                plan = self._prepared.plan(plan.layout.hosts, attempt)
+        return run_attempt(plan, self._options, voice)
+
+    def _on_same_nodes(self, plan: Plan) -> Outcome:
+        retries, attempt = self._options.retries, 0
+        while True:
+            try:
+                outcome = self._once(plan, attempt, self._voice)
+            except NodesFailed as error:
+                # Where no node can start, as with a misspelt command, trying again cannot help.
+                if attempt == retries or len(error.hosts) == len(plan.layout.hosts):
+                    raise
+                outcome = Outcome(error.exit_status, str(error), "start")
+            is_final = not outcome.status or outcome.signal or outcome.cause == "output"
+            if is_final or attempt == retries:
+                return outcome
+            attempt += 1
+            self._voice.say(f"Attempt {attempt} of {retries + 1} failed: {outcome.failure}", "E")
+            if number := self._pause(""):
+                return replace(outcome, status=128 + number)
+            plan = self._prepared.plan(attempt=attempt)
+
+    def _with_spares(self, failover: Failover) -> Outcome:
+        files = FailoverFiles(self._options.log_dir, lambda text: self._announce(text, "W"))
+        while True:
+            outcome, decision = self._once_with_spares(failover, files)
+            files.write_bad(failover.bad_nodes)
+            for text, level in decision.lines:
+                self._announce(text, level)
+            why = decision.why_stop
+            if not why and outcome.cause != "start" and (number := self._pause("[auto-retry] ")):
+                why = why_signalled(number)
+            if why:
+                self._announce(f"FAILOVER STOP: {why}")
+                is_interrupted = why == "interrupted" and outcome.status
+                return replace(outcome, status=130) if is_interrupted else outcome
+
+    def _once_with_spares(
+        self, failover: Failover, files: FailoverFiles
+    ) -> tuple[Outcome, Decision]:
+        active, attempt = failover.active, failover.attempt
+        files.write_active(active)
+        with files.open_log(attempt) as log:
+            voice = Voice([*self._voice.logs, log])
+            try:
+                outcome = self._once(self._prepared.plan(active, attempt), attempt, voice)
+            except NodesFailed as error:
+                if len(error.hosts) == len(active) > 1 or error.exit_status == _NO_SUCH_PROGRAM:
+                    raise
+                self._announce(str(error), "E")
+                outcome = Outcome(error.exit_status, str(error), "start")
+                return outcome, failover.after_failed_start(error.hosts)
+        return outcome, failover.after_attempt(outcome)
+
+    def _announce(self, text: str, level: str = "I") -> None:
+        self._voice.say(f"[auto-retry] {text}", level)
+
+    def _pause(self, prefix: str) -> int:
+        """Return the signal that cut it short, or 0."""
+        seconds = next(self._delays)
+        try:
+            self._voice.say(f"{prefix}Trying again in {seconds:g} s.")
+            time.sleep(seconds)
+        except Interrupted as interrupted:
+            return interrupted.number
+        return 0
+
+
+def _delays(delay: float) -> Iterator[float]:
+    while True:
+        yield delay
+        delay = max(delay, min(2 * delay, _LONGEST_DELAY_SECONDS))
+
+
+def _input_position() -> int | None:
+    try:
+        return os.lseek(0, 0, os.SEEK_CUR)
+    except OSError:  # A pipe or a terminal.
+        return None

@@ -1,0 +1,117 @@
+"""One attempt: starts the launcher, stages the image, lets the ranks go, and sees them out.
+
+All its I/O is here. The decisions are those of `control.gathering` and `supervisor`.
+"""
+
+import os
+import re
+import subprocess
+from dataclasses import replace
+
+from ezpz.cluster.launchers import Local
+from ezpz.cluster.scratch import work_folder
+from ezpz.control.crew import Crew
+from ezpz.control.events import Event, ReaderIsBehind, Said, Send, Tick
+from ezpz.control.hub import Hub
+from ezpz.control.messages import Output, RelayOutput, TookInput
+from ezpz.control.signals import Interrupted
+from ezpz.launch.options import RunOptions
+from ezpz.launch.output.console import Console
+from ezpz.launch.output.voice import Voice
+from ezpz.launch.planning.plan import Plan
+from ezpz.launch.running.start import start
+from ezpz.launch.running.stdin import StdinSender, may_read_stdin
+from ezpz.launch.running.supervisor import Say, ShowHidden, Supervisor
+from ezpz.launch.running.verdict import Outcome, Roster, output_failure
+
+# With more ranks than this, any line that they share on stderr is folded, not only errors.
+_FEW_RANKS = 16
+_BYTES_ON_THEIR_WAY = 32 << 20
+_MESSAGES_PER_SECOND = 10_000
+
+
+def run_attempt(plan: Plan, options: RunOptions, voice: Voice) -> Outcome:
+    """Raise NodesFailed if the ranks could not go."""
+    stages_on_nodes = False
+    if plan.container:
+        from ezpz.launch.running import staging
+
+        stages_on_nodes = not staging.stage_here_if_enough(plan, voice.say)
+
+    rules = _output_rules(plan, options, voice)
+    console, stdin = Console(rules, plan.tasks_per_node, voice), StdinSender()
+    has_input = not voice.capture and may_read_stdin()
+    stdio = [None if has_input and not rules else subprocess.DEVNULL, *console.launcher_streams]
+    hub = Hub(plan.layout.hosts, plan.allocation.local_host, plan.argv, stdio, plan.tasks_per_node)
+    outcome = None
+    try:
+        with work_folder("runs", plan.run_id) as folder:
+            (folder / "hosts").write_text(plan.hostfile_text)
+            with hub:
+                hub.patience = 1
+                console.start(hub)
+                crew = Crew(hub)
+                if stages_on_nodes:
+                    staging.stage(plan, crew, voice.say)
+                roster = start(crew, plan, options, rules, console.say)
+                if rules:
+                    stdin.start(hub, has_input)
+                outcome = _supervise(hub, roster, options, console, stdin)
+    finally:
+        stdin.stop()
+        console.finish(has_started=bool(outcome), is_impatient=not outcome or bool(outcome.signal))
+        if hub.late_signal and not outcome:
+            raise Interrupted(hub.late_signal)
+    if not outcome.status and console.failure and not isinstance(console.failure, BrokenPipeError):
+        outcome = replace(output_failure(console.failure), signal=outcome.signal)
+    return replace(outcome, signal=outcome.signal or hub.late_signal)
+
+
+def _supervise(
+    hub: Hub, roster: Roster, options: RunOptions, console: Console, stdin: StdinSender
+) -> Outcome:
+    supervisor = Supervisor(roster, options, hub.now)
+
+    def handle(event: Event) -> None:
+        for action in supervisor.handle(event, hub.now):
+            match action:
+                case Send():
+                    hub.send(action)
+                case Say(text, level, details):
+                    console.say(text, level, details)
+                case ShowHidden(lines):
+                    console.show_hidden(lines)
+
+    while not supervisor.outcome:
+        event = next(hub.events)
+        match event:
+            case Said(node, Output() as output):
+                console.show(node, output)
+            case Said(_, TookInput()):
+                stdin.was_taken()
+            case Tick():
+                console.flush()
+                if console.is_behind:
+                    handle(ReaderIsBehind())
+        handle(event)
+    return supervisor.outcome
+
+
+def _output_rules(plan: Plan, options: RunOptions, voice: Voice) -> RelayOutput | None:
+    """Return None for a lone rank on this machine, which keeps the terminal if it can."""
+    is_alone = plan.tasks_per_node == 1 and isinstance(plan.launcher, Local)
+    if is_alone and not (options.timeout or options.filters or voice.logs or voice.capture):
+        return None
+    nodes, site = len(plan.layout.hosts), plan.allocation.site
+    unwanted = [re.escape(os.fsencode(text)) for text in options.filters if text]
+    if site:
+        unwanted += [pattern.encode() for pattern in site.launch.noise]
+    return RelayOutput(
+        window=min(max(_BYTES_ON_THEIR_WAY // nodes, 1 << 13), 1 << 20),
+        interval=nodes / _MESSAGES_PER_SECOND,
+        unwanted=unwanted,
+        folds_every_line=nodes * plan.tasks_per_node > _FEW_RANKS,
+        is_logged=bool(voice.logs),
+        looks_for_progress=options.auto_retry,
+        launcher_shows_it=plan.launcher_shows_output,
+    )

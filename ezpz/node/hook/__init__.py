@@ -1,0 +1,21 @@
+"""Code that runs inside the ranks' Pythons, which find it first on their PYTHONPATH."""
+
+from pathlib import Path
+
+WORLD_VARIABLE = "EZPZ_NESTED_WORLD"
+"""For an Accelerate that a script calls: the fields of a `nested.World`."""
+
+
+def place(folder: Path) -> Path:
+    return folder / "hook"
+
+
+def install(folder: Path, wants_stacks: bool) -> str:
+    """Return the entry for PYTHONPATH."""
+    here, there = Path(__file__).parent, place(folder)
+    there.mkdir()
+    (there / "sitecustomize.py").write_bytes((here / "sitecustomize.py").read_bytes())
+    (there / "_ezpz_nested.py").write_bytes((here.parent / "nested.py").read_bytes())
+    if wants_stacks:
+        (there / "stacks").mkdir()
+    return str(there)

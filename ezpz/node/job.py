@@ -1,0 +1,193 @@
+"""A node's part of a job: opens the container, checks it, and on the CLI's word runs the ranks."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from ezpz.cluster.binding import parse_binding
+from ezpz.cluster.interfaces import interface_with
+from ezpz.cluster.limits import allow_open_files, files_for
+from ezpz.control.link import Link, in_background
+from ezpz.control.messages import (
+    Go,
+    HoldContainer,
+    Job,
+    Message,
+    Reached,
+    Ready,
+    RelayOutput,
+    TryAddresses,
+)
+from ezpz.engines.entrance import Entrance
+from ezpz.errors import EzpzError
+from ezpz.node import MARKER, checks, cores, hook, nested, rendezvous, scripts
+from ezpz.node.keyboard import Debuggers, Keyboard
+from ezpz.node.loners import watch_for_loners
+from ezpz.node.orders import Orders
+from ezpz.node.output import Relay
+from ezpz.node.ranks import Ranks
+from ezpz.node.tasks import Tasks
+
+_PIPES_PER_RANK = 2
+
+
+class NodeJob:
+    def __init__(
+        self,
+        command: list[str],
+        folder: Path,
+        tasks: Tasks,
+        link: Link,
+        orders: Orders,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        """The container stays open until `stack` ends."""
+        self._command, self._folder, self._tasks = command, folder, tasks
+        self._link, self._orders, self._stack = link, orders, stack
+        self._index = int(os.environ["GROUP_RANK"])
+        self._container: HoldContainer | None = None
+        self._output: RelayOutput | None = None
+        self._entrance = Entrance()
+        self._env: dict[str, str | None] = {}
+        self._notes: list[str] = []
+        self._keyboard: Keyboard | None = None
+
+    def run(self, order: Message | None) -> None:
+        with contextlib.ExitStack() as until_go:
+            while order is not None and not isinstance(order, Go):
+                match order:
+                    case HoldContainer():
+                        self._container = order
+                    case RelayOutput():
+                        self._output = order
+                    case Job():
+                        self._job = order
+                        self._link.send(self._prepare(until_go))
+                    case TryAddresses(addresses, port):
+                        self._link.send(Reached(rendezvous.first_reachable(addresses, port)))
+                order = self._orders.take()
+        if order is not None:
+            self._go(order)
+
+    def wait_until_dismissed(self) -> None:
+        """The first node holds the job's input, which a debugger on another may yet want."""
+        if self._keyboard:
+            self._keyboard.dismissed.wait()
+
+    def _prepare(self, until_go: contextlib.ExitStack) -> Ready:
+        job, folder = self._job, self._folder
+        if self._output and not self._output.launcher_shows_it:
+            _let_go_of_the_launcher()
+        # Rank 0 inherits the limit, and its store holds a connection from every rank.
+        connections = job.nodes * job.per_node if self._index == 0 else 0
+        allow_open_files(files_for(connections + _PIPES_PER_RANK * job.tasks))
+        with contextlib.suppress(OSError):  # check_command explains a missing folder.
+            os.chdir(job.cwd)
+        if self._container:
+            from ezpz.node.container import open_container
+
+            self._entrance = self._stack.enter_context(
+                open_container(self._container, folder, job.tasks)
+            )
+        entrance = self._entrance
+        self._env = {**entrance.env, **job.env}
+        scripts.write_inner(folder, job.cwd, self._env)
+        self._notes += entrance.notes
+        self._notes += checks.check_command(folder, entrance, job.cwd, self._command)
+        if self._container and self._container.checks_torch:
+            self._notes += checks.check_torch(folder, entrance)
+        self._write_rank_script()
+        if (
+            job.nodes > 1
+            and self._is_unset("GLOO_SOCKET_IFNAME")
+            and rendezvous.has_loopback_name()
+        ):
+            self._env["GLOO_SOCKET_IFNAME"] = interface_with(self._link.own_address)
+        lacking = []
+        if job.fabric_needs:
+            lacking = checks.link_fabric(folder, entrance, job.fabric_needs, job.fabric_binds)
+        place = None
+        if self._index == 0:
+            port = int(job.env["MASTER_PORT"])
+            listener = until_go.enter_context(
+                rendezvous.listen(port, job.port_is_fixed, self._stack)
+            )
+            place = (self._link.own_address, listener.getsockname()[1])
+        self._tasks.wait_for(job.tasks - 1, self._orders.hung_up)
+        return Ready(socket.gethostname(), self._notes, lacking, place)
+
+    def _is_unset(self, name: str) -> bool:
+        return self._env.get(name, os.environ.get(name)) is None
+
+    def _prepend(self, name: str, entry: str) -> None:
+        rest = self._env.get(name, os.environ.get(name))
+        self._env[name] = f"{entry}:{rest}" if rest else entry
+
+    def _write_rank_script(self) -> None:
+        job = self._job
+        cpus: list[Sequence[int]] = []
+        if job.binding:
+            try:
+                cpus = cores.assign_cpus(parse_binding(job.binding, job.depth), job.tasks)
+            except EzpzError as error:
+                self._notes.append(str(error))
+        threads: list[int] = []
+        if self._is_unset("OMP_NUM_THREADS") and cpus:
+            threads = [cores.threads_per_rank(job.per_node, own) for own in cpus]
+        elif self._is_unset("OMP_NUM_THREADS"):
+            threads = [cores.threads_per_rank(job.per_node, cores.own_cpus())] * job.tasks
+        scripts.write_rank(self._folder, self._entrance, bool(self._output), cpus, threads)
+
+    def _go(self, go: Go) -> None:
+        job, folder, link = self._job, self._folder, self._link
+        if go.uses_fabric and job.fabric_needs and job.fabric_binds:
+            self._prepend("LD_LIBRARY_PATH", str(folder / "lib"))
+        if "=" not in self._command[0]:  # `env`, which sets them, would take it for a variable.
+            self._env.update(job.odd_env)
+        self._env.update({**go.env, MARKER: folder.name})
+        starter = nested.Nested(*job.nested) if job.nested else None
+        command = self._join_up(starter, go) if starter else self._command
+        if job.wants_stacks or hook.WORLD_VARIABLE in self._env:
+            self._prepend("PYTHONPATH", hook.install(folder, job.wants_stacks))
+
+        relay = debuggers = None
+        if self._output:
+            relay = Relay(folder, self._output, go.host, self._index * job.tasks, job.tasks, link)
+            debuggers = Debuggers(folder, link)
+            self._env.update(debuggers.variables)
+        scripts.write_inner(folder, job.cwd, self._env, command)
+        keyboard = Keyboard(link) if self._output and self._index == 0 else None
+        ranks = Ranks(
+            folder, job, self._tasks, self._entrance, link, self._orders, relay, keyboard, debuggers
+        )
+        if self._index == 0 and job.nodes > 1 and not (starter and starter.confined_by):
+            in_background(watch_for_loners, folder, link)
+        ranks.run()
+        self._keyboard = keyboard
+
+    def _join_up(self, starter: nested.Nested, go: Go) -> list[str]:
+        """Tell torchrun or Accelerate of the other nodes. Return the command to run."""
+        job, port = self._job, go.env["MASTER_PORT"]
+        world = nested.World(job.nodes, job.per_node, self._index, go.env["MASTER_ADDR"], port)
+        if starter.confined_by and job.nodes > 1:  # It would wait for them in vain.
+            world = nested.World(1, job.per_node, 0, "127.0.0.1", port)
+        if starter.name == "torchrun" or starter.options_at is None:
+            variables = nested.torchrun_variables(world)
+            self._env.update({k: v for k, v in variables.items() if self._is_unset(k)})
+        if (at := starter.options_at) is None:
+            self._env[hook.WORLD_VARIABLE] = " ".join(map(str, world))
+            return self._command
+        words, env = self._command[at:], {**os.environ, **self._env}
+        variables, words = nested.with_world(starter.name, words, world, env)
+        self._env.update(variables)
+        return [*self._command[:at], *words]
+
+
+def _let_go_of_the_launcher() -> None:
+    """A launcher waits for its pipes to close, even after it has killed its tasks."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in (0, 1, 2):
+        os.dup2(null, descriptor)
+    os.close(null)

@@ -1,0 +1,106 @@
+"""Folds what a node's ranks write alike to stderr into pieces that each name their ranks."""
+
+import itertools
+import re
+
+from ezpz.control.messages import Piece
+from ezpz.node.reasons import without_numbers
+from ezpz.node.streams import RANK_LABEL, lines_of
+
+_ERROR_WORDS = (b"error", b"exception", b"warn", b"fatal", b"fail", b"abort")
+_TORCH_LEVEL = re.compile(rb"\[[WE]\d{4} ")
+# From its first colon, which the search can skip to.
+_CLOCK = re.compile(rb":\d\d:\d\d(?:[.,]\d+)?")
+_MAX_REMEMBERED = 2000
+_PIECE_BYTES = 32
+
+
+def _has_error(text: bytes) -> bool:
+    return any(map(text.lower().__contains__, _ERROR_WORDS)) or bool(_TORCH_LEVEL.search(text))
+
+
+def _key(text: bytes) -> bytes:
+    return _CLOCK.sub(b"", RANK_LABEL.sub(b"", text) if b"[rank" in text else text)
+
+
+def _traceback_key(text: bytes) -> bytes:
+    """Ranks with one error differ in its numbers, but not in those of its frames."""
+    lines = _key(text).decode("latin-1").split("\n")
+    masked = (line if line.startswith("  ") else without_numbers(line) for line in lines)
+    return "\n".join(masked).encode("latin-1")
+
+
+class Repeats:
+    """A rank's second copy of a text folds only with the other ranks' second copies."""
+
+    def __init__(self, ranks: int, folds_every_line: bool) -> None:
+        self._folds_every_line = folds_every_line
+        self._copies: list[dict[int, int]] = [{} for _ in range(ranks)]
+        """How often each rank has written a key, by its hash."""
+        self._pieces: list[Piece] = []
+        self._places: dict[tuple[bytes, int], int] = {}
+        """Of the pieces, by key and copy."""
+        self._in_pieces: set[int] = set()
+        self.size = 0
+
+    def take(self) -> list[Piece]:
+        pieces, self._pieces = self._pieces, []
+        self._places, self._in_pieces, self.size = {}, set(), 0
+        return pieces
+
+    def add_traceback(self, rank: int, text: bytes) -> None:
+        key = _traceback_key(text)
+        self._add(rank, text, key, is_traceback=True, copy=self._count(rank, hash(key)))
+
+    def add_text(self, rank: int, text: bytes) -> None:
+        end = text.rfind(b"\n") + 1
+        whole, unfinished = text[:end], text[end:]
+        if whole and self._folds_every_line:
+            self._add_lines(rank, whole)
+        elif whole and _has_error(whole):
+            for is_error, lines in itertools.groupby(lines_of(whole), key=_has_error):
+                add = self._add_lines if is_error else self._add_plain
+                add(rank, b"".join(lines))
+        else:
+            unfinished = text
+        if unfinished:
+            self._add_plain(rank, unfinished)
+
+    def _add_plain(self, rank: int, text: bytes) -> None:
+        self._pieces.append((text, b"", False, 1 << rank, 0))
+        self.size += len(text) + _PIECE_BYTES
+
+    def _add_lines(self, rank: int, text: bytes) -> None:
+        key, copies = _key(text), self._copies[rank]
+        keys = key.split(b"\n")[:-1]
+        first_copies = dict.fromkeys(map(hash, keys), 1)
+        are_new = len(first_copies) == len(keys) and copies.keys().isdisjoint(first_copies)
+        # The usual case takes no step for each line.
+        if are_new and ((key, 1) in self._places or self._in_pieces.isdisjoint(first_copies)):
+            if len(copies) > _MAX_REMEMBERED:
+                self._copies[rank] = first_copies
+            else:
+                copies.update(first_copies)
+            self._add(rank, text, key, is_traceback=False, copy=1)
+        else:
+            for line, own in zip(lines_of(text), keys, strict=True):
+                copy = self._count(rank, hash(own))
+                self._add(rank, line, own + b"\n", is_traceback=False, copy=copy)
+        self._in_pieces.update(first_copies)
+
+    def _count(self, rank: int, key: int) -> int:
+        copies = self._copies[rank]
+        if key not in copies and len(copies) > _MAX_REMEMBERED:
+            copies.clear()
+        copies[key] = copies.get(key, 0) + 1
+        return copies[key]
+
+    def _add(self, rank: int, text: bytes, key: bytes, is_traceback: bool, copy: int) -> None:
+        place, bit = self._places.get((key, copy)), 1 << rank
+        if place is None or self._pieces[place][3] & bit:
+            self._places[key, copy] = len(self._pieces)
+            self._pieces.append((text, key, is_traceback, bit, copy))
+            self.size += len(text) + _PIECE_BYTES
+        else:
+            first_text, _, _, ranks, _ = self._pieces[place]
+            self._pieces[place] = (first_text, key, is_traceback, ranks | bit, copy)

@@ -1,0 +1,65 @@
+"""The agent's side of task.sh: a node's other launcher tasks check in, and wait at a gate."""
+
+import os
+import queue
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from ezpz.control.link import in_background
+
+# Longer than task.sh sleeps between two looks for the gate.
+_LINGER_SECONDS = 0.3
+
+
+class Report(NamedTuple):
+    kind: str
+    """task or rank, with a pid; or exit, with a status."""
+    local_rank: int
+    value: int
+
+
+class Tasks:
+    def __init__(self, folder: Path) -> None:
+        self.reports: queue.SimpleQueue[object] = queue.SimpleQueue()
+        """The scripts' reports. The agent adds its own events, to wait for all in one place."""
+        self._checked_in: set[int] = set()
+        self._arrival = threading.Condition()
+        self._is_open = False
+        in_background(self._read, _open_pipe(folder / "events"))
+        self._gate = _open_pipe(folder / "gate")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._is_open:
+            time.sleep(_LINGER_SECONDS)  # A task gives up once it has seen the gate come and go.
+        os.close(self._gate)
+
+    def wait_for(self, count: int, hung_up: threading.Event) -> None:
+        with self._arrival:
+            while len(self._checked_in) < count and not hung_up.is_set():
+                self._arrival.wait(_LINGER_SECONDS)
+
+    def open_gate(self) -> None:
+        self._is_open = True
+        os.write(self._gate, b"\n" * len(self._checked_in))
+
+    def _read(self, descriptor: int) -> None:
+        for line in os.fdopen(descriptor, "rb"):
+            kind, rank, value = line.split()
+            self.reports.put(Report(kind.decode(), int(rank), int(value)))
+            if not self._is_open:
+                with self._arrival:
+                    self._checked_in.add(int(rank))
+                    self._arrival.notify()
+
+
+def _open_pipe(path: Path) -> int:
+    """It appears only when it is open, since a task would take a closed one for our end."""
+    os.mkfifo(draft := path.with_suffix(".new"))
+    descriptor = os.open(draft, os.O_RDWR)
+    draft.rename(path)
+    return descriptor

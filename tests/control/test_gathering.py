@@ -1,0 +1,96 @@
+"""Who has answered an order and who has failed, whatever the order and delay of events."""
+
+import random
+
+import pytest
+
+from ezpz.control.events import Joined, LauncherExited, Left, Probed, Said, Tick
+from ezpz.control.gathering import AGENT_DIED, Gathering, Order, Probe, no_answer
+from ezpz.control.messages import Answer, Failed, Heartbeat, Warn
+from ezpz.control.probe import UNREACHABLE
+
+ORDER = Order([Warn("work")], patience=10, why_silent="silent")
+FATES = {
+    "works": None,
+    "fails": "no space",
+    "dies": AGENT_DIED,
+    "freezes": "silent",
+    "never starts": no_answer(100),
+}
+
+
+def life(node, fate, rng):
+    """Return a node's events, each with the time at which it reaches the head node."""
+    if fate == "never starts":
+        return []
+    joins, lasts = rng.uniform(0, 90) if node else 0, rng.uniform(0, 40)
+    beats = [(joins + n, Said(node, Heartbeat(0))) for n in range(1, int(lasts))]
+    end = {
+        "works": [Said(node, Answer(node))],
+        "fails": [Said(node, Failed("no space"))],
+        "dies": [Left(node)],
+        "freezes": [],
+    }[fate]
+    return [(joins, Joined(node)), *beats, *((joins + lasts, event) for event in end)]
+
+
+def drive(gathering, events, rng, unreachable=()):
+    """The CLI is sometimes away for a minute, and even its clock goes on. Return who got orders."""
+    events, now, ordered = sorted(events, key=lambda timed: timed[0], reverse=True), 0, []
+    while not gathering.is_over:
+        now += 60 if rng.random() < 0.01 else rng.uniform(0, 0.5)
+        due = []
+        while events and events[-1][0] <= now:
+            due.append(events.pop()[1])
+        for event in [*due, Tick(now)]:
+            for action in gathering.handle(event, now):
+                if isinstance(action, Probe):
+                    gathering.handle(Probed([h for h in action.hosts if h in unreachable]), now)
+                else:
+                    ordered += action.nodes
+    return ordered
+
+
+def gathering_of(count, order=ORDER):
+    gathering = Gathering([f"n{node}" for node in range(count)], start_timeout=100, now=0)
+    gathering.give(order, range(count), now=0)
+    return gathering
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_each_node_gets_its_order_once_and_its_own_fate(seed):
+    rng = random.Random(seed)
+    fates = ["works", *rng.choices(list(FATES), weights=[8, 1, 1, 1, 1], k=15)]
+    gathering = gathering_of(len(fates))
+    events = [timed for node, fate in enumerate(fates) for timed in life(node, fate, rng)]
+    ordered = drive(gathering, events, rng)
+    assert sorted(ordered) == [node for node, fate in enumerate(fates) if fate != "never starts"]
+    assert {node: failure.reason for node, failure in gathering.failures.items()} == {
+        node: FATES[fate] for node, fate in enumerate(fates) if FATES[fate]
+    }
+    assert len(gathering.answers) == fates.count("works")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_launcher_that_aborts_costs_no_node_its_name(seed):
+    rng, gathering = random.Random(seed), gathering_of(8)
+    events = [(0, Joined(node)) for node in range(8)]
+    events += [(3 + node * rng.uniform(0, 0.4), Left(node)) for node in range(8)]
+    if seed % 2:
+        events.append((6, LauncherExited(1)))
+    drive(gathering, events, rng)
+    assert gathering.is_launcher_lost and not gathering.failures
+
+
+def test_a_node_that_is_down_is_named_long_before_the_timeout():
+    rng, gathering = random.Random(0), gathering_of(3)
+    drive(gathering, life(0, "works", rng), rng, unreachable=["n2"])
+    assert gathering.failures == {2: Failed(UNREACHABLE)} and gathering.is_launcher_lost
+
+
+def test_a_failure_waits_for_the_like_ones_that_keep_coming_but_not_for_the_absent():
+    gathering = gathering_of(21, ORDER._replace(patience=100, ends_on_failure=True))
+    events = [(0, Joined(node)) for node in range(20)]
+    events += [(1 + node, Said(node, Failed("no folder"))) for node in range(20)]
+    drive(gathering, events, random.Random(0))
+    assert sorted(gathering.failures) == list(range(20)) and gathering.pending == {20}

@@ -1,0 +1,79 @@
+"""`--auto-retry`'s decisions."""
+
+import random
+import signal
+from pathlib import Path
+
+import pytest
+
+from ezpz.errors import EzpzError
+from ezpz.launch.recovery.failover import Failover
+from ezpz.launch.recovery.files import FailoverFiles
+from ezpz.launch.running.blame import Symptom
+from ezpz.launch.running.verdict import Outcome
+
+HOSTS = ["n1", "n2", "n3", "n4"]
+
+
+def failed(*blamed, cause="rank", what=None, made_progress=True, **more):
+    symptom = Symptom(frozenset({0}), what) if what else None
+    return Outcome(1, "why", cause, blamed, made_progress=made_progress, symptom=symptom, **more)
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "why", "bad", "limits"),
+    [
+        ([failed("n2"), Outcome(0)], "success", "n2", {}),
+        ([failed("n2"), failed("n3")], "exhausted", "n2 n3", {"spares": 1}),
+        ([failed("n2")], "max_failover_retries", "", {"max_retries": 0}),
+        ([failed(h, made_progress=False) for h in ("n2", "n3")], "stuck_pre_training", "n2", {}),
+        ([failed(), failed()], "no_node_to_blame", "", {}),
+        ([failed(), failed(cause="hung"), Outcome(0)], "success", "", {}),
+        ([failed(host, what="quota") for host in HOSTS[:3]], "no_node_to_blame", "", {}),
+        ([failed(host, what=host) for host in HOSTS[:3]], "exhausted", "n1 n2 n3", {}),
+        ([failed("n1", what="ECC"), failed("n2", what="ECC"), Outcome(0)], "success", "n1 n2", {}),
+        ([failed("n2", signal=signal.SIGTERM)], "walltime", "", {}),
+        ([failed("n2", signal=signal.SIGINT)], "interrupted", "", {}),
+        ([failed(cause="output")], "output_failed", "", {}),
+    ],
+)
+def test_why_it_stops(outcomes, why, bad, limits):
+    failover = Failover(HOSTS, 2, **{"spares": None, "max_retries": None, **limits})
+    reasons = [failover.after_attempt(outcome).why_stop for outcome in outcomes]
+    assert reasons == [None] * (len(outcomes) - 1) + [why] and failover.bad_nodes == bad.split()
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_it_finds_good_nodes_if_there_are_enough_and_blames_only_bad_ones(seed):
+    rng = random.Random(seed)
+    hosts = [f"n{number}" for number in range(rng.randint(4, 30))]
+    working, broken = rng.randint(1, len(hosts)), set(rng.sample(hosts, rng.randint(0, 4)))
+    failover, why = Failover(hosts, working, None, None), None
+    while not why:
+        assert len(set(failover.active)) == working
+        guilty = [host for host in failover.active if host in broken]
+        seen = rng.sample(guilty, rng.randint(1, len(guilty))) if guilty else []
+        if not seen:
+            why = failover.after_attempt(Outcome(0)).why_stop
+        elif rng.random() < 0.5:
+            why = failover.after_failed_start(seen).why_stop
+        else:
+            outcome = failed(*seen, cause="lost", made_progress=False)
+            why = failover.after_attempt(outcome).why_stop
+    assert why == ("success" if len(hosts) - len(broken) >= working else "exhausted")
+    assert broken >= set(failover.bad_nodes)
+
+
+def test_more_spares_than_the_job_has_are_refused():
+    with pytest.raises(EzpzError, match="lower --spare-nodes"):
+        Failover(HOSTS, 2, 3, None)
+
+
+def test_its_files_move_when_the_working_directory_cannot_take_them():
+    Path("logs").touch()
+    warnings = []
+    FailoverFiles(Path("kept"), warnings.append).write_bad(["n2"])
+    assert next(Path("kept").glob("*/bad_nodes.txt")).read_text() == "n2\n"
+    assert "its files go to kept/failover-" in warnings[0]
+    with pytest.raises(EzpzError, match="give --log-dir a folder"):
+        FailoverFiles(Path("logs"), warnings.append)

@@ -1,0 +1,101 @@
+"""torchrun and Accelerate as the command, or in its script."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ezpz.launch.planning.wrappers import find_in_script
+from ezpz.node import hook
+from ezpz.node.loners import why_alone
+from ezpz.node.nested import World, find_nested, with_workers, with_world
+
+HOME = {"HF_HOME": "."}
+WORLD = (
+    "--num_machines=2 --num_processes=8 --machine_rank=1 --main_process_ip=n1 "
+    "--main_process_port=29400"
+)
+
+
+def test_accelerate_gets_its_world_before_the_users_options():
+    assert find_nested(["accelerate", "launch", "--cpu", "x.py"]).options_at == 2
+    _, words = with_world("accelerate", ["--use_fsdp"], World(2, 4, 1, "n1", "29400"), HOME)
+    assert " ".join(words) == f"{WORLD} --use_fsdp"
+    _, words = with_world("accelerate", ["x.py"], World(1, 1, 0, "n1", "29400"), HOME)
+    assert "--multi_gpu" not in words
+
+
+@pytest.mark.parametrize(
+    ("given", "started", "on_cpu"),
+    [
+        ("x.py --cpu", "--multi_gpu x.py --cpu", False),
+        ("--cpu -m x --use_fsdp", "--multi_gpu -m x --use_fsdp", True),
+        ("--use_fsdp x.py", "--use_fsdp x.py", False),
+        ("--num_processes 1 x.py", "--num_processes 1 x.py", False),
+    ],
+)
+def test_accelerate_starts_workers_unless_its_user_chose_how(given, started, on_cpu):
+    variables, words = with_workers(given.split(), HOME)
+    assert words == started.split() and ("ACCELERATE_USE_CPU" in variables) == on_cpu
+
+
+@pytest.mark.parametrize("given", ["--config_file=a.yaml", "--config-file a.yaml", ""])
+@pytest.mark.parametrize(
+    ("text", "needs_flag", "on_cpu"),
+    [
+        ("# distributed_type: FSDP\r\ndistributed_type: 'NO'\r\nuse_cpu: false", True, False),
+        ('{"distributed_type": "MULTI_CPU", "num_machines": 1}', True, True),
+        ("distributed_type: DEEPSPEED\nnum_machines: 1", False, False),
+    ],
+)
+def test_a_configuration_for_one_process_still_starts_every_rank(given, text, needs_flag, on_cpu):
+    Path("accelerate").mkdir()
+    Path("a.yaml" if given else "accelerate/default_config.yaml").write_text(text)
+    variables, words = with_workers([*given.split(), "x.py"], HOME)
+    assert ("--multi_gpu" in words, "ACCELERATE_USE_CPU" in variables) == (needs_flag, on_cpu)
+
+
+@pytest.mark.parametrize(
+    ("script", "name", "confined_by"),
+    [
+        ("set -e\ntorchrun --nproc_per_node=4 \\\n  train.py 2>&1 | tee log", "torchrun", ""),
+        ('cd "$HOME" && A=1 exec accelerate launch x.py --nnodes=1\r\n', "accelerate", ""),
+        ("python -m torch.distributed.run --standalone x.py", "torchrun", "--standalone"),
+        ("accelerate launch --num_machines 1 x.py", "accelerate", "--num_machines 1"),
+        ("torchrun --nnodes=16 x.py", "torchrun", ""),
+        ("# torchrun x.py\necho torchrun\npython x.py", None, None),
+        ("if [ -e a ]; then\n  torchrun x.py\nfi", None, None),
+        ("cd a; [ -e b ] && torchrun x.py", None, None),
+        ("torchrun --nnodes $WORLD_SIZE --node_rank ${RANK} x.py", None, None),
+    ],
+)
+def test_what_a_script_is_sure_to_call(script, name, confined_by):
+    Path("run.sh").write_text(f"#!/usr/bin/env bash\n{script}")
+    for command in (["bash", "-e", "run.sh", "-c"], ["./run.sh"], ["/bin/sh", "-ec", script]):
+        assert find_in_script(command) == (name and (name, None, confined_by))
+    assert find_in_script(["python3", "run.sh"]) is find_in_script(["bash", "absent.sh"]) is None
+
+
+@pytest.mark.parametrize(
+    ("line", "env", "warning"),
+    [
+        ("python3 /bin/torchrun x.py", {"PET_NNODES": "2"}, None),
+        ("python3 /bin/torchrun --nnodes=2 x.py", {}, None),
+        ("python3 /bin/torchrun x.py", {}, "knows of no other node"),
+        ("python3 /bin/torchrun --nnodes 1 x.py", {"PET_NNODES": "2"}, "with `--nnodes 1`"),
+        ("accelerate launch x.py", {hook.WORLD_VARIABLE: "2", "PYTHONPATH": "/run/hook:."}, None),
+        ("accelerate launch x.py", {hook.WORLD_VARIABLE: "2", "PYTHONPATH": "."}, "knows of no"),
+        ("python3 x.py torchrun", {}, None),
+    ],
+)
+def test_one_that_would_train_alone_is_seen_as_it_runs(line, env, warning):
+    why = why_alone(line.split(), env, Path("/run"))
+    assert warning in why if warning else why is None
+
+
+def test_the_hook_gives_a_scripts_accelerate_its_world(tmp_path):
+    Path("accelerate").write_text("import sys; print(*sys.argv[1:])")
+    env = {"PYTHONPATH": hook.install(tmp_path, False), hook.WORLD_VARIABLE: "2 4 1 n1 29400"}
+    argv = [sys.executable, "accelerate", "launch", "--use_fsdp", "x.py"]
+    assert subprocess.check_output(argv, env=env, text=True) == f"launch {WORLD} --use_fsdp x.py\n"
