@@ -1,4 +1,4 @@
-"""Checkpoints that are the same two calls for plain, DDP and FSDP2 models, at any world size."""
+"""In the ranks: checkpoints, the same two calls for plain, DDP and FSDP2 models of any size."""
 
 import contextlib
 import io

@@ -1,4 +1,4 @@
-"""The `ezpz` command. Each file here parses, calls and prints."""
+"""Where you type `ezpz`: the command, which parses, calls and prints."""
 
 import gc
 import importlib

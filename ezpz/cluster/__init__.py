@@ -1,1 +1,1 @@
-"""Where am I? Schedulers, hosts, GPUs and sites. Standard library only."""
+"""Anywhere, with only the standard library: schedulers, hosts, GPUs and sites."""

@@ -161,6 +161,7 @@ class Output(NamedTuple):
     size: int
     """What it takes of the node's window."""
     shows_progress: bool
+    log_is_compressed: bool = False
 
 
 class Credit(NamedTuple):

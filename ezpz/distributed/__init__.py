@@ -1,4 +1,4 @@
-"""Devices, ranks, process groups and data parallelism. `__init__.pyi` lists the public names."""
+"""In the ranks: devices, process groups and data parallelism. `__init__.pyi` has the names."""
 
 from ezpz._lazy import attach
 

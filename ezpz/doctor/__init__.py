@@ -1,4 +1,4 @@
-"""`ezpz doctor`: what would stop a job on this machine, and what to do about it."""
+"""On the head node: `ezpz doctor` finds what would stop a job, and says what to do about it."""
 
 from typing import NamedTuple
 

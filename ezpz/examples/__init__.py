@@ -1,4 +1,4 @@
-"""Training scripts to run (`python3 -m ezpz.examples.NAME`) and to copy."""
+"""In the ranks: training scripts to run (`python3 -m ezpz.examples.NAME`) and to copy."""
 
 import os
 from pathlib import Path

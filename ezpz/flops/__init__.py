@@ -1,4 +1,4 @@
-"""FLOPs of a model, peaks of devices, and their ratio: model FLOPS utilization."""
+"""In the ranks: FLOPs of a model, peaks of devices, and their ratio, the MFU."""
 
 from ezpz.flops.counter import FlopCounter
 from ezpz.flops.estimate import estimate_model_flops, try_estimate

@@ -1,4 +1,4 @@
-"""Metrics: statistics across ranks, a live journal, and a data set, plots and report at the end."""
+"""In the ranks: statistics of metrics, a live journal, and a data set, plots and report."""
 
 from ezpz.history.recorder import History, log_metrics
 from ezpz.utils.timing import StopWatch

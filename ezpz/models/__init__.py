@@ -1,4 +1,4 @@
-"""Small models for tests and examples."""
+"""In the ranks: small models for tests and examples."""
 
 from ezpz.models import minimal
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import zlib
 from collections.abc import Callable
 
 from ezpz.control.messages import Exited, Message, Output, RelayOutput
@@ -91,10 +92,10 @@ class Folding:
         exits: list[Message] = []
         if self.exits_due <= now:
             exits, self._exits, self.exits_due = list(self._exits.values()), {}, math.inf
-        is_large = self.size >= min(room, self._rules.window // 2)
-        if self._has_output and (
-            exits or is_large or now >= self._last_sent + self._rules.interval
-        ):
+        # Ranks that end together are likely to have the same last words.
+        is_large = self.size >= min(room, self._rules.window // 2) and self.exits_due == math.inf
+        is_time = now >= self._last_sent + self._rules.interval
+        if self._has_output and (exits or is_large or is_time):
             self._last_sent = now
             return [self._take_output(), *exits]
         return exits
@@ -123,6 +124,10 @@ class Folding:
                 self._stdout += self._sieve.sift(rank, piece, is_stderr=False)
 
     def _take_output(self) -> Output:
+        # Last words go whatever room is left, and those of all nodes must fit in the CLI's memory.
+        compresses = len(self._log) > self._rules.window
+        if compresses:
+            self._log = bytearray(zlib.compress(self._log, level=1))
         size, stdout, log = self.size, bytes(self._stdout), bytes(self._log)
         self._stdout, self._log, self._has_output = bytearray(), bytearray(), False
-        return Output(stdout, self._repeats.take(), log, size, self._saw_progress)
+        return Output(stdout, self._repeats.take(), log, size, self._saw_progress, compresses)

@@ -66,17 +66,16 @@ class Relay:
     def _run(self) -> None:
         while True:
             with self._turn:
-                while self._credit <= 0:
+                self._send(time.monotonic())
+                while self._credit <= self._folding.size:
                     self._turn.wait(self._seconds_until(self._folding.exits_due))
-                    if self._folding.exits_due <= time.monotonic():
-                        self._send(time.monotonic())
+                    self._send(time.monotonic())
                 wait = self._seconds_until(self._folding.next_due)
             ready = [key.data for key, _ in self._selector.select(wait)]
             if None in ready:
                 os.read(self._wakings, _BLOCK)
             with self._turn:
                 self._read_in_turn([pipe for pipe in ready if pipe])
-                self._send(time.monotonic())
 
     def _read_in_turn(self, ready: list[tuple[int, int]]) -> None:
         """While there is room, beginning with those that have waited longest."""

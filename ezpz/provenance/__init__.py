@@ -1,1 +1,1 @@
-"""What a paper's reader needs to run a job again: its record, its code and its image."""
+"""On the head node: what a paper's reader needs to run a job again, its record, code and image."""

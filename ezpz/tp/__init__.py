@@ -1,4 +1,4 @@
-"""Tensor, pipeline, context and data parallel groups, as the dimensions of one DeviceMesh."""
+"""In the ranks: tensor, pipeline, context and data parallel groups, as one DeviceMesh."""
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup

@@ -1,4 +1,4 @@
-"""Sends metrics to W&B, MLflow, CSV files or a backend of the user's, several at once."""
+"""In the ranks: sends metrics to W&B, MLflow, CSV files or the user's backend, several at once."""
 
 from ezpz.tracker.backend import TrackerBackend
 from ezpz.tracker.csv_backend import CSVBackend

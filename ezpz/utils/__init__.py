@@ -1,4 +1,4 @@
-"""Formatting, memory metrics, timers and debugging aids. `__init__.pyi` lists the public names."""
+"""In the ranks: formatting, memory, timers and debugging. `__init__.pyi` has the names."""
 
 from ezpz._lazy import attach
 

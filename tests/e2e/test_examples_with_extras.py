@@ -162,3 +162,19 @@ def test_the_last_line_names_the_error_of_accelerates_worker(job):
     line = [EZPZ, "launch", "--image", IMAGE, "-ppn", 1, "accelerate", "launch", "--cpu"]
     last = run(*job("slurm"), *line, "train.py", status=1).stderr.splitlines()[-1]
     assert last.endswith("exited with 1: ValueError: bad")
+
+
+@pytest.mark.parametrize("in_script", [False, True])
+def test_accelerate_with_a_configuration_for_one_machine_makes_one_world(job, in_script):
+    shutil.copy(PROJECT / "with_accelerate.py", ".")
+    Path("one.yaml").write_text(
+        "compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\nmachine_rank: 0\n"
+        "num_machines: 1\nnum_processes: 1\nrdzv_backend: static\nsame_network: true\n"
+        "use_cpu: true\n"
+    )
+    command = "accelerate launch --config_file one.yaml with_accelerate.py"
+    Path("run.sh").write_text(command)
+    words = ["bash", "run.sh"] if in_script else command.split()
+    output = run(*job("slurm"), EZPZ, "launch", "--image", IMAGE, *words, timeout=600).stdout
+    ranks = sorted(re.findall(r"rank (\d) of (\d) on \w+: loss \S+, weights (-?[\d.]+)", output))
+    assert ranks == [(rank, "2", ranks[0][2]) for rank in "01"]

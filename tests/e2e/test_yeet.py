@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import EZPZ, ROOT, need, run, wait_for
+from support import EZPZ, ROOT, command_line, need, run, wait_for
 
 from ezpz.cluster.programs import find_program
 
@@ -63,6 +63,11 @@ class Cluster:
 
     def cut(self, host):
         return f"nsenter --net=/run/netns/{NAME}-switch ip link set port{host[1:]} down"
+
+    def slow_down(self, host, rate):
+        port = f"port{host[1:]}"
+        line = f"tc -n {NAME}-switch qdisc change dev {port} root tbf rate {rate} burst 256kb"
+        run(*line.split(), "latency", "50ms")
 
     def holders(self):
         return [h for h in HOSTS if self.path(h).exists() and self.path(h).read_bytes() == DATA]
@@ -141,8 +146,7 @@ def test_a_relay_that_fails_is_routed_around(cluster, launcher, mishap, reason):
 
 @pytest.mark.parametrize("launcher", ["srun", "hydra"])
 def test_a_chunk_that_rots_on_a_relay_reaches_nobody_and_is_repaired(cluster, launcher):
-    slow = f"tc -n {NAME}-switch qdisc change dev port{CHILD[1:]} root tbf rate 30mbit"
-    run(*slow.split(), "burst", "256kb", "latency", "50ms")
+    cluster.slow_down(CHILD, "30mbit")
     cluster.start(launcher)
     wait_for(cluster.path(RELAY).exists)
     with cluster.path(RELAY).open("r+b") as file:
@@ -154,15 +158,26 @@ def test_a_chunk_that_rots_on_a_relay_reaches_nobody_and_is_repaired(cluster, la
 
 
 def test_when_the_launcher_aborts_the_agents_are_started_again_and_resume(cluster):
+    # Open MPI takes seconds to abort, in which a whole copy could arrive.
+    cluster.slow_down(CHILD, "10mbit")
     cluster.start("openmpi")
     cluster.wait_until_midway(CHILD)
     for pid in run("ip", "netns", "pids", f"{NAME}-{RELAY}").stdout.split():
         with contextlib.suppress(OSError):
             if Path(f"/proc/{pid}/comm").read_text().strip() in ("orted", "prted"):
                 os.kill(int(pid), signal.SIGKILL)
-    result = cluster.finish()
-    assert "Starting again" in Path("err").read_text() and cluster.holders() == HOSTS
-    assert result["received"][CHILD] < len(DATA)
+    wait_for(lambda: "Starting again" in Path("err").read_text())
+    cluster.slow_down(CHILD, "80mbit")
+    assert cluster.finish()["received"][CHILD] < len(DATA) and cluster.holders() == HOSTS
+
+
+def test_open_mpis_ssh_to_a_node_that_is_cut_off_does_not_outlive_ezpz(cluster):
+    cluster.start("openmpi", "--min-success-nodes", "6")
+    cluster.wait_until_midway(RELAY)
+    run("sh", "-c", cluster.cut(RELAY))
+    assert list(cluster.finish()["failed"]) == [RELAY]
+    pids = run("ip", "netns", "pids", f"{NAME}-n1").stdout.split()
+    assert [line for line in map(command_line, pids) if line and line[0].endswith("/ssh")] == []
 
 
 def test_ctrl_c_leaves_no_agent_and_the_next_run_resumes(cluster):

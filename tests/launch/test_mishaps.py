@@ -134,3 +134,16 @@ def test_only_the_first_of_several_tasks_may_launch():
         "launch", "true", env={"PMI_RANK": 1, "PMI_SIZE": 2, "MPI_LOCALRANKID": 1}
     )
     ezpz("launch", "true", env=task | {"SLURM_PROCID": 0})
+
+
+def test_a_launcher_that_aborts_before_the_ranks_go_is_started_again():
+    # With its second task gone, the agent is never ready.
+    abort = """[ -e aborted ] || {
+          kill $!; PMI_RANK=0 "$@" &
+          until [ -e go ]; do sleep 0.05; done; touch aborted; exit 1; }"""
+    with started(EZPZ, "launch", "-np", 2, "echo", "ran", env=with_stand_in_mpiexec(abort)) as job:
+        wait_for(lambda: list(own_folder("/tmp").glob("runs/*/rank")))
+        Path("go").touch()
+        assert job.wait(60) == 0
+    output = Path("output").read_text()
+    assert "Starting it again" in output and output.count("\nran") == 2

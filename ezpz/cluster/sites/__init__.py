@@ -1,4 +1,4 @@
-"""Facts about known machines, one TOML file each. Users' files add to them."""
+"""Anywhere: facts about known machines, one TOML file each. Users' files add to them."""
 
 import functools
 import os

@@ -1,1 +1,1 @@
-"""What the examples share: flags, data, measurements."""
+"""In the ranks: the flags, data and measurements that the examples share."""

@@ -12,6 +12,7 @@ import queue
 import select
 import threading
 import time
+import zlib
 from collections.abc import Callable
 from functools import partial
 
@@ -24,7 +25,7 @@ from ezpz.node.sieve import Sieve
 from ezpz.node.streams import labelled
 
 _BLOCK = 1 << 16
-_BATCH_BYTES = 1 << 20
+_BATCH_BYTES = 1 << 17
 _DRAIN_SECONDS = 1
 _IMPATIENT_SECONDS = 3
 _COUNT_SECONDS = 0.5
@@ -127,7 +128,8 @@ class Console:
 
     def _write_batch(self, batch: list[tuple[int, Output]]) -> None:
         fold, now = self._transcript.fold, self._hub.now
-        self._log(b"".join([output.log for _, output in batch]))
+        logs = [zlib.decompress(one.log) if one.log_is_compressed else one.log for _, one in batch]
+        self._log(b"".join(logs))
         self._write(1, b"".join([output.stdout for _, output in batch]))
         self._write(2, b"".join([fold(node, one.stderr, now) for node, one in batch if one.stderr]))
         credits = []
