@@ -129,3 +129,8 @@ def serving(*argv):
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def heavy(*values):
+    """A parametrized test's case that runs only under `ci/test --heavy`."""
+    return pytest.param(*values, marks=pytest.mark.heavy)

@@ -40,6 +40,7 @@ def test_the_manual_names_every_public_name():
     ] == []
 
 
+@pytest.mark.heavy
 @pytest.mark.slow
 def test_a_type_checker_sees_every_public_name():
     lines = ["import ezpz", *(f"ezpz.{name}" for name in ezpz.__all__), "ezpz.no_such_name"]

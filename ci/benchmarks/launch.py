@@ -3,11 +3,13 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 from measure import command, finish, medians, verdict
 
 IN_IMAGE = ("ezpz", "launch", "--image", "ezpz:cpu")
+LINES = 1_000_000
 IMPORT = ("python3", "-c", "import torch")
 
 
@@ -35,6 +37,27 @@ ours, torchrun = medians(
 )
 detail = f"{ours:.2f} s; torchrun {torchrun:.2f} s"
 verdict("`ezpz launch -np 2 -- true`", detail, ours / torchrun, 0.15, "x", headline="launch")
+
+# Each rank's lines are its own, so none folds. With more than 16 ranks, each is looked at.
+PRINTS = """
+import os, sys
+stream, rank = open(int(sys.argv[1]), "w", buffering=1), os.environ["RANK"]
+for step in range(int(sys.argv[2])):
+    stream.write(f"[12:00:00][I][train] rank={rank} step={step} loss=0.123456 dt=0.251\\n")
+"""
+for ranks in (2, 20):
+    line = ("ezpz", "launch", "-np", ranks, "--", sys.executable, "-S", "-c", PRINTS)
+    idle, stdout, stderr = medians(
+        {
+            "no lines": command(*line, 1, 0),
+            "stdout": command(*line, 1, LINES // ranks),
+            "stderr": command(*line, 2, LINES // ranks),
+        },
+        rounds=5,
+    )
+    stdout, stderr = stdout - idle, stderr - idle
+    detail = f"{LINES:,} lines add {stderr:.2f} s; on stdout {stdout:.2f} s"
+    verdict(f"stderr, to stdout, on {ranks} ranks", detail, stderr / stdout, 2, "x")
 
 names = (
     f"x4{n // 64:03}c{n // 8 % 8}s{n % 8}b0n0.hsn.cm.aurora.alcf.anl.gov" for n in range(10_000)

@@ -174,6 +174,8 @@ class Exited(NamedTuple):
     local_ranks: Sequence[int]
     status: int
     error: str = ""
+    """The first one's."""
+    error_without_numbers: str = ""
     hidden_lines: bytes = b""
     """The end of the first one's stderr, if filters left it out."""
 

@@ -76,7 +76,7 @@ class Folding:
             self._exits[kind] = alike._replace(local_ranks=[*alike.local_ranks, rank])
         else:
             hidden = self._sieve.take_hidden(rank) if status else b""
-            self._exits[kind] = Exited([rank], status, error, hidden)
+            self._exits[kind] = Exited([rank], status, error, kind[1], hidden)
         self._running -= 1
         self.exits_due = min(self.exits_due, now + _EXITS_SECONDS)
         if not self._running or (status and not self._has_told_a_cause):

@@ -31,6 +31,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.e2e)
+            launcher = item.callspec.params.get("launcher") if hasattr(item, "callspec") else None
+            if launcher in ("hydra", "openmpi") and not item.get_closest_marker("every_launcher"):
+                item.add_marker(pytest.mark.heavy)
 
 
 @pytest.fixture(scope="session")

@@ -89,6 +89,7 @@ def test_an_interrupted_build_leaves_the_store_as_it_was(
     shutil.rmtree(tmp_path / f"ezpz-{os.getuid()}")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_ezpz_builds_the_image_and_runs_the_main_job(second_home, base_flags, source):
     ignored = shutil.ignore_patterns(".*", "__pycache__", "outputs", "logs", "dist")

@@ -11,6 +11,7 @@ import pytest
 from support import AWKWARD_WORDS, BIN, EZPZ, is_running, run, wait_for
 
 
+@pytest.mark.every_launcher
 def test_ranks_fill_the_nodes_in_order_and_get_everything(launch):
     code = (
         "import json, os, socket, sys; e = os.environ; print(json.dumps([int(e['RANK']), "
@@ -22,6 +23,7 @@ def test_ranks_fill_the_nodes_in_order_and_get_everything(launch):
     ]
 
 
+@pytest.mark.every_launcher
 def test_a_failure_on_another_node_ends_the_job(launch):
     script = """
         [ $RANK = 3 ] || { echo $$ >pid$RANK; exec sleep 600; }
@@ -121,6 +123,7 @@ def test_launch_uses_what_yeet_staged_and_cleaning_spares_a_running_job(job, ima
     assert [states[host, image["sha256"]] for host in ("n1", "n2")] == ["in use", "removed"]
 
 
+@pytest.mark.heavy
 def test_a_venv_with_torch_runs_from_its_copy_with_the_source_gone(job, on_node):
     run(sys.executable, "-m", "venv", "--without-pip", venv := Path("venv").absolute())
     (packages,) = venv.glob("lib/*/site-packages")

@@ -29,6 +29,7 @@ def test_minimal_learns_to_rebuild_its_input():
     assert all(row["loss/std"] > 0 for row in results.rows)
 
 
+@pytest.mark.heavy
 def test_fsdp_learns_and_saves_the_whole_model():
     flags = "--model debug --epochs 4 --batch-size 32 --lr 5e-3 --save-model"
     results = launch_example(IMAGE, "fsdp", flags)
@@ -41,11 +42,13 @@ def test_fsdp_learns_and_saves_the_whole_model():
     assert right.float().mean().item() == pytest.approx(results.result["held_out_accuracy"])
 
 
+@pytest.mark.heavy
 def test_vit_learns():
     flags = "--model debug --fsdp --max_iters 80 --batch_size 32 --lr 3e-3"
     assert launch_example(IMAGE, "vit", flags).result["held_out_accuracy"] > 0.85
 
 
+@pytest.mark.heavy
 def test_diffusion_learns_to_write_its_sentences():
     results = launch_example(IMAGE, "diffusion", "--model debug --train-steps 250 --samples 12")
     assert results.late_loss < results.losses[0] / 4
@@ -60,6 +63,7 @@ def ranks_with(argument):
     return [pid for pid, words in lines.items() if words[:3] == start and argument in words]
 
 
+@pytest.mark.heavy
 def test_fsdp_tp_learns_and_ends_the_same_after_a_kill():
     flags = "--model debug --seq-len 32 --batch-size 8 --lr 5e-3 --train-iters 50"
     unbroken = launch_example(IMAGE, "fsdp_tp", flags, outdir="unbroken")
@@ -100,6 +104,7 @@ def test_a_missing_package_is_named():
     assert "deepspeed cannot run: the ranks' Python lacks deepspeed" in line
 
 
+@pytest.mark.heavy
 def test_a_benchmark_reports_on_each_example_and_plots_in_the_image(image, tmp_path):
     (tmp_path / "host").mkdir()
     for name in ("matplotlib", "torch"):

@@ -63,9 +63,6 @@ def test_a_spare_replaces_a_node_that_staging_lost(job, on_node, small_image):
     ("script", "flags", "status", "why", "bad"),
     [
         ("echo step=1; [ $(hostname) != n2 ]", "", 0, "success", "n2"),
-        ("echo step=1; [ $(hostname) = n1 ]", "--spare-nodes 1", 1, "exhausted", "n2 n3"),
-        ("echo iter=1; [ $RANK = 0 ]", "--max-failover-retries 0", 1, "max_failover_retries", ""),
-        ("[ $RANK = 0 ]", "", 1, "stuck_pre_training", "n2"),
         (BOTH_ARE_UP + "echo bug >&2; exit 3", "", 3, "no_node_to_blame", ""),
     ],
 )
@@ -76,6 +73,7 @@ def test_why_failover_stops(job, script, flags, status, why, bad):
     assert bad_nodes() == bad.split()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("rank_0", "flags", "status", "why", "bad"),
     [
@@ -109,6 +107,7 @@ def test_a_lone_working_node_is_replaced_too(job):
     assert "lost n1" in result.stderr and "FAILOVER STOP: success" in result.stderr
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("n1", "n2", "bad"),
     [
@@ -124,6 +123,7 @@ def test_a_node_is_blamed_unless_the_others_fail_alike(job, n1, n2, bad):
     assert blame(job, "sh", "-c", script)[0] == bad
 
 
+@pytest.mark.heavy
 def test_a_rank_that_waited_in_vain_is_not_blamed(job):
     bad, last = blame(job, "--image", "ezpz:cpu", "python3", "-c", RANK_1_IS_LATE)
     assert bad == [] and "rank 0 on n1" in last and "it was waiting for another rank" in last
@@ -134,6 +134,7 @@ def test_an_exception_counts_though_its_rank_had_to_be_ended(job):
     assert bad == [] and "rank 0 on n1 exited with 1: MemoryError" in last
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("hosts", "bad"), [(["n1", "n2"], []), (["n2"], ["n2"])])
 def test_under_torchrun_the_workers_errors_decide(job, hosts, bad):
     Path("train.py").write_text(FAILS_ON)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import xarray as xr
-from support import EZPZ, ezpz, is_running, need, run, wait_for
+from support import EZPZ, ezpz, heavy, is_running, need, run, wait_for
 
 LAUNCH = [EZPZ, "launch", "--image", "ezpz:cpu"]
 WHERE = """
@@ -30,9 +30,19 @@ def place(request, image):
     return request.getfixturevalue("job")(request.param), 2
 
 
-def test_the_classifier_learns_and_leaves_its_results(place, image):
+@pytest.mark.parametrize(
+    ("place", "flags"),
+    [
+        ("slurm", []),
+        heavy("pbs", []),
+        heavy("pbs", ["--launcher", "openmpi"]),
+        heavy("one machine", []),
+    ],
+    indirect=["place"],
+)
+def test_the_classifier_learns_and_leaves_its_results(place, flags, image):
     before, nodes = place
-    result = run(*before, EZPZ, "test", "--image", "ezpz:cpu", "-ppn", 2)
+    result = run(*before, EZPZ, "test", "--image", "ezpz:cpu", "-ppn", 2, *flags)
     assert float(re.search(r"PASSED: ([\d.]+)%", result.stdout)[1]) >= 95
     assert f"same weights on all ranks ({2 * nodes})" in result.stdout
 

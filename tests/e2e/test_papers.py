@@ -32,6 +32,7 @@ def make_model():
 """
 
 
+@pytest.mark.heavy
 def test_a_reader_gets_the_same_losses_from_the_archive_alone(image, tmp_path):
     os.environ.update(EZPZ_HOME=str(tmp_path / "home"), EZPZ_STAGE_DIR=str(tmp_path / "stage"))
     Store().add(Path(shutil.copy(image["path"], "copy.sif")), "paper:v1")

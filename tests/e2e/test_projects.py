@@ -40,6 +40,7 @@ def python(code, image="paper:cpu", **options):
     return ezpz("launch", "--image", image, "python3", "-c", code, **options).stdout.strip()
 
 
+@pytest.mark.heavy
 def test_every_kind_of_package_and_the_live_checkout(project, base_flags, tmp_path):
     make_wheel("wheels", "mine", "0.1", ["torch"], "def main(): print('a script')")
     (repository := tmp_path / "repository").mkdir()
@@ -105,6 +106,7 @@ def test_a_wheel_with_the_wrong_hash_stops_the_build(project, base_flags, tmp_pa
     assert json.loads(ezpz("image", "list", "--json").stdout) == []
 
 
+@pytest.mark.heavy
 def test_two_builds_at_once_and_a_groups_store(second_home, base_flags, tmp_path):
     line = [EZPZ, "image", "build", "cpu", *base_flags]
     builds = [subprocess.Popen(line, stderr=subprocess.DEVNULL) for _ in range(2)]

@@ -43,6 +43,7 @@ def test_no_tracker_reaches_its_server(image):
     assert list(Path().glob("wandb/offline-run-*")) and list(Path().glob("mlruns/*/*/metrics/loss"))
 
 
+@pytest.mark.heavy
 def test_a_project_for_a_gpu_is_tried_on_the_cpu_with_its_locked_versions(second_home, base_flags):
     Path("ezpz.toml").write_text('name = "paper"\nvendor = "cuda"\npackages = ["einops==0.8.0"]')
     assert "run `ezpz lock`" in refusal("smoke", "true")

@@ -48,6 +48,7 @@ def checks(result):
     return {check["name"]: check for check in json.loads(result.stdout)}
 
 
+@pytest.mark.every_launcher
 def test_options_mean_the_same_under_every_launcher(job, launcher):
     Path("hosts").write_text("n3\nn1\n")
     line = [EZPZ, "launch", "--launcher", launcher, "--hostfile", "hosts", "-ppn", 2]
@@ -158,6 +159,7 @@ def test_doctor_times_an_all_reduce_and_names_the_slow_node(job):
     assert found["odd_node"]["message"].startswith("n3: ")
 
 
+@pytest.mark.heavy
 def test_torchrun_runs_once_per_node(job):
     Path("train.py").write_text(ALL_REDUCE)
     line = [EZPZ, "launch", "--image", "ezpz:cpu", "-ppn", 2, "torchrun", "train.py"]

@@ -15,6 +15,7 @@ SHOWN = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("page", [p for p in PAGES if any(b.language == "sh" for b in blocks(p))])
 def test_a_page(page, on_node, store, base_flags):

@@ -74,6 +74,7 @@ def run_the_action_job(runner, engine):
     return project
 
 
+@pytest.mark.heavy
 def test_the_action_under_apptainer(image, store, base_flags, tmp_path):
     runner = Runner(tmp_path)
     (runner.temp / "ezpz-home").mkdir()

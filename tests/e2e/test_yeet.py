@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import EZPZ, ROOT, command_line, need, run, wait_for
+from support import EZPZ, ROOT, command_line, heavy, need, run, wait_for
 
 from ezpz.cluster.programs import find_program
 
@@ -94,7 +94,7 @@ def others(host):
 
 
 @pytest.mark.parametrize(
-    ("launcher", "via"), [("srun", "tcp"), ("ssh", "tcp"), ("srun", "mpi"), ("hydra", "mpi")]
+    ("launcher", "via"), [("srun", "tcp"), heavy("ssh", "tcp"), ("srun", "mpi"), ("hydra", "mpi")]
 )
 def test_every_node_gets_it_from_one_read_and_then_is_warm(cluster, launcher, via):
     cluster.start(launcher, "--via", via)
@@ -108,6 +108,7 @@ def test_every_node_gets_it_from_one_read_and_then_is_warm(cluster, launcher, vi
     assert (warm["warm"], warm["bytes_read"]) == (HOSTS, 0)
 
 
+@pytest.mark.heavy
 def test_tcp_finishes_when_mpi_cannot_start(cluster):
     cluster.start("openmpi", "--via", "mpi")  # The venv's MPICH aborts under it.
     assert cluster.finish()["via"] == "tcp" and cluster.holders() == HOSTS
@@ -119,7 +120,7 @@ def test_tcp_finishes_when_mpi_cannot_start(cluster):
     ("mishap", "reason"),
     [
         ("killed", "its agent died"),
-        ("cut off", "stopped answering"),
+        heavy("cut off", "stopped answering"),
         ("dead from the start", "unreachable"),
         ("disk fills up", "No space left"),
     ],
@@ -144,6 +145,7 @@ def test_a_relay_that_fails_is_routed_around(cluster, launcher, mishap, reason):
     assert cluster.path("n1", "/tmp/to/.ezpz-yeet-failed-nodes.txt").read_text() == f"{RELAY}\n"
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("launcher", ["srun", "hydra"])
 def test_a_chunk_that_rots_on_a_relay_reaches_nobody_and_is_repaired(cluster, launcher):
     cluster.slow_down(CHILD, "30mbit")
@@ -171,6 +173,7 @@ def test_when_the_launcher_aborts_the_agents_are_started_again_and_resume(cluste
     assert cluster.finish()["received"][CHILD] < len(DATA) and cluster.holders() == HOSTS
 
 
+@pytest.mark.heavy
 def test_open_mpis_ssh_to_a_node_that_is_cut_off_does_not_outlive_ezpz(cluster):
     cluster.start("openmpi", "--min-success-nodes", "6")
     cluster.wait_until_midway(RELAY)
@@ -199,6 +202,7 @@ def test_failures_are_folded_and_fatal_unless_allowed(cluster):
     assert "4 nodes succeeded and 5 must: n[3,5-6]: 25 MB are needed" in last_line
 
 
+@pytest.mark.heavy
 def test_two_jobs_at_once_both_succeed(cluster):
     Path("hosts").write_text("\n".join(HOSTS))
     yeet = f"{EZPZ} yeet blob --dst /tmp/to --hostfile hosts --launcher hydra"
@@ -206,6 +210,7 @@ def test_two_jobs_at_once_both_succeed(cluster):
     assert cluster.holders() == HOSTS
 
 
+@pytest.mark.heavy
 def test_a_frozen_relay_is_routed_around(cluster):
     cluster.start("srun", "--min-success-nodes", "6")
     cluster.wait_until_midway(RELAY)

@@ -1,14 +1,14 @@
 from ezpz.launch.running.blame import RankError, is_on_most_nodes, symptom_of
 
 
-def symptom(failing, said="RuntimeError: ECC error at 0x7f00", nodes=8):
+def symptom(failing, said="RuntimeError: ECC error", nodes=8):
     error = RankError(1, said)
     by_node = {n: {error if n in failing else RankError(None, "")} for n in range(nodes)}
     return symptom_of(error, failing[0], by_node)
 
 
 def test_a_symptom_is_the_same_whichever_of_its_nodes_fails_first():
-    assert symptom([6, 7]) == symptom([7, 6], "RuntimeError: ECC error at 0x10")
+    assert symptom([6, 7]) == symptom([7, 6])
     assert symptom([6, 7]) != symptom([6, 7], "KeyError: 'loss'")
 
 

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import EZPZ, ezpz, refusal, run, started, wait_for, write_program, written
+from support import EZPZ, ezpz, heavy, refusal, run, started, wait_for, write_program, written
 
 from ezpz.cluster import processes
 from ezpz.cluster.programs import ADDRESS_VARIABLE
@@ -51,7 +51,7 @@ def test_a_stopped_cli_takes_the_ranks_for_neither_silent_nor_lost():
     assert status == 0
 
 
-@pytest.mark.parametrize("seconds", [1, pytest.param(90, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("seconds", [1, heavy(90)])
 def test_tasks_wait_for_a_first_task_that_starts_late(seconds):
     env = with_stand_in_mpiexec(f"sleep {seconds}") | {"EZPZ_START_TIMEOUT": 900}
     assert ezpz("launch", "-np", 2, "echo", "ran", env=env).stdout == "ran\n" * 2
@@ -116,6 +116,7 @@ os._exit(0)"""
     assert files == "1" and not list(Path("/dev/shm").glob(f"torch_{pid}_*"))
 
 
+@pytest.mark.heavy
 def test_ranks_keep_their_grace_if_ezpz_is_killed_after_a_signal():
     save = "touch saving$RANK; sleep 6.5; touch saved$RANK; exit"
     script = f'trap "{save}" TERM; echo $$ >up$RANK; while :; do sleep 0.05; done'

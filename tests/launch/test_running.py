@@ -169,6 +169,7 @@ def test_output_that_cannot_be_written_is_a_failure():
     assert "could not be written" in result.stderr
 
 
+@pytest.mark.heavy
 def test_a_slow_reader_gets_a_failed_ranks_last_words():
     rank = "[ $RANK = 1 ] && { seq 30000; echo last; exit 3; }; exec sleep 600"
     script = f"{EZPZ} launch --launcher hydra -np 2 sh -c '{rank}' | (sleep 18; tail -1)"

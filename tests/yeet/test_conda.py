@@ -29,6 +29,7 @@ def installed(prefix):
     return {path: (path.stat().st_mode, hash(path.read_bytes())) for path in kept}
 
 
+@pytest.mark.heavy
 def test_a_copy_equals_an_environment_installed_in_its_place(tmp_path):
     need(CONDA, "micromamba, mamba or conda")
     source, copy = tmp_path / "shared/env", tmp_path / "node/a-longer-name"

@@ -6,6 +6,7 @@ streams directly, srun runs on when its reader is gone, and Open MPI crashes the
 
 import collections
 import contextlib
+import itertools
 import math
 import os
 import queue
@@ -128,8 +129,7 @@ class Console:
 
     def _write_batch(self, batch: list[tuple[int, Output]]) -> None:
         fold, now = self._transcript.fold, self._hub.now
-        logs = [zlib.decompress(one.log) if one.log_is_compressed else one.log for _, one in batch]
-        self._log(b"".join(logs))
+        self._log_batch([output for _, output in batch])
         self._write(1, b"".join([output.stdout for _, output in batch]))
         self._write(2, b"".join([fold(node, one.stderr, now) for node, one in batch if one.stderr]))
         credits = []
@@ -140,6 +140,14 @@ class Console:
         self._batches_written += 1
         if credits:
             self._hub.post(*credits)
+
+    def _log_batch(self, outputs: list[Output]) -> None:
+        for is_compressed, alike in itertools.groupby(outputs, lambda one: one.log_is_compressed):
+            if is_compressed:
+                for output in alike:
+                    self._log(zlib.decompress(output.log, bufsize=_BLOCK))
+            else:
+                self._log(b"".join([output.log for output in alike]))
 
     def _write_launchers(self, sink: int, line: bytes) -> None:
         self._log(labelled("launcher", line))

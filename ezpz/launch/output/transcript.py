@@ -10,7 +10,7 @@ from ezpz.node.streams import RANK_LABEL, lines_of
 _QUIET_SECONDS = 1
 _MEMORY_SECONDS = 60
 _MAX_REPEATS = 2000
-_MAX_SINGLES = 50_000
+_MAX_SINGLES = 40_000
 _LONGEST_RANGES = 60
 
 

@@ -3,19 +3,20 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ezpz.node.reasons import is_exception, without_numbers
+from ezpz.node.reasons import is_exception
 
 
 class RankError(NamedTuple):
     status: int | None
     """None if ezpz ended the rank, which says nothing about its own state."""
     said: str
+    """Without its numbers."""
 
     def is_repeated_by(self, other: "RankError") -> bool:
         # With stderr sent elsewhere, a rank's error and those that it causes all look like this.
         if self == (1, ""):
             return False
-        if without_numbers(self.said) != without_numbers(other.said):
+        if self.said != other.said:
             return False
         # A rank can take long to get from its traceback to its exit.
         has_raised = is_exception(self.said) and self.status in range(128)
@@ -33,7 +34,7 @@ class Symptom(NamedTuple):
 def symptom_of(error: RankError, node: int, by_node: Mapping[int, set[RankError]]) -> Symptom:
     alike = set(filter(error.is_repeated_by, set().union(*by_node.values())))
     places = (at for at, errors in by_node.items() if not errors.isdisjoint(alike))
-    return Symptom(frozenset({node, *places}), f"{error.status} {without_numbers(error.said)}")
+    return Symptom(frozenset({node, *places}), f"{error.status} {error.said}")
 
 
 def is_on_most_nodes(symptom: Symptom, nodes: int) -> bool:

@@ -169,7 +169,7 @@ class Supervisor:
         if not exited.status:
             return
         was_ended = self._is_stopping and exited.status - 128 in (signal.SIGTERM, signal.SIGKILL)
-        error = RankError(None if was_ended else exited.status, exited.error)
+        error = RankError(None if was_ended else exited.status, exited.error_without_numbers)
         is_first_there = node not in self._evidence.errors
         self._evidence.errors.setdefault(node, set()).add(error)
         if self._would_be_the_cause(exited.error):
