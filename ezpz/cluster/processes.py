@@ -16,24 +16,31 @@ class Process(NamedTuple):
     name: str
 
 
+def _read(pid: int, name: str) -> str:
+    # Without pathlib, which would be most of the time of a look at thousands of processes.
+    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
+        return os.fsdecode(file.read())
+
+
 def _look_up(pid: int) -> Process | None:
     with contextlib.suppress(OSError, ValueError):
-        head, _, rest = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")
-        state, parent, *_ = rest.split()
+        head, _, rest = _read(pid, "stat").rpartition(")")
+        state, parent, _ = rest.split(maxsplit=2)
         return None if state == "Z" else Process(pid, int(parent), head.partition("(")[2])
     return None
 
 
 def table() -> dict[int, Process]:
     """Return the live processes. Without /proc (macOS), none."""
-    found = (_look_up(int(folder.name)) for folder in Path("/proc").glob("[0-9]*"))
+    names = os.listdir("/proc") if Path("/proc").is_dir() else []  # noqa: PTH208
+    found = (_look_up(int(name)) for name in names if name.isdecimal())
     return {process.pid: process for process in found if process}
 
 
 def read_words(pid: int, file: str) -> list[str]:
     """Return a process's `cmdline` or `environ`, or nothing if it is gone or not ours."""
     try:
-        return os.fsdecode(Path(f"/proc/{pid}/{file}").read_bytes()).split("\0")
+        return _read(pid, file).split("\0")
     except OSError:
         return []
 
@@ -84,7 +91,7 @@ def nobody_has_open(file: Path) -> bool:
 def handles(pid: int, how: str, number: int) -> bool:
     """`how` is SigCgt (it catches the signal) or SigIgn (it ignores it)."""
     try:
-        status = Path(f"/proc/{pid}/status").read_text(errors="replace")
+        status = _read(pid, "status")
     except OSError:
         return False
     return bool(int(status.partition(f"{how}:")[2].split()[0], 16) >> (number - 1) & 1)

@@ -3,14 +3,19 @@
 The head node composes commands and builds with an engine; each compute node holds its container.
 """
 
+from __future__ import annotations
+
 import importlib
-import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ezpz.cluster.programs import find_program
-from ezpz.engines.interface import Engine
 from ezpz.errors import EzpzError, did_you_mean
+
+# Every agent imports this package, and one with no container needs no engine.
+if TYPE_CHECKING:
+    from ezpz.engines.interface import Engine
 
 
 class NoEngine(EzpzError):
@@ -66,7 +71,7 @@ def find_engine(
 def find_unsquashfs() -> str:
     """Prefer an engine's own copy, which reads whatever that engine runs."""
     own = (engine.bundled("unsquashfs") for engine in installed_engines())
-    found = next(filter(None, own), None) or find_program("unsquashfs")
-    if not (program := found or shutil.which("/usr/sbin/unsquashfs")):
+    found = next(filter(None, own), None)
+    if not (program := found or find_program("unsquashfs", "/usr/sbin/unsquashfs")):
         raise EzpzError("reading a SIF needs unsquashfs; install squashfs-tools")
     return program

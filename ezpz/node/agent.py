@@ -43,6 +43,8 @@ def main(arguments: list[str]) -> int:
         _serve_calls_and_broadcasts(link, orders)
     link.finish_sending()
     orders.hung_up.wait()
+    if launch:
+        os._exit(0)  # The job ends with its last agent, and Python's own end takes a while.
     return 0
 
 

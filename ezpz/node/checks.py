@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from shlex import quote
 
-from ezpz.cluster.gpus import detect_gpus, misfit
 from ezpz.engines.entrance import Entrance
 from ezpz.errors import EzpzError
 from ezpz.node import FABRIC_FOLDER, GPU_RUNTIMES
@@ -112,6 +111,8 @@ def _bind_for(path: str) -> str:
 
 def check_torch(folder: Path, entrance: Entrance) -> list[str]:
     """Warn if the torch in someone else's image cannot use this node's GPUs."""
+    from ezpz.cluster.gpus import detect_gpus, misfit  # Slow to import, and seldom needed.
+
     if not (gpus := detect_gpus(os.environ)).count:
         return []
     why = misfit(*torch_build(_run_inside(folder, entrance, _TORCH_VERSION).stdout), gpus)

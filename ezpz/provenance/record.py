@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import platform
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -51,8 +50,8 @@ def _now() -> str:
 def _cpu_model() -> str:
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-        return next(models, platform.machine())
-    return platform.machine()
+        return next(models, os.uname().machine)
+    return os.uname().machine
 
 
 def make_record(plan: Plan, request: Request) -> Record:
@@ -81,7 +80,7 @@ def make_record(plan: Plan, request: Request) -> Record:
             "driver": gpus.driver,
             "cpu": _cpu_model(),
             "cpus": os.cpu_count(),
-            "kernel": platform.release(),
+            "kernel": os.uname().release,
         },
         "exports": hide_variables(request.exports, plan.secrets),
         "variables": {

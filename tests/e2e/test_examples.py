@@ -22,6 +22,7 @@ IMAGE = "ezpz:cpu"
 DATA = Path(examples_file).with_name("data")
 
 
+@pytest.mark.heavy
 def test_minimal_learns_to_rebuild_its_input():
     env = {"TRAIN_ITERS": 100, "LAYER_SIZES": 64, "INPUT_SIZE": 32}
     results = launch_example(IMAGE, "minimal", "", env=env)

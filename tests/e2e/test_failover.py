@@ -129,6 +129,7 @@ def test_a_rank_that_waited_in_vain_is_not_blamed(job):
     assert bad == [] and "rank 0 on n1" in last and "it was waiting for another rank" in last
 
 
+@pytest.mark.heavy
 def test_an_exception_counts_though_its_rank_had_to_be_ended(job):
     bad, last = blame(job, "python3", "-c", SLOW_TO_EXIT)
     assert bad == [] and "rank 0 on n1 exited with 1: MemoryError" in last

@@ -90,6 +90,7 @@ def test_each_node_has_one_namespace_and_one_mount_of_its_own_copy(place, image)
     wait_for(lambda: not any(is_running(pid) for node in servers.values() for pid, _ in node))
 
 
+@pytest.mark.heavy
 def test_a_model_that_does_not_learn_fails(image):
     result = ezpz("test", "--image", "ezpz:cpu", "--train-iters", 3, status=1)
     assert "FAILED" in result.stderr and "95% is required" in result.stderr

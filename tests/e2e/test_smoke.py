@@ -31,6 +31,7 @@ def test_the_time_limit_ends_a_script_that_keeps_printing(image):
     assert 'train.py", line 3' in error and "no end after 3 s" in error.splitlines()[-1]
 
 
+@pytest.mark.heavy
 def test_no_tracker_reaches_its_server(image):
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}"

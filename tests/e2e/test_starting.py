@@ -47,6 +47,7 @@ def test_srun_before_ezpz_is_refused_unless_it_starts_one_task(job):
     assert run(*job("slurm"), "srun", "-N1", "-n1", *launch).stdout == "ran\n" * 2
 
 
+@pytest.mark.heavy
 def test_a_heterogeneous_job_is_refused_by_name(on_node):
     result = run(*on_node("n1"), "salloc", "-N1", ":", "-N1", EZPZ, "launch", "true", status=None)
     assert "heterogeneous" in result.stderr and "not supported" in result.stderr

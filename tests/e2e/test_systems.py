@@ -17,6 +17,7 @@ from support import (
     TRAINEE,
     command_line,
     ezpz,
+    heavy,
     is_running,
     need,
     run,
@@ -117,6 +118,7 @@ required = {{ NCCL_NET = "OFI" }}"""
     return Path(shutil.copy(LIBFABRIC, "lib/libnccl-net.so"))
 
 
+@pytest.mark.heavy
 def test_doctor_loads_the_fabrics_libraries_and_names_what_is_missing(fabric_site):
     line = ["doctor", "--image", "ezpz:cpu", "--json"]
     found = checks(ezpz(*line))
@@ -144,6 +146,7 @@ def test_a_gpu_job_gets_the_fabric_or_hears_that_it_falls_back(job, fabric_site,
     assert "cannot use Testnet" in run(*line, "--fabric", "require", *command, status=1).stderr
 
 
+@pytest.mark.heavy
 def test_doctor_times_an_all_reduce_and_names_the_slow_node(job):
     shape = ["tc", "-n", f"{CLUSTER}-n3", "qdisc", "change", "dev", "eth0", "root", "tbf"]
     shape += ["burst", "256kb", "latency", "50ms", "rate"]
@@ -221,8 +224,10 @@ def test_kill_reaches_every_node(job):
         assert not any(map(is_running, ranks))
 
 
-@pytest.mark.parametrize("flags", [[], ["--fakeroot"]])
-def test_an_ordinary_user_on_two_nodes(on_node, flags):
+@pytest.mark.parametrize(
+    ("flags", "trains"), [([], False), (["--fakeroot"], False), heavy([], True)]
+)
+def test_an_ordinary_user_on_two_nodes(on_node, flags, trains):
     os.chown(".", TRAINEE, TRAINEE)
     Path("site.toml").write_text(f"[container]\nflags = {flags}\n")
     user = ["setpriv", "--reuid=trainee", "--regid=trainee", "--init-groups", "--reset-env"]
@@ -237,7 +242,7 @@ def test_an_ordinary_user_on_two_nodes(on_node, flags):
     script = "echo $(hostname) $(readlink /proc/self/ns/user) >made$RANK"
     result = run(*before, "launch", *chosen, "sh", "-c", script)
     assert "[W]" not in result.stderr and len(set(written(*Path().glob("made*")))) == 2
-    if not flags:
+    if trains:
         assert "same weights on all ranks (4)" in run(*before, "test", *chosen).stdout
     assert {file.stat().st_uid for file in Path().rglob("*") if file.name != "site.toml"} == {
         TRAINEE

@@ -94,7 +94,8 @@ def others(host):
 
 
 @pytest.mark.parametrize(
-    ("launcher", "via"), [("srun", "tcp"), heavy("ssh", "tcp"), ("srun", "mpi"), ("hydra", "mpi")]
+    ("launcher", "via"),
+    [("srun", "tcp"), heavy("ssh", "tcp"), heavy("srun", "mpi"), ("hydra", "mpi")],
 )
 def test_every_node_gets_it_from_one_read_and_then_is_warm(cluster, launcher, via):
     cluster.start(launcher, "--via", via)
@@ -121,7 +122,7 @@ def test_tcp_finishes_when_mpi_cannot_start(cluster):
     [
         ("killed", "its agent died"),
         heavy("cut off", "stopped answering"),
-        ("dead from the start", "unreachable"),
+        heavy("dead from the start", "unreachable"),
         ("disk fills up", "No space left"),
     ],
 )
@@ -159,6 +160,7 @@ def test_a_chunk_that_rots_on_a_relay_reaches_nobody_and_is_repaired(cluster, la
     assert cluster.holders() == HOSTS
 
 
+@pytest.mark.heavy
 def test_when_the_launcher_aborts_the_agents_are_started_again_and_resume(cluster):
     # Open MPI takes seconds to abort, in which a whole copy could arrive.
     cluster.slow_down(CHILD, "10mbit")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from ranks import on_ranks
+from support import heavy
 
 import ezpz
 
@@ -84,7 +85,7 @@ def skips(at, how):
 @pytest.mark.parametrize(
     ("at", "how", "message"),
     [
-        (0, "hangs", "rank 1 skipped it: did not call it within 2 s"),
+        heavy(0, "hangs", "rank 1 skipped it: did not call it within 2 s"),
         (2, "hangs", "rank 1 skipped it: did not call it within 2 s"),
         (2, "ends", "rank 1 skipped it: failed or ended first"),
         (1, "goes on", "rank 0 is at step 1 and rank 1 at step 2"),

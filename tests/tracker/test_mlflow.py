@@ -93,6 +93,7 @@ raise ValueError("on purpose")"""
     assert (found.data.metrics, found.info.status) == ({"loss": 2.0}, "FAILED")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("how", ["frozen midway", "dead from the start"])
 def test_a_server_that_does_not_answer_costs_nothing(client, server, how):
     freeze = f"history.tracker.mlflow_run; os.killpg({server.pid}, {signal.SIGSTOP:d})"
