@@ -5,8 +5,9 @@ import functools
 import re
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ezpz.cluster.gpus import VENDOR_NAMES, Gpus, detect_gpus, shows_whole_cards
 from ezpz.cluster.hostfile import read_hostfile
@@ -18,15 +19,14 @@ from ezpz.cluster.sites.schema import Site
 from ezpz.errors import EzpzError
 
 
-@dataclass(frozen=True)
-class Allocation:
+class Allocation(NamedTuple):
     slots: Mapping[str, int]
     """The hosts in rank order, each with the tasks that the job or hostfile puts there."""
     scheduler: str | None = None
     hostfile: Path | None = None
     slots_are_stated: bool = False
     """Whether the user wrote the counts into a hostfile, which makes them a limit."""
-    gpus: Gpus = Gpus()  # noqa: RUF009 (frozen)
+    gpus: Gpus = Gpus()
     site: Site | None = None
     local_host: str | None = None
     """This machine, as it is spelt among the hosts."""
@@ -90,7 +90,7 @@ def discover(
     found = find_hosts(env, hostfile, functools.partial(choose_site, site_name))
     if gpu == "none":
         return found
-    return replace(found, gpus=_gpus_per_node(env, found.site, bool(found.local_host), gpu))
+    return found._replace(gpus=_gpus_per_node(env, found.site, bool(found.local_host), gpu))
 
 
 def _in_slurm_order(

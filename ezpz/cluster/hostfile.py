@@ -3,8 +3,8 @@
 import collections
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ezpz.cluster.hostlist import MAX_HOSTS, count, expand
 from ezpz.errors import EzpzError
@@ -20,8 +20,7 @@ _LINE = re.compile(
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![0-9,-]*\])")
 
 
-@dataclass(frozen=True)
-class Hostfile:
+class Hostfile(NamedTuple):
     slots: dict[str, int]
     """Each name once, in order. A repeated line adds to its slots."""
     states_slots: bool

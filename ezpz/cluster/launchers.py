@@ -5,7 +5,7 @@ import re
 import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.binding import Binding
@@ -14,8 +14,7 @@ from ezpz.cluster.programs import ADDRESS_VARIABLE, find_program, find_programs,
 from ezpz.errors import EzpzError
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """One start of a launcher."""
 
     hosts: Sequence[str]

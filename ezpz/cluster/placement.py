@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ezpz.cluster.schedulers import parse_task_counts
 from ezpz.errors import EzpzError
@@ -24,8 +24,7 @@ _MPI_RANK = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID", "PMIX_RANK")
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     """None stands for what the launcher did not say."""
 
     rank: int | None = None

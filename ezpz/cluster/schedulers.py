@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ezpz.cluster.hostfile import read_hostfile
 from ezpz.cluster.hostlist import expand
@@ -13,8 +13,7 @@ from ezpz.errors import EzpzError
 _PBS_NODEFILES = Path("/var/spool/pbs/aux")
 
 
-@dataclass(frozen=True)
-class Scheduler:
+class Scheduler(NamedTuple):
     name: str
     submitter: str
     job_id_variables: tuple[str, ...]

@@ -1,7 +1,6 @@
 """Checks that launch the probe: in an image here, or on every node."""
 
 import collections
-import dataclasses
 import json
 import statistics
 import sys
@@ -68,8 +67,7 @@ def _plan_probe(request: Request, on_nodes: bool) -> Plan:
     command = [python, "-c", Path(__file__).with_name("probe.py").read_text()]
     if on_nodes:
         command.append("--connect")
-    request = dataclasses.replace(
-        request,
+    request = request._replace(
         command=command,
         fabric="check",
         counts=Counts() if on_nodes else Counts(1),
@@ -77,8 +75,8 @@ def _plan_probe(request: Request, on_nodes: bool) -> Plan:
         only_here=not on_nodes,
     )
     prepared = prepare(request)
-    request = dataclasses.replace(request, command=[*command, *prepared.plan().fabric.needed])
-    return dataclasses.replace(prepared, request=request).plan()
+    request = request._replace(command=[*command, *prepared.plan().fabric.needed])
+    return prepared._replace(request=request).plan()
 
 
 def _contents(plan: Plan, reports: Reports, name: str) -> Iterator[Check]:

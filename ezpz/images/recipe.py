@@ -3,8 +3,8 @@
 import hashlib
 import tomllib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ezpz.errors import EzpzError
 
@@ -23,8 +23,7 @@ SCRIPTS = ("recipe.sh", "environment.sh", "sif.sh")
 """Those in containers/ that run inside an image."""
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(NamedTuple):
     vendor: str
     torch: str
     """The version, with the vendor's suffix."""
@@ -64,11 +63,11 @@ def load_recipe(vendor: str, torch: str | None = None) -> Recipe:
     recipe = Recipe(vendor, **tomllib.loads((ENVS / f"{vendor}.toml").read_text(encoding="utf-8")))
     version, _, suffix = (torch or recipe.torch).partition("+")
     if suffix:
-        recipe = replace(recipe, torch_index=f"{recipe.torch_index.rpartition('/')[0]}/{suffix}")
+        recipe = recipe._replace(torch_index=f"{recipe.torch_index.rpartition('/')[0]}/{suffix}")
     wanted = "+".join(filter(None, [version, suffix or recipe.torch.partition("+")[2]]))
     lock = ENVS / f"{vendor}.lock"
     is_locked = wanted == recipe.torch and lock.exists()
-    return replace(recipe, torch=wanted, torch_lock=lock.read_text() if is_locked else "")
+    return recipe._replace(torch=wanted, torch_lock=lock.read_text() if is_locked else "")
 
 
 def runtime_files() -> dict[str, Path]:

@@ -1,12 +1,11 @@
 """How a job is run, as opposed to what runs where."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class RunOptions:
+class RunOptions(NamedTuple):
     grace: float = 30
     """How long the ranks may go on after an ending signal from outside."""
     timeout: float = 0

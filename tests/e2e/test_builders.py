@@ -1,6 +1,5 @@
 """The CPU image from scratch: by each engine alone, by an ordinary user, and without ezpz."""
 
-import dataclasses
 import hashlib
 import json
 import os
@@ -189,5 +188,5 @@ def test_the_xpu_recipe_up_to_its_wheels_with_a_stand_in_for_intels_repository(b
     source = {"apt_key": f"{address}/key", "apt_source": f"{address} bookworm/lts unified"}
     with serving(sys.executable, "-m", "http.server", "--bind", "127.0.0.1", str(port)):
         wait_for(lambda: is_listening(port))
-        status = first_steps(dataclasses.replace(recipe, **source), base, place / "builder")
+        status = first_steps(recipe._replace(**source), base, place / "builder")
     assert status.count("Version: 99\n") == len(recipe.system)

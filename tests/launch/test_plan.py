@@ -4,7 +4,6 @@ import os
 import random
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -57,7 +56,7 @@ def plan(job, request=TRAIN, *, launcher=None, engine=None, libraries=(), **more
         job = {"PBS_JOBID": "1.pbs", "PBS_NODEFILE": "nodes"}
     env = {"USER": "me", "HOME": "/home/me", **job, **more.pop("variables", {})}
     allocation = discover(env, gpu=request.gpu)
-    allocation = replace(allocation, gpus=more.pop("gpus", allocation.gpus))
+    allocation = allocation._replace(gpus=more.pop("gpus", allocation.gpus))
     site, vendor = allocation.site, allocation.gpus.vendor or "cpu"
     launcher = launcher or (Srun("srun") if "SLURM_JOB_ID" in env else Pals("mpiexec"))
     if not engine and site and site.container.engine == "podman-hpc":
@@ -69,7 +68,7 @@ def plan(job, request=TRAIN, *, launcher=None, engine=None, libraries=(), **more
     layout = choose_layout(allocation, more.pop("counts", Counts()), env)
     files = FabricFiles(dict(libraries), ["/dev/cxi0", "/dev/cxi1"] if site else [])
     here = Surroundings(allocation, launcher, env, "/cwd", "ID", 29400, engine or APPTAINER)
-    return make_plan(request, layout, image, replace(here, fabric=files, **more))
+    return make_plan(request, layout, image, here._replace(fabric=files, **more))
 
 
 def site_plan(name, request=TRAIN, **more):
@@ -128,8 +127,8 @@ def test_falling_back_to_tcp_is_a_warning_a_choice_or_an_error(name, change, cau
     (warning,) = site_plan(name, **change).notes
     assert "will use TCP" in warning and cause in warning
     with pytest.raises(EzpzError, match=cause):
-        site_plan(name, replace(TRAIN, fabric="require"), **change)
-    chosen = site_plan(name, replace(TRAIN, fabric="tcp"), **change)
+        site_plan(name, TRAIN._replace(fabric="require"), **change)
+    chosen = site_plan(name, TRAIN._replace(fabric="tcp"), **change)
     assert not chosen.notes and {"tcp", "Socket"} & {*chosen.fabric.variables.values()}
     assert not site_plan(name, counts=Counts(nodes=1), **change).notes
 
@@ -147,10 +146,10 @@ def test_gpu_passthrough(engine, cuda, rocm, xpu):
     engine = APPTAINER if engine == "apptainer" else engine_kind(engine)(engine)
     xpu = xpu and "--device=/dev/dri --volume=/dev/dri/by-path:/dev/dri/by-path:ro"
     theirs = {"engine": engine, "metadata": {"vendor": None}}
-    without = plan(slurm("a"), replace(TRAIN, gpu="none"), **theirs)
+    without = plan(slurm("a"), TRAIN._replace(gpu="none"), **theirs)
     assert without.env["TORCH_DEVICE"] == "cpu"
     for vendor, flags in (("cuda", cuda), ("rocm", rocm), ("xpu", xpu)):
-        argv = plan(slurm("a"), replace(TRAIN, gpu=vendor), **theirs).container.argv
+        argv = plan(slurm("a"), TRAIN._replace(gpu=vendor), **theirs).container.argv
         assert [word for word in argv if word not in without.container.argv] == flags.split()
 
 

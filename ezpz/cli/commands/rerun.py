@@ -1,6 +1,5 @@
 """`ezpz rerun`."""
 
-import dataclasses
 import os
 from pathlib import Path
 from typing import Annotated
@@ -62,8 +61,7 @@ def rerun(
     binds = anchor_binds(bind or (), typed_in)
     request = again.request(command or (), options.parse_exports(exports), binds)
     available = len(find_hosts(os.environ, hostfile).hosts)
-    request = dataclasses.replace(
-        request,
+    request = request._replace(
         gpu=gpu or request.gpu,
         counts=again.counts(Counts(ranks, per_node, nodes), available),
         image=image,

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ezpz.control.messages import HoldContainer
 from ezpz.engines.interface import Engine
@@ -20,8 +20,7 @@ from ezpz.yeet.cache import staged_path
 _IMAGES_OWN = frozenset(("/", "/bin", "/etc", "/lib", "/opt", "/usr", "/usr/bin", "/var", "/venv"))
 
 
-@dataclass(frozen=True)
-class ContainerPlan:
+class ContainerPlan(NamedTuple):
     image: Image | EngineImage
     engine: Engine
     stage_dir: str

@@ -5,8 +5,8 @@ import os
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from ezpz.cluster.modules import with_modules
 from ezpz.cluster.sites.schema import Directive, Fabric, Site
@@ -29,16 +29,15 @@ _C_LIBRARY = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|util))\.so")
 SLINGSHOT_DEVICES = "/dev/cxi*"
 
 
-@dataclass(frozen=True)
-class FabricPlan:
+class FabricPlan(NamedTuple):
     name: str = ""
     """Empty if the job does not use it."""
     is_required: bool = False
-    variables: Mapping[str, str] = field(default_factory=dict)
-    fallback: Mapping[str, str] = field(default_factory=dict)
+    variables: Mapping[str, str] = {}
+    fallback: Mapping[str, str] = {}
     """The variables to use instead if the libraries do not load on a node."""
     needed: Sequence[str] = ()
-    files: FabricFiles = field(default_factory=FabricFiles)
+    files: FabricFiles = FabricFiles()
     engine_flags: Sequence[str] = ()
 
     def fall_back(self, cause: str) -> str:

@@ -1,7 +1,7 @@
 """Chooses how many ranks run on which hosts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.hostlist import brief
@@ -11,8 +11,7 @@ from ezpz.errors import EzpzError
 MAX_RANKS_PER_NODE = 1024
 
 
-@dataclass(frozen=True)
-class Counts:
+class Counts(NamedTuple):
     """What the user asked for."""
 
     ranks: int | None = None
@@ -26,8 +25,7 @@ class Counts:
         return " ".join(f"{flag} {count}" for flag, count in flags.items() if count is not None)
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     hosts: tuple[str, ...]
     per_node: int
 

@@ -5,8 +5,7 @@ import re
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.binding import FORMS, Binding, parse_binding
@@ -32,8 +31,7 @@ _OUTPUT_FLAG = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     run_id: str
     allocation: Allocation
     layout: Layout

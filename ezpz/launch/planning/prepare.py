@@ -1,6 +1,5 @@
 """Looks at this machine and checks the user's input, so that bad input starts nothing."""
 
-import dataclasses
 import functools
 import glob
 import os
@@ -9,6 +8,7 @@ import secrets
 import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ezpz.cluster.allocation import Allocation, discover
 from ezpz.cluster.hostnames import HostIndex
@@ -38,8 +38,7 @@ from ezpz.node.nested import find_nested
 _RENDEZVOUS_PORTS = range(20000, 32000)
 
 
-@dataclasses.dataclass(frozen=True)
-class Prepared:
+class Prepared(NamedTuple):
     """Everything that a plan is made from, so that a retry can plan again on other hosts."""
 
     request: Request
@@ -53,8 +52,7 @@ class Prepared:
         first = HostIndex(self.layout.hosts[:1], self.here.allocation.suffixes)
         if layout.hosts[0] != self.layout.hosts[0] and first.find(env.get("MASTER_ADDR", "")):
             del env["MASTER_ADDR"]  # The job script's choice has been replaced.
-        here = dataclasses.replace(
-            self.here,
+        here = self.here._replace(
             env=env,
             run_id=secrets.token_hex(6),
             port=random.choice(_RENDEZVOUS_PORTS),
@@ -114,7 +112,7 @@ def prepare(request: Request) -> Prepared:
     binds = anchor_binds(request.binds, Path(cwd))
     if image and image.vendor and (root := find_root(Path(cwd))):
         here = _in_project(here, image, root)
-    return Prepared(dataclasses.replace(request, binds=binds), layout, image, here)
+    return Prepared(request._replace(binds=binds), layout, image, here)
 
 
 def _refuse_to_run_in_every_task(env: Mapping[str, str]) -> None:
@@ -137,9 +135,7 @@ def _in_project(here: Surroundings, image: Image | EngineImage, root: Path) -> S
 
     project = image.metadata.get("project")
     checkout = (str(root), str(import_root(root))) if project and not project["is_frozen"] else None
-    return dataclasses.replace(
-        here, checkout=checkout, staleness=why_stale(image.name, image.metadata)
-    )
+    return here._replace(checkout=checkout, staleness=why_stale(image.name, image.metadata))
 
 
 def site_engine(site: Site | None, wanted: str | None, gpu_vendor: str | None = None) -> Engine:

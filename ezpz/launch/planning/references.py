@@ -4,9 +4,8 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ezpz.engines.interface import Engine, Transfer
 from ezpz.errors import EzpzError
@@ -17,14 +16,13 @@ from ezpz.images.store import Image, Store
 _OCI_NAME = re.compile(r"[A-Za-z0-9][\w./:@-]*", re.ASCII)
 
 
-@dataclass(frozen=True)
-class EngineImage:
+class EngineImage(NamedTuple):
     """An image that Docker or Podman has, or will pull."""
 
     name: str
     sha256: str = ""
     vendor: None = None
-    metadata: Mapping[str, Any] = field(default_factory=dict)
+    metadata: Mapping[str, Any] = {}
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name, "path": None, "sha256": None, "vendor": None, "size": None}

@@ -4,7 +4,6 @@ import os
 import shlex
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ezpz.cluster.settings import read_positive
 from ezpz.control.signals import Interrupted
@@ -72,7 +71,7 @@ class Attempts:
             attempt += 1
             self._voice.say(f"Attempt {attempt} of {retries + 1} failed: {outcome.failure}", "E")
             if number := self._pause(""):
-                return replace(outcome, status=128 + number)
+                return outcome._replace(status=128 + number)
             plan = self._prepared.plan(attempt=attempt)
 
     def _with_spares(self, failover: Failover) -> Outcome:
@@ -88,7 +87,7 @@ class Attempts:
             if why:
                 self._announce(f"FAILOVER STOP: {why}")
                 is_interrupted = why == "interrupted" and outcome.status
-                return replace(outcome, status=130) if is_interrupted else outcome
+                return outcome._replace(status=130) if is_interrupted else outcome
 
     def _once_with_spares(
         self, failover: Failover, files: FailoverFiles

@@ -6,7 +6,6 @@ All its I/O is here. The decisions are those of `control.gathering` and `supervi
 import os
 import re
 import subprocess
-from dataclasses import replace
 
 from ezpz.cluster.launchers import Local
 from ezpz.cluster.scratch import work_folder
@@ -63,8 +62,8 @@ def run_attempt(plan: Plan, options: RunOptions, voice: Voice) -> Outcome:
         if hub.late_signal and not outcome:
             raise Interrupted(hub.late_signal)
     if not outcome.status and console.failure and not isinstance(console.failure, BrokenPipeError):
-        outcome = replace(output_failure(console.failure), signal=outcome.signal)
-    return replace(outcome, signal=outcome.signal or hub.late_signal)
+        outcome = output_failure(console.failure)._replace(signal=outcome.signal)
+    return outcome._replace(signal=outcome.signal or hub.late_signal)
 
 
 def _supervise(

@@ -7,7 +7,6 @@ starts again whenever one of them answers, so it holds for any number of nodes.
 import collections
 import signal
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from ezpz.control.events import (
@@ -328,4 +327,4 @@ class Supervisor:
         outcome = verdict.judge(self._roster, self._evidence)
         if outcome.cause == "launcher":
             self._actions.append(ShowHidden(None))
-        self.outcome = replace(outcome, signal=self._signal, made_progress=self._made_progress)
+        self.outcome = outcome._replace(signal=self._signal, made_progress=self._made_progress)

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ezpz.cluster.hostlist import brief
@@ -27,8 +27,7 @@ class Roster(NamedTuple):
     secrets: Mapping[str, str] = {}
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     status: int
     failure: str | None = None
     cause: Literal["", "start", "rank", "lost", "hung", "launcher", "output"] = ""
@@ -80,19 +79,19 @@ def judge(roster: Roster, evidence: Evidence) -> Outcome:
         if len(lost) == nodes > 1:
             return Outcome(evidence.launcher_status or 1, why, "launcher")
         status = evidence.launcher_status if nodes == 1 else None
-        return replace(failure, status=status or 1, failure=why, blamed=lost)
+        return failure._replace(status=status or 1, failure=why, blamed=lost)
     if 0 < len(lost) < nodes - 1 or (lost and lost == list(failure.blamed)):
-        return replace(failure, blamed=lost, symptom=None)
+        return failure._replace(blamed=lost, symptom=None)
     if not failure.rank_error:
         return failure
     if reasons.is_a_timeout(failure.rank_error.said):
         hint = "it was waiting for another rank, which a --timeout below that limit would name"
-        return replace(failure, failure=f"{str(failure.failure).rstrip('.')}; {hint}", blamed=())
+        return failure._replace(failure=f"{str(failure.failure).rstrip('.')}; {hint}", blamed=())
     node = roster.hosts.index(failure.blamed[0])
     symptom = symptom_of(failure.rank_error, node, evidence.errors)
     if is_on_most_nodes(symptom, nodes):
-        return replace(failure, blamed=())
-    return replace(failure, symptom=symptom)
+        return failure._replace(blamed=())
+    return failure._replace(symptom=symptom)
 
 
 def _how_it_ended(status: int) -> str:
