@@ -32,6 +32,7 @@ class SimulatedJob:
         self.ranks = range(self.nodes * self.per_node)
         self.hosts = [f"n{node}" for node in range(self.nodes)]
         self.stuck_ranks, self.frozen_nodes, self.deaf_ranks = set(), set(), set()
+        self.lingering_nodes = set()
         self.seconds_to_end = lambda: rng.uniform(0, 1)
         self.status_when_signalled = None
         self.said, self.signals_received, self.killed = [], collections.Counter(), set()
@@ -75,7 +76,7 @@ class SimulatedJob:
             self._running.remove(rank)
             self._foldings[node].end(local_rank, status, self._time)
             self._send_due(node)
-            if not self._own_ranks(node):
+            if not self._own_ranks(node) and node not in self.lingering_nodes:
                 self.lose(node)
 
     def lose(self, node):

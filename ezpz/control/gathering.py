@@ -13,6 +13,7 @@ AGENT_DIED = "its agent died; check the node"
 _ABORT_SECONDS = 2
 # After so long with no news, absent nodes are probed, and a failure need wait for no others.
 _QUIET_SECONDS = 2
+_PROBE_ALONE_SECONDS = 10
 _PROBE_AGAIN_SECONDS = 30
 _JUDGING_SECONDS = 0.2
 
@@ -35,7 +36,7 @@ class Gathering:
     """One serves all the orders of one start of a launcher, in turn."""
 
     def __init__(self, hosts: Sequence[str], start_timeout: float, now: float) -> None:
-        self._hosts, self._start_timeout, self._began = hosts, start_timeout, now
+        self._hosts, self._start_timeout = hosts, start_timeout
         self.heard: dict[int, float] = {}
         """Every node that has joined, with the time of its last word."""
         self.left: dict[int, float] = {}
@@ -46,7 +47,7 @@ class Gathering:
         self.is_launcher_lost = False
         """Whether it has ended or aborted, or waits for nodes that will never come."""
         self._order = Order((), 0, "")
-        self._last_news = self._next_judging = now
+        self._last_arrival = self._last_news = self._next_judging = now
         self._next_probe: float | None = now
         self._has_waited_enough = False
 
@@ -74,7 +75,7 @@ class Gathering:
                 if node in self.pending:
                     self._note(node, message, now)
             case Joined(node) if node not in self.heard:
-                self.heard[node] = self._last_news = now
+                self.heard[node] = self._last_arrival = self._last_news = now
                 if node in self.pending:
                     return [Send([node], self._order.messages)]
             case Left(node):
@@ -119,13 +120,19 @@ class Gathering:
             return ()
         self._has_waited_enough = self._order.ends_on_failure and bool(self.failures)
         absent = self._absent()
-        if time - self._began > self._start_timeout:
+        if time - self._last_arrival > self._start_timeout:
             for node in absent:
                 self._fail(node, Failed(no_answer(self._start_timeout)))
-        elif absent and self._next_probe is not None and time >= self._next_probe:
+        elif absent and self._is_probe_due(time):
             self._next_probe = None
             return [Probe([self._hosts[node] for node in absent])]
         return ()
+
+    def _is_probe_due(self, time: float) -> bool:
+        if self._next_probe is None or time < self._next_probe or len(self._hosts) == 1:
+            return False
+        # Without another node to compare with, a firewall looks like a node that is down.
+        return len(self.heard) > 1 or time - self._last_arrival > _PROBE_ALONE_SECONDS
 
     def _judge_the_gone(self, time: float) -> None:
         # An abort takes the agents one by one, so the last departure counts.

@@ -77,6 +77,7 @@ def _serve_a_launch(link: Link, orders: Orders, run: str, command: list[str]) ->
                 job.run(first)
         except (EzpzError, OSError) as error:
             link.send(Failed(_explain(error), getattr(error, "exit_status", 1)))
+            processes.kill_family(marker_of(Path(run)))  # The gate may have been open.
     if job:
         job.wait_until_dismissed()
 
@@ -92,7 +93,9 @@ def _serve_calls_and_broadcasts(link: Link, orders: Orders) -> Message | None:
                     with orders.working(order.heartbeat_seconds):
                         answer: Message = _call(order)
                 else:
-                    from ezpz.node.receiver import Receiver
+                    # Thousands of nodes may be reading these from one file server.
+                    with orders.working(order.heartbeat_seconds):
+                        from ezpz.node.receiver import Receiver
 
                     receiver = Receiver(link, orders)
                     until_next_order.callback(receiver.close)

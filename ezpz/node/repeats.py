@@ -35,17 +35,21 @@ class Repeats:
 
     def __init__(self, ranks: int, folds_every_line: bool) -> None:
         self._folds_every_line = folds_every_line
+        self._written: list[set[int]] = [set() for _ in range(ranks)]
+        """The hashes of each rank's recent keys."""
         self._copies: list[dict[int, int]] = [{} for _ in range(ranks)]
-        """How often each rank has written a key, by its hash."""
+        """How often it has written them, where that is more than once."""
         self._pieces: list[Piece] = []
         self._places: dict[tuple[bytes, int], int] = {}
         """Of the pieces, by key and copy."""
+        self._last_places: dict[int, int] = {}
+        """Of each rank's pieces."""
         self._in_pieces: set[int] = set()
         self.size = 0
 
     def take(self) -> list[Piece]:
         pieces, self._pieces = self._pieces, []
-        self._places, self._in_pieces, self.size = {}, set(), 0
+        self._places, self._last_places, self._in_pieces, self.size = {}, {}, set(), 0
         return pieces
 
     def add_traceback(self, rank: int, text: bytes) -> None:
@@ -71,36 +75,41 @@ class Repeats:
         self.size += len(text) + _PIECE_BYTES
 
     def _add_lines(self, rank: int, text: bytes) -> None:
-        key, copies = _key(text), self._copies[rank]
-        keys = key.split(b"\n")[:-1]
-        first_copies = dict.fromkeys(map(hash, keys), 1)
-        are_new = len(first_copies) == len(keys) and copies.keys().isdisjoint(first_copies)
+        key = _key(text)
+        keys = key[:-1].split(b"\n")
+        hashes = set(map(hash, keys))
+        are_new = len(hashes) == len(keys) and hashes.isdisjoint(self._written[rank])
         # The usual case takes no step for each line.
-        if are_new and ((key, 1) in self._places or self._in_pieces.isdisjoint(first_copies)):
-            if len(copies) > _MAX_REMEMBERED:
-                self._copies[rank] = first_copies
-            else:
-                copies.update(first_copies)
+        if are_new and ((key, 1) in self._places or hashes.isdisjoint(self._in_pieces)):
+            self._remember(rank, hashes)
             self._add(rank, text, key, is_traceback=False, copy=1)
         else:
             for line, own in zip(lines_of(text), keys, strict=True):
                 copy = self._count(rank, hash(own))
                 self._add(rank, line, own + b"\n", is_traceback=False, copy=copy)
-        self._in_pieces.update(first_copies)
+        self._in_pieces |= hashes
+
+    def _remember(self, rank: int, hashes: set[int]) -> None:
+        if len(self._written[rank]) > _MAX_REMEMBERED:
+            self._written[rank], self._copies[rank] = set(), {}
+        self._written[rank] |= hashes
 
     def _count(self, rank: int, key: int) -> int:
-        copies = self._copies[rank]
-        if key not in copies and len(copies) > _MAX_REMEMBERED:
-            copies.clear()
-        copies[key] = copies.get(key, 0) + 1
-        return copies[key]
+        if key not in self._written[rank]:
+            self._remember(rank, {key})
+            return 1
+        copy = self._copies[rank][key] = self._copies[rank].get(key, 1) + 1
+        return copy
 
     def _add(self, rank: int, text: bytes, key: bytes, is_traceback: bool, copy: int) -> None:
         place, bit = self._places.get((key, copy)), 1 << rank
-        if place is None or self._pieces[place][3] & bit:
-            self._places[key, copy] = len(self._pieces)
+        last_place = self._last_places.get(rank, 0)
+        # A later copy must not pass the rank's first, which would then look like a new start.
+        if place is None or self._pieces[place][3] & bit or (copy > 1 and place < last_place):
+            place = self._places[key, copy] = len(self._pieces)
             self._pieces.append((text, key, is_traceback, bit, copy))
             self.size += len(text) + _PIECE_BYTES
         else:
             first_text, _, _, ranks, _ = self._pieces[place]
             self._pieces[place] = (first_text, key, is_traceback, ranks | bit, copy)
+        self._last_places[rank] = max(place, last_place)

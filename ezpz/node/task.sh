@@ -41,8 +41,8 @@ done
 # Opened for reading and writing, a pipe cannot block. The gate gives each task a newline, or ends
 # when the agent does.
 echo "task $LOCAL_RANK $$" 1<>"$ezpz_node/events"
-# shellcheck disable=SC2261 # The first opening keeps the second from blocking.
-read -r _ <>"$ezpz_node/gate" <"$ezpz_node/gate" || exit 0
+# The first opening keeps the second from blocking. As one command, bash would keep both open.
+(exec <>"$ezpz_node/gate" && exec <"$ezpz_node/gate" && read -r _) || exit 0
 
 # Signals are for the rank. It leaves this process group, which a launcher kills when it gets a
 # signal itself. Its watcher holds the agent's pipe open, which a cleaner of /tmp may remove.

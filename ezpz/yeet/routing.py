@@ -69,7 +69,7 @@ class Routing:
                 self._addresses[node], self._last_news = address, now
                 if self._routes:
                     return [self._attach_latecomer(node)]
-            case Said(node, message):
+            case Said(node, message) if node not in self._gathering.failures:
                 self._note(self._hosts[node], message)
             case Tick(time) if not self._routes:
                 return self._start_if_due(time)

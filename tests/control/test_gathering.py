@@ -88,6 +88,21 @@ def test_a_node_that_is_down_is_named_long_before_the_timeout():
     assert gathering.failures == {2: Failed(UNREACHABLE)} and gathering.is_launcher_lost
 
 
+def test_the_only_node_is_never_called_unreachable_for_being_late():
+    gathering = gathering_of(1)
+    events = [(50, Joined(0)), (51, Said(0, Answer(0)))]
+    drive(gathering, events, random.Random(0), unreachable=["n0"])
+    assert not gathering.failures
+
+
+def test_nodes_that_keep_arriving_are_waited_for_beyond_the_timeout():
+    gathering = gathering_of(5)
+    events = [(node * 80, Joined(node)) for node in range(5)]
+    events += [(node * 80 + 1, Said(node, Answer(0))) for node in range(5)]
+    drive(gathering, events, random.Random(0))
+    assert len(gathering.answers) == 5
+
+
 def test_a_failure_waits_for_the_like_ones_that_keep_coming_but_not_for_the_absent():
     gathering = gathering_of(21, ORDER._replace(patience=100, ends_on_failure=True))
     events = [(0, Joined(node)) for node in range(20)]

@@ -138,3 +138,10 @@ def test_a_slow_reader_or_a_debuggers_prompt_is_no_hang(seed):
     job.at(60, job.happen, Said(0, Line(b"continue\n")))
     end_all(job, 60.5)
     assert job.run().status == 0
+
+
+def test_a_job_ends_though_an_agent_sticks_after_its_ranks_have(seed):
+    job = SimulatedJob(seed)
+    job.lingering_nodes = {job.rng.randrange(job.nodes)}
+    end_all(job, 1)
+    assert job.run().status == 0

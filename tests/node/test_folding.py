@@ -18,7 +18,7 @@ TRACEBACK = traceback("ValueError: bad")
 
 class Screen:
     def __init__(self, nodes, per_node, **rules):
-        self.per_node, self.transcript = per_node, Transcript(per_node)
+        self.per_node, self.transcript = per_node, Transcript(nodes, per_node)
         rules = RelayOutput(**rules)
         self.nodes = [Folding(rules, f"n{n}", n * per_node, per_node) for n in range(nodes)]
 
@@ -150,3 +150,15 @@ def test_ranks_are_named_briefly():
     assert name_ranks(mask_of([0, 1, 2, 9])) == "4 ranks (0-2,9)"
     many = name_ranks(mask_of(range(0, 120_000, 2)))
     assert many.startswith("60,000 ranks (0,2,4,") and many.endswith(",...)") and len(many) < 80
+
+
+def test_a_ranks_own_repeats_are_all_shown_whichever_end_forgets_them():
+    folding, transcript = Folding(RelayOutput(folds_every_line=True), "n1", 0, 1), Transcript(1, 1)
+    shown = b""
+    for step in range(3000):
+        now = step / 10 + (100 if step > 1000 else 0)
+        transcript.counts(now)
+        text = f"step {step}\n" if step % 10 else "Warning\n"
+        folding.write(0, STDERR, text.encode(), now)
+        shown += transcript.fold(0, folding.due(now)[0].stderr, now)
+    assert shown.count(b"Warning\n") == 300

@@ -36,11 +36,11 @@ _LAUNCHER = 0
 class Console:
     """One thread does all the writing, so a reader as slow as a pager delays no signal."""
 
-    def __init__(self, rules: RelayOutput | None, per_node: int, voice: Voice) -> None:
+    def __init__(self, rules: RelayOutput | None, nodes: int, per_node: int, voice: Voice) -> None:
         """With no rules, the job is one rank on this machine, which keeps the terminal."""
         self._pipes = {sink: os.pipe() for sink in (1, 2)} if rules else {}
         self._rules = rules or RelayOutput()
-        self._transcript = Transcript(per_node, self._rules.interval)
+        self._transcript = Transcript(nodes, per_node, self._rules.interval)
         self._sieve = Sieve(self._rules.unwanted)
         self._logs = [log for log in voice.logs if not log.closed]
         self._capture = voice.capture

@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, KeysView, Sequence
 
 from ezpz.control.messages import Piece
 from ezpz.node.streams import RANK_LABEL, lines_of
@@ -10,7 +10,7 @@ from ezpz.node.streams import RANK_LABEL, lines_of
 _QUIET_SECONDS = 1
 _MEMORY_SECONDS = 60
 _MAX_REPEATS = 2000
-_MAX_SINGLES = 40_000
+_FEWEST_SINGLES, _MOST_SINGLES = 4000, 40_000
 _LONGEST_RANGES = 60
 
 
@@ -48,9 +48,10 @@ class _Repeat:
 class Transcript:
     """Texts are remembered by their keys' hashes. One that was written once costs little."""
 
-    def __init__(self, per_node: int, interval: float = 0) -> None:
+    def __init__(self, nodes: int, per_node: int, interval: float = 0) -> None:
         """`interval` is how long a node may hold its output."""
         self._per_node, self._quiet_seconds = per_node, _QUIET_SECONDS + 2 * interval
+        self._max_singles = min(_FEWEST_SINGLES + nodes * per_node, _MOST_SINGLES)
         self._singles: dict[int, int] = {}
         self._older_singles: dict[int, int] = {}
         self._singles_since = 0.0
@@ -59,7 +60,7 @@ class Transcript:
 
     def fold(self, node: int, pieces: Sequence[Piece], now: float) -> bytes:
         """Return what to show."""
-        if len(self._singles) > _MAX_SINGLES or now - self._singles_since > _MEMORY_SECONDS:
+        if len(self._singles) > self._max_singles or now - self._singles_since > _MEMORY_SECONDS:
             self._older_singles, self._singles, self._singles_since = self._singles, {}, now
         first_rank, shown = node * self._per_node, []
         for text, key, is_traceback, ranks, copy in pieces:
@@ -67,16 +68,18 @@ class Transcript:
                 shown.append(text)
                 continue
             keys = [hash(key)] if is_traceback else list(map(hash, key[:-1].split(b"\n")))
-            if copy == 1 and ranks.bit_count() == 1 and self._are_unknown(keys):
-                self._singles.update(dict.fromkeys(keys, first_rank + ranks.bit_length() - 1))
-                shown.append(text)
-                continue
+            if copy == 1 and ranks.bit_count() == 1:
+                singles = dict.fromkeys(keys, first_rank + ranks.bit_length() - 1)
+                if self._are_unknown(singles.keys()):
+                    self._singles.update(singles)
+                    shown.append(text)
+                    continue
             for own_key, part in zip(keys, [text] if is_traceback else lines_of(text), strict=True):
                 if self._is_new(own_key, part, ranks << first_rank, copy, now):
                     shown.append(part)
         return b"".join(shown)
 
-    def _are_unknown(self, keys: list[int]) -> bool:
+    def _are_unknown(self, keys: KeysView[int]) -> bool:
         return (
             self._singles.keys().isdisjoint(keys)
             and self._older_singles.keys().isdisjoint(keys)
@@ -93,10 +96,9 @@ class Transcript:
                     repeat.ranks, repeat.copies_shown = 1 << singles.pop(key), 1
             if len(self._repeats) > _MAX_REPEATS:
                 self._forget_oldest()
-        if copy == 1:
-            if repeat.ranks & ranks:  # Their node has forgotten it, and counts anew.
-                repeat.ranks, repeat.copies_shown = 0, 0
-            repeat.ranks |= ranks
+        if copy == 1 and repeat.ranks & ranks:  # Their node has forgotten it, and counts anew.
+            repeat.ranks, repeat.copies_shown = 0, 0
+        repeat.ranks |= ranks
         repeat.heard = now
         is_new = copy > repeat.copies_shown
         repeat.copies_shown = max(copy, repeat.copies_shown)

@@ -19,7 +19,7 @@ from ezpz.launch.running.verdict import Outcome
 
 _FIRST_DELAY_SECONDS = 5
 _LONGEST_DELAY_SECONDS = 60
-_RESTARTS_AFTER_ABORT = 2
+_STARTS_OF_A_LAUNCHER = 3
 _NO_SUCH_PROGRAM = 127
 
 
@@ -47,13 +47,20 @@ class Attempts:
         if self.tried and self._input_position is not None:
             os.lseek(0, self._input_position, os.SEEK_SET)
         self.tried.append(plan)
-        for _ in range(_RESTARTS_AFTER_ABORT):
+        hosts, starts = plan.layout.hosts, 0
+        never_came = set(hosts)
+        while True:
             try:
                 return run_attempt(plan, self._options, voice)
-            except LauncherAborted:
-                self._voice.say(f"{plan.launcher.name} gave up early. Starting it again.", "W")
-                plan = self._prepared.plan(plan.layout.hosts, attempt)
-        return run_attempt(plan, self._options, voice)
+            except LauncherAborted as error:
+                # An abort cuts off whoever is late. Only one that never comes can be its cause.
+                never_came &= set(error.hosts)
+                starts += 1
+                if starts == _STARTS_OF_A_LAUNCHER:
+                    suspects = [host for host in hosts if host in never_came]
+                    raise NodesFailed(str(error), suspects or hosts) from None
+            self._voice.say(f"{plan.launcher.name} gave up early. Starting it again.", "W")
+            plan = self._prepared.plan(hosts, attempt)
 
     def _on_same_nodes(self, plan: Plan) -> Outcome:
         retries, attempt = self._options.retries, 0

@@ -38,7 +38,8 @@ def run_attempt(plan: Plan, options: RunOptions, voice: Voice) -> Outcome:
         stages_on_nodes = not staging.stage_here_if_enough(plan, voice.say)
 
     rules = _output_rules(plan, options, voice)
-    console, stdin = Console(rules, plan.tasks_per_node, voice), StdinSender()
+    console = Console(rules, len(plan.layout.hosts), plan.tasks_per_node, voice)
+    stdin = StdinSender()
     has_input = not voice.capture and may_read_stdin()
     stdio = [None if has_input and not rules else subprocess.DEVNULL, *console.launcher_streams]
     hub = Hub(plan.layout.hosts, plan.allocation.local_host, plan.argv, stdio, plan.tasks_per_node)

@@ -28,7 +28,7 @@ class NodesFailed(EzpzError):
 
 
 class LauncherAborted(NodesFailed):
-    """It had started every agent, and no node is known to be at fault, so it may work again."""
+    """It had started some agents, so it may work again. `hosts` are those that it had not."""
 
 
 def start(
@@ -99,12 +99,12 @@ def _launcher_failure(crew: Crew, plan: Plan, unsettled: Sequence[str]) -> Nodes
     absent = [host for node, host in enumerate(crew.hosts) if node not in gathering.heard]
     status = gathering.launcher_status
     ended = "lost its agents" if status is None else f"exited with {status}"
-    kind = NodesFailed if absent else LauncherAborted
+    kind = LauncherAborted if gathering.heard else NodesFailed
     return kind(
         f"{plan.launcher.name} {ended} before ezpz was ready on {brief(absent or unsettled)}; see "
         "its message above, and check that those nodes are up and share the folder where ezpz is "
         "installed",
-        absent or unsettled,
+        absent,
     )
 
 

@@ -191,6 +191,8 @@ class Supervisor:
             self._after(_KILL_SECONDS, self._give_up)
         if not self._running:
             self._actions.append(Send([0], [Dismiss()]))
+            if not self._is_stopping:
+                self._after(_CLEANUP_SECONDS, self._end)
 
     def _node_left(self, node: int) -> None:
         self._connected.remove(node)
@@ -198,6 +200,8 @@ class Supervisor:
             self._lose(node)
         elif self._give_up in self._timers:
             self._after(_KILL_SECONDS, self._give_up)
+        elif self._end in self._timers:
+            self._after(_CLEANUP_SECONDS, self._end)
         if not self._connected:
             # A launcher would wait for a node that is gone.
             self._after(_CAUSE_SECONDS if self._evidence.failure else _CLEANUP_SECONDS, self._end)
