@@ -102,6 +102,11 @@ class RelayOutput(NamedTuple):
     looks_for_progress: bool = False
     launcher_shows_it: bool = False
 
+    @property
+    def portion(self) -> int:
+        """So many bytes are sent, and credited, without waiting for more. Both ends then work."""
+        return min(self.window // 2, 1 << 17)
+
 
 class Job(NamedTuple):
     cwd: str

@@ -93,7 +93,7 @@ class Folding:
         if self.exits_due <= now:
             exits, self._exits, self.exits_due = list(self._exits.values()), {}, math.inf
         # Ranks that end together are likely to have the same last words.
-        is_large = self.size >= min(room, self._rules.window // 2) and self.exits_due == math.inf
+        is_large = self.size >= min(room, self._rules.portion) and self.exits_due == math.inf
         is_time = now >= self._last_sent + self._rules.interval
         if self._has_output and (exits or is_large or is_time):
             self._last_sent = now

@@ -26,7 +26,7 @@ class Relay:
         self, folder: Path, rules: RelayOutput, host: str, first_rank: int, ranks: int, link: Link
     ) -> None:
         self._link, self._folding = link, Folding(rules, host, first_rank, ranks, _print)
-        self._credit = float(rules.window)
+        self._credit, self._portion = float(rules.window), rules.portion
         self._turn = threading.Condition()
         self._selector = selectors.DefaultSelector()
         self._last_read: dict[tuple[int, int], float] = {}
@@ -84,6 +84,8 @@ class Relay:
                 return
             self._last_read[pipe] = time.monotonic()
             self._read(*pipe, size=int(min(max(room, _SMALLEST_READ), _BLOCK)))
+            if self._folding.size >= self._portion:
+                self._send(time.monotonic())
 
     @staticmethod
     def _seconds_until(moment: float) -> float | None:

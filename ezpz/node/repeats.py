@@ -11,7 +11,7 @@ _ERROR_WORDS = (b"error", b"exception", b"warn", b"fatal", b"fail", b"abort")
 _TORCH_LEVEL = re.compile(rb"\[[WE]\d{4} ")
 # From its first colon, which the search can skip to.
 _CLOCK = re.compile(rb":\d\d:\d\d(?:[.,]\d+)?")
-_MAX_REMEMBERED = 2000
+_MAX_REMEMBERED = 4000
 _PIECE_BYTES = 32
 
 
@@ -30,31 +30,60 @@ def _traceback_key(text: bytes) -> bytes:
     return "\n".join(masked).encode("latin-1")
 
 
+class _Memory:
+    """How often one rank has written each key, by its hash."""
+
+    def __init__(self) -> None:
+        self._copies: dict[int, int] = {}
+        self._unsorted: list[set[int]] = []
+        """First copies, which are entered only once something is looked up."""
+
+    def clear(self) -> None:
+        self._copies, self._unsorted = {}, []
+
+    def add_new(self, keys: set[int]) -> None:
+        self._unsorted.append(keys)
+
+    def lacks(self, keys: set[int]) -> bool:
+        self._sort()
+        return self._copies.keys().isdisjoint(keys)
+
+    def count(self, key: int) -> int:
+        """Return which copy this is."""
+        self._sort()
+        copy = self._copies[key] = self._copies.get(key, 0) + 1
+        return copy
+
+    def _sort(self) -> None:
+        while self._unsorted:
+            self._copies.update(dict.fromkeys(self._unsorted.pop(), 1))
+
+
 class Repeats:
     """A rank's second copy of a text folds only with the other ranks' second copies."""
 
     def __init__(self, ranks: int, folds_every_line: bool) -> None:
         self._folds_every_line = folds_every_line
-        self._written: list[set[int]] = [set() for _ in range(ranks)]
-        """The hashes of each rank's recent keys."""
-        self._copies: list[dict[int, int]] = [{} for _ in range(ranks)]
-        """How often it has written them, where that is more than once."""
+        self._memories = [_Memory() for _ in range(ranks)]
+        self._recent: set[int] = set()
+        """The hashes of all the keys in those memories."""
         self._pieces: list[Piece] = []
         self._places: dict[tuple[bytes, int], int] = {}
         """Of the pieces, by key and copy."""
         self._last_places: dict[int, int] = {}
         """Of each rank's pieces."""
-        self._in_pieces: set[int] = set()
         self.size = 0
 
     def take(self) -> list[Piece]:
         pieces, self._pieces = self._pieces, []
-        self._places, self._last_places, self._in_pieces, self.size = {}, {}, set(), 0
+        self._places, self._last_places, self.size = {}, {}, 0
         return pieces
 
     def add_traceback(self, rank: int, text: bytes) -> None:
         key = _traceback_key(text)
-        self._add(rank, text, key, is_traceback=True, copy=self._count(rank, hash(key)))
+        self._make_room()
+        self._recent.add(hash(key))
+        self._add(rank, text, key, is_traceback=True, copy=self._memories[rank].count(hash(key)))
 
     def add_text(self, rank: int, text: bytes) -> None:
         end = text.rfind(b"\n") + 1
@@ -75,31 +104,28 @@ class Repeats:
         self.size += len(text) + _PIECE_BYTES
 
     def _add_lines(self, rank: int, text: bytes) -> None:
-        key = _key(text)
+        key, memory = _key(text), self._memories[rank]
         keys = key[:-1].split(b"\n")
         hashes = set(map(hash, keys))
-        are_new = len(hashes) == len(keys) and hashes.isdisjoint(self._written[rank])
-        # The usual case takes no step for each line.
-        if are_new and ((key, 1) in self._places or hashes.isdisjoint(self._in_pieces)):
-            self._remember(rank, hashes)
+        self._make_room()
+        known = len(self._recent)
+        self._recent |= hashes
+        are_new_here = len(self._recent) == known + len(keys)
+        is_a_twin = (key, 1) in self._places and len(hashes) == len(keys) and memory.lacks(hashes)
+        # The usual cases take no step for each line.
+        if are_new_here or is_a_twin:
+            memory.add_new(hashes)
             self._add(rank, text, key, is_traceback=False, copy=1)
         else:
             for line, own in zip(lines_of(text), keys, strict=True):
-                copy = self._count(rank, hash(own))
+                copy = memory.count(hash(own))
                 self._add(rank, line, own + b"\n", is_traceback=False, copy=copy)
-        self._in_pieces |= hashes
 
-    def _remember(self, rank: int, hashes: set[int]) -> None:
-        if len(self._written[rank]) > _MAX_REMEMBERED:
-            self._written[rank], self._copies[rank] = set(), {}
-        self._written[rank] |= hashes
-
-    def _count(self, rank: int, key: int) -> int:
-        if key not in self._written[rank]:
-            self._remember(rank, {key})
-            return 1
-        copy = self._copies[rank][key] = self._copies[rank].get(key, 1) + 1
-        return copy
+    def _make_room(self) -> None:
+        if len(self._recent) > _MAX_REMEMBERED:
+            self._recent.clear()
+            for memory in self._memories:
+                memory.clear()
 
     def _add(self, rank: int, text: bytes, key: bytes, is_traceback: bool, copy: int) -> None:
         place, bit = self._places.get((key, copy)), 1 << rank

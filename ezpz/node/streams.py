@@ -11,7 +11,7 @@ PATIENCE_SECONDS = 0.25
 
 _MAX_HELD = 1 << 20
 _BULK_BYTES = 4096
-_MARK = b"Traceback ("
+_MARK = b"Traceback (most recent call last):"
 _HEAD = r"(?:\[rank\d+\]: )?Traceback \(most recent call last\):\n"
 _FRAMES = r"(?:(?:\[rank\d+\]: )?  .*\n)*+"
 _CHAIN = r"\n(?:During handling of the above|The above exception was).*\n\n"

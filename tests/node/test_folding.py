@@ -155,10 +155,10 @@ def test_ranks_are_named_briefly():
 def test_a_ranks_own_repeats_are_all_shown_whichever_end_forgets_them():
     folding, transcript = Folding(RelayOutput(folds_every_line=True), "n1", 0, 1), Transcript(1, 1)
     shown = b""
-    for step in range(3000):
+    for step in range(6000):
         now = step / 10 + (100 if step > 1000 else 0)
         transcript.counts(now)
         text = f"step {step}\n" if step % 10 else "Warning\n"
         folding.write(0, STDERR, text.encode(), now)
         shown += transcript.fold(0, folding.due(now)[0].stderr, now)
-    assert shown.count(b"Warning\n") == 300
+    assert shown.count(b"Warning\n") == 600

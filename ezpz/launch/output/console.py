@@ -135,7 +135,7 @@ class Console:
         credits = []
         for node, output in batch:
             self._owed[node] += output.size
-            if self._owed[node] >= self._rules.window // 2:
+            if self._owed[node] >= self._rules.portion:
                 credits.append(Send([node], [Credit(self._owed.pop(node))]))
         self._batches_written += 1
         if credits:
