@@ -36,7 +36,9 @@ def host(node: int) -> str:
     return f"127.0.{node // 250 + 1}.{node % 250 + 1}"
 
 
-def watch(argv: list[str], env: dict[str, str], core_share: float) -> tuple[int, float, float]:
+def watch(
+    argv: list[str], env: dict[str, str], core_share: float, notices: int
+) -> tuple[int, float, float]:
     """Return the command's status, and the CPU seconds and peak memory of its own process."""
     with Path("stdout").open("wb") as stdout, Path("stderr").open("wb") as stderr:
         cli = subprocess.Popen(
@@ -46,6 +48,9 @@ def watch(argv: list[str], env: dict[str, str], core_share: float) -> tuple[int,
     while not os.waitid(os.P_PID, cli.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
         if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{cli.pid}/status").read_text()):
             kilobytes = int(found[1])
+        if notices and Path("stdout").stat().st_size:
+            os.kill(cli.pid, signal.SIGUSR1)
+            notices -= 1
         time.sleep(0.1 * core_share)
         if core_share < 1:
             os.kill(cli.pid, signal.SIGSTOP)
@@ -56,18 +61,25 @@ def watch(argv: list[str], env: dict[str, str], core_share: float) -> tuple[int,
     return cli.wait(), seconds, kilobytes * 1024 / 1e6
 
 
+def nodes_totals() -> list[int]:
+    """Return the lines that were printed, their checksum, and the notices that nodes got."""
+    rows = (map(int, line.split()) for line in Path("printed").read_text().splitlines())
+    return [sum(column) for column in zip(*rows, strict=True)]
+
+
 def all_lines_arrived() -> bool:
-    numbers = list(map(int, Path("printed").read_text().split()))
     lines = checksum = 0
     for name in ("stdout", "stderr"):
         with Path(name).open("rb") as file:
             for line in file:
                 if line.startswith(b"[12:00:00]"):
                     lines, checksum = lines + 1, checksum + zlib.crc32(line)
-    return (lines, checksum) == (sum(numbers[::2]), sum(numbers[1::2]))
+    return [lines, checksum] == nodes_totals()[:2]
 
 
-def run(scenario: str, nodes: int, steps: int, retries: int, core_share: float = 1) -> Run:
+def run(
+    scenario: str, nodes: int, steps: int, retries: int, core_share: float = 1, notices: int = 0
+) -> Run:
     """With a retry, the blamed nodes are replaced, and the second attempt ends well."""
     guilty = random.randrange(nodes * PER_NODE)
     if scenario == "fails":
@@ -79,7 +91,7 @@ def run(scenario: str, nodes: int, steps: int, retries: int, core_share: float =
     env = os.environ | {name: str(value) for name, value in settings.items()}
     line = f"--hostfile hosts -nh {nodes} -ppn {PER_NODE} --launcher hydra --timeout 5 --auto-retry"
     argv = ["ezpz", "launch", *line.split(), f"--max-failover-retries={retries}", "true"]
-    status, cpu_seconds, megabytes = watch(argv, env, core_share)
+    status, cpu_seconds, megabytes = watch(argv, env, core_share, notices)
 
     has_culprit = scenario in ("hang", "rank fails", "node is lost")
     blamed = next(Path("logs").glob("*/bad_nodes.txt")).read_text().split()
@@ -126,6 +138,13 @@ def count_wrong_blame(nodes: int, times: int, core_share: float) -> list[Run]:
     return every
 
 
+def count_lost_signals(nodes: int, notices: int) -> None:
+    assert run("clean", nodes, 15, retries=0, notices=notices).is_right
+    lost = nodes * notices - nodes_totals()[2]
+    what = f"**{nodes:,} nodes**: {notices} SIGUSR1s while all print"
+    verdict(what, "Counted on every node", lost, 0, " lost")
+
+
 def report_memory(runs: list[Run]) -> None:
     peak = max(one.megabytes for one in runs)
     verdict("- Peak memory", f"The highest of these {len(runs)} runs", peak, 200, " MB")
@@ -145,6 +164,7 @@ os.environ.update(PATH=f"{Path('bin').absolute()}:{os.environ['PATH']}", EZPZ_RE
 os.environ["EZPZ_HOME"] = str(Path("home").absolute())
 
 report_memory(measure_costs(1000))
+count_lost_signals(5000, 80)
 largest = measure_costs(10_000)
 largest += count_wrong_blame(10_000, RUNS, core_share=1)
 largest += count_wrong_blame(10_000, STARVED_RUNS, core_share=0.2)

@@ -51,8 +51,8 @@ def out_of_memory(rank: int) -> bytes:
 
 
 class Node:
-    lines = checksum = 0
-    """Of all that this worker's ranks have printed."""
+    lines = checksum = notices = 0
+    """Of all that this worker's ranks have printed, and the SIGUSR1s that its nodes have got."""
 
     def __init__(self, index: int, host: str, hub: HubAddress) -> None:
         self.index, self.host, self.secret = index, host, hub.secret
@@ -100,6 +100,8 @@ class Node:
                 ranks = (self.first_rank + rank for rank in self.running)
                 stuck = int(os.environ["SCALE_GUILTY_RANK"])
                 self.send(stacks.fold({r: LOADING if r == stuck else WAITING for r in ranks}))
+            case messages.Signal(signal.SIGUSR1):
+                Node.notices += 1
             case messages.Signal(number) if (
                 self.scenario != "alike"
             ):  # There all end by themselves.
@@ -184,7 +186,7 @@ def work(hosts: dict[int, str]) -> None:
         while _agenda and _agenda[0][0] <= now:
             heapq.heappop(_agenda)[2]()
     with Path("printed").open("a") as file:
-        print(Node.lines, Node.checksum, file=file)
+        print(Node.lines, Node.checksum, Node.notices, file=file)
 
 
 def main(words: list[str]) -> None:

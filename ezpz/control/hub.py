@@ -25,8 +25,7 @@ from ezpz.errors import EzpzError
 
 _TICK_SECONDS = 0.1
 # A pause before each sweep lets it read many nodes, where otherwise each would wake the CLI.
-_PAUSE_SECONDS_PER_NODE = 2e-6
-_PAUSING_NODES = 256
+_PAUSE_SECONDS, _PAUSING_NODES = 0.04, 256
 _EXIT_SECONDS = 5
 _OWN_FILES = 256
 # A launcher holds some pipes for each task on its own machine, and inherits our limit.
@@ -156,13 +155,12 @@ class Hub:
                 self._connections.send(peers[node], data)
 
     def _sweep_for_ever(self) -> Iterator[Event]:
-        pause = len(self.hosts) * _PAUSE_SECONDS_PER_NODE
         has_reported_exit = False
         while True:
             is_exit_due = not has_reported_exit and self._launcher.poll() is not None
             if len(self.hosts) >= _PAUSING_NODES:
-                with self._clock.waiting(pause):
-                    time.sleep(pause)
+                with self._clock.waiting(_PAUSE_SECONDS):
+                    time.sleep(_PAUSE_SECONDS)
             began, wait = self._clock.count_work(), 0 if is_exit_due else _TICK_SECONDS
             with self._clock.waiting(wait):
                 ready = self._selector.select(wait)

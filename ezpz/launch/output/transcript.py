@@ -63,6 +63,15 @@ class Transcript:
         if len(self._singles) > self._max_singles or now - self._singles_since > _MEMORY_SECONDS:
             self._older_singles, self._singles, self._singles_since = self._singles, {}, now
         first_rank, shown = node * self._per_node, []
+        # The usual message of a large job has one new line from each rank.
+        lone_lines = {
+            hash(key[:-1]): first_rank + ranks.bit_length() - 1
+            for _, key, is_traceback, ranks, copy in pieces
+            if copy == 1 and not is_traceback and ranks.bit_count() == 1 and key.count(b"\n") == 1
+        }
+        if len(lone_lines) == len(pieces) and self._are_unknown(lone_lines.keys()):
+            self._singles.update(lone_lines)
+            return b"".join([piece[0] for piece in pieces])
         for text, key, is_traceback, ranks, copy in pieces:
             if not copy:
                 shown.append(text)
