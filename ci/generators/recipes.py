@@ -30,7 +30,7 @@ def steps(recipe: Recipe) -> list[str]:
 def dockerfile(recipe: Recipe) -> list[str]:
     command = f"docker build -f containers/{recipe.vendor}.Dockerfile -t ezpz:{recipe.vendor} ."
     return [
-        HEADER.format(command=command, **vars(recipe)),
+        HEADER.format(command=command, **recipe._asdict()),
         f"ARG BASE={recipe.base}",
         "FROM $BASE",
         *(f"COPY {source} {target}" for source, target in COPIES),
@@ -43,7 +43,7 @@ def dockerfile(recipe: Recipe) -> list[str]:
 def definition(recipe: Recipe) -> list[str]:
     command = f"apptainer build --fakeroot ezpz.sif containers/{recipe.vendor}.def"
     return [
-        HEADER.format(command=command, **vars(recipe)),
+        HEADER.format(command=command, **recipe._asdict()),
         "Bootstrap: {{ BOOTSTRAP }}",
         "From: {{ BASE }}",
         "\n%arguments",

@@ -10,7 +10,7 @@ from ezpz.errors import EzpzError
 
 DEFAULT_BASE = "python:3.11-slim-bookworm"
 
-# Raise it when layer.py or a workshop changes what goes into the dependency layer.
+# Raise it when layer.py or a builder changes what goes into the dependency layer.
 _LAYER_REVISION = 2
 
 PACKAGE = Path(__file__).parents[1]

@@ -5,12 +5,14 @@ import pty
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from support import (
     AWKWARD_WORDS,
     EZPZ,
+    ROOT,
     TRAINEE,
     command_line,
     ezpz,
@@ -18,9 +20,11 @@ from support import (
     running,
     started,
     wait_for,
+    write_program,
     written,
 )
 
+from ezpz.cluster.programs import find_program
 from ezpz.images.store import Store
 
 
@@ -173,3 +177,20 @@ def test_rm_takes_the_engines_copy_but_no_name_that_the_user_gave_it(request, na
     left = engine("inspect", "--format={{.RepoTags}}", "users:1").stdout
     assert left.replace("localhost/", "") == "[users:1]\n"
     engine("rmi", "users:1")
+
+
+def test_a_new_engine_is_one_new_folder(small_image, tmp_path):
+    shutil.copytree(ROOT / "ezpz", "ezpz")
+    Path("ezpz/engines/my_own").mkdir()
+    Path("ezpz/engines/my_own/engine.py").write_text(
+        "from ezpz.engines.apptainer.engine import Apptainer\n"
+        "class ENGINE(Apptainer):\n"
+        "    name = 'my-own'\n"
+    )
+    real = Path(find_program("apptainer")).resolve()
+    script = f'echo "$1" >>{tmp_path}/calls; PATH=$PATH:{real.parent} exec {real} "$@"'
+    write_program(tmp_path / "bin/my-own", script)
+    env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "EZPZ_STAGE_DIR": tmp_path / "stage"}
+    line = ["launch", "--engine", "my-own", "--image", f"{small_image}.sif", "-np", 2, "echo", "hi"]
+    assert run(sys.executable, "-m", "ezpz", *line, env=env).stdout == "hi\n" * 2
+    assert "exec" in Path("calls").read_text().split()
