@@ -67,6 +67,8 @@ case $1 in
     fi
     # torch.compile needs a C++ compiler and Python's headers.
     set -- "$@" ca-certificates g++ squashfs-tools
+    # Without these, NCCL, RCCL and oneCCL take sockets for InfiniBand or RoCE, and say nothing.
+    set -- "$@" ibverbs-providers libibverbs1 librdmacm1
     case $(command -v python3) in '' | /usr/bin/python3) set -- "$@" python3 python3-dev ;; esac
     [ "$(dpkg-query -W -f '${db:Status-Status}\n' "$@" 2>&1 | sort -u)" = installed ] ||
       apt_install "$@"
@@ -97,6 +99,10 @@ case $1 in
     [ ! -s /mnt/base-digest ] || cp /mnt/base-digest /venv/base-digest
     stdlib=$($python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')
     site=$($python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+    # libfabric opens this name to reach GPU memory, and the wheels have only the one with a version.
+    for runtime in "$site"/nvidia/*/lib/libcudart.so.*; do
+      [ ! -e "$runtime" ] || ln -sf "$runtime" /usr/lib/libcudart.so
+    done
     echo "Compiling bytecode"
     compile_bytecode "$stdlib" "$site"
     # /env comes before this folder, so a project's version of a package wins.
@@ -137,6 +143,8 @@ END
   self-test)
     ! command -v apt-get >/dev/null || echo '#include <Python.h>' |
       g++ -fsyntax-only -x c++ -I "$($python -c 'import sysconfig; print(sysconfig.get_path("include"))')" -
+    ! command -v apt-get >/dev/null || python3 -c 'import ctypes; ctypes.CDLL("libibverbs.so.1")'
+    [ "$2" != cuda ] || python3 -c 'import ctypes; ctypes.CDLL("libcudart.so")'
     python3 - "$2" <<'END'
 import sys, mpi4py, torch, ezpz
 import torch.distributed as dist

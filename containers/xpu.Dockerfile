@@ -1,4 +1,4 @@
-# ezpz:xpu, with torch 2.10.0+xpu. Written by ci/generate from envs/xpu.toml; do not edit.
+# ezpz:xpu, with torch 2.14.1+xpu. Written by ci/generate from envs/xpu.toml; do not edit.
 # `ezpz image build xpu` runs the same steps. Without ezpz, from the top of a checkout:
 #   docker build -f containers/xpu.Dockerfile -t ezpz:xpu .
 

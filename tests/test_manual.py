@@ -86,12 +86,13 @@ def test_a_systems_job_script_has_the_directives_that_submit_writes(site):
     assert script.endswith(written.rpartition(" -m ")[2].replace(f" --site {site.lower()}", ""))
 
 
-def test_the_site_file_is_valid():
-    (block,) = blocks("sites")
+@pytest.mark.parametrize(("page", "text"), [("sites", "/scratch/$USER"), ("fabric", "1.6/lib")])
+def test_the_site_file_is_valid(page, text):
+    (block,) = blocks(page)
     file = Path(block.file.replace("~/.config", os.environ["XDG_CONFIG_HOME"]))
     file.parent.mkdir(parents=True)
     file.write_text(block.text)
-    assert "/scratch/$USER" in ezpz("site", "show", "lab").stdout
+    assert text in ezpz("site", "show", file.stem).stdout
 
 
 # What the fragments on the reference pages take for granted.

@@ -6,6 +6,7 @@ import socket
 import sys
 from pathlib import Path
 
+from ezpz.cluster.gpus import nvidia_driver
 from ezpz.cluster.schedulers import active_scheduler, installed_scheduler
 from ezpz.cluster.sites import choose_site
 from ezpz.cluster.sites.schema import Site
@@ -18,6 +19,22 @@ from ezpz.launch.planning.storage import find_scratch
 
 def _this_site() -> Site | None:
     return choose_site(None, socket.gethostname(), os.environ)
+
+
+def use_site(name: str | None) -> None:
+    """Make all that follows take this site for the one it is at."""
+    if name:
+        os.environ["EZPZ_SITE"] = name
+
+
+def sites_torch(vendor: str) -> str | None:
+    """Return the torch that suits this site and driver, and say so. None: the vendor's default."""
+    from ezpz.images.toolkits import match_torch
+
+    if not (match := match_torch(vendor, _this_site(), nvidia_driver())):
+        return None
+    print(f"ezpz: taking torch {match.torch}, for {match.why}", file=sys.stderr)
+    return match.torch
 
 
 def use_sites_proxy() -> Site | None:

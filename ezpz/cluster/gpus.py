@@ -66,10 +66,10 @@ _VENDORS: dict[str, tuple[Callable[[Path, Mapping[str, str]], int], tuple[str, .
 def detect_gpus(env: Mapping[str, str], root: Path = Path("/"), wanted: str | None = None) -> Gpus:
     for vendor, (count_devices, masks) in _VENDORS.items():
         if wanted in (None, vendor) and (count := count_devices(root, env)):
-            driver = _read(root / "sys/module/nvidia/version") if vendor == "cuda" else None
+            driver = nvidia_driver(root) if vendor == "cuda" else None
             # HIP's mask picks among the devices that ROCR's leaves.
             sizes = [_count_mask(env[name]) for name in masks if name in env]
-            return Gpus(vendor, min(sizes, default=count), bool(sizes), driver or None)
+            return Gpus(vendor, min(sizes, default=count), bool(sizes), driver)
     return Gpus()
 
 
@@ -89,18 +89,25 @@ def misfit(vendor: str | None, cuda: str | None, gpus: Gpus) -> str | None:
             f"is built for {VENDOR_NAMES[vendor]} GPUs and the nodes have "
             f"{VENDOR_NAMES[gpus.vendor]}'s; use ezpz:{gpus.vendor}, or --gpu none for the CPU"
         )
-    needs, has = (re.match(r"\d+", version or "") for version in (cuda, gpus.driver))
-    if needs and has:
-        oldest = max(
-            (v for major, v in _OLDEST_DRIVERS.items() if major <= int(needs[0])), default=0
-        )
-        if int(has[0]) < oldest:
-            usable = max((m for m, v in _OLDEST_DRIVERS.items() if v <= int(has[0])), default=10)
+    needs = re.match(r"\d+", cuda or "")
+    if needs and gpus.driver and (usable := newest_cuda(gpus.driver)) < int(needs[0]):
+        oldest = [driver for major, driver in _OLDEST_DRIVERS.items() if major <= int(needs[0])]
+        if usable < max(_OLDEST_DRIVERS):  # Of a later CUDA, nothing is known.
             return (
-                f"has CUDA {cuda}, which needs driver {oldest} or newer, and the nodes have "
+                f"has CUDA {cuda}, which needs driver {max(oldest)} or newer, and the nodes have "
                 f"{gpus.driver}; use an image with a torch for CUDA {usable}"
             )
     return None
+
+
+def newest_cuda(driver: str) -> int:
+    """Return the major version."""
+    number = int(driver.partition(".")[0])
+    return max((major for major, least in _OLDEST_DRIVERS.items() if least <= number), default=10)
+
+
+def nvidia_driver(root: Path = Path("/")) -> str | None:
+    return _read(root / "sys/module/nvidia/version") or None
 
 
 def _count_mask(mask: str) -> int:

@@ -46,9 +46,10 @@ class Tally:
 
 
 class Crew:
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, patience: float = 0) -> None:
+        """`patience` is for the nodes' arrival. 0: the user's start timeout."""
         self.hub, self.hosts = hub, hub.hosts
-        self.gathering = Gathering(hub.hosts, start_timeout(), hub.now)
+        self.gathering = Gathering(hub.hosts, patience or start_timeout(), hub.now)
         self.heartbeat_seconds = max(0.5, len(hub.hosts) / _HEARTBEATS_PER_SECOND)
 
     def watched(self, message: Message) -> Order:

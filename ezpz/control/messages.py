@@ -111,6 +111,7 @@ class RelayOutput(NamedTuple):
 class Job(NamedTuple):
     cwd: str
     env: Mapping[str, str]
+    unset: Sequence[str]
     odd_env: Mapping[str, str]
     """The variables whose names sh drops on the way, such as bash's exported functions."""
     nodes: int
@@ -124,6 +125,7 @@ class Job(NamedTuple):
     port_is_fixed: bool
     fabric_needs: Sequence[str]
     fabric_binds: Sequence[str]
+    fabric_preload: Sequence[str]
     grace: float
 
 
@@ -133,6 +135,8 @@ class Ready(NamedTuple):
     fabric_lacks: Sequence[str] = ()
     rendezvous: Address | None = None
     """On the first node: its address, and a free port."""
+    hidden: Mapping[str, str | None] = {}
+    """On the first node: the variables that name what the container lacks, with what is left."""
 
 
 class TryAddresses(NamedTuple):
@@ -147,8 +151,8 @@ class Reached(NamedTuple):
 class Go(NamedTuple):
     host: str
     """The node's name, as the user spells it."""
-    env: Mapping[str, str]
-    uses_fabric: bool
+    env: Mapping[str, str | None]
+    """None unsets."""
 
 
 # A running job.

@@ -4,6 +4,7 @@ import importlib.metadata
 import netrc
 import os
 import platform
+import resource
 import subprocess
 import urllib.error
 import urllib.parse
@@ -12,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ezpz._version import __version__
+from ezpz.cluster.adapters import fabric_of_this_node
 from ezpz.cluster.allocation import Allocation, discover
 from ezpz.cluster.gpus import VENDOR_NAMES, detect_gpus, device_files
 from ezpz.cluster.hostlist import brief
@@ -22,14 +24,14 @@ from ezpz.cluster.secrecy import hide_words
 from ezpz.doctor import Check
 from ezpz.engines.interface import Engine
 from ezpz.errors import EzpzError
-from ezpz.launch.planning.fabric import has_directive
 from ezpz.launch.planning.prepare import site_engine
 from ezpz.launch.planning.request import Request
-from ezpz.launch.planning.storage import find_stage_dir, missing_paths
+from ezpz.launch.planning.storage import find_stage_dir, has_directive, missing_paths
 from ezpz.node.container import is_on_network
 
 # Room for a GPU image.
 _ENOUGH_BYTES = 10e9
+_ENOUGH_LOCKED_BYTES = 1 << 30
 _ANSWER_SECONDS = 10
 
 
@@ -55,6 +57,7 @@ def check_machine(request: Request) -> Iterator[Check]:
         else:
             yield from _engine(engine)
         yield _gpus(allocation)
+        yield from _locked_memory(allocation)
         yield _staging(allocation)
     for name, package, extra in (("torch", "torch", "runtime"), ("mpi", "mpi4py", "mpi")):
         yield _package(name, package, extra, bool(request.image))
@@ -103,11 +106,13 @@ def _output(*argv: str) -> tuple[bool, str]:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return False, str(error)
-    return result.returncode == 0, " ".join((result.stdout + result.stderr).split())[:200]
+    if result.returncode:
+        return False, " ".join((result.stdout + result.stderr).split())[:200]
+    return True, result.stdout.strip().partition("\n")[0]
 
 
 def _engine(engine: Engine) -> Iterator[Check]:
-    works, version = _output(engine.program, "--version")
+    works, version = _output(engine.program, engine.version_argument)
     remedy = None if works else "reinstall it, or choose another with --engine"
     yield Check("engine", "ok" if works else "error", f"{version} ({engine.program})", remedy)
     if not engine.needs_user_namespaces:
@@ -146,6 +151,14 @@ def _gpus(allocation: Allocation) -> Check:
         remedy = "ask to join its group (render, or video)"
         return Check("gpus", "error", f"{message}, but {files[0]} is closed to you", remedy)
     return Check("gpus", "ok", message)
+
+
+def _locked_memory(allocation: Allocation) -> Iterator[Check]:
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    network = fabric_of_this_node(allocation.gpus.vendor).name
+    if network and allocation.local_host and 0 <= limit < _ENOUGH_LOCKED_BYTES:
+        message = f"a process may lock {limit >> 20} MiB, which is too little for {network}"
+        yield Check("memlock", "warning", message, "ask for `ulimit -l unlimited` on the nodes")
 
 
 def _staging(allocation: Allocation) -> Check:

@@ -10,14 +10,17 @@ from typing import Any
 
 from ezpz.cluster.hostlist import brief
 from ezpz.doctor import Check
+from ezpz.doctor.recipes import REMEDY, try_recipes
 from ezpz.errors import EzpzError
 from ezpz.launch.options import RunOptions
+from ezpz.launch.output.unseen import UNSEEN
 from ezpz.launch.output.voice import Voice
 from ezpz.launch.planning.layout import Counts
 from ezpz.launch.planning.plan import Plan
-from ezpz.launch.planning.prepare import prepare
+from ezpz.launch.planning.prepare import Prepared, prepare
 from ezpz.launch.planning.request import Request
 from ezpz.launch.running.attempt import run_attempt
+from ezpz.launch.running.start import FabricLacking
 
 _SILENCE_SECONDS = 180
 _SLOW_SHARE = 1 / 3
@@ -31,10 +34,19 @@ def run_trial(request: Request, on_nodes: bool) -> Iterator[Check]:
     name = "nodes" if on_nodes else "image"
     streams: dict[int, list[str]] = collections.defaultdict(list)
     try:
-        plan = _plan_probe(request, on_nodes)
+        prepared = _prepare_probe(request, on_nodes)
+        if prepared.has_fabric_to_choose and len(prepared.layout.hosts) > 1:
+            prepared = yield from try_recipes(prepared)
         voice = Voice(capture=lambda sink, text: streams[sink].append(text))
-        voice.say(f"Trying {plan.summary}")
-        outcome = run_attempt(plan, RunOptions(timeout=_SILENCE_SECONDS), voice)
+        while True:
+            plan = _plan_probe(prepared)
+            voice.say(f"Trying {plan.summary}")
+            try:
+                outcome = run_attempt(plan, RunOptions(timeout=_SILENCE_SECONDS), voice)
+                break
+            except FabricLacking as error:
+                yield Check("fabric", "warning", f"recipe {plan.fabric.recipe}: {error}", REMEDY)
+                prepared = prepared.without_recipe(plan.fabric.recipe, str(error))
     except EzpzError as error:
         yield Check.of(name, " ".join([*"".join(streams[2]).split()[-60:], str(error)]))
         return
@@ -50,7 +62,11 @@ def run_trial(request: Request, on_nodes: bool) -> Iterator[Check]:
     notes = [note.strip() for note in (*plan.notes, *streams[0])]
     yield from _contents(plan, reports, name)
     yield from _fabric(plan, reports, [note for note in notes if "--fabric" in note])
-    yield from (Check.of(name, note, "warning") for note in notes if "--fabric" not in note)
+    for note in notes:
+        if note.startswith(UNSEEN):
+            yield Check("variables", "ok", note)
+        elif "--fabric" not in note:
+            yield Check.of(name, note, "warning")
     if outcome.status:
         remedy = (
             _LEAVE_OUT if outcome.blamed and on_nodes else "run `ezpz test` for the whole error"
@@ -62,21 +78,24 @@ def run_trial(request: Request, on_nodes: bool) -> Iterator[Check]:
         yield from odd_nodes(reports)
 
 
-def _plan_probe(request: Request, on_nodes: bool) -> Plan:
+def _prepare_probe(request: Request, on_nodes: bool) -> Prepared:
     python = "python3" if request.image else sys.executable
     command = [python, "-c", Path(__file__).with_name("probe.py").read_text()]
     if on_nodes:
         command.append("--connect")
     request = request._replace(
         command=command,
-        fabric="check",
+        checks_fabric=True,
         counts=Counts() if on_nodes else Counts(1),
         engine=request.engine if request.image else None,
         only_here=not on_nodes,
     )
-    prepared = prepare(request)
-    request = request._replace(command=[*command, *prepared.plan().fabric.needed])
-    return prepared._replace(request=request).plan()
+    return prepare(request)
+
+
+def _plan_probe(prepared: Prepared) -> Plan:
+    command = [*prepared.request.command, *prepared.plan().fabric.needed]
+    return prepared._replace(request=prepared.request._replace(command=command)).plan()
 
 
 def _contents(plan: Plan, reports: Reports, name: str) -> Iterator[Check]:
@@ -96,7 +115,6 @@ def _contents(plan: Plan, reports: Reports, name: str) -> Iterator[Check]:
 
 
 def _fabric(plan: Plan, reports: Reports, warnings: Sequence[str]) -> Iterator[Check]:
-    remedy = "correct [fabric] in a site file of your own; see `ezpz site show`"
     errors = {
         f"{name} does not load ({error})": None
         for report in reports.values()
@@ -104,11 +122,12 @@ def _fabric(plan: Plan, reports: Reports, warnings: Sequence[str]) -> Iterator[C
         if error
     }
     if warnings:
-        yield Check("fabric", "warning", warnings[0].partition(" `--fabric")[0], remedy)
+        yield Check("fabric", "warning", warnings[0].partition(" `--fabric")[0], REMEDY)
     elif errors:
-        yield Check("fabric", "error", "; ".join(errors), remedy)
-    elif plan.fabric.needed and reports:
-        yield Check("fabric", "ok", f"{plan.fabric.name}: {', '.join(plan.fabric.needed)} load")
+        yield Check("fabric", "error", "; ".join(errors), REMEDY)
+    elif plan.fabric.needed and reports and not plan.fabric.proof:
+        loaded = f"{', '.join(plan.fabric.needed)} load, and only --nodes shows that they work"
+        yield Check("fabric", "ok", f"recipe {plan.fabric.recipe}: {loaded}")
 
 
 def _all_reduce(plan: Plan, reports: Reports) -> Check:
@@ -116,7 +135,8 @@ def _all_reduce(plan: Plan, reports: Reports) -> Check:
         return Check("all_reduce", "error", f"the sum was wrong on {brief(wrong)}", _LEAVE_OUT)
     first = next(iter(reports.values()))
     message = f"{plan.layout.ranks} ranks, {_rate(first['bandwidth'])}, {first['transport']}"
-    if plan.fabric.name and plan.allocation.gpus.count and first["transport"].endswith("TCP"):
+    is_meant_to_be_fast = plan.fabric.name and plan.allocation.gpus.count and not plan.fabric.proof
+    if is_meant_to_be_fast and first["transport"].endswith("TCP"):
         remedy = "run with --fabric require and NCCL_DEBUG=INFO or CCL_LOG_LEVEL=info to see why"
         return Check("all_reduce", "warning", f"{message}, not {plan.fabric.name}", remedy)
     return Check("all_reduce", "ok", message)

@@ -46,6 +46,7 @@ class Engine(ABC):
     store_is_shared: ClassVar[bool] = False
     """Whether what one node loads into that store is there for all."""
     needs_user_namespaces: ClassVar[bool] = True
+    version_argument: ClassVar[str] = "--version"
 
     def __init__(self, program: str) -> None:
         self.program = program

@@ -37,4 +37,6 @@ class Spec(NamedTuple):
     """The working directory, home and /tmp, which Apptainer shows by itself."""
     gpu_vendor: str | None = None
     devices: Sequence[str] = ()
+    """Patterns. Each node passes what it has of them."""
     flags: Sequence[str] = ()
+    home: str | None = None

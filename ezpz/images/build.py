@@ -41,6 +41,8 @@ class Order:
     use_cache: bool = True
     keeps_base: bool = False
     """With no base named, whether to take the stored plain image's, and so its layer."""
+    torch: str | None = None
+    """For a plain image. A project's is in its lock."""
 
 
 class Build:
@@ -64,7 +66,7 @@ class Build:
                 "--freeze bakes in a project's code; leave the vendor out, beside an ezpz.toml"
             )
         else:
-            self._recipe = load_recipe(str(order.what))
+            self._recipe = load_recipe(str(order.what), order.torch)
         if order.compression not in (None, *layers.COMPRESSIONS):
             raise EzpzError(f"--compression {order.compression} is not offered; use zstd or gzip")
         self._compression = order.compression or "zstd"
@@ -166,6 +168,7 @@ class Build:
 
     def _metadata(self, base: Base, facts: layers.Facts) -> dict[str, object]:
         lock = self._lock or Lock(write_pins(facts.pins), {})
+        sycl = facts.pins.get("intel-sycl-rt")
         is_digest = base.identity.startswith("sha256:")
         return {
             "format": METADATA_FORMAT,
@@ -173,6 +176,7 @@ class Build:
             "ezpz": __version__,
             "torch": self._recipe.torch,
             "cuda": facts.cuda,
+            "oneapi": sycl and sycl.requirement.partition("==")[2],
             "base": base.identity,
             "base_digest": base.identity if is_digest else facts.base_digest or None,
             "compression": self._compression,

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import urllib.parse
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -80,8 +80,18 @@ def why_stale(name: str, metadata: Mapping[str, Any]) -> str | None:
 
 def locked_recipe(project: Project, lock: Lock) -> Recipe:
     """The lock's torch stays, even when a later ezpz has another default."""
-    match = re.search(r"^# torch: (\S+)", lock.text, re.MULTILINE)
-    return load_recipe(project.vendor, match[1] if match else project.torch)
+    return load_recipe(project.vendor, _torch_in(lock.text) or project.torch)
+
+
+def _torch_in(text: str) -> str | None:
+    match = re.search(r"^# torch: (\S+)", text, re.MULTILINE)
+    return match[1] if match else None
+
+
+def _vendor_of(torch: str) -> str:
+    """PyPI's build, which has no suffix, is for CUDA."""
+    suffix = torch.partition("+")[2]
+    return next((name for name in ("cpu", "rocm", "xpu") if suffix.startswith(name)), "cuda")
 
 
 def record_build(project: Project, lock: Lock, found: Mapping[str, str]) -> None:
@@ -124,15 +134,24 @@ def cpu_twin(project: Project, folder: Path) -> Project:
 
 
 def make_lock(
-    project: Project, upgrade: bool = False, preferred: Mapping[str, Pin] | None = None
+    project: Project,
+    upgrade: bool = False,
+    preferred: Mapping[str, Pin] | None = None,
+    first_torch: Callable[[str], str | None] = lambda _: None,
 ) -> bool:
-    """Return whether the lock changed. Versions stay as they were, unless they must move."""
-    recipe = project.recipe
+    """Return whether the lock changed. Versions stay as they were, unless they must move.
+
+    `first_torch` chooses a vendor's torch, if neither the project nor its lock names one.
+    """
     old = (
         project.lock.read_text(encoding="utf-8-sig", errors="replace")
         if project.lock.exists()
         else ""
     )
+    locked = _torch_in(old)
+    if locked and _vendor_of(locked) != project.vendor:
+        locked = None
+    recipe = load_recipe(project.vendor, project.torch or locked or first_torch(project.vendor))
     unresolved = {}
     wanted = [line for line in project.packages if name_of(line) != "ezpz"]
     for line in project.compile:

@@ -10,13 +10,13 @@ from typing import Any
 
 from ezpz.errors import EzpzError, did_you_mean
 from ezpz.images.checkout import FILE, find_root
-from ezpz.images.recipe import Recipe, digest_of, known_vendors, load_recipe
+from ezpz.images.recipe import TORCH_VERSION, digest_of, known_vendors
 
 _TEXTS = ("name", "vendor", "torch", "requirements", "base")
 _LISTS = ("packages", "compile", "system", "extras")
 _FORMS = {
     "name": (r"[A-Za-z0-9][\w.-]{0,99}", "letters, digits and _.-"),
-    "torch": (r"\d+\.\d+\.\d+(\+[\w.]+)?", 'a whole version, as "2.13.0"'),
+    "torch": (TORCH_VERSION, 'a whole version, as "2.13.0"'),
     "system": (r"[a-z0-9][a-z0-9+.-]+(=[\w.:~+-]+)?", 'Debian\'s names, as "git"'),
     "packages": (r"[^-\s][^\r\n]*", 'requirements, as "einops>=0.8", or paths, as "./x.whl"'),
     "compile": (r"[^-\s][^\r\n]*", 'requirements, as "flash-attn==2.8.3", or paths, as "./ops"'),
@@ -39,10 +39,6 @@ class Project:
     @property
     def lock(self) -> Path:
         return self.lock_elsewhere or self.root / "ezpz.lock"
-
-    @property
-    def recipe(self) -> Recipe:
-        return load_recipe(self.vendor, self.torch)
 
     @property
     def identity(self) -> str:

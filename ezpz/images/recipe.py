@@ -4,7 +4,7 @@ import hashlib
 import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ezpz.errors import EzpzError
 
@@ -12,6 +12,8 @@ DEFAULT_BASE = "python:3.11-slim-bookworm"
 
 # Raise it when layer.py or a builder changes what goes into the dependency layer.
 _LAYER_REVISION = 2
+
+TORCH_VERSION = r"\d+\.\d+\.\d+(\+[\w.]+)?"
 
 PACKAGE = Path(__file__).parents[1]
 # A wheel has these folders inside the package; a checkout has them beside it.
@@ -56,11 +58,22 @@ def known_vendors() -> list[str]:
     return sorted(file.stem for file in ENVS.glob("*.toml"))
 
 
-def load_recipe(vendor: str, torch: str | None = None) -> Recipe:
-    """Another `torch` gets the vendor's suffix, unless it has one, such as +cu126."""
+def _read_settings(vendor: str) -> dict[str, Any]:
     if vendor not in known_vendors():
         raise EzpzError(f"there is no recipe for {vendor!r}; choose {', '.join(known_vendors())}")
-    recipe = Recipe(vendor, **tomllib.loads((ENVS / f"{vendor}.toml").read_text(encoding="utf-8")))
+    return tomllib.loads((ENVS / f"{vendor}.toml").read_text(encoding="utf-8"))
+
+
+def torch_by_toolkit(vendor: str) -> dict[str, str]:
+    """Return the torch for each release of CUDA, ROCm or oneAPI that ezpz knows."""
+    return dict(_read_settings(vendor).get("toolkits", {}))
+
+
+def load_recipe(vendor: str, torch: str | None = None) -> Recipe:
+    """Another `torch` gets the vendor's suffix, unless it has one, such as +cu126."""
+    settings = _read_settings(vendor)
+    settings.pop("toolkits", None)
+    recipe = Recipe(vendor, **settings)
     version, _, suffix = (torch or recipe.torch).partition("+")
     if suffix:
         recipe = recipe._replace(torch_index=f"{recipe.torch_index.rpartition('/')[0]}/{suffix}")

@@ -22,7 +22,7 @@ def run_job(prepared: Prepared, plan: Plan, options: RunOptions) -> int:
     started = time.monotonic()
     unwind_on_signals()
     with _open_voice(options.log_dir, plan.run_id) as voice:
-        attempts = Attempts(prepared, options, voice)
+        attempts = Attempts(prepared, options, voice, lambda plan: recorder.note_fabric(plan))
         recorder = Recorder(plan, prepared.request, options.record, lambda text: say(text, "W"))
         voice.say(_banner("started"))
         for note in plan.notes:

@@ -12,6 +12,8 @@ class RunOptions(NamedTuple):
     """How long they may print nothing. 0: for ever."""
     time_limit: float = 0
     """How long they may run. 0: for ever."""
+    kill_after: float = 0
+    """For a trial: how long the attempt may take from its start, with no stacks and no grace."""
     filters: Sequence[str] = ()
     log_dir: Path | None = None
     record: Path | None = None

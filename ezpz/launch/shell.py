@@ -9,9 +9,12 @@ from collections.abc import Callable, Collection
 from ezpz.cluster.programs import node_program
 from ezpz.cluster.scratch import work_folder
 from ezpz.control.signals import shell_status
+from ezpz.launch.output.unseen import about_unseen
+from ezpz.launch.output.voice import say
 from ezpz.launch.planning.plan import Plan
 from ezpz.node import MARKER, checks, marker_of, scripts
 from ezpz.node.container import open_container
+from ezpz.node.wall import hidden_variables
 
 _FOR_RANKS = re.compile(r".*WORLD_SIZE|(ROLE|TORCHELASTIC|MASTER)_.*|EZPZ_RUN_COMMAND")
 
@@ -20,15 +23,21 @@ def run_shell(
     plan: Plan, exported: Collection[str], is_interactive: bool, warn: Callable[[str], None]
 ) -> int:
     assert plan.container
+    for name in plan.unset:
+        os.environ.pop(name, None)
     with (
         work_folder("runs", plan.run_id) as folder,
         open_container(plan.container.order(), folder, ranks=1) as entrance,
     ):
         own = {k: v for k, v in plan.env.items() if k in exported or not _FOR_RANKS.fullmatch(k)}
-        env = {**entrance.env, **own, MARKER: folder.name}
+        env: dict[str, str | None] = {**entrance.env, **own, MARKER: folder.name}
         scripts.write_inner(folder, plan.cwd, env)
         for note in checks.check_command(folder, entrance, plan.cwd, plan.command):
             warn(note)
+        hidden = hidden_variables(folder, entrance, os.environ, settled=env)
+        if plan.unseen or hidden:
+            say(*about_unseen(plan.unseen, hidden, plan.secrets))
+        env |= hidden
         scripts.write_inner(folder, plan.cwd, env, plan.command)
         if entrance.is_remote and os.isatty(0) and os.isatty(1):
             entrance = entrance._replace(argv=[*entrance.argv[:-1], "--tty", entrance.argv[-1]])

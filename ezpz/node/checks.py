@@ -9,7 +9,6 @@ from shlex import quote
 
 from ezpz.engines.entrance import Entrance
 from ezpz.errors import EzpzError
-from ezpz.node import FABRIC_FOLDER, GPU_RUNTIMES
 
 # The image may have a folder of the same name, such as /opt, so the inode tells.
 _COMMAND = """
@@ -26,18 +25,6 @@ _TORCH_VERSION = """
 python=$(command -v python3) && top=${python%/bin/*} &&
   for top in "$top" "$top/local"; do cat "$top"/lib/python3*/*-packages/torch/version.py; done
 """
-_LIBRARIES = """
-command -v ldd >/dev/null || exit 0
-export LD_LIBRARY_PATH="$1${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" IFS=: LC_ALL=C
-shift
-for name; do
-  for folder in $LD_LIBRARY_PATH; do
-    [ -e "$folder/$name" ] && { ldd "$folder/$name" 2>&1; continue 2; }
-  done
-  echo "$name => not found"
-done
-"""
-_NOT_FOUND = re.compile(r"(\S+) => not found|([^\s/]+): version `(\S+)' not found")
 _MAX_PATHS = 200
 
 
@@ -45,7 +32,7 @@ class CommandNotFound(EzpzError):
     exit_status = 127
 
 
-def _run_inside(
+def run_inside(
     folder: Path, entrance: Entrance, script: str, *arguments: str
 ) -> "subprocess.CompletedProcess[str]":
     return subprocess.run(
@@ -69,7 +56,7 @@ def check_command(folder: Path, entrance: Entrance, cwd: str, command: Sequence[
     """Raise if the program cannot start. Return warnings about its arguments."""
     inode, program = str(Path(cwd).stat().st_ino if Path(cwd).is_dir() else 0), command[0]
     paths = _path_arguments(command[1:]) if entrance.argv and os.getenv("RANK", "0") == "0" else []
-    probe = _run_inside(folder, entrance, _COMMAND, cwd, program, inode, *paths)
+    probe = run_inside(folder, entrance, _COMMAND, cwd, program, inode, *paths)
     where = "in the image" if entrance.argv else "on this node"
     if probe.returncode == 100:
         remedy = f"add --bind {quote(cwd)}, or " if entrance.argv and Path(cwd).is_dir() else ""
@@ -115,7 +102,7 @@ def check_torch(folder: Path, entrance: Entrance) -> list[str]:
 
     if not (gpus := detect_gpus(os.environ)).count:
         return []
-    why = misfit(*torch_build(_run_inside(folder, entrance, _TORCH_VERSION).stdout), gpus)
+    why = misfit(*torch_build(run_inside(folder, entrance, _TORCH_VERSION).stdout), gpus)
     return [f"The image's torch {why}"] if why else []
 
 
@@ -126,27 +113,3 @@ def torch_build(version_file: str) -> tuple[str | None, str | None]:
     )
     vendor = next(iter(builds), None)
     return "rocm" if vendor == "hip" else vendor, builds.get("cuda")
-
-
-def link_fabric(
-    folder: Path, entrance: Entrance, needed: Sequence[str], bound: Sequence[str]
-) -> list[str]:
-    """Fill `folder/lib` with the fabric's libraries, and return what they still lack inside.
-
-    Of what they depend on, only what the image lacks is linked: the host's OpenSSL or zlib must not
-    replace the image's.
-    """
-    (links := folder / "lib").mkdir()
-    wanted = {*needed} & {*bound}
-    while True:
-        for name in wanted:
-            (links / name).symlink_to(f"{FABRIC_FOLDER}/{name}")
-        output = _run_inside(folder, entrance, _LIBRARIES, str(links), *needed).stdout
-        lacking = {absent or old: version for absent, old, version in _NOT_FOUND.findall(output)}
-        wanted = {name for name in lacking.keys() & {*bound} if not (links / name).is_symlink()}
-        if not wanted:
-            return sorted(
-                f"{name} with {version}" if version else name
-                for name, version in lacking.items()
-                if not name.startswith(GPU_RUNTIMES)
-            )

@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import signal
 import socket
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from ezpz.cluster import processes
 from ezpz.cluster.binding import parse_binding
 from ezpz.cluster.interfaces import interface_with
 from ezpz.cluster.limits import allow_open_files, files_for
@@ -22,7 +25,7 @@ from ezpz.control.messages import (
 )
 from ezpz.engines.entrance import Entrance
 from ezpz.errors import EzpzError
-from ezpz.node import MARKER, checks, cores, hook, nested, rendezvous, scripts
+from ezpz.node import FABRIC_FOLDER, MARKER, checks, cores, hook, nested, rendezvous, scripts
 from ezpz.node.keyboard import Debuggers, Keyboard
 from ezpz.node.loners import watch_for_loners
 from ezpz.node.orders import Orders
@@ -31,6 +34,7 @@ from ezpz.node.ranks import Ranks
 from ezpz.node.tasks import Tasks
 
 _PIPES_PER_RANK = 2
+_STUCK_SECONDS = 2
 
 
 class NodeJob:
@@ -85,14 +89,12 @@ class NodeJob:
         allow_open_files(files_for(connections + _PIPES_PER_RANK * job.tasks))
         with contextlib.suppress(OSError):  # check_command explains a missing folder.
             os.chdir(job.cwd)
+        for name in job.unset:  # The image's own value, if it has one, then applies.
+            os.environ.pop(name, None)
         if self._container:
-            from ezpz.node.container import open_container
-
-            self._entrance = self._stack.enter_context(
-                open_container(self._container, folder, job.tasks)
-            )
+            self._open_container(self._container)
         entrance = self._entrance
-        self._env = {**entrance.env, **job.env}
+        self._env = {**dict.fromkeys(job.unset), **entrance.env, **job.env}
         scripts.write_inner(folder, job.cwd, self._env)
         self._notes += entrance.notes
         self._notes += checks.check_command(folder, entrance, job.cwd, self._command)
@@ -107,7 +109,14 @@ class NodeJob:
             self._env["GLOO_SOCKET_IFNAME"] = interface_with(self._link.own_address)
         lacking = []
         if job.fabric_needs:
-            lacking = checks.link_fabric(folder, entrance, job.fabric_needs, job.fabric_binds)
+            from ezpz.node.libraries import link_fabric
+
+            lacking = link_fabric(folder, entrance, job.fabric_needs, job.fabric_binds)
+        hidden = {}
+        if self._container and self._index == 0:  # All nodes have the same image and binds.
+            from ezpz.node.wall import hidden_variables
+
+            hidden = hidden_variables(folder, entrance, os.environ, settled=self._env)
         place = None
         if self._index == 0:
             port = int(job.env["MASTER_PORT"])
@@ -116,7 +125,25 @@ class NodeJob:
             )
             place = (self._link.own_address, listener.getsockname()[1])
         self._tasks.wait_for(job.tasks - 1, self._orders.hung_up)
-        return Ready(socket.gethostname(), self._notes, lacking, place)
+        return Ready(socket.gethostname(), self._notes, lacking, place, hidden)
+
+    def _open_container(self, order: HoldContainer) -> None:
+        from ezpz.node.container import open_container
+
+        has_ended = threading.Event()
+
+        def end_a_stuck_engine() -> None:
+            self._orders.hung_up.wait()
+            if not has_ended.wait(_STUCK_SECONDS):
+                engine = processes.family([os.getpid()]) - {os.getpid()}
+                processes.send_signal(engine, signal.SIGKILL)
+
+        in_background(end_a_stuck_engine)
+        try:
+            opening = open_container(order, self._folder, self._job.tasks)
+            self._entrance = self._stack.enter_context(opening)
+        finally:
+            has_ended.set()
 
     def _is_unset(self, name: str) -> bool:
         return self._env.get(name, os.environ.get(name)) is None
@@ -138,15 +165,21 @@ class NodeJob:
             threads = [cores.threads_per_rank(job.per_node, own) for own in cpus]
         elif self._is_unset("OMP_NUM_THREADS"):
             threads = [cores.threads_per_rank(job.per_node, cores.own_cpus())] * job.tasks
+        if threads:  # It would undo them.
+            self._env.pop("OMP_NUM_THREADS", None)
         scripts.write_rank(self._folder, self._entrance, bool(self._output), cpus, threads)
 
     def _go(self, go: Go) -> None:
         job, folder, link = self._job, self._folder, self._link
-        if go.uses_fabric and job.fabric_needs and job.fabric_binds:
-            self._prepend("LD_LIBRARY_PATH", str(folder / "lib"))
         if "=" not in self._command[0]:  # `env`, which sets them, would take it for a variable.
             self._env.update(job.odd_env)
         self._env.update({**go.env, MARKER: folder.name})
+        if job.fabric_needs:
+            self._prepend("LD_LIBRARY_PATH", str(folder / "lib"))
+        for name in reversed(job.fabric_preload):
+            # By its name alone, a program's own RPATH would find the image's first.
+            is_bound = name in job.fabric_binds
+            self._prepend("LD_PRELOAD", f"{FABRIC_FOLDER}/{name}" if is_bound else name)
         starter = nested.Nested(*job.nested) if job.nested else None
         command = self._join_up(starter, go) if starter else self._command
         if job.wants_stacks or hook.WORLD_VARIABLE in self._env:
@@ -169,8 +202,8 @@ class NodeJob:
 
     def _join_up(self, starter: nested.Nested, go: Go) -> list[str]:
         """Tell torchrun or Accelerate of the other nodes. Return the command to run."""
-        job, port = self._job, go.env["MASTER_PORT"]
-        world = nested.World(job.nodes, job.per_node, self._index, go.env["MASTER_ADDR"], port)
+        job, address, port = self._job, str(go.env["MASTER_ADDR"]), str(go.env["MASTER_PORT"])
+        world = nested.World(job.nodes, job.per_node, self._index, address, port)
         if starter.confined_by and job.nodes > 1:  # It would wait for them in vain.
             world = nested.World(1, job.per_node, 0, "127.0.0.1", port)
         if starter.name == "torchrun" or starter.options_at is None:

@@ -5,6 +5,7 @@ task.sh > rank (redirects, binds) > the entrance > inner (sets the directory and
 
 import os
 import re
+import resource
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from shlex import join, quote
@@ -56,11 +57,19 @@ def write_rank(
         f'echo "rank $LOCAL_RANK $$" 1<>{here}/events',
         '[ "$RANK" = 0 ] || exec </dev/null',
         "unset EZPZ_CONTROL EZPZ_TASK",
+        *_unlock_memory(),
         *_by_rank([f"taskset -pc {format_ranges(own)} $$ >/dev/null" for own in cpus]),
         *_by_rank([f"export OMP_NUM_THREADS={count}" for count in threads]),
         *enter_lines(folder, entrance),
     ]
     write_script(folder / "rank", lines)
+
+
+def _unlock_memory() -> list[str]:
+    """RDMA locks its buffers, and Slurm hands on the login node's low soft limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    limit = "unlimited" if hard == resource.RLIM_INFINITY else hard // 1024
+    return [] if soft == hard else [f"ulimit -S -l {limit} 2>/dev/null"]
 
 
 def _by_rank(commands: Sequence[str]) -> list[str]:

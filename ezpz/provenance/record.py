@@ -54,12 +54,23 @@ def _cpu_model() -> str:
     return os.uname().machine
 
 
+def _variables(plan: Plan) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in plan.unset}
+    effective = {**inherited, **plan.env, **plan.fabric.variables}
+    matters = {name: effective[name] for name in sorted(effective) if _MATTERS.fullmatch(name)}
+    return {k: v for k, v in hide_variables(matters, plan.secrets).items() if HIDDEN not in v}
+
+
+def _network_in_use(plan: Plan) -> str | None:
+    """In an image, only a trial can tell."""
+    is_known = plan.fabric.proof or not plan.container
+    return plan.fabric.name if is_known and plan.fabric.name else None
+
+
 def make_record(plan: Plan, request: Request) -> Record:
     """All but the code, which takes a while to look at."""
     facts, gpus, env = plan.describe(), plan.allocation.gpus, os.environ
     scheduler = active_scheduler(env)
-    effective = {**env, **plan.env, **plan.fabric.variables}
-    matters = {name: effective[name] for name in sorted(effective) if _MATTERS.fullmatch(name)}
     return {
         "format": RECORD_FORMAT,
         "id": plan.run_id,
@@ -74,7 +85,8 @@ def make_record(plan: Plan, request: Request) -> Record:
         "layout": {"nodes": len(plan.layout.hosts), "ranks_per_node": plan.layout.per_node},
         "job": scheduler and scheduler.job_id(env),
         "machine": {
-            **{name: facts[name] for name in ("site", "scheduler", "launcher", "engine", "fabric")},
+            **{name: facts[name] for name in ("site", "scheduler", "launcher", "engine")},
+            "fabric": _network_in_use(plan),
             "gpu_vendor": gpus.vendor if gpus.count else None,
             "gpus_per_node": gpus.count,
             "driver": gpus.driver,
@@ -83,9 +95,8 @@ def make_record(plan: Plan, request: Request) -> Record:
             "kernel": os.uname().release,
         },
         "exports": hide_variables(request.exports, plan.secrets),
-        "variables": {
-            k: v for k, v in hide_variables(matters, plan.secrets).items() if HIDDEN not in v
-        },
+        "variables": _variables(plan),
+        "fabric": facts["fabric_recipe"],
         "code": None,
         "outcome": None,
     }
@@ -98,6 +109,7 @@ class Recorder:
         self, plan: Plan, request: Request, chosen: Path | None, warn: Callable[[str], None]
     ) -> None:
         self._record, self._warn = make_record(plan, request), warn
+        self._saving = threading.Lock()
         stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
         self._files = [Store().runs / f"{stamp}-{plan.run_id}.json"]
         if chosen:
@@ -122,6 +134,11 @@ class Recorder:
         self._record["code"] = describe_code(Path(plan.cwd), plan.command)
         self._save()
 
+    def note_fabric(self, plan: Plan) -> None:
+        self._record["machine"]["fabric"] = _network_in_use(plan)
+        self._record.update(fabric=plan.fabric.describe(), variables=_variables(plan))
+        self._save()
+
     def finish(self, status: int, failure: str | None, tried: Sequence[Plan]) -> None:
         self._start.join()
         outcome = {"status": status, "failure": failure, "attempts": len(tried), "ended": _now()}
@@ -131,14 +148,15 @@ class Recorder:
         self._save()
 
     def _save(self) -> None:
-        for file in list(self._files):
-            try:
-                self._write(file, self._record)
-            except OSError as error:  # No reason to lose a job.
-                self._files.remove(file)
-                self._warn(
-                    f"The run record {file} cannot be written: {error.strerror}; see --record"
-                )
+        with self._saving:
+            for file in list(self._files):
+                try:
+                    self._write(file, self._record)
+                except OSError as error:  # No reason to lose a job.
+                    self._files.remove(file)
+                    self._warn(
+                        f"The run record {file} cannot be written: {error.strerror}; see --record"
+                    )
 
     @staticmethod
     def _write(file: Path, record: Record) -> None:

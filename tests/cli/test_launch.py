@@ -74,7 +74,7 @@ def test_dash_m_runs_a_module():
         ("--image ~nobody2/x.sif true", {}, 1, "no image file"),
         ("-x 1=2 true", {}, 2, "not a variable's name"),
         ("--gpu nvidia true", {}, 1, "choose cuda, rocm, xpu or none"),
-        ("--fabric fast true", {}, 2, "choose auto, tcp, require"),
+        ("--fabric fast true", {}, 2, "add --image, or choose auto, tcp, require"),
         ("--engine dokcer --image x true", {}, 1, "did you mean docker"),
         ("--cpu-bind tight true", {}, 1, "no CPU binding 'tight'"),
         ("--auto-retry true", {}, 1, "add -nh or -np"),

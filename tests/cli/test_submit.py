@@ -3,7 +3,7 @@ import random
 from pathlib import Path
 
 import pytest
-from support import AWKWARD_WORDS, ezpz, refusal, run, write_program
+from support import AWKWARD_WORDS, STAND_INS, ezpz, refusal, run, write_program
 
 from ezpz.launch.submit import batch
 
@@ -65,6 +65,40 @@ def test_a_stand_in_qsub_gets_the_saved_script_and_the_secret(tmp_path):
 )
 def test_what_would_fail_in_the_queue_is_refused_before(words, status, message):
     assert message in refusal("submit", "--scheduler", "pbs", "--dry-run", *words, status=status)
+
+
+@pytest.fixture
+def pbs(tmp_path):
+    (tmp_path / "nodes").write_text("n1 4\nn2 4\n")
+    os.environ.update(PBS_STAND_IN=str(tmp_path), PATH=f"{STAND_INS}/pbs:{os.environ['PATH']}")
+    return ["submit", "--scheduler", "pbs", "--env", "true", "--no-launch"]
+
+
+def test_pbs_gives_two_nodes_and_defaults_that_it_does_not_know_are_left_out(pbs):
+    result = ezpz(*pbs, "-N", 2, "true")
+    assert "on n1+n2" in run("qstat", "-f", result.stdout.split()[-1]).stdout
+    assert "default --queue" in result.stderr and "default --filesystems" in result.stderr
+    (saved,) = Path().glob(".ezpz-submit-*.sh")
+    assert result.stdout.startswith(saved.read_text())
+
+    Path("job.sh").write_text("#PBS -l place=pack\n")
+    assert "scatter" not in ezpz(*pbs, "-N", 2, "--dry-run", "job.sh").stdout
+    Path("job.sh").write_text("true\n")
+    assert "-l place=scatter" in ezpz(*pbs, "-N", 2, "--dry-run", "job.sh").stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["-q", "debug"], "(qsub: Unknown queue); correct --queue"),
+        (["--site", "sunspot"], "Resource_List.filesystems); pass --filesystems ''"),
+        (["-t", "48:00:00"], "resource limits); ask for fewer --nodes or less --time"),
+        (["--job-name", "a:b"], "illegal -N value); choose a --job-name"),
+        (["-N", 3], "for ever (Can Never Run: Not enough total nodes available); `qdel 0.n1`"),
+    ],
+)
+def test_each_of_the_refusals_of_pbs_has_its_own_remedy(pbs, words, message):
+    assert message in ezpz(*pbs, *words, "true", status=1).stderr.splitlines()[-1]
 
 
 def test_any_words_survive_the_job_script():

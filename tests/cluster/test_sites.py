@@ -1,13 +1,16 @@
+import dataclasses
 import json
 import os
 import tomllib
 from pathlib import Path
 
 import pytest
-from support import ezpz, refusal
+from support import ROOT, ezpz, refusal
 
 from ezpz.cluster.sites import built_in_sites, choose_site, detect_site
 from ezpz.cluster.sites.schema import Section
+
+FORMAT_1_SITES = ROOT / "tests/formats/format-1/sites"
 
 
 def write(name, text):
@@ -19,22 +22,50 @@ def write(name, text):
 @pytest.mark.parametrize("site", built_in_sites(), ids=lambda site: site.key)
 def test_every_fact_has_a_source_and_what_is_shown_reads_back(site):
     sections = [value for value in vars(site).values() if isinstance(value, Section)]
-    for section in (*sections, *site.directives):
+    for section in (*sections, *site.directives, *site.fabric.recipes):
         assert section.source or vars(section) == vars(type(section)())
     Path("copy.toml").write_text(shown := ezpz("site", "show", site.key).stdout)
     assert tomllib.loads(shown)["fabric"]["has_run"] is False
     copy = choose_site("copy.toml", "", {})
-    assert all(
-        vars(getattr(copy, k)) == vars(v) for k, v in vars(site).items() if isinstance(v, Section)
-    )
+    for key, section in vars(site).items():
+        if isinstance(section, Section):
+            assert as_data(getattr(copy, key)) == as_data(section)
+
+
+def as_data(section):
+    return json.dumps(dataclasses.asdict(section))
 
 
 def test_a_users_file_extends_its_namesake_and_the_runtime_ignores_it():
     write("polaris.toml", b"\xef\xbb\xbf[fabric.variables]\r\nNCCL_CROSS_NIC = 0\r\n")
     site = choose_site(None, "x3005c0s1b0n0", os.environ)
-    assert site.fabric.variables["NCCL_CROSS_NIC"] == "0" and site.gpus.per_node == 4
-    assert "FI_MR_CACHE_MONITOR" in site.fabric.variables
-    assert detect_site("x3005c0s1b0n0", os.environ).fabric.variables["NCCL_CROSS_NIC"] == "1"
+    variables = site.fabric.recipes[0].variables
+    assert variables["NCCL_CROSS_NIC"] == "0" and "FI_MR_CACHE_MONITOR" in variables
+    assert site.gpus.per_node == 4
+    built_in = detect_site("x3005c0s1b0n0", os.environ)
+    assert built_in.fabric.recipes[0].variables["NCCL_CROSS_NIC"] == "1"
+
+
+def test_a_file_with_no_recipes_wins_over_those_it_inherits_or_is_one_itself():
+    text = '[fabric]\nlibrary_path = ["/mine"]\nvariables = { NCCL_PROTO = "LL" }\n'
+    write("polaris.toml", text)
+    recipes = choose_site("polaris", "", os.environ).fabric.recipes
+    assert [(one.library_path, one.variables["NCCL_PROTO"]) for one in recipes] == [
+        (["/mine"], "LL")
+    ] * 2
+    write("lab.toml", text + 'name = "Labnet"\nplugin = "libnccl-net.so"')
+    (recipe,) = choose_site("lab", "", os.environ).fabric.recipes
+    assert (recipe.name, recipe.provider, recipe.needed) == ("site", "", ["libnccl-net.so"])
+
+
+@pytest.mark.parametrize("file", sorted(FORMAT_1_SITES.glob("*.toml")), ids=lambda file: file.stem)
+def test_a_site_file_of_the_first_release_gives_its_settings_to_every_recipe(file):
+    write(file.name, file.read_text())
+    old = tomllib.loads(file.read_text())["fabric"]
+    for recipe in choose_site(file.stem, "", os.environ).fabric.recipes:
+        assert old.get("variables", {}).items() <= recipe.variables.items()
+        for key in {"plugin", "libraries", "library_path", "engine_flags"} & old.keys():
+            assert getattr(recipe, key) == old[key]
 
 
 def test_a_new_site_is_detected_first_and_can_be_overridden():
@@ -55,6 +86,12 @@ def test_a_new_site_is_detected_first_and_can_be_overridden():
         ("[storage]\nshared = '/data'", "a list of texts"),
         ("[detect]\nhost = 'n('", "no regular expression"),
         ("[directives]\ntext = '-C x'", "[[directives]]"),
+        ("[fabric.recipes]\nname = 'a'", "[[fabric.recipes]]"),
+        ("[[fabric.recipes]]\nname = 'tcp'", "cannot be named tcp"),
+        ("[[fabric.recipes]]\nprovider = 'cxi'", "give each a name of its own"),
+        ("[[fabric.recipes]]\nname = 'a'\n[[fabric.recipes]]\nname = 'a'", "a name of its own"),
+        ("[[fabric.recipes]]\nname = 'a'\npreloads = []", "did you mean preload?"),
+        ("[fabric]\nlibraries = 'a'", "fabric.libraries cannot be 'a'"),
         ("extends = 'aurura'", "did you mean aurora?"),
         ("name = Lab", "is not TOML"),
         ("name = 'é'".encode("utf-16"), "not UTF-8"),

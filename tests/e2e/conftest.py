@@ -229,3 +229,12 @@ def second_home(store, image, tmp_path):
     os.environ.update(EZPZ_HOME=str(home), EZPZ_STAGE_DIR=str(home / "stage"))
     yield home
     shutil.rmtree(home)
+
+
+@pytest.fixture(scope="session")
+def image_for_xpu(store, shared):
+    """The CPU image under another vendor's name, so that a launch takes it for a GPU job."""
+    image = store.resolve("ezpz:cpu")
+    old, new = (f'"vendor": "{vendor}"'.encode() for vendor in ("cpu", "xpu"))
+    (copy := shared / "xpu.sif").write_bytes(image.path.read_bytes().replace(old, new))
+    return copy

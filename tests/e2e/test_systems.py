@@ -28,7 +28,6 @@ from support import (
 
 from ezpz.engines import find_engine
 
-LIBFABRIC = next(Path("/usr/lib").glob("*/libfabric.so.1"), None)
 CPUS = sorted(os.sched_getaffinity(0))
 AFFINITY = "$(taskset -pc $$ | grep -o '[^ ]*$')"
 ALL_REDUCE = """
@@ -82,68 +81,6 @@ def test_aurora_with_a_stand_in_for_pals(job):
         "rank 3 on n2"
         in run(*job("pbs"), path, *line, "sh", "-c", "exit $((RANK / 3 * 7))", status=7).stderr
     )
-
-
-def test_perlmutter_with_a_stand_in_for_podman_hpc(job, podman, small_image):
-    Path("squash").mkdir()
-    env = {
-        "PATH": f"{STAND_INS}/podman-hpc:{os.environ['PATH']}",
-        "SQUASH_DIR": Path("squash").absolute(),
-        "NERSC_HOST": "perlmutter",
-        "NGPU_PER_HOST": 2,
-        "TORCH_DEVICE": "",
-    }
-    script = "echo $RANK $(hostname) $ENABLE_GPU $ENABLE_NCCL $NCCL_SOCKET_IFNAME $PMI_RANK"
-    line = [*job("slurm"), EZPZ, "launch", "--image", f"{small_image}.sif", "sh", "-c", script]
-    result = run(*line, env=env)
-    assert lines(result) == [f"{rank} n{rank // 2 + 1} 1 1 hsn {rank}" for rank in range(4)]
-    assert "loaded into podman-hpc" in result.stderr
-    assert "already in podman-hpc" in run(*line, env=env).stderr
-
-
-@pytest.fixture
-def fabric_site(on_node):
-    """A site whose plugin is Debian's libfabric under another name, with all that it links to."""
-    need(LIBFABRIC, "libfabric")
-    Path("lib").mkdir()
-    Path("site.toml").write_text(
-        f"""[fabric]
-name = "Testnet"
-plugin = "libnccl-net.so"
-library_path = ["{Path("lib").absolute()}"]
-variables = {{ FI_MR_CACHE_MONITOR = "userfaultfd", NCCL_CROSS_NIC = "1" }}
-required = {{ NCCL_NET = "OFI" }}"""
-    )
-    os.environ.update(EZPZ_SITE="site.toml", NGPU_PER_HOST="1", TORCH_DEVICE="")
-    return Path(shutil.copy(LIBFABRIC, "lib/libnccl-net.so"))
-
-
-@pytest.mark.heavy
-def test_doctor_loads_the_fabrics_libraries_and_names_what_is_missing(fabric_site):
-    line = ["doctor", "--image", "ezpz:cpu", "--json"]
-    found = checks(ezpz(*line))
-    assert found["fabric"]["message"] == "Testnet: libnccl-net.so load"
-    assert found["image"]["status"] == "ok" and "torch 2." in found["image"]["message"]
-
-    fabric_site.write_bytes(fabric_site.read_bytes().replace(b"librdmacm.so", b"libabsent.so"))
-    fabric = checks(ezpz(*line))["fabric"]
-    assert fabric["status"] == "warning" and "lack libabsent.so.1" in fabric["message"]
-
-
-def test_a_gpu_job_gets_the_fabric_or_hears_that_it_falls_back(job, fabric_site, small_image):
-    script = (
-        "echo ${NCCL_NET--} ${FI_MR_CACHE_MONITOR--} $NCCL_CROSS_NIC $FI_PROVIDER"
-        " $(ls ${LD_LIBRARY_PATH%%:*})"
-    )
-    line = [*job("slurm"), EZPZ, "launch", "--gpu", "xpu", "--image", f"{small_image}.sif"]
-    command, env = ["sh", "-c", script], {"NCCL_CROSS_NIC": "mine"}
-    result = run(*line, "--fabric", "require", *command, env=env)
-    assert lines(result) == ["OFI userfaultfd mine libnccl-net.so"] * 2
-
-    fabric_site.unlink()
-    result = run(*line, *command, env=env)
-    assert lines(result) == ["- - mine tcp"] * 2 and result.stderr.count("will use TCP") == 1
-    assert "cannot use Testnet" in run(*line, "--fabric", "require", *command, status=1).stderr
 
 
 @pytest.mark.heavy
@@ -239,7 +176,7 @@ def test_an_ordinary_user_on_two_nodes(on_node, flags, trains):
     ]
     before = [*on_node("n1"), *user, *env, "UCX_TLS=tcp,self", "salloc", "--quiet", "-N2", EZPZ]
     chosen = ["--site", "site.toml", "--image", "ezpz:cpu", "-ppn", 2]
-    script = "echo $(hostname) $(readlink /proc/self/ns/user) >made$RANK"
+    script = "[ -w $HOME ] && echo $(hostname) $(readlink /proc/self/ns/user) >made$RANK"
     result = run(*before, "launch", *chosen, "sh", "-c", script)
     assert "[W]" not in result.stderr and len(set(written(*Path().glob("made*")))) == 2
     if trains:

@@ -10,6 +10,8 @@ from gpus import DEVICE, GPUS, IMAGE_FLAGS, PYTHON, launch_python
 from support import ezpz, run
 
 from ezpz.cluster.gpus import detect_gpus
+from ezpz.launch.proving import evidence
+from ezpz.launch.running.verdict import Outcome
 
 SAY_DEVICE = "import ezpz; ezpz.setup_torch(); print('on', ezpz.get_torch_device())"
 ONE_RANK_LEAVES = """
@@ -81,3 +83,12 @@ def test_a_hang_shows_the_stack_of_a_rank_that_waits_for_the_gpu():
     errors = run(*launch_python(2, "--timeout", 30), "train.py", status=124).stderr
     print(errors)
     assert "line 7" in errors and "line 9" in errors
+
+
+def test_the_fabrics_trial_reads_the_transport_from_the_real_librarys_log():
+    sharing = ["-x", "NCCL_NET=Socket", "-x", "NCCL_P2P_DISABLE=1", "-x", "NCCL_SHM_DISABLE=1"]
+    source = Path(evidence.__file__).with_name("probe.py").read_text()
+    result = run(*launch_python(2, *sharing), "-c", source, 60)
+    trial = evidence.Run(Outcome(0), result.stdout + result.stderr, 2, 2, 0, "today")
+    assert evidence.judge(trial, "tcp").proof.bandwidth > 0
+    assert DEVICE == "xpu" or "nccl used tcp, not cxi" in evidence.judge(trial, "cxi").reason

@@ -11,10 +11,12 @@ import pytest
 from support import ROOT, ezpz, refusal, run
 from wheels import make_wheel
 
+from ezpz.cluster.sites import choose_site
 from ezpz.images.lock import locked_recipe, read_lock
 from ezpz.images.pins import read_pins
 from ezpz.images.project import find_project
 from ezpz.images.recipe import RUNTIME_LOCK, known_vendors, load_recipe
+from ezpz.images.toolkits import match_torch
 
 
 def write(text):
@@ -63,6 +65,40 @@ def test_a_chosen_torch_keeps_the_vendors_build():
     assert older.torch_index.endswith("/whl/cu126") and not older.torch_lock
     assert read_pins(load_recipe("cuda").torch_lock)["torch"].hashes
     assert known_vendors() == ["cpu", "cuda", "rocm", "xpu"]
+
+
+@pytest.mark.parametrize(
+    ("vendor", "site", "driver", "torch"),
+    [
+        ("xpu", "sunspot", None, "2.14.1+xpu"),
+        ("rocm", "frontier", None, "2.10.0+rocm7.1"),
+        ("cuda", "polaris", "580.65", "2.13.0+cu126"),
+        ("cuda", "perlmutter", "570.1", "2.13.0+cu126"),
+        ("cuda", "none", "535.54.03", "2.13.0+cu126"),
+        ("cuda", "perlmutter", "580.65", None),
+        ("cpu", "polaris", "535.54", None),
+    ],
+)
+def test_the_torch_matches_the_site_and_the_driver(vendor, site, driver, torch):
+    match = match_torch(vendor, choose_site(site, "", {}), driver)
+    assert (match and match.torch) == torch
+    # Its hashes cannot be had here, so the first build must find them.
+    assert not match or not load_recipe(vendor, match.torch).torch_lock
+
+
+@pytest.mark.slow
+def test_a_first_lock_takes_the_sites_torch_and_later_ones_keep_theirs():
+    def locked(*words):
+        ezpz("lock", *words)
+        return re.search(r"# torch: (.*)", Path("ezpz.lock").read_text())[1]
+
+    Path("ezpz.toml").write_text('vendor = "cuda"')
+    assert locked("--site", "polaris") == locked("--upgrade") == "2.13.0+cu126"
+    Path("ezpz.toml").write_text('vendor = "cuda"\ntorch = "2.13.0"')
+    assert locked("--site", "polaris") == "2.13.0"
+    Path("ezpz.toml").write_text('vendor = "cpu"')
+    assert locked() == load_recipe("cpu").torch
+    assert "no whole version" in refusal("image", "build", "cpu", "--torch", "2.9", status=2)
 
 
 def test_a_lock_of_format_1_opens():

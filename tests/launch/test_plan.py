@@ -7,73 +7,16 @@ import sys
 from pathlib import Path
 
 import pytest
+from plans import APPTAINER, CACHE, FRONTIER, SITES, SLINGSHOT, TRAIN, plan, site_plan, slurm
 from support import AWKWARD_WORDS, ROOT
 
 from ezpz.cli.render.plan import print_plan
-from ezpz.cluster.allocation import discover
 from ezpz.cluster.gpus import Gpus
 from ezpz.cluster.launchers import Hydra, IntelMpi, OpenMpi, Pals, Srun
 from ezpz.engines import engine_kind
-from ezpz.engines.apptainer.engine import Apptainer
 from ezpz.errors import EzpzError
-from ezpz.images.store import Image
-from ezpz.launch.planning.layout import Counts, choose_layout
-from ezpz.launch.planning.plan import make_plan
-from ezpz.launch.planning.request import FabricFiles, Request, Surroundings
+from ezpz.launch.planning.request import Request
 from ezpz.node import scripts
-
-TRAIN = Request(["python3", "train.py"])
-APPTAINER = Apptainer("apptainer", as_root=False)
-CACHE = f"ezpz-{os.getuid()}/images/abc.sif"
-SLINGSHOT = {
-    "libfabric.so.1": "/opt/cray/libfabric/1.22.0/lib64/libfabric.so.1",
-    "libcxi.so.1": "/usr/lib64/libcxi.so.1",
-}
-
-
-def slurm(nodes, **more):
-    return {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": nodes, **more}
-
-
-FRONTIER = slurm("frontier[00001-00002]", SLURM_NETWORK="disable_rdzv_get")
-# The job's hosts or variables, and the plugin that its nodes have.
-SITES = {
-    "aurora": ([f"x4117c4s{n}b0n0.hsn.cm.aurora.alcf.anl.gov" for n in (5, 6)], {}),
-    "sunspot": ([f"x1921c0s{n}b0n0-hsn0.hsn.cm.sunspot.alcf.anl.gov" for n in (0, 1)], {}),
-    "polaris": (
-        [f"x3005c0s{n}b0n0.hsn.cm.polaris.alcf.anl.gov" for n in (1, 7)],
-        {"libnccl-net.so": "/soft/libraries/aws-ofi-nccl/v1.9.1-aws/lib/libnccl-net.so"},
-    ),
-    "frontier": (FRONTIER, {"librccl-net.so": "/sw/frontier/plugin/lib/librccl-net.so"}),
-    "perlmutter": (slurm("nid[001000-001001]", NERSC_HOST="perlmutter"), {}),
-}
-
-
-def plan(job, request=TRAIN, *, launcher=None, engine=None, libraries=(), **more):
-    """`more` has changes to the surroundings, and `metadata`, `gpus`, `counts` or `variables`."""
-    if isinstance(job, list):
-        Path("nodes").write_text("\n".join(job))
-        job = {"PBS_JOBID": "1.pbs", "PBS_NODEFILE": "nodes"}
-    env = {"USER": "me", "HOME": "/home/me", **job, **more.pop("variables", {})}
-    allocation = discover(env, gpu=request.gpu)
-    allocation = allocation._replace(gpus=more.pop("gpus", allocation.gpus))
-    site, vendor = allocation.site, allocation.gpus.vendor or "cpu"
-    launcher = launcher or (Srun("srun") if "SLURM_JOB_ID" in env else Pals("mpiexec"))
-    if not engine and site and site.container.engine == "podman-hpc":
-        engine = engine_kind("podman-hpc")("podman-hpc", limits=["memlock=-1:-1"])
-    metadata = more.pop("metadata", {"vendor": vendor})
-    image = metadata and Image(
-        f"ezpz:{metadata['vendor']}", Path("/store/abc.sif"), "abc", 1, metadata
-    )
-    layout = choose_layout(allocation, more.pop("counts", Counts()), env)
-    files = FabricFiles(dict(libraries), ["/dev/cxi0", "/dev/cxi1"] if site else [])
-    here = Surroundings(allocation, launcher, env, "/cwd", "ID", 29400, engine or APPTAINER)
-    return make_plan(request, layout, image, here._replace(fabric=files, **more))
-
-
-def site_plan(name, request=TRAIN, **more):
-    job, plugin = SITES[name]
-    return plan(job, request, **{"libraries": SLINGSHOT | plugin, **more})
 
 
 @pytest.mark.parametrize("name", SITES)
@@ -99,38 +42,6 @@ def test_a_job_without_the_directives_names_them_and_goes_on():
     assert result.fabric.name and "FI_CXI_RDZV_PROTO" not in result.fabric.variables
     chosen = site_plan("frontier", variables={"EZPZ_STAGE_DIR": "/ssd"})
     assert chosen.container.name == f"/ssd/{CACHE}"
-
-
-def test_the_users_variables_win():
-    mine = {"CCL_OP_SYNC": "0", "CCL_ATL_TRANSPORT": "mpi", "https_proxy": ""}
-    result = site_plan("aurora", Request(["true"], {"FI_MR_CACHE_MONITOR": "off"}), variables=mine)
-    env = result.describe()["env"]
-    assert not env.keys() & {*mine, "http_proxy"} and env["FI_MR_CACHE_MONITOR"] == "off"
-    assert result.notes == ["your own variables replace Aurora's CCL_ATL_TRANSPORT=ofi"]
-
-
-@pytest.mark.parametrize(
-    ("name", "change", "cause"),
-    [
-        ("aurora", {"libraries": {}}, "libfabric.so.1, libcxi.so.1 is not in /opt/cray"),
-        ("aurora", {"variables": {"FI_PROVIDER": "tcp"}}, "FI_PROVIDER=tcp is set"),
-        ("polaris", {"variables": {"NCCL_NET": "Socket"}}, "NCCL_NET=Socket is set"),
-        (
-            "polaris",
-            {"metadata": None, "libraries": {}},
-            "libnccl-net.so is not on LD_LIBRARY_PATH",
-        ),
-        ("perlmutter", {"engine": APPTAINER}, "libnccl-net.so is not in"),
-    ],
-)
-def test_falling_back_to_tcp_is_a_warning_a_choice_or_an_error(name, change, cause):
-    (warning,) = site_plan(name, **change).notes
-    assert "will use TCP" in warning and cause in warning
-    with pytest.raises(EzpzError, match=cause):
-        site_plan(name, TRAIN._replace(fabric="require"), **change)
-    chosen = site_plan(name, TRAIN._replace(fabric="tcp"), **change)
-    assert not chosen.notes and {"tcp", "Socket"} & {*chosen.fabric.variables.values()}
-    assert not site_plan(name, counts=Counts(nodes=1), **change).notes
 
 
 @pytest.mark.parametrize(
@@ -161,8 +72,24 @@ def test_an_image_that_does_not_fit_the_gpus_is_explained():
     new = {"vendor": "cuda", "cuda": "13.0"}
     with pytest.raises(EzpzError, match=r"needs driver 580 .* 535.54; .* CUDA 12"):
         site_plan("polaris", metadata=new, gpus=Gpus("cuda", 4, driver="535.54"))
-    assert not site_plan("polaris", metadata=new, gpus=Gpus("cuda", 4, driver="580.65")).notes
+    assert not site_plan("perlmutter", metadata=new, gpus=Gpus("cuda", 4, driver="580.65")).notes
     assert "leaves the GPUs idle" in site_plan("polaris", metadata={"vendor": "cpu"}).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("site", "metadata", "has"),
+    [
+        ("aurora", {"vendor": "xpu", "torch": "2.10.0+xpu"}, "oneAPI 2025.3 and Aurora has 2026.1"),
+        ("aurora", {"vendor": "xpu", "torch": "2.13.0+xpu", "oneapi": "2026.0.0"}, "oneAPI 2026.0"),
+        ("frontier", {"vendor": "rocm", "torch": "2.9.1+rocm6.4"}, "with torch 2.10.0+rocm7.1"),
+        ("polaris", {"vendor": "cuda", "cuda": "13.0"}, "with torch 2.13.0+cu126"),
+        ("aurora", {"vendor": "xpu", "torch": "2.14.1+xpu", "oneapi": "2026.1.0"}, None),
+        ("polaris", {"vendor": "cuda", "cuda": "12.8"}, None),
+    ],
+)
+def test_a_torch_for_another_toolkit_than_the_sites_gets_a_warning(site, metadata, has):
+    notes = site_plan(site, metadata=metadata).notes
+    assert [has in note for note in notes] == ([True] if has else [])
 
 
 def test_a_secret_reaches_the_ranks_but_no_plan():

@@ -16,7 +16,7 @@ EXAMPLE = "Example: ezpz doctor --image ezpz --nodes"
 def doctor(
     image: options.Image = None,
     nodes: Annotated[
-        bool, Option("--nodes", help="Run on every node, time an all-reduce, and compare them.")
+        bool, Option("--nodes", help="Try the fabric's recipes, and compare all nodes.")
     ] = False,
     hostfile: options.Hostfile = None,
     site: options.Site = None,
@@ -27,21 +27,26 @@ def doctor(
 ) -> None:
     """Check what a job needs here, and say how to mend what is missing. Fails only on an error."""
     from ezpz.doctor.machine import check_machine
+    from ezpz.doctor.recipes import SITE_FILE
     from ezpz.doctor.trial import run_trial
 
     request = Request(
         gpu=gpu, image=image, hostfile=hostfile, launcher=launcher, engine=engine, site=site
     )
     trial = run_trial(request, on_nodes=nodes) if image or nodes else iter(())
-    checks = []
+    checks, site_file = [], None
     for check in itertools.chain(check_machine(request), trial):
         checks.append(check)
-        if not as_json:
+        if check.name == SITE_FILE:
+            site_file = check.message
+        elif not as_json:
             print(f"{check.status:<8}{check.name:<11}{check.message}", flush=True)
             if check.remedy:
                 print(f"{'':<19}-> {check.remedy}", flush=True)
     if as_json:
         print(json.dumps([check._asdict() for check in checks], indent=2))
+    elif site_file:
+        print(f"\n{site_file}")
     raise typer.Exit(int(any(check.status == "error" for check in checks)))
 
 

@@ -1,6 +1,7 @@
 """`ezpz image`."""
 
 import json
+import re
 from typing import Annotated
 
 import typer
@@ -8,11 +9,13 @@ from typer import Argument, Option
 
 from ezpz.cli.building import build_image, warn
 from ezpz.cli.commands import image_sharing
-from ezpz.cli.options import Base, Engine, Json, Reference
+from ezpz.cli.options import Base, Engine, Json, Reference, Site
 from ezpz.cli.root import Commands
-from ezpz.cli.site_tools import site_scratch
+from ezpz.cli.site_tools import site_scratch, sites_torch, use_site
+from ezpz.cli.words import UsageError
 from ezpz.engines import find_unsquashfs, installed_engines
 from ezpz.errors import EzpzError
+from ezpz.images.recipe import TORCH_VERSION
 from ezpz.images.store import Store
 
 app = typer.Typer(
@@ -33,6 +36,11 @@ def build(
     tag: Annotated[
         str | None, Option(metavar="NAME:TAG", help="Default: ezpz:VENDOR, or PROJECT:VENDOR.")
     ] = None,
+    torch: Annotated[
+        str | None,
+        Option(metavar="VERSION", help="As 2.13.0+cu126. Default: what suits the site and driver."),
+    ] = None,
+    site: Site = None,
     freeze: Annotated[
         bool, Option("--freeze", help="Bake the project's code in, where it is otherwise live.")
     ] = False,
@@ -53,8 +61,17 @@ def build(
     from ezpz.images.build import Order
     from ezpz.images.project import find_project
 
+    if torch and not re.fullmatch(TORCH_VERSION, torch, re.ASCII):
+        raise UsageError(f"--torch {torch} is no whole version; write it as 2.13.0 or 2.13.0+cu126")
+    use_site(site)
     what, before = vendor or find_project(), Store().images()
-    order = Order(what, tag, base, compression, freeze, not no_cache, keeps_base=not vendor)
+    if vendor:
+        torch = torch or sites_torch(vendor)
+    elif torch:
+        warn("the lock's torch wins over --torch; set torch in ezpz.toml, and run `ezpz lock`")
+    order = Order(
+        what, tag, base, compression, freeze, not no_cache, keeps_base=not vendor, torch=torch
+    )
     image, built = build_image(order, engine, verbose)
     image_sharing.report_added(image, before, "built" if built else "is up to date")
 

@@ -13,10 +13,10 @@ from typer.core import TyperCommand
 from ezpz.cli import options
 from ezpz.cli.render.plan import print_plan
 from ezpz.cli.words import UsageError, Words, sort_launch_words
+from ezpz.cluster.sites.schema import FABRIC_MODES
 from ezpz.errors import EzpzError
 from ezpz.launch.job import run_job
 from ezpz.launch.options import RunOptions
-from ezpz.launch.planning.fabric import MODES
 from ezpz.launch.planning.layout import Counts
 from ezpz.launch.planning.prepare import prepare
 from ezpz.launch.planning.request import Request
@@ -70,8 +70,9 @@ def launch(
     fabric: Annotated[
         str,
         Option(
-            metavar="MODE",
-            help="auto uses the site's fast network and warns if it cannot; tcp; or require.",
+            metavar="MODE|RECIPE",
+            help="auto tries the site's recipes for its fast network, and warns if none works; "
+            "require refuses TCP; tcp, or a recipe's name, is used with no trial.",
         ),
     ] = "auto",
     cpu_bind: Annotated[
@@ -143,12 +144,14 @@ def launch(
         site=site,
     )
     prepared = prepare(request)
-    plan = prepared.plan()
-    if as_json:
-        print(json.dumps(plan.describe(), indent=2))
-        return
     if dry_run:
-        print_plan(plan)
+        from ezpz.launch.proving.chooser import plan_as_remembered
+
+        plan = plan_as_remembered(prepared)
+        if as_json:
+            print(json.dumps(plan.describe(), indent=2))
+        else:
+            print_plan(plan)
         return
     if timeout is None:
         timeout = _AUTO_RETRY_TIMEOUT_SECONDS if auto_retry else 0
@@ -163,15 +166,18 @@ def launch(
         spare_nodes=int(spare_nodes) if spare_nodes and spare_nodes != "auto" else None,
         max_failover_retries=max_failover_retries,
     )
-    raise typer.Exit(run_job(prepared, plan, run_options))
+    raise typer.Exit(run_job(prepared, prepared.plan(), run_options))
 
 
 def check_options(given: Mapping[str, Any]) -> Counts:
     """Refuse what is wrong on any machine."""
     if given["as_json"] and not given["dry_run"]:
         raise UsageError("--json prints the plan; add --dry-run")
-    if given["fabric"] not in MODES:
-        raise UsageError(f"--fabric {given['fabric']} is no mode; choose {', '.join(MODES)}")
+    if given["fabric"] not in FABRIC_MODES and not given["image"]:
+        raise UsageError(
+            f"--fabric {given['fabric']} is no mode, and a recipe is for an image; "
+            f"add --image, or choose {', '.join(FABRIC_MODES)}"
+        )
     auto_retry, spares = given["auto_retry"], given["spare_nodes"]
     if not auto_retry and (spares or given["max_failover_retries"] is not None):
         raise UsageError("--spare-nodes and --max-failover-retries need --auto-retry; add it")

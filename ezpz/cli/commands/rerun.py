@@ -45,6 +45,7 @@ def rerun(
 
     The number of ranks is the record's unless you give one.
     """
+    from ezpz.launch.proving.chooser import plan_as_remembered
     from ezpz.provenance.rerun import Rerun
 
     again = Rerun.open(source)
@@ -71,7 +72,7 @@ def rerun(
         site=site,
     )
     prepared = prepare(request)
-    plan = prepared.plan()
+    plan = plan_as_remembered(prepared)
     differences = again.differences(plan, prepared.request)
     for line in differences:
         say(f"Differs from the record: {line}", "W")

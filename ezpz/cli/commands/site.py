@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument
@@ -11,9 +11,9 @@ from typer import Argument
 from ezpz.cli.options import Json
 from ezpz.cli.root import Commands
 from ezpz.cluster.allocation import find_hosts
-from ezpz.cluster.secrecy import hide_variables, hide_words
 from ezpz.cluster.sites import all_sites, choose_site, user_folder
-from ezpz.cluster.sites.schema import Section, Site
+from ezpz.cluster.sites.schema import Site
+from ezpz.cluster.sites.writing import site_text, without_secrets
 from ezpz.errors import EzpzError
 
 app = typer.Typer(
@@ -65,33 +65,10 @@ def show(
     """Print a site's settings as TOML, each with its source and whether anyone has run it."""
     if not (site := _site_here(name)):
         raise EzpzError("this machine is no known site; name one from `ezpz site list`")
-    sections = {key: value for key, value in vars(site).items() if isinstance(value, Section)}
     if as_json:
-        print(json.dumps(_hidden(dataclasses.asdict(site)), indent=2))
+        print(json.dumps(without_secrets(dataclasses.asdict(site)), indent=2))
         return
-    print(*(f"# From {file}" for file in site.files), sep="\n")
-    print(f"name = {_toml(site.name)}\ndepartures = {_toml(site.departures)}")
-    headed = [(f"[{key}]", section) for key, section in sections.items()]
-    for head, section in headed + [("[[directives]]", entry) for entry in site.directives]:
-        defaults = vars(type(section)())
-        if own := {k: v for k, v in _hidden(vars(section)).items() if v != defaults[k]}:
-            own = {"source": "", "has_run": False} | own
-            print(f"\n{head}", *(f"{key} = {_toml(value)}" for key, value in own.items()), sep="\n")
-
-
-def _hidden(value: Any, key: str = "") -> Any:
-    if key == "variables":
-        return hide_variables(value, {})
-    if isinstance(value, dict):
-        return {name: _hidden(item, name) for name, item in value.items()}
-    return hide_words([value], {})[0] if key == "url" else value
-
-
-def _toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + " }"
-    text = json.dumps(value, ensure_ascii=False)
-    return json.dumps(value, ensure_ascii=False, indent=2) if len(text) > 80 else text
+    print(*(f"# From {file}" for file in site.files), site_text(site), sep="\n")
 
 
 def add_to(root: typer.Typer) -> None:

@@ -1,5 +1,6 @@
 """`ezpz submit`."""
 
+import dataclasses
 import os
 import socket
 import time
@@ -10,6 +11,7 @@ import typer
 from typer import Option
 
 from ezpz.cli import options
+from ezpz.cli.building import warn
 from ezpz.cli.commands import launch
 from ezpz.cli.words import UsageError, Words
 from ezpz.cluster.allocation import Allocation
@@ -22,7 +24,9 @@ from ezpz.cluster.sites.schema import Site
 from ezpz.engines import engine_kind, engine_names
 from ezpz.errors import EzpzError, did_you_mean
 from ezpz.images.store import Store
+from ezpz.launch.planning.fabric import check_recipe_name
 from ezpz.launch.planning.layout import choose_layout
+from ezpz.launch.planning.recipes import OWN
 
 HELP = """Submit a job that launches a command, or submit a .sh, .bash or .job script as it is.
 
@@ -43,7 +47,7 @@ def submit(
         str | None, Option("-t", "--time", metavar="HH:MM:SS", help="Default: 01:00:00.")
     ] = None,
     queue: Annotated[
-        str | None, Option("-q", "--queue", metavar="NAME", help="Default: debug.")
+        str | None, Option("-q", "--queue", metavar="NAME", help="Default: the site's, else debug.")
     ] = None,
     account: Annotated[
         str | None,
@@ -70,7 +74,7 @@ def submit(
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the script; submit nothing.")] = False,
 ) -> None:
-    from ezpz.launch.submit import batch
+    from ezpz.launch.submit import batch, queueing
 
     words: Words = ctx.obj
     if not words.command:
@@ -79,7 +83,6 @@ def submit(
     scheduler = batch.choose_scheduler(scheduler, found)
     resources = batch.Resources(nodes, walltime, queue, account, filesystems, job_name)
     command, script = words.command, Path(words.command[0])
-    variables: dict[str, str] = {}
     has_launch_options = words.launcher or (image and image != os.environ.get("EZPZ_IMAGE"))
     is_script = len(command) == 1 and script.suffix in (".sh", ".bash", ".job")
     if is_script:
@@ -90,33 +93,59 @@ def submit(
             )
         if not script.is_file():
             raise EzpzError(f"there is no script {script}; check its path")
-        flags = resources.options(scheduler, found)
+        is_placed = batch.places_chunks(script.read_text(errors="replace"))
+        flags = resources.options(scheduler, found, is_placed)
         if dry_run:
             print(batch.SUBMITTERS[scheduler], *flags, script)
-            return
-    else:
-        if no_launch and has_launch_options:
-            raise UsageError("--no-launch leaves no launch for the other options; drop one")
-        chosen = [*(["--image", image] if image else []), *(["--site", site] if site else [])]
-        if not no_launch:
-            _check_launch(ctx, [*chosen, *words.launcher, "--", *command], found, nodes or 1)
-        launch_options, variables = batch.take_secrets([*chosen, *words.launcher])
-        command = ["python3", *command] if command[0] == "-m" else command
-        resources = resources.with_defaults(scheduler, found, os.environ, command)
-        setup = batch.setup_lines(env, bool(image) and not no_launch)
+        else:
+            _report(scheduler, queueing.submit(scheduler, script, flags, {}))
+        return
 
-        def text(setup: str | None, command: list[str]) -> str:
-            flags = None if no_launch else launch_options
-            return batch.job_script(scheduler, found, resources, setup, flags, command)
+    if no_launch and has_launch_options:
+        raise UsageError("--no-launch leaves no launch for the other options; drop one")
+    chosen = [*(["--image", image] if image else []), *(["--site", site] if site else [])]
+    if not no_launch:
+        _check_launch(ctx, [*chosen, *words.launcher, "--", *command], found, nodes or 1)
+    launch_options, variables = batch.take_secrets([*chosen, *words.launcher])
+    encoded = queueing.encode_for_qsub(variables) if scheduler == "pbs" else {}
+    command = ["python3", *command] if command[0] == "-m" else command
+    setup = batch.setup_lines(env, bool(image) and not no_launch)
 
-        print(
-            text(setup and hide_words([setup], os.environ)[0], hide_words(command, os.environ)),
-            end="",
-        )
+    def text(setup: str | None, command: list[str]) -> str:
+        whole = resources.with_defaults(scheduler, found, os.environ, command)
+        flags = None if no_launch else launch_options
+        return batch.job_script(scheduler, found, whole, setup, flags, command, encoded)
+
+    while True:
+        shown = text(setup and hide_words([setup], os.environ)[0], hide_words(command, os.environ))
         if dry_run:
+            print(shown, end="")
             return
-        script, flags = _save(text(setup, command)), []
-    print(f"Submitted job {batch.submit(scheduler, script, flags, variables)}")
+        script = _save(text(setup, command))
+        try:
+            job = queueing.submit(scheduler, script, [], variables | encoded)
+            break
+        except queueing.Refused as refusal:
+            # Only a default that ezpz guessed, with no site's file to go by, is given up.
+            if not refusal.field or getattr(resources, refusal.field) is not None:
+                raise
+            if found and getattr(found.scheduler, refusal.field):
+                raise
+            warn(f"the scheduler does not know the default --{refusal.field}, so it is left out")
+            resources = dataclasses.replace(resources, **{refusal.field: ""})  # type: ignore[arg-type]
+            script.unlink()
+    print(shown, end="")
+    _report(scheduler, job)
+
+
+def _report(scheduler: str, job: str) -> None:
+    from ezpz.launch.submit.queueing import why_it_never_runs
+
+    print(f"Submitted job {job}", flush=True)
+    if scheduler == "pbs" and (why := why_it_never_runs(job)):
+        raise EzpzError(
+            f"PBS will hold {job} for ever ({why}); `qdel {job}`, and ask for fewer --nodes"
+        )
 
 
 def _check_launch(ctx: typer.Context, words: list[str], site: Site | None, nodes: int) -> None:
@@ -125,6 +154,8 @@ def _check_launch(ctx: typer.Context, words: list[str], site: Site | None, nodes
     given = typer.main.get_command(app).make_context("launch", words, ctx.parent).params
     counts = launch.check_options(given)
     options.parse_exports(given["exports"])
+    if site and site.fabric.recipes:
+        check_recipe_name(given["fabric"], [OWN, *(one.name for one in site.fabric.recipes)])
     parse_binding(given["cpu_bind"] or "none")
     vendors = (*VENDOR_NAMES, "none")
     for name, choices in (

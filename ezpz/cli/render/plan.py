@@ -19,10 +19,17 @@ def print_plan(plan: Plan) -> None:
         if container.staged_path:
             rows.append(("stage", f"{facts['image']['path']} to {container.name}"))
         rows.append(("container", shlex.join(facts["container_argv"])))
-    if plan.fabric.name:
-        rows.append(("fabric", plan.fabric.name))
+    fabric = plan.fabric
+    if fabric.proof:
+        rows.append(("fabric", f"recipe {fabric.recipe}: {fabric.proof}"))
+    elif fabric.name and fabric.recipe:
+        rows.append(("fabric", f"recipe {fabric.recipe} for {fabric.name}, not yet proved"))
+    elif fabric.name:
+        rows.append(("fabric", f"{fabric.name}, as your modules set it up"))
     rows.append(("launcher", shlex.join(facts["argv"])))
     rows += [("env", f"{k}={shlex.quote(v)}") for k, v in facts["env"].items()]
+    if plan.unset:
+        rows.append(("unset", " ".join(plan.unset)))
     rows += [("note", note) for note in plan.notes]
     for label, text in rows:
         print(f"{label:<10} {text}")

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.sites.schema import Site, make_site
+from ezpz.cluster.sites.schema import RECIPE_KEYS, Site, make_site, merge
 from ezpz.errors import EzpzError, did_you_mean
 
 _BUILT_IN = sorted(Path(__file__).parent.glob("*.toml"))
@@ -33,7 +33,12 @@ def user_folder(env: Mapping[str, str]) -> Path:
 def all_sites(env: Mapping[str, str]) -> list[Site]:
     """Return the user's sites, then the built-in ones, which is the order of detection."""
     sites = _load(_all_files(env)).values()
-    return sorted(sites, key=lambda site: Path(site.files[-1]) in _BUILT_IN)
+    return sorted(sites, key=is_built_in)
+
+
+def is_built_in(site: Site) -> bool:
+    """Whether no file of the user's has a part in it."""
+    return Path(site.files[-1]) in _BUILT_IN
 
 
 def choose_site(wanted: str | None, host: str, env: Mapping[str, str]) -> Site | None:
@@ -83,7 +88,7 @@ def _load(files: Sequence[Path]) -> dict[str, Site]:
         base = tables.get(parent, {})
         if parent != key:
             base = {name: value for name, value in base.items() if name not in ("name", "detect")}
-        tables[key] = _merge(base, own)
+        tables[key] = _extend(base, own)
         earlier = sites[parent].files if parent in sites else ()
         try:
             sites[key] = make_site(key, tables[key], [*earlier, str(file)])
@@ -107,9 +112,12 @@ def _read(file: Path) -> dict[str, Any]:
         raise EzpzError(f"{file} is not TOML: {error}; correct it") from None
 
 
-def _merge(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in own.items():
-        are_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merge(base[key], value) if are_tables else value
+def _extend(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """What a file's [fabric] says for all recipes also wins over those that it inherits."""
+    merged = merge(base, own)
+    fabric = own.get("fabric")
+    if isinstance(fabric, dict) and "recipes" not in fabric and "recipes" in merged["fabric"]:
+        shared = {key: value for key, value in fabric.items() if key in RECIPE_KEYS}
+        recipes = [merge(recipe, shared) for recipe in merged["fabric"]["recipes"]]
+        merged["fabric"] = {**merged["fabric"], "recipes": recipes}
     return merged

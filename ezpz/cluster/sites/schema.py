@@ -26,6 +26,7 @@ class Detect(Section):
 @dataclass(eq=False, repr=False)
 class Scheduler(Section):
     name: str = ""
+    queue: str = ""
     queue_option: str = ""
     filesystems: str = ""
 
@@ -54,6 +55,8 @@ class Gpus(Section):
     vendor: str = ""
     per_node: int = 0
     tiles_per_card: int = 1
+    toolkit: str = ""
+    """The release of CUDA, ROCm or oneAPI that an image should have here."""
 
 
 @dataclass(eq=False, repr=False)
@@ -83,16 +86,34 @@ class Proxy(Section):
 
 
 @dataclass(eq=False, repr=False)
-class Fabric(Modules):
+class Recipe(Modules):
+    """One way to put an image's collectives on the fabric."""
+
     name: str = ""
-    domain: str = ""
+    provider: str = ""
+    """What the library's log must show. Empty: anything but TCP. "any": TCP too."""
+    toolkit: str = ""
     plugin: str = ""
     libraries: Sequence[str] = ()
+    preload: Sequence[str] = ()
     library_path: Sequence[str] = ()
+    binds: Sequence[str] = ()
     devices: Sequence[str] = ()
     engine_flags: Sequence[str] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
     required: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def needed(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, [self.plugin, *self.libraries, *self.preload])))
+
+
+@dataclass(eq=False, repr=False)
+class Fabric(Section):
+    name: str = ""
+    domain: str = ""
+    recipes: Sequence[Recipe] = ()
+    """Each with what the file's [fabric] says for all. TCP, which comes last, is not listed."""
 
 
 @dataclass(eq=False, repr=False)
@@ -136,7 +157,6 @@ _SECTIONS: dict[str, type[Section]] = {
     "container": ContainerSettings,
     "python": Modules,
     "proxy": Proxy,
-    "fabric": Fabric,
 }
 _KINDS = {
     str: "text in quotes",
@@ -145,11 +165,16 @@ _KINDS = {
     tuple: 'a list of texts, as ["a", "b"]',
     dict: 'a table of variables, as { NAME = "value" }',
 }
+ANY_PROVIDER = "any"
+FABRIC_MODES = ("auto", "tcp", "require")
+"""What `--fabric` takes besides a recipe's name."""
+RECIPE_KEYS = frozenset(vars(Recipe()).keys() - vars(Fabric()).keys())
+"""In [fabric] itself, these hold for every recipe."""
 _CHOICES = {"gpus.vendor": ("cuda", "rocm", "xpu"), "scheduler.name": ("pbs", "slurm")}
 
 
 def make_site(key: str, data: Mapping[str, Any], files: Sequence[str]) -> Site:
-    _check_keys(data, ["name", "extends", "departures", "directives", *_SECTIONS], "")
+    _check_keys(data, ["name", "extends", "departures", "directives", "fabric", *_SECTIONS], "")
     if not isinstance(directives := data.get("directives", []), list):
         raise EzpzError("directives must be a list; head each one with [[directives]]")
     sections: Any = {
@@ -161,6 +186,7 @@ def make_site(key: str, data: Mapping[str, Any], files: Sequence[str]) -> Site:
         files,
         _checked(data.get("departures", []), (), "departures"),
         [_make_section(Directive, table, "directives") for table in directives],
+        fabric=_make_fabric(data.get("fabric", {})),
         **sections,
     )
     detect = site.detect
@@ -170,6 +196,44 @@ def make_site(key: str, data: Mapping[str, Any], files: Sequence[str]) -> Site:
         except re.error as error:
             raise EzpzError(f"{pattern!r} is no regular expression ({error}); correct it") from None
     return site
+
+
+def merge(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables merge, and anything else is replaced."""
+    merged = dict(base)
+    for key, value in own.items():
+        are_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if are_tables else value
+    return merged
+
+
+def _make_fabric(table: object) -> Fabric:
+    if not isinstance(table, dict):
+        raise EzpzError("fabric must be a table; head its keys with [fabric]")
+    _check_keys(table, [*vars(Fabric()), *sorted(RECIPE_KEYS)], "fabric.")
+    shared = {key: value for key, value in table.items() if key in RECIPE_KEYS}
+    _make_section(Recipe, shared, "fabric")
+    own = {key: value for key, value in table.items() if key not in {*RECIPE_KEYS, "recipes"}}
+    fabric: Fabric = _make_section(Fabric, own, "fabric")
+
+    listed = table.get("recipes", [{"name": "site"}] if fabric.name else [])
+    if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
+        raise EzpzError("fabric.recipes must be a list; head each one with [[fabric.recipes]]")
+    recipes = [_make_section(Recipe, merge(shared, entry), "fabric.recipes") for entry in listed]
+    names = [recipe.name for recipe in recipes]
+    for name in names:
+        if name in FABRIC_MODES:
+            raise EzpzError(
+                f"a recipe cannot be named {name}, which is a mode of --fabric (TCP always comes "
+                "last by itself); give it another name"
+            )
+        if not re.fullmatch(r"\w[\w.+-]*", name, re.ASCII) or names.count(name) > 1:
+            raise EzpzError(
+                f"a recipe cannot be named {name!r}; give each a name of its own, of letters, "
+                "digits and _.+-"
+            )
+    fabric.recipes = recipes
+    return fabric
 
 
 def _make_section(kind: type[Section], table: object, name: str) -> Any:

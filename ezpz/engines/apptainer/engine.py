@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from ezpz.engines.entrance import Entrance
 from ezpz.engines.interface import Engine, Finding, Transfer
-from ezpz.engines.spec import Spec
+from ezpz.engines.spec import Bind, Spec
 from ezpz.errors import EzpzError
 
 if TYPE_CHECKING:
@@ -57,7 +57,10 @@ class Apptainer(Engine):
     def argv(self, spec: Spec) -> list[str]:
         argv = [self.program, "exec", *self.namespace_flags]
         argv += [*_GPU_FLAGS.get(spec.gpu_vendor or "", []), *spec.flags]
-        for bind in spec.binds:
+        binds = list(spec.binds)
+        if spec.home and {"--fakeroot", "-f"} & {*spec.flags}:  # It mounts home at /root.
+            binds.insert(0, Bind(spec.home))
+        for bind in binds:
             if _BIND_SYNTAX & {*bind.source, *bind.inside}:
                 argv.append(bind.mount_flag())
             else:

@@ -64,7 +64,7 @@ def _shield_file_servers(engine: Apptainer, folder: Path) -> dict[str, str]:
     path = f"{os.environ.get('PATH', os.defpath)}:{engine.helper_dir}"
     (wrappers := folder / "bin").mkdir()
     for name in _FILE_SERVERS:
-        if server := shutil.which(name, path=f"{bundled}:{path}"):
+        if server := shutil.which(name, path=f"{bundled}:{engine.helper_dir}:{path}"):
             (wrappers / name).write_text(
                 f'#!/bin/sh\n{IGNORE_SIGNALS}\nexec {quote(server)} "$@"\n'
             )

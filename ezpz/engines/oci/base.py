@@ -67,7 +67,7 @@ class OciEngine(Engine):
             f"--user={self.user}",
             *(f"--ulimit={limit}" for limit in self.limits),
             *gpu_flags.get(spec.gpu_vendor or "", []),
-            *(f"--device={device}" for device in spec.devices),
+            *map(holding.device_pattern, spec.devices),
             *spec.flags,
             # Unlike --volume, --mount does not create a missing source.
             *(bind.mount_flag() for bind in by_target.values()),
@@ -80,21 +80,23 @@ class OciEngine(Engine):
         return holding.hold(self.name, [*argv, image], folder, self.can_be_joined)
 
     def has_image(self, name: str) -> bool:
+        return self._is_in_own_store(name)
+
+    def _is_in_own_store(self, name: str) -> bool:
         inspect = [self.program, "image", "inspect", "--", name]
         return not subprocess.run(inspect, env=holding.client_env(), capture_output=True).returncode
 
     def load_image(self, name: str, unpack: Sequence[str] | None, scratch: str) -> None:
         with loading.one_at_a_time():
-            if self.has_image(name):
-                return
-            if unpack:
-                loading.import_sif(self.program, name, unpack, scratch)
-                self.share(name)
-            else:
-                loading.run([self.program, "pull", "--", name])
+            if not self._is_in_own_store(name):
+                if unpack:
+                    loading.import_sif(self.program, name, unpack, scratch)
+                else:
+                    loading.run([self.program, "pull", "--", name])
+            self.share(name)
 
     def share(self, name: str) -> None:
-        """Make an image that was imported or built here visible wherever the store is."""
+        """Make an image that was imported, pulled or built here visible wherever the store is."""
 
     def forget(self, sha256: str, tags: Collection[str]) -> None:
         # Podman lists a name that has no registry under localhost/.

@@ -1,6 +1,7 @@
 """Holds a Docker or Podman container open."""
 
 import contextlib
+import glob
 import os
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -28,15 +29,36 @@ def client_env() -> dict[str, str]:
     return env
 
 
+def device_pattern(device: str) -> str:
+    """Return a flag that `hold` expands on each node, since nodes differ, and login nodes more."""
+    return f"--device={device}" if "*" in device else f"--device={device}*"
+
+
+def _is_device(path: Path) -> bool:
+    """A folder of them counts. One of links to them, as udev makes, does not."""
+    files = list(path.iterdir()) if path.is_dir() else [path]
+    return any(file.is_char_device() and not file.is_symlink() for file in files)
+
+
+def expand_devices(argv: Sequence[str]) -> list[str]:
+    expanded = []
+    for word in argv:
+        if word.startswith("--device=/") and "*" in word:
+            files = sorted(glob.glob(word.removeprefix("--device=")))  # noqa: PTH207
+            expanded += [f"--device={file}" for file in files if _is_device(Path(file))]
+        else:
+            expanded.append(word)
+    return expanded
+
+
 @contextlib.contextmanager
 def hold(engine: str, argv: Sequence[str], folder: Path, can_be_joined: bool) -> Iterator[Entrance]:
     program, name, environ = argv[0], container_name(folder), folder / "environ"
     command = ["-c", _ENTER, f'cat /proc/$$/environ >"$0" && {{ {HOLD}; }}', str(environ)]
     remedy = f"check that `{engine} run` works on the node, and that the image has /bin/sh"
+    whole = [*argv[:2], f"--name={name}", *expand_devices(argv[2:]), *command]
     try:
-        with holding(
-            [*argv[:2], f"--name={name}", *argv[2:], *command], client_env(), folder / "log", remedy
-        ) as pid:
+        with holding(whole, client_env(), folder / "log", remedy) as pid:
             env = changes_inside(environ)
             if can_be_joined and _is_on_this_kernel(pid, environ) and (join := join_argv(pid)):
                 yield Entrance(join, env)

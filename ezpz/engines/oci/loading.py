@@ -27,7 +27,7 @@ def import_sif(program: str, name: str, unpack: Sequence[str], scratch: str) -> 
         run([program, "import", str(folder / "root.tar"), name])
 
 
-def run(argv: Sequence[str], cwd: Path | None = None) -> str:
+def run(argv: Sequence[str], cwd: Path | None = None) -> "subprocess.CompletedProcess[str]":
     result = subprocess.run(
         argv,
         cwd=cwd,
@@ -42,4 +42,4 @@ def run(argv: Sequence[str], cwd: Path | None = None) -> str:
             f"`{Path(argv[0]).name} {argv[1]}` failed ({main_complaint(result.stderr)}); check the "
             "image's name, the route to its registry, and the free space of the engine's store"
         )
-    return result.stdout
+    return result

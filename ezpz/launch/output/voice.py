@@ -20,9 +20,14 @@ class Voice(NamedTuple):
     logs: Sequence[BinaryIO] = ()
     capture: Callable[[int, str], None] | None = None
     """Takes the ranks' output in place of streams 1 and 2, and as stream 0 the job's warnings."""
+    own: Callable[[str], None] | None = None
+    """Takes what `say` would write."""
 
     def say(self, text: str, level: str = "I") -> None:
         """Between attempts. During one, the console does the writing."""
+        if self.own:
+            self.own(text)
+            return
         say(text, level)
         self.log(text)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ezpz.cluster.adapters import VERBS_DEVICES
 from ezpz.control.messages import HoldContainer
 from ezpz.engines.interface import Engine
 from ezpz.engines.spec import Bind, Spec
@@ -60,14 +61,15 @@ def plan_container(
     binds = [Bind(path) for path in folders if path not in {"/tmp", *here.missing_paths}]
     binds += [
         Bind(file, f"{FABRIC_FOLDER}/{name}", "ro")
-        for name, file in sorted(fabric.files.libraries.items())
+        for name, file in sorted(fabric.libraries.items())
     ]
+    binds += fabric.binds
     binds += [Bind(here.checkout[0])] if here.checkout else []
-    if fabric.name and (plugin := env.get("NCCL_NET_PLUGIN", "")).startswith("/"):
+    if fabric.name and (plugin := request.exports.get("NCCL_NET_PLUGIN", "")).startswith("/"):
         binds.append(Bind(plugin, plugin, "ro"))
     users = Bind.parse_all(request.binds)
     binds += [bind._replace(source=os.path.normpath(Path(here.cwd, bind.source))) for bind in users]
-    usual = dict.fromkeys(["/tmp", "/var/tmp", env.get("HOME", "/"), here.cwd])
+    usual = list(dict.fromkeys(["/tmp", "/var/tmp", env.get("HOME", "/"), here.cwd]))
 
     sites = site.container if site and site.container.engine in ("", engine.name) else None
     wants_gpu_flags = uses_gpus and (not sites or sites.gpu_flags)
@@ -77,15 +79,13 @@ def plan_container(
         name = engine.stored_name(image.sha256)
     else:
         name = str(staged_path(stage_dir, image.sha256))
+    usual = [p for p in usual if p not in _IMAGES_OWN | here.missing_paths and p.startswith("/")]
     spec = Spec(
-        binds,
-        [
-            path
-            for path in usual
-            if path not in _IMAGES_OWN | here.missing_paths and Path(path).is_absolute()
-        ],
-        here.allocation.gpus.vendor if wants_gpu_flags else None,
-        fabric.files.devices,
-        [*(sites.flags if sites else ()), *fabric.engine_flags],
+        binds=binds,
+        usual_folders=usual,
+        gpu_vendor=here.allocation.gpus.vendor if wants_gpu_flags else None,
+        devices=list(dict.fromkeys([VERBS_DEVICES, *fabric.devices])),
+        flags=[*(sites.flags if sites else ()), *fabric.engine_flags],
+        home=env.get("HOME") if env.get("HOME") in usual else None,
     )
     return ContainerPlan(image, engine, stage_dir, engine.argv(spec), name)

@@ -1,180 +1,238 @@
-"""Puts a job's collectives on the site's fast network, or says that they will use TCP."""
+"""The fabric's part of a plan: one recipe's libraries and variables, or those of TCP."""
 
-import glob
-import os
-import re
-import subprocess
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ezpz.cluster.modules import with_modules
-from ezpz.cluster.sites.schema import Directive, Fabric, Site
-from ezpz.errors import EzpzError
-from ezpz.launch.planning.request import FabricFiles, Request, Surroundings
-from ezpz.launch.planning.storage import expand_variables
-from ezpz.node import FABRIC_FOLDER, GPU_RUNTIMES
+from ezpz.cluster.adapters import IMAGES_OWN
+from ezpz.cluster.sites.schema import ANY_PROVIDER, FABRIC_MODES, Recipe
+from ezpz.engines.spec import Bind
+from ezpz.errors import EzpzError, did_you_mean
+from ezpz.images.toolkits import TOOLKIT_NAMES, release, toolkit_of
+from ezpz.launch.planning.inherited import chooses_tcp, is_chooser
+from ezpz.launch.planning.request import (
+    Candidate,
+    Choice,
+    FabricOffer,
+    Proof,
+    Request,
+    Surroundings,
+)
+from ezpz.launch.planning.storage import expand_variables, has_directive
+from ezpz.node import FABRIC_FOLDER
+from ezpz.node.nested import find_nested
 
-MODES = ("auto", "tcp", "require")
+TCP = "tcp"
 
-_OVER_TCP = {"xpu": {"CCL_ATL_TRANSPORT": "ofi", "FI_PROVIDER": "tcp"}}
+_CCL_OVER_TCP = {"CCL_ATL_TRANSPORT": "ofi", "FI_PROVIDER": TCP}
 _NCCL_OVER_TCP = {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none"}
-_CHOOSES_TCP = {
-    "NCCL_NET": "socket",
-    "NCCL_NET_PLUGIN": "none",
-    "FI_PROVIDER": "(tcp|sockets)(;.*)?",
-}
-# An image has these, and the host's would not match its loader.
-_C_LIBRARY = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|util))\.so")
-SLINGSHOT_DEVICES = "/dev/cxi*"
+# aws-ofi-nccl has had other names, and answers to this one if it is asked by it.
+_LIBFABRIC_PLUGIN = "AWS Libfabric"
 
 
 class FabricPlan(NamedTuple):
     name: str = ""
-    """Empty if the job does not use it."""
-    is_required: bool = False
+    """The fast network's. Empty if the job does not use it."""
+    recipe: str = ""
+    """Its name, or "tcp". Empty if the job has no use for a fabric."""
+    proof: Proof | None = None
+    announcement: str = ""
     variables: Mapping[str, str] = {}
-    fallback: Mapping[str, str] = {}
-    """The variables to use instead if the libraries do not load on a node."""
     needed: Sequence[str] = ()
-    files: FabricFiles = FabricFiles()
+    libraries: Mapping[str, str] = {}
+    preload: Sequence[str] = ()
+    binds: Sequence[Bind] = ()
+    devices: Sequence[str] = ()
     engine_flags: Sequence[str] = ()
 
-    def fall_back(self, cause: str) -> str:
-        """Return the warning, or raise it."""
-        if self.is_required:
-            raise EzpzError(
-                f"the job cannot use {self.name}: {cause}; "
-                "see `ezpz doctor --image`, or drop --fabric require"
-            )
-        return (
-            f"The job will use TCP, which is several times slower than {self.name}: {cause}. "
-            "`--fabric tcp` accepts that, and `--fabric require` refuses it."
+    def describe(self) -> dict[str, Any] | None:
+        if not self.recipe:
+            return None
+        return {
+            "recipe": self.recipe,
+            "transport": self.proof and self.proof.transport,
+            "bandwidth": self.proof and round(self.proof.bandwidth),
+            "trial_nodes": self.proof and self.proof.nodes,
+            "trial_date": self.proof and self.proof.date,
+        }
+
+
+def falling_back(mode: str, name: str, cause: str) -> str:
+    """Return the warning, or raise it if `--fabric` forbids TCP."""
+    if mode != "auto":
+        raise EzpzError(
+            f"the job cannot use {name or 'a fast network'}: {cause}; "
+            f"see `ezpz doctor --image IMAGE --nodes`, or drop --fabric {mode}"
         )
-
-
-def find_files(fabric: Fabric, env: Mapping[str, str], in_image: bool) -> FabricFiles:
-    """Look on this node. Without an image, only the user's own library path counts."""
-    devices = sorted(file for pattern in fabric.devices for file in glob.glob(pattern))  # noqa: PTH207
-    names, path = _needed(fabric), fabric.library_path if in_image else ["$LD_LIBRARY_PATH"]
-    found = _search(names, _folders(path, env))
-    if in_image and fabric.modules and len(found) < len(names):
-        try:
-            env = with_modules(fabric, env)
-        except EzpzError:  # The plan says which library is missing.
-            return FabricFiles(found, devices)
-        found = _search(names, _folders(path, env))
-    if in_image and found:
-        found = _dependencies(found, _folders([*path, "$LD_LIBRARY_PATH"], env)) | found
-    return FabricFiles(found, devices)
-
-
-def _needed(fabric: Fabric) -> list[str]:
-    return list(filter(None, [fabric.plugin, *fabric.libraries]))
-
-
-def _folders(path: Sequence[str], env: Mapping[str, str]) -> list[str]:
-    def version(folder: str) -> list[int]:
-        return [int(number) for number in re.findall(r"\d+", folder)]
-
-    patterns = (part for entry in path for part in expand_variables(entry, env).split(":"))
-    return [
-        folder
-        for pattern in patterns
-        for folder in sorted(glob.glob(pattern), key=version, reverse=True)  # noqa: PTH207
-    ]
-
-
-def _search(names: Sequence[str], folders: Sequence[str]) -> dict[str, str]:
-    files = ((name, Path(folder, name)) for name in names for folder in reversed(folders))
-    return {name: str(file.resolve()) for name, file in files if os.path.isfile(file)}  # noqa: PTH113
-
-
-def _dependencies(libraries: Mapping[str, str], folders: Sequence[str]) -> dict[str, str]:
-    env = {"PATH": os.defpath, "LD_LIBRARY_PATH": ":".join(folders)}
-    listing = subprocess.run(
-        ["ldd", *libraries.values()], env=env, capture_output=True, errors="replace"
+    return (
+        f"The job will use TCP, which is several times slower than {name or 'a fast network'}: "
+        f"{cause}. `--fabric tcp` accepts that, and `--fabric require` refuses it."
     )
-    return {
-        name: str(Path(file).resolve())
-        for name, file in re.findall(r"(\S+) => (/.*) \(0x", listing.stdout)
-        if not (_C_LIBRARY.match(name) or name.startswith(GPU_RUNTIMES))
-    }
 
 
-def has_directive(directive: Directive, env: Mapping[str, str], missing: frozenset[str]) -> bool:
-    """True also where nothing can tell."""
-    name, _, part = directive.gives_variable.partition("=")
-    lacks_variable = name and not (name in env and part in env[name])
-    return not lacks_variable and expand_variables(directive.gives_path, env) not in missing
+def why_none_is_viable(offer: FabricOffer) -> str:
+    obstacles = dict.fromkeys(str(candidate.obstacle) for candidate in offer.candidates)
+    return ", and ".join(obstacles) or "the site's file lists no recipe"
+
+
+def check_recipe_name(wanted: str, names: Sequence[str]) -> None:
+    if wanted not in (choices := [*FABRIC_MODES, *names]):
+        raise EzpzError(f"--fabric {wanted} is no mode or recipe; {did_you_mean(wanted, choices)}")
 
 
 def plan_fabric(
-    request: Request, here: Surroundings, in_image: bool, spans_gpus: bool, notes: list[str]
+    request: Request, here: Surroundings, in_image: bool, notes: list[str]
 ) -> FabricPlan:
-    """`spans_gpus`: whether the job uses GPUs on several nodes."""
-    site, env = here.allocation.site, {**here.env, **request.exports}
-    over_tcp = _OVER_TCP.get(here.allocation.gpus.vendor or "", _NCCL_OVER_TCP)
-    if request.fabric == "tcp":
-        return FabricPlan(variables={k: v for k, v in over_tcp.items() if k not in request.exports})
-    if not (spans_gpus or request.fabric == "check"):
+    offer, mode = here.fabric, request.fabric
+    if mode == TCP:
+        return _over_tcp(request, here, Choice(None))
+    if not (offer.candidates or offer.name):
         return FabricPlan()
-    is_required = request.fabric == "require"
-    if not (site and site.fabric.name):
-        if is_required or here.fabric.devices:
-            unknown = FabricPlan("Slingshot" if here.fabric.devices else "a fabric", is_required)
-            notes.append(unknown.fall_back("no site file describes it (see `ezpz site list`)"))
-        return FabricPlan()
-
-    def unless_set(variables: Mapping[str, str]) -> dict[str, str]:
-        known = {**env, "EZPZ_FABRIC": FABRIC_FOLDER}
-        return {k: expand_variables(v, known) for k, v in variables.items() if k not in env}
-
-    fabric = site.fabric
-    from_engine = bool(
-        fabric.engine_flags and here.engine and here.engine.name == site.container.engine
-    )
-    # On the host, the user's own modules set the fabric up.
-    variables = _variables(site, env, here.missing_paths) if in_image else {}
-    plan = FabricPlan(
-        fabric.name,
-        is_required,
-        unless_set(variables | (dict(fabric.required) if is_required else {})),
-        unless_set(over_tcp) if in_image else {},
-        _needed(fabric) if in_image else (),
-        FabricFiles(
-            {} if from_engine or not in_image else here.fabric.libraries, here.fabric.devices
-        ),
-        fabric.engine_flags if from_engine else (),
-    )
-    if cause := _obstacle(fabric, here.fabric, env, in_image, from_engine):
-        notes.append(plan.fall_back(cause))
-        return FabricPlan(variables=plan.fallback)
-    return plan
-
-
-def _variables(site: Site, env: Mapping[str, str], missing: frozenset[str]) -> dict[str, str]:
-    variables = dict(site.fabric.variables)
-    for directive in site.directives:
-        variables |= directive.variables if has_directive(directive, env, missing) else {}
-    return variables
-
-
-def _obstacle(
-    fabric: Fabric, found: FabricFiles, env: Mapping[str, str], in_image: bool, from_engine: bool
-) -> str | None:
-    for name, pattern in _CHOOSES_TCP.items():
-        # NCCL needs a plugin, and oneCCL does not.
-        applies = name.startswith("FI_") or fabric.plugin
-        if applies and re.fullmatch(pattern, env.get(name, ""), re.IGNORECASE):
-            return f"{name}={env[name]} is set"
     if not in_image:
-        has_plugin = (
-            not fabric.plugin or fabric.plugin in found.libraries or "NCCL_NET_PLUGIN" in env
-        )
-        return None if has_plugin else f"{fabric.plugin} is not on LD_LIBRARY_PATH"
-    absent = (
-        [] if from_engine else [name for name in _needed(fabric) if name not in found.libraries]
+        return _on_the_host(request, here, notes)
+    choice = here.choice or _first_choice(mode, offer, notes)
+    if not choice.candidate:
+        return _over_tcp(request, here, choice)
+
+    recipe = choice.candidate.recipe
+    variables = dict(recipe.variables)
+    site = here.allocation.site
+    for directive in site.directives if site else ():
+        if has_directive(directive, here.env, here.missing_paths):
+            variables |= directive.variables
+    if choice.proof:
+        variables |= _pins_from_proof(recipe, choice.proof)
+    elif mode != "auto" and not here.is_trial:
+        variables |= _pins_from_recipe(recipe, here)
+    is_tcp = choice.proof and choice.proof.provider == TCP and recipe.provider != TCP
+    return FabricPlan(
+        name="" if is_tcp else offer.name,
+        recipe=recipe.name,
+        proof=choice.proof,
+        announcement=choice.announcement,
+        variables=_over_inherited(variables, request, here),
+        needed=recipe.needed,
+        libraries=choice.candidate.libraries,
+        preload=recipe.preload,
+        binds=Bind.parse_all([expand_variables(bind, here.env) for bind in recipe.binds]),
+        devices=recipe.devices,
+        engine_flags=recipe.engine_flags if _takes_flags(here) else (),
     )
-    places = ", ".join(fabric.library_path) or "any folder that the site's file names"
-    return f"{', '.join(absent)} is not in {places}" if absent else None
+
+
+def _first_choice(mode: str, offer: FabricOffer, notes: list[str]) -> Choice:
+    if mode not in FABRIC_MODES:
+        check_recipe_name(mode, [candidate.recipe.name for candidate in offer.candidates])
+        offer = offer._replace(candidates=[c for c in offer.candidates if c.recipe.name == mode])
+    if offer.viable:
+        return Choice(offer.viable[0])
+    notes.append(falling_back(mode, offer.name, why_none_is_viable(offer)))
+    return Choice(None)
+
+
+def _on_the_host(request: Request, here: Surroundings, notes: list[str]) -> FabricPlan:
+    """The user's own modules set the fabric up."""
+    offer, mode = here.fabric, request.fabric
+    usable = [one.recipe for one in offer.viable if one.recipe.name != IMAGES_OWN]
+    if usable:
+        pins = _pins_from_recipe(usable[0], here) if mode == "require" else {}
+        users = {**here.env, **request.exports}
+        return FabricPlan(offer.name, variables={k: v for k, v in pins.items() if k not in users})
+    if offer.name:
+        obstructed = [one for one in offer.candidates if one.obstacle]
+        cause = why_none_is_viable(offer._replace(candidates=obstructed))
+        notes.append(falling_back(mode, offer.name, cause))
+    elif mode == "require":
+        falling_back(mode, "", "this node shows none, and no site file describes one")
+    return FabricPlan()
+
+
+def _over_tcp(request: Request, here: Surroundings, choice: Choice) -> FabricPlan:
+    variables = _CCL_OVER_TCP if here.allocation.gpus.vendor == "xpu" else _NCCL_OVER_TCP
+    wanted = {name: value for name, value in variables.items() if not chooses_tcp(name, here.env)}
+    return FabricPlan(
+        recipe=TCP,
+        proof=choice.proof,
+        announcement=choice.announcement,
+        variables=_over_inherited(wanted, request, here),
+    )
+
+
+def _over_inherited(
+    variables: Mapping[str, str], request: Request, here: Surroundings
+) -> dict[str, str]:
+    """Tuning values are the user's to keep, and so is all that `-x` gives."""
+    known = {**here.env, **request.exports, "EZPZ_FABRIC": FABRIC_FOLDER}
+    return {
+        name: expand_variables(value, known)
+        for name, value in variables.items()
+        if name not in request.exports
+        and (name not in here.env or is_chooser(name) or "EZPZ_FABRIC" in value)
+    }
+
+
+def _pins_from_proof(recipe: Recipe, proof: Proof) -> dict[str, str]:
+    """With these, the library fails where it would otherwise take another transport."""
+    pins = {"NCCL_NET": proof.network} if proof.network else {}
+    if proof.is_libfabrics and "FI_PROVIDER" not in recipe.variables:
+        pins["FI_PROVIDER"] = proof.provider
+    return {**recipe.required, **pins}
+
+
+def _pins_from_recipe(recipe: Recipe, here: Surroundings) -> dict[str, str]:
+    pins = {}
+    is_nccl = here.allocation.gpus.vendor != "xpu"
+    is_named = recipe.provider not in ("", ANY_PROVIDER)
+    if is_nccl and recipe.plugin:
+        pins["NCCL_NET"] = _LIBFABRIC_PLUGIN
+    elif is_nccl and recipe.provider == "verbs":
+        pins["NCCL_NET"] = "IB"
+    if is_named and (recipe.plugin or not is_nccl) and "FI_PROVIDER" not in recipe.variables:
+        pins["FI_PROVIDER"] = recipe.provider
+    return {**pins, **recipe.required}
+
+
+def _takes_flags(here: Surroundings) -> bool:
+    """A recipe's flags are for the site's engine."""
+    site = here.allocation.site
+    return bool(site and here.engine and site.container.engine in ("", here.engine.name))
+
+
+def find_obstacle(
+    candidate: Candidate, request: Request, here: Surroundings, metadata: Mapping[str, Any] | None
+) -> str | None:
+    """`metadata` is the image's, if there is one."""
+    recipe, env = candidate.recipe, {**here.env, **request.exports}
+    for name in _ways_to_refuse(recipe, here):
+        if chooses_tcp(name, env):
+            return f"{name}={env[name]} is set"
+    absent = [name for name in recipe.needed if name not in candidate.libraries]
+    if metadata is None:
+        is_missing = recipe.plugin in absent and "NCCL_NET_PLUGIN" not in env
+        return f"{recipe.plugin} is not on LD_LIBRARY_PATH" if is_missing else None
+    if recipe.toolkit and (why := _other_toolkit(recipe.toolkit, metadata)):
+        return why
+    nested = find_nested(request.command) or here.nested_in_script
+    if nested and recipe.variables.get("CCL_ATL_TRANSPORT") == "mpi":
+        return f"MPI knows nothing of the ranks that {nested.name} starts"
+    if absent and not (recipe.engine_flags and _takes_flags(here)):
+        places = ", ".join(recipe.library_path) or "any folder that the site's file names"
+        return f"{', '.join(absent)} is not in {places}"
+    return None
+
+
+def _ways_to_refuse(recipe: Recipe, here: Surroundings) -> list[str]:
+    """Return the variables by which a user can choose TCP over this recipe."""
+    if recipe.provider in (TCP, ANY_PROVIDER):
+        return []
+    if here.allocation.gpus.vendor == "xpu":
+        return ["FI_PROVIDER"]
+    if recipe.plugin:
+        return ["NCCL_NET", "NCCL_NET_PLUGIN", "FI_PROVIDER"]
+    return ["NCCL_NET", "NCCL_IB_DISABLE"] if recipe.provider == "verbs" else ["NCCL_NET"]
+
+
+def _other_toolkit(wanted: str, metadata: Mapping[str, Any]) -> str | None:
+    has = toolkit_of(metadata)
+    if not has or has == release(metadata["vendor"], wanted):
+        return None
+    return f"it is for {TOOLKIT_NAMES[metadata['vendor']]} {wanted} and the image has {has}"

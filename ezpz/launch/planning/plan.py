@@ -17,12 +17,14 @@ from ezpz.cluster.scratch import user_folder
 from ezpz.cluster.secrecy import hide_variables, hide_words
 from ezpz.errors import EzpzError
 from ezpz.images.store import Image
+from ezpz.images.toolkits import mismatch
 from ezpz.launch.planning.container import ContainerPlan, plan_container
-from ezpz.launch.planning.fabric import FabricPlan, has_directive, plan_fabric
+from ezpz.launch.planning.fabric import FabricPlan, plan_fabric
+from ezpz.launch.planning.inherited import schedulers_variables, unseen_variables
 from ezpz.launch.planning.layout import Layout
 from ezpz.launch.planning.references import EngineImage
 from ezpz.launch.planning.request import Request, Surroundings
-from ezpz.launch.planning.storage import expand_variables
+from ezpz.launch.planning.storage import expand_variables, has_directive
 from ezpz.node import LITERAL_PREFIX, TASK_SCRIPT
 from ezpz.node.nested import Nested, find_nested
 
@@ -41,6 +43,10 @@ class Plan(NamedTuple):
     argv: Sequence[str]
     env: Mapping[str, str]
     """What every rank gets on top of the user's environment, besides the fabric's variables."""
+    unset: Sequence[str]
+    """What the ranks do not inherit."""
+    unseen: Sequence[str]
+    """The user's variables that are unset or replaced for naming a part of the host."""
     fixed: frozenset[str]
     """Which of MASTER_ADDR and MASTER_PORT the user chose."""
     hostfile_text: str
@@ -90,11 +96,13 @@ class Plan(NamedTuple):
             "command": self.shown(self.command),
             "argv": self.shown(self.argv),
             "env": hide_variables({**self.env, **self.fabric.variables}, self.secrets),
+            "unset": list(self.unset),
             "engine": container and container.engine.name,
             "image": container and container.image.describe(),
             "staged_path": container and container.staged_path,
             "container_argv": container and [*container.argv, container.name],
             "fabric": self.fabric.name or None,
+            "fabric_recipe": self.fabric.describe(),
             "notes": list(self.notes),
         }
 
@@ -138,9 +146,16 @@ def make_plan(
         *(_protect(word, launcher) for word in request.command),
     ]
     uses_gpus = wants_gpus(request, image, here.env) and here.allocation.gpus.count > 0
-    fabric = plan_fabric(request, here, bool(image), uses_gpus and len(layout.hosts) > 1, notes)
+    fabric = plan_fabric(request, here, bool(image), notes)
+    unseen = unseen_variables(request, here, bool(image), len(layout.hosts))
+    unset = [*unseen, *schedulers_variables(request, here)]
     users = {**here.env, **request.exports}
-    site_env = _site_env(users, bool(image), here, notes)
+    kept = {name: value for name, value in users.items() if name not in unset}
+    defaults = {}
+    if image and uses_gpus and here.allocation.gpus.vendor == "xpu":
+        defaults = {k: v for k, v in _one_ccl_env(image, fabric).items() if k not in kept}
+    defaults |= _site_env(kept, bool(image), here, notes)
+    replaced = [name for name, value in fabric.variables.items() if kept.get(name, value) != value]
     return Plan(
         run_id=here.run_id,
         allocation=here.allocation,
@@ -149,7 +164,9 @@ def make_plan(
         command=request.command,
         cwd=here.cwd,
         argv=argv,
-        env=site_env | _job_env(request, layout, tasks, image, here),
+        env=defaults | _job_env(request, layout, tasks, image, here),
+        unset=unset,
+        unseen=[*unseen, *replaced] if image else unseen,
         fixed=frozenset(name for name in ("MASTER_ADDR", "MASTER_PORT") if users.get(name)),
         hostfile_text=launcher.hostfile_text(step),
         container=plan_container(request, image, here, fabric, uses_gpus) if image else None,
@@ -221,6 +238,8 @@ def _image_notes(request: Request, image: Image | EngineImage, here: Surrounding
     if wants_gpus(request, image, here.env):
         if why := misfit(image.vendor, image.metadata.get("cuda"), gpus):
             raise EzpzError(f"{image.name} {why}")
+        if why := mismatch(image.metadata, here.allocation.site):
+            notes.append(f"{image.name} {why}")
         if image.vendor in VENDOR_NAMES and not gpus.count and here.allocation.local_host:
             notes.append(
                 f"{image.name} is built for {VENDOR_NAMES[image.vendor]} GPUs and this node shows "
@@ -238,6 +257,16 @@ def _image_notes(request: Request, image: Image | EngineImage, here: Surrounding
     if here.env.get("PYTHONPATH") and "PYTHONPATH" not in request.exports:
         notes.append("PYTHONPATH is not passed into the image; `-x PYTHONPATH` passes it")
     return notes
+
+
+def _one_ccl_env(image: Image | EngineImage, fabric: FabricPlan) -> dict[str, str]:
+    """By default oneCCL wants the host's MPI, and finds its kernels under the host's oneAPI."""
+    variables = {"CCL_PROCESS_LAUNCHER": "torchrun", "CCL_ATL_TRANSPORT": "ofi"}
+    if not fabric.recipe:
+        variables["FI_PROVIDER"] = "tcp"
+    if image.vendor == "xpu":
+        variables["CCL_ROOT"] = "/venv"
+    return variables
 
 
 def _site_env(

@@ -1,7 +1,6 @@
 """Looks at this machine and checks the user's input, so that bad input starts nothing."""
 
 import functools
-import glob
 import os
 import random
 import secrets
@@ -17,7 +16,7 @@ from ezpz.cluster.modules import with_modules
 from ezpz.cluster.placement import is_slurm_task, launchers_place
 from ezpz.cluster.schedulers import parse_task_counts
 from ezpz.cluster.scratch import own_folder
-from ezpz.cluster.sites.schema import Site
+from ezpz.cluster.sites.schema import FABRIC_MODES, Site
 from ezpz.cluster.startup import start_timeout
 from ezpz.engines import find_engine
 from ezpz.engines.interface import Engine
@@ -25,11 +24,10 @@ from ezpz.engines.spec import Bind
 from ezpz.errors import EzpzError
 from ezpz.images.checkout import find_root, import_root
 from ezpz.images.store import Image
-from ezpz.launch.planning.fabric import SLINGSHOT_DEVICES, find_files
 from ezpz.launch.planning.layout import Layout, choose_layout
 from ezpz.launch.planning.plan import Plan, make_plan, wants_gpus
 from ezpz.launch.planning.references import EngineImage, find_image
-from ezpz.launch.planning.request import FabricFiles, Request, Surroundings
+from ezpz.launch.planning.request import Choice, Request, Surroundings
 from ezpz.launch.planning.storage import find_scratch, missing_paths
 from ezpz.launch.planning.wrappers import find_in_script
 from ezpz.node.nested import find_nested
@@ -46,19 +44,35 @@ class Prepared(NamedTuple):
     image: Image | EngineImage | None
     here: Surroundings
 
-    def plan(self, hosts: Sequence[str] | None = None, attempt: int = 0) -> Plan:
+    def plan(self, hosts: Sequence[str] | None = None, attempt: int = 0, run_id: str = "") -> Plan:
         layout = Layout(tuple(hosts), self.layout.per_node) if hosts else self.layout
         env = dict(self.here.env)
-        first = HostIndex(self.layout.hosts[:1], self.here.allocation.suffixes)
-        if layout.hosts[0] != self.layout.hosts[0] and first.find(env.get("MASTER_ADDR", "")):
-            del env["MASTER_ADDR"]  # The job script's choice has been replaced.
+        if layout.hosts[0] != self.layout.hosts[0]:
+            first = HostIndex(self.layout.hosts[:1], self.here.allocation.suffixes)
+            if first.find(env.get("MASTER_ADDR", "")):
+                del env["MASTER_ADDR"]  # The job script's choice has been replaced.
         here = self.here._replace(
             env=env,
-            run_id=secrets.token_hex(6),
+            run_id=run_id or secrets.token_hex(6),
             port=random.choice(_RENDEZVOUS_PORTS),
             attempt=attempt,
         )
         return make_plan(self.request, layout, self.image, here)
+
+    @property
+    def has_fabric_to_choose(self) -> bool:
+        return self.image is not None and bool(self.here.fabric.candidates or self.here.fabric.name)
+
+    def without_recipe(self, name: str, cause: str) -> "Prepared":
+        candidates = [
+            one._replace(obstacle=cause) if one.recipe.name == name else one
+            for one in self.here.fabric.candidates
+        ]
+        offer = self.here.fabric._replace(candidates=candidates)
+        return self._replace(here=self.here._replace(fabric=offer, choice=None))
+
+    def choosing(self, choice: Choice) -> "Prepared":
+        return self._replace(here=self.here._replace(choice=choice))
 
 
 def prepare(request: Request) -> Prepared:
@@ -68,7 +82,7 @@ def prepare(request: Request) -> Prepared:
     if not (request.only_here or request.hostfile):
         _refuse_to_run_in_every_task(os.environ)
     image, engine = _image_and_engine(request, allocation)
-    env, site = dict(os.environ), allocation.site
+    env = dict(os.environ)
 
     uses_gpus = wants_gpus(request, image, env)
     layout = choose_layout(allocation, request.counts, env, uses_gpus)
@@ -87,13 +101,6 @@ def prepare(request: Request) -> Prepared:
     except FileNotFoundError:
         raise EzpzError("the working directory has been deleted; cd to another") from None
 
-    fabric = FabricFiles()
-    spans_gpus = uses_gpus and len(layout.hosts) > 1 and request.fabric != "tcp"
-    if spans_gpus or request.fabric == "check":
-        if site and site.fabric.name:
-            fabric = find_files(site.fabric, env, image is not None)
-        else:
-            fabric = FabricFiles(devices=glob.glob(SLINGSHOT_DEVICES))  # noqa: PTH207
     here = Surroundings(
         allocation,
         launcher,
@@ -104,11 +111,16 @@ def prepare(request: Request) -> Prepared:
         engine=engine,
         missing_paths=missing_paths(allocation, env),
         hostname=socket.gethostname(),
-        fabric=fabric,
         nested_in_script=nested_in_script,
         private_folder=str(own_folder("/tmp")),
         start_timeout=patience,
     )
+    spans_gpus = uses_gpus and allocation.gpus.count > 0 and len(layout.hosts) > 1
+    is_wanted = spans_gpus or request.checks_fabric or request.fabric not in FABRIC_MODES
+    if is_wanted and request.fabric != "tcp":
+        from ezpz.launch.planning.recipes import find_offer
+
+        here = here._replace(fabric=find_offer(request, here, image.metadata if image else None))
     binds = anchor_binds(request.binds, Path(cwd))
     if image and image.vendor and (root := find_root(Path(cwd))):
         here = _in_project(here, image, root)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.launchers import Launcher
 from ezpz.cluster.scratch import user_folder
+from ezpz.cluster.sites.schema import Recipe
 from ezpz.cluster.startup import DEFAULT_START_TIMEOUT
 from ezpz.engines.interface import Engine
 from ezpz.launch.planning.layout import Counts
@@ -24,7 +25,9 @@ class Request(NamedTuple):
     depth: int | None = None
     gpu: str | None = None
     fabric: str = "auto"
-    """auto, tcp or require; or check, which binds its libraries for any job."""
+    """auto, tcp, require, or a recipe's name."""
+    checks_fabric: bool = False
+    """Whether to set the fabric up even for a job that would not use it."""
     counts: Counts = Counts()
     image: str | None = None
     hostfile: Path | None = None
@@ -35,10 +38,62 @@ class Request(NamedTuple):
     """Whether to use this machine alone, even inside a job."""
 
 
-class FabricFiles(NamedTuple):
+class Candidate(NamedTuple):
+    """A recipe, with what this machine has of it."""
+
+    recipe: Recipe
     libraries: Mapping[str, str] = {}
-    """The site's libraries and all that they need, by the name that the loader asks for."""
-    devices: Sequence[str] = ()
+    """Its libraries and all that they need, by the name that the loader asks for."""
+    obstacle: str | None = None
+    """Why it need not be tried."""
+
+
+class FabricOffer(NamedTuple):
+    name: str = ""
+    """Empty if no fast network is known."""
+    candidates: Sequence[Candidate] = ()
+    """In order. Empty if the job has no use for a fabric."""
+
+    @property
+    def viable(self) -> list[Candidate]:
+        return [candidate for candidate in self.candidates if not candidate.obstacle]
+
+
+class Proof(NamedTuple):
+    """What a trial saw, in which all values were right."""
+
+    library: str
+    provider: str
+    network: str
+    """NCCL's own name for what it used."""
+    bandwidth: float
+    """An all-reduce's, in bytes a second, as nccl-tests counts it."""
+    nodes: int
+    date: str
+
+    @property
+    def transport(self) -> str:
+        return f"{self.library} over {self.provider}"
+
+    @property
+    def is_libfabrics(self) -> bool:
+        """Whether the provider is one of libfabric's, and not the library's own."""
+        if self.network:
+            is_built_in = self.network.startswith(("IB", "Socket"))
+            return not is_built_in and self.provider != self.network.lower()
+        return self.library != "gloo" and self.provider != "unknown"
+
+    def __str__(self) -> str:
+        measured = f"{self.bandwidth / 1e9:.3g} GB/s on {self.nodes} nodes"
+        return f"{self.transport}, {measured} ({self.date})"
+
+
+class Choice(NamedTuple):
+    candidate: Candidate | None
+    """None: TCP."""
+    proof: Proof | None = None
+    announcement: str = ""
+    """To be said once every node has been found to have the recipe's libraries."""
 
 
 class Surroundings(NamedTuple):
@@ -54,7 +109,10 @@ class Surroundings(NamedTuple):
     missing_paths: frozenset[str] = frozenset()
     """The site's folders that are known not to exist on the nodes."""
     hostname: str = "localhost"
-    fabric: FabricFiles = FabricFiles()
+    fabric: FabricOffer = FabricOffer()
+    choice: Choice | None = None
+    """Until there is one, a plan takes the first recipe that has no obstacle."""
+    is_trial: bool = False
     attempt: int = 0
     checkout: tuple[str, str] | None = None
     """The root of a project whose code is imported live, and its folder to import from."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ezpz.cluster.allocation import Allocation
-from ezpz.cluster.sites.schema import Site
+from ezpz.cluster.sites.schema import Directive, Site
 
 
 def expand_variables(text: str, env: Mapping[str, str]) -> str:
@@ -29,6 +29,13 @@ def missing_paths(allocation: Allocation, env: Mapping[str, str]) -> frozenset[s
     given = (expand_variables(directive.gives_path, env) for directive in directives)
     paths = (*site_paths(allocation, env), *filter(None, given), env.get("HOME", "/"))
     return frozenset(path for path in paths if not os.path.exists(path))  # noqa: PTH110 (never raises)
+
+
+def has_directive(directive: Directive, env: Mapping[str, str], missing: frozenset[str]) -> bool:
+    """True also where nothing can tell."""
+    name, _, part = directive.gives_variable.partition("=")
+    lacks_variable = name and not (name in env and part in env[name])
+    return not lacks_variable and expand_variables(directive.gives_path, env) not in missing
 
 
 def choose_stage_dir(

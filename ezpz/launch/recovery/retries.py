@@ -3,7 +3,7 @@
 import os
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ezpz.cluster.settings import read_positive
 from ezpz.control.signals import Interrupted
@@ -14,7 +14,7 @@ from ezpz.launch.planning.prepare import Prepared
 from ezpz.launch.recovery.failover import Decision, Failover, why_signalled
 from ezpz.launch.recovery.files import FailoverFiles
 from ezpz.launch.running.attempt import run_attempt
-from ezpz.launch.running.start import LauncherAborted, NodesFailed
+from ezpz.launch.running.start import FabricLacking, LauncherAborted, NodesFailed
 from ezpz.launch.running.verdict import Outcome
 
 _FIRST_DELAY_SECONDS = 5
@@ -24,8 +24,21 @@ _NO_SUCH_PROGRAM = 127
 
 
 class Attempts:
-    def __init__(self, prepared: Prepared, options: RunOptions, voice: Voice) -> None:
+    def __init__(
+        self,
+        prepared: Prepared,
+        options: RunOptions,
+        voice: Voice,
+        on_fabric: Callable[[Plan], None] = lambda _: None,
+    ) -> None:
+        """`on_fabric` hears of each plan whose fabric has been settled."""
         self._prepared, self._options, self._voice = prepared, options, voice
+        self._on_fabric = on_fabric
+        self._chooser = None
+        if prepared.has_fabric_to_choose:
+            from ezpz.launch.proving.chooser import Chooser
+
+            self._chooser = Chooser(prepared, voice.say)
         self.tried: list[Plan] = []
         self._input_position = _input_position()
         self._delays = _delays(read_positive("EZPZ_RETRY_DELAY", _FIRST_DELAY_SECONDS))
@@ -49,9 +62,19 @@ class Attempts:
         self.tried.append(plan)
         hosts, starts = plan.layout.hosts, 0
         never_came = set(hosts)
+        is_settled = not self._chooser
         while True:
             try:
+                if self._chooser and not is_settled:
+                    self._prepared = self._prepared.choosing(self._chooser.choose(plan))
+                    plan, is_settled = self._prepared.plan(hosts, attempt, plan.run_id), True
+                    self._on_fabric(plan)
                 return run_attempt(plan, self._options, voice)
+            except FabricLacking as error:
+                if not self._chooser or (self._failover and len(error.hosts) < len(hosts)):
+                    raise
+                self._chooser.rule_out(plan.fabric.recipe, str(error))
+                is_settled = False
             except LauncherAborted as error:
                 # An abort cuts off whoever is late. Only one that never comes can be its cause.
                 never_came &= set(error.hosts)
@@ -59,7 +82,7 @@ class Attempts:
                 if starts == _STARTS_OF_A_LAUNCHER:
                     suspects = [host for host in hosts if host in never_came]
                     raise NodesFailed(str(error), suspects or hosts) from None
-            self._voice.say(f"{plan.launcher.name} gave up early. Starting it again.", "W")
+                self._voice.say(f"{plan.launcher.name} gave up early. Starting it again.", "W")
             plan = self._prepared.plan(hosts, attempt)
 
     def _on_same_nodes(self, plan: Plan) -> Outcome:

@@ -27,6 +27,7 @@ from ezpz.launch.running.verdict import Outcome, Roster, output_failure
 _FEW_RANKS = 16
 _BYTES_ON_THEIR_WAY = 32 << 20
 _MESSAGES_PER_SECOND = 10_000
+_LEAST_SECONDS = 0.1
 
 
 def run_attempt(plan: Plan, options: RunOptions, voice: Voice) -> Outcome:
@@ -50,12 +51,15 @@ def run_attempt(plan: Plan, options: RunOptions, voice: Voice) -> Outcome:
             with hub:
                 hub.patience = 1
                 console.start(hub)
-                crew = Crew(hub)
+                crew, began = Crew(hub, options.kill_after), hub.now
                 if stages_on_nodes:
                     staging.stage(plan, crew, voice.say)
                 roster = start(crew, plan, options, rules, console.say)
                 if rules:
                     stdin.start(hub, has_input)
+                if options.kill_after:
+                    left = options.kill_after - (hub.now - began)
+                    options = options._replace(kill_after=max(left, _LEAST_SECONDS))
                 outcome = _supervise(hub, roster, options, console, stdin)
     finally:
         stdin.stop()

@@ -13,10 +13,12 @@ from ezpz.control.gathering import AGENT_DIED, Order, no_answer
 from ezpz.control.messages import Go, Job, Message, Reached, Ready, RelayOutput, TryAddresses
 from ezpz.errors import EzpzError
 from ezpz.launch.options import RunOptions
+from ezpz.launch.output.unseen import about_unseen
 from ezpz.launch.planning.plan import Plan
 from ezpz.launch.running.verdict import Roster
 
 _REACH_SECONDS = 30
+_PBS_KILL_SECONDS = 10
 
 
 class NodesFailed(EzpzError):
@@ -31,6 +33,10 @@ class LauncherAborted(NodesFailed):
     """It had started some agents, so it may work again. `hosts` are those that it had not."""
 
 
+class FabricLacking(NodesFailed):
+    """The recipe's libraries do not resolve in these nodes' containers."""
+
+
 def start(
     crew: Crew,
     plan: Plan,
@@ -42,7 +48,8 @@ def start(
     if rules:
         messages.append(rules)
     messages.append(_job(plan, options))
-    order = Order(messages, start_timeout(), no_answer(start_timeout()), ends_on_failure=True)
+    patience = options.kill_after or start_timeout()
+    order = Order(messages, patience, no_answer(patience), ends_on_failure=True)
     crew.gather(order, crew.hosts, tally := Tally())
     require_all(crew, plan, tally, crew.hosts)
     answers = [one for host in crew.hosts if isinstance(one := tally.done[host], Ready)]
@@ -51,18 +58,21 @@ def start(
     for note, where in _by_text(hosts, [answer.notes for answer in answers]).items():
         is_general = len(where) == len(hosts) or where == hosts[:1]
         say(note if is_general else f"{brief(where)}: {note}", "W")
-    lacking = _by_text(hosts, [answer.fabric_lacks for answer in answers])
-    if lacking:
-        nodes = brief(next(iter(lacking.values())))
-        cause = f"its libraries lack {', '.join(lacking)} in the container on {nodes}"
-        say(plan.fabric.fall_back(cause), "W")
+    if lacking := _by_text(hosts, [answer.fabric_lacks for answer in answers]):
+        nodes = [host for host, answer in zip(hosts, answers, strict=True) if answer.fabric_lacks]
+        cause = f"its libraries lack {', '.join(lacking)} in the container on {brief(nodes)}"
+        raise FabricLacking(cause, nodes)
+    if plan.fabric.announcement:
+        say(plan.fabric.announcement, "I")
+    hidden = answers[0].hidden
+    if plan.unseen or hidden:
+        say(*about_unseen(plan.unseen, hidden, plan.secrets))
     address, port = _meeting_place(crew, plan, hosts, answers[0])
     _require_still_there(crew, plan)
 
-    variables = plan.fabric.fallback if lacking else plan.fabric.variables
-    env = {**variables, "MASTER_ADDR": address, "MASTER_PORT": str(port)}
+    env = {**hidden, **plan.fabric.variables, "MASTER_ADDR": address, "MASTER_PORT": str(port)}
     for node, host in enumerate(hosts):
-        crew.hub.send(Send([node], [Go(host, env, uses_fabric=not lacking)]))
+        crew.hub.send(Send([node], [Go(host, env)]))
     return Roster(
         hosts,
         plan.tasks_per_node,
@@ -70,6 +80,7 @@ def start(
         nested=plan.nested.name if plan.nested else None,
         launcher=plan.launcher.program or "the launcher",
         secrets=plan.secrets,
+        kill_delay=_PBS_KILL_SECONDS if plan.allocation.scheduler == "pbs" else None,
     )
 
 
@@ -113,6 +124,7 @@ def _job(plan: Plan, options: RunOptions) -> Job:
     return Job(
         cwd=plan.cwd,
         env=dict(plan.env),
+        unset=list(plan.unset),
         odd_env={name: value for name, value in os.environ.items() if not name.isidentifier()},
         nodes=len(plan.layout.hosts),
         per_node=plan.layout.per_node,
@@ -123,7 +135,8 @@ def _job(plan: Plan, options: RunOptions) -> Job:
         wants_stacks=bool(options.timeout or options.time_limit),
         port_is_fixed="MASTER_PORT" in plan.fixed,
         fabric_needs=list(plan.fabric.needed),
-        fabric_binds=list(plan.fabric.files.libraries),
+        fabric_binds=list(plan.fabric.libraries),
+        fabric_preload=list(plan.fabric.preload),
         grace=options.grace,
     )
 

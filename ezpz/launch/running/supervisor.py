@@ -94,6 +94,8 @@ class Supervisor:
             self._after(options.timeout, self._check_silence)
         if options.time_limit:
             self._after(options.time_limit, self._end_of_time)
+        if options.kill_after:
+            self._after(options.kill_after, self._cut_short)
 
     def handle(self, event: Event, now: float) -> Sequence[Action]:
         self._now = now
@@ -233,7 +235,8 @@ class Supervisor:
 
     def _stop_after_failure(self) -> None:
         if not self._is_stopping:
-            self._stop(_FAILURE_GRACE_SECONDS, Signal(signal.SIGTERM.value))
+            grace = 0 if self._options.kill_after else _FAILURE_GRACE_SECONDS
+            self._stop(grace, Signal(signal.SIGTERM.value))
 
     def _output_failed(self, error: OSError) -> None:
         if self._running and not self._is_stopping and not self._evidence.failure:
@@ -265,9 +268,14 @@ class Supervisor:
             self._signal, self._was_told, grace = number, is_ours, self._options.grace
             self._stop(grace + ECHO_WAIT_SECONDS, Signal(number, is_echo=True))
             name = signal.Signals(number).name
-            self._actions.append(
-                Say(f"Passing {name} to the ranks, which have {grace:g} s to end.")
-            )
+            text = f"Passing {name} to the ranks, which have {grace:g} s to end"
+            delay = self._roster.kill_delay
+            if number == signal.SIGTERM and delay and delay < grace:
+                text = (
+                    f"Passing {name} to the ranks. The scheduler may kill them in {delay:g} s, "
+                    f"and ezpz will in {grace:g}"
+                )
+            self._actions.append(Say(f"{text}."))
         elif is_ours and number == signal.SIGINT and self._was_told:
             self._kill()
         else:
@@ -286,6 +294,15 @@ class Supervisor:
 
     def _end_of_time(self) -> None:
         self._ask_for_stacks(f"no end after {self._options.time_limit:g} s (--time-limit)")
+
+    def _cut_short(self) -> None:
+        if not self._running:
+            self._end()
+            return
+        if not self._evidence.failure:
+            self._evidence.failure = Outcome(verdict.HUNG_STATUS, "it did not end in time", "hung")
+        self._is_stopping = True
+        self._kill()
 
     def _is_undisturbed(self) -> bool:
         return bool(self._running) and not self._evidence.failure and not self._is_stopping

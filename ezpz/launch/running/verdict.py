@@ -25,6 +25,8 @@ class Roster(NamedTuple):
     """What starts the ranks, if each node has only that as its task."""
     launcher: str = "the launcher"
     secrets: Mapping[str, str] = {}
+    kill_delay: float | None = None
+    """How soon after its SIGTERM the scheduler may kill the job."""
 
 
 class Outcome(NamedTuple):

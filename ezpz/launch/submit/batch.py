@@ -2,13 +2,11 @@
 
 import os
 import re
-import subprocess
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from shlex import join, quote
 
-from ezpz.cluster.programs import find_program
 from ezpz.cluster.schedulers import SCHEDULERS, installed_scheduler
 from ezpz.cluster.secrecy import hide_variables
 from ezpz.cluster.sites.schema import Site
@@ -21,11 +19,10 @@ SUBMITTERS = {scheduler.name: scheduler.submitter for scheduler in SCHEDULERS}
 _PLAIN = re.compile(r"\w[\w.:,@+/-]*", re.ASCII)
 _TIME = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
 _SETTINGS = re.compile(
-    r"EZPZ_(HOME|SHARED_HOMES|BASE|SITE|SITE_PATH|ENGINE|STAGE_DIR|(START|NODE)_TIMEOUT)"
+    r"EZPZ_(HOME|SHARED_HOMES|BASE|SITE|SITE_PATH|ENGINE|STAGE_DIR|(START|NODE|FABRIC)_TIMEOUT)"
 )
-# sbatch would hand them to a job that is submitted from inside another.
-_THIS_JOBS = ("HOSTFILE", "NHOSTS", "NGPUS", "NGPU_PER_HOST", "MASTER_ADDR", "MASTER_PORT")
-_ANSWER_SECONDS = 120
+# The dot keeps a last newline from being stripped.
+_DECODE = '{name}=$(printf %s "${name}" | base64 -d && echo .) && {name}=${{{name}%.}} || exit'
 
 
 @dataclass(frozen=True)
@@ -44,15 +41,18 @@ class Resources:
     ) -> "Resources":
         account = env.get(f"{scheduler.upper()}_ACCOUNT") or env.get("PROJECT")
         defaults = Resources(
-            *(1, "01:00:00", "debug"),
+            *(1, "01:00:00", (site and site.scheduler.queue) or "debug"),
             account if account and _PLAIN.fullmatch(account) else None,
             (site and site.scheduler.filesystems) or "home",
             _job_name(command),
         )
         return replace(defaults, **{k: v for k, v in vars(self).items() if v is not None})
 
-    def options(self, scheduler: str, site: Site | None) -> list[str]:
-        """Return them as the scheduler spells them. An empty value leaves its option out."""
+    def options(self, scheduler: str, site: Site | None, is_placed: bool = False) -> list[str]:
+        """Return them as the scheduler spells them. An empty value leaves its option out.
+
+        `is_placed`: whether the script says how its chunks are placed.
+        """
         for option, value in vars(self).items():
             if value and not _PLAIN.fullmatch(str(value)):
                 flag = "job-name" if option == "name" else option
@@ -71,7 +71,15 @@ class Resources:
             filesystems=self.filesystems and self.filesystems.replace(",", ":"),
         )
         pairs = zip(spellings, vars(plain).values(), strict=True)
-        return [f"{spelling}{value}" for spelling, value in pairs if spelling and value]
+        options = [f"{spelling}{value}" for spelling, value in pairs if spelling and value]
+        # Left to itself, PBS puts as many chunks on one node as fit there.
+        if scheduler == "pbs" and (self.nodes or 1) > 1 and not is_placed:
+            options.append("-l place=scatter")
+        return options
+
+
+def places_chunks(text: str) -> bool:
+    return bool(re.search(r"^(#PBS\s.*)?-l\s*(\S*,)?place=", text, re.MULTILINE))
 
 
 def _walltime(text: str) -> str:
@@ -120,11 +128,16 @@ def job_script(
     setup: str | None,
     launch_options: Sequence[str] | None,
     command: Sequence[str],
+    encoded: Collection[str] = (),
 ) -> str:
-    """`launch_options` of None runs the command once, with no launch."""
-    directives = resources.options(scheduler, site)
+    """`launch_options` of None runs the command once, with no launch.
+
+    `encoded` are the variables that arrive in base64.
+    """
+    sites = []
     if site and site.scheduler.name in ("", scheduler):
-        directives += [directive.text for directive in site.directives if directive.text]
+        sites = [directive.text for directive in site.directives if directive.text]
+    directives = resources.options(scheduler, site, places_chunks("\n".join(sites))) + sites
     if scheduler == "pbs":
         directives.append("-j oe")
     elif "--auto-retry" in (launch_options or ()):
@@ -141,6 +154,7 @@ def job_script(
             for k, v in sorted(os.environ.items())
             if _SETTINGS.fullmatch(k)
         ),
+        *(_DECODE.format(name=name) for name in encoded),
         *([setup] if setup else []),
         # exec, so that the scheduler's signals to the script reach ezpz.
         f"exec {launch}{join(command)}",
@@ -160,39 +174,3 @@ def setup_lines(chosen: str | None, has_image: bool) -> str | None:
     active = os.environ.get("VIRTUAL_ENV")
     activate = f". {quote(f'{active}/bin/activate')}\n" if active else ""
     return f'{activate}eval "$({EZPZ_COMMAND} shell-init)"\nezpz_setup_env || exit'
-
-
-def submit(
-    scheduler: str, script: Path, options: Sequence[str], variables: Mapping[str, str]
-) -> str:
-    """Return the job's id. `variables` reach the job through the environment."""
-    name = SUBMITTERS[scheduler]
-    if not (program := find_program(name)):
-        raise EzpzError(f"{name} is not on PATH; run on a login node, or submit {script} yourself")
-    flags = ["--parsable"] if scheduler == "slurm" else _passed_on(variables)
-    words = [word for option in options for word in option.split(" ")]
-    try:
-        result = subprocess.run(
-            [program, *flags, *words, str(script.absolute())],
-            env={k: v for k, v in os.environ.items() if k not in _THIS_JOBS} | dict(variables),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_ANSWER_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise EzpzError(
-            f"{name} gave no answer in {_ANSWER_SECONDS} s; check the queue before you try again"
-        ) from None
-    if result.returncode or not result.stdout.strip():
-        cause = " ".join((result.stderr or result.stdout).split()) or "no message"
-        raise EzpzError(
-            f"{name} refused {script} ({cause}); correct --account, --queue, --time, --nodes or "
-            "--filesystems, of which an empty one is left out"
-        )
-    return result.stdout.split()[-1].partition(";")[0]
-
-
-def _passed_on(names: Collection[str]) -> list[str]:
-    """qsub gives a job only the variables that are named."""
-    return ["-v", ",".join(names)] if names else []

@@ -42,7 +42,9 @@ def functions() -> str:
     modules = []
     if site and site.python.modules:
         modules = [f"module use {quote(path)}" for path in site.python.module_paths]
-        modules = [DEFINE_MODULE, *modules, f"module load {join(site.python.modules)} || return 1"]
+        load = f"module load {join(site.python.modules)}"
+        warning = quote(f"ezpz: warning: `{load}` failed, so a virtual environment must do")
+        modules = [DEFINE_MODULE, *modules, f"{load} || echo {warning} >&2"]
     return _FUNCTIONS.format(
         proxy="; ".join(_exports(proxy)) or ":",
         modules="; ".join(modules) or ":",

@@ -1,0 +1,94 @@
+"""Makes a fabric's recipes from the network adapters that this node has."""
+
+from pathlib import Path
+
+from ezpz.cluster.sites.schema import ANY_PROVIDER, Fabric, Recipe
+
+VERBS_DEVICES = "/dev/infiniband/*"
+IMAGES_OWN = "image"
+"""The recipe that adds nothing of the host's."""
+
+_SOURCE = "Made by ezpz from this node's devices"
+_DEVICES = {"cxi": ["/dev/cxi*", "/dev/gdrdrv"], "efa": [VERBS_DEVICES, "/dev/gdrdrv"]}
+_USUAL_FOLDERS = [
+    "$LD_LIBRARY_PATH",
+    "/opt/cray/libfabric/*/lib64",
+    "/opt/amazon/ofi-nccl/lib*",
+    "/opt/amazon/ofi-nccl/lib/*",
+    "/opt/amazon/efa/lib*",
+    "/usr/lib64",
+]
+
+
+def fabric_of_this_node(vendor: str | None, root: Path = Path("/")) -> Fabric:
+    """`vendor` is the GPUs'."""
+    networks = _networks(root)
+    recipes = []
+    for provider in networks:
+        if provider == "verbs":
+            recipes += _on_verbs(vendor)
+        else:
+            recipes.append(_on_hosts_libfabric(provider, vendor))
+    # Someone else's image may bring a plugin, for a network that ezpz does not know.
+    if "verbs" not in networks:
+        devices = [device for provider in networks for device in _DEVICES[provider]]
+        provider = "" if networks else ANY_PROVIDER
+        recipes.append(Recipe(_SOURCE, name=IMAGES_OWN, provider=provider, devices=devices))
+    return Fabric(_SOURCE, name=next(iter(networks.values()), ""), recipes=recipes)
+
+
+def _networks(root: Path) -> dict[str, str]:
+    """Return each network's name by its provider."""
+    networks = {"cxi": "Slingshot"} if any(root.glob("dev/cxi[0-9]*")) else {}
+    ports = root.glob("sys/class/infiniband/*/ports/*")
+    active = [port for port in sorted(ports) if "ACTIVE" in _read(port / "state")]
+    layers = {_read(port / "link_layer") for port in active}
+    if any((port.parents[1] / "device/driver").resolve().name == "efa" for port in active):
+        networks["efa"] = "EFA"
+    elif "InfiniBand" in layers:
+        networks["verbs"] = "InfiniBand"
+    elif "Ethernet" in layers:
+        networks["verbs"] = "RoCE"
+    return networks
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _on_verbs(vendor: str | None) -> list[Recipe]:
+    if vendor != "xpu":
+        return [Recipe(_SOURCE, name="verbs", provider="verbs", devices=[VERBS_DEVICES])]
+    # Left to itself, psm3 may run on sockets under its own name.
+    settings = {"verbs": {}, "psm3": {"PSM3_HAL": "verbs"}}
+    return [
+        Recipe(
+            _SOURCE,
+            name=provider,
+            provider=provider,
+            devices=[VERBS_DEVICES],
+            variables={"FI_PROVIDER": provider, **more},
+        )
+        for provider, more in settings.items()
+    ]
+
+
+def _on_hosts_libfabric(provider: str, vendor: str | None) -> Recipe:
+    recipe = Recipe(
+        _SOURCE,
+        name=provider,
+        provider=provider,
+        library_path=_USUAL_FOLDERS,
+        devices=_DEVICES[provider],
+        variables={"FI_PROVIDER": provider},
+    )
+    if provider == "cxi":  # Its default monitor can deadlock with a GPU's allocator.
+        recipe.variables = {**recipe.variables, "FI_MR_CACHE_MONITOR": "userfaultfd"}
+    if vendor == "xpu":
+        recipe.preload = ["libfabric.so.1"]
+    else:
+        recipe.plugin = "librccl-net.so" if vendor == "rocm" else "libnccl-net.so"
+    return recipe

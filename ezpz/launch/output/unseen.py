@@ -1,0 +1,30 @@
+"""The one line that names the variables which stay outside the image."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+UNSEEN = "Dropped or replaced, since the ranks cannot see what they name: "
+
+_MOST_NAMES = 12
+_SYSTEMS_PATH = re.compile(r":*/(bin|etc|lib|opt|run|sbin|snap|soft|sw|usr|var(?!/tmp))\b")
+
+
+def about_unseen(
+    choosers: Sequence[str], hidden: Collection[str], env: Mapping[str, str]
+) -> tuple[str, str]:
+    """Return the line and its level. `hidden` name paths or programs, and `env` is the user's.
+
+    A site's modules set a hundred paths that no program misses. A path to data is always named.
+    """
+    compilers = [name for name in ("CC", "CXX") if name in hidden]
+    data = [
+        name
+        for name in sorted(hidden)
+        if name not in compilers and name in env and not _SYSTEMS_PATH.match(env[name])
+    ]
+    first = list(dict.fromkeys([*data, *compilers, *choosers]))
+    names = list(dict.fromkeys([*first, *sorted(hidden)]))
+    most = max(_MOST_NAMES, len(first))
+    listed = ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+    text = f"{UNSEEN}{listed}. `--bind PATH` shows a path, and `-x NAME` passes a variable."
+    return text, "W" if data else "I"

@@ -1,0 +1,158 @@
+"""Settles which recipe a launch uses, from memory or by a trial, and says so."""
+
+from collections.abc import Callable
+
+from ezpz.cluster.hostlist import brief
+from ezpz.cluster.sites.schema import ANY_PROVIDER, FABRIC_MODES
+from ezpz.errors import EzpzError
+from ezpz.launch.output.voice import say
+from ezpz.launch.planning.fabric import TCP, falling_back, why_none_is_viable
+from ezpz.launch.planning.plan import Plan
+from ezpz.launch.planning.prepare import Prepared
+from ezpz.launch.planning.request import Candidate, Choice
+from ezpz.launch.proving.memory import Memory, Result
+from ezpz.launch.proving.trial import MOST_NODES, Trial, trial_budget
+
+Say = Callable[[str, str], None]
+"""Takes a line and its level."""
+
+
+class Chooser:
+    """For a launch in an image whose surroundings offer recipes."""
+
+    def __init__(self, prepared: Prepared, say: Say) -> None:
+        trial_budget()  # A bad value is refused before anything starts.
+        self.prepared, self._say = prepared, say
+        self._mode, self._memory = prepared.request.fabric, Memory()
+        self._has_warned = not prepared.here.fabric.viable  # The plan has a note.
+
+    def recall(self, plan: Plan) -> Choice | None:
+        """Return what needs no trial, if anything."""
+        result = self._recall(plan)
+        if self._mode in FABRIC_MODES:
+            return result and self.choice_of(result)
+        proof = result.proof if result and result.recipe == self._mode else None
+        return Choice(self._named(self._mode), proof)
+
+    def choose(self, plan: Plan) -> Choice:
+        if self._mode not in FABRIC_MODES:
+            choice = self.recall(plan)
+            assert choice
+            return self._announced(choice, f"as --fabric {self._mode} asks, with no trial")
+        result = self._recall(plan) or self.hold_trial(plan)
+        choice = self.choice_of(result)
+        offer = self.prepared.here.fabric
+        if result.recipe == TCP or not choice.candidate:
+            cause = "; ".join(result.reasons) or why_none_is_viable(offer)
+            warning = falling_back(self._mode, offer.name, cause)
+            if not self._has_warned:
+                self._say(warning, "W")
+        elif choice.proof and choice.proof.provider == TCP and _takes_any(choice.candidate):
+            falling_back(self._mode, "", "the nodes show none, and no site file describes one")
+        why_no_proof = "unproved" if result.recipe else "untried: the image has no torch"
+        return self._announced(choice, why_no_proof)
+
+    def rule_out(self, name: str, cause: str) -> None:
+        """The job's own nodes lack what this recipe needs."""
+        self.prepared = self.prepared.without_recipe(name, cause)
+        offer = self.prepared.here.fabric
+        if self._mode == name:
+            falling_back(self._mode, offer.name, cause)
+        if offer.viable:
+            self._say(f"Recipe {name} is passed over: {cause}", "W")
+
+    def _named(self, name: str) -> Candidate | None:
+        viable = self.prepared.here.fabric.viable
+        return next((one for one in viable if one.recipe.name == name), None)
+
+    def choice_of(self, result: Result) -> Choice:
+        if not result.recipe:
+            return Choice(next(iter(self.prepared.here.fabric.viable), None))
+        return Choice(self._named(result.recipe), result.proof)
+
+    def _recall(self, plan: Plan) -> Result | None:
+        memory, hosts = self._memory, plan.layout.hosts[:MOST_NODES]
+        lasting = memory.recall(memory.lasting(self.prepared))
+        # Some faults need a third node.
+        if lasting and not (lasting.proof and lasting.proof.nodes < 3 <= len(hosts)):
+            return lasting
+        return memory.recall(memory.of_this_job(self.prepared, hosts))
+
+    def hold_trial(self, plan: Plan, from_the_top: bool = False) -> Result:
+        memory, offer = self._memory, self.prepared.here.fabric
+        trial = Trial(self.prepared, plan, lambda text: self._say(text, "I"))
+        lasting = memory.lasting(self.prepared)
+        if trial.stage_and_find_torch():
+            names = [candidate.recipe.name for candidate in offer.candidates]
+            earlier = None if from_the_top else memory.recall(lasting)
+            first = names.index(earlier.recipe) if earlier and earlier.recipe in names else 0
+            result = self._try_in_turn(trial, list(offer.candidates[first:]))
+        else:
+            result = Result("")
+        if self._is_lasting(result):
+            memory.keep(lasting, result)
+        else:
+            memory.keep(memory.of_this_job(self.prepared, trial.hosts), result)
+            if from_the_top:
+                memory.forget(lasting)
+        return result
+
+    def _try_in_turn(self, trial: Trial, candidates: list[Candidate]) -> Result:
+        viable: list[Candidate | None] = [one for one in candidates if not one.obstacle]
+        self._say(f"Trying the fabric on {brief(trial.hosts)}.", "I")
+        findings = trial.run([*viable, None] if self._mode == "auto" else viable)
+        reasons: list[str] = []
+        for candidate in candidates:
+            name, reason = candidate.recipe.name, candidate.obstacle
+            if not reason:
+                finding = next(findings)
+                if finding.proof:
+                    return Result(name, finding.proof, reasons)
+                reason = finding.reason
+            self._say(f"Recipe {name} is passed over: {reason}", "W" if viable else "I")
+            reasons.append(f"{name}: {reason}")
+        if not (over_tcp := next(findings, None)):
+            falling_back(self._mode, self.prepared.here.fabric.name, "no recipe passed its trial")
+        elif over_tcp.gave_wrong_data:
+            raise EzpzError(
+                f"even over TCP {over_tcp.reason} on {brief(trial.hosts)}; use other nodes or "
+                "another image, or skip the trial with --fabric tcp"
+            )
+        elif not over_tcp.proof:
+            self._say(f"TCP failed its trial too, so the job may fail: {over_tcp.reason}", "W")
+        return Result(TCP, over_tcp and over_tcp.proof, reasons)
+
+    def _is_lasting(self, result: Result) -> bool:
+        image, here = self.prepared.image, self.prepared.here
+        # A name in Docker or Podman may stand for another image tomorrow.
+        if not (image and (image.sha256 or "@sha256:" in image.name)):
+            return False
+        if not result.recipe:
+            return True
+        if result.recipe == TCP or not result.proof:
+            return False
+        # From a login node, ezpz cannot know that the nodes have nothing faster.
+        is_by_default = result.proof.provider == TCP and _takes_any(self._named(result.recipe))
+        return not is_by_default or here.allocation.local_host is not None
+
+    def _announced(self, choice: Choice, without_proof: str) -> Choice:
+        name, proof = self.prepared.here.fabric.name, choice.proof
+        if not choice.candidate:
+            what = "TCP"
+        elif not name:
+            what = "none that ezpz knows"
+        else:
+            what = f"recipe {choice.candidate.recipe.name} for {name}"
+        return choice._replace(announcement=f"Fabric: {what}; {proof or without_proof}.")
+
+
+def _takes_any(candidate: Candidate | None) -> bool:
+    return candidate is not None and candidate.recipe.provider == ANY_PROVIDER
+
+
+def plan_as_remembered(prepared: Prepared) -> Plan:
+    """Return the plan that a launch would end up with, as far as that needs no trial."""
+    plan = prepared.plan()
+    if prepared.has_fabric_to_choose and (choice := Chooser(prepared, say).recall(plan)):
+        return prepared.choosing(choice).plan(run_id=plan.run_id)._replace(notes=plan.notes)
+    return plan

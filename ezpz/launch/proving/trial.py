@@ -1,0 +1,115 @@
+"""Runs the probe under each recipe in turn, on a job's first few nodes, within one budget."""
+
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from ezpz.cluster.secrecy import hide_words
+from ezpz.cluster.settings import read_positive
+from ezpz.control.signals import Interrupted
+from ezpz.launch.options import RunOptions
+from ezpz.launch.output.voice import Voice
+from ezpz.launch.planning.fabric import TCP
+from ezpz.launch.planning.layout import Layout
+from ezpz.launch.planning.plan import Plan
+from ezpz.launch.planning.prepare import Prepared
+from ezpz.launch.planning.request import Candidate, Choice
+from ezpz.launch.proving.evidence import Finding, Run, judge
+from ezpz.launch.running.attempt import run_attempt
+from ezpz.launch.running.start import FabricLacking, NodesFailed
+from ezpz.launch.running.verdict import Outcome
+
+MOST_NODES = 4
+
+_BUDGET_SECONDS = 180
+_STEPS_IN_BUDGET = 6
+# What killing an attempt can take, beyond its deadline.
+_ENDING_SHARE = 1 / 20
+_LEAST_SECONDS = 1
+# A module of the user's in the working directory must not stand in for one of Python's.
+_PRELUDE = "import sys; sys.path[:] = filter(None, sys.path)\n"
+_FIND_TORCH = "import importlib.util; importlib.util.find_spec('torch') and print('has-torch')"
+
+
+def trial_budget() -> float:
+    return read_positive("EZPZ_FABRIC_TIMEOUT", _BUDGET_SECONDS)
+
+
+class Trial:
+    def __init__(self, prepared: Prepared, plan: Plan, say: Callable[[str], None]) -> None:
+        """`plan` is the job's."""
+        self.hosts = plan.layout.hosts[:MOST_NODES]
+        request, gpus = prepared.request, prepared.here.allocation.gpus.count
+        is_python = re.fullmatch(r"python[\d.]*", Path(request.command[0]).name)
+        self._python = request.command[0] if is_python else "python3"
+        self._say = say
+        flags = () if plan.launcher_shows_output else request.launcher_flags
+        self._prepared = prepared._replace(
+            request=request._replace(launcher_flags=flags),
+            layout=Layout(prepared.layout.hosts, min(plan.layout.per_node, gpus or 1)),
+            here=prepared.here._replace(nested_in_script=None, is_trial=True),
+        )
+
+    def stage_and_find_torch(self) -> bool:
+        """What fails here would fail the job under any recipe, so it is raised as the job's."""
+        script = 'command -v "$0" >/dev/null || exit 0; exec "$0" -c "$1"'
+        command = ["/bin/sh", "-c", script, self._python, _PRELUDE + _FIND_TORCH]
+        _, output = self._run(None, command, RunOptions(timeout=trial_budget()), self._say)
+        return "has-torch" in output
+
+    def run(self, candidates: Sequence[Candidate | None]) -> Iterator[Finding]:
+        """Yield what becomes of each, for as long as the caller asks. None is TCP."""
+        budget = trial_budget()
+        ends_at, step = time.monotonic() + budget * (1 - _ENDING_SHARE), budget / _STEPS_IN_BUDGET
+        for number, candidate in enumerate(candidates):
+            left, later = ends_at - time.monotonic(), len(candidates) - number - 1
+            # A large image may be slow to import, so each gets what the later ones can spare.
+            seconds = max(left / (later + 1), min(left - step * later, budget / 2))
+            if seconds < _LEAST_SECONDS:
+                yield Finding(reason="no time was left to try it; see EZPZ_FABRIC_TIMEOUT")
+            else:
+                yield self._try(candidate, seconds, step)
+
+    def _try(self, candidate: Candidate | None, seconds: float, step: float) -> Finding:
+        probe = Path(__file__).with_name("probe.py").read_text()
+        command = [self._python, "-c", _PRELUDE + probe, f"{step:g}"]
+        started = time.monotonic()
+        try:
+            outcome, output = self._run(candidate, command, RunOptions(kill_after=seconds))
+        except FabricLacking as error:
+            return Finding(reason=str(error))
+        except NodesFailed as error:
+            return Finding(reason=f"it did not start: {str(error).rpartition('; ')[0] or error}")
+        run = Run(
+            outcome,
+            output,
+            ranks=len(self.hosts) * self._prepared.layout.per_node,
+            nodes=len(self.hosts),
+            seconds=time.monotonic() - started,
+            date=time.strftime("%Y-%m-%d"),
+        )
+        finding = judge(run, candidate.recipe.provider if candidate else TCP)
+        secrets = {**self._prepared.here.env, **self._prepared.request.exports}
+        return finding._replace(reason=hide_words([finding.reason], secrets)[0])
+
+    def _run(
+        self,
+        candidate: Candidate | None,
+        command: Sequence[str],
+        options: RunOptions,
+        say: Callable[[str], None] | None = None,
+    ) -> tuple[Outcome, str]:
+        prepared = self._prepared.choosing(Choice(candidate))
+        prepared = prepared._replace(request=prepared.request._replace(command=command))
+        written: list[str] = []
+        voice = Voice(capture=lambda _, text: written.append(text), own=say or written.append)
+        try:
+            outcome = run_attempt(prepared.plan(self.hosts), options, voice)
+        except NodesFailed:
+            if say and (launchers := "".join(written).strip()):
+                say(launchers)
+            raise
+        if outcome.signal:
+            raise Interrupted(outcome.signal)
+        return outcome, "".join(written)

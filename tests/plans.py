@@ -1,0 +1,92 @@
+"""Plans for machines that are not here."""
+
+import os
+from pathlib import Path
+
+from ezpz.cluster.adapters import fabric_of_this_node
+from ezpz.cluster.allocation import discover
+from ezpz.cluster.launchers import Pals, Srun
+from ezpz.engines import engine_kind
+from ezpz.engines.apptainer.engine import Apptainer
+from ezpz.images.store import Image
+from ezpz.launch.planning.fabric import find_obstacle
+from ezpz.launch.planning.layout import Counts, choose_layout
+from ezpz.launch.planning.plan import make_plan
+from ezpz.launch.planning.prepare import Prepared
+from ezpz.launch.planning.request import Candidate, FabricOffer, Request, Surroundings
+
+TRAIN = Request(["python3", "train.py"])
+APPTAINER = Apptainer("apptainer", as_root=False)
+CACHE = f"ezpz-{os.getuid()}/images/abc.sif"
+SLINGSHOT = {
+    "libfabric.so.1": "/opt/cray/libfabric/1.22.0/lib64/libfabric.so.1",
+    "libcxi.so.1": "/usr/lib64/libcxi.so.1",
+    "libpmix.so.2": "/usr/lib64/libpmix.so.2",
+}
+
+
+def slurm(nodes, **more):
+    return {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": nodes, **more}
+
+
+FRONTIER = slurm("frontier[00001-00002]", SLURM_NETWORK="disable_rdzv_get")
+# The job's hosts or variables, and the plugin that its nodes have.
+SITES = {
+    "aurora": ([f"x4117c4s{n}b0n0.hsn.cm.aurora.alcf.anl.gov" for n in (5, 6)], {}),
+    "sunspot": ([f"x1921c0s{n}b0n0-hsn0.hsn.cm.sunspot.alcf.anl.gov" for n in (0, 1)], {}),
+    "polaris": (
+        [f"x3005c0s{n}b0n0.hsn.cm.polaris.alcf.anl.gov" for n in (1, 7)],
+        {"libnccl-net.so": "/soft/libraries/aws-ofi-nccl/v1.9.1-aws/lib/libnccl-net.so"},
+    ),
+    "frontier": (FRONTIER, {"librccl-net.so": "/sw/frontier/plugin/lib/librccl-net.so"}),
+    "perlmutter": (slurm("nid[001000-001001]", NERSC_HOST="perlmutter"), {}),
+}
+
+
+def prepared(job, request=TRAIN, *, launcher=None, engine=None, libraries=None, **more):
+    """`more` has changes to the surroundings, and `metadata`, `gpus`, `counts` or `variables`.
+
+    `libraries` are those that the nodes have.
+    """
+    if isinstance(job, list):
+        Path("nodes").write_text("\n".join(job))
+        job = {"PBS_JOBID": "1.pbs", "PBS_NODEFILE": "nodes"}
+    env = {"USER": "me", "HOME": "/home/me", **job, **more.pop("variables", {})}
+    allocation = discover(env, gpu=request.gpu)
+    allocation = allocation._replace(gpus=more.pop("gpus", allocation.gpus))
+    site, vendor = allocation.site, allocation.gpus.vendor or "cpu"
+    launcher = launcher or (Srun("srun") if "SLURM_JOB_ID" in env else Pals("mpiexec"))
+    if not engine and site and site.container.engine == "podman-hpc":
+        engine = engine_kind("podman-hpc")("podman-hpc", limits=["memlock=-1:-1"])
+    metadata = more.pop("metadata", {"vendor": vendor})
+    image = metadata and Image(
+        f"ezpz:{metadata['vendor']}", Path("/store/abc.sif"), "abc", 1, metadata
+    )
+    layout = choose_layout(allocation, more.pop("counts", Counts()), env)
+    here = Surroundings(allocation, launcher, env, "/cwd", "ID", 29400, engine or APPTAINER)
+    if allocation.gpus.count and len(layout.hosts) > 1 and not (image and image.vendor == "cpu"):
+        fabric = site.fabric if site else fabric_of_this_node(vendor, Path.cwd())
+        candidates = []
+        for recipe in fabric.recipes:
+            has = {k: v for k, v in (libraries or {}).items() if k in recipe.needed}
+            found = Candidate(recipe, has)
+            candidates.append(
+                found._replace(obstacle=find_obstacle(found, request, here, metadata))
+            )
+        here = here._replace(fabric=FabricOffer(fabric.name, candidates))
+    return Prepared(request, layout, image, here._replace(**more))
+
+
+def plan(job, request=TRAIN, **more):
+    request, layout, image, here = prepared(job, request, **more)
+    return make_plan(request, layout, image, here)
+
+
+def at_site(name, request=TRAIN, **more):
+    job, plugin = SITES[name]
+    has = {} if name == "perlmutter" else SLINGSHOT | plugin
+    return prepared(job, request, **{"libraries": has, **more})
+
+
+def site_plan(name, request=TRAIN, **more):
+    return make_plan(*at_site(name, request, **more))

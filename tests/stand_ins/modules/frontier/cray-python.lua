@@ -1,0 +1,1 @@
+prepend_path("PYTHONPATH", pathJoin(os.getenv("SOFT"), "python"))

@@ -1,0 +1,1 @@
+module_version("rocm/6.2.4", "default")

@@ -1,0 +1,2 @@
+setenv("CXX", "CC")
+setenv("CUDA_HOME", os.getenv("SOFT"))

@@ -1,0 +1,1 @@
+prereq("spack-pe-base")

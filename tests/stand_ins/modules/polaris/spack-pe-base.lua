@@ -1,0 +1,1 @@
+prepend_path("CMAKE_PREFIX_PATH", os.getenv("SOFT"))
