@@ -10,6 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from ezpz.cluster.sites import choose_site
+from ezpz.cluster.sites.schema import merge
+from ezpz.cluster.sites.writing import fabric_lines
+
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 EZPZ = str(BIN / "ezpz")
@@ -134,3 +138,12 @@ def is_listening(port):
 def heavy(*values):
     """A parametrized test's case that runs only under `ci/test --heavy`."""
     return pytest.param(*values, marks=pytest.mark.heavy)
+
+
+def recipes_of(site, **changes):
+    """Return a built-in site's [fabric] as TOML, with changes to every recipe. Tables merge."""
+    fabric = choose_site(site, "", {}).fabric
+    fabric.domain = ""
+    for recipe in fabric.recipes:
+        vars(recipe).update(merge(vars(recipe), changes))
+    return "\n".join(fabric_lines(fabric)).replace("[fabric]", '[fabric]\ndomain = ""') + "\n"

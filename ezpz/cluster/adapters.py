@@ -7,6 +7,7 @@ from ezpz.cluster.sites.schema import ANY_PROVIDER, Fabric, Recipe
 VERBS_DEVICES = "/dev/infiniband/*"
 IMAGES_OWN = "image"
 """The recipe that adds nothing of the host's."""
+MADE_RECIPES = (IMAGES_OWN, "cxi", "efa", "psm3", "verbs")
 
 _SOURCE = "Made by ezpz from this node's devices"
 _DEVICES = {"cxi": ["/dev/cxi*", "/dev/gdrdrv"], "efa": [VERBS_DEVICES, "/dev/gdrdrv"]}
@@ -22,34 +23,29 @@ _USUAL_FOLDERS = [
 
 def fabric_of_this_node(vendor: str | None, root: Path = Path("/")) -> Fabric:
     """`vendor` is the GPUs'."""
-    networks = _networks(root)
-    recipes = []
-    for provider in networks:
-        if provider == "verbs":
-            recipes += _on_verbs(vendor)
-        else:
-            recipes.append(_on_hosts_libfabric(provider, vendor))
-    # Someone else's image may bring a plugin, for a network that ezpz does not know.
-    if "verbs" not in networks:
-        devices = [device for provider in networks for device in _DEVICES[provider]]
-        provider = "" if networks else ANY_PROVIDER
-        recipes.append(Recipe(_SOURCE, name=IMAGES_OWN, provider=provider, devices=devices))
-    return Fabric(_SOURCE, name=next(iter(networks.values()), ""), recipes=recipes)
+    provider, name = _network(root)
+    if provider == "verbs":
+        recipes = _on_verbs(vendor)
+    elif provider:
+        own = Recipe(_SOURCE, name=IMAGES_OWN, provider=provider, devices=_DEVICES[provider])
+        recipes = [_on_hosts_libfabric(provider, vendor), own]
+    else:  # Someone else's image may bring a plugin, for a network that ezpz does not know.
+        recipes = [Recipe(_SOURCE, name=IMAGES_OWN, provider=ANY_PROVIDER)]
+    return Fabric(_SOURCE, name=name, recipes=recipes)
 
 
-def _networks(root: Path) -> dict[str, str]:
-    """Return each network's name by its provider."""
-    networks = {"cxi": "Slingshot"} if any(root.glob("dev/cxi[0-9]*")) else {}
+def _network(root: Path) -> tuple[str, str]:
+    """Return the fastest one's provider and name. Beside another, RoCE is for management."""
+    if any(root.glob("dev/cxi[0-9]*")):
+        return "cxi", "Slingshot"
     ports = root.glob("sys/class/infiniband/*/ports/*")
-    active = [port for port in sorted(ports) if "ACTIVE" in _read(port / "state")]
+    active = [port for port in ports if "ACTIVE" in _read(port / "state")]
     layers = {_read(port / "link_layer") for port in active}
     if any((port.parents[1] / "device/driver").resolve().name == "efa" for port in active):
-        networks["efa"] = "EFA"
-    elif "InfiniBand" in layers:
-        networks["verbs"] = "InfiniBand"
-    elif "Ethernet" in layers:
-        networks["verbs"] = "RoCE"
-    return networks
+        return "efa", "EFA"
+    if "InfiniBand" in layers:
+        return "verbs", "InfiniBand"
+    return ("verbs", "RoCE") if "Ethernet" in layers else ("", "")
 
 
 def _read(file: Path) -> str:
@@ -61,7 +57,9 @@ def _read(file: Path) -> str:
 
 def _on_verbs(vendor: str | None) -> list[Recipe]:
     if vendor != "xpu":
-        return [Recipe(_SOURCE, name="verbs", provider="verbs", devices=[VERBS_DEVICES])]
+        # It names no provider, since an image may bring a vendor's plugin, with a name of its own.
+        required = {"NCCL_NET": "IB"}
+        return [Recipe(_SOURCE, name="verbs", devices=[VERBS_DEVICES], required=required)]
     # Left to itself, psm3 may run on sockets under its own name.
     settings = {"verbs": {}, "psm3": {"PSM3_HAL": "verbs"}}
     return [

@@ -20,6 +20,7 @@ HOSTS_OWN_VARIABLES = frozenset(
 # A scheduler sends these to every process of a job. They are meant for the ranks.
 IGNORE_SIGNALS = "trap '' HUP INT QUIT TERM USR1 USR2"
 HOLD = f"{IGNORE_SIGNALS}; echo $$; read -r _"
+NO_START = "the container did not start"
 
 _SHELLS_OWN = frozenset({"PWD", "OLDPWD", "SHLVL", "_", "HOSTNAME"})
 _UNMOUNT_SECONDS = 10
@@ -61,7 +62,7 @@ def holding(argv: Sequence[str], env: Mapping[str, str], log: Path, remedy: str)
                 complaints.seek(0)
                 cause = main_complaint(complaints.read().decode(errors="replace"))
                 remedy = ZSTD_REMEDY if is_about_zstd(cause) else remedy
-                raise EzpzError(f"the container did not start ({cause}); {remedy}")
+                raise EzpzError(f"{NO_START} ({cause}); {remedy}")
             yield pid
         finally:
             holder.stdin.close()

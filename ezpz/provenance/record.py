@@ -62,8 +62,8 @@ def _variables(plan: Plan) -> dict[str, str]:
 
 
 def _network_in_use(plan: Plan) -> str | None:
-    """In an image, only a trial can tell."""
-    is_known = plan.fabric.proof or not plan.container
+    """Only a trial can tell, or without an image, a variable that forbids any other."""
+    is_known = plan.fabric.proof or (not plan.container and plan.fabric.variables)
     return plan.fabric.name if is_known and plan.fabric.name else None
 
 

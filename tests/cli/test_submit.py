@@ -60,6 +60,7 @@ def test_a_stand_in_qsub_gets_the_saved_script_and_the_secret(tmp_path):
         (["--engine", "dokcer", "--", "true"], 2, "did you mean docker"),
         (["--image", "lost:1", "true"], 1, "unknown image"),
         (["--image", "ezpz", "--no-launch", "true"], 2, "leaves no launch"),
+        (["--image", "ezpz", "--fabric", "requier", "true"], 1, "did you mean require"),
         (["job.sh"], 1, "no script job.sh"),
     ],
 )

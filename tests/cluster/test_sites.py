@@ -46,26 +46,31 @@ def test_a_users_file_extends_its_namesake_and_the_runtime_ignores_it():
     assert built_in.fabric.recipes[0].variables["NCCL_CROSS_NIC"] == "1"
 
 
-def test_a_file_with_no_recipes_wins_over_those_it_inherits_or_is_one_itself():
+def test_a_file_with_no_recipes_is_one_itself_before_those_it_inherits():
     text = '[fabric]\nlibrary_path = ["/mine"]\nvariables = { NCCL_PROTO = "LL" }\n'
     write("polaris.toml", text)
-    recipes = choose_site("polaris", "", os.environ).fabric.recipes
-    assert [(one.library_path, one.variables["NCCL_PROTO"]) for one in recipes] == [
-        (["/mine"], "LL")
-    ] * 2
+    site, new, old = choose_site("polaris", "", os.environ).fabric.recipes
+    assert (site.name, site.library_path, site.plugin) == ("site", ["/mine"], "libnccl-net.so")
+    assert "v1.9" in new.library_path[0] and "v1.6" in old.library_path[0]
+    assert old.library_path[-1] == "/mine" and old.variables["NCCL_PROTO"] == "LL"
     write("lab.toml", text + 'name = "Labnet"\nplugin = "libnccl-net.so"')
     (recipe,) = choose_site("lab", "", os.environ).fabric.recipes
     assert (recipe.name, recipe.provider, recipe.needed) == ("site", "", ["libnccl-net.so"])
 
 
 @pytest.mark.parametrize("file", sorted(FORMAT_1_SITES.glob("*.toml")), ids=lambda file: file.stem)
-def test_a_site_file_of_the_first_release_gives_its_settings_to_every_recipe(file):
+def test_a_site_file_of_the_first_release_is_tried_as_it_was_and_spoils_no_new_recipe(file):
+    built_in = choose_site(file.stem, "", os.environ).fabric.recipes
     write(file.name, file.read_text())
     old = tomllib.loads(file.read_text())["fabric"]
-    for recipe in choose_site(file.stem, "", os.environ).fabric.recipes:
-        assert old.get("variables", {}).items() <= recipe.variables.items()
-        for key in {"plugin", "libraries", "library_path", "engine_flags"} & old.keys():
-            assert getattr(recipe, key) == old[key]
+    first, *rest = choose_site(file.stem, "", os.environ).fabric.recipes
+    assert old.get("variables", {}).items() <= first.variables.items()
+    for key in {"plugin", "libraries", "library_path", "engine_flags", "modules"} & old.keys():
+        assert getattr(first, key) == old[key]
+    for now, before in zip(rest, built_in, strict=True):
+        for key in ("name", "needed", "engine_flags", "modules"):
+            assert list(getattr(now, key)) == list(getattr(before, key))
+        assert list(now.library_path[:1]) == list(before.library_path[:1])
 
 
 def test_a_new_site_is_detected_first_and_can_be_overridden():

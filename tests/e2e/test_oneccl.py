@@ -9,7 +9,7 @@ from pathlib import Path
 
 import platformdirs
 import pytest
-from support import EZPZ, ROOT, need, run
+from support import EZPZ, ROOT, need, recipes_of, run
 
 from ezpz.engines import find_engine
 from ezpz.images.sif import write_sif
@@ -27,6 +27,10 @@ UNUSED = shutil.ignore_patterns(
 )
 SOURCES = ROOT / "tests/oneccl"
 HOSTS_LIBRARIES = next(Path("/usr/lib").glob("*/libfabric.so.1"), Path()).parent
+ON_DEBIAN = {
+    "libraries": ["libfabric.so.1", "libpmix.so.2"],
+    "library_path": [str(HOSTS_LIBRARIES)],
+}
 # What `module load frameworks` leaves on Aurora.
 INHERITED = [
     {
@@ -106,9 +110,9 @@ def launch_on(job, oneccl_image):
     return launch_on
 
 
-def write_site(fabric=""):
+def write_site(**changes):
     launch = '[launch]\nlauncher = "hydra"\ncpu_bind = "none"\n'
-    Path("site.toml").write_text(f'extends = "aurora"\n{launch}[fabric]\ndomain = ""\n{fabric}')
+    Path("site.toml").write_text(f'extends = "aurora"\n{launch}{recipes_of("aurora", **changes)}')
 
 
 def sums(result):
@@ -135,9 +139,7 @@ def test_the_same_variables_end_the_job_if_they_are_passed(launch_on):
 
 
 def test_auroras_recipes_on_a_libfabric_without_cxi_fall_back_and_the_job_runs(launch_on):
-    write_site(
-        f'libraries = ["libfabric.so.1", "libpmix.so.2"]\nlibrary_path = ["{HOSTS_LIBRARIES}"]'
-    )
+    write_site(**ON_DEBIAN)
     result = run(*launch_on("pbs", 2), env=ALL_INHERITED)
     assert re.search("Recipe mpi is passed over: it crashed.*PMIX_Init", result.stderr)
     assert re.search("Recipe ofi is passed over: it crashed.*providers 0", result.stderr)
@@ -146,10 +148,8 @@ def test_auroras_recipes_on_a_libfabric_without_cxi_fall_back_and_the_job_runs(l
 
 def test_auroras_first_recipe_works_on_the_hosts_pmix_and_libfabric(launch_on):
     """Slurm's PMIx server stands in for that of PALS, and tcp for cxi."""
-    write_site(
-        f'libraries = ["libfabric.so.1", "libpmix.so.2"]\nlibrary_path = ["{HOSTS_LIBRARIES}"]\n'
-        'provider = "tcp"\nvariables = { FI_PROVIDER = "tcp", I_MPI_OFI_PROVIDER = "tcp" }'
-    )
+    variables = {"FI_PROVIDER": "tcp", "I_MPI_OFI_PROVIDER": "tcp"}
+    write_site(**ON_DEBIAN, provider="tcp", variables=variables)
     env = ALL_INHERITED | {"SLURM_MPI_TYPE": "pmix"}
     result = run(*launch_on("slurm", 2), env=env)
     assert "Fabric: recipe mpi for Slingshot; oneccl over tcp" in result.stderr

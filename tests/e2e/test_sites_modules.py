@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from manual import PAGES
-from support import BIN, EZPZ, STAND_INS, heavy, need, run
+from support import BIN, EZPZ, STAND_INS, heavy, need, recipes_of, run
 
 LMOD = Path("/usr/share/lmod/lmod")
 SHOW = """env; for file in ${LD_LIBRARY_PATH%%:*}/*; do
@@ -64,11 +64,10 @@ def test_the_ranks_get_the_sites_recipe_and_none_of_its_hosts_parts(job, small_i
     """Perlmutter has Apptainer here, and so its module's plugin; see test_podman_hpc.py."""
     need(LMOD.exists(), "Lmod")
     vendor, expected = EXPECTED[site]
-    path = '"$OLCF_OFI_NCCL_ROOT/lib", ' if site == "Frontier" else ""
+    path = {"Frontier": ["$OLCF_OFI_NCCL_ROOT/lib", f"{soft}/lib"], "Perlmutter": []}
     Path("site.toml").write_text(
         f'extends = "{site}"\n[launch]\nranks_per_node = 1\ncpu_bind = "none"\n'
-        '[container]\nflags = []\n[fabric]\ndomain = ""\n'
-        + (f'library_path = [{path}"{soft}/lib"]' if site != "Perlmutter" else "")
+        "[container]\nflags = []\n" + recipes_of(site, library_path=path.get(site, [f"{soft}/lib"]))
     )
     env = {
         "SOFT": soft,

@@ -95,6 +95,7 @@ def test_the_thread_count_that_pbs_sets_is_not_the_users(job, threads, exports, 
     [
         ("aurora", {"libraries": {}}, "libfabric.so.1, libcxi.so.1 is not in /opt/cray"),
         ("aurora", {"variables": {"FI_PROVIDER": "tcp"}}, "FI_PROVIDER=tcp is set"),
+        ("aurora", {"variables": {"I_MPI_OFI_PROVIDER": "tcp"}}, "I_MPI_OFI_PROVIDER=tcp is set"),
         ("polaris", {"variables": {"NCCL_NET": "Socket"}}, "NCCL_NET=Socket is set"),
         ("polaris", {"metadata": None, "libraries": {}}, "libnccl-net.so is not on LD_LIBRARY"),
         ("perlmutter", {"engine": APPTAINER}, "libnccl-net.so is not in"),
@@ -108,6 +109,15 @@ def test_falling_back_to_tcp_is_a_warning_a_choice_or_an_error(name, change, cau
     chosen = site_plan(name, TRAIN._replace(fabric="tcp"), **change)
     assert not chosen.notes and {"tcp", "Socket"} & {*seen_by_ranks(chosen).values()}
     assert not site_plan(name, counts=Counts(nodes=1), **change).notes
+
+
+def test_tcp_keeps_the_sites_interface():
+    Path("lab.toml").write_text(
+        '[fabric]\nname = "100GbE"\nvariables = { NCCL_SOCKET_IFNAME = "ens1", NCCL_CROSS_NIC = 1 }'
+    )
+    result = plan(slurm("a,b", EZPZ_SITE="lab.toml"), TRAIN._replace(fabric="tcp"))
+    assert result.fabric.variables["NCCL_SOCKET_IFNAME"] == "ens1"
+    assert "NCCL_CROSS_NIC" not in result.fabric.variables
 
 
 def test_a_recipe_by_name_is_pinned_and_has_no_fallback():
@@ -161,17 +171,18 @@ def add_adapter(name, layer, state="4: ACTIVE", driver="mlx5_core"):
 @pytest.mark.parametrize(
     ("adapter", "vendor", "network", "recipes"),
     [
-        (("mlx5_0", "InfiniBand"), "cuda", "InfiniBand", {"verbs": "verbs"}),
+        (("mlx5_0", "InfiniBand"), "cuda", "InfiniBand", {"verbs": ""}),
         (("mlx5_0", "Ethernet"), "xpu", "RoCE", {"verbs": "verbs", "psm3": "psm3"}),
         (("mlx5_0", "InfiniBand", "1: DOWN"), "cuda", "", {"image": "any"}),
-        (("rdmap0", "Unknown", "4: ACTIVE", "efa"), "cuda", "EFA", {"efa": "efa", "image": ""}),
-        (None, "rocm", "Slingshot", {"cxi": "cxi", "image": ""}),
+        (("rdmap0", "Unknown", "4: ACTIVE", "efa"), "cuda", "EFA", {"efa": "efa", "image": "efa"}),
+        (None, "rocm", "Slingshot", {"cxi": "cxi", "image": "cxi"}),
     ],
 )
 def test_with_no_site_the_nodes_adapters_give_the_recipes(adapter, vendor, network, recipes):
     if adapter:
         add_adapter(*adapter)
     else:
+        add_adapter("management", "Ethernet")
         Path("dev/cxi0").mkdir(parents=True)
     fabric = fabric_of_this_node(vendor, Path.cwd())
     assert (fabric.name, {one.name: one.provider for one in fabric.recipes}) == (network, recipes)

@@ -37,6 +37,8 @@ def judged(log, expected, library="nccl", outcome=None, ends=2):
         ("nccl", CXI + PLUGIN, "cxi", ("cxi", "AWS Libfabric")),
         ("nccl", f"{NCCL}Using network IB\n", "", ("verbs", "IB")),
         ("nccl", f"{NCCL}Using network IBext_v8\n", "verbs", ("verbs", "IBext_v8")),
+        ("nccl", f"{NCCL}Using network SPCX\n", "verbs", ("verbs", "SPCX")),
+        ("nccl", f"{NCCL}Using network UCX\n", "", ("ucx", "UCX")),
         ("nccl", SOCKET, "any", ("tcp", "Socket")),
         ("xccl", f"{CCL}provider: shm\n{CCL}provider: cxi\n", "cxi", ("cxi", "")),
         ("xccl", "[0] MPI startup(): libfabric provider: verbs;ofi_rxm\n", "verbs", ("verbs", "")),
@@ -162,6 +164,30 @@ def test_a_fallback_holds_only_for_its_allocation_and_is_always_said(machine):
         machine.launch(job="2", request=TRAIN._replace(fabric="require"))
     machine.faults.clear()
     assert machine.launch(job="3") == ("mpi", ["mpi"])
+
+
+def test_a_launchers_flake_is_tried_again_and_decides_nothing_for_later_jobs(machine):
+    machine.faults["mpi"] = Finding(reason="it did not start", is_chance=True)
+    assert machine.launch() == ("ofi", ["mpi", "mpi", "ofi"]) and not machine.launch()[1]
+    machine.faults.clear()
+    assert machine.launch(job="2") == ("mpi", ["mpi"])
+
+
+def test_an_upgrade_of_what_the_engine_brings_causes_a_trial(machine):
+    Path("lab.toml").write_text(f'[fabric]\nname = "Net"\nwatches = ["{Path.cwd()}/*.yaml"]')
+    lab = {"EZPZ_SITE": "lab.toml"}
+    assert machine.launch(variables=lab)[1] and not machine.launch(variables=lab)[1]
+    Path("nccl.yaml").touch()
+    assert machine.launch(variables=lab)[1]
+
+
+def test_only_the_interpreter_that_lacks_torch_goes_without_a_trial(machine):
+    machine.has_torch = False
+    machine.launch(request=Request(["python3.9", "x.py"]), vendor=None)
+    with pytest.raises(EzpzError, match="cannot use a fast network"):
+        machine.launch(site=None, request=TRAIN._replace(fabric="require"), vendor=None)
+    machine.has_torch = True
+    assert machine.launch(vendor=None) == ("mpi", ["mpi"])
 
 
 def test_if_even_tcp_fails_the_job_goes_on_unless_the_data_were_wrong(machine):

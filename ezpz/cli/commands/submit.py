@@ -14,6 +14,7 @@ from ezpz.cli import options
 from ezpz.cli.building import warn
 from ezpz.cli.commands import launch
 from ezpz.cli.words import UsageError, Words
+from ezpz.cluster.adapters import MADE_RECIPES
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.binding import parse_binding
 from ezpz.cluster.gpus import VENDOR_NAMES
@@ -154,8 +155,8 @@ def _check_launch(ctx: typer.Context, words: list[str], site: Site | None, nodes
     given = typer.main.get_command(app).make_context("launch", words, ctx.parent).params
     counts = launch.check_options(given)
     options.parse_exports(given["exports"])
-    if site and site.fabric.recipes:
-        check_recipe_name(given["fabric"], [OWN, *(one.name for one in site.fabric.recipes)])
+    recipes = [one.name for one in site.fabric.recipes] if site else []
+    check_recipe_name(given["fabric"], [OWN, *(recipes or MADE_RECIPES)])
     parse_binding(given["cpu_bind"] or "none")
     vendors = (*VENDOR_NAMES, "none")
     for name, choices in (

@@ -10,6 +10,7 @@ from typing import Any
 from ezpz.cluster.sites.schema import RECIPE_KEYS, Site, make_site, merge
 from ezpz.errors import EzpzError, did_you_mean
 
+_SETTINGS = ("variables", "required", "provider", "toolkit")
 _BUILT_IN = sorted(Path(__file__).parent.glob("*.toml"))
 
 
@@ -113,11 +114,27 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _extend(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """What a file's [fabric] says for all recipes also wins over those that it inherits."""
     merged = merge(base, own)
-    fabric = own.get("fabric")
-    if isinstance(fabric, dict) and "recipes" not in fabric and "recipes" in merged["fabric"]:
-        shared = {key: value for key, value in fabric.items() if key in RECIPE_KEYS}
-        recipes = [merge(recipe, shared) for recipe in merged["fabric"]["recipes"]]
-        merged["fabric"] = {**merged["fabric"], "recipes": recipes}
+    fabric, inherited = own.get("fabric"), base.get("fabric", {})
+    if isinstance(fabric, dict) and "recipes" not in fabric and "recipes" in inherited:
+        merged["fabric"] = {**merged["fabric"], "recipes": _inherited_recipes(inherited, fabric)}
     return merged
+
+
+def _inherited_recipes(base: Mapping[str, Any], own: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """`own` is a [fabric] that lists no recipes.
+
+    Its settings hold for all that it inherits. Its libraries and flags are a recipe before them.
+    """
+    settings = {key: own[key] for key in _SETTINGS if key in own}
+    parts = (RECIPE_KEYS & own.keys()) - settings.keys()
+    recipes: list[dict[str, Any]] = [{"name": "site"}] if parts else []
+    for recipe in base["recipes"]:
+        if parts and recipe.get("name") == "site":
+            continue
+        kept = {key: base.get(key, "" if key == "plugin" else []) for key in parts}
+        whole = merge(kept | recipe, settings)
+        if isinstance(own.get("library_path"), list):
+            whole["library_path"] = [*whole["library_path"], *own["library_path"]]
+        recipes.append(whole)
+    return recipes

@@ -100,6 +100,8 @@ class Recipe(Modules):
     binds: Sequence[str] = ()
     devices: Sequence[str] = ()
     engine_flags: Sequence[str] = ()
+    watches: Sequence[str] = ()
+    """Patterns of the host's files, besides the libraries, whose change calls for a new trial."""
     variables: Mapping[str, str] = field(default_factory=dict)
     required: Mapping[str, str] = field(default_factory=dict)
 

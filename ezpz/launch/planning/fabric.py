@@ -1,5 +1,6 @@
 """The fabric's part of a plan: one recipe's libraries and variables, or those of TCP."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ TCP = "tcp"
 
 _CCL_OVER_TCP = {"CCL_ATL_TRANSPORT": "ofi", "FI_PROVIDER": TCP}
 _NCCL_OVER_TCP = {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none"}
+_TUNES_SOCKETS = re.compile(r"\w+_SOCKET_\w+|NCCL_NSOCKS_\w+|FI_TCP_\w+")
 # aws-ofi-nccl has had other names, and answers to this one if it is asked by it.
 _LIBFABRIC_PLUGIN = "AWS Libfabric"
 
@@ -113,7 +115,7 @@ def plan_fabric(
         needed=recipe.needed,
         libraries=choice.candidate.libraries,
         preload=recipe.preload,
-        binds=Bind.parse_all([expand_variables(bind, here.env) for bind in recipe.binds]),
+        binds=choice.candidate.binds,
         devices=recipe.devices,
         engine_flags=recipe.engine_flags if _takes_flags(here) else (),
     )
@@ -149,6 +151,9 @@ def _on_the_host(request: Request, here: Surroundings, notes: list[str]) -> Fabr
 def _over_tcp(request: Request, here: Surroundings, choice: Choice) -> FabricPlan:
     variables = _CCL_OVER_TCP if here.allocation.gpus.vendor == "xpu" else _NCCL_OVER_TCP
     wanted = {name: value for name, value in variables.items() if not chooses_tcp(name, here.env)}
+    site = here.allocation.site
+    for recipe in site.fabric.recipes[:1] if site else ():
+        wanted |= {k: v for k, v in recipe.variables.items() if _TUNES_SOCKETS.fullmatch(k)}
     return FabricPlan(
         recipe=TCP,
         proof=choice.proof,
@@ -225,10 +230,11 @@ def _ways_to_refuse(recipe: Recipe, here: Surroundings) -> list[str]:
     if recipe.provider in (TCP, ANY_PROVIDER):
         return []
     if here.allocation.gpus.vendor == "xpu":
-        return ["FI_PROVIDER"]
+        return ["FI_PROVIDER", "I_MPI_OFI_PROVIDER"]
     if recipe.plugin:
         return ["NCCL_NET", "NCCL_NET_PLUGIN", "FI_PROVIDER"]
-    return ["NCCL_NET", "NCCL_IB_DISABLE"] if recipe.provider == "verbs" else ["NCCL_NET"]
+    is_verbs = recipe.provider == "verbs" or recipe.required.get("NCCL_NET") == "IB"
+    return ["NCCL_NET", "NCCL_IB_DISABLE"] if is_verbs else ["NCCL_NET"]
 
 
 def _other_toolkit(wanted: str, metadata: Mapping[str, Any]) -> str | None:

@@ -13,6 +13,7 @@ _ONLY_TCP = r"(tcp|sockets)(;\w+)?(,(tcp|sockets|shm)(;\w+)?)*"
 _CHOOSERS = {
     "NCCL_NET": "Socket|IB",
     "NCCL_NET_PLUGIN": "none",
+    "NCCL_(TUNER|PROFILER|GIN|ENV)_PLUGIN": "none|/.*",
     "FI_PROVIDER|I_MPI_OFI_PROVIDER": rf"{_ONLY_TCP}|shm|\^.*",
     "CCL_PROCESS_LAUNCHER": "none|torchrun",
     "CCL_ATL_TRANSPORT": "ofi",
@@ -27,6 +28,7 @@ _MEANS_TCP = {
     "NCCL_NET_PLUGIN": "none",
     "NCCL_IB_DISABLE": "1",
     "FI_PROVIDER": _ONLY_TCP,
+    "I_MPI_OFI_PROVIDER": _ONLY_TCP,
 }
 
 

@@ -70,9 +70,10 @@ class _Finder:
             found = _search(recipe.needed, _folders(path, env))
         if found:
             found = _dependencies(found, _folders([*path, "$LD_LIBRARY_PATH"], env)) | found
-        sources = (expand_variables(bind.source, env) for bind in Bind.parse_all(recipe.binds))
-        absent = [source for source in sources if not os.path.exists(source)]  # noqa: PTH110
-        return Candidate(recipe, found, f"{', '.join(absent)} does not exist" if absent else None)
+        binds = Bind.parse_all([expand_variables(bind, env) for bind in recipe.binds])
+        absent = [bind.source for bind in binds if not os.path.exists(bind.source)]  # noqa: PTH110
+        obstacle = f"{', '.join(absent)} does not exist" if absent else None
+        return Candidate(recipe, found, obstacle, binds)
 
     def _with_modules(self, recipe: Recipe) -> Mapping[str, str]:
         key = (*recipe.module_paths, *recipe.modules)
@@ -104,6 +105,7 @@ def _users_own(
     plugin = _users_plugin(first.plugin, env)
     if plugin and str(plugin.resolve()) not in known:
         own.plugin, own.modules, own.engine_flags, own.toolkit = plugin.name, (), (), ""
+        own.required = first.required if first.plugin else {}
         own.library_path = [glob.escape(str(plugin.parent)), *first.library_path]
         own.variables = {**first.variables, "NCCL_NET_PLUGIN": f"$EZPZ_FABRIC/{plugin.name}"}
         return own

@@ -10,6 +10,7 @@ from ezpz.cluster.scratch import user_folder
 from ezpz.cluster.sites.schema import Recipe
 from ezpz.cluster.startup import DEFAULT_START_TIMEOUT
 from ezpz.engines.interface import Engine
+from ezpz.engines.spec import Bind
 from ezpz.launch.planning.layout import Counts
 from ezpz.node.nested import Nested
 
@@ -46,6 +47,7 @@ class Candidate(NamedTuple):
     """Its libraries and all that they need, by the name that the loader asks for."""
     obstacle: str | None = None
     """Why it need not be tried."""
+    binds: Sequence[Bind] = ()
 
 
 class FabricOffer(NamedTuple):
@@ -79,8 +81,7 @@ class Proof(NamedTuple):
     def is_libfabrics(self) -> bool:
         """Whether the provider is one of libfabric's, and not the library's own."""
         if self.network:
-            is_built_in = self.network.startswith(("IB", "Socket"))
-            return not is_built_in and self.provider != self.network.lower()
+            return self.network != "Socket" and self.provider not in ("verbs", self.network.lower())
         return self.library != "gloo" and self.provider != "unknown"
 
     def __str__(self) -> str:

@@ -9,7 +9,7 @@ from ezpz.launch.output.voice import say
 from ezpz.launch.planning.fabric import TCP, falling_back, why_none_is_viable
 from ezpz.launch.planning.plan import Plan
 from ezpz.launch.planning.prepare import Prepared
-from ezpz.launch.planning.request import Candidate, Choice
+from ezpz.launch.planning.request import Candidate, Choice, Proof
 from ezpz.launch.proving.memory import Memory, Result
 from ezpz.launch.proving.trial import MOST_NODES, Trial, trial_budget
 
@@ -47,7 +47,7 @@ class Chooser:
             warning = falling_back(self._mode, offer.name, cause)
             if not self._has_warned:
                 self._say(warning, "W")
-        elif choice.proof and choice.proof.provider == TCP and _takes_any(choice.candidate):
+        elif _takes_any(choice.candidate) and not _is_fast(choice.proof):
             falling_back(self._mode, "", "the nodes show none, and no site file describes one")
         why_no_proof = "unproved" if result.recipe else "untried: the image has no torch"
         return self._announced(choice, why_no_proof)
@@ -102,13 +102,14 @@ class Chooser:
         self._say(f"Trying the fabric on {brief(trial.hosts)}.", "I")
         findings = trial.run([*viable, None] if self._mode == "auto" else viable)
         reasons: list[str] = []
+        had_bad_luck = False
         for candidate in candidates:
             name, reason = candidate.recipe.name, candidate.obstacle
             if not reason:
                 finding = next(findings)
                 if finding.proof:
-                    return Result(name, finding.proof, reasons)
-                reason = finding.reason
+                    return Result(name, finding.proof, reasons, had_bad_luck)
+                reason, had_bad_luck = finding.reason, had_bad_luck or finding.is_chance
             self._say(f"Recipe {name} is passed over: {reason}", "W" if viable else "I")
             reasons.append(f"{name}: {reason}")
         if not (over_tcp := next(findings, None)):
@@ -129,7 +130,7 @@ class Chooser:
             return False
         if not result.recipe:
             return True
-        if result.recipe == TCP or not result.proof:
+        if result.recipe == TCP or not result.proof or result.had_bad_luck:
             return False
         # From a login node, ezpz cannot know that the nodes have nothing faster.
         is_by_default = result.proof.provider == TCP and _takes_any(self._named(result.recipe))
@@ -144,6 +145,10 @@ class Chooser:
         else:
             what = f"recipe {choice.candidate.recipe.name} for {name}"
         return choice._replace(announcement=f"Fabric: {what}; {proof or without_proof}.")
+
+
+def _is_fast(proof: Proof | None) -> bool:
+    return proof is not None and proof.provider not in (TCP, "unknown")
 
 
 def _takes_any(candidate: Candidate | None) -> bool:

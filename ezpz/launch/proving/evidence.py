@@ -22,6 +22,8 @@ _WHY_SOCKETS = re.compile(
     r"|NET/Plugin ?: .*(?:load|open).*)"
 )
 _WATCHDOG = re.compile(r"^(\[rank\d+\]: ?)?Timeout \(\d+:\d\d:[\d.]+\)!", re.MULTILINE)
+# NCCL's own, and the plugins of HPC-X and of Google.
+_ON_VERBS = ("IB", "SPCX", "gIB")
 _LONGEST_COMPLAINT = 160
 
 
@@ -39,6 +41,8 @@ class Finding(NamedTuple):
     reason: str = ""
     """Why there is no proof."""
     gave_wrong_data: bool = False
+    is_chance: bool = False
+    """Whether it failed before it touched the fabric, so that another job may fare better."""
 
 
 def judge(run: Run, expected: str) -> Finding:
@@ -49,7 +53,8 @@ def judge(run: Run, expected: str) -> Finding:
     steps = _values(reports, "step")
     if run.outcome.cause == "hung" or _WATCHDOG.search(run.output):
         where = f"in {steps[-1]}" if steps else "while torch was loading"
-        return Finding(reason=f"it hung {where}, and was ended after {run.seconds:.0f} s")
+        reason = f"it hung {where}, and was ended after {run.seconds:.0f} s"
+        return Finding(reason=reason, is_chance=not steps)
     if run.outcome.status:
         where = f" in {steps[-1]}" if steps else ""
         cause = f"{run.outcome.failure}{_complaint(run.output, str(run.outcome.failure))}"
@@ -88,7 +93,7 @@ def _transports(library: str, output: str) -> set[tuple[str, str]]:
     for network in _NCCL_NETWORK.findall(output):
         if network == "Socket":
             transports.add((TCP, network))
-        elif network.startswith("IB"):
+        elif network.startswith(_ON_VERBS):
             transports.add(("verbs", network))
         elif selected:
             transports |= {(provider, network) for provider in selected}

@@ -1,6 +1,7 @@
 """What trials have found, kept in the store's cache under all that could change the result."""
 
 import contextlib
+import glob
 import hashlib
 import json
 import os
@@ -16,6 +17,7 @@ from ezpz.images.store import Store
 from ezpz.launch.planning.prepare import Prepared
 from ezpz.launch.planning.request import Candidate, Proof
 from ezpz.launch.planning.storage import has_directive
+from ezpz.launch.proving.trial import interpreter
 
 _FORMAT = 1
 _FABRIC_VARIABLE = re.compile(r"(NCCL|RCCL|CCL|FI|OFI|I_MPI|UCX|PSM3|GLOO)_.*|TORCH_BACKEND")
@@ -32,6 +34,8 @@ class Result(NamedTuple):
     proof: Proof | None = None
     reasons: Sequence[str] = ()
     """Why the recipes before it were passed over."""
+    had_bad_luck: bool = False
+    """Whether one of those may work in another job."""
 
 
 class Memory:
@@ -97,7 +101,7 @@ def _circumstances(prepared: Prepared) -> dict[str, object]:
         "recipes": [_describe(prepared, candidate) for candidate in here.fabric.viable],
         "site": site and [site.key, vars(site.container)],
         "variables": [_fabric_variables(here.env), _fabric_variables(prepared.request.exports)],
-        "programs": [here.engine.name, here.launcher.name],
+        "programs": [here.engine.name, here.launcher.name, interpreter(prepared)],
         "machine": [here.allocation.gpus.vendor, here.allocation.gpus.driver, os.uname().release],
         "shares_nodes": prepared.layout.per_node > 1,
     }
@@ -113,9 +117,12 @@ def _fabric_variables(env: Mapping[str, str]) -> dict[str, str]:
 
 def _describe(prepared: Prepared, candidate: Candidate) -> list[object]:
     files = []
-    for file in sorted(candidate.libraries.values()):
-        status = Path(file).stat()
-        files.append([file, status.st_size, status.st_mtime_ns])
+    watched = [file for pattern in candidate.recipe.watches for file in glob.glob(pattern)]  # noqa: PTH207
+    bound = filter(os.path.isfile, (bind.source for bind in candidate.binds))
+    for file in sorted([*candidate.libraries.values(), *watched, *bound]):
+        with contextlib.suppress(OSError):
+            status = Path(file).stat()
+            files.append([file, status.st_size, status.st_mtime_ns])
     site, here = prepared.here.allocation.site, prepared.here
     directives = site.directives if site else ()
     given = [d.variables for d in directives if has_directive(d, here.env, here.missing_paths)]

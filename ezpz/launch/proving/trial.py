@@ -8,6 +8,7 @@ from pathlib import Path
 from ezpz.cluster.secrecy import hide_words
 from ezpz.cluster.settings import read_positive
 from ezpz.control.signals import Interrupted
+from ezpz.engines.entrance import NO_START
 from ezpz.launch.options import RunOptions
 from ezpz.launch.output.voice import Voice
 from ezpz.launch.planning.fabric import TCP
@@ -29,11 +30,18 @@ _ENDING_SHARE = 1 / 20
 _LEAST_SECONDS = 1
 # A module of the user's in the working directory must not stand in for one of Python's.
 _PRELUDE = "import sys; sys.path[:] = filter(None, sys.path)\n"
-_FIND_TORCH = "import importlib.util; importlib.util.find_spec('torch') and print('has-torch')"
+_FIND_TORCH = "import importlib.util; importlib.util.find_spec('torch') or print('no-torch')"
 
 
 def trial_budget() -> float:
     return read_positive("EZPZ_FABRIC_TIMEOUT", _BUDGET_SECONDS)
+
+
+def interpreter(prepared: Prepared) -> str:
+    """In someone else's image, the command may name the Python that has torch."""
+    program, image = prepared.request.command[0], prepared.image
+    is_python = re.fullmatch(r"python[\d.]*", Path(program).name)
+    return program if is_python and not (image and image.vendor) else "python3"
 
 
 class Trial:
@@ -41,8 +49,7 @@ class Trial:
         """`plan` is the job's."""
         self.hosts = plan.layout.hosts[:MOST_NODES]
         request, gpus = prepared.request, prepared.here.allocation.gpus.count
-        is_python = re.fullmatch(r"python[\d.]*", Path(request.command[0]).name)
-        self._python = request.command[0] if is_python else "python3"
+        self._python = interpreter(prepared)
         self._say = say
         flags = () if plan.launcher_shows_output else request.launcher_flags
         self._prepared = prepared._replace(
@@ -53,10 +60,10 @@ class Trial:
 
     def stage_and_find_torch(self) -> bool:
         """What fails here would fail the job under any recipe, so it is raised as the job's."""
-        script = 'command -v "$0" >/dev/null || exit 0; exec "$0" -c "$1"'
+        script = 'command -v "$0" >/dev/null || { echo no-torch; exit; }; exec "$0" -c "$1"'
         command = ["/bin/sh", "-c", script, self._python, _PRELUDE + _FIND_TORCH]
         _, output = self._run(None, command, RunOptions(timeout=trial_budget()), self._say)
-        return "has-torch" in output
+        return "no-torch" not in output.split()
 
     def run(self, candidates: Sequence[Candidate | None]) -> Iterator[Finding]:
         """Yield what becomes of each, for as long as the caller asks. None is TCP."""
@@ -67,9 +74,16 @@ class Trial:
             # A large image may be slow to import, so each gets what the later ones can spare.
             seconds = max(left / (later + 1), min(left - step * later, budget / 2))
             if seconds < _LEAST_SECONDS:
-                yield Finding(reason="no time was left to try it; see EZPZ_FABRIC_TIMEOUT")
-            else:
-                yield self._try(candidate, seconds, step)
+                yield Finding(
+                    reason="no time was left to try it; see EZPZ_FABRIC_TIMEOUT", is_chance=True
+                )
+                continue
+            deadline = time.monotonic() + seconds
+            finding = self._try(candidate, seconds, step)
+            # A launcher that gave up early may well work the next time.
+            if finding.is_chance and (seconds := deadline - time.monotonic()) > step:
+                finding = self._try(candidate, seconds, step)
+            yield finding
 
     def _try(self, candidate: Candidate | None, seconds: float, step: float) -> Finding:
         probe = Path(__file__).with_name("probe.py").read_text()
@@ -80,7 +94,8 @@ class Trial:
         except FabricLacking as error:
             return Finding(reason=str(error))
         except NodesFailed as error:
-            return Finding(reason=f"it did not start: {str(error).rpartition('; ')[0] or error}")
+            cause = str(error).rpartition("; ")[0] or str(error)
+            return Finding(reason=f"it did not start: {cause}", is_chance=NO_START not in cause)
         run = Run(
             outcome,
             output,
