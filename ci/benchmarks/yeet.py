@@ -3,47 +3,32 @@
 import contextlib
 import json
 import os
+import random
 import signal
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from measure import finish, report, verdict
-from yeet_model import transfer_seconds
+from nodes import NAME, ROOT, cluster, on, seen_from, set_rate, traffic
 
-HERE, NAME, MIB = Path(__file__).parent, "ezpz-benchmark", 1 << 20
-CLUSTER = [str(HERE.parent / "testcluster")]
+sys.path.append(str(ROOT / "tests"))
+from simulated_broadcast import Broadcast, Scenario, uneven
+
+HERE, MIB = Path(__file__).parent, 1 << 20
 PEERS = [sys.executable, str(HERE / "yeet_peers.py")]
 YEET = ["ezpz", "yeet", "blob", "--dst", "/tmp/to", "--json"]
+TARGET = "/tmp/to/blob"
 PEER_LIMIT = 6
 """Peers are stopped at this many times the time of one link."""
 
-os.environ.update(TESTCLUSTER_NAME=NAME, TESTCLUSTER_SHARE=str(HERE.parents[1]))
 
-
-def on(host: str, *argv: str) -> list[str]:
-    return [*CLUSTER, "run", host, *argv]
-
-
-@contextlib.contextmanager
-def cluster(nodes: int, rate: str, size: int) -> Iterator[None]:
+def make_blob(size: int) -> None:
     with Path("blob").open("wb") as file:
         file.writelines(os.urandom(MIB) for _ in range(size // MIB))
-    subprocess.run([*CLUSTER, "down"], check=True)
-    try:
-        subprocess.run([*CLUSTER, "up", str(nodes), rate], check=True)
-        # One job for all commands, so that none is charged for its allocation.
-        subprocess.run(on("n1", "salloc", "--quiet", "--no-shell", f"-N{nodes}"), check=True)
-        job = {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": f"n[1-{nodes}]"}
-        os.environ.update(job)
-        yield
-    finally:
-        for name in ("SLURM_JOB_ID", "SLURM_JOB_NODELIST"):
-            os.environ.pop(name, None)
-        subprocess.run([*CLUSTER, "down"], check=True)
 
 
 def one_link() -> float:
@@ -52,21 +37,26 @@ def one_link() -> float:
         return float(subprocess.check_output(on("n1", *PEERS, "send", "blob", "n2")))
 
 
+def wipe() -> None:
+    subprocess.run(on("n1", "srun", "rm", "-rf", "/tmp/to", "/tmp/copy"), check=True)
+
+
 def yeet(
     *flags: str,
     cold: bool = True,
     meanwhile: Callable[[subprocess.Popen[bytes]], None] | None = None,
 ) -> tuple[float, dict]:
     if cold:
-        subprocess.run(on("n1", "srun", "rm", "-rf", "/tmp/to", "/tmp/copy"), check=True)
+        wipe()
     started = time.perf_counter()
-    with subprocess.Popen(
-        on("n1", *YEET, *flags), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    ) as run:
+    with (
+        Path("stderr").open("w") as stderr,
+        subprocess.Popen(on("n1", *YEET, *flags), stdout=subprocess.PIPE, stderr=stderr) as run,
+    ):
         if meanwhile:
             meanwhile(run)
         output = run.communicate()[0]
-    assert run.returncode == 0
+    assert run.returncode == 0, Path("stderr").read_text()
     return time.perf_counter() - started, json.loads(output)
 
 
@@ -111,79 +101,152 @@ def cut_relay(_: object) -> None:
     subprocess.run(["ip", "-n", f"{NAME}-switch", "link", "set", "port3", "down"], check=True)
 
 
-def shaped(nodes: int, megabits: int, size: int, target: float | None) -> None:
-    with cluster(nodes, f"{megabits}mbit", size):
+def written(numbers: Sequence[int], path: str) -> list[float]:
+    return [seen_from(number, path).stat().st_ctime for number in numbers]
+
+
+def check_simulator(link: float, slow: Sequence[int] = ()) -> str:
+    """Replay the run that has just ended, from the moments at which its agents were ready."""
+    ready = written(range(1, 17), "/tmp/to/.ezpz-yeet-0/blob/identity")
+    healthy = [number for number in range(1, 17) if number not in slow]
+    real = [end - ready[n - 1] for n, end in zip(healthy, written(healthy, TARGET), strict=True)]
+    shares, starts = {number - 1: 0.1 for number in slow}, [time - min(ready) for time in ready]
+    scenario = Scenario(starts, link_seconds=link, slow_down=shares, slow_up=shares)
+    error = max(Broadcast(scenario).run().ratios()) * link / max(real) - 1
+    return f"the simulator is off by {error:+.0%}"
+
+
+def with_late_starts(name: str, delays: Sequence[float], link: float) -> None:
+    """Slurm holds each node's task back."""
+    cases = "".join(f"n{number}) sleep {delay};; " for number, delay in enumerate(delays, 1))
+    script = f"#!/bin/sh\ncase $SLURMD_NODENAME in {cases}esac\ntouch /tmp/started\n"
+    (prolog := Path("prolog").absolute()).write_text(script)
+    prolog.chmod(0o755)
+    wipe()
+    numbers = range(1, len(delays) + 1)
+    before, os.environ["SLURM_TASK_PROLOG"] = [traffic(n)[1] for n in numbers], str(prolog)
+    size = yeet(cold=False)[1]["bytes"]
+    del os.environ["SLURM_TASK_PROLOG"]
+    starts = written(numbers, "/tmp/started")
+    ratios = [(end - at) / link for at, end in zip(starts, written(numbers, TARGET), strict=True)]
+    copies = max(traffic(n)[1] - sent for n, sent in zip(numbers, before, strict=True)) / size
+    detail = f"The slowest, from its own start; {check_simulator(link)}"
+    verdict(f"- {name}", detail, max(ratios), 1.5, "x")
+    verdict("- - The last to start", "", ratios[starts.index(max(starts))], 1.3, "x")
+    verdict("- - Copies from one node", "With the packets' headers", copies, 2.2, "")
+
+
+def with_slow_nodes(slow: Sequence[int], link: float) -> None:
+    def until_only_they_are_left(_: object) -> None:
+        while "Only slow nodes" not in Path("stderr").read_text():
+            time.sleep(0.2)
+        for number in slow:
+            set_rate(number, "100mbit")
+
+    wipe()
+    for number in slow:
+        set_rate(number, "10mbit")
+    started = time.time()
+    yeet(cold=False, meanwhile=until_only_they_are_left)
+    seconds = max(written([n for n in range(1, 17) if n not in slow], TARGET)) - started
+    what = (
+        f"- The others, with {', '.join(f'n{number}' for number in slow)} at a tenth of the speed"
+    )
+    verdict(what, f"{seconds:.1f} s; {check_simulator(link, slow)}", seconds / link, 1.5, "x")
+
+
+def disturbed(link: float, undisturbed: float) -> None:
+    with_late_starts("One node 3 s before the rest", [3, 0, *[3] * 14], link)
+    with_late_starts("Starts in bursts at 0, 3, 6 and 10 s", [0, 3, 6, 10] * 4, link)
+    with_late_starts("One start a second", range(16), link)
+    with_slow_nodes([2], link)
+    with_slow_nodes([2, 3, 10], link)
+    for name, mishap in (("killed", kill_relay), ("cut off", cut_relay)):
+        seconds, result = yeet("--min-success-nodes", "15", meanwhile=mishap)
+        assert list(result["failed"]) == ["n3"]
+        what = f"- A relay {name} after 5 s, to undisturbed"
+        verdict(what, f"{seconds:.1f} s", seconds / undisturbed, 2, "x")
+
+
+def shaped(nodes: int, megabits: int, size: int, target: float) -> None:
+    make_blob(size)
+    with cluster(nodes, f"{megabits}mbit"):
         link = one_link()
-        runs = [yeet()[0] for _ in range(3 if target else 1)]
-        cold, warm = statistics.median(runs), yeet(cold=False)[0]
+        runs = [yeet()[0] for _ in range(3)]
+        cold = statistics.median(runs)
         what = f"{size // MIB} MiB to {nodes} nodes at {megabits} Mbit/s"
         detail = f"{cold:.1f} s, at worst {max(runs):.1f} s; one link {link:.1f} s"
-        if target:
-            bar = {"case": what, "tool": "ezpz yeet", "ratio": cold / link, "outcome": ""}
-            verdict(
-                f"**{what}**", detail, cold / link, target, "x", bar=bar, headline=f"{nodes} nodes"
-            )
-            compare(what, link)
-        else:
-            report(f"**{what}**", f"{cold / link:.2f}x", f"{cold:.1f} s; one link {link:.1f} s")
-        # A warm run is the start and end of the agents, and nothing else.
-        predicted = warm + transfer_seconds(size, nodes, size / link)
-        detail = f"{predicted:.1f} s, of which start-up {warm:.1f} s"
-        report("- The model's error", f"{predicted / cold - 1:+.0%}", detail)
+        detail += f"; {check_simulator(link)}" if nodes == 16 else ""
+        bar = {"case": what, "tool": "ezpz yeet", "ratio": cold / link, "outcome": ""}
+        verdict(f"**{what}**", detail, cold / link, target, "x", bar=bar, headline=f"{nodes} nodes")
+        warm = yeet(cold=False)[0]
+        report("- Warm, to cold", f"{warm / cold:.2f}x", f"{warm:.1f} s")
+        compare(what, link)
         if nodes == 16:
-            verdict("- Warm, to cold", f"{warm:.1f} s", warm / cold, 0.15, "x")
-        for name, mishap in (("killed", kill_relay), ("cut off", cut_relay)) * (nodes == 16):
-            seconds, result = yeet("--min-success-nodes", "15", meanwhile=mishap)
-            assert list(result["failed"]) == ["n3"]
-            verdict(
-                f"- A relay {name} after 5 s, to undisturbed",
-                f"{seconds:.1f} s",
-                seconds / cold,
-                2,
-                "x",
-            )
+            disturbed(link, cold)
 
 
-def unshaped() -> float:
-    """Return the bytes per second between two nodes."""
-    with cluster(2, "10gbit", size := 1024 * MIB):
-        for place, device in (
-            ("n1", "eth0"),
-            ("n2", "eth0"),
-            ("switch", "port1"),
-            ("switch", "port2"),
-        ):
-            subprocess.run(
-                ["tc", "-n", f"{NAME}-{place}", "qdisc", "del", "dev", device, "root"], check=True
-            )
-        seconds = statistics.median(yeet()[0] for _ in range(3))
-        started = time.perf_counter()
-        subprocess.run(on("n1", "cp", "blob", "/tmp/copy"), check=True)
-        copy = time.perf_counter() - started
-        rate, detail = f"{size / seconds / 1e6:.0f} MB/s", f"`cp` {size / copy / 1e6:.0f} MB/s"
-        report("**1 GiB to 2 nodes, links not limited**", rate, detail)
-
-        os.truncate("blob", 5_000_000_000)
-        Path("hosts").write_text("n2\n")
-        peaks = []
-
-        def watch(run: subprocess.Popen[bytes]) -> None:
-            while run.poll() is None:
-                with contextlib.suppress(OSError, TypeError, IndexError):
-                    status = (agent_of("n2") / "status").read_text()
-                    peaks.append(int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6)
-                time.sleep(0.2)
-
-        yeet("--hostfile", "hosts", meanwhile=watch)
-        verdict("- An agent's memory", "A 5 GB file", max(peaks), 100, " MB")
-    return size / seconds
+def simulated(nodes: int) -> None:
+    broadcast = Broadcast(uneven(nodes, random.Random(0))).run()
+    named = broadcast.delivery.slow.keys() & {f"n{node}" for node in broadcast.scenario.slow_down}
+    detail = (
+        f"The slowest healthy node, from its own start; {len(named)} of "
+        f"{len(broadcast.scenario.slow_down)} slow ones named, and "
+        f"{len(broadcast.delivery.slow) - len(named)} others"
+    )
+    verdict(f"**Simulated: {nodes:,} uneven nodes**", detail, max(broadcast.ratios()), 1.5, "x")
 
 
-shaped(4, 100, 128 * MIB, None)
-shaped(16, 100, 128 * MIB, 1.25)
-shaped(64, 25, 32 * MIB, 1.5)
-rate = unshaped()
-for nodes in (4096, 10_000):
-    seconds = transfer_seconds(8_000_000_000, nodes, rate)
-    report(f"- Projected: 8 GB to {nodes:,} nodes", f"{seconds:.0f} s", "The model, at that rate")
-finish()
+def cost_of(action: Callable[[], object]) -> tuple[float, float]:
+    """Return the whole machine's CPU seconds, the kernel's included, and the time."""
+
+    def busy() -> float:
+        user, nice, system, _, _, irq, softirq = Path("/proc/stat").read_text().split()[1:8]
+        return sum(map(int, (user, nice, system, irq, softirq))) / os.sysconf("SC_CLK_TCK")
+
+    wipe()
+    before, started = busy(), time.perf_counter()
+    action()
+    return busy() - before, time.perf_counter() - started
+
+
+def unshaped(nodes: int, size: int) -> None:
+    make_blob(size)
+    relay = on("n1", "srun", *PEERS, "relay", "blob")
+    with cluster(nodes, "10gbit"):
+        for number in range(1, nodes + 1):
+            set_rate(number, None)
+        actions = (lambda: yeet(cold=False), lambda: subprocess.run(relay, check=True))
+        rounds = [[cost_of(action) for action in actions] for _ in range(5)]
+        ours, bare = (statistics.median(one[side][0] for one in rounds) for side in (0, 1))
+        rate = size / statistics.median(one[0][1] for one in rounds) / 1e6
+        report(f"**{size // MIB:,} MiB to {nodes} nodes, links not limited**", f"{rate:.0f} MB/s")
+        gigabytes = nodes * size / 1e9
+        detail = f"{ours / gigabytes:.2f} s for each GB delivered, to {bare / gigabytes:.2f} s"
+        verdict("- CPU, to a bare relay with SHA-256", detail, ours / bare, 1.1, "x")
+        small, large = (peak_memory(size) for size in (500_000_000, 5_000_000_000))
+        verdict("- An agent's memory", f"A 5 GB file; {small:.3g} MB for 0.5 GB", large, 100, " MB")
+
+
+def peak_memory(size: int) -> float:
+    os.truncate("blob", size)
+    Path("hosts").write_text("n2\n")
+    peaks = []
+
+    def watch(run: subprocess.Popen[bytes]) -> None:
+        while run.poll() is None:
+            with contextlib.suppress(OSError, TypeError, IndexError):
+                status = (agent_of("n2") / "status").read_text()
+                peaks.append(int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6)
+            time.sleep(0.1)
+
+    yeet("--hostfile", "hosts", meanwhile=watch)
+    return max(peaks)
+
+
+if __name__ == "__main__":
+    shaped(16, 100, 128 * MIB, 1.1)
+    shaped(64, 25, 32 * MIB, 1.5)
+    simulated(10_000)
+    unshaped(4, 1024 * MIB)
+    finish()

@@ -53,13 +53,24 @@ def work_folder(kind: str, name: str | None = None, parent: str | Path = "/tmp")
     with contextlib.ExitStack() as stack:
         # The outer lock keeps a sweep from seeing a folder before its owner holds it.
         with _locked(siblings, fcntl.LOCK_EX):
-            for other in siblings.iterdir():
-                with contextlib.suppress(OSError), _locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                    remove_tree(other)
+            _remove_unheld(siblings)
             folder.mkdir()
             stack.enter_context(_locked(folder, fcntl.LOCK_EX))
         stack.callback(remove_tree, folder)
         yield folder
+
+
+def clear_work_folders(kind: str, parent: str | Path) -> None:
+    """Remove those that `kill -9` left."""
+    if (siblings := own_folder(parent) / kind).is_dir():
+        with _locked(siblings, fcntl.LOCK_EX):
+            _remove_unheld(siblings)
+
+
+def _remove_unheld(siblings: Path) -> None:
+    for other in siblings.iterdir():
+        with contextlib.suppress(OSError), _locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            remove_tree(other)
 
 
 @contextlib.contextmanager

@@ -86,7 +86,7 @@ class Gathering:
                 self._next_probe = now + _PROBE_AGAIN_SECONDS
                 for node in self._absent():
                     if self._hosts[node] in unreachable:
-                        self._fail(node, Failed(UNREACHABLE))
+                        self.fail(node, Failed(UNREACHABLE))
                         self.is_launcher_lost = True
             case Tick(time) if time >= self._next_judging:
                 self._next_judging = time + _JUDGING_SECONDS
@@ -95,14 +95,14 @@ class Gathering:
 
     def _note(self, node: int, message: Message, now: float) -> None:
         if isinstance(message, Failed):
-            self._fail(node, message)
+            self.fail(node, message)
             self._last_news = now
         elif isinstance(message, Answer | Received | Ready | Reached):
             self.answers[node] = message
             self.pending.remove(node)
             self._last_news = now
 
-    def _fail(self, node: int, failure: Failed) -> None:
+    def fail(self, node: int, failure: Failed) -> None:
         self.failures[node] = failure
         self.pending.remove(node)
 
@@ -115,14 +115,14 @@ class Gathering:
         silent = [node for node in self.pending if self.heard.get(node, time) < overdue]
         for node in silent:
             if node not in self.left:
-                self._fail(node, Failed(self._order.why_silent))
+                self.fail(node, Failed(self._order.why_silent))
         if time - self._last_news < _QUIET_SECONDS:
             return ()
         self._has_waited_enough = self._order.ends_on_failure and bool(self.failures)
         absent = self._absent()
         if time - self._last_arrival > self._start_timeout:
             for node in absent:
-                self._fail(node, Failed(no_answer(self._start_timeout)))
+                self.fail(node, Failed(no_answer(self._start_timeout)))
         elif absent and self._is_probe_due(time):
             self._next_probe = None
             return [Probe([self._hosts[node] for node in absent])]
@@ -142,7 +142,7 @@ class Gathering:
                 self.is_launcher_lost = True
             else:
                 for node in gone:
-                    self._fail(node, Failed(AGENT_DIED))
+                    self.fail(node, Failed(AGENT_DIED))
 
 
 def no_answer(seconds: float) -> str:

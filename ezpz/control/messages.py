@@ -40,13 +40,17 @@ class Answer(NamedTuple):
     value: Any
 
 
-# A broadcast: Receive, then Received if the node is warm. Otherwise Listening, Route, Received.
+# A broadcast: Receive, then Received if the node is warm. Otherwise Listening, any number of Route,
+# Pace and LostParent, and Received.
 
 
 class Receive(NamedTuple):
     task: Mapping[str, Any]
     """The fields of a `yeet.destination.Task`."""
     interface: str | None
+    source_port: int
+    fast_source: str | None
+    """The CLI's address on its fast network, if it has one."""
     mpi_nodes: int
     heartbeat_seconds: float
 
@@ -55,16 +59,31 @@ class Listening(NamedTuple):
     address: Address
 
 
+THE_SOURCE: Address = ("", 0)
+
+
 class Route(NamedTuple):
-    ancestors: Sequence[Sequence[Address]]
-    """In each tree, nearest first."""
-    source_port: int
+    number: int
+    """It grows with each of a node's routes."""
+    parents: Sequence[Address | None]
+    """For each stripe. None: wait."""
     mpi_parents: Sequence[int | None] = ()
-    mpi_children: Sequence[Sequence[int]] = ()
+    mpi_children: Sequence[tuple[int, int]] = ()
+    """Each with its stripe."""
 
 
-class Corrupt(NamedTuple):
-    sender: Address
+class Pace(NamedTuple):
+    route: int
+    rates: Sequence[float]
+    """For each stripe, in bytes a second."""
+    is_busy: Sequence[bool]
+    """Whether the parent had more than the connection carried."""
+
+
+class LostParent(NamedTuple):
+    route: int
+    stripe: int
+    is_corrupt: bool = False
 
 
 class MpiFailed(NamedTuple):
@@ -74,9 +93,13 @@ class MpiFailed(NamedTuple):
 class Received(NamedTuple):
     size: int
     was_warm: bool = False
+    address: Address | None = None
+    """Where a warm node serves its copy."""
+    reused: int = 0
+    """The bytes that it took from another image of its own."""
 
 
-# The start of a job: HoldContainer and RelayOutput if they apply, Job, Ready, and in the end Go.
+# The start of a job: HoldContainer, KeepKernels and RelayOutput if they apply, Job, Ready, and Go.
 
 
 class HoldContainer(NamedTuple):
@@ -88,6 +111,12 @@ class HoldContainer(NamedTuple):
     cache_name: str
     """Of its folder of compiled kernels."""
     checks_torch: bool
+
+
+class KeepKernels(NamedTuple):
+    stem: str
+    """The pack's path in the store, up to the node's key."""
+    most_bytes: int
 
 
 class RelayOutput(NamedTuple):
@@ -246,10 +275,12 @@ Message = (
     | Receive
     | Listening
     | Route
-    | Corrupt
+    | Pace
+    | LostParent
     | MpiFailed
     | Received
     | HoldContainer
+    | KeepKernels
     | RelayOutput
     | Job
     | Ready

@@ -1,5 +1,6 @@
 """The launcher of last resort: one ssh per host, so that one host's failure is its own."""
 
+import contextlib
 import os
 import shlex
 import subprocess
@@ -7,10 +8,14 @@ import threading
 from pathlib import Path
 
 from ezpz.cluster.launchers import Launcher, Step
+from ezpz.cluster.limits import allow_open_files, files_for
 from ezpz.cluster.programs import ADDRESS_VARIABLE, node_program
 from ezpz.control.link import HubAddress, Link
 from ezpz.control.messages import Failed
 from ezpz.errors import EzpzError
+
+_LOGINS_AT_ONCE = 64
+_LOGGED_IN = "ezpz-has-logged-in"
 
 
 class Ssh(Launcher):
@@ -23,22 +28,45 @@ class Ssh(Launcher):
 
 def main(arguments: list[str]) -> int:
     ssh, hostfile, *command = arguments
-    control = os.environ[ADDRESS_VARIABLE]
-    for node, host in enumerate(Path(hostfile).read_text().split()):
-        threading.Thread(target=_start, args=(ssh, host, node, command, control)).start()
+    control, hosts = os.environ[ADDRESS_VARIABLE], Path(hostfile).read_text().split()
+    allow_open_files(files_for(len(hosts)))
+    logins = threading.Semaphore(_LOGINS_AT_ONCE)
+    for node, host in enumerate(hosts):
+        logins.acquire()
+        threading.Thread(target=_start, args=(ssh, host, node, command, control, logins)).start()
     return 0
 
 
-def _start(ssh: str, host: str, node: int, command: list[str], control: str) -> None:
+def _last_words(argv: list[str], script: str, logins: threading.Semaphore) -> str:
+    """Run one ssh, which holds one descriptor, and a place in `logins` until it has logged in."""
+    last, pipe = "no message", subprocess.PIPE
+    with contextlib.ExitStack() as login:
+        login.callback(logins.release)
+        with subprocess.Popen(
+            argv, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, errors="replace"
+        ) as process:
+            assert process.stdin and process.stdout
+            with contextlib.suppress(BrokenPipeError), process.stdin:
+                process.stdin.write(f"echo {_LOGGED_IN}\n{script}")
+            for line in filter(None, map(str.strip, process.stdout)):
+                if line.endswith(_LOGGED_IN):
+                    login.close()
+                else:
+                    last = line
+    return last
+
+
+def _start(
+    ssh: str, host: str, node: int, command: list[str], control: str, logins: threading.Semaphore
+) -> None:
     # The secret goes through stdin, so it is on no command line.
     script = f"export {ADDRESS_VARIABLE}={shlex.quote(control)} EZPZ_TASK={node}\n"
-    result = subprocess.run(
-        [ssh, "-oBatchMode=yes", "-oConnectTimeout=10", "--", host, "/bin/sh"],
-        input=f"{script}exec {shlex.join(command)}\n",
-        capture_output=True,
-        errors="replace",
-    )
-    cause = (result.stderr.strip().splitlines() or ["no message"])[-1].replace(host, "the node")
+    argv = [ssh, "-oBatchMode=yes", "-oConnectTimeout=10", "--", host, "/bin/sh"]
+    try:
+        cause = _last_words(argv, f"{script}exec {shlex.join(command)}\n", logins)
+    except OSError as error:
+        cause = str(error)
+    cause = cause.replace(host, "the node")
     try:
         link = Link(HubAddress.parse(control), node)
     except EzpzError:  # The run is over.

@@ -220,6 +220,7 @@ class Build:
 
 
 def _check_space(scratch: Path, store: Store, recipe: Recipe, cached: Path | None) -> None:
+    store.remove_abandoned()
     # An image is at most a sixth of what its build takes, and its layer is kept too.
     size = cached.stat().st_size if cached else recipe.gigabytes * 1e9 / 6
     for folder, needed, variable in (

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.scratch import nearest_existing
+from ezpz.cluster.scratch import clear_work_folders, nearest_existing
 from ezpz.errors import EzpzError
-from ezpz.files import atomic_write
+from ezpz.files import atomic_write, remove_abandoned
 from ezpz.images.checkout import find_root
 from ezpz.images.recipe import known_vendors
 from ezpz.images.sif import read_metadata
@@ -152,6 +152,12 @@ class Store:
 
     def tags(self) -> list[str]:
         return sorted(f"{file.parent.name}:{file.stem}" for file in self._tags.glob("*/*.json"))
+
+    def remove_abandoned(self) -> None:
+        """Free the space that killed builds and imports took."""
+        for folder in (self._files, self.cache / "layers"):
+            remove_abandoned(folder)
+        clear_work_folders("imports", self.cache)
 
     def add(self, sif: Path, tag: str) -> Image:
         digest = sha256_of(sif)

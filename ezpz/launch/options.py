@@ -21,3 +21,7 @@ class RunOptions(NamedTuple):
     auto_retry: bool = False
     spare_nodes: int | None = None
     max_failover_retries: int | None = None
+    spares_left: int = 0
+    """For one attempt: how many nodes could still be replaced."""
+    kernel_bytes: int = 0
+    """How much of compiled kernels the store may keep. 0: none are kept or sent."""

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ezpz.cluster import processes
-from ezpz.cluster.scratch import private_folder
 from ezpz.control.messages import HoldContainer
 from ezpz.engines import engine_kind
 from ezpz.engines.entrance import Entrance
 from ezpz.node import cores
+from ezpz.node.kernels import cache_folder
 from ezpz.yeet.cache import in_use, on_this_node
 
 # Most default to the home directory, where thousands of ranks would fight over locks.
@@ -58,7 +58,7 @@ def _copy_ca_bundles(folder: Path) -> dict[str, str]:
 
 
 def _node_local_variables(scratch: str, image: str) -> dict[str, str]:
-    caches = private_folder(scratch) / "compiled" / image
+    caches = cache_folder(scratch, image)
     variables = {k: str(caches / name) for k, name in _CACHES.items() if k not in os.environ}
     for folder in variables.values():
         Path(folder).mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ezpz.cluster import processes
@@ -17,6 +17,7 @@ from ezpz.control.messages import (
     Go,
     HoldContainer,
     Job,
+    KeepKernels,
     Message,
     Reached,
     Ready,
@@ -52,6 +53,7 @@ class NodeJob:
         self._link, self._orders, self._stack = link, orders, stack
         self._index = int(os.environ["GROUP_RANK"])
         self._container: HoldContainer | None = None
+        self._kernels: KeepKernels | None = None
         self._output: RelayOutput | None = None
         self._entrance = Entrance()
         self._env: dict[str, str | None] = {}
@@ -64,6 +66,8 @@ class NodeJob:
                 match order:
                     case HoldContainer():
                         self._container = order
+                    case KeepKernels() if self._index == 0:
+                        self._kernels = order
                     case RelayOutput():
                         self._output = order
                     case Job():
@@ -197,8 +201,19 @@ class NodeJob:
         )
         if self._index == 0 and job.nodes > 1 and not (starter and starter.confined_by):
             in_background(watch_for_loners, folder, link)
-        ranks.run()
+        ranks.run(on_success=self._keep_kernels())
         self._keyboard = keyboard
+
+    def _keep_kernels(self) -> Callable[[], None]:
+        """Return what saves them a last time."""
+        if not (self._kernels and self._container):
+            return lambda: None
+        from ezpz.node.kernels import Keeper, cache_folder
+
+        folder = cache_folder(self._container.scratch, self._container.cache_name)
+        keeper = Keeper(self._kernels, folder)
+        in_background(keeper.save_now_and_then)
+        return keeper.save_at_the_end
 
     def _join_up(self, starter: nested.Nested, go: Go) -> list[str]:
         """Tell torchrun or Accelerate of the other nodes. Return the command to run."""

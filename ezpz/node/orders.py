@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from ezpz.control.link import Link, in_background
-from ezpz.control.messages import Heartbeat, Message
+from ezpz.control.messages import Heartbeat, Message, Route
 
 _LOOK_SECONDS = 0.1
 
@@ -18,6 +18,8 @@ class Orders:
         self._link = link
         self._waiting: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._is_working = False
+        self.on_route: Callable[[Route], None] | None = None
+        """Routes come in the middle of a broadcast, and sometimes just after it."""
         self.hung_up = threading.Event()
         in_background(self._listen)
 
@@ -48,7 +50,10 @@ class Orders:
 
     def _listen(self) -> None:
         while (order := self._link.receive()) is not None:
-            self._waiting.put(order)
+            if not isinstance(order, Route):
+                self._waiting.put(order)
+            elif follow := self.on_route:
+                follow(order)
         self._waiting.put(None)
         self.hung_up.set()
         while not self._is_working:  # Orders that had already come may still be taken.

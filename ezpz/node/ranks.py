@@ -63,12 +63,15 @@ class Ranks:
         self._task_pids: dict[int, int] = {}
         self._rank_pids: dict[int, int] = {}
         self._ending_signal = 0
+        self._has_failed = False
         self._signalled: set[int] = set()
         self._heard: dict[int, float] = {}
         self._grace_ends: float | None = None
         """Set by the first ending signal from outside."""
 
-    def run(self) -> None:
+    def run(self, on_success: Callable[[], None]) -> None:
+        """`on_success` comes before the CLI hears of the last rank's end, and so ends the job."""
+        self._on_success = on_success
         for number in JOB_SIGNALS:
             signal.signal(number, self._hear)
         self._tasks.open_gate()
@@ -160,6 +163,9 @@ class Ranks:
     def _rank_ended(self, rank: int, status: int) -> None:
         if rank in self._running:
             self._running.remove(rank)
+            self._has_failed |= status != 0
+            if not (self._running or self._has_failed or self._ending_signal):
+                self._on_success()
             if self._relay:
                 self._relay.end(rank, status)
             else:

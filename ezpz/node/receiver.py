@@ -5,26 +5,24 @@ import threading
 import time
 from typing import Any
 
-from ezpz.cluster.interfaces import address_of
-from ezpz.control.link import Link, in_background
+from ezpz.cluster.interfaces import address_of, fast_address
+from ezpz.control.link import Link
 from ezpz.control.messages import (
     Address,
-    Corrupt,
     Failed,
     Heartbeat,
     Listening,
     MpiFailed,
     Receive,
     Received,
-    Route,
 )
 from ezpz.errors import EzpzError
 from ezpz.node.orders import Orders
-from ezpz.yeet import tcp, topology
+from ezpz.yeet import tcp
 from ezpz.yeet.chunks import Abandoned, ChunkStore
 from ezpz.yeet.destination import Destination, Task, explain
+from ezpz.yeet.transport import TcpTransport, Transport
 
-_FAST_INTERFACES = ("hsn0", "ib0")
 _MPI_END_SECONDS = 2
 _DISK_SECONDS = 60
 
@@ -34,15 +32,15 @@ class Receiver:
         self._link, self._orders = link, orders
         self._store: ChunkStore | None = None
         self._server: tcp.Server | None = None
+        self._tcp: TcpTransport | None = None
         self._world: Any = None
-        self._is_routed = False
 
     def receive(self, order: Receive) -> Received | Failed:
         if order.mpi_nodes:
             self._start_mpi(order.mpi_nodes)
         destination = Destination(Task(**order.task))
         try:
-            return self._fill(destination, order.interface)
+            return self._fill(destination, order)
         except (EzpzError, OSError) as error:
             if self._store:
                 self._store.abandon(error)
@@ -56,18 +54,20 @@ class Receiver:
         if not (store := self._store):
             return Heartbeat(0)
         # Waiting for a peer counts as activity, so only this node's own disk is so quiet.
-        is_filling = self._is_routed and store.held < store.size
+        is_filling = self._tcp and self._tcp.route and store.held < store.size
         if is_filling and time.monotonic() - store.last_active > _DISK_SECONDS:
             return Failed(f"its disk took nothing for {_DISK_SECONDS} s; check it")
         return Heartbeat(store.held)
 
     def close(self) -> None:
-        if self._server:
-            self._server.close()
+        self._orders.on_route = None
+        is_idle = self._server and self._server.close()
         if self._world:  # MPI's end waits for peers, which may be gone.
             timer = threading.Timer(_MPI_END_SECONDS, os._exit, [0])
             timer.daemon = True
             timer.start()
+        elif is_idle and self._store and not self._store.failure:
+            self._store.close()
 
     def _start_mpi(self, nodes: int) -> None:
         from ezpz.yeet import mpi
@@ -77,54 +77,48 @@ class Receiver:
         except (ImportError, RuntimeError) as error:
             self._link.send(MpiFailed(str(error).partition("\n")[0]))
 
-    def _fill(self, destination: Destination, interface: str | None) -> Received:
-        self._store = store = destination.open()
-        if not store:
-            return Received(0, was_warm=True)
-        address = self._own_address(interface)
-        self._server = tcp.Server(store, self._link.secret, address)
-        self._link.send(Listening((address, self._server.port)))
-        if not isinstance(route := self._orders.take(), Route):
-            raise EzpzError("the broadcast was called off")
-        store.last_active, self._is_routed = time.monotonic(), True
-        if route.mpi_parents:
-            in_background(self._fill_by_mpi, store, route)
-        else:
-            for tree in range(topology.TREES):
-                self._pull(store, route, tree)
+    def _fill(self, destination: Destination, order: Receive) -> Received:
+        if not (store := destination.open()):
+            self._store = destination.current_copy()
+            address = self._serve(self._store, order.interface) if self._store else None
+            return Received(0, was_warm=True, address=address)
+        self._store, source = store, (self._link.hub_address, order.source_port)
+        reused = self._reuse(destination, store, source)
+        address = self._serve(store, order.interface)
+        is_on_fast = order.fast_source and address[0] != self._link.own_address
+        fast = [(str(order.fast_source), order.source_port)] if is_on_fast else []
+        self._orders.on_route = self._transport(store, [*fast, source]).follow
+        self._link.send(Listening(address))
         destination.finish(store)
-        return Received(store.received)
+        return Received(store.received - reused, address=address, reused=reused)
 
-    def _own_address(self, interface: str | None) -> str:
-        for name in [interface] if interface else _FAST_INTERFACES:
-            if address := address_of(name):
-                return address
-        if interface:
-            raise EzpzError(f"the node has no interface {interface}; correct EZPZ_YEET_INTERFACE")
-        return self._link.own_address
+    def _reuse(self, destination: Destination, store: ChunkStore, source: Address) -> int:
+        """Return how many bytes the node's other images had in common with this one."""
+        if not (images := destination.other_images()):
+            return 0
+        from ezpz.yeet.reuse import take_from
 
-    def _pull(self, store: ChunkStore, route: Route, tree: int) -> None:
-        source, ancestors = (self._link.hub_address, route.source_port), route.ancestors[tree]
-
-        def accuse(sender: Address) -> None:
-            self._link.send(Corrupt(sender))
-
-        for lane in topology.lanes(store.size)[tree :: topology.TREES]:
-            in_background(tcp.pull, store, lane, ancestors, source, self._link.secret, accuse)
-
-    def _fill_by_mpi(self, store: ChunkStore, route: Route) -> None:
-        from ezpz.yeet import mpi
-
-        # The top of a tree reads from the CLI, which is no MPI process.
-        for tree, parent in enumerate(route.mpi_parents):
-            if parent is None:
-                self._pull(store, route, tree)
         try:
-            mpi.relay(self._world, store, route.mpi_parents, route.mpi_children)
+            manifest = tcp.fetch_manifest(source, self._link.secret, store.size)
+        except OSError:  # The broadcast itself finds out why.
+            return 0
+        try:
+            take_from(images, store, manifest, destination.task.file_system_offset)
         except Abandoned:
-            pass
-        except (OSError, RuntimeError) as error:
-            self._link.send(MpiFailed(str(error)))
-            for tree, parent in enumerate(route.mpi_parents):
-                if parent is not None:
-                    self._pull(store, route, tree)
+            store.wait()
+        return store.received
+
+    def _serve(self, store: ChunkStore, interface: str | None) -> Address:
+        address = address_of(interface) if interface else fast_address() or self._link.own_address
+        if not address:
+            raise EzpzError(f"the node has no interface {interface}; correct EZPZ_YEET_INTERFACE")
+        self._server = tcp.Server(store, self._link.secret, address)
+        return address, self._server.port
+
+    def _transport(self, store: ChunkStore, source: list[Address]) -> Transport:
+        self._tcp = TcpTransport(store, self._link.secret, source, self._link.send)
+        if not self._world:
+            return self._tcp
+        from ezpz.yeet.mpi import MpiTransport
+
+        return MpiTransport(self._world, self._tcp)

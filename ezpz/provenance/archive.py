@@ -9,7 +9,7 @@ from typing import Any
 
 from ezpz.cluster.scratch import free_bytes, nearest_existing, work_folder
 from ezpz.errors import EzpzError
-from ezpz.files import atomic_write
+from ezpz.files import atomic_write, remove_abandoned
 from ezpz.images.contents import changes
 from ezpz.images.store import Image, Store, check_tag, is_tag, sha256_of
 from ezpz.provenance.code import restore_code
@@ -83,7 +83,7 @@ def _files_in(folder: Path) -> dict[str, str]:
 
 
 def _require_space(folder: Path, size: int) -> None:
-    existing = nearest_existing(folder)
+    remove_abandoned(existing := nearest_existing(folder))
     if (free := free_bytes(existing)) < size:
         raise EzpzError(
             f"{size / 1e6:,.0f} MB are needed and {existing} has {free / 1e6:,.0f} MB free; "
@@ -99,6 +99,7 @@ def import_archive(
         raise EzpzError(f"there is no archive {file}; check its path")
     into = into or Path(file.name.removesuffix(".gz").removesuffix(".tar"))
     store.require_writable()
+    store.remove_abandoned()
     _require_space(store.home, file.stat().st_size)
     store.cache.mkdir(parents=True, exist_ok=True)
     with work_folder("imports", parent=store.cache) as folder, file.open("rb") as stream:

@@ -5,18 +5,22 @@ import threading
 from collections.abc import Callable, Sequence
 
 from ezpz.cluster.hostlist import fold
+from ezpz.cluster.interfaces import address_of, fast_address
 from ezpz.control.calls import Fleet, until_settled
-from ezpz.control.crew import Crew
+from ezpz.control.crew import Crew, Tally
 from ezpz.control.events import Event, Send, Tick
 from ezpz.control.messages import Failed, Receive, Received
 from ezpz.errors import EzpzError
 from ezpz.yeet import tcp, topology
 from ezpz.yeet.chunks import Abandoned, ChunkStore
-from ezpz.yeet.destination import Destination, Task, explain
+from ezpz.yeet.destination import Destination, Task, explain, was_replaced
 from ezpz.yeet.routing import Delivery, Routing
 from ezpz.yeet.sources import Source
 
 Show = Callable[[Delivery], None]
+Say = Callable[[str], None]
+
+_REPLACED = Failed("another broadcast replaced the copy meanwhile; give each its own --dst")
 
 
 def broadcast(
@@ -25,21 +29,21 @@ def broadcast(
     """With agents of its own."""
     if fleet.is_only_here:
         return copy_here(source, task, fleet.hosts[0], show)
-    delivery = Delivery()
+    sending = _Sending(source, task, show, fleet.say)
+    delivery = sending.delivery
 
     def by_tcp(crew: Crew) -> None:
-        _send(crew, crew.hosts, source, task, delivery, show)
+        sending.run(crew, crew.hosts)
 
     def by_mpi(crew: Crew) -> None:
-        _send(crew, crew.hosts, source, task, delivery, show, uses_mpi=True)
+        sending.run(crew, crew.hosts, uses_mpi=True)
         if delivery.unsettled(crew.hosts):
             delivery.mpi_failure = delivery.mpi_failure or "its agents were lost"
 
     until_settled(fleet, delivery, by_tcp, by_mpi if use_mpi else None)
     if delivery.mpi_failure:
         fleet.say(f"MPI failed ({delivery.mpi_failure}), so TCP did the rest.")
-    if _reopen_suspects(delivery, fleet.hosts, fleet.say):
-        task = task._replace(verify=True)
+    if sending.reopen_suspects(fleet.hosts):
         until_settled(fleet, delivery, by_tcp)
     return delivery
 
@@ -49,55 +53,93 @@ def broadcast_with(
     hosts: Sequence[str],
     source: Source,
     task: Task,
-    say: Callable[[str], None],
+    say: Say,
     show: Show,
+    spares: int = 0,
 ) -> Delivery:
-    """With the agents of a launch."""
-    delivery = Delivery()
-    _send(crew, hosts, source, task, delivery, show)
-    if suspects := _reopen_suspects(delivery, hosts, say):
-        _send(crew, suspects, source, task._replace(verify=True), delivery, show)
-    return delivery
+    """With the agents of a launch. Slow nodes count as failed if `spares` can replace them all."""
+    sending = _Sending(source, task, show, say, spares)
+    sending.run(crew, hosts)
+    if suspects := sending.reopen_suspects(hosts):
+        sending.run(crew, suspects)
+    return sending.delivery
 
 
-def _reopen_suspects(
-    delivery: Delivery, hosts: Sequence[str], say: Callable[[str], None]
-) -> list[str]:
-    suspects = [host for host in hosts if host in delivery.suspects and host in delivery.done]
-    if suspects:
-        say(f"A damaged chunk came from {fold(suspects)}; checking that copy.")
-    for host in suspects:
-        del delivery.done[host]
-    return suspects
+class _Sending:
+    def __init__(self, source: Source, task: Task, show: Show, say: Say, spares: int = 0) -> None:
+        self._source, self._task, self._spares = source, task, spares
+        self._show, self._say = show, say
+        self.delivery = Delivery()
+        self._named: set[str] = set()
 
+    def run(self, crew: Crew, hosts: Sequence[str], uses_mpi: bool = False) -> None:
+        hub, source, delivery = crew.hub, self._source, self.delivery
+        server = tcp.Server(source, hub.secret, hub.interface)
+        interface = os.environ.get("EZPZ_YEET_INTERFACE")
+        fast_source = address_of(interface) if interface else fast_address()
+        order = Receive(
+            task=self._task._asdict(),
+            interface=interface,
+            source_port=server.port,
+            fast_source=None if hub.interface else fast_source,
+            mpi_nodes=len(hosts) if uses_mpi else 0,
+            heartbeat_seconds=crew.heartbeat_seconds,
+        )
+        root = crew.hosts.index(hub.local_host) if hub.local_host in crew.hosts else None
+        routing = Routing(crew.gathering, crew.hosts, root, delivery, uses_mpi, hub.now)
 
-def _send(
-    crew: Crew,
-    hosts: Sequence[str],
-    source: Source,
-    task: Task,
-    delivery: Delivery,
-    show: Show,
-    uses_mpi: bool = False,
-) -> None:
-    hub, interface = crew.hub, os.environ.get("EZPZ_YEET_INTERFACE")
-    mpi_nodes = len(hosts) if uses_mpi else 0
-    order = crew.watched(Receive(task._asdict(), interface, mpi_nodes, crew.heartbeat_seconds))
-    root = crew.hosts.index(hub.local_host) if hub.local_host in crew.hosts else None
-    server = tcp.Server(source, hub.secret, hub.interface)
-    routing = Routing(crew.gathering, crew.hosts, root, server.port, delivery, uses_mpi, hub.now)
+        def listen(event: Event, now: float) -> list[Send]:
+            if source.failure:
+                raise source.failure
+            if isinstance(event, Tick):
+                self._show(delivery)
+                self._deal_with_slow(crew, routing.only_slow_ones_left())
+            routes = routing.handle(event, now)
+            source.is_suspect = delivery.source_is_suspect
+            return routes
 
-    def listen(event: Event, now: float) -> list[Send]:
+        try:
+            crew.gather(crew.watched(order), hosts, delivery, listen)
+        finally:
+            server.close()
         if source.failure:
             raise source.failure
-        if isinstance(event, Tick):
-            show(delivery)
-        return routing.handle(event, now)
+        self._name([host for host in delivery.slow if host in delivery.done])
+        if self._task.kind != "image":  # An image's path has its digest.
+            self._confirm(crew, [host for host in hosts if host in delivery.done])
 
-    try:
-        crew.gather(order, hosts, delivery, listen)
-    finally:
-        server.close()
+    def _deal_with_slow(self, crew: Crew, left: dict[int, Failed]) -> None:
+        if len(left) + len(crew.gathering.failures) > self._spares:
+            self._name([crew.hosts[node] for node in left], " Only slow nodes are still receiving.")
+            return
+        for node, failure in left.items():
+            crew.gathering.fail(node, failure)
+
+    def _name(self, hosts: Sequence[str], ending: str = "") -> None:
+        if new := sorted(set(hosts) - self._named):
+            self._named.update(new)
+            example = f" For example, {new[0]}:" if len(new) > 1 else ""
+            verb = "are slow." if len(new) > 1 else "is slow:"
+            self._say(f"{fold(new)} {verb}{example} {self.delivery.slow[new[0]]}.{ending}")
+
+    def _confirm(self, crew: Crew, hosts: Sequence[str]) -> None:
+        """Two broadcasts to one path take turns on each node, but not in the same order."""
+        tally = Tally()
+        crew.call(hosts, tally, was_replaced, self._task._asdict())
+        for host, is_replaced in tally.values_of(hosts).items():
+            if is_replaced:
+                del self.delivery.done[host]
+                self.delivery.failures[host] = _REPLACED
+
+    def reopen_suspects(self, hosts: Sequence[str]) -> list[str]:
+        """From now on, copies that are already there are hashed."""
+        delivery, self._task = self.delivery, self._task._replace(verify=True)
+        suspects = [host for host in hosts if host in delivery.suspects and host in delivery.done]
+        if suspects:
+            self._say(f"A damaged chunk came from {fold(suspects)}; checking that copy.")
+        for host in suspects:
+            del delivery.done[host]
+        return suspects
 
 
 def copy_here(source: Source, task: Task, host: str, show: Show) -> Delivery:
@@ -106,11 +148,12 @@ def copy_here(source: Source, task: Task, host: str, show: Show) -> Delivery:
     def fill(store: ChunkStore, lane: range) -> None:
         try:
             for index in store.missing(lane):
-                store.put(index, source.get(index))
+                while not store.put(index, source.get(index)):
+                    source.is_suspect = True  # Now it checks for itself, and says what is wrong.
                 delivery.held[host] = store.held
                 if lane.start == 0:
                     show(delivery)
-        except (EzpzError, Abandoned) as error:
+        except (EzpzError, OSError, Abandoned) as error:
             store.abandon(error)
 
     try:

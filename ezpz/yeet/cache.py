@@ -2,16 +2,24 @@
 
 import contextlib
 import fcntl
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.scratch import free_bytes, own_folder, private_folder, user_folder
+from ezpz.cluster.scratch import (
+    clear_work_folders,
+    free_bytes,
+    own_folder,
+    private_folder,
+    user_folder,
+)
 
 # A job that has just staged an image has not opened it yet.
 _RECENT_SECONDS = 600
 STATE_STEM = ".ezpz-yeet"
+_SQUASHFS, _ALIGNMENT, _LONGEST_HEADERS = b"hsqs", 4096, 1 << 20
 
 
 def staged_path(stage_dir: str, sha256: str) -> Path:
@@ -29,6 +37,15 @@ def state_folder(target: Path) -> Path:
     return own_folder(target.parent, STATE_STEM) / target.name
 
 
+def file_system_offset(image: Path) -> int:
+    """Return where the squashfs begins, or 0. A wrong answer only makes more bytes travel."""
+    with image.open("rb", buffering=0) as file:
+        for offset in range(0, _LONGEST_HEADERS, _ALIGNMENT):
+            if os.pread(file.fileno(), len(_SQUASHFS), offset) == _SQUASHFS:
+                return offset
+    return 0
+
+
 @contextlib.contextmanager
 def in_use(image: Path) -> Iterator[None]:
     """Keep the image from being evicted."""
@@ -38,6 +55,8 @@ def in_use(image: Path) -> Iterator[None]:
 
 
 def look_at(stage_dir: str, clean: bool) -> list[dict[str, Any]]:
+    if clean:
+        clear_work_folders("imports", stage_dir)
     return survey(own_folder(stage_dir) / "images", clean)
 
 
@@ -51,9 +70,14 @@ def survey(
     """
     if not folder.exists():
         return []
-    states = state_folder(folder / "any").parent.glob("*.sif")
+    # A site's cleaner may have taken the stamps, which are older than the last use of the image.
+    states = private_folder(folder, STATE_STEM)
+    for image in folder.glob("*.sif"):
+        with contextlib.suppress(FileExistsError):
+            (states / image.name).mkdir()
+            os.utime(states / image.name, (0, 0))
     entries = []
-    for used, state in sorted((state.stat().st_mtime, state) for state in states):
+    for used, state in sorted((state.stat().st_mtime, state) for state in states.glob("*.sif")):
         image = folder / state.name
         files = [file for file in (image, state / "partial") if file.exists()]
         if not files:
@@ -63,8 +87,8 @@ def survey(
         is_wanted = clean or (is_spare and free_bytes(folder) < (until_free or 0))
         try:
             with contextlib.ExitStack() as stack:
-                for file in (state / "lock", files[0]):
-                    fcntl.flock(stack.enter_context(file.open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                for file, mode in ((state / "lock", "ab"), (files[0], "rb")):
+                    fcntl.flock(stack.enter_context(file.open(mode)), fcntl.LOCK_EX | fcntl.LOCK_NB)
                 status = "removed" if is_wanted else "ready" if files[0] == image else "partial"
                 for file in (*files, state / "digests", state / "stamp") if is_wanted else ():
                     file.unlink(missing_ok=True)

@@ -13,9 +13,23 @@ from ezpz.yeet import topology
 DIGEST_BYTES = 32
 
 
+class Span(NamedTuple):
+    """Bytes of an open file, which the kernel can send without showing them to us."""
+
+    descriptor: int
+    offset: int
+    length: int
+
+
 class Chunk(NamedTuple):
-    data: bytes | memoryview
+    content: bytes | memoryview | Span
     digest: bytes
+
+    @property
+    def data(self) -> bytes | memoryview:
+        if isinstance(span := self.content, Span):
+            return os.pread(span.descriptor, span.length, span.offset)
+        return span
 
 
 class Provider(Protocol):
@@ -23,6 +37,9 @@ class Provider(Protocol):
 
     def get(self, index: int, patience: float) -> Chunk | None:
         """Return None if the chunk has not come within `patience` seconds, but still may."""
+
+    def manifest(self) -> bytes:
+        """Return every chunk's digest, or nothing if they are not known beforehand."""
 
 
 class Abandoned(Exception):
@@ -32,31 +49,35 @@ class Abandoned(Exception):
 class ChunkStore:
     """The data file, and beside it each verified chunk's digest, from which a later run resumes."""
 
-    def __init__(self, data: Path, digests: Path, size: int) -> None:
+    def __init__(self, data: Path, digests: Path, size: int, is_whole: bool = False) -> None:
+        """A whole copy is only read. Its digests are trusted here, and checked by its children."""
         self.size = size
         self.received = 0
         self.last_active = time.monotonic()
         self.failure: Exception | None = None
-        self._data = os.open(data, os.O_RDWR | os.O_CREAT, 0o600)
-        self._digests = os.open(digests, os.O_RDWR | os.O_CREAT, 0o600)
+        flags = os.O_RDONLY if is_whole else os.O_RDWR | os.O_CREAT
+        self._data = os.open(data, flags, 0o600)
+        self._digests = os.open(digests, flags, 0o600)
         self._count = topology.chunk_count(size)
-        # One for each lane, so that a chunk wakes only the threads that wait for it.
-        self._arrivals = [threading.Condition() for _ in topology.lanes(size)]
         self._settled = threading.Event()
         self._counting = threading.Lock()
-        self._have: dict[int, bytes] = {}
+        self._have: dict[int, bytes] = dict(self._recorded()) if is_whole else {}
+        self._awaited: dict[int, threading.Event] = {}
+
+    def _recorded(self) -> Iterable[tuple[int, bytes]]:
+        recorded = os.pread(self._digests, self._count * DIGEST_BYTES, 0)
+        for index in range(len(recorded) // DIGEST_BYTES):
+            if any(digest := recorded[index * DIGEST_BYTES : (index + 1) * DIGEST_BYTES]):
+                yield index, digest
 
     def recover(self) -> None:
         """Take over the chunks on disk that still match their digests."""
-        recorded = os.pread(self._digests, self._count * DIGEST_BYTES, 0)
-        for index in range(len(recorded) // DIGEST_BYTES):
-            digest = recorded[index * DIGEST_BYTES : (index + 1) * DIGEST_BYTES]
-            if any(digest) and hashlib.sha256(self._read(index)).digest() == digest:
+        for index, digest in self._recorded():
+            if hashlib.sha256(self._chunk(index, digest).data).digest() == digest:
                 self._have[index] = digest
 
-    def _read(self, index: int) -> bytes:
-        offset, length = topology.chunk_span(self.size, index)
-        return os.pread(self._data, length, offset)
+    def _chunk(self, index: int, digest: bytes) -> Chunk:
+        return Chunk(Span(self._data, *topology.chunk_span(self.size, index)), digest)
 
     def missing(self, indexes: Iterable[int]) -> list[int]:
         return [index for index in indexes if index not in self._have]
@@ -67,35 +88,53 @@ class ChunkStore:
 
     def put(self, index: int, chunk: Chunk) -> bool:
         """Return False, storing nothing, if the data does not match the digest."""
-        offset, length = topology.chunk_span(self.size, index)
-        if len(chunk.data) != length or hashlib.sha256(chunk.data).digest() != chunk.digest:
+        (offset, length), data = topology.chunk_span(self.size, index), chunk.data
+        if len(data) != length or hashlib.sha256(data).digest() != chunk.digest:
             return False
+        self.write(offset, data)
+        self.vouch(index, chunk.digest)
+        return True
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        """It counts for nothing until `vouch`."""
+        self._write(self._data, offset, data)
+        self.last_active = time.monotonic()
+
+    def _write(self, descriptor: int, offset: int, data: bytes | memoryview) -> None:
         try:
-            rest = memoryview(chunk.data)
-            while rest:
-                rest = rest[os.pwrite(self._data, rest, offset + length - len(rest)) :]
-            os.pwrite(self._digests, chunk.digest, index * DIGEST_BYTES)
+            while (count := os.pwrite(descriptor, data, offset)) < len(data):
+                data, offset = data[count:], offset + count
         except OSError as error:
             self.abandon(error)
             raise Abandoned from error
+
+    def vouch(self, index: int, digest: bytes) -> None:
+        """The chunk has been written, and has this digest."""
+        self._write(self._digests, index * DIGEST_BYTES, digest)
         with self._counting:
-            self._have[index] = chunk.digest
-            self.received += length
-        self.last_active = time.monotonic()
-        with (arrival := self._arrivals[index % len(self._arrivals)]):
-            arrival.notify_all()
+            self._have[index] = digest
+            self.received += topology.chunk_span(self.size, index)[1]
+            arrival = self._awaited.pop(index, None)
+        if arrival:
+            arrival.set()
         if len(self._have) == self._count:
             self._settled.set()
-        return True
 
     def get(self, index: int, patience: float | None) -> Chunk | None:
-        with (arrival := self._arrivals[index % len(self._arrivals)]):
-            arrival.wait_for(lambda: index in self._have or self.failure, patience)
+        if index not in self._have:
+            with self._counting:
+                is_due = index not in self._have and not self.failure
+                arrival = self._awaited.setdefault(index, threading.Event()) if is_due else None
+            if arrival:
+                arrival.wait(patience)
         if digest := self._have.get(index):
-            return Chunk(self._read(index), digest)
+            return self._chunk(index, digest)
         if self.failure:
             raise Abandoned
         return None
+
+    def manifest(self) -> bytes:
+        return b""
 
     def wait(self) -> None:
         """Return when the copy is whole, or raise what stopped it."""
@@ -105,13 +144,15 @@ class ChunkStore:
             raise self.failure
 
     def abandon(self, why: Exception) -> None:
-        self.failure = self.failure or why
+        with self._counting:
+            self.failure = self.failure or why
+            awaited, self._awaited = self._awaited, {}
         self._settled.set()
-        for arrival in self._arrivals:
-            with arrival:
-                arrival.notify_all()
+        for arrival in awaited.values():
+            arrival.set()
 
     def close(self) -> None:
+        """No thread may be using it any more."""
         os.close(self._data)
         os.close(self._digests)
 

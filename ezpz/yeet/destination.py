@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ezpz.cluster.scratch import free_bytes, private_folder, remove_tree
 from ezpz.errors import EzpzError, is_disk_full
 from ezpz.yeet import cache, topology
-from ezpz.yeet.chunks import Abandoned, ChunkStore, Reader
+from ezpz.yeet.chunks import DIGEST_BYTES, Abandoned, ChunkStore, Reader
 
 STAMP_FORMAT = 1
 FAILED_NODES = ".ezpz-yeet-failed-nodes.txt"
@@ -32,6 +32,8 @@ class Task(NamedTuple):
     origin_times: Sequence[int] = ()
     is_gzip: bool = False
     old_paths: tuple[str, ...] = ()
+    file_system_offset: int = 0
+    """In an image."""
 
 
 def _times(path: str | Path) -> list[int]:
@@ -52,7 +54,7 @@ class Destination:
     """Holds the target's lock from `open` until `finish` or `release`."""
 
     def __init__(self, task: Task) -> None:
-        self._task, self._target = task, Path(task.target)
+        self.task, self._target = task, Path(task.target)
         self._state = Path()
         self._lock = contextlib.ExitStack()
 
@@ -60,38 +62,63 @@ class Destination:
         """Return the store to fill, or None if the target is already what it should be."""
         if self._is_the_source():
             return None
-        if self._task.kind == "image":
+        if self.task.kind == "image":
             self._target = cache.on_this_node(self._target)
         self._state = private_folder(self._target.parent, cache.STATE_STEM) / self._target.name
         self._state.mkdir(exist_ok=True)
         fcntl.flock(self._lock.enter_context((self._state / "lock").open("a")), fcntl.LOCK_EX)
         os.utime(self._state)  # Its time of last use.
         if self._is_current():
-            self.release()
             return None
         self._refuse_to_replace_others()
 
         partial, digests, note = (self._state / name for name in ("partial", "digests", "identity"))
-        identity = f"{self._task.identity} {self._task.size}"
-        if not (partial.exists() and note.exists() and note.read_text() == identity):
+        if not (partial.exists() and self._are_digests_ours()):
             partial.unlink(missing_ok=True)
             digests.unlink(missing_ok=True)
         for leftover in ("unpacked", "replaced"):
             remove_tree(self._state / leftover)
         self._check_space(partial.stat().st_blocks * 512 if partial.exists() else 0)
-        note.write_text(identity)
-        store = ChunkStore(partial, digests, self._task.size)
+        note.write_text(f"{self.task.identity} {self.task.size}")
+        store = ChunkStore(partial, digests, self.task.size)
         store.recover()
         return store
+
+    def _are_digests_ours(self) -> bool:
+        note = self._state / "identity"
+        return note.exists() and note.read_text() == f"{self.task.identity} {self.task.size}"
+
+    def current_copy(self) -> ChunkStore | None:
+        """Return the target to serve others from, if `open` found it current and that can be."""
+        digests = self._state / "digests"
+        if self._state == Path() or not digests.exists() or not self._are_digests_ours():
+            return None
+        is_complete = digests.stat().st_size == topology.chunk_count(self.task.size) * DIGEST_BYTES
+        if self.task.kind == "folder" or not is_complete:
+            return None
+        store = ChunkStore(self._target, digests, self.task.size, is_whole=True)
+        if store.held < store.size:
+            store.close()
+            return None
+        return store
+
+    def other_images(self) -> list[Path]:
+        """Return those in the node's cache, if the target is one."""
+        return list(self._target.parent.glob("*.sif")) if self.task.kind == "image" else []
+
+    def was_replaced(self) -> bool:
+        """Whether another broadcast has put something else there."""
+        self._state = cache.state_folder(self._target)
+        return not self._is_the_source() and next(self._stamp(), {}) != self._header()
 
     def release(self) -> None:
         self._lock.close()
 
     def _is_the_source(self) -> bool:
         """As it is on the first node, or on every node of a shared file system."""
-        if str(real := self._target.resolve()) != self._task.origin or not real.exists():
+        if str(real := self._target.resolve()) != self.task.origin or not real.exists():
             return False
-        return [(status := real.stat()).st_ino, status.st_ctime_ns] == list(self._task.origin_times)
+        return [(status := real.stat()).st_ino, status.st_ctime_ns] == list(self.task.origin_times)
 
     def _stamp(self, name: str = "stamp") -> Iterator[Any]:
         """Yield the stamp's header, then each entry's name, size and times, and digest."""
@@ -106,26 +133,26 @@ class Destination:
             for name, times, digest in entries:
                 path = f"{self._target}{name}"
                 if _times(path) != times or (
-                    self._task.verify and digest and _sha256(path) != digest
+                    self.task.verify and digest and _sha256(path) != digest
                 ):
                     return False
         except (OSError, ValueError):
             return False
-        return self._task.kind == "folder" or not self._task.verify or self._chunks_match()
+        return self.task.kind == "folder" or not self.task.verify or self._chunks_match()
 
     def _header(self) -> dict[str, Any]:
-        return {"format": STAMP_FORMAT, "identity": self._task.identity}
+        return {"format": STAMP_FORMAT, "identity": self.task.identity}
 
     def _chunks_match(self) -> bool:
         with self._target.open("rb") as file:
-            blocks = iter(lambda: file.read(topology.chunk_size(self._task.size)), b"")
+            blocks = iter(lambda: file.read(topology.chunk_size(self.task.size)), b"")
             found = b"".join(hashlib.sha256(block).digest() for block in blocks)
         digests = self._state / "digests"
         return digests.exists() and found == digests.read_bytes()
 
     def _refuse_to_replace_others(self) -> None:
         """A folder is replaced whole, so it must hold nothing but what ezpz put there."""
-        target, is_folder = self._target, self._task.kind == "folder"
+        target, is_folder = self._target, self.task.kind == "folder"
         if not os.path.lexists(target) or not (is_folder or target.is_dir()):
             return
         if not is_folder or target.is_symlink() or not target.is_dir() or target.is_mount():
@@ -142,8 +169,8 @@ class Destination:
 
     def _check_space(self, held: int) -> None:
         # A folder's archive is kept for relaying while it is unpacked.
-        needed = self._task.size * (2 if self._task.kind == "folder" else 1) - held
-        if self._task.kind == "image" and free_bytes(self._state) < needed:
+        needed = self.task.size * (2 if self.task.kind == "folder" else 1) - held
+        if self.task.kind == "image" and free_bytes(self._state) < needed:
             cache.survey(self._target.parent, until_free=needed)
         if (free := free_bytes(self._state)) < needed:
             raise EzpzError(
@@ -153,11 +180,11 @@ class Destination:
 
     def finish(self, store: ChunkStore) -> None:
         """Wait for the chunks, and put the result in place. The store can go on relaying."""
-        if self._task.kind == "folder":
+        if self.task.kind == "folder":
             self._unpack(store)
         else:
             store.wait()
-            (self._state / "partial").chmod(self._task.mode)
+            (self._state / "partial").chmod(self.task.mode)
             (self._state / "partial").replace(self._target)
             self._draft_stamp([("", _times(self._target), "")])
         (self._state / "stamp.partial").replace(self._state / "stamp")
@@ -176,13 +203,13 @@ class Destination:
         root, modes = self._state / "unpacked", {}
         try:
             with contextlib.suppress(Abandoned):  # `wait` says why.
-                modes = unpack(Reader(store), root, self._task.is_gzip)
+                modes = unpack(Reader(store), root, self.task.is_gzip)
             store.wait()
             # An archive of one folder is that folder.
             top = list(root.iterdir())
-            is_wrapped = not self._task.old_paths and len(top) == 1 and not top[0].is_symlink()
+            is_wrapped = not self.task.old_paths and len(top) == 1 and not top[0].is_symlink()
             content = top[0] if is_wrapped and top[0].is_dir() else root
-            relocate(content, self._target, self._task.old_paths)
+            relocate(content, self._target, self.task.old_paths)
             for name, mode in reversed(modes.items()):
                 # A folder must be writable to be renamed.
                 (root / name).chmod(mode & 0o777 | (0o700 if root / name in (root, content) else 0))
@@ -212,6 +239,10 @@ def _entries(root: str) -> Iterator[str]:
     for folder, subfolders, files in os.walk(root):
         subfolders[:] = (name for name in subfolders if name != "__pycache__")
         yield from (f"{folder.removeprefix(root)}/{name}" for name in subfolders + files)
+
+
+def was_replaced(task: dict[str, Any]) -> bool:
+    return Destination(Task(**task)).was_replaced()
 
 
 def explain(error: Exception) -> str:

@@ -1,12 +1,15 @@
 """The MPI transport: the same trees, as point-to-point messages. TCP takes over if it stalls."""
 
 import collections
+import threading
 import time
-from collections.abc import Sequence
 from typing import Any
 
+from ezpz.control.link import in_background
+from ezpz.control.messages import MpiFailed, Route
 from ezpz.yeet import topology
-from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkStore
+from ezpz.yeet.chunks import DIGEST_BYTES, Abandoned, Chunk, ChunkStore
+from ezpz.yeet.transport import TcpTransport
 
 _STALL_SECONDS = 10
 _IN_FLIGHT = 2
@@ -22,19 +25,50 @@ def start(nodes: int) -> Any:
     return MPI.COMM_WORLD
 
 
-def relay(
-    world: Any, store: ChunkStore, parents: Sequence[int | None], children: Sequence[Sequence[int]]
-) -> None:
-    """Receive from a parent and send to the children of each tree, which is also the tag.
+class MpiTransport:
+    """The first route holds for good. TCP has the stripes that MPI does not carry."""
 
-    Every chunk is sent, since a parent does not know what its children kept from an earlier run.
-    """
-    count = topology.chunk_count(store.size)
-    streams: list[_Inflow | _Outflow] = []
-    for tree, parent in enumerate(parents):
-        indexes = range(tree, count, topology.TREES)
-        streams += [_Inflow(world, store, parent, tree, indexes)] if parent is not None else []
-        streams += [_Outflow(world, store, child, tree, indexes) for child in children[tree]]
+    def __init__(self, world: Any, tcp: TcpTransport) -> None:
+        self._world, self._tcp = world, tcp
+        self._turning = threading.Lock()
+        self._latest: Route | None = None
+        self._carried: set[int] = set()
+
+    def follow(self, route: Route) -> None:
+        with self._turning:
+            if not self._latest and route.mpi_parents:
+                # The top of a tree reads from the CLI, which is no MPI process.
+                self._carried = {n for n, one in enumerate(route.mpi_parents) if one is not None}
+                in_background(self._relay, route)
+            self._latest = route
+            parents = [None if n in self._carried else one for n, one in enumerate(route.parents)]
+            self._tcp.follow(route._replace(parents=parents))
+
+    def _relay(self, route: Route) -> None:
+        try:
+            _relay(self._world, self._tcp.store, route)
+        except Abandoned:
+            pass
+        except (OSError, RuntimeError) as error:
+            self._tcp.tell(MpiFailed(str(error)))
+            with self._turning:
+                self._carried = set()
+                self._tcp.follow(self._latest or route)
+
+
+def _relay(world: Any, store: ChunkStore, route: Route) -> None:
+    """Every chunk is sent, since a parent does not know what its children already have."""
+
+    def chunks_of(stripe: int) -> range:
+        return range(stripe, topology.chunk_count(store.size), topology.STRIPES)
+
+    streams: list[_Inflow | _Outflow] = [
+        _Inflow(world, store, parent, stripe, chunks_of(stripe))
+        for stripe, parent in enumerate(route.mpi_parents)
+        if parent is not None
+    ]
+    for child, stripe in route.mpi_children:
+        streams.append(_Outflow(world, store, child, stripe, chunks_of(stripe)))
     last_progress = time.monotonic()
     while streams := [stream for stream in streams if stream.requests or stream.waiting]:
         if any([stream.advance() for stream in streams]):  # noqa: C419 (all must advance)

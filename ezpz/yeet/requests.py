@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ezpz.cluster.scratch import work_folder
 from ezpz.errors import EzpzError
-from ezpz.yeet.cache import staged_path
+from ezpz.yeet.cache import file_system_offset, staged_path
 from ezpz.yeet.destination import Task
 from ezpz.yeet.sources import FileSource, FolderSource, ImageSource, Source
 
@@ -41,7 +41,8 @@ def image_request(
     path: Path, sha256: str, cache: Path, stage_dir: str, verify: bool = False
 ) -> tuple[Source, Task]:
     source = ImageSource(path, sha256, cache)
-    return source, Task("image", str(staged_path(stage_dir, sha256)), source.size, sha256, verify)
+    task = Task("image", str(staged_path(stage_dir, sha256)), source.size, sha256, verify)
+    return source, task._replace(file_system_offset=file_system_offset(path))
 
 
 def target_of(path: Path, destination: Path | None) -> tuple[str, Path]:

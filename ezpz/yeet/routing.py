@@ -1,26 +1,39 @@
 """Tells each node of a broadcast where its chunks come from. A pure state machine."""
 
+import collections
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ezpz.control.crew import Tally
-from ezpz.control.events import Event, Joined, Said, Send, Tick
+from ezpz.control.events import Event, Joined, Left, Said, Send, Tick
 from ezpz.control.gathering import Gathering
 from ezpz.control.messages import (
+    THE_SOURCE,
     Address,
-    Corrupt,
+    Failed,
     Heartbeat,
     Listening,
+    LostParent,
     Message,
     MpiFailed,
+    Pace,
     Received,
     Route,
 )
-from ezpz.yeet import topology
+from ezpz.yeet.slowness import Blame, Slowness
+from ezpz.yeet.spot_check import SpotCheck
+from ezpz.yeet.topology import STRIPES
+from ezpz.yeet.trees import SOURCE, Trees
 
-# With no news for this long, the nodes that are ready start without the rest.
-_QUIET_SECONDS = 2
+# A batch's last node is some hops behind its first, so the next batch must come that much later.
+_GATHER_SECONDS, _GATHER_SECONDS_PER_NODE, _LONGEST_GATHER_SECONDS = 0.1, 0.005, 0.75
+_JUDGING_SECONDS = 0.1
 _MPI_START_SECONDS = 60
+# A node that reaches so few of its peers gets its chunks from the source.
+_MOST_LOST_PARENTS = 3
+# If more seem slow than both of these, it is the others that are fast.
+_FEW_SLOW, _MOST_SLOW_SHARE = 6, 0.25
+_NAMING_SECONDS = 1.5
 
 
 @dataclass
@@ -30,7 +43,10 @@ class Delivery(Tally):
     held: dict[str, int] = field(default_factory=dict)
     suspects: set[str] = field(default_factory=set)
     """Those that relayed a damaged chunk, and so may hold one."""
+    slow: dict[str, str] = field(default_factory=dict)
+    """With how slow."""
     mpi_failure: str | None = None
+    source_is_suspect: bool = False
 
     @property
     def receipts(self) -> dict[str, Received]:
@@ -49,71 +65,202 @@ class Routing:
         gathering: Gathering,
         hosts: Sequence[str],
         root: int | None,
-        source_port: int,
         delivery: Delivery,
         uses_mpi: bool,
         now: float,
     ) -> None:
         self._gathering, self._hosts, self._root = gathering, hosts, root
-        self._source_port, self._delivery, self._uses_mpi = source_port, delivery, uses_mpi
+        self._delivery, self._uses_mpi = delivery, uses_mpi
+        self._trees = Trees(root)
+        self._slowness = Slowness(self._trees, root)
+        self._spot_check = SpotCheck(self._trees, self._slowness, root)
         self._addresses: dict[int, Address] = {}
-        self._routes: dict[int, list[list[int]]] = {}
-        self._fosters: list[int] = []
-        self._last_news = now
+        self._arrivals: dict[int, float] = {}
+        """The nodes that are ready and have no parents yet."""
+        self._sent: dict[int, tuple[int, list[int | None]]] = {}
+        """Each node's latest route: its number and its parents."""
+        self._lost_parents: collections.Counter[int] = collections.Counter()
+        self._blames: dict[int, tuple[Blame, float]] = {}
+        self._readmitted: set[int] = set()
+        self._failures_seen = 0
+        self._last_news = self._next_judging = now
 
     def handle(self, event: Event, now: float) -> list[Send]:
         match event:
             case Joined():
                 self._last_news = now
-            case Said(node, Listening(address)) if node in self._gathering.pending:
-                self._addresses[node], self._last_news = address, now
-                if self._routes:
-                    return [self._attach_latecomer(node)]
             case Said(node, message) if node not in self._gathering.failures:
-                self._note(self._hosts[node], message)
-            case Tick(time) if not self._routes:
-                return self._start_if_due(time)
+                self._hear(node, message, now)
+            case Left(node):
+                self._remove(node)
+            case Tick(time):
+                if self._uses_mpi:
+                    return self._start_mpi_if_due(time)
+                self._place_arrivals(time)
+                if time >= self._next_judging:
+                    self._next_judging = time + _JUDGING_SECONDS
+                    self._judge(time)
+                return [Send([node], [route]) for node, route in self._new_routes().items()]
         return []
 
-    def _note(self, host: str, message: Message) -> None:
-        delivery = self._delivery
+    def _hear(self, node: int, message: Message, now: float) -> None:
+        delivery, host, trees = self._delivery, self._hosts[node], self._trees
         match message:
+            case Listening(address) if node in self._gathering.pending:
+                self._addresses[node], self._last_news = address, now
+                if node == self._root:
+                    trees.add_root(node)
+                else:
+                    self._arrivals[node] = now
             case Heartbeat(bytes_held):
                 delivery.held[host] = max(bytes_held, delivery.held.get(host, 0))
             case Received():
                 delivery.done[host] = message
+                self._note_whole(node, message)
+            case Pace(route) if self._is_current(node, route):
+                if not self._spot_check.takes(node, message, now):
+                    self._slowness.hear(node, message, now)
+            case LostParent(route, stripe, is_corrupt) if self._is_current(node, route):
+                self._note_lost_parent(node, stripe, is_corrupt)
             case MpiFailed(reason):
                 delivery.mpi_failure = delivery.mpi_failure or reason
-            case Corrupt(sender):
-                accused = (node for node, at in self._addresses.items() if at == sender)
-                delivery.suspects.update(self._hosts[node] for node in accused)
 
-    def _start_if_due(self, time: float) -> list[Send]:
-        quiet_for = time - self._last_news
-        if self._uses_mpi and self._gathering.heard:
+    def _is_current(self, node: int, route: int) -> bool:
+        return node in self._trees.unfinished and self._sent.get(node, (0,))[0] == route
+
+    def _note_whole(self, node: int, receipt: Received) -> None:
+        self._arrivals.pop(node, None)
+        self._slowness.forget(node)
+        if node in self._trees.members:
+            self._trees.finish(node)
+        elif receipt.address and not self._uses_mpi:
+            self._addresses[node] = receipt.address
+            self._trees.add_whole(node)
+
+    def _note_lost_parent(self, node: int, stripe: int, is_corrupt: bool) -> None:
+        number, parents = self._sent[node]
+        self._sent[node] = (number, [])  # Whatever its parents now are, it must hear them anew.
+        self._trees.changed.add(node)
+        if not parents or (parent := parents[stripe]) is None:
+            return
+        if parent == SOURCE:
+            self._delivery.source_is_suspect |= is_corrupt
+            return
+        if is_corrupt:
+            self._delivery.suspects.add(self._hosts[parent])
+        if parent in self._trees.members and parent not in self._gathering.left:
+            self._lost_parents[node] += 1
+            is_cut_off = self._lost_parents[node] >= _MOST_LOST_PARENTS
+            self._trees.demote(node if is_cut_off else parent)
+            if is_cut_off:
+                self._delivery.slow[self._hosts[node]] = "it cannot reach other nodes"
+
+    def _remove(self, node: int) -> None:
+        self._arrivals.pop(node, None)
+        self._blames.pop(node, None)
+        self._slowness.forget(node)
+        if node in self._trees.members:
+            self._trees.remove(node)
+
+    def _place_arrivals(self, time: float) -> None:
+        if not self._arrivals:
+            return
+        patience = _GATHER_SECONDS + _GATHER_SECONDS_PER_NODE * len(self._trees.unfinished)
+        waited = time - next(iter(self._arrivals.values()))
+        is_due = waited >= min(patience, _LONGEST_GATHER_SECONDS) or self._are_all_here()
+        if is_due or (waited >= _GATHER_SECONDS and self._trees.has_room_for(len(self._arrivals))):
+            self._trees.add_batch(sorted(self._arrivals))
+            self._arrivals.clear()
+
+    def _are_all_here(self) -> bool:
+        return len(self._arrivals) + len(self._trees.unfinished) >= len(self._gathering.pending)
+
+    def _judge(self, time: float) -> None:
+        failures = self._gathering.failures
+        if len(failures) > self._failures_seen:
+            self._failures_seen = len(failures)
+            for node in failures:
+                self._remove(node)
+        for blame in self._slowness.find(time):
+            has_room = len(self._blames) <= max(_FEW_SLOW, _MOST_SLOW_SHARE * len(self._addresses))
+            if has_room and blame.node not in self._blames:
+                self._blames[blame.node] = (blame, time)
+                self._trees.demote(blame.node)
+        self._review_blames(time)
+        self._spot_check.advance(time)
+        self._trees.seat_guests()
+
+    def _review_blames(self, time: float) -> None:
+        """Name a node that stays slow with other parents, or that was slow to send."""
+        slowness, named = self._slowness, self._delivery.slow
+        for node, (blame, since) in list(self._blames.items()):
+            host, pace = self._hosts[node], slowness.paces.get(node)
+            if not blame.is_sending and slowness.acquits(node):
+                named.pop(host, None)
+                del self._blames[node]
+                self._readmit(node, time)
+                continue
+            taken = sum(pace.rates) if pace and any(pace.is_busy) else 0
+            rate = blame.rate if blame.is_sending else taken
+            if rate and time - since >= _NAMING_SECONDS:
+                verb = "sends" if blame.is_sending else "takes"
+                usual = f"where others reach {slowness.usual / 1e6:.3g}"
+                named[host] = f"it {verb} {rate / 1e6:.2g} MB/s, {usual}"
+
+    def _readmit(self, node: int, time: float) -> None:
+        """Only once, since a node that is slow now and then would keep holding others up."""
+        if node not in self._readmitted and node != self._root:
+            self._readmitted.add(node)
+            self._trees.unseat(node)
+            self._arrivals[node] = time
+
+    def only_slow_ones_left(self) -> dict[int, Failed]:
+        """Return them with their reasons, if all the other nodes are done."""
+        pending, slow = self._gathering.pending, self._delivery.slow
+        if len(pending) > len(slow) or any(self._hosts[node] not in slow for node in pending):
+            return {}
+        return {node: Failed(f"{slow[self._hosts[node]]}; check the node") for node in pending}
+
+    def _new_routes(self) -> dict[int, Route]:
+        trees, routes = self._trees, {}
+        for node in trees.changed & trees.unfinished:
+            parents = self._spot_check.parents_of(node)
+            if node in self._arrivals:  # It may as well go on as a guest until then.
+                continue
+            if self._lost_parents[node] >= _MOST_LOST_PARENTS:
+                parents = [SOURCE] * STRIPES
+            number, earlier = self._sent.get(node, (0, []))
+            if parents != earlier:
+                self._sent[node] = (number + 1, parents)
+                self._slowness.forget(node)
+                routes[node] = Route(number + 1, [self._address_of(one) for one in parents])
+        trees.changed.clear()
+        return routes
+
+    def _address_of(self, parent: int | None) -> Address | None:
+        if parent is None:
+            return None
+        return THE_SOURCE if parent == SOURCE else self._addresses[parent]
+
+    def _start_mpi_if_due(self, time: float) -> list[Send]:
+        """MPI's start brings all nodes together, and its trees never change."""
+        gathering = self._gathering
+        if gathering.heard:
             # An agent cannot speak while it is inside MPI_Init, which may hang.
-            self._gathering.excuse_silence(time)
-            if quiet_for > _MPI_START_SECONDS:
+            gathering.excuse_silence(time)
+            if time - self._last_news > _MPI_START_SECONDS:
                 self._delivery.mpi_failure = f"it did not start within {_MPI_START_SECONDS} s"
-                self._gathering.give_up_on_launcher()
-        if not self._addresses:
+                gathering.give_up_on_launcher()
+        if not self._addresses or not self._are_all_here():
             return []
-        if quiet_for < _QUIET_SECONDS and not self._addresses.keys() >= self._gathering.pending:
-            return []
-        self._routes = topology.routes(sorted(self._addresses), self._root)
-        self._fosters = list(self._routes)
-        routes = {node: self._route(trees) for node, trees in self._routes.items()}
-        if self._uses_mpi and not self._delivery.mpi_failure:
-            for node, children in topology.children_of(self._routes).items():
-                parents = [tree[0] if tree else None for tree in self._routes[node]]
-                routes[node] = routes[node]._replace(mpi_parents=parents, mpi_children=children)
+        self._uses_mpi = False
+        self._place_arrivals(time)
+        routes = self._new_routes()
+        if not self._delivery.mpi_failure:
+            for node, route in routes.items():
+                member = self._trees.members[node]
+                routes[node] = route._replace(
+                    mpi_parents=[None if one == SOURCE else one for one in member.parents],
+                    mpi_children=sorted(member.children),
+                )
         return [Send([node], [route]) for node, route in routes.items()]
-
-    def _attach_latecomer(self, node: int) -> Send:
-        foster = self._fosters[node % len(self._fosters)]
-        trees = [[foster, *ancestors] for ancestors in self._routes[foster]]
-        return Send([node], [self._route(trees)])
-
-    def _route(self, trees: list[list[int]]) -> Route:
-        ancestors = [[self._addresses[ancestor] for ancestor in tree] for tree in trees]
-        return Route(ancestors, self._source_port)

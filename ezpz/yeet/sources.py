@@ -6,13 +6,14 @@ import hashlib
 import os
 import stat
 import threading
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
 from ezpz.errors import EzpzError
 from ezpz.files import atomic_write
 from ezpz.yeet import topology
-from ezpz.yeet.chunks import DIGEST_BYTES, Chunk
+from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, Span
 from ezpz.yeet.destination import FAILED_NODES
 
 _MANIFEST_HEADER = b"ezpz chunk digests, format 1\n"
@@ -27,6 +28,8 @@ class Source:
     def __init__(self) -> None:
         self.failure: EzpzError | None = None
         self.bytes_read = 0
+        self.is_suspect = False
+        """Set it when a chunk from here did not match its digest."""
         self._counting = threading.Lock()
 
     def _read(self, offset: int, length: int) -> bytes:
@@ -35,17 +38,24 @@ class Source:
     def _check(self, index: int, digest: bytes) -> None:
         pass
 
+    def manifest(self) -> bytes:
+        return b""
+
+    def _chunk(self, index: int) -> Chunk:
+        data = self._read(*topology.chunk_span(self.size, index))
+        self._check(index, digest := hashlib.sha256(data).digest())
+        return Chunk(data, digest)
+
     def get(self, index: int, patience: float = 0) -> Chunk:
         try:
-            data = self._read(*topology.chunk_span(self.size, index))
-            self._check(index, digest := hashlib.sha256(data).digest())
+            chunk = self._chunk(index)
         except (OSError, EzpzError) as error:
             unreadable = EzpzError(f"cannot read the source ({error}); check it, and run again")
             self.failure = error if isinstance(error, EzpzError) else unreadable
             raise self.failure from None
         with self._counting:
-            self.bytes_read += len(data)
-        return Chunk(data, digest)
+            self.bytes_read += topology.chunk_span(self.size, index)[1]
+        return chunk
 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:
@@ -75,7 +85,7 @@ class FileSource(Source):
 
 
 class ImageSource(FileSource):
-    """Each chunk is checked against the image's manifest, which vouches for the whole digest."""
+    """Its manifest vouches for the whole digest, so only those who receive it need hash."""
 
     def __init__(self, path: Path, sha256: str, cache: Path) -> None:
         super().__init__(path)
@@ -83,6 +93,14 @@ class ImageSource(FileSource):
         self._file = cache / "manifests" / sha256
         self._manifest: bytes | None = None
         self._loading = threading.Lock()
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def _chunk(self, index: int) -> Chunk:
+        if self.is_suspect or _version(os.fstat(self._descriptor)) != self._version:
+            return super()._chunk(index)
+        digest = self.manifest()[index * DIGEST_BYTES : (index + 1) * DIGEST_BYTES]
+        return Chunk(Span(self._descriptor, *topology.chunk_span(self.size, index)), digest)
 
     def manifest(self) -> bytes:
         """A build makes it. For other images, the first broadcast does."""

@@ -1,14 +1,14 @@
-"""Who sends which chunks to whom.
+"""How a broadcast's bytes are cut into chunks, stripes and lanes."""
 
-Even chunks travel down one binary tree and odd chunks down another. The first tree's inner nodes
-are the second one's leaves, so no node sends more than one copy, and the depth is log2(nodes).
-"""
+import os
 
-from collections.abc import Mapping, Sequence
-
-TREES = 2
+STRIPES = 2
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 64 << 10, 4 << 20
+# It stays in a core's cache from the socket through the hash to the file.
+_LARGEST_PIECE = 256 << 10
+_BYTES_PER_LANE = 64 << 20
+_MOST_LANES_PER_STRIPE = 8
 
 
 def chunk_size(size: int) -> int:
@@ -26,31 +26,16 @@ def chunk_span(size: int, index: int) -> tuple[int, int]:
     return offset, min(chunk_size(size), size - offset)
 
 
-def lanes(size: int) -> list[range]:
-    """Return the chunks of each connection. Lane n is in tree n % 2, and has its own thread."""
-    count = TREES * (4 if size >= 256 << 20 else 1)
-    return [range(lane, chunk_count(size), count) for lane in range(count)]
+def piece_size(size: int) -> int:
+    """So much is received, hashed and written at a time."""
+    return min(chunk_size(size), _LARGEST_PIECE)
 
 
-def routes(nodes: Sequence[int], root: int | None = None) -> dict[int, list[list[int]]]:
-    """Return each node's ancestors in each tree, nearest first. Above them all is the source.
+def lanes(size: int, cores: int | None = None) -> list[range]:
+    """Return the chunks of each connection. Lane n is in stripe n % 2, and has its own thread.
 
-    `root` shares a machine with the source, and so a link. It feeds both trees and relays no more.
+    One thread hashes no faster than one core, so a fast link needs several.
     """
-    top = [root] if root is not None and root in nodes else []
-    members = [node for node in nodes if node not in top]
-    result: dict[int, list[list[int]]] = {node: [] for node in members}
-    for order in (members, members[::-1]):
-        for position, node in enumerate(order):
-            parent = order[(position - 1) // 2]
-            result[node].append([parent, *result[parent][-1]] if position else top)
-    return result | {node: [[] for _ in range(TREES)] for node in top}
-
-
-def children_of(routes: Mapping[int, Sequence[Sequence[int]]]) -> dict[int, list[list[int]]]:
-    children: dict[int, list[list[int]]] = {n: [[] for _ in range(TREES)] for n in routes}
-    for node, trees in routes.items():
-        for tree, ancestors in enumerate(trees):
-            if ancestors:
-                children[ancestors[0]][tree].append(node)
-    return children
+    by_cores, by_size = (cores or os.cpu_count() or 1) // 4, size // _BYTES_PER_LANE // STRIPES
+    count = STRIPES * max(1, min(by_cores, by_size, _MOST_LANES_PER_STRIPE))
+    return [range(lane, chunk_count(size), count) for lane in range(count)]

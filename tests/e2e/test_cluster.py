@@ -8,7 +8,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from support import AWKWARD_WORDS, BIN, EZPZ, is_running, run, wait_for
+from support import AWKWARD_WORDS, BIN, CLUSTER, EZPZ, is_running, run, wait_for
 
 
 @pytest.mark.every_launcher
@@ -148,3 +148,37 @@ def test_the_cluster_leaves_a_folder_that_is_not_its_own(cluster_script, shared)
     assert "is no cluster's" in run(*script, "up", 1, status=1).stderr
     run(*script, "down")
     assert shared.exists()
+
+
+def test_what_one_job_compiled_comes_to_the_next_jobs_nodes(job, store, on_node):
+    def launch(host, script, *flags):
+        Path("hosts").write_text(host)
+        line = [EZPZ, "launch", "--image", "ezpz:cpu", "--hostfile", "hosts", *flags]
+        return run(*job("slurm"), *line, "--", "sh", "-c", f"cd $TRITON_CACHE_DIR; {script}")
+
+    try:
+        launch("n1", "echo code >kernel; echo 1 >lock")
+        assert launch("n2", "ls", "--no-kernel-cache").stdout == ""
+        second = launch("n2", "ls; cat kernel")
+        assert second.stdout == "kernel\ncode\n" and "copied to 1 of 1 nodes" in second.stderr
+    finally:
+        shutil.rmtree(store.cache / "kernels", ignore_errors=True)
+        for host in ("n1", "n2"):
+            run(*on_node(host), "rm", "-rf", "/tmp/ezpz-0/compiled")
+
+
+@pytest.mark.heavy
+def test_a_spare_replaces_a_node_that_is_slow_to_take_the_image(job, on_node):
+    def limit(rate):
+        line = f"tc -n {CLUSTER}-switch qdisc change dev port2 root tbf rate {rate} burst 256kb"
+        run(*line.split(), "latency", "50ms")
+
+    line = [EZPZ, "launch", "--image", "ezpz:cpu", "-nh", "3", "--auto-retry", "hostname"]
+    limit("10mbit")
+    try:
+        result = run(*job("slurm", 4), *line, env={"EZPZ_STAGE_DIR": "/tmp/cold"})
+    finally:
+        limit("10gbit")
+        run(*job("slurm", 4), "srun", "rm", "-rf", "/tmp/cold")
+    assert sorted(set(result.stdout.split())) == ["n1", "n3", "n4"]
+    assert "n2: it takes" in result.stderr and "replacing n2 with n4" in result.stderr

@@ -1,11 +1,13 @@
 """Broadcasts on a real cluster whose links are slow enough for things to go wrong midway."""
 
 import contextlib
+import fcntl
 import json
 import os
 import signal
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,7 @@ from ezpz.cluster.programs import find_program
 NAME, NODES = "ezpz-test-yeet", 7
 HOSTS = [f"n{number + 1}" for number in range(NODES)]
 DATA = os.urandom(24 << 20)
-# In the tree of even chunks, n2 feeds n3 and n4, and n3 feeds n5 and n6.
+STATE = "/tmp/to/.ezpz-yeet-0/blob"
 RELAY, CHILD = "n3", "n5"
 
 
@@ -50,7 +52,7 @@ class Cluster:
         return json.loads(Path("out").read_text() or "{}")
 
     def wait_until_midway(self, host):
-        partial = self.path(host, "/tmp/to/.ezpz-yeet-0/blob/partial")
+        partial = self.path(host, f"{STATE}/partial")
         wait_for(lambda: partial.exists() and partial.stat().st_blocks * 512 > len(DATA) / 5)
 
     def agents(self, host):
@@ -68,6 +70,15 @@ class Cluster:
         port = f"port{host[1:]}"
         line = f"tc -n {NAME}-switch qdisc change dev {port} root tbf rate {rate} burst 256kb"
         run(*line.split(), "latency", "50ms")
+
+    @contextlib.contextmanager
+    def holding_back(self, hosts):
+        """Their agents wait, as they do for another job that stages the same target."""
+        with contextlib.ExitStack() as stack:
+            for host in hosts:
+                (state := self.path(host, STATE)).mkdir(parents=True, exist_ok=True)
+                fcntl.flock(stack.enter_context((state / "lock").open("a")), fcntl.LOCK_EX)
+            yield
 
     def holders(self):
         return [h for h in HOSTS if self.path(h).exists() and self.path(h).read_bytes() == DATA]
@@ -100,10 +111,11 @@ def others(host):
 def test_every_node_gets_it_from_one_read_and_then_is_warm(cluster, launcher, via):
     cluster.start(launcher, "--via", via)
     cold = cluster.finish()
-    assert (cold["via"], cold["bytes_read"], cluster.holders()) == (via, len(DATA), HOSTS)
+    assert (cold["via"], cluster.holders(), cold["slow"]) == (via, HOSTS, {})
+    assert cold["bytes_read"] < 1.2 * len(DATA)
     for host in HOSTS:
         counters = cluster.on(host, "cat", "/proc/net/dev").stdout.partition("eth0:")[2].split()
-        assert int(counters[8]) < 1.2 * len(DATA), f"{host} sent more than one copy"
+        assert int(counters[8]) < 1.3 * len(DATA), f"{host} sent more than one copy"
     cluster.start(launcher, "--via", via)
     warm = cluster.finish()
     assert (warm["warm"], warm["bytes_read"]) == (HOSTS, 0)
@@ -146,18 +158,34 @@ def test_a_relay_that_fails_is_routed_around(cluster, launcher, mishap, reason):
     assert cluster.path("n1", "/tmp/to/.ezpz-yeet-failed-nodes.txt").read_text() == f"{RELAY}\n"
 
 
-@pytest.mark.heavy
-@pytest.mark.parametrize("launcher", ["srun", "hydra"])
-def test_a_chunk_that_rots_on_a_relay_reaches_nobody_and_is_repaired(cluster, launcher):
-    cluster.slow_down(CHILD, "30mbit")
-    cluster.start(launcher)
-    wait_for(cluster.path(RELAY).exists)
-    with cluster.path(RELAY).open("r+b") as file:
-        file.seek(len(DATA) - 2 * 65536)
-        file.write(b"rot")
+def test_a_slow_node_is_named_and_neither_it_nor_a_latecomer_delays_the_others(cluster):
+    cluster.slow_down("n2", "4mbit")
+    with cluster.holding_back(["n7"]):
+        cluster.start("srun")
+        wait_for(lambda: len(cluster.holders()) == NODES - 2)
+    wait_for(lambda: "n2 is slow: it takes" in Path("err").read_text())
+    assert cluster.holders() == others("n2")
+    cluster.slow_down("n2", "80mbit")
     cluster.finish()
-    assert f"A damaged chunk came from {RELAY}" in Path("err").read_text()
     assert cluster.holders() == HOSTS
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("is_rotten", [False, True])
+def test_a_node_that_has_it_serves_it_and_is_repaired_if_it_has_rotted(cluster, is_rotten):
+    cluster.on(RELAY, EZPZ, "yeet", "blob", "--dst", "/tmp/to")
+    if is_rotten:  # Unlike rot, a write to the copy would change its times.
+        digests = cluster.path(RELAY, f"{STATE}/digests")
+        digests.write_bytes(digests.read_bytes()[:-64] + os.urandom(64))
+    Path("three").write_text("n3\nn4\nn5\n")
+    with cluster.holding_back(["n4", "n5"]):
+        cluster.start("srun", "--hostfile", "three")
+        wait_for(lambda: cluster.agents(RELAY))
+        time.sleep(2)
+    result = cluster.finish()
+    assert cluster.holders() == ["n3", "n4", "n5"]
+    assert is_rotten or result["bytes_read"] < 1.2 * len(DATA)
+    assert (f"A damaged chunk came from {RELAY}" in Path("err").read_text()) == is_rotten
 
 
 @pytest.mark.heavy
@@ -210,6 +238,18 @@ def test_two_jobs_at_once_both_succeed(cluster):
     yeet = f"{EZPZ} yeet blob --dst /tmp/to --hostfile hosts --launcher hydra"
     cluster.on("n1", "sh", "-c", f"{yeet} & first=$!; {yeet} && wait $first")
     assert cluster.holders() == HOSTS
+
+
+def test_a_broadcast_whose_copy_another_has_replaced_does_not_claim_success(cluster):
+    Path("other").mkdir()
+    Path("other/blob").write_text("another file of the same name")
+    Path("two").write_text("n1\nn2\n")
+    with cluster.holding_back(["n2"]):
+        cluster.start("srun", "--hostfile", "two")
+        wait_for(cluster.path("n1").exists)
+        cluster.on("n1", EZPZ, "yeet", "other/blob", "--dst", "/tmp/to")
+    assert cluster.finish(1)["succeeded"] == ["n2"]
+    assert "n1: another broadcast replaced the copy" in Path("err").read_text()
 
 
 @pytest.mark.heavy

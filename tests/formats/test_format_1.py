@@ -71,5 +71,7 @@ def test_the_manifest_vouches_for_each_chunk():
     source = ImageSource(Path("image"), hashlib.sha256(IMAGE).hexdigest(), cache)
     # Without the manifest, the damage at the end would already fail the first chunk.
     assert IMAGE.startswith(source.get(0).data)
+    assert source.get(2).digest != hashlib.sha256(source.get(2).data).digest()
+    source.is_suspect = True
     with pytest.raises(EzpzError, match="no longer matches"):
         source.get(2)

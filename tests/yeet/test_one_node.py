@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from support import ezpz, refusal, run, write_program
 
+from ezpz.cluster.scratch import work_folder
 from ezpz.control.calls import Fleet
 from ezpz.errors import EzpzError
 from ezpz.yeet import cache
@@ -211,3 +212,14 @@ def test_cleaning_and_eviction_spare_an_image_in_use(tmp_path):
     assert cache.survey(staged.parent, until_free=1 << 60)[0]["state"] == "removed"
     stage(tmp_path)
     assert "removed" in ezpz("yeet", "--clean").stdout and not staged.exists()
+
+
+def test_cleaning_needs_no_stamps_and_takes_what_a_killed_import_left(tmp_path):
+    stage(tmp_path)
+    os.environ["EZPZ_STAGE_DIR"] = str(tmp_path / "node")
+    staged = cache.staged_path(str(tmp_path / "node"), DIGEST)
+    shutil.rmtree(cache.state_folder(staged).parent)
+    with work_folder("imports", parent=tmp_path / "node") as running:
+        (left := running.with_name("killed") / "root").mkdir(parents=True)
+        assert "removed" in ezpz("yeet", "--clean").stdout
+        assert running.exists() and not left.parent.exists() and not staged.exists()

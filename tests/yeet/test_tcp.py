@@ -1,15 +1,20 @@
 import os
+import resource
 import socket
 import struct
+import time
 from pathlib import Path
 
 import pytest
+from support import wait_for
 
 from ezpz.control import handshake
+from ezpz.control.messages import THE_SOURCE, LostParent, Route
 from ezpz.errors import EzpzError
 from ezpz.yeet import tcp, topology
 from ezpz.yeet.chunks import ChunkStore
 from ezpz.yeet.sources import FileSource
+from ezpz.yeet.transport import TcpTransport
 
 DATA = os.urandom(500_000)
 
@@ -23,19 +28,28 @@ def source():
     server.close()
 
 
-def pull(source, secret, lanes=slice(None)):
+def pull(source, secret="secret", parents=(THE_SOURCE, THE_SOURCE), addresses=()):
+    """Like the CLI, this names the source again whenever a parent is lost."""
     store = ChunkStore(Path("data"), Path("digests"), len(DATA))
     store.recover()
-    for lane in topology.lanes(len(DATA))[lanes]:
-        tcp.pull(store, lane, [], source.address, secret, print)
+    store.lost = []
+
+    def tell(message):
+        if isinstance(message, LostParent):
+            store.lost.append(message)
+            transport.follow(Route(2, [THE_SOURCE, THE_SOURCE]))
+
+    transport = TcpTransport(store, secret, [*addresses, source.address], tell)
+    transport.follow(Route(1, parents))
     return store
 
 
 def test_a_second_run_fetches_only_what_is_missing_or_damaged(source):
-    first = pull(source, "secret", slice(1))
+    first = pull(source, parents=[THE_SOURCE, None])
+    wait_for(lambda: not first.missing(topology.lanes(len(DATA))[0]))
     with Path("data").open("r+b") as file:
         file.write(b"damage")
-    second = pull(source, "secret")
+    second = pull(source)
     second.wait()
     assert Path("data").read_bytes() == DATA
     assert first.received + second.received == len(DATA) + topology.chunk_size(len(DATA))
@@ -47,7 +61,40 @@ def test_a_peer_without_the_secret_gets_nothing(source):
     assert source.bytes_read == 0
 
 
-@pytest.mark.parametrize("request_", [struct.pack("!I", 2**31), struct.pack("!II", 1, 999)])
+def test_a_source_that_the_fast_network_does_not_reach_is_asked_by_the_other(source):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        pull(source, addresses=[closed.getsockname()]).wait()
+    assert Path("data").read_bytes() == DATA
+
+
+def test_a_copy_that_has_rotted_is_reported_and_its_chunk_taken_elsewhere(source):
+    pull(source).wait()
+    Path("data").rename("rotten").write_bytes(DATA[:-1] + bytes([DATA[-1] ^ 1]))
+    copy = ChunkStore(Path("rotten"), Path("digests").rename("its"), len(DATA), is_whole=True)
+    server = tcp.Server(copy, "secret", "127.0.0.1")
+    store = pull(source, parents=[("127.0.0.1", server.port)] * 2)
+    store.wait()
+    server.close()
+    assert Path("data").read_bytes() == DATA and [lost.is_corrupt for lost in store.lost] == [True]
+
+
+def test_a_server_that_ran_out_of_descriptors_accepts_again(source):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    first, second = socket.socket(), socket.socket()
+    with first, second:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, hard))
+        try:
+            for connection in (first, second):  # An accept that waits already has its number.
+                connection.connect(source.address)
+            time.sleep(0.05)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    pull(source).wait()
+    assert Path("data").read_bytes() == DATA
+
+
+@pytest.mark.parametrize("request_", [struct.pack("!I", 2**31 - 1), struct.pack("!II", 1, 999)])
 def test_a_request_beyond_the_limits_is_dropped(source, request_):
     with socket.create_connection(source.address, 2) as connection:
         handshake.as_caller(connection, "secret", "chunks")

@@ -1,6 +1,7 @@
 """`ezpz launch`."""
 
 import json
+import math
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from typer.core import TyperCommand
 from ezpz.cli import options
 from ezpz.cli.render.plan import print_plan
 from ezpz.cli.words import UsageError, Words, sort_launch_words
+from ezpz.cluster.settings import read_positive
 from ezpz.cluster.sites.schema import FABRIC_MODES
 from ezpz.errors import EzpzError
 from ezpz.launch.job import run_job
@@ -22,6 +24,7 @@ from ezpz.launch.planning.prepare import prepare
 from ezpz.launch.planning.request import Request
 
 _AUTO_RETRY_TIMEOUT_SECONDS = 1800
+_KERNEL_CACHE_MB = 1000
 
 HELP = """Run a command on every rank of this job or machine.
 
@@ -117,6 +120,10 @@ def launch(
         float,
         Option(min=0, max=86400, metavar="S", help="Seconds to end in after SIGINT or SIGTERM."),
     ] = 30,
+    no_kernel_cache: Annotated[
+        bool,
+        Option("--no-kernel-cache", help="Neither keep compiled kernels, nor send earlier ones."),
+    ] = False,
     # Output is always passed on in whole lines.
     line_buffer: Annotated[bool, Option("--line-buffer", hidden=True)] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and run nothing.")] = False,
@@ -165,8 +172,13 @@ def launch(
         auto_retry=auto_retry,
         spare_nodes=int(spare_nodes) if spare_nodes and spare_nodes != "auto" else None,
         max_failover_retries=max_failover_retries,
+        kernel_bytes=0 if no_kernel_cache else _kernel_bytes(),
     )
     raise typer.Exit(run_job(prepared, prepared.plan(), run_options))
+
+
+def _kernel_bytes() -> int:
+    return math.ceil(read_positive("EZPZ_KERNEL_CACHE_MB", _KERNEL_CACHE_MB) * 1e6)
 
 
 def check_options(given: Mapping[str, Any]) -> Counts:

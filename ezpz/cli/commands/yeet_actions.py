@@ -98,6 +98,8 @@ def send(name: str | None, options: Options) -> None:
         "succeeded": [host for host in hosts if host in tally.done],
         "warm": [host for host in hosts if host in receipts and receipts[host].was_warm],
         "received": {host: receipt.size for host, receipt in receipts.items()},
+        "reused": {host: receipt.reused for host, receipt in receipts.items() if receipt.reused},
+        "slow": tally.slow,
         "failed": tally.failed,
     }
     print(json.dumps(facts, indent=2) if options.as_json else _summary(facts))

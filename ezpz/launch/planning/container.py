@@ -9,7 +9,7 @@ from ezpz.cluster.adapters import VERBS_DEVICES
 from ezpz.control.messages import HoldContainer
 from ezpz.engines.interface import Engine
 from ezpz.engines.spec import Bind, Spec
-from ezpz.images.store import Image
+from ezpz.images.store import Image, Store
 from ezpz.launch.planning.fabric import FabricPlan
 from ezpz.launch.planning.references import EngineImage
 from ezpz.launch.planning.request import Request, Surroundings
@@ -34,6 +34,10 @@ class ContainerPlan(NamedTuple):
     def staged_path(self) -> str | None:
         is_file = isinstance(self.image, Image)
         return str(staged_path(self.stage_dir, self.image.sha256)) if is_file else None
+
+    def kernel_stem(self, store: Store) -> Path:
+        """Return how the paths of its packs of kernels begin. They are code, so none is shared."""
+        return store.cache / "kernels" / f"{self.image.sha256}-{os.getuid()}-"
 
     def order(self) -> HoldContainer:
         return HoldContainer(

@@ -43,6 +43,10 @@ class Failover:
     def active(self) -> list[str]:
         return self._healthy[: self._working]
 
+    @property
+    def spares_left(self) -> int:
+        return len(self._healthy) - self._working
+
     def after_failed_start(self, hosts: Sequence[str]) -> Decision:
         """They are replaced at once, and cost no attempt."""
         return self._replace(hosts)

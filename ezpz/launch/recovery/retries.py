@@ -69,7 +69,8 @@ class Attempts:
                     self._prepared = self._prepared.choosing(self._chooser.choose(plan))
                     plan, is_settled = self._prepared.plan(hosts, attempt, plan.run_id), True
                     self._on_fabric(plan)
-                return run_attempt(plan, self._options, voice)
+                spares = self._failover.spares_left if self._failover else 0
+                return run_attempt(plan, self._options._replace(spares_left=spares), voice)
             except FabricLacking as error:
                 if not self._chooser or (self._failover and len(error.hosts) < len(hosts)):
                     raise

@@ -34,7 +34,7 @@ def run_attempt(plan: Plan, options: RunOptions, voice: Voice) -> Outcome:
     """Raise NodesFailed if the ranks could not go."""
     stages_on_nodes = False
     if plan.container:
-        from ezpz.launch.running import staging
+        from ezpz.launch.running import kernels, staging
 
         stages_on_nodes = not staging.stage_here_if_enough(plan, voice.say)
 
@@ -53,7 +53,9 @@ def run_attempt(plan: Plan, options: RunOptions, voice: Voice) -> Outcome:
                 console.start(hub)
                 crew, began = Crew(hub, options.kill_after), hub.now
                 if stages_on_nodes:
-                    staging.stage(plan, crew, voice.say)
+                    staging.stage(plan, crew, voice.say, options.spares_left)
+                if plan.container and options.kernel_bytes:
+                    kernels.bring(plan.container, crew, folder, voice.say)
                 roster = start(crew, plan, options, rules, console.say)
                 if rules:
                     stdin.start(hub, has_input)

@@ -28,15 +28,16 @@ def stage_here_if_enough(plan: Plan, say: Say) -> bool:
     return is_enough
 
 
-def stage(plan: Plan, crew: Crew, say: Say) -> None:
-    _Staging(plan, crew, say).run(crew.hosts)
+def stage(plan: Plan, crew: Crew, say: Say, spares: int) -> None:
+    _Staging(plan, crew, say, spares).run(crew.hosts)
 
 
 class _Staging:
     """Through a crew's agents, or with none in this process."""
 
-    def __init__(self, plan: Plan, crew: Crew | None, say: Say) -> None:
+    def __init__(self, plan: Plan, crew: Crew | None, say: Say, spares: int = 0) -> None:
         assert plan.container
+        self._spares, self._reused_share = spares, 0.0
         self._plan, self._container, self._crew, self._say = plan, plan.container, crew, say
 
     def run(self, hosts: Sequence[str]) -> None:
@@ -46,6 +47,8 @@ class _Staging:
             how += f" {container.engine.name}"
         elif copies := self._copy(hosts):
             how = f"copied to {copies} of {len(hosts)} nodes"
+            if self._reused_share:
+                how += f", which had {self._reused_share:.0%} of it in other images"
         else:
             how = "already staged"
         seconds = time.monotonic() - started
@@ -58,11 +61,16 @@ class _Staging:
         source, task = image_request(image.path, image.sha256, Store().cache, stage_dir)
         with broadcast_progress(image.size, len(hosts)) as show:
             if self._crew:
-                delivery = broadcast_with(self._crew, hosts, source, task, self._say, show)
+                delivery = broadcast_with(
+                    self._crew, hosts, source, task, self._say, show, self._spares
+                )
             else:
                 delivery = copy_here(source, task, hosts[0], show)
         self._require_all(delivery, hosts)
-        return sum(not receipt.was_warm for receipt in delivery.receipts.values())
+        cold = [receipt for receipt in delivery.receipts.values() if not receipt.was_warm]
+        if cold:
+            self._reused_share = sum(receipt.reused for receipt in cold) / len(cold) / image.size
+        return len(cold)
 
     def _load(self, hosts: Sequence[str]) -> int:
         """Return how many hosts' engines lacked the image."""

@@ -10,8 +10,18 @@ from ezpz.cluster.startup import fold_errors, start_timeout
 from ezpz.control.crew import Crew, Tally
 from ezpz.control.events import Send
 from ezpz.control.gathering import AGENT_DIED, Order, no_answer
-from ezpz.control.messages import Go, Job, Message, Reached, Ready, RelayOutput, TryAddresses
+from ezpz.control.messages import (
+    Go,
+    Job,
+    KeepKernels,
+    Message,
+    Reached,
+    Ready,
+    RelayOutput,
+    TryAddresses,
+)
 from ezpz.errors import EzpzError
+from ezpz.images.store import Store
 from ezpz.launch.options import RunOptions
 from ezpz.launch.output.unseen import about_unseen
 from ezpz.launch.planning.plan import Plan
@@ -44,7 +54,11 @@ def start(
     rules: RelayOutput | None,
     say: Callable[[str, str], None],
 ) -> Roster:
-    messages: list[Message] = [plan.container.order()] if plan.container else []
+    messages: list[Message] = []
+    if container := plan.container:
+        messages.append(container.order())
+        if options.kernel_bytes and container.image.sha256:
+            messages.append(KeepKernels(str(container.kernel_stem(Store())), options.kernel_bytes))
     if rules:
         messages.append(rules)
     messages.append(_job(plan, options))

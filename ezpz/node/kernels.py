@@ -1,0 +1,162 @@
+"""Packs a node's compiled kernels for the store, and unpacks those that come from there."""
+
+import contextlib
+import hashlib
+import os
+import re
+import struct
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from ezpz.cluster.scratch import private_folder, remove_tree
+from ezpz.control.messages import KeepKernels
+from ezpz.files import atomic_write
+from ezpz.yeet.cache import state_folder
+
+TOO_LARGE = ".too-large"
+
+_COMPILERS = ("inductor", "triton")
+# Locks, what is still being written, and headers, which are large and made again in seconds.
+_LEFT_OUT = re.compile(r"locks?|.*\.lock|tmp\..*|.*\.tmp|precompiled_headers")
+_SAVE_SECONDS = 60
+_DRIVERS = ("nvidia", "amdgpu", "i915", "xe")
+_GPU_CLASSES = ("0x03", "0x12")
+_CPU_FACT = re.compile(r"^(?:model name|flags|Features|CPU part)\s*:.*", re.MULTILINE)
+_ELF = struct.Struct("<4s36xQ10xHH")
+
+
+def cache_folder(scratch: str, cache_name: str) -> Path:
+    return private_folder(scratch) / "compiled" / cache_name
+
+
+def key_of(folder: Path, root: Path = Path("/")) -> str:
+    """Kernels suit one kind of CPU, GPU and driver, and name their own folder."""
+    facts = [str(folder), *_CPU_FACT.findall(_text(root / "proc/cpuinfo").partition("\n\n")[0])]
+    for driver in _DRIVERS:
+        facts += [_text(root / "sys/module" / driver / name) for name in ("version", "srcversion")]
+    devices = (root / "sys/bus/pci/devices").glob("*")
+    gpus = (device for device in devices if _text(device / "class").startswith(_GPU_CLASSES))
+    facts += sorted({_text(gpu / "vendor") + _text(gpu / "device") for gpu in gpus})
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def version_of(pack: Path) -> str:
+    status = pack.stat()
+    return f"{status.st_size} {int(status.st_mtime)}"
+
+
+def describe(scratch: str, cache_name: str) -> list[str]:
+    """Return this node's key, its folder, and the version of the pack that it has."""
+    folder = cache_folder(scratch, cache_name)
+    has_kernels = any(_files(folder))  # A site's cleaner may have taken them.
+    return [key_of(folder), str(folder), _text(folder / "pack") if has_kernels else ""]
+
+
+def unpack(pack: str, version: str) -> None:
+    """Add each file by a rename, since another job may be using the folder."""
+    from ezpz.yeet import archive
+
+    folder, arrived = Path(pack).parent, Path(f"{pack}.unpacked")
+    try:
+        with Path(pack).open("rb") as stream:
+            archive.unpack(stream, arrived, is_gzip=False)
+        for file in list(_files(arrived)):
+            if not (target := folder / file.relative_to(arrived)).exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                file.rename(target)
+        (folder / "pack").write_text(version)
+    finally:
+        Path(pack).unlink(missing_ok=True)
+        for leftover in (arrived, state_folder(Path(pack))):
+            remove_tree(leftover)
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    for compiler in _COMPILERS:
+        for parent, subfolders, names in os.walk(folder / compiler):
+            subfolders[:] = (name for name in subfolders if not _LEFT_OUT.fullmatch(name))
+            yield from (Path(parent, name) for name in names if not _LEFT_OUT.fullmatch(name))
+
+
+def _is_cut_short(file: Path, content: bytes) -> bool:
+    """A linker writes in place, and a library's table of sections comes last."""
+    if file.suffix not in (".so", ".o"):
+        return not content
+    magic, table, entry_size, entries = _ELF.unpack_from(content.ljust(_ELF.size))
+    return magic != b"\x7fELF" or not 0 < table + entry_size * entries <= len(content)
+
+
+class Keeper:
+    """On the first node. It saves now and then too, since many jobs end by being killed."""
+
+    def __init__(self, order: KeepKernels, folder: Path) -> None:
+        self._order, self._folder = order, folder
+        self._saving, self._is_over = threading.Lock(), threading.Event()
+        self._saved = self._sizes() if (folder / "pack").exists() else {}
+
+    def _sizes(self) -> dict[Path, int]:
+        sizes = {}
+        for file in _files(self._folder):
+            with contextlib.suppress(OSError):
+                sizes[file] = file.lstat().st_size
+        return sizes
+
+    def save_now_and_then(self) -> None:
+        earlier = self._saved
+        while not self._is_over.wait(_SAVE_SECONDS):
+            if (sizes := self._sizes()) == earlier:  # Nothing is being compiled.
+                self._save(sizes)
+            earlier = sizes
+
+    def save_at_the_end(self) -> None:
+        self._is_over.set()
+        self._save(self._sizes())
+
+    def _save(self, sizes: dict[Path, int]) -> None:
+        # A store that is full, read-only or out of sight costs only a compilation.
+        with self._saving, contextlib.suppress(OSError):
+            if (
+                not sizes
+                or sizes == self._saved
+                or not Path(self._order.stem).parent.parent.exists()
+            ):
+                return
+            self._saved, pack = sizes, Path(f"{self._order.stem}{key_of(self._folder)}.tar")
+            pack.parent.mkdir(exist_ok=True)
+            if sum(sizes.values()) > self._order.most_bytes:
+                pack.with_suffix(TOO_LARGE).write_text(str(sum(sizes.values())))
+                return
+            self._write(pack, sorted(sizes))
+            pack.with_suffix(TOO_LARGE).unlink(missing_ok=True)
+            (self._folder / "pack").write_text(version_of(pack))
+            _evict(pack, self._order.most_bytes)
+
+    def _write(self, pack: Path, files: list[Path]) -> None:
+        import io
+        import tarfile
+
+        with atomic_write(pack) as partial:
+            partial.touch(mode=0o600)
+            with tarfile.open(partial, "w") as archive:
+                for file in files:
+                    if file.is_file() and not _is_cut_short(file, content := file.read_bytes()):
+                        entry = tarfile.TarInfo(str(file.relative_to(self._folder)))
+                        entry.size, entry.mode = len(content), file.stat().st_mode & 0o700
+                        entry.mtime = int(file.stat().st_mtime)
+                        archive.addfile(entry, io.BytesIO(content))
+
+
+def _evict(newest: Path, most_bytes: int) -> None:
+    total = newest.stat().st_size
+    others = (pack for pack in newest.parent.glob("*.tar") if pack != newest)
+    for pack in sorted(others, key=lambda pack: -pack.stat().st_mtime):
+        if (total := total + pack.stat().st_size) > most_bytes:
+            pack.unlink()

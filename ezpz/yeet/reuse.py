@@ -1,0 +1,71 @@
+"""Fills a new image's copy from the images that a node already has, as far as they agree.
+
+A build appends to the file system that it starts from, so related images begin with the same bytes.
+Only what comes before the file system in the SIF may have grown or shrunk.
+"""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from ezpz.yeet import topology
+from ezpz.yeet.cache import file_system_offset
+from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkStore, Span
+
+_SAMPLES = 16
+_MOST_IMAGES = 8
+
+
+class _Donor:
+    def __init__(self, descriptor: int, shift: int, size: int, manifest: bytes) -> None:
+        self._descriptor, self._shift, self._size, self._manifest = (
+            descriptor,
+            shift,
+            size,
+            manifest,
+        )
+        count = topology.chunk_count(size)
+        self._step = max(1, count // _SAMPLES)
+        # The first chunk has the headers, which always differ.
+        self.matches = [index for index in range(1, count, self._step) if self._has(index)]
+
+    def _chunk(self, index: int) -> Chunk:
+        offset, length = topology.chunk_span(self._size, index)
+        digest = self._manifest[index * DIGEST_BYTES : (index + 1) * DIGEST_BYTES]
+        return Chunk(Span(self._descriptor, max(0, offset + self._shift), length), digest)
+
+    def _has(self, index: int) -> bool:
+        chunk = self._chunk(index)
+        return hashlib.sha256(chunk.data).digest() == chunk.digest
+
+    def give(self, store: ChunkStore, lane: range) -> None:
+        end = self.matches[-1] + self._step
+        with contextlib.suppress(OSError):  # What cannot be read here comes over the network.
+            for index in store.missing(index for index in lane if index < end):
+                store.put(index, self._chunk(index))
+
+
+def take_from(images: Sequence[Path], store: ChunkStore, manifest: bytes, offset: int) -> None:
+    """Each chunk is checked against `manifest`. `offset` is that of the new image's file system."""
+    with contextlib.ExitStack() as stack:
+        donors = []
+        for image in sorted(images, key=_age)[:_MOST_IMAGES]:
+            with contextlib.suppress(OSError):  # It may have been evicted meanwhile.
+                descriptor = stack.enter_context(image.open("rb")).fileno()
+                shift = file_system_offset(image) - offset
+                donors.append(_Donor(descriptor, shift, store.size, manifest))
+        best = max(donors, key=lambda donor: len(donor.matches), default=None)
+        if best and best.matches:
+            lanes = topology.lanes(store.size)
+            with ThreadPoolExecutor(len(lanes)) as pool:
+                list(pool.map(lambda lane: best.give(store, lane), lanes))
+
+
+def _age(image: Path) -> float:
+    try:
+        return -os.lstat(image).st_mtime
+    except OSError:
+        return 0
