@@ -75,6 +75,10 @@ class Broadcast:
         self.routes, self.meters, self.finished = {}, {}, {}
         self.messages = 0
         self.now = 0.0
+        events = [(time, node, "start") for node, time in enumerate(scenario.starts)]
+        events += [(time, node, "kill") for node, time in scenario.killed.items()]
+        events += [(time, node, "cut") for node, time in scenario.cut_off.items()]
+        self.agenda = collections.deque(sorted(events))
 
     def tell(self, event):
         self.messages += not isinstance(event, Tick)
@@ -91,13 +95,9 @@ class Broadcast:
         return -1 if address == THE_SOURCE else address[1]
 
     def run(self, limit=400):
-        """Go on until the healthy nodes have the whole."""
-        scenario = self.scenario
-        events = [(time, node, "start") for node, time in enumerate(scenario.starts)]
-        events += [(time, node, "kill") for node, time in scenario.killed.items()]
-        events += [(time, node, "cut") for node, time in scenario.cut_off.items()]
-        agenda, waiting = collections.deque(sorted(events)), set(scenario.healthy)
-        next_look = next_beat = 0
+        """Go on until the healthy nodes have the whole, or until `limit`."""
+        agenda, waiting = self.agenda, set(self.scenario.healthy) - self.finished.keys()
+        next_look = next_beat = self.now
         while waiting and self.now < limit:
             self.now += self.step
             while agenda and agenda[0][0] <= self.now:

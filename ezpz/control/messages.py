@@ -83,7 +83,8 @@ class Pace(NamedTuple):
 class LostParent(NamedTuple):
     route: int
     stripe: int
-    is_corrupt: bool = False
+    corrupt_from: Address | None = None
+    """Who sent a damaged chunk, if that is why."""
 
 
 class MpiFailed(NamedTuple):

@@ -20,14 +20,13 @@ from ezpz.control.messages import Answer, Call, Failed, Message, Receive
 from ezpz.control.signals import JOB_SIGNALS
 from ezpz.errors import EzpzError, is_disk_full
 from ezpz.node import LITERAL_PREFIX, cores, marker_of
-from ezpz.node.job import NodeJob
 from ezpz.node.orders import Orders
-from ezpz.node.tasks import Tasks
 
 
 def main(arguments: list[str]) -> int:
     node_variable, *launch = (word.removeprefix(LITERAL_PREFIX) for word in arguments)
     if launch:
+        importlib.import_module("ezpz.node.job")  # While the CLI does not yet expect a heartbeat.
         _leave_the_task(run=launch[0])
     try:
         hub = HubAddress.parse(os.environ.pop(ADDRESS_VARIABLE))
@@ -43,8 +42,8 @@ def main(arguments: list[str]) -> int:
         _serve_calls_and_broadcasts(link, orders)
     link.finish_sending()
     orders.hung_up.wait()
-    if launch:
-        os._exit(0)  # The job ends with its last agent, and Python's own end takes a while.
+    if "mpi4py" not in sys.modules:
+        os._exit(0)  # The command ends with its last agent, and Python's own end takes a while.
     return 0
 
 
@@ -66,6 +65,9 @@ def _leave_the_task(run: str) -> None:
 
 
 def _serve_a_launch(link: Link, orders: Orders, run: str, command: list[str]) -> None:
+    from ezpz.node.job import NodeJob
+    from ezpz.node.tasks import Tasks
+
     job = None
     with contextlib.ExitStack() as stack:
         try:

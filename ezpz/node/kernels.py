@@ -9,8 +9,9 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from ezpz.cluster.scratch import private_folder, remove_tree
+from ezpz.cluster.scratch import free_bytes, private_folder, remove_tree
 from ezpz.control.messages import KeepKernels
+from ezpz.errors import EzpzError
 from ezpz.files import atomic_write
 from ezpz.yeet.cache import state_folder
 
@@ -19,7 +20,8 @@ TOO_LARGE = ".too-large"
 _COMPILERS = ("inductor", "triton")
 # Locks, what is still being written, and headers, which are large and made again in seconds.
 _LEFT_OUT = re.compile(r"locks?|.*\.lock|tmp\..*|.*\.tmp|precompiled_headers")
-_SAVE_SECONDS = 60
+_SAVE_SECONDS = 120
+_TAR_BYTES_PER_FILE = 2048
 _DRIVERS = ("nvidia", "amdgpu", "i915", "xe")
 _GPU_CLASSES = ("0x03", "0x12")
 _CPU_FACT = re.compile(r"^(?:model name|flags|Features|CPU part)\s*:.*", re.MULTILINE)
@@ -53,30 +55,51 @@ def version_of(pack: Path) -> str:
     return f"{status.st_size} {int(status.st_mtime)}"
 
 
-def describe(scratch: str, cache_name: str) -> list[str]:
-    """Return this node's key, its folder, and the version of the pack that it has."""
+def describe(scratch: str, cache_name: str, size: int) -> tuple[str, str, str, bool]:
+    """Return this node's key, its folder, its version of the pack, and whether `size` fits."""
     folder = cache_folder(scratch, cache_name)
     has_kernels = any(_files(folder))  # A site's cleaner may have taken them.
-    return [key_of(folder), str(folder), _text(folder / "pack") if has_kernels else ""]
+    held = _text(folder / "pack") if has_kernels else ""
+    return key_of(folder), str(folder), held, free_bytes(folder.parents[1]) > 3 * size
 
 
-def unpack(pack: str, version: str) -> None:
-    """Add each file by a rename, since another job may be using the folder."""
+def unpack(pack: str, version: str) -> str:
+    """Return why not, if it fails. Each file comes by a rename, since a job may be running."""
     from ezpz.yeet import archive
 
     folder, arrived = Path(pack).parent, Path(f"{pack}.unpacked")
     try:
         with Path(pack).open("rb") as stream:
             archive.unpack(stream, arrived, is_gzip=False)
-        for file in list(_files(arrived)):
+        for file in (sizes := _sizes(arrived)):
             if not (target := folder / file.relative_to(arrived)).exists():
                 target.parent.mkdir(parents=True, exist_ok=True)
                 file.rename(target)
-        (folder / "pack").write_text(version)
+        _note_saved(folder, version, sizes)
+    except (EzpzError, OSError) as error:
+        return str(error)
     finally:
         Path(pack).unlink(missing_ok=True)
         for leftover in (arrived, state_folder(Path(pack))):
             remove_tree(leftover)
+    return ""
+
+
+def _note_saved(folder: Path, version: str, sizes: dict[Path, int]) -> None:
+    (folder / "pack").write_text(version)
+    (folder / "saved").write_text(_summary(sizes))
+
+
+def _summary(sizes: dict[Path, int]) -> str:
+    return f"{len(sizes)} {sum(sizes.values())}"
+
+
+def _sizes(folder: Path) -> dict[Path, int]:
+    sizes = {}
+    for file in _files(folder):
+        with contextlib.suppress(OSError):
+            sizes[file] = file.lstat().st_size
+    return sizes
 
 
 def _files(folder: Path) -> Iterator[Path]:
@@ -100,43 +123,31 @@ class Keeper:
     def __init__(self, order: KeepKernels, folder: Path) -> None:
         self._order, self._folder = order, folder
         self._saving, self._is_over = threading.Lock(), threading.Event()
-        self._saved = self._sizes() if (folder / "pack").exists() else {}
-
-    def _sizes(self) -> dict[Path, int]:
-        sizes = {}
-        for file in _files(self._folder):
-            with contextlib.suppress(OSError):
-                sizes[file] = file.lstat().st_size
-        return sizes
 
     def save_now_and_then(self) -> None:
-        earlier = self._saved
         while not self._is_over.wait(_SAVE_SECONDS):
-            if (sizes := self._sizes()) == earlier:  # Nothing is being compiled.
-                self._save(sizes)
-            earlier = sizes
+            self._save()
 
     def save_at_the_end(self) -> None:
         self._is_over.set()
-        self._save(self._sizes())
+        self._save()
 
-    def _save(self, sizes: dict[Path, int]) -> None:
+    def _save(self) -> None:
         # A store that is full, read-only or out of sight costs only a compilation.
         with self._saving, contextlib.suppress(OSError):
-            if (
-                not sizes
-                or sizes == self._saved
-                or not Path(self._order.stem).parent.parent.exists()
-            ):
+            if not (sizes := _sizes(self._folder)):
                 return
-            self._saved, pack = sizes, Path(f"{self._order.stem}{key_of(self._folder)}.tar")
+            pack = Path(f"{self._order.stem}{key_of(self._folder)}.tar")
+            if pack.exists() and _text(self._folder / "saved") == _summary(sizes):
+                return
             pack.parent.mkdir(exist_ok=True)
-            if sum(sizes.values()) > self._order.most_bytes:
-                pack.with_suffix(TOO_LARGE).write_text(str(sum(sizes.values())))
+            size = sum(sizes.values()) + _TAR_BYTES_PER_FILE * len(sizes)
+            if size > self._order.most_bytes:
+                pack.with_suffix(TOO_LARGE).write_text(str(size))
                 return
             self._write(pack, sorted(sizes))
             pack.with_suffix(TOO_LARGE).unlink(missing_ok=True)
-            (self._folder / "pack").write_text(version_of(pack))
+            _note_saved(self._folder, version_of(pack), sizes)
             _evict(pack, self._order.most_bytes)
 
     def _write(self, pack: Path, files: list[Path]) -> None:

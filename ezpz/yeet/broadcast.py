@@ -95,7 +95,7 @@ class _Sending:
                 self._show(delivery)
                 self._deal_with_slow(crew, routing.only_slow_ones_left())
             routes = routing.handle(event, now)
-            source.is_suspect = delivery.source_is_suspect
+            source.is_suspect = delivery.source_is_suspect or server.has_failed_to_read
             return routes
 
         try:

@@ -23,7 +23,7 @@ from ezpz.control.messages import (
 from ezpz.yeet.slowness import Blame, Slowness
 from ezpz.yeet.spot_check import SpotCheck
 from ezpz.yeet.topology import STRIPES
-from ezpz.yeet.trees import SOURCE, Trees
+from ezpz.yeet.trees import SOURCE, Edge, Trees
 
 # A batch's last node is some hops behind its first, so the next batch must come that much later.
 _GATHER_SECONDS, _GATHER_SECONDS_PER_NODE, _LONGEST_GATHER_SECONDS = 0.1, 0.005, 0.75
@@ -79,7 +79,8 @@ class Routing:
         """The nodes that are ready and have no parents yet."""
         self._sent: dict[int, tuple[int, list[int | None]]] = {}
         """Each node's latest route: its number and its parents."""
-        self._lost_parents: collections.Counter[int] = collections.Counter()
+        self._lost_parents: dict[int, list[Edge]] = collections.defaultdict(list)
+        """Since each node last got anything of the stripe."""
         self._blames: dict[int, tuple[Blame, float]] = {}
         self._readmitted: set[int] = set()
         self._failures_seen = 0
@@ -118,10 +119,15 @@ class Routing:
                 delivery.done[host] = message
                 self._note_whole(node, message)
             case Pace(route) if self._is_current(node, route):
+                if (lost := self._lost_parents.get(node)) and not self._is_cut_off(node):
+                    lost[:] = (edge for edge in lost if not message.rates[edge[1]])
                 if not self._spot_check.takes(node, message, now):
                     self._slowness.hear(node, message, now)
-            case LostParent(route, stripe, is_corrupt) if self._is_current(node, route):
-                self._note_lost_parent(node, stripe, is_corrupt)
+            case LostParent(route, stripe, corrupt_from):
+                if corrupt_from:
+                    self._suspect(corrupt_from)
+                if self._is_current(node, route):
+                    self._note_lost_parent(node, stripe, now)
             case MpiFailed(reason):
                 delivery.mpi_failure = delivery.mpi_failure or reason
 
@@ -137,23 +143,34 @@ class Routing:
             self._addresses[node] = receipt.address
             self._trees.add_whole(node)
 
-    def _note_lost_parent(self, node: int, stripe: int, is_corrupt: bool) -> None:
+    def _suspect(self, sender: Address) -> None:
+        self._delivery.source_is_suspect |= sender == THE_SOURCE
+        senders = (node for node, address in self._addresses.items() if address == sender)
+        self._delivery.suspects.update(self._hosts[node] for node in senders)
+
+    def _note_lost_parent(self, node: int, stripe: int, now: float) -> None:
         number, parents = self._sent[node]
         self._sent[node] = (number, [])  # Whatever its parents now are, it must hear them anew.
         self._trees.changed.add(node)
-        if not parents or (parent := parents[stripe]) is None:
+        parent = parents[stripe] if parents else None
+        if parent is None or parent == SOURCE or parent not in self._trees.members:
             return
-        if parent == SOURCE:
-            self._delivery.source_is_suspect |= is_corrupt
+        self._lost_parents[node].append((parent, stripe))
+        if not self._is_cut_off(node):
+            self._demote(parent)
             return
-        if is_corrupt:
-            self._delivery.suspects.add(self._hosts[parent])
-        if parent in self._trees.members and parent not in self._gathering.left:
-            self._lost_parents[node] += 1
-            is_cut_off = self._lost_parents[node] >= _MOST_LOST_PARENTS
-            self._trees.demote(node if is_cut_off else parent)
-            if is_cut_off:
-                self._delivery.slow[self._hosts[node]] = "it cannot reach other nodes"
+        self._demote(node)
+        self._delivery.slow[self._hosts[node]] = "it cannot reach other nodes"
+        for accused, _ in self._lost_parents[node]:
+            if accused in self._trees.guests and accused not in self._blames:
+                self._readmit(accused, now)
+
+    def _is_cut_off(self, node: int) -> bool:
+        return len(self._lost_parents.get(node, ())) >= _MOST_LOST_PARENTS
+
+    def _demote(self, node: int) -> None:
+        self._arrivals.pop(node, None)
+        self._trees.demote(node)
 
     def _remove(self, node: int) -> None:
         self._arrivals.pop(node, None)
@@ -185,7 +202,7 @@ class Routing:
             has_room = len(self._blames) <= max(_FEW_SLOW, _MOST_SLOW_SHARE * len(self._addresses))
             if has_room and blame.node not in self._blames:
                 self._blames[blame.node] = (blame, time)
-                self._trees.demote(blame.node)
+                self._demote(blame.node)
         self._review_blames(time)
         self._spot_check.advance(time)
         self._trees.seat_guests()
@@ -209,7 +226,7 @@ class Routing:
 
     def _readmit(self, node: int, time: float) -> None:
         """Only once, since a node that is slow now and then would keep holding others up."""
-        if node not in self._readmitted and node != self._root:
+        if node not in self._readmitted and node != self._root and not self._is_cut_off(node):
             self._readmitted.add(node)
             self._trees.unseat(node)
             self._arrivals[node] = time
@@ -227,7 +244,7 @@ class Routing:
             parents = self._spot_check.parents_of(node)
             if node in self._arrivals:  # It may as well go on as a guest until then.
                 continue
-            if self._lost_parents[node] >= _MOST_LOST_PARENTS:
+            if self._is_cut_off(node):
                 parents = [SOURCE] * STRIPES
             number, earlier = self._sent.get(node, (0, []))
             if parents != earlier:

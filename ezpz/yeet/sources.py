@@ -29,7 +29,7 @@ class Source:
         self.failure: EzpzError | None = None
         self.bytes_read = 0
         self.is_suspect = False
-        """Set it when a chunk from here did not match its digest."""
+        """Set it when a chunk could not be read or was damaged, and it will find out why."""
         self._counting = threading.Lock()
 
     def _read(self, offset: int, length: int) -> bytes:

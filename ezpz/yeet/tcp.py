@@ -33,6 +33,7 @@ _COUNT = struct.Struct("!i")
 _MANIFEST = -1
 _MORE_FOLLOWS = getattr(socket, "MSG_MORE", 0)
 _OUT_OF_FILES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.ECONNABORTED)
+_UNREADABLE = (errno.EIO, errno.ESTALE)
 _OUT_OF_FILES_SECONDS = 0.1
 
 
@@ -82,6 +83,7 @@ class Server:
         self._listener.bind((interface, 0))
         self._listener.listen(socket.SOMAXCONN)
         self.port: int = self._listener.getsockname()[1]
+        self.has_failed_to_read = False
         self._connections: set[socket.socket] = set()
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -127,7 +129,11 @@ class Server:
         for index in wanted:
             while not (chunk := self._provider.get(index, BEAT_SECONDS)):
                 connection.sendall(FRAME.pack(BEAT, b""))
-            _send(connection, index, chunk)
+            try:
+                _send(connection, index, chunk)
+            except OSError as error:
+                self.has_failed_to_read |= error.errno in _UNREADABLE
+                raise
 
 
 def _send(connection: socket.socket, index: int, chunk: Chunk) -> None:

@@ -17,6 +17,7 @@ from ezpz.yeet.chunks import Abandoned, ChunkStore
 from ezpz.yeet.meter import LOOK_SECONDS, Count, Meter
 
 _SOURCE_ATTEMPTS = 3
+_NO_ROUTE = -1
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
@@ -45,7 +46,7 @@ class TcpTransport:
         is_first, self.route = not self.route, route.number
         self.store.last_active = time.monotonic()
         for lane in self._lanes:
-            lane.turn_to(route.parents[lane.stripe])
+            lane.turn_to(route.parents[lane.stripe], route.number)
             if is_first:
                 in_background(lane.fill)
         if is_first and not route.mpi_parents:
@@ -81,6 +82,7 @@ class _Lane:
         self.received = 0
         self._turning = threading.Condition()
         self._parent: Address | None = None
+        self._route = 0
         self._connection: socket.socket | None = None
         self._waits: tuple[float, float | None, float] = (0, time.monotonic(), float("inf"))
         """The seconds so far; since when it is waiting, if it is; and for how long that counts."""
@@ -95,12 +97,13 @@ class _Lane:
     def _work(self) -> None:
         self._waits = (self.waited(time.monotonic()), None, 0)
 
-    def turn_to(self, parent: Address | None) -> None:
+    def turn_to(self, parent: Address | None, route: int) -> None:
         with self._turning:
             if parent != self._parent and self._connection:
                 with contextlib.suppress(OSError):
                     self._connection.shutdown(socket.SHUT_RDWR)
-            self._parent = parent
+                self._connection = None
+            self._parent, self._route = parent, route
             self._turning.notify()
 
     def fill(self) -> None:
@@ -138,13 +141,15 @@ class _Lane:
 
     def _has_lost(self, parent: Address, error: OSError) -> bool:
         """If so, the CLI hears of it, and names the next. Otherwise it has done that already."""
+        corrupt_from = parent if isinstance(error, _Corrupt) else None
         with self._turning:
-            self._connection = None
-            if parent != self._parent:
-                return False
-            self._parent, route = None, self._transport.route
-        self._transport.tell(LostParent(route, self.stripe, isinstance(error, _Corrupt)))
-        return True
+            has_lost, self._connection = bool(self._connection), None
+            if has_lost:
+                self._parent = None
+            if has_lost or corrupt_from:
+                route = self._route if has_lost else _NO_ROUTE
+                self._transport.tell(LostParent(route, self.stripe, corrupt_from))
+        return has_lost
 
     def _pull(
         self,
@@ -159,6 +164,8 @@ class _Lane:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         self._wait(tcp.SILENCE_SECONDS)
         tcp.open_to(connection, address, self._transport.secret, tcp.STALL_SECONDS)
+        if self._connection is not connection:  # A shutdown before the connect does nothing.
+            raise ConnectionError("it has another parent")
         tcp.ask_for(connection, wanted)
         for index in wanted:
             sent = tcp.BEAT

@@ -9,6 +9,7 @@ the other, so a batch takes only those two spare slots, and leaves two for the n
 """
 
 import collections
+import heapq
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -77,6 +78,8 @@ class Trees:
             self._note_room(SOURCE)
 
     def add_batch(self, nodes: Sequence[int]) -> None:
+        for node in self.guests.intersection(nodes):
+            self.unseat(node)
         slots, batch = self._best_slots(len(nodes) * STRIPES), next(self._batches)
         for node in nodes:
             self.members[node] = Member(batch, turns=self.members.get(node, Member(0)).turns)
@@ -179,10 +182,10 @@ class Trees:
             is_fresh = member.is_whole and member.turns - len(member.guests) < _MOST_TURNS - 1
             return not is_fresh, len(member.guests), member.turns
 
-        best = sorted(self._open, key=rank)[: len(self.guests) * STRIPES]
+        best = sorted((rank(node), node) for node in self._open)  # A heap.
         for edge in ((node, stripe) for node in sorted(self.guests) for stripe in range(STRIPES)):
             node, stripe = edge
-            host, new = self.members[node].parents[stripe], min(best, key=rank, default=None)
+            host, new = self.members[node].parents[stripe], best[0][1] if best else None
             if node == self._root:
                 new = SOURCE
             elif host in self._open and new is not None:
@@ -195,6 +198,8 @@ class Trees:
                     self.members[new].guests.add(edge)
                     self.members[new].turns += self.members[new].is_whole
                     self.members[node].parents[stripe] = new
+                    if best and new == best[0][1]:
+                        heapq.heapreplace(best, (rank(new), new))
 
     def _attach(self, edge: Edge, parent: int) -> None:
         node, stripe = edge

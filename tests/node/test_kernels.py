@@ -39,13 +39,13 @@ def test_only_finished_kernels_come_along_and_no_lock():
     }
     pack = run_job(whole | unfinished)
     shutil.rmtree("node")
-    _, folder, held = kernels.describe("node", "image")
+    _, folder, held, _ = kernels.describe("node", "image", 0)
     assert held == "" and pack.stat().st_mode & 0o077 == 0
     Path(folder).mkdir(parents=True)
-    kernels.unpack(shutil.copy(pack, folder), kernels.version_of(pack))
-    files = (file for file in Path(folder).rglob("*") if file.is_file() and file.name != "pack")
+    assert kernels.unpack(shutil.copy(pack, folder), kernels.version_of(pack)) == ""
+    files = (file for file in Path(folder).glob("*/**/*") if file.is_file())
     assert {str(file.relative_to(folder)): file.read_bytes() for file in files} == whole
-    assert kernels.describe("node", "image")[2] == kernels.version_of(pack)
+    assert kernels.describe("node", "image", 0)[2] == kernels.version_of(pack)
 
 
 def test_a_job_that_compiles_nothing_new_writes_nothing():
@@ -54,6 +54,8 @@ def test_a_job_that_compiles_nothing_new_writes_nothing():
     assert run_job({}).stat().st_mtime == 0
     run_job({"triton/b": b"2"})
     assert pack.stat().st_mtime > 0
+    pack.unlink()
+    assert run_job({}).exists()
 
 
 def test_the_limit_evicts_the_oldest_and_refuses_what_is_larger():
@@ -61,7 +63,7 @@ def test_the_limit_evicts_the_oldest_and_refuses_what_is_larger():
     new = run_job({"triton/a": bytes(30_000)}, "new", most_bytes=50_000)
     huge = run_job({"triton/a": bytes(60_000)}, "huge", most_bytes=50_000)
     assert [pack.exists() for pack in (old, new, huge)] == [False, True, False]
-    assert huge.with_suffix(kernels.TOO_LARGE).read_text() == "60000"
+    assert huge.with_suffix(kernels.TOO_LARGE).exists()
 
 
 @pytest.mark.parametrize(

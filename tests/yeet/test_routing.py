@@ -6,6 +6,10 @@ import pytest
 from simulated_broadcast import Broadcast, Scenario, uneven
 from support import heavy
 
+from ezpz.control.events import Said, Tick
+from ezpz.control.messages import LostParent
+from ezpz.yeet.trees import Trees
+
 TOGETHER = [0] * 16
 
 
@@ -68,3 +72,42 @@ def test_nodes_that_have_it_serve_it():
 def test_many_uneven_nodes_each_finish_soon_after_their_own_start(count):
     broadcast = Broadcast(uneven(count, random.Random(1))).run()
     assert max(broadcast.ratios()) < 1.5 and broadcast.messages < 12 * count
+
+
+def lose_parent(broadcast, node, corrupt_from=None):
+    broadcast.tell(Said(node, LostParent(broadcast.routes[node], 0, corrupt_from)))
+    broadcast.tell(Tick(broadcast.now))
+
+
+def test_a_node_that_reaches_no_parent_is_named_and_those_it_accused_relay_again():
+    broadcast = Broadcast(Scenario([0] * 64)).run(limit=2)
+    for _ in range(3):
+        lose_parent(broadcast, 63)
+    assert broadcast.delivery.slow == {"n63": "it cannot reach other nodes"}
+    assert list(broadcast.parents[63]) == [-1, -1]
+    assert broadcast.run(limit=4).routing._trees.guests == {63}
+    assert len(broadcast.run().finished) == 64
+
+
+def test_parents_that_are_lost_far_apart_say_nothing_of_the_child():
+    broadcast = Broadcast(Scenario([0] * 64))
+    for limit in (2, 4, 6):
+        lose_parent(broadcast.run(limit), 63)
+    assert "n63" not in broadcast.run().delivery.slow and len(broadcast.finished) == 64
+
+
+def test_a_damaged_chunk_counts_even_if_its_route_is_out_of_date():
+    broadcast = Broadcast(Scenario(TOGETHER)).run(limit=2)
+    broadcast.tell(Said(5, LostParent(-1, 0, ("node", 2))))
+    assert broadcast.delivery.suspects == {"n2"}
+
+
+def test_a_guest_that_joins_a_batch_is_no_longer_seated_under_its_own_children():
+    trees = Trees(None)
+    trees.add_batch([0, 1, 2])
+    trees.demote(1)
+    trees.seat_guests()
+    trees.add_batch([1, 3, 4, 5])
+    parents = list(trees.members[1].parents)
+    trees.seat_guests()
+    assert not trees.guests and trees.members[1].parents == parents

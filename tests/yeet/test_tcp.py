@@ -76,7 +76,8 @@ def test_a_copy_that_has_rotted_is_reported_and_its_chunk_taken_elsewhere(source
     store = pull(source, parents=[("127.0.0.1", server.port)] * 2)
     store.wait()
     server.close()
-    assert Path("data").read_bytes() == DATA and [lost.is_corrupt for lost in store.lost] == [True]
+    assert Path("data").read_bytes() == DATA
+    assert [lost.corrupt_from for lost in store.lost] == [("127.0.0.1", server.port)]
 
 
 def test_a_server_that_ran_out_of_descriptors_accepts_again(source):

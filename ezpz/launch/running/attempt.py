@@ -55,7 +55,7 @@ def run_attempt(plan: Plan, options: RunOptions, voice: Voice) -> Outcome:
                 if stages_on_nodes:
                     staging.stage(plan, crew, voice.say, options.spares_left)
                 if plan.container and options.kernel_bytes:
-                    kernels.bring(plan.container, crew, folder, voice.say)
+                    kernels.bring(plan, crew, folder, voice.say)
                 roster = start(crew, plan, options, rules, console.say)
                 if rules:
                     stdin.start(hub, has_input)
