@@ -59,7 +59,9 @@ class Broadcast:
         self.gathering, self.delivery = Gathering(self.hosts, 1e9, 0), Delivery()
         self.gathering.give(Order((), 9, "silent"), range(count), 0)
         self.root = 0 if scenario.has_root else None
-        self.routing = Routing(self.gathering, self.hosts, self.root, self.delivery, False, 0)
+        self.routing = Routing(
+            self.gathering, self.hosts, self.root, scenario.size, self.delivery, False, 0
+        )
         self.speed, self.half = scenario.size / scenario.link_seconds, scenario.size / 2
         self.step = 2 * topology.chunk_size(scenario.size) / self.speed
         # The last entry is the source's.

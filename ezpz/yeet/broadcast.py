@@ -86,7 +86,9 @@ class _Sending:
             heartbeat_seconds=crew.heartbeat_seconds,
         )
         root = crew.hosts.index(hub.local_host) if hub.local_host in crew.hosts else None
-        routing = Routing(crew.gathering, crew.hosts, root, delivery, uses_mpi, hub.now)
+        routing = Routing(
+            crew.gathering, crew.hosts, root, source.size, delivery, uses_mpi, hub.now
+        )
 
         def listen(event: Event, now: float) -> list[Send]:
             if source.failure:

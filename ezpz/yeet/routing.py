@@ -65,6 +65,7 @@ class Routing:
         gathering: Gathering,
         hosts: Sequence[str],
         root: int | None,
+        size: int,
         delivery: Delivery,
         uses_mpi: bool,
         now: float,
@@ -73,7 +74,7 @@ class Routing:
         self._delivery, self._uses_mpi = delivery, uses_mpi
         self._trees = Trees(root)
         self._slowness = Slowness(self._trees, root)
-        self._spot_check = SpotCheck(self._trees, self._slowness, root)
+        self._spot_check = SpotCheck(self._trees, self._slowness, root, size)
         self._addresses: dict[int, Address] = {}
         self._arrivals: dict[int, float] = {}
         """The nodes that are ready and have no parents yet."""

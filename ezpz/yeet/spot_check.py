@@ -2,7 +2,7 @@
 
 If the source's children are slow, all nodes are equally slow, and no pace stands out. So for a
 moment one more node takes a stripe straight from the source. If the source's link was full, that
-node gets less than they did.
+node gets less than they did, and it never makes up for the half second that it lost.
 """
 
 from ezpz.control.messages import Pace
@@ -17,11 +17,13 @@ _FAR_FASTER = 5
 _LONGEST_SECONDS = 2
 _AGAIN_SECONDS = 3
 _FEW_NODES = 4
+# Two nodes are seldom slow alike, so that is checked only if the check is a sliver of the time.
+_LONG_SECONDS = 20
 
 
 class SpotCheck:
-    def __init__(self, trees: Trees, slowness: Slowness, root: int | None) -> None:
-        self._trees, self._slowness, self._root = trees, slowness, root
+    def __init__(self, trees: Trees, slowness: Slowness, root: int | None, size: int) -> None:
+        self._trees, self._slowness, self._root, self._size = trees, slowness, root, size
         self._edge: Edge | None = None
         self._used: set[int] = set()
         self._checks_left = _MOST_AT_THE_START
@@ -54,15 +56,23 @@ class SpotCheck:
         top = self._trees.fed_by([SOURCE, self._root])
         if self._root in self._trees.unfinished and self._root is not None:
             top += [(self._root, stripe) for stripe in range(STRIPES)]
-        rates = [paces[n].rates[s] for n, s in top if n in paces and paces[n].is_busy[s]]
+        busy = [
+            (node, stripe) for node, stripe in top if node in paces and paces[node].is_busy[stripe]
+        ]
+        rates = [paces[node].rates[stripe] for node, stripe in busy]
         is_in_doubt = now - self._began > _AGAIN_SECONDS and any(map(slowness.drags, top))
-        if any(rates) and (self._checks_left > 0 or is_in_doubt):
+        if any(rates) and (is_in_doubt or (self._checks_left > 0 and self._is_worth_it(busy))):
             self._edge = self._choose(top)
         if self._edge:
             self._began, self._rate_before = now, min(filter(None, rates))
             self._checks_left -= 1
             self._used.add(self._edge[0])
             self._trees.changed.add(self._edge[0])
+
+    def _is_worth_it(self, busy: list[Edge]) -> bool:
+        slowest = min(self._slowness.paces[node].rates[stripe] for node, stripe in busy)
+        hangs_on_one = len(busy) == STRIPES and len({node for node, _ in busy}) == 1
+        return hangs_on_one or self._size / STRIPES > _LONG_SECONDS * slowest
 
     def _choose(self, top: list[Edge]) -> Edge | None:
         """Return a connection that waits for its parent. If none does, nothing holds them back."""

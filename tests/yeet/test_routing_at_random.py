@@ -17,7 +17,7 @@ class Nodes:
         self.gathering = Gathering(self.hosts, 1e9, 0)
         self.gathering.give(Order((), 1e9, "silent"), range(len(self.hosts)), 0)
         root = self.random.choice([0, None])
-        self.routing = Routing(self.gathering, self.hosts, root, Delivery(), False, 0)
+        self.routing = Routing(self.gathering, self.hosts, root, 1 << 20, Delivery(), False, 0)
         self.now, self.routes, self.whole, self.started = 0, {}, set(), set()
 
     def tell(self, event):
