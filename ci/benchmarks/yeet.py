@@ -224,8 +224,12 @@ def unshaped(nodes: int, size: int) -> None:
         gigabytes = nodes * size / 1e9
         detail = f"{ours / gigabytes:.2f} s for each GB delivered, to {bare / gigabytes:.2f} s"
         verdict("- CPU, to a bare relay with SHA-256", detail, ours / bare, 1.1, "x")
+
+
+def memory() -> None:
+    with cluster(2, "10gbit"):
         small, large = (peak_memory(size) for size in (500_000_000, 5_000_000_000))
-        verdict("- An agent's memory", f"A 5 GB file; {small:.3g} MB for 0.5 GB", large, 100, " MB")
+    verdict("**An agent's memory**", f"A 5 GB file; {small:.3g} MB for 0.5 GB", large, 100, " MB")
 
 
 def peak_memory(size: int) -> float:
@@ -249,4 +253,6 @@ if __name__ == "__main__":
     shaped(64, 25, 32 * MIB, 1.5)
     simulated(10_000)
     unshaped(4, 1024 * MIB)
+    unshaped(2, 4096 * MIB)
+    memory()
     finish()

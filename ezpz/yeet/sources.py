@@ -79,6 +79,25 @@ class FileSource(Source):
         self._path, self._version = path, _version(path.stat())
         self.size = self._version[0]
         self.identity = hashlib.sha256(repr((str(path), self._version)).encode()).hexdigest()
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def _chunk(self, index: int) -> Chunk:
+        if not self.is_suspect:
+            digest = self._digest(index)
+            if _version(os.fstat(self._descriptor)) == self._version:
+                return Chunk(Span(self._descriptor, *topology.chunk_span(self.size, index)), digest)
+        return super()._chunk(index)
+
+    def _digest(self, index: int) -> bytes:
+        (offset, length), piece = (
+            topology.chunk_span(self.size, index),
+            topology.piece_size(self.size),
+        )
+        digest = hashlib.sha256()
+        for start in range(0, length, piece):
+            digest.update(os.pread(self._descriptor, min(piece, length - start), offset + start))
+        return digest.digest()
 
     def _read(self, offset: int, length: int) -> bytes:
         return _read_unchanged(self._path, self._version, offset, length)
@@ -93,14 +112,9 @@ class ImageSource(FileSource):
         self._file = cache / "manifests" / sha256
         self._manifest: bytes | None = None
         self._loading = threading.Lock()
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
 
-    def _chunk(self, index: int) -> Chunk:
-        if self.is_suspect or _version(os.fstat(self._descriptor)) != self._version:
-            return super()._chunk(index)
-        digest = self.manifest()[index * DIGEST_BYTES : (index + 1) * DIGEST_BYTES]
-        return Chunk(Span(self._descriptor, *topology.chunk_span(self.size, index)), digest)
+    def _digest(self, index: int) -> bytes:
+        return self.manifest()[index * DIGEST_BYTES : (index + 1) * DIGEST_BYTES]
 
     def manifest(self) -> bytes:
         """A build makes it. For other images, the first broadcast does."""
