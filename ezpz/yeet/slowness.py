@@ -18,6 +18,8 @@ _DRAGGING = 1 / 5
 _HEALTHY = 1 / 3
 # For the reports of the other nodes concerned.
 _SETTLE_SECONDS = 0.15
+# A healthy connection dips for a window or two, as when its node starts to send.
+_DIP_SECONDS = 1
 _EVIDENCE_SECONDS = 2
 _CLEARLY = 2
 # The usual speed is what one node in so many has reached.
@@ -90,7 +92,9 @@ class Slowness:
         top = [edge for edge in self._trees.fed_by([SOURCE, self._root]) if edge[0] in self.paces]
         if len(top) == STRIPES:  # Those few may be all that have had a chance.
             self._from_top = sum(self.paces[node].rates[stripe] for node, stripe in top)
-        settled = (node for node in self._busy if now - self._heard_at[node] >= _SETTLE_SECONDS)
+        settled = (
+            node for node in self._busy if now - self._heard_at[node] >= self._patience(node)
+        )
         edges = (
             (node, stripe)
             for node in settled
@@ -102,6 +106,10 @@ class Slowness:
             blames += self._other_ends.pop(node)
         present = (blame for blame in blames if blame and blame.node in self._trees.members)
         return list({blame.node: blame for blame in present}.values())
+
+    def _patience(self, node: int) -> float:
+        was_healthy = self._peaks.get(node, 0) >= _HEALTHY * self.usual
+        return _DIP_SECONDS if was_healthy else _SETTLE_SECONDS
 
     def _has_more_to_give(self, parent: int, edge: Edge) -> bool | None:
         """Whether the stripe reaches it much faster than it goes on. None: it has not said yet."""

@@ -111,3 +111,11 @@ def test_a_guest_that_joins_a_batch_is_no_longer_seated_under_its_own_children()
     parents = list(trees.members[1].parents)
     trees.seat_guests()
     assert not trees.guests and trees.members[1].parents == parents
+
+
+def test_a_dip_of_a_moment_is_no_slowness():
+    broadcast = Broadcast(Scenario([1.3 * node for node in range(16)]))
+    for second in range(4, 16, 2):
+        broadcast.run(limit=second).down[second // 2] *= 0.3
+        broadcast.run(limit=second + 0.7).down[second // 2] /= 0.3
+    assert max(broadcast.run().ratios()) < 1.2 and not broadcast.routing._readmitted
