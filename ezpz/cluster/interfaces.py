@@ -34,3 +34,8 @@ def fast_address(interfaces: Path = Path("/sys/class/net")) -> str | None:
             if is_fast and not is_down and (address := address_of(name)):
                 return address
     return None
+
+
+def bulk_address(chosen_interface: str | None) -> str | None:
+    """Return where large transfers should reach this machine, if not at its usual address."""
+    return address_of(chosen_interface) if chosen_interface else fast_address()

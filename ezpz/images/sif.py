@@ -1,4 +1,4 @@
-"""Reads and writes the table of contents of a SIF file, so that neither needs Apptainer."""
+"""Reads a SIF file's metadata and writes a SIF file, so that neither needs Apptainer."""
 
 import json
 import platform
@@ -8,56 +8,31 @@ import time
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ezpz.errors import EzpzError
+from ezpz.sif_table import (
+    DESCRIPTOR,
+    HEADER,
+    JSON,
+    MAGIC,
+    PARTITION,
+    file_system_offset,
+    read_objects,
+)
 
 METADATA_NAME = "ezpz.json"
 """Of an object in a SIF, and of a label on an OCI image."""
 METADATA_FORMAT = 1
 
-_HEADER = struct.Struct("<32s10s3s3s16s8q")
-_DESCRIPTOR = struct.Struct("<i?3I7q128s384s")
-_MAGIC = b"SIF_MAGIC\0"
-_MAX_DESCRIPTORS = 65536
-_PARTITION, _JSON = 0x4004, 0x4006
 _ARCHITECTURES = {"x86_64": b"02", "aarch64": b"04", "arm64": b"04", "ppc64le": b"06"}
 # As Apptainer lays a file out, which leaves room for `apptainer sign`.
 _SLOTS, _TABLE_OFFSET, _DATA_OFFSET, _GROUP = 48, 4096, 32768, 0xF0000001
 
 
-class _Object(NamedTuple):
-    kind: int
-    name: bytes
-    offset: int
-    size: int
-
-
-def _read_objects(path: Path) -> list[_Object]:
-    with path.open("rb") as file:
-        header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
-        _, magic, *_, count, table_offset, _, _, _ = _HEADER.unpack(header)
-        if magic != _MAGIC or not 0 < count <= _MAX_DESCRIPTORS or table_offset < 0:
-            raise EzpzError(
-                f"{path} is not a SIF image; convert it with `apptainer build`, "
-                "or name an image from `ezpz image list`"
-            )
-        file.seek(table_offset)
-        table = file.read(count * _DESCRIPTOR.size)
-    if len(table) == count * _DESCRIPTOR.size:
-        objects = [
-            _Object(kind, name.rstrip(b"\0"), offset, size)
-            for kind, used, _, _, _, offset, size, *_, name, _ in _DESCRIPTOR.iter_unpack(table)
-            if used
-        ]
-        if all(item.offset + item.size <= path.stat().st_size for item in objects):
-            return objects
-    raise EzpzError(f"{path} is cut short; copy or build the image again")
-
-
 def read_metadata(path: Path) -> dict[str, Any]:
     """Return what ezpz recorded when it built the file; `{}` for other people's images."""
-    objects = {item.name.decode(errors="replace"): item for item in _read_objects(path)}
+    objects = {item.name.decode(errors="replace"): item for item in read_objects(path)}
     # The second holds the labels of an OCI image that Apptainer converted.
     if not (item := objects.get(METADATA_NAME) or objects.get("inspect-metadata.json")):
         return {}
@@ -81,25 +56,25 @@ def write_sif(path: Path, squashfs: Path, metadata: Mapping[str, Any]) -> None:
     start = _DATA_OFFSET + len(text) + padding
     primary_squashfs = struct.pack("<ii3s", 1, 2, architecture)
     objects = [
-        (_JSON, _DATA_OFFSET, len(text), len(text), METADATA_NAME.encode(), b""),
-        (_PARTITION, start, size, size + padding, b"", primary_squashfs),
+        (JSON, _DATA_OFFSET, len(text), len(text), METADATA_NAME.encode(), b""),
+        (PARTITION, start, size, size + padding, b"", primary_squashfs),
     ]
     identity = (
         b"#!/usr/bin/env run-singularity\n",
-        _MAGIC,
+        MAGIC,
         b"01",
         architecture,
         uuid.uuid4().bytes,
     )
-    table = (_SLOTS - len(objects), _SLOTS, _TABLE_OFFSET, _SLOTS * _DESCRIPTOR.size)
+    table = (_SLOTS - len(objects), _SLOTS, _TABLE_OFFSET, _SLOTS * DESCRIPTOR.size)
     with path.open("wb") as file, squashfs.open("rb") as source:
         file.write(
-            _HEADER.pack(*identity, now, now, *table, _DATA_OFFSET, start + size - _DATA_OFFSET)
+            HEADER.pack(*identity, now, now, *table, _DATA_OFFSET, start + size - _DATA_OFFSET)
         )
         file.seek(_TABLE_OFFSET)
         for number, (kind, *place, name, extra) in enumerate(objects, 1):
             file.write(
-                _DESCRIPTOR.pack(kind, True, number, _GROUP, 0, *place, now, now, 0, 0, name, extra)
+                DESCRIPTOR.pack(kind, True, number, _GROUP, 0, *place, now, now, 0, 0, name, extra)
             )
         file.seek(_DATA_OFFSET)
         file.write(text + bytes(padding))
@@ -109,12 +84,5 @@ def write_sif(path: Path, squashfs: Path, metadata: Mapping[str, Any]) -> None:
 
 def unpack_argv(unsquashfs: str, sif: Path, folder: str, copy: str | None = None) -> list[str]:
     """Return the command that extracts `sif`, or a `copy` of it, leaving out device nodes."""
-    options = ["-no-xattrs", "-no-progress", "-offset", str(_file_system_offset(sif))]
+    options = ["-no-xattrs", "-no-progress", "-offset", str(file_system_offset(sif))]
     return [unsquashfs, *options, "-dest", folder, "-excludes", copy or str(sif), "dev/*"]
-
-
-def _file_system_offset(path: Path) -> int:
-    for item in _read_objects(path):
-        if item.kind == _PARTITION:
-            return item.offset
-    raise EzpzError(f"{path} holds no file system; name another image")

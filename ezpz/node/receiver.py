@@ -5,7 +5,7 @@ import threading
 import time
 from typing import Any
 
-from ezpz.cluster.interfaces import address_of, fast_address
+from ezpz.cluster.interfaces import bulk_address
 from ezpz.control.link import Link
 from ezpz.control.messages import (
     Address,
@@ -109,9 +109,10 @@ class Receiver:
         return store.received
 
     def _serve(self, store: ChunkStore, interface: str | None) -> Address:
-        address = address_of(interface) if interface else fast_address() or self._link.own_address
-        if not address:
+        address = bulk_address(interface)
+        if interface and not address:
             raise EzpzError(f"the node has no interface {interface}; correct EZPZ_YEET_INTERFACE")
+        address = address or self._link.own_address
         self._server = tcp.Server(store, self._link.secret, address)
         return address, self._server.port
 

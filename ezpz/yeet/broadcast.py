@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from ezpz.cluster.hostlist import fold
-from ezpz.cluster.interfaces import address_of, fast_address
+from ezpz.cluster.interfaces import bulk_address
 from ezpz.control.calls import Fleet, until_settled
 from ezpz.control.crew import Crew, Tally
 from ezpz.control.events import Event, Send, Tick
@@ -44,7 +44,7 @@ def broadcast(
     if delivery.mpi_failure:
         fleet.say(f"MPI failed ({delivery.mpi_failure}), so TCP did the rest.")
     if sending.reopen_suspects(fleet.hosts):
-        until_settled(fleet, delivery, by_tcp)
+        until_settled(fleet, delivery, lambda crew: sending.run(crew, crew.hosts, verify=True))
     return delivery
 
 
@@ -61,7 +61,7 @@ def broadcast_with(
     sending = _Sending(source, task, show, say, spares)
     sending.run(crew, hosts)
     if suspects := sending.reopen_suspects(hosts):
-        sending.run(crew, suspects)
+        sending.run(crew, suspects, verify=True)
     return sending.delivery
 
 
@@ -72,16 +72,18 @@ class _Sending:
         self.delivery = Delivery()
         self._named: set[str] = set()
 
-    def run(self, crew: Crew, hosts: Sequence[str], uses_mpi: bool = False) -> None:
+    def run(
+        self, crew: Crew, hosts: Sequence[str], uses_mpi: bool = False, verify: bool = False
+    ) -> None:
+        """`verify` has the copies hashed that are already there."""
         hub, source, delivery = crew.hub, self._source, self.delivery
         server = tcp.Server(source, hub.secret, hub.interface)
         interface = os.environ.get("EZPZ_YEET_INTERFACE")
-        fast_source = address_of(interface) if interface else fast_address()
         order = Receive(
-            task=self._task._asdict(),
+            task=self._task._replace(verify=verify or self._task.verify)._asdict(),
             interface=interface,
             source_port=server.port,
-            fast_source=None if hub.interface else fast_source,
+            fast_source=None if hub.interface else bulk_address(interface),
             mpi_nodes=len(hosts) if uses_mpi else 0,
             heartbeat_seconds=crew.heartbeat_seconds,
         )
@@ -134,8 +136,7 @@ class _Sending:
                 self.delivery.failures[host] = _REPLACED
 
     def reopen_suspects(self, hosts: Sequence[str]) -> list[str]:
-        """From now on, copies that are already there are hashed."""
-        delivery, self._task = self.delivery, self._task._replace(verify=True)
+        delivery = self.delivery
         suspects = [host for host in hosts if host in delivery.suspects and host in delivery.done]
         if suspects:
             self._say(f"A damaged chunk came from {fold(suspects)}; checking that copy.")

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +18,6 @@ from ezpz.cluster.scratch import (
 # A job that has just staged an image has not opened it yet.
 _RECENT_SECONDS = 600
 STATE_STEM = ".ezpz-yeet"
-_SQUASHFS, _ALIGNMENT, _LONGEST_HEADERS = b"hsqs", 4096, 1 << 20
 
 
 def staged_path(stage_dir: str, sha256: str) -> Path:
@@ -35,15 +33,6 @@ def on_this_node(staged: Path) -> Path:
 def state_folder(target: Path) -> Path:
     """Return where the lock, stamp and partial copy of `target` are kept, on its own disk."""
     return own_folder(target.parent, STATE_STEM) / target.name
-
-
-def file_system_offset(image: Path) -> int:
-    """Return where the squashfs begins, or 0. A wrong answer only makes more bytes travel."""
-    with image.open("rb", buffering=0) as file:
-        for offset in range(0, _LONGEST_HEADERS, _ALIGNMENT):
-            if os.pread(file.fileno(), len(_SQUASHFS), offset) == _SQUASHFS:
-                return offset
-    return 0
 
 
 @contextlib.contextmanager
@@ -68,31 +57,41 @@ def survey(
     `clean` removes those that no job is using or staging. `until_free` removes only as many as it
     takes to have that many bytes free, and none that was used in the last minutes.
     """
-    if not folder.exists():
-        return []
     # A site's cleaner may have taken the stamps, which are older than the last use of the image.
-    states = private_folder(folder, STATE_STEM)
-    for image in folder.glob("*.sif"):
-        with contextlib.suppress(FileExistsError):
-            (states / image.name).mkdir()
-            os.utime(states / image.name, (0, 0))
+    files = (*folder.glob("*.sif"), *own_folder(folder, STATE_STEM).glob("*.sif"))
+    images = {folder / file.name for file in files}
     entries = []
-    for used, state in sorted((state.stat().st_mtime, state) for state in states.glob("*.sif")):
-        image = folder / state.name
-        files = [file for file in (image, state / "partial") if file.exists()]
-        if not files:
+    for used, image in sorted((_last_use(image), image) for image in images):
+        state = state_folder(image)
+        copies = [file for file in (image, state / "partial") if file.exists()]
+        if not copies:
             continue
-        entry = {"sha256": image.stem, "bytes": sum(file.stat().st_size for file in files)}
+        entry = {"sha256": image.stem, "bytes": sum(file.stat().st_size for file in copies)}
         is_spare = until_free is not None and time.time() - used > _RECENT_SECONDS
         is_wanted = clean or (is_spare and free_bytes(folder) < (until_free or 0))
         try:
-            with contextlib.ExitStack() as stack:
-                for file, mode in ((state / "lock", "ab"), (files[0], "rb")):
-                    fcntl.flock(stack.enter_context(file.open(mode)), fcntl.LOCK_EX | fcntl.LOCK_NB)
-                status = "removed" if is_wanted else "ready" if files[0] == image else "partial"
-                for file in (*files, state / "digests", state / "stamp") if is_wanted else ():
-                    file.unlink(missing_ok=True)
+            with _undisturbed(state / "lock", copies[0]):
+                status = "ready" if copies[0] == image else "partial"
+                if is_wanted:
+                    status = "removed"
+                    for file in (*copies, state / "digests", state / "stamp"):
+                        file.unlink(missing_ok=True)
         except (BlockingIOError, FileNotFoundError):
             status = "in use"
         entries.append({**entry, "state": status})
     return entries
+
+
+def _last_use(image: Path) -> float:
+    state = state_folder(image)
+    return state.stat().st_mtime if state.exists() else 0
+
+
+@contextlib.contextmanager
+def _undisturbed(lock: Path, copy: Path) -> Iterator[None]:
+    """Raise BlockingIOError if a job stages or uses the copy. It needs no free space."""
+    with contextlib.ExitStack() as stack:
+        if lock.exists():
+            fcntl.flock(stack.enter_context(lock.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(stack.enter_context(copy.open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from ezpz.cluster.scratch import work_folder
 from ezpz.errors import EzpzError
-from ezpz.yeet.cache import file_system_offset, staged_path
+from ezpz.sif_table import file_system_offset
+from ezpz.yeet.cache import staged_path
 from ezpz.yeet.destination import Task
 from ezpz.yeet.sources import FileSource, FolderSource, ImageSource, Source
 

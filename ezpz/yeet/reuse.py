@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ezpz.errors import EzpzError
+from ezpz.sif_table import file_system_offset
 from ezpz.yeet import topology
-from ezpz.yeet.cache import file_system_offset
 from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkStore, Span
 
 _SAMPLES = 16
@@ -53,7 +54,7 @@ def take_from(images: Sequence[Path], store: ChunkStore, manifest: bytes, offset
     with contextlib.ExitStack() as stack:
         donors = []
         for image in sorted(images, key=_age)[:_MOST_IMAGES]:
-            with contextlib.suppress(OSError):  # It may have been evicted meanwhile.
+            with contextlib.suppress(OSError, EzpzError):  # It may be evicted, or damaged.
                 descriptor = stack.enter_context(image.open("rb")).fileno()
                 shift = file_system_offset(image) - offset
                 donors.append(_Donor(descriptor, shift, store.size, manifest))

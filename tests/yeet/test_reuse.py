@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from ezpz.images.sif import write_sif
+from ezpz.sif_table import file_system_offset
 from ezpz.yeet import topology
-from ezpz.yeet.cache import file_system_offset
 from ezpz.yeet.chunks import ChunkStore
 from ezpz.yeet.reuse import take_from
 from ezpz.yeet.sources import ImageSource

@@ -38,6 +38,8 @@ def run_attempt(plan: Plan, options: RunOptions, voice: Voice) -> Outcome:
 
         stages_on_nodes = not staging.stage_here_if_enough(plan, voice.say)
 
+    if not (plan.container and plan.container.image.sha256):
+        options = options._replace(kernel_bytes=0)  # They are kept by the image's digest.
     rules = _output_rules(plan, options, voice)
     console = Console(rules, len(plan.layout.hosts), plan.tasks_per_node, voice)
     stdin = StdinSender()
@@ -54,7 +56,7 @@ def run_attempt(plan: Plan, options: RunOptions, voice: Voice) -> Outcome:
                 crew, began = Crew(hub, options.kill_after), hub.now
                 if stages_on_nodes:
                     staging.stage(plan, crew, voice.say, options.spares_left)
-                if plan.container and options.kernel_bytes:
+                if options.kernel_bytes:
                     kernels.bring(plan, crew, folder, voice.say)
                 roster = start(crew, plan, options, rules, console.say)
                 if rules:

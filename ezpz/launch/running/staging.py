@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from ezpz.control.crew import Crew, Tally
-from ezpz.control.messages import Answer
+from ezpz.control.messages import Answer, Received
 from ezpz.engines import find_unsquashfs
 from ezpz.images.sif import unpack_argv
 from ezpz.images.store import Image, Store
@@ -37,7 +37,7 @@ class _Staging:
 
     def __init__(self, plan: Plan, crew: Crew | None, say: Say, spares: int = 0) -> None:
         assert plan.container
-        self._spares, self._reused_share = spares, 0.0
+        self._spares = spares
         self._plan, self._container, self._crew, self._say = plan, plan.container, crew, say
 
     def run(self, hosts: Sequence[str]) -> None:
@@ -46,16 +46,17 @@ class _Staging:
             how = "loaded into" if self._load(hosts) else "already in"
             how += f" {container.engine.name}"
         elif copies := self._copy(hosts):
-            how = f"copied to {copies} of {len(hosts)} nodes"
-            if self._reused_share:
-                how += f", which had {self._reused_share:.0%} of it in other images"
+            how = f"copied to {len(copies)} of {len(hosts)} nodes"
+            if reused := sum(copy.reused for copy in copies):
+                share = reused / sum(copy.reused + copy.size for copy in copies)
+                how += f", which had {share:.0%} of it in other images"
         else:
             how = "already staged"
         seconds = time.monotonic() - started
         self._say(f"{container.image.name}: {how} ({seconds:.1f} s), {container.name}")
 
-    def _copy(self, hosts: Sequence[str]) -> int:
-        """Return how many hosts lacked the file."""
+    def _copy(self, hosts: Sequence[str]) -> list[Received]:
+        """Return the receipts of the hosts that lacked the file."""
         image, stage_dir = self._container.image, self._container.stage_dir
         assert isinstance(image, Image)
         source, task = image_request(image.path, image.sha256, Store().cache, stage_dir)
@@ -67,10 +68,7 @@ class _Staging:
             else:
                 delivery = copy_here(source, task, hosts[0], show)
         self._require_all(delivery, hosts)
-        cold = [receipt for receipt in delivery.receipts.values() if not receipt.was_warm]
-        if cold:
-            self._reused_share = sum(receipt.reused for receipt in cold) / len(cold) / image.size
-        return len(cold)
+        return [receipt for receipt in delivery.receipts.values() if not receipt.was_warm]
 
     def _load(self, hosts: Sequence[str]) -> int:
         """Return how many hosts' engines lacked the image."""

@@ -57,7 +57,7 @@ def start(
     messages: list[Message] = []
     if container := plan.container:
         messages.append(container.order())
-        if options.kernel_bytes and container.image.sha256:
+        if options.kernel_bytes:
             messages.append(KeepKernels(str(container.kernel_stem(Store())), options.kernel_bytes))
     if rules:
         messages.append(rules)
