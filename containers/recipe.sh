@@ -111,7 +111,10 @@ case $1 in
 import os, site, sys; os.path.isdir("/env") and "/env" not in sys.path and (sys.path.insert(sys.path.index("$site"), "/env"), site.addsitedir("/env"))
 END
     printf '#!/venv/bin/python3\nfrom ezpz.cli import main\nmain()\n' >/venv/bin/ezpz
-    chmod 755 /venv/bin/ezpz
+    for name in launch test; do
+      printf '#!/venv/bin/python3\nfrom ezpz.cli import %s\n%s()\n' $name $name >/venv/bin/ezpz-$name
+    done
+    chmod 755 /venv/bin/ezpz /venv/bin/ezpz-*
     mkdir -p /.singularity.d/env
     install -m 755 /mnt/environment.sh /.singularity.d/env/80-ezpz.sh
     ;;

@@ -1,6 +1,7 @@
 from ezpz import (
     checkpoint as checkpoint,
     configs as configs,
+    dist as dist,
     distributed as distributed,
     examples as examples,
     flops as flops,
@@ -13,7 +14,8 @@ from ezpz import (
     utils as utils,
 )
 from ezpz._version import __version__ as __version__
-from ezpz.checkpoint import load_checkpoint as load_checkpoint, save_checkpoint as save_checkpoint
+from ezpz.checkpoint import *
+from ezpz.configs import PathLike as PathLike, load_ds_config as load_ds_config
 from ezpz.distributed import *
 from ezpz.errors import EzpzError as EzpzError
 from ezpz.examples import get_example_outdir as get_example_outdir
@@ -30,8 +32,10 @@ from ezpz.log import (
     get_logger as get_logger,
     silence_noisy_loggers as silence_noisy_loggers,
 )
+from ezpz.models import summarize_model as summarize_model
 from ezpz.models.minimal import SequentialLinearNet as SequentialLinearNet
 from ezpz.profile import (
+    get_context_manager as get_context_manager,
     get_profiling_context as get_profiling_context,
     profiling_context_from_args as profiling_context_from_args,
 )

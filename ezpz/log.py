@@ -184,7 +184,17 @@ def get_file_logger(
     return logger
 
 
-def silence_noisy_loggers(level: int = logging.WARNING, extra: Iterable[str] = ()) -> None:
-    """Quiet the libraries that log every request or file."""
+def silence_noisy_loggers(
+    level: int = logging.WARNING,
+    extra: Iterable[str] = (),
+    *,
+    silence_transformers: bool = False,
+    silence_datasets: bool = False,
+) -> None:
+    """Quiet the libraries that log every request or file. The flags leave only errors."""
     for name in (*_NOISY, *extra):
         logging.getLogger(name).setLevel(level)
+    for name, is_asked in (("transformers", silence_transformers), ("datasets", silence_datasets)):
+        if is_asked:
+            logging.getLogger(name).setLevel(logging.ERROR)
+            os.environ[f"{name.upper()}_VERBOSITY"] = "error"  # Importing it sets the level anew.

@@ -12,7 +12,7 @@ from ezpz.errors import missing_extra
 from ezpz.log import get_logger
 from ezpz.utils.text import get_timestamp
 
-__all__ = ["get_profiling_context", "profiling_context_from_args"]
+__all__ = ["get_context_manager", "get_profiling_context", "profiling_context_from_args"]
 
 logger = get_logger(__name__)
 
@@ -66,6 +66,23 @@ def get_profiling_context(
         with_modules=with_modules,
         acc_events=acc_events,
         profile_memory=profile_memory,
+    )
+
+
+def get_context_manager(
+    rank: int | None = None,
+    outdir: str | os.PathLike[str] | None = None,
+    strict: bool | None = True,
+    *,
+    profiler_type: str = "pyinstrument",
+    rank_zero_only: bool = True,
+    **options: Any,
+) -> AbstractContextManager[Any]:
+    """Like `get_profiling_context`, with other defaults. `rank` is this process's rank."""
+    if rank_zero_only and (get_rank() if rank is None else rank) != 0:
+        return contextlib.nullcontext()
+    return get_profiling_context(
+        profiler_type, rank_zero_only=False, outdir=outdir, strict=strict, **options
     )
 
 

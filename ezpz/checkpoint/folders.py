@@ -1,17 +1,21 @@
 """A directory of checkpoints: `step-N/`, which counts once it holds `.complete`."""
 
+import contextlib
 import json
 import os
 import re
 import shutil
+import time
 from pathlib import Path
 from typing import Any
 
 from ezpz.errors import EzpzError
+from ezpz.utils.holding import Hold, hold
 
-FORMAT = 1
+FORMAT = 2
 
 _MARKER = ".complete"
+_LOCK = ".saving"
 # A step that is saved again stands aside as step-N.old until its replacement is in place.
 _NAME = re.compile(r"step-([0-9]+)(\.old)?")
 
@@ -53,17 +57,56 @@ def find(directory: Path, step: int | None) -> tuple[Path, dict[str, Any]] | Non
     return folder, record
 
 
-def begin(directory: Path, step: int) -> Path:
+def require(directory: Path, step: int | None) -> tuple[Path, dict[str, Any]]:
+    if not (found := find(directory, step)):
+        raise EzpzError(f"{directory} has no checkpoint; name a folder that has a step-N")
+    return found
+
+
+def describe(directory: Path) -> list[dict[str, Any]]:
+    """Return a row for each checkpoint, those that cannot be loaded too."""
+    if not directory.is_dir():
+        raise EzpzError(f"{directory} is no folder; name the one that save_checkpoint was given")
+    rows = []
+    for folder in [directory] if (directory / _MARKER).exists() else directory.iterdir():
+        if folder.is_dir() and (name := _NAME.fullmatch(folder.name.removeprefix(".partial-"))):
+            row: dict[str, Any] = {"step": int(name[1]), "path": str(folder), "state": "unfinished"}
+            with contextlib.suppress(FileNotFoundError):  # A live job renames and removes them.
+                files = [file.stat() for file in folder.iterdir()]
+                modified = max(file.st_mtime for file in (files or [folder.stat()]))
+                row["bytes"] = sum(file.st_size for file in files)
+                row["saved"] = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(modified))
+                rows.append(row | _facts(folder))
+    return sorted(rows, key=lambda row: (row["step"], row["path"]))
+
+
+def _facts(folder: Path) -> dict[str, Any]:
+    if folder.name.startswith(".") or not (folder / _MARKER).exists():
+        return {}
+    try:
+        _, record = require(folder, None)
+    except EzpzError as error:
+        return {"state": "unusable", "problem": str(error)}
+    facts = {"ranks": record["world_size"], "parts": record["parts"], "run": record.get("run")}
+    return {"state": "complete", **facts}
+
+
+def begin(directory: Path, step: int) -> tuple[Path, Hold | None]:
+    """Return the folder to write in, which no other save removes while the hold lasts."""
     directory.mkdir(parents=True, exist_ok=True)
     for leftover in directory.glob(".partial-step-*"):
-        shutil.rmtree(leftover)
+        with contextlib.suppress(FileNotFoundError):
+            if hold(leftover / _LOCK):
+                shutil.rmtree(leftover)
     partial = directory / f".partial-step-{step}"
+    if partial.exists():
+        raise EzpzError(f"another job is saving step {step} in {directory}; give each its own")
     partial.mkdir()
-    return partial
+    return partial, hold(partial / _LOCK)
 
 
-def publish(partial: Path, step: int, record: dict[str, Any]) -> Path:
-    files = {file.name: file.stat().st_size for file in partial.iterdir()}
+def publish(partial: Path, step: int, record: dict[str, Any]) -> None:
+    files = {file.name: file.stat().st_size for file in partial.iterdir() if file.name != _LOCK}
     with (partial / _MARKER).open("w") as marker:
         json.dump({"format": FORMAT, "step": step, **record, "files": files}, marker)
         marker.flush()
@@ -73,8 +116,8 @@ def publish(partial: Path, step: int, record: dict[str, Any]) -> Path:
         _remove(aside)
         final.rename(aside)
     partial.rename(final)
+    (final / _LOCK).unlink(missing_ok=True)
     _remove(aside)
-    return final
 
 
 def prune(directory: Path, step: int, keep: int) -> None:

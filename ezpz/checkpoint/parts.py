@@ -4,29 +4,23 @@ A part has tensors that the ranks share, which torch.distributed.checkpoint resh
 that is each rank's own, which is pickled.
 """
 
-import random
-import re
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import nn
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
-from ezpz.distributed.devices import GPU_TYPES, get_torch_device_type
+from ezpz.distributed.slots import plain_name, reshard, unwrapped
 from ezpz.errors import EzpzError
 
 Saved = Mapping[str, TensorStorageMetadata]
 Tensors = dict[str, torch.Tensor]
-
-_WRAPPER_NAMES = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 class Part(Protocol):
@@ -132,13 +126,9 @@ def make_parts(things: Mapping[str, Any]) -> dict[str, Part]:
     for label, thing in things.items():
         if isinstance(thing, nn.Module):
             parts[label] = ModelPart(thing)
-            # An FSDP2 root that has run forward holds gathered stand-ins for its parameters.
-            for module in thing.modules():
-                getattr(module, "reshard", lambda: None)()
-            inner = getattr(thing, "_orig_mod", thing)
-            inner = inner.module if isinstance(inner, DistributedDataParallel) else inner
-            for name, parameter in inner.named_parameters():
-                names.setdefault(parameter, f"{label}.{_WRAPPER_NAMES.sub('', name)}")
+            reshard(thing)
+            for name, parameter in unwrapped(thing).named_parameters():
+                names.setdefault(parameter, f"{label}.{plain_name(name)}")
     for label, thing in things.items():
         if isinstance(thing, Optimizer):
             parts[label] = OptimizerPart(thing, names)
@@ -150,24 +140,3 @@ def make_parts(things: Mapping[str, Any]) -> dict[str, Part]:
                 )
             parts[label] = StatefulPart(thing)
     return parts
-
-
-def _generators() -> dict[str, Any]:
-    kind = get_torch_device_type()
-    return {"cpu": torch} | ({kind: getattr(torch, kind)} if kind in (*GPU_TYPES, "mps") else {})
-
-
-def random_state() -> dict[str, Any]:
-    devices = {kind: module.get_rng_state() for kind, module in _generators().items()}
-    # As plain values, which any later NumPy can read.
-    algorithm, keys, *rest = np.random.get_state()
-    numpy_state = (algorithm, np.asarray(keys).tolist(), *rest)
-    return {"python": random.getstate(), "numpy": numpy_state, **devices}
-
-
-def restore_random_state(state: Mapping[str, Any]) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    for kind, module in _generators().items():
-        if kind in state:
-            module.set_rng_state(state[kind])

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _FILES = {
     **{name: name for name in ("launch", "test", "smoke", "submit", "shell", "doctor", "kill")},
     **{name: name for name in ("yeet", "lock", "rerun", "report", "benchmark", "image", "site")},
+    "checkpoint": "checkpoint",
     "shell-init": "shell",
     "tar-env": "yeet",
 }
@@ -37,6 +38,8 @@ def main() -> None:
     os.close(descriptor)
     # Start-up is half of a short launch: load one command, and collect no garbage meanwhile.
     gc.disable()
+    if sys.argv[1:2] == ["yeet-env"]:  # The original's other name for it.
+        sys.argv[1] = "yeet"
     chosen = _FILES.get("".join(sys.argv[1:2]))
     app = make_app([chosen] if chosen else _FILES.values())
     gc.freeze()
@@ -49,3 +52,15 @@ def main() -> None:
     except OSError as error:
         print(f"ezpz: error: {error}; check that path and its disk", file=sys.stderr)
         sys.exit(1)
+
+
+def launch() -> None:
+    """`ezpz-launch`, and `python -m ezpz.launch`."""
+    sys.argv.insert(1, "launch")
+    main()
+
+
+def test() -> None:
+    """`ezpz-test`."""
+    sys.argv.insert(1, "test")
+    main()

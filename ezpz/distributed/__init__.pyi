@@ -9,6 +9,11 @@ from ezpz.distributed.devices import (
     seed_everything as seed_everything,
     synchronize as synchronize,
 )
+from ezpz.distributed.hostfiles import (
+    get_nodes_from_hostfile as get_nodes_from_hostfile,
+    write_hostfile_from_list_of_hosts as write_hostfile_from_list_of_hosts,
+    write_localhost_to_hostfile as write_localhost_to_hostfile,
+)
 from ezpz.distributed.info import (
     get_dist_info as get_dist_info,
     print_dist_setup as print_dist_setup,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ezpz.distributed.world import get_local_rank
+from ezpz.distributed.world import get_local_rank, get_world_size
 from ezpz.errors import EzpzError
 
 TORCH_DTYPES_MAP: dict[str, torch.dtype] = {
@@ -44,6 +44,8 @@ def get_torch_device(
     name = (device_type or os.environ.get("TORCH_DEVICE", "")).strip().lower()
     if not name:
         name = next(kind for kind in _DEVICE_TYPES if getattr(torch, kind).is_available())
+        if name == "mps" and get_world_size() > 1:
+            name = "cpu"  # No backend takes MPS tensors.
     kind, colon, index = name.partition(":")
     if kind not in _DEVICE_TYPES or (colon and not index.isdecimal()):
         source = "device_type" if device_type else "TORCH_DEVICE"

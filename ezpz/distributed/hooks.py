@@ -22,14 +22,18 @@ def return_no_view(unit: nn.Module) -> None:
     unit.register_forward_hook(own)
 
 
-def cast_stray_inputs(model: nn.Module, dtype: torch.dtype) -> None:
-    """A parent's own tensors, and sums with an fp32 buffer, would meet weights of another type."""
-
+def _cast_inputs(dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     def cast(value: Any) -> Any:
         return value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value
 
+    return tuple(map(cast, args)), {name: cast(value) for name, value in kwargs.items()}
+
+
+def cast_stray_inputs(model: nn.Module, dtype: torch.dtype) -> None:
+    """A parent's own tensors, and sums with an fp32 buffer, would meet weights of another type."""
+
     def cast_all(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return tuple(map(cast, args)), {name: cast(value) for name, value in kwargs.items()}
+        return _cast_inputs(dtype, args, kwargs)
 
     modules = {child for child in model.children() if next(child.parameters(), None) is not None}
     if any(buffer.is_floating_point() for buffer in model.buffers()):
@@ -39,36 +43,44 @@ def cast_stray_inputs(model: nn.Module, dtype: torch.dtype) -> None:
             module.register_forward_pre_hook(cast_all, with_kwargs=True, prepend=True)
 
 
-def let_children_run_alone(model: Any) -> None:
-    """Gather the root's weights for a call such as `model.decoder(z)` in inference."""
-    parts: list[Any] = [part for part in model.modules() if isinstance(part, FSDPModule)]
-    in_units = {parameter for part in parts for parameter in part.parameters()}
+def let_parts_run_alone(model: Any, dtype: torch.dtype | None) -> None:
+    """Gather the root's weights for a call that goes round it, in inference.
+
+    Such are `model.decoder(z)`, and PEFT's `generate`. `dtype` is what the root casts inputs to.
+    """
+    units: list[Any] = [part for part in model.modules() if isinstance(part, FSDPModule)]
+    in_units = {parameter for unit in units for parameter in unit.parameters()}
     gathered_for: list[nn.Module] = []
-    for name, child in model.named_children():
+
+    def release(part: nn.Module, *_: Any) -> None:
+        if part in gathered_for:
+            gathered_for.clear()
+            model.reshard()
+
+    for name, part in model.named_modules():
         owners = (
             (module, key)
-            for module in child.modules()
+            for module in part.modules()
             for key, parameter in module.named_parameters(recurse=False)
-            if parameter not in in_units and not isinstance(parameter, DTensor)
+            if parameter.ndim and parameter not in in_units and not isinstance(parameter, DTensor)
         )
-        if not (held_by_root := next(owners, None)):
+        if part is model or not (held_by_root := next(owners, None)):
             continue
 
-        def gather(child: nn.Module, _: Any, name: str = name, probe: Any = held_by_root) -> None:
-            if isinstance(getattr(*probe), DTensor):
-                if torch.is_grad_enabled():
-                    raise EzpzError(
-                        f"model.{name} was called outside model(...), where FSDP cannot train it; "
-                        "call it from forward or under torch.no_grad(), or use use_fsdp=False"
-                    )
-                model._get_fsdp_state()._lazy_init()
-                model.unshard()
-                gathered_for.append(child)
+        def gather(
+            part: nn.Module, args: Any, kwargs: Any, name: str = name, probe: Any = held_by_root
+        ) -> Any:
+            if not isinstance(getattr(*probe), DTensor):
+                return None
+            if torch.is_grad_enabled():
+                raise EzpzError(
+                    f"model.{name} was called outside model(...), where FSDP cannot train it; "
+                    "call it from forward or under torch.no_grad(), or use use_fsdp=False"
+                )
+            model._get_fsdp_state()._lazy_init()
+            model.unshard()
+            gathered_for.append(part)
+            return _cast_inputs(dtype, args, kwargs) if dtype else None
 
-        def release(child: nn.Module, *_: Any) -> None:
-            if child in gathered_for:
-                gathered_for.clear()
-                model.reshard()
-
-        child.register_forward_pre_hook(gather)
-        child.register_forward_hook(release)
+        part.register_forward_pre_hook(gather, with_kwargs=True)
+        part.register_forward_hook(release)

@@ -1,11 +1,33 @@
-"""Device meshes that also work on XPU."""
+"""New process groups and device meshes, which work on XPU and keep the world's timeout."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from ezpz.cluster.settings import read_positive
+
+_DEFAULT_TIMEOUT_SECONDS = 3600
+
+_chosen_timeout: timedelta | None = None
+
+
+def choose_timeout(timeout: float | str | timedelta | None) -> None:
+    global _chosen_timeout
+    if isinstance(timeout, timedelta):
+        _chosen_timeout = timeout
+    else:
+        _chosen_timeout = timedelta(seconds=float(timeout)) if timeout else None
+
+
+def group_timeout() -> timedelta:
+    """Return how long a rank waits for the others."""
+    seconds = read_positive("TORCH_DDP_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS)
+    return _chosen_timeout or timedelta(seconds=seconds)
 
 
 @contextlib.contextmanager
@@ -22,6 +44,18 @@ def unbound_default_group(device_type: str) -> Iterator[None]:
         group.bound_device_id = bound
 
 
+@contextlib.contextmanager
+def making_groups(device_type: str) -> Iterator[None]:
+    """Put this around all that may make a group. torch gives a mesh's groups its own timeout."""
+    earlier = set(distributed_c10d._world.pg_map)
+    with unbound_default_group(device_type):
+        yield
+    for group in set(distributed_c10d._world.pg_map) - earlier:
+        backend = dist.get_backend(group)
+        if "nccl" in backend or "gloo" in backend:  # torch can set no other's.
+            distributed_c10d._set_pg_timeout(group_timeout(), group)
+
+
 def init_device_mesh_safe(
     device_type: str,
     mesh_shape: Sequence[int],
@@ -29,8 +63,8 @@ def init_device_mesh_safe(
     mesh_dim_names: Sequence[str] | None = None,
     **options: Any,
 ) -> DeviceMesh:
-    """torch's `init_device_mesh`, for every device."""
-    device_type = str(device_type).partition(":")[0]
+    """torch's `init_device_mesh`, for every device. MPS, with no collectives, gets the CPU's."""
+    device_type = str(device_type).partition(":")[0].replace("mps", "cpu")
     names = tuple(mesh_dim_names) if mesh_dim_names else None
-    with unbound_default_group(device_type):
+    with making_groups(device_type):
         return init_device_mesh(device_type, tuple(mesh_shape), mesh_dim_names=names, **options)

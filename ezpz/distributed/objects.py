@@ -13,6 +13,7 @@ import torch.distributed as dist
 from ezpz.distributed import mpi
 from ezpz.distributed.devices import current_device
 from ezpz.distributed.setup import setup_torch
+from ezpz.distributed.waits import waiting
 from ezpz.distributed.world import get_world_size
 
 T = TypeVar("T")
@@ -52,6 +53,7 @@ def collective_device() -> torch.device:
     return torch.device("cpu") if "gloo" in dist.get_backend() else current_device()
 
 
+@waiting
 def barrier(group: Any = None, implementation: str | None = None) -> None:
     """Wait for all ranks, or for those of a torch group or an MPI communicator."""
     if hasattr(group, "Barrier"):
@@ -62,6 +64,7 @@ def barrier(group: Any = None, implementation: str | None = None) -> None:
         dist.barrier(group)
 
 
+@waiting
 def broadcast(obj: T, root: int = 0) -> T:
     """Return `root`'s object on every rank."""
     if not 0 <= root < get_world_size():
@@ -74,6 +77,7 @@ def broadcast(obj: T, root: int = 0) -> T:
     return box[0]
 
 
+@waiting
 def all_reduce(obj: Any, op: Any = None, implementation: str | None = None) -> Any:
     """Return the sum over all ranks. `op` is an MPI or torch operation, or a name like "max"."""
     name = _operation_name(op)
@@ -86,7 +90,7 @@ def all_reduce(obj: Any, op: Any = None, implementation: str | None = None) -> A
         torch_name = {"AVG": "SUM", "LAND": "MIN", "LOR": "MAX"}.get(name, name)
         dist.all_reduce(result, getattr(dist.ReduceOp, torch_name))
         result = result.to(obj.device)
-    else:
+    elif world is not None or (result := _reduce_number(obj, name, size)) is None:
         values = [None] * size
         if world is not None:
             values = world.allgather(obj)
@@ -99,6 +103,34 @@ def all_reduce(obj: Any, op: Any = None, implementation: str | None = None) -> A
         else:
             result = functools.reduce(_OPERATIONS[name], values)
     return result / size if name == "AVG" else result
+
+
+def _reduce_number(obj: Any, name: str, size: int) -> Any | None:
+    """Reduce with one tensor. Return None on all ranks if it cannot hold some rank's value."""
+    if name not in ("SUM", "AVG", "MAX", "MIN", "LAND", "LOR"):
+        return None
+    number = obj.item() if isinstance(obj, np.generic) else obj
+    is_float, is_bool = isinstance(number, float), isinstance(number, bool)
+    is_exact = is_float or (isinstance(number, int) and abs(number) * size <= 2**53)
+    fits = is_bool if name in ("LAND", "LOR") else is_exact
+    is_nan = is_float and math.isnan(number)  # Backends differ on the maximum of a NaN.
+    # The maximum of negatives is the minimum, and it also tells whether any rank set a flag.
+    sign = -1 if name in ("MIN", "LAND") else 1
+    own = [sign * number if fits and not is_nan else 0, not fits, is_nan, is_float, not is_bool]
+    tensor = torch.tensor(own, dtype=torch.float64, device=collective_device())
+    is_sum = name in ("SUM", "AVG")
+    dist.all_reduce(tensor, dist.ReduceOp.SUM if is_sum else dist.ReduceOp.MAX)
+    value, any_unfit, any_nan, any_float, any_but_bool = tensor.tolist()
+    if any_unfit:
+        return None
+    value = math.nan if any_nan else sign * value
+    if isinstance(obj, np.floating):
+        return type(obj)(value)
+    if any_float:
+        return value
+    if isinstance(obj, np.integer):
+        return np.int64(value)
+    return int(value) if any_but_bool or is_sum else bool(value)
 
 
 def _operation_name(op: Any) -> str:

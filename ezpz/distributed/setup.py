@@ -15,20 +15,24 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 from ezpz import tp
+from ezpz.checkpoint.background import wait_for_checkpoint
 from ezpz.cluster.limits import allow_open_files, files_for
 from ezpz.cluster.placement import get_rank, launchers_place
-from ezpz.cluster.settings import read_positive
-from ezpz.distributed import cpu_group, mpi, world
+from ezpz.distributed import mpi, tree, world
 from ezpz.distributed.devices import GPU_TYPES, get_torch_backend, seed_everything, select_device
 from ezpz.distributed.info import get_dist_info, print_dist_setup
+from ezpz.distributed.mesh import choose_timeout, group_timeout
 from ezpz.distributed.rendezvous import free_port, meeting_point
-from ezpz.errors import EzpzError
+from ezpz.distributed.seeds import seed_of_rank
+from ezpz.errors import EzpzError, missing_extra
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)
 
-_DEFAULT_TIMEOUT_SECONDS = 3600
 _SETTLE_SECONDS = 0.1
+_FRAMEWORKS = ("ddp", "deepspeed", "ds")
+# NCCL's words before 2.30, and since.
+_SHARED_GPU = ("duplicate gpu", "multiple ranks are using the same gpu")
 
 _stores: list[Store] = []
 
@@ -47,19 +51,33 @@ def setup_torch(
     context_parallel_backend: str | None = None,
     data_parallel_backend: str | None = None,
     device_id: int | torch.device | None = None,
+    backend: str | None = None,
 ) -> int:
-    """Select this rank's device, join the other ranks, and return this rank's number."""
+    """Select this rank's device, join the other ranks, and return this rank's number.
+
+    `backend` is "DDP", or "deepspeed" to initialise DeepSpeed's distributed state too.
+    """
+    framework = (backend or "ddp").lower()
+    if framework not in _FRAMEWORKS:
+        raise EzpzError(
+            f"setup_torch has no backend {backend!r}; use 'DDP' or 'deepspeed', "
+            "and choose nccl, xccl or gloo with TORCH_BACKEND"
+        )
     rank, size = get_rank(), world.get_world_size()
     local_rank, local_size = world.get_local_rank(), world.ranks_per_node()
     # On XPU, FSDP2 deadlocks unless the device is selected before the group is made.
     device = select_device(device_id)
     _shield_workers()
+    if timeout or not dist.is_initialized():
+        choose_timeout(timeout)
     if not dist.is_initialized():
         _check_one_world(rank, size)
-        _start_group(rank, size, local_size, device, port, _to_timedelta(timeout))
+        _start_group(rank, size, local_size, device, port, group_timeout())
     place = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": size}
     os.environ.update({name: str(value) for name, value in place.items()})
     os.environ["LOCAL_WORLD_SIZE"] = str(local_size)
+    if framework != "ddp":
+        _start_deepspeed()
 
     sizes = (tensor_parallel_size, pipeline_parallel_size, context_parallel_size)
     if sizes != (1, 1, 1):
@@ -71,9 +89,11 @@ def setup_torch(
             data_parallel_backend=data_parallel_backend,
         )
     if seed is not None:
-        seed_everything(seed * (rank + 1) * (local_rank + 1))
+        seed_everything(seed_of_rank(seed, rank, local_rank))
     available = max(size, world.get_world_size_total())
     logger.info('Using [%d / %d] available "%s" devices !!', size, available, device.type)
+    if device.type == "cpu" and torch.mps.is_available() and not os.environ.get("TORCH_DEVICE"):
+        logger.warning("Several ranks cannot share a Mac's GPU, so they use the CPU.")
     if verbose:
         get_dist_info(verbose=True)
         print_dist_setup()
@@ -95,11 +115,12 @@ def _shield_workers() -> None:
     os.register_at_fork(after_in_child=ignore_warning)
 
 
-def _to_timedelta(timeout: float | str | timedelta | None) -> timedelta:
-    if isinstance(timeout, timedelta):
-        return timeout
-    seconds = timeout or read_positive("TORCH_DDP_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS)
-    return timedelta(seconds=float(seconds))
+def _start_deepspeed() -> None:
+    try:
+        import deepspeed
+    except ImportError as error:
+        raise missing_extra(error, "deepspeed") from None
+    deepspeed.init_distributed(dist_backend=get_torch_backend(), auto_mpi_discovery=False)
 
 
 def _check_one_world(rank: int, size: int) -> None:
@@ -170,7 +191,7 @@ def _start_group(
         )
     except dist.DistBackendError as error:
         # A rank that sees one GPU cannot tell whether the others see the same one. NCCL can.
-        if "Duplicate GPU" not in str(error):
+        if not any(words in str(error).lower() for words in _SHARED_GPU):
             raise
         raise EzpzError(
             f"rank {rank} has no GPU of its own, and NCCL cannot share one; launch one rank per "
@@ -188,12 +209,14 @@ def _at_exit() -> None:
 
 
 def cleanup() -> None:
-    """End the process group, if there is one."""
-    if not dist.is_initialized():
-        return
+    """End the process group, if there is one, once a background save has ended."""
+    has_failed = sys.exception() is not None
+    if not has_failed:
+        wait_for_checkpoint()
     # A GPU backend would first wait for collectives that the other ranks may never finish.
-    if sys.exception() is not None and dist.get_backend() != "gloo":
+    if not dist.is_initialized() or (has_failed and dist.get_backend() != "gloo"):
         return
     tp.destroy_tensor_parallel()
-    cpu_group.close_all()
+    if not has_failed:  # A background save may yet need them.
+        tree.close_all()
     dist.destroy_process_group()

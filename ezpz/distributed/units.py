@@ -5,26 +5,69 @@ are the repeated blocks and other large parts; the rest stays with the root, whi
 """
 
 import collections
+import fnmatch
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import nn
+
+from ezpz.errors import EzpzError
+
+Unit = type | str | nn.Module
 
 _LARGE_PARAMETER_COUNT = 1 << 20
 
 
-def sharding_units(model: nn.Module) -> list[nn.Module]:
-    """Return the units below the root."""
+def sharding_units(
+    model: nn.Module, chosen: Iterable[Unit] | Unit | None = None
+) -> list[nn.Module]:
+    """Return the units below the root, each before any that contains it."""
     uses = _parameter_uses(model)
+
+    def is_tied_outside(unit: nn.Module) -> bool:
+        return any(uses[key] != count for key, count in _parameter_uses(unit).items())
+
+    if chosen is not None:
+        units = _chosen_units(model, chosen)
+        if tied := [name for name, unit in units.items() if is_tied_outside(unit)]:
+            raise EzpzError(f"{tied[0]} shares weights with another module; leave it out of units")
+        return list(reversed(units.values()))
+    # Hugging Face's models name their blocks.
+    blocks = {name for m in model.modules() for name in getattr(m, "_no_split_modules", None) or ()}
     # Beside blocks, a small child is not worth collectives of its own.
-    has_blocks = bool(list(_units_below(model, smallest=None)))
-    units = _units_below(model, _LARGE_PARAMETER_COUNT if has_blocks else 1)
-    return [
-        unit
-        for unit in dict.fromkeys(units)
-        # Weights that are tied to something outside the unit belong to the root.
-        if all(uses[key] == count for key, count in _parameter_uses(unit).items())
-    ]
+    has_blocks = bool(list(_units_below(model, blocks, smallest=None)))
+    found = _units_below(model, blocks, _LARGE_PARAMETER_COUNT if has_blocks else 1)
+    return [unit for unit in dict.fromkeys(found) if not is_tied_outside(unit)]
+
+
+def _chosen_units(model: nn.Module, chosen: Iterable[Unit] | Unit) -> dict[str, nn.Module]:
+    is_one = isinstance(chosen, str | type) or (
+        isinstance(chosen, nn.Module) and _is_called(chosen)
+    )
+    modules = {
+        name: module for name, module in model.named_modules() if name and _is_called(module)
+    }
+    names = set()
+    for wanted in [chosen] if is_one else chosen:  # type: ignore[union-attr]
+        if not (matches := {name for name in modules if _matches(wanted, name, modules[name])}):
+            shown = wanted if isinstance(wanted, str | type) else type(wanted)
+            raise EzpzError(
+                f"units has {shown!r}, which is no module of this model that has a forward; "
+                "give a class, its name, or a path such as 'layers.*'"
+            )
+        names |= matches
+    return {name: module for name, module in modules.items() if name in names}
+
+
+def _matches(wanted: object, name: str, module: nn.Module) -> bool:
+    if isinstance(wanted, str):
+        is_as_deep = name.count(".") == wanted.count(".")
+        return wanted in _class_names(module) or (is_as_deep and fnmatch.fnmatchcase(name, wanted))
+    return isinstance(module, wanted) if isinstance(wanted, type) else module is wanted
+
+
+def _class_names(module: nn.Module) -> set[str]:
+    return {kind.__name__ for kind in type(module).__mro__}
 
 
 def _parameter_uses(module: nn.Module) -> collections.Counter[int]:
@@ -35,18 +78,36 @@ def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _units_below(module: nn.Module, smallest: int | None) -> Iterator[nn.Module]:
+def _units_below(module: nn.Module, named: set[str], smallest: int | None) -> Iterator[nn.Module]:
     """Yield the blocks, and with `smallest`, the other children that are at least so large."""
-    # Each rank routes to other experts.
-    children = [c for name, c in module.named_children() if _size(c) and "expert" not in name]
     in_stack = _is_stack(module)
-    for child in children:
-        if in_stack and _is_block(child):
+    for child in module.children():
+        if not _size(child):
+            continue
+        is_named = _is_called(child) and not named.isdisjoint(_class_names(child))
+        if is_named or (in_stack and _is_block(child)):
             yield child
-        elif blocks := list(_units_below(child, None)):
+        elif _is_routed(child, module, named):
+            continue
+        elif blocks := list(_units_below(child, named, None)):
             yield from blocks
         elif smallest and _is_called(child) and _stands_alone(child, module, smallest):
             yield child
+
+
+def _is_routed(stack: nn.Module, parent: nn.Module, named: set[str]) -> bool:
+    """Whether a layer beside the list has one output for each member, as a router of experts has.
+
+    Each rank would call other members, and FSDP would then mix up their weights.
+    """
+    if not isinstance(stack, nn.ModuleList | nn.ModuleDict) or len(stack) < 2:
+        return False
+    if any(not named.isdisjoint(_class_names(member)) for member in stack.children()):
+        return False
+    siblings = [child for child in parent.children() if not _is_stack(child)]
+    layers = [m for sibling in siblings for m in sibling.modules() if type(m) is not nn.Embedding]
+    weights = (p for layer in (parent, *layers) for p in layer.parameters(recurse=False))
+    return any(weight.ndim == 2 and len(weight) == len(stack) for weight in weights)
 
 
 def _is_stack(module: nn.Module) -> bool:

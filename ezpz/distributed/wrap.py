@@ -1,6 +1,7 @@
 """Data parallelism for a plain model: FSDP2, DDP or FSDP1."""
 
-import functools
+import os
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -12,18 +13,21 @@ from torch.distributed.fsdp import (
     FullyShardedDataParallel,
     MixedPrecision,
     MixedPrecisionPolicy,
-    fully_shard,
 )
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ezpz import tp
-from ezpz.distributed import hooks
+from ezpz.distributed import guards, precision, scalars
 from ezpz.distributed.ddp_surface import add_ddp_surface
 from ezpz.distributed.devices import GPU_TYPES, as_device, get_torch_device_type, to_dtype
 from ezpz.distributed.fsdp1 import Fsdp1
+from ezpz.distributed.initialising import Initialiser
 from ezpz.distributed.mesh import init_device_mesh_safe
-from ezpz.distributed.units import sharding_units
+from ezpz.distributed.objects import collective_device
+from ezpz.distributed.sharding import shard_in_place
+from ezpz.distributed.start import Sources, Start
+from ezpz.distributed.units import Unit, sharding_units
 from ezpz.distributed.world import get_world_size
 from ezpz.errors import EzpzError
 from ezpz.log import get_logger
@@ -32,7 +36,7 @@ logger = get_logger(__name__)
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_BATCH_NORM = nn.modules.batchnorm._BatchNorm
+_CPU = torch.device("cpu")
 
 
 def wrap_model(
@@ -42,40 +46,60 @@ def wrap_model(
     device_mesh: DeviceMesh | None = None,
     reshard_after_forward: bool | int = True,
     device_id: int | torch.device | None = None,
+    *,
+    units: Iterable[Unit] | Unit | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    strict: bool = True,
+    init: Initialiser | None = None,
+    keep_dtype: bool = False,
 ) -> nn.Module:
     """Shard the model with FSDP2, computing in `dtype`; or replicate it with DDP.
 
     `reshard_after_forward` is True for ZeRO-3, False for ZeRO-2, or the size of the group to
     reshard to. A 2-D `device_mesh` replicates over its first dimension and shards over its second.
+    `units` are the modules that are gathered one at a time: classes, their names, or paths.
+
+    A model on the meta device is sharded first, and then loaded from `weights` or initialised,
+    with `init` applied to each module last. `keep_dtype` leaves 16-bit trainable weights so.
+
     The result always has `.module` and `no_sync()`. Make the optimizer afterwards.
     """
     if use_fsdp:
         to_dtype(dtype)  # A misspelling should fail on a laptop too.
-    if get_world_size() == 1:
-        logger.warning("The world size is 1, so the model is not wrapped.")
-        add_ddp_surface(model)
-        return model
-    if use_fsdp and get_torch_device_type() == "mps":
+    sources = Sources(weights, init, strict)
+    is_alone = get_world_size() == 1
+    if use_fsdp and not is_alone and get_torch_device_type() == "mps":
         logger.warning("FSDP is not supported on mps devices; falling back to DDP.")
-    elif use_fsdp and (scalars := [n for n, p in model.named_parameters() if p.ndim == 0]):
-        logger.warning(
-            "FSDP cannot shard the scalar parameter %s (give it the shape (1,)); "
-            "falling back to DDP.",
-            scalars[0],
-        )
-    elif use_fsdp:
-        return wrap_model_for_fsdp2(
-            model, dtype, device_mesh, reshard_after_forward=reshard_after_forward
-        )
-    return _wrap_ddp(model, device_mesh, device_id)
+    elif use_fsdp and not is_alone:
+        options = {"reshard_after_forward": reshard_after_forward}
+        return _shard(model, dtype, device_mesh, units, sources, keep_dtype, options)
+    if not keep_dtype:
+        precision.warn_if_narrow(model)
+    if not is_alone:
+        return _wrap_ddp(model, device_mesh, device_id, units, sources)
+    logger.warning("The world size is 1, so the model is not wrapped.")
+    _fill_whole(model, Start(model, sources, [], as_device(device_id)), units)
+    add_ddp_surface(model)
+    guards.refuse_state_dict_type(model)
+    return model
+
+
+def _fill_whole(model: nn.Module, start: Start, units: Iterable[Unit] | Unit | None) -> None:
+    # The units decide the order of the random numbers, which is then the same as under FSDP.
+    start.fill(sharding_units(model, units) if units is not None or start.is_hollow else [])
 
 
 def wrap_model_for_ddp(model: nn.Module) -> DistributedDataParallel:
-    return _wrap_ddp(model, None, None)
+    precision.warn_if_narrow(model)
+    return _wrap_ddp(model, None, None, None, Sources())
 
 
 def _wrap_ddp(
-    model: nn.Module, mesh: DeviceMesh | None, device_id: int | torch.device | None
+    model: nn.Module,
+    mesh: DeviceMesh | None,
+    device_id: int | torch.device | None,
+    units: Iterable[Unit] | Unit | None,
+    sources: Sources,
 ) -> DistributedDataParallel:
     _check_wrappable(model)
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
@@ -85,44 +109,61 @@ def _wrap_ddp(
         raise EzpzError("DDP needs a 1-D device_mesh; pass its data parallel dimension")
     device = as_device(device_id)
     on_gpu = device.type in GPU_TYPES
-    return DistributedDataParallel(
+    group = mesh.get_group() if mesh else dist.distributed_c10d._get_default_group()
+    _fill_whole(model, Start(model, sources, [group], device if on_gpu else _CPU), units)
+    wrapped = DistributedDataParallel(
         model.to(device) if on_gpu else model,
         device_ids=[device] if on_gpu else None,
-        process_group=mesh.get_group() if mesh else None,
+        process_group=group,
     )
+    guards.refuse_state_dict_type(wrapped)
+    return wrapped
 
 
 def wrap_model_for_fsdp2(
     model: Model,
     dtype: str | torch.dtype = "bfloat16",
     device_mesh: DeviceMesh | None = None,
+    *,
+    units: Iterable[Unit] | Unit | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    strict: bool = True,
+    init: Initialiser | None = None,
+    keep_dtype: bool = False,
     **options: Any,
 ) -> Model:
-    """Shard the model in place, block by block. `options` go to torch's `fully_shard`."""
+    """Shard the model in place, as `wrap_model` does. `options` go to torch's `fully_shard`."""
+    sources = Sources(weights, init, strict)
+    return _shard(model, dtype, device_mesh, units, sources, keep_dtype, options)
+
+
+def _shard(
+    model: Model,
+    dtype: str | torch.dtype,
+    mesh: DeviceMesh | None,
+    chosen_units: Iterable[Unit] | Unit | None,
+    sources: Sources,
+    keep_dtype: bool,
+    options: dict[str, Any],
+) -> Model:
     _check_wrappable(model)
     mesh = (
-        device_mesh
+        mesh
         or _parallel_mesh(model)
         or init_device_mesh_safe(get_torch_device_type(), (dist.get_world_size(),))
     )
-    _copy_from_first_rank(model, mesh)
+    groups = [mesh.get_group(dimension) for dimension in range(mesh.ndim)]
+    device = _CPU if mesh.device_type == "cpu" else as_device(None)
+    units = sharding_units(model, chosen_units)
+    start = Start(model, sources, groups, device)
+    start.copy_from_first_rank()
     add_ddp_surface(model)
     policy = options.pop("mp_policy", None) or MixedPrecisionPolicy(to_dtype(dtype), torch.float32)
-    shard = functools.partial(fully_shard, mesh=mesh, **options)
-
-    is_mixed = policy.param_dtype not in (None, torch.float32)
-    for norm in model.modules() if is_mixed else ():
-        # Its weights must have the type of its running statistics, which stay in fp32.
-        if isinstance(norm, _BATCH_NORM) and norm.affine and norm is not model:
-            shard(norm, mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32))
-    for unit in sharding_units(model):
-        if not isinstance(unit, FSDPModule):
-            hooks.return_no_view(unit)
-            shard(unit, mp_policy=policy)
-    hooks.let_children_run_alone(model)
-    if is_mixed and policy.cast_forward_inputs and policy.param_dtype:
-        hooks.cast_stray_inputs(model, policy.param_dtype)
-    shard(model, mp_policy=policy)
+    shard_in_place(model, mesh, units, policy, keep_dtype, options)
+    start.fill(units)
+    scalars.keep_in_step(model, groups, device)
+    guards.refuse_state_dict_type(model)
+    guards.refuse_save_pretrained(model)
     return model
 
 
@@ -134,11 +175,15 @@ def wrap_model_for_fsdp(
 ) -> FullyShardedDataParallel:
     """Wrap the model in FSDP1. `options` go to `FullyShardedDataParallel`."""
     _check_wrappable(model)
+    precision.warn_if_narrow(model)
     if "device_mesh" not in options and "process_group" not in options:
-        mesh = init_device_mesh_safe(get_torch_device_type(), (dist.get_world_size(),))
-        _copy_from_first_rank(model, mesh)
-    precision = MixedPrecision(to_dtype(dtype), torch.float32, cast_forward_inputs=True)
-    options.setdefault("mixed_precision", precision)
+        world = dist.distributed_c10d._get_default_group()
+        start = Start(model, Sources(), [world], collective_device())
+        start.copy_from_first_rank()
+        if not start.is_all_meta:  # FSDP1 initialises such a model itself.
+            _fill_whole(model, start, None)
+    mixed = MixedPrecision(to_dtype(dtype), torch.float32, cast_forward_inputs=True)
+    options.setdefault("mixed_precision", mixed)
     return Fsdp1(model, device_id=as_device(device_id), **options)
 
 
@@ -161,26 +206,3 @@ def _parallel_mesh(model: nn.Module) -> DeviceMesh | None:
     if is_split:
         raise EzpzError("the model is tensor parallel; pass the data parallel mesh as device_mesh")
     return None
-
-
-@torch.no_grad()
-def _copy_from_first_rank(model: nn.Module, mesh: DeviceMesh) -> None:
-    """Start from one set of weights, as DDP does, even when every rank has its own seed."""
-    tensors = [*model.parameters(), *model.buffers()]
-    over_data = [mesh.get_group(dimension) for dimension in range(mesh.ndim)]
-    sharded_parts = (part for part in model.modules() if isinstance(part, FSDPModule))
-    already_sharded = {id(p) for part in sharded_parts for p in part.parameters()}
-    split = [t for t in tensors if isinstance(t, DTensor) and id(t) not in already_sharded]
-    over_tensor = [split[0].device_mesh.get_group(-1)] if split else []
-    for tensor in tensors:
-        if tensor.is_meta or id(tensor) in already_sharded or not tensor.numel():
-            continue
-        local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-        travelling = local.to(mesh.device_type).contiguous()
-        # The buffers of a tensor parallel model may be each rank's own slice.
-        is_whole = isinstance(tensor, nn.Parameter) and not isinstance(tensor, DTensor)
-        for group in over_data + (over_tensor if is_whole else []):
-            dist.broadcast(travelling, dist.get_global_rank(group, 0), group)
-        # An expanded tensor cannot be written to, and is the same everywhere.
-        if travelling is not local and not torch.equal(travelling, local.to(mesh.device_type)):
-            local.copy_(travelling)

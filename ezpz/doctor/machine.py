@@ -238,4 +238,8 @@ def _mlflow() -> Check:
     uri = os.environ.get("MLFLOW_TRACKING_URI", "")
     if uri.startswith(("http://", "https://")):
         return _server("mlflow", uri, "correct MLFLOW_TRACKING_URI")
-    return Check("mlflow", "ok", "no server is named in MLFLOW_TRACKING_URI")
+    if _version("mlflow-skinny") and not (_version("sqlalchemy") and _version("alembic")):
+        found = "no server is named, and the host's MLflow can keep no local store"
+        remedy = "set MLFLOW_TRACKING_URI, launch with --image, or install ezpz's `mlflow` extra"
+        return Check("mlflow", "warning", found, remedy)
+    return Check("mlflow", "ok", "no server is named in MLFLOW_TRACKING_URI, so runs stay local")

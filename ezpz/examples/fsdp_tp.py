@@ -20,7 +20,7 @@ from ezpz.examples.common.flags import Parser, amount, autocast, count
 from ezpz.examples.common.llama_flags import add_llama_flags, load_text, make_llama
 from ezpz.examples.common.running import finish, now, open_history, run, speed
 from ezpz.models.llama import Llama
-from ezpz.models.lora import add_adapters
+from ezpz.models.lora import add_adapters, start_as_identity
 
 logger = ezpz.get_logger(__name__)
 
@@ -39,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add("--lr", type=amount, default=1e-3)
     parser.add("--seed", type=int, default=0)
     parser.add("--ac", action="store_true", help="recompute activations, to save memory")
-    parser.add("--init-from", help="start from the weights of this checkpoint")
+    parser.add("--init-from", help="start from these weights: a checkpoint or a file")
     parser.add("--lora-rank", type=count, help="freeze the model and train adapters of this rank")
     parser.add("--ckpt-dir", help="save checkpoints here, and resume from the latest")
     parser.add("--save-interval", type=count, help="steps between checkpoints; default: 100")
@@ -99,19 +99,23 @@ def main() -> None:
     batches = Batches(train, args.batch_size, args.seed, tp)
     steps = args.train_iters or (args.epochs or 5) * batches.per_epoch
 
-    llama = make_llama(args, vocabulary)
-    if args.init_from and not ezpz.load_checkpoint(args.init_from, llama):
-        raise ezpz.EzpzError(f"{args.init_from} has no checkpoint; name an earlier --ckpt-dir")
-    if args.lora_rank:
-        add_adapters(llama, ADAPTED_LAYERS, args.lora_rank)
-    if tp > 1:
-        split_layers(llama, mesh["tp"], bool(args.lora_rank))
-    data_mesh = mesh["replicate", "shard"] if args.dp_replicate > 1 else mesh["shard"]
-    model = ezpz.wrap_model(llama, dtype=args.dtype, device_mesh=data_mesh).to(mesh.device_type)
-    # After splitting, for one rank's share; before --ac, whose repeated work is no part of MFU.
-    flops = ezpz.try_estimate(model, (args.batch_size, args.seq_len))
+    with torch.device("meta"):  # No rank ever holds the whole model.
+        llama = make_llama(args, vocabulary)
+        if args.lora_rank:
+            add_adapters(llama, ADAPTED_LAYERS, args.lora_rank)
     if args.ac:
         llama.recompute_activations()
+    if tp > 1:
+        split_layers(llama, mesh["tp"], bool(args.lora_rank))
+    model = ezpz.wrap_model(
+        llama,
+        dtype=args.dtype,
+        device_mesh=mesh["replicate", "shard"] if args.dp_replicate > 1 else mesh["shard"],
+        weights=args.init_from,
+        strict=not args.lora_rank,
+        init=start_as_identity,
+    )
+    flops = ezpz.try_estimate(model, (args.batch_size, args.seq_len))
     for block in llama.blocks if args.compile else ():
         block.compile(mode=args.compile_mode)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=args.lr)
@@ -143,11 +147,18 @@ def main() -> None:
                 stopping = ezpz.should_stop()
                 if stopping or done == steps or done % (args.save_interval or 100) == 0:
                     ezpz.save_checkpoint(
-                        args.ckpt_dir, model, optimizer, step=done, keep=3, schedule=schedule
+                        args.ckpt_dir,
+                        model,
+                        optimizer,
+                        step=done,
+                        keep=3,
+                        wait=False,
+                        schedule=schedule,
                     )
                 if stopping:
                     break
 
+    ezpz.wait_for_checkpoint()
     result: dict[str, float] = {"steps": done}
     if done >= steps:  # After a signal there may be no time for it.
         result["held_out_loss"] = evaluate(

@@ -1,6 +1,9 @@
 """Counts the matrix, convolution and attention FLOPs that this rank performs."""
 
+import contextlib
 import math
+import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -14,6 +17,7 @@ class FlopCounter(TorchDispatchMode):
     """`with FlopCounter() as counter:` around a step, then read `counter.total`.
 
     Under tensor parallelism that is this rank's share, which is what `compute_mfu` takes.
+    What activation checkpointing computes again is left out.
     """
 
     supports_higher_order_operators = True
@@ -21,18 +25,23 @@ class FlopCounter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.total = 0
-        self._fast_paths: list[bool] = []
+        self._settings: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> Self:
+        self._settings.append(settings := contextlib.ExitStack())
         # In evaluation, torch's transformer layers otherwise run as one opaque kernel.
-        self._fast_paths.append(torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
+        mha = torch.backends.mha
+        settings.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
+        # Code that meets the compiler under a dispatch mode is never compiled again.
+        if len(self._settings) == 1 and "torch._dynamo" in sys.modules:
+            settings.enter_context(torch.compiler.set_stance("force_eager"))
         super().__enter__()
         return self
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
-        torch.backends.mha.set_fastpath_enabled(self._fast_paths.pop())
+        self._settings.pop().close()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -48,8 +57,23 @@ class FlopCounter(TorchDispatchMode):
         result = func(*args, **kwargs)
         # DTensor works out shapes by running each new operation once on fake tensors.
         if torch._guards.active_fake_mode() is None:
-            self.total += _count(operation, args, kwargs, result)
+            flops = _count(operation, args, kwargs, result)
+            if flops and not _is_recomputing():
+                self.total += flops
         return result
+
+
+def _is_recomputing() -> bool:
+    """Whether a backward pass has called the model's forward code."""
+    if torch._C._current_graph_task_id() == -1:
+        return False
+    for frame, _ in traceback.walk_stack(None):
+        module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if function == "_engine_run_backward":
+            break
+        if module == "torch.utils.checkpoint" or function == "_call_impl":
+            return True
+    return False
 
 
 def _is_composite(func: Any, operation: Any) -> bool:

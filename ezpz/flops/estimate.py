@@ -1,19 +1,22 @@
 """The FLOPs of one pass over random input, leaving the model as it was."""
 
 import contextlib
+import itertools
+import logging
 import math
-import random
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.nn.parallel import DistributedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
-from ezpz.distributed.devices import GPU_TYPES
+from ezpz.distributed.devices import current_device
+from ezpz.distributed.seeds import random_state_kept
+from ezpz.distributed.slots import reshard, unwrapped
 from ezpz.flops.counter import FlopCounter
+from ezpz.flops.fake_model import faked
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)
@@ -29,7 +32,9 @@ def try_estimate(
     """Like `estimate_model_flops`, but log the result, and return 0 instead of raising."""
     try:
         flops = estimate_model_flops(model, input_shape, device=device, backward=backward)
-    except Exception as error:  # noqa: BLE001 (a metric must not end a run)
+    except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError) and _is_collective(model):
+            raise  # The other ranks are still in the pass.
         logger.warning("The model's FLOPs could not be estimated, so MFU is 0: %s", error)
         return 0
     logger.info("Model FLOPs (%s): %.3e", "forward + backward" if backward else "forward", flops)
@@ -45,21 +50,34 @@ def estimate_model_flops(
 ) -> int:
     """Count this rank's FLOPs in one pass. On a sharded model, every rank must call this.
 
-    If the pass fails or counts nothing, the result is 6 (forward only: 2) x parameters x tokens.
+    The pass is on fake tensors, or on real ones if the model's path depends on their values.
+    If it fails or counts nothing, the result is 6 (forward only: 2) x parameters x tokens.
     """
     shape = torch.Size(input_shape)
-    model = getattr(model, "_orig_mod", model)
-    if isinstance(model, DistributedDataParallel):
-        model = model.module
+    model = unwrapped(model)
     embeddings = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)]
-    failures = []
     # An embedding usually means token ids, but a vision model may have one for positions.
-    for vocabulary in [min(embeddings), None] if embeddings else [None]:
+    vocabularies = [min(embeddings), None] if embeddings else [None]
+    passes = [] if _has_fsdp1(model) else [_count_fake]
+    if not any(parameter.is_meta for parameter in model.parameters()):
+        passes.append(_count_real)
+    weight = _first_weight(model)
+    device = torch.device(device or (current_device() if weight.is_meta else weight.device))
+    failures: list[str] = []
+    for count, vocabulary in itertools.product(passes, vocabularies):
+        reshard(model)
         try:
-            if flops := _count_pass(model, shape, vocabulary, device, backward):
-                return flops
+            with random_state_kept(), torch.set_grad_enabled(backward):
+                flops = count(model, shape, vocabulary, device)
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:  # noqa: BLE001 (the model's own code)
-            failures.append(f"{type(error).__name__}: {error}")
+            failures.append(f"{type(error).__name__}: {error}".partition("\n")[0])
+            continue
+        if flops and failures and count is _count_real:
+            logger.info("FLOPs were counted on a real pass, as fake tensors met %s", failures[0])
+        if flops:
+            return flops
 
     tokens = math.prod(shape[:2]) if embeddings or len(shape) == 3 else shape[0]
     factor = 6 if backward else 2
@@ -70,48 +88,76 @@ def estimate_model_flops(
     return factor * tokens * sum(parameter.numel() for parameter in model.parameters())
 
 
-def _count_pass(
-    model: nn.Module,
-    shape: torch.Size,
-    vocabulary: int | None,
-    device: torch.device | str | None,
-    backward: bool,
+def _has_fsdp1(model: nn.Module) -> bool:
+    return any(isinstance(module, FullyShardedDataParallel) for module in model.modules())
+
+
+def _is_collective(model: nn.Module) -> bool:
+    return _has_fsdp1(model) or any(isinstance(p, DTensor) for p in model.parameters())
+
+
+def _first_weight(model: nn.Module) -> torch.Tensor:
+    return next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+
+
+def _sample(
+    model: nn.Module, shape: torch.Size, vocabulary: int | None, device: torch.device
+) -> torch.Tensor:
+    if vocabulary:
+        return torch.randint(vocabulary, shape, device=device)
+    return torch.randn(shape, device=device, dtype=_first_weight(model).dtype)
+
+
+def _count_fake(
+    model: nn.Module, shape: torch.Size, vocabulary: int | None, device: torch.device
 ) -> int:
-    weight = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
-    device = torch.device(device or weight.device)
-    with _undisturbed(model, device), torch.set_grad_enabled(backward):
-        sample = (
-            torch.randint(vocabulary, shape, device=device)
-            if vocabulary
-            else torch.randn(shape, device=device, dtype=weight.dtype)
-        )
-        with FlopCounter() as counter:
-            outputs = pytree.tree_leaves(model(sample))
-            if losses := [y.sum() for y in outputs if torch.is_tensor(y) and y.requires_grad]:
-                torch.autograd.backward(losses)
+    with faked(model, device) as mode, _quiet():
+        # Token ids are small, and a model may look at them.
+        with contextlib.nullcontext() if vocabulary else mode:
+            sample = _sample(model, shape, vocabulary, device)
+        return _count(model, sample)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """torch logs a traceback for each operation that fails on fake tensors."""
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+
+
+def _count_real(
+    model: nn.Module, shape: torch.Size, vocabulary: int | None, device: torch.device
+) -> int:
+    with _undisturbed(model):
+        return _count(model, _sample(model, shape, vocabulary, device))
+
+
+def _count(model: nn.Module, sample: torch.Tensor) -> int:
+    with FlopCounter() as counter:
+        outputs = pytree.tree_leaves(model(sample))
+        if losses := [y.sum() for y in outputs if torch.is_tensor(y) and y.requires_grad]:
+            torch.autograd.backward(losses)
     return counter.total
 
 
 @contextlib.contextmanager
-def _undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    _reshard(model)
+def _undisturbed(model: nn.Module) -> Iterator[None]:
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
     buffers = [
         (module, name, buffer, buffer.clone())
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
     ]
-    gpus, kind = ([device], device.type) if device.type in (*GPU_TYPES, "mps") else ([], "cpu")
     for parameter, _ in gradients:
         parameter.grad = None
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(gpus, device_type=kind):
-            yield
+        yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        _reshard(model)
+        reshard(model)
         if isinstance(model, FullyShardedDataParallel):
             model.zero_grad()
         for parameter, gradient in gradients:
@@ -120,9 +166,3 @@ def _undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
             if not buffer.is_meta and not torch.equal(buffer, values):
                 buffer.data.copy_(values)
             module._buffers[name] = buffer
-
-
-def _reshard(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()

@@ -1,9 +1,10 @@
 """Writes a run's data sets, plots and report."""
 
+import collections
 import importlib
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -11,7 +12,9 @@ from typing import Any
 
 import xarray as xr
 
+from ezpz.cluster.settings import read_positive
 from ezpz.errors import missing_extra
+from ezpz.files import atomic_write
 from ezpz.history.curves import Curve, curves_of
 from ezpz.history.dataset import save_dataset
 from ezpz.history.report import Section, render_report
@@ -22,6 +25,8 @@ logger = get_logger(__name__)
 
 RUN_INFO = "run_info.json"
 RUN_INFO_FORMAT = 1
+
+_DEFAULT_MAX_PLOTS = 100
 
 
 @dataclass(frozen=True)
@@ -53,12 +58,12 @@ def write_artifacts(
     info: Mapping[str, Any],
     options: Options,
 ) -> Written:
-    written, sections = Written(), []
+    written = Written()
     name = file_name(options.name) if options.name else ""
     report = folder / name / (f"report-{name}.md" if name else "report.md")
     if info:
         text = json.dumps({"format": RUN_INFO_FORMAT, **info}, indent=2)
-        (folder / RUN_INFO).write_text(text + "\n")
+        _write_text(folder / RUN_INFO, text + "\n")
     taken: set[str] = set()
     stems = {group: unique(file_name(group or name or "dataset"), taken) for group in datasets}
     # All the data first: a plot can take long, and the job's time may be nearly over.
@@ -66,40 +71,67 @@ def write_artifacts(
         written.files[stems[group]] = save_dataset(dataset, folder, stems[group])
         logger.info("Saving dataset to: %s", written.files[stems[group]])
 
-    plotter = _Plotter(folder / "plots" / name, options)
-    assets: set[str] = set()
-    for group, dataset in datasets.items():
-        subfolder = stems[group] if group else ""
-        for curve in curves_of(dataset, options.xkey):
-            png, text_plot = plotter.draw(curve, subfolder)
-            link = None
-            if png and options.report:
-                stem = f"{subfolder}_{curve.file_stem}" if subfolder else curve.file_stem
-                link = f"assets/{unique(stem, assets)}.png"
-                (report.parent / "assets").mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(png, report.parent / link)
-            sections.append(Section(group, curve, link, text_plot))
-            if png:
-                written.images[f"plots/{subfolder}/{curve.file_stem}".replace("//", "/")] = png
-
+    sections = [
+        Section(group, curve)
+        for group, dataset in datasets.items()
+        for curve in curves_of(dataset, options.xkey)
+    ]
     if options.report:
-        report.parent.mkdir(exist_ok=True)
-        report.write_text(render_report(run_id, info, sections), encoding="utf-8")
+        _write_text(report, render_report(run_id, info, sections))
         written.files["report"] = report
         logger.info("Saving history report to %s", report)
+    if not options.plot:
+        return written
+
+    plotter = _Plotter(folder / "plots" / name, options)
+    assets: set[str] = set()
+    for index in _worth_plotting(sections):
+        group, curve = sections[index].group, sections[index].curve
+        subfolder = stems[group] if group else ""
+        png, text_plot = plotter.draw(curve, subfolder)
+        link = None
+        if png and options.report:
+            stem = f"{subfolder}_{curve.file_stem}" if subfolder else curve.file_stem
+            link = f"assets/{unique(stem, assets)}.png"
+            (report.parent / "assets").mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(png, report.parent / link)
+        sections[index] = Section(group, curve, link, text_plot)
+        if png:
+            written.images[f"plots/{subfolder}/{curve.file_stem}".replace("//", "/")] = png
+    if options.report:
+        _write_text(report, render_report(run_id, info, sections))
     return written
+
+
+def _write_text(path: Path, text: str) -> None:
+    with atomic_write(path, is_durable=False) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def _worth_plotting(sections: Sequence[Section]) -> list[int]:
+    """Return the positions of the first curves of each group, up to the limit."""
+    limit = int(read_positive("EZPZ_MAX_PLOTS", _DEFAULT_MAX_PLOTS))
+    seen: collections.Counter[str] = collections.Counter()
+    places = {}
+    for index, section in enumerate(sections):
+        if section.curve.is_plottable:
+            seen[section.group] += 1
+            places[index] = seen[section.group]
+    if len(places) > limit:
+        logger.warning(
+            "Only %d of %d metrics are plotted; EZPZ_MAX_PLOTS sets that.", limit, len(places)
+        )
+    return sorted(places, key=places.__getitem__)[:limit]
 
 
 class _Plotter:
     def __init__(self, folder: Path, options: Options) -> None:
         self._folder, self._options = folder, options
-        self._figures = _optional("figures") if options.plot else None
-        self._terminal = _optional("terminal") if options.plot else None
+        self._figures = _optional("figures")
+        self._terminal = _optional("terminal")
         self._text_files: set[str] = set()
 
     def draw(self, curve: Curve, subfolder: str) -> tuple[Path | None, str | None]:
-        if not curve.is_plottable:
-            return None, None
         try:
             return self._figure(curve, subfolder), self._text(curve, subfolder)
         except (ValueError, ArithmeticError) as error:  # Such as an axis up to 1e308.

@@ -1,6 +1,7 @@
 """Turns a table into an xarray data set, and saves it."""
 
 import importlib.util
+import io
 import re
 from pathlib import Path
 from typing import Any
@@ -90,5 +91,10 @@ def save_dataset(dataset: xr.Dataset, folder: Path, stem: str) -> Path:
     has_hdf5 = all(map(importlib.util.find_spec, ("h5py", "h5netcdf")))
     path = folder / f"{stem}_dataset.{'h5' if has_hdf5 else 'nc'}"
     with atomic_write(path, is_durable=False) as partial:
-        dataset.to_netcdf(partial, engine="h5netcdf" if has_hdf5 else None)
+        if has_hdf5:
+            # In memory first: on a full disk HDF5 keeps its file open, and may crash at exit.
+            dataset.to_netcdf(buffer := io.BytesIO(), engine="h5netcdf")
+            partial.write_bytes(buffer.getbuffer())
+        else:
+            dataset.to_netcdf(partial)
     return path

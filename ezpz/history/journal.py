@@ -2,10 +2,11 @@
 
 import contextlib
 import glob
+import math
 import os
 import shutil
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,6 +15,8 @@ from ezpz.history import records
 from ezpz.history.records import Position
 from ezpz.history.table import Row, Table
 from ezpz.log import get_logger
+from ezpz.utils.holding import Hold, hold, hold_new
+from ezpz.utils.identity import may_continue
 
 logger = get_logger(__name__)
 
@@ -38,6 +41,11 @@ class Journal:
         """Kept while the run may yet turn out to continue one in another file."""
         self._inherited: dict[tuple[str, str], Position] = {}
         """What an earlier run logged and this one has not yet, with how far it got."""
+        self._inherited_runs: set[str] = set()
+        self._inherited_bytes = 0
+        self._hold: Hold | None = None
+        self.has_rival = False
+        """Whether a job that is still running writes its metrics in the same place."""
         _all.add(self)
 
     def write(
@@ -77,30 +85,38 @@ class Journal:
     def _start(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         if not self._is_named:
-            self.path = self._unused_name()
-        elif any(other.path == self.path for other in self._others()):
-            self._first_updates = None  # Another History of this very run.
+            self.path, self._hold = hold_new(self.path, "-")
+        elif sharer := next((other for other in self._others() if other.path == self.path), None):
+            self._first_updates, self._hold = None, sharer._hold  # A History of this very run.
+        else:
+            self._take_named()
+        self._has_started = True
+
+    def _take_named(self) -> None:
+        existed = self.path.is_file()
+        self._hold = hold(self.path)
+        if not self._hold:
+            taken = self.path
+            self.path, self._hold = hold_new(taken, "-")
+            self._keep_apart_from(taken)
         elif self._overwrite:
             self.path.write_bytes(b"")
-        elif self.path.is_file():
+        elif existed:
             self._inherit()
-        self._has_started = True
+
+    def _keep_apart_from(self, taken: Path) -> None:
+        logger.warning("Another job is writing %s, so this one writes %s.", taken, self.path.name)
+        self.has_rival, self._first_updates = True, None
 
     def _inherit(self) -> None:
         self._first_updates = None
+        self._inherited_bytes = self.path.stat().st_size
         for record in records.read_records(self.path):
+            if "run" in record:
+                self._inherited_runs.add(str(record["run"]))
             if (reached := records.position_of(record)) is not None:
                 for key in records.series(record["metrics"]):
                     self._inherited[key] = max(reached, self._inherited.get(key, reached))
-
-    def _unused_name(self) -> Path:
-        path, number = self.path, 1
-        while True:
-            try:
-                path.touch(exist_ok=False)
-                return path
-            except FileExistsError:
-                path = self.path.with_stem(f"{self.path.stem}-{(number := number + 1)}")
 
     def _join_earlier(self, metrics: Row, step: int | None) -> bool:
         """Move into the file of the run that this one continues, if there is one."""
@@ -114,11 +130,14 @@ class Journal:
         if start is None or not keys or not (earlier := self._find_earlier(keys, start)):
             return False
         self.close()
-        if earlier.parent == self.path.parent:
-            self.path.unlink(missing_ok=True)
-            self.path = earlier
-        else:
+        if earlier.parent != self.path.parent:
             shutil.copyfile(earlier, self.path)
+        elif held := hold(earlier):
+            self.path.unlink(missing_ok=True)
+            self.path, self._hold = earlier, held
+        else:
+            self._keep_apart_from(earlier)
+            return False
         self._inherit()
         for update in updates:
             self._resume(update[0], update[2])
@@ -126,7 +145,7 @@ class Journal:
         return True
 
     def _find_earlier(self, keys: set[tuple[str, str]], start: Position) -> Path | None:
-        """Return the last file that has these keys, if they began there before `start`."""
+        """Return this run's last file that has these keys, if they began there before `start`."""
         pattern = glob.escape(self.path.name) if self._is_named else _AUTOMATIC_NAMES
         notes = self.path.parent.glob(f".{pattern}.moved")
         moved = {Path(os.fsdecode(note.read_bytes().rstrip(b"\n"))) for note in notes}
@@ -135,8 +154,14 @@ class Journal:
         for path in sorted(existing, key=lambda file: file.stat().st_mtime, reverse=True):
             alike = (r for r in records.read_records(path) if keys & records.series(r["metrics"]))
             if first := next(alike, None):
+                if not may_continue(runs := records.runs_in(path)):
+                    continue
                 began = records.position_of(first)
-                return path if began is not None and began < start else None
+                if began is None or began >= start:
+                    return None
+                positions = filter(None, map(records.position_of, alike))
+                starts_over = not runs and _starts_over(start, max(positions, default=began))
+                return None if starts_over else path
         return None
 
     def _resume(self, metrics: Row, step: int | None) -> bool:
@@ -144,29 +169,40 @@ class Journal:
         keys = records.series(metrics) & self._inherited.keys()
         if not keys or (start := records.position(metrics, step)) is None:
             return False
-        if max([self._inherited.pop(key) for key in keys]) >= start:
-            self._set_aside(keys, start)
+        reached = max([self._inherited.pop(key) for key in keys])
+        is_unrelated = not may_continue(self._inherited_runs)
+        if is_unrelated:
+            self._inherited.clear()
+            self._set_aside(lambda _, offset: offset < self._inherited_bytes)
+            logger.warning("%s held another run's metrics, now in *.superseded.", self.path)
+        elif reached >= start:
+            if not self._inherited_runs and _starts_over(start, reached):
+                start = (-math.inf,)
+            self._set_aside(lambda line, _: _repeats(line, keys, start))
+            logger.info(
+                "Continuing %s; the steps that are repeated are in *.superseded.", self.path
+            )
         return True
 
-    def _set_aside(self, keys: set[tuple[str, str]], start: Position) -> None:
-        """Move the steps that this run repeats to a file of their own."""
-        for journal in (self, *self._others()):
+    def _set_aside(self, leaves: Callable[[bytes, int], bool]) -> None:
+        """Move some lines to a file of their own. `leaves` gets each line and its offset."""
+        sharers = [self, *(other for other in self._others() if other.path == self.path)]
+        for journal in sharers:
             journal.close()  # Each opens the new file at its next update.
-        aside = self._beside(".superseded")
         with (
+            _appending(self._beside(".superseded")) as aside,
             atomic_write(self.path, is_durable=False) as kept,
             self.path.open("rb") as old,
             kept.open("wb") as new,
-            aside.open("ab") as repeated,
         ):
+            offset = 0
             for line in old:
-                stays = False
-                if record := records.decode(line):
-                    reached = records.position_of(record)
-                    is_other = keys.isdisjoint(records.series(record["metrics"]))
-                    stays = reached is None or reached < start or is_other
-                (new if stays else repeated).write(line.rstrip(b"\n") + b"\n")
-        logger.info("Continuing %s; the steps that are repeated went to %s.", self.path, aside.name)
+                (aside if leaves(line, offset) else new).write(line.rstrip(b"\n") + b"\n")
+                offset += len(line)
+            aside.flush()
+        held = hold(self.path)
+        for journal in sharers:
+            journal._hold = held
 
     def _beside(self, suffix: str) -> Path:
         return self.path.with_name(self.path.name + suffix)
@@ -177,14 +213,20 @@ class Journal:
     def move_to(self, folder: Path) -> Path | None:
         """Return the file's new place, where later updates also go."""
         self.close()
+        self._hold = None
         if not self._has_started or not self.path.is_file():
             return None
         if not folder.samefile(self.path.parent):
             target = folder.absolute() / self.path.name
-            if target.exists():
+            if target.exists() and not hold(target):
+                target, _ = hold_new(target, "-")
+            elif target.exists():
                 _keep_earlier(target)
             # An earlier `finalize` keeps its copy.
-            (shutil.copyfile if self._has_moved else shutil.move)(self.path, target)
+            with atomic_write(target, is_durable=False) as partial:
+                shutil.copyfile(self.path, partial)
+            if not self._has_moved:
+                self.path.unlink()
             if not self._is_named and self.path.stem.startswith(self.path.parent.name):
                 with contextlib.suppress(OSError):  # The folder that was made for it, if empty.
                     self.path.parent.rmdir()
@@ -203,6 +245,35 @@ class Journal:
         self.close()
 
 
+def _starts_over(start: Position, reached: Position) -> bool:
+    """Guess it, for a file that names no run. Programs count from 0 or from 1."""
+    is_beginning = start[0] <= start[-1] <= 1
+    return is_beginning and reached > (*start[:-1], start[-1] + 1)
+
+
+def _repeats(line: bytes, keys: set[tuple[str, str]], start: Position) -> bool:
+    if not (record := records.decode(line)):
+        return True
+    reached = records.position_of(record)
+    is_alike = not keys.isdisjoint(records.series(record["metrics"]))
+    return is_alike and reached is not None and reached >= start
+
+
+@contextlib.contextmanager
+def _appending(path: Path) -> Iterator[BinaryIO]:
+    """Give the space back if the block fails."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("ab") as file:
+            yield file
+    except OSError:
+        if size:
+            os.truncate(path, size)
+        else:
+            path.unlink(missing_ok=True)
+        raise
+
+
 def _keep_earlier(file: Path) -> None:
-    with file.open("rb") as old, file.with_name(f"{file.name}.superseded").open("ab") as aside:
+    with file.open("rb") as old, _appending(file.with_name(f"{file.name}.superseded")) as aside:
         shutil.copyfileobj(old, aside)

@@ -1,11 +1,13 @@
 """History: what a training loop calls."""
 
+import contextlib
 import logging
 import operator
 import os
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +15,7 @@ from ezpz.cluster.placement import get_rank
 from ezpz.cluster.settings import read_positive
 from ezpz.configs import work_dir
 from ezpz.distributed.world import get_world_size
-from ezpz.errors import missing_extra
+from ezpz.errors import EzpzError, missing_extra
 from ezpz.history.environment import run_info
 from ezpz.history.journal import Journal
 from ezpz.history.table import Row, Table, group_of, table_of_lists
@@ -21,12 +23,13 @@ from ezpz.log import get_logger, json_log_path
 from ezpz.tracker import CSVBackend, Tracker
 from ezpz.tracker.setup import default_tracker
 from ezpz.utils.text import file_name, format_compact_summary, get_timestamp
-from ezpz.utils.values import flatten, to_metric
+from ezpz.utils.values import flatten, to_config, to_host, to_metric
 
 if TYPE_CHECKING:
     import xarray as xr
 
-    from ezpz.history.artifacts import Written
+    from ezpz.history.artifacts import Options, Written
+    from ezpz.history.statistics import Exchange
 
 logger = get_logger(__name__)
 
@@ -34,6 +37,7 @@ StrPath = str | os.PathLike[str]
 
 _MAX_RANKS_FOR_STATISTICS = 384
 _DEFAULT_TIMEOUT_SECONDS = 1800
+_MAX_UPLOADED_ROWS = 200_000  # What a table of W&B holds.
 _NUMBERS = frozenset({float, int, bool})
 
 
@@ -47,19 +51,25 @@ def _wants_statistics(asked: bool | None) -> bool:
 def _plain(metrics: Mapping[str, Any]) -> Row:
     if _NUMBERS.issuperset(map(type, metrics.values())) and set(map(type, metrics)) == {str}:
         return dict(metrics)
-    return {key: to_metric(value) for key, value in flatten(metrics, "/").items()}
+    return {key: to_metric(value) for key, value in to_host(flatten(metrics, "/")).items()}
 
 
-def _has_process_group() -> bool:
+def _find_exchange() -> "Exchange | None":
     dist = sys.modules.get("torch.distributed")
-    return dist is not None and bool(dist.is_initialized())
+    if dist is None or not dist.is_initialized():
+        return None
+    from ezpz.history.statistics import current_exchange
+
+    return current_exchange()
 
 
-def _statistics(caller: object, row: Row, step: int | None, timeout: float) -> dict[str, float]:
-    from ezpz.history.statistics import across_ranks
-
+def _statistics(
+    exchange: "Exchange | None", caller: object, row: Row, step: int | None, timeout: float
+) -> dict[str, float]:
+    if exchange is None:
+        return {}
     scalars = {key: value for key, value in row.items() if type(value) in _NUMBERS}
-    statistics = across_ranks(caller, scalars, step, timeout)
+    statistics = exchange.statistics(caller, scalars, step, timeout)
     # The user's own `loss/max` stays theirs.
     for key in row.keys() & statistics.keys():
         del statistics[key]
@@ -96,6 +106,7 @@ class History:
         self._table = Table()
         self._lists: dict[str, list[Any]] | None = None
         self._has_warned = False
+        self._exchange: Exchange | None = None
 
         folder = Path(report_dir or work_dir() / "outputs" / "history", self._id)
         if outdir and not report_dir:
@@ -106,6 +117,9 @@ class History:
         self._journal = Journal(path, bool(jsonl_path), jsonl_overwrite)
         self._is_rank_zero = get_rank() == 0
         self.tracker = tracker or default_tracker(project_name, backends, config, outdir)
+        self._was_given_tracker = tracker is not None
+        if tracker and config:
+            tracker.log_config(to_config(config))
         logger.info("Using History with distributed_history=%s", self.distributed_history)
 
     @property
@@ -137,31 +151,40 @@ class History:
         step: int | None = None,
     ) -> str:
         """Record one set of metrics and return a line that sums it up."""
-        own = _plain(metrics)
         step = None if step is None else operator.index(step)
-        statistics = self._across_ranks(own, step) if self.distributed_history else {}
-        row = own | statistics
-        if self._is_rank_zero:
-            if (earlier := self._journal.write(own, statistics, step)) is not None:
-                self._table = earlier
-                if self._lists is not None:
-                    self._lists |= earlier.lists()
-            if getattr(self.tracker, "is_active", True):
-                self._track(metrics, row, step, use_wandb, commit)
-        self._table.append(row, step, group_of(own))
+        with self._join_ranks() or contextlib.nullcontext() as exchange:
+            own = _plain(metrics)
+            statistics = _statistics(exchange, self, own, step, self._timeout)
+            row = own | statistics
+            if self._is_rank_zero:
+                self._write(own, statistics, step)
+                if getattr(self.tracker, "is_active", True):
+                    self._track(metrics, row, step, use_wandb, commit)
+            self._keep(row, step, group_of(own))
+            return format_compact_summary(row, precision) if summarize else ""
+
+    def _write(self, own: Row, statistics: Mapping[str, float], step: int | None) -> None:
+        if (earlier := self._journal.write(own, statistics, step)) is not None:
+            self._table = earlier
+            if self._lists is not None:
+                self._lists |= earlier.lists()
+
+    def _keep(self, row: Row, step: int | None, group: str) -> None:
+        self._table.append(row, step, group)
         if self._lists is not None:
             for key, value in row.items():
                 listed = value.tolist() if hasattr(value, "tolist") else value
                 self._lists.setdefault(key, []).append(listed)
-        return format_compact_summary(row, precision) if summarize else ""
 
-    def _across_ranks(self, own: Row, step: int | None) -> dict[str, float]:
-        if _has_process_group():
-            return _statistics(self, own, step, self._timeout)
-        if not self._has_warned:
+    def _join_ranks(self) -> "Exchange | None":
+        if not self.distributed_history:
+            return None
+        if exchange := _find_exchange():
+            self._exchange = exchange  # For the report, which may come after `cleanup`.
+        elif not self._has_warned:
             logger.warning("There are no statistics across ranks without ezpz.setup_torch().")
-        self._has_warned = True
-        return {}
+            self._has_warned = True
+        return exchange
 
     def _track(
         self,
@@ -177,12 +200,21 @@ class History:
         tracker.log(row | objects, step=step, commit=commit is not False)
 
     def log_metrics(
-        self, metrics: Mapping[str, Any], *, logger: logging.Logger | None = None
+        self,
+        metrics: Mapping[str, Any],
+        *,
+        logger: logging.Logger | None = None,
+        include_summary: bool = True,
+        rank0_only_summary: bool = True,
+        debug_prefixes: Sequence[str] = (),
     ) -> None:
-        """Log a summary of `metrics` without recording them. Every rank must call it."""
-        own = _plain(metrics)
-        statistics = self._across_ranks(own, None) if self.distributed_history else {}
-        _log_summary(own | statistics, logger)
+        """Log a summary of `metrics` without recording them. Every rank must call it.
+
+        `include_summary` adds their spread across ranks, which only rank 0 ever has. Keys that
+        start with one of `debug_prefixes` are logged at the DEBUG level.
+        """
+        exchange = self._join_ranks() if include_summary else None
+        _log_summary(exchange, self, metrics, self._timeout, logger, tuple(debug_prefixes))
 
     def get_dataset(
         self, data: Mapping[str, Iterable[Any]] | None = None, warmup: float | None = 0.0
@@ -192,6 +224,13 @@ class History:
         from ezpz.history.dataset import make_dataset
 
         return make_dataset(self._table if data is None else table_of_lists(data), warmup)
+
+    def get_grouped_datasets(self, warmup: float | None = 0.0) -> "dict[str, xr.Dataset]":
+        """Return a data set for each of `groups`."""
+        _require_xarray()
+        from ezpz.history.dataset import make_dataset
+
+        return {group: make_dataset(self._table, warmup, group) for group in self._table.groups()}
 
     def finalize(
         self,
@@ -220,7 +259,7 @@ class History:
         It returns the data set, or one per group if there are several.
         """
         _require_xarray()
-        from ezpz.history.artifacts import Options, write_artifacts
+        from ezpz.history.artifacts import Options
         from ezpz.history.dataset import make_datasets
 
         table = self._table if data is None else table_of_lists(data)
@@ -228,9 +267,8 @@ class History:
         if self._is_rank_zero:
             now = get_timestamp()
             folder = Path(outdir or Path("outputs", file_name(run_name or f"History-{now}"), now))
-            folder.mkdir(parents=True, exist_ok=True)
-            journal = self._journal.move_to(folder)
-            _link_log(folder)
+            if self._journal.has_rival and not dataset_fname:
+                dataset_fname = self._journal.path.stem
             options = Options(
                 *(dataset_fname, save, plot, self._report_enabled, verbose, title, xkey),
                 max_lines=num_chains,
@@ -240,15 +278,40 @@ class History:
                 figure_options=subplots_kwargs or {},
             )
             info = run_info(self._config, timings, env_info)
+            if self._exchange:
+                info["Slow ranks"] = self._exchange.slow_ranks()
+            self._write_results(folder, datasets, info, options)
+        return datasets if len(datasets) > 1 else datasets[""]
+
+    def _write_results(
+        self,
+        folder: Path,
+        datasets: "Mapping[str, xr.Dataset]",
+        info: Mapping[str, Any],
+        options: "Options",
+    ) -> None:
+        from ezpz.history.artifacts import write_artifacts
+
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            journal = self._journal.move_to(folder)
+            _link_log(folder)
             written = write_artifacts(folder, self._id, datasets, info, options)
             written.files |= {"metrics": journal} if journal else {}
             self._finish_tracker(folder, written)
-        return datasets if len(datasets) > 1 else datasets[""]
+        except OSError as error:
+            raise EzpzError(
+                f"cannot write the results to {folder} ({error.strerror or error}); mend that, "
+                f"and run `ezpz report {self._journal.path}`"
+            ) from error
 
     def _finish_tracker(self, folder: Path, written: "Written") -> None:
         for key, image in written.images.items():
             self.tracker.log_image(key, image)
         self.tracker.log_artifacts(written.files)
+        if self._was_given_tracker and (others := self.tracker.without("csv")).is_active:
+            columns, rows = self._table.as_rows()
+            others.log_table("training_history", columns, islice(rows, _MAX_UPLOADED_ROWS))
         self.tracker.finish()
         if isinstance(backend := self.tracker.get_backend("csv"), CSVBackend):
             backend.move_to(folder)
@@ -271,14 +334,25 @@ def _link_log(folder: Path) -> None:
             logger.warning("The log stays at %s only: %s", log, error)
 
 
-def _log_summary(row: Row, target: logging.Logger | None) -> None:
-    (target or logger).info("%s", format_compact_summary(row), stacklevel=3)
+def _log_summary(
+    exchange: "Exchange | None",
+    caller: object,
+    metrics: Mapping[str, Any],
+    timeout: float,
+    target: logging.Logger | None,
+    debug_prefixes: tuple[str, ...] = (),
+) -> None:
+    with exchange or contextlib.nullcontext():
+        row = _plain(metrics)
+        row |= _statistics(exchange, caller, row, None, timeout)
+        details = {key: row.pop(key) for key in list(row) if key.startswith(debug_prefixes)}
+        (target or logger).info("%s", format_compact_summary(row), stacklevel=3)
+        if details:
+            (target or logger).debug("%s", format_compact_summary(details), stacklevel=3)
 
 
 def log_metrics(metrics: Mapping[str, Any], *, logger: logging.Logger | None = None) -> None:
     """Log a summary of `metrics`, with their spread across ranks. Every rank must call it."""
-    own = _plain(metrics)
-    if _wants_statistics(None) and _has_process_group():
-        timeout = read_positive("EZPZ_HISTORY_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS)
-        own |= _statistics(log_metrics, own, None, timeout)
-    _log_summary(own, logger)
+    exchange = _find_exchange() if _wants_statistics(None) else None
+    timeout = read_positive("EZPZ_HISTORY_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS)
+    _log_summary(exchange, log_metrics, metrics, timeout, logger)

@@ -9,6 +9,7 @@ from typing import Any
 from ezpz.errors import EzpzError
 from ezpz.history.table import Row, Table, group_of
 from ezpz.log import get_logger
+from ezpz.utils.identity import run_id
 from ezpz.utils.text import STATISTICS
 from ezpz.utils.values import to_metric
 
@@ -31,8 +32,9 @@ def encode(metrics: Row, statistics: Mapping[str, float], step: int | None) -> b
     both = f"{own[:-1]}, {aggregated[1:]}" if metrics and statistics else own
     both = both if metrics else aggregated
     at_step = "" if step is None else f'"step": {step}, '
+    of_run = f'"run": {_to_text(run)}, ' if (run := run_id()) else ""
     return (
-        f'{{"format": {FORMAT}, "timestamp": {time.time():.6f}, "rank": 0, {at_step}'
+        f'{{"format": {FORMAT}, "timestamp": {time.time():.6f}, "rank": 0, {of_run}{at_step}'
         f'"metrics": {both}, "aggregated": {aggregated}}}\n'
     ).encode()
 
@@ -87,3 +89,7 @@ def series(metrics: Row) -> set[tuple[str, str]]:
 
 def position_of(record: Record) -> Position | None:
     return position(record["metrics"], record.get("step"))
+
+
+def runs_in(path: Path) -> set[str]:
+    return {str(record["run"]) for record in read_records(path) if "run" in record}

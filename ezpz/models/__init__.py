@@ -1,5 +1,6 @@
 """In the ranks: small models for tests and examples."""
 
 from ezpz.models import minimal
+from ezpz.utils.debugging import model_summary as summarize_model
 
-__all__ = ["minimal"]
+__all__ = ["minimal", "summarize_model"]

@@ -74,9 +74,11 @@ class Llama(nn.Module):
         self.blocks = nn.ModuleList(Block(dim, heads, kv_heads) for _ in range(layers))
         self.norm = nn.RMSNorm(dim, eps=1e-5)
         self.head = nn.Linear(dim, vocabulary, bias=False)
-        for parameter in self.parameters():
-            if parameter.ndim == 2:
-                nn.init.normal_(parameter, std=0.02)
+        self.apply(self._init_weights)
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if isinstance(module, nn.Linear | nn.Embedding):
+            nn.init.normal_(module.weight, std=0.02)
 
     def recompute_activations(self) -> None:
         for module in self.modules():

@@ -12,11 +12,17 @@ class LoraLinear(nn.Module):
         self.base = base
         self.narrow = nn.Linear(base.in_features, rank, bias=False)
         self.widen = nn.Linear(rank, base.out_features, bias=False)
-        nn.init.zeros_(self.widen.weight)
+        start_as_identity(self)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         output: torch.Tensor = self.base(x) + self.widen(self.narrow(x))
         return output
+
+
+def start_as_identity(module: nn.Module) -> None:
+    """A new adapter adds nothing."""
+    if isinstance(module, LoraLinear):
+        nn.init.zeros_(module.widen.weight)
 
 
 def add_adapters(model: nn.Module, names: Collection[str], rank: int) -> None:

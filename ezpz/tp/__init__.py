@@ -5,7 +5,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from ezpz.distributed.devices import get_torch_device_type
-from ezpz.distributed.mesh import init_device_mesh_safe, unbound_default_group
+from ezpz.distributed.mesh import init_device_mesh_safe, making_groups
 from ezpz.errors import EzpzError
 
 __all__ = [
@@ -65,7 +65,6 @@ def initialize_tensor_parallel(
     )
     chosen = {name: backend for name, backend in zip(_DIMENSIONS, backends, strict=True) if backend}
     device_type = get_torch_device_type()
-    device_type = "cpu" if device_type == "mps" else device_type
     _mesh = init_device_mesh_safe(
         device_type,
         (world // (pp * cp * tp), pp, cp, tp),
@@ -73,7 +72,7 @@ def initialize_tensor_parallel(
         **({"backend_override": chosen} if chosen else {}),
     )
     if cp > 1:
-        with unbound_default_group(device_type):
+        with making_groups(device_type):
             _mesh["dp", "cp"]._flatten("dp_cp")
 
 
@@ -107,7 +106,7 @@ def get_tensor_parallel_group() -> ProcessGroup:
 
 
 def get_tensor_parallel_rank() -> int:
-    return get_tensor_parallel_group().rank()
+    return get_tensor_parallel_group().rank() if tensor_parallel_is_initialized() else 0
 
 
 def get_tensor_parallel_ranks() -> list[int]:
@@ -115,7 +114,7 @@ def get_tensor_parallel_ranks() -> list[int]:
 
 
 def get_tensor_parallel_world_size() -> int:
-    return get_tensor_parallel_group().size()
+    return get_tensor_parallel_group().size() if tensor_parallel_is_initialized() else 1
 
 
 def get_data_parallel_group() -> ProcessGroup:

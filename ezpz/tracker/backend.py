@@ -37,6 +37,14 @@ class TrackerBackend(abc.ABC):
         """Runs on the caller's thread. Raise if the backend can never work; return more options."""
         return {}
 
+    @classmethod
+    def _seconds_to_start(cls) -> float:
+        return tracker_timeout()
+
+    @classmethod
+    def _seconds_to_finish(cls) -> float:
+        return tracker_timeout()
+
     @abc.abstractmethod
     def log(
         self, metrics: dict[str, Any], step: int | None = None, commit: bool = True
@@ -61,9 +69,9 @@ class TrackerBackend(abc.ABC):
     def finish(self) -> None: ...
 
 
-def tracker_timeout() -> float:
+def tracker_timeout(default: float = _DEFAULT_TIMEOUT_SECONDS) -> float:
     """Return how many seconds a backend may take to start, and to finish."""
-    return read_positive("EZPZ_TRACKER_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS)
+    return read_positive("EZPZ_TRACKER_TIMEOUT", default)
 
 
 def is_smoke_test() -> bool:

@@ -6,11 +6,12 @@ import json
 import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from ezpz.cluster.placement import get_rank
 from ezpz.files import atomic_write
 from ezpz.tracker.backend import StrPath, TrackerBackend
+from ezpz.utils.holding import Hold, hold, hold_new
 from ezpz.utils.text import file_name
 from ezpz.utils.values import to_json
 
@@ -30,16 +31,10 @@ def _write(path: Path, mode: str, rows: Iterable[Iterable[Any]]) -> None:
         csv.writer(file).writerows(rows)
 
 
-def _numbered(path: Path) -> Path:
-    names = (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(2))
-    return next(name for name in names if not name.exists())
-
-
 class CSVBackend(TrackerBackend):
     """Writes `metrics.csv`, `config.json` and a file per table."""
 
     name = "csv"
-    _in_use: ClassVar[set[Path]] = set()
 
     def __init__(
         self, outdir: StrPath | None = None, config: Any = None, rank: int | None = None
@@ -47,6 +42,7 @@ class CSVBackend(TrackerBackend):
         self._folder = Path(outdir or ".").absolute()
         self._writes = (get_rank() if rank is None else rank) == 0
         self._file: Path | None = None
+        self._hold: Hold | None = None
         self._columns: dict[str, None] = {}
         self._uncommitted: dict[str, Any] = {}
         self._config: dict[str, Any] = {}
@@ -72,13 +68,10 @@ class CSVBackend(TrackerBackend):
         _write(self._file, "a", [[_cell(row.get(column)) for column in self._columns]])
 
     def _claim(self, path: Path) -> Path:
-        """Another tracker's file stays where it is; an earlier run's is numbered."""
-        if path in self._in_use:
-            path = _numbered(path)
-        elif path.exists():
-            path.rename(_numbered(path))
-        path.touch()
-        self._in_use.add(path)
+        """A live tracker's file stays where it is; an earlier run's is numbered."""
+        if path.exists() and hold(path):
+            path.replace(hold_new(path, "_")[0])
+        path, self._hold = hold_new(path, "_")
         return path
 
     def _widen(self, path: Path, columns: dict[str, None]) -> None:
@@ -90,7 +83,7 @@ class CSVBackend(TrackerBackend):
         ):
             rows = (row + padding for row in itertools.islice(csv.reader(old), 1, None))
             _write(partial, "w", itertools.chain([list(map(_cell, columns))], rows))
-        self._columns = columns
+        self._columns, self._hold = columns, hold(path)
 
     def log_config(self, config: dict[str, Any]) -> None:
         self._config |= to_json(config)
@@ -104,13 +97,12 @@ class CSVBackend(TrackerBackend):
 
     def finish(self) -> None:
         self._commit()
-        if self._file:
-            self._in_use.discard(self._file)
+        self._hold = None
 
     def move_to(self, folder: Path) -> None:
         """Move `metrics.csv` into `folder`, where later files also go."""
         self._folder = folder.absolute()
         if self._file and not self._file.parent.samefile(folder):
             target = self._claim(self._folder / "metrics.csv")
-            self._in_use.discard(target)
+            self._hold = None
             self._file = Path(shutil.move(self._file, target))

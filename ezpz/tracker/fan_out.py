@@ -5,13 +5,18 @@ import copy
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from ezpz.cluster.placement import get_rank
 from ezpz.configs import work_dir
-from ezpz.tracker.backend import Entry, StrPath, TrackerBackend, tracker_timeout
+from ezpz.log import get_logger
+from ezpz.tracker.backend import Entry, StrPath, TrackerBackend
 from ezpz.tracker.worker import Call, Worker
-from ezpz.utils.values import to_config, to_metric
+from ezpz.utils.values import has_dtensor, to_config, to_host, to_metric
+
+logger = get_logger(__name__)
+
+T = TypeVar("T")
 
 
 def missed_folder(outdir: StrPath | None) -> Path:
@@ -26,16 +31,20 @@ def _snapshot(value: Any) -> Any:
     return plain.tolist() if hasattr(plain, "tolist") else plain
 
 
+def _on_host(values: T, is_needed: bool) -> T:
+    """Ranks that send nothing must still help to make a DTensor whole."""
+    return cast(T, to_host(values)) if is_needed or has_dtensor(values) else values
+
+
 class Tracker:
     """Only rank 0 sends anything. No method raises because of a backend."""
 
     def __init__(self, backends: Iterable[TrackerBackend | Worker] | None = None) -> None:
-        self._timeout = tracker_timeout()
         self._workers = list(map(_as_worker, backends or ())) if get_rank() == 0 else []
-        deadline = time.monotonic() + self._timeout
+        now = time.monotonic()
         for worker in self._workers:
             if not worker.is_remote:
-                worker.wait_for_start(deadline)
+                worker.wait_for_start(now)
         if self._workers:
             atexit.register(self._close)
 
@@ -50,6 +59,7 @@ class Tracker:
         return others
 
     def log(self, metrics: Mapping[str, Any], step: int | None = None, commit: bool = True) -> None:
+        metrics = _on_host(metrics, self.is_active)
         if self._workers:
             plain = {key: _snapshot(value) for key, value in metrics.items()}
             for worker in self._workers:
@@ -60,6 +70,7 @@ class Tracker:
         self._call(lambda backend: backend.log_config(plain))
 
     def log_table(self, key: str, columns: Sequence[str], data: Iterable[Sequence[Any]]) -> None:
+        data = _on_host(data, self.is_active)
         rows = [list(map(_snapshot, row)) for row in data] if self._workers else []
         self._call(lambda backend: backend.log_table(key, list(columns), rows))
 
@@ -71,10 +82,13 @@ class Tracker:
         self._call(lambda backend: backend.log_artifacts(files))
 
     def watch(self, model: Any, **options: Any) -> None:
+        if hasattr(model, "parameters") and has_dtensor(list(model.parameters())):
+            logger.warning("A sharded model is not watched, since rank 0 would gather it alone.")
+            return
         self._call(lambda backend: backend.watch(model, **options))
 
     def finish(self) -> None:
-        """End every backend's run. This waits at most `EZPZ_TRACKER_TIMEOUT` seconds."""
+        """End every backend's run. The wait for each is limited."""
         self._call(lambda backend: backend.finish())
         self._drain()
 
@@ -84,9 +98,9 @@ class Tracker:
         self._drain()
 
     def _drain(self) -> None:
-        deadline = time.monotonic() + self._timeout
+        now = time.monotonic()
         for worker in self._workers:
-            worker.close(deadline)
+            worker.close(now)
 
     def _call(self, call: Call) -> None:
         for worker in self._workers:
@@ -95,7 +109,7 @@ class Tracker:
     def get_backend(self, name: str) -> TrackerBackend | None:
         """Return the backend, or None if there is none of that name or it could not start."""
         worker = next((worker for worker in self._workers if worker.name == name), None)
-        return worker.wait_for_start(time.monotonic() + self._timeout) if worker else None
+        return worker.wait_for_start(time.monotonic()) if worker else None
 
     @property
     def wandb_run(self) -> Any | None:
@@ -117,4 +131,4 @@ def _as_worker(backend: TrackerBackend | Worker) -> Worker:
     if isinstance(backend, Worker):
         return backend
     name = backend.name or type(backend).__name__
-    return Worker(name, lambda: backend, backend._is_remote, missed_folder(None))
+    return Worker(name, lambda: backend, type(backend), missed_folder(None))

@@ -16,6 +16,8 @@ from ezpz.utils.values import flatten, to_json
 
 T = TypeVar("T")
 
+# A .env also holds settings of the program's, which only rank 0 would get.
+_OWN_VARIABLES = ("MLFLOW_", "AMSC_", "AM_SC_", "DATABRICKS_", "WANDB_")
 # The server's limits.
 _METRICS_PER_REQUEST = 1000
 _PARAMETERS_PER_REQUEST = 100
@@ -39,7 +41,10 @@ def _load_settings() -> None:
     for file, wins in ((Path.home() / ".amsc.env", False), (dotenv.find_dotenv(usecwd=True), True)):
         try:
             if file and not is_smoke_test():
-                dotenv.load_dotenv(file, override=wins, encoding="utf-8-sig")
+                for name, value in dotenv.dotenv_values(file, encoding="utf-8-sig").items():
+                    is_wanted = name.startswith(_OWN_VARIABLES) and (wins or name not in os.environ)
+                    if is_wanted and value is not None:
+                        os.environ[name] = value
         except ValueError:
             raise EzpzError(f"{file} is not UTF-8 text; save it as UTF-8") from None
     # MLflow's own patience is minutes per request, during which it would take nothing else.

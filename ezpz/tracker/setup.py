@@ -77,7 +77,7 @@ def _start(name: str, options: dict[str, Any]) -> Worker | None:
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     taken = {key: value for key, value in options.items() if takes_all or key in parameters}
     folder = missed_folder(options["outdir"])
-    return Worker(name, functools.partial(cls, **taken), cls._is_remote, folder)
+    return Worker(name, functools.partial(cls, **taken), cls, folder)
 
 
 def default_tracker(

@@ -4,6 +4,7 @@ import contextlib
 import netrc
 import os
 import re
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from urllib.parse import urlsplit
 
 from ezpz._version import __version__
 from ezpz.cluster.placement import get_rank
+from ezpz.cluster.settings import read_positive
 from ezpz.distributed.world import get_machine, get_world_size
 from ezpz.errors import EzpzError
 from ezpz.tracker.backend import (
@@ -22,6 +24,10 @@ from ezpz.tracker.backend import (
 )
 from ezpz.utils.timing import live_wandb_run
 from ezpz.utils.values import to_json
+
+_FINISH_SECONDS = 600
+# W&B's own steps cannot go back, as a resumed run's do.
+_AXIS = "ezpz/step"
 
 
 def _why_not(mode: str | None = None) -> str | None:
@@ -65,6 +71,16 @@ class WandbBackend(TrackerBackend):
             raise EzpzError(reason)
         return {}
 
+    @classmethod
+    def _seconds_to_start(cls) -> float:
+        return read_positive("WANDB_INIT_TIMEOUT", tracker_timeout())
+
+    @classmethod
+    def _seconds_to_finish(cls) -> float:
+        if os.environ.get("WANDB_FINISH_TIMEOUT") in ("0", "0.0"):  # W&B's word for no limit.
+            return threading.TIMEOUT_MAX / 2
+        return read_positive("WANDB_FINISH_TIMEOUT", tracker_timeout(_FINISH_SECONDS))
+
     def __init__(
         self,
         project_name: str | None = None,
@@ -79,6 +95,8 @@ class WandbBackend(TrackerBackend):
             options["mode"] = "offline"
         self._wandb: Any = wandb
         self.run: Any = None
+        self._open_step: int | None = None
+        self._keys_on_axis: set[str] = set()
         if (get_rank() if rank is None else rank) != 0:
             return
         if run_name := options.pop("run_name", None):  # MLflow's word for it.
@@ -89,8 +107,15 @@ class WandbBackend(TrackerBackend):
             options.setdefault("dir", str(outdir))
         project = re.sub(r"[/\\#?%:]", "-", project_name or default_project())[:128]
         # Without these, an unreachable server holds the program at its start and at its exit.
-        limits = {"init_timeout": tracker_timeout(), "finish_timeout": tracker_timeout()}
-        known = {k: v for k, v in limits.items() if k in wandb.Settings.model_fields}
+        limits = {
+            "init_timeout": self._seconds_to_start(),
+            "finish_timeout": self._seconds_to_finish(),
+        }
+        known = {
+            name: seconds
+            for name, seconds in limits.items()
+            if name in wandb.Settings.model_fields and f"WANDB_{name.upper()}" not in os.environ
+        }
         defaults: dict[str, Any] = {"project": project, "settings": known}
         self.run = None if options.get("reinit") else live_wandb_run()
         self.run = self.run or wandb.init(**defaults | options)
@@ -103,8 +128,22 @@ class WandbBackend(TrackerBackend):
         self.log_config(about | ({"config": to_json(config)} if config else {}))
 
     def log(self, metrics: dict[str, Any], step: int | None = None, commit: bool = True) -> None:
-        if self.run:
-            self.run.log(metrics, step=step, commit=commit)
+        """W&B drops what comes for a committed step, so a step stays open until the next."""
+        if not self.run:
+            return
+        if self._open_step is not None and step != self._open_step:
+            self.run.log({}, commit=True)
+            self._open_step = None
+        if step is None:
+            self.run.log(metrics, commit=commit)
+            return
+        current = self.run.step
+        if step < current:
+            for key in metrics.keys() - self._keys_on_axis:
+                self.run.define_metric(key, step_metric=_AXIS)
+            self._keys_on_axis.update(metrics)
+        self.run.log({**metrics, _AXIS: step}, step=max(step, current), commit=False)
+        self._open_step = step
 
     def log_config(self, config: dict[str, Any]) -> None:
         if self.run:

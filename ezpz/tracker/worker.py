@@ -26,11 +26,17 @@ _RETRY_START_SECONDS = 60
 
 class Worker:
     def __init__(
-        self, name: str, start: Callable[[], TrackerBackend], is_remote: bool, folder: Path
+        self,
+        name: str,
+        start: Callable[[], TrackerBackend],
+        kind: type[TrackerBackend],
+        folder: Path,
     ) -> None:
         self.name = name
         self.backend: TrackerBackend | None = None
-        self.is_remote = is_remote
+        self.is_remote = kind._is_remote
+        self._seconds_to_start = kind._seconds_to_start()
+        self._seconds_to_finish = kind._seconds_to_finish()
         self._start = start
         self._missed_file = folder / f"{file_name(name)}-missed-{get_timestamp()}.jsonl"
         self._changed = threading.Condition()
@@ -57,16 +63,17 @@ class Worker:
     def _is_idle(self) -> bool:
         return not self._waiting and not self._current
 
-    def wait_for_start(self, deadline: float) -> TrackerBackend | None:
+    def wait_for_start(self, since: float) -> TrackerBackend | None:
         with self._changed:
             self._changed.wait_for(
                 lambda: self.backend or self._has_warned or self._is_closed,
-                deadline - time.monotonic(),
+                since + self._seconds_to_start - time.monotonic(),
             )
         return self.backend
 
-    def close(self, deadline: float) -> None:
-        """Wait until `deadline` for what is queued, and report what the backend never took."""
+    def close(self, since: float) -> None:
+        """Wait for what is queued, and report what the backend never took."""
+        deadline = since + (self._seconds_to_finish if self.backend else self._seconds_to_start)
         with self._changed:
             if self._is_closed:
                 return

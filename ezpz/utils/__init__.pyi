@@ -1,6 +1,10 @@
 from ezpz.utils.debugging import breakpoint as breakpoint, model_summary as model_summary
 from ezpz.utils.deepspeed import get_deepspeed_config_json as get_deepspeed_config_json
-from ezpz.utils.memory import get_memory_metrics as get_memory_metrics
+from ezpz.utils.memory import (
+    get_max_memory_allocated as get_max_memory_allocated,
+    get_max_memory_reserved as get_max_memory_reserved,
+    get_memory_metrics as get_memory_metrics,
+)
 from ezpz.utils.text import (
     format_compact_summary as format_compact_summary,
     format_pair as format_pair,

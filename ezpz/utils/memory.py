@@ -29,6 +29,22 @@ def get_memory_metrics(
     return metrics
 
 
+def get_max_memory_allocated(device: torch.device | int | str | None = None) -> float:
+    """Return the most bytes that tensors have taken on a GPU; 0.0 on other devices."""
+    return _peak("max_memory_allocated", as_device(device))
+
+
+def get_max_memory_reserved(device: torch.device | int | str | None = None) -> float:
+    """Return the most bytes that torch has held on a GPU; 0.0 on other devices."""
+    return _peak("max_memory_reserved", as_device(device))
+
+
+def _peak(function: str, device: torch.device) -> float:
+    if device.type not in GPU_TYPES:
+        return 0.0
+    return float(getattr(getattr(torch, device.type), function)(device))
+
+
 @functools.cache
 def total_memory_gib() -> float:
     return max(0.0, float(get_device_properties()["total_memory"]) / _GIB)

@@ -1,9 +1,10 @@
 """Turns tensors and NumPy values into plain ones, without importing torch."""
 
+import collections
 import dataclasses
 import enum
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,50 @@ def grab_tensor(x: Any) -> Any:
     if isinstance(x, list | tuple):
         return np.array([grab_tensor(item) for item in x])
     return x
+
+
+def to_host(value: Any) -> Any:
+    """Return `value` with the tensors in it on the CPU, after one wait for each device.
+
+    A DTensor is made whole, which is a collective.
+    """
+    if (torch := sys.modules.get("torch")) is None:
+        return value
+    by_device = collections.defaultdict(list)
+
+    def prepare(tensor: Any) -> Any:
+        tensor = tensor.detach()
+        tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+        if tensor.device.type != "cpu" and tensor.numel():
+            by_device[tensor.device].append(tensor)
+        return tensor
+
+    value = _map_tensors(prepare, value, torch.Tensor)
+    copies = {}
+    for tensors in by_device.values():
+        # As bytes, which keeps each value's type.
+        pieces = [tensor.flatten().clone().view(torch.uint8) for tensor in tensors]
+        arrived = torch.cat(pieces).cpu().split([len(piece) for piece in pieces])
+        for tensor, piece in zip(tensors, arrived, strict=True):
+            copies[id(tensor)] = piece.clone().view(tensor.dtype).view(tensor.shape)
+    return _map_tensors(lambda tensor: copies.get(id(tensor), tensor), value, torch.Tensor)
+
+
+def has_dtensor(value: Any) -> bool:
+    found: list[Any] = []
+    if module := sys.modules.get("torch.distributed.tensor"):
+        _map_tensors(found.append, value, module.DTensor)
+    return bool(found)
+
+
+def _map_tensors(function: Callable[[Any], Any], value: Any, tensor_type: type) -> Any:
+    if isinstance(value, tensor_type):
+        return function(value)
+    if isinstance(value, Mapping):
+        return {key: _map_tensors(function, item, tensor_type) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_map_tensors(function, item, tensor_type) for item in value)
+    return value
 
 
 def to_metric(value: Any) -> Any:
@@ -56,7 +101,10 @@ def to_config(config: Any) -> dict[str, Any] | None:
 
 
 def to_json(value: Any) -> Any:
-    """Return a configuration as values that JSON can hold."""
+    """Return a configuration as values that JSON can hold. This is never a collective."""
+    if hasattr(type(value), "full_tensor"):
+        is_whole = all(placement.is_replicate() for placement in value.placements)
+        value = value.to_local() if is_whole else f"a sharded tensor of {tuple(value.shape)}"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif type(value).__name__ in ("Namespace", "SimpleNamespace"):

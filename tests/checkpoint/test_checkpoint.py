@@ -3,6 +3,7 @@ import os
 import random
 import resource
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,10 @@ import torch
 from nets import Transformer, loss_on, split_over
 from ranks import on_ranks
 from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import ezpz
+from ezpz.checkpoint import folders
 
 pytestmark = pytest.mark.slow
 
@@ -141,8 +144,10 @@ def one_rank_cannot_write():
     ezpz.save_checkpoint("run", model, step=1)
     if rank == 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-    with pytest.raises(ezpz.EzpzError, match=r"step 2 was not saved.*\(rank 1"):
+    with pytest.raises(ezpz.EzpzError, match=r"step 2 was not saved.*\(rank 1: .*too large"):
         ezpz.save_checkpoint("run", model, step=2, keep=1)
+    ezpz.barrier()
+    assert steps() == ["step-1"]
     return ezpz.load_checkpoint("run", model)
 
 
@@ -181,3 +186,42 @@ def pipeline():
 
 def test_pipeline_stages_with_the_same_names_stay_apart():
     assert on_ranks(2, pipeline) == [1, 2]
+
+
+def saves_an_average():
+    rank = ezpz.setup_torch()
+    model, average = ezpz.wrap_model(nn.Linear(2, 2)), Position()
+    same = torch.arange(2_500_000.0)
+    average.value = {"same": same, "twin": same.clone(), "own": torch.full((20_000,), rank)}
+    average.value["count"] = rank
+    with torch.profiler.profile() as profile:
+        folder = ezpz.save_checkpoint("run", model, step=1, average=average)
+        reads = []
+        sys.addaudithook(lambda event, details: event == "open" and reads.append(str(details[0])))
+        ezpz.load_checkpoint("run", model, average=(loaded := Position()))
+    assert not [event.name for event in profile.events() if event.name.startswith("gloo:")]
+    torch.testing.assert_close(loaded.value, average.value)
+    assert loaded.value["same"].data_ptr() != loaded.value["twin"].data_ptr()
+    size = sum(file.stat().st_size for file in folder.iterdir())
+    return size, sum(path.endswith(".metadata") for path in reads)
+
+
+def test_equal_state_is_stored_once_the_index_is_read_once_and_torchs_group_is_not_used():
+    (size, first_reads), (_, second_reads) = on_ranks(2, saves_an_average)
+    assert 10e6 < size < 10.5e6 and (first_reads, second_reads) == (1, 0)
+
+
+def test_another_jobs_save_in_progress_is_left_alone():
+    partial, held = folders.begin(Path("run"), 5)
+    ezpz.save_checkpoint("run", model := nn.Linear(1, 1), step=1)
+    with pytest.raises(ezpz.EzpzError, match="another job is saving step 5"):
+        ezpz.save_checkpoint("run", model, step=5)
+    assert partial.exists()
+    held.release()
+    ezpz.save_checkpoint("run", model, step=2)
+    assert steps() == ["step-1", "step-2"]
+
+
+def test_torchs_own_tool_reads_a_checkpoint():
+    dcp_to_torch_save(ezpz.save_checkpoint("run", model := nn.Linear(2, 2), step=1), "all.pt")
+    assert torch.equal(torch.load("all.pt")["model.weight"], model.weight)

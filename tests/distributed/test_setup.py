@@ -17,6 +17,7 @@ import ezpz
 from ezpz.cluster.programs import find_program
 from ezpz.distributed.devices import choose_device_index
 from ezpz.distributed.mesh import unbound_default_group
+from ezpz.distributed.seeds import seed_of_rank
 
 HELLO = """
 import sys
@@ -140,6 +141,8 @@ def test_ranks_on_one_gpu_get_a_remedy_and_other_errors_stay_as_they_are():
     shared = "Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 10"
     errors = on_ranks(2, set_up_with_a_stand_in_for_nccl, shared)
     assert errors[1].startswith("rank 1 has no GPU of its own") and "--gpu none" in errors[1]
+    newer = "Multiple Ranks are using the same GPU/Partition"
+    assert "no GPU of its own" in on_ranks(2, set_up_with_a_stand_in_for_nccl, newer)[0]
     assert on_ranks(2, set_up_with_a_stand_in_for_nccl, "no route")[0].endswith("no route")
 
 
@@ -191,7 +194,55 @@ def collectives():
 def test_collectives_on_objects():
     for rank, (shared, own) in enumerate(on_ranks(3, collectives)):
         assert shared == [[0, 1, 2], 2.5, 1.0, [0, -2], [2, 0], {"from": 2}]
-        assert own == ([rank, -rank], 5 * (rank + 1) ** 2)
+        assert own == ([rank, -rank], seed_of_rank(5, rank, rank))
+
+
+@pytest.mark.parametrize("seed", [0, 1, 42, 2**40])
+def test_every_rank_has_its_own_seed(seed):
+    seeds = [seed_of_rank(seed, rank, rank % 4) for rank in range(100_000)]
+    assert seeds[0] == seed and len({each % 2**32 for each in seeds}) == len(seeds)
+    assert seed_of_rank(seed, 8, 0) == seed_of_rank(seed, 8, 3) != seed_of_rank(seed + 1, 7, 0)
+    os.environ["EZPZ_LEGACY_SEEDS"] = "1"
+    assert seed_of_rank(seed, 6, 2) == seed * 21
+
+
+def reduces_numbers():
+    rank = ezpz.setup_torch()
+    with torch.profiler.profile() as profile:
+        found = [
+            ezpz.all_reduce(rank + 1),
+            ezpz.all_reduce([1, 0.5][rank]),
+            ezpz.all_reduce(rank - 3, "min"),
+            ezpz.all_reduce(bool(rank), "max"),
+            ezpz.all_reduce(bool(rank), "land"),
+            ezpz.all_reduce(True),
+            ezpz.all_reduce([1.0, float("nan")][rank], "max"),
+            ezpz.all_reduce(np.float32(rank), "mean"),
+        ]
+    collectives = [event.name for event in profile.events() if event.name.startswith("gloo:")]
+    assert collectives == ["gloo:all_reduce"] * len(found)
+    found += [ezpz.all_reduce([1, 2**60][rank]), ezpz.all_reduce([0, np.ones(2)][rank]).tolist()]
+    return repr(found)
+
+
+@pytest.mark.slow
+def test_a_number_is_reduced_as_one_tensor_and_keeps_its_type():
+    expected = [3, 1.5, -3, True, False, 2, float("nan"), np.float32(0.5), 2**60 + 1, [1.0, 1.0]]
+    assert on_ranks(2, reduces_numbers) == [repr(expected)] * 2
+
+
+def subgroup_timeouts():
+    ezpz.setup_torch()
+    mesh = ezpz.init_device_mesh_safe("cpu", (2, 2), mesh_dim_names=("a", "b"))
+    ezpz.wrap_model(torch.nn.Linear(4, 4), reshard_after_forward=2)
+    groups = list(dist.distributed_c10d._world.pg_map)
+    assert mesh.get_group("b") in groups
+    return {g._get_backend(torch.device("cpu")).options._timeout.total_seconds() for g in groups}
+
+
+@pytest.mark.slow
+def test_every_group_gets_the_timeout():
+    assert on_ranks(4, subgroup_timeouts, env={"TORCH_DDP_TIMEOUT": "4321"}) == [{4321}] * 4
 
 
 def groups():

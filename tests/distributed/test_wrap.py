@@ -128,14 +128,9 @@ def awkward_models():
     nested = ezpz.wrap_model(nn.Sequential(Awkward()))
     nested(torch.randn(2, 1, 4, 4)).sum().backward()
 
-    scaled = nn.Linear(2, 2)
-    scaled.temperature = nn.Parameter(torch.tensor(1.0))
-    assert isinstance(ezpz.wrap_model(scaled), nn.parallel.DistributedDataParallel)
 
-
-def test_models_that_ran_under_ddp_run_under_the_default(capsys):
+def test_models_that_ran_under_ddp_run_under_the_default():
     on_ranks(2, awkward_models)
-    assert "scalar parameter temperature" in capsys.readouterr().out
 
 
 def full_state_dict():
@@ -182,11 +177,15 @@ def test_units():
     assert unit_names(nested) == ["1.layers.0", "1.layers.1"]
 
     mixture = nn.Module()
-    mixture.experts = nn.ModuleList(copy.deepcopy(layer) for _ in range(2))
+    mixture.choices = nn.ModuleList(copy.deepcopy(layer) for _ in range(3))
     mixture.large = nn.Linear(1024, 1024)
-    mixture.small = nn.Linear(2, 2)
-    assert unit_names(mixture) == ["large", "small"]
+    mixture.router = nn.Linear(8, 3)
+    assert unit_names(mixture) == ["large", "router"]
     holder = nn.Module()
     holder.blocks = nn.ModuleList([layer])
-    mixture.levels = nn.ModuleList([holder])
-    assert unit_names(mixture) == ["large", "levels.0.blocks.0"]
+    mixture.action_expert = nn.ModuleList([holder])
+    assert unit_names(mixture) == ["large", "action_expert.0.blocks.0"]
+
+    holder.blocks, holder.last = layer, nn.Linear(2, 2)
+    holder._no_split_modules = ["TransformerEncoderLayer"]
+    assert unit_names(holder) == ["blocks"]

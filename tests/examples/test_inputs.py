@@ -124,6 +124,7 @@ def test_absent_images_are_explained(parse, flags, message):
         ("a.txt", "one\n\ntwo ü\n", None),
         ("a.jsonl", '{"text": "one"}\n\n{"text": "two ü"}\n', None),
         ("a.json", json.dumps([{"body": "one"}, {"body": "two ü"}], indent=1), "body"),
+        ("a.CSV", " \ntext ,id\none,1\n   \n,\ntwo ü,2\n", None),
         ("a.csv.gz", "text,id\none,1\ntwo ü,2\n", None),
     ],
 )

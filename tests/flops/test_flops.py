@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from nets import DEPTH, LENGTH, VOCABULARY, WIDTH, Transformer, loss_on, split_over
 from ranks import on_ranks
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ezpz
 
@@ -72,6 +74,66 @@ def test_counting_disturbs_nothing():
     assert torch.equal(model[0].weight.grad, torch.ones(4, 4))
 
 
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_recomputation_is_left_out(use_reentrant):
+    model = Transformer()
+    for block in model.blocks:
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=use_reentrant)
+    with ezpz.FlopCounter() as counter:
+        model(torch.zeros(BATCH, LENGTH, dtype=torch.long)).sum().backward()
+    assert ezpz.try_estimate(model, (BATCH, LENGTH)) == counter.total == 3 * transformer_forward()
+
+
+def test_a_backward_pass_that_builds_a_graph_is_counted():
+    x = torch.ones(3, 4, requires_grad=True)
+    with ezpz.FlopCounter() as counter:
+        torch.autograd.grad(nn.Linear(4, 4)(x).sum(), x, create_graph=True)
+    assert counter.total == 2 * (2 * 3 * 4 * 4)
+
+
+def test_counting_takes_no_memory(capsys):
+    terabytes = (1 << 36, 4)
+    assert ezpz.try_estimate(nn.Linear(4, 4), terabytes, backward=False) == 32 << 36
+    with torch.device("meta"):
+        model = Transformer()
+    assert ezpz.try_estimate(model, (BATCH, LENGTH)) == 3 * transformer_forward()
+    assert "assuming" not in capsys.readouterr().out
+
+
+class Routed(nn.Linear):
+    """Its path depends on values, and it keeps what it saw."""
+
+    def forward(self, x):
+        self.seen.append(x)
+        self.last = x
+        if x.sum().item() < self.room:
+            return super().forward(x)
+        raise torch.OutOfMemoryError("out of memory")
+
+
+def test_a_real_pass_is_the_fallback_and_its_lack_of_memory_is_no_estimate(capsys):
+    model = Routed(4, 4)
+    model.seen, model.room = [], 1e9
+    assert ezpz.try_estimate(model, (2, 4), backward=False) == 64
+    assert [type(x) for x in (*model.seen, model.last)] == [torch.Tensor] * 2
+    assert "counted on a real pass" in capsys.readouterr().out
+    model.room = -1e9
+    assert ezpz.try_estimate(model, (2, 4)) == 0
+    assert "MFU is 0: out of memory" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_model_is_still_compiled_after_counting():
+    graphs, model = [], Transformer()
+    model.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    tokens = torch.zeros(BATCH, LENGTH, dtype=torch.long)
+    assert ezpz.try_estimate(model, tokens.shape) == 3 * transformer_forward()
+    with ezpz.FlopCounter() as counter:
+        model(tokens)
+    model(tokens)
+    assert counter.total == transformer_forward() and len(graphs) == 1
+
+
 def after_wrapping(how):
     ezpz.setup_torch(tensor_parallel_size=2 if how == "tp" else 1)
     counts, gradients = [], []
@@ -85,7 +147,7 @@ def after_wrapping(how):
         else:
             model = ezpz.wrap_model(model, use_fsdp=how != "ddp")
         for step in range(2):
-            if counted:
+            if counted and (how == "fsdp1" or ezpz.get_rank() == 0):  # It needs no other rank.
                 counts.append(ezpz.try_estimate(model, (BATCH, LENGTH)))
                 counts.append(3 * ezpz.try_estimate(model, (BATCH, LENGTH), backward=False))
             loss_on(model, step, ezpz.get_rank() // 2, 2).backward()
@@ -98,7 +160,7 @@ def after_wrapping(how):
 @pytest.mark.parametrize(("how", "ranks"), [("ddp", 2), ("fsdp", 2), ("fsdp1", 2), ("tp", 4)])
 def test_counting_after_wrapping_gives_one_devices_share(how, ranks):
     expected = 3 * transformer_forward(split=2 if how == "tp" else 1)
-    assert on_ranks(ranks, after_wrapping, how) == [{expected}] * ranks
+    assert on_ranks(ranks, after_wrapping, how)[0] == {expected}
 
 
 def test_a_model_that_cannot_be_run(capsys):
@@ -113,6 +175,7 @@ def test_a_model_that_cannot_be_run(capsys):
         ("NVIDIA A100-SXM4-80GB", 312),
         ("NVIDIA H100 80GB HBM3", 989),
         ("nvidia h100 pcie", 756),
+        ("NVIDIA H200 NVL", 835),
         ("NVIDIA GH200 480GB", 989),
         ("NVIDIA GB200", 2500),
         ("NVIDIA L40S", 362),

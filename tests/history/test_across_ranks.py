@@ -1,4 +1,6 @@
 import json
+import math
+import os
 import time
 from pathlib import Path
 
@@ -16,7 +18,7 @@ STATISTICS = {"mean": np.mean, "max": np.max, "min": np.min, "std": np.std}
 
 
 def metrics_of(rank, step):
-    """Keys in another order on each rank, that come and go, and outgrow the message."""
+    """Keys in another order on each rank, that come and go."""
     rng = np.random.default_rng([rank, step])
     metrics = {"loss": rng.random(), "large": 1e9 + rank, "same": 0.1, "count": rank * step}
     metrics["diverged"] = float("nan") if (rank, step) == (1, 2) else 1.0
@@ -51,18 +53,42 @@ def test_statistics_equal_numpys_whatever_the_keys():
     assert "large=1000000000.000000(±0.82) same=0.100000 count=0" in summary
 
 
-def count_collectives():
+def sockets():
+    return sum("socket:" in os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
+
+
+def opens_sockets():
+    rank = ezpz.setup_torch()
+    ezpz.barrier()
+    before, history = sockets(), ezpz.History()
+    history.update({"rank": rank, "infinite": math.inf if rank == 5 else 0})
+    opened = sockets() - before
+    ezpz.barrier()
+    return opened, history.history
+
+
+def test_no_rank_has_more_than_three_connections():
+    opened, (first, *_) = zip(*on_ranks(9, opens_sockets), strict=True)
+    assert max(opened) == 3 and first["infinite/mean"] == [math.inf]
+    assert first["rank/std"] == pytest.approx([np.std(range(9))])
+
+
+def logs_sharded_values():
     ezpz.setup_torch()
-    history = ezpz.History()
-    history.update({"a": 1.0, "b": 2})
-    with torch.profiler.profile() as profile:
-        for _ in range(5):
-            history.update({"a": 1.0, "b": 2})
-    return sum(event.name.startswith("gloo:") for event in profile.events())
+    model = ezpz.wrap_model(torch.nn.Linear(4, 4), dtype="fp32")
+    model(torch.ones(4)).sum().backward()
+    tracker = ezpz.setup_tracker(backends="csv", config={"weight": model.weight})
+    tracker.log({"norm": model.weight.grad.norm(), "nested": {"bias": model.bias.grad}})
+    tracker.log_table("norms", ["norm"], [[model.bias.grad.norm()]])
+    tracker.watch(model)
+    tracker.finish()
+    return ezpz.all_reduce(1)
 
 
-def test_an_update_is_one_collective():
-    assert on_ranks(2, count_collectives) == [5, 5]
+def test_a_tracker_takes_sharded_tensors_from_all_ranks():
+    assert on_ranks(2, logs_sharded_values, timeout=30) == [2, 2]
+    assert '4.0,"{""bias"": [1.0, 1.0, 1.0, 1.0]}"' in Path("metrics.csv").read_text()
+    assert Path("norms.csv").read_text().split() == ["norm", "2.0"]
 
 
 def skips(at, how):
@@ -94,6 +120,23 @@ def skips(at, how):
 )
 def test_a_rank_that_skips_the_call_is_named(at, how, message):
     assert message in on_ranks(2, skips, at, how)[0]
+
+
+def one_of_many_hangs():
+    rank, history = ezpz.setup_torch(), ezpz.History(timeout=2)
+    history.update({"loss": 1.0})
+    if rank == 4:
+        return time.sleep(6)
+    with pytest.raises(ezpz.EzpzError) as raised:
+        history.update({"loss": 1.0})
+    time.sleep(1)  # Rank 0 has the store.
+    return str(raised.value)
+
+
+@pytest.mark.heavy
+def test_the_ranks_that_wait_for_a_missing_one_are_not_blamed():
+    messages = on_ranks(7, one_of_many_hangs)
+    assert all("but rank 4 skipped it" in message for message in messages[:4] + messages[5:])
 
 
 def finalizes(everywhere):

@@ -10,6 +10,7 @@ import torch
 import xarray as xr
 from markdown_it import MarkdownIt
 from numpy.testing import assert_array_equal
+from torch.utils._pytree import tree_map_only
 
 import ezpz
 
@@ -145,3 +146,53 @@ def test_a_bad_timeout_is_named():
     os.environ["EZPZ_HISTORY_TIMEOUT"] = "10min"
     with pytest.raises(ezpz.EzpzError, match="EZPZ_HISTORY_TIMEOUT='10min'"):
         ezpz.History()
+
+
+class OnDevice(torch.Tensor):
+    """A stand-in for a GPU's tensor. As in ATen, a copy to the host or `item` waits for it."""
+
+    waits = 0
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, values):
+        tensor = cls._make_wrapper_subclass(cls, values.shape, dtype=values.dtype, device="meta")
+        tensor.values_ = values
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        args, kwargs = tree_map_only(cls, lambda x: x.values_, (args, kwargs or {}))
+        if func is torch.ops.aten._local_scalar_dense.default or "device" in kwargs:
+            cls.waits += 1
+            return func(*args, **kwargs)
+        return tree_map_only(torch.Tensor, cls, func(*args, **kwargs))
+
+
+def test_an_update_waits_for_the_device_once():
+    history = ezpz.History(backends="csv")
+    values = [torch.tensor(0.5).bfloat16(), torch.tensor(2**60 + 1), torch.eye(2).T[0]]
+    half, count, vector = map(OnDevice, values)
+    history.update(
+        {"a": half, "b": {"count": count}, "c": vector, "d": [half, half], "e": half > 0}
+    )
+    assert OnDevice.waits == 1
+    expected = {"a": 0.5, "b/count": 2**60 + 1, "c": [1, 0], "d": [0.5, 0.5], "e": True}
+    assert history.history == {key: [value] for key, value in expected.items()}
+
+
+@pytest.mark.slow
+def test_the_report_comes_before_a_limited_number_of_plots(monkeypatch, capsys):
+    drawn = []
+
+    def draw(curve, *_):
+        assert "key1999 |" in Path("out/report.md").read_text()
+        drawn.append(curve.label)
+        raise ValueError("to be quick")
+
+    monkeypatch.setattr("ezpz.history.figures.save_figure", draw)
+    history = ezpz.History()
+    history.update({f"train/key{n}": n for n in range(2000)})
+    history.update({"eval/loss": 1})
+    history.finalize("out", save=False)
+    assert len(drawn) == 100 and "loss" in drawn
+    assert "Only 100 of 2001 metrics are plotted" in capsys.readouterr().out

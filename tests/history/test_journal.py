@@ -1,10 +1,15 @@
 import json
+import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 import xarray as xr
-from support import ezpz as cli, refusal, run
+from ranks import on_ranks
+from support import ezpz as cli, need, refusal, run, wait_for
 
 import ezpz
 
@@ -126,3 +131,87 @@ def test_two_histories_of_one_run_share_a_file():
         first.update({"loss": 1}, step=step)
         second.update({"loss": 2}, step=step)
     assert logged("m.jsonl") == [1, 2] * 3
+
+
+@pytest.mark.parametrize("place", [{"jsonl_path": "out/metrics.jsonl"}, {"outdir": "out"}])
+def test_an_unrelated_run_that_counts_from_1_inherits_nothing(place):
+    train(range(100), 0, **place)
+    assert train(range(1, 3), 1000, **place).history["loss"] == [1001, 1002]
+    assert sorted(map(logged, Path("out").iterdir())) == [list(range(100)), [1001, 1002]]
+
+
+def test_a_run_that_ended_after_its_first_epoch_goes_on():
+    train([0], 0, outdir="out")
+    assert train([1], 0, outdir="out").history["loss"] == [0, 1]
+
+
+def job(checkpoints, first, value, place):
+    model, history = torch.nn.Linear(1, 1), ezpz.History(**place)
+    history.update({"parameters": 2})
+    optimizer = torch.optim.SGD(model.parameters())
+    start = ezpz.load_checkpoint(checkpoints, model, optimizer) or first
+    for step in range(start, start + 4):
+        history.update({"loss": value + step}, step=step)
+        if step == start:
+            ezpz.save_checkpoint(checkpoints, model, optimizer, step=step + 1)
+    return history.history["loss"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", [{"jsonl_path": "out/metrics.jsonl"}, {"outdir": "out"}])
+def test_checkpoints_tell_a_resume_from_another_run(place):
+    on_ranks(1, job, "first", 0, 0, place)
+    assert on_ranks(1, job, "first", 0, 100, place) == [[0, 101, 102, 103, 104]]
+    assert on_ranks(1, job, "second", 3, 200, place) == [[203, 204, 205, 206]]
+    everything = [loss for file in Path("out").iterdir() for loss in logged(file)]
+    assert sorted(everything) == [0, 1, 2, 3, 101, 102, 103, 104, 203, 204, 205, 206]
+
+
+def two_live_jobs(place):
+    job = int(os.environ["RANK"])
+    os.environ.update(RANK="0", WORLD_SIZE="1")
+    history = ezpz.History(backends="csv", outdir="out", **place)
+    for turn, steps in enumerate([range(50), range(10, 30), range(50, 100)]):
+        if turn % 2 == job:
+            for step in steps:
+                history.update({"loss": 1000 * job + step}, step=step)
+            Path(f"turn{turn}").touch()
+        wait_for(Path(f"turn{turn}").exists)
+    history.finalize("out", plot=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", [{"jsonl_path": "out/metrics.jsonl"}, {}])
+def test_two_live_jobs_in_one_folder_keep_separate_files(place, capsys):
+    on_ranks(2, two_live_jobs, place)
+    expected = [list(range(100)), list(range(1010, 1030))]
+    journals = [file for file in Path("out").glob("*.jsonl") if not file.is_symlink()]
+    assert sorted(map(logged, journals)) == expected
+    tables = [file.read_text().split()[1:] for file in Path("out").glob("metrics*.csv")]
+    assert sorted([int(row.split(",")[1]) for row in rows] for rows in tables) == expected
+    assert len(list(Path("out").rglob("report*.md"))) == 2
+    assert "Another job is writing" in capsys.readouterr().out
+
+
+@pytest.fixture
+def small_disk():
+    need(os.geteuid() == 0, "root, to mount a small disk")
+    Path("disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", "disk"], check=True)
+    yield lambda: shutil.disk_usage("disk").used
+    subprocess.run(["umount", "--lazy", "disk"], check=True)
+
+
+@pytest.mark.slow
+def test_a_full_disk_gets_its_space_back_and_is_named(small_disk, capsys):
+    train(range(5000), 0, jsonl_path="disk/m.jsonl")
+    used = small_disk()
+    resumed = train([2500], 0, jsonl_path="disk/m.jsonl")
+    assert small_disk() == used and len(logged("disk/m.jsonl")) == 5000
+    assert "No space left on device" in capsys.readouterr().out
+    with pytest.raises(ezpz.EzpzError, match=r"No space left on device.*ezpz report"):
+        resumed.finalize("disk", data={"loss": range(100_000)})
+    assert small_disk() < used + 20_000
+    with pytest.raises(ezpz.EzpzError, match=r"No space left on device.*free some space"):
+        ezpz.save_checkpoint("disk/run", torch.nn.Linear(500, 500), step=1)
+    assert small_disk() < used + 20_000

@@ -132,6 +132,20 @@ def test_settings_files_and_the_api_key(tmp_path):
         )
         Path(".env").write_bytes(b'\xef\xbb\xbfexport MLFLOW_EXPERIMENT_NAME="near" # mine\r\n')
         env = {"HOME": tmp_path, "AMSC_API_KEY": "shell", "MLFLOW_EXPERIMENT_NAME": "shell"}
-        run(sys.executable, "-c", "import ezpz; assert ezpz.setup_mlflow() is None", env=env)
+        with Path(".env").open("a") as file:
+            file.write("WORLD_SIZE=7\n")
+        code = "import ezpz; assert ezpz.setup_mlflow() is None and ezpz.get_world_size() == 1"
+        run(sys.executable, "-c", code, env=env)
         stand_in.shutdown()
     assert requests[0][0].endswith("experiment_name=near") and requests[0][1] == "shell"
+
+
+def test_without_a_server_runs_go_to_a_local_store(tmp_path):
+    code = """
+import ezpz, mlflow
+history = ezpz.History(project_name="p", backends="mlflow")
+history.update({"loss": 2.0})
+history.finalize("out", plot=False)
+print(mlflow.get_run(history.tracker.mlflow_run.info.run_id).data.metrics)"""
+    assert "{'loss': 2.0}" in run(sys.executable, "-c", code, env={"HOME": tmp_path}).stdout
+    assert Path("mlflow.db").exists()

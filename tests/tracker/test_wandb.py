@@ -93,3 +93,23 @@ history.finalize("out", plot=False)"""
         assert (
             "wandb missed 20 updates" in run(sys.executable, "-c", code, env=env, timeout=90).stdout
         )
+
+
+def test_updates_of_one_step_and_steps_that_go_back_all_arrive():
+    code = """
+import ezpz
+history = ezpz.History(project_name="p")
+for number, step in enumerate([5, 6, 7, 6, 7, 8]):
+    history.update({"train/loss": number}, step=step)
+    history.update({"eval/accuracy": -number}, step=step)
+settings = history.tracker.wandb_run.settings
+print("limits", settings.init_timeout, settings.finish_timeout)
+history.finalize("out", plot=False)"""
+    output = run(sys.executable, "-c", code, env={"WANDB_INIT_TIMEOUT": 123}).stdout
+    assert "limits 123.0 600.0" in output
+    logged = [values(history.item) for history in of_kind("history")]
+    assert [(row["ezpz/step"], row["train/loss"], -row["eval/accuracy"]) for row in logged] == [
+        (step, number, number) for number, step in enumerate([5, 6, 7, 6, 7, 8])
+    ]
+    assert [row["_step"] for row in logged[:3]] == [5, 6, 7]
+    assert ("train/loss", "ezpz/step") in [(m.name, m.step_metric) for m in of_kind("metric")]

@@ -33,7 +33,7 @@ def read_documents(
 ) -> Iterator[str]:
     """In a plain text file, each line is a document."""
     rows: Iterable[str | Mapping[str, Any]]
-    if Path(source).is_file() or source.endswith(_FILE_ENDINGS) or _is_absent_path(source):
+    if Path(source).is_file() or source.lower().endswith(_FILE_ENDINGS) or _is_absent_path(source):
         if config:
             raise EzpzError(f"{source} is a file, so it has no subset {config}; leave that out")
         rows = _file_rows(Path(source), has_column=bool(column))
@@ -56,13 +56,15 @@ def _is_absent_path(source: str) -> bool:
 
 
 def _file_rows(file: Path, has_column: bool) -> Iterator[Any]:
-    kind = Path(file.name.removesuffix(".gz")).suffix
-    opener = gzip.open if file.suffix == ".gz" else open
+    kind = Path(file.name.lower().removesuffix(".gz")).suffix
+    opener = gzip.open if file.suffix.lower() == ".gz" else open
     try:
         with opener(file, "rt", encoding="utf-8-sig") as lines:
             if kind == ".csv":
                 csv.field_size_limit(1 << 30)
-                yield from csv.DictReader(lines)
+                rows = (row for row in csv.reader(lines) if any(map(str.strip, row)))
+                columns = [name.strip() for name in next(rows, [])]
+                yield from (dict(zip(columns, row, strict=False)) for row in rows)
             elif kind in (".json", ".jsonl"):
                 is_one_list = lines.read(1024).lstrip().startswith("[")
                 lines.seek(0)

@@ -33,6 +33,28 @@ ezpz_setup_job() {{
 }}
 ezpz_setup_env() {{
   ezpz_setup_python && ezpz_setup_job
+}}
+ezpz_get_machine_name() {{
+  printf '%s\\n' {machine}
+}}
+ezpz_get_pbs_nodefile_from_hostname() {{
+  if [ -f "${{PBS_NODEFILE:-}}" ]; then printf '%s\\n' "$PBS_NODEFILE" && return; fi
+  ezpz_host=$(uname -n | cut -d. -f1)
+  for ezpz_file in "${{PBS_HOME:-/var/spool/pbs}}"/aux/*; do
+    [ -O "$ezpz_file" ] && cut -d. -f1 "$ezpz_file" | grep -qxF "$ezpz_host" || continue
+    printf '%s\\n' "$ezpz_file" && return
+  done
+  echo "ezpz: no PBS job of yours has a nodefile here; use the job's first node" >&2
+  return 1
+}}
+log_message() {{
+  ezpz_level=$1 && shift
+  ezpz_line=$(printf '[%s][%.1s] %s' "$(date '+%Y-%m-%d %H:%M:%S')" "$ezpz_level" "$*")
+  case $ezpz_level in
+    ERROR | FATAL) printf '%s\\n' "$ezpz_line" >&2 ;;
+    DEBUG) [ "${{EZPZ_LOG_LEVEL:-}}" != DEBUG ] || printf '%s\\n' "$ezpz_line" ;;
+    *) printf '%s\\n' "$ezpz_line" ;;
+  esac
 }}"""
 
 
@@ -50,6 +72,7 @@ def functions() -> str:
         modules="; ".join(modules) or ":",
         own_venv=quote(sys.prefix),
         ezpz=EZPZ_COMMAND,
+        machine=quote(site.name.lower()) if site else '"$(uname -n)"',
     )
 
 

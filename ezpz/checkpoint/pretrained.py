@@ -1,0 +1,72 @@
+"""Saves a Hugging Face model or a PEFT adapter, sharded or not, for `from_pretrained`."""
+
+import os
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from ezpz.checkpoint.together import Together
+from ezpz.distributed.devices import to_dtype
+from ezpz.distributed.slots import Slot, find_slots, reshard, swapped, unwrapped
+from ezpz.distributed.waits import waiting
+from ezpz.errors import EzpzError
+
+
+@waiting
+@torch.no_grad()
+def save_pretrained(
+    model: nn.Module,
+    directory: str | os.PathLike[str],
+    *,
+    dtype: str | torch.dtype | None = None,
+    **options: Any,
+) -> None:
+    """Gather the weights on rank 0's CPU and save them there. Every rank must call this.
+
+    `dtype` converts the parameters. `options` go to the model's own `save_pretrained`.
+    """
+    plain: Any = unwrapped(model)
+    if not hasattr(type(plain), "save_pretrained"):
+        raise EzpzError(
+            f"{type(plain).__name__} has no save_pretrained; pass the Hugging Face model in it, "
+            "or use ezpz.save_checkpoint"
+        )
+    chosen = to_dtype(dtype) if dtype else None
+    together = Together("ezpz.save_pretrained", f"cannot save the model in {directory}")
+    together.on_first(lambda: os.makedirs(directory, exist_ok=True))  # noqa: PTH103 (any path)
+    reshard(plain)
+    slots, whole = _worth_saving(plain), {}
+    parameter_types = {s.tensor.dtype for s in slots if s.is_parameter}
+    if not chosen and len({kind for kind in parameter_types if kind.is_floating_point}) > 1:
+        chosen = torch.float32  # The configuration names one type, and loading rounds all to it.
+    for slot in slots:
+        tensor = slot.tensor.detach()
+        tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        if together.rank == 0:
+            converts = chosen and slot.is_parameter and tensor.is_floating_point()
+            whole[slot] = tensor.to("cpu", chosen if converts else tensor.dtype)
+
+    def write() -> None:
+        with swapped(whole):
+            type(plain).save_pretrained(plain, os.fspath(directory), **options)
+
+    together.on_first(write)
+
+
+def _worth_saving(model: Any) -> list[Slot]:
+    """An adapter's file leaves out the frozen model, except perhaps its embeddings and biases."""
+    slots = find_slots(model)
+    if not (adapters := getattr(model, "peft_config", None)):
+        return slots
+    getters = (getattr(model, f"get_{end}_embeddings", lambda: None) for end in ("input", "output"))
+    embeddings = {id(p) for get in getters if (layer := get()) for p in layer.parameters()}
+    return [
+        slot
+        for slot in slots
+        if slot.tensor.requires_grad
+        or slot.tensor.ndim < 2
+        or id(slot.tensor) in embeddings
+        or not adapters.keys().isdisjoint(slot.name.split("."))
+    ]

@@ -1,0 +1,116 @@
+"""Weights on disk, of which each rank reads its own part: a checkpoint, safetensors or a .pt."""
+
+import collections
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch.distributed.checkpoint.api import CheckpointException
+
+from ezpz.checkpoint import folders, safetensors_format
+from ezpz.checkpoint.safetensors_format import Layout
+from ezpz.checkpoint.stages import stage_prefix
+from ezpz.checkpoint.stored import Stored, read_index
+from ezpz.distributed.slots import own_part
+from ezpz.errors import EzpzError
+
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin")
+
+
+class Weights(Protocol):
+    layouts: dict[str, Layout]
+
+    def read_into(self, targets: Mapping[str, torch.Tensor]) -> None: ...
+
+
+class _Safetensors:
+    def __init__(self, files: list[Path]) -> None:
+        self.layouts: dict[str, Layout] = {}
+        self._places: dict[str, tuple[Path, int]] = {}
+        for file in files:
+            for name, (layout, offset) in safetensors_format.read_header(file).items():
+                if name in self.layouts:
+                    other = self._places[name][0]
+                    raise EzpzError(f"both {other} and {file.name} have {name}; name one of them")
+                self.layouts[name], self._places[name] = layout, (file, offset)
+
+    def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
+        by_file = collections.defaultdict(list)
+        for name in sorted(targets, key=self._places.__getitem__):
+            by_file[self._places[name][0]].append(name)
+        for path, names in by_file.items():
+            with path.open("rb") as file:
+                for name in names:
+                    local, box = own_part(targets[name])
+                    if local.numel():
+                        layout, offset = self.layouts[name], self._places[name][1]
+                        local.copy_(safetensors_format.read_box(file, layout, offset, box))
+
+
+class _TorchFile:
+    def __init__(self, file: Path) -> None:
+        try:
+            state = torch.load(file, "cpu", weights_only=True, mmap=True)
+            self._tensors = {name: x for name, x in state.items() if torch.is_tensor(x)}
+        except Exception as error:  # noqa: BLE001 (whatever unpickling meets)
+            cause = str(error).partition("\n")[0]
+            raise EzpzError(f"{file} is no state dict ({cause}); name a file of weights") from None
+        self.layouts = {name: Layout(tuple(x.shape), x.dtype) for name, x in self._tensors.items()}
+
+    def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
+        for name, target in targets.items():
+            local, box = own_part(target)
+            if local.numel():
+                local.copy_(self._tensors[name][box])
+
+
+class _Checkpoint:
+    def __init__(self, directory: Path) -> None:
+        if not (found := folders.find(directory, None)):
+            raise EzpzError(
+                f"{directory} has no checkpoint and no .safetensors file; name a folder that does"
+            )
+        self._folder, record = found
+        self._stored = Stored(self._folder, read_index(self._folder))
+        self._prefix = f"{stage_prefix(record['stages'])}model."
+        self.layouts = {
+            name: Layout(tuple(layout.size), layout.properties.dtype)
+            for name, layout in self._stored.layouts(self._prefix).items()
+        }
+
+    def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
+        try:
+            self._stored.read_into({self._prefix + name: x for name, x in targets.items()})
+        except CheckpointException as error:
+            cause, _ = next(iter(error.failures.values()))
+            raise EzpzError(f"cannot read {self._folder} ({cause}); name another step") from None
+
+
+def open_weights(path: Path) -> Weights:
+    if not path.exists():
+        raise EzpzError(
+            f"there are no weights at {path}; name a file or folder that every node sees. "
+            "For a model on the hub, pass huggingface_hub.snapshot_download(NAME)"
+        )
+    if path.is_dir():
+        for name in ("model.safetensors", "model.safetensors.index.json"):
+            if (path / name).exists():
+                return open_weights(path / name)
+        files = [file for file in sorted(path.glob("*.safetensors")) if file.name[0] != "."]
+        return _Safetensors(files) if files else _Checkpoint(path)
+    if path.suffix.lower() == ".json":
+        return _Safetensors(_indexed_files(path))
+    return _TorchFile(path) if path.suffix.lower() in _TORCH_SUFFIXES else _Safetensors([path])
+
+
+def _indexed_files(index: Path) -> list[Path]:
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        files = [index.parent / name for name in names]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise EzpzError(f"{index} has no weight_map; name the model's folder") from None
+    if absent := [file for file in files if not file.exists()]:
+        raise EzpzError(f"{absent[0]} is missing, though {index.name} lists it; download it")
+    return files

@@ -1,0 +1,14 @@
+"""The older name of `ezpz.distributed`."""
+
+import warnings
+from typing import Any
+
+from ezpz import distributed
+
+warnings.warn("ezpz.dist is now ezpz.distributed", DeprecationWarning, stacklevel=2)
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__") and name != "__all__":
+        raise AttributeError(name)
+    return getattr(distributed, name)

@@ -1,0 +1,72 @@
+"""Matches a model's tensors to a file's, and loads each rank's part."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ezpz.checkpoint.safetensors_format import Layout
+from ezpz.checkpoint.weights import open_weights
+from ezpz.distributed.slots import Slot, plain_name
+from ezpz.errors import EzpzError
+from ezpz.log import get_logger
+
+logger = get_logger(__name__)
+
+# What adapters put around a layer, and PEFT around a model.
+_ADAPTER_NAMES = re.compile(r"^base_model\.model\.|\.base(_layer)?(?=\.[^.]+$)")
+
+
+@torch.no_grad()
+def load_weights(model: nn.Module, slots: Sequence[Slot], path: Path, strict: bool) -> set[Slot]:
+    """Return the slots that were loaded."""
+    weights = open_weights(path)
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    found: dict[Slot, str] = {}
+    known = set()
+    for slot in slots:
+        spellings = _spellings(slot, prefix)
+        names = [name for name in spellings if name in weights.layouts and name not in known]
+        known.update(names)
+        if names and slot.is_saved:
+            found[slot] = names[0]
+            _check_fit(path, names[0], weights.layouts[names[0]], slot.tensor)
+
+    absent = [s.name for s in slots if s.is_saved and s not in found and ".lora_" not in s.name]
+    if absent and (strict or not found):
+        raise EzpzError(
+            f"{path} has no {_some(absent)}; pass strict=False if that is new. If the file names "
+            "it otherwise, load the model on rank 0, and make it on the meta device on the others"
+        )
+    if absent:
+        logger.warning("%s has no %s, which therefore starts afresh.", path, _some(absent))
+    if unused := [name for name in weights.layouts if name not in known]:
+        logger.warning("The model has no place for %s of %s.", _some(unused), path)
+    weights.read_into({name: slot.tensor for slot, name in found.items()})
+    logger.info("Loaded %d tensors from %s.", len(found), path)
+    return set(found)
+
+
+def _spellings(slot: Slot, prefix: str) -> Iterator[str]:
+    """Hugging Face saves a model with or without the prefix of its base."""
+    names = [plain_name(name) for name in slot.names]
+    yield from names
+    for name in (_ADAPTER_NAMES.sub("", name) for name in names):
+        yield from (name, name.removeprefix(prefix), prefix + name)
+
+
+def _check_fit(path: Path, name: str, layout: Layout, tensor: torch.Tensor) -> None:
+    if layout.shape != tensor.shape:
+        raise EzpzError(
+            f"{name} is {layout.shape} in {path}, and {tuple(tensor.shape)} in the model; "
+            "build the model as it was saved"
+        )
+    is_quantised = layout.dtype.itemsize == 1 or not layout.dtype.is_floating_point
+    if tensor.is_floating_point() and is_quantised and layout.dtype != tensor.dtype:
+        raise EzpzError(f"{name} is {layout.dtype} in {path}; use weights that are not quantised")
+
+
+def _some(names: Sequence[str]) -> str:
+    return f"{names[0]} (and {len(names) - 1} more)" if len(names) > 1 else names[0]

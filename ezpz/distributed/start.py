@@ -1,0 +1,185 @@
+"""Gives a model its first values, the same on all ranks: rank 0's, a file's or an initialiser's."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import ProcessGroup
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from ezpz.distributed import initialising
+from ezpz.distributed.loading import load_weights
+from ezpz.distributed.slots import Slot, find_slots, own_part
+from ezpz.errors import EzpzError
+from ezpz.log import get_logger
+
+logger = get_logger(__name__)
+
+T = TypeVar("T")
+
+
+class Sources(NamedTuple):
+    weights: str | os.PathLike[str] | None = None
+    init: initialising.Initialiser | None = None
+    strict: bool = True
+
+
+class Start:
+    """Make this before sharding, and call `fill` after.
+
+    `groups` lead to the ranks that hold the same part of the model, and are used in turn.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        sources: Sources,
+        groups: Sequence[ProcessGroup],
+        device: torch.device,
+    ) -> None:
+        self._model, self._sources, self._groups, self._device = model, sources, groups, device
+        self._slots = find_slots(model)
+        self._sharded = sharded_parameters(model)
+        split = [t for slot in self._slots if self._is_split(t := slot.tensor)]
+        self._tensor_groups = [split[0].device_mesh.get_group(-1)] if split else []  # type: ignore[attr-defined]
+        self._first_ranks: dict[Slot, torch.Tensor] = {}
+        """What only the first rank has values for. Other ranks have meta tensors here."""
+        self._empty: list[Slot] = []
+        if self._on_any_rank([any(slot.tensor.is_meta for slot in self._slots)])[0]:
+            self._compare_with_first_rank()
+
+    def _is_split(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, DTensor) and id(tensor) not in self._sharded
+
+    def _on_any_rank(self, flags: Sequence[bool]) -> list[bool]:
+        if not self._groups:
+            return list(flags)
+        tensor = torch.tensor(flags, dtype=torch.int32, device=self._device)
+        for group in self._groups:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
+        return list(map(bool, tensor.tolist()))
+
+    def _of_first_rank(self, value: T, groups: Sequence[ProcessGroup]) -> T:
+        box = [value]
+        for group in groups:
+            dist.broadcast_object_list(box, dist.get_global_rank(group, 0), group)
+        return box[0]
+
+    def _compare_with_first_rank(self) -> None:
+        own = [
+            (s.name, tuple(s.tensor.shape), s.tensor.dtype, s.tensor.is_meta) for s in self._slots
+        ]
+        first = self._of_first_rank(own, self._groups)
+        differences = sorted({row[:2] for row in own} ^ {row[:2] for row in first})
+        by_name = {slot.name: slot for slot in self._slots}
+        would_be_lost = not differences and any(
+            is_meta and not by_name[name].tensor.is_meta for name, _, _, is_meta in first
+        )
+        is_different, is_lost = self._on_any_rank([bool(differences), would_be_lost])
+        if is_different:
+            where = f" at {differences[0][0]}" if differences else ""
+            raise EzpzError(f"the ranks' models differ{where}; build the same model on every rank")
+        if is_lost:
+            raise EzpzError("rank 0 has a meta tensor where another has values; load on rank 0")
+        self._slots = [by_name[name] for name, *_ in first]
+        is_lacking = self._on_any_rank([slot.tensor.is_meta for slot in self._slots])
+        for slot, (_, shape, dtype, is_meta), lacks in zip(
+            self._slots, first, is_lacking, strict=True
+        ):
+            if is_meta:
+                self._empty.append(slot)
+            elif lacks and isinstance(slot.tensor, DTensor):
+                raise EzpzError(
+                    "a model that is split already must be meta on all ranks, or on none"
+                )
+            elif lacks:
+                self._first_ranks[slot] = slot.tensor.detach()
+                slot.put(torch.empty(shape, dtype=dtype, device="meta"))
+
+    @property
+    def is_hollow(self) -> bool:
+        return bool(self._empty)
+
+    @property
+    def is_all_meta(self) -> bool:
+        return bool(self._empty) and not self._first_ranks
+
+    @torch.no_grad()
+    def copy_from_first_rank(self) -> None:
+        """Start from one set of weights, as DDP does, even when every rank has its own seed."""
+        for slot in self._slots:
+            tensor = slot.tensor
+            if tensor.is_meta or id(tensor) in self._sharded or not tensor.numel():
+                continue
+            local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+            # The buffers of a tensor parallel model may be each rank's own slice.
+            is_whole = slot.is_parameter and not isinstance(tensor, DTensor)
+            travelling = local.to(self._device).contiguous()
+            _broadcast(travelling, [*self._groups, *(self._tensor_groups if is_whole else ())])
+            # An expanded tensor cannot be written to, and is the same everywhere.
+            if travelling is not local and not torch.equal(travelling, local.to(self._device)):
+                local.copy_(travelling)
+
+    @torch.no_grad()
+    def fill(self, units: Sequence[nn.Module]) -> None:
+        self._allocate()
+        for slot in list(self._first_ranks):
+            whole = self._first_ranks.pop(slot)
+            dtype, target = slot.tensor.dtype, slot.tensor
+            if whole.is_meta:
+                whole = torch.empty(whole.shape, dtype=dtype, device=self._device)
+            whole = whole.to(self._device, dtype).contiguous()
+            _broadcast(whole, self._groups)
+            local, box = own_part(target)
+            if local.numel():
+                local.copy_(whole[box])
+        empty = self._empty
+        weights, init, strict = self._sources
+        if weights is not None:
+            loaded = load_weights(self._model, self._slots, Path(weights), strict)
+            empty = [slot for slot in empty if slot not in loaded]
+        if empty:
+            self._initialise(empty, units)
+        elif init and weights is None:
+            raise EzpzError("init= is for a model on the meta device; use model.apply(init) here")
+
+    def _allocate(self) -> None:
+        def real(tensor: Any) -> Any:
+            return torch.empty_like(tensor, device=self._device) if tensor.is_meta else tensor
+
+        for slot in self._slots:
+            if slot.tensor.is_meta and not isinstance(slot.tensor, DTensor):
+                slot.put(real(slot.tensor))
+        if any(slot.tensor.is_meta for slot in self._slots):
+            self._model._apply(real)  # As `to_empty` does, which lets FSDP follow.
+
+    def _initialise(self, empty: Sequence[Slot], units: Sequence[nn.Module]) -> None:
+        own_seed = int(torch.randint(2**31, (), device="cpu"))
+        seed = self._of_first_rank(own_seed, [*self._groups, *self._tensor_groups])
+        init = self._sources.init
+        unset = initialising.initialise(self._model, empty, units, init, seed)
+        if unset and self._sources != Sources():
+            raise initialising.unset_error([slot.name for slot in unset])
+        if unset:
+            initialising.refuse_to_run_unset(self._model, unset)
+        if not init and self._sources.weights is None:
+            logger.info(
+                "Initialised the meta model with its modules' reset_parameters and _init_weights. "
+                "If its constructor does more than that, pass init=."
+            )
+
+
+def _broadcast(tensor: torch.Tensor, groups: Sequence[ProcessGroup]) -> None:
+    for group in groups:
+        dist.broadcast(tensor, dist.get_global_rank(group, 0), group)
+
+
+def sharded_parameters(model: nn.Module) -> set[int]:
+    """Return the ids of those that the user has sharded already."""
+    parts = (part for part in model.modules() if isinstance(part, FSDPModule))
+    return {id(parameter) for part in parts for parameter in part.parameters()}

@@ -1,0 +1,4 @@
+from ezpz.cli import launch
+
+if __name__ == "__main__":
+    launch()
