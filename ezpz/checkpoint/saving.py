@@ -3,6 +3,7 @@
 import operator
 import os
 import shutil
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -97,8 +98,10 @@ class _Save(DefaultSavePlanner):
 
     def write(self) -> None:
         together = self._together
-        # Copying ahead uses a stream of the thread's GPU, which in a new thread is GPU 0.
-        self._writer = FileSystemWriter(self.partial, per_thread_copy_ahead=0)
+        self._writer = FileSystemWriter(self.partial)
+        if threading.current_thread() is not threading.main_thread():
+            # Copying ahead uses a stream of the thread's GPU, which in a new thread is GPU 0.
+            self._writer.per_thread_copy_ahead = 0
         try:
             plan = together.scatter(lambda: self._snapshot.plan(together.rank), self._share_out)
             together.gather(lambda: self._writer.write_data(plan, self).wait(), self._finish)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import sys
 import traceback
 from typing import Any
 
@@ -16,7 +17,7 @@ class _Registry(collections.OrderedDict[str, Any]):
     """FSDP1 looks into a module's registry as its `state_dict_type` block begins."""
 
     def __contains__(self, key: object) -> bool:
-        for frame, _ in traceback.walk_stack(None):
+        for frame, _ in traceback.walk_stack(sys._getframe()):
             if frame.f_code.co_qualname == "FullyShardedDataParallel.state_dict_type":
                 modules = frame.f_locals["module"].modules()
                 if not any(isinstance(module, FullyShardedDataParallel) for module in modules):

@@ -44,9 +44,12 @@ class Interval:
         if is_captured or len(self._marks) >= _MAX_MARKS:
             self._is_whole = False
             return
-        event = self._gpu.Event(enable_timing=True) if self._gpu else _HostEvent()
-        event.record()
-        self._marks.append(event)
+        try:
+            event = self._gpu.Event(enable_timing=True) if self._gpu else _HostEvent()
+            event.record()
+            self._marks.append(event)
+        except RuntimeError:  # Some drivers cannot time events, which must not end a run.
+            self._is_whole = False
 
     def busy_seconds(self) -> float | None:
         """Return None if that is not known, or the device has not got so far."""
@@ -54,7 +57,10 @@ class Interval:
         if not self._is_whole or len(marks) % 2 or not all(mark.query() for mark in marks):
             return None
         pairs = zip(marks[::2], marks[1::2], strict=True)
-        return float(sum(began.elapsed_time(paused) for began, paused in pairs)) / 1e3
+        try:
+            return float(sum(began.elapsed_time(paused) for began, paused in pairs)) / 1e3
+        except RuntimeError:  # They are on different devices.
+            return None
 
 
 class _Waiting(contextlib.ContextDecorator):
@@ -63,7 +69,7 @@ class _Waiting(contextlib.ContextDecorator):
     def __init__(self) -> None:
         self._interval: Interval | None = None
         self._depth = 0
-        self._lock = threading.Lock()  # The backward pass has a thread of its own.
+        self._lock = threading.RLock()  # The backward pass has a thread of its own.
 
     def __enter__(self) -> None:
         self.pause()

@@ -78,7 +78,10 @@ def wrap_model(
     if not is_alone:
         return _wrap_ddp(model, device_mesh, device_id, units, sources)
     logger.warning("The world size is 1, so the model is not wrapped.")
-    _fill_whole(model, Start(model, sources, [], as_device(device_id)), units)
+    start = Start(model, sources, [], as_device(device_id))
+    _fill_whole(model, start, units)
+    if start.is_hollow:  # What was real already must join the rest.
+        model.to(as_device(device_id))
     add_ddp_surface(model)
     guards.refuse_state_dict_type(model)
     return model

@@ -67,7 +67,7 @@ def _is_recomputing() -> bool:
     """Whether a backward pass has called the model's forward code."""
     if torch._C._current_graph_task_id() == -1:
         return False
-    for frame, _ in traceback.walk_stack(None):
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
         if function == "_engine_run_backward":
             break

@@ -105,7 +105,7 @@ class Exchange:
         if not self._sees_model:
             return {"not measured": "no DDP or FSDP2 model was seen"}
         if not self._pace.has_judged:
-            return {"not measured": "the run was too short"}
+            return {"not measured": "too few steps were timed"}
         return {"none": "no rank is steadily slower than the others"}
 
 

@@ -120,7 +120,7 @@ def awkward_models():
 
     layers = ezpz.wrap_model(nn.Sequential(nn.Linear(4, 4), nn.ReLU(True), nn.Linear(4, 1)))
     nn.functional.mse_loss(
-        layers(x := torch.randn(2, 3, 4, requires_grad=True)), x[..., :1]
+        layers(x := torch.randn(2, 3, 4, requires_grad=True)).float(), x[..., :1]
     ).backward()
     assert layers[0].weight.grad is not None
     assert len(layers[:2]) == 2

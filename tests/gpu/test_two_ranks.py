@@ -2,6 +2,8 @@
 
 import os
 import signal
+import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -87,3 +89,37 @@ def exchange():
 def test_objects_metrics_and_signals_reach_every_rank():
     (first, means), (second, _) = on_ranks(2, exchange)
     assert first == second == ({"from": 1}, 3, [False, True]) and means == [2.0]
+
+
+def from_meta():
+    share_gpu()
+    ezpz.setup_torch(seed=0)
+    with torch.device("meta"):
+        model = Transformer()
+    model = ezpz.wrap_model(model, dtype="fp32")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    flops, folder = ezpz.try_estimate(model, (2, 8)), f"saved{ezpz.get_world_size()}"
+    ezpz.save_checkpoint(folder, model, step=1, wait=False)
+    losses = take_steps(model, optimizer, range(3), "fsdp2")
+    ezpz.load_checkpoint(folder, model)
+    assert take_steps(model, optimizer, [0], "fsdp2") == pytest.approx(losses[:1])
+    return [flops, *losses]
+
+
+def test_a_meta_model_starts_alike_on_any_number_of_ranks_and_is_saved_in_the_background():
+    assert on_ranks(2, from_meta)[0] == pytest.approx(on_ranks(1, from_meta)[0], rel=1e-3)
+
+
+def with_a_slow_rank(how):
+    model, optimizer = prepare(how)
+    history = ezpz.History()
+    for step in range(40):
+        time.sleep(0.13 if ezpz.get_rank() else 0.1)
+        history.update({"loss": take_steps(model, optimizer, [step], how)[0]})
+    history.finalize("out", plot=False)
+
+
+@pytest.mark.parametrize("how", ["ddp", "fsdp2"])
+def test_the_gpus_events_show_a_slow_rank(how):
+    on_ranks(2, with_a_slow_rank, how)
+    assert "| rank 1 on " in Path("out/report.md").read_text()
