@@ -1,6 +1,8 @@
 """Saves a Hugging Face model or a PEFT adapter, sharded or not, for `from_pretrained`."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -49,10 +51,28 @@ def save_pretrained(
             whole[slot] = tensor.to("cpu", chosen if converts else tensor.dtype)
 
     def write() -> None:
-        with swapped(whole):
+        with swapped(whole), _uncompiled(plain):
             type(plain).save_pretrained(plain, os.fspath(directory), **options)
 
     together.on_first(write)
+
+
+@contextlib.contextmanager
+def _uncompiled(model: nn.Module) -> Iterator[None]:
+    """torch.compile's wrappers would put `_orig_mod` into the names."""
+    wrappers = [
+        (parent._modules, name, child)
+        for parent in model.modules()
+        for name, child in parent.named_children()
+        if "_orig_mod" in child._modules
+    ]
+    try:
+        for children, name, wrapper in wrappers:
+            children[name] = wrapper._modules["_orig_mod"]
+        yield
+    finally:
+        for children, name, wrapper in wrappers:
+            children[name] = wrapper
 
 
 def _worth_saving(model: Any) -> list[Slot]:

@@ -1,11 +1,14 @@
 """Hooks that let a model which runs under DDP run under FSDP2."""
 
+import functools
+import inspect
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from torch.utils import _pytree as pytree
 
 from ezpz.errors import EzpzError
 
@@ -20,6 +23,37 @@ def return_no_view(unit: nn.Module) -> None:
         return output.clone() if is_view else output
 
     unit.register_forward_hook(own)
+
+
+class _Touch(torch.autograd.Function):
+    """Passes a tensor on, and gives the weights a gradient of zero."""
+
+    @staticmethod
+    def forward(ctx: Any, output: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
+        ctx.layouts = [(weight.shape, weight.dtype) for weight in weights]
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        zeros = (gradient.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.layouts)
+        return gradient, *zeros
+
+
+def give_every_expert_a_gradient(parent: nn.Module, experts: nn.Module) -> None:
+    """FSDP lines up the gradients that exist, so it would add one rank's expert to another's."""
+
+    def touch(_: nn.Module, inputs: Any, output: Any) -> Any:
+        weights = [
+            p for p in experts.parameters() if p.requires_grad and not isinstance(p, DTensor)
+        ]
+        leaves, structure = pytree.tree_flatten(output)
+        for index, leaf in enumerate(leaves if torch.is_grad_enabled() else ()):
+            if torch.is_tensor(leaf) and leaf.is_floating_point():
+                leaves[index] = _Touch.apply(leaf, *weights)
+                return structure.unflatten(leaves)
+        return None
+
+    parent.register_forward_hook(touch)
 
 
 def _cast_inputs(dtype: torch.dtype, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -84,3 +118,12 @@ def let_parts_run_alone(model: Any, dtype: torch.dtype | None) -> None:
 
         part.register_forward_pre_hook(gather, with_kwargs=True)
         part.register_forward_hook(release)
+
+
+def generate_in_step(model: nn.Module) -> None:
+    """A rank that has finished must go on gathering. Whisper's `generate` has to be told so."""
+    for module in model.modules():
+        if callable(generate := getattr(type(module), "generate", None)):
+            option = inspect.signature(generate).parameters.get("synced_gpus")
+            if option and option.default is False:
+                vars(module)["generate"] = functools.partial(generate, module, synced_gpus=True)

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch._compile import _disable_dynamo
 from torch.distributed.tensor import DTensor
+from torch.utils import _pytree as pytree
 
 from ezpz.distributed.seeds import random_state_kept, seed_this_device
 from ezpz.distributed.slots import Slot, find_slots, own_part, swapped
@@ -30,6 +31,7 @@ def initialise(
     units: Sequence[nn.Module],
     init: Initialiser | None,
     seed: int,
+    device: torch.device,
 ) -> list[Slot]:
     """Return the slots that no initialiser set. They hold values for which `is_unset` is true."""
     unit_of = {module: unit for unit in reversed(units) for module in unit.modules()}
@@ -43,15 +45,34 @@ def initialise(
         seed_this_device(seed)
         for batch in batches.values():
             with swapped({slot: _blank(targets[slot]) for slot in batch}):
-                with targets[batch[0]].device:
-                    _run_initialisers(model, batch, init)
+                with device:
+                    _run_initialisers(model, [name for s in batch for name in s.names], init)
                 for slot in batch:
                     local, box = own_part(targets[slot])
                     if local.numel():
                         local.copy_(slot.tensor[box])
                     if is_unset(slot.tensor):
                         unset.append(slot)
+        if init and (attributes := meta_attributes(model)):
+            with device:
+                _run_initialisers(model, attributes, init)
     return unset
+
+
+def meta_attributes(model: nn.Module) -> list[str]:
+    """Name the meta tensors that are neither parameters nor buffers. torch ignores them in sums."""
+    names = []
+    for path, module in model.named_modules():
+        for key, value in vars(module).items():
+            # Recurrent layers and the older weight norms renew these in each forward pass.
+            is_renewed = key == "_flat_weights" or {f"{key}_g", f"{key}_orig"} & {
+                *module._parameters
+            }
+            if key not in ("_parameters", "_buffers", "_modules") and not is_renewed:
+                leaves = pytree.tree_leaves(value)
+                if any(isinstance(leaf, torch.Tensor) and leaf.is_meta for leaf in leaves):
+                    names.append(f"{path}.{key}".lstrip("."))
+    return names
 
 
 def _like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -75,10 +96,10 @@ def is_unset(tensor: torch.Tensor) -> bool:
     return bool((local.flatten().view(torch.uint8) == _UNSET_BYTE).all())
 
 
-def _run_initialisers(model: nn.Module, batch: Sequence[Slot], init: Initialiser | None) -> None:
+def _run_initialisers(model: nn.Module, names: Sequence[str], init: Initialiser | None) -> None:
     """In the order of a model's construction: the layers' own, the library's, the user's."""
     paths = {""}
-    for name in (name for slot in batch for name in slot.names):
+    for name in names:
         while name := name.rpartition(".")[0]:
             paths.add(name)
     modules = list(_children_first(model, "", paths, None))
@@ -115,8 +136,8 @@ def _children_first(
 def unset_error(names: Sequence[str]) -> EzpzError:
     more = f" and {len(names) - 1} more" if len(names) > 1 else ""
     return EzpzError(
-        f"nothing has set {names[0]}{more} since the model left the meta device; give its module "
-        "a reset_parameters(), or pass init= or weights= to wrap_model"
+        f"nothing has set {names[0]}{more} since the model left the meta device; set it in "
+        "wrap_model's init=, or make it a parameter or buffer that is loaded or reset"
     )
 
 
@@ -125,7 +146,7 @@ def refuse_to_run_unset(model: nn.Module, unset: Sequence[Slot]) -> None:
 
     @_disable_dynamo
     def check(*_: object) -> None:
-        if names := [slot.name for slot in unset if is_unset(slot.tensor)]:
+        if names := [slot.name for slot in unset if is_unset(slot.tensor)] + meta_attributes(model):
             raise unset_error(names)
         handle.remove()
 

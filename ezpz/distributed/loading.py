@@ -15,8 +15,10 @@ from ezpz.log import get_logger
 
 logger = get_logger(__name__)
 
-# What adapters put around a layer, and PEFT around a model.
-_ADAPTER_NAMES = re.compile(r"^base_model\.model\.|\.base(_layer)?(?=\.[^.]+$)")
+# What adapters put around a layer.
+_ADAPTER_NAMES = re.compile(
+    r"\.base(_layer)?(?=\.[^.]+$)|\.(original_module|token_adapter|modules_to_save\.[^.]+)(?=\.)"
+)
 
 
 @torch.no_grad()
@@ -27,13 +29,17 @@ def load_weights(model: nn.Module, slots: Sequence[Slot], path: Path, strict: bo
     found: dict[Slot, str] = {}
     known = set()
     for slot in slots:
-        spellings = _spellings(slot, prefix)
-        names = [name for name in spellings if name in weights.layouts and name not in known]
+        names = [name for name in _spellings(slot, prefix) if name in weights.layouts]
         known.update(names)
         if names and slot.is_saved:
             found[slot] = names[0]
             _check_fit(path, names[0], weights.layouts[names[0]], slot.tensor)
 
+    # A trainable copy of a tied layer is in the file only under the name that it is tied to.
+    sources = {_ADAPTER_NAMES.sub("", name): found[slot] for slot in found for name in slot.names}
+    for slot in slots:
+        if slot not in found and (source := sources.get(_ADAPTER_NAMES.sub("", slot.name))):
+            found[slot] = source
     absent = [s.name for s in slots if s.is_saved and s not in found and ".lora_" not in s.name]
     if absent and (strict or not found):
         raise EzpzError(
@@ -44,7 +50,12 @@ def load_weights(model: nn.Module, slots: Sequence[Slot], path: Path, strict: bo
         logger.warning("%s has no %s, which therefore starts afresh.", path, _some(absent))
     if unused := [name for name in weights.layouts if name not in known]:
         logger.warning("The model has no place for %s of %s.", _some(unused), path)
-    weights.read_into({name: slot.tensor for slot, name in found.items()})
+    # PEFT's copy of a layer has its original's name in the file, so such slots take turns.
+    unread = dict(found)
+    while turn := {name: slot for slot, name in unread.items()}:
+        weights.read_into({name: slot.tensor for name, slot in turn.items()})
+        for slot in turn.values():
+            del unread[slot]
     logger.info("Loaded %d tensors from %s.", len(found), path)
     return set(found)
 
@@ -54,7 +65,8 @@ def _spellings(slot: Slot, prefix: str) -> Iterator[str]:
     names = [plain_name(name) for name in slot.names]
     yield from names
     for name in (_ADAPTER_NAMES.sub("", name) for name in names):
-        yield from (name, name.removeprefix(prefix), prefix + name)
+        for inner in (name.removeprefix("base_model.model."), name.removeprefix("base_model.")):
+            yield from (inner, inner.removeprefix(prefix), prefix + inner)
 
 
 def _check_fit(path: Path, name: str, layout: Layout, tensor: torch.Tensor) -> None:

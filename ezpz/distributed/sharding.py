@@ -13,6 +13,7 @@ from ezpz.cluster.hostlist import brief
 from ezpz.distributed import hooks, precision
 from ezpz.distributed.mesh import making_groups
 from ezpz.distributed.scalars import scalars_of
+from ezpz.distributed.units import routed_lists
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)
@@ -52,6 +53,9 @@ def shard_in_place(
         if needs_sums:
             module.set_force_sum_reduction_for_comms(True)
 
+    for parent, experts in routed_lists(model):
+        if set(experts.modules()).isdisjoint(units):
+            hooks.give_every_expert_a_gradient(parent, experts)
     is_mixed = policy.param_dtype not in (None, torch.float32)
     for norm in model.modules() if is_mixed else ():
         # Its weights must have the type of its running statistics, which stay in fp32.
@@ -66,6 +70,7 @@ def shard_in_place(
     if input_dtype:
         hooks.cast_stray_inputs(model, input_dtype)
     shard(model, policy)
+    hooks.generate_in_step(model)
     names = [name for name, part in model.named_modules() if name and isinstance(part, FSDPModule)]
     logger.info(
         "FSDP's units: %s.", f"{brief(names)}, and the rest" if names else "the whole model"

@@ -43,6 +43,16 @@ class Slot:
             holder = module._parameters if key in module._parameters else module._buffers
             holder[key] = tensor  # type: ignore[assignment]
 
+    def become(self, values: torch.Tensor) -> None:
+        """Like `put`, but an optimizer that holds the parameter already goes on holding it."""
+        old = self.tensor
+        new = nn.Parameter(values, old.requires_grad) if self.is_parameter else values
+        vars(new).update(vars(old))
+        try:
+            torch.utils.swap_tensors(old, new)
+        except RuntimeError:  # It has weak references, as a recurrent layer's weights do.
+            self.put(new)
+
 
 def find_slots(model: nn.Module) -> list[Slot]:
     slots: dict[int, Slot] = {}

@@ -29,6 +29,21 @@ class Sources(NamedTuple):
     strict: bool = True
 
 
+class _Layout(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_meta: bool
+    is_trainable: bool
+
+    @classmethod
+    def of(cls, slot: Slot) -> "_Layout":
+        tensor = slot.tensor
+        return cls(
+            slot.name, tuple(tensor.shape), tensor.dtype, tensor.is_meta, tensor.requires_grad
+        )
+
+
 class Start:
     """Make this before sharding, and call `fill` after.
 
@@ -50,7 +65,8 @@ class Start:
         self._first_ranks: dict[Slot, torch.Tensor] = {}
         """What only the first rank has values for. Other ranks have meta tensors here."""
         self._empty: list[Slot] = []
-        if self._on_any_rank([any(slot.tensor.is_meta for slot in self._slots)])[0]:
+        (self._was_meta,) = self._on_any_rank([any(slot.tensor.is_meta for slot in self._slots)])
+        if self._was_meta:
             self._compare_with_first_rank()
 
     def _is_split(self, tensor: torch.Tensor) -> bool:
@@ -71,14 +87,12 @@ class Start:
         return box[0]
 
     def _compare_with_first_rank(self) -> None:
-        own = [
-            (s.name, tuple(s.tensor.shape), s.tensor.dtype, s.tensor.is_meta) for s in self._slots
-        ]
+        own = [_Layout.of(slot) for slot in self._slots]
         first = self._of_first_rank(own, self._groups)
         differences = sorted({row[:2] for row in own} ^ {row[:2] for row in first})
         by_name = {slot.name: slot for slot in self._slots}
         would_be_lost = not differences and any(
-            is_meta and not by_name[name].tensor.is_meta for name, _, _, is_meta in first
+            row.is_meta and not by_name[row.name].tensor.is_meta for row in first
         )
         is_different, is_lost = self._on_any_rank([bool(differences), would_be_lost])
         if is_different:
@@ -88,18 +102,16 @@ class Start:
             raise EzpzError("rank 0 has a meta tensor where another has values; load on rank 0")
         self._slots = [by_name[name] for name, *_ in first]
         is_lacking = self._on_any_rank([slot.tensor.is_meta for slot in self._slots])
-        for slot, (_, shape, dtype, is_meta), lacks in zip(
-            self._slots, first, is_lacking, strict=True
-        ):
-            if is_meta:
+        for slot, row, lacks in zip(self._slots, first, is_lacking, strict=True):
+            # Loading and building a model may not freeze the same weights.
+            slot.tensor.requires_grad_(row.is_trainable)
+            if row.is_meta:
                 self._empty.append(slot)
             elif lacks and isinstance(slot.tensor, DTensor):
-                raise EzpzError(
-                    "a model that is split already must be meta on all ranks, or on none"
-                )
+                raise EzpzError("a split model must be meta on all ranks, or on none")
             elif lacks:
                 self._first_ranks[slot] = slot.tensor.detach()
-                slot.put(torch.empty(shape, dtype=dtype, device="meta"))
+                slot.become(torch.empty(row.shape, dtype=row.dtype, device="meta"))
 
     @property
     def is_hollow(self) -> bool:
@@ -143,7 +155,7 @@ class Start:
         if weights is not None:
             loaded = load_weights(self._model, self._slots, Path(weights), strict)
             empty = [slot for slot in empty if slot not in loaded]
-        if empty:
+        if self._was_meta:
             self._initialise(empty, units)
         elif init and weights is None:
             raise EzpzError("init= is for a model on the meta device; use model.apply(init) here")
@@ -154,20 +166,21 @@ class Start:
 
         for slot in self._slots:
             if slot.tensor.is_meta and not isinstance(slot.tensor, DTensor):
-                slot.put(real(slot.tensor))
+                slot.become(real(slot.tensor.detach()))
         if any(slot.tensor.is_meta for slot in self._slots):
             self._model._apply(real)  # As `to_empty` does, which lets FSDP follow.
 
     def _initialise(self, empty: Sequence[Slot], units: Sequence[nn.Module]) -> None:
-        own_seed = int(torch.randint(2**31, (), device="cpu"))
+        own_seed = int(torch.randint(2**31, (), device="cpu")) if empty else 0
         seed = self._of_first_rank(own_seed, [*self._groups, *self._tensor_groups])
         init = self._sources.init
-        unset = initialising.initialise(self._model, empty, units, init, seed)
-        if unset and self._sources != Sources():
-            raise initialising.unset_error([slot.name for slot in unset])
-        if unset:
+        unset = initialising.initialise(self._model, empty, units, init, seed, self._device)
+        names = [slot.name for slot in unset] + initialising.meta_attributes(self._model)
+        if names and self._sources != Sources():
+            raise initialising.unset_error(names)
+        if names:
             initialising.refuse_to_run_unset(self._model, unset)
-        if not init and self._sources.weights is None:
+        if empty and not init and self._sources.weights is None:
             logger.info(
                 "Initialised the meta model with its modules' reset_parameters and _init_weights. "
                 "If its constructor does more than that, pass init=."

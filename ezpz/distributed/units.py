@@ -32,12 +32,16 @@ def sharding_units(
         if tied := [name for name, unit in units.items() if is_tied_outside(unit)]:
             raise EzpzError(f"{tied[0]} shares weights with another module; leave it out of units")
         return list(reversed(units.values()))
-    # Hugging Face's models name their blocks.
-    blocks = {name for m in model.modules() for name in getattr(m, "_no_split_modules", None) or ()}
+    blocks = _named_blocks(model)
     # Beside blocks, a small child is not worth collectives of its own.
     has_blocks = bool(list(_units_below(model, blocks, smallest=None)))
     found = _units_below(model, blocks, _LARGE_PARAMETER_COUNT if has_blocks else 1)
     return [unit for unit in dict.fromkeys(found) if not is_tied_outside(unit)]
+
+
+def _named_blocks(model: nn.Module) -> set[str]:
+    """Hugging Face's models name their blocks' classes."""
+    return {name for m in model.modules() for name in getattr(m, "_no_split_modules", None) or ()}
 
 
 def _chosen_units(model: nn.Module, chosen: Iterable[Unit] | Unit) -> dict[str, nn.Module]:
@@ -96,7 +100,7 @@ def _units_below(module: nn.Module, named: set[str], smallest: int | None) -> It
 
 
 def _is_routed(stack: nn.Module, parent: nn.Module, named: set[str]) -> bool:
-    """Whether a layer beside the list has one output for each member, as a router of experts has.
+    """Whether a layer before the list has one output for each member, as a router of experts has.
 
     Each rank would call other members, and FSDP would then mix up their weights.
     """
@@ -104,10 +108,27 @@ def _is_routed(stack: nn.Module, parent: nn.Module, named: set[str]) -> bool:
         return False
     if any(not named.isdisjoint(_class_names(member)) for member in stack.children()):
         return False
-    siblings = [child for child in parent.children() if not _is_stack(child)]
+    # A classifier may have as many outputs, but `forward` comes to it after the blocks.
+    mentioned = _names_in_forward(parent)
+    own_name = next(name for name, child in parent.named_children() if child is stack)
+    later = mentioned[mentioned.index(own_name) :] if own_name in mentioned else ()
+    siblings = [c for name, c in parent.named_children() if name not in later and not _is_stack(c)]
     layers = [m for sibling in siblings for m in sibling.modules() if type(m) is not nn.Embedding]
     weights = (p for layer in (parent, *layers) for p in layer.parameters(recurse=False))
     return any(weight.ndim == 2 and len(weight) == len(stack) for weight in weights)
+
+
+def routed_lists(model: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
+    """Return each list of experts, after its parent."""
+    pairs = ((parent, child) for parent in model.modules() for child in parent.children())
+    named = _named_blocks(model)
+    return [(parent, child) for parent, child in pairs if _is_routed(child, parent, named)]
+
+
+def _names_in_forward(module: nn.Module) -> tuple[str, ...]:
+    """In the order of their first use."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code.co_names if code else ()
 
 
 def _is_stack(module: nn.Module) -> bool:
@@ -131,6 +152,5 @@ def _stands_alone(child: nn.Module, parent: nn.Module, smallest: int) -> bool:
     if isinstance(parent, nn.Sequential):
         return True
     # As in `x @ self.embedding.weight.T`, outside the child's own forward.
-    code = getattr(inspect.unwrap(type(parent).forward), "__code__", None)
-    reads_weights = code is not None and not {"weight", "bias"}.isdisjoint(code.co_names)
+    reads_weights = not {"weight", "bias"}.isdisjoint(_names_in_forward(parent))
     return _size(child) >= smallest and not reads_weights

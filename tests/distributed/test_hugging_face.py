@@ -39,11 +39,11 @@ def make(folder, how):
         return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def adapted(model):
+def adapted(model, **options):
     import peft
 
     torch.manual_seed(0)
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM", **options))
 
 
 def tune(model, rank=0, ranks=1):
@@ -93,7 +93,10 @@ def fine_tunes(folder):
     model.eval()
     with pytest.raises(ezpz.EzpzError, match=r"ezpz\.save_pretrained\(model"):
         (model.module if rank else model).save_pretrained("own")
+    blocks = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
+    blocks[0] = torch.compile(block := blocks[0])
     ezpz.save_pretrained(model, "tuned")
+    blocks[0] = block
     reloaded = type(plain).from_pretrained("tuned")
     assert reloaded.config.architectures == [type(plain).__name__]
     torch.testing.assert_close(outputs(reloaded, rank), outputs(model, rank))
@@ -108,7 +111,8 @@ def fine_tunes(folder):
     assert not torch.equal(outputs(reloaded, rank)[0], outputs(make(folder, "loaded"), rank)[0])
 
     # A new adapter changes nothing, so the first loss is the same.
-    model = ezpz.wrap_model(adapted(make(folder, "meta")), dtype="fp32", weights=folder)
+    model = adapted(make(folder, "meta"), modules_to_save=["lm_head"])
+    model = ezpz.wrap_model(model, dtype="fp32", weights=folder)
     losses = tune(model, rank, 2)
     assert losses[0] == pytest.approx(expected[0], rel=1e-4) and losses[1] < losses[0]
 

@@ -266,3 +266,58 @@ def test_units_can_be_named_and_fsdp1s_recipe_is_refused(capsys):
     for units, message in (("Blok", "no module of this model"), ("head", "shares weights")):
         with pytest.raises(ezpz.EzpzError, match=message):
             ezpz.wrap_model(Transformer(), units=units)
+
+
+class Masked(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.act = nn.ReLU()
+        self.act.masks = {"causal": torch.ones(2)}
+
+
+def test_a_meta_tensor_that_is_no_buffer_is_an_error():
+    with pytest.raises(ezpz.EzpzError, match=r"nothing has set act\.masks"):
+        ezpz.wrap_model(meta(Masked))(torch.ones(2))
+
+    def set_mask(module):
+        if isinstance(module, nn.ReLU):
+            module.masks = {"causal": torch.ones(2)}
+
+    assert ezpz.wrap_model(meta(Masked), init=set_mask).act.masks["causal"].tolist() == [1, 1]
+    recurrent = ezpz.wrap_model(nn.LSTM(2, 2, device="meta"))
+    assert recurrent(torch.ones(1, 2))[0].isfinite().all()
+
+
+def test_an_optimizer_from_before_still_holds_a_model_that_is_not_sharded():
+    optimizer = torch.optim.SGD((model := meta()).parameters(), lr=1)
+    ezpz.wrap_model(model)
+    assert list(map(id, model.parameters())) == list(map(id, optimizer.param_groups[0]["params"]))
+
+
+class Mixture(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.frozen = nn.Linear(4, 2), nn.Linear(4, 4)
+        self.choices = nn.ModuleList(nn.Sequential(nn.Linear(4, 4)) for _ in range(2))
+
+    def forward(self, x, choice):
+        weight = self.router(x)[choice]
+        return weight * self.choices[choice](self.frozen(x))
+
+
+def routes():
+    rank = ezpz.setup_torch(seed=0)
+    model = meta(Mixture) if rank else Mixture()
+    model.frozen.requires_grad_(bool(rank))
+    model = ezpz.wrap_model(model, dtype="fp32")
+    model(torch.ones(4), rank).sum().backward()
+    return [ezpz.grab_tensor(p.grad) for p in model.parameters() if p.requires_grad]
+
+
+@pytest.mark.slow
+def test_each_expert_gets_its_own_gradient_and_rank_0_says_what_is_frozen():
+    torch.manual_seed(0)
+    (model := Mixture()).frozen.requires_grad_(False)
+    (sum(model(torch.ones(4), choice).sum() for choice in (0, 1)) / 2).backward()
+    expected = [p.grad.numpy() for p in model.parameters() if p.requires_grad]
+    torch.testing.assert_close(on_ranks(2, routes, timeout=30)[1], expected)

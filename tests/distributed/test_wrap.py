@@ -189,3 +189,19 @@ def test_units():
     holder.blocks, holder.last = layer, nn.Linear(2, 2)
     holder._no_split_modules = ["TransformerEncoderLayer"]
     assert unit_names(holder) == ["blocks"]
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(4, 2)
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4)) for _ in range(2))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+def test_as_many_classes_as_blocks_make_no_router():
+    assert unit_names(Classifier()) == ["blocks.0", "blocks.1"]

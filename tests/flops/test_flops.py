@@ -100,6 +100,30 @@ def test_counting_takes_no_memory(capsys):
     assert "assuming" not in capsys.readouterr().out
 
 
+@functools.cache
+def doubled(layer):
+    return (layer.bias.detach() * 2,)
+
+
+class Caching(nn.Linear):
+    def forward(self, x):
+        self.kept["tables"].setdefault("ones", torch.ones_like(x))
+        return super().forward(x) * doubled(self)[0] * self.kept["tables"]["ones"]
+
+
+class WithKernel(nn.Linear):
+    def forward(self, x):
+        assert x.data_ptr() or pytest.fail("a kernel would write to address 0")
+        return super().forward(x)
+
+
+def test_fake_tensors_reach_neither_a_cache_nor_a_kernel():
+    (model := Caching(4, 4)).kept = {"tables": {}}
+    assert ezpz.try_estimate(model, (2, 4), backward=False) == 64
+    assert type(model(torch.ones(2, 4))) is torch.Tensor
+    assert ezpz.try_estimate(WithKernel(4, 4), (2, 4), backward=False) == 64
+
+
 class Routed(nn.Linear):
     """Its path depends on values, and it keeps what it saw."""
 
