@@ -81,12 +81,21 @@ case $1 in
     # A rootless build could not read the files of the users that packages add.
     find /etc /usr /var -xdev ! -uid 0 -exec chown -h 0:0 {} + 2>/dev/null || true
     ;;
+  base-python)
+    python3 -c 'import sysconfig; print(sysconfig.get_python_version())' || echo none
+    ;;
   python)
     # An ezpz image can be the base of another.
     rm -rf /venv /env /ezpz
-    { python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' && getconf GNU_LIBC_VERSION; } ||
+    first=python3
+    if [ -d /mnt/python ]; then
+      rm -rf /python
+      cp -dR /mnt/python /python
+      first=/python/bin/python3
+    fi
+    { $first -c 'import sys; sys.exit(sys.version_info < (3, 11))' && getconf GNU_LIBC_VERSION; } ||
       die "the base must have glibc and Python 3.11 or newer, as Debian 12 has"
-    python3 -m venv --without-pip /venv
+    $first -m venv --without-pip /venv
     ;;
   run)
     shift
@@ -120,6 +129,7 @@ END
     ;;
   facts)
     cat /venv/ezpz.lock >/mnt/layer.lock
+    $python --version >/mnt/python-version
     cat /venv/base-digest >/mnt/base-digest 2>/dev/null || true
     cat /venv/lib/python3*/site-packages/torch/version.py >/mnt/torch-version
     mkdir -p /mnt/root/var/lib/dpkg
@@ -128,11 +138,40 @@ END
   project-wheels)
     install_into /mnt/addition/env "/mnt/$2"
     ;;
+  base-nvcc)
+    PATH=$PATH:/usr/local/cuda/bin nvcc --version 2>/dev/null || echo none
+    ;;
+  nvcc)
+    # One folder, as NVIDIA's installer would make it: the compiler, and links to torch's libraries.
+    install_into /mnt/nvcc /mnt/nvcc-wheels
+    mv /mnt/nvcc/nvidia/cu[0-9]* /mnt/cuda
+    cp /mnt/nvcc/bin/ninja /mnt/cuda/bin
+    for folder in /venv/lib/python3*/site-packages/nvidia/*/include /venv/lib/python3*/site-packages/nvidia/*/lib; do
+      find "$folder" -mindepth 1 -maxdepth 1 | while read -r entry; do
+        link=/mnt/cuda/${folder##*/}/${entry##*/}
+        mkdir -p "${link%/*}"
+        [ -e "$link" ] || ln -s "$entry" "$link"
+        case $link in *.so.*) ln -sf "$entry" "${link%.so.*}.so" ;; esac
+      done
+    done
+    ln -s lib /mnt/cuda/lib64
+    ;;
+  keep-nvcc)
+    [ -d /mnt/cuda ] || exit 0
+    mkdir -p /mnt/addition/env/bin /mnt/addition/env/cuda
+    cp -dR /mnt/cuda/. /mnt/addition/env/cuda
+    printf '#!/bin/sh\nexec /env/cuda/bin/nvcc "$@"\n' >/mnt/addition/env/bin/nvcc
+    chmod 755 /mnt/addition/env/bin/nvcc
+    [ -e /mnt/addition/env/bin/ninja ] || cp /mnt/cuda/bin/ninja /mnt/addition/env/bin
+    ;;
   compile)
     # No isolation, so that it builds against this very torch.
     rm -rf /mnt/tools
     install_into /mnt/tools /mnt/tool-wheels
     export PYTHONPATH=/mnt/tools:/mnt/addition/env PATH="/mnt/tools/bin:/mnt/addition/env/bin:$PATH"
+    [ ! -d /mnt/cuda ] || export CUDA_HOME=/mnt/cuda PATH="/mnt/cuda/bin:$PATH"
+    # shellcheck source=/dev/null
+    . /mnt/compile.sh
     $python -m pip wheel --no-build-isolation --no-deps --no-index --no-cache-dir \
       --wheel-dir /mnt/compiled "/mnt/$2"
     ;;

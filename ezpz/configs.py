@@ -10,7 +10,7 @@ from typing import Any
 from ezpz.cluster.schedulers import installed_scheduler, scheduler_with_job
 from ezpz.cluster.sites import built_in_sites
 from ezpz.distributed.world import get_machine
-from ezpz.errors import EzpzError, missing_extra
+from ezpz.errors import EzpzError
 
 __all__ = ["PathLike", "get_scheduler", "load_ds_config"]
 
@@ -47,10 +47,7 @@ def load_ds_config(fpath: PathLike) -> dict[str, Any]:
 
 
 def _read_yaml(text: bytes) -> Any:
-    try:
-        import yaml
-    except ImportError as error:
-        raise missing_extra(error, "runtime") from None
+    import yaml
 
     class Loader(yaml.SafeLoader):  # type: ignore[misc]
         """PyYAML takes `1e-4` for text, as YAML 1.1 does."""

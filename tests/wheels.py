@@ -4,10 +4,11 @@ import zipfile
 from pathlib import Path
 
 
-def make_wheel(folder, name, version, requires=(), code=""):
+def make_wheel(folder, name, version, requires=(), code="", python=">=3"):
     Path(folder).mkdir(parents=True, exist_ok=True)
     info = f"{name}-{version}.dist-info"
     lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    lines.append(f"Requires-Python: {python}")
     files = {
         f"{name}.py": f"VERSION = {version!r}\n{code}",
         f"{info}/METADATA": "\n".join([*lines, *(f"Requires-Dist: {line}" for line in requires)]),

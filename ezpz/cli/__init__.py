@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 # Each command's file, in the order of `ezpz --help`. A file's `add_to` adds its commands.
 _FILES = {
     **{name: name for name in ("launch", "test", "smoke", "submit", "shell", "doctor", "kill")},
-    **{name: name for name in ("yeet", "lock", "rerun", "report", "benchmark", "image", "site")},
+    **dict.fromkeys(("init", "add", "lock"), "project"),
+    **{name: name for name in ("yeet", "rerun", "report", "benchmark", "image", "site")},
     "checkpoint": "checkpoint",
     "shell-init": "shell",
     "tar-env": "yeet",

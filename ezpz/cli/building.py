@@ -1,15 +1,18 @@
 """Runs a build for the commands that need one."""
 
+import os
 import sys
 from typing import TYPE_CHECKING
 
 from ezpz.cli.render.build import build_progress
-from ezpz.cli.site_tools import site_tools
+from ezpz.cli.site_tools import site_tools, sites_torch, use_site, use_sites_proxy
 from ezpz.control.signals import unwind_on_signals
+from ezpz.errors import EzpzError
 from ezpz.images.store import Image, Store
 
 if TYPE_CHECKING:
     from ezpz.images.build import Order
+    from ezpz.images.project.reading import Project
 
 
 def warn(text: str) -> None:
@@ -27,3 +30,53 @@ def build_image(order: "Order", engine: str | None, verbose: bool = False) -> tu
     image, is_new = build.run(found.open_builder, scratch, build_progress(verbose), warn)
     ImageSource(image.path, image.sha256, store.cache).manifest()
     return image, is_new
+
+
+def say(text: str) -> None:
+    print(f"ezpz: {text}", file=sys.stderr)
+
+
+def lock_project(project: "Project", upgrade: bool = False) -> bool:
+    """Return whether the lock changed."""
+    from ezpz.images.lock import make_lock
+
+    use_sites_proxy()
+    return make_lock(project, upgrade, first_torch=sites_torch, say=say)
+
+
+def order_of_project() -> "Order":
+    """Return the order for the image of the project here, whose lock is then up to date."""
+    from ezpz.images.build import Order
+    from ezpz.images.lock import StaleLock, read_lock
+    from ezpz.images.overlay import check_local_files
+    from ezpz.images.project.reading import find_project
+
+    project = find_project()
+    try:
+        check_local_files(project, read_lock(project))
+    except StaleLock:
+        say(f"locking {project.name}'s packages")
+        lock_project(project)
+    base = None if project.base else os.environ.get("EZPZ_BASE")
+    return Order(project, base=base, keeps_base=True, keeps_earlier_base=True)
+
+
+def current_image(order: "Order") -> Image | None:
+    from ezpz.images.build import Build
+
+    return Build(Store(), order).current()
+
+
+def project_image(engine: str | None, site: str | None, dry_run: bool = False) -> str:
+    """Return the name of the project's image, which is built first if need be."""
+    use_site(site)
+    if dry_run:
+        from ezpz.images.project.reading import find_project
+
+        if not Store().find(tag := find_project().tag):
+            raise EzpzError(f"a dry run builds nothing, and {tag} is not built; `ezpz image build`")
+        return tag
+    if image := current_image(order := order_of_project()):
+        return image.name
+    say("building this project's image")
+    return build_image(order, engine)[0].name

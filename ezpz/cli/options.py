@@ -17,8 +17,8 @@ Image = Annotated[
     Option(
         envvar="EZPZ_IMAGE",
         metavar="REF",
-        help="A name from `ezpz image list`, `ezpz` for this node's vendor, a .sif file, or "
-        "someone else's image.",
+        help="`.` for this project's, which is built if need be; a name from `ezpz image list`; "
+        "`ezpz` for this node's vendor; a .sif file; or someone else's image.",
     ),
 ]
 Ranks = Annotated[
@@ -76,6 +76,9 @@ Binds = Annotated[
     list[str] | None,
     Option(metavar="PATH[:INSIDE[:ro]]", help="Show a host path in the container. Repeatable."),
 ]
+NoAutoBind = Annotated[
+    bool, Option("--no-auto-bind", help="Do not bind the data that links and arguments lead to.")
+]
 Base = Annotated[
     str | None,
     Option(
@@ -95,6 +98,10 @@ Reference = Annotated[
 ]
 Tag = Annotated[str | None, Option(metavar="NAME:TAG", help="Its name in the store.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def is_project(image: str | None) -> bool:
+    return image in (".", "./")
 
 
 def parse_exports(settings: Sequence[str] | None) -> dict[str, str]:

@@ -6,7 +6,7 @@ import socket
 import sys
 from pathlib import Path
 
-from ezpz.cluster.gpus import nvidia_driver
+from ezpz.cluster.gpus import detect_gpus, nvidia_driver
 from ezpz.cluster.schedulers import active_scheduler, installed_scheduler
 from ezpz.cluster.sites import choose_site
 from ezpz.cluster.sites.schema import Site
@@ -25,6 +25,14 @@ def use_site(name: str | None) -> None:
     """Make all that follows take this site for the one it is at."""
     if name:
         os.environ["EZPZ_SITE"] = name
+
+
+def sites_vendor() -> str:
+    site = _this_site()
+    vendor = (site.gpus.vendor if site else None) or detect_gpus(os.environ).vendor
+    if not vendor:
+        print("ezpz: there is no GPU here, so the vendor is cpu; see --vendor", file=sys.stderr)
+    return vendor or "cpu"
 
 
 def sites_torch(vendor: str) -> str | None:
@@ -46,6 +54,14 @@ def use_sites_proxy() -> Site | None:
 
 def site_scratch() -> Path:
     return find_scratch(_this_site())
+
+
+def has_engine(wanted: str | None) -> bool:
+    try:
+        site_engine(_this_site(), wanted)
+    except EzpzError:
+        return False
+    return True
 
 
 def site_tools(wanted: str | None) -> tuple[Engine, Path]:

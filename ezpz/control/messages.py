@@ -112,6 +112,7 @@ class HoldContainer(NamedTuple):
     cache_name: str
     """Of its folder of compiled kernels."""
     checks_torch: bool
+    optional_binds: Sequence[str] = ()
 
 
 class KeepKernels(NamedTuple):

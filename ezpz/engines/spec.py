@@ -31,6 +31,17 @@ class Bind(NamedTuple):
         return "--mount=" + ",".join(quoted)
 
 
+def without_bind(argv: Sequence[str], path: str) -> list[str]:
+    """Remove `Bind(path)` from any engine's command line."""
+    kept: list[str] = []
+    for word in argv:
+        if word == path and kept[-1:] == ["--bind"]:
+            kept.pop()
+        elif word != Bind(path).mount_flag():
+            kept.append(word)
+    return kept
+
+
 class Spec(NamedTuple):
     binds: Sequence[Bind] = ()
     usual_folders: Sequence[str] = ()

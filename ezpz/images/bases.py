@@ -16,7 +16,8 @@ from ezpz.images.recipe import CONTAINERS
 from ezpz.images.store import Store, expand_user, sha256_of
 
 REGISTRY_REMEDY = (
-    "check the name and https_proxy; with no registry in reach, use --base debootstrap"
+    "check the name and https_proxy; with no registry in reach, "
+    "use --base debootstrap, or set EZPZ_BASE=debootstrap"
 )
 _DEBIAN_RELEASE = "bookworm"
 _OTHER_BASES = "or use another base, such as the default registry image or --base FILE.tar"

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import platform
+import re
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -20,10 +21,20 @@ from ezpz.images.checkout import importable_files
 from ezpz.images.commands import Progress
 from ezpz.images.contents import changes, describe_changes
 from ezpz.images.lock import Lock, locked_recipe, read_lock, record_build
+from ezpz.images.nvcc import architectures
 from ezpz.images.overlay import Overlay, check_local_files
 from ezpz.images.pins import read_pins, write_pins
-from ezpz.images.project import Project
-from ezpz.images.recipe import RUNTIME_LOCK, Recipe, digest_of, load_recipe, runtime_files
+from ezpz.images.project import editable
+from ezpz.images.project.reading import Project
+from ezpz.images.recipe import (
+    DEFAULT_BASE,
+    RUNTIME_LOCK,
+    Recipe,
+    digest_of,
+    load_recipe,
+    python_of_base,
+    runtime_files,
+)
 from ezpz.images.sif import METADATA_FORMAT, write_sif
 from ezpz.images.store import Image, Store, check_tag
 
@@ -41,6 +52,8 @@ class Order:
     use_cache: bool = True
     keeps_base: bool = False
     """With no base named, whether to take the stored plain image's, and so its layer."""
+    keeps_earlier_base: bool = False
+    """Failing that, whether to take the base of the image that this one replaces."""
     torch: str | None = None
     """For a plain image. A project's is in its lock."""
 
@@ -75,6 +88,14 @@ class Build:
         self._system = list(project.system if project else ())
         self._about_project = project and {"name": project.name, "is_frozen": order.freeze}
 
+    def current(self) -> Image | None:
+        """Return the stored image if only another base or engine would change it. This is quick."""
+        earlier = self._store.find(self._tag)
+        return earlier if earlier and earlier.metadata.get("sources") == self._sources() else None
+
+    def _earlier(self) -> Image | None:
+        return next((image for image in self._store.images() if image.name == self._tag), None)
+
     def run(
         self,
         open_builder: OpenBuilder,
@@ -83,7 +104,9 @@ class Build:
         warn: Callable[[str], None],
     ) -> tuple[Image, bool]:
         """Return the image, and whether it had to be built."""
+        sources = self._sources()
         base = self._choose_base()
+        self._choose_python(base)
         self._store.require_writable()
         with (
             work_folder("builds", parent=scratch) as folder,
@@ -91,24 +114,30 @@ class Build:
         ):
             self._fit_compression(builder, warn)
             plain, layer = self._layer_files(base, builder.engine_name)
-            inputs = self._inputs(layer)
-            earlier = next((i for i in self._store.images() if i.name == self._tag), None)
+            inputs = digest_of([layer.name.encode(), sources.encode()])
+            earlier = self._earlier()
             if self._order.use_cache and earlier and earlier.metadata.get("inputs") == inputs:
                 builder.restore(earlier)
                 return earlier, False
             self._provide_layer(builder, base, plain, layer, scratch)
             facts = layers.read_facts(builder)
             found = self._compare_with_earlier(facts, earlier, warn)
+            overlay = None
             if self._project and self._lock:
                 cache = (self._store.cache if self._order.use_cache else folder) / "compiled"
-                Overlay(builder, self._project, layer, cache).install(self._lock, facts.pins)
-            metadata = self._metadata(base, facts) | {
+                overlay = Overlay(builder, self._project, layer, facts, cache)
+                overlay.install(self._lock, self._recipe, warn)
+            has_own_nvcc = (builder.context / "addition/env/cuda/bin/nvcc").exists()
+            metadata = self._metadata(base, facts, has_own_nvcc) | {
                 "engine": builder.engine_name,
                 "inputs": inputs,
+                "sources": sources,
             }
             sif = _assemble(builder, layer, self._files, metadata)
             with builder.step("Testing the image"):
                 builder.run_recipe(["self-test", self._recipe.vendor])
+                if overlay and self._lock:
+                    overlay.check_imports(self._lock, warn)
             with builder.step("Storing the image"):
                 builder.name_image(image := self._store.add(sif, self._tag))
         layers.forget_unused(layer.parent)
@@ -127,12 +156,31 @@ class Build:
 
     def _choose_base(self) -> Base:
         named = self._order.base or (self._project and self._project.base)
-        plain = (
-            not named and self._order.keeps_base and self._store.find(f"ezpz:{self._recipe.vendor}")
-        )
-        if plain and "base" in plain.metadata:
-            return base_with_identity(plain.metadata["base"])
-        return parse_base(named or self._recipe.base, self._store)
+        python = self._project and self._project.python
+        default = self._recipe.base
+        if python and default == DEFAULT_BASE:
+            default = f"python:{python}-slim-bookworm"
+        stored = self._store.find(f"ezpz:{self._recipe.vendor}")
+        if not stored and self._order.keeps_earlier_base:
+            stored = self._earlier()
+        identity = stored.metadata.get("base") if stored and self._order.keeps_base else None
+        is_default = identity and re.fullmatch(r"docker://python:[\d.]+-slim-bookworm", identity)
+        if identity and not named and not (python and is_default):
+            return base_with_identity(identity)
+        return parse_base(named or default, self._store)
+
+    def _choose_python(self, base: Base) -> None:
+        """A base that is known to have the project's Python shares the plain image's layer."""
+        if not (self._project and self._project.python):
+            return
+        has = python_of_base(base.identity)
+        plain = self._store.find(f"ezpz:{self._recipe.vendor}")
+        if plain and plain.metadata.get("base") == base.identity:
+            has = ".".join(plain.metadata.get("python", "").split(".")[:2]) or has
+        if has != self._project.python:
+            self._recipe = self._recipe._replace(
+                python=self._project.python, insists_on_python=True
+            )
 
     def _layer_files(self, base: Base, engine: str) -> tuple[Path, Path]:
         """Return the vendor's layer, and the one with the project's system packages, if any."""
@@ -141,8 +189,14 @@ class Build:
         folder, vendor = self._store.cache / "layers", self._recipe.vendor
         return folder / f"{vendor}-{key}.squashfs", folder / f"{vendor}-{extended}.squashfs"
 
-    def _inputs(self, layer: Path) -> str:
-        texts = (layer.name, self._lock.text if self._lock else "", json.dumps(self._about_project))
+    def _sources(self) -> str:
+        """Return a hash of all that decides the image, but for the base and the engine."""
+        texts = [self._lock.text if self._lock else "", json.dumps(self._about_project)]
+        if project := self._project:
+            gpus = architectures(project) if project.vendor == "cuda" and project.compile else None
+            base = project.base and Path(project.base).name
+            settings = [project.python, project.nvcc, gpus, base, self._system]
+            texts += [json.dumps(settings), editable.inputs(project.root)]
         files = (
             os.fsencode(name) + b"\0" + file.read_bytes()
             for name, file in sorted(self._files.items())
@@ -166,7 +220,7 @@ class Build:
             used.touch()
         builder.use_layer(layer)
 
-    def _metadata(self, base: Base, facts: layers.Facts) -> dict[str, object]:
+    def _metadata(self, base: Base, facts: layers.Facts, has_own_nvcc: bool) -> dict[str, object]:
         lock = self._lock or Lock(write_pins(facts.pins), {})
         sycl = facts.pins.get("intel-sycl-rt")
         is_digest = base.identity.startswith("sha256:")
@@ -175,7 +229,9 @@ class Build:
             "vendor": self._recipe.vendor,
             "ezpz": __version__,
             "torch": self._recipe.torch,
+            "python": facts.python,
             "cuda": facts.cuda,
+            "cuda_home": "/env/cuda" if has_own_nvcc else None,
             "oneapi": sycl and sycl.requirement.partition("==")[2],
             "base": base.identity,
             "base_digest": base.identity if is_digest else facts.base_digest or None,

@@ -1,7 +1,11 @@
 """Where a project is, and which of its files are its code."""
 
 import re
+import sys
 from pathlib import Path
+
+from ezpz.errors import EzpzError
+from ezpz.images.project.files import dig, read_toml
 
 FILE = "ezpz.toml"
 
@@ -13,8 +17,43 @@ def find_root(start: Path) -> Path | None:
     return next((folder for folder in (start, *start.parents) if (folder / FILE).is_file()), None)
 
 
-def import_root(root: Path) -> Path:
-    return root / "src" if (root / "src").is_dir() else root
+def import_roots(root: Path) -> list[Path]:
+    """Return the folders that the project's modules are imported from."""
+    if declared := _declared_root(root):
+        return [declared]
+    source = root / "src"
+    if not source.is_dir():
+        return [root]
+    if not (source / "__init__.py").exists():
+        has_python = any(source.glob("*.py")) or any(source.glob("*/*.py"))
+        return [source] if has_python else [source, root]
+    # `src` is the package, or else that file is a stray.
+    return [root] if _hides_modules(source, root) else [root, source]
+
+
+def _declared_root(root: Path) -> Path | None:
+    """Return a folder other than `src` that pyproject.toml gives its build backend."""
+    try:
+        tools = read_toml(root / "pyproject.toml").get("tool")
+    except EzpzError:
+        return None
+    where = dig(tools, "setuptools", "packages", "find", "where")
+    hatchs = dig(tools, "hatch", "build", "targets", "wheel", "packages")
+    names = [
+        dig(tools, "setuptools", "package-dir", ""),
+        dig(tools, "uv", "build-backend", "module-root"),
+        where[0] if isinstance(where, list) and where else None,
+        Path(str(hatchs[0])).parent.as_posix() if isinstance(hatchs, list) and hatchs else None,
+    ]
+    folders = (root / name for name in names if isinstance(name, str))
+    return next((one for one in folders if one.is_dir() and one not in (root, root / "src")), None)
+
+
+def _hides_modules(folder: Path, root: Path) -> bool:
+    lock = root / "ezpz.lock"
+    text = lock.read_text(errors="replace") if lock.is_file() else ""
+    taken = {*sys.stdlib_module_names, "torch", *re.findall(r"^\w+", text.replace("-", "_"), re.M)}
+    return any(entry.name.removesuffix(".py") in taken for entry in folder.iterdir())
 
 
 def source_files(folder: Path) -> list[Path]:
@@ -24,9 +63,9 @@ def source_files(folder: Path) -> list[Path]:
 
 def importable_files(root: Path) -> dict[Path, Path]:
     """Return what `import` finds in a live checkout, by its path in the image."""
-    top, files = import_root(root), {}
-    for entry in sorted(top.iterdir()):
-        is_hidden = entry.name.startswith(".") or entry.name.endswith(".egg-info")
+    files = {}
+    for top, entry in ((t, e) for t in import_roots(root) for e in sorted(t.iterdir())):
+        is_hidden = entry.name.startswith((".", "__init__.")) or entry.name.endswith(".egg-info")
         if is_hidden or (top == root and entry.name in _NOT_CODE):
             continue
         if entry.suffix == ".py" and entry.is_file():

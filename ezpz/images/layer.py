@@ -13,6 +13,7 @@ from ezpz.files import atomic_write
 from ezpz.images.bases import Base
 from ezpz.images.builder import Builder
 from ezpz.images.contents import read_system_packages
+from ezpz.images.interpreter import provide_python
 from ezpz.images.pins import Pin, read_pins
 from ezpz.images.recipe import Recipe
 
@@ -28,6 +29,7 @@ class Facts(NamedTuple):
     cuda: str | None
     base_digest: str
     """Of a base that came from a registry."""
+    python: str
 
 
 def build_layer(
@@ -38,14 +40,18 @@ def build_layer(
         digest = builder.open_base(base.fetch(builder, builder.engine_name))
         (builder.context / "base-digest").write_text(digest)
     with builder.step("Installing the compiler and system packages"):
-        for arguments in recipe.first_steps:
+        *for_system, for_python = recipe.first_steps
+        for arguments in for_system:
             builder.change(arguments, _APT_REMEDY)
+    if recipe.insists_on_python and builder.run_recipe(["base-python"])[-1] != recipe.python:
+        with builder.step(f"Fetching Python {recipe.python}"):
+            provide_python(builder, recipe.python)
     with builder.step("Downloading packages"):
-        completed = (
-            locks / f"{recipe.vendor}-{recipe.torch}-{recipe.python}-{os.uname().machine}.lock"
-        )
-        known = recipe.torch_lock or (completed.read_text() if completed.exists() else "")
+        builder.change(for_python)
         builder.provide_uv(downloader := builder.downloader())
+        name = f"{recipe.vendor}-{recipe.torch}-{downloader.python}-{os.uname().machine}.lock"
+        completed = locks / name
+        known = recipe.torch_lock or (completed.read_text() if completed.exists() else "")
         whole, torchs = downloader.fetch_layer(recipe, known, builder.context / "wheels")
         (builder.context / "ezpz.lock").write_text(whole)
     with builder.step("Installing packages"):
@@ -100,4 +106,6 @@ def read_facts(builder: Builder) -> Facts:
     )
     pins = read_pins((builder.context / "layer.lock").read_text())
     base = (builder.context / "base-digest").read_text()
-    return Facts(pins, read_system_packages(builder.context / "root"), cuda and cuda[1], base)
+    python = (builder.context / "python-version").read_text().split()[-1]
+    system = read_system_packages(builder.context / "root")
+    return Facts(pins, system, cuda and cuda[1], base, python)

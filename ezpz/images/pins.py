@@ -8,6 +8,8 @@ from typing import NamedTuple
 from ezpz.images.recipe import RUNTIME_LOCK, Recipe
 from ezpz.images.store import sha256_of
 
+URL_USER = re.compile(r"(?<=://)(?!git@)[^/@\s]+@")
+
 
 class Pin(NamedTuple):
     requirement: str
@@ -18,12 +20,17 @@ class Pin(NamedTuple):
     def url(self) -> str:
         return self.requirement.partition(" @ ")[2]
 
+    @property
+    def version(self) -> str:
+        return "" if self.url else self.requirement.partition("==")[2]
+
 
 def canonical(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def name_of(requirement: str) -> str:
+    """For a lock's own lines, with no library, since the Dockerfiles' steps have none."""
     match = re.match(r"\s*([A-Za-z0-9][\w.-]*)\s*(?![\w./:+-])", requirement)
     return canonical(match[1]) if match else ""
 

@@ -1,6 +1,8 @@
 """The inputs of a build: the scripts in containers/ and a vendor's files in envs/."""
 
 import hashlib
+import os
+import re
 import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,6 +11,12 @@ from typing import Any, NamedTuple
 from ezpz.errors import EzpzError
 
 DEFAULT_BASE = "python:3.11-slim-bookworm"
+_PYTORCH_INDEX = "https://download.pytorch.org/whl"
+_PYTHONS_OF_SYSTEMS = {
+    "bookworm|debian:12": "3.11",
+    "noble|ubuntu:?24.04": "3.12",
+    "trixie|debian:13": "3.13",
+}
 
 # Raise it when layer.py or a builder changes what goes into the dependency layer.
 _LAYER_REVISION = 2
@@ -40,6 +48,14 @@ class Recipe(NamedTuple):
     apt_key: str = ""
     torch_lock: str = ""
     """torch and what only it needs. Empty where the first build must complete it."""
+    insists_on_python: bool = False
+    """Whether to bring that Python if the base has another."""
+
+    @property
+    def index_to_use(self) -> str:
+        """`torch_index`, or the user's mirror of it."""
+        mirror = os.environ.get("EZPZ_TORCH_INDEX", "").rstrip("/")
+        return self.torch_index.replace(_PYTORCH_INDEX, mirror or _PYTORCH_INDEX)
 
     @property
     def first_steps(self) -> list[list[str]]:
@@ -52,6 +68,17 @@ class Recipe(NamedTuple):
         files = (RUNTIME_LOCK, *(CONTAINERS / name for name in SCRIPTS))
         texts = (*more, repr(self), str(_LAYER_REVISION))
         return digest_of([*(text.encode() for text in texts), *map(Path.read_bytes, files)])
+
+
+def python_of_base(name: str) -> str | None:
+    """Return the Python that a base's name promises."""
+    if official := re.search(r"(?:^|/)python:(3\.\d+)", name):
+        return official[1]
+    last = name.rpartition("/")[2]
+    systems = (
+        _PYTHONS_OF_SYSTEMS.items() if re.match("ubuntu:|debian:|debootstrap|cuda:", last) else ()
+    )
+    return next((python for system, python in systems if re.search(system, last)), None)
 
 
 def known_vendors() -> list[str]:

@@ -28,6 +28,7 @@ class Downloader:
         """`target` is what TARGET_PROBE prints in the image."""
         self._builder = builder
         python, glibc, machine = json.loads(target)
+        self.python: str = python
         # pip does not infer older glibc versions from a newer one.
         minors = range(int(glibc.split(".")[1]), 4, -1)
         platforms = [*(f"manylinux_2_{minor}" for minor in minors), "manylinux2014", "linux"]
@@ -40,6 +41,20 @@ class Downloader:
     def fetch(self, folder: Path, *arguments: str, remedy: str = _REMEDY) -> None:
         folder.mkdir(exist_ok=True)
         self._builder.run([*self._pip, f"--dest={folder}", *arguments], remedy)
+
+    def fetch_vendors(self, recipe: Recipe, folder: Path, *arguments: str) -> None:
+        """Fetch wheels from the host's own sources, or else with the vendor's index."""
+        try:
+            self.fetch(folder, ONLY_WHEELS, *arguments)
+        except StepFailed as error:
+            if error.is_about_hashes:
+                raise
+            remedy = (
+                f"make {recipe.torch_index} reachable, or put its wheels for Python {self.python} "
+                "in a PIP_FIND_LINKS folder"
+            )
+            index = f"--extra-index-url={recipe.index_to_use}"
+            self.fetch(folder, ONLY_WHEELS, *arguments, index, remedy=remedy)
 
     def exactly(self, pins: Mapping[str, Pin]) -> list[str]:
         """Return the arguments that fetch these and check their hashes."""
@@ -59,20 +74,6 @@ class Downloader:
             versions = self._builder.folder / "versions.txt"
             versions.write_text("".join(f"{pin.requirement}\n" for pin in shared.values()))
             wanted = [exact, f"--constraint={versions}", f"--find-links={folder}"]
-        try:
-            self.fetch(folder, ONLY_WHEELS, *wanted)
-        except StepFailed as error:
-            if error.is_about_hashes:
-                raise
-            remedy = (
-                f"make {recipe.torch_index} reachable, or put its wheels in a PIP_FIND_LINKS folder"
-            )
-            self.fetch(
-                folder,
-                ONLY_WHEELS,
-                *wanted,
-                f"--extra-index-url={recipe.torch_index}",
-                remedy=remedy,
-            )
+        self.fetch_vendors(recipe, folder, *wanted)
         own = own or pin_wheels({*folder.iterdir()} - before)
         return write_pins(shared | own), write_pins(own)

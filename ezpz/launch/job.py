@@ -27,6 +27,8 @@ def run_job(prepared: Prepared, plan: Plan, options: RunOptions) -> int:
         voice.say(_banner("started"))
         for note in plan.notes:
             voice.say(note, "W")
+        if plan.about_binds:
+            voice.say(plan.about_binds)
         try:
             outcome = attempts.run(plan)
         except Interrupted as interrupted:
@@ -36,6 +38,11 @@ def run_job(prepared: Prepared, plan: Plan, options: RunOptions) -> int:
             voice.log(f"error: {error}")
             recorder.finish(error.exit_status, str(error), attempts.tried)
             raise
+        if outcome.failure and outcome.rank_error and prepared.image:
+            from ezpz.launch.planning.visibility import bind_advice
+
+            advice = bind_advice(outcome.failure, prepared.request, prepared.image, prepared.here)
+            outcome = outcome._replace(failure=outcome.failure + advice)
         recorder.finish(outcome.status, outcome.failure, attempts.tried)
         if recorder.path:
             voice.say(f"Run record: {recorder.path}")

@@ -9,6 +9,7 @@ from ezpz.cluster import processes
 from ezpz.control.messages import HoldContainer
 from ezpz.engines import engine_kind
 from ezpz.engines.entrance import Entrance
+from ezpz.engines.spec import without_bind
 from ezpz.node import cores
 from ezpz.node.kernels import cache_folder
 from ezpz.yeet.cache import in_use, on_this_node
@@ -40,8 +41,17 @@ def open_container(order: HoldContainer, folder: Path, ranks: int) -> Iterator[E
             name = str(on_this_node(Path(name)))
             stack.enter_context(in_use(Path(name)))
         with cores.on_all_cores():
-            entrance = stack.enter_context(engine.hold(order.argv, name, folder, ranks))
+            entrance = stack.enter_context(engine.hold(_usable_argv(order), name, folder, ranks))
         yield entrance._replace(env={**_copy_ca_bundles(folder), **entrance.env, **local})
+
+
+def _usable_argv(order: HoldContainer) -> list[str]:
+    """What was found on the first node may be on a disk of its own."""
+    argv = list(order.argv)
+    for path in order.optional_binds:
+        if not os.path.exists(path):  # noqa: PTH110 (never raises)
+            argv = without_bind(argv, path)
+    return argv
 
 
 def _copy_ca_bundles(folder: Path) -> dict[str, str]:

@@ -14,7 +14,7 @@ from wheels import make_wheel
 from ezpz.cluster.sites import choose_site
 from ezpz.images.lock import locked_recipe, read_lock
 from ezpz.images.pins import read_pins
-from ezpz.images.project import find_project
+from ezpz.images.project.reading import find_project
 from ezpz.images.recipe import RUNTIME_LOCK, known_vendors, load_recipe
 from ezpz.images.toolkits import match_torch
 

@@ -26,10 +26,13 @@ def doctor(
     as_json: options.Json = False,
 ) -> None:
     """Check what a job needs here, and say how to mend what is missing. Fails only on an error."""
+    from ezpz.cli.building import project_image
     from ezpz.doctor.machine import check_machine
     from ezpz.doctor.recipes import SITE_FILE
     from ezpz.doctor.trial import run_trial
 
+    if options.is_project(image):
+        image = project_image(engine, site)
     request = Request(
         gpu=gpu, image=image, hostfile=hostfile, launcher=launcher, engine=engine, site=site
     )

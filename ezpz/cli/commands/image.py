@@ -59,7 +59,7 @@ def build(
 ) -> None:
     """Build an image with Python, torch, MPI and this ezpz."""
     from ezpz.images.build import Order
-    from ezpz.images.project import find_project
+    from ezpz.images.project.reading import find_project
 
     if torch and not re.fullmatch(TORCH_VERSION, torch, re.ASCII):
         raise UsageError(f"--torch {torch} is no whole version; write it as 2.13.0 or 2.13.0+cu126")

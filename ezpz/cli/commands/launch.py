@@ -66,6 +66,7 @@ def launch(
     hostfile: options.Hostfile = None,
     exports: options.Exports = None,
     bind: options.Binds = None,
+    no_auto_bind: options.NoAutoBind = False,
     site: options.Site = None,
     launcher: options.Launcher = None,
     engine: options.Engine = None,
@@ -138,6 +139,7 @@ def launch(
         command,
         exports=options.parse_exports(exports),
         binds=bind or [],
+        finds_binds=not no_auto_bind,
         cpu_bind=cpu_bind,
         launcher_flags=words.launcher,
         depth=depth,
@@ -150,6 +152,10 @@ def launch(
         engine=engine,
         site=site,
     )
+    if options.is_project(image):
+        from ezpz.cli.building import project_image
+
+        request = request._replace(image=project_image(engine, site, dry_run))
     prepared = prepare(request)
     if dry_run:
         from ezpz.launch.proving.chooser import plan_as_remembered

@@ -24,11 +24,13 @@ def shell(
     image: options.Image = "ezpz",
     exports: options.Exports = None,
     bind: options.Binds = None,
+    no_auto_bind: options.NoAutoBind = False,
     site: options.Site = None,
     engine: options.Engine = None,
     gpu: options.Gpu = None,
 ) -> None:
     """Open a shell in an image on this machine, with the files and GPUs that a rank would see."""
+    from ezpz.cli.building import project_image
     from ezpz.launch.running.staging import stage_here_if_enough
     from ezpz.launch.shell import run_shell
 
@@ -36,9 +38,10 @@ def shell(
         command or _SHELL,
         exports=options.parse_exports(exports),
         binds=bind or [],
+        finds_binds=not no_auto_bind,
         gpu=gpu,
         counts=Counts(1),
-        image=image or "ezpz",
+        image=project_image(engine, site) if options.is_project(image) else image or "ezpz",
         engine=engine,
         site=site,
         only_here=True,
@@ -47,6 +50,8 @@ def shell(
     plan = prepared.plan()
     for note in plan.notes:
         say(note, "W")
+    if plan.about_binds:
+        say(plan.about_binds)
     stage_here_if_enough(plan, say)
     raise typer.Exit(run_shell(plan, request.exports, not command, lambda note: say(note, "W")))
 

@@ -61,7 +61,7 @@ def smoke(
         binds=bind or [],
         gpu="none",
         counts=Counts(ranks),
-        image=image or _build(base, engine),
+        image=_build(base, engine) if image in (None, "", ".") else image,
         engine=engine,
         only_here=True,
     )
@@ -73,7 +73,7 @@ def smoke(
 def _build(base: str | None, engine: str | None) -> str:
     from ezpz.images.build import Order
     from ezpz.images.lock import cpu_twin
-    from ezpz.images.project import find_project
+    from ezpz.images.project.reading import find_project
 
     if not find_root(Path.cwd()):
         return build_image(Order("cpu", base=base, keeps_base=True), engine)[0].name

@@ -2,17 +2,20 @@
 
 import dataclasses
 import os
+import shlex
 import socket
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple, cast
 
 import typer
 from typer import Option
 
-from ezpz.cli import options
+from ezpz.cli import building, options
 from ezpz.cli.building import warn
 from ezpz.cli.commands import launch
+from ezpz.cli.site_tools import has_engine, use_site
 from ezpz.cli.words import UsageError, Words
 from ezpz.cluster.adapters import MADE_RECIPES
 from ezpz.cluster.allocation import Allocation
@@ -28,6 +31,8 @@ from ezpz.images.store import Store
 from ezpz.launch.planning.fabric import check_recipe_name
 from ezpz.launch.planning.layout import choose_layout
 from ezpz.launch.planning.recipes import OWN
+from ezpz.launch.submit import batch, queueing
+from ezpz.launch.submit.job_setup import EZPZ_COMMAND
 
 HELP = """Submit a job that launches a command, or submit a .sh, .bash or .job script as it is.
 
@@ -75,8 +80,6 @@ def submit(
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the script; submit nothing.")] = False,
 ) -> None:
-    from ezpz.launch.submit import batch, queueing
-
     words: Words = ctx.obj
     if not words.command:
         raise EzpzError("no command to submit; try `ezpz submit -- python3 train.py`")
@@ -104,53 +107,114 @@ def submit(
 
     if no_launch and has_launch_options:
         raise UsageError("--no-launch leaves no launch for the other options; drop one")
-    chosen = [*(["--image", image] if image else []), *(["--site", site] if site else [])]
-    if not no_launch:
-        _check_launch(ctx, [*chosen, *words.launcher, "--", *command], found, nodes or 1)
-    launch_options, variables = batch.take_secrets([*chosen, *words.launcher])
-    encoded = queueing.encode_for_qsub(variables) if scheduler == "pbs" else {}
-    command = ["python3", *command] if command[0] == "-m" else command
-    setup = batch.setup_lines(env, bool(image) and not no_launch)
+    queue_here = _Queue(scheduler, found, dry_run)
+    if no_launch:
+        queue_here.submit(resources, batch.setup_lines(env, has_image=False), None, command)
+        return
+    chosen = [*(["--site", site] if site else []), *words.launcher]
+    with_image = [*(["--image", image] if image else []), *chosen]
+    engine = _check_launch(ctx, [*with_image, "--", *command], found, nodes or 1)
+    setup, after = batch.setup_lines(env, bool(image)), None
+    if options.is_project(image):
+        resources.options(scheduler, found)  # Refuse a bad value before minutes of building.
+        use_site(site)
+        image, after = _project_image(queue_here, resources, setup, engine)
+        with_image = ["--image", image, *chosen]
+    queue_here.submit(resources, setup, with_image, command, after)
 
-    def text(setup: str | None, command: list[str]) -> str:
-        whole = resources.with_defaults(scheduler, found, os.environ, command)
-        flags = None if no_launch else launch_options
-        return batch.job_script(scheduler, found, whole, setup, flags, command, encoded)
 
-    while True:
-        shown = text(setup and hide_words([setup], os.environ)[0], hide_words(command, os.environ))
-        if dry_run:
-            print(shown, end="")
-            return
-        script = _save(text(setup, command))
-        try:
-            job = queueing.submit(scheduler, script, [], variables | encoded)
-            break
-        except queueing.Refused as refusal:
-            # Only a default that ezpz guessed, with no site's file to go by, is given up.
-            if not refusal.field or getattr(resources, refusal.field) is not None:
-                raise
-            if found and getattr(found.scheduler, refusal.field):
-                raise
-            warn(f"the scheduler does not know the default --{refusal.field}, so it is left out")
-            resources = dataclasses.replace(resources, **{refusal.field: ""})  # type: ignore[arg-type]
-            script.unlink()
-    print(shown, end="")
-    _report(scheduler, job)
+class _Queue(NamedTuple):
+    scheduler: str
+    site: Site | None
+    dry_run: bool
+
+    def submit(
+        self,
+        resources: batch.Resources,
+        setup: str | None,
+        launch_words: Sequence[str] | None,
+        command: list[str],
+        after: str | None = None,
+    ) -> str | None:
+        """Return the job's id. Without `launch_words`, the command runs once."""
+        scheduler, site, dry_run = self
+        flags, variables = batch.take_secrets(launch_words or ())
+        encoded = queueing.encode_for_qsub(variables) if scheduler == "pbs" else {}
+        command = ["python3", *command] if command[0] == "-m" else command
+
+        def text(setup: str | None, command: list[str]) -> str:
+            whole = resources.with_defaults(scheduler, site, os.environ, command)
+            own = None if launch_words is None else flags
+            return batch.job_script(scheduler, site, whole, setup, own, command, encoded)
+
+        while True:
+            shown = text(
+                setup and hide_words([setup], os.environ)[0], hide_words(command, os.environ)
+            )
+            if dry_run:
+                print(shown, end="")
+                return None
+            script = _save(text(setup, command))
+            try:
+                waits = batch.waiting_for(scheduler, after) if after else []
+                job = queueing.submit(scheduler, script, waits, variables | encoded)
+                break
+            except queueing.Refused as refusal:
+                # Only a default that ezpz guessed, with no site's file to go by, is given up.
+                if not refusal.field or getattr(resources, refusal.field) is not None:
+                    raise
+                if site and getattr(site.scheduler, refusal.field):
+                    raise
+                warn(
+                    f"the scheduler does not know the default --{refusal.field}, so it is left out"
+                )
+                resources = dataclasses.replace(resources, **{refusal.field: ""})  # type: ignore[arg-type]
+                script.unlink()
+        print(shown, end="")
+        _report(scheduler, job)
+        return job
+
+
+def _project_image(
+    queue: _Queue, resources: batch.Resources, setup: str | None, engine: str | None
+) -> tuple[str, str | None]:
+    """Return what the job's `--image` is, and the job that builds it, if that takes one."""
+    if queue.dry_run:
+        from ezpz.images.project.reading import find_project
+
+        return find_project().tag, None
+    order = building.order_of_project()
+    if not (image := building.current_image(order)) and has_engine(engine):
+        image, _ = building.build_image(order, engine)
+    if image:
+        return f"{image.name.partition(':')[0]}@sha256:{image.sha256}", None
+    building.say("this node has no container engine, so a job of one node builds the image first")
+    command = [
+        *shlex.split(EZPZ_COMMAND),
+        "image",
+        "build",
+        *(["--engine", engine] if engine else []),
+    ]
+    # The queue of a large job may take no small one.
+    small = dataclasses.replace(resources, nodes=1, time=None, name="ezpz-build")
+    if queue.site and queue.site.scheduler.queue:
+        small = dataclasses.replace(small, queue=None)
+    assert not isinstance(order.what, str)
+    return order.what.tag, queue.submit(small, setup, None, command)
 
 
 def _report(scheduler: str, job: str) -> None:
-    from ezpz.launch.submit.queueing import why_it_never_runs
-
     print(f"Submitted job {job}", flush=True)
-    if scheduler == "pbs" and (why := why_it_never_runs(job)):
+    if scheduler == "pbs" and (why := queueing.why_it_never_runs(job)):
         raise EzpzError(
             f"PBS will hold {job} for ever ({why}); `qdel {job}`, and ask for fewer --nodes"
         )
 
 
-def _check_launch(ctx: typer.Context, words: list[str], site: Site | None, nodes: int) -> None:
-    """Refuse now what would fail after hours in the queue."""
+def _check_launch(
+    ctx: typer.Context, words: list[str], site: Site | None, nodes: int
+) -> str | None:
+    """Refuse now what would fail after hours in the queue. Return the launch's --engine."""
     launch.add_to(app := typer.Typer(add_completion=False))
     given = typer.main.get_command(app).make_context("launch", words, ctx.parent).params
     counts = launch.check_options(given)
@@ -172,12 +236,13 @@ def _check_launch(ctx: typer.Context, words: list[str], site: Site | None, nodes
         job = Allocation({f"node{number + 1}": 1 for number in range(min(nodes, 100_000))}, "any")
         choose_layout(job, counts, {})
     engine = given["engine"] or os.environ.get("EZPZ_ENGINE") or (site and site.container.engine)
-    image = given["image"] or "ezpz"
+    image = "ezpz" if options.is_project(given["image"]) else given["image"] or "ezpz"
     may_be_pulled = "://" in image or (engine and engine_kind(engine).has_store)
     if image != "ezpz" and (
         not may_be_pulled or image.startswith("ezpz:") or image.endswith(".sif")
     ):
         Store().resolve(image)
+    return cast(str | None, given["engine"])
 
 
 def _save(text: str) -> Path:

@@ -19,6 +19,8 @@ def print_plan(plan: Plan) -> None:
         if container.staged_path:
             rows.append(("stage", f"{facts['image']['path']} to {container.name}"))
         rows.append(("container", shlex.join(facts["container_argv"])))
+    if plan.about_binds:
+        rows.append(("binds", plan.about_binds))
     fabric = plan.fabric
     if fabric.proof:
         rows.append(("fabric", f"recipe {fabric.recipe}: {fabric.proof}"))

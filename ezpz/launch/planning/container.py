@@ -18,7 +18,7 @@ from ezpz.node import FABRIC_FOLDER
 from ezpz.yeet.cache import staged_path
 
 # The host's would hide the image's.
-_IMAGES_OWN = frozenset(("/", "/bin", "/etc", "/lib", "/opt", "/usr", "/usr/bin", "/var", "/venv"))
+IMAGES_OWN = frozenset(("/", "/bin", "/etc", "/lib", "/opt", "/usr", "/usr/bin", "/var", "/venv"))
 
 
 class ContainerPlan(NamedTuple):
@@ -29,6 +29,8 @@ class ContainerPlan(NamedTuple):
     """The engine's words before the image's name."""
     name: str
     """What the engine calls the image: its staged path, or its name in the engine's store."""
+    found_binds: Sequence[str] = ()
+    """Those that nobody asked for. A node that lacks one goes without."""
 
     @property
     def staged_path(self) -> str | None:
@@ -48,6 +50,7 @@ class ContainerPlan(NamedTuple):
             scratch=self.stage_dir,
             cache_name=self.image.sha256[:12] or "other",
             checks_torch=self.image.vendor is None,
+            optional_binds=list(self.found_binds),
         )
 
 
@@ -62,7 +65,8 @@ def plan_container(
     engine, site, env = here.engine, here.allocation.site, here.env
     stage_dir = choose_stage_dir(here.allocation, env, here.cwd, here.missing_paths)
     folders = dict.fromkeys([*site_paths(here.allocation, env), stage_dir])
-    binds = [Bind(path) for path in folders if path not in {"/tmp", *here.missing_paths}]
+    binds = [Bind(path) for path in here.found_binds]  # First, so that they cover no other.
+    binds += [Bind(path) for path in folders if path not in {"/tmp", *here.missing_paths}]
     binds += [
         Bind(file, f"{FABRIC_FOLDER}/{name}", "ro")
         for name, file in sorted(fabric.libraries.items())
@@ -83,7 +87,7 @@ def plan_container(
         name = engine.stored_name(image.sha256)
     else:
         name = str(staged_path(stage_dir, image.sha256))
-    usual = [p for p in usual if p not in _IMAGES_OWN | here.missing_paths and p.startswith("/")]
+    usual = [p for p in usual if p not in IMAGES_OWN | here.missing_paths and p.startswith("/")]
     spec = Spec(
         binds=binds,
         usual_folders=usual,
@@ -92,4 +96,4 @@ def plan_container(
         flags=[*(sites.flags if sites else ()), *fabric.engine_flags],
         home=env.get("HOME") if env.get("HOME") in usual else None,
     )
-    return ContainerPlan(image, engine, stage_dir, engine.argv(spec), name)
+    return ContainerPlan(image, engine, stage_dir, engine.argv(spec), name, here.found_binds)

@@ -79,6 +79,13 @@ class Plan(NamedTuple):
             f"on {brief(layout.hosts)} ({', '.join(filter(None, facts))})"
         )
 
+    @property
+    def about_binds(self) -> str | None:
+        if not (self.container and self.container.found_binds):
+            return None
+        paths = shlex.join(self.shown(self.container.found_binds))
+        return f"Binding {paths}; --no-auto-bind turns that off."
+
     def shown(self, words: Sequence[str]) -> list[str]:
         return hide_words(words, self.secrets)
 
@@ -121,6 +128,7 @@ def make_plan(
             f"{shlex.join(request.launcher_flags)} is not an option of ezpz, and there is no "
             "mpiexec to pass it to; see `ezpz launch --help`"
         )
+    notes += here.project_notes
     if image:
         notes += _image_notes(request, image, here)
     elif request.binds:
@@ -247,7 +255,6 @@ def _image_notes(request: Request, image: Image | EngineImage, here: Surrounding
             )
     elif gpus.count and gpus.vendor and wants_gpus(request, None, here.env):
         notes.append(f"{image.name} leaves the GPUs idle; ezpz:{gpus.vendor} would use them")
-    notes += filter(None, [here.staleness])
     project = image.metadata.get("project")
     if project and not project["is_frozen"] and not here.checkout:
         notes.append(
@@ -311,6 +318,7 @@ def _job_env(
     if isinstance(here.launcher, OpenMpi) and not image:
         # It puts its own folders first, and /usr/bin's Python would hide a venv's.
         defaults |= {k: here.env[k] for k in ("PATH", "LD_LIBRARY_PATH") if k in here.env}
+    cuda_home = image.metadata.get("cuda_home") if image else None
     size, users = str(tasks * len(layout.hosts)), {**here.env, **request.exports}
     env = {
         "WORLD_SIZE": size,
@@ -323,6 +331,7 @@ def _job_env(
         "TORCHELASTIC_MAX_RESTARTS": "0",
         "EZPZ_RUN_COMMAND": shlex.join(hide_words(request.command, users))[:10_000],
         **({"EZPZ_IMAGE_SHA256": image.sha256} if image and image.sha256 else {}),
+        **({"CUDA_HOME": cuda_home} if cuda_home else {}),
         **({"TORCH_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""} if request.gpu == "none" else {}),
         **{name: here.env.get(name) or value for name, value in defaults.items()},
         **request.exports,

@@ -22,7 +22,8 @@ from ezpz.engines import find_engine
 from ezpz.engines.interface import Engine
 from ezpz.engines.spec import Bind
 from ezpz.errors import EzpzError
-from ezpz.images.checkout import find_root, import_root
+from ezpz.images.checkout import FILE, find_root, import_roots
+from ezpz.images.project.files import read_toml
 from ezpz.images.store import Image
 from ezpz.launch.planning.layout import Layout, choose_layout
 from ezpz.launch.planning.plan import Plan, make_plan, wants_gpus
@@ -121,10 +122,19 @@ def prepare(request: Request) -> Prepared:
         from ezpz.launch.planning.recipes import find_offer
 
         here = here._replace(fabric=find_offer(request, here, image.metadata if image else None))
-    binds = anchor_binds(request.binds, Path(cwd))
-    if image and image.vendor and (root := find_root(Path(cwd))):
-        here = _in_project(here, image, root)
-    return Prepared(request._replace(binds=binds), layout, image, here)
+    root = find_root(Path(cwd))
+    if root and image:
+        request, here = _in_project(request, here, image, root)
+    elif root and "EZPZ_IMAGE_SHA256" not in env:
+        here = here._replace(project_notes=[_about_host(root)])
+    request = request._replace(binds=anchor_binds(request.binds, Path(cwd)))
+    if image:
+        from ezpz.launch.planning.visibility import find_binds, follow_links
+
+        request = request._replace(binds=follow_links(request, image, here))
+        if request.finds_binds:
+            here = here._replace(found_binds=find_binds(request, image, here, root))
+    return Prepared(request, layout, image, here)
 
 
 def _refuse_to_run_in_every_task(env: Mapping[str, str]) -> None:
@@ -142,12 +152,37 @@ def _refuse_to_run_in_every_task(env: Mapping[str, str]) -> None:
         )
 
 
-def _in_project(here: Surroundings, image: Image | EngineImage, root: Path) -> Surroundings:
+def _in_project(
+    request: Request, here: Surroundings, image: Image | EngineImage, root: Path
+) -> tuple[Request, Surroundings]:
     from ezpz.images.lock import why_stale
+    from ezpz.images.project.settings import launch_settings
 
-    project = image.metadata.get("project")
-    checkout = (str(root), str(import_root(root))) if project and not project["is_frozen"] else None
-    return here._replace(checkout=checkout, staleness=why_stale(image.name, image.metadata))
+    try:
+        data, notes = read_toml(root / FILE), []
+    except EzpzError as error:
+        data, notes = {}, [f"the project's binds and variables are skipped: {error}"]
+    settings = launch_settings(root, data, here.env)
+    binds = [bind for bind in settings.binds if bind not in request.binds]
+    request = request._replace(
+        binds=[*binds, *request.binds], exports={**settings.variables, **request.exports}
+    )
+    notes += settings.notes
+    if image.vendor and (why := why_stale(image.name, image.metadata)):
+        notes.append(why)
+    checkout = None
+    if (project := image.metadata.get("project")) and not project["is_frozen"]:
+        checkout = (str(root), ":".join(map(str, import_roots(root))))
+    return request, here._replace(checkout=checkout, project_notes=notes)
+
+
+def _about_host(root: Path) -> str:
+    try:
+        data = read_toml(root / FILE)
+    except EzpzError:
+        data = {}
+    name = f"{data.get('name', root.name)}:{data.get('vendor', 'cpu')}"
+    return f"this runs on the host; `--image .` would run it in the project's image, {name}"
 
 
 def site_engine(site: Site | None, wanted: str | None, gpu_vendor: str | None = None) -> Engine:

@@ -21,6 +21,7 @@ class Request(NamedTuple):
     command: Sequence[str] = ()
     exports: Mapping[str, str] = {}
     binds: Sequence[str] = ()
+    finds_binds: bool = True
     cpu_bind: str | None = None
     launcher_flags: Sequence[str] = ()
     depth: int | None = None
@@ -116,9 +117,10 @@ class Surroundings(NamedTuple):
     is_trial: bool = False
     attempt: int = 0
     checkout: tuple[str, str] | None = None
-    """The root of a project whose code is imported live, and its folder to import from."""
-    staleness: str | None = None
-    """Why the image lacks that project's packages."""
+    """The root of a project whose code is imported live, and the PYTHONPATH for that."""
+    project_notes: Sequence[str] = ()
+    """Such as why the image lacks that project's packages."""
+    found_binds: Sequence[str] = ()
     nested_in_script: Nested | None = None
     private_folder: str = str(user_folder("/tmp"))
     """This user's own on this machine, where the launcher's hostfile goes."""

@@ -78,6 +78,13 @@ class Resources:
         return options
 
 
+def waiting_for(scheduler: str, job: str) -> list[str]:
+    """Return the options of a job that starts if `job` succeeds, and is removed if it fails."""
+    if scheduler == "pbs":
+        return [f"-W depend=afterok:{job}"]
+    return [f"--dependency=afterok:{job}", "--kill-on-invalid-dep=yes"]
+
+
 def places_chunks(text: str) -> bool:
     return bool(re.search(r"^(#PBS\s.*)?-l\s*(\S*,)?place=", text, re.MULTILINE))
 

@@ -1,0 +1,122 @@
+"""`ezpz init`, `ezpz add` and `ezpz lock`."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ezpz.cli.building import lock_project, say
+from ezpz.cli.options import Site
+from ezpz.cli.site_tools import sites_torch, sites_vendor, use_site, use_sites_proxy
+from ezpz.cli.words import UsageError
+from ezpz.errors import EzpzError, did_you_mean
+from ezpz.files import atomic_write
+from ezpz.images.checkout import FILE
+from ezpz.images.pins import URL_USER
+from ezpz.images.recipe import known_vendors, load_recipe
+
+_NEXT = "ezpz launch --image . -- python3 train.py"
+
+
+def init(
+    vendor: Annotated[
+        str | None,
+        Option(metavar="NAME", help="cpu, cuda, rocm or xpu. Default: this site's or machine's."),
+    ] = None,
+    site: Site = None,
+) -> None:
+    """Write ezpz.toml and its lock, from the project's own lists of packages.
+
+    It reads pyproject.toml, uv.lock, pylock.toml, requirements.txt or environment.yml.
+    """
+    from ezpz.images.project.reading import find_project, make_project
+    from ezpz.images.project.starting import draft, render
+    from ezpz.images.torch_family import choose_torch
+
+    if vendor and vendor not in known_vendors():
+        raise UsageError(f"unknown --vendor {vendor}; {did_you_mean(vendor, known_vendors())}")
+    root = Path.cwd()
+    if os.path.lexists(root / FILE):
+        if vendor and vendor != (project := find_project()).vendor:
+            raise EzpzError(f"{FILE} exists, for {project.vendor}; change `vendor` in it instead")
+        print(f"{FILE} exists already, and stays as it is. Next: {_NEXT}")
+        return
+    if os.path.lexists(root / "ezpz.lock"):
+        raise EzpzError(f"there is an ezpz.lock but no {FILE}; restore that, or remove the lock")
+    use_site(site)
+    use_sites_proxy()
+    settings = draft(root, vendor or sites_vendor(), say)
+    project = make_project(root, settings)
+    torch = choose_torch(project, sites_torch(project.vendor), say)
+    # Without the vendor's own suffix, the line stays right for another vendor.
+    is_usual = load_recipe(project.vendor, torch.partition("+")[0]).torch == torch
+    settings["torch"] = torch.partition("+")[0] if is_usual else torch
+    with (root / FILE).open("x", encoding="utf-8") as file:
+        file.write(render(settings))
+    print(f"Wrote {FILE}: the image {project.tag}, with Python {project.python} and torch {torch}.")
+    try:
+        lock_project(find_project())
+    except EzpzError as error:
+        raise EzpzError(f"{error}. Then run `ezpz lock`") from None
+    print(f"Wrote ezpz.lock. Commit both. Next: {_NEXT}")
+
+
+def add(
+    packages: Annotated[
+        list[str], Argument(metavar="PACKAGE...", help="As einops, 'tqdm>=4.60' or ./wheels/x.whl.")
+    ],
+    site: Site = None,
+) -> None:
+    """Add packages to ezpz.toml, and lock again. If that fails, nothing changes."""
+    import tomlkit
+
+    from ezpz.images.project.files import read_text
+    from ezpz.images.project.needs import as_path, checked, is_path, name_in
+    from ezpz.images.project.reading import find_project, make_project
+
+    root = find_project().root
+    document = tomlkit.parse(read_text(root / FILE))
+    listed = document.setdefault("packages", tomlkit.array())
+    for line in packages:
+        line = as_path(os.path.relpath(line, root)) if is_path(line) else checked(line, "PACKAGE")
+        if URL_USER.search(line):
+            raise EzpzError("that URL holds a password or token; keep it in ~/.netrc instead")
+        alike = [
+            n for n, old in enumerate(listed) if old == line or name_in(old) == name_in(line) != ""
+        ]
+        if alike:
+            listed[alike[0]] = line
+        else:
+            listed.append(line)
+    use_site(site)
+    with atomic_write((root / FILE).resolve()) as partial:
+        partial.write_text(document.as_string(), encoding="utf-8")
+        shutil.copymode(root / FILE, partial)
+        lock_project(make_project(root, document.unwrap()))
+    print(f"Added {', '.join(packages)}; `--image .` builds the image with that.")
+
+
+def lock(
+    upgrade: Annotated[
+        bool, Option("--upgrade", help="Take the project's packages at their newest versions.")
+    ] = False,
+    site: Site = None,
+) -> None:
+    """Resolve ezpz.toml into ezpz.lock, with exact versions and hashes."""
+    from ezpz.images.project.reading import find_project
+
+    project = find_project()
+    use_site(site)
+    if lock_project(project, upgrade):
+        print(f"Wrote {project.lock}; `ezpz image build` builds {project.tag}.")
+    else:
+        print(f"{project.lock} is up to date.")
+
+
+def add_to(app: typer.Typer) -> None:
+    app.command(epilog=f"Example: ezpz init && {_NEXT}")(init)
+    app.command(epilog="Example: ezpz add einops")(add)
+    app.command(epilog="Example: ezpz lock && ezpz image build")(lock)

@@ -1,0 +1,90 @@
+"""pip's requirements files."""
+
+import re
+import urllib.parse
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from ezpz.errors import EzpzError
+from ezpz.images.project import pyproject
+from ezpz.images.project.files import read_text
+from ezpz.images.project.needs import Needs, checked, is_path, parse
+
+_OPTION = re.compile(r"(-[a-z]|--[a-z-]+)[\s=]*(.*)")
+_OWN_PROJECT = re.compile(r"\./?(?:\[(.*)\])?")
+_INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")
+_HARMLESS = ("--prefer-binary", "--only-binary", "--require-hashes", "--trusted-host")
+
+
+def read_requirements(file: Path, root: Path, needs: Needs, chain: Sequence[Path] = ()) -> None:
+    add_lines(_whole_lines(read_text(file)), file, root, needs, chain)
+
+
+def _whole_lines(text: str) -> Iterator[tuple[int, str]]:
+    first, joined = 0, ""
+    for number, line in enumerate([*text.splitlines(), ""], 1):
+        first = first if joined else number
+        if line.endswith("\\") and not line.lstrip().startswith("#"):
+            joined += line[:-1] + " "
+        else:
+            yield first, joined + line
+            joined = ""
+
+
+def add_lines(
+    lines: Iterable[tuple[int, str]],
+    file: Path,
+    root: Path,
+    needs: Needs,
+    chain: Sequence[Path] = (),
+) -> None:
+    """`lines` are numbered. `chain` has the files that led here."""
+    for number, line in lines:
+        place = f"{file.name}, line {number}"
+        line = re.sub(r"(^|\s)#.*|\s--hash[= ]\S+", "", line).strip()
+        match = _OPTION.fullmatch(line)
+        option, value = match.groups() if match else ("-e", line)
+        if not line or option in _HARMLESS:
+            continue
+        if option in ("-e", "--editable"):
+            _add_package(value, place, root, needs)
+        elif option in ("-r", "--requirement", "-c", "--constraint"):
+            other = (file.parent / value.strip("'\"")).resolve()
+            if not other.is_file():
+                raise EzpzError(f"{place}: there is no file {other.name}; check its path")
+            if other not in chain:
+                into = needs if option in ("-r", "--requirement") else Needs()
+                read_requirements(other, root, into, [*chain, other])
+                if into is not needs:
+                    needs.constraints += into.packages + into.constraints
+        elif option not in _INDEX_OPTIONS or not _is_known_index(value):
+            raise EzpzError(
+                f"{place} has the option {option}, which a lock cannot hold; "
+                "set indexes in pip's configuration, and name packages plainly"
+            )
+
+
+def _is_known_index(url: str) -> bool:
+    """Builds look in pip's default index and in PyTorch's by themselves."""
+    from pip._internal.models.index import PyPI
+
+    return urllib.parse.urlsplit(url.strip("'\"")).hostname in (PyPI.netloc, "download.pytorch.org")
+
+
+def _add_package(line: str, place: str, root: Path, needs: Needs) -> None:
+    if own := _OWN_PROJECT.fullmatch(line):  # Its code is imported live.
+        if pyproject.lists_dependencies(root):
+            pyproject.add_dependencies(root, re.findall(r"[\w.-]+", own[1] or ""), needs)
+        else:
+            needs.notes.append(f"{place}: what setup.py requires is not read; list it in this file")
+        return
+    if "/" in line and not is_path(line) and (root / line).is_dir():
+        line = f"./{line}"
+    requirement = parse(checked(line, place))
+    if requirement and requirement.url and requirement.url.startswith("file:///"):
+        # What `pip freeze` writes for a package that conda installed.
+        path = Path(urllib.parse.unquote(requirement.url.removeprefix("file://")))
+        if not path.exists():
+            needs.notes.append(f"{place}: {requirement.name} is taken from the index, not {path}")
+            line = requirement.name
+    needs.packages.append(line)

@@ -1,0 +1,100 @@
+"""Finds the data that a job is likely to read or write, so that its container sees that too."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from ezpz.launch.planning.sight import Sight
+
+_DATA_VARIABLES = re.compile(
+    r"HF_\w*(HOME|CACHE|PATH)|(HUGGINGFACE_HUB|TRANSFORMERS|KAGGLEHUB)_CACHE|XDG_(CACHE|DATA)_HOME"
+    r"|(TORCH|KERAS|SENTENCE_TRANSFORMERS)_HOME|NLTK_DATA|(WANDB|TIKTOKEN|TFDS|TORCHINDUCTOR)_\w*DIR"
+    r"|TRITON_CACHE_DIR|TORCH_EXTENSIONS_DIR|P?SCRATCH"
+    r"|(DATA(SETS?)?|MODELS?|CHECKPOINTS?|CKPT|OUTPUT|CACHE)_(DIR|ROOT|PATH|HOME)"
+)
+_SEPARATORS = re.compile(r"[=,:\[\]'\"]")
+_MARKS_OF_ENVIRONMENTS = frozenset({"pyvenv.cfg", "conda-meta"})
+_SKIPPED = frozenset({".git", "__pycache__", "node_modules"})
+_EVERYONES = ("/", "/tmp", "/var/tmp")
+# On Lustre each folder and each link costs a round trip.
+_MOST_FOLDERS, _MOST_ENTRIES, _MOST_IN_FOLDER, _MOST_LINKS, _MOST_WORDS = (
+    200,
+    20_000,
+    2000,
+    200,
+    200,
+)
+
+
+def show_data(
+    sight: Sight,
+    cwd: Path,
+    project: Path | None,
+    arguments: Sequence[str],
+    env: Mapping[str, str],
+    chosen_variables: Sequence[str],
+) -> None:
+    """`chosen_variables` are those that the user set for this job."""
+    sight.show(cwd)
+    named = [path for word in arguments[:_MOST_WORDS] for path in paths_in(word, cwd)]
+    for name, value in env.items():
+        if (name in chosen_variables or _DATA_VARIABLES.fullmatch(name)) and value.startswith("/"):
+            named += paths_in(value, cwd)
+    for path in dict.fromkeys(named):
+        sight.show(path, may_be_new=True)
+        # A model's folder in Hugging Face's cache holds only links.
+        for link in _links_in(path, levels=1):
+            sight.show(link)
+    cache = Path(env.get("XDG_CACHE_HOME") or Path(env.get("HOME", "/"), ".cache"))
+    for folder in dict.fromkeys(filter(None, [project, cwd, cache])):
+        sight.show(folder)
+        for link in _links_in(folder, levels=2):
+            sight.show(link)
+
+
+def paths_in(word: str, cwd: Path) -> Iterator[Path]:
+    """Yield what may be a path: the word, or a value in `--data=A`, `data.files=[A,B]` or `A,B`."""
+    if "\n" in word or "\0" in word or "://" in word.replace("file://", "") or len(word) > 4096:
+        return
+    whole = [
+        text for text in (word, word.partition("=")[2]) if text and os.path.lexists(cwd / text)
+    ]
+    for text in whole or _SEPARATORS.split(word.replace("file://", "")):
+        if text.startswith(("/", "../")) or (
+            text and os.path.lexists(cwd / text.partition("/")[0])
+        ):
+            yield cwd / text
+
+
+def _links_in(top: Path, levels: int) -> Iterator[Path]:
+    if str(top) in _EVERYONES:
+        return
+    waiting, entries_left, links_left = [(str(top), 1)], _MOST_ENTRIES, _MOST_LINKS
+    for folder, level in itertools.islice(waiting, _MOST_FOLDERS):
+        try:
+            with os.scandir(folder) as listing:
+                entries = list(itertools.islice(listing, min(_MOST_IN_FOLDER, entries_left)))
+        except OSError:
+            continue
+        entries_left -= len(entries)
+        if any(entry.name in _MARKS_OF_ENVIRONMENTS for entry in entries):
+            continue
+        links = sorted(entry.path for entry in entries if entry.is_symlink())[:links_left]
+        links_left -= len(links)
+        yield from (Path(link) for link in links if not os.path.lexists(f"{link}/pyvenv.cfg"))
+        if level < levels:
+            below = (
+                e for e in entries if e.is_dir(follow_symlinks=False) and e.name not in _SKIPPED
+            )
+            waiting += sorted((entry.path, level + 1) for entry in below)
+
+
+def unseen_in(failure: str, sight: Sight, cwd: Path) -> str | None:
+    """Return what to bind, if the error names a path that only the host has."""
+    quoted = re.findall(r"'([^']+)'|\"([^\"]+)\"|(?<![\w.:/])([\w.~-]*/[^\s'\":,;()]+)", failure)
+    for text in (text for groups in quoted for text in groups if text):
+        if text.startswith("/") or os.path.lexists(cwd / text.partition("/")[0]):
+            sight.show(cwd / text.rstrip("."), may_be_new="Read-only" in failure)
+    return next(iter(sight.added), None)

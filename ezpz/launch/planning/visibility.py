@@ -1,0 +1,60 @@
+"""Completes a launch's binds: the project's, the targets of links, and the data that was found."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from shlex import quote
+
+from ezpz.engines import find_unsquashfs
+from ezpz.engines.spec import Bind
+from ezpz.images.paths import ImagePaths
+from ezpz.images.store import Image
+from ezpz.launch.planning.container import IMAGES_OWN
+from ezpz.launch.planning.data import show_data, unseen_in
+from ezpz.launch.planning.references import EngineImage
+from ezpz.launch.planning.request import Request, Surroundings
+from ezpz.launch.planning.sight import Sight
+from ezpz.launch.planning.storage import site_paths
+
+_MOST_BINDS = 64
+
+
+def _sight(binds: Sequence[Bind], image: Image | EngineImage, here: Surroundings) -> Sight:
+    roots = ["/tmp", "/var/tmp", here.env.get("HOME", "/"), *site_paths(here.allocation, here.env)]
+    roots += [here.checkout[0]] if here.checkout else []
+    roots = [root for root in roots if root not in IMAGES_OWN]
+    roots += [bind.inside or os.path.normpath(Path(here.cwd, bind.source)) for bind in binds]
+    paths = ImagePaths(image if isinstance(image, Image) else None, find_unsquashfs)
+    return Sight(roots, lambda path: path in IMAGES_OWN or paths.has(path))
+
+
+def follow_links(request: Request, image: Image | EngineImage, here: Surroundings) -> list[str]:
+    """A link that the container sees already cannot be mounted on, so bind where it leads."""
+    binds = []
+    for bind in Bind.parse_all(request.binds):
+        source = Path(os.path.normpath(Path(here.cwd, bind.source)))
+        if not bind.inside or Path(bind.inside) == source:
+            target = _sight([Bind(here.cwd)], image, here).leaves_at(source)
+            if target and target != source and not {",", ":"} & set(str(target)):
+                bind = Bind(str(target), "", bind.options)
+        binds.append(str(bind))
+    return binds
+
+
+def find_binds(
+    request: Request, image: Image | EngineImage, here: Surroundings, project: Path | None
+) -> list[str]:
+    sight = _sight(Bind.parse_all(request.binds), image, here)
+    env = {**here.env, **request.exports}
+    show_data(sight, Path(here.cwd), project, request.command[1:], env, list(request.exports))
+    return sight.added[:_MOST_BINDS]
+
+
+def bind_advice(
+    failure: str, request: Request, image: Image | EngineImage, here: Surroundings
+) -> str:
+    """Return how to end the last line, if the job died of a path that only the host has."""
+    binds = [*Bind.parse_all(request.binds), *map(Bind, [here.cwd, *here.found_binds])]
+    if path := unseen_in(failure, _sight(binds, image, here), Path(here.cwd)):
+        return f"; the container does not see {path}, so add --bind {quote(path)}"
+    return ""
