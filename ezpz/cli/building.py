@@ -53,7 +53,9 @@ def order_of_project() -> "Order":
 
     project = find_project()
     try:
-        check_local_files(project, read_lock(project))
+        check_local_files(project, lock := read_lock(project))
+        if project.own_lock and "# format: 1\n" in lock.text:
+            warn(f"ezpz.lock takes no pins from {project.own_lock.name}; `ezpz lock` would")
     except StaleLock:
         say(f"locking {project.name}'s packages")
         lock_project(project)

@@ -1,6 +1,8 @@
 """What a node's container needs, in no engine's terms."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -18,6 +20,9 @@ class Bind(NamedTuple):
         if self.options:
             return f"{self.source}:{self.inside or self.source}:{self.options}"
         return f"{self.source}:{self.inside}" if self.inside else self.source
+
+    def seen_at(self, cwd: str) -> str:
+        return os.path.normpath(self.inside or Path(cwd, self.source))
 
     def mount_flag(self) -> str:
         """Every engine reads this as a row of CSV, so it can hold any path."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ezpz.images.recipe import RUNTIME_LOCK, Recipe
 from ezpz.images.store import sha256_of
 
-URL_USER = re.compile(r"(?<=://)(?!git@)[^/@\s]+@")
+URL_USER = re.compile(r"(?<=://)(?!git@)([^/@\s]+|[^/@\s:]+:(?!\d+/)[^@\s]+)@")
 
 
 class Pin(NamedTuple):

@@ -7,7 +7,7 @@ from packaging.specifiers import SpecifierSet
 
 from ezpz.errors import EzpzError
 from ezpz.images.checkout import FILE
-from ezpz.images.pins import Pin
+from ezpz.images.pins import URL_USER, Pin
 from ezpz.images.project.needs import holds, name_in, parse
 from ezpz.images.project.pinned import read_pinned
 from ezpz.images.project.reading import Project
@@ -54,7 +54,7 @@ def choose_torch(project: Project, sites: str | None, say: Callable[[str], None]
         own = load_recipe(project.vendor, public(best.version))
         if Resolver(own, python).find(f"torch==={own.torch}", own.index_to_use):
             return own.torch
-        why = f"neither pip's sources nor {own.torch_index} gave {own.torch}"
+        why = f"neither pip's sources nor {_shown_index(own)} gave {own.torch}"
     say(f"the project asks for torch{allowed}, and gets {default.torch}, since {why}")
     return default.torch
 
@@ -77,7 +77,7 @@ def take_vendors_builds(
         if not (found := resolver.find(f"{name}==={version}", recipe.index_to_use)):
             raise EzpzError(
                 f"torch {recipe.torch} needs {name} {version}, and neither pip's sources nor "
-                f"{recipe.torch_index} gave that; put its wheel in a PIP_FIND_LINKS folder, set "
+                f"{_shown_index(recipe)} gave that; put its wheel in a PIP_FIND_LINKS folder, set "
                 f"EZPZ_TORCH_INDEX to a mirror, or list its source under compile in {FILE}"
             )
         pins[name] = found
@@ -86,3 +86,7 @@ def take_vendors_builds(
             say("torch for the CPU has no triton, so PyPI's is taken, whose kernels need a GPU")
         else:  # ROCm's and XPU's have other names, and the same module.
             del pins["triton"]
+
+
+def _shown_index(recipe: Recipe) -> str:
+    return URL_USER.sub("", recipe.index_to_use)

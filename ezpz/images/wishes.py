@@ -19,7 +19,7 @@ from ezpz.images.recipe import Recipe
 from ezpz.images.resolver import TORCH_NEEDS, Resolver, Unresolvable
 from ezpz.images.torch_family import COMES_WITH_TORCH, COMPANIONS, public, without_build
 
-_FOLLOWS_TORCH = (*COMPANIONS, *map(name_in, TORCH_NEEDS))
+_TORCH_NEEDS = {name_in(line): Requirement(line).specifier for line in TORCH_NEEDS}
 _THE_ORIGINAL = re.compile(r"git\+\S+/ezpz(\.git)?/?([@#]\S*)?")
 
 
@@ -29,16 +29,20 @@ class Wishes:
         self._python = project.python_to_lock
         self._pinned = read_pinned(project.own_lock, self._python) if project.own_lock else {}
         self._near_torch: dict[str, SpecifierSet] = {}
-        """What gives way first: torch's companions and its own needs."""
+        """What gives way first: torch's companions, and what is too old for it."""
         self._locked: dict[str, SpecifierSet] = {}
+        self._left_to_torch: list[str] = []
         self._fixed = list(torch_family.FLOORS)
         self._fixed += [line for line in map(self._sort, project.constraints) if line]
         self._sort_own_lock()
 
     def _sort_own_lock(self) -> None:
-        places = dict(self._project.sources) | {
-            k: v.place for k, v in self._pinned.items() if v.place
-        }
+        places = dict(self._project.sources)
+        for name, one in self._pinned.items():
+            if self._project.own_lock and is_path(one.place):
+                places[name] = str(self._project.own_lock.parent / one.place)
+            elif one.place:
+                places[name] = one.place
         private = from_other_indexes(self._pinned)
         for name in sorted(places.keys() | self._pinned.keys()):
             if name in ("torch", "ezpz") or COMES_WITH_TORCH.fullmatch(name):
@@ -47,8 +51,8 @@ class Wishes:
                 self._fixed.append(f"{name} @ {self._as_url(places[name])}")
                 continue
             version = self._pinned[name].version
-            if name in _FOLLOWS_TORCH:
-                self._near_torch[name] = SpecifierSet(f"=={public(version)}")
+            if _gives_way(name, versions := SpecifierSet(f"=={public(version)}")):
+                self._near_torch[name] = versions
             elif name in private:
                 self._fixed.append(f"{name}=={version}")
             else:
@@ -65,15 +69,22 @@ class Wishes:
             return None
         if name == "torch" and (is_overruled or not requirement.url):
             return self._sort_torch(requirement)
-        if COMES_WITH_TORCH.fullmatch(name) and is_overruled and _exact(requirement.specifier):
+        is_frozen = _exact(requirement.specifier) and line not in self._project.own_packages
+        if COMES_WITH_TORCH.fullmatch(name) and is_overruled and is_frozen:
+            self._left_to_torch.append(name)
             return None
-        if name in _FOLLOWS_TORCH and not requirement.url:
+        if _gives_way(name, requirement.specifier) and not requirement.url:
             versions, requirement.specifier = without_build(requirement.specifier), SpecifierSet()
             if not is_overruled:
                 requirement.specifier = versions
             elif versions:
                 self._near_torch[name] = self._near_torch.get(name, SpecifierSet()) & versions
             return str(requirement)
+        if (
+            name in _TORCH_NEEDS and is_overruled and is_frozen
+        ):  # The runtime's libraries use these.
+            self._locked[name] = requirement.specifier
+            return name
         return line
 
     def _sort_torch(self, requirement: Requirement) -> str | None:
@@ -97,6 +108,7 @@ class Wishes:
         self, lines: Sequence[str], resolver: Resolver, preferred: Mapping[str, Pin]
     ) -> dict[str, Pin]:
         wanted = [line for line in map(self._sort, lines) if line]
+        self._say_what_is_left_out(lines)
         everything = self._near_torch | self._locked
         exact = {k: Pin(f"{k}{versions}") for k, versions in everything.items() if _exact(versions)}
         why = f"it must suit torch {self._recipe.torch}"
@@ -126,6 +138,17 @@ class Wishes:
         self._compare_with_own_lock(pins)
         return pins
 
+    def _say_what_is_left_out(self, lines: Sequence[str]) -> None:
+        if names := sorted(set(self._left_to_torch), reverse=True):
+            shown = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+            self._say(f"torch chooses its own libraries, so these pins are left out: {shown}")
+        markers = [one.marker for one in map(parse, lines) if one and "python_" in str(one.marker)]
+        if (count := sum(not holds(marker, self._python) for marker in markers)) > len(lines) / 2:
+            self._say(
+                f"{count} of the {len(lines)} packages are not for Python {self._python}, and are "
+                f"left out; set python in {FILE}"
+            )
+
     def _moved(self, name: str, versions: SpecifierSet, version: str, why: str) -> None:
         self._say(f"{name}{versions} becomes {version}: {why}")
 
@@ -146,3 +169,10 @@ class Wishes:
 
 def _exact(versions: SpecifierSet) -> bool:
     return len(versions) == 1 and re.fullmatch(r"==[^=*]+", str(versions)) is not None
+
+
+def _gives_way(name: str, versions: SpecifierSet) -> bool:
+    if name not in _TORCH_NEEDS:
+        return name in COMPANIONS
+    limits = (one.version.rstrip(".*") for one in versions if one.operator[0] not in ">!")
+    return any(not _TORCH_NEEDS[name].contains(limit, True) for limit in limits)

@@ -57,7 +57,8 @@ def test_a_uv_locks_pins_are_kept_and_what_torch_forces_is_named():
 def test_a_pylock_and_a_torch_that_can_be_had_are_kept():
     Path("wanted.in").write_text("einops==0.7.0\ntorch==2.9.1")
     run(BIN / "uv", "pip", "compile", "wanted.in", "--python", BIN / "python", "-o", "pylock.toml")
-    assert ezpz("init", "--vendor", "cuda").stderr == ""
+    (said,) = ezpz("init", "--vendor", "cuda").stderr.splitlines()
+    assert "left out: triton, nvidia-" in said
     assert 'torch = "2.9.1"' in Path("ezpz.toml").read_text() and versions()["einops"] == "0.7.0"
     assert "triton" not in versions()
 
@@ -112,3 +113,15 @@ def test_a_bad_file_leaves_nothing_behind_and_a_launch_on_the_host_names_the_ima
     assert not Path("ezpz.toml").exists()
     Path("ezpz.toml").write_text('name = "lab"\nvendor = "cpu"')
     assert ezpz("launch", "true").stderr.count("the project's image, lab:cpu") == 1
+
+
+def test_only_the_pins_that_torch_contradicts_move_and_none_vanishes_in_silence():
+    Path("r.txt").write_text("sympy==1.13.1\nnetworkx==3.2.1\nnvidia-nccl-cu12==2.21.5")
+    settings = f'vendor = "cpu"\ntorch = "{TORCH}"\nrequirements = "r.txt"\n'
+    Path("ezpz.toml").write_text(settings + 'packages = ["nvidia-nvtx-cu12==12.4.127"]')
+    said = ezpz("lock").stderr
+    assert said.count("becomes") == 1 and "left out: nvidia-nccl-cu12\n" in said
+    assert versions()["networkx"] == "3.2.1" and "nvidia-nvtx-cu12" in versions()
+    Path("r.txt").write_text("fsspec==2099.1")
+    said = ezpz("lock").stderr
+    assert "no version of fsspec==2099.1" in said and "suit torch" not in said

@@ -106,6 +106,8 @@ def test_a_conda_environment(encoding, newline):
         ("e.yml", "", "no list of dependencies"),
         ("pylock.toml", '[[packages]]\nname = "a"\nversion = "x y"', "line 2: cannot read this"),
         ("pylock.toml", "a = = 1", "line 1"),
+        ("pylock.toml", '[[packages]]\nname = "a"', "line 2: cannot read this"),
+        ("r.txt", "x @ git+https://me:a/secret@example.test/x y", "line 1: cannot read"),
     ],
 )
 def test_a_file_that_cannot_be_used_names_its_line(name, text, message):
@@ -202,6 +204,17 @@ CONDA = "name: lab\ndependencies: [python=3.13, pip: [-r requirements.txt]]"
         ),
         ({"environment.yaml": "dependencies: [python=3.8]"}, {"python": "3.11"}, "Python ==3.8.*"),
         ({}, {"python": "3.11"}, "no list of packages"),
+        ({"setup.py": "", "requirements/train.txt": ""}, {}, "setup.py, requirements/train.txt"),
+        ({"pyproject.toml": NAMED, ".python-version": "3.10"}, {"python": "3.12"}, "passed over"),
+        ({"pyproject.toml": NAMED + '\n[tool.uv]\ndefault-groups = ["train"]'}, {}, "(train)"),
+        (
+            {
+                "pyproject.toml": '[tool.poetry.dependencies]\npython = "^3.12"',
+                "requirements.txt": "",
+            },
+            {"python": "3.12"},
+            "",
+        ),
     ],
 )
 def test_what_init_takes_from_a_project(texts, expected, said):
@@ -237,3 +250,56 @@ def test_binds_and_variables_that_this_machine_lacks_are_skipped_aloud():
     assert "/no/such is skipped" in found.notes[0] and "$SCRATCH is not set" in found.notes[1]
     with pytest.raises(EzpzError, match="env cannot hold A-B"):
         launch_settings(Path.cwd(), {"env": {"A-B": "1"}}, {})
+
+
+LAB = '[project]\nname = "My_Lab"\ndependencies = ["a>2"]\n'
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["-e .", "-e CWD", "my-lab @ file://CWD", "-e git+https://example.test/r@1f#egg=my_lab"],
+)
+def test_a_freeze_that_names_the_project_itself(line):
+    line = line.replace("CWD", str(Path.cwd()))
+    write({"pyproject.toml": LAB, "r.txt": f"{line}\npkg_resources==0.0.0\n-e b", "b/setup.py": ""})
+    assert project(requirements="r.txt").packages == ["a>2", "./b"]
+
+
+def test_uvs_constraints_and_overrides():
+    uv = '[tool.uv]\nconstraint-dependencies = ["b==1"]\noverride-dependencies = ["a==1"]'
+    write({"pyproject.toml": LAB + uv})
+    found = project(pyproject=True)
+    assert (found.packages, found.constraints) == (["a==1"], ["b==1", "a==1"])
+
+
+@pytest.mark.parametrize(
+    ("table", "remedy"),
+    [
+        (
+            '[tool.uv.sources]\na = { index = "lab" }\n'
+            '[[tool.uv.index]]\nname = "lab"\nurl = "https://example.test/simple"',
+            "uv lock",
+        ),
+        ('[tool.poetry.dependencies]\na = { git = "https://example.test/a" }', "poetry lock"),
+    ],
+)
+def test_a_private_package_is_not_taken_from_the_public_index(table, remedy):
+    write({"pyproject.toml": LAB + table})
+    with pytest.raises(EzpzError, match=f"line 5: .*{remedy}"):
+        project(pyproject=True)
+
+
+def test_a_member_of_a_workspace_has_its_lock():
+    top = '[tool.uv.workspace]\nmembers = ["packages/*"]'
+    write({"pyproject.toml": top, "uv.lock": "", "packages/core/pyproject.toml": LAB})
+    member = make_project(Path.cwd() / "packages/core", {"vendor": "cpu", "pyproject": True})
+    assert member.own_lock == Path.cwd() / "uv.lock"
+    with pytest.raises(EzpzError, match="in a member"):
+        draft(Path.cwd(), "cpu", print)
+
+
+def test_a_conda_package_is_left_out_on_a_guess_only_aloud():
+    write({"e.yml": "dependencies: [sentencepiece=0.2.0=h38be061_10, hiplot, odd=1.0=h1_0]"})
+    found = project(requirements="e.yml")
+    assert found.packages == ["sentencepiece==0.2.0", "hiplot"]
+    assert "left out odd, whose builds" in found.notes[0]

@@ -84,6 +84,8 @@ def add(
         line = as_path(os.path.relpath(line, root)) if is_path(line) else checked(line, "PACKAGE")
         if URL_USER.search(line):
             raise EzpzError("that URL holds a password or token; keep it in ~/.netrc instead")
+        if name_in(line) == "ezpz":
+            raise EzpzError("every image has the ezpz that built it; leave it out")
         alike = [
             n for n, old in enumerate(listed) if old == line or name_in(old) == name_in(line) != ""
         ]

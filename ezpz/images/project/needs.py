@@ -2,6 +2,7 @@
 
 import os
 import re
+import urllib.parse
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -32,6 +33,13 @@ def is_path(line: str) -> bool:
     return line.startswith((".", "/")) or (line.endswith((".whl", ".tar.gz")) and ":" not in line)
 
 
+def is_known_index(url: str) -> bool:
+    """Builds look in pip's default index and in PyTorch's by themselves."""
+    from pip._internal.models.index import PyPI
+
+    return urllib.parse.urlsplit(url.strip("'\"")).hostname in (PyPI.netloc, "download.pytorch.org")
+
+
 def as_path(path: str) -> str:
     return path if path.startswith((".", "/")) else f"./{path}"
 
@@ -51,7 +59,7 @@ def checked(line: str, place: str) -> str:
         parse(line)
     except InvalidRequirement as error:
         cause = str(error).partition("\n")[0]
-        shown = re.sub(r"(?<=://)[^/\s]+@", "", line)[:80]
+        shown = re.sub(r"(?<=://)[^@\s]+@", "", line)[:80]
         raise EzpzError(
             f"{place}: cannot read {shown!r} ({cause}); write it as NAME, NAME==1.2 or NAME @ URL"
         ) from None

@@ -37,7 +37,7 @@ def read_pinned(file: Path, python: str) -> dict[str, Pinned]:
             name, one = canonicalize_name(entry["name"]), _pinned(entry)
             if one.place in (".", "./") or not _applies(entry, python):
                 continue
-            version = Version(one.version or "0")
+            version = Version(one.version or ("0" if one.place else entry["version"]))
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             place = line_of(file, f'name = "{dig(entry, "name")}"')
             raise EzpzError(f"{place}: cannot read this package ({error}); lock again") from None

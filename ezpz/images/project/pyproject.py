@@ -1,5 +1,6 @@
 """`pyproject.toml`: the dependencies, and uv's sources for those that are in no index."""
 
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from packaging.utils import canonicalize_name
 
 from ezpz.errors import EzpzError, did_you_mean
 from ezpz.images.project.files import dig, line_of, read_toml
-from ezpz.images.project.needs import Needs, as_path, checked, holds, name_in, parse
+from ezpz.images.project.needs import Needs, as_path, checked, holds, is_known_index, name_in, parse
 
 FILE = "pyproject.toml"
 
@@ -40,10 +41,12 @@ def add_dependencies(root: Path, extras: Iterable[str], needs: Needs) -> None:
         if (file := (root / name).resolve()) not in needs.files_read:
             needs.files_read.add(file)
             read_requirements(file, root, needs)
-    own_name = canonicalize_name(str(dig(data, "project", "name")))
     optional = dig(data, "project", "optional-dependencies") or {}
     optional = {canonicalize_name(extra): lines for extra, lines in optional.items()}
     waiting: list[str | None] = [None, *map(canonicalize_name, extras)]
+    overrides = _uv_lines(data, "override-dependencies", root)
+    overridden = {name_in(line): line for line in overrides}
+    needs.constraints += [*_uv_lines(data, "constraint-dependencies", root), *overrides]
     for extra in waiting:
         if extra is not None and extra not in optional:
             hint = did_you_mean(extra, list(optional)) if optional else "leave extras out"
@@ -54,10 +57,51 @@ def add_dependencies(root: Path, extras: Iterable[str], needs: Needs) -> None:
             raise EzpzError(f'{place}: that is no list of texts; write ["a", "b>=1"]')
         for line in lines:
             _check(line, root)
-            if (requirement := parse(line)) and name_in(line) == own_name:
+            if (requirement := parse(line)) and name_in(line) == own_name(root):
                 waiting += set(map(canonicalize_name, requirement.extras)) - set(waiting)
             else:
-                needs.packages.append(line)
+                needs.packages.append(overridden.get(name_in(line)) or line)
+
+
+def _uv_lines(data: Mapping[str, Any], key: str, root: Path) -> list[str]:
+    lines = [str(line) for line in dig(data, "tool", "uv", key) or ()]
+    for line in lines:
+        _check(line, root)
+    return lines
+
+
+def own_name(root: Path) -> str | None:
+    name = dig(read_pyproject(root), "project", "name")
+    return canonicalize_name(str(name)) if name else None
+
+
+def workspace_of(root: Path) -> Path | None:
+    """Return the top of the uv workspace that `root` is a member of."""
+    for folder in root.parents:
+        if os.access(folder / FILE, os.R_OK):
+            members = dig(read_pyproject(folder), "tool", "uv", "workspace", "members") or ()
+            if any(root in folder.glob(pattern) for pattern in members):
+                return folder
+    return None
+
+
+def refuse_what_needs_a_lock(root: Path) -> None:
+    """Without the project's lock, nothing shows whether a stranger's package has such a name."""
+    data = read_pyproject(root)
+    urls = {dig(one, "name"): dig(one, "url") for one in dig(data, "tool", "uv", "index") or ()}
+    for name, sources in (dig(data, "tool", "uv", "sources") or {}).items():
+        for source in sources if isinstance(sources, list) else [sources]:
+            if (url := urls.get(dig(source, "index"))) and not is_known_index(str(url)):
+                raise EzpzError(
+                    f"{line_of(root / FILE, f'{name} =')}: {name} comes from an index of its own; "
+                    "run `uv lock`, and add that index to pip's configuration"
+                )
+    for name, source in (dig(data, "tool", "poetry", "dependencies") or {}).items():
+        if isinstance(source, dict) and source.keys() & {"git", "path", "url", "source"}:
+            raise EzpzError(
+                f"{line_of(root / FILE, f'{name} =')}: only Poetry reads where {name} comes from; "
+                "run `poetry lock` first"
+            )
 
 
 def _check(line: str, root: Path) -> None:
@@ -93,7 +137,6 @@ def _place(root: Path, data: Mapping[str, Any], name: str, source: Mapping[str, 
         return as_path(source["path"])
     for pattern in dig(data, "tool", "uv", "workspace", "members") or ():
         for member in root.glob(pattern) if source.get("workspace") else ():
-            own_name = str(dig(read_pyproject(member), "project", "name"))
-            if canonicalize_name(own_name) == canonicalize_name(name):
+            if own_name(member) == canonicalize_name(name):
                 return f"./{member.relative_to(root)}"
     return ""

@@ -26,6 +26,8 @@ class Project:
     python: str | None = None
     packages: Sequence[str] = ()
     """With those of the requirements files and of pyproject.toml."""
+    own_packages: Sequence[str] = ()
+    """Those that ezpz.toml lists itself."""
     constraints: Sequence[str] = ()
     own_lock: Path | None = None
     """The project's uv.lock or the like."""
@@ -128,7 +130,9 @@ def make_project(root: Path, data: Mapping[str, Any]) -> Project:
     base = data.get("base")
     python = _python_to_lock(data.get("python"), base, vendor)
     needs = read_needs(root, data, python)
-    locks = [root / file for file in LOCK_FILES if needs.uses_pyproject and (root / file).is_file()]
+    own_lock = find_own_lock(root) if needs.uses_pyproject else None
+    if needs.uses_pyproject and not own_lock:
+        pyproject.refuse_what_needs_a_lock(root)
     return Project(
         root=root,
         name=name,
@@ -136,8 +140,9 @@ def make_project(root: Path, data: Mapping[str, Any]) -> Project:
         torch=data.get("torch"),
         python=data.get("python"),
         packages=[*data.get("packages", ()), *needs.packages],
+        own_packages=data.get("packages", ()),
         constraints=needs.constraints,
-        own_lock=locks[0] if locks else None,
+        own_lock=own_lock,
         sources=list(pyproject.uv_sources(root, python).items()) if needs.uses_pyproject else [],
         compile=data.get("compile", ()),
         cuda_architectures=data.get("cuda_architectures", ()),
@@ -146,6 +151,13 @@ def make_project(root: Path, data: Mapping[str, Any]) -> Project:
         base=str(root / base) if base and (root / base).is_file() else base,
         notes=needs.notes,
     )
+
+
+def find_own_lock(root: Path) -> Path | None:
+    files = [root / name for name in LOCK_FILES]
+    if workspace := pyproject.workspace_of(root):
+        files.append(workspace / "uv.lock")
+    return next((file for file in files if file.is_file()), None)
 
 
 def image_name(text: str) -> str:

@@ -5,13 +5,14 @@ import urllib.parse
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from ezpz.errors import EzpzError
 from ezpz.images.project import pyproject
 from ezpz.images.project.files import read_text
-from ezpz.images.project.needs import Needs, checked, is_path, parse
+from ezpz.images.project.needs import Needs, checked, is_known_index, is_path, name_in, parse
 
 _OPTION = re.compile(r"(-[a-z]|--[a-z-]+)[\s=]*(.*)")
-_OWN_PROJECT = re.compile(r"\./?(?:\[(.*)\])?")
 _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")
 _HARMLESS = ("--prefer-binary", "--only-binary", "--require-hashes", "--trusted-host")
 
@@ -47,7 +48,8 @@ def add_lines(
         if not line or option in _HARMLESS:
             continue
         if option in ("-e", "--editable"):
-            _add_package(value, place, root, needs)
+            is_folder = match and not is_path(value) and (root / value).is_dir()
+            _add_package(f"./{value}" if is_folder else value, place, root, needs)
         elif option in ("-r", "--requirement", "-c", "--constraint"):
             other = (file.parent / value.strip("'\"")).resolve()
             if not other.is_file():
@@ -57,30 +59,37 @@ def add_lines(
                 read_requirements(other, root, into, [*chain, other])
                 if into is not needs:
                     needs.constraints += into.packages + into.constraints
-        elif option not in _INDEX_OPTIONS or not _is_known_index(value):
+        elif option not in _INDEX_OPTIONS or not is_known_index(value):
             raise EzpzError(
                 f"{place} has the option {option}, which a lock cannot hold; "
                 "set indexes in pip's configuration, and name packages plainly"
             )
 
 
-def _is_known_index(url: str) -> bool:
-    """Builds look in pip's default index and in PyTorch's by themselves."""
-    from pip._internal.models.index import PyPI
-
-    return urllib.parse.urlsplit(url.strip("'\"")).hostname in (PyPI.netloc, "download.pytorch.org")
+def _own_extras(line: str, root: Path) -> list[str] | None:
+    """Return None unless the line names the project itself, as `pip freeze` does in three ways."""
+    text, _, extras = line.partition("[") if line.endswith("]") else (line, "", "")
+    url = urllib.parse.urlsplit(text.rpartition(" @ ")[2])
+    if is_path(text) or url.scheme == "file":
+        is_own = (root / urllib.parse.unquote(url.path)).resolve() == root.resolve()
+    else:
+        egg = dict(urllib.parse.parse_qsl(url.fragment)).get("egg")
+        is_own = egg is not None and canonicalize_name(egg) == pyproject.own_name(root)
+    return re.findall(r"[\w.-]+", extras) if is_own else None
 
 
 def _add_package(line: str, place: str, root: Path, needs: Needs) -> None:
-    if own := _OWN_PROJECT.fullmatch(line):  # Its code is imported live.
+    if (extras := _own_extras(line, root)) is not None:  # Its code is imported live.
         if pyproject.lists_dependencies(root):
-            pyproject.add_dependencies(root, re.findall(r"[\w.-]+", own[1] or ""), needs)
+            pyproject.add_dependencies(root, extras, needs)
         else:
             needs.notes.append(f"{place}: what setup.py requires is not read; list it in this file")
         return
     if "/" in line and not is_path(line) and (root / line).is_dir():
         line = f"./{line}"
     requirement = parse(checked(line, place))
+    if name_in(line) == "pkg-resources":  # Ubuntu's pip freezes it, and no index has it.
+        return
     if requirement and requirement.url and requirement.url.startswith("file:///"):
         # What `pip freeze` writes for a package that conda installed.
         path = Path(urllib.parse.unquote(requirement.url.removeprefix("file://")))

@@ -11,11 +11,12 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from ezpz.errors import EzpzError
 from ezpz.images.project import pyproject
 from ezpz.images.project.files import dig, line_of, read_text
-from ezpz.images.project.reading import image_name, read_needs
+from ezpz.images.project.reading import find_own_lock, image_name, read_needs
 from ezpz.images.recipe import load_recipe
 
 _PIPS_FILES = ("requirements.txt", "requirements/base.txt", "requirements.in")
 _CONDAS_FILES = ("environment.yml", "environment.yaml", "env.yml", "env.yaml", "conda.yaml")
+_OTHER_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "requirements*.txt", "requirements/*")
 _PYTHONS = ("3.11", "3.12", "3.13", "3.14")
 
 Say = Callable[[str], None]
@@ -48,9 +49,9 @@ def _choose_sources(root: Path, say: Say) -> dict[str, Any]:
     )
     data = pyproject.read_pyproject(root)
     has_list = pyproject.lists_dependencies(root)
-    has_own_lock = any((root / name).is_file() for name in ("uv.lock", "poetry.lock"))
+    has_own_lock = find_own_lock(root) is not None
     has_pylock = (root / "pylock.toml").is_file()
-    if has_list and (has_own_lock or has_pylock):
+    if has_list and has_own_lock:
         files = []
     elif has_pylock:
         files = ["pylock.toml"]
@@ -64,7 +65,18 @@ def _choose_sources(root: Path, say: Say) -> dict[str, Any]:
                 f"{line_of(root / pyproject.FILE, 'tool.poetry.dependencies')}: only Poetry reads "
                 "this table; run `poetry export -o requirements.txt` first"
             )
-        say("found no list of packages here; `ezpz add PACKAGE` adds one")
+        if dig(data, "tool", "uv", "workspace"):
+            raise EzpzError("this uv workspace has no [project]; run `ezpz init` in a member")
+        unread = [file for pattern in _OTHER_FILES for file in sorted(root.glob(pattern))]
+        if names := ", ".join(str(file.relative_to(root)) for file in unread):
+            say(
+                f"no packages are read from {names}; set `requirements` in ezpz.toml, or `ezpz add`"
+            )
+        else:
+            say("found no list of packages here; `ezpz add PACKAGE` adds one")
+    groups = dig(data, "tool", "uv", "default-groups") or ()
+    if groups := ["all"] if groups == "all" else [str(name) for name in groups if name != "dev"]:
+        say(f"uv's groups ({', '.join(groups)}) are not taken; `ezpz add PACKAGE` adds from them")
     if unused := [name for name in (*pips, *condas) if name not in files]:
         say(f"{', '.join(unused)} is not used; `requirements` in ezpz.toml would add it")
     sources: dict[str, Any] = {"pyproject": True} if has_list else {}
@@ -76,7 +88,11 @@ def _choose_python(root: Path, condas: str | None, default: str, say: Say) -> st
     if (file := root / ".python-version").is_file():
         version = re.search(r"^[^#\n]*?(\d\.\d+)", read_text(file), re.MULTILINE)
         wishes = {file.name: version and f"=={version[1]}.*", **wishes}
-    wishes[pyproject.FILE] = dig(pyproject.read_pyproject(root), "project", "requires-python")
+    data = pyproject.read_pyproject(root)
+    poetrys = re.search(r"\d\.\d+", str(dig(data, "tool", "poetry", "dependencies", "python")))
+    wishes[pyproject.FILE] = dig(data, "project", "requires-python") or (
+        poetrys and f">={poetrys[0]}"
+    )
     for source, versions in wishes.items():
         if not versions:
             continue
@@ -88,6 +104,5 @@ def _choose_python(root: Path, condas: str | None, default: str, say: Say) -> st
         for python in (default, *_PYTHONS):
             if any(f"{python}.{patch}" in allowed for patch in range(40)):
                 return python
-        say(f"{source} asks for Python {versions}; the image gets {default}, as ezpz needs 3.11")
-        break
+        say(f"{source} asks for Python {versions}, which is passed over, as ezpz needs 3.11")
     return default

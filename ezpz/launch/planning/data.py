@@ -45,7 +45,7 @@ def show_data(
     for path in dict.fromkeys(named):
         sight.show(path, may_be_new=True)
         # A model's folder in Hugging Face's cache holds only links.
-        for link in _links_in(path, levels=1):
+        for link in _links_in(path, levels=2 if "snapshots" in path.parts else 1):
             sight.show(link)
     cache = Path(env.get("XDG_CACHE_HOME") or Path(env.get("HOME", "/"), ".cache"))
     for folder in dict.fromkeys(filter(None, [project, cwd, cache])):

@@ -23,7 +23,7 @@ def _sight(binds: Sequence[Bind], image: Image | EngineImage, here: Surroundings
     roots = ["/tmp", "/var/tmp", here.env.get("HOME", "/"), *site_paths(here.allocation, here.env)]
     roots += [here.checkout[0]] if here.checkout else []
     roots = [root for root in roots if root not in IMAGES_OWN]
-    roots += [bind.inside or os.path.normpath(Path(here.cwd, bind.source)) for bind in binds]
+    roots += [bind.seen_at(here.cwd) for bind in binds]
     paths = ImagePaths(image if isinstance(image, Image) else None, find_unsquashfs)
     return Sight(roots, lambda path: path in IMAGES_OWN or paths.has(path))
 
@@ -44,10 +44,14 @@ def follow_links(request: Request, image: Image | EngineImage, here: Surrounding
 def find_binds(
     request: Request, image: Image | EngineImage, here: Surroundings, project: Path | None
 ) -> list[str]:
-    sight = _sight(Bind.parse_all(request.binds), image, here)
+    sight = _sight(binds := Bind.parse_all(request.binds), image, here)
     env = {**here.env, **request.exports}
-    show_data(sight, Path(here.cwd), project, request.command[1:], env, list(request.exports))
-    return sight.added[:_MOST_BINDS]
+    # A program of the host's would run in place of the image's, but a script is data.
+    words = request.command[0 if request.command[0].endswith((".sh", ".py")) else 1 :]
+    show_data(sight, Path(here.cwd), project, words, env, list(request.exports))
+    guarded = [Path(here.cwd, bind.source).resolve() for bind in binds if "ro" in bind.options]
+    found = (path for path in sight.added if not any(map(Path(path).is_relative_to, guarded)))
+    return list(found)[:_MOST_BINDS]
 
 
 def bind_advice(
