@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _FILES = {
     **{name: name for name in ("launch", "test", "smoke", "submit", "shell", "doctor", "kill")},
     **dict.fromkeys(("init", "add", "lock"), "project"),
-    **{name: name for name in ("yeet", "rerun", "report", "benchmark", "image", "site")},
+    **{name: name for name in ("yeet", "runs", "rerun", "report", "benchmark", "image", "site")},
     "checkpoint": "checkpoint",
     "shell-init": "shell",
     "tar-env": "yeet",

@@ -79,6 +79,10 @@ Binds = Annotated[
 NoAutoBind = Annotated[
     bool, Option("--no-auto-bind", help="Do not bind the data that links and arguments lead to.")
 ]
+WarnBefore = Annotated[
+    int | None,
+    Option(min=0, metavar="S", help="Send the ranks SIGUSR1 so many seconds before the job ends."),
+]
 Base = Annotated[
     str | None,
     Option(

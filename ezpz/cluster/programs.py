@@ -9,6 +9,8 @@ ADDRESS_VARIABLE = "EZPZ_CONTROL"
 """Tells a `node_program` how to reach the CLI. Every launcher must carry it to the nodes."""
 DEBUGGER_VARIABLE = "EZPZ_DEBUGGER"
 """Tells a rank of its agent's socket, which gives each connection a line of the job's input."""
+NOTES_VARIABLE = "EZPZ_NOTES"
+"""A folder of the agent's. Rank 0 leaves `metrics` there, with a line for each file of them."""
 
 
 def find_program(*names: str) -> str | None:

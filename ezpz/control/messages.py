@@ -158,6 +158,10 @@ class Job(NamedTuple):
     fabric_binds: Sequence[str]
     fabric_preload: Sequence[str]
     grace: float
+    metrics_note: str = ""
+    """The file in the store that says where the metrics are."""
+    shows_slurm: bool = False
+    """Whether to leave out the variable by which Lightning would take this for torchrun."""
 
 
 class Ready(NamedTuple):

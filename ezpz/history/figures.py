@@ -16,8 +16,9 @@ from matplotlib.ticker import MaxNLocator
 from ezpz.history.curves import Curve, Floats, thin
 
 _POINTS = 2000
+_FIGURES_OPTIONS = ("figsize", "dpi", "facecolor", "edgecolor", "layout")
 _BLUE, _ORANGE = "#0072B2", "#D55E00"  # Told apart with any colour vision, and in grey.
-_STYLE: Any = {
+STYLE: Any = {
     "figure.figsize": (4.2, 2.7),
     "figure.constrained_layout.use": True,
     "savefig.dpi": 250,
@@ -32,8 +33,7 @@ _STYLE: Any = {
     "grid.color": "0.92",
     "legend.frameon": False,
     "legend.fontsize": 7.5,
-    # A `$` in a metric's name is text.
-    "text.parse_math": False,
+    "pdf.fonttype": 42,  # Journals refuse Type 3 fonts.
     "text.usetex": False,
 }
 
@@ -47,18 +47,23 @@ def save_figure(
     figure_options: Mapping[str, Any],
 ) -> Path:
     """Write `pngs/` and `svgs/`, and return the PNG. pyplot's state is left alone."""
-    with mpl.rc_context(_STYLE), warnings.catch_warnings():
+    with mpl.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        sizing = {k: v for k, v in figure_options.items() if k in ("figsize", "dpi", "facecolor")}
-        figure = Figure(**sizing)
-        axes = figure.subplots()
+        own = {k: v for k, v in figure_options.items() if k in _FIGURES_OPTIONS}
+        figure = Figure(**own)
+        axes = figure.subplots(subplot_kw=figure_options.get("subplot_kw"))
         if curve.values.ndim > 1:
             _draw_vector(axes, curve, max_lines)
         else:
             _draw_scalar(axes, curve, line_options)
-        axes.set(xlabel=_short(curve.x_label), ylabel=_short(curve.label), title=title or "")
+        axes.set(
+            xlabel=short_label(curve.x_label),
+            ylabel=short_label(curve.label),
+            title=as_text(title or ""),
+        )
         is_whole = bool(np.all(np.nan_to_num(curve.x) % 1 == 0))
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=is_whole, steps=[1, 2, 2.5, 5, 10]))
+        if axes.get_xscale() == "linear":
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=is_whole, steps=[1, 2, 2.5, 5, 10]))
         for kind in ("svg", "png"):
             path = folder / f"{kind}s" / f"{curve.file_stem}.{kind}"
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -66,9 +71,14 @@ def save_figure(
     return path
 
 
-def _short(label: str) -> str:
+def short_label(label: str) -> str:
     label = "".join(letter if letter.isprintable() else " " for letter in label)
-    return label if len(label) <= 36 else f"{label[:12]}…{label[-23:]}"
+    return as_text(label if len(label) <= 36 else f"{label[:12]}…{label[-23:]}")
+
+
+def as_text(text: str) -> str:
+    """A `$` in a name is no formula, as those on a log axis are."""
+    return text.replace("$", r"\$")
 
 
 def _draw_scalar(axes: Axes, curve: Curve, options: Mapping[str, Any]) -> None:

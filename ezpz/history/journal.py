@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
+from ezpz.cluster.programs import NOTES_VARIABLE
 from ezpz.files import atomic_write
 from ezpz.history import records
 from ezpz.history.records import Position
@@ -71,6 +72,7 @@ class Journal:
 
     def _append(self, metrics: Row, statistics: Mapping[str, float], step: int | None) -> None:
         if self._file is None:
+            _tell_launch(self.path)
             # Unbuffered, so that a kill loses nothing.
             self._file = file = self.path.open("a+b", buffering=0)
             if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":
@@ -233,6 +235,7 @@ class Journal:
             elif not self._has_moved:
                 self._forwarding_note().write_bytes(os.fsencode(target) + b"\n")
             self.path = target
+            _tell_launch(target)
         self._has_moved = True
         return self.path
 
@@ -243,6 +246,13 @@ class Journal:
 
     def __del__(self) -> None:
         self.close()
+
+
+def _tell_launch(path: Path) -> None:
+    """So that `ezpz runs` finds the metrics."""
+    if folder := os.environ.get(NOTES_VARIABLE):
+        with contextlib.suppress(OSError), Path(folder, "metrics").open("ab") as note:
+            note.write(os.fsencode(path) + b"\n")
 
 
 def _starts_over(start: Position, reached: Position) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from ezpz.errors import EzpzError
 from ezpz.history import records
@@ -11,23 +12,27 @@ from ezpz.history.dataset import make_datasets
 
 def rebuild(source: Path, outdir: Path | None, warmup: float, plot: bool) -> Written:
     """`source` is a journal, or a folder that has one in it or just below it."""
-    journal = _find_journal(source)
+    journal = find_journal(source)
     table = records.read_table(journal)
     if not len(table):
         raise EzpzError(f"{journal} holds no metrics; name the .jsonl file that History wrote")
-    info = {}
-    if (recorded := journal.with_name(RUN_INFO)).exists():
-        try:
-            info = {k: v for k, v in json.loads(recorded.read_bytes()).items() if type(v) is dict}
-        except ValueError as error:
-            raise EzpzError(f"{recorded} is damaged ({error}); delete it") from None
+    info = read_run_info(journal)
     folder = outdir or journal.parent
     folder.mkdir(parents=True, exist_ok=True)
     datasets = make_datasets(table, warmup)
     return write_artifacts(folder, journal.stem, datasets, info, Options(plot=plot))
 
 
-def _find_journal(source: Path) -> Path:
+def read_run_info(journal: Path) -> dict[str, Any]:
+    if not (recorded := journal.with_name(RUN_INFO)).exists():
+        return {}
+    try:
+        return {k: v for k, v in json.loads(recorded.read_bytes()).items() if type(v) is dict}
+    except ValueError as error:
+        raise EzpzError(f"{recorded} is damaged ({error}); delete it") from None
+
+
+def find_journal(source: Path) -> Path:
     if source.is_file():
         return source
     if not source.is_dir():

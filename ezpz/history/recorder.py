@@ -22,6 +22,7 @@ from ezpz.history.table import Row, Table, group_of, table_of_lists
 from ezpz.log import get_logger, json_log_path
 from ezpz.tracker import CSVBackend, Tracker
 from ezpz.tracker.setup import default_tracker
+from ezpz.utils.identity import folder_name
 from ezpz.utils.text import file_name, format_compact_summary, get_timestamp
 from ezpz.utils.values import flatten, to_config, to_host, to_metric
 
@@ -108,7 +109,7 @@ class History:
         self._has_warned = False
         self._exchange: Exchange | None = None
 
-        folder = Path(report_dir or work_dir() / "outputs" / "history", self._id)
+        folder = Path(report_dir or work_dir() / "outputs" / "history", folder_name() or self._id)
         if outdir and not report_dir:
             folder = Path(outdir)
         path = Path(jsonl_path or folder / f"{self._id}.jsonl")
@@ -265,7 +266,7 @@ class History:
         table = self._table if data is None else table_of_lists(data)
         datasets = make_datasets(table, warmup) if dataset is None else {"": dataset}
         if self._is_rank_zero:
-            now = get_timestamp()
+            now = folder_name() or get_timestamp()
             folder = Path(outdir or Path("outputs", file_name(run_name or f"History-{now}"), now))
             if self._journal.has_rival and not dataset_fname:
                 dataset_fname = self._journal.path.stem

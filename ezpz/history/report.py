@@ -35,13 +35,13 @@ def escape(value: object) -> str:
 def render_report(run_id: str, info: Mapping[str, Any], sections: Sequence[Section]) -> str:
     lines = [f"# History Report ({escape(run_id)})", "", "## Environment", ""]
     for name, facts in info.items():
-        lines += [f"### {escape(name)}", "", *_table(["Name", "Value"], facts.items()), ""]
+        lines += [f"### {escape(name)}", "", *table(["Name", "Value"], facts.items()), ""]
     if not info:
         lines += ["The run ended before it recorded its environment.", ""]
 
     columns = ["Metric", "Last", "Mean", "Std", "Min", "Max", "Values"]
     lines += ["## Metric Overview", "", "Over all updates, of the mean across ranks.", ""]
-    lines += [*_table(columns, ([s.title, *_overview(s.curve)] for s in sections)), ""]
+    lines += [*table(columns, ([s.title, *_overview(s.curve)] for s in sections)), ""]
     for section in sections:
         if not is_counter(section.curve.label) and (section.image or section.terminal_plot):
             lines += [f"## {escape(section.title)}", ""]
@@ -54,7 +54,7 @@ def render_report(run_id: str, info: Mapping[str, Any], sections: Sequence[Secti
     return "\n".join(lines)
 
 
-def _table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     cells = [columns, ["---"] * len(columns), *([escape(cell) for cell in row] for row in rows)]
     return [f"| {' | '.join(row)} |" for row in cells]
 

@@ -3,8 +3,9 @@
 import contextlib
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from ezpz.control.signals import Interrupted, unwind_on_signals
 from ezpz.errors import EzpzError
@@ -14,26 +15,43 @@ from ezpz.launch.planning.plan import Plan
 from ezpz.launch.planning.prepare import Prepared
 from ezpz.launch.recovery.retries import Attempts
 from ezpz.launch.running.verdict import Outcome
+from ezpz.launch.wall_time import warning_at
+from ezpz.provenance.progress import metrics_note
 from ezpz.provenance.record import Recorder
 
 
 def run_job(prepared: Prepared, plan: Plan, options: RunOptions) -> int:
     """Return the exit status."""
+    return run_to_outcome(prepared, plan, options, {}).status
+
+
+def run_to_outcome(
+    prepared: Prepared, plan: Plan, options: RunOptions, as_submitted: Mapping[str, Any]
+) -> Outcome:
+    """`as_submitted` replaces parts of the record."""
+    options = options._replace(metrics_note=str(metrics_note(plan.run_id)))
     started = time.monotonic()
     unwind_on_signals()
     with _open_voice(options.log_dir, plan.run_id) as voice:
         attempts = Attempts(prepared, options, voice, lambda plan: recorder.note_fabric(plan))
-        recorder = Recorder(plan, prepared.request, options.record, lambda text: say(text, "W"))
+        recorder = Recorder(
+            plan, prepared.request, options.record, lambda text: say(text, "W"), as_submitted
+        )
         voice.say(_banner("started"))
         for note in plan.notes:
             voice.say(note, "W")
         if plan.about_binds:
             voice.say(plan.about_binds)
         try:
-            outcome = attempts.run(plan)
+            with warning_at(options.warn_at, say) as has_warned:
+                outcome = attempts.run(plan)
+            if has_warned.is_set():
+                outcome = outcome._replace(notice=signal.SIGUSR1)
         except Interrupted as interrupted:
             number = interrupted.number
-            outcome = Outcome(128 + number, f"ended by {signal.Signals(number).name}")
+            outcome = Outcome(
+                128 + number, f"ended by {signal.Signals(number).name}", signal=number
+            )
         except EzpzError as error:
             voice.log(f"error: {error}")
             recorder.finish(error.exit_status, str(error), attempts.tried)
@@ -43,7 +61,9 @@ def run_job(prepared: Prepared, plan: Plan, options: RunOptions) -> int:
 
             advice = bind_advice(outcome.failure, prepared.request, prepared.image, prepared.here)
             outcome = outcome._replace(failure=outcome.failure + advice)
-        recorder.finish(outcome.status, outcome.failure, attempts.tried)
+        number = outcome.signal or outcome.notice
+        cut_short_by = signal.Signals(number).name if number else None
+        recorder.finish(outcome.status, outcome.failure, attempts.tried, cut_short_by)
         if recorder.path:
             voice.say(f"Run record: {recorder.path}")
         voice.say(_banner("stop"))
@@ -51,7 +71,9 @@ def run_job(prepared: Prepared, plan: Plan, options: RunOptions) -> int:
         voice.say(f"Executing finished in {time.monotonic() - started:.2f} seconds.")
         if outcome.failure:
             voice.say(outcome.failure, "E")
-    return outcome.status
+        elif cut_short_by:
+            voice.say(f"The run ended after {cut_short_by}, so it is recorded as cut short.")
+    return outcome
 
 
 def _banner(event: str) -> str:

@@ -25,3 +25,6 @@ class RunOptions(NamedTuple):
     """For one attempt: how many nodes could still be replaced."""
     kernel_bytes: int = 0
     """How much of compiled kernels the store may keep. 0: none are kept or sent."""
+    warn_at: float = 0
+    """The time at which the ranks get SIGUSR1, since the job is about to end. 0: never."""
+    metrics_note: str = ""

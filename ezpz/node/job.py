@@ -12,6 +12,7 @@ from ezpz.cluster import processes
 from ezpz.cluster.binding import parse_binding
 from ezpz.cluster.interfaces import interface_with
 from ezpz.cluster.limits import allow_open_files, files_for
+from ezpz.cluster.programs import NOTES_VARIABLE
 from ezpz.control.link import Link, in_background
 from ezpz.control.messages import (
     Go,
@@ -26,7 +27,7 @@ from ezpz.control.messages import (
 )
 from ezpz.engines.entrance import Entrance
 from ezpz.errors import EzpzError
-from ezpz.node import FABRIC_FOLDER, MARKER, checks, cores, hook, nested, rendezvous, scripts
+from ezpz.node import FABRIC_FOLDER, MARKER, checks, cores, hook, nested, notes, rendezvous, scripts
 from ezpz.node.keyboard import Debuggers, Keyboard
 from ezpz.node.loners import watch_for_loners
 from ezpz.node.orders import Orders
@@ -177,7 +178,10 @@ class NodeJob:
         job, folder, link = self._job, self._folder, self._link
         if "=" not in self._command[0]:  # `env`, which sets them, would take it for a variable.
             self._env.update(job.odd_env)
-        self._env.update({**go.env, MARKER: folder.name})
+        self._env.update({**go.env, MARKER: folder.name, NOTES_VARIABLE: str(folder)})
+        self._env["EZPZ_LAUNCH_ID"] = job.env.get("TORCHELASTIC_RUN_ID")
+        if job.shows_slurm:
+            self._env["TORCHELASTIC_RUN_ID"] = None
         if job.fabric_needs:
             self._prepend("LD_LIBRARY_PATH", str(folder / "lib"))
         for name in reversed(job.fabric_preload):
@@ -194,15 +198,30 @@ class NodeJob:
             relay = Relay(folder, self._output, go.host, self._index * job.tasks, job.tasks, link)
             debuggers = Debuggers(folder, link)
             self._env.update(debuggers.variables)
-        scripts.write_inner(folder, job.cwd, self._env, command)
+        scripts.write_inner(folder, job.cwd, self._env, command, self._offer_scontrol())
         keyboard = Keyboard(link) if self._output and self._index == 0 else None
         ranks = Ranks(
             folder, job, self._tasks, self._entrance, link, self._orders, relay, keyboard, debuggers
         )
         if self._index == 0 and job.nodes > 1 and not (starter and starter.confined_by):
             in_background(watch_for_loners, folder, link)
+        note = notes.MetricsNote(folder, job.metrics_note)
+        if is_noted := self._index == 0 and job.metrics_note:
+            in_background(note.copy_now_and_then)
         ranks.run(on_success=self._keep_kernels())
+        if is_noted:
+            note.copy()
         self._keyboard = keyboard
+
+    def _offer_scontrol(self) -> Path | None:
+        if not (self._container and os.environ.get("ENVIRONMENT") == "BATCH"):
+            return None
+        from ezpz.node import requeue
+
+        if not requeue.is_offered():
+            return None
+        in_background(requeue.serve, programs := requeue.install(self._folder))
+        return programs
 
     def _keep_kernels(self) -> Callable[[], None]:
         """Return what saves them a last time."""

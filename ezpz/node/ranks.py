@@ -26,7 +26,7 @@ from ezpz.control.messages import (
 )
 from ezpz.control.signals import ECHO_WAIT_SECONDS, JOB_SIGNALS, NOTICES, shell_status
 from ezpz.engines.entrance import Entrance
-from ezpz.node import cores, marker_of, stacks
+from ezpz.node import cores, marker_of, notes, stacks
 from ezpz.node.addressees import programs
 from ezpz.node.keyboard import Debuggers, Keyboard
 from ezpz.node.orders import Orders
@@ -169,7 +169,9 @@ class Ranks:
             if self._relay:
                 self._relay.end(rank, status)
             else:
-                self._link.send(Exited([rank], status))
+                self._link.send(
+                    Exited([rank], status, notes.last_error(self._folder) if status else "")
+                )
 
     def _watch(self) -> None:
         vanished: set[int] = set()

@@ -23,9 +23,16 @@ def write_script(path: Path, lines: list[str]) -> None:
 
 
 def write_inner(
-    folder: Path, cwd: str, env: Mapping[str, str | None], command: Sequence[str] = ()
+    folder: Path,
+    cwd: str,
+    env: Mapping[str, str | None],
+    command: Sequence[str] = (),
+    programs: Path | None = None,
 ) -> None:
-    """Write the script that runs inside the container, if there is one."""
+    """Write the script that runs inside the container, if there is one.
+
+    `programs` is a folder to put first on the PATH that it has there.
+    """
     settings = [
         f"unset {name}" if value is None else f"export {name}={quote(value)}"
         for name, value in env.items()
@@ -35,6 +42,7 @@ def write_inner(
     lines = [
         f"cd {quote(cwd)}",
         *settings,
+        *([f"PATH={quote(str(programs))}:$PATH"] if programs else []),
         '[ -d "${TMPDIR:-/}" ] || export TMPDIR=/tmp',
         f'exec {join(["env", "--", *odd]) if odd else ""} {join(command)} "$@"',
     ]

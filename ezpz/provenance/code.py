@@ -17,7 +17,7 @@ MAX_CHANGES_BYTES = 1 << 20
 
 _GIT_SECONDS = 30
 # Not .json or .txt, which is what runs leave behind, nor .env, which holds secrets.
-_SOURCE = re.compile(r".*\.(py|pyi|sh|toml|ya?ml|cfg|ini|c|cc|cpp|cu|h|hpp)|(.*/)?ezpz\.lock")
+SOURCE = re.compile(r".*\.(py|pyi|sh|toml|ya?ml|cfg|ini|c|cc|cpp|cu|h|hpp)|(.*/)?ezpz\.lock")
 _LEFT_OUT = re.compile(
     r"(.*/)?(outputs|logs|wandb|mlruns|\.?venv|site-packages)/.*|(.*/)?\.(ezpz-|env\.).*"
 )
@@ -66,7 +66,7 @@ def describe_code(cwd: Path, command: Sequence[str]) -> dict[str, Any]:
             files_of_project = (*root.glob("ezpz.*"), *importable_files(root).values())
             names += [str(file.relative_to(root)) for file in files_of_project]
     wanted = (
-        n for n in names if (n in named or _SOURCE.fullmatch(n)) and not _LEFT_OUT.fullmatch(n)
+        n for n in names if (n in named or SOURCE.fullmatch(n)) and not _LEFT_OUT.fullmatch(n)
     )
     files = None if patch is None else _read_files(root, wanted, MAX_CHANGES_BYTES - len(patch))
     changes = None if files is None else {"patch": os.fsdecode(patch or b""), "files": files}
@@ -75,7 +75,7 @@ def describe_code(cwd: Path, command: Sequence[str]) -> dict[str, Any]:
 
 def _named_files(cwd: Path, command: Sequence[str]) -> list[Path]:
     values = (part for word in command[:200] for part in (word, word.partition("=")[2]))
-    is_text = re.compile(rf"{_SOURCE.pattern}|.*\.json").fullmatch
+    is_text = re.compile(rf"{SOURCE.pattern}|.*\.json").fullmatch
     return [cwd / value for value in values if is_text(value) and os.path.isfile(cwd / value)]  # noqa: PTH113
 
 

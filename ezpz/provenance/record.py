@@ -4,8 +4,9 @@ import contextlib
 import json
 import os
 import re
+import stat
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from ezpz.files import atomic_write
 from ezpz.images.store import Store
 from ezpz.launch.planning.plan import Plan
 from ezpz.launch.planning.request import Request
+from ezpz.provenance import progress
 from ezpz.provenance.code import describe_code
 
 RECORD_FORMAT = 1
@@ -67,6 +69,21 @@ def _network_in_use(plan: Plan) -> str | None:
     return plan.fabric.name if is_known and plan.fabric.name else None
 
 
+def start_of(pid: int) -> str | None:
+    """Return what tells a live process from a later one with its number."""
+    with contextlib.suppress(OSError):
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+        return None if state == "Z" else fields[18]
+    return None
+
+
+def _output_file() -> str | None:
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG(os.fstat(1).st_mode):
+            return str(Path("/proc/self/fd/1").readlink())
+    return None
+
+
 def make_record(plan: Plan, request: Request) -> Record:
     """All but the code, which takes a while to look at."""
     facts, gpus, env = plan.describe(), plan.allocation.gpus, os.environ
@@ -84,6 +101,13 @@ def make_record(plan: Plan, request: Request) -> Record:
         "hosts": fold(plan.layout.hosts),
         "layout": {"nodes": len(plan.layout.hosts), "ranks_per_node": plan.layout.per_node},
         "job": scheduler and scheduler.job_id(env),
+        "array": env.get("SLURM_ARRAY_JOB_ID"),
+        "process": {
+            "host": os.uname().nodename,
+            "pid": os.getpid(),
+            "start": start_of(os.getpid()),
+        },
+        "output": _output_file(),
         "machine": {
             **{name: facts[name] for name in ("site", "scheduler", "launcher", "engine")},
             "fabric": _network_in_use(plan),
@@ -106,9 +130,14 @@ class Recorder:
     """Writes the record when the job starts, so that a killed one has one too, and when it ends."""
 
     def __init__(
-        self, plan: Plan, request: Request, chosen: Path | None, warn: Callable[[str], None]
+        self,
+        plan: Plan,
+        request: Request,
+        chosen: Path | None,
+        warn: Callable[[str], None],
+        as_submitted: Mapping[str, Any],
     ) -> None:
-        self._record, self._warn = make_record(plan, request), warn
+        self._record, self._warn = make_record(plan, request) | dict(as_submitted), warn
         self._saving = threading.Lock()
         stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
         self._files = [Store().runs / f"{stamp}-{plan.run_id}.json"]
@@ -131,7 +160,7 @@ class Recorder:
         return self._files[-1] if self._files else None
 
     def _add_code(self, plan: Plan) -> None:
-        self._record["code"] = describe_code(Path(plan.cwd), plan.command)
+        self._record["code"] = self._record["code"] or describe_code(Path(plan.cwd), plan.command)
         self._save()
 
     def note_fabric(self, plan: Plan) -> None:
@@ -139,13 +168,23 @@ class Recorder:
         self._record.update(fabric=plan.fabric.describe(), variables=_variables(plan))
         self._save()
 
-    def finish(self, status: int, failure: str | None, tried: Sequence[Plan]) -> None:
+    def finish(
+        self,
+        status: int,
+        failure: str | None,
+        tried: Sequence[Plan],
+        cut_short_by: str | None = None,
+    ) -> None:
         self._start.join()
         outcome = {"status": status, "failure": failure, "attempts": len(tried), "ended": _now()}
-        self._record["outcome"] = outcome
+        self._record["metrics"] = files = progress.metrics_files(self._record["id"])
+        more = {"cut_short_by": cut_short_by, "last_step": progress.last_step(files)}
+        self._record["outcome"] = outcome | more
         if tried:  # Spares may have come in.
             self._record["hosts"] = fold(tried[-1].layout.hosts)
         self._save()
+        with contextlib.suppress(OSError):
+            progress.metrics_note(self._record["id"]).unlink()
 
     def _save(self) -> None:
         with self._saving:

@@ -11,6 +11,7 @@ from ezpz._version import __version__
 from ezpz.cluster.placement import get_rank
 from ezpz.errors import EzpzError, has_crashed
 from ezpz.tracker.backend import Entry, StrPath, TrackerBackend, default_project, is_smoke_test
+from ezpz.utils.identity import given_run_id
 from ezpz.utils.text import file_name
 from ezpz.utils.values import flatten, to_json
 
@@ -104,6 +105,9 @@ class MLflowBackend(TrackerBackend):
         self._next_step = 0
         self.run = self._client.get_run(run_id) if run_id else self._create(project_name, run_name)
         self._run_id = self.run.info.run_id
+        if given_run_id() and self.run.data.metrics:  # Go on after an earlier job's steps.
+            latest = self._client.get_run(self._run_id).data._metric_objs
+            self._next_step = 1 + max(metric.step for metric in latest)
         # A parameter cannot change, and a run that is joined has its own already.
         given = self.run.data.params
         flat = flatten({"config": to_json(config)}, ".") if config else {}
@@ -115,6 +119,12 @@ class MLflowBackend(TrackerBackend):
         found = self._client.get_experiment_by_name(name)
         experiment = found.experiment_id if found else self._client.create_experiment(name)
         tags = {"ezpz_version": __version__, "image_sha256": os.environ.get("EZPZ_IMAGE_SHA256")}
+        if given := given_run_id():
+            tags["ezpz_run"] = own = _name(given)
+            for run in self._client.search_runs([experiment], f"tags.ezpz_run = '{own}'"):
+                if run_name in (None, run.info.run_name):
+                    self._client.update_run(run.info.run_id, status="RUNNING")
+                    return run
         tags = {key: value for key, value in tags.items() if value}
         return self._client.create_run(experiment, run_name=run_name, tags=tags)
 

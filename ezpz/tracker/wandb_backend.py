@@ -22,6 +22,7 @@ from ezpz.tracker.backend import (
     is_smoke_test,
     tracker_timeout,
 )
+from ezpz.utils.identity import folder_name
 from ezpz.utils.timing import live_wandb_run
 from ezpz.utils.values import to_json
 
@@ -117,6 +118,12 @@ class WandbBackend(TrackerBackend):
             if name in wandb.Settings.model_fields and f"WANDB_{name.upper()}" not in os.environ
         }
         defaults: dict[str, Any] = {"project": project, "settings": known}
+        if (
+            (name := folder_name())
+            and not options.get("reinit")
+            and "WANDB_RUN_ID" not in os.environ
+        ):
+            defaults |= {"id": name, "resume": "allow"}
         self.run = None if options.get("reinit") else live_wandb_run()
         self.run = self.run or wandb.init(**defaults | options)
         about = {

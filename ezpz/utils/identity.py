@@ -5,12 +5,25 @@ A program that uses neither ezpz's checkpoints nor `EZPZ_RUN_ID` has no identity
 
 import os
 
+from ezpz.utils.text import file_name
+
 _own: str | None = None
 _loaded: set[str] = set()
 
 
+def given_run_id() -> str | None:
+    """Return the name that all jobs of a submitted run have."""
+    return os.environ.get("EZPZ_RUN_ID") or None
+
+
 def run_id() -> str | None:
-    return os.environ.get("EZPZ_RUN_ID") or _own
+    return given_run_id() or _own
+
+
+def folder_name() -> str | None:
+    """Return what takes the place of the time in default folders, so that all jobs share one."""
+    given = given_run_id()
+    return file_name(given) if given else None
 
 
 def ensure_run_id() -> str:

@@ -62,6 +62,13 @@ def test_a_stand_in_qsub_gets_the_saved_script_and_the_secret(tmp_path):
         (["--image", "ezpz", "--no-launch", "true"], 2, "leaves no launch"),
         (["--image", "ezpz", "--fabric", "requier", "true"], 1, "did you mean require"),
         (["job.sh"], 1, "no script job.sh"),
+        (["--mem", "8", "true"], 1, "with its unit"),
+        (["--array", "3-1", "true"], 1, "does not rise"),
+        (["--dependency", "afterok:x", "true"], 1, "names no job"),
+        (["--directive", "-q a\n#PBS -V", "true"], 1, "is no option"),
+        (["--requeue", "--", "true"], 1, "is an option of slurm"),
+        (["--max-jobs", "2", "-a", "0-3", "true"], 2, "exclude each other"),
+        (["-t", "00:01:00", "--warn-before", "60", "true"], 2, "ask for less"),
     ],
 )
 def test_what_would_fail_in_the_queue_is_refused_before(words, status, message):
@@ -111,3 +118,27 @@ def test_any_words_survive_the_job_script():
             batch.job_script("pbs", None, batch.Resources(), None, None, command)
         )
         assert run("bash", "job").stdout.split("\0")[:-1] == words
+
+
+def test_what_a_job_asks_for_becomes_directives():
+    line = "--gpus-per-node=4 --mem 8G -C x --requeue --array=0-3 --signal=B:USR1@300 -c 8"
+    lines = script("--scheduler", "slurm", *line.split(), "--", "true")
+    wanted = {"--gpus-per-node=4", "--mem=8G", "--constraint=x", "--requeue", "--array=0-3"}
+    wanted |= {"--signal=B:USR1@300", "--cpus-per-task=8", "--ntasks-per-node=4"}
+    assert wanted <= {line.removeprefix("#SBATCH ") for line in lines}
+    assert lines[-1] == "exec ezpz launch -- true"
+
+    line = "-N2 --gpus-per-node 4 --mem 8G -c 8 -a 0-3 --dependency 7 -l place=free"
+    lines = script("--scheduler", "pbs", *line.split(), "--", "true")
+    wanted = {"-l select=2:ncpus=32:ngpus=4:mem=8gb", "-J 0-3", "-W depend=afterok:7"}
+    assert wanted <= {line.removeprefix("#PBS ") for line in lines}
+    assert [line for line in lines if "place" in line] == ["#PBS -l place=free"]
+
+
+@pytest.mark.parametrize(
+    ("words", "seconds"),
+    [("", None), ("--max-jobs 3", 300), ("--max-jobs 3 -t 00:08:00", 120), ("--warn-before 9", 9)],
+)
+def test_when_the_warning_comes(words, seconds):
+    last = script("--scheduler", "pbs", *words.split(), "--", "true")[-1]
+    assert f"--warn-before {seconds} " in last if seconds else "--warn-before" not in last

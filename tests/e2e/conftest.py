@@ -13,6 +13,7 @@ from support import (
     CLUSTER,
     EZPZ,
     ROOT,
+    STAND_INS,
     TRAINEE,
     ezpz,
     is_listening,
@@ -238,3 +239,23 @@ def image_for_xpu(store, shared):
     old, new = (f'"vendor": "{vendor}"'.encode() for vendor in ("cpu", "xpu"))
     (copy := shared / "xpu.sif").write_bytes(image.path.read_bytes().replace(old, new))
     return copy
+
+
+@pytest.fixture
+def builds_here(store, base_flags):
+    """Projects' images go into the tests' store, which the nodes see, and are removed after."""
+    if base_flags:
+        os.environ["EZPZ_BASE"] = base_flags[1]
+    before = {image.sha256 for image in store.images()}
+    yield
+    for image in store.images():
+        if image.sha256 not in before:
+            store.remove(image.sha256)
+
+
+@pytest.fixture
+def pbs(on_node):
+    (state := Path("pbs").absolute()).mkdir()
+    (state / "nodes").write_text("n1 64\nn2 64\n")
+    os.environ.update(PBS_STAND_IN=str(state), PATH=f"{STAND_INS}/pbs:{os.environ['PATH']}")
+    return lambda *words: run(*on_node("n1"), *words).stdout.split()[-1:]

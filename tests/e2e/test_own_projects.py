@@ -19,18 +19,6 @@ def copy_project(name):
 
 
 @pytest.fixture
-def builds_here(store, base_flags):
-    """Projects' images go into the tests' store, which the nodes see, and are removed after."""
-    if base_flags:
-        os.environ["EZPZ_BASE"] = base_flags[1]
-    before = {image.sha256 for image in store.images()}
-    yield
-    for image in store.images():
-        if image.sha256 not in before:
-            store.remove(image.sha256)
-
-
-@pytest.fixture
 def elsewhere():
     """A folder that no engine shows by itself."""
     need(os.getuid() == 0, "root, to write in /srv")
@@ -109,6 +97,11 @@ def test_data_elsewhere_is_seen(image, elsewhere):
     found = ezpz("launch", "--image", "ezpz:cpu", "--", *line, env=env)
     assert found.stdout.split() == ["linked", "argument", "cached", "listed", f"{env['HOME']}!"]
     assert (elsewhere / "hub/new").exists() and found.stderr.count("Binding ") == 1
+
+    asked = ["--bind", f"{elsewhere}/asked:/listed:ro", "--", "sh", "-c"]
+    script = 'cat /listed/file; touch "$0" || echo guarded'
+    overruled = ezpz("launch", "--image", "ezpz:cpu", *asked, script, elsewhere / "asked/file")
+    assert overruled.stdout.split() == ["asked", "guarded"]
 
     Path("link").symlink_to(elsewhere / "asked")
     plain = ["launch", "--image", "ezpz:cpu", "--no-auto-bind"]

@@ -6,15 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support import EZPZ, STAND_INS, heavy, run, running, wait_for
-
-
-@pytest.fixture
-def pbs(on_node):
-    (state := Path("pbs").absolute()).mkdir()
-    (state / "nodes").write_text("n1 64\nn2 64\n")
-    os.environ.update(PBS_STAND_IN=str(state), PATH=f"{STAND_INS}/pbs:{os.environ['PATH']}")
-    return lambda *words: run(*on_node("n1"), *words).stdout.split()[-1:]
+from support import EZPZ, heavy, running, wait_for
 
 
 def finished(pbs, job):

@@ -1,49 +1,27 @@
 """Against a real `mlflow server` on loopback."""
 
-import contextlib
 import http.server
 import json
 import os
 import signal
-import subprocess
 import sys
 import threading
-import urllib.request
 from pathlib import Path
 
 import pytest
+from mlflow_server import mlflow_server
 from ranks import free_port, on_ranks
-from support import BIN, need, run, wait_for
+from support import run
 
 import ezpz
 
 pytestmark = pytest.mark.slow
 
-SERVER = BIN.parent / "mlflow/bin/mlflow"
-
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    need(SERVER.exists(), "the MLflow server that ci/test installs")
-    port, folder = free_port(), tmp_path_factory.mktemp("mlflow")
-    argv = [SERVER, "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
-    env = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    process = subprocess.Popen(
-        [*argv, "--backend-store-uri=sqlite:///db"], cwd=folder, env=env, process_group=0
-    )
-
-    def is_up():
-        assert process.poll() is None
-        with contextlib.suppress(OSError), urllib.request.urlopen(f"{process.uri}/health"):
-            return True
-
-    process.uri = f"http://127.0.0.1:{port}"
-    try:
-        wait_for(is_up, 180)
+    with mlflow_server(tmp_path_factory.mktemp("mlflow")) as process:
         yield process
-    finally:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 @pytest.fixture

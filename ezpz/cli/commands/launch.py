@@ -1,10 +1,15 @@
 """`ezpz launch`."""
 
+import contextlib
 import json
 import math
+import os
 import shlex
+import signal
 import sys
+import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -17,14 +22,18 @@ from ezpz.cli.words import UsageError, Words, sort_launch_words
 from ezpz.cluster.settings import read_positive
 from ezpz.cluster.sites.schema import FABRIC_MODES
 from ezpz.errors import EzpzError
-from ezpz.launch.job import run_job
+from ezpz.launch.job import run_to_outcome
 from ezpz.launch.options import RunOptions
+from ezpz.launch.output.voice import say
 from ezpz.launch.planning.layout import Counts
 from ezpz.launch.planning.prepare import prepare
 from ezpz.launch.planning.request import Request
+from ezpz.launch.running.verdict import Outcome
+from ezpz.launch.wall_time import end_of_job
 
 _AUTO_RETRY_TIMEOUT_SECONDS = 1800
 _KERNEL_CACHE_MB = 1000
+_NO_SUCH_PROGRAM = 127
 
 HELP = """Run a command on every rank of this job or machine.
 
@@ -125,6 +134,12 @@ def launch(
         bool,
         Option("--no-kernel-cache", help="Neither keep compiled kernels, nor send earlier ones."),
     ] = False,
+    claim: Annotated[
+        bool,
+        Option("--claim", help="Take nodes and GPUs that no other launch has claimed, or wait."),
+    ] = False,
+    warn_before: options.WarnBefore = None,
+    part_of: Annotated[Path | None, Option(hidden=True)] = None,
     # Output is always passed on in whole lines.
     line_buffer: Annotated[bool, Option("--line-buffer", hidden=True)] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and run nothing.")] = False,
@@ -156,11 +171,10 @@ def launch(
         from ezpz.cli.building import project_image
 
         request = request._replace(image=project_image(engine, site, dry_run))
-    prepared = prepare(request)
     if dry_run:
         from ezpz.launch.proving.chooser import plan_as_remembered
 
-        plan = plan_as_remembered(prepared)
+        plan = plan_as_remembered(prepare(request))
         if as_json:
             print(json.dumps(plan.describe(), indent=2))
         else:
@@ -180,7 +194,54 @@ def launch(
         max_failover_retries=max_failover_retries,
         kernel_bytes=0 if no_kernel_cache else _kernel_bytes(),
     )
-    raise typer.Exit(run_job(prepared, prepared.plan(), run_options))
+    if part_of:
+        raise typer.Exit(_run_as_link(part_of, request, run_options, warn_before))
+    raise typer.Exit(_run(request, run_options, warn_before, claim, {}).status)
+
+
+def _run(
+    request: Request,
+    run_options: RunOptions,
+    warn_before: int | None,
+    claims: bool,
+    as_submitted: Mapping[str, Any],
+) -> Outcome:
+    prepared = prepare(request)
+    if warn_before:
+        if (warn_at := end_of_job(os.environ) - warn_before) <= time.time():
+            say(f"The job has less than {warn_before} s left, so nothing is started.", "W")
+            return Outcome(128 + signal.SIGUSR1, notice=signal.SIGUSR1)
+        run_options = run_options._replace(warn_at=warn_at)
+    with contextlib.ExitStack() as stack:
+        if claims or len(prepared.layout.hosts) < len(prepared.here.allocation.hosts):
+            from ezpz.launch.sharing import claim_share, notice_company
+
+            if claims:
+                prepared = claim_share(prepared, stack)
+            else:
+                notice_company(prepared, stack)
+        return run_to_outcome(prepared, prepared.plan(), run_options, as_submitted)
+
+
+def _run_as_link(
+    folder: Path, request: Request, run_options: RunOptions, warn_before: int | None
+) -> int:
+    """Run one job of `ezpz submit --max-jobs`."""
+    from ezpz.launch.running.start import NodesFailed
+    from ezpz.launch.submit.chain import Link
+
+    link = Link(folder, say)
+    if not link.begin():
+        return 0
+    try:
+        request, as_submitted = link.as_submitted(request)
+        outcome = _run(request, run_options, warn_before, False, as_submitted)
+    except EzpzError as error:
+        is_a_nodes_fault = isinstance(error, NodesFailed) and error.exit_status != _NO_SUCH_PROGRAM
+        link.end(Outcome(error.exit_status, str(error), "start" if is_a_nodes_fault else ""))
+        raise
+    link.end(outcome)
+    return outcome.status
 
 
 def _kernel_bytes() -> int:
@@ -205,7 +266,14 @@ def check_options(given: Mapping[str, Any]) -> Counts:
         raise EzpzError("--auto-retry and --retries exclude each other; give one")
     if auto_retry and not (given["ranks"] or given["nodes"]):
         raise EzpzError("--auto-retry must know which nodes are spare; add -nh or -np")
-    return Counts(given["ranks"], given["per_node"], given["nodes"], fills_nodes=auto_retry)
+    if given["claim"] and auto_retry:
+        raise UsageError(
+            "--auto-retry takes the other nodes as spares; with --claim, use --retries"
+        )
+    ranks, per_node, nodes = given["ranks"], given["per_node"], given["nodes"]
+    if given["claim"] and not (ranks or nodes):
+        nodes = 1
+    return Counts(ranks, per_node, nodes, fills_nodes=auto_retry or given["claim"])
 
 
 def command_of(words: Words, in_image: bool) -> list[str]:

@@ -1,37 +1,89 @@
 """`ezpz report`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from ezpz.errors import missing_extra
+from ezpz.cli.words import UsageError
+from ezpz.errors import EzpzError, missing_extra
 
-EXAMPLE = "Example: ezpz report outputs/history/20270104-093000"
+EXAMPLE = "Example: ezpz report outputs/a outputs/b --log-y --smooth 0.9"
 
 
 def report(
-    source: Annotated[Path, Argument(metavar="DIR", help="A run's directory, or its .jsonl file.")],
+    sources: Annotated[
+        list[str],
+        Argument(metavar="RUN...", help="A run's directory, its .jsonl file, or its id."),
+    ],
     outdir: Annotated[
-        Path | None, Option(metavar="DIR", help="Where to write. Default: beside the metrics.")
+        Path | None,
+        Option(metavar="DIR", help="Default: beside the metrics, or to compare, `comparison`."),
     ] = None,
     warmup: Annotated[
         float, Option(min=0, metavar="N", help="Leading rows to leave out: a count or a fraction.")
     ] = 0,
     plot: Annotated[bool, Option(help="Draw the plots.")] = True,
+    labels: Annotated[
+        list[str] | None, Option("--label", metavar="TEXT", help="Each run's name in the legend.")
+    ] = None,
+    metrics: Annotated[
+        list[str] | None, Option("--metric", metavar="NAME", help="Draw only this. Repeatable.")
+    ] = None,
+    log_x: Annotated[bool, Option("--log-x", help="A logarithmic x axis.")] = False,
+    log_y: Annotated[bool, Option("--log-y", help="A logarithmic y axis.")] = False,
+    smooth: Annotated[
+        float, Option(min=0, max=0.9999, metavar="W", help="A moving average's weight, as 0.9.")
+    ] = 0,
 ) -> None:
-    """Rebuild a run's data set, plots and report from its JSONL, even after kill -9.
+    """Compare runs, or rebuild one's data set, plots and report, even after kill -9.
 
     Where this Python has no xarray: ezpz launch --image ezpz:cpu -np 1 -- ezpz report DIR
     """
+    from ezpz.launch.submit import listing
+
+    if labels and len(labels) != len(sources):
+        raise UsageError(f"there are {len(labels)} labels for {len(sources)} runs; give one each")
+    compares = len(sources) > 1 or labels or metrics or log_x or log_y or smooth
     try:
-        from ezpz.history.rebuild import rebuild
+        from ezpz.history.rebuild import find_journal, rebuild
         from ezpz.log import keep_no_json_log
+
+        if compares:
+            from ezpz.history.comparison import Source, compare
+            from ezpz.history.comparison_figures import Look
     except ImportError as error:
         raise missing_extra(error, "runtime") from None
     keep_no_json_log()
-    rebuild(source, outdir, warmup, plot)
+    journals = [find_journal(_place_of(source)) for source in sources]
+    if not compares:
+        rebuild(journals[0], outdir, warmup, plot)
+        return
+    launches = listing.launches_behind(journals)
+    rows = zip(labels or _short_names(sources), journals, launches, strict=True)
+    look = Look(log_x, log_y, smooth) if plot else None
+    folder = outdir or Path("comparison")
+    print(f"Wrote {compare([Source(*row) for row in rows], folder, warmup, look, metrics or ())}")
+
+
+def _place_of(source: str) -> Path:
+    from ezpz.launch.submit import listing
+
+    if os.path.lexists(source) or not (run := listing.match(listing.all_runs(), source)):
+        return Path(source)
+    if not (files := [file for file in run.metrics if Path(file).is_file()]):
+        raise EzpzError(f"the run {run.id} left no metrics that ezpz knows of; name its directory")
+    return Path(files[-1])
+
+
+def _short_names(sources: list[str]) -> list[str]:
+    """Leave out the folders that all have in common."""
+    parts = [Path(source).parts for source in sources]
+    while len(sources) > 1 and len({own[0] for own in parts}) == 1 and min(map(len, parts)) > 1:
+        parts = [own[1:] for own in parts]
+    return [str(Path(*own)) for own in parts]
 
 
 def add_to(app: typer.Typer) -> None:

@@ -1,13 +1,14 @@
 """`ezpz submit`."""
 
+import contextlib
 import dataclasses
 import os
+import re
 import shlex
 import socket
-import time
-from collections.abc import Sequence
+import subprocess
 from pathlib import Path
-from typing import Annotated, NamedTuple, cast
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -22,22 +23,28 @@ from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.binding import parse_binding
 from ezpz.cluster.gpus import VENDOR_NAMES
 from ezpz.cluster.launchers import LAUNCHER_NAMES
-from ezpz.cluster.secrecy import hide_words
+from ezpz.cluster.programs import find_program
 from ezpz.cluster.sites import choose_site
 from ezpz.cluster.sites.schema import Site
 from ezpz.engines import engine_kind, engine_names
 from ezpz.errors import EzpzError, did_you_mean
 from ezpz.images.store import Store
 from ezpz.launch.planning.fabric import check_recipe_name
-from ezpz.launch.planning.layout import choose_layout
+from ezpz.launch.planning.layout import Counts, choose_layout
+from ezpz.launch.planning.prepare import site_engine
 from ezpz.launch.planning.recipes import OWN
 from ezpz.launch.submit import batch, queueing
+from ezpz.launch.submit.asking import Asks, take_directives
 from ezpz.launch.submit.job_setup import EZPZ_COMMAND
+from ezpz.launch.submit.submission import Submission, plain_facts, try_to_note
 
 HELP = """Submit a job that launches a command, or submit a .sh, .bash or .job script as it is.
 
-Options that are not listed here, such as -ppn and --auto-retry, go to `ezpz launch`."""
+Options that are not listed here, such as -ppn and --auto-retry, go to `ezpz launch`. sbatch's
+own, such as --requeue, become directives."""
 EXAMPLE = "Example: ezpz submit -N 2 -t 00:30:00 -A PROJECT --image ezpz -- python3 train.py"
+
+_WARNING_SECONDS = 300
 
 
 class SubmitCommand(launch.LaunchCommand):
@@ -78,6 +85,32 @@ def submit(
     no_launch: Annotated[
         bool, Option("--no-launch", help="Run the command once, without `ezpz launch`.")
     ] = False,
+    gpus_per_node: Annotated[
+        str | None, Option(metavar="N", help="GPUs on each node; for Slurm also as a100:4.")
+    ] = None,
+    cpus_per_task: Annotated[
+        int | None, Option("-c", "--cpus-per-task", min=1, metavar="N", help="CPUs for each rank.")
+    ] = None,
+    mem: Annotated[str | None, Option(metavar="SIZE", help="Memory of each node, as 64G.")] = None,
+    constraint: Annotated[
+        str | None,
+        Option("-C", "--constraint", metavar="TEXT", help="A feature; for PBS, KEY=VALUE."),
+    ] = None,
+    dependency: Annotated[
+        str | None, Option("--dependency", metavar="KIND:JOB", help="As afterok:123.")
+    ] = None,
+    array: Annotated[
+        str | None, Option("-a", "--array", metavar="0-9", help="A job array.")
+    ] = None,
+    directives: Annotated[
+        list[str] | None,
+        Option("--directive", metavar="TEXT", help="Any option of sbatch or qsub. Repeatable."),
+    ] = None,
+    max_jobs: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Go on in a new job after the wall time or a lost node."),
+    ] = None,
+    warn_before: options.WarnBefore = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the script; submit nothing.")] = False,
 ) -> None:
     words: Words = ctx.obj
@@ -86,108 +119,138 @@ def submit(
     found = choose_site(site, socket.gethostname(), os.environ)
     scheduler = batch.choose_scheduler(scheduler, found)
     resources = batch.Resources(nodes, walltime, queue, account, filesystems, job_name)
-    command, script = words.command, Path(words.command[0])
-    has_launch_options = words.launcher or (image and image != os.environ.get("EZPZ_IMAGE"))
-    is_script = len(command) == 1 and script.suffix in (".sh", ".bash", ".job")
-    if is_script:
+    launch_words, more = take_directives(words.launcher, scheduler)
+    asks = Asks(
+        gpus_per_node,
+        cpus_per_task,
+        mem,
+        constraint,
+        dependency,
+        array,
+        [*more, *(directives or ())],
+    )
+    asks.check(scheduler)
+    resources.options(scheduler, found)  # Refuse a bad value before anything is built.
+    command = ["python3", *words.command] if words.command[0] == "-m" else words.command
+    job = Submission(scheduler, found, resources, command, asks)
+    is_own_image = image and image != os.environ.get("EZPZ_IMAGE")
+    has_launch_options = launch_words or is_own_image or max_jobs or warn_before
+    if len(command) == 1 and Path(command[0]).suffix in (".sh", ".bash", ".job"):
         if has_launch_options:
             raise UsageError(
-                f"{script} is submitted as it is; put the launch options in it, "
-                f"or run it on every rank with `-- bash {script}`"
+                f"{command[0]} is submitted as it is; put the launch options in it, "
+                f"or run it on every rank with `-- bash {command[0]}`"
             )
-        if not script.is_file():
-            raise EzpzError(f"there is no script {script}; check its path")
-        is_placed = batch.places_chunks(script.read_text(errors="replace"))
-        flags = resources.options(scheduler, found, is_placed)
-        if dry_run:
-            print(batch.SUBMITTERS[scheduler], *flags, script)
-        else:
-            _report(scheduler, queueing.submit(scheduler, script, flags, {}))
+        _submit_script(job, Path(command[0]), dry_run)
         return
 
+    job.setup = batch.setup_lines(env, bool(image) and not no_launch)
     if no_launch and has_launch_options:
         raise UsageError("--no-launch leaves no launch for the other options; drop one")
-    queue_here = _Queue(scheduler, found, dry_run)
-    if no_launch:
-        queue_here.submit(resources, batch.setup_lines(env, has_image=False), None, command)
+    if not no_launch:
+        job.max_jobs, job.warn_before = max_jobs, _warning_seconds(job, max_jobs, warn_before)
+        if options.is_project(image):
+            use_site(site)
+        chosen = [*(["--site", site] if site else []), *launch_words]
+        _add_launch(ctx, job, image, chosen, dry_run)
+    _submit(job, dry_run)
+
+
+def _submit(job: Submission, dry_run: bool) -> str | None:
+    job_id = None if dry_run else job.submit(warn)
+    print(job.shown(), end="")
+    if job_id and job.max_jobs:
+        building.say(f"this is the run {job.run_id}; see `ezpz runs`")
+    if job_id:
+        _report(job.scheduler, job_id)
+    return job_id
+
+
+def _submit_script(job: Submission, script: Path, dry_run: bool) -> None:
+    if not script.is_file():
+        raise EzpzError(f"there is no script {script}; check its path")
+    scheduler, text = job.scheduler, script.read_text(errors="replace")
+    if scheduler == "pbs" and job.asks.chunk and not job.resources.nodes:
+        raise UsageError("these options replace the script's `select`; give --nodes too")
+    is_placed = batch.places_chunks("\n".join([text, *job.asks.directives]))
+    flags = job.resources.options(scheduler, job.site, is_placed, job.asks.chunk)
+    flags += job.asks.options(scheduler, [])
+    if dry_run:
+        print(batch.SUBMITTERS[scheduler], *flags, script)
         return
-    chosen = [*(["--site", site] if site else []), *words.launcher]
-    with_image = [*(["--image", image] if image else []), *chosen]
-    engine = _check_launch(ctx, [*with_image, "--", *command], found, nodes or 1)
-    setup, after = batch.setup_lines(env, bool(image)), None
+    job_id = queueing.submit(scheduler, script, flags, {})
+    if run := try_to_note(job.run_id, plain_facts(scheduler, script.name, job.command), warn):
+        run.note(queued=job_id)
+    _report(scheduler, job_id)
+
+
+def _warning_seconds(job: Submission, max_jobs: int | None, asked: int | None) -> int:
+    """Without either flag there is no warning, which would end a program with no handler."""
+    if max_jobs and job.asks.array:
+        raise UsageError("--max-jobs and --array exclude each other; submit each run by itself")
+    if asked == 0 or not (asked or max_jobs):
+        return 0
+    if not (seconds := job.resources.seconds):
+        raise UsageError("a warning needs to know the job's time; give --time")
+    if asked and asked >= seconds:
+        raise UsageError(f"--warn-before {asked} is all of the job's {seconds} s; ask for less")
+    return asked or max(1, min(_WARNING_SECONDS, seconds // 4))
+
+
+def _add_launch(
+    ctx: typer.Context, job: Submission, image: str | None, words: list[str], dry_run: bool
+) -> None:
+    """Check the launch, and tie the job to the image and the engine that it has here and now."""
+    named = ["--image", image] if image else []
+    given, counts = _check_launch(ctx, [*named, *words, "--", *job.command], job)
+    if job.max_jobs and given["claim"]:
+        raise UsageError("--claim is for launches that share a job; drop it")
+    per_node = counts.per_node or (counts.ranks and -(-counts.ranks // (job.resources.nodes or 1)))
+    job.asks = dataclasses.replace(job.asks, tasks_per_node=per_node or None)
     if options.is_project(image):
-        resources.options(scheduler, found)  # Refuse a bad value before minutes of building.
-        use_site(site)
-        image, after = _project_image(queue_here, resources, setup, engine)
-        with_image = ["--image", image, *chosen]
-    queue_here.submit(resources, setup, with_image, command, after)
+        image = _project_image(job, given["engine"], dry_run)
+    if image:
+        job.image, job.first_lines = image, _engine_lines(job.site, given["engine"])
+        named = ["--image", image if job.after else _pinned(image, job.site)]
+    job.launch_words = [*named, *words]
 
 
-class _Queue(NamedTuple):
-    scheduler: str
-    site: Site | None
-    dry_run: bool
-
-    def submit(
-        self,
-        resources: batch.Resources,
-        setup: str | None,
-        launch_words: Sequence[str] | None,
-        command: list[str],
-        after: str | None = None,
-    ) -> str | None:
-        """Return the job's id. Without `launch_words`, the command runs once."""
-        scheduler, site, dry_run = self
-        flags, variables = batch.take_secrets(launch_words or ())
-        encoded = queueing.encode_for_qsub(variables) if scheduler == "pbs" else {}
-        command = ["python3", *command] if command[0] == "-m" else command
-
-        def text(setup: str | None, command: list[str]) -> str:
-            whole = resources.with_defaults(scheduler, site, os.environ, command)
-            own = None if launch_words is None else flags
-            return batch.job_script(scheduler, site, whole, setup, own, command, encoded)
-
-        while True:
-            shown = text(
-                setup and hide_words([setup], os.environ)[0], hide_words(command, os.environ)
-            )
-            if dry_run:
-                print(shown, end="")
-                return None
-            script = _save(text(setup, command))
-            try:
-                waits = batch.waiting_for(scheduler, after) if after else []
-                job = queueing.submit(scheduler, script, waits, variables | encoded)
-                break
-            except queueing.Refused as refusal:
-                # Only a default that ezpz guessed, with no site's file to go by, is given up.
-                if not refusal.field or getattr(resources, refusal.field) is not None:
-                    raise
-                if site and getattr(site.scheduler, refusal.field):
-                    raise
-                warn(
-                    f"the scheduler does not know the default --{refusal.field}, so it is left out"
-                )
-                resources = dataclasses.replace(resources, **{refusal.field: ""})  # type: ignore[arg-type]
-                script.unlink()
-        print(shown, end="")
-        _report(scheduler, job)
-        return job
+def _pinned(image: str, site: Site | None) -> str:
+    """A build while the job waits would move a tag."""
+    reference = (
+        f"ezpz:{site.gpus.vendor}" if image == "ezpz" and site and site.gpus.vendor else image
+    )
+    with contextlib.suppress(EzpzError):
+        if "@sha256:" not in image and (stored := Store().find(reference)):
+            return f"{reference.partition(':')[0]}@sha256:{stored.sha256}"
+        if "@sha256:" not in image and Path(image).is_file():
+            return f"{image}@sha256:{Store().resolve(image).sha256}"
+    return image
 
 
-def _project_image(
-    queue: _Queue, resources: batch.Resources, setup: str | None, engine: str | None
-) -> tuple[str, str | None]:
-    """Return what the job's `--image` is, and the job that builds it, if that takes one."""
-    if queue.dry_run:
-        from ezpz.images.project.reading import find_project
+def _engine_lines(site: Site | None, wanted: str | None) -> list[str]:
+    """The job's login shell resets PATH, on which another engine may then come first."""
+    if site and site.container.engine:
+        return []
+    try:
+        engine = site_engine(site, wanted)
+    except EzpzError:
+        return []
+    folder = shlex.quote(str(Path(engine.program).parent))
+    return [f'export EZPZ_ENGINE={engine.name} PATH="$PATH":{folder}']
 
-        return find_project().tag, None
+
+def _project_image(job: Submission, engine: str | None, dry_run: bool) -> str:
+    """Return its name. If it takes a job to build it, `job` waits for that one."""
+    from ezpz.images.project.reading import find_project
+
+    if dry_run:
+        return find_project().tag
     order = building.order_of_project()
     if not (image := building.current_image(order)) and has_engine(engine):
         image, _ = building.build_image(order, engine)
     if image:
-        return f"{image.name.partition(':')[0]}@sha256:{image.sha256}", None
+        return image.name
     building.say("this node has no container engine, so a job of one node builds the image first")
     command = [
         *shlex.split(EZPZ_COMMAND),
@@ -195,12 +258,12 @@ def _project_image(
         "build",
         *(["--engine", engine] if engine else []),
     ]
-    # The queue of a large job may take no small one.
-    small = dataclasses.replace(resources, nodes=1, time=None, name="ezpz-build")
-    if queue.site and queue.site.scheduler.queue:
+    small = dataclasses.replace(job.resources, nodes=1, time=None, name="ezpz-build")
+    if job.site and job.site.scheduler.queue:  # The queue of a large job may take no small one.
         small = dataclasses.replace(small, queue=None)
-    assert not isinstance(order.what, str)
-    return order.what.tag, queue.submit(small, setup, None, command)
+    asks = dataclasses.replace(job.asks, array=None, cpus_per_task=None)
+    job.after = _submit(Submission(job.scheduler, job.site, small, command, asks, job.setup), False)
+    return find_project().tag
 
 
 def _report(scheduler: str, job: str) -> None:
@@ -212,11 +275,15 @@ def _report(scheduler: str, job: str) -> None:
 
 
 def _check_launch(
-    ctx: typer.Context, words: list[str], site: Site | None, nodes: int
-) -> str | None:
-    """Refuse now what would fail after hours in the queue. Return the launch's --engine."""
+    ctx: typer.Context, words: list[str], submission: Submission
+) -> tuple[dict[str, Any], Counts]:
+    """Refuse now what would fail after hours in the queue."""
+    site, nodes = submission.site, submission.resources.nodes or 1
     launch.add_to(app := typer.Typer(add_completion=False))
-    given = typer.main.get_command(app).make_context("launch", words, ctx.parent).params
+    context = typer.main.get_command(app).make_context("launch", words, ctx.parent)
+    given = context.params
+    if submission.scheduler == "slurm" and given["launcher"] in (None, "srun"):
+        _check_with_srun(context.obj.launcher)
     counts = launch.check_options(given)
     options.parse_exports(given["exports"])
     recipes = [one.name for one in site.fabric.recipes] if site else []
@@ -242,18 +309,20 @@ def _check_launch(
         not may_be_pulled or image.startswith("ezpz:") or image.endswith(".sif")
     ):
         Store().resolve(image)
-    return cast(str | None, given["engine"])
+    return given, counts
 
 
-def _save(text: str) -> Path:
-    stamp = time.strftime("%Y%m%d_%H%M%S")
-    for suffix in ("", f"-{os.getpid()}"):
-        script = Path(f".ezpz-submit-{stamp}{suffix}.sh")
-        if not script.exists():
-            break
-    script.touch(mode=0o700)
-    script.write_bytes(os.fsencode(text))
-    return script
+def _check_with_srun(flags: list[str]) -> None:
+    if not (flags and (srun := find_program("srun"))):
+        return
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        argv = [srun, *flags, "--version"]
+        answer = subprocess.run(argv, capture_output=True, errors="replace", timeout=10).stderr
+        if odd := re.search(r"(unrecognized|invalid) option.*|option .* is ambiguous", answer):
+            raise UsageError(
+                f"neither ezpz nor srun knows one of {shlex.join(flags)} ({odd[0]}); correct it, "
+                "or give an option of sbatch with --directive"
+            )
 
 
 def add_to(app: typer.Typer) -> None:

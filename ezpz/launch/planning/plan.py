@@ -59,6 +59,8 @@ class Plan(NamedTuple):
     launcher_flags: Sequence[str]
     secrets: Mapping[str, str]
     """The variables whose values must not be shown."""
+    shows_slurm: bool = False
+    """Lightning saves and requeues on a signal only if it sees Slurm, and not torchrun."""
 
     @property
     def tasks_per_node(self) -> int:
@@ -184,6 +186,7 @@ def make_plan(
         notes=notes,
         launcher_flags=request.launcher_flags,
         secrets=users,
+        shows_slurm=here.uses_lightning and launcher.name == "srun" and not nested,
     )
 
 

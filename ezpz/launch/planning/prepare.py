@@ -26,6 +26,7 @@ from ezpz.images.checkout import FILE, find_root, import_roots
 from ezpz.images.project.files import read_toml
 from ezpz.images.store import Image
 from ezpz.launch.planning.layout import Layout, choose_layout
+from ezpz.launch.planning.lightning import uses_lightning
 from ezpz.launch.planning.plan import Plan, make_plan, wants_gpus
 from ezpz.launch.planning.references import EngineImage, find_image
 from ezpz.launch.planning.request import Choice, Request, Surroundings
@@ -87,6 +88,8 @@ def prepare(request: Request) -> Prepared:
 
     uses_gpus = wants_gpus(request, image, env)
     layout = choose_layout(allocation, request.counts, env, uses_gpus)
+    if request.claimed_hosts:
+        layout = Layout(tuple(request.claimed_hosts), layout.per_node)
     nested_in_script = find_in_script(request.command)
     tasks = 1 if nested_in_script or find_nested(request.command) else layout.per_node
     launcher_name = request.launcher
@@ -123,6 +126,7 @@ def prepare(request: Request) -> Prepared:
 
         here = here._replace(fabric=find_offer(request, here, image.metadata if image else None))
     root = find_root(Path(cwd))
+    here = here._replace(uses_lightning=uses_lightning(request.command, root, env))
     if root and image:
         request, here = _in_project(request, here, image, root)
     elif root and "EZPZ_IMAGE_SHA256" not in env:
@@ -163,7 +167,9 @@ def _in_project(
     except EzpzError as error:
         data, notes = {}, [f"the project's binds and variables are skipped: {error}"]
     settings = launch_settings(root, data, here.env)
-    binds = [bind for bind in settings.binds if bind not in request.binds]
+    taken = {bind.seen_at(here.cwd) for bind in Bind.parse_all(request.binds)}
+    listed = Bind.parse_all(settings.binds)
+    binds = [str(bind) for bind in listed if bind.seen_at(here.cwd) not in taken]
     request = request._replace(
         binds=[*binds, *request.binds], exports={**settings.variables, **request.exports}
     )

@@ -38,6 +38,8 @@ class Request(NamedTuple):
     site: str | None = None
     only_here: bool = False
     """Whether to use this machine alone, even inside a job."""
+    claimed_hosts: Sequence[str] = ()
+    """In place of the job's first hosts."""
 
 
 class Candidate(NamedTuple):
@@ -121,6 +123,8 @@ class Surroundings(NamedTuple):
     project_notes: Sequence[str] = ()
     """Such as why the image lacks that project's packages."""
     found_binds: Sequence[str] = ()
+    uses_lightning: bool = False
+    """In a batch job of Slurm's."""
     nested_in_script: Nested | None = None
     private_folder: str = str(user_folder("/tmp"))
     """This user's own on this machine, where the launcher's hostfile goes."""

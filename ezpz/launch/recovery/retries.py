@@ -97,6 +97,7 @@ class Attempts:
                     raise
                 outcome = Outcome(error.exit_status, str(error), "start")
             is_final = not outcome.status or outcome.signal or outcome.cause == "output"
+            is_final = is_final or self._is_out_of_time()
             if is_final or attempt == retries:
                 return outcome
             attempt += 1
@@ -112,7 +113,7 @@ class Attempts:
             files.write_bad(failover.bad_nodes)
             for text, level in decision.lines:
                 self._announce(text, level)
-            why = decision.why_stop
+            why = decision.why_stop or ("walltime" if self._is_out_of_time() else None)
             if not why and outcome.cause != "start" and (number := self._pause("[auto-retry] ")):
                 why = why_signalled(number)
             if why:
@@ -136,6 +137,9 @@ class Attempts:
                 outcome = Outcome(error.exit_status, str(error), "start")
                 return outcome, failover.after_failed_start(error.hosts)
         return outcome, failover.after_attempt(outcome)
+
+    def _is_out_of_time(self) -> bool:
+        return 0 < self._options.warn_at <= time.time()
 
     def _announce(self, text: str, level: str = "I") -> None:
         self._voice.say(f"[auto-retry] {text}", level)

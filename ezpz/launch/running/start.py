@@ -152,6 +152,8 @@ def _job(plan: Plan, options: RunOptions) -> Job:
         fabric_binds=list(plan.fabric.libraries),
         fabric_preload=list(plan.fabric.preload),
         grace=options.grace,
+        metrics_note=options.metrics_note,
+        shows_slurm=plan.shows_slurm,
     )
 
 

@@ -55,6 +55,8 @@ _MOST_ALIKE_SECONDS = 30
 _HANG_UP_SECONDS = 0.5
 # A launcher that ends this soon after a signal died of it.
 _CASUALTY_SECONDS = 10
+# A program that goes on for longer took the signal for something else than a warning.
+_NOTICE_SECONDS = 900
 
 
 class Say(NamedTuple):
@@ -89,6 +91,7 @@ class Supervisor:
         self._hang: hangs.Inquiry | None = None
         self._failed_at, self._failure_is_an_effect = now, False
         self._signal, self._signalled_at, self._was_told = 0, -float("inf"), False
+        self._notice, self._noticed_at = 0, -float("inf")
         self._is_stopping = False
         if options.timeout:
             self._after(options.timeout, self._check_silence)
@@ -262,6 +265,7 @@ class Supervisor:
         """A node that heard a signal itself has it already; the scheduler sent it to all."""
         self._signalled_at = self._now
         if number not in ENDING_SIGNALS:
+            self._notice, self._noticed_at = number, self._now
             if is_ours:
                 self._send_all(Signal(number, is_echo=True))
         elif not self._is_stopping:
@@ -348,4 +352,7 @@ class Supervisor:
         outcome = verdict.judge(self._roster, self._evidence)
         if outcome.cause == "launcher":
             self._actions.append(ShowHidden(None))
-        self.outcome = outcome._replace(signal=self._signal, made_progress=self._made_progress)
+        notice = self._notice if self._now - self._noticed_at < _NOTICE_SECONDS else 0
+        self.outcome = outcome._replace(
+            signal=self._signal, notice=notice, made_progress=self._made_progress
+        )

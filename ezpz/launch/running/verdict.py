@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from ezpz.cluster.hostlist import brief
 from ezpz.cluster.secrecy import hide_words
 from ezpz.control.messages import Exited
+from ezpz.control.signals import NOTICES
 from ezpz.launch.running.blame import RankError, Symptom, is_on_most_nodes, symptom_of
 from ezpz.node import reasons
 
@@ -39,6 +40,13 @@ class Outcome(NamedTuple):
     made_progress: bool = False
     rank_error: RankError | None = None
     symptom: Symptom | None = None
+    notice: int = 0
+    """A SIGUSR1 or SIGUSR2 from outside that came shortly before the end."""
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether it was told to end. Then exit status 0 only means that it saved in time."""
+        return bool(self.signal or self.notice)
 
 
 @dataclass
@@ -54,7 +62,9 @@ class Evidence:
 def rank_failure(roster: Roster, node: int, exited: Exited, error: RankError) -> Outcome:
     who = roster.nested or f"rank {node * roster.tasks_per_node + exited.local_ranks[0]}"
     failure = f"{who} on {roster.hosts[node]} {_how_it_ended(exited.status)}"
-    if exited.error:
+    if exited.status - 128 in NOTICES:  # What it printed last has nothing to do with that.
+        failure += ", for which it has no handler; see ezpz.should_stop()"
+    elif exited.error:
         failure += f": {hide_words([exited.error], roster.secrets)[0]}"
     return Outcome(exited.status, failure, "rank", [roster.hosts[node]], rank_error=error)
 

@@ -11,13 +11,16 @@ from ezpz.cluster.schedulers import SCHEDULERS, installed_scheduler
 from ezpz.cluster.secrecy import hide_variables
 from ezpz.cluster.sites.schema import Site
 from ezpz.errors import EzpzError
+from ezpz.launch.submit.asking import Asks
 from ezpz.launch.submit.job_setup import EZPZ_COMMAND
+from ezpz.launch.wall_time import to_seconds
 
 SUBMITTERS = {scheduler.name: scheduler.submitter for scheduler in SCHEDULERS}
 
 # They reach a directive, where no quoting is the same for both schedulers.
 _PLAIN = re.compile(r"\w[\w.:,@+/-]*", re.ASCII)
 _TIME = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
+_DEFAULT_TIME = "01:00:00"
 _SETTINGS = re.compile(
     r"EZPZ_(HOME|SHARED_HOMES|BASE|SITE|SITE_PATH|ENGINE|STAGE_DIR|(START|NODE|FABRIC)_TIMEOUT)"
 )
@@ -41,17 +44,25 @@ class Resources:
     ) -> "Resources":
         account = env.get(f"{scheduler.upper()}_ACCOUNT") or env.get("PROJECT")
         defaults = Resources(
-            *(1, "01:00:00", (site and site.scheduler.queue) or "debug"),
+            *(1, _DEFAULT_TIME, (site and site.scheduler.queue) or "debug"),
             account if account and _PLAIN.fullmatch(account) else None,
             (site and site.scheduler.filesystems) or "home",
             _job_name(command),
         )
         return replace(defaults, **{k: v for k, v in vars(self).items() if v is not None})
 
-    def options(self, scheduler: str, site: Site | None, is_placed: bool = False) -> list[str]:
+    @property
+    def seconds(self) -> int | None:
+        """None if the time is left to the scheduler."""
+        text = _DEFAULT_TIME if self.time is None else self.time
+        return to_seconds(_walltime(text)) if text else None
+
+    def options(
+        self, scheduler: str, site: Site | None, is_placed: bool = False, chunk: str = ""
+    ) -> list[str]:
         """Return them as the scheduler spells them. An empty value leaves its option out.
 
-        `is_placed`: whether the script says how its chunks are placed.
+        `is_placed`: whether the script says how its chunks are placed. `chunk`: what each has.
         """
         for option, value in vars(self).items():
             if value and not _PLAIN.fullmatch(str(value)):
@@ -72,17 +83,20 @@ class Resources:
         )
         pairs = zip(spellings, vars(plain).values(), strict=True)
         options = [f"{spelling}{value}" for spelling, value in pairs if spelling and value]
+        if scheduler == "pbs" and chunk:
+            options = [one for one in options if not one.startswith("-l select=")]
+            options.insert(0, f"-l select={self.nodes or 1}{chunk}")
         # Left to itself, PBS puts as many chunks on one node as fit there.
         if scheduler == "pbs" and (self.nodes or 1) > 1 and not is_placed:
             options.append("-l place=scatter")
         return options
 
 
-def waiting_for(scheduler: str, job: str) -> list[str]:
-    """Return the options of a job that starts if `job` succeeds, and is removed if it fails."""
+def waiting_for(scheduler: str, job: str, kind: str = "afterok") -> list[str]:
+    """Return the options of a job that starts after `job`, and is removed if it never can."""
     if scheduler == "pbs":
-        return [f"-W depend=afterok:{job}"]
-    return [f"--dependency=afterok:{job}", "--kill-on-invalid-dep=yes"]
+        return [f"-W depend={kind}:{job}"]
+    return [f"--dependency={kind}:{job}", "--kill-on-invalid-dep=yes"]
 
 
 def places_chunks(text: str) -> bool:
@@ -136,6 +150,8 @@ def job_script(
     launch_options: Sequence[str] | None,
     command: Sequence[str],
     encoded: Collection[str] = (),
+    asks: Asks = Asks(),  # noqa: B008 (frozen)
+    first_lines: Sequence[str] = (),
 ) -> str:
     """`launch_options` of None runs the command once, with no launch.
 
@@ -144,7 +160,9 @@ def job_script(
     sites = []
     if site and site.scheduler.name in ("", scheduler):
         sites = [directive.text for directive in site.directives if directive.text]
-    directives = resources.options(scheduler, site, places_chunks("\n".join(sites))) + sites
+    is_placed = places_chunks("\n".join([*sites, *asks.directives]))
+    directives = resources.options(scheduler, site, is_placed, asks.chunk) + sites
+    directives += asks.options(scheduler, sites)
     if scheduler == "pbs":
         directives.append("-j oe")
     elif "--auto-retry" in (launch_options or ()):
@@ -161,6 +179,7 @@ def job_script(
             for k, v in sorted(os.environ.items())
             if _SETTINGS.fullmatch(k)
         ),
+        *first_lines,
         *(_DECODE.format(name=name) for name in encoded),
         *([setup] if setup else []),
         # exec, so that the scheduler's signals to the script reach ezpz.

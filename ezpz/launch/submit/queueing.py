@@ -3,6 +3,7 @@
 import base64
 import os
 import re
+import shlex
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
@@ -12,8 +13,14 @@ from ezpz.cluster.programs import find_program
 from ezpz.errors import EzpzError
 from ezpz.launch.submit.batch import SUBMITTERS
 
-# sbatch would hand them to a job that is submitted from inside another.
-_THIS_JOBS = ("HOSTFILE", "NHOSTS", "NGPUS", "NGPU_PER_HOST", "MASTER_ADDR", "MASTER_PORT")
+_ALWAYS_DROPPED = re.compile(r"HOSTFILE|NHOSTS|NGPUS|NGPU_PER_HOST|MASTER_(ADDR|PORT)")
+# sbatch would hand them to a job that is submitted from inside another, and its ranks obey them.
+_THIS_JOBS = re.compile(
+    r"SLURM_(?!CONF|ACCOUNT$|MPI_TYPE$|JWT$|CLUSTERS$).*|(SLURMD|SRUN|PMIX?|PALS|HYDRA|TORCHELASTIC)_.*"
+    r"|OMPI_(?!MCA_).*|MPI_LOCAL.*|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|ROLE_NAME|TMPDIR"
+    r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|ENVIRONMENT|NCPUS"
+    r"|EZPZ_(RUN_\w+|CONTROL|NODE_RUN|TASK|NOTES|DEBUGGER|IMAGE_SHA256|LAUNCH_ID|JOB_ENDS)"
+)
 _ANSWER_SECONDS = 120
 _VERDICT_SECONDS = 3
 # What the scheduler says, the field of `Resources` that is at fault, and the remedy.
@@ -24,6 +31,9 @@ _REFUSALS = (
     (r"resource limits", None, "ask for fewer --nodes or less --time, or choose another --queue"),
     (r"illegal -N value", None, "choose a --job-name of letters, digits and _.-"),
     (r"cannot send environment", None, "set the variables of -x in a file for --env"),
+    (r"gres|GRES|[Ff]eature|node configuration|[Mm]emory", None, "ask for what the nodes have"),
+    (r"[Dd]ependency|depend", None, "correct --dependency"),
+    (r"unrecognized option|invalid option", None, "correct --directive"),
     (r"[Ii]nvalid account|[Pp]roject", None, "correct --account"),
 )
 _ANY_REMEDY = (
@@ -39,13 +49,23 @@ class Refused(EzpzError):
         """Of `Resources`, if the scheduler does not know its value."""
 
 
+def without_this_job(env: Mapping[str, str]) -> dict[str, str]:
+    kept = {name: value for name, value in env.items() if not _ALWAYS_DROPPED.fullmatch(name)}
+    if not {"SLURM_JOB_ID", "PBS_JOBID", "EZPZ_NODE_RUN"} & env.keys():
+        return kept
+    if "EZPZ_NODE_RUN" in env:  # A rank's share of its node.
+        kept.pop("OMP_NUM_THREADS", None)
+    return {name: value for name, value in kept.items() if not _THIS_JOBS.fullmatch(name)}
+
+
+def in_base64(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: base64.b64encode(os.fsencode(text)).decode() for name, text in variables.items()}
+
+
 def encode_for_qsub(variables: Mapping[str, str]) -> dict[str, str]:
     """Return, in base64, those whose values `qsub -v` would refuse or split."""
-    return {
-        name: base64.b64encode(os.fsencode(value)).decode()
-        for name, value in variables.items()
-        if not re.fullmatch(r"[\w./:@+-]*", value, re.ASCII)
-    }
+    plain = re.compile(r"[\w./:@+-]*", re.ASCII)
+    return in_base64({name: text for name, text in variables.items() if not plain.fullmatch(text)})
 
 
 def submit(
@@ -58,11 +78,11 @@ def submit(
     flags = ["--parsable"] if scheduler == "slurm" else []
     if scheduler == "pbs" and variables:  # qsub gives a job only the variables that are named.
         flags += ["-v", ",".join(variables)]
-    words = [word for option in options for word in option.split(" ")]
+    words = [word for option in options for word in shlex.split(option)]
     try:
         result = subprocess.run(
             [program, *flags, *words, str(script.absolute())],
-            env={k: v for k, v in os.environ.items() if k not in _THIS_JOBS} | dict(variables),
+            env=without_this_job(os.environ) | dict(variables),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
@@ -96,3 +116,42 @@ def why_it_never_runs(job: str) -> str | None:
             return comment[1] if comment and "Can Never Run" in comment[1] else None
         time.sleep(0.3)
     return None
+
+
+def active_jobs(scheduler: str, jobs: Sequence[str]) -> dict[str, str] | None:
+    """Return "running" or "queued" for those that have not ended. None: it cannot be asked."""
+    if scheduler == "slurm":
+        answer = _ask("squeue", "--noheader", f"--user={os.getuid()}", "--format=%F %A %T")
+        rows = [line.split() for line in (answer or "").splitlines() if len(line.split()) == 3]
+        states = [(job, state != "PENDING") for *ids, state in rows for job in ids]
+    else:
+        answer = _ask("qstat", "-f", *jobs)
+        found = re.findall(r"^Job Id: (\S+)$.*?^\s*job_state = (\w)", answer or "", re.M | re.S)
+        # qsub may print more of the server's name than qstat, or less.
+        whole = {job.partition(".")[0]: job for job in jobs}
+        states = [
+            (whole.get(job.partition(".")[0], job), state in "REB")
+            for job, state in found
+            if state not in "FX"
+        ]
+    if answer is None:
+        return None
+    return {job: "running" if runs else "queued" for job, runs in sorted(states) if job in jobs}
+
+
+def cancel(scheduler: str, job: str) -> None:
+    _ask("scancel" if scheduler == "slurm" else "qdel", job)
+
+
+def _ask(name: str, *arguments: str) -> str | None:
+    if not (program := find_program(name)):
+        return None
+    try:
+        result = subprocess.run(
+            [program, *arguments], capture_output=True, errors="replace", timeout=_ANSWER_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return None
+    # qstat also fails if one of the jobs has ended.
+    has_answered = not result.returncode or re.search("Unknown Job|has finished", result.stderr)
+    return result.stdout if has_answered else None

@@ -1,0 +1,80 @@
+"""`ezpz runs` and `ezpz report A B`, on launches on this machine."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import EZPZ, ROOT, ezpz, refusal, started, written
+
+from ezpz import History
+from ezpz.history.comparison_figures import smoothed
+from ezpz.images.store import Store
+
+WAITS = "trap 'exit 0' USR1; echo >up; echo 1 >up; while :; do sleep 0.1; done"
+
+
+def listed():
+    return json.loads(ezpz("runs", "--json").stdout)
+
+
+def test_states_and_a_record_of_format_1():
+    assert "No runs yet" in ezpz("runs").stdout
+    ezpz("launch", "false", status=1)
+    shutil.copy(ROOT / "tests/provenance/record-format-1.json", Store().runs / "0.json")
+    (Store().runs / "damaged.json").write_text("{")
+    old, failed = listed()
+    assert (old["state"], failed["state"]) == ("finished", "failed") and listed() == [old, failed]
+    assert "exited with 1" in ezpz("runs", "show", failed["id"][:5]).stdout
+    assert len(ezpz("runs").stdout.splitlines()) == 3
+    assert "there is no run nonesuch" in refusal("runs", "logs", "nonesuch")
+
+
+@pytest.mark.parametrize(
+    ("number", "state"),
+    [(signal.SIGUSR1, "cut short"), (signal.SIGKILL, "killed"), (0, "cut short")],
+)
+def test_a_run_that_is_told_to_end_is_not_finished(number, state):
+    with started(EZPZ, "launch", "sh", "-c", WAITS) as process:
+        written("up")
+        (run,) = listed()
+        assert run["state"] == "running"
+        if number:
+            process.send_signal(number)
+        else:
+            ezpz("runs", "cancel", run["id"])
+        process.wait(30)
+    assert listed()[0]["state"] == state
+    assert "over already" in ezpz("runs", "cancel", run["id"]).stdout
+
+
+def test_the_warning_reaches_a_program_without_a_handler_and_the_last_line_names_it():
+    assert "when this job ends" in refusal("launch", "--warn-before", 5, "true")
+    os.environ["EZPZ_JOB_ENDS"] = str(int(Path().stat().st_mtime) + 1004)
+    line = ["launch", "--warn-before", 1000, "-np", 2, "sh", "-c", "echo noise >&2; exec sleep 60"]
+    last = ezpz(*line, status=138).stderr.splitlines()[-1]
+    assert "SIGUSR1" in last and "noise" not in last
+
+
+def test_smoothing_keeps_a_constant():
+    assert smoothed(np.full(5, 3.0), 0.9) == pytest.approx(3)
+    assert smoothed(np.array([0.0, 3]), 0.5) == pytest.approx([0, 2])
+
+
+@pytest.mark.slow
+def test_a_comparison_and_a_log_axis():
+    for name, lr in (("a", 0.1), ("b$^{", 0.01)):
+        history = History(outdir=name, config={"lr": lr, "seed": 1})
+        for step in range(20):
+            history.update({"loss": lr * 0.3**step, "tflops": 1 / lr}, step=step)
+        history.finalize(name, subplots_kwargs={"subplot_kw": {"yscale": "log"}})
+    assert "10^{" in next(Path("a").rglob("loss.svg")).read_text()
+    ezpz("report", "a", "b$^{", "--log-y", "--smooth", 0.5)
+    text = Path("comparison/comparison.md").read_text()
+    assert "| 0.1 | 0.01 |" in text and "| tflops | 10 | 100 |" in text and "seed" not in text
+    assert "10^{" in Path("comparison/figures/loss.svg").read_text()
+    assert b"/Type3" not in Path("comparison/figures/loss.pdf").read_bytes()
+    assert "did you mean loss" in refusal("report", "a", "a", "--metric", "los")

@@ -1,0 +1,196 @@
+"""Runs that cross jobs and launches that share one, on the real Slurm and the stand-in for PBS."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from example_runs import Results
+from mlflow_server import mlflow_server
+from support import BIN, CLUSTER, EZPZ, ROOT, ezpz, run, running, wait_for
+
+pytestmark = pytest.mark.timeout(1500)
+
+STEPS = 700
+TRAIN = ["-m", "ezpz.examples.fsdp_tp", "--train-iters", STEPS, "--seed", 1, "--save-interval", 25]
+TRAIN += "--dim 32 --n-layers 2 --n-heads 4 --n-kv-heads 2 --seq-len 32".split()  # noqa: SIM905
+
+
+class Chain:
+    def __init__(self, login, *words):
+        self.login = login
+        said = run(*login, EZPZ, "submit", "-q", "", *words).stderr
+        self.id = re.search(r"this is the run (\w+)", said)[1]
+
+    def ask(self, *words):
+        return run(*self.login, EZPZ, "runs", *words, self.id, status=None).stdout
+
+    def facts(self):
+        return json.loads(self.ask("show", "--json"))
+
+    def until(self, condition, seconds=600):
+        def holds():
+            time.sleep(1)
+            return condition(facts := self.facts()) and facts
+
+        try:
+            return wait_for(holds, seconds)
+        finally:
+            print(self.ask("logs")[-8000:], self.ask("show"))
+
+    def end(self):
+        return self.until(lambda facts: facts["state"] not in ("queued", "running"))
+
+
+def queue(on_node):
+    return run(*on_node("n1"), "squeue", "--noheader").stdout
+
+
+def lose(node):
+    """End what the job has there, with no notice."""
+    for pid in run("/usr/bin/env", "ip", "netns", "pids", f"{CLUSTER}-{node}").stdout.split():
+        with contextlib.suppress(OSError):
+            if b"SLURM_JOB_ID=" in Path(f"/proc/{pid}/environ").read_bytes():
+                os.kill(int(pid), signal.SIGKILL)
+
+
+MLFLOW_RUNS = """
+import json, sys, mlflow
+client = mlflow.MlflowClient(sys.argv[1])
+runs = client.search_runs([one.experiment_id for one in client.search_experiments()])
+histories = [client.get_metric_history(run.info.run_id, "loss") for run in runs]
+print(json.dumps([[point.step for point in history] for history in histories]))
+"""
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("scheduler", ["slurm", "pbs"])
+def test_a_run_crosses_jobs_and_ends_like_an_unbroken_one(scheduler, on_node, job, request):
+    login = on_node("n1")
+    run(
+        *job("slurm"),
+        EZPZ,
+        "launch",
+        "--image",
+        "ezpz:cpu",
+        *TRAIN,
+        "--outdir",
+        "whole",
+        timeout=600,
+    )
+    # The controller is on n1, so that node cannot be lost.
+    own = ["--directive", "--exclude=n1", "--no-requeue"]
+    if scheduler == "pbs":
+        own = request.getfixturevalue("pbs") and ["--filesystems", ""]
+    with mlflow_server(Path.cwd(), "10.77.0.1", login) as server:
+        line = ["--scheduler", scheduler, "-N2", "-t", "00:01:00", "--max-jobs", 20, *own]
+        line += ["--warn-before", 35, "--image", "ezpz:cpu", "-x", "EZPZ_TRACKER_BACKENDS=mlflow"]
+        line += ["-x", f"MLFLOW_TRACKING_URI={server.uri}", *TRAIN, "--ckpt-dir", "saved"]
+        chain = Chain(login, *line)
+        first = chain.until(lambda facts: len(facts["records"]) > 1)
+        chain.until(lambda facts: (facts["last_step"] or 0) > (first["last_step"] or 0) + 30)
+        host = json.loads(Path(first["records"][1]).read_text())["process"]
+        if scheduler == "slurm":
+            node = ["scontrol", "update", f"NodeName={host['host']}"]
+            lose(host["host"])
+            run(*login, *node, "State=DOWN", "Reason=test")
+            request.addfinalizer(lambda: run(*login, *node, "State=RESUME", status=None))
+        else:
+            os.kill(host["pid"], signal.SIGKILL)
+        facts = chain.end()
+        (logged,) = json.loads(run(*login, BIN / "python", "-c", MLFLOW_RUNS, server.uri).stdout)
+    assert facts["state"] == "finished" and len(facts["jobs"]) >= 3 and not queue(on_node)
+    outcomes = [json.loads(Path(file).read_text())["outcome"] for file in facts["records"]]
+    assert outcomes[0]["cut_short_by"] == "SIGUSR1" and outcomes[1] is None
+    (journal,) = facts["metrics"]
+    chained, whole = Results(Path(journal).parent), Results("whole")
+    assert chained.losses == whole.losses and chained.result == whole.result
+    assert len(set(logged)) == STEPS and len(list(Path("outputs").glob("*/*"))) == 1
+    ezpz("report", chain.id, "whole", "--metric", "loss")
+    assert "config.ckpt\\_dir" in Path("comparison/comparison.md").read_text()
+
+
+@pytest.mark.heavy
+def test_lightning_requeues_its_own_job(on_node, builds_here):
+    shutil.copytree(ROOT / "tests/projects/lightning", ".", dirs_exist_ok=True)
+    ezpz("init", "--vendor", "cpu")
+    alone = ezpz("launch", "--image", ".", "python3", "long.py", 1, timeout=900).stdout
+    Path("steps").unlink()
+    shutil.rmtree("checkpoints")
+    line = ["-N2", "-t", "00:02:00", "--max-jobs", 8, "--warn-before", 85, "--image", "."]
+    chain = Chain(on_node("n1"), *line, "--", "python3", "long.py", 2)
+
+    def has_ended(facts):
+        # Slurm holds a requeued job back for two minutes.
+        now = ["scontrol", "update", f"JobId={facts['jobs'][0]}", "StartTime=now"]
+        run(*on_node("n1"), *now, status=None)
+        return facts["state"] not in ("queued", "running")
+
+    facts = chain.until(has_ended)
+    assert facts["state"] == "finished" and len(facts["jobs"]) == 1 < len(facts["records"])
+    steps = list(map(int, Path("steps").read_text().split()))
+    assert steps == list(range(1, 151)) and not queue(on_node)
+    weights = [float(re.search(r"WEIGHT (\S+)", text)[1]) for text in (alone, chain.ask("logs"))]
+    assert weights[1] == pytest.approx(weights[0], rel=1e-5)
+
+
+def test_a_crash_is_not_submitted_again_and_the_code_is_as_it_was_submitted(on_node):
+    Path("crash.py").write_text("raise SystemExit('as submitted')")
+    line = ["--max-jobs", 5, "--hold", "--image", "ezpz:cpu", "--", "python3", "crash.py"]
+    chain = Chain(on_node("n1"), *line)
+    Path("crash.py").write_text("print('edited')")
+    run(*on_node("n1"), "scontrol", "release", *chain.facts()["jobs"])
+    facts = chain.end()
+    assert (facts["state"], len(facts["jobs"])) == ("failed", 1) and "as submitted" in facts["why"]
+    assert "the next is queued" in chain.ask("logs") and not queue(on_node)
+
+
+@pytest.mark.parametrize("scheduler", ["slurm", pytest.param("pbs", marks=pytest.mark.heavy)])
+def test_cancel_leaves_nothing(scheduler, on_node, request):
+    if scheduler == "pbs":
+        request.getfixturevalue("pbs")
+    line = ["--scheduler", scheduler, "-N2", "--max-jobs", 5, "--image", "ezpz:cpu"]
+    chain = Chain(on_node("n1"), *line, "--", "sleep", "6071")
+    wait_for(lambda: len(running("sleep", "6071")) == 2, 120)
+    assert len(chain.facts()["jobs"]) == 2 and "Cancelled" in chain.ask("cancel")
+    assert chain.facts()["state"] == "cancelled" and not queue(on_node)
+    assert not running("sleep", "6071")
+
+
+@pytest.mark.heavy
+def test_a_node_that_cannot_submit_says_so_at_the_start(on_node, pbs):
+    Path("pbs/login-only").touch()
+    line = ["--scheduler", "pbs", "--max-jobs", 2, "--image", "ezpz:cpu", "--", "echo", "trained"]
+    chain = Chain(on_node("n1"), *line)
+    assert chain.end()["state"] == "finished"
+    assert re.search(r"This node cannot submit.*^trained", chain.ask("logs"), re.S | re.M)
+
+
+def test_eight_launches_never_share_a_node_and_a_killed_one_gives_its_share_back(job):
+    alone = 'mkdir "on-$(hostname)" && sleep 2 && rmdir "on-$(hostname)" && hostname'
+    launch = f"{EZPZ} launch --claim --image ezpz:cpu"
+    script = f"""
+        {launch} -nh 4 sh -c 'touch up; exec sleep 6072' & first=$!
+        until [ -e up ]; do sleep 0.1; done
+        for n in 1 2 3 4 5 6 7 8; do {launch} -nh 1 sh -c {shlex.quote(alone)} 2>log$n & done
+        until [ "$(cat log? | grep -c Waiting)" = 8 ]; do sleep 0.1; done
+        kill -9 $first; wait"""
+    hosts = run(*job("slurm", 4), "sh", "-c", script).stdout.split()
+    assert len(hosts) == 8 and set(hosts) == {"n1", "n2", "n3", "n4"}
+    assert not running("sleep", "6072")
+
+
+@pytest.mark.heavy
+def test_without_claim_a_line_suggests_it(job):
+    launch = f"{EZPZ} launch -nh 1 sh -c"
+    script = f"""
+        {launch} 'touch up; until [ -e over ]; do sleep 0.1; done' &
+        until [ -e up ]; do sleep 0.1; done
+        {launch} 'touch over'; wait"""
+    assert run(*job("slurm"), "sh", "-c", script).stderr.count("with --claim") == 1
