@@ -80,9 +80,8 @@ class Wishes:
             elif versions:
                 self._near_torch[name] = self._near_torch.get(name, SpecifierSet()) & versions
             return str(requirement)
-        if (
-            name in _TORCH_NEEDS and is_overruled and is_frozen
-        ):  # The runtime's libraries use these.
+        if name in _TORCH_NEEDS and is_overruled and is_frozen:
+            # The runtime's libraries use these too, and may need a later one.
             self._locked[name] = requirement.specifier
             return name
         return line

@@ -18,7 +18,7 @@ from support import BIN, CLUSTER, EZPZ, ROOT, ezpz, run, running, wait_for
 pytestmark = pytest.mark.timeout(1500)
 
 STEPS = 700
-TRAIN = ["-m", "ezpz.examples.fsdp_tp", "--train-iters", STEPS, "--seed", 1, "--save-interval", 25]
+TRAIN = ["-m", "ezpz.examples.fsdp_tp", "--train-iters", STEPS, "--seed", 1]
 TRAIN += "--dim 32 --n-layers 2 --n-heads 4 --n-kv-heads 2 --seq-len 32".split()  # noqa: SIM905
 
 
@@ -92,6 +92,7 @@ def test_a_run_crosses_jobs_and_ends_like_an_unbroken_one(scheduler, on_node, jo
         line = ["--scheduler", scheduler, "-N2", "-t", "00:01:00", "--max-jobs", 20, *own]
         line += ["--warn-before", 35, "--image", "ezpz:cpu", "-x", "EZPZ_TRACKER_BACKENDS=mlflow"]
         line += ["-x", f"MLFLOW_TRACKING_URI={server.uri}", *TRAIN, "--ckpt-dir", "saved"]
+        line += ["--save-interval", 25]
         chain = Chain(login, *line)
         first = chain.until(lambda facts: len(facts["records"]) > 1)
         chain.until(lambda facts: (facts["last_step"] or 0) > (first["last_step"] or 0) + 30)
