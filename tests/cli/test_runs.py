@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,9 @@ from support import EZPZ, ROOT, ezpz, refusal, started, written
 from ezpz import History
 from ezpz.history.comparison_figures import smoothed
 from ezpz.images.store import Store
+from ezpz.launch.submit.listing import all_runs
+from ezpz.launch.submit.submission import plain_facts
+from ezpz.launch.submit.submitted import Submitted
 
 WAITS = "trap 'exit 0' USR1; echo >up; echo 1 >up; while :; do sleep 0.1; done"
 
@@ -78,3 +82,17 @@ def test_a_comparison_and_a_log_axis():
     assert "10^{" in Path("comparison/figures/loss.svg").read_text()
     assert b"/Type3" not in Path("comparison/figures/loss.pdf").read_bytes()
     assert "did you mean loss" in refusal("report", "a", "a", "--metric", "los")
+
+
+def test_two_clusters_jobs_of_one_number_stay_apart():
+    record = json.loads((ROOT / "tests/provenance/record-format-1.json").read_text())
+    Store().runs.mkdir(parents=True)
+    for name, hour in (("first", 9), ("second", 15)):
+        at = datetime(2026, 12, 25, hour, tzinfo=UTC)
+        facts = plain_facts("slurm", name, ["true"]) | {"submitted": at.timestamp()}
+        Submitted.create(name, facts).note(queued=record["job"])
+        (Store().runs / f"{name}.json").write_text(json.dumps(record | {"started": at.isoformat()}))
+    assert [[Path(one.file).stem for one in run.launches] for run in all_runs()] == [
+        ["first"],
+        ["second"],
+    ]

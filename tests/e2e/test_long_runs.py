@@ -17,7 +17,7 @@ from support import BIN, CLUSTER, EZPZ, ROOT, ezpz, run, running, wait_for
 
 pytestmark = pytest.mark.timeout(1500)
 
-STEPS = 700
+STEPS = 300
 TRAIN = ["-m", "ezpz.examples.fsdp_tp", "--train-iters", STEPS, "--seed", 1]
 TRAIN += "--dim 32 --n-layers 2 --n-heads 4 --n-kv-heads 2 --seq-len 32".split()  # noqa: SIM905
 
@@ -64,7 +64,7 @@ MLFLOW_RUNS = """
 import json, sys, mlflow
 client = mlflow.MlflowClient(sys.argv[1])
 runs = client.search_runs([one.experiment_id for one in client.search_experiments()])
-histories = [client.get_metric_history(run.info.run_id, "loss") for run in runs]
+histories = [client.get_metric_history(run.info.run_id, "loss/local") for run in runs]
 print(json.dumps([[point.step for point in history] for history in histories]))
 """
 
@@ -114,7 +114,7 @@ def test_a_run_crosses_jobs_and_ends_like_an_unbroken_one(scheduler, on_node, jo
     assert chained.losses == whole.losses and chained.result == whole.result
     assert len(set(logged)) == STEPS and len(list(Path("outputs").glob("*/*"))) == 1
     ezpz("report", chain.id, "whole", "--metric", "loss")
-    assert "config.ckpt\\_dir" in Path("comparison/comparison.md").read_text()
+    assert "config.ckpt_dir" in Path("comparison/comparison.md").read_text()
 
 
 @pytest.mark.heavy

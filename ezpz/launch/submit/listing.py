@@ -1,5 +1,6 @@
 """The user's runs: those that were submitted, each with its launches, and the other launches."""
 
+import collections
 import contextlib
 import dataclasses
 import json
@@ -7,7 +8,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ from ezpz.provenance.record import start_of
 ACTIVE = ("running", "queued")
 
 _MOST_ASKED = 1000
+
+_CLOCKS_DIFFER = timedelta(seconds=60)
 
 
 class Launch(NamedTuple):
@@ -167,11 +170,15 @@ def all_runs() -> list[Run]:
     """The oldest first."""
     store = Store()
     runs = sorted(_submitted_runs(store), key=lambda run: run.started)
-    by_job = {(job, run.scheduler): run for run in runs for job in run.jobs}
+    by_job = collections.defaultdict(list)
+    for run in runs:
+        for job in run.jobs:
+            by_job[job, run.scheduler].append(run)
     for launch in _launches(store):
-        run = by_job.get((launch.submitted_as, launch.scheduler))
         # Another cluster's job, or one from before a counter's wrap, may have the same number.
-        if run and launch.started[:10] >= run.started[:10]:
+        namesakes = by_job.get((launch.submitted_as, launch.scheduler), ())
+        if earlier := [one for one in namesakes if _came_before(one, launch)]:
+            run = earlier[-1]
             run.launches.append(launch)
             run.image = run.image or launch.image
         else:
@@ -180,6 +187,10 @@ def all_runs() -> list[Run]:
             runs.append(Run(launch.id, launch.started, *facts, jobs, [launch]))
     _set_states(runs)
     return sorted(runs, key=lambda run: run.started)
+
+
+def _came_before(run: Run, launch: Launch) -> bool:
+    return launch.started >= (datetime.fromisoformat(run.started) - _CLOCKS_DIFFER).isoformat()
 
 
 def _set_states(runs: Sequence[Run]) -> None:
