@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ezpz.cluster.placement import get_rank
+from ezpz.cluster.secrecy import hide_values, own_secrets
 from ezpz.configs import script_path, work_dir
 from ezpz.utils.text import file_name, get_timestamp
 
@@ -54,6 +55,7 @@ class _Lines(logging.Formatter):
         self._time_format = os.environ.get("EZPZ_LOG_TIME_FORMAT") or "%Y-%m-%d %H:%M:%S"
         self._colored = colored and not os.environ.get("NO_COLOR")
         self._show_rank = show_rank or _flag("EZPZ_LOG_RANK")
+        self._secrets = own_secrets()
 
     def format(self, record: logging.LogRecord) -> str:
         level, source = record.levelname[0], Path(record.pathname)
@@ -66,7 +68,8 @@ class _Lines(logging.Formatter):
         fields += [(str(get_rank()), "36")] if self._show_rank else []
         template = "[\033[{1}m{0}\033[0m]" if self._colored and sys.stdout.isatty() else "[{0}]"
         prefix = "".join(template.format(*field) for field in fields)
-        return f"{prefix} {super().format(record)}" if prefix else super().format(record)
+        text = hide_values(super().format(record), self._secrets)
+        return f"{prefix} {text}" if prefix else text
 
 
 class _Console(logging.Handler):
@@ -87,13 +90,16 @@ class _JsonFile(logging.Handler):
         super().__init__()
         self.path: Path | None = None
         self._descriptor: int | None = None
+        self.secrets: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
             if self.path is None and get_rank() == 0:
                 self._open()
             if self._descriptor is not None:
-                os.write(self._descriptor, json.dumps(_fields(record)).encode() + b"\n")
+                os.write(
+                    self._descriptor, json.dumps(_fields(record, self.secrets)).encode() + b"\n"
+                )
         except OSError as error:
             self._descriptor = None
             print(f"ezpz: the log is no longer copied to a file ({error})", file=sys.stderr)
@@ -109,12 +115,12 @@ class _JsonFile(logging.Handler):
         self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
 
-def _fields(record: logging.LogRecord) -> dict[str, object]:
+def _fields(record: logging.LogRecord, secrets: list[str]) -> dict[str, object]:
     return {
         "format": LOG_FORMAT,
         "timestamp": time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(record.created)),
         "level": record.levelname,
-        "message": logging.Formatter().format(record),
+        "message": hide_values(logging.Formatter().format(record), secrets),
         "logger": record.name,
         "line": record.lineno,
         "module": record.module,
@@ -161,6 +167,7 @@ def get_logger(
     console = _Console()
     console.setFormatter(_Lines(colored_logs, show_rank=everyone))
     others = [h for h in logger.handlers if not isinstance(h, _Console | _JsonFile)]
+    _json_file().secrets = own_secrets()
     logger.handlers = [console, _json_file(), *others]
     logger.propagate = False
     return logger

@@ -21,10 +21,11 @@ assert len(json.loads(subprocess.check_output(["ezpz", "runs", "--json"]))) == R
 
 
 def list_without_index() -> None:
-    (home / "cache/runs-1.json").unlink()
+    (home / f"cache/runs-1-{os.getuid()}.json").unlink()
     command("ezpz", "runs")()
 
 
+os.sync()  # Or the disk is still busy with what was set up.
 cold, warm = medians({"cold": list_without_index, "warm": command("ezpz", "runs")}, 5)
 verdict("`ezpz runs` with 10,000 records", f"With no index; later {warm:.2f} s", cold, 1, " s")
 finish()

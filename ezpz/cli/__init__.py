@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from ezpz.errors import EzpzError
+from ezpz.printable import printable
 
 if TYPE_CHECKING:
     import typer
@@ -48,7 +49,7 @@ def main() -> None:
     try:
         app(prog_name="ezpz")
     except EzpzError as error:
-        print(f"ezpz: error: {error}", file=sys.stderr)
+        print(printable(f"ezpz: error: {error}"), file=sys.stderr)
         sys.exit(error.exit_status)
     except OSError as error:
         print(f"ezpz: error: {error}; check that path and its disk", file=sys.stderr)

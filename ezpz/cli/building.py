@@ -9,6 +9,7 @@ from ezpz.cli.site_tools import site_tools, sites_torch, use_site, use_sites_pro
 from ezpz.control.signals import unwind_on_signals
 from ezpz.errors import EzpzError
 from ezpz.images.store import Image, Store
+from ezpz.printable import one_line
 
 if TYPE_CHECKING:
     from ezpz.images.build import Order
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def warn(text: str) -> None:
-    print(f"ezpz: warning: {text}", file=sys.stderr)
+    print(f"ezpz: warning: {one_line(text)}", file=sys.stderr)
 
 
 def build_image(order: "Order", engine: str | None, verbose: bool = False) -> tuple[Image, bool]:

@@ -56,3 +56,4 @@ class Spec(NamedTuple):
     """Patterns. Each node passes what it has of them."""
     flags: Sequence[str] = ()
     home: str | None = None
+    hides_home: bool = False

@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from ezpz._version import __version__
+from ezpz.cluster.secrecy import hide_words
 from ezpz.distributed import world
-from ezpz.utils.values import to_config, to_json
+from ezpz.utils.values import to_config
 
 
 def run_info(
     config: Any, timings: Mapping[str, Any] | None, extra: Mapping[str, Any] | None
 ) -> dict[str, dict[str, Any]]:
+    own_command = hide_words(sys.orig_argv, os.environ)
     job = {
-        "command": os.environ.get("EZPZ_RUN_COMMAND") or shlex.join(sys.orig_argv),
+        "command": os.environ.get("EZPZ_RUN_COMMAND") or shlex.join(own_command),
         "directory": str(Path.cwd()),
         "machine": world.get_machine(),
         "job": world.get_active_jobid(),
@@ -37,7 +39,7 @@ def run_info(
         "Software": software,
     }
     given = {"Configuration": to_config(config), "Timings": timings, **(extra or {})}
-    for name, value in to_json(given).items():
+    for name, value in (to_config(given) or {}).items():
         if isinstance(value, dict):
             sections.setdefault(name, {}).update(value)
         elif value is not None:

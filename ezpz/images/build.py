@@ -17,9 +17,9 @@ from ezpz.errors import ZSTD_REMEDY, EzpzError
 from ezpz.images import layer as layers
 from ezpz.images.bases import Base, base_with_identity, parse_base
 from ezpz.images.builder import Builder, OpenBuilder
-from ezpz.images.checkout import importable_files
 from ezpz.images.commands import Progress
 from ezpz.images.contents import changes, describe_changes
+from ezpz.images.freezing import choose_files
 from ezpz.images.lock import Lock, locked_recipe, read_lock, record_build
 from ezpz.images.nvcc import architectures
 from ezpz.images.overlay import Overlay, check_local_files
@@ -37,6 +37,7 @@ from ezpz.images.recipe import (
 )
 from ezpz.images.sif import METADATA_FORMAT, write_sif
 from ezpz.images.store import Image, Store, check_tag
+from ezpz.printable import some_of
 
 
 @dataclass(frozen=True)
@@ -65,15 +66,15 @@ class Build:
         self._store, self._order = store, order
         self._project = order.what if isinstance(order.what, Project) else None
         self._lock: Lock | None = None
+        self._left_out: list[str] = []
         self._files = {Path("ezpz", name): file for name, file in runtime_files().items()}
         if project := self._project:
             self._lock = read_lock(project)
             check_local_files(project, self._lock)
             self._recipe = locked_recipe(project, self._lock)
             if order.freeze:
-                self._files |= {
-                    "env" / name: file for name, file in importable_files(project.root).items()
-                }
+                frozen, self._left_out = choose_files(project.root, project.freeze_also)
+                self._files |= {"env" / name: file for name, file in frozen.items()}
         elif order.freeze:
             raise EzpzError(
                 "--freeze bakes in a project's code; leave the vendor out, beside an ezpz.toml"
@@ -104,10 +105,16 @@ class Build:
         warn: Callable[[str], None],
     ) -> tuple[Image, bool]:
         """Return the image, and whether it had to be built."""
+        if self._left_out:
+            warn(
+                f"the image goes without {some_of(self._left_out)}, which git ignores or you keep "
+                "private; freeze_also in ezpz.toml lists those that belong in it"
+            )
         sources = self._sources()
         base = self._choose_base()
         self._choose_python(base)
         self._store.require_writable()
+        self._store.make_folder(self._store.cache / "layers")
         with (
             work_folder("builds", parent=scratch) as folder,
             open_builder(folder, progress) as builder,
@@ -217,7 +224,8 @@ class Build:
         if self._system and not is_ready:
             layers.extend_layer(builder, plain, self._system, compression, layer)
         for used in (plain, layer):
-            used.touch()
+            with contextlib.suppress(PermissionError):  # Another user's.
+                used.touch()
         builder.use_layer(layer)
 
     def _metadata(self, base: Base, facts: layers.Facts, has_own_nvcc: bool) -> dict[str, object]:

@@ -71,6 +71,5 @@ def importable_files(root: Path) -> dict[Path, Path]:
         if entry.suffix == ".py" and entry.is_file():
             files[Path(entry.name)] = entry
         elif entry.is_dir() and (top != root or any(entry.glob("*.py"))):
-            names = (name for name in source_files(entry) if name.name != ".env")
-            files |= {entry.name / name: entry / name for name in names}
+            files |= {entry.name / name: entry / name for name in source_files(entry)}
     return files

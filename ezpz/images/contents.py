@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ezpz.cluster.scratch import work_folder
 from ezpz.errors import EzpzError
-from ezpz.files import atomic_write
+from ezpz.files import shared_write
 from ezpz.images.sif import unpack_argv
 from ezpz.images.store import Image, sha256_of
 
@@ -63,7 +63,8 @@ def read_contents(
                 "or copy or build the image again"
             )
         contents = read_tree(folder / "root")
-    with contextlib.suppress(OSError), atomic_write(memo) as partial:  # It may be read-only.
+    # The store may be read-only.
+    with contextlib.suppress(OSError), shared_write(memo, top=cache.parent) as partial:
         partial.write_text(json.dumps(contents))
     return contents
 

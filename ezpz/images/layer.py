@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ezpz.files import atomic_write
+from ezpz.files import shared_write
 from ezpz.images.bases import Base
 from ezpz.images.builder import Builder
 from ezpz.images.contents import read_system_packages
@@ -59,7 +59,7 @@ def build_layer(
         shutil.rmtree(builder.context / "wheels")
     _compress(builder, compression, layer)
     if not known:
-        with atomic_write(completed) as partial:
+        with shared_write(completed, top=locks.parent) as partial:
             partial.write_text(torchs)
 
 
@@ -87,14 +87,14 @@ def squashfs_flags(compression: str) -> list[str]:
 def _compress(builder: Builder, compression: str, layer: Path) -> None:
     with builder.step("Compressing"):
         squashfs = builder.compress(squashfs_flags(compression), layer)
-        with atomic_write(layer) as partial:
+        with shared_write(layer, top=layer.parent) as partial:
             shutil.move(squashfs, partial)
 
 
 def forget_unused(layers: Path) -> None:
     """Free the home quota of the layers that no build has used for a month."""
     for other in layers.iterdir():
-        with contextlib.suppress(FileNotFoundError):  # Another build got there first.
+        with contextlib.suppress(OSError):  # Another build got there first, or another user.
             if time.time() - other.stat().st_mtime > _UNUSED_SECONDS:
                 other.unlink()
 

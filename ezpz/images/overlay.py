@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ezpz.cluster.scratch import remove_tree
 from ezpz.errors import EzpzError
-from ezpz.files import atomic_write
+from ezpz.files import shared_write
 from ezpz.images import nvcc
 from ezpz.images.builder import Builder
 from ezpz.images.checkout import source_files
@@ -148,7 +148,7 @@ class Overlay:
             inside = str(source.relative_to(builder.context))
             builder.run_recipe(["compile", inside], remedy)
             for wheel in compiled.iterdir():
-                with atomic_write(cached / wheel.name) as partial:
+                with shared_write(cached / wheel.name, top=self._wheel_cache.parent) as partial:
                     shutil.copyfile(wheel, partial)
         if pin.url:
             self._compiled |= {canonical(one.name.partition("-")[0]) for one in compiled.iterdir()}

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ezpz.errors import EzpzError
-from ezpz.files import atomic_write
 from ezpz.images.store import Image, Store
 from ezpz.sif_table import file_system_offset
 
@@ -52,6 +51,6 @@ class ImagePaths:
             return None
         lines = (line for line in listed.stdout.split("\n") if line.startswith("top/"))
         paths = sorted(line.removeprefix("top/") for line in lines if line.count("/") <= _DEPTH)
-        with contextlib.suppress(OSError), atomic_write(cached, is_durable=False) as partial:
+        with contextlib.suppress(OSError), Store().write(cached, is_durable=False) as partial:
             partial.write_text("\n".join(paths), encoding="utf-8")
         return frozenset(paths)

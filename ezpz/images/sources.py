@@ -5,7 +5,6 @@ import hashlib
 import re
 from pathlib import Path
 
-from ezpz.files import atomic_write
 from ezpz.images.store import Store
 
 REMOTE = re.compile(r"(docker|oras|library)://(.+)")
@@ -18,7 +17,7 @@ def tag_for(source: str, store: Store) -> str:
     """
     plain = _plain_tag(source)
     for one in (store, *store.shared):
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, PermissionError):
             if _source_file(one, plain).read_text() != _identity(source):
                 name, _, version = plain.partition(":")
                 mark = hashlib.sha256(_identity(source).encode()).hexdigest()[:12]
@@ -27,7 +26,7 @@ def tag_for(source: str, store: Store) -> str:
 
 
 def remember_source(source: str, tag: str, store: Store) -> None:
-    with atomic_write(_source_file(store, tag)) as partial:
+    with store.write(_source_file(store, tag)) as partial:
         partial.write_text(_identity(source))
 
 

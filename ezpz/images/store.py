@@ -5,15 +5,16 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ezpz.cluster.scratch import clear_work_folders, nearest_existing
 from ezpz.errors import EzpzError
-from ezpz.files import atomic_write, remove_abandoned
+from ezpz.files import make_shared_folder, remove_abandoned, shared_write
+from ezpz.images import leases
 from ezpz.images.checkout import find_root
 from ezpz.images.recipe import known_vendors
 from ezpz.images.sif import read_metadata
@@ -39,6 +40,10 @@ class Image:
     @property
     def is_tagged(self) -> bool:
         return not self.sha256.startswith(self.name)
+
+    @property
+    def is_stored(self) -> bool:
+        return self.path.match(f"images/{self.sha256}.sif")
 
     def describe(self) -> dict[str, Any]:
         identity = {"name": self.name, "path": str(self.path), "sha256": self.sha256}
@@ -68,6 +73,10 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _closed(path: Path) -> str:
+    return f"{path} cannot be read; ask its owner to open it with `chmod g+rX`"
+
+
 class Store:
     def __init__(self, home: Path | None = None) -> None:
         import platformdirs
@@ -76,8 +85,14 @@ class Store:
         self.home = expand_user(chosen).absolute()
         self.cache = self.home / "cache"
         shared = [] if home else filter(None, os.environ.get("EZPZ_SHARED_HOMES", "").split(":"))
-        self.shared = [Store(Path(folder)) for folder in shared]
+        self.shared: list[Store] = []
         """A group's stores, which are only read."""
+        self.unreadable_homes: list[Path] = []
+        for other in (Store(Path(folder)) for folder in shared):
+            if os.access(other.home, os.R_OK | os.X_OK):
+                self.shared.append(other)
+            else:
+                self.unreadable_homes.append(other.home)
         self.runs = self.home / "runs"
         self._files = self.home / "images"
         self._tags = self.home / "tags"
@@ -121,8 +136,15 @@ class Store:
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise EzpzError(f"cannot write to {existing}; point EZPZ_HOME at a folder of yours")
 
+    def make_folder(self, folder: Path) -> None:
+        make_shared_folder(folder, self.home)
+
+    def write(self, file: Path, is_durable: bool = True) -> AbstractContextManager[Path]:
+        """Whatever the writer's umask, the store's own permissions and group hold."""
+        return shared_write(file, self.home, is_durable)
+
     def find(self, reference: str) -> Image | None:
-        if _TAG.fullmatch(reference) and self._tag_file(reference).exists():
+        if _TAG.fullmatch(reference) and os.path.lexists(self._tag_file(reference)):
             return self._stored(self._read_tag(reference), reference)
         if digest := self._complete(reference):
             return self._stored(digest)
@@ -134,21 +156,35 @@ class Store:
             next((file.stem for file in self._files.glob(f"{match[1]}*.sif")), "") if match else ""
         )
 
-    def images(self) -> list[Image]:
+    def images(self, on_skip: Callable[[str], None] = lambda _: None) -> list[Image]:
         """Return every tagged image, then the files that rebuilds left without a tag."""
-        digests = {tag: self._read_tag(tag) for tag in self.tags()}
+        digests = self._digests(on_skip)
         files = {file.stem for file in self._files.glob("*.sif")}
         named = [(digest, tag) for tag, digest in digests.items() if digest in files]
         unnamed = [(digest, digest[:12]) for digest in sorted(files - {*digests.values()})]
         return [self._listed(digest, name) for digest, name in named + unnamed]
 
+    def _digests(self, on_skip: Callable[[str], None]) -> dict[str, str]:
+        """Return what each readable tag points at."""
+        digests = {}
+        for folder in (self._tags, *self._tags.glob("*")):
+            if os.path.lexists(folder) and not os.access(folder, os.R_OK):
+                on_skip(_closed(folder))
+        for tag in self.tags():
+            try:
+                digests[tag] = self._read_tag(tag)
+            except EzpzError as error:
+                on_skip(str(error))
+        return digests
+
     def _listed(self, digest: str, name: str) -> Image:
         """One damaged file must not hide the rest, or block its own rebuild."""
         try:
             return self._stored(digest, name)
-        except EzpzError:
+        except (EzpzError, OSError):
             path = self._files / f"{digest}.sif"
-            return Image(name, path, digest, path.stat().st_size, {"vendor": "(damaged)"})
+            state = "(damaged)" if os.access(path, os.R_OK) else "(unreadable)"
+            return Image(name, path, digest, path.stat().st_size, {"vendor": state})
 
     def tags(self) -> list[str]:
         return sorted(f"{file.parent.name}:{file.stem}" for file in self._tags.glob("*/*.json"))
@@ -158,33 +194,49 @@ class Store:
         for folder in (self._files, self.cache / "layers"):
             remove_abandoned(folder)
         clear_work_folders("imports", self.cache)
+        for sif in self._files.glob("*.sif"):
+            leases.finish_removal(sif)
 
     def add(self, sif: Path, tag: str) -> Image:
         digest = sha256_of(sif)
-        with atomic_write(self._files / f"{digest}.sif") as partial:
+        with self.write(self._files / f"{digest}.sif") as partial:
             shutil.move(sif, partial)
-        with atomic_write(self._tag_file(tag)) as partial:
+        return self.tag(digest, tag)
+
+    def tag(self, digest: str, tag: str) -> Image:
+        with self.write(self._tag_file(tag)) as partial:
             partial.write_text(json.dumps({"format": TAG_FORMAT, "sha256": digest}) + "\n")
+        leases.removal_note(self._files / f"{digest}.sif").unlink(missing_ok=True)
         return self._stored(digest, tag)
 
     def remove(self, reference: str) -> str | None:
-        """Remove a tag, or a digest with all its tags. A file goes with its last tag, and then its
-        digest is returned."""
-        digests = {tag: self._read_tag(tag) for tag in self.tags()}
+        """Remove a tag, or a digest with all its tags. A file goes with its last tag, or later if
+        a job still needs it, and then its digest is returned."""
+        unreadable: list[str] = []
+        digests = self._digests(unreadable.append)
         if reference in digests:
             digest, doomed = digests[reference], {reference}
         elif digest := self._complete(reference):
             doomed = {tag for tag in digests if digests[tag] == digest}
+        elif reference in self.tags():
+            self._tag_file(reference).unlink()
+            return None
         else:
             raise EzpzError(f"the store has no image {reference!r}; see `ezpz image list`")
         for tag in doomed:
             self._tag_file(tag).unlink()
             del digests[tag]
-        if digest in digests.values():
+        may_have_other_tag = unreadable and is_tag(reference)
+        if digest in digests.values() or may_have_other_tag:
             return None
-        (self._files / f"{digest}.sif").unlink(missing_ok=True)
+        if leases.is_leased(sif := self._files / f"{digest}.sif"):
+            with self.write(leases.removal_note(sif)) as partial:
+                partial.touch()
+        else:
+            sif.unlink(missing_ok=True)
         for memo in self.cache.glob(f"*/{digest}*"):
-            memo.unlink(missing_ok=True)
+            with suppress(OSError):
+                memo.unlink()
         return digest
 
     def _tag_file(self, tag: str) -> Path:
@@ -198,6 +250,8 @@ class Store:
             if record["format"] > TAG_FORMAT:
                 raise EzpzError(f"{file} was written by a newer ezpz; upgrade this one")
             return str(record["sha256"])
+        except OSError:
+            raise EzpzError(_closed(file)) from None
         except (ValueError, KeyError, TypeError):
             raise EzpzError(f"{file} is damaged; delete it and build {tag} again") from None
 
@@ -212,10 +266,10 @@ class Store:
         status = path.stat()
         identity = (str(path), status.st_ino, status.st_size, status.st_ctime_ns)
         memo = self.cache / "digests" / hashlib.sha256(repr(identity).encode()).hexdigest()
-        if memo.exists():
+        with suppress(OSError):
             return memo.read_text()
         digest = sha256_of(path)
-        with suppress(OSError), atomic_write(memo) as partial:  # The home may be read-only.
+        with suppress(OSError), self.write(memo) as partial:  # The home may be read-only.
             partial.write_text(digest)
         return digest
 
@@ -223,6 +277,7 @@ class Store:
         looks_like_file = reference.endswith(".sif") or "/" in reference
         cause = f"no image file {reference}" if looks_like_file else f"unknown image {reference!r}"
         known = ", ".join(tag for store in (self, *self.shared) for tag in store.tags()) or "none"
+        known += "".join(f"; {home} cannot be read" for home in self.unreadable_homes)
         name, _, vendor = reference.partition(":")
         vendor = vendor if vendor in known_vendors() else "cpu"
         remedy = f"`ezpz image build {vendor}` builds ezpz:{vendor}"

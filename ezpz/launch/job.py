@@ -9,6 +9,8 @@ from typing import Any
 
 from ezpz.control.signals import Interrupted, unwind_on_signals
 from ezpz.errors import EzpzError
+from ezpz.images.leases import leasing
+from ezpz.images.store import Image
 from ezpz.launch.options import RunOptions
 from ezpz.launch.output.voice import Voice, say
 from ezpz.launch.planning.plan import Plan
@@ -32,7 +34,7 @@ def run_to_outcome(
     options = options._replace(metrics_note=str(metrics_note(plan.run_id)))
     started = time.monotonic()
     unwind_on_signals()
-    with _open_voice(options.log_dir, plan.run_id) as voice:
+    with _open_voice(options.log_dir, plan.run_id) as voice, _keeping_image(prepared, options):
         attempts = Attempts(prepared, options, voice, lambda plan: recorder.note_fabric(plan))
         recorder = Recorder(
             plan, prepared.request, options.record, lambda text: say(text, "W"), as_submitted
@@ -74,6 +76,15 @@ def run_to_outcome(
         elif cut_short_by:
             voice.say(f"The run ended after {cut_short_by}, so it is recorded as cut short.")
     return outcome
+
+
+def _keeping_image(
+    prepared: Prepared, options: RunOptions
+) -> contextlib.AbstractContextManager[None]:
+    image, may_retry = prepared.image, options.retries or options.auto_retry
+    if may_retry and isinstance(image, Image) and image.is_stored:
+        return leasing(image.path)
+    return contextlib.nullcontext()
 
 
 def _banner(event: str) -> str:

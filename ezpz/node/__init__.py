@@ -18,3 +18,7 @@ GPU_RUNTIMES = (
 
 def marker_of(folder: Path) -> str:
     return f"{MARKER}={folder.name}"
+
+
+HUB_SUFFIX = ".hub"
+"""Of the note, beside that of a launch's metrics, which lists the revisions that it used."""

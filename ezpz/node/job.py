@@ -205,12 +205,13 @@ class NodeJob:
         )
         if self._index == 0 and job.nodes > 1 and not (starter and starter.confined_by):
             in_background(watch_for_loners, folder, link)
-        note = notes.MetricsNote(folder, job.metrics_note)
-        if is_noted := self._index == 0 and job.metrics_note:
-            in_background(note.copy_now_and_then)
+        run_notes = None
+        if self._index == 0 and job.metrics_note:
+            run_notes = notes.RunNotes(folder, job.metrics_note, {**os.environ, **job.env})
+            in_background(run_notes.copy_now_and_then)
         ranks.run(on_success=self._keep_kernels())
-        if is_noted:
-            note.copy()
+        if run_notes:
+            run_notes.finish()
         self._keyboard = keyboard
 
     def _offer_scontrol(self) -> Path | None:

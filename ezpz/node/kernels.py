@@ -12,7 +12,7 @@ from pathlib import Path
 from ezpz.cluster.scratch import free_bytes, private_folder, remove_tree
 from ezpz.control.messages import KeepKernels
 from ezpz.errors import EzpzError
-from ezpz.files import atomic_write
+from ezpz.files import atomic_write, make_shared_folder
 from ezpz.yeet.cache import state_folder
 
 TOO_LARGE = ".too-large"
@@ -140,7 +140,7 @@ class Keeper:
             pack = Path(f"{self._order.stem}{key_of(self._folder)}.tar")
             if pack.exists() and _text(self._folder / "saved") == _summary(sizes):
                 return
-            pack.parent.mkdir(exist_ok=True)
+            make_shared_folder(pack.parent, top=pack.parent.parent)
             size = sum(sizes.values()) + _TAR_BYTES_PER_FILE * len(sizes)
             if size > self._order.most_bytes:
                 pack.with_suffix(TOO_LARGE).write_text(str(size))
@@ -167,7 +167,8 @@ class Keeper:
 
 def _evict(newest: Path, most_bytes: int) -> None:
     total = newest.stat().st_size
-    others = (pack for pack in newest.parent.glob("*.tar") if pack != newest)
+    packs = newest.parent.glob("*.tar")
+    others = (pack for pack in packs if pack != newest and pack.stat().st_uid == os.getuid())
     for pack in sorted(others, key=lambda pack: -pack.stat().st_mtime):
         if (total := total + pack.stat().st_size) > most_bytes:
             pack.unlink()

@@ -1,10 +1,13 @@
-"""What the ranks tell their agent through files: where their metrics are, and a last error."""
+"""What an agent learns beside the ranks' output: their metrics' place, models and last error."""
 
 import contextlib
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
-from ezpz.files import atomic_write
+from ezpz.files import private_write
+from ezpz.node import HUB_SUFFIX
+from ezpz.node.hub_use import HubUse
 
 _LOOK_SECONDS = 2
 
@@ -16,20 +19,30 @@ def last_error(folder: Path) -> str:
     return ""
 
 
-class MetricsNote:
-    """Copies the note to the store, which the container may not see."""
+class RunNotes:
+    """On the first node. It writes them into the store, which the container may not see."""
 
-    def __init__(self, folder: Path, target: str) -> None:
+    def __init__(self, folder: Path, target: str, env: Mapping[str, str]) -> None:
         self._note, self._target, self._copied = folder / "metrics", Path(target), b""
+        self._hub_use = HubUse(env)
 
-    def copy(self) -> None:
+    def _copy(self) -> None:
         with contextlib.suppress(OSError):
             if (text := self._note.read_bytes()) != self._copied:
-                with atomic_write(self._target, is_durable=False) as partial:
+                with private_write(self._target) as partial:
                     partial.write_bytes(text)
                 self._copied = text
 
     def copy_now_and_then(self) -> None:
         while True:
             time.sleep(_LOOK_SECONDS)
-            self.copy()
+            self._copy()
+
+    def finish(self) -> None:
+        self._copy()
+        with contextlib.suppress(OSError):
+            if used := self._hub_use.finish():
+                import json
+
+                with private_write(self._target.with_suffix(HUB_SUFFIX)) as partial:
+                    partial.write_text(json.dumps(used))

@@ -1,23 +1,27 @@
-"""One tar file with an image, and perhaps a run's record and code."""
+"""One tar file with an image, and perhaps a run's record, code, metrics and inputs."""
 
+import contextlib
 import json
 import os
 import shutil
 import tarfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ezpz.cluster.scratch import free_bytes, nearest_existing, work_folder
 from ezpz.errors import EzpzError
-from ezpz.files import atomic_write, remove_abandoned
+from ezpz.files import atomic_write, private_write, remove_abandoned
 from ezpz.images.contents import changes
 from ezpz.images.store import Image, Store, check_tag, is_tag, sha256_of
-from ezpz.provenance.code import restore_code
-from ezpz.provenance.record import Record, read_record
+from ezpz.provenance.frozen import frozen_files
+from ezpz.provenance.packing import CODE, RECORD, Pack, Wishes, entries_in
+from ezpz.provenance.reading import read_record
+from ezpz.provenance.record import Record
 from ezpz.yeet.archive import unpack
 
 ARCHIVE_FORMAT = 1
-MANIFEST, RECORD, CODE = "ezpz-archive.json", "record.json", "code"
+MANIFEST = "ezpz-archive.json"
 
 _IMAGE = "image.sif"
 _README = """\
@@ -29,57 +33,72 @@ This archive was made by ezpz. image.sif is an Apptainer image with the SHA-256
 _ABOUT_THE_RUN = """\
     ezpz rerun {folder}
 
-record.json describes one run in that image, and code/ holds that run's code.
+record.json describes one run in that image, and code/ holds that run's code. The rerun compares
+its numbers with those in metrics/, if the run logged any.
 """
 
 
-def export_archive(image: Image, name: str, record: Record | None, file: Path) -> list[str]:
-    """Return what the archive lacks of the run's code."""
-    if file.exists():
-        raise EzpzError(f"{file} exists; remove it, or choose another --output")
-    _require_space(file.absolute().parent, image.size)
+@contextlib.contextmanager
+def checked_pack(image: Image, record: Record | None, wishes: Wishes) -> Iterator[Pack]:
+    with work_folder("exports") as folder:
+        pack = Pack(wishes, folder)
+        if record:
+            pack.add_run(record)
+        pack.check(frozen_files(image, folder / "image"))
+        yield pack
+
+
+def write_archive(image: Image, name: str, pack: Pack, file: Path) -> None:
+    _require_space(
+        file.absolute().parent, image.size + sum(f.stat().st_size for f in pack.files.values())
+    )
     if sha256_of(image.path) != image.sha256:
         raise EzpzError(f"{image.path} no longer matches its digest; copy or build it again")
-    lacking = []
+    text = _README.format(sha256=image.sha256, file=file.name)
+    if RECORD in pack.files:
+        text += _ABOUT_THE_RUN.format(folder=file.name.removesuffix(".tar"))
+    if pack.to_fetch:
+        text += "\nThe archive lacks:\n" + "".join(f"- {one}\n" for one in pack.to_fetch)
     with work_folder("exports") as folder:
-        (top := folder / "top").mkdir()
-        text = _README.format(sha256=image.sha256, file=file.name)
-        if record:
-            (top / RECORD).write_text(json.dumps(record, indent=2) + "\n")
-            lacking = restore_code(record["code"], folder / CODE)
-            (folder / CODE).rename(top / CODE)
-            text += _ABOUT_THE_RUN.format(folder=file.name.removesuffix(".tar"))
-        (top / "README.txt").write_text(text)
+        (readme := folder / "README.txt").write_text(text, encoding="utf-8")
+        files = {readme.name: readme, **dict(sorted(pack.files.items()))}
+        digests = {inside: sha256_of(path) for inside, path in files.items()}
+        digests |= {inside: f"link {target}" for inside, target in pack.links.items()}
         manifest = {
             "format": ARCHIVE_FORMAT,
             "name": name if is_tag(name) else None,
             "sha256": image.sha256,
-            "files": _files_in(top),
+            "files": dict(sorted(digests.items())),
         }
-        (top / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+        (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         with atomic_write(file.absolute()) as partial, tarfile.open(partial, "w") as archive:
-            for path in (*sorted(top.iterdir()), image.path):
-                archive.add(path, _IMAGE if path == image.path else path.name, filter=_anonymous)
-    return lacking
+            for inside, target in pack.links.items():
+                link = tarfile.TarInfo(inside)
+                link.type, link.linkname = tarfile.SYMTYPE, target
+                archive.addfile(link)
+            for inside, path in {MANIFEST: folder / MANIFEST, **files, _IMAGE: image.path}.items():
+                _add_file(archive, inside, path)
 
 
-def _anonymous(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    entry.uid = entry.gid = 0
-    entry.uname = entry.gname = ""
-    return entry
+def _add_file(archive: tarfile.TarFile, name: str, path: Path) -> None:
+    """It names no owner, and has the same mode whatever the author's umask."""
+    entry, status = tarfile.TarInfo(name), path.stat()
+    entry.size, entry.mtime = status.st_size, int(status.st_mtime)
+    entry.mode = 0o755 if status.st_mode & 0o100 else 0o644
+    with path.open("rb") as content:
+        archive.addfile(entry, content)
 
 
 def _files_in(folder: Path) -> dict[str, str]:
-    """Return each file's digest and each link's target. Modes follow the umask of who unpacks."""
+    """Return each file's digest and each link's target."""
     files = {}
-    for parent, folders, names in os.walk(folder):
-        for path in (Path(parent, name) for name in (*folders, *names)):
-            name = str(path.relative_to(folder))
-            if path.is_symlink():
-                files[name] = f"link {os.readlink(path)}"  # noqa: PTH115 (verbatim)
-            elif path.is_file() and name not in (MANIFEST, _IMAGE):
-                files[name] = sha256_of(path)
-    return dict(sorted(files.items()))
+    for path in entries_in(folder):
+        name = str(path.relative_to(folder))
+        if path.is_symlink():
+            files[name] = f"link {os.readlink(path)}"  # noqa: PTH115 (verbatim)
+        elif name not in (MANIFEST, _IMAGE):
+            files[name] = sha256_of(path)
+    return files
 
 
 def _require_space(folder: Path, size: int) -> None:
@@ -101,22 +120,24 @@ def import_archive(
     store.require_writable()
     store.remove_abandoned()
     _require_space(store.home, file.stat().st_size)
-    store.cache.mkdir(parents=True, exist_ok=True)
+    store.make_folder(store.cache)
     with work_folder("imports", parent=store.cache) as folder, file.open("rb") as stream:
         try:
             unpack(stream, top := folder / "top", is_gzip=file.suffix == ".gz")
         except EzpzError as error:
             raise _damaged(file, str(error).rpartition("; ")[0]) from None
+        if link := next((path.name for path in top.iterdir() if path.is_symlink()), None):
+            raise _damaged(file, f"its {link} is a link, which may lead out of its folder")
         manifest = _read_manifest(top, file)
         if differing := changes(manifest["files"], _files_in(top)):
             raise _damaged(file, f"{next(iter(differing))} is not as it was packed")
         sif = top / _IMAGE
-        if sif.is_symlink() or not sif.is_file() or sha256_of(sif) != manifest["sha256"]:
+        if not sif.is_file() or sha256_of(sif) != manifest["sha256"]:
             raise _damaged(file, "its image does not match its digest")
         check_tag(tag := tag or manifest["name"] or f"imported:{manifest['sha256'][:12]}")
         has_run = RECORD in manifest["files"]
         if has_run:
-            read_record(top / RECORD)
+            _check_run(top, file)
             if os.path.lexists(into):
                 raise EzpzError(f"{into} exists; remove it, or choose another with --into")
             sif = sif.rename(folder / _IMAGE)
@@ -125,11 +146,26 @@ def import_archive(
             except OSError:
                 shutil.rmtree(into, ignore_errors=True)
                 raise
-            with atomic_write(
-                store.runs / f"imported-{manifest['files'][RECORD][:12]}.json"
-            ) as copy:
+            store.make_folder(store.runs)
+            name = f"imported-{manifest['files'][RECORD][:12]}-{os.getuid()}.json"
+            with private_write(store.runs / name) as copy:
                 shutil.copyfile(top / RECORD, copy)
         return store.add(sif, tag), into if has_run else None
+
+
+def _check_run(top: Path, file: Path) -> None:
+    try:
+        record = read_record(top / RECORD)
+    except EzpzError as error:
+        raise EzpzError(str(error).replace(str(top / RECORD), f"in {file}")) from None
+    if not Path(os.path.normpath(record["directory"])).is_relative_to(record["code"]["root"]):
+        raise _damaged(file, "its record's directory leads out of its code")
+    # git runs what a repository's settings name, as soon as a prompt or an editor looks at it.
+    if any(
+        name.lower() == ".git" for _, folders, names in os.walk(top) for name in (*folders, *names)
+    ):
+        raise _damaged(file, "it holds a .git, which no export packs")
+    (top / CODE).mkdir(exist_ok=True)
 
 
 def _damaged(file: Path, cause: str) -> EzpzError:
@@ -141,12 +177,14 @@ def _read_manifest(top: Path, file: Path) -> dict[str, Any]:
         manifest = json.loads((top / MANIFEST).read_bytes())
         if manifest["format"] > ARCHIVE_FORMAT:
             raise EzpzError(f"{file} was written by a newer ezpz; upgrade this one")
+        if not isinstance(manifest["name"], str | None):
+            raise _damaged(file, f"the name in its {MANIFEST} is no text")
         return {
             "name": manifest["name"],
             "sha256": str(manifest["sha256"]),
             "files": dict(manifest["files"]),
         }
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         raise _damaged(file, f"it has no readable {MANIFEST}") from None
 
 

@@ -1,12 +1,12 @@
-"""The run record: one JSON file for each launch."""
+"""Writes the run record: one JSON file for each launch."""
 
 import contextlib
 import json
 import os
-import re
 import stat
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -14,35 +14,21 @@ from typing import Any
 from ezpz._version import __version__
 from ezpz.cluster.hostlist import fold
 from ezpz.cluster.schedulers import active_scheduler
-from ezpz.cluster.secrecy import HIDDEN, hide_variables
+from ezpz.cluster.secrecy import HIDDEN, hide_variables, hide_words, secret_values
+from ezpz.engines.spec import Bind
 from ezpz.errors import EzpzError
-from ezpz.files import atomic_write
+from ezpz.files import private_write
 from ezpz.images.store import Store
 from ezpz.launch.planning.plan import Plan
 from ezpz.launch.planning.request import Request
 from ezpz.provenance import progress
 from ezpz.provenance.code import describe_code
+from ezpz.provenance.inputs import describe_inputs, paths_named, without_results
+from ezpz.provenance.variables import RECORDED
 
 RECORD_FORMAT = 1
 
-_MOST_CHARACTERS = 32 << 20  # An archive in its place has gigabytes.
-
 Record = dict[str, Any]
-
-CHANGES_RESULTS = re.compile(
-    r"(TORCH|PYTORCH|MKL|CUBLAS|CUDNN|ONEDNN|DNNL|ATEN)_.*|NVIDIA_TF32_OVERRIDE|OMP_NUM_THREADS"
-    r"|PYTHONHASHSEED|NCCL_(ALGO|PROTO)"
-)
-"""The variables that a rerun takes over, since they bear on the arithmetic and not on a machine."""
-_MATTERS = re.compile(
-    rf"{CHANGES_RESULTS.pattern}|(NCCL|RCCL|CCL|FI|GLOO|UCX|ZE|SYCL|OMP|KMP|HSA)_.*"
-    r"|.*_VISIBLE_DEVICES|CUDA_LAUNCH_BLOCKING"
-)
-_KINDS = {
-    **dict.fromkeys(("command", "binds"), list),
-    **dict.fromkeys(("layout", "machine", "exports", "variables", "code"), dict),
-    "directory": str,
-}
 
 
 def _now() -> str:
@@ -59,7 +45,7 @@ def _cpu_model() -> str:
 def _variables(plan: Plan) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name not in plan.unset}
     effective = {**inherited, **plan.env, **plan.fabric.variables}
-    matters = {name: effective[name] for name in sorted(effective) if _MATTERS.fullmatch(name)}
+    matters = {name: effective[name] for name in sorted(effective) if RECORDED.fullmatch(name)}
     return {k: v for k, v in hide_variables(matters, plan.secrets).items() if HIDDEN not in v}
 
 
@@ -85,7 +71,7 @@ def _output_file() -> str | None:
 
 
 def make_record(plan: Plan, request: Request) -> Record:
-    """All but the code, which takes a while to look at."""
+    """All but the code and the inputs, which take a while to look at."""
     facts, gpus, env = plan.describe(), plan.allocation.gpus, os.environ
     scheduler = active_scheduler(env)
     return {
@@ -122,7 +108,9 @@ def make_record(plan: Plan, request: Request) -> Record:
         "variables": _variables(plan),
         "fabric": facts["fabric_recipe"],
         "code": None,
+        "inputs": None,
         "outcome": None,
+        **({"is_guests": True} if request.guest_home else {}),
     }
 
 
@@ -138,9 +126,13 @@ class Recorder:
         as_submitted: Mapping[str, Any],
     ) -> None:
         self._record, self._warn = make_record(plan, request) | dict(as_submitted), warn
-        self._saving = threading.Lock()
+        self._secrets = plan.secrets
+        self._saving, self._started, store = threading.Lock(), time.time(), Store()
+        with contextlib.suppress(OSError):  # Saving reports it.
+            store.make_folder(store.runs)
+            store.make_folder(progress.metrics_note(plan.run_id).parent)
         stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
-        self._files = [Store().runs / f"{stamp}-{plan.run_id}.json"]
+        self._files = [store.runs / f"{stamp}-{plan.run_id}.json"]
         if chosen:
             try:
                 if chosen.exists() and not chosen.is_file():
@@ -152,15 +144,25 @@ class Recorder:
                 ) from None
             self._files.append(chosen)
         # Beside the launch, which a large checkout would delay.
-        self._start = threading.Thread(target=self._add_code, args=[plan], daemon=True)
+        self._start = threading.Thread(target=self._add_code, args=[plan, request], daemon=True)
         self._start.start()
 
     @property
     def path(self) -> Path | None:
         return self._files[-1] if self._files else None
 
-    def _add_code(self, plan: Plan) -> None:
-        self._record["code"] = self._record["code"] or describe_code(Path(plan.cwd), plan.command)
+    def _add_code(self, plan: Plan, request: Request) -> None:
+        cwd = Path(plan.cwd)
+        code = self._record["code"] or describe_code(cwd, plan.command, request.exports)
+        # As they are shown, so that a file that is named as a secret is no input.
+        words = [*self._record["command"], *self._record["exports"].values()]
+        words += [bind.source for bind in Bind.parse_all(request.binds) if not request.guest_home]
+        ours = [*map(str, self._files), self._record["output"] or ""]
+        secret_files = [
+            os.path.normpath(cwd / v) for v in secret_values(plan.secrets, plan.command)
+        ]
+        inputs = describe_inputs(code, paths_named(words, cwd), [*ours, *secret_files])
+        self._record.update(code=code, inputs=inputs)
         self._save()
 
     def note_fabric(self, plan: Plan) -> None:
@@ -176,15 +178,19 @@ class Recorder:
         cut_short_by: str | None = None,
     ) -> None:
         self._start.join()
+        failure = failure and hide_words([failure], self._secrets)[0]
         outcome = {"status": status, "failure": failure, "attempts": len(tried), "ended": _now()}
         self._record["metrics"] = files = progress.metrics_files(self._record["id"])
+        self._record["metrics_marks"] = progress.marks(files)
+        if inputs := self._record["inputs"]:
+            inputs = without_results(inputs, self._record["code"]["root"], self._started)
+            self._record["inputs"] = inputs | {"hub": progress.hub_use(self._record["id"])}
         more = {"cut_short_by": cut_short_by, "last_step": progress.last_step(files)}
         self._record["outcome"] = outcome | more
         if tried:  # Spares may have come in.
             self._record["hosts"] = fold(tried[-1].layout.hosts)
         self._save()
-        with contextlib.suppress(OSError):
-            progress.metrics_note(self._record["id"]).unlink()
+        progress.forget_notes(self._record["id"])
 
     def _save(self) -> None:
         with self._saving:
@@ -199,45 +205,5 @@ class Recorder:
 
     @staticmethod
     def _write(file: Path, record: Record) -> None:
-        with atomic_write(file, is_durable=False) as partial:
+        with private_write(file) as partial:
             partial.write_text(json.dumps(record, indent=2) + "\n")
-
-
-def read_record(file: Path) -> Record:
-    try:
-        with file.open(encoding="utf-8-sig") as text:
-            record = json.loads(text.read(_MOST_CHARACTERS))
-        if record["format"] > RECORD_FORMAT:
-            raise EzpzError(f"{file} was written by a newer ezpz; upgrade this one")
-        if record["code"] is None:
-            raise EzpzError(f"{file} is of a run that was killed as it started; use another record")
-        if not all(isinstance(record[name], kind) for name, kind in _KINDS.items()):
-            raise TypeError
-        for name in ("nodes", "ranks_per_node"):
-            record["layout"][name] = _count(record["layout"][name])
-    except OSError as error:
-        raise EzpzError(
-            f"cannot read the record {file}: {error.strerror}; check its path"
-        ) from None
-    except (ValueError, KeyError, TypeError):
-        raise EzpzError(
-            f"{file} is no run record, or is damaged; name one that a launch wrote, "
-            "or first `ezpz image import` an archive"
-        ) from None
-    return dict(record)
-
-
-def _count(value: object) -> int:
-    """Some JSON tools write 1 as 1.0."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if type(value) is not int or value < 1:
-        raise TypeError
-    return value
-
-
-def records_naming(store: Store, sha256: str) -> Iterator[Path]:
-    for file in sorted(store.runs.glob("*.json")):
-        with contextlib.suppress(OSError):
-            if f'"sha256": "{sha256}"' in file.read_text(errors="replace"):
-                yield file

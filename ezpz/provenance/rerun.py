@@ -1,20 +1,27 @@
 """Turns a record back into a launch, and says how that launch differs from the recorded one."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ezpz.cluster.secrecy import HIDDEN
+from ezpz.engines.spec import Bind
 from ezpz.errors import EzpzError
 from ezpz.images.contents import changes
 from ezpz.images.store import Store
 from ezpz.launch.planning.layout import Counts
 from ezpz.launch.planning.plan import Plan
 from ezpz.launch.planning.request import Request
-from ezpz.provenance import archive
+from ezpz.printable import some_of
+from ezpz.provenance import archive, hub, inputs
 from ezpz.provenance.code import describe_code, summarize
-from ezpz.provenance.record import CHANGES_RESULTS, Record, make_record, read_record
+from ezpz.provenance.packing import CODE, INPUTS, RECORD
+from ezpz.provenance.reading import read_record
+from ezpz.provenance.record import Record, make_record
+from ezpz.provenance.variables import CHANGES_RESULTS, OF_LIBRARIES, PLACE
+
+_MOST_FILES_SHOWN = 12
 
 
 class Rerun(NamedTuple):
@@ -26,24 +33,52 @@ class Rerun(NamedTuple):
     @classmethod
     def open(cls, path: Path) -> "Rerun":
         """The code is that of the archive which the record came in, or else where it was."""
-        file = (path / archive.RECORD if path.is_dir() else path).absolute()
+        file = (path / RECORD if path.is_dir() else path).absolute()
         record = read_record(file)
-        if file.name == archive.RECORD and file.with_name(archive.MANIFEST).is_file():
-            return cls(record, file.with_name(archive.CODE), file.parent)
+        if file.name == RECORD and file.with_name(archive.MANIFEST).is_file():
+            if ((folder := file.parent.resolve()) / CODE).is_symlink():
+                raise EzpzError(
+                    f"{folder / CODE} is a link out of its folder; import the archive again"
+                )
+            return cls(record, folder / CODE, folder)
         root = Path(record["code"]["root"])
-        return cls(record, root if root.is_dir() else Path.cwd(), None)
+        return cls(record, root.resolve() if os.path.isdir(root) else Path.cwd(), None)  # noqa: PTH112 (any text)
+
+    @property
+    def hub_use(self) -> hub.Used:
+        return dict((self.record.get("inputs") or {}).get("hub", {}))
 
     def moved(self, text: str) -> str:
-        """Point a path that was in the code at where the code is now."""
-        old = self.record["code"]["root"]
+        """Point a path that was in the code, or that was packed, at where it is now."""
         name, equals, value = text.partition("=")
+        whole = self._moved_path(text)
+        return name + equals + self._moved_path(value) if equals and whole == text else whole
+
+    def _moved_path(self, text: str) -> str:
+        old = self.record["code"]["root"]
         if text == old or text.startswith((f"{old}/", f"{old}:")):
             return str(self.root) + text.removeprefix(old)
-        return f"{name}={self.moved(value)}" if equals else text
+        if self.imported and text.startswith(("/", "../")) and (known := self.record.get("inputs")):
+            path = os.path.normpath(Path(self.record["directory"], text))
+            packed = f"{self.imported / INPUTS}{path}"
+            if inputs.is_named(known, path) and os.path.exists(packed):  # noqa: PTH110 (any text)
+                return packed
+        return text
+
+    def find_input(self, name: str) -> Path:
+        return Path(self._moved_path(name)) if name.startswith("/") else self.root / name
+
+    def directory(self) -> Path:
+        directory = Path(os.path.realpath(self.moved(self.record["directory"])))
+        if not directory.is_relative_to(self.root):
+            raise EzpzError(
+                f"the record's directory leads out of its code, to {directory}; check the record"
+            )
+        return directory
 
     def enter_directory(self) -> None:
         # Git does not keep an empty one.
-        (directory := Path(self.moved(self.record["directory"]))).mkdir(parents=True, exist_ok=True)
+        (directory := self.directory()).mkdir(parents=True, exist_ok=True)
         os.chdir(directory)
         os.environ["PWD"] = str(directory)
 
@@ -52,7 +87,7 @@ class Rerun(NamedTuple):
             return image and str(image["name"])
         if Store().find(image["sha256"]):
             return f"sha256:{image['sha256']}"
-        if Path(image["path"]).is_file():
+        if os.path.isfile(image["path"] or ""):  # noqa: PTH113 (any text)
             return f"{image['path']}@sha256:{image['sha256']}"
         raise EzpzError(
             f"the run's image, {image['name']}@sha256:{image['sha256'][:12]}, is not in the store; "
@@ -68,6 +103,26 @@ class Rerun(NamedTuple):
             return asked if is_whole else Counts(ranks, asked.per_node, asked.nodes)
         return Counts(ranks, nodes=layout["nodes"] if layout["nodes"] <= available else None)
 
+    def arithmetic(self, is_own: bool) -> dict[str, str]:
+        """Return the variables to take over. Someone else's folders mean nothing here."""
+        names = filter(CHANGES_RESULTS.fullmatch, self.record["variables"])
+        taken = (name for name in names if is_own or not PLACE.fullmatch(name))
+        return {name: self.moved(self.record["variables"][name]) for name in taken}
+
+    def binds(self, given: Sequence[str]) -> list[Bind]:
+        """Return the recorded ones whose sources are here, and that the user does not replace."""
+        here = str(self.directory())
+        taken = {bind.seen_at(here) for bind in Bind.parse_all(given)}
+        binds = []
+        for bind in Bind.parse_all(self.record["binds"]):
+            source = self.moved(bind.source)
+            if source != bind.source and not source.startswith(str(self.root)):
+                bind = bind._replace(inside=bind.inside or bind.source)  # Packed.
+            source = os.path.normpath(Path(here, source))
+            if os.path.exists(source) and bind.seen_at(here) not in taken:  # noqa: PTH110 (any text)
+                binds.append(bind._replace(source=source))
+        return binds
+
     def request(
         self, command: Sequence[str], exports: dict[str, str], binds: Sequence[str]
     ) -> Request:
@@ -76,51 +131,91 @@ class Rerun(NamedTuple):
             raise EzpzError(
                 "the recorded command held a secret, which was not kept; give it again after --"
             )
-        arithmetic = {
-            k: v for k, v in self.record["variables"].items() if CHANGES_RESULTS.fullmatch(k)
-        }
-        os.environ.update(
-            {name: value for name, value in arithmetic.items() if name not in os.environ}
-        )
         recorded = {
             name: os.environ.get(name) if HIDDEN in value else self.moved(value)
             for name, value in self.record["exports"].items()
         }
-        old_binds = (self.moved(bind) for bind in self.record["binds"])
         return Request(
             command or [self.moved(word) for word in self.record["command"]],
             {name: value for name, value in recorded.items() if value is not None} | exports,
-            [*(bind for bind in old_binds if Path(bind.partition(":")[0]).exists()), *binds],
+            [*map(str, self.binds(binds)), *binds],
             gpu="none" if self.record["gpu"] == "none" else None,
         )
 
     def differences(self, plan: Plan, request: Request) -> list[str]:
         old, new = self.record, make_record(plan, request)
-        if self.imported:
-            edited = archive.edited_since_import(self.imported)
-            found = [f"{name} has been edited or removed" for name in edited]
-        else:
-            now = summarize(describe_code(Path(plan.cwd), plan.command))
-            found = _lines(summarize(old["code"]), now)
-            if old["code"]["changes"] is None:
-                found.append("the recorded changes were too large to compare")
+        found = self._code_differences(plan, request) + self._input_differences()
+        found += hub.differences(
+            self.hub_use, {**os.environ, **request.exports}, not request.guest_home
+        )
         if not (old["image"] and old["image"]["sha256"]):
             found.append("the run was in no pinned image, so its software may differ")
-
-        def flat(record: Record) -> dict[str, object]:
-            plain = {name: record[name] for name in ("ezpz", "directory", "hosts")}
-            lists = {name: " ".join(map(self.moved, record[name])) for name in ("command", "binds")}
-            variables = record["variables"] | {
-                k: self.moved(v) for k, v in record["exports"].items()
+        if "inputs" not in old:
+            new["variables"] = {
+                k: v for k, v in new["variables"].items() if not OF_LIBRARIES.fullmatch(k)
             }
-            return {**plain, **lists, **record["layout"], **record["machine"], **variables}
+        if request.guest_home:  # Without those that let it see its folder.
+            recorded = {*map(str, self.binds(()))}
+            new["binds"] = [bind for bind in new["binds"] if bind in recorded]
+        return found + _lines(_flat(old, self.moved), _flat(new, str))
 
-        return found + _lines(flat(old), flat(new))
+    def _code_differences(self, plan: Plan, request: Request) -> list[str]:
+        if self.imported:
+            known = (self.record.get("inputs") or {"files": {}})["files"]
+            edited = archive.edited_since_import(self.imported)
+            code = [name for name in edited if name.removeprefix(f"{CODE}/") not in known]
+            return _folded([f"{name} has been edited or removed" for name in code])
+        now = summarize(describe_code(Path(plan.cwd), plan.command, request.exports))
+        found = _lines(summarize(self.record["code"]), now)
+        if self.record["code"]["changes"] is None:
+            found.append("the recorded changes were too large to compare")
+        return found
+
+    def _input_differences(self) -> list[str]:
+        found = []
+        if known := self.record.get("inputs"):
+            found = inputs.differences(known, self.find_input)
+        lacking = (
+            name
+            for name in self.record["code"].get("left_out", {})
+            if not os.path.lexists(self.root / name)
+        )
+        return _folded(
+            found
+            + [
+                f"{name}, which its author kept private, is missing"
+                for name in lacking
+                if self.imported
+            ]
+        )
+
+    def blind_spot(self) -> str | None:
+        """Return what was not looked at."""
+        if not (known := self.record.get("inputs")):
+            return "The record lists no inputs, so its data files and models were not compared."
+        if known["unlisted"]:
+            return f"Not compared, for having too many files: {some_of(known['unlisted'])}."
+        return None
 
 
-def _lines(
-    old: dict[str, object] | dict[str, str], new: dict[str, object] | dict[str, str]
-) -> list[str]:
+def _flat(record: Record, move: Callable[[str], str]) -> dict[str, object]:
+    plain = {
+        "ezpz": record["ezpz"],
+        "hosts": record["hosts"],
+        "directory": move(record["directory"]),
+    }
+    lists = {name: " ".join(map(move, record[name])) for name in ("command", "binds")}
+    variables = {k: move(v) for k, v in (record["variables"] | record["exports"]).items()}
+    return {**plain, **lists, **record["layout"], **record["machine"], **variables}
+
+
+def _folded(lines: list[str]) -> list[str]:
+    if len(lines) <= _MOST_FILES_SHOWN:
+        return lines
+    return [*lines[:_MOST_FILES_SHOWN], f"{len(lines) - _MOST_FILES_SHOWN:,} more files"]
+
+
+def _lines(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
     def shown(value: object) -> object:
         return "(none)" if value in (None, "") else value
 

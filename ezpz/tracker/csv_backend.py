@@ -13,7 +13,7 @@ from ezpz.files import atomic_write
 from ezpz.tracker.backend import StrPath, TrackerBackend
 from ezpz.utils.holding import Hold, hold, hold_new
 from ezpz.utils.text import file_name
-from ezpz.utils.values import to_json
+from ezpz.utils.values import to_config, to_json
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -86,7 +86,7 @@ class CSVBackend(TrackerBackend):
         self._columns, self._hold = columns, hold(path)
 
     def log_config(self, config: dict[str, Any]) -> None:
-        self._config |= to_json(config)
+        self._config |= to_config(config) or {}
         if self._writes:
             (self._folder / "config.json").write_text(json.dumps(self._config, indent=2) + "\n")
 

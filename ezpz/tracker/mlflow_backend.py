@@ -13,7 +13,7 @@ from ezpz.errors import EzpzError, has_crashed
 from ezpz.tracker.backend import Entry, StrPath, TrackerBackend, default_project, is_smoke_test
 from ezpz.utils.identity import given_run_id
 from ezpz.utils.text import file_name
-from ezpz.utils.values import flatten, to_json
+from ezpz.utils.values import flatten, to_config, to_json
 
 T = TypeVar("T")
 
@@ -110,7 +110,7 @@ class MLflowBackend(TrackerBackend):
             self._next_step = 1 + max(metric.step for metric in latest)
         # A parameter cannot change, and a run that is joined has its own already.
         given = self.run.data.params
-        flat = flatten({"config": to_json(config)}, ".") if config else {}
+        flat = flatten({"config": to_config(config)}, ".") if config else {}
         self.log_config({key: value for key, value in flat.items() if _name(key) not in given})
 
     def _create(self, project_name: str | None, run_name: str | None) -> Any:

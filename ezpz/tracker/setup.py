@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ezpz.cluster.placement import get_rank
+from ezpz.cluster.secrecy import hide_text, own_secrets
 from ezpz.errors import has_crashed
 from ezpz.log import get_logger
 from ezpz.tracker.backend import StrPath, TrackerBackend
@@ -61,6 +62,10 @@ def setup_tracker(
     return Tracker(workers) if workers else NullTracker()
 
 
+def _warn_is_off(name: str, error: Exception) -> None:
+    logger.warning("The %s tracker is off: %s", name, hide_text(str(error), own_secrets()))
+
+
 def _start(name: str, options: dict[str, Any]) -> Worker | None:
     if not (cls := _backends.get(name)):
         logger.warning("There is no tracker named %r; use %s or none.", name, ", ".join(_backends))
@@ -71,7 +76,7 @@ def _start(name: str, options: dict[str, Any]) -> Worker | None:
         logger.warning("The %s tracker is off: %s; install ezpz's `%s` extra.", name, error, name)
         return None
     except Exception as error:  # noqa: BLE001 (no tracker may end a run)
-        logger.warning("The %s tracker is off: %s", name, error)
+        _warn_is_off(name, error)
         return None
     parameters = inspect.signature(cls).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -114,7 +119,7 @@ def setup_mlflow(
     try:
         active = mlflow.active_run() or mlflow.start_run(run.info.run_id)
     except Exception as error:  # noqa: BLE001 (no tracker may end a run)
-        logger.warning("The mlflow tracker is off: %s", error)
+        _warn_is_off("mlflow", error)
         return None
     # MLflow's own exit handler calls every run finished.
     atexit.register(lambda: mlflow.end_run("FAILED") if has_crashed() else None)

@@ -4,6 +4,7 @@ import contextlib
 import netrc
 import os
 import re
+import sys
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from urllib.parse import urlsplit
 
 from ezpz._version import __version__
 from ezpz.cluster.placement import get_rank
+from ezpz.cluster.secrecy import hide_words
 from ezpz.cluster.settings import read_positive
 from ezpz.distributed.world import get_machine, get_world_size
 from ezpz.errors import EzpzError
@@ -24,7 +26,7 @@ from ezpz.tracker.backend import (
 )
 from ezpz.utils.identity import folder_name
 from ezpz.utils.timing import live_wandb_run
-from ezpz.utils.values import to_json
+from ezpz.utils.values import to_config
 
 _FINISH_SECONDS = 600
 # W&B's own steps cannot go back, as a resumed run's do.
@@ -117,6 +119,8 @@ class WandbBackend(TrackerBackend):
             for name, seconds in limits.items()
             if name in wandb.Settings.model_fields and f"WANDB_{name.upper()}" not in os.environ
         }
+        if hide_words(sys.argv, os.environ) != sys.argv:
+            known["x_disable_meta"] = True  # W&B's facts about a run include its arguments.
         defaults: dict[str, Any] = {"project": project, "settings": known}
         if (
             (name := folder_name())
@@ -132,7 +136,7 @@ class WandbBackend(TrackerBackend):
             "machine": get_machine(),
             "image_sha256": os.environ.get("EZPZ_IMAGE_SHA256"),
         }
-        self.log_config(about | ({"config": to_json(config)} if config else {}))
+        self.log_config(about | ({"config": to_config(config)} if config else {}))
 
     def log(self, metrics: dict[str, Any], step: int | None = None, commit: bool = True) -> None:
         """W&B drops what comes for a committed step, so a step stays open until the next."""

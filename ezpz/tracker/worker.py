@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from ezpz.cluster.secrecy import hide_text, own_secrets
 from ezpz.log import get_logger
 from ezpz.tracker.backend import Entry, TrackerBackend
 from ezpz.utils.text import file_name, get_timestamp
@@ -97,7 +98,7 @@ class Worker:
             try:
                 self._perform(batch)
             except Exception as error:  # noqa: BLE001 (no tracker may end a run)
-                failure = f"{type(error).__name__}: {str(error)[:300]}"
+                failure = f"{type(error).__name__}: {hide_text(str(error), own_secrets())[:300]}"
             with self._changed:
                 if failure and not self._is_closed:
                     self._miss(batch, failure)

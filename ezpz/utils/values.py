@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ezpz.cluster.secrecy import hide_settings, own_secrets
+
 
 def grab_tensor(x: Any) -> Any:
     """Return a tensor, or a list of them, as a NumPy array. A sharded DTensor is a collective."""
@@ -93,10 +95,11 @@ def flatten(mapping: Mapping[Any, Any], separator: str) -> dict[str, Any]:
 
 
 def to_config(config: Any) -> dict[str, Any] | None:
-    """Return any object that holds settings as a dict."""
+    """Return any object that holds settings as a dict, with its secrets hidden."""
     plain = to_json(config)
     if isinstance(plain, str) and hasattr(config, "__dict__"):
         plain = to_json({k: v for k, v in vars(config).items() if not k.startswith("_")})
+    plain = hide_settings(plain, own_secrets())
     return plain if plain is None or isinstance(plain, dict) else {"value": plain}
 
 

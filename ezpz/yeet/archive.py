@@ -11,6 +11,7 @@ from typing import Any
 from ezpz.errors import EzpzError
 
 _BLOCK = 1 << 18
+_MOST_LEVELS = 200
 
 
 def unpack(stream: Any, root: Path, is_gzip: bool) -> dict[str, int]:
@@ -58,6 +59,10 @@ def _inside(name: str) -> str:
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if name.startswith("/") or ".." in parts:
         raise _escapes(name)
+    if len(parts) > _MOST_LEVELS:
+        raise EzpzError(
+            f"the archive's entry {name[:40]!r}... is over {_MOST_LEVELS} folders deep; flatten it"
+        )
     return "/".join(parts)
 
 

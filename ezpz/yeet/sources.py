@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ezpz.errors import EzpzError
-from ezpz.files import atomic_write
+from ezpz.files import shared_write
 from ezpz.yeet import topology
 from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, Span
 from ezpz.yeet.destination import FAILED_NODES
@@ -109,7 +109,7 @@ class ImageSource(FileSource):
     def __init__(self, path: Path, sha256: str, cache: Path) -> None:
         super().__init__(path)
         self.identity = sha256
-        self._file = cache / "manifests" / sha256
+        self._file, self._store = cache / "manifests" / sha256, cache.parent
         self._manifest: bytes | None = None
         self._loading = threading.Lock()
 
@@ -137,7 +137,10 @@ class ImageSource(FileSource):
         if whole.hexdigest() != self.identity:
             raise self._damaged()
         # The store may be read-only.
-        with contextlib.suppress(OSError), atomic_write(self._file, is_durable=False) as partial:
+        with (
+            contextlib.suppress(OSError),
+            shared_write(self._file, self._store, is_durable=False) as partial,
+        ):
             partial.write_bytes(_MANIFEST_HEADER + digests)
         return bytes(digests)
 

@@ -11,6 +11,7 @@ from support import BIN, run
 SHOWN = {
     "quickstart": ["PASSED", "# History Report", "RuntimeError: a bad batch", "status 1\n"],
     "environments": ["builds paper:cuda"],
+    "papers": ["Nothing differs", "Verdict: identical.", "first differs at step 1", "status 1\n"],
     "ci": ["Execution finished with 0"],
 }
 

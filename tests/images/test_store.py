@@ -1,23 +1,14 @@
 import hashlib
-import json
 import os
-import struct
 import sys
 
 import pytest
+from records import stand_in_sif
 from support import ezpz, refusal, run
 
 from ezpz.errors import EzpzError
+from ezpz.images.leases import leasing
 from ezpz.images.store import Store
-
-
-def stand_in_sif(path, **metadata):
-    """A SIF with ezpz's metadata and no file system. tests/e2e reads real ones."""
-    data = json.dumps(metadata).encode()
-    header = struct.pack("<32x10s46xqq24x", b"SIF_MAGIC", 1, 128)
-    entry = struct.pack("<4x?12xqq40x128s384x", True, 128 + 585, len(data), b"ezpz.json")
-    path.write_bytes(header + entry + data)
-    return path
 
 
 def test_a_rebuilt_tag_leaves_its_old_image_usable(tmp_path):
@@ -96,3 +87,23 @@ def test_a_damaged_image_can_be_listed_and_removed(tmp_path):
     assert "(damaged)" in ezpz("image", "list").stdout
     ezpz("image", "rm", image.sha256[:12])
     assert Store().images() == []
+
+
+def test_a_tag_or_a_shared_store_that_cannot_be_read_is_skipped_with_one_line(tmp_path):
+    Store().add(stand_in_sif(tmp_path / "a.sif"), "good:1")
+    (Store().home / "tags/good/bad.json").write_text("{")
+    listed = ezpz("image", "list", env={"EZPZ_SHARED_HOMES": tmp_path / "absent"})
+    assert "good:1" in listed.stdout and listed.stderr.count("skipped") == 2
+    ezpz("image", "rm", "good:bad")
+    assert Store().tags() == ["good:1"]
+
+
+def test_a_leased_image_goes_with_its_lease_unless_it_is_named_again(tmp_path):
+    for is_named_again in (False, True):
+        image = Store().add(stand_in_sif(tmp_path / "a.sif"), "a:1")
+        with leasing(image.path):
+            assert "when the job that uses it ends" in ezpz("image", "rm", "a:1").stdout
+            assert image.path.exists() and not Store().tags()
+            if is_named_again:
+                ezpz("image", "tag", image.sha256, "a:2")
+        assert image.path.exists() == is_named_again

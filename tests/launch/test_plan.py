@@ -105,7 +105,8 @@ def test_a_secret_reaches_the_ranks_but_no_plan():
     request = Request(
         [*command, "-d", "s3cret-from-env", "a.py --token s3cret b"], {"WANDB_API_KEY": "s3cret"}
     )
-    result = plan(FRONTIER, request, variables={"AWS_SECRET_ACCESS_KEY": "s3cret-from-env"})
+    variables = {"AWS_SECRET_ACCESS_KEY": "s3cret-from-env"}  # pragma: allowlist secret
+    result = plan(FRONTIER, request, variables=variables)
     assert result.env["WANDB_API_KEY"] == "s3cret" and result.command == request.command
     assert "s3cret" not in str(result.describe()) and "gpt2" in result.describe()["command"]
 

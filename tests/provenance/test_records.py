@@ -5,13 +5,14 @@ import os
 from pathlib import Path
 
 import pytest
+from records import GIT
 from support import EZPZ, ezpz, refusal, run, started, wait_for, written
 
 from ezpz.errors import EzpzError
-from ezpz.provenance.code import describe_code, restore_code
-from ezpz.provenance.record import read_record
+from ezpz.provenance.code import describe_code
+from ezpz.provenance.reading import read_record
+from ezpz.provenance.restoring import restore_code
 
-GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
 FORMAT_1 = Path(__file__).with_name("record-format-1.json")
 
 
@@ -135,7 +136,7 @@ def test_a_store_that_cannot_take_the_record_does_not_stop_the_job():
 
 
 def test_a_record_of_format_1_runs():
-    result = ezpz("rerun", FORMAT_1)
+    result = ezpz("rerun", FORMAT_1, "--trust")
     assert result.stdout == "hello from format 1\n" * 2 and "hosts: was n[1-2]" in result.stderr
 
 

@@ -16,7 +16,8 @@ from ezpz.cli.words import UsageError
 from ezpz.engines import find_unsquashfs, installed_engines
 from ezpz.errors import EzpzError
 from ezpz.images.recipe import TORCH_VERSION
-from ezpz.images.store import Store
+from ezpz.images.store import Store, check_tag
+from ezpz.printable import one_line
 
 app = typer.Typer(
     help="Build and look after the images in the store (EZPZ_HOME).",
@@ -80,7 +81,10 @@ def build(
 def list_images(as_json: Json = False) -> None:
     """List the images in the store."""
     store = Store()
-    images = [image for one in (store, *store.shared) for image in one.images()]
+    for home in store.unreadable_homes:
+        warn(f"skipped: {home} cannot be read; check EZPZ_SHARED_HOMES")
+    stores = (store, *store.shared)
+    images = [image for one in stores for image in one.images(lambda why: warn(f"skipped: {why}"))]
     if as_json:
         print(json.dumps([image.describe() for image in images], indent=2))
         return
@@ -91,7 +95,7 @@ def list_images(as_json: Json = False) -> None:
     for image in images:
         name = image.name if image.is_tagged else "(untagged)"
         size, created = f"{image.size / 1e6:,.0f} MB", image.metadata.get("created", "-")
-        rows.append([name, image.vendor or "-", image.sha256[:12], size, created])
+        rows.append([*map(one_line, (name, image.vendor or "-", image.sha256[:12], size, created))])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -117,21 +121,35 @@ def inspect(reference: Reference, as_json: Json = False) -> None:
         print(json.dumps(facts, indent=2))
     else:
         for name, value in facts.items():
-            print(f"{name:<12} {'-' if value is None else value}")
+            print(one_line(f"{name:<12} {'-' if value is None else value}"))
+
+
+@app.command("tag", epilog="Example: ezpz image tag 3f2a9c41d07b paper:v1")
+def give_tag(reference: Reference, tag: Annotated[str, Argument(metavar="NAME:TAG")]) -> None:
+    """Give an image of the store a name, or one more."""
+    check_tag(tag)
+    image, before = (store := Store()).resolve(reference), store.images()
+    if image.sha256 not in {one.sha256 for one in before}:
+        raise EzpzError(f"{reference} is not in {store.home}; export it, and import it here")
+    image_sharing.report_added(store.tag(image.sha256, tag), before, "tagged")
 
 
 @app.command(epilog="Example: ezpz image rm ezpz:cpu")
 def rm(
     reference: Annotated[str, Argument(metavar="REF", help="NAME:TAG, or a digest.")],
 ) -> None:
-    """Remove an image from the store. Running jobs use their own staged copies."""
-    from ezpz.provenance.record import records_naming
+    """Remove an image from the store. Running jobs keep it until they end."""
+    from ezpz.provenance.reading import records_naming
 
     tags = {*(store := Store()).tags()}
     if digest := store.remove(reference):
         for engine in installed_engines():
             engine.forget(digest, tags - {*store.tags()})
-    print(f"Removed {reference}")
+    is_in_use = digest and any(image.sha256 == digest for image in store.images())
+    print(
+        f"Removed {reference}"
+        + ("; its file goes when the job that uses it ends" if is_in_use else "")
+    )
     if records := list(records_naming(store, digest)) if digest else []:
         warn(
             f"{len(records)} run records name that image and cannot be rerun without it, "

@@ -1,9 +1,10 @@
 """The `ezpz image` commands that check an image and move it between machines."""
 
+import collections
 import json
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -18,6 +19,10 @@ from ezpz.engines.interface import Transfer
 from ezpz.errors import EzpzError
 from ezpz.images.sources import remember_source, tag_for
 from ezpz.images.store import Image, Store, check_tag, sha256_of
+from ezpz.printable import one_line
+
+if TYPE_CHECKING:
+    from ezpz.provenance.packing import Pack
 
 _MAX_FILES_SHOWN = 50
 
@@ -76,7 +81,7 @@ def diff(
     else:
         for title, changed in found.items():
             for line in describe_changes(changed):
-                print(f"{title.partition('_')[0]:<8}{line}")
+                print(f"{title.partition('_')[0]:<8}{one_line(line)}")
         for path, (before, after) in list(files.items())[:_MAX_FILES_SHOWN]:
             verb = "changed" if before and after else "added" if after else "removed"
             print(f"{verb:<8}{json.dumps(path)[1:-1]}")
@@ -93,11 +98,26 @@ def export(
         Path | None, Option("--output", "-o", metavar="FILE", help="Default: NAME.tar.")
     ] = None,
     record: Annotated[
-        Path | None, Option(metavar="FILE", help="Add this run's record, and its code.")
+        Path | None, Option(metavar="FILE", help="Add this run's record, code and metrics.")
     ] = None,
+    with_inputs: Annotated[
+        bool, Option("--with-inputs", help="Also pack the data files that the record lists.")
+    ] = False,
+    leave_out: Annotated[
+        list[str] | None,
+        Option(metavar="FILE", help="Go without this file, folder or pattern. Repeatable."),
+    ] = None,
+    allow: Annotated[
+        list[str] | None,
+        Option(
+            metavar="FILE", help="Pack it, though it is private or may hold a secret. Repeatable."
+        ),
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List every file; write nothing.")] = False,
 ) -> None:
     """Pack an image into one archive, as for Zenodo."""
-    from ezpz.provenance.archive import export_archive
+    from ezpz.provenance.archive import checked_pack, write_archive
+    from ezpz.provenance.packing import Wishes
     from ezpz.provenance.rerun import Rerun
 
     if not (reference or record):
@@ -118,9 +138,32 @@ def export(
         )
     name = run.record["image"]["name"] if run else image.name
     output = output or Path(Path(name).name.removesuffix(".sif").replace(":", "-") + ".tar")
-    for lacking in export_archive(image, name, run.record if run else None, output):
-        warn(f"the archive has the code without {lacking}")
-    print(f"{output}: {output.stat().st_size / 1e6:,.0f} MB")
+    if output.exists() and not dry_run:
+        raise EzpzError(f"{output} exists; remove it, or choose another --output")
+    wishes = Wishes(leave_out or (), allow or (), with_inputs)
+    with checked_pack(image, run.record if run else None, wishes) as pack:
+        if not dry_run:
+            write_archive(image, name, pack, output)
+        _list_pack(f"image.sif ({one_line(name)})", image.size, pack, is_brief=not dry_run)
+    if not dry_run:
+        print(f"{output}: {output.stat().st_size / 1e6:,.0f} MB")
+
+
+def _list_pack(image: str, image_size: int, pack: "Pack", is_brief: bool) -> None:
+    sizes = {name: path.stat().st_size for name, path in pack.files.items()}
+    sizes |= {f"{name} -> {target}": 0 for name, target in pack.links.items()}
+    rows = collections.defaultdict(list)
+    is_folded = is_brief and len(sizes) > _MAX_FILES_SHOWN
+    for name, size in sorted(sizes.items()):
+        parts = name.partition(" -> ")[0].split("/")
+        rows["/".join(parts[:2]) + "/" if is_folded and len(parts) > 2 else name].append(size)
+    for name, own in {image: [image_size], **rows}.items():
+        count = f" ({len(own):,} files; --dry-run lists them)" if name.endswith("/") else ""
+        print(f"{sum(own):>15,}  {one_line(name)}{count}")
+    for lacking in pack.to_fetch:
+        print(f"A reader must fetch {one_line(lacking)}")
+    for text in pack.warnings:
+        warn(text)
 
 
 def import_(
@@ -146,7 +189,10 @@ def report_added(image: Image, before: list[Image], state: str) -> None:
     print(f"{image.name} {state}: {image.size / 1e6:,.0f} MB, {image.path}")
     for old in before:
         if old.name == image.name and old.sha256 != image.sha256:
-            print(f"Its earlier image stays in the store as {old.sha256[:12]}.")
+            print(
+                f"Its earlier image stays in the store as {old.sha256[:12]}; "
+                f"`ezpz image tag {old.sha256[:12]} {old.name}` gives it the name back."
+            )
 
 
 def pull(

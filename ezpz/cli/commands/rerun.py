@@ -1,22 +1,33 @@
 """`ezpz rerun`."""
 
+import math
 import os
+import sys
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from ezpz.cli import options
 from ezpz.cli.render.plan import print_plan
+from ezpz.cli.words import UsageError
 from ezpz.cluster.allocation import find_hosts
-from ezpz.launch.job import run_job
+from ezpz.errors import EzpzError
+from ezpz.images.store import Store
+from ezpz.launch.job import run_to_outcome
 from ezpz.launch.options import RunOptions
 from ezpz.launch.output.voice import say
 from ezpz.launch.planning.layout import Counts
 from ezpz.launch.planning.prepare import anchor_binds, prepare
+from ezpz.printable import one_line, some_of
 
-EXAMPLE = "Example: ezpz rerun run.json"
+if TYPE_CHECKING:
+    from ezpz.provenance.rerun import Rerun
+
+EXAMPLE = "Example: ezpz rerun run.json --check"
 
 
 def rerun(
@@ -37,30 +48,63 @@ def rerun(
     engine: options.Engine = None,
     gpu: options.Gpu = None,
     record: options.RecordFile = None,
+    check: Annotated[
+        bool, Option("--check", help="Fail unless the metrics are those of the record.")
+    ] = False,
+    rtol: Annotated[
+        float, Option(metavar="X", help="Let values differ by this share of the recorded one.")
+    ] = 0,
+    ignore: Annotated[
+        list[str] | None,
+        Option(metavar="METRIC", help="Do not compare it. It may hold *. Repeatable."),
+    ] = None,
+    trust: Annotated[
+        bool,
+        Option("--trust", help="Run someone else's record like your own, with all it asks for."),
+    ] = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the differences and the plan; run nothing.")
     ] = False,
 ) -> None:
-    """Run a recorded launch again, in the same image, and list whatever differs.
+    """Run a recorded launch again, list whatever differs, and compare the metrics.
 
     The number of ranks is the record's unless you give one.
     """
     from ezpz.launch.proving.chooser import plan_as_remembered
+    from ezpz.provenance import guest
+    from ezpz.provenance.code import describe_code
+    from ezpz.provenance.reading import is_own
     from ezpz.provenance.rerun import Rerun
 
+    if not 0 <= rtol < math.inf:
+        raise UsageError(f"--rtol {rtol} is no tolerance; write it as 1e-5")
+    if check and dry_run:
+        raise UsageError("--dry-run runs nothing that --check could compare; drop one of them")
     again = Rerun.open(source)
-    image = again.image()
+    again.directory()
     # These are relative to where the command was typed.
     hostfile, record = (path and path.absolute() for path in (hostfile, record))
-    typed_in = Path.cwd()
     site = os.path.abspath(site) if site and site.endswith(".toml") else site  # noqa: PTH100
-    for name in ("HOSTFILE", "EZPZ_HOME"):
-        if os.environ.get(name) and not os.environ[name].startswith("~"):
-            os.environ[name] = os.path.abspath(os.environ[name])  # noqa: PTH100
-    again.enter_directory()
+    _anchor_variables()
+    given, binds = options.parse_exports(exports), anchor_binds(bind or (), Path.cwd())
 
-    binds = anchor_binds(bind or (), typed_in)
-    request = again.request(command or (), options.parse_exports(exports), binds)
+    is_foreign = bool(again.imported) or not is_own(again.record, Store())
+    if is_foreign:
+        for line in guest.asks(again):
+            say(f"The record's {one_line(line)}")
+        reaches = [] if trust else list(guest.reaches(again, source, bool(command), given, binds))
+        if reaches and dry_run:
+            say(f"A rerun needs your consent, since {some_of(reaches)}; --trust gives it.", "W")
+            return
+        trust = trust or _consent(reaches)
+    image, request = again.image(), again.request(command or (), given, binds)
+    if is_foreign and not trust:
+        say("It sees its own folder, but not your home or secrets, unless you add --trust.")
+        request = guest.confine(again, request, dry_run)
+    again.enter_directory()
+    for name, value in again.arithmetic(is_own=not is_foreign).items():
+        os.environ.setdefault(name, value)
+
     available = len(find_hosts(os.environ, hostfile).hosts)
     request = request._replace(
         gpu=gpu or request.gpu,
@@ -73,15 +117,81 @@ def rerun(
     )
     prepared = prepare(request)
     plan = plan_as_remembered(prepared)
-    differences = again.differences(plan, prepared.request)
-    for line in differences:
-        say(f"Differs from the record: {line}", "W")
-    if not differences:
-        say("Nothing differs from the record.")
+    _say_differences(again, again.differences(plan, prepared.request))
     if dry_run:
         print_plan(plan)
+        return
+    known = {}
+    if again.imported:
+        known["code"] = describe_code(Path(plan.cwd), plan.command, request.exports, again.root)
+
+    def run() -> int:
+        return run_to_outcome(prepared, plan, RunOptions(record=record), known).status
+
+    status, is_same = _run_and_compare(again, run, plan.run_id, rtol, ignore or ())
+    raise typer.Exit(status or int(check and not is_same))
+
+
+def _anchor_variables() -> None:
+    for name in ("HOSTFILE", "EZPZ_HOME", "EZPZ_SITE"):
+        value = os.environ.get(name, "")
+        if value and not value.startswith("~") and (name != "EZPZ_SITE" or value.endswith(".toml")):
+            os.environ[name] = os.path.abspath(value)  # noqa: PTH100
+
+
+def _consent(reaches: Sequence[str]) -> bool:
+    """Return whether it was needed. Raise if it is not given."""
+    if not reaches:
+        return False
+    cause = f"this is no record of your own launches, and {some_of(reaches)}"
+    if sys.stdin.isatty() and sys.stderr.isatty():  # noqa: SIM102
+        if typer.confirm(f"ezpz: {cause}. Run it like your own?", err=True):
+            return True
+    raise EzpzError(f"{cause}; if you trust who made it, add --trust")
+
+
+def _say_differences(again: "Rerun", differences: Sequence[str]) -> None:
+    for line in differences:
+        say(f"Differs from the record: {one_line(line)}", "W")
+    if not differences:
+        say("Nothing differs from the record.")
+    if blind_spot := again.blind_spot():
+        say(blind_spot)
+
+
+def _run_and_compare(
+    again: "Rerun", run: Callable[[], int], launch: str, rtol: float, ignored: Sequence[str]
+) -> tuple[int, bool]:
+    """Return the job's status, and whether its metrics are the record's."""
+    from ezpz.provenance import hub
+    from ezpz.provenance.metrics import RecordedMetrics
+    from ezpz.provenance.reading import stored_record
+    from ezpz.provenance.verdict import judge, nothing_compared
+
+    folder = again.imported or again.root
+    old, started = RecordedMetrics(again.record, folder), time.time()
+    try:
+        status = run()
+    finally:
+        old.keep_the_overwritten()
+    new = stored_record(Store(), launch)
+    if old.lost:
+        verdict = nothing_compared(
+            f"the run's metrics in {some_of(old.lost)} are gone or overwritten"
+        )
+    elif not old.texts:
+        verdict = nothing_compared("the record has no metrics; ezpz.History logs them")
+    elif not new:
+        verdict = nothing_compared("the store could not take the rerun's record; see EZPZ_HOME")
+    elif not (lines := RecordedMetrics(new, folder).lines()):
+        verdict = nothing_compared("the rerun logged no metrics")
     else:
-        raise typer.Exit(run_job(prepared, plan, RunOptions(record=record)))
+        verdict = judge(old.lines(), lines, started, rtol, ignored)
+    for line in hub.changes(again.hub_use, ((new or {}).get("inputs") or {}).get("hub", {})):
+        say(f"Differs from the record: {one_line(line)}", "W")
+    for line in verdict.lines:
+        say(line, "I" if verdict.is_same else "W")
+    return status, verdict.is_same
 
 
 def add_to(app: typer.Typer) -> None:

@@ -1,5 +1,6 @@
 """`ezpz smoke`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -78,7 +79,9 @@ def _build(base: str | None, engine: str | None) -> str:
     if not find_root(Path.cwd()):
         return build_image(Order("cpu", base=base, keeps_base=True), engine)[0].name
     project = find_project()
-    twin = cpu_twin(project, Store().cache / "locks")
+    # Each user's own, since a lock is written like any file of a project.
+    (store := Store()).make_folder(locks := store.cache / f"locks-{os.getuid()}")
+    twin = cpu_twin(project, locks)
     if len(twin.compile) < len(project.compile):
         warn(
             f"the CPU image leaves out {', '.join(project.compile)}, compiled for {project.vendor}"

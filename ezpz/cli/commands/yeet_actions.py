@@ -134,7 +134,8 @@ def _conclude(hosts: Sequence[str], tally: Tally, needed: int, folder: Path) -> 
         raise EzpzError(f"{len(tally.done)} nodes succeeded and {needed} must: {failures}")
     file = (folder if folder.is_dir() and os.access(folder, os.W_OK) else Path.cwd()) / FAILED_NODES
     if tally.failed:
-        file.write_text("".join(f"{host}\n" for host in hosts if host in tally.failures))
+        with atomic_write(file) as partial:  # It replaces a link, and leaves its target alone.
+            partial.write_text("".join(f"{host}\n" for host in hosts if host in tally.failures))
         _say(f"going on without {failures} (listed in {file})")
     else:
         with contextlib.suppress(OSError):  # An earlier run's.

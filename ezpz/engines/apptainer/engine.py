@@ -57,6 +57,7 @@ class Apptainer(Engine):
     def argv(self, spec: Spec) -> list[str]:
         argv = [self.program, "exec", *self.namespace_flags]
         argv += [*_GPU_FLAGS.get(spec.gpu_vendor or "", []), *spec.flags]
+        argv += ["--no-home"] if spec.hides_home else []
         binds = list(spec.binds)
         if spec.home and {"--fakeroot", "-f"} & {*spec.flags}:  # It mounts home at /root.
             binds.insert(0, Bind(spec.home))

@@ -35,6 +35,7 @@ class Project:
     """Packages that are in no index, each with its URL or path."""
     compile: Sequence[str] = ()
     cuda_architectures: Sequence[str] = ()
+    freeze_also: Sequence[str] = ()
     nvcc: bool = False
     system: Sequence[str] = ()
     base: str | None = None
@@ -146,6 +147,7 @@ def make_project(root: Path, data: Mapping[str, Any]) -> Project:
         sources=list(pyproject.uv_sources(root, python).items()) if needs.uses_pyproject else [],
         compile=data.get("compile", ()),
         cuda_architectures=data.get("cuda_architectures", ()),
+        freeze_also=data.get("freeze_also", ()),
         nvcc=data.get("nvcc", False),
         system=sorted([*data.get("system", ()), *set(needs.system)]),
         base=str(root / base) if base and (root / base).is_file() else base,

@@ -12,7 +12,7 @@ from ezpz.images.checkout import FILE
 from ezpz.images.recipe import TORCH_VERSION
 
 _TEXTS = ("name", "vendor", "torch", "python", "base")
-_LISTS = ("packages", "compile", "system", "extras", "bind", "cuda_architectures")
+_LISTS = ("packages", "compile", "system", "extras", "bind", "cuda_architectures", "freeze_also")
 _FLAGS = ("pyproject", "nvcc")
 _FORMS = {
     "name": (r"[A-Za-z0-9][\w.-]{0,99}", "letters, digits and _.-"),

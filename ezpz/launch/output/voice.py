@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import BinaryIO, NamedTuple
 
+from ezpz.printable import printable
+
 
 def log_line(text: str, level: str = "I") -> str:
-    return f"[{time.strftime('%Y-%m-%d %H:%M:%S')}][{level}][ezpz/launch] {text}\n"
+    return f"[{time.strftime('%Y-%m-%d %H:%M:%S')}][{level}][ezpz/launch] {printable(text)}\n"
 
 
 def say(text: str, level: str = "I") -> None:

@@ -44,7 +44,8 @@ class Claims:
         name = hashlib.sha256(job.encode()).hexdigest()[:16]
         # In the store, launches on other nodes see them too, but not every home has locks.
         try:
-            self._open(Store().cache / "claims" / name)
+            (store := Store()).make_folder(store.cache / "claims")
+            self._open(store.cache / "claims" / name)
         except OSError:
             self._open(private_folder("/tmp") / "claims" / name)
         self._note = self._folder / f"{os.uname().nodename}-{os.getpid()}.json"

@@ -64,7 +64,9 @@ def plan_container(
     assert here.engine
     engine, site, env = here.engine, here.allocation.site, here.env
     stage_dir = choose_stage_dir(here.allocation, env, here.cwd, here.missing_paths)
-    folders = dict.fromkeys([*site_paths(here.allocation, env), stage_dir])
+    home = request.guest_home or env.get("HOME", "/")
+    sites_folders = [] if request.guest_home else site_paths(here.allocation, env)
+    folders = dict.fromkeys([*sites_folders, stage_dir])
     binds = [Bind(path) for path in here.found_binds]  # First, so that they cover no other.
     binds += [Bind(path) for path in folders if path not in {"/tmp", *here.missing_paths}]
     binds += [
@@ -77,7 +79,7 @@ def plan_container(
         binds.append(Bind(plugin, plugin, "ro"))
     users = Bind.parse_all(request.binds)
     binds += [bind._replace(source=os.path.normpath(Path(here.cwd, bind.source))) for bind in users]
-    usual = list(dict.fromkeys(["/tmp", "/var/tmp", env.get("HOME", "/"), here.cwd]))
+    usual = list(dict.fromkeys(["/tmp", "/var/tmp", home, here.cwd]))
 
     sites = site.container if site and site.container.engine in ("", engine.name) else None
     wants_gpu_flags = uses_gpus and (not sites or sites.gpu_flags)
@@ -94,6 +96,7 @@ def plan_container(
         gpu_vendor=here.allocation.gpus.vendor if wants_gpu_flags else None,
         devices=list(dict.fromkeys([VERBS_DEVICES, *fabric.devices])),
         flags=[*(sites.flags if sites else ()), *fabric.engine_flags],
-        home=env.get("HOME") if env.get("HOME") in usual else None,
+        home=home if home in usual else None,
+        hides_home=bool(request.guest_home),
     )
     return ContainerPlan(image, engine, stage_dir, engine.argv(spec), name, here.found_binds)

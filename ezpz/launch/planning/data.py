@@ -19,13 +19,8 @@ _MARKS_OF_ENVIRONMENTS = frozenset({"pyvenv.cfg", "conda-meta"})
 _SKIPPED = frozenset({".git", "__pycache__", "node_modules"})
 _EVERYONES = ("/", "/tmp", "/var/tmp")
 # On Lustre each folder and each link costs a round trip.
-_MOST_FOLDERS, _MOST_ENTRIES, _MOST_IN_FOLDER, _MOST_LINKS, _MOST_WORDS = (
-    200,
-    20_000,
-    2000,
-    200,
-    200,
-)
+_MOST_FOLDERS, _MOST_ENTRIES, _MOST_IN_FOLDER = 200, 20_000, 2000
+_MOST_LINKS, _MOST_WORDS = 200, 200
 
 
 def show_data(
@@ -73,9 +68,10 @@ def _links_in(top: Path, levels: int) -> Iterator[Path]:
         return
     waiting, entries_left, links_left = [(str(top), 1)], _MOST_ENTRIES, _MOST_LINKS
     for folder, level in itertools.islice(waiting, _MOST_FOLDERS):
+        most = entries_left if level == 1 else min(_MOST_IN_FOLDER, entries_left)
         try:
             with os.scandir(folder) as listing:
-                entries = list(itertools.islice(listing, min(_MOST_IN_FOLDER, entries_left)))
+                entries = list(itertools.islice(listing, most))
         except OSError:
             continue
         entries_left -= len(entries)

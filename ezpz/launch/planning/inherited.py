@@ -6,6 +6,7 @@ Those that name a path or a program are found on a node, by `node/wall.py`.
 import re
 from collections.abc import Mapping
 
+from ezpz.cluster.secrecy import is_secret
 from ezpz.launch.planning.request import Request, Surroundings
 
 _ONLY_TCP = r"(tcp|sockets)(;\w+)?(,(tcp|sockets|shm)(;\w+)?)*"
@@ -30,6 +31,7 @@ _MEANS_TCP = {
     "FI_PROVIDER": _ONLY_TCP,
     "I_MPI_OFI_PROVIDER": _ONLY_TCP,
 }
+_JOBS_OWN = re.compile(r"(PMIX?|PALS|OMPI|HYDRA|I_MPI|FI|UCX|NCCL|CCL|EZPZ)_")
 
 
 def is_chooser(name: str) -> bool:
@@ -64,3 +66,13 @@ def schedulers_variables(request: Request, here: Surroundings) -> list[str]:
     if threads and is_from_pbs and "OMP_NUM_THREADS" not in request.exports:
         return ["OMP_NUM_THREADS"]
     return []
+
+
+def withheld_secrets(request: Request, here: Surroundings) -> list[str]:
+    """A guest's ranks keep only those with which they reach each other."""
+    if not request.guest_home:
+        return []
+    secrets = (name for name in here.env if is_secret(name) or name == "SSH_AUTH_SOCK")
+    return sorted(
+        name for name in secrets if name not in request.exports and not _JOBS_OWN.match(name)
+    )

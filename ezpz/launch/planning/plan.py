@@ -12,15 +12,16 @@ from ezpz.cluster.binding import FORMS, Binding, parse_binding
 from ezpz.cluster.gpus import VENDOR_NAMES, misfit
 from ezpz.cluster.hostlist import brief
 from ezpz.cluster.hostnames import is_address, is_loopback, short_name
+from ezpz.cluster.hub_cache import variables_for_home
 from ezpz.cluster.launchers import Launcher, Local, OpenMpi, Step
 from ezpz.cluster.scratch import user_folder
-from ezpz.cluster.secrecy import hide_variables, hide_words
+from ezpz.cluster.secrecy import hide_variables, hide_words, known_secrets
 from ezpz.errors import EzpzError
 from ezpz.images.store import Image
 from ezpz.images.toolkits import mismatch
 from ezpz.launch.planning.container import ContainerPlan, plan_container
 from ezpz.launch.planning.fabric import FabricPlan, plan_fabric
-from ezpz.launch.planning.inherited import schedulers_variables, unseen_variables
+from ezpz.launch.planning.inherited import schedulers_variables, unseen_variables, withheld_secrets
 from ezpz.launch.planning.layout import Layout
 from ezpz.launch.planning.references import EngineImage
 from ezpz.launch.planning.request import Request, Surroundings
@@ -58,7 +59,7 @@ class Plan(NamedTuple):
     notes: Sequence[str]
     launcher_flags: Sequence[str]
     secrets: Mapping[str, str]
-    """The variables whose values must not be shown."""
+    """The variables, and the command's secrets as more of them, for hiding values."""
     shows_slurm: bool = False
     """Lightning saves and requeues on a signal only if it sees Slurm, and not torchrun."""
 
@@ -158,7 +159,7 @@ def make_plan(
     uses_gpus = wants_gpus(request, image, here.env) and here.allocation.gpus.count > 0
     fabric = plan_fabric(request, here, bool(image), notes)
     unseen = unseen_variables(request, here, bool(image), len(layout.hosts))
-    unset = [*unseen, *schedulers_variables(request, here)]
+    unset = [*unseen, *schedulers_variables(request, here), *withheld_secrets(request, here)]
     users = {**here.env, **request.exports}
     kept = {name: value for name, value in users.items() if name not in unset}
     defaults = {}
@@ -185,7 +186,8 @@ def make_plan(
         nested=nested,
         notes=notes,
         launcher_flags=request.launcher_flags,
-        secrets=users,
+        secrets=users
+        | {f"SECRET_{n}": v for n, v in enumerate(known_secrets({}, request.command))},
         shows_slurm=here.uses_lightning and launcher.name == "srun" and not nested,
     )
 
@@ -337,6 +339,7 @@ def _job_env(
         **({"CUDA_HOME": cuda_home} if cuda_home else {}),
         **({"TORCH_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""} if request.gpu == "none" else {}),
         **{name: here.env.get(name) or value for name, value in defaults.items()},
+        **(variables_for_home(request.guest_home) if request.guest_home else {}),
         **request.exports,
     }
     if here.checkout:

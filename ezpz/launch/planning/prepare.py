@@ -126,6 +126,8 @@ def prepare(request: Request) -> Prepared:
 
         here = here._replace(fabric=find_offer(request, here, image.metadata if image else None))
     root = find_root(Path(cwd))
+    if root and request.guest_home and not root.is_relative_to(Path(request.guest_home).parent):
+        root = None  # The guest's folder lies in a project of the user's.
     here = here._replace(uses_lightning=uses_lightning(request.command, root, env))
     if root and image:
         request, here = _in_project(request, here, image, root)
@@ -166,7 +168,7 @@ def _in_project(
         data, notes = read_toml(root / FILE), []
     except EzpzError as error:
         data, notes = {}, [f"the project's binds and variables are skipped: {error}"]
-    settings = launch_settings(root, data, here.env)
+    settings = launch_settings(root, {} if request.guest_home else data, here.env)
     taken = {bind.seen_at(here.cwd) for bind in Bind.parse_all(request.binds)}
     listed = Bind.parse_all(settings.binds)
     binds = [str(bind) for bind in listed if bind.seen_at(here.cwd) not in taken]

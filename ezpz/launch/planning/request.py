@@ -40,6 +40,8 @@ class Request(NamedTuple):
     """Whether to use this machine alone, even inside a job."""
     claimed_hosts: Sequence[str] = ()
     """In place of the job's first hosts."""
+    guest_home: str | None = None
+    """For someone else's code, which gets this home, no secrets, and only the binds given."""
 
 
 class Candidate(NamedTuple):

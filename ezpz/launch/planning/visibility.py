@@ -19,8 +19,12 @@ from ezpz.launch.planning.storage import site_paths
 _MOST_BINDS = 64
 
 
-def _sight(binds: Sequence[Bind], image: Image | EngineImage, here: Surroundings) -> Sight:
-    roots = ["/tmp", "/var/tmp", here.env.get("HOME", "/"), *site_paths(here.allocation, here.env)]
+def _sight(
+    binds: Sequence[Bind], image: Image | EngineImage, here: Surroundings, is_guest: bool = False
+) -> Sight:
+    roots = ["/tmp", "/var/tmp"]
+    if not is_guest:
+        roots += [here.env.get("HOME", "/"), *site_paths(here.allocation, here.env)]
     roots += [here.checkout[0]] if here.checkout else []
     roots = [root for root in roots if root not in IMAGES_OWN]
     roots += [bind.seen_at(here.cwd) for bind in binds]
@@ -59,6 +63,7 @@ def bind_advice(
 ) -> str:
     """Return how to end the last line, if the job died of a path that only the host has."""
     binds = [*Bind.parse_all(request.binds), *map(Bind, [here.cwd, *here.found_binds])]
-    if path := unseen_in(failure, _sight(binds, image, here), Path(here.cwd)):
+    sight = _sight(binds, image, here, is_guest=bool(request.guest_home))
+    if path := unseen_in(failure, sight, Path(here.cwd)):
         return f"; the container does not see {path}, so add --bind {quote(path)}"
     return ""

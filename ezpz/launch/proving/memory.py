@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ezpz.cluster.schedulers import active_scheduler
-from ezpz.files import atomic_write
 from ezpz.images.store import Store
 from ezpz.launch.planning.prepare import Prepared
 from ezpz.launch.planning.request import Candidate, Proof
@@ -70,7 +69,7 @@ class Memory:
         self._kept[file] = result
         saved = result._asdict() | {"proof": result.proof and result.proof._asdict()}
         with contextlib.suppress(OSError):
-            with atomic_write(file, is_durable=False) as partial:
+            with Store().write(file, is_durable=False) as partial:
                 partial.write_text(json.dumps(saved, indent=2))
             for other in filter(_is_stale, file.parent.glob("*.json")):
                 other.unlink()

@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 from ezpz.cluster.schedulers import active_scheduler
 from ezpz.errors import EzpzError
+from ezpz.files import atomic_write
 from ezpz.images.store import Store
 
 
@@ -21,7 +22,7 @@ class FailoverFiles:
 
     def open_log(self, attempt: int) -> BinaryIO:
         name = f"attempt-{self._earlier_logs + attempt + 1}.log"
-        return (self._folder / name).open("ab", buffering=0)
+        return open(self._folder / name, "ab", buffering=0, opener=_not_through_a_link)
 
     def write_active(self, hosts: Sequence[str]) -> None:
         self._write("active.hostfile", hosts)
@@ -30,7 +31,12 @@ class FailoverFiles:
         self._write("bad_nodes.txt", [*self._earlier_bad, *hosts])
 
     def _write(self, name: str, hosts: Sequence[str]) -> None:
-        (self._folder / name).write_text("".join(f"{host}\n" for host in hosts))
+        with atomic_write(self._folder / name, is_durable=False) as partial:
+            partial.write_text("".join(f"{host}\n" for host in hosts))
+
+
+def _not_through_a_link(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o666)
 
 
 def _make_folder(log_dir: Path | None, warn: Callable[[str], None]) -> Path:
@@ -38,10 +44,10 @@ def _make_folder(log_dir: Path | None, warn: Callable[[str], None]) -> Path:
     job_id = (scheduler and scheduler.job_id(os.environ)) or str(os.getpid())
     name = "failover-" + re.sub(r"[^\w\[\]-]", "_", job_id.partition(".")[0])
     refusal = None
-    for parent in (Path("logs"), log_dir or Store().home / "logs"):
+    for parent in (Path("logs"), log_dir or Store().home / f"logs-{os.getuid()}"):
         try:
             (parent / name).mkdir(parents=True, exist_ok=True)
-            (parent / name / "bad_nodes.txt").touch()
+            open(parent / name / "bad_nodes.txt", "ab", opener=_not_through_a_link).close()
         except OSError as error:
             refusal = f"cannot write to {parent}: {error.strerror}"
         else:

@@ -8,7 +8,6 @@ from shlex import join, quote
 
 from ezpz.cluster.allocation import discover
 from ezpz.cluster.modules import DEFINE_MODULE
-from ezpz.files import atomic_write
 from ezpz.images.store import Store
 
 EZPZ_COMMAND = join([sys.executable, "-P", "-m", "ezpz"])
@@ -83,7 +82,7 @@ def job_exports() -> str:
     if not hostfile:
         text = "".join(f"{host}\n" * slots for host, slots in allocation.slots.items())
         hostfile = Store().cache / "hostfiles" / hashlib.sha256(text.encode()).hexdigest()[:16]
-        with atomic_write(hostfile) as partial:
+        with Store().write(hostfile) as partial:
             partial.write_text(text)
     variables = {
         "HOSTFILE": str(Path(hostfile).absolute()),

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ezpz.errors import EzpzError
-from ezpz.files import atomic_write
+from ezpz.files import private_write
 from ezpz.images.store import Store
 from ezpz.launch.submit import queueing
 from ezpz.launch.submit.submitted import Submitted
@@ -129,17 +129,21 @@ def _read_launch(file: str) -> Launch | None:
 
 def _launches(store: Store) -> list[Launch]:
     """A record with an outcome never changes, so an index spares reading it again."""
-    index, known = store.cache / "runs-1.json", {}
+    index, known = store.cache / f"runs-1-{os.getuid()}.json", {}
     with contextlib.suppress(OSError, ValueError, TypeError):
         known = {row[1]: Launch(*row) for row in json.loads(index.read_bytes())}
     folder = str(store.runs.absolute())
     names = sorted(os.listdir(folder)) if store.runs.is_dir() else []  # noqa: PTH208
-    files = [f"{folder}/{name}" for name in names if name.endswith(".json")]
+    # An imported record names someone else's job, process and files.
+    files = [
+        f"{folder}/{n}" for n in names if n.endswith(".json") and not n.startswith("imported-")
+    ]
     launches = list(filter(None, (known.get(file) or _read_launch(file) for file in files)))
     if len(ended := [one for one in launches if one.state]) != len(known):
-        with contextlib.suppress(OSError), atomic_write(index, is_durable=False) as partial:
-            partial.touch(mode=0o600)
-            partial.write_text(json.dumps(ended))
+        with contextlib.suppress(OSError):
+            store.make_folder(store.cache)
+            with private_write(index) as partial:
+                partial.write_text(json.dumps(ended))
     return [one if one.state else _with_progress(one) for one in launches]
 
 

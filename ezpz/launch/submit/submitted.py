@@ -26,7 +26,8 @@ class Submitted:
     @classmethod
     def create(cls, run_id: str, facts: dict[str, Any]) -> "Submitted":
         folder = cls.folder_for(run_id)
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        Store().make_folder(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
         facts = {"format": FORMAT, "id": run_id, "submitted": time.time(), **facts}
         with atomic_write(folder / "run.json", is_durable=False) as partial:
             partial.write_text(json.dumps(facts, indent=2) + "\n")

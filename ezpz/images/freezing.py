@@ -1,0 +1,59 @@
+"""Chooses the files that `--freeze` copies into an image, which may well be published."""
+
+import os
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+from ezpz.cluster.git import git, names_in
+from ezpz.cluster.private_files import is_home_or_above, kept_private
+from ezpz.cluster.secrecy import find_known, is_secret_file, known_secrets
+from ezpz.errors import EzpzError
+from ezpz.images.checkout import FILE, importable_files
+
+# Builds make these, such as `_version.py`, and git ignores them.
+_CODE = (".py", ".pyi", ".so")
+_LARGEST_SEARCHED = 16 << 20
+
+
+class Frozen(NamedTuple):
+    files: dict[Path, Path]
+    """By their paths in the image."""
+    left_out: list[str]
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A pattern is a path, which may hold *, and a folder's stands for all in it."""
+    pattern = os.path.normpath(pattern)
+    paths = (name, *map(str, Path(name).parents[:-1]))
+    return any(path == pattern or fnmatchcase(path, pattern) for path in paths)
+
+
+def choose_files(root: Path, asked_for: Sequence[str]) -> Frozen:
+    found = importable_files(root)
+    names = {os.path.relpath(file, root): inside for inside, file in found.items()}
+    unasked = [name for name in names if not any(matches(name, one) for one in asked_for)]
+    left_out = kept_private(root, unasked) | set(filter(is_secret_file, unasked))
+    left_out |= {name for name in _ignored(root, unasked) if not name.endswith(_CODE)}
+    known = known_secrets(os.environ)
+    for name in unasked if known else ():
+        if name not in left_out and (root / name).stat().st_size <= _LARGEST_SEARCHED:  # noqa: SIM102
+            if finding := find_known((root / name).read_text("utf-8", "replace"), known):
+                raise EzpzError(
+                    f"{name}:{finding.line} holds {finding.what}, which --freeze would put in the "
+                    f"image; remove it, or list the file under freeze_also in {FILE}"
+                )
+    kept = {inside: found[inside] for name, inside in names.items() if name not in left_out}
+    return Frozen(kept, sorted(left_out))
+
+
+def _ignored(root: Path, names: Sequence[str]) -> list[str]:
+    top = git(root, "rev-parse", "--show-toplevel")
+    if not top or is_home_or_above(Path(os.fsdecode(top[:-1]))):  # Dotfiles ignore all the rest.
+        return []
+    listing = git(
+        root, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
+    )
+    ignored = {name.rstrip("/") for name in names_in(listing)}
+    return [name for name in names if ignored & {name, *map(str, Path(name).parents[:-1])}]

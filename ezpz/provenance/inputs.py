@@ -1,0 +1,227 @@
+"""The files that a run may have read and its record does not hold.
+
+Their names are relative to the code's root, or absolute if they lie outside it.
+"""
+
+import collections
+import contextlib
+import itertools
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from ezpz.cluster.git import git, names_in
+from ezpz.cluster.private_files import is_home_or_above
+from ezpz.cluster.secrecy import is_secret_file
+from ezpz.images.store import sha256_of
+from ezpz.launch.planning.data import paths_in
+from ezpz.provenance.code import HOLDS_SECRET
+
+Inputs = dict[str, Any]
+Fingerprint = dict[str, Any]
+
+# On Lustre each file costs a round trip, and a launch must not wait for a data set.
+MOST_IN_FOLDER = 1000
+_MOST_FILES, _MOST_FOLDERS, _MOST_HASHED = 1500, 100, 300
+_LARGEST_HASHED, _MOST_HASHED_BYTES = 16 << 20, 48 << 20
+_MOST_ENTRIES, _MOST_WORDS = 10_000, 200
+
+_RESULTS = re.compile(r"outputs|multirun|(lightning_)?logs|wandb|mlruns")
+_NO_INPUT = re.compile(
+    rf"\..*|{_RESULTS.pattern}|__pycache__|node_modules|site-packages|.*\.(egg-info|pyc|log)"
+    r"|slurm-.*\.out|.*\.[oe]\d+"
+)
+_MARKS_OF_OTHER_THINGS = frozenset({"pyvenv.cfg", "conda-meta", "ezpz-archive.json"})
+OF_THE_SYSTEM = re.compile(
+    r"/|/(var/)?tmp|/(s?bin|dev|env|etc|ezpz|lib(64)?|proc|sys|usr|venv)(/.*)?"
+)
+"""In a command, these mean the image's own, or scratch space."""
+
+
+def paths_named(words: Sequence[str], cwd: Path) -> list[Path]:
+    paths = (os.path.normpath(path) for word in words[:_MOST_WORDS] for path in paths_in(word, cwd))
+    wanted = (path for path in paths if not OF_THE_SYSTEM.fullmatch(path) and os.path.exists(path))  # noqa: PTH110 (any text)
+    return [Path(path) for path in dict.fromkeys(wanted)]
+
+
+def describe_inputs(code: dict[str, Any], named: Sequence[Path], ours: Collection[str]) -> Inputs:
+    """`named` are the command's paths, and `ours` the files that the launch itself writes."""
+    survey = _Survey(code, ours)
+    for name, why in code.get("left_out", {}).items():
+        if why == HOLDS_SECRET:
+            survey.add_file(name)
+    names = [name for name in map(survey.name_of, named) if survey.is_unstored(name)]
+    names = [name for name in names if not _RESULTS.fullmatch(Path(name).name)]
+    survey.walk(sorted(names, key=lambda name: (survey.root / name).is_dir()))
+    folders = dict(survey.listings)  # So that a file that is added to a named one shows.
+    survey.walk(survey.unstored_tops())
+    return {
+        "named": [name for name in names if name in survey.files or (survey.root / name).is_dir()],
+        "files": dict(sorted(survey.files.items())),
+        "folders": folders,
+        "unlisted": sorted(survey.unlisted),
+    }
+
+
+class _Survey:
+    """It goes breadth first, until its budget is spent."""
+
+    def __init__(self, code: dict[str, Any], ours: Collection[str]) -> None:
+        self.root = Path(code["root"])
+        self.files: dict[str, Fingerprint] = {}
+        self.listings: dict[str, list[str]] = {}
+        self.unlisted: set[str] = set()
+        self._skipped = {*(code["changes"] or {"files": {}})["files"], *code.get("left_out", {})}
+        self._skipped |= {self.name_of(Path(path)) for path in ours if path}
+        self._tops: set[str] | None = None
+        if code["commit"]:  # With what git ignores. A folder that has nothing tracked is one line.
+            listing = git(self.root, "ls-files", "-z", "--others", "--directory") or b""
+            self._tops = set(names_in(listing.replace(b"/\0", b"\0")))
+        self._folders: set[tuple[int, int]] = set()
+        self._hashed = self._hashed_bytes = 0
+        self._entries_left = _MOST_ENTRIES
+
+    def name_of(self, path: Path) -> str:
+        return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)
+
+    def is_unstored(self, name: str) -> bool:
+        path = Path(name)
+        if name == "." or is_home_or_above(self.root / path):
+            return False
+        if self._tops is None or path.is_absolute() or (self.root / path).is_dir():
+            return True
+        is_behind_link = os.path.realpath(self.root / path) != str(self.root / path)
+        return is_behind_link or not self._tops.isdisjoint(map(str, (path, *path.parents)))
+
+    def unstored_tops(self) -> list[str]:
+        if self._tops is None:
+            is_a_project = not (
+                is_home_or_above(self.root) or OF_THE_SYSTEM.fullmatch(str(self.root))
+            )
+            return ["."] if is_a_project else []
+        counts = collections.Counter(top.rpartition("/")[0] for top in self._tops)
+        wanted = {
+            folder for folder in counts if not any(map(_NO_INPUT.fullmatch, folder.split("/")))
+        }
+        room = _MOST_FILES
+        for folder in sorted(wanted, key=lambda folder: (counts[folder], folder)):
+            if counts[folder] > min(MOST_IN_FOLDER, room):
+                wanted.remove(folder)
+                self.unlisted.add(folder or ".")
+            room -= counts[folder]
+        if not wanted:
+            return []
+        parts = (top.rpartition("/") for top in self._tops)
+        return sorted("".join(p) for p in parts if p[0] in wanted and not _NO_INPUT.fullmatch(p[2]))
+
+    def walk(self, tops: Sequence[str]) -> None:
+        waiting = collections.deque((top, top) for top in tops)
+        while waiting:
+            name, top = waiting.popleft()
+            if name in self.files or name in self._skipped or is_secret_file(name):
+                continue
+            with contextlib.suppress(OSError):
+                status = os.stat(os.path.join(self.root, name))  # noqa: PTH116, PTH118 (a Path costs more)
+                if stat.S_ISDIR(status.st_mode):
+                    waiting += (
+                        (entry, top) for entry in self._list(name, top, status, len(waiting))
+                    )
+                elif stat.S_ISREG(status.st_mode) and self._is_new(name):
+                    self.add_file(name, status)
+
+    def _is_new(self, name: str) -> bool:
+        """A named folder may hold committed files."""
+        if self._tops is None or name.startswith("/"):
+            return True
+        above = itertools.accumulate(name.split("/"), lambda a, b: f"{a}/{b}")
+        return not self._tops.isdisjoint(above) or self.is_unstored(name)
+
+    def _list(self, name: str, top: str, status: os.stat_result, waiting: int) -> list[str]:
+        if (identity := (status.st_dev, status.st_ino)) in self._folders:
+            return []
+        room = _MOST_FILES - len(self.files) - waiting
+        if len(self._folders) >= _MOST_FOLDERS or room <= 0 or self._entries_left <= 0:
+            self.unlisted.add(top)
+            return []
+        self._folders.add(identity)
+        entries = _entries_of(self.root / name)
+        self._entries_left -= len(entries)
+        if name != "." and not _MARKS_OF_OTHER_THINGS.isdisjoint(entries):
+            return []
+        if len(entries) > min(MOST_IN_FOLDER, room):
+            self.unlisted.add(name if len(entries) > MOST_IN_FOLDER else top)
+            return []
+        prefix = "" if name == "." else f"{name}/"
+        self.listings[name] = _of_interest(entries)
+        return [prefix + entry for entry in self.listings[name]]
+
+    def add_file(self, name: str, status: os.stat_result | None = None) -> None:
+        with contextlib.suppress(OSError):
+            status = status or (self.root / name).stat()
+            self.files[name] = {"size": status.st_size, "mtime": status.st_mtime}
+            is_small = status.st_size <= min(
+                _LARGEST_HASHED, _MOST_HASHED_BYTES - self._hashed_bytes
+            )
+            if is_small and self._hashed < _MOST_HASHED:
+                self._hashed, self._hashed_bytes = (
+                    self._hashed + 1,
+                    self._hashed_bytes + status.st_size,
+                )
+                self.files[name]["sha256"] = sha256_of(self.root / name)
+
+
+def without_results(inputs: Inputs, root: str, started: float) -> Inputs:
+    """Drop what the run itself wrote, unless its command names that very file."""
+
+    def is_untouched(name: str) -> bool:
+        with contextlib.suppress(OSError):
+            now = os.stat(os.path.join(root, name)).st_mtime  # noqa: PTH116, PTH118 (a Path costs more)
+            return bool(now == inputs["files"][name]["mtime"] and not started <= now <= time.time())
+        return True
+
+    kept = (name for name in inputs["files"] if name in inputs["named"] or is_untouched(name))
+    return inputs | {"files": {name: inputs["files"][name] for name in kept}}
+
+
+def how_it_differs(then: Fingerprint, path: Path) -> str | None:
+    if not os.path.isfile(path):  # noqa: PTH113 (any text)
+        return "is missing"
+    if not os.access(path, os.R_OK):
+        return "cannot be read"
+    status = path.stat()
+    if status.st_size != then["size"]:
+        return f"has changed: it had {then['size']:,} bytes, and has {status.st_size:,}"
+    if "sha256" in then:
+        return None if sha256_of(path) == then["sha256"] else "has changed"
+    is_as_old = int(status.st_mtime) == int(then["mtime"])  # Copies keep whole seconds.
+    return None if is_as_old else "may have changed: it has the same size, but another time"
+
+
+def differences(inputs: Inputs, find: Callable[[str], Path]) -> list[str]:
+    """`find` tells where a recorded name is now."""
+    by_interest = sorted(inputs["files"].items(), key=lambda item: not is_named(inputs, item[0]))
+    found = [
+        f"{name} {how}" for name, then in by_interest if (how := how_it_differs(then, find(name)))
+    ]
+    for folder, then in inputs["folders"].items():
+        with contextlib.suppress(OSError):
+            now = _of_interest(_entries_of(find(folder)))
+            found += [f"{folder}/{name} is new" for name in now if name not in then]
+    return found + [f"{name} is missing" for name in inputs["unlisted"] if not find(name).exists()]
+
+
+def _entries_of(folder: Path) -> list[str]:
+    with os.scandir(folder) as listing:
+        return [entry.name for entry in itertools.islice(listing, MOST_IN_FOLDER + 1)]
+
+
+def _of_interest(entries: Sequence[str]) -> list[str]:
+    return [name for name in sorted(entries) if not _NO_INPUT.fullmatch(name)]
+
+
+def is_named(inputs: Inputs, name: str) -> bool:
+    return any(name == named or name.startswith(f"{named}/") for named in inputs["named"])

@@ -1,0 +1,149 @@
+"""Reads a run record, which may be damaged, or someone else's."""
+
+import contextlib
+import glob
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ezpz.errors import EzpzError
+from ezpz.images.store import Store
+from ezpz.provenance.record import RECORD_FORMAT, Record
+
+_MOST_CHARACTERS = 32 << 20  # An archive in its place has gigabytes.
+
+_NUMBER = (int, float)
+_NAME = re.compile(r"\w[\w.-]{0,200}")
+_VARIABLE = re.compile(r"[^=\0]+")
+_ANY_TEXT = re.compile(".*", re.DOTALL)
+_TEXT = re.compile("[^\0\ud800-\udc7f\udd00-\udfff]*")
+"""What a path or an argument can hold."""
+_NONE = type(None)
+# A type or a pattern is itself, a tuple a choice, a list a list of that, and a dict an object. Its
+# key is a name, which may be absent if it ends in ?, or else the shape of any key.
+_SHAPE = {
+    "id": _NAME,
+    "ezpz": str,
+    "command": [str],
+    "directory": re.compile(r"/[^\0]*"),
+    "image": (
+        _NONE,
+        {"name": str, "path": (_NONE, str), "sha256": (_NONE, re.compile("[0-9a-f]{64}"))},
+    ),
+    "binds": [str],
+    "gpu": (_NONE, str),
+    "hosts": str,
+    "layout": {"nodes": _NUMBER, "ranks_per_node": _NUMBER},
+    "machine": dict,
+    "exports": {_VARIABLE: str},
+    "variables": {_VARIABLE: str},
+    "code": {
+        "root": re.compile(r"/[^\0]*"),
+        "commit": (_NONE, re.compile("[0-9a-f]{7,64}")),
+        "changes": (
+            _NONE,
+            {"patch": _ANY_TEXT, "files": {str: {"text": _ANY_TEXT, "is_executable": bool}}},
+        ),
+        "left_out?": {str: str},
+        "secret_lines?": {str: int},
+    },
+    "inputs?": (
+        _NONE,
+        {
+            "named": [str],
+            "files": {str: {"size": _NUMBER, "mtime": _NUMBER}},
+            "folders": {str: [str]},
+            "unlisted": [str],
+            "hub?": {_NAME: {re.compile("[0-9a-f]{40}"): (_NONE, _NAME)}},
+        },
+    ),
+    "metrics?": [str],
+    "metrics_marks?": {str: re.compile(r"\d{1,15}-[0-9a-f]{32}")},
+}
+_WHAT_RUNS = ("command", "directory", "image", "binds", "exports", "variables", "code", "is_guests")
+
+
+def read_record(file: Path) -> Record:
+    try:
+        with file.open(encoding="utf-8-sig") as text:
+            record = json.loads(text.read(_MOST_CHARACTERS))
+        if record["format"] > RECORD_FORMAT:
+            raise EzpzError(f"{file} was written by a newer ezpz; upgrade this one")
+    except OSError as error:
+        raise EzpzError(
+            f"cannot read the record {file}: {error.strerror}; check its path"
+        ) from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise EzpzError(
+            f"{file} is no run record, or is damaged; name one that a launch wrote, "
+            "or first `ezpz image import` an archive"
+        ) from None
+    if record.get("code", {}) is None:
+        raise EzpzError(f"{file} is of a run that was killed as it started; use another record")
+    fault = _fault(record, _SHAPE, "") or ("" if record["command"] else "its command is empty")
+    for name in () if fault else ("nodes", "ranks_per_node"):
+        if not 1 <= (count := record["layout"][name]) < 1e9 or count % 1:
+            fault = f"its layout.{name} is no count"
+        else:
+            record["layout"][name] = int(count)  # Some JSON tools write 1 as 1.0.
+    if fault:
+        raise EzpzError(f"the record {file} is damaged: {fault}; get it again from who made it")
+    return dict(record)
+
+
+def _fault(value: Any, shape: Any, where: str) -> str:
+    """Return what is wrong with the value, if anything."""
+    wrong = f"its {where[:100]} is not what a launch writes"
+    if isinstance(shape, tuple):
+        faults = [_fault(value, one, where) for one in shape]
+        return faults[-1] if all(faults) else ""
+    if shape is str:
+        shape = _TEXT
+    if isinstance(shape, re.Pattern):
+        is_text = isinstance(value, str) and (shape is _ANY_TEXT or _TEXT.fullmatch(value))
+        return "" if is_text and shape.fullmatch(value) else wrong
+    if isinstance(shape, type):
+        return "" if isinstance(value, shape) else wrong
+    if not isinstance(value, type(shape)):
+        return wrong
+    return next(filter(None, _faults_inside(value, shape, where)), "")
+
+
+def _faults_inside(value: Any, shape: Any, where: str) -> Iterator[str]:
+    if isinstance(shape, list):
+        yield from (_fault(item, shape[0], where) for item in value)
+        return
+    for key, inner in shape.items():
+        if not isinstance(key, str):
+            yield from (_fault(k, key, where) or _fault(v, inner, where) for k, v in value.items())
+        elif (name := key.rstrip("?")) in value:
+            yield _fault(value[name], inner, f"{where}.{name}".lstrip("."))
+        elif name == key:
+            yield f"it has no {f'{where}.{name}'.lstrip('.')}"
+
+
+def stored_record(store: Store, launch: str) -> Record | None:
+    """Return the record that this user's launch of that id left in the store."""
+    for file in store.runs.glob(f"[0-9]*-{glob.escape(launch)}.json"):
+        with contextlib.suppress(OSError, EzpzError):
+            if file.stat().st_uid == os.getuid():
+                return read_record(file)
+    return None
+
+
+def is_own(record: Record, store: Store) -> bool:
+    """A download belongs to who downloads it, so only the store's copy can vouch for a record."""
+    kept = stored_record(store, record["id"])
+    if not kept or kept.get("is_guests"):
+        return False
+    return all(record.get(key) == kept.get(key) for key in _WHAT_RUNS)
+
+
+def records_naming(store: Store, sha256: str) -> Iterator[Path]:
+    for file in sorted(store.runs.glob("*.json")):
+        with contextlib.suppress(OSError):
+            if f'"sha256": "{sha256}"' in file.read_text(errors="replace"):
+                yield file

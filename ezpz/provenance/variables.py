@@ -1,0 +1,22 @@
+"""Which variables a record keeps."""
+
+import re
+
+_OF_TORCH = (
+    r"(TORCH|PYTORCH|MKL|CUBLAS|CUDNN|ONEDNN|DNNL|ATEN)_.*|NVIDIA_TF32_OVERRIDE|OMP_NUM_THREADS"
+    r"|PYTHONHASHSEED|NCCL_(ALGO|PROTO)"
+)
+PLACE = re.compile(r".*_(DIR|HOME|CACHE|PATH|FILE|ROOT)")
+OF_LIBRARIES = re.compile(
+    rf"(?!{PLACE.pattern}$)"
+    r"((ACCELERATE|FSDP|PARALLELISM_CONFIG|MEGATRON_LM|DEEPSPEED|DS|PL|LIGHTNING|TRANSFORMERS|PEFT"
+    r"|TRL|BNB|TOKENIZERS|TORCHINDUCTOR|TORCHDYNAMO|TRITON|NVTE|XFORMERS|FLASH_ATTENTION|CUBLASLT"
+    r"|MIOPEN|ROCBLAS|IPEX|XLA|JAX|KERAS)_.*|OPENBLAS_NUM_THREADS|CUDA_DEVICE_MAX_CONNECTIONS)"
+)
+"""Records that list no inputs lack these too."""
+CHANGES_RESULTS = re.compile(f"{_OF_TORCH}|{OF_LIBRARIES.pattern}")
+"""A rerun takes these over, since they bear on the arithmetic and not on a machine."""
+RECORDED = re.compile(
+    rf"{CHANGES_RESULTS.pattern}|(NCCL|RCCL|CCL|FI|GLOO|UCX|ZE|SYCL|OMP|KMP|HSA)_.*"
+    r"|.*_VISIBLE_DEVICES|CUDA_LAUNCH_BLOCKING"
+)

@@ -1,0 +1,167 @@
+"""What goes into an archive, and what stops it. The image is a stand-in."""
+
+import json
+import os
+import stat
+import tarfile
+from pathlib import Path
+
+import pytest
+from records import commit, edit_record, record_in_image, write
+from support import ROOT, ezpz, refusal, run
+
+from ezpz.cluster.git import git, names_in
+from ezpz.errors import EzpzError
+from ezpz.images.freezing import choose_files
+from ezpz.provenance import scanning
+from ezpz.provenance.code import describe_code
+
+pytestmark = pytest.mark.usefixtures("project")
+
+MADE_UP = "zq7w" * 5
+EXPORT = ["image", "export", "--record", "../run.json", "-o", "../paper.tar"]
+
+
+def export(*flags, **options):
+    """Return what was said, and the archive's files."""
+    result = ezpz(*EXPORT, *flags, **options)
+    with tarfile.open("../paper.tar") as archive:
+        files = {one.name: archive.extractfile(one).read() for one in archive if one.isfile()}
+    Path("../paper.tar").unlink()
+    return result.stdout + result.stderr, files
+
+
+def code_in(files):
+    return sorted(name.removeprefix("code/") for name in files if name.startswith("code/"))
+
+
+def test_private_files_stay_out_of_the_record_and_the_archive():
+    commit({"train.sh": "true", "site.yaml": "user:"})
+    write({"new.py": "", "sa.json": MADE_UP, "vault/notes.py": MADE_UP})
+    write({"mine.yaml": MADE_UP, "site.yaml": f"user: {MADE_UP}"}, mode=0o600)
+    Path("vault").chmod(0o700)
+    record_in_image("sh", "train.sh", "--credentials", "sa.json")
+    (kept,) = Path(os.environ["EZPZ_HOME"], "runs").iterdir()
+    assert {stat.S_IMODE(file.stat().st_mode) for file in (kept, Path("../run.json"))} == {0o600}
+    assert MADE_UP not in kept.read_text()
+    said, files = export("--with-inputs")
+    assert code_in(files) == ["new.py", "train.sh"] and "  code/new.py\n" in said
+    assert "without mine.yaml, sa.json, site.yaml, vault/notes.py, which you keep private" in said
+    assert export("--allow", "mine.yaml")[1]["code/mine.yaml"] == MADE_UP.encode()
+
+
+def test_under_umask_077_no_file_is_more_private_than_another(project):
+    write({"train.py": "", "model.py": ""}, mode=0o600)
+    assert [*describe_code(project, ["train.py"])["changes"]["files"]] == ["model.py", "train.py"]
+
+
+def test_a_home_that_is_a_repository_is_not_the_project(project):
+    os.environ["HOME"] = str(project)
+    commit({".bashrc": ""})
+    write({".config/tool.toml": "", "paper/train.py": ""})
+    code = describe_code(project / "paper", ["python3", "train.py"])
+    assert (code["commit"], [*code["changes"]["files"]]) == (None, ["train.py"])
+
+
+def test_a_likely_secret_is_named_by_file_and_line():
+    shaped = "hf_" + "aB" * 17
+    commit({"train.sh": "true\n", ".env": "A=b", "old.py": f"\n\nlogin('{shaped}')\n", "ok.py": ""})
+    write({"train.sh": f"true\n# {MADE_UP}\n", "old.py": "\n"})
+    record_in_image("sh", "train.sh", env=(env := {"MY_TOKEN": MADE_UP}))
+    assert MADE_UP not in Path("../run.json").read_text()
+    error = refusal(*EXPORT, env=env)
+    assert all(place in error for place in (".env:1 (", "old.py:3 (", "train.sh:2 ("))
+    assert MADE_UP not in error and shaped not in error and not Path("../paper.tar").exists()
+    # From another shell too, where the value is not known.
+    assert "train.sh:2 (" in refusal(*EXPORT)
+    assert "evn is no file of this run" in refusal(*EXPORT, "--leave-out", "evn")
+
+    write({"train.sh": "true\n"})
+    said, files = export("--leave-out", ".env", "--allow", "./old.py", env=env)
+    assert code_in(files) == ["ok.py", "old.py", "train.sh"] and "packed as it is now" in said
+    assert not any(
+        secret.encode() in text for secret in (MADE_UP, shaped) for text in files.values()
+    )
+
+
+def test_a_record_of_format_1_is_searched_and_hidden_too():
+    commit({"a.yaml": f"x: 1\napi_key: {MADE_UP}\n"})
+    write({"a.yaml": "x: 1\n"})
+    write({"mine.py": MADE_UP}, mode=0o600)
+    record_in_image("true")
+    old = json.loads(Path(__file__).with_name("record-format-1.json").read_text())
+    new = edit_record("../run.json")
+    files = {"mine.py": {"text": MADE_UP, "is_executable": False}}
+    changes = {"patch": run("git", "diff").stdout, "files": files}
+    old["code"] = {"root": new["directory"], "commit": new["code"]["commit"], "changes": changes}
+    old |= {"image": new["image"], "command": ["a", f"+wandb.key={MADE_UP}x"]}
+    Path("../run.json").write_text(json.dumps(old | {"exports": {"GH_PAT": f"{MADE_UP}y"}}))
+    assert "a.yaml:2 (" in refusal(*EXPORT)
+    said, files = export("--allow", "a.yaml")
+    assert "without mine.py" in said and not any(
+        MADE_UP.encode() in text for text in files.values()
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ghp_" + "a1" * 18,
+        "AKIA" + "A2" * 8,
+        "-----BEGIN OPENSSH " + "PRIVATE KEY-----",
+        "xoxb" + "-1234-5678-abc123",
+        f"é {MADE_UP}",
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_shapes_and_values_are_found_in_any_encoding(text, encoding):
+    assert scanning.scan(f"one\r\n{text}\r\n".encode(encoding), "notes", [MADE_UP]).line == 2
+
+
+def test_a_known_value_is_found_anywhere_in_a_large_file(monkeypatch):
+    monkeypatch.setattr(scanning, "LARGEST_READ", 10_000)
+    for lines in (999, 1000, 1999, 3500):
+        Path("rows").write_text("123456789\n" * lines + f"{MADE_UP}\n" * 2)
+        assert scanning.scan_file(Path("rows"), "rows", [MADE_UP]).line == lines + 1
+
+
+@pytest.mark.slow
+def test_this_repository_holds_no_likely_secret():
+    """So a run of one of its examples exports with no refusal."""
+    names = [name for name in names_in(git(ROOT, "ls-files", "-z")) if (ROOT / name).is_file()]
+    found = {name: one for name in names if (one := scanning.scan_file(ROOT / name, name, []))}
+    assert len(names) > 100 and not found
+
+
+def test_inputs_are_named_for_the_reader_or_packed(project, tmp_path):
+    write({"../elsewhere/rows.csv": "1", "../linked/a.txt": "2", "chat.jinja": "3"})
+    Path("data").symlink_to(tmp_path / "linked")
+    write({"train.sh": "true"})
+    run("git", "init")
+    run("git", "add", "data")
+    commit({"train.sh": "true"})
+    record_in_image("sh", "train.sh", f"--rows={tmp_path}/elsewhere/rows.csv", "data/a.txt")
+    said, files = export()
+    assert f"must fetch {tmp_path}/elsewhere/rows.csv, data/a.txt, which the command names" in said
+    assert "chat.jinja, if the code reads them" in files["README.txt"].decode()
+    said, files = export("--with-inputs")
+    assert code_in(files) == ["chat.jinja", "data/a.txt", "train.sh"] and "fetch" not in said
+    assert files[f"inputs{tmp_path}/elsewhere/rows.csv"] == b"1"
+    write({"chat.jinja": "4"})
+    assert "chat.jinja has changed since the run" in refusal(*EXPORT, "--with-inputs")
+
+
+def test_a_frozen_image_goes_without_what_git_ignores(project):
+    commit(
+        {".gitignore": "*.local\nsecrets.yaml\n*.pem\n_version.py\nassets/", "lib/__init__.py": ""}
+    )
+    ignored = ["lib/.env.local", "lib/assets/a.json", "lib/secrets.yaml", "lib/server.pem"]
+    write(dict.fromkeys([*ignored, "lib/_version.py", "lib/new.json"], ""))
+    files, left_out = choose_files(project, [])
+    assert sorted(map(str, files)) == ["lib/__init__.py", "lib/_version.py", "lib/new.json"]
+    assert left_out == ignored
+    assert choose_files(project, ["lib/assets", "*.pem"]).left_out == ignored[::2]
+    os.environ["HF_TOKEN"] = MADE_UP
+    write({"lib/new.json": MADE_UP})
+    with pytest.raises(EzpzError, match=r"lib/new\.json:1 holds a secret"):
+        choose_files(project, [])

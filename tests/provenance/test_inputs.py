@@ -1,0 +1,138 @@
+"""What a record knows of a run's inputs, and what a rerun says of them."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from records import commit, write
+from support import ezpz
+
+from ezpz.node.hub_use import HubUse
+from ezpz.provenance import hub, inputs
+from ezpz.provenance.code import describe_code
+
+pytestmark = pytest.mark.usefixtures("project")
+
+OLD, NEW = "a" * 40, "b" * 40
+
+
+def differences(*flags, **options):
+    said = ezpz("rerun", "run.json", "--dry-run", *flags, **options).stderr.splitlines()
+    found = [line.partition("record: ")[2] for line in said if "Differs" in line]
+    return [line for line in found if "no pinned image" not in line]
+
+
+def survey(project, *words):
+    return inputs.describe_inputs(
+        describe_code(project, words), inputs.paths_named(words, project), []
+    )
+
+
+@pytest.mark.parametrize("has_git", [True, False])
+def test_a_rerun_names_the_inputs_that_changed(has_git):
+    (commit if has_git else write)(
+        {"train.sh": "date +%N | tee result.txt >outputs/a", ".gitignore": "*.jinja"}
+    )
+    write({"train.jsonl": "a", "chat.jinja": "a", "../shards/1": "a", "../shards/2": "a"})
+    write({"result.txt": "", "outputs/a": ""})
+    with Path("large.bin").open("wb") as large:
+        large.truncate(1 << 30)
+    ezpz("launch", "--record", "run.json", "sh", "train.sh", "--data=../shards")
+    os.utime("train.jsonl", (1, 1))
+    assert differences() == []
+
+    write({"train.jsonl": "b", "chat.jinja": "longer", "../shards/3": "a", "result.txt": "other"})
+    Path("../shards/2").unlink()
+    os.utime("large.bin", (1, 1))
+    shards = Path("../shards").resolve()
+    assert differences() == [
+        f"{shards}/2 is missing",
+        "chat.jinja has changed: it had 1 bytes, and has 6",
+        "large.bin may have changed: it has the same size, but another time",
+        "train.jsonl has changed",
+        f"{shards}/3 is new",
+    ]
+
+
+@pytest.mark.parametrize("has_git", [True, False])
+def test_a_crowded_folder_is_said_to_be_left_out_and_hides_no_other(project, has_git, monkeypatch):
+    monkeypatch.setattr(inputs, "MOST_IN_FOLDER", 10)
+    (commit if has_git else write)({"train.py": "", "tracked/a.py": ""})
+    write({f"{folder}/{n}": "" for n in range(11) for folder in ("images", "tracked")})
+    write({"text/a": "", ".venv/a": "", "env/pyvenv.cfg": "", "slurm-7.out": ""})
+    Path("text/loop").symlink_to("../text")
+    found = survey(project, "train.py", "images/3")
+    assert [*found["files"]] == ["images/3", "text/a"] and found["unlisted"] == [
+        "images",
+        "tracked",
+    ]
+
+
+def test_the_training_libraries_variables_come_back():
+    env = {"ACCELERATE_MIXED_PRECISION": "bf16", "TRANSFORMERS_CACHE": "/a/place"}
+    show = "echo $ACCELERATE_MIXED_PRECISION $TRANSFORMERS_CACHE"
+    ezpz("launch", "--record", "run.json", "sh", "-c", show, env=env)
+    assert ezpz("rerun", "run.json").stdout == "bf16\n"
+    other = {"ACCELERATE_MIXED_PRECISION": "no"}
+    assert differences(env=other) == ["ACCELERATE_MIXED_PRECISION: was bf16, is no"]
+
+
+def cache_model(name, revision, ref="main"):
+    folder = Path(os.environ["HF_HOME"], "hub", name)
+    write({folder / f"blobs/{revision[::-1]}0": "{}", folder / "refs" / ref: revision})
+    (snapshot := folder / "snapshots" / revision).mkdir(parents=True)
+    (snapshot / "config.json").symlink_to(f"../../blobs/{revision[::-1]}0")
+    return snapshot / "config.json"
+
+
+@pytest.fixture
+def cache(tmp_path):
+    os.environ.update(HF_HOME=str(tmp_path / "hf"), HF_HUB_OFFLINE="1")
+    os.environ.pop("HF_HUB_CACHE", None)
+    cache_model("models--lab--unused", OLD)
+    return cache_model("models--lab--tiny", OLD)
+
+
+@pytest.mark.slow
+def test_the_revision_that_the_real_library_loads_is_recorded(cache):
+    load = "import huggingface_hub as h; open(h.hf_hub_download('lab/tiny', 'config.json')).read()"
+    ezpz("launch", "--record", "run.json", sys.executable, "-c", load)
+    assert json.loads(Path("run.json").read_text())["inputs"]["hub"] == {
+        "models--lab--tiny": {OLD: "main"}
+    }
+    assert differences() == []
+    cache_model("models--lab--tiny", NEW)
+    said = ezpz("rerun", "run.json").stderr
+    assert f"the model lab/tiny: was revision {OLD}, and your main is {NEW}" in said
+    assert f"was revision {OLD}, and the rerun used {NEW}" in said
+    (absent,) = differences(env={"HF_HOME": "/nowhere"})
+    assert f"`hf download lab/tiny --revision {OLD}`" in absent
+
+
+def test_pinned_downloaded_and_prepared_revisions_are_seen(cache, tmp_path):
+    cache_model("models--lab--tiny", NEW)
+    write({(table := tmp_path / f"hf/datasets/lab___text/default/0.0.0/{OLD}/a.arrow"): ""})
+    use = HubUse(os.environ)
+    use.is_watching.wait()
+    cache.read_text(), table.read_text()
+    cache_model("models--lab--fetched", NEW, ref="v2")
+    assert use.finish() == {
+        "models--lab--tiny": {OLD: None},
+        "models--lab--fetched": {NEW: "v2"},
+        "datasets--lab--text": {OLD: None},
+    }
+
+
+def test_a_guest_is_lent_the_recorded_revision_and_its_links_lead_nowhere(cache, tmp_path):
+    cache_model("models--lab--tiny", NEW)
+    for name in ("home", "outside"):
+        Path(name).mkdir()
+    Path("home/.cache").symlink_to("../outside")
+    lent = hub.lend({"models--lab--tiny": {OLD: "main"}}, os.environ, Path("home").absolute())
+    theirs = Path("home/.cache/huggingface/hub/models--lab--tiny")
+    assert (theirs / "refs/main").read_text() == OLD and lent == [str(cache.resolve().parent)]
+    assert (theirs / f"snapshots/{OLD}/config.json").samefile(cache) and not any(
+        Path("outside").iterdir()
+    )
