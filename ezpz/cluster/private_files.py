@@ -24,7 +24,9 @@ def kept_private(root: Path, names: Iterable[str]) -> set[str]:
 def _is_closed(root: Path, name: str) -> bool:
     with contextlib.suppress(OSError):
         folders = (root / folder for folder in Path(name).parents[:-1])
-        is_shut_in = any(not folder.stat().st_mode & _OTHERS_ENTER for folder in folders)
+        is_shut_in = not name.startswith("/") and any(
+            not folder.stat().st_mode & _OTHERS_ENTER for folder in folders
+        )
         return is_shut_in or not (root / name).stat().st_mode & _OTHERS_READ
     return False
 

@@ -25,15 +25,22 @@ _CERTAIN = re.compile(
 _LAST_WORDS = re.compile(r"\w*token|key|pass|pat|credentials?|auth|authorization|cookie")
 # Training has tokens, keys and passes of its own.
 _ORDINARY = re.compile(
-    r"(^| )((pad|eos|bos|unk|eo[dlt]|mask|sep|cls|class|start|end|stop|special|blank|null|per|by"
-    r"|first|last|next|new|max|min|num|n|image|video|audio|placeholder|prefix|suffix) ?token"
+    r"(^| )((tik|pad|eos|bos|unk|eo[dlt]|mask|sep|cls|class|start|end|stop|special|blank|null"
+    r"|per|by|first|last|next|new|max|min|num|n|image|video|audio|placeholder|prefix|suffix) ?token"
     r"|(public|text|labels?|inputs?|outputs?|image|target|sort|metric|cache|jsonl?|content|prompt"
     r"|answer|response|question|query|data|column|group|primary|stage|loss|reward|x|y|state|index"
     r"|features?|obs|mask|caption|monitor|split|batch|dict|p?rng|by|per) key"
-    r"|(forward|backward|first|second|single|one|two|multi|per|low|high|band|num|n) pass)$"
+    r"|(forward|backward|first|second|single|one|two|multi|per|low|high|band|num|n) pass"
+    r"|secrets? (len|length|size|dim|bits|rate|prob|weight))$"
 )
-# A variable that is shown is seldom missed, so its name needs only to come close.
-_MAY_BE_SECRET = re.compile("KEY|TOKEN(?!IZ)|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
+# No list of such names is complete, so a doubtful name with words for its value is ordinary too.
+_SURE_NAME = re.compile(
+    r"^\w+$|(^| )(wandb|wb|openai|anthropic|comet|neptune|mlflow|aws) |pat$|credential"
+)
+_PLAIN_VALUE = re.compile(
+    r"(?!.*(secret|token|pass|key))[a-z]{1,12}([_./-][a-z]{1,12})*|-?\d{1,5}(\.\d+)?(e-?\d+)?"
+)
+_NEAR_WORD = r"\w*(key|token|secret|pass|credential|auth)s?\b"
 _NO_VALUE = re.compile(
     r"(?i:true|false|none|null|yes|no|[01]|)|\$[A-Z_][A-Z0-9_]*|\$[{(].*|\(hidden\)", re.DOTALL
 )
@@ -52,10 +59,17 @@ _URL_PASSWORD = (
 _NAME_AND_SIGN = (
     r"(?<![\w.-])(?:(?P<option>--?[A-Za-z][\w.-]{1,99})[ \t]+(?![-=])"
     r"""|(?P<name>[\w.-]{1,100})(?P<sign>["']?\]?(?:: ?str)?[ \t]*:?=(?!=)[ \t]*"""
-    r"""|["']:[ \t]*|:[ \t]+))(?:(?:Bearer|Basic) )?"""
+    r"""|["']:[ \t]*|:[ \t]+)|(?<=[{,])(?P<key>[\w.-]{1,100}):)(?:(?:Bearer|Basic) )?"""
+)
+# As in getenv("KEY", "..."), ${KEY:-...}, `ENV KEY ...`, or a notebook's escaped quotes.
+_NAME_NEAR_NOISE = (
+    r"(?<![\w.-])(?P<name>[\w.-]{3,100})"
+    r"""(?=(?P<gap>(?:[\\"' \t:,=\]-]|default|type=str|Bearer){1,25})"""
+    r"(?P<value>\w{0,12}?(?=[A-Za-z]{0,19}\d)(?=\d{0,19}[A-Za-z])[A-Za-z\d]{20}))"
 )
 _VALUE = r""""([^"\n]{0,4000})"|'([^'\n]{0,4000})'|(\S+)"""
 _QUERY_VALUE = r"""([^&#\s"']+)"""
+_DICT_VALUE = r""""([^"\n]{0,4000})"|'([^'\n]{0,4000})'|([^,}\s]+)"""
 _PLACEHOLDER = (
     r"(?i:your|example|change.?me|xxx|placeholder|dummy|\.\.\.)|[\s<>{}()\[\]|\\]|^[A-Z_]+$"
 )
@@ -70,8 +84,16 @@ def _words(name: str) -> str:
 def is_secret(name: str) -> bool:
     words = _words(name)
     if _CERTAIN.search(words) or words.endswith(" pwd"):
-        return True
+        return not re.search(r"secrets? \w+$", words) or not _ORDINARY.search(words)
     return bool(_LAST_WORDS.fullmatch(words.rpartition(" ")[2])) and not _ORDINARY.search(words)
+
+
+def _is_secret_value(name: str, value: str) -> bool:
+    """`name` is a secret's."""
+    if _NO_VALUE.fullmatch(value):
+        return False
+    is_sure = _CERTAIN.search(words := _words(name)) or _SURE_NAME.search(words)
+    return bool(is_sure) or not _PLAIN_VALUE.fullmatch(value)
 
 
 def is_secret_file(path: str) -> bool:
@@ -89,43 +111,51 @@ class _Setting(NamedTuple):
 
 def _settings_in(text: str) -> Iterator[_Setting]:
     for found in re.finditer(_NAME_AND_SIGN, text):
-        name = found["option"] or found["name"]
+        name = found["option"] or found["name"] or found["key"]
         is_in_query = text[found.start() - 1 : found.start()] in ("?", "&")
-        if is_secret(name) or (is_in_query and re.search(r"(?i)^sig$|signature$", name)):
-            value = re.compile(_QUERY_VALUE if is_in_query else _VALUE).match(text, found.end())
-            if value and value.lastindex and not _NO_VALUE.fullmatch(value[value.lastindex]):
-                is_quoted = value[0] != value[value.lastindex]
-                # Prose and programs say "missing key: x" and "token = next(x)".
-                is_loose = (found["sign"] or "").endswith(" ") and not is_quoted
-                if not (
-                    is_loose and name.isalpha() and re.match(r"[A-Za-z_.]+([(\[]|[,;]?$)", value[0])
-                ):
-                    yield _Setting(name, *value.span(value.lastindex), is_quoted)
+        if not (is_secret(name) or (is_in_query and re.search(r"(?i)^sig$|signature$", name))):
+            continue
+        form = _QUERY_VALUE if is_in_query else _DICT_VALUE if found["key"] else _VALUE
+        value = re.compile(form).match(text, found.end())
+        if not (value and value.lastindex and _is_secret_value(name, value[value.lastindex])):
+            continue
+        is_quoted = value[0] != value[value.lastindex]
+        # Prose and programs say "missing key: x" and "token = next(x)".
+        is_loose = (found["sign"] or "").endswith(" ") and name.isalpha() and not is_quoted
+        if not (is_loose and re.match(r"[A-Za-z_.]+([(\[]|[,;]?$)", value[0])):
+            yield _Setting(name, *value.span(value.lastindex), is_quoted)
 
 
 def _spans_in(word: str, follows: str) -> Iterator[tuple[int, int]]:
     """`word` may be a whole script. `follows` is the word before it."""
     name, equals, value = word.partition("=")
-    if _is_secret_option(follows) and not word.startswith("-"):
-        if not _NO_VALUE.fullmatch(word):
+    if _is_secret_option(follows) and not re.match(r"--|-\w{1,6}$", word):
+        if _is_secret_value(follows, word):
             yield 0, len(word)
-    elif equals and _is_secret_option(name):
-        if not _NO_VALUE.fullmatch(value):
+    elif equals and name.startswith("-") and _is_secret_option(name):
+        if _is_secret_value(name, value):
             yield len(name) + 1, len(word)
     else:
-        if "=" in word or " " in word or '":' in word:
-            for one in _settings_in(word):
-                is_sorting = one.name == "key" and re.match(
-                    r"[a-z.]+(\)|$)", word[one.start : one.end]
-                )
-                if not (is_sorting and " " in word and not one.is_quoted):
-                    yield one.start, one.end
+        if "=" in word or " " in word or ":" in word:
+            yield from ((one.start, one.end) for one in _settings_in(word) if not _sorts(one, word))
         if "://" in word:
             yield from (found.span() for found in re.finditer(_URL_PASSWORD, word))
 
 
+def _sorts(setting: _Setting, script: str) -> bool:
+    """As in `python -c "sorted(words, key=len)"`."""
+    is_a_name = re.match(r"[a-z.]+(\)|$)", script[setting.start : setting.end])
+    return setting.name == "key" and " " in script and not setting.is_quoted and bool(is_a_name)
+
+
 def _is_secret_option(word: str) -> bool:
-    return word.startswith("-") and bool(re.fullmatch(r"[\w.-]{3,100}", word)) and is_secret(word)
+    """yacs takes WANDB.API_KEY as an option, with no dash."""
+    if not re.fullmatch(r"[\w.-]{3,100}", word):
+        return False
+    if word.startswith("-"):
+        return is_secret(word)
+    group, _, last = word.rpartition(".")
+    return bool(group) and last != "key" and is_secret(last)
 
 
 def _with_previous(words: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -182,28 +212,30 @@ def hide_variables(variables: Mapping[str, str], env: Mapping[str, str]) -> dict
     known = known_secrets(env)
 
     def shown(name: str, value: str) -> str:
-        is_count = "TOKENS" in name.upper() and value.isdecimal()
-        is_near = _MAY_BE_SECRET.search(name) and not _ORDINARY.search(_words(name))
-        if is_secret(name) or (is_near and not is_count):
+        words = _words(name)
+        is_near = re.search(_NEAR_WORD, words) and not _ORDINARY.search(words)
+        ends_so = re.search(f"{_NEAR_WORD}$", words) and not value.isdecimal()
+        if is_secret(name) or (is_near and (ends_so or not _PLAIN_VALUE.fullmatch(value))):
             return HIDDEN
         return hide_text(value, known)
 
     return {name: shown(name, value) for name, value in variables.items()}
 
 
-def hide_settings(value: Any, known: Sequence[str], is_named: bool = False) -> Any:
-    """`value` is what JSON can hold. `is_named`: it stands under a secret's name."""
+def hide_settings(value: Any, known: Sequence[str], under: str = "") -> Any:
+    """`value` is what JSON can hold. `under` is the secret's name that it stands under, if any."""
     if isinstance(value, dict):
-        return {k: hide_settings(v, known, is_named or is_secret(k)) for k, v in value.items()}
+        return {
+            k: hide_settings(v, known, under or (k if is_secret(k) else ""))
+            for k, v in value.items()
+        }
     if isinstance(value, list):
-        options = ["", *(item if isinstance(item, str) else "" for item in value)]
-        return [
-            hide_settings(item, known, is_named or _is_secret_option(option))
-            for item, option in zip(value, options, strict=False)
-        ]
+        options = ["", *(v if isinstance(v, str) and _is_secret_option(v) else "" for v in value)]
+        pairs = zip(value, options, strict=False)
+        return [hide_settings(item, known, under or option) for item, option in pairs]
     if isinstance(value, str):
-        return HIDDEN if is_named and not _NO_VALUE.fullmatch(value) else hide_text(value, known)
-    return HIDDEN if is_named and type(value) is int and value >= _SHORTEST_NUMBER else value
+        return HIDDEN if under and _is_secret_value(under, value) else hide_text(value, known)
+    return HIDDEN if under and type(value) is int and value >= _SHORTEST_NUMBER else value
 
 
 class Finding(NamedTuple):
@@ -234,6 +266,10 @@ def find_named(text: str, file_name: str) -> Finding | None:
         if (one.is_quoted or not needs_quotes) and _looks_real(one.name, value):  # noqa: SIM102
             if not is_allowed_at(text, one.start):
                 return finding_at(text, one.start, "a value with a secret's name")
+    for found in re.finditer(_NAME_NEAR_NOISE, text):
+        is_text = not file_name.endswith(".py") or {*found["gap"]} & {'"', "'"}
+        if is_text and is_secret(found["name"]) and not is_allowed_at(text, found.start()):
+            return finding_at(text, found.start(), "a value with a secret's name")
     for found in re.finditer(_URL_PASSWORD, text):
         password = found[0].partition(":")[2]
         if _looks_real("password", password) and not is_allowed_at(text, found.start()):

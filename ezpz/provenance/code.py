@@ -30,9 +30,8 @@ _SUFFIXES = (
     *(".c", ".cc", ".cpp", ".cu", ".h", ".hpp", "ezpz.lock"),
 )
 SOURCE = re.compile(rf".*({'|'.join(map(re.escape, _SUFFIXES))})")
-_LEFT_OUT = re.compile(
-    r"(.*/)?(outputs|logs|wandb|mlruns|\.?venv|site-packages)/.*|(.*/)?\.ezpz-.*"
-)
+_LEFT_OUT = re.compile(r"(.*?/)??((outputs|logs|wandb|mlruns|\.?venv|site-packages)/|\.ezpz-)")
+_LARGEST_SETTINGS = 64 << 10
 # Whatever the user's settings are, `git apply` must be able to read it.
 _DIFF = (
     *("diff", "--binary", "--no-color", "--no-ext-diff", "--no-textconv", "--no-renames"),
@@ -52,10 +51,10 @@ def describe_code(
     root = root or top or project or cwd
     env = {**os.environ, **exports}
     named = _names_of(root, cwd, (v for w in command[:200] for v in (w, w.partition("=")[2])))
-    named = [name for name in named if SOURCE.fullmatch(name) or name.endswith(".json")]
+    named = [name for name in named if SOURCE.fullmatch(name) or _is_settings(root / name)]
     changed = names_in(git(root, *_DIFF, "--name-only", "-z")) if commit else []
     found = _untracked(root, named) if commit else _beside(root, named, project == root)
-    new = sorted({name for name in found or () if not _LEFT_OUT.fullmatch(name)})
+    new = sorted({name for name in found or () if not _is_left_out(root, name)})
 
     private = kept_private(root, [*new, *changed]) | set(filter(is_secret_file, [*new, *changed]))
     private |= {*_names_of(root, cwd, secret_values(env, command))} & {*new, *changed}
@@ -76,6 +75,17 @@ def _secret_lines(root: Path, left_out: dict[str, str], known: Sequence[str]) ->
             if finding := find_known(os.fsdecode((root / name).read_bytes()), known):
                 lines[name] = finding.line
     return lines
+
+
+def _is_settings(file: Path) -> bool:
+    """A larger one is data."""
+    return file.suffix == ".json" and file.stat().st_size <= _LARGEST_SETTINGS
+
+
+def _is_left_out(root: Path, name: str) -> bool:
+    """A package may well be named `logs`."""
+    found = _LEFT_OUT.match(name)
+    return found is not None and not (root / found[0] / "__init__.py").exists()
 
 
 def _find_commit(cwd: Path) -> tuple[Path | None, str | None]:
@@ -147,6 +157,20 @@ def _read_files(
         else:
             files[name] = {"text": text, "is_executable": bool(status.st_mode & 0o100)}
     return files
+
+
+def changed_files(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """Return the files whose uncommitted changes differ."""
+
+    def by_file(code: dict[str, Any]) -> dict[str, Any]:
+        changes = code["changes"] or {"patch": "", "files": {}}
+        parts = re.split(
+            r"^diff --git (?:\"?a/.*) \"?b/(.*)\n", changes["patch"], flags=re.MULTILINE
+        )
+        return {**dict(zip(parts[1::2], parts[2::2], strict=True)), **changes["files"]}
+
+    then, now = by_file(old), by_file(new)
+    return sorted(name for name in {*then, *now} if then.get(name) != now.get(name))
 
 
 def summarize(code: dict[str, Any]) -> dict[str, str]:

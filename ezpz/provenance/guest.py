@@ -30,6 +30,7 @@ def asks(again: Rerun) -> list[str]:
     else:
         digest = f"@sha256:{image['sha256'][:12]}" if image["sha256"] else ""
         lines.append(f"image: {image['name']}{digest}")
+    lines.append(f"folder: {again.imported or again.root}")
     lines += [f"bind: {bind}" for bind in record["binds"]]
     variables = hide_variables(again.arithmetic(is_own=False) | record["exports"], {})
     if variables:
@@ -49,7 +50,7 @@ def reaches(
     elif not record["image"]["sha256"]:
         yield f"its image, {record['image']['name']}, is pinned to no digest"
     nearby = (Path.cwd(), source.resolve().parent)
-    is_near = any(folder.is_relative_to(place) or place.is_relative_to(folder) for place in nearby)
+    is_near = any(place.is_relative_to(folder) for place in nearby)
     if is_home_or_above(folder) or not is_near:
         yield f"it runs in {folder}"
     for bind in again.binds(binds):
@@ -84,5 +85,5 @@ def confine(again: Rerun, request: Request, is_dry_run: bool) -> Request:
             raise EzpzError(
                 f"cannot make {home} ({error.strerror}); copy the folder, or add --trust"
             ) from None
-    binds = [str(folder), *(f"{path}:{path}:ro" for path in lent), *request.binds]
+    binds = [*(f"{path}:{path}:ro" for path in lent), *request.binds]
     return request._replace(binds=binds, finds_binds=False, guest_home=str(home))

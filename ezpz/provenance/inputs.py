@@ -33,7 +33,7 @@ _MOST_ENTRIES, _MOST_WORDS = 10_000, 200
 _RESULTS = re.compile(r"outputs|multirun|(lightning_)?logs|wandb|mlruns")
 _NO_INPUT = re.compile(
     rf"\..*|{_RESULTS.pattern}|__pycache__|node_modules|site-packages|.*\.(egg-info|pyc|log)"
-    r"|slurm-.*\.out|.*\.[oe]\d+"
+    r"|(models|datasets)--.*|slurm-.*\.out|.*\.[oe]\d+"
 )
 _MARKS_OF_OTHER_THINGS = frozenset({"pyvenv.cfg", "conda-meta", "ezpz-archive.json"})
 OF_THE_SYSTEM = re.compile(
@@ -175,7 +175,7 @@ class _Survey:
 
 
 def without_results(inputs: Inputs, root: str, started: float) -> Inputs:
-    """Drop what the run itself wrote, unless its command names that very file."""
+    """Drop what the run itself wrote. It may have read those that its command names, too."""
 
     def is_untouched(name: str) -> bool:
         with contextlib.suppress(OSError):
@@ -183,8 +183,9 @@ def without_results(inputs: Inputs, root: str, started: float) -> Inputs:
             return bool(now == inputs["files"][name]["mtime"] and not started <= now <= time.time())
         return True
 
-    kept = (name for name in inputs["files"] if name in inputs["named"] or is_untouched(name))
-    return inputs | {"files": {name: inputs["files"][name] for name in kept}}
+    files = {name: then for name, then in inputs["files"].items() if is_untouched(name)}
+    rewritten = [name for name in inputs["named"] if name in inputs["files"] and name not in files]
+    return inputs | {"files": files, "rewritten": rewritten}
 
 
 def how_it_differs(then: Fingerprint, path: Path) -> str | None:
@@ -197,7 +198,7 @@ def how_it_differs(then: Fingerprint, path: Path) -> str | None:
         return f"has changed: it had {then['size']:,} bytes, and has {status.st_size:,}"
     if "sha256" in then:
         return None if sha256_of(path) == then["sha256"] else "has changed"
-    is_as_old = int(status.st_mtime) == int(then["mtime"])  # Copies keep whole seconds.
+    is_as_old = status.st_mtime // 1 == then["mtime"] // 1  # Copies keep whole seconds.
     return None if is_as_old else "may have changed: it has the same size, but another time"
 
 

@@ -40,6 +40,14 @@ class RecordedMetrics:
     def lines(self) -> list[bytes]:
         return [line for text in self.texts.values() for line in text.splitlines()]
 
+    def lines_now(self) -> set[bytes]:
+        """Return what its files hold now, perhaps from a later run."""
+        lines: set[bytes] = set()
+        for file in self._files:
+            with contextlib.suppress(OSError):
+                lines.update(file.read_bytes().splitlines() if file.is_file() else ())
+        return lines
+
     def keep_the_overwritten(self) -> None:
         """A rerun may write to the same file, and the next one must still find the record's."""
         for file, mark in self._files.items():

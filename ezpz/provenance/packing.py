@@ -67,6 +67,12 @@ class Pack:
     def add_run(self, record: Record) -> None:
         # A record of an earlier release may show what is hidden today.
         self._known = known_secrets({**os.environ, **record["exports"]}, record["command"])
+        if unknown := [
+            name for name in record.get("secret_variables", ()) if name not in os.environ
+        ]:
+            self.warnings.append(
+                f"the run had {some_of(unknown)}; set that here too, to have its value searched for"
+            )
         private = self._add_code(record)
         if record.get("inputs"):
             private |= self._add_inputs(record)
@@ -115,18 +121,22 @@ class Pack:
         then, code = (record.get("inputs") or {"files": {}})["files"].get(name), record["code"]
         if self._is_left_out(packed := f"{CODE}/{name}"):
             return
-        if then and inputs.how_it_differs(then, Path(code["root"], name)):
+        has_changed = then and inputs.how_it_differs(then, Path(code["root"], name))
+        if (line := code.get("secret_lines", {}).get(name)) and not self._is_allowed(packed):
+            what = "a secret of the run's environment or command"
+            self._findings[packed] = Finding(
+                line, what + (", unless you have removed it" if has_changed else "")
+            )
+        if has_changed:
             self.warnings.append(
                 f"{name} held a secret and has changed since, so it is packed as it is now"
             )
-        elif (line := code.get("secret_lines", {}).get(name)) and not self._is_allowed(packed):
-            self._findings[packed] = Finding(line, "a secret of the run's environment or command")
 
     def _add_inputs(self, record: Record) -> set[str]:
         """Return the private files that were left out."""
         known, root = record["inputs"], Path(record["code"]["root"])
         names = [name for name in known["files"] if name not in record["code"].get("left_out", {})]
-        private = kept_private(root, (name for name in names if not name.startswith("/")))
+        private = kept_private(root, names)
         private = {name for name in private if not self._is_allowed(_packed_name(name))}
         lacking = list(known["unlisted"])
         for name in (name for name in names if name not in private):
@@ -216,7 +226,11 @@ def _for_the_public(
     record: Record, marks: dict[str, str], private: set[str], known: list[str]
 ) -> Record:
     """The changes stay behind, since they hold what was removed. The code has their result."""
-    public = {name: value for name, value in record.items() if name not in ("process", "output")}
+    public = {
+        name: value
+        for name, value in record.items()
+        if name not in ("process", "output", "secret_variables")
+    }
     code = {
         "changes": {"patch": "", "files": {}},
         "summary": summarize(record["code"])["uncommitted changes"],

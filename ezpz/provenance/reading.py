@@ -57,10 +57,13 @@ _SHAPE = {
             "files": {str: {"size": _NUMBER, "mtime": _NUMBER}},
             "folders": {str: [str]},
             "unlisted": [str],
+            "rewritten?": [str],
             "hub?": {_NAME: {re.compile("[0-9a-f]{40}"): (_NONE, _NAME)}},
         },
     ),
     "metrics?": [str],
+    "metrics_since?": _NUMBER,
+    "secret_variables?": [str],
     "metrics_marks?": {str: re.compile(r"\d{1,15}-[0-9a-f]{32}")},
 }
 _WHAT_RUNS = ("command", "directory", "image", "binds", "exports", "variables", "code", "is_guests")

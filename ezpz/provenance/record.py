@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import stat
 import threading
 import time
@@ -14,7 +15,14 @@ from typing import Any
 from ezpz._version import __version__
 from ezpz.cluster.hostlist import fold
 from ezpz.cluster.schedulers import active_scheduler
-from ezpz.cluster.secrecy import HIDDEN, hide_variables, hide_words, secret_values
+from ezpz.cluster.secrecy import (
+    HIDDEN,
+    hide_variables,
+    hide_words,
+    is_secret,
+    known_secrets,
+    secret_values,
+)
 from ezpz.engines.spec import Bind
 from ezpz.errors import EzpzError
 from ezpz.files import private_write
@@ -29,6 +37,8 @@ from ezpz.provenance.variables import RECORDED
 RECORD_FORMAT = 1
 
 Record = dict[str, Any]
+
+_CACHES = re.compile(r"(HF|TORCH)_HOME|\w*CACHE\w*|(PYTHON|LD_LIBRARY_)?PATH|TMPDIR")
 
 
 def _now() -> str:
@@ -106,6 +116,9 @@ def make_record(plan: Plan, request: Request) -> Record:
         },
         "exports": hide_variables(request.exports, plan.secrets),
         "variables": _variables(plan),
+        "secret_variables": [
+            name for name in env if is_secret(name) and known_secrets({name: env[name]})
+        ],
         "fabric": facts["fabric_recipe"],
         "code": None,
         "inputs": None,
@@ -155,7 +168,10 @@ class Recorder:
         cwd = Path(plan.cwd)
         code = self._record["code"] or describe_code(cwd, plan.command, request.exports)
         # As they are shown, so that a file that is named as a secret is no input.
-        words = [*self._record["command"], *self._record["exports"].values()]
+        words = [
+            *self._record["command"],
+            *(v for k, v in self._record["exports"].items() if not _CACHES.fullmatch(k)),
+        ]
         words += [bind.source for bind in Bind.parse_all(request.binds) if not request.guest_home]
         ours = [*map(str, self._files), self._record["output"] or ""]
         secret_files = [
@@ -181,7 +197,7 @@ class Recorder:
         failure = failure and hide_words([failure], self._secrets)[0]
         outcome = {"status": status, "failure": failure, "attempts": len(tried), "ended": _now()}
         self._record["metrics"] = files = progress.metrics_files(self._record["id"])
-        self._record["metrics_marks"] = progress.marks(files)
+        self._record.update(metrics_marks=progress.marks(files), metrics_since=self._started)
         if inputs := self._record["inputs"]:
             inputs = without_results(inputs, self._record["code"]["root"], self._started)
             self._record["inputs"] = inputs | {"hub": progress.hub_use(self._record["id"])}

@@ -1,7 +1,7 @@
 """Turns a record back into a launch, and says how that launch differs from the recorded one."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from ezpz.launch.planning.plan import Plan
 from ezpz.launch.planning.request import Request
 from ezpz.printable import some_of
 from ezpz.provenance import archive, hub, inputs
-from ezpz.provenance.code import describe_code, summarize
+from ezpz.provenance.code import changed_files, describe_code, summarize
 from ezpz.provenance.packing import CODE, INPUTS, RECORD
 from ezpz.provenance.reading import read_record
 from ezpz.provenance.record import Record, make_record
@@ -154,10 +154,13 @@ class Rerun(NamedTuple):
             new["variables"] = {
                 k: v for k, v in new["variables"].items() if not OF_LIBRARIES.fullmatch(k)
             }
-        if request.guest_home:  # Without those that let it see its folder.
-            recorded = {*map(str, self.binds(()))}
-            new["binds"] = [bind for bind in new["binds"] if bind in recorded]
-        return found + _lines(_flat(old, self.moved), _flat(new, str))
+        then, now = _flat(old, self.moved), _flat(new, str)
+        found_binds = [*map(str, self.binds(()))]
+        if len(found_binds) == len(Bind.parse_all(old["binds"])):
+            then["binds"] = " ".join(found_binds)
+        if request.guest_home:  # Without those that lend it models.
+            now["binds"] = " ".join(bind for bind in new["binds"] if bind in found_binds)
+        return found + _lines(then, now)
 
     def _code_differences(self, plan: Plan, request: Request) -> list[str]:
         if self.imported:
@@ -165,8 +168,10 @@ class Rerun(NamedTuple):
             edited = archive.edited_since_import(self.imported)
             code = [name for name in edited if name.removeprefix(f"{CODE}/") not in known]
             return _folded([f"{name} has been edited or removed" for name in code])
-        now = summarize(describe_code(Path(plan.cwd), plan.command, request.exports))
-        found = _lines(summarize(self.record["code"]), now)
+        now = describe_code(Path(plan.cwd), plan.command, request.exports)
+        found = _lines(summarize(self.record["code"]), summarize(now))
+        if found and (names := changed_files(self.record["code"], now)):
+            found[-1] += f", in {some_of(names)}"
         if self.record["code"]["changes"] is None:
             found.append("the recorded changes were too large to compare")
         return found
@@ -189,13 +194,15 @@ class Rerun(NamedTuple):
             ]
         )
 
-    def blind_spot(self) -> str | None:
-        """Return what was not looked at."""
+    def blind_spots(self) -> Iterator[str]:
+        """Yield what was not looked at."""
         if not (known := self.record.get("inputs")):
-            return "The record lists no inputs, so its data files and models were not compared."
+            yield "The record lists no inputs, so its data files and models were not compared."
+            return
         if known["unlisted"]:
-            return f"Not compared, for having too many files: {some_of(known['unlisted'])}."
-        return None
+            yield f"Not compared, for having too many files: {some_of(known['unlisted'])}."
+        if known.get("rewritten"):
+            yield f"Not compared, since it changed during the run: {some_of(known['rewritten'])}."
 
 
 def _flat(record: Record, move: Callable[[str], str]) -> dict[str, object]:

@@ -15,11 +15,17 @@ from ezpz.provenance.progress import COUNTERS
 _STATISTIC = re.compile(r"/(mean|max|min|std)$")
 # Memory goes with them, since it depends on the device and on its allocator's timing.
 _TIMING = re.compile(
-    r"(^|[\W_])(dt[a-z]?|(run|wall|step)?time|timestamp|timings?|secs?|seconds?|[mu]s|minutes|hours"
-    r"|elapsed|duration|eta|latency|speed|throughput|[tsiw]ps|[gtp]flops|[mh]fu|mem|memory|[mg]i?b"
-    r"|(per_|/)s)($|[\W_])",
+    r"(^|[\W_])(dt[a-v]?|(run|wall|step)?time|timestamp|timings?|secs?|seconds?|[mu]s|minutes|hours"
+    r"|elapsed|duration|eta|latency|speed|throughput|[ftsiw]ps|[gtp]flops|[mh]fu|mem|memory|[mg]i?b"
+    r"|per_s)($|[\W_])|/s$",
     re.IGNORECASE,
 )
+# Such as duration_loss, or ms_ssim.
+_RESULT = re.compile(
+    r"(^|[\W_])(loss|acc|accuracy|err|error|mae|r?mse|ssim|psnr|score|f1|auc|reward|ppl|norm)($|[\W_])",
+    re.IGNORECASE,
+)
+_ADDRESS = re.compile(r"<.* at 0x[0-9a-f]+>")
 _MOST_LINES = 10
 
 Place = tuple[tuple[tuple[str, Any], ...], int]
@@ -37,6 +43,9 @@ class _Tally:
     only_recorded: int = 0
     only_new: int = 0
     first_unmatched: str = ""
+    only_counts: bool = True
+    is_opaque: bool = False
+    """Whether it is an object of which the file has only the address, as a wandb.Image."""
 
 
 class Verdict(NamedTuple):
@@ -49,25 +58,43 @@ def nothing_compared(why: str) -> Verdict:
     return Verdict(False, [f"Verdict: nothing was compared, since {why}."])
 
 
-def _rows(lines: Iterable[bytes], since: float) -> Iterator[tuple[Place, bytes]]:
+class Side(NamedTuple):
+    """One run's metrics."""
+
+    lines: Iterable[bytes]
+    since: float
+    """When its launch began. A file that it continues has lines from before."""
+
+
+class _Row(NamedTuple):
+    line: bytes
+    is_earlier: bool
+
+
+def _rows(side: Side) -> Iterator[tuple[Place, _Row]]:
     """A file that was copied as it grew repeats its lines, times and all."""
     seen, times_at = set(), collections.Counter[Any]()
-    for line in lines:
+    for line in side.lines:
         try:
             row = json.loads(line)
-            if row.get("rank", 0) or row.get("timestamp", since) < since or hash(line) in seen:
-                continue
-            counters = [(k, v) for k, v in row["metrics"].items() if _is_counter(k)]
+            is_earlier = row.get("timestamp", side.since) < side.since
+            counters = [item for item in row["metrics"].items() if _is_counter(*item)]
             position = tuple([("step", row["step"])] if "step" in row else counters)
+            if row.get("rank", 0) or hash(line) in seen or (is_earlier and not position):
+                continue
             times_at[position] += 1
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             continue  # A kill may have cut it short.
         seen.add(hash(line))
-        yield (position, times_at[position] - 1), line
+        yield (position, times_at[position] - 1), _Row(line, is_earlier)
 
 
-def _is_counter(name: str) -> bool:
-    return name.rpartition("/")[2] in (*COUNTERS, "batch", "idx")
+def _is_counter(name: str, value: Any) -> bool:
+    """Not loss/batch or best/epoch, which are results."""
+    group, _, last = name.rpartition("/")
+    is_whole = type(value) is int or (type(value) is float and value.is_integer())
+    is_result = _RESULT.search(group) or "best" in group
+    return last in (*COUNTERS, "batch", "idx") and is_whole and not is_result
 
 
 def _said(place: Place) -> str:
@@ -87,15 +114,15 @@ def _gap(old: Any, new: Any) -> float:
     return math.inf
 
 
-def _tally(
-    old: Iterable[bytes], new: Iterable[bytes], since: float, rtol: float
-) -> dict[str, _Tally]:
-    recorded = dict(_rows(old, 0))
+def _tally(old: Side, new: Side, rtol: float) -> dict[str, _Tally]:
+    recorded = dict(_rows(old))
     tallies: dict[str, _Tally] = collections.defaultdict(_Tally)
 
     def compare(place: Place, then: dict[str, Any], now: dict[str, Any]) -> None:
-        for name in {**then, **now}:
+        for name, value in {**then, **now}.items():
             tally = tallies[name]
+            tally.only_counts &= _is_counter(_STATISTIC.sub("", name), value)
+            tally.is_opaque |= isinstance(value, str) and bool(_ADDRESS.search(value))
             if name not in then or name not in now:
                 tally.only_recorded += name in then
                 tally.only_new += name in now
@@ -110,25 +137,26 @@ def _tally(
                 by = f", by {gap:.2g} of its value" if math.isfinite(gap) else ""
                 tally.first = f"{_said(place)}: was {then[name]!s:.60}, is {now[name]!s:.60}{by}"
 
-    for place, line in _rows(new, since):
-        match = recorded.pop(place, None)
-        compare(place, json.loads(match)["metrics"] if match else {}, json.loads(line)["metrics"])
-    for place, line in recorded.items():
-        compare(place, json.loads(line)["metrics"], {})
+    for place, row in _rows(new):
+        if not row.is_earlier:
+            match = recorded.pop(place, None)
+            then = json.loads(match.line)["metrics"] if match else {}
+            compare(place, then, json.loads(row.line)["metrics"])
+    for place, row in recorded.items():
+        if not row.is_earlier:  # The rerun may resume where the recorded launch did.
+            compare(place, json.loads(row.line)["metrics"], {})
     return tallies
 
 
-def judge(
-    old: Iterable[bytes], new: Iterable[bytes], since: float, rtol: float, ignored: Sequence[str]
-) -> Verdict:
-    """`since` is when the rerun began. Its file may hold earlier lines, which prove nothing."""
+def judge(old: Side, new: Side, rtol: float, ignored: Sequence[str]) -> Verdict:
     metrics: dict[str, list[tuple[str, _Tally]]] = collections.defaultdict(list)
     left_out: dict[str, None] = {}
-    for name, tally in _tally(old, new, since, rtol).items():
+    for name, tally in _tally(old, new, rtol).items():
         base = _STATISTIC.sub("", name)
-        if _TIMING.search(base) or any(fnmatchcase(base, one) for one in ignored):
+        is_timing = _TIMING.search(base) and not _RESULT.search(base)
+        if is_timing or tally.is_opaque or any(fnmatchcase(base, one) for one in ignored):
             left_out[base] = None
-        elif not _is_counter(base):
+        elif tally.beyond or not tally.only_counts:
             metrics[base].append((name, tally))
     if not any(tally.compared for own in metrics.values() for _, tally in own):
         if any(tally.only_recorded for own in metrics.values() for _, tally in own):
@@ -152,7 +180,9 @@ def judge(
         values = max(tally.compared for base in identical for _, tally in metrics[base])
         lines.append(f"Identical, in {values:,} updates: {some_of(identical, 20)}.")
     if left_out:
-        lines.append(f"Not compared, as timings, memory or by --ignore: {some_of(left_out, 20)}.")
+        lines.append(
+            f"Not compared, as timings, memory, objects or by --ignore: {some_of(left_out, 20)}."
+        )
     if faults:
         summary = f"different, in {len(faults)} of {len(metrics)} metrics"
     else:

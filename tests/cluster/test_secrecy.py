@@ -7,6 +7,12 @@ from ezpz.cluster.secrecy import HIDDEN, find_named, hide_settings, hide_variabl
 
 def test_settings_about_a_models_tokens_are_no_secrets():
     plain = {"MAX_TOKENS": "512", "TOKENIZERS_PARALLELISM": "false", "TOKENIZER": "gpt2"}
+    plain |= {
+        "NUM_PASSES": "3",
+        "TOKEN_DROPOUT": "0.1",
+        "KEYPOINTS": "COCO17",
+        "TOKEN_MODE": "char",
+    }
     secret = {"HF_TOKEN": "123", "API_TOKENS": "a1,b2", "MYKEY": "x", "TOKENIZER_KEY": "x"}
     assert hide_variables(plain | secret, {}) == plain | dict.fromkeys(secret, HIDDEN)
 
@@ -18,6 +24,10 @@ def test_settings_about_a_models_tokens_are_no_secrets():
         "++auth.apiKey={}",
         "--hfToken {}",
         "-token {}",
+        "'+wandb={{key:{},project:x}}'",
+        "WANDB.API_KEY {}",
+        "--password -{0}{0}",
+        "--service_key {}",
         "'--password=a b {}'",
         "--opts=wandb.key={}",
         "'https://example.invalid/a.csv?x=1&token={}&y=2'",
@@ -42,6 +52,8 @@ def test_a_secret_among_the_arguments_is_hidden(line):
     [
         "--max_tokens 512 --tokenizer gpt2 --pad-token '<pad>' --num-key-value-heads 8",
         "data.text_key=content --use_auth_token True --secretion-rate 3 --second-pass beam",
+        "--dataset_key wikitext --data data/wikitext-103 --initializer_token cat --secret_len 64",
+        "python3 secrets.py server.key out.txt --api-key --verbose",
         "docker://ubuntu:22.04@sha256:abc git+ssh://git@example.invalid/a.git@v1",
         "https://example.invalid:8443/a.git@main hf://datasets/a/b@main /my/secret:/inside",
         "python3 -c 'print(sorted(words, key=len)); token = next(tokens)'",
@@ -70,6 +82,14 @@ def test_settings_are_hidden_by_name_and_by_value():
         ("a.py", 'wandb.login(key="{}")', True),
         ("a.py", 'token: str = "{}"', True),
         ("a.yaml", "  api_key: {}", True),
+        ("a.ipynb", r'"wandb.login(key=\"{}\")"', True),
+        ("a.py", 'os.getenv("WANDB_API_KEY", "{}")', True),
+        ("a.py", 'add_argument("--wandb-key", type=str, default="{}")', True),
+        ("a.py", 'headers = {{"Authorization": "Bearer {}"}}', True),
+        ("a.sh", "echo ${{WANDB_API_KEY:-{}}}", True),
+        ("README.md", "export WANDB_API_KEY={}", True),
+        ("Dockerfile", "ENV WANDB_API_KEY {}", True),
+        ("a.lock", 'tiktoken = "==0.12.0"\ndetect-secrets==1.5 --hash=sha256:{}', False),
         ("a.sh", "export GH_PAT={}\r", True),
         ("a.sh", "python3 a.py --token {}", True),
         ("a.txt", "https://me:{}@example.invalid/simple", True),

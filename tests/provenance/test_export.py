@@ -77,7 +77,9 @@ def test_a_likely_secret_is_named_by_file_and_line():
     assert "evn is no file of this run" in refusal(*EXPORT, "--leave-out", "evn")
 
     write({"train.sh": "true\n"})
-    said, files = export("--leave-out", ".env", "--allow", "./old.py", env=env)
+    assert "unless you have removed it" in refusal(*EXPORT)
+    said, files = export("--leave-out", ".env", "--allow", "./old.py", "--allow", "*.sh")
+    assert "the run had " in said and "MY_TOKEN" in said
     assert code_in(files) == ["ok.py", "old.py", "train.sh"] and "packed as it is now" in said
     assert not any(
         secret.encode() in text for secret in (MADE_UP, shaped) for text in files.values()
@@ -149,6 +151,19 @@ def test_inputs_are_named_for_the_reader_or_packed(project, tmp_path):
     assert files[f"inputs{tmp_path}/elsewhere/rows.csv"] == b"1"
     write({"chat.jinja": "4"})
     assert "chat.jinja has changed since the run" in refusal(*EXPORT, "--with-inputs")
+
+
+def test_data_results_and_private_files_beside_the_code(tmp_path):
+    commit({"train.sh": "date +%N >model.pt"})
+    write({"alpaca.json": "[]" + " " * (2 << 20), "lib/logs/__init__.py": "", "logs/a.py": ""})
+    write({"model.pt": "", "../data/rows": ""})
+    write({"../data/token": MADE_UP}, mode=0o600)
+    record_in_image("sh", "train.sh", "alpaca.json", "--save", "model.pt", tmp_path / "data")
+    assert code_in(export()[1]) == ["lib/logs/__init__.py", "train.sh"]
+    said, files = export("--with-inputs")
+    assert code_in(files) == ["alpaca.json", "lib/logs/__init__.py", "train.sh"]
+    assert [Path(name).name for name in files if name.startswith("inputs")] == ["rows"]
+    assert "data/token, which you keep private" in said
 
 
 def test_a_frozen_image_goes_without_what_git_ignores(project):

@@ -138,3 +138,14 @@ def test_an_archive_of_format_1_imports():
     ezpz("image", "import", ROOT / "tests/formats/format-1/paper.tar.gz")
     assert Path("paper/code/train.sh").read_text() == "echo edited\n"
     assert Store().resolve("paper:v1").vendor == "cpu"
+
+
+def test_a_record_cannot_choose_a_folder_of_the_readers(tmp_path):
+    (keys := tmp_path / ".ssh").mkdir()
+    code = RECORD["code"] | {"root": str(keys)}
+    image = Store().add(stand_in_sif(Path("a.sif")), "a:1").describe()
+    Path("run.json").write_text(
+        json.dumps(RECORD | {"code": code, "directory": str(keys), "image": image})
+    )
+    assert f"it runs in {keys}" in ezpz("rerun", "run.json", status=1).stderr
+    assert not any(keys.iterdir())

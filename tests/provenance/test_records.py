@@ -115,6 +115,7 @@ def test_a_rerun_repeats_the_launch_and_lists_what_differs(checkout, tmp_path):
         line.partition("record: ")[2] for line in other.stderr.splitlines() if "Differs" in line
     ]
     assert other.stdout == "edited\n" and differences[0].startswith("uncommitted changes: was none")
+    assert differences[0].endswith(", in src/run.sh")
     assert {"NCCL_DEBUG: was INFO, is (none)", "ranks_per_node: was 2, is 1"} <= {*differences}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import ezpz, refusal
 
-from ezpz.provenance.verdict import judge
+from ezpz.provenance.verdict import Side, judge
 
 TRAIN = """
 import ezpz, time
@@ -24,7 +24,9 @@ def lines(losses, at=10, first=0, **more):
 
 
 def verdict(new, rtol=0, ignored=(), old=(1, 0.5, math.nan)):
-    return judge(lines(old, at=1, **{"train/dtf": 1, "mfu": 1}), new, 5, rtol, ignored)
+    return judge(
+        Side(lines(old, at=1, **{"train/dtf": 1, "mfu": 1}), 0), Side(new, 5), rtol, ignored
+    )
 
 
 def test_timings_are_left_out_and_a_line_that_was_cut_or_copied_does_no_harm():
@@ -33,7 +35,8 @@ def test_timings_are_left_out_and_a_line_that_was_cut_or_copied_does_no_harm():
         True,
         [
             "Identical, in 3 updates: loss.",
-            "Not compared, as timings, memory or by --ignore: train/dtf, mfu, tokens_per_second.",
+            "Not compared, as timings, memory, objects or by --ignore: "
+            "train/dtf, mfu, tokens_per_second.",
             "Verdict: identical.",
         ],
     )
@@ -63,6 +66,31 @@ def test_the_first_difference_and_the_tolerance():
 def test_steps_that_were_not_run_again_prove_nothing(new, words):
     is_same, said = verdict(new)
     assert not is_same and words in said[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_compared"),
+    [
+        *(
+            (name, (1.5, 2.5), True)
+            for name in ("loss/batch", "acc/epoch", "ms_ssim", "duration_loss", "dtw")
+        ),
+        ("best/epoch", (1, 2), True),
+        *((name, (1.5, 2.5), False) for name in ("tokens/s", "fps", "step_time", "eval_runtime")),
+        ("plot", ("<wandb.Image object at 0x7f01>", "<wandb.Image object at 0x7f02>"), False),
+    ],
+)
+def test_which_metrics_count(name, values, is_compared):
+    old, new = (Side(lines([1], **{name: value}), 0) for value in values)
+    is_same, said = judge(old, new, 0, ())
+    assert is_same != is_compared and said[0].startswith(f"{name} first differs") == is_compared
+
+
+def test_steps_from_before_the_recorded_launch_are_compared_only_if_they_are_run_again():
+    resumed = Side(lines([3, 2], at=1) + lines([1], at=3, first=2), 2)
+    assert judge(resumed, Side(lines([1], first=2), 5), 0, ()).is_same
+    assert judge(resumed, Side(lines([3, 2, 1]), 5), 0, ()).is_same
+    assert not judge(resumed, Side(lines([3, 7, 1]), 5), 0, ()).is_same
 
 
 def test_timings_alone_prove_nothing():

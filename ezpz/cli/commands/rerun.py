@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 EXAMPLE = "Example: ezpz rerun run.json --check"
 
+_CLOCKS_DIFFER_SECONDS = 2
+
 
 def rerun(
     source: Annotated[
@@ -155,7 +157,7 @@ def _say_differences(again: "Rerun", differences: Sequence[str]) -> None:
         say(f"Differs from the record: {one_line(line)}", "W")
     if not differences:
         say("Nothing differs from the record.")
-    if blind_spot := again.blind_spot():
+    for blind_spot in again.blind_spots():
         say(blind_spot)
 
 
@@ -166,10 +168,11 @@ def _run_and_compare(
     from ezpz.provenance import hub
     from ezpz.provenance.metrics import RecordedMetrics
     from ezpz.provenance.reading import stored_record
-    from ezpz.provenance.verdict import judge, nothing_compared
+    from ezpz.provenance.verdict import Side, judge, nothing_compared
 
     folder = again.imported or again.root
     old, started = RecordedMetrics(again.record, folder), time.time()
+    stale = old.lines_now()  # The rerun may continue those files, and their lines prove nothing.
     try:
         status = run()
     finally:
@@ -186,7 +189,9 @@ def _run_and_compare(
     elif not (lines := RecordedMetrics(new, folder).lines()):
         verdict = nothing_compared("the rerun logged no metrics")
     else:
-        verdict = judge(old.lines(), lines, started, rtol, ignored)
+        recorded = Side(old.lines(), again.record.get("metrics_since", 0))
+        fresh = (line for line in lines if line not in stale)
+        verdict = judge(recorded, Side(fresh, started - _CLOCKS_DIFFER_SECONDS), rtol, ignored)
     for line in hub.changes(again.hub_use, ((new or {}).get("inputs") or {}).get("hub", {})):
         say(f"Differs from the record: {one_line(line)}", "W")
     for line in verdict.lines:

@@ -74,6 +74,7 @@ def plan_container(
         for name, file in sorted(fabric.libraries.items())
     ]
     binds += fabric.binds
+    binds += [Bind(str(Path(home).parent))] if request.guest_home else []
     binds += [Bind(here.checkout[0])] if here.checkout else []
     if fabric.name and (plugin := request.exports.get("NCCL_NET_PLUGIN", "")).startswith("/"):
         binds.append(Bind(plugin, plugin, "ro"))

@@ -41,7 +41,7 @@ class Request(NamedTuple):
     claimed_hosts: Sequence[str] = ()
     """In place of the job's first hosts."""
     guest_home: str | None = None
-    """For someone else's code, which gets this home, no secrets, and only the binds given."""
+    """For someone else's code, which sees this home's parent and the binds, and no secrets."""
 
 
 class Candidate(NamedTuple):

@@ -63,6 +63,7 @@ def bind_advice(
 ) -> str:
     """Return how to end the last line, if the job died of a path that only the host has."""
     binds = [*Bind.parse_all(request.binds), *map(Bind, [here.cwd, *here.found_binds])]
+    binds += [Bind(str(Path(request.guest_home).parent))] if request.guest_home else []
     sight = _sight(binds, image, here, is_guest=bool(request.guest_home))
     if path := unseen_in(failure, sight, Path(here.cwd)):
         return f"; the container does not see {path}, so add --bind {quote(path)}"
