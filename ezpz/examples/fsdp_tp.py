@@ -136,7 +136,8 @@ def main() -> None:
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-            line = history.update({"iter": step, "loss": loss, **speed(flops, now() - started)})
+            metrics = {"iter": step, "loss": loss, **speed(flops, now() - started)}
+            line = history.update(metrics, step=step)  # So trackers see a step that is repeated.
             if step % 10 == 0:
                 logger.info(line)
             if profiler:
