@@ -20,6 +20,7 @@ _FILES = {
     **{name: name for name in ("yeet", "runs", "rerun", "report", "benchmark", "image", "site")},
     "checkpoint": "checkpoint",
     "shell-init": "shell",
+    "completion": "shell",
     "tar-env": "yeet",
 }
 
@@ -33,6 +34,10 @@ def make_app(files: Collection[str]) -> "typer.Typer":
     return app
 
 
+def whole_app() -> "typer.Typer":
+    return make_app(_FILES.values())
+
+
 def main() -> None:
     # A closed stream's number would go to the next pipe that ezpz opens.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
@@ -43,7 +48,7 @@ def main() -> None:
     if sys.argv[1:2] == ["yeet-env"]:  # The original's other name for it.
         sys.argv[1] = "yeet"
     chosen = _FILES.get("".join(sys.argv[1:2]))
-    app = make_app([chosen] if chosen else _FILES.values())
+    app = make_app([chosen]) if chosen else whole_app()
     gc.freeze()
     gc.enable()
     try:

@@ -117,7 +117,7 @@ def test_launch_uses_what_yeet_staged_and_cleaning_spares_a_running_job(job, ima
         until [ -e up ]; do sleep 0.1; done
         {EZPZ} yeet --clean --json >cleaned; touch end; wait"""
     holder = "touch up; until [ -e end ]; do sleep 0.1; done"
-    assert "already staged" in run(*job("slurm"), "sh", "-c", script, holder).stderr
+    assert "copied to" not in run(*job("slurm"), "sh", "-c", script, holder).stderr
     images = json.loads(Path("cleaned").read_text())["images"]
     states = {(host, entry["sha256"]): entry["state"] for host in images for entry in images[host]}
     assert [states[host, image["sha256"]] for host in ("n1", "n2")] == ["in use", "removed"]

@@ -24,7 +24,11 @@ def inside(*arguments, **options):
 def test_a_plain_pytorch_script_runs_from_a_sif_named_by_the_variable(image):
     Path("train.py").write_text(PLAIN_TORCH)
     result = ezpz("launch", "-np", 2, "python3", "train.py", env={"EZPZ_IMAGE": image["path"]})
-    assert result.stdout == "3\n3\n" and "already staged" in inside("true").stderr
+    assert result.stdout == "3\n3\n"
+    assert "staged" not in inside("true").stderr
+    os.environ["EZPZ_LOG_LEVEL"] = "debug"
+    details = inside("true").stderr
+    assert "already staged" in details and "[D][ezpz/launch] Container: " in details
 
 
 def test_words_variables_and_directory_are_as_outside(image, monkeypatch):

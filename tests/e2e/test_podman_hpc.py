@@ -87,7 +87,7 @@ def test_it_trains_and_doctor_knows_it(perlmutter):
     assert "same weights on all ranks (4)" in first.stdout
     assert "loaded into podman-hpc" in first.stderr
     again = run(*perlmutter, EZPZ, "launch", "--image", "ezpz:cpu", "true")
-    assert "already in podman-hpc" in again.stderr
+    assert "loaded into" not in again.stderr and "Converting" not in again.stderr
     checks = json.loads(run(*perlmutter, EZPZ, "doctor", "--json", status=None).stdout)
     (engine,) = (check for check in checks if check["name"] == "engine")
     assert engine["status"] == "ok" and "Podman-HPC Version: 1.2.2" in engine["message"]

@@ -1,12 +1,12 @@
 """`ezpz shell` and `ezpz shell-init`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
 from ezpz.cli import options
-from ezpz.launch.output.voice import say
+from ezpz.launch.output.voice import Voice, say
 from ezpz.launch.planning.layout import Counts
 from ezpz.launch.planning.prepare import prepare
 from ezpz.launch.planning.request import Request
@@ -52,7 +52,7 @@ def shell(
         say(note, "W")
     if plan.about_binds:
         say(plan.about_binds)
-    stage_here_if_enough(plan, say)
+    stage_here_if_enough(plan, Voice())
     raise typer.Exit(run_shell(plan, request.exports, not command, lambda note: say(note, "W")))
 
 
@@ -63,6 +63,17 @@ def shell_init(job: Annotated[bool, Option("--job", hidden=True)] = False) -> No
     print(job_setup.job_exports() if job else job_setup.functions())
 
 
+def completion(
+    shell: Annotated[Literal["bash", "zsh"], typer.Argument(metavar="bash|zsh")],
+) -> None:
+    """Print a script that lets Tab complete ezpz's commands and options."""
+    from ezpz.cli import whole_app
+    from ezpz.cli.render.completion import script
+
+    print(script(typer.main.get_command(whole_app()), shell), end="")
+
+
 def add_to(app: typer.Typer) -> None:
     app.command(epilog=EXAMPLE, context_settings={"allow_interspersed_args": False})(shell)
     app.command(epilog=INIT_EXAMPLE)(shell_init)
+    app.command(epilog="Example: ezpz completion bash >>~/.bash_completion")(completion)

@@ -6,19 +6,24 @@ import time
 from collections.abc import Callable, Iterator
 
 from ezpz.images.commands import Progress
+from ezpz.launch.output.voice import is_shown
 
 
 def build_progress(verbose: bool) -> Progress:
     @contextlib.contextmanager
     def step(title: str) -> Iterator[Callable[[str], None]]:
         started = time.monotonic()
-        if sys.stderr.isatty() and not verbose:
+        is_live = sys.stderr.isatty() and not verbose
+        if is_live:
             with _spinner(title) as show:
                 yield show
         else:
             print(f"{title} ...", file=sys.stderr, flush=True)
             yield (lambda line: print(f"  {line}", file=sys.stderr)) if verbose else lambda _: None
-        print(f"{title}: done in {time.monotonic() - started:.1f} s", file=sys.stderr, flush=True)
+        if is_live or verbose or is_shown("D"):
+            print(
+                f"{title}: done in {time.monotonic() - started:.1f} s", file=sys.stderr, flush=True
+            )
 
     return step
 

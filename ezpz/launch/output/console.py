@@ -21,7 +21,7 @@ from ezpz.control.events import OutputFailed, Send
 from ezpz.control.hub import Hub
 from ezpz.control.messages import Credit, Output, RelayOutput
 from ezpz.launch.output.transcript import Transcript
-from ezpz.launch.output.voice import Voice, log_line
+from ezpz.launch.output.voice import Voice, is_shown, log_line
 from ezpz.node.sieve import Sieve
 from ezpz.node.streams import labelled
 
@@ -155,10 +155,12 @@ class Console:
 
     def _write_own(self, text: str, level: str, details: str) -> None:
         if self._capture:
-            self._capture(0, f"{text}\n{details}")
+            if level != "D":
+                self._capture(0, f"{text}\n{details}")
             return
         self._log(labelled("ezpz", f"{text}\n{details}".encode(errors="replace")))
-        self._write(2, (log_line(text, level) + details).encode(errors="replace"))
+        if is_shown(level):
+            self._write(2, (log_line(text, level) + details).encode(errors="replace"))
 
     def _log(self, data: bytes) -> None:
         for log in list(self._logs):

@@ -27,4 +27,6 @@ def about_unseen(
     most = max(_MOST_NAMES, len(first))
     listed = ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
     text = f"{UNSEEN}{listed}. `--bind PATH` shows a path, and `-x NAME` passes a variable."
-    return text, "W" if data else "I"
+    if data:
+        return text, "W"
+    return text, "I" if first else "D"

@@ -13,7 +13,14 @@ def log_line(text: str, level: str = "I") -> str:
     return f"[{time.strftime('%Y-%m-%d %H:%M:%S')}][{level}][ezpz/launch] {printable(text)}\n"
 
 
+def is_shown(level: str) -> bool:
+    """Details, of level D, are shown only on request. The logs always get them."""
+    return level != "D" or os.environ.get("EZPZ_LOG_LEVEL", "").strip().upper() in ("DEBUG", "10")
+
+
 def say(text: str, level: str = "I") -> None:
+    if not is_shown(level):
+        return
     with contextlib.suppress(OSError):  # Ctrl-C may have ended a `| tee`.
         os.write(2, log_line(text, level).encode(errors="replace"))
 
@@ -28,7 +35,8 @@ class Voice(NamedTuple):
     def say(self, text: str, level: str = "I") -> None:
         """Between attempts. During one, the console does the writing."""
         if self.own:
-            self.own(text)
+            if is_shown(level):
+                self.own(text)
             return
         say(text, level)
         self.log(text)

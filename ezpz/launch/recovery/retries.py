@@ -57,6 +57,9 @@ class Attempts:
 
     def _once(self, plan: Plan, attempt: int, voice: Voice) -> Outcome:
         self._voice.say(f"{plan.summary}: {shlex.join(plan.shown(plan.command))}")
+        self._voice.say(f"Launcher: {shlex.join(plan.shown(plan.argv))}", "D")
+        if container := plan.container:
+            self._voice.say(f"Container: {shlex.join([*container.argv, container.name])}", "D")
         if self.tried and self._input_position is not None:
             os.lseek(0, self._input_position, os.SEEK_SET)
         self.tried.append(plan)

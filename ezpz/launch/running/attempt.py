@@ -36,7 +36,7 @@ def run_attempt(plan: Plan, options: RunOptions, voice: Voice) -> Outcome:
     if plan.container:
         from ezpz.launch.running import kernels, staging
 
-        stages_on_nodes = not staging.stage_here_if_enough(plan, voice.say)
+        stages_on_nodes = not staging.stage_here_if_enough(plan, voice)
 
     if not (plan.container and plan.container.image.sha256):
         options = options._replace(kernel_bytes=0)  # They are kept by the image's digest.
@@ -55,7 +55,7 @@ def run_attempt(plan: Plan, options: RunOptions, voice: Voice) -> Outcome:
                 console.start(hub)
                 crew, began = Crew(hub, options.kill_after), hub.now
                 if stages_on_nodes:
-                    staging.stage(plan, crew, voice.say, options.spares_left)
+                    staging.stage(plan, crew, voice, options.spares_left)
                 if options.kernel_bytes:
                     kernels.bring(plan, crew, folder, voice.say)
                 roster = start(crew, plan, options, rules, console.say)

@@ -9,6 +9,7 @@ from ezpz.control.messages import Answer, Received
 from ezpz.engines import find_unsquashfs
 from ezpz.images.sif import unpack_argv
 from ezpz.images.store import Image, Store
+from ezpz.launch.output.voice import Voice
 from ezpz.launch.planning.plan import Plan
 from ezpz.launch.running.start import NodesFailed, require_all
 from ezpz.node.container import has_image, load_image
@@ -16,36 +17,36 @@ from ezpz.yeet.broadcast import broadcast_with, copy_here
 from ezpz.yeet.progress import broadcast_progress
 from ezpz.yeet.requests import image_request
 
-Say = Callable[[str], None]
 
-
-def stage_here_if_enough(plan: Plan, say: Say) -> bool:
+def stage_here_if_enough(plan: Plan, voice: Voice) -> bool:
     """Return whether that serves all nodes: this is the only one, or they share the store."""
     assert plan.container
     is_only_here = list(plan.layout.hosts) == [plan.allocation.local_host]
     if is_enough := is_only_here or plan.container.engine.store_is_shared:
-        _Staging(plan, None, say).run([plan.allocation.local_host or socket.gethostname()])
+        _Staging(plan, None, voice).run([plan.allocation.local_host or socket.gethostname()])
     return is_enough
 
 
-def stage(plan: Plan, crew: Crew, say: Say, spares: int) -> None:
-    _Staging(plan, crew, say, spares).run(crew.hosts)
+def stage(plan: Plan, crew: Crew, voice: Voice, spares: int) -> None:
+    _Staging(plan, crew, voice, spares).run(crew.hosts)
 
 
 class _Staging:
     """Through a crew's agents, or with none in this process."""
 
-    def __init__(self, plan: Plan, crew: Crew | None, say: Say, spares: int = 0) -> None:
+    def __init__(self, plan: Plan, crew: Crew | None, voice: Voice, spares: int = 0) -> None:
         assert plan.container
         self._spares = spares
-        self._plan, self._container, self._crew, self._say = plan, plan.container, crew, say
+        self._plan, self._container, self._crew = plan, plan.container, crew
+        self._say = voice.say
 
     def run(self, hosts: Sequence[str]) -> None:
         started, container = time.monotonic(), self._container
+        copies = [] if container.engine.has_store else self._copy(hosts)
+        was_needed = bool(copies or (container.engine.has_store and self._load(hosts)))
         if container.engine.has_store:
-            how = "loaded into" if self._load(hosts) else "already in"
-            how += f" {container.engine.name}"
-        elif copies := self._copy(hosts):
+            how = f"{'loaded into' if was_needed else 'already in'} {container.engine.name}"
+        elif copies:
             how = f"copied to {len(copies)} of {len(hosts)} nodes"
             if reused := sum(copy.reused for copy in copies):
                 share = reused / sum(copy.reused + copy.size for copy in copies)
@@ -53,7 +54,7 @@ class _Staging:
         else:
             how = "already staged"
         seconds = time.monotonic() - started
-        self._say(f"{container.image.name}: {how} ({seconds:.1f} s), {container.name}")
+        self._say(f"{container.image.name}: {how} ({seconds:.1f} s)", "I" if was_needed else "D")
 
     def _copy(self, hosts: Sequence[str]) -> list[Received]:
         """Return the receipts of the hosts that lacked the file."""
