@@ -49,7 +49,7 @@ def reaches(
         yield "it runs on the host, in no image"
     elif not record["image"]["sha256"]:
         yield f"its image, {record['image']['name']}, is pinned to no digest"
-    nearby = (Path.cwd(), source.resolve().parent)
+    nearby = (Path.cwd(), again.imported or source.resolve().parent)
     is_near = any(place.is_relative_to(folder) for place in nearby)
     if is_home_or_above(folder) or not is_near:
         yield f"it runs in {folder}"
