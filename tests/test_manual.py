@@ -7,17 +7,17 @@ from pathlib import Path
 
 import pytest
 import typer
-from manual import PAGES, blocks
+from manual import PAGES, blocks, is_shown_in
 from ranks import on_ranks
 from support import ROOT, ezpz, refusal, run
 
-from ezpz.cli import _FILES, make_app
+from ezpz.cli import whole_app
 
 SOURCES = list((ROOT / "ezpz").rglob("*.py"))
 
 
 def commands(command=None, words=()):
-    command = command or typer.main.get_command(make_app(_FILES.values()))
+    command = command or typer.main.get_command(whole_app())
     yield words, command
     for word, child in getattr(command, "commands", {}).items():
         yield from commands(child, (*words, word))
@@ -52,8 +52,8 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
             assert not anchor or anchor in anchors(target), f"{page.name}: {path}#{anchor}"
-    listed = re.findall(r"\(docs/(\w+)\.md\)", PAGES["README"].read_text())
-    assert {*listed, "README"} == {*PAGES}
+    listed = re.findall(r"\(docs/\w+/(\w+)\.md\)", PAGES["README"].read_text())
+    assert {*listed, "README"} == {*PAGES} and len(PAGES) == len([*ROOT.glob("docs/**/*.md")]) + 1
 
 
 def test_every_message_under_troubleshooting_exists():
@@ -132,3 +132,9 @@ def run_fragments(page):
 def test_the_fragments_run(page):
     on_ranks(2, run_fragments, page)
     assert page not in LEAVES or list(Path().glob(LEAVES[page]))
+
+
+def test_shown_output_may_differ_only_in_numbers_hosts_and_paths():
+    line = 'rank 2 on HOST read "/a/b", and exited'
+    assert is_shown_in('[I] rank 17 on n1 read "/a folder/c", and exited', line)
+    assert not is_shown_in('rank 2 on n1 read "/a/b", and hung', line)

@@ -33,7 +33,7 @@ def test_every_public_name_is_also_at_the_top(name):
 
 
 def test_the_manual_names_every_public_name():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     groups = ("get_tensor_par", "get_data_par", "get_pipeline_par", "get_context_par")
     assert [
         name for name in ezpz.__all__ if name not in manual and not name.startswith(groups)

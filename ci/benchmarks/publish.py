@@ -1,4 +1,4 @@
-"""Puts a run's figures into docs/performance.md and the README, and draws the broadcast's plot."""
+"""Puts a run's figures into the manual and the README, and draws the broadcast's plot."""
 
 import json
 import re
@@ -37,13 +37,13 @@ def plot(bars: list[dict]) -> None:
         panel.spines[["top", "right"]].set_visible(False)
         panel.invert_yaxis()
     panel.set(xlabel="Time, as a multiple of one copy over one link", xlim=(0, 9))
-    figure.savefig(ROOT / "docs/yeet.svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(ROOT / "docs/reference/yeet.svg", metadata={"Date": None, "Creator": None})
 
 
 rows = [json.loads(line) for line in RESULTS.read_text().splitlines()]
 for benchmark in {row["benchmark"] for row in rows}:
     own = [row for row in rows if row["benchmark"] == benchmark]
-    replace(ROOT / "docs/performance.md", benchmark, table(own))
+    replace(ROOT / "docs/reference/performance.md", benchmark, table(own))
 for row in (row for row in rows if "headline" in row):
     replace(ROOT / "README.md", row["headline"], row["result"])
 if bars := [row["bar"] for row in rows if "bar" in row]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from ezpz.cli import _FILES, make_app
+from ezpz.cli import whole_app
 
 HEAD = """# Commands
 
@@ -37,7 +37,7 @@ def rows(command: Any) -> list[str]:
 
 def page() -> str:
     parts, seen = [HEAD], {}
-    for name, command in leaves(typer.main.get_command(make_app(_FILES.values())), "ezpz"):
+    for name, command in leaves(typer.main.get_command(whole_app()), "ezpz"):
         example = command.epilog.removeprefix("Example: ")
         parts += [f"## `{name}`\n", f"{command.help}\n", f"    {example}\n"]
         if (table := "\n".join(rows(command))).count("\n") > 5 and table in seen:

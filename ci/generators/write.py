@@ -6,7 +6,7 @@ from pathlib import Path
 import commands
 import recipes
 
-for name, text in (*recipes.files(), ("docs/cli.md", commands.page())):
+for name, text in (*recipes.files(), ("docs/reference/cli.md", commands.page())):
     file = Path(name)
     if "--check" not in sys.argv:
         file.write_text(text)

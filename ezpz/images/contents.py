@@ -18,7 +18,7 @@ from ezpz.images.sif import unpack_argv
 from ezpz.images.store import Image, sha256_of
 
 _MEMO_FORMAT = 1
-# The engine's own metadata, and the files that it binds the node's over. docs/papers.md lists them.
+# The engine's own metadata, and the files that it binds the node's over. The manual lists them.
 _LEFT_OUT = re.compile(
     r"/(dev/.*|\.dockerenv|run/\.containerenv|etc/(hostname|hosts|resolv\.conf)"
     r"|\.singularity\.d/(labels\.json|Singularity|bootstrap_history.*))"

@@ -1,19 +1,14 @@
 """Follows the manual's pages as a reader does: saves their files, and types their commands."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
-from manual import PAGES, blocks
+from manual import PAGES, blocks, is_shown_in
 from support import BIN, run
 
-# What each page tells its reader to expect.
-SHOWN = {
-    "quickstart": ["PASSED", "# History Report", "RuntimeError: a bad batch", "status 1\n"],
-    "environments": ["builds paper:cuda"],
-    "papers": ["Nothing differs", "Verdict: identical.", "first differs at step 1", "status 1\n"],
-    "ci": ["Execution finished with 0"],
-}
+ON_THE_CLUSTER = re.compile(r"salloc|ezpz (submit|runs)")
 
 
 @pytest.mark.heavy
@@ -23,19 +18,24 @@ def test_a_page(page, on_node, store, base_flags):
     (home := Path("store").absolute()).mkdir()
     (home / "cache").symlink_to(store.cache)
     os.environ.update(EZPZ_HOME=str(home), PATH=f"{BIN}:{os.environ['PATH']}")
-    os.environ["EZPZ_STAGE_DIR"] = str(home / "stage")
+    os.environ.update(EZPZ_STAGE_DIR=str(home / "stage"), HF_HUB_DISABLE_TELEMETRY="1")
     if page != "quickstart":
         os.environ["EZPZ_SHARED_HOMES"] = str(store.home)
-    output = ""
+    (work := Path("work").absolute()).mkdir()
+    output, missing, exports = "", [], ""
     for block in blocks(page):
         if block.file:
-            Path(block.file).write_text(block.text)
+            (work / block.file).write_text(block.text)
         elif block.language == "sh":
-            place = on_node("n1") if "salloc" in block.text else []
+            place = on_node("n1") if ON_THE_CLUSTER.search(block.text) else []
             # Only the first build is told this machine's base. Later ones must find it.
             env = {"EZPZ_BASE": base_flags[1]} if base_flags and "build cpu" in block.text else {}
-            result = run(*place, "bash", "-ec", block.text, env=env, timeout=400)
-            output += result.stdout + result.stderr
-    assert [text for text in SHOWN.get(page, ()) if text not in output] == []
-    assert "Installing packages" not in output
+            script = f"exec 2>&1\n{exports}{block.text}"
+            output = run(*place, "bash", "-ec", script, env=env, cwd=work, timeout=400).stdout
+            exports += "".join(re.findall(r"^export .*\n", block.text, re.MULTILINE))
+            print(f"$ {block.text}{output}")
+            assert "Installing packages" not in output
+        elif block.language == "text":
+            missing += [line for line in block.text.splitlines() if not is_shown_in(output, line)]
     run("rm", "-rf", *Path().iterdir())
+    assert missing == []

@@ -1,4 +1,4 @@
-"""What a site file can say. docs/sites.md describes each key."""
+"""What a site file can say. docs/reference/sites.md describes each key."""
 
 import re
 from collections.abc import Mapping, Sequence
