@@ -43,7 +43,9 @@ def image_request(
 ) -> tuple[Source, Task]:
     source = ImageSource(path, sha256, cache)
     task = Task("image", str(staged_path(stage_dir, sha256)), source.size, sha256, verify)
-    return source, task._replace(file_system_offset=file_system_offset(path))
+    with contextlib.suppress(EzpzError):  # Only the reuse of a related image needs it.
+        task = task._replace(file_system_offset=file_system_offset(path))
+    return source, task
 
 
 def target_of(path: Path, destination: Path | None) -> tuple[str, Path]:
