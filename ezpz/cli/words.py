@@ -17,6 +17,10 @@ _PLACES_RANKS = re.compile(
     r"-N[0-9]*|-[wfH]|--?(nodes|ntasks(-per-node)?|distribution|nodelist|exclude|hosts?"
     r"|machinefile|map-by|npernode|perhost)"
 )
+_OF_TORCHRUN = {
+    r"--(master[-_](addr|port)|rdzv[-_]\w+|node[-_]rank|standalone)": "leave it out",
+    r"--max[-_]restarts": "write --retries",
+}
 
 
 class UsageError(EzpzError):
@@ -39,6 +43,7 @@ def sort_launch_words(words: Sequence[str], takes_value: Mapping[str, bool]) -> 
             after_unknown_flag = False
         elif rest[0].startswith("-"):
             _refuse_misspelling(rest[0], takes_value)
+            _refuse_torchruns(rest[0])
             after_unknown_flag = "=" not in rest[0]
             result.launcher.append(rest.pop(0))
         elif after_unknown_flag and ("--" in rest or not shutil.which(rest[0])):
@@ -103,3 +108,10 @@ def _refuse_misspelling(word: str, options: Mapping[str, bool]) -> None:
     name = word.partition("=")[0]
     if name.startswith("--") and (near := difflib.get_close_matches(name, distinct, 1, 0.83)):
         raise UsageError(f"unknown option {name}; did you mean {near[0]}?")
+
+
+def _refuse_torchruns(word: str) -> None:
+    name = word.partition("=")[0]
+    for pattern, remedy in _OF_TORCHRUN.items():
+        if re.fullmatch(pattern, name):
+            raise UsageError(f"{name} is torchrun's, and ezpz starts the ranks itself; {remedy}")

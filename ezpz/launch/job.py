@@ -1,6 +1,7 @@
 """Runs a launch from its first line to its last: the log, the record, and the attempts between."""
 
 import contextlib
+import os
 import signal
 import time
 from collections.abc import Iterator, Mapping
@@ -36,8 +37,13 @@ def run_to_outcome(
     unwind_on_signals()
     with _open_voice(options.log_dir, plan.run_id) as voice, _keeping_image(prepared, options):
         attempts = Attempts(prepared, options, voice, lambda plan: recorder.note_fabric(plan))
+        known = {"output": os.path.realpath(voice.logs[0].name)} if voice.logs else {}
         recorder = Recorder(
-            plan, prepared.request, options.record, lambda text: say(text, "W"), as_submitted
+            plan,
+            prepared.request,
+            options.record,
+            lambda text: say(text, "W"),
+            {**known, **as_submitted},
         )
         voice.say(_banner("started"))
         for note in plan.notes:

@@ -93,3 +93,10 @@ def test_the_cli_loads_nothing_heavy():
     code = "import sys, ezpz.cli as c; c.make_app(c._FILES.values())\n"
     code += "print({'torch', 'numpy', 'mpi4py', 'rich'} & set(sys.modules))"
     assert run(sys.executable, "-c", code).stdout == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("flag", "remedy"), [("--master-port=1", "leave it out"), ("--max_restarts=2", "--retries")]
+)
+def test_a_flag_of_torchruns_is_translated(flag, remedy):
+    assert remedy in refusal("launch", flag, "--", "true", status=2)

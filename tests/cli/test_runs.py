@@ -96,3 +96,8 @@ def test_two_clusters_jobs_of_one_number_stay_apart():
         ["first"],
         ["second"],
     ]
+
+
+def test_the_log_of_a_launch_with_a_log_dir():
+    ezpz("launch", "--log-dir", "logs", "echo", "kept")
+    assert "] kept\n" in ezpz("runs", "logs").stdout

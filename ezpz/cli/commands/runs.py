@@ -133,7 +133,9 @@ def logs(
         if time.monotonic() - asked_at > _ASK_SECONDS:  # Schedulers dislike being polled.
             run, asked_at = _find(run.id), time.monotonic()
     if not shown:
-        why = "it has not started" if run.state == "queued" else "its output went to no file here"
+        why = (
+            "it has not started" if run.state == "queued" else "it had no --log-dir or output file"
+        )
         raise EzpzError(f"the run {run.id} has no log, as {why}; see `ezpz runs show {run.id}`")
 
 

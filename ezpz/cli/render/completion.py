@@ -6,8 +6,9 @@ from typing import Any
 
 _BASH = """\
 _ezpz() {{
-  local typed=ezpz word words=
-  for word in "${{COMP_WORDS[@]:1:COMP_CWORD-1}}"; do
+  local typed=ezpz at word words=
+  for ((at = 1; at < COMP_CWORD; at++)); do
+    word=${{COMP_WORDS[at]}}
     case $word in --) return ;; esac
     case "$typed $word" in {commands}) typed="$typed $word" ;; esac
   done
