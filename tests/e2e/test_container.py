@@ -5,7 +5,8 @@ import os
 import shutil
 from pathlib import Path
 
-from support import AWKWARD_WORDS, ROOT, ezpz, write_program
+from manual import blocks
+from support import AWKWARD_WORDS, ezpz, write_program
 
 PLAIN_TORCH = """
 import torch, torch.distributed as dist
@@ -82,9 +83,8 @@ def test_an_image_that_does_not_start_is_reported_once(image, tmp_path):
     shutil.rmtree(tmp_path / "stage")
 
 
-def test_the_readmes_script_runs_and_its_report_can_be_rebuilt_in_the_image(image):
-    script = (ROOT / "README.md").read_text().partition("```python\n")[2].partition("```")[0]
-    Path("train.py").write_text(script)
+def test_the_first_guides_script_runs_and_its_report_can_be_rebuilt_in_the_image(image):
+    Path("train.py").write_text(next(block.text for block in blocks("quickstart") if block.file))
     assert "step=19" in inside("--", "python3", "train.py").stdout
     (report := Path("outputs/first/report.md")).rename("first.md")
     ezpz("launch", "--image", "ezpz:cpu", "-np", 1, "--", "ezpz", "report", report.parent)

@@ -140,7 +140,8 @@ def test_a_registrys_image_is_fetched_once(name, docker, registry, small_image, 
     docker("rmi", reference)
     line = ["launch", "--engine", name, "--image", f"docker://{reference}", "echo", "hi"]
     env = {"EZPZ_STAGE_DIR": tmp_path}
-    assert ezpz(*line, env=env).stdout == "hi\n" and "already" in ezpz(*line, env=env).stderr
+    assert ezpz(*line, env=env).stdout == "hi\n"
+    assert "already" in ezpz(*line, env=env | {"EZPZ_LOG_LEVEL": "DEBUG"}).stderr
     line[4] = f"docker://{registry}/lab/absent:2"
     assert "check the" in ezpz(*line, env=env, status=1).stderr.splitlines()[-1]
 
