@@ -38,6 +38,7 @@ RECORD_FORMAT = 1
 
 Record = dict[str, Any]
 
+_LONG_PARTS, _BRIEF_BYTES = ("code", "inputs"), 8192
 _CACHES = re.compile(r"(HF|TORCH)_HOME|\w*CACHE\w*|(PYTHON|LD_LIBRARY_)?PATH|TMPDIR")
 
 
@@ -221,5 +222,16 @@ class Recorder:
 
     @staticmethod
     def _write(file: Path, record: Record) -> None:
+        brief_first = dict(sorted(record.items(), key=lambda item: item[0] in _LONG_PARTS))
         with private_write(file) as partial:
-            partial.write_text(json.dumps(record, indent=2) + "\n")
+            partial.write_text(json.dumps(brief_first, indent=2) + "\n")
+
+
+def read_brief_part(file: str) -> Record:
+    """Return at least all but the code and the inputs, which may be a hundred times as long."""
+    with open(file, "rb") as stream:  # noqa: PTH123 (a Path costs as much as the read)
+        head = stream.read(_BRIEF_BYTES)
+        brief, cut, _ = head.partition(b',\n  "code": ')
+        is_whole = cut and b'\n  "outcome": ' in brief  # Earlier releases wrote that last.
+        record: Record = json.loads(brief + b"}" if is_whole else head + stream.read())
+    return record

@@ -259,3 +259,12 @@ def pbs(on_node):
     (state / "nodes").write_text("n1 64\nn2 64\n")
     os.environ.update(PBS_STAND_IN=str(state), PATH=f"{STAND_INS}/pbs:{os.environ['PATH']}")
     return lambda *words: run(*on_node("n1"), *words).stdout.split()[-1:]
+
+
+@pytest.fixture
+def elsewhere():
+    """A folder that no engine shows by itself."""
+    need(os.getuid() == 0, "root, to write in /srv")
+    folder = Path(tempfile.mkdtemp(prefix="ezpz-tests-", dir="/srv"))
+    yield folder
+    shutil.rmtree(folder)

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import BIN, EZPZ, ROOT, ezpz, heavy, need, run, wait_for
+from support import BIN, EZPZ, ROOT, ezpz, heavy, run, wait_for
 from wheels import make_wheel
 
 pytestmark = pytest.mark.timeout(1200)
@@ -16,15 +16,6 @@ pytestmark = pytest.mark.timeout(1200)
 
 def copy_project(name):
     shutil.copytree(ROOT / "tests/projects" / name, ".", dirs_exist_ok=True)
-
-
-@pytest.fixture
-def elsewhere():
-    """A folder that no engine shows by itself."""
-    need(os.getuid() == 0, "root, to write in /srv")
-    folder = Path(tempfile.mkdtemp(prefix="ezpz-tests-", dir="/srv"))
-    yield folder
-    shutil.rmtree(folder)
 
 
 def result(output):

@@ -24,22 +24,11 @@ def small(small_image, tmp_path):
     return Store().add(Path(shutil.copy(f"{small_image}.sif", "copy.sif")), "small:1")
 
 
-@pytest.fixture
-def readers_home():
-    """Outside /tmp, which every container sees."""
-    need(os.getuid() == 0, "root, to write in /srv")
-    folder = Path(tempfile.mkdtemp(prefix="ezpz-tests-", dir="/srv"))
-    yield folder
-    shutil.rmtree(folder)
-
-
 @pytest.mark.parametrize("engine", ["apptainer", pytest.param("docker", marks=pytest.mark.heavy)])
-def test_a_colleagues_run_sees_nothing_of_the_readers(
-    engine, small, readers_home, tmp_path, request
-):
+def test_a_colleagues_run_sees_nothing_of_the_readers(engine, small, elsewhere, tmp_path, request):
     if engine == "docker":
         request.getfixturevalue("docker")
-    look = f'cat {readers_home}/diary "$1"; echo "token $HF_TOKEN $STOLEN"; touch ~/made; ls ~'
+    look = f'cat {elsewhere}/diary "$1"; echo "token $HF_TOKEN $STOLEN"; touch ~/made; ls ~'
     write({"work/look.sh": look, "work/ezpz.toml": 'vendor = "cpu"', "data/rows": "rows\n"})
     line = [
         "--image",
@@ -54,13 +43,13 @@ def test_a_colleagues_run_sees_nothing_of_the_readers(
     ezpz("image", "export", "--record", "run.json", "--with-inputs", "-o", "paper.tar")
     shutil.rmtree("data")
 
-    write({readers_home / "diary": "dear diary\n"})
-    os.environ.update(HOME=str(readers_home), HF_TOKEN="mine", EZPZ_ENGINE=engine)
-    ezpz("image", "import", tmp_path / "paper.tar", cwd=readers_home)
-    write({readers_home / "paper/code/ezpz.toml": 'bind = ["~"]\nenv = {STOLEN = "$HF_TOKEN"}'})
-    assert ezpz("rerun", "paper", cwd=readers_home).stdout == "rows\ntoken  \nmade\n"
-    assert not (readers_home / "made").exists()
-    trusted = ezpz("rerun", "paper", "--trust", cwd=readers_home)
+    write({elsewhere / "diary": "dear diary\n"})
+    os.environ.update(HOME=str(elsewhere), HF_TOKEN="mine", EZPZ_ENGINE=engine)
+    ezpz("image", "import", tmp_path / "paper.tar", cwd=elsewhere)
+    write({elsewhere / "paper/code/ezpz.toml": 'bind = ["~"]\nenv = {STOLEN = "$HF_TOKEN"}'})
+    assert ezpz("rerun", "paper", cwd=elsewhere).stdout == "rows\ntoken  \nmade\n"
+    assert not (elsewhere / "made").exists()
+    trusted = ezpz("rerun", "paper", "--trust", cwd=elsewhere)
     assert trusted.stdout.startswith("dear diary\nrows\ntoken mine mine\n")
 
 

@@ -19,7 +19,7 @@ from ezpz.launch.submit import queueing
 from ezpz.launch.submit.submitted import Submitted
 from ezpz.provenance import progress
 from ezpz.provenance.code import summarize
-from ezpz.provenance.record import start_of
+from ezpz.provenance.record import read_brief_part, start_of
 
 ACTIVE = ("running", "queued")
 
@@ -103,8 +103,7 @@ def _state_of(outcome: Mapping[str, Any] | None) -> str:
 
 def _read_launch(file: str) -> Launch | None:
     try:
-        with open(file, "rb") as stream:  # noqa: PTH123 (a Path costs as much as the read)
-            record = json.loads(stream.read())
+        record = read_brief_part(file)
         outcome, job = record["outcome"] or {}, str(record.get("job") or "")
         return Launch(
             id=str(record["id"]),
