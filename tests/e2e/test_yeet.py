@@ -19,6 +19,7 @@ NAME, NODES = "ezpz-test-yeet", 7
 HOSTS = [f"n{number + 1}" for number in range(NODES)]
 DATA = os.urandom(24 << 20)
 STATE = "/tmp/to/.ezpz-yeet-0/blob"
+LOCKS = Path("/proc/locks")
 RELAY, CHILD = "n3", "n5"
 
 
@@ -80,6 +81,11 @@ class Cluster:
                 fcntl.flock(stack.enter_context((state / "lock").open("a")), fcntl.LOCK_EX)
             yield
 
+    def is_held_back(self, host):
+        lock = self.path(host, f"{STATE}/lock").stat()
+        name = f" {os.major(lock.st_dev):02x}:{os.minor(lock.st_dev):02x}:{lock.st_ino} "
+        return any("->" in line and name in line for line in LOCKS.read_text().splitlines())
+
     def holders(self):
         return [h for h in HOSTS if self.path(h).exists() and self.path(h).read_bytes() == DATA]
 
@@ -109,7 +115,11 @@ def others(host):
     [("srun", "tcp"), heavy("ssh", "tcp"), heavy("srun", "mpi"), ("hydra", "mpi")],
 )
 def test_every_node_gets_it_from_one_read_and_then_is_warm(cluster, launcher, via):
-    cluster.start(launcher, "--via", via)
+    # Logins end at uneven times, and nobody waits for the source's own node if it is late.
+    gated = HOSTS if launcher == "ssh" else []
+    with cluster.holding_back(gated):
+        cluster.start(launcher, "--via", via)
+        wait_for(lambda: all(cluster.is_held_back(host) for host in gated))
     cold = cluster.finish()
     assert (cold["via"], cluster.holders(), cold["slow"]) == (via, HOSTS, {})
     assert cold["bytes_read"] < 1.2 * len(DATA)
@@ -119,6 +129,15 @@ def test_every_node_gets_it_from_one_read_and_then_is_warm(cluster, launcher, vi
     cluster.start(launcher, "--via", via)
     warm = cluster.finish()
     assert (warm["warm"], warm["bytes_read"]) == (HOSTS, 0)
+
+
+@pytest.mark.heavy
+def test_the_source_is_read_twice_if_its_own_node_is_late(cluster):
+    with cluster.holding_back(["n1"]):
+        cluster.start("srun")
+        cluster.wait_until_midway(RELAY)
+    assert cluster.finish()["bytes_read"] / len(DATA) == pytest.approx(2, abs=0.2)
+    assert cluster.holders() == HOSTS
 
 
 @pytest.mark.heavy
