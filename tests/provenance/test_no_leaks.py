@@ -52,7 +52,8 @@ def test_no_planted_secret_comes_out(seed, tmp_path):
         text = line.format(secret()) if line else f"# {inherited}"
         return {f"{stem}.{suffix}": "\n" * dice.randrange(5) + text + "\n"}
 
-    inherited, edited, removed = secret(), file("edited"), file("removed")
+    inherited = secret()
+    edited, removed = file("edited"), file("removed")
     commit({"train.py": TRAIN, ".gitignore": "ignored.*\noutputs", **file("tracked"), **removed})
     commit(dict.fromkeys(edited, ""))
     write(edited | dict.fromkeys(removed, "") | file("untracked") | file("ignored"))
