@@ -20,6 +20,8 @@ pytestmark = pytest.mark.timeout(1500)
 STEPS = 300
 TRAIN = ["-m", "ezpz.examples.fsdp_tp", "--train-iters", STEPS, "--seed", 1]
 TRAIN += "--dim 32 --n-layers 2 --n-heads 4 --n-kv-heads 2 --seq-len 32".split()  # noqa: SIM905
+# The last evaluation cannot be resumed, so its few batches must fit into one short job.
+TRAIN += ["--batch-size", 17]
 
 
 class Chain:
@@ -94,6 +96,7 @@ def test_a_run_crosses_jobs_and_ends_like_an_unbroken_one(scheduler, on_node, jo
         line += ["-x", f"MLFLOW_TRACKING_URI={server.uri}", *TRAIN, "--ckpt-dir", "saved"]
         line += ["--save-interval", 25]
         chain = Chain(login, *line)
+        request.addfinalizer(lambda: chain.ask("cancel"))  # Or a failure slows the later tests.
         first = chain.until(lambda facts: len(facts["records"]) > 1)
         chain.until(lambda facts: (facts["last_step"] or 0) > (first["last_step"] or 0) + 30)
         host = json.loads(Path(first["records"][1]).read_text())["process"]
