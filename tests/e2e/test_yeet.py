@@ -115,9 +115,9 @@ def others(host):
     [("srun", "tcp"), heavy("ssh", "tcp"), heavy("srun", "mpi"), ("hydra", "mpi")],
 )
 def test_every_node_gets_it_from_one_read_and_then_is_warm(cluster, launcher, via):
-    # Logins end at uneven times, and nobody waits for the source's own node if it is late.
-    gated = HOSTS if launcher == "ssh" else []
-    with cluster.holding_back(gated):
+    # Any launcher starts nodes unevenly, and TCP does not wait for the source's own node.
+    gated = HOSTS if via == "tcp" else []
+    with cluster.holding_back(reversed(gated)):  # So n1 is let go first.
         cluster.start(launcher, "--via", via)
         wait_for(lambda: all(cluster.is_held_back(host) for host in gated))
     cold = cluster.finish()
