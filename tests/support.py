@@ -21,6 +21,7 @@ CLUSTER = "ezpz-test-cluster"
 TRAINEE = 4242
 """The ordinary user of the test cluster's nodes."""
 STAND_INS = Path(__file__).with_name("stand_ins")
+FORMAT_1_COMMIT = "a88d832"
 
 AWKWARD_WORDS = [
     *("", ":", "--", "-n", "3", "--help", "--timeout", "--mca", "a", "b", "two words", "it's"),
@@ -60,6 +61,13 @@ def refusal(*arguments, status=1, **options):
     (line,) = result.stderr.splitlines()
     assert line.startswith("ezpz: error: ") and "; " in line, line
     return line
+
+
+def unpack_first_release(folder):
+    found = run("git", "-C", ROOT, "cat-file", "-e", FORMAT_1_COMMIT, status=None)
+    need(found.returncode == 0, f"the repository's history, back to {FORMAT_1_COMMIT}")
+    folder.mkdir()
+    run("sh", "-c", 'git -C "$0" archive "$1" | tar -x -C "$2"', ROOT, FORMAT_1_COMMIT, folder)
 
 
 def wait_for(condition, seconds=60):

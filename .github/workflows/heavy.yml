@@ -24,7 +24,7 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - uses: actions/checkout@v6
         with:
-          fetch-depth: 0 # One test builds an image with an earlier release.
+          fetch-depth: 0 # Some tests run an earlier release.
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: ci/test
       - run: ci/test --heavy

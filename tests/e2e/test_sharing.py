@@ -10,11 +10,21 @@ from pathlib import Path
 
 import pytest
 from records import commit, write
-from support import BIN, EZPZ, ROOT, TRAINEE, ezpz, need, run, started, written
+from support import (
+    BIN,
+    EZPZ,
+    ROOT,
+    TRAINEE,
+    ezpz,
+    need,
+    run,
+    started,
+    unpack_first_release,
+    written,
+)
 
 from ezpz.images.store import Store
 
-FORMAT_1_COMMIT = "a88d832"
 LAB = 4300
 
 
@@ -54,12 +64,7 @@ def test_a_colleagues_run_sees_nothing_of_the_readers(engine, small, elsewhere, 
 
 
 def test_an_archive_that_the_first_release_wrote_runs_again(small, tmp_path):
-    released = run(
-        "git", "-C", ROOT, "archive", "-o", tmp_path / "old.tar", FORMAT_1_COMMIT, status=None
-    )
-    if released.returncode:
-        pytest.skip("needs the repository's history")
-    shutil.unpack_archive("old.tar", "old")
+    unpack_first_release(tmp_path / "old")
     Path("work").mkdir()
     os.chdir("work")
     commit({"train.sh": "echo committed"})

@@ -5,13 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import BIN, EZPZ, ROOT, TRAINEE, run, write_program
+from support import BIN, EZPZ, TRAINEE, run, unpack_first_release, write_program
 
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.launchers import find_launcher
 from ezpz.images.store import Store
-
-FORMAT_1_RELEASE = "a88d832"
 
 
 @pytest.mark.every_launcher
@@ -93,8 +91,8 @@ def test_a_torchrun_that_trains_alone_gets_a_warning(job, script, warning):
 @pytest.mark.heavy
 @pytest.mark.timeout(1800)
 def test_an_image_that_the_first_release_built_still_trains(job, second_home, base_flags, shared):
-    (old := shared / "release").mkdir()
-    run("sh", "-c", 'git -C "$0" archive "$1" | tar -x -C "$2"', ROOT, FORMAT_1_RELEASE, old)
+    old = shared / "release"
+    unpack_first_release(old)
     build = [sys.executable, "-m", "ezpz", "image", "build", "cpu", *base_flags]
     run(*build, cwd=old, timeout=1500)
     shutil.copy(Store().resolve("ezpz:cpu").path, "old.sif")
