@@ -1,94 +1,205 @@
-"""A directory of checkpoints: `step-N/`, which counts once it holds `.complete`."""
+"""A directory of checkpoints: which `step-N/` to load, and how one is added, kept and set aside.
+
+A checkpoint's `.complete` record lists its files, with their sizes and checksums. Nothing here
+needs torch, so that the CLI can use it.
+"""
 
 import contextlib
+import itertools
 import json
 import os
+import pickletools
 import re
 import shutil
 import time
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
+from ezpz.checkpoint.integrity import CheckpointDamaged, verify_files
 from ezpz.errors import EzpzError
 from ezpz.utils.holding import Hold, hold
 
-FORMAT = 2
+T = TypeVar("T")
 
-_MARKER = ".complete"
+FORMAT = 3
+
+_RECORD = ".complete"
+_INDEX = ".metadata"
 _LOCK = ".saving"
 # A step that is saved again stands aside as step-N.old until its replacement is in place.
 _NAME = re.compile(r"step-([0-9]+)(\.old)?")
 
 
-def complete_steps(directory: Path) -> dict[int, Path]:
-    folders = sorted(directory.glob("step-*"), reverse=True)
-    matches = ((_NAME.fullmatch(folder.name), folder) for folder in folders)
-    return {int(match[1]): f for match, f in matches if match and (f / _MARKER).exists()}
+class Checkpoint(NamedTuple):
+    """A checkpoint whose record and index are sound, and whose files have their sizes."""
+
+    folder: Path
+    record: dict[str, Any]
+    metadata: bytes
+    """torch's pickled index."""
+
+    def verify(self, share: int = 0, shares: int = 1) -> None:
+        """Compare the data with its checksums. Several processes can each do one share."""
+        hashes = self.record.get("hashes") or {
+            name: () for name in self.record["files"] if name != _INDEX
+        }
+        verify_files(self.folder, hashes, share, shares)
 
 
-def find(directory: Path, step: int | None) -> tuple[Path, dict[str, Any]] | None:
-    """Return the folder to load and its record, or None if the run has not saved any yet."""
-    steps = complete_steps(directory)
-    if (directory / _MARKER).exists() and (step is None or directory.name == f"step-{step}"):
-        folder = directory
-    elif step is not None and step not in steps:
-        there = ", ".join(map(str, sorted(steps))) or "none"
-        raise EzpzError(f"{directory} has no checkpoint of step {step}; its steps: {there}")
-    elif steps:
-        folder = steps[max(steps) if step is None else step]
-    elif _NAME.fullmatch(directory.name) or directory.is_file():
-        raise EzpzError(f"{directory} is not a complete checkpoint; name the folder that has them")
-    else:
-        return None
+def open_checkpoint(folder: Path) -> Checkpoint:
+    """Make the checks that read no data, and raise `CheckpointDamaged` if one fails."""
+    record = _read_record(folder)
+    for name, size in record["files"].items():
+        if not (folder / name).exists():
+            raise CheckpointDamaged(f"{name} is missing")
+        if (found := (folder / name).stat().st_size) != size:
+            fault = "cut short" if found < size else "too long"
+            raise CheckpointDamaged(f"{name} is {fault}: {found} bytes, not {size}")
+    index = (folder / _INDEX).read_bytes()
+    if not (zlib.crc32(index) == record["index_crc"] if "crc" in record else _is_pickle(index)):
+        raise CheckpointDamaged(f"{_INDEX} is not as it was written")
+    return Checkpoint(folder, record, index)
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
     try:
-        record = json.loads((folder / _MARKER).read_bytes())
-    except ValueError:
-        raise EzpzError(
-            f"{folder} was not written by save_checkpoint; load it with "
-            "torch.distributed.checkpoint, or move it away"
+        record = json.loads((folder / _RECORD).read_bytes())
+        if "crc" in record or "index_crc" in record:
+            is_sound = record["crc"] == _crc_of(record)
+        else:
+            is_sound = record["format"] > FORMAT or _is_plausible(record, folder)
+    except FileNotFoundError:
+        raise CheckpointDamaged(
+            f"{_RECORD} is missing, as after a copy that left out dot files"
         ) from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        is_sound = False
+    if not is_sound:
+        raise CheckpointDamaged(f"{_RECORD} is not as save_checkpoint writes it")
     if record["format"] > FORMAT:
         raise EzpzError(f"{folder} was written by a newer ezpz; upgrade this one")
-    for name, size in record["files"].items():
-        if not (folder / name).exists() or (folder / name).stat().st_size != size:
-            raise EzpzError(
-                f"{folder / name} is missing or cut short; restore it, or pass an earlier step="
-            )
-    return folder, record
+    return record  # type: ignore[no-any-return]
 
 
-def require(directory: Path, step: int | None) -> tuple[Path, dict[str, Any]]:
-    if not (found := find(directory, step)):
+def _crc_of(record: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps({key: record[key] for key in record if key != "crc"}).encode())
+
+
+def _is_plausible(record: Mapping[str, Any], folder: Path) -> bool:
+    """Formats 1 and 2 have no checksum of their record, so compare what is known twice."""
+    name = _NAME.fullmatch(folder.name)
+    return (
+        record["format"] in (1, 2)
+        and {"step", "parts", "stages"} <= record.keys()
+        and (not name or int(name[1]) == record["step"])
+        and len(record["files"].keys() - {_INDEX}) == record["world_size"]
+    )
+
+
+def _is_pickle(data: bytes) -> bool:
+    try:
+        return max(position or 0 for _, _, position in pickletools.genops(data)) == len(data) - 1
+    except (ValueError, MemoryError):
+        return False
+
+
+def _step_folders(directory: Path) -> list[tuple[int, Path]]:
+    # Unlike `glob`, this fails on a directory that may not be read, which is not an empty one.
+    with contextlib.suppress(FileNotFoundError):
+        matches = [(_NAME.fullmatch(path.name), path) for path in directory.iterdir()]
+        return [(int(match[1]), path) for match, path in matches if match and not path.is_file()]
+    return []
+
+
+def saved_steps(directory: Path) -> dict[int, Path]:
+    """Return each step's folder, sound or not, the newest first."""
+    return dict(sorted(_step_folders(directory), reverse=True))
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return (folder / _RECORD).exists() or any(folder.glob("__*.distcp"))
+
+
+def candidates(directory: Path, step: int | None) -> list[Path]:
+    """Return the folders that may be loaded, the newest first. A new run has none."""
+    if directory.is_file():
+        raise EzpzError(f"{directory} is not a complete checkpoint; name the folder that has them")
+    if _is_checkpoint(directory) and (step is None or directory.name == f"step-{step}"):
+        return [directory]
+    steps = saved_steps(directory)
+    if step is not None:
+        if step not in steps:
+            there = ", ".join(map(str, sorted(steps))) or "none"
+            raise EzpzError(f"{directory} has no checkpoint of step {step}; its steps: {there}")
+        return [steps[step]]
+    if not steps and _NAME.fullmatch(directory.name):
+        raise EzpzError(f"{directory} is not a complete checkpoint; name the folder that has them")
+    return list(steps.values())
+
+
+def require(directory: Path, step: int | None) -> list[Path]:
+    if not (found := candidates(directory, step)):
         raise EzpzError(f"{directory} has no checkpoint; name a folder that has a step-N")
     return found
 
 
-def describe(directory: Path) -> list[dict[str, Any]]:
+def first_sound(
+    folders: Sequence[Path], check: Callable[[Path], T], warn: Callable[[str], object]
+) -> T:
+    """Return what `check` makes of the first folder for which it raises no `CheckpointDamaged`."""
+    damaged: list[str] = []
+    for folder in folders:
+        try:
+            result = check(folder)
+        except CheckpointDamaged as error:
+            damaged.append(f"{folder} is damaged ({error})")
+            continue
+        for line in damaged:
+            warn(f"{line}; using {folder.name} instead.")
+        return result
+    if len(damaged) > 1:
+        raise EzpzError(
+            f"{damaged[0]}, and so is every earlier step; restore one from a copy, "
+            "or move them away to start afresh"
+        )
+    raise EzpzError(f"{damaged[0]}; restore it from a copy, name another step, or move it away")
+
+
+def describe(directory: Path, reads_data: bool = True) -> list[dict[str, Any]]:
     """Return a row for each checkpoint, those that cannot be loaded too."""
     if not directory.is_dir():
         raise EzpzError(f"{directory} is no folder; name the one that save_checkpoint was given")
+    states = {directory: "complete"}
+    if not _is_checkpoint(directory):
+        states = {
+            **dict.fromkeys(directory.glob(".partial-step-*"), "unfinished"),
+            **dict.fromkeys(directory.glob("abandoned-*/step-*"), "abandoned"),
+            **{folder: "complete" for _, folder in _step_folders(directory)},
+        }
     rows = []
-    for folder in [directory] if (directory / _MARKER).exists() else directory.iterdir():
+    for folder, state in states.items():
         if folder.is_dir() and (name := _NAME.fullmatch(folder.name.removeprefix(".partial-"))):
-            row: dict[str, Any] = {"step": int(name[1]), "path": str(folder), "state": "unfinished"}
+            row: dict[str, Any] = {"step": int(name[1]), "path": str(folder), "state": state}
             with contextlib.suppress(FileNotFoundError):  # A live job renames and removes them.
                 files = [file.stat() for file in folder.iterdir()]
                 modified = max(file.st_mtime for file in (files or [folder.stat()]))
                 row["bytes"] = sum(file.st_size for file in files)
                 row["saved"] = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(modified))
-                rows.append(row | _facts(folder))
+                rows.append(row if state == "unfinished" else row | _facts(folder, reads_data))
     return sorted(rows, key=lambda row: (row["step"], row["path"]))
 
 
-def _facts(folder: Path) -> dict[str, Any]:
-    if folder.name.startswith(".") or not (folder / _MARKER).exists():
-        return {}
+def _facts(folder: Path, reads_data: bool) -> dict[str, Any]:
     try:
-        _, record = require(folder, None)
+        checkpoint = open_checkpoint(folder)
+        if reads_data:
+            checkpoint.verify()
     except EzpzError as error:
         return {"state": "unusable", "problem": str(error)}
-    facts = {"ranks": record["world_size"], "parts": record["parts"], "run": record.get("run")}
-    return {"state": "complete", **facts}
+    record = checkpoint.record
+    return {"ranks": record["world_size"], "parts": record["parts"], "run": record.get("run")}
 
 
 def begin(directory: Path, step: int) -> tuple[Path, Hold | None]:
@@ -105,12 +216,39 @@ def begin(directory: Path, step: int) -> tuple[Path, Hold | None]:
     return partial, hold(partial / _LOCK)
 
 
-def publish(partial: Path, step: int, record: dict[str, Any]) -> None:
+def write_record(partial: Path, record: Mapping[str, Any]) -> None:
     files = {file.name: file.stat().st_size for file in partial.iterdir() if file.name != _LOCK}
-    with (partial / _MARKER).open("w") as marker:
-        json.dump({"format": FORMAT, "step": step, **record, "files": files}, marker)
-        marker.flush()
-        os.fsync(marker.fileno())
+    # A rank on a node with a disk of its own under that path would have written there.
+    if unseen := sorted(record["hashes"].keys() - files.keys()):
+        raise EzpzError(f"rank 0 cannot see {partial / unseen[0]}; use a folder that nodes share")
+    index_crc = zlib.crc32((partial / _INDEX).read_bytes())
+    whole = {"format": FORMAT, **record, "files": files, "index_crc": index_crc}
+    with (partial / _RECORD).open("w") as file:
+        json.dump({**whole, "crc": _crc_of(whole)}, file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def set_aside(directory: Path, step: int, resumed_from: int | None) -> list[Path]:
+    """Move away what is no ancestor of `step`, which is about to be added. Return where to.
+
+    That is every later step, and after a rollback every step later than the one resumed from.
+    """
+    last_ancestor = step if resumed_from is None else min(step, resumed_from)
+    abandoned = [
+        folder
+        for number, folder in sorted(_step_folders(directory))
+        # A sound checkpoint of this very step is replaced. Anything else may be the user's.
+        if number > last_ancestor or (number == step and not _looks_sound(folder))
+    ]
+    if not abandoned:
+        return []
+    names = (directory / f"abandoned-{number}" for number in itertools.count(1))
+    (target := next(name for name in names if not name.exists())).mkdir()
+    return [folder.rename(target / folder.name) for folder in abandoned]
+
+
+def publish(partial: Path, step: int) -> None:
     final, aside = partial.with_name(f"step-{step}"), partial.with_name(f"step-{step}.old")
     if final.exists():
         _remove(aside)
@@ -120,14 +258,28 @@ def publish(partial: Path, step: int, record: dict[str, Any]) -> None:
     _remove(aside)
 
 
-def prune(directory: Path, step: int, keep: int) -> None:
-    """Keep the last `keep` up to `step`. Later steps are another run's, and stay."""
-    steps = complete_steps(directory)
-    for old in sorted(number for number in steps if number <= step)[:-keep]:
-        _remove(steps[old])
+def prune(directory: Path, keep: int) -> None:
+    """Remove the checkpoints that are older than the newest `keep` sound ones."""
+    kept = 0
+    for folder in saved_steps(directory).values():
+        if kept < keep:
+            kept += _looks_sound(folder)
+        elif (folder / _RECORD).exists():
+            _remove(folder)
+
+
+def _looks_sound(folder: Path) -> bool:
+    try:
+        open_checkpoint(folder)
+    except (EzpzError, OSError):
+        return False
+    return True
 
 
 def _remove(folder: Path) -> None:
-    # The marker first, so that a folder that is half removed is never offered.
-    (folder / _MARKER).unlink(missing_ok=True)
-    shutil.rmtree(folder, ignore_errors=True)
+    if folder.is_symlink():
+        folder.unlink()
+    elif folder.exists():
+        # Under this name, one that is half removed is not taken for a damaged checkpoint.
+        hidden = folder.with_name(f".partial-{folder.name}.removed-{os.urandom(4).hex()}")
+        shutil.rmtree(folder.rename(hidden), ignore_errors=True)

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ezpz.checkpoint import background, folders, own_state
-from ezpz.checkpoint.parts import Part, Saved, Tensors, make_parts
-from ezpz.checkpoint.stages import pipeline_stages, stage_prefix
-from ezpz.checkpoint.stored import Stored, read_index
+from ezpz.checkpoint import background, folders, lineage, own_state
+from ezpz.checkpoint.parts import ModelPart, Part, make_parts
+from ezpz.checkpoint.stages import pipeline_stage, pipeline_stages, stage_prefix
+from ezpz.checkpoint.stored import Layouts, Stored, StoredPart
+from ezpz.checkpoint.tensors import Tensors
 from ezpz.checkpoint.together import Together
 from ezpz.distributed.seeds import restore_random_state
 from ezpz.distributed.waits import waiting
@@ -34,18 +35,20 @@ def load_checkpoint(
     step: int | None = None,
     **others: Any,
 ) -> int:
-    """Load the latest checkpoint, or `step`'s, in place and return its step; 0 if there is none.
+    """Load the newest sound checkpoint, or `step`'s, in place. Return its step, or 0 if none.
 
     Every rank must call this. Like `torch.load`, it unpickles: load only what you trust.
     """
     root = Path(directory)
     parts = make_parts({"model": model, "optimizer": optimizer, **others})
     background.wait_for_checkpoint()
-    if not (found := Together(_CALL, f"cannot read {root}").on_first(lambda: _find(root, step))):
+    together = Together(_CALL, f"cannot read {root}")
+    if not (candidates := together.on_first(lambda: folders.candidates(root, step))):
         logger.info("No checkpoint in %s; starting from step 0.", root)
         identity.ensure_run_id()
         return 0
-    folder, record, index = found
+    stored = folders.first_sound(candidates, _verified, logger.warning)
+    folder, record = stored.folder, stored.record
     if absent := [label for label in parts if label not in record["parts"]]:
         raise EzpzError(
             f"{folder} holds {', '.join(record['parts'])} but no {absent[0]}; leave it out"
@@ -53,31 +56,25 @@ def load_checkpoint(
     if record["stages"] not in (None, pipeline_stages()):
         raise EzpzError(f"{folder} has {record['stages']} pipeline stages; load it with as many")
 
-    together = Together(_CALL, f"cannot load {folder}")
-    stored, stage = Stored(folder, index), stage_prefix(record["stages"])
-    targets = {
-        label: _targets(folder, label, part, stored.layouts(f"{stage}{label}."))
-        for label, part in parts.items()
-    }
+    together, stage = Together(_CALL, f"cannot load {folder}"), stage_prefix(record["stages"])
 
-    def read() -> dict[str, Any]:
-        stored.read_into(
-            {f"{stage}{label}.{name}": t for label in parts for name, t in targets[label].items()}
-        )
-        name = f"rank-{together.rank % record['world_size']}"
-        own: dict[str, Any] = own_state.from_bytes(stored.read([name])[name])
-        if record["format"] > 1:  # Format 1 has the state itself in place of its pieces' names.
-            own["parts"] = {
-                label: own_state.join(own["parts"][label], stored.read) for label in parts
-            }
-        return own
+    def prepare() -> tuple[dict[str, Tensors], dict[str, Any], Any]:
+        own, random_state = _own_state(stored, parts, together.rank, together.size)
+        targets = {
+            label: _targets(folder, label, part, StoredPart(stored, stage, label), own[label])
+            for label, part in parts.items()
+        }
+        stored.check_sharding(_by_stored_name(stage, targets))
+        return targets, own, random_state
 
-    own = together.on_each(read)
+    # Nothing is changed until every rank has found that the checkpoint is sound, and fits.
+    targets, own, random_state = together.on_each(prepare)
+    together.on_each(lambda: stored.read_into(_by_stored_name(stage, targets)))
     for label, part in parts.items():
-        part.restore(targets[label], own["parts"][label])
-    # A new rank keeps its own stream instead of repeating another's.
-    if together.rank < record["world_size"]:
-        restore_random_state(own["random"])
+        part.restore(targets[label], own[label])
+    if random_state:
+        restore_random_state(random_state)
+    lineage.note_load(model, folder, record["step"])
     identity.note_loaded(record.get("run"), resumes=optimizer is not None)
     saved_by = record["world_size"]
     resized = f" (saved by {saved_by} ranks)" if saved_by != together.size else ""
@@ -85,13 +82,67 @@ def load_checkpoint(
     return int(record["step"])
 
 
-def _find(root: Path, step: int | None) -> tuple[Path, dict[str, Any], bytes] | None:
-    found = folders.find(root, step)
-    return (*found, read_index(found[0])) if found else None
+def _verified(folder: Path) -> Stored:
+    """Each rank verifies a share. If one finds damage, all raise `CheckpointDamaged`."""
+    together = Together(_CALL, f"cannot read {folder}")
+    checkpoint = together.on_first(lambda: folders.open_checkpoint(folder))
+
+    def verify() -> Stored:
+        checkpoint.verify(together.rank, together.size)
+        return Stored(checkpoint)
+
+    return together.on_each(verify)
 
 
-def _targets(folder: Path, label: str, part: Part, saved: Saved) -> Tensors:
-    targets = part.targets(saved)
+def _by_stored_name(stage: str, targets: Mapping[str, Tensors]) -> Tensors:
+    return {f"{stage}{label}.{name}": x for label in targets for name, x in targets[label].items()}
+
+
+def _own_state(
+    stored: Stored, parts: Mapping[str, Part], rank: int, size: int
+) -> tuple[dict[str, Any], Any]:
+    """Return what is pickled of each object for this rank, and its random state if it has one."""
+    record, stage = stored.record, stage_prefix(stored.record["stages"])
+    if size == record["world_size"]:
+        entry = stored.choose_rank(rank)
+        random_state = entry["random"]
+        if stored.absent:
+            models = {
+                k: part.state()[0] for k, part in parts.items() if isinstance(part, ModelPart)
+            }
+            if not stored.absent.isdisjoint(_by_stored_name(stage, models)):
+                stored.absent = set()  # This rank now has layers that were another's.
+    else:
+        for label in parts:
+            _refuse_per_rank(stored, stage, label, size)
+        sources = record.get("stage_ranks", ())
+        has_stage = len(sources) == pipeline_stages()
+        source = sources[pipeline_stage()] if has_stage else rank % record["world_size"]
+        entry = stored.rank_entry(source)
+        # A new rank keeps its own stream instead of repeating another's.
+        random_state = stored.rank_entry(rank)["random"] if rank < record["world_size"] else None
+    if record["format"] == 1:  # It has the state itself in place of its pieces' names.
+        return entry["parts"], random_state
+    own = {label: own_state.join(entry["parts"][label], stored.read) for label in parts}
+    return own, random_state
+
+
+def _refuse_per_rank(stored: Stored, stage: str, label: str, size: int) -> None:
+    prefix = f"{stage}{label}."
+    if differing := stored.per_rank([label, *(prefix + name for name in stored.layouts(prefix))]):
+        other_way = (
+            "take one rank's weights with `ezpz checkpoint export --rank`"
+            if label == "model"
+            else f"leave {label}= out"
+        )
+        raise EzpzError(
+            f"{differing[0]} differs from rank to rank in {stored.folder}, so it cannot be loaded "
+            f"on {size}; resume on {stored.record['world_size']} ranks, or {other_way}"
+        )
+
+
+def _targets(folder: Path, label: str, part: Part, stored: StoredPart, own: Any) -> Tensors:
+    targets, saved = part.targets(stored, own), stored.layouts
     if any(tensor.is_meta for tensor in targets.values()):
         raise EzpzError(f"the {label} is on the meta device; give it to ezpz.wrap_model first")
     has_stages = pipeline_stages() > 1
@@ -109,7 +160,7 @@ def _targets(folder: Path, label: str, part: Part, saved: Saved) -> Tensors:
     return targets
 
 
-def _shape_problems(targets: Mapping[str, torch.Tensor], saved: Saved) -> Iterator[str]:
+def _shape_problems(targets: Mapping[str, torch.Tensor], saved: Layouts) -> Iterator[str]:
     for name, tensor in targets.items():
         if name in saved and saved[name].size != tensor.shape:
             yield f"its {name} is {tuple(saved[name].size)}, not {tuple(tensor.shape)}"

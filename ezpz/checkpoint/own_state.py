@@ -2,15 +2,15 @@
 
 import hashlib
 import io
+import pickle
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
+from ezpz.checkpoint.tensors import Tensors, digest
 from ezpz.distributed.devices import current_device
-
-Tensors = dict[str, torch.Tensor]
 
 PICKLED = ""
 """The path of the piece that holds all but the large tensors."""
@@ -22,24 +22,51 @@ def to_bytes(value: Any) -> torch.Tensor:
     return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
 
 
+class _ThisRanksDevice(dict[str, str]):
+    """A `map_location`. torch takes no function for one if there is a tensor subclass."""
+
+    def get(self, saved_on: Any, _: Any = None) -> Any:
+        return saved_on if str(saved_on) in ("cpu", "meta") else str(current_device())
+
+
 def from_bytes(data: torch.Tensor) -> Any:
     """What was on a GPU comes back on this rank's device, and the rest on the CPU."""
+    return torch.load(io.BytesIO(data.numpy().tobytes()), _ThisRanksDevice(), weights_only=False)
 
-    def place(storage: Any, saved_on: str) -> Any:
-        device = "cpu" if saved_on == "cpu" else str(current_device())
-        return torch.serialization.default_restore_location(storage, device)
 
-    return torch.load(io.BytesIO(data.numpy().tobytes()), place, weights_only=False)
+class _ValuePickler(pickle.Pickler):
+    """Pickles what is equal alike, whichever rank's GPU it is on. The result is not for loading."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        if torch.is_tensor(thing):
+            return bytes, (digest(thing),)
+        return (str, (thing.type,)) if isinstance(thing, torch.device) else NotImplemented
+
+
+def fingerprint(state: Any) -> bytes:
+    """Return a hash by which ranks can compare all but the large tensors of their state."""
+    _ValuePickler(buffer := io.BytesIO()).dump(pytree.tree_map(_in_order, _without_large(state)))
+    return hashlib.sha256(buffer.getbuffer()).digest()
+
+
+def _in_order(leaf: Any) -> Any:
+    """Each process has its own order for a set of strings."""
+    return sorted(leaf, key=repr) if isinstance(leaf, set | frozenset) else leaf
 
 
 def split(state: Any) -> Tensors:
     """Return its large tensors by their paths, and the rest as one pickled piece."""
-    leaves, structure = pytree.tree_flatten_with_path(state)
+    leaves, _ = pytree.tree_flatten_with_path(state)
     large = {pytree.keystr(path): leaf for path, leaf in leaves if path and _is_large(leaf)}
-    if large:
-        # An empty tensor in the place of each tells where it was.
-        state = structure.unflatten(x.new_empty(0) if _is_large(x) else x for _, x in leaves)
-    return {**large, PICKLED: to_bytes(state)}
+    return {**large, PICKLED: to_bytes(_without_large(state))}
+
+
+def _without_large(state: Any) -> Any:
+    """An empty tensor in the place of each large one tells where it was."""
+    leaves, structure = pytree.tree_flatten(state)
+    if structure.is_leaf() or not any(map(_is_large, leaves)):
+        return state
+    return structure.unflatten(x.new_empty(0) if _is_large(x) else x for x in leaves)
 
 
 def _is_large(leaf: Any) -> bool:
@@ -54,9 +81,9 @@ def name_pieces(parts: Mapping[str, Tensors]) -> tuple[dict[str, dict[str, str]]
     for label, tensors in parts.items():
         for path, tensor in tensors.items():
             tensor = tensor.cpu().contiguous()
-            digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
-            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
-            name = names.setdefault(label, {})[path] = f"piece-{digest.hexdigest()[:32]}"
+            content = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+            content.update(tensor.flatten().view(torch.uint8).numpy().data)
+            name = names.setdefault(label, {})[path] = f"piece-{content.hexdigest()[:32]}"
             pieces[name] = tensor
     return names, pieces
 

@@ -9,25 +9,27 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
+from torch.utils.data import DataLoader
 
+from ezpz.checkpoint.optimizer_state import OptimizerPart
+from ezpz.checkpoint.stored import StoredPart
+from ezpz.checkpoint.tensors import Tensors
 from ezpz.distributed.slots import plain_name, reshard, unwrapped
 from ezpz.errors import EzpzError
 
-Saved = Mapping[str, TensorStorageMetadata]
-Tensors = dict[str, torch.Tensor]
-
 
 class Part(Protocol):
-    def state(self) -> tuple[Tensors, Any]: ...
+    def state(self) -> tuple[Tensors, Any]:
+        """Return the named tensors, and the rest."""
 
-    def targets(self, saved: Saved) -> Tensors:
-        """Return the tensors to load into."""
+    def targets(self, saved: StoredPart, own: Any) -> Tensors:
+        """Return the tensors to load into. This leaves the object as it is."""
 
     def restore(self, tensors: Tensors, own: Any) -> None: ...
 
@@ -43,58 +45,25 @@ class ModelPart:
         tensors = {name: value for name, value in state.items() if torch.is_tensor(value)}
         return tensors, {name: value for name, value in state.items() if name not in tensors}
 
-    def targets(self, saved: Saved) -> Tensors:
+    def targets(self, saved: StoredPart, own: Any) -> Tensors:
         return self.state()[0]
 
     def restore(self, tensors: Tensors, own: Any) -> None:
         set_model_state_dict(self._model, {**tensors, **own})
 
+    def trainable(self) -> set[str]:
+        parameters = unwrapped(self._model).named_parameters(remove_duplicate=False)
+        return {plain_name(name) for name, parameter in parameters if parameter.requires_grad}
 
-class OptimizerPart:
-    """Names the state by parameter.
-
-    torch's own helpers step an optimizer to create its state, which changes Adam's step count,
-    and they fail on parameters that never had a gradient.
-    """
-
-    def __init__(self, optimizer: Optimizer, names: Mapping[torch.Tensor, str]) -> None:
-        self._optimizer = optimizer
-        self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        self._names = [names.get(p, f"#{index}") for index, p in enumerate(self._parameters)]
-
-    def state(self) -> tuple[Tensors, Any]:
-        packed = self._optimizer.state_dict()
-        tensors, others = {}, {}
-        for index, entries in packed["state"].items():
-            for key, value in entries.items():
-                name = f"{self._names[index]}/{key}"
-                if torch.is_tensor(value):
-                    tensors[name] = value
-                else:
-                    others[name] = value
-        return tensors, {"others": others, "groups": packed["param_groups"]}
-
-    def targets(self, saved: Saved) -> Tensors:
-        parameters = dict(zip(self._names, self._parameters, strict=True))
-        existing, targets = self.state()[0], {}
-        for name, layout in saved.items():
-            parameter = parameters.get(name.rpartition("/")[0])
-            dtype = layout.properties.dtype
-            if name in existing:
-                targets[name] = existing[name]
-            elif parameter is not None and parameter.ndim and layout.size == parameter.shape:
-                targets[name] = torch.empty_like(parameter, dtype=dtype)
-            elif parameter is not None:
-                targets[name] = torch.empty(layout.size, dtype=dtype)
-        return targets
-
-    def restore(self, tensors: Tensors, own: Any) -> None:
-        positions = {name: index for index, name in enumerate(self._names)}
-        state: dict[int, dict[str, Any]] = {}
-        for name, value in {**tensors, **own["others"]}.items():
-            parameter, _, key = name.rpartition("/")
-            state.setdefault(positions[parameter], {})[key] = value
-        self._optimizer.load_state_dict({"state": state, "param_groups": own["groups"]})
+    def broadcast_buffers(self) -> set[str]:
+        """Return the buffers that torch's DDP replaces with rank 0's at the next forward pass."""
+        return {
+            plain_name(name)
+            for wrapper in (self._model, self._model._modules.get("_orig_mod"))
+            if isinstance(wrapper, DistributedDataParallel) and wrapper.broadcast_buffers
+            for name, _ in wrapper.module.named_buffers(remove_duplicate=False)
+            if name not in wrapper.parameters_to_ignore
+        }
 
 
 class StatefulPart:
@@ -111,7 +80,7 @@ class StatefulPart:
             state = structure.unflatten(None if isinstance(x, DTensor) else x for _, x in leaves)
         return dict(shards), state
 
-    def targets(self, saved: Saved) -> Tensors:
+    def targets(self, saved: StoredPart, own: Any) -> Tensors:
         return self.state()[0]
 
     def restore(self, tensors: Tensors, own: Any) -> None:
@@ -147,9 +116,14 @@ def make_parts(things: Mapping[str, Any]) -> dict[str, Part]:
             parts[label] = OptimizerPart(thing, names)
         elif label not in parts and thing is not None:
             if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
+                remedy = (
+                    "use torchdata's StatefulDataLoader, or derive its position from the step"
+                    if isinstance(thing, DataLoader)
+                    else "put it in an object that has both"
+                )
                 raise TypeError(
                     f"{label}= must have state_dict() and load_state_dict(), "
-                    f"and {type(thing).__name__} does not"
+                    f"and {type(thing).__name__} does not; {remedy}"
                 )
             parts[label] = StatefulPart(thing)
     return parts

@@ -8,7 +8,7 @@ import math
 import struct
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
@@ -23,6 +23,10 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F4": torch.float4_e2m1fn_x2,
     "C64": torch.complex64,
     "I64": torch.int64,
     "I32": torch.int32,
@@ -58,7 +62,7 @@ def read_header(path: Path) -> dict[str, tuple[Layout, int]]:
             header.pop("__metadata__", None)
             tensors = {
                 name: (
-                    Layout(tuple(map(int, entry["shape"])), _DTYPES[entry["dtype"]]),
+                    _layout(path, name, entry),
                     _LENGTH.size + length + int(entry["data_offsets"][0]),
                 )
                 for name, entry in header.items()
@@ -69,6 +73,15 @@ def read_header(path: Path) -> dict[str, tuple[Layout, int]]:
     if any(offset + layout.size > size for layout, offset in tensors.values()):
         raise EzpzError(f"{path} is cut short; {remedy}")
     return tensors
+
+
+def _layout(path: Path, name: str, entry: Mapping[str, Any]) -> Layout:
+    shape, code = tuple(map(int, entry["shape"])), entry["dtype"]
+    if code not in _DTYPES:
+        raise EzpzError(f"{name} is {code} in {path}, a type that torch lacks; use other weights")
+    if code == "F4":  # The file counts values, and torch counts pairs of them.
+        shape = (*shape[:-1], shape[-1] // 2)
+    return Layout(shape, _DTYPES[code])
 
 
 def read_box(file: BinaryIO, layout: Layout, offset: int, box: tuple[slice, ...]) -> torch.Tensor:
@@ -95,6 +108,8 @@ def write(path: Path, layouts: Mapping[str, Layout], get: Callable[[str], torch.
         shape, dtype = layouts[name]
         if dtype not in codes:
             raise EzpzError(f"safetensors cannot hold {name}, which is {dtype}; export a .pt file")
+        if codes[dtype] == "F4":
+            shape = (*shape[:-1], shape[-1] * 2)
         start, end = end, end + layouts[name].size
         header[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(header).encode()

@@ -1,24 +1,30 @@
 """Writes a checkpoint with torch's planner and writer, which talk over ezpz's tree."""
 
+import contextlib
+import fnmatch
 import operator
 import os
 import shutil
 import threading
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystemWriter
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.optim import Optimizer
 
-from ezpz.checkpoint import background, folders
-from ezpz.checkpoint.parts import make_parts
+from ezpz.checkpoint import background, folders, lineage
+from ezpz.checkpoint.integrity import HashingWriter
+from ezpz.checkpoint.optimizer_state import OptimizerPart
+from ezpz.checkpoint.parts import ModelPart, Part, make_parts
 from ezpz.checkpoint.snapshot import Snapshot
-from ezpz.checkpoint.stages import stage_prefix, stages_with_like_names
+from ezpz.checkpoint.stages import rank_of_each_stage, stage_prefix, stages_with_like_names
+from ezpz.checkpoint.tensors import Tensors, not_finite
 from ezpz.checkpoint.together import Together
 from ezpz.distributed.waits import waiting
 from ezpz.errors import EzpzError
@@ -40,32 +46,60 @@ def save_checkpoint(
     step: int,
     keep: int | None = None,
     wait: bool = True,
+    allow_nonfinite: str | Iterable[str] = (),
     **others: Any,
 ) -> Path:
     """Write `directory/step-N` and return it. Every rank must call this.
 
     `step` is the number of steps that are done. `keep` removes all but the last so many.
     With `wait=False` this returns once the state is copied; see `wait_for_checkpoint`.
-    Each keyword names one more object with a `state_dict`, as in `scheduler=scheduler`.
+    State that is not finite is an error, unless `allow_nonfinite` has a pattern for its name.
+    Each further keyword names one more object with a `state_dict`, as in `ema=ema`.
     """
     step, root = operator.index(step), Path(directory)
     if step < 0 or (keep is not None and keep < 1):
         raise ValueError(f"step must be 0 or more and keep 1 or more, not {step} and {keep}")
     parts = make_parts({"model": model, "optimizer": optimizer, **others})
     background.wait_for_checkpoint()
-    shared: dict[str, torch.Tensor] = {}
-    own: dict[str, Any] = {}
-    for label, part in parts.items():
-        tensors, own[label] = part.state()
-        shared |= {f"{label}.{name}": tensor for name, tensor in tensors.items()}
     together = Together(_CALL, f"cannot write to {root}")
+    _agree_on_opaque_shards(together, parts)
+    shared: Tensors = {}
+    own: dict[str, Any] = {}
+
+    def collect() -> None:
+        for label, part in parts.items():
+            tensors, own[label] = part.state()
+            shared.update({f"{label}.{name}": tensor for name, tensor in tensors.items()})
+        if names := _diverged(parts, shared, allow_nonfinite):
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            raise EzpzError(
+                f"step {step} was not saved: there is a NaN or an infinity in {names[0]}{more}, "
+                f"so training has diverged. Earlier checkpoints in {root} are intact; resume with "
+                f"safer settings, or pass allow_nonfinite={names[0]!r} if such values are meant"
+            )
+
+    together.on_each(collect)
     stages = stages_with_like_names(together, shared)
-    snapshot = Snapshot({stage_prefix(stages) + name: t for name, t in shared.items()}, own)
+    stage = stage_prefix(stages)
+    snapshot = Snapshot({stage + name: x for name, x in shared.items()}, own, together.size)
     if not wait:
         snapshot.copy_to_host()
 
-    record = {"world_size": together.size, "parts": list(parts), "stages": stages}
-    save = _Save(snapshot, root.absolute(), step, keep, {**record, "run": ensure_run_id()})
+    record = {
+        "step": step,
+        "world_size": together.size,
+        "parts": list(parts),
+        "stages": stages,
+        "stage_ranks": rank_of_each_stage(),
+        "run": ensure_run_id(),
+    }
+    save = _Save(snapshot, root.absolute(), keep, record, model)
+    save.broadcast_buffers = {
+        f"{stage}{label}.{name}"
+        for label, part in parts.items()
+        if isinstance(part, ModelPart)
+        for name in part.broadcast_buffers()
+    }
     save.partial = together.on_first(save.begin)
     if wait:
         save.write()
@@ -74,19 +108,70 @@ def save_checkpoint(
     return root / f"step-{step}"
 
 
+def _agree_on_opaque_shards(together: Together, parts: Mapping[str, Part]) -> None:
+    """A shard's size can decide whether it is quantised, so one rank's may be and another's not."""
+    optimizers = {label: part for label, part in parts.items() if isinstance(part, OptimizerPart)}
+    opaque = together.reduce(
+        lambda: {label for label, part in optimizers.items() if part.has_opaque_shards()},
+        operator.or_,
+        lambda labels: labels,
+    )
+    for label, part in optimizers.items():
+        part.keeps_shards_local = label in opaque
+
+
+def _diverged(
+    parts: Mapping[str, Part], tensors: Tensors, allowed: str | Iterable[str]
+) -> list[str]:
+    """Return what is not finite. What is not trained may be infinite, as a mask is."""
+    trainable = {
+        f"{label}.{name}"
+        for label, part in parts.items()
+        if isinstance(part, ModelPart)
+        for name in part.trainable()
+    }
+    optimizers = tuple(f"{k}." for k, part in parts.items() if isinstance(part, OptimizerPart))
+    untrained = {name for name in tensors.keys() - trainable if not name.startswith(optimizers)}
+    patterns = [allowed] if isinstance(allowed, str) else list(allowed)
+    return [
+        name
+        for name in not_finite(tensors, may_be_infinite=untrained)
+        if name not in patterns and not any(fnmatch.fnmatchcase(name, each) for each in patterns)
+    ]
+
+
+class _HashingFileSystem(FileSystem):
+    """Notes the hashes of each file that torch's writer writes."""
+
+    def __init__(self) -> None:
+        self.hashes: dict[str, list[str]] = {}
+
+    @contextlib.contextmanager
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Iterator[Any]:
+        with HashingWriter(Path(path), self.hashes.setdefault(Path(path).name, [])) as stream:
+            yield stream
+
+
 class _Save(DefaultSavePlanner):
     partial: Path
+    broadcast_buffers: set[str]
+    """Those that may differ by rank, and of which rank 0's will do at another world size."""
 
     def __init__(
-        self, snapshot: Snapshot, root: Path, step: int, keep: int | None, record: dict[str, Any]
+        self,
+        snapshot: Snapshot,
+        root: Path,
+        keep: int | None,
+        record: dict[str, Any],
+        model: nn.Module,
     ) -> None:
-        # Rank 0's copy of what is replicated: DDP's buffers differ between ranks until a forward.
+        # The other ranks compare their copies with the lowest rank's.
         super().__init__(dedup_save_to_lowest_rank=True)
-        self._snapshot, self._root, self._step, self._keep = snapshot, root, step, keep
-        self._record = record
+        self._snapshot, self._root, self._keep, self._model = snapshot, root, keep, model
+        self._record, self._step = record, record["step"]
         self._hold: Hold | None = None
         self._metadata: Metadata | None = None
-        failure = f"step {step} was not saved, and earlier checkpoints in {root} are intact"
+        failure = f"step {self._step} was not saved, and earlier checkpoints in {root} are intact"
         self._together = Together(_CALL, failure)
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
@@ -99,31 +184,45 @@ class _Save(DefaultSavePlanner):
     def write(self) -> None:
         together = self._together
         self._writer = FileSystemWriter(self.partial)
+        self._writer.fs = files = _HashingFileSystem()
         if threading.current_thread() is not threading.main_thread():
             # Copying ahead uses a stream of the thread's GPU, which in a new thread is GPU 0.
             self._writer.per_thread_copy_ahead = 0
         try:
+            differing = self._snapshot.find_differences(together)
+            self._record["per_rank"] = [x for x in differing if x not in self.broadcast_buffers]
             plan = together.scatter(lambda: self._snapshot.plan(together.rank), self._share_out)
-            together.gather(lambda: self._writer.write_data(plan, self).wait(), self._finish)
+            together.gather(
+                lambda: (self._writer.write_data(plan, self).wait(), dict(files.hashes)),
+                self._finish,
+            )
         except EzpzError:
             if together.rank == 0:
                 shutil.rmtree(self.partial, ignore_errors=True)
             raise
         finally:
             self._hold = None
+        lineage.forget_load(self._model, self._root)
 
     def _share_out(self, plans: list[SavePlan]) -> list[SavePlan]:
         self._writer.set_up_storage_writer(True, rank=0)
         plans, self._metadata = self.create_global_plan(plans)
         return self._writer.prepare_global_plan(plans)
 
-    def _finish(self, results: list[Any]) -> None:
+    def _finish(self, results: list[tuple[Any, dict[str, list[str]]]]) -> None:
         assert self._metadata
-        self._writer.finish(self._metadata, results)
-        folders.publish(self.partial, self._step, self._record)
-        if self._keep:
-            folders.prune(self._root, self._step, self._keep)
-        if (latest := max(folders.complete_steps(self._root))) > self._step:
+        self._writer.finish(self._metadata, [written for written, _ in results])
+        hashes = {name: blocks for _, files in results for name, blocks in files.items()}
+        folders.write_record(self.partial, {**self._record, "hashes": hashes})
+        resumed_from = lineage.loaded_step(self._model, self._root)
+        if moved := folders.set_aside(self._root, self._step, resumed_from):
             logger.warning(
-                "%s also has step %d, which load_checkpoint will prefer.", self._root, latest
+                "Moved %s to %s, since step %d does not continue from there. No run resumes "
+                "from that folder, and keep= leaves it alone.",
+                ", ".join(folder.name for folder in moved),
+                moved[0].parent,
+                self._step,
             )
+        folders.publish(self.partial, self._step)
+        if self._keep:
+            folders.prune(self._root, self._keep)

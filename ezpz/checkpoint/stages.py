@@ -11,6 +11,14 @@ def pipeline_stages() -> int:
     return tp.get_pipeline_parallel_world_size() if tp.tensor_parallel_is_initialized() else 1
 
 
+def pipeline_stage() -> int:
+    return tp.get_pipeline_parallel_rank() if pipeline_stages() > 1 else 0
+
+
+def rank_of_each_stage() -> list[int]:
+    return tp.get_pipeline_parallel_ranks() if pipeline_stages() > 1 else [0]
+
+
 def stages_with_like_names(together: Together, names: Iterable[str]) -> int | None:
     """Return the number of stages if one name means several tensors."""
     if (stages := pipeline_stages()) == 1:

@@ -1,47 +1,162 @@
 """Reads tensors from a checkpoint. Each rank reads its own parts, and talks to no other."""
 
+import collections
+import contextlib
+import math
 import pickle
 import warnings
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader
-from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.tensor import DTensor
 
+from ezpz.checkpoint import own_state
+from ezpz.checkpoint.folders import Checkpoint
+from ezpz.checkpoint.integrity import CheckpointDamaged
+from ezpz.checkpoint.replicas import Offsets, offsets_of, own_name
+from ezpz.checkpoint.tensors import Tensors
+from ezpz.errors import EzpzError
 
-def read_index(folder: Path) -> bytes:
-    return (folder / ".metadata").read_bytes()
+Layouts = dict[str, TensorStorageMetadata]
 
 
 class Stored(FileSystemReader):
-    def __init__(self, folder: Path, index: bytes) -> None:
-        super().__init__(folder)
-        self._metadata: Metadata = pickle.loads(index)
+    """A checkpoint's tensors. Where ranks differ they are the lowest's, until `choose_rank`."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint.folder)
+        self.folder, self.record = checkpoint.folder, checkpoint.record
+        self._metadata = _parse_index(checkpoint)
+        self._layouts: Layouts = self._metadata.state_dict_metadata  # type: ignore[assignment]
+        self._rank: int | None = None
+        self._offsets: dict[str, Offsets] = {}
+        self.absent: set[str] = set()
+        """The tensors that other ranks had, and the chosen rank did not."""
 
     def read_metadata(self, *_: Any, **__: Any) -> Metadata:
         return self._metadata
 
-    def layouts(self, prefix: str) -> dict[str, TensorStorageMetadata]:
+    def rank_entry(self, rank: int) -> dict[str, Any]:
+        """Return a rank's random state, and the list of what else is its own."""
+        (data,) = self.read([f"rank-{rank}"]).values()
+        return own_state.from_bytes(data)  # type: ignore[no-any-return]
+
+    def choose_rank(self, rank: int) -> dict[str, Any]:
+        """Give that rank's values from now on. Return its entry."""
+        entry = self.rank_entry(rank)
+        self._rank, self._offsets = rank, entry.get("differing", {})
+        self.absent = set(entry.get("absent", ()))
+        return entry
+
+    def per_rank(self, names: Iterable[str]) -> list[str]:
+        """Return those of the names that cannot be read until a rank is chosen."""
+        per_rank = set(self.record.get("per_rank", ()) if self._rank is None else ())
+        return [name for name in names if name in per_rank]
+
+    def _key(self, name: str) -> str:
+        own = name if self._rank is None else own_name(self._rank, name)
+        return own if own in self._layouts else name
+
+    def layout(self, name: str) -> TensorStorageMetadata | None:
+        is_plain = self._offsets.get(name) is None  # A rank's own shard has no whole size.
+        return self._layouts.get(self._key(name) if is_plain else name)
+
+    def layouts(self, prefix: str) -> Layouts:
         """Return the tensors whose names start so, without that start."""
-        return {
-            name.removeprefix(prefix): layout
-            for name, layout in self._metadata.state_dict_metadata.items()
-            if name.startswith(prefix) and isinstance(layout, TensorStorageMetadata)
-        }
+        found = {name: self.layout(name) for name in self._layouts if name.startswith(prefix)}
+        return {name.removeprefix(prefix): layout for name, layout in found.items() if layout}
+
+    def check_sharding(self, targets: Mapping[str, torch.Tensor]) -> None:
+        """What differs by rank must be split now as it was then."""
+        for name, offsets in self._offsets.items():
+            if name in targets and offsets_of(targets[name]) != offsets:
+                raise EzpzError(
+                    f"{name} differs from rank to rank in {self.folder}, and cannot be split "
+                    "anew; load it into a model that is wrapped as the saved one was"
+                )
 
     def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            load(dict(targets), storage_reader=self, no_dist=True)
+        self.check_sharding(targets)
+        by_key = {}
+        for name, tensor in targets.items():
+            if (key := self._key(name)) != name and isinstance(tensor, DTensor):
+                tensor = tensor._local_tensor
+            by_key[key] = tensor
+        if by_key:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
+                load(by_key, storage_reader=self, no_dist=True)
 
-    def read(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
+    def read(self, names: Iterable[str]) -> Tensors:
         """Return these tensors whole, on the CPU."""
         tensors = {}
         for name in names:
-            layout: Any = self._metadata.state_dict_metadata[name]
+            layout = self.layout(name) or self._layouts[name]
             tensors[name] = torch.empty(layout.size, dtype=layout.properties.dtype, device="cpu")
         self.read_into(tensors)
         return tensors
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Turn torch's failure to read into one line."""
+        try:
+            yield
+        except CheckpointException as error:
+            cause, _ = next(iter(error.failures.values()))
+            raise EzpzError(f"cannot read {self.folder} ({cause}); name another step") from None
+
+
+class StoredPart:
+    """What a checkpoint has of one object, by the names within that object."""
+
+    def __init__(self, stored: Stored, stage: str, label: str) -> None:
+        self._stored, self._stage, self._prefix = stored, stage, f"{stage}{label}."
+        self.layouts = {
+            name: layout
+            for name, layout in stored.layouts(self._prefix).items()
+            if self._prefix + name not in stored.absent
+        }
+
+    def read(self, names: Iterable[str]) -> Tensors:
+        found = self._stored.read(self._prefix + name for name in names)
+        return {name.removeprefix(self._prefix): tensor for name, tensor in found.items()}
+
+    def dtype_of(self, parameter: str) -> torch.dtype | None:
+        """Return the type in which another object's tensor, such as `model.bias`, was saved."""
+        layout = self._stored.layout(self._stage + parameter)
+        return layout.properties.dtype if layout else None
+
+
+def _parse_index(checkpoint: Checkpoint) -> Metadata:
+    if checkpoint.record["format"] > 2:
+        return pickle.loads(checkpoint.metadata)  # type: ignore[no-any-return]
+    # Earlier formats have no checksum of the index, so it has to agree with itself and the files.
+    with contextlib.suppress(Exception):
+        metadata: Metadata = pickle.loads(checkpoint.metadata)
+        if _is_consistent(metadata, checkpoint.record["files"]):
+            return metadata
+    raise CheckpointDamaged(".metadata is not as it was written")
+
+
+def _is_consistent(metadata: Any, files: Mapping[str, int]) -> bool:
+    """Return whether the chunks fill their tensors, and their bytes fill the files."""
+    places = collections.defaultdict(list)
+    for name, layout in metadata.state_dict_metadata.items():
+        if sum(math.prod(chunk.sizes) for chunk in layout.chunks) != math.prod(layout.size):
+            return False
+        for chunk in layout.chunks:
+            ends = zip(chunk.offsets, chunk.sizes, layout.size, strict=True)
+            if all(chunk.sizes) and any(start + size > whole for start, size, whole in ends):
+                return False
+            place = metadata.storage_data[MetadataIndex(name, chunk.offsets)]
+            places[place.relative_path].append((place.offset, place.offset + place.length))
+    for file, ranges in places.items():
+        starts, stops = zip(*sorted(ranges), strict=True)
+        if (*starts, files[file]) != (0, *stops):
+            return False
+    return True

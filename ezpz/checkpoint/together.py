@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch.distributed.checkpoint.api import CheckpointException
 
+from ezpz.checkpoint.integrity import CheckpointDamaged
 from ezpz.distributed.mesh import group_timeout
 from ezpz.distributed.tree import tree_for
 from ezpz.errors import EzpzError, is_disk_full
@@ -74,6 +75,8 @@ class Together:
         return result  # type: ignore[no-any-return]
 
     def _explain(self, error: BaseException) -> EzpzError:
+        if isinstance(error, CheckpointDamaged):
+            return CheckpointDamaged(str(error))
         if isinstance(error, EzpzError):
             return EzpzError(str(error))
         if isinstance(error, CheckpointException):

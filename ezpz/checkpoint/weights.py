@@ -2,19 +2,22 @@
 
 import collections
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
 import torch
-from torch.distributed.checkpoint.api import CheckpointException
+import torch.distributed as dist
 
 from ezpz.checkpoint import folders, safetensors_format
 from ezpz.checkpoint.safetensors_format import Layout
 from ezpz.checkpoint.stages import stage_prefix
-from ezpz.checkpoint.stored import Stored, read_index
+from ezpz.checkpoint.stored import Stored
 from ezpz.distributed.slots import own_part
 from ezpz.errors import EzpzError
+from ezpz.log import get_logger
+
+logger = get_logger(__name__)
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 
@@ -67,28 +70,59 @@ class _TorchFile:
 
 
 class _Checkpoint:
-    def __init__(self, directory: Path) -> None:
-        if not (found := folders.find(directory, None)):
+    def __init__(self, directory: Path, groups: Sequence[dist.ProcessGroup]) -> None:
+        if not (candidates := folders.candidates(directory, None)):
             raise EzpzError(
                 f"{directory} has no checkpoint and no .safetensors file; name a folder that does"
             )
-        self._folder, record = found
-        self._stored = Stored(self._folder, read_index(self._folder))
-        self._prefix = f"{stage_prefix(record['stages'])}model."
+        self._stored = stored = folders.first_sound(
+            candidates, lambda folder: _verified(folder, groups), logger.warning
+        )
+        self._prefix = prefix = f"{stage_prefix(stored.record['stages'])}model."
+        if differing := stored.per_rank(prefix + name for name in stored.layouts(prefix)):
+            saved_by = stored.record["world_size"]
+            if not dist.is_initialized() or dist.get_world_size() != saved_by:
+                raise EzpzError(
+                    f"{differing[0]} differs from rank to rank in {stored.folder}; run on "
+                    f"{saved_by} ranks, or take one's with `ezpz checkpoint export --rank`"
+                )
+            with stored.explaining():
+                stored.choose_rank(dist.get_rank())
         self.layouts = {
             name: Layout(tuple(layout.size), layout.properties.dtype)
-            for name, layout in self._stored.layouts(self._prefix).items()
+            for name, layout in stored.layouts(prefix).items()
         }
 
     def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
-        try:
+        with self._stored.explaining():
             self._stored.read_into({self._prefix + name: x for name, x in targets.items()})
-        except CheckpointException as error:
-            cause, _ = next(iter(error.failures.values()))
-            raise EzpzError(f"cannot read {self._folder} ({cause}); name another step") from None
 
 
-def open_weights(path: Path) -> Weights:
+def _verified(folder: Path, groups: Sequence[dist.ProcessGroup]) -> Stored:
+    """Each rank of the groups verifies a share. If one finds damage, all raise."""
+    share, shares = 0, 1
+    for group in groups:
+        share, shares = share * group.size() + group.rank(), shares * group.size()
+    failure: EzpzError | None = None
+    try:
+        checkpoint = folders.open_checkpoint(folder)
+        checkpoint.verify(share, shares)
+        stored = Stored(checkpoint)
+    except EzpzError as error:
+        failure = error
+    except OSError as error:
+        failure = EzpzError(f"cannot read {folder} ({error}); check that every node may read it")
+    for group in groups:
+        failures: list[EzpzError | None] = [None] * group.size()
+        dist.all_gather_object(failures, failure, group)
+        failure = next(filter(None, failures), None)
+    if failure:
+        raise failure
+    return stored
+
+
+def open_weights(path: Path, groups: Sequence[dist.ProcessGroup] = ()) -> Weights:
+    """`groups` span a grid of ranks that all make this call, and share a checkpoint's checking."""
     if not path.exists():
         raise EzpzError(
             f"there are no weights at {path}; name a file or folder that every node sees. "
@@ -99,7 +133,7 @@ def open_weights(path: Path) -> Weights:
             if (path / name).exists():
                 return open_weights(path / name)
         files = [file for file in sorted(path.glob("*.safetensors")) if file.name[0] != "."]
-        return _Safetensors(files) if files else _Checkpoint(path)
+        return _Safetensors(files) if files else _Checkpoint(path, groups)
     if path.suffix.lower() == ".json":
         return _Safetensors(_indexed_files(path))
     return _TorchFile(path) if path.suffix.lower() in _TORCH_SUFFIXES else _Safetensors([path])

@@ -99,7 +99,7 @@ def test_a_program_that_ends_at_once_finishes_its_save_or_fails():
     failed = run(sys.executable, "-c", ENDS_AT_ONCE, 100_000, status=1)
     assert "step 1 was not saved" in failed.stderr and failed.stdout.count("handlers ran") == 1
     run(sys.executable, "-c", ENDS_AT_ONCE, 10**9)
-    assert list(folders.complete_steps(Path("run"))) == [1]
+    assert list(folders.saved_steps(Path("run"))) == [1]
 
 
 def saves_for_ever(rank, port, saving_now):

@@ -1,6 +1,7 @@
 """`ezpz checkpoint`."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -27,9 +28,15 @@ app = typer.Typer(
 
 
 @app.command("list", epilog="Example: ezpz checkpoint list checkpoints")
-def list_(directory: Directory, as_json: Json = False) -> None:
-    """Show each step with its state, size, ranks and parts."""
-    rows = folders.describe(directory)
+def list_(
+    directory: Directory,
+    quick: Annotated[
+        bool, Option("--quick", help="Check the files' sizes, but do not read their data.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Verify each step, and show its state, size, ranks and parts."""
+    rows = folders.describe(directory, reads_data=not quick)
     if as_json:
         print(json.dumps(rows, indent=2))
         return
@@ -38,6 +45,8 @@ def list_(directory: Directory, as_json: Json = False) -> None:
     print(f"{'STEP':>9}  {'STATE':10}  {'SIZE':>13}  {'SAVED':19}  {'RANKS':>5}  PARTS")
     for row in rows:
         size, detail = row["bytes"] / 1e6, row.get("problem") or ", ".join(row.get("parts", ()))
+        if (parent := Path(row["path"]).parent).name.startswith("abandoned-"):
+            detail += f" (in {parent.name})"
         line = f"{row['step']:9}  {row['state']:10}  {size:10,.1f} MB  {row['saved']}  "
         print(f"{line}{row.get('ranks', ''):5}  {detail}".rstrip())
 
@@ -46,10 +55,15 @@ def list_(directory: Directory, as_json: Json = False) -> None:
 def export(
     directory: Directory,
     output: Annotated[Path, Argument(metavar="FILE", help="A .safetensors or .pt file to write.")],
-    step: Annotated[int | None, Option(min=0, metavar="N", help="Default: the latest.")] = None,
+    step: Annotated[
+        int | None, Option(min=0, metavar="N", help="Default: the newest sound one.")
+    ] = None,
     part: Annotated[str, Option(metavar="NAME", help="Which of the saved models.")] = "model",
     dtype: Annotated[
         str | None, Option(metavar="TYPE", help="bf16, fp16 or fp32. Default: as saved.")
+    ] = None,
+    rank: Annotated[
+        int | None, Option(min=0, metavar="N", help="Whose weights, if they differ by rank.")
     ] = None,
     force: Annotated[bool, Option("--force", help="Replace FILE if it exists.")] = False,
 ) -> None:
@@ -68,8 +82,12 @@ def export(
         from ezpz.checkpoint.export import export as write_weights
     except ImportError as error:
         raise missing_extra(error, "runtime") from None
-    folder, count = write_weights(directory, output, step, part, dtype)
+    folder, count = write_weights(directory, output, step, part, dtype, rank, _warn)
     print(f"Wrote {count} tensors of {folder} to {output} ({output.stat().st_size / 1e6:,.1f} MB).")
+
+
+def _warn(line: str) -> None:
+    print(f"ezpz: {line}", file=sys.stderr)
 
 
 def add_to(root: typer.Typer) -> None:
