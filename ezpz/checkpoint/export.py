@@ -31,7 +31,7 @@ def export(
     """Return the checkpoint that was read, and the number of tensors."""
     stored = folders.first_sound(folders.require(directory, step), _verified, warn)
     folder, record = stored.folder, stored.record
-    if rank is not None:
+    if rank:  # Rank 0's values are those under the plain names.
         if rank >= record["world_size"]:
             raise EzpzError(f"{folder} was saved by {record['world_size']} ranks; name a lower one")
         with stored.explaining():
@@ -48,7 +48,7 @@ def export(
         parts = [stage + label for stage in stages for label in record["parts"]]
         there = ", ".join(label for label in parts if stored.layouts(f"{label}."))
         raise EzpzError(f"{folder} has no weights named {part}; choose --part from {there}")
-    if differing := stored.per_rank(f"{part}.{name}" for name in layouts):
+    if rank is None and (differing := stored.per_rank(f"{part}.{name}" for name in layouts)):
         raise EzpzError(
             f"{differing[0]} differs from rank to rank in {folder}; choose one's with --rank"
         )

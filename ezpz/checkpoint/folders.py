@@ -217,10 +217,7 @@ def begin(directory: Path, step: int) -> tuple[Path, Hold | None]:
 
 
 def write_record(partial: Path, record: Mapping[str, Any]) -> None:
-    files = {file.name: file.stat().st_size for file in partial.iterdir() if file.name != _LOCK}
-    # A rank on a node with a disk of its own under that path would have written there.
-    if unseen := sorted(record["hashes"].keys() - files.keys()):
-        raise EzpzError(f"rank 0 cannot see {partial / unseen[0]}; use a folder that nodes share")
+    files = {name: (partial / name).stat().st_size for name in (*record["hashes"], _INDEX)}
     index_crc = zlib.crc32((partial / _INDEX).read_bytes())
     whole = {"format": FORMAT, **record, "files": files, "index_crc": index_crc}
     with (partial / _RECORD).open("w") as file:

@@ -11,6 +11,7 @@ import io
 import struct
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,7 +24,8 @@ except ImportError:
     xxh3_64 = None
 
 BLOCK_BYTES = 32 << 20
-_READ_BYTES = 256 << 10  # Small enough to stay in the CPU's cache between reading and hashing.
+_READ_BYTES = 1 << 20  # Small enough to stay in the CPU's cache between reading and hashing.
+_THREADS = 4
 
 # How a zip64 archive ends: its end record, a locator with that record's offset, a last record.
 _ZIP_END = struct.Struct("<56x4s4xQ4x22x")
@@ -63,8 +65,8 @@ def verify_files(
             checks += [(name, functools.partial(_has_hash, *block)) for block in enumerate(blocks)]
         else:
             checks.append((name, _has_valid_crcs))
-    # Consecutive blocks, so that a rank's share is mostly the file that it goes on to load.
-    for name, check in checks[len(checks) * share // shares : len(checks) * (share + 1) // shares]:
+
+    def run(name: str, check: Callable[[BinaryIO], bool]) -> None:
         try:
             with (folder / name).open("rb") as file:
                 is_sound = check(file)
@@ -74,6 +76,11 @@ def verify_files(
             raise CheckpointDamaged(f"{name} cannot be read: {error.strerror}") from None
         if not is_sound:
             raise CheckpointDamaged(f"{name} does not match its checksum")
+
+    # Consecutive blocks, so that a rank's share is mostly the file that it goes on to load.
+    own = checks[len(checks) * share // shares : len(checks) * (share + 1) // shares]
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(lambda each: run(*each), own))
 
 
 def _has_hash(block: int, expected: str, file: Any) -> bool:

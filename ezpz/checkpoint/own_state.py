@@ -45,7 +45,13 @@ class _ValuePickler(pickle.Pickler):
 
 def fingerprint(state: Any) -> bytes:
     """Return a hash by which ranks can compare all but the large tensors of their state."""
-    _ValuePickler(buffer := io.BytesIO()).dump(pytree.tree_map(_in_order, _without_large(state)))
+    state = pytree.tree_map(_in_order, _without_large(state))
+    try:
+        pickler = _ValuePickler(buffer := io.BytesIO())
+        pickler.fast = True  # So that one object in two places is like two equal ones.
+        pickler.dump(state)
+    except (ValueError, RecursionError):  # It refers to itself.
+        _ValuePickler(buffer := io.BytesIO()).dump(state)
     return hashlib.sha256(buffer.getbuffer()).digest()
 
 

@@ -23,13 +23,16 @@ Key = tuple[str, Offsets]
 class _Copies(NamedTuple):
     first: bytes
     """The digest of the lowest rank's copy, which is the one that torch stores."""
-    differ: bool
-    holders: int
+    are_interchangeable: bool
+    differ: bool = False
+    holders: int = 1
 
 
 class Differences(NamedTuple):
     first: dict[Key, bytes]
     """Of all that differs between ranks, the digest of the lowest rank's copy."""
+    per_rank: list[str]
+    """Those of them for which no one rank's copy will do at another world size."""
     uneven: set[str]
     """The plain tensors that some ranks lack."""
 
@@ -50,36 +53,47 @@ def has_replicas(tensor: torch.Tensor, ranks: int) -> bool:
         return ranks > 1
     mesh = tensor.device_mesh
     return mesh.get_coordinate() is not None and (
-        mesh.size() < ranks // pipeline_stages()
-        or any(
-            (placement.is_replicate() or placement.is_partial()) and mesh.size(dim) > 1
-            for dim, placement in enumerate(tensor.placements)
-        )
+        not is_described_whole(tensor, ranks)
+        or any(p.is_replicate() and mesh.size(dim) > 1 for dim, p in enumerate(tensor.placements))
+    )
+
+
+def is_described_whole(tensor: torch.Tensor, ranks: int) -> bool:
+    """Return whether the tensor itself says which of so many ranks are meant to hold the same.
+
+    Such replicas can still drift apart, by kernels that round differently from run to run.
+    """
+    return (
+        isinstance(tensor, DTensor)
+        and tensor.device_mesh.size() >= ranks // pipeline_stages()
+        and not any(placement.is_partial() for placement in tensor.placements)
     )
 
 
 def compare(
-    together: Together, make_digests: Callable[[], dict[Key, bytes]]
+    together: Together, make_digests: Callable[[], dict[Key, bytes]], interchangeable: set[str]
 ) -> tuple[dict[Key, bytes], Differences]:
     """Return this rank's digests, and how those of all ranks differ."""
     digests: dict[Key, bytes] = {}
 
     def own() -> dict[Key, _Copies]:
         digests.update(make_digests())
-        return {key: _Copies(digest, False, 1) for key, digest in digests.items()}
+        return {key: _Copies(digest, key[0] in interchangeable) for key, digest in digests.items()}
 
     def merge(lower: dict[Key, _Copies], higher: dict[Key, _Copies]) -> dict[Key, _Copies]:
         for key, theirs in higher.items():
             if ours := lower.get(key):
                 differ = ours.differ or theirs.differ or ours.first != theirs.first
-                lower[key] = _Copies(ours.first, differ, ours.holders + theirs.holders)
+                lower[key] = ours._replace(differ=differ, holders=ours.holders + theirs.holders)
             else:
                 lower[key] = theirs
         return lower
 
     def decide(everything: dict[Key, _Copies]) -> Differences:
+        differing = {key: copies for key, copies in everything.items() if copies.differ}
         return Differences(
-            {key: copies.first for key, copies in everything.items() if copies.differ},
+            {key: copies.first for key, copies in differing.items()},
+            sorted({key[0] for key, copies in differing.items() if not copies.are_interchangeable}),
             {
                 name
                 for (name, offsets), copies in everything.items()

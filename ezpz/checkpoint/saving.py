@@ -81,7 +81,14 @@ def save_checkpoint(
     together.on_each(collect)
     stages = stages_with_like_names(together, shared)
     stage = stage_prefix(stages)
-    snapshot = Snapshot({stage + name: x for name, x in shared.items()}, own, together.size)
+    broadcast = {
+        f"{stage}{label}.{name}"
+        for label, part in parts.items()
+        if isinstance(part, ModelPart)
+        for name in part.broadcast_buffers()
+    }
+    staged = {stage + name: tensor for name, tensor in shared.items()}
+    snapshot = Snapshot(staged, own, together.size, broadcast)
     if not wait:
         snapshot.copy_to_host()
 
@@ -94,12 +101,6 @@ def save_checkpoint(
         "run": ensure_run_id(),
     }
     save = _Save(snapshot, root.absolute(), keep, record, model)
-    save.broadcast_buffers = {
-        f"{stage}{label}.{name}"
-        for label, part in parts.items()
-        if isinstance(part, ModelPart)
-        for name in part.broadcast_buffers()
-    }
     save.partial = together.on_first(save.begin)
     if wait:
         save.write()
@@ -154,8 +155,6 @@ class _HashingFileSystem(FileSystem):
 
 class _Save(DefaultSavePlanner):
     partial: Path
-    broadcast_buffers: set[str]
-    """Those that may differ by rank, and of which rank 0's will do at another world size."""
 
     def __init__(
         self,
@@ -189,8 +188,7 @@ class _Save(DefaultSavePlanner):
             # Copying ahead uses a stream of the thread's GPU, which in a new thread is GPU 0.
             self._writer.per_thread_copy_ahead = 0
         try:
-            differing = self._snapshot.find_differences(together)
-            self._record["per_rank"] = [x for x in differing if x not in self.broadcast_buffers]
+            self._record["per_rank"] = self._snapshot.find_differences(together)
             plan = together.scatter(lambda: self._snapshot.plan(together.rank), self._share_out)
             together.gather(
                 lambda: (self._writer.write_data(plan, self).wait(), dict(files.hashes)),

@@ -21,7 +21,10 @@ _buffers: HostBuffers | None = None
 
 
 class Snapshot:
-    def __init__(self, shared: Tensors, own: Mapping[str, object], ranks: int) -> None:
+    def __init__(
+        self, shared: Tensors, own: Mapping[str, object], ranks: int, broadcast: set[str]
+    ) -> None:
+        """`broadcast` names the tensors that the model itself replaces with rank 0's."""
         self._plan = create_default_local_save_plan(shared, is_coordinator=True)
         self.tensors = {
             name: tensor.to_local() if isinstance(tensor, DTensor) else tensor
@@ -35,6 +38,9 @@ class Snapshot:
             name: replicas.offsets_of(tensor)
             for name, tensor in shared.items()
             if replicas.has_replicas(tensor, ranks)
+        }
+        self._interchangeable = broadcast | {
+            name for name, tensor in shared.items() if replicas.is_described_whole(tensor, ranks)
         }
 
     @torch.no_grad()
@@ -59,7 +65,7 @@ class Snapshot:
             synchronize(device)
 
     def find_differences(self, together: Together) -> list[str]:
-        """Return the tensors and objects that differ by rank. All ranks call it, before `plan`."""
+        """Return the tensors and objects that are each rank's own. All call it, before `plan`."""
 
         def digests() -> dict[replicas.Key, bytes]:
             self._piece_names, self._pieces = own_state.name_pieces(self._own)
@@ -70,14 +76,14 @@ class Snapshot:
                 found[label, (self._stage,)] = fingerprint + "".join(large).encode()
             return found
 
-        own, (first, uneven) = replicas.compare(together, digests)
+        own, (first, per_rank, uneven) = replicas.compare(together, digests, self._interchangeable)
         names = {name for name, _ in first}
         self._differing = {name: at for name, at in self._replicated.items() if name in names}
         self._absent = sorted(uneven - self.tensors.keys())
         for name, at in self._differing.items():
             if (name, at) in first and first[name, at] != own[name, at]:
                 self._pieces[replicas.own_name(together.rank, name)] = self.tensors[name]
-        return sorted(names)
+        return per_rank
 
     def plan(self, rank: int) -> SavePlan:
         """Return what this rank could write. `tensors` then has all of it."""

@@ -71,10 +71,13 @@ class Stored(FileSystemReader):
         found = {name: self.layout(name) for name in self._layouts if name.startswith(prefix)}
         return {name.removeprefix(prefix): layout for name, layout in found.items() if layout}
 
+    def _is_split_as_saved(self, name: str, tensor: torch.Tensor) -> bool:
+        return name not in self._offsets or self._offsets[name] == offsets_of(tensor)
+
     def check_sharding(self, targets: Mapping[str, torch.Tensor]) -> None:
         """What differs by rank must be split now as it was then."""
-        for name, offsets in self._offsets.items():
-            if name in targets and offsets_of(targets[name]) != offsets:
+        for name in self.record.get("per_rank", ()):
+            if name in targets and not self._is_split_as_saved(name, targets[name]):
                 raise EzpzError(
                     f"{name} differs from rank to rank in {self.folder}, and cannot be split "
                     "anew; load it into a model that is wrapped as the saved one was"
@@ -84,7 +87,8 @@ class Stored(FileSystemReader):
         self.check_sharding(targets)
         by_key = {}
         for name, tensor in targets.items():
-            if (key := self._key(name)) != name and isinstance(tensor, DTensor):
+            key = self._key(name) if self._is_split_as_saved(name, tensor) else name
+            if key != name and isinstance(tensor, DTensor):
                 tensor = tensor._local_tensor
             by_key[key] = tensor
         if by_key:

@@ -64,7 +64,9 @@ def test_the_list_has_every_state():
     assert lines[1].endswith("1  model") and "cut short" in lines[2]
 
     assert "no folder" in refusal("checkpoint", "list", "lost")
-    assert "cut short" in refusal("checkpoint", "export", "run", "w.pt")
+    assert "cut short" in refusal("checkpoint", "export", "run", "w.pt", "--step", 10)
+    exported = cli("checkpoint", "export", "run", "w.pt")
+    assert "step-10 is damaged" in exported.stderr and "of run/step-9" in exported.stdout
     assert "names no format" in refusal("checkpoint", "export", "run", "w.onnx", status=2)
     Path("mine.pt").touch()
     assert "add --force" in refusal("checkpoint", "export", "run", "mine.pt", "--step", 9)

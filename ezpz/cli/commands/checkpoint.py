@@ -1,7 +1,6 @@
 """`ezpz checkpoint`."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from ezpz.checkpoint import folders
+from ezpz.cli.building import warn
 from ezpz.cli.options import Json
 from ezpz.cli.words import UsageError
 from ezpz.errors import EzpzError, missing_extra
@@ -82,12 +82,8 @@ def export(
         from ezpz.checkpoint.export import export as write_weights
     except ImportError as error:
         raise missing_extra(error, "runtime") from None
-    folder, count = write_weights(directory, output, step, part, dtype, rank, _warn)
+    folder, count = write_weights(directory, output, step, part, dtype, rank, warn)
     print(f"Wrote {count} tensors of {folder} to {output} ({output.stat().st_size / 1e6:,.1f} MB).")
-
-
-def _warn(line: str) -> None:
-    print(f"ezpz: {line}", file=sys.stderr)
 
 
 def add_to(root: typer.Typer) -> None:
