@@ -46,7 +46,7 @@ class OptimizerPart:
         self._optimizer = optimizer
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self._names = [names.get(p, f"#{index}") for index, p in enumerate(parameters)]
-        self._parameters = dict(zip(self._names, parameters, strict=True))
+        self._parameters: Tensors = dict(zip(self._names, parameters, strict=True))
         self._outside_models = {
             f"{name}/{_VALUE}": p.detach() for name, p in self._parameters.items() if p not in names
         }

@@ -49,7 +49,11 @@ class _Safetensors:
                     local, box = own_part(targets[name])
                     if local.numel():
                         layout, offset = self.layouts[name], self._places[name][1]
-                        local.copy_(safetensors_format.read_box(file, layout, offset, box))
+                        values = safetensors_format.read_box(file, layout, offset, box)
+                        if values.dtype == local.dtype == torch.float4_e2m1fn_x2:
+                            # torch 2.9 cannot copy this type.
+                            local, values = local.view(torch.uint8), values.view(torch.uint8)
+                        local.copy_(values)
 
 
 class _TorchFile:

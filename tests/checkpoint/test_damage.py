@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import random
 import shutil
 import sys
@@ -228,7 +227,7 @@ def test_what_else_has_a_steps_name_is_not_deleted():
 
 def test_a_kill_while_a_step_is_replaced_leaves_it_loadable():
     model = save(1)
-    os.rename("run/step-1", "run/step-1.old")
+    Path("run/step-1").rename("run/step-1.old")
     assert ezpz.load_checkpoint("run", model) == 1
 
 

@@ -2,13 +2,16 @@
 
 import collections
 import enum
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from quantised import QuantisedMomentum
 from ranks import on_ranks
 from safetensors.torch import load_file, save_file
+from support import BIN, heavy, run
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.parallel import DistributedDataParallel
@@ -111,6 +114,7 @@ OPTIMIZERS = {
     "unusual": Unusual,
     "wrapper": Lookahead,
     "factored": Factored,
+    "quantised": QuantisedMomentum,
     "nadam": torch.optim.NAdam,
     "fused": lambda parameters: torch.optim.AdamW(parameters, fused=True),
     "sgd": torch.optim.SGD,
@@ -119,7 +123,7 @@ OPTIMIZERS = {
 
 def build(kind, how):
     torch.manual_seed(0)
-    # Of the second weight's two shards, only one has a size that torchao quantises.
+    # Of the second weight's two shards, only one has a size that is quantised.
     model = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 127))
     model = ezpz.wrap_model(model, how == "fsdp", "fp32")
     return model, (OPTIMIZERS.get(kind) or low_bit(kind))(model.parameters())
@@ -164,25 +168,28 @@ def loads(kind, how, directory):
     train(model, optimizer, 2)
     whole = pytree.tree_map_only(DTensor, DTensor.full_tensor, optimizer.state_dict()["state"][0])
     return {
-        key: (type(x).__name__, torch.empty(x.shape).copy_(x).sum().item())
-        for key, x in whole.items()
+        key: x.sum().item() if type(x) is torch.Tensor else "subclass" for key, x in whole.items()
     }
 
 
-def test_torchaos_quantised_state_is_exact():
-    pytest.importorskip("torchao")
-    on_ranks(2, resumes_exactly, ["AdamW8bit", "AdamW4bit"], ["ddp", "fsdp"], timeout=300)
-    (alone,) = on_ranks(1, loads, "AdamW8bit", "plain", "AdamW8bit-ddp")
-    assert alone["exp_avg"][0] == "OptimState8bit"
-    assert "resume on 2 ranks" in on_ranks(1, loads, "AdamW8bit", "plain", "AdamW8bit-fsdp")[0]
-    assert "cannot be split anew" in on_ranks(2, loads, "AdamW8bit", "fsdp", "AdamW8bit-ddp")[0]
+@pytest.mark.parametrize("kinds", [["quantised"], heavy(["AdamW8bit", "AdamW4bit"])])
+def test_quantised_state_is_exact_or_is_refused(kinds, monkeypatch, tmp_path):
+    if (kind := kinds[0]) not in OPTIMIZERS:
+        # Apart, since transformers would import it, and it needs a recent torch.
+        install = ["pip", "install", "--python", sys.executable, "--no-deps", "--target", "ao"]
+        run(BIN / "uv", *install, "torchao==0.18.0")
+        monkeypatch.syspath_prepend(tmp_path / "ao")
+    on_ranks(2, resumes_exactly, kinds, ["ddp", "fsdp"], timeout=300)
+    assert on_ranks(1, loads, kind, "plain", f"{kind}-ddp")[0]["exp_avg"] == "subclass"
+    assert "resume on 2 ranks" in on_ranks(1, loads, kind, "plain", f"{kind}-fsdp")[0]
+    assert "cannot be split anew" in on_ranks(2, loads, kind, "fsdp", f"{kind}-ddp")[0]
 
 
 def test_factored_state_is_split_anew():
     on_ranks(2, resumes_exactly, ["factored"], ["ddp", "fsdp"])
     (alone,) = on_ranks(1, loads, "factored", "plain", "factored-fsdp")
     sharded, _ = on_ranks(2, loads, "factored", "fsdp", "factored-ddp")
-    assert all(sharded[key][1] == pytest.approx(alone[key][1], rel=1e-3) for key in alone)
+    assert sharded == pytest.approx(alone, rel=1e-3)
 
 
 def test_state_follows_its_parameter_into_another_precision():
