@@ -50,7 +50,8 @@ def _around_ddps_wait(_: torch.Tensor) -> None:
 
 
 def _watch_ddp(model: DistributedDataParallel) -> None:
-    if "_sync_buffers" not in vars(model):
+    # wrap_model's own reducer marks its waits itself.
+    if "_sync_buffers" not in vars(model) and "parallelism" not in vars(model):
         _mark(model, "_sync_buffers")
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         # A few, since any one may go unused.

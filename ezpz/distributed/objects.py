@@ -14,6 +14,7 @@ import torch.distributed as dist
 from ezpz.distributed import mpi
 from ezpz.distributed.devices import current_device
 from ezpz.distributed.pickling import pickle_for_ranks
+from ezpz.distributed.schedule import collective_call, serve_other_ranks
 from ezpz.distributed.setup import setup_torch
 from ezpz.distributed.waits import waiting
 from ezpz.distributed.world import get_world_size
@@ -58,6 +59,8 @@ def collective_device() -> torch.device:
 @waiting
 def barrier(group: Any = None, implementation: str | None = None) -> None:
     """Wait for all ranks, or for those of a torch group or an MPI communicator."""
+    if group is None or group is dist.group.WORLD:
+        serve_other_ranks("ezpz.barrier()")
     if hasattr(group, "Barrier"):
         group.Barrier()
     elif (world := _mpi_for(implementation)) is not None and group is None:
@@ -66,7 +69,7 @@ def barrier(group: Any = None, implementation: str | None = None) -> None:
         dist.barrier(group)
 
 
-@waiting
+@collective_call
 def broadcast(obj: T, root: int = 0) -> T:
     """Return `root`'s object on every rank, with its GPU tensors on that rank's own GPU."""
     if not 0 <= root < get_world_size():
@@ -83,7 +86,7 @@ def broadcast(obj: T, root: int = 0) -> T:
     return obj if is_root else pickle.loads(box[0])
 
 
-@waiting
+@collective_call
 def all_reduce(obj: Any, op: Any = None, implementation: str | None = None) -> Any:
     """Return the sum over all ranks. `op` is an MPI or torch operation, or a name like "max"."""
     name = _operation_name(op)

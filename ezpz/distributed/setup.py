@@ -1,6 +1,7 @@
 """Starts and ends the process group."""
 
 import atexit
+import contextlib
 import functools
 import importlib
 import os
@@ -23,6 +24,7 @@ from ezpz.distributed.devices import GPU_TYPES, get_torch_backend, seed_everythi
 from ezpz.distributed.info import get_dist_info, print_dist_setup
 from ezpz.distributed.mesh import choose_timeout, group_timeout
 from ezpz.distributed.rendezvous import free_port, meeting_point
+from ezpz.distributed.schedule import close_schedules, serve_other_ranks
 from ezpz.distributed.seeds import seed_of_rank
 from ezpz.errors import EzpzError, missing_extra
 from ezpz.log import get_logger
@@ -213,10 +215,13 @@ def cleanup() -> None:
     has_failed = sys.exception() is not None
     if not has_failed:
         wait_for_checkpoint()
+        with contextlib.suppress(tree.RankMissing):  # A rank that has ended needs no help.
+            serve_other_ranks("ezpz.cleanup()")
     # A GPU backend would first wait for collectives that the other ranks may never finish.
     if not dist.is_initialized() or (has_failed and dist.get_backend() != "gloo"):
         return
     tp.destroy_tensor_parallel()
+    close_schedules()
     if not has_failed:  # A background save may yet need them.
         tree.close_all()
     dist.destroy_process_group()

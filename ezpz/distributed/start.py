@@ -1,7 +1,7 @@
 """Gives a model its first values, the same on all ranks: rank 0's, a file's or an initialiser's."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -47,7 +47,8 @@ class _Layout(NamedTuple):
 class Start:
     """Make this before sharding, and call `fill` after.
 
-    `groups` lead to the ranks that hold the same part of the model, and are used in turn.
+    `groups` lead to the ranks that hold the same part of the model, and are used in turn. The
+    tensors named in `ignored` are each rank's own.
     """
 
     def __init__(
@@ -56,9 +57,10 @@ class Start:
         sources: Sources,
         groups: Sequence[ProcessGroup],
         device: torch.device,
+        ignored: Collection[str] = (),
     ) -> None:
         self._model, self._sources, self._groups, self._device = model, sources, groups, device
-        self._slots = find_slots(model)
+        self._slots = [slot for slot in find_slots(model) if slot.name not in ignored]
         self._sharded = sharded_parameters(model)
         split = [t for slot in self._slots if self._is_split(t := slot.tensor)]
         self._tensor_groups = [split[0].device_mesh.get_group(-1)] if split else []  # type: ignore[attr-defined]
@@ -66,7 +68,7 @@ class Start:
         """What only the first rank has values for. Other ranks have meta tensors here."""
         self._empty: list[Slot] = []
         (self._was_meta,) = self._on_any_rank([any(slot.tensor.is_meta for slot in self._slots)])
-        if self._was_meta:
+        if self._was_meta or groups:
             self._compare_with_first_rank()
 
     def _is_split(self, tensor: torch.Tensor) -> bool:

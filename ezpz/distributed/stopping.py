@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 
 from ezpz.distributed.objects import collective_device
-from ezpz.distributed.waits import waiting
+from ezpz.distributed.schedule import collective_call
 from ezpz.errors import EzpzError
 
 _listening = False
 _signalled = False
 
 
-@waiting
+@collective_call
 def should_stop() -> bool:
     """Return True, on all ranks at the same call, once any has had SIGTERM or SIGUSR1.
 

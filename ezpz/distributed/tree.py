@@ -13,11 +13,12 @@ import secrets
 import selectors
 import socket
 import struct
+import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
@@ -43,6 +44,10 @@ class RankMissing(EzpzError):
     """A rank did not make a call that all ranks must make."""
 
 
+class _Notice(NamedTuple):
+    value: Any
+
+
 def neighbours(rank: int, size: int) -> tuple[int | None, dict[int, range]]:
     """Return the parent, and the ranks under each child: consecutive ones, which share nodes."""
     parent, below = None, range(size)
@@ -55,21 +60,27 @@ def neighbours(rank: int, size: int) -> tuple[int | None, dict[int, range]]:
 
 
 class Tree:
-    """One series of exchanges, for the call named `purpose`."""
+    """One series of exchanges, for the call named `purpose`, among `ranks` or else all ranks."""
 
-    def __init__(self, purpose: str) -> None:
+    def __init__(self, purpose: str, ranks: Sequence[int] | None = None) -> None:
         self.world = dist.group.WORLD
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if self.world else (0, 1)
+        self.rank, size = (dist.get_rank(), dist.get_world_size()) if self.world else (0, 1)
+        members = ranks or range(size)
+        self.size = len(members)
         self._purpose = purpose
-        self._parent, self._children = neighbours(self.rank, self.size)
+        parent, children = neighbours(members.index(self.rank), self.size)
+        self._parent = None if parent is None else members[parent]
+        self._children = {members[child]: below for child, below in children.items()}
+        self._in_use = threading.Lock()
         self._links: dict[int, socket.socket] = {}
         self._selector = selectors.PollSelector()
         self._failure: RankMissing | None = None
         self._has_met = False
         self._awaited: list[int] = []
         if self.size > 1:
-            _generations[purpose] += 1
-            prefix = f"ezpz/{purpose}/{_generations[purpose]}"
+            name = f"{purpose}/{hash(tuple(ranks))}" if ranks else purpose
+            _generations[name] += 1
+            prefix = f"ezpz/{name}/{_generations[name]}"
             self._store: Any = PrefixStore(prefix, dist.distributed_c10d._get_default_store())
 
     def exchange(
@@ -79,33 +90,44 @@ class Tree:
         decide: Callable[[T], R],
         timeout: float,
         narrow: Callable[[R, range], R] = lambda result, _: result,
+        on_notice: Callable[[int, Any], None] = lambda rank, value: None,
     ) -> R:
-        """Combine all ranks' values in rank order, and return what rank 0 decides from that.
+        """Combine all ranks' values in rank order, and return what the first decides from that.
 
-        `narrow` cuts the result down to what a range of ranks needs.
+        `narrow` cuts the result down to what a range of ranks needs. `on_notice` gets what a
+        neighbour has sent with `notify` since the last exchange.
         """
         if self._failure:
             raise self._failure
         started = time.monotonic()
         deadline = started + timeout
         try:
-            if self.size > 1 and not self._has_met:
-                self._connect(deadline)
-            for value in self._receive(self._children, deadline):
-                own = combine(own, value)
-            if self._parent is None:
-                result = decide(own)
-            else:
-                self._send(self._parent, own, deadline)
-                (result,) = self._receive([self._parent], deadline)
-            for child, ranks in self._children.items():
-                self._send(child, narrow(result, ranks), deadline)
+            with self._in_use:
+                if self.size > 1 and not self._has_met:
+                    self._connect(deadline)
+                for value in self._receive(self._children, deadline, on_notice):
+                    own = combine(own, value)
+                if self._parent is None:
+                    result = decide(own)
+                else:
+                    self._send(self._parent, own, deadline)
+                    (result,) = self._receive([self._parent], deadline, on_notice)
+                for child, ranks in self._children.items():
+                    self._send(child, narrow(result, ranks), deadline)
         except (OSError, dist.DistError) as error:
             timed_out = time.monotonic() - started >= 0.9 * timeout
             self._failure = self._explain(timeout if timed_out else None)
             raise self._failure from error
         self._has_met = True
         return result
+
+    def notify(self, value: Any) -> None:
+        """Send a value to this rank's neighbours from another thread, unless in an exchange."""
+        if self._in_use.acquire(blocking=False):
+            with contextlib.suppress(OSError):  # The next exchange reports a broken link.
+                for rank in self._links:
+                    self._send(rank, _Notice(value), time.monotonic() + _HELLO_SECONDS)
+            self._in_use.release()
 
     def _connect(self, deadline: float) -> None:
         with contextlib.ExitStack() as stack:
@@ -157,7 +179,9 @@ class Tree:
         self._links[rank].settimeout(_left(deadline))
         self._links[rank].sendall(_LENGTH.pack(len(data)) + data)
 
-    def _receive(self, ranks: Iterable[int], deadline: float) -> list[Any]:
+    def _receive(
+        self, ranks: Iterable[int], deadline: float, on_notice: Callable[[int, Any], None]
+    ) -> list[Any]:
         """Watches the other links too, so that a failure anywhere reaches every rank at once."""
         values: dict[int, Any] = {}
         while absent := [rank for rank in ranks if rank not in values]:
@@ -168,7 +192,11 @@ class Tree:
                 self._awaited, link = [key.data], self._links[key.data]
                 link.settimeout(_left(deadline))
                 (length,) = _LENGTH.unpack(_read(link, _LENGTH.size))
-                values[key.data] = pickle.loads(_read(link, length))
+                value = pickle.loads(_read(link, length))
+                if isinstance(value, _Notice):
+                    on_notice(key.data, value.value)
+                else:
+                    values[key.data] = value
         return [values[rank] for rank in ranks]
 
     def _explain(self, timeout: float | None) -> RankMissing:

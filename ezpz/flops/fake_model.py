@@ -37,6 +37,8 @@ def faked(model: nn.Module, device: torch.device) -> Iterator[FakeTensorMode]:
     try:
         for own, _ in attributes:
             own.update(_copy_containers(own, depth=4))
+            if type(own.get("forward")).__module__.startswith(_FSDPS_HOOKS):
+                del own["forward"]
             for hooks in (own["_forward_pre_hooks"], own["_forward_hooks"]):
                 for key, hook in list(hooks.items()):
                     if getattr(hook, "__module__", "").startswith(_FSDPS_HOOKS):

@@ -12,9 +12,12 @@ _EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Interrupt)\b")
 _FATAL = re.compile(r"(fatal|error)\b", re.IGNORECASE)
 _PEER_IS_GONE = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|remote process exited"
-    r"|DistNetworkError|ncclRemoteError"
+    r"|DistNetworkError|ncclRemoteError|skipped it: failed or ended first"
 )
-_PEER_IS_LATE = re.compile(r"collective operation timeout|Timed out waiting \d+ms for (recv|send)")
+_PEER_IS_LATE = re.compile(
+    r"collective operation timeout|Timed out waiting \d+ms for (recv|send)"
+    r"|skipped it: did not call it within"
+)
 _CPP_FRAME = re.compile(r"^(frame #\d+: |Exception raised from ).*", re.MULTILINE)
 # How an exception in a C++ thread, such as NCCL's watchdog, ends a process.
 _UNCAUGHT = re.compile(

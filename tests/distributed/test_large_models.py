@@ -191,10 +191,11 @@ def share_that_moves(options):
 @pytest.mark.parametrize(
     ("options", "moves", "line"),
     [
-        ({}, True, "their shards are now float32"),
-        ({"dtype": "fp32"}, True, "their shards are now float32"),
+        ({}, True, "are now float32"),
+        ({"dtype": "fp32"}, True, "are now float32"),
         ({"keep_dtype": True}, False, None),
-        ({"use_fsdp": False}, False, "small updates are rounded away"),
+        ({"use_fsdp": False}, True, "are now float32"),
+        ({"use_fsdp": False, "keep_dtype": True}, False, None),
     ],
 )
 def test_a_model_that_was_loaded_in_16_bits(options, moves, line, capsys):

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, StateDi
 from torch.distributed.tensor import DTensor
 
 import ezpz
-from ezpz.distributed.units import sharding_units
+from ezpz.distributed.wrap.units import sharding_units
 
 pytestmark = pytest.mark.slow
 
@@ -79,19 +79,21 @@ def sharding():
     ]
     with model.no_sync():
         loss_on(model, 0).backward()
-    assert all(parameter.grad is None for parameter in model.parameters())
+    types = []
+    model.head.register_forward_hook(lambda _, __, output: types.append(output.dtype))
     output = model.module(torch.zeros(1, 4, dtype=torch.long))
     output.sum().backward()
-    assert output.dtype == torch.bfloat16
+    with torch.autocast("cpu"):
+        assert model(torch.zeros(1, 4, dtype=torch.long)).dtype == torch.bfloat16
+    assert types == [torch.bfloat16] * 2 and output.dtype == torch.float32
     for parameter in model.parameters():
         assert isinstance(parameter, DTensor) and parameter.grad.dtype == torch.float32
         assert parameter.to_local().numel() * 2 == parameter.numel()
-    with pytest.warns(UserWarning, match="only this rank's part"):
-        assert model.module.state_dict().keys() == Transformer().state_dict().keys()
+    state = model.module.state_dict()
+    assert state.keys() == Transformer().state_dict().keys()
+    assert all(isinstance(value, DTensor) for value in state.values())
     with torch.no_grad():
         assert model.head(torch.ones(1, 16)).shape == (1, 32)
-    with pytest.raises(ezpz.EzpzError, match="outside model"):
-        model.head(torch.ones(1, 16))
     loss_on(model, 1).backward()
     with pytest.raises(ezpz.EzpzError, match="already wrapped"):
         ezpz.wrap_model(model)
@@ -177,11 +179,7 @@ def test_units():
     assert unit_names(nested) == ["1.layers.0", "1.layers.1"]
 
     mixture = nn.Module()
-    mixture.choices = nn.ModuleList(copy.deepcopy(layer) for _ in range(3))
-    mixture.large = nn.Linear(1024, 1024)
-    mixture.router = nn.Linear(8, 3)
-    assert unit_names(mixture) == ["large", "router"]
-    holder = nn.Module()
+    mixture.large, mixture.small, holder = nn.Linear(1024, 1024), nn.Linear(8, 3), nn.Module()
     holder.blocks = nn.ModuleList([layer])
     mixture.action_expert = nn.ModuleList([holder])
     assert unit_names(mixture) == ["large", "action_expert.0.blocks.0"]
@@ -197,11 +195,14 @@ class Classifier(nn.Module):
         self.head = nn.Linear(4, 2)
         self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4)) for _ in range(2))
 
-    def forward(self, x):
+    def forward_features(self, x):
         for block in self.blocks:
             x = block(x)
-        return self.head(x)
+        return x
+
+    def forward(self, x):
+        return self.head(self.forward_features(x))
 
 
-def test_as_many_classes_as_blocks_make_no_router():
+def test_blocks_are_units_though_there_are_as_many_classes():
     assert unit_names(Classifier()) == ["blocks.0", "blocks.1"]

@@ -18,17 +18,21 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ezpz import tp
-from ezpz.distributed import guards, precision, scalars
-from ezpz.distributed.ddp_surface import add_ddp_surface
 from ezpz.distributed.devices import GPU_TYPES, as_device, get_torch_device_type, to_dtype
-from ezpz.distributed.fsdp1 import Fsdp1
 from ezpz.distributed.initialising import Initialiser
 from ezpz.distributed.mesh import init_device_mesh_safe
 from ezpz.distributed.objects import collective_device
-from ezpz.distributed.sharding import shard_in_place
+from ezpz.distributed.schedule import schedule_for
 from ezpz.distributed.start import Sources, Start
-from ezpz.distributed.units import Unit, sharding_units
 from ezpz.distributed.world import get_world_size
+from ezpz.distributed.wrap import guards, optimizers, precision
+from ezpz.distributed.wrap.buffers import BufferRules, choose_rules
+from ezpz.distributed.wrap.ddp import ReplicatedModel
+from ezpz.distributed.wrap.fsdp import Sharding, shard_in_place
+from ezpz.distributed.wrap.fsdp1 import Fsdp1
+from ezpz.distributed.wrap.parallelism import DataParallelism, Options, wrapped_models
+from ezpz.distributed.wrap.surface import add_ddp_surface
+from ezpz.distributed.wrap.units import Unit, sharding_units
 from ezpz.errors import EzpzError
 from ezpz.log import get_logger
 
@@ -52,8 +56,13 @@ def wrap_model(
     strict: bool = True,
     init: Initialiser | None = None,
     keep_dtype: bool = False,
+    buffers: BufferRules = None,
+    check_replicas: bool = True,
 ) -> nn.Module:
     """Shard the model with FSDP2, computing in `dtype`; or replicate it with DDP.
+
+    The program then trains as one plain process would on the joined batch of all ranks, or gets an
+    `EzpzError` within two steps.
 
     `reshard_after_forward` is True for ZeRO-3, False for ZeRO-2, or the size of the group to
     reshard to. A 2-D `device_mesh` replicates over its first dimension and shards over its second.
@@ -62,31 +71,47 @@ def wrap_model(
     A model on the meta device is sharded first, and then loaded from `weights` or initialised,
     with `init` applied to each module last. `keep_dtype` leaves 16-bit trainable weights so.
 
-    The result is on this rank's device, and always has `.module` and `no_sync()`. Make the
-    optimizer afterwards.
+    `buffers` says how to combine those that each rank updates from its own batch: by "mean", "sum",
+    "max" or "min", as the "first" rank has them, or not at all ("local"). It is one rule, or rules
+    by name. `check_replicas=False` lets the ranks' weights and optimizers differ.
+
+    The result is on this rank's device, and always has `.module` and `no_sync()`.
     """
     if use_fsdp:
         to_dtype(dtype)  # A misspelling should fail on a laptop too.
-    sources = Sources(weights, init, strict)
+    sources, options = Sources(weights, init, strict), Options(keep_dtype, buffers, check_replicas)
     is_alone = get_world_size() == 1
     if use_fsdp and not is_alone and get_torch_device_type() == "mps":
         logger.warning("FSDP is not supported on mps devices; falling back to DDP.")
     elif use_fsdp and not is_alone:
-        options = {"reshard_after_forward": reshard_after_forward}
-        return _shard(model, dtype, device_mesh, units, sources, keep_dtype, options)
-    if not keep_dtype:
-        precision.warn_if_narrow(model)
+        for_torch = {"reshard_after_forward": reshard_after_forward}
+        return _shard(model, dtype, device_mesh, units, sources, options, for_torch)
     if not is_alone:
-        return _wrap_ddp(model, device_mesh, device_id, units, sources)
+        return _replicate(model, device_mesh, device_id, units, sources, options)
     logger.warning("The world size is 1, so the model is not wrapped.")
+    choose_rules(model, buffers)
     device = as_device(device_id)
     start = Start(model, sources, [], device)
     _fill_whole(model, start, units)
     if start.is_hollow or _belongs_on(model, device):
         model.to(device)
+    if not keep_dtype:
+        _widen_whole(model)
     add_ddp_surface(model)
     guards.refuse_state_dict_type(model)
     return model
+
+
+def _trainable_narrow_type(model: nn.Module) -> torch.dtype | None:
+    return precision.narrow_type(p for p in model.parameters() if p.requires_grad)
+
+
+def _widen_whole(model: nn.Module) -> None:
+    if dtype := _trainable_narrow_type(model):
+        precision.say_widened(dtype)
+        precision.widen(model)
+        precision.compute_under_autocast(model, dtype)
+    optimizers.widen_when_unfrozen(model)
 
 
 def _belongs_on(model: nn.Module, device: torch.device) -> bool:
@@ -102,16 +127,17 @@ def _fill_whole(model: nn.Module, start: Start, units: Iterable[Unit] | Unit | N
 
 
 def wrap_model_for_ddp(model: nn.Module) -> DistributedDataParallel:
-    precision.warn_if_narrow(model)
-    return _wrap_ddp(model, None, None, None, Sources())
+    """Replicate the model as `wrap_model` does with `use_fsdp=False`, at any world size."""
+    return _replicate(model, None, None, None, Sources(), Options())
 
 
-def _wrap_ddp(
+def _replicate(
     model: nn.Module,
     mesh: DeviceMesh | None,
     device_id: int | torch.device | None,
     units: Iterable[Unit] | Unit | None,
     sources: Sources,
+    options: Options,
 ) -> DistributedDataParallel:
     _check_wrappable(model)
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
@@ -120,14 +146,25 @@ def _wrap_ddp(
     if mesh and mesh.ndim > 1:
         raise EzpzError("DDP needs a 1-D device_mesh; pass its data parallel dimension")
     device = as_device(device_id)
-    on_gpu = device.type in GPU_TYPES
+    device = device if device.type in GPU_TYPES else _CPU
     group = mesh.get_group() if mesh else dist.distributed_c10d._get_default_group()
-    _fill_whole(model, Start(model, sources, [group], device if on_gpu else _CPU), units)
-    wrapped = DistributedDataParallel(
-        model.to(device) if on_gpu else model,
-        device_ids=[device] if on_gpu else None,
-        process_group=group,
-    )
+    schedule = schedule_for([group], dist.get_process_group_ranks(group))
+    ignored_names = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    start = Start(model, sources, [group], device, ignored_names)
+    start.copy_from_first_rank()
+    _fill_whole(model, start, units)
+    if device != _CPU:
+        model.to(device)
+    if not options.keep_dtype:
+        _widen_whole(model)
+    for earlier in [earlier for earlier in wrapped_models if earlier.model is model]:
+        earlier.detach()
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    ignored = [tensor for name, tensor in tensors if name in ignored_names]
+    wrapped = ReplicatedModel(model, group, device)
+    wrapped.parallelism = DataParallelism(model, schedule, [group], device, options, ignored)
+    wrapped.parallelism.take_stock()
+    optimizers.watch_optimizers()
     guards.refuse_state_dict_type(wrapped)
     return wrapped
 
@@ -142,11 +179,13 @@ def wrap_model_for_fsdp2(
     strict: bool = True,
     init: Initialiser | None = None,
     keep_dtype: bool = False,
+    buffers: BufferRules = None,
+    check_replicas: bool = True,
     **options: Any,
 ) -> Model:
     """Shard the model in place, as `wrap_model` does. `options` go to torch's `fully_shard`."""
-    sources = Sources(weights, init, strict)
-    return _shard(model, dtype, device_mesh, units, sources, keep_dtype, options)
+    sources, own = Sources(weights, init, strict), Options(keep_dtype, buffers, check_replicas)
+    return _shard(model, dtype, device_mesh, units, sources, own, options)
 
 
 def _shard(
@@ -155,25 +194,47 @@ def _shard(
     mesh: DeviceMesh | None,
     chosen_units: Iterable[Unit] | Unit | None,
     sources: Sources,
-    keep_dtype: bool,
-    options: dict[str, Any],
+    options: Options,
+    for_torch: dict[str, Any],
 ) -> Model:
     _check_wrappable(model)
+    choose_rules(model, options.buffers)
     mesh = (
         mesh
         or _parallel_mesh(model)
         or init_device_mesh_safe(get_torch_device_type(), (dist.get_world_size(),))
     )
     groups = [mesh.get_group(dimension) for dimension in range(mesh.ndim)]
+    schedule = schedule_for(groups, mesh.mesh.flatten().tolist())
     device = _CPU if mesh.device_type == "cpu" else as_device(None)
-    units = sharding_units(model, chosen_units)
+    all_units = sharding_units(model, chosen_units)
+    units = [unit for unit in all_units if not isinstance(unit, FSDPModule)]
     start = Start(model, sources, groups, device)
     start.copy_from_first_rank()
     add_ddp_surface(model)
-    policy = options.pop("mp_policy", None) or MixedPrecisionPolicy(to_dtype(dtype), torch.float32)
-    shard_in_place(model, mesh, units, policy, keep_dtype, options)
-    start.fill(units)
-    scalars.keep_in_step(model, groups, device)
+
+    loaded_dtype = precision.narrow_type(model.parameters())
+    own_policy = for_torch.pop("mp_policy", None)
+    computes_in = None if own_policy else to_dtype(dtype)
+    # Under autocast an input keeps its digits. Without it, a 16-bit one must suit wider weights.
+    casts_inputs = loaded_dtype is not None and computes_in not in precision.NARROW
+    policy = own_policy or MixedPrecisionPolicy(computes_in, cast_forward_inputs=casts_inputs)
+    # With no type to compute in, wider weights would change the computation.
+    widens = not options.keep_dtype and policy.param_dtype is not None
+    if not options.keep_dtype and (narrow := _trainable_narrow_type(model)):
+        if not widens:
+            raise EzpzError(
+                "the trainable weights have 16 bits, in which small updates are rounded away; "
+                "give mp_policy a param_dtype, or pass keep_dtype=True"
+            )
+        precision.say_widened(narrow)
+    shard_in_place(model, mesh, units, policy, widens, for_torch)
+    start.fill(all_units)
+    ignored = list(for_torch.get("ignored_params") or ())
+    Sharding(model, schedule, mesh, device, options, ignored, units, computes_in, loaded_dtype)
+    optimizers.watch_optimizers()
+    if widens:
+        optimizers.widen_when_unfrozen(model)
     guards.refuse_state_dict_type(model)
     guards.refuse_save_pretrained(model)
     return model
@@ -187,13 +248,15 @@ def wrap_model_for_fsdp(
 ) -> FullyShardedDataParallel:
     """Wrap the model in FSDP1. `options` go to `FullyShardedDataParallel`."""
     _check_wrappable(model)
-    precision.warn_if_narrow(model)
     if "device_mesh" not in options and "process_group" not in options:
         world = dist.distributed_c10d._get_default_group()
         start = Start(model, Sources(), [world], collective_device())
         start.copy_from_first_rank()
         if not start.is_all_meta:  # FSDP1 initialises such a model itself.
             _fill_whole(model, start, None)
+    if "mixed_precision" not in options and (narrow := _trainable_narrow_type(model)):
+        precision.say_widened(narrow)
+        model.float()  # FSDP1 wants one type, for frozen weights too.
     mixed = MixedPrecision(to_dtype(dtype), torch.float32, cast_forward_inputs=True)
     options.setdefault("mixed_precision", mixed)
     return Fsdp1(model, device_id=as_device(device_id), **options)
@@ -204,6 +267,9 @@ def _check_wrappable(model: nn.Module) -> None:
         raise EzpzError("there is no process group; call ezpz.setup_torch() before wrapping")
     if isinstance(model, FSDPModule | DistributedDataParallel | FullyShardedDataParallel):
         raise EzpzError("the model is already wrapped; wrap it once")
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise EzpzError(f"{name} has no shape yet; call the model once before wrapping it")
 
 
 def _parallel_mesh(model: nn.Module) -> DeviceMesh | None:

@@ -3,7 +3,6 @@
 import contextlib
 import copyreg
 import functools
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,26 +31,9 @@ def _subclass(plain: type[nn.Module], names: tuple[str, ...]) -> type[nn.Module]
 
 def _plain_view(model: Any) -> Any:
     # Not the model itself: libraries unwrap with `while hasattr(model, "module")`.
-    plain = model._ezpz_plain_class
-    view: Any = object.__new__(_sharded_view(plain) if hasattr(model, "reshard") else plain)
+    view: Any = object.__new__(model._ezpz_plain_class)
     object.__setattr__(view, "__dict__", model.__dict__)
     return view
-
-
-@functools.cache
-def _sharded_view(plain: type[nn.Module]) -> type:
-    def state_dict(view: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        # DDP's recipe, to save this on rank 0, would lose the other ranks' weights.
-        warnings.warn(
-            "this model is sharded, so .module.state_dict() holds only this rank's part; "
-            "save it with ezpz.save_checkpoint, or wrap it with use_fsdp=False",
-            stacklevel=2,
-        )
-        return plain.state_dict(view, *args, **kwargs)
-
-    return type(
-        plain.__name__, (plain,), {"state_dict": state_dict, "__module__": plain.__module__}
-    )
 
 
 def _pickle_as_plain(model: Any, protocol: int) -> tuple[Any, ...]:

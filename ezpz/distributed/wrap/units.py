@@ -1,12 +1,11 @@
 """Chooses the parts of a model that FSDP gathers one at a time.
 
-A unit's weights are whole only while its own forward runs, and every rank must call it. So units
-are the repeated blocks and other large parts; the rest stays with the root, which is always whole.
+Units are the repeated blocks and other large parts. The rest stays with the root, which is whole
+throughout a call. The choice bears on memory and speed, and never on the result.
 """
 
 import collections
 import fnmatch
-import inspect
 from collections.abc import Iterable, Iterator
 
 from torch import nn
@@ -84,51 +83,17 @@ def _size(module: nn.Module) -> int:
 
 def _units_below(module: nn.Module, named: set[str], smallest: int | None) -> Iterator[nn.Module]:
     """Yield the blocks, and with `smallest`, the other children that are at least so large."""
-    in_stack = _is_stack(module)
+    in_stack, is_sequence = _is_stack(module), isinstance(module, nn.Sequential)
     for child in module.children():
         if not _size(child):
             continue
         is_named = _is_called(child) and not named.isdisjoint(_class_names(child))
         if is_named or (in_stack and _is_block(child)):
             yield child
-        elif _is_routed(child, module, named):
-            continue
         elif blocks := list(_units_below(child, named, None)):
             yield from blocks
-        elif smallest and _is_called(child) and _stands_alone(child, module, smallest):
+        elif smallest and _is_called(child) and (is_sequence or _size(child) >= smallest):
             yield child
-
-
-def _is_routed(stack: nn.Module, parent: nn.Module, named: set[str]) -> bool:
-    """Whether a layer before the list has one output for each member, as a router of experts has.
-
-    Each rank would call other members, and FSDP would then mix up their weights.
-    """
-    if not isinstance(stack, nn.ModuleList | nn.ModuleDict) or len(stack) < 2:
-        return False
-    if any(not named.isdisjoint(_class_names(member)) for member in stack.children()):
-        return False
-    # A classifier may have as many outputs, but `forward` comes to it after the blocks.
-    mentioned = _names_in_forward(parent)
-    own_name = next(name for name, child in parent.named_children() if child is stack)
-    later = mentioned[mentioned.index(own_name) :] if own_name in mentioned else ()
-    siblings = [c for name, c in parent.named_children() if name not in later and not _is_stack(c)]
-    layers = [m for sibling in siblings for m in sibling.modules() if type(m) is not nn.Embedding]
-    weights = (p for layer in (parent, *layers) for p in layer.parameters(recurse=False))
-    return any(weight.ndim == 2 and len(weight) == len(stack) for weight in weights)
-
-
-def routed_lists(model: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
-    """Return each list of experts, after its parent."""
-    pairs = ((parent, child) for parent in model.modules() for child in parent.children())
-    named = _named_blocks(model)
-    return [(parent, child) for parent, child in pairs if _is_routed(child, parent, named)]
-
-
-def _names_in_forward(module: nn.Module) -> tuple[str, ...]:
-    """In the order of their first use."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code.co_names if code else ()
 
 
 def _is_stack(module: nn.Module) -> bool:
@@ -146,11 +111,3 @@ def _is_called(module: nn.Module) -> bool:
 
 def _is_block(module: nn.Module) -> bool:
     return _is_called(module) and any(map(_size, module.children()))
-
-
-def _stands_alone(child: nn.Module, parent: nn.Module, smallest: int) -> bool:
-    if isinstance(parent, nn.Sequential):
-        return True
-    # As in `x @ self.embedding.weight.T`, outside the child's own forward.
-    reads_weights = not {"weight", "bias"}.isdisjoint(_names_in_forward(parent))
-    return _size(child) >= smallest and not reads_weights

@@ -1,0 +1,211 @@
+"""Batch norm over the joined batch of all ranks, on any device and to any order of derivative."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._compile import _disable_dynamo
+from torch.overrides import TorchFunctionMode
+
+from ezpz.distributed.schedule import Operation, Participant, is_autograd_running
+from ezpz.distributed.waits import waiting
+from ezpz.distributed.wrap.precision import BATCH_NORM
+
+# Backward passes come to the latest call first.
+_LATEST_FIRST = 2**30
+
+
+class JoinedBatchNorm(Participant):
+    """Makes a batch norm layer, or a subclass of one, use the statistics of all ranks."""
+
+    def __init__(self, layer: Any, name: str, parallelism: Any) -> None:
+        super().__init__(parallelism.schedule, parallelism)
+        self.layer, self._name, self._parallelism = layer, name, parallelism
+        self._calls_with_gradient: set[int] = set()
+        vars(layer)["forward"] = _Forward(layer, self)
+
+    def detach(self) -> None:
+        vars(self.layer).pop("forward", None)
+
+    def normalise(
+        self,
+        input: torch.Tensor,
+        running_mean: torch.Tensor | None,
+        running_var: torch.Tensor | None,
+        weight: torch.Tensor | None = None,
+        bias: torch.Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> torch.Tensor:
+        """`torch.nn.functional.batch_norm` in training."""
+        sums = _AllReduce.apply(_LocalSums.apply(input), self, None)
+        count, mean, variance = _moments(sums)
+        _update(running_mean, running_var, count, mean, variance, momentum)
+        scale = (variance + eps).rsqrt()
+        scale = scale if weight is None else scale * weight
+        shift = -mean * scale if bias is None else bias - mean * scale
+        dtype = torch.promote_types(input.dtype, torch.float32)
+        shift, scale = (_by_channel(values.to(dtype), input) for values in (shift, scale))
+        return torch.addcmul(shift, input, scale).to(input.dtype)
+
+    def all_reduce(self, sums: torch.Tensor, gradient_of: int | None, needs_grad: bool) -> int:
+        """Add up `sums` in place, and return a number for this call."""
+        self.schedule.reach(self._operation(len(sums[0]), gradient_of))
+        self._calls_with_gradient.discard(-1 if gradient_of is None else gradient_of)
+        call = self._add_up(sums)
+        if needs_grad:
+            self._calls_with_gradient.add(call)
+        return call
+
+    def _operation(self, channels: int, gradient_of: int | None) -> Operation:
+        if gradient_of is None:
+            return Operation(self.number, "statistics", (channels,), order=1)
+        return Operation(self.number, "slopes", (channels,), _LATEST_FIRST - gradient_of)
+
+    @waiting
+    def _add_up(self, sums: torch.Tensor) -> int:
+        for group in self._parallelism.groups:
+            dist.all_reduce(sums, group=group)
+        return self.schedule.next_serial()
+
+    def serve(self, operation: Operation) -> bool:
+        device = self._parallelism.device
+        sums = torch.zeros(3, *operation.detail, dtype=_widest(device), device=device)
+        self._calls_with_gradient.discard(self._add_up(sums))
+        if operation.kind == "slopes":
+            return _LATEST_FIRST - operation.order not in self._calls_with_gradient
+        layer = self.layer
+        if layer.track_running_stats and layer.running_mean is not None:
+            count, mean, variance = _moments(sums)
+            layer.num_batches_tracked += count[0] > 0
+            momentum = layer.momentum
+            if momentum is None:
+                momentum = 1 / max(int(layer.num_batches_tracked), 1)
+            _update(layer.running_mean, layer.running_var, count, mean, variance, momentum)
+        return True
+
+    def explain_spoilt(self, operation: Operation) -> str:
+        return (
+            f"the ranks use the batch norm {self._name} in different orders, or only some train "
+            "through it; use it alike on all ranks, or give wrap_model buffers='first' to "
+            "normalise each rank's batch alone"
+        )
+
+
+class _Forward:
+    """Stands in for one layer's `forward`. A copy of the layer gets the plain method."""
+
+    def __init__(self, layer: nn.Module, joined: JoinedBatchNorm) -> None:
+        self._layer, self._joined = layer, joined
+        self.__wrapped__ = type(layer).forward.__get__(layer)
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[object, str]]:
+        return getattr, (self._layer, "forward")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._layer.training:
+            return self._call_joined(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+    @_disable_dynamo
+    def _call_joined(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.jit.is_tracing():
+            return self.__wrapped__(*args, **kwargs)
+        with _Intercept(self._joined):
+            return self.__wrapped__(*args, **kwargs)
+
+
+class _Intercept(TorchFunctionMode):
+    def __init__(self, joined: JoinedBatchNorm) -> None:
+        super().__init__()
+        self._joined = joined
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is nn.functional.batch_norm and kwargs["training"]:
+            return self._joined.normalise(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+class _LocalSums(torch.autograd.Function):
+    """Each channel's count, sum and sum of squares. Only the input is kept for the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, input: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(input)
+        dtype = _widest(input.device)
+        if not input.numel():
+            return input.new_zeros(3, input.shape[1], dtype=dtype)
+        wide = input.to(torch.promote_types(input.dtype, torch.float32))
+        variance, mean = torch.var_mean(wide, [0, *range(2, input.ndim)], correction=0)
+        mean = mean.to(dtype)
+        per_value = torch.stack([torch.ones_like(mean), mean, mean.square() + variance])
+        return per_value * (input.numel() // input.shape[1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        (input,) = ctx.saved_tensors
+        dtype = torch.promote_types(input.dtype, torch.float32)
+        _, of_sum, of_squares = (_by_channel(row, input) for row in gradient.to(dtype))
+        return torch.addcmul(of_sum, input, of_squares, value=2).to(input.dtype)
+
+
+class _AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, sums: torch.Tensor, joined: JoinedBatchNorm, gradient_of: int | None
+    ) -> torch.Tensor:
+        total = sums.clone(memory_format=torch.contiguous_format)
+        # A pass that is run again for activation checkpointing may have no gradient of its own.
+        needs_grad = ctx.needs_input_grad[0] and not is_autograd_running()
+        ctx.joined, ctx.call = joined, joined.all_reduce(total, gradient_of, needs_grad)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _AllReduce.apply(gradient, ctx.joined, ctx.call), None, None
+
+
+def _moments(sums: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    count, total, squares = sums
+    mean = total / count.clamp(min=1)
+    return count, mean, (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
+
+
+@torch.no_grad()
+def _update(
+    running_mean: torch.Tensor | None,
+    running_var: torch.Tensor | None,
+    count: torch.Tensor,
+    mean: torch.Tensor,
+    variance: torch.Tensor,
+    momentum: float,
+) -> None:
+    if running_mean is not None and running_var is not None:
+        share = (count > 1) * count.new_full((), momentum)
+        unbiased = variance * count / (count - 1).clamp(min=1)
+        # Through `.data`, as an earlier call in evaluation mode may have saved them for autograd.
+        for running, new in ((running_mean.data, mean), (running_var.data, unbiased)):
+            running.copy_(running + share * (new - running))
+
+
+def _by_channel(values: torch.Tensor, input: torch.Tensor) -> torch.Tensor:
+    return values.view(-1, *[1] * (input.ndim - 2))
+
+
+@functools.cache
+def _widest(device: torch.device) -> torch.dtype:
+    """A variance from sums of squares needs the digits."""
+    lacks_double = device.type == "mps" or (
+        device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64
+    )
+    return torch.float32 if lacks_double else torch.float64
+
+
+def is_joinable(module: nn.Module) -> bool:
+    """torch's SyncBatchNorm joins the batches itself."""
+    return isinstance(module, BATCH_NORM) and not isinstance(module, nn.SyncBatchNorm)

@@ -1,0 +1,525 @@
+"""Shards a model with FSDP2, and runs its calls under autocast and a `CollectiveSchedule`."""
+
+import contextlib
+import functools
+import inspect
+import math
+import sys
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn, optim
+from torch._C import DisableTorchFunctionSubclass
+from torch._compile import _disable_dynamo
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils import _pytree as pytree
+
+from ezpz.cluster.hostlist import brief
+from ezpz.distributed.mesh import making_groups
+from ezpz.distributed.schedule import CollectiveSchedule, Operation, is_autograd_running
+from ezpz.distributed.slots import find_slots
+from ezpz.distributed.wrap import fsdp_units, precision, saving, sharded_tensor
+from ezpz.distributed.wrap.fsdp_units import GatheredParameter, Unit, Weight
+from ezpz.distributed.wrap.parallelism import IF_MEANT, DataParallelism, Options
+from ezpz.distributed.wrap.sharded_tensor import Origin, ShardedTensor
+from ezpz.errors import EzpzError
+from ezpz.log import get_logger
+
+logger = get_logger(__name__)
+
+# oneCCL lacks the average in some of its algorithms.
+_SUMS_ONLY = ("xccl", "ccl")
+# They work value by value, so torch's own DTensor serves them, and is faster.
+_POINTWISE_OPTIMIZERS = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad),
+    *(optim.Adamax, optim.NAdam, optim.RAdam, optim.Adadelta),
+)
+
+
+def shard_in_place(
+    model: nn.Module,
+    mesh: DeviceMesh,
+    units: Sequence[nn.Module],
+    policy: MixedPrecisionPolicy,
+    widens: bool,
+    options: Mapping[str, Any],
+) -> None:
+    """Apply `fully_shard`, with `options`, to each unit and then to the model."""
+    for name, layer in model.named_modules():
+        if getattr(layer, "sparse", None) is True and isinstance(
+            layer, nn.Embedding | nn.EmbeddingBag
+        ):
+            raise EzpzError(
+                f"FSDP cannot shard the sparse gradient of {name or 'the model'}; make it with "
+                "sparse=False, or give wrap_model use_fsdp=False"
+            )
+        if isinstance(layer, nn.RNNBase):  # cuDNN would move the weights out of FSDP's storage.
+            vars(layer)["flatten_parameters"] = _do_nothing
+    needs_sums = dist.get_backend(mesh.get_group(0)).rpartition(":")[2] in _SUMS_ONLY
+    for module in (*units, model):
+        if widens:  # One unit at a time, so that the whole never takes twice its size.
+            precision.widen(module)
+        # FSDP cannot split a parameter with no dimension, nor a complex one.
+        ignored = {p for p in module.parameters() if not p.ndim or p.is_complex()}
+        ignored |= set(options.get("ignored_params") or ())
+        slots = [slot for slot in find_slots(module) if slot.is_parameter]
+        before = {slot: slot.tensor for slot in slots if type(slot.tensor) is not ShardedTensor}
+        for parameter in before.values():
+            if not parameter.is_contiguous():
+                parameter.data = parameter.data.contiguous()
+        own = {**options, "ignored_params": ignored or None}
+        with making_groups(mesh.device_type):  # Resharding to a smaller group makes a mesh.
+            sharded: Any = fully_shard(module, mesh=mesh, mp_policy=policy, **own)
+        if needs_sums:
+            sharded.set_force_sum_reduction_for_comms(True)
+        for slot, old in before.items():
+            if (new := slot.tensor) is not old:
+                find = functools.partial(_present_parameter, *slot.places[0], new)
+                sharded_tensor.leave_forwarding_address(old, new, find)
+    names = [name for name, part in model.named_modules() if name and isinstance(part, FSDPModule)]
+    logger.info(
+        "FSDP's units: %s.", f"{brief(names)}, and the rest" if names else "the whole model"
+    )
+
+
+def _do_nothing() -> None:
+    pass
+
+
+def _present_parameter(module: nn.Module, name: str, sharded: torch.Tensor) -> torch.Tensor:
+    present = module._parameters.get(name)
+    return present if isinstance(present, DTensor | GatheredParameter) else sharded
+
+
+class Sharding(DataParallelism):
+    """Looks after a model that FSDP2 has sharded."""
+
+    def __init__(
+        self,
+        model: Any,
+        schedule: CollectiveSchedule,
+        mesh: DeviceMesh,
+        device: torch.device,
+        options: Options,
+        ignored: Sequence[torch.Tensor],
+        own_units: Sequence[nn.Module],
+        dtype: torch.dtype | None,
+        loaded_dtype: torch.dtype | None,
+    ) -> None:
+        """`dtype` is what `own_units` compute in, or None with the user's own policy."""
+        groups = [mesh.get_group(dimension) for dimension in range(mesh.ndim)]
+        super().__init__(model, schedule, groups, device, options, ignored)
+        schedule.has_shared_forward = True
+        self._dtype, self._loaded_dtype = dtype, loaded_dtype
+        self.weights: list[Weight] = []
+        self.weight_version = self._gradient_version = 0
+        self.resident: set[Unit] = set()
+        """The units that may be whole."""
+        self.deferring: set[Unit] = set()
+        """The units with gradients that `no_sync` has left on this rank."""
+        self.optimizers = weakref.WeakValueDictionary[str, optim.Optimizer]()
+        self._units: list[Unit] = []
+        self._root_units: list[Unit] = []
+        self._outermost: tuple[int, contextlib.ExitStack, bool] | None = None
+        self._recursion = 0
+        self._autocast_parts: set[int] = set()
+        self._untagged: list[torch.Tensor] = []
+        self._is_in_backward = False
+        self._adopt_modules(mesh, set(own_units))
+        self.take_stock()
+        for parameter in self.reducer.parameters:
+            parameter.data = parameter.data.to(device)
+        if dtype in precision.NARROW:
+            precision.promote_where_types_meet(model)
+        saving.make_saving_whole(model, self)
+
+    def _adopt_modules(self, mesh: DeviceMesh, own_units: set[nn.Module]) -> None:
+        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        inside_units: set[nn.Module] = set()
+        for part, (name, module) in enumerate(self.model.named_modules()):
+            is_root = module is self.model
+            units = []
+            for group in (
+                fsdp_units.parameter_groups(module) if isinstance(module, FSDPModule) else ()
+            ):
+                if fsdp_units.is_unclaimed(group, mesh):
+                    dtype = self._dtype if is_root or module in own_units else None
+                    units.append(Unit(group, name, self, dtype, is_root))
+            for weight in (weight for unit in units for weight in unit.weights):
+                weight.name, weight.number = names[id(weight.sharded_param)], len(self.weights)
+                self.weights.append(weight)
+                self.tag(weight)
+            self._units += units
+            if is_root:
+                self._root_units = units
+            if isinstance(module, FSDPModule):
+                self._hook_unit(module, part, units)
+                inside_units.update(() if is_root else module.modules())
+            elif module not in inside_units and next(module.parameters(), None) is not None:
+                self._hook_part(module, part)
+            if callable(getattr(type(module), "generate", None)):
+                vars(module)["generate"] = functools.partial(self._generate, module, part)
+
+    def tag(self, weight: Weight) -> None:
+        """Make a parameter act as a whole tensor. A tensor parallel one stays a plain DTensor."""
+        parameter: Any = weight.sharded_param
+        if not weight.is_dtensor and type(parameter._local_tensor) in (torch.Tensor, nn.Parameter):
+            origin = Origin(self, ("weight", weight.number), parameter._local_tensor)
+            sharded_tensor.tag(parameter, origin)
+
+    def belongs_elsewhere(self, parameter: torch.Tensor, weight: Weight) -> bool:
+        """Say whether the program has tied another weight to the place of this one."""
+        return parameter is not weight.sharded_param and any(
+            parameter is other.sharded_param for other in self.weights
+        )
+
+    def is_known(self, tensor: torch.Tensor) -> bool:
+        return super().is_known(tensor) or type(tensor) is GatheredParameter
+
+    def owned(self) -> set[int]:
+        return super().owned() | {id(weight.sharded_param) for weight in self.weights}
+
+    # Calls of the model.
+
+    def _hook_unit(self, module: nn.Module, part: int, units: list[Unit]) -> None:
+        side_outputs = _SideOutputs(module) if units and module is not self.model else None
+
+        @_disable_dynamo
+        def enter(_: nn.Module, args: Any) -> None:
+            self._enter(module, part, gathers_root=False)
+            for unit in units:
+                unit.before_call()
+            if side_outputs and torch.is_grad_enabled():
+                side_outputs.follow_hooks()
+
+        @_disable_dynamo
+        def prepare_backward(_: nn.Module, args: Any, output: Any) -> Any:
+            if not torch.is_grad_enabled() or is_autograd_running():
+                return None
+            if side_outputs:
+                side_outputs.follow_attributes()
+            return _mark_for_backward(output, units)
+
+        @_disable_dynamo
+        def leave(_: nn.Module, args: Any, output: Any) -> Any:
+            return self._leave(part, output)
+
+        module.register_forward_pre_hook(enter, prepend=True)
+        # FSDP's own hook came last, so the program's hooks see the whole weights.
+        handle = module.register_forward_hook(prepare_backward)
+        hooks = module._forward_hooks
+        for key in [key for key, hook in hooks.items() if _is_fsdps(hook) and key != handle.id]:
+            hooks.move_to_end(key)
+        module.register_forward_hook(leave, always_call=True)
+
+    def _hook_part(self, module: nn.Module, part: int) -> None:
+        """Let a call such as `model.decoder(z)` work as one of the whole model does."""
+
+        # Within another call they do nothing, and so leave torch.compile's graph whole.
+        def enter(_: nn.Module, args: Any) -> None:
+            if self._outermost is None:
+                self._enter(module, part, gathers_root=True)
+
+        def leave(_: nn.Module, args: Any, output: Any) -> Any:
+            is_outermost = self._outermost is not None and self._outermost[0] == part
+            return self._leave(part, output) if is_outermost else None
+
+        module.register_forward_pre_hook(enter, prepend=True)
+        module.register_forward_hook(leave, always_call=True)
+
+    def _generate(self, module: Any, part: int, *args: Any, **kwargs: Any) -> Any:
+        """Run Hugging Face's `generate` as one call, in which a rank that has finished serves."""
+        generate = type(module).generate
+        if "synced_gpus" in inspect.signature(generate).parameters:
+            kwargs.setdefault("synced_gpus", False)
+        if self._outermost:
+            return generate(module, *args, **kwargs)
+        try:
+            self._enter(module, -1 - part, gathers_root=False)
+            self._gather_root()
+            return generate(module, *args, **kwargs)
+        finally:
+            self._leave(-1 - part, None)
+
+    @_disable_dynamo
+    def _enter(self, module: nn.Module, part: int, gathers_root: bool) -> None:
+        if self._outermost:
+            self._recursion += self._outermost[0] == part
+            return
+        is_recomputing = is_autograd_running()
+        kind = self.device.type
+        casts = self._dtype in precision.NARROW and not torch.is_autocast_enabled(kind)
+        if is_recomputing:  # Activation checkpointing must get what the first call got.
+            casts = casts and part in self._autocast_parts
+        elif casts:
+            self._autocast_parts.add(part)
+        stack = contextlib.ExitStack()
+        self._outermost = part, stack, casts
+        stack.callback(self.leave_forward)
+        self.enter_forward(module, part, expects_backward=True)
+        if not is_recomputing:
+            fsdp_units.initialise_as_root(self.model)
+            fsdp_units.forget_failed_backward(self.model)
+            self.end_update()
+        if casts:
+            stack.enter_context(torch.autocast(kind, self._dtype))
+        if gathers_root:
+            self._gather_root()
+
+    def _gather_root(self) -> None:
+        for unit in self._root_units:
+            unit.gather_for_call()
+            unit.pin()
+
+    @_disable_dynamo
+    def _leave(self, part: int, output: Any) -> Any:
+        if not self._outermost or self._outermost[0] != part:
+            return None
+        if self._recursion:
+            self._recursion -= 1
+            return None
+        (_, stack, has_cast), self._outermost = self._outermost, None
+        with stack:
+            if not is_autograd_running():
+                fsdp_units.forget_failed_forward(self.model)
+                self._hide_all()
+                if not torch.is_grad_enabled() and not self._calls_await_backward():
+                    self._release_root()
+        is_fp32_model = self._loaded_dtype is None
+        return _widened(output, self._dtype) if has_cast and is_fp32_model else None
+
+    def _calls_await_backward(self) -> bool:
+        return any(unit.awaits_backward for unit in self._root_units)
+
+    def _release_root(self) -> None:
+        for unit in self._root_units:
+            if unit.reshards_after_forward:
+                unit.release()
+
+    def _hide_all(self) -> None:
+        for unit in self.resident:
+            unit.is_running = False
+            unit.hide()
+        self.resident = {unit for unit in self.resident if not unit.is_free}
+
+    # Backward passes.
+
+    def enter_backward(self, unit: Unit) -> None:
+        self.schedule.enter_backward(unit)
+        if not self._is_in_backward:
+            self._is_in_backward = True
+            self.schedule.enter_backward(self)
+            self.schedule.open_pass()
+            for resident in self.resident:  # For activation checkpointing.
+                resident.show()
+
+    def abandon_backward(self) -> None:
+        for unit in self._units:
+            unit.abandon_backward()
+
+    def finish_backward(self, gradients: int) -> None:
+        self._is_in_backward = False
+        if not self._outermost:
+            self._hide_all()
+
+    def reduce_deferred(self) -> None:
+        """Reduce what `no_sync` has left on this rank, as the program now needs the gradients."""
+        if self.deferring and not is_autograd_running():
+            units, self.deferring = self.deferring, set()
+            units = {unit for unit in units if unit.has_local_gradients}
+            if units:
+                with self.schedule.backward_by_hand(*units), DisableTorchFunctionSubclass():
+                    for unit in sorted(units, key=lambda unit: -unit.number):
+                        unit.reduce()
+
+    # Reads and writes of sharded tensors.
+
+    def look_up(self, key: tuple[Any, ...]) -> Any:
+        """Return the live tensor that an `Origin` names."""
+        parameter = self.weights[key[1]].sharded_param
+        if key[0] == "state":
+            optimizer = self.optimizers.get(key[2])
+            return optimizer.state.get(parameter, {}).get(key[3]) if optimizer else None
+        with DisableTorchFunctionSubclass():
+            return parameter if key[0] == "weight" else parameter.grad
+
+    def version_of(self, key: tuple[Any, ...]) -> tuple[int, ...]:
+        if key[0] == "gradient":
+            return self._gradient_version, self.schedule.backward_passes
+        return (self.weight_version,)
+
+    def serve(self, operation: Operation) -> bool:
+        _, *which = operation.detail
+        tensor = self.look_up((operation.kind, *which))
+        stand_in = self.weights[which[0]].sharded_param
+        sharded_tensor.gather_now(stand_in if tensor is None else tensor, self.device)
+        return tensor is not None
+
+    def explain_spoilt(self, operation: Operation) -> str:
+        name = self.weights[operation.detail[1]].name
+        return f"only some ranks have the {operation.kind} of {name} that one of them reads"
+
+    def before_write(
+        self, key: tuple[Any, ...], numbers: list[float], wholes: list[torch.Tensor]
+    ) -> None:
+        self.schedule.pass_by_to_write()
+        self.count_write(numbers, changes_weights=key[0] == "weight")
+        self._gradient_version += key[0] == "gradient"
+        name = self.weights[key[1]].name
+        self.note_write(name if key[0] == "weight" else f"the gradient of {name}", wholes)
+
+    def before_clearing_gradient(self) -> None:
+        self.schedule.pass_by_to_write()
+        self.schedule.cleared_gradients += 1
+        self._gradient_version += 1
+
+    def count_write(self, numbers: Sequence[float] = (), changes_weights: bool = True) -> None:
+        self.weight_version += changes_weights
+        if self.options.check_replicas:
+            finite = [number for number in numbers if not math.isnan(number)]
+            self.schedule.writes = hash((self.schedule.writes, *finite))
+
+    def note_write(self, name: str, wholes: list[torch.Tensor]) -> None:
+        def explain(_: int) -> str:
+            return (
+                f"the ranks wrote different values to {name}; change weights and gradients alike "
+                "on all ranks, with the same random numbers, and with nothing from a rank's own "
+                f"batch. {IF_MEANT}"
+            )
+
+        if self.options.check_replicas:
+            key = (self.number, name, *(tuple(whole.shape) for whole in wholes))
+            self.schedule.replicas.note(key, wholes, explain, accumulate=True)
+
+    # Optimizers' steps.
+
+    def before_step(self, optimizer: optim.Optimizer, parameters: set[int]) -> None:
+        self.reduce_deferred()
+        super().before_step(optimizer, parameters)
+
+    def begin_update(self, optimizer: optim.Optimizer, has_closure: bool) -> None:
+        if not self.schedule.is_in_backward:
+            for unit in self.resident:
+                unit.release()
+        self.weight_version += 1
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        own = [p for p in parameters if type(p) is ShardedTensor and p._origin.sharding is self]
+        if not own:
+            return
+        saving.make_optimizer_saving_whole(optimizer, own, self)
+        with DisableTorchFunctionSubclass():
+            gradients = [gradient for p in own if (gradient := p.grad) is not None]
+            is_mixed = any(p.ndim and not isinstance(p, DTensor) for p in parameters)
+        if not has_closure:
+            self._check_gradients_arrive(gradients)
+        if has_closure or is_mixed or not _takes_dtensors(optimizer):
+            return
+        self._untagged += [t for t in (*own, *gradients) if type(t) is ShardedTensor]
+        for tensor in self._untagged:
+            tensor.__class__ = DTensor
+        saving.shard_state(optimizer, own)
+
+    def end_update(self) -> None:
+        for tensor in self._untagged:
+            tensor.__class__ = ShardedTensor
+        self._untagged.clear()
+
+    def _check_gradients_arrive(self, gradients: list[torch.Tensor]) -> None:
+        if not gradients and self.schedule.training_forwards > 1:
+            raise EzpzError(
+                "the optimizer steps, but no gradient has reached the sharded model; call "
+                "loss.backward() without inputs=, or give wrap_model use_fsdp=False"
+            )
+
+
+def _takes_dtensors(optimizer: optim.Optimizer) -> bool:
+    """Say whether an optimizer is right on plain DTensors, or is written for them."""
+    source = sys.modules.get(type(optimizer).__module__)
+    return type(optimizer) in _POINTWISE_OPTIMIZERS or (
+        source is not sys.modules["__main__"] and getattr(source, "DTensor", None) is DTensor
+    )
+
+
+class _SideOutputs:
+    """Has a unit gathered for the backward pass of tensors that leave it by another way."""
+
+    def __init__(self, unit: nn.Module) -> None:
+        self._parts = list(unit.modules())
+        self._gather = fsdp_units.backward_hook(unit)
+        self._hook_counts = [0] * len(self._parts)
+
+    def follow_hooks(self) -> None:
+        """Call this before the forward pass. A program's hook may keep what it sees."""
+        for index, part in enumerate(self._parts[1:], 1):
+            hooks = part._forward_hooks
+            if len(hooks) != self._hook_counts[index]:
+                is_followed = self._follow_call in hooks.values()
+                if not is_followed and not all(map(_is_built_in, hooks.values())):
+                    part.register_forward_hook(self._follow_call)
+                self._hook_counts[index] = len(hooks)
+
+    def _follow_call(self, _: nn.Module, args: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._follow(pytree.tree_leaves((args, output), is_leaf=_is_leaf))
+
+    def follow_attributes(self) -> None:
+        """Call this after the forward pass."""
+        self._follow([value for part in self._parts for value in vars(part).values()])
+
+    def _follow(self, values: list[Any]) -> None:
+        for value in values:
+            if type(value) is torch.Tensor and value.grad_fn:
+                value.register_hook(self._gather)
+
+
+def _is_built_in(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(("torch.", "ezpz."))
+
+
+def _is_fsdps(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
+
+
+def _is_leaf(value: Any) -> bool:
+    return not isinstance(value, tuple | list | dict)
+
+
+def _mark_for_backward(output: Any, units: list[Unit]) -> Any:
+    """See to it that a unit is whole again before any of its backward pass runs.
+
+    FSDP gathers it in a hook on its outputs. An in-place operation on a view drops that hook, and
+    what the unit computed after its output, such as an auxiliary loss, would come before it.
+    """
+    leaves, structure = pytree.tree_flatten(output, is_leaf=_is_leaf)
+    hooked = [i for i, leaf in enumerate(leaves) if torch.is_tensor(leaf) and leaf.grad_fn]
+    for unit in units:
+        unit.awaits_backward = True
+        # The root is needed first in any case, and a program may use anything that it computed.
+        if unit.is_root or (not hooked and any(map(_may_hide_tensors, leaves))):
+            unit.pin()
+    newest = max((leaves[index].grad_fn._sequence_nr() for index in hooked), default=0)
+    is_overtaken = newest < torch.autograd._get_sequence_nr() - 1
+    needs_hook = any(not unit.is_pinned for unit in units)
+    copied = [i for i in hooked if leaves[i]._is_view() or (is_overtaken and needs_hook)]
+    for index in copied:
+        leaves[index] = leaves[index].clone()
+    return pytree.tree_unflatten(leaves, structure) if copied else None
+
+
+def _may_hide_tensors(leaf: Any) -> bool:
+    return not isinstance(leaf, torch.Tensor | int | float | str)
+
+
+def _widened(output: Any, dtype: torch.dtype | None) -> Any:
+    """Return the output in fp32, as a program that knows nothing of autocast expects it."""
+    leaves, structure = pytree.tree_flatten(output, is_leaf=_is_leaf)
+    is_narrow = [torch.is_tensor(leaf) and leaf.dtype == dtype for leaf in leaves]
+    wide = [
+        leaf.float() if narrow else leaf for leaf, narrow in zip(leaves, is_narrow, strict=True)
+    ]
+    return pytree.tree_unflatten(wide, structure) if any(is_narrow) else None

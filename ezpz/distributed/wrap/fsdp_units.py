@@ -1,0 +1,529 @@
+"""Puts the gathers and reductions of FSDP2's units under a `CollectiveSchedule`.
+
+This is the one file that depends on FSDP2's private classes. FSDP2 still moves the data, on its
+own streams. Here it is decided when a unit's weights are whole, in which types they are gathered,
+and which gradients are reduced together.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C import DisableTorchFunctionSubclass
+from torch._compile import _disable_dynamo
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ShardedState
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from torch.distributed.tensor import DTensor
+
+from ezpz.distributed.schedule import Operation, Participant, is_autograd_running
+from ezpz.distributed.slots import own_part
+from ezpz.distributed.waits import waiting
+from ezpz.distributed.wrap import precision
+
+
+def parameter_groups(module: Any) -> list[Any]:
+    """Return the groups of parameters that `fully_shard` has given to this very module."""
+    state = module._get_fsdp_state()
+    return list(
+        filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group])
+    )
+
+
+def is_unclaimed(group: Any, mesh: Any) -> bool:
+    """Say whether a group is sharded over `mesh`, and no `Unit` has it yet."""
+    return type(group) is FSDPParamGroup and group.mesh_info.mesh == mesh
+
+
+def initialise_as_root(model: Any) -> None:
+    """FSDP would otherwise take the first unit that runs for the root."""
+    state = model._get_fsdp_state()
+    if state._is_root is None:
+        with DisableTorchFunctionSubclass(), torch.inference_mode(False):
+            state._lazy_init()
+
+
+def backward_hook(module: Any) -> Any:
+    """Return the hook by which FSDP gathers a unit as the gradient of its output arrives."""
+    state = module._get_fsdp_state()
+    return lambda gradient: state._pre_backward(gradient)
+
+
+def forget_failed_forward(model: Any) -> None:
+    context = model._get_fsdp_state()._state_ctx
+    context.iter_forward_root = None
+    for state in context.all_states:
+        state._training_state = TrainingState.IDLE
+
+
+def forget_failed_backward(model: Any) -> None:
+    context = model._get_fsdp_state()._state_ctx
+    if context.post_backward_final_callback_queued:
+        context.post_backward_final_callback_queued = False
+        forget_failed_forward(model)
+
+
+class GatheredParameter(nn.Parameter):
+    """A whole weight during a forward pass. Writes through `.data` leave no other trace."""
+
+    before_data: torch.Tensor | None = None
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        values: torch.Tensor = torch.Tensor.data.__get__(self)  # type: ignore[attr-defined]
+        if self.before_data is None:
+            self.before_data = values.clone()
+        return values
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        self.data.copy_(values.detach())  # FSDP gathers into this very storage.
+
+
+class Weight(FSDPParam):
+    """FSDP's record of one parameter."""
+
+    unit: "Unit"
+    index: int
+    """Its place in its unit."""
+    number: int
+    """Its place in the model."""
+    name: str
+    may_be_narrow: bool
+    seen_version: int
+
+    def _setattr_on_modules(self, param: nn.Parameter) -> None:
+        """Leave alone what the program has put in its place, as `functional_call` does."""
+        info = self._module_info
+        current = info.module._parameters.get(info.param_name)
+        if current is self.sharded_param or self._is_stand_in(current):
+            super()._setattr_on_modules(param)
+            self._last_set = param
+
+    def _is_stand_in(self, tensor: torch.Tensor | None) -> bool:
+        return tensor is not None and tensor is getattr(self, "_last_set", None)
+
+    def reset_sharded_param(self) -> None:
+        info = self._module_info
+        current = info.module._parameters.get(info.param_name)
+        if isinstance(current, DTensor) and not self.unit.sharding.belongs_elsewhere(current, self):
+            with DisableTorchFunctionSubclass():
+                super().reset_sharded_param()
+            self.unit.sharding.tag(self)
+            self.unit.is_prepared = False
+
+    def rebind(self, local: torch.Tensor) -> None:
+        """Give the shard new storage, as `parameter.data = ...` does. Its type may change."""
+        self.unit.release()
+        old: Any = self.sharded_param
+        new = DTensor.from_local(
+            local, old.device_mesh, old.placements, shape=old.shape, stride=old.stride()
+        )
+        old.data = new
+        old._local_tensor, old._spec = new._local_tensor, new._spec
+        self.reset_sharded_param()
+
+    @property
+    def gathered(self) -> torch.Tensor:
+        """The leaf that autograd knows. It has values only while the unit is whole."""
+        self.unit.prepare()
+        leaf: torch.Tensor = self._unsharded_param
+        leaf.requires_grad_(self.sharded_param.requires_grad)
+        return leaf
+
+
+class Unit(Participant):
+    """The parameters that FSDP gathers at once."""
+
+    def __init__(
+        self, group: Any, name: str, sharding: Any, dtype: torch.dtype | None, is_root: bool
+    ) -> None:
+        """`dtype` is what it computes in, or None if the user's own policy says so."""
+        super().__init__(sharding.schedule, sharding)
+        self.group, self.name, self.sharding, self.is_root = group, name, sharding, is_root
+        self._dtype = dtype
+        self.weights: list[Weight] = group.fsdp_params
+        self.is_prepared = self.is_running = self.awaits_backward = False
+        self.is_pinned = False
+        """Whether it stays whole until it is stale, as no hook could say when it is needed."""
+        self._is_hidden = False
+        self._gathered_at = -1
+        self._wide = self._wanted_wide = self._widen_after = 0
+        """Masks of the weights that are gathered in their own type, as the forward pass writes."""
+        self._local: dict[int, torch.Tensor] = {}
+        """This rank's gradients that are not yet reduced."""
+        self._had_no_gradient = 0
+        self._is_watched = False
+        group.__class__, group.unit = _ScheduledGroup, self
+        for index, weight in enumerate(self.weights):
+            weight.__class__, weight.unit, weight.index = Weight, self, index
+            info = weight._module_info
+            weight.may_be_narrow = precision.may_compute_narrow(
+                info.module, info.param_name, weight.sharded_param
+            )
+
+    @property
+    def is_free(self) -> bool:
+        """Whether it takes no more memory than its shards."""
+        return bool(self.group.is_sharded) and self.group._all_gather_result is None
+
+    @property
+    def reshards_after_forward(self) -> bool:
+        return self.group.post_forward_mesh_info is not None
+
+    def prepare(self) -> None:
+        """Make the leaves that hold the gathered weights. This needs no other rank."""
+        if self.is_prepared:
+            return
+        initialise_as_root(self.sharding.model)
+        self.is_prepared = True
+        size = self.group.mesh_info.shard_mesh_size
+        for weight in self.weights:
+            weight.orig_dtype = weight.sharded_param.dtype
+            weight.param_dtype = self._gathered_type(weight, self._wide)
+            dtype = weight.param_dtype or weight.orig_dtype
+            if hasattr(weight._sharded_local_tensor, "fsdp_pre_all_gather"):
+                continue
+            if hasattr(weight, "_unsharded_param"):
+                if weight._unsharded_param.dtype == dtype:
+                    continue
+                self.release()
+                del weight._unsharded_param
+            weight.all_gather_outputs = []
+            with torch.inference_mode(False):  # A first call in that mode must not mark them.
+                numel = weight._sharded_param_data.numel()
+                weight.init_all_gather_outputs([numel], [dtype], size, self.group.device)
+                weight.init_unsharded_param()
+            weight.free_unsharded_param()
+            if type(weight._unsharded_param) is nn.Parameter:
+                weight._unsharded_param.__class__ = GatheredParameter
+            self._is_watched = False
+
+    def _gathered_type(self, weight: Weight, wide: int) -> torch.dtype | None:
+        """Return None for the weight's own type."""
+        own = weight.orig_dtype
+        if self._dtype is None:
+            wanted = self.group.mp_policy.param_dtype if own.is_floating_point else None
+        elif own not in (torch.float32, *precision.NARROW):
+            wanted = None
+        elif self._dtype not in precision.NARROW:
+            wanted = self._dtype
+        else:
+            wanted = self._dtype if weight.may_be_narrow and not wide >> weight.index & 1 else None
+        return None if wanted == own else wanted
+
+    def before_call(self) -> None:
+        """Make the unit ready for a forward pass, which gathers it unless it is whole and fresh."""
+        if not is_autograd_running():
+            if self._gathered_at != self.sharding.weight_version and not self.is_running:
+                self.release()
+            if (
+                self._wanted_wide != self._wide
+                and self._widen_after != self.schedule.backward_passes
+            ):
+                self._wide, self.is_prepared = self._wanted_wide, False
+        self.show()
+
+    @waiting
+    def gather_for_call(self) -> None:
+        """Make the weights whole for a call of one of their modules that goes round the unit."""
+        self.before_call()
+        self.group.unshard()
+        self.group.wait_for_unshard()
+        self.is_running = True
+
+    def reach_gather(self) -> None:
+        group = self.group
+        self.prepare()
+        self.sharding.resident.add(self)
+        if group.is_sharded:
+            self._gathered_at = self.sharding.weight_version
+        if group._all_gather_process_group.size() > 1:
+            detail = (self._wide, group.is_sharded_post_forward)
+            self.schedule.reach(Operation(self.number, "gather", detail))
+
+    def note_versions(self) -> None:
+        self._is_hidden = False
+        for weight in self.weights:
+            weight.seen_version = weight._unsharded_param._version
+
+    def show(self) -> None:
+        if self._is_hidden and self.group.is_unsharded:
+            with DisableTorchFunctionSubclass():
+                for weight in self.weights:
+                    weight.to_unsharded()
+            self.note_versions()
+
+    def hide(self) -> None:
+        """Let the modules have their shards again, as the program knows only those."""
+        if not self._is_hidden and not self.group.is_sharded:
+            self.keep_writes()
+            for weight in self.weights:
+                weight._setattr_on_modules(weight.sharded_param)
+            self._is_hidden = True
+
+    def release(self) -> None:
+        """Free the gathered weights."""
+        self.is_pinned = self.is_running = self.awaits_backward = False
+        self.group._to_sharded()
+
+    def pin(self) -> None:
+        self.is_pinned = self.group.is_unsharded
+        if self.is_pinned and not self._is_watched:
+            self._is_watched = True
+            for leaf in (weight._unsharded_param for weight in self.weights):
+                if leaf.is_floating_point() or leaf.is_complex():
+                    is_trainable = leaf.requires_grad
+                    leaf.requires_grad_(True).register_post_accumulate_grad_hook(self._on_gradient)
+                    leaf.requires_grad_(is_trainable)
+
+    def _on_gradient(self, _: torch.Tensor) -> None:
+        self.sharding.enter_backward(self)
+
+    def keep_writes(self) -> None:
+        """Copy into the shards what the program has written to the gathered weights."""
+        if self._is_hidden or not self.group.is_unsharded:
+            return
+        for weight in self.weights:
+            whole = weight._unsharded_param
+            before = getattr(whole, "before_data", None)
+            if before is None and whole._version == weight.seen_version:
+                continue
+            with torch.no_grad(), DisableTorchFunctionSubclass():
+                self._keep_write(weight, whole, before)
+            weight.seen_version = whole._version
+            vars(whole).pop("before_data", None)
+
+    def _keep_write(self, weight: Weight, whole: Any, before: torch.Tensor | None) -> None:
+        if weight.param_dtype in precision.NARROW and not self._wanted_wide >> weight.index & 1:
+            # A slow average would be rounded away. Autograd may need the present leaf until then.
+            self._wanted_wide |= 1 << weight.index
+            self._widen_after = self.schedule.backward_passes
+        if whole._version == weight.seen_version and torch.equal(whole, before):  # type: ignore[arg-type]
+            return
+        if isinstance(whole, DTensor):
+            shard = weight.sharded_param.detach()._local_tensor
+            chunks = whole._local_tensor.chunk(weight.mesh_info.shard_mesh_size)
+            new = chunks[weight.mesh_info.shard_mesh_rank] if len(shard) else shard
+        else:
+            shard, box = own_part(weight.sharded_param)
+            new = whole.detach()[box].reshape(shard.shape).to(shard.device)
+            self.sharding.note_write(weight.name, [whole.detach()])
+        shard.copy_(torch.where(new == shard.to(new.dtype), shard, new))
+        is_fresh = self._gathered_at == self.sharding.weight_version
+        self.sharding.count_write()
+        if is_fresh:
+            self._gathered_at = self.sharding.weight_version
+
+    def collect_gradients(self) -> None:
+        """Take over the gradients that autograd has left on the gathered weights."""
+        for weight in self.weights:
+            leaf = getattr(weight, "_unsharded_param", None)
+            if leaf is None or (gradient := leaf.grad) is None:
+                continue
+            leaf.grad = None
+            for hook in (weight.sharded_param._backward_hooks or {}).values():
+                changed = hook(gradient.to(weight.orig_dtype))
+                gradient = gradient if changed is None else changed
+            gradient = gradient.to_dense() if gradient.is_sparse else gradient
+            if weight.index in self._local or not self.group.reduce_grads:
+                gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+            if weight.index in self._local:
+                gradient = self._local[weight.index].add(gradient)
+            self._local[weight.index] = gradient
+
+    @property
+    def has_local_gradients(self) -> bool:
+        return bool(self._local)
+
+    @waiting
+    def reduce(self) -> None:
+        """Reduce this rank's gradients, with zeros for the trainable weights that it did not use."""
+        while self._local:
+            dtype = self.weights[next(iter(self._local))].orig_dtype
+            indices = tuple(
+                weight.index
+                for weight in self.weights
+                if weight.orig_dtype == dtype
+                if weight.index in self._local or weight.sharded_param.requires_grad
+            )
+            self.schedule.reach(Operation(self.number, "reduce", indices))
+            self._reduce(indices)
+
+    def _reduce(self, indices: tuple[int, ...]) -> None:
+        group, weights = self.group, [self.weights[index] for index in indices]
+        own_type = weights[0].orig_dtype
+        # FSDP wants one type. The matrices decide it, as converting them would cost the most.
+        types = [
+            self._local[weight.index].dtype
+            for weight in weights
+            if weight.index in self._local and weight.may_be_narrow
+        ]
+        dtype = max(types, key=lambda dtype: dtype.itemsize, default=own_type)
+        for weight in weights:
+            if (gradient := self._local.pop(weight.index, None)) is None:
+                gradient = torch.zeros_like(weight._unsharded_param, dtype=dtype)
+            else:
+                self.gradients_made |= 1 << weight.index
+            weight.unsharded_accumulated_grad = gradient.to(dtype)
+            if weight.sharded_param.grad is None:
+                self._had_no_gradient |= 1 << weight.index
+        del gradient
+        reduce_type = group.mp_policy.reduce_dtype
+        if self._dtype is not None:
+            reduce_type = torch.promote_types(own_type, torch.float32)
+        group._orig_dtype, group._reduce_dtype = own_type, reduce_type or dtype
+        with self._only_reducing(weights):
+            FSDPParamGroup.post_backward(group)
+
+    @contextlib.contextmanager
+    def _only_reducing(self, weights: list[Weight]) -> Iterator[None]:
+        group = self.group
+        names = ("fsdp_params", "reduce_grads", "reshard_after_backward", "_training_state")
+        saved = {name: getattr(group, name) for name in names}
+        group.fsdp_params, group.reduce_grads, group.reshard_after_backward = weights, True, False
+        try:
+            yield
+        finally:
+            vars(group).update(saved)
+
+    def serve(self, operation: Operation) -> bool:
+        with DisableTorchFunctionSubclass():
+            self.prepare()
+            if operation.kind == "gather":
+                return self._serve_gather(*operation.detail)
+            self.collect_gradients()
+            self._reduce(operation.detail)
+            return True
+
+    def _serve_gather(self, wide: int, is_among_fewer: bool) -> bool:
+        """Send this rank's shards as FSDP lays them out, and drop the result."""
+        group = self.group
+        info = group.post_forward_mesh_info if is_among_fewer else group.mesh_info
+        has_part = not is_among_fewer or group.is_sharded_post_forward
+        parts = []
+        for weight in self.weights:
+            saved = weight.sharded_state, weight.param_dtype
+            weight.param_dtype = self._gathered_type(weight, wide)
+            if not (is_among_fewer and has_part):
+                weight.sharded_state = ShardedState.SHARDED
+            parts += weight.all_gather_inputs
+            weight.sharded_state, weight.param_dtype = saved
+        if len({part.dtype for part in parts}) > 1:
+            parts = [part.view(torch.uint8) for part in parts]
+        flat = torch.cat(parts)
+        if not has_part:
+            flat = flat.repeat(group.mesh_info.shard_mesh_size // info.shard_mesh_size)
+        whole = flat.new_empty(len(flat) * info.shard_mesh_size)
+        group._all_gather_comm(whole, flat, info.shard_process_group)
+        return has_part
+
+    def explain_spoilt(self, operation: Operation) -> str:
+        return (
+            f"only some ranks called {self.name or 'the model'}, which a number for "
+            "reshard_after_forward does not allow; give True or False"
+        )
+
+    def flush_gradients(self) -> None:
+        with DisableTorchFunctionSubclass():
+            self.collect_gradients()
+            if self.group.reduce_grads:
+                self.reduce()
+
+    def abandon_backward(self) -> None:
+        with DisableTorchFunctionSubclass():
+            self.collect_gradients()
+        self._local.clear()
+
+    def finish_backward(self, gradients: int) -> None:
+        """A weight that no rank used has no gradient, so that weight decay leaves it alone."""
+        group = self.group
+        with DisableTorchFunctionSubclass():
+            if self.sharding.model._get_fsdp_state()._state_ctx.is_last_backward:
+                group.finalize_backward()
+            if unused := self._had_no_gradient & ~gradients:
+                for weight in self.weights:
+                    if unused >> weight.index & 1:
+                        weight.sharded_param.grad = None
+        group._training_state = TrainingState.IDLE
+        self.gradients_made = self._had_no_gradient = 0
+        if self._local:
+            self.sharding.deferring.add(self)
+
+
+class _ScheduledGroup(FSDPParamGroup):
+    """FSDP's record of a unit, with each collective announced to the schedule first."""
+
+    unit: Unit
+
+    def _init_mp_dtypes(self) -> None:
+        """FSDP would fix the types here, from what is trainable at the first call."""
+        if not self.unit.is_prepared:
+            for weight in self.fsdp_params:
+                weight.init_dtype_attrs(self.mp_policy)
+
+    def unshard(self, async_op: bool = False) -> None:
+        is_skipped = (
+            not self.unshard_in_backward and self._training_state == TrainingState.PRE_BACKWARD
+        )
+        if self._all_gather_result is None and not self.is_unsharded and not is_skipped:
+            with DisableTorchFunctionSubclass():
+                self.unit.reach_gather()
+                super().unshard(async_op)
+
+    def wait_for_unshard(self) -> None:
+        if not self._all_gather_result:
+            self.unit.show()
+            return
+        with DisableTorchFunctionSubclass():
+            super().wait_for_unshard()
+        self.unit.note_versions()
+
+    def pre_forward(self, *args: Any) -> Any:
+        inputs = super().pre_forward(*args)
+        self.unit.is_running = True
+        return inputs
+
+    def post_forward(self, *args: Any) -> Any:
+        self.unit.is_running = False
+        self.unit.keep_writes()
+        return super().post_forward(*args)
+
+    def reshard(self) -> None:
+        unit, schedule = self.unit, self.unit.schedule
+        if not schedule.is_in_forward and not is_autograd_running():
+            unit.release()
+        elif not unit.is_running and not unit.is_pinned:
+            super().reshard()
+
+    def _to_sharded(self) -> None:
+        if not self.is_sharded:
+            if self.unit.is_pinned or self.unit.is_running:  # For a state dict.
+                self.unit.hide()
+                return
+            self.unit.keep_writes()
+            super()._to_sharded()
+
+    @_disable_dynamo
+    def pre_backward(self, *args: Any) -> None:
+        self.unit.sharding.enter_backward(self.unit)
+        super().pre_backward(*args)
+
+    @_disable_dynamo
+    def post_backward(self, *unused: Any) -> None:
+        unit = self.unit
+        self._training_state = TrainingState.POST_BACKWARD
+        if not is_autograd_running():  # As torch's pipeline schedules call it.
+            unit.sharding.reduce_deferred()
+            return
+        unit.sharding.enter_backward(unit)
+        if torch.is_grad_enabled():  # With create_graph, whose new nodes have no hooks of FSDP's.
+            unit.pin()
+        with DisableTorchFunctionSubclass(), torch.no_grad():
+            unit.collect_gradients()
+            if self.reshard_after_backward:
+                self.reshard()
+            if self.reduce_grads:
+                unit.reduce()

@@ -1,0 +1,163 @@
+"""Hooks around every optimizer's step, for the parameters of wrapped models."""
+
+import dataclasses
+import functools
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._compile import _disable_dynamo
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ezpz.distributed.schedule import Phase, is_autograd_running
+from ezpz.distributed.wrap import precision
+from ezpz.distributed.wrap.parallelism import IF_MEANT, DataParallelism, wrapped_models
+from ezpz.distributed.wrap.sharded_tensor import follow_moved_parameters
+
+
+@dataclasses.dataclass
+class _Contents:
+    """What an optimizer holds."""
+
+    version: tuple[int, int]
+    parameters: list[torch.Tensor]
+    ids: set[int]
+    models: list[DataParallelism]
+    unknown: list[torch.Tensor]
+    steps_when_seen: int
+
+
+class _Steps:
+    def __init__(self) -> None:
+        self.wrappings = 0
+        self._steps = 0
+        self._contents = weakref.WeakKeyDictionary[Optimizer, _Contents]()
+        self._outermost: tuple[int, int] | None = None
+        """The optimizer that is stepping, which may step others, and the passes before it."""
+        self.narrow = weakref.WeakKeyDictionary[nn.Module, torch.dtype]()
+        """The models that have frozen 16-bit weights."""
+        register_optimizer_step_pre_hook(self.before)
+        register_optimizer_step_post_hook(self.after)
+
+    def _contents_of(self, optimizer: Optimizer) -> _Contents:
+        version = self.wrappings, sum(len(group["params"]) for group in optimizer.param_groups)
+        if (known := self._contents.get(optimizer)) and known.version == version:
+            return known
+        follow_moved_parameters(optimizer)
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        ids = set(map(id, parameters))
+        live = sorted(_live_models(), key=lambda model: model.number)
+        models = [model for model in live if not ids.isdisjoint(model.owned())]
+        unknown = [p for p in parameters if not any(model.is_known(p) for model in live)]
+        contents = _Contents(version, parameters, ids, models, unknown, self._steps)
+        self._contents[optimizer] = contents
+        return contents
+
+    @_disable_dynamo
+    def before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        contents = self._contents_of(optimizer)
+        if self.narrow:
+            self._widen_unfrozen(optimizer, contents)
+        if not contents.models:
+            self._check_unwrapped(optimizer, contents)
+            return
+        passes = sum(model.schedule.backward_passes for model in contents.models)
+        if not self._outermost or self._outermost[1] != passes or is_autograd_running():
+            self._meet(optimizer, contents)
+            passes = sum(model.schedule.backward_passes for model in contents.models)
+            self._outermost = id(optimizer), passes
+        has_closure = any(callable(value) for value in (*args[1:], *kwargs.values()))
+        for model in contents.models:
+            model.begin_update(optimizer, has_closure)
+
+    @_disable_dynamo
+    def after(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._outermost and self._outermost[0] == id(optimizer):
+            self._outermost = None
+        if contents := self._contents.get(optimizer):
+            for model in contents.models:
+                model.end_update()
+
+    def _meet(self, optimizer: Optimizer, contents: _Contents) -> None:
+        first = contents.models[0]
+        is_checked = all(model.options.check_replicas for model in contents.models)
+        if dist.group.WORLD is not first.schedule.world:
+            return
+        for model in contents.models:
+            model.before_step(optimizer, contents.ids)
+        unknown = [p for p in contents.unknown if is_checked and not first.is_known(p)]
+        contents.unknown = []
+        what = f"the step of {type(optimizer).__name__}"
+        for schedule in dict.fromkeys(model.schedule for model in contents.models):
+            own = tuple(model.number for model in contents.models if model.schedule is schedule)
+            shapes = tuple(tuple(parameter.shape) for parameter in unknown)
+            schedule.meet(Phase.STEP, what, own, _settings(optimizer) if is_checked else (), shapes)
+            schedule.steps += 1
+        self._steps += 1
+        if unknown and not first.schedule.is_in_backward:
+            first.adopt_if_equal(unknown)
+            first.before_step(optimizer, contents.ids)
+
+    def _check_unwrapped(self, optimizer: Optimizer, contents: _Contents) -> None:
+        """One that outlasts a step of the wrapped model's trains a part of the program's model."""
+        models = _live_models()
+        if not models or self._outermost or contents.steps_when_seen == self._steps:
+            return
+        if not all(model.options.check_replicas for model in models):
+            return
+        name, tensors = type(optimizer).__name__, contents.unknown
+
+        def explain(index: int) -> str:
+            return (
+                f"{name} trains a tensor of shape {list(tensors[index].shape)} that is in no "
+                "wrapped model, so each rank trains it alone; put it into a module, and give that "
+                f"to wrap_model too. {IF_MEANT}"
+            )
+
+        key = (name, *(tuple(tensor.shape) for tensor in tensors))
+        for schedule in {model.schedule for model in models}:
+            schedule.replicas.note(key, tensors, explain)
+
+    def _widen_unfrozen(self, optimizer: Optimizer, contents: _Contents) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            due = [
+                p for p in contents.parameters if p.dtype in precision.NARROW and p.requires_grad
+            ]
+        for model, dtype in list(self.narrow.items()) if due else ():
+            own = set(map(id, model.parameters()))
+            if unfrozen := [parameter for parameter in due if id(parameter) in own]:
+                precision.widen_in_training(model, unfrozen, optimizer, dtype)
+
+
+def _live_models() -> list[DataParallelism]:
+    return [model for model in wrapped_models if model.schedule.world is dist.group.WORLD]
+
+
+def _settings(optimizer: Optimizer) -> tuple[str, ...]:
+    """Return its rates and the like. One that is a tensor on a GPU would have to be waited for."""
+    return tuple(
+        f"{name}={float(value):.7g}"
+        for group in optimizer.param_groups
+        for name, value in group.items()
+        if isinstance(value, float) or (torch.is_tensor(value) and value.is_cpu and not value.ndim)
+    )
+
+
+_steps = functools.cache(_Steps)
+
+
+def watch_optimizers() -> None:
+    """Call this for each model that is wrapped."""
+    _steps().wrappings += 1
+
+
+def widen_when_unfrozen(model: nn.Module) -> None:
+    """Have the model's frozen 16-bit weights made fp32, should an optimizer come to train them."""
+    if dtype := precision.narrow_type(model.parameters()):
+        _steps().narrow[model] = dtype

@@ -1,0 +1,167 @@
+"""Makes torch's usual ways to save and copy a model give all of a sharded one.
+
+A state dict that all ranks take holds their shards, as torch.distributed.checkpoint needs. One that
+only some ranks take is gathered for them at once, before a file is opened.
+"""
+
+import copy
+import copyreg
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C import DisableTorchFunctionSubclass
+from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from ezpz.distributed.schedule import Phase
+from ezpz.distributed.wrap.sharded_tensor import Origin, ShardedTensor, shard_like, tag
+from ezpz.errors import EzpzError
+
+_WRAPPING_PACKAGES = ("torch.distributed.fsdp", "ezpz.distributed")
+_WRAPPING_ATTRIBUTES = (REGISTRY_KEY, STATE_KEY, "_is_fsdp_managed_module", "_fsdp_use_orig_params")
+
+_unchecked_state: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
+
+
+def make_saving_whole(model: nn.Module, sharding: Any) -> None:
+    """Hook the `state_dict`, the pickling and the copying of each module that has parameters."""
+    outermost: list[int] = []
+
+    def enter(part: int, module: nn.Module, prefix: str, keep_vars: bool) -> None:
+        if not outermost:
+            outermost.append(part)
+
+    def leave(part: int, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+        if outermost == [part]:
+            outermost.clear()
+            own = {name: value for name, value in state.items() if name.startswith(prefix)}
+            state.update(_whole_unless_all_ask(own, sharding, part))
+
+    for part, module in enumerate(model.modules()):
+        if next(module.parameters(), None) is not None:
+            module.register_state_dict_pre_hook(functools.partial(enter, part))
+            module.register_state_dict_post_hook(functools.partial(leave, part))
+            vars(module)["__deepcopy__"] = functools.partial(_plain_copy, module, None)
+            vars(module)["__reduce_ex__"] = functools.partial(_reduce, module)
+
+
+def _whole_unless_all_ask(state: dict[Any, Any], sharding: Any, *what: Any) -> dict[Any, Any]:
+    """Return the entries to replace."""
+    sharded = {name: value for name, value in state.items() if isinstance(value, DTensor)}
+    if not sharded or sharding.schedule.meet(Phase.STATE_DICT, sharding.number, *what):
+        return {}
+    if any(type(value) is not ShardedTensor for value in sharded.values()):
+        raise EzpzError(
+            "only some ranks take the state_dict of this tensor parallel model, and each has a "
+            "part; call ezpz.save_checkpoint or ezpz.save_pretrained on every rank"
+        )
+    wholes: dict[Any, torch.Tensor] = {}  # Tied weights stay tied.
+    for value in sharded.values():
+        if (key := value._origin.key) not in wholes:
+            wholes[key] = value.detach().full_tensor().cpu()
+    return {name: wholes[value._origin.key] for name, value in sharded.items()}
+
+
+def make_optimizer_saving_whole(
+    optimizer: torch.optim.Optimizer, parameters: Sequence[Any], sharding: Any
+) -> None:
+    """Do for an optimizer's `state_dict` what `make_saving_whole` does for a model's."""
+    name = f"{type(optimizer).__name__} {parameters[0]._origin.key[1]}"
+    if sharding.optimizers.get(name) is optimizer:
+        return
+    sharding.optimizers[name] = optimizer
+    _unchecked_state.add(optimizer)
+    optimizer.register_load_state_dict_post_hook(_unchecked_state.add)
+    optimizer.register_state_dict_post_hook(functools.partial(_mend_state_dict, name, sharding))
+
+
+def _mend_state_dict(
+    name: str, sharding: Any, optimizer: torch.optim.Optimizer, packed: dict[str, Any]
+) -> None:
+    parameters: list[Any] = [p for group in optimizer.param_groups for p in group["params"]]
+    state = {}
+    for index, values in packed["state"].items():
+        parameter = parameters[index] if isinstance(index, int) else None
+        if type(parameter) is not ShardedTensor or parameter._origin.sharding is not sharding:
+            continue
+        for key, value in values.items():
+            if isinstance(value, DTensor) and type(value._local_tensor) is torch.Tensor:
+                place = ("state", parameter._origin.key[1], name, key)
+                with DisableTorchFunctionSubclass():
+                    origin = Origin(sharding, place, value._local_tensor)
+                    state[index, key] = tag(value.detach(), origin)
+    state |= _whole_unless_all_ask(state, sharding, -1, name)
+    for (index, key), value in state.items():
+        # The inner dicts are the optimizer's own.
+        packed["state"][index] = {**packed["state"][index], key: value}
+
+
+def shard_state(optimizer: torch.optim.Optimizer, parameters: Sequence[Any]) -> None:
+    """Make plain DTensors of state that was loaded whole, or made before the model was sharded."""
+    if optimizer not in _unchecked_state:
+        return
+    _unchecked_state.discard(optimizer)
+    for parameter in parameters:
+        state = optimizer.state.get(parameter, {})
+        for key, value in state.items():
+            if type(value) is ShardedTensor:
+                with DisableTorchFunctionSubclass():
+                    state[key] = value.detach()
+            elif type(value) is torch.Tensor and value.shape == parameter.shape:
+                state[key] = shard_like(parameter, value.to(parameter.device))
+
+
+def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+    twin = _plain_copy(module, torch.device("cpu"), {})
+    rebuild = copyreg._reconstructor  # type: ignore[attr-defined]
+    return rebuild, (type(twin), object, None), twin.__getstate__()
+
+
+def _plain_copy(model: nn.Module, device: torch.device | None, memo: dict[int, Any]) -> nn.Module:
+    """Return an ordinary module with whole weights, as if the model had never been wrapped."""
+    for name, parameter in model.named_parameters():
+        if type(parameter) is ShardedTensor and id(parameter) not in memo:
+            whole = parameter.detach().full_tensor().to(device)
+            memo[id(parameter)] = nn.Parameter(whole, parameter.requires_grad)
+        elif type(parameter) is DTensor:
+            raise EzpzError(
+                f"{name} is tensor parallel, so the model cannot be copied or pickled; copy it "
+                "before splitting it, and save it with ezpz.save_checkpoint"
+            )
+    modules = [module for module in model.modules() if id(module) not in memo]
+    for module in modules:
+        memo[id(module)] = object.__new__(_plain_class(module))
+    for module in modules:
+        state = _without_wrapping(vars(module))
+        memo.setdefault(id(memo), []).append(state)  # Alive, so that no id is used again.
+        vars(memo[id(module)]).update(copy.deepcopy(state, memo))
+    twin: nn.Module = memo[id(model)]
+    return twin
+
+
+def _plain_class(module: nn.Module) -> type:
+    kinds = (kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
+    return getattr(module, "_ezpz_plain_class", None) or next(kinds)
+
+
+def _without_wrapping(attributes: dict[str, Any]) -> dict[str, Any]:
+    state = {
+        name: value
+        for name, value in attributes.items()
+        if name not in _WRAPPING_ATTRIBUTES and not (callable(value) and _is_wrappings(value))
+    }
+    state.pop("_compiled_call_impl", None)
+    for name, hooks in attributes.items():
+        if name.endswith("_hooks") and isinstance(hooks, dict):
+            state[name] = type(hooks)((k, v) for k, v in hooks.items() if not _is_wrappings(v))
+    return state
+
+
+def _is_wrappings(hook: Any) -> bool:
+    function = getattr(hook, "func", None) or getattr(hook, "hook", None) or hook
+    return str(getattr(function, "__module__", "")).startswith(_WRAPPING_PACKAGES)

@@ -1,0 +1,626 @@
+"""Lets a sharded parameter, its gradient and what is computed from them act as whole tensors.
+
+A plain DTensor answers `.norm().item()` for its own shard, loses `weight[0] = 0`, and refuses to
+meet an ordinary tensor. Here, what works value by value stays on the shards. For anything else the
+tensor is gathered, and a change to the whole is copied back.
+"""
+
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._C import DisableTorchFunctionSubclass
+from torch._compile import _disable_dynamo
+from torch.distributed.tensor import DTensor
+from torch.optim import optimizer as torch_optimizer
+from torch.utils import _foreach_utils
+
+from ezpz.distributed.schedule import Operation, Phase
+from ezpz.distributed.slots import own_part
+from ezpz.distributed.waits import waiting
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These ask about the tensor and not its values, or DTensor handles them across the ranks.
+_UNCHANGED = _names("""
+    __hash__ __len__ __dir__ size dim ndimension numel nelement stride storage_offset element_size
+    is_floating_point is_complex is_contiguous is_inference is_conj is_neg is_pinned is_shared
+    is_signed is_same_size get_device data_ptr untyped_storage storage record_stream dim_order
+    requires_grad_ detach_ retain_grad register_hook register_post_accumulate_grad_hook _is_view
+    _has_compatible_shallow_copy_type _is_zerotensor has_names result_type
+    _amp_foreach_non_finite_check_and_unscale_ _fused_adam_ _fused_adamw_ _fused_sgd_
+    _fused_adagrad_
+""")
+_COPIES = _names("clone contiguous to cpu cuda xpu float double half bfloat16 to_dense")
+_BLANKS = _names("zeros_like ones_like empty_like full_like")
+_CLEARS = _names("zero_ _foreach_zero_")
+# aten has no `pointwise` tag for these.
+_ALSO_POINTWISE = _names("copy fill zero rsub rdiv rpow truediv itruediv ipow invert")
+_REDUCTIONS = _names("norm linalg_norm linalg_vector_norm sum any all")
+# Each rank may draw its own part.
+_RANDOM_FILLS = _names("uniform_ normal_ kaiming_uniform_ bernoulli_ exponential_")
+_VIEW_ATTRIBUTES = _names("T mT H mH real imag")
+
+Key = tuple[Any, ...]
+"""Names a tensor that every rank has a shard of: a `weight`, `gradient` or `state`, and which."""
+
+
+@dataclasses.dataclass
+class Origin:
+    """Where a sharded tensor comes from, so that one rank alone can have the whole of it."""
+
+    sharding: Any
+    key: Key | None = None
+    shard: torch.Tensor | None = None
+    """The storage that it shares with the tensor of `key`, if it is that or an alias."""
+    compute: Callable[[], torch.Tensor] | None = None
+    """For a result, what computes it again from gathered tensors."""
+    sources: dict[Key, Any] = dataclasses.field(default_factory=dict)
+    """The versions of those, when it was computed."""
+
+    @property
+    def is_alias(self) -> bool:
+        original = self.key and self.sharding.look_up(self.key)
+        return isinstance(original, DTensor) and original._local_tensor is self.shard
+
+    @property
+    def can_be_computed(self) -> bool:
+        versions = self.sources.items()
+        is_current = all(self.sharding.version_of(key) == version for key, version in versions)
+        return self.compute is not None and is_current
+
+    def snapshot(self) -> "Origin":
+        """Return it as a result, which does not follow later changes."""
+        if self.key and self.is_alias:
+            compute = functools.partial(_gather_served, self.sharding, self.key)
+            sources = {self.key: self.sharding.version_of(self.key)}
+            return Origin(self.sharding, compute=compute, sources=sources)
+        return dataclasses.replace(self) if self.can_be_computed else Origin(self.sharding)
+
+
+def _origin_of_result(sharding: Any, func: Any, args: Any, kwargs: Any) -> Origin:
+    """Keep the operands' origins and not the operands, which would take memory."""
+    operands = _map(
+        lambda t: t._origin.snapshot() if type(t) is ShardedTensor else t, [args, kwargs]
+    )
+    values = (*operands[0], *operands[1].values())
+    origins = [value for value in values if isinstance(value, Origin)]
+    if any(isinstance(v, DTensor) for v in values) or not all(o.compute for o in origins):
+        return Origin(sharding)
+
+    def compute() -> Any:
+        def whole(value: Any) -> Any:
+            return value.compute() if isinstance(value, Origin) else value  # type: ignore[misc]
+
+        return func(*map(whole, operands[0]), **{k: whole(v) for k, v in operands[1].items()})
+
+    sources = {key: version for origin in origins for key, version in origin.sources.items()}
+    return Origin(sharding, compute=compute, sources=sources)
+
+
+class ShardedTensor(DTensor):
+    """A DTensor that gives the results of the whole tensor."""
+
+    __slots__ = ()
+    _origin: Origin
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with DisableTorchFunctionSubclass():
+            if func.__name__ in _UNCHANGED or _is_plain_attribute(func):
+                return func(*args, **(kwargs or {}))
+        return _dispatch(func, args, kwargs or {})
+
+    def full_tensor(self, **_: Any) -> torch.Tensor:
+        with DisableTorchFunctionSubclass():
+            return _gather(self, self._origin, "full_tensor")
+
+    def to_local(self, **options: Any) -> torch.Tensor:
+        self._origin.sharding.weight_version += 1  # The caller may write to it.
+        with DisableTorchFunctionSubclass():
+            return super().to_local(**options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        twin = self.detach().clone()
+        return nn.Parameter(twin, self.requires_grad) if isinstance(self, nn.Parameter) else twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """It is saved whole."""
+        whole = self.detach().full_tensor().cpu()
+        if isinstance(self, nn.Parameter):
+            whole = nn.Parameter(whole, self.requires_grad)
+        return whole.__reduce_ex__(protocol)
+
+
+# Or torch's optimizers and clip_grad_norm_ would take one tensor at a time.
+torch_optimizer._foreach_supported_types.append(ShardedTensor)
+_foreach_utils._foreach_supported_types.append(ShardedTensor)
+
+
+def tag(tensor: Any, origin: Origin) -> Any:
+    tensor.__class__, tensor._origin = ShardedTensor, origin
+    return tensor
+
+
+@dataclasses.dataclass
+class _Gathered:
+    """A sharded tensor, with the whole that stands in for it."""
+
+    sharded: Any
+    origin: Origin
+    whole: torch.Tensor
+    version: Any
+
+
+class _View(torch.Tensor):
+    """A view, such as `weight[0]`, of a gathered tensor. Writes to it reach the shards."""
+
+    _gathered: _Gathered
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with DisableTorchFunctionSubclass():
+            if func.__name__ in _UNCHANGED or _is_plain_attribute(func):
+                return func(*args, **(kwargs or {}))
+            return _on_wholes(func, args, kwargs or {})
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.clone()
+
+
+def _is_plain_attribute(func: Any) -> bool:
+    if func.__name__ not in ("__get__", "__set__"):
+        return False
+    name = getattr(func.__self__, "__name__", "")
+    return name not in ("data", "grad") and name not in _VIEW_ATTRIBUTES
+
+
+@_disable_dynamo
+def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = func.__name__
+    with DisableTorchFunctionSubclass():
+        if name in ("__get__", "__set__") and func.__self__.__name__ in ("data", "grad"):
+            return _ATTRIBUTES[func.__self__.__name__, name](*args)
+        if func is torch.autograd.grad:
+            return func(args[0], _map(_leaf_of, args[1]), *args[2:], **kwargs)
+        tensors = list(_tensors_in((args, kwargs)))
+        first = next((tensor for tensor in tensors if type(tensor) is ShardedTensor), None)
+        if first is None or any(_is_foreign(tensor, first) for tensor in tensors):
+            return func(*args, **kwargs)
+        if args and args[0] is first:
+            if name == "detach":
+                return _get_data(first)
+            if name in _BLANKS:
+                return tag(func(*args, **kwargs), Origin(first._origin.sharding))
+            if name.startswith("new_") or name == "new" or (name == "type" and len(args) == 1):
+                return func(first._local_tensor, *args[1:], **kwargs)
+        is_differentiable = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+        if not is_differentiable and _View not in map(type, tensors) and "out" not in kwargs:
+            try:
+                if name in _COPIES and len(tensors) == 1:
+                    return _copy(func, args, kwargs)
+                if name == "_foreach_norm":
+                    return _norms(first._origin, *args, **kwargs)
+                if name in _REDUCTIONS and len(tensors) == 1:
+                    return _reduce(func, args, kwargs)
+                if _is_pointwise(name):
+                    return _on_shards(func, first, args, kwargs)
+            except _NeedsWhole:
+                pass
+        return _on_wholes(func, args, kwargs)
+
+
+class _NeedsWhole(Exception):
+    """The shards alone cannot give this result."""
+
+
+def _is_foreign(tensor: torch.Tensor, sharded: ShardedTensor) -> bool:
+    """Say whether the program has distributed it in its own way, as for tensor parallelism."""
+    if type(tensor) is not DTensor:
+        return False
+    return tensor.device_mesh != sharded.device_mesh or tensor.placements != sharded.placements
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
+
+
+def _map(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)(_map(function, item) for item in value)
+    if type(value) is dict:
+        return {key: _map(function, item) for key, item in value.items()}
+    return value
+
+
+def _get_data(tensor: ShardedTensor) -> Any:
+    return tag(tensor.detach(), tensor._origin)
+
+
+def _set_data(tensor: Any, values: torch.Tensor) -> None:
+    """The old storage stays as it is, since the program may hold it, to put it back later."""
+    if type(tensor) is not ShardedTensor:  # An ordinary parameter is given a sharded one's values.
+        tensor.data = _gather(values.detach(), values._origin, "data")  # type: ignore[attr-defined]
+        return
+    origin = tensor._origin
+    _before_write(origin, [values])
+    local = _part_for(tensor, values.detach()).clone(memory_format=torch.contiguous_format)
+    if origin.key and origin.key[0] == "weight" and origin.sharding.look_up(origin.key) is tensor:
+        origin.sharding.weights[origin.key[1]].rebind(local)
+    else:
+        tensor._local_tensor.copy_(local)
+
+
+def _get_gradient(tensor: ShardedTensor) -> Any:
+    origin = tensor._origin
+    origin.sharding.reduce_deferred()
+    if (gradient := tensor.grad) is None or type(gradient) is ShardedTensor:
+        return gradient
+    key = ("gradient", origin.key[1]) if origin.key and origin.is_alias else None
+    return tag(gradient, Origin(origin.sharding, key, gradient._local_tensor))  # type: ignore[attr-defined]
+
+
+def _set_gradient(tensor: Any, values: torch.Tensor | None) -> None:
+    if type(tensor) is not ShardedTensor:
+        tensor.grad = _gather(values, values._origin, "grad")  # type: ignore[union-attr]
+        return
+    sharding = tensor._origin.sharding
+    sharding.reduce_deferred()
+    if values is None:
+        if tensor.grad is not None:
+            sharding.before_clearing_gradient()
+        tensor.grad = None
+    elif values is not tensor.grad:
+        _before_write(tensor._origin, [values])
+        tensor.grad = _like(tensor, _part_for(tensor, values.detach()).contiguous())
+
+
+_ATTRIBUTES: dict[tuple[str, str], Callable[..., Any]] = {
+    ("data", "__get__"): _get_data,
+    ("data", "__set__"): _set_data,
+    ("grad", "__get__"): _get_gradient,
+    ("grad", "__set__"): _set_gradient,
+}
+
+
+def _leaf_of(tensor: Any) -> Any:
+    """Return what stands for a parameter in autograd's graph."""
+    if type(tensor) is ShardedTensor and tensor.requires_grad and tensor._origin.key:
+        return tensor._origin.sharding.weights[tensor._origin.key[1]].gathered
+    return tensor
+
+
+def _like(model: Any, local: torch.Tensor) -> DTensor:
+    return DTensor.from_local(
+        local, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
+    )
+
+
+def _part_for(sharded: Any, values: torch.Tensor) -> torch.Tensor:
+    """Return the part of `values` that lies where this rank's shard does."""
+    if isinstance(values, DTensor):
+        if values.shape != sharded.shape or values.placements != sharded.placements:
+            raise _NeedsWhole
+        return values._local_tensor
+    local, box = own_part(sharded)
+    return values.expand(sharded.shape)[box].reshape(local.shape)
+
+
+def shard_like(parameter: torch.Tensor, whole: torch.Tensor) -> DTensor:
+    with DisableTorchFunctionSubclass():
+        return _like(parameter, _part_for(parameter, whole).clone())
+
+
+def _before_write(origin: Origin, operands: list[Any], name: str = "") -> None:
+    """`operands` must be the same on all ranks, or each shard would get another's change."""
+    if origin.key is None or origin.key[0] == "state" or not origin.is_alias:
+        origin.compute = None
+    elif name in _CLEARS and origin.key[0] == "gradient":
+        origin.sharding.before_clearing_gradient()
+    else:
+        numbers = [value for value in operands if isinstance(value, int | float)]
+        wholes = [t for t in _tensors_in(operands) if not isinstance(t, DTensor)]
+        origin.sharding.before_write(origin.key, numbers, wholes)
+
+
+def _copy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tensor, *rest = args
+    local = func(tensor._local_tensor.detach(), *rest, **kwargs)
+    if local.untyped_storage() is tensor._local_tensor.untyped_storage():
+        return tensor
+    # `from_local` would move it back to the mesh's device.
+    result = DTensor(local, _like(tensor, local.to("meta"))._spec, requires_grad=False)
+    return tag(result, _origin_of_result(tensor._origin.sharding, func, args, kwargs))
+
+
+@functools.cache
+def _is_pointwise(name: str) -> bool:
+    name = name.removeprefix("_foreach_").strip("_")
+    if name in _ALSO_POINTWISE:
+        return True
+    packet = (
+        None if name in ("max", "min", "where", "equal") else getattr(torch.ops.aten, name, None)
+    )
+    overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
+    return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)
+
+
+@torch.no_grad()
+def _on_shards(func: Any, first: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Apply a function that works value by value, or its `_foreach_` form, to the shards alone."""
+    name = func.__name__
+    is_foreach = name.startswith("_foreach_")
+    in_place = (
+        name.startswith("__i") and name != "__invert__" if name[:2] == "__" else name[-1] == "_"
+    )
+    models = list(args[0]) if is_foreach else [args[0] if in_place else first]
+
+    def part(model: torch.Tensor, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or not (value.ndim or isinstance(value, DTensor)):
+            return value
+        is_sharded = isinstance(value, DTensor)
+        if isinstance(model, DTensor) and (is_sharded or in_place):
+            return _part_for(model, value)
+        if is_sharded or isinstance(model, DTensor):
+            raise _NeedsWhole
+        return value
+
+    def parts(value: Any) -> Any:
+        if is_foreach and isinstance(value, list | tuple):
+            return [part(*pair) for pair in zip(models, value, strict=True)]
+        return value if is_foreach else part(models[0], value)
+
+    own_args, own_kwargs = list(map(parts, args)), {k: parts(v) for k, v in kwargs.items()}
+    if in_place:
+        operands = [*args[1:], *kwargs.values()]
+        for index, model in enumerate(models):
+            if type(model) is ShardedTensor:
+                own = [v[index] if isinstance(v, list | tuple) else v for v in operands]
+                # What all share is noted once.
+                own = [v for v, o in zip(own, operands, strict=True) if not index or v is not o]
+                _before_write(model._origin, own, name)
+        func(*own_args, **own_kwargs)
+        return args[0]
+    result = func(*own_args, **own_kwargs)
+    if result is NotImplemented:
+        return result
+    sharding = first._origin.sharding
+    if not is_foreach:
+        return tag(_like(first, result), _origin_of_result(sharding, func, args, kwargs))
+    return tuple(
+        tag(_like(model, local), Origin(sharding)) if isinstance(model, DTensor) else local
+        for model, local in zip(models, result, strict=True)
+    )
+
+
+@waiting
+def _of_all_shards(origin: Origin, own: torch.Tensor) -> torch.Tensor:
+    """Return each shard's result, along a new first dimension."""
+    group = origin.sharding.groups[-1]
+    travelling = own.to(origin.sharding.device).contiguous()
+    results = [torch.empty_like(travelling) for _ in range(group.size())]
+    dist.all_gather(results, travelling, group)
+    return torch.stack(results).to(own.device)
+
+
+def _flat_shard(tensor: DTensor) -> torch.Tensor:
+    local = tensor._local_tensor
+    return local.reshape(-1) if local.numel() else local.new_zeros(1)
+
+
+def _reduce(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Compute a sum or a norm of all values from those of the shards."""
+    tensor, *rest = args or [None]
+    options = {key: value for key, value in kwargs.items() if value not in (None, False)}
+    is_norm = func.__name__.endswith("norm")
+    orders = [*rest, *(options.pop(key) for key in ("p", "ord") if key in options)]
+    options.pop("dtype", None)
+    is_of_matrix = func.__name__ == "linalg_norm" and orders
+    is_simple = all(
+        order == "fro" or (isinstance(order, int | float) and order > 0) for order in orders
+    )
+    if tensor is None or options or len(orders) > is_norm or is_of_matrix or not is_simple:
+        raise _NeedsWhole
+    origin, name = tensor._origin, f"{func.__name__}{orders or ''}"
+    sharding, snapshot = origin.sharding, origin.snapshot()
+    if not snapshot.compute:
+        sharding.schedule.meet(Phase.SHARD_ARITHMETIC, name)
+    elif not sharding.schedule.reach_together(
+        _operation(sharding, key := next(iter(snapshot.sources)), name)
+    ):
+        whole = gather_now(sharding.look_up(key), sharding.device)  # The others serve this.
+        return func(whole if origin.is_alias else snapshot.compute(), *rest, **kwargs)
+    return func(_of_all_shards(origin, func(_flat_shard(tensor), *rest, **kwargs)), *rest, **kwargs)
+
+
+def _norms(origin: Origin, tensors: list[Any], ord: float = 2, dtype: Any = None) -> Any:
+    """`torch._foreach_norm`, with one collective for all."""
+    if ord <= 0:
+        raise _NeedsWhole
+    is_sharded = [isinstance(tensor, DTensor) for tensor in tensors]
+    own = [_flat_shard(t) if sharded else t for t, sharded in zip(tensors, is_sharded, strict=True)]
+    norms = torch._foreach_norm(own, ord, dtype=dtype)
+    origin.sharding.schedule.meet(Phase.SHARD_ARITHMETIC, "the norms of a list", len(tensors))
+    wholes = torch.linalg.vector_norm(_of_all_shards(origin, torch.stack(norms)), ord, dim=0)
+    triples = zip(norms, wholes, is_sharded, strict=True)
+    return tuple(whole if sharded else norm for norm, whole, sharded in triples)
+
+
+def _operation(sharding: Any, key: Key, name: str = "") -> Operation:
+    kind, *which = key
+    return Operation(sharding.number, kind, (name, *which))
+
+
+@waiting
+@torch.no_grad()
+def gather_now(tensor: Any, device: torch.device) -> torch.Tensor:
+    """Return the whole of a DTensor. The ranks must have agreed on this collective."""
+    with DisableTorchFunctionSubclass():
+        whole = _like(tensor, tensor._local_tensor.detach().to(device)).full_tensor()
+        whole = whole.wait() if hasattr(whole, "wait") else whole
+        # With one shard, it may be that very tensor.
+        return whole.clone() if tensor.device_mesh.size(-1) == 1 else whole.detach()
+
+
+def _gather_served(sharding: Any, key: Key) -> torch.Tensor:
+    sharding.schedule.reach(_operation(sharding, key))
+    tensor = sharding.look_up(key)
+    return gather_now(tensor, sharding.device).to(tensor._local_tensor.device)
+
+
+def _gather(tensor: Any, origin: Origin, name: str) -> torch.Tensor:
+    sharding, compute = origin.sharding, origin.snapshot().compute
+    if not compute:
+        sharding.schedule.meet(Phase.SHARD_ARITHMETIC, name, math.prod(tensor.shape))
+        return gather_now(tensor, sharding.device).to(tensor._local_tensor.device)
+    whole = compute()
+    if tensor.requires_grad and torch.is_grad_enabled() and origin.key:
+        weight = sharding.weights[origin.key[1]]
+        return _StandsFor.apply(weight.gathered, [whole], weight.unit)  # type: ignore[no-any-return]
+    return whole
+
+
+class _StandsFor(torch.autograd.Function):
+    """Gives a gathered weight's gradient to its unit, which reduces it with the others."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor, whole: list[torch.Tensor], unit: Any) -> torch.Tensor:
+        ctx.unit, ctx.device = unit, leaf.device
+        return whole[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        ctx.unit.sharding.enter_backward(ctx.unit)
+        return gradient.to(ctx.device), None, None
+
+
+@_disable_dynamo
+def _on_wholes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Apply any function to gathered tensors, and copy back what it has changed."""
+    name = func.__name__
+    tensors = {id(tensor): tensor for tensor in _tensors_in((args, kwargs))}
+    sharding = next(
+        (t._gathered.origin if type(t) is _View else t._origin).sharding  # type: ignore[attr-defined]
+        for t in tensors.values()
+        if type(t) in (ShardedTensor, _View)
+    )
+    stand_ins: dict[int, tuple[torch.Tensor, _Gathered, int]] = {}
+    for key, tensor in tensors.items():
+        if type(tensor) is _View:
+            gathered, plain = tensor._gathered, tensor.as_subclass(torch.Tensor)
+            _refresh(gathered)
+        elif isinstance(tensor, DTensor):
+            origin = getattr(tensor, "_origin", None) or Origin(sharding)
+            is_recording = torch.is_grad_enabled()
+            # An inference tensor has no version, by which a write is seen.
+            with torch.inference_mode(False), torch.set_grad_enabled(is_recording):
+                plain = _gather(tensor, origin, name)
+            gathered = _Gathered(tensor, origin, plain, _version(origin))
+        else:
+            continue
+        stand_ins[key] = plain, gathered, plain._version
+
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        return stand_ins[id(tensor)][0] if id(tensor) in stand_ins else tensor
+
+    result = func(*_map(stand_in, args), **_map(stand_in, kwargs))
+    is_collective = getattr(func, "__module__", None) == dist.all_reduce.__module__
+    if is_collective and result is not None:
+        result.wait()
+    for plain, gathered, version in stand_ins.values():
+        if is_collective or plain._version != version:
+            whole = gathered.whole.detach()
+            _before_write(gathered.origin, [] if name in _RANDOM_FILLS else [whole])
+            gathered.sharded._local_tensor.detach().copy_(_part_for(gathered.sharded, whole))
+            gathered.version = _version(gathered.origin)
+
+    def restore(tensor: Any) -> Any:
+        for key, (plain, gathered, _) in stand_ins.items():
+            if tensor is plain and name.endswith("_"):
+                return tensors[key]
+            if not plain.requires_grad and _shares_storage(tensor, gathered.whole):
+                view = tensor.as_subclass(_View)
+                view._gathered = gathered
+                return view
+        return tensor
+
+    return _map(restore, result)
+
+
+def _shares_storage(tensor: torch.Tensor, whole: torch.Tensor) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    return is_plain and tensor.untyped_storage() is whole.untyped_storage()
+
+
+def _version(origin: Origin) -> Any:
+    return origin.sharding.version_of(origin.key) if origin.is_alias else None
+
+
+def _refresh(gathered: _Gathered) -> None:
+    """A program may keep a view while the weights are trained."""
+    if gathered.version != _version(gathered.origin) and gathered.origin.is_alias:
+        with torch.no_grad():
+            gathered.whole.data.copy_(_gather(gathered.sharded, gathered.origin, "a view"))
+        gathered.version = _version(gathered.origin)
+
+
+class _MovedParameter(nn.Parameter):
+    """A parameter from before sharding, which an optimizer or a list may still hold."""
+
+    _find: Callable[[], torch.Tensor]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func.__name__ == "__hash__":
+            return id(args[0])
+        return func(*_map(_current, args), **_map(_current, kwargs or {}))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self._find(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._find().__reduce_ex__(protocol)
+
+
+def _current(tensor: Any) -> Any:
+    return tensor._find() if type(tensor) is _MovedParameter else tensor
+
+
+def leave_forwarding_address(old: Any, new: Any, find: Callable[[], torch.Tensor]) -> None:
+    """Free a parameter that sharding has replaced, and have it act as what `find` returns."""
+    vars(new).update(vars(old))
+    if old._backward_hooks is not None:
+        new._backward_hooks = old._backward_hooks
+    if old._post_accumulate_grad_hooks is not None:
+        new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
+    if type(old) is nn.Parameter:
+        old.grad, old.data = None, old.new_empty(0)
+        old.__class__, old._find = _MovedParameter, find
+
+
+def follow_moved_parameters(optimizer: torch.optim.Optimizer) -> None:
+    """Give an optimizer that was made before sharding the model's present parameters."""
+    for group in optimizer.param_groups:
+        for index, old in enumerate(group["params"]):
+            if type(old) is _MovedParameter:
+                new = group["params"][index] = old._find()
+                if old in optimizer.state:
+                    optimizer.state[new] = optimizer.state.pop(old)
