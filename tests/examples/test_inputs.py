@@ -104,6 +104,25 @@ def test_pictures_are_labelled_by_their_folder(parse, parts, sizes):
     assert {(image[0].mean().item(), label) for image, label in data.held_out} == {(0, 0), (1, 1)}
 
 
+def test_pictures_as_cameras_and_macs_leave_them(parse):
+    for folder in ("train/a/.ipynb_checkpoints", "train/__MACOSX", "val/a"):
+        Path(folder).mkdir(parents=True)
+        for number in range(2):
+            Image.new("I;16", (2, 2), 0x8000).save(f"{folder}/{number}.png")
+    Path("train/a/._0.png").write_bytes(b"no picture")
+    Image.new("L", (2, 2)).save("train/a/0.gif")
+    (exif := Image.Exif())[0x0112] = 3  # Upside down.
+    Image.frombytes("L", (2, 2), bytes([255, 255, 0, 0])).save("train/a/1.png", exif=exif)
+    flags = parse("vit --dataset folder --data-prefix . --img-size 2")
+    data = load_images(flags)
+    assert (len(data.train), data.classes) == (2, 1)
+    assert data.train[1][0][0].tolist() == [[0, 0], [1, 1]]
+    assert data.held_out[0][0].mean() == pytest.approx(0.5, abs=0.01)
+    Path("val/b").mkdir()
+    with pytest.raises(EzpzError, match="lacks the class b"):
+        load_images(flags)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -126,13 +145,62 @@ def test_absent_images_are_explained(parse, flags, message):
         ("a.json", json.dumps([{"body": "one"}, {"body": "two ü"}], indent=1), "body"),
         ("a.CSV", " \ntext ,id\none,1\n   \n,\ntwo ü,2\n", None),
         ("a.csv.gz", "text,id\none,1\ntwo ü,2\n", None),
+        ("a.csv", 'id;text\n1,5; "one"\n2;two ü\n', None),
+        ("a.tsv", 'id\ttext\n1,5\t"one"\n2\ttwo ü\n', None),
+        ("a.ndjson", '{"text": "one"}\n{"text": "two ü"}', None),
     ],
 )
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
 def test_documents_are_read_from_each_kind_of_file(name, content, column, encoding, newline):
     raw = content.replace("\n", newline).encode(encoding)
     Path(name).write_bytes(gzip.compress(raw) if name.endswith(".gz") else raw)
     assert list(read_documents(name, None, column)) == ["one", "two ü"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        (
+            "a.csv",
+            'text\n"Hello, world"\n"a ""b""\nc"\n5" tall',
+            ["Hello, world", 'a "b"\nc', '5" tall'],
+        ),
+        (
+            "a.tsv",
+            'text\nHello, world\n"Hi," I said\n"open',
+            ["Hello, world", '"Hi," I said', '"open'],
+        ),
+    ],
+)
+def test_commas_and_quotes_in_a_text_are_kept(name, content, texts):
+    Path(name).write_text(content)
+    assert list(read_documents(name, None, None)) == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "a.csv",
+            b"text\nfine\nHello, world\n",
+            "line 3 of a.csv has 2 cells, but the header has 1",
+        ),
+        ("a.csv", b"text,id\ntwo\nlines,1\n", "line 2 of a.csv has 1 cells"),
+        ("a.csv", b'text\nfine\n"open\nnext\n', "row at line 3 of a.csv has a quote"),
+        ("a.csv", b'text\n"open\nnext\n"last"\n', "row at line 2 of a.csv has a quote"),
+        ("a.csv", b"text,text\na,b\n", "needs one column 'text'"),
+        ("a.tsv", b"id\tbody\n1\ta\n", "has id, body; name the column"),
+        ("a.ndjson", b'{"text": "a"}\n{"text": "b', "line 2 is no whole JSON value"),
+        ("a.jsonl", b'{"text": "\\ud83d"}', "half a character"),
+        ("a.txt", b"caf\xe9", "is not UTF-8"),
+    ],
+)
+def test_a_row_that_would_be_misread_is_named(name, content, message):
+    Path(name).write_bytes(content)
+    with pytest.raises(EzpzError, match=message):
+        list(read_documents(name, None, None))
 
 
 @pytest.mark.parametrize(

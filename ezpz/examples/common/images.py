@@ -15,7 +15,10 @@ from ezpz.errors import EzpzError, missing_extra
 from ezpz.examples.common.flags import Parser, count
 
 _FOLDER_NAMES = ("folder", "imagenet", "imagenet1k", "openimages")
-_PICTURE_ENDINGS = (".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+_PICTURE_ENDINGS = (
+    *(".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm"),
+    *(".tif", ".tiff", ".webp"),
+)
 _HELD_OUT_EVERY = 5
 
 
@@ -97,6 +100,10 @@ def _noise(size: int) -> Images:
 def _mnist(root: Path, part: str, size: int | None) -> Images:
     pixels = _read_idx(root, f"{part}-images-idx3-ubyte")
     labels = _read_idx(root, f"{part}-labels-idx1-ubyte").tolist()
+    if len(pixels) != len(labels):
+        raise EzpzError(
+            f"{root} has {len(pixels)} {part} pictures but {len(labels)} labels; fetch them again"
+        )
     return Images(pixels[:, None] / 255, labels, size or pixels.shape[-1])
 
 
@@ -113,16 +120,28 @@ def _read_idx(root: Path, name: str) -> torch.Tensor:
     return torch.tensor(values.reshape(shape))
 
 
+def _is_hidden(name: str) -> bool:
+    """macOS and Jupyter leave copies of pictures under such names."""
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def _class_names(folder: Path) -> list[str]:
+    return sorted(f.name for f in folder.iterdir() if f.is_dir() and not _is_hidden(f.name))
+
+
 def _folders(root: Path, size: int) -> tuple[Images, Images]:
     train = root / "train" if (root / "train").is_dir() else root
-    classes = sorted(f.name for f in train.iterdir() if f.is_dir() and f.name[0] != ".")
+    classes = _class_names(train)
 
     def pictures(folder: Path) -> Images:
+        if unknown := sorted({*_class_names(folder)} - {*classes}):
+            raise EzpzError(f"{train} lacks the class {unknown[0]}, which {folder} has; add it")
         found = [
             (file, label)
             for label, name in enumerate(classes)
             for file in sorted((folder / name).rglob("*"))
             if file.suffix.lower() in _PICTURE_ENDINGS
+            and not any(map(_is_hidden, file.relative_to(folder).parts))
         ]
         if len(found) < 2:
             raise EzpzError(f"{folder} has too few pictures; arrange them as CLASS/NAME.jpg")
@@ -140,7 +159,10 @@ def _read_picture(file: Path, size: int) -> torch.Tensor:
         raise missing_extra(error, "runtime") from None
     try:
         with Image.open(file) as picture:
-            square = ImageOps.fit(picture.convert("RGB"), (size, size))
+            upright = ImageOps.exif_transpose(picture)
+            if upright.mode.startswith("I;16"):  # Converting it would clip each value to 255.
+                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+            square = ImageOps.fit(upright.convert("RGB"), (size, size))
     except OSError as error:
         raise EzpzError(f"cannot read the picture {file} ({error}); remove it") from None
     return torch.tensor(np.asarray(square)).permute(2, 0, 1) / 255

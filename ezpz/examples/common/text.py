@@ -1,12 +1,15 @@
 """Documents, from the bundled text, a local file, or a Hugging Face data set."""
 
 import argparse
+import collections
 import csv
 import gzip
 import json
+import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 from ezpz.errors import EzpzError
 from ezpz.examples.common.extras import require
@@ -14,11 +17,14 @@ from ezpz.examples.common.flags import Parser
 
 OPTICKS = Path(__file__).parents[1] / "data" / "opticks.txt.gz"
 
-_FILE_ENDINGS = (".txt", ".jsonl", ".json", ".csv", ".gz")
+_TABLE_ENDINGS = (".csv", ".tsv", ".tab")
+_JSON_ENDINGS = (".json", ".jsonl", ".ndjson", ".jsonlines")
+_NO_TEXT = re.compile("[\0\ud800-\udfff]")
+_FILE_ENDINGS = (".txt", ".gz", *_TABLE_ENDINGS, *_JSON_ENDINGS)
 
 
 def add_text_flags(parser: Parser, *other_names: str) -> None:
-    help = "a text, .jsonl, .json or .csv file, or a Hugging Face data set; default: bundled text"
+    help = "a text, JSON, CSV or TSV file, or a Hugging Face data set; default: bundled text"
     parser.add("--dataset", *other_names, help=help)
     parser.add("--dataset-config", help="a Hugging Face data set's subset")
     parser.add("--text-column", help="default: text")
@@ -33,10 +39,11 @@ def read_documents(
 ) -> Iterator[str]:
     """In a plain text file, each line is a document."""
     rows: Iterable[str | Mapping[str, Any]]
-    if Path(source).is_file() or source.lower().endswith(_FILE_ENDINGS) or _is_absent_path(source):
+    is_file = Path(source).is_file() or source.lower().endswith(_FILE_ENDINGS)
+    if is_file or _is_absent_path(source):
         if config:
             raise EzpzError(f"{source} is a file, so it has no subset {config}; leave that out")
-        rows = _file_rows(Path(source), has_column=bool(column))
+        rows = _file_rows(Path(source), column)
     else:
         rows = _hub_rows(source, config, streaming)
     for row in rows:
@@ -47,6 +54,8 @@ def read_documents(
                 f"a row of {source} has no text in {column or 'text'!r}{others}; "
                 "name the column with --text-column"
             )
+        if is_file and _NO_TEXT.search(text):
+            raise EzpzError(f"{source} has binary data or half a character; save it as UTF-8 text")
         if text := text.strip():
             yield text
 
@@ -55,28 +64,104 @@ def _is_absent_path(source: str) -> bool:
     return source.startswith(("/", ".")) and not Path(source).exists()
 
 
-def _file_rows(file: Path, has_column: bool) -> Iterator[Any]:
+def _file_rows(file: Path, column: str | None) -> Iterator[Any]:
     kind = Path(file.name.lower().removesuffix(".gz")).suffix
-    opener = gzip.open if file.suffix.lower() == ".gz" else open
     try:
-        with opener(file, "rt", encoding="utf-8-sig") as lines:
-            if kind == ".csv":
-                csv.field_size_limit(1 << 30)
-                rows = (row for row in csv.reader(lines) if any(map(str.strip, row)))
-                columns = [name.strip() for name in next(rows, [])]
-                yield from (dict(zip(columns, row, strict=False)) for row in rows)
-            elif kind in (".json", ".jsonl"):
-                is_one_list = lines.read(1024).lstrip().startswith("[")
-                lines.seek(0)
-                yield from (
-                    json.load(lines) if is_one_list else map(json.loads, filter(str.strip, lines))
-                )
-            elif has_column:
+        with _open_text(file) as lines:
+            if kind in _TABLE_ENDINGS:
+                yield from _table_rows(lines, column or "text", is_tsv=kind != ".csv")
+            elif kind in _JSON_ENDINGS:
+                yield from _json_rows(lines)
+            elif column:
                 raise EzpzError(f"{file} is plain text, with no columns; leave out --text-column")
             else:
                 yield from lines
-    except (OSError, EOFError, ValueError, csv.Error) as error:
+    except UnicodeError:
+        raise EzpzError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+    except (OSError, EOFError, ValueError, RecursionError, zlib.error, csv.Error) as error:
         raise EzpzError(f"cannot read {file} ({error}); check its path and format") from None
+
+
+def _open_text(file: Path) -> IO[str]:
+    opener: Any = gzip.open if file.suffix.lower() == ".gz" else open
+    with opener(file, "rb") as start:
+        encoding = json.detect_encoding(start.read(4))  # Excel's "Unicode text" is UTF-16.
+    return cast(IO[str], opener(file, "rt", encoding=encoding))
+
+
+def _json_rows(lines: IO[str]) -> Iterator[Any]:
+    is_one_list = lines.read(1024).lstrip().startswith("[")
+    lines.seek(0)
+    if is_one_list:
+        yield from json.load(lines)
+        return
+    for number, line in enumerate(lines, start=1):
+        try:
+            if line.strip():
+                yield json.loads(line)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {number} is no whole JSON value: {error.msg}") from None
+
+
+def _table_rows(lines: IO[str], column: str, is_tsv: bool) -> Iterator[dict[str, str]]:
+    """Every row must fit the header, since a stray delimiter or quote would cut or join texts."""
+    csv.field_size_limit(1 << 30)
+    delimiter = _delimiter(lines, column, "\t" if is_tsv else ",;\t")
+    # Spreadsheets and pandas quote a TSV's cells. Other tools write quotes as plain letters.
+    is_quoted = not is_tsv or _is_well_quoted(lines)
+    lines.seek(0)
+    reader = csv.reader(
+        lines,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
+    header: list[str] = []
+    line = 1
+    try:
+        for row in reader:
+            first_line, line = line, reader.line_num + 1
+            if not any(map(str.strip, row)):
+                continue
+            if not header:
+                header = [name.strip() for name in row]
+                if header.count(column) != 1:
+                    raise EzpzError(
+                        f"the header of {lines.name} needs one column {column!r}, and has "
+                        f"{', '.join(header)[:200]}; name the column with --text-column"
+                    )
+            elif len(row) == len(header):
+                yield dict(zip(header, row, strict=True))
+            else:
+                raise EzpzError(
+                    f"line {first_line} of {lines.name} has {len(row)} cells, but the header has "
+                    f'{len(header)}; put a text with {delimiter!r} or a line break in "quotes"'
+                )
+    except csv.Error as error:
+        raise EzpzError(
+            f"the row at line {line} of {lines.name} has a quote that does not close at the end "
+            f'of a cell ({error}); put the text in "quotes", and double the quotes in it'
+        ) from None
+
+
+def _delimiter(lines: IO[str], column: str, candidates: str) -> str:
+    """Return the one that finds the column in the header. Some locales' Excel writes `;`."""
+    header = next(filter(lambda line: line.strip(candidates + " \n"), lines), "")
+    for candidate in candidates:
+        names = next(csv.reader([header], delimiter=candidate, skipinitialspace=True), [])
+        if column in map(str.strip, names):
+            return candidate
+    return candidates[0]
+
+
+def _is_well_quoted(lines: IO[str]) -> bool:
+    lines.seek(0)
+    try:
+        collections.deque(csv.reader(lines, delimiter="\t", skipinitialspace=True, strict=True), 0)
+    except csv.Error:
+        return False
+    return True
 
 
 def _hub_rows(name: str, config: str | None, streaming: bool) -> Any:
