@@ -12,6 +12,9 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+# Each takes its input first, and then its weights. Every matrix meets every token once.
+_FUSED_RECURRENT = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn")
+
 
 class FlopCounter(TorchDispatchMode):
     """`with FlopCounter() as counter:` around a step, then read `counter.total`.
@@ -88,6 +91,10 @@ def _count(operation: Any, args: Sequence[Any], kwargs: dict[str, Any], result: 
     # Apple's, and adds the flash kernel's recomputation, which is no work of the model's.
     if name.startswith("_scaled_dot_product"):
         return 2 * _attention(*args[1:4]) if name.endswith("backward") else _attention(*args[:3])
+    if name.removesuffix("_backward") in _FUSED_RECURRENT:
+        weights = args[1:3] if name.startswith("mkldnn") else args[1]
+        forward = 2 * math.prod(args[0].shape[:-1]) * sum(w.numel() for w in weights if w.ndim == 2)
+        return 2 * forward if name.endswith("_backward") else forward
     if name in ("mv", "addmv", "dot"):
         return 2 * int(args[1 if name == "addmv" else 0].numel())
     if formula := flop_registry.get(operation):

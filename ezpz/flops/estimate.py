@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from ezpz.distributed.devices import current_device
 from ezpz.distributed.seeds import random_state_kept
 from ezpz.distributed.slots import reshard, unwrapped
+from ezpz.errors import EzpzError
 from ezpz.flops.counter import FlopCounter
 from ezpz.flops.fake_model import faked
 from ezpz.log import get_logger
@@ -51,7 +52,8 @@ def estimate_model_flops(
     """Count this rank's FLOPs in one pass. On a sharded model, every rank must call this.
 
     The pass is on fake tensors, or on real ones if the model's path depends on their values.
-    If it fails or counts nothing, the result is 6 (forward only: 2) x parameters x tokens.
+    If it fails or counts nothing, a language model gets 6 (forward only: 2) x parameters x tokens,
+    and any other an error.
     """
     shape = torch.Size(input_shape)
     model = unwrapped(model)
@@ -79,11 +81,17 @@ def estimate_model_flops(
         if flops:
             return flops
 
-    tokens = math.prod(shape[:2]) if embeddings or len(shape) == 3 else shape[0]
-    factor = 6 if backward else 2
+    cause = failures[0] if failures else "no known operation ran"
+    # The rule holds for language models. For a convolution it is off by the number of pixels.
+    if not embeddings or len(shape) != 2:
+        raise EzpzError(
+            f"FLOPs cannot be counted on input of shape {tuple(shape)} ({cause}); "
+            "count a real step with ezpz.FlopCounter"
+        )
+    tokens, factor = math.prod(shape), 6 if backward else 2
     logger.warning(
         "FLOPs could not be counted on input of shape %s (%s); assuming %d x parameters x %d.",
-        *(tuple(shape), failures[0] if failures else "no known operation ran", factor, tokens),
+        *(tuple(shape), cause, factor, tokens),
     )
     return factor * tokens * sum(parameter.numel() for parameter in model.parameters())
 

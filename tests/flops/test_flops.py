@@ -187,9 +187,24 @@ def test_counting_after_wrapping_gives_one_devices_share(how, ranks):
     assert on_ranks(ranks, after_wrapping, how)[0] == {expected}
 
 
+@pytest.mark.parametrize(("kind", "gates"), [(nn.LSTM, 4), (nn.GRU, 3)])
+def test_recurrent_layers_equal_the_closed_form(kind, gates):
+    model, x = kind(5, 7, num_layers=2), torch.ones(6, 3, 5, requires_grad=True)
+    forward = 2 * 6 * 3 * gates * 7 * ((5 + 7) + (7 + 7))
+    with ezpz.FlopCounter() as counter:
+        output, _ = model(x)
+        assert counter.total == forward
+        output.sum().backward()
+    assert counter.total == pytest.approx(3 * forward, rel=0.05)  # The first state needs none.
+    assert ezpz.try_estimate(model, x.shape, backward=False) == forward
+
+
 def test_a_model_that_cannot_be_run(capsys):
-    assert ezpz.try_estimate(nn.Bilinear(2, 2, 2, bias=False), (5, 2)) == 6 * 8 * 5
-    assert "assuming 6 x parameters x 5" in capsys.readouterr().out
+    language_model = nn.Sequential(nn.Embedding(4, 2), nn.Bilinear(2, 2, 2, bias=False))
+    assert ezpz.try_estimate(language_model, (5, 2)) == 6 * 16 * 10
+    assert "assuming 6 x parameters x 10" in capsys.readouterr().out
+    assert ezpz.try_estimate(nn.Conv2d(3, 3, 3), (5, 1, 8, 8)) == 0
+    assert "count a real step with ezpz.FlopCounter" in capsys.readouterr().out
     assert ezpz.try_estimate(nn.Linear(2, 2), "wide") == 0
 
 
