@@ -1,5 +1,7 @@
 """Logging that speaks from rank 0, and keeps a JSON copy."""
 
+import collections
+import contextlib
 import functools
 import json
 import logging
@@ -12,6 +14,7 @@ from pathlib import Path
 from ezpz.cluster.placement import get_rank
 from ezpz.cluster.secrecy import hide_values, own_secrets
 from ezpz.configs import script_path, work_dir
+from ezpz.utils.appending import append_whole
 from ezpz.utils.text import file_name, get_timestamp
 
 __all__ = ["get_file_logger", "get_logger", "silence_noisy_loggers"]
@@ -90,6 +93,9 @@ class _JsonFile(logging.Handler):
         super().__init__()
         self.path: Path | None = None
         self._descriptor: int | None = None
+        self._has_failed = False
+        self._waiting: collections.deque[bytes] = collections.deque()
+        """Lines for which the disk has had no room."""
         self.secrets: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -97,12 +103,15 @@ class _JsonFile(logging.Handler):
             if self.path is None and get_rank() == 0:
                 self._open()
             if self._descriptor is not None:
-                os.write(
-                    self._descriptor, json.dumps(_fields(record, self.secrets)).encode() + b"\n"
-                )
+                self._waiting.append(json.dumps(_fields(record, self.secrets)).encode() + b"\n")
+                while self._waiting:
+                    append_whole(self._descriptor, self._waiting[0])
+                    self._waiting.popleft()
         except OSError as error:
-            self._descriptor = None
-            print(f"ezpz: the log is no longer copied to a file ({error})", file=sys.stderr)
+            if not self._has_failed:
+                with contextlib.suppress(OSError):  # That may be a file on the same disk.
+                    print(f"ezpz: the log's copy cannot be written ({error})", file=sys.stderr)
+            self._has_failed = True
         except Exception:  # noqa: BLE001 (the console handler reports a bad record)
             pass
 

@@ -17,7 +17,7 @@ from ezpz.errors import missing_extra
 from ezpz.files import atomic_write
 from ezpz.history.curves import Curve, curves_of
 from ezpz.history.dataset import save_dataset
-from ezpz.history.report import Section, render_report
+from ezpz.history.report import Section, divergence, render_report
 from ezpz.log import get_logger
 from ezpz.utils.text import file_name, is_counter, unique
 
@@ -76,6 +76,8 @@ def write_artifacts(
         for group, dataset in datasets.items()
         for curve in curves_of(dataset, options.xkey)
     ]
+    if diverged := divergence(sections):
+        logger.warning("Diverged: %s.", diverged)
     if options.report:
         _write_text(report, render_report(run_id, info, sections))
         written.files["report"] = report

@@ -3,9 +3,9 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
 
 import numpy as np
@@ -16,9 +16,12 @@ from ezpz.history.comparison_figures import Look, save_comparison
 from ezpz.history.curves import Curve, curves_of
 from ezpz.history.dataset import make_datasets
 from ezpz.history.rebuild import read_run_info
-from ezpz.history.report import escape, table
+from ezpz.history.report import Section, divergence, escape, table
+from ezpz.log import get_logger
 from ezpz.utils.text import file_name, is_counter, unique
 from ezpz.utils.values import flatten
+
+logger = get_logger(__name__)
 
 _SPEED = re.compile(r"(.*[/_])?(tflops|mfu|tps|throughput|\w+_per_s(ec(ond)?)?)")
 _MOST_FIGURES = 100
@@ -47,25 +50,26 @@ def compare(
         if name not in metrics:
             raise EzpzError(f"no run has the metric {name}; {did_you_mean(name, metrics)}")
     folder.mkdir(parents=True, exist_ok=True)
-    lines = [
-        "# Comparison",
-        "",
-        *table(["Run", "Metrics"], ([s.label, s.journal] for s in sources)),
-    ]
+    lines = ["# Comparison", ""]
+    for label, own in zip(labels, curves, strict=True):
+        if diverged := divergence(own.values()):
+            logger.warning("%s diverged: %s.", label, diverged)
+            lines += [f"**Diverged, {escape(label)}:** {escape(diverged)}.", ""]
+    lines += table(["Run", "Metrics"], ([s.label, s.journal] for s in sources))
     lines += ["", "## What differs", ""]
     if differences := list(_differences([_facts(source) for source in sources])):
         lines += table(["", *map(escape, labels)], differences)
     else:
         lines.append("Nothing that was recorded of the image, the code or the arguments.")
     speeds = [["seconds per step", *(_seconds_per_step(source.journal) for source in sources)]]
-    speeds += (_row(name, curves, np.median) for name in metrics if _SPEED.fullmatch(name))
+    speeds += (_row(name, curves, _median) for name in metrics if _SPEED.fullmatch(name))
     lines += ["", "## Throughput", "", "Medians.", "", *table(["", *map(escape, labels)], speeds)]
-    last = (_row(name, curves, lambda values: values[-1]) for name in metrics)
+    last = (_row(name, curves, _last(name, curves)) for name in metrics)
     lines += ["", "## Last values", "", *table(["", *map(escape, labels)], last), ""]
     taken: set[str] = set()
     for name in (chosen or metrics[:_MOST_FIGURES]) if look else ():
         stem = unique(file_name(name), taken)
-        drawn = {n: (labels[n], own[name]) for n, own in enumerate(curves) if name in own}
+        drawn = {n: (labels[n], own[name].curve) for n, own in enumerate(curves) if name in own}
         assert look
         save_comparison(name, drawn, folder / "figures" / stem, look)
         lines += [f"## {escape(name)}", "", f"![{escape(name)}](figures/{quote(stem)}.svg)", ""]
@@ -73,21 +77,38 @@ def compare(
     return report
 
 
-def _curves(journal: Path, warmup: float) -> dict[str, Curve]:
+def _curves(journal: Path, warmup: float) -> dict[str, Section]:
     if not len(rows := records.read_table(journal)):
         raise EzpzError(f"{journal} holds no metrics; name the .jsonl file that History wrote")
-    return {
-        f"{group}/{curve.label}" if group else curve.label: curve
+    sections = (
+        Section(group, curve)
         for group, dataset in make_datasets(rows, warmup).items()
         for curve in curves_of(dataset, None)
         if curve.is_plottable and not is_counter(curve.label)
-    }
+    )
+    return {section.title: section for section in sections}
 
 
-def _row(name: str, curves: Sequence[Mapping[str, Curve]], summary: Any) -> list[str]:
-    values = (own[name].central if name in own else np.empty(0) for own in curves)
-    present = (own[~np.isnan(own)] for own in values)
-    return [name, *(f"{summary(own):.6g}" if len(own) else "" for own in present)]
+def _row(
+    name: str, curves: Sequence[Mapping[str, Section]], summary: Callable[[Curve], str]
+) -> list[str]:
+    return [name, *(summary(own[name].curve) if name in own else "" for own in curves)]
+
+
+def _median(curve: Curve) -> str:
+    finite = curve.central[np.isfinite(curve.central)]
+    return f"{np.median(finite):.6g}" if len(finite) else "nan"
+
+
+def _last(name: str, curves: Sequence[Mapping[str, Section]]) -> Callable[[Curve], str]:
+    """If the runs' last values are from different steps, each is shown with its step."""
+
+    def end(curve: Curve) -> str:
+        return curve.where(int(np.flatnonzero(curve.present)[-1]))
+
+    if len({end(own[name].curve) for own in curves if name in own}) == 1:
+        return Curve.last
+    return lambda curve: curve.last() if curve.has_diverged else f"{curve.last()} at {end(curve)}"
 
 
 def _seconds_per_step(journal: Path) -> str:

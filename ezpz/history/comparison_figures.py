@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ezpz.history.curves import Curve, Floats, thin
-from ezpz.history.figures import STYLE, short_label
+from ezpz.history.figures import STYLE, as_text, mark_not_finite, short_label
 
 # Okabe and Ito's, which are told apart with any colour vision. Dashes do that in grey.
 _COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -34,6 +34,11 @@ def smoothed(values: Floats, weight: float) -> Floats:
     return result
 
 
+def _legend(label: str, curve: Curve) -> str:
+    trouble = curve.trouble()
+    return short_label(label) + (as_text(f" ({trouble})") if trouble else "")
+
+
 def save_comparison(
     name: str, curves: Mapping[int, tuple[str, Curve]], stem: Path, look: Look
 ) -> None:
@@ -53,13 +58,14 @@ def save_comparison(
             marker = "o" if len(x) <= 30 else ""
             style = {"linestyle": dashes, "linewidth": 1.1, "marker": marker, "markersize": 3}
             lines += axes.plot(*thin(x, y, _POINTS), color=color, **style)  # type: ignore[arg-type]
+            mark_not_finite(axes, curve, color)
         if look.log_x:
             axes.set_xscale("log", nonpositive="mask")
         if look.log_y:
             axes.set_yscale("log", nonpositive="mask")
         x_labels = dict.fromkeys(curve.x_label for _, curve in curves.values())
         axes.set(xlabel=short_label(" or ".join(x_labels)), ylabel=short_label(name))
-        axes.legend(lines, [short_label(label) for label, _ in curves.values()], loc="best")
+        axes.legend(lines, [_legend(*own) for own in curves.values()], loc="best")
         stem.parent.mkdir(parents=True, exist_ok=True)
         for kind in ("svg", "pdf", "png"):
             figure.savefig(f"{stem}.{kind}")

@@ -12,21 +12,27 @@ from numpy.typing import NDArray
 
 from ezpz._version import __version__
 from ezpz.files import atomic_write
-from ezpz.history.table import Piece, Table
+from ezpz.history.table import Piece, Table, labels_in
 from ezpz.utils.text import unique
 
 FORMAT = 1
+NAN_FLAGS = "ancillary_variables"  # As in the CF conventions for netCDF.
 
 
 def make_dataset(table: Table, warmup: float | None, group: str | None = None) -> xr.Dataset:
-    """One `draw` per update, NaN where an update lacked the key. A group drops its prefix."""
+    """One `draw` per update, NaN where an update lacked the key. A group drops its prefix.
+
+    If a variable was given NaN as a value, its `ancillary_variables` attribute names a coordinate
+    that is true for those draws.
+    """
     count, columns, steps = table.columns(group)
     skipped = _warmup_rows(warmup or 0, count)
     taken = {"draw", "chain"}
     variables: dict[str, Any] = {}
     sizes: dict[str, int] = {}
-    for key, pieces in columns.items():
-        label = key.removeprefix(f"{group}/") if group else key
+    nan_flags: dict[str, NDArray[np.bool_]] = {}
+    for key, label in labels_in(group, columns).items():
+        pieces = columns[key]
         name = unique(re.sub(r"[/\x00-\x1f\ud800-\udfff]|^\.$|^$", "_", label), taken, key=str)
         values = np.moveaxis(_fill(pieces, count)[skipped:], 0, -1)
         # The first vector names its dimension `chain`; one of another length needs its own.
@@ -34,10 +40,18 @@ def make_dataset(table: Table, warmup: float | None, group: str | None = None) -
         if extra and sizes.setdefault("chain", len(values)) == len(values):
             extra[0] = "chain"
         variables[name] = ([*extra, "draw"], values, {"long_name": _storable(label)})
+        if values.dtype.kind == "f" and (flags := _logged_nan(pieces, count)[skipped:]).any():
+            nan_flags[name] = flags
     coordinates: dict[str, Any] = {"draw": np.arange(count - skipped)}
     coordinates |= {name: np.arange(size) for name, size in sizes.items()}
     if steps and "step" not in taken:
         coordinates["step"] = ("draw", _fill(steps, count)[skipped:])
+    shared: dict[bytes, str] = {}  # When a run diverges, most of its metrics do so together.
+    for name, flags in nan_flags.items():
+        if (pattern := flags.tobytes()) not in shared:
+            shared[pattern] = unique("logged_nan", taken, key=str)
+            coordinates[shared[pattern]] = ("draw", flags)
+        variables[name][2][NAN_FLAGS] = shared[pattern]
     attributes = {"format": FORMAT, "ezpz_version": __version__, "warmup_rows": skipped}
     return xr.Dataset(variables, coordinates, attributes)
 
@@ -60,6 +74,14 @@ def _warmup_rows(warmup: float, count: int) -> int:
 
 def _storable(text: str) -> str:
     return re.sub(r"[\x00\ud800-\udfff]", "\ufffd", text)
+
+
+def _logged_nan(pieces: list[Piece], count: int) -> NDArray[np.bool_]:
+    flags = np.zeros(count, bool)
+    for piece in pieces:
+        if piece.values.dtype.kind == "f":  # Not None, which says that there is no value.
+            flags[piece.rows] = np.isnan(piece.values).any(axis=tuple(range(1, piece.values.ndim)))
+    return flags
 
 
 def _fill(pieces: list[Piece], count: int) -> NDArray[Any]:

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ezpz.history.curves import Curve, Floats, thin
 
-_POINTS = 2000
+_POINTS, _MOST_CROSSES = 2000, 200
 _FIGURES_OPTIONS = ("figsize", "dpi", "facecolor", "edgecolor", "layout")
 _BLUE, _ORANGE = "#0072B2", "#D55E00"  # Told apart with any colour vision, and in grey.
 STYLE: Any = {
@@ -56,10 +56,11 @@ def save_figure(
             _draw_vector(axes, curve, max_lines)
         else:
             _draw_scalar(axes, curve, line_options)
+        mark_not_finite(axes, curve, _ORANGE)
         axes.set(
             xlabel=short_label(curve.x_label),
             ylabel=short_label(curve.label),
-            title=as_text(title or ""),
+            title=as_text("\n".join(filter(None, (title, curve.trouble())))),
         )
         is_whole = bool(np.all(np.nan_to_num(curve.x) % 1 == 0))
         if axes.get_xscale() == "linear":
@@ -101,11 +102,14 @@ def _draw_scalar(axes: Axes, curve: Curve, options: Mapping[str, Any]) -> None:
             band = _envelope(curve.x, low, high)
             axes.fill_between(*band, color=line.get_color(), alpha=alpha, linewidth=0, label=label)
         axes.legend(loc="best")
-    if len(infinite := curve.x[np.isinf(curve.central)]):
+
+
+def mark_not_finite(axes: Axes, curve: Curve, color: str) -> None:
+    """Put a cross on the upper edge for NaN and infinity, which a line would just leave out."""
+    if len(x := curve.x[curve.not_finite & np.isfinite(curve.x)]):
+        x = x[np.unique(np.linspace(0, len(x) - 1, _MOST_CROSSES, dtype=int))]
         at_top = axes.get_xaxis_transform()
-        axes.plot(
-            infinite, [1] * len(infinite), "x", color=_ORANGE, transform=at_top, clip_on=False
-        )
+        axes.plot(x, [1] * len(x), "x", color=color, transform=at_top, clip_on=False)
 
 
 def _envelope(x: Floats, low: Floats, high: Floats) -> tuple[Floats, Floats, Floats]:

@@ -1,21 +1,26 @@
 """The live JSONL file of a History, and how a resumed run takes it over."""
 
+import atexit
+import collections
 import contextlib
 import glob
 import math
 import os
 import shutil
+import tempfile
+import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 from ezpz.cluster.programs import NOTES_VARIABLE
 from ezpz.files import atomic_write
 from ezpz.history import records
-from ezpz.history.records import Position
-from ezpz.history.table import Row, Table
+from ezpz.history.records import Position, Record, Series, Update
 from ezpz.log import get_logger
+from ezpz.utils.appending import append_whole
 from ezpz.utils.holding import Hold, hold, hold_new
 from ezpz.utils.identity import may_continue
 
@@ -24,62 +29,118 @@ logger = get_logger(__name__)
 _AUTOMATIC_NAMES = "[0-9]" * 8 + "-" + "[0-9]" * 6 + "*.jsonl"
 # A resumed run may log a few other things, such as an evaluation, before its first step.
 _PRELUDE_UPDATES = 8
-
-Update = tuple[Row, Mapping[str, float], int | None]
+# A try that fails may first have copied much of a long file. Such tries get 5% of the time.
+_SLOW_TRY_SECONDS, _PAUSE_FACTOR = 0.25, 20
 
 _all: "weakref.WeakSet[Journal]" = weakref.WeakSet()
 
 
+@dataclass
+class _Inherited:
+    """What earlier jobs wrote, which is the first `size` bytes of the file."""
+
+    size: int = 0
+    runs: set[str] = field(default_factory=set)
+    reached: dict[Series, Position] = field(default_factory=dict)
+    """How far each series got. It is dropped once this job has logged it."""
+    rows: collections.Counter[Series] = field(default_factory=collections.Counter)
+
+    @classmethod
+    def read(cls, path: Path) -> "_Inherited":
+        found = cls(path.stat().st_size)
+        for record in records.read_records(path):
+            if "run" in record:
+                found.runs.add(str(record["run"]))
+            if (reached := records.position_of(record)) is not None:
+                for key in records.series(record["metrics"]):
+                    found.reached[key] = max(reached, found.reached.get(key, reached))
+                    found.rows[key] += 1
+        return found
+
+
 class Journal:
-    """Creates nothing until the first update. A disk that fails costs the file, not the run."""
+    """Writes each update once, and creates nothing until the first.
+
+    While the disk fails, updates wait in memory. Each step of writing one changes this object
+    only after its files, so a step that failed is simply taken again.
+    """
 
     def __init__(self, path: Path, is_named: bool, overwrite: bool) -> None:
-        self.path = path.absolute()
-        self._is_named, self._overwrite = is_named, overwrite
+        self._waiting: collections.deque[Update] = collections.deque()
         self._file: BinaryIO | None = None
-        self._has_started = self._has_failed = self._has_moved = False
+        self.path = path.absolute()
+        self._first_folder = self.path.parent
+        self._is_named, self._overwrite = is_named, overwrite
+        self._has_started = self._has_moved = False
+        self._is_failing = False
+        self._written = 0
+        self._next_try = 0.0
+        self._process = os.getpid()
         self._first_updates: list[Update] | None = None if overwrite else []
         """Kept while the run may yet turn out to continue one in another file."""
-        self._inherited: dict[tuple[str, str], Position] = {}
-        """What an earlier run logged and this one has not yet, with how far it got."""
-        self._inherited_runs: set[str] = set()
-        self._inherited_bytes = 0
+        self._inherited = _Inherited()
         self._hold: Hold | None = None
+        self.has_new_past = False
+        """Set when a resume has changed the rows that come before this job's."""
         self.has_rival = False
         """Whether a job that is still running writes its metrics in the same place."""
         _all.add(self)
 
-    def write(
-        self, metrics: Row, statistics: Mapping[str, float], step: int | None
-    ) -> Table | None:
-        """Append a record. If it resumes an earlier run, return the rows that come before it."""
-        try:
-            if not self._has_started:
-                self._start()
-            joined = self._first_updates is not None and self._join_earlier(metrics, step)
-            resumed = bool(self._inherited) and self._resume(metrics, step)
-            earlier = records.read_table(self.path) if joined or resumed else None
-            self._append(metrics, statistics, step)
-            if self._first_updates is not None:
-                self._first_updates.append((metrics, statistics, step))
-            return earlier
-        except OSError as error:
-            self.close()
-            if not self._has_failed:
-                logger.warning("Cannot write %s (%s); metrics stay in memory.", self.path, error)
-            self._has_failed = True
-            return None
+    @property
+    def unwritten(self) -> int:
+        return len(self._waiting)
 
-    def _append(self, metrics: Row, statistics: Mapping[str, float], step: int | None) -> None:
+    def write(self, update: Update) -> None:
+        """Append an update, after those that are waiting. A failing disk raises nothing."""
+        self._waiting.append(update)
+        if (started := time.monotonic()) < self._next_try:
+            return
+        try:
+            self._flush()
+        except OSError as error:
+            if not self._is_failing:
+                logger.warning(
+                    "Cannot write %s (%s); metrics stay in memory until it can be written.",
+                    *(self.path, error.strerror or str(error)),
+                )
+            self._is_failing = True
+            if (seconds := time.monotonic() - started) > _SLOW_TRY_SECONDS:
+                self._next_try = time.monotonic() + _PAUSE_FACTOR * seconds
+
+    def records(self) -> Iterator[Record]:
+        """Yield all of the run's rows, with those that are waiting."""
+        yield from records.read_records(self.path)
+        yield from filter(None, (records.decode(records.encode(one)) for one in self._waiting))
+
+    def _flush(self) -> None:
+        try:
+            while self._waiting:
+                if not self._has_started:
+                    self._start()
+                if self._first_updates is not None:
+                    self._join_earlier(self._waiting[0])
+                if self._inherited.size:
+                    self._resume(self._waiting[0])
+                self._append(self._waiting[0])
+                written = self._waiting.popleft()
+                self._written += 1
+                if self._first_updates is not None:
+                    self._first_updates.append(written)
+        except OSError:
+            self.close()
+            raise
+        if self._is_failing:
+            logger.info("%s can be written again, and has every update.", self.path)
+        self._is_failing, self._next_try = False, 0
+
+    def _append(self, update: Update) -> None:
         if self._file is None:
             _tell_launch(self.path)
             # Unbuffered, so that a kill loses nothing.
             self._file = file = self.path.open("a+b", buffering=0)
             if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":
-                file.write(b"\n")
-        line = records.encode(metrics, statistics, step)
-        if self._file.write(line) != len(line):
-            raise OSError("the disk is full")
+                append_whole(file.fileno(), b"\n")
+        append_whole(self._file.fileno(), records.encode(update))
 
     def _others(self) -> list["Journal"]:
         return [j for j in _all if j is not self and j._has_started and not j._has_moved]
@@ -89,70 +150,61 @@ class Journal:
         if not self._is_named:
             self.path, self._hold = hold_new(self.path, "-")
         elif sharer := next((other for other in self._others() if other.path == self.path), None):
-            self._first_updates, self._hold = None, sharer._hold  # A History of this very run.
+            # Another History of this very run.
+            self._first_updates, self._hold, self._inherited = None, sharer._hold, sharer._inherited
         else:
             self._take_named()
         self._has_started = True
 
     def _take_named(self) -> None:
         existed = self.path.is_file()
-        self._hold = hold(self.path)
-        if not self._hold:
+        if not (held := hold(self.path)):
             taken = self.path
-            self.path, self._hold = hold_new(taken, "-")
+            self.path, held = hold_new(taken, "-")
             self._keep_apart_from(taken)
         elif self._overwrite:
             self.path.write_bytes(b"")
         elif existed:
-            self._inherit()
+            self._inherited, self._first_updates = _Inherited.read(self.path), None
+        self._hold = held
 
     def _keep_apart_from(self, taken: Path) -> None:
         logger.warning("Another job is writing %s, so this one writes %s.", taken, self.path.name)
         self.has_rival, self._first_updates = True, None
 
-    def _inherit(self) -> None:
-        self._first_updates = None
-        self._inherited_bytes = self.path.stat().st_size
-        for record in records.read_records(self.path):
-            if "run" in record:
-                self._inherited_runs.add(str(record["run"]))
-            if (reached := records.position_of(record)) is not None:
-                for key in records.series(record["metrics"]):
-                    self._inherited[key] = max(reached, self._inherited.get(key, reached))
-
-    def _join_earlier(self, metrics: Row, step: int | None) -> bool:
+    def _join_earlier(self, update: Update) -> None:
         """Move into the file of the run that this one continues, if there is one."""
-        updates, keys = self._first_updates or [], records.series(metrics)
+        updates, keys = self._first_updates or [], records.series(update.metrics)
         if len(updates) > _PRELUDE_UPDATES:
             self._first_updates = None
-            return False
-        for earlier_metrics, _, _ in updates:
-            keys -= records.series(earlier_metrics)
-        start = records.position(metrics, step)
+            return
+        for written in updates:
+            keys -= records.series(written.metrics)
+        start = records.position(update.metrics, update.step)
         if start is None or not keys or not (earlier := self._find_earlier(keys, start)):
-            return False
+            return
         self.close()
+        inherited = _Inherited.read(earlier)
         if earlier.parent != self.path.parent:
-            shutil.copyfile(earlier, self.path)
+            with atomic_write(self.path, is_durable=False) as partial:
+                shutil.copyfile(earlier, partial)
+            self._hold = hold(self.path)
         elif held := hold(earlier):
             self.path.unlink(missing_ok=True)
             self.path, self._hold = earlier, held
         else:
             self._keep_apart_from(earlier)
-            return False
-        self._inherit()
-        for update in updates:
-            self._resume(update[0], update[2])
-            self._append(*update)
-        return True
+            return
+        self._inherited, self._first_updates, self.has_new_past = inherited, None, True
+        self._waiting.extendleft(reversed(updates))
 
-    def _find_earlier(self, keys: set[tuple[str, str]], start: Position) -> Path | None:
+    def _find_earlier(self, keys: set[Series], start: Position) -> Path | None:
         """Return this run's last file that has these keys, if they began there before `start`."""
         pattern = glob.escape(self.path.name) if self._is_named else _AUTOMATIC_NAMES
-        notes = self.path.parent.glob(f".{pattern}.moved")
+        notes = self._first_folder.glob(f".{pattern}.moved")
         moved = {Path(os.fsdecode(note.read_bytes().rstrip(b"\n"))) for note in notes}
         in_use = {self.path, *(other.path for other in self._others())}
-        existing = filter(Path.is_file, {*self.path.parent.glob(pattern), *moved} - in_use)
+        existing = filter(Path.is_file, {*self._first_folder.glob(pattern), *moved} - in_use)
         for path in sorted(existing, key=lambda file: file.stat().st_mtime, reverse=True):
             alike = (r for r in records.read_records(path) if keys & records.series(r["metrics"]))
             if first := next(alike, None):
@@ -166,86 +218,152 @@ class Journal:
                 return None if starts_over else path
         return None
 
-    def _resume(self, metrics: Row, step: int | None) -> bool:
+    def _resume(self, update: Update) -> None:
+        """Set aside the inherited rows that this update supersedes."""
+        inherited = self._inherited
         # Key by key, so that an evaluation at step 0 does not supersede the training so far.
-        keys = records.series(metrics) & self._inherited.keys()
-        if not keys or (start := records.position(metrics, step)) is None:
-            return False
-        reached = max([self._inherited.pop(key) for key in keys])
-        is_unrelated = not may_continue(self._inherited_runs)
-        if is_unrelated:
-            self._inherited.clear()
-            self._set_aside(lambda _, offset: offset < self._inherited_bytes)
-            logger.warning("%s held another run's metrics, now in *.superseded.", self.path)
-        elif reached >= start:
-            if not self._inherited_runs and _starts_over(start, reached):
-                start = (-math.inf,)
-            self._set_aside(lambda line, _: _repeats(line, keys, start))
-            logger.info(
-                "Continuing %s; the steps that are repeated are in *.superseded.", self.path
-            )
-        return True
+        keys = records.series(update.metrics) & inherited.reached.keys()
+        start = records.position(update.metrics, update.step)
+        if not keys or start is None:
+            # At first the run may still load a checkpoint, which gives it the file's identity.
+            if self._written >= _PRELUDE_UPDATES and not may_continue(inherited.runs):
+                self._set_all_aside()
+            return
+        reached = max(inherited.reached[key] for key in keys)
+        starts_over = not inherited.runs and _starts_over(start, reached)
+        is_training = max(inherited.rows[key] for key in keys) == max(inherited.rows.values())
+        if not may_continue(inherited.runs) or (starts_over and is_training):
+            self._set_all_aside()
+            return
+        if reached >= start:
+            first = (-math.inf,) if starts_over else start
+            if self._set_aside(lambda line: _repeats(line, keys, first)):
+                logger.info(
+                    "Continuing %s; the steps that are repeated are in *.superseded.", self.path
+                )
+        for key in keys:
+            del inherited.reached[key]
+        self.has_new_past = True
 
-    def _set_aside(self, leaves: Callable[[bytes, int], bool]) -> None:
-        """Move some lines to a file of their own. `leaves` gets each line and its offset."""
+    def _set_all_aside(self) -> None:
+        self._set_aside(lambda _: True)
+        self.has_new_past = True
+        logger.warning("%s held another run's metrics, now in *.superseded.", self.path)
+
+    def _set_aside(self, leaves: Callable[[bytes], bool]) -> bool:
+        """Move the inherited lines that `leaves` chooses to a file of their own, if it does any."""
+        leaving: set[int] = set()
+        size = moved = 0
+        with _appending(self._beside(".superseded")) as aside, self.path.open("rb") as old:
+            for line in old:
+                if size < self._inherited.size and leaves(line):
+                    aside.write(line.rstrip(b"\n") + b"\n")
+                    leaving.add(size)
+                    moved += len(line)
+                size += len(line)
+            aside.flush()
+            if leaving and min(leaving) + moved == size:
+                os.truncate(self.path, min(leaving))  # This needs no room for a copy.
+            elif leaving:
+                self._rewrite_without(leaving)
+        self._inherited.size = max(0, self._inherited.size - moved)
+        return bool(moved)
+
+    def _rewrite_without(self, offsets: set[int]) -> None:
         sharers = [self, *(other for other in self._others() if other.path == self.path)]
         for journal in sharers:
             journal.close()  # Each opens the new file at its next update.
         with (
-            _appending(self._beside(".superseded")) as aside,
             atomic_write(self.path, is_durable=False) as kept,
             self.path.open("rb") as old,
             kept.open("wb") as new,
         ):
             offset = 0
             for line in old:
-                (aside if leaves(line, offset) else new).write(line.rstrip(b"\n") + b"\n")
+                if offset not in offsets:
+                    new.write(line)
                 offset += len(line)
-            aside.flush()
-        held = hold(self.path)
-        for journal in sharers:
-            journal._hold = held
+        with contextlib.suppress(OSError):  # The lines have moved, whether or not it is locked.
+            held = hold(self.path)
+            for journal in sharers:
+                journal._hold = held
 
     def _beside(self, suffix: str) -> Path:
         return self.path.with_name(self.path.name + suffix)
 
-    def _forwarding_note(self) -> Path:
-        return self.path.with_name(f".{self.path.name}.moved")
-
     def move_to(self, folder: Path) -> Path | None:
-        """Return the file's new place, where later updates also go."""
+        """Return the file's new place, where later updates also go. It then has every update."""
+        with contextlib.suppress(OSError):  # The new folder may have the room.
+            self._flush()
+        self.close()
+        self._hold = None
+        if not self._has_started:
+            self.path = folder.absolute() / self.path.name if self._waiting else self.path
+        elif self.path.is_file() and not folder.samefile(self.path.parent):
+            self._move_file(folder.absolute() / self.path.name)
+        self._flush()
+        if self._inherited.size and not may_continue(self._inherited.runs):
+            self._set_all_aside()
         self.close()
         self._hold = None
         if not self._has_started or not self.path.is_file():
             return None
-        if not folder.samefile(self.path.parent):
-            target = folder.absolute() / self.path.name
-            if target.exists() and not hold(target):
-                target, _ = hold_new(target, "-")
-            elif target.exists():
-                _keep_earlier(target)
-            # An earlier `finalize` keeps its copy.
-            with atomic_write(target, is_durable=False) as partial:
-                shutil.copyfile(self.path, partial)
-            if not self._has_moved:
-                self.path.unlink()
-            if not self._is_named and self.path.stem.startswith(self.path.parent.name):
-                with contextlib.suppress(OSError):  # The folder that was made for it, if empty.
-                    self.path.parent.rmdir()
-            elif not self._has_moved:
-                self._forwarding_note().write_bytes(os.fsencode(target) + b"\n")
-            self.path = target
-            _tell_launch(target)
         self._has_moved = True
         return self.path
 
+    def _move_file(self, target: Path) -> None:
+        if target.exists() and not hold(target):
+            target, _ = hold_new(target, "-")
+        elif target.exists():
+            _keep_earlier(target)
+        with atomic_write(target, is_durable=False) as partial:
+            shutil.copyfile(self.path, partial)
+        source, self.path = self.path, target
+        _tell_launch(target)
+        if not self._has_moved:  # An earlier `finalize` keeps its copy.
+            source.unlink()
+        if not self._is_named and source.stem.startswith(source.parent.name):
+            with contextlib.suppress(OSError):  # The folder that was made for it, if empty.
+                source.parent.rmdir()
+        elif not self._has_moved:
+            try:
+                with atomic_write(source.with_name(f".{source.name}.moved"), False) as note:
+                    note.write_bytes(os.fsencode(target) + b"\n")
+            except OSError as error:
+                logger.warning("To resume these metrics, give jsonl_path=%s (%s).", target, error)
+
     def close(self) -> None:
-        if self._file:
-            self._file.close()
-        self._file = None
+        file, self._file = self._file, None
+        if file:
+            with contextlib.suppress(OSError):
+                file.close()
+
+    def write_the_rest(self) -> None:
+        """Give the waiting updates their last chance, if need be in the temporary folder."""
+        if not self._waiting or os.getpid() != self._process:
+            return
+        try:
+            self._flush()
+        except OSError as error:
+            lost = f"{len(self._waiting)} updates could not be written to {self.path} ({error})"
+            try:
+                with tempfile.NamedTemporaryFile(suffix=f"-{self.path.name}", delete=False) as file:
+                    file.writelines(map(records.encode, self._waiting))
+                logger.error("%s; they are in %s:%s", lost, os.uname().nodename, file.name)
+            except OSError:
+                lines = b"".join(map(records.encode, self._waiting)).decode()
+                logger.error("%s; here they are:\n%s", lost, lines)
+            self._waiting.clear()
 
     def __del__(self) -> None:
+        self.write_the_rest()
         self.close()
+
+
+@atexit.register
+def _write_the_rest_of_all() -> None:
+    for journal in list(_all):
+        journal.write_the_rest()
 
 
 def _tell_launch(path: Path) -> None:
@@ -261,7 +379,7 @@ def _starts_over(start: Position, reached: Position) -> bool:
     return is_beginning and reached > (*start[:-1], start[-1] + 1)
 
 
-def _repeats(line: bytes, keys: set[tuple[str, str]], start: Position) -> bool:
+def _repeats(line: bytes, keys: set[Series], start: Position) -> bool:
     if not (record := records.decode(line)):
         return True
     reached = records.position_of(record)
@@ -282,6 +400,8 @@ def _appending(path: Path) -> Iterator[BinaryIO]:
         else:
             path.unlink(missing_ok=True)
         raise
+    if not path.stat().st_size:
+        path.unlink()
 
 
 def _keep_earlier(file: Path) -> None:

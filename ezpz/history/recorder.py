@@ -6,7 +6,8 @@ import operator
 import os
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,18 +19,20 @@ from ezpz.distributed.world import get_world_size
 from ezpz.errors import EzpzError, missing_extra
 from ezpz.history.environment import run_info
 from ezpz.history.journal import Journal
-from ezpz.history.table import Row, Table, group_of, table_of_lists
+from ezpz.history.records import Update, to_table
+from ezpz.history.table import Row, Table, group_of, labels_in, table_of_lists
 from ezpz.log import get_logger, json_log_path
 from ezpz.tracker import CSVBackend, Tracker
 from ezpz.tracker.setup import default_tracker
 from ezpz.utils.identity import folder_name
+from ezpz.utils.measured import measured_keys
 from ezpz.utils.text import file_name, format_compact_summary, get_timestamp
 from ezpz.utils.values import flatten, to_config, to_host, to_metric
 
 if TYPE_CHECKING:
     import xarray as xr
 
-    from ezpz.history.artifacts import Options, Written
+    from ezpz.history.artifacts import Written
     from ezpz.history.statistics import Exchange
 
 logger = get_logger(__name__)
@@ -80,7 +83,8 @@ def _statistics(
 class History:
     """Records metrics. With several ranks, every rank must make every `update`.
 
-    `timeout` is how many seconds an update waits for the other ranks.
+    `timeout` is how many seconds an update waits for the other ranks. `timings` names the metrics
+    that are times, speeds or memory sizes and no results, for `ezpz rerun --check`.
     """
 
     def __init__(
@@ -98,12 +102,15 @@ class History:
         outdir: StrPath | None = None,
         tracker: Tracker | None = None,
         timeout: float | None = None,
+        timings: Iterable[str] | None = None,
     ) -> None:
         self.keys = list(keys or ())
         self.distributed_history = _wants_statistics(distributed_history)
         self._timeout = timeout or read_positive("EZPZ_HISTORY_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS)
         self._id = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
         self._report_enabled, self._config = report_enabled, config
+        timings = [timings] if isinstance(timings, str) else timings
+        self._timings = None if timings is None else tuple(timings)
         self._table = Table()
         self._lists: dict[str, list[Any]] | None = None
         self._has_warned = False
@@ -119,6 +126,8 @@ class History:
         self._is_rank_zero = get_rank() == 0
         self.tracker = tracker or default_tracker(project_name, backends, config, outdir)
         self._was_given_tracker = tracker is not None
+        if isinstance(self.tracker, Tracker):
+            self.tracker.follow(())
         if tracker and config:
             tracker.log_config(to_config(config))
         logger.info("Using History with distributed_history=%s", self.distributed_history)
@@ -137,9 +146,10 @@ class History:
     @property
     def groups(self) -> dict[str, dict[str, list[Any]]]:
         """Each group's values, without its prefix. Updates with no prefix are in ""."""
+        lists = {group: self._table.lists(group) for group in self._table.groups()}
         return {
-            group: {k.removeprefix(f"{group}/"): v for k, v in self._table.lists(group).items()}
-            for group in self._table.groups()
+            group: {label: own[key] for key, label in labels_in(group, own).items()}
+            for group, own in lists.items()
         }
 
     def update(
@@ -157,18 +167,37 @@ class History:
             own = _plain(metrics)
             statistics = _statistics(exchange, self, own, step, self._timeout)
             row = own | statistics
+            self._keep(row, step, group_of(own))
             if self._is_rank_zero:
-                self._write(own, statistics, step)
+                marks = measured_keys(own), self._timings_in(own)
+                self._journal.write(Update(own, statistics, step, time.time(), *marks))
+                self._take_in_the_past(is_tracked=False)
                 if getattr(self.tracker, "is_active", True):
                     self._track(metrics, row, step, use_wandb, commit)
-            self._keep(row, step, group_of(own))
             return format_compact_summary(row, precision) if summarize else ""
 
-    def _write(self, own: Row, statistics: Mapping[str, float], step: int | None) -> None:
-        if (earlier := self._journal.write(own, statistics, step)) is not None:
-            self._table = earlier
-            if self._lists is not None:
-                self._lists |= earlier.lists()
+    def _timings_in(self, row: Row) -> list[str] | None:
+        if self._timings is None:
+            return None
+        names = self._timings
+        return [key for key in row if key in names or any(fnmatchcase(key, n) for n in names)]
+
+    def _take_in_the_past(self, is_tracked: bool) -> None:
+        """After a resume, make the rows in memory those of the journal.
+
+        `is_tracked` says whether the trackers already have the last of them.
+        """
+        if not self._journal.has_new_past:
+            return
+        with contextlib.suppress(OSError):  # The next update tries again.
+            self._table = to_table(self._journal.records())
+            if isinstance(self.tracker, Tracker) and self.tracker.is_active:
+                count = len(self._table) - (not is_tracked)
+                self.tracker.follow(islice(self._journal.records(), count))
+            self._journal.has_new_past = False
+        if self._lists is not None:
+            self._lists.clear()
+            self._lists |= {key: [] for key in self.keys} | self._table.lists()
 
     def _keep(self, row: Row, step: int | None, group: str) -> None:
         self._table.append(row, step, group)
@@ -260,14 +289,20 @@ class History:
         It returns the data set, or one per group if there are several.
         """
         _require_xarray()
-        from ezpz.history.artifacts import Options
+        from ezpz.history.artifacts import Options, write_artifacts
         from ezpz.history.dataset import make_datasets
 
+        now = folder_name() or get_timestamp()
+        folder = Path(outdir or Path("outputs", file_name(run_name or f"History-{now}"), now))
+        journal = None
+        if self._is_rank_zero:  # First, since a resume may have been waiting for room on the disk.
+            with self._explaining(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+                journal = self._journal.move_to(folder)
+            self._take_in_the_past(is_tracked=True)
         table = self._table if data is None else table_of_lists(data)
         datasets = make_datasets(table, warmup) if dataset is None else {"": dataset}
         if self._is_rank_zero:
-            now = folder_name() or get_timestamp()
-            folder = Path(outdir or Path("outputs", file_name(run_name or f"History-{now}"), now))
             if self._journal.has_rival and not dataset_fname:
                 dataset_fname = self._journal.path.stem
             options = Options(
@@ -281,29 +316,23 @@ class History:
             info = run_info(self._config, timings, env_info)
             if self._exchange:
                 info["Slow ranks"] = self._exchange.slow_ranks()
-            self._write_results(folder, datasets, info, options)
+            with self._explaining(folder):
+                _link_log(folder)
+                written = write_artifacts(folder, self._id, datasets, info, options)
+                written.files |= {"metrics": journal} if journal else {}
+                self._finish_tracker(folder, written)
         return datasets if len(datasets) > 1 else datasets[""]
 
-    def _write_results(
-        self,
-        folder: Path,
-        datasets: "Mapping[str, xr.Dataset]",
-        info: Mapping[str, Any],
-        options: "Options",
-    ) -> None:
-        from ezpz.history.artifacts import write_artifacts
-
+    @contextlib.contextmanager
+    def _explaining(self, folder: Path) -> Iterator[None]:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            journal = self._journal.move_to(folder)
-            _link_log(folder)
-            written = write_artifacts(folder, self._id, datasets, info, options)
-            written.files |= {"metrics": journal} if journal else {}
-            self._finish_tracker(folder, written)
+            yield
         except OSError as error:
+            remedy = f"mend that, and run `ezpz report {self._journal.path}`"
+            if count := self._journal.unwritten:
+                remedy = f"{count} updates are not on disk, so finalize into a folder with room"
             raise EzpzError(
-                f"cannot write the results to {folder} ({error.strerror or error}); mend that, "
-                f"and run `ezpz report {self._journal.path}`"
+                f"cannot write the results to {folder} ({error.strerror or error}); {remedy}"
             ) from error
 
     def _finish_tracker(self, folder: Path, written: "Written") -> None:

@@ -1,14 +1,14 @@
 """The lines of a journal: one JSON object per update."""
 
 import json
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ezpz.errors import EzpzError
 from ezpz.history.table import Row, Table, group_of
 from ezpz.log import get_logger
+from ezpz.utils.counters import COUNTERS, counters_in
 from ezpz.utils.identity import run_id
 from ezpz.utils.text import STATISTICS
 from ezpz.utils.values import to_metric
@@ -17,24 +17,42 @@ logger = get_logger(__name__)
 
 FORMAT = 1
 
-# From the coarsest to the finest.
-_COUNTERS = ("epoch", "global_step", "train_step", "step", "iteration", "iter", "batch", "idx")
-
 Record = dict[str, Any]
 Position = tuple[float, ...]
+Series = tuple[str, str]
+"""A group, and a key in its rows."""
 
 _to_text = json.JSONEncoder(default=lambda array: array.tolist(), check_circular=False).encode
 
 
-def encode(metrics: Row, statistics: Mapping[str, float], step: int | None) -> bytes:
+class Update(NamedTuple):
+    """What one call of `History.update` records."""
+
+    metrics: Row
+    statistics: Mapping[str, float]
+    step: int | None
+    timestamp: float
+    measured: Sequence[str] = ()
+    """The keys whose values ezpz measured itself."""
+    timings: Sequence[str] | None = None
+    """The keys that the program calls timings, or None if it does not say."""
+
+
+def encode(update: Update) -> bytes:
+    metrics, statistics = update.metrics, update.statistics
     # Printing floats is most of an update's own cost, so the statistics are printed once.
     own, aggregated = _to_text(metrics), _to_text(statistics) if statistics else "{}"
     both = f"{own[:-1]}, {aggregated[1:]}" if metrics and statistics else own
     both = both if metrics else aggregated
-    at_step = "" if step is None else f'"step": {step}, '
-    of_run = f'"run": {_to_text(run)}, ' if (run := run_id()) else ""
+    optional = {
+        "run": run_id(),
+        "step": update.step,
+        "measured": update.measured or None,
+        "timings": update.timings,
+    }
+    more = "".join(f'"{k}": {_to_text(v)}, ' for k, v in optional.items() if v is not None)
     return (
-        f'{{"format": {FORMAT}, "timestamp": {time.time():.6f}, "rank": 0, {of_run}{at_step}'
+        f'{{"format": {FORMAT}, "timestamp": {update.timestamp:.6f}, "rank": 0, {more}'
         f'"metrics": {both}, "aggregated": {aggregated}}}\n'
     ).encode()
 
@@ -64,8 +82,12 @@ def read_records(path: Path) -> Iterator[Record]:
 
 
 def read_table(path: Path) -> Table:
+    return to_table(read_records(path))
+
+
+def to_table(records: Iterable[Record]) -> Table:
     table = Table()
-    for record in read_records(path):
+    for record in records:
         row = {key: to_metric(value) for key, value in record["metrics"].items()}
         statistics = record.get("aggregated") or {}
         table.append(row, record.get("step"), group_of(k for k in row if k not in statistics))
@@ -76,14 +98,14 @@ def position(metrics: Row, step: int | None) -> Position | None:
     """Return how far the run was: by `step`, else by the counters among the metrics."""
     if step is not None:
         return (step,)
-    counters = {k.rpartition("/")[2]: v for k, v in metrics.items() if type(v) in (int, float)}
-    return tuple(counters[name] for name in _COUNTERS if name in counters) or None
+    counters = counters_in(metrics)
+    return tuple(counters[name] for name in COUNTERS if name in counters) or None
 
 
-def series(metrics: Row) -> set[tuple[str, str]]:
+def series(metrics: Row) -> set[Series]:
     """Return the keys that say what a row is about, each with the row's group."""
     own = [key for key in metrics if key.rpartition("/")[2] not in STATISTICS] or list(metrics)
-    group, measured = group_of(own), [k for k in own if k.rpartition("/")[2] not in _COUNTERS]
+    group, measured = group_of(own), [k for k in own if k.rpartition("/")[2] not in COUNTERS]
     return {(group, key) for key in measured or own}
 
 

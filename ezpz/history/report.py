@@ -12,6 +12,11 @@ from ezpz.history.curves import Curve
 from ezpz.utils.text import is_counter
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|&$~#]|(?<![^\W_])_|_(?![^\W_])")
+_EXPLANATION = (
+    "A value is the mean across ranks where that was recorded, and otherwise rank 0's. "
+    "Mean, Std, Min and Max are over the updates whose value is finite."
+)
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -32,15 +37,25 @@ def escape(value: object) -> str:
     return _MARKUP.sub(r"\\\g<0>", text)
 
 
+def divergence(sections: Iterable[Section]) -> str:
+    """Return which metrics end in NaN or infinity and since when, or "" if none does."""
+    found = [f"{s.title} is {s.curve.last()}" for s in sections if s.curve.has_diverged]
+    more = f", and {len(found) - _MOST_NAMED:,} more" if len(found) > _MOST_NAMED else ""
+    return ", ".join(found[:_MOST_NAMED]) + more
+
+
 def render_report(run_id: str, info: Mapping[str, Any], sections: Sequence[Section]) -> str:
-    lines = [f"# History Report ({escape(run_id)})", "", "## Environment", ""]
+    lines = [f"# History Report ({escape(run_id)})", ""]
+    if diverged := divergence(sections):
+        lines += [f"**Diverged:** {escape(diverged)}.", ""]
+    lines += ["## Environment", ""]
     for name, facts in info.items():
         lines += [f"### {escape(name)}", "", *table(["Name", "Value"], facts.items()), ""]
     if not info:
         lines += ["The run ended before it recorded its environment.", ""]
 
     columns = ["Metric", "Last", "Mean", "Std", "Min", "Max", "Values"]
-    lines += ["## Metric Overview", "", "Over all updates, of the mean across ranks.", ""]
+    lines += ["## Metric Overview", "", _EXPLANATION, ""]
     lines += [*table(columns, ([s.title, *_overview(s.curve)] for s in sections)), ""]
     for section in sections:
         if not is_counter(section.curve.label) and (section.image or section.terminal_plot):
@@ -63,9 +78,15 @@ def _overview(curve: Curve) -> list[object]:
     if not curve.is_numeric:
         texts = [text for text in curve.values.ravel() if text != ""]
         return [texts[-1] if texts else "", "", "", "", "", len(texts)]
-    values = curve.central[~np.isnan(curve.central)]
-    if not len(values):
-        return ["nan", "", "", "", "", 0]
-    with np.errstate(all="ignore"):
-        figures = (values[-1], values.mean(), values.std(), values.min(), values.max())
-    return [*(f"{figure:.6g}" for figure in figures), len(values)]
+    count = int(curve.present.sum())
+    finite = curve.central[np.isfinite(curve.central)]
+    figures = ["", "", "", ""]
+    if len(finite):
+        with np.errstate(all="ignore"):
+            figures = [
+                f"{x:.6g}" for x in (finite.mean(), finite.std(), finite.min(), finite.max())
+            ]
+    if len(finite) == count:
+        return [curve.last(), *figures, count]
+    first = curve.where(int(curve.not_finite.argmax()))
+    return [curve.last(), *figures, f"{count} ({count - len(finite)} not finite, first at {first})"]

@@ -5,7 +5,7 @@ Rows with the same keys and types share one flat array, so adding a row is one `
 
 import math
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +45,12 @@ class Piece:
 def group_of(keys: Iterable[str]) -> str:
     """The first key with a slash names the group."""
     return next((key.partition("/")[0] for key in keys if "/" in key), "")
+
+
+def labels_in(group: str | None, keys: Collection[str]) -> dict[str, str]:
+    """Return each key's name within a group: without the prefix, unless another key is that."""
+    labels = {key: key.removeprefix(f"{group}/") if group else key for key in keys}
+    return {key: key if label in keys else label for key, label in labels.items()}
 
 
 def _kind(value: Any) -> tuple[type, tuple[int, ...]] | None:

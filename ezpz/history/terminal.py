@@ -23,7 +23,8 @@ def terminal_plots(curve: Curve, scatter: bool) -> dict[str, str]:
 
         return _render(signal, title, curve.x_label) if len(y) else ""
 
-    plots = {"": line(curve.central, curve.label)}
+    title = ": ".join(filter(None, (curve.label, curve.trouble())))
+    plots = {"": line(curve.central, title) or title + "\n"}
     finite = curve.central[np.isfinite(curve.central)]
     if len(finite):
         counts, edges = np.histogram(finite - finite[0], bins=min(20, len(finite)))

@@ -3,15 +3,19 @@
 import contextlib
 import hashlib
 import json
+import math
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ezpz.images.store import Store
 from ezpz.node import HUB_SUFFIX, SIGNAL_SUFFIX
+from ezpz.utils.counters import step_in
 
-_TAIL_BYTES = 1 << 18
+_TAIL_BYTES, _LONGEST_TAIL_BYTES = 1 << 18, 1 << 24
 _MARK_BYTES = 4096
-COUNTERS = ("global_step", "train_step", "step", "iteration", "iter", "epoch")
+_STATISTICS = ("/mean", "/max", "/min", "/std")
 
 
 def metrics_note(launch: str) -> Path:
@@ -66,11 +70,87 @@ def last_step(files: list[str]) -> int | None:
 
 
 def _last_step_in(file: Path) -> int | None:
-    with contextlib.suppress(OSError), file.open("rb") as stream:
-        stream.seek(max(0, file.stat().st_size - _TAIL_BYTES))
-        for line in reversed(stream.read().splitlines()):
-            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-                record = json.loads(line)
-                values = {k.rpartition("/")[2]: v for k, v in record["metrics"].items()} | record
-                return int([values[name] for name in COUNTERS if name in values][0])  # noqa: RUF015
+    with contextlib.suppress(OSError):
+        tail = _tail(file, file.stat().st_size, _TAIL_BYTES)
+        for record in _records(reversed(tail.splitlines())):
+            if found := step_in(record["metrics"], record.get("step")):
+                return int(found[1])
     return None
+
+
+def _tail(file: Path, size: int, length: int) -> bytes:
+    with file.open("rb") as stream:
+        stream.seek(start := max(0, size - length))
+        return stream.read(size - start)
+
+
+def _records(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    for line in lines:
+        with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+            record = json.loads(line)
+            if isinstance(record["metrics"], dict) and isinstance(record.get("step", 0), int):
+                yield record
+
+
+class Divergence(NamedTuple):
+    """A metric whose last value is NaN or infinite."""
+
+    metric: str
+    value: str
+    since: str
+    """As "step 5". It is empty if the metric has no counter."""
+
+    def __str__(self) -> str:
+        return f"{self.metric} is {self.value}" + (f" since {self.since}" if self.since else "")
+
+
+def divergences(file: Path, mark: str | None) -> list[Divergence]:
+    """Return those among the file's last rows. With a `mark`, only as the file was then."""
+    with contextlib.suppress(OSError, ValueError):
+        size = int(mark.partition("-")[0]) if mark else file.stat().st_size
+        tail = _tail(file, size, length := _TAIL_BYTES)
+        if (b"NaN" not in tail and b"Infinity" not in tail) or (
+            mark and mark != mark_of(file, size)
+        ):
+            return []
+        while True:
+            found, without_start = _divergences_in(tail)
+            if not without_start or length >= size:
+                return found
+            if length >= _LONGEST_TAIL_BYTES:  # A listing must stay quick.
+                return [
+                    one._replace(since=f"{one.since} or earlier")
+                    if one.since and one.metric in without_start
+                    else one
+                    for one in found
+                ]
+            tail = _tail(file, size, length := 8 * length)
+    return []
+
+
+def _divergences_in(text: bytes) -> tuple[list[Divergence], set[str]]:
+    """Return them in the order in which they began, and the metrics that are never finite here."""
+    found: dict[str, Divergence] = {}
+    were_finite: set[str] = set()
+    for record in _records(text.splitlines()):
+        metrics = record["metrics"]
+        for name, own in metrics.items():
+            is_statistic = name.endswith(_STATISTICS) and name.rpartition("/")[0] in metrics
+            if is_statistic or (value := metrics.get(f"{name}/mean", own)) is None:
+                continue
+            if (bad := _not_finite(value)) is None:
+                found.pop(name, None)
+                were_finite.add(name)
+            elif name in found:
+                found[name] = found[name]._replace(value=bad)
+            else:
+                step = step_in(metrics, record.get("step"))
+                found[name] = Divergence(name, bad, f"{step[0]} {step[1]:.15g}" if step else "")
+    return list(found.values()), found.keys() - were_finite
+
+
+def _not_finite(value: Any) -> str | None:
+    """Return "nan", "inf" or "-inf" if the number is that, or the vector holds it."""
+    if isinstance(value, list):
+        return next(filter(None, map(_not_finite, value)), None)
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else None

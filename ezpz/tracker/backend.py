@@ -18,6 +18,8 @@ class Entry(NamedTuple):
     step: int | None
     commit: bool
     timestamp: float
+    x: int | None = None
+    """Without a `step`: the place on the x axis that the row's own counters give it."""
 
 
 class TrackerBackend(abc.ABC):

@@ -12,6 +12,7 @@ from ezpz.configs import work_dir
 from ezpz.log import get_logger
 from ezpz.tracker.backend import Entry, StrPath, TrackerBackend
 from ezpz.tracker.worker import Call, Worker
+from ezpz.utils.counters import StepAxis
 from ezpz.utils.values import has_dtensor, to_config, to_host, to_metric
 
 logger = get_logger(__name__)
@@ -41,6 +42,7 @@ class Tracker:
 
     def __init__(self, backends: Iterable[TrackerBackend | Worker] | None = None) -> None:
         self._workers = list(map(_as_worker, backends or ())) if get_rank() == 0 else []
+        self._axis = StepAxis()
         now = time.monotonic()
         for worker in self._workers:
             if not worker.is_remote:
@@ -62,8 +64,16 @@ class Tracker:
         metrics = _on_host(metrics, self.is_active)
         if self._workers:
             plain = {key: _snapshot(value) for key, value in metrics.items()}
+            x = self._axis.place({str(k): v for k, v in plain.items()}) if step is None else None
             for worker in self._workers:
-                worker.submit(Entry(dict(plain), step, commit, time.time()))
+                worker.submit(Entry(dict(plain), step, commit, time.time(), x))
+
+    def follow(self, earlier: Iterable[Mapping[str, Any]]) -> None:
+        """Continue the x axis after these lines of a History's JSONL, which are not sent."""
+        self._axis.restart()
+        for record in earlier:
+            if record.get("step") is None:
+                self._axis.place(record["metrics"])
 
     def log_config(self, config: Any) -> None:
         plain = to_config(config) or {}

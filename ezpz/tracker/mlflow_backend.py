@@ -12,7 +12,7 @@ from ezpz.cluster.placement import get_rank
 from ezpz.errors import EzpzError, has_crashed
 from ezpz.tracker.backend import Entry, StrPath, TrackerBackend, default_project, is_smoke_test
 from ezpz.utils.identity import given_run_id
-from ezpz.utils.text import file_name
+from ezpz.utils.text import file_name, unique
 from ezpz.utils.values import flatten, to_config, to_json
 
 T = TypeVar("T")
@@ -103,6 +103,8 @@ class MLflowBackend(TrackerBackend):
         self._client: Any = mlflow.MlflowClient()
         self._entities: Any = mlflow.entities
         self._next_step = 0
+        self._names: dict[str, str] = {}
+        self._taken: set[str] = set()
         self.run = self._client.get_run(run_id) if run_id else self._create(project_name, run_name)
         self._run_id = self.run.info.run_id
         if given_run_id() and self.run.data.metrics:  # Go on after an earlier job's steps.
@@ -135,18 +137,24 @@ class MLflowBackend(TrackerBackend):
         if not self.run:
             return
         points = []
-        for metrics, given_step, commit, timestamp in entries:
-            step = self._next_step if given_step is None else int(given_step)
+        for metrics, given_step, commit, timestamp, x in entries:
+            step = int(next(n for n in (given_step, x, self._next_step) if n is not None))
             self._next_step = step + commit
             for key, value in metrics.items():
                 if isinstance(value, int | float):
                     # So that MLflow charts a rank's own value beside the statistics.
-                    name = _name(f"{key}/local" if f"{key}/mean" in metrics else key)
+                    name = self._own_name(f"{key}/local" if f"{key}/mean" in metrics else key)
                     points.append(
                         self._entities.Metric(name, float(value), int(timestamp * 1e3), step)
                     )
         for batch in _batches(points, _METRICS_PER_REQUEST):
             self._client.log_batch(self._run_id, metrics=batch)
+
+    def _own_name(self, key: str) -> str:
+        """`acc@1` and `acc#1` must not share a chart, though MLflow takes neither's sign."""
+        if key not in self._names:
+            self._names[key] = unique(_name(key), self._taken, key=str)
+        return self._names[key]
 
     def log_config(self, config: dict[str, Any]) -> None:
         if self.run:

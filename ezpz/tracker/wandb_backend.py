@@ -18,6 +18,7 @@ from ezpz.cluster.settings import read_positive
 from ezpz.distributed.world import get_machine, get_world_size
 from ezpz.errors import EzpzError
 from ezpz.tracker.backend import (
+    Entry,
     StrPath,
     TrackerBackend,
     default_project,
@@ -100,6 +101,7 @@ class WandbBackend(TrackerBackend):
         self.run: Any = None
         self._open_step: int | None = None
         self._keys_on_axis: set[str] = set()
+        self._continues: bool | None = None
         if (get_rank() if rank is None else rank) != 0:
             return
         if run_name := options.pop("run_name", None):  # MLflow's word for it.
@@ -150,11 +152,25 @@ class WandbBackend(TrackerBackend):
             return
         current = self.run.step
         if step < current:
-            for key in metrics.keys() - self._keys_on_axis:
-                self.run.define_metric(key, step_metric=_AXIS)
-            self._keys_on_axis.update(metrics)
+            self._put_on_axis(metrics)
         self.run.log({**metrics, _AXIS: step}, step=max(step, current), commit=False)
         self._open_step = step
+
+    def _log_entries(self, entries: Sequence[Entry]) -> None:
+        for metrics, step, commit, _, x in entries:
+            if x is None or not self.run:
+                self.log(metrics, step, commit)
+            else:  # Not as a step, since updates with the same counter must keep their own rows.
+                if self._continues is None:  # Offline, W&B does not know that a run is resumed.
+                    self._continues = self.run.resumed or x > 1
+                if self._continues:
+                    self._put_on_axis(metrics)
+                self.log({**metrics, _AXIS: x}, commit=commit)
+
+    def _put_on_axis(self, metrics: Mapping[str, Any]) -> None:
+        for key in metrics.keys() - self._keys_on_axis:
+            self.run.define_metric(key, step_metric=_AXIS)
+        self._keys_on_axis.update(metrics)
 
     def log_config(self, config: dict[str, Any]) -> None:
         if self.run:

@@ -6,6 +6,7 @@ import os
 import torch
 
 from ezpz.distributed.devices import GPU_TYPES, as_device, get_device_properties
+from ezpz.utils.measured import measured
 
 _GIB = 1 << 30
 
@@ -26,7 +27,7 @@ def get_memory_metrics(
     }
     if reset_peak:
         gpu.reset_peak_memory_stats(device)
-    return metrics
+    return {name: measured(size) for name, size in metrics.items()}
 
 
 def get_max_memory_allocated(device: torch.device | int | str | None = None) -> float:
@@ -42,7 +43,7 @@ def get_max_memory_reserved(device: torch.device | int | str | None = None) -> f
 def _peak(function: str, device: torch.device) -> float:
     if device.type not in GPU_TYPES:
         return 0.0
-    return float(getattr(getattr(torch, device.type), function)(device))
+    return measured(getattr(getattr(torch, device.type), function)(device))
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 from ezpz.cluster.placement import get_rank
 from ezpz.log import get_logger
+from ezpz.utils.measured import measured
 
 logger = get_logger(__name__)
 
@@ -72,7 +73,7 @@ class StopWatch(contextlib.ContextDecorator):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.elapsed = time.perf_counter() - self._starts.pop()
+        self.elapsed = measured(time.perf_counter() - self._starts.pop())
         if self._log_output:
             logger.info("%s took %.3f seconds", self._message, self.elapsed)
         if self._tag:

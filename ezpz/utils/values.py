@@ -78,12 +78,19 @@ def to_metric(value: Any) -> Any:
     try:
         array = np.array(grab_tensor(value))
     except ValueError:  # Ragged.
-        return str(value)
+        return str(_with_all_digits(value))
     if array.dtype.kind not in "fiub":
-        return str(value)
+        return str(_with_all_digits(value))
     if array.size == 1 and (array.ndim == 0 or hasattr(value, "detach")):
         return float(array.item()) if array.dtype.kind == "f" else array.item()
     return array
+
+
+def _with_all_digits(value: Any) -> Any:
+    """The text of an array or a tensor rounds its numbers, and leaves most of a long one out."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_all_digits, value))
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def flatten(mapping: Mapping[Any, Any], separator: str) -> dict[str, Any]:

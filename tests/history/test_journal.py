@@ -133,6 +133,45 @@ def test_two_histories_of_one_run_share_a_file():
     assert logged("m.jsonl") == [1, 2] * 3
 
 
+def test_two_histories_that_share_a_file_both_resume():
+    for steps in (range(6), range(3, 7)):
+        first, second = ezpz.History(jsonl_path="m.jsonl"), ezpz.History(jsonl_path="m.jsonl")
+        for step in steps:
+            first.update({"loss": step}, step=step)
+            second.update({"accuracy": step}, step=step)
+        del first, second
+    assert logged("m.jsonl") == logged("m.jsonl", "accuracy") == list(range(7))
+
+
+def test_a_measurement_named_like_a_counter_places_no_row():
+    for steps in (range(6), range(3, 7)):
+        history = ezpz.History(jsonl_path="m.jsonl")
+        for step in steps:
+            history.update({"step": step, "loss": step, "loss/epoch": 1 / (step + 1)})
+        del history
+    assert logged("m.jsonl") == list(range(7))
+
+
+def test_a_new_run_inherits_no_evaluation():
+    earlier = train(range(9), 0, jsonl_path="m.jsonl")
+    earlier.update({"accuracy": 0.9}, step=8)
+    del earlier
+    assert train(range(2), 100, jsonl_path="m.jsonl").history == {"loss": [100, 101]}
+    assert logged("m.jsonl.superseded", "accuracy") == [0.9]
+
+
+@pytest.mark.parametrize("updates", [2, 20])
+def test_another_runs_rows_are_set_aside_though_nothing_counts_the_steps(updates):
+    for name, loss in (("first", 1), ("second", 2)):
+        os.environ["EZPZ_RUN_ID"] = name
+        history = ezpz.History(jsonl_path="m.jsonl")
+        for _ in range(updates):
+            history.update({"loss": loss})
+        history.finalize(".", plot=False, save=False)
+    assert logged("m.jsonl") == history.history["loss"] == [2] * updates
+    assert logged("m.jsonl.superseded") == [1] * updates
+
+
 @pytest.mark.parametrize("place", [{"jsonl_path": "out/metrics.jsonl"}, {"outdir": "out"}])
 def test_an_unrelated_run_that_counts_from_1_inherits_nothing(place):
     train(range(100), 0, **place)
@@ -204,14 +243,23 @@ def small_disk():
 
 @pytest.mark.slow
 def test_a_full_disk_gets_its_space_back_and_is_named(small_disk, capsys):
-    train(range(5000), 0, jsonl_path="disk/m.jsonl")
+    train(range(5000), 0, jsonl_path="disk/m.jsonl").update({"accuracy": 1}, step=4999)
     used = small_disk()
     resumed = train([2500], 0, jsonl_path="disk/m.jsonl")
     assert small_disk() == used and len(logged("disk/m.jsonl")) == 5000
     assert "No space left on device" in capsys.readouterr().out
     with pytest.raises(ezpz.EzpzError, match=r"No space left on device.*ezpz report"):
-        resumed.finalize("disk", data={"loss": range(100_000)})
+        ezpz.History().finalize("disk", data={"loss": range(100_000)})
     assert small_disk() < used + 20_000
     with pytest.raises(ezpz.EzpzError, match=r"No space left on device.*free some space"):
         ezpz.save_checkpoint("disk/run", torch.nn.Linear(500, 500), step=1)
     assert small_disk() < used + 20_000
+    assert resumed.finalize("out", plot=False, save=False)["loss"].count() == 2501
+
+
+@pytest.mark.slow
+def test_a_resume_needs_no_room_for_a_copy_of_the_file(small_disk):
+    train(range(5000), 0, jsonl_path="disk/m.jsonl")
+    assert small_disk() > 1 << 19
+    train([4900], 0, jsonl_path="disk/m.jsonl")
+    assert logged("disk/m.jsonl") == list(range(4901))

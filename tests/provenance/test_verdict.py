@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from support import ezpz, refusal
 
-from ezpz.provenance.verdict import Side, judge
+from ezpz import History, StopWatch, compute_mfu
+from ezpz.provenance.verdict import Criteria, Side, judge
 
 TRAIN = """
 import ezpz, time
@@ -24,18 +26,18 @@ def lines(losses, at=10, first=0, **more):
 
 
 def verdict(new, rtol=0, ignored=(), old=(1, 0.5, math.nan)):
-    return judge(
-        Side(lines(old, at=1, **{"train/dtf": 1, "mfu": 1}), 0), Side(new, 5), rtol, ignored
-    )
+    recorded = Side(lines(old, at=1, **{"train/dtf": 1, "mfu": 1}), 0)
+    return judge(recorded, Side(new, 5), Criteria(rtol, ignored))
 
 
-def test_timings_are_left_out_and_a_line_that_was_cut_or_copied_does_no_harm():
+def test_timings_are_left_out_and_a_line_that_was_copied_does_no_harm():
     new = lines([1.0, 0.5, math.nan], tokens_per_second=3)
-    assert verdict([*new[:2], *new, b'{"timest']) == (
+    assert verdict([*new[:2], *new]) == (
         True,
         [
             "Identical, in 3 updates: loss.",
-            "Not compared, as timings, memory, objects or by --ignore: "
+            "Both runs diverged, and end in NaN or infinity: loss.",
+            "Not compared, as the usual names of timings or memory (--compare NAME compares one): "
             "train/dtf, mfu, tokens_per_second.",
             "Verdict: identical.",
         ],
@@ -65,37 +67,106 @@ def test_the_first_difference_and_the_tolerance():
 )
 def test_steps_that_were_not_run_again_prove_nothing(new, words):
     is_same, said = verdict(new)
-    assert not is_same and words in said[0]
+    assert not is_same and words in " ".join(said)
+
+
+RESULTS = """survival_time ms_marco_mrr memory_recall eta speed latency duration hours fps_loss
+loss/batch acc/epoch ms_ssim dtw reaction_time error/dt time runtime throughput mem gb"""
+TIMINGS = "dt train/dtb step_time tokens/s eval_runtime train_samples_per_second mem_alloc mfu/max"
+
+
+def compared(old, new, **criteria):
+    return judge(Side(lines([1], **old), 0), Side(lines([1], **new), 0), Criteria(**criteria))
+
+
+@pytest.mark.parametrize("name", RESULTS.split())
+def test_a_word_in_a_name_makes_no_timing(name):
+    is_same, said = compared({name: 1.5}, {name: 2.5})
+    assert not is_same and said[0].startswith(f"{name} first differs")
+
+
+@pytest.mark.parametrize("name", TIMINGS.split())
+def test_the_usual_timings_are_named_and_can_be_compared(name):
+    is_same, said = compared({name: 1.5}, {name: 2.5})
+    assert is_same and name.removesuffix("/max") in said[1]
+    assert not compared({name: 1.5}, {name: 2.5}, compared=[name], ignored=[name]).is_same
+
+
+def recorded(row, **options):
+    history = History(jsonl_path="m.jsonl", jsonl_overwrite=True, **options)
+    history.update({"loss": 1.0, **row}, step=0)
+    return Side(Path("m.jsonl").read_bytes().splitlines(), 0)
+
+
+def test_what_ezpz_measured_or_was_told_is_a_timing_under_any_name():
+    def side(number, dt=1.0):
+        with StopWatch("a block", log_output=False) as watch:
+            pass
+        row = {"a": watch.elapsed, "b": {"c": compute_mfu(number, 1, peak_flops=9)}}
+        return recorded({**row, "io/read": number, "dt": dt}, timings=["io/*"])
+
+    is_same, said = judge(side(1), side(2), Criteria())
+    assert is_same and said[1] == "Not compared, as timings or memory: a, b/c, io/read."
+    assert not judge(side(1), side(2, dt=2.0), Criteria()).is_same
+    assert not judge(side(1), side(2), Criteria(compared=["b/c"])).is_same
 
 
 @pytest.mark.parametrize(
-    ("name", "values", "is_compared"),
+    ("old", "new"),
     [
-        *(
-            (name, (1.5, 2.5), True)
-            for name in ("loss/batch", "acc/epoch", "ms_ssim", "duration_loss", "dtw")
-        ),
-        ("best/epoch", (1, 2), True),
-        *((name, (1.5, 2.5), False) for name in ("tokens/s", "fps", "step_time", "eval_runtime")),
-        ("plot", ("<wandb.Image object at 0x7f01>", "<wandb.Image object at 0x7f02>"), False),
+        ("<wandb.Image object at 0x7f01>", "<wandb.Image object at 0x7f02>"),
+        ("<Model at 0x1> says yes", "<Model at 0x1> says no"),
+        (torch.tensor(1 + 0.1j), torch.tensor(1.00001 + 0.1j)),
+        ([torch.ones(2), torch.ones(1)], [torch.ones(2), torch.ones(1) + 1e-6]),
+        (10**400, 10**400 + 1),
+    ],
+    ids=["object", "text with an object", "complex", "ragged", "huge"],
+)
+def test_values_that_are_no_plain_numbers_hide_no_difference(old, new):
+    sides = recorded({"x": old}), recorded({"x": new})
+    assert not judge(*sides, Criteria()).is_same
+    assert judge(*sides, Criteria(ignored=["x"])).is_same
+
+
+def with_row(metrics):
+    return Side([*lines([1]), json.dumps({"metrics": metrics}).encode()], 0)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        (with_row({"stop/epoch": 7}), with_row({"stop/epoch": 9}), "different"),
+        (with_row({"epoch": 7}), Side(lines([1]), 0), "different"),
+        (Side(lines([1]), 0, status=0), Side(lines([1]), 0, status=1), "in the exit status"),
+        (Side(lines([1]), 0), Side([*lines([1]), b'{"timest'], 0), "incomplete"),
+        (Side([*lines([1]), b"\0\0"], 0), Side(lines([1]), 0), "incomplete"),
     ],
 )
-def test_which_metrics_count(name, values, is_compared):
-    old, new = (Side(lines([1], **{name: value}), 0) for value in values)
-    is_same, said = judge(old, new, 0, ())
-    assert is_same != is_compared and said[0].startswith(f"{name} first differs") == is_compared
+def test_other_ways_to_differ(old, new, words):
+    is_same, said = judge(old, new, Criteria())
+    assert not is_same and words in said[-1]
 
 
-def test_steps_from_before_the_recorded_launch_are_compared_only_if_they_are_run_again():
-    resumed = Side(lines([3, 2], at=1) + lines([1], at=3, first=2), 2)
-    assert judge(resumed, Side(lines([1], first=2), 5), 0, ()).is_same
-    assert judge(resumed, Side(lines([3, 2, 1]), 5), 0, ()).is_same
-    assert not judge(resumed, Side(lines([3, 7, 1]), 5), 0, ()).is_same
+def test_a_metric_to_compare_must_be_there():
+    is_same, said = compared({}, {}, compared=["accuracy"])
+    assert not is_same and "Neither run logged accuracy" in said[1]
+
+
+def test_steps_from_before_the_recorded_launch_need_not_be_run_again_but_must_agree():
+    def is_same(new):
+        resumed = Side(lines([3, 2], at=1) + lines([1], at=3, first=2), 2)
+        return judge(resumed, Side(new, 5), Criteria()).is_same
+
+    assert is_same(lines([1], first=2)) and is_same(lines([3, 2, 1]))
+    assert is_same(lines([3, 2], at=4) + lines([1], first=2))
+    assert not is_same(lines([3, 7, 1]))
+    assert not is_same(lines([3, 7], at=4) + lines([1], first=2))
 
 
 def test_timings_alone_prove_nothing():
-    is_same, (said,) = verdict(lines([1, 0.5, math.nan]), ignored=["lo*"])
-    assert not is_same and "nothing was compared" in said
+    is_same, said = verdict(lines([1, 0.5, math.nan]), ignored=["lo*"])
+    assert not is_same and "nothing was compared" in said[-1]
+    assert "Not compared, as --ignore asks: loss." in said
 
 
 @pytest.mark.slow
@@ -109,6 +180,8 @@ def test_a_rerun_ends_with_its_verdict_though_it_overwrites_the_metrics():
     assert ezpz("rerun", "run.json").stderr.endswith("different, in 1 of 1 metrics.\n")
     Path("rows.txt").write_text("3\n2\n1\n")
     assert ezpz("rerun", "run.json", "--check").stderr.endswith("Verdict: identical.\n")
+    said = ezpz("rerun", "run.json", "--check", "--compare", "dt", status=1).stderr
+    assert "dt first differs at step 0" in said
 
 
 def test_with_no_metrics_a_check_fails():

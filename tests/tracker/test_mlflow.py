@@ -2,6 +2,7 @@
 
 import http.server
 import json
+import math
 import os
 import signal
 import sys
@@ -56,6 +57,25 @@ def test_two_ranks_log_one_run_beside_a_csv(client):
     files = {file.path for file in client.list_artifacts(found.info.run_id)}
     assert {"report.md", "dataset_dataset.h5", "plots"} <= files
     assert Path("out/metrics.csv").read_text().count("\n") == 301
+
+
+def job(steps, offset):
+    history = ezpz.History(project_name="resumed", backends="mlflow", outdir="out")
+    for step in steps:
+        loss = math.nan if step == 70 else offset + step
+        history.update({"step": step, "loss": loss, "a@1": 1, "a#1": 2})
+    history.tracker.finish()
+
+
+def test_a_resumed_run_keeps_the_axis_of_its_step_metric(client):
+    for steps, offset in ((range(0, 60, 10), 0), (range(40, 80, 10), 1000)):
+        on_ranks(1, job, steps, offset, env={"EZPZ_RUN_ID": "chain"})
+    found = only_run(client, "resumed")
+    points = client.get_metric_history(found.info.run_id, "loss")
+    assert sorted(point.step for point in points) == [0, 10, 20, 30, 40, 40, 50, 50, 60, 70]
+    assert all(point.value % 1000 == point.step for point in points if point.step != 70)
+    last = found.data.metrics
+    assert math.isnan(last["loss"]) and (last["a_1"], last["a_1_2"]) == (1, 2)
 
 
 def test_a_crash_still_delivers_and_marks_the_run(client):

@@ -113,3 +113,16 @@ history.finalize("out", plot=False)"""
     ]
     assert [row["_step"] for row in logged[:3]] == [5, 6, 7]
     assert ("train/loss", "ezpz/step") in [(m.name, m.step_metric) for m in of_kind("metric")]
+
+
+def test_a_resumed_run_is_drawn_over_its_step_metric_and_keeps_every_row():
+    code = """
+import ezpz
+history = ezpz.History(project_name="p")
+for loss, step in enumerate([40, 40, 50]):
+    history.update({"step": step, "loss": loss})
+history.tracker.finish()"""
+    run(sys.executable, "-c", code)
+    logged = [values(history.item) for history in of_kind("history")]
+    assert [(row["ezpz/step"], row["loss"]) for row in logged] == [(40, 0), (40, 1), (50, 2)]
+    assert ("loss", "ezpz/step") in [(m.name, m.step_metric) for m in of_kind("metric")]

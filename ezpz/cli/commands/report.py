@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from ezpz.cli.building import warn
 from ezpz.cli.words import UsageError
 from ezpz.errors import EzpzError, missing_extra
 
@@ -75,6 +76,8 @@ def _place_of(source: str) -> Path:
         return Path(source)
     if not (files := [file for file in run.metrics if Path(file).is_file()]):
         raise EzpzError(f"the run {run.id} left no metrics that ezpz knows of; name its directory")
+    if len(files) > 1:
+        warn(f"the run {run.id} has {len(files)} files of metrics; this is only {files[-1]}")
     return Path(files[-1])
 
 

@@ -26,6 +26,7 @@ from ezpz.printable import one_line, some_of
 
 if TYPE_CHECKING:
     from ezpz.provenance.rerun import Rerun
+    from ezpz.provenance.verdict import Criteria
 
 EXAMPLE = "Example: ezpz rerun run.json --check"
 
@@ -60,6 +61,10 @@ def rerun(
         list[str] | None,
         Option(metavar="METRIC", help="Do not compare it. It may hold *. Repeatable."),
     ] = None,
+    compare: Annotated[
+        list[str] | None,
+        Option(metavar="METRIC", help="Compare it, even if it seems a timing. As --ignore."),
+    ] = None,
     trust: Annotated[
         bool,
         Option("--trust", help="Run someone else's record like your own, with all it asks for."),
@@ -77,6 +82,7 @@ def rerun(
     from ezpz.provenance.code import describe_code
     from ezpz.provenance.reading import is_own
     from ezpz.provenance.rerun import Rerun
+    from ezpz.provenance.verdict import Criteria
 
     if not 0 <= rtol < math.inf:
         raise UsageError(f"--rtol {rtol} is no tolerance; write it as 1e-5")
@@ -131,7 +137,8 @@ def rerun(
     def run() -> int:
         return run_to_outcome(prepared, plan, RunOptions(record=record), known).status
 
-    status, is_same = _run_and_compare(again, run, plan.run_id, rtol, ignore or ())
+    criteria = Criteria(rtol, ignore or (), compare or ())
+    status, is_same = _run_and_compare(again, run, plan.run_id, criteria)
     raise typer.Exit(status or int(check and not is_same))
 
 
@@ -163,7 +170,7 @@ def _say_differences(again: "Rerun", differences: Sequence[str]) -> None:
 
 
 def _run_and_compare(
-    again: "Rerun", run: Callable[[], int], launch: str, rtol: float, ignored: Sequence[str]
+    again: "Rerun", run: Callable[[], int], launch: str, criteria: "Criteria"
 ) -> tuple[int, bool]:
     """Return the job's status, and whether its metrics are the record's."""
     from ezpz.provenance import hub
@@ -190,9 +197,12 @@ def _run_and_compare(
     elif not (lines := RecordedMetrics(new, folder).lines()):
         verdict = nothing_compared("the rerun logged no metrics")
     else:
-        recorded = Side(old.lines(), again.record.get("metrics_since", 0))
+        outcome = again.record.get("outcome")
+        then = outcome.get("status") if isinstance(outcome, dict) else None
+        then = then if isinstance(then, int) else None
+        recorded = Side(old.lines(), again.record.get("metrics_since", 0), then)
         fresh = (line for line in lines if line not in stale)
-        verdict = judge(recorded, Side(fresh, started - _CLOCKS_DIFFER_SECONDS), rtol, ignored)
+        verdict = judge(recorded, Side(fresh, started - _CLOCKS_DIFFER_SECONDS, status), criteria)
     for line in hub.changes(again.hub_use, ((new or {}).get("inputs") or {}).get("hub", {})):
         say(f"Differs from the record: {one_line(line)}", "W")
     for line in verdict.lines:

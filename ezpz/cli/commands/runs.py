@@ -63,8 +63,12 @@ def list_runs(
 def _row(run: Run) -> tuple[str, ...]:
     jobs = [job.partition(".")[0] for job in run.jobs]
     step, command = run.last_step, _printable(" ".join(run.command))
+    state = run.state
+    if run.diverged:
+        since = run.diverged[0].since
+        state += f", diverged at {since}" if since else ", diverged"
     return (
-        *(run.id, run.state, _local_time(run.started)),
+        *(run.id, state, _local_time(run.started)),
         ",".join(jobs) if len(jobs) <= 3 else f"{jobs[0]},…,{jobs[-1]} ({len(jobs)})",
         *(run.image or "-", "-" if step is None else str(step)),
         command if len(command) <= _WIDEST_COMMAND else f"{command[: _WIDEST_COMMAND - 1]}…",
@@ -99,6 +103,7 @@ def show(which: Which = None, as_json: Json = False) -> None:
         print(json.dumps(facts, indent=2))
         return
     facts |= {"command": shlex.join(run.command), "jobs": " ".join(run.jobs)}
+    facts["diverged"] = list(map(str, run.diverged))
     facts["records"] = [f"{one.file} ({one.state or 'no outcome'})" for one in run.launches]
     for name, value in facts.items():
         for item in value if isinstance(value, list) else [value]:

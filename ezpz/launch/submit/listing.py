@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import re
@@ -50,6 +51,8 @@ class Launch(NamedTuple):
     cluster: str = ""
     last_signal: str = ""
     """With no outcome: what the scheduler sent to end the job, if the first node noted that."""
+    diverged: Sequence[Sequence[str]] = ()
+    """With an outcome: the fields of each `progress.Divergence`."""
 
 
 @dataclasses.dataclass
@@ -85,6 +88,19 @@ class Run:
         steps = [launch.last_step for launch in self.launches if launch.last_step is not None]
         return steps[-1] if steps else None
 
+    @functools.cached_property
+    def diverged(self) -> list[progress.Divergence]:
+        """The metrics that end in NaN or infinity. A later job of a chain may have rolled back."""
+        launches = [launch for launch in self.launches if launch.metrics]
+        is_chain = self.submitted and "max_jobs" in self.submitted.facts
+        found = []
+        for launch in launches[-1:] if is_chain else launches:
+            if launch.state:
+                found += [progress.Divergence(*fields) for fields in launch.diverged]
+            else:
+                found += _divergences(dict.fromkeys(launch.metrics))
+        return list(dict.fromkeys(found))
+
     def describe(self) -> dict[str, Any]:
         return {
             "id": self.id,
@@ -95,6 +111,7 @@ class Run:
             "jobs": self.jobs,
             "image": self.image or None,
             "last_step": self.last_step,
+            "diverged": [one._asdict() for one in self.diverged],
             "command": self.command,
             "directory": self.directory,
             "metrics": self.metrics,
@@ -108,6 +125,10 @@ def _state_of(outcome: Mapping[str, Any] | None) -> str:
     if outcome.get("cut_short_by"):
         return "cancelled" if outcome["cut_short_by"] == "SIGINT" else "cut short"
     return "failed" if outcome["status"] else "finished"
+
+
+def _divergences(marks: Mapping[str, str | None]) -> list[progress.Divergence]:
+    return [one for file, mark in marks.items() for one in progress.divergences(Path(file), mark)]
 
 
 def _read_launch(file: str) -> Launch | None:
@@ -131,6 +152,7 @@ def _read_launch(file: str) -> Launch | None:
             output=record.get("output") or "",
             process=record.get("process"),
             cluster=str(record.get("cluster") or ""),
+            diverged=_divergences(record.get("metrics_marks", {})),
         )
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
@@ -138,7 +160,7 @@ def _read_launch(file: str) -> Launch | None:
 
 def _launches(store: Store) -> list[Launch]:
     """A record with an outcome never changes, so an index spares reading it again."""
-    index, known = store.cache / f"runs-1-{os.getuid()}.json", {}
+    index, known = store.cache / f"runs-2-{os.getuid()}.json", {}
     with contextlib.suppress(OSError, ValueError, TypeError):
         known = {row[1]: Launch(*row) for row in json.loads(index.read_bytes())}
     folder = str(store.runs.absolute())
