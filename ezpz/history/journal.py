@@ -221,6 +221,8 @@ class Journal:
     def _resume(self, update: Update) -> None:
         """Set aside the inherited rows that this update supersedes."""
         inherited = self._inherited
+        if not inherited.reached and may_continue(inherited.runs):
+            return
         # Key by key, so that an evaluation at step 0 does not supersede the training so far.
         keys = records.series(update.metrics) & inherited.reached.keys()
         start = records.position(update.metrics, update.step)

@@ -44,13 +44,13 @@ def encode(update: Update) -> bytes:
     own, aggregated = _to_text(metrics), _to_text(statistics) if statistics else "{}"
     both = f"{own[:-1]}, {aggregated[1:]}" if metrics and statistics else own
     both = both if metrics else aggregated
-    optional = {
-        "run": run_id(),
-        "step": update.step,
-        "measured": update.measured or None,
-        "timings": update.timings,
-    }
-    more = "".join(f'"{k}": {_to_text(v)}, ' for k, v in optional.items() if v is not None)
+    more = f'"run": {_to_text(run)}, ' if (run := run_id()) else ""
+    if update.step is not None:
+        more += f'"step": {update.step}, '
+    if update.measured:
+        more += f'"measured": {_to_text(update.measured)}, '
+    if update.timings is not None:
+        more += f'"timings": {_to_text(update.timings)}, '
     return (
         f'{{"format": {FORMAT}, "timestamp": {update.timestamp:.6f}, "rank": 0, {more}'
         f'"metrics": {both}, "aggregated": {aggregated}}}\n'
@@ -61,11 +61,14 @@ def decode(line: bytes) -> Record | None:
     """Return None for a line that is no record, such as the one that a kill cut short."""
     try:
         record = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     if not isinstance(record, dict) or not isinstance(record.get("metrics"), dict):
         return None
-    if record.get("format", FORMAT) > FORMAT:
+    numbers = (record.get("format", FORMAT), record.get("step") or 0, record.get("timestamp", 0))
+    if not all(isinstance(number, int | float) for number in numbers):
+        return None
+    if numbers[0] > FORMAT:
         raise EzpzError("these metrics were written by a newer ezpz; upgrade this one")
     return record
 

@@ -88,7 +88,7 @@ def _records(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
     for line in lines:
         with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
             record = json.loads(line)
-            if isinstance(record["metrics"], dict) and isinstance(record.get("step", 0), int):
+            if isinstance(record["metrics"], dict) and math.isfinite(record.get("step") or 0):
                 yield record
 
 

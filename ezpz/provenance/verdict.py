@@ -123,7 +123,7 @@ class _Comparison:
             yield (position, times_at[position] - 1), _Row(line, is_earlier)
 
     def _compare(self, place: Place, old: _Row | None, new: _Row | None) -> None:
-        rows = [json.loads(row.line) if row else {"metrics": {}} for row in (old, new)]
+        rows: list[Any] = [json.loads(row.line) if row else {"metrics": {}} for row in (old, new)]
         then, now = (row["metrics"] for row in rows)
         was_run = not (new and new.is_earlier)
         for name, value in {**then, **now}.items():

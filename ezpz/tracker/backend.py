@@ -7,10 +7,15 @@ from typing import Any, ClassVar, NamedTuple
 
 from ezpz.cluster.settings import read_positive
 from ezpz.configs import script_path
+from ezpz.errors import EzpzError
 
 StrPath = str | os.PathLike[str]
 
 _DEFAULT_TIMEOUT_SECONDS = 30
+
+
+class TurnedOff(EzpzError):
+    """The user has disabled a backend, and so does not miss what it would have been sent."""
 
 
 class Entry(NamedTuple):

@@ -66,6 +66,7 @@ class CSVBackend(TrackerBackend):
         self._uncommitted: dict[str, Any] = {}
         self._config: dict[str, Any] = {}
         self._waiting: collections.deque[dict[str, Any]] = collections.deque()
+        self._written_config = b""
         self._config_waits = self._has_warned = False
         if config:
             self.log_config(config)
@@ -93,9 +94,7 @@ class CSVBackend(TrackerBackend):
 
     def _flush(self) -> None:
         if self._config_waits:
-            with atomic_write(self._folder / "config.json", is_durable=False) as partial:
-                partial.write_text(json.dumps(self._config, indent=2) + "\n")
-            self._config_waits = False
+            self._write_config()
         while self._waiting:
             row = self._waiting[0]
             self._file = self._file or self._claim(self._folder / "metrics.csv")
@@ -103,6 +102,16 @@ class CSVBackend(TrackerBackend):
                 self._widen(self._file, self._columns | dict.fromkeys(row))
             _append(self._file, (_cell(row.get(column)) for column in self._columns))
             self._waiting.popleft()
+
+    def _write_config(self) -> None:
+        """Another `config.json`, which may be the program's own, is kept under a number."""
+        path, text = self._folder / "config.json", json.dumps(self._config, indent=2) + "\n"
+        with atomic_write(path, is_durable=False) as partial:
+            partial.write_text(text)
+            if path.exists() and path.read_bytes() not in (self._written_config, text.encode()):
+                path.replace(kept := hold_new(path, "_")[0])
+                logger.warning("The %s that was there is now %s.", path, kept.name)
+        self._written_config, self._config_waits = text.encode(), False
 
     def _claim(self, path: Path) -> Path:
         """A live tracker's file stays where it is; an earlier run's is numbered."""

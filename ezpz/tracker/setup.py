@@ -5,13 +5,13 @@ import functools
 import inspect
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from ezpz.cluster.placement import get_rank
 from ezpz.cluster.secrecy import hide_text, own_secrets
-from ezpz.errors import has_crashed
+from ezpz.errors import EzpzError, has_crashed
 from ezpz.log import get_logger
-from ezpz.tracker.backend import StrPath, TrackerBackend
+from ezpz.tracker.backend import StrPath, TrackerBackend, TurnedOff
 from ezpz.tracker.csv_backend import CSVBackend
 from ezpz.tracker.fan_out import NullTracker, Tracker, missed_folder
 from ezpz.tracker.mlflow_backend import MLflowBackend
@@ -46,7 +46,22 @@ def setup_tracker(
     rank: int | None = None,
     **options: Any,
 ) -> Tracker:
-    """Start `backends`, else those in `EZPZ_TRACKER_BACKENDS`, else W&B. "none" starts none."""
+    """Start `backends`, else those in `EZPZ_TRACKER_BACKENDS`, else W&B. "none" starts none.
+
+    What is logged for a backend that cannot start is kept in a file.
+    """
+    return _make_tracker(project_name, backends, config, outdir, options, rank, keeps_missed=True)
+
+
+def _make_tracker(
+    project_name: str | None,
+    backends: str | Sequence[str] | None,
+    config: Any,
+    outdir: StrPath | None,
+    options: dict[str, Any],
+    rank: int | None = None,
+    keeps_missed: bool = False,
+) -> Tracker:
     backends = (_named_in_environment() or "wandb") if backends is None else backends
     names = backends.split(",") if isinstance(backends, str) else backends
     names = list(dict.fromkeys(filter(None, (name.strip().lower() for name in names))))
@@ -58,7 +73,16 @@ def setup_tracker(
         "outdir": outdir,
         "rank": 0,
     }
-    workers = list(filter(None, (_start(name, options) for name in names)))
+    workers = []
+    for name in names:
+        try:
+            workers.append(_start(name, options))
+        except Exception as error:  # noqa: BLE001 (no tracker may end a run)
+            if keeps_missed and not isinstance(error, TurnedOff):
+                fail = functools.partial(_fail, str(error))
+                workers.append(Worker(name, fail, TrackerBackend, missed_folder(outdir)))
+            else:
+                _warn_is_off(name, error)
     return Tracker(workers) if workers else NullTracker()
 
 
@@ -66,18 +90,17 @@ def _warn_is_off(name: str, error: Exception) -> None:
     logger.warning("The %s tracker is off: %s", name, hide_text(str(error), own_secrets()))
 
 
-def _start(name: str, options: dict[str, Any]) -> Worker | None:
+def _fail(reason: str) -> NoReturn:
+    raise EzpzError(reason)
+
+
+def _start(name: str, options: dict[str, Any]) -> Worker:
     if not (cls := _backends.get(name)):
-        logger.warning("There is no tracker named %r; use %s or none.", name, ", ".join(_backends))
-        return None
+        raise EzpzError(f"there is no tracker named {name!r}; use {', '.join(_backends)} or none")
     try:
         options = cls._prepare(options) | options
     except ImportError as error:
-        logger.warning("The %s tracker is off: %s; install ezpz's `%s` extra.", name, error, name)
-        return None
-    except Exception as error:  # noqa: BLE001 (no tracker may end a run)
-        _warn_is_off(name, error)
-        return None
+        raise EzpzError(f"{error}; install ezpz's `{name}` extra") from None
     parameters = inspect.signature(cls).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     taken = {key: value for key, value in options.items() if takes_all or key in parameters}
@@ -91,9 +114,9 @@ def default_tracker(
     config: Any,
     outdir: StrPath | None,
 ) -> Tracker:
-    """Return the tracker of a History that was given none."""
+    """Return the tracker of a History that was given none. Its JSONL keeps every update."""
     if project_name or backends is not None or _named_in_environment() or live_wandb_run():
-        return setup_tracker(project_name, backends, config, outdir)
+        return _make_tracker(project_name, backends, config, outdir, {})
     return NullTracker()
 
 
@@ -105,14 +128,15 @@ def setup_wandb(
     **options: Any,
 ) -> Any | None:
     """Return a W&B run on rank 0; None elsewhere, or if it cannot start. See `wandb.init`."""
-    return setup_tracker(project_name, "wandb", config, outdir, entity=entity, **options).wandb_run
+    rank, options = options.pop("rank", None), {"entity": entity, **options}
+    return _make_tracker(project_name, "wandb", config, outdir, options, rank).wandb_run
 
 
 def setup_mlflow(
     project_name: str | None = None, config: Any = None, outdir: StrPath | None = None
 ) -> Any | None:
     """Return MLflow's active run on rank 0; None elsewhere, or if it cannot start."""
-    if (run := setup_tracker(project_name, "mlflow", config, outdir).mlflow_run) is None:
+    if (run := _make_tracker(project_name, "mlflow", config, outdir, {}).mlflow_run) is None:
         return None
     import mlflow
 

@@ -21,6 +21,7 @@ from ezpz.tracker.backend import (
     Entry,
     StrPath,
     TrackerBackend,
+    TurnedOff,
     default_project,
     is_smoke_test,
     tracker_timeout,
@@ -30,6 +31,7 @@ from ezpz.utils.timing import live_wandb_run
 from ezpz.utils.values import to_config
 
 _FINISH_SECONDS = 600
+_DISABLED = "W&B is disabled"
 # W&B's own steps cannot go back, as a resumed run's do.
 _AXIS = "ezpz/step"
 
@@ -39,7 +41,7 @@ def _why_not(mode: str | None = None) -> str | None:
 
     mode = (mode or os.environ.get("WANDB_MODE", "")).lower()
     if mode == "disabled" or os.environ.get("WANDB_DISABLED", "").lower() not in ("", "0", "false"):
-        return "W&B is disabled"
+        return _DISABLED
     if mode in ("offline", "dryrun") or live_wandb_run() or _has_credentials():
         return None
     # wandb would ask for a key, and wait for ever in a batch job.
@@ -72,7 +74,7 @@ class WandbBackend(TrackerBackend):
     @classmethod
     def _prepare(cls, options: Mapping[str, Any]) -> dict[str, Any]:
         if reason := _why_not(options.get("mode")):
-            raise EzpzError(reason)
+            raise (TurnedOff if reason == _DISABLED else EzpzError)(reason)
         return {}
 
     @classmethod

@@ -145,9 +145,9 @@ def test_absent_images_are_explained(parse, flags, message):
         ("a.json", json.dumps([{"body": "one"}, {"body": "two ü"}], indent=1), "body"),
         ("a.CSV", " \ntext ,id\none,1\n   \n,\ntwo ü,2\n", None),
         ("a.csv.gz", "text,id\none,1\ntwo ü,2\n", None),
-        ("a.csv", 'id;text\n1,5; "one"\n2;two ü\n', None),
+        ("a.csv", 'id;Text\n1,5; "one"\n2;two ü\n', None),
         ("a.tsv", 'id\ttext\n1,5\t"one"\n2\ttwo ü\n', None),
-        ("a.ndjson", '{"text": "one"}\n{"text": "two ü"}', None),
+        ("a.ndjson", '{"text": "one"}\n{"text": null}\n{"text": "two ü"}', None),
     ],
 )
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ def missed(folder="."):
 def test_csv_has_the_union_of_keys_and_keeps_text_as_text():
     Path("live").mkdir()
     Path("live/metrics.csv").write_text("earlier run")
+    Path("live/config.json").write_text("a model's")
     history = ezpz.History(backends="csv", outdir="live", config={"lr": 0.1, "data": Path("/d")})
     history.update({"loss": torch.tensor(-0.5)}, step=0, commit=False)
     history.update({"note": 'a, "b"\nc'}, step=0)
@@ -38,6 +39,7 @@ def test_csv_has_the_union_of_keys_and_keeps_text_as_text():
     assert rows("live/_._samples.csv") == [{"text": "'@SUM(A1)"}]
     assert json.loads(Path("live/config.json").read_text()) == {"lr": 0.1, "data": "/d"}
     assert Path("live/metrics_2.csv").read_text() == "earlier run"
+    assert Path("live/config_2.json").read_text() == "a model's"
 
 
 def test_choosing_backends(capsys):
@@ -49,6 +51,17 @@ def test_choosing_backends(capsys):
     assert isinstance(tracker.get_backend("csv"), ezpz.CSVBackend) and tracker.wandb_run is None
     assert "no tracker named 'tensorbored'" in capsys.readouterr().out
     tracker.finish()
+
+
+@pytest.mark.parametrize("name", ["wandb", "wnadb"])
+def test_what_a_backend_that_cannot_start_misses_is_kept(name, tmp_path):
+    os.environ.update(WANDB_MODE="online", HOME=str(tmp_path), WANDB_BASE_URL="http://127.0.0.1:9")
+    tracker = ezpz.setup_tracker(backends=name)
+    tracker.log({"n": 1})
+    tracker.finish()
+    assert missed() == [1] and tracker.wandb_run is None
+    os.environ["WANDB_MODE"] = "disabled"
+    assert isinstance(ezpz.setup_tracker(), ezpz.NullTracker)
 
 
 def test_a_backend_of_the_users_that_sometimes_raises(capsys):

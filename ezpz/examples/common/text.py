@@ -46,12 +46,14 @@ def read_documents(
         rows = _file_rows(Path(source), column)
     else:
         rows = _hub_rows(source, config, streaming)
-    for row in rows:
+    for number, row in enumerate(rows, start=1):
         text = row.get(column or "text") if isinstance(row, Mapping) else row
+        if text is None and isinstance(row, Mapping) and (column or "text") in row:
+            continue  # An empty cell, as pandas writes it.
         if not isinstance(text, str):
             others = f", only {', '.join(map(str, row))}" if isinstance(row, Mapping) else ""
             raise EzpzError(
-                f"a row of {source} has no text in {column or 'text'!r}{others}; "
+                f"row {number} of {source} has no text in {column or 'text'!r}{others}; "
                 "name the column with --text-column"
             )
         if is_file and _NO_TEXT.search(text):
@@ -106,9 +108,9 @@ def _json_rows(lines: IO[str]) -> Iterator[Any]:
 def _table_rows(lines: IO[str], column: str, is_tsv: bool) -> Iterator[dict[str, str]]:
     """Every row must fit the header, since a stray delimiter or quote would cut or join texts."""
     csv.field_size_limit(1 << 30)
-    delimiter = _delimiter(lines, column, "\t" if is_tsv else ",;\t")
+    delimiter = _delimiter(lines, column, "\t,;" if is_tsv else ",;\t")
     # Spreadsheets and pandas quote a TSV's cells. Other tools write quotes as plain letters.
-    is_quoted = not is_tsv or _is_well_quoted(lines)
+    is_quoted = not (is_tsv and delimiter == "\t") or _is_well_quoted(lines)
     lines.seek(0)
     reader = csv.reader(
         lines,
@@ -125,7 +127,7 @@ def _table_rows(lines: IO[str], column: str, is_tsv: bool) -> Iterator[dict[str,
             if not any(map(str.strip, row)):
                 continue
             if not header:
-                header = [name.strip() for name in row]
+                header = _header(row, column)
                 if header.count(column) != 1:
                     raise EzpzError(
                         f"the header of {lines.name} needs one column {column!r}, and has "
@@ -145,12 +147,20 @@ def _table_rows(lines: IO[str], column: str, is_tsv: bool) -> Iterator[dict[str,
         ) from None
 
 
+def _header(row: list[str], column: str) -> list[str]:
+    """Return the columns' names. `Text` stands for `text` if nothing is named exactly that."""
+    names = [name.strip() for name in row]
+    if column in names:
+        return names
+    return [column if name.casefold() == column.casefold() else name for name in names]
+
+
 def _delimiter(lines: IO[str], column: str, candidates: str) -> str:
     """Return the one that finds the column in the header. Some locales' Excel writes `;`."""
     header = next(filter(lambda line: line.strip(candidates + " \n"), lines), "")
     for candidate in candidates:
         names = next(csv.reader([header], delimiter=candidate, skipinitialspace=True), [])
-        if column in map(str.strip, names):
+        if column in _header(names, column):
             return candidate
     return candidates[0]
 
