@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ezpz.cluster.programs import NOTES_VARIABLE
+from ezpz.errors import EzpzError
 from ezpz.files import atomic_write
 from ezpz.history import records
 from ezpz.history.records import Position, Record, Series, Update
@@ -346,7 +347,7 @@ class Journal:
             return
         try:
             self._flush()
-        except OSError as error:
+        except (OSError, EzpzError) as error:
             lost = f"{len(self._waiting)} updates could not be written to {self.path} ({error})"
             try:
                 with tempfile.NamedTemporaryFile(suffix=f"-{self.path.name}", delete=False) as file:

@@ -15,6 +15,7 @@ from ezpz.utils.counters import step_in
 
 _TAIL_BYTES, _LONGEST_TAIL_BYTES = 1 << 18, 1 << 24
 _MARK_BYTES = 4096
+_MOST_KEPT = 20
 _STATISTICS = ("/mean", "/max", "/min", "/std")
 
 
@@ -126,6 +127,11 @@ def divergences(file: Path, mark: str | None) -> list[Divergence]:
                 ]
             tail = _tail(file, size, length := 8 * length)
     return []
+
+
+def diverged(files: list[str]) -> list[dict[str, str]]:
+    """Return what a record's outcome says of the metrics that end in NaN or infinity."""
+    return [one._asdict() for file in files for one in divergences(Path(file), None)][:_MOST_KEPT]
 
 
 def _divergences_in(text: bytes) -> tuple[list[Divergence], set[str]]:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import os
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from ezpz.cluster.placement import get_rank
 from ezpz.cluster.secrecy import hide_text, own_secrets
@@ -79,8 +79,8 @@ def _make_tracker(
             workers.append(_start(name, options))
         except Exception as error:  # noqa: BLE001 (no tracker may end a run)
             if keeps_missed and not isinstance(error, TurnedOff):
-                fail = functools.partial(_fail, str(error))
-                workers.append(Worker(name, fail, TrackerBackend, missed_folder(outdir)))
+                fail = functools.partial(_Unavailable, str(error))
+                workers.append(Worker(name, fail, _Unavailable, missed_folder(outdir)))
             else:
                 _warn_is_off(name, error)
     return Tracker(workers) if workers else NullTracker()
@@ -90,8 +90,14 @@ def _warn_is_off(name: str, error: Exception) -> None:
     logger.warning("The %s tracker is off: %s", name, hide_text(str(error), own_secrets()))
 
 
-def _fail(reason: str) -> NoReturn:
-    raise EzpzError(reason)
+class _Unavailable(TrackerBackend):
+    """Stands for a backend that cannot start, so that its worker keeps what it misses."""
+
+    def __init__(self, reason: str) -> None:
+        raise EzpzError(reason)
+
+    def log(self, metrics: dict[str, Any], step: int | None = None, commit: bool = True) -> None:
+        raise NotImplementedError
 
 
 def _start(name: str, options: dict[str, Any]) -> Worker:

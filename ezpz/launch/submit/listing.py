@@ -135,6 +135,10 @@ def _read_launch(file: str) -> Launch | None:
     try:
         record = read_brief_part(file)
         outcome, job = record["outcome"] or {}, str(record.get("job") or "")
+        if "diverged" in outcome:
+            diverged = [progress.Divergence(**one) for one in outcome["diverged"]]
+        else:
+            diverged = _divergences(record.get("metrics_marks", {}))
         return Launch(
             id=str(record["id"]),
             file=file,
@@ -152,7 +156,7 @@ def _read_launch(file: str) -> Launch | None:
             output=record.get("output") or "",
             process=record.get("process"),
             cluster=str(record.get("cluster") or ""),
-            diverged=_divergences(record.get("metrics_marks", {})),
+            diverged=diverged,
         )
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
