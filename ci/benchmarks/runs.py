@@ -21,7 +21,7 @@ assert len(json.loads(subprocess.check_output(["ezpz", "runs", "--json"]))) == R
 
 
 def list_without_index() -> None:
-    (home / f"cache/runs-1-{os.getuid()}.json").unlink()
+    (home / f"cache/runs-2-{os.getuid()}.json").unlink()
     command("ezpz", "runs")()
 
 
