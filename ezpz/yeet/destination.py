@@ -34,6 +34,8 @@ class Task(NamedTuple):
     old_paths: tuple[str, ...] = ()
     file_system_offset: int = 0
     """In an image."""
+    outside_links: Sequence[Sequence[str]] = ()
+    """The names and targets of the links that lead out of a folder, and that must not dangle."""
 
 
 def _times(path: str | Path) -> list[int]:
@@ -62,6 +64,12 @@ class Destination:
         """Return the store to fill, or None if the target is already what it should be."""
         if self._is_the_source():
             return None
+        for name, target in self.task.outside_links:
+            if not os.path.exists(target):  # noqa: PTH110 (never raises)
+                raise EzpzError(
+                    f"{name} is a link to {target}, which this node lacks; --follow-links copies "
+                    "such a folder, and an image or a conda environment brings its own Python"
+                )
         if self.task.kind == "image":
             self._target = cache.on_this_node(self._target)
         self._state = private_folder(self._target.parent, cache.STATE_STEM) / self._target.name
@@ -198,7 +206,7 @@ class Destination:
 
     def _unpack(self, store: ChunkStore) -> None:
         from ezpz.yeet.archive import unpack
-        from ezpz.yeet.relocate import relocate
+        from ezpz.yeet.relocate import is_environment, relocate
 
         root, modes = self._state / "unpacked", {}
         try:
@@ -209,6 +217,8 @@ class Destination:
             top = list(root.iterdir())
             is_wrapped = not self.task.old_paths and len(top) == 1 and not top[0].is_symlink()
             content = top[0] if is_wrapped and top[0].is_dir() else root
+            if not (self.task.old_paths or is_environment(content)):
+                self._refuse_links_out_of_an_archive(content)
             relocate(content, self._target, self.task.old_paths)
             for name, mode in reversed(modes.items()):
                 # A folder must be writable to be renamed.
@@ -224,6 +234,18 @@ class Destination:
             remove_tree(root)
         for name in ("partial", "digests"):
             (self._state / name).unlink()
+
+    def _refuse_links_out_of_an_archive(self, content: Path) -> None:
+        """tar packs a model's folder in Hugging Face's cache as links, with none of its files."""
+        for name in _entries(str(content)):
+            if not (link := Path(f"{content}{name}")).is_symlink() or link.readlink().is_absolute():
+                continue
+            reached = Path(os.path.normpath(Path(f"{self._target}{name}").parent / link.readlink()))
+            if not (reached.is_relative_to(self._target) or reached.exists()):
+                raise EzpzError(
+                    f"the archive's {name[1:]} is a link to {link.readlink()}, which it does not "
+                    "hold; pack it with `tar --dereference`, or send the folder itself"
+                )
 
     def discard(self, error: OSError) -> None:
         """Give a full disk its space back."""

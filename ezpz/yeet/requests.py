@@ -14,6 +14,7 @@ from ezpz.sif_table import file_system_offset
 from ezpz.yeet.cache import staged_path
 from ezpz.yeet.destination import Task
 from ezpz.yeet.sources import FileSource, FolderSource, ImageSource, Source
+from ezpz.yeet.walk import Walk
 
 _ARCHIVE_ENDINGS = (".tar.gz", ".tgz")
 _NODE_LOCAL = (Path("/usr"), Path("/bin"))
@@ -36,6 +37,16 @@ def shared_interpreter(path: Path) -> Path | None:
         if any(python.is_relative_to(top) for top in (path.resolve(), *_NODE_LOCAL))
         else python
     )
+
+
+def changed_since(environment: Path, archive: Path) -> str | None:
+    """Return a file of the environment that is newer than its archive. Bytecode does not count."""
+    packed = archive.stat().st_mtime
+    for entry in Walk(environment.resolve(), ".", follows_folders=False):
+        is_content = stat.S_ISREG(entry.status.st_mode) and not entry.name.endswith(".pyc")
+        if is_content and entry.status.st_mtime > packed:
+            return entry.name.removeprefix("./")
+    return None
 
 
 def image_request(
@@ -68,11 +79,11 @@ def target_of(path: Path, destination: Path | None) -> tuple[str, Path]:
 
 @contextlib.contextmanager
 def path_request(
-    path: Path, destination: Path | None, compress: bool, verify: bool
+    path: Path, destination: Path | None, compress: bool, verify: bool, follows: bool = False
 ) -> Iterator[tuple[Source, Task]]:
     kind, target = target_of(path, destination)
     real = path.resolve()
-    source = FolderSource(real) if real.is_dir() else FileSource(real)
+    source = FolderSource(real, follows_folders=follows) if real.is_dir() else FileSource(real)
     task = Task(
         *(kind, str(target), source.size, source.identity, verify),
         mode=stat.S_IMODE(real.stat().st_mode) & 0o777,
@@ -81,6 +92,8 @@ def path_request(
         is_gzip=kind == "folder" and (compress or real.is_file()),
         old_paths=(str(real), str(path.absolute())) if real.is_dir() else (),
     )
+    if isinstance(source, FolderSource):
+        task = task._replace(outside_links=tuple(source.walk.needed.items()))
     if compress and isinstance(source, FolderSource):
         with work_folder("packs", parent=tempfile.gettempdir()) as folder:
             source.compress_to(folder / "packed", level=1)

@@ -7,14 +7,13 @@ import os
 import stat
 import threading
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 
 from ezpz.errors import EzpzError
 from ezpz.files import shared_write
 from ezpz.yeet import topology
 from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, Span
-from ezpz.yeet.destination import FAILED_NODES
+from ezpz.yeet.walk import Entry, Walk
 
 _MANIFEST_HEADER = b"ezpz chunk digests, format 1\n"
 _TAR_BLOCK = 512
@@ -157,13 +156,14 @@ class ImageSource(FileSource):
 class FolderSource(Source):
     """A folder as a tar file that is never written: headers in memory, contents read on demand."""
 
-    def __init__(self, root: Path, top: str = ".") -> None:
+    def __init__(self, root: Path, top: str = ".", follows_folders: bool = False) -> None:
         super().__init__()
+        self.walk = Walk(root, top, follows_folders)
         self._offsets: list[int] = []
         self._entries: list[tuple[bytes, str, tuple[int, int, int] | None]] = []
         self.size, identity = 0, hashlib.sha256(os.fsencode(root))
-        for path, name, status in _walk(str(root), top, root.stat()):
-            header = _tar_header(path, name, status)
+        for entry in self.walk:
+            header, path, status = _tar_header(entry), entry.path, entry.status
             version = _version(status) if stat.S_ISREG(status.st_mode) else None
             identity.update(header + repr(version).encode())
             self._offsets.append(self.size)
@@ -194,28 +194,15 @@ class FolderSource(Source):
                 packed.write(self._read(*topology.chunk_span(self.size, index)))
 
 
-def _walk(
-    path: str, name: str, status: os.stat_result
-) -> Iterator[tuple[str, str, os.stat_result]]:
-    """Sockets, pipes and devices are left out."""
-    if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
-        yield path, name, status
-    if stat.S_ISDIR(status.st_mode):
-        for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
-            if entry.name != FAILED_NODES:
-                status = entry.stat(follow_symlinks=False)
-                yield from _walk(entry.path, f"{name}/{entry.name}", status)
-
-
-def _tar_header(path: str, name: str, status: os.stat_result) -> bytes:
+def _tar_header(entry: Entry) -> bytes:
     import tarfile
 
-    entry = tarfile.TarInfo(name)
-    entry.mode = stat.S_IMODE(status.st_mode)
+    header, status = tarfile.TarInfo(entry.name), entry.status
+    header.mode = stat.S_IMODE(status.st_mode)
     if stat.S_ISDIR(status.st_mode):
-        entry.type = tarfile.DIRTYPE
+        header.type = tarfile.DIRTYPE
     elif stat.S_ISLNK(status.st_mode):
-        entry.type, entry.linkname = tarfile.SYMTYPE, os.readlink(path)  # noqa: PTH115 (verbatim)
+        header.type, header.linkname = tarfile.SYMTYPE, entry.target
     else:
-        entry.size, entry.mtime = status.st_size, int(status.st_mtime)
-    return entry.tobuf(tarfile.GNU_FORMAT)
+        header.size, header.mtime = status.st_size, int(status.st_mtime)
+    return header.tobuf(tarfile.GNU_FORMAT)

@@ -75,6 +75,73 @@ def test_a_folder_becomes_the_destination_with_its_modes_and_links(tree, how):
         assert not yeet(*words, "--dst", "node/copy")["warm"] and contents("node/copy") == tree
 
 
+@pytest.mark.parametrize("flags", [[], ["--compress"]])
+def test_a_model_in_hugging_faces_cache_arrives_with_its_files(flags):
+    for folder in ("blobs/ab", "model/blobs", "model/snapshots/1/vae"):
+        Path("hub", folder).mkdir(parents=True)
+    Path("hub/blobs/ab/shared").write_bytes(DATA)
+    Path("hub/model/blobs/large").symlink_to("../../blobs/ab/shared")
+    Path("hub/model/blobs/small").write_text("{}")
+    Path("hub/model/snapshots/1/config.json").symlink_to("../../blobs/small")
+    Path("hub/model/snapshots/1/vae/weights").symlink_to("../../../blobs/large")
+    for warm in (False, True):
+        result = yeet("hub/model/snapshots/1", "--dst", "node/model", *flags)
+        assert result["bytes"] > len(DATA) and bool(result["warm"]) == warm
+    run("tar", "-czf", "model.tar.gz", "-C", "hub/model/snapshots", "1")
+    shutil.rmtree("hub")
+    assert Path("node/model/vae/weights").read_bytes() == DATA
+    assert Path("node/model/config.json").read_text() == "{}"
+    error = ezpz("yeet", "model.tar.gz", "--dst", "node/packed", status=1).stderr
+    assert "tar --dereference" in error and not Path("node/packed").exists()
+
+
+def test_each_kind_of_link_out_of_a_folder(tmp_path):
+    for name in ("tree/own", "outside/file", "outside/near/a", "outside/far/b"):
+        write_program(Path(name), name)
+    links = {
+        "tree/file": tmp_path / "outside/file",
+        "tree/near": "../outside/near",
+        "tree/far": tmp_path / "outside/far",
+        "tree/round": "../tree/own",
+        "tree/shell": "/bin/sh",
+        "tree/up": "..",
+        "outside/near/again": "../near",
+        "outside/near/back": "../../tree/own",
+        "outside/near/beside": "../file",
+    }
+    for name, target in links.items():
+        Path(name).symlink_to(target)
+    assert "far stays a link" in ezpz("yeet", "tree", "--dst", "node/copy").stderr
+    copied = contents("node/copy")
+    assert {name: one for name, one in copied.items() if isinstance(one, str)} == {
+        "far": str(tmp_path / "outside/far"),
+        "round": "own",
+        "shell": "/bin/sh",
+        "up": str(tmp_path),
+        "near/again": ".",
+        "near/back": "../own",
+    }
+    outside = contents("outside")
+    assert copied["file"] == copied["near/beside"] == outside["file"]
+    assert copied["near/a"] == outside["near/a"]
+    yeet("tree", "--dst", "node/copy", "--follow-links")
+    assert contents("node/copy")["far/b"] == outside["far/b"]
+
+    with path_request(Path("tree"), Path("node/other"), False, False) as request:
+        shutil.rmtree("outside/far")  # As on a node that does not mount it.
+        assert "which this node lacks" in broadcast(*request, HERE).failed["localhost"]
+
+
+def test_an_archive_that_is_older_than_its_environment_is_refused(tmp_path):
+    write_program(Path("venv/bin/tool"), "")
+    env = {"VIRTUAL_ENV": tmp_path / "venv"}
+    archive = ezpz("tar-env", env=env).stdout
+    write_program(Path("venv/a.pyc"), "")
+    assert ezpz("tar-env", env=env).stdout == archive
+    write_program(Path("venv/bin/new"), "")
+    assert "older than the environment's bin/new" in refusal("tar-env", env=env)
+
+
 @pytest.mark.parametrize("source", ["tree", "tree/run"])
 def test_verify_finds_damage_that_size_and_times_hide(tree, source, monkeypatch):
     # Stands in for a disk that changes bytes by itself.

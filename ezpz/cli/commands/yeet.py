@@ -39,6 +39,9 @@ def yeet(
     site: Site = None,
     verify: Annotated[bool, Option("--verify", help="Hash copies that are already there.")] = False,
     compress: Annotated[bool, Option("--compress", help="Pack a folder with gzip first.")] = False,
+    follow_links: Annotated[
+        bool, Option("--follow-links", help="Also copy the folders that absolute links lead to.")
+    ] = False,
     copy: Annotated[bool, Option("--copy", hidden=True)] = False,
     min_success_nodes: Annotated[
         int | None, Option(min=1, metavar="N", help="Succeed if this many nodes do.")
@@ -68,7 +71,7 @@ def yeet(
     from ezpz.cli.commands import yeet_actions
 
     options = yeet_actions.Options(
-        *(dst, hostfile, launcher, via, verify, compress),
+        *(dst, hostfile, launcher, via, verify, compress, follow_links),
         *(min_success_nodes, min_success_fraction, dry_run, as_json, site),
     )
     if status or clean:
@@ -78,7 +81,7 @@ def yeet(
 
 
 def tar_env() -> None:
-    """Pack the active environment as ENV.tar.gz beside it, unless that archive exists."""
+    """Pack the active environment as ENV.tar.gz beside it, unless that is done already."""
     from ezpz.cli.commands import yeet_actions
 
     yeet_actions.pack_environment()

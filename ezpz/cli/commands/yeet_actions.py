@@ -38,6 +38,7 @@ class Options:
     via: str
     verify: bool
     compress: bool
+    follow_links: bool
     min_nodes: int | None
     min_fraction: float | None
     dry_run: bool
@@ -84,9 +85,14 @@ def send(name: str | None, options: Options) -> None:
             requests.image_request(image.path, image.sha256, store.cache, stage_dir, options.verify)
             if image
             else stack.enter_context(
-                requests.path_request(path, destination, options.compress, options.verify)
+                requests.path_request(
+                    path, destination, options.compress, options.verify, options.follow_links
+                )
             )
         )
+        for link, outside in task.outside_links:
+            if Path(outside).is_dir():
+                _say(f"{link} stays a link to {outside}; --follow-links copies that folder too")
         show = stack.enter_context(broadcast_progress(task.size, len(hosts)))
         tally = broadcast(source, task, fleet, use_mpi=options.via == "mpi", show=show)
     receipts = tally.receipts
@@ -171,6 +177,10 @@ def pack_environment() -> None:
     # Anyone can write to /tmp, and an environment is code.
     mine = (file for file in places if file.is_file() and file.stat().st_uid == os.getuid())
     if archive := next(mine, None):
+        if newer := requests.changed_since(environment, archive):
+            raise EzpzError(
+                f"{archive} is older than the environment's {newer}; delete it, and run again"
+            )
         _say("this archive exists already; delete it to pack the environment again")
     else:
         with atomic_write(archive := places[0]) as partial:
