@@ -1,103 +1,136 @@
-"""Decides what is a secret, for all that ezpz prints, records, sends or packs.
+"""Finds and hides secrets, in all that ezpz prints, records, sends or packs.
 
-A secret is whatever has a secret's name, a URL's password, and any copy of such a value.
+A secret is a value that `secret_names` takes for one, a password in a URL or in the arguments of
+a known program, a token of a known shape, and any copy of those.
 """
 
-import functools
+import itertools
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ezpz.cluster.secret_names import (
+    SHAPES,
+    Secrecy,
+    guess_secrecy,
+    holds_secret,
+    is_no_value,
+    is_password,
+    looks_generated,
+    may_name_secret_file,
+    reads_as_words,
+    secrecy_of,
+    users_verdict,
+    words_of,
+)
+
 HIDDEN = "(hidden)"
 ALLOWING_COMMENT = "allowlist secret"
+MOST_LINES_BELOW = 50
+"""How far below its name a secret is looked for."""
+
+Span = tuple[int, int]
 
 # Shorter values, such as 1 or true, would be found everywhere.
-_SHORTEST = 8
-_SHORTEST_NUMBER = 100_000
+_SHORTEST, _SHORTEST_NUMBER = 8, 100_000
 
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_CERTAIN = re.compile(
-    r"secrets?( |$)|passw(or)?d|passphrase|(api|access|private) ?key"
-    r"|(^| )(hf|hub|github|gh|gitlab|access|auth|api|bearer) ?token( |$)"
-)
-_LAST_WORDS = re.compile(r"\w*token|key|pass|pat|credentials?|auth|authorization|cookie")
-# Training has tokens, keys and passes of its own.
-_ORDINARY = re.compile(
-    r"(^| )((tik|pad|eos|bos|unk|eo[dlt]|mask|sep|cls|class|start|end|stop|special|blank|null"
-    r"|per|by|first|last|next|new|max|min|num|n|image|video|audio|placeholder|prefix|suffix) ?token"
-    r"|(public|text|labels?|inputs?|outputs?|image|target|sort|metric|cache|jsonl?|content|prompt"
-    r"|answer|response|question|query|data|column|group|primary|stage|loss|reward|x|y|state|index"
-    r"|features?|obs|mask|caption|monitor|split|batch|dict|p?rng|by|per) key"
-    r"|(forward|backward|first|second|single|one|two|multi|per|low|high|band|num|n) pass"
-    r"|secrets? (len|length|size|dim|bits|rate|prob|weight))$"
-)
-# No list of such names is complete, so a doubtful name with words for its value is ordinary too.
-_SURE_NAME = re.compile(
-    r"^\w+$|(^| )(wandb|wb|openai|anthropic|comet|neptune|mlflow|aws) |pat$|credential"
-)
-_PLAIN_VALUE = re.compile(
-    r"(?!.*(secret|token|pass|key))[a-z]{1,12}([_./-][a-z]{1,12})*|-?\d{1,5}(\.\d+)?(e-?\d+)?"
-)
-_NEAR_WORD = r"\w*(key|token|secret|pass|credential|auth)s?\b"
-_NO_VALUE = re.compile(
-    r"(?i:true|false|none|null|yes|no|[01]|)|\$[A-Z_][A-Z0-9_]*|\$[{(].*|\(hidden\)", re.DOTALL
-)
-_FILE_NAME = re.compile(r"[~.]{0,2}/.*|.*\.(json|ya?ml|toml|txt|pem|key|env|ini|cfg)")
-_SECRET_FILE = re.compile(
+_FILE_NAME = r"[~.]{0,2}/[\w./-]*|.*\.(json|ya?ml|toml|txt|pem|key|env|ini|cfg)"
+_SECRET_FILE = (
     r"\.env(\.(?!example|sample|template|dist)\S+)?|\.envrc|[._]netrc|\.pypirc|\.pgpass"
     r"|\.git-credentials|id_(rsa|dsa|ecdsa|ed25519)|\.?(secrets?|credentials)(\.(ya?ml|json|toml))?"
     r"|.*\.(p12|pfx|keytab)"
 )
+_SHAPE = "|".join(SHAPES.values())
+_SHAPE_STARTS = (
+    "hf_",
+    "wandb_",
+    "github_",
+    "gh",
+    "glpat",
+    "sk-",
+    "AIza",
+    "nvapi",
+    "xox",
+    "hooks",
+    "eyJ",
+)
+"""Looking for these is far quicker, and a launch need seldom compile the whole pattern."""
 
 # A password may hold / and @, so it runs to the last @. A port is no password.
-_URL_PASSWORD = (
+_URL_USER = (
     r"(?<=://)(?!git@|(?:localhost|[\w-]+\.[\w.-]+):\d+[/\s])"
     r"""(?:[^/@\s:"']{0,200}:[^\s"']{1,300}|[^/@\s:"']{1,300})(?=@(?!sha256:))"""
 )
 _NAME_AND_SIGN = (
     r"(?<![\w.-])(?:(?P<option>--?[A-Za-z][\w.-]{1,99})[ \t]+(?![-=])"
     r"""|(?P<name>[\w.-]{1,100})(?P<sign>["']?\]?(?:: ?str)?[ \t]*:?=(?!=)[ \t]*"""
-    r"""|["']:[ \t]*|:[ \t]+)|(?<=[{,])(?P<key>[\w.-]{1,100}):)(?:(?:Bearer|Basic) )?"""
+    r"""|["']:[ \t]*|:[ \t]+)|(?<=[{,])(?P<key>[\w.-]{1,100}):)(?i:(?:bearer|basic|token) )?"""
 )
-# As in getenv("KEY", "..."), ${KEY:-...}, `ENV KEY ...`, or a notebook's escaped quotes.
+# As in getenv("KEY", "..."), ${KEY:-...}, `ENV KEY ...`, <key>...</key>, or a notebook's quotes.
 _NAME_NEAR_NOISE = (
     r"(?<![\w.-])(?P<name>[\w.-]{3,100})"
-    r"""(?=(?P<gap>(?:[\\"' \t:,=\]-]|default|type=str|Bearer){1,25})"""
-    r"(?P<value>\w{0,12}?(?=[A-Za-z]{0,19}\d)(?=\d{0,19}[A-Za-z])[A-Za-z\d]{20}))"
+    r"""(?=(?P<gap>(?:[\\"' \t:,=\]>-]|default|type=str|Bearer){1,25})"""
+    r"(?P<value>\w{0,12}?(?=[A-Za-z]{0,19}\d)(?=\d{0,19}[A-Za-z])[A-Za-z\d]{20,200}))"
 )
-_VALUE = r""""([^"\n]{0,4000})"|'([^'\n]{0,4000})'|(\S+)"""
-_QUERY_VALUE = r"""([^&#\s"']+)"""
-_DICT_VALUE = r""""([^"\n]{0,4000})"|'([^'\n]{0,4000})'|([^,}\s]+)"""
+# A line that stops after a name, or after the sign or bracket that follows one.
+_NAME_AT_LINE_END = (
+    r"(?m)(?<![\w.-])(?P<name>[\w.-]{2,100}+)"
+    r"""(?P<sign>["']?\]?(?:: ?[a-z]+(?:\[str\])?(?= ?=))?[ \t]*+[:=,]?[ \t]*+"""
+    r"""(?:[(\[{]|[|>][+-]?|f?\"{3}|f?'{3})?[ \t]*+\\?)(?:(?<=[ \t])#.{0,200})?\r?$"""
+)
+_ITEM = (
+    r"[ \t]*+(?:#[ \t]*+)?(?:- +)?"
+    r"""(?:["']?(?P<child>[\w.-]+)["']?[ \t]*(?::[ \t]+|= +|=(?=["'])))?"""
+    r"""["']?(?P<value>[^\s"',]+)["']?[ \t,;)\]}\\]*(?:#.*)?\r?"""
+)
+_VALUE = r""""([^"\n]{0,4000})"|'([^'\n]{0,4000})'|(\S{1,4000})"""
+_QUERY_VALUE = r"""([^&#\s"']{1,4000})"""
+_DICT_VALUE = r""""([^"\n]{0,4000})"|'([^'\n]{0,4000})'|([^,}\s]{1,4000})"""
+_LIST = r"""\[[^\[\]\n]{0,4000}+\](?=[\s,;)}"']|$)"""
+_LIST_ITEM = r"""([^\s\[\]"',]{4,})"""
 _PLACEHOLDER = (
     r"(?i:your|example|change.?me|xxx|placeholder|dummy|\.\.\.)|[\s<>{}()\[\]|\\]|^[A-Z_]+$"
 )
 _PROGRAM_TEXT = r".*\.(pyi?|ipynb|c|cc|cpp|cuh?|h|hpp|js|ts|rs|go|md|rst|tex|html)"
 
+# Programs that take a secret by its place, or by an option whose name does not say so. The words
+# may be a script's or a Python list's. <gap> is what lies between two, and <more> any further ones.
+_PROGRAMS = {
+    "curl": r"curl<more><gap>(?:-[A-Za-z]{0,5}[uU]|--(?:proxy-)?user)=?(?:<gap>)?[^\s:]*:<secret>",
+    "login": r"(?:wandb|swanlab)<gap>login(?:<gap>(?:--host<gap>\S+|--?[\w-]+\S*))*"
+    r"<gap>(?!-)<secret>"
+    r"|(?:docker|podman|buildah|skopeo|oras|registry|remote|az|oc)<gap>login<more><gap>-p<gap><secret>"
+    r"|echo<gap>(?:-n<gap>)?<secret>[\"']? ?\|[^|\n]{0,80}\blogin\b",
+    "http": r"(?<![/.-])https?(?=[ \t])<more><gap>-a<gap>[^\s:]+:<secret>",
+    "lftp": r"lftp<more><gap>-u<gap>[^\s,]+,<secret>",
+    "smbclient": r"smbclient<more><gap>-U<gap>[^\s%]+%<secret>",
+    "sshpass": r"sshpass<gap>-p(?:<gap>)?<secret>",
+    "mysql": r"mysql(?:dump|admin)?<more><gap>-p<secret>",
+    "redis-cli": r"redis-cli<more><gap>-a<gap><secret>",
+    "mongo": r"mongo(?:sh|dump|restore)?<more><gap>-p<gap><secret>",
+    "aws": r"configure<gap>set<gap>\S*(?:secret_access_key|session_token)<gap><secret>",
+    "authtoken": r"authtoken<gap>(?!-)<secret>",
+    "alias": r"mc<gap>alias<gap>set(?:<gap>\S+){3}<gap><secret>",
+    "machine": r"machine\s+\S+\s+login\s+\S+\s+password\s+<secret>",
+}
+_PARTS = {
+    "<more>": r"(?:[^\n;|&]|&(?=\w)|(?<=\\)\n){0,1000}?",
+    "<gap>": r"""["']?,?(?:[ \t]|\\\r?\n){1,80}["']?""",
+    "<secret>": r"""((?<=")[^"\n]+(?=")|(?<=')[^'\n]+(?=')|[^\s"';|&]+)""",
+}
 
-def _words(name: str) -> str:
-    return " ".join(_WORD.findall(name)).lower()
 
-
-@functools.lru_cache(maxsize=4096)
-def is_secret(name: str) -> bool:
-    words = _words(name)
-    if _CERTAIN.search(words) or words.endswith(" pwd"):
-        return not re.search(r"secrets? \w+$", words) or not _ORDINARY.search(words)
-    return bool(_LAST_WORDS.fullmatch(words.rpartition(" ")[2])) and not _ORDINARY.search(words)
-
-
-def _is_secret_value(name: str, value: str) -> bool:
-    """`name` is a secret's."""
-    if _NO_VALUE.fullmatch(value):
-        return False
-    is_sure = _CERTAIN.search(words := _words(name)) or _SURE_NAME.search(words)
-    return bool(is_sure) or not _PLAIN_VALUE.fullmatch(value)
+def is_secret(name: str, value: str) -> bool:
+    """Whether a variable must be kept from someone else's code, whose ezpz.toml has no say."""
+    is_named_so = guess_secrecy(name) >= Secrecy.LIKELY or users_verdict(name)
+    is_near = guess_secrecy(name) and not value.startswith("/") and looks_generated(value)
+    return bool(is_named_so or is_near or any(_unnamed_spans(value)))
 
 
 def is_secret_file(path: str) -> bool:
-    return bool(_SECRET_FILE.fullmatch(path.rpartition("/")[2]))
+    return bool(re.fullmatch(_SECRET_FILE, path.rpartition("/")[2]))
 
 
 class _Setting(NamedTuple):
@@ -113,129 +146,234 @@ def _settings_in(text: str) -> Iterator[_Setting]:
     for found in re.finditer(_NAME_AND_SIGN, text):
         name = found["option"] or found["name"] or found["key"]
         is_in_query = text[found.start() - 1 : found.start()] in ("?", "&")
-        if not (is_secret(name) or (is_in_query and re.search(r"(?i)^sig$|signature$", name))):
+        if is_in_query and re.search(r"(?i)^(sig|key)$|signature$", name):
+            name = "api_key"
+        if not secrecy_of(name):
             continue
-        form = _QUERY_VALUE if is_in_query else _DICT_VALUE if found["key"] else _VALUE
-        value = re.compile(form).match(text, found.end())
-        if not (value and value.lastindex and _is_secret_value(name, value[value.lastindex])):
-            continue
-        is_quoted = value[0] != value[value.lastindex]
-        # Prose and programs say "missing key: x" and "token = next(x)".
-        is_loose = (found["sign"] or "").endswith(" ") and name.isalpha() and not is_quoted
-        if not (is_loose and re.match(r"[A-Za-z_.]+([(\[]|[,;]?$)", value[0])):
-            yield _Setting(name, *value.span(value.lastindex), is_quoted)
+        for value in _values_after(text, found, is_in_query):
+            start, end = value.span(value.lastindex or 0)
+            if not holds_secret(name, text[start:end]):
+                continue
+            is_quoted = text[start - 1] in "\"'"
+            if is_quoted or not _is_prose(name, found[0], value[0]):
+                yield _Setting(name, start, end, is_quoted)
+    if "\n" in text:
+        yield from _settings_below(text)
 
 
-def _spans_in(word: str, follows: str) -> Iterator[tuple[int, int]]:
-    """`word` may be a whole script. `follows` is the word before it."""
-    name, equals, value = word.partition("=")
-    if _is_secret_option(follows) and not re.match(r"--|-\w{1,6}$", word):
-        if _is_secret_value(follows, word):
-            yield 0, len(word)
-    elif equals and name.startswith("-") and _is_secret_option(name):
-        if _is_secret_value(name, value):
-            yield len(name) + 1, len(word)
-    else:
-        if "=" in word or " " in word or ":" in word:
-            yield from ((one.start, one.end) for one in _settings_in(word) if not _sorts(one, word))
-        if "://" in word:
-            yield from (found.span() for found in re.finditer(_URL_PASSWORD, word))
-
-
-def _sorts(setting: _Setting, script: str) -> bool:
-    """As in `python -c "sorted(words, key=len)"`."""
-    is_a_name = re.match(r"[a-z.]+(\)|$)", script[setting.start : setting.end])
-    return setting.name == "key" and " " in script and not setting.is_quoted and bool(is_a_name)
-
-
-def _is_secret_option(word: str) -> bool:
-    """yacs takes WANDB.API_KEY as an option, with no dash."""
-    if not re.fullmatch(r"[\w.-]{3,100}", word):
-        return False
-    if word.startswith("-"):
-        return is_secret(word)
-    group, _, last = word.rpartition(".")
-    return bool(group) and last != "key" and is_secret(last)
-
-
-def _with_previous(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    return zip(words, ["", *words], strict=False)
-
-
-def secret_values(env: Mapping[str, str], words: Sequence[str] = ()) -> list[str]:
-    """Return what the variables and a command hold as secrets, be it a value or a file's name."""
-    values = []
-    for name, value in env.items():
-        if is_secret(name):
-            values.append(value)
-        elif "://" in value:
-            values += [value[start:end] for start, end in _spans_in(value, "")]
-    for word, previous in _with_previous(words):
-        values += [word[start:end] for start, end in _spans_in(word, previous)]
+def _values_after(text: str, name: re.Match[str], is_in_query: bool) -> Iterable[re.Match[str]]:
+    """Return the one value, or a list's items. The last group of each has its text."""
+    if items := re.compile(_LIST).match(text, name.end()):
+        # A data set has long lists of tokens' numbers.
+        has_words = re.search("[A-Za-z]", items[0]) and not is_no_value(items[0])
+        return re.compile(_LIST_ITEM).finditer(text, *items.span()) if has_words else ()
+    is_in_dict = name["key"] or (name["sign"] or "")[:2] in ('":', "':")
+    form = _QUERY_VALUE if is_in_query else _DICT_VALUE if is_in_dict else _VALUE
+    values = list(filter(None, [re.compile(form).match(text, name.end())]))
+    while values and (name["option"] or "").endswith("s"):  # As --api_keys, it takes several.
+        more = re.compile(rf"[ \t]+(?!-)(?:{_VALUE})").match(text, values[-1].end())
+        if not (more and looks_generated(more[0])):
+            break
+        values.append(more)
     return values
+
+
+def _is_prose(name: str, lead: str, value: str) -> bool:
+    """As in "missing key: x" and "token = next(x)". `lead` is the name with its sign."""
+    if not (name.isalpha() and re.search(r"[:=][ \t]+$", lead)):
+        return False
+    if re.match(r"[A-Za-z_.]+[(\[]", value):
+        return True
+    is_a_setting = ":" in lead and (is_password(name) or looks_generated(value))
+    return not is_a_setting and bool(re.fullmatch(r"[A-Za-z_.]+[,;]?", value))
+
+
+def _settings_below(text: str) -> Iterator[_Setting]:
+    """Yield the values on the lines after their name: one, or a list or a table of them."""
+    for found in re.finditer(_NAME_AT_LINE_END, text):
+        if not secrecy_of(name := found["name"]):
+            continue
+        before = text[max(0, found.start() - 200) : found.start()].rpartition("\n")[2]
+        depth = len(before) - len(before.lstrip())
+        has_block = bool(re.search(r"[:=(\[{]", found["sign"]))
+        lines = re.compile(r"(?m)^[ \t]*+\S.*").finditer(text, found.end(), found.end() + 20_000)
+        for number, line in enumerate(itertools.islice(lines, MOST_LINES_BELOW)):
+            indent = len(line[0]) - len(line[0].lstrip())
+            is_listed = indent == depth and line[0].lstrip().startswith("- ")
+            is_inside = has_block and (indent > depth or is_listed)
+            if number and not is_inside:
+                break
+            item = re.compile(_ITEM).fullmatch(text, *line.span())
+            if item and _is_secret_below(name, item["child"], item["value"], is_inside):
+                start, end = item.span("value")
+                yield _Setting(name, start, end, text[start - 1] in "\"'")
+
+
+def _is_secret_below(name: str, child: str | None, value: str, is_inside: bool) -> bool:
+    """`child` is the value's own name, and `is_inside` whether its line is in the name's block."""
+    is_in_sure_block = is_inside and secrecy_of(name) == Secrecy.SURE
+    if child and child != "value":  # Kubernetes has `name: NAME`, and then `value: ...`.
+        is_no_secret = re.search("hash|sha|integrity|commit|rev|id$|url|name", child)
+        return is_in_sure_block and not is_no_secret and not reads_as_words(value)
+    if not holds_secret(name, value):
+        return False
+    if is_password(name) and (is_inside or child or name.startswith("-")):
+        return not value.startswith("-")
+    return not reads_as_words(value) if is_in_sure_block else looks_generated(value)
+
+
+def _program_spans(text: str) -> Iterator[Span]:
+    for pattern in (pattern for word, pattern in _PROGRAMS.items() if word in text):
+        for part, meaning in _PARTS.items():
+            pattern = pattern.replace(part, meaning)
+        for found in re.finditer(rf"\b(?:{pattern})", text):
+            if not is_no_value(found[found.lastindex or 0]):
+                yield found.span(found.lastindex or 0)
+
+
+def _unnamed_spans(text: str) -> Iterator[Span]:
+    """Yield the passwords of URLs, and the tokens that have a known shape."""
+    if "://" in text:
+        users = re.finditer(_URL_USER, text)
+        yield from (one.span() for one in users if ":" in one[0] or not reads_as_words(one[0]))
+    if any(start in text for start in _SHAPE_STARTS):
+        yield from (found.span() for found in re.finditer(_SHAPE, text))
+
+
+def _spans_in_text(text: str) -> Iterator[Span]:
+    yield from _unnamed_spans(text)
+    if "=" in text or " " in text or ":" in text:
+        yield from ((one.start, one.end) for one in _settings_in(text))
+        yield from _program_spans(text)
+
+
+def _option_named(word: str) -> str:
+    """yacs takes WANDB.API_KEY as an option, with no dash. server.key is a file."""
+    if not re.fullmatch(r"[\w.-]{3,100}", word):
+        return ""
+    return word if word.startswith("-") or re.search(r"\.(?!key$)", word) else ""
+
+
+def _spans_in_words(words: Sequence[str]) -> list[list[Span]]:
+    """Return where the secrets are in each word of a command. A word may be a whole script."""
+    spans: list[list[Span]] = []
+    option, is_first = "", False
+    for word in words:
+        name, equals, value = word.partition("=")
+        is_option = re.match(r"--|-\w{1,6}$", word) and (equals or not looks_generated(word))
+        # An option such as --api_keys takes several values.
+        takes_it = is_first or (option.endswith("s") and not equals and not reads_as_words(word))
+        if not is_option and takes_it and holds_secret(option, word):
+            spans.append([(0, len(word))])
+        elif equals and re.fullmatch(r"[\w.+-]+", name) and secrecy_of(name) and value[:1] != "[":
+            is_whole = holds_secret(name, value) and (name[0] == "-" or " " not in value)
+            spans.append([(len(name) + 1, len(word))] if is_whole else [*_spans_in_text(word)])
+        else:
+            spans.append([*_spans_in_text(word)])
+        is_first = bool(_option_named(word))
+        option = word if is_first else "" if is_option else option
+
+    # With each word as one run of letters, which only the next space ends.
+    line = " ".join(re.sub(r"""[\s"';|&]""", "_", word) for word in words)
+    for start, end in _program_spans(line):
+        offset = line.rfind(" ", 0, start) + 1
+        spans[line.count(" ", 0, start)].append((start - offset, end - offset))
+    return spans
+
+
+def secret_files(env: Mapping[str, str], words: Sequence[str] = ()) -> list[str]:
+    """Return the paths that variables and options give as those of secrets."""
+    pairs = [*env.items(), *(word.partition("=")[::2] for word in words if "=" in word)]
+    pairs += [(_option_named(name), value) for name, value in itertools.pairwise(words)]
+    return [value for name, value in pairs if value and may_name_secret_file(name)]
 
 
 def known_secrets(env: Mapping[str, str], words: Sequence[str] = ()) -> list[str]:
     """Return the values to hide wherever they turn up, the longest first."""
-    values = set(secret_values(env, words))
-    values |= {value.partition(":")[2] for value in values}  # Of USER:PASSWORD.
-    long = (value for value in values if len(value) >= _SHORTEST)
-    real = (v for v in long if not (_FILE_NAME.fullmatch(v) or _NO_VALUE.fullmatch(v)))
-    return sorted(real, key=len, reverse=True)
+    values = set()
+    for name, value in env.items():
+        if holds_secret(name, value):
+            values.add(value)
+        elif users_verdict(name) is None:
+            values |= {value[start:end] for start, end in _unnamed_spans(value)}
+    for word, spans in zip(words, _spans_in_words(words), strict=True):
+        values |= {word[start:end] for start, end in spans}
+    values |= {value.partition(":")[2] for value in values if "://" not in value}  # USER:PASSWORD
+    values |= {part for value in values for part in value.split(",") if looks_generated(part)}
+    return sorted(filter(_can_be_searched_for, values), key=len, reverse=True)
+
+
+def _can_be_searched_for(value: str) -> bool:
+    is_rare = len(value) >= _SHORTEST or re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z]).{7}", value)
+    # A key in base64 may start with a slash too.
+    is_a_file = re.fullmatch(_FILE_NAME, value) and ("." in value or not looks_generated(value))
+    return bool(is_rare) and not (is_a_file or is_no_value(value))
 
 
 def own_secrets() -> list[str]:
     return known_secrets(os.environ, sys.argv)
 
 
-def hide_values(text: str, known: Iterable[str]) -> str:
-    for secret in known:
-        text = text.replace(secret, HIDDEN)
-    return text
-
-
-def hide_text(text: str, known: Iterable[str], follows: str = "") -> str:
+def _hide_spans(text: str, spans: Iterable[Span]) -> str:
     pieces, done = [], 0
-    for start, end in sorted(_spans_in(text := hide_values(text, known), follows)):
+    for start, end in sorted(spans):
         if start >= done:
             pieces += [text[done:start], HIDDEN]
         done = max(done, end)
     return "".join(pieces) + text[done:]
 
 
+def hide_values(text: str, known: Iterable[str]) -> str:
+    """Hide known values, passwords in URLs and tokens of known shapes. It suits each log line."""
+    for secret in known:
+        text = text.replace(secret, HIDDEN)
+    return _hide_spans(text, _unnamed_spans(text))
+
+
+def hide_text(text: str, known: Iterable[str]) -> str:
+    """Hide what has a secret's name too."""
+    text = hide_values(text, known)
+    return _hide_spans(text, _spans_in_text(text))
+
+
 def hide_words(words: Sequence[str], env: Mapping[str, str]) -> list[str]:
-    known = known_secrets(env, words)
-    return [hide_text(word, known, previous) for word, previous in _with_previous(words)]
+    return _hide_words(words, known_secrets(env, words))
+
+
+def _hide_words(words: Sequence[str], known: Sequence[str]) -> list[str]:
+    hidden = map(_hide_spans, words, _spans_in_words(words))
+    return [hide_values(word, known) for word in hidden]
 
 
 def hide_variables(variables: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
-    known = known_secrets(env)
-
-    def shown(name: str, value: str) -> str:
-        words = _words(name)
-        is_near = re.search(_NEAR_WORD, words) and not _ORDINARY.search(words)
-        ends_so = re.search(f"{_NEAR_WORD}$", words) and not value.isdecimal()
-        if is_secret(name) or (is_near and (ends_so or not _PLAIN_VALUE.fullmatch(value))):
-            return HIDDEN
-        return hide_text(value, known)
-
-    return {name: shown(name, value) for name, value in variables.items()}
+    known = known_secrets({**env, **variables})
+    return {
+        name: HIDDEN if holds_secret(name, value) else hide_text(value, known)
+        for name, value in variables.items()
+    }
 
 
 def hide_settings(value: Any, known: Sequence[str], under: str = "") -> Any:
-    """`value` is what JSON can hold. `under` is the secret's name that it stands under, if any."""
+    """`value` is what JSON can hold. `under` is the most secret name that it stands under."""
     if isinstance(value, dict):
-        return {
-            k: hide_settings(v, known, under or (k if is_secret(k) else ""))
-            for k, v in value.items()
-        }
+        return {k: hide_settings(v, known, _more_secret(under, k)) for k, v in value.items()}
     if isinstance(value, list):
-        options = ["", *(v if isinstance(v, str) and _is_secret_option(v) else "" for v in value)]
-        pairs = zip(value, options, strict=False)
-        return [hide_settings(item, known, under or option) for item, option in pairs]
+        items = [hide_settings(item, known, under) for item in value]
+        # They may be a command's words.
+        words = _hide_words(
+            [item if isinstance(item, str) else str(item)[:20] for item in items], []
+        )
+        pairs = zip(items, words, strict=True)
+        return [word if isinstance(item, str) or word == HIDDEN else item for item, word in pairs]
     if isinstance(value, str):
-        return HIDDEN if under and _is_secret_value(under, value) else hide_text(value, known)
-    return HIDDEN if under and type(value) is int and value >= _SHORTEST_NUMBER else value
+        return HIDDEN if holds_secret(under, value) else hide_text(value, known)
+    is_long = type(value) is int and value >= _SHORTEST_NUMBER
+    return HIDDEN if is_long and holds_secret(under, str(value)) else value
+
+
+def _more_secret(outer: str, inner: str) -> str:
+    is_outer = secrecy_of(outer) > secrecy_of(inner) and users_verdict(inner) is None
+    return outer if is_outer else inner
 
 
 class Finding(NamedTuple):
@@ -258,34 +396,57 @@ def find_known(text: str, known: Iterable[str]) -> Finding | None:
     return None
 
 
+def has_token(text: str) -> bool:
+    """Whether it holds one of a known shape that no comment allows."""
+    return any(not is_allowed_at(text, found.start()) for found in re.finditer(_SHAPE, text))
+
+
 def find_named(text: str, file_name: str) -> Finding | None:
+    """Find a secret by what stands beside it, where no comment allows it."""
+    text = re.sub(r"\r(?!\n)", "\n", text)
+    for offset, what in _suspects(text, file_name):
+        if not is_allowed_at(text, offset):
+            return finding_at(text, offset, what)
+    return None
+
+
+def _suspects(text: str, file_name: str) -> Iterator[tuple[int, str]]:
     """A file says `token` often and harmlessly, so here the value must look real too."""
     needs_quotes = re.fullmatch(_PROGRAM_TEXT, file_name)
     for one in _settings_in(text):
         value = text[one.start : one.end].rstrip(",;")
-        if (one.is_quoted or not needs_quotes) and _looks_real(one.name, value):  # noqa: SIM102
-            if not is_allowed_at(text, one.start):
-                return finding_at(text, one.start, "a value with a secret's name")
+        is_text = one.is_quoted or not needs_quotes or re.fullmatch(r"[\da-f]{32,}", value)
+        lists_names = one.is_quoted and one.name in ("secrets", "not_secrets")  # As ezpz.toml does.
+        if is_text and _looks_real(one.name, value) and not (lists_names and reads_as_words(value)):
+            yield one.start, "a value with a secret's name"
     for found in re.finditer(_NAME_NEAR_NOISE, text):
-        is_text = not file_name.endswith(".py") or {*found["gap"]} & {'"', "'"}
-        if is_text and is_secret(found["name"]) and not is_allowed_at(text, found.start()):
-            return finding_at(text, found.start(), "a value with a secret's name")
-    for found in re.finditer(_URL_PASSWORD, text):
-        password = found[0].partition(":")[2]
-        if _looks_real("password", password) and not is_allowed_at(text, found.start()):
-            return finding_at(text, found.start(), "a password in a URL")
-    return None
+        is_text = not file_name.endswith(".py") or re.search("[\"']", found["gap"])
+        is_named_so = secrecy_of(found["name"]) >= Secrecy.LIKELY
+        if is_text and is_named_so and looks_generated(found["value"]):
+            yield found.start(), "a value with a secret's name"
+    for found in re.finditer(_URL_USER, text):
+        if _looks_real("password", found[0].partition(":")[2]):
+            yield found.start(), "a password in a URL"
+    for start, end in _program_spans(text):
+        is_prose = re.fullmatch(r"[a-z]+\W*", text[start:end])  # "Run wandb login beforehand."
+        if not is_prose and _looks_real("password", text[start:end]):
+            yield start, "a password in a command"
 
 
 def _looks_real(name: str, value: str) -> bool:
-    if len(value) < _SHORTEST or value.isdecimal() or value.startswith("$"):
+    if value.isdecimal() or value.startswith("$") or not _can_be_searched_for(value):
         return False
-    if re.search(_PLACEHOLDER, value) or _FILE_NAME.fullmatch(value):
+    if re.search(_PLACEHOLDER, value):
         return False
-    if _CERTAIN.search(words := _words(name)):
+    # In a file, capitals are a constant's, such as THINK_TOKEN.
+    if (
+        secrecy_of(name.lower() if name.isupper() else name) == Secrecy.SURE
+        and words_of(name) != "token"
+    ):
         # As in FIELD = "password", it may only name one.
-        is_a_name = re.search("token|key|secret|password", _words(value)) and len(value) < 30
+        has_such_a_word = re.search("token|key|secret|password|cred|auth", words_of(value))
+        is_a_name = has_such_a_word and (len(value) < 30 or re.fullmatch(r"[a-z_.:]+", value))
         return not is_a_name or any(map(str.isdigit, value))
-    if words.endswith(("key", "pat")):  # Far more often a dictionary's, or a pattern.
-        return bool(re.search(r"(?=[A-Za-z]{0,15}\d)[A-Za-z\d]{16}", value))
-    return bool(re.search(r"\d|[A-Z][a-z]+[A-Z]{2}", value))
+    if words_of(name).endswith(("token", "pass", "auth")):
+        return bool(re.search(r"\d|[A-Z][a-z]+[A-Z]{2}", value))
+    return looks_generated(value)  # A key is far more often a dictionary's.

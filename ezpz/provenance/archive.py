@@ -10,10 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from ezpz.cluster.scratch import free_bytes, nearest_existing, work_folder
+from ezpz.cluster.secrecy import HIDDEN
+from ezpz.cluster.secret_names import names_in_force, names_in_project
 from ezpz.errors import EzpzError
 from ezpz.files import atomic_write, private_write, remove_abandoned
 from ezpz.images.contents import changes
 from ezpz.images.store import Image, Store, check_tag, is_tag, sha256_of
+from ezpz.printable import one_line
+from ezpz.provenance import hub, inputs
 from ezpz.provenance.frozen import frozen_files
 from ezpz.provenance.packing import CODE, RECORD, Pack, Wishes, entries_in
 from ezpz.provenance.reading import read_record
@@ -36,11 +40,18 @@ _ABOUT_THE_RUN = """\
 record.json describes one run in that image, and code/ holds that run's code. The rerun compares
 its numbers with those in metrics/, if the run logged any.
 """
+_NEVER_LISTED = """
+Unless git tracks them or the command names them, ezpz neither packs nor lists a project's hidden
+files, logs, environments and results, or files elsewhere that the code opens by itself.
+"""
 
 
 @contextlib.contextmanager
 def checked_pack(image: Image, record: Record | None, wishes: Wishes) -> Iterator[Pack]:
-    with work_folder("exports") as folder:
+    # The project's present names count too, so one that was forgotten can be added after the run.
+    names = [*names_in_project(record["directory"] if record else str(Path.cwd()))]
+    names += record.get("secret_names", ()) if record else ()
+    with work_folder("exports") as folder, names_in_force(names):
         pack = Pack(wishes, folder)
         if record:
             pack.add_run(record)
@@ -57,8 +68,7 @@ def write_archive(image: Image, name: str, pack: Pack, file: Path) -> None:
     text = _README.format(sha256=image.sha256, file=file.name)
     if RECORD in pack.files:
         text += _ABOUT_THE_RUN.format(folder=file.name.removesuffix(".tar"))
-    if pack.to_fetch:
-        text += "\nThe archive lacks:\n" + "".join(f"- {one}\n" for one in pack.to_fetch)
+        text += _about_what_it_lacks(pack.public)
     with work_folder("exports") as folder:
         (readme := folder / "README.txt").write_text(text, encoding="utf-8")
         files = {readme.name: readme, **dict(sorted(pack.files.items()))}
@@ -78,6 +88,22 @@ def write_archive(image: Image, name: str, pack: Pack, file: Path) -> None:
                 archive.addfile(link)
             for inside, path in {MANIFEST: folder / MANIFEST, **files, _IMAGE: image.path}.items():
                 _add_file(archive, inside, path)
+
+
+def _about_what_it_lacks(record: Record) -> str:
+    listed, lines = record.get("inputs") or {"named": []}, []
+    for name, why in record["lacks"].items():
+        is_named = inputs.is_named(listed, name) or name in record["command"]
+        lines.append(f"{name}{', which the command names' * is_named}: {why}")
+    lines += hub.downloads(listed.get("hub", {}))
+    lines += [f"{name} as it ran: a secret was taken out" for name in record["packed_as_edited"]]
+    lines += [f"the value of {k}: a secret" for k, v in record["exports"].items() if HIDDEN in v]
+    if any(HIDDEN in word for word in record["command"]):
+        lines.append(f"a secret in the command, where it says {HIDDEN}: give the command after --")
+    if not record.get("inputs"):
+        lines.append("any data and models: the record does not list them")
+    items = "".join(f"- {one_line(line)}\n" for line in lines)
+    return (items and f"\nThe archive lacks:\n{items}") + _NEVER_LISTED
 
 
 def _add_file(archive: tarfile.TarFile, name: str, path: Path) -> None:

@@ -12,11 +12,13 @@ from typing import Any
 from ezpz.cluster.git import git, names_in
 from ezpz.cluster.private_files import is_home_or_above, kept_private
 from ezpz.cluster.secrecy import (
+    MOST_LINES_BELOW,
     find_known,
     find_named,
+    has_token,
     is_secret_file,
     known_secrets,
-    secret_values,
+    secret_files,
 )
 from ezpz.images.checkout import find_root, importable_files
 
@@ -35,7 +37,7 @@ _LARGEST_SETTINGS = 64 << 10
 # Whatever the user's settings are, `git apply` must be able to read it.
 _DIFF = (
     *("diff", "--binary", "--no-color", "--no-ext-diff", "--no-textconv", "--no-renames"),
-    *("--src-prefix=a/", "--dst-prefix=b/", "--unified=3", "--ignore-submodules", "HEAD"),
+    *("--unified=3", "--ignore-submodules", "HEAD"),
 )
 
 
@@ -52,27 +54,80 @@ def describe_code(
     env = {**os.environ, **exports}
     named = _names_of(root, cwd, (v for w in command[:200] for v in (w, w.partition("=")[2])))
     named = [name for name in named if SOURCE.fullmatch(name) or _is_settings(root / name)]
-    changed = names_in(git(root, *_DIFF, "--name-only", "-z")) if commit else []
-    found = _untracked(root, named) if commit else _beside(root, named, project == root)
+    code: dict[str, Any] = {"root": str(root), "commit": commit}
+    code["submodules"] = _submodules(root) if commit else {}
+    changed = list_files(code, *_DIFF, "--name-only", "-z")
+    found = _untracked(code, named) if commit else _beside(root, named, project == root)
     new = sorted({name for name in found or () if not _is_left_out(root, name)})
 
-    private = kept_private(root, [*new, *changed]) | set(filter(is_secret_file, [*new, *changed]))
-    private |= {*_names_of(root, cwd, secret_values(env, command))} & {*new, *changed}
+    unstored = [*new, *(changed or ())]
+    private = kept_private(root, unstored) | set(filter(is_secret_file, unstored))
+    private |= {*_names_of(root, cwd, secret_files(env, command))} & {*unstored}
     left_out, known = dict.fromkeys(sorted(private), PRIVATE), known_secrets(env, command)
     changes = None
-    if found is not None and (patch := _patch(root, changed, left_out, known)) is not None:
+    patch = None if found is None or changed is None else _patch(code, changed, left_out, known)
+    if patch is not None:
         files = _read_files(root, new, MAX_CHANGES_BYTES - len(patch), left_out, known)
         changes = None if files is None else {"patch": patch, "files": files}
-    code = {"root": str(root), "commit": commit, "changes": changes, "left_out": left_out}
-    return code | {"secret_lines": _secret_lines(root, left_out, known)}
+    code |= {"changes": changes, "left_out": left_out}
+    return code | {"secret_lines": _secret_lines(code, known)}
 
 
-def _secret_lines(root: Path, left_out: dict[str, str], known: Sequence[str]) -> dict[str, int]:
-    """The export may be typed in a shell that does not know these values."""
+def _submodules(root: Path) -> dict[str, str]:
+    """Return the commit of each one that is checked out, by its path, the outer ones first."""
+    if not (root / ".gitmodules").exists():
+        return {}
+    found = {}
+    for row in names_in(git(root, "ls-files", "-z", "--stage")):
+        path = row.partition("\t")[2]
+        is_checked_out = row.startswith("160000 ") and (root / path / ".git").exists()
+        if is_checked_out and (head := git(root / path, "rev-parse", "HEAD")):
+            found[path] = head.decode().strip()
+            found |= {f"{path}/{inner}": one for inner, one in _submodules(root / path).items()}
+    return found
+
+
+def repositories(code: dict[str, Any]) -> dict[str, str]:
+    """Return the commits of the code and its submodules, by what their files' names start with."""
+    inner = {f"{path}/": commit for path, commit in code.get("submodules", {}).items()}
+    return {"": code["commit"], **inner} if code["commit"] else {}
+
+
+def _prefix_of(code: dict[str, Any], name: str) -> str:
+    return max(filter(name.startswith, repositories(code)), key=len, default="")
+
+
+def list_files(code: dict[str, Any], *arguments: str) -> list[str] | None:
+    """Return the names that a git command lists in all the repositories, or None if it fails."""
+    names = []
+    for prefix in repositories(code):
+        if (listing := git(Path(code["root"], prefix), *arguments)) is None:
+            return None
+        names += [prefix + name for name in names_in(listing)]
+    return names
+
+
+def as_committed(code: dict[str, Any], name: str) -> bytes:
+    if not code["commit"]:
+        return b""
+    prefix = _prefix_of(code, name)
+    blob = f"{repositories(code)[prefix]}:{name.removeprefix(prefix)}"
+    return git(Path(code["root"], prefix), "cat-file", "blob", blob) or b""
+
+
+def _secret_lines(code: dict[str, Any], known: Sequence[str]) -> dict[str, int]:
+    """Find the known values now, since the export may be typed in a shell that lacks them."""
     lines = {}
-    for name in (name for name, why in left_out.items() if why == HOLDS_SECRET):
+    patterns = os.fsencode("\n".join(max(secret.splitlines(), key=len) for secret in known))
+    for prefix in repositories(code) if known else ():
+        search = ("grep", "--no-color", "--no-recurse-submodules", "-lzFf", "-", "HEAD")
+        for found in names_in(git(Path(code["root"], prefix), *search, given=patterns)):
+            name = prefix + found.removeprefix("HEAD:")
+            if finding := find_known(os.fsdecode(as_committed(code, name)), known):
+                lines[name] = finding.line
+    for name in (name for name, why in code["left_out"].items() if why == HOLDS_SECRET):
         with contextlib.suppress(OSError):
-            if finding := find_known(os.fsdecode((root / name).read_bytes()), known):
+            if finding := find_known(os.fsdecode(Path(code["root"], name).read_bytes()), known):
                 lines[name] = finding.line
     return lines
 
@@ -102,10 +157,9 @@ def _names_of(root: Path, cwd: Path, words: Iterable[str]) -> list[str]:
     return [name for name in names if not name.startswith("../")]
 
 
-def _untracked(root: Path, named: Sequence[str]) -> list[str] | None:
-    if (listing := git(root, "ls-files", "-z", "--others", "--exclude-standard")) is None:
-        return None
-    return [name for name in names_in(listing) if name.endswith(_SUFFIXES) or name in named]
+def _untracked(code: dict[str, Any], named: Sequence[str]) -> list[str] | None:
+    names = list_files(code, "ls-files", "-z", "--others", "--exclude-standard")
+    return names and [name for name in names if name.endswith(_SUFFIXES) or name in named]
 
 
 def _beside(root: Path, named: Sequence[str], is_project: bool) -> list[str]:
@@ -118,26 +172,55 @@ def _beside(root: Path, named: Sequence[str], is_project: bool) -> list[str]:
     return [*named, *(name for name in names if not name.startswith("../"))]
 
 
+def _diff(code: dict[str, Any], prefix: str, paths: Iterable[str], *options: str) -> str | None:
+    prefixes = (f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}")
+    text = git(Path(code["root"], prefix), *_DIFF, *prefixes, *options, "--", *paths)
+    return None if text is None else os.fsdecode(text)
+
+
 def _patch(
-    root: Path, changed: Sequence[str], left_out: dict[str, str], known: Sequence[str]
+    code: dict[str, Any], changed: Sequence[str], left_out: dict[str, str], known: Sequence[str]
 ) -> str | None:
     """Return None if it is too large. Files whose changes show a secret are added to `left_out`."""
+    patch = ""
+    for prefix in repositories(code):
+        own = [name.removeprefix(prefix) for name in changed if _prefix_of(code, name) == prefix]
+        part = _patch_of_one(code, prefix, own, left_out, known) if own else ""
+        if part is None or len(patch := patch + part) > MAX_CHANGES_BYTES:
+            return None
+    return patch
 
-    def diff(*paths: str) -> str | None:
-        text = git(root, *_DIFF, "--", *paths)
-        return None if text is None or len(text) > MAX_CHANGES_BYTES else os.fsdecode(text)
 
-    def of_the_rest() -> str | None:
-        return diff(".", *(f":(exclude,literal){name}" for name in changed if name in left_out))
+def _patch_of_one(
+    code: dict[str, Any],
+    prefix: str,
+    changed: Sequence[str],
+    left_out: dict[str, str],
+    known: Sequence[str],
+) -> str | None:
+    def the_rest() -> list[str]:
+        return [".", *(f":(exclude,literal){one}" for one in changed if prefix + one in left_out)]
 
-    patch = of_the_rest() if changed else ""
-    if not patch or not (find_known(patch, known) or find_named(patch, "")):
+    def shows_secret(paths: Sequence[str], name: str) -> bool:
+        """A secret's name may stand far above it, and the signs of a diff would part the two."""
+        rows = (_diff(code, prefix, paths, "--text", f"--unified={MOST_LINES_BELOW}") or "").split(
+            "\n"
+        )
+        sides = ("\n".join(row[1:] for row in rows if row[:1] != other) for other in "+-")
+        return any(_holds_secret(text, name, known) for text in sides)
+
+    patch = _diff(code, prefix, the_rest())
+    if not patch or len(patch) > MAX_CHANGES_BYTES or not shows_secret(the_rest(), ""):
         return patch
-    for name in (name for name in changed if name not in left_out):
-        own = diff(f":(literal){name}") or ""
-        if find_known(own, known) or find_named(own, name):
-            left_out[name] = HOLDS_SECRET
-    return of_the_rest()
+    for name in changed:
+        if prefix + name not in left_out and shows_secret([f":(literal){name}"], name):
+            left_out[prefix + name] = HOLDS_SECRET
+    return _diff(code, prefix, the_rest())
+
+
+def _holds_secret(text: str, name: str, known: Sequence[str]) -> bool:
+    text = text.replace("\0", "")  # Then UTF-16 reads like the rest.
+    return bool(find_known(text, known) or find_named(text, name) or has_token(text))
 
 
 def _read_files(
@@ -152,7 +235,7 @@ def _read_files(
             text = os.fsdecode((root / name).read_bytes())
         except OSError:
             continue
-        if find_known(text, known) or find_named(text, name):
+        if _holds_secret(text, name, known):
             left_out[name] = HOLDS_SECRET
         else:
             files[name] = {"text": text, "is_executable": bool(status.st_mode & 0o100)}
@@ -183,4 +266,5 @@ def summarize(code: dict[str, Any]) -> dict[str, str]:
         state = hashlib.sha256(json.dumps(changes, sort_keys=True).encode()).hexdigest()[:12]
     else:
         state = "none"
-    return {"git commit": code["commit"] or "none", "uncommitted changes": state}
+    commits = {f"submodule {path}": one for path, one in code.get("submodules", {}).items()}
+    return {"git commit": code["commit"] or "none", **commits, "uncommitted changes": state}

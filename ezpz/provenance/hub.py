@@ -20,10 +20,14 @@ def download_command(repository: str, revision: str) -> str:
     return f"hf download {name.replace('--', '/')}{of_kind} --revision {revision}"
 
 
+def downloads(used: Used) -> list[str]:
+    pairs = ((name, revision) for name, revisions in used.items() for revision in revisions)
+    return [f"{title(name)}: `{download_command(name, revision)}`" for name, revision in pairs]
+
+
 def differences(used: Used, env: Mapping[str, str], minds_refs: bool) -> Iterator[str]:
     for repository, revisions in used.items():
         folder = hub_folder(env) / repository
-        prepared = datasets_folder(env) / repository.partition("--")[2].replace("--", "___")
         for revision, ref in revisions.items():
             now = revision
             if ref and minds_refs:
@@ -32,7 +36,8 @@ def differences(used: Used, env: Mapping[str, str], minds_refs: bool) -> Iterato
             if now != revision:
                 yield f"{title(repository)}: was revision {revision}, and your {ref} is {now[:40]}"
             elif not (
-                (folder / "snapshots" / revision).is_dir() or any(prepared.glob(f"*/*/{revision}"))
+                (folder / "snapshots" / revision).is_dir()
+                or any(datasets_folder(env).glob(f"*/*/*/{revision}"))
             ):
                 fetch = download_command(repository, revision)
                 yield f"{title(repository)} is not in your cache as it was; `{fetch}` fetches it"
@@ -46,7 +51,7 @@ def changes(old: Used, new: Used) -> Iterator[str]:
 
 
 def lend(used: Used, env: Mapping[str, str], home: Path) -> list[str]:
-    """Link the recorded revisions into a guest's cache. Return the folders that it must see."""
+    """Link the recorded revisions into a guest's cache. Return the paths that it must see."""
     lent = []
     for repository, revisions in used.items():
         theirs = hub_folder(variables_for_home(str(home))) / repository
@@ -55,7 +60,9 @@ def lend(used: Used, env: Mapping[str, str], home: Path) -> list[str]:
             for file in filter(Path.is_file, snapshot.rglob("*")):
                 link = theirs / "snapshots" / revision / file.relative_to(snapshot)
                 _make_room(link, home).symlink_to(target := file.resolve())
-                lent.append(str(target.parent))
+                # Large files may lie in a folder that all repositories share.
+                is_own = target.is_relative_to((hub_folder(env) / repository).resolve())
+                lent.append(str(target.parent if is_own else target))
             if ref and snapshot.is_dir():
                 _make_room(theirs / "refs" / ref, home).write_text(revision)
     return list(dict.fromkeys(lent))

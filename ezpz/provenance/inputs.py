@@ -5,6 +5,7 @@ Their names are relative to the code's root, or absolute if they lie outside it.
 
 import collections
 import contextlib
+import hashlib
 import itertools
 import os
 import re
@@ -14,12 +15,11 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.git import git, names_in
 from ezpz.cluster.private_files import is_home_or_above
-from ezpz.cluster.secrecy import is_secret_file
+from ezpz.cluster.secrecy import find_known, is_secret_file
 from ezpz.images.store import sha256_of
 from ezpz.launch.planning.data import paths_in
-from ezpz.provenance.code import HOLDS_SECRET
+from ezpz.provenance.code import HOLDS_SECRET, list_files
 
 Inputs = dict[str, Any]
 Fingerprint = dict[str, Any]
@@ -35,6 +35,7 @@ _NO_INPUT = re.compile(
     rf"\..*|{_RESULTS.pattern}|__pycache__|node_modules|site-packages|.*\.(egg-info|pyc|log)"
     r"|(models|datasets)--.*|slurm-.*\.out|.*\.[oe]\d+|\d+[.\[].*\.(OU|ER)"
 )
+_LITTER = re.compile(r"\.(git|cache|DS_Store|nfs\w+|.*\.swp|ezpz-.*)|__pycache__|.*\.pyc")
 _MARKS_OF_OTHER_THINGS = frozenset({"pyvenv.cfg", "conda-meta", "ezpz-archive.json"})
 OF_THE_SYSTEM = re.compile(
     r"/|/(var/)?tmp|/(s?bin|dev|env|etc|ezpz|lib(64)?|proc|sys|usr|venv)(/.*)?"
@@ -48,15 +49,24 @@ def paths_named(words: Sequence[str], cwd: Path) -> list[Path]:
     return [Path(path) for path in dict.fromkeys(wanted)]
 
 
-def describe_inputs(code: dict[str, Any], named: Sequence[Path], ours: Collection[str]) -> Inputs:
-    """`named` are the command's paths, and `ours` the files that the launch itself writes."""
-    survey = _Survey(code, ours)
+def describe_inputs(
+    code: dict[str, Any],
+    named: Sequence[Path],
+    ours: Collection[str],
+    private: Collection[str] = (),
+    known: Sequence[str] = (),
+) -> Inputs:
+    """`named` are the command's paths, and `ours` the files that the launch itself writes.
+
+    `private` are files that were given as those of secrets, and `known` the run's secrets.
+    """
+    survey = _Survey(code, ours, private, known)
     for name, why in code.get("left_out", {}).items():
         if why == HOLDS_SECRET:
             survey.add_file(name)
     names = [name for name in map(survey.name_of, named) if survey.is_unstored(name)]
     names = [name for name in names if not _RESULTS.fullmatch(Path(name).name)]
-    survey.walk(sorted(names, key=lambda name: (survey.root / name).is_dir()))
+    survey.walk(sorted(names, key=lambda name: (survey.root / name).is_dir()), are_named=True)
     folders = dict(survey.listings)  # So that a file that is added to a named one shows.
     survey.walk(survey.unstored_tops())
     return {
@@ -64,23 +74,39 @@ def describe_inputs(code: dict[str, Any], named: Sequence[Path], ours: Collectio
         "files": dict(sorted(survey.files.items())),
         "folders": folders,
         "unlisted": sorted(survey.unlisted),
+        "private": sorted(survey.private),
+        "skipped": sorted(survey.skipped),
+        "secret_lines": survey.secret_lines,
     }
 
 
 class _Survey:
     """It goes breadth first, until its budget is spent."""
 
-    def __init__(self, code: dict[str, Any], ours: Collection[str]) -> None:
+    def __init__(
+        self,
+        code: dict[str, Any],
+        ours: Collection[str],
+        private: Collection[str],
+        known: Sequence[str],
+    ) -> None:
         self.root = Path(code["root"])
         self.files: dict[str, Fingerprint] = {}
         self.listings: dict[str, list[str]] = {}
         self.unlisted: set[str] = set()
-        self._skipped = {*(code["changes"] or {"files": {}})["files"], *code.get("left_out", {})}
-        self._skipped |= {self.name_of(Path(path)) for path in ours if path}
+        self.private: set[str] = set()
+        self.skipped: set[str] = set()
+        """The logs, environments and hidden folders among what the command names."""
+        self.secret_lines: dict[str, int] = {}
+        self._known, self._given_as_secret = known, {self.name_of(Path(one)) for one in private}
+        self._no_inputs = {*(code["changes"] or {"files": {}})["files"], *code.get("left_out", {})}
+        self._no_inputs |= {self.name_of(Path(path)) for path in ours if path}
         self._tops: set[str] | None = None
         if code["commit"]:  # With what git ignores. A folder that has nothing tracked is one line.
-            listing = git(self.root, "ls-files", "-z", "--others", "--directory") or b""
-            self._tops = set(names_in(listing.replace(b"/\0", b"\0")))
+            names = list_files(code, "ls-files", "-z", "--others", "--directory")
+            self._tops = {name.removesuffix("/") for name in names or ()}
+            if names is None:
+                self.unlisted.add(".")
         self._folders: set[tuple[int, int]] = set()
         self._hashed = self._hashed_bytes = 0
         self._entries_left = _MOST_ENTRIES
@@ -118,18 +144,21 @@ class _Survey:
         parts = (top.rpartition("/") for top in self._tops)
         return sorted("".join(p) for p in parts if p[0] in wanted and not _NO_INPUT.fullmatch(p[2]))
 
-    def walk(self, tops: Sequence[str]) -> None:
+    def walk(self, tops: Sequence[str], are_named: bool = False) -> None:
         waiting = collections.deque((top, top) for top in tops)
         while waiting:
             name, top = waiting.popleft()
-            if name in self.files or name in self._skipped or is_secret_file(name):
+            if name in self.files or name in self._no_inputs:
+                continue
+            if is_secret_file(name) or name in self._given_as_secret:
+                if self._is_new(name):
+                    self.private.add(name)
                 continue
             with contextlib.suppress(OSError):
                 status = os.stat(os.path.join(self.root, name))  # noqa: PTH116, PTH118 (a Path costs more)
                 if stat.S_ISDIR(status.st_mode):
-                    waiting += (
-                        (entry, top) for entry in self._list(name, top, status, len(waiting))
-                    )
+                    entries = self._list(name, top, status, len(waiting), are_named)
+                    waiting += ((entry, top) for entry in entries)
                 elif stat.S_ISREG(status.st_mode) and self._is_new(name):
                     self.add_file(name, status)
 
@@ -140,7 +169,9 @@ class _Survey:
         above = itertools.accumulate(name.split("/"), lambda a, b: f"{a}/{b}")
         return not self._tops.isdisjoint(above) or self.is_unstored(name)
 
-    def _list(self, name: str, top: str, status: os.stat_result, waiting: int) -> list[str]:
+    def _list(
+        self, name: str, top: str, status: os.stat_result, waiting: int, is_named: bool
+    ) -> list[str]:
         if (identity := (status.st_dev, status.st_ino)) in self._folders:
             return []
         room = _MOST_FILES - len(self.files) - waiting
@@ -151,13 +182,24 @@ class _Survey:
         entries = _entries_of(self.root / name)
         self._entries_left -= len(entries)
         if name != "." and not _MARKS_OF_OTHER_THINGS.isdisjoint(entries):
+            if is_named:
+                self.skipped.add(name)
             return []
         if len(entries) > min(MOST_IN_FOLDER, room):
             self.unlisted.add(name if len(entries) > MOST_IN_FOLDER else top)
             return []
         prefix = "" if name == "." else f"{name}/"
         self.listings[name] = _of_interest(entries)
-        return [prefix + entry for entry in self.listings[name]]
+        found = [prefix + entry for entry in self.listings[name]]
+        for entry in sorted({*entries} - {*self.listings[name]}) if is_named else ():
+            if _LITTER.fullmatch(entry) or not self._is_new(prefix + entry):
+                continue
+            # A checkpoint's .metadata and a zarr array's .zarray are part of the data.
+            if entry.startswith(".") and (self.root / name / entry).is_file():
+                found.append(prefix + entry)
+            else:
+                self.skipped.add(prefix + entry)
+        return found
 
     def add_file(self, name: str, status: os.stat_result | None = None) -> None:
         with contextlib.suppress(OSError):
@@ -171,7 +213,11 @@ class _Survey:
                     self._hashed + 1,
                     self._hashed_bytes + status.st_size,
                 )
-                self.files[name]["sha256"] = sha256_of(self.root / name)
+                content = (self.root / name).read_bytes()
+                self.files[name]["sha256"] = hashlib.sha256(content).hexdigest()
+                held = [secret for secret in self._known if os.fsencode(secret) in content]
+                if held and (finding := find_known(os.fsdecode(content), held)):
+                    self.secret_lines[name] = finding.line
 
 
 def without_results(inputs: Inputs, root: str, started: float) -> Inputs:
@@ -212,7 +258,10 @@ def differences(inputs: Inputs, find: Callable[[str], Path]) -> list[str]:
         with contextlib.suppress(OSError):
             now = _of_interest(_entries_of(find(folder)))
             found += [f"{folder}/{name} is new" for name in now if name not in then]
-    return found + [f"{name} is missing" for name in inputs["unlisted"] if not find(name).exists()]
+    compared = {*inputs["files"], *inputs["folders"], *inputs.get("rewritten", ())}
+    others = dict.fromkeys([*inputs["unlisted"], *inputs["named"]])
+    missing = (name for name in others if name not in compared and not os.path.exists(find(name)))  # noqa: PTH110 (any text)
+    return found + [f"{name} is missing" for name in missing]
 
 
 def _entries_of(folder: Path) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ezpz.cluster.private_files import is_home_or_above, kept_private
+from ezpz.cluster.private_files import is_home_or_above
 from ezpz.cluster.secrecy import (
     Finding,
     hide_settings,
@@ -19,13 +19,24 @@ from ezpz.errors import EzpzError
 from ezpz.images.freezing import matches
 from ezpz.printable import some_of
 from ezpz.provenance import hub, inputs
-from ezpz.provenance.code import PRIVATE, summarize
+from ezpz.provenance.code import PRIVATE, as_committed, summarize
 from ezpz.provenance.metrics import RecordedMetrics
+from ezpz.provenance.private_inputs import private_among
 from ezpz.provenance.record import Record
-from ezpz.provenance.restoring import as_committed, restore_code
+from ezpz.provenance.restoring import restore_code
 from ezpz.provenance.scanning import scan, scan_file
 
 RECORD, CODE, METRICS, INPUTS = "record.json", "code", "metrics", "inputs"
+
+# Why an archive lacks a file, as its reader is told.
+NOT_ASKED_FOR = "exported without --with-inputs"
+LEFT_OUT = "left out by the author"
+KEPT_PRIVATE = "kept private by the author"
+TOO_MANY = "too many files to list"
+SKIPPED = "a log, an environment or a hidden folder"
+REWRITTEN = "changed by the run itself"
+LEADS_OUT = "a link to something outside the archive"
+SUBMODULE = "a git submodule whose commit was not recorded"
 
 
 class Wishes(NamedTuple):
@@ -42,6 +53,11 @@ class Pack:
         self.links: dict[str, str] = {}
         self.warnings: list[str] = []
         self.to_fetch: list[str] = []
+        """A short account of what the archive lacks, for its author."""
+        self.public: Record = {}
+        """The record as it is packed, whose `lacks` is the whole account."""
+        self._lacks: dict[str, str] = {}
+        self._packed_as_edited: list[str] = []
         self._wishes, self._folder = wishes, folder
         self._findings: dict[str, Finding] = {}
         self._known = known_secrets(os.environ)
@@ -67,34 +83,23 @@ class Pack:
     def add_run(self, record: Record) -> None:
         # A record of an earlier release may show what is hidden today.
         self._known = known_secrets({**os.environ, **record["exports"]}, record["command"])
-        if unknown := [
-            name for name in record.get("secret_variables", ()) if name not in os.environ
-        ]:
-            self.warnings.append(
-                f"the run had {some_of(unknown)}; set that here too, to have its value searched for"
-            )
-        private = self._add_code(record)
+        self._add_code(record)
         if record.get("inputs"):
-            private |= self._add_inputs(record)
-        if private:
-            self.warnings.append(
-                f"the archive goes without {some_of(sorted(private), 20)}, which you keep private; "
-                "--allow FILE packs one"
-            )
-        for name in [name for name in (*self.files, *self.links) if self._is_left_out(name)]:
-            self.files.pop(name, None)
-            self.links.pop(name, None)
-        public = _for_the_public(record, self._add_metrics(record), private, self._known)
-        (self._folder / RECORD).write_text(json.dumps(public, indent=2) + "\n")
+            self._add_inputs(record)
+        self._note_links_that_lead_out()
+        public = _for_the_public(record, self._add_metrics(record), self._lacks, self._known)
+        self.public = public | {"packed_as_edited": self._packed_as_edited}
+        (self._folder / RECORD).write_text(json.dumps(self.public, indent=2) + "\n")
         self.files[RECORD] = self._folder / RECORD
+        self._tell_the_author(record)
 
-    def _add_code(self, record: Record) -> set[str]:
-        """Return the private files that were left out."""
+    def _add_code(self, record: Record) -> None:
         code, root = record["code"], Path(record["code"]["root"])
         changed = restore_code(code, copy := self._folder / CODE)
         sources = {str(path.relative_to(copy)): path for path in entries_in(copy)}
         withheld = code.get("left_out", {})
-        private = kept_private(root, sources) | {n for n, why in withheld.items() if why == PRIVATE}
+        private = private_among(record, sources, self._wishes.with_inputs)
+        private |= {name for name, why in withheld.items() if why == PRIVATE}
         if is_home_or_above(root):
             private |= {name for name in sources if name.startswith(".")}
         private = {name for name in private if not self._is_allowed(f"{CODE}/{name}")}
@@ -102,79 +107,129 @@ class Pack:
             sources.pop(name, None)
             if (root / name).is_file():
                 sources[name] = (root / name).resolve()
-                self._judge_withheld(record, name)
+            else:
+                self._lacks[name] = KEPT_PRIVATE
         for name, path in sources.items():
-            if path.is_symlink():
-                self.links[f"{CODE}/{name}"] = os.readlink(path)  # noqa: PTH115 (verbatim)
-            elif name not in private:
-                self.files[f"{CODE}/{name}"] = path
+            if self._is_left_out(packed := f"{CODE}/{name}"):
+                self._lacks[name] = LEFT_OUT
+            elif path.is_symlink():
+                self.links[packed] = os.readlink(path)  # noqa: PTH115 (verbatim)
+            elif name in private:
+                self._lacks[name] = KEPT_PRIVATE
+            else:
+                self.files[packed] = path
+                self._judge_by_the_record(record, name)
         for name in {*changed, *withheld} - private:
             is_settled = self._is_left_out(f"{CODE}/{name}") or self._is_allowed(f"{CODE}/{name}")
             if not is_settled and (finding := scan(as_committed(code, name), name, self._known)):
                 what = f"{finding.what}, in the commit that the record names"
                 self._findings[f"{CODE}/{name}"] = finding._replace(what=what)
-        if (copy / ".gitmodules").exists():
-            self.warnings.append("the archive has the code without its git submodules")
-        return private
+        if "submodules" not in code:  # git leaves an empty folder for each.
+            empty = (folder for folder, subs, files in os.walk(copy) if not (subs or files))
+            names = (os.path.relpath(folder, copy) for folder in empty)
+            self._lacks |= {name: SUBMODULE for name in names if name != "."}
 
-    def _judge_withheld(self, record: Record, name: str) -> None:
-        then, code = (record.get("inputs") or {"files": {}})["files"].get(name), record["code"]
-        if self._is_left_out(packed := f"{CODE}/{name}"):
-            return
+    def _judge_by_the_record(self, record: Record, name: str) -> None:
+        """The launch searched for the run's secrets, which this shell may not know."""
+        code, listed = record["code"], record.get("inputs") or {"files": {}}
+        then = listed["files"].get(name) if name in code.get("left_out", {}) else None
         has_changed = then and inputs.how_it_differs(then, Path(code["root"], name))
-        if (line := code.get("secret_lines", {}).get(name)) and not self._is_allowed(packed):
+        line = code.get("secret_lines", {}).get(name) or listed.get("secret_lines", {}).get(name)
+        if line and not self._is_allowed(packed := _packed_name(name)):
             what = "a secret of the run's environment or command"
             self._findings[packed] = Finding(
                 line, what + (", unless you have removed it" if has_changed else "")
             )
         if has_changed:
-            self.warnings.append(
-                f"{name} held a secret and has changed since, so it is packed as it is now"
-            )
+            self._packed_as_edited.append(name)
 
-    def _add_inputs(self, record: Record) -> set[str]:
-        """Return the private files that were left out."""
+    def _add_inputs(self, record: Record) -> None:
         known, root = record["inputs"], Path(record["code"]["root"])
         names = [name for name in known["files"] if name not in record["code"].get("left_out", {})]
-        private = kept_private(root, names)
-        private = {name for name in private if not self._is_allowed(_packed_name(name))}
-        lacking = list(known["unlisted"])
-        for name in (name for name in names if name not in private):
-            packed = _packed_name(name)
-            if self._is_left_out(packed) or not (
-                self._wishes.with_inputs or self._is_allowed(packed)
-            ):
-                lacking.append(name)
+        private = private_among(record, names, self._wishes.with_inputs)
+        for key, why in (
+            ("unlisted", TOO_MANY),
+            ("skipped", SKIPPED),
+            ("rewritten", REWRITTEN),
+            ("private", KEPT_PRIVATE),
+        ):
+            self._lacks |= dict.fromkeys(known.get(key, ()), why)
+        for name in known.get("private", ()):  # The record has nothing to compare them with.
+            if (root / name).is_file() and self._is_allowed(_packed_name(name)):
+                self.files[_packed_name(name)] = (root / name).resolve()
+                del self._lacks[name]
+        for name in names:
+            is_allowed = self._is_allowed(packed := _packed_name(name))
+            if self._is_left_out(packed):
+                self._lacks[name] = LEFT_OUT
+            elif name in private and not is_allowed:
+                self._lacks[name] = KEPT_PRIVATE
+            elif not (self._wishes.with_inputs or is_allowed):
+                self._lacks[name] = NOT_ASKED_FOR
             elif how := inputs.how_it_differs(known["files"][name], root / name):
                 raise EzpzError(
                     f"the input {name} {how} since the run; put it back, or --leave-out it"
                 )
             else:
                 self.files[packed] = (root / name).resolve()
+                self._judge_by_the_record(record, name)
                 for above in (packed, *map(str, Path(packed).parents)):
                     self.links.pop(above, None)
-        if named := [name for name in lacking if inputs.is_named(known, name)]:
+
+    def _note_links_that_lead_out(self) -> None:
+        for name, target in self.links.items():
+            reached = Path(os.path.normpath(Path(name).parent / target))
+            if not reached.is_relative_to(CODE):
+                self._lacks.setdefault(name.removeprefix(f"{CODE}/"), LEADS_OUT)
+
+    def _tell_the_author(self, record: Record) -> None:
+        listed = record.get("inputs") or {"named": [], "files": {}}
+        lacking = [name for name, why in self._lacks.items() if why in (NOT_ASKED_FOR, LEFT_OUT)]
+        if named := [name for name in lacking if inputs.is_named(listed, name)]:
             self.to_fetch.append(f"{some_of(named)}, which the command names")
-        if others := [name for name in lacking if not inputs.is_named(known, name)]:
+        if others := [name for name in lacking if not inputs.is_named(listed, name)]:
             self.to_fetch.append(f"{some_of(others)}, if the code reads them")
-        for repository, revisions in known.get("hub", {}).items():
-            for revision in revisions:
-                self.to_fetch.append(
-                    f"{hub.title(repository)}: `{hub.download_command(repository, revision)}`"
-                )
-        return private
+        for why in (TOO_MANY, LEADS_OUT, SUBMODULE):
+            if names := [name for name in self._lacks if self._lacks[name] == why]:
+                self.to_fetch.append(f"{some_of(names)} ({why})")
+        self.to_fetch += hub.downloads(listed.get("hub", {}))
+        if private := sorted(name for name, why in self._lacks.items() if why == KEPT_PRIVATE):
+            self.warnings.append(
+                f"the archive goes without {some_of(private, 20)}, which you keep private; "
+                "--allow FILE packs one"
+            )
+        self.warnings += [
+            f"{name} held a secret and has changed since, so it is packed as it is now"
+            for name in self._packed_as_edited
+        ]
+        unread = [
+            name
+            for name, then in listed["files"].items()
+            if "sha256" not in then and _packed_name(name) in self.files
+        ]
+        unknown = [name for name in record.get("secret_variables", ()) if name not in os.environ]
+        if unknown and (unread or "secret_lines" not in listed):
+            self.warnings.append(
+                f"the run had {some_of(unknown)}; set that here too, to have "
+                f"{some_of(unread) if 'secret_lines' in listed else 'the files'} searched for it"
+            )
 
     def _add_metrics(self, record: Record) -> dict[str, str]:
         """Return their marks, by their names in the archive."""
         metrics, marks = RecordedMetrics(record, self._folder), {}
         if metrics.lost:
-            self.warnings.append(
-                f"a rerun will compare nothing: {some_of(metrics.lost)} is gone or overwritten"
-            )
+            if not self._is_left_out(METRICS):
+                raise EzpzError(
+                    f"the run's metrics in {some_of(metrics.lost)} are gone or overwritten, so a "
+                    f"reader could compare nothing; put them back, or add --leave-out {METRICS}"
+                )
+            self._lacks[f"{METRICS}/"] = LEFT_OUT
             return {}
         (self._folder / METRICS).mkdir()
         for number, (mark, text) in enumerate(metrics.texts.items(), start=1):
-            if not self._is_left_out(name := f"{METRICS}/{number}.jsonl"):
+            if self._is_left_out(name := f"{METRICS}/{number}.jsonl"):
+                self._lacks[name] = LEFT_OUT
+            else:
                 (self._folder / name).write_bytes(text)
                 self.files[name], marks[name] = self._folder / name, mark
         return marks
@@ -223,7 +278,7 @@ def entries_in(folder: Path) -> Iterator[Path]:
 
 
 def _for_the_public(
-    record: Record, marks: dict[str, str], private: set[str], known: list[str]
+    record: Record, marks: dict[str, str], lacks: dict[str, str], known: list[str]
 ) -> Record:
     """The changes stay behind, since they hold what was removed. The code has their result."""
     public = {
@@ -243,10 +298,12 @@ def _for_the_public(
         "code": record["code"] | code,
         "metrics": list(marks),
         "metrics_marks": marks,
+        "lacks": dict(sorted(lacks.items())),
     }
     if then := record.get("inputs"):
         # A short secret can be guessed from its hash.
-        secret = private | record["code"].get("left_out", {}).keys()
+        secret = {name for name, why in lacks.items() if why == KEPT_PRIVATE}
+        secret |= {*record["code"].get("left_out", ()), *then.get("secret_lines", ())}
         public["inputs"] = then | {
             "files": {k: v for k, v in then["files"].items() if k not in secret}
         }

@@ -47,6 +47,7 @@ _SHAPE = {
             _NONE,
             {"patch": _ANY_TEXT, "files": {str: {"text": _ANY_TEXT, "is_executable": bool}}},
         ),
+        "submodules?": {str: re.compile("[0-9a-f]{7,64}")},
         "left_out?": {str: str},
         "secret_lines?": {str: int},
     },
@@ -57,6 +58,9 @@ _SHAPE = {
             "files": {str: {"size": _NUMBER, "mtime": _NUMBER}},
             "folders": {str: [str]},
             "unlisted": [str],
+            "private?": [str],
+            "skipped?": [str],
+            "secret_lines?": {str: int},
             "rewritten?": [str],
             "hub?": {_NAME: {re.compile("[0-9a-f]{40}"): (_NONE, _NAME)}},
         },
@@ -64,6 +68,9 @@ _SHAPE = {
     "metrics?": [str],
     "metrics_since?": _NUMBER,
     "secret_variables?": [str],
+    "secret_names?": [str],
+    "lacks?": {str: str},
+    "packed_as_edited?": [str],
     "metrics_marks?": {str: re.compile(r"\d{1,15}-[0-9a-f]{32}")},
 }
 _WHAT_RUNS = ("command", "directory", "image", "binds", "exports", "variables", "code", "is_guests")

@@ -19,10 +19,10 @@ from ezpz.cluster.secrecy import (
     HIDDEN,
     hide_variables,
     hide_words,
-    is_secret,
     known_secrets,
-    secret_values,
+    secret_files,
 )
+from ezpz.cluster.secret_names import users_names
 from ezpz.engines.spec import Bind
 from ezpz.errors import EzpzError
 from ezpz.files import private_write
@@ -118,9 +118,8 @@ def make_record(plan: Plan, request: Request) -> Record:
         },
         "exports": hide_variables(request.exports, plan.secrets),
         "variables": _variables(plan),
-        "secret_variables": [
-            name for name in env if is_secret(name) and known_secrets({name: env[name]})
-        ],
+        "secret_variables": [name for name in env if known_secrets({name: env[name]})],
+        "secret_names": list(users_names()),
         "fabric": facts["fabric_recipe"],
         "code": None,
         "inputs": None,
@@ -148,6 +147,7 @@ class Recorder:
             store.make_folder(progress.metrics_note(plan.run_id).parent)
         stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
         self._files = [store.runs / f"{stamp}-{plan.run_id}.json"]
+        self._failed: set[Path] = set()
         if chosen:
             try:
                 if chosen.exists() and not chosen.is_file():
@@ -164,22 +164,20 @@ class Recorder:
 
     @property
     def path(self) -> Path | None:
-        return self._files[-1] if self._files else None
+        return next((file for file in reversed(self._files) if file not in self._failed), None)
 
     def _add_code(self, plan: Plan, request: Request) -> None:
         cwd = Path(plan.cwd)
         code = self._record["code"] or describe_code(cwd, plan.command, request.exports)
-        # As they are shown, so that a file that is named as a secret is no input.
         words = [
             *self._record["command"],
             *(v for k, v in self._record["exports"].items() if not _CACHES.fullmatch(k)),
         ]
         words += [bind.source for bind in Bind.parse_all(request.binds) if not request.guest_home]
         ours = [*map(str, self._files), self._record["output"] or ""]
-        secret_files = [
-            os.path.normpath(cwd / v) for v in secret_values(plan.secrets, plan.command)
-        ]
-        inputs = describe_inputs(code, paths_named(words, cwd), [*ours, *secret_files])
+        private = [os.path.normpath(cwd / one) for one in secret_files(plan.secrets, plan.command)]
+        known = known_secrets(plan.secrets)
+        inputs = describe_inputs(code, paths_named(words, cwd), ours, private, known)
         self._record.update(code=code, inputs=inputs)
         self._save()
 
@@ -208,18 +206,31 @@ class Recorder:
         if tried:  # Spares may have come in.
             self._record["hosts"] = fold(tried[-1].layout.hosts)
         self._save()
+        if not self.path:
+            self._save_in_the_working_directory()
         progress.forget_notes(self._record["id"])
 
     def _save(self) -> None:
+        """A file that fails is no reason to lose a job. It is tried again at the next save."""
         with self._saving:
-            for file in list(self._files):
+            for file in self._files:
                 try:
                     self._write(file, self._record)
-                except OSError as error:  # No reason to lose a job.
-                    self._files.remove(file)
-                    self._warn(
-                        f"The run record {file} cannot be written: {error.strerror}; see --record"
-                    )
+                    self._failed.discard(file)
+                except OSError as error:
+                    if file not in self._failed:
+                        self._warn(
+                            f"The run record {file} cannot be written: {error.strerror}; "
+                            "see --record"
+                        )
+                    self._failed.add(file)
+
+    def _save_in_the_working_directory(self) -> None:
+        file = Path(self._record["directory"], f"ezpz-run-{self._record['id']}.json")
+        with contextlib.suppress(OSError):
+            self._write(file, self._record)
+            self._files.append(file)
+            self._warn(f"The run record is in {file} instead")
 
     @staticmethod
     def _write(file: Path, record: Record) -> None:

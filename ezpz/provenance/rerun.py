@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ezpz.cluster.secrecy import HIDDEN
+from ezpz.cluster.secret_names import Secrecy, secrecy_of
 from ezpz.engines.spec import Bind
 from ezpz.errors import EzpzError
 from ezpz.images.contents import changes
@@ -16,7 +17,7 @@ from ezpz.launch.planning.request import Request
 from ezpz.printable import some_of
 from ezpz.provenance import archive, hub, inputs
 from ezpz.provenance.code import changed_files, describe_code, summarize
-from ezpz.provenance.packing import CODE, INPUTS, RECORD
+from ezpz.provenance.packing import CODE, INPUTS, KEPT_PRIVATE, RECORD, REWRITTEN
 from ezpz.provenance.reading import read_record
 from ezpz.provenance.record import Record, make_record
 from ezpz.provenance.variables import CHANGES_RESULTS, OF_LIBRARIES, PLACE
@@ -129,8 +130,17 @@ class Rerun(NamedTuple):
         """The arguments are what the user gives now, which wins."""
         if not command and any(HIDDEN in word for word in self.record["command"]):
             raise EzpzError(
-                "the recorded command held a secret, which was not kept; give it again after --"
+                "the recorded command held a secret, which was not kept; give it again after --, "
+                "and if it was none, list its option under not_secrets in ezpz.toml"
             )
+        # A run can often do without a token. Anything else may have been a setting.
+        for name, value in self.record["exports"].items():
+            is_given = name in exports or name in os.environ
+            if HIDDEN in value and not is_given and secrecy_of(name) < Secrecy.SURE:
+                raise EzpzError(
+                    f"the run's {name} was taken for a secret, and not kept; give it with "
+                    f"-x {name}=VALUE"
+                )
         recorded = {
             name: os.environ.get(name) if HIDDEN in value else self.moved(value)
             for name, value in self.record["exports"].items()
@@ -167,8 +177,13 @@ class Rerun(NamedTuple):
             known = (self.record.get("inputs") or {"files": {}})["files"]
             edited = archive.edited_since_import(self.imported)
             code = [name for name in edited if name.removeprefix(f"{CODE}/") not in known]
-            return _folded([f"{name} has been edited or removed" for name in code])
+            cleaned = self.record.get("packed_as_edited", ())
+            return _folded([f"{name} has been edited or removed" for name in code]) + [
+                f"{name} is not as it ran, since its author took a secret out" for name in cleaned
+            ]
         now = describe_code(Path(plan.cwd), plan.command, request.exports)
+        if "submodules" not in self.record["code"]:
+            del now["submodules"]
         found = _lines(summarize(self.record["code"]), summarize(now))
         if found and (names := changed_files(self.record["code"], now)):
             found[-1] += f", in {some_of(names)}"
@@ -177,22 +192,23 @@ class Rerun(NamedTuple):
         return found
 
     def _input_differences(self) -> list[str]:
-        found = []
-        if known := self.record.get("inputs"):
-            found = inputs.differences(known, self.find_input)
-        lacking = (
-            name
-            for name in self.record["code"].get("left_out", {})
-            if not os.path.lexists(self.root / name)
-        )
-        return _folded(
-            found
-            + [
-                f"{name}, which its author kept private, is missing"
-                for name in lacking
-                if self.imported
-            ]
-        )
+        known = self.record.get("inputs")
+        found = inputs.differences(known, self.find_input) if known else []
+        if not self.imported:
+            return _folded(found)
+        # An archive that does not say what it lacks still names the private files of its code.
+        private = dict.fromkeys(self.record["code"].get("left_out", {}), KEPT_PRIVATE)
+        lacking = {
+            name: why
+            for name, why in self.record.get("lacks", private).items()
+            if why != REWRITTEN and not os.path.exists(self.find_input(name))  # noqa: PTH110 (any text)
+        }
+        names = sorted(lacking, key=lambda name: not (known and inputs.is_named(known, name)))
+        explained = {f"{name} is missing" for name in names}
+        lines = _folded([f"{name} is missing ({lacking[name]})" for name in names])
+        if len(names) > _MOST_FILES_SHOWN:
+            lines[-1] += f", which {self.imported / 'README.txt'} lists"
+        return lines + _folded([line for line in found if line not in explained])
 
     def blind_spots(self) -> Iterator[str]:
         """Yield what was not looked at."""

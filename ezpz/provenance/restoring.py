@@ -8,7 +8,7 @@ from typing import Any
 from ezpz.cluster.git import git, names_in
 from ezpz.cluster.programs import find_program
 from ezpz.errors import EzpzError
-from ezpz.provenance.code import MAX_CHANGES_BYTES
+from ezpz.provenance.code import MAX_CHANGES_BYTES, repositories
 
 # As a repository of its own, or git would apply it to one that the folder lies in.
 _APPLY = ("--git-dir=/dev/null", "apply", "--whitespace=nowarn")
@@ -18,12 +18,15 @@ def restore_code(code: dict[str, Any], target: Path) -> list[str]:
     """`target` is a new folder. Return the committed files that were changed."""
     if (changes := code["changes"]) is None:
         raise EzpzError(
-            f"the run's uncommitted changes were over {MAX_CHANGES_BYTES >> 20} MiB, so its record "
-            "lacks them; commit them and run again, or export the image alone"
+            f"the run's uncommitted changes were over {MAX_CHANGES_BYTES >> 20} MiB, or git could "
+            "not list them, so its record lacks them; commit them and run again, or export the "
+            "image alone"
         )
     target.mkdir()
-    if commit := code["commit"]:
-        _check_out(Path(code["root"]), commit, target)
+    for prefix, commit in repositories(code).items():
+        if not (target / prefix).resolve().is_relative_to(target.resolve()):
+            raise EzpzError(f"the record's submodule {prefix!r} leads out of its folder; check it")
+        _check_out(Path(code["root"], prefix), commit, target / prefix, target.with_name("index"))
     changed = []
     if patch := os.fsencode(changes["patch"]):
         counts = names_in(git(target, *_APPLY, "--numstat", "-z", given=patch))
@@ -39,15 +42,9 @@ def restore_code(code: dict[str, Any], target: Path) -> list[str]:
     return changed
 
 
-def as_committed(code: dict[str, Any], name: str) -> bytes:
-    if not code["commit"]:
-        return b""
-    return git(Path(code["root"]), "cat-file", "blob", f"{code['commit']}:{name}") or b""
-
-
-def _check_out(root: Path, commit: str, target: Path) -> None:
+def _check_out(root: Path, commit: str, target: Path, index: Path) -> None:
     """Not `git archive`, which leaves out and rewrites what .gitattributes tells it to."""
-    env = {**os.environ, "GIT_INDEX_FILE": str(target.with_name("index"))}
+    env = {**os.environ, "GIT_INDEX_FILE": str(index)}
     program = [find_program("git") or "git", "-C", str(root)]
     for step in (
         ["read-tree", "--end-of-options", commit],

@@ -1,13 +1,20 @@
 """Searches what is about to be published, also for the shapes of tokens and keys."""
 
+import bz2
+import contextlib
 import functools
+import gzip
 import importlib
+import lzma
 import re
-from collections.abc import Sequence
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ezpz.cluster.secrecy import Finding, find_known, find_named, finding_at, is_allowed_at
+from ezpz.cluster.secret_names import SHAPES
 
 # Not its tests of entropy and keywords, which take every lock file's hashes for secrets.
 _DETECTORS = {
@@ -24,16 +31,11 @@ _DETECTORS = {
     "slack": "SlackDetector",
     "stripe": "StripeDetector",
 }
-_SHAPES_THAT_IT_LACKS = {
-    "a Hugging Face token": r"hf_(?=[a-z]*[A-Z\d])[A-Za-z\d]{30,}",
-    "a W&B key": r"wandb_v1_\w{30,}|wandb login\b.{1,20}\b[0-9a-f]{40}\b",
-    "a GitHub token": r"github_pat_\w{40,}",
-    "an API key": r"sk-(ant|proj)-[\w-]{30,}|AIzaSy[\w-]{33}",
-    "a private key": r"BEGIN ENCRYPTED PRIVATE\sKEY",
-}
+_SHAPES_THAT_IT_LACKS = SHAPES | {"a private key": r"BEGIN ENCRYPTED PRIVATE\sKEY"}
 LARGEST_READ = 16 << 20
 """Beyond this, a file is searched only for known values, which is as quick as reading it."""
 _OVERLAP = 4096
+_OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
 @functools.cache
@@ -67,7 +69,31 @@ def scan(content: bytes, name: str, known: Sequence[str]) -> Finding | None:
     return find_known(text, known) or _find_shape(text) or find_named(text, name)
 
 
+def _compressed_in(file: Path) -> Iterator[tuple[str, bytes]]:
+    """Yield the names and contents of what it holds compressed, up to `LARGEST_READ` in all."""
+    with file.open("rb") as stream:
+        head = stream.read(8)
+    # What cannot be unpacked is searched as it is. zipfile's error for a password is RuntimeError.
+    damage = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+    with contextlib.suppress(*damage):
+        for magic, opener in _OPENERS.items():
+            if head.startswith(magic):
+                with opener(file) as stream:
+                    yield file.stem, stream.read(LARGEST_READ)
+        if head.startswith(b"PK\3\4"):
+            room = LARGEST_READ
+            with zipfile.ZipFile(file) as archive:
+                for entry in sorted(archive.infolist(), key=lambda entry: entry.file_size):
+                    if entry.compress_type != zipfile.ZIP_STORED and room:
+                        with archive.open(entry) as member:
+                            room -= len(content := member.read(room))
+                        yield entry.filename, content
+
+
 def scan_file(file: Path, name: str, known: Sequence[str]) -> Finding | None:
+    for inner, content in _compressed_in(file):
+        if finding := scan(content, inner, known):
+            return finding._replace(what=f"{finding.what}, in the compressed {inner}")
     with file.open("rb") as stream:
         finding, lines, tail = scan(block := stream.read(LARGEST_READ), name, known), 0, b""
         while not finding and known and len(block) == LARGEST_READ:

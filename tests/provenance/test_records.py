@@ -76,6 +76,20 @@ def test_changes_over_the_limit_are_not_kept(checkout, tmp_path):
         restore_code(code, tmp_path / "copy")
 
 
+def test_changes_that_git_cannot_list_are_not_taken_for_none(checkout):
+    Path("gone.py").write_text("edited")
+    Path(".git/index").write_text("damaged")
+    assert describe_code(checkout, [])["changes"] is None
+
+
+def test_ordinary_arguments_are_run_again_and_a_hidden_setting_is_asked_for():
+    line = ["-x", "TRAIN_TOKENS=10B", "-x", f"RUN_KEY={'3f9a' * 8}", "--record", "run.json"]
+    words = ["--model_key", "gpt2", "--obsm_key", "X_pca", "--think_token", "<think>"]
+    ezpz("launch", *line, "sh", "-c", 'echo $TRAIN_TOKENS $RUN_KEY "$@"', "sh", *words)
+    assert "give it with -x RUN_KEY=VALUE" in refusal("rerun", "run.json")
+    assert ezpz("rerun", "run.json", "-x", "RUN_KEY=a").stdout.split() == ["10B", "a", *words]
+
+
 def test_outside_git_the_script_and_its_neighbours_are_kept(tmp_path):
     for name in ("train.py", "model.py", "notes.txt"):
         Path(name).write_text(name)
@@ -133,6 +147,8 @@ def test_failed_and_killed_launches_have_records():
 def test_a_store_that_cannot_take_the_record_does_not_stop_the_job():
     result = ezpz("launch", "echo", "ran", env={"EZPZ_HOME": "/proc/none"})
     assert result.stdout == "ran\n" and result.stderr.count("cannot be written") == 1
+    (instead,) = Path().glob("ezpz-run-*.json")
+    assert read_record(instead)["outcome"]["status"] == 0 and instead.name in result.stderr
     assert "cannot write --record" in refusal("launch", "--record", "/proc/none/x", "true")
 
 

@@ -7,14 +7,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ezpz.cluster.secret_names import NAME_FORM
 from ezpz.errors import EzpzError, did_you_mean
 from ezpz.images.checkout import FILE
 from ezpz.images.recipe import TORCH_VERSION
 
 _TEXTS = ("name", "vendor", "torch", "python", "base")
-_LISTS = ("packages", "compile", "system", "extras", "bind", "cuda_architectures", "freeze_also")
+_LISTS = (
+    *("packages", "compile", "system", "extras", "bind", "cuda_architectures", "freeze_also"),
+    *("secrets", "not_secrets"),
+)
 _FLAGS = ("pyproject", "nvcc")
 _FORMS = {
+    **dict.fromkeys(("secrets", "not_secrets"), (NAME_FORM, 'names, as "DB_LOGIN" or "--pin"')),
     "name": (r"[A-Za-z0-9][\w.-]{0,99}", "letters, digits and _.-"),
     "torch": (TORCH_VERSION, 'a whole version, as "2.13.0"'),
     "python": (r"3\.(1[1-9]|[2-9]\d)", '3.11 or newer, as "3.12"'),

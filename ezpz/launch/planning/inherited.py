@@ -47,7 +47,7 @@ def withheld_secrets(request: Request, here: Surroundings) -> list[str]:
     """A guest's ranks keep only those with which they reach each other."""
     if not request.guest_home:
         return []
-    secrets = (name for name in here.env if is_secret(name) or name == "SSH_AUTH_SOCK")
+    secrets = (k for k, v in here.env.items() if is_secret(k, v) or k == "SSH_AUTH_SOCK")
     return sorted(
         name for name in secrets if name not in request.exports and not _JOBS_OWN.match(name)
     )

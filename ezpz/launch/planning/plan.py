@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ezpz.cluster import secret_names
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.binding import FORMS, Binding, parse_binding
 from ezpz.cluster.gpus import HIDE_ALL, VENDOR_NAMES
@@ -352,6 +353,7 @@ def _job_env(
         defaults |= {k: here.env[k] for k in ("PATH", "LD_LIBRARY_PATH") if k in here.env}
     cuda_home = image.metadata.get("cuda_home") if image else None
     size, users = str(tasks * len(layout.hosts)), {**here.env, **request.exports}
+    names = secret_names.users_names()  # The ranks may leave the project's folder.
     env = {
         "WORLD_SIZE": size,
         "LOCAL_WORLD_SIZE": str(tasks),
@@ -362,6 +364,7 @@ def _job_env(
         "TORCHELASTIC_RESTART_COUNT": str(here.attempt),
         "TORCHELASTIC_MAX_RESTARTS": "0",
         "EZPZ_RUN_COMMAND": shlex.join(hide_words(request.command, users))[:10_000],
+        **({secret_names.VARIABLE: " ".join(names)} if names else {}),
         **({"EZPZ_IMAGE_SHA256": image.sha256} if image and image.sha256 else {}),
         **({"CUDA_HOME": cuda_home} if cuda_home else {}),
         **({"TORCH_DEVICE": "cpu", **HIDE_ALL} if request.gpu == "none" else {}),
