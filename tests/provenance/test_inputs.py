@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 from records import commit, write
-from support import ezpz
+from support import ezpz, run
 
+from ezpz.node import hook
 from ezpz.node.hub_use import HubUse
 from ezpz.provenance import hub, inputs
 from ezpz.provenance.code import describe_code
@@ -111,18 +112,52 @@ def test_the_revision_that_the_real_library_loads_is_recorded(cache):
     assert f"`hf download lab/tiny --revision {OLD}`" in absent
 
 
-def test_pinned_downloaded_and_prepared_revisions_are_seen(cache, tmp_path):
-    cache_model("models--lab--tiny", NEW)
-    write({(table := tmp_path / f"hf/datasets/lab___text/default/0.0.0/{OLD}/a.arrow"): ""})
-    use = HubUse(os.environ)
+def watching(*folder):
+    use = HubUse(os.environ, *folder)
     use.is_watching.wait()
-    cache.read_text(), table.read_text()
-    cache_model("models--lab--fetched", NEW, ref="v2")
-    assert use.finish() == {
-        "models--lab--tiny": {OLD: None},
-        "models--lab--fetched": {NEW: "v2"},
-        "datasets--lab--text": {OLD: None},
-    }
+    return use
+
+
+def test_what_someone_else_adds_to_the_cache_is_no_input(cache):
+    use = watching()
+    (cache.parents[2] / "refs/main").read_text(), cache.read_text()
+    for name in ("tiny", "unused", "fetched"):
+        cache_model(f"models--lab--{name}", NEW).read_text()
+    (cache.parents[3] / "models--lab--unused/refs/main").read_text()
+    assert use.finish() == {"models--lab--tiny": {OLD: "main"}}
+
+
+def test_pinned_and_prepared_revisions_are_seen_by_their_names_on_the_hub(cache, tmp_path):
+    cache_model("models--lab--tiny", NEW)
+    cache_model("datasets--lab--TinyStories", OLD)
+    tables = [
+        tmp_path / f"hf/datasets/lab___{name}/default/0.0.0/{OLD}/a.arrow"
+        for name in ("tiny_stories", "text", "open_orca")
+    ]
+    write(dict.fromkeys(tables, ""))
+    write({tables[2].with_name("dataset_info.json"): f'"hf://datasets/lab/OpenOrca@{OLD}/a.csv"'})
+    use = watching()
+    for file in (cache, *tables):
+        file.read_text()
+    names = [
+        "models--lab--tiny",
+        *(f"datasets--lab--{n}" for n in ("TinyStories", "text", "OpenOrca")),
+    ]
+    assert (used := use.finish()) == {name: {OLD: None} for name in names}
+    assert not [*hub.differences(used, os.environ, minds_refs=True)]
+
+
+@pytest.mark.slow
+def test_the_library_tells_what_a_rank_asked_for_in_any_cache(cache, tmp_path):
+    use = watching(tmp_path)
+    cache_model("models--lab--fetched", NEW, ref="v2"), cache_model("models--lab--theirs", NEW)
+    cache_model("datasets--lab--Rows", NEW).parents[2].rename(tmp_path / "datasets--lab--Rows")
+    load = f"""if True:
+        import huggingface_hub as h
+        h.hf_hub_download("lab/fetched", "config.json", revision="v2")
+        h.snapshot_download("lab/Rows", repo_type="dataset", revision="{NEW}", cache_dir="..")"""
+    run(sys.executable, "-c", load, env={"PYTHONPATH": hook.install(tmp_path, False)})
+    assert use.finish() == {"models--lab--fetched": {NEW: "v2"}, "datasets--lab--Rows": {NEW: None}}
 
 
 def test_a_guest_is_lent_the_recorded_revision_and_its_links_lead_nowhere(cache, tmp_path):

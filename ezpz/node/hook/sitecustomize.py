@@ -1,4 +1,5 @@
-"""Lets a hung Python write its stack, tells Accelerate of the other nodes, and checks for a GPU.
+"""Lets a hung Python write its stack, tells Accelerate of the other nodes, checks for a GPU, and
+notes the models that are loaded.
 
 It runs in anyone's Python, in every program, so it imports little. faulthandler needs no
 interpreter lock, and so answers from inside a collective too.
@@ -44,6 +45,8 @@ if "EZPZ_NESTED_WORLD" in os.environ and _is_accelerate():
 if "EZPZ_GPU_VENDOR" in os.environ:
     __import__("_ezpz_nested")  # While this folder is still on the path.
     sys.meta_path.insert(0, __import__("_ezpz_gpu_check").TorchFinder())
+if sys.version_info >= (3, 7):  # noqa: UP036 (a system's own Python may be 3.6)
+    sys.meta_path.insert(0, __import__("_ezpz_hub_calls").HubFinder())
 
 # The environment's own sitecustomize, which this one hides, still runs.
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]
