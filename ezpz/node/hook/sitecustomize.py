@@ -5,16 +5,17 @@ It runs in anyone's Python, in every program, so it imports little. faulthandler
 interpreter lock, and so answers from inside a collective too.
 """
 
-import atexit
-import faulthandler
 import os
-import signal
 import sys
 
 _HERE = os.path.dirname(__file__)  # noqa: PTH120
 
 
 def _listen() -> None:
+    import atexit
+    import faulthandler
+    import signal
+
     path = f"{_HERE}/stacks/{os.environ.get('RANK', '0')}.{os.getpid()}"
     # SIGURG does nothing to a process that does not ask for it.
     faulthandler.register(signal.SIGURG, os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
