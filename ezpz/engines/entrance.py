@@ -89,14 +89,17 @@ def main_complaint(output: str) -> str:
 
 def join_argv(pid: int) -> list[str] | None:
     """Return the words that run a command beside `pid`, or None if that is not allowed."""
-    try:
+    with contextlib.suppress(OSError):
         is_ours = Path(f"/proc/{pid}/ns/user").samefile("/proc/self/ns/user")
         user = [] if is_ours else ["--user", "--preserve-credentials"]
-        join = ["nsenter", f"--target={pid}", *user, "--mount", "--root"]
-        subprocess.run([*join, "/bin/sh", "-c", ":"], check=True, stderr=subprocess.DEVNULL)
-    except (OSError, subprocess.CalledProcessError):
-        return None
-    return join
+        # nsenter opens the root before it enters, which fuse-overlayfs refuses. Podman's root is
+        # that of its namespace, so it needs no `--root`.
+        for root, check in ((["--root"], ":"), ([], f"[ / -ef /proc/{pid}/root ]")):
+            join = ["nsenter", f"--target={pid}", *user, "--mount", *root]
+            tried = subprocess.run([*join, "/bin/sh", "-c", check], stderr=subprocess.DEVNULL)
+            if not tried.returncode:
+                return join
+    return None
 
 
 def changes_inside(environ: Path) -> dict[str, str | None]:

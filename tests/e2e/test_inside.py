@@ -167,6 +167,12 @@ def test_scratch_folders_and_named_files_and_nothing_beside_them(engine, bare, e
     assert "GOOGLE_APPLICATION_CREDENTIALS, SLURM_TMPDIR" in closed
 
 
+def test_a_variable_of_the_users_own_keeps_its_data(bare, elsewhere):
+    (elsewhere / "text").write_text("the corpus")
+    line = ["launch", "--image", bare, "sh", "-c", "cat ${CORPUS:-default}/text"]
+    assert ezpz(*line, env={"CORPUS": elsewhere}).stdout == "the corpus"
+
+
 def test_nccl_finds_its_settings_and_the_topology_that_they_name(engine, bare, elsewhere):
     for name in ("site.xml", "mine.xml"):
         (elsewhere / name).write_text(f"{name}\n")
@@ -209,7 +215,7 @@ def test_a_user_who_is_root_inside_keeps_their_name(bare, shared, monkeypatch, n
     env = {"TESTCLUSTER_SHARE": f"{ROOT}:{sys.base_prefix}"}
     env["TESTCLUSTER_SUBUIDS"] = f"{TRAINEE}:300000:65536"
     line = [EZPZ, "launch", "--site", "site.toml", "--engine", name, "--image", bare]
-    inside = ["sh", "-c", "id -un; id -u; id -u service"]
+    inside = ["sh", "-c", "id -un; id -u; id -u service; ! touch /etc/model.pt"]
     user = [ROOT / "ci/testcluster", "as-user", "sh", "-c", script, "sh"]
     outside, *found = run(*user, *line, *inside, env=env).stdout.split()
     assert found == [outside, "0", "77"] and outside != "root"

@@ -67,6 +67,8 @@ def test_a_failed_migration_is_an_error_and_the_next_launch_gets_the_nccl_hook(
     nccl = Path("etc/modules.d/nccl.yaml")
     nccl.write_text(re.sub(r"/global/[^:]+", f"{Path.cwd()}/plugin/*", nccl.read_text()))
     script = "echo $RANK $(hostname) $FI_PROVIDER $NCCL_CROSS_NIC $(ls /opt/udiImage/*/*/lib)"
+    # Under `podman exec`, a rank would lose MPI's descriptor.
+    script += "; [ -e /proc/self/fd/${PMI_FD:?} ] && ! touch /etc/model.pt"
     line = [EZPZ, "launch", "--gpu", "cuda", "-ppn", 1, "--image", f"{small_image}.sif"]
     line += ["--fabric", "nccl", "sh", "-c", script]
 

@@ -73,7 +73,9 @@ def test_rootless_docker(small_image, shared, monkeypatch):
     line = [EZPZ, "launch", "--engine", "docker", "--image", f"{small_image}.sif", "-np", 2]
     env = {**AS_TRAINEE, "TESTCLUSTER_SUBUIDS": "trainee:300000:65536"}
     user = [ROOT / "ci/testcluster", "as-user", "sh", "-c", script, "sh"]
-    run(*user, *line, "sh", "-c", "cat /dev/shm/data >made$RANK", env=env)
+    rank = "cat /dev/shm/data >made$RANK; id -un >name; ! touch /etc/model.pt"
+    run(*user, *line, "sh", "-c", rank, env=env)
+    assert written("name") == ["trainee"]
     assert written("made0", "made1") == ["outside"] * 2 and Path("made0").stat().st_uid == TRAINEE
 
 

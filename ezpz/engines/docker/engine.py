@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
 from ezpz.cluster.gpus import device_files
+from ezpz.engines.oci import accounts
 from ezpz.engines.oci.base import OciEngine
 from ezpz.engines.spec import Bind
 from ezpz.errors import EzpzError
@@ -40,7 +41,10 @@ class Docker(OciEngine):
         return engine
 
     def own_flags(self) -> list[str]:
-        return [f"--group-add={group}" for group in self.groups]
+        flags = ["--read-only", *(f"--group-add={group}" for group in self.groups)]
+        if self.user == "0:0" and os.getuid():  # So that a rootless root can get the user's name.
+            flags.append(Bind(accounts.USERS, accounts.USERS, "ro").mount_flag())
+        return flags
 
     def connect(self, commands: "Commands") -> "Client":
         from ezpz.engines.docker.client import DockerClient

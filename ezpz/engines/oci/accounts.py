@@ -1,4 +1,4 @@
-"""Gives names to the user and their groups, in a container that runs under the user's own id."""
+"""Gives names to the user and their groups, in a container that has the host's lists of them."""
 
 import contextlib
 import grp
@@ -9,7 +9,8 @@ from pathlib import Path
 
 from ezpz.engines.spec import Bind
 
-FILES = ("/etc/passwd", "/etc/group")
+USERS = "/etc/passwd"
+FILES = (USERS, "/etc/group")
 
 
 def with_users_entries(argv: Sequence[str], folder: Path) -> list[str]:
@@ -20,17 +21,21 @@ def with_users_entries(argv: Sequence[str], folder: Path) -> list[str]:
             continue
         lines = os.fsdecode(Path(file).read_bytes()).splitlines()
         known = {line.partition(":")[0] for line in lines}
-        if missing := [entry for entry in entries if entry.partition(":")[0] not in known]:
+        missing = [entry for entry in entries if entry.partition(":")[0] not in known]
+        is_root_inside = file == USERS and os.getuid() and "--user=0:0" in words
+        first = list(_user_entries(as_root=True)) if is_root_inside else []
+        if first or missing:
             copy = folder / Path(file).name
-            copy.write_bytes(os.fsencode("\n".join([*lines, *missing, ""])))
+            copy.write_bytes(os.fsencode("\n".join([*first, *lines, *missing, ""])))
             words[words.index(flag)] = Bind(str(copy), file, "ro").mount_flag()
     return words
 
 
-def _user_entries() -> Iterator[str]:
+def _user_entries(as_root: bool = False) -> Iterator[str]:
     with contextlib.suppress(KeyError):
         user = pwd.getpwuid(os.getuid())
-        yield f"{user.pw_name}:x:{user.pw_uid}:{user.pw_gid}::{user.pw_dir}:/bin/sh"
+        ids = "0:0" if as_root else f"{user.pw_uid}:{user.pw_gid}"
+        yield f"{user.pw_name}:x:{ids}::{user.pw_dir}:/bin/sh"
 
 
 def _group_entries() -> Iterator[str]:

@@ -7,7 +7,15 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ezpz.engines.entrance import Entrance, changes_inside, hold_command, holding, join_argv
+from ezpz.cluster.programs import node_program
+from ezpz.engines.entrance import (
+    Entrance,
+    changes_inside,
+    hold_command,
+    holding,
+    join_argv,
+    main_complaint,
+)
 from ezpz.engines.oci import accounts
 
 # An image that came from a SIF sets its variables in scripts.
@@ -16,6 +24,10 @@ _ENTER = """
 exec /bin/sh -c "$0" "$1"
 """
 _REMOVE_SECONDS = 30
+_WRITABLE = (
+    "The image could not be made read-only ({}), so what the ranks write outside the bound folders "
+    "ends with the job. Give each folder of results to --bind."
+)
 
 
 def container_name(folder: Path) -> str:
@@ -64,12 +76,24 @@ def hold(engine: str, argv: Sequence[str], folder: Path, can_be_joined: bool) ->
         with holding(whole, client_env(), folder / "log", remedy) as pid:
             env = changes_inside(environ)
             if can_be_joined and _is_on_this_kernel(pid, environ) and (join := join_argv(pid)):
-                yield Entrance(join, env)
+                yield Entrance(join, env, notes=_make_read_only(pid, join))
             else:
                 enter = ["env", "-u", "PMI_FD", program, "exec", "--interactive", name]
-                yield Entrance(enter, env, is_remote=True)
+                notes = [] if "--read-only" in argv else [_WRITABLE.format("nsenter failed")]
+                yield Entrance(enter, env, is_remote=True, notes=notes)
     finally:
         remove_container(program, folder)
+
+
+def _make_read_only(pid: int, join: Sequence[str]) -> list[str]:
+    """Remount the container's root, where a result would vanish with it. Return any warning.
+
+    Podman's own `--read-only` is no use: a site's hooks, and `FIRST_SCRIPT`, write there first.
+    """
+    as_its_owner = [word for word in join if word not in ("--mount", "--root")]
+    remount = [*node_program("ezpz.engines.oci.read_only"), str(pid)]
+    result = subprocess.run([*as_its_owner, *remount], capture_output=True, errors="replace")
+    return [_WRITABLE.format(main_complaint(result.stderr))] if result.returncode else []
 
 
 def _is_on_this_kernel(pid: int, environ: Path) -> bool:
