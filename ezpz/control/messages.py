@@ -198,6 +198,8 @@ class Ready(NamedTuple):
     """After UseGpus: the fields of a `cluster.gpus.Gpus`."""
     architectures: Sequence[str] = ()
     """Those of the image's torch, if it was asked."""
+    unbound: Sequence[str] = ()
+    """On the first node: a complaint about each argument whose path the container lacks."""
 
 
 class TryAddresses(NamedTuple):

@@ -54,7 +54,7 @@ def run_inside(
 
 
 def check_command(folder: Path, entrance: Entrance, cwd: str, command: Sequence[str]) -> list[str]:
-    """Raise if the program cannot start. Return warnings about its arguments."""
+    """Raise if the program cannot start. Return complaints about its arguments."""
     inode, program = str(Path(cwd).stat().st_ino if Path(cwd).is_dir() else 0), command[0]
     paths = _path_arguments(command[1:]) if entrance.argv and os.getenv("RANK", "0") == "0" else []
     probe = run_inside(folder, entrance, _COMMAND, cwd, program, inode, *paths)

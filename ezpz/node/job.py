@@ -108,7 +108,9 @@ class NodeJob:
         self._env = {**dict.fromkeys(job.unset), **job.env, **entrance.env}
         scripts.write_inner(folder, job.cwd, self._env)
         self._notes += entrance.notes
-        self._notes += checks.check_command(folder, entrance, job.cwd, self._command)
+        unbound = checks.check_command(folder, entrance, job.cwd, self._command)
+        if self._container and self._container.shown is None:  # The user has chosen the binds.
+            self._notes, unbound = [*self._notes, *unbound], []
         if self._container and self._container.checks_torch:
             self._notes += checks.check_torch(folder, entrance)
         self._write_rank_script()
@@ -140,7 +142,8 @@ class NodeJob:
             )
             place = (self._link.own_address, listener.getsockname()[1])
         self._tasks.wait_for(job.tasks - 1, self._orders.hung_up)
-        return Ready(socket.gethostname(), self._notes, lacking, place, hidden, gpus, architectures)
+        host = socket.gethostname()
+        return Ready(host, self._notes, lacking, place, hidden, gpus, architectures, unbound)
 
     def _look_at_gpus(self) -> tuple[dict[str, str], Callable[[], Sequence[Any]]]:
         """Return this node's masks, and what waits for its report, which is made meanwhile."""
@@ -236,7 +239,7 @@ class NodeJob:
         ranks = Ranks(
             folder, job, self._tasks, self._entrance, link, self._orders, relay, keyboard, debuggers
         )
-        if self._index == 0 and job.nodes > 1 and not (starter and starter.confined_by):
+        if self._index == 0 and job.nodes > 1:
             in_background(watch_for_loners, folder, link)
         run_notes = None
         if self._index == 0 and job.metrics_note:
@@ -272,8 +275,6 @@ class NodeJob:
         """Tell torchrun or Accelerate of the other nodes. Return the command to run."""
         job, address, port = self._job, str(go.env["MASTER_ADDR"]), str(go.env["MASTER_PORT"])
         world = nested.World(job.nodes, job.per_node, self._index, address, port)
-        if starter.confined_by and job.nodes > 1:  # It would wait for them in vain.
-            world = nested.World(1, job.per_node, 0, "127.0.0.1", port)
         if starter.name == "torchrun" or starter.options_at is None:
             variables = nested.torchrun_variables(world)
             self._env.update({k: v for k, v in variables.items() if self._is_unset(k)})

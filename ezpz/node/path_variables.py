@@ -31,6 +31,17 @@ CA_BUNDLES = re.compile(
 )
 """Files of certificate authorities. The image often has another file at the same path."""
 
+SOFTWARE = re.compile(
+    r"(EZPZ|SLURMD?|SRUN|PBS|PALS|PMIX?|OMPI|HYDRA|APPTAINER\w*|SINGULARITY\w*|XDG|SSL|LD)_.*"
+    r"|(NCCL|RCCL|CCL|FI|OFI|I_MPI|MPIR|UCX|ONEAPI|SYCL|ROCM|HIP|CUDA|CMAKE|PKG_CONFIG)_.*"
+    r"|(_|LMOD|MODULE|CONDA|MAMBA|SPACK|EBROOT|EBDEVEL|PYTHON).*|(C|F|MAN|INFO|NLS|LOC|OLD)?(PATH|PWD)"
+    r"|(BASH_|VIRTUAL_)?ENV|CC|CXX|FC|F77|F90|HOME|SHELL|MAIL|TZDIR|TERMINFO\w*"
+)
+"""Those of the host's shell, scheduler, package managers and compilers. They never name data."""
+
+SYSTEM_PATH = re.compile(r":*/(bin|etc|lib|opt|run|sbin|snap|soft|sw|usr|var(?!/tmp))\b")
+"""How a value begins if it names a place of the system's or of the site's software."""
+
 
 def is_users_place(name: str) -> bool:
     """Whether the user's value beats one that the image sets."""

@@ -64,13 +64,20 @@ def test_inside_is_as_outside(chosen, monkeypatch):
 
 
 @pytest.mark.parametrize("folder", ["plain", 'lr=1,"at" 12:00'])
-def test_binds_and_the_warning_that_names_one(chosen, monkeypatch, folder):
+def test_binds_and_the_error_that_names_one(chosen, monkeypatch, folder):
     Path(folder, "data").mkdir(parents=True)
     monkeypatch.chdir(folder)
     line = ["launch", *chosen, "sh", "-c", '[ -e "${0#*=}" ]', "--data=/usr/lib/../share/doc"]
-    assert "add --bind /usr/share/doc" in ezpz(*line, status=1).stderr
+    refused = ezpz(*line, status=1).stderr
+    assert refused.endswith("add --bind /usr/share/doc\n") and "rank 0" not in refused
+    assert "rank 0" in ezpz(line[0], "--no-auto-bind", *line[1:], status=1).stderr
     result = ezpz("launch", *chosen, "--bind", "data:/data:ro", "touch", "/data/new", status=1)
     assert "Read-only" in result.stderr and "add --bind" not in result.stderr
+
+
+def test_a_result_cannot_be_written_where_it_would_end_with_the_container(chosen):
+    result = ezpz("launch", *chosen, "sh", "-c", "echo weights >/etc/model.pt", status=2)
+    assert "Read-only file system" in result.stderr and "[W]" not in result.stderr
 
 
 def test_a_ca_bundle_is_the_hosts_file(chosen):

@@ -82,7 +82,7 @@ def test_data_elsewhere_is_seen(image, elsewhere):
     Path("ezpz.toml").write_text(
         f'vendor = "cpu"\nbind = ["{elsewhere}/listed:/listed:ro"]\nenv = {{ WORD = "$HOME!" }}'
     )
-    env = {"HF_HOME": elsewhere / "hub", "HOME": Path("home").absolute()}
+    env = {"HF_HOME": elsewhere / "hub", "HOME": Path("home").absolute(), "XDG_CACHE_HOME": ""}
     script = 'cat data/mine/file "${1#*=}" ~/.cache/torch/file /listed/file; touch "$HF_HOME/new"'
     line = ["sh", "-c", f'{script}; echo "$WORD"', "sh", f"--data={elsewhere}/argument/file"]
     found = ezpz("launch", "--image", "ezpz:cpu", "--", *line, env=env)
@@ -90,9 +90,9 @@ def test_data_elsewhere_is_seen(image, elsewhere):
     assert (elsewhere / "hub/new").exists() and found.stderr.count("Binding ") == 1
 
     asked = ["--bind", f"{elsewhere}/asked:/listed:ro", "--", "sh", "-c"]
-    script = 'cat /listed/file; touch "$0" || echo guarded'
-    overruled = ezpz("launch", "--image", "ezpz:cpu", *asked, script, elsewhere / "asked/file")
-    assert overruled.stdout.split() == ["asked", "guarded"]
+    assert ezpz("launch", "--image", "ezpz:cpu", *asked, "cat /listed/file").stdout == "asked\n"
+    writing = ["launch", "--image", "ezpz:cpu", *asked, 'touch "$0"', elsewhere / "asked/file"]
+    assert "not in the container" in ezpz(*writing, status=1).stderr
 
     Path("link").symlink_to(elsewhere / "asked")
     plain = ["launch", "--image", "ezpz:cpu", "--no-auto-bind"]

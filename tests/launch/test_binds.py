@@ -1,5 +1,6 @@
 """What is bound without being asked for. `home` stands for what a container sees anyway."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -57,10 +58,24 @@ def test_a_file_in_a_folder_of_the_images_is_bound_alone(top):
 
 
 def test_variables_and_the_working_directory(top):
-    assert bound(top, HF_HOME="far/a/new", OTHER="far/b") == ["far/a"]
+    assert bound(top, HF_HOME="far/a/new", OTHER="far/b/new") == ["far/a"]
     for name in ("XDG_CONFIG_HOME", "CUDA_CACHE_PATH", "VLLM_CACHE_ROOT", "NCCL_DEBUG_FILE"):
         assert bound(top, **{name: "far/a/new"}, APPTAINER_CACHE_DIR="far/b") == ["far/a"]
     assert bound(top, CHOSEN="far/a", cwd="far/b") == ["far/b", "far/a"]
+
+
+def test_any_variable_that_names_data_keeps_it(top):
+    assert bound(top, CORPUS="far/a") == bound(top, LABELS="far/a/file") == ["far/a"]
+    assert bound(top, SHARDS=f"far/a:{top}/far/b") == ["far/a", "far/b"]
+
+
+def test_the_hosts_software_and_the_folder_of_a_credential_stay_outside(top, monkeypatch):
+    for name in ("CUDA_HOME", "MODULEPATH", "BASH_ENV", "OLDPWD", "NETRC", "CURL_CA_BUNDLE"):
+        assert bound(top, **{name: "far/a/file"}) == []
+    (top / "far/a/lib").mkdir()
+    assert bound(top, LAB="far/a") == ["far/a"]
+    monkeypatch.setattr(os, "access", lambda _, mode: mode != os.W_OK)
+    assert bound(top, HDF5_ROOT="far/a", HDF5_LIBS="far/a/lib", CORPUS="far/b") == ["far/b"]
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,12 @@
 """The one line that names the variables which stay outside the image."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 
-from ezpz.node.path_variables import is_users_place
+from ezpz.node.path_variables import SYSTEM_PATH, is_users_place
 
 UNSEEN = "Dropped or replaced, since the ranks cannot see what they name: "
 
 _MOST_NAMES = 12
-_SYSTEMS_PATH = re.compile(r":*/(bin|etc|lib|opt|run|sbin|snap|soft|sw|usr|var(?!/tmp))\b")
 
 
 def about_unseen(
@@ -35,4 +33,4 @@ def about_unseen(
 
 
 def _is_missed(name: str, value: str) -> bool:
-    return is_users_place(name) or not _SYSTEMS_PATH.match(value)
+    return is_users_place(name) or not SYSTEM_PATH.match(value)

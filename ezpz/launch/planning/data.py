@@ -11,6 +11,7 @@ from ezpz.node.sight import Sight
 
 _SEPARATORS = re.compile(r"[=,:\[\]'\"]")
 _MARKS_OF_ENVIRONMENTS = frozenset({"pyvenv.cfg", "conda-meta"})
+_PARTS_OF_SOFTWARE = frozenset({"bin", "lib", "lib64", "libexec", "include", "modulefiles"})
 _SKIPPED = frozenset({".git", "__pycache__", "node_modules"})
 _EVERYONES = ("/", "/tmp", "/var/tmp")
 # On Lustre each folder and each link costs a round trip.
@@ -44,6 +45,29 @@ def show_data(
         sight.show(folder)
         for link in _links_in(folder, levels=2):
             sight.show(link)
+    # Unseen, such a variable would be dropped, and the program would take its default instead.
+    for path in _paths_in_other_variables(env):
+        if sight.leaves_at(path) and not _is_sites_software(path):
+            sight.show(path)
+
+
+def _paths_in_other_variables(env: Mapping[str, str]) -> Iterator[Path]:
+    """Yield the paths outside the system's folders in variables that ezpz has no rule for."""
+    known = (path_variables.SOFTWARE, path_variables.CA_BUNDLES)
+    for name, value in sorted(env.items()):
+        if path_variables.is_users_place(name) or any(kind.fullmatch(name) for kind in known):
+            continue
+        if value.startswith("/"):
+            paths = paths_in(value, Path("/"))
+            yield from (path for path in paths if not path_variables.SYSTEM_PATH.match(str(path)))
+
+
+def _is_sites_software(path: Path) -> bool:
+    """Whether it is an installation or a part of one, which the user cannot change."""
+    if os.access(path, os.W_OK):
+        return False
+    is_whole = any(os.path.isdir(path / part) for part in _PARTS_OF_SOFTWARE)  # noqa: PTH112 (never raises)
+    return is_whole or not _PARTS_OF_SOFTWARE.isdisjoint(path.parts)
 
 
 def paths_in(word: str, cwd: Path) -> Iterator[Path]:

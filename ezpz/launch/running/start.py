@@ -9,6 +9,7 @@ from ezpz.cluster.gpus import Gpus
 from ezpz.cluster.hostlist import brief
 from ezpz.cluster.hostnames import HostIndex
 from ezpz.cluster.schedulers import scheduler_named
+from ezpz.cluster.secrecy import hide_words
 from ezpz.cluster.startup import fold_errors, start_timeout
 from ezpz.control.crew import Crew, Tally
 from ezpz.control.events import Send
@@ -81,6 +82,9 @@ def start(
 
     hosts = _hosts_in_use(plan, [answer.host for answer in answers])
     _require_gpus(plan, hosts, answers)
+    # A program that finds no checkpoint or no data may well go on without, and exit with 0.
+    if unbound := answers[0].unbound:
+        raise EzpzError(hide_words(unbound[:1], plan.secrets)[0])
     for note, where in _by_text(hosts, [answer.notes for answer in answers]).items():
         is_general = len(where) == len(hosts) or where == hosts[:1]
         say(note if is_general else f"{brief(where)}: {note}", "W")
