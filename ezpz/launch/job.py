@@ -13,6 +13,7 @@ from ezpz.errors import EzpzError
 from ezpz.images.leases import leasing
 from ezpz.images.store import Image
 from ezpz.launch.options import RunOptions
+from ezpz.launch.output.log_file import LogFile
 from ezpz.launch.output.voice import Voice, say
 from ezpz.launch.planning.plan import Plan
 from ezpz.launch.planning.prepare import Prepared
@@ -105,7 +106,7 @@ def _open_voice(log_dir: Path | None, run_id: str) -> Iterator[Voice]:
     try:
         log_dir.mkdir(parents=True, exist_ok=True)
         path = log_dir / f"ezpz-{time.strftime('%Y-%m-%d-%H%M%S')}-{run_id}.log"
-        log = path.open("ab", buffering=0)
+        log = LogFile(path.open("ab", buffering=0), lambda text: say(text, "W"))
     except OSError as error:
         raise EzpzError(
             f"cannot write to --log-dir {log_dir}: {error.strerror}; choose another"

@@ -42,7 +42,7 @@ class Console:
         self._rules = rules or RelayOutput()
         self._transcript = Transcript(nodes, per_node, self._rules.interval)
         self._sieve = Sieve(self._rules.unwanted)
-        self._logs = [log for log in voice.logs if not log.closed]
+        self._logs = voice.logs
         self._capture = voice.capture
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._readers: list[threading.Thread] = []
@@ -163,17 +163,8 @@ class Console:
             self._write(2, (log_line(text, level) + details).encode(errors="replace"))
 
     def _log(self, data: bytes) -> None:
-        for log in list(self._logs):
-            try:
-                rest = memoryview(data)
-                while rest:
-                    rest = rest[log.write(rest) :]
-            except OSError as error:
-                self._logs.remove(log)
-                with contextlib.suppress(OSError):
-                    log.close()
-                warning = log_line(f"The log ends here: {error.strerror}. Check its disk.", "W")
-                self._write(2, warning.encode())
+        for log in self._logs:
+            log.write(data)
 
     def _write(self, sink: int, data: bytes) -> None:
         if self._capture:

@@ -4,8 +4,9 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
+from ezpz.launch.output.log_file import LogFile
 from ezpz.printable import printable
 
 
@@ -26,7 +27,7 @@ def say(text: str, level: str = "I") -> None:
 
 
 class Voice(NamedTuple):
-    logs: Sequence[BinaryIO] = ()
+    logs: Sequence[LogFile] = ()
     capture: Callable[[int, str], None] | None = None
     """Takes the ranks' output in place of streams 1 and 2, and as stream 0 the job's warnings."""
     own: Callable[[str], None] | None = None
@@ -43,5 +44,4 @@ class Voice(NamedTuple):
 
     def log(self, text: str) -> None:
         for log in self.logs:
-            with contextlib.suppress(OSError, ValueError):  # The console has reported it.
-                log.write(f"[ezpz] {text}\n".encode(errors="replace"))
+            log.write(f"[ezpz] {text}\n".encode(errors="replace"))

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from ezpz.cluster.settings import read_positive
 from ezpz.control.signals import Interrupted
 from ezpz.launch.options import RunOptions
-from ezpz.launch.output.voice import Voice
+from ezpz.launch.output.log_file import LogFile
+from ezpz.launch.output.voice import Voice, say
 from ezpz.launch.planning.plan import Plan
 from ezpz.launch.planning.prepare import Prepared
 from ezpz.launch.recovery.failover import Decision, Failover, why_signalled
@@ -129,7 +130,7 @@ class Attempts:
     ) -> tuple[Outcome, Decision]:
         active, attempt = failover.active, failover.attempt
         files.write_active(active)
-        with files.open_log(attempt) as log:
+        with LogFile(files.open_log(attempt), lambda text: say(text, "W")) as log:
             voice = Voice([*self._voice.logs, log])
             try:
                 outcome = self._once(self._prepared.plan(active, attempt), attempt, voice)
