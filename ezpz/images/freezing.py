@@ -1,20 +1,20 @@
 """Chooses the files that `--freeze` copies into an image, which may well be published."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
 from ezpz.cluster.git import git, names_in
 from ezpz.cluster.private_files import is_home_or_above, kept_private
-from ezpz.cluster.secrecy import find_known, is_secret_file, known_secrets
+from ezpz.cluster.secrecy import Finding, find_known, is_secret_file, known_secrets
 from ezpz.errors import EzpzError
 from ezpz.images.checkout import FILE, importable_files
 
 # Builds make these, such as `_version.py`, and git ignores them.
 _CODE = (".py", ".pyi", ".so")
-_LARGEST_SEARCHED = 16 << 20
+_CHARACTERS_AT_ONCE = 16 << 20
 
 
 class Frozen(NamedTuple):
@@ -38,14 +38,25 @@ def choose_files(root: Path, asked_for: Sequence[str]) -> Frozen:
     left_out |= {name for name in _ignored(root, unasked) if not name.endswith(_CODE)}
     known = known_secrets(os.environ)
     for name in unasked if known else ():
-        if name not in left_out and (root / name).stat().st_size <= _LARGEST_SEARCHED:  # noqa: SIM102
-            if finding := find_known((root / name).read_text("utf-8", "replace"), known):
-                raise EzpzError(
-                    f"{name}:{finding.line} holds {finding.what}, which --freeze would put in the "
-                    f"image; remove it, or list the file under freeze_also in {FILE}"
-                )
+        if name not in left_out and (finding := _find_secret(root / name, known)):
+            raise EzpzError(
+                f"{name}:{finding.line} holds {finding.what}, which --freeze would put in the "
+                f"image; remove it, or list the file under freeze_also in {FILE}"
+            )
     kept = {inside: found[inside] for name, inside in names.items() if name not in left_out}
     return Frozen(kept, sorted(left_out))
+
+
+def _find_secret(file: Path, known: Collection[str]) -> Finding | None:
+    """Search a file of any size, in pieces that overlap by the longest secret."""
+    overlap, text, lines_before = max(map(len, known)), "", 0
+    with file.open(encoding="utf-8", errors="replace") as stream:
+        while piece := stream.read(_CHARACTERS_AT_ONCE):
+            lines_before += text[:-overlap].count("\n")
+            text = text[-overlap:] + piece
+            if finding := find_known(text, known):
+                return finding._replace(line=lines_before + finding.line)
+    return None
 
 
 def _ignored(root: Path, names: Sequence[str]) -> list[str]:
