@@ -93,6 +93,8 @@ def all_reduce(obj: Any, op: Any = None, implementation: str | None = None) -> A
     result: Any
     if isinstance(obj, torch.Tensor) and dist.is_initialized() and world is None:
         result = obj.detach().to(collective_device(), copy=True)
+        if name in ("LAND", "LOR"):  # The minimum and the maximum serve only for 0 and 1.
+            result = result.ne(0).to(result.dtype)
         torch_name = {"AVG": "SUM", "LAND": "MIN", "LOR": "MAX"}.get(name, name)
         dist.all_reduce(result, getattr(dist.ReduceOp, torch_name))
         result = result.to(obj.device)

@@ -222,12 +222,15 @@ def reduces_numbers():
     collectives = [event.name for event in profile.events() if event.name.startswith("gloo:")]
     assert collectives == ["gloo:all_reduce"] * len(found)
     found += [ezpz.all_reduce([1, 2**60][rank]), ezpz.all_reduce([0, np.ones(2)][rank]).tolist()]
+    flags = torch.tensor([[-1, -1], [0, 2]][rank])
+    found += [ezpz.all_reduce(flags, name).tolist() for name in ("land", "lor")]
     return repr(found)
 
 
 @pytest.mark.slow
 def test_a_number_is_reduced_as_one_tensor_and_keeps_its_type():
     expected = [3, 1.5, -3, True, False, 2, float("nan"), np.float32(0.5), 2**60 + 1, [1.0, 1.0]]
+    expected += [[0, 1], [1, 1]]
     assert on_ranks(2, reduces_numbers) == [repr(expected)] * 2
 
 
