@@ -50,7 +50,7 @@ Path("staging").mkdir()
 os.chdir("staging")
 with cluster(NODES, "1gbit"):
     _, cold = yeet(image := build())
-    subprocess.run(["ezpz", "image", "rm", image], check=True, capture_output=True)
+    subprocess.run(["ezpz", "image", "rm", "--force", image], check=True, capture_output=True)
     share, seconds = yeet(image := build("einops"))
     detail = f"{seconds:.1f} s; the first image took {cold:.1f} s"
     verdict("On the busiest link, after one more package", detail, 100 * share, 5, "%")
@@ -58,5 +58,5 @@ with cluster(NODES, "1gbit"):
     assert numbers == again
     detail = f"{second:.1f} s, to {first:.1f} s in the first job"
     verdict("The first compiled step, on another node", detail, second / first, 0.5, "x")
-subprocess.run(["ezpz", "image", "rm", image], check=True, capture_output=True)
+subprocess.run(["ezpz", "image", "rm", "--force", image], check=True, capture_output=True)
 finish()

@@ -75,6 +75,12 @@ class Build:
             self._lock = read_lock(project)
             check_local_files(project, self._lock)
             self._recipe = locked_recipe(project, self._lock)
+            locked = self._recipe.torch
+            if order.torch not in (None, locked, locked.partition("+")[0]):
+                raise EzpzError(
+                    f"this project's lock has torch {locked}, which --torch cannot change; "
+                    f'write torch = "{order.torch}" in ezpz.toml, and run `ezpz lock`'
+                )
             if order.freeze:
                 frozen, self._left_out = choose_files(project.root, project.freeze_also)
                 self._files |= {"env" / name: file for name, file in frozen.items()}

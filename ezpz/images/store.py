@@ -209,9 +209,12 @@ class Store:
         leases.removal_note(self._files / f"{digest}.sif").unlink(missing_ok=True)
         return self._stored(digest, tag)
 
-    def remove(self, reference: str) -> str | None:
-        """Remove a tag, or a digest with all its tags. A file goes with its last tag, or later if
-        a job still needs it, and then its digest is returned."""
+    def remove(self, reference: str, check: Callable[[str], None] = lambda _: None) -> str | None:
+        """Remove a tag, or a digest with all its tags.
+
+        A file goes with its last tag, or later if a job still needs it, and then its digest is
+        returned. `check` gets that digest first, and may raise to keep everything as it is.
+        """
         unreadable: list[str] = []
         digests = self._digests(unreadable.append)
         if reference in digests:
@@ -223,11 +226,13 @@ class Store:
             return None
         else:
             raise EzpzError(f"the store has no image {reference!r}; see `ezpz image list`")
+        may_have_other_tag = unreadable and is_tag(reference)
+        stays = may_have_other_tag or any(digests[tag] == digest for tag in digests.keys() - doomed)
+        if not stays:
+            check(digest)
         for tag in doomed:
             self._tag_file(tag).unlink()
-            del digests[tag]
-        may_have_other_tag = unreadable and is_tag(reference)
-        if digest in digests.values() or may_have_other_tag:
+        if stays:
             return None
         if leases.is_leased(sif := self._files / f"{digest}.sif"):
             with self.write(leases.removal_note(sif)) as partial:

@@ -1,10 +1,13 @@
 import json
+import os
 import sys
 
 import pytest
-from support import ezpz, refusal, run
+from records import stand_in_sif
+from support import ezpz, refusal, run, write_program
 
 from ezpz.cli.words import sort_launch_words, sort_test_words
+from ezpz.images.store import Store
 
 OPTIONS = {"-np": True, "-x": True, "--image": True, "--filter": True, "--dry-run": False}
 
@@ -47,6 +50,16 @@ def test_a_dry_run_prints_the_plan_and_runs_nothing(tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["hosts"]
 
 
+def test_a_launch_never_goes_without_the_projects_binds_and_variables(tmp_path):
+    Store().add(stand_in_sif(tmp_path / "a.sif"), "a:1")
+    write_program(tmp_path / "bin/apptainer", "exit 1")
+    line = ["launch", "--dry-run", "--engine", "apptainer", "--image", "a:1"]
+    env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+    assert "start it with /" in refusal(*line, "--bind", "/:x", "true", env=env)
+    (tmp_path / "ezpz.toml").write_text('vendor = "cpu"\nenv = { SPLIT = "test }\n')
+    assert "ezpz.toml" in refusal(*line, "true", env=env)
+
+
 def test_dash_m_runs_a_module():
     assert ezpz("launch", "-m", "json.tool", "--compact", input="[1, 2]").stdout == "[1,2]\n"
 
@@ -70,7 +83,8 @@ def test_dash_m_runs_a_module():
         ("--bind /no/such true", {}, 1, "--bind /no/such"),
         ("--imgae ezpz:cpu -- true", {}, 2, "did you mean --image"),
         ("-N 1 -- true", {}, 2, "use -np, -ppn"),
-        ("--bind /:x true", {}, 1, "start it with /"),
+        ("--bind /tmp:/data true", {}, 2, "only in a container; add --image"),
+        ("--bind /tmp:/tmp:ro true", {}, 2, "only in a container; add --image"),
         ("--image ~nobody2/x.sif true", {}, 1, "no image file"),
         ("-x 1=2 true", {}, 2, "not a variable's name"),
         ("--gpu nvidia true", {}, 1, "choose cuda, rocm, xpu or none"),

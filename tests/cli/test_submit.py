@@ -95,6 +95,7 @@ def test_a_stand_in_qsub_gets_the_script_with_the_variables_on_its_input_alone(t
         (["--retrie", "2", "--", "true"], 2, "did you mean --retries"),
         (["--auto-retry", "--", "true"], 1, "add -nh or -np"),
         (["-N", "2", "-nh", "4", "--", "true"], 1, "needs 4 nodes"),
+        (["-N", "2", "--", "torchrun", "--nnodes=1", "x.py"], 1, "trains alone on each node"),
         (["--engine", "dokcer", "--", "true"], 2, "did you mean docker"),
         (["--image", "lost:1", "true"], 1, "unknown image"),
         (["--image", "ezpz", "--no-launch", "true"], 2, "leaves no launch"),

@@ -90,7 +90,7 @@ def test_an_oci_engine_alone_builds_runs_pushes_and_pulls(request, name, base, r
     built, target = inspect("paper:cpu"), f"{registry}/lab/paper:v1"
     assert built["engine"] == name and "einops" in built["python_packages"]
     without_apptainer("image", "push", "paper:cpu", target)
-    without_apptainer("image", "rm", "paper:cpu")
+    without_apptainer("image", "rm", "--force", "paper:cpu")
     assert "paper" not in engine("images").stdout
     without_apptainer("image", "pull", target, "--tag", "pulled:1")
     assert without_apptainer("launch", "--image", "pulled:1", *code).stdout == by_hand

@@ -45,7 +45,7 @@ def tiny_model(store, base_flags, shared):
     line = ["launch", "--image", IMAGE, "python3", "-c", MAKE_TINY_MODEL, shared / "tiny"]
     ezpz(*line, cwd=shared, env=env)
     yield shared / "tiny"
-    ezpz("image", "rm", IMAGE, env=env, status=None)
+    ezpz("image", "rm", "--force", IMAGE, env=env, status=None)
 
 
 @pytest.fixture(autouse=True)

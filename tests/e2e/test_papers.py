@@ -50,7 +50,7 @@ def test_a_reader_gets_the_same_losses_from_the_archive_alone(image, tmp_path):
     pinned = ["--image", f"paper:v1@sha256:{image['sha256']}", "--record", "run.json", "-np", 2]
     first = losses("launch", *pinned, "python3", project / "train.py", cwd=project)
     ezpz("image", "export", "--record", "run.json", "-o", tmp_path / "paper.tar", cwd=project)
-    assert "1 run records name that image" in ezpz("image", "rm", "paper:v1").stderr
+    assert "1 run record cannot be rerun" in ezpz("image", "rm", "paper:v1", status=1).stderr
     for folder in ("home", "stage", "project"):
         shutil.rmtree(folder)
 

@@ -98,7 +98,7 @@ def test_a_job_with_retries_keeps_an_image_that_is_removed(small):
     line = [EZPZ, "launch", "--image", "small:1", "--retries", 1, "sh", "-c", script]
     with started(*line, env={"EZPZ_RETRY_DELAY": "0.1"}) as job:
         written("up")
-        ezpz("image", "rm", "small:1")
+        ezpz("image", "rm", "--force", "small:1")
         Path("go").touch()
         assert job.wait(60) == 0
     assert not Store().images()
@@ -135,7 +135,7 @@ def test_two_users_share_a_store_under_different_umasks(small, shared, mode):
         assert used.stdout == "ran\n" and "cannot be written" not in used.stderr
         other("image tag small:1 small:2")
         assert "small:2" in adder("image list").stdout
-        adder("image rm small:2"), other("image rm small:1")
+        adder("image rm small:2"), other("image rm --force small:1")
         assert not list(store.glob("images/*"))
     assert len(json.loads(closed("runs --json").stdout)) == 2
     assert {(stat.S_IMODE(f.stat().st_mode), f.stat().st_gid) for f in store.iterdir()} == {

@@ -73,19 +73,12 @@ def test_a_script_that_calls_torchrun_makes_one_world(job):
     assert sorted(output.splitlines()) == [f"{rank} of 4" for rank in range(4)]
 
 
-@pytest.mark.parametrize(
-    ("script", "warning"),
-    [
-        ("torchrun --standalone train.py", "with `--standalone`, torchrun trains alone on each"),
-        ("if true; then\n  torchrun train.py\nfi", "torchrun, which knows of no other node"),
-    ],
-    ids=["its own flag", "unforeseen"],
-)
-def test_a_torchrun_that_trains_alone_gets_a_warning(job, script, warning):
+def test_an_unforeseen_torchrun_that_trains_alone_gets_a_warning(job):
     Path("train.py").write_text("print('trained')")
-    Path("run.sh").write_text(script.replace("torchrun", f"{BIN}/torchrun"))
+    Path("run.sh").write_text(f"if true; then\n  {BIN}/torchrun train.py\nfi")
     result = run(*job("slurm"), EZPZ, "launch", "bash", "run.sh")
-    assert result.stdout.split() == ["trained"] * 2 and result.stderr.count(warning) == 1
+    assert result.stdout.split() == ["trained"] * 2
+    assert result.stderr.count("torchrun, which knows of no other node") == 1
 
 
 @pytest.mark.heavy

@@ -133,6 +133,7 @@ def test_a_lock_is_exact_stable_and_free_of_this_machine(tmp_path):
     ezpz("lock", "--upgrade")
     assert "ezpz-test-helper==2.0" in Path("ezpz.lock").read_text()
 
+    assert "which --torch cannot change" in refusal("image", "build", "--torch", "2.9.1")
     make_wheel("local", "mine", "0.1", code="tampered = True")
     assert "not the lock's" in refusal("image", "build")
     write('packages = ["einops"]')

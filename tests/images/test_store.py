@@ -81,6 +81,19 @@ def test_bad_builds_are_refused(line, message):
     assert message in refusal("image", "build", *line.split())
 
 
+def test_the_last_copy_of_an_image_that_a_record_needs_goes_only_by_force(tmp_path):
+    image = (store := Store()).add(stand_in_sif(tmp_path / "a.sif"), "a:1")
+    store.tag(image.sha256, "a:2")
+    store.runs.mkdir()
+    (store.runs / "run.json").write_text(f'{{"image": {{"sha256": "{image.sha256}"}}}}')
+    ezpz("image", "rm", "a:2")
+    for reference in ("a:1", image.sha256[:12]):
+        assert "1 run record cannot be rerun" in refusal("image", "rm", reference)
+        assert store.images() == [image]
+    ezpz("image", "rm", "--force", "a:1")
+    assert store.images() == []
+
+
 def test_a_damaged_image_can_be_listed_and_removed(tmp_path):
     image = Store().add(stand_in_sif(tmp_path / "a.sif", vendor="cpu"), "ezpz:cpu")
     os.truncate(image.path, 200)

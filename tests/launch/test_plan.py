@@ -16,6 +16,7 @@ from ezpz.cluster.launchers import Hydra, IntelMpi, OpenMpi, Pals, Srun
 from ezpz.engines import engine_kind
 from ezpz.errors import EzpzError
 from ezpz.launch.planning.request import Request
+from ezpz.launch.planning.wrappers import find_in_script
 from ezpz.node import scripts
 
 
@@ -127,10 +128,23 @@ def test_a_launcher_as_the_command_gets_one_task_per_node(line, name):
     assert ({"--ppn=1", "--cpu-bind=none"} <= {*result.argv}) == bool(name)
 
 
-@pytest.mark.parametrize("line", ["torchrun --standalone x.py", "deepspeed x.py"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("torchrun --standalone x.py", "torchrun --nnodes=1 x.py", "deepspeed x.py"),
+        "accelerate launch --num_machines 1 x.py",
+    ],
+)
 def test_launchers_that_would_train_alone_on_each_node_are_refused(line):
     with pytest.raises(EzpzError, match="each node"):
         plan(FRONTIER, Request(line.split()))
+    assert plan(slurm("a"), Request(line.split())).nested
+
+
+def test_so_is_a_script_that_calls_one():
+    command = ["sh", "-c", "cd data && torchrun --standalone x.py"]
+    with pytest.raises(EzpzError, match="`--standalone`, torchrun trains alone"):
+        plan(FRONTIER, Request(command), nested_in_script=find_in_script(command))
 
 
 @pytest.mark.parametrize("dialect", [Srun, Pals, Hydra, IntelMpi, OpenMpi])

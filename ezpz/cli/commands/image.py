@@ -68,8 +68,6 @@ def build(
     what, before = vendor or find_project(), Store().images()
     if vendor:
         torch = torch or sites_torch(vendor)
-    elif torch:
-        warn("the lock's torch wins over --torch; set torch in ezpz.toml, and run `ezpz lock`")
     order = Order(
         what, tag, base, compression, freeze, not no_cache, keeps_base=not vendor, torch=torch
     )
@@ -137,12 +135,23 @@ def give_tag(reference: Reference, tag: Annotated[str, Argument(metavar="NAME:TA
 @app.command(epilog="Example: ezpz image rm ezpz:cpu")
 def rm(
     reference: Annotated[str, Argument(metavar="REF", help="NAME:TAG, or a digest.")],
+    force: Annotated[
+        bool, Option("--force", "-f", help="Remove it though run records need it for a rerun.")
+    ] = False,
 ) -> None:
     """Remove an image from the store. Running jobs keep it until they end."""
     from ezpz.provenance.reading import records_naming
 
     tags = {*(store := Store()).tags()}
-    if digest := store.remove(reference):
+
+    def keep_for_reruns(digest: str) -> None:
+        if not force and (records := list(records_naming(store, digest))):
+            raise EzpzError(
+                f"{len(records)} run record{'s' * (len(records) > 1)} cannot be rerun without that "
+                f"image, such as {records[-1]}; export what you want to keep, then add --force"
+            )
+
+    if digest := store.remove(reference, keep_for_reruns):
         for engine in installed_engines():
             engine.forget(digest, tags - {*store.tags()})
     is_in_use = digest and any(image.sha256 == digest for image in store.images())
@@ -150,11 +159,6 @@ def rm(
         f"Removed {reference}"
         + ("; its file goes when the job that uses it ends" if is_in_use else "")
     )
-    if records := list(records_naming(store, digest)) if digest else []:
-        warn(
-            f"{len(records)} run records name that image and cannot be rerun without it, "
-            f"such as {records[-1]}"
-        )
 
 
 def add_to(root: typer.Typer) -> None:

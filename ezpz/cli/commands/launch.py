@@ -23,6 +23,7 @@ from ezpz.cluster.schedulers import active_scheduler
 from ezpz.cluster.schedulers.base import NoAnswer
 from ezpz.cluster.settings import read_positive
 from ezpz.cluster.sites.schema import FABRIC_MODES
+from ezpz.engines.spec import Bind
 from ezpz.errors import EzpzError
 from ezpz.launch.job import run_to_outcome
 from ezpz.launch.options import RunOptions
@@ -276,6 +277,12 @@ def check_options(given: Mapping[str, Any]) -> Counts:
             f"--fabric {given['fabric']} is no mode, and a recipe is for an image; "
             f"add --image, or choose {', '.join(FABRIC_MODES)}"
         )
+    for bind in () if given["image"] else Bind.parse_all(given["bind"] or ()):
+        if bind.options == "ro" or bind.seen_at(".") != os.path.normpath(bind.source):
+            raise UsageError(
+                f"--bind {bind} can move or guard a path only in a container; "
+                "add --image, or drop it"
+            )
     auto_retry, spares = given["auto_retry"], given["spare_nodes"]
     if not auto_retry and (spares or given["max_failover_retries"] is not None):
         raise UsageError("--spare-nodes and --max-failover-retries need --auto-retry; add it")

@@ -36,9 +36,11 @@ from ezpz.launch.planning.fabric import check_recipe_name
 from ezpz.launch.planning.layout import Counts, choose_layout
 from ezpz.launch.planning.prepare import site_engine
 from ezpz.launch.planning.recipes import OWN
+from ezpz.launch.planning.wrappers import find_in_script, require_one_world
 from ezpz.launch.submit import batch
 from ezpz.launch.submit.job_setup import EZPZ_COMMAND
 from ezpz.launch.submit.submission import Submission, submit_script
+from ezpz.node.nested import find_nested
 
 HELP = """Submit a job that launches a command, or submit a .sh, .bash or .job script as it is.
 
@@ -323,7 +325,8 @@ def _check_launch(
     is_told = counts.per_node or counts.nodes or not counts.fills_nodes
     if nodes and is_told and not given["hostfile"]:
         job = Allocation({f"node{number + 1}": 1 for number in range(min(nodes, 100_000))}, "any")
-        choose_layout(job, counts, {})
+        nested = find_nested(submission.command) or find_in_script(submission.command)
+        require_one_world(nested, len(choose_layout(job, counts, {}).hosts))
     engine = given["engine"] or os.environ.get("EZPZ_ENGINE") or (site and site.container.engine)
     image = "ezpz" if options.is_project(given["image"]) else given["image"] or "ezpz"
     may_be_pulled = "://" in image or (engine and engine_kind(engine).has_store)

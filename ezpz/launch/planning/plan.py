@@ -28,6 +28,7 @@ from ezpz.launch.planning.layout import Layout
 from ezpz.launch.planning.references import EngineImage
 from ezpz.launch.planning.request import Request, Surroundings
 from ezpz.launch.planning.storage import expand_variables, has_directive
+from ezpz.launch.planning.wrappers import require_one_world
 from ezpz.node import LITERAL_PREFIX, TASK_SCRIPT
 from ezpz.node.nested import Nested, find_nested
 
@@ -215,16 +216,7 @@ def _nested(
     nested = find_nested(command) or here.nested_in_script
     if nested and nested.options_at is None:
         notes.append(f"the script calls {nested.name}, so it runs once on each node")
-    if nested and len(layout.hosts) > 1:
-        if nested.name == "deepspeed":
-            raise EzpzError(
-                "deepspeed would start a job of its own on each node; launch `python3 SCRIPT`, "
-                "which DeepSpeed joins through torchrun's variables"
-            )
-        if nested.name == "torchrun" and nested.options_at and "--standalone" in command:
-            raise EzpzError("with --standalone each node would train alone; drop it, or add -nh 1")
-        if nested.confined_by:
-            notes.append(nested.warning)
+    require_one_world(nested, len(layout.hosts))
     return nested
 
 

@@ -173,18 +173,15 @@ def _in_project(
     from ezpz.images.lock import why_stale
     from ezpz.images.project.settings import launch_settings
 
-    try:
-        data, notes = read_toml(root / FILE), []
-    except EzpzError as error:
-        data, notes = {}, [f"the project's binds and variables are skipped: {error}"]
-    settings = launch_settings(root, {} if request.guest_home else data, here.env)
+    data = {} if request.guest_home else read_toml(root / FILE)
+    settings = launch_settings(root, data, here.env)
     taken = {bind.seen_at(here.cwd) for bind in Bind.parse_all(request.binds)}
     listed = Bind.parse_all(settings.binds)
     binds = [str(bind) for bind in listed if bind.seen_at(here.cwd) not in taken]
     request = request._replace(
         binds=[*binds, *request.binds], exports={**settings.variables, **request.exports}
     )
-    notes += settings.notes
+    notes = list(settings.notes)
     if image.vendor and (why := why_stale(image.name, image.metadata)):
         notes.append(why)
     checkout = None

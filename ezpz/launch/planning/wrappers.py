@@ -1,4 +1,4 @@
-"""Finds a torchrun or Accelerate that a shell script is sure to call."""
+"""Finds a torchrun or Accelerate that a shell script is sure to call, and checks its world."""
 
 import itertools
 import re
@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ezpz.errors import EzpzError
 from ezpz.node.nested import Nested, find_nested
 
 _SHELL = r"(?:ba|da|z|k)?sh"
@@ -24,6 +25,19 @@ def find_in_script(command: Sequence[str]) -> Nested | None:
             if (nested := find_nested(words)) and nested.name != "deepspeed":
                 return nested._replace(options_at=None)
     return None
+
+
+def require_one_world(nested: Nested | None, nodes: int) -> None:
+    """Refuse a command whose launcher would start a training of its own on each node."""
+    if not nested or nodes == 1:
+        return
+    if nested.name == "deepspeed":
+        raise EzpzError(
+            "deepspeed would start a job of its own on each node; launch `python3 SCRIPT`, "
+            "which DeepSpeed joins through torchrun's variables"
+        )
+    if nested.confined_by:
+        raise EzpzError(f"{nested.warning}, or add -nh 1")
 
 
 def _script_text(command: Sequence[str]) -> str:
