@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ezpz.cluster import secret_names
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.binding import FORMS, Binding, parse_binding
 from ezpz.cluster.gpus import HIDE_ALL, VENDOR_NAMES
@@ -28,6 +29,7 @@ from ezpz.launch.planning.layout import Layout
 from ezpz.launch.planning.references import EngineImage
 from ezpz.launch.planning.request import Request, Surroundings
 from ezpz.launch.planning.storage import expand_variables, has_directive
+from ezpz.launch.planning.wrappers import require_one_world
 from ezpz.node import LITERAL_PREFIX, TASK_SCRIPT
 from ezpz.node.nested import Nested, find_nested
 
@@ -215,16 +217,7 @@ def _nested(
     nested = find_nested(command) or here.nested_in_script
     if nested and nested.options_at is None:
         notes.append(f"the script calls {nested.name}, so it runs once on each node")
-    if nested and len(layout.hosts) > 1:
-        if nested.name == "deepspeed":
-            raise EzpzError(
-                "deepspeed would start a job of its own on each node; launch `python3 SCRIPT`, "
-                "which DeepSpeed joins through torchrun's variables"
-            )
-        if nested.name == "torchrun" and nested.options_at and "--standalone" in command:
-            raise EzpzError("with --standalone each node would train alone; drop it, or add -nh 1")
-        if nested.confined_by:
-            notes.append(nested.warning)
+    require_one_world(nested, len(layout.hosts))
     return nested
 
 
@@ -352,6 +345,7 @@ def _job_env(
         defaults |= {k: here.env[k] for k in ("PATH", "LD_LIBRARY_PATH") if k in here.env}
     cuda_home = image.metadata.get("cuda_home") if image else None
     size, users = str(tasks * len(layout.hosts)), {**here.env, **request.exports}
+    names = secret_names.users_names()  # The ranks may leave the project's folder.
     env = {
         "WORLD_SIZE": size,
         "LOCAL_WORLD_SIZE": str(tasks),
@@ -362,6 +356,7 @@ def _job_env(
         "TORCHELASTIC_RESTART_COUNT": str(here.attempt),
         "TORCHELASTIC_MAX_RESTARTS": "0",
         "EZPZ_RUN_COMMAND": shlex.join(hide_words(request.command, users))[:10_000],
+        **({secret_names.VARIABLE: " ".join(names)} if names else {}),
         **({"EZPZ_IMAGE_SHA256": image.sha256} if image and image.sha256 else {}),
         **({"CUDA_HOME": cuda_home} if cuda_home else {}),
         **({"TORCH_DEVICE": "cpu", **HIDE_ALL} if request.gpu == "none" else {}),
