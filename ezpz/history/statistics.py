@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ezpz.distributed import world
 from ezpz.distributed.model_waits import watch_models
+from ezpz.distributed.schedule import Phase, serve_other_ranks
 from ezpz.distributed.tree import RankMissing, Tree, tree_for
 from ezpz.distributed.waits import Interval, waiting
 from ezpz.history.moments import Moments
@@ -78,6 +79,7 @@ class Exchange:
         call = self._calls[caller] = self._calls[caller] + 1
         pace = self._pace.report(self._busy_seconds)
         own = _Message({call: self._rank}, {step: self._rank}, Moments.of(scalars), pace)
+        serve_other_ranks(_PURPOSE, Phase.PASSING_BY)
         answer = tree_for(_PURPOSE).exchange(own, _Message.merged, self._decide, timeout)
         if isinstance(answer, str):
             raise RankMissing(f"every rank must call {_PURPOSE}, but {answer} skipped a call")

@@ -35,7 +35,7 @@ class RunNotes:
 
     def __init__(self, folder: Path, target: str, env: Mapping[str, str]) -> None:
         self._note, self._target, self._copied = folder / "metrics", Path(target), b""
-        self._hub_use = HubUse(env)
+        self._hub_use = HubUse(env, folder)
 
     def _copy(self) -> None:
         with contextlib.suppress(OSError):

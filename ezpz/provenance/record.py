@@ -202,7 +202,7 @@ class Recorder:
             inputs = without_results(inputs, self._record["code"]["root"], self._started)
             self._record["inputs"] = inputs | {"hub": progress.hub_use(self._record["id"])}
         more = {"cut_short_by": cut_short_by, "last_step": progress.last_step(files)}
-        self._record["outcome"] = outcome | more
+        self._record["outcome"] = outcome | more | {"diverged": progress.diverged(files)}
         if tried:  # Spares may have come in.
             self._record["hosts"] = fold(tried[-1].layout.hosts)
         self._save()

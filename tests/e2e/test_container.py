@@ -46,7 +46,7 @@ def test_words_variables_and_directory_are_as_outside(image, monkeypatch):
     for prefix, cwd, words, variables in map(json.loads, ranks):
         assert (prefix, cwd, words) == ("/venv", str(Path.cwd()), AWKWARD_WORDS)
         assert variables["AWKWARD"] == env["AWKWARD"] and variables["EXTRA"] == "1"
-        assert "PYTHONPATH" not in variables
+        assert variables["PYTHONPATH"] == f"{variables['EZPZ_NOTES']}/hook"  # ezpz's own.
     assert result.stderr.count("-x PYTHONPATH") == 1
     assert Path("made").stat().st_uid == os.getuid()
 
@@ -66,7 +66,7 @@ def test_ranks_that_cannot_join_get_a_container_each(image, tmp_path):
     # A stand-in for a setuid Apptainer, whose namespaces refuse nsenter.
     write_program(tmp_path / "bin/nsenter", "exit 1")
     env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "PYTHONPATH": "/host"}
-    result = inside("sh", "-c", "echo $RANK $(command -v python3) $PYTHONPATH", env=env)
+    result = inside("sh", "-c", "echo $RANK $(command -v python3) ${PYTHONPATH#*/hook}", env=env)
     assert sorted(result.stdout.splitlines()) == [f"{rank} /venv/bin/python3" for rank in (0, 1)]
     assert "its own container" in result.stderr
 

@@ -47,7 +47,7 @@ def test_inside_is_as_outside(chosen, monkeypatch):
     Path(folder := 'it\'s a "$dir", too').mkdir()
     monkeypatch.chdir(folder)
     script = """
-        printf '%s\\0' "$PWD" "$MINE" "$HOME" "${PYTHONPATH-none}" "$@" >words$RANK
+        printf '%s\\0' "$PWD" "$MINE" "$HOME" "${PYTHONPATH#*/hook}" "$@" >words$RANK
         echo $RANK $OMP_NUM_THREADS $(taskset -pc $$ | grep -o '[^ ]*$') $TMPDIR $(cat)
         echo $TRITON_CACHE_DIR >caches; touch $TRITON_CACHE_DIR/made"""
     env = {"MINE": " ".join(AWKWARD_WORDS), "PYTHONPATH": "/host", "TMPDIR": "/tmp/" + "x" * 80}
@@ -58,7 +58,7 @@ def test_inside_is_as_outside(chosen, monkeypatch):
     assert sorted(result.stdout.splitlines()) == expected
     for rank in "01":
         words = Path(f"words{rank}").read_text().split("\0")[:-1]
-        assert words == [str(Path.cwd()), env["MINE"], os.environ["HOME"], "none", *AWKWARD_WORDS]
+        assert words == [str(Path.cwd()), env["MINE"], os.environ["HOME"], "", *AWKWARD_WORDS]
     made = Path(*written("caches"), "made")
     assert made.exists() and made.is_relative_to(os.environ["EZPZ_STAGE_DIR"])
 

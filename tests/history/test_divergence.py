@@ -141,8 +141,8 @@ history = ezpz.History(jsonl_path="m.jsonl")
 for step, loss in enumerate("3 1 nan nan".split()):
     history.update({"loss": float(loss)}, step=step)"""
     cli("launch", sys.executable, "-c", code)
-    assert "finished, diverged at step 2" in cli("runs").stdout
     Path("m.jsonl").write_text("")
+    assert "finished, diverged at step 2" in cli("runs").stdout
     assert "diverged   loss is nan since step 2" in cli("runs", "show").stdout
     facts = json.loads(cli("runs", "show", "--json").stdout)
     assert facts["diverged"] == [{"metric": "loss", "value": "nan", "since": "step 2"}]

@@ -160,6 +160,17 @@ def test_the_library_tells_what_a_rank_asked_for_in_any_cache(cache, tmp_path):
     assert use.finish() == {"models--lab--fetched": {NEW: "v2"}, "datasets--lab--Rows": {NEW: None}}
 
 
+@pytest.mark.slow
+def test_a_launch_records_a_revision_that_arrives_meanwhile_only_if_it_uses_it(cache):
+    for name in ("mine", "theirs"):
+        cache_model(f"models--lab--{name}", NEW).parents[2].rename(f"models--lab--{name}")
+    load = "import huggingface_hub as h; h.hf_hub_download('lab/mine', 'config.json')"
+    script = f'sleep 0.2; cp -a models--* "$HF_HOME/hub" && {sys.executable} -c "{load}"'
+    ezpz("launch", "--record", "run.json", "sh", "-c", script)
+    used = json.loads(Path("run.json").read_text())["inputs"]["hub"]
+    assert used == {"models--lab--mine": {NEW: "main"}}
+
+
 def test_a_guest_is_lent_the_recorded_revision_and_its_links_lead_nowhere(cache, tmp_path):
     cache_model("models--lab--tiny", NEW)
     for name in ("home", "outside"):
