@@ -58,12 +58,19 @@ def load_checkpoint(
 
     together, stage = Together(_CALL, f"cannot load {folder}"), stage_prefix(record["stages"])
 
+    # A `state_dict` may be a collective, so take them before anything that can fail on one rank.
+    current = {label: part.state()[0] for label, part in parts.items()}
+    weights = {label: current[label] for label in parts if isinstance(parts[label], ModelPart)}
+
     def prepare() -> tuple[dict[str, Tensors], dict[str, Any], Any]:
         own, random_state = _own_state(stored, parts, together.rank, together.size)
-        targets = {
-            label: _targets(folder, label, part, StoredPart(stored, stage, label), own[label])
-            for label, part in parts.items()
-        }
+        if not stored.absent.isdisjoint(_by_stored_name(stage, weights)):
+            stored.absent = set()  # This rank now has layers that were another's.
+        targets = {}
+        for label, part in parts.items():
+            saved = StoredPart(stored, stage, label)
+            targets[label] = part.targets(current[label], saved, own[label])
+            _check_fit(folder, label, targets[label], saved.layouts)
         stored.check_sharding(_by_stored_name(stage, targets))
         return targets, own, random_state
 
@@ -106,12 +113,6 @@ def _own_state(
     if size == record["world_size"]:
         entry = stored.choose_rank(rank)
         random_state = entry["random"]
-        if stored.absent:
-            models = {
-                k: part.state()[0] for k, part in parts.items() if isinstance(part, ModelPart)
-            }
-            if not stored.absent.isdisjoint(_by_stored_name(stage, models)):
-                stored.absent = set()  # This rank now has layers that were another's.
     else:
         for label in parts:
             _refuse_per_rank(stored, stage, label, size)
@@ -141,8 +142,7 @@ def _refuse_per_rank(stored: Stored, stage: str, label: str, size: int) -> None:
         )
 
 
-def _targets(folder: Path, label: str, part: Part, stored: StoredPart, own: Any) -> Tensors:
-    targets, saved = part.targets(stored, own), stored.layouts
+def _check_fit(folder: Path, label: str, targets: Tensors, saved: Layouts) -> None:
     if any(tensor.is_meta for tensor in targets.values()):
         raise EzpzError(f"the {label} is on the meta device; give it to ezpz.wrap_model first")
     has_stages = pipeline_stages() > 1
@@ -157,7 +157,6 @@ def _targets(folder: Path, label: str, part: Part, stored: StoredPart, own: Any)
             f"{folder} does not fit this {label} ({problems[0]}{more}); "
             "build it as the saving run did, or use another directory"
         )
-    return targets
 
 
 def _shape_problems(targets: Mapping[str, torch.Tensor], saved: Layouts) -> Iterator[str]:

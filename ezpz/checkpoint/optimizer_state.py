@@ -30,6 +30,7 @@ from ezpz.checkpoint.replicas import offsets_of
 from ezpz.checkpoint.stored import StoredPart
 from ezpz.checkpoint.tensors import Tensors, inner_tensors
 from ezpz.distributed.devices import current_device
+from ezpz.distributed.wrap.sharded_tensor import follow_moved_parameters
 from ezpz.errors import EzpzError
 
 Spec = dict[str, Any]
@@ -44,6 +45,7 @@ _REST = "#rest"
 class OptimizerPart:
     def __init__(self, optimizer: Optimizer, names: Mapping[torch.Tensor, str]) -> None:
         self._optimizer = optimizer
+        follow_moved_parameters(optimizer)
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self._names = [names.get(p, f"#{index}") for index, p in enumerate(parameters)]
         self._parameters: Tensors = dict(zip(self._names, parameters, strict=True))
@@ -122,15 +124,13 @@ class OptimizerPart:
             return torch.device("cpu")
         return self._parameters[owner].device
 
-    def targets(self, saved: StoredPart, own: Any) -> Tensors:
+    def targets(self, current: Tensors, saved: StoredPart, own: Any) -> Tensors:
         keys = collections.defaultdict(list)
         for name in saved.layouts:
             owner, _, key = name.rpartition("/")
             keys[owner].append(key)
         owners = [*self._names, _REST]
         pickles = saved.read(f"{owner}/{_LAYOUT}" for owner in owners if _LAYOUT in keys[owner])
-        # The state that there is already is loaded into, so that it is not held twice.
-        reusable = self.state()[0]
         self._note_fused(own["groups"])
         targets = {name: x for name, x in self._outside_models.items() if name in saved.layouts}
 
@@ -139,7 +139,8 @@ class OptimizerPart:
                 allocate(owner, f"{key}.{attribute}", inner, is_inner=True)
             if "inner" not in spec:
                 name, fresh = f"{owner}/{key}", self._empty(saved, owner, key, spec, is_inner)
-                targets[name] = reusable[name] if _are_alike(fresh, reusable.get(name)) else fresh
+                # The state that there is already is loaded into, so that it is not held twice.
+                targets[name] = current[name] if _are_alike(fresh, current.get(name)) else fresh
 
         self._layouts = {}
         for owner in owners:
@@ -293,12 +294,14 @@ def _is_sharded_like(tensor: DTensor, parameter: Any) -> bool:
 
 
 def _is_dtensor_by_default(shape: torch.Size, parameter: DTensor) -> bool:
-    return shape.numel() > 1 or (len(shape) > 0 and shape == parameter.shape)
+    """What is reduced from one of wrap_model's parameters, which are a subclass, is plain."""
+    is_like = len(shape) > 0 and shape == parameter.shape
+    return is_like or (shape.numel() > 1 and type(parameter) is DTensor)
 
 
 def _are_alike(fresh: torch.Tensor, old: torch.Tensor | None) -> bool:
     def kind(x: torch.Tensor) -> tuple[Any, ...]:
-        return type(x), x.shape, x.stride(), x.dtype, x.device, getattr(x, "placements", None)
+        return x.shape, x.stride(), x.dtype, x.device, getattr(x, "placements", None)
 
     return old is not None and kind(fresh) == kind(old) and not _has_opaque_shard(old)
 

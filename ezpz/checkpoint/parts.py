@@ -28,8 +28,8 @@ class Part(Protocol):
     def state(self) -> tuple[Tensors, Any]:
         """Return the named tensors, and the rest."""
 
-    def targets(self, saved: StoredPart, own: Any) -> Tensors:
-        """Return the tensors to load into. This leaves the object as it is."""
+    def targets(self, current: Tensors, saved: StoredPart, own: Any) -> Tensors:
+        """Return the tensors to load into, given those of `state`. This changes nothing."""
 
     def restore(self, tensors: Tensors, own: Any) -> None: ...
 
@@ -45,8 +45,8 @@ class ModelPart:
         tensors = {name: value for name, value in state.items() if torch.is_tensor(value)}
         return tensors, {name: value for name, value in state.items() if name not in tensors}
 
-    def targets(self, saved: StoredPart, own: Any) -> Tensors:
-        return self.state()[0]
+    def targets(self, current: Tensors, saved: StoredPart, own: Any) -> Tensors:
+        return current
 
     def restore(self, tensors: Tensors, own: Any) -> None:
         set_model_state_dict(self._model, {**tensors, **own})
@@ -60,7 +60,8 @@ class ModelPart:
         return {
             plain_name(name)
             for wrapper in (self._model, self._model._modules.get("_orig_mod"))
-            if isinstance(wrapper, DistributedDataParallel) and wrapper.broadcast_buffers
+            if isinstance(wrapper, DistributedDataParallel)
+            and getattr(wrapper, "broadcast_buffers", False)  # wrap_model's subclass has none.
             for name, _ in wrapper.module.named_buffers(remove_duplicate=False)
             if name not in wrapper.parameters_to_ignore
         }
@@ -80,8 +81,8 @@ class StatefulPart:
             state = structure.unflatten(None if isinstance(x, DTensor) else x for _, x in leaves)
         return dict(shards), state
 
-    def targets(self, saved: StoredPart, own: Any) -> Tensors:
-        return self.state()[0]
+    def targets(self, current: Tensors, saved: StoredPart, own: Any) -> Tensors:
+        return current
 
     def restore(self, tensors: Tensors, own: Any) -> None:
         # The saving run may have had no GPU, so the object itself says where its tensors belong.

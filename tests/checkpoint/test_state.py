@@ -13,6 +13,7 @@ from ranks import on_ranks
 from safetensors.torch import load_file, save_file
 from support import BIN, heavy, run
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
@@ -88,7 +89,7 @@ class Lookahead(torch.optim.Optimizer):
 
 
 class Factored(torch.optim.Optimizer):
-    """Keeps sums of rows and of columns. Under FSDP the first are sharded, and the second not."""
+    """Keeps sums of rows and of columns. As DTensors, the first are sharded and the second not."""
 
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 1})
@@ -125,7 +126,10 @@ def build(kind, how):
     torch.manual_seed(0)
     # Of the second weight's two shards, only one has a size that is quantised.
     model = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 127))
-    model = ezpz.wrap_model(model, how == "fsdp", "fp32")
+    if how == "torch's fsdp":
+        fully_shard(model, mesh=ezpz.init_device_mesh_safe("cpu", (2,)))
+    else:
+        model = ezpz.wrap_model(model, how == "fsdp", "fp32")
     return model, (OPTIMIZERS.get(kind) or low_bit(kind))(model.parameters())
 
 
@@ -153,7 +157,7 @@ def resumes_exactly(kinds, hows):
                 assert train(*each, 2) == expected, (kind, how)
 
 
-@pytest.mark.parametrize(("ranks", "hows"), [(1, ["plain"]), (2, ["ddp", "fsdp"])])
+@pytest.mark.parametrize(("ranks", "hows"), [(1, ["plain"]), (2, ["ddp", "fsdp", "torch's fsdp"])])
 def test_a_resumed_optimizer_is_exact(ranks, hows):
     on_ranks(ranks, resumes_exactly, list(OPTIMIZERS), hows)
 
@@ -186,10 +190,11 @@ def test_quantised_state_is_exact_or_is_refused(kinds, monkeypatch, tmp_path):
 
 
 def test_factored_state_is_split_anew():
-    on_ranks(2, resumes_exactly, ["factored"], ["ddp", "fsdp"])
-    (alone,) = on_ranks(1, loads, "factored", "plain", "factored-fsdp")
-    sharded, _ = on_ranks(2, loads, "factored", "fsdp", "factored-ddp")
-    assert sharded == pytest.approx(alone, rel=1e-3)
+    on_ranks(2, resumes_exactly, ["factored"], ["ddp", "torch's fsdp"])
+    (alone,) = on_ranks(1, loads, "factored", "plain", "factored-torch's fsdp")
+    for how in ("fsdp", "torch's fsdp"):
+        sharded, _ = on_ranks(2, loads, "factored", how, "factored-ddp")
+        assert sharded == pytest.approx(alone, rel=1e-3)
 
 
 def test_state_follows_its_parameter_into_another_precision():
@@ -209,6 +214,29 @@ def test_a_trained_tensor_outside_the_model_is_saved():
     temperature = nn.Parameter(torch.tensor(1.0))
     ezpz.load_checkpoint("run", model, torch.optim.SGD([model.bias, temperature]))
     assert temperature == 3
+
+
+def resumes_with_the_optimizer_made_first():
+    ezpz.setup_torch()
+    for step in (0, 1):
+        optimizer = torch.optim.Adam((model := nn.Linear(4, 4)).parameters())
+        model = ezpz.wrap_model(model, dtype="fp32")
+        assert ezpz.load_checkpoint("run", model, optimizer) == step
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        assert [state["step"] for state in optimizer.state.values()] == [step + 1] * 2
+        ezpz.save_checkpoint("run", model, optimizer, step=step + 1)
+
+    def addresses():
+        return [state["exp_avg"].to_local().data_ptr() for state in optimizer.state.values()]
+
+    before = addresses()
+    ezpz.load_checkpoint("run", model, optimizer)
+    assert addresses() == before
+
+
+def test_an_optimizer_from_before_wrapping_resumes_and_its_memory_is_reused():
+    on_ranks(2, resumes_with_the_optimizer_made_first)
 
 
 def per_rank(rank, offset):
@@ -306,6 +334,29 @@ def test_at_another_world_size_only_what_the_ranks_had_in_common_loads():
     for label, thing in (("position", Holder()), ("average", Holder()), ("optimizer", optimizer)):
         with pytest.raises(ezpz.EzpzError, match=f"differs from rank.*leave {label}= out"):
             ezpz.load_checkpoint("run", model, **{label: thing})
+
+
+def saves_statistics():
+    rank = ezpz.setup_torch()
+    for use_fsdp in (True, False):
+        model = ezpz.wrap_model(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), use_fsdp, "fp32")
+        optimizer = torch.optim.SGD(model.parameters())
+        batch = torch.arange(6.0).view(3, 2) * (rank + 1)
+        model(batch).sum().backward()
+        optimizer.step()
+        ezpz.save_checkpoint(f"run-{use_fsdp}", model, step=1)
+        with torch.no_grad():
+            model(batch)
+        ezpz.save_checkpoint(f"run-{use_fsdp}", model, step=2)
+
+
+def test_a_wrapped_models_running_statistics_load_at_another_world_size():
+    on_ranks(2, saves_statistics)
+    for directory in ("run-True", "run-False"):
+        for step in (1, 2):
+            model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+            ezpz.load_checkpoint(directory, model, step=step)
+            assert model[1].num_batches_tracked == step
 
 
 def stage_resumes(tensor_parallel_size):
