@@ -15,8 +15,8 @@ from ezpz.checkpoint.stages import pipeline_stage, pipeline_stages, stage_prefix
 from ezpz.checkpoint.stored import Layouts, Stored, StoredPart
 from ezpz.checkpoint.tensors import Tensors
 from ezpz.checkpoint.together import Together
+from ezpz.distributed.schedule import collective_call
 from ezpz.distributed.seeds import restore_random_state
-from ezpz.distributed.waits import waiting
 from ezpz.errors import EzpzError
 from ezpz.log import get_logger
 from ezpz.utils import identity
@@ -26,7 +26,7 @@ logger = get_logger(__name__)
 _CALL = "load_checkpoint"
 
 
-@waiting
+@collective_call
 def load_checkpoint(
     directory: str | os.PathLike[str],
     model: nn.Module,

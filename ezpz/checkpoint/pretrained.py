@@ -11,12 +11,12 @@ from torch.distributed.tensor import DTensor
 
 from ezpz.checkpoint.together import Together
 from ezpz.distributed.devices import to_dtype
+from ezpz.distributed.schedule import collective_call
 from ezpz.distributed.slots import Slot, find_slots, reshard, swapped, unwrapped
-from ezpz.distributed.waits import waiting
 from ezpz.errors import EzpzError
 
 
-@waiting
+@collective_call
 @torch.no_grad()
 def save_pretrained(
     model: nn.Module,

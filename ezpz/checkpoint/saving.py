@@ -26,7 +26,7 @@ from ezpz.checkpoint.snapshot import Snapshot
 from ezpz.checkpoint.stages import rank_of_each_stage, stage_prefix, stages_with_like_names
 from ezpz.checkpoint.tensors import Tensors, not_finite
 from ezpz.checkpoint.together import Together
-from ezpz.distributed.waits import waiting
+from ezpz.distributed.schedule import collective_call
 from ezpz.errors import EzpzError
 from ezpz.log import get_logger
 from ezpz.utils.holding import Hold
@@ -37,7 +37,7 @@ logger = get_logger(__name__)
 _CALL = "save_checkpoint"
 
 
-@waiting
+@collective_call
 def save_checkpoint(
     directory: str | os.PathLike[str],
     model: nn.Module,

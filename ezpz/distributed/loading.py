@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 
 from ezpz.checkpoint.safetensors_format import Layout
 from ezpz.checkpoint.weights import open_weights
@@ -22,9 +23,15 @@ _ADAPTER_NAMES = re.compile(
 
 
 @torch.no_grad()
-def load_weights(model: nn.Module, slots: Sequence[Slot], path: Path, strict: bool) -> set[Slot]:
+def load_weights(
+    model: nn.Module,
+    slots: Sequence[Slot],
+    path: Path,
+    strict: bool,
+    groups: Sequence[ProcessGroup],
+) -> set[Slot]:
     """Return the slots that were loaded."""
-    weights = open_weights(path)
+    weights = open_weights(path, groups)
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
     found: dict[Slot, str] = {}
     known = set()

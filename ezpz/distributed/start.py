@@ -155,7 +155,7 @@ class Start:
         empty = self._empty
         weights, init, strict = self._sources
         if weights is not None:
-            loaded = load_weights(self._model, self._slots, Path(weights), strict)
+            loaded = load_weights(self._model, self._slots, Path(weights), strict, self._groups)
             empty = [slot for slot in empty if slot not in loaded]
         if self._was_meta:
             self._initialise(empty, units)

@@ -57,7 +57,7 @@ def _whole_unless_all_ask(state: dict[Any, Any], sharding: Any, *what: Any) -> d
         return {}
     if any(type(value) is not ShardedTensor for value in sharded.values()):
         raise EzpzError(
-            "only some ranks take the state_dict of this tensor parallel model, and each has a "
+            "only some ranks take this tensor parallel or quantised state_dict, and each has a "
             "part; call ezpz.save_checkpoint or ezpz.save_pretrained on every rank"
         )
     wholes: dict[Any, torch.Tensor] = {}  # Tied weights stay tied.
@@ -95,6 +95,8 @@ def _mend_state_dict(
                 with DisableTorchFunctionSubclass():
                     origin = Origin(sharding, place, value._local_tensor)
                     state[index, key] = tag(value.detach(), origin)
+            elif isinstance(value, DTensor):  # Quantised here, but perhaps not on another rank.
+                state[index, key] = value
     state |= _whole_unless_all_ask(state, sharding, -1, name)
     for (index, key), value in state.items():
         # The inner dicts are the optimizer's own.
