@@ -1,5 +1,6 @@
 """What verifying a checkpoint adds to its load, from the disk and from the page cache."""
 
+import contextlib
 import json
 import os
 import statistics
@@ -7,19 +8,38 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
-from measure import finish, report, verdict
+from measure import finish, verdict
 
 WIDTH, DEPTH, VOCABULARY = 1024, 8, 8192
-RANKS, ROUNDS = 2, 9
+RANKS, ROUNDS = 2, 21
+
+
+@contextlib.contextmanager
+def without_check():
+    """Read the data as torch does, and the record and the index without looking at them."""
+    from torch.distributed.checkpoint.filesystem import FileSystem
+
+    from ezpz.checkpoint import folders, stored
+
+    def open_checkpoint(folder: Path) -> folders.Checkpoint:
+        record = json.loads((folder / ".complete").read_bytes())
+        return folders.Checkpoint(folder, record, (folder / ".metadata").read_bytes())
+
+    with (
+        mock.patch.object(stored, "VerifyingFileSystem", lambda _: FileSystem()),
+        mock.patch.object(folders, "open_checkpoint", open_checkpoint),
+        mock.patch.object(folders.Checkpoint, "verify", lambda *_: None),
+    ):
+        yield
 
 
 def loads() -> dict:
-    """Return the seconds of each load, with and without the check. The two take turns."""
+    """Return each load's wall and CPU seconds, with and without the check, which take turns."""
     import torch
 
     import ezpz
-    from ezpz.checkpoint.folders import Checkpoint
     from ezpz.models.llama import Llama
 
     rank = ezpz.setup_torch()
@@ -32,10 +52,8 @@ def loads() -> dict:
     optimizer.zero_grad()
     folder = ezpz.save_checkpoint("verified", model, optimizer, step=1)
     del optimizer
-    verify = Checkpoint.verify
 
-    def load(is_checked: bool, is_cached: bool, resumes: bool) -> float:
-        Checkpoint.verify = verify if is_checked else lambda *_: None
+    def load(is_checked: bool, is_cached: bool, resumes: bool) -> tuple[float, float]:
         optimizer = torch.optim.AdamW(model.parameters()) if resumes else None
         for path in folder.iterdir() if rank == 0 else ():
             with path.open("rb") as file:
@@ -43,12 +61,14 @@ def loads() -> dict:
                     pass
                 if not is_cached:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        ezpz.barrier()
-        started = time.perf_counter()
-        ezpz.load_checkpoint(folder, model, optimizer)
-        return ezpz.all_reduce(time.perf_counter() - started, "max")
+        with contextlib.nullcontext() if is_checked else without_check():
+            ezpz.barrier()
+            wall, cpu = time.perf_counter(), time.process_time()
+            ezpz.load_checkpoint(folder, model, optimizer)
+            wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+        return ezpz.all_reduce(wall, "max"), ezpz.all_reduce(cpu, "sum")
 
-    def pairs(is_cached: bool, resumes: bool) -> list[tuple[float, float]]:
+    def pairs(is_cached: bool, resumes: bool) -> list[tuple]:
         orders = [(True, False) if round_ % 2 else (False, True) for round_ in range(ROUNDS + 1)]
         rounds = [{each: load(each, is_cached, resumes) for each in order} for order in orders]
         return [(seconds[True], seconds[False]) for seconds in rounds[1:]]
@@ -73,13 +93,11 @@ found = json.loads(Path("checkpoints.json").read_text())
 for case, what in (
     ("disk", f"Resuming from {found['bytes'] / 1e9:.1f} GB, with the check against without"),
     ("cache", "- From the page cache"),
-    ("weights", "- Only its weights, though all of it is checked"),
+    ("weights", "- Only its weights, from the disk"),
 ):
-    checked, unchecked = map(statistics.median, zip(*found[case], strict=True))
-    ratio = statistics.median(first / second for first, second in found[case])
-    detail = f"{checked:.2f} s against {unchecked:.2f} s"
-    if case == "weights":
-        report(what, f"{ratio:.2f}x", detail)
-    else:
-        verdict(what, detail, ratio, 1.1, "x")
+    wall, cpu = ([(first[i], second[i]) for first, second in found[case]] for i in (0, 1))
+    checked, unchecked = map(statistics.median, zip(*wall, strict=True))
+    ratio, cpu_ratio = (statistics.median(a / b for a, b in each) for each in (wall, cpu))
+    detail = f"{checked:.2f} s against {unchecked:.2f} s, and {cpu_ratio:.2f}x the CPU time"
+    verdict(what, detail, ratio, 1.1, "x")
 finish()

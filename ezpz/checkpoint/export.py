@@ -13,12 +13,6 @@ from ezpz.errors import EzpzError
 from ezpz.files import atomic_write
 
 
-def _verified(folder: Path) -> Stored:
-    checkpoint = folders.open_checkpoint(folder)
-    checkpoint.verify()
-    return Stored(checkpoint)
-
-
 def export(
     directory: Path,
     output: Path,
@@ -29,7 +23,16 @@ def export(
     warn: Callable[[str], object] = print,
 ) -> tuple[Path, int]:
     """Return the checkpoint that was read, and the number of tensors."""
-    stored = folders.first_sound(folders.require(directory, step), _verified, warn)
+    return folders.first_sound(
+        folders.require(directory, step),
+        lambda folder: _export(Stored(folders.open_checkpoint(folder)), output, part, dtype, rank),
+        warn,
+    )
+
+
+def _export(
+    stored: Stored, output: Path, part: str, dtype: str | None, rank: int | None
+) -> tuple[Path, int]:
     folder, record = stored.folder, stored.record
     if rank:  # Rank 0's values are those under the plain names.
         if rank >= record["world_size"]:

@@ -14,10 +14,11 @@ import shutil
 import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from ezpz.checkpoint.integrity import CheckpointDamaged, verify_files
+from ezpz.checkpoint.integrity import CheckpointDamaged, HashTable, verify_ranges
 from ezpz.errors import EzpzError
 from ezpz.utils.holding import Hold, hold
 
@@ -28,6 +29,7 @@ FORMAT = 3
 _RECORD = ".complete"
 _INDEX = ".metadata"
 _LOCK = ".saving"
+_THREADS = 4
 # A step that is saved again stands aside as step-N.old until its replacement is in place.
 _NAME = re.compile(r"step-([0-9]+)(\.old)?")
 
@@ -40,12 +42,29 @@ class Checkpoint(NamedTuple):
     metadata: bytes
     """torch's pickled index."""
 
-    def verify(self, share: int = 0, shares: int = 1) -> None:
-        """Compare the data with its checksums. Several processes can each do one share."""
-        hashes = self.record.get("hashes") or {
-            name: () for name in self.record["files"] if name != _INDEX
-        }
-        verify_files(self.folder, hashes, share, shares)
+    @property
+    def tables(self) -> dict[str, HashTable]:
+        """The table of hashes of each data file that has one."""
+        return self.record.get("hashes", {})  # type: ignore[no-any-return]
+
+    @property
+    def is_hashed(self) -> bool:
+        return bool(self.tables.keys() == self.record["files"].keys() - {_INDEX})
+
+    def verify(self, ranges: Mapping[str, Sequence[range]] | None = None) -> None:
+        """Compare these ranges of its files, or else all its data, with the checksums."""
+        if ranges is None:
+            ranges = {
+                name: [range(self.tables[name]["offset"] if name in self.tables else size)]
+                for name, size in self.record["files"].items()
+                if name != _INDEX
+            }
+
+        def verify_file(name: str) -> None:
+            verify_ranges(self.folder / name, self.tables.get(name), ranges[name])
+
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(verify_file, ranges))
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
@@ -216,10 +235,14 @@ def begin(directory: Path, step: int) -> tuple[Path, Hold | None]:
     return partial, hold(partial / _LOCK)
 
 
-def write_record(partial: Path, record: Mapping[str, Any]) -> None:
-    files = {name: (partial / name).stat().st_size for name in (*record["hashes"], _INDEX)}
+def write_record(
+    partial: Path, record: Mapping[str, Any], tables: Mapping[str, HashTable | None]
+) -> None:
+    """`tables` has an entry for each data file."""
+    files = {name: (partial / name).stat().st_size for name in (*tables, _INDEX)}
+    hashes = {name: table for name, table in tables.items() if table}
     index_crc = zlib.crc32((partial / _INDEX).read_bytes())
-    whole = {"format": FORMAT, **record, "files": files, "index_crc": index_crc}
+    whole = {"format": FORMAT, **record, "files": files, "hashes": hashes, "index_crc": index_crc}
     with (partial / _RECORD).open("w") as file:
         json.dump({**whole, "crc": _crc_of(whole)}, file)
         file.flush()

@@ -1,9 +1,10 @@
 """Loads a checkpoint, at any world size."""
 
+import gc
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,7 +14,7 @@ from ezpz.checkpoint import background, folders, lineage, own_state
 from ezpz.checkpoint.parts import ModelPart, Part, make_parts
 from ezpz.checkpoint.stages import pipeline_stage, pipeline_stages, stage_prefix
 from ezpz.checkpoint.stored import Layouts, Stored, StoredPart
-from ezpz.checkpoint.tensors import Tensors
+from ezpz.checkpoint.tensors import NOW_NAN, Tensors, fill_with_nan
 from ezpz.checkpoint.together import Together
 from ezpz.distributed.schedule import collective_call
 from ezpz.distributed.seeds import restore_random_state
@@ -24,6 +25,15 @@ from ezpz.utils import identity
 logger = get_logger(__name__)
 
 _CALL = "load_checkpoint"
+
+
+class _Load(NamedTuple):
+    stored: Stored
+    targets: dict[str, Tensors]
+    """The tensors to read into, for each object."""
+    own: dict[str, Any]
+    """What is pickled of each object."""
+    random_state: Any
 
 
 @collective_call
@@ -38,6 +48,7 @@ def load_checkpoint(
     """Load the newest sound checkpoint, or `step`'s, in place. Return its step, or 0 if none.
 
     Every rank must call this. Like `torch.load`, it unpickles: load only what you trust.
+    If it fails after it has begun to overwrite tensors, it leaves them NaN.
     """
     root = Path(directory)
     parts = make_parts({"model": model, "optimizer": optimizer, **others})
@@ -47,36 +58,35 @@ def load_checkpoint(
         logger.info("No checkpoint in %s; starting from step 0.", root)
         identity.ensure_run_id()
         return 0
-    stored = folders.first_sound(candidates, _verified, logger.warning)
-    folder, record = stored.folder, stored.record
-    if absent := [label for label in parts if label not in record["parts"]]:
-        raise EzpzError(
-            f"{folder} holds {', '.join(record['parts'])} but no {absent[0]}; leave it out"
-        )
-    if record["stages"] not in (None, pipeline_stages()):
-        raise EzpzError(f"{folder} has {record['stages']} pipeline stages; load it with as many")
-
-    together, stage = Together(_CALL, f"cannot load {folder}"), stage_prefix(record["stages"])
-
     # A `state_dict` may be a collective, so take them before anything that can fail on one rank.
     current = {label: part.state()[0] for label, part in parts.items()}
-    weights = {label: current[label] for label in parts if isinstance(parts[label], ModelPart)}
+    is_overwritten = False
 
-    def prepare() -> tuple[dict[str, Tensors], dict[str, Any], Any]:
-        own, random_state = _own_state(stored, parts, together.rank, together.size)
-        if not stored.absent.isdisjoint(_by_stored_name(stage, weights)):
-            stored.absent = set()  # This rank now has layers that were another's.
-        targets = {}
-        for label, part in parts.items():
-            saved = StoredPart(stored, stage, label)
-            targets[label] = part.targets(current[label], saved, own[label])
-            _check_fit(folder, label, targets[label], saved.layouts)
-        stored.check_sharding(_by_stored_name(stage, targets))
-        return targets, own, random_state
+    def read(folder: Path) -> _Load:
+        """If one rank finds damage, all raise `CheckpointDamaged`."""
+        nonlocal is_overwritten
+        if folder != candidates[0]:
+            gc.collect()  # The last attempt's traceback holds the tensors that it allocated.
+        together = Together(_CALL, f"cannot load {folder}")
+        checkpoint = together.on_first(lambda: folders.open_checkpoint(folder))
+        # Nothing is changed until every rank has found that the checkpoint fits.
+        load = together.on_each(lambda: _prepare(Stored(checkpoint), parts, current, together))
+        by_name = _by_stored_name(stage_prefix(checkpoint.record["stages"]), load.targets)
+        try:
+            together.on_each(lambda: load.stored.read_into(by_name))
+        except EzpzError:
+            is_overwritten = True
+            fill_with_nan(by_name.values())
+            raise
+        return load
 
-    # Nothing is changed until every rank has found that the checkpoint is sound, and fits.
-    targets, own, random_state = together.on_each(prepare)
-    together.on_each(lambda: stored.read_into(_by_stored_name(stage, targets)))
+    try:
+        stored, targets, own, random_state = folders.first_sound(candidates, read, logger.warning)
+    except EzpzError as error:
+        if is_overwritten:
+            raise EzpzError(f"{error}. {NOW_NAN}") from error.__cause__
+        raise
+    folder, record = stored.folder, stored.record
     for label, part in parts.items():
         part.restore(targets[label], own[label])
     if random_state:
@@ -89,16 +99,28 @@ def load_checkpoint(
     return int(record["step"])
 
 
-def _verified(folder: Path) -> Stored:
-    """Each rank verifies a share. If one finds damage, all raise `CheckpointDamaged`."""
-    together = Together(_CALL, f"cannot read {folder}")
-    checkpoint = together.on_first(lambda: folders.open_checkpoint(folder))
-
-    def verify() -> Stored:
-        checkpoint.verify(together.rank, together.size)
-        return Stored(checkpoint)
-
-    return together.on_each(verify)
+def _prepare(
+    stored: Stored, parts: Mapping[str, Part], current: Mapping[str, Tensors], together: Together
+) -> _Load:
+    folder, record = stored.folder, stored.record
+    if absent := [label for label in parts if label not in record["parts"]]:
+        raise EzpzError(
+            f"{folder} holds {', '.join(record['parts'])} but no {absent[0]}; leave it out"
+        )
+    if record["stages"] not in (None, pipeline_stages()):
+        raise EzpzError(f"{folder} has {record['stages']} pipeline stages; load it with as many")
+    stage = stage_prefix(record["stages"])
+    own, random_state = _own_state(stored, parts, together.rank, together.size)
+    weights = {label: current[label] for label in parts if isinstance(parts[label], ModelPart)}
+    if not stored.absent.isdisjoint(_by_stored_name(stage, weights)):
+        stored.absent = set()  # This rank now has layers that were another's.
+    targets = {}
+    for label, part in parts.items():
+        saved = StoredPart(stored, stage, label)
+        targets[label] = part.targets(current[label], saved, own[label])
+        _check_fit(folder, label, targets[label], saved.layouts)
+    stored.check_sharding(_by_stored_name(stage, targets))
+    return _Load(stored, targets, own, random_state)
 
 
 def _by_stored_name(stage: str, targets: Mapping[str, Tensors]) -> Tensors:

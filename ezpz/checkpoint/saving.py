@@ -18,8 +18,8 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.optim import Optimizer
 
-from ezpz.checkpoint import background, folders, lineage
-from ezpz.checkpoint.integrity import HashingWriter
+from ezpz.checkpoint import background, folders, integrity, lineage
+from ezpz.checkpoint.integrity import HashingWriter, HashTable
 from ezpz.checkpoint.optimizer_state import OptimizerPart
 from ezpz.checkpoint.parts import ModelPart, Part, make_parts
 from ezpz.checkpoint.snapshot import Snapshot
@@ -142,15 +142,19 @@ def _diverged(
 
 
 class _HashingFileSystem(FileSystem):
-    """Notes the hashes of each file that torch's writer writes."""
+    """Notes each data file that torch's writer writes, and gives it a table of hashes."""
 
     def __init__(self) -> None:
-        self.hashes: dict[str, list[str]] = {}
+        self.tables: dict[str, HashTable | None] = {}
 
     @contextlib.contextmanager
     def create_stream(self, path: str | os.PathLike[str], mode: str) -> Iterator[Any]:
-        with HashingWriter(Path(path), self.hashes.setdefault(Path(path).name, [])) as stream:
+        path = Path(path)
+        is_data = path.suffix == ".distcp"
+        with HashingWriter(path) if is_data and integrity.xxh3_64 else path.open(mode) as stream:
             yield stream
+        if is_data:
+            self.tables[path.name] = stream.table if isinstance(stream, HashingWriter) else None
 
 
 class _Save(DefaultSavePlanner):
@@ -191,7 +195,7 @@ class _Save(DefaultSavePlanner):
             self._record["per_rank"] = self._snapshot.find_differences(together)
             plan = together.scatter(lambda: self._snapshot.plan(together.rank), self._share_out)
             together.gather(
-                lambda: (self._writer.write_data(plan, self).wait(), dict(files.hashes)),
+                lambda: (self._writer.write_data(plan, self).wait(), files.tables),
                 self._finish,
             )
         except EzpzError:
@@ -207,11 +211,11 @@ class _Save(DefaultSavePlanner):
         plans, self._metadata = self.create_global_plan(plans)
         return self._writer.prepare_global_plan(plans)
 
-    def _finish(self, results: list[tuple[Any, dict[str, list[str]]]]) -> None:
+    def _finish(self, results: list[tuple[Any, dict[str, HashTable | None]]]) -> None:
         assert self._metadata
         self._writer.finish(self._metadata, [written for written, _ in results])
-        hashes = {name: blocks for _, files in results for name, blocks in files.items()}
-        folders.write_record(self.partial, {**self._record, "hashes": hashes})
+        tables = {name: table for _, files in results for name, table in files.items()}
+        folders.write_record(self.partial, self._record, tables)
         resumed_from = lineage.loaded_step(self._model, self._root)
         if moved := folders.set_aside(self._root, self._step, resumed_from):
             logger.warning(

@@ -1,23 +1,26 @@
-"""Reads tensors from a checkpoint. Each rank reads its own parts, and talks to no other."""
+"""Reads tensors from a checkpoint. Each rank reads and verifies its own parts, alone."""
 
 import collections
 import contextlib
 import math
+import os
 import pickle
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.tensor import DTensor
 
-from ezpz.checkpoint import own_state
+from ezpz.checkpoint import integrity, own_state
 from ezpz.checkpoint.folders import Checkpoint
-from ezpz.checkpoint.integrity import CheckpointDamaged
+from ezpz.checkpoint.integrity import CheckpointDamaged, HashTable, open_verifying
 from ezpz.checkpoint.replicas import Offsets, offsets_of, own_name
 from ezpz.checkpoint.tensors import Tensors
 from ezpz.errors import EzpzError
@@ -25,12 +28,29 @@ from ezpz.errors import EzpzError
 Layouts = dict[str, TensorStorageMetadata]
 
 
+class VerifyingFileSystem(FileSystem):
+    """Gives torch's reader only bytes that match their hashes."""
+
+    def __init__(self, tables: Mapping[str, HashTable]) -> None:
+        self._tables = tables
+
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Any:
+        return open_verifying(Path(path), self._tables[Path(path).name])
+
+
 class Stored(FileSystemReader):
-    """A checkpoint's tensors. Where ranks differ they are the lowest's, until `choose_rank`."""
+    """A checkpoint's tensors. Where ranks differ they are the lowest's, until `choose_rank`.
+
+    A read that meets damage raises `CheckpointDamaged`, and may have filled some of its targets.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.folder)
         self.folder, self.record = checkpoint.folder, checkpoint.record
+        self._checkpoint = checkpoint
+        self._uses_crcs = not (integrity.xxh3_64 and checkpoint.is_hashed)
+        if not self._uses_crcs:
+            self.fs = VerifyingFileSystem(checkpoint.tables)
         self._metadata = _parse_index(checkpoint)
         self._layouts: Layouts = self._metadata.state_dict_metadata  # type: ignore[assignment]
         self._rank: int | None = None
@@ -40,6 +60,22 @@ class Stored(FileSystemReader):
 
     def read_metadata(self, *_: Any, **__: Any) -> Metadata:
         return self._metadata
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
+        if self._uses_crcs:
+            self.verify({item.storage_index for item in plan.items})
+        return super().read_data(plan, planner)
+
+    def chunks(self) -> list[MetadataIndex]:
+        return list(self._metadata.storage_data)
+
+    def verify(self, chunks: Iterable[MetadataIndex]) -> None:
+        """Check these chunks in a pass of their own."""
+        places = [self._metadata.storage_data[chunk] for chunk in chunks]
+        ranges = collections.defaultdict(list)
+        for place in sorted(places, key=lambda place: (place.relative_path, place.offset)):
+            ranges[place.relative_path].append(range(place.offset, place.offset + place.length))
+        self._checkpoint.verify(ranges)
 
     def rank_entry(self, rank: int) -> dict[str, Any]:
         """Return a rank's random state, and the list of what else is its own."""
@@ -91,10 +127,17 @@ class Stored(FileSystemReader):
             if key != name and isinstance(tensor, DTensor):
                 tensor = tensor._local_tensor
             by_key[key] = tensor
-        if by_key:
+        if not by_key:
+            return
+        try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
                 load(by_key, storage_reader=self, no_dist=True)
+        except CheckpointException as error:
+            cause, _ = next(iter(error.failures.values()))
+            if isinstance(cause, CheckpointDamaged):
+                raise cause from None
+            raise
 
     def read(self, names: Iterable[str]) -> Tensors:
         """Return these tensors whole, on the CPU."""

@@ -1,8 +1,8 @@
-"""Looks at the values of any kind of tensor: whether they are finite, and their hash."""
+"""The values of any kind of tensor: whether they are finite, their hash, and making them NaN."""
 
 import collections
 import hashlib
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch.distributed.tensor import DTensor
 from ezpz.checkpoint.integrity import xxh3_64
 
 Tensors = dict[str, torch.Tensor]
+
+NOW_NAN = "The half-loaded tensors are now NaN, so load or initialise them again before any use"
 
 
 def inner_tensors(tensor: Any) -> Tensors:
@@ -44,14 +46,26 @@ def digest(tensor: torch.Tensor) -> bytes:
     return bytes(found.digest())
 
 
+def _can_hold_nan(plain: torch.Tensor) -> bool:
+    return plain.is_floating_point() and plain.dtype != torch.float4_e2m1fn_x2
+
+
+@torch.inference_mode()
+def fill_with_nan(tensors: Iterable[torch.Tensor]) -> None:
+    """Mark what was half loaded, so that a program cannot train on it, or save it, unawares."""
+    for tensor in tensors:
+        for plain in _plain_tensors(tensor):
+            if plain.is_complex() or _can_hold_nan(plain):
+                plain.fill_(torch.nan)
+
+
 def not_finite(tensors: Mapping[str, torch.Tensor], may_be_infinite: Container[str]) -> list[str]:
     """Return the names of those that hold a NaN, or an infinity that they may not hold."""
     flags = collections.defaultdict(list)
     for name, tensor in tensors.items():
         for plain in _plain_tensors(tensor):
             plain = torch.view_as_real(plain) if plain.is_complex() else plain
-            has_nans = plain.is_floating_point() and plain.dtype != torch.float4_e2m1fn_x2
-            if has_nans and plain.numel():
+            if _can_hold_nan(plain) and plain.numel():
                 # These pass a NaN on, and unlike `isfinite` need no memory of the tensor's size.
                 ends = torch.stack(torch.aminmax(plain.float() if plain.itemsize == 1 else plain))
                 is_bad = ends.isnan() if name in may_be_infinite else ~ends.isfinite()

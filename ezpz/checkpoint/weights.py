@@ -2,9 +2,11 @@
 
 import collections
 import json
-from collections.abc import Mapping, Sequence
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,13 +15,18 @@ from ezpz.checkpoint import folders, safetensors_format
 from ezpz.checkpoint.safetensors_format import Layout
 from ezpz.checkpoint.stages import stage_prefix
 from ezpz.checkpoint.stored import Stored
+from ezpz.checkpoint.tensors import NOW_NAN, fill_with_nan
 from ezpz.distributed.slots import own_part
 from ezpz.errors import EzpzError
 from ezpz.log import get_logger
 
+T = TypeVar("T")
+
 logger = get_logger(__name__)
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin")
+# The keys of any stage's and any rank's weights, and of each rank's list of its own.
+_WEIGHT_KEYS = re.compile(r"(rank-\d+\.)?(stage\d+\.)?model\.|rank-\d+$")
 
 
 class Weights(Protocol):
@@ -74,59 +81,97 @@ class _TorchFile:
 
 
 class _Checkpoint:
+    """The newest step whose weights are sound, which is known only once they are read."""
+
     def __init__(self, directory: Path, groups: Sequence[dist.ProcessGroup]) -> None:
-        if not (candidates := folders.candidates(directory, None)):
+        self._groups, self._candidates = groups, folders.candidates(directory, None)
+        if not self._candidates:
             raise EzpzError(
                 f"{directory} has no checkpoint and no .safetensors file; name a folder that does"
             )
-        self._stored = stored = folders.first_sound(
-            candidates, lambda folder: _verified(folder, groups), logger.warning
-        )
-        self._prefix = prefix = f"{stage_prefix(stored.record['stages'])}model."
-        if differing := stored.per_rank(prefix + name for name in stored.layouts(prefix)):
-            saved_by = stored.record["world_size"]
-            if not dist.is_initialized() or dist.get_world_size() != saved_by:
-                raise EzpzError(
-                    f"{differing[0]} differs from rank to rank in {stored.folder}; run on "
-                    f"{saved_by} ranks, or take one's with `ezpz checkpoint export --rank`"
-                )
-            with stored.explaining():
-                stored.choose_rank(dist.get_rank())
-        self.layouts = {
-            name: Layout(tuple(layout.size), layout.properties.dtype)
-            for name, layout in stored.layouts(prefix).items()
-        }
+        world_size = dist.get_world_size() if dist.is_initialized() else 1
+        if len(self._candidates) > 1 and math.prod(g.size() for g in groups) < world_size:
+            # Other ranks, such as other stages, cannot be told of damage, so all must see it all.
+            self._candidates = [folders.first_sound(self._candidates, self._verify, logger.warning)]
+        # `read_into` warns of the steps that are skipped.
+        self.layouts = folders.first_sound(self._candidates, self._open, lambda _: None)
 
     def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
+        def read(folder: Path) -> Path:
+            if folder != (newer := self._stored.folder) and self._open(folder) != self.layouts:
+                raise EzpzError(f"{newer} is damaged, and {folder} has other weights; name a step")
+            self._together(folder, lambda: self._read(targets))
+            return folder
+
+        try:
+            self._candidates = [folders.first_sound(self._candidates, read, logger.warning)]
+        except EzpzError as error:
+            fill_with_nan(targets.values())
+            raise EzpzError(f"{error}. {NOW_NAN}") from None
+
+    def _read(self, targets: Mapping[str, torch.Tensor]) -> None:
         with self._stored.explaining():
             self._stored.read_into({self._prefix + name: x for name, x in targets.items()})
 
+    def _open(self, folder: Path) -> dict[str, Layout]:
+        self._stored, self._prefix = self._together(folder, lambda: _open_model(folder))
+        return {
+            name: Layout(tuple(layout.size), layout.properties.dtype)
+            for name, layout in self._stored.layouts(self._prefix).items()
+        }
 
-def _verified(folder: Path, groups: Sequence[dist.ProcessGroup]) -> Stored:
-    """Each rank of the groups verifies a share. If one finds damage, all raise."""
-    share, shares = 0, 1
-    for group in groups:
-        share, shares = share * group.size() + group.rank(), shares * group.size()
-    failure: EzpzError | None = None
-    try:
-        checkpoint = folders.open_checkpoint(folder)
-        checkpoint.verify(share, shares)
-        stored = Stored(checkpoint)
-    except EzpzError as error:
-        failure = error
-    except OSError as error:
-        failure = EzpzError(f"cannot read {folder} ({error}); check that every node may read it")
-    for group in groups:
-        failures: list[EzpzError | None] = [None] * group.size()
-        dist.all_gather_object(failures, failure, group)
-        failure = next(filter(None, failures), None)
-    if failure:
-        raise failure
-    return stored
+    def _verify(self, folder: Path) -> Path:
+        """Check the weights of all ranks and stages. The ranks of the groups share the work."""
+        share, shares = 0, 1
+        for group in self._groups:
+            share, shares = share * group.size() + group.rank(), shares * group.size()
+
+        def verify() -> None:
+            stored = Stored(folders.open_checkpoint(folder))
+            chunks = [chunk for chunk in stored.chunks() if _WEIGHT_KEYS.match(chunk.fqn)]
+            stored.verify(chunks[share::shares])
+
+        self._together(folder, verify)
+        return folder
+
+    def _together(self, folder: Path, action: Callable[[], T]) -> T:
+        """If the action fails on one rank of the groups, all raise its error."""
+        failure: EzpzError | None = None
+        try:
+            result = action()
+        except EzpzError as error:
+            failure = error
+        except OSError as error:
+            failure = EzpzError(
+                f"cannot read {folder} ({error}); check that every node may read it"
+            )
+        for group in self._groups:
+            failures: list[EzpzError | None] = [None] * group.size()
+            dist.all_gather_object(failures, failure, group)
+            failure = next(filter(None, failures), None)
+        if failure:
+            raise failure
+        return result
+
+
+def _open_model(folder: Path) -> tuple[Stored, str]:
+    """Return the checkpoint, and how the keys of this rank's model start."""
+    stored = Stored(folders.open_checkpoint(folder))
+    prefix = f"{stage_prefix(stored.record['stages'])}model."
+    if differing := stored.per_rank(prefix + name for name in stored.layouts(prefix)):
+        saved_by = stored.record["world_size"]
+        if not dist.is_initialized() or dist.get_world_size() != saved_by:
+            raise EzpzError(
+                f"{differing[0]} differs from rank to rank in {folder}; run on "
+                f"{saved_by} ranks, or take one's with `ezpz checkpoint export --rank`"
+            )
+        with stored.explaining():
+            stored.choose_rank(dist.get_rank())
+    return stored, prefix
 
 
 def open_weights(path: Path, groups: Sequence[dist.ProcessGroup] = ()) -> Weights:
-    """`groups` span a grid of ranks that all make this call, and share a checkpoint's checking."""
+    """`groups` span a grid of ranks that all make this call, and agree on a checkpoint's step."""
     if not path.exists():
         raise EzpzError(
             f"there are no weights at {path}; name a file or folder that every node sees. "

@@ -1,10 +1,13 @@
 """Damaged files, diverged weights and rollbacks never cost a run its last good checkpoint."""
 
+import errno
+import io
 import json
 import math
 import random
 import shutil
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -17,6 +20,7 @@ from torch import nn
 import ezpz
 from ezpz.checkpoint import folders, integrity
 from ezpz.checkpoint.export import export
+from ezpz.checkpoint.stored import Stored
 from ezpz.checkpoint.weights import open_weights
 
 pytestmark = pytest.mark.slow
@@ -45,7 +49,7 @@ def everything(model, optimizer, counter):
 
 def damaged_at_random(count):
     rank = ezpz.setup_torch(seed=1)
-    integrity.BLOCK_BYTES = 30_000  # So that the files have several, as large ones do.
+    integrity.BLOCK_BYTES = 1000  # So that a tensor has several, as a large one does.
     model, counter = ezpz.wrap_model(nn.Linear(100, 100), dtype="fp32"), Counter()
     optimizer = torch.optim.Adam(model.parameters())
     saved = {}
@@ -56,24 +60,31 @@ def damaged_at_random(count):
         ezpz.save_checkpoint("run", model, optimizer, step=step, counter=counter)
         saved[step] = everything(model, optimizer, counter)
 
-    chance, touched = random.Random(0), set()
+    chance, outcomes, touched = random.Random(0), set(), set()
     for turn in range(count):
-        # Every other turn nothing is sound, and the state of step 2 must stay as it is.
+        # Every other turn nothing is sound, and the state of step 2 must stay, or be all NaN.
         source = Path("run" if turn % 2 else "run/step-1")
         if not turn % 2:
             assert ezpz.load_checkpoint("run", model, optimizer, counter=counter) == 2
         if rank == 0:
             path, original = damage(Path(f"run/step-{1 + turn % 2}"), chance)
             touched.add(path.name)
+        is_nan = False
         if turn % 2:
             assert ezpz.load_checkpoint(source, model, optimizer, counter=counter) == 1
         else:
-            with pytest.raises(ezpz.EzpzError, match="step-1 is damaged"):
+            with pytest.raises(ezpz.EzpzError, match="step-1 is damaged") as caught:
                 ezpz.load_checkpoint(source, model, optimizer, counter=counter)
-        assert everything(model, optimizer, counter) == saved[2 - turn % 2]
+            outcomes.add(is_nan := "are now NaN" in str(caught.value))
+        if is_nan:
+            states = [x for state in optimizer.state.values() for x in state.values()]
+            assert all(local(x).isnan().all() for x in (*model.parameters(), *states))
+        else:
+            assert everything(model, optimizer, counter) == saved[2 - turn % 2]
         ezpz.barrier()
         if rank == 0:
             path.write_bytes(original)
+    assert outcomes == {True, False}
     return touched
 
 
@@ -95,9 +106,36 @@ def names(directory="run"):
     return sorted(path.name for path in Path(directory).iterdir())
 
 
-def flip_a_weight(step):
+def flip_a_weight(step, value=None):
+    """Flip a bit in the middle of the values that are `value`, or else the step's number."""
     path = Path(f"run/step-{step}/__0_0.distcp")
-    flip(path, 8 * path.read_bytes().index(torch.full((9,), float(step)).numpy().tobytes()))
+    data, values = path.read_bytes(), torch.full((9,), float(value or step)).numpy().tobytes()
+    flip(path, 4 * (data.index(values) + data.rindex(values)))
+
+
+@pytest.mark.parametrize("size", [0, 1, 99, 100, 101, 1000, 1234])
+def test_a_hashed_file_gives_its_bytes_from_any_place_and_no_damaged_one(size, monkeypatch):
+    monkeypatch.setattr(integrity, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(integrity, "_READ_BYTES", 300)
+    chance, path = random.Random(size), Path("data")
+    source = io.BytesIO(data := chance.randbytes(size))
+    with integrity.HashingWriter(path) as writer:
+        while piece := source.read(chance.choice([1, 7, 100, 350])):
+            writer.write(piece)
+    with integrity.open_verifying(path, writer.table) as file:
+        for _ in range(50):
+            start, count = file.seek(chance.randint(0, size)), chance.randint(0, size + 5)
+            assert file.read(count) == data[start : start + count]
+    for byte in range(path.stat().st_size):
+        flip(path, 8 * byte)
+        found = b""
+        with (
+            pytest.raises(integrity.CheckpointDamaged),
+            integrity.open_verifying(path, writer.table) as file,
+        ):
+            found = file.read()
+        assert data.startswith(found)
+        flip(path, 8 * byte)
 
 
 def test_every_flipped_bit_of_the_record_is_noticed():
@@ -134,6 +172,86 @@ def test_every_reader_notices_a_flipped_bit(has_xxhash, monkeypatch):
         ezpz.load_checkpoint("run", model)
 
 
+def test_a_file_of_another_step_is_noticed():
+    model = save(1, 2)
+    shutil.copy("run/step-1/__0_0.distcp", "run/step-2")
+    with pytest.raises(ezpz.EzpzError, match="step-2 is damaged"):
+        ezpz.load_checkpoint("run", model, step=2)
+
+
+def test_a_disk_that_fails_within_a_tensor_counts_as_damage(monkeypatch, caplog):
+    model, read = save(1, 2, model=nn.Linear(400, 400)), integrity._VerifyingReader._read_blocks
+
+    def fail(self, first, buffer):
+        if "step-2" in str(self._file.name) and len(buffer) > integrity.BLOCK_BYTES:
+            raise OSError(errno.EIO, "Input/output error")
+        read(self, first, buffer)
+
+    monkeypatch.setattr(integrity._VerifyingReader, "_read_blocks", fail)
+    assert ezpz.load_checkpoint("run", model) == model.weight.mean() == 1
+    assert "cannot be read: Input/output error" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+@pytest.mark.parametrize("as_weights", [False, True])
+def test_a_half_loaded_model_cannot_be_trained_or_saved(as_weights, dtype):
+    model = save(1, model=nn.Linear(400, 400, dtype=dtype))
+    path = Path("run/step-1/__0_0.distcp")
+    flip(path, 4 * path.stat().st_size)
+    with pytest.raises(ezpz.EzpzError, match=r"step-1 is damaged.*are now NaN"):
+        if as_weights:
+            open_weights(Path("run")).read_into(model.state_dict())
+        else:
+            ezpz.load_checkpoint("run", model)
+    assert model.weight.isnan().all() and model.bias.isnan().all()
+    with pytest.raises(ezpz.EzpzError, match="step 2 was not saved"):
+        ezpz.save_checkpoint("run", model, step=2)
+
+
+def save_with_adam(*steps):
+    model = nn.Linear(400, 400)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(400)).sum().backward()
+    optimizer.step()
+    optimizer.state[model.weight]["exp_avg"].fill_(7)
+    return save(*steps, model=model, optimizer=optimizer), optimizer
+
+
+@pytest.mark.parametrize("has_xxhash", [True, False])
+def test_a_load_checks_what_it_uses_and_the_list_checks_all(has_xxhash, monkeypatch):
+    monkeypatch.setattr(integrity, "xxh3_64", integrity.xxh3_64 if has_xxhash else None)
+    model, optimizer = save_with_adam(1, 2)
+    flip_a_weight(2, value=7)
+    assert ezpz.load_checkpoint("run", model, optimizer) == model.weight.mean() == 1
+    assert optimizer.state[model.weight]["exp_avg"].unique().tolist() == [7]
+    assert ezpz.load_checkpoint("run", model) == model.weight.mean() == 2
+    assert [row["state"] for row in folders.describe(Path("run"))] == ["complete", "unusable"]
+
+
+def test_a_fallback_does_not_hold_the_optimizers_state_twice(monkeypatch):
+    model, _ = save_with_adam(1, 2)
+    flip_a_weight(2)
+    read_into, attempts = Stored.read_into, []
+
+    def watch(self, targets):
+        if (state := targets.get("optimizer.model.weight/exp_avg")) is not None:
+            assert all(earlier() is None for earlier in attempts)
+            attempts.append(weakref.ref(state))
+        read_into(self, targets)
+
+    monkeypatch.setattr(Stored, "read_into", watch)
+    assert ezpz.load_checkpoint("run", model, torch.optim.Adam(model.parameters())) == 1
+    assert len(attempts) == 2
+
+
+def test_weights_do_not_fall_back_to_another_model():
+    save(1, model=nn.Linear(400, 400, bias=False))
+    save(2, model=nn.Linear(400, 400))
+    flip_a_weight(2)
+    with pytest.raises(ezpz.EzpzError, match=r"step-2 is damaged, and .*step-1 has other weights"):
+        ezpz.wrap_model(nn.Linear(400, 400), weights="run")
+
+
 def test_a_quick_list_reads_no_data():
     save(1)
     flip_a_weight(1)
@@ -141,17 +259,23 @@ def test_a_quick_list_reads_no_data():
     assert "complete" in cli("checkpoint", "list", "run", "--quick").stdout
 
 
-def opens_weights_together():
-    ezpz.setup_torch()
-    weight = torch.zeros(40, 40)
-    open_weights(Path("run"), [torch.distributed.group.WORLD]).read_into({"weight": weight})
-    return weight.unique().tolist()
+def reads_own_weights():
+    """Only rank 0 reads what is damaged. Without groups the ranks are as pipeline stages."""
+    name, found = "second" if ezpz.setup_torch() else "weight", []
+    for groups in ([torch.distributed.group.WORLD], []):
+        weight = torch.zeros(400, 400)
+        open_weights(Path("run"), groups).read_into({name: weight})
+        found += weight.unique().tolist()
+    return found
 
 
-def test_ranks_that_share_the_check_of_weights_fall_back_together():
-    save(1, 2)
+def test_ranks_that_read_other_weights_fall_back_together():
+    model = nn.Linear(400, 400)
+    for step in (1, 2):
+        model.second = nn.Parameter(torch.full((400, 400), 10.0 * step))
+        save(step, model=model)
     flip_a_weight(2)
-    assert on_ranks(2, opens_weights_together) == [[1], [1]]
+    assert on_ranks(2, reads_own_weights) == [[1, 1], [10, 10]]
 
 
 @pytest.mark.parametrize("file", ["__0_0.distcp", ".metadata", ".complete"])
