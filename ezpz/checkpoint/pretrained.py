@@ -13,6 +13,7 @@ from ezpz.checkpoint.together import Together
 from ezpz.distributed.devices import to_dtype
 from ezpz.distributed.schedule import collective_call
 from ezpz.distributed.slots import Slot, find_slots, reshard, swapped, unwrapped
+from ezpz.distributed.wrap.saving import state_dicts_for_names_only
 from ezpz.errors import EzpzError
 
 
@@ -51,7 +52,7 @@ def save_pretrained(
             whole[slot] = tensor.to("cpu", chosen if converts else tensor.dtype)
 
     def write() -> None:
-        with swapped(whole), _uncompiled(plain):
+        with swapped(whole), _uncompiled(plain), state_dicts_for_names_only():
             type(plain).save_pretrained(plain, os.fspath(directory), **options)
 
     together.on_first(write)

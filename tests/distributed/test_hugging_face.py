@@ -126,4 +126,4 @@ def test_a_model_and_an_adapter_train_generate_and_are_saved(name):
         from huggingface_hub import snapshot_download
 
         name = snapshot_download(name, allow_patterns=["*config.json", "model.safetensors"])
-    on_ranks(2, fine_tunes, name, timeout=500)
+    on_ranks(2, fine_tunes, name, timeout=120 if name == "tiny" else 500)

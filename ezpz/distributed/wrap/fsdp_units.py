@@ -304,7 +304,7 @@ class Unit(Participant):
         if whole._version == weight.seen_version and torch.equal(whole, before):  # type: ignore[arg-type]
             return
         if isinstance(whole, DTensor):
-            shard = weight.sharded_param.detach()._local_tensor
+            shard = weight._sharded_local_tensor.detach()
             chunks = whole._local_tensor.chunk(weight.mesh_info.shard_mesh_size)
             new = chunks[weight.mesh_info.shard_mesh_rank] if len(shard) else shard
         else:

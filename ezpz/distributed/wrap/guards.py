@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed._composable.contract import REGISTRY_KEY
 from torch.distributed.fsdp import FullyShardedDataParallel
 
+from ezpz.distributed.wrap.saving import state_dicts_for_names_only
 from ezpz.errors import EzpzError
 
 
@@ -47,4 +48,5 @@ def _save_if_gathered(model: Any, *args: Any, **kwargs: Any) -> Any:
             "this model is sharded, so its own save_pretrained lacks the other ranks' weights; "
             "call ezpz.save_pretrained(model, directory) on every rank"
         )
-    return type(model).save_pretrained(model, *args, **kwargs)
+    with state_dicts_for_names_only():
+        return type(model).save_pretrained(model, *args, **kwargs)

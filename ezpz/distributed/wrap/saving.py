@@ -4,28 +4,41 @@ A state dict that all ranks take holds their shards, as torch.distributed.checkp
 only some ranks take is gathered for them at once, before a file is opened.
 """
 
+import contextlib
+import contextvars
 import copy
 import copyreg
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch._C import DisableTorchFunctionSubclass
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from ezpz.distributed.schedule import Phase
-from ezpz.distributed.wrap.sharded_tensor import Origin, ShardedTensor, shard_like, tag
+from ezpz.distributed.wrap.sharded_tensor import Origin, ShardedTensor, plain_alias, shard_like, tag
 from ezpz.errors import EzpzError
 
+_MOST_ON_GPU_BYTES = 2**30
 _WRAPPING_PACKAGES = ("torch.distributed.fsdp", "ezpz.distributed")
 _WRAPPING_ATTRIBUTES = (REGISTRY_KEY, STATE_KEY, "_is_fsdp_managed_module", "_fsdp_use_orig_params")
 
 _unchecked_state: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
+_names_only = contextvars.ContextVar("names_only", default=False)
+
+
+@contextlib.contextmanager
+def state_dicts_for_names_only() -> Iterator[None]:
+    """Let one rank take a state dict without the others, as it has the values from elsewhere."""
+    token = _names_only.set(True)
+    try:
+        yield
+    finally:
+        _names_only.reset(token)
 
 
 def make_saving_whole(model: nn.Module, sharding: Any) -> None:
@@ -53,17 +66,21 @@ def make_saving_whole(model: nn.Module, sharding: Any) -> None:
 def _whole_unless_all_ask(state: dict[Any, Any], sharding: Any, *what: Any) -> dict[Any, Any]:
     """Return the entries to replace."""
     sharded = {name: value for name, value in state.items() if isinstance(value, DTensor)}
-    if not sharded or sharding.schedule.meet(Phase.STATE_DICT, sharding.number, *what):
+    if not sharded or _names_only.get():
+        return {}
+    if sharding.schedule.meet(Phase.STATE_DICT, sharding.number, *what):
         return {}
     if any(type(value) is not ShardedTensor for value in sharded.values()):
         raise EzpzError(
             "only some ranks take this tensor parallel or quantised state_dict, and each has a "
             "part; call ezpz.save_checkpoint or ezpz.save_pretrained on every rank"
         )
+    is_large = sum(v.numel() * v.element_size() for v in sharded.values()) > _MOST_ON_GPU_BYTES
+    device = "cpu" if is_large else None
     wholes: dict[Any, torch.Tensor] = {}  # Tied weights stay tied.
     for value in sharded.values():
         if (key := value._origin.key) not in wholes:
-            wholes[key] = value.detach().full_tensor().cpu()
+            wholes[key] = value.detach().full_tensor().to(device)
     return {name: wholes[value._origin.key] for name, value in sharded.items()}
 
 
@@ -92,9 +109,8 @@ def _mend_state_dict(
         for key, value in values.items():
             if isinstance(value, DTensor) and type(value._local_tensor) is torch.Tensor:
                 place = ("state", parameter._origin.key[1], name, key)
-                with DisableTorchFunctionSubclass():
-                    origin = Origin(sharding, place, value._local_tensor)
-                    state[index, key] = tag(value.detach(), origin)
+                origin = Origin(sharding, place, value._local_tensor)
+                state[index, key] = tag(plain_alias(value), origin)
             elif isinstance(value, DTensor):  # Quantised here, but perhaps not on another rank.
                 state[index, key] = value
     state |= _whole_unless_all_ask(state, sharding, -1, name)
@@ -112,8 +128,7 @@ def shard_state(optimizer: torch.optim.Optimizer, parameters: Sequence[Any]) -> 
         state = optimizer.state.get(parameter, {})
         for key, value in state.items():
             if type(value) is ShardedTensor:
-                with DisableTorchFunctionSubclass():
-                    state[key] = value.detach()
+                state[key] = plain_alias(value)
             elif type(value) is torch.Tensor and value.shape == parameter.shape:
                 state[key] = shard_like(parameter, value.to(parameter.device))
 

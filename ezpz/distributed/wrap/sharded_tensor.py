@@ -146,6 +146,11 @@ torch_optimizer._foreach_supported_types.append(ShardedTensor)
 _foreach_utils._foreach_supported_types.append(ShardedTensor)
 
 
+def plain_alias(tensor: Any) -> DTensor:
+    """Return `tensor.detach()` as a plain DTensor, which torch 2.9 refuses to do for a subclass."""
+    return DTensor(tensor._local_tensor.detach(), tensor._spec, requires_grad=False)
+
+
 def tag(tensor: Any, origin: Origin) -> Any:
     tensor.__class__, tensor._origin = ShardedTensor, origin
     return tensor
@@ -252,17 +257,17 @@ def _map(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _get_data(tensor: ShardedTensor) -> Any:
-    return tag(tensor.detach(), tensor._origin)
+    return tag(plain_alias(tensor), tensor._origin)
 
 
 def _set_data(tensor: Any, values: torch.Tensor) -> None:
     """The old storage stays as it is, since the program may hold it, to put it back later."""
     if type(tensor) is not ShardedTensor:  # An ordinary parameter is given a sharded one's values.
-        tensor.data = _gather(values.detach(), values._origin, "data")  # type: ignore[attr-defined]
+        tensor.data = _gather(plain_alias(values), values._origin, "data")  # type: ignore[attr-defined]
         return
     origin = tensor._origin
     _before_write(origin, [values])
-    local = _part_for(tensor, values.detach()).clone(memory_format=torch.contiguous_format)
+    local = _part_for(tensor, values).clone(memory_format=torch.contiguous_format)
     if origin.key and origin.key[0] == "weight" and origin.sharding.look_up(origin.key) is tensor:
         origin.sharding.weights[origin.key[1]].rebind(local)
     else:
@@ -290,7 +295,7 @@ def _set_gradient(tensor: Any, values: torch.Tensor | None) -> None:
         tensor.grad = None
     elif values is not tensor.grad:
         _before_write(tensor._origin, [values])
-        tensor.grad = _like(tensor, _part_for(tensor, values.detach()).contiguous())
+        tensor.grad = _like(tensor, _part_for(tensor, values).contiguous())
 
 
 _ATTRIBUTES: dict[tuple[str, str], Callable[..., Any]] = {
@@ -319,9 +324,9 @@ def _part_for(sharded: Any, values: torch.Tensor) -> torch.Tensor:
     if isinstance(values, DTensor):
         if values.shape != sharded.shape or values.placements != sharded.placements:
             raise _NeedsWhole
-        return values._local_tensor
+        return values._local_tensor.detach()
     local, box = own_part(sharded)
-    return values.expand(sharded.shape)[box].reshape(local.shape)
+    return values.detach().expand(sharded.shape)[box].reshape(local.shape)
 
 
 def shard_like(parameter: torch.Tensor, whole: torch.Tensor) -> DTensor:
