@@ -1,4 +1,4 @@
-"""A training step through wrap_model, beside FSDP2 applied by hand."""
+"""A training step through wrap_model, beside FSDP2 and DDP applied by hand."""
 
 import os
 import statistics
@@ -9,6 +9,7 @@ import torch
 from measure import finish, samples, verdict
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import ezpz
 
@@ -36,7 +37,7 @@ class Transformer(nn.Module):
 def by_hand(model: Transformer) -> nn.Module:
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     for part in (*model.blocks, model):
-        fully_shard(part, mp_policy=policy, reshard_after_forward=True)
+        fully_shard(part, mp_policy=policy, reshard_after_forward=part is not model)
     return model
 
 
@@ -52,13 +53,21 @@ def stepper(model: nn.Module) -> Callable[[], None]:
 
 
 rank = ezpz.setup_torch(seed=1)
-models = {"ezpz": ezpz.wrap_model(Transformer()), "by hand": by_hand(Transformer())}
-ours, theirs = samples({name: stepper(model) for name, model in models.items()}, 300).values()
+pairs = {
+    "A small transformer's step through `wrap_model`": (
+        ezpz.wrap_model(Transformer()),
+        by_hand(Transformer()),
+    ),
+    "- With DDP": (
+        ezpz.wrap_model(Transformer(), use_fsdp=False),
+        DistributedDataParallel(Transformer()),
+    ),
+}
+for what, (wrapped, plain) in pairs.items():
+    ours, theirs = samples({"ezpz": stepper(wrapped), "by hand": stepper(plain)}, 300).values()
+    if rank == 0:
+        ms = [statistics.median(seconds) * 1e3 for seconds in (ours, theirs)]
+        ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+        verdict(what, "{:.0f} ms; by hand {:.0f} ms".format(*ms), ratio, 1.02, "x")
 ezpz.cleanup()
-if rank == 0:
-    detail = (
-        f"{statistics.median(ours) * 1e3:.0f} ms; by hand {statistics.median(theirs) * 1e3:.0f} ms"
-    )
-    ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
-    verdict("A small transformer's step through `wrap_model`", detail, ratio, 1.02, "x")
 finish()

@@ -30,7 +30,7 @@ from ezpz.checkpoint.replicas import offsets_of
 from ezpz.checkpoint.stored import StoredPart
 from ezpz.checkpoint.tensors import Tensors, inner_tensors
 from ezpz.distributed.devices import current_device
-from ezpz.distributed.wrap.sharded_tensor import follow_moved_parameters
+from ezpz.distributed.wrap.moved_parameters import follow_moved_parameters
 from ezpz.errors import EzpzError
 
 Spec = dict[str, Any]

@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch.distributed as dist
 
@@ -28,7 +29,7 @@ class OtherCollectives:
     """Counts the collectives that this rank has begun since the ranks last met on `tree`."""
 
     def __init__(self, groups: Sequence[dist.ProcessGroup], tree: Tree) -> None:
-        self._groups = [group for group in {*groups, dist.group.WORLD} if _has_count(group)]
+        self._groups: list[Any] = list(filter(_has_count, {*groups, dist.group.WORLD}))
         self._tree = tree
         self._total_when_met = self._total()
         self._meetings = 0
@@ -83,9 +84,9 @@ class OtherCollectives:
         self._groups = []
 
 
-def _has_count(group: dist.ProcessGroup | None) -> bool:
+def _has_count(group: Any) -> bool:
     try:
-        return group is not None and group._get_sequence_number_for_group() >= 0
+        return bool(group._get_sequence_number_for_group() >= 0)
     except RuntimeError:  # Not every backend keeps one.
         return False
 

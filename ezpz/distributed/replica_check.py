@@ -81,13 +81,18 @@ class ReplicaCheck:
             return flat.float()
         return flat if size else flat.new_zeros(1)
 
-    def report(self) -> Spreads:
-        """Return the fingerprints that are ready, for `merge`."""
+    def next_round(self) -> None:
+        """Sample other values from now on. All ranks must call this alike."""
+        self._round += 1
+
+    def report(self, waits: bool) -> Spreads:
+        """Return fingerprints for `merge`: all that were noted, or those that need no wait."""
         if _is_capturing():
             return {}
         ready, self._in_transit = self._in_transit, {}
         for key, entry in self._noted.items():
-            if entry.values.is_cpu:
+            if waits or entry.values.is_cpu:
+                entry.values = entry.values.cpu()
                 ready[key] = entry
                 continue
             entry.copied = torch.get_device_module(entry.values.device).Event()
@@ -95,7 +100,6 @@ class ReplicaCheck:
             entry.copied.record()
             self._in_transit[key] = entry
         self._noted, self._reported = {}, ready
-        self._round += 1
         return {key: _fingerprints(entry) for key, entry in ready.items()}
 
     def explain(self, difference: Difference) -> str:

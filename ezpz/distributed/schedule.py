@@ -77,7 +77,7 @@ class _Counts(NamedTuple):
     training_forwards: int
     last_forward: int
     collectives: int
-    has_failed: bool
+    has_failed: int
 
 
 class _Summary(NamedTuple):
@@ -188,6 +188,8 @@ class CollectiveSchedule:
         """How many calls since the last backward pass expect one."""
         self.has_shared_forward = False
         """Whether a forward pass or a read of a weight can need the other ranks."""
+        self.for_copies: Any = None
+        """The participant that serves unwrapped copies of the models' batch norms."""
         self._tree = Tree(_PURPOSE, ranks)
         self._others = OtherCollectives(groups, self._tree)
         self._numbers = itertools.count()
@@ -301,7 +303,11 @@ class CollectiveSchedule:
             return True
         self._end_failed_backward()
         self._end_pass()
-        votes = self._agree(_Wish(phase, detail))
+        # All ranks come here, and the host waits in any case.
+        spreads = self.replicas.report(waits=True) if phase == Phase.WAITING else {}
+        votes = self._agree(_Wish(phase, detail), lambda: _Summary(0, 0, {}, spreads))
+        if votes.summary and votes.summary.difference:
+            raise EzpzError(self.replicas.explain(votes.summary.difference))
         return votes.first[0] == votes.last[0]
 
     def pass_by_to_write(self) -> None:
@@ -432,7 +438,8 @@ class CollectiveSchedule:
                 }:
                     participant.note_replicas()
                 self._used.clear()
-                self._pass.spreads = self.replicas.report()
+                self._pass.spreads = self.replicas.report(waits=False)
+                self.replicas.next_round()
                 self.backward_passes += 1
             summary = self._end_pass()
         finally:

@@ -1,5 +1,8 @@
 """Gives a model its first values, the same on all ranks: rank 0's, a file's or an initialiser's."""
 
+import collections
+import functools
+import gc
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -14,6 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from ezpz.distributed import initialising
 from ezpz.distributed.loading import load_weights
+from ezpz.distributed.sharded_tensor import is_sharded
 from ezpz.distributed.slots import Slot, find_slots, own_part
 from ezpz.errors import EzpzError
 from ezpz.log import get_logger
@@ -133,11 +137,29 @@ class Start:
             local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
             # The buffers of a tensor parallel model may be each rank's own slice.
             is_whole = slot.is_parameter and not isinstance(tensor, DTensor)
-            travelling = local.to(self._device).contiguous()
+            travelling = local.to(self._device, copy=True).contiguous()
             _broadcast(travelling, [*self._groups, *(self._tensor_groups if is_whole else ())])
             # An expanded tensor cannot be written to, and is the same everywhere.
-            if travelling is not local and not torch.equal(travelling, local.to(self._device)):
-                local.copy_(travelling)
+            if not torch.equal(travelling, local.to(self._device)):
+                for target in (*(self._copies_of(local) if is_whole else ()), local):
+                    target.copy_(travelling)
+
+    def _copies_of(self, parameter: torch.Tensor) -> list[torch.Tensor]:
+        """Find its copies in models that are not wrapped, such as a target network.
+
+        Its values are this rank's own random ones, so whatever equals it was copied from it.
+        """
+        candidates = self._other_parameters.get(_likeness(parameter), ())
+        return [other for other in candidates if torch.equal(other.to(parameter.device), parameter)]
+
+    @functools.cached_property
+    def _other_parameters(self) -> dict[tuple[Any, ...], list[torch.Tensor]]:
+        own, others = set(map(id, self._model.parameters())), collections.defaultdict(list)
+        for thing in gc.get_objects():
+            is_other = type(thing) is nn.Parameter and id(thing) not in own
+            if is_other and thing.numel() and not thing.is_meta and thing.layout == torch.strided:
+                others[_likeness(thing)].append(thing)
+        return others
 
     @torch.no_grad()
     def fill(self, units: Sequence[nn.Module]) -> None:
@@ -189,12 +211,17 @@ class Start:
             )
 
 
+def _likeness(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor[(0,) * tensor.ndim].item()
+
+
 def _broadcast(tensor: torch.Tensor, groups: Sequence[ProcessGroup]) -> None:
     for group in groups:
         dist.broadcast(tensor, dist.get_global_rank(group, 0), group)
 
 
 def sharded_parameters(model: nn.Module) -> set[int]:
-    """Return the ids of those that the user has sharded already."""
+    """Return the ids of those that are sharded already, by the user or with another model."""
     parts = (part for part in model.modules() if isinstance(part, FSDPModule))
-    return {id(parameter) for part in parts for parameter in part.parameters()}
+    shared = (parameter for parameter in model.parameters() if is_sharded(parameter))
+    return {*map(id, shared), *(id(parameter) for part in parts for parameter in part.parameters())}

@@ -1,5 +1,6 @@
 """Runs each program of `programs.py` wrapped, and as one plain process on the joined batch."""
 
+import copy
 import dataclasses
 import os
 import traceback
@@ -31,9 +32,9 @@ class Run:
         self.models, self.starts = [], []
 
     def wrap(self, model, **options):
-        self.starts.append({name: value.clone() for name, value in model.state_dict().items()})
         self.models.append(model)
         if self.options is None:
+            self.starts.append(copy.deepcopy(model.state_dict()))
             return model
         return ezpz.wrap_model(model, **self.options | options)
 
@@ -47,7 +48,7 @@ class Run:
         return Batch(x, (x[:, :2] * x[:, 2:4]).tanh() + 1, owner)
 
     def steps(self):
-        for self.step in range(STEPS):  # noqa: B020
+        for self.step in range(STEPS):
             yield self.step, self.batch(self.step)
 
     def mean(self, value):

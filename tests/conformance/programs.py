@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.nn.utils import clip_grad_norm_, parametrizations, prune
+from torch.nn.utils import clip_grad_norm_, parametrizations, parametrize, prune
 from torch.optim import SGD, AdamW, swa_utils
 from torch.utils.checkpoint import checkpoint
 
@@ -311,6 +311,14 @@ def a_head_replaced_after_wrapping(run):
 
 
 @program
+def a_parameter_made_from_another_after_wrapping(run):
+    net = Net()
+    model = run.wrap(net)
+    net.blocks[1].up.weight = nn.Parameter(net.blocks[0].up.weight.data.clone())
+    train(run, model)
+
+
+@program
 def a_temperature_outside_the_model(run):
     model, scale = run.wrap(Net()), nn.Parameter(torch.ones(2))
     optimizer = SGD([*model.parameters(), scale], 0.03)
@@ -324,6 +332,21 @@ def a_second_model_that_is_not_wrapped(run):
     own = sgd(critic)
     loss = lambda model, b: F.mse_loss(critic(model(b.x)), b.y)
     train(run, model, loss=loss, before=lambda _: own.zero_grad(), after=lambda _: own.step())
+
+
+@program(refused_under=BOTH, error="in no wrapped model")
+def a_prompt_for_a_frozen_model(run):
+    model, prompt = run.wrap(Net().requires_grad_(False)), nn.Parameter(torch.zeros(8))
+    loss = lambda model, b: F.mse_loss(model(b.x + prompt), b.y)
+    train(run, model, SGD([prompt], 0.03), loss, after=lambda _: run.barrier())
+
+
+@program
+def two_models_that_share_an_encoder(run):
+    encoder, layer = Net(), nn.Linear(2, 2)
+    models = [run.wrap(nn.Sequential(encoder, layer, nn.Linear(2, 2))) for _ in range(2)]
+    for model in (*models, models[0]):
+        train(run, model, loss=lambda model, b: F.mse_loss(model(b.x), b.y))
 
 
 @program
@@ -425,6 +448,19 @@ def a_closure(run):
     for _, batch in run.steps():
         optimizer.zero_grad()
         optimizer.step(lambda batch=batch: loss_of(model, batch).backward())
+
+
+@program(tolerance=0.01)
+def a_line_search(run):
+    model = run.wrap(Net(), dtype="fp32")
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2, line_search_fn="strong_wolfe")
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := loss_of(model, run.batch(0))).backward()
+        return loss
+
+    return {"loss": optimizer.step(closure)}
 
 
 @program
@@ -649,6 +685,39 @@ def meta_learning(run):
     train(run, run.wrap(net), loss=loss)
 
 
+def adaptive_loss_weight(run, **options):
+    net = Net()
+
+    def loss(model, batch):
+        output = model(batch.x)
+        losses = F.mse_loss(output, batch.y), output[:, 0].sin().mean()
+        slopes = [torch.autograd.grad(one, net.head.weight, retain_graph=True)[0] for one in losses]
+        return losses[0] + losses[1] * slopes[0].norm() / (slopes[1].norm() + 1)
+
+    train(run, run.wrap(net, **options), loss=loss)
+
+
+@program(refused_under=BOTH, error="autograd_grad='mean'")
+def a_loss_weighted_by_gradients(run):
+    adaptive_loss_weight(run)
+
+
+@program
+def a_loss_weighted_by_mean_gradients(run):
+    adaptive_loss_weight(run, autograd_grad="mean")
+
+
+@program(refused_under=BOTH, error="own batch", onset=1)
+def each_ranks_own_gradients_set_by_hand(run):
+    model = run.wrap(Net(), autograd_grad="local")
+    optimizer, parameters = sgd(model), [*model.parameters()]
+    for _, batch in run.steps():
+        gradients = torch.autograd.grad(loss_of(model, batch), parameters)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient.float()
+        optimizer.step()
+
+
 def checkpointed(is_reentrant):
     def body(net, x, _):
         x = x.detach().requires_grad_()
@@ -813,6 +882,21 @@ def a_slow_teacher_updated_in_place_in_forward(run):
 
 
 @program
+def a_target_network_copied_before_wrapping_with_each_ranks_seed(run):
+    torch.manual_seed(run.owners[0])
+    target = copy.deepcopy(net := Net()).requires_grad_(False)
+    train(run, run.wrap(net), loss=lambda model, b: F.mse_loss(model(b.x), target(b.x.flip(1))))
+
+
+@program
+def a_mean_teacher_with_batch_norm(run):
+    model = run.wrap(Net(block=with_batch_norm))
+    teacher = copy.deepcopy(model).requires_grad_(False)
+    train(run, model, loss=lambda model, b: F.mse_loss(model(b.x), teacher(b.x.flip(1))))
+    return {"teacher": teacher.eval()(torch.ones(2, 8))}
+
+
+@program
 def a_teacher_that_is_wrapped_too(run):
     net = Net()
     twin = copy.deepcopy(net).requires_grad_(False)
@@ -903,6 +987,19 @@ def initialised_again_after_wrapping(run):
     train(run, model)
 
 
+@program
+def initialised_by_type_after_wrapping(run):
+    def initialise(module):
+        if type(module) is nn.Linear:
+            nn.init.constant_(module.weight, 0.1)
+
+    train(
+        run,
+        run.wrap(nn.Sequential(nn.Linear(8, 4), nn.Tanh(), nn.Linear(4, 2))).apply(initialise),
+        loss=lambda model, b: F.mse_loss(model(b.x), b.y),
+    )
+
+
 @program(refused_under=BOTH, error="ranks")
 def weights_loaded_on_the_first_rank_alone(run):
     net, other = Net(), Net()
@@ -931,6 +1028,10 @@ def pruning_and_parametrizations(run):
     model = run.wrap(net)
     prune.l1_unstructured(net.head, "weight", 0.25)
     train(run, model)
+    prune.remove(net.head, "weight")
+    prune.remove(net.blocks[2].up, "weight")
+    parametrize.remove_parametrizations(net.blocks[1].up, "weight")
+    train(run, model)
 
 
 # Buffers.
@@ -951,6 +1052,15 @@ def batch_norm(run):
     train(
         run, run.wrap(Net(body, with_batch_norm, instance=instance, **parts).to(memory_format=last))
     )
+
+
+@program
+def batch_norm_as_a_function(run):
+    class Functional(nn.Module):
+        def forward(self, x):
+            return F.batch_norm(x, None, None, training=True)
+
+    train(run, run.wrap(Net(block=lambda: Block(Functional()))))
 
 
 @program
@@ -1142,11 +1252,12 @@ def the_best_weights_kept_by_all_and_saved_by_one(run):
     def keep(step):
         if step == 2:
             kept["best"] = copy.deepcopy(net.state_dict())
-            on_host = {name: value.cpu() for name, value in net.state_dict().items()}
-            if run.is_first:
-                torch.save([on_host, net.blocks[0]], run.file("best"))
+            kept["host"] = {name: value.cpu().clone() for name, value in net.state_dict().items()}
 
     train(run, run.wrap(net), after=keep)
+    if run.is_first:
+        torch.save([kept["host"], net.blocks[0]], run.file("best"))
+    run.barrier()
     net.load_state_dict(kept["best"])
     weights, block = torch.load(run.file("best"), weights_only=False)
     return {**weights, "block": block.cpu()(torch.ones(8, device="cpu"))}

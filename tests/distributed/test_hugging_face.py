@@ -91,8 +91,13 @@ def fine_tunes(folder):
     model.gradient_checkpointing_enable()
     assert ezpz.try_estimate(model.train(), TOKENS.shape) == flops
     model.eval()
-    with pytest.raises(ezpz.EzpzError, match=r"ezpz\.save_pretrained\(model"):
-        (model.module if rank else model).save_pretrained("own")
+    if rank == 0:
+        model.save_pretrained("by one")
+    ezpz.barrier()
+    (model.module if rank else model).save_pretrained("by all")
+    for name in ("by one", "by all"):
+        reloaded = type(plain).from_pretrained(name)
+        torch.testing.assert_close(outputs(reloaded, rank), outputs(model, rank))
     blocks = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
     blocks[0] = torch.compile(block := blocks[0])
     ezpz.save_pretrained(model, "tuned")

@@ -1,7 +1,9 @@
 """Batch norm over the joined batch of all ranks, on any device and to any order of derivative."""
 
+import copy
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -22,10 +24,15 @@ class JoinedBatchNorm(Participant):
     """Makes a batch norm layer, or a subclass of one, use the statistics of all ranks."""
 
     def __init__(self, layer: Any, name: str, parallelism: Any) -> None:
-        super().__init__(parallelism.schedule, parallelism)
-        self.layer, self._name, self._parallelism = layer, name, parallelism
+        """With a `layer` of None, it stands for all copies of wrapped layers."""
+        super().__init__(parallelism.schedule, None if layer is None else parallelism)
+        self.layer, self._name = layer, name
+        self._groups, self.device = parallelism.groups, parallelism.device
         self._calls_with_gradient: set[int] = set()
-        vars(layer)["forward"] = _Forward(layer, self)
+        if layer is not None:
+            if self.schedule.for_copies is None:
+                self.schedule.for_copies = JoinedBatchNorm(None, "of a copy", parallelism)
+            vars(layer)["forward"] = _Forward(layer, self)
 
     def detach(self) -> None:
         vars(self.layer).pop("forward", None)
@@ -68,23 +75,23 @@ class JoinedBatchNorm(Participant):
 
     @waiting
     def _add_up(self, sums: torch.Tensor) -> int:
-        for group in self._parallelism.groups:
+        for group in self._groups:
             dist.all_reduce(sums, group=group)
         return self.schedule.next_serial()
 
     def serve(self, operation: Operation) -> bool:
-        device = self._parallelism.device
-        sums = torch.zeros(3, *operation.detail, dtype=_widest(device), device=device)
+        sums = torch.zeros(3, *operation.detail, dtype=_widest(self.device), device=self.device)
         self._calls_with_gradient.discard(self._add_up(sums))
         if operation.kind == "slopes":
             return _LATEST_FIRST - operation.order not in self._calls_with_gradient
-        layer = self.layer
-        if layer.track_running_stats and layer.running_mean is not None:
+        layer: Any = self.layer
+        if isinstance(layer, BATCH_NORM) and layer.track_running_stats:
             count, mean, variance = _moments(sums)
-            layer.num_batches_tracked += count[0] > 0
+            batches: Any = layer.num_batches_tracked
+            batches += count[0] > 0
             momentum = layer.momentum
             if momentum is None:
-                momentum = 1 / max(int(layer.num_batches_tracked), 1)
+                momentum = 1 / max(int(batches), 1)
             _update(layer.running_mean, layer.running_var, count, mean, variance, momentum)
         return True
 
@@ -97,14 +104,18 @@ class JoinedBatchNorm(Participant):
 
 
 class _Forward:
-    """Stands in for one layer's `forward`. A copy of the layer gets the plain method."""
+    """Stands in for one layer's `forward`. A pickle of the layer gets the plain method."""
 
     def __init__(self, layer: nn.Module, joined: JoinedBatchNorm) -> None:
-        self._layer, self._joined = layer, joined
+        self._layer, self.joined = layer, joined
         self.__wrapped__ = type(layer).forward.__get__(layer)
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[object, str]]:
         return getattr, (self._layer, "forward")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Forward":
+        """A copy that runs in training mode, as a mean teacher does, needs the joined batch too."""
+        return _Forward(copy.deepcopy(self._layer, memo), self.joined.schedule.for_copies)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._layer.training:
@@ -113,21 +124,25 @@ class _Forward:
 
     @_disable_dynamo
     def _call_joined(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.jit.is_tracing():
+        if torch._C._is_tracing() or self.joined.schedule.world is not dist.group.WORLD:
             return self.__wrapped__(*args, **kwargs)
-        with _Intercept(self._joined):
+        with _Intercept(self.joined, isinstance(self._layer, BATCH_NORM)):
             return self.__wrapped__(*args, **kwargs)
 
 
 class _Intercept(TorchFunctionMode):
-    def __init__(self, joined: JoinedBatchNorm) -> None:
+    def __init__(self, joined: JoinedBatchNorm, is_torchs_layer: bool) -> None:
         super().__init__()
-        self._joined = joined
+        self._joined, self._is_torchs_layer = joined, is_torchs_layer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is nn.functional.batch_norm and kwargs["training"]:
-            return self._joined.normalise(*args, **kwargs)
+            x, running_mean, *_ = args
+            # Other layers standardise a weight or an instance by calling it a batch of one.
+            is_batch = self._is_torchs_layer or len(x) != 1 or running_mean is not None
+            if is_batch and x.device == self._joined.device:
+                return self._joined.normalise(*args, **kwargs)
         return func(*args, **kwargs)
 
 
@@ -207,5 +222,14 @@ def _widest(device: torch.device) -> torch.dtype:
 
 
 def is_joinable(module: nn.Module) -> bool:
-    """torch's SyncBatchNorm joins the batches itself."""
-    return isinstance(module, BATCH_NORM) and not isinstance(module, nn.SyncBatchNorm)
+    """Say whether a layer may call `batch_norm`, and does not yet use the joined batch."""
+    own_forward = vars(module).get("forward")
+    if isinstance(own_forward, _Forward) and own_forward.joined.layer is not None:
+        return False
+    if isinstance(module, BATCH_NORM):
+        return not isinstance(module, nn.SyncBatchNorm)
+    # A layer that is wrongly taken for one only runs a little slower.
+    code = getattr(type(module).forward, "__code__", None)
+    mentions_it = code is not None and "batch_norm" in code.co_names
+    is_plain = own_forward is None or isinstance(own_forward, _Forward | MethodType)
+    return mentions_it and is_plain and not hasattr(module, "batch_norm")

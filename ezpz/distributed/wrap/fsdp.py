@@ -1,4 +1,4 @@
-"""Shards a model with FSDP2, and runs its calls under autocast and a `CollectiveSchedule`."""
+"""Runs a sharded model: its calls, under autocast and a `CollectiveSchedule`, and its updates."""
 
 import contextlib
 import functools
@@ -6,94 +6,31 @@ import inspect
 import math
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn, optim
 from torch._C import DisableTorchFunctionSubclass
 from torch._compile import _disable_dynamo
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.utils import _pytree as pytree
 
-from ezpz.cluster.hostlist import brief
-from ezpz.distributed.mesh import making_groups
+from ezpz.distributed import sharded_tensor
 from ezpz.distributed.schedule import CollectiveSchedule, Operation, is_autograd_running
-from ezpz.distributed.slots import find_slots
-from ezpz.distributed.wrap import fsdp_units, precision, saving, sharded_tensor
+from ezpz.distributed.sharded_tensor import Origin, ShardedTensor
+from ezpz.distributed.wrap import fsdp_units, precision, saving
+from ezpz.distributed.wrap.fsdp_outputs import SideOutputs, mark_for_backward, widened
 from ezpz.distributed.wrap.fsdp_units import GatheredParameter, Unit, Weight
 from ezpz.distributed.wrap.parallelism import IF_MEANT, DataParallelism, Options
-from ezpz.distributed.wrap.sharded_tensor import Origin, ShardedTensor
 from ezpz.errors import EzpzError
-from ezpz.log import get_logger
 
-logger = get_logger(__name__)
-
-# oneCCL lacks the average in some of its algorithms.
-_SUMS_ONLY = ("xccl", "ccl")
 # They work value by value, so torch's own DTensor serves them, and is faster.
 _POINTWISE_OPTIMIZERS = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad),
     *(optim.Adamax, optim.NAdam, optim.RAdam, optim.Adadelta),
 )
-
-
-def shard_in_place(
-    model: nn.Module,
-    mesh: DeviceMesh,
-    units: Sequence[nn.Module],
-    policy: MixedPrecisionPolicy,
-    widens: bool,
-    options: Mapping[str, Any],
-) -> None:
-    """Apply `fully_shard`, with `options`, to each unit and then to the model."""
-    for name, layer in model.named_modules():
-        if getattr(layer, "sparse", None) is True and isinstance(
-            layer, nn.Embedding | nn.EmbeddingBag
-        ):
-            raise EzpzError(
-                f"FSDP cannot shard the sparse gradient of {name or 'the model'}; make it with "
-                "sparse=False, or give wrap_model use_fsdp=False"
-            )
-        if isinstance(layer, nn.RNNBase):  # cuDNN would move the weights out of FSDP's storage.
-            vars(layer)["flatten_parameters"] = _do_nothing
-    needs_sums = dist.get_backend(mesh.get_group(0)).rpartition(":")[2] in _SUMS_ONLY
-    for module in (*units, model):
-        if widens:  # One unit at a time, so that the whole never takes twice its size.
-            precision.widen(module)
-        # FSDP cannot split a parameter with no dimension, nor a complex one.
-        ignored = {p for p in module.parameters() if not p.ndim or p.is_complex()}
-        ignored |= set(options.get("ignored_params") or ())
-        slots = [slot for slot in find_slots(module) if slot.is_parameter]
-        before = {slot: slot.tensor for slot in slots if type(slot.tensor) is not ShardedTensor}
-        for parameter in before.values():
-            if not parameter.is_contiguous():
-                parameter.data = parameter.data.contiguous()
-        own = {**options, "ignored_params": ignored or None}
-        with making_groups(mesh.device_type):  # Resharding to a smaller group makes a mesh.
-            sharded: Any = fully_shard(module, mesh=mesh, mp_policy=policy, **own)
-        if needs_sums:
-            sharded.set_force_sum_reduction_for_comms(True)
-        for slot, old in before.items():
-            if (new := slot.tensor) is not old:
-                find = functools.partial(_present_parameter, *slot.places[0], new)
-                sharded_tensor.leave_forwarding_address(old, new, find)
-    names = [name for name, part in model.named_modules() if name and isinstance(part, FSDPModule)]
-    logger.info(
-        "FSDP's units: %s.", f"{brief(names)}, and the rest" if names else "the whole model"
-    )
-
-
-def _do_nothing() -> None:
-    pass
-
-
-def _present_parameter(module: nn.Module, name: str, sharded: torch.Tensor) -> torch.Tensor:
-    present = module._parameters.get(name)
-    return present if isinstance(present, DTensor | GatheredParameter) else sharded
 
 
 class Sharding(DataParallelism):
@@ -118,6 +55,8 @@ class Sharding(DataParallelism):
         self._dtype, self._loaded_dtype = dtype, loaded_dtype
         self.weights: list[Weight] = []
         self.weight_version = self._gradient_version = 0
+        self.shards_lent = 0
+        """How often the program has taken a shard with `to_local`, perhaps to write to it."""
         self.resident: set[Unit] = set()
         """The units that may be whole."""
         self.deferring: set[Unit] = set()
@@ -130,6 +69,9 @@ class Sharding(DataParallelism):
         self._autocast_parts: set[int] = set()
         self._untagged: list[torch.Tensor] = []
         self._is_in_backward = False
+        self.foreign = {m for m in model.modules() if fsdp_units.is_claimed(m)}
+        """The units that this model shares with one that was wrapped before it."""
+        self.kept_copies = weakref.WeakSet[Origin]()
         self._adopt_modules(mesh, set(own_units))
         self.take_stock()
         for parameter in self.reducer.parameters:
@@ -141,12 +83,11 @@ class Sharding(DataParallelism):
     def _adopt_modules(self, mesh: DeviceMesh, own_units: set[nn.Module]) -> None:
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
         inside_units: set[nn.Module] = set()
+        module: Any
         for part, (name, module) in enumerate(self.model.named_modules()):
-            is_root = module is self.model
+            is_root, is_unit = module is self.model, isinstance(module, FSDPModule)
             units = []
-            for group in (
-                fsdp_units.parameter_groups(module) if isinstance(module, FSDPModule) else ()
-            ):
+            for group in fsdp_units.parameter_groups(module) if is_unit else ():
                 if fsdp_units.is_unclaimed(group, mesh):
                     dtype = self._dtype if is_root or module in own_units else None
                     units.append(Unit(group, name, self, dtype, is_root))
@@ -157,7 +98,10 @@ class Sharding(DataParallelism):
             self._units += units
             if is_root:
                 self._root_units = units
-            if isinstance(module, FSDPModule):
+            if module in self.foreign:
+                inside_units.update(module.modules())
+            elif is_unit:
+                vars(module)["apply"] = functools.partial(_apply_as_plain, module)
                 self._hook_unit(module, part, units)
                 inside_units.update(() if is_root else module.modules())
             elif module not in inside_units and next(module.parameters(), None) is not None:
@@ -187,7 +131,7 @@ class Sharding(DataParallelism):
     # Calls of the model.
 
     def _hook_unit(self, module: nn.Module, part: int, units: list[Unit]) -> None:
-        side_outputs = _SideOutputs(module) if units and module is not self.model else None
+        side_outputs = SideOutputs(module) if units and module is not self.model else None
 
         @_disable_dynamo
         def enter(_: nn.Module, args: Any) -> None:
@@ -203,7 +147,7 @@ class Sharding(DataParallelism):
                 return None
             if side_outputs:
                 side_outputs.follow_attributes()
-            return _mark_for_backward(output, units)
+            return mark_for_backward(output, units)
 
         @_disable_dynamo
         def leave(_: nn.Module, args: Any, output: Any) -> Any:
@@ -212,7 +156,7 @@ class Sharding(DataParallelism):
         module.register_forward_pre_hook(enter, prepend=True)
         # FSDP's own hook came last, so the program's hooks see the whole weights.
         handle = module.register_forward_hook(prepare_backward)
-        hooks = module._forward_hooks
+        hooks: Any = module._forward_hooks
         for key in [key for key, hook in hooks.items() if _is_fsdps(hook) and key != handle.id]:
             hooks.move_to_end(key)
         module.register_forward_hook(leave, always_call=True)
@@ -251,6 +195,8 @@ class Sharding(DataParallelism):
         if self._outermost:
             self._recursion += self._outermost[0] == part
             return
+        if torch._C._is_tracing():
+            raise EzpzError("a sharded model cannot be traced; trace copy.deepcopy(model)")
         is_recomputing = is_autograd_running()
         kind = self.device.type
         casts = self._dtype in precision.NARROW and not torch.is_autocast_enabled(kind)
@@ -263,7 +209,7 @@ class Sharding(DataParallelism):
         stack.callback(self.leave_forward)
         self.enter_forward(module, part, expects_backward=True)
         if not is_recomputing:
-            fsdp_units.initialise_as_root(self.model)
+            fsdp_units.initialise_as_root(self.model, self.foreign)
             fsdp_units.forget_failed_backward(self.model)
             self.end_update()
         if casts:
@@ -284,6 +230,11 @@ class Sharding(DataParallelism):
             self._recursion -= 1
             return None
         (_, stack, has_cast), self._outermost = self._outermost, None
+        if has_cast and output is None and type(error := sys.exception()) is RuntimeError:
+            error.add_note(
+                f"ezpz: the model runs under autocast in {self._dtype}. If that is the cause, give "
+                "wrap_model dtype='fp32'."
+            )
         with stack:
             if not is_autograd_running():
                 fsdp_units.forget_failed_forward(self.model)
@@ -291,7 +242,7 @@ class Sharding(DataParallelism):
                 if not torch.is_grad_enabled() and not self._calls_await_backward():
                     self._release_root()
         is_fp32_model = self._loaded_dtype is None
-        return _widened(output, self._dtype) if has_cast and is_fp32_model else None
+        return widened(output, self._dtype) if has_cast and is_fp32_model else None
 
     def _calls_await_backward(self) -> bool:
         return any(unit.awaits_backward for unit in self._root_units)
@@ -354,6 +305,8 @@ class Sharding(DataParallelism):
         return (self.weight_version,)
 
     def serve(self, operation: Operation) -> bool:
+        if operation.kind == "copy":
+            return sharded_tensor.gather_kept_copy(self, operation.detail) is not None
         _, *which = operation.detail
         tensor = self.look_up((operation.kind, *which))
         stand_in = self.weights[which[0]].sharded_param
@@ -361,8 +314,7 @@ class Sharding(DataParallelism):
         return tensor is not None
 
     def explain_spoilt(self, operation: Operation) -> str:
-        name = self.weights[operation.detail[1]].name
-        return f"only some ranks have the {operation.kind} of {name} that one of them reads"
+        return f"only some ranks have the {operation.kind} that one of them reads; keep it on all"
 
     def before_write(
         self, key: tuple[Any, ...], numbers: list[float], wholes: list[torch.Tensor]
@@ -408,13 +360,18 @@ class Sharding(DataParallelism):
                 unit.release()
         self.weight_version += 1
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        own = [p for p in parameters if type(p) is ShardedTensor and p._origin.sharding is self]
+        known = {id(weight.sharded_param) for weight in self.weights}
+        own = [
+            p for p in parameters if type(p) is ShardedTensor and id(p) in known and p._origin.key
+        ]
         if not own:
             return
         saving.make_optimizer_saving_whole(optimizer, own, self)
         with DisableTorchFunctionSubclass():
             gradients = [gradient for p in own if (gradient := p.grad) is not None]
-            is_mixed = any(p.ndim and not isinstance(p, DTensor) for p in parameters)
+            is_mixed = any(
+                p.ndim and type(p) is not DTensor and id(p) not in known for p in parameters
+            )
         if not has_closure:
             self._check_gradients_arrive(gradients)
         if has_closure or is_mixed or not _takes_dtensors(optimizer):
@@ -445,81 +402,15 @@ def _takes_dtensors(optimizer: optim.Optimizer) -> bool:
     )
 
 
-class _SideOutputs:
-    """Has a unit gathered for the backward pass of tensors that leave it by another way."""
-
-    def __init__(self, unit: nn.Module) -> None:
-        self._parts = list(unit.modules())
-        self._gather = fsdp_units.backward_hook(unit)
-        self._hook_counts = [0] * len(self._parts)
-
-    def follow_hooks(self) -> None:
-        """Call this before the forward pass. A program's hook may keep what it sees."""
-        for index, part in enumerate(self._parts[1:], 1):
-            hooks = part._forward_hooks
-            if len(hooks) != self._hook_counts[index]:
-                is_followed = self._follow_call in hooks.values()
-                if not is_followed and not all(map(_is_built_in, hooks.values())):
-                    part.register_forward_hook(self._follow_call)
-                self._hook_counts[index] = len(hooks)
-
-    def _follow_call(self, _: nn.Module, args: Any, output: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self._follow(pytree.tree_leaves((args, output), is_leaf=_is_leaf))
-
-    def follow_attributes(self) -> None:
-        """Call this after the forward pass."""
-        self._follow([value for part in self._parts for value in vars(part).values()])
-
-    def _follow(self, values: list[Any]) -> None:
-        for value in values:
-            if type(value) is torch.Tensor and value.grad_fn:
-                value.register_hook(self._gather)
-
-
-def _is_built_in(hook: Any) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith(("torch.", "ezpz."))
-
-
 def _is_fsdps(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
 
 
-def _is_leaf(value: Any) -> bool:
-    return not isinstance(value, tuple | list | dict)
-
-
-def _mark_for_backward(output: Any, units: list[Unit]) -> Any:
-    """See to it that a unit is whole again before any of its backward pass runs.
-
-    FSDP gathers it in a hook on its outputs. An in-place operation on a view drops that hook, and
-    what the unit computed after its output, such as an auxiliary loss, would come before it.
-    """
-    leaves, structure = pytree.tree_flatten(output, is_leaf=_is_leaf)
-    hooked = [i for i, leaf in enumerate(leaves) if torch.is_tensor(leaf) and leaf.grad_fn]
-    for unit in units:
-        unit.awaits_backward = True
-        # The root is needed first in any case, and a program may use anything that it computed.
-        if unit.is_root or (not hooked and any(map(_may_hide_tensors, leaves))):
-            unit.pin()
-    newest = max((leaves[index].grad_fn._sequence_nr() for index in hooked), default=0)
-    is_overtaken = newest < torch.autograd._get_sequence_nr() - 1
-    needs_hook = any(not unit.is_pinned for unit in units)
-    copied = [i for i in hooked if leaves[i]._is_view() or (is_overtaken and needs_hook)]
-    for index in copied:
-        leaves[index] = leaves[index].clone()
-    return pytree.tree_unflatten(leaves, structure) if copied else None
-
-
-def _may_hide_tensors(leaf: Any) -> bool:
-    return not isinstance(leaf, torch.Tensor | int | float | str)
-
-
-def _widened(output: Any, dtype: torch.dtype | None) -> Any:
-    """Return the output in fp32, as a program that knows nothing of autocast expects it."""
-    leaves, structure = pytree.tree_flatten(output, is_leaf=_is_leaf)
-    is_narrow = [torch.is_tensor(leaf) and leaf.dtype == dtype for leaf in leaves]
-    wide = [
-        leaf.float() if narrow else leaf for leaf, narrow in zip(leaves, is_narrow, strict=True)
-    ]
-    return pytree.tree_unflatten(wide, structure) if any(is_narrow) else None
+def _apply_as_plain(unit: nn.Module, function: Callable[[nn.Module], None]) -> nn.Module:
+    """FSDP changes a unit's class, which an initialiser may test by `type(m) == nn.Linear`."""
+    for child in unit.children():
+        child.apply(function)
+    view: Any = object.__new__(saving.plain_class(unit))
+    object.__setattr__(view, "__dict__", vars(unit))
+    function(view)
+    return unit

@@ -6,15 +6,17 @@ and which gradients are reduced together.
 """
 
 import contextlib
-from collections.abc import Iterator
+import types
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch._C import DisableTorchFunctionSubclass
 from torch._compile import _disable_dynamo
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
-from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ShardedState
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ParamModuleInfo, ShardedState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor import DTensor
 
@@ -37,12 +39,26 @@ def is_unclaimed(group: Any, mesh: Any) -> bool:
     return type(group) is FSDPParamGroup and group.mesh_info.mesh == mesh
 
 
-def initialise_as_root(model: Any) -> None:
-    """FSDP would otherwise take the first unit that runs for the root."""
+def initialise_as_root(model: Any, foreign: Collection[nn.Module]) -> None:
+    """FSDP would otherwise take the first unit that runs for the root.
+
+    The `foreign` modules belong to another wrapped model, and stay under its root.
+    """
     state = model._get_fsdp_state()
     if state._is_root is None:
-        with DisableTorchFunctionSubclass(), torch.inference_mode(False):
-            state._lazy_init()
+        own = [(name, module) for name, module in model.named_modules() if module not in foreign]
+        vars(model)["named_modules"] = lambda *_, **__: iter(own)
+        try:
+            with DisableTorchFunctionSubclass(), torch.inference_mode(False):
+                state._lazy_init()
+        finally:
+            del vars(model)["named_modules"]
+
+
+def is_claimed(module: nn.Module) -> bool:
+    """Say whether a module is a unit, or the root, of a model that is wrapped already."""
+    groups = parameter_groups(module) if isinstance(module, FSDPModule) else ()
+    return any(isinstance(group, _ScheduledGroup) for group in groups)
 
 
 def backward_hook(module: Any) -> Any:
@@ -70,7 +86,7 @@ class GatheredParameter(nn.Parameter):
 
     before_data: torch.Tensor | None = None
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         values: torch.Tensor = torch.Tensor.data.__get__(self)  # type: ignore[attr-defined]
         if self.before_data is None:
@@ -106,13 +122,19 @@ class Weight(FSDPParam):
         return tensor is not None and tensor is getattr(self, "_last_set", None)
 
     def reset_sharded_param(self) -> None:
+        """The program may have moved the parameter, as pruning does, or replaced it."""
         info = self._module_info
         current = info.module._parameters.get(info.param_name)
-        if isinstance(current, DTensor) and not self.unit.sharding.belongs_elsewhere(current, self):
+        if not isinstance(current, DTensor) or self.unit.sharding.belongs_elsewhere(current, self):
+            holder: Any = types.SimpleNamespace(parameter=self.sharded_param)
+            self._module_info = ParamModuleInfo(holder, "parameter")
+        try:
             with DisableTorchFunctionSubclass():
                 super().reset_sharded_param()
-            self.unit.sharding.tag(self)
-            self.unit.is_prepared = False
+        finally:
+            self._module_info = info
+        self.unit.sharding.tag(self)
+        self.unit.is_prepared = False
 
     def rebind(self, local: torch.Tensor) -> None:
         """Give the shard new storage, as `parameter.data = ...` does. Its type may change."""
@@ -131,6 +153,7 @@ class Weight(FSDPParam):
         self.unit.prepare()
         leaf: torch.Tensor = self._unsharded_param
         leaf.requires_grad_(self.sharded_param.requires_grad)
+        self.unit.watch_leaves()
         return leaf
 
 
@@ -149,7 +172,7 @@ class Unit(Participant):
         self.is_pinned = False
         """Whether it stays whole until it is stale, as no hook could say when it is needed."""
         self._is_hidden = False
-        self._gathered_at = -1
+        self._gathered_at = (-1, -1)
         self._wide = self._wanted_wide = self._widen_after = 0
         """Masks of the weights that are gathered in their own type, as the forward pass writes."""
         self._local: dict[int, torch.Tensor] = {}
@@ -177,7 +200,7 @@ class Unit(Participant):
         """Make the leaves that hold the gathered weights. This needs no other rank."""
         if self.is_prepared:
             return
-        initialise_as_root(self.sharding.model)
+        initialise_as_root(self.sharding.model, self.sharding.foreign)
         self.is_prepared = True
         size = self.group.mesh_info.shard_mesh_size
         for weight in self.weights:
@@ -214,10 +237,13 @@ class Unit(Participant):
             wanted = self._dtype if weight.may_be_narrow and not wide >> weight.index & 1 else None
         return None if wanted == own else wanted
 
+    def _shards_version(self) -> tuple[int, int]:
+        return self.sharding.weight_version, self.sharding.shards_lent
+
     def before_call(self) -> None:
         """Make the unit ready for a forward pass, which gathers it unless it is whole and fresh."""
         if not is_autograd_running():
-            if self._gathered_at != self.sharding.weight_version and not self.is_running:
+            if self._gathered_at != self._shards_version() and not self.is_running:
                 self.release()
             if (
                 self._wanted_wide != self._wide
@@ -239,7 +265,7 @@ class Unit(Participant):
         self.prepare()
         self.sharding.resident.add(self)
         if group.is_sharded:
-            self._gathered_at = self.sharding.weight_version
+            self._gathered_at = self._shards_version()
         if group._all_gather_process_group.size() > 1:
             detail = (self._wide, group.is_sharded_post_forward)
             self.schedule.reach(Operation(self.number, "gather", detail))
@@ -271,13 +297,21 @@ class Unit(Participant):
 
     def pin(self) -> None:
         self.is_pinned = self.group.is_unsharded
-        if self.is_pinned and not self._is_watched:
-            self._is_watched = True
-            for leaf in (weight._unsharded_param for weight in self.weights):
-                if leaf.is_floating_point() or leaf.is_complex():
-                    is_trainable = leaf.requires_grad
-                    leaf.requires_grad_(True).register_post_accumulate_grad_hook(self._on_gradient)
-                    leaf.requires_grad_(is_trainable)
+        if self.is_pinned:
+            self.watch_leaves()
+
+    def watch_leaves(self) -> None:
+        """Hear of gradients that come by a way that FSDP's hooks do not see."""
+        if self._is_watched:
+            return
+        self._is_watched = True
+        for weight in self.weights:
+            leaf = weight._unsharded_param
+            if leaf.is_floating_point() and not leaf._post_accumulate_grad_hooks:
+                is_trainable = leaf.requires_grad
+                leaf.requires_grad_(True).register_post_accumulate_grad_hook(self._on_gradient)
+                leaf.requires_grad_(is_trainable)
+                self.sharding.autograd_grad.watch(leaf, weight.number, weight.name)
 
     def _on_gradient(self, _: torch.Tensor) -> None:
         self.sharding.enter_backward(self)
@@ -312,10 +346,10 @@ class Unit(Participant):
             new = whole.detach()[box].reshape(shard.shape).to(shard.device)
             self.sharding.note_write(weight.name, [whole.detach()])
         shard.copy_(torch.where(new == shard.to(new.dtype), shard, new))
-        is_fresh = self._gathered_at == self.sharding.weight_version
+        is_fresh = self._gathered_at == self._shards_version()
         self.sharding.count_write()
         if is_fresh:
-            self._gathered_at = self.sharding.weight_version
+            self._gathered_at = self._shards_version()
 
     def collect_gradients(self) -> None:
         """Take over the gradients that autograd has left on the gathered weights."""
@@ -340,7 +374,7 @@ class Unit(Participant):
 
     @waiting
     def reduce(self) -> None:
-        """Reduce this rank's gradients, with zeros for the trainable weights that it did not use."""
+        """Reduce this rank's gradients, with zeros for trainable weights that it did not use."""
         while self._local:
             dtype = self.weights[next(iter(self._local))].orig_dtype
             indices = tuple(

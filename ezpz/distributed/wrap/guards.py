@@ -1,4 +1,4 @@
-"""Turns the usual ways to save a model that cannot work here into errors that say what does."""
+"""Other libraries' ways to save a model: Hugging Face's is made right, and FSDP1's is refused."""
 
 import collections
 import functools
@@ -9,7 +9,9 @@ from typing import Any
 from torch import nn
 from torch.distributed._composable.contract import REGISTRY_KEY
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
 
+import ezpz
 from ezpz.distributed.wrap.saving import state_dicts_for_names_only
 from ezpz.errors import EzpzError
 
@@ -36,17 +38,18 @@ def refuse_state_dict_type(model: nn.Module) -> None:
     vars(model)[REGISTRY_KEY] = _Registry(vars(model).get(REGISTRY_KEY, {}))
 
 
-def refuse_save_pretrained(sharded: nn.Module) -> None:
+def gather_for_save_pretrained(sharded: nn.Module) -> None:
+    """Make a Hugging Face model's own `save_pretrained` write whole weights."""
     for module in sharded.modules():
         if hasattr(type(module), "save_pretrained"):
-            vars(module)["save_pretrained"] = functools.partial(_save_if_gathered, module)
+            vars(module)["save_pretrained"] = functools.partial(_save_pretrained, module)
 
 
-def _save_if_gathered(model: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("state_dict") is None:
-        raise EzpzError(
-            "this model is sharded, so its own save_pretrained lacks the other ranks' weights; "
-            "call ezpz.save_pretrained(model, directory) on every rank"
-        )
+def _save_pretrained(model: Any, save_directory: Any, **options: Any) -> Any:
+    if options.get("state_dict") is None:
+        options["state_dict"] = state = model.state_dict()
+        if any(isinstance(value, DTensor) for value in state.values()):  # All ranks are here.
+            del options["state_dict"]
+            return ezpz.save_pretrained(model, save_directory, **options)
     with state_dicts_for_names_only():
-        return type(model).save_pretrained(model, *args, **kwargs)
+        return type(model).save_pretrained(model, save_directory, **options)

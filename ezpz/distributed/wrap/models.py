@@ -26,10 +26,12 @@ from ezpz.distributed.schedule import schedule_for
 from ezpz.distributed.start import Sources, Start
 from ezpz.distributed.world import get_world_size
 from ezpz.distributed.wrap import guards, optimizers, precision
+from ezpz.distributed.wrap.autograd_grad import RULES as AUTOGRAD_GRAD_RULES
 from ezpz.distributed.wrap.buffers import BufferRules, choose_rules
 from ezpz.distributed.wrap.ddp import ReplicatedModel
-from ezpz.distributed.wrap.fsdp import Sharding, shard_in_place
+from ezpz.distributed.wrap.fsdp import Sharding
 from ezpz.distributed.wrap.fsdp1 import Fsdp1
+from ezpz.distributed.wrap.fully_shard import shard_in_place
 from ezpz.distributed.wrap.parallelism import DataParallelism, Options, wrapped_models
 from ezpz.distributed.wrap.surface import add_ddp_surface
 from ezpz.distributed.wrap.units import Unit, sharding_units
@@ -57,6 +59,7 @@ def wrap_model(
     init: Initialiser | None = None,
     keep_dtype: bool = False,
     buffers: BufferRules = None,
+    autograd_grad: str | None = None,
     check_replicas: bool = True,
 ) -> nn.Module:
     """Shard the model with FSDP2, computing in `dtype`; or replicate it with DDP.
@@ -73,13 +76,15 @@ def wrap_model(
 
     `buffers` says how to combine those that each rank updates from its own batch: by "mean", "sum",
     "max" or "min", as the "first" rank has them, or not at all ("local"). It is one rule, or rules
-    by name. `check_replicas=False` lets the ranks' weights and optimizers differ.
+    by name. `autograd_grad` says whether `torch.autograd.grad` gives a weight's "mean" gradient
+    over the ranks, or the "local" one. `check_replicas=False` lets the ranks' weights differ.
 
     The result is on this rank's device, and always has `.module` and `no_sync()`.
     """
     if use_fsdp:
         to_dtype(dtype)  # A misspelling should fail on a laptop too.
-    sources, options = Sources(weights, init, strict), Options(keep_dtype, buffers, check_replicas)
+    sources = Sources(weights, init, strict)
+    options = _options(model, keep_dtype, buffers, autograd_grad, check_replicas)
     is_alone = get_world_size() == 1
     if use_fsdp and not is_alone and get_torch_device_type() == "mps":
         logger.warning("FSDP is not supported on mps devices; falling back to DDP.")
@@ -89,7 +94,6 @@ def wrap_model(
     if not is_alone:
         return _replicate(model, device_mesh, device_id, units, sources, options)
     logger.warning("The world size is 1, so the model is not wrapped.")
-    choose_rules(model, buffers)
     device = as_device(device_id)
     start = Start(model, sources, [], device)
     _fill_whole(model, start, units)
@@ -100,6 +104,20 @@ def wrap_model(
     add_ddp_surface(model)
     guards.refuse_state_dict_type(model)
     return model
+
+
+def _options(
+    model: nn.Module,
+    keep_dtype: bool,
+    buffers: BufferRules,
+    autograd_grad: str | None,
+    checks: bool,
+) -> Options:
+    """Check them before anything is changed, and on one rank too."""
+    choose_rules(model, buffers)
+    if autograd_grad not in AUTOGRAD_GRAD_RULES:
+        raise EzpzError(f"autograd_grad is {autograd_grad!r}; use 'mean' or 'local'")
+    return Options(keep_dtype, buffers, checks, autograd_grad)
 
 
 def _trainable_narrow_type(model: nn.Module) -> torch.dtype | None:
@@ -180,11 +198,13 @@ def wrap_model_for_fsdp2(
     init: Initialiser | None = None,
     keep_dtype: bool = False,
     buffers: BufferRules = None,
+    autograd_grad: str | None = None,
     check_replicas: bool = True,
     **options: Any,
 ) -> Model:
     """Shard the model in place, as `wrap_model` does. `options` go to torch's `fully_shard`."""
-    sources, own = Sources(weights, init, strict), Options(keep_dtype, buffers, check_replicas)
+    sources = Sources(weights, init, strict)
+    own = _options(model, keep_dtype, buffers, autograd_grad, check_replicas)
     return _shard(model, dtype, device_mesh, units, sources, own, options)
 
 
@@ -198,7 +218,6 @@ def _shard(
     for_torch: dict[str, Any],
 ) -> Model:
     _check_wrappable(model)
-    choose_rules(model, options.buffers)
     mesh = (
         mesh
         or _parallel_mesh(model)
@@ -236,7 +255,7 @@ def _shard(
     if widens:
         optimizers.widen_when_unfrozen(model)
     guards.refuse_state_dict_type(model)
-    guards.refuse_save_pretrained(model)
+    guards.gather_for_save_pretrained(model)
     return model
 
 

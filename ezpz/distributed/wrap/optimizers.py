@@ -17,8 +17,8 @@ from torch.optim.optimizer import (
 
 from ezpz.distributed.schedule import Phase, is_autograd_running
 from ezpz.distributed.wrap import precision
+from ezpz.distributed.wrap.moved_parameters import follow_moved_parameters
 from ezpz.distributed.wrap.parallelism import IF_MEANT, DataParallelism, wrapped_models
-from ezpz.distributed.wrap.sharded_tensor import follow_moved_parameters
 
 
 @dataclasses.dataclass
@@ -31,6 +31,7 @@ class _Contents:
     models: list[DataParallelism]
     unknown: list[torch.Tensor]
     steps_when_seen: int
+    passes_at_step: int = -1
 
 
 class _Steps:
@@ -60,21 +61,24 @@ class _Steps:
         return contents
 
     @_disable_dynamo
-    def before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         contents = self._contents_of(optimizer)
         if self.narrow:
             self._widen_unfrozen(optimizer, contents)
         if not contents.models:
-            self._check_unwrapped(optimizer, contents)
-            return
+            return None
         passes = sum(model.schedule.backward_passes for model in contents.models)
         if not self._outermost or self._outermost[1] != passes or is_autograd_running():
             self._meet(optimizer, contents)
             passes = sum(model.schedule.backward_passes for model in contents.models)
             self._outermost = id(optimizer), passes
+            if (first := contents.models[0]).options.check_replicas and _is_live(first):
+                args = (args[0], *(first.averaging(a) if callable(a) else a for a in args[1:]))
+                kwargs = {k: first.averaging(v) if callable(v) else v for k, v in kwargs.items()}
         has_closure = any(callable(value) for value in (*args[1:], *kwargs.values()))
         for model in contents.models:
             model.begin_update(optimizer, has_closure)
+        return args, kwargs
 
     @_disable_dynamo
     def after(self, optimizer: Optimizer, *_: Any) -> None:
@@ -83,11 +87,13 @@ class _Steps:
         if contents := self._contents.get(optimizer):
             for model in contents.models:
                 model.end_update()
+            if not contents.models:
+                self._check_unwrapped(optimizer, contents)
 
     def _meet(self, optimizer: Optimizer, contents: _Contents) -> None:
         first = contents.models[0]
         is_checked = all(model.options.check_replicas for model in contents.models)
-        if dist.group.WORLD is not first.schedule.world:
+        if not _is_live(first):
             return
         for model in contents.models:
             model.before_step(optimizer, contents.ids)
@@ -99,19 +105,30 @@ class _Steps:
             shapes = tuple(tuple(parameter.shape) for parameter in unknown)
             schedule.meet(Phase.STEP, what, own, _settings(optimizer) if is_checked else (), shapes)
             schedule.steps += 1
+        # Gradients that the program set itself have come through no comparison.
+        passes = first.schedule.backward_passes
+        if passes == contents.passes_at_step and not is_autograd_running():
+            with first.schedule.backward_by_hand(first):
+                first.schedule.open_pass()
+        contents.passes_at_step = first.schedule.backward_passes
         self._steps += 1
         if unknown and not first.schedule.is_in_backward:
             first.adopt_if_equal(unknown)
             first.before_step(optimizer, contents.ids)
 
     def _check_unwrapped(self, optimizer: Optimizer, contents: _Contents) -> None:
-        """One that outlasts a step of the wrapped model's trains a part of the program's model."""
+        """Compare what it trains, unless that is a rank's own, as an attack on its batch is.
+
+        Such a tensor is no Parameter, and its optimizer outlasts no step of the wrapped model's.
+        """
         models = _live_models()
-        if not models or self._outermost or contents.steps_when_seen == self._steps:
+        has_lasted = contents.steps_when_seen != self._steps
+        tensors = [p for p in contents.unknown if has_lasted or isinstance(p, nn.Parameter)]
+        if not models or self._outermost:
             return
         if not all(model.options.check_replicas for model in models):
             return
-        name, tensors = type(optimizer).__name__, contents.unknown
+        name = type(optimizer).__name__
 
         def explain(index: int) -> str:
             return (
@@ -136,7 +153,11 @@ class _Steps:
 
 
 def _live_models() -> list[DataParallelism]:
-    return [model for model in wrapped_models if model.schedule.world is dist.group.WORLD]
+    return list(filter(_is_live, wrapped_models))
+
+
+def _is_live(model: DataParallelism) -> bool:
+    return model.schedule.world is dist.group.WORLD
 
 
 def _settings(optimizer: Optimizer) -> tuple[str, ...]:

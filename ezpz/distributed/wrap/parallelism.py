@@ -2,19 +2,22 @@
 
 import functools
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
 
 from ezpz.distributed.schedule import CollectiveSchedule, Participant, Phase
 from ezpz.distributed.slots import Slot, find_slots
+from ezpz.distributed.wrap.autograd_grad import AutogradGrad
 from ezpz.distributed.wrap.batch_norm import JoinedBatchNorm, is_joinable
 from ezpz.distributed.wrap.buffers import BufferCombiner, BufferRules, choose_rules
-from ezpz.distributed.wrap.ddp import GradientReducer
+from ezpz.distributed.wrap.precision import BATCH_NORM
+from ezpz.distributed.wrap.reducer import GradientReducer
 from ezpz.errors import EzpzError
 
 IF_MEANT = "If the ranks are meant to differ, give wrap_model check_replicas=False"
@@ -26,6 +29,7 @@ class Options(NamedTuple):
     keep_dtype: bool = False
     buffers: BufferRules = None
     check_replicas: bool = True
+    autograd_grad: str | None = None
 
 
 class DataParallelism(Participant):
@@ -46,6 +50,8 @@ class DataParallelism(Participant):
         super().__init__(schedule)
         self.model, self.groups, self.device, self.options = model, groups, device, options
         self.reducer = GradientReducer(self, groups, device)
+        self.autograd_grad = AutogradGrad(self, list(groups), device, options.autograd_grad)
+        self._handles: list[RemovableHandle] = []
         self._rules = choose_rules(model, options.buffers)
         self._combiner = BufferCombiner(self, groups, self._rules)
         self._known = {id(tensor): tensor for tensor in ignored}
@@ -64,10 +70,10 @@ class DataParallelism(Participant):
         self.adopt(self._new_parameters())
         unjoined = {slot.places[0][0] for slot in self._rules}
         for name, layer in self.model.named_modules():
-            if is_joinable(layer) and layer not in unjoined and "forward" not in vars(layer):
+            if is_joinable(layer) and layer not in unjoined:
                 self._batch_norms.append(JoinedBatchNorm(layer, name, self))
         own_way = {slot.name for slot in self._rules}
-        joined = {norm.layer for norm in self._batch_norms}
+        joined = {norm.layer for norm in self._batch_norms if isinstance(norm.layer, BATCH_NORM)}
         self._checked_buffers = [
             slot
             for slot in find_slots(self.model)
@@ -96,6 +102,10 @@ class DataParallelism(Participant):
         self._known.update({id(parameter): parameter for parameter in parameters.values()})
         self._names.update({id(parameter): name for name, parameter in parameters.items()})
         self.reducer.add(parameters.values())
+        for name, parameter in parameters.items():
+            if parameter.is_floating_point() or parameter.is_complex():
+                number = -1 - len(self._handles)  # Apart from the numbers of sharded weights.
+                self._handles.append(self.autograd_grad.watch(parameter, number, name))
 
     @torch.no_grad()
     def adopt_if_equal(self, parameters: Collection[torch.Tensor]) -> None:
@@ -126,7 +136,7 @@ class DataParallelism(Participant):
         return values
 
     def enter_forward(self, module: nn.Module, part: int, expects_backward: bool) -> None:
-        """Begin a call of the model or of its `part`. `leave_forward` must follow, come what may."""
+        """Begin a call of the model or of its `part`. `leave_forward` must always follow."""
         is_outermost = not self._calls
         is_training = module.training and is_outermost and not self.schedule.is_in_backward
         combines = is_training and bool(self._combiner.buffers)
@@ -171,15 +181,16 @@ class DataParallelism(Participant):
         def explain(index: int) -> str:
             if index < len(parameters):
                 return (
-                    f"{self._names[id(parameters[index])]} has come to differ between ranks; change "
-                    "weights and gradients alike on all ranks, with the same random numbers, and "
-                    f"with nothing from a rank's own batch. {IF_MEANT}"
+                    f"{self._names[id(parameters[index])]} has come to differ between ranks; "
+                    "change weights and gradients alike on all ranks, with the same random "
+                    f"numbers, and with nothing from a rank's own batch. {IF_MEANT}"
                 )
             name = list(buffers)[index - len(parameters)]
             return (
-                f"the buffer {name} has come to differ between ranks; tell wrap_model how to "
-                f"combine it, as in buffers={{'{name}': 'mean'}}, or with 'sum', 'max', 'min', "
-                "'first' or 'local'"
+                f"the buffer {name} has come to differ between ranks; update it from statistics "
+                "that ezpz.all_reduce has combined, or, if it is itself a plain mean, sum or "
+                "extreme over the batch, give wrap_model a rule such as "
+                f"buffers={{'{name}': 'mean'}}"
             )
 
         self.schedule.replicas.note(self.number, [*parameters, *buffers.values()], explain)
@@ -187,6 +198,23 @@ class DataParallelism(Participant):
     def before_step(self, optimizer: torch.optim.Optimizer, parameters: set[int]) -> None:
         """Complete the gradients of the parameters with these ids."""
         self.reducer.reduce_before_step(parameters)
+
+    def averaging(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """Have an optimizer's closure return the joined batch's loss, which L-BFGS steers by."""
+
+        def averaged() -> Any:
+            loss = closure()
+            if not isinstance(loss, float) and not (torch.is_tensor(loss) and loss.numel() == 1):
+                return loss
+            self.schedule.meet(Phase.STEP, "an optimizer's closure", (), ())
+            mean = torch.as_tensor(loss).detach().to(self.device, copy=True)
+            mean = mean.to(torch.promote_types(mean.dtype, torch.float32))
+            for group in self.groups:
+                dist.all_reduce(mean, group=group)
+                mean /= group.size()
+            return mean.item() if isinstance(loss, float) else mean.to(loss.device)
+
+        return averaged
 
     def begin_update(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
         """Called once all ranks are at the optimizer's step."""
@@ -197,6 +225,8 @@ class DataParallelism(Participant):
     def detach(self) -> None:
         """Leave the model to something else."""
         self.reducer.remove_hooks()
+        for handle in self._handles:
+            handle.remove()
         for norm in self._batch_norms:
             norm.detach()
         wrapped_models.discard(self)

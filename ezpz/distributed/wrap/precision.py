@@ -84,7 +84,8 @@ def may_compute_narrow(module: nn.Module, name: str, parameter: torch.Tensor) ->
 
     The others are small, and may need their digits: frequencies, decay rates, a norm's weights.
     """
-    if isinstance(module, (*_MATRIX_LAYERS, nn.Embedding, nn.RMSNorm)):
+    is_torchs_own = type(module).forward.__module__.startswith("torch.nn.")
+    if is_torchs_own and isinstance(module, (*_MATRIX_LAYERS, nn.Embedding, nn.RMSNorm)):
         return name in ("weight", "bias")
     is_large = parameter.ndim > 1 and parameter.numel() >= _LARGE_PARAMETER_COUNT
     return isinstance(module, nn.MultiheadAttention) or (

@@ -20,7 +20,15 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from ezpz.distributed.schedule import Phase
-from ezpz.distributed.wrap.sharded_tensor import Origin, ShardedTensor, plain_alias, shard_like, tag
+from ezpz.distributed.sharded_tensor import (
+    Origin,
+    ShardedTensor,
+    is_sharded,
+    plain_alias,
+    shard_like,
+    tag,
+    whole_of,
+)
 from ezpz.errors import EzpzError
 
 _MOST_ON_GPU_BYTES = 2**30
@@ -65,7 +73,7 @@ def make_saving_whole(model: nn.Module, sharding: Any) -> None:
 
 def _whole_unless_all_ask(state: dict[Any, Any], sharding: Any, *what: Any) -> dict[Any, Any]:
     """Return the entries to replace."""
-    sharded = {name: value for name, value in state.items() if isinstance(value, DTensor)}
+    sharded: dict[Any, Any] = {k: v for k, v in state.items() if isinstance(v, DTensor)}
     if not sharded or _names_only.get():
         return {}
     if sharding.schedule.meet(Phase.STATE_DICT, sharding.number, *what):
@@ -80,7 +88,7 @@ def _whole_unless_all_ask(state: dict[Any, Any], sharding: Any, *what: Any) -> d
     wholes: dict[Any, torch.Tensor] = {}  # Tied weights stay tied.
     for value in sharded.values():
         if (key := value._origin.key) not in wholes:
-            wholes[key] = value.detach().full_tensor().to(device)
+            wholes[key] = whole_of(value).to(device)
     return {name: wholes[value._origin.key] for name, value in sharded.items()}
 
 
@@ -104,13 +112,14 @@ def _mend_state_dict(
     state = {}
     for index, values in packed["state"].items():
         parameter = parameters[index] if isinstance(index, int) else None
-        if type(parameter) is not ShardedTensor or parameter._origin.sharding is not sharding:
+        origin = getattr(parameter, "_origin", None)
+        if origin is None or origin.sharding is not sharding or not origin.key:
             continue
         for key, value in values.items():
             if isinstance(value, DTensor) and type(value._local_tensor) is torch.Tensor:
-                place = ("state", parameter._origin.key[1], name, key)
-                origin = Origin(sharding, place, value._local_tensor)
-                state[index, key] = tag(plain_alias(value), origin)
+                place = ("state", origin.key[1], name, key)
+                own = Origin(sharding, place, value._local_tensor)
+                state[index, key] = tag(plain_alias(value), own)
             elif isinstance(value, DTensor):  # Quantised here, but perhaps not on another rank.
                 state[index, key] = value
     state |= _whole_unless_all_ask(state, sharding, -1, name)
@@ -142,17 +151,17 @@ def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
 def _plain_copy(model: nn.Module, device: torch.device | None, memo: dict[int, Any]) -> nn.Module:
     """Return an ordinary module with whole weights, as if the model had never been wrapped."""
     for name, parameter in model.named_parameters():
-        if type(parameter) is ShardedTensor and id(parameter) not in memo:
-            whole = parameter.detach().full_tensor().to(device)
+        if is_sharded(parameter) and id(parameter) not in memo:
+            whole = whole_of(parameter).to(device)
             memo[id(parameter)] = nn.Parameter(whole, parameter.requires_grad)
-        elif type(parameter) is DTensor:
+        elif isinstance(parameter, DTensor) and not is_sharded(parameter):
             raise EzpzError(
                 f"{name} is tensor parallel, so the model cannot be copied or pickled; copy it "
                 "before splitting it, and save it with ezpz.save_checkpoint"
             )
     modules = [module for module in model.modules() if id(module) not in memo]
     for module in modules:
-        memo[id(module)] = object.__new__(_plain_class(module))
+        memo[id(module)] = object.__new__(plain_class(module))
     for module in modules:
         state = _without_wrapping(vars(module))
         memo.setdefault(id(memo), []).append(state)  # Alive, so that no id is used again.
@@ -161,7 +170,8 @@ def _plain_copy(model: nn.Module, device: torch.device | None, memo: dict[int, A
     return twin
 
 
-def _plain_class(module: nn.Module) -> type:
+def plain_class(module: nn.Module) -> type:
+    """Return the class that a module had before it was wrapped."""
     kinds = (kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
     return getattr(module, "_ezpz_plain_class", None) or next(kinds)
 
@@ -173,6 +183,8 @@ def _without_wrapping(attributes: dict[str, Any]) -> dict[str, Any]:
         if name not in _WRAPPING_ATTRIBUTES and not (callable(value) and _is_wrappings(value))
     }
     state.pop("_compiled_call_impl", None)
+    if "forward" in attributes:  # A batch norm's knows how to copy itself.
+        state["forward"] = attributes["forward"]
     for name, hooks in attributes.items():
         if name.endswith("_hooks") and isinstance(hooks, dict):
             state[name] = type(hooks)((k, v) for k, v in hooks.items() if not _is_wrappings(v))

@@ -9,6 +9,7 @@ import fnmatch
 from collections.abc import Iterable, Iterator
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from ezpz.errors import EzpzError
 
@@ -85,7 +86,8 @@ def _units_below(module: nn.Module, named: set[str], smallest: int | None) -> It
     """Yield the blocks, and with `smallest`, the other children that are at least so large."""
     in_stack, is_sequence = _is_stack(module), isinstance(module, nn.Sequential)
     for child in module.children():
-        if not _size(child):
+        # Removing a parametrization needs the class that FSDP would replace.
+        if not _size(child) or parametrize.is_parametrized(child):
             continue
         is_named = _is_called(child) and not named.isdisjoint(_class_names(child))
         if is_named or (in_stack and _is_block(child)):

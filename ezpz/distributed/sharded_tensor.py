@@ -5,7 +5,6 @@ meet an ordinary tensor. Here, what works value by value stays on the shards. Fo
 tensor is gathered, and a change to the whole is copied back.
 """
 
-import copy
 import dataclasses
 import functools
 import math
@@ -24,6 +23,7 @@ from torch.utils import _foreach_utils
 from ezpz.distributed.schedule import Operation, Phase
 from ezpz.distributed.slots import own_part
 from ezpz.distributed.waits import waiting
+from ezpz.errors import EzpzError
 
 
 def _names(text: str) -> frozenset[str]:
@@ -54,7 +54,7 @@ Key = tuple[Any, ...]
 """Names a tensor that every rank has a shard of: a `weight`, `gradient` or `state`, and which."""
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Origin:
     """Where a sharded tensor comes from, so that one rank alone can have the whole of it."""
 
@@ -66,6 +66,8 @@ class Origin:
     """For a result, what computes it again from gathered tensors."""
     sources: dict[Key, Any] = dataclasses.field(default_factory=dict)
     """The versions of those, when it was computed."""
+    copy_of: tuple[Any, ...] | None = None
+    """For a copy: the key, the version and the type. All ranks may have kept theirs, in `shard`."""
 
     @property
     def is_alias(self) -> bool:
@@ -84,12 +86,14 @@ class Origin:
             compute = functools.partial(_gather_served, self.sharding, self.key)
             sources = {self.key: self.sharding.version_of(self.key)}
             return Origin(self.sharding, compute=compute, sources=sources)
-        return dataclasses.replace(self) if self.can_be_computed else Origin(self.sharding)
+        if self.can_be_computed:
+            return Origin(self.sharding, compute=self.compute, sources=self.sources)
+        return Origin(self.sharding)
 
 
 def _origin_of_result(sharding: Any, func: Any, args: Any, kwargs: Any) -> Origin:
     """Keep the operands' origins and not the operands, which would take memory."""
-    operands = _map(
+    operands = map_tensors(
         lambda t: t._origin.snapshot() if type(t) is ShardedTensor else t, [args, kwargs]
     )
     values = (*operands[0], *operands[1].values())
@@ -125,7 +129,7 @@ class ShardedTensor(DTensor):
             return _gather(self, self._origin, "full_tensor")
 
     def to_local(self, **options: Any) -> torch.Tensor:
-        self._origin.sharding.weight_version += 1  # The caller may write to it.
+        self._origin.sharding.shards_lent += 1
         with DisableTorchFunctionSubclass():
             return super().to_local(**options)
 
@@ -135,7 +139,7 @@ class ShardedTensor(DTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """It is saved whole."""
-        whole = self.detach().full_tensor().cpu()
+        whole = whole_of(self).cpu()
         if isinstance(self, nn.Parameter):
             whole = nn.Parameter(whole, self.requires_grad)
         return whole.__reduce_ex__(protocol)
@@ -149,6 +153,16 @@ _foreach_utils._foreach_supported_types.append(ShardedTensor)
 def plain_alias(tensor: Any) -> DTensor:
     """Return `tensor.detach()` as a plain DTensor, which torch 2.9 refuses to do for a subclass."""
     return DTensor(tensor._local_tensor.detach(), tensor._spec, requires_grad=False)
+
+
+def whole_of(tensor: Any) -> torch.Tensor:
+    """Return all the values of a sharded tensor, with no gradient."""
+    whole: torch.Tensor = tensor.detach().full_tensor()
+    return whole
+
+
+def is_sharded(tensor: object) -> bool:
+    return type(tensor) is ShardedTensor
 
 
 def tag(tensor: Any, origin: Origin) -> Any:
@@ -199,7 +213,7 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name in ("__get__", "__set__") and func.__self__.__name__ in ("data", "grad"):
             return _ATTRIBUTES[func.__self__.__name__, name](*args)
         if func is torch.autograd.grad:
-            return func(args[0], _map(_leaf_of, args[1]), *args[2:], **kwargs)
+            return func(args[0], map_tensors(_leaf_of, args[1]), *args[2:], **kwargs)
         tensors = list(_tensors_in((args, kwargs)))
         first = next((tensor for tensor in tensors if type(tensor) is ShardedTensor), None)
         if first is None or any(_is_foreign(tensor, first) for tensor in tensors):
@@ -207,6 +221,9 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args and args[0] is first:
             if name == "detach":
                 return _get_data(first)
+            if name == "set_" and len(args) == 2 and torch.is_tensor(args[1]):
+                _set_data(*args)
+                return first
             if name in _BLANKS:
                 return tag(func(*args, **kwargs), Origin(first._origin.sharding))
             if name.startswith("new_") or name == "new" or (name == "type" and len(args) == 1):
@@ -246,13 +263,14 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from _tensors_in(item)
 
 
-def _map(function: Callable[[Any], Any], value: Any) -> Any:
+def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply a function to the tensors among a call's arguments, faster than a pytree does."""
     if isinstance(value, torch.Tensor):
         return function(value)
     if type(value) in (list, tuple):
-        return type(value)(_map(function, item) for item in value)
+        return type(value)(map_tensors(function, item) for item in value)
     if type(value) is dict:
-        return {key: _map(function, item) for key, item in value.items()}
+        return {key: map_tensors(function, item) for key, item in value.items()}
     return value
 
 
@@ -266,6 +284,11 @@ def _set_data(tensor: Any, values: torch.Tensor) -> None:
         tensor.data = _gather(plain_alias(values), values._origin, "data")  # type: ignore[attr-defined]
         return
     origin = tensor._origin
+    if values.shape != tensor.shape:
+        raise EzpzError(
+            f"a sharded weight of shape {list(tensor.shape)} cannot take values of shape "
+            f"{list(values.shape)}; give its module a new nn.Parameter, or resize before wrap_model"
+        )
     _before_write(origin, [values])
     local = _part_for(tensor, values).clone(memory_format=torch.contiguous_format)
     if origin.key and origin.key[0] == "weight" and origin.sharding.look_up(origin.key) is tensor:
@@ -279,7 +302,8 @@ def _get_gradient(tensor: ShardedTensor) -> Any:
     origin.sharding.reduce_deferred()
     if (gradient := tensor.grad) is None or type(gradient) is ShardedTensor:
         return gradient
-    key = ("gradient", origin.key[1]) if origin.key and origin.is_alias else None
+    is_models = origin.key and origin.sharding.look_up(origin.key) is tensor
+    key = ("gradient", origin.key[1]) if origin.key and is_models else None
     return tag(gradient, Origin(origin.sharding, key, gradient._local_tensor))  # type: ignore[attr-defined]
 
 
@@ -308,9 +332,8 @@ _ATTRIBUTES: dict[tuple[str, str], Callable[..., Any]] = {
 
 def _leaf_of(tensor: Any) -> Any:
     """Return what stands for a parameter in autograd's graph."""
-    if type(tensor) is ShardedTensor and tensor.requires_grad and tensor._origin.key:
-        return tensor._origin.sharding.weights[tensor._origin.key[1]].gathered
-    return tensor
+    weight = _weight_of(tensor)
+    return weight.gathered if weight else tensor
 
 
 def _like(model: Any, local: torch.Tensor) -> DTensor:
@@ -337,7 +360,7 @@ def shard_like(parameter: torch.Tensor, whole: torch.Tensor) -> DTensor:
 def _before_write(origin: Origin, operands: list[Any], name: str = "") -> None:
     """`operands` must be the same on all ranks, or each shard would get another's change."""
     if origin.key is None or origin.key[0] == "state" or not origin.is_alias:
-        origin.compute = None
+        origin.compute = origin.copy_of = None
     elif name in _CLEARS and origin.key[0] == "gradient":
         origin.sharding.before_clearing_gradient()
     else:
@@ -353,7 +376,15 @@ def _copy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return tensor
     # `from_local` would move it back to the mesh's device.
     result = DTensor(local, _like(tensor, local.to("meta"))._spec, requires_grad=False)
-    return tag(result, _origin_of_result(tensor._origin.sharding, func, args, kwargs))
+    source, sharding = tensor._origin, tensor._origin.sharding
+    origin = _origin_of_result(sharding, func, args, kwargs)
+    if source.is_alias:
+        origin.copy_of = source.key, sharding.version_of(source.key), str(local.dtype)
+    elif source.copy_of:
+        origin.copy_of = *source.copy_of, str(local.dtype)
+    origin.shard = local
+    sharding.kept_copies.add(origin)
+    return tag(result, origin)
 
 
 @functools.cache
@@ -381,10 +412,10 @@ def _on_shards(func: Any, first: Any, args: tuple[Any, ...], kwargs: dict[str, A
     def part(model: torch.Tensor, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or not (value.ndim or isinstance(value, DTensor)):
             return value
-        is_sharded = isinstance(value, DTensor)
-        if isinstance(model, DTensor) and (is_sharded or in_place):
+        is_part = isinstance(value, DTensor)
+        if isinstance(model, DTensor) and (is_part or in_place):
             return _part_for(model, value)
-        if is_sharded or isinstance(model, DTensor):
+        if is_part or isinstance(model, DTensor):
             raise _NeedsWhole
         return value
 
@@ -460,12 +491,12 @@ def _norms(origin: Origin, tensors: list[Any], ord: float = 2, dtype: Any = None
     """`torch._foreach_norm`, with one collective for all."""
     if ord <= 0:
         raise _NeedsWhole
-    is_sharded = [isinstance(tensor, DTensor) for tensor in tensors]
-    own = [_flat_shard(t) if sharded else t for t, sharded in zip(tensors, is_sharded, strict=True)]
+    are_parts = [isinstance(tensor, DTensor) for tensor in tensors]
+    own = [_flat_shard(t) if sharded else t for t, sharded in zip(tensors, are_parts, strict=True)]
     norms = torch._foreach_norm(own, ord, dtype=dtype)
     origin.sharding.schedule.meet(Phase.SHARD_ARITHMETIC, "the norms of a list", len(tensors))
     wholes = torch.linalg.vector_norm(_of_all_shards(origin, torch.stack(norms)), ord, dim=0)
-    triples = zip(norms, wholes, is_sharded, strict=True)
+    triples = zip(norms, wholes, are_parts, strict=True)
     return tuple(whole if sharded else norm for norm, whole, sharded in triples)
 
 
@@ -491,16 +522,72 @@ def _gather_served(sharding: Any, key: Key) -> torch.Tensor:
     return gather_now(tensor, sharding.device).to(tensor._local_tensor.device)
 
 
+def gather_kept_copy(sharding: Any, copy_of: tuple[Any, ...]) -> torch.Tensor | None:
+    """Return the whole of an earlier copy, such as the best weights, if all ranks have kept it."""
+    shard = next((kept.shard for kept in sharding.kept_copies if kept.copy_of == copy_of), None)
+    is_everywhere = torch.tensor(int(shard is not None), device=sharding.device)
+    dist.all_reduce(is_everywhere, dist.ReduceOp.MIN, sharding.groups[-1])
+    if shard is None or not is_everywhere:
+        return None
+    original = sharding.look_up(copy_of[0])
+    model = sharding.weights[copy_of[0][1]].sharded_param if original is None else original
+    with DisableTorchFunctionSubclass():
+        return gather_now(_like(model, shard), sharding.device)
+
+
+def _weight_of(tensor: Any) -> Any:
+    """Return FSDP's record of a tensor, if it is a model's parameter itself."""
+    origin = getattr(tensor, "_origin", None)
+    if origin is None or not tensor.requires_grad:
+        return None
+    if origin.key and origin.sharding.look_up(origin.key) is tensor:
+        return origin.sharding.weights[origin.key[1]]
+    origin.compute = origin.copy_of = None  # It is trained, and so no longer what it was made from.
+    # `swap_tensors` gives a parameter another's contents, and with them the other's origin.
+    weight = next((w for w in origin.sharding.weights if w.sharded_param is tensor), None)
+    if weight:
+        weight.reset_sharded_param()
+    return weight
+
+
 def _gather(tensor: Any, origin: Origin, name: str) -> torch.Tensor:
+    """Return the whole tensor, through which gradients flow back to the shards."""
+    weight = _weight_of(tensor)
+    whole = _gather_values(tensor, tensor._origin if weight else origin, name)
+    if not tensor.requires_grad or not torch.is_grad_enabled():
+        return whole
+    if weight:
+        return _StandsFor.apply(weight.gathered, [whole], weight.unit)  # type: ignore[no-any-return]
+    return _StandsForNew.apply(tensor, [whole], origin.sharding)  # type: ignore[no-any-return]
+
+
+def _gather_values(tensor: Any, origin: Origin, name: str) -> torch.Tensor:
     sharding, compute = origin.sharding, origin.snapshot().compute
+    if not compute and origin.copy_of:
+        sharding.schedule.reach(Operation(sharding.number, "copy", origin.copy_of))
+        if (kept := gather_kept_copy(sharding, origin.copy_of)) is None:
+            raise EzpzError(
+                "other ranks have not kept the copy of sharded weights that this one uses; copy "
+                "them on every rank, or take the state_dict on this rank alone, which is whole"
+            )
+        return kept.to(tensor._local_tensor.device)
     if not compute:
         sharding.schedule.meet(Phase.SHARD_ARITHMETIC, name, math.prod(tensor.shape))
         return gather_now(tensor, sharding.device).to(tensor._local_tensor.device)
-    whole = compute()
-    if tensor.requires_grad and torch.is_grad_enabled() and origin.key:
-        weight = sharding.weights[origin.key[1]]
-        return _StandsFor.apply(weight.gathered, [whole], weight.unit)  # type: ignore[no-any-return]
-    return whole
+    return compute()
+
+
+class _StandsForNew(torch.autograd.Function):
+    """Averages the gradient of a tensor that the program has made from a sharded one."""
+
+    @staticmethod
+    def forward(ctx: Any, sharded: Any, whole: list[torch.Tensor], sharding: Any) -> torch.Tensor:
+        ctx.sharded, ctx.sharding = plain_alias(sharded), sharding
+        return whole[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return shard_like(ctx.sharded, ctx.sharding.autograd_grad.mean(gradient)), None, None
 
 
 class _StandsFor(torch.autograd.Function):
@@ -546,7 +633,7 @@ def _on_wholes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     def stand_in(tensor: torch.Tensor) -> torch.Tensor:
         return stand_ins[id(tensor)][0] if id(tensor) in stand_ins else tensor
 
-    result = func(*_map(stand_in, args), **_map(stand_in, kwargs))
+    result = func(*map_tensors(stand_in, args), **map_tensors(stand_in, kwargs))
     is_collective = getattr(func, "__module__", None) == dist.all_reduce.__module__
     if is_collective and result is not None:
         result.wait()
@@ -567,7 +654,7 @@ def _on_wholes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 return view
         return tensor
 
-    return _map(restore, result)
+    return map_tensors(restore, result)
 
 
 def _shares_storage(tensor: torch.Tensor, whole: torch.Tensor) -> bool:
@@ -585,47 +672,3 @@ def _refresh(gathered: _Gathered) -> None:
         with torch.no_grad():
             gathered.whole.data.copy_(_gather(gathered.sharded, gathered.origin, "a view"))
         gathered.version = _version(gathered.origin)
-
-
-class _MovedParameter(nn.Parameter):
-    """A parameter from before sharding, which an optimizer or a list may still hold."""
-
-    _find: Callable[[], torch.Tensor]
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func.__name__ == "__hash__":
-            return id(args[0])
-        return func(*_map(_current, args), **_map(_current, kwargs or {}))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return copy.deepcopy(self._find(), memo)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._find().__reduce_ex__(protocol)
-
-
-def _current(tensor: Any) -> Any:
-    return tensor._find() if type(tensor) is _MovedParameter else tensor
-
-
-def leave_forwarding_address(old: Any, new: Any, find: Callable[[], torch.Tensor]) -> None:
-    """Free a parameter that sharding has replaced, and have it act as what `find` returns."""
-    vars(new).update(vars(old))
-    if old._backward_hooks is not None:
-        new._backward_hooks = old._backward_hooks
-    if old._post_accumulate_grad_hooks is not None:
-        new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
-    if type(old) is nn.Parameter:
-        old.grad, old.data = None, old.new_empty(0)
-        old.__class__, old._find = _MovedParameter, find
-
-
-def follow_moved_parameters(optimizer: torch.optim.Optimizer) -> None:
-    """Give an optimizer that was made before sharding the model's present parameters."""
-    for group in optimizer.param_groups:
-        for index, old in enumerate(group["params"]):
-            if type(old) is _MovedParameter:
-                new = group["params"][index] = old._find()
-                if old in optimizer.state:
-                    optimizer.state[new] = optimizer.state.pop(old)
