@@ -91,8 +91,13 @@ def fine_tunes(folder):
     model.gradient_checkpointing_enable()
     assert ezpz.try_estimate(model.train(), TOKENS.shape) == flops
     model.eval()
-    with pytest.raises(ezpz.EzpzError, match=r"ezpz\.save_pretrained\(model"):
-        (model.module if rank else model).save_pretrained("own")
+    if rank == 0:
+        model.save_pretrained("by one")
+    ezpz.barrier()
+    (model.module if rank else model).save_pretrained("by all")
+    for name in ("by one", "by all"):
+        reloaded = type(plain).from_pretrained(name)
+        torch.testing.assert_close(outputs(reloaded, rank), outputs(model, rank))
     blocks = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
     blocks[0] = torch.compile(block := blocks[0])
     ezpz.save_pretrained(model, "tuned")
@@ -126,4 +131,4 @@ def test_a_model_and_an_adapter_train_generate_and_are_saved(name):
         from huggingface_hub import snapshot_download
 
         name = snapshot_download(name, allow_patterns=["*config.json", "model.safetensors"])
-    on_ranks(2, fine_tunes, name, timeout=500)
+    on_ranks(2, fine_tunes, name, timeout=120 if name == "tiny" else 500)
