@@ -88,7 +88,7 @@ class _VerifyingReader(io.RawIOBase):
     It does not raise, since torch's C++ reader would replace the exception with one of its own.
     """
 
-    def __init__(self, file: io.BufferedReader, hashes: bytes, size: int) -> None:
+    def __init__(self, file: "io.BufferedReader[io.FileIO]", hashes: bytes, size: int) -> None:
         self._file, self._hashes, self._size, self._position = file, hashes, size, 0
         # torch goes to and fro between an archive's two ends.
         self._block = functools.lru_cache(4)(self._read_block)
@@ -143,7 +143,7 @@ def _mismatch(file: BinaryIO) -> CheckpointDamaged:
 
 
 @contextlib.contextmanager
-def _open(path: Path) -> Iterator[io.BufferedReader]:
+def _open(path: Path) -> Iterator["io.BufferedReader[io.FileIO]"]:
     try:
         with io.BufferedReader(io.FileIO(path)) as file:
             yield file
