@@ -28,7 +28,8 @@ except ImportError:
 # Part of the format. It is small since a reader of one byte has to read the whole block.
 BLOCK_BYTES = 1 << 16
 _HASH_BYTES = 8
-_READ_BYTES = 1 << 20  # Small enough to stay in the CPU's cache between reading and hashing.
+# Smaller reads wait for the disk more often, and larger ones leave the CPU's cache unhashed.
+_READ_BYTES = 8 << 20
 
 # How a zip64 archive ends: its end record, a locator with that record's offset, a last record.
 _ZIP_END = struct.Struct("<56x4s4xQ4x22x")
