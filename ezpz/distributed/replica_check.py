@@ -5,6 +5,7 @@ are read one comparison later, so that the host never waits for the device.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-_SAMPLES = 512
+_SAMPLES = 256
+_USUAL_TYPES = (torch.float32, torch.bfloat16)
 _TOLERANCE = 1e-5
 
 
@@ -61,25 +63,27 @@ class ReplicaCheck:
         """Take the tensors' present values for `key`. `explain` words the error for one of them."""
         if not tensors or _is_capturing():
             return
-        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), "cpu")
-        samples = [self._sample(tensor).to(device) for tensor in tensors]
+        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
+        samples = [self._sample(tensor, device) for tensor in tensors]
         values = torch.cat(samples).float()
         earlier = self._noted.get(key) if accumulate else None
         if earlier and earlier.values.shape == values.shape:
             values = values + earlier.values.to(device)
         self._noted[key] = _Samples(values, [sample.numel() for sample in samples], explain)
 
-    def _sample(self, tensor: torch.Tensor) -> torch.Tensor:
-        flat = tensor.to_dense().reshape(-1)
-        if flat.is_complex():
-            flat = flat.real + flat.imag
-        size = flat.numel()
-        if size > _SAMPLES:
-            stride = size // _SAMPLES | 1  # Odd, so that it does not follow one column.
-            flat = flat[self._round % stride :: stride]
-        if flat.element_size() == 1:  # torch.cat cannot promote 8-bit floats.
-            return flat.float()
-        return flat if size else flat.new_zeros(1)
+    def _sample(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        is_usual = tensor.dtype in _USUAL_TYPES and not tensor.is_sparse and tensor.is_contiguous()
+        if not is_usual:
+            tensor = tensor.to_dense().contiguous()
+        if not (size := tensor.numel()):
+            return torch.zeros(1, device=device)
+        stride = size // _SAMPLES | 1  # Odd, so that it does not follow one column.
+        first = self._round % stride
+        count = (size - first + stride - 1) // stride
+        sample = tensor.as_strided((count,), (stride,), tensor.storage_offset() + first)
+        if not is_usual:
+            sample = sample.real + sample.imag if sample.is_complex() else sample.float()
+        return sample if sample.device == device else sample.to(device)
 
     def next_round(self) -> None:
         """Sample other values from now on. All ranks must call this alike."""
@@ -120,9 +124,14 @@ def _fingerprints(entry: _Samples) -> Spread:
     values = np.nan_to_num(entry.values.numpy().astype(np.float64), posinf=0, neginf=0)
     starts = [0, *itertools.accumulate(entry.sizes[:-1])]
     # Unequal weights, so that two histograms of equally many things differ.
-    weights = 0.5 + np.arange(len(values)) * 0.6180339887 % 1
+    weights = _weights(1 << len(values).bit_length())[: len(values)]
     sums = np.add.reduceat(values * weights, starts)
     return Spread(sums, sums, np.sqrt(np.add.reduceat(values * values, starts)) * _TOLERANCE)
+
+
+@functools.cache
+def _weights(count: int) -> np.ndarray:
+    return 0.5 + np.arange(count) * 0.6180339887 % 1
 
 
 def merge(first: Spreads, second: Spreads) -> Spreads:

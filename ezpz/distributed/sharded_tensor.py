@@ -49,6 +49,7 @@ _REDUCTIONS = _names("norm linalg_norm linalg_vector_norm sum any all")
 # Each rank may draw its own part.
 _RANDOM_FILLS = _names("uniform_ normal_ kaiming_uniform_ bernoulli_ exponential_")
 _VIEW_ATTRIBUTES = _names("T mT H mH real imag")
+_GRAD: Any = torch.Tensor.grad
 
 Key = tuple[Any, ...]
 """Names a tensor that every rank has a shard of: a `weight`, `gradient` or `state`, and which."""
@@ -123,6 +124,19 @@ class ShardedTensor(DTensor):
             if func.__name__ in _UNCHANGED or _is_plain_attribute(func):
                 return func(*args, **(kwargs or {}))
         return _dispatch(func, args, kwargs or {})
+
+    # Every step reads and clears each gradient, which through `__torch_function__` is slow.
+    @property
+    def grad(self) -> Any:
+        is_programs = torch._C._is_torch_function_enabled()
+        with DisableTorchFunctionSubclass():
+            return _get_gradient(self) if is_programs else _GRAD.__get__(self)
+
+    @grad.setter
+    def grad(self, values: torch.Tensor | None) -> None:
+        is_programs = torch._C._is_torch_function_enabled()
+        with DisableTorchFunctionSubclass():
+            (_set_gradient if is_programs else _GRAD.__set__)(self, values)
 
     def full_tensor(self, **_: Any) -> torch.Tensor:
         with DisableTorchFunctionSubclass():
@@ -300,9 +314,9 @@ def _set_data(tensor: Any, values: torch.Tensor) -> None:
 def _get_gradient(tensor: ShardedTensor) -> Any:
     origin = tensor._origin
     origin.sharding.reduce_deferred()
-    if (gradient := tensor.grad) is None or type(gradient) is ShardedTensor:
+    if (gradient := _GRAD.__get__(tensor)) is None or type(gradient) is ShardedTensor:
         return gradient
-    is_models = origin.key and origin.sharding.look_up(origin.key) is tensor
+    is_models = origin.key and origin.sharding.weights[origin.key[1]].sharded_param is tensor
     key = ("gradient", origin.key[1]) if origin.key and is_models else None
     return tag(gradient, Origin(origin.sharding, key, gradient._local_tensor))  # type: ignore[attr-defined]
 
@@ -314,9 +328,9 @@ def _set_gradient(tensor: Any, values: torch.Tensor | None) -> None:
     sharding = tensor._origin.sharding
     sharding.reduce_deferred()
     if values is None:
-        if tensor.grad is not None:
+        if _GRAD.__get__(tensor) is not None:
             sharding.before_clearing_gradient()
-        tensor.grad = None
+        _GRAD.__set__(tensor, None)
     elif values is not tensor.grad:
         _before_write(tensor._origin, [values])
         tensor.grad = _like(tensor, _part_for(tensor, values).contiguous())

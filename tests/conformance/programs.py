@@ -1205,7 +1205,7 @@ def recurrence_and_attention(run):
         return net.head(net.attention(hidden)[:, -1])
 
     attention = nn.TransformerEncoderLayer(8, 2, 8, 0, "gelu", batch_first=True)
-    train(run, run.wrap(Net(body, recurrent=nn.GRU(4, 8, batch_first=True), attention=attention)))
+    train(run, run.wrap(Net(body, recurrent=nn.RNN(4, 8, batch_first=True), attention=attention)))
 
 
 @program(refused_under=("fsdp",), error="sparse=False")

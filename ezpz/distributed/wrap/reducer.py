@@ -127,6 +127,7 @@ class GradientReducer(Participant):
         self._begin_average(operation.detail)
         return True
 
+    @torch.no_grad()
     def _begin_average(self, indices: tuple[int, ...]) -> None:
         parts = []
         for index in indices:
@@ -135,9 +136,16 @@ class GradientReducer(Participant):
             if self._local.pop(index, None) and gradient is not None:
                 # A second bit tells the ranks that lack this gradient to make it sparse too.
                 self.gradients_made |= (3 if gradient.is_sparse else 1) << 2 * index
-            dense = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
-            parts.append(dense.detach().reshape(-1).to(self._device))
-        flat = torch.cat(parts).div_(math.prod(group.size() for group in self._groups))
+            if gradient is None:
+                gradient = torch.zeros_like(parameter)
+            elif gradient.is_sparse:
+                gradient = gradient.to_dense()
+            parts.append(gradient if gradient.device == self._device else gradient.to(self._device))
+        flat = torch._utils._flatten_dense_tensors(parts)
+        # One tensor is flattened without a copy.
+        flat = (flat.clone() if len(parts) == 1 else flat).div_(
+            math.prod(group.size() for group in self._groups)
+        )
         *earlier, last = self._groups
         for group in earlier:
             dist.all_reduce(flat, group=group)
@@ -173,15 +181,14 @@ class GradientReducer(Participant):
         """A parameter that no rank used gets no gradient, so that weight decay leaves it alone."""
         with waiting:
             average.work.wait()
-        sizes = [self.parameters[index].numel() for index in average.indices]
+        members = [self.parameters[index] for index in average.indices]
+        parts = torch._utils._unflatten_dense_tensors(average.flat, members)
         targets, means = [], []
-        for index, part in zip(average.indices, average.flat.split(sizes), strict=True):
+        for index, parameter, mean in zip(average.indices, members, parts, strict=True):
             if not (bits := gradients >> 2 * index & 3):
                 continue
-            parameter = self.parameters[index]
-            mean = part.view(parameter.shape).to(parameter.device)
             if bits == 3:
-                parameter.grad = mean.to(parameter.dtype).to_sparse(1)
+                parameter.grad = mean.to(parameter).to_sparse(1)
                 continue
             if parameter.grad is None:
                 parameter.grad = torch.empty_like(parameter)

@@ -1,0 +1,146 @@
+"""What the conformance suite cannot hold: faults that end the process group, and the plan."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from nets import Transformer, loss_on
+from ranks import on_ranks
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+import ezpz
+from ezpz.distributed.tree import Tree
+
+pytestmark = pytest.mark.slow
+
+
+def saves_while_the_others_wait_in_torch():
+    rank = ezpz.setup_torch(timeout=60)
+    model = ezpz.wrap_model(Transformer())
+    if rank == 0:
+        with pytest.raises(ezpz.EzpzError, match=r"rank 1 is in one of torch's .* ezpz\.barrier"):
+            torch.save(model.state_dict(), "model.pt")
+    dist.barrier()
+
+
+def test_a_save_that_the_others_cannot_help_with_overwrites_nothing():
+    Path("model.pt").write_text("the last good one")
+    on_ranks(2, saves_while_the_others_wait_in_torch, timeout=50)
+    assert Path("model.pt").read_text() == "the last good one"
+
+
+def helps_until_the_end():
+    rank = ezpz.setup_torch(timeout=60)
+    torch.manual_seed(0)
+    plain = Transformer()
+    model, history = ezpz.wrap_model(copy.deepcopy(plain), dtype="fp32"), ezpz.History()
+    for wait in (lambda: history.update({"x": 1}), ezpz.should_stop, ezpz.cleanup):
+        if rank == 0:
+            with torch.no_grad():
+                torch.testing.assert_close(loss_on(model, 0), loss_on(plain, 0))
+        wait()
+
+
+def test_ranks_help_one_that_evaluates_wherever_ezpz_waits():
+    on_ranks(3, helps_until_the_end)
+
+
+def exchanges_in_each_step(use_fsdp, depth):
+    ezpz.setup_torch()
+    blocks = (nn.Sequential(nn.Linear(4, 4)) for _ in range(depth))
+    model = ezpz.wrap_model(nn.Sequential(*blocks), use_fsdp, "fp32")
+    optimizer, counts, exchange = torch.optim.SGD(model.parameters(), 0.1), [], Tree.exchange
+
+    def counted(*args, **options):
+        counts[-1] += 1
+        return exchange(*args, **options)
+
+    Tree.exchange = counted
+    for _ in range(4):
+        counts.append(0)
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    Tree.exchange = exchange
+    return counts
+
+
+def plans():
+    return [exchanges_in_each_step(*how) for how in ((True, 2), (True, 9), (False, 9))]
+
+
+def test_once_a_step_repeats_the_ranks_talk_a_few_times_whatever_the_depth():
+    shallow, deep, replicated = on_ranks(2, plans)[0]
+    assert deep[0] > shallow[0] > shallow[-1] == deep[-1] == 6 and replicated[-1] == 3
+
+
+def uses_torchs_extras():
+    rank = ezpz.setup_torch(seed=0)
+    results = []
+    for extra in (None, "hook", "join", "zero"):
+        torch.manual_seed(0)
+        model = ezpz.wrap_model(Transformer(), use_fsdp=False)
+        assert isinstance(model, DistributedDataParallel) and model.head is model.module.head
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        if extra == "hook":
+            model.register_comm_hook(None, allreduce_hook)
+        if extra == "zero":
+            optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+        with model.join() if extra == "join" else torch.enable_grad():
+            for step in range(3):
+                optimizer.zero_grad()
+                loss_on(model, step, rank, 2).backward()
+                optimizer.step()
+        results.append(model.module.head.weight.detach())
+    for result in results[1:]:
+        torch.testing.assert_close(result, results[0])
+
+
+def test_what_needs_torchs_own_ddp_still_works():
+    on_ranks(2, uses_torchs_extras)
+
+
+def meant_to_differ():
+    rank = ezpz.setup_torch(seed=0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    model = ezpz.wrap_model(model, False, buffers="local", check_replicas=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1 * (1 + rank))
+    for _ in range(3):
+        model(torch.randn(3, 4) + rank)[0].sum().backward()
+        optimizer.step()
+    return model.module[0].weight.tolist(), model.module[1].running_mean.tolist()
+
+
+def test_ranks_may_differ_if_the_user_says_so():
+    first, second = on_ranks(2, meant_to_differ)
+    assert first[0] != second[0] and first[1] != second[1]
+
+
+def skips_a_unit_among_fewer_ranks():
+    rank = ezpz.setup_torch(timeout=60)
+    blocks = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4)) for _ in range(3)))
+    model = ezpz.wrap_model(blocks, dtype="fp32", reshard_after_forward=2)
+    with pytest.raises(ezpz.EzpzError, match="give True or False"):
+        model[2](model[1 if rank else 0](torch.ones(4))).sum().backward()
+
+
+def test_resharding_to_fewer_ranks_refuses_different_paths():
+    on_ranks(4, skips_a_unit_among_fewer_ranks)
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"buffers": "average"}, "use one of mean, sum"),
+        ({"buffers": {"runing_mean": "mean"}}, "no buffer of this model"),
+        ({"autograd_grad": "sum"}, "use 'mean' or 'local'"),
+    ],
+)
+def test_a_mistyped_rule_fails_on_one_rank_too(options, error):
+    with pytest.raises(ezpz.EzpzError, match=error):
+        ezpz.wrap_model(nn.BatchNorm1d(2), **options)
