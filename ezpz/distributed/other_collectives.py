@@ -5,6 +5,7 @@ That is a deadlock, as when rank 0 alone evaluates a sharded model and the other
 many collectives it has begun. A neighbour that waits for it, and has begun fewer, raises an error.
 """
 
+import atexit
 import contextlib
 import sys
 import threading
@@ -36,7 +37,10 @@ class OtherCollectives:
         self.is_exact = all("gloo" not in dist.get_backend(group) for group in self._groups)
         """False for gloo, which counts sends and receives too."""
         self._closed = threading.Event()
-        threading.Thread(target=self._tell_neighbours, name="ezpz-deadlocks", daemon=True).start()
+        self._thread = threading.Thread(target=self._tell_neighbours, name="ezpz", daemon=True)
+        self._thread.start()
+        # A daemon thread that is inside torch as Python ends aborts the process.
+        atexit.register(self.close)
 
     def _total(self) -> int:
         return sum(group._get_sequence_number_for_group() for group in self._groups)
@@ -80,7 +84,9 @@ class OtherCollectives:
         self._groups = []
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         self._closed.set()
+        self._thread.join()
         self._groups = []
 
 

@@ -76,8 +76,9 @@ def results_of(program, run):
         saved = model.state_dict().keys()
         results |= {(index, name): value for name, value in tensors if name in saved}
     if evaluate := getattr(run.models[0], "evaluate", None):
+        run.models[0].eval()
         with torch.no_grad():
-            results["outputs"] = run.models[0].eval() and evaluate(Run(run.parts).batch(99))
+            results["outputs"] = evaluate(Run(run.parts).batch(99))
     return {key: whole(value) for key, value in results.items()}
 
 

@@ -11,7 +11,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.nn import functional as F
 from torch.nn.utils import clip_grad_norm_, parametrizations, parametrize, prune
 from torch.optim import SGD, AdamW, swa_utils
@@ -1224,6 +1231,12 @@ def compiled(run):
     torch.compiler.reset()
 
 
+@program
+def compiled_before_wrapping(run):
+    train(run, run.wrap(torch.compile(Net(), backend="aot_eager")))
+    torch.compiler.reset()
+
+
 # Saving and loading with torch's own calls.
 
 
@@ -1243,6 +1256,23 @@ def saved_on_the_first_rank_and_resumed(run):
             optimizer.load_state_dict(state)
 
     train(run, model, optimizer, after=save_and_go_back)
+
+
+@program
+def saved_and_resumed_with_torchs_distributed_checkpoint(run):
+    model = run.wrap(Net())
+    optimizer, options = sgd(model), {"checkpoint_id": run.file("dcp"), "no_dist": not run.is_split}
+
+    def save_and_go_back(step):
+        state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+        if step == 1:
+            dcp.save(state, **options)
+        if step == 3:
+            dcp.load(state, **options)
+            set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
+
+    train(run, model, optimizer, after=save_and_go_back)
+    return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
 
 
 @program
