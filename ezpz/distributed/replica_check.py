@@ -107,6 +107,8 @@ class ReplicaCheck:
         return {key: _fingerprints(entry) for key, entry in ready.items()}
 
     def explain(self, difference: Difference) -> str:
+        """Return the error for a difference, which is then not reported again."""
+        self._noted, self._in_transit = {}, {}
         entry = self._reported.get(difference.key)
         if entry and difference.tensor < len(entry.sizes):
             return entry.explain(difference.tensor)

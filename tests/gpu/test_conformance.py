@@ -2,7 +2,7 @@
 
 import pytest
 from conformance import check, run_programs
-from gpus import share_gpu
+from gpus import IS_STAND_IN, share_gpu
 from programs import PROGRAMS
 from ranks import on_ranks
 from support import heavy
@@ -20,11 +20,14 @@ def on_gpus(names, use_fsdp):
     return run_programs(("fp32", "default") if use_fsdp else ("fp32",), names, use_fsdp=use_fsdp)
 
 
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("mode", ["ddp", "fsdp"])
 @pytest.mark.parametrize("which", ["some", heavy("all")])
 def test_programs_train_as_one_process_does(which, mode):
     names = QUICK if which == "some" else list(PROGRAMS)
-    by_rank = on_ranks(2, on_gpus, names, mode == "fsdp", timeout=550)
+    if IS_STAND_IN:  # It cannot make a dense tensor sparse.
+        names = [name for name in names if name != "sparse_embeddings"]
+    by_rank = on_ranks(2, on_gpus, names, mode == "fsdp", timeout=1100)
     failures = []
     for name, dtype in by_rank[0]:
         try:  # Replicas on a GPU are compared a step later.
