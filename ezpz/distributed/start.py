@@ -177,7 +177,8 @@ class Start:
         empty = self._empty
         weights, init, strict = self._sources
         if weights is not None:
-            loaded = load_weights(self._model, self._slots, Path(weights), strict, self._groups)
+            groups = [*self._groups, *self._tensor_groups]
+            loaded = load_weights(self._model, self._slots, Path(weights), strict, groups)
             empty = [slot for slot in empty if slot not in loaded]
         if self._was_meta:
             self._initialise(empty, units)
