@@ -20,5 +20,7 @@ def test_the_runtime(tmp_path):
     packages = ["-e", f"{ROOT}[runtime,mpi]", "mpich", "-r", ROOT / "ci/requirements.txt"]
     run(BIN / "uv", "pip", "install", "--python", python, *packages, timeout=600)
     assert run(python, "-c", "import torch; print(torch.__version__)").stdout.startswith(oldest)
-    run(python, "-m", "pytest", "-q", *(f"tests/{name}" for name in FOLDERS), cwd=ROOT, timeout=1500)
+    run(
+        python, "-m", "pytest", "-q", *(f"tests/{name}" for name in FOLDERS), cwd=ROOT, timeout=1500
+    )
     shutil.rmtree(tmp_path / "env")

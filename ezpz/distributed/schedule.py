@@ -75,6 +75,7 @@ class _Counts(NamedTuple):
     writes: int
     cleared_gradients: int
     training_forwards: int
+    zero_grads: int
     last_forward: int
     collectives: int
     has_failed: int
@@ -186,6 +187,8 @@ class CollectiveSchedule:
         self.cleared_gradients = self.steps = self.backward_passes = 0
         self.training_forwards = 0
         """How many calls since the last backward pass expect one."""
+        self.zero_grads = 0
+        """How often an optimizer's `zero_grad` has been called since then."""
         self.has_shared_forward = False
         """Whether a forward pass or a read of a weight can need the other ranks."""
         self.for_copies: Any = None
@@ -200,7 +203,8 @@ class CollectiveSchedule:
         self._pass: _Pass | None = None
         self._used = weakref.WeakValueDictionary[int, Participant]()
         self._passes_in_forward = self._serial = 0
-        self._last_forward = -1
+        self.last_forward = -1
+        """The number of the model that last ran with gradients."""
         self._last_chosen = _END_OF_PASS
         self.meet(Phase.WAITING, "wrap_model")
 
@@ -227,7 +231,7 @@ class CollectiveSchedule:
         if not self._forwards and not self._is_in_backward:
             self._passes_in_forward = 0
             if torch.is_grad_enabled():
-                self._last_forward = model.number
+                self.last_forward = model.number
             self.training_forwards += is_training and expects_backward and not part
         phase = Phase.TRAINING if is_training else Phase.EVALUATION
         self._forwards.append(_Wish(phase, (model.number, part, torch.is_grad_enabled())))
@@ -325,7 +329,7 @@ class CollectiveSchedule:
         while True:
             votes = self._exchange(wish, summarise() if summarise else None)
             if self._pass is None and (error := _disagreement(votes, self._others.is_exact)):
-                self.writes = self.cleared_gradients = self.training_forwards = 0
+                self.writes = self.cleared_gradients = self.training_forwards = self.zero_grads = 0
                 raise EzpzError(error)
             chosen = votes.first[0]
             self._last_chosen = chosen
@@ -346,7 +350,8 @@ class CollectiveSchedule:
             self.writes,
             self.cleared_gradients,
             self.training_forwards if self.steps else 0,
-            self._last_forward,
+            self.zero_grads,
+            self.last_forward,
             self._others.count(),
             bool(self._pass and self._pass.has_failed),
         )
@@ -447,7 +452,7 @@ class CollectiveSchedule:
         for number, participant in participants.items():
             participant.finish_backward(summary.gradients.get(number, 0) if summary else 0)
         if summary:
-            self.training_forwards = self._serial = 0
+            self.training_forwards = self.zero_grads = self._serial = 0
             if summary.difference:
                 raise EzpzError(self.replicas.explain(summary.difference))
 
@@ -475,10 +480,14 @@ def _disagreement(votes: _Votes, counts_are_exact: bool) -> str | None:
             "load, scale or change them on every rank, and by the same numbers"
         )
     if first == last:
-        if first.phase == Phase.BACKWARD and lowest.training_forwards != highest.training_forwards:
+        # More calls alone may be a longer rollout.
+        has_skipped = (
+            lowest.training_forwards != highest.training_forwards
+            and lowest.zero_grads != highest.zero_grads
+        )
+        if first.phase == Phase.BACKWARD and has_skipped:
             return (
-                f"some ranks ran the model in training and skipped the backward pass; {_SAME_STEPS}"
-                ". Put a call that needs no gradient under torch.no_grad()"
+                f"some ranks skipped a backward pass and went on to the next batch; {_SAME_STEPS}"
             )
         return None
     if first.phase > Phase.BACKWARD or (first.phase == Phase.BACKWARD and last.phase > Phase.STEP):

@@ -7,7 +7,6 @@ tensor is gathered, and a change to the whole is copied back.
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +19,15 @@ from torch.distributed.tensor import DTensor
 from torch.optim import optimizer as torch_optimizer
 from torch.utils import _foreach_utils
 
-from ezpz.distributed.schedule import Operation, Phase
+from ezpz.distributed.schedule import Phase
+from ezpz.distributed.shard_origin import (
+    Origin,
+    gather_now,
+    gather_values,
+    like,
+    operation_for,
+    origin_of_result,
+)
 from ezpz.distributed.slots import own_part
 from ezpz.distributed.waits import waiting
 from ezpz.errors import EzpzError
@@ -50,66 +57,6 @@ _REDUCTIONS = _names("norm linalg_norm linalg_vector_norm sum any all")
 _RANDOM_FILLS = _names("uniform_ normal_ kaiming_uniform_ bernoulli_ exponential_")
 _VIEW_ATTRIBUTES = _names("T mT H mH real imag")
 _GRAD: Any = torch.Tensor.grad
-
-Key = tuple[Any, ...]
-"""Names a tensor that every rank has a shard of: a `weight`, `gradient` or `state`, and which."""
-
-
-@dataclasses.dataclass(eq=False)
-class Origin:
-    """Where a sharded tensor comes from, so that one rank alone can have the whole of it."""
-
-    sharding: Any
-    key: Key | None = None
-    shard: torch.Tensor | None = None
-    """The storage that it shares with the tensor of `key`, if it is that or an alias."""
-    compute: Callable[[], torch.Tensor] | None = None
-    """For a result, what computes it again from gathered tensors."""
-    sources: dict[Key, Any] = dataclasses.field(default_factory=dict)
-    """The versions of those, when it was computed."""
-    copy_of: tuple[Any, ...] | None = None
-    """For a copy: the key, the version and the type. All ranks may have kept theirs, in `shard`."""
-
-    @property
-    def is_alias(self) -> bool:
-        original = self.key and self.sharding.look_up(self.key)
-        return isinstance(original, DTensor) and original._local_tensor is self.shard
-
-    @property
-    def can_be_computed(self) -> bool:
-        versions = self.sources.items()
-        is_current = all(self.sharding.version_of(key) == version for key, version in versions)
-        return self.compute is not None and is_current
-
-    def snapshot(self) -> "Origin":
-        """Return it as a result, which does not follow later changes."""
-        if self.key and self.is_alias:
-            compute = functools.partial(_gather_served, self.sharding, self.key)
-            sources = {self.key: self.sharding.version_of(self.key)}
-            return Origin(self.sharding, compute=compute, sources=sources)
-        if self.can_be_computed:
-            return Origin(self.sharding, compute=self.compute, sources=self.sources)
-        return Origin(self.sharding)
-
-
-def _origin_of_result(sharding: Any, func: Any, args: Any, kwargs: Any) -> Origin:
-    """Keep the operands' origins and not the operands, which would take memory."""
-    operands = map_tensors(
-        lambda t: t._origin.snapshot() if type(t) is ShardedTensor else t, [args, kwargs]
-    )
-    values = (*operands[0], *operands[1].values())
-    origins = [value for value in values if isinstance(value, Origin)]
-    if any(isinstance(v, DTensor) for v in values) or not all(o.compute for o in origins):
-        return Origin(sharding)
-
-    def compute() -> Any:
-        def whole(value: Any) -> Any:
-            return value.compute() if isinstance(value, Origin) else value  # type: ignore[misc]
-
-        return func(*map(whole, operands[0]), **{k: whole(v) for k, v in operands[1].items()})
-
-    sources = {key: version for origin in origins for key, version in origin.sources.items()}
-    return Origin(sharding, compute=compute, sources=sources)
 
 
 class ShardedTensor(DTensor):
@@ -232,6 +179,8 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         first = next((tensor for tensor in tensors if type(tensor) is ShardedTensor), None)
         if first is None or any(_is_foreign(tensor, first) for tensor in tensors):
             return func(*args, **kwargs)
+        if (key := first._origin.key) and key[0] == "weight":
+            first._origin.sharding.look_up(key)  # This brings the shard up to date.
         if args and args[0] is first:
             if name == "detach":
                 return _get_data(first)
@@ -303,12 +252,19 @@ def _set_data(tensor: Any, values: torch.Tensor) -> None:
             f"a sharded weight of shape {list(tensor.shape)} cannot take values of shape "
             f"{list(values.shape)}; give its module a new nn.Parameter, or resize before wrap_model"
         )
-    _before_write(origin, [values])
-    local = _part_for(tensor, values).clone(memory_format=torch.contiguous_format)
-    if origin.key and origin.key[0] == "weight" and origin.sharding.look_up(origin.key) is tensor:
-        origin.sharding.weights[origin.key[1]].rebind(local)
-    else:
-        tensor._local_tensor.copy_(local)
+    # The old storage is not written to, so its other aliases keep their origin.
+    _before_write(tensor, origin if origin.is_alias else Origin(origin.sharding), [values])
+    sharding, part = origin.sharding, _part_for(tensor, values)
+    local = part.clone(memory_format=torch.contiguous_format)
+    key = origin.key if origin.key and sharding.look_up(origin.key) is tensor else None
+    if key and key[0] == "weight":
+        sharding.rebind(sharding.weights[key[1]], local, part)
+        return
+    new = like(tensor, local)
+    tensor.data, tensor._local_tensor, tensor._spec = new, local, new._spec
+    tensor._origin = Origin(sharding, key, local)
+    if not key:
+        tensor._origin.rewrite(tensor, sharding.other_writes)
 
 
 def _get_gradient(tensor: ShardedTensor) -> Any:
@@ -318,7 +274,7 @@ def _get_gradient(tensor: ShardedTensor) -> Any:
         return gradient
     is_models = origin.key and origin.sharding.weights[origin.key[1]].sharded_param is tensor
     key = ("gradient", origin.key[1]) if origin.key and is_models else None
-    return tag(gradient, Origin(origin.sharding, key, gradient._local_tensor))  # type: ignore[attr-defined]
+    return tag(gradient, Origin(origin.sharding, key, gradient._local_tensor))
 
 
 def _set_gradient(tensor: Any, values: torch.Tensor | None) -> None:
@@ -332,8 +288,8 @@ def _set_gradient(tensor: Any, values: torch.Tensor | None) -> None:
             sharding.before_clearing_gradient()
         _GRAD.__set__(tensor, None)
     elif values is not tensor.grad:
-        _before_write(tensor._origin, [values])
-        tensor.grad = _like(tensor, _part_for(tensor, values).contiguous())
+        _before_write(tensor, tensor._origin, [values])
+        tensor.grad = like(tensor, _part_for(tensor, values).contiguous())
 
 
 _ATTRIBUTES: dict[tuple[str, str], Callable[..., Any]] = {
@@ -350,12 +306,6 @@ def _leaf_of(tensor: Any) -> Any:
     return weight.gathered if weight else tensor
 
 
-def _like(model: Any, local: torch.Tensor) -> DTensor:
-    return DTensor.from_local(
-        local, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
-    )
-
-
 def _part_for(sharded: Any, values: torch.Tensor) -> torch.Tensor:
     """Return the part of `values` that lies where this rank's shard does."""
     if isinstance(values, DTensor):
@@ -368,19 +318,27 @@ def _part_for(sharded: Any, values: torch.Tensor) -> torch.Tensor:
 
 def shard_like(parameter: torch.Tensor, whole: torch.Tensor) -> DTensor:
     with DisableTorchFunctionSubclass():
-        return _like(parameter, _part_for(parameter, whole).clone())
+        return like(parameter, _part_for(parameter, whole).clone())
 
 
-def _before_write(origin: Origin, operands: list[Any], name: str = "") -> None:
+def _before_write(tensor: Any, origin: Origin, operands: list[Any], name: str = "") -> None:
     """`operands` must be the same on all ranks, or each shard would get another's change."""
-    if origin.key is None or origin.key[0] == "state" or not origin.is_alias:
-        origin.compute = origin.copy_of = None
-    elif name in _CLEARS and origin.key[0] == "gradient":
-        origin.sharding.before_clearing_gradient()
-    else:
-        numbers = [value for value in operands if isinstance(value, int | float)]
-        wholes = [t for t in _tensors_in(operands) if not isinstance(t, DTensor)]
-        origin.sharding.before_write(origin.key, numbers, wholes)
+    key, sharding = origin.key if origin.is_alias else None, origin.sharding
+    if key and key[0] == "gradient" and name in _CLEARS:
+        sharding.before_clearing_gradient()
+        return
+    numbers = [value for value in operands if isinstance(value, int | float)]
+    wholes = [t for t in _tensors_in(operands) if not isinstance(t, DTensor)]
+    sharding.before_write(key, numbers, wholes)
+    if not key:
+        origin.rewrite(tensor, sharding.other_writes)
+
+
+def _tag_result(sharding: Any, result: DTensor, func: Any, args: Any, kwargs: Any) -> Any:
+    own_args, own_kwargs = map_tensors(
+        lambda t: t._origin.snapshot() if type(t) is ShardedTensor else t, [list(args), kwargs]
+    )
+    return tag(result, origin_of_result(sharding, result, func, own_args, own_kwargs))
 
 
 def _copy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -389,16 +347,8 @@ def _copy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if local.untyped_storage() is tensor._local_tensor.untyped_storage():
         return tensor
     # `from_local` would move it back to the mesh's device.
-    result = DTensor(local, _like(tensor, local.to("meta"))._spec, requires_grad=False)
-    source, sharding = tensor._origin, tensor._origin.sharding
-    origin = _origin_of_result(sharding, func, args, kwargs)
-    if source.is_alias:
-        origin.copy_of = source.key, sharding.version_of(source.key), str(local.dtype)
-    elif source.copy_of:
-        origin.copy_of = *source.copy_of, str(local.dtype)
-    origin.shard = local
-    sharding.kept_copies.add(origin)
-    return tag(result, origin)
+    result = DTensor(local, like(tensor, local.to("meta"))._spec, requires_grad=False)
+    return _tag_result(tensor._origin.sharding, result, func, args, kwargs)
 
 
 @functools.cache
@@ -446,7 +396,7 @@ def _on_shards(func: Any, first: Any, args: tuple[Any, ...], kwargs: dict[str, A
                 own = [v[index] if isinstance(v, list | tuple) else v for v in operands]
                 # What all share is noted once.
                 own = [v for v, o in zip(own, operands, strict=True) if not index or v is not o]
-                _before_write(model._origin, own, name)
+                _before_write(model, model._origin, own, name)
         func(*own_args, **own_kwargs)
         return args[0]
     result = func(*own_args, **own_kwargs)
@@ -454,9 +404,9 @@ def _on_shards(func: Any, first: Any, args: tuple[Any, ...], kwargs: dict[str, A
         return result
     sharding = first._origin.sharding
     if not is_foreach:
-        return tag(_like(first, result), _origin_of_result(sharding, func, args, kwargs))
+        return _tag_result(sharding, like(first, result), func, args, kwargs)
     return tuple(
-        tag(_like(model, local), Origin(sharding)) if isinstance(model, DTensor) else local
+        tag(like(model, local), Origin(sharding)) if isinstance(model, DTensor) else local
         for model, local in zip(models, result, strict=True)
     )
 
@@ -472,6 +422,7 @@ def _of_all_shards(origin: Origin, own: torch.Tensor) -> torch.Tensor:
 
 
 def _flat_shard(tensor: DTensor) -> torch.Tensor:
+    """An empty shard has no greatest value, which the infinity norm needs."""
     local = tensor._local_tensor
     return local.reshape(-1) if local.numel() else local.new_zeros(1)
 
@@ -479,7 +430,9 @@ def _flat_shard(tensor: DTensor) -> torch.Tensor:
 def _reduce(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Compute a sum or a norm of all values from those of the shards."""
     tensor, *rest = args or [None]
-    options = {key: value for key, value in kwargs.items() if value not in (None, False)}
+    options = {key: value for key, value in kwargs.items() if value is not None}
+    if options.get("keepdim") is False:
+        del options["keepdim"]
     is_norm = func.__name__.endswith("norm")
     orders = [*rest, *(options.pop(key) for key in ("p", "ord") if key in options)]
     options.pop("dtype", None)
@@ -494,11 +447,12 @@ def _reduce(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not snapshot.compute:
         sharding.schedule.meet(Phase.SHARD_ARITHMETIC, name)
     elif not sharding.schedule.reach_together(
-        _operation(sharding, key := next(iter(snapshot.sources)), name)
+        operation_for(sharding, key := next(iter(snapshot.sources)), name)
     ):
         whole = gather_now(sharding.look_up(key), sharding.device)  # The others serve this.
         return func(whole if origin.is_alias else snapshot.compute(), *rest, **kwargs)
-    return func(_of_all_shards(origin, func(_flat_shard(tensor), *rest, **kwargs)), *rest, **kwargs)
+    shard = _flat_shard(tensor) if is_norm else tensor._local_tensor
+    return func(_of_all_shards(origin, func(shard, *rest, **kwargs)), *rest, **kwargs)
 
 
 def _norms(origin: Origin, tensors: list[Any], ord: float = 2, dtype: Any = None) -> Any:
@@ -514,41 +468,6 @@ def _norms(origin: Origin, tensors: list[Any], ord: float = 2, dtype: Any = None
     return tuple(whole if sharded else norm for norm, whole, sharded in triples)
 
 
-def _operation(sharding: Any, key: Key, name: str = "") -> Operation:
-    kind, *which = key
-    return Operation(sharding.number, kind, (name, *which))
-
-
-@waiting
-@torch.no_grad()
-def gather_now(tensor: Any, device: torch.device) -> torch.Tensor:
-    """Return the whole of a DTensor. The ranks must have agreed on this collective."""
-    with DisableTorchFunctionSubclass():
-        whole = _like(tensor, tensor._local_tensor.detach().to(device)).full_tensor()
-        whole = whole.wait() if hasattr(whole, "wait") else whole
-        # With one shard, it may be that very tensor.
-        return whole.clone() if tensor.device_mesh.size(-1) == 1 else whole.detach()
-
-
-def _gather_served(sharding: Any, key: Key) -> torch.Tensor:
-    sharding.schedule.reach(_operation(sharding, key))
-    tensor = sharding.look_up(key)
-    return gather_now(tensor, sharding.device).to(tensor._local_tensor.device)
-
-
-def gather_kept_copy(sharding: Any, copy_of: tuple[Any, ...]) -> torch.Tensor | None:
-    """Return the whole of an earlier copy, such as the best weights, if all ranks have kept it."""
-    shard = next((kept.shard for kept in sharding.kept_copies if kept.copy_of == copy_of), None)
-    is_everywhere = torch.tensor(int(shard is not None), device=sharding.device)
-    dist.all_reduce(is_everywhere, dist.ReduceOp.MIN, sharding.groups[-1])
-    if shard is None or not is_everywhere:
-        return None
-    original = sharding.look_up(copy_of[0])
-    model = sharding.weights[copy_of[0][1]].sharded_param if original is None else original
-    with DisableTorchFunctionSubclass():
-        return gather_now(_like(model, shard), sharding.device)
-
-
 def _weight_of(tensor: Any) -> Any:
     """Return FSDP's record of a tensor, if it is a model's parameter itself."""
     origin = getattr(tensor, "_origin", None)
@@ -556,7 +475,7 @@ def _weight_of(tensor: Any) -> Any:
         return None
     if origin.key and origin.sharding.look_up(origin.key) is tensor:
         return origin.sharding.weights[origin.key[1]]
-    origin.compute = origin.copy_of = None  # It is trained, and so no longer what it was made from.
+    origin.compute = origin.identity = None  # It is trained, and no longer what it was made from.
     # `swap_tensors` gives a parameter another's contents, and with them the other's origin.
     weight = next((w for w in origin.sharding.weights if w.sharded_param is tensor), None)
     if weight:
@@ -567,28 +486,12 @@ def _weight_of(tensor: Any) -> Any:
 def _gather(tensor: Any, origin: Origin, name: str) -> torch.Tensor:
     """Return the whole tensor, through which gradients flow back to the shards."""
     weight = _weight_of(tensor)
-    whole = _gather_values(tensor, tensor._origin if weight else origin, name)
+    whole = gather_values(tensor, tensor._origin if weight else origin, name)
     if not tensor.requires_grad or not torch.is_grad_enabled():
         return whole
     if weight:
         return _StandsFor.apply(weight.gathered, [whole], weight.unit)  # type: ignore[no-any-return]
     return _StandsForNew.apply(tensor, [whole], origin.sharding)  # type: ignore[no-any-return]
-
-
-def _gather_values(tensor: Any, origin: Origin, name: str) -> torch.Tensor:
-    sharding, compute = origin.sharding, origin.snapshot().compute
-    if not compute and origin.copy_of:
-        sharding.schedule.reach(Operation(sharding.number, "copy", origin.copy_of))
-        if (kept := gather_kept_copy(sharding, origin.copy_of)) is None:
-            raise EzpzError(
-                "other ranks have not kept the copy of sharded weights that this one uses; copy "
-                "them on every rank, or take the state_dict on this rank alone, which is whole"
-            )
-        return kept.to(tensor._local_tensor.device)
-    if not compute:
-        sharding.schedule.meet(Phase.SHARD_ARITHMETIC, name, math.prod(tensor.shape))
-        return gather_now(tensor, sharding.device).to(tensor._local_tensor.device)
-    return compute()
 
 
 class _StandsForNew(torch.autograd.Function):
@@ -639,7 +542,7 @@ def _on_wholes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             # An inference tensor has no version, by which a write is seen.
             with torch.inference_mode(False), torch.set_grad_enabled(is_recording):
                 plain = _gather(tensor, origin, name)
-            gathered = _Gathered(tensor, origin, plain, _version(origin))
+            gathered = _Gathered(tensor, origin, plain, origin.version)
         else:
             continue
         stand_ins[key] = plain, gathered, plain._version
@@ -654,9 +557,10 @@ def _on_wholes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for plain, gathered, version in stand_ins.values():
         if is_collective or plain._version != version:
             whole = gathered.whole.detach()
-            _before_write(gathered.origin, [] if name in _RANDOM_FILLS else [whole])
+            operands = [] if name in _RANDOM_FILLS else [whole]
+            _before_write(gathered.sharded, gathered.origin, operands)
             gathered.sharded._local_tensor.detach().copy_(_part_for(gathered.sharded, whole))
-            gathered.version = _version(gathered.origin)
+            gathered.version = gathered.origin.version
 
     def restore(tensor: Any) -> Any:
         for key, (plain, gathered, _) in stand_ins.items():
@@ -676,13 +580,9 @@ def _shares_storage(tensor: torch.Tensor, whole: torch.Tensor) -> bool:
     return is_plain and tensor.untyped_storage() is whole.untyped_storage()
 
 
-def _version(origin: Origin) -> Any:
-    return origin.sharding.version_of(origin.key) if origin.is_alias else None
-
-
 def _refresh(gathered: _Gathered) -> None:
-    """A program may keep a view while the weights are trained."""
-    if gathered.version != _version(gathered.origin) and gathered.origin.is_alias:
+    """A program may keep a view while the tensor changes."""
+    if gathered.version != gathered.origin.version:
         with torch.no_grad():
             gathered.whole.data.copy_(_gather(gathered.sharded, gathered.origin, "a view"))
-        gathered.version = _version(gathered.origin)
+        gathered.version = gathered.origin.version

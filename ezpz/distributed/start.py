@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -139,25 +140,48 @@ class Start:
             is_whole = slot.is_parameter and not isinstance(tensor, DTensor)
             travelling = local.to(self._device, copy=True).contiguous()
             _broadcast(travelling, [*self._groups, *(self._tensor_groups if is_whole else ())])
-            # An expanded tensor cannot be written to, and is the same everywhere.
-            if not torch.equal(travelling, local.to(self._device)):
-                for target in (*(self._copies_of(local) if is_whole else ()), local):
-                    target.copy_(travelling)
+            self._overwrite(local, travelling)
 
-    def _copies_of(self, parameter: torch.Tensor) -> list[torch.Tensor]:
-        """Find its copies in models that are not wrapped, such as a target network.
+    @torch.no_grad()
+    def copy_attributes_from_first_rank(self) -> None:
+        """Do the same for tensors and arrays that are neither parameters nor buffers."""
+        own = _plain_attributes(self._model)
+        layouts = [(name, tensor.shape, tensor.dtype) for name, tensor in own.items()]
+        for name, shape, dtype in self._of_first_rank(layouts, self._groups):
+            tensor = own.get(name)
+            if tensor is None or (tensor.shape, tensor.dtype) != (shape, dtype):
+                tensor = torch.empty(shape, dtype=dtype)
+            travelling = tensor.to(self._device, copy=True).contiguous()
+            _broadcast(travelling.view(-1).view(torch.uint8), self._groups)
+            if tensor is own.get(name):
+                self._overwrite(tensor, travelling)
+
+    def _overwrite(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
+        # An expanded tensor cannot be written to, and is the same everywhere.
+        if not torch.equal(values, tensor.to(self._device)):
+            for target in (*self._copies_of(tensor), tensor):
+                target.copy_(values)
+
+    def _copies_of(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """Find its copies outside the model, as in a target network or a moving average.
 
         Its values are this rank's own random ones, so whatever equals it was copied from it.
         """
-        candidates = self._other_parameters.get(_likeness(parameter), ())
-        return [other for other in candidates if torch.equal(other.to(parameter.device), parameter)]
+        first = tensor[(0,) * tensor.ndim]
+        is_constant = bool((tensor == first).all())
+        if is_constant and (tensor.numel() > 1 or not tensor.is_floating_point()):
+            return []
+        candidates = self._other_tensors.get(_likeness(tensor), ())
+        return [other for other in candidates if torch.equal(other.to(tensor.device), tensor)]
 
     @functools.cached_property
-    def _other_parameters(self) -> dict[tuple[Any, ...], list[torch.Tensor]]:
-        own, others = set(map(id, self._model.parameters())), collections.defaultdict(list)
+    def _other_tensors(self) -> dict[tuple[Any, ...], list[torch.Tensor]]:
+        own = [slot.tensor for slot in self._slots] + list(_plain_attributes(self._model).values())
+        ids, shapes = set(map(id, own)), {tensor.shape for tensor in own}
+        others = collections.defaultdict(list)
         for thing in gc.get_objects():
-            is_other = type(thing) is nn.Parameter and id(thing) not in own
-            if is_other and thing.numel() and not thing.is_meta and thing.layout == torch.strided:
+            is_other = type(thing) in (torch.Tensor, nn.Parameter) and id(thing) not in ids
+            if is_other and _is_writable(thing) and thing.shape in shapes and thing.is_leaf:
                 others[_likeness(thing)].append(thing)
         return others
 
@@ -210,6 +234,27 @@ class Start:
                 "Initialised the meta model with its modules' reset_parameters and _init_weights. "
                 "If its constructor does more than that, pass init=."
             )
+
+
+def _is_writable(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
+    if not is_dense or tensor.is_meta or tensor.is_inference():
+        return False
+    return bool(tensor.numel() and all(tensor.stride()) and tensor.untyped_storage().size())
+
+
+def _plain_attributes(model: nn.Module) -> dict[str, torch.Tensor]:
+    found = {}
+    for path, module in model.named_modules():
+        for key, value in vars(module).items():
+            members = value if type(value) in (list, tuple) else [value]
+            for index, member in enumerate(members):
+                if type(member) is np.ndarray and member.dtype.kind in "fi":
+                    is_plain = member.flags.writeable and member.flags.c_contiguous
+                    member = torch.from_numpy(member) if is_plain else None
+                if type(member) is torch.Tensor and member.is_leaf and _is_writable(member):
+                    found[f"{path}.{key}.{index}"] = member
+    return found
 
 
 def _likeness(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -225,6 +225,18 @@ def one_rank_skips_a_batch(run):
             optimizer.step()
 
 
+@program
+def rollouts_of_unequal_length(run):
+    def loss(model, batch):
+        total = 0
+        for rank in run.owners:
+            x, y = batch.x[batch.owner == rank], batch.y[batch.owner == rank]
+            total += sum(F.mse_loss(model(x / n), y) for n in range(1, 2 + (rank + run.step) % 3))
+        return total / len(run.owners) / 2
+
+    train(run, run.wrap(Net()), loss=loss)
+
+
 @program(refused_under=BOTH, error="equally many batches", onset=5)
 def one_rank_has_more_batches(run):
     model = run.wrap(Net())
@@ -326,6 +338,19 @@ def a_parameter_made_from_another_after_wrapping(run):
 
 
 @program
+def parameters_replaced_in_the_model_and_its_optimizer(run):
+    net = Net()
+    optimizer = sgd(run.wrap(net))
+
+    def replace(step):
+        parameters = optimizer.param_groups[0]["params"]
+        parameters[-1] = net.head.bias = nn.Parameter(torch.full((2,), step / 10))
+
+    loss = lambda _, b: F.mse_loss(net.head(net.features(b.x)) if run.step < 3 else net(b.x), b.y)
+    train(run, net, optimizer, loss, before=replace)
+
+
+@program
 def a_temperature_outside_the_model(run):
     model, scale = run.wrap(Net()), nn.Parameter(torch.ones(2))
     optimizer = SGD([*model.parameters(), scale], 0.03)
@@ -346,6 +371,7 @@ def a_prompt_for_a_frozen_model(run):
     model, prompt = run.wrap(Net().requires_grad_(False)), nn.Parameter(torch.zeros(8))
     loss = lambda model, b: F.mse_loss(model(b.x + prompt), b.y)
     train(run, model, SGD([prompt], 0.03), loss, after=lambda _: run.barrier())
+    return {"prompt": prompt}
 
 
 @program
@@ -359,7 +385,7 @@ def two_models_that_share_an_encoder(run):
 @program
 def an_attack_with_its_own_optimizer(run):
     def loss(model, batch):
-        noise = torch.zeros_like(batch.x, requires_grad=True)
+        noise = nn.Parameter(torch.zeros_like(batch.x))
         attack = SGD([noise], 0.01, maximize=True)
         for _ in range(2):
             (noise.grad,) = torch.autograd.grad(model(batch.x + noise).sum(), noise)
@@ -891,8 +917,18 @@ def a_slow_teacher_updated_in_place_in_forward(run):
 @program
 def a_target_network_copied_before_wrapping_with_each_ranks_seed(run):
     torch.manual_seed(run.owners[0])
-    target = copy.deepcopy(net := Net()).requires_grad_(False)
+    body = lambda net, x, _: net.head(net.features((x @ net.fourier + net.phase)[:, net.order]))
+    net = Net(body, fourier=torch.randn(8, 8) / 3, order=torch.randperm(8))
+    net.register_buffer("phase", torch.rand(8))
+    target, shadow = copy.deepcopy(net).requires_grad_(False), net.head.weight.detach().clone()
     train(run, run.wrap(net), loss=lambda model, b: F.mse_loss(model(b.x), target(b.x.flip(1))))
+    return {"shadow": shadow}
+
+
+@program(refused_under=BOTH, error="give that model to wrap_model too", onset=1)
+def a_teacher_with_batch_norm_that_is_not_wrapped(run):
+    model, teacher = run.wrap(Net(block=with_batch_norm)), Net(block=with_batch_norm)
+    train(run, model, loss=lambda model, b: F.mse_loss(model(b.x), teacher(b.x).detach()))
 
 
 @program
@@ -966,6 +1002,62 @@ def weights_swapped_for_an_evaluation(run):
 
     train(run, model, after=evaluate)
     return outputs
+
+
+@program
+def an_average_swapped_in_and_saved_by_one(run):
+    model = run.wrap(Net())
+    averages = [[p.detach().clone() for p in model.parameters()] for _ in range(2)]
+
+    def update(_):
+        for index, parameter in enumerate(model.parameters()):
+            averages[0][index].lerp_(parameter.detach(), 0.5)
+            averages[1][index] = 0.8 * averages[1][index] + 0.2 * parameter.data
+            averages[0][index].data, parameter.data = parameter.data, averages[0][index].data
+
+    train(run, model, after=update)
+    if run.is_first:
+        torch.save(averages, run.file("averages"))
+    run.barrier()
+    first, second = torch.load(run.file("averages"))
+    return {str(key): value for key, value in enumerate(first + second)}
+
+
+@program
+def a_flat_vector_that_the_weights_are_views_of(run):
+    model = run.wrap(Net())
+    vector = nn.utils.parameters_to_vector(model.parameters()).detach().clone()
+    nn.utils.vector_to_parameters(vector, model.parameters())
+    for _, batch in run.steps():
+        model.zero_grad()
+        loss_of(model, batch).backward()
+        vector -= 0.03 * torch.cat([p.grad.flatten() for p in model.parameters()])
+
+
+@program
+def reductions_and_views_of_gradients(run):
+    net, seen = Net(gain=nn.Parameter(torch.ones(1))), {}
+
+    def rescale(step):
+        gradient = net.blocks[0].up.weight.grad.clone()
+        top, bottom = gradient[:3], gradient[3:]
+        top.mul_(2), bottom.mul_(0.5)
+        root = square = gradient.square() + 1
+        for _ in range(20):
+            root = (root + square / root) / 2
+        net.blocks[0].up.weight.grad = gradient / root / (1 + gradient.norm(dim=0))
+        seen[f"sums {step}"] = gradient.sum(dim=0) + gradient.sum(1, keepdim=True)
+        seen[f"counts {step}"] = net.head.weight.data.norm(p=0) + net.gain.data.isfinite().all()
+
+    train(run, run.wrap(net), between=rescale)
+    return seen
+
+
+@program(refused_under=("fsdp",), error="the same Parameter")
+def weights_tied_through_their_memory(run):
+    net = Net()
+    net.blocks[1].up.weight.data = net.blocks[0].up.weight.data
+    train(run, run.wrap(net))
 
 
 @program
@@ -1269,7 +1361,9 @@ def saved_and_resumed_with_torchs_distributed_checkpoint(run):
             dcp.save(state, **options)
         if step == 3:
             dcp.load(state, **options)
-            set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
+            set_state_dict(
+                model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"]
+            )
 
     train(run, model, optimizer, after=save_and_go_back)
     return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))

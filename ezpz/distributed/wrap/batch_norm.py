@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import gc
+import weakref
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -12,12 +14,21 @@ from torch import nn
 from torch._compile import _disable_dynamo
 from torch.overrides import TorchFunctionMode
 
+from ezpz.distributed.replica_check import ReplicaCheck
 from ezpz.distributed.schedule import Operation, Participant, is_autograd_running
 from ezpz.distributed.waits import waiting
 from ezpz.distributed.wrap.precision import BATCH_NORM
 
 # Backward passes come to the latest call first.
 _LATEST_FIRST = 2**30
+
+_UNWRAPPED = (
+    "a batch norm in a model that is not wrapped runs in training mode, on each rank's batch "
+    "alone; give that model to wrap_model too, or call its eval()"
+)
+
+with_rule = weakref.WeakSet[nn.Module]()
+"""The wrapped layers whose buffers have a rule of the user's."""
 
 
 class JoinedBatchNorm(Participant):
@@ -219,6 +230,35 @@ def _widest(device: torch.device) -> torch.dtype:
         device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64
     )
     return torch.float32 if lacks_double else torch.float64
+
+
+class UnwrappedBatchNorms:
+    """Notices a batch norm in training outside any wrapped model, as a mean teacher may have."""
+
+    def __init__(self) -> None:
+        self._versions: weakref.WeakKeyDictionary[Any, int] | None = None
+
+    def note(self, check: ReplicaCheck) -> None:
+        """Have the statistics compared of those that have run since the last call."""
+        if self._versions is None:  # By the first backward pass, a program has built its models.
+            layers = (thing for thing in gc.get_objects() if issubclass(type(thing), BATCH_NORM))
+            self._versions = weakref.WeakKeyDictionary(
+                (layer, layer.num_batches_tracked._version)
+                for layer in layers
+                if layer.num_batches_tracked is not None
+                if not layer.num_batches_tracked.is_inference()
+            )
+        totals = []
+        for layer, version in list(self._versions.items()):
+            self._versions[layer] = layer.num_batches_tracked._version
+            is_unwrapped = layer not in with_rule and not isinstance(
+                vars(layer).get("forward"), _Forward
+            )
+            if is_unwrapped and self._versions[layer] != version:
+                totals.append((layer.running_mean.abs() + layer.running_var).float().sum())
+        if totals:  # A sum, as the ranks may have found them in another order.
+            total = torch.stack([each.to(totals[0].device) for each in totals]).sum()
+            check.note(("unwrapped batch norms", len(totals)), [total], lambda _: _UNWRAPPED)
 
 
 def is_joinable(module: nn.Module) -> bool:

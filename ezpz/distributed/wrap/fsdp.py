@@ -1,12 +1,14 @@
 """Runs a sharded model: its calls, under autocast and a `CollectiveSchedule`, and its updates."""
 
+import collections
 import contextlib
+import dataclasses
 import functools
 import inspect
 import math
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,11 +21,12 @@ from torch.distributed.tensor import DTensor
 
 from ezpz.distributed import sharded_tensor
 from ezpz.distributed.schedule import CollectiveSchedule, Operation, is_autograd_running
-from ezpz.distributed.sharded_tensor import Origin, ShardedTensor
+from ezpz.distributed.shard_origin import Key, Origin, gather_by_identity, gather_now
+from ezpz.distributed.sharded_tensor import ShardedTensor
 from ezpz.distributed.wrap import fsdp_units, precision, saving
 from ezpz.distributed.wrap.fsdp_outputs import SideOutputs, mark_for_backward, widened
 from ezpz.distributed.wrap.fsdp_units import GatheredParameter, Unit, Weight
-from ezpz.distributed.wrap.parallelism import IF_MEANT, DataParallelism, Options
+from ezpz.distributed.wrap.parallelism import CHANGE_ALIKE, IF_MEANT, DataParallelism, Options
 from ezpz.errors import EzpzError
 
 # They work value by value, so torch's own DTensor serves them, and is faster.
@@ -31,6 +34,27 @@ _POINTWISE_OPTIMIZERS = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adagrad),
     *(optim.Adamax, optim.NAdam, optim.RAdam, optim.Adadelta),
 )
+
+
+@dataclasses.dataclass
+class _Assigned:
+    """This rank's part of a tensor that was assigned to a weight's `.data`."""
+
+    storage: "weakref.ref[torch.UntypedStorage]"
+    place: tuple[Any, ...]
+    values: torch.Tensor
+    """What it held when the weight last followed it."""
+    owner: torch.Tensor | None
+    """Keeps the storage until the next step. After that, only the program's use of it does."""
+
+    @classmethod
+    def of(cls, part: torch.Tensor) -> "_Assigned":
+        place = part.storage_offset(), part.shape, part.stride()
+        return cls(weakref.ref(part.untyped_storage()), place, part.clone(), part)
+
+    def source(self) -> torch.Tensor | None:
+        storage = self.storage()
+        return None if storage is None else self.values.new_empty(0).set_(storage, *self.place)
 
 
 class Sharding(DataParallelism):
@@ -62,6 +86,7 @@ class Sharding(DataParallelism):
         self.deferring: set[Unit] = set()
         """The units with gradients that `no_sync` has left on this rank."""
         self.optimizers = weakref.WeakValueDictionary[str, optim.Optimizer]()
+        self.optimizer_counts = collections.Counter[int]()
         self._units: list[Unit] = []
         self._root_units: list[Unit] = []
         self._outermost: tuple[int, contextlib.ExitStack, bool] | None = None
@@ -71,7 +96,10 @@ class Sharding(DataParallelism):
         self._is_in_backward = False
         self.foreign = {m for m in model.modules() if fsdp_units.is_claimed(m)}
         """The units that this model shares with one that was wrapped before it."""
-        self.kept_copies = weakref.WeakSet[Origin]()
+        self.kept = weakref.WeakSet[Origin]()
+        """The origins that have an identity."""
+        self.other_writes = 0
+        self._assigned: dict[Weight, _Assigned] = {}
         self._adopt_modules(mesh, set(own_units))
         self.take_stock()
         for parameter in self.reducer.parameters:
@@ -212,6 +240,7 @@ class Sharding(DataParallelism):
             fsdp_units.initialise_as_root(self.model, self.foreign)
             fsdp_units.forget_failed_backward(self.model)
             self.end_update()
+            self.follow_assigned(self.weights)
         if casts:
             stack.enter_context(torch.autocast(kind, self._dtype))
         if gathers_root:
@@ -290,40 +319,70 @@ class Sharding(DataParallelism):
 
     # Reads and writes of sharded tensors.
 
-    def look_up(self, key: tuple[Any, ...]) -> Any:
+    def look_up(self, key: Key) -> Any:
         """Return the live tensor that an `Origin` names."""
         parameter = self.weights[key[1]].sharded_param
+        if self._assigned and key[0] == "weight":
+            self.follow_assigned([self.weights[key[1]]])
         if key[0] == "state":
             optimizer = self.optimizers.get(key[2])
             return optimizer.state.get(parameter, {}).get(key[3]) if optimizer else None
         with DisableTorchFunctionSubclass():
             return parameter if key[0] == "weight" else parameter.grad
 
-    def version_of(self, key: tuple[Any, ...]) -> tuple[int, ...]:
+    def version_of(self, key: Key) -> tuple[int, ...]:
         if key[0] == "gradient":
             return self._gradient_version, self.schedule.backward_passes
         return (self.weight_version,)
 
     def serve(self, operation: Operation) -> bool:
         if operation.kind == "copy":
-            return sharded_tensor.gather_kept_copy(self, operation.detail) is not None
+            return gather_by_identity(self, operation.detail[0], None) is not None
         _, *which = operation.detail
         tensor = self.look_up((operation.kind, *which))
         stand_in = self.weights[which[0]].sharded_param
-        sharded_tensor.gather_now(stand_in if tensor is None else tensor, self.device)
+        gather_now(stand_in if tensor is None else tensor, self.device)
         return tensor is not None
 
     def explain_spoilt(self, operation: Operation) -> str:
         return f"only some ranks have the {operation.kind} that one of them reads; keep it on all"
 
     def before_write(
-        self, key: tuple[Any, ...], numbers: list[float], wholes: list[torch.Tensor]
+        self, key: Key | None, numbers: list[float], wholes: list[torch.Tensor]
     ) -> None:
+        """Count a change to the tensor of `key`, or to another sharded tensor."""
         self.schedule.pass_by_to_write()
-        self.count_write(numbers, changes_weights=key[0] == "weight")
+        self.count_write(numbers, changes_weights=key is not None and key[0] != "gradient")
+        if key is None:
+            self.other_writes += 1
+            self.note_write("a tensor that was computed from sharded ones", wholes)
+            return
         self._gradient_version += key[0] == "gradient"
         name = self.weights[key[1]].name
-        self.note_write(name if key[0] == "weight" else f"the gradient of {name}", wholes)
+        self.note_write(name if key[0] == "weight" else f"the {key[0]} of {name}", wholes)
+
+    def rebind(self, weight: Weight, local: torch.Tensor, source: torch.Tensor) -> None:
+        """Do `weight.data = ...`. `local` is a copy of `source`, the assigned tensor's part."""
+        weight.rebind(local)
+        self._assigned[weight] = _Assigned.of(source)
+
+    def follow_assigned(self, weights: Iterable[Weight]) -> None:
+        """In one process a weight shares its memory with what was assigned to its `.data`."""
+        for weight in [w for w in weights if w in self._assigned] if self._assigned else ():
+            assigned = self._assigned[weight]
+            if (source := assigned.source()) is None:
+                del self._assigned[weight]
+            if source is None or torch.equal(source, assigned.values):
+                continue
+            shard = weight._sharded_local_tensor.detach()
+            if not torch.equal(shard, assigned.values) and not torch.equal(shard, source):
+                raise EzpzError(
+                    f"{weight.name} and the tensor that was assigned to its .data have both "
+                    "changed since, but a shard cannot share its memory; assign a clone, or tie "
+                    "the parameters themselves before wrap_model"
+                )
+            shard.copy_(assigned.values.copy_(source))
+            self.shards_lent += 1
 
     def before_clearing_gradient(self) -> None:
         self.schedule.pass_by_to_write()
@@ -338,11 +397,7 @@ class Sharding(DataParallelism):
 
     def note_write(self, name: str, wholes: list[torch.Tensor]) -> None:
         def explain(_: int) -> str:
-            return (
-                f"the ranks wrote different values to {name}; change weights and gradients alike "
-                "on all ranks, with the same random numbers, and with nothing from a rank's own "
-                f"batch. {IF_MEANT}"
-            )
+            return f"the ranks wrote different values to {name}; {CHANGE_ALIKE}. {IF_MEANT}"
 
         if self.options.check_replicas:
             key = (self.number, name, *(tuple(whole.shape) for whole in wholes))
@@ -359,6 +414,9 @@ class Sharding(DataParallelism):
             for unit in self.resident:
                 unit.release()
         self.weight_version += 1
+        self.follow_assigned(self.weights)
+        for assigned in self._assigned.values():
+            assigned.owner = None
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         known = {id(weight.sharded_param) for weight in self.weights}
         own = [

@@ -427,6 +427,7 @@ class Unit(Participant):
         with DisableTorchFunctionSubclass():
             self.prepare()
             if operation.kind == "gather":
+                self.sharding.follow_assigned(self.weights)
                 return self._serve_gather(*operation.detail)
             self.collect_gradients()
             self._reduce(operation.detail)

@@ -46,6 +46,15 @@ def shard_in_place(
             )
         if isinstance(layer, nn.RNNBase):  # cuDNN would move the weights out of FSDP's storage.
             vars(layer)["flatten_parameters"] = _do_nothing
+    places: dict[tuple[int, torch.device], str] = {}
+    for name, parameter in model.named_parameters():
+        is_plain = type(parameter) is nn.Parameter and not parameter.is_meta and parameter.numel()
+        place = (parameter.data_ptr(), parameter.device) if is_plain else None
+        if place and places.setdefault(place, name) != name:
+            raise EzpzError(
+                f"{name} shares its memory with {places[place]}, which FSDP cannot keep so; give "
+                "both modules the same Parameter, or give wrap_model use_fsdp=False"
+            )
     needs_sums = dist.get_backend(mesh.get_group(0)).rpartition(":")[2] in _SUMS_ONLY
     for module in (*units, model):
         if widens:  # One unit at a time, so that the whole never takes twice its size.
@@ -56,9 +65,9 @@ def shard_in_place(
         ignored |= set(options.get("ignored_params") or ())
         slots = [slot for slot in find_slots(module) if slot.is_parameter]
         before = {slot: slot.tensor for slot in slots if not is_sharded(slot.tensor)}
-        for parameter in before.values():
-            if not parameter.is_contiguous():
-                parameter.data = parameter.data.contiguous()
+        for tensor in before.values():
+            if not tensor.is_contiguous():
+                tensor.data = tensor.data.contiguous()
         own = {**options, "ignored_params": ignored or None}
         with making_groups(mesh.device_type):  # Resharding to a smaller group makes a mesh.
             sharded: Any = fully_shard(module, mesh=mesh, mp_policy=policy, **own)

@@ -170,6 +170,8 @@ def _replicate(
     ignored_names = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
     start = Start(model, sources, [group], device, ignored_names)
     start.copy_from_first_rank()
+    if options.check_replicas:
+        start.copy_attributes_from_first_rank()
     _fill_whole(model, start, units)
     if device != _CPU:
         model.to(device)
@@ -230,6 +232,8 @@ def _shard(
     units = [unit for unit in all_units if not isinstance(unit, FSDPModule)]
     start = Start(model, sources, groups, device)
     start.copy_from_first_rank()
+    if options.check_replicas:
+        start.copy_attributes_from_first_rank()
     add_ddp_surface(model)
 
     loaded_dtype = precision.narrow_type(model.parameters())

@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ezpz.distributed.schedule import Phase, is_autograd_running
+from ezpz.distributed.schedule import CollectiveSchedule, Phase, is_autograd_running
 from ezpz.distributed.wrap import precision
 from ezpz.distributed.wrap.moved_parameters import follow_moved_parameters
 from ezpz.distributed.wrap.parallelism import IF_MEANT, DataParallelism, wrapped_models
@@ -25,7 +25,7 @@ from ezpz.distributed.wrap.parallelism import IF_MEANT, DataParallelism, wrapped
 class _Contents:
     """What an optimizer holds."""
 
-    version: tuple[int, int]
+    version: tuple[int, ...]
     parameters: list[torch.Tensor]
     ids: set[int]
     models: list[DataParallelism]
@@ -36,7 +36,6 @@ class _Contents:
 
 class _Steps:
     def __init__(self) -> None:
-        self.wrappings = 0
         self._steps = 0
         self._contents = weakref.WeakKeyDictionary[Optimizer, _Contents]()
         self._outermost: tuple[int, int] | None = None
@@ -47,8 +46,7 @@ class _Steps:
         register_optimizer_step_post_hook(self.after)
 
     def _contents_of(self, optimizer: Optimizer) -> _Contents:
-        version = self.wrappings, sum(len(group["params"]) for group in optimizer.param_groups)
-        if (known := self._contents.get(optimizer)) and known.version == version:
+        if (known := self._contents.get(optimizer)) and known.version == _version(optimizer):
             return known
         follow_moved_parameters(optimizer)
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
@@ -56,7 +54,10 @@ class _Steps:
         live = sorted(_live_models(), key=lambda model: model.number)
         models = [model for model in live if not ids.isdisjoint(model.owned())]
         unknown = [p for p in parameters if not any(model.is_known(p) for model in live)]
-        contents = _Contents(version, parameters, ids, models, unknown, self._steps)
+        first_seen = known.steps_when_seen if known else self._steps
+        contents = _Contents(_version(optimizer), parameters, ids, models, unknown, first_seen)
+        if models and "zero_grad" not in vars(optimizer):
+            _count_zero_grads(optimizer, models[0].schedule)
         self._contents[optimizer] = contents
         return contents
 
@@ -119,12 +120,17 @@ class _Steps:
     def _check_unwrapped(self, optimizer: Optimizer, contents: _Contents) -> None:
         """Compare what it trains, unless that is a rank's own, as an attack on its batch is.
 
-        Such a tensor is no Parameter, and its optimizer outlasts no step of the wrapped model's.
+        An attack has one tensor, its optimizer outlasts no step of the wrapped model's, and it
+        is seldom a Parameter.
         """
         models = _live_models()
         has_lasted = contents.steps_when_seen != self._steps
         tensors = [p for p in contents.unknown if has_lasted or isinstance(p, nn.Parameter)]
-        if not models or self._outermost:
+        if not models or not tensors or self._outermost:
+            return
+        in_use = [model for model in models if model.number == model.schedule.last_forward]
+        trainable = (p for model in in_use for p in model.model.parameters() if p.requires_grad)
+        if len(tensors) == 1 and not has_lasted and next(trainable, None) is not None:
             return
         if not all(model.options.check_replicas for model in models):
             return
@@ -152,6 +158,22 @@ class _Steps:
                 precision.widen_in_training(model, unfrozen, optimizer, dtype)
 
 
+def _version(optimizer: Optimizer) -> tuple[int, ...]:
+    groups = optimizer.param_groups
+    return DataParallelism.ownership, *(id(p) for group in groups for p in group["params"])
+
+
+def _count_zero_grads(optimizer: Optimizer, schedule: CollectiveSchedule) -> None:
+    """A rank that gives up a batch clears its gradients once more than the others do."""
+    zero_grad: Any = weakref.WeakMethod(optimizer.zero_grad)
+
+    def counted(*args: Any, **kwargs: Any) -> None:
+        schedule.zero_grads += 1
+        zero_grad()(*args, **kwargs)
+
+    vars(optimizer)["zero_grad"] = counted
+
+
 def _live_models() -> list[DataParallelism]:
     return list(filter(_is_live, wrapped_models))
 
@@ -175,7 +197,8 @@ _steps = functools.cache(_Steps)
 
 def watch_optimizers() -> None:
     """Call this for each model that is wrapped."""
-    _steps().wrappings += 1
+    _steps()
+    DataParallelism.ownership += 1
 
 
 def widen_when_unfrozen(model: nn.Module) -> None:

@@ -1,6 +1,7 @@
 """What DDP and FSDP have in common: the tensors that every rank holds whole, and their upkeep."""
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -14,12 +15,21 @@ from torch.utils.hooks import RemovableHandle
 from ezpz.distributed.schedule import CollectiveSchedule, Participant, Phase
 from ezpz.distributed.slots import Slot, find_slots
 from ezpz.distributed.wrap.autograd_grad import AutogradGrad
-from ezpz.distributed.wrap.batch_norm import JoinedBatchNorm, is_joinable
+from ezpz.distributed.wrap.batch_norm import (
+    JoinedBatchNorm,
+    UnwrappedBatchNorms,
+    is_joinable,
+    with_rule,
+)
 from ezpz.distributed.wrap.buffers import BufferCombiner, BufferRules, choose_rules
 from ezpz.distributed.wrap.precision import BATCH_NORM
 from ezpz.distributed.wrap.reducer import GradientReducer
 from ezpz.errors import EzpzError
 
+CHANGE_ALIKE = (
+    "change weights and gradients alike on all ranks, with the same random numbers, and combine "
+    "what comes from a rank's own batch with ezpz.all_reduce"
+)
 IF_MEANT = "If the ranks are meant to differ, give wrap_model check_replicas=False"
 
 
@@ -37,6 +47,8 @@ class DataParallelism(Participant):
 
     registrations = 0
     """How often any module has been given a parameter or a child."""
+    ownership = 0
+    """Grows when a model is wrapped, or gives up parameters."""
 
     def __init__(
         self,
@@ -51,7 +63,10 @@ class DataParallelism(Participant):
         self.model, self.groups, self.device, self.options = model, groups, device, options
         self.reducer = GradientReducer(self, groups, device)
         self.autograd_grad = AutogradGrad(self, list(groups), device, options.autograd_grad)
-        self._handles: list[RemovableHandle] = []
+        self._handles: dict[int, RemovableHandle] = {}
+        self._numbers = itertools.count(-1, -1)  # Apart from those of sharded weights.
+        self._of_the_model: set[int] = set()
+        self._unwrapped_norms = UnwrappedBatchNorms()
         self._rules = choose_rules(model, options.buffers)
         self._combiner = BufferCombiner(self, groups, self._rules)
         self._known = {id(tensor): tensor for tensor in ignored}
@@ -67,8 +82,11 @@ class DataParallelism(Participant):
     def take_stock(self) -> None:
         """Look after the parameters, batch norms and buffers that the model has now."""
         self._registrations_seen = DataParallelism.registrations
-        self.adopt(self._new_parameters())
+        added = self._new_parameters()
+        self._of_the_model.update(map(id, added.values()))
+        self.adopt(added)
         unjoined = {slot.places[0][0] for slot in self._rules}
+        with_rule.update(unjoined)
         for name, layer in self.model.named_modules():
             if is_joinable(layer) and layer not in unjoined:
                 self._batch_norms.append(JoinedBatchNorm(layer, name, self))
@@ -104,8 +122,8 @@ class DataParallelism(Participant):
         self.reducer.add(parameters.values())
         for name, parameter in parameters.items():
             if parameter.is_floating_point() or parameter.is_complex():
-                number = -1 - len(self._handles)  # Apart from the numbers of sharded weights.
-                self._handles.append(self.autograd_grad.watch(parameter, number, name))
+                handle = self.autograd_grad.watch(parameter, next(self._numbers), name)
+                self._handles[id(parameter)] = handle
 
     @torch.no_grad()
     def adopt_if_equal(self, parameters: Collection[torch.Tensor]) -> None:
@@ -165,11 +183,25 @@ class DataParallelism(Participant):
             self.schedule.meet(Phase.STEP, f"the first call with {next(iter(added))}")
             for parameter in added.values():
                 parameter.data.copy_(self._first_ranks(parameter))
+            self._retire_replaced()
         self.take_stock()
+
+    def _retire_replaced(self) -> None:
+        """Let go of the parameters that have left the model. One that is used again comes back."""
+        present = set(map(id, self.model.parameters()))
+        for key in self._of_the_model - present:
+            self.reducer.retire(self._known.pop(key))
+            del self._names[key]
+            if handle := self._handles.pop(key, None):
+                handle.remove()
+            DataParallelism.ownership += 1
+        self._of_the_model &= present
 
     def note_replicas(self) -> None:
         if not self.options.check_replicas:
             return
+        if self._batch_norms:
+            self._unwrapped_norms.note(self.schedule.replicas)
         parameters = self.reducer.parameters
         present = ((slot.name, getattr(*slot.places[0], None)) for slot in self._checked_buffers)
         buffers = {
@@ -182,8 +214,7 @@ class DataParallelism(Participant):
             if index < len(parameters):
                 return (
                     f"{self._names[id(parameters[index])]} has come to differ between ranks; "
-                    "change weights and gradients alike on all ranks, with the same random "
-                    f"numbers, and with nothing from a rank's own batch. {IF_MEANT}"
+                    f"{CHANGE_ALIKE}. {IF_MEANT}"
                 )
             name = list(buffers)[index - len(parameters)]
             return (
@@ -225,7 +256,7 @@ class DataParallelism(Participant):
     def detach(self) -> None:
         """Leave the model to something else."""
         self.reducer.remove_hooks()
-        for handle in self._handles:
+        for handle in self._handles.values():
             handle.remove()
         for norm in self._batch_norms:
             norm.detach()

@@ -50,7 +50,7 @@ class GradientReducer(Participant):
         self.is_deferring = False
         self._groups, self._device = groups, device
         self._indices: dict[int, int] = {}
-        self._handles: list[RemovableHandle] = []
+        self._handles: dict[int, RemovableHandle] = {}
         self._buckets: list[tuple[int, ...]] = []
         self._bucket_of: dict[int, int] = {}
         self._awaited: dict[int, set[int]] = {}
@@ -70,14 +70,21 @@ class GradientReducer(Participant):
                 self.parameters.append(parameter)
                 is_trainable = parameter.requires_grad
                 parameter.requires_grad_(True)
-                self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
+                self._handles[id(parameter)] = parameter.register_post_accumulate_grad_hook(hook)
                 parameter.requires_grad_(is_trainable)
                 if parameter.grad is not None:
                     self._note_local(len(self.parameters) - 1)
         self._fill_buckets(i for i, p in enumerate(self.parameters) if p.requires_grad)
 
+    def retire(self, parameter: torch.Tensor) -> None:
+        """Forget a parameter. An empty tensor keeps its place in its bucket."""
+        if (index := self._indices.pop(id(parameter), None)) is not None:
+            self._handles.pop(id(parameter)).remove()
+            self._local.pop(index, None)
+            self.parameters[index] = parameter.new_empty(0)
+
     def remove_hooks(self) -> None:
-        for handle in self._handles:
+        for handle in self._handles.values():
             handle.remove()
 
     def _fill_buckets(self, indices: Iterable[int]) -> None:

@@ -20,8 +20,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from ezpz.distributed.schedule import Phase
+from ezpz.distributed.shard_origin import Origin
 from ezpz.distributed.sharded_tensor import (
-    Origin,
     ShardedTensor,
     is_sharded,
     plain_alias,
@@ -96,9 +96,11 @@ def make_optimizer_saving_whole(
     optimizer: torch.optim.Optimizer, parameters: Sequence[Any], sharding: Any
 ) -> None:
     """Do for an optimizer's `state_dict` what `make_saving_whole` does for a model's."""
-    name = f"{type(optimizer).__name__} {parameters[0]._origin.key[1]}"
-    if sharding.optimizers.get(name) is optimizer:
+    if optimizer in sharding.optimizers.values():
         return
+    first = parameters[0]._origin.key[1]
+    sharding.optimizer_counts[first] += 1  # All ranks first step these in the same order.
+    name = f"{first} {sharding.optimizer_counts[first]}"
     sharding.optimizers[name] = optimizer
     _unchecked_state.add(optimizer)
     optimizer.register_load_state_dict_post_hook(_unchecked_state.add)
