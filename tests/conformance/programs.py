@@ -1275,6 +1275,16 @@ def weights_loaded_in_bf16_and_unfrozen_later(run):
 
 
 @program
+def recycling_without_gradients_first(run):
+    def body(net, x, _):
+        with torch.no_grad():
+            first = net.features(x @ net.mixing)
+        return net.head(net.features((x + first / 4) @ net.mixing))
+
+    train(run, run.wrap(Net(body, mixing=nn.Parameter(torch.eye(8)))))
+
+
+@program
 def a_head_that_turns_autocast_off(run):
     def body(net, x, _):
         hidden = net.features(x)

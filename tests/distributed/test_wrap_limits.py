@@ -79,6 +79,33 @@ def test_once_a_step_repeats_the_ranks_talk_a_few_times_whatever_the_depth():
     assert deep[0] > shallow[0] > shallow[-1] == deep[-1] == 6 and replicated[-1] == 3
 
 
+class Pair(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x), None
+
+
+class Tower(nn.ModuleList):
+    def forward(self, x):
+        for block in self:
+            x, _ = block(x)
+        return x
+
+
+def gathered_after_forward():
+    ezpz.setup_torch()
+    model = Tower(Pair(nn.Linear(4, 4)) for _ in range(4))
+    model[:2].requires_grad_(False)
+    weights = []
+    for block in model:
+        block[0].register_forward_pre_hook(lambda layer, _: weights.append(layer.weight))
+    output = ezpz.wrap_model(model, dtype="fp32")(torch.ones(4))
+    return output.requires_grad, [weight.untyped_storage().size() for weight in weights]
+
+
+def test_frozen_and_trained_units_are_freed_after_their_forward_pass():
+    assert on_ranks(2, gathered_after_forward)[0] == (True, [0] * 4)
+
+
 def uses_torchs_extras():
     rank = ezpz.setup_torch(seed=0)
     results = []

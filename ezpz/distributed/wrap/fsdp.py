@@ -24,7 +24,7 @@ from ezpz.distributed.schedule import CollectiveSchedule, Operation, is_autograd
 from ezpz.distributed.shard_origin import Key, Origin, gather_by_identity, gather_now
 from ezpz.distributed.sharded_tensor import ShardedTensor
 from ezpz.distributed.wrap import fsdp_units, precision, saving
-from ezpz.distributed.wrap.fsdp_outputs import SideOutputs, mark_for_backward, widened
+from ezpz.distributed.wrap.fsdp_outputs import SideOutputs, mark_for_backward, next_node, widened
 from ezpz.distributed.wrap.fsdp_units import GatheredParameter, Unit, Weight
 from ezpz.distributed.wrap.parallelism import CHANGE_ALIKE, IF_MEANT, DataParallelism, Options
 from ezpz.errors import EzpzError
@@ -166,6 +166,7 @@ class Sharding(DataParallelism):
             self._enter(module, part, gathers_root=False)
             for unit in units:
                 unit.before_call()
+                unit.first_node = next_node()
             if side_outputs and torch.is_grad_enabled():
                 side_outputs.follow_hooks()
 
@@ -242,7 +243,7 @@ class Sharding(DataParallelism):
             self.end_update()
             self.follow_assigned(self.weights)
         if casts:
-            stack.enter_context(torch.autocast(kind, self._dtype))
+            stack.enter_context(precision.autocast(kind, self._dtype))
         if gathers_root:
             self._gather_root()
 

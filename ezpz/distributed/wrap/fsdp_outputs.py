@@ -50,6 +50,11 @@ def _is_leaf(value: Any) -> bool:
     return not isinstance(value, tuple | list | dict)
 
 
+def next_node() -> int:
+    """Return the number that this thread's next autograd node will have."""
+    return torch._C._autograd._get_sequence_nr()
+
+
 def mark_for_backward(output: Any, units: list[Unit]) -> Any:
     """See to it that a unit is whole again before any of its backward pass runs.
 
@@ -58,13 +63,13 @@ def mark_for_backward(output: Any, units: list[Unit]) -> Any:
     """
     leaves, structure = pytree.tree_flatten(output, is_leaf=_is_leaf)
     hooked = [i for i, leaf in enumerate(leaves) if torch.is_tensor(leaf) and leaf.grad_fn]
-    for unit in units:
+    for unit in (unit for unit in units if unit.first_node != next_node()):
         unit.awaits_backward = True
         # The root is needed first in any case, and a program may use anything that it computed.
         if unit.is_root or (not hooked and any(map(_may_hide_tensors, leaves))):
             unit.pin()
     newest = max((leaves[index].grad_fn._sequence_nr() for index in hooked), default=0)
-    is_overtaken = newest < torch._C._autograd._get_sequence_nr() - 1
+    is_overtaken = newest < next_node() - 1
     needs_hook = any(not unit.is_pinned for unit in units)
     copied = [i for i in hooked if leaves[i]._is_view() or (is_overtaken and needs_hook)]
     for index in copied:

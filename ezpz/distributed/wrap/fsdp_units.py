@@ -171,6 +171,8 @@ class Unit(Participant):
         self.is_prepared = self.is_running = self.awaits_backward = False
         self.is_pinned = False
         """Whether it stays whole until it is stale, as no hook could say when it is needed."""
+        self.first_node = 0
+        """The number of the first autograd node that its latest call could make."""
         self._is_hidden = False
         self._gathered_at = (-1, -1)
         self._wide = self._wanted_wide = self._widen_after = 0

@@ -160,7 +160,9 @@ class DataParallelism(Participant):
         combines = is_training and bool(self._combiner.buffers)
         self._calls.append(combines)
         joins = is_training and any(norm.layer.training for norm in self._batch_norms)
-        self.schedule.enter_forward(self, part, module.training, expects_backward or joins)
+        # A negative part is a `generate`, which turns gradients off only inside.
+        trains = module.training and part >= 0
+        self.schedule.enter_forward(self, part, trains, expects_backward or joins)
         is_changed = self._registrations_seen != DataParallelism.registrations
         if is_training and is_changed and torch.is_grad_enabled():
             self._take_in_additions()

@@ -93,6 +93,11 @@ def may_compute_narrow(module: nn.Module, name: str, parameter: torch.Tensor) ->
     )
 
 
+def autocast(device_type: str, dtype: torch.dtype | None) -> torch.autocast:
+    """Its cache would reuse a weight that was first cast under `no_grad`, and lose its gradient."""
+    return torch.autocast(device_type, dtype, cache_enabled=False)
+
+
 def compute_under_autocast(model: nn.Module, dtype: torch.dtype) -> None:
     """Let a model whose trainable weights were widened go on computing in `dtype`."""
     if not isinstance(vars(model).get("forward"), _AutocastForward):
@@ -116,7 +121,7 @@ class _AutocastForward:
         kind = next(self._model.parameters()).device.type
         if torch.is_autocast_enabled(kind):
             return self._forward()(*args, **kwargs)
-        with torch.autocast(kind, self._dtype):
+        with autocast(kind, self._dtype):
             return self._forward()(*args, **kwargs)
 
 
