@@ -14,8 +14,9 @@ import dataclasses
 import enum
 import functools
 import itertools
+import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -50,6 +51,8 @@ class Phase(enum.IntEnum):
     EVALUATION = enum.auto()
     OPERATION = enum.auto()
     STATE_DICT = enum.auto()
+    PROBE = enum.auto()
+    """A backward pass through a model in evaluation mode, as for a saliency map."""
     PASSING_BY = enum.auto()
     TRAINING = enum.auto()
     BACKWARD = enum.auto()
@@ -135,6 +138,8 @@ class _Pass:
     wish: _Wish
     histories: dict[_Wish, _History]
     plan: Sequence[Operation]
+    is_common: bool
+    """Whether it is every rank's own pass."""
     done: list[Operation] = dataclasses.field(default_factory=list)
     needed: int = 0
     spoilt: int = 0
@@ -206,6 +211,11 @@ class CollectiveSchedule:
         self.last_forward = -1
         """The number of the model that last ran with gradients."""
         self._last_chosen = _END_OF_PASS
+        self._modes_with_grad: set[bool] = set()
+        """Whether the calls since the last backward pass were in training mode."""
+        self._written: set[Hashable] = set()
+        self._thread = threading.get_ident()
+        self._thread_error: EzpzError | None = None
         self.meet(Phase.WAITING, "wrap_model")
 
     def register(self, participant: Participant) -> int:
@@ -229,9 +239,10 @@ class CollectiveSchedule:
         self._used[model.number] = model
         is_training = is_training and torch.is_grad_enabled()
         if not self._forwards and not self._is_in_backward:
-            self._passes_in_forward = 0
+            self._passes_in_forward, self._thread = 0, threading.get_ident()
             if torch.is_grad_enabled():
                 self.last_forward = model.number
+                self._modes_with_grad.add(is_training)
             self.training_forwards += is_training and expects_backward and not part
         phase = Phase.TRAINING if is_training else Phase.EVALUATION
         self._forwards.append(_Wish(phase, (model.number, part, torch.is_grad_enabled())))
@@ -266,7 +277,7 @@ class CollectiveSchedule:
         if self._pass:
             return
         if self._is_in_backward:
-            wish = _Wish(Phase.BACKWARD)
+            wish = _Wish(Phase.PROBE if self._modes_with_grad == {False} else Phase.BACKWARD)
         else:
             outermost = self._forwards[0]
             wish = _Wish(outermost.phase, (*outermost.detail, self._passes_in_forward))
@@ -314,11 +325,33 @@ class CollectiveSchedule:
             raise EzpzError(self.replicas.explain(votes.summary.difference))
         return votes.first[0] == votes.last[0]
 
-    def pass_by_to_write(self) -> None:
-        """Before the first of a series of changes to shards, serve the ranks that still read."""
+    def pass_by_to_write(self, weight: int | None, is_clearing: bool = False) -> None:
+        """Before a sweep of changes to shards, serve the ranks that still read them.
+
+        A new sweep begins where a weight is changed again, and where gradients are first cleared.
+        """
+        is_new = weight in self._written or (is_clearing and "gradients" not in self._written)
         is_idle = not self._forwards and not is_autograd_running()
-        if is_idle and self._last_chosen != _ABOUT_TO_WRITE and self.world is dist.group.WORLD:
+        is_due = is_new or self._last_chosen != _ABOUT_TO_WRITE
+        if is_idle and is_due and self.world is dist.group.WORLD:
             self.meet(Phase.PASSING_BY, *_ABOUT_TO_WRITE.detail)
+            self._written.clear()
+        if is_clearing or weight is not None:
+            self._written.add("gradients" if is_clearing else weight)
+
+    @property
+    def is_own_thread(self) -> bool:
+        """Whether this is the thread that runs the model, or autograd's."""
+        return threading.get_ident() == self._thread or is_autograd_running()
+
+    def check_thread(self) -> None:
+        if not self.is_own_thread:
+            self._thread_error = EzpzError(
+                "another thread needs the whole of a sharded tensor, whose gather would mix with "
+                "the training's; give it a state_dict that only this rank took, which is whole, or "
+                "use ezpz.save_checkpoint(wait=False)"
+            )
+            raise self._thread_error
 
     def next_serial(self) -> int:
         """Number an operation, alike on all ranks and in every step."""
@@ -326,6 +359,8 @@ class CollectiveSchedule:
         return self._serial
 
     def _agree(self, wish: _Wish, summarise: Callable[[], _Summary] | None = None) -> _Votes:
+        if self._thread_error:  # An error in another thread ends only that thread.
+            raise self._thread_error
         while True:
             votes = self._exchange(wish, summarise() if summarise else None)
             if self._pass is None and (error := _disagreement(votes, self._others.is_exact)):
@@ -337,7 +372,7 @@ class CollectiveSchedule:
                 return votes
             if chosen.operation:
                 self._serve(chosen.operation)
-            elif chosen.phase in (Phase.EVALUATION, Phase.TRAINING):
+            elif chosen.phase in (Phase.EVALUATION, Phase.PROBE, Phase.TRAINING):
                 self._begin_pass(votes)
                 self._end_pass()
             elif chosen.phase == Phase.BACKWARD:
@@ -367,13 +402,13 @@ class CollectiveSchedule:
 
     def _begin_pass(self, votes: _Votes) -> None:
         wish = votes.first[0]
-        number = votes.lowest.last_forward if wish.phase == Phase.BACKWARD else wish.detail[0]
-        is_agreed = wish.phase != Phase.BACKWARD or number == votes.highest.last_forward
+        number = wish.detail[0] if wish.detail else votes.lowest.last_forward
+        is_agreed = bool(wish.detail) or number == votes.highest.last_forward
         keeper = self._participants.get(number) if is_agreed else None
         histories = keeper.histories if keeper else {}
         history = histories.get(wish)
         plan = history.operations if history and history.has_repeated else ()
-        self._pass = _Pass(wish, histories, plan)
+        self._pass = _Pass(wish, histories, plan, is_common=wish == votes.last[0])
 
     def _follow_plan(self, current: _Pass, goal: Operation | None) -> bool:
         """Serve the plan's operations up to `goal`. Return False if it is not among them."""
@@ -421,6 +456,12 @@ class CollectiveSchedule:
         if wrong := summary.needed & summary.spoilt:
             operation = current.done[wrong.bit_length() - 1]
             raise EzpzError(self._participants[operation.participant].explain_spoilt(operation))
+        is_lone_probe = current.wish.phase == Phase.PROBE and not current.is_common
+        if is_lone_probe and any(summary.gradients.values()):
+            raise EzpzError(
+                "only some ranks call backward on the model in evaluation mode, which would add to "
+                "the others' gradients; for an input's gradient use torch.autograd.grad(output, x)"
+            )
         if votes.lowest.has_failed != votes.highest.has_failed:
             raise EzpzError(
                 "a backward pass failed on some ranks only, which went on without it; let that "
@@ -436,7 +477,7 @@ class CollectiveSchedule:
                     participants[number].abandon_backward()
                 else:
                     participants[number].flush_gradients()
-            if self._pass:
+            if self._pass and (self._pass.is_common or self._pass.wish.phase != Phase.PROBE):
                 for participant in {
                     *self._used.values(),
                     *(p.owner for p in participants.values()),
@@ -446,13 +487,15 @@ class CollectiveSchedule:
                 self._pass.spreads = self.replicas.report(waits=False)
                 self.replicas.next_round()
                 self.backward_passes += 1
+                self._serial = 0
             summary = self._end_pass()
         finally:
             self._is_in_backward, self._in_backward, self._pass = False, {}, None
         for number, participant in participants.items():
             participant.finish_backward(summary.gradients.get(number, 0) if summary else 0)
+        self._modes_with_grad.clear()
         if summary:
-            self.training_forwards = self.zero_grads = self._serial = 0
+            self.training_forwards = self.zero_grads = 0
             if summary.difference:
                 raise EzpzError(self.replicas.explain(summary.difference))
 
@@ -548,7 +591,8 @@ def serve_other_ranks(call: str, phase: Phase = Phase.WAITING) -> None:
     """
     for (world, *_), schedule in list(_schedules.items()):
         is_needed = phase == Phase.WAITING or schedule.has_shared_forward
-        if is_needed and world is dist.group.WORLD and not schedule.is_in_forward:
+        is_free = schedule.is_own_thread and not schedule.is_in_forward
+        if is_needed and is_free and world is dist.group.WORLD:
             schedule.meet(phase, call)
 
 

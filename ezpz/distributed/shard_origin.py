@@ -71,6 +71,11 @@ class Origin:
             self.sharding.kept.add(self)
         return self
 
+    def become(self, other: "Origin") -> None:
+        """Follow a change in place that `other` can compute."""
+        self.compute, self.operations, self.sources = other.compute, other.operations, other.sources
+        self.identity = other.identity
+
     def rewrite(self, tensor: DTensor, count: int) -> None:
         """Note the `count`-th change in place of any such tensor, which all ranks make alike."""
         self.compute = None
@@ -154,6 +159,7 @@ def gather_by_identity(sharding: Any, identity: str, own: Origin | None) -> torc
 def gather_values(tensor: Any, origin: Origin, name: str) -> torch.Tensor:
     """Return all the values of a tensor, for the function `name`."""
     sharding, compute = origin.sharding, origin.snapshot().compute
+    sharding.schedule.check_thread()
     if compute:
         return compute()
     if origin.identity:

@@ -174,7 +174,7 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name in ("__get__", "__set__") and func.__self__.__name__ in ("data", "grad"):
             return _ATTRIBUTES[func.__self__.__name__, name](*args)
         if func is torch.autograd.grad:
-            return func(args[0], map_tensors(_leaf_of, args[1]), *args[2:], **kwargs)
+            return _autograd_grad(*args, **kwargs)
         tensors = list(_tensors_in((args, kwargs)))
         first = next((tensor for tensor in tensors if type(tensor) is ShardedTensor), None)
         if first is None or any(_is_foreign(tensor, first) for tensor in tensors):
@@ -300,6 +300,15 @@ _ATTRIBUTES: dict[tuple[str, str], Callable[..., Any]] = {
 }
 
 
+def _autograd_grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """The gathered weights may have fewer bits than the parameters that the program knows."""
+    gradients = torch.autograd.grad(outputs, map_tensors(_leaf_of, inputs), *args, **kwargs)
+    return tuple(
+        gradient.to(tensor.dtype) if gradient is not None and is_sharded(tensor) else gradient
+        for gradient, tensor in zip(gradients, inputs, strict=True)
+    )
+
+
 def _leaf_of(tensor: Any) -> Any:
     """Return what stands for a parameter in autograd's graph."""
     weight = _weight_of(tensor)
@@ -335,10 +344,26 @@ def _before_write(tensor: Any, origin: Origin, operands: list[Any], name: str = 
 
 
 def _tag_result(sharding: Any, result: DTensor, func: Any, args: Any, kwargs: Any) -> Any:
+    return tag(result, _origin_of(sharding, result, func, args, kwargs))
+
+
+def _follow_change(func: Any, args: Any, kwargs: Any) -> bool:
+    """Return whether it changes a temporary that can still be computed, as one rank alone may."""
+    origin = getattr(args[0], "_origin", None)
+    if origin is None or origin.key or not origin.identity or not origin.snapshot().compute:
+        return False
+    changed = _origin_of(origin.sharding, args[0], func, args, kwargs)
+    if not changed.compute or not changed.identity:
+        return False
+    origin.become(changed)
+    return True
+
+
+def _origin_of(sharding: Any, result: DTensor, func: Any, args: Any, kwargs: Any) -> Origin:
     own_args, own_kwargs = map_tensors(
         lambda t: t._origin.snapshot() if type(t) is ShardedTensor else t, [list(args), kwargs]
     )
-    return tag(result, origin_of_result(sharding, result, func, own_args, own_kwargs))
+    return origin_of_result(sharding, result, func, own_args, own_kwargs)
 
 
 def _copy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -389,6 +414,9 @@ def _on_shards(func: Any, first: Any, args: tuple[Any, ...], kwargs: dict[str, A
         return value if is_foreach else part(models[0], value)
 
     own_args, own_kwargs = list(map(parts, args)), {k: parts(v) for k, v in kwargs.items()}
+    if in_place and not is_foreach and _follow_change(func, args, kwargs):
+        func(*own_args, **own_kwargs)
+        return args[0]
     if in_place:
         operands = [*args[1:], *kwargs.values()]
         for index, model in enumerate(models):
@@ -444,6 +472,7 @@ def _reduce(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise _NeedsWhole
     origin, name = tensor._origin, f"{func.__name__}{orders or ''}"
     sharding, snapshot = origin.sharding, origin.snapshot()
+    sharding.schedule.check_thread()
     if not snapshot.compute:
         sharding.schedule.meet(Phase.SHARD_ARITHMETIC, name)
     elif not sharding.schedule.reach_together(

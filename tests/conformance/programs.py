@@ -276,6 +276,47 @@ def evaluation_sets_of_unequal_length(run):
     train(run, model, before=evaluate)
 
 
+def with_saliency(run, probe):
+    model, maps = run.wrap(Net()), {}
+
+    def explain(step):
+        if run.is_first and step in (2, 3):
+            x = torch.ones(1, 8, requires_grad=True)
+            maps[str(step)] = probe(model.eval()(x).sum(), x)
+            model.train().zero_grad()
+
+    train(run, model, after=explain)
+    return maps
+
+
+@program
+def a_saliency_map_on_the_first_rank(run):
+    return with_saliency(run, lambda output, x: torch.autograd.grad(output, x)[0])
+
+
+@program(refused_under=BOTH, error="torch.autograd.grad(output, x)", onset=2)
+def a_saliency_map_by_backward_on_the_first_rank(run):
+    return with_saliency(run, lambda output, x: output.backward() or x.grad)
+
+
+@program
+def the_first_rank_evaluates_weights_that_all_have_swapped(run):
+    net, seen = Net(), {}
+
+    @torch.no_grad()
+    def evaluate(step):
+        for factor in (2, 0.5):
+            for parameter in net.parameters():
+                parameter.mul_(factor)
+            if run.is_first:
+                seen[f"{step} {factor}"] = net(torch.ones(8))
+        if run.is_first:
+            seen[f"logs {step}"] = net.head.weight.abs().add_(1).log_().mean()
+
+    train(run, run.wrap(net), after=evaluate)
+    return seen
+
+
 # When the optimizer is made, and what it trains.
 
 
@@ -747,7 +788,7 @@ def each_ranks_own_gradients_set_by_hand(run):
     for _, batch in run.steps():
         gradients = torch.autograd.grad(loss_of(model, batch), parameters)
         for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = gradient.float()
+            parameter.grad = gradient
         optimizer.step()
 
 
@@ -1072,6 +1113,7 @@ def constraints_after_each_step(run):
         net.blocks[0].up.weight.mul_(mask)
         net.blocks[1].up.weight[5] = 0.25
         flat[::3] *= 0.5
+        net.blocks[1].down.weight.data.renorm_(2, 0, 0.4)
 
     train(run, model, after=constrain)
 
@@ -1322,6 +1364,12 @@ def sparse_embeddings(run):
     body = lambda net, x, _: net.head(net.features(net.table((x[:, 0] * 2).long() % 9)))
     model = run.wrap(Net(body, table=nn.Embedding(9, 8, sparse=True)))
     train(run, model, SGD(model.parameters(), 0.03))
+
+
+@program(refused_under=BOTH, error="renorm_")
+def an_embedding_with_a_greatest_norm(run):
+    body = lambda net, x, _: net.head(net.features(net.table((x[:, 0] * 2).long() % 9)))
+    train(run, run.wrap(Net(body, table=nn.Embedding(9, 8, max_norm=1))))
 
 
 @program

@@ -1,6 +1,8 @@
 """What the conformance suite cannot hold: faults that end the process group, and the plan."""
 
 import copy
+import io
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -32,6 +34,20 @@ def test_a_save_that_the_others_cannot_help_with_overwrites_nothing():
     Path("model.pt").write_text("the last good one")
     on_ranks(2, saves_while_the_others_wait_in_torch, timeout=50)
     assert Path("model.pt").read_text() == "the last good one"
+
+
+def saves_in_a_thread():
+    ezpz.setup_torch(timeout=60)
+    model = ezpz.wrap_model(Transformer())
+    with ThreadPoolExecutor() as pool:
+        failure = pool.submit(torch.save, model.state_dict(), io.BytesIO()).exception()
+    assert isinstance(failure, ezpz.EzpzError)
+    with pytest.raises(ezpz.EzpzError, match="another thread"):
+        loss_on(model, 0)
+
+
+def test_a_gather_in_another_thread_ends_the_training_too():
+    on_ranks(2, saves_in_a_thread)
 
 
 def helps_until_the_end():

@@ -352,7 +352,9 @@ class Sharding(DataParallelism):
         self, key: Key | None, numbers: list[float], wholes: list[torch.Tensor]
     ) -> None:
         """Count a change to the tensor of `key`, or to another sharded tensor."""
-        self.schedule.pass_by_to_write()
+        self.schedule.pass_by_to_write(
+            id(self.weights[key[1]]) if key and key[0] == "weight" else None
+        )
         self.count_write(numbers, changes_weights=key is not None and key[0] != "gradient")
         if key is None:
             self.other_writes += 1
@@ -386,7 +388,7 @@ class Sharding(DataParallelism):
             self.shards_lent += 1
 
     def before_clearing_gradient(self) -> None:
-        self.schedule.pass_by_to_write()
+        self.schedule.pass_by_to_write(None, is_clearing=True)
         self.schedule.cleared_gradients += 1
         self._gradient_version += 1
 

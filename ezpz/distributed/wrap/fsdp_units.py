@@ -417,9 +417,16 @@ class Unit(Participant):
     @contextlib.contextmanager
     def _only_reducing(self, weights: list[Weight]) -> Iterator[None]:
         group = self.group
-        names = ("fsdp_params", "reduce_grads", "reshard_after_backward", "_training_state")
-        saved = {name: getattr(group, name) for name in names}
-        group.fsdp_params, group.reduce_grads, group.reshard_after_backward = weights, True, False
+        wanted = {
+            "fsdp_params": weights,
+            "reduce_grads": True,
+            # `no_sync` turns both off, and another rank may have left it.
+            "all_reduce_grads": group.all_reduce_grads or not group.reduce_grads,
+            "reshard_after_backward": False,
+            "_training_state": group._training_state,
+        }
+        saved = {name: getattr(group, name) for name in wanted}
+        vars(group).update(wanted)
         try:
             yield
         finally:

@@ -117,6 +117,12 @@ def _options(
     choose_rules(model, buffers)
     if autograd_grad not in AUTOGRAD_GRAD_RULES:
         raise EzpzError(f"autograd_grad is {autograd_grad!r}; use 'mean' or 'local'")
+    for name, layer in model.named_modules() if checks and get_world_size() > 1 else ():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+            raise EzpzError(
+                f"{name or 'the model'} has max_norm, by which each rank would change the rows of "
+                "its own batch; leave it out, and after each step call weight.data.renorm_(2, 0, N)"
+            )
     return Options(keep_dtype, buffers, checks, autograd_grad)
 
 
