@@ -16,7 +16,7 @@ A spec is a dict of the ways in which the tensor is unusual:
 
 import collections
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -30,6 +30,8 @@ from ezpz.checkpoint.replicas import offsets_of
 from ezpz.checkpoint.stored import StoredPart
 from ezpz.checkpoint.tensors import Tensors, inner_tensors
 from ezpz.distributed.devices import current_device
+from ezpz.distributed.shard_origin import Origin
+from ezpz.distributed.sharded_tensor import is_sharded, plain_alias, tag
 from ezpz.distributed.wrap.moved_parameters import follow_moved_parameters
 from ezpz.errors import EzpzError
 
@@ -235,13 +237,26 @@ class OptimizerPart:
             tensor: torch.Tensor = kind.__tensor_unflatten__(inner, context, shape, stride)
         else:
             tensor = tensors[f"{owner}/{key}"]
-        if "shard" not in spec:
-            return tensor
-        (shape, stride, _), mesh = spec["shard"], self._mesh(owner, spec)
         parameter: Any = self._parameters.get(owner)
-        placements = _placements(spec, mesh.ndim) if "placements" in spec else parameter.placements
-        whole = DTensor.from_local(tensor, mesh, placements, shape=torch.Size(shape), stride=stride)
-        return whole.to(tensor.device)
+        if "shard" in spec:
+            (shape, stride, _), mesh = spec["shard"], self._mesh(owner, spec)
+            split = _placements(spec, mesh.ndim) if "placements" in spec else parameter.placements
+            whole = DTensor.from_local(tensor, mesh, split, shape=torch.Size(shape), stride=stride)
+            tensor = whole.to(tensor.device)
+        owners = self._parameters.values() if parameter is None else [parameter]
+        return _like_fresh_state(tensor, owners)
+
+
+def _like_fresh_state(tensor: torch.Tensor, parameters: Iterable[Any]) -> torch.Tensor:
+    """Make state that is split as a parameter of wrap_model's is act as a whole tensor.
+
+    `zeros_like(parameter)` does, while a plain DTensor answers `.norm().item()` for its own shard.
+    """
+    if isinstance(tensor, DTensor) and not _has_opaque_shard(tensor):
+        for parameter in filter(is_sharded, parameters):
+            if _is_sharded_like(tensor, parameter):
+                return tag(plain_alias(tensor), Origin(parameter._origin.sharding))  # type: ignore[no-any-return]
+    return tensor
 
 
 @contextlib.contextmanager

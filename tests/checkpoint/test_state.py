@@ -104,6 +104,22 @@ class Factored(torch.optim.Optimizer):
         state["columns"] = columns + state.get("columns", 0)
 
 
+class Normalised(torch.optim.Optimizer):
+    """Divides its momentum by the norm, for which a plain DTensor gives its own shard's."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 1})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+            momentum.add_(weight.grad)
+            weight.sub_(momentum / momentum.norm().item())
+        total = self.state.setdefault("of no parameter", torch.zeros_like(weight))
+        weight.div_(total.add_(weight).norm().item())
+
+
 def low_bit(name):
     import torchao.optim
 
@@ -120,6 +136,7 @@ OPTIMIZERS = {
     "fused": lambda parameters: torch.optim.AdamW(parameters, fused=True),
     "sgd": torch.optim.SGD,
 }
+REDUCING = {"normalised": Normalised, "adafactor": torch.optim.Adafactor}
 
 
 def build(kind, how):
@@ -130,7 +147,7 @@ def build(kind, how):
         fully_shard(model, mesh=ezpz.init_device_mesh_safe("cpu", (2,)))
     else:
         model = ezpz.wrap_model(model, how == "fsdp", "fp32")
-    return model, (OPTIMIZERS.get(kind) or low_bit(kind))(model.parameters())
+    return model, ((OPTIMIZERS | REDUCING).get(kind) or low_bit(kind))(model.parameters())
 
 
 def train(model, optimizer, step):
@@ -160,6 +177,10 @@ def resumes_exactly(kinds, hows):
 @pytest.mark.parametrize(("ranks", "hows"), [(1, ["plain"]), (2, ["ddp", "fsdp", "torch's fsdp"])])
 def test_a_resumed_optimizer_is_exact(ranks, hows):
     on_ranks(ranks, resumes_exactly, list(OPTIMIZERS), hows)
+
+
+def test_resumed_state_acts_as_a_whole_tensor_under_wrap_model():
+    on_ranks(2, resumes_exactly, ["normalised", "adafactor"], ["fsdp"])
 
 
 def loads(kind, how, directory):
