@@ -32,6 +32,7 @@ def sandbox(request, tmp_path, monkeypatch):
     saved = dict(os.environ)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("ezpz.utils.identity._own", None)
+    monkeypatch.setattr("ezpz.utils.identity._saved_at", None)
     os.environ["EZPZ_HOME"] = str(tmp_path / "ezpz-home")
     os.environ["XDG_CONFIG_HOME"] = str(tmp_path / ".config")
     for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):

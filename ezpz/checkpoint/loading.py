@@ -92,7 +92,7 @@ def load_checkpoint(
     if random_state:
         restore_random_state(random_state)
     lineage.note_load(model, folder, record["step"])
-    identity.note_loaded(record.get("run"), resumes=optimizer is not None)
+    identity.note_loaded(record.get("run"), optimizer is not None, record.get("time"))
     saved_by = record["world_size"]
     resized = f" (saved by {saved_by} ranks)" if saved_by != together.size else ""
     logger.info("Loaded %s%s.", folder, resized)

@@ -6,6 +6,7 @@ import operator
 import os
 import shutil
 import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -99,6 +100,7 @@ def save_checkpoint(
         "stages": stages,
         "stage_ranks": rank_of_each_stage(),
         "run": ensure_run_id(),
+        "time": time.time(),
     }
     save = _Save(snapshot, root.absolute(), keep, record, model)
     save.partial = together.on_first(save.begin)

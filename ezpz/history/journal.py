@@ -18,7 +18,7 @@ from typing import BinaryIO
 from ezpz.cluster.programs import NOTES_VARIABLE
 from ezpz.errors import EzpzError
 from ezpz.files import atomic_write
-from ezpz.history import records
+from ezpz.history import records, rollback
 from ezpz.history.records import Position, Record, Series, Update
 from ezpz.log import get_logger
 from ezpz.utils.appending import append_whole
@@ -244,9 +244,27 @@ class Journal:
                 logger.info(
                     "Continuing %s; the steps that are repeated are in *.superseded.", self.path
                 )
+        else:
+            self._undo_rollback(keys, reached, start)
         for key in keys:
             del inherited.reached[key]
         self.has_new_past = True
+
+    def _undo_rollback(self, keys: set[Series], reached: Position, start: Position) -> None:
+        """Take back the rows that a job set aside, if it rolled back and died before it saved."""
+        aside = self._beside(".superseded")
+        if not (lines := rollback.displaced_lines(self.path, aside, keys, reached, start)):
+            return
+        first, _ = lines[0]
+        self._set_aside(lambda line: _repeats(line, keys, first))
+        size, restored = self._inherited.size, b"".join(line for _, line in lines)
+        with self._rewriting() as (old, new):
+            while line := old.readline(size - old.tell()):
+                new.write(line)
+            new.write(restored)
+            shutil.copyfileobj(old, new)
+        self._inherited.size += len(restored)
+        logger.info("A rollback was never saved, so %s has its earlier rows again.", self.path)
 
     def _set_all_aside(self) -> None:
         self._set_aside(lambda _: True)
@@ -273,6 +291,15 @@ class Journal:
         return bool(moved)
 
     def _rewrite_without(self, offsets: set[int]) -> None:
+        with self._rewriting() as (old, new):
+            offset = 0
+            for line in old:
+                if offset not in offsets:
+                    new.write(line)
+                offset += len(line)
+
+    @contextlib.contextmanager
+    def _rewriting(self) -> Iterator[tuple[BinaryIO, BinaryIO]]:
         sharers = [self, *(other for other in self._others() if other.path == self.path)]
         for journal in sharers:
             journal.close()  # Each opens the new file at its next update.
@@ -281,11 +308,7 @@ class Journal:
             self.path.open("rb") as old,
             kept.open("wb") as new,
         ):
-            offset = 0
-            for line in old:
-                if offset not in offsets:
-                    new.write(line)
-                offset += len(line)
+            yield old, new
         with contextlib.suppress(OSError):  # The lines have moved, whether or not it is locked.
             held = hold(self.path)
             for journal in sharers:

@@ -9,6 +9,7 @@ from ezpz.utils.text import file_name
 
 _own: str | None = None
 _loaded: set[str] = set()
+_saved_at: float | None = None
 
 
 def given_run_id() -> str | None:
@@ -32,14 +33,21 @@ def ensure_run_id() -> str:
     return _own
 
 
-def note_loaded(loaded: str | None, resumes: bool) -> None:
+def note_loaded(loaded: str | None, resumes: bool, saved_at: float | None) -> None:
     """Weights alone may be another run's, such as a teacher's, so only a resume takes its name."""
-    global _own
+    global _own, _saved_at
+    if resumes:
+        _saved_at = saved_at
     if loaded:
         _loaded.add(loaded)
         if resumes:
             _own = loaded
     ensure_run_id()
+
+
+def resumed_from_time() -> float | None:
+    """Return when the checkpoint that this process resumed was saved, if that is known."""
+    return _saved_at
 
 
 def may_continue(runs: set[str]) -> bool:

@@ -263,3 +263,38 @@ def test_a_resume_needs_no_room_for_a_copy_of_the_file(small_disk):
     assert small_disk() > 1 << 19
     train([4900], 0, jsonl_path="disk/m.jsonl")
     assert logged("disk/m.jsonl") == list(range(4901))
+
+
+def go_on(value, end, back_to=None, logs_first=True):
+    """Train with a checkpoint every 10 steps, and return the losses of the whole run."""
+    optimizer = torch.optim.SGD((model := torch.nn.Linear(1, 1)).parameters())
+    history = ezpz.History(outdir="out")
+    for step in range(ezpz.load_checkpoint("saved", model, optimizer, step=back_to), end):
+        if logs_first:
+            history.update({"loss": value + step}, step=step)
+        if (step + 1) % 10 == 0:
+            ezpz.save_checkpoint("saved", model, optimizer, step=step + 1)
+        if not logs_first:
+            history.update({"loss": value + step}, step=step)
+    (journal,) = Path("out").glob("*.jsonl")
+    assert logged(journal) == history.history["loss"]
+    return logged(journal)
+
+
+@pytest.mark.parametrize("logs_first", [True, False])
+def test_a_rollback_that_dies_before_it_saves_leaves_the_metrics_as_they_were(logs_first):
+    go_on(0, 25, None, logs_first)
+    go_on(100, 33, None, logs_first)
+    assert go_on(200, 13, 10, logs_first) == [*range(10), 210, 211, 212]
+    go_on(300, 12, 10, logs_first)
+    past = [*range(20), *range(120, 130)]
+    assert go_on(400, 32, None, logs_first) == [*past, 430, 431]
+    assert go_on(500, 32, None, logs_first) == [*past, 530, 531]
+    assert 212 in logged(next(Path("out").glob("*.superseded")))
+
+
+@pytest.mark.parametrize("logs_first", [True, False])
+def test_a_rollback_that_has_saved_takes_back_no_abandoned_metrics(logs_first):
+    go_on(0, 30, None, logs_first)
+    go_on(100, 20, 10, logs_first)
+    assert go_on(200, 22, None, logs_first) == [*range(10), *range(110, 120), 220, 221]
