@@ -458,6 +458,8 @@ class CollectiveSchedule:
             raise EzpzError(self._participants[operation.participant].explain_spoilt(operation))
         is_lone_probe = current.wish.phase == Phase.PROBE and not current.is_common
         if is_lone_probe and any(summary.gradients.values()):
+            self.training_forwards = self.zero_grads = 0
+            self._modes_with_grad.clear()
             raise EzpzError(
                 "only some ranks call backward on the model in evaluation mode, which would add to "
                 "the others' gradients; for an input's gradient use torch.autograd.grad(output, x)"
@@ -470,7 +472,7 @@ class CollectiveSchedule:
         return summary
 
     def _leave_backward(self, has_failed: bool = False) -> None:
-        participants = self._in_backward
+        participants, is_counted = self._in_backward, False
         try:
             for number in sorted(participants, reverse=True):
                 if has_failed:
@@ -487,13 +489,15 @@ class CollectiveSchedule:
                 self._pass.spreads = self.replicas.report(waits=False)
                 self.replicas.next_round()
                 self.backward_passes += 1
-                self._serial = 0
+                is_counted = True
             summary = self._end_pass()
         finally:
             self._is_in_backward, self._in_backward, self._pass = False, {}, None
         for number, participant in participants.items():
             participant.finish_backward(summary.gradients.get(number, 0) if summary else 0)
         self._modes_with_grad.clear()
+        if is_counted:  # Only now, as a rank may have served until the end.
+            self._serial = 0
         if summary:
             self.training_forwards = self.zero_grads = 0
             if summary.difference:

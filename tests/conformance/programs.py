@@ -462,6 +462,21 @@ def adamw_with_groups_and_a_schedule(run):
 
 
 @program
+def an_optimizers_state_logged_and_reset(run):
+    net, seen = Net(), {}
+    optimizer = sgd(model := run.wrap(net))
+
+    def inspect(step):
+        momentum = optimizer.state[net.blocks[0].up.weight]["momentum_buffer"]
+        if run.is_first:
+            seen[str(step)] = torch.tensor([momentum.norm().item(), momentum.max().item()])
+        momentum[step] = 0
+
+    train(run, model, optimizer, after=inspect)
+    return seen
+
+
+@program
 def adafactor(run):
     model = run.wrap(Net())
     train(run, model, torch.optim.Adafactor(model.parameters(), 0.02, eps=(0.01, 1e-3)))

@@ -93,6 +93,7 @@ class Sharding(DataParallelism):
         self._recursion = 0
         self._autocast_parts: set[int] = set()
         self._untagged: list[torch.Tensor] = []
+        self._stepping: tuple[optim.Optimizer, str, list[Any]] | None = None
         self._is_in_backward = False
         self.foreign = {m for m in model.modules() if fsdp_units.is_claimed(m)}
         """The units that this model shares with one that was wrapped before it."""
@@ -427,7 +428,7 @@ class Sharding(DataParallelism):
         ]
         if not own:
             return
-        saving.make_optimizer_saving_whole(optimizer, own, self)
+        name = saving.make_optimizer_saving_whole(optimizer, own, self)
         with DisableTorchFunctionSubclass():
             gradients = [gradient for p in own if (gradient := p.grad) is not None]
             is_mixed = any(
@@ -437,15 +438,28 @@ class Sharding(DataParallelism):
             self._check_gradients_arrive(gradients)
         if has_closure or is_mixed or not _takes_dtensors(optimizer):
             return
-        self._untagged += [t for t in (*own, *gradients) if type(t) is ShardedTensor]
+        saving.shard_state(optimizer, own)
+        states = [value for p in own for value in optimizer.state.get(p, {}).values()]
+        self._untagged += [t for t in (*own, *gradients, *states) if type(t) is ShardedTensor]
+        self._stepping = optimizer, name, own
         for tensor in self._untagged:
             tensor.__class__ = DTensor
-        saving.shard_state(optimizer, own)
 
     def end_update(self) -> None:
         for tensor in self._untagged:
             tensor.__class__ = ShardedTensor
         self._untagged.clear()
+        if self._stepping:
+            self._tag_new_state(*self._stepping)
+            self._stepping = None
+
+    def _tag_new_state(self, optimizer: optim.Optimizer, name: str, parameters: list[Any]) -> None:
+        """A program may log an optimizer's state, or reset a part of it."""
+        for parameter in parameters:
+            for key, value in optimizer.state.get(parameter, {}).items():
+                if type(value) is DTensor and type(value._local_tensor) is torch.Tensor:
+                    place = ("state", parameter._origin.key[1], name, key)
+                    sharded_tensor.tag(value, Origin(self, place, value._local_tensor))
 
     def _check_gradients_arrive(self, gradients: list[torch.Tensor]) -> None:
         if not gradients and self.schedule.training_forwards > 1:

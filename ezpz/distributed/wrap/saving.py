@@ -94,10 +94,11 @@ def _whole_unless_all_ask(state: dict[Any, Any], sharding: Any, *what: Any) -> d
 
 def make_optimizer_saving_whole(
     optimizer: torch.optim.Optimizer, parameters: Sequence[Any], sharding: Any
-) -> None:
-    """Do for an optimizer's `state_dict` what `make_saving_whole` does for a model's."""
-    if optimizer in sharding.optimizers.values():
-        return
+) -> str:
+    """Do for an optimizer's `state_dict` what `make_saving_whole` does. Return its name."""
+    for name, known in sharding.optimizers.items():
+        if known is optimizer:
+            return str(name)
     first = parameters[0]._origin.key[1]
     sharding.optimizer_counts[first] += 1  # All ranks first step these in the same order.
     name = f"{first} {sharding.optimizer_counts[first]}"
@@ -105,6 +106,7 @@ def make_optimizer_saving_whole(
     _unchecked_state.add(optimizer)
     optimizer.register_load_state_dict_post_hook(_unchecked_state.add)
     optimizer.register_state_dict_post_hook(functools.partial(_mend_state_dict, name, sharding))
+    return name
 
 
 def _mend_state_dict(
@@ -131,7 +133,7 @@ def _mend_state_dict(
 
 
 def shard_state(optimizer: torch.optim.Optimizer, parameters: Sequence[Any]) -> None:
-    """Make plain DTensors of state that was loaded whole, or made before the model was sharded."""
+    """Shard the state that was loaded whole, or made before the model was sharded."""
     if optimizer not in _unchecked_state:
         return
     _unchecked_state.discard(optimizer)
@@ -139,7 +141,7 @@ def shard_state(optimizer: torch.optim.Optimizer, parameters: Sequence[Any]) -> 
         state = optimizer.state.get(parameter, {})
         for key, value in state.items():
             if type(value) is ShardedTensor:
-                state[key] = plain_alias(value)
+                state[key] = plain_alias(value)  # So that it gets an origin of its own.
             elif type(value) is torch.Tensor and value.shape == parameter.shape:
                 state[key] = shard_like(parameter, value.to(parameter.device))
 
