@@ -1,6 +1,7 @@
 """What verifying a checkpoint adds to its load, from the disk and from the page cache."""
 
 import contextlib
+import gc
 import json
 import os
 import statistics
@@ -62,6 +63,7 @@ def loads() -> dict:
                 if not is_cached:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         with contextlib.nullcontext() if is_checked else without_check():
+            gc.collect()  # Or a full collection, a fifth of a load, falls on one side by chance.
             ezpz.barrier()
             wall, cpu = time.perf_counter(), time.process_time()
             ezpz.load_checkpoint(folder, model, optimizer)

@@ -48,7 +48,9 @@ class HashTable(TypedDict):
 
 def _hash_blocks(data: memoryview) -> bytes:
     starts = range(0, len(data), BLOCK_BYTES)
-    return b"".join([xxh3_64_digest(data[start : start + BLOCK_BYTES]) for start in starts])
+    # The end of what has just been read is the most likely to be in the CPU's cache.
+    hashes = [xxh3_64_digest(data[start : start + BLOCK_BYTES]) for start in reversed(starts)]
+    return b"".join(reversed(hashes))
 
 
 class HashingWriter(io.BufferedWriter):

@@ -192,6 +192,8 @@ class CollectiveSchedule:
         self.cleared_gradients = self.steps = self.backward_passes = 0
         self.training_forwards = 0
         """How many calls since the last backward pass expect one."""
+        self.dropped: dict[Hashable, torch.Tensor] = {}
+        """What this rank is done with, and others may need until the ranks next meet."""
         self.zero_grads = 0
         """How often an optimizer's `zero_grad` has been called since then."""
         self.has_shared_forward = False
@@ -230,6 +232,11 @@ class CollectiveSchedule:
     @property
     def is_in_backward(self) -> bool:
         return self._is_in_backward and is_autograd_running()
+
+    @property
+    def has_finished_plan(self) -> bool:
+        """Whether the present pass has a plan, and is expected to need nothing more."""
+        return bool(self._pass and self._pass.plan and len(self._pass.done) == len(self._pass.plan))
 
     def enter_forward(
         self, model: Participant, part: int, is_training: bool, expects_backward: bool
@@ -369,6 +376,7 @@ class CollectiveSchedule:
             chosen = votes.first[0]
             self._last_chosen = chosen
             if chosen == wish:
+                self.dropped.clear()
                 return votes
             if chosen.operation:
                 self._serve(chosen.operation)

@@ -284,8 +284,8 @@ def _set_gradient(tensor: Any, values: torch.Tensor | None) -> None:
     sharding = tensor._origin.sharding
     sharding.reduce_deferred()
     if values is None:
-        if _GRAD.__get__(tensor) is not None:
-            sharding.before_clearing_gradient()
+        if (gradient := _GRAD.__get__(tensor)) is not None:
+            sharding.drop_gradient(tensor._origin.key, gradient)
         _GRAD.__set__(tensor, None)
     elif values is not tensor.grad:
         _before_write(tensor, tensor._origin, [values])

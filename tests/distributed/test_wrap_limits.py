@@ -77,7 +77,7 @@ def exchanges_in_each_step(use_fsdp, depth):
         return exchange(*args, **options)
 
     Tree.exchange = counted
-    for _ in range(4):
+    for _ in range(6):
         counts.append(0)
         model(torch.ones(4)).sum().backward()
         optimizer.step()
@@ -92,7 +92,7 @@ def plans():
 
 def test_once_a_step_repeats_the_ranks_talk_a_few_times_whatever_the_depth():
     shallow, deep, replicated = on_ranks(2, plans)[0]
-    assert deep[0] > shallow[0] > shallow[-1] == deep[-1] == 6 and replicated[-1] == 3
+    assert deep[0] > shallow[0] > shallow[-1] == deep[-1] == 5 and replicated[-1] == 3
 
 
 class Pair(nn.Sequential):

@@ -342,6 +342,8 @@ class Sharding(DataParallelism):
             return gather_by_identity(self, operation.detail[0], None) is not None
         _, *which = operation.detail
         tensor = self.look_up((operation.kind, *which))
+        if tensor is None and operation.kind == "gradient":
+            tensor = self.schedule.dropped.get((self.number, which[0]))
         stand_in = self.weights[which[0]].sharded_param
         gather_now(stand_in if tensor is None else tensor, self.device)
         return tensor is not None
@@ -387,6 +389,12 @@ class Sharding(DataParallelism):
                 )
             shard.copy_(assigned.values.copy_(source))
             self.shards_lent += 1
+
+    def drop_gradient(self, key: Key | None, gradient: torch.Tensor) -> None:
+        """Keep it until the ranks next meet, as one that is behind may yet read it."""
+        self._gradient_version += 1
+        if key:
+            self.schedule.dropped[self.number, key[1]] = gradient
 
     def before_clearing_gradient(self) -> None:
         self.schedule.pass_by_to_write(None, is_clearing=True)

@@ -1,5 +1,7 @@
 """What leaves a unit of a sharded model, and how the backward pass finds its way back in."""
 
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,6 +10,9 @@ from torch.utils import _pytree as pytree
 
 from ezpz.distributed.wrap import fsdp_units
 from ezpz.distributed.wrap.fsdp_units import Unit
+
+# In C, since it is asked of every attribute in every call.
+_IS_TENSOR = type.__instancecheck__.__get__(torch.Tensor)
 
 
 class SideOutputs:
@@ -34,9 +39,10 @@ class SideOutputs:
 
     def follow_attributes(self) -> None:
         """Call this after the forward pass."""
-        self._follow([value for part in self._parts for value in vars(part).values()])
+        values = itertools.chain.from_iterable(vars(part).values() for part in self._parts)
+        self._follow(filter(_IS_TENSOR, values))
 
-    def _follow(self, values: list[Any]) -> None:
+    def _follow(self, values: Iterable[Any]) -> None:
         for value in values:
             if type(value) is torch.Tensor and value.grad_fn:
                 value.register_hook(self._gather)

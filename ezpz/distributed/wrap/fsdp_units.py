@@ -168,7 +168,7 @@ class Unit(Participant):
         self.group, self.name, self.sharding, self.is_root = group, name, sharding, is_root
         self._dtype = dtype
         self.weights: list[Weight] = group.fsdp_params
-        self.is_prepared = self.is_running = self.awaits_backward = False
+        self.is_prepared = self.is_running = self.awaits_backward = self.is_kept = False
         self.is_pinned = False
         """Whether it stays whole until it is stale, as no hook could say when it is needed."""
         self.first_node = 0
@@ -245,7 +245,9 @@ class Unit(Participant):
     def before_call(self) -> None:
         """Make the unit ready for a forward pass, which gathers it unless it is whole and fresh."""
         if not is_autograd_running():
-            if self._gathered_at != self._shards_version() and not self.is_running:
+            # A kept unit is gathered again, so that every forward pass has the same plan.
+            is_spare = self.is_kept and self.reshards_after_forward and not self.is_pinned
+            if (is_spare or self._gathered_at != self._shards_version()) and not self.is_running:
                 self.release()
             if (
                 self._wanted_wide != self._wide
@@ -294,7 +296,7 @@ class Unit(Participant):
 
     def release(self) -> None:
         """Free the gathered weights."""
-        self.is_pinned = self.is_running = self.awaits_backward = False
+        self.is_pinned = self.is_running = self.awaits_backward = self.is_kept = False
         self.group._to_sharded()
 
     def pin(self) -> None:
@@ -533,13 +535,19 @@ class _ScheduledGroup(FSDPParamGroup):
     def post_forward(self, *args: Any) -> Any:
         self.unit.is_running = False
         self.unit.keep_writes()
+        # The backward pass begins with the last unit, and would gather it again at once.
+        is_last = self.unit.schedule.has_finished_plan and not is_autograd_running()
+        self.unit.is_kept = is_last and self.unit.awaits_backward and torch.is_grad_enabled()
         return super().post_forward(*args)
 
     def reshard(self) -> None:
         unit, schedule = self.unit, self.unit.schedule
         if not schedule.is_in_forward and not is_autograd_running():
             unit.release()
-        elif not unit.is_running and not unit.is_pinned:
+        elif not (
+            unit.is_running or unit.is_pinned or (unit.is_kept and not is_autograd_running())
+        ):
+            unit.is_kept = False
             super().reshard()
 
     def _to_sharded(self) -> None:
