@@ -84,9 +84,11 @@ def open_checkpoint(folder: Path) -> Checkpoint:
 
 def _read_record(folder: Path) -> dict[str, Any]:
     try:
-        record = json.loads((folder / _RECORD).read_bytes())
+        data = (folder / _RECORD).read_bytes()
+        record = json.loads(data)
         if "crc" in record or "index_crc" in record:
-            is_sound = record["crc"] == _crc_of(record)
+            # A changed last digit of a float can parse to the same number.
+            is_sound = record["crc"] == _crc_of(record) and data == json.dumps(record).encode()
         else:
             is_sound = record["format"] > FORMAT or _is_plausible(record, folder)
     except FileNotFoundError:

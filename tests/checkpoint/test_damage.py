@@ -138,7 +138,8 @@ def test_a_hashed_file_gives_its_bytes_from_any_place_and_no_damaged_one(size, m
         flip(path, 8 * byte)
 
 
-def test_every_flipped_bit_of_the_record_is_noticed():
+def test_every_flipped_bit_of_the_record_is_noticed(monkeypatch):
+    monkeypatch.setattr("time.time", lambda: 1798700000.1234567)  # Its last digit has slack.
     save(1)
     record = Path("run/step-1/.complete")
     for bit in range(8 * record.stat().st_size):
