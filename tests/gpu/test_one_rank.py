@@ -19,7 +19,8 @@ def test_setup_uses_the_gpus_own_backend(device):
     dist.all_reduce(value := torch.ones(4, device=device))
     assert value.tolist() == [1] * 4
     model = ezpz.wrap_model_for_fsdp2(torch.nn.Linear(8, 8).to(device))
-    assert model(torch.ones(2, 8, device=device)).dtype == torch.bfloat16
+    output = model(torch.ones(2, 8, device=device))
+    assert output.dtype == torch.float32 and torch.equal(output, output.bfloat16().float())
 
 
 def test_memory_metrics_see_one_gib(device):

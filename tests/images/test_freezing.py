@@ -7,7 +7,7 @@ from ezpz.images.freezing import choose_files
 
 
 def test_a_secret_deep_in_a_large_file_is_not_frozen(tmp_path):
-    os.environ["HF_TOKEN"] = secret = "hf_madeUpForThisTest0123456789"
+    os.environ["HF_TOKEN"] = secret = f"hf_{os.urandom(16).hex()}"
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib/__init__.py").touch()
     # It lies across the end of the first 16 MiB.
