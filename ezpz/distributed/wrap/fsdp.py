@@ -25,7 +25,7 @@ from ezpz.distributed.shard_origin import Key, Origin, gather_by_identity, gathe
 from ezpz.distributed.sharded_tensor import ShardedTensor
 from ezpz.distributed.wrap import fsdp_units, precision, saving
 from ezpz.distributed.wrap.fsdp_outputs import SideOutputs, mark_for_backward, next_node, widened
-from ezpz.distributed.wrap.fsdp_units import GatheredParameter, Unit, Weight
+from ezpz.distributed.wrap.fsdp_units import Unit, Weight
 from ezpz.distributed.wrap.parallelism import CHANGE_ALIKE, IF_MEANT, DataParallelism, Options
 from ezpz.errors import EzpzError
 
@@ -152,7 +152,9 @@ class Sharding(DataParallelism):
         )
 
     def is_known(self, tensor: torch.Tensor) -> bool:
-        return super().is_known(tensor) or type(tensor) is GatheredParameter
+        return super().is_known(tensor) or any(
+            tensor is getattr(weight, "_unsharded_param", None) for weight in self.weights
+        )
 
     def owned(self) -> set[int]:
         return super().owned() | {id(weight.sharded_param) for weight in self.weights}
