@@ -81,9 +81,10 @@ def forget_failed_backward(model: Any) -> None:
         forget_failed_forward(model)
 
 
-def _has_compiled_parts(model: nn.Module) -> bool:
+def _compiled_modules(model: nn.Module) -> set[nn.Module]:
     """torch.compile's CUDA graphs fail on a subclass of Parameter."""
-    return any(part._compiled_call_impl or "_orig_mod" in part._modules for part in model.modules())
+    parts = (m for m in model.modules() if m._compiled_call_impl or "_orig_mod" in m._modules)
+    return {module for part in parts for module in part.modules()}
 
 
 class GatheredParameter(nn.Parameter):
@@ -210,7 +211,7 @@ class Unit(Participant):
         initialise_as_root(self.sharding.model, self.sharding.foreign)
         self.is_prepared = True
         size = self.group.mesh_info.shard_mesh_size
-        is_compiled = _has_compiled_parts(self.sharding.model)
+        compiled = _compiled_modules(self.sharding.model)
         for weight in self.weights:
             weight.orig_dtype = weight.sharded_param.dtype
             weight.param_dtype = self._gathered_type(weight, self._wide)
@@ -228,6 +229,7 @@ class Unit(Participant):
                 weight.init_all_gather_outputs([numel], [dtype], size, self.group.device)
                 weight.init_unsharded_param()
             weight.free_unsharded_param()
+            is_compiled = weight._module_info.module in compiled
             if type(weight._unsharded_param) is nn.Parameter and not is_compiled:
                 weight._unsharded_param.__class__ = GatheredParameter
             self._is_watched = False
