@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -162,3 +163,14 @@ def recipes_of(site, **changes):
     for recipe in fabric.recipes:
         vars(recipe).update(merge(vars(recipe), changes))
     return "\n".join(fabric_lines(fabric)).replace("[fabric]", '[fabric]\ndomain = ""') + "\n"
+
+
+@contextlib.contextmanager
+def no_file_beyond(size):
+    """As on a full disk, a write that crosses the limit is cut short, and the next one fails."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)

@@ -5,13 +5,12 @@ import csv
 import json
 import os
 import random
-import resource
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import need, run
+from support import need, no_file_beyond, run
 
 import ezpz
 
@@ -19,17 +18,6 @@ import ezpz
 def logged(path, key="loss"):
     records = map(json.loads, Path(path).read_text().splitlines())
     return [record["metrics"][key] for record in records if key in record["metrics"]]
-
-
-@contextlib.contextmanager
-def no_file_beyond(size):
-    """As on a full disk, a write that crosses the limit is cut short, and the next one fails."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def train(history, steps, value=0):

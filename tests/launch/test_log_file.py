@@ -1,21 +1,11 @@
 """A limit on the size of files stands for a full disk."""
 
-import contextlib
-import resource
 from pathlib import Path
+
+from support import no_file_beyond
 
 from ezpz.launch.output import log_file
 from ezpz.launch.output.log_file import LogFile
-
-
-@contextlib.contextmanager
-def room_for(size):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def open_log(warnings):
@@ -25,7 +15,7 @@ def open_log(warnings):
 def test_a_disk_that_is_full_for_a_while_costs_no_line():
     lines = [f"step {step}\n".encode() for step in range(10)]
     with open_log(warnings := []) as log:
-        with room_for(10):
+        with no_file_beyond(10):
             for line in lines[:5]:
                 log.write(line)
         for line in lines[5:]:
@@ -36,7 +26,7 @@ def test_a_disk_that_is_full_for_a_while_costs_no_line():
 def test_what_waits_is_limited_and_the_gap_is_marked(monkeypatch):
     monkeypatch.setattr(log_file, "_MOST_WAITING", 4)
     with open_log([]) as log:
-        with room_for(0):
+        with no_file_beyond(0):
             for line in (b"a\n", b"b\n", b"c\n", b"d\n"):
                 log.write(line)
         log.write(b"e\n")
@@ -44,6 +34,6 @@ def test_what_waits_is_limited_and_the_gap_is_marked(monkeypatch):
 
 
 def test_a_log_that_never_gets_room_says_what_it_lacks():
-    with room_for(3), open_log(warnings := []) as log:
+    with no_file_beyond(3), open_log(warnings := []) as log:
         log.write(b"12345")
     assert "lacks its last 2 bytes" in warnings[-1]
