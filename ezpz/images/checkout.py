@@ -1,16 +1,13 @@
-"""Where a project is, and which of its files are its code."""
+"""Where a project is, and which folders its modules are imported from."""
 
 import re
 import sys
 from pathlib import Path
 
 from ezpz.errors import EzpzError
-from ezpz.images.project.files import dig, read_toml
+from ezpz.text import dig, read_toml
 
 FILE = "ezpz.toml"
-
-_NOT_CODE = {"outputs", "logs", "wandb", "mlruns", "venv", "tests", "setup.py"}
-_BUILD_OUTPUT = re.compile(r"(.*/)?(\.git|build|dist|__pycache__|[^/]*\.egg-info)(/.*)?")
 
 
 def find_root(start: Path) -> Path | None:
@@ -54,22 +51,3 @@ def _hides_modules(folder: Path, root: Path) -> bool:
     text = lock.read_text(errors="replace") if lock.is_file() else ""
     taken = {*sys.stdlib_module_names, "torch", *re.findall(r"^\w+", text.replace("-", "_"), re.M)}
     return any(entry.name.removesuffix(".py") in taken for entry in folder.iterdir())
-
-
-def source_files(folder: Path) -> list[Path]:
-    names = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
-    return sorted(name for name in names if not _BUILD_OUTPUT.fullmatch(str(name)))
-
-
-def importable_files(root: Path) -> dict[Path, Path]:
-    """Return what `import` finds in a live checkout, by its path in the image."""
-    files = {}
-    for top, entry in ((t, e) for t in import_roots(root) for e in sorted(t.iterdir())):
-        is_hidden = entry.name.startswith((".", "__init__.")) or entry.name.endswith(".egg-info")
-        if is_hidden or (top == root and entry.name in _NOT_CODE):
-            continue
-        if entry.suffix == ".py" and entry.is_file():
-            files[Path(entry.name)] = entry
-        elif entry.is_dir() and (top != root or any(entry.glob("*.py"))):
-            files |= {entry.name / name: entry / name for name in source_files(entry)}
-    return files

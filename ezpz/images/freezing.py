@@ -10,7 +10,8 @@ from ezpz.cluster.git import git, names_in
 from ezpz.cluster.private_files import is_home_or_above, kept_private
 from ezpz.cluster.secrecy import Finding, find_known, is_secret_file, known_secrets
 from ezpz.errors import EzpzError
-from ezpz.images.checkout import FILE, importable_files
+from ezpz.images.checkout import FILE
+from ezpz.images.project.code import importable_files
 
 # Builds make these, such as `_version.py`, and git ignores them.
 _CODE = (".py", ".pyi", ".so")

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from ezpz.errors import EzpzError
 from ezpz.files import atomic_write
-from ezpz.images.checkout import FILE, source_files
+from ezpz.images.checkout import FILE
 from ezpz.images.pins import URL_USER, Pin, canonical, name_of, read_pins, write_pins
+from ezpz.images.project.code import source_files
 from ezpz.images.project.needs import is_path, name_in
 from ezpz.images.project.reading import Project, find_project
 from ezpz.images.recipe import Recipe, digest_of, load_recipe

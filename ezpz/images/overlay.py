@@ -15,11 +15,11 @@ from ezpz.errors import EzpzError
 from ezpz.files import shared_write
 from ezpz.images import nvcc
 from ezpz.images.builder import Builder
-from ezpz.images.checkout import source_files
 from ezpz.images.layer import Facts
 from ezpz.images.lock import Lock, StaleLock, hash_of, local_path
 from ezpz.images.pins import Pin, canonical
 from ezpz.images.project import editable
+from ezpz.images.project.code import source_files
 from ezpz.images.project.needs import name_in
 from ezpz.images.project.reading import Project
 from ezpz.images.recipe import Recipe, digest_of

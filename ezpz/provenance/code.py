@@ -20,7 +20,8 @@ from ezpz.cluster.secrecy import (
     known_secrets,
     secret_files,
 )
-from ezpz.images.checkout import find_root, importable_files
+from ezpz.images.checkout import find_root
+from ezpz.images.project.code import importable_files
 
 MAX_CHANGES_BYTES = 1 << 20
 PRIVATE, HOLDS_SECRET = "private", "holds a secret"

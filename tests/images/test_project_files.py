@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from ezpz.errors import EzpzError
-from ezpz.images.checkout import import_roots, importable_files
+from ezpz.images.checkout import import_roots
+from ezpz.images.project.code import importable_files
 from ezpz.images.project.pinned import from_other_indexes, read_pinned
 from ezpz.images.project.reading import make_project
 from ezpz.images.project.settings import launch_settings

@@ -73,9 +73,9 @@ def add(
     """Add packages to ezpz.toml, and lock again. If that fails, nothing changes."""
     import tomlkit
 
-    from ezpz.images.project.files import read_text
     from ezpz.images.project.needs import as_path, checked, is_path, name_in
     from ezpz.images.project.reading import find_project, make_project
+    from ezpz.text import read_text
 
     root = find_project().root
     document = tomlkit.parse(read_text(root / FILE))

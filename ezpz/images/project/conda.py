@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from ezpz.errors import EzpzError
-from ezpz.images.project.files import read_text
 from ezpz.images.project.needs import Needs, checked
 from ezpz.images.project.requirements import add_lines
+from ezpz.text import read_text
 
 _SPEC = re.compile(
     r"(?:\S+::)?(?P<name>\w[\w.-]*)\s*(?P<version>(?:[<>!=~]*\s*\d[\w.*+!]*\s*,?\s*?)*|=?\*)"

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from packaging.utils import canonicalize_name
 
 from ezpz.errors import EzpzError
-from ezpz.images.project.files import read_text
 from ezpz.images.project.pyproject import read_pyproject
+from ezpz.text import read_text
 
 _SETUP_FILES = ("setup.py", "setup.cfg")
 _GROUPS = {"scripts": "console_scripts", "gui-scripts": "gui_scripts"}

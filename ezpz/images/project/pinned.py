@@ -11,8 +11,8 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from ezpz.errors import EzpzError
-from ezpz.images.project.files import dig, line_of, read_toml
 from ezpz.images.project.needs import as_path, holds
+from ezpz.text import dig, line_of, read_toml
 
 LOCK_FILES = ("uv.lock", "pylock.toml", "poetry.lock")
 

@@ -9,8 +9,8 @@ from packaging.markers import InvalidMarker, Marker
 from packaging.utils import canonicalize_name
 
 from ezpz.errors import EzpzError, did_you_mean
-from ezpz.images.project.files import dig, line_of, read_toml
 from ezpz.images.project.needs import Needs, as_path, checked, holds, is_known_index, name_in, parse
+from ezpz.text import dig, line_of, read_toml
 
 FILE = "pyproject.toml"
 

@@ -10,11 +10,11 @@ from typing import Any
 from ezpz.errors import EzpzError
 from ezpz.images.checkout import FILE, find_root
 from ezpz.images.project import pyproject, settings
-from ezpz.images.project.files import line_of, read_text, read_toml
 from ezpz.images.project.needs import Needs, checked, parse
 from ezpz.images.project.pinned import LOCK_FILES, read_pinned
 from ezpz.images.project.requirements import read_requirements
 from ezpz.images.recipe import digest_of, known_vendors, load_recipe, python_of_base
+from ezpz.text import line_of, read_text, read_toml
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from packaging.utils import canonicalize_name
 
 from ezpz.errors import EzpzError
 from ezpz.images.project import pyproject
-from ezpz.images.project.files import read_text
 from ezpz.images.project.needs import Needs, checked, is_known_index, is_path, name_in, parse
+from ezpz.text import read_text
 
 _OPTION = re.compile(r"(-[a-z]|--[a-z-]+)[\s=]*(.*)")
 _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")

@@ -10,9 +10,9 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from ezpz.errors import EzpzError
 from ezpz.images.project import pyproject
-from ezpz.images.project.files import dig, line_of, read_text
 from ezpz.images.project.reading import find_own_lock, image_name, read_needs
 from ezpz.images.recipe import load_recipe
+from ezpz.text import dig, line_of, read_text
 
 _PIPS_FILES = ("requirements.txt", "requirements/base.txt", "requirements.in")
 _CONDAS_FILES = ("environment.yml", "environment.yaml", "env.yml", "env.yaml", "conda.yaml")

@@ -23,7 +23,6 @@ from ezpz.engines.interface import Engine
 from ezpz.engines.spec import Bind
 from ezpz.errors import EzpzError
 from ezpz.images.checkout import FILE, find_root, import_roots
-from ezpz.images.project.files import read_toml
 from ezpz.images.store import Image
 from ezpz.launch.planning.gpu_survey import find_gpus
 from ezpz.launch.planning.gpus import wants_gpus
@@ -35,6 +34,7 @@ from ezpz.launch.planning.request import Choice, Request, Surroundings
 from ezpz.launch.planning.storage import find_scratch, missing_paths
 from ezpz.launch.planning.wrappers import find_in_script
 from ezpz.node.nested import find_nested
+from ezpz.text import read_toml
 
 # Below the ports that the kernel hands to outgoing connections.
 _RENDEZVOUS_PORTS = range(20000, 32000)

@@ -1,4 +1,4 @@
-"""Reads the files in which a project says what it needs."""
+"""Reads the text files that users give to ezpz."""
 
 import json
 import tomllib
