@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -81,7 +82,14 @@ NoAutoBind = Annotated[
 ]
 WarnBefore = Annotated[
     int | None,
-    Option(min=0, metavar="S", help="Send the ranks SIGUSR1 so many seconds before the job ends."),
+    Option(min=0, metavar="S", help="Warn the ranks so many seconds before the job ends."),
+]
+WarnSignal = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="The warning's signal. Default: the first of USR1, TERM and USR2 that a rank handles.",
+    ),
 ]
 Base = Annotated[
     str | None,
@@ -103,9 +111,24 @@ Reference = Annotated[
 Tag = Annotated[str | None, Option(metavar="NAME:TAG", help="Its name in the store.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
+_WARN_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "ALRM", "XCPU")
+
 
 def is_project(image: str | None) -> bool:
     return image in (".", "./")
+
+
+def parse_warn_signal(name: str | None) -> int:
+    """Return the signal's number, or 0 if none is named."""
+    if name is None:
+        return 0
+    wanted = name.strip().upper().removeprefix("SIG")
+    for short in _WARN_SIGNALS:
+        if wanted in (short, str(number := signal.Signals[f"SIG{short}"].value)):
+            return number
+    raise UsageError(
+        f"--warn-signal {name!r} is no signal to warn with; choose from {', '.join(_WARN_SIGNALS)}"
+    )
 
 
 def parse_exports(settings: Sequence[str] | None) -> dict[str, str]:

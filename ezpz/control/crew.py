@@ -7,13 +7,13 @@ from typing import Any
 from ezpz.cluster.hostlist import brief
 from ezpz.cluster.hostnames import is_loopback
 from ezpz.cluster.startup import start_timeout
-from ezpz.control.events import Event, Probed, Said, Send, Signalled
+from ezpz.control.events import Event, Probed, Send, signal_in
 from ezpz.control.gathering import Gathering, Order, Probe
 from ezpz.control.hub import Hub
 from ezpz.control.link import in_background
-from ezpz.control.messages import Answer, Call, Failed, Heard, Message
+from ezpz.control.messages import Answer, Call, Failed, Message
 from ezpz.control.probe import UNREACHABLE, unreachable
-from ezpz.control.signals import ENDING_SIGNALS, Interrupted
+from ezpz.control.signals import ENDING_SIGNALS, Interrupted, held_notices
 
 _SILENCE_SECONDS = 8
 _LATE_SECONDS = 20
@@ -49,10 +49,17 @@ class Tally:
 
 class Crew:
     def __init__(
-        self, hub: Hub, patience: float = 0, say: Callable[[str], None] | None = None
+        self,
+        hub: Hub,
+        patience: float = 0,
+        say: Callable[[str], None] | None = None,
+        check: Callable[[], None] = lambda: None,
     ) -> None:
-        """`patience` is for the nodes' arrival. 0: the user's start timeout."""
-        self.hub, self.hosts = hub, hub.hosts
+        """`patience` is for the nodes' arrival. 0: the user's start timeout.
+
+        `check` is called at every event, and may raise to give up.
+        """
+        self.hub, self.hosts, self._check = hub, hub.hosts, check
         self._patience, self._began, self._say = patience or start_timeout(), hub.now, say
         self.gathering = Gathering(hub.hosts, self._patience, hub.now)
         self.heartbeat_seconds = max(0.5, len(hub.hosts) / _HEARTBEATS_PER_SECOND)
@@ -81,10 +88,11 @@ class Crew:
         hub.send(gathering.give(order, nodes, hub.now))
         while not gathering.is_over:
             event = next(hub.events)
-            if isinstance(event, Signalled) and event.number in ENDING_SIGNALS:
-                raise Interrupted(event.number)
-            if isinstance(event, Said) and isinstance(event.message, Heard):
-                raise Interrupted(event.message.number)
+            if (number := signal_in(event)) in ENDING_SIGNALS:
+                raise Interrupted(number)
+            if number:
+                held_notices.add(number)
+            self._check()
             for action in gathering.handle(event, hub.now):
                 if isinstance(action, Probe):
                     in_background(self._probe, action.hosts, self._witness())

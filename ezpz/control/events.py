@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ezpz.control.messages import Message
+from ezpz.control.messages import Heard, Message
 
 
 class Joined(NamedTuple):
@@ -21,6 +21,10 @@ class Left(NamedTuple):
 
 class Signalled(NamedTuple):
     number: int
+
+
+class WarningIsDue(NamedTuple):
+    """The wall time is as near as `--warn-before` says."""
 
 
 class LauncherExited(NamedTuple):
@@ -50,12 +54,21 @@ Event = (
     | Said
     | Left
     | Signalled
+    | WarningIsDue
     | LauncherExited
     | Tick
     | Probed
     | OutputFailed
     | ReaderIsBehind
 )
+
+
+def signal_in(event: Event) -> int:
+    """Return the signal from outside that this event tells of, or 0."""
+    match event:
+        case Signalled(number) | Said(_, Heard(number)):
+            return number
+    return 0
 
 
 class Send(NamedTuple):

@@ -19,7 +19,7 @@ from ezpz.control.clock import RunningClock
 from ezpz.control.connections import Connections
 from ezpz.control.events import Event, LauncherExited, Send, Signalled, Tick
 from ezpz.control.link import HubAddress, node_timeout
-from ezpz.control.signals import ENDING_SIGNALS, JOB_SIGNALS, shell_status
+from ezpz.control.signals import ENDING_SIGNALS, JOB_SIGNALS, NOTICES, held_notices, shell_status
 from ezpz.control.wire import encode
 from ezpz.errors import EzpzError
 
@@ -141,6 +141,7 @@ class Hub:
     def _note_late_signal(self) -> None:
         self._read_signals()
         self.late_signal = next((n for n in self._unread_signals if n in ENDING_SIGNALS), 0)
+        held_notices.update(n for n in self._unread_signals if n in NOTICES)
 
     def post(self, *items: Event | Send) -> None:
         """From another thread: add events, or send."""

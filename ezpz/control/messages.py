@@ -184,6 +184,8 @@ class Job(NamedTuple):
     """The job's scheduler, if it would not end or suspend the ranks by itself."""
     most_threads: int | None = None
     umask: int = 0o022
+    warn_signal: int = 0
+    """The signal to warn a program with. 0: the one that it has a handler for."""
 
 
 class Ready(NamedTuple):
@@ -265,6 +267,29 @@ class Heard(NamedTuple):
     is_schedulers: bool = False
 
 
+class Notify(NamedTuple):
+    """Down: warn the programs that the wall time is near."""
+
+
+class Notified(NamedTuple):
+    """Up, whenever it changes: how far a notice has got on this node."""
+
+    notice: int
+    """The signal from outside, or 0 for `Notify`."""
+    sent: Sequence[int]
+    """The signals that programs have got for it."""
+    held: int = 0
+    """How many ranks have installed a handler since it came, and wait for `Release`."""
+    unready: int = 0
+    """How many have no handler."""
+
+
+class Release(NamedTuple):
+    """Down: deliver this notice to the ranks that are held, and to later ones at once."""
+
+    notice: int
+
+
 class Warn(NamedTuple):
     text: str
 
@@ -328,6 +353,9 @@ Message = (
     | Exited
     | Signal
     | Heard
+    | Notify
+    | Notified
+    | Release
     | Warn
     | ShowStacks
     | Stacks

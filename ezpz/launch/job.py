@@ -19,7 +19,7 @@ from ezpz.launch.planning.plan import Plan
 from ezpz.launch.planning.prepare import Prepared
 from ezpz.launch.recovery.retries import Attempts
 from ezpz.launch.running.verdict import Outcome
-from ezpz.launch.wall_time import warning_at
+from ezpz.launch.wall_time import WallTimeWarning
 from ezpz.provenance.progress import metrics_note
 from ezpz.provenance.record import Recorder
 
@@ -37,7 +37,10 @@ def run_to_outcome(
     started = time.monotonic()
     unwind_on_signals()
     with _open_voice(options.log_dir, plan.run_id) as voice, _keeping_image(prepared, options):
-        attempts = Attempts(prepared, options, voice, lambda plan: recorder.note_fabric(plan))
+        warning = WallTimeWarning(options.warn_at)
+        attempts = Attempts(
+            prepared, options, voice, warning, lambda plan: recorder.note_fabric(plan)
+        )
         known = {"output": os.path.realpath(voice.logs[0].name)} if voice.logs else {}
         recorder = Recorder(
             plan,
@@ -52,15 +55,15 @@ def run_to_outcome(
         if plan.about_binds:
             voice.say(plan.about_binds)
         try:
-            with warning_at(options.warn_at, say) as has_warned:
+            with warning:
                 outcome = attempts.run(plan)
-            if has_warned.is_set():
-                outcome = outcome._replace(notice=signal.SIGUSR1)
         except Interrupted as interrupted:
             number = interrupted.number
             outcome = Outcome(
                 128 + number, f"ended by {signal.Signals(number).name}", signal=number
             )
+            if warning.is_due():
+                outcome = outcome._replace(notice=attempts.notice)
         except EzpzError as error:
             voice.log(f"error: {error}")
             recorder.finish(error.exit_status, str(error), attempts.tried)
@@ -78,10 +81,12 @@ def run_to_outcome(
         voice.say(_banner("stop"))
         voice.say(f"Execution finished with {outcome.status}.")
         voice.say(f"Executing finished in {time.monotonic() - started:.2f} seconds.")
-        if outcome.failure:
-            voice.say(outcome.failure, "E")
+        if outcome.notice and not outcome.signal and warning.is_due():
+            voice.say("The run ended after the warning, so it is recorded as cut short.")
         elif cut_short_by:
             voice.say(f"The run ended after {cut_short_by}, so it is recorded as cut short.")
+        if outcome.failure:
+            voice.say(outcome.failure, "E")
     return outcome
 
 

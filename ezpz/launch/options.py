@@ -30,5 +30,9 @@ class RunOptions(NamedTuple):
     kernel_bytes: int = 0
     """How much of compiled kernels the store may keep. 0: none are kept or sent."""
     warn_at: float = 0
-    """The time at which the ranks get SIGUSR1, since the job is about to end. 0: never."""
+    """The time at which the ranks are warned that the job is about to end. 0: never."""
+    warn_before: float = 0
+    """How long the job then has left."""
+    warn_signal: int = 0
+    """The signal to warn them with. 0: the one that each has a handler for."""
     metrics_note: str = ""

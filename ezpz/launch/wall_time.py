@@ -3,10 +3,10 @@
 import contextlib
 import functools
 import os
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from typing import Self
 
 from ezpz.cluster.schedulers import active_scheduler
 from ezpz.cluster.schedulers.base import NoAnswer, patiently
@@ -45,39 +45,40 @@ def _schedulers_end() -> float | None:
     return None
 
 
-@contextlib.contextmanager
-def warning_at(moment: float, say: Callable[[str], None]) -> Iterator[threading.Event]:
-    """Send ezpz a SIGUSR1, as a scheduler would. The event tells whether that happened.
+class OutOfTime(Exception):
+    """The warning came before the ranks had started."""
 
-    If the job is given more time meanwhile, the warning comes that much later.
-    """
-    has_warned, is_over, extension = threading.Event(), threading.Event(), 0.0
 
-    def wait_until(seconds_before: float) -> bool:
-        """Return False if the launch ends first."""
-        while (left := moment + extension - seconds_before - time.time()) > 0:
-            if is_over.wait(left):
-                return False
-        return True
+class WallTimeWarning:
+    """When the ranks are to be warned. If the job is given more time, that comes as much later."""
 
-    def follow_the_limit() -> None:
-        nonlocal extension
+    def __init__(self, moment: float) -> None:
+        """`moment` is in seconds since 1970. 0: never."""
+        self._moment, self._extension = moment, 0.0
+        self._is_over = threading.Event()
+
+    def __enter__(self) -> Self:
+        if self._moment:  # In a thread, so that a slow scheduler cannot delay the warning.
+            threading.Thread(target=self._follow_the_limit, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_over.set()
+
+    def is_due(self) -> bool:
+        return bool(self._moment) and self._seconds_left() <= 0
+
+    def require_time(self) -> None:
+        if self.is_due():
+            raise OutOfTime
+
+    def _seconds_left(self) -> float:
+        return self._moment + self._extension - time.time()
+
+    def _follow_the_limit(self) -> None:
         first = _schedulers_end()
-        while first and wait_until(_LAST_LOOK_SECONDS):
-            if (more := (_schedulers_end() or first) - first) < extension + _LAST_LOOK_SECONDS:
+        while first and not self._is_over.wait(self._seconds_left() - _LAST_LOOK_SECONDS):
+            more = (_schedulers_end() or first) - first
+            if more < self._extension + _LAST_LOOK_SECONDS or self.is_due():
                 return
-            extension = more
-
-    def warn() -> None:
-        if wait_until(0):
-            has_warned.set()
-            say("The job's time is nearly over, so the ranks get SIGUSR1.")
-            os.kill(os.getpid(), signal.SIGUSR1)
-
-    # Apart, so that a scheduler that is slow to answer cannot delay the warning.
-    for work in (follow_the_limit, warn) if moment else ():
-        threading.Thread(target=work, daemon=True).start()
-    try:
-        yield has_warned
-    finally:
-        is_over.set()
+            self._extension = more

@@ -1,10 +1,8 @@
-"""Which of a rank's processes a signal is meant for."""
+"""Which of a rank's processes an ending signal is meant for."""
 
 from pathlib import Path
 
-from ezpz.cluster.processes import handles, read_words, table
-from ezpz.control.signals import ENDING_SIGNALS
-from ezpz.node.nested import find_nested
+from ezpz.cluster.processes import table
 
 SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "busybox", "time"})
 _FILTERS = frozenset(
@@ -12,27 +10,27 @@ _FILTERS = frozenset(
 )
 
 
-def programs(pid: int, number: int) -> list[int]:
+def programs(pid: int) -> list[int]:
     """Return who should get a signal that is meant for the rank `pid`.
 
     Not its helpers: a DataLoader worker that dies takes the training loop with it, before the
-    checkpoint. But a shell passes no signal on, so its children get it directly; nor does torchrun
-    pass on a notice.
+    checkpoint. But a shell passes no signal on, so its children get it directly.
     """
-    is_notice = number not in ENDING_SIGNALS
-    try:
-        is_shell = Path(f"/proc/{pid}/exe").readlink().name in SHELLS
-    except OSError:
-        return [pid]
-    if not is_shell and not (is_notice and find_nested(read_words(pid, "cmdline"))):
+    if not is_shell(pid):
         return [pid]
     children = [child for child in table().values() if child.parent == pid]
-    own = [] if children and is_notice and not handles(pid, "SigCgt", number) else [pid]
     # A pipeline's `tee` ends with its input. If it went first, the program could not print.
     meant = [
         child.pid for child in children if not (child.name in _FILTERS and _is_piped(child.pid))
     ]
-    return own + [found for child in meant for found in programs(child, number)]
+    return [pid, *(found for child in meant for found in programs(child))]
+
+
+def is_shell(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/exe").readlink().name in SHELLS
+    except OSError:
+        return False
 
 
 def _is_piped(pid: int) -> bool:

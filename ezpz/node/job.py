@@ -226,9 +226,7 @@ class NodeJob:
         command = self._join_up(starter, go) if starter else self._command
         # A launch from within a rank must not inherit it.
         self._env[hook.GPU_VARIABLE] = (self._gpus.vendor or "any") if self._gpus else None
-        notes_models = self._index == 0 and job.metrics_note
-        if notes_models or job.wants_stacks or self._gpus or hook.WORLD_VARIABLE in self._env:
-            self._prepend("PYTHONPATH", hook.install(folder, job.wants_stacks))
+        self._prepend("PYTHONPATH", hook.install(folder, job.wants_stacks))
 
         relay = debuggers = None
         if self._output:

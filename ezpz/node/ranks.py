@@ -1,5 +1,6 @@
 """An agent's ranks, from the moment they may go until nothing of theirs is left."""
 
+import contextlib
 import math
 import os
 import queue
@@ -7,7 +8,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -21,16 +22,20 @@ from ezpz.control.messages import (
     Input,
     Job,
     Line,
+    Notified,
+    Notify,
+    Release,
     ShowStacks,
     Signal,
     WantLine,
 )
 from ezpz.control.signals import ECHO_WAIT_SECONDS, ENDING_SIGNALS, JOB_SIGNALS, shell_status
 from ezpz.engines.entrance import Entrance
-from ezpz.node import cores, marker_of, notes, stacks
+from ezpz.node import cores, handlers, marker_of, notes, stacks
 from ezpz.node.addressees import programs
 from ezpz.node.copies import SignalCopies
 from ezpz.node.keyboard import Debuggers, Keyboard
+from ezpz.node.notices import Notice
 from ezpz.node.orders import Orders
 from ezpz.node.output import Relay
 from ezpz.node.tasks import Report, Tasks
@@ -39,6 +44,8 @@ _GRACE_SECONDS = 5
 # Where Slurm signals every process, the agent's own copy comes this soon after the task's.
 _TASK_WAIT_SECONDS = 0.1
 _HELPERS_SECONDS = 3
+# Between looks for a handler. They slow down, since a program may never install one.
+_FIRST_LOOK_SECONDS, _LAST_LOOK_SECONDS, _SLOWING = 0.1, 2, 1.05
 # It frees the shared memory of torch's tensors, 2 s after the last process that used them.
 _CLEANER = "torch_shm_manag"
 
@@ -69,6 +76,8 @@ class Ranks:
         self._has_failed = False
         self._signalled: set[int] = set()
         self._copies = SignalCopies()
+        self._notices: dict[int, Notice] = {}
+        """The latest of each kind, by its signal. 0 is the warning before the wall time."""
         self._is_tied_to_job = not job.untracked_by
         self._grace_ends: float | None = None
         """Set by the first ending signal from outside."""
@@ -133,6 +142,10 @@ class Ranks:
                     self._later(ECHO_WAIT_SECONDS, partial(self._pass_on, number, "cli"))
                 case Signal(number):
                     self._work.put(partial(self._signal, number))
+                case Notify():
+                    self._work.put(partial(self._notify, 0))
+                case Release(number):
+                    self._work.put(partial(self._release, number))
                 case ShowStacks():
                     in_background(self._show_stacks)
                 case Input() | WantLine() | Dismiss() if self._keyboard:
@@ -239,25 +252,93 @@ class Ranks:
             self._signal(number)
 
     def _signal(self, number: int, is_delivered: bool = False) -> None:
-        roots = [self._rank_pids[rank] for rank in self._running if rank in self._rank_pids]
         if number in (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT):
-            pids = _without_cleaners(processes.family(roots, self._marker))
+            pids = _without_cleaners(processes.family(self._rank_processes(), self._marker))
+        elif number in ENDING_SIGNALS:
+            pids = {pid for root in self._roots() for pid in programs(root)}
         else:
-            roots = processes.eldest(self._marker) if self._entrance.is_remote else roots
-            pids = {pid for root in roots for pid in programs(root, number)}
+            self._notify(number, is_delivered)
+            return
         if not is_delivered:
             self._send(pids, number)
         if number in (*ENDING_SIGNALS, signal.SIGKILL) and self._ending_signal != signal.SIGKILL:
             self._ending_signal = number
             self._signalled |= pids
 
+    def _rank_processes(self) -> list[int]:
+        return [self._rank_pids[rank] for rank in self._running if rank in self._rank_pids]
+
+    def _roots(self) -> list[int]:
+        """Return the first process of each rank's command."""
+        is_remote = self._entrance.is_remote
+        return processes.eldest(self._marker) if is_remote else self._rank_processes()
+
+    def _notify(self, number: int, is_delivered: bool = False) -> None:
+        if is_delivered:
+            self._link.send(Notified(number, [number]))
+            self._signalled |= {program.pid for program in self._find_programs()[0]}
+            return
+        self._notices[number] = Notice(number, self._job.warn_signal)
+        self._follow(number, self._notices[number], None, _FIRST_LOOK_SECONDS)
+
+    def _release(self, number: int) -> None:
+        if notice := self._notices.get(number):
+            notice.is_released = True
+            self._deliver(notice, None)
+
+    def _follow(self, number: int, notice: Notice, last: Notified | None, pause: float) -> None:
+        """Deliver a notice now, and again later for as long as it is the latest of its kind."""
+        if self._notices[number] is not notice or (last and self._ending_signal):
+            return
+        report = self._deliver(notice, last)
+        # What seemed to be the program may have been a step of the script before it.
+        pause = pause if report.held or report.unready else _LAST_LOOK_SECONDS
+        if report.held or report.unready or not number:
+            longer = min(pause * _SLOWING, _LAST_LOOK_SECONDS)
+            self._later(pause, partial(self._follow, number, notice, report, longer))
+
+    def _deliver(self, notice: Notice, last: Notified | None) -> Notified:
+        found, is_in_vm = self._find_programs()
+        ranks = self._job.per_node - (self._job.tasks - len(self._running))
+        deliveries, report = notice.look(found, ranks)
+        if report != last:  # First, or a rank's end could overtake it.
+            self._link.send(report)
+        for number in {one.number for one in deliveries}:
+            pids = [one.pid for one in deliveries if one.number == number]
+            if is_in_vm:
+                self._send_in_vm(pids, number)
+            else:
+                processes.send_signal(pids, number)
+                self._signalled.update(pids)
+        return report
+
+    def _find_programs(self) -> tuple[list[handlers.Program], bool]:
+        """Return them, and whether their pids are those of an engine's virtual machine."""
+        roots, notes = self._roots(), handlers.read_notes(self._folder)
+        if self._entrance.is_remote and not roots:
+            return handlers.programs_by_notes(self._roots_in_vm(), notes), True
+        if not Path("/proc/self").exists():
+            notes = {pid: note for pid, note in notes.items() if processes.is_alive(pid)}
+            return handlers.programs_by_notes(roots, notes), False
+        tree = handlers.ProcessTree(notes)
+        return [program for root in roots for program in tree.programs(root)], False
+
     def _send(self, pids: set[int], number: int) -> None:
         if pids or not self._entrance.is_remote:
             processes.send_signal(pids, number)
-            return
-        # The engine is in a virtual machine, whose processes do not show here.
-        script = f'for file in "$0"/*.pid; do kill -{int(number)} "$(cat "$file")"; done'
-        argv = [*self._entrance.argv, "/bin/sh", "-c", script, str(self._folder)]
+        else:  # The engine is in a virtual machine, whose processes do not show here.
+            self._send_in_vm(self._roots_in_vm(), number)
+
+    def _roots_in_vm(self) -> list[int]:
+        pids = []
+        for file in self._folder.glob("*.pid"):
+            with contextlib.suppress(OSError, ValueError):
+                pids.append(int(file.read_text()))
+        return pids
+
+    def _send_in_vm(self, pids: Sequence[int], number: int) -> None:
+        script = f'for pid; do kill -{int(number)} "$pid"; done'
+        argv = [*self._entrance.argv, "/bin/sh", "-c", script, "sh", *map(str, pids)]
         subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True)
 
 

@@ -52,9 +52,11 @@ class Tasks:
     def report_signals(self, pipe: int, link: Link) -> None:
         """Take the signals that the first task got. Before there are ranks, the CLI must act."""
         while data := os.read(pipe, 1):
-            if self._is_open:
+            is_open = self._is_open
+            # A notice waits here too, since the CLI may already have let the ranks go.
+            if is_open or data[0] not in ENDING_SIGNALS:
                 self.reports.put(Report("signal", 0, data[0]))
-            elif data[0] in ENDING_SIGNALS:
+            if not is_open:
                 link.send(Heard(data[0], is_schedulers=True))
 
     def _read(self, descriptor: int) -> None:

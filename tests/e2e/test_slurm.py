@@ -322,7 +322,7 @@ def controller(login, how):
 @pytest.mark.parametrize("how", ["down", "frozen"])
 def test_a_chain_outlasts_a_controller_that_does_not_answer_as_a_job_starts(login, how):
     gate = "echo up >up; until [ -e go ]; do sleep 0.1; done"
-    script = "[ -e first ] && exit; echo up >first; exec sleep 600"
+    script = "[ -e first ] && exit; trap exit USR1; echo up >first; while :; do sleep 1; done"
     line = [EZPZ, "submit", "--env", gate, "--max-jobs", 3, "--", "sh", "-c", script]
     job = login(*line).stdout.split()[-1]
     written("up")

@@ -52,6 +52,28 @@ def test_edits_after_the_submission_are_not_run(words):
     assert warning.startswith("part.py changed")
 
 
+def test_a_claim_of_two_nodes_waits_while_only_one_is_free():
+    allocation = SimpleNamespace(hosts=["a", "b"], gpus=SimpleNamespace(count=0))
+    (answers, tell), (until, end) = os.pipe(), os.pipe()
+    if not (child := os.fork()):  # A process's locks do not exclude its own.
+        try:
+            (claims := Claims(allocation)).take(1, None, print)
+            os.write(tell, b"!")
+            os.read(until, 1)
+            claims.release()
+        finally:
+            os._exit(0)
+    os.read(answers, 1)
+    waits, claims = [], Claims(allocation)
+    try:
+        share = claims.take(2, None, lambda: waits.append(os.write(end, b"!")))
+    finally:
+        claims.release()
+        os.write(end, b"!")
+        os.waitpid(child, 0)
+    assert waits and share.hosts == ["a", "b"]
+
+
 def test_gpus_are_shared_out_node_by_node():
     allocation = SimpleNamespace(hosts=["a", "b"], gpus=SimpleNamespace(count=4))
     (answers, tell), (until, end) = os.pipe(), os.pipe()

@@ -50,8 +50,9 @@ class Claims:
 
     def _lock(self, operation: int, host: str, first: int, count: int = 1) -> bool:
         start = (1 + int(hashlib.sha256(host.encode()).hexdigest()[:12], 16)) * _RANGE + first
+        flags = operation if operation == fcntl.LOCK_UN else operation | fcntl.LOCK_NB
         try:
-            fcntl.lockf(self._file, operation | fcntl.LOCK_NB, count, start)
+            fcntl.lockf(self._file, flags, count, start)
         except (BlockingIOError, PermissionError):
             return False
         return True

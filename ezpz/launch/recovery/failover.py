@@ -70,6 +70,8 @@ class Failover:
         self._unblamed_cause = None if outcome.blamed else outcome.cause
         if outcome.signal:
             return why_signalled(outcome.signal)
+        if outcome.heeded_a_notice:
+            return "walltime"
         if not outcome.status:
             return "success"
         if outcome.cause == "output":

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 import time
 from collections.abc import Callable, Iterator
 
@@ -17,6 +18,7 @@ from ezpz.launch.recovery.files import FailoverFiles
 from ezpz.launch.running.attempt import run_attempt
 from ezpz.launch.running.start import FabricLacking, LauncherAborted, NodesFailed
 from ezpz.launch.running.verdict import Outcome
+from ezpz.launch.wall_time import OutOfTime, WallTimeWarning
 
 _FIRST_DELAY_SECONDS = 5
 _LONGEST_DELAY_SECONDS = 60
@@ -30,11 +32,14 @@ class Attempts:
         prepared: Prepared,
         options: RunOptions,
         voice: Voice,
+        warning: WallTimeWarning,
         on_fabric: Callable[[Plan], None] = lambda _: None,
     ) -> None:
         """`on_fabric` hears of each plan whose fabric has been settled."""
         self._prepared, self._options, self._voice = prepared, options, voice
-        self._on_fabric = on_fabric
+        self._warning, self._on_fabric = warning, on_fabric
+        self.notice = options.warn_signal or signal.SIGUSR1
+        """What stands for the warning in an outcome, if it has kept ranks from starting."""
         self._chooser = None
         if prepared.has_fabric_to_choose:
             from ezpz.launch.proving.chooser import Chooser
@@ -69,12 +74,17 @@ class Attempts:
         is_settled = not self._chooser
         while True:
             try:
+                self._warning.require_time()
                 if self._chooser and not is_settled:
                     self._prepared = self._prepared.choosing(self._chooser.choose(plan))
                     plan, is_settled = self._prepared.plan(hosts, attempt, plan.run_id), True
                     self._on_fabric(plan)
                 spares = self._failover.spares_left if self._failover else 0
-                return run_attempt(plan, self._options._replace(spares_left=spares), voice)
+                options = self._options._replace(spares_left=spares)
+                return run_attempt(plan, options, voice, self._warning)
+            except OutOfTime:
+                self._voice.say("The warning has come, so the ranks are not started.", "W")
+                return Outcome(128 + self.notice, notice=self.notice)
             except FabricLacking as error:
                 if not self._chooser or (self._failover and len(error.hosts) < len(hosts)):
                     raise
@@ -101,13 +111,14 @@ class Attempts:
                     raise
                 outcome = Outcome(error.exit_status, str(error), "start")
             is_final = not outcome.status or outcome.signal or outcome.cause == "output"
-            is_final = is_final or self._is_out_of_time()
-            if is_final or attempt == retries:
+            if is_final or outcome.heeded_a_notice or attempt == retries:
                 return outcome
+            if self._warning.is_due():
+                return self._put_off(outcome)
             attempt += 1
             self._voice.say(f"Attempt {attempt} of {retries + 1} failed: {outcome.failure}", "E")
             if number := self._pause(""):
-                return outcome._replace(status=128 + number)
+                return outcome._replace(status=128 + number, signal=number)
             plan = self._prepared.plan(attempt=attempt)
 
     def _with_spares(self, failover: Failover) -> Outcome:
@@ -117,9 +128,11 @@ class Attempts:
             files.write_bad(failover.bad_nodes)
             for text, level in decision.lines:
                 self._announce(text, level)
-            why = decision.why_stop or ("walltime" if self._is_out_of_time() else None)
+            why = decision.why_stop
+            if not why and self._warning.is_due():
+                why, outcome = "walltime", self._put_off(outcome)
             if not why and outcome.cause != "start" and (number := self._pause("[auto-retry] ")):
-                why = why_signalled(number)
+                why, outcome = why_signalled(number), outcome._replace(signal=number)
             if why:
                 self._announce(f"FAILOVER STOP: {why}")
                 is_interrupted = why == "interrupted" and outcome.status
@@ -142,8 +155,9 @@ class Attempts:
                 return outcome, failover.after_failed_start(error.hosts)
         return outcome, failover.after_attempt(outcome)
 
-    def _is_out_of_time(self) -> bool:
-        return 0 < self._options.warn_at <= time.time()
+    def _put_off(self, outcome: Outcome) -> Outcome:
+        """Return a failure whose retry the warning has prevented. A later job may make it."""
+        return outcome._replace(notice=outcome.notice or self.notice)
 
     def _announce(self, text: str, level: str = "I") -> None:
         self._voice.say(f"[auto-retry] {text}", level)

@@ -10,10 +10,19 @@ import subprocess
 from ezpz.cluster.launchers import Local
 from ezpz.cluster.scratch import work_folder
 from ezpz.control.crew import Crew
-from ezpz.control.events import Event, ReaderIsBehind, Said, Send, Tick
+from ezpz.control.events import (
+    Event,
+    ReaderIsBehind,
+    Said,
+    Send,
+    Signalled,
+    Tick,
+    WarningIsDue,
+    signal_in,
+)
 from ezpz.control.hub import Hub
 from ezpz.control.messages import Output, RelayOutput, TookInput
-from ezpz.control.signals import Interrupted
+from ezpz.control.signals import ENDING_SIGNALS, Interrupted, held_notices
 from ezpz.launch.options import RunOptions
 from ezpz.launch.output.console import Console
 from ezpz.launch.output.voice import Voice
@@ -22,6 +31,7 @@ from ezpz.launch.running.start import start
 from ezpz.launch.running.stdin import StdinSender, may_read_stdin
 from ezpz.launch.running.supervisor import Say, ShowHidden, Supervisor
 from ezpz.launch.running.verdict import Outcome, Roster, output_failure
+from ezpz.launch.wall_time import WallTimeWarning
 
 # With more ranks than this, any line that they share on stderr is folded, not only errors.
 _FEW_RANKS = 16
@@ -30,8 +40,13 @@ _MESSAGES_PER_SECOND = 10_000
 _LEAST_SECONDS = 0.1
 
 
-def run_attempt(plan: Plan, options: RunOptions, voice: Voice) -> Outcome:
-    """Raise NodesFailed if the ranks could not go."""
+def run_attempt(
+    plan: Plan, options: RunOptions, voice: Voice, warning: WallTimeWarning | None = None
+) -> Outcome:
+    """Raise NodesFailed if the ranks could not go, and OutOfTime if the warning came first.
+
+    A trial has no `warning`. It holds any notice for the program's own attempt.
+    """
     stages_on_nodes = False
     if plan.container:
         from ezpz.launch.running import kernels, staging
@@ -53,7 +68,8 @@ def run_attempt(plan: Plan, options: RunOptions, voice: Voice) -> Outcome:
             with hub:
                 hub.patience = 1
                 console.start(hub)
-                crew, began = Crew(hub, options.kill_after, voice.say), hub.now
+                check = warning.require_time if warning else lambda: None
+                crew, began = Crew(hub, options.kill_after, voice.say, check), hub.now
                 if stages_on_nodes:
                     staging.stage(plan, crew, voice, options.spares_left)
                 if options.kernel_bytes:
@@ -64,7 +80,7 @@ def run_attempt(plan: Plan, options: RunOptions, voice: Voice) -> Outcome:
                 if options.kill_after:
                     left = options.kill_after - (hub.now - began)
                     options = options._replace(kill_after=max(left, _LEAST_SECONDS))
-                outcome = _supervise(hub, roster, options, console, stdin)
+                outcome = _supervise(hub, roster, options, console, stdin, warning)
     finally:
         stdin.stop()
         console.finish(has_started=bool(outcome), is_impatient=not outcome or bool(outcome.signal))
@@ -76,7 +92,12 @@ def run_attempt(plan: Plan, options: RunOptions, voice: Voice) -> Outcome:
 
 
 def _supervise(
-    hub: Hub, roster: Roster, options: RunOptions, console: Console, stdin: StdinSender
+    hub: Hub,
+    roster: Roster,
+    options: RunOptions,
+    console: Console,
+    stdin: StdinSender,
+    warning: WallTimeWarning | None,
 ) -> Outcome:
     supervisor = Supervisor(roster, options, hub.now)
 
@@ -90,6 +111,9 @@ def _supervise(
                 case ShowHidden(lines):
                     console.show_hidden(lines)
 
+    while warning and held_notices:
+        handle(Signalled(held_notices.pop()))
+    has_warned = False
     while not supervisor.outcome:
         event = next(hub.events)
         match event:
@@ -101,7 +125,13 @@ def _supervise(
                 console.flush()
                 if console.is_behind:
                     handle(ReaderIsBehind())
+                if warning and not has_warned and warning.is_due():
+                    has_warned = True
+                    handle(WarningIsDue())
+            case _ if not warning and signal_in(event) not in (0, *ENDING_SIGNALS):
+                held_notices.add(signal_in(event))
         handle(event)
+    held_notices.update(supervisor.undelivered)
     return supervisor.outcome
 
 

@@ -193,6 +193,7 @@ def _job(plan: Plan, options: RunOptions) -> Job:
         untracked_by=scheduler.name if scheduler and not scheduler.tracks_processes else "",
         most_threads=plan.most_threads,
         umask=current_umask(),
+        warn_signal=int(options.warn_signal),
     )
 
 

@@ -5,6 +5,7 @@ starts again whenever one of them answers, so it holds for any number of nodes.
 """
 
 import collections
+import math
 import signal
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from ezpz.control.events import (
     Send,
     Signalled,
     Tick,
+    WarningIsDue,
 )
 from ezpz.control.messages import (
     Dismiss,
@@ -27,7 +29,10 @@ from ezpz.control.messages import (
     Heard,
     Line,
     Message,
+    Notified,
+    Notify,
     Output,
+    Release,
     ShowStacks,
     Signal,
     Stacks,
@@ -38,6 +43,7 @@ from ezpz.control.signals import ECHO_WAIT_SECONDS, ENDING_SIGNALS
 from ezpz.launch.options import RunOptions
 from ezpz.launch.running import hangs, verdict
 from ezpz.launch.running.blame import RankError
+from ezpz.launch.running.notices import NoticeProgress
 from ezpz.launch.running.verdict import Evidence, Outcome, Roster
 from ezpz.node import reasons
 
@@ -57,6 +63,12 @@ _HANG_UP_SECONDS = 0.5
 _CASUALTY_SECONDS = 10
 # A program that goes on for longer took the signal for something else than a warning.
 _NOTICE_SECONDS = 900
+# After a notice from outside, a rank's end or silence leaves the others so long to save.
+_SAVE_SECONDS = 300
+# Ranks that get a notice at different times may save at different steps. So one that has just
+# installed its handler waits so long for the others to do so.
+_HANDLERS_SECONDS = 10
+_REPORTS_SECONDS = 0.5
 
 
 class Say(NamedTuple):
@@ -91,7 +103,11 @@ class Supervisor:
         self._hang: hangs.Inquiry | None = None
         self._failed_at, self._failure_is_an_effect = now, False
         self._signal, self._signalled_at, self._was_told = 0, -float("inf"), False
-        self._notice, self._noticed_at = 0, -float("inf")
+        self._notices: dict[int, NoticeProgress] = {}
+        """The latest of each kind, by its signal. 0 is the warning before the wall time."""
+        self._notice, self._notice_counts_until, self._may_save_until = 0, now, now
+        self._held: set[int] = set()
+        """The notices that some ranks wait with for the others."""
         self._is_stopping, self._grace = False, options.grace
         if options.timeout:
             self._after(options.timeout, self._check_silence)
@@ -99,6 +115,11 @@ class Supervisor:
             self._after(options.time_limit, self._end_of_time)
         if options.kill_after:
             self._after(options.kill_after, self._cut_short)
+
+    @property
+    def undelivered(self) -> list[int]:
+        """The notices from outside that no program has got."""
+        return [number for number, notice in self._notices.items() if number and not notice.sent]
 
     def handle(self, event: Event, now: float) -> Sequence[Action]:
         self._now = now
@@ -117,6 +138,10 @@ class Supervisor:
                 self._node_left(node)
             case Signalled(number):
                 self._signalled(number, is_ours=True, is_schedulers=self._options.is_job_script)
+            case WarningIsDue() if self._running and not self._is_stopping:
+                self._actions.append(Say("The job's time is nearly over."))
+                self._follow(0)
+                self._send_all(Notify())
             case OutputFailed(error) if not self._is_stopping:
                 self._after(_HANG_UP_SECONDS, lambda: self._output_failed(error))
             case LauncherExited(status):
@@ -136,6 +161,8 @@ class Supervisor:
                 self._after(_STACKS_SECONDS, self._report_hang)
             case Heard(number, is_schedulers):
                 self._signalled(number, is_ours=False, is_schedulers=is_schedulers)
+            case Notified():
+                self._notified(node, message)
             case Failed(reason):
                 host = self._roster.hosts[node]
                 self._fail(Outcome(1, f"{host}: {reason}", "rank", [host]))
@@ -197,7 +224,8 @@ class Supervisor:
         if not self._running:
             self._actions.append(Send([0], [Dismiss()]))
             if not self._is_stopping:
-                self._after(_CLEANUP_SECONDS, self._end)
+                # A program may still be saving after its wrapper has ended.
+                self._after(max(_CLEANUP_SECONDS, self._seconds_to_save), self._end)
 
     def _node_left(self, node: int) -> None:
         self._connected.remove(node)
@@ -206,7 +234,7 @@ class Supervisor:
         elif self._give_up in self._timers:
             self._after(_KILL_SECONDS, self._give_up)
         elif self._end in self._timers:
-            self._after(_CLEANUP_SECONDS, self._end)
+            self._after(max(_CLEANUP_SECONDS, self._seconds_to_save), self._end)
         if not self._connected:
             # A launcher would wait for a node that is gone.
             self._after(_CAUSE_SECONDS if self._evidence.failure else _CLEANUP_SECONDS, self._end)
@@ -217,6 +245,8 @@ class Supervisor:
         if self._failure_is_an_effect:
             self._evidence.failure = None
         self._fail(Outcome(1, cause="lost"))
+        if self._seconds_to_save > 0:
+            self._after(0, self._stop_after_failure)
 
     # The first failure.
 
@@ -237,7 +267,11 @@ class Supervisor:
         self._after(wait, self._stop_after_failure)
 
     def _stop_after_failure(self) -> None:
-        if not self._is_stopping:
+        is_a_ranks = self._evidence.failure and self._evidence.failure.rank_error
+        if is_a_ranks and not self._evidence.lost and self._seconds_to_save > 0:
+            # A rank that has saved may exit with any status, while others are still saving.
+            self._after(self._seconds_to_save, self._stop_after_failure)
+        elif not self._is_stopping:
             grace = 0 if self._options.kill_after else _FAILURE_GRACE_SECONDS
             self._stop(grace, Signal(signal.SIGTERM.value))
 
@@ -267,7 +301,7 @@ class Supervisor:
         if is_schedulers and number == signal.SIGTERM:
             grace = self._options.schedulers_grace or grace
         if number not in ENDING_SIGNALS:
-            self._notice, self._noticed_at = number, self._now
+            self._follow(number)
             if is_ours:
                 self._send_all(Signal(number, is_echo=True))
         elif not self._is_stopping:
@@ -295,12 +329,51 @@ class Supervisor:
             return f"{passing}, which have until the scheduler kills them."
         return f"{passing}, which have {self._grace:g} s to end."
 
+    # Notices, which the nodes deliver only to programs that have a handler.
+
+    @property
+    def _seconds_to_save(self) -> float:
+        return self._may_save_until - self._now
+
+    def _follow(self, number: int) -> NoticeProgress:
+        if number not in self._notices:
+            ranks = self._roster.ranks_per_node
+            self._notices[number] = NoticeProgress(number, self._options.warn_signal, ranks)
+        return self._notices[number]
+
+    def _notified(self, node: int, report: Notified) -> None:
+        notice = self._follow(report.notice)
+        notice.add(node, report)
+        if report.sent:
+            is_warning = not report.notice
+            counts = math.inf if is_warning else _NOTICE_SECONDS
+            saves = max(self._options.warn_before if is_warning else 0, _SAVE_SECONDS)
+            self._notice = report.sent[0]
+            self._notice_counts_until = max(self._notice_counts_until, self._now + counts)
+            self._may_save_until = max(self._may_save_until, self._now + saves)
+        if report.held:
+            self._held.add(report.notice)
+            self._timers.setdefault(self._release, self._now + _HANDLERS_SECONDS)
+        if report.notice in self._held and notice.is_everyone_ready(self._running):
+            self._after(0, self._release)
+        self._timers.setdefault(self._describe_notices, self._now + _REPORTS_SECONDS)
+
+    def _release(self) -> None:
+        while self._held:
+            self._send_all(Release(self._held.pop()))
+
+    def _describe_notices(self) -> None:
+        for notice in self._notices.values():
+            if notice.number not in self._held and (line := notice.news()):
+                self._actions.append(Say(*line))
+
     # Hangs.
 
     def _check_silence(self) -> None:
         if self._wanting_lines:  # Someone is thinking at a debugger's prompt.
             self._last_output = self._now
-        if (deadline := self._last_output + self._options.timeout) > self._judged_time:
+        deadline = max(self._last_output + self._options.timeout, self._may_save_until)
+        if deadline > self._judged_time:
             self._timers[self._check_silence] = deadline
         else:
             self._ask_for_stacks(f"no output for {self._options.timeout:g} s (--timeout)")
@@ -361,7 +434,8 @@ class Supervisor:
         outcome = verdict.judge(self._roster, self._evidence)
         if outcome.cause == "launcher":
             self._actions.append(ShowHidden(None))
-        notice = self._notice if self._now - self._noticed_at < _NOTICE_SECONDS else 0
+        self._describe_notices()
+        notice = self._notice if self._now < self._notice_counts_until else 0
         self.outcome = outcome._replace(
             signal=self._signal, notice=notice, made_progress=self._made_progress
         )

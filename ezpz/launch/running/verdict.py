@@ -41,12 +41,20 @@ class Outcome(NamedTuple):
     rank_error: RankError | None = None
     symptom: Symptom | None = None
     notice: int = 0
-    """A SIGUSR1 or SIGUSR2 from outside that came shortly before the end."""
+    """The signal with which a program was warned, by ezpz or shortly before the end from outside.
+
+    It is also set if the warning kept the ranks from starting, and not if no program could take it.
+    """
 
     @property
     def is_cut_short(self) -> bool:
         """Whether it was told to end. Then exit status 0 only means that it saved in time."""
         return bool(self.signal or self.notice)
+
+    @property
+    def heeded_a_notice(self) -> bool:
+        """Whether the ranks ended by themselves after one, so that no retry should undo that."""
+        return bool(self.notice) and self.cause in ("", "rank")
 
 
 @dataclass

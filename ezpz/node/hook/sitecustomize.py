@@ -1,5 +1,5 @@
 """Lets a hung Python write its stack, tells Accelerate of the other nodes, checks for a GPU, and
-notes the models that are loaded.
+notes the models that are loaded and the signal handlers that are installed.
 
 It runs in anyone's Python, in every program, so it imports little. faulthandler needs no
 interpreter lock, and so answers from inside a collective too.
@@ -48,6 +48,7 @@ if "EZPZ_GPU_VENDOR" in os.environ:
     sys.meta_path.insert(0, __import__("_ezpz_gpu_check").TorchFinder())
 if sys.version_info >= (3, 7):  # noqa: UP036 (a system's own Python may be 3.6)
     sys.meta_path.insert(0, __import__("_ezpz_hub_calls").HubFinder())
+    __import__("_ezpz_signal_calls").watch()
 
 # The environment's own sitecustomize, which this one hides, still runs.
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]

@@ -1,0 +1,183 @@
+"""Finds the programs among a node's rank processes, and the signals that each has a handler for.
+
+A Python says so itself, through `hook/signal_calls.py`. For any other process the kernel says
+which signals it catches.
+"""
+
+import collections
+import contextlib
+import os
+import re
+import signal
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from ezpz.cluster import processes
+from ezpz.control.signals import WARNINGS
+from ezpz.node import hook
+from ezpz.node.addressees import is_shell
+from ezpz.node.nested import find_nested
+
+_ALL_SIGNALS = frozenset(signal.valid_signals())
+# No program wants it, so one that catches it catches everything: Go, or bash with an EXIT trap.
+_CATCH_ALL = signal.SIGVTALRM
+_MOST_SCRIPT_BYTES = 1 << 20
+
+
+class Note(NamedTuple):
+    """What a Python has said of itself."""
+
+    parent: int
+    kind: str
+    """launcher, such as torchrun; rank, if it is in a process group; or unknown."""
+    handled: frozenset[int]
+
+
+class Program(NamedTuple):
+    """A process that a notice may be meant for."""
+
+    pid: int
+    handled: frozenset[int]
+    """The signals for which the program itself has a handler."""
+    caught: frozenset[int]
+    """Those, and the ones that a library or a runtime catches."""
+    role: Literal["main", "shell", "helper"] = "main"
+    """A shell is one that runs the main program. A helper runs beside it."""
+    is_python: bool = False
+    is_rank: bool = False
+
+
+def read_notes(folder: Path) -> dict[int, Note]:
+    """Return the notes by pid, as the container numbers them."""
+    notes = {}
+    for file in hook.place(folder).glob("handlers/*"):
+        with contextlib.suppress(OSError, ValueError):
+            parent, kind, *numbers = file.read_text().split()
+            notes[int(file.name)] = Note(int(parent), kind, frozenset(map(int, numbers)))
+    return notes
+
+
+def programs_by_notes(roots: Iterable[int], notes: Mapping[int, Note]) -> list[Program]:
+    """Return the programs where there is no /proc to look at: on macOS, or in an engine's VM."""
+    if not notes:
+        return [Program(root, frozenset(), _ALL_SIGNALS) for root in roots]
+    unnoted = _ALL_SIGNALS.difference(WARNINGS)
+    started_by = {pid: notes.get(note.parent) for pid, note in notes.items()}
+    return [
+        Program(pid, notes[pid].handled | unnoted, notes[pid].handled | unnoted, is_python=True)
+        for pid, parent in started_by.items()
+        if notes[pid].kind != "launcher"
+        and (not parent or parent.kind == "launcher" or notes[pid].kind == "rank")
+    ]
+
+
+class ProcessTree:
+    """One look at this machine's processes."""
+
+    def __init__(self, notes: Mapping[int, Note]) -> None:
+        self._notes = notes
+        self._children: dict[int, list[int]] = collections.defaultdict(list)
+        for process in processes.table().values():
+            self._children[process.parent].append(process.pid)
+
+    def programs(self, pid: int) -> list[Program]:
+        """Return the programs at and below `pid`, without their wrappers and their workers."""
+        if not (status := _status(pid)):
+            return []
+        caught, blocked = _signals(status["SigCgt"]), _signals(status["SigBlk"])
+        if is_shell(pid):
+            return self._of_shell(pid, caught)
+        words = _command(pid)
+        note = self._notes.get(int(status.get("NSpid", str(pid)).split()[-1]))
+        if find_nested(words) or (note and note.kind == "launcher"):
+            return self._below(pid)
+        # A program that waits with sigwait or signalfd blocks its signals instead.
+        caught |= frozenset() if _CATCH_ALL in blocked else blocked
+        # Forks, such as a DataLoader's workers, inherit the command and the handlers.
+        started = [child for child in self._children[pid] if _command(child) != words]
+        below = [program for child in started for program in self.programs(child)]
+        if note:
+            handled = caught - (frozenset(WARNINGS) - note.handled)
+            own = Program(pid, handled, caught, is_python=True, is_rank=note.kind == "rank")
+            if note.handled or own.is_rank:
+                return [own]
+            is_waiting = _is_waiting_for_child(pid)
+            return [own, *(one for one in below if one.is_rank or (is_waiting and one.is_python))]
+        is_python = _executable(pid).startswith("python")
+        # Such as `uv run`, `timeout` or `nsys`. They catch signals only to pass them on.
+        is_wrapper = any(one.is_python for one in below) or any(
+            _last_word(_command(child)) == _last_word(words) for child in started
+        )
+        if is_wrapper and not is_python:
+            return below
+        handled = frozenset() if _CATCH_ALL in caught else caught
+        return [Program(pid, handled, caught, is_python=is_python)]
+
+    def _below(self, pid: int) -> list[Program]:
+        return [program for child in self._children[pid] for program in self.programs(child)]
+
+    def _of_shell(self, pid: int, caught: frozenset[int]) -> list[Program]:
+        traps = caught & _traps_in_script(pid) if _CATCH_ALL in caught else caught
+        below = {child: self.programs(child) for child in self._children[pid]}
+        pythons = [child for child, found in below.items() if any(one.is_python for one in found)]
+        handling = [child for child, found in below.items() if any(map(_takes_warnings, found))]
+        candidates = pythons or handling
+        main = [child for child in candidates if not _is_in_background(child)] or candidates
+        programs = [Program(pid, traps, traps, "shell" if main else "main")]
+        for child, found in below.items():
+            programs += found if child in main else [one._replace(role="helper") for one in found]
+        return programs
+
+
+def _takes_warnings(program: Program) -> bool:
+    return not program.handled.isdisjoint(WARNINGS)
+
+
+def _status(pid: int) -> dict[str, str]:
+    lines = "".join(processes.read_words(pid, "status")).splitlines()
+    return dict(line.partition(":")[::2] for line in lines)
+
+
+def _signals(mask: str) -> frozenset[int]:
+    bits = int(mask, 16)
+    return frozenset(number for number in _ALL_SIGNALS if bits >> (number - 1) & 1)
+
+
+def _command(pid: int) -> list[str]:
+    return processes.read_words(pid, "cmdline")[:-1]
+
+
+def _last_word(words: Sequence[str]) -> str:
+    """A wrapper may have looked the program up, so its folder does not count."""
+    return words[-1].rpartition("/")[2] if words else ""
+
+
+def _executable(pid: int) -> str:
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/exe").readlink().name
+    return ""
+
+
+def _is_waiting_for_child(pid: int) -> bool:
+    return processes.read_words(pid, "wchan")[:1] == ["do_wait"]
+
+
+def _is_in_background(pid: int) -> bool:
+    """A script starts what is followed by `&` with SIGQUIT ignored."""
+    return signal.SIGQUIT in _signals(_status(pid).get("SigIgn", "0"))
+
+
+def _traps_in_script(pid: int) -> frozenset[int]:
+    """Return the signals that a bash script's `trap` lines name.
+
+    With an EXIT trap, bash catches every signal and then dies of it, so the kernel cannot tell.
+    """
+    text, script = "\n".join(_command(pid)), Path(f"/proc/{pid}/fd/255")
+    with contextlib.suppress(OSError):
+        if script.is_file():
+            with script.open("rb") as stream:
+                text = os.fsdecode(stream.read(_MOST_SCRIPT_BYTES))
+    traps = re.findall(r"""(?m)^[^#\n]*?\btrap\s+(?:'[^']*'|"[^"]*"|\S+)([ \t\w]+)""", text)
+    names = {f"SIG{word.upper().removeprefix('SIG')}" for line in traps for word in line.split()}
+    return frozenset(number for number in signal.Signals if number.name in names)
