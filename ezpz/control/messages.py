@@ -279,7 +279,7 @@ class Notified(NamedTuple):
     sent: Sequence[int]
     """The signals that programs have got for it."""
     held: int = 0
-    """How many ranks have installed a handler since it came, and wait for `Release`."""
+    """How many ranks have a handler, and wait for `Release`."""
     unready: int = 0
     """How many have no handler."""
 

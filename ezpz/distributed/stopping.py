@@ -20,7 +20,8 @@ _signalled = False
 def should_stop() -> bool:
     """Return True, on all ranks at the same call, once any has had SIGTERM or SIGUSR1.
 
-    Every rank must call it. Until the first call those signals end the process as usual.
+    Every rank must call it. The first call installs the handlers, and `ezpz launch` holds a
+    warning until then.
     """
     global _signalled
     if not _listening:

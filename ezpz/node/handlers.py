@@ -178,6 +178,7 @@ def _traps_in_script(pid: int) -> frozenset[int]:
         if script.is_file():
             with script.open("rb") as stream:
                 text = os.fsdecode(stream.read(_MOST_SCRIPT_BYTES))
-    traps = re.findall(r"""(?m)^[^#\n]*?\btrap\s+(?:'[^']*'|"[^"]*"|\S+)([ \t\w]+)""", text)
+    text = re.sub(r"(?<!\S)#.*", "", text)
+    traps = re.findall(r"""\btrap\s+(?:'[^']*'|"[^"]*"|\S+)([ \t\w]+)""", text)
     names = {f"SIG{word.upper().removeprefix('SIG')}" for line in traps for word in line.split()}
     return frozenset(number for number in signal.Signals if number.name in names)

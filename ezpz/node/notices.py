@@ -28,31 +28,44 @@ class Notice:
         self._made: set[Delivery] = set()
         self._warned: set[int] = set()
         self._is_first_look, self._has_seen_python = True, False
-        self.is_released = False
-        """Whether a program that installs its handler late need wait for no other rank."""
+        self._is_released = False
+        self._held: list[Delivery] = []
+        self._mains: set[int] = set()
+        self._ranks = 0
 
     def look(self, programs: Sequence[Program], ranks: int) -> tuple[list[Delivery], Notified]:
-        """Return the signals to send now, and what to tell the CLI first."""
+        """Return the signals to send now, and what to tell the CLI first.
+
+        The rest are held, so that all nodes can send theirs at one moment. A signal from outside
+        has come to all nodes at once, so it is held only for a handler that is installed later.
+        """
         if self._has_seen_python:  # What a script does next, such as an rsync, is left alone.
             programs = [one for one in programs if one.is_python or one.role == "shell"]
         self._has_seen_python |= any(one.is_python and one.role == "main" for one in programs)
-        mains = {program.pid for program in programs if program.role == "main"}
+        self._mains, self._ranks = {one.pid for one in programs if one.role == "main"}, ranks
         choices = [self._choose(program) for program in programs if program.pid not in self._warned]
         due = [one for one in choices if one and one not in self._made]
-        if not (self._number or self._warn_signal or any(one.pid in mains for one in due)):
+        is_for_a_main = any(one.pid in self._mains for one in due)
+        if not (self._number or self._warn_signal or is_for_a_main):
             due = []  # A shell's trap may pass it on to a program that would die of it.
-        if self._is_first_look or self.is_released:
-            now, held = due, []
-        else:
-            now = [one for one in due if not one.is_handled]
-            held = [one for one in due if one.is_handled and one.pid in mains]
+        is_prompt = self._is_released or (self._is_first_look and self._number) or not is_for_a_main
         self._is_first_look = False
-        self._made.update(now)
-        self._warned.update(one.pid for one in now if one.is_handled and one.pid in mains)
-        self._made.update(one._replace(is_handled=False) for one in now)
+        self._held = [] if is_prompt else [one for one in due if one.is_handled]
+        return self._make([one for one in due if one not in self._held])
+
+    def release(self) -> tuple[list[Delivery], Notified]:
+        """Return the signals that were held, as `look` does. No later one is held."""
+        self._is_released = True
+        held, self._held = self._held, []
+        return self._make(held)
+
+    def _make(self, deliveries: list[Delivery]) -> tuple[list[Delivery], Notified]:
+        self._made.update(deliveries, (one._replace(is_handled=False) for one in deliveries))
+        self._warned |= {one.pid for one in deliveries if one.is_handled} & self._mains
         sent = sorted({int(one.number) for one in self._made})
-        unready = max(0, ranks - len(self._warned) - len(held))
-        return now, Notified(self._number, sent, len(held), unready)
+        held = sum(one.pid in self._mains for one in self._held)
+        unready = max(0, self._ranks - len(self._warned) - held)
+        return deliveries, Notified(self._number, sent, held, unready)
 
     def _choose(self, program: Program) -> Delivery | None:
         pid, number = program.pid, self._number

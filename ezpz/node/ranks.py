@@ -35,7 +35,7 @@ from ezpz.node import cores, handlers, marker_of, notes, stacks
 from ezpz.node.addressees import programs
 from ezpz.node.copies import SignalCopies
 from ezpz.node.keyboard import Debuggers, Keyboard
-from ezpz.node.notices import Notice
+from ezpz.node.notices import Delivery, Notice
 from ezpz.node.orders import Orders
 from ezpz.node.output import Relay
 from ezpz.node.tasks import Report, Tasks
@@ -76,6 +76,8 @@ class Ranks:
         self._has_failed = False
         self._signalled: set[int] = set()
         self._copies = SignalCopies()
+        self._is_in_vm = False
+        """Whether the programs' pids are those of an engine's virtual machine."""
         self._notices: dict[int, Notice] = {}
         """The latest of each kind, by its signal. 0 is the warning before the wall time."""
         self._is_tied_to_job = not job.untracked_by
@@ -276,52 +278,51 @@ class Ranks:
     def _notify(self, number: int, is_delivered: bool = False) -> None:
         if is_delivered:
             self._link.send(Notified(number, [number]))
-            self._signalled |= {program.pid for program in self._find_programs()[0]}
+            self._signalled |= {program.pid for program in self._find_programs()}
             return
         self._notices[number] = Notice(number, self._job.warn_signal)
         self._follow(number, self._notices[number], None, _FIRST_LOOK_SECONDS)
 
     def _release(self, number: int) -> None:
         if notice := self._notices.get(number):
-            notice.is_released = True
-            self._deliver(notice, None)
+            deliveries, report = notice.release()
+            self._link.send(report)
+            self._deliver(deliveries)
 
     def _follow(self, number: int, notice: Notice, last: Notified | None, pause: float) -> None:
         """Deliver a notice now, and again later for as long as it is the latest of its kind."""
         if self._notices[number] is not notice or (last and self._ending_signal):
             return
-        report = self._deliver(notice, last)
-        # What seemed to be the program may have been a step of the script before it.
+        ranks = self._job.per_node - (self._job.tasks - len(self._running))
+        deliveries, report = notice.look(self._find_programs(), ranks)
+        if report != last:  # First, or a rank's end could overtake it.
+            self._link.send(report)
+        self._deliver(deliveries)
+        # The warning also goes to a program that a script starts later.
         pause = pause if report.held or report.unready else _LAST_LOOK_SECONDS
         if report.held or report.unready or not number:
             longer = min(pause * _SLOWING, _LAST_LOOK_SECONDS)
             self._later(pause, partial(self._follow, number, notice, report, longer))
 
-    def _deliver(self, notice: Notice, last: Notified | None) -> Notified:
-        found, is_in_vm = self._find_programs()
-        ranks = self._job.per_node - (self._job.tasks - len(self._running))
-        deliveries, report = notice.look(found, ranks)
-        if report != last:  # First, or a rank's end could overtake it.
-            self._link.send(report)
+    def _deliver(self, deliveries: Sequence[Delivery]) -> None:
         for number in {one.number for one in deliveries}:
             pids = [one.pid for one in deliveries if one.number == number]
-            if is_in_vm:
+            if self._is_in_vm:
                 self._send_in_vm(pids, number)
             else:
                 processes.send_signal(pids, number)
                 self._signalled.update(pids)
-        return report
 
-    def _find_programs(self) -> tuple[list[handlers.Program], bool]:
-        """Return them, and whether their pids are those of an engine's virtual machine."""
+    def _find_programs(self) -> list[handlers.Program]:
         roots, notes = self._roots(), handlers.read_notes(self._folder)
-        if self._entrance.is_remote and not roots:
-            return handlers.programs_by_notes(self._roots_in_vm(), notes), True
+        self._is_in_vm = self._entrance.is_remote and not roots
+        if self._is_in_vm:
+            return handlers.programs_by_notes(self._roots_in_vm(), notes)
         if not Path("/proc/self").exists():
             notes = {pid: note for pid, note in notes.items() if processes.is_alive(pid)}
-            return handlers.programs_by_notes(roots, notes), False
+            return handlers.programs_by_notes(roots, notes)
         tree = handlers.ProcessTree(notes)
-        return [program for root in roots for program in tree.programs(root)], False
+        return [program for root in roots for program in tree.programs(root)]
 
     def _send(self, pids: set[int], number: int) -> None:
         if pids or not self._entrance.is_remote:

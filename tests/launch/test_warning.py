@@ -159,14 +159,10 @@ def test_a_notice_while_the_nodes_get_ready_reaches_the_ranks():
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(
-    "wrapper",
-    [[BIN / "torchrun"], [BIN / "accelerate", "launch", "--cpu"]],
-    ids=lambda w: w[0].name,
-)
+@pytest.mark.parametrize("wrapper", ["torchrun", "accelerate launch --cpu"])
 def test_a_nested_launcher_gets_nothing_and_its_ranks_get_the_warning(wrapper):
     touch("install")
-    with launch(*wrapper, "train.py", "SIGTERM") as job:
+    with launch(*f"{BIN}/{wrapper}".split(), "train.py", "SIGTERM") as job:
         written("ready0", "ready1")
         touch("due")
         assert job.wait(120) == 0
@@ -178,10 +174,15 @@ import faulthandler, os, signal, time, torch, transformers
 from transformers.trainer_utils import get_last_checkpoint
 faulthandler.register(signal.SIGUSR1)
 
+def has_noticed():
+    managers = (getattr(one, "jit_manager", None) for one in trainer.callback_handler.callbacks)
+    return next(filter(None, managers)).is_checkpoint_requested
+
 class Model(torch.nn.Linear):
     def forward(self, x):
-        if not os.path.exists("end"):
-            time.sleep(0.3)
+        # Trainer's ranks do not agree on a step, so keep them in one until each has noticed.
+        while trainer.state.global_step == 3 and not os.path.exists("end") and not has_noticed():
+            time.sleep(0.1)
         return {"loss": (super().forward(x) - 1).square().mean()}
 
 class Progress(transformers.TrainerCallback):
@@ -191,7 +192,7 @@ class Progress(transformers.TrainerCallback):
                 print(state.global_step, file=file)
 
 arguments = transformers.TrainingArguments(
-    "saved", max_steps=200, save_steps=1000, enable_jit_checkpoint=True, use_cpu=True,
+    "saved", max_steps=20, save_steps=1000, enable_jit_checkpoint=True, use_cpu=True,
     ddp_backend="gloo", dataloader_num_workers=1, disable_tqdm=True, report_to=[],
 )
 data = [{"x": x} for x in torch.randn(4000, 4)]
@@ -203,14 +204,14 @@ trainer.train(resume_from_checkpoint=get_last_checkpoint("saved"))
 @pytest.mark.heavy
 def test_hugging_faces_trainer_saves_on_the_warning_and_resumes():
     with launch(*TRAIN, program=TRAINER) as job:
-        written("steps", seconds=600)
+        wait_for(lambda: "3" in written("steps", seconds=600)[0])
         touch("due")
         assert job.wait(300) == 0, output()
     (checkpoint,) = Path("saved").glob("checkpoint-*")
     step = int(checkpoint.name.removeprefix("checkpoint-"))
-    assert 0 < step < 200 and state() == "cut short"
+    assert step == 3 and state() == "cut short"
     Path("steps").unlink()
     touch("end")
     ezpz("launch", "-np", 2, *TRAIN, timeout=600)
-    assert list(map(int, Path("steps").read_text().split())) == list(range(step + 1, 201))
+    assert list(map(int, Path("steps").read_text().split())) == list(range(4, 21))
     assert state() == "finished"

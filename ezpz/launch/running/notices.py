@@ -14,17 +14,25 @@ class NoticeProgress:
         """`number` came from outside, and is 0 for ezpz's own warning."""
         self.number, self._warn_signal, self._ranks_per_node = number, warn_signal, ranks_per_node
         self._reports: dict[int, Notified] = {}
+        self._had_handlers = False
         self.sent: set[int] = set()
         """The signals that some program has got for it."""
         self._last_line: tuple[str, str] | None = None
 
     def add(self, node: int, report: Notified) -> None:
+        self._had_handlers |= bool(report.held) and node not in self._reports
         self._reports[node] = report
         self.sent.update(report.sent)
 
-    def is_everyone_ready(self, nodes: Collection[int]) -> bool:
+    def may_be_released(self, nodes: Collection[int]) -> bool:
+        """Whether all have reported, and no rank is expected to install a handler soon.
+
+        If some ranks had theirs when the notice came, the others are taken to have none.
+        """
         reports = self._reports
-        return all(node in reports and not reports[node].unready for node in nodes)
+        return all(
+            node in reports and (self._had_handlers or not reports[node].unready) for node in nodes
+        )
 
     def news(self) -> tuple[str, str] | None:
         """Return a line for the user and its level, unless the last one still holds."""

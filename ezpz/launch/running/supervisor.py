@@ -354,7 +354,7 @@ class Supervisor:
         if report.held:
             self._held.add(report.notice)
             self._timers.setdefault(self._release, self._now + _HANDLERS_SECONDS)
-        if report.notice in self._held and notice.is_everyone_ready(self._running):
+        if report.notice in self._held and notice.may_be_released(self._running):
             self._after(0, self._release)
         self._timers.setdefault(self._describe_notices, self._now + _REPORTS_SECONDS)
 
