@@ -1,15 +1,175 @@
-"""Which of a project's files are its code."""
+"""The one answer to "which files are the code".
 
+The run record keeps the code, and so an export packs it and a rerun compares it. A submitted run
+copies it, with the small inputs beside it. `--freeze` puts the part that can be imported in an
+image.
+
+In a git repository, the code is what git tracks, and the new source and settings that it does not
+ignore. Elsewhere it is the command's scripts, their neighbours, and a project's modules.
+"""
+
+import collections
+import itertools
+import os
 import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from ezpz.images.checkout import import_roots
+from ezpz.cluster.git import git, names_in
+from ezpz.cluster.private_files import is_home_or_above
+from ezpz.images.checkout import find_root, import_roots
 
-_NOT_CODE = {"outputs", "logs", "wandb", "mlruns", "venv", "tests", "setup.py"}
+Checkout = dict[str, Any]
+"""Where the code is, as a record has it: its `root`, `commit` and `submodules`."""
+
+PROGRAMS = (".py", ".pyi", ".sh", ".bash", ".c", ".cc", ".cpp", ".cu", ".h", ".hpp")
+# Not .json or .txt, which is what runs leave behind.
+SETTINGS = (".toml", ".yml", ".yaml", ".cfg", ".ini", "ezpz.lock")
+OF_THE_SYSTEM = re.compile(
+    r"/|/(var/)?tmp|/(s?bin|dev|env|etc|ezpz|lib(64)?|proc|sys|usr|venv)(/.*)?"
+)
+"""In a command, these mean the image's own, or scratch space."""
+MARKS_OF_OTHER_THINGS = frozenset({"pyvenv.cfg", "conda-meta", "ezpz-archive.json"})
+"""A folder with one of these is an environment or someone else's archive."""
+
+LARGEST_INPUT, MOST_INPUTS, MOST_INPUT_BYTES = 4 << 20, 2000, 64 << 20
+_MOST_IN_FOLDER, _MOST_ENTRIES = 5000, 100_000
+_LARGEST_SETTINGS = 64 << 10
+_RESULTS = re.compile(r"outputs|multirun|(lightning_)?logs|wandb|mlruns")
+_ENVIRONMENTS = re.compile(r"\.?venv|site-packages|node_modules")
+_LITTER = re.compile(
+    r"\..*|__pycache__|.*\.(egg-info|pyc|log)|(models|datasets)--.*"
+    r"|slurm-.*\.out|.*\.[oe]\d+|\d+[.\[].*\.(OU|ER)"
+)
 _BUILD_OUTPUT = re.compile(r"(.*/)?(\.git|build|dist|__pycache__|[^/]*\.egg-info)(/.*)?")
 
 
+def is_source(name: str) -> bool:
+    return name.endswith((*PROGRAMS, *SETTINGS))
+
+
+def holds_results(folder: Path) -> bool:
+    """Whether it has a name that runs give their results. A package may well be named `logs`."""
+    if not _RESULTS.fullmatch(folder.name):
+        return False
+    return not any(name.endswith(".py") for name in _names_in_folder(folder))
+
+
+def is_no_input(path: Path) -> bool:
+    """Whether it is hidden, a log, a cache, an environment or a folder of results."""
+    name = path.name
+    return bool(_LITTER.fullmatch(name) or _ENVIRONMENTS.fullmatch(name) or holds_results(path))
+
+
+def _names_in_folder(folder: Path) -> list[str]:
+    return [entry.name for entry in _entries(folder)]
+
+
+def _entries(folder: Path) -> "list[os.DirEntry[str]]":
+    """Return a folder's entries, but only one more than the most that are of use."""
+    try:
+        with os.scandir(folder) as listing:
+            return list(itertools.islice(listing, _MOST_IN_FOLDER + 1))
+    except OSError:
+        return []
+
+
+# What git knows.
+
+
+def find_checkout(cwd: Path, root: Path | None = None) -> Checkout:
+    """`root` is for someone else's folder, where git would run what its settings say."""
+    top, commit = (None, None) if root else _find_commit(cwd)
+    root = root or top or find_root(cwd) or cwd
+    return {"root": str(root), "commit": commit, "submodules": _submodules(root) if commit else {}}
+
+
+def _find_commit(cwd: Path) -> tuple[Path | None, str | None]:
+    """A home that is a repository holds dotfiles, and is not the project."""
+    if not (head := git(cwd, "rev-parse", "--show-toplevel", "HEAD")):
+        return None, None
+    top, _, commit = os.fsdecode(head).rstrip("\n").rpartition("\n")
+    return (None, None) if is_home_or_above(Path(top)) else (Path(top), commit)
+
+
+def _submodules(root: Path) -> dict[str, str]:
+    """Return the commit of each one that is checked out, by its path, the outer ones first."""
+    if not (root / ".gitmodules").exists():
+        return {}
+    found = {}
+    for row in names_in(git(root, "ls-files", "-z", "--stage")):
+        path = row.partition("\t")[2]
+        is_checked_out = row.startswith("160000 ") and (root / path / ".git").exists()
+        if is_checked_out and (head := git(root / path, "rev-parse", "HEAD")):
+            found[path] = head.decode().strip()
+            found |= {f"{path}/{inner}": one for inner, one in _submodules(root / path).items()}
+    return found
+
+
+def repositories(checkout: Checkout) -> dict[str, str]:
+    """Return the commits of the code and its submodules, by what their files' names start with."""
+    inner = {f"{path}/": commit for path, commit in checkout.get("submodules", {}).items()}
+    return {"": checkout["commit"], **inner} if checkout["commit"] else {}
+
+
+def list_files(checkout: Checkout, *arguments: str) -> list[str] | None:
+    """Return the names that a git command lists in all the repositories, or None if it fails."""
+    names = []
+    for prefix in repositories(checkout):
+        if (listing := git(Path(checkout["root"], prefix), *arguments)) is None:
+            return None
+        names += [prefix + name for name in names_in(listing)]
+    return names
+
+
+# The code.
+
+
+def names_of(root: Path, cwd: Path, words: Iterable[str]) -> list[str]:
+    """Return the words that name a file below `root`, as paths from there."""
+    files = (cwd / word for word in words if os.path.isfile(cwd / word))  # noqa: PTH113 (any text)
+    names = (os.path.relpath(file, root) for file in files)
+    return [name for name in names if not name.startswith("../")]
+
+
+def uncommitted_code(checkout: Checkout, cwd: Path, command: Sequence[str]) -> list[str] | None:
+    """Return the code's files that git does not track, or None if git fails."""
+    root = Path(checkout["root"])
+    named = names_of(root, cwd, (v for w in command[:200] for v in (w, w.partition("=")[2])))
+    named = [name for name in named if is_source(name) or _is_settings(root / name)]
+    if checkout["commit"]:
+        if (new := list_files(checkout, "ls-files", "-z", "--others", "--exclude-standard")) is None:
+            return None
+        found = [name for name in new if is_source(name) or name in named]
+    else:
+        found = _beside(root, named, is_project=find_root(cwd) == root)
+    folders = {folder for name in found for folder in Path(name).parents[:-1]}
+    others = {
+        folder
+        for folder in folders
+        if _ENVIRONMENTS.fullmatch(folder.name) or holds_results(root / folder)
+    }
+    own = (name for name in found if others.isdisjoint(Path(name).parents))
+    return sorted({name for name in own if "/.ezpz-" not in f"/{name}"})
+
+
+def _is_settings(file: Path) -> bool:
+    """A larger one is data."""
+    return file.suffix == ".json" and file.stat().st_size <= _LARGEST_SETTINGS
+
+
+def _beside(root: Path, named: Sequence[str], is_project: bool) -> list[str]:
+    folders = {Path(name).parent for name in named if name.endswith(".py")}
+    files = [file for folder in folders for file in (root / folder).glob("*.py")]
+    if is_project:
+        files += [*root.glob("ezpz.*"), *importable_files(root).values()]
+    names = (os.path.relpath(file, root) for file in files if is_source(file.name))
+    return [*named, *(name for name in names if not name.startswith("../"))]
+
+
 def source_files(folder: Path) -> list[Path]:
+    """Return a package's files, without what building it leaves behind."""
     names = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
     return sorted(name for name in names if not _BUILD_OUTPUT.fullmatch(str(name)))
 
@@ -19,10 +179,122 @@ def importable_files(root: Path) -> dict[Path, Path]:
     files = {}
     for top, entry in ((t, e) for t in import_roots(root) for e in sorted(t.iterdir())):
         is_hidden = entry.name.startswith((".", "__init__.")) or entry.name.endswith(".egg-info")
-        if is_hidden or (top == root and entry.name in _NOT_CODE):
+        if is_hidden or (top == root and entry.name in ("tests", "setup.py")):
             continue
         if entry.suffix == ".py" and entry.is_file():
             files[Path(entry.name)] = entry
         elif entry.is_dir() and (top != root or any(entry.glob("*.py"))):
             files |= {entry.name / name: entry / name for name in source_files(entry)}
     return files
+
+
+# The code with its small inputs.
+
+
+class RunFiles(NamedTuple):
+    """What a run may read, by absolute paths with no link among their folders."""
+
+    code: set[Path]
+    tracked: set[Path]
+    """All that git tracks, whether it is small or not."""
+    inputs: list[Path]
+    too_large: list[Path]
+    """Files and folders that are over a limit."""
+
+
+def run_files(
+    checkout: Checkout, cwd: Path, command: Sequence[str], named: Sequence[Path]
+) -> RunFiles:
+    """Return the code, and as many small inputs as the limits allow, the nearest first.
+
+    `named` are the files and folders that the command names.
+    """
+    root = Path(checkout["root"]).resolve()
+    tracked = {root / name for name in list_files(checkout, "ls-files", "-z") or ()}
+    code = {root / name for name in uncommitted_code(checkout, cwd, command) or ()}
+    code |= {path for path in tracked if is_source(path.name)}
+    files = [path.parent.resolve() / path.name for path in named if path.is_file()]
+    scripts = [file.resolve() for file in files if file.name.endswith(PROGRAMS)]
+    folders = [path.resolve() for path in named if path.is_dir() and not holds_results(path)]
+
+    groups = [[file] for file in files]
+    too_large: list[Path] = []
+    tops = [*folders, cwd.resolve(), root]
+    for folder, found in _walk(tops, [script.parent for script in scripts], too_large):
+        code.update(file for file in found if is_source(file.name))
+        others = [file for file in found if not is_source(file.name)]
+        is_top = folder in (root, cwd.resolve())
+        # Half of a data set or a checkpoint, as it once was, would not fit the other half.
+        groups += [[file] for file in others if is_top or file in tracked]
+        groups.append([file for file in others if not is_top and file not in tracked])
+    groups += [[file] for file in sorted(tracked)]
+
+    small = {path for path in code if 0 <= _size(path) <= LARGEST_INPUT}
+    inputs = _within_limits(groups, small, too_large)
+    return RunFiles(small, tracked, inputs, list(dict.fromkeys(too_large)))
+
+
+def _walk(
+    tops: Sequence[Path], code_tops: Sequence[Path], too_large: list[Path]
+) -> Iterator[tuple[Path, list[Path]]]:
+    """Yield folders with their files, breadth first.
+
+    Below `code_tops`, a home or a link, only source counts, and only while there is Python.
+    """
+    waiting = collections.deque([*((top, False) for top in tops), *((t, True) for t in code_tops)])
+    seen, room = set(), _MOST_ENTRIES
+    while waiting:
+        folder, only_source = waiting.popleft()
+        only_source |= is_home_or_above(folder) or bool(OF_THE_SYSTEM.fullmatch(str(folder)))
+        if {(folder, False), (folder, only_source)} & seen:
+            continue
+        seen.add((folder, only_source))
+        entries = _entries(folder) if room > 0 else []
+        names = {entry.name for entry in entries}
+        is_top = folder in tops or folder in code_tops
+        if room <= 0 or len(entries) > _MOST_IN_FOLDER:
+            too_large += [] if only_source else [folder]
+            continue
+        room -= len(entries)
+        has_python = any(name.endswith(".py") for name in names)
+        if not is_top and (names & MARKS_OF_OTHER_THINGS or (only_source and not has_python)):
+            continue
+        kept = sorted((e for e in entries if not is_no_input(folder / e.name)), key=os.fspath)
+        files = [folder / entry.name for entry in kept if _is(entry.is_file)]
+        yield folder, [file for file in files if not only_source or is_source(file.name)]
+        for entry in (entry for entry in kept if _is(entry.is_dir)):
+            is_link = entry.is_symlink()
+            waiting.append((Path(entry).resolve() if is_link else Path(entry), only_source or is_link))
+
+
+def _is(test: Any) -> bool:
+    """An entry that is a link into a closed folder, or a loop of links, raises."""
+    try:
+        return bool(test())
+    except OSError:
+        return False
+
+
+def _size(path: Path) -> int:
+    """Return -1 for what is no file."""
+    return path.stat().st_size if os.path.isfile(path) else -1  # noqa: PTH113 (never raises)
+
+
+def _within_limits(
+    groups: Iterable[list[Path]], taken: Collection[Path], too_large: list[Path]
+) -> list[Path]:
+    """Return the files of those groups that fit whole, and add the others to `too_large`."""
+    inputs: dict[Path, int] = {}
+    total = 0
+    for group in groups:
+        sizes = {file: _size(file) for file in group if file not in taken and file not in inputs}
+        sizes = {file: size for file, size in sizes.items() if size >= 0}
+        if not sizes:
+            continue
+        fits = len(inputs) + len(sizes) <= MOST_INPUTS and max(sizes.values()) <= LARGEST_INPUT
+        if fits and total + sum(sizes.values()) <= MOST_INPUT_BYTES:
+            inputs |= sizes
+            total += sum(sizes.values())
+        else:
+            too_large.append(group[0].parent if len(group) > 1 else group[0])
+    return list(inputs)

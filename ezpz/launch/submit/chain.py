@@ -1,49 +1,73 @@
-"""One job of a run that may take several: it queues its successor, and cancels it if need be."""
+"""A chain: a run that may take several jobs, each of which queues its successor as it starts."""
 
-import base64
 import contextlib
 import os
+import re
 import signal
 import threading
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from ezpz.cluster.schedulers import active_scheduler
-from ezpz.cluster.schedulers.base import NoAnswer, patiently
+from ezpz.cluster.schedulers.base import NoAnswer, Scheduler, patiently
 from ezpz.control.link import in_background
 from ezpz.errors import EzpzError
-from ezpz.launch.planning.request import Request
 from ezpz.launch.running.verdict import Outcome
-from ezpz.launch.submit import snapshot
 from ezpz.launch.submit.submitted import Submitted
+from ezpz.launch.submit.variables import exported_variables, submitted_variables
+from ezpz.node import reasons
 
-# What another job may well get past.
-_NOT_THE_PROGRAMS_FAULT = ("lost", "hung", "launcher", "start")
+_OF_THE_MACHINE = ("lost", "hung", "launcher", "start")
+# With no progress to go by, only these errors get a second job. A wrong guess costs one job.
+_OF_NETWORK_OR_DISK = re.compile(r"\b(Dist\w*Error|nccl\w+Error|OSError)\b")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5, 300
 
 
-def why_it_ends(outcome: Outcome) -> str | None:
-    """Return the run's last state, or None if it should go on in another job."""
+class Past(NamedTuple):
+    """What a run has done, up to the end of the present job."""
+
+    has_progressed: bool = False
+    """In any job."""
+    has_just_progressed: bool = False
+    last_failure: str = ""
+    """How the job before this one failed, if it did."""
+
+
+def kind_of_failure(outcome: Outcome) -> str:
+    """Return what two failures share if they are alike. It has no host, rank or number."""
+    if outcome.cause in _OF_THE_MACHINE:
+        return outcome.cause
+    if outcome.rank_error:
+        return f"{outcome.status} {outcome.rank_error.said}"
+    return reasons.without_numbers(outcome.failure or "")
+
+
+def why_it_ends(outcome: Outcome, past: Past) -> tuple[str, str] | None:
+    """Return the run's last state with its reason, or None if it should go on in another job."""
+    failure = outcome.failure or ""
     if outcome.signal == signal.SIGINT:
-        return "cancelled"
-    if outcome.is_cut_short or outcome.cause in _NOT_THE_PROGRAMS_FAULT:
+        return "cancelled", ""
+    if outcome.is_cut_short:
         return None
-    return "failed" if outcome.status else "finished"
+    if not outcome.status:
+        return "finished", ""
+    is_the_machines = outcome.cause in _OF_THE_MACHINE
+    # On thousands of nodes, most jobs end with the loss of one.
+    is_routine = is_the_machines and past.has_just_progressed
+    if kind_of_failure(outcome) == past.last_failure and not is_routine:
+        return "failed", f"two jobs in a row failed alike: {failure}"
+    may_pass = reasons.is_an_effect(failure) or reasons.is_a_timeout(failure)
+    if is_the_machines or past.has_progressed or may_pass or _OF_NETWORK_OR_DISK.search(failure):
+        return None
+    return "failed", failure
 
 
-class Link:
-    """The present job of a chain."""
+class Chain:
+    """A chain as its present job sees it."""
 
-    def __init__(self, folder: Path, say: Callable[[str, str], None]) -> None:
-        self._run, self._say = Submitted.open(folder), say
-        self._facts = self._run.facts
-        scheduler = active_scheduler(os.environ)
-        if not (scheduler and (job := scheduler.job_id(os.environ))):
-            raise EzpzError("this line is for the jobs of a submitted run; use `ezpz submit`")
-        self._scheduler, self._job = scheduler, job
-        # PBS gives a job a bare PATH, and a login shell may too.
-        os.environ["PATH"] = f"{os.environ.get('PATH', '')}:{self._facts['scheduler_programs']}"
+    def __init__(
+        self, run: Submitted, scheduler: Scheduler, job: str, say: Callable[[str, str], None]
+    ) -> None:
+        self._run, self._scheduler, self._job, self._say = run, scheduler, job, say
         self._env = dict(os.environ)  # A launch loads modules into its own.
         self._successor: str | None = None
         self._wants_successor = False
@@ -53,25 +77,26 @@ class Link:
         self._is_ending = threading.Event()
 
     def begin(self) -> bool:
-        """Return whether this job has anything to do."""
-        run, most = self._run, self._facts["max_jobs"]
+        """Queue the successor. Return whether this job has anything to do."""
+        run, most = self._run, self._run.facts["max_jobs"]
         if not self._belongs_to_the_run():
-            self._say(
-                f"Another job has taken this one's place in the run {self._facts['id']}.", "I"
-            )
+            self._say(f"Another job has taken this one's place in the run {run.id}.", "I")
             return False
         for event in run.events("after"):
             if event["after"] == self._job:  # From before this job was requeued.
                 self._drop(event["queued"])
-        number = len(run.events("started")) + 1
-        if not run.end and number > most:
+        started = [event["started"] for event in run.recent("started")]
+        if not run.end and started and started[-1] != self._job:
+            self._end_if_cancelled(started[-1])  # It may have had no time to find that out.
+        if not run.end and len(started) >= most:
             run.note(ended="cut short", why=f"it has had its {most} jobs")
         if end := run.end:
-            self._say(f"The run {self._facts['id']} is over ({end['ended']}).", "I")
+            more = "" if end["ended"] == "finished" else f"; {run.how_to_go_on}"
+            self._say(f"The run {run.id} is over ({end.get('why') or end['ended']}){more}.", "I")
             return False
         run.note(started=self._job)
-        place = f"Job {number} of at most {most} of the run {self._facts['id']}"
-        if number == most:
+        place = f"Job {len(started) + 1} of at most {most} of the run {run.id}"
+        if len(started) + 1 == most:
             self._say(f"{place}, so it is the last.", "I")
             return True
         self._wants_successor = True
@@ -85,13 +110,18 @@ class Link:
             in_background(self._keep_trying)
         return not run.end
 
+    def _end_if_cancelled(self, job: str) -> None:
+        with contextlib.suppress(NoAnswer):
+            if self._scheduler.was_cancelled(self._env, job):
+                self._run.note(ended="cancelled", why=f"its job {job} was cancelled")
+
     def _belongs_to_the_run(self) -> bool:
         """Return whether this job is the run's next, and note it if nobody has.
 
         A submission that got no answer can leave a job that nobody noted, or a second one.
         """
-        run, started = self._run, self._run.events("started")
-        if not started or self._is_noted(self._job):
+        run, started = self._run, self._run.recent("started")
+        if not started or run.has_job(self._job):
             return self._job not in run.dropped or bool(run.end)
         last = started[-1]["started"]
         others = {event["queued"] for event in run.events("after") if event["after"] == last}
@@ -112,36 +142,28 @@ class Link:
 
     def _unnoted_successors(self) -> list[str]:
         waiting = self._scheduler.successors(self._env, self._job) if self._is_unsure else []
-        return [job for job in waiting if not self._is_noted(job) and self._is_ours(job)]
-
-    def _is_noted(self, job: str) -> bool:
-        """Whether the run lists a job of this number.
-
-        PBS may give more of its server's name in one place than in another.
-        """
-        return job.partition(".")[0] in (one.partition(".")[0] for one in self._run.jobs)
+        return [job for job in waiting if not self._run.has_job(job) and self._is_ours(job)]
 
     def _is_ours(self, job: str) -> bool:
         """Whether a job has this run's label.
 
         The user may have queued other work to follow this job.
         """
-        return self._scheduler.label_of(self._env, job) == str(self._facts["id"])
+        return self._scheduler.label_of(self._env, job) == self._run.id
 
     def _submit(self) -> str:
-        scheduler, env = self._scheduler, self._env
-        variables = {name: env.get(name, "") for name in self._facts["variables"]}
-        for name in self._facts.get("encoded", ()):  # A stored script that decodes them.
-            variables[name] = base64.b64encode(os.fsencode(variables[name])).decode()
-        options = scheduler.read_options(" ".join(self._facts.get("options", ())))
+        run, scheduler = self._run, self._scheduler
+        options = scheduler.read_options(" ".join(run.facts.get("options", ())))
         options |= scheduler.waiting_for(self._job, "afterany")
-        options |= scheduler.label(self._facts["id"], options)
+        options |= scheduler.label(run.id, options)
+        env = submitted_variables(run, self._env)
         try:
-            return scheduler.submit(self._run.script, options, env, variables).number
+            variables = exported_variables(run, self._env)
+            return scheduler.submit(run.script, options, env, variables, self._env).number
         except NoAnswer as error:
             if error.may_pass and not self._is_unsure:
                 self._is_unsure = True
-                self._run.note(unsure=self._job)
+                run.note(unsure=self._job)
             raise
 
     def _keep_trying(self) -> None:
@@ -159,39 +181,58 @@ class Link:
             return
         try:
             patiently(lambda: self._scheduler.cancel(self._env, [job]))
-            self._run.note(dropped=job)
+            with contextlib.suppress(OSError):
+                self._run.note(dropped=job)
         except NoAnswer as error:  # If it starts, it finds the run over, and ends.
             self._say(f"The next job, {job}, could not be cancelled: {error.cause}.", "W")
 
-    def as_submitted(self, request: Request) -> tuple[Request, dict[str, Any]]:
-        """Return the launch, and what its record says in place of the live code."""
-        root, copy = Path(self._facts["root"]), Path(self._facts["snapshot"])
-        request, warning = snapshot.as_submitted(request, root, copy)
-        if warning:
-            self._say(warning, "W")
-        return request, {name: self._facts[name] for name in ("command", "code")}
-
-    def end(self, outcome: Outcome) -> None:
+    def stop(self, state: str, why: str) -> None:
+        """End the run, and cancel the successor."""
         self._is_ending.set()
-        state, why = why_it_ends(outcome), outcome.failure or ""
-        is_requeued = False
+        with self._submitting, contextlib.suppress(OSError):  # A last try may be under way.
+            if not self._run.end:
+                self._run.note(ended=state, why=why)
+        self._drop(self._successor)
+        self._drop_twins()
+
+    def go_on(self) -> None:
+        """See that a job follows this one, or else end the run with the reason."""
+        self._is_ending.set()
         with contextlib.suppress(NoAnswer):
-            is_requeued = not state and self._scheduler.was_requeued(self._env)
-        if not state and not is_requeued and self._wants_successor:
-            try:
-                patiently(self._queue_successor, lambda text: self._say(text, "W"))
-            except EzpzError as error:
-                why = f"the next job could not be queued: {error}"
-                self._say(f"The run ends with this job, since {why}", "E")
-                if isinstance(error, NoAnswer) and self._is_unsure:
-                    self._run.note(problem=why)  # If one is queued after all, it goes on.
-                    return
-        with self._submitting:  # A last try may be under way.
-            goes_on = not state and (is_requeued or self._successor)
-            if not goes_on:
-                self._run.note(ended=state or "cut short", why=why)
-        if is_requeued or not goes_on:
-            self._drop(self._successor)
+            if self._scheduler.was_requeued(self._env):
+                self._drop(self._successor)
+                return
+        if not self._wants_successor:
+            self.stop("cut short", f"it has had its {self._run.facts['max_jobs']} jobs")
+        elif self._is_successor_gone():
+            self.stop("cancelled", f"its next job, {self._successor}, was cancelled")
+        else:
+            self._try_a_last_time()
+
+    def _is_successor_gone(self) -> bool:
+        with contextlib.suppress(NoAnswer):
+            if self._successor:
+                return not self._scheduler.active_jobs(self._env, [self._successor])
+        return False
+
+    def _try_a_last_time(self) -> None:
+        try:
+            patiently(self._queue_successor, lambda text: self._say(text, "W"))
+        except EzpzError as error:
+            why = f"the next job could not be queued: {error}"
+            if isinstance(error, NoAnswer) and self._is_unsure:
+                self._run.note(problem=why)
+                self._say(
+                    f"The next job may not be queued, since {error.cause}. If `ezpz runs` shows "
+                    f"that the run has ended, {self._run.how_to_go_on}.",
+                    "E",
+                )
+            else:
+                self.stop("cut short", why)
+        else:
+            self._drop_twins()
+
+    def _drop_twins(self) -> None:
         with contextlib.suppress(NoAnswer):
             for twin in self._unnoted_successors():
                 self._drop(twin)

@@ -1,116 +1,289 @@
-"""A copy of the code as it was submitted, which every job of a run uses.
+"""Takes a submitted run's snapshot, and sets it up in each of the run's jobs.
 
-The job stays in the user's directory, so its results go where they always do.
+`node/hook/snapshot.py` has the rule for when a copy is read, and its neighbour applies that rule
+inside Python. Other programs get the copies through a container's mounts, or the command's words.
 """
 
+import contextlib
 import filecmp
 import os
 import re
+import shlex
 import shutil
-from collections.abc import Iterator, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from ezpz.cluster.secrecy import is_secret_file, secret_files
+from ezpz.engines.spec import Bind
 from ezpz.errors import EzpzError
-from ezpz.images.checkout import import_roots
-from ezpz.launch.planning.request import Request
-from ezpz.provenance.code import SOURCE
+from ezpz.files import atomic_write
+from ezpz.images.freezing import matches
+from ezpz.images.project.code import PROGRAMS, Checkout, run_files
+from ezpz.launch.planning.request import AsSubmitted
+from ezpz.node.hook import snapshot as hook
+from ezpz.node.hook.snapshot_view import View
+from ezpz.node.nested import find_nested
+from ezpz.printable import some_of
+from ezpz.provenance.inputs import paths_named
+from ezpz.text import name_of
 
-_NOT_CODE = re.compile(r"\..*|outputs|multirun|logs|lightning_logs|wandb|mlruns|__pycache__")
-_MOST_ENTRIES, _MOST_IN_FOLDER, _LARGEST_FILE = 200_000, 5000, 4 << 20
-_MOST_BINDS = 200
-
-
-def take(root: Path, target: Path, command: Sequence[str]) -> None:
-    """Copy the source files. Beside them are links to the rest, for code that looks around."""
-    named = {path for word in command for path in _paths_in(word) if path.suffix == ".json"}
-    files = {*_source_files(root), *(path for path in named if path.is_relative_to(root))}
-    target.mkdir()
-    (target / ".gitignore").write_text("*\n")
-    for file in files:
-        (copy := target / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(file, copy)
-    folders = {up for file in files for up in file.parents if up.is_relative_to(root)}
-    for entry in (entry for folder in folders for entry in folder.iterdir()):
-        is_ours = entry.name == "__pycache__" or entry.name.startswith(".ezpz-")
-        if not is_ours and not os.path.lexists(link := target / entry.relative_to(root)):
-            link.symlink_to(entry)
+_MOST_CODE_FILES, _MOST_CODE_BYTES = 50_000, 1 << 30
+_MOST_MOUNTS = 200
+_SNIFFED_BYTES = 8000
+_SHELL = r"(ba|da|z|k)?sh"
 
 
-def _source_files(root: Path) -> Iterator[Path]:
-    seen = 0
-    for folder, folders, names in os.walk(root):
-        seen += len(folders) + len(names)
-        if seen > _MOST_ENTRIES:
-            raise EzpzError(
-                f"{root} has over {_MOST_ENTRIES:,} files, too many to find the code among; "
-                "submit from the project's own folder, and reach its data through a link"
-            )
-        is_environment = "pyvenv.cfg" in names or "conda-meta" in folders
-        is_data = len(folders) + len(names) > _MOST_IN_FOLDER
-        if folder != str(root) and (is_environment or is_data):
-            folders.clear()
-            continue
-        folders[:] = [name for name in folders if not _NOT_CODE.fullmatch(name)]
-        files = (Path(folder, name) for name in names if SOURCE.fullmatch(name) and name[0] != ".")
-        yield from (f for f in files if f.is_file() and f.stat().st_size <= _LARGEST_FILE)
+class Choice(NamedTuple):
+    """What goes into a snapshot."""
+
+    kinds: dict[Path, str]
+    too_large: list[Path]
 
 
-def _paths_in(word: str) -> list[Path]:
-    texts = (text for text in (word, word.partition("=")[2]) if text and os.path.isfile(text))  # noqa: PTH113 (any text)
-    return [Path(os.path.normpath(Path.cwd() / text)) for text in texts]
-
-
-def _copies(snapshot: Path) -> Iterator[Path]:
-    for folder, folders, names in os.walk(snapshot):
-        folders[:] = [name for name in folders if not _NOT_CODE.fullmatch(name)]
-        files = (Path(folder, name) for name in names if name != ".gitignore")
-        yield from (file.relative_to(snapshot) for file in files if not file.is_symlink())
-
-
-def as_submitted(request: Request, root: Path, snapshot: Path) -> tuple[Request, str | None]:
-    """Return the launch with the snapshot's code, and a warning if some may come from elsewhere."""
-    if not snapshot.is_dir():
-        raise EzpzError(f"the run's copy of its code, {snapshot}, is gone; submit the run again")
-    copies = set(_copies(snapshot))
-
-    def moved(word: str) -> str:
-        for path in _paths_in(word):
-            if path.is_relative_to(root) and path.relative_to(root) in copies:
-                option = "" if os.path.isfile(word) else word.partition("=")[0] + "="  # noqa: PTH113
-                return option + str(snapshot / path.relative_to(root))
-        gone = Path(os.path.normpath(Path.cwd() / word))
-        is_copied = gone.is_relative_to(root) and gone.relative_to(root) in copies
-        return str(snapshot / gone.relative_to(root)) if is_copied else word
-
-    command = [moved(word) for word in request.command]
-    exports = {**request.exports, **_import_path(request, root, snapshot)}
-    changed = sorted(
-        name
-        for name in copies
-        if (root / name).is_file() and not filecmp.cmp(root / name, snapshot / name)
-    )
-    # A file that the program opens by its own name is still the live one, unless it is covered.
-    coverable = [n for n in changed if not {",", ":"} & {*str(snapshot / n)}][:_MOST_BINDS]
-    covered = coverable if request.image else []
-    binds = [*request.binds, *(f"{snapshot / name}:{root / name}:ro" for name in covered)]
-    warning = None
-    if exposed := [str(name) for name in changed if name not in covered]:
-        warning = (
-            f"{', '.join(exposed[:5])} changed since the run was submitted. Imports and the "
-            "command's arguments get the earlier files, but code that opens them by name does not"
+def choose(
+    checkout: Checkout,
+    command: Sequence[str],
+    words: Sequence[str],
+    live_paths: Sequence[str],
+    with_inputs: bool,
+) -> Choice:
+    """`words` are all that may name a file: the command, and the launch's options."""
+    cwd = Path.cwd()
+    files = run_files(checkout, cwd, command, paths_named(words, cwd))
+    if len(files.code) > _MOST_CODE_FILES or sum(f.stat().st_size for f in files.code) > (
+        _MOST_CODE_BYTES
+    ):
+        raise EzpzError(
+            f"{checkout['root']} has over {_MOST_CODE_FILES:,} files or 1 GiB of code, too much to "
+            "copy; submit from the project's own folder, or add --live"
         )
-    return request._replace(command=command, exports=exports, binds=binds), warning
+    # A key is read where it is, so that it has no second copy, and can be renewed.
+    secrets = {cwd.resolve() / name for name in secret_files(os.environ, command)}
+    patterns = [os.path.join(cwd.resolve(), pattern) for pattern in live_paths]  # noqa: PTH118 (a pattern)
+    inputs = [file for file in files.inputs if with_inputs or file in files.tracked]
+    kinds = {
+        file: _kind_of(file, is_code=file in files.tracked or file.name.endswith(PROGRAMS))
+        for file in (*sorted(files.code), *inputs)
+        if os.access(file, os.R_OK)
+        and not (file in secrets or is_secret_file(file.name))
+        and not any(matches(str(file), pattern) for pattern in patterns)
+    }
+    return Choice(kinds, files.too_large)
 
 
-def _import_path(request: Request, root: Path, snapshot: Path) -> dict[str, str]:
-    inherited = "" if request.image else os.environ.get("PYTHONPATH", "")
-    entries = [Path.cwd() / e for e in request.exports.get("PYTHONPATH", inherited).split(":") if e]
-    variables = {}
-    if {"-m", "-c"} & {*request.command[1:4]} and "python" in Path(request.command[0]).name:
-        entries.insert(0, Path.cwd())
-        variables["PYTHONSAFEPATH"] = "1"  # Or Python puts the live directory first.
-    if any((root / name).exists() for name in ("ezpz.toml", "pyproject.toml", "setup.py")):
-        entries += import_roots(root)
-    paths = [snapshot / e.relative_to(root) if e.is_relative_to(root) else e for e in entries]
-    paths = [new if new.exists() else old for new, old in zip(paths, entries, strict=True)]
-    return variables | ({"PYTHONPATH": ":".join(map(str, dict.fromkeys(paths)))} if paths else {})
+def _kind_of(file: Path, is_code: bool) -> str:
+    with file.open("rb") as stream:
+        return hook.BINARY if b"\0" in stream.read(_SNIFFED_BYTES) else hook.CODE if is_code else hook.TEXT
+
+
+def take(folder: Path, kinds: Mapping[Path, str]) -> None:
+    """Copy the files into a new folder, which is inside the run's private one."""
+    taken, copied = time.time(), {}
+    (folder / "files").mkdir(parents=True)
+    for file, kind in kinds.items():
+        (copy := Path(f"{folder}/files{file}")).parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # Another job may be at work here.
+            shutil.copy2(file, copy)
+            copied[str(file)] = kind
+            # Lustre keeps whole seconds, and would not show another edit in the same one.
+            if (modified := copy.stat().st_mtime) == time.time() // 1:
+                time.sleep(max(0, modified + 1 - time.time()))
+                shutil.copy2(file, copy)
+    (shared := folder.parent.with_name(f".results-{os.getuid()}")).mkdir(0o700, exist_ok=True)
+    hook.write_index(str(folder), str(shared), taken, copied)
+
+
+def migrate(folder: Path, old: Path, root: Path, submitted: float) -> None:
+    """Make a snapshot from the copy of the code that a run of format 1 has in its project.
+
+    Those jobs ran the copy itself, so what they wrote beside their code moves to the project.
+    """
+    kinds = {}
+    for parent, folders, names in os.walk(old):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        for file in (Path(parent, name) for name in names if name != ".gitignore"):
+            original = root.resolve() / file.relative_to(old)
+            if file.is_symlink():
+                continue
+            if file.stat().st_mtime > submitted and not os.path.lexists(original):
+                original.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(file, original)
+            elif file.stat().st_mtime <= submitted or file.name.endswith(PROGRAMS):
+                (copy := Path(f"{folder}/files{original}")).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(file, copy)
+                kinds[str(original)] = _kind_of(copy, file.name.endswith(PROGRAMS))
+    hook.write_index(str(folder), str(folder), submitted, kinds)
+
+
+def exists(folder: Path) -> bool:
+    return (folder / "index").exists()
+
+
+def discard(folder: Path) -> None:
+    """Free a finished run's copies. The user's edits that it replaced stay."""
+    if exists(folder) and not any(folder.glob("mounted/*")):
+        (folder / "index").unlink(missing_ok=True)
+        for name in ("files", "released", "timelines", "said", "mounted", "hook"):
+            shutil.rmtree(folder / name, ignore_errors=True)
+
+
+class JobSnapshot:
+    """A snapshot as one launch of one job uses it."""
+
+    def __init__(self, folder: Path, job: str, say: Callable[[str, str], None]) -> None:
+        self._snapshot, self._say = hook.Snapshot(str(folder)), say
+        self._folder, self._job = folder, job
+        self._name = f"{job}-{os.urandom(4).hex()}"
+        self._timeline = str(folder / "timelines" / self._name)
+        self._state_of_ranks = hook.PROGRAM
+        self._beside_originals: list[Path] = []
+
+    @contextlib.contextmanager
+    def in_use(self, shell_since: float | None, is_alone: bool) -> Iterator[None]:
+        """From here on, this process too reads the submitted files, such as ezpz.toml.
+
+        `shell_since` is when a script of the user's began to run in this job. `is_alone` says that
+        no other launch of the run is at work.
+        """
+        if shell_since:
+            earlier = (hook.read_timeline(str(one)) for one in self._folder.glob("timelines/*"))
+            ends = [time for one in earlier for time, state in one if state == hook.OVER]
+            hook.note_state(self._timeline, hook.SHELL, max([shell_since, *ends]))
+        hook.note_state(self._timeline, hook.LAUNCH)
+        for mounted in self._folder.glob("mounted/*") if is_alone else ():  # Of a killed job.
+            self._publish(mounted)
+        threading.Thread(target=self._beat, args=[is_over := threading.Event()], daemon=True).start()
+        self._edited = [path for path in self._snapshot.files if self._is_edited(path)]
+        if self._edited:
+            names = some_of([name_of(Path(path)) for path in self._edited])
+            self._say(f"{names} changed since the submission; the run reads the earlier files.", "I")
+        (view := View(self._snapshot)).install()
+        try:
+            yield
+        finally:
+            view.remove()
+            is_over.set()
+            hook.note_state(self._timeline, hook.OVER)
+            self._finish()
+
+    def _beat(self, is_over: threading.Event) -> None:
+        while not is_over.wait(hook.HEARTBEAT_SECONDS):
+            with contextlib.suppress(OSError):
+                os.utime(self._timeline)
+
+    def _is_edited(self, path: str) -> bool:
+        """Compare the contents too, since `git checkout` changes times for nothing."""
+        if not self._snapshot.is_edited(path):
+            return False
+        with contextlib.suppress(OSError):
+            return not filecmp.cmp(path, self._snapshot.copy_of(path), shallow=False)
+        return True
+
+    @property
+    def has_run_changed_code(self) -> bool:
+        code = (path for path in self._snapshot.files if path.endswith(PROGRAMS))
+        return any(map(self._snapshot.is_released, code))
+
+    def note_start(self) -> None:
+        """Note that the ranks are starting."""
+        hook.note_state(self._timeline, self._state_of_ranks)
+
+    def for_command(self, command: Sequence[str], in_image: bool) -> AsSubmitted:
+        """Return what a launch needs in order to run a command on the submitted files."""
+        variables = {hook.FOLDER_VARIABLE: str(self._folder)}
+        if not (_is_python(command) or find_nested(command)):
+            self._state_of_ranks = hook.SHELL
+            variables[hook.TIMELINE_VARIABLE] = self._timeline
+        mounted = self._mount() if in_image else {}
+        binds = [Bind(str(self._folder)), Bind(self._snapshot.shared)]
+        binds += [Bind(copy, path) for path, copy in mounted.items()]
+        unmounted = [path for path in self._edited if path not in mounted]
+        if unmounted and not _is_python(command):
+            command = self._with_copies(command, unmounted)
+        if unmounted and self._state_of_ranks == hook.SHELL:
+            self._say(
+                f"Only Python and the command's own script read the earlier "
+                f"{some_of([name_of(Path(path)) for path in unmounted])}.",
+                "W",
+            )
+        return AsSubmitted(command, variables, binds)
+
+    def _mount(self) -> dict[str, str]:
+        """Return a copy for each edited file that can have one mounted on it.
+
+        It is a copy of the copy, which the ranks may write to. A database that other jobs use too
+        must not be covered, so no binary file is.
+        """
+        mounted: dict[str, str] = {}
+        for path in sorted(self._edited, key=lambda path: self._snapshot.files[path][0] != hook.CODE):
+            is_plain = os.access(path, os.F_OK, follow_symlinks=False) and _is_plain_file(path)
+            if is_plain and self._snapshot.files[path][0] != hook.BINARY and len(mounted) < _MOST_MOUNTS:
+                (copy := Path(f"{self._folder}/mounted/{self._name}{path}")).parent.mkdir(
+                    parents=True, exist_ok=True
+                )
+                mounted[path] = str(shutil.copy2(self._snapshot.copy_of(path), copy))
+        return mounted
+
+    def _with_copies(self, command: Sequence[str], edited: Sequence[str]) -> list[str]:
+        """Point the command at copies of its program or its shell script, if they were edited."""
+        program = Path(command[0]).name
+        is_shell = re.fullmatch(_SHELL, program) and "-c" not in command[1:2]
+        at = next((n for n, w in enumerate(command) if n and w[:1] != "-"), 0) if is_shell else 0
+        script = Path(command[at])
+        if not (at or "/" in command[0]) or str(script.parent.resolve() / script.name) not in edited:
+            return list(command)
+        # Scripts find their neighbours through their own path.
+        copy = script.absolute().with_name(f".ezpz-{self._name}-{script.name}")
+        shutil.copy2(script, copy)
+        self._beside_originals.append(copy)
+        shell = list(command[:at]) or _shebang(copy)
+        if not (shell and any(re.fullmatch(_SHELL, Path(word).name) for word in shell[:2])):
+            return [str(copy), *command[1:]]
+        # Sourced, so that $0 stays what it was.
+        return [*shell, "-c", f". {shlex.quote(str(copy))}", *command[at:]]
+
+    def _finish(self) -> None:
+        for copy in self._beside_originals:
+            copy.unlink(missing_ok=True)
+        self._publish(self._folder / "mounted" / self._name)
+        for path in self._snapshot.files:  # A file's time tells who changed it only until the next.
+            self._snapshot.is_edited(path)
+
+    def _publish(self, mounted: Path) -> None:
+        """Bring what the ranks wrote to mounted copies into the user's folder."""
+        for copy in (file for file in mounted.rglob("*") if file.is_file()):
+            path, status = f"/{copy.relative_to(mounted)}", copy.stat()
+            if (status.st_size, status.st_mtime_ns) == self._snapshot.files[path][1:]:
+                continue
+            self._snapshot.release(path)
+            written, before = copy.read_bytes(), Path(self._snapshot.released_copy_of(path))
+            if before.exists() and before.stat().st_size and written.startswith(before.read_bytes()):
+                with Path(path).open("ab") as file:  # Other jobs may have appended too.
+                    file.write(written[before.stat().st_size :])
+                continue
+            with contextlib.suppress(FileNotFoundError):
+                self._snapshot.save_replaced(path, Path(path).read_bytes())
+            with atomic_write(Path(path), is_durable=False) as partial:
+                shutil.copy2(copy, partial)
+        shutil.rmtree(mounted, ignore_errors=True)
+
+
+def _is_plain_file(path: str) -> bool:
+    """Whether a file is really there, and no link. The view would answer for the copy."""
+    folder, name = os.path.split(path)
+    with contextlib.suppress(OSError), os.scandir(os.fsencode(folder)) as entries:
+        return any(e.name == os.fsencode(name) and e.is_file(follow_symlinks=False) for e in entries)
+    return False
+
+
+def _is_python(command: Sequence[str]) -> bool:
+    return bool(re.fullmatch(r"python[\d.]*", Path(command[0]).name))
+
+
+def _shebang(script: Path) -> list[str]:
+    with script.open("rb") as file:
+        line = file.readline(256)
+    return os.fsdecode(line[2:]).split() if line.startswith(b"#!") else ["sh"] * (b"\0" not in line)

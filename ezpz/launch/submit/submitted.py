@@ -1,6 +1,7 @@
 """A submitted run in the store: what was asked, and a line for each thing that happened to it."""
 
 import contextlib
+import errno
 import json
 import os
 import time
@@ -11,11 +12,22 @@ from typing import Any
 from ezpz.errors import EzpzError
 from ezpz.files import atomic_write
 from ezpz.images.store import Store
+from ezpz.text import InputError, parse_json, read_bytes, read_json
 
-FORMAT = 1
+FORMAT = 2
+
+_RESERVE_BYTES = 64 << 10
+
+Event = dict[str, str]
 
 
 class Submitted:
+    """A run's folder.
+
+    It has `run.json`, the `events`, the script of later jobs, the submitter's variables, the
+    digests of the images in `tags`, and the `snapshot`.
+    """
+
     def __init__(self, folder: Path, facts: dict[str, Any]) -> None:
         self.folder, self.facts = folder, facts
 
@@ -31,47 +43,95 @@ class Submitted:
         facts = {"format": FORMAT, "id": run_id, "submitted": time.time(), **facts}
         with atomic_write(folder / "run.json", is_durable=False) as partial:
             partial.write_text(json.dumps(facts, indent=2) + "\n")
+        (folder / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))  # Zeros would be compressed.
         return cls(folder, facts)
 
     @classmethod
     def open(cls, folder: Path) -> "Submitted":
         try:
-            facts = json.loads((folder / "run.json").read_bytes())
+            facts = read_json(folder / "run.json")
             is_newer = facts["format"] > FORMAT
-        except (OSError, ValueError, LookupError, TypeError) as error:
+        except (InputError, LookupError, TypeError) as error:
+            cause = str(error).partition(";")[0]
             raise EzpzError(
-                f"cannot read the run in {folder} ({error}); keep EZPZ_HOME where the nodes see it"
+                f"cannot read the run in {folder} ({cause}); keep EZPZ_HOME where the nodes see it"
             ) from None
         if is_newer:
             raise EzpzError(f"{folder} was written by a newer ezpz; upgrade this one")
         return cls(folder, facts)
 
     @property
+    def id(self) -> str:
+        return str(self.facts["id"])
+
+    @property
     def script(self) -> Path:
         return self.folder / "job.sh"
+
+    @property
+    def snapshot(self) -> Path:
+        return self.folder / "snapshot"
+
+    @property
+    def is_chain(self) -> bool:
+        return "max_jobs" in self.facts
 
     def note(self, **event: str) -> None:
         """Add an event.
 
-        They are `queued` (with `cluster` or `after`), `started`, `dropped`, `problem`, `ended`
-        (with `why`), and `unsure`, for a job whose submission of the next got no answer.
+        They are `queued` (with `cluster` or `after`), `started`, `dropped`, `problem`, `progress`
+        (with `step`), `failed` (with `how`), `ended` (with `why`), `resumed`, and `unsure`, for a
+        job whose submission of the next got no answer.
         """
-        descriptor = os.open(self.folder / "events", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        with os.fdopen(descriptor, "w") as file:
-            file.write(json.dumps(event) + "\n")
+        line = (json.dumps(event) + "\n").encode()
+        try:
+            self._append(line)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            # The reserve makes room for the run's events. Its new name needs no space at all.
+            with contextlib.suppress(OSError):
+                os.truncate(self.folder / "reserve", 0)
+                (self.folder / "reserve").rename(self.folder / "out-of-space")
+            self._append(b"\n" + line)
 
-    def events(self, kind: str) -> list[dict[str, str]]:
+    def _append(self, line: bytes) -> None:
+        descriptor = os.open(self.folder / "events", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(line)
+
+    @property
+    def ran_out_of_space(self) -> bool:
+        return (self.folder / "out-of-space").exists()
+
+    def events(self, kind: str) -> list[Event]:
+        """Return those of a kind since the run was submitted."""
         return [event for event in self._all_events() if kind in event]
 
-    def _all_events(self) -> Iterator[dict[str, str]]:
+    def recent(self, kind: str) -> list[Event]:
+        """Return those of a kind since the run was last resumed."""
+        found: list[Event] = []
+        for event in self._all_events():
+            if "resumed" in event:
+                found = []
+            elif kind in event:
+                found.append(event)
+        return found
+
+    def _all_events(self) -> Iterator[Event]:
         with contextlib.suppress(FileNotFoundError):
-            for line in (self.folder / "events").read_bytes().splitlines():
+            for line in read_bytes(self.folder / "events").splitlines():
                 with contextlib.suppress(ValueError):
-                    yield json.loads(line)
+                    if isinstance(event := parse_json(line, "an event"), dict):
+                        yield event
 
     @property
     def jobs(self) -> list[str]:
         return list(dict.fromkeys(event["queued"] for event in self.events("queued")))
+
+    def has_job(self, job: str) -> bool:
+        """PBS may give more of its server's name in one place than in another."""
+        return job.partition(".")[0] in (one.partition(".")[0] for one in self.jobs)
 
     @property
     def dropped(self) -> set[str]:
@@ -82,5 +142,9 @@ class Submitted:
         return next((event["cluster"] for event in self.events("cluster")), "")
 
     @property
-    def end(self) -> dict[str, str] | None:
-        return next(iter(self.events("ended")), None)
+    def end(self) -> Event | None:
+        return next(iter(self.recent("ended")), None)
+
+    @property
+    def how_to_go_on(self) -> str:
+        return f"`ezpz runs resume {self.id}` continues it"

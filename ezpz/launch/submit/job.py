@@ -1,0 +1,228 @@
+"""One job of a submitted run, from the inside: it runs what was submitted, and notes how it ended."""
+
+import contextlib
+import os
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ezpz.cluster import processes
+from ezpz.cluster.schedulers import active_scheduler
+from ezpz.cluster.schedulers.base import NoAnswer, Scheduler
+from ezpz.control.link import in_background
+from ezpz.control.signals import JOB_SIGNALS, Interrupted, shell_status
+from ezpz.errors import EzpzError
+from ezpz.images.store import RUN_VARIABLE, run_folder, run_folder_value
+from ezpz.launch.planning.prepare import Prepared
+from ezpz.launch.running.start import NodesFailed
+from ezpz.launch.running.verdict import Outcome
+from ezpz.launch.submit import listing, python, snapshot
+from ezpz.launch.submit.chain import Chain, Past, kind_of_failure, why_it_ends
+from ezpz.launch.submit.submitted import Submitted
+from ezpz.node import MARKER, hook
+
+Say = Callable[[str, str], None]
+
+_NO_SUCH_PROGRAM = 127
+# For a program that logs no steps with History, this much time counts as progress.
+_PROGRESS_SECONDS = 600
+
+
+class SubmittedJob:
+    """The present job. `is_main` is for the line that ezpz wrote, and not one in a user's script."""
+
+    def __init__(self, run: Submitted, scheduler: Scheduler, is_main: bool, say: Say) -> None:
+        self._run, self._scheduler, self._is_main, self._say = run, scheduler, is_main, say
+        self._job = scheduler.job_id(os.environ) or ""
+        if programs := run.facts.get("scheduler_programs"):
+            # PBS gives a job a bare PATH, and a login shell may too.
+            os.environ["PATH"] = f"{os.environ.get('PATH', '')}:{programs}"
+        self._env = dict(os.environ)
+        self._chain = Chain(run, scheduler, self._job, say) if is_main and run.is_chain else None
+        self._snapshot: snapshot.JobSnapshot | None = None
+        self._ranks_started: float | None = None
+
+    @classmethod
+    def find(cls, part_of: Path | None, say: Say) -> "SubmittedJob | None":
+        """Return the submitted run's job that this process is in, if it is in one."""
+        scheduler = active_scheduler(os.environ)
+        job = scheduler and (scheduler.array_id(os.environ) or scheduler.job_id(os.environ))
+        if part_of and not (scheduler and job):
+            raise EzpzError("this line is for the jobs of a submitted run; use `ezpz submit`")
+        folder = part_of or run_folder()
+        if not (folder and scheduler and job) or (MARKER in os.environ and not part_of):
+            return None
+        run = Submitted.open(folder)
+        # A job that a script queues itself inherits the variable.
+        if not (part_of or run.has_job(job) or not run.recent("queued")):
+            del os.environ[RUN_VARIABLE]
+            return None
+        os.environ[RUN_VARIABLE] = run_folder_value(folder)
+        return cls(run, scheduler, bool(part_of), say)
+
+    def run(self, launch: Callable[[], Outcome], quiet_seconds: float = 0) -> int:
+        """Call `launch` on the submitted files, and return the job's exit status.
+
+        `quiet_seconds` is how long a hang lasts before it is ended.
+        """
+        try:
+            if not self._begin():
+                return 0
+            with self._submitted_files():
+                outcome = launch()
+        except Interrupted as interrupted:
+            self._end(Outcome(128 + interrupted.number, signal=interrupted.number), 0)
+            raise
+        except (EzpzError, OSError) as error:
+            status = error.exit_status if isinstance(error, EzpzError) else 1
+            is_a_nodes_fault = isinstance(error, NodesFailed) and status != _NO_SUCH_PROGRAM
+            may_pass = is_a_nodes_fault or isinstance(error, NoAnswer)
+            self._end(Outcome(status, str(error), "start" if may_pass else ""), 0)
+            raise
+        self._end(outcome, quiet_seconds)
+        return outcome.status
+
+    def _begin(self) -> bool:
+        run = self._run
+        try:
+            if self._chain and not self._chain.begin():
+                return False
+        except OSError as error:
+            why = f"its store cannot be written ({error.strerror}); free some space in {run.folder}"
+            if self._chain:
+                self._chain.stop("failed", why)
+            raise EzpzError(f"the run {run.id} cannot go on, since {why}") from None
+        if not self._chain:
+            with contextlib.suppress(OSError):
+                run.note(started=self._job)
+        if self._is_main and (changes := python.changes(run.facts.get("python"))):
+            self._say(changes, "W")
+        return True
+
+    @contextlib.contextmanager
+    def _submitted_files(self) -> Iterator[None]:
+        run, facts = self._run, self._run.facts
+        if "snapshot" in facts and not snapshot.exists(run.snapshot):  # Format 1.
+            if not Path(facts["snapshot"]).is_dir():
+                raise EzpzError(f"the run's code, {facts['snapshot']}, is gone; submit it again")
+            old, root = Path(facts["snapshot"]), Path(facts["root"])
+            snapshot.migrate(run.snapshot, old, root, facts["submitted"])
+        if "code" not in facts:  # It asked for live code.
+            yield
+            return
+        if not snapshot.exists(run.snapshot):
+            raise EzpzError(f"the run's snapshot, {run.snapshot}, is gone; submit the run again")
+        self._snapshot = snapshot.JobSnapshot(run.snapshot, self._job, self._say)
+        has_own_script = not self._is_main or facts.get("has_setup")
+        since = processes.start_of_ancestors(self._job) if has_own_script else None
+        with self._snapshot.in_use(since, is_alone=self._is_whole_run):
+            yield
+
+    @property
+    def _is_whole_run(self) -> bool:
+        return self._is_main and not self._run.facts.get("array")
+
+    # For the launch.
+
+    def adapt(self, prepared: Prepared) -> Prepared:
+        """Return the launch, with what its ranks need to read the submitted files."""
+        if not self._snapshot:
+            return prepared
+        files = self._snapshot.for_command(prepared.request.command, bool(prepared.image))
+        return prepared._replace(here=prepared.here._replace(as_submitted=files))
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What the launch's record says in place of the live code."""
+        code = self._run.facts.get("code")
+        if not (code and self._snapshot) or self._snapshot.has_run_changed_code:
+            return {}
+        # With no commit, the code depends on the command, which a script has only now given.
+        return {"code": code} if self._is_main or code["commit"] else {}
+
+    def on_start(self) -> None:
+        """Hear that the ranks are starting."""
+        self._ranks_started = self._ranks_started or time.time()
+        if self._snapshot:
+            self._snapshot.note_start()
+
+    def on_end_signal(self) -> None:
+        """Hear of a signal that ends the job. The job may be killed before the ranks have saved."""
+        in_background(self._stop_if_cancelled)
+
+    def run_command(self, command: Sequence[str]) -> Outcome:
+        """Run a command once, with no launch."""
+        env = dict(os.environ)
+        if self._snapshot:
+            files = self._snapshot.for_command(command, in_image=False)
+            command, entry = files.command, hook.install_once(self._run.snapshot)
+            env |= {**files.variables, "PYTHONPATH": ":".join(filter(None, [entry, env.get("PYTHONPATH")]))}
+        self.on_start()
+        status, received = processes.run_as_child(command, env, JOB_SIGNALS, self.on_end_signal)
+        failure = f"{command[0]} exited with {status}" if status else None
+        return Outcome(status, failure, signal=received)
+
+    # The end.
+
+    def _stop_if_cancelled(self) -> None:
+        with contextlib.suppress(NoAnswer, OSError):
+            if not self._run.facts.get("array") and self._scheduler.was_cancelled(self._env, self._job):
+                self._stop("cancelled", f"its job {self._job} was cancelled")
+
+    def _stop(self, state: str, why: str) -> None:
+        if self._chain:
+            self._chain.stop(state, why)
+        elif not self._run.end:
+            self._run.note(ended=state, why=why)
+
+    def _end(self, outcome: Outcome, quiet_seconds: float) -> None:
+        run = self._run
+        if outcome.status or outcome.is_cut_short:
+            self._stop_if_cancelled()
+        if not self._is_whole_run:
+            return
+        with contextlib.suppress(OSError):  # `ezpz runs` tells of a full store.
+            if not self._chain:
+                self._end_lone_job(outcome)
+            elif run.end:
+                self._chain.stop(run.end["ended"], "")
+            elif ending := why_it_ends(outcome, self._note_past(outcome, quiet_seconds)):
+                self._chain.stop(*ending)
+            else:
+                self._chain.go_on()
+                if outcome.status and not outcome.is_cut_short and not run.end:
+                    self._say("This may be the machine's fault, so the run gets another job.", "W")
+        if not (end := run.end):
+            return
+        if end["ended"] == "finished":
+            snapshot.discard(run.snapshot)
+        else:
+            why = f" ({end['why']})" if end.get("why") not in ("", None, outcome.failure) else ""
+            self._say(f"The run {run.id} ends here{why}; {run.how_to_go_on}.", "I")
+
+    def _end_lone_job(self, outcome: Outcome) -> None:
+        with contextlib.suppress(NoAnswer):
+            if (outcome.status or outcome.is_cut_short) and self._scheduler.was_requeued(self._env):
+                return
+        state = "cut short" if outcome.is_cut_short else "failed" if outcome.status else "finished"
+        self._stop(state, outcome.failure or "")
+
+    def _note_past(self, outcome: Outcome, quiet_seconds: float) -> Past:
+        """Note this job's progress and failure, and return what the run has done."""
+        run, earlier = self._run, self._run.events("progress")
+        best = max((int(event["step"]) for event in earlier), default=-1)
+        step = listing.last_step_in_job(self._scheduler.name, self._job)
+        seconds = time.time() - (self._ranks_started or time.time())
+        seconds -= quiet_seconds if outcome.cause == "hung" else 0
+        has_run = seconds >= _PROGRESS_SECONDS or bool(outcome.is_cut_short and seconds)
+        has_progressed = has_run if step is None else step > best
+        if has_progressed:
+            run.note(progress=self._job, step=str(-1 if step is None else step))
+        before = [event["started"] for event in run.recent("started")][-2:-1]
+        last = [event["how"] for event in run.recent("failed") if [event["failed"]] == before]
+        if outcome.status and not outcome.is_cut_short:
+            run.note(failed=self._job, how=kind_of_failure(outcome))
+        # A job that was killed noted nothing, but the run has got past its start.
+        return Past(has_progressed or bool(earlier), has_progressed, "".join(last[-1:]))

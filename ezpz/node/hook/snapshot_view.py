@@ -1,0 +1,363 @@
+"""Shows a Python program a submitted run's files as they were, and notes the ones that it writes.
+
+It wraps the functions through which Python opens, lists, imports and replaces files. They behave
+as ever unless the snapshot has the file and the user has edited it. Paths never change, so
+`__file__` and all that is made from it still lead to the user's folder.
+
+This is copied into the ranks' Pythons, so it needs only the standard library of Python 3.8.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import errno
+import functools
+import io
+import os
+import subprocess
+import sys
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
+from os import lstat, stat
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator, Sequence
+    from typing import Any
+
+    from ezpz.node.hook.snapshot import Snapshot
+
+_WRITES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
+_SUPPORT_LISTS = (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks)
+_os_open, _listdir = os.open, os.listdir
+
+
+class _Wrapper:
+    """Stands for a built-in function. Like one, it does not become a method in a class."""
+
+    def __init__(self, original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, original)
+        self._original, self._replacement = original, replacement
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._replacement(self._original, *arguments, **options)
+
+    def __reduce__(self) -> str:
+        return self._original.__name__
+
+
+class View:
+    """A process's view of a snapshot. `install` turns it on."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._folders: dict[str, set[str]] = {}
+        """The names of the snapshot's files and folders in each folder."""
+        for path in snapshot.files:
+            while path != "/":
+                path, name = os.path.split(path)
+                is_known = path in self._folders
+                self._folders.setdefault(path, set()).add(name)
+                if is_known:
+                    break
+        self._names = set().union(*self._folders.values())
+        self._real_folders: dict[str, str] = {}
+        self._was_read: set[str] = set()
+
+    def install(self) -> None:
+        for module, names, replacement in (
+            (io, "open", self._open),
+            (io, "open_code", self._open_code),
+            (os, "open", self._open_descriptor),
+            (os, "stat lstat access", self._look),
+            (os, "listdir", self._listdir),
+            (os, "scandir", self._scandir),
+            (os, "remove unlink", self._remove),
+            (os, "rename replace", self._rename),
+            (os, "system", self._run_command),
+            (subprocess, "run call", self._run_command),
+        ):
+            for name in filter(vars(module).__contains__, names.split()):
+                original = getattr(module, name)
+                setattr(module, name, wrapper := _Wrapper(original, replacement))
+                wrapper.__module__ = module.__name__  # Where pickle looks for it.
+                for supported in (one for one in _SUPPORT_LISTS if original in one):
+                    supported.add(wrapper)
+        builtins.open = io.open
+        if "tokenize" in sys.modules:  # Tracebacks, TorchScript and Triton read source with it.
+            vars(sys.modules["tokenize"])["_builtin_open"] = io.open
+        self._wrap_imports()
+
+    # Which file a path means.
+
+    def _locate(self, path: Any, dir_fd: int | None = None) -> str | None:
+        """Return the snapshot's name for a path, if it has a file or a folder there."""
+        try:
+            text = os.fsdecode(path).rstrip("/")
+            folder, _, name = text.rpartition("/")
+            if name not in self._names and name not in (".", ".."):
+                return None
+            if not text.startswith("/"):
+                here = os.getcwd() if dir_fd is None else os.readlink(f"/proc/self/fd/{dir_fd}")
+                folder = f"{here}/{folder}"
+        except (TypeError, OSError):  # A descriptor, or a working directory that is gone.
+            return None
+        found = os.path.normpath(os.path.join(self._real(folder or "/"), name))
+        return found if found in self._snapshot.files or found in self._folders else None
+
+    def _real(self, folder: str) -> str:
+        if folder not in self._real_folders:
+            self._real_folders[folder] = folder  # realpath comes back here through os.lstat.
+            self._real_folders[folder] = os.path.realpath(folder)
+        return self._real_folders[folder]
+
+    def _locate_folder(self, path: Any) -> str | None:
+        """Like `_locate`, but the path's last part may be a link to the folder."""
+        try:
+            found = self._real(os.path.join(os.getcwd(), os.fsdecode(path or ".")))
+        except (TypeError, OSError):
+            return None
+        return found if found in self._folders else None
+
+    def _files_in(self, found: str | None) -> Iterator[str]:
+        """Yield the snapshot's files at or below a path that was located."""
+        if found in self._snapshot.files:
+            yield found
+        for name in self._folders.get(found or "", ()):
+            yield from self._files_in(os.path.join(found or "", name))
+
+    def copy_to_read(self, path: Any, dir_fd: int | None = None) -> str | None:
+        """Return the copy that stands for this path, if the user has edited the file."""
+        found = self._locate(path, dir_fd)
+        if found in self._folders:
+            self._restore_folder(found)
+        if found not in self._snapshot.files or not self._snapshot.is_edited(found):
+            return None
+        self._restore_folder(os.path.dirname(found))
+        return self._snapshot.copy_of(found)
+
+    def _restore_folder(self, folder: str) -> None:
+        """Make a removed folder again, empty, if the run is to see files in it."""
+        if not _exists(folder) and any(map(self._snapshot.is_edited, self._files_in(folder))):
+            self._restore_folder(os.path.dirname(folder))
+            with contextlib.suppress(OSError):
+                os.mkdir(folder)
+
+    def _removed_from(self, path: Any) -> dict[str, str]:
+        """Return the files that the user has removed from a folder, each with its copy."""
+        if not (folder := self._locate_folder(path)):
+            return {}
+        self._restore_folder(folder)
+        with contextlib.suppress(OSError):
+            missing = self._folders[folder].difference(_listdir(folder))
+            copies = {name: self.copy_to_read(os.path.join(folder, name)) for name in missing}
+            return {name: copy for name, copy in copies.items() if copy}
+        return {}
+
+    def _will_write(self, found: str | None, appends: bool = False) -> None:
+        for file in self._files_in(found):
+            if not appends and self._snapshot.is_edited(file):
+                self._snapshot.keep_edit(file)
+            if appends or file in self._was_read:
+                self._snapshot.share(file)
+            self._snapshot.release(file)
+
+    # The wrapped functions. Each gets the original first.
+
+    def _open(self, original: Callable[..., Any], /, file: Any, *more: Any, **options: Any) -> Any:
+        if len(more) < 7 and not options.get("opener") and self._locate(file):
+            options["opener"] = lambda path, flags: self._open_descriptor(_os_open, path, flags, 0o666)
+        return original(file, *more, **options)
+
+    def _open_code(self, original: Callable[..., Any], path: str) -> Any:
+        return original(self.copy_to_read(path) or path)
+
+    def _open_descriptor(
+        self, original: Callable[..., int], path: Any, flags: int, *more: Any, **options: Any
+    ) -> int:
+        found = self._locate(path, options.get("dir_fd"))
+        if found in self._snapshot.files and flags & _WRITES:
+            self._will_write(found, appends=not flags & os.O_TRUNC)
+        elif found in self._snapshot.files:
+            self._was_read.add(found)
+            if copy := self.copy_to_read(found):
+                if not found.endswith(".py"):
+                    self._snapshot.say_once(
+                        f"{found} has changed, and the run reads it as it was submitted; "
+                        "`ezpz submit --live-path` leaves a file out of the snapshot"
+                    )
+                path = copy
+        return original(path, flags, *more, **options)
+
+    def _look(self, original: Callable[..., Any], path: Any, *more: Any, **options: Any) -> Any:
+        copy = self.copy_to_read(path, options.get("dir_fd"))
+        is_link = copy and original.__name__ == "lstat" and _is_link(path)
+        return original(path if is_link or not copy else copy, *more, **options)
+
+    def _listdir(self, original: Callable[..., Any], path: Any = None) -> list[Any]:
+        removed = self._removed_from(path)
+        names = map(os.fsencode, removed) if isinstance(path, bytes) else removed
+        return [*original(path), *names]
+
+    def _scandir(self, original: Callable[..., Any], path: Any = None) -> Any:
+        removed = {} if isinstance(path, bytes) else self._removed_from(path)
+        if not removed:
+            return original(path)
+        with original(path) as entries:
+            more = [_Entry(os.path.join(path or ".", name), removed[name]) for name in removed]
+            return _Entries([*entries, *more])
+
+    def _remove(self, original: Callable[..., None], path: Any, **options: Any) -> None:
+        found = self._locate(path, options.get("dir_fd"))
+        if found in self._snapshot.files:
+            is_only_a_copy = self._snapshot.is_edited(found) and not _exists(found)
+            self._will_write(found)
+            if is_only_a_copy:
+                return
+        original(path, **options)
+
+    def _rename(self, original: Callable[..., None], src: Any, dst: Any, **options: Any) -> None:
+        target = self._locate(dst, options.get("dst_dir_fd"))
+        self._will_write(self._locate(src, options.get("src_dir_fd")))
+        self._will_write(target)
+        try:
+            original(src, dst, **options)
+        except OSError as error:
+            # In a container, a copy of an edited file is mounted on it.
+            if error.errno != errno.EBUSY or target not in self._snapshot.files:
+                raise
+            import shutil
+
+            shutil.copyfile(src, dst)
+            os.unlink(src)
+
+    def _run_command(self, original: Callable[..., Any], *more: Any, **options: Any) -> Any:
+        """A file that a command names, and that changes while it runs, is the run's."""
+        text = str(more[0] if more else options.get("args") or options.get("command"))
+        files = () if "python" in text else self._snapshot.files  # A Python tells for itself.
+        named = {path: _changed_at(path) for path in files if os.path.basename(path) in text}
+        try:
+            return original(*more, **options)
+        finally:
+            for path in (path for path, then in named.items() if _changed_at(path) != then):
+                self._snapshot.release(path)
+
+    # Imports.
+
+    def _wrap_imports(self) -> None:
+        get_code, get_data = SourceFileLoader.get_code, SourceFileLoader.get_data
+
+        def data_as_submitted(loader: SourceFileLoader, path: str) -> bytes:
+            return get_data(loader, self.copy_to_read(path) or path)
+
+        def code_as_submitted(loader: SourceFileLoader, name: str) -> Any:
+            # The bytecode in __pycache__ is that of the edited file, and must stay so.
+            if self.copy_to_read(loader.path):
+                return loader.source_to_code(loader.get_data(loader.path), loader.path)
+            return get_code(loader, name)
+
+        SourceFileLoader.get_data = data_as_submitted  # type: ignore[method-assign, assignment]
+        SourceFileLoader.get_code = code_as_submitted  # type: ignore[method-assign, assignment]
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
+        """Find a module that the user has removed or edited, in its place on the path."""
+        stem = name.rpartition(".")[2]
+        if stem not in self._names and f"{stem}.py" not in self._names:
+            return None
+        folders = [entry for entry in (sys.path if path is None else path) if type(entry) is str]
+        for number, folder in enumerate(folders):
+            place = os.path.abspath(os.path.join(folder, stem))
+            self.copy_to_read(place)  # A package with no __init__.py needs only its folder.
+            for file in (f"{place}/__init__.py", f"{place}.py"):
+                if self.copy_to_read(file):
+                    earlier = PathFinder.find_spec(name, folders[:number])
+                    is_hidden = earlier and earlier.origin
+                    return None if is_hidden else spec_from_file_location(name, file)
+        return None
+
+
+class _Entry:
+    """An `os.DirEntry` for a file that only the snapshot has."""
+
+    def __init__(self, path: str, copy: str) -> None:
+        self.name, self.path, self._copy = os.path.basename(path), path, copy
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def is_file(self, follow_symlinks: bool = True) -> bool:
+        return True
+
+    def is_dir(self, follow_symlinks: bool = True) -> bool:
+        return False
+
+    is_symlink = is_junction = is_dir
+
+    def stat(self, follow_symlinks: bool = True) -> os.stat_result:
+        return stat(self._copy)
+
+    def inode(self) -> int:
+        return self.stat().st_ino
+
+
+class _Entries(contextlib.AbstractContextManager):  # type: ignore[type-arg]
+    """What `os.scandir` returns, for a list."""
+
+    def __init__(self, entries: list[Any]) -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> _Entries:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._entries)
+
+    def close(self, *_: object) -> None:
+        pass
+
+    __exit__ = close
+
+
+def _changed_at(path: str) -> int | None:
+    with contextlib.suppress(OSError):
+        return lstat(path).st_ctime_ns
+    return None
+
+
+def _exists(path: str) -> bool:
+    return _changed_at(path) is not None
+
+
+def _is_link(path: Any) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(os.readlink(path))
+    return False
+
+
+def run_script_as_submitted(view: View) -> None:
+    """Start this Python again, if the script that it is about to run has been edited.
+
+    The interpreter opens its script in C, where the view does not reach.
+    """
+    if sys.argv[0] not in ("", "-", "-c", "-m") and view.copy_to_read(sys.argv[0]):
+        whole = getattr(sys, "orig_argv", [sys.executable, *sys.argv])
+        options = [word for word in whole[1 : -len(sys.argv)] if word != "--"]
+        os.execv(sys.executable, [sys.executable, *options, "-c", _RUN_SCRIPT, *sys.argv])
+
+
+# It leaves no name of its own in `__main__`.
+_RUN_SCRIPT = """
+def _compile():
+    import os, sys
+    del sys.argv[0], globals()["_compile"]
+    globals().update(__file__=os.path.join(os.getcwd(), sys.argv[0]), __cached__=None)
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.path.dirname(os.path.realpath(__file__))
+    with open(__file__, "rb") as file:
+        return compile(file.read(), __file__, "exec")
+exec(_compile())
+"""
