@@ -146,6 +146,27 @@ def configure_pbs(state, **settings):
     file.write_text(json.dumps((json.loads(file.read_text()) if file.exists() else {}) | settings))
 
 
+def pbs_on_this_machine(state):
+    """Set the stand-in for PBS up, with this machine as its one node."""
+    state.mkdir()
+    (state / "nodes").write_text(f"{socket.gethostname()} 4\n")
+    configure_pbs(state, queues={"debug": {}}, resources=["filesystems"], notices_wall_time_after=0)
+    os.environ.update(PBS_STAND_IN=str(state), PATH=f"{STAND_INS}/pbs:{os.environ['PATH']}")
+
+
+def run_after(run_id, condition=lambda facts: facts["state"] not in ("queued", "running")):
+    """Wait for a run's end, or another condition. Return its facts, with its `log`."""
+
+    def look():
+        time.sleep(0.3)
+        facts = json.loads(ezpz("runs", "show", run_id, "--json").stdout)
+        return condition(facts) and facts
+
+    facts = wait_for(look, 120)
+    print(log := "".join(Path(file).read_text() for file in facts["logs"]))
+    return facts | {"log": log}
+
+
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -67,6 +67,19 @@ def eldest(marker: str) -> list[int]:
     return [pid for pid in members if pid in everyone and everyone[pid].parent not in members]
 
 
+def start_of_eldest_ancestor(value: str) -> float | None:
+    """Return when the first of this process's line began to have a variable with this value."""
+    eldest, pid = os.getpid(), os.getppid()
+    while any(word.endswith(f"={value}") for word in read_words(pid, "environ")):
+        eldest, pid = pid, parent.parent if (parent := _look_up(pid)) else 0
+    with contextlib.suppress(OSError):
+        ticks = int(_read(eldest, "stat").rpartition(")")[2].split()[19])
+        return (
+            time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+        )
+    return None
+
+
 def in_session(leader: int) -> list[int]:
     members = []
     for pid in table():

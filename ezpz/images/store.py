@@ -7,19 +7,22 @@ import re
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 from ezpz.cluster.scratch import clear_work_folders, nearest_existing
 from ezpz.errors import EzpzError
-from ezpz.files import make_shared_folder, remove_abandoned, shared_write
+from ezpz.files import atomic_write, make_shared_folder, remove_abandoned, shared_write
 from ezpz.images import leases
 from ezpz.images.checkout import find_root
 from ezpz.images.recipe import known_vendors
 from ezpz.images.sif import read_metadata
 
 TAG_FORMAT = 1
+RUN_VARIABLE = "EZPZ_RUN_FOLDER"
+"""In a job of a submitted run: that run's folder, whose `tags` overrule the store's."""
 
 _TAG = re.compile(r"([A-Za-z0-9][\w.-]{0,99}):(\w[\w.-]{0,99})", re.ASCII)
 _DIGEST_PREFIX = re.compile(r"(?:sha256:)?([0-9a-f]{12,64})")
@@ -73,6 +76,28 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def run_folder_value(folder: Path) -> str:
+    """Return the value for `RUN_VARIABLE`. `qsub -v` takes no commas or quotes."""
+    return quote(os.fsencode(folder))
+
+
+def run_folder() -> Path | None:
+    value = os.environ.get(RUN_VARIABLE)
+    return Path(unquote(value, errors="surrogateescape")) if value else None
+
+
+def pinned_tags(run: Path) -> dict[str, str]:
+    """Return the digest of each tag that the submitted run in this folder has pinned."""
+    return {link.name: link.readlink().name for link in (run / "tags").glob("*:*")}
+
+
+def _pin(run: Path, tag: str, digest: str) -> None:
+    """A link is made whole or not at all, and takes no block."""
+    (run / "tags").mkdir(exist_ok=True)
+    with atomic_write(run / "tags" / tag, is_durable=False) as partial:
+        partial.symlink_to(digest)
+
+
 def _closed(path: Path) -> str:
     return f"{path} cannot be read; ask its owner to open it with `chmod g+rX`"
 
@@ -96,6 +121,7 @@ class Store:
         self.runs = self.home / "runs"
         self._files = self.home / "images"
         self._tags = self.home / "tags"
+        self._run = None if home else run_folder()
 
     def resolve(self, reference: str) -> Image:
         """Return the image for a tag, a digest or its first 12 digits, or a SIF's path.
@@ -143,7 +169,35 @@ class Store:
         """Whatever the writer's umask, the store's own permissions and group hold."""
         return shared_write(file, self.home, is_durable)
 
+    def pin_tags(self, run: Path) -> None:
+        """Note in a run's folder what every tag points at now, for all of its jobs."""
+        (run / "tags").mkdir()
+        stores = [*reversed(self.shared), self]
+        tags = {k: v for store in stores for k, v in store._digests(lambda _: None).items()}
+        for tag, digest in (tags | (pinned_tags(self._run) if self._run else {})).items():
+            _pin(run, tag, digest)
+
     def find(self, reference: str) -> Image | None:
+        """In a submitted run's job, a tag means what it did at the submission or first use."""
+        if not (self._run and is_tag(reference)):
+            return self._find(reference)
+        if digest := pinned_tags(self._run).get(reference):
+            if not (image := self._find(digest)):
+                raise EzpzError(
+                    f"{reference} was sha256:{digest[:12]} when the run was submitted, and the "
+                    "store now lacks that; get it with `ezpz image import`, or submit the run again"
+                )
+            return replace(image, name=reference)
+        if image := self._find(reference):
+            self._pin_for_run(reference, image.sha256)
+        return image
+
+    def _pin_for_run(self, tag: str, digest: str) -> None:
+        with suppress(OSError):  # The run's folder may be gone.
+            if self._run:
+                _pin(self._run, tag, digest)
+
+    def _find(self, reference: str) -> Image | None:
         if _TAG.fullmatch(reference) and os.path.lexists(self._tag_file(reference)):
             return self._stored(self._read_tag(reference), reference)
         if digest := self._complete(reference):
@@ -207,6 +261,7 @@ class Store:
         with self.write(self._tag_file(tag)) as partial:
             partial.write_text(json.dumps({"format": TAG_FORMAT, "sha256": digest}) + "\n")
         leases.removal_note(self._files / f"{digest}.sif").unlink(missing_ok=True)
+        self._pin_for_run(tag, digest)
         return self._stored(digest, tag)
 
     def remove(self, reference: str, check: Callable[[str], None] = lambda _: None) -> str | None:

@@ -1,6 +1,6 @@
 """How a job is run, as opposed to what runs where."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,3 +36,7 @@ class RunOptions(NamedTuple):
     warn_signal: int = 0
     """The signal to warn them with. 0: the one that each has a handler for."""
     metrics_note: str = ""
+    on_start: Callable[[], None] = lambda: None
+    """Hears that the program's ranks are about to start."""
+    on_end_signal: Callable[[], None] = lambda: None
+    """Hears at once of a signal from outside that ends the launch."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ezpz.cluster.git import git, names_in
-from ezpz.cluster.private_files import is_home_or_above, kept_private
+from ezpz.cluster.private_files import kept_private
 from ezpz.cluster.secrecy import (
     MOST_LINES_BELOW,
     find_known,
@@ -20,21 +20,18 @@ from ezpz.cluster.secrecy import (
     known_secrets,
     secret_files,
 )
-from ezpz.images.checkout import find_root
-from ezpz.images.project.code import importable_files
+from ezpz.images.project.code import (
+    find_checkout,
+    list_files,
+    names_of,
+    repositories,
+    uncommitted_code,
+)
 
 MAX_CHANGES_BYTES = 1 << 20
 PRIVATE, HOLDS_SECRET = "private", "holds a secret"
 """Why a record goes without a file's text."""
 
-# Not .json or .txt, which is what runs leave behind.
-_SUFFIXES = (
-    *(".py", ".pyi", ".sh", ".toml", ".yml", ".yaml", ".cfg", ".ini"),
-    *(".c", ".cc", ".cpp", ".cu", ".h", ".hpp", "ezpz.lock"),
-)
-SOURCE = re.compile(rf".*({'|'.join(map(re.escape, _SUFFIXES))})")
-_LEFT_OUT = re.compile(r"(.*?/)??((outputs|logs|wandb|mlruns|\.?venv|site-packages)/|\.ezpz-)")
-_LARGEST_SETTINGS = 64 << 10
 # Whatever the user's settings are, `git apply` must be able to read it.
 _DIFF = (
     *("diff", "--binary", "--no-color", "--no-ext-diff", "--no-textconv", "--no-renames"),
@@ -49,21 +46,15 @@ def describe_code(
 
     `root` is for someone else's folder, where git would run what its settings say.
     """
-    top, commit = (None, None) if root else _find_commit(cwd)
-    project = find_root(cwd)
-    root = root or top or project or cwd
-    env = {**os.environ, **exports}
-    named = _names_of(root, cwd, (v for w in command[:200] for v in (w, w.partition("=")[2])))
-    named = [name for name in named if SOURCE.fullmatch(name) or _is_settings(root / name)]
-    code: dict[str, Any] = {"root": str(root), "commit": commit}
-    code["submodules"] = _submodules(root) if commit else {}
+    code = find_checkout(cwd, root)
+    root, env = Path(code["root"]), {**os.environ, **exports}
     changed = list_files(code, *_DIFF, "--name-only", "-z")
-    found = _untracked(code, named) if commit else _beside(root, named, project == root)
-    new = sorted({name for name in found or () if not _is_left_out(root, name)})
+    found = uncommitted_code(code, cwd, command)
+    new = found or []
 
     unstored = [*new, *(changed or ())]
     private = kept_private(root, unstored) | set(filter(is_secret_file, unstored))
-    private |= {*_names_of(root, cwd, secret_files(env, command))} & {*unstored}
+    private |= {*names_of(root, cwd, secret_files(env, command))} & {*unstored}
     left_out, known = dict.fromkeys(sorted(private), PRIVATE), known_secrets(env, command)
     changes = None
     patch = None if found is None or changed is None else _patch(code, changed, left_out, known)
@@ -74,38 +65,8 @@ def describe_code(
     return code | {"secret_lines": _secret_lines(code, known)}
 
 
-def _submodules(root: Path) -> dict[str, str]:
-    """Return the commit of each one that is checked out, by its path, the outer ones first."""
-    if not (root / ".gitmodules").exists():
-        return {}
-    found = {}
-    for row in names_in(git(root, "ls-files", "-z", "--stage")):
-        path = row.partition("\t")[2]
-        is_checked_out = row.startswith("160000 ") and (root / path / ".git").exists()
-        if is_checked_out and (head := git(root / path, "rev-parse", "HEAD")):
-            found[path] = head.decode().strip()
-            found |= {f"{path}/{inner}": one for inner, one in _submodules(root / path).items()}
-    return found
-
-
-def repositories(code: dict[str, Any]) -> dict[str, str]:
-    """Return the commits of the code and its submodules, by what their files' names start with."""
-    inner = {f"{path}/": commit for path, commit in code.get("submodules", {}).items()}
-    return {"": code["commit"], **inner} if code["commit"] else {}
-
-
 def _prefix_of(code: dict[str, Any], name: str) -> str:
     return max(filter(name.startswith, repositories(code)), key=len, default="")
-
-
-def list_files(code: dict[str, Any], *arguments: str) -> list[str] | None:
-    """Return the names that a git command lists in all the repositories, or None if it fails."""
-    names = []
-    for prefix in repositories(code):
-        if (listing := git(Path(code["root"], prefix), *arguments)) is None:
-            return None
-        names += [prefix + name for name in names_in(listing)]
-    return names
 
 
 def as_committed(code: dict[str, Any], name: str) -> bytes:
@@ -131,46 +92,6 @@ def _secret_lines(code: dict[str, Any], known: Sequence[str]) -> dict[str, int]:
             if finding := find_known(os.fsdecode(Path(code["root"], name).read_bytes()), known):
                 lines[name] = finding.line
     return lines
-
-
-def _is_settings(file: Path) -> bool:
-    """A larger one is data."""
-    return file.suffix == ".json" and file.stat().st_size <= _LARGEST_SETTINGS
-
-
-def _is_left_out(root: Path, name: str) -> bool:
-    """A package may well be named `logs`."""
-    found = _LEFT_OUT.match(name)
-    return found is not None and not (root / found[0] / "__init__.py").exists()
-
-
-def _find_commit(cwd: Path) -> tuple[Path | None, str | None]:
-    """A home that is a repository holds dotfiles, and is not the project."""
-    if not (head := git(cwd, "rev-parse", "--show-toplevel", "HEAD")):
-        return None, None
-    top, _, commit = os.fsdecode(head).rstrip("\n").rpartition("\n")
-    return (None, None) if is_home_or_above(Path(top)) else (Path(top), commit)
-
-
-def _names_of(root: Path, cwd: Path, words: Iterable[str]) -> list[str]:
-    files = (cwd / word for word in words if os.path.isfile(cwd / word))  # noqa: PTH113 (any text)
-    names = (os.path.relpath(file, root) for file in files)
-    return [name for name in names if not name.startswith("../")]
-
-
-def _untracked(code: dict[str, Any], named: Sequence[str]) -> list[str] | None:
-    names = list_files(code, "ls-files", "-z", "--others", "--exclude-standard")
-    return names and [name for name in names if name.endswith(_SUFFIXES) or name in named]
-
-
-def _beside(root: Path, named: Sequence[str], is_project: bool) -> list[str]:
-    """With no commit: the command's scripts, their neighbours, and a project's code."""
-    folders = {Path(name).parent for name in named if name.endswith(".py")}
-    files = [file for folder in folders for file in (root / folder).glob("*.py")]
-    if is_project:
-        files += [*root.glob("ezpz.*"), *importable_files(root).values()]
-    names = (os.path.relpath(file, root) for file in files if file.name.endswith(_SUFFIXES))
-    return [*named, *(name for name in names if not name.startswith("../"))]
 
 
 def _diff(code: dict[str, Any], prefix: str, paths: Iterable[str], *options: str) -> str | None:

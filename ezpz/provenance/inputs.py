@@ -17,9 +17,16 @@ from typing import Any
 
 from ezpz.cluster.private_files import is_home_or_above
 from ezpz.cluster.secrecy import find_known, is_secret_file
+from ezpz.images.project.code import (
+    MARKS_OF_OTHER_THINGS,
+    OF_THE_SYSTEM,
+    holds_results,
+    is_no_input,
+    list_files,
+)
 from ezpz.images.store import sha256_of
 from ezpz.launch.planning.data import paths_in
-from ezpz.provenance.code import HOLDS_SECRET, list_files
+from ezpz.provenance.code import HOLDS_SECRET
 
 Inputs = dict[str, Any]
 Fingerprint = dict[str, Any]
@@ -30,17 +37,7 @@ _MOST_FILES, _MOST_FOLDERS, _MOST_HASHED = 1500, 100, 300
 _LARGEST_HASHED, _MOST_HASHED_BYTES = 16 << 20, 48 << 20
 _MOST_ENTRIES, _MOST_WORDS = 10_000, 200
 
-_RESULTS = re.compile(r"outputs|multirun|(lightning_)?logs|wandb|mlruns")
-_NO_INPUT = re.compile(
-    rf"\..*|{_RESULTS.pattern}|__pycache__|node_modules|site-packages|.*\.(egg-info|pyc|log)"
-    r"|(models|datasets)--.*|slurm-.*\.out|.*\.[oe]\d+|\d+[.\[].*\.(OU|ER)"
-)
 _LITTER = re.compile(r"\.(git|cache|DS_Store|nfs\w+|.*\.swp|ezpz-.*)|__pycache__|.*\.pyc")
-_MARKS_OF_OTHER_THINGS = frozenset({"pyvenv.cfg", "conda-meta", "ezpz-archive.json"})
-OF_THE_SYSTEM = re.compile(
-    r"/|/(var/)?tmp|/(s?bin|dev|env|etc|ezpz|lib(64)?|proc|sys|usr|venv)(/.*)?"
-)
-"""In a command, these mean the image's own, or scratch space."""
 
 
 def paths_named(words: Sequence[str], cwd: Path) -> list[Path]:
@@ -65,7 +62,7 @@ def describe_inputs(
         if why == HOLDS_SECRET:
             survey.add_file(name)
     names = [name for name in map(survey.name_of, named) if survey.is_unstored(name)]
-    names = [name for name in names if not _RESULTS.fullmatch(Path(name).name)]
+    names = [name for name in names if not holds_results(survey.root / name)]
     survey.walk(sorted(names, key=lambda name: (survey.root / name).is_dir()), are_named=True)
     folders = dict(survey.listings)  # So that a file that is added to a named one shows.
     survey.walk(survey.unstored_tops())
@@ -130,9 +127,7 @@ class _Survey:
             )
             return ["."] if is_a_project else []
         counts = collections.Counter(top.rpartition("/")[0] for top in self._tops)
-        wanted = {
-            folder for folder in counts if not any(map(_NO_INPUT.fullmatch, folder.split("/")))
-        }
+        wanted = {folder for folder in counts if not self._is_in_no_input(folder)}
         room = _MOST_FILES
         for folder in sorted(wanted, key=lambda folder: (counts[folder], folder)):
             if counts[folder] > min(MOST_IN_FOLDER, room):
@@ -141,8 +136,12 @@ class _Survey:
             room -= counts[folder]
         if not wanted:
             return []
-        parts = (top.rpartition("/") for top in self._tops)
-        return sorted("".join(p) for p in parts if p[0] in wanted and not _NO_INPUT.fullmatch(p[2]))
+        tops = (top for top in self._tops if top.rpartition("/")[0] in wanted)
+        return sorted(top for top in tops if not is_no_input(self.root / top))
+
+    def _is_in_no_input(self, folder: str) -> bool:
+        above = itertools.accumulate(folder.split("/"), lambda a, b: f"{a}/{b}") if folder else ()
+        return any(is_no_input(self.root / name) for name in above)
 
     def walk(self, tops: Sequence[str], are_named: bool = False) -> None:
         waiting = collections.deque((top, top) for top in tops)
@@ -181,7 +180,7 @@ class _Survey:
         self._folders.add(identity)
         entries = _entries_of(self.root / name)
         self._entries_left -= len(entries)
-        if name != "." and not _MARKS_OF_OTHER_THINGS.isdisjoint(entries):
+        if name != "." and not MARKS_OF_OTHER_THINGS.isdisjoint(entries):
             if is_named:
                 self.skipped.add(name)
             return []
@@ -189,7 +188,7 @@ class _Survey:
             self.unlisted.add(name if len(entries) > MOST_IN_FOLDER else top)
             return []
         prefix = "" if name == "." else f"{name}/"
-        self.listings[name] = _of_interest(entries)
+        self.listings[name] = _of_interest(self.root / name, entries)
         found = [prefix + entry for entry in self.listings[name]]
         for entry in sorted({*entries} - {*self.listings[name]}) if is_named else ():
             if _LITTER.fullmatch(entry) or not self._is_new(prefix + entry):
@@ -256,7 +255,7 @@ def differences(inputs: Inputs, find: Callable[[str], Path]) -> list[str]:
     ]
     for folder, then in inputs["folders"].items():
         with contextlib.suppress(OSError):
-            now = _of_interest(_entries_of(find(folder)))
+            now = _of_interest(find(folder), _entries_of(find(folder)))
             found += [f"{folder}/{name} is new" for name in now if name not in then]
     compared = {*inputs["files"], *inputs["folders"], *inputs.get("rewritten", ())}
     others = dict.fromkeys([*inputs["unlisted"], *inputs["named"]])
@@ -269,8 +268,8 @@ def _entries_of(folder: Path) -> list[str]:
         return [entry.name for entry in itertools.islice(listing, MOST_IN_FOLDER + 1)]
 
 
-def _of_interest(entries: Sequence[str]) -> list[str]:
-    return [name for name in sorted(entries) if not _NO_INPUT.fullmatch(name)]
+def _of_interest(folder: Path, entries: Sequence[str]) -> list[str]:
+    return [name for name in sorted(entries) if not is_no_input(folder / name)]
 
 
 def is_named(inputs: Inputs, name: str) -> bool:

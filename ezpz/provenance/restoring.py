@@ -8,7 +8,8 @@ from typing import Any
 from ezpz.cluster.git import git, names_in
 from ezpz.cluster.programs import find_program
 from ezpz.errors import EzpzError
-from ezpz.provenance.code import MAX_CHANGES_BYTES, repositories
+from ezpz.images.project.code import repositories
+from ezpz.provenance.code import MAX_CHANGES_BYTES
 
 # As a repository of its own, or git would apply it to one that the folder lies in.
 _APPLY = ("--git-dir=/dev/null", "apply", "--whitespace=nowarn")

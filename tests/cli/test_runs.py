@@ -85,7 +85,7 @@ def test_two_clusters_jobs_of_one_number_stay_apart():
     Store().runs.mkdir(parents=True)
     for name, hour in (("first", 9), ("second", 15)):
         at = datetime(2026, 12, 25, hour, tzinfo=UTC)
-        facts = plain_facts(SLURM, {}, ["true"]) | {"submitted": at.timestamp()}
+        facts = plain_facts(SLURM, {}, ["true"], {}) | {"submitted": at.timestamp()}
         Submitted.create(name, facts).note(queued=record["job"])
         (Store().runs / f"{name}.json").write_text(json.dumps(record | {"started": at.isoformat()}))
     assert [[Path(one.file).stem for one in run.launches] for run in all_runs()] == [

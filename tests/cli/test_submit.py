@@ -1,6 +1,8 @@
 import json
 import os
 import random
+import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from ezpz.launch.submit import batch
 
 def script(*words, **options):
     text = ezpz("submit", "--dry-run", *words, **options).stdout
+    text = re.sub(r"/\S*/submitted/\w+", "RUN", text)
     return text.replace(batch.EZPZ_COMMAND, "ezpz").replace(str(Path.cwd()), "CWD").splitlines()
 
 
@@ -31,8 +34,10 @@ def test_aurora():
             f"#PBS -W umask={current_umask():04o}",
         ),
         f"#PBS -S {ROOT}/ezpz/cluster/schedulers/pbs_shell.sh",
-        *("cd CWD || exit", f"umask {current_umask():04o}"),
-        "exec ezpz launch --image ezpz --site aurora -ppn 6 -- python3 src/train.py",
+        *(f"umask {current_umask():04o}", "export EZPZ_RUN_FOLDER=RUN"),
+        "ezpz_report() { ezpz runs in-job --part-of RUN --set-up-failed $?; }",
+        *("trap ezpz_report EXIT", "cd CWD || exit"),
+        "exec ezpz launch --image ezpz --site aurora -ppn 6 --part-of RUN -- python3 src/train.py",
     ]
 
 
@@ -42,7 +47,7 @@ def test_sbatchs_options_become_directives_and_the_launchs_own_do_not():
     assert {
         f"#SBATCH {text}" for text in ("-o out", "-e err", "-J name", "--exclude n1", "-w n2")
     } <= set(lines)
-    assert lines[-1] == "exec ezpz launch -n 2 -x A=b --mpi=pmix --gpu-bind=closest -- true"
+    assert lines[-1].startswith("exec ezpz launch -n 2 -x A=b --mpi=pmix --gpu-bind=closest --part")
 
 
 @pytest.mark.parametrize(
@@ -74,7 +79,7 @@ def test_a_stand_in_qsub_gets_the_script_with_the_variables_on_its_input_alone(t
         "HOSTFILE": "this job's",
         "MINE": "a 'b'",
     }
-    line = ["--scheduler", "PBS", "--env", "true", "-xHF_TOKEN=hush", "--", "env"]
+    line = ["--scheduler", "PBS", "--env", "exec env", "-xHF_TOKEN=hush", "--", "true"]
     result = ezpz("submit", *line, env=env)
     (saved,) = Path().glob(".ezpz-submit-*.sh")
     assert result.stdout == saved.read_text() + "Submitted job 12.pbs\n"
@@ -184,10 +189,12 @@ def test_pbs_is_asked_once_and_its_silence_ends_no_run(pbs, tmp_path):
 def test_any_words_survive_the_job_script():
     rng = random.Random(1)
     for _ in range(40):
-        words = ["".join(rng.choices([*AWKWARD_WORDS, *"#!'\"\\"], k=3)) for _ in range(4)]
+        words = ["".join(rng.choices([*AWKWARD_WORDS, *"#!'\"\\", "\r\n"], k=3)) for _ in range(4)]
         command = ["printf", "%s\\0", *words]
-        Path("job").write_text(batch.job_script(PBS, {}, [], None, command))
-        assert run("bash", "job").stdout.split("\0")[:-1] == words
+        text = batch.job_script(PBS, {}, [], [], command, Path("run"))
+        Path("job").write_text(re.sub(r"\nexec .* --part-of run -- ", "\nexec ", text, count=1))
+        output = subprocess.run(["bash", "job"], capture_output=True, check=True).stdout
+        assert output.decode().split("\0")[:-1] == words and "\r" not in text
 
 
 def test_what_a_job_asks_for_becomes_directives():
@@ -196,7 +203,7 @@ def test_what_a_job_asks_for_becomes_directives():
     wanted = {"--gpus-per-node=4", "--mem=8G", "--constraint=x", "--requeue", "--array=0-3"}
     wanted |= {"--signal=B:USR1@300", "--cpus-per-task=8", "--ntasks-per-node=4"}
     assert wanted <= {line.removeprefix("#SBATCH ") for line in lines}
-    assert lines[-1] == "exec ezpz launch -- true"
+    assert lines[-1] == "exec ezpz launch --part-of RUN -- true"
 
     line = "-N2 --gpus-per-node 4 --mem 8G -c 8 -a 0-3 --dependency 7 -l place=free"
     lines = script("--scheduler", "pbs", *line.split(), "--", "true")

@@ -139,19 +139,27 @@ def rm(
         bool, Option("--force", "-f", help="Remove it though run records need it for a rerun.")
     ] = False,
 ) -> None:
-    """Remove an image from the store. Running jobs keep it until they end."""
+    """Remove an image from the store, unless a queued or running job needs it."""
+    from ezpz.launch.submit.listing import runs_needing
     from ezpz.provenance.reading import records_naming
 
     tags = {*(store := Store()).tags()}
 
-    def keep_for_reruns(digest: str) -> None:
+    def keep_if_needed(digest: str) -> None:
+        for run in runs_needing(digest):
+            if not (force and run.state == "unknown"):
+                state = "may be running" if run.state == "unknown" else f"is {run.state}"
+                raise EzpzError(
+                    f"the run {run.id}, which {state}, needs that image; wait for its end, or "
+                    f"`ezpz runs cancel {run.id}`"
+                )
         if not force and (records := list(records_naming(store, digest))):
             raise EzpzError(
                 f"{len(records)} run record{'s' * (len(records) > 1)} cannot be rerun without that "
                 f"image, such as {records[-1]}; export what you want to keep, then add --force"
             )
 
-    if digest := store.remove(reference, keep_for_reruns):
+    if digest := store.remove(reference, keep_if_needed):
         for engine in installed_engines():
             engine.forget(digest, tags - {*store.tags()})
     is_in_use = digest and any(image.sha256 == digest for image in store.images())

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
@@ -20,26 +20,29 @@ from ezpz.cli import options
 from ezpz.cli.render.plan import print_plan
 from ezpz.cli.words import UsageError, Words, sort_launch_words
 from ezpz.cluster.schedulers import active_scheduler
-from ezpz.cluster.schedulers.base import NoAnswer
 from ezpz.cluster.settings import read_positive
 from ezpz.cluster.sites.schema import FABRIC_MODES
+from ezpz.control.signals import hold_notices
 from ezpz.engines.spec import Bind
 from ezpz.errors import EzpzError
+from ezpz.images.store import run_folder
 from ezpz.launch.job import run_to_outcome
 from ezpz.launch.options import RunOptions
 from ezpz.launch.output.voice import say
 from ezpz.launch.planning.layout import Counts
-from ezpz.launch.planning.prepare import prepare
+from ezpz.launch.planning.prepare import Prepared, prepare
 from ezpz.launch.planning.request import Request
 from ezpz.launch.running.verdict import Outcome
 from ezpz.launch.wall_time import end_of_job
+
+if TYPE_CHECKING:
+    from ezpz.launch.submit.job import SubmittedJob
 
 _AUTO_RETRY_TIMEOUT_SECONDS = 1800
 _GRACE_SECONDS = 30
 # `scancel --signal=TERM` is followed by no SIGKILL.
 _LONGEST_GRACE_SECONDS = 3600
 _KERNEL_CACHE_MB = 1000
-_NO_SUCH_PROGRAM = 127
 
 HELP = """Run a command on every rank of this job or machine.
 
@@ -153,12 +156,14 @@ def launch(
         Option("--claim", help="Take nodes and GPUs that no other launch has claimed, or wait."),
     ] = False,
     warn_before: options.WarnBefore = None,
+    warn_signal: options.WarnSignal = None,
     part_of: Annotated[Path | None, Option(hidden=True)] = None,
     # Output is always passed on in whole lines.
     line_buffer: Annotated[bool, Option("--line-buffer", hidden=True)] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and run nothing.")] = False,
     as_json: Annotated[bool, Option("--json", help="With --dry-run: print it as JSON.")] = False,
 ) -> None:
+    hold_notices()
     words: Words = ctx.obj
     counts = check_options(ctx.params)
     command = command_of(words, in_image=bool(image))
@@ -183,14 +188,10 @@ def launch(
         has_spares=auto_retry,
         asks_nodes=not dry_run,
     )
-    if options.is_project(image):
-        from ezpz.cli.building import project_image
-
-        request = request._replace(image=project_image(engine, site, dry_run))
     if dry_run:
         from ezpz.launch.proving.chooser import plan_as_remembered
 
-        plan = plan_as_remembered(prepare(request))
+        plan = plan_as_remembered(_prepare(request, dry_run=True))
         if as_json:
             print(json.dumps(plan.describe(), indent=2))
         else:
@@ -212,23 +213,33 @@ def launch(
         spare_nodes=int(spare_nodes) if spare_nodes and spare_nodes != "auto" else None,
         max_failover_retries=max_failover_retries,
         kernel_bytes=0 if no_kernel_cache else _kernel_bytes(),
+        warn_before=warn_before or 0,
+        warn_signal=options.parse_warn_signal(warn_signal),
     )
-    if part_of:
-        raise typer.Exit(_run_as_link(part_of, request, run_options, warn_before))
-    raise typer.Exit(_run(request, run_options, warn_before, claim, {}).status)
+    if part_of or run_folder():
+        from ezpz.launch.submit.job import SubmittedJob
+
+        if job := SubmittedJob.find(part_of, say):
+            told = run_options._replace(on_start=job.on_start, on_end_signal=job.on_end_signal)
+            raise typer.Exit(job.run(lambda: _run(request, told, claim, job), timeout))
+    raise typer.Exit(_run(request, run_options, claim, None).status)
+
+
+def _prepare(request: Request, dry_run: bool = False) -> Prepared:
+    if options.is_project(request.image):
+        from ezpz.cli.building import project_image
+
+        request = request._replace(image=project_image(request.engine, request.site, dry_run))
+    return prepare(request)
 
 
 def _run(
-    request: Request,
-    run_options: RunOptions,
-    warn_before: int | None,
-    claims: bool,
-    as_submitted: Mapping[str, Any],
+    request: Request, run_options: RunOptions, claims: bool, job: "SubmittedJob | None"
 ) -> Outcome:
-    prepared = prepare(request)
-    if warn_before:
+    prepared = _prepare(request)
+    if warn_before := run_options.warn_before:
         if (warn_at := end_of_job(os.environ, say) - warn_before) <= time.time():
-            say(f"The job has less than {warn_before} s left, so nothing is started.", "W")
+            say(f"The job has less than {warn_before:g} s left, so nothing is started.", "W")
             return Outcome(128 + signal.SIGUSR1, notice=signal.SIGUSR1)
         run_options = run_options._replace(warn_at=warn_at)
     with contextlib.ExitStack() as stack:
@@ -239,29 +250,9 @@ def _run(
                 prepared = claim_share(prepared, stack)
             else:
                 notice_company(prepared, stack)
-        return run_to_outcome(prepared, prepared.plan(), run_options, as_submitted)
-
-
-def _run_as_link(
-    folder: Path, request: Request, run_options: RunOptions, warn_before: int | None
-) -> int:
-    """Run one job of `ezpz submit --max-jobs`."""
-    from ezpz.launch.running.start import NodesFailed
-    from ezpz.launch.submit.chain import Link
-
-    link = Link(folder, say)
-    if not link.begin():
-        return 0
-    try:
-        request, as_submitted = link.as_submitted(request)
-        outcome = _run(request, run_options, warn_before, False, as_submitted)
-    except EzpzError as error:
-        is_a_nodes_fault = isinstance(error, NodesFailed) and error.exit_status != _NO_SUCH_PROGRAM
-        may_pass = is_a_nodes_fault or isinstance(error, NoAnswer)
-        link.end(Outcome(error.exit_status, str(error), "start" if may_pass else ""))
-        raise
-    link.end(outcome)
-    return outcome.status
+        if job:
+            prepared = job.adapt(prepared)
+        return run_to_outcome(prepared, prepared.plan(), run_options, job.record if job else {})
 
 
 def _kernel_bytes() -> int:
@@ -270,6 +261,7 @@ def _kernel_bytes() -> int:
 
 def check_options(given: Mapping[str, Any]) -> Counts:
     """Refuse what is wrong on any machine."""
+    options.parse_warn_signal(given["warn_signal"])
     if given["as_json"] and not given["dry_run"]:
         raise UsageError("--json prints the plan; add --dry-run")
     if given["fabric"] not in FABRIC_MODES and not given["image"]:

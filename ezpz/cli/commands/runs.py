@@ -21,7 +21,7 @@ from ezpz.cli.building import warn
 from ezpz.cli.options import Json
 from ezpz.cli.root import Commands
 from ezpz.cluster.schedulers import scheduler_named
-from ezpz.cluster.schedulers.base import NoAnswer, patience, patiently
+from ezpz.cluster.schedulers.base import patience
 from ezpz.errors import EzpzError
 from ezpz.launch.submit import listing
 from ezpz.launch.submit.listing import ACTIVE, Run
@@ -34,7 +34,7 @@ Which = Annotated[
 ]
 
 app = typer.Typer(
-    help="List your runs, or look into or cancel one.",
+    help="List your runs, or look into, cancel or resume one.",
     epilog="Example: ezpz runs --json",
     cls=Commands,
 )
@@ -55,7 +55,7 @@ def list_runs(
     if not runs:
         print("No runs yet; `ezpz launch` and `ezpz submit` start one.")
         return
-    rows = [("RUN", "STATE", "STARTED", "JOBS", "IMAGE", "STEP", "COMMAND"), *map(_row, runs)]
+    rows = [("RUN", "STATE", "STARTED", "JOB IDS", "IMAGE", "STEP", "COMMAND"), *map(_row, runs)]
     form = "  ".join(f"{{:{max(map(len, column))}}}" for column in zip(*rows, strict=True))
     print("\n".join(form.format(*row).rstrip() for row in rows))
 
@@ -165,13 +165,15 @@ def cancel(
     which: Annotated[str, Argument(metavar="RUN", help="Its id, or one of its jobs.")],
 ) -> None:
     """End a run, with all its running and queued jobs, and wait until they are gone."""
+    from ezpz.launch.submit import resume
+
     run = _find(which)
     if run.state not in (*ACTIVE, "unknown"):
         print(f"The run {run.id} is over already ({run.state}).")
         return
     told: set[str] = set()
     if run.submitted:
-        _cancel_jobs(run, told)
+        resume.cancel_jobs(run, told, warn)
     elif listing.is_here(launch := run.launches[0]) and launch.process:
         os.kill(launch.process["pid"], signal.SIGTERM)
     else:
@@ -180,7 +182,7 @@ def cancel(
     began, pause = time.monotonic(), 0.2
     while (run := _find(run.id)).state in (*ACTIVE, "unknown"):
         if run.submitted:
-            _cancel_jobs(run, told)  # A job may have queued another meanwhile.
+            resume.cancel_jobs(run, told, warn)  # A job may have queued another meanwhile.
         waited = time.monotonic() - began
         if run.no_answer and (waited > patience() or not run.no_answer.may_pass):
             raise EzpzError(
@@ -190,26 +192,39 @@ def cancel(
         if not run.no_answer and waited > _CANCEL_SECONDS:
             raise EzpzError(f"the run {run.id} is still ending; look again with `ezpz runs`")
         time.sleep(pause := min(2 * pause, 5))
-    print(f"Cancelled the run {run.id}.")
+    can_resume = run.submitted and not run.submitted.facts.get("array")
+    more = f"; {run.submitted.how_to_go_on}" if run.submitted and can_resume else ""
+    print(f"Cancelled the run {run.id}{more}.")
 
 
-def _cancel_jobs(run: Run, told: set[str]) -> None:
-    """Cancel those that are not in `told`, and add them to it."""
-    assert run.submitted
-    if not (scheduler := scheduler_named(run.scheduler)):
-        raise EzpzError(f"the run {run.id} is for an unknown scheduler; upgrade ezpz")
-    if "max_jobs" in run.submitted.facts and not run.submitted.end:
-        run.submitted.note(ended="cancelled")  # First, so that no job queues another.
-    # The last first, or the end of one starts the next.
-    jobs = [job for job in reversed(run.jobs) if job not in told]
-    try:
-        patiently(lambda: scheduler.cancel(os.environ, jobs, run.cluster), warn)
-    except NoAnswer as error:
-        remedy = "try again later" if error.may_pass else "cancel it on a login node of its cluster"
-        raise EzpzError(f"the run {run.id} is not cancelled: {error.cause}; {remedy}") from None
-    told.update(jobs)
-    if not run.submitted.end:
-        run.submitted.note(ended="cancelled")
+@app.command("resume", epilog="Example: ezpz runs resume 3f9a01c2")
+def resume_run(
+    which: Annotated[str, Argument(metavar="RUN", help="Its id, or one of its jobs.")],
+) -> None:
+    """Queue a run that has ended again, with its code, image and settings as submitted."""
+    from ezpz.launch.submit import resume
+
+    job = resume.resume(run := _find(which), warn)
+    print(f"Submitted job {job.number}, which continues the run {run.id}", flush=True)
+    if why := resume.scheduler_of(run).why_it_never_runs(os.environ, job):
+        raise EzpzError(why)
+
+
+@app.command("in-job", hidden=True)
+def in_job(
+    part_of: Annotated[Path, Option()],
+    command: Annotated[list[str] | None, Argument()] = None,
+    set_up_failed: Annotated[int | None, Option()] = None,
+) -> None:
+    """For the scripts of `ezpz submit`: run a command with no launch, or report a failed set-up."""
+    from ezpz.launch.output.voice import say
+    from ezpz.launch.submit.job import SubmittedJob
+
+    job = SubmittedJob.find(part_of, say)
+    assert job
+    if command:
+        job.become(command)
+    job.end_after_set_up(set_up_failed or 0)
 
 
 def add_to(root: typer.Typer) -> None:

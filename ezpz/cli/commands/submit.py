@@ -38,9 +38,10 @@ from ezpz.launch.planning.prepare import site_engine
 from ezpz.launch.planning.recipes import OWN
 from ezpz.launch.planning.wrappers import find_in_script, require_one_world
 from ezpz.launch.submit import batch
-from ezpz.launch.submit.job_setup import EZPZ_COMMAND
-from ezpz.launch.submit.submission import Submission, submit_script
+from ezpz.launch.submit.job_setup import EZPZ_COMMAND, Setup
+from ezpz.launch.submit.submission import Live, Submission, submit_script
 from ezpz.node.nested import find_nested
+from ezpz.text import SCRIPT_LIMIT, read_text
 
 HELP = """Submit a job that launches a command, or submit a .sh, .bash or .job script as it is.
 
@@ -126,6 +127,14 @@ def submit(
         Option(min=1, metavar="N", help="Go on in a new job after the wall time or a lost node."),
     ] = None,
     warn_before: options.WarnBefore = None,
+    warn_signal: options.WarnSignal = None,
+    live: Annotated[
+        bool, Option("--live", help="Run the code as it is when a job starts, not as it is now.")
+    ] = False,
+    live_paths: Annotated[
+        list[str] | None,
+        Option("--live-path", metavar="PATH", help="The same for a file, folder or pattern."),
+    ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the script; submit nothing.")] = False,
 ) -> None:
     words: Words = ctx.obj
@@ -136,6 +145,8 @@ def submit(
     launch_words, more = batch.take_directives(
         words.launcher, chosen, _launch_command().takes_value(ctx)
     )
+    if warn_signal is not None:
+        launch_words = [*launch_words, "--warn-signal", warn_signal]
     request = JobRequest(
         *(nodes, walltime, queue, account, filesystems, job_name),
         *(gpus_per_node, cpus_per_task, mem, constraint, dependency, array),
@@ -143,7 +154,7 @@ def submit(
         is_chain=bool(max_jobs),
     )
     command = ["python3", *words.command] if words.command[0] == "-m" else words.command
-    job = Submission(chosen, found, request, command)
+    job = Submission(chosen, found, request, command, live=Live(live, live_paths or ()))
     chosen.typed_options(request, found)  # Refuse a bad value before anything is built.
     is_own_image = image and image != os.environ.get("EZPZ_IMAGE")
     has_launch_options = launch_words or is_own_image or max_jobs or warn_before
@@ -162,7 +173,7 @@ def submit(
         _submit_script(job, Path(command[0]), dry_run)
         return
 
-    job.setup = batch.setup_lines(env, bool(image) and not no_launch)
+    job.setup = Setup.choose(env, bool(image) and not no_launch)
     if no_launch and has_launch_options:
         raise UsageError("--no-launch leaves no launch for the other options; drop one")
     if not no_launch:
@@ -173,32 +184,33 @@ def submit(
     _submit(job, dry_run)
 
 
-def _submit(job: Submission, dry_run: bool) -> str | None:
+def _submit(job: Submission, dry_run: bool) -> None:
     job_id = None if dry_run else job.submit(warn)
     print(job.shown(), end="")
     if job_id and job.max_jobs:
         building.say(f"this is the run {job.run_id}; see `ezpz runs`")
     if job_id:
         _report(job.scheduler, job_id)
-    return job_id.number if job_id else None
 
 
 def _header_of(script: Path, scheduler: Scheduler) -> Options:
-    return (
-        scheduler.read_header(script.read_text("utf-8-sig", "replace")) if script.is_file() else {}
-    )
+    return scheduler.read_header(_read_script(script)) if script.is_file() else {}
+
+
+def _read_script(script: Path) -> str:
+    return read_text(script, SCRIPT_LIMIT, errors="replace")
 
 
 def _submit_script(job: Submission, script: Path, dry_run: bool) -> None:
     if not script.is_file():
         raise EzpzError(f"there is no script {script}; check its path")
     scheduler, request = job.scheduler, job.request
-    own = _header_of(script, scheduler)
+    own = scheduler.read_header(text := _read_script(script))
     flags = scheduler.options_for_script(request, scheduler.typed_options(request, job.site), own)
     if dry_run:
         print(scheduler.submitter, *filter(None, (one.text for one in flags.values())), script)
     else:
-        _report(scheduler, submit_script(scheduler, script, flags, own, warn))
+        _report(scheduler, submit_script(scheduler, script, text, flags, job.live, warn))
 
 
 def _warning_seconds(job: Submission, max_jobs: int | None, asked: int | None) -> int:
@@ -232,7 +244,7 @@ def _add_launch(
         image = _project_image(job, given["engine"], dry_run)
     if image:
         job.image, job.first_lines = image, _engine_lines(job.site, given["engine"])
-        named = ["--image", image if job.after else _pinned(image, job.site)]
+        named = ["--image", image if job.build else _pinned(image, job.site)]
     job.launch_words = [*named, *words]
 
 
@@ -281,7 +293,8 @@ def _project_image(job: Submission, engine: str | None, dry_run: bool) -> str:
     ]
     small = job.scheduler.one_small_job(job.request, job.site)._replace(name="ezpz-build")
     small = small._replace(queue=batch.queue_beside(job.site, job.summary.queue) or small.queue)
-    job.after = _submit(Submission(job.scheduler, job.site, small, command, job.setup), False)
+    job.build = Submission(job.scheduler, job.site, small, command, job.setup, job.live)
+    _submit(job.build, dry_run=False)
     return find_project().tag
 
 

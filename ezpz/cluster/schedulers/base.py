@@ -144,6 +144,13 @@ class Scheduler(ABC):
         """Whether this job is ending in order to start again under the same id."""
         return False
 
+    @abstractmethod
+    def was_cancelled(self, env: Env, job: str) -> bool:
+        """Whether a job that is ending or has ended was cancelled, as with scancel or qdel.
+
+        The wall time, a preemption and a lost node are no cancellation. In doubt it is False.
+        """
+
     def attach(self, env: Env, pid: int) -> bool:
         """On a node: make a process one of the job's. Return whether it is."""
         return False
@@ -239,6 +246,13 @@ class Scheduler(ABC):
         """Return the options that mark a job, so that `label_of` can tell whose it is."""
 
     @abstractmethod
+    def passing(self, name: str, value: str, options: Options) -> Options:
+        """Return the options that give a job one more variable, which any user may read."""
+
+    @abstractmethod
+    def waits_for_a_job(self, options: Options) -> bool: ...
+
+    @abstractmethod
     def waiting_for(self, job: str, kind: str = "afterok") -> Options:
         """Return the options of a job that starts after `job`, and is removed if it never can."""
 
@@ -249,15 +263,23 @@ class Scheduler(ABC):
     # The queue.
 
     def submit(
-        self, script: Path, options: Options, env: Env, variables: Env | None = None
+        self,
+        script: Path,
+        options: Options,
+        env: Env,
+        variables: Env | None = None,
+        present: Env | None = None,
     ) -> JobId:
         """Queue a script with these options over its own.
 
         The job gets `env` and `variables`, and no other user can read them. With `variables` of
-        None, the script is the user's own, and gets what the submitter would give it.
+        None, the script is the user's own, and gets what the submitter would give it. If `env` is
+        from another machine, the submitter is looked for on the PATH of `present` too.
         """
         words = [word for one in options.values() for word in shlex.split(one.text)]
         words, text, env = self._submission(script, words, without_this_job(env), variables)
+        if not shutil.which(self.submitter, path=env.get("PATH", "")) and present:
+            env = {**env, "PATH": f"{env.get('PATH', '')}:{present.get('PATH', '')}"}
         result = self._run(env, self.submitter, *words, text=text, seconds=_SUBMISSION_SECONDS)
         if result.returncode or not result.stdout.strip():
             cause = _first_words(result.stderr or result.stdout) or "no message"

@@ -196,6 +196,11 @@ class Pbs(Scheduler):
                 return time.mktime(time.strptime(facts["stime"].strip())) + limit
         return None
 
+    def was_cancelled(self, env: Env, job: str) -> bool:
+        """The comment names who deleted the job. For a preemption, that is the scheduler."""
+        comment = (self._describe(env, job) or self._describe(env, "-x", job)).get("comment", "")
+        return f" terminated by {_user()}@" in comment
+
     def attach(self, env: Env, pid: int) -> bool:
         with contextlib.suppress(NoAnswer):
             words = ["-j", self.job_id(env) or "", "-p", str(pid)]
@@ -320,8 +325,14 @@ class Pbs(Scheduler):
         return typed | rerunnable | ({} if "-l place" in own else _scatter(typed))
 
     def label(self, text: str, options: Options) -> Options:
-        names = [*filter(None, [value_of(options, "-v")]), f"EZPZ_RUN_ID={text}"]
-        return self.read_options(shlex.join(["-v", ",".join(names)]))
+        return self.passing("EZPZ_RUN_ID", text, options)
+
+    def passing(self, name: str, value: str, options: Options) -> Options:
+        settings = [*filter(None, [value_of(options, "-v")]), f"{name}={value}"]
+        return self.read_options(shlex.join(["-v", ",".join(settings)]))
+
+    def waits_for_a_job(self, options: Options) -> bool:
+        return bool(value_of(options, "-W depend"))
 
     def waiting_for(self, job: str, kind: str = "afterok") -> Options:
         return _option("-W depend", f"{kind}:{job}")

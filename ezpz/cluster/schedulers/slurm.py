@@ -301,6 +301,28 @@ class Slurm(Scheduler):
         restarts = re.search(r" Restarts=(\d+)", self._describe(env))
         return bool(restarts and restarts[1] != env.get("SLURM_RESTART_COUNT", "0"))
 
+    def was_cancelled(self, env: Env, job: str) -> bool:
+        """While a job ends, its state hides the cause, but every other cause leaves a trace."""
+        text = self._ask(_plain(env), "scontrol", "show", "job", job, harmless="Invalid job id")
+        if not text.strip():  # The controller forgets a job after five minutes.
+            words = [
+                "--allocations",
+                "--noheader",
+                "--parsable2",
+                "--format=State",
+                f"--jobs={job}",
+            ]
+            states = self._ask(_plain(env), "sacct", *words).splitlines()
+            return states[-1:] == [f"CANCELLED by {os.getuid()}"]
+        facts = dict(re.findall(r"\b(JobState|Reason|Restarts|PreemptTime)=(\S+)", text))
+        is_own_and_ending = job == self.job_id(env) and (
+            facts.get("JobState"),
+            facts.get("Reason"),
+            facts.get("Restarts"),
+        ) == ("COMPLETING", "None", env.get("SLURM_RESTART_COUNT", "0"))
+        is_preempted = facts.get("PreemptTime", "None") != "None"
+        return not is_preempted and (is_own_and_ending or facts.get("JobState") == "CANCELLED")
+
     # A job's header.
 
     def option_words(self, words: Sequence[str]) -> int:
@@ -435,6 +457,14 @@ class Slurm(Scheduler):
         return _option(
             "comment", " ".join([*filter(None, [value_of(options, "comment")]), f"ezpz:{text}"])
         )
+
+    def passing(self, name: str, value: str, options: Options) -> Options:
+        others = value_of(options, "export") or os.environ.get("SBATCH_EXPORT", "ALL")
+        kept = [] if others.upper() in ("NONE", "NIL") else [others]
+        return _option("export", ",".join([*kept, f"{name}={value}"]))
+
+    def waits_for_a_job(self, options: Options) -> bool:
+        return bool(value_of(options, "dependency"))
 
     def waiting_for(self, job: str, kind: str = "afterok") -> Options:
         return _option("dependency", f"{kind}:{job}") | _option("kill-on-invalid-dep", "yes")

@@ -139,19 +139,22 @@ def uncommitted_code(checkout: Checkout, cwd: Path, command: Sequence[str]) -> l
     named = names_of(root, cwd, (v for w in command[:200] for v in (w, w.partition("=")[2])))
     named = [name for name in named if is_source(name) or _is_settings(root / name)]
     if checkout["commit"]:
-        if (new := list_files(checkout, "ls-files", "-z", "--others", "--exclude-standard")) is None:
+        if (
+            new := list_files(checkout, "ls-files", "-z", "--others", "--exclude-standard")
+        ) is None:
             return None
         found = [name for name in new if is_source(name) or name in named]
     else:
         found = _beside(root, named, is_project=find_root(cwd) == root)
     folders = {folder for name in found for folder in Path(name).parents[:-1]}
-    others = {
-        folder
-        for folder in folders
-        if _ENVIRONMENTS.fullmatch(folder.name) or holds_results(root / folder)
-    }
+    others = {folder for folder in folders if _is_no_code(root / folder)}
     own = (name for name in found if others.isdisjoint(Path(name).parents))
     return sorted({name for name in own if "/.ezpz-" not in f"/{name}"})
+
+
+def _is_no_code(folder: Path) -> bool:
+    is_marked = any(os.path.lexists(folder / mark) for mark in MARKS_OF_OTHER_THINGS)
+    return bool(is_marked or _ENVIRONMENTS.fullmatch(folder.name) or holds_results(folder))
 
 
 def _is_settings(file: Path) -> bool:
@@ -203,11 +206,11 @@ class RunFiles(NamedTuple):
 
 
 def run_files(
-    checkout: Checkout, cwd: Path, command: Sequence[str], named: Sequence[Path]
+    checkout: Checkout, cwd: Path, command: Sequence[str], named: Sequence[Path], store: Path
 ) -> RunFiles:
     """Return the code, and as many small inputs as the limits allow, the nearest first.
 
-    `named` are the files and folders that the command names.
+    `named` are the files and folders that the command names. The `store` may lie among them.
     """
     root = Path(checkout["root"]).resolve()
     tracked = {root / name for name in list_files(checkout, "ls-files", "-z") or ()}
@@ -220,7 +223,7 @@ def run_files(
     groups = [[file] for file in files]
     too_large: list[Path] = []
     tops = [*folders, cwd.resolve(), root]
-    for folder, found in _walk(tops, [script.parent for script in scripts], too_large):
+    for folder, found in _walk(tops, [script.parent for script in scripts], store, too_large):
         code.update(file for file in found if is_source(file.name))
         others = [file for file in found if not is_source(file.name)]
         is_top = folder in (root, cwd.resolve())
@@ -235,14 +238,14 @@ def run_files(
 
 
 def _walk(
-    tops: Sequence[Path], code_tops: Sequence[Path], too_large: list[Path]
+    tops: Sequence[Path], code_tops: Sequence[Path], store: Path, too_large: list[Path]
 ) -> Iterator[tuple[Path, list[Path]]]:
     """Yield folders with their files, breadth first.
 
     Below `code_tops`, a home or a link, only source counts, and only while there is Python.
     """
     waiting = collections.deque([*((top, False) for top in tops), *((t, True) for t in code_tops)])
-    seen, room = set(), _MOST_ENTRIES
+    seen, room = {(store.resolve(), False)}, _MOST_ENTRIES
     while waiting:
         folder, only_source = waiting.popleft()
         only_source |= is_home_or_above(folder) or bool(OF_THE_SYSTEM.fullmatch(str(folder)))
@@ -264,7 +267,9 @@ def _walk(
         yield folder, [file for file in files if not only_source or is_source(file.name)]
         for entry in (entry for entry in kept if _is(entry.is_dir)):
             is_link = entry.is_symlink()
-            waiting.append((Path(entry).resolve() if is_link else Path(entry), only_source or is_link))
+            waiting.append(
+                (Path(entry).resolve() if is_link else Path(entry), only_source or is_link)
+            )
 
 
 def _is(test: Any) -> bool:

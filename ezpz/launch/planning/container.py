@@ -83,6 +83,7 @@ def plan_container(
         binds.append(Bind(plugin, plugin, "ro"))
     users = Bind.parse_all(request.binds)
     binds += [bind._replace(source=os.path.normpath(Path(here.cwd, bind.source))) for bind in users]
+    binds += here.as_submitted.binds
     usual = list(dict.fromkeys(["/tmp", "/var/tmp", home, here.cwd]))
 
     sites = site.container if site and site.container.engine in ("", engine.name) else None

@@ -166,7 +166,7 @@ def make_plan(
         *request.launcher_flags,
         *("/bin/sh", str(TASK_SCRIPT), sys.executable, launcher.rank_variable, str(tasks)),
         *(str(math.ceil(here.start_timeout)), str(user_folder("/tmp")), here.run_id),
-        *(_protect(word, launcher) for word in request.command),
+        *(_protect(word, launcher) for word in here.as_submitted.command or request.command),
     ]
     fabric = plan_fabric(request, here, bool(image), notes)
     unseen = unseen_variables(request, here, bool(image), len(layout.hosts))
@@ -363,6 +363,7 @@ def _job_env(
         **{name: here.env.get(name) or value for name, value in defaults.items()},
         **(variables_for_home(request.guest_home) if request.guest_home else {}),
         **request.exports,
+        **here.as_submitted.variables,
     }
     if here.checkout:
         env["PYTHONPATH"] = ":".join(filter(None, [env.get("PYTHONPATH"), here.checkout[1]]))

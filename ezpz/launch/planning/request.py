@@ -107,6 +107,15 @@ class Choice(NamedTuple):
     """To be said once every node has been found to have the recipe's libraries."""
 
 
+class AsSubmitted(NamedTuple):
+    """What lets the ranks of a submitted run read its snapshot."""
+
+    command: Sequence[str] = ()
+    """In place of the user's, whose script may have been edited."""
+    variables: Mapping[str, str] = {}
+    binds: Sequence[Bind] = ()
+
+
 class Surroundings(NamedTuple):
     """What was found out about this machine, or drawn at random, before planning."""
 
@@ -138,3 +147,4 @@ class Surroundings(NamedTuple):
     private_folder: str = str(user_folder("/tmp"))
     """This user's own on this machine, where the launcher's hostfile goes."""
     start_timeout: float = DEFAULT_START_TIMEOUT
+    as_submitted: AsSubmitted = AsSubmitted()

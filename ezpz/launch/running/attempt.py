@@ -128,6 +128,8 @@ def _supervise(
                 if warning and not has_warned and warning.is_due():
                     has_warned = True
                     handle(WarningIsDue())
+            case _ if signal_in(event) in ENDING_SIGNALS:
+                options.on_end_signal()
             case _ if not warning and signal_in(event) not in (0, *ENDING_SIGNALS):
                 held_notices.add(signal_in(event))
         handle(event)

@@ -101,6 +101,7 @@ def start(
     _require_still_there(crew, plan)
 
     env = {**hidden, **plan.fabric.variables, "MASTER_ADDR": address, "MASTER_PORT": str(port)}
+    options.on_start()
     for node, host in enumerate(hosts):
         crew.hub.send(Send([node], [Go(host, env)]))
     return Roster(

@@ -1,10 +1,12 @@
 """Job scripts: the header, made of what the user typed and of defaults, and the lines below it."""
 
+import contextlib
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from shlex import join, quote
+from shlex import join
 
 from ezpz.cluster.schedulers import SCHEDULERS, installed_scheduler, scheduler_named
 from ezpz.cluster.schedulers.base import Scheduler
@@ -13,6 +15,7 @@ from ezpz.cluster.secrecy import hide_variables
 from ezpz.cluster.sites.schema import Queue, Site
 from ezpz.errors import EzpzError
 from ezpz.files import current_umask
+from ezpz.images.store import RUN_VARIABLE, run_folder_value
 from ezpz.launch.submit.job_setup import EZPZ_COMMAND
 
 _DEFAULT_SECONDS = 3600
@@ -150,40 +153,47 @@ def take_secrets(options: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     return kept, variables
 
 
+def images_named(words: Sequence[str]) -> list[str]:
+    """Return what follows --image among the words of a script."""
+    parts = [part.strip("\"'") for word in words for part in word.split("=")]
+    pairs = itertools.pairwise(parts)
+    names = [name for option, name in pairs if option in ("--image", "EZPZ_IMAGE")]
+    if {".", "./"} & {*names}:
+        from ezpz.images.project.reading import find_project
+
+        with contextlib.suppress(EzpzError):  # The script may change to another folder first.
+            names.append(find_project().tag)
+    return list(dict.fromkeys(names))
+
+
 def job_script(
     scheduler: Scheduler,
     header: Options,
     lines: Sequence[str],
-    launch_options: Sequence[str] | None,
+    start: Sequence[str],
     command: Sequence[str],
+    run_folder: Path,
 ) -> str:
-    """`lines` set the job up. `launch_options` of None runs the command once, with no launch."""
-    launch = (
-        "" if launch_options is None else f"{EZPZ_COMMAND} {join(['launch', *launch_options])} -- "
-    )
+    """`lines` set the job up, and `start` are the words for ezpz with which it runs the command."""
     settings = {name: value for name, value in os.environ.items() if _SETTINGS.fullmatch(name)}
+    settings[RUN_VARIABLE] = run_folder_value(run_folder)
+    part_of = ["--part-of", str(run_folder)]
+    report = f"{EZPZ_COMMAND} {_join(['runs', 'in-job', *part_of])} --set-up-failed $?"
     whole = [
         "#!/bin/bash -l",
         *(f"{scheduler.directive_prefix} {one.text}" for one in header.values() if one.text),
-        f"cd {quote(str(Path.cwd()))} || exit",
         f"umask {current_umask():04o}",  # The login shell's profile may have set another.
-        *(f"export {name}={quote(value)}" for name, value in sorted(settings.items())),
+        *(f"export {name}={_join([value])}" for name, value in sorted(settings.items())),
+        f"ezpz_report() {{ {report}; }}",
+        "trap ezpz_report EXIT",
+        f"cd {_join([str(Path.cwd())])} || exit",
         *lines,
         # exec, so that the scheduler's signals to the script reach ezpz.
-        f"exec {launch}{join(command)}",
+        f"exec {EZPZ_COMMAND} {_join([*start, *part_of])} -- {_join(command)}",
     ]
     return "\n".join(whole) + "\n"
 
 
-def setup_lines(chosen: str | None, has_image: bool) -> str | None:
-    if chosen := chosen or os.environ.get("EZPZ_SETUP_ENV"):
-        if os.path.isfile(chosen):  # noqa: PTH113 (a long command is no error)
-            return f". {quote(str(Path(chosen).absolute()))} || exit"
-        if re.fullmatch(r"[\w./-]+\.(sh|bash|env)", chosen):
-            raise EzpzError(f"the set-up file {chosen} does not exist; check its path")
-        return f'eval "$({EZPZ_COMMAND} shell-init)"\n{{ {chosen}\n}} || exit'
-    if has_image:
-        return None
-    active = os.environ.get("VIRTUAL_ENV")
-    activate = f". {quote(f'{active}/bin/activate')}\n" if active else ""
-    return f'{activate}eval "$({EZPZ_COMMAND} shell-init)"\nezpz_setup_env || exit'
+def _join(words: Sequence[str]) -> str:
+    """Quote words for bash. sbatch refuses a script with CR LF in it, even inside quotes."""
+    return join(words).replace("\r", "'$'\\r''")

@@ -1,18 +1,19 @@
-"""One job of a submitted run, from the inside: it runs what was submitted, and notes how it ended."""
+"""One job of a submitted run, from inside: it runs what was submitted, and notes how it ended."""
 
 import contextlib
 import os
-import subprocess
+import signal
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ezpz.cluster import processes
 from ezpz.cluster.schedulers import active_scheduler
 from ezpz.cluster.schedulers.base import NoAnswer, Scheduler
 from ezpz.control.link import in_background
-from ezpz.control.signals import JOB_SIGNALS, Interrupted, shell_status
+from ezpz.control.signals import Interrupted, unwind_on_signals
 from ezpz.errors import EzpzError
 from ezpz.images.store import RUN_VARIABLE, run_folder, run_folder_value
 from ezpz.launch.planning.prepare import Prepared
@@ -22,6 +23,7 @@ from ezpz.launch.submit import listing, python, snapshot
 from ezpz.launch.submit.chain import Chain, Past, kind_of_failure, why_it_ends
 from ezpz.launch.submit.submitted import Submitted
 from ezpz.node import MARKER, hook
+from ezpz.node.checks import CommandNotFound
 
 Say = Callable[[str, str], None]
 
@@ -31,7 +33,7 @@ _PROGRESS_SECONDS = 600
 
 
 class SubmittedJob:
-    """The present job. `is_main` is for the line that ezpz wrote, and not one in a user's script."""
+    """The present job. `is_main` is for the line that ezpz wrote, not one in a user's script."""
 
     def __init__(self, run: Submitted, scheduler: Scheduler, is_main: bool, say: Say) -> None:
         self._run, self._scheduler, self._is_main, self._say = run, scheduler, is_main, say
@@ -60,6 +62,9 @@ class SubmittedJob:
             del os.environ[RUN_VARIABLE]
             return None
         os.environ[RUN_VARIABLE] = run_folder_value(folder)
+        with contextlib.suppress(OSError):
+            if not run.recent("queued"):  # Its submission has had no answer yet, or never will.
+                run.note(queued=job)
         return cls(run, scheduler, bool(part_of), say)
 
     def run(self, launch: Callable[[], Outcome], quiet_seconds: float = 0) -> int:
@@ -67,6 +72,7 @@ class SubmittedJob:
 
         `quiet_seconds` is how long a hang lasts before it is ended.
         """
+        unwind_on_signals()
         try:
             if not self._begin():
                 return 0
@@ -96,6 +102,8 @@ class SubmittedJob:
             raise EzpzError(f"the run {run.id} cannot go on, since {why}") from None
         if not self._chain:
             with contextlib.suppress(OSError):
+                if self._is_whole_run and run.end and run.end["ended"] != "cancelled":
+                    run.note(resumed="by the scheduler", queued=self._job)
                 run.note(started=self._job)
         if self._is_main and (changes := python.changes(run.facts.get("python"))):
             self._say(changes, "W")
@@ -104,7 +112,7 @@ class SubmittedJob:
     @contextlib.contextmanager
     def _submitted_files(self) -> Iterator[None]:
         run, facts = self._run, self._run.facts
-        if "snapshot" in facts and not snapshot.exists(run.snapshot):  # Format 1.
+        if "snapshot" in facts and not run.has_snapshot:  # Format 1.
             if not Path(facts["snapshot"]).is_dir():
                 raise EzpzError(f"the run's code, {facts['snapshot']}, is gone; submit it again")
             old, root = Path(facts["snapshot"]), Path(facts["root"])
@@ -112,11 +120,11 @@ class SubmittedJob:
         if "code" not in facts:  # It asked for live code.
             yield
             return
-        if not snapshot.exists(run.snapshot):
+        if not run.has_snapshot:
             raise EzpzError(f"the run's snapshot, {run.snapshot}, is gone; submit the run again")
         self._snapshot = snapshot.JobSnapshot(run.snapshot, self._job, self._say)
         has_own_script = not self._is_main or facts.get("has_setup")
-        since = processes.start_of_ancestors(self._job) if has_own_script else None
+        since = processes.start_of_eldest_ancestor(self._job) if has_own_script else None
         with self._snapshot.in_use(since, is_alone=self._is_whole_run):
             yield
 
@@ -152,23 +160,44 @@ class SubmittedJob:
         """Hear of a signal that ends the job. The job may be killed before the ranks have saved."""
         in_background(self._stop_if_cancelled)
 
-    def run_command(self, command: Sequence[str]) -> Outcome:
-        """Run a command once, with no launch."""
-        env = dict(os.environ)
-        if self._snapshot:
-            files = self._snapshot.for_command(command, in_image=False)
-            command, entry = files.command, hook.install_once(self._run.snapshot)
-            env |= {**files.variables, "PYTHONPATH": ":".join(filter(None, [entry, env.get("PYTHONPATH")]))}
-        self.on_start()
-        status, received = processes.run_as_child(command, env, JOB_SIGNALS, self.on_end_signal)
-        failure = f"{command[0]} exited with {status}" if status else None
-        return Outcome(status, failure, signal=received)
+    def become(self, command: Sequence[str]) -> NoReturn:
+        """Replace this process with a command that needs no launch, on the submitted files."""
+        self._begin()
+        with self._submitted_files():
+            env = dict(os.environ)
+            if self._snapshot:
+                files = self._snapshot.for_command(command, in_image=False)
+                entry = hook.install(Path(tempfile.mkdtemp(dir=self._run.snapshot / "said")), False)
+                path = ":".join(filter(None, [entry, env.get("PYTHONPATH")]))
+                command, env = files.command, {**env, **files.variables, "PYTHONPATH": path}
+                self._snapshot.note_start()
+                self._snapshot.outlast_exec()
+            for number in (
+                signal.SIGPIPE,
+                signal.SIGXFSZ,
+            ):  # Python ignores them, and exec keeps that.
+                signal.signal(number, signal.SIG_DFL)
+            try:
+                os.execvpe(command[0], list(command), env)
+            except OSError as error:
+                raise CommandNotFound(
+                    f"cannot run {command[0]}: {error.strerror}; check its name"
+                ) from None
+
+    def end_after_set_up(self, status: int) -> None:
+        """End a job whose script has exited before it came to its command."""
+        if not Path(directory := self._run.facts["directory"]).is_dir():
+            self._stop("failed", f"its folder, {directory}, is gone")
+        elif self._begin():
+            self._end(Outcome(status or 1, f"the job's set-up ended with {status}; see its log"), 0)
 
     # The end.
 
     def _stop_if_cancelled(self) -> None:
         with contextlib.suppress(NoAnswer, OSError):
-            if not self._run.facts.get("array") and self._scheduler.was_cancelled(self._env, self._job):
+            if not self._run.facts.get("array") and self._scheduler.was_cancelled(
+                self._env, self._job
+            ):
                 self._stop("cancelled", f"its job {self._job} was cancelled")
 
     def _stop(self, state: str, why: str) -> None:
@@ -197,14 +226,14 @@ class SubmittedJob:
         if not (end := run.end):
             return
         if end["ended"] == "finished":
-            snapshot.discard(run.snapshot)
+            run.discard_snapshot()
         else:
             why = f" ({end['why']})" if end.get("why") not in ("", None, outcome.failure) else ""
             self._say(f"The run {run.id} ends here{why}; {run.how_to_go_on}.", "I")
 
     def _end_lone_job(self, outcome: Outcome) -> None:
         with contextlib.suppress(NoAnswer):
-            if (outcome.status or outcome.is_cut_short) and self._scheduler.was_requeued(self._env):
+            if self._scheduler.was_requeued(self._env):
                 return
         state = "cut short" if outcome.is_cut_short else "failed" if outcome.status else "finished"
         self._stop(state, outcome.failure or "")
@@ -224,5 +253,4 @@ class SubmittedJob:
         last = [event["how"] for event in run.recent("failed") if [event["failed"]] == before]
         if outcome.status and not outcome.is_cut_short:
             run.note(failed=self._job, how=kind_of_failure(outcome))
-        # A job that was killed noted nothing, but the run has got past its start.
         return Past(has_progressed or bool(earlier), has_progressed, "".join(last[-1:]))

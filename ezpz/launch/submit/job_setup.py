@@ -1,14 +1,18 @@
-"""`ezpz_setup_env`, for job scripts that were written for the original ezpz."""
+"""A job's set-up: the user's `--env`, or `ezpz_setup_env`, which the original ezpz has too."""
 
 import hashlib
 import os
+import re
 import sys
 from pathlib import Path
 from shlex import join, quote
+from typing import NamedTuple
 
 from ezpz.cluster.allocation import discover
 from ezpz.cluster.modules import DEFINE_MODULE
+from ezpz.errors import EzpzError
 from ezpz.images.store import Store
+from ezpz.launch.submit import python
 
 EZPZ_COMMAND = join([sys.executable, "-P", "-m", "ezpz"])
 """This very ezpz, whatever the job's PATH and working directory hold."""
@@ -16,8 +20,17 @@ EZPZ_COMMAND = join([sys.executable, "-P", "-m", "ezpz"])
 _FUNCTIONS = """\
 ezpz_setup_python() {{
   {proxy}
-  [ -z "${{VIRTUAL_ENV:-}}${{CONDA_PREFIX:-}}" ] || return 0
+  ezpz_active=${{VIRTUAL_ENV:-${{CONDA_PREFIX:-}}}}
+  if [ -n "$ezpz_active" ]; then
+    # A job's login shell may have reset PATH.
+    case :$PATH: in *:"$ezpz_active/bin":*) ;; *) export PATH="$ezpz_active/bin:$PATH" ;; esac
+    return 0
+  fi
   {modules}
+  if [ -n "${{ezpz_submitted_venv+set}}" ]; then
+    [ -z "$ezpz_submitted_venv" ] || . "$ezpz_submitted_venv/bin/activate"
+    return
+  fi
   for ezpz_venv in "$PWD/.venv" "$PWD/venv" {own_venv}; do
     if [ -f "$ezpz_venv/bin/activate" ]; then
       . "$ezpz_venv/bin/activate"
@@ -55,6 +68,56 @@ log_message() {{
     *) printf '%s\\n' "$ezpz_line" ;;
   esac
 }}"""
+
+
+class Setup(NamedTuple):
+    """What a submitted job does before its command."""
+
+    file: Path | None = None
+    command: str | None = None
+    python: Path | None = None
+    """The environment of a job with no image."""
+    is_active: bool = False
+    """Whether that was active at the submission."""
+    is_default: bool = False
+    """Whether the job runs `ezpz_setup_env`."""
+
+    @classmethod
+    def choose(cls, chosen: str | None, has_image: bool) -> "Setup":
+        """`chosen` is the value of --env."""
+        active = None if has_image else python.active_environment()
+        setup = cls(python=active, is_active=bool(active))
+        if not (chosen := chosen or os.environ.get("EZPZ_SETUP_ENV")):
+            prefix = None if has_image else active or python.default_environment()
+            return setup._replace(python=prefix, is_default=not has_image)
+        if os.path.isfile(chosen):  # noqa: PTH113 (a long command is no error)
+            return setup._replace(file=Path(chosen).parent.resolve() / Path(chosen).name)
+        if re.fullmatch(r"[\w./-]+\.(sh|bash|env)", chosen):
+            raise EzpzError(f"the set-up file {chosen} does not exist; check its path")
+        return setup._replace(command=chosen)
+
+    @property
+    def is_users(self) -> bool:
+        return bool(self.file or self.command)
+
+    def lines(self, copy: Path | None) -> str:
+        """`copy` is the snapshot's copy of the set-up file."""
+        lines = [python.activation(self.python)] if self.python and self.is_active else []
+        if self.file and copy:
+            # The original, while it is the same, since it may look for files beside itself.
+            own, then = quote(str(self.file)), quote(str(copy))
+            is_same = f"[ ! -e {then} ] || cmp -s {own} {then}"
+            lines.append(f"if {is_same}; then . {own}; else . {then}; fi || exit")
+        elif self.file:
+            lines.append(f". {quote(str(self.file))} || exit")
+        elif self.command or self.is_default:
+            lines.append(f'eval "$({EZPZ_COMMAND} shell-init)"')
+            if self.is_default and not self.is_active:
+                lines.append(f"ezpz_submitted_venv={quote(str(self.python or ''))}")
+            lines.append(
+                f"{{ {self.command}\n}} || exit" if self.command else "ezpz_setup_env || exit"
+            )
+        return "\n".join(lines)
 
 
 def functions() -> str:

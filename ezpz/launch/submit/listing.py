@@ -92,7 +92,7 @@ class Run:
     def diverged(self) -> list[progress.Divergence]:
         """The metrics that end in NaN or infinity. A later job of a chain may have rolled back."""
         launches = [launch for launch in self.launches if launch.metrics]
-        is_chain = self.submitted and "max_jobs" in self.submitted.facts
+        is_chain = self.submitted and self.submitted.is_chain
         found = []
         for launch in launches[-1:] if is_chain else launches:
             if launch.state:
@@ -260,6 +260,8 @@ def _set_states(runs: Sequence[Run], store: Store) -> None:
                 run.why = no_answer.cause
             if active is not None and not active.keys() & set(run.jobs):
                 over.add(_mark(run))
+                if run.submitted and run.state == "finished":
+                    run.submitted.discard_snapshot()
     if len(over) != known:
         _save_index(store, index, list(over))
 
@@ -294,12 +296,35 @@ def _state(run: Run, active: Mapping[str, str] | None) -> tuple[str, str]:
     is_one_launch = "image" in facts and not (facts.get("array") or "max_jobs" in facts)
     if active is None and not (is_one_launch and run.launches and run.launches[-1].state):
         return "unknown", problem
+    if lost := _why_it_stopped(run, run.submitted):
+        return lost
     if not run.launches:
         return "ended", "no launch left a record"
     if facts.get("array"):
         return _array_state(run.launches, sum(map(len, array_indices(facts["array"]))))
-    last = run.launches[-1] if "max_jobs" in facts else _most_telling(run.launches)
+    own = [
+        launch for launch in run.launches if launch.submitted_as == run.launches[-1].submitted_as
+    ]
+    last = own[-1] if "max_jobs" in facts else _most_telling(own)
     return _last_state(last), last.why or problem
+
+
+def _why_it_stopped(run: Run, submitted: Submitted) -> tuple[str, str] | None:
+    """Return the state and its reason, if a job that is gone could not note them itself."""
+    if not run.jobs:
+        return "ended", "the scheduler gave no answer to its submission, and no job has started"
+    if submitted.ran_out_of_space:
+        return "failed", f"its store, {submitted.folder.parents[1]}, was full"
+    started = {event["started"].partition(".")[0] for event in submitted.events("started")}
+    notes_its_start = submitted.is_chain or (
+        "image" in submitted.facts and submitted.facts["format"] > 1
+    )
+    job = run.jobs[-1]
+    if not notes_its_start or submitted.facts.get("array") or job.partition(".")[0] in started:
+        return None
+    if not Path(run.directory).is_dir():
+        return "failed", f"its job {job} could not start, since {run.directory} is gone"
+    return "cancelled", f"its job {job} was cancelled before it started, or could not start"
 
 
 def _most_telling(launches: Sequence[Launch]) -> Launch:
@@ -352,6 +377,24 @@ def match(runs: Sequence[Run], word: str) -> Run | None:
     if len(found) > 1:
         raise EzpzError(f"{word} fits {len(found)} runs; name one, such as {found[-1].id}")
     return found[0] if found else None
+
+
+def last_step_in_job(scheduler: str, job: str) -> int | None:
+    """Return the last step that the latest launch of a job has logged."""
+    own = [one for one in _launches(Store()) if (one.scheduler, one.job) == (scheduler, job)]
+    return own[-1].last_step if own else None
+
+
+def runs_needing(digest: str) -> list[Run]:
+    """Return the runs with a queued or running job that has this image."""
+
+    def needs(run: Run) -> bool:
+        if run.submitted and any(map(digest.startswith, run.submitted.images)):
+            return True
+        going = (launch.file for launch in run.launches if not launch.state)
+        return any((read_brief_part(f).get("image") or {}).get("sha256") == digest for f in going)
+
+    return [run for run in all_runs() if run.state in (*ACTIVE, "unknown") and needs(run)]
 
 
 def launches_behind(journals: Sequence[Path]) -> list[dict[str, str]]:

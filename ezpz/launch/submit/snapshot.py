@@ -5,7 +5,6 @@ inside Python. Other programs get the copies through a container's mounts, or th
 """
 
 import contextlib
-import filecmp
 import os
 import re
 import shlex
@@ -16,12 +15,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ezpz.cluster import processes
 from ezpz.cluster.secrecy import is_secret_file, secret_files
 from ezpz.engines.spec import Bind
 from ezpz.errors import EzpzError
 from ezpz.files import atomic_write
 from ezpz.images.freezing import matches
 from ezpz.images.project.code import PROGRAMS, Checkout, run_files
+from ezpz.images.store import Store
 from ezpz.launch.planning.request import AsSubmitted
 from ezpz.node.hook import snapshot as hook
 from ezpz.node.hook.snapshot_view import View
@@ -52,7 +53,7 @@ def choose(
 ) -> Choice:
     """`words` are all that may name a file: the command, and the launch's options."""
     cwd = Path.cwd()
-    files = run_files(checkout, cwd, command, paths_named(words, cwd))
+    files = run_files(checkout, cwd, command, paths_named(words, cwd), Store().home)
     if len(files.code) > _MOST_CODE_FILES or sum(f.stat().st_size for f in files.code) > (
         _MOST_CODE_BYTES
     ):
@@ -76,7 +77,13 @@ def choose(
 
 def _kind_of(file: Path, is_code: bool) -> str:
     with file.open("rb") as stream:
-        return hook.BINARY if b"\0" in stream.read(_SNIFFED_BYTES) else hook.CODE if is_code else hook.TEXT
+        return (
+            hook.BINARY
+            if b"\0" in stream.read(_SNIFFED_BYTES)
+            else hook.CODE
+            if is_code
+            else hook.TEXT
+        )
 
 
 def take(folder: Path, kinds: Mapping[Path, str]) -> None:
@@ -112,22 +119,12 @@ def migrate(folder: Path, old: Path, root: Path, submitted: float) -> None:
                 original.parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(file, original)
             elif file.stat().st_mtime <= submitted or file.name.endswith(PROGRAMS):
-                (copy := Path(f"{folder}/files{original}")).parent.mkdir(parents=True, exist_ok=True)
+                (copy := Path(f"{folder}/files{original}")).parent.mkdir(
+                    parents=True, exist_ok=True
+                )
                 shutil.copy2(file, copy)
                 kinds[str(original)] = _kind_of(copy, file.name.endswith(PROGRAMS))
     hook.write_index(str(folder), str(folder), submitted, kinds)
-
-
-def exists(folder: Path) -> bool:
-    return (folder / "index").exists()
-
-
-def discard(folder: Path) -> None:
-    """Free a finished run's copies. The user's edits that it replaced stay."""
-    if exists(folder) and not any(folder.glob("mounted/*")):
-        (folder / "index").unlink(missing_ok=True)
-        for name in ("files", "released", "timelines", "said", "mounted", "hook"):
-            shutil.rmtree(folder / name, ignore_errors=True)
 
 
 class JobSnapshot:
@@ -139,6 +136,7 @@ class JobSnapshot:
         self._name = f"{job}-{os.urandom(4).hex()}"
         self._timeline = str(folder / "timelines" / self._name)
         self._state_of_ranks = hook.PROGRAM
+        self._edited: list[str] = []
         self._beside_originals: list[Path] = []
 
     @contextlib.contextmanager
@@ -155,32 +153,43 @@ class JobSnapshot:
         hook.note_state(self._timeline, hook.LAUNCH)
         for mounted in self._folder.glob("mounted/*") if is_alone else ():  # Of a killed job.
             self._publish(mounted)
-        threading.Thread(target=self._beat, args=[is_over := threading.Event()], daemon=True).start()
-        self._edited = [path for path in self._snapshot.files if self._is_edited(path)]
+        threading.Thread(
+            target=self._beat, args=[is_over := threading.Event()], daemon=True
+        ).start()
+        changed = filter(self._snapshot.is_edited, self._snapshot.files)
+        self._edited = list(filter(self._snapshot.differs, changed))
         if self._edited:
             names = some_of([name_of(Path(path)) for path in self._edited])
-            self._say(f"{names} changed since the submission; the run reads the earlier files.", "I")
-        (view := View(self._snapshot)).install()
+            self._say(
+                f"{names} changed since the submission; the run reads the earlier files.", "I"
+            )
+        View(self._snapshot, is_quiet=True).install()
         try:
             yield
         finally:
-            view.remove()
             is_over.set()
-            hook.note_state(self._timeline, hook.OVER)
             self._finish()
+
+    def outlast_exec(self) -> None:
+        """Leave a process behind, which ends this use when the one that is about to exec ends."""
+        owner = os.getpid()
+        if child := os.fork():
+            os.waitpid(child, 0)
+            return
+        try:
+            if not os.fork():  # So that the command has no child that it does not know.
+                os.closerange(0, 3)
+                threading.Thread(target=self._beat, args=[threading.Event()], daemon=True).start()
+                while processes.is_alive(owner):
+                    time.sleep(0.5)
+                self._finish()
+        finally:
+            os._exit(0)
 
     def _beat(self, is_over: threading.Event) -> None:
         while not is_over.wait(hook.HEARTBEAT_SECONDS):
             with contextlib.suppress(OSError):
                 os.utime(self._timeline)
-
-    def _is_edited(self, path: str) -> bool:
-        """Compare the contents too, since `git checkout` changes times for nothing."""
-        if not self._snapshot.is_edited(path):
-            return False
-        with contextlib.suppress(OSError):
-            return not filecmp.cmp(path, self._snapshot.copy_of(path), shallow=False)
-        return True
 
     @property
     def has_run_changed_code(self) -> bool:
@@ -218,9 +227,15 @@ class JobSnapshot:
         must not be covered, so no binary file is.
         """
         mounted: dict[str, str] = {}
-        for path in sorted(self._edited, key=lambda path: self._snapshot.files[path][0] != hook.CODE):
-            is_plain = os.access(path, os.F_OK, follow_symlinks=False) and _is_plain_file(path)
-            if is_plain and self._snapshot.files[path][0] != hook.BINARY and len(mounted) < _MOST_MOUNTS:
+        for path in sorted(
+            self._edited, key=lambda path: self._snapshot.files[path][0] != hook.CODE
+        ):
+            is_plain = self._snapshot.is_plain_file(path)
+            if (
+                is_plain
+                and self._snapshot.files[path][0] != hook.BINARY
+                and len(mounted) < _MOST_MOUNTS
+            ):
                 (copy := Path(f"{self._folder}/mounted/{self._name}{path}")).parent.mkdir(
                     parents=True, exist_ok=True
                 )
@@ -233,7 +248,10 @@ class JobSnapshot:
         is_shell = re.fullmatch(_SHELL, program) and "-c" not in command[1:2]
         at = next((n for n, w in enumerate(command) if n and w[:1] != "-"), 0) if is_shell else 0
         script = Path(command[at])
-        if not (at or "/" in command[0]) or str(script.parent.resolve() / script.name) not in edited:
+        if (
+            not (at or "/" in command[0])
+            or str(script.parent.resolve() / script.name) not in edited
+        ):
             return list(command)
         # Scripts find their neighbours through their own path.
         copy = script.absolute().with_name(f".ezpz-{self._name}-{script.name}")
@@ -246,6 +264,7 @@ class JobSnapshot:
         return [*shell, "-c", f". {shlex.quote(str(copy))}", *command[at:]]
 
     def _finish(self) -> None:
+        hook.note_state(self._timeline, hook.OVER)
         for copy in self._beside_originals:
             copy.unlink(missing_ok=True)
         self._publish(self._folder / "mounted" / self._name)
@@ -260,7 +279,11 @@ class JobSnapshot:
                 continue
             self._snapshot.release(path)
             written, before = copy.read_bytes(), Path(self._snapshot.released_copy_of(path))
-            if before.exists() and before.stat().st_size and written.startswith(before.read_bytes()):
+            if (
+                before.exists()
+                and before.stat().st_size
+                and written.startswith(before.read_bytes())
+            ):
                 with Path(path).open("ab") as file:  # Other jobs may have appended too.
                     file.write(written[before.stat().st_size :])
                 continue
@@ -269,14 +292,6 @@ class JobSnapshot:
             with atomic_write(Path(path), is_durable=False) as partial:
                 shutil.copy2(copy, partial)
         shutil.rmtree(mounted, ignore_errors=True)
-
-
-def _is_plain_file(path: str) -> bool:
-    """Whether a file is really there, and no link. The view would answer for the copy."""
-    folder, name = os.path.split(path)
-    with contextlib.suppress(OSError), os.scandir(os.fsencode(folder)) as entries:
-        return any(e.name == os.fsencode(name) and e.is_file(follow_symlinks=False) for e in entries)
-    return False
 
 
 def _is_python(command: Sequence[str]) -> bool:

@@ -1,15 +1,16 @@
-"""Writes a job's script, gives it to the scheduler, and notes the run in the store."""
+"""Submits a run: freezes what it needs, writes its job script, and gives that to the scheduler."""
 
 import contextlib
 import dataclasses
 import os
 import secrets
 import shutil
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from shlex import quote
-from typing import Any
+from typing import Any, NamedTuple
 
 from ezpz.cluster.programs import find_program
 from ezpz.cluster.schedulers.base import JobId, NoAnswer, Refused, Scheduler, patiently
@@ -17,12 +18,23 @@ from ezpz.cluster.schedulers.request import JobRequest, Options
 from ezpz.cluster.secrecy import hide_words
 from ezpz.cluster.sites.schema import Site
 from ezpz.errors import EzpzError
-from ezpz.images.checkout import find_root
-from ezpz.launch.submit import batch, snapshot
+from ezpz.images.store import RUN_VARIABLE, Store, run_folder_value
+from ezpz.launch.submit import batch, python, snapshot
+from ezpz.launch.submit.job_setup import Setup
 from ezpz.launch.submit.submitted import Submitted
+from ezpz.launch.submit.variables import store_variables
+from ezpz.printable import some_of
 from ezpz.provenance.code import describe_code
+from ezpz.text import name_of
 
 Warn = Callable[[str], None]
+
+
+class Live(NamedTuple):
+    """What the user wants to be read from the folder, and not from a snapshot."""
+
+    everything: bool = False
+    paths: Sequence[str] = ()
 
 
 @dataclasses.dataclass
@@ -33,15 +45,18 @@ class Submission:
     site: Site | None
     request: JobRequest
     command: list[str]
-    setup: str | None = None
+    setup: Setup = dataclasses.field(default_factory=Setup)
+    live: Live = dataclasses.field(default_factory=Live)
     first_lines: Sequence[str] = ()
     launch_words: Sequence[str] | None = None
     """None: the command runs once, with no launch."""
     image: str | None = None
     max_jobs: int | None = None
     warn_before: int = 0
-    after: str | None = None
-    """A job that must succeed first."""
+    build: "Submission | None" = None
+    """The submitted job that builds its image, and must succeed first."""
+    job: JobId | None = None
+    """Once it is submitted."""
     run_id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(4))
 
     @property
@@ -53,13 +68,24 @@ class Submission:
         """The nodes, time, queue, name and array in the header, whatever put them there."""
         return self.scheduler.summarize(self.header, self.site)
 
+    @property
+    def _folder(self) -> Path:
+        return Submitted.folder_for(self.run_id)
+
     def shown(self) -> str:
-        setup = self.setup and hide_words([self.setup], os.environ)[0]
+        (setup,) = hide_words([self._setup_lines], os.environ)
         command = hide_words(self.command, os.environ)
         header = batch.make_header(self.scheduler, self.site, self.request, command, os.environ)
         return self._text(header, setup, command)
 
-    def _text(self, header: Options, setup: str | None, command: list[str]) -> str:
+    @property
+    def _setup_lines(self) -> str:
+        is_live = self.live.everything or self.setup.file is None
+        return self.setup.lines(
+            None if is_live else Path(f"{self._folder}/snapshot/files{self.setup.file}")
+        )
+
+    def _text(self, header: Options, setup: str, command: list[str]) -> str:
         flags, _ = batch.take_secrets(self.launch_words or ())
         lines = list(self.first_lines)
         if self.warn_before:
@@ -68,11 +94,10 @@ class Submission:
                 f"export EZPZ_JOB_ENDS=$(($(date +%s) - SECONDS + {self.summary.seconds}))"
             )
         if self.max_jobs:
-            flags += ["--part-of", str(Submitted.folder_for(self.run_id))]
             lines.append(f"export EZPZ_RUN_ID={quote(self.run_id)}")
         lines += [setup] if setup else []
-        own = None if self.launch_words is None else flags
-        return batch.job_script(self.scheduler, header, lines, own, command)
+        start = ["runs", "in-job"] if self.launch_words is None else ["launch", *flags]
+        return batch.job_script(self.scheduler, header, lines, start, command, self._folder)
 
     def _typed(self) -> Options:
         """Return the typed options as the header has them.
@@ -82,59 +107,47 @@ class Submission:
         typed = self.scheduler.typed_options(self.request, self.site)
         return {name: option for name, option in self.header.items() if name in typed}
 
-    def _for_successors(self, options: Options) -> Options:
-        return {k: v for k, v in options.items() if k not in self.scheduler.first_job_only}
-
     def submit(self, warn: Warn) -> JobId:
         """Return the first job's id."""
         scheduler = self.scheduler
         cluster = _cluster_name(scheduler, warn)
         scheduler.check_queue(os.environ, self.header, is_chain=bool(self.max_jobs))
-        facts = self._facts()
-        try:
-            run = self._note(facts, warn)
-            job = self._queue(run, warn)
-        except BaseException:
-            for folder in (facts.get("snapshot"), Submitted.folder_for(self.run_id)):
-                shutil.rmtree(folder or "", ignore_errors=True)
-            raise
-        if run:
-            run.note(queued=job.number, cluster=job.cluster or cluster)
-        return job
+        words = [*self.command, *(self.launch_words or ()), str(self.setup.file or "")]
+        waits = scheduler.waits_for_a_job(self.header)
+        with _new_run(
+            self.run_id, self._facts(), self.command, words, self.live, waits, warn
+        ) as run:
+            if self.build:  # That job notes the digest of what it builds.
+                shutil.rmtree(run.folder / "tags")
+                (run.folder / "tags").symlink_to(self.build._folder / "tags")
+            self.job = self._queue(run, warn)
+        run.note(queued=self.job.number, cluster=self.job.cluster or cluster)
+        return self.job
 
     def _facts(self) -> dict[str, Any]:
-        facts = plain_facts(self.scheduler, self.header, self.command) | {"image": self.image}
-        if not self.max_jobs:
-            return facts
-        code = describe_code(Path.cwd(), self.command)
-        root = find_root(Path.cwd()) or Path(code["root"])
-        submitter = find_program(self.scheduler.submitter) or "/usr/bin/"
-        return facts | {
-            "max_jobs": self.max_jobs,
+        facts = plain_facts(self.scheduler, self.header, self.command, self._typed())
+        facts |= {
+            "image": self.image,
+            "image_names": batch.images_named(self.launch_words or ()),
             "variables": list(batch.take_secrets(self.launch_words or ())[1]),
-            "options": [one.text for one in self._for_successors(self._typed()).values()],
-            "scheduler_programs": str(Path(submitter).parent),
-            "root": str(root),
-            "snapshot": str(root / f".ezpz-run-{self.run_id}"),
-            "code": code,
+            "python": self.setup.python and python.describe(self.setup.python),
+            "has_setup": self.setup.is_users,
         }
+        return facts | ({"max_jobs": self.max_jobs} if self.max_jobs else {})
 
-    def _note(self, facts: dict[str, Any], warn: Warn) -> Submitted | None:
-        if not self.max_jobs:
-            return try_to_note(self.run_id, facts, warn)
-        snapshot.take(Path(facts["root"]), Path(facts["snapshot"]), self.command)
-        return Submitted.create(self.run_id, facts)
-
-    def _queue(self, run: Submitted | None, warn: Warn) -> JobId:
+    def _queue(self, run: Submitted, warn: Warn) -> JobId:
         _, variables = batch.take_secrets(self.launch_words or ())
-        waits = self.scheduler.waiting_for(self.after) if self.after else {}
+        scheduler, build = self.scheduler, self.build and self.build.job
+        waits = scheduler.waiting_for(build.number) if build else {}
         while True:
-            script = _save(self._text(self.header, self.setup, self.command))
-            if run and self.max_jobs:
-                later = self._text(self._for_successors(self.header), self.setup, self.command)
-                _write_script(run.script, later)
+            text = self._text(self.header, self._setup_lines, self.command)
+            script = _save(text)
+            # A lone job's script is needed only to resume it, which is not worth a secret's copy.
+            if self.max_jobs or text == self.shown():
+                later = _for_later_jobs(scheduler, self.header)
+                _write_script(run.script, self._text(later, self._setup_lines, self.command))
             try:
-                return _submit_once(self.scheduler, script, self._typed() | waits, variables)
+                return submit_once(scheduler, script, self._typed() | waits, variables, os.environ)
             except Refused as refusal:
                 if not (refusal.field and self._is_our_guess(refusal.field)):
                     raise
@@ -154,16 +167,70 @@ class Submission:
 
 
 def submit_script(
-    scheduler: Scheduler, script: Path, options: Options, own: Options, warn: Warn
+    scheduler: Scheduler, script: Path, text: str, options: Options, live: Live, warn: Warn
 ) -> JobId:
-    """Queue the user's script, whose header is `own`, with `options` over that."""
+    """Queue the user's own script, with `options` over its header."""
+    header = scheduler.read_header(text) | options
     cluster = _cluster_name(scheduler, warn)
-    scheduler.check_queue(os.environ, own | options, is_chain=False)
-    job = _submit_once(scheduler, script, options, None)
-    facts = plain_facts(scheduler, own | options, [str(script)])
-    if run := try_to_note(secrets.token_hex(4), facts, warn):
-        run.note(queued=job.number, cluster=job.cluster or cluster)
+    scheduler.check_queue(os.environ, header, is_chain=False)
+    run_id = secrets.token_hex(4)
+    folder, whole = Submitted.folder_for(run_id), script.parent.resolve() / script.name
+    options = options | scheduler.passing(RUN_VARIABLE, run_folder_value(folder), header)
+    words = [str(script), *text.replace("\\\n", " ").split()]
+    facts = plain_facts(scheduler, header, [str(script)], options) | {
+        "script": str(whole if live.everything else f"{folder}/snapshot/files{whole}"),
+        "image_names": batch.images_named(words),
+    }
+    waits = scheduler.waits_for_a_job(header)
+    named = [word.strip("\"'") for word in dict.fromkeys(words) if "/" in word or "." in word]
+    with _new_run(run_id, facts, [str(script)], named, live, waits, warn) as run:
+        job = submit_once(scheduler, script, options, None, os.environ)
+    run.note(queued=job.number, cluster=job.cluster or cluster)
     return job
+
+
+@contextlib.contextmanager
+def _new_run(
+    run_id: str,
+    facts: dict[str, Any],
+    command: Sequence[str],
+    words: Sequence[str],
+    live: Live,
+    waits: bool,
+    warn: Warn,
+) -> Iterator[Submitted]:
+    """Store a run with all that it freezes, and remove it if the block fails.
+
+    The inputs of a run that `waits` for another job may be that one's results, so they stay live.
+    """
+    try:
+        try:
+            code = None if live.everything else describe_code(Path.cwd(), command)
+            files = code and snapshot.choose(code, command, words, live.paths, not waits)
+            run = Submitted.create(run_id, facts | ({"code": code} if code else {}))
+            store_variables(run, os.environ)
+            Store().pin_tags(run.folder)
+            if files:
+                snapshot.take(run.snapshot, files.kinds)
+        except OSError as error:
+            raise EzpzError(
+                f"cannot store the run in {Store().home} ({error}); "
+                "free some space there, or point EZPZ_HOME at another folder that the nodes see"
+            ) from None
+        if files and files.too_large:
+            names = some_of(list(map(name_of, files.too_large)))
+            print(
+                f"ezpz: too large for the snapshot, so read as it is then: {names}", file=sys.stderr
+            )
+        yield run
+    except BaseException as error:
+        if not isinstance(error, Unsure):
+            shutil.rmtree(Submitted.folder_for(run_id), ignore_errors=True)
+        raise
+
+
+class Unsure(EzpzError):
+    """A submission got no answer, and so may have queued a job."""
 
 
 def _cluster_name(scheduler: Scheduler, warn: Warn) -> str:
@@ -172,38 +239,42 @@ def _cluster_name(scheduler: Scheduler, warn: Warn) -> str:
     return ""
 
 
-def _submit_once(
-    scheduler: Scheduler, script: Path, options: Options, variables: dict[str, str] | None
+def submit_once(
+    scheduler: Scheduler,
+    script: Path,
+    options: Options,
+    variables: dict[str, str] | None,
+    env: Mapping[str, str],
 ) -> JobId:
     try:
-        return scheduler.submit(script, options, os.environ, variables)
+        return scheduler.submit(script, options, env, variables, os.environ)
     except NoAnswer as error:
         if not error.may_pass:
             raise
-        raise EzpzError(
+        raise Unsure(
             f"{error.cause}; the job may be queued all the same, so look before you try again"
         ) from None
 
 
-def plain_facts(scheduler: Scheduler, header: Options, command: Sequence[str]) -> dict[str, Any]:
+def _for_later_jobs(scheduler: Scheduler, options: Options) -> Options:
+    return {k: v for k, v in options.items() if k not in scheduler.first_job_only}
+
+
+def plain_facts(
+    scheduler: Scheduler, header: Options, command: Sequence[str], typed: Options
+) -> dict[str, Any]:
     """Return what is noted of any submitted run."""
     summary = scheduler.summarize(header, None)
     return {
         "scheduler": scheduler.name,
+        "scheduler_programs": str(Path(find_program(scheduler.submitter) or "/usr/bin/x").parent),
         "name": summary.name,
         "array": summary.array,
         "outputs": [one.text for k, one in header.items() if k in scheduler.output_options],
+        "options": [one.text for one in _for_later_jobs(scheduler, typed).values()],
         "directory": str(Path.cwd()),
         "command": hide_words(command, os.environ),
     }
-
-
-def try_to_note(run_id: str, facts: dict[str, Any], warn: Warn) -> Submitted | None:
-    try:
-        return Submitted.create(run_id, facts)
-    except OSError as error:  # No reason to lose a job.
-        warn(f"`ezpz runs` will not list this job until it starts: {error}")
-        return None
 
 
 def _save(text: str) -> Path:

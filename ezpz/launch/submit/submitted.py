@@ -4,6 +4,8 @@ import contextlib
 import errno
 import json
 import os
+import re
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,12 +13,13 @@ from typing import Any
 
 from ezpz.errors import EzpzError
 from ezpz.files import atomic_write
-from ezpz.images.store import Store
-from ezpz.text import InputError, parse_json, read_bytes, read_json
+from ezpz.images.store import Store, pinned_tags
+from ezpz.text import InputError, parse_json, read_bytes, read_json, read_text
 
 FORMAT = 2
 
 _RESERVE_BYTES = 64 << 10
+_DIGEST = r"(?:^|sha256:)([0-9a-f]{12,64})$"
 
 Event = dict[str, str]
 
@@ -73,6 +76,19 @@ class Submitted:
         return self.folder / "snapshot"
 
     @property
+    def has_snapshot(self) -> bool:
+        return (self.snapshot / "index").exists()
+
+    def discard_snapshot(self) -> None:
+        """Free a finished run's copies. The user's edits that it has replaced stay."""
+        with contextlib.suppress(OSError):
+            if self.has_snapshot and not any(self.snapshot.glob("mounted/*")):
+                (self.snapshot / "index").unlink()
+                for part in {*self.snapshot.iterdir()} - {self.snapshot / "replaced"}:
+                    shutil.rmtree(part)
+                (self.folder / "reserve").unlink()
+
+    @property
     def is_chain(self) -> bool:
         return "max_jobs" in self.facts
 
@@ -114,7 +130,7 @@ class Submitted:
         for event in self._all_events():
             if "resumed" in event:
                 found = []
-            elif kind in event:
+            if kind in event:
                 found.append(event)
         return found
 
@@ -144,6 +160,25 @@ class Submitted:
     @property
     def end(self) -> Event | None:
         return next(iter(self.recent("ended")), None)
+
+    @property
+    def images(self) -> set[str]:
+        """The digests of the stored images that its jobs use."""
+        tags, digests = pinned_tags(self.folder), set()
+        for name in self.facts.get("image_names", ()):
+            digests |= (
+                set(re.findall(_DIGEST, name))
+                if not Path(name.partition("@")[0]).is_file()
+                else set()
+            )
+            digests |= {one for tag, one in tags.items() if name in (tag, tag.partition(":")[0])}
+        if self.facts["format"] == 1 and self.script.exists():  # Only its script has the digest.
+            digests |= set(
+                re.findall(
+                    r"--image [\w.-]+@sha256:(\w+)", read_text(self.script, errors="replace")
+                )
+            )
+        return digests
 
     @property
     def how_to_go_on(self) -> str:

@@ -23,6 +23,8 @@ def install(folder: Path, wants_stacks: bool) -> str:
     (there / "_ezpz_gpu_check.py").write_bytes((here / "gpu_check.py").read_bytes())
     (there / "_ezpz_hub_calls.py").write_bytes((here / "hub_calls.py").read_bytes())
     (there / "_ezpz_signal_calls.py").write_bytes((here / "signal_calls.py").read_bytes())
+    (there / "_ezpz_snapshot.py").write_bytes((here / "snapshot.py").read_bytes())
+    (there / "_ezpz_snapshot_view.py").write_bytes((here / "snapshot_view.py").read_bytes())
     (there / "handlers").mkdir()
     if wants_stacks:
         (there / "stacks").mkdir()

@@ -39,6 +39,21 @@ def _is_accelerate() -> bool:
     return sys.argv[0].rpartition("/")[2] == "accelerate" and sys.argv[1:2] == ["launch"]
 
 
+def _read_files_as_submitted() -> None:
+    snapshot, views = __import__("_ezpz_snapshot"), __import__("_ezpz_snapshot_view")
+    try:
+        view = views.View(snapshot.Snapshot(os.environ[snapshot.FOLDER_VARIABLE]))
+    except OSError as error:  # Python would print any other error, and run the edited code.
+        sys.exit(f"ezpz: error: cannot read the run's snapshot ({error}); submit it with --live")
+    views.run_script_as_submitted(view)
+    # A Python's own children are no steps of the shell.
+    if snapshot.TIMELINE_VARIABLE in os.environ:
+        snapshot.note_this_python(os.environ.pop(snapshot.TIMELINE_VARIABLE))
+    view.install()
+
+
+if "EZPZ_RUN_SNAPSHOT" in os.environ and sys.version_info >= (3, 8):
+    _read_files_as_submitted()
 if os.access(f"{_HERE}/stacks", os.W_OK):
     _listen()
 if "EZPZ_NESTED_WORLD" in os.environ and _is_accelerate():

@@ -18,6 +18,7 @@ import sys
 import time
 from io import FileIO
 from os import stat  # `snapshot_view` replaces the one in `os`.
+from stat import S_ISREG
 
 FOLDER_VARIABLE = "EZPZ_RUN_SNAPSHOT"
 TIMELINE_VARIABLE = "EZPZ_RUN_TIMELINE"
@@ -57,7 +58,7 @@ class Snapshot:
         return f"{self.folder}/released/{_flat_name(path)}"
 
     def is_released(self, path: str) -> bool:
-        return not os.access(self.copy_of(path), os.F_OK)
+        return not os.path.exists(self.copy_of(path))
 
     def is_edited(self, path: str) -> bool:
         """Return whether someone other than the run has changed or removed this file."""
@@ -89,10 +90,21 @@ class Snapshot:
 
     def keep_edit(self, path: str) -> None:
         """Save the user's edit of a file that the run is about to replace."""
-        with contextlib.suppress(FileNotFoundError):
-            edit = _read(path)
-            if edit != _read(self.copy_of(path)):
-                self.save_replaced(path, edit)
+        if self.is_plain_file(path) and self.differs(path):
+            self.save_replaced(path, _read(path))
+
+    def differs(self, path: str) -> bool:
+        """Compare the contents, since `git checkout` changes times for nothing."""
+        with contextlib.suppress(OSError):
+            is_as_long = stat(path).st_size == self.files[path][1]
+            return not is_as_long or _read(path) != _read(self.copy_of(path))
+        return True
+
+    def is_plain_file(self, path: str) -> bool:
+        """Whether the user's folder has it, and not as a link."""
+        with contextlib.suppress(OSError):
+            return S_ISREG(stat(path, follow_symlinks=False).st_mode)
+        return False
 
     def save_replaced(self, path: str, content: bytes) -> None:
         kept = f"{self.folder}/replaced{path}"
@@ -176,6 +188,15 @@ def note_state(timeline: str, state: str, moment: float | None = None) -> None:
         last, before = [(0.0, ""), *read_timeline(timeline)][-1]
         if state != before or (state == PYTHON and moment - last > _CLOCK_TICK):
             file.write(f"{moment} {state}\n".encode())
+
+
+def note_this_python(timeline: str) -> None:
+    """Note the start and the end of a Python that a shell has started."""
+    import atexit
+
+    owner = os.getpid()
+    note_state(timeline, PYTHON)
+    atexit.register(lambda: note_state(timeline, SHELL) if os.getpid() == owner else None)
 
 
 def _read(path: str) -> bytes:

@@ -50,8 +50,8 @@ class _Wrapper:
 class View:
     """A process's view of a snapshot. `install` turns it on."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, is_quiet: bool = False) -> None:
+        self._snapshot, self._is_quiet = snapshot, is_quiet
         self._folders: dict[str, set[str]] = {}
         """The names of the snapshot's files and folders in each folder."""
         for path in snapshot.files:
@@ -105,6 +105,9 @@ class View:
             return None
         found = os.path.normpath(os.path.join(self._real(folder or "/"), name))
         return found if found in self._snapshot.files or found in self._folders else None
+
+    def _behind_link(self, path: Any) -> str | None:
+        return self._locate(os.path.realpath(path)) if _is_link(path) else None
 
     def _real(self, folder: str) -> str:
         if folder not in self._real_folders:
@@ -166,8 +169,12 @@ class View:
     # The wrapped functions. Each gets the original first.
 
     def _open(self, original: Callable[..., Any], /, file: Any, *more: Any, **options: Any) -> Any:
-        if len(more) < 7 and not options.get("opener") and self._locate(file):
-            options["opener"] = lambda path, flags: self._open_descriptor(_os_open, path, flags, 0o666)
+        writes = {*"wa+"} & {*str(more[0] if more else options.get("mode"))}
+        is_ours = self._locate(file) or (writes and self._behind_link(file))
+        if is_ours and len(more) < 7 and not options.get("opener"):
+            options["opener"] = lambda path, flags: self._open_descriptor(
+                _os_open, path, flags, 0o666
+            )
         return original(file, *more, **options)
 
     def _open_code(self, original: Callable[..., Any], path: str) -> Any:
@@ -177,12 +184,13 @@ class View:
         self, original: Callable[..., int], path: Any, flags: int, *more: Any, **options: Any
     ) -> int:
         found = self._locate(path, options.get("dir_fd"))
-        if found in self._snapshot.files and flags & _WRITES:
-            self._will_write(found, appends=not flags & os.O_TRUNC)
+        if flags & _WRITES:
+            for file in {found, self._behind_link(path)} & self._snapshot.files.keys():
+                self._will_write(file, appends=not flags & os.O_TRUNC)
         elif found in self._snapshot.files:
             self._was_read.add(found)
             if copy := self.copy_to_read(found):
-                if not found.endswith(".py"):
+                if not (self._is_quiet or found.endswith(".py")):
                     self._snapshot.say_once(
                         f"{found} has changed, and the run reads it as it was submitted; "
                         "`ezpz submit --live-path` leaves a file out of the snapshot"
@@ -333,7 +341,7 @@ def _exists(path: str) -> bool:
 
 
 def _is_link(path: Any) -> bool:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, TypeError, ValueError):
         return bool(os.readlink(path))
     return False
 
