@@ -202,3 +202,12 @@ def test_a_new_engine_is_one_new_folder(small_image, tmp_path):
     line = ["launch", "--engine", "my-own", "--image", f"{small_image}.sif", "-np", 2, "echo", "hi"]
     assert run(sys.executable, "-m", "ezpz", *line, env=env).stdout == "hi\n" * 2
     assert "exec" in Path("calls").read_text().split()
+
+
+@pytest.mark.heavy
+def test_a_notice_becomes_the_signal_that_a_program_in_a_container_handles(chosen):
+    script = "trap 'echo term >heard$RANK; exit' TERM; echo up >up$RANK; while sleep 1; do :; done"
+    with started(EZPZ, "launch", *chosen, "-np", 2, "sh", "-c", script) as job:
+        written("up0", "up1")
+        job.send_signal(signal.SIGUSR1)
+        assert written("heard0", "heard1") == ["term"] * 2 and job.wait(60) == 0
