@@ -38,6 +38,8 @@ def rows(command: Any) -> list[str]:
 def page() -> str:
     parts, seen = [HEAD], {}
     for name, command in leaves(typer.main.get_command(whole_app()), "ezpz"):
+        if command.hidden:
+            continue
         example = command.epilog.removeprefix("Example: ")
         parts += [f"## `{name}`\n", f"{command.help}\n", f"    {example}\n"]
         if (table := "\n".join(rows(command))).count("\n") > 5 and table in seen:

@@ -5,6 +5,7 @@ import re
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from ezpz.cluster.allocation import Allocation
@@ -253,4 +254,5 @@ def _installed_mpi_launchers() -> Iterator[Launcher]:
             continue
         for dialect in _MPI_DIALECTS:
             if re.search(dialect.banner, answer.stdout + answer.stderr):
-                yield dialect(program)
+                # Open MPI takes its prefix from its path, and aborts on `/bin/mpiexec`.
+                yield dialect(str(Path(program).parent.resolve() / Path(program).name))

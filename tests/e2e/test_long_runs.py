@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from example_runs import Results
 from mlflow_server import mlflow_server
+from records import stand_in_sif
 from support import BIN, CLUSTER, EZPZ, ROOT, ezpz, run, running, wait_for
 
 pytestmark = pytest.mark.timeout(1500)
@@ -198,3 +199,120 @@ def test_without_claim_a_line_suggests_it(job):
         until [ -e up ]; do sleep 0.1; done
         {launch} 'touch over'; wait"""
     assert run(*job("slurm"), "sh", "-c", script).stderr.count("with --claim") == 1
+
+
+# Its loss depends on every kind of file that a project has. It stops at the steps in `pauses`.
+SUBMITTED = {
+    "ezpz.toml": 'vendor = "cpu"\nenv = { SCALE = "2" }\n',
+    "run.sh": '. ./steps.sh\ncd "$(dirname "$0")"\nexec python3 train.py "$STEPS"\n',
+    "steps.sh": "STEPS=30\n",
+    "config.json": '{"lr": 0.01}',
+    "data/rows.csv": "1,2\n3,4\n5,7\n",
+    "logs/__init__.py": "WIDTH = 8\n",
+    "checkpoints/state.yaml": "jobs: 0",
+    "train.py": """
+import json, os, sys, time
+from pathlib import Path
+import ezpz, logs, numpy, torch
+
+rank = ezpz.setup_torch(seed=1)
+layers = torch.nn.Linear(1, logs.WIDTH), torch.nn.Linear(logs.WIDTH, 1)
+model = ezpz.wrap_model(torch.nn.Sequential(*layers), dtype="fp32")
+optimizer = torch.optim.AdamW(model.parameters(), json.load(open("config.json"))["lr"])
+start = ezpz.load_checkpoint("checkpoints", model, optimizer)
+if rank == 0:
+    state = Path("checkpoints/state.yaml")
+    Path("new").write_text(f"jobs: {int(state.read_text().split()[1]) + 1}")
+    os.replace("new", state)
+for step in range(start, int(sys.argv[1])):
+    rows = torch.tensor(numpy.loadtxt("data/rows.csv", delimiter=",")).float()
+    loss = (model(rows[:, :1] + rank) * int(os.environ["SCALE"]) - rows[:, 1:]).square().mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    if str(step) in os.environ.get("PAUSES", "").split():
+        ezpz.should_stop()
+        Path(f"paused-{step}").touch()
+        while not ezpz.should_stop():
+            time.sleep(0.1)
+        ezpz.save_checkpoint("checkpoints", model, optimizer, step=step + 1)
+        break
+else:
+    print("loss", rank, repr(loss.item()), os.environ["EZPZ_IMAGE_SHA256"], flush=True)
+ezpz.cleanup()
+""",
+}
+
+
+def test_a_run_outlives_edits_a_rebuild_a_preemption_and_scancel(on_node, job, store, request):
+    def write(files):
+        for name, text in files.items():
+            Path(name).parent.mkdir(exist_ok=True)
+            Path(name).write_text(text)
+
+    def pause_at(step):
+        is_there = Path(f"paused-{step}").exists
+        chain.until(lambda facts: is_there() or facts["state"] not in ("queued", "running"), 240)
+        assert is_there()
+
+    def losses(output):
+        return sorted(re.findall(r"^loss .*", output, re.MULTILINE))
+
+    login, image = on_node("n1"), store.resolve("ezpz:cpu")
+    line = ["--image", "ezpz", "--", "bash", "run.sh"]
+    write(SUBMITTED)
+    unbroken = losses(run(*job("slurm"), EZPZ, "launch", "-ppn", 1, *line).stdout)
+    write(SUBMITTED)
+    chain = Chain(login, "-N2", "-w", "n[1-2]", "--max-jobs", 3, "--hold", "-xPAUSES=9 19", *line)
+    request.addfinalizer(lambda: chain.ask("cancel"))
+    request.addfinalizer(lambda: store.tag(image.sha256, "ezpz:cpu"))
+    rebuilt = store.add(stand_in_sif(Path("new.sif"), vendor="cpu"), "ezpz:cpu")
+    request.addfinalizer(lambda: store.remove(rebuilt.sha256))
+    write(dict.fromkeys(SUBMITTED.keys() - {"data/rows.csv"}, "edited"))
+    run(*login, "scontrol", "release", *chain.facts()["jobs"])
+
+    pause_at(9)
+    shutil.rmtree("data")
+    urgent = ["-p", "urgent", "--exclusive", "-w", "n2", "-o", "/dev/null", "--wrap", "true"]
+    run(*login, "sbatch", *urgent)
+    pause_at(19)
+    assert "needs that image" in run(*login, EZPZ, "image", "rm", image.sha256, status=1).stderr
+    run(*login, "scancel", chain.facts()["jobs"][1])
+    facts = chain.end()
+    assert (facts["state"], len(facts["jobs"])) == ("cancelled", 2) and not queue(on_node)
+    assert f"`ezpz runs resume {chain.id}`" in chain.ask("logs")
+
+    assert "Submitted job" in chain.ask("resume") and chain.end()["state"] == "finished"
+    assert losses(chain.ask("logs")) == unbroken and len(unbroken) == 2
+    assert Path("checkpoints/state.yaml").read_text() == "jobs: 3"
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("cause", ["wall time", "lost node"])
+def test_only_a_cancellation_is_taken_for_one(cause, on_node, request):
+    login = on_node("login")
+    line = [
+        "-N2",
+        "-w",
+        "n1",
+        "-t",
+        "00:10:00",
+        "--no-requeue",
+        "--warn-before",
+        0,
+        "--max-jobs",
+        2,
+    ]
+    chain = Chain(login, *line, "--", "sh", "-c", "[ -e again ] || { touch up; sleep 600; }")
+    request.addfinalizer(lambda: chain.ask("cancel"))
+    wait_for(Path("up").exists, 120)
+    time.sleep(3)  # Until the other rank too has looked.
+    Path("again").touch()
+    if cause == "wall time":
+        run(*login, "scontrol", "update", f"JobId={chain.facts()['jobs'][0]}", "EndTime=now+2")
+    else:
+        node = ["scontrol", "update", "NodeName=n2"]
+        run(*login, *node, "State=DOWN", "Reason=test")
+        request.addfinalizer(lambda: run(*login, *node, "State=RESUME", status=None))
+    facts = chain.end()
+    assert (facts["state"], len(facts["jobs"])) == ("finished", 2)

@@ -190,6 +190,16 @@ def test_what_a_shell_writes_around_its_python_is_the_runs(freeze):
     assert frozen.python(show) == "1 1 0\n"
 
 
+def test_what_a_shell_removes_stays_away_and_what_the_user_removes_does_not(freeze):
+    frozen = freeze({"saved/state.yaml": "1", "rows/a.csv": "1"})
+    Path("../editor").write_text("rm -r rows")
+    show = "import glob, os, time; os.mkdir('saved'); time.sleep(0.03); os.system('sh ../editor'); "
+    assert (
+        frozen.shell(f"rm -r saved; python3 -c \"{show} print(*glob.glob('*/*'))\"")
+        == "rows/a.csv\n"
+    )
+
+
 def test_a_binary_file_is_the_runs_if_it_changed_during_a_job(freeze):
     frozen = freeze({"weights.pt": b"\0a", "rows.npy": b"\0a"})
     edit({"rows.npy": b"\0b"})

@@ -268,8 +268,7 @@ class JobSnapshot:
         for copy in self._beside_originals:
             copy.unlink(missing_ok=True)
         self._publish(self._folder / "mounted" / self._name)
-        for path in self._snapshot.files:  # A file's time tells who changed it only until the next.
-            self._snapshot.is_edited(path)
+        self._snapshot.settle()
 
     def _publish(self, mounted: Path) -> None:
         """Bring what the ranks wrote to mounted copies into the user's folder."""

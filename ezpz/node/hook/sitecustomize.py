@@ -42,13 +42,14 @@ def _is_accelerate() -> bool:
 def _read_files_as_submitted() -> None:
     snapshot, views = __import__("_ezpz_snapshot"), __import__("_ezpz_snapshot_view")
     try:
-        view = views.View(snapshot.Snapshot(os.environ[snapshot.FOLDER_VARIABLE]))
+        files = snapshot.Snapshot(os.environ[snapshot.FOLDER_VARIABLE])
     except OSError as error:  # Python would print any other error, and run the edited code.
         sys.exit(f"ezpz: error: cannot read the run's snapshot ({error}); submit it with --live")
-    views.run_script_as_submitted(view)
-    # A Python's own children are no steps of the shell.
     if snapshot.TIMELINE_VARIABLE in os.environ:
-        snapshot.note_this_python(os.environ.pop(snapshot.TIMELINE_VARIABLE))
+        snapshot.note_this_python(files, os.environ[snapshot.TIMELINE_VARIABLE])
+    view = views.View(files)
+    views.run_script_as_submitted(view)
+    os.environ.pop(snapshot.TIMELINE_VARIABLE, None)  # Its own children are no steps of the shell.
     view.install()
 
 

@@ -74,7 +74,10 @@ class Snapshot:
         if self.is_released(path):
             return False
         if self._edited_at.get(path, 0) != changed:
-            if self._is_shared(path) or self._has_run_changed(path, changed):
+            is_runs = (
+                self._has_run_changed(path, changed) if changed else self._has_run_removed(path)
+            )
+            if is_runs or self._is_shared(path):
                 self.release(path)
                 return False
             self._edited_at[path] = changed
@@ -129,12 +132,30 @@ class Snapshot:
             FileIO(f"{self.folder}/said/{_flat_name(text)}", "x").close()
             print(f"ezpz: {text}", file=sys.stderr)
 
-    def _has_run_changed(self, path: str, changed: float | None) -> bool:
-        """Judge a change that no Python of the run made. `changed` is None for a removal."""
+    def settle(self) -> None:
+        """Judge every change now, since a later one would hide its time."""
+        for path in self.files:
+            self.is_edited(path)
+
+    def _has_run_removed(self, path: str) -> bool:
+        """Judge a removal by its folder's time, and remember if it was the user's."""
+        if self.files[path][0] == BINARY:  # A checkpoint that was removed must never come back.
+            return True
+        if os.path.exists(mark := f"{self.folder}/removed/{_flat_name(path)}"):
+            return False
+        folder, changed = path, None
+        while changed is None:
+            with contextlib.suppress(OSError):
+                changed = stat(folder := os.path.dirname(folder)).st_ctime
+        if self._has_run_changed(path, changed):
+            return True
+        with contextlib.suppress(OSError):
+            FileIO(mark, "w").close()
+        return False
+
+    def _has_run_changed(self, path: str, changed: float) -> bool:
+        """Judge a change that no Python of the run made, by its time."""
         kind = self.files[path][0]
-        if changed is None:  # It has no time, and a removed checkpoint must never come back.
-            has_shell = any(span[0] == SHELL for span in self._spans(since=0))
-            return kind == BINARY or (kind == TEXT and has_shell)
         # Lustre keeps only whole seconds.
         latest = changed + (_CLOCK_TICK if changed % 1 else 1)
         for state, start, end, then in self._spans(since=changed):
@@ -166,7 +187,7 @@ def write_index(folder: str, shared: str, taken: float, kinds: dict[str, str]) -
     for path, kind in kinds.items():
         status = stat(f"{folder}/files{path}")
         rows.append(f"{kind} {status.st_size} {status.st_mtime_ns} {path}")
-    for name in ("released", "timelines", "said"):
+    for name in ("released", "removed", "timelines", "said"):
         os.makedirs(f"{folder}/{name}", exist_ok=True)
     with open(f"{folder}/index", "wb") as file:
         file.write(os.fsencode("\0".join(rows)))
@@ -190,13 +211,20 @@ def note_state(timeline: str, state: str, moment: float | None = None) -> None:
             file.write(f"{moment} {state}\n".encode())
 
 
-def note_this_python(timeline: str) -> None:
+def note_this_python(snapshot: Snapshot, timeline: str) -> None:
     """Note the start and the end of a Python that a shell has started."""
     import atexit
 
     owner = os.getpid()
-    note_state(timeline, PYTHON)
-    atexit.register(lambda: note_state(timeline, SHELL) if os.getpid() == owner else None)
+
+    def note(state: str) -> None:
+        if os.getpid() == owner:
+            note_state(timeline, state)
+            if os.environ.get("RANK", "0") == "0":
+                snapshot.settle()
+
+    note(PYTHON)
+    atexit.register(note, SHELL)
 
 
 def _read(path: str) -> bytes:
