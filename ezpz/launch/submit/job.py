@@ -158,7 +158,12 @@ class SubmittedJob:
 
     def on_end_signal(self) -> None:
         """Hear of a signal that ends the job. The job may be killed before the ranks have saved."""
-        in_background(self._stop_if_cancelled)
+
+        def look() -> None:
+            if self._stop_if_cancelled():
+                self._say_how_to_go_on(None)
+
+        in_background(look)
 
     def become(self, command: Sequence[str]) -> NoReturn:
         """Replace this process with a command that needs no launch, on the submitted files."""
@@ -193,12 +198,20 @@ class SubmittedJob:
 
     # The end.
 
-    def _stop_if_cancelled(self) -> None:
+    def _stop_if_cancelled(self) -> bool:
         with contextlib.suppress(NoAnswer, OSError):
-            if not self._run.facts.get("array") and self._scheduler.was_cancelled(
-                self._env, self._job
-            ):
+            is_task = self._run.facts.get("array")
+            if not is_task and self._scheduler.was_cancelled(self._env, self._job):
                 self._stop("cancelled", f"its job {self._job} was cancelled")
+                return True
+        return False
+
+    def _say_how_to_go_on(self, said_already: str | None) -> None:
+        why = (self._run.end or {}).get("why")
+        because = f" ({why})" if why and why != said_already else ""
+        self._say(
+            f"The run {self._run.id} ends with this job{because}; {self._run.how_to_go_on}.", "I"
+        )
 
     def _stop(self, state: str, why: str) -> None:
         if self._chain:
@@ -223,13 +236,10 @@ class SubmittedJob:
                 self._chain.go_on()
                 if outcome.status and not outcome.is_cut_short and not run.end:
                     self._say("This may be the machine's fault, so the run gets another job.", "W")
-        if not (end := run.end):
-            return
-        if end["ended"] == "finished":
+        if run.end and run.end["ended"] == "finished":
             run.discard_snapshot()
-        else:
-            why = f" ({end['why']})" if end.get("why") not in ("", None, outcome.failure) else ""
-            self._say(f"The run {run.id} ends here{why}; {run.how_to_go_on}.", "I")
+        elif run.end:
+            self._say_how_to_go_on(outcome.failure)
 
     def _end_lone_job(self, outcome: Outcome) -> None:
         with contextlib.suppress(NoAnswer):
