@@ -20,7 +20,8 @@ def commands(command=None, words=()):
     command = command or typer.main.get_command(whole_app())
     yield words, command
     for word, child in getattr(command, "commands", {}).items():
-        yield from commands(child, (*words, word))
+        if not child.hidden:
+            yield from commands(child, (*words, word))
 
 
 def test_every_help_has_an_example_of_its_own_command():
@@ -68,6 +69,7 @@ def test_every_variable_is_under_configuration():
     used = {name for file in SOURCES for name in re.findall(r'"(EZPZ_\w+)"', file.read_text())}
     internal = {"EZPZ_CONTROL", "EZPZ_DEBUGGER", "EZPZ_FABRIC", "EZPZ_NESTED_WORLD"}
     internal |= {"EZPZ_GPU_VENDOR", "EZPZ_NODE_RUN", "EZPZ_NOTES", "EZPZ_TASK"}
+    internal |= {"EZPZ_RUN_FOLDER", "EZPZ_RUN_SNAPSHOT", "EZPZ_RUN_TIMELINE"}
     listed = re.findall(r"EZPZ_\w+", PAGES["configuration"].read_text())
     assert {name for name in used - internal if not name.startswith("EZPZ_LOG_")} - {
         *listed
@@ -85,7 +87,7 @@ def test_a_systems_job_script_has_the_directives_that_submit_writes(site):
         r"^#(?:PBS|SBATCH) (?!-[NjokSW]|--job-name|--open-mode).*", re.MULTILINE
     )
     assert directives.findall(script) == directives.findall(written) != []
-    assert script.endswith(written.rpartition(" -m ")[2].replace(f" --site {site.lower()}", ""))
+    assert script.endswith(re.sub(r" --(site|part-of) \S+", "", written.rpartition(" -m ")[2]))
 
 
 @pytest.mark.parametrize(("page", "text"), [("sites", "/scratch/$USER"), ("fabric", "1.6/lib")])

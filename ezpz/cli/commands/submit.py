@@ -214,7 +214,7 @@ def _submit_script(job: Submission, script: Path, dry_run: bool) -> None:
 
 
 def _warning_seconds(job: Submission, max_jobs: int | None, asked: int | None) -> int:
-    """Without either flag there is no warning, which would end a program with no handler."""
+    """Return how long before the wall time the ranks are warned. Without either flag: never."""
     if max_jobs and job.summary.array:
         raise UsageError("--max-jobs and --array exclude each other; submit each run by itself")
     if asked == 0 or not (asked or max_jobs):

@@ -51,19 +51,13 @@ def is_source(name: str) -> bool:
 
 def holds_results(folder: Path) -> bool:
     """Whether it has a name that runs give their results. A package may well be named `logs`."""
-    if not _RESULTS.fullmatch(folder.name):
-        return False
-    return not any(name.endswith(".py") for name in _names_in_folder(folder))
+    return bool(_RESULTS.fullmatch(folder.name)) and not os.path.lexists(folder / "__init__.py")
 
 
 def is_no_input(path: Path) -> bool:
     """Whether it is hidden, a log, a cache, an environment or a folder of results."""
     name = path.name
     return bool(_LITTER.fullmatch(name) or _ENVIRONMENTS.fullmatch(name) or holds_results(path))
-
-
-def _names_in_folder(folder: Path) -> list[str]:
-    return [entry.name for entry in _entries(folder)]
 
 
 def _entries(folder: Path) -> "list[os.DirEntry[str]]":
@@ -182,7 +176,9 @@ def importable_files(root: Path) -> dict[Path, Path]:
     files = {}
     for top, entry in ((t, e) for t in import_roots(root) for e in sorted(t.iterdir())):
         is_hidden = entry.name.startswith((".", "__init__.")) or entry.name.endswith(".egg-info")
-        if is_hidden or (top == root and entry.name in ("tests", "setup.py")):
+        if is_hidden or (
+            top == root and (entry.name in ("tests", "setup.py") or _is_no_code(entry))
+        ):
             continue
         if entry.suffix == ".py" and entry.is_file():
             files[Path(entry.name)] = entry
@@ -265,6 +261,8 @@ def _walk(
         kept = sorted((e for e in entries if not is_no_input(folder / e.name)), key=os.fspath)
         files = [folder / entry.name for entry in kept if _is(entry.is_file)]
         yield folder, [file for file in files if not only_source or is_source(file.name)]
+        # One of these may be a package with no __init__.py.
+        waiting += ((folder / name, True) for name in sorted(names) if holds_results(folder / name))
         for entry in (entry for entry in kept if _is(entry.is_dir)):
             is_link = entry.is_symlink()
             waiting.append(
