@@ -253,11 +253,11 @@ def make_output_lenient() -> None:
             stream.reconfigure(encoding="utf-8" if is_ascii else None, errors=_LENIENT)
 
 
-def _keep_or_escape(error: UnicodeError) -> tuple[str | bytes, int]:
+def _keep_or_escape(error: Any) -> tuple[str | bytes, int]:
     try:
         return codecs.lookup_error("surrogateescape")(error)
     except UnicodeError:
-        return codecs.lookup_error("backslashreplace")(error)
+        return codecs.backslashreplace_errors(error)
 
 
 codecs.register_error(_LENIENT := "ezpz-lenient", _keep_or_escape)
@@ -293,6 +293,15 @@ def _too_many(name: object, limit: int) -> LimitError:
 
 def _too_deep(name: object) -> LimitError:
     return LimitError(f"{name} is nested over {MAX_DEPTH} deep, the limit; flatten it")
+
+
+def format_of(stored: Any, default: int | None = None) -> int | None:
+    """Return the number of a stored JSON object's format, also if a tool made it `"1"` or `1.0`."""
+    number = stored.get("format", default) if isinstance(stored, dict) else None
+    if type(number) is int:
+        return number
+    is_whole = isinstance(number, str | float) and re.fullmatch(r"[0-9]{1,9}(\.0)?", str(number))
+    return int(float(str(number))) if is_whole else None
 
 
 def dig(table: Any, *keys: str) -> Any:

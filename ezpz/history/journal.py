@@ -4,24 +4,29 @@ import atexit
 import collections
 import contextlib
 import glob
+import itertools
 import math
 import os
 import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from ezpz.cluster.programs import NOTES_VARIABLE
 from ezpz.errors import EzpzError
 from ezpz.files import atomic_write
-from ezpz.history import records, rollback
+from ezpz.history import index, records, rollback
+from ezpz.history.index import Block
 from ezpz.history.records import Position, Record, Series, Update
+from ezpz.history.scanning import Scanner
 from ezpz.log import get_logger
+from ezpz.text import MIB, open_bytes, read_lines
 from ezpz.utils.appending import append_whole
+from ezpz.utils.counters import StepAxis
 from ezpz.utils.holding import Hold, hold, hold_new
 from ezpz.utils.identity import may_continue
 
@@ -32,6 +37,7 @@ _AUTOMATIC_NAMES = "[0-9]" * 8 + "-" + "[0-9]" * 6 + "*.jsonl"
 _PRELUDE_UPDATES = 8
 # A try that fails may first have copied much of a long file. Such tries get 5% of the time.
 _SLOW_TRY_SECONDS, _PAUSE_FACTOR = 0.25, 20
+_BLOCKS_AT_ONCE = 4
 
 _all: "weakref.WeakSet[Journal]" = weakref.WeakSet()
 
@@ -46,17 +52,37 @@ class _Inherited:
     """How far each series got. It is dropped once this job has logged it."""
     rows: collections.Counter[Series] = field(default_factory=collections.Counter)
 
+    file: IO[bytes] | None = None
+    """Kept open, since its rows are read late, when another History may have moved the file."""
+
     @classmethod
     def read(cls, path: Path) -> "_Inherited":
-        found = cls(path.stat().st_size)
-        for record in records.read_records(path):
-            if "run" in record:
-                found.runs.add(str(record["run"]))
-            if (reached := records.position_of(record)) is not None:
-                for key in records.series(record["metrics"]):
-                    found.reached[key] = max(reached, found.reached.get(key, reached))
-                    found.rows[key] += 1
-        return found
+        size = path.stat().st_size
+        blocks = index.read_index(path, size)
+        spans = index.spans_in(blocks)
+        reached = {key: span.most for key, span in spans.items()}
+        rows = collections.Counter({key: span.rows for key, span in spans.items()})
+        return cls(size, index.runs_in(blocks), reached, rows)
+
+    def follow(self, file: IO[bytes]) -> None:
+        """Take the rows from this file, which has replaced the last."""
+        self.close()
+        self.file = file
+
+    def lines(self, name: Path) -> Iterator[bytes]:
+        if self.file:
+            offset = self.file.seek(0)
+            for line in read_lines(self.file, name):
+                if offset >= self.size:
+                    return
+                offset += len(line)
+                yield line
+
+    def close(self) -> None:
+        if self.file:
+            self.file.close()
+
+    __del__ = close
 
 
 class Journal:
@@ -74,7 +100,7 @@ class Journal:
         self._is_named, self._overwrite = is_named, overwrite
         self._has_started = self._has_moved = False
         self._is_failing = False
-        self._written = 0
+        self._written = self._last_length = self._unindexed_bytes = 0
         self._next_try = 0.0
         self._process = os.getpid()
         self._first_updates: list[Update] | None = None if overwrite else []
@@ -108,10 +134,22 @@ class Journal:
             if (seconds := time.monotonic() - started) > _SLOW_TRY_SECONDS:
                 self._next_try = time.monotonic() + _PAUSE_FACTOR * seconds
 
-    def records(self) -> Iterator[Record]:
-        """Yield all of the run's rows, with those that are waiting."""
-        yield from records.read_records(self.path)
-        yield from filter(None, (records.decode(records.encode(one)) for one in self._waiting))
+    def past(self) -> Iterator[Record]:
+        """Yield the rows of earlier jobs that this one has not superseded."""
+        return records.records_in(self._inherited.lines(self.path), self.path)
+
+    def axis(self, with_last: bool) -> StepAxis:
+        """Return the trackers' axis after all of the run's updates, or after all but the last."""
+        size, waiting = self.path.stat().st_size, list(self._waiting)
+        if not with_last:
+            size -= 0 if waiting else self._last_length
+            waiting = waiting[:-1]
+        blocks = index.read_index(self.path, size)
+        axis = StepAxis(blocks[-1].axis if blocks else ())
+        for update in waiting:
+            if update.step is None:
+                axis.place(update.metrics)
+        return axis
 
     def _flush(self) -> None:
         try:
@@ -141,7 +179,13 @@ class Journal:
             self._file = file = self.path.open("a+b", buffering=0)
             if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":
                 append_whole(file.fileno(), b"\n")
-        append_whole(self._file.fileno(), records.encode(update))
+        append_whole(self._file.fileno(), line := records.encode(update))
+        self._last_length = len(line)
+        self._unindexed_bytes += len(line)
+        if self._unindexed_bytes > _BLOCKS_AT_ONCE * index.BLOCK_BYTES:
+            self._unindexed_bytes = 0
+            with contextlib.suppress(OSError, EzpzError):  # It only saves the next job time.
+                index.read_index(self.path)
 
     def _others(self) -> list["Journal"]:
         return [j for j in _all if j is not self and j._has_started and not j._has_moved]
@@ -166,7 +210,9 @@ class Journal:
         elif self._overwrite:
             self.path.write_bytes(b"")
         elif existed:
-            self._inherited, self._first_updates = _Inherited.read(self.path), None
+            inherited = _Inherited.read(self.path)
+            inherited.follow(open_bytes(self.path))
+            self._inherited, self._first_updates = inherited, None
         self._hold = held
 
     def _keep_apart_from(self, taken: Path) -> None:
@@ -189,8 +235,11 @@ class Journal:
         if earlier.parent != self.path.parent:
             with atomic_write(self.path, is_durable=False) as partial:
                 shutil.copyfile(earlier, partial)
+                inherited.follow(open_bytes(partial))
+            index.copy_index(earlier, self.path)
             self._hold = hold(self.path)
         elif held := hold(earlier):
+            inherited.follow(open_bytes(earlier))
             self.path.unlink(missing_ok=True)
             self.path, self._hold = earlier, held
         else:
@@ -207,16 +256,14 @@ class Journal:
         in_use = {self.path, *(other.path for other in self._others())}
         existing = filter(Path.is_file, {*self._first_folder.glob(pattern), *moved} - in_use)
         for path in sorted(existing, key=lambda file: file.stat().st_mtime, reverse=True):
-            alike = (r for r in records.read_records(path) if keys & records.series(r["metrics"]))
-            if first := next(alike, None):
-                if not may_continue(runs := records.runs_in(path)):
-                    continue
+            blocks = index.read_index(path)
+            runs = index.runs_in(blocks)
+            if may_continue(runs) and (first := _first_with(keys, path, blocks)):
                 began = records.position_of(first)
                 if began is None or began >= start:
                     return None
-                positions = filter(None, map(records.position_of, alike))
-                starts_over = not runs and _starts_over(start, max(positions, default=began))
-                return None if starts_over else path
+                reached = max(span.most for block in blocks for span in block.spans_of(keys))
+                return None if not runs and _starts_over(start, reached) else path
         return None
 
     def _resume(self, update: Update) -> None:
@@ -240,7 +287,7 @@ class Journal:
             return
         if reached >= start:
             first = (-math.inf,) if starts_over else start
-            if self._set_aside(lambda line: _repeats(line, keys, first)):
+            if self._set_aside(keys, first):
                 logger.info(
                     "Continuing %s; the steps that are repeated are in *.superseded.", self.path
                 )
@@ -256,47 +303,47 @@ class Journal:
         if not (lines := rollback.displaced_lines(self.path, aside, keys, reached, start)):
             return
         first, _ = lines[0]
-        self._set_aside(lambda line: _repeats(line, keys, first))
+        self._set_aside(keys, first)
         size, restored = self._inherited.size, b"".join(line for _, line in lines)
         with self._rewriting() as (old, new):
-            while line := old.readline(size - old.tell()):
-                new.write(line)
+            _copy(old, new, 0, size)
             new.write(restored)
-            shutil.copyfileobj(old, new)
+            _copy(old, new, size, self.path.stat().st_size)
         self._inherited.size += len(restored)
         logger.info("A rollback was never saved, so %s has its earlier rows again.", self.path)
 
     def _set_all_aside(self) -> None:
-        self._set_aside(lambda _: True)
+        self._set_aside()
         self.has_new_past = True
         logger.warning("%s held another run's metrics, now in *.superseded.", self.path)
 
-    def _set_aside(self, leaves: Callable[[bytes], bool]) -> bool:
-        """Move the inherited lines that `leaves` chooses to a file of their own, if it does any."""
-        leaving: set[int] = set()
-        size = moved = 0
+    def _set_aside(self, keys: set[Series] | None = None, start: Position = ()) -> bool:
+        """Move inherited lines to a file of their own, and return whether there were any.
+
+        They are the damaged ones and those of `keys` from `start` on; without `keys`, all.
+        """
+        size, end = self.path.stat().st_size, self._inherited.size
         with _appending(self._beside(".superseded")) as aside, self.path.open("rb") as old:
-            for line in old:
-                if size < self._inherited.size and leaves(line):
-                    aside.write(line.rstrip(b"\n") + b"\n")
-                    leaving.add(size)
-                    moved += len(line)
-                size += len(line)
+            if end and os.pread(old.fileno(), 1, end - 1) != b"\n":
+                end = self._inherited.size = min(size, end + 1)  # `_append` ends a cut line.
+            leaving = [range(end)] if keys is None else _repeats(self.path, end, keys, start)
+            for part in (leaving := list(filter(None, leaving))):
+                _copy(old, aside, part.start, part.stop)
+                if os.pread(old.fileno(), 1, part.stop - 1) != b"\n":
+                    aside.write(b"\n")
             aside.flush()
-            if leaving and min(leaving) + moved == size:
-                os.truncate(self.path, min(leaving))  # This needs no room for a copy.
+            moved = sum(map(len, leaving))
+            if leaving and leaving[0].start + moved == size:
+                os.truncate(self.path, leaving[0].start)  # This needs no room for a copy.
             elif leaving:
-                self._rewrite_without(leaving)
-        self._inherited.size = max(0, self._inherited.size - moved)
+                self._rewrite_without([*leaving, range(size, size)])
+        self._inherited.size -= moved
         return bool(moved)
 
-    def _rewrite_without(self, offsets: set[int]) -> None:
+    def _rewrite_without(self, parts: list[range]) -> None:
         with self._rewriting() as (old, new):
-            offset = 0
-            for line in old:
-                if offset not in offsets:
-                    new.write(line)
-                offset += len(line)
+            for before, after in itertools.pairwise([range(0), *parts]):
+                _copy(old, new, before.stop, after.start)
 
     @contextlib.contextmanager
     def _rewriting(self) -> Iterator[tuple[BinaryIO, BinaryIO]]:
@@ -309,6 +356,8 @@ class Journal:
             kept.open("wb") as new,
         ):
             yield old, new
+            rewritten = open_bytes(kept)
+        self._inherited.follow(rewritten)
         with contextlib.suppress(OSError):  # The lines have moved, whether or not it is locked.
             held = hold(self.path)
             for journal in sharers:
@@ -345,9 +394,13 @@ class Journal:
         with atomic_write(target, is_durable=False) as partial:
             shutil.copyfile(self.path, partial)
         source, self.path = self.path, target
+        index.copy_index(source, target)
+        if self._inherited.size:
+            self._inherited.follow(open_bytes(target))
         _tell_launch(target)
         if not self._has_moved:  # An earlier `finalize` keeps its copy.
             source.unlink()
+            index.remove_index(source)
         if not self._is_named and source.stem.startswith(source.parent.name):
             with contextlib.suppress(OSError):  # The folder that was made for it, if empty.
                 source.parent.rmdir()
@@ -405,12 +458,40 @@ def _starts_over(start: Position, reached: Position) -> bool:
     return is_beginning and reached > (*start[:-1], start[-1] + 1)
 
 
-def _repeats(line: bytes, keys: set[Series], start: Position) -> bool:
-    if not (record := records.decode(line)):
-        return True
-    reached = records.position_of(record)
-    is_alike = not keys.isdisjoint(records.series(record["metrics"]))
-    return is_alike and reached is not None and reached >= start
+def _first_with(keys: set[Series], path: Path, blocks: list[Block]) -> Record | None:
+    for block in blocks:
+        if not keys.isdisjoint(block.spans):
+            with path.open("rb") as file:
+                found = records.records_in(block.lines(file), path)
+            return next((one for one in found if keys & records.series(one["metrics"])), None)
+    return None
+
+
+def _repeats(path: Path, size: int, keys: set[Series], start: Position) -> list[range]:
+    """Return where the damaged lines are, and those of `keys` from `start` on, up to `size`."""
+    parts: list[range] = []
+    scanner = Scanner(path)
+    with path.open("rb") as file:
+        for block in index.read_index(path, size):
+            if not block.is_damaged and all(span.most < start for span in block.spans_of(keys)):
+                continue
+            found, leaving = scanner.scan(lines := block.lines(file))
+            for rows in found:
+                if not keys.isdisjoint(rows.layout.series):
+                    places = zip(rows.lines, rows.positions(), strict=False)
+                    leaving += (line for line, position in places if position >= start)
+            offsets = list(itertools.accumulate(map(len, lines), initial=block.start))
+            for line in sorted(leaving):
+                is_next = parts and parts[-1].stop == offsets[line]
+                first = parts.pop().start if is_next else offsets[line]
+                parts.append(range(first, offsets[line + 1]))
+    return parts
+
+
+def _copy(source: BinaryIO, target: BinaryIO, start: int, end: int) -> None:
+    source.seek(start)
+    while data := source.read(min(MIB, end - source.tell())):
+        target.write(data)
 
 
 @contextlib.contextmanager

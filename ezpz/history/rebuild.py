@@ -1,6 +1,6 @@
 """Makes the data set, plots and report from a journal alone."""
 
-import json
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,9 @@ from ezpz.errors import EzpzError
 from ezpz.history import records
 from ezpz.history.artifacts import RUN_INFO, Options, Written, write_artifacts
 from ezpz.history.dataset import make_datasets
+from ezpz.text import InputError, open_bytes, read_json, read_lines
+
+_HEAD_BYTES = 1 << 16
 
 
 def rebuild(source: Path, outdir: Path | None, warmup: float, plot: bool) -> Written:
@@ -27,9 +30,12 @@ def read_run_info(journal: Path) -> dict[str, Any]:
     if not (recorded := journal.with_name(RUN_INFO)).exists():
         return {}
     try:
-        return {k: v for k, v in json.loads(recorded.read_bytes()).items() if type(v) is dict}
-    except ValueError as error:
-        raise EzpzError(f"{recorded} is damaged ({error}); delete it") from None
+        info = read_json(recorded)
+    except InputError as error:
+        raise EzpzError(f"{str(error).rpartition(';')[0]}; delete it") from None
+    if not isinstance(info, dict):
+        raise EzpzError(f"{recorded} is not as History writes it; delete it")
+    return {name: section for name, section in info.items() if type(section) is dict}
 
 
 def find_journal(source: Path) -> Path:
@@ -51,5 +57,11 @@ def find_journal(source: Path) -> Path:
 
 
 def _is_journal(file: Path) -> bool:
-    with file.open("rb") as lines:
-        return any(records.decode(line) for line in lines.readlines(1 << 16))
+    """A data set in the same folder may be over any limit, and is simply not the journal."""
+    with contextlib.suppress(InputError), open_bytes(file) as stream:
+        for line in read_lines(stream, file):
+            if records.decode(line, file):
+                return True
+            if stream.tell() > _HEAD_BYTES:
+                break
+    return False

@@ -19,11 +19,12 @@ from ezpz.distributed.world import get_world_size
 from ezpz.errors import EzpzError, missing_extra
 from ezpz.history.environment import run_info
 from ezpz.history.journal import Journal
-from ezpz.history.records import Update, to_table
+from ezpz.history.records import Update, check_size, to_table
 from ezpz.history.table import Row, Table, group_of, labels_in, table_of_lists
 from ezpz.log import get_logger, json_log_path
 from ezpz.tracker import CSVBackend, Tracker
 from ezpz.tracker.setup import default_tracker
+from ezpz.utils.counters import StepAxis
 from ezpz.utils.identity import folder_name
 from ezpz.utils.measured import measured_keys
 from ezpz.utils.text import file_name, format_compact_summary, get_timestamp
@@ -55,7 +56,9 @@ def _wants_statistics(asked: bool | None) -> bool:
 def _plain(metrics: Mapping[str, Any]) -> Row:
     if _NUMBERS.issuperset(map(type, metrics.values())) and set(map(type, metrics)) == {str}:
         return dict(metrics)
-    return {key: to_metric(value) for key, value in to_host(flatten(metrics, "/")).items()}
+    row = {key: to_metric(value) for key, value in to_host(flatten(metrics, "/")).items()}
+    check_size(row)
+    return row
 
 
 def _find_exchange() -> "Exchange | None":
@@ -111,7 +114,8 @@ class History:
         self._report_enabled, self._config = report_enabled, config
         timings = [timings] if isinstance(timings, str) else timings
         self._timings = None if timings is None else tuple(timings)
-        self._table = Table()
+        self._own_rows, self._has_past = Table(), False
+        self._with_past: Table | None = None
         self._lists: dict[str, list[Any]] | None = None
         self._has_warned = False
         self._exchange: Exchange | None = None
@@ -127,7 +131,7 @@ class History:
         self.tracker = tracker or default_tracker(project_name, backends, config, outdir)
         self._was_given_tracker = tracker is not None
         if isinstance(self.tracker, Tracker):
-            self.tracker.follow(())
+            self.tracker.follow(StepAxis(past=()))
         if tracker and config:
             tracker.log_config(to_config(config))
         logger.info("Using History with distributed_history=%s", self.distributed_history)
@@ -183,24 +187,37 @@ class History:
         return [key for key in row if key in names or any(fnmatchcase(key, n) for n in names)]
 
     def _take_in_the_past(self, is_tracked: bool) -> None:
-        """After a resume, make the rows in memory those of the journal.
+        """After a resume, put the earlier jobs' rows before this one's.
 
-        `is_tracked` says whether the trackers already have the last of them.
+        `is_tracked` says whether the trackers already have the last update.
         """
         if not self._journal.has_new_past:
             return
+        self._has_past, self._with_past = True, None
         with contextlib.suppress(OSError):  # The next update tries again.
-            self._table = to_table(self._journal.records())
             if isinstance(self.tracker, Tracker) and self.tracker.is_active:
-                count = len(self._table) - (not is_tracked)
-                self.tracker.follow(islice(self._journal.records(), count))
+                self.tracker.follow(self._journal.axis(with_last=is_tracked))
+            if self._lists is not None:
+                lists = self._table.lists()
+                self._lists.clear()
+                self._lists |= {key: [] for key in self.keys} | lists
             self._journal.has_new_past = False
-        if self._lists is not None:
-            self._lists.clear()
-            self._lists |= {key: [] for key in self.keys} | self._table.lists()
+
+    @property
+    def _table(self) -> Table:
+        """All of the run's rows. Those of earlier jobs are read when they are first asked for."""
+        if not self._has_past:
+            return self._own_rows
+        if self._with_past is None:
+            table = to_table(self._journal.past())
+            table.extend(self._own_rows)
+            self._with_past = table
+        return self._with_past
 
     def _keep(self, row: Row, step: int | None, group: str) -> None:
-        self._table.append(row, step, group)
+        self._own_rows.append(row, step, group)
+        if self._with_past is not None:
+            self._with_past.append(row, step, group)
         if self._lists is not None:
             for key, value in row.items():
                 listed = value.tolist() if hasattr(value, "tolist") else value

@@ -8,6 +8,17 @@ from typing import Any, NamedTuple
 from ezpz.errors import EzpzError
 from ezpz.history.table import Row, Table, group_of
 from ezpz.log import get_logger
+from ezpz.text import (
+    JSON_LIMIT,
+    MIB,
+    InputError,
+    LimitError,
+    format_of,
+    open_bytes,
+    parse_json,
+    read_lines,
+    too_large,
+)
 from ezpz.utils.counters import COUNTERS, counters_in
 from ezpz.utils.identity import run_id
 from ezpz.utils.text import STATISTICS
@@ -16,6 +27,9 @@ from ezpz.utils.values import to_metric
 logger = get_logger(__name__)
 
 FORMAT = 1
+
+_MOST_DAMAGED_LINES = 1000
+_SURELY_SMALL = 50_000
 
 Record = dict[str, Any]
 Position = tuple[float, ...]
@@ -57,31 +71,75 @@ def encode(update: Update) -> bytes:
     ).encode()
 
 
-def decode(line: bytes) -> Record | None:
+def check_size(metrics: Row) -> None:
+    """Refuse metrics whose line `decode` would refuse, which would spoil the whole file."""
+    size = sum(len(x) if type(x) is str else getattr(x, "size", 1) for x in metrics.values())
+    if size < _SURELY_SMALL:
+        return
+    try:
+        if len(text := _to_text(metrics)) > JSON_LIMIT - MIB:  # The line has other parts too.
+            raise too_large("its JSON", JSON_LIMIT - MIB)
+        parse_json(f"[{text}{', 0' * _SURELY_SMALL}]", "its JSON")
+    except LimitError as error:
+        cause = str(error).rpartition(";")[0]
+        raise EzpzError(
+            f"this update is too large, as {cause}; save large values in a file of their own"
+        ) from None
+
+
+def decode(line: bytes, name: object) -> Record | None:
     """Return None for a line that is no record, such as the one that a kill cut short."""
     try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
+        record = parse_json(line, f"a line of {name}")
+    except LimitError:
+        raise
+    except InputError:
         return None
     if not isinstance(record, dict) or not isinstance(record.get("metrics"), dict):
         return None
-    numbers = (record.get("format", FORMAT), record.get("step") or 0, record.get("timestamp", 0))
-    if not all(isinstance(number, int | float) for number in numbers):
+    numbers = (record.get("step") or 0, record.get("timestamp", 0))
+    if not (version := format_of(record, FORMAT)) or not all(map(_is_number, numbers)):
         return None
-    if numbers[0] > FORMAT:
-        raise EzpzError("these metrics were written by a newer ezpz; upgrade this one")
+    if version > FORMAT:
+        raise EzpzError(f"{name} was written by a newer ezpz; upgrade this one")
     return record
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+def check_damage(lines: int, name: object) -> None:
+    """A kill damages one line. Skipping all those of a large file of another kind takes minutes."""
+    if lines > _MOST_DAMAGED_LINES:
+        raise LimitError(
+            f"{name} has over {_MOST_DAMAGED_LINES:,} lines that are no metrics, the limit; "
+            "name the .jsonl file that History wrote"
+        )
+
+
 def read_records(path: Path) -> Iterator[Record]:
-    with path.open("rb") as file:
-        for number, line in enumerate(file, start=1):
-            if record := decode(line):
-                # In the original ezpz's files, every rank has lines.
-                if record.get("rank", 0) == 0:
-                    yield record
-            elif line.strip():
-                logger.warning("Line %d of %s is not a whole record, and is skipped.", number, path)
+    with open_bytes(path) as file:
+        yield from records_in(read_lines(file, path), path)
+
+
+def records_in(lines: Iterable[bytes], name: object) -> Iterator[Record]:
+    skipped: list[int] = []
+    in_a_row = 0
+    for number, line in enumerate(lines, start=1):
+        if record := decode(line, name):
+            in_a_row = 0
+            # In the original ezpz's files, every rank has lines.
+            if record.get("rank", 0) == 0:
+                yield record
+        else:
+            check_damage(in_a_row := in_a_row + 1, name)
+            skipped += [number] if line.strip() else []
+    if skipped:
+        others = f", like {len(skipped) - 1:,} more" if skipped[1:] else ""
+        logger.warning(
+            "Line %d of %s is not a whole record, and is skipped%s.", skipped[0], name, others
+        )
 
 
 def read_table(path: Path) -> Table:
@@ -92,7 +150,7 @@ def to_table(records: Iterable[Record]) -> Table:
     table = Table()
     for record in records:
         row = {key: to_metric(value) for key, value in record["metrics"].items()}
-        statistics = record.get("aggregated") or {}
+        statistics = found if isinstance(found := record.get("aggregated"), dict) else {}
         table.append(row, record.get("step"), group_of(k for k in row if k not in statistics))
     return table
 
@@ -114,7 +172,3 @@ def series(metrics: Row) -> set[Series]:
 
 def position_of(record: Record) -> Position | None:
     return position(record["metrics"], record.get("step"))
-
-
-def runs_in(path: Path) -> set[str]:
-    return {str(record["run"]) for record in read_records(path) if "run" in record}

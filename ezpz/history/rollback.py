@@ -4,12 +4,16 @@ A rollback supersedes rows at its first update, but abandons checkpoints only at
 If it dies in between, the next job resumes from a checkpoint whose own rows are superseded.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ezpz.history import records
+from ezpz.history.index import Block, read_index
 from ezpz.history.records import Position, Series
 from ezpz.utils.identity import may_continue, resumed_from_time
+
+_Row = tuple[float, Position, bytes]
+"""A line's time, position and text."""
 
 
 def displaced_lines(
@@ -21,16 +25,22 @@ def displaced_lines(
     """
     if (saved_at := resumed_from_time()) is None or not superseded.is_file():
         return []
-    rows = sorted(set(_rows(superseded, keys)))
+    blocks = read_index(superseded)
+    # Nearly every resume comes here, so only the blocks that may tell are read first.
+    spanning = (
+        b for b in blocks if any(reached < s.most and s.least < start for s in b.spans_of(keys))
+    )
+    rows: Iterable[_Row] = _rows(superseded, spanning, keys)
     if not any(time <= saved_at and reached < at < start for time, at, _ in rows):
         return []
     # Rows from before the last live one are of a branch that was abandoned before the save.
-    since = max((time for time, _, _ in _rows(live, keys) if time <= saved_at), default=0)
-    if not any(since < time <= saved_at and at < start for time, at, _ in rows):
+    since = _last_time(live, keys, saved_at)
+    rows = sorted({row for row in _rows(superseded, blocks, keys) if row[0] > since})
+    if not any(time <= saved_at and at < start for time, at, _ in rows):
         return []
     found: list[tuple[Position, bytes]] = []
     for time, at, line in rows:
-        if time <= since or at >= start:
+        if at >= start:
             continue
         if found and at < found[-1][0]:
             if time > saved_at:
@@ -40,11 +50,20 @@ def displaced_lines(
     return found
 
 
-def _rows(path: Path, keys: set[Series]) -> Iterator[tuple[float, Position, bytes]]:
-    """Yield the time, position and text of this run's lines that have any of the keys."""
+def _last_time(path: Path, keys: set[Series], latest: float) -> float:
+    """Return when this run last logged any of the keys, up to `latest`; 0 if it never did."""
+    for block in reversed(read_index(path)):
+        if times := [time for time, _, _ in _rows(path, [block], keys) if time <= latest]:
+            return max(times)
+    return 0
+
+
+def _rows(path: Path, blocks: Iterable[Block], keys: set[Series]) -> Iterator[_Row]:
+    """Yield this run's lines that have any of the keys."""
+    own = (b for b in blocks if b.runs and may_continue(set(b.runs)) and b.spans_of(keys))
     with path.open("rb") as file:
-        for line in file:
-            record = records.decode(line)
+        for line in (line for block in own for line in block.lines(file)):
+            record = records.decode(line, path)
             if not record or keys.isdisjoint(records.series(record["metrics"])):
                 continue
             at = records.position_of(record)

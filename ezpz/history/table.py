@@ -6,7 +6,7 @@ Rows with the same keys and types share one flat array, so adding a row is one `
 import math
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -91,10 +91,23 @@ class Table:
                 shape.others.append(tuple(row[key] for key in shape.other_keys))
         self._order.append(number)
 
+    def extend(self, other: "Table") -> None:
+        numbers = []
+        for signature, shape in zip(other._index, other._shapes, strict=True):
+            if signature not in self._index:
+                self._index[signature] = self._add(replace(shape, numbers=array("d"), others=[]))
+            numbers.append(self._index[signature])
+            self._shapes[numbers[-1]].numbers.extend(shape.numbers)
+            self._shapes[numbers[-1]].others.extend(shape.others)
+        self._order.extend(map(numbers.__getitem__, other._order))
+
     def _add_shape(self, row: Row, has_step: bool, group: str) -> int:
         numeric = {key: kind for key, value in row.items() if (kind := _kind(value))}
         others = tuple(key for key in row if key not in numeric)
-        self._shapes.append(_Shape(group, has_step, numeric, others, tuple(row)))
+        return self._add(_Shape(group, has_step, numeric, others, tuple(row)))
+
+    def _add(self, shape: _Shape) -> int:
+        self._shapes.append(shape)
         if len(self._shapes) == 256:
             self._order = array("I", self._order)
         return len(self._shapes) - 1

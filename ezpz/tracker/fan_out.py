@@ -68,12 +68,9 @@ class Tracker:
             for worker in self._workers:
                 worker.submit(Entry(dict(plain), step, commit, time.time(), x))
 
-    def follow(self, earlier: Iterable[Mapping[str, Any]]) -> None:
-        """Continue the x axis after these lines of a History's JSONL, which are not sent."""
-        self._axis.restart()
-        for record in earlier:
-            if record.get("step") is None:
-                self._axis.place(record["metrics"])
+    def follow(self, axis: StepAxis) -> None:
+        """Continue the x axis of a History's earlier rows, which are not sent."""
+        self._axis = axis
 
     def log_config(self, config: Any) -> None:
         plain = to_config(config) or {}

@@ -4,8 +4,8 @@ Commands import this too, so it needs only the standard library.
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 COUNTERS = ("epoch", "global_step", "train_step", "step", "iteration", "iter", "batch", "idx")
 """From the coarsest to the finest."""
@@ -16,21 +16,26 @@ _NAMES = frozenset(COUNTERS)
 
 
 def counters_in(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """Return a row's counters, by their names without a prefix.
+    """Return a row's counters, by their names without a prefix."""
+    return {name: metrics[key] for name, key in counter_keys(metrics).items()}
+
+
+def counter_keys(metrics: Mapping[str, Any]) -> dict[str, str]:
+    """Return the key of each of a row's counters.
 
     `loss/epoch` and `time/step` are measurements, so a float with a prefix counts only in a row
     that has no other counter.
     """
-    counters: dict[str, float] = {}
-    doubtful: dict[str, float] = {}
+    counters: dict[str, str] = {}
+    doubtful: dict[str, str] = {}
     for key, value in metrics.items():
         name = key.rpartition("/")[2]
-        if name not in _NAMES or type(value) not in (int, float) or not math.isfinite(value):
+        if name not in _NAMES or type(value) not in (int, float) or not abs(value) < math.inf:
             continue
         if name == key:
-            counters[name] = value
+            counters[name] = key
         else:
-            (counters if type(value) is int else doubtful).setdefault(name, value)
+            (counters if type(value) is int else doubtful).setdefault(name, key)
     return counters or doubtful
 
 
@@ -42,10 +47,9 @@ def step_in(metrics: Mapping[str, Any], step: int | None) -> tuple[str, float] |
     return next(((name, counters[name]) for name in STEP_NAMES if name in counters), None)
 
 
-class _Point(NamedTuple):
-    counter: float
-    epoch: float | None
-    x: int
+def axis_series(counter: str, metrics: Mapping[str, Any]) -> tuple[str, str]:
+    """Return a row's kind. An evaluation may count by itself, so each is followed separately."""
+    return counter, next((key for key in metrics if key.rpartition("/")[2] not in _NAMES), "")
 
 
 class StepAxis:
@@ -55,14 +59,14 @@ class StepAxis:
     rows so far, so a run that replays its earlier rows goes on as an unbroken one would.
     """
 
-    def __init__(self) -> None:
-        self._last: dict[tuple[str, str], _Point] = {}
-        self._knows_the_past = False
+    def __init__(self, past: Iterable[Sequence[Any]] | None = None) -> None:
+        """`past` is the `state` after all earlier rows of the run, or None if that is unknown."""
+        self._knows_the_past = past is not None
+        self._last = {(name, key): tuple(point) for name, key, *point in past or ()}
+        """Each series' last counter, epoch and x value."""
 
-    def restart(self) -> None:
-        """Forget all rows. The caller then gives every row of the run, from its first."""
-        self._last.clear()
-        self._knows_the_past = True
+    def state(self) -> list[list[Any]]:
+        return [[*series, *point] for series, point in self._last.items()]
 
     def place(self, metrics: Mapping[str, Any]) -> int | None:
         """Return the row's x value, or None if its counters do not tell."""
@@ -71,16 +75,21 @@ class StepAxis:
         (name, counter), epoch = found, counters_in(metrics).get("epoch")
         if epoch is not None and name != "global_step" and not self._knows_the_past:
             return None
-        # An evaluation may count by itself, so each kind of row is followed separately.
-        series = name, next((key for key in metrics if key.rpartition("/")[2] not in _NAMES), "")
-        last = self._last.get(series)
-        if last is None:
-            x = int(counter)
-        elif name == "epoch":
-            x = max(int(counter), last.x + 1)
-        elif counter <= last.counter and (epoch != last.epoch or counter <= 1 < last.counter):
-            x = last.x + max(1, int(counter))
-        else:
-            x = last.x + int(counter) - int(last.counter)
-        self._last[series] = _Point(counter, epoch, x)
-        return x
+        return self.advance(axis_series(name, metrics), [(counter, epoch)])
+
+    def advance(self, series: tuple[str, str], rows: Iterable[tuple[float, float | None]]) -> int:
+        """Take the counter and epoch of one row or more, and return the last one's x value."""
+        last, last_epoch, x = self._last.get(series, (None, None, 0))
+        counts_epochs = series[0] == "epoch"
+        for counter, epoch in rows:
+            if last is None:
+                x = int(counter)
+            elif counts_epochs:
+                x = max(int(counter), x + 1)
+            elif counter <= last and (epoch != last_epoch or counter <= 1 < last):
+                x += max(1, int(counter))
+            else:
+                x += int(counter) - int(last)
+            last, last_epoch = counter, epoch
+        self._last[series] = (last, last_epoch, x)
+        return int(x)
