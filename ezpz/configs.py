@@ -1,8 +1,6 @@
 """Which scheduler this machine has, where a run keeps its files, and DeepSpeed's settings."""
 
-import json
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,6 +9,7 @@ from ezpz.cluster.schedulers import installed_scheduler, scheduler_with_job
 from ezpz.cluster.sites import built_in_sites
 from ezpz.distributed.world import get_machine
 from ezpz.errors import EzpzError
+from ezpz.text import SETTINGS_LIMIT, read_json, read_yaml
 
 __all__ = ["PathLike", "get_scheduler", "load_ds_config"]
 
@@ -34,30 +33,13 @@ def get_scheduler() -> str:
 def load_ds_config(fpath: PathLike) -> dict[str, Any]:
     """Return the settings in a `.json` or `.yaml` file."""
     path = Path(fpath)
-    readers: dict[str, Any] = {".json": json.loads, ".yaml": _read_yaml, ".yml": _read_yaml}
+    readers = {".json": read_json, ".yaml": read_yaml, ".yml": read_yaml}
     if not (read := readers.get(path.suffix.lower())):
         raise EzpzError(f"{path} is neither .json nor .yaml; rename it for what it holds")
-    try:
-        config = read(path.read_bytes())
-    except ValueError as error:
-        raise EzpzError(f"cannot read {path} ({' '.join(str(error).split())}); mend it") from None
+    config = read(path, SETTINGS_LIMIT)
     if not isinstance(config, dict):
         raise EzpzError(f"{path} holds no table of settings; name DeepSpeed's configuration")
     return config
-
-
-def _read_yaml(text: bytes) -> Any:
-    import yaml
-
-    class Loader(yaml.SafeLoader):  # type: ignore[misc]
-        """PyYAML takes `1e-4` for text, as YAML 1.1 does."""
-
-    number = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$")
-    Loader.add_implicit_resolver("tag:yaml.org,2002:float", number, list("-+0123456789"))
-    try:
-        return yaml.load(text, Loader)
-    except yaml.YAMLError as error:
-        raise ValueError(error) from None
 
 
 def work_dir() -> Path:

@@ -14,6 +14,7 @@ from pathlib import Path
 from ezpz.cluster.placement import get_rank
 from ezpz.cluster.secrecy import hide_values, own_secrets
 from ezpz.configs import script_path, work_dir
+from ezpz.text import write_line
 from ezpz.utils.appending import append_whole
 from ezpz.utils.text import file_name, get_timestamp
 
@@ -80,7 +81,7 @@ class _Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            sys.stdout.write(self.format(record) + "\n")
+            write_line(sys.stdout, self.format(record))
             sys.stdout.flush()
         except Exception:  # noqa: BLE001 (logging's contract: a bad record never raises)
             self.handleError(record)

@@ -35,6 +35,7 @@ MAX_JSON_VALUES, MAX_TOML_VALUES, MAX_YAML_VALUES = 2_000_000, 1_000_000, 50_000
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 # All up to the next bracket, comma or colon that is in no string.
 _JSON_VALUE = rf'(?:[^"\[{{,:]++|{_STRING})*+[\[{{,:]'
+_JSON_MARK = rf'(?s)(?:[^"\[\]{{}},]++|{_STRING})*+[\[\]{{}},]'
 # A string need not be closed, so that no text is searched twice.
 _TOML_TOKEN = (
     r'(?s)"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]++|\\.)*+"?'
@@ -53,20 +54,33 @@ class LimitError(InputError):
 def read_bytes(file: Path, limit: int = TEXT_LIMIT) -> bytes:
     """Like `Path.read_bytes`, with a limit. Unlike the other readers, it may raise `OSError`."""
     with open_bytes(file) as stream:
-        status = os.fstat(stream.fileno())
         # Devices and pipes have no size.
-        if status.st_size > limit or len(data := stream.read(limit + 1)) > limit:
+        if os.fstat(stream.fileno()).st_size > limit or len(data := stream.read(limit + 1)) > limit:
             raise too_large(name_of(file), limit)
-    if not data and stat.S_ISFIFO(status.st_mode):
-        raise InputError(f"{name_of(file)} is a pipe that nothing writes to; name a file")
     return data
 
 
-def open_bytes(file: Path) -> IO[bytes]:
-    """Open a file for reading. A named pipe with no writer is empty, where `open` would hang."""
+def open_bytes(file: Path | str) -> io.BufferedReader:
+    """Open a file for reading. A named pipe with no writer is refused, where `open` would hang."""
     stream = open(file, "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK))  # noqa: SIM115
     os.set_blocking(stream.fileno(), True)
+    if stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode) and not stream.peek(1):
+        stream.close()
+        raise InputError(f"{name_of(Path(file))} is a pipe that nothing writes to; name a file")
     return stream
+
+
+@contextlib.contextmanager
+def open_text(file: Path) -> Iterator[IO[str]]:
+    """Open a text file that may be too long to hold, to `read_lines` from. `.gz` is unpacked."""
+    with _explaining(file), open_bytes(file) as raw:
+        stream: Any = raw
+        if file.suffix.lower() == ".gz":
+            import gzip
+
+            stream = gzip.GzipFile(fileobj=raw)
+        with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4])) as text:
+            yield text
 
 
 def read_text(file: Path, limit: int = TEXT_LIMIT, errors: str = "strict") -> str:
@@ -110,6 +124,37 @@ def parse_json(data: str | bytes, name: object) -> Any:
     if text.count("[") + text.count("{") > MAX_DEPTH:
         _check_depth(value, name)
     return value
+
+
+def read_json_list(stream: IO[str], name: object) -> Iterator[Any]:
+    """Yield the items of a JSON list of any length. The limits hold for each item."""
+    next_mark = re.compile(_JSON_MARK).match
+    text, start, end, depth, marks, number = "", 0, 0, 0, 0, 1
+    while True:
+        if not (found := next_mark(text, end)):
+            if len(text) - start > JSON_LIMIT:
+                raise too_large(f"item {number} of {name}", JSON_LIMIT)
+            if not (more := stream.read(min(8 * MIB, max(MIB, len(text) - start)))):
+                raise InputError(f"{name} ends inside its list; get the whole file")
+            text, start, end = text[start:] + more, 0, end - start
+            continue
+        end, mark, outer = found.end(), text[found.end() - 1], depth
+        depth += (mark in "[{") - (mark in "]}")
+        if depth > MAX_DEPTH:
+            raise _too_deep(name)
+        if (marks := marks + 1) > MAX_JSON_VALUES:
+            raise _too_many(f"item {number} of {name}", MAX_JSON_VALUES)
+        if not outer:
+            start = end
+        elif not depth or (depth == 1 and mark == ","):
+            item = text[start : end - 1]
+            if depth or number > 1 or item.strip():
+                yield parse_json(item, f"item {number} of {name}")
+            start, marks, number = end, 0, number + 1
+        if not depth:
+            break
+    if mark != "]" or (text[end:] + stream.read(MIB)).strip():
+        raise InputError(f"{name} is not one JSON list; correct what follows item {number - 1}")
 
 
 def _has_too_many_values(text: str) -> bool:
@@ -245,6 +290,14 @@ def write_text(file: Path, text: str) -> None:
     file.write_text(text, encoding="utf-8", errors=_LENIENT)
 
 
+def write_line(stream: IO[str], text: str) -> None:
+    """Write to a program's own stream, in ASCII with escapes if its encoding fails."""
+    try:
+        stream.write(text + "\n")
+    except UnicodeEncodeError:
+        stream.write(text.encode("ascii", "backslashreplace").decode() + "\n")
+
+
 def make_output_lenient() -> None:
     """Let `print` take any text. A locale that knows only ASCII gets UTF-8."""
     for stream in (sys.stdout, sys.stderr):
@@ -275,8 +328,9 @@ def _explaining(file: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"cannot read {name_of(file)}: {error.strerror}; check its path") from None
-    except UnicodeDecodeError:
+        cause = error.strerror or error
+        raise InputError(f"cannot read {name_of(file)}: {cause}; check its path") from None
+    except UnicodeError:
         raise InputError(f"{name_of(file)} is not UTF-8 text; save it as UTF-8") from None
 
 

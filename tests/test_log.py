@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import re
@@ -50,3 +51,9 @@ def test_a_file_logger():
 def test_an_unknown_level_is_named():
     with pytest.raises(ValueError, match="unknown log level 'loud'"):
         ezpz.get_logger("test", "loud")
+
+
+def test_a_line_is_logged_under_an_ascii_locale(monkeypatch):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    ezpz.get_logger("ascii").info("λ=1(±2)")
+    assert written.getvalue().endswith(b"\\u03bb=1(\\xb12)\n")

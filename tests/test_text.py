@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import threading
@@ -125,3 +126,20 @@ def test_a_pipe_is_read_if_something_writes_to_it():
 def test_any_text_can_be_written():
     text.write_text(Path("file"), "λ \udce9 \ud800")
     assert Path("file").read_bytes() == "λ ".encode() + b"\xe9 \\ud800"
+
+
+@pytest.mark.parametrize(
+    ("stored", "number"), [(1, 1), ("1", 1), (2.0, 2), ("one", None), (True, None), ([1], None)]
+)
+def test_the_number_of_a_format(stored, number):
+    assert text.format_of({"format": stored}) == number
+
+
+@pytest.mark.parametrize("items", [[], [1], [{"a": ['\\"],', {}]}, "x" * 50, None, []] * 9])
+def test_a_json_list_is_read_in_pieces(items, monkeypatch):
+    monkeypatch.setattr(text, "MIB", 7)
+    whole = f" {json.dumps(items, indent=1)}\n"
+    assert list(text.read_json_list(io.StringIO(whole), "file")) == items
+    for bad in (whole[:-2], whole + "[]", whole[:-2] + ",]", whole[:-2] + "}"):
+        with pytest.raises(text.InputError, match="file"):
+            list(text.read_json_list(io.StringIO(bad), "file"))

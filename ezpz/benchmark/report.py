@@ -19,7 +19,7 @@ _EXPLANATION = (
 
 
 def write_timings(folder: Path, runs: Sequence[Run]) -> None:
-    with (folder / "timings.csv").open("w", newline="") as file:
+    with (folder / "timings.csv").open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows([Run._fields, *runs])
 
 

@@ -1,10 +1,11 @@
 """Reads what an example left in its folder."""
 
 import contextlib
-import json
 import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from ezpz.text import InputError, open_text, parse_json, read_json, read_lines
 
 _WARMUP_FRACTION = 0.1
 
@@ -20,11 +21,11 @@ class Measurements:
         self._rows: list[dict[str, Any]] = []
         self.info: dict[str, Any] = {}
         # A run that failed may have left no file, or half a line.
-        with contextlib.suppress(OSError, ValueError), (folder / "metrics.jsonl").open() as lines:
-            for line in lines:
-                self._rows.append(json.loads(line)["metrics"])
-        with contextlib.suppress(OSError, ValueError):
-            self.info = json.loads((folder / "run_info.json").read_text())
+        with contextlib.suppress(InputError), open_text(file := folder / "metrics.jsonl") as stream:
+            for line in read_lines(stream, file):
+                self._rows.append(parse_json(line, file)["metrics"])
+        with contextlib.suppress(InputError):
+            self.info = read_json(folder / "run_info.json")
 
     def series(self, key: str) -> list[float]:
         """Return each step's mean over the ranks."""

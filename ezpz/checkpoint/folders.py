@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ezpz.checkpoint.integrity import CheckpointDamaged, HashTable, verify_ranges
 from ezpz.errors import EzpzError
+from ezpz.text import JSON_LIMIT, LimitError, parse_json, read_bytes
 from ezpz.utils.holding import Hold, hold
 
 T = TypeVar("T")
@@ -84,8 +85,8 @@ def open_checkpoint(folder: Path) -> Checkpoint:
 
 def _read_record(folder: Path) -> dict[str, Any]:
     try:
-        data = (folder / _RECORD).read_bytes()
-        record = json.loads(data)
+        data = read_bytes(folder / _RECORD, JSON_LIMIT)
+        record = parse_json(data, _RECORD)
         if "crc" in record or "index_crc" in record:
             # A changed last digit of a float can parse to the same number.
             is_sound = record["crc"] == _crc_of(record) and data == json.dumps(record).encode()
@@ -95,7 +96,9 @@ def _read_record(folder: Path) -> dict[str, Any]:
         raise CheckpointDamaged(
             f"{_RECORD} is missing, as after a copy that left out dot files"
         ) from None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except LimitError as error:
+        raise CheckpointDamaged(str(error).rpartition(";")[0]) from None
+    except (ValueError, LookupError, TypeError, AttributeError):
         is_sound = False
     if not is_sound:
         raise CheckpointDamaged(f"{_RECORD} is not as save_checkpoint writes it")

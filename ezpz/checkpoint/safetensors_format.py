@@ -13,9 +13,9 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 
 from ezpz.errors import EzpzError
+from ezpz.text import JSON_LIMIT, open_bytes, parse_json, too_large
 
 _LENGTH = struct.Struct("<Q")
-_LONGEST_HEADER = 100_000_000  # The format's own limit.
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -52,13 +52,15 @@ class Layout(NamedTuple):
 def read_header(path: Path) -> dict[str, tuple[Layout, int]]:
     """Return each tensor's layout, and where it starts in the file."""
     remedy = "download or copy it again"
-    with path.open("rb") as file:
+    with open_bytes(path) as file:
         start = file.read(_LENGTH.size).ljust(_LENGTH.size, b"\xff")
         (length,) = _LENGTH.unpack(start)
         if start == b"version ":
             raise EzpzError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
         try:
-            header = json.loads(file.read(length if length <= _LONGEST_HEADER else 0))
+            if length > JSON_LIMIT:
+                raise too_large("its header", JSON_LIMIT)
+            header = parse_json(file.read(length), "its header")
             header.pop("__metadata__", None)
             tensors = {
                 name: (
@@ -67,8 +69,9 @@ def read_header(path: Path) -> dict[str, tuple[Layout, int]]:
                 )
                 for name, entry in header.items()
             }
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise EzpzError(f"{path} cannot be read as safetensors ({error}); {remedy}") from None
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+            cause = str(error).partition("; ")[0]
+            raise EzpzError(f"{path} cannot be read as safetensors ({cause}); {remedy}") from None
     size = path.stat().st_size
     if any(offset + layout.size > size for layout, offset in tensors.values()):
         raise EzpzError(f"{path} is cut short; {remedy}")

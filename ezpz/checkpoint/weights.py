@@ -1,7 +1,6 @@
 """Weights on disk, of which each rank reads its own part: a checkpoint, safetensors or a .pt."""
 
 import collections
-import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +18,7 @@ from ezpz.checkpoint.tensors import NOW_NAN, fill_with_nan
 from ezpz.distributed.slots import own_part
 from ezpz.errors import EzpzError
 from ezpz.log import get_logger
+from ezpz.text import read_json
 
 T = TypeVar("T")
 
@@ -189,8 +189,9 @@ def open_weights(path: Path, groups: Sequence[dist.ProcessGroup] = ()) -> Weight
 
 
 def _indexed_files(index: Path) -> list[Path]:
+    content = read_json(index)
     try:
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        names = sorted(set(content["weight_map"].values()))
         files = [index.parent / name for name in names]
     except (ValueError, LookupError, TypeError, AttributeError):
         raise EzpzError(f"{index} has no weight_map; name the model's folder") from None

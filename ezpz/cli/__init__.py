@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ezpz.errors import EzpzError
 from ezpz.printable import printable
+from ezpz.text import make_output_lenient
 
 if TYPE_CHECKING:
     import typer
@@ -43,6 +44,7 @@ def main() -> None:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
+    make_output_lenient()
     # Start-up is half of a short launch: load one command, and collect no garbage meanwhile.
     gc.disable()
     if sys.argv[1:2] == ["yeet-env"]:  # The original's other name for it.
@@ -58,6 +60,14 @@ def main() -> None:
         sys.exit(error.exit_status)
     except OSError as error:
         print(f"ezpz: error: {error}; check that path and its disk", file=sys.stderr)
+        sys.exit(1)
+    except UnicodeEncodeError as error:  # In a path, an argument or a variable.
+        if error.encoding == "utf-8":
+            raise
+        letters = error.object[error.start : error.end][:20]
+        print(
+            f"ezpz: error: this locale cannot hold {letters!r}; set PYTHONUTF8=1", file=sys.stderr
+        )
         sys.exit(1)
 
 

@@ -1,6 +1,7 @@
 """PBS nodefiles and MPI hostfiles."""
 
 import collections
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,16 +9,17 @@ from typing import NamedTuple
 
 from ezpz.cluster.hostlist import MAX_HOSTS, count, expand
 from ezpz.errors import EzpzError
+from ezpz.text import MIB, open_text, read_lines, too_large
 
 # All of Aurora, with a line for each of its hardware threads, takes 90 MB.
-_MAX_CHARACTERS = 128 << 20
+_LARGEST_FILE, _MOST_LINES, _LONGEST_LINE = 128 * MIB, 10_000_000, 4 * MIB
 _LINE = re.compile(
     r"""(?P<hosts>[^\s:]+)
         (?: (?: \s*:\s* | \s+ (?: (?:slots|cpus?|count) \s*=\s* )? ) (?P<slots>[1-9][0-9]{0,8}) )?
         (?: [\s:]+ (?:max[-_]slots|ifhn|binding|user) \s*=\s* [^\s]+ )*""",
     re.VERBOSE | re.IGNORECASE,
 )
-_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![0-9,-]*\])")
+_ITEM = re.compile(r"(?:[^,\[]++|\[[0-9,-]*+\]?)++")  # Up to a comma outside brackets.
 
 
 class Hostfile(NamedTuple):
@@ -28,31 +30,19 @@ class Hostfile(NamedTuple):
 
 
 def read_hostfile(path: Path) -> Hostfile:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_MAX_CHARACTERS + 1)
-    except OSError as error:
-        raise EzpzError(
-            f"cannot read the hostfile {path}: {error.strerror}; name a file with one host per line"
-        ) from None
-    except UnicodeDecodeError:
-        raise EzpzError(f"the hostfile {path} is not UTF-8 text; save it as UTF-8") from None
-    if len(text) > _MAX_CHARACTERS:
-        raise EzpzError(f"the hostfile {path} is over 128 MiB, the limit; name a list of hosts")
-    lines = text.splitlines()
-
     # A PBS nodefile repeats each host, once per task.
+    lines, numbers = _count_lines(path)
     entries: dict[tuple[str, int | None], int] = collections.Counter()
     named = 0
-    for line, repeats in collections.Counter(lines).items():
+    for line, repeats in lines.items():
         try:
             for entry in _parse_line(line.partition("#")[0]):
                 named += 0 if entry in entries else count(entry[0])
                 entries[entry] += repeats
         except EzpzError as error:
-            raise EzpzError(f"{path}, line {lines.index(line) + 1}: {error}") from None
+            raise EzpzError(f"{path}, line {numbers[line]}: {error}") from None
         if named > MAX_HOSTS:
-            raise EzpzError(f"{path} names over {MAX_HOSTS:,} hosts, the limit; check its ranges")
+            raise _too_many_hosts(path)
     if not entries:
         raise EzpzError(f"the hostfile {path} names no host; list one host per line")
 
@@ -63,9 +53,35 @@ def read_hostfile(path: Path) -> Hostfile:
     return Hostfile(slots, any(each for _, each in entries))
 
 
+def _count_lines(path: Path) -> tuple[dict[str, int], dict[str, int]]:
+    """Return how often each line occurs, and the number at which it first does."""
+    counts, numbers = collections.Counter[str](), dict[str, int]()
+    size = total = commas = 0
+    with open_text(path) as file:
+        if os.fstat(file.fileno()).st_size > _LARGEST_FILE:
+            raise too_large(f"the hostfile {path}", _LARGEST_FILE)
+        while block := file.read(MIB):
+            block += next(read_lines(file, path, _LONGEST_LINE), "")
+            if (size := size + len(block)) > _LARGEST_FILE:
+                raise too_large(f"the hostfile {path}", _LARGEST_FILE)
+            counts.update(lines := block.splitlines())
+            for number, line in enumerate(lines, total + 1) if len(counts) > len(numbers) else ():
+                if numbers.setdefault(line, number) == number:
+                    commas += line.count(",")
+            if (total := total + len(lines)) > _MOST_LINES:
+                raise EzpzError(f"{path} has over {_MOST_LINES:,} lines, the limit; write HOST:N")
+            if len(counts) + commas > MAX_HOSTS:
+                raise _too_many_hosts(path)
+    return counts, numbers
+
+
+def _too_many_hosts(path: Path) -> EzpzError:
+    return EzpzError(f"{path} names over {MAX_HOSTS:,} hosts, the limit; check its ranges")
+
+
 def _parse_line(line: str) -> Iterator[tuple[str, int | None]]:
     """Yield each host list, with its slots."""
-    items = [line] if "binding" in line else _COMMA_OUTSIDE_BRACKETS.split(line)
+    items = [line] if "binding" in line else _ITEM.findall(line)
     if len(items) > 1 and not any(" " in item.strip() or ":" in item for item in items[:-1]):
         items = [",".join(item.strip() for item in items if item.strip())]  # a,b:4 is 4 for both.
     for item in filter(None, map(str.strip, items)):

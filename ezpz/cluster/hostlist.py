@@ -9,8 +9,8 @@ from ezpz.errors import EzpzError
 
 MAX_HOSTS = 1_000_000
 
-_LONGEST_BRIEF = 300
-_ITEM = re.compile(r"(?:[^,\[\]]|\[[^\[\]]*\])+")
+_LONGEST_BRIEF, _MOST_BRACKETS = 300, 100
+_ITEM = re.compile(r"(?:[^,\[\]]++|\[[^\[\]]*+\])+")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 _NAME = re.compile(r"\w[\w.@-]*", re.ASCII)
 _NUMBERED = re.compile(r"(.*?)([0-9]+)")
@@ -21,7 +21,11 @@ def count(hostlist: str) -> int:
     if _NAME.fullmatch(hostlist):
         return 1
     if _ITEM.sub("", hostlist).strip(","):
-        raise EzpzError(f"unbalanced brackets in {hostlist!r}; write a list as n[1-4,7],gpu5")
+        raise EzpzError(f"unbalanced brackets in {hostlist[:80]!r}; write a list as n[1-4,7],gpu5")
+    if any(item.count("[") > _MOST_BRACKETS for item in _ITEM.findall(hostlist)):
+        raise EzpzError(
+            f"{hostlist[:80]!r} has over {_MOST_BRACKETS} ranges in a name, the limit; list it"
+        )
     return sum(
         math.prod(sum(len(numbers) for numbers, _ in ranges) for ranges in _split_item(item)[1])
         for item in _ITEM.findall(hostlist)
@@ -52,7 +56,7 @@ def _split_item(item: str) -> tuple[list[str], list[list[tuple[range, int]]]]:
     pieces = re.split(r"[\[\]]", item)
     literals, brackets = pieces[::2], pieces[1::2]
     if not _NAME.fullmatch("0".join(literals)):
-        raise EzpzError(f"{item!r} is not a host name; use letters, digits, '.', '-' and '_'")
+        raise EzpzError(f"{item[:80]!r} is not a host name; use letters, digits, '.', '-' and '_'")
     return literals, [[_parse_range(text) for text in inside.split(",")] for inside in brackets]
 
 
@@ -60,7 +64,7 @@ def _parse_range(text: str) -> tuple[range, int]:
     match = _RANGE.fullmatch(text)
     numbers = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
     if not match or not numbers:
-        raise EzpzError(f"[{text}] is not a range of hosts; write it low to high, as n[1-4]")
+        raise EzpzError(f"[{text[:80]}] is not a range of hosts; write it low to high, as n[1-4]")
     return numbers, len(match[1])
 
 

@@ -7,7 +7,6 @@ the name and, since training has keys, tokens and passes of its own, from the lo
 import contextlib
 import enum
 import functools
-import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -15,6 +14,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ezpz.errors import EzpzError
+from ezpz.text import InputError, decode, parse_toml, read_bytes
 
 VARIABLE = "EZPZ_SECRET_NAMES"
 """The user's names, with spaces between them, and `!` before those that are no secrets."""
@@ -97,19 +97,15 @@ def names_in_project(folder: str) -> Sequence[str]:
     files = (one / "ezpz.toml" for one in (Path(folder), *Path(folder).parents))
     text = ""
     if file := next(filter(os.path.isfile, files), None):
-        with contextlib.suppress(OSError), file.open("rb") as stream:
-            data = stream.read(1 << 20)
-            text = data.decode(json.detect_encoding(data), errors="replace")
+        with contextlib.suppress(OSError):
+            text = decode(read_bytes(file), errors="replace")
     if "secrets" not in text:  # Whatever else is wrong with it must not stop a command.
         return ()
-    import tomllib
-
     try:
-        table = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise EzpzError(
-            f"{file} is not TOML, so its secrets are not known: {error}; correct it"
-        ) from None
+        table = parse_toml(text.replace("\r\n", "\n").replace("\r", "\n"), file)
+    except InputError as error:
+        cause, _, remedy = str(error).rpartition("; ")
+        raise EzpzError(f"{cause}, so its secrets are not known; {remedy}") from None
     names = []
     for key, sign in (("secrets", ""), ("not_secrets", "!")):
         own = table.get(key, [])

@@ -4,19 +4,23 @@ import importlib.util
 import io
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
 from ezpz._version import __version__
+from ezpz.errors import missing_extra
 from ezpz.files import atomic_write
 from ezpz.history.table import Piece, Table, labels_in
 from ezpz.utils.text import unique
 
 FORMAT = 1
 NAN_FLAGS = "ancillary_variables"  # As in the CF conventions for netCDF.
+_CLASSIC_NAME = re.compile(  # ASCII, and not the name of a type.
+    r"(?!(byte|char|u?short|u?int(64)?|float|real|double|bool|string)$)\w[ -~]*(?<! )", re.ASCII
+)
 
 
 def make_dataset(table: Table, warmup: float | None, group: str | None = None) -> xr.Dataset:
@@ -118,5 +122,34 @@ def save_dataset(dataset: xr.Dataset, folder: Path, stem: str) -> Path:
             dataset.to_netcdf(buffer := io.BytesIO(), engine="h5netcdf")
             partial.write_bytes(buffer.getbuffer())
         else:
-            dataset.to_netcdf(partial)
+            _as_classic(dataset).to_netcdf(partial, engine=_classic_engine())
     return path
+
+
+def _classic_engine() -> Literal["netcdf4", "scipy"]:
+    """xarray itself would choose h5netcdf even without h5py."""
+    if importlib.util.find_spec("netCDF4"):
+        return "netcdf4"
+    if importlib.util.find_spec("scipy"):
+        return "scipy"
+    raise missing_extra(ImportError(name="h5py or h5netcdf"), "runtime")
+
+
+def _as_classic(dataset: xr.Dataset) -> xr.Dataset:
+    """SciPy's netCDF takes only ASCII names and 32-bit integers. `long_name` keeps the key."""
+    names = list(map(str, {**dataset.variables, **dataset.sizes}))
+    taken = set(filter(_CLASSIC_NAME.fullmatch, names))
+    renamed = {
+        name: unique("_" + re.sub(r"[^0-9A-Za-z_]", _code_of, name), taken, key=str)
+        for name in names
+        if not _CLASSIC_NAME.fullmatch(name)
+    }
+    dataset = dataset.rename(renamed).copy()
+    for name, values in dataset.variables.items():
+        if values.dtype.kind in "iu" and (values != values.astype(np.int32)).any():
+            dataset[name] = values.astype(float)
+    return dataset
+
+
+def _code_of(letter: re.Match[str]) -> str:
+    return f"u{ord(letter[0]):04x}"

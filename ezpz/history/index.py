@@ -13,7 +13,7 @@ import shutil
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from ezpz.history.records import Position, Series
 from ezpz.history.scanning import Rows, Scanner
@@ -49,7 +49,7 @@ class Block(NamedTuple):
     is_damaged: bool
     runs: list[str]
     spans: dict[Series, Span | None]
-    axis: list[list[object]]
+    axis: list[list[Any]]
     """The state of the trackers' axis at its end."""
 
     def spans_of(self, keys: Iterable[Series]) -> list[Span]:
@@ -129,7 +129,7 @@ def _summarize(data: bytes, start: int, scanner: Scanner, axis: StepAxis) -> Blo
 
 
 def _follow(axis: StepAxis, found: Iterable[Rows]) -> None:
-    by_series = collections.defaultdict(list)
+    by_series: dict[tuple[str, str], list[Any]] = collections.defaultdict(list)
     for rows in found:
         if series := rows.layout.axis_series:
             epochs = rows.column("epoch") or itertools.repeat(None)
@@ -148,6 +148,15 @@ def _encode(block: Block) -> bytes:
     return b"%08x %b" % (zlib.crc32(text, _FORMAT), text)
 
 
+def _decode(text: bytes) -> Block:
+    start, end, mark, is_damaged, runs, pairs, axis = json.loads(text)
+    spans = {
+        (group, key): span and Span(tuple(span[0]), tuple(span[1]), span[2])
+        for (group, key), span in pairs
+    }
+    return Block(start, end, mark, is_damaged, runs, spans, axis)
+
+
 def _read_stored(path: Path) -> Iterator[tuple[Block, int]]:
     """Yield each block that is sound and follows the last, with where its line ends."""
     end = 0
@@ -156,12 +165,8 @@ def _read_stored(path: Path) -> Iterator[tuple[Block, int]]:
             checksum, _, text = line.partition(b" ")
             if checksum != b"%08x" % zlib.crc32(text, _FORMAT):
                 return
-            block = Block(*json.loads(text))
+            block = _decode(text)
             if block.start != end:
                 return
-            spans = {
-                tuple(key): span and Span(tuple(span[0]), tuple(span[1]), span[2])
-                for key, span in block.spans  # type: ignore[misc]
-            }
             end = block.end
-            yield block._replace(spans=spans), cache.tell()
+            yield block, cache.tell()

@@ -3,6 +3,7 @@
 import atexit
 import collections
 import contextlib
+import errno
 import glob
 import itertools
 import math
@@ -38,6 +39,7 @@ _PRELUDE_UPDATES = 8
 # A try that fails may first have copied much of a long file. Such tries get 5% of the time.
 _SLOW_TRY_SECONDS, _PAUSE_FACTOR = 0.25, 20
 _BLOCKS_AT_ONCE = 4
+_LONGEST_TAIL = 30 * MIB
 
 _all: "weakref.WeakSet[Journal]" = weakref.WeakSet()
 
@@ -341,6 +343,12 @@ class Journal:
         return bool(moved)
 
     def _rewrite_without(self, parts: list[range]) -> None:
+        """The last part is empty, and marks the file's end."""
+        start, size = parts[0].start, parts[-1].stop
+        if size - start <= _LONGEST_TAIL and start > _BLOCKS_AT_ONCE * index.BLOCK_BYTES:
+            _cut_from_tail(self.path, parts)  # Copying gigabytes would hold up every job.
+            self._inherited.follow(open_bytes(self.path))
+            return
         with self._rewriting() as (old, new):
             for before, after in itertools.pairwise([range(0), *parts]):
                 _copy(old, new, before.stop, after.start)
@@ -486,6 +494,19 @@ def _repeats(path: Path, size: int, keys: set[Series], start: Position) -> list[
                 first = parts.pop().start if is_next else offsets[line]
                 parts.append(range(first, offsets[line + 1]))
     return parts
+
+
+def _cut_from_tail(path: Path, parts: list[range]) -> None:
+    """Remove these parts in place, with one write, so that a kill after it leaves only blanks."""
+    with path.open("r+b", buffering=0) as file:
+        start = file.seek(parts[0].start)
+        old = file.readall()
+        gaps = itertools.pairwise(parts)
+        new = b"".join(old[before.stop - start : after.start - start] for before, after in gaps)
+        if os.pwrite(file.fileno(), new.ljust(len(old) - 1) + b"\n", start) < len(old):
+            os.pwrite(file.fileno(), old, start)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        file.truncate(start + len(new))
 
 
 def _copy(source: BinaryIO, target: BinaryIO, start: int, end: int) -> None:

@@ -97,7 +97,7 @@ def decode(line: bytes, name: object) -> Record | None:
         return None
     if not isinstance(record, dict) or not isinstance(record.get("metrics"), dict):
         return None
-    numbers = (record.get("step") or 0, record.get("timestamp", 0))
+    numbers = (0 if record.get("step") is None else record["step"], record.get("timestamp", 0))
     if not (version := format_of(record, FORMAT)) or not all(map(_is_number, numbers)):
         return None
     if version > FORMAT:
@@ -106,7 +106,7 @@ def decode(line: bytes, name: object) -> Record | None:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float)
+    return isinstance(value, int | float) and abs(value) < 2**63
 
 
 def check_damage(lines: int, name: object) -> None:

@@ -16,9 +16,11 @@ from ezpz.history.records import Position, Record
 from ezpz.utils.counters import COUNTERS, STEP_NAMES, axis_series, counter_keys
 
 _MOST_PATTERNS = 32
-_LINES_BEFORE_A_PATTERN = 50  # Compiling one costs as much as parsing so many.
+# Compiling a pattern costs as much as parsing 50 lines. One from an odd line is replaced later.
+_LEARN_AFTER_LINES = (50, 500, 5000)
 _COUNTER_PATTERNS = {int: r"(-?[0-9]{1,18})", float: r"(-?[0-9]{1,18}\.[0-9]+)"}
-_VALUE_PATTERNS = {str: r'"(?:[^"\\]++|\\.)*+"', list: r"\[[^\[\]]*+\]"}
+_NUMBER_PATTERNS = {int: "-?[0-9]+", float: "-?[0-9]+[.e][-+.e0-9]+"}
+_VALUE_PATTERNS: dict[type, str] = {str: r'"(?:[^"\\]++|\\.)*+"', list: r"\[[^\[\]]*+\]"}
 
 
 class Layout:
@@ -53,8 +55,8 @@ class Layout:
                 shape = _COUNTER_PATTERNS[type(value)]
             elif not self.has_step and key.rpartition("/")[2] in COUNTERS:
                 # Such as `time/step`. With another type, it might be the counter.
-                is_float = type(value) is float and math.isfinite(value)
-                shape = r"-?[0-9]+[.e][-+.e0-9]+" if is_float else _literal(value)
+                is_finite = type(value) in _NUMBER_PATTERNS and abs(value) < math.inf
+                shape = _NUMBER_PATTERNS[type(value)] if is_finite else _literal(value)
             else:
                 number_shape = "[^}]*+" if number == len(record["metrics"]) else "[^,]*+"
                 shape = _VALUE_PATTERNS.get(type(value), number_shape)
@@ -142,7 +144,7 @@ class Scanner:
             self._layouts[signature] = Layout(record, counters)
         layout = self._layouts[signature]
         layout.parsed_lines += 1
-        if layout.parsed_lines == _LINES_BEFORE_A_PATTERN:
+        if layout.parsed_lines in _LEARN_AFTER_LINES:
             match_line = re.compile(layout.pattern(record)).fullmatch
             if match_line(line):  # Another program may have written the file, in its own style.
                 layout.match = match_line

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ezpz.cluster.hub_cache import datasets_folder, hub_folder, variables_for_home
+from ezpz.text import SETTINGS_LIMIT, InputError, read_text
 
 Used = Mapping[str, Mapping[str, str | None]]
 
@@ -31,8 +32,8 @@ def differences(used: Used, env: Mapping[str, str], minds_refs: bool) -> Iterato
         for revision, ref in revisions.items():
             now = revision
             if ref and minds_refs:
-                with contextlib.suppress(OSError):
-                    now = (folder / "refs" / ref).read_text(errors="replace").strip()
+                with contextlib.suppress(InputError):
+                    now = read_text(folder / "refs" / ref, SETTINGS_LIMIT, "replace").strip()
             if now != revision:
                 yield f"{title(repository)}: was revision {revision}, and your {ref} is {now[:40]}"
             elif not (

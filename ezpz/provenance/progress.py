@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ezpz.images.store import Store
 from ezpz.node import HUB_SUFFIX, SIGNAL_SUFFIX
+from ezpz.text import SETTINGS_LIMIT, InputError, parse_json, read_bytes, read_json, read_text
 from ezpz.utils.counters import step_in
 
 _TAIL_BYTES, _LONGEST_TAIL_BYTES = 1 << 18, 1 << 24
@@ -25,21 +25,21 @@ def metrics_note(launch: str) -> Path:
 
 def metrics_files(launch: str) -> list[str]:
     """A file that was moved is noted again, in its new place."""
-    with contextlib.suppress(OSError):
-        paths = os.fsdecode(metrics_note(launch).read_bytes()).splitlines()
+    with contextlib.suppress(OSError, InputError):
+        paths = os.fsdecode(read_bytes(metrics_note(launch))).splitlines()
         return list(filter(os.path.isfile, dict.fromkeys(paths)))
     return []
 
 
 def hub_use(launch: str) -> dict[str, object]:
-    with contextlib.suppress(OSError, ValueError):
-        return dict(json.loads(metrics_note(launch).with_suffix(HUB_SUFFIX).read_bytes()))
+    with contextlib.suppress(ValueError, TypeError):
+        return dict(read_json(metrics_note(launch).with_suffix(HUB_SUFFIX)))
     return {}
 
 
 def last_signal(launch: str) -> str:
-    with contextlib.suppress(OSError):
-        return metrics_note(launch).with_suffix(SIGNAL_SUFFIX).read_text()
+    with contextlib.suppress(InputError):
+        return read_text(metrics_note(launch).with_suffix(SIGNAL_SUFFIX), SETTINGS_LIMIT)
     return ""
 
 
@@ -87,8 +87,8 @@ def _tail(file: Path, size: int, length: int) -> bytes:
 
 def _records(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
     for line in lines:
-        with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
-            record = json.loads(line)
+        with contextlib.suppress(ValueError, LookupError, TypeError, OverflowError):
+            record = parse_json(line, "a line of metrics")
             if isinstance(record["metrics"], dict) and math.isfinite(record.get("step") or 0):
                 yield record
 

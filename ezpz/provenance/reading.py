@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -12,8 +11,7 @@ from typing import Any
 from ezpz.errors import EzpzError
 from ezpz.images.store import Store
 from ezpz.provenance.record import RECORD_FORMAT, Record
-
-_MOST_CHARACTERS = 32 << 20  # An archive in its place has gigabytes.
+from ezpz.text import JSON_LIMIT, InputError, LimitError, format_of, name_of, parse_json, read_bytes
 
 _NUMBER = (int, float)
 _NAME = re.compile(r"\w[\w.-]{0,200}")
@@ -77,20 +75,22 @@ _WHAT_RUNS = ("command", "directory", "image", "binds", "exports", "variables", 
 
 
 def read_record(file: Path) -> Record:
+    remedy = "name one that a launch wrote, or first `ezpz image import` an archive"
     try:
-        with file.open(encoding="utf-8-sig") as text:
-            record = json.loads(text.read(_MOST_CHARACTERS))
-        if record["format"] > RECORD_FORMAT:
-            raise EzpzError(f"{file} was written by a newer ezpz; upgrade this one")
+        record = parse_json(read_bytes(file, JSON_LIMIT), name_of(file))
     except OSError as error:
         raise EzpzError(
             f"cannot read the record {file}: {error.strerror}; check its path"
         ) from None
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise EzpzError(
-            f"{file} is no run record, or is damaged; name one that a launch wrote, "
-            "or first `ezpz image import` an archive"
-        ) from None
+    except LimitError as error:
+        raise EzpzError(f"{str(error).rpartition(';')[0]}; for a run record, {remedy}") from None
+    except InputError:
+        record = None
+    if (version := format_of(record)) is None:
+        raise EzpzError(f"{file} is no run record, or is damaged; {remedy}")
+    if version > RECORD_FORMAT:
+        raise EzpzError(f"{file} was written by a newer ezpz; upgrade this one")
+    record["format"] = version
     if record.get("code", {}) is None:
         raise EzpzError(f"{file} is of a run that was killed as it started; use another record")
     fault = _fault(record, _SHAPE, "") or ("" if record["command"] else "its command is empty")
@@ -154,6 +154,6 @@ def is_own(record: Record, store: Store) -> bool:
 
 def records_naming(store: Store, sha256: str) -> Iterator[Path]:
     for file in sorted(store.runs.glob("*.json")):
-        with contextlib.suppress(OSError):
-            if f'"sha256": "{sha256}"' in file.read_text(errors="replace"):
+        with contextlib.suppress(OSError, InputError):
+            if f'"sha256": "{sha256}"'.encode() in read_bytes(file, JSON_LIMIT):
                 yield file

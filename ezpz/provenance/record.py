@@ -33,6 +33,7 @@ from ezpz.provenance import progress
 from ezpz.provenance.code import describe_code
 from ezpz.provenance.inputs import describe_inputs, paths_named, without_results
 from ezpz.provenance.variables import RECORDED
+from ezpz.text import JSON_LIMIT, open_bytes, parse_json, read_bytes
 
 RECORD_FORMAT = 1
 
@@ -241,9 +242,10 @@ class Recorder:
 
 def read_brief_part(file: str) -> Record:
     """Return at least all but the code and the inputs, which may be a hundred times as long."""
-    with open(file, "rb") as stream:  # noqa: PTH123 (a Path costs as much as the read)
-        head = stream.read(_BRIEF_BYTES)
-        brief, cut, _ = head.partition(b',\n  "code": ')
-        is_whole = cut and b'\n  "outcome": ' in brief  # Earlier releases wrote that last.
-        record: Record = json.loads(brief + b"}" if is_whole else head + stream.read())
+    with open_bytes(file) as stream:
+        brief, cut, _ = stream.read(_BRIEF_BYTES).partition(b',\n  "code": ')
+    is_whole = cut and b'\n  "outcome": ' in brief  # Earlier releases wrote that last.
+    record: Record = parse_json(
+        brief + b"}" if is_whole else read_bytes(Path(file), JSON_LIMIT), file
+    )
     return record

@@ -1,6 +1,7 @@
 """Compares the metrics of a rerun with those of its record."""
 
 import collections
+import itertools
 import json
 import math
 import re
@@ -11,6 +12,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from ezpz.printable import one_line, some_of
+from ezpz.text import LimitError, parse_json
 from ezpz.utils.counters import COUNTERS
 
 _STATISTIC = re.compile(r"/(mean|max|min|std)$")
@@ -94,12 +96,15 @@ class _Comparison:
     damaged_lines: int = 0
 
     def add(self, old: Side, new: Side) -> None:
-        recorded = dict(self._rows(old))
+        # Both sides usually have the same order, so few of the record's rows wait here.
+        unread, recorded = self._rows(old), dict[Place, _Row]()
         for place, row in self._rows(new):
+            while place not in recorded and (ahead := next(unread, None)):
+                recorded[ahead[0]] = ahead[1]
             # A row that the rerun took over proves nothing, but it must not contradict the record.
             if not row.is_earlier or (place in recorded and recorded[place].is_earlier):
                 self._compare(place, recorded.pop(place, None), row)
-        for place, row in recorded.items():
+        for place, row in itertools.chain(recorded.items(), unread):
             if not row.is_earlier:  # The rerun may resume where the recorded launch did.
                 self._compare(place, row, None)
 
@@ -109,18 +114,20 @@ class _Comparison:
         is_earlier = False
         for line in side.lines:
             try:
-                row = json.loads(line)
+                row = parse_json(line, "a line of the metrics")
                 is_earlier = row.get("timestamp", side.since) < side.since
                 counters = [item for item in row["metrics"].items() if _is_counter(*item)]
                 position = tuple([("step", row["step"])] if "step" in row else counters)
                 if row.get("rank", 0) or hash(line) in seen or (is_earlier and not position):
                     continue
-                times_at[position] += 1
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                times_at[at := hash(position)] += 1
+            except LimitError:
+                raise
+            except (ValueError, LookupError, TypeError, AttributeError):
                 self.damaged_lines += bool(line.strip()) and not is_earlier
                 continue
             seen.add(hash(line))
-            yield (position, times_at[position] - 1), _Row(line, is_earlier)
+            yield (position, times_at[at] - 1), _Row(line, is_earlier)
 
     def _compare(self, place: Place, old: _Row | None, new: _Row | None) -> None:
         rows: list[Any] = [json.loads(row.line) if row else {"metrics": {}} for row in (old, new)]

@@ -1,6 +1,7 @@
 """Metrics as CSV files."""
 
 import collections
+import contextlib
 import csv
 import io
 import itertools
@@ -21,6 +22,8 @@ from ezpz.utils.values import to_config, to_json
 
 logger = get_logger(__name__)
 
+_LINE_END = b"\r\n"
+_PLAIN_REWRITES = 8
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -41,10 +44,18 @@ def _write(path: Path, rows: Iterable[Iterable[Any]]) -> None:
         csv.writer(file).writerows(rows)
 
 
-def _append(path: Path, row: Iterable[Any]) -> None:
+def _line(row: Iterable[Any]) -> bytes:
     csv.writer(text := io.StringIO()).writerow(row)
+    return text.getvalue().encode(errors="replace")
+
+
+def _append(path: Path, row: Iterable[Any]) -> None:
     with path.open("ab", buffering=0) as file:
-        append_whole(file.fileno(), text.getvalue().encode(errors="replace"))
+        append_whole(file.fileno(), _line(row))
+
+
+def _holds_one_of(path: Path, *texts: bytes) -> bool:
+    return path.stat().st_size in map(len, texts) and path.read_bytes() in texts
 
 
 class CSVBackend(TrackerBackend):
@@ -62,7 +73,9 @@ class CSVBackend(TrackerBackend):
         self._writes = (get_rank() if rank is None else rank) == 0
         self._file: Path | None = None
         self._hold: Hold | None = None
-        self._columns: dict[str, None] = {}
+        self._columns: dict[str, int] = {}
+        self._header_size = self._header_room = self._rewrites = 0
+        self._is_tidy = True
         self._uncommitted: dict[str, Any] = {}
         self._config: dict[str, Any] = {}
         self._waiting: collections.deque[dict[str, Any]] = collections.deque()
@@ -98,9 +111,12 @@ class CSVBackend(TrackerBackend):
         while self._waiting:
             row = self._waiting[0]
             self._file = self._file or self._claim(self._folder / "metrics.csv")
-            if row.keys() - self._columns.keys():
-                self._widen(self._file, self._columns | dict.fromkeys(row))
-            _append(self._file, (_cell(row.get(column)) for column in self._columns))
+            if not row.keys() <= self._columns.keys():
+                self._widen(self._file, row)
+            cells = [""] * len(self._columns)
+            for key, value in row.items():
+                cells[self._columns[key]] = _cell(value)
+            _append(self._file, cells)
             self._waiting.popleft()
 
     def _write_config(self) -> None:
@@ -108,7 +124,7 @@ class CSVBackend(TrackerBackend):
         path, text = self._folder / "config.json", json.dumps(self._config, indent=2) + "\n"
         with atomic_write(path, is_durable=False) as partial:
             partial.write_text(text)
-            if path.exists() and path.read_bytes() not in (self._written_config, text.encode()):
+            if path.exists() and not _holds_one_of(path, self._written_config, text.encode()):
                 path.replace(kept := hold_new(path, "_")[0])
                 logger.warning("The %s that was there is now %s.", path, kept.name)
         self._written_config, self._config_waits = text.encode(), False
@@ -121,13 +137,44 @@ class CSVBackend(TrackerBackend):
         path, self._hold = hold_new(path, "_")
         return path
 
-    def _widen(self, path: Path, columns: dict[str, None]) -> None:
-        padding = [""] * (len(columns) - len(self._columns))
+    def _widen(self, path: Path, keys: Iterable[str]) -> None:
+        """Add columns. Rewriting the file each time would be quadratic, if keys keep coming.
+
+        So after a few rewrites, blank lines leave the header room to double in place. CSV readers
+        skip those, and take the cells that earlier rows lack as empty. `_tidy` mends both.
+        """
+        names = [key for key in keys if key not in self._columns]
+        more = b"," + _line(map(_cell, names))
+        if len(more) - len(_LINE_END) <= self._header_room:
+            with path.open("r+b", buffering=0) as file:
+                file.seek(self._header_size - len(_LINE_END))
+                file.write(more)
+            self._header_size += len(more) - len(_LINE_END)
+            self._header_room -= len(more) - len(_LINE_END)
+        else:
+            self._rewrite(path, [*self._columns, *names], self._rewrites >= _PLAIN_REWRITES)
+        self._columns |= {name: place for place, name in enumerate(names, len(self._columns))}
+
+    def _rewrite(self, path: Path, columns: Sequence[str], leaves_room: bool) -> None:
+        header = _line(map(_cell, columns))
+        room = len(header) if leaves_room else 0
         csv.field_size_limit(max(csv.field_size_limit(), path.stat().st_size))
-        with path.open(encoding="utf-8", newline="") as old:
-            rows = (row + padding for row in itertools.islice(csv.reader(old), 1, None))
-            _write(path, itertools.chain([list(map(_cell, columns))], rows))
-        self._columns, self._hold = columns, hold(path)
+        with (
+            path.open(encoding="utf-8", newline="") as old,
+            atomic_write(path, is_durable=False) as partial,
+            partial.open("w", encoding="utf-8", newline="") as new,
+        ):
+            new.write(header.decode() + "\n" * room)
+            rows = filter(None, itertools.islice(csv.reader(old), 1, None))
+            csv.writer(new).writerows(row + [""] * (len(columns) - len(row)) for row in rows)
+        self._header_size, self._header_room, self._is_tidy = len(header), room, not room
+        self._rewrites += 1
+        self._hold = hold(path)
+
+    def _tidy(self) -> None:
+        if self._file and not self._is_tidy:
+            with contextlib.suppress(OSError):  # It has every row as it is.
+                self._rewrite(self._file, list(self._columns), leaves_room=False)
 
     def log_config(self, config: dict[str, Any]) -> None:
         self._config |= to_config(config) or {}
@@ -144,6 +191,7 @@ class CSVBackend(TrackerBackend):
         self._commit()
         try:
             self._flush()
+            self._tidy()
         except OSError as error:
             raise OSError(f"{len(self._waiting)} rows are not in metrics.csv: {error}") from None
         finally:

@@ -1,5 +1,6 @@
 """MLflow."""
 
+import io
 import os
 import re
 import time
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 from ezpz._version import __version__
 from ezpz.cluster.placement import get_rank
 from ezpz.errors import EzpzError, has_crashed
+from ezpz.text import SETTINGS_LIMIT, read_text, too_large
 from ezpz.tracker.backend import Entry, StrPath, TrackerBackend, default_project, is_smoke_test
 from ezpz.utils.identity import given_run_id
 from ezpz.utils.text import file_name, unique
@@ -18,6 +20,7 @@ from ezpz.utils.values import flatten, to_config, to_json
 T = TypeVar("T")
 
 # A .env also holds settings of the program's, which only rank 0 would get.
+_MOST_DOTENV_LINES = 2000
 _OWN_VARIABLES = ("MLFLOW_", "AMSC_", "AM_SC_", "DATABRICKS_", "WANDB_")
 # The server's limits.
 _METRICS_PER_REQUEST = 1000
@@ -40,17 +43,29 @@ def _load_settings() -> None:
     import dotenv
 
     for file, wins in ((Path.home() / ".amsc.env", False), (dotenv.find_dotenv(usecwd=True), True)):
-        try:
-            if file and not is_smoke_test():
-                for name, value in dotenv.dotenv_values(file, encoding="utf-8-sig").items():
-                    is_wanted = name.startswith(_OWN_VARIABLES) and (wins or name not in os.environ)
-                    if is_wanted and value is not None:
-                        os.environ[name] = value
-        except ValueError:
-            raise EzpzError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+        if file and os.path.exists(file) and not os.path.isdir(file) and not is_smoke_test():  # noqa: PTH110, PTH112
+            for name, value in _read_dotenv(Path(file)).items():
+                is_wanted = name.startswith(_OWN_VARIABLES) and (wins or name not in os.environ)
+                if is_wanted and value is not None:
+                    os.environ[name] = value
     # MLflow's own patience is minutes per request, during which it would take nothing else.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
+
+
+def _read_dotenv(file: Path) -> dict[str, str | None]:
+    """python-dotenv is quadratic in the settings, and each `${NAME}` may double a value."""
+    import dotenv.parser
+
+    text, sizes = read_text(file, SETTINGS_LIMIT), dict[str | None, int]()
+    for number, binding in enumerate(dotenv.parser.parse_stream(io.StringIO(text)), start=1):
+        if number > _MOST_DOTENV_LINES:
+            raise EzpzError(f"{file} has over {_MOST_DOTENV_LINES:,} lines, the limit; shorten it")
+        names = re.findall(r"\$\{(\w*)", value := binding.value or "")
+        sizes[binding.key] = len(value) + sum(sizes.get(n, len(os.getenv(n, ""))) for n in names)
+        if sizes[binding.key] > SETTINGS_LIMIT:
+            raise too_large(f"the value of {binding.key} in {file}", SETTINGS_LIMIT)
+    return dotenv.dotenv_values(stream=io.StringIO(text))
 
 
 def _api_key() -> str | None:

@@ -1,5 +1,6 @@
 """Unpacks a tar stream so that nothing in it can write outside its folder."""
 
+import errno
 import gzip
 import os
 import shutil
@@ -9,9 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from ezpz.errors import EzpzError
+from ezpz.text import MIB
 
 _BLOCK = 1 << 18
+_HEADER_TYPES = b"LKxgX"  # Long names, and the extended headers of POSIX and Solaris.
 _MOST_LEVELS = 200
+
+
+class BoundedEntry(tarfile.TarInfo):
+    """A tar entry whose extended header has a limit, since tarfile reads that into memory whole."""
+
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:  # tarfile's hook for subclasses.
+        if self.type in _HEADER_TYPES and self.size > MIB:
+            raise tarfile.ReadError("an entry's header is over 1 MiB, the limit")
+        return super()._proc_member(archive)  # type: ignore[misc]
 
 
 def unpack(stream: Any, root: Path, is_gzip: bool) -> dict[str, int]:
@@ -24,7 +36,9 @@ def unpack(stream: Any, root: Path, is_gzip: bool) -> dict[str, int]:
     # tarfile's own gzip checks no CRC, and stops after the first member.
     stream = gzip.GzipFile(fileobj=stream) if is_gzip else stream
     try:
-        with tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 16) as archive:
+        with tarfile.open(
+            fileobj=stream, mode="r|", bufsize=1 << 16, tarinfo=BoundedEntry
+        ) as archive:
             while entry := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
                 name = _inside(entry.name)
@@ -42,11 +56,14 @@ def unpack(stream: Any, root: Path, is_gzip: bool) -> dict[str, int]:
                         raise _escapes(entry.name)
                     path.hardlink_to(root / original)
                 elif entry.isfile():
+                    if entry.size > _BLOCK and entry.size > shutil.disk_usage(root).free:
+                        cause = f"{entry.name[:80]} alone has {entry.size / 1e9:,.1f} GB"
+                        raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)}: {cause}")
                     _write(archive.extractfile(entry), path, entry)
                     files.add(name)
         while stream.read(_BLOCK):
             pass
-    except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error) as error:
+    except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error, RecursionError) as error:
         raise EzpzError(f"the archive is damaged ({error}); make it again") from None
     return folders
 

@@ -1,12 +1,13 @@
 """The files into which conda wrote an environment's path when it installed them."""
 
 import contextlib
-import json
 import mmap
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+from ezpz.text import InputError, LimitError, read_json
 
 # A package is built under a path this long, so its binaries have room for any other as long.
 _PLACEHOLDER_BYTES = 255
@@ -23,8 +24,14 @@ def files_with_prefix(root: Path) -> set[Path]:
 
 def _rewritten(record: Path) -> Iterator[Path]:
     # A record in another form leaves its package as it is.
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        for entry in json.loads(record.read_bytes())["paths_data"]["paths"]:
+    try:
+        content = read_json(record)
+    except LimitError:
+        raise
+    except InputError:
+        return
+    with contextlib.suppress(LookupError, TypeError):
+        for entry in content["paths_data"]["paths"]:
             # conda names the placeholder; mamba only shows that the file changed.
             digests = {entry[key] for key in ("sha256", "sha256_in_prefix") if key in entry}
             if "prefix_placeholder" in entry or len(digests) > 1:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ezpz.errors import EzpzError
 from ezpz.files import shared_write
+from ezpz.text import InputError, read_bytes
 from ezpz.yeet import topology
 from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, Span
 from ezpz.yeet.walk import Entry, Walk
@@ -122,9 +123,10 @@ class ImageSource(FileSource):
         return self._manifest
 
     def _stored(self) -> bytes | None:
-        with contextlib.suppress(OSError):
-            digests = self._file.read_bytes().removeprefix(_MANIFEST_HEADER)
-            if len(digests) == topology.chunk_count(self.size) * DIGEST_BYTES:
+        with contextlib.suppress(OSError, InputError):
+            size = topology.chunk_count(self.size) * DIGEST_BYTES
+            stored = read_bytes(self._file, len(_MANIFEST_HEADER) + size)
+            if len(digests := stored.removeprefix(_MANIFEST_HEADER)) == size:
                 return digests
         return None
 

@@ -23,6 +23,7 @@ def read(tmp_path, content):
         b"b:2 ifhn=b-ib\na:2:binding=user:0,1\n",
         b"# the job\n\nb slots=2  # first\n\ta   slots = 2 max_slots=8 \n\n",
         b"\xef\xbb\xbfb slots=2\r\na slots=2\r\n",
+        "b:2\r\na:2\r\n".encode("utf-16"),
     ],
 )
 def test_ordinary_forms_agree(tmp_path, content):
@@ -38,7 +39,8 @@ def test_ordinary_forms_agree(tmp_path, content):
         (b"a\n\n$(id)\n", "line 3: .* is not a host name"),
         (b"a[1-999999]\nb[1-999999]\n", "over 1,000,000 hosts"),
         (b"# nothing\n", "names no host"),
-        ("a\n".encode("utf-16"), "not UTF-8"),
+        (b"caf\xe9\n", "not UTF-8"),
+        (b"a" + b"[1]" * 101, "over 100 ranges"),
     ],
 )
 def test_bad_files_name_the_cause(tmp_path, content, message):

@@ -99,7 +99,7 @@ def test_a_new_site_is_detected_first_and_can_be_overridden():
         ("[fabric]\nlibraries = 'a'", "fabric.libraries cannot be 'a'"),
         ("extends = 'aurura'", "did you mean aurora?"),
         ("name = Lab", "is not TOML"),
-        ("name = 'é'".encode("utf-16"), "not UTF-8"),
+        ("name = 'é'".encode("latin-1"), "not UTF-8"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(text, message):
@@ -110,3 +110,11 @@ def test_a_bad_file_is_named_with_its_fault(text, message):
 
 def test_a_misspelt_name():
     assert "did you mean polaris?" in refusal("launch", "--site", "polars", "true")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_any_name_is_shown_under_an_ascii_locale(encoding):
+    write("lab.toml", "name = 'Zürich λ'\r\n".encode(encoding))
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": 0, "PYTHONUTF8": 0}
+    shown = ezpz("site", "show", "lab", env=ascii_only, encoding="utf-8").stdout
+    assert tomllib.loads(shown)["name"] == "Zürich λ"

@@ -53,5 +53,5 @@ def test_a_project_for_a_gpu_is_tried_on_the_cpu_with_its_locked_versions(second
     ezpz("lock")
     lock = Path("ezpz.lock").read_text()
     code = "from importlib.metadata import version as v; print(v('einops'), v('torch'))"
-    result = ezpz("smoke", *base_flags, "python3", "-c", code, timeout=500)
+    result = ezpz("smoke", "--image=./", *base_flags, "python3", "-c", code, timeout=500)
     assert result.stdout == "0.8.0 2.13.0+cpu\n" * 2 and Path("ezpz.lock").read_text() == lock

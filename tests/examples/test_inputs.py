@@ -192,7 +192,7 @@ def test_commas_and_quotes_in_a_text_are_kept(name, content, texts):
         ("a.csv", b'text\n"open\nnext\n"last"\n', "row at line 2 of a.csv has a quote"),
         ("a.csv", b"text,text\na,b\n", "needs one column 'text'"),
         ("a.tsv", b"id\tbody\n1\ta\n", "has id, body; name the column"),
-        ("a.ndjson", b'{"text": "a"}\n{"text": "b', "line 2 is no whole JSON value"),
+        ("a.ndjson", b'{"text": "a"}\n{"text": "b', "line 2 of a.ndjson is not JSON"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "half a character"),
         ("a.txt", b"caf\xe9", "is not UTF-8"),
     ],

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import sys
 from pathlib import Path
 
 import h5py
@@ -196,3 +197,31 @@ def test_the_report_comes_before_a_limited_number_of_plots(monkeypatch, capsys):
     history.finalize("out", save=False)
     assert len(drawn) == 100 and "loss" in drawn
     assert "Only 100 of 2001 metrics are plotted" in capsys.readouterr().out
+
+
+def test_without_h5py_any_metric_is_saved(monkeypatch):
+    pytest.importorskip("scipy")
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    history = ezpz.History()
+    row = {"λ": 0.5, "_u03bb": 1, "float": 2.0, "tokens ": 2**40, "μ": "ü", "ν": [1, 2], "ξ": [3]}
+    history.update(row | {"ok": True}, step=2**33)
+    history.finalize("out", plot=False)
+    stored = xr.load_dataset("out/dataset_dataset.nc")
+    found = {x.long_name: x.values[..., 0].tolist() for x in stored.data_vars.values()}
+    assert found == row | {"ok": True} and stored["step"] == 2**33
+
+
+def test_without_any_netcdf_library_the_error_names_one(monkeypatch):
+    for name in ("h5py", "scipy", "netCDF4"):
+        monkeypatch.setitem(sys.modules, name, None)
+    (history := ezpz.History()).update({"λ": 0.5})
+    with pytest.raises(ezpz.EzpzError, match="h5py or h5netcdf is not installed"):
+        history.finalize("out", plot=False)
+
+
+def test_an_update_that_could_not_be_read_back_is_refused():
+    history = ezpz.History(jsonl_path="m.jsonl")
+    history.update({"v": np.zeros(60_000)})
+    with pytest.raises(ezpz.EzpzError, match="too large, as its JSON has over 2,000,000 values"):
+        history.update({"v": np.zeros(2_000_000, np.int8)})
+    assert len(Path("m.jsonl").read_text().splitlines()) == len(history.get_dataset()["draw"]) == 1

@@ -104,3 +104,20 @@ def test_a_backend_that_hangs_holds_up_nothing_and_loses_nothing():
 def test_only_backends_can_be_registered():
     with pytest.raises(TypeError, match="subclass of TrackerBackend"):
         ezpz.register_backend("mine", dict)
+
+
+def test_csv_is_seldom_rewritten_for_ever_new_keys_and_is_always_readable(monkeypatch):
+    replaced, replace = [], Path.replace
+    monkeypatch.setattr(Path, "replace", lambda *paths: replaced.append(replace(*paths)))
+    backend, expected = ezpz.CSVBackend(), []
+    for number in range(800):
+        row = {"loss": f"a,\n\n{number}", f'λ,"{number}"': str(number)}
+        backend.log(row)
+        expected.append(row)
+        if number % 200 == 50:
+            assert [{k: v for k, v in row.items() if v} for row in rows("metrics.csv")] == expected
+    backend.finish()
+    assert len(replaced) < 20
+    assert [{k: v for k, v in row.items() if v} for row in rows("metrics.csv")] == expected
+    with Path("metrics.csv").open(newline="") as file:
+        assert set(map(len, csv.reader(file))) == {801}

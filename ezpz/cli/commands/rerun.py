@@ -35,7 +35,11 @@ _CLOCKS_DIFFER_SECONDS = 2
 
 def rerun(
     source: Annotated[
-        Path, Argument(metavar="RECORD", help="A run record, or a folder from `ezpz image import`.")
+        Path,
+        Argument(
+            metavar="RECORD",
+            help="A run's id or job, its record, or a folder from `ezpz image import`.",
+        ),
     ],
     command: Annotated[
         list[str] | None, Argument(metavar="[-- COMMAND...]", help="In place of the recorded one.")
@@ -88,7 +92,7 @@ def rerun(
         raise UsageError(f"--rtol {rtol} is no tolerance; write it as 1e-5")
     if check and dry_run:
         raise UsageError("--dry-run runs nothing that --check could compare; drop one of them")
-    again = Rerun.open(source)
+    again = Rerun.open(source := _record_of(source))
     again.directory()
     # These are relative to where the command was typed.
     hostfile, record = (path and path.absolute() for path in (hostfile, record))
@@ -142,6 +146,27 @@ def rerun(
     raise typer.Exit(status or int(check and not is_same))
 
 
+def _record_of(source: Path) -> Path:
+    """Return the path itself, or the record of the run that `ezpz runs show` finds by this name."""
+    if os.path.lexists(source) or source.parent != Path():
+        return source
+    from ezpz.launch.submit import listing
+
+    if not (run := listing.match(listing.all_runs(), word := source.name)):
+        raise EzpzError(f"there is no file or run {word}; `ezpz runs` lists the runs")
+    of_job = [one for one in run.launches if word in (one.job, one.job.partition(".")[0])]
+    launches = of_job or [one for one in run.launches if one.id.startswith(word)] or run.launches
+    if not launches:
+        raise EzpzError(f"the run {run.id} has launched nothing; see `ezpz runs show {run.id}`")
+    if len(launches) > 1:
+        is_array = run.submitted and run.submitted.facts.get("array")
+        if is_array or any(one.command != launches[0].command for one in launches):
+            names = some_of([one.id for one in launches])
+            raise EzpzError(f"{word} has {len(launches)} different launches; name one of {names}")
+        say(f"{word} launched its command {len(launches)} times; this reruns the last.")
+    return Path(launches[-1].file)
+
+
 def _anchor_variables() -> None:
     for name in ("HOSTFILE", "EZPZ_HOME", "EZPZ_SITE"):
         value = os.environ.get(name, "")
@@ -179,8 +204,10 @@ def _run_and_compare(
     from ezpz.provenance.verdict import Side, judge, nothing_compared
 
     folder = again.imported or again.root
-    old, started = RecordedMetrics(again.record, folder), time.time()
-    stale = old.lines_now()  # The rerun may continue those files, and their lines prove nothing.
+    old = RecordedMetrics(again.record, folder)
+    old.copy_aside()
+    started = time.time()
+    stale = old.hashes_now()  # The rerun may continue those files, whose lines prove nothing.
     try:
         status = run()
     finally:
@@ -190,18 +217,18 @@ def _run_and_compare(
         verdict = nothing_compared(
             f"the run's metrics in {some_of(old.lost)} are gone or overwritten"
         )
-    elif not old.texts:
+    elif not old.files:
         verdict = nothing_compared("the record has no metrics; ezpz.History logs them")
     elif not new:
         verdict = nothing_compared("the store could not take the rerun's record; see EZPZ_HOME")
-    elif not (lines := RecordedMetrics(new, folder).lines()):
+    elif not (logged := RecordedMetrics(new, folder)).files:
         verdict = nothing_compared("the rerun logged no metrics")
     else:
         outcome = again.record.get("outcome")
         then = outcome.get("status") if isinstance(outcome, dict) else None
         then = then if isinstance(then, int) else None
         recorded = Side(old.lines(), again.record.get("metrics_since", 0), then)
-        fresh = (line for line in lines if line not in stale)
+        fresh = (line for line in logged.lines() if hash(line) not in stale)
         verdict = judge(recorded, Side(fresh, started - _CLOCKS_DIFFER_SECONDS, status), criteria)
     for line in hub.changes(again.hub_use, ((new or {}).get("inputs") or {}).get("hub", {})):
         say(f"Differs from the record: {one_line(line)}", "W")

@@ -62,7 +62,7 @@ def smoke(
         binds=bind or [],
         gpu="none",
         counts=Counts(ranks),
-        image=_build(base, engine) if image in (None, "", ".") else image,
+        image=_build(base, engine) if not image or options.is_project(image) else image,
         engine=engine,
         only_here=True,
     )

@@ -2,13 +2,13 @@
 
 import functools
 import os
-import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ezpz.cluster.sites.schema import RECIPE_KEYS, Site, make_site, merge
 from ezpz.errors import EzpzError, did_you_mean
+from ezpz.text import SETTINGS_LIMIT, read_toml
 
 _SETTINGS = ("variables", "required", "provider", "toolkit")
 _BUILT_IN = sorted(Path(__file__).parent.glob("*.toml"))
@@ -78,7 +78,7 @@ def _load(files: Sequence[Path]) -> dict[str, Site]:
     tables: dict[str, dict[str, Any]] = {}
 
     def add(file: Path, chain: Sequence[Path] = ()) -> None:
-        own, key = _read(file), _key(file)
+        own, key = read_toml(file, SETTINGS_LIMIT), _key(file)
         parent = str(own.get("extends", key)).lower()
         if parent not in tables and parent != key:
             later = [other for other in files if _key(other) == parent and other not in chain]
@@ -100,17 +100,6 @@ def _load(files: Sequence[Path]) -> dict[str, Site]:
         if _key(file) not in sites or str(file) not in sites[_key(file)].files:
             add(file)
     return sites
-
-
-def _read(file: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise EzpzError(f"cannot read the site file {file}: {error.strerror}; check it") from None
-    except UnicodeDecodeError:
-        raise EzpzError(f"{file} is not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise EzpzError(f"{file} is not TOML: {error}; correct it") from None
 
 
 def _extend(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import argparse
 import gzip
 import math
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from ezpz.errors import EzpzError, missing_extra
 from ezpz.examples.common.flags import Parser, count
 
 _FOLDER_NAMES = ("folder", "imagenet", "imagenet1k", "openimages")
+_LARGEST_IDX_BYTES = 1 << 30
 _PICTURE_ENDINGS = (
     *(".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm"),
     *(".tif", ".tiff", ".webp"),
@@ -112,10 +114,15 @@ def _read_idx(root: Path, name: str) -> torch.Tensor:
     if not (file := next(filter(Path.is_file, places), None)):
         raise EzpzError(f"{root} has no {name}[.gz]; put MNIST's four files there")
     try:
-        raw = gzip.decompress(file.read_bytes()) if file.suffix else file.read_bytes()
-        shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4).tolist()
-        values = np.frombuffer(raw, np.uint8, math.prod(shape), offset=4 + 4 * len(shape))
-    except (OSError, EOFError, IndexError, ValueError, OverflowError) as error:
+        with gzip.open(file) if file.suffix else file.open("rb") as stream:
+            if not 0 < (dimensions := stream.read(4)[3]) <= 3:
+                raise ValueError(f"it has {dimensions} dimensions")
+            shape = np.frombuffer(stream.read(4 * dimensions), ">u4", dimensions).tolist()
+            if (size := math.prod(shape)) > _LARGEST_IDX_BYTES:
+                raise ValueError("it claims to be over 1 GiB, the limit")
+            # One byte more, so that gzip comes to its checksum.
+            values = np.frombuffer(stream.read(size + 1), np.uint8, size)
+    except (OSError, EOFError, IndexError, ValueError, zlib.error) as error:
         raise EzpzError(f"{file} is damaged ({error}); fetch it again") from None
     return torch.tensor(values.reshape(shape))
 
@@ -163,6 +170,6 @@ def _read_picture(file: Path, size: int) -> torch.Tensor:
             if upright.mode.startswith("I;16"):  # Converting it would clip each value to 255.
                 upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
             square = ImageOps.fit(upright.convert("RGB"), (size, size))
-    except OSError as error:
+    except (OSError, Image.DecompressionBombError) as error:
         raise EzpzError(f"cannot read the picture {file} ({error}); remove it") from None
     return torch.tensor(np.asarray(square)).permute(2, 0, 1) / 255

@@ -3,20 +3,20 @@
 import argparse
 import collections
 import csv
-import gzip
-import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 from ezpz.errors import EzpzError
 from ezpz.examples.common.extras import require
 from ezpz.examples.common.flags import Parser
+from ezpz.text import MIB, TEXT_LIMIT, open_text, parse_json, read_json_list, read_lines
 
 OPTICKS = Path(__file__).parents[1] / "data" / "opticks.txt.gz"
 
+_LONGEST_PLAIN_LINE = 128 * MIB  # The corpus text8 is one line of 100 MB.
 _TABLE_ENDINGS = (".csv", ".tsv", ".tab")
 _JSON_ENDINGS = (".json", ".jsonl", ".ndjson", ".jsonlines")
 _NO_TEXT = re.compile("[\0\ud800-\udfff]")
@@ -69,51 +69,43 @@ def _is_absent_path(source: str) -> bool:
 def _file_rows(file: Path, column: str | None) -> Iterator[Any]:
     kind = Path(file.name.lower().removesuffix(".gz")).suffix
     try:
-        with _open_text(file) as lines:
+        with open_text(file) as stream:
             if kind in _TABLE_ENDINGS:
-                yield from _table_rows(lines, column or "text", is_tsv=kind != ".csv")
+                yield from _table_rows(stream, column or "text", is_tsv=kind != ".csv")
             elif kind in _JSON_ENDINGS:
-                yield from _json_rows(lines)
+                yield from _json_rows(stream)
             elif column:
                 raise EzpzError(f"{file} is plain text, with no columns; leave out --text-column")
             else:
-                yield from lines
-    except UnicodeError:
-        raise EzpzError(f"{file} is not UTF-8 text; save it as UTF-8") from None
-    except (OSError, EOFError, ValueError, RecursionError, zlib.error, csv.Error) as error:
+                yield from read_lines(stream, file, _LONGEST_PLAIN_LINE)
+    except (EOFError, zlib.error, csv.Error) as error:
         raise EzpzError(f"cannot read {file} ({error}); check its path and format") from None
 
 
-def _open_text(file: Path) -> IO[str]:
-    opener: Any = gzip.open if file.suffix.lower() == ".gz" else open
-    with opener(file, "rb") as start:
-        encoding = json.detect_encoding(start.read(4))  # Excel's "Unicode text" is UTF-16.
-    return cast(IO[str], opener(file, "rt", encoding=encoding))
-
-
-def _json_rows(lines: IO[str]) -> Iterator[Any]:
-    is_one_list = lines.read(1024).lstrip().startswith("[")
-    lines.seek(0)
+def _json_rows(stream: IO[str]) -> Iterator[Any]:
+    is_one_list = stream.read(1024).lstrip().startswith("[")
+    stream.seek(0)
     if is_one_list:
-        yield from json.load(lines)
+        yield from read_json_list(stream, stream.name)
         return
-    for number, line in enumerate(lines, start=1):
-        try:
-            if line.strip():
-                yield json.loads(line)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"line {number} is no whole JSON value: {error.msg}") from None
+    for number, line in enumerate(read_lines(stream, stream.name), start=1):
+        if line.strip():
+            yield parse_json(line, f"line {number} of {stream.name}")
+
+
+def _lines(table: IO[str]) -> Iterator[str]:
+    table.seek(0)
+    return read_lines(table, table.name, TEXT_LIMIT)
 
 
 def _table_rows(lines: IO[str], column: str, is_tsv: bool) -> Iterator[dict[str, str]]:
     """Every row must fit the header, since a stray delimiter or quote would cut or join texts."""
-    csv.field_size_limit(1 << 30)
+    csv.field_size_limit(TEXT_LIMIT)
     delimiter = _delimiter(lines, column, "\t,;" if is_tsv else ",;\t")
     # Spreadsheets and pandas quote a TSV's cells. Other tools write quotes as plain letters.
     is_quoted = not (is_tsv and delimiter == "\t") or _is_well_quoted(lines)
-    lines.seek(0)
     reader = csv.reader(
-        lines,
+        _lines(lines),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
         skipinitialspace=True,
@@ -157,7 +149,7 @@ def _header(row: list[str], column: str) -> list[str]:
 
 def _delimiter(lines: IO[str], column: str, candidates: str) -> str:
     """Return the one that finds the column in the header. Some locales' Excel writes `;`."""
-    header = next(filter(lambda line: line.strip(candidates + " \n"), lines), "")
+    header = next(filter(lambda line: line.strip(candidates + " \n"), _lines(lines)), "")
     for candidate in candidates:
         names = next(csv.reader([header], delimiter=candidate, skipinitialspace=True), [])
         if column in _header(names, column):
@@ -166,9 +158,9 @@ def _delimiter(lines: IO[str], column: str, candidates: str) -> str:
 
 
 def _is_well_quoted(lines: IO[str]) -> bool:
-    lines.seek(0)
+    rows = csv.reader(_lines(lines), delimiter="\t", skipinitialspace=True, strict=True)
     try:
-        collections.deque(csv.reader(lines, delimiter="\t", skipinitialspace=True, strict=True), 0)
+        collections.deque(rows, 0)
     except csv.Error:
         return False
     return True
