@@ -109,7 +109,7 @@ HOSTS = {
     "ranges": holding("[1-9]", 500_000, "n"),
 }
 LAUNCH = [EZPZ, "launch", "--dry-run"]
-LOAD = "import torch\nezpz.load_weights(torch.nn.Linear(1, 1), {!r})"
+LOAD = "from ezpz.checkpoint.weights import open_weights\nopen_weights(pathlib.Path({!r}))"
 RESUME = "ezpz.History(jsonl_path='m.jsonl').update({'loss': 1}, step=5)"
 DOTENV = {
     "huge": huge,
