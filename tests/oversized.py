@@ -124,11 +124,11 @@ CASES = {
     "pyproject.toml": Case("pyproject.toml", [EZPZ, "init"], TOML),
     "requirements": Case("requirements.txt", [EZPZ, "init"], {"huge": huge}),
     "conda": Case("environment.yml", [EZPZ, "init"], YAML),
-    "lock": Case("ezpz.lock", [EZPZ, "image", "build", "."], {"huge": huge}),
+    "lock": Case("ezpz.lock", [EZPZ, "image", "build"], {"huge": huge}),
     "job script": Case(
         "job.sh", [EZPZ, "submit", "--scheduler=slurm", "--dry-run", "job.sh"], {"huge": huge}
     ),
-    "record": Case("run.json", [EZPZ, "rerun", "run.json"], JSON | STREAMS),
+    "record": Case("run.json", [EZPZ, "rerun", "run.json"], JSON | {"endless": endless}),
     "archive": Case(
         "paper.tar",
         [EZPZ, "image", "import", "paper.tar"],

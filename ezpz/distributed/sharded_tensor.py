@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -158,6 +159,37 @@ class _View(torch.Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self.clone()
+
+
+class _GatheredArray(np.ndarray):
+    """The `numpy()` of a sharded weight. It is read-only, as no write could reach the shards."""
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        self._check_writable()
+        super().__setitem__(index, values)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        def plain(values: Any) -> tuple[Any, ...]:
+            return tuple(np.asarray(x) if type(x) is _GatheredArray else x for x in values)
+
+        if outputs := options.get("out"):
+            for output in outputs:
+                if type(output) is _GatheredArray:
+                    output._check_writable()
+            options["out"] = plain(outputs)
+        if "where" in options:
+            (options["where"],) = plain([options["where"]])
+        return getattr(ufunc, method)(*plain(inputs), **options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.array(self).__reduce_ex__(protocol)
+
+    def _check_writable(self) -> None:
+        if not self.flags.writeable:
+            raise EzpzError(
+                "a write to the NumPy array of a sharded weight would not reach its shards; change "
+                "a .copy() of the array, and then call weight.data.copy_(torch.from_numpy(copy))"
+            )
 
 
 def _is_plain_attribute(func: Any) -> bool:
@@ -601,6 +633,11 @@ def _on_wholes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 return view
         return tensor
 
+    if isinstance(result, np.ndarray) and not result.flags.owndata:
+        sources = (gathered for _, gathered, _ in stand_ins.values())
+        if any(one.origin.is_alias and one.origin.key and one.whole.is_cpu for one in sources):
+            result.flags.writeable = False
+            return result.view(_GatheredArray)
     return map_tensors(restore, result)
 
 

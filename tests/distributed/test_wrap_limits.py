@@ -1,10 +1,14 @@
 """What the conformance suite cannot hold: faults that end the process group, and the plan."""
 
 import copy
+import gc
 import io
+import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -187,3 +191,102 @@ def test_resharding_to_fewer_ranks_refuses_different_paths():
 def test_a_mistyped_rule_fails_on_one_rank_too(options, error):
     with pytest.raises(ezpz.EzpzError, match=error):
         ezpz.wrap_model(nn.BatchNorm1d(2), **options)
+
+
+class Clamped(nn.Linear):
+    """From the call `first` on, `forward` writes to its weight."""
+
+    def __init__(self, write, first=0):
+        super().__init__(4, 4)
+        self.write, self.first, self.is_due = write, first, not first
+
+    def forward(self, x):
+        if self.is_due:
+            self.write(self.weight)
+        return super().forward(x)
+
+
+def weights_after_writes(write, first=0, compiles=None, backend="aot_eager"):
+    """Return them after 12 calls, with those of the same model unwrapped."""
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Sequential(Clamped(write, first)), nn.Sequential(nn.Linear(4, 4)))
+    calls = [plain, ezpz.wrap_model(model := copy.deepcopy(plain), dtype="fp32")]
+    torch.compiler.reset()
+    if compiles == "block":
+        model[0].compile(backend=backend)
+    elif compiles:
+        calls[1] = torch.compile(model, backend=backend)
+    for step in range(12):
+        for one, call in zip((plain, model), calls, strict=True):
+            one[0][0].is_due = step >= first
+            call(torch.ones(4)).sum().backward()
+    return model[0][0].weight.full_tensor(), plain[0][0].weight
+
+
+def writes_through_numpy():
+    ezpz.setup_torch(timeout=60)
+    weight = ezpz.wrap_model(Transformer(), dtype="fp32").head.weight
+    before = weight.full_tensor().detach()
+    for array in (weight.data.numpy(), weight.detach()[0].numpy(), weight.data.numpy()[1:]):
+        with pytest.raises(ezpz.EzpzError, match=r"NumPy.*torch\.from_numpy"):
+            array[0] = 0
+        with pytest.raises(ezpz.EzpzError, match="NumPy"):
+            array *= 2
+        with pytest.raises(ValueError, match="read-only"):
+            np.asarray(array).fill(0)
+        assert type(array + 1) is type(pickle.loads(pickle.dumps(array))) is np.ndarray
+    for own in (weight.data.numpy().copy(), np.array(weight.data), weight.data.clone().numpy()):
+        own *= 2
+        weight.data.copy_(torch.from_numpy(own) / 2)
+    torch.testing.assert_close(weight.full_tensor(), before)
+    with pytest.raises(ezpz.EzpzError, match=r"forward pass of 0 called numpy\(\)"):
+        weights_after_writes(lambda w: w.detach().numpy().fill(1))
+
+
+def test_a_write_through_numpy_is_kept_or_refused():
+    on_ranks(2, writes_through_numpy)
+
+
+def writes_in_a_compiled_part(compiles):
+    ezpz.setup_torch(timeout=60)
+    for write in (torch.no_grad()(lambda w: w.mul_(0.9)), lambda w: w.data.mul_(0.9)):
+        torch.testing.assert_close(*weights_after_writes(write, 10, compiles))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("compiles", ["block", "all"])
+def test_a_write_in_a_compiled_part_is_kept(compiles):
+    on_ranks(2, writes_in_a_compiled_part, compiles)
+
+
+def writes_where_the_compiler_leaves_no_trace():
+    ezpz.setup_torch(timeout=60)
+    with pytest.raises(ezpz.EzpzError, match=r"wrote to 0\.0\.weight .*torch\.no_grad\(\)"):
+        weights_after_writes(lambda w: w.data.mul_(0.9), 10, "block", "eager")
+
+
+def test_a_compiled_write_that_would_be_lost_is_an_error():
+    on_ranks(2, writes_where_the_compiler_leaves_no_trace)
+
+
+def drops_a_model_that_holds_its_optimizer():
+    ezpz.setup_torch(timeout=60)
+    alive = []
+    for use_fsdp in (True, False, True):
+        wrapped = ezpz.wrap_model(model := nn.Sequential(nn.Linear(4, 4)), use_fsdp, "fp32")
+        model.optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        (wrapped(torch.ones(4)).sum() + model[0].weight.square().sum()).backward()
+        model.optimizer.step()
+        copy.deepcopy(model.optimizer)
+        alive.append(weakref.ref(model))
+        del model, wrapped
+    gc.collect()
+    ezpz.wrap_model(model := nn.Linear(1, 1), use_fsdp=False)
+    gc.collect()
+    model(torch.ones(1) * ezpz.get_rank()).sum().backward()
+    assert model.weight.grad == 0.5  # Without its wrapper, a model is still looked after.
+    return [model() is not None for model in alive[:2]]
+
+
+def test_a_model_that_holds_its_optimizer_is_freed():
+    assert on_ranks(2, drops_a_model_that_holds_its_optimizer) == [[False, False]] * 2

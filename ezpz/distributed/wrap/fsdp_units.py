@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch._C import DisableTorchFunctionSubclass
 from torch._compile import _disable_dynamo
+from torch._dynamo.utils import counters as dynamo_counters
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ParamModuleInfo, ShardedState
@@ -24,6 +25,10 @@ from ezpz.distributed.schedule import Operation, Participant, is_autograd_runnin
 from ezpz.distributed.slots import own_part
 from ezpz.distributed.waits import waiting
 from ezpz.distributed.wrap import precision
+from ezpz.distributed.wrap.reducer import weak_hook
+from ezpz.errors import EzpzError
+
+_CHECKED_CALLS, _CALLS_BETWEEN_CHECKS = 8, 64
 
 
 def parameter_groups(module: Any) -> list[Any]:
@@ -94,14 +99,18 @@ class GatheredParameter(nn.Parameter):
 
     @property
     def data(self) -> torch.Tensor:
-        values: torch.Tensor = torch.Tensor.data.__get__(self)  # type: ignore[attr-defined]
-        if self.before_data is None:
-            self.before_data = values.clone()
-        return values
+        return self._watched_data()  # type: ignore[no-any-return]
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
         self.data.copy_(values.detach())  # FSDP gathers into this very storage.
+
+    @_disable_dynamo  # It would take torch's own `data` for this one, and recurse.
+    def _watched_data(self) -> torch.Tensor:
+        values: torch.Tensor = torch.Tensor.data.__get__(self)  # type: ignore[attr-defined]
+        if self.before_data is None:
+            self.before_data = values.clone()
+        return values
 
 
 class Weight(FSDPParam):
@@ -187,6 +196,7 @@ class Unit(Participant):
         """This rank's gradients that are not yet reduced."""
         self._had_no_gradient = 0
         self._is_watched = False
+        self._graphs = self._calls_since_compiling = 0
         group.__class__, group.unit = _ScheduledGroup, self
         for index, weight in enumerate(self.weights):
             weight.__class__, weight.unit, weight.index = Weight, self, index
@@ -321,7 +331,9 @@ class Unit(Participant):
             leaf = weight._unsharded_param
             if leaf.is_floating_point() and not leaf._post_accumulate_grad_hooks:
                 is_trainable = leaf.requires_grad
-                leaf.requires_grad_(True).register_post_accumulate_grad_hook(self._on_gradient)
+                leaf.requires_grad_(True).register_post_accumulate_grad_hook(
+                    weak_hook(self._on_gradient)
+                )
                 leaf.requires_grad_(is_trainable)
                 self.sharding.autograd_grad.watch(leaf, weight.number, weight.name)
 
@@ -341,6 +353,34 @@ class Unit(Participant):
                 self._keep_write(weight, whole, before)
             weight.seen_version = whole._version
             vars(whole).pop("before_data", None)
+
+    def check_compiled_writes(self) -> None:
+        """Refuse writes through `.data` in compiled code, if the backend left no trace of them.
+
+        Comparing the values makes the host wait for a GPU. So it is done in the first calls after
+        anything was compiled, and then now and again.
+        """
+        if not (graphs := dynamo_counters["stats"].get("unique_graphs", 0)):
+            return
+        self._calls_since_compiling += 1
+        if graphs != self._graphs:
+            self._graphs, self._calls_since_compiling = graphs, 0
+        calls = self._calls_since_compiling
+        is_due = calls < _CHECKED_CALLS or not calls % _CALLS_BETWEEN_CHECKS
+        is_fresh = self._gathered_at == self._shards_version() and self.group.is_unsharded
+        for weight in self.weights if is_due and is_fresh and not self._is_hidden else ():
+            whole = weight._unsharded_param
+            if type(whole) not in (nn.Parameter, GatheredParameter):
+                continue
+            with torch.no_grad(), DisableTorchFunctionSubclass():
+                shard, box = own_part(weight.sharded_param)
+                new, old = whole[box].reshape(shard.shape), shard.to(whole.device, whole.dtype)
+                if ((new != old) & (old == old)).any():
+                    raise EzpzError(
+                        f"a compiled forward pass wrote to {weight.name} through .data, which "
+                        "does not reach its shards; write to the weight itself, under "
+                        "torch.no_grad()"
+                    )
 
     def _keep_write(self, weight: Weight, whole: Any, before: torch.Tensor | None) -> None:
         if weight.param_dtype in precision.NARROW and not self._wanted_wide >> weight.index & 1:
@@ -543,6 +583,8 @@ class _ScheduledGroup(FSDPParamGroup):
     def post_forward(self, *args: Any) -> Any:
         self.unit.is_running = False
         self.unit.keep_writes()
+        if not is_autograd_running():
+            self.unit.check_compiled_writes()
         # The backward pass begins with the last unit, and would gather it again at once.
         is_last = self.unit.schedule.has_finished_plan and not is_autograd_running()
         self.unit.is_kept = is_last and self.unit.awaits_backward and torch.is_grad_enabled()
@@ -564,7 +606,15 @@ class _ScheduledGroup(FSDPParamGroup):
                 self.unit.hide()
                 return
             self.unit.keep_writes()
-            super()._to_sharded()
+            try:
+                super()._to_sharded()
+            except RuntimeError as error:
+                if "not resizable" not in str(error):
+                    raise
+                raise EzpzError(
+                    f"the forward pass of {self.unit.name or 'the model'} called numpy() on a "
+                    "weight, whose memory FSDP then cannot free; call it on a .clone()"
+                ) from error
 
     @_disable_dynamo
     def pre_backward(self, *args: Any) -> None:

@@ -20,10 +20,15 @@ from ezpz.distributed.wrap import precision
 from ezpz.distributed.wrap.moved_parameters import follow_moved_parameters
 from ezpz.distributed.wrap.parallelism import IF_MEANT, DataParallelism, wrapped_models
 
+_CONTENTS = "_ezpz_contents"
+
 
 @dataclasses.dataclass
 class _Contents:
-    """What an optimizer holds."""
+    """What an optimizer holds.
+
+    It is kept on the optimizer. Any table of ours would keep alive a model that holds its own.
+    """
 
     version: tuple[int, ...]
     parameters: list[torch.Tensor]
@@ -33,11 +38,13 @@ class _Contents:
     steps_when_seen: int
     passes_at_step: int = -1
 
+    def __reduce__(self) -> Any:
+        return type(None), ()  # A copy of the optimizer starts without it.
+
 
 class _Steps:
     def __init__(self) -> None:
         self._steps = 0
-        self._contents = weakref.WeakKeyDictionary[Optimizer, _Contents]()
         self._outermost: tuple[int, int] | None = None
         """The optimizer that is stepping, which may step others, and the passes before it."""
         self.narrow = weakref.WeakKeyDictionary[nn.Module, torch.dtype]()
@@ -46,7 +53,8 @@ class _Steps:
         register_optimizer_step_post_hook(self.after)
 
     def _contents_of(self, optimizer: Optimizer) -> _Contents:
-        if (known := self._contents.get(optimizer)) and known.version == _version(optimizer):
+        known: _Contents | None = vars(optimizer).get(_CONTENTS)
+        if known and known.version == _version(optimizer):
             return known
         follow_moved_parameters(optimizer)
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
@@ -58,7 +66,7 @@ class _Steps:
         contents = _Contents(_version(optimizer), parameters, ids, models, unknown, first_seen)
         if models and "zero_grad" not in vars(optimizer):
             _count_zero_grads(optimizer, models[0].schedule)
-        self._contents[optimizer] = contents
+        vars(optimizer)[_CONTENTS] = contents
         return contents
 
     @_disable_dynamo
@@ -85,7 +93,7 @@ class _Steps:
     def after(self, optimizer: Optimizer, *_: Any) -> None:
         if self._outermost and self._outermost[0] == id(optimizer):
             self._outermost = None
-        if contents := self._contents.get(optimizer):
+        if contents := vars(optimizer).get(_CONTENTS):
             for model in contents.models:
                 model.end_update()
             if not contents.models:

@@ -5,9 +5,9 @@ the parameters that were trainable when it was built. This one watches the param
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,22 @@ class _Average:
     indices: tuple[int, ...]
     flat: torch.Tensor
     work: Any
+
+
+def weak_hook(method: Callable[..., None], *args: Any) -> Callable[[torch.Tensor], None]:
+    """Return a post-accumulate hook that does not keep the method's object alive.
+
+    Python's collector cannot see through such a hook, so its model would never be freed. The hook
+    of `AutogradGrad`, which it can see through, keeps the object for as long as the parameter.
+    """
+    reference = weakref.WeakMethod(method)
+
+    @_disable_dynamo
+    def hook(parameter: torch.Tensor) -> None:
+        if live := reference():
+            live(*args, parameter)
+
+    return hook  # type: ignore[no-any-return]
 
 
 class GradientReducer(Participant):
@@ -65,7 +81,7 @@ class GradientReducer(Participant):
         """Look after more parameters. One that is frozen now may be trained later."""
         for parameter in parameters:
             if parameter.is_floating_point() or parameter.is_complex():
-                hook = functools.partial(self._on_gradient, len(self.parameters))
+                hook = weak_hook(self._on_gradient, len(self.parameters))
                 self._indices[id(parameter)] = len(self.parameters)
                 self.parameters.append(parameter)
                 is_trainable = parameter.requires_grad
@@ -110,7 +126,6 @@ class GradientReducer(Participant):
         if (gradient := self.parameters[index].grad) is not None:
             self._local[index] = id(gradient), gradient._version
 
-    @_disable_dynamo
     def _on_gradient(self, index: int, _: torch.Tensor) -> None:
         self._note_local(index)
         if self.is_deferring:
