@@ -82,9 +82,9 @@ def python(code):
     return [sys.executable, "-c", f"import ezpz, pathlib\n{code}"]
 
 
-def documents(name):
+def documents(name, contents):
     code = "from ezpz.examples.common.text import read_documents\n"
-    return python(f"{code}list(read_documents({name!r}, None, None))")
+    return Case(name, python(f"{code}list(read_documents({name!r}, None, None))"), contents, True)
 
 
 TOML = {
@@ -111,6 +111,7 @@ HOSTS = {
 LAUNCH = [EZPZ, "launch", "--dry-run"]
 LOAD = "from ezpz.checkpoint.weights import open_weights\nopen_weights(pathlib.Path({!r}))"
 RESUME = "ezpz.History(jsonl_path='m.jsonl').update({'loss': 1}, step=5)"
+MNIST = "from ezpz.examples.common.images import _mnist\n_mnist(pathlib.Path(), 'train', None)"
 DOTENV = {
     "huge": huge,
     "lines": holding("A=1\n", 200_000),
@@ -158,10 +159,16 @@ CASES = {
     "YAML settings": Case(
         "ds.yaml", python("ezpz.configs.load_ds_config('ds.yaml')"), YAML | STREAMS
     ),
-    "JSON data": Case("a.json", documents("a.json"), JSON | {"wide": holding("[],", 9**7, "[[")}),
-    "JSONL data": Case("a.jsonl", documents("a.jsonl"), {"deep": holding(f'{{"text": {DEEP}}}')}),
-    "CSV data": Case("a.csv", documents("a.csv"), {"huge": lambda file: huge(file, b"text\n")}),
-    "text data": Case("a.txt.gz", documents("a.txt.gz"), {"huge": gzip_of_zeros(b"text")}),
+    "JSON data": documents("a.json", JSON | {"wide": holding("[],", 5_000_000, "[[")}),
+    "JSONL data": documents("a.jsonl", {"deep": holding(f'{{"text": {DEEP}}}'), "huge": huge}),
+    "CSV data": documents("a.csv", {"huge": lambda file: huge(file, b"text\n")}),
+    "text data": documents("a.txt.gz", {"huge": gzip_of_zeros(b"text")}),
+    "MNIST": Case(
+        "train-images-idx3-ubyte.gz",
+        python(MNIST),
+        {"huge": gzip_of_zeros(struct.pack(">4I", 0x803, 2_000_000, 28, 28))},
+        True,
+    ),
 }
 _BESIDE = {
     "ezpz.lock": {"ezpz.toml": 'name = "paper"\nvendor = "cpu"\n'},

@@ -5,16 +5,18 @@ import shutil
 import signal
 from datetime import UTC, datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support import EZPZ, ROOT, ezpz, refusal, started, written
 
-from ezpz import History
+from ezpz import EzpzError, History
+from ezpz.cli.commands.rerun import _record_of
 from ezpz.cluster.schedulers import SLURM
 from ezpz.history.comparison_figures import smoothed
 from ezpz.images.store import Store
-from ezpz.launch.submit.listing import all_runs
+from ezpz.launch.submit.listing import Run, all_runs
 from ezpz.launch.submit.submission import plain_facts
 from ezpz.launch.submit.submitted import Submitted
 
@@ -97,3 +99,21 @@ def test_two_clusters_jobs_of_one_number_stay_apart():
 def test_the_log_of_a_launch_with_a_log_dir():
     ezpz("launch", "--log-dir", "logs", "echo", "kept")
     assert "] kept\n" in ezpz("runs", "logs").stdout
+
+
+@pytest.mark.parametrize(
+    ("word", "second", "expected"),
+    [("7", "a", "first"), ("seco", "b", "second"), ("whole", "a", "second"), ("whole", "b", None)],
+)
+def test_which_launch_of_a_run_is_rerun(word, second, expected, monkeypatch):
+    launches = [
+        SimpleNamespace(id=name, file=name, job=job, command=[command])
+        for name, job, command in (("first", "7.server", "a"), ("second", "8.server", second))
+    ]
+    run = Run("whole", "", [], "", "", "pbs", ["7.server", "8.server"], launches)
+    monkeypatch.setattr("ezpz.launch.submit.listing.all_runs", lambda: [run])
+    if expected:
+        assert _record_of(Path(word)) == Path(expected)
+    else:
+        with pytest.raises(EzpzError, match="name one of first, second"):
+            _record_of(Path(word))

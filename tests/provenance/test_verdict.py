@@ -188,3 +188,25 @@ def test_with_no_metrics_a_check_fails():
     ezpz("launch", "--record", "run.json", "true")
     assert "nothing was compared" in ezpz("rerun", "run.json", "--check", status=1).stderr
     assert "no tolerance" in refusal("rerun", "run.json", "--rtol", "nan", status=2)
+
+
+@pytest.mark.slow
+def test_a_run_is_rerun_by_the_start_of_its_id(project):
+    Path("train.py").write_text(TRAIN)
+    Path("rows.txt").write_text("1\n0.5\n")
+    ezpz("launch", "--record", "../run.json", sys.executable, "train.py")
+    name = json.loads(Path("../run.json").read_text())["id"]
+    assert "identical" in ezpz("rerun", name[:6], "--check").stderr
+    assert "there is no file or run zzzz; `ezpz runs`" in refusal("rerun", "zzzz")
+
+
+def test_a_comparison_holds_few_rows_at_a_time():
+    ahead = []
+
+    def side(sign):
+        for line in lines(range(100)):
+            ahead.append(sign + (ahead[-1] if ahead else 0))
+            yield line
+
+    assert judge(Side(side(1), 0), Side(side(-1), 0), Criteria()).is_same
+    assert max(map(abs, ahead)) == 1

@@ -155,7 +155,8 @@ def _record_of(source: Path) -> Path:
     if not (run := listing.match(listing.all_runs(), word := source.name)):
         raise EzpzError(f"there is no file or run {word}; `ezpz runs` lists the runs")
     of_job = [one for one in run.launches if word in (one.job, one.job.partition(".")[0])]
-    launches = of_job or [one for one in run.launches if one.id.startswith(word)] or run.launches
+    by_id = [one for one in run.launches if one.id.startswith(word)]
+    launches = of_job or by_id or run.launches
     if not launches:
         raise EzpzError(f"the run {run.id} has launched nothing; see `ezpz runs show {run.id}`")
     if len(launches) > 1:

@@ -99,7 +99,7 @@ class GatheredParameter(nn.Parameter):
 
     @property
     def data(self) -> torch.Tensor:
-        return self._watched_data()  # type: ignore[no-any-return]
+        return self._watched_data()
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:

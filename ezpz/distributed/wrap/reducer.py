@@ -49,7 +49,7 @@ def weak_hook(method: Callable[..., None], *args: Any) -> Callable[[torch.Tensor
         if live := reference():
             live(*args, parameter)
 
-    return hook  # type: ignore[no-any-return]
+    return hook
 
 
 class GradientReducer(Participant):
