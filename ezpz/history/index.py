@@ -118,14 +118,20 @@ def _summarize(data: bytes, start: int, scanner: Scanner, axis: StepAxis) -> Blo
     own = [rows for rows in found if rows.layout.is_rank_zero]
     spans: dict[Series, Span | None] = {}
     for rows in own:
-        positions = list(rows.positions())
-        span = Span(min(positions), max(positions), len(positions)) if positions else None
+        span = _span_of(rows)
         for key in rows.layout.series:
             spans[key] = span.join(spans.get(key)) if span else spans.get(key)
     _follow(axis, own)
     runs = sorted({rows.layout.run for rows in own if rows.layout.run is not None})
     mark = zlib.crc32(data[-_MARK_BYTES:])
     return Block(start, start + len(data), mark, bool(damaged), runs, spans, axis.state())
+
+
+def _span_of(rows: Rows) -> Span | None:
+    if len(rows.counters) == 1:  # As is usual. Numbers compare faster than tuples.
+        return Span((min(rows.counters[0]),), (max(rows.counters[0]),), len(rows.lines))
+    positions = list(rows.positions())
+    return Span(min(positions), max(positions), len(positions)) if positions else None
 
 
 def _follow(axis: StepAxis, found: Iterable[Rows]) -> None:
