@@ -12,7 +12,8 @@ from ezpz.cli.words import UsageError
 class Commands(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         """Wrap each summary, where Typer would cut it short."""
-        rows = [(name, command.get_short_help_str(200)) for name, command in self.commands.items()]
+        shown = {name: command for name, command in self.commands.items() if not command.hidden}
+        rows = [(name, command.get_short_help_str(200)) for name, command in shown.items()]
         with formatter.section("Commands"):
             formatter.write_dl(rows)
 

@@ -19,6 +19,7 @@ from ezpz.images import leases
 from ezpz.images.checkout import find_root
 from ezpz.images.recipe import known_vendors
 from ezpz.images.sif import read_metadata
+from ezpz.text import SETTINGS_LIMIT, LimitError, format_of, parse_json, read_bytes, read_text
 
 TAG_FORMAT = 1
 RUN_VARIABLE = "EZPZ_RUN_FOLDER"
@@ -306,12 +307,14 @@ class Store:
     def _read_tag(self, tag: str) -> str:
         file = self._tag_file(tag)
         try:
-            record = json.loads(file.read_bytes())
-            if record["format"] > TAG_FORMAT:
+            record = parse_json(read_bytes(file, SETTINGS_LIMIT), file)
+            if (format_of(record) or record["format"]) > TAG_FORMAT:
                 raise EzpzError(f"{file} was written by a newer ezpz; upgrade this one")
             return str(record["sha256"])
         except OSError:
             raise EzpzError(_closed(file)) from None
+        except LimitError:
+            raise
         except (ValueError, KeyError, TypeError):
             raise EzpzError(f"{file} is damaged; delete it and build {tag} again") from None
 
@@ -326,8 +329,8 @@ class Store:
         status = path.stat()
         identity = (str(path), status.st_ino, status.st_size, status.st_ctime_ns)
         memo = self.cache / "digests" / hashlib.sha256(repr(identity).encode()).hexdigest()
-        with suppress(OSError):
-            return memo.read_text()
+        with suppress(ValueError):
+            return read_text(memo, SETTINGS_LIMIT)
         digest = sha256_of(path)
         with suppress(OSError), self.write(memo) as partial:  # The home may be read-only.
             partial.write_text(digest)

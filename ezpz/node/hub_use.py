@@ -17,6 +17,7 @@ from pathlib import Path
 from ezpz.cluster.hub_cache import datasets_folder, hub_folder
 from ezpz.node import hook
 from ezpz.node.hook.hub_calls import NOTES
+from ezpz.text import InputError, read_text
 
 _IN_CLOSE_NOWRITE, _IN_ISDIR = 0x10, 0x40000000
 _EVENT = struct.Struct("iIII")
@@ -142,8 +143,8 @@ class HubUse:
         name = "datasets--" + table.parents[2].name.replace("___", "--")
         real = (one.name for one in self._hub.glob("datasets--*"))
         alike = [one for one in (*known, *real) if letters(one) == letters(name)]
-        with contextlib.suppress(OSError):  # Where only the tables were copied.
-            info = (table / "dataset_info.json").read_text(errors="replace")
+        with contextlib.suppress(InputError):  # Where only the tables were copied.
+            info = read_text(table / "dataset_info.json", errors="replace")
             sources = re.findall(rf"hf://datasets/([\w./-]+)@{table.name}", info)
             alike += ["datasets--" + source.replace("/", "--") for source in sources[:1]]
         has_it = (one for one in alike if (self._hub / one / "snapshots" / table.name).is_dir())
@@ -157,9 +158,9 @@ def _revisions(cache: Path, pattern: str) -> list[Path]:
 def _refs_of(repository: Path) -> dict[Path, str]:
     refs = {}
     for file in repository.glob("refs/*"):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(InputError):
             if re.fullmatch(_NAME, file.name):
-                refs[file] = file.read_text(errors="replace").strip()
+                refs[file] = read_text(file, errors="replace").strip()
     return refs
 
 

@@ -133,6 +133,7 @@ def _read_configuration(options: Sequence[str], env: Mapping[str, str | None]) -
         if re.match(r"--config.file", option):
             path = Path(option.partition("=")[2] or following)
     try:
-        return re.sub(r"#.*", "", path.read_text(errors="replace"))
+        with path.open(encoding="utf-8", errors="replace") as file:
+            return re.sub(r"#.*", "", file.read(1 << 20))
     except OSError:  # Accelerate says what is wrong with it.
         return ""

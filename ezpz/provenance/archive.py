@@ -22,6 +22,7 @@ from ezpz.provenance.frozen import frozen_files
 from ezpz.provenance.packing import CODE, RECORD, Pack, Wishes, entries_in
 from ezpz.provenance.reading import read_record
 from ezpz.provenance.record import Record
+from ezpz.text import JSON_LIMIT, LimitError, format_of, read_json
 from ezpz.yeet.archive import unpack
 
 ARCHIVE_FORMAT = 1
@@ -81,6 +82,8 @@ def write_archive(image: Image, name: str, pack: Pack, file: Path) -> None:
             "files": dict(sorted(digests.items())),
         }
         (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+        if (folder / MANIFEST).stat().st_size > JSON_LIMIT:  # No import would read it.
+            raise EzpzError(f"{file} would have too many files; pack its inputs in a tar file")
         with atomic_write(file.absolute()) as partial, tarfile.open(partial, "w") as archive:
             for inside, target in pack.links.items():
                 link = tarfile.TarInfo(inside)
@@ -200,8 +203,8 @@ def _damaged(file: Path, cause: str) -> EzpzError:
 
 def _read_manifest(top: Path, file: Path) -> dict[str, Any]:
     try:
-        manifest = json.loads((top / MANIFEST).read_bytes())
-        if manifest["format"] > ARCHIVE_FORMAT:
+        manifest = read_json(top / MANIFEST)
+        if (format_of(manifest) or manifest["format"]) > ARCHIVE_FORMAT:
             raise EzpzError(f"{file} was written by a newer ezpz; upgrade this one")
         if not isinstance(manifest["name"], str | None):
             raise _damaged(file, f"the name in its {MANIFEST} is no text")
@@ -210,7 +213,9 @@ def _read_manifest(top: Path, file: Path) -> dict[str, Any]:
             "sha256": str(manifest["sha256"]),
             "files": dict(manifest["files"]),
         }
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+    except LimitError as error:
+        raise _damaged(file, str(error).rpartition("/")[2].rpartition(";")[0]) from None
+    except (ValueError, KeyError, TypeError):
         raise _damaged(file, f"it has no readable {MANIFEST}") from None
 
 

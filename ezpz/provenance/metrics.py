@@ -57,10 +57,6 @@ class RecordedMetrics:
                 else:
                     self.lost.append(str(file))
 
-    @property
-    def texts(self) -> dict[str, bytes]:
-        return {mark: file.read_bytes()[: _size(mark)] for mark, file in self.files.items()}
-
     def lines(self) -> Iterator[bytes]:
         for mark, file in self.files.items():
             yield from _lines(file, _size(mark))

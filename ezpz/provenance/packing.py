@@ -226,11 +226,11 @@ class Pack:
             self._lacks[f"{METRICS}/"] = LEFT_OUT
             return {}
         (self._folder / METRICS).mkdir()
-        for number, (mark, text) in enumerate(metrics.texts.items(), start=1):
+        for number, mark in enumerate(metrics.files, start=1):
             if self._is_left_out(name := f"{METRICS}/{number}.jsonl"):
                 self._lacks[name] = LEFT_OUT
             else:
-                (self._folder / name).write_bytes(text)
+                metrics.copy(mark, self._folder / name)
                 self.files[name], marks[name] = self._folder / name, mark
         return marks
 

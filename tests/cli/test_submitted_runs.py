@@ -114,6 +114,17 @@ def test_a_lone_job_is_frozen_too(options, command):
     assert Path("checkpoints/state.yaml").read_text() == "1" and not [*Path().glob(".ezpz-*run.sh")]
 
 
+@pytest.mark.parametrize("first", ["true", '[ "${BASH_SOURCE[0]}" = "$0" ]'])
+def test_a_script_that_is_edited_while_it_runs_goes_on_as_it_was(first):
+    Path("run.sh").write_text(f"{first} && python3 train.py\necho result as submitted\n")
+    plan = ["[time.sleep(0.1) for _ in iter(Path('go').exists, True)]"]
+    job = submit(plan, command=["--", "bash", "run.sh"])
+    wait_for(Path("at-0").exists)
+    Path("run.sh").write_text(f"{first} && python3 train.py\necho result as edited\n")
+    Path("go").touch()
+    assert results(run_after(job))[1] == "result as submitted"
+
+
 @pytest.mark.parametrize(
     "flag", ["--live", pytest.param("--live-path=*.json", marks=pytest.mark.heavy)]
 )

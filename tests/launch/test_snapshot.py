@@ -12,6 +12,7 @@ from support import run
 from ezpz.images.project import code
 from ezpz.images.project.code import find_checkout
 from ezpz.launch.submit import snapshot
+from ezpz.launch.submit.shell_writes import files_written
 from ezpz.node import hook
 from ezpz.node.hook import snapshot as rule
 
@@ -23,7 +24,9 @@ def write(files):
 
 
 def chosen(*command, live=(), with_inputs=True):
-    choice = snapshot.choose(find_checkout(Path.cwd()), command, command, live, with_inputs)
+    choice = snapshot.choose(
+        find_checkout(Path.cwd()), snapshot.Job(command, waits=not with_inputs), live
+    )
     return [sorted(os.path.relpath(path) for path in paths) for paths in choice]
 
 
@@ -36,10 +39,13 @@ def commit():
 class Frozen:
     """A snapshot of the working directory, and a job of it."""
 
-    def __init__(self, tmp_path, name="one"):
+    def __init__(self, tmp_path, name, script):
         self.folder = tmp_path / "runs" / name / "snapshot"
         snapshot.take(
-            self.folder, snapshot.choose(find_checkout(Path.cwd()), [], [], (), True).kinds
+            self.folder,
+            snapshot.choose(
+                find_checkout(Path.cwd()), snapshot.Job(["sh", "-c", script]), ()
+            ).kinds,
         )
         self.timeline = str(self.folder / "timelines/job")
         self.env = {
@@ -69,9 +75,9 @@ def freeze(tmp_path, monkeypatch):
     (project := tmp_path / "it's a project").mkdir()
     monkeypatch.chdir(project)
 
-    def freeze(files, name="one"):
+    def freeze(files, name="one", script=""):
         write(files)
-        return Frozen(tmp_path, name)
+        return Frozen(tmp_path, name, script)
 
     return freeze
 
@@ -180,7 +186,10 @@ def test_an_edit_that_the_run_replaces_is_kept(freeze):
 
 
 def test_what_a_shell_writes_around_its_python_is_the_runs(freeze):
-    frozen = freeze({"config.yaml": "0\n", "count.txt": "0\n", "other.yaml": "0\n"})
+    frozen = freeze(
+        {"config.yaml": "0\n", "count.txt": "0\n", "other.yaml": "0\n"},
+        script="tee config.yaml count.txt other.yaml",
+    )
     commit()
     # From inside the Python, and with no name that it could see, this is as the user's editor.
     Path("../editor").write_text("echo edited >other.yaml")
@@ -191,13 +200,42 @@ def test_what_a_shell_writes_around_its_python_is_the_runs(freeze):
 
 
 def test_what_a_shell_removes_stays_away_and_what_the_user_removes_does_not(freeze):
-    frozen = freeze({"saved/state.yaml": "1", "rows/a.csv": "1"})
+    frozen = freeze({"saved/state.yaml": "1", "rows/a.csv": "1"}, script="rm -r saved rows")
     Path("../editor").write_text("rm -r rows")
     show = "import glob, os, time; os.mkdir('saved'); time.sleep(0.03); os.system('sh ../editor'); "
     assert (
         frozen.shell(f"rm -r saved; python3 -c \"{show} print(*glob.glob('*/*'))\"")
         == "rows/a.csv\n"
     )
+
+
+def test_an_edit_while_a_script_runs_that_does_not_write_the_file_is_the_users(freeze):
+    script = "mkdir -p outputs; python3 -m train config.yaml >train.out"
+    frozen = freeze(
+        {"config.yaml": "0", "train.py": "print(open('config.yaml').read())"}, script=script
+    )
+    Path("train.py").unlink()
+    frozen.shell(f"echo edited >config.yaml; {script}")
+    assert Path("train.out").read_text() == "0\n"
+
+
+@pytest.mark.parametrize(
+    ("script", "written"),
+    [
+        ("module load conda; python3 train.py --config a.yaml 2>&1 >/dev/null | tee run.log", ""),
+        ("sed -i 's/a.yaml/x/' b.yaml  # rm a.yaml", "b.yaml"),
+        ('OUT=b.yaml\nenvsubst <a.yaml > "$OUT"', "b.yaml"),
+        ("cp a.yaml b.yaml; rm -rf saved/", "b.yaml saved/state.txt"),
+        ("if true; then . ./inner.sh; fi", "a.yaml"),
+        ("git checkout main", "a.yaml b.yaml inner.sh saved/state.txt train.py"),
+    ],
+)
+def test_which_files_a_script_may_write(freeze, script, written):
+    write(dict.fromkeys(["a.yaml", "b.yaml", "saved/state.txt", "train.py"], ""))
+    write({"inner.sh": "date >>a.yaml"})
+    files = [path.resolve() for path in Path().rglob("*.*")]
+    found = files_written(files, ["bash", "-c", script], [])
+    assert sorted(map(os.path.relpath, found)) == written.split()
 
 
 def test_a_binary_file_is_the_runs_if_it_changed_during_a_job(freeze):

@@ -27,7 +27,7 @@ _ZSH = "autoload -Uz compinit bashcompinit\n(( $+functions[compdef] )) || compin
 
 def _walk(command: Any, name: str = "ezpz") -> Iterator[tuple[str, list[str]]]:
     """Yield each command with what may follow it: its own commands first, and then its options."""
-    children = getattr(command, "commands", {})
+    children = {k: v for k, v in getattr(command, "commands", {}).items() if not v.hidden}
     shown = (parameter for parameter in command.params if not parameter.hidden)
     options = [word for parameter in shown for word in parameter.opts if word.startswith("-")]
     yield name, [*children, *options, "--help"]

@@ -14,6 +14,7 @@ from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.schedulers import active_scheduler
 from ezpz.cluster.scratch import private_folder
 from ezpz.images.store import Store
+from ezpz.text import read_json
 
 # Each host has a range of bytes in one file: one for each GPU, and the last for "someone is here".
 _RANGE = 256
@@ -117,7 +118,7 @@ class Claims:
 def _overlaps(note: Path, share: Share) -> bool:
     """Whoever wrote such a note has lost its locks without giving them back."""
     with contextlib.suppress(OSError, ValueError):
-        hosts, gpus = json.loads(note.read_bytes())
+        hosts, gpus = read_json(note)
         has_same_gpus = gpus is None or share.gpus is None or bool({*gpus} & {*share.gpus})
         return has_same_gpus and bool({*hosts} & {*share.hosts})
     return False

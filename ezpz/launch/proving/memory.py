@@ -18,6 +18,7 @@ from ezpz.launch.planning.request import Candidate, Proof
 from ezpz.launch.planning.storage import has_directive
 from ezpz.launch.proving.trial import interpreter
 from ezpz.node.job_paths import nccl_settings_files
+from ezpz.text import read_json, read_text
 
 _FORMAT = 1
 _FABRIC_VARIABLE = re.compile(r"(NCCL|RCCL|CCL|FI|OFI|I_MPI|UCX|PSM3|GLOO)_.*|TORCH_BACKEND")
@@ -60,7 +61,7 @@ class Memory:
         try:
             if _is_stale(file):
                 return None
-            saved = json.loads(file.read_bytes())
+            saved = read_json(file)
             proof = Proof(**saved["proof"]) if saved["proof"] else None
             return Result(saved["recipe"], proof, saved["reasons"])
         except (OSError, ValueError, KeyError, TypeError):  # It costs only a trial.
@@ -109,7 +110,7 @@ def _circumstances(prepared: Prepared) -> dict[str, object]:
 
 
 def _nccl_settings(env: Mapping[str, str]) -> dict[str, str]:
-    return {file: Path(file).read_text(errors="replace") for file in nccl_settings_files(env)}
+    return {file: read_text(Path(file), errors="replace") for file in nccl_settings_files(env)}
 
 
 def _fabric_variables(env: Mapping[str, str]) -> dict[str, str]:

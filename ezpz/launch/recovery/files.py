@@ -10,6 +10,7 @@ from ezpz.cluster.schedulers import active_scheduler
 from ezpz.errors import EzpzError
 from ezpz.files import atomic_write
 from ezpz.images.store import Store
+from ezpz.text import read_text
 
 
 class FailoverFiles:
@@ -18,7 +19,7 @@ class FailoverFiles:
     def __init__(self, log_dir: Path | None, warn: Callable[[str], None]) -> None:
         self._folder = _make_folder(log_dir, warn)
         self._earlier_logs = len(list(self._folder.glob("attempt-*.log")))
-        self._earlier_bad = (self._folder / "bad_nodes.txt").read_text().split()
+        self._earlier_bad = read_text(self._folder / "bad_nodes.txt").split()
 
     def open_log(self, attempt: int) -> BinaryIO:
         name = f"attempt-{self._earlier_logs + attempt + 1}.log"

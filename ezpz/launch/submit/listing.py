@@ -23,6 +23,7 @@ from ezpz.launch.submit.submitted import Submitted
 from ezpz.provenance import progress
 from ezpz.provenance.code import summarize
 from ezpz.provenance.record import read_brief_part, start_of
+from ezpz.text import read_json
 
 ACTIVE = ("running", "queued")
 
@@ -166,7 +167,7 @@ def _launches(store: Store) -> list[Launch]:
     """A record with an outcome never changes, so an index spares reading it again."""
     index, known = store.cache / f"runs-2-{os.getuid()}.json", {}
     with contextlib.suppress(OSError, ValueError, TypeError):
-        known = {row[1]: Launch(*row) for row in json.loads(index.read_bytes())}
+        known = {row[1]: Launch(*row) for row in read_json(index)}
     folder = str(store.runs.absolute())
     names = sorted(os.listdir(folder)) if store.runs.is_dir() else []  # noqa: PTH208
     # An imported record names someone else's job, process and files.
@@ -237,7 +238,7 @@ def _set_states(runs: Sequence[Run], store: Store) -> None:
     """Ask each cluster once, and never again about a run whose jobs it has seen end."""
     index, over = store.cache / f"runs-over-{os.getuid()}.json", set()
     with contextlib.suppress(OSError, ValueError, TypeError):
-        over = set(json.loads(index.read_bytes()))
+        over = set(read_json(index))
     by_cluster = collections.defaultdict(list)
     for run in runs:
         if run.jobs and (run.submitted or not run.launches[0].state) and _mark(run) not in over:
@@ -404,7 +405,7 @@ def launches_behind(journals: Sequence[Path]) -> list[dict[str, str]]:
     for journal in journals:
         facts = {}
         if launch := by_file.get(str(journal.resolve())) or by_file.get(str(journal.absolute())):
-            record = json.loads(Path(launch.file).read_bytes())
+            record = read_json(Path(launch.file))
             facts = {"command": shlex.join(launch.command), "image": launch.image or "none"}
             facts["image sha256"] = (record["image"] or {}).get("sha256") or "none"
             facts |= summarize(record["code"]) if record["code"] else {}

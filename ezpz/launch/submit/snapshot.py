@@ -24,6 +24,7 @@ from ezpz.images.freezing import matches
 from ezpz.images.project.code import PROGRAMS, Checkout, run_files
 from ezpz.images.store import Store
 from ezpz.launch.planning.request import AsSubmitted
+from ezpz.launch.submit.shell_writes import SHELL, files_written, is_python
 from ezpz.node.hook import snapshot as hook
 from ezpz.node.hook.snapshot_view import View
 from ezpz.node.nested import find_nested
@@ -34,7 +35,6 @@ from ezpz.text import name_of
 _MOST_CODE_FILES, _MOST_CODE_BYTES = 50_000, 1 << 30
 _MOST_MOUNTS = 200
 _SNIFFED_BYTES = 8000
-_SHELL = r"(ba|da|z|k)?sh"
 
 
 class Choice(NamedTuple):
@@ -44,15 +44,22 @@ class Choice(NamedTuple):
     too_large: list[Path]
 
 
-def choose(
-    checkout: Checkout,
-    command: Sequence[str],
-    words: Sequence[str],
-    live_paths: Sequence[str],
-    with_inputs: bool,
-) -> Choice:
-    """`words` are all that may name a file: the command, and the launch's options."""
-    cwd = Path.cwd()
+class Job(NamedTuple):
+    """What a run's jobs do, as far as that decides which files they read and write."""
+
+    command: Sequence[str] = ()
+    scripts: Sequence[str] = ()
+    """The texts of the user's own job script or set-up."""
+    options: Sequence[str] = ()
+    """The launch's, which may name files too."""
+    waits: bool = False
+    """Whether it waits for another job, whose results its inputs may be."""
+
+
+def choose(checkout: Checkout, job: Job, live_paths: Sequence[str]) -> Choice:
+    cwd, command = Path.cwd(), job.command
+    in_scripts = (word.strip("\"';") for text in job.scripts for word in text.split())
+    words = [*command, *job.options, *dict.fromkeys(w for w in in_scripts if {*"./"} & {*w})]
     files = run_files(checkout, cwd, command, paths_named(words, cwd), Store().home)
     if len(files.code) > _MOST_CODE_FILES or sum(f.stat().st_size for f in files.code) > (
         _MOST_CODE_BYTES
@@ -64,26 +71,22 @@ def choose(
     # A key is read where it is, so that it has no second copy, and can be renewed.
     secrets = {cwd.resolve() / name for name in secret_files(os.environ, command)}
     patterns = [os.path.join(cwd.resolve(), pattern) for pattern in live_paths]  # noqa: PTH118 (a pattern)
-    inputs = [file for file in files.inputs if with_inputs or file in files.tracked]
-    kinds = {
-        file: _kind_of(file, is_code=file in files.tracked or file.name.endswith(PROGRAMS))
+    inputs = [file for file in files.inputs if not job.waits or file in files.tracked]
+    chosen = [
+        file
         for file in (*sorted(files.code), *inputs)
         if os.access(file, os.R_OK)
         and not (file in secrets or is_secret_file(file.name))
         and not any(matches(str(file), pattern) for pattern in patterns)
-    }
-    return Choice(kinds, files.too_large)
+    ]
+    scripted = files_written(chosen, command, job.scripts)
+    return Choice({file: _kind_of(file, file in scripted) for file in chosen}, files.too_large)
 
 
-def _kind_of(file: Path, is_code: bool) -> str:
+def _kind_of(file: Path, is_scripted: bool) -> str:
     with file.open("rb") as stream:
-        return (
-            hook.BINARY
-            if b"\0" in stream.read(_SNIFFED_BYTES)
-            else hook.CODE
-            if is_code
-            else hook.TEXT
-        )
+        is_binary = b"\0" in stream.read(_SNIFFED_BYTES)
+    return hook.BINARY if is_binary else hook.SCRIPTED if is_scripted else hook.TEXT
 
 
 def take(folder: Path, kinds: Mapping[Path, str]) -> None:
@@ -123,7 +126,7 @@ def migrate(folder: Path, old: Path, root: Path, submitted: float) -> None:
                     parents=True, exist_ok=True
                 )
                 shutil.copy2(file, copy)
-                kinds[str(original)] = _kind_of(copy, file.name.endswith(PROGRAMS))
+                kinds[str(original)] = _kind_of(copy, not file.name.endswith(PROGRAMS))
     hook.write_index(str(folder), str(folder), submitted, kinds)
 
 
@@ -203,15 +206,14 @@ class JobSnapshot:
     def for_command(self, command: Sequence[str], in_image: bool) -> AsSubmitted:
         """Return what a launch needs in order to run a command on the submitted files."""
         variables = {hook.FOLDER_VARIABLE: str(self._folder)}
-        if not (_is_python(command) or find_nested(command)):
+        if not (is_python(command) or find_nested(command)):
             self._state_of_ranks = hook.SHELL
             variables[hook.TIMELINE_VARIABLE] = self._timeline
         mounted = self._mount() if in_image else {}
         binds = [Bind(str(self._folder)), Bind(self._snapshot.shared)]
         binds += [Bind(copy, path) for path, copy in mounted.items()]
         unmounted = [path for path in self._edited if path not in mounted]
-        if unmounted and not _is_python(command):
-            command = self._with_copies(command, unmounted)
+        command = self._with_copied_script(command)
         if unmounted and self._state_of_ranks == hook.SHELL:
             self._say(
                 f"Only Python and the command's own script read the earlier "
@@ -227,9 +229,7 @@ class JobSnapshot:
         must not be covered, so no binary file is.
         """
         mounted: dict[str, str] = {}
-        for path in sorted(
-            self._edited, key=lambda path: self._snapshot.files[path][0] != hook.CODE
-        ):
+        for path in self._edited:
             is_plain = self._snapshot.is_plain_file(path)
             if (
                 is_plain
@@ -242,26 +242,32 @@ class JobSnapshot:
                 mounted[path] = str(shutil.copy2(self._snapshot.copy_of(path), copy))
         return mounted
 
-    def _with_copies(self, command: Sequence[str], edited: Sequence[str]) -> list[str]:
-        """Point the command at copies of its program or its shell script, if they were edited."""
-        program = Path(command[0]).name
-        is_shell = re.fullmatch(_SHELL, program) and "-c" not in command[1:2]
+    def _with_copied_script(self, command: Sequence[str]) -> list[str]:
+        """Have the command run the snapshot's copy of its shell script, or of its program.
+
+        A shell reads its script as it goes, so even an edit during the job would be run.
+        """
+        is_shell = re.fullmatch(SHELL, Path(command[0]).name) and "-c" not in command[1:2]
         at = next((n for n, w in enumerate(command) if n and w[:1] != "-"), 0) if is_shell else 0
         script = Path(command[at])
-        if (
-            not (at or "/" in command[0])
-            or str(script.parent.resolve() / script.name) not in edited
-        ):
+        path = str(script.parent.resolve() / script.name)
+        is_frozen = path in self._snapshot.files and not self._snapshot.is_released(path)
+        if not (is_frozen and (at or "/" in command[0])):
             return list(command)
-        # Scripts find their neighbours through their own path.
-        copy = script.absolute().with_name(f".ezpz-{self._name}-{script.name}")
-        shutil.copy2(script, copy)
-        self._beside_originals.append(copy)
+        copy = Path(self._snapshot.copy_of(path))
         shell = list(command[:at]) or _shebang(copy)
-        if not (shell and any(re.fullmatch(_SHELL, Path(word).name) for word in shell[:2])):
-            return [str(copy), *command[1:]]
-        # Sourced, so that $0 stays what it was.
-        return [*shell, "-c", f". {shlex.quote(str(copy))}", *command[at:]]
+        if any(re.fullmatch(SHELL, Path(word).name) for word in shell[:2]):
+            # Scripts find their neighbours through $0 or BASH_SOURCE, so those must stay right.
+            if b"BASH_SOURCE" not in copy.read_bytes():
+                return [*shell, "-c", f'eval "$(cat {shlex.quote(str(copy))})"', *command[at:]]
+            if path not in self._edited:
+                return [*shell, "-c", '. "$0"', *command[at:]]  # bash then reads all of it first.
+        if path not in self._edited:
+            return list(command)
+        beside = script.absolute().with_name(f".ezpz-{self._name}-{script.name}")
+        shutil.copy2(copy, beside)
+        self._beside_originals.append(beside)
+        return [*command[:at], str(beside), *command[at + 1 :]]
 
     def _finish(self) -> None:
         hook.note_state(self._timeline, hook.OVER)
@@ -291,10 +297,6 @@ class JobSnapshot:
             with atomic_write(Path(path), is_durable=False) as partial:
                 shutil.copy2(copy, partial)
         shutil.rmtree(mounted, ignore_errors=True)
-
-
-def _is_python(command: Sequence[str]) -> bool:
-    return bool(re.fullmatch(r"python[\d.]*", Path(command[0]).name))
 
 
 def _shebang(script: Path) -> list[str]:

@@ -25,7 +25,7 @@ from ezpz.launch.submit.submitted import Submitted
 from ezpz.launch.submit.variables import store_variables
 from ezpz.printable import some_of
 from ezpz.provenance.code import describe_code
-from ezpz.text import name_of
+from ezpz.text import SCRIPT_LIMIT, name_of, read_text
 
 Warn = Callable[[str], None]
 
@@ -112,11 +112,11 @@ class Submission:
         scheduler = self.scheduler
         cluster = _cluster_name(scheduler, warn)
         scheduler.check_queue(os.environ, self.header, is_chain=bool(self.max_jobs))
-        words = [*self.command, *(self.launch_words or ()), str(self.setup.file or "")]
-        waits = scheduler.waits_for_a_job(self.header)
-        with _new_run(
-            self.run_id, self._facts(), self.command, words, self.live, waits, warn
-        ) as run:
+        own = read_text(file, SCRIPT_LIMIT, errors="replace") if (file := self.setup.file) else None
+        scripts = list(filter(None, [own or self.setup.command]))
+        options = [*(self.launch_words or ()), str(self.setup.file or "")]
+        job = snapshot.Job(self.command, scripts, options, scheduler.waits_for_a_job(self.header))
+        with _new_run(self.run_id, self._facts(), job, self.live) as run:
             if self.build:  # That job notes the digest of what it builds.
                 shutil.rmtree(run.folder / "tags")
                 (run.folder / "tags").symlink_to(self.build._folder / "tags")
@@ -181,9 +181,8 @@ def submit_script(
         "script": str(whole if live.everything else f"{folder}/snapshot/files{whole}"),
         "image_names": batch.images_named(words),
     }
-    waits = scheduler.waits_for_a_job(header)
-    named = [word.strip("\"'") for word in dict.fromkeys(words) if "/" in word or "." in word]
-    with _new_run(run_id, facts, [str(script)], named, live, waits, warn) as run:
+    work = snapshot.Job([str(script)], [text], (), scheduler.waits_for_a_job(header))
+    with _new_run(run_id, facts, work, live) as run:
         job = submit_once(scheduler, script, options, None, os.environ)
     run.note(queued=job.number, cluster=job.cluster or cluster)
     return job
@@ -191,22 +190,13 @@ def submit_script(
 
 @contextlib.contextmanager
 def _new_run(
-    run_id: str,
-    facts: dict[str, Any],
-    command: Sequence[str],
-    words: Sequence[str],
-    live: Live,
-    waits: bool,
-    warn: Warn,
+    run_id: str, facts: dict[str, Any], job: snapshot.Job, live: Live
 ) -> Iterator[Submitted]:
-    """Store a run with all that it freezes, and remove it if the block fails.
-
-    The inputs of a run that `waits` for another job may be that one's results, so they stay live.
-    """
+    """Store a run with all that it freezes, and remove it if the block fails."""
     try:
         try:
-            code = None if live.everything else describe_code(Path.cwd(), command)
-            files = code and snapshot.choose(code, command, words, live.paths, not waits)
+            code = None if live.everything else describe_code(Path.cwd(), job.command)
+            files = code and snapshot.choose(code, job, live.paths)
             run = Submitted.create(run_id, facts | ({"code": code} if code else {}))
             store_variables(run, os.environ)
             Store().pin_tags(run.folder)

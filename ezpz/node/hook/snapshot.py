@@ -4,8 +4,8 @@ A job works in the user's folder, so its results go where they always do. If a f
 changed since the submission, either the user has edited it, and the run reads the copy, or the run
 wrote it, and the copy is released for good.
 
-`snapshot_view` sees what the run's Python writes. What a shell or a C library writes is known only
-by its time, so each job keeps a timeline of what it was running.
+`snapshot_view` sees what the run's Python writes. What a shell or a C library writes is judged by
+the file's kind and the time of the change, so each job keeps a timeline of what it was running.
 
 This is copied into the ranks' Pythons, so it needs only the standard library of Python 3.8.
 """
@@ -24,8 +24,8 @@ FOLDER_VARIABLE = "EZPZ_RUN_SNAPSHOT"
 TIMELINE_VARIABLE = "EZPZ_RUN_TIMELINE"
 """The job's timeline, if its command is a shell or the like, whose Pythons note their times."""
 
-CODE, TEXT, BINARY = "code", "text", "binary"
-"""The kinds of file. Code is text that is source, or that git tracks."""
+TEXT, SCRIPTED, BINARY = "text", "scripted", "binary"
+"""The kinds of file. A scripted one is text that a shell script of the run may write."""
 
 LAUNCH, PROGRAM, SHELL, PYTHON, OVER = "launch", "program", "shell", "python", "over"
 """What a job runs: ezpz alone, a command that is Python, a shell, a shell's Python, or nothing."""
@@ -77,6 +77,8 @@ class Snapshot:
             is_runs = (
                 self._has_run_changed(path, changed) if changed else self._has_run_removed(path)
             )
+            if is_runs and changed:
+                self.say_once(f"{path} changed during a job, and is taken to be the run's own work")
             if is_runs or self._is_shared(path):
                 self.release(path)
                 return False
@@ -156,6 +158,8 @@ class Snapshot:
     def _has_run_changed(self, path: str, changed: float) -> bool:
         """Judge a change that no Python of the run made, by its time."""
         kind = self.files[path][0]
+        if kind == TEXT:
+            return False
         # Lustre keeps only whole seconds.
         latest = changed + (_CLOCK_TICK if changed % 1 else 1)
         for state, start, end, then in self._spans(since=changed):
@@ -163,9 +167,8 @@ class Snapshot:
                 continue
             # Another rank's shell was still at work, until its own Python started.
             is_late_rank = state == then == PYTHON and end - start < _LATEST_RANK_SECONDS
-            prepares = is_late_rank or (state == SHELL and then in (PYTHON, LAUNCH))
             # torch.save and h5py write through C libraries, and nobody edits such files by hand.
-            if prepares or kind == BINARY or (kind == TEXT and state == SHELL):
+            if kind == BINARY or (kind == SCRIPTED and (state == SHELL or is_late_rank)):
                 return True
         return False
 
