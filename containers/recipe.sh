@@ -167,15 +167,17 @@ END
     [ -e /mnt/addition/env/bin/ninja ] || cp /mnt/cuda/bin/ninja /mnt/addition/env/bin
     ;;
   compile)
+    # compile ARGUMENTS: runs Python with a source build's tools and variables.
     # No isolation, so that it builds against this very torch.
-    rm -rf /mnt/tools
-    install_into /mnt/tools /mnt/tool-wheels
-    export PYTHONPATH=/mnt/tools:/mnt/addition/env PATH="/mnt/tools/bin:/mnt/addition/env/bin:$PATH"
-    [ ! -d /mnt/cuda ] || export CUDA_HOME=/mnt/cuda PATH="/mnt/cuda/bin:$PATH"
-    # shellcheck source=/dev/null
-    . /mnt/compile.sh
-    $python -m pip wheel --no-build-isolation --no-deps --no-index --no-cache-dir \
-      --wheel-dir /mnt/compiled "/mnt/$2"
+    shift
+    [ -z "$(names_in /mnt/tool-wheels)" ] || install_into /mnt/tools /mnt/tool-wheels
+    (
+      export PYTHONPATH=/mnt/tools:/mnt/addition/env PATH="/mnt/tools/bin:/mnt/addition/env/bin:$PATH"
+      [ ! -d /mnt/cuda ] || export CUDA_HOME=/mnt/cuda PATH="/mnt/cuda/bin:$PATH"
+      # shellcheck source=/dev/null
+      . /mnt/compile.sh
+      exec /venv/bin/python3 "$@"
+    )
     ;;
   runtime)
     cd /mnt/addition

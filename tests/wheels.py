@@ -1,5 +1,7 @@
 """Small real packages, and an index of them on this disk."""
 
+import io
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -19,4 +21,20 @@ def make_wheel(folder, name, version, requires=(), code="", python=">=3"):
     with zipfile.ZipFile(path := Path(folder, f"{name}-{version}-py3-none-any.whl"), "w") as wheel:
         for inside, text in files.items():
             wheel.writestr(inside, text)
+    return path.absolute()
+
+
+def make_sdist(folder, name, version, files, requires=()):
+    """Its PKG-INFO is of the old kind, which no installer believes without running setup.py."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    files = {
+        "PKG-INFO": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        f"{name}.egg-info/requires.txt": "\n".join(requires),
+        **files,
+    }
+    with tarfile.open(path := Path(folder, f"{name}-{version}.tar.gz"), "w:gz") as archive:
+        for inside, text in files.items():
+            entry = tarfile.TarInfo(f"{name}-{version}/{inside}")
+            entry.size = len(text.encode())
+            archive.addfile(entry, io.BytesIO(text.encode()))
     return path.absolute()

@@ -20,9 +20,10 @@ from ezpz.images.builder import Builder, OpenBuilder
 from ezpz.images.commands import Progress
 from ezpz.images.contents import changes, describe_changes
 from ezpz.images.freezing import choose_files
-from ezpz.images.lock import Lock, locked_recipe, read_lock, record_build
+from ezpz.images.lock import GPUS_KEY, Lock, locked_recipe, read_lock, record_build
 from ezpz.images.nvcc import architectures
 from ezpz.images.overlay import Overlay, check_local_files
+from ezpz.images.package_metadata import NeedsNewerPython
 from ezpz.images.pins import read_pins, write_pins
 from ezpz.images.project import editable
 from ezpz.images.project.reading import Project
@@ -121,9 +122,26 @@ class Build:
                 f"the image goes without {some_of(self._left_out)}, which git ignores or you keep "
                 "private; freeze_also in ezpz.toml lists those that belong in it"
             )
-        sources = self._sources()
         base = self._choose_base()
         self._choose_python(base)
+        try:
+            return self._run_on(base, open_builder, scratch, progress, warn)
+        except NeedsNewerPython as error:
+            with progress(f"{error.cause}, so it gets the latest {error.minor}"):
+                self._recipe = self._recipe._replace(
+                    python=f"{error.minor}.*", insists_on_python=True
+                )
+            return self._run_on(base, open_builder, scratch, progress, warn)
+
+    def _run_on(
+        self,
+        base: Base,
+        open_builder: OpenBuilder,
+        scratch: Path,
+        progress: Progress,
+        warn: Callable[[str], None],
+    ) -> tuple[Image, bool]:
+        sources = self._sources()
         self._store.require_writable()
         self._store.make_folder(self._store.cache / "layers")
         with (
@@ -145,6 +163,8 @@ class Build:
                 cache = (self._store.cache if self._order.use_cache else folder) / "compiled"
                 overlay = Overlay(builder, self._project, layer, facts, cache)
                 overlay.install(self._lock, self._recipe, warn)
+                if facts.cuda and overlay.has_compiled and not self._project.cuda_architectures:
+                    found[GPUS_KEY] = architectures(self._project, self._lock)
             has_own_nvcc = (builder.context / "addition/env/cuda/bin/nvcc").exists()
             metadata = self._metadata(base, facts, has_own_nvcc) | {
                 "engine": builder.engine_name,
@@ -212,8 +232,10 @@ class Build:
     def _sources(self) -> str:
         """Return a hash of all that decides the image, but for the base and the engine."""
         texts = [self._lock.text if self._lock else "", json.dumps(self._about_project)]
-        if project := self._project:
-            gpus = architectures(project) if project.vendor == "cuda" and project.compile else None
+        if (project := self._project) and self._lock:
+            gpus = list(project.cuda_architectures)
+            if project.vendor == "cuda" and (project.compile or project.build.packages):
+                gpus = architectures(project, self._lock).split(";")
             base = project.base and Path(project.base).name
             settings = [project.python, project.nvcc, gpus, base, self._system]
             texts += [json.dumps(settings), editable.inputs(project.root)]

@@ -23,6 +23,11 @@ RECIPE = ("/bin/sh", "/mnt/recipe.sh")
 _PROXY = re.compile(r"(https?|no)_proxy", re.IGNORECASE)
 
 
+def proxy_variables() -> dict[str, str]:
+    """Return the shell's variables that the recipe's steps get, for apt's sake."""
+    return {name: value for name, value in os.environ.items() if _PROXY.fullmatch(name)}
+
+
 class Builder(Commands, ABC):
     """It holds one file system at a time: a base that is being changed, a layer, or an image."""
 
@@ -34,7 +39,7 @@ class Builder(Commands, ABC):
         (self.context / "tmp").mkdir(parents=True)
         for name in SCRIPTS:
             shutil.copyfile(CONTAINERS / name, self.context / name)
-        proxies = (f"{k}={shlex.quote(v)}" for k, v in os.environ.items() if _PROXY.fullmatch(k))
+        proxies = (f"{k}={shlex.quote(v)}" for k, v in proxy_variables().items())
         (self.context / "proxy.sh").write_text("".join(f"export {line}\n" for line in proxies))
 
     def downloader(self) -> Downloader:

@@ -10,14 +10,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from ezpz.cluster.secrecy import hide_values, known_secrets
 from ezpz.errors import EzpzError
 
 Progress = Callable[[str], AbstractContextManager[Callable[[str], None]]]
 """Given a step's title, a context whose value takes each line that the step prints."""
 
 SEE_MORE = "--verbose shows the whole output"
+HASH_REMEDY = "check pip's index and find-links, or lock again if you trust the new file"
 _STOP_SECONDS = 20
-_ERROR_LINE = re.compile(r"^(FATAL|ERROR|E:|error|ezpz:|\w*Error)|No space left")
+_ERROR_LINE = re.compile(
+    r"^(FATAL|fatal:|ERROR|E:|error(?!: subprocess-exited)|ezpz:|\w*Error)|No space left"
+    r"|^\S+:\d+(:\d+)?: (fatal )?error:"
+)
 
 
 def no_progress(title: str) -> AbstractContextManager[Callable[[str], None]]:
@@ -34,7 +39,7 @@ class StepFailed(EzpzError):
         if self.is_about_hashes:
             named = next((line for line in output if " from " in line and "==" in line), "a file")
             cause = f"{named.split()[0]} does not have the lock's hash"
-            remedy = "check pip's index and find-links, or lock again if you trust the new file"
+            remedy = HASH_REMEDY
         super().__init__(f"{step} failed ({cause}); {remedy}")
 
 
@@ -45,6 +50,7 @@ class Commands:
         self._step = "The build"
         self.show: Callable[[str], None] = lambda line: None
         self._env = dict(os.environ)
+        self._secrets = known_secrets(os.environ)
 
     @contextlib.contextmanager
     def step(self, title: str) -> Iterator[None]:
@@ -78,13 +84,13 @@ class Commands:
         tail: collections.deque[str] = collections.deque(maxlen=40)
         for line in filter(None, map(str.strip, lines)):
             tail.append(line)
-            self.show(line)
+            self.show(hide_values(line, self._secrets))
         if wait():
             raise self.failure(list(tail), remedy)
         return list(tail)
 
     def failure(self, output: Sequence[str], remedy: str) -> StepFailed:
-        return StepFailed(self._step, output, remedy)
+        return StepFailed(self._step, [hide_values(one, self._secrets) for one in output], remedy)
 
 
 def _stop(process: "subprocess.Popen[str]") -> None:

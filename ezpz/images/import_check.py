@@ -2,10 +2,13 @@
 
 import importlib
 import json
+import os
 import re
+import shutil
 import sys
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 _NOT_CODE = re.compile(r"_.*|tests?|testing|docs?|examples?|benchmarks?|scripts|tools|bin|setup")
 
@@ -21,18 +24,31 @@ def _modules(package: str) -> list[str]:
     return [name for name in names if name.lower() == package.replace("-", "_")] or names
 
 
-def _main(packages: list[str]) -> None:
+def check(modules: list[str]) -> dict[str, dict[str, str]]:
+    """Return for each module that fails its error, and the program that it missed, if any."""
     failures = {}
-    for module in ["torch", *(name for package in packages for name in _modules(package))]:
+    lacking: list[str] = []
+
+    def note_missing_program(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "subprocess.Popen" and not shutil.which(program := os.fsdecode(arguments[0])):
+            lacking.append(program)
+
+    sys.addaudithook(note_missing_program)
+    for module in modules:
         print(f"Importing {module}", flush=True)
+        lacking.clear()
         try:
             importlib.import_module(module)
         except (Exception, SystemExit) as error:  # noqa: BLE001 (the host judges it)
             while error.__cause__ and isinstance(error.__cause__, Exception):
                 error = error.__cause__
-            failures[module] = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-    Path("/mnt/imports.json").write_text(json.dumps(failures))
+            text = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+            # A package may try several programs and do without them, so the error must name it.
+            named = [one for one in lacking if re.search(rf"\b{re.escape(Path(one).name)}\b", text)]
+            failures[module] = {"error": text, "program": named[-1] if named else ""}
+    return failures
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1:])
+    found = check(["torch", *(name for package in sys.argv[1:] for name in _modules(package))])
+    Path("/mnt/imports.json").write_text(json.dumps(found))

@@ -20,7 +20,7 @@ def provide_python(builder: Builder, version: str) -> None:
     except StepFailed:
         if not (micromamba := find_program("micromamba")):
             raise EzpzError(
-                f"the base has no Python {version}, and `uv python install` could not fetch one; "
+                f"the base has no suitable Python {version}, and `uv python install` fetched none; "
                 f"use the base python:{version}-slim-bookworm, set UV_PYTHON_INSTALL_MIRROR, or "
                 "install micromamba, with which ezpz takes conda-forge's"
             ) from None

@@ -46,7 +46,7 @@ def build_layer(
             builder.change(arguments, _APT_REMEDY)
     if recipe.insists_on_python and builder.run_recipe(["base-python"])[-1] != recipe.python:
         with builder.step(f"Fetching Python {recipe.python}"):
-            provide_python(builder, recipe.python)
+            provide_python(builder, recipe.python.removesuffix(".*"))
     with builder.step("Downloading packages"):
         builder.change(for_python)
         builder.provide_uv(downloader := builder.downloader())

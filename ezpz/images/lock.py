@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import difflib
 import hashlib
 import os
 import re
@@ -12,15 +13,19 @@ from typing import Any, NamedTuple
 
 from ezpz.errors import EzpzError
 from ezpz.files import atomic_write
+from ezpz.images.build_settings import BuildTable
 from ezpz.images.checkout import FILE
 from ezpz.images.pins import URL_USER, Pin, canonical, name_of, read_pins, write_pins
 from ezpz.images.project.code import source_files
-from ezpz.images.project.needs import is_path, name_in
+from ezpz.images.project.needs import is_path, name_in, parse
 from ezpz.images.project.reading import Project, find_project
 from ezpz.images.recipe import Recipe, digest_of, load_recipe
 from ezpz.images.store import sha256_of
+from ezpz.text import read_text
 
 LOCK_FORMAT = 2
+GPUS_KEY = "cuda:architectures"
+"""Among what the first build found: the GPUs that it compiled for."""
 
 _HEADER = "# Made by `ezpz lock`; commit it.\n# format: {format}\n# inputs: {inputs}\n"
 _BUILT = "\n# What the first build found:\n"
@@ -48,17 +53,26 @@ class Lock(NamedTuple):
 def read_lock(project: Project) -> Lock:
     if not project.lock.exists():
         raise StaleLock(f"{project.root} has no ezpz.lock; run `ezpz lock`")
-    text, _, built = project.lock.read_text(encoding="utf-8-sig", errors="replace").partition(
-        _BUILT
-    )
+    text = (lock := _split(read_text(project.lock))).text
     header = dict(re.findall(r"^# (format|inputs): (\w+)", text, re.MULTILINE))
     if not header.get("format", "").isdecimal() or re.search(r"^(<{7}|-)", text, re.MULTILINE):
         raise EzpzError(f"{project.lock} is damaged; restore it, or run `ezpz lock`")
     if int(header["format"]) > LOCK_FORMAT:
         raise EzpzError(f"{project.lock} was written by a newer ezpz; upgrade this one")
-    if header.get("inputs") != project.identity(int(header["format"])):
+    is_built_alike = re.findall(r"^# \[build.*", text, re.MULTILINE) == project.build.lock_lines()
+    if not is_built_alike or header.get("inputs") != project.identity(int(header["format"])):
         raise StaleLock(f"{project.lock} is out of date with {FILE}; run `ezpz lock`")
+    return lock
+
+
+def _split(whole: str) -> Lock:
+    text, _, built = whole.partition(_BUILT)
     return Lock(text, dict(re.findall(r"^# (\S+) (\S+)$", built, re.MULTILINE)))
+
+
+def built_from_source(project: Project) -> set[str]:
+    """Return the names of the packages whose wheels the project does not want."""
+    return {*map(name_in, project.compile), *project.build.packages} - {""}
 
 
 def why_stale(name: str, metadata: Mapping[str, Any]) -> str | None:
@@ -125,6 +139,7 @@ def cpu_twin(project: Project, folder: Path) -> Project:
         torch=locked_recipe(project, lock).torch.partition("+")[0],
         packages=[commits.get(name_in(line), line) for line in project.packages],
         compile=(),
+        build=BuildTable(),
         nvcc=False,
         lock_elsewhere=folder / f"{lock.sha256}.lock",
     )
@@ -147,14 +162,13 @@ def make_lock(
     """
     # A launch reads locks, and needs none of these.
     from ezpz.images.resolver import Resolver
+    from ezpz.images.source_locking import read_archive, resolve_without_building
     from ezpz.images.torch_family import take_vendors_builds
     from ezpz.images.wishes import Wishes
 
-    old = (
-        project.lock.read_text(encoding="utf-8-sig", errors="replace")
-        if project.lock.exists()
-        else ""
-    )
+    old = ""
+    with contextlib.suppress(EzpzError):  # A lock that is missing or is no text is made anew.
+        old = read_text(project.lock)
     locked = _torch_in(old)
     if locked and _vendor_of(locked) != project.vendor:
         locked = None
@@ -168,23 +182,68 @@ def make_lock(
         if is_path(line) or "git+" in line:
             pin = _pin_source(project, line)
             unresolved[name_of(pin.requirement)] = pin
+        elif archive := _remote_archive(line):
+            metadata, digest = read_archive(name_in(line), archive)
+            pin = _portable(project, name_in(line), archive._replace(hashes=(digest,)))
+            unresolved[name_in(line)] = pin
+            wanted += metadata.requires
         else:
             wanted.append(line)
     # A requirements file may list them too.
     wanted = [line for line in wanted if line not in project.compile or not is_path(line)]
     wanted = [line for line in wanted if name_in(line) not in unresolved]
     kept = {} if upgrade else preferred or read_pins(old)
-    resolver = Resolver(recipe, project.python_to_lock)
-    found = Wishes(project, recipe, say).resolve(wanted, resolver, kept)
+    notes: list[str] = []
+
+    def resolve(settings: dict[str, Any]) -> dict[str, Pin]:
+        notes.clear()  # Only the last round counts.
+        resolver = Resolver(recipe, project.python_to_lock, settings)
+        return Wishes(project, recipe, notes.append).resolve(wanted, resolver, kept)
+
+    from_source = built_from_source(project) | unresolved.keys()
+    found = resolve_without_building(resolve, from_source - unresolved.keys(), unresolved)
+    for note in notes:
+        say(note)
     pins = {name: _portable(project, name, pin) for name, pin in found.items()} | unresolved
-    take_vendors_builds(pins, {*unresolved, *map(name_in, project.compile)}, recipe, resolver, say)
+    take_vendors_builds(pins, from_source, recipe, Resolver(recipe, project.python_to_lock), say)
+    _check_build_tables(project, pins)
     text = _HEADER.format(format=LOCK_FORMAT, inputs=project.identity(LOCK_FORMAT))
-    text += f"# torch: {recipe.torch}\n# python: {project.python_to_lock}\n{write_pins(pins)}"
+    text += f"# torch: {recipe.torch}\n# python: {project.python_to_lock}\n"
+    text += "".join(f"{line}\n" for line in project.build.lock_lines()) + write_pins(pins)
     if text == old.partition(_BUILT)[0]:
         return False
     with atomic_write(project.lock) as partial:
         partial.write_text(text, encoding="utf-8")
+    if project.vendor == "cuda" and (gpus := _split(old).built.get(GPUS_KEY)):
+        record_build(project, Lock(text, {}), {GPUS_KEY: gpus})
     return True
+
+
+def _check_build_tables(project: Project, pins: Mapping[str, Pin]) -> None:
+    """Refuse the settings of a package that would never be built."""
+    for name in sorted(project.build.packages.keys() - set(map(name_in, project.compile))):
+        if name not in pins:
+            near = difflib.get_close_matches(name, pins, 1)
+            remedy = f"did you mean {near[0]}?" if near else "add it to packages"
+            raise EzpzError(f"{FILE} has [build.{name}], and no such package is locked; {remedy}")
+        if _is_wheel(pins[name].url):
+            raise EzpzError(
+                f"{FILE} has [build.{name}], and that package is a finished wheel; name its source"
+            )
+
+
+def _is_wheel(url: str) -> bool:
+    return urllib.parse.urlsplit(url).path.endswith(".whl")
+
+
+def _remote_archive(line: str) -> Pin | None:
+    """Return the pin for a line of `compile` such as NAME @ https://host/source.tar.gz."""
+    requirement = parse(line)
+    url = requirement and requirement.url
+    if url and url.startswith(("https:", "http:")) and not _is_wheel(url):
+        stated = re.findall(r"[#&]sha256=(\w+)", url)
+        return Pin(f"{name_in(line)} @ {url}", tuple(f"sha256:{one}" for one in stated))
+    return None
 
 
 def _portable(project: Project, name: str, pin: Pin) -> Pin:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ezpz.errors import EzpzError
 from ezpz.images.builder import Builder
+from ezpz.images.lock import GPUS_KEY, Lock
 from ezpz.images.project.reading import Project
 from ezpz.images.wheels import ONLY_WHEELS, Downloader
 
@@ -14,9 +15,26 @@ _ARCHITECTURES = "8.0;9.0+PTX"
 _WHEELS = ("nvidia-cuda-nvcc", "nvidia-cuda-crt", "nvidia-nvvm", "nvidia-cuda-cccl")
 
 
-def architectures(project: Project) -> str:
-    chosen = ";".join(project.cuda_architectures) or os.environ.get("TORCH_CUDA_ARCH_LIST")
-    return chosen or _ARCHITECTURES
+def architectures(project: Project, lock: Lock) -> str:
+    """Return the GPUs to compile for. The shell has a say only until the lock records them."""
+    chosen = ";".join(project.cuda_architectures) or lock.built.get(GPUS_KEY)
+    return chosen or _shells_architectures() or _ARCHITECTURES
+
+
+def _shells_architectures() -> str:
+    return ";".join(os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split())
+
+
+def about_shells_architectures(project: Project, lock: Lock) -> str | None:
+    """Say what becomes of the shell's TORCH_CUDA_ARCH_LIST, unless that is plain."""
+    shells, recorded = _shells_architectures(), lock.built.get(GPUS_KEY)
+    if project.cuda_architectures or shells in ("", recorded):
+        return None
+    source = "ezpz.lock, and not your" if recorded else "your"
+    return (
+        f"compiling for the GPUs {recorded or shells}, from {source} shell's TORCH_CUDA_ARCH_LIST; "
+        "cuda_architectures in ezpz.toml chooses others"
+    )
 
 
 def has_cuda_code(source: Path) -> bool:

@@ -1,35 +1,35 @@
 """Installs a project's packages into /env, beside the dependency layer and not into it."""
 
 import json
-import os
 import re
-import shlex
 import shutil
-import tomllib
-import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ezpz.cluster.scratch import remove_tree
 from ezpz.errors import EzpzError
-from ezpz.files import shared_write
-from ezpz.images import nvcc
+from ezpz.images import nvcc, package_metadata
 from ezpz.images.builder import Builder
+from ezpz.images.compiling import Compiler, Source
 from ezpz.images.layer import Facts
-from ezpz.images.lock import Lock, StaleLock, hash_of, local_path
+from ezpz.images.lock import Lock, StaleLock, built_from_source, hash_of, local_path
 from ezpz.images.pins import Pin, canonical
 from ezpz.images.project import editable
-from ezpz.images.project.code import source_files
 from ezpz.images.project.needs import name_in
 from ezpz.images.project.reading import Project
-from ezpz.images.recipe import Recipe, digest_of
+from ezpz.images.recipe import Recipe
 from ezpz.images.torch_family import COMPANIONS
 from ezpz.images.wheels import ONLY_WHEELS
 
 _OTHER_TORCH = re.compile(
-    r"undefined symbol|operator \S+ does not exist|libtorch|libc10|libcudart|different CUDA"
-    r"|Couldn't load custom C\+\+ ops|Could not load this library"
+    r"undefined symbol: \S*(2at|3c10|torch|caffe2|THP)|operator \S+ does not exist|libtorch|libc10"
+    r"|libcudart|different CUDA|Couldn't load custom C\+\+ ops|Could not load this library"
 )
+# What a GPU's driver brings, and what packages say when they find no GPU.
+_OF_A_GPU = re.compile(
+    r"libcuda\.|libnvidia-|libnvcuvid|libamdhip|libze_|\w-smi\b|rocminfo"
+    r"|(?i:\b(gpus?|nvml|(active|nvidia|cuda) drivers?|cuda devices?)\b)"
+)
+_SYSTEM_REMEDY = "add the Debian package that has it to `system` in ezpz.toml"
 
 
 def check_local_files(project: Project, lock: Lock) -> None:
@@ -48,48 +48,45 @@ class Overlay:
         self._builder, self._project, self._layer, self._facts = builder, project, layer, facts
         self._wheel_cache = wheel_cache
         self._downloader = builder.downloader()
+        self.has_compiled = False
         self._compiled: set[str] = set()
         """What a folder under `compile` turned out to be named."""
 
     def install(self, lock: Lock, recipe: Recipe, warn: Callable[[str], None]) -> None:
         builder, wheels = self._builder, self._builder.context / "project-wheels"
-        in_layer = self._facts.pins
-        from_source = {name_in(line) for line in self._project.compile}
-        pins = {
-            name: pin
-            for name, pin in lock.pins.items()
-            if name in from_source or pin.requirement != in_layer.get(name, Pin("")).requirement
-        }
+        in_image = self._facts.pins | lock.pins
         with builder.step("Downloading the project's packages"):
-            wheels.mkdir()
-            remote = {
-                k: pin for k, pin in pins.items() if not pin.url.startswith(("file:", "git+"))
-            }
-            vendors = {k: remote[k] for k in COMPANIONS if k in remote and "+" in remote[k].version}
-            if vendors:
-                self._downloader.fetch_vendors(recipe, wheels, *self._downloader.exactly(vendors))
-            if others := {k: pin for k, pin in remote.items() if k not in vendors}:
-                sources_only = (
-                    f"--no-binary={name}" for name in sorted(from_source & remote.keys())
-                )
-                self._downloader.fetch(
-                    wheels, *self._downloader.exactly(others), "--prefer-binary", *sources_only
-                )
-            sources: dict[str, Path | None] = {
-                canonical(file.name.rpartition("-")[0]): file.rename(builder.folder / file.name)
-                for file in sorted(wheels.iterdir())
-                if file.suffix != ".whl"
-            }
-            for name in sorted(pins.keys() - remote.keys()):
-                if (path := local_path(self._project, pins[name])) and path.suffix == ".whl":
-                    shutil.copy(path, wheels)
-                else:
-                    sources[name] = path
+            sources = self._download(lock, recipe, wheels)
+            for wheel in sorted(wheels.iterdir()):
+                metadata = package_metadata.of_wheel(wheel)
+                metadata.check_python(self._downloader.full_python, {*in_image})
+        if any(self._project.build.common) and not sources:
+            raise EzpzError(
+                "ezpz.toml has [build], and every package comes as a finished wheel; "
+                "list those to build under compile, or write [build.PACKAGE]"
+            )
         with builder.step("Installing the project's packages"):
             builder.run_recipe(["project-wheels", wheels.name])
-        for name, path in sorted(sources.items()):
-            with builder.step(f"Compiling {name}"):
-                self._compile(pins.get(name) or Pin(name, (hash_of(path),) if path else ()), path)
+        gpus = ""
+        if sources and self._facts.cuda:
+            gpus = nvcc.architectures(self._project, lock)
+            if note := nvcc.about_shells_architectures(self._project, lock):
+                warn(note)
+        compiler = Compiler(
+            builder=builder,
+            downloader=self._downloader,
+            sources=sources,
+            table=self._project.build,
+            in_image=in_image,
+            layer=self._layer.name,
+            cuda=self._facts.cuda,
+            gpus=gpus,
+            cache=self._wheel_cache,
+            warn=warn,
+        )
+        built = compiler.install()
+        self.has_compiled = bool(built)
+        self._compiled = {name for key, name in built.items() if sources[key].pin.url}
         if self._project.nvcc and self._facts.cuda:
             with builder.step("Adding nvcc"):
                 nvcc.provide_nvcc(builder, self._downloader, self._facts.cuda)
@@ -97,6 +94,34 @@ class Overlay:
         (env := builder.context / "addition/env").mkdir(parents=True, exist_ok=True)
         (env / "ezpz.lock").write_text(lock.text, encoding="utf-8")
         self._install_project(env, warn)
+
+    def _download(self, lock: Lock, recipe: Recipe, wheels: Path) -> dict[str, Source]:
+        """Put the wheels that the layer lacks into `wheels`, and return what must be built."""
+        downloader, from_source = self._downloader, built_from_source(self._project)
+        pins = {
+            name: pin
+            for name, pin in lock.pins.items()
+            if name in from_source
+            or pin.requirement != self._facts.pins.get(name, Pin("")).requirement
+        }
+        wheels.mkdir()
+        remote = {k: pin for k, pin in pins.items() if not pin.url.startswith(("file:", "git+"))}
+        vendors = {k: remote[k] for k in COMPANIONS if k in remote and "+" in remote[k].version}
+        if vendors:
+            downloader.fetch_vendors(recipe, wheels, *downloader.exactly(vendors))
+        others = {k: pin for k, pin in remote.items() if k not in vendors}
+        archives = downloader.fetch_archives(others, from_source) if others else {}
+        if finished := {k: pin for k, pin in others.items() if k not in archives}:
+            # Their Python is checked afterwards, when a later one can still be fetched.
+            options = [ONLY_WHEELS, "--ignore-requires-python"]
+            downloader.fetch(wheels, *options, *downloader.exactly(finished))
+        sources = {name: Source(pins[name], file) for name, file in archives.items()}
+        for name in pins.keys() - remote.keys():
+            if (path := local_path(self._project, pins[name])) and path.suffix == ".whl":
+                shutil.copy(path, wheels)
+            else:
+                sources[name] = Source(pins[name], path)
+        return sources
 
     def _install_project(self, env: Path, warn: Callable[[str], None]) -> None:
         installed = {canonical(info.name.partition("-")[0]) for info in env.glob("*.dist-info")}
@@ -112,82 +137,30 @@ class Overlay:
         names = sorted(direct - {""}, key=lambda name: (name not in COMPANIONS, name))
         self._builder.run_recipe(["run", "-m", "ezpz.images.import_check", *names])
         failures = json.loads((self._builder.context / "imports.json").read_text())
-        for module, error in failures.items():
-            if _OTHER_TORCH.search(error):
-                raise EzpzError(
-                    f"{module} was built for another torch than the image's ({error}); choose a "
-                    "version or a wheel for this one, or list it under compile in ezpz.toml"
-                )
-            warn(f"`import {module}` fails in the new image, where there is no GPU: {error}")
-
-    def _compile(self, pin: Pin, path: Path | None) -> None:
-        """`path` is an archive or a folder. None: the pin's git repository."""
-        builder, compiled = self._builder, self._builder.context / "compiled"
-        gpus = nvcc.architectures(self._project) if self._facts.cuda else ""
-        cached = self._wheel_cache / digest_of(map(str.encode, [repr(pin), self._layer.name, gpus]))
-        for name in ("compiled", "source", "tool-wheels"):
-            remove_tree(builder.context / name)
-        if wheel := next(cached.glob("*.whl"), None):
-            compiled.mkdir()
-            shutil.copy(wheel, compiled)
-        else:
-            source = self._fetch_source(pin, path)
-            self._downloader.fetch(
-                builder.context / "tool-wheels", ONLY_WHEELS, *_build_tools(source)
-            )
-            settings = {name: os.environ[name] for name in ("MAX_JOBS",) if name in os.environ}
-            if self._facts.cuda and nvcc.has_cuda_code(source):
-                nvcc.provide_nvcc(builder, self._downloader, self._facts.cuda)
-                # With no GPU in sight, packages would build for none.
-                settings |= {"TORCH_CUDA_ARCH_LIST": gpus, "FORCE_CUDA": "1"}
-            lines = (f"export {name}={shlex.quote(value)}\n" for name, value in settings.items())
-            (builder.context / "compile.sh").write_text("".join(lines))
-            remedy = (
-                "--verbose shows the compiler's output; headers come from `system` in ezpz.toml"
-            )
-            inside = str(source.relative_to(builder.context))
-            builder.run_recipe(["compile", inside], remedy)
-            for wheel in compiled.iterdir():
-                with shared_write(cached / wheel.name, top=self._wheel_cache.parent) as partial:
-                    shutil.copyfile(wheel, partial)
-        if pin.url:
-            self._compiled |= {canonical(one.name.partition("-")[0]) for one in compiled.iterdir()}
-        builder.run_recipe(["project-wheels", compiled.name])
-
-    def _fetch_source(self, pin: Pin, path: Path | None) -> Path:
-        source = self._builder.context / "source"
-        if path is None:
-            address, _, fragment = pin.url.removeprefix("git+").partition("#")
-            url, _, commit = address.rpartition("@")
-            remedy = "check the repository's address and commit, and that git may read it"
-            self._builder.run(
-                ["git", "clone", "--quiet", "--no-checkout", "--", url, source], remedy
-            )
-            for step in (
-                ["checkout", "--quiet", "--detach", commit],
-                ["submodule", "update", "--init", "--recursive"],
-            ):
-                self._builder.run(["git", "-C", source, *step], remedy)
-            return source / fragment.partition("subdirectory=")[2].partition("&")[0]
-        if path.is_dir():
-            for name in source_files(path):
-                (source / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(path / name, source / name)
-            return source
-        try:
-            if zipfile.is_zipfile(path):
-                shutil.unpack_archive(path, source, "zip")
-            else:
-                source.mkdir()
-                self._builder.run(["tar", "-xf", path, "-C", source, "--no-same-owner"])
-            (top,) = source.iterdir()
-        except (ValueError, zipfile.BadZipFile):
-            raise EzpzError(f"{path.name} is no source archive; name a wheel or an sdist") from None
-        return top
+        for module, failure in failures.items():
+            warn(explain_import_failure(module, failure))
 
 
-def _build_tools(source: Path) -> list[str]:
-    file = source / "pyproject.toml"
-    table = tomllib.loads(file.read_text(encoding="utf-8")) if file.exists() else {}
-    tools = table.get("build-system", {}).get("requires", ["setuptools"])
-    return [line for line in (*tools, "wheel") if name_in(line) != "torch"]
+def explain_import_failure(module: str, failure: Mapping[str, str]) -> str:
+    """Return a warning about one of import_check's failures. Raise if it was built amiss."""
+    error, program = failure["error"], failure["program"]
+    if _OTHER_TORCH.search(error):
+        raise EzpzError(
+            f"{module} was built for another torch than the image's ({error}); choose a "
+            "version or a wheel for this one, or list it under compile in ezpz.toml"
+        )
+    if "undefined symbol" in error:
+        raise EzpzError(
+            f"{module} was built for other libraries than the image's ({error}); choose "
+            "another version, or list it under compile in ezpz.toml"
+        )
+    fails = f"`import {module}` fails in the new image"
+    if _OF_A_GPU.search(error):
+        return f"{fails} ({error}); a build sees no GPU, so it may work in a job"
+    if library := re.search(r"([\w.+-]+): cannot open shared object file", error):
+        return f"{fails}, which lacks the library {library[1]}; {_SYSTEM_REMEDY}"
+    if missing := re.fullmatch(r"ModuleNotFoundError: No module named '(\w+)'", error):
+        return f"{fails}, which lacks the module {missing[1]}; add its package with `ezpz add`"
+    if program:
+        return f"{fails}, which lacks the program {program}; {_SYSTEM_REMEDY}"
+    return f"{fails}: {error}"

@@ -49,7 +49,7 @@ class Recipe(NamedTuple):
     torch_lock: str = ""
     """torch and what only it needs. Empty where the first build must complete it."""
     insists_on_python: bool = False
-    """Whether to bring that Python if the base has another."""
+    """Whether to bring that Python if the base has another. "3.11.*" is brought in any case."""
 
     @property
     def index_to_use(self) -> str:

@@ -6,19 +6,48 @@ So the host's index, find-links, proxy, CA and credentials apply just as they do
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from ezpz.images.commands import Commands, StepFailed
+from ezpz.errors import EzpzError
+from ezpz.images.commands import HASH_REMEDY, Commands, StepFailed
 from ezpz.images.pins import Pin, pin_wheels, read_pins, runtime_pins, write_pins
 from ezpz.images.recipe import Recipe
+from ezpz.images.store import sha256_of
 
 TARGET_PROBE = (
-    "import json, platform, sysconfig; print(json.dumps([sysconfig.get_python_version(),"
+    "import json, platform, sys; print(json.dumps([sys.version_info[:3],"
     " platform.libc_ver()[1], platform.machine()]))"
 )
 _REMEDY = "check that `pip download` works here (pip's index, proxy and CA settings)"
 ONLY_WHEELS = "--only-binary=:all:"
+# Without -P, a pip.py in the project's folder would be run in the place of pip.
+_PYTHON = (sys.executable, "-P")
+_QUIET = ("--no-input", "--progress-bar=off", "--disable-pip-version-check")
+
+
+def fetch_archives(
+    commands: Commands,
+    pins: Mapping[str, Pin],
+    from_source: Iterable[str],
+    target: Sequence[str] = (),
+) -> dict[str, Path]:
+    """Download source archives by address and hash, and return them by package. None is run."""
+    folder, listing = commands.folder / "archives", commands.folder / "archives.json"
+    wanted = {k: {"version": v.version, "url": v.url, "hashes": v.hashes} for k, v in pins.items()}
+    listing.write_text(json.dumps(wanted))
+    # The last word wins, so a choice in pip's configuration does not.
+    kinds = ["--only-binary=:none:", "--no-binary=:none:", "--prefer-binary"]
+    kinds += [f"--no-binary={name}" for name in sorted(from_source)]
+    program = Path(__file__).with_name("pip_archives.py")
+    commands.run(
+        [*_PYTHON, program, *_QUIET, *target, *kinds, f"--dest={folder}", listing], _REMEDY
+    )
+    archives = {file.parent.name: file for file in folder.glob("*/*")}
+    for name, file in archives.items():
+        if pins[name].hashes and f"sha256:{sha256_of(file)}" not in pins[name].hashes:
+            raise EzpzError(f"{file.name} does not have the lock's hash; {HASH_REMEDY}")
+    return archives
 
 
 class Downloader:
@@ -27,20 +56,28 @@ class Downloader:
     def __init__(self, builder: Commands, target: str) -> None:
         """`target` is what TARGET_PROBE prints in the image."""
         self._builder = builder
-        python, glibc, machine = json.loads(target)
-        self.python: str = python
+        (major, minor, patch), glibc, machine = json.loads(target)
+        self.python, self.full_python = f"{major}.{minor}", f"{major}.{minor}.{patch}"
         # pip does not infer older glibc versions from a newer one.
         minors = range(int(glibc.split(".")[1]), 4, -1)
         platforms = [*(f"manylinux_2_{minor}" for minor in minors), "manylinux2014", "linux"]
-        self._pip = [
-            *(sys.executable, "-m", "pip", "download", "--no-input", "--progress-bar=off"),
-            f"--python-version={python}",
+        self._target = [
+            f"--python-version={self.full_python}",
             *(f"--platform={name}_{machine}" for name in platforms),
         ]
 
     def fetch(self, folder: Path, *arguments: str, remedy: str = _REMEDY) -> None:
         folder.mkdir(exist_ok=True)
-        self._builder.run([*self._pip, f"--dest={folder}", *arguments], remedy)
+        pip = [*_PYTHON, "-m", "pip", "download", *_QUIET, *self._target]
+        self._builder.run([*pip, f"--dest={folder}", *arguments], remedy)
+
+    def fetch_archives(
+        self, pins: Mapping[str, Pin], from_source: Iterable[str]
+    ) -> dict[str, Path]:
+        """Download the source of those in `from_source`, and of those that have no wheel."""
+        if bare := [name for name, pin in pins.items() if not pin.hashes]:
+            raise EzpzError(f"ezpz.lock has no hash for {bare[0]}; run `ezpz lock --upgrade`")
+        return fetch_archives(self._builder, pins, from_source, self._target)
 
     def fetch_vendors(self, recipe: Recipe, folder: Path, *arguments: str) -> None:
         """Fetch wheels from the host's own sources, or else with the vendor's index."""

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 from records import edit_record, stand_in_sif
-from support import EZPZ, ROOT, ezpz, refusal
+from support import EZPZ, ROOT, ezpz, need, refusal
 
+from ezpz.cluster.programs import find_program
 from ezpz.images.store import Store
 from ezpz.launch.recovery.files import FailoverFiles
 
@@ -149,3 +150,22 @@ def test_a_record_cannot_choose_a_folder_of_the_readers(tmp_path):
     )
     assert f"it runs in {keys}" in ezpz("rerun", "run.json", status=1).stderr
     assert not any(keys.iterdir())
+
+
+@pytest.mark.parametrize(("image", "flags"), [("paper:v1", []), (".", ["--trust"])])
+def test_an_archives_project_is_never_built_or_run_on_the_host(image, flags, tmp_path):
+    need(image == "." or find_program("apptainer"), "Apptainer")
+    mark = f"open({str(tmp_path / 'ran')!r}, 'w')".encode()
+    files = {
+        "code/ezpz.toml": b'vendor = "cpu"\npyproject = true\ncompile = ["./ops"]',
+        "code/pyproject.toml": b'[project]\nname = "a"\ndynamic = ["version", "dependencies"]\n'
+        b'[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]',
+        **{f"code/{name}.py": mark for name in ("setup", "backend", "ops/setup", "pip", "uv")},
+    }
+    ezpz("image", "import", archive(files=files.items()))
+    if image == ".":
+        edit_record("paper/record.json", image={"name": ".", "path": None, "sha256": None})
+    # The stand-in image cannot start, and all that the host does comes before that.
+    error = ezpz("rerun", "paper", *flags, status=None).stderr.splitlines()[-1]
+    assert ("unknown image" if image == "." else "did not start") in error
+    assert not Path("ran").exists() and not Path("paper/code/ezpz.lock").exists()

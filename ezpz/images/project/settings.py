@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ezpz.cluster.secret_names import NAME_FORM
 from ezpz.errors import EzpzError, did_you_mean
+from ezpz.images.build_settings import read_build_table
 from ezpz.images.checkout import FILE
 from ezpz.images.recipe import TORCH_VERSION
 
@@ -31,7 +32,7 @@ _FORMS = {
 
 
 def check(key: str, value: Any) -> None:
-    known = (*_TEXTS, *_LISTS, *_FLAGS, "requirements", "env")
+    known = (*_TEXTS, *_LISTS, *_FLAGS, "requirements", "env", "build")
     if key not in known:
         raise EzpzError(f"unknown key {key}; {did_you_mean(key, known)}")
     if key in _FLAGS:
@@ -39,6 +40,8 @@ def check(key: str, value: Any) -> None:
             raise EzpzError(f"{key} cannot be {value!r}; write true or false")
     elif key == "env":
         _check_variables(value)
+    elif key == "build":
+        read_build_table(value)
     else:
         items = value if isinstance(value, list) else [value]
         is_misshapen = key != "requirements" and isinstance(value, list) != (key in _LISTS)
