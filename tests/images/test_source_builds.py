@@ -128,20 +128,20 @@ def test_the_user_says_what_is_a_secret():
     text = f'build.env.SEED = "{PASSWORD}"'
     assert table(text).common.env
     os.environ["HF_TOKEN"] = PASSWORD
-    with pytest.raises(EzpzError, match="SEED in .build. holds a secret"):
+    with pytest.raises(EzpzError, match=r"SEED in \[build\] holds a secret"):
         table(text)
     os.environ["EZPZ_SECRET_NAMES"] = "!SEED"
     assert table(text).common.env
 
 
 def test_a_builds_output_and_wheel_never_hold_the_proxys_password(tmp_path):
-    os.environ["https_proxy"] = f"http://bob:{PASSWORD}@127.0.0.1:9"  # noqa: SIM112
+    os.environ["https_proxy"] = f"http://bob:{PASSWORD}@127.0.0.1:9"
     commands, shown = Commands(tmp_path, no_progress), []
     commands.show = shown.append
     with pytest.raises(EzpzError) as failed:
         commands.run(["sh", "-c", 'echo "error: no route by $https_proxy"; false'])
     assert "no route" in shown[0] and PASSWORD not in shown[0] + str(failed.value)
-    wheel = make_wheel(".", "chatty", "1", code=f"BUILT_WITH = {os.environ['https_proxy']!r}")  # noqa: SIM112
+    wheel = make_wheel(".", "chatty", "1", code=f"BUILT_WITH = {os.environ['https_proxy']!r}")
     with pytest.raises(EzpzError, match=r"your proxy's password into chatty\.py"):
         check_wheel(wheel, Source(Pin("chatty==1"), None))
 
@@ -322,7 +322,7 @@ def repository(folder, files, large=None):
 
 @pytest.fixture
 def lfs_repository(tmp_path):
-    """With LFS files of its own and of a submodule, and the settings that `git lfs install` makes."""
+    """It and its submodule have LFS files. The user has run `git lfs install`."""
     os.environ.update(GIT_CONFIG_GLOBAL=str(tmp_path / "gitconfig"), GIT_CONFIG_NOSYSTEM="1")
     Path("gitconfig").write_text('[protocol "file"]\nallow = always\n')
     repository("inner", {"a.txt": ""}, large="inner weights")
