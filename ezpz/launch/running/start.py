@@ -101,6 +101,7 @@ def start(
     _require_still_there(crew, plan)
 
     env = {**hidden, **plan.fabric.variables, "MASTER_ADDR": address, "MASTER_PORT": str(port)}
+    options.on_start()
     for node, host in enumerate(hosts):
         crew.hub.send(Send([node], [Go(host, env)]))
     return Roster(
@@ -193,6 +194,7 @@ def _job(plan: Plan, options: RunOptions) -> Job:
         untracked_by=scheduler.name if scheduler and not scheduler.tracks_processes else "",
         most_threads=plan.most_threads,
         umask=current_umask(),
+        warn_signal=int(options.warn_signal),
     )
 
 

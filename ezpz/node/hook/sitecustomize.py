@@ -1,5 +1,5 @@
 """Lets a hung Python write its stack, tells Accelerate of the other nodes, checks for a GPU, and
-notes the models that are loaded.
+notes the models that are loaded and the signal handlers that are installed.
 
 It runs in anyone's Python, in every program, so it imports little. faulthandler needs no
 interpreter lock, and so answers from inside a collective too.
@@ -39,6 +39,21 @@ def _is_accelerate() -> bool:
     return sys.argv[0].rpartition("/")[2] == "accelerate" and sys.argv[1:2] == ["launch"]
 
 
+def _read_files_as_submitted() -> None:
+    snapshot, views = __import__("_ezpz_snapshot"), __import__("_ezpz_snapshot_view")
+    try:
+        view = views.View(snapshot.Snapshot(os.environ[snapshot.FOLDER_VARIABLE]))
+    except OSError as error:  # Python would print any other error, and run the edited code.
+        sys.exit(f"ezpz: error: cannot read the run's snapshot ({error}); submit it with --live")
+    views.run_script_as_submitted(view)
+    # A Python's own children are no steps of the shell.
+    if snapshot.TIMELINE_VARIABLE in os.environ:
+        snapshot.note_this_python(os.environ.pop(snapshot.TIMELINE_VARIABLE))
+    view.install()
+
+
+if "EZPZ_RUN_SNAPSHOT" in os.environ and sys.version_info >= (3, 8):
+    _read_files_as_submitted()
 if os.access(f"{_HERE}/stacks", os.W_OK):
     _listen()
 if "EZPZ_NESTED_WORLD" in os.environ and _is_accelerate():
@@ -48,6 +63,7 @@ if "EZPZ_GPU_VENDOR" in os.environ:
     sys.meta_path.insert(0, __import__("_ezpz_gpu_check").TorchFinder())
 if sys.version_info >= (3, 7):  # noqa: UP036 (a system's own Python may be 3.6)
     sys.meta_path.insert(0, __import__("_ezpz_hub_calls").HubFinder())
+    __import__("_ezpz_signal_calls").watch()
 
 # The environment's own sitecustomize, which this one hides, still runs.
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]
