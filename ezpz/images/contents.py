@@ -16,6 +16,7 @@ from ezpz.errors import EzpzError
 from ezpz.files import shared_write
 from ezpz.images.sif import unpack_argv
 from ezpz.images.store import Image, sha256_of
+from ezpz.text import read_json, read_text
 
 _MEMO_FORMAT = 1
 # The engine's own metadata, and the files that it binds the node's over. The manual lists them.
@@ -52,7 +53,7 @@ def read_contents(
     memo = cache / "contents" / f"{image.sha256}-{_MEMO_FORMAT}.json"
     if trust_memo:
         with contextlib.suppress(OSError, ValueError, TypeError):
-            return Contents(*json.loads(memo.read_bytes()))
+            return Contents(*read_json(memo))
     with work_folder("builds", parent=scratch) as folder:
         argv = unpack_argv(unsquashfs(), image.path, str(folder / "root"))
         result = subprocess.run(argv, capture_output=True, errors="replace", umask=0)
@@ -95,7 +96,7 @@ def read_system_packages(root: Path) -> dict[str, str]:
     """Return Debian's or Ubuntu's packages, with their versions."""
     status = root / "var/lib/dpkg/status"
     text = (
-        status.read_text(errors="replace") if status.is_file() and not status.is_symlink() else ""
+        read_text(status, errors="replace") if status.is_file() and not status.is_symlink() else ""
     )
     records = (dict(re.findall(r"^(\S+): (.*)", part, re.MULTILINE)) for part in text.split("\n\n"))
     return {

@@ -20,6 +20,7 @@ from ezpz.sif_table import (
     file_system_offset,
     read_objects,
 )
+from ezpz.text import JSON_LIMIT, LimitError, parse_json, too_large
 
 METADATA_NAME = "ezpz.json"
 """Of an object in a SIF, and of a label on an OCI image."""
@@ -39,12 +40,16 @@ def read_metadata(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         file.seek(item.offset)
         try:
-            found = json.loads(file.read(item.size))
+            if item.size > JSON_LIMIT:
+                raise too_large(f"the metadata of {path}", JSON_LIMIT)
+            found = parse_json(file.read(item.size), f"the metadata of {path}")
             if METADATA_NAME not in objects:
                 labels = found.get("data", {}).get("attributes", {}).get("labels") or {}
-                found = json.loads(labels.get(METADATA_NAME, "{}"))
+                found = parse_json(labels.get(METADATA_NAME, "{}"), f"a label of {path}")
             return dict(found)
-        except ValueError:
+        except LimitError:
+            raise
+        except (ValueError, TypeError, AttributeError):
             raise EzpzError(f"{path} is damaged; copy or build the image again") from None
 
 
