@@ -39,6 +39,7 @@ from ezpz.images.recipe import (
 )
 from ezpz.images.sif import METADATA_FORMAT, write_sif
 from ezpz.images.store import Image, Store, check_tag
+from ezpz.images.uv_build_settings import read_uv_builds
 from ezpz.printable import some_of
 
 _HOOK_FINDER = PACKAGE / "node/hook/ezpz-hook.pth"
@@ -239,6 +240,7 @@ class Build:
             base = project.base and Path(project.base).name
             settings = [project.python, project.nvcc, gpus, base, self._system]
             texts += [json.dumps(settings), editable.inputs(project.root)]
+            texts.append(json.dumps(read_uv_builds(project.root)))
         files = (
             os.fsencode(name) + b"\0" + file.read_bytes()
             for name, file in sorted(self._files.items())

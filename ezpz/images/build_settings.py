@@ -26,6 +26,14 @@ class BuildSettings(NamedTuple):
     requires: tuple[str, ...] = ()
     """Build tools that the package needs and does not declare."""
 
+    def over(self, other: "BuildSettings") -> "BuildSettings":
+        """Return the two joined. Where they differ, these win."""
+        return BuildSettings(
+            {**other.env, **self.env},
+            {**other.config_settings, **self.config_settings},
+            tuple(sorted({*other.requires, *self.requires})),
+        )
+
     def as_json(self) -> str:
         return json.dumps({k: v for k, v in self._asdict().items() if v}, sort_keys=True)
 
@@ -37,15 +45,16 @@ class BuildSettings(NamedTuple):
 class BuildTable(NamedTuple):
     common: BuildSettings = BuildSettings()
     packages: Mapping[str, BuildSettings] = {}
-    """By their names in the lock. Each of these is built from source."""
+    """By their names in the lock."""
 
     def settings_for(self, name: str) -> BuildSettings:
-        common, own = self.common, self.packages.get(name, BuildSettings())
-        return BuildSettings(
-            {**common.env, **own.env},
-            {**common.config_settings, **own.config_settings},
-            (*common.requires, *own.requires),
-        )
+        return self.packages.get(name, BuildSettings()).over(self.common)
+
+    def over(self, other: "BuildTable") -> "BuildTable":
+        """Return the two joined. Where they differ, this one wins."""
+        names = sorted({*self.packages, *other.packages})
+        packages = {name: self.settings_for(name).over(other.settings_for(name)) for name in names}
+        return BuildTable(self.common.over(other.common), packages)
 
     def lock_lines(self) -> list[str]:
         """Return the table as a lock holds it. An empty one leaves no trace there."""
@@ -68,8 +77,8 @@ def read_build_table(table: Any) -> BuildTable:
             raise _unknown_key("build", name)
         if canonical(name) in packages:
             raise EzpzError(f"[build] has two tables for {canonical(name)}; join them")
-        packages[canonical(name)] = _read_settings(own, f"build.{name}")
-    return BuildTable(_read_settings(common, "build"), packages)
+        packages[canonical(name)] = read_settings(own, f"build.{name}")
+    return BuildTable(read_settings(common, "build"), packages)
 
 
 def _unknown_key(title: str, key: str) -> EzpzError:
@@ -79,7 +88,7 @@ def _unknown_key(title: str, key: str) -> EzpzError:
     return EzpzError(f"unknown key {key} in [{title}]; {remedy}")
 
 
-def _read_settings(table: Mapping[str, Any], title: str) -> BuildSettings:
+def read_settings(table: Mapping[str, Any], title: str) -> BuildSettings:
     for key, value in table.items():
         if key not in BuildSettings._fields:
             raise _unknown_key(title, key)

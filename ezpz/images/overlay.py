@@ -18,6 +18,7 @@ from ezpz.images.project.needs import name_in
 from ezpz.images.project.reading import Project
 from ezpz.images.recipe import Recipe
 from ezpz.images.torch_family import COMPANIONS
+from ezpz.images.uv_build_settings import read_uv_builds
 from ezpz.images.wheels import ONLY_WHEELS
 
 _OTHER_TORCH = re.compile(
@@ -48,6 +49,7 @@ class Overlay:
         self._builder, self._project, self._layer, self._facts = builder, project, layer, facts
         self._wheel_cache = wheel_cache
         self._downloader = builder.downloader()
+        self._uvs = read_uv_builds(project.root)
         self.has_compiled = False
         self._compiled: set[str] = set()
         """What a folder under `compile` turned out to be named."""
@@ -76,7 +78,7 @@ class Overlay:
             builder=builder,
             downloader=self._downloader,
             sources=sources,
-            table=self._project.build,
+            table=self._project.build.over(self._uvs.table),
             in_image=in_image,
             layer=self._layer.name,
             cuda=self._facts.cuda,
@@ -97,7 +99,8 @@ class Overlay:
 
     def _download(self, lock: Lock, recipe: Recipe, wheels: Path) -> dict[str, Source]:
         """Put the wheels that the layer lacks into `wheels`, and return what must be built."""
-        downloader, from_source = self._downloader, built_from_source(self._project)
+        downloader = self._downloader
+        from_source = built_from_source(self._project) | {*self._uvs.from_source}
         pins = {
             name: pin
             for name, pin in lock.pins.items()

@@ -15,7 +15,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from ezpz.errors import EzpzError
 from ezpz.images.checkout import FILE
 from ezpz.images.pins import canonical
-from ezpz.text import dig, read_toml
+from ezpz.text import dig, read_text, read_toml
 
 
 class NeedsNewerPython(EzpzError):
@@ -74,7 +74,7 @@ def applying(lines: list[str], python: str) -> dict[str, Requirement]:
     return found
 
 
-def _parse(data: bytes) -> Metadata:
+def _parse(data: bytes | str) -> Metadata:
     fields, _ = parse_email(data)
     return Metadata(
         canonical(fields.get("name", "")),
@@ -100,10 +100,12 @@ def of_source(source: Path) -> Metadata:
     """What only its setup.py knows is missing, unless this is an sdist, which has a PKG-INFO."""
     if not (source / "PKG-INFO").is_file():
         file = source / "pyproject.toml"
-        table = dig(read_toml(file), "project") or {} if file.is_file() else {}
-        name, python = canonical(table.get("name", "")), table.get("requires-python", "")
-        return Metadata(name, table.get("version", ""), python, table.get("dependencies", []), [])
-    found = _parse((source / "PKG-INFO").read_bytes())
+        data = read_toml(file) if file.is_file() else {}
+        keys = ("name", "version", "requires-python")
+        name, version, python = (str(dig(data, "project", key) or "") for key in keys)
+        requires = list(map(str, dig(data, "project", "dependencies") or ()))
+        return Metadata(canonical(name), version, python, requires, [])
+    found = _parse(read_text(source / "PKG-INFO", errors="replace"))
     # Before 2023, setuptools kept the requirements in a file of its own.
     for folder in (*source.glob("*.egg-info"), *source.glob("*/*.egg-info")):
         if not found.requires and canonical(folder.stem) == found.name:

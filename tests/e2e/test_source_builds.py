@@ -1,13 +1,14 @@
 """Packages that are built from source in a real image, and the locks of earlier releases."""
 
+import contextlib
 import gzip
 import os
 import shutil
 from pathlib import Path
 
 import pytest
-from records import write
-from support import ROOT, ezpz
+from records import commit, write
+from support import ROOT, ezpz, run
 from wheels import make_sdist, make_wheel
 
 pytestmark = pytest.mark.timeout(1500)
@@ -109,6 +110,20 @@ def test_a_package_that_needs_a_later_patch_of_python_gets_one(index):
 
 
 @pytest.mark.heavy
+def test_a_build_follows_uvs_settings_and_a_git_repositorys_commit(index, tmp_path):
+    setup = "import os, setuptools\nopen('worded.py', 'w').write('WORD = %r' % os.getenv('WORD'))\n"
+    setup += "setuptools.setup(name='worded', version='1', py_modules=['worded'])"
+    (repository := tmp_path / "repository").mkdir()
+    with contextlib.chdir(repository):
+        commit({"setup.py": setup})
+        url = f"git+{repository.as_uri()}@{run('git', 'rev-parse', 'HEAD').stdout.strip()}"
+        commit({"setup.py": "raise SystemExit('a later commit')"})
+    settings(f'compile = ["worded @ {url}"]')
+    Path("pyproject.toml").write_text('[tool.uv]\nextra-build-variables.worded.WORD = "uv"')
+    assert python("import worded; print(worded.WORD)").stdout == "uv\n"
+
+
+@pytest.mark.heavy
 def test_settings_that_no_build_would_get_are_refused(index):
     settings('packages = ["einops"]\n[build]\nenv = { HDF5_MPI = "ON" }')
     assert "every package comes as a finished wheel" in python("", status=1).stderr
@@ -125,10 +140,10 @@ def test_the_lock_of_an_earlier_release_builds_as_it_is(stored, index):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("commit", ["a88d832", "97480c2"])
-def test_an_earlier_lock_with_sources_builds_as_it_is(commit, index):
+@pytest.mark.parametrize("release", ["a88d832", "97480c2"])
+def test_an_earlier_lock_with_sources_builds_as_it_is(release, index):
     shutil.copytree(ROOT / "tests/formats/sources", ".", dirs_exist_ok=True)
-    text = gzip.decompress(Path(f"{commit}.lock.gz").read_bytes()).decode()
+    text = gzip.decompress(Path(f"{release}.lock.gz").read_bytes()).decode()
     Path("ezpz.lock").write_text(text)
     code = (
         "import docopt, local_part, six; print(docopt.__version__, local_part.WORD, six.__file__)"

@@ -30,6 +30,7 @@ from ezpz.images.package_metadata import Metadata, NeedsNewerPython
 from ezpz.images.pins import Pin
 from ezpz.images.project.reading import find_project
 from ezpz.images.store import sha256_of
+from ezpz.images.uv_build_settings import read_uv_builds
 from ezpz.images.wheels import Downloader
 
 PASSWORD = "made-up-4f9Qz81Lk"
@@ -76,6 +77,24 @@ def test_a_packages_settings_win_over_those_for_all():
     assert (own.env, other.env) == ({"CC": "mpicc", "JOBS": "4"}, {"CC": "gcc", "JOBS": "4"})
     assert own.config_settings == {"cmake.define.MPI": ["true"], "setup-args": ["-Da", "-Db"]}
     assert own.requires == ("ninja",) and not other.config_settings
+
+
+def test_uvs_own_build_settings_count_and_ezpz_toml_wins():
+    Path("pyproject.toml").write_text(
+        '[tool.uv]\nno-binary-package = ["H5py"]\nconfig-settings = { debug = "no" }\n'
+        'extra-build-variables.h5py = { HDF5_MPI = "ON", CC = "gcc", RPATH = "$ORIGIN" }\n'
+        'config-settings-package.h5py = { args = ["-a", "-b"] }\n'
+        'extra-build-dependencies.h5py = ["ninja", { requirement = "numpy", match-runtime = true }]'
+    )
+    uvs = read_uv_builds(Path.cwd())
+    found = table('build.env.CC = "mpicc"').over(uvs.table).settings_for("h5py")
+    script = "\n".join([*found.exports(), 'echo "$HDF5_MPI $CC $RPATH"'])
+    assert run("sh", "-c", script).stdout == "ON mpicc $ORIGIN\n"
+    assert found.config_settings == {"debug": ["no"], "args": ["-a", "-b"]}
+    assert found.requires == ("ninja",) and uvs.from_source == ["h5py"]
+    Path("uv.toml").write_text('extra-build-variables = ["A=b"]')
+    with pytest.raises(EzpzError, match="misshapen"):
+        read_uv_builds(Path.cwd())
 
 
 def test_a_value_reaches_the_build_as_it_is_written():
