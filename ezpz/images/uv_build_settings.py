@@ -24,7 +24,7 @@ class UvBuilds(NamedTuple):
 
 def read_uv_builds(root: Path) -> UvBuilds:
     top = workspace_of(root) or root
-    settings = {}
+    settings: dict[str, Any] = {}
     for file, keys in ((top / "pyproject.toml", ("tool", "uv")), (top / "uv.toml", ())):
         if file.is_file() and isinstance(found := dig(read_toml(file), *keys), dict):
             settings |= found
