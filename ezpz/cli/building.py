@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 from typing import TYPE_CHECKING
 
@@ -38,7 +39,7 @@ def build_image(order: "Order", engine: str | None, verbose: bool = False) -> tu
 
 
 def say(text: str) -> None:
-    print(f"ezpz: {text}", file=sys.stderr)
+    print(f"ezpz: {one_line(text)}", file=sys.stderr)
 
 
 def lock_project(project: "Project", upgrade: bool = False) -> bool:
@@ -59,8 +60,9 @@ def order_of_project() -> "Order":
     project = find_project()
     try:
         check_local_files(project, lock := read_lock(project))
-        if project.own_lock and "# format: 1\n" in lock.text:
-            warn(f"ezpz.lock takes no pins from {project.own_lock.name}; `ezpz lock` would")
+        is_old = re.search(r"^# format: [12]$", lock.text, re.MULTILINE)
+        if is_old and project.tool not in (None, "pip"):
+            warn(f"ezpz.lock was made without asking {project.tool}; `ezpz lock` asks it")
     except StaleLock:
         say(f"locking {project.name}'s packages")
         lock_project(project)

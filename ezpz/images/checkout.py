@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from ezpz.errors import EzpzError
-from ezpz.text import dig, read_toml
+from ezpz.text import dig, read_text, read_toml
 
 FILE = "ezpz.toml"
 
@@ -48,6 +48,6 @@ def _declared_root(root: Path) -> Path | None:
 
 def _hides_modules(folder: Path, root: Path) -> bool:
     lock = root / "ezpz.lock"
-    text = lock.read_text(errors="replace") if lock.is_file() else ""
+    text = read_text(lock, errors="replace") if lock.is_file() else ""
     taken = {*sys.stdlib_module_names, "torch", *re.findall(r"^\w+", text.replace("-", "_"), re.M)}
     return any(entry.name.removesuffix(".py") in taken for entry in folder.iterdir())

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ezpz.images.recipe import RUNTIME_LOCK, Recipe
 from ezpz.images.store import sha256_of
 
-URL_USER = re.compile(r"(?<=://)(?!git@)([^/@\s]+|[^/@\s:]+:(?!\d+/)[^@\s]+)@")
+URL_USER = re.compile(r"(?<=://)(?!git@)([^/@\s]++|[^/@\s:]++:(?!\d+/)[^@\s]{1,4096}+)@")
 
 
 class Pin(NamedTuple):
@@ -39,7 +39,7 @@ def read_pins(text: str) -> dict[str, Pin]:
     pins = {}
     for line in map(str.strip, re.sub(r"\\\r?\n", " ", text).splitlines()):
         if line and not line.startswith("#"):
-            requirement, *hashes = re.split(r"\s+--hash=", line)
+            requirement, *hashes = (part.strip() for part in line.split(" --hash="))
             pins[name_of(requirement)] = Pin(requirement, tuple(hashes))
     return pins
 

@@ -1,33 +1,51 @@
-"""Asks uv for versions and hashes, from the indexes that pip is set to use."""
+"""Asks uv for the versions and hashes of packages that suit an image."""
 
-import ast
-import functools
 import os
 import re
-import subprocess
 import sys
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import tomlkit
 
 from ezpz._version import __version__
-from ezpz.cluster.scratch import work_folder
 from ezpz.errors import EzpzError
 from ezpz.images.checkout import FILE
-from ezpz.images.pins import URL_USER, Pin, read_pins, runtime_pins, write_pins
+from ezpz.images.indexes import Index
+from ezpz.images.pins import Pin, name_of, read_pins, runtime_pins, write_pins
 from ezpz.images.recipe import ENVS, Recipe
+from ezpz.images.uv_process import Uv, UvFailed
 
 # What torch has required since 2.7.
 TORCH_NEEDS = ("sympy>=1.13.3", "typing-extensions>=4.10", "networkx>=2.5.1", "fsspec>=0.8.5")
+_ALSO_TORCHS = ("filelock", "jinja2", "setuptools")
+_NAME = "ezpz-lock"
 
 
 class Unresolvable(EzpzError):
-    def __init__(self, output: str, recipe: Recipe, python: str, torchs: Iterable[str]) -> None:
-        cause = URL_USER.sub("", " ".join(re.sub(r"[×╰─▶│├]", "", output).split()))
-        # uv's hints name flags of its own.
-        self.cause = cause = re.split(r"\bhint:", cause)[0].strip()[:900]
-        vendors = "|".join(map(re.escape, ["torch", *torchs]))
-        if (
+    def __init__(self, failure: UvFailed, recipe: Recipe, python: str) -> None:
+        self.text, self.is_unreachable = failure.text, failure.is_unreachable
+        self.cause = cause = re.sub(rf"{_NAME}\S* depends on", "the image needs", failure.cause)
+        vendors = "|".join(map(re.escape, ["torch", *read_pins(recipe.torch_lock)]))
+        if failure.is_gits:
+            text = (
+                f"git cannot fetch a package ({cause}); check the repository's address, the "
+                "network, and that git may read it"
+            )
+        elif self.is_unreachable:
+            text = (
+                f"an index does not answer ({cause}); check its address, the network or proxy, "
+                "and your login in ~/.netrc"
+            )
+        elif built := re.search(r"Failed to (?:download and )?build `([\w.-]+)", cause):
+            text = (
+                f"{built[1]} has no wheel, and cannot be built here ({cause}); choose a version "
+                f"that has a wheel for Python {python}, or list it under compile in {FILE}"
+            )
+        elif (
             re.search(rf"(?<![\w-])({vendors})[=<>!~]", cause)
             or "URLs for package `torch`" in cause
         ):
@@ -45,99 +63,161 @@ class Unresolvable(EzpzError):
         super().__init__(text)
 
 
+@dataclass
+class Rules:
+    """What a resolution obeys, beside its requirements."""
+
+    constraints: list[str] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    """A `[tool.uv]` table, as with overrides and exclusions."""
+    indexes: list[Index] = field(default_factory=list)
+    ties: dict[str, Index] = field(default_factory=dict)
+    """Packages that may come only from one index."""
+    without_sources: list[str] = field(default_factory=list)
+    """Packages for which the `[tool.uv.sources]` of local and git packages do not count."""
+
+
+class Resolution(NamedTuple):
+    pins: dict[str, Pin]
+    origins: dict[str, str]
+    """The address of the index that each came from."""
+
+
 class Resolver:
-    def __init__(self, recipe: Recipe, python: str) -> None:
-        self._recipe, self._python = recipe, python
-        self._torchs = {k: v for k, v in read_pins(recipe.torch_lock).items() if k != "torch"}
+    def __init__(self, recipe: Recipe, python: str, uv: Uv) -> None:
+        self.recipe, self.python, self.uv = recipe, python, uv
+        self.vendors = {k: v for k, v in read_pins(recipe.torch_lock).items() if k != "torch"}
+        """The libraries that come with the image's torch, where ezpz has a list of them."""
+        # The image has these. PyPI's torch may be another vendor's, and its ezpz is not ours.
+        is_recent = not re.match(r"(1|2\.[0-6])\.", recipe.torch)
+        self.torch_stub = self.stub("torch", recipe.torch, TORCH_NEEDS if is_recent else ())
+        self.ezpz_stub = self.stub("ezpz", __version__, ())
 
     def resolve(
-        self, wanted: Sequence[str], constraints: Sequence[str], preferred: Mapping[str, Pin]
-    ) -> dict[str, Pin]:
+        self, wanted: Sequence[str], rules: Rules, preferred: Mapping[str, Pin]
+    ) -> Resolution:
         """Return these with the runtime's packages, and without torch's."""
-        recipe, shared = self._recipe, runtime_pins(self._recipe)
         runtime = (ENVS / "runtime.in").read_text().splitlines()
-        needed = [*shared, *(line for line in runtime if line not in recipe.without)]
-        with work_folder("locks") as folder:
-            # The image has these. PyPI's torch may be another vendor's, and its ezpz is not ours.
-            is_recent = not re.match(r"(1|2\.[0-6])\.", recipe.torch)
-            stubs = [
-                _stub(folder, "torch", recipe.torch, TORCH_NEEDS if is_recent else ()),
-                _stub(folder, "ezpz", __version__, ()),
-            ]
-            fixed = [*constraints, *(pin.requirement for pin in self._torchs.values())]
-            (folder / "fixed.txt").write_text("\n".join(fixed), encoding="utf-8")
-            # uv prefers the versions in its output file.
-            kept = {k: pin for k, pin in (shared | dict(preferred)).items() if k and not pin.url}
-            (folder / "out.txt").write_text(write_pins(kept))
-            left_out = (f"--no-emit-package={name}" for name in ("torch", "ezpz", *self._torchs))
-            options = ["--constraint=fixed.txt", *left_out]
-            return self._compile(folder, [*wanted, *needed, *stubs], options)
+        needed = [
+            *(runtime_pins(self.recipe).keys() & {*_ALSO_TORCHS}),
+            *(line for line in runtime if line not in self.recipe.without),
+        ]
+        needed.sort()
+        fixed = [pin.requirement for pin in self.vendors.values()]
+        options = [
+            *self._write(rules, [*wanted, *needed, self.torch_stub, self.ezpz_stub], fixed),
+            *(f"--no-emit-package={name}" for name in ("torch", "ezpz", *self.vendors)),
+            "--generate-hashes",
+        ]
+        return self.compile(options, preferred)
+
+    def search(
+        self, wanted: Sequence[str], rules: Rules, preferred: Mapping[str, Pin]
+    ) -> Resolution:
+        """Resolve them alone, each from the first of the rules' indexes that has it."""
+        options = self._write(rules, [*wanted, self.torch_stub, self.ezpz_stub])
+        has_default = any(index.is_default for index in rules.indexes)
+        return self.compile(options, preferred, self.uv.pips_indexes_last(has_default))
+
+    def closure(self, wanted: Sequence[str], rules: Rules | None = None) -> dict[str, Pin] | None:
+        """Return what pip would install for them, with its torch. None if they conflict."""
+        preferred = {"torch": Pin(f"torch=={self.recipe.torch.partition('+')[0]}")}
+        try:
+            return self.compile(self._write(rules or Rules(), wanted), preferred).pins
+        except Unresolvable as error:
+            if error.is_unreachable:
+                raise
+            return None
 
     def find(self, requirement: str, index: str | None = None) -> Pin | None:
-        """Return the best match in pip's sources, or else in `index`, whatever it requires."""
-        for options in ([], [f"--index={index}"]) if index else ([],):
-            with work_folder("locks") as folder:
-                try:
-                    found = self._compile(folder, [requirement], ["--no-deps", *options])
-                except Unresolvable:
-                    continue
-            return next(iter(found.values()), None)
+        """Return the best match in pip's sources, or else in `index`, whatever it requires.
+
+        An index that does not answer is an error, since it may well have one.
+        """
+        for more in ([], [f"--index={index}"]) if index else ([],):
+            options = [*self._write(Rules(), [requirement]), "--no-deps", "--generate-hashes"]
+            try:
+                return next(iter(self.compile([*options, *more], {}).pins.values()), None)
+            except Unresolvable as error:
+                # A machine with no network may have the vendor's index as a folder.
+                if error.is_unreachable and (more or not index):
+                    raise
         return None
 
-    def _compile(
-        self, folder: Path, lines: Sequence[str], options: Sequence[str]
-    ) -> dict[str, Pin]:
-        import uv
+    def compile(
+        self,
+        options: Sequence[str],
+        preferred: Mapping[str, Pin],
+        attempts: Sequence[Mapping[str, str] | None] = (None,),
+        cwd: Path | None = None,
+    ) -> Resolution:
+        """Run `uv pip compile`, with each of the settings of indexes until one succeeds."""
+        # uv prefers the versions in its output file, and would trust its hashes too.
+        kept = runtime_pins(self.recipe) | dict(preferred)
+        output = self.uv.folder / "out.txt"
+        output.write_text(write_pins({k: pin for k, pin in kept.items() if k and not pin.url}))
+        argv = [*self.command, *options, f"--output-file={output}"]
+        failures = []
+        for env in attempts:
+            try:
+                self.uv.run([*argv, "--no-annotate", "--emit-index-annotation"], cwd, env)
+            except UvFailed as failure:
+                failures.append(failure)
+                continue
+            text = output.read_text(encoding="utf-8")
+            found = re.findall(r"^(\S.*)\n(?: +--hash.*\n)* +# from (\S+)", text, re.MULTILINE)
+            return Resolution(read_pins(text), {name_of(line): url for line, url in found})
+        raise Unresolvable(failures[0], self.recipe, self.python)
 
-        (folder / "in.txt").write_text("\n".join(lines), encoding="utf-8")
-        argv = [
-            *(uv.find_uv_bin(), "pip", "compile", "in.txt", *options),
-            *("--output-file=out.txt", "--generate-hashes", "--no-header", "--no-annotate"),
-            *("--quiet", "--color=never", f"--python={sys.executable}"),
+    @property
+    def command(self) -> list[str]:
+        return [
+            *("pip", "compile", "--no-header", f"--python={sys.executable}"),
             # Any patch release, since packages ask for such as >=3.12.1.
-            f"--python-version={self._python}.99",
+            f"--python-version={self.python}.99",
             f"--python-platform={os.uname().machine.replace('arm64', 'aarch64')}-manylinux_2_34",
         ]
-        result = subprocess.run(
-            argv,
-            cwd=folder,
-            env=self._env,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-        )
-        if result.returncode:
-            raise Unresolvable(result.stderr, self._recipe, self._python, self._torchs)
-        return read_pins((folder / "out.txt").read_text(encoding="utf-8"))
 
-    @functools.cached_property
-    def _env(self) -> dict[str, str]:
-        """A build downloads with pip, so uv must look where pip does."""
-        listing = subprocess.run(
-            [sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True
-        )
-        found = re.findall(r"^(global|download|:env:)\.([\w-]+)=(.*)", listing.stdout, re.MULTILINE)
-        pips = {
-            key: ast.literal_eval(value)
-            for _, key, value in sorted(found, key=lambda row: row[0], reverse=True)
+    def _write(self, rules: Rules, wanted: Sequence[str], fixed: Sequence[str] = ()) -> list[str]:
+        """Write the input files, and return the options that name them."""
+        indexes = list(dict.fromkeys([*rules.indexes, *rules.ties.values()]))
+        names = {one: one.name or f"index-{n}" for n, one in enumerate(indexes)}
+        searched = [one for one in rules.indexes if not one.is_explicit]
+        links = [one.url for one in searched if one.is_flat]
+        tables = [
+            {
+                "name": names[one],
+                "url": one.url,
+                "format": "flat" if one.is_flat else "simple",
+                "explicit": one not in searched or one.is_flat,
+                "default": one in searched and one.is_default,
+            }
+            for one in indexes
+        ]
+        sources = {name: {"index": names[index]} for name, index in rules.ties.items()}
+        # Only a project's file can tie a package to an index.
+        project = {
+            "project": {"name": _NAME, "version": "0", "dependencies": list(sources)},
+            "tool": {"uv": rules.settings | {"index": tables, "sources": sources}},
         }
-        settings = {
-            "UV_DEFAULT_INDEX": pips.get("index-url"),
-            "UV_INDEX": " ".join(pips.get("extra-index-url", "").split()),
-            "UV_FIND_LINKS": ",".join(pips.get("find-links", "").split()),
-            "SSL_CERT_FILE": pips.get("cert"),
-            "UV_INDEX_STRATEGY": "unsafe-best-match",  # As pip does.
+        texts = {
+            "pyproject.toml": tomlkit.dumps(project),
+            "in.txt": "\n".join([*(f"--find-links {url}" for url in links), *wanted]),
+            "fixed.txt": "\n".join([*rules.constraints, *fixed]),
         }
-        return {name: value for name, value in settings.items() if value} | dict(os.environ)
+        for name, text in texts.items():
+            (self.uv.folder / name).write_text(text, encoding="utf-8")
+        ignored = (f"--no-sources-package={name}" for name in rules.without_sources)
+        return ["pyproject.toml", "in.txt", "--constraint=fixed.txt", *ignored]
 
-
-def _stub(folder: Path, name: str, version: str, requires: Iterable[str]) -> str:
-    with zipfile.ZipFile(path := folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
-        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-        metadata += "".join(f"Requires-Dist: {line}\n" for line in requires)
-        files = {"METADATA": metadata, "WHEEL": "Wheel-Version: 1.0\nTag: py3-none-any\n"}
-        info = f"{name}-{version}.dist-info"
-        files["RECORD"] = "".join(f"{info}/{file},,\n" for file in (*files, "RECORD"))
-        for file, text in files.items():
-            wheel.writestr(f"{info}/{file}", text)
-    return f"{name} @ {path.as_uri()}"
+    def stub(self, name: str, version: str, requires: Iterable[str]) -> str:
+        """Return a requirement for an empty wheel, which stands for what the image has already."""
+        stem = f"{name.replace('-', '_')}-{version}"
+        with zipfile.ZipFile(path := self.uv.folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+            metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+            metadata += "".join(f"Requires-Dist: {line}\n" for line in requires)
+            files = {"METADATA": metadata, "WHEEL": "Wheel-Version: 1.0\nTag: py3-none-any\n"}
+            files["RECORD"] = "".join(f"{stem}.dist-info/{one},,\n" for one in (*files, "RECORD"))
+            for file, text in files.items():
+                wheel.writestr(f"{stem}.dist-info/{file}", text)
+        return f"{name} @ {path.as_uri()}"

@@ -1,98 +1,237 @@
-"""Resolves a project's packages so that its pins move only where they must, and says which did."""
+"""Resolves a project's packages beside the image's own, and says which of its pins had to move."""
 
+import dataclasses
 import os
 import re
+import urllib.parse
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from ezpz.errors import EzpzError
 from ezpz.images import torch_family
 from ezpz.images.checkout import FILE
-from ezpz.images.pins import Pin
+from ezpz.images.indexes import Index, is_pypi, is_pytorchs, is_same
+from ezpz.images.pins import URL_USER, Pin, canonical
+from ezpz.images.project.installs import Installs
 from ezpz.images.project.needs import holds, is_path, name_in, parse
-from ezpz.images.project.pinned import from_other_indexes, read_pinned
+from ezpz.images.project.pinned import Pinned
 from ezpz.images.project.reading import Project
-from ezpz.images.recipe import Recipe
-from ezpz.images.resolver import TORCH_NEEDS, Resolver, Unresolvable
+from ezpz.images.resolver import TORCH_NEEDS, Resolution, Resolver, Rules, Unresolvable
 from ezpz.images.torch_family import COMES_WITH_TORCH, COMPANIONS, public, without_build
+from ezpz.printable import some_of
 
 _TORCH_NEEDS = {name_in(line): Requirement(line).specifier for line in TORCH_NEEDS}
 _THE_ORIGINAL = re.compile(r"git\+\S+/ezpz(\.git)?/?([@#]\S*)?")
+_ANY_VERSION = "9999"
+"""Stands for the project's own, where only a build would tell it."""
 
 
 class Wishes:
-    def __init__(self, project: Project, recipe: Recipe, say: Callable[[str], None]) -> None:
-        self._project, self._recipe, self._say = project, recipe, say
-        self._python = project.python_to_lock
-        self._pinned = read_pinned(project.own_lock, self._python) if project.own_lock else {}
+    """One resolution. The project's pins are constraints, and preferences where they conflict."""
+
+    def __init__(
+        self, project: Project, installs: Installs, resolver: Resolver, say: Callable[[str], None]
+    ) -> None:
+        self._project, self._installs, self._resolver, self._say = project, installs, resolver, say
+        self._python, self._torch = project.python_to_lock, resolver.recipe.torch
+        self._in_image = {"torch", "ezpz", installs.name} - {""}
         self._near_torch: dict[str, SpecifierSet] = {}
-        """What gives way first: torch's companions, and what is too old for it."""
+        """What gives way first: torch's companions and libraries, and what is too old for it."""
         self._locked: dict[str, SpecifierSet] = {}
-        self._left_to_torch: list[str] = []
-        self._fixed = list(torch_family.FLOORS)
-        self._fixed += [line for line in map(self._sort, project.constraints) if line]
-        self._sort_own_lock()
+        self._left_to_torch: set[str] = set()
+        self.indexes: list[Index] = []
+        """After `resolve`: the project's own that its packages come from."""
 
-    def _sort_own_lock(self) -> None:
-        places = dict(self._project.sources)
-        for name, one in self._pinned.items():
-            if self._project.own_lock and is_path(one.place):
-                places[name] = str(self._project.own_lock.parent / one.place)
-            elif one.place:
-                places[name] = one.place
-        private = from_other_indexes(self._pinned)
-        for name in sorted(places.keys() | self._pinned.keys()):
-            if name in ("torch", "ezpz") or COMES_WITH_TORCH.fullmatch(name):
-                continue
-            if name in places:
-                self._fixed.append(f"{name} @ {self._as_url(places[name])}")
-                continue
-            version = self._pinned[name].version
-            if _gives_way(name, versions := SpecifierSet(f"=={public(version)}")):
-                self._near_torch[name] = versions
-            elif name in private:
-                self._fixed.append(f"{name}=={version}")
+    def resolve(
+        self,
+        lines: Sequence[str],
+        preferred: Mapping[str, Pin],
+        settings: Mapping[str, Any] | None = None,
+        keeps_commits: bool = False,
+    ) -> dict[str, Pin]:
+        """`settings` are further ones for uv. `keeps_commits` holds git packages at `preferred`."""
+        installs = self._installs
+        self._refuse_another_pythons(lines)
+        for name, one in installs.pinned.items():
+            self._sort_pin(name, one)
+        rules = self._rules(settings or {})
+        pins = {k: Pin(f"{k}=={v.version}") for k, v in installs.pinned.items() if v.version}
+        chosen = installs.pinned
+        if installs.uv_project:
+            if not installs.is_exported:
+                compiled = [name for name in map(name_in, self._project.compile) if name]
+                chosen = installs.uv_project.resolve(
+                    self._resolver, {**preferred, **pins}, compiled
+                )
+                pins |= {k: Pin(f"{k}=={v.version}") for k, v in chosen.items() if v.version}
+            lines = self._as_uv_has_them(lines, chosen)
+        places = self._places(lines, chosen)
+        if keeps_commits:
+            places |= {k: pin.url for k, pin in preferred.items() if pin.url.startswith("git+")}
+        wanted = [line for line in (self._sort(one, places) for one in lines) if line]
+        self._add_places(rules, places)
+        preferred = {**preferred, **{k: v for k, v in pins.items() if k not in COMPANIONS}}
+        self._add_indexes(rules, wanted, chosen, preferred)
+        self._keep_lists_closed(rules, wanted)
+
+        found, conflicts = self._resolve_with_pins(wanted, rules, preferred)
+        found.pins.pop(installs.name, None)
+        self._check_origins(found, rules)
+        self._check_own_packages(found.pins)
+        self._say_what_moved(found.pins, conflicts)
+        origins = found.origins.values()
+        self.indexes = [
+            index
+            for index in (*rules.indexes, *rules.ties.values())
+            if any(is_same(index.url, origin) for origin in origins)
+        ]
+        return found.pins
+
+    def _refuse_another_pythons(self, lines: Sequence[str]) -> None:
+        """As in a list that was exported for one Python, with a condition on each line."""
+        found = [one for one in map(parse, lines) if one]
+        kept = {one.name for one in found if holds(one.marker, self._python)}
+        others = {one.name for one in found if "python_" in str(one.marker)} - kept
+        if len(others) > max(len(kept), 3):
+            raise EzpzError(
+                f"{len(others)} of the {len(others | kept)} packages are not for Python "
+                f"{self._python}; set python in {FILE}, or make the list again for this one"
+            )
+
+    def _sort_pin(self, name: str, one: Pinned) -> None:
+        if one.place or name in self._in_image or name in self._resolver.vendors:
+            return
+        versions = SpecifierSet(f"=={public(one.version)}")
+        if _gives_way(name, versions) or COMES_WITH_TORCH.fullmatch(name):
+            self._near_torch[name] = versions
+        else:
+            self._locked[name] = SpecifierSet(f"=={one.version}")
+
+    def _rules(self, more: Mapping[str, Any]) -> Rules:
+        installs, resolver = self._installs, self._resolver
+        constraints = [*torch_family.FLOORS, *filter(None, map(self._sort, installs.constraints))]
+        overrides = []
+        for line in installs.overrides:
+            name = name_in(line) if isinstance(line, str) else ""
+            one = parse(line) if name else None
+            if one and name == "torch":
+                is_met = without_build(one.specifier).contains(public(self._torch), True)
+                if one.specifier and is_met and holds(one.marker, self._python):
+                    overrides.append(resolver.torch_stub)
+            elif name in (*COMPANIONS, "ezpz") or COMES_WITH_TORCH.fullmatch(name):
+                constraints += filter(None, [self._sort(line)])
             else:
-                self._locked[name] = SpecifierSet(f"=={version}")
+                overrides.append(line)
+        if installs.name not in ("", "torch", "ezpz"):
+            # Its code is imported live, so whatever requires it must not get a public namesake.
+            stub = resolver.stub(installs.name, _valid(installs.version), ())
+            constraints.append(stub)
+        needed = {"torch", "ezpz", *map(name_in, self._project.own_packages)}
+        # Whatever has no wheel would be built to learn what it requires, which uv.lock tells.
+        described = {str(one.get("name")) for one in more.get("dependency-metadata", ())}
+        unbuilt = [
+            {"name": name, "version": one.version}
+            for name, one in installs.pinned.items()
+            if installs.is_exported and not one.has_wheels and name not in described
+        ]
+        own = installs.settings.get("dependency-metadata", ())
+        settings = {
+            **installs.settings,
+            **more,
+            "dependency-metadata": [*own, *more.get("dependency-metadata", ()), *unbuilt],
+            "override-dependencies": overrides,
+            "exclude-dependencies": [
+                one for one in installs.excludes if canonical(str(one)) not in needed
+            ],
+        }
+        return Rules(constraints, settings, without_sources=sorted({*self._in_image, *COMPANIONS}))
 
-    def _sort(self, line: str) -> str | None:
-        """Return what the resolver gets for the line. A torch that ezpz.toml names overrules."""
+    def _as_uv_has_them(self, lines: Sequence[str], chosen: Mapping[str, Pinned]) -> list[str]:
+        """Drop what uv does not install, as a member with no code, and add what it does."""
+        installs = self._installs
+        others = self._project.packages
+        kept = [
+            line
+            for line in lines
+            if line in others or line not in installs.declared or name_in(line) in chosen
+        ]
+        compiled = {name_in(line) for line in self._project.compile}
+        names = (name for name, one in chosen.items() if installs.is_exported or one.place)
+        return kept + [k for k in names if k not in compiled and not COMES_WITH_TORCH.fullmatch(k)]
+
+    def _places(self, lines: Sequence[str], chosen: Mapping[str, Pinned]) -> dict[str, str]:
+        """Return the URL of each package that the project's tool takes from no index."""
+        own = self._project.root.as_uri()
+        places = {
+            name: one.place
+            for name, one in chosen.items()
+            if one.place and one.place != own and name not in self._in_image
+        }
+        for line in lines:
+            one, name = parse(line), name_in(line)
+            if one and one.url and name in places and holds(one.marker, self._python):
+                is_uvs = self._installs.uv_project and line in self._installs.declared
+                if not is_uvs and not _is_locked_from(one.url, chosen[name]):
+                    self._say(
+                        f"{name} comes from {URL_USER.sub('', one.url)}, not as it was locked"
+                    )
+                    del places[name]
+        for name in filter(None, map(name_in, self._project.compile)):
+            if any(name_in(line) == name and "@" in line for line in self._project.compile):
+                places.pop(name, None)
+        return places
+
+    def _add_places(self, rules: Rules, places: Mapping[str, str]) -> None:
+        lines = [f"{name} @ {place}" for name, place in places.items()]
+        rules.without_sources += places
+        if self._installs.is_exported:  # Another package may name the branch of a locked commit.
+            rules.settings["override-dependencies"] += lines
+        else:
+            rules.constraints += lines
+
+    def _sort(self, line: str, places: Mapping[str, str] | None = None) -> str | None:
+        """Return what the resolver gets for a requirement, and note the pins that may give way."""
         if _THE_ORIGINAL.fullmatch(line):
             return None
+        egg = re.search(r"[#&]egg=([\w.-]+)", line)
         if not (requirement := parse(line)):
-            return self._as_url(line)
-        name, is_overruled = name_in(line), self._project.torch is not None
-        if name == "ezpz" or not holds(requirement.marker, self._python):
+            name = canonical(egg[1]) if egg else ""
+            return f"{name} @ {places[name]}" if places and name in places else self._as_url(line)
+        name = name_in(line)
+        # What ezpz.toml lists was meant for this image, unless it names a torch as well.
+        may_move = self._project.torch is not None or line not in self._project.own_packages
+        if not holds(requirement.marker, self._python):
             return None
-        if name == "torch" and (is_overruled or not requirement.url):
-            return self._sort_torch(requirement)
+        if name == "torch" and not may_move:
+            return line if requirement.url else f"torch{without_build(requirement.specifier)}"
+        if name in self._in_image:
+            return None
+        if places and name in places:
+            requirement.url, requirement.specifier = places[name], SpecifierSet()
+            return str(requirement)
         is_frozen = _exact(requirement.specifier) and line not in self._project.own_packages
-        if COMES_WITH_TORCH.fullmatch(name) and is_overruled and is_frozen:
-            self._left_to_torch.append(name)
+        if COMES_WITH_TORCH.fullmatch(name) and is_frozen:
+            self._left_to_torch.add(name)
+            if name not in self._resolver.vendors:
+                self._near_torch[name] = requirement.specifier
             return None
         if _gives_way(name, requirement.specifier) and not requirement.url:
             versions, requirement.specifier = without_build(requirement.specifier), SpecifierSet()
-            if not is_overruled:
+            if not may_move:
                 requirement.specifier = versions
-            elif versions:
+            elif versions and not _exact(self._near_torch.get(name, SpecifierSet())):
                 self._near_torch[name] = self._near_torch.get(name, SpecifierSet()) & versions
             return str(requirement)
-        if name in _TORCH_NEEDS and is_overruled and is_frozen:
+        if name in _TORCH_NEEDS and is_frozen:
             # The runtime's libraries use these too, and may need a later one.
             self._locked[name] = requirement.specifier
             return name
         return line
-
-    def _sort_torch(self, requirement: Requirement) -> str | None:
-        versions = without_build(requirement.specifier)
-        if self._project.torch is None:
-            return f"torch{versions}"
-        if public(self._recipe.torch) not in versions:
-            self._moved("torch", versions, self._recipe.torch, f"{FILE} says so")
-        return None
 
     def _as_url(self, line: str) -> str:
         if not is_path(line):
@@ -103,67 +242,154 @@ class Wishes:
             raise EzpzError(f"{path} does not exist; check its path in {FILE}")
         return path.as_uri() + bracket + extras
 
-    def resolve(
-        self, lines: Sequence[str], resolver: Resolver, preferred: Mapping[str, Pin]
-    ) -> dict[str, Pin]:
-        wanted = [line for line in map(self._sort, lines) if line]
-        self._say_what_is_left_out(lines)
-        everything = self._near_torch | self._locked
-        exact = {k: Pin(f"{k}{versions}") for k, versions in everything.items() if _exact(versions)}
-        why = f"it must suit torch {self._recipe.torch}"
-        tiers = [everything, *([self._locked] if self._near_torch else [])]
-        tiers += [{}] if self._locked else []
-        for kept in tiers:
-            constraints = [*self._fixed, *(f"{name}{versions}" for name, versions in kept.items())]
+    def _add_indexes(
+        self,
+        rules: Rules,
+        wanted: Sequence[str],
+        chosen: Mapping[str, Pinned],
+        preferred: Mapping[str, Pin],
+    ) -> None:
+        """Tie each package to the project's index that has it, so no public one can replace it."""
+        installs = self._installs
+        # PyTorch's indexes copy some of PyPI. Only their own builds, as 0.1+cu126, are special.
+        special = {name for name, one in chosen.items() if "+" in one.version}
+        special |= {name_in(line) for line in wanted if re.search(r"==[\w.]+\+", line)}
+        special -= {"torch", *COMPANIONS}
+
+        def counts(name: str, index: Index) -> bool:
+            is_vendors = name in ("torch", *COMPANIONS) or COMES_WITH_TORCH.fullmatch(name)
+            is_usual = is_pypi(index.url) or (is_pytorchs(index.url) and name not in special)
+            return not (is_vendors or is_usual or name in self._in_image)
+
+        def tie(origins: Mapping[str, str], indexes: Sequence[Index]) -> None:
+            for name, origin in origins.items():
+                for index in indexes:
+                    if is_same(index.url, origin) and counts(name, index):
+                        rules.ties.setdefault(name, index)
+
+        rules.ties |= {name: index for name, index in installs.ties.items() if counts(name, index)}
+        if installs.uv_project:
+            tie({name: one.index for name, one in chosen.items()}, installs.uv_project.indexes)
+        searched = [
+            index
+            for index in installs.indexes
+            if not (index.is_explicit or is_pypi(index.url))
+            if special or not is_pytorchs(index.url)
+        ]
+        if any(not index.is_flat for index in searched):
+            alone = dataclasses.replace(rules, indexes=searched)
+            origins = self._resolver.search(wanted, alone, preferred).origins
+            if self._project.tool == "poetry":  # Its lock tells, and may say PyPI.
+                origins = {k: chosen[k].index if k in chosen else v for k, v in origins.items()}
+            tie(origins, installs.indexes)
+        rules.indexes = [index for index in searched if index.is_flat]
+
+    def _keep_lists_closed(self, rules: Rules, wanted: Sequence[str]) -> None:
+        """An installer adds nothing to a pylock.toml, whose tool may have excluded a package."""
+        if not self._project.pylocks or self._project.tool:
+            return
+        pinned, resolver = self._installs.pinned, self._resolver
+        listed = [line for line in wanted if name_in(line) in pinned]
+        exact = [f"{name}{versions}" for name, versions in self._near_torch.items()]
+        strict = dataclasses.replace(rules, constraints=[*rules.constraints, *exact])
+        found = resolver.closure([*listed, resolver.torch_stub], strict) or {}
+        if added := found.keys() - pinned.keys() - self._in_image:
+            others = [line for line in wanted if line not in listed]
+            needed = resolver.resolve(others, rules, {}).pins
+            rules.settings["exclude-dependencies"] += sorted(added - needed.keys() - {""})
+
+    def _resolve_with_pins(
+        self, wanted: Sequence[str], rules: Rules, preferred: Mapping[str, Pin]
+    ) -> tuple[Resolution, dict[str, str]]:
+        """Return the result, and for each pin that was let go the conflict that it was in."""
+        kept = self._near_torch | self._locked
+        exact = {k: Pin(f"{k}{versions}") for k, versions in kept.items() if _exact(versions)}
+        conflicts: dict[str, str] = {}
+        while True:
+            lines = [f"{name}{versions}" for name, versions in kept.items()]
+            strict = dataclasses.replace(rules, constraints=[*rules.constraints, *lines])
             try:
-                pins = resolver.resolve(wanted, constraints, {**preferred, **exact})
-                break
+                return self._resolver.resolve(wanted, strict, {**preferred, **exact}), conflicts
             except Unresolvable as error:
-                if kept is tiers[-1]:
+                if not kept or error.is_unreachable or "No solution found" not in error.text:
                     raise
-                conflict = error.cause
-        for name, versions in everything.items():
+                named = kept.keys() & re.findall(r"([\w.-]++)(?:\[[^\] ]*+\])?[=<>!~]", error.text)
+                for name in named & self._near_torch.keys() or named or [*kept]:
+                    conflicts[name] = error.cause
+                    del kept[name]
+
+    def _check_origins(self, found: Resolution, rules: Rules) -> None:
+        """Refuse a package that may be a stranger's, under the name of one of the project's."""
+        for name, index in rules.ties.items():
+            if name in found.origins and not is_same(found.origins[name], index.url):
+                raise EzpzError(
+                    f"{name} is to come from {URL_USER.sub('', index.url)}, and an override "
+                    "takes it from another index; pin it among the dependencies instead"
+                )
+        for name in sorted(found.pins.keys() & self._installs.pinned.keys() - {*COMPANIONS}):
+            own, pin = self._installs.pinned[name], found.pins[name]
+            if own.place or pin.url or is_pytorchs(own.index):
+                continue
+            is_private = own.index and not is_pypi(own.index)
+            is_from_there = name in rules.ties or is_same(found.origins.get(name, ""), own.index)
+            witness: Pin | None = pin
+            if Version(own.version) != Version(pin.version):
+                if not is_private or is_from_there:
+                    continue
+                witness = self._resolver.find(f"{name}=={own.version}")
+            if witness and witness.hashes and own.hashes:
+                is_right = not own.hashes.isdisjoint(witness.hashes)
+            else:
+                is_right = not is_private or is_from_there
+            if not is_right:
+                source = f" ({URL_USER.sub('', own.index)})" if own.index else ""
+                raise EzpzError(
+                    f"pip's sources have another {name} than the {own.version} of the project's "
+                    f"lock; add the index that it came from{source} to pip's configuration"
+                )
+
+    def _check_own_packages(self, pins: Mapping[str, Pin]) -> None:
+        overridden = {name_in(one) for one in self._installs.overrides if isinstance(one, str)}
+        for line in self._project.own_packages:
+            one, name = parse(line), name_in(line)
+            if one and name in overridden - self._in_image and holds(one.marker, self._python):
+                version = pins[name].version if name in pins else None
+                if version is None or (version and not one.specifier.contains(version, True)):
+                    raise EzpzError(
+                        f"{FILE} asks for {line}, and pyproject.toml overrides that; "
+                        "change one of the two"
+                    )
+
+    def _say_what_moved(self, pins: Mapping[str, Pin], conflicts: Mapping[str, str]) -> None:
+        if names := sorted(self._left_to_torch - pins.keys(), reverse=True):
+            shown = some_of(names, 3)
+            self._say(f"torch chooses its own libraries, so these pins are left out: {shown}")
+        for name, versions in sorted((self._near_torch | self._locked).items()):
             if (
                 name in pins
-                and not pins[name].url
-                and not versions.contains(pins[name].version, True)
+                and (version := pins[name].version)
+                and not versions.contains(version, True)
             ):
-                self._moved(
-                    name,
-                    versions,
-                    pins[name].version,
-                    why if name in self._near_torch else conflict,
-                )
-        self._compare_with_own_lock(pins)
-        return pins
+                why = conflicts.get(name, "pyproject.toml overrides it")
+                why = f"it must suit torch {self._torch}" if name in self._near_torch else why
+                self._say(f"{name}{versions} becomes {version}: {why}")
 
-    def _say_what_is_left_out(self, lines: Sequence[str]) -> None:
-        if names := sorted(set(self._left_to_torch), reverse=True):
-            shown = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-            self._say(f"torch chooses its own libraries, so these pins are left out: {shown}")
-        markers = [one.marker for one in map(parse, lines) if one and "python_" in str(one.marker)]
-        if (count := sum(not holds(marker, self._python) for marker in markers)) > len(lines) / 2:
-            self._say(
-                f"{count} of the {len(lines)} packages are not for Python {self._python}, and are "
-                f"left out; set python in {FILE}"
-            )
 
-    def _moved(self, name: str, versions: SpecifierSet, version: str, why: str) -> None:
-        self._say(f"{name}{versions} becomes {version}: {why}")
+def say_changes(old: Mapping[str, Pin], new: Mapping[str, Pin], say: Callable[[str], None]) -> None:
+    """Name the packages of an earlier ezpz.lock that the new one has otherwise, or lacks."""
 
-    def _compare_with_own_lock(self, pins: Mapping[str, Pin]) -> None:
-        torch = self._pinned.get("torch")
-        if torch and public(torch.version) != public(self._recipe.torch):
-            versions = SpecifierSet(f"=={public(torch.version)}")
-            self._moved("torch", versions, self._recipe.torch, f"`torch` in {FILE} chooses that")
-        for name in sorted(pins.keys() & self._pinned.keys() - {*COMPANIONS}):
-            own, found = self._pinned[name], pins[name]
-            is_same = own.version == found.version and own.hashes and found.hashes
-            if is_same and own.hashes.isdisjoint(found.hashes):
-                raise EzpzError(
-                    f"pip's sources have another {name} {own.version} than the project's lock; "
-                    "add the index that it came from to pip's configuration"
-                )
+    def shown(pin: Pin) -> str:
+        return pin.version or pin.url
+
+    changed = [
+        f"{name} {shown(pin)} to {shown(new[name])}"
+        for name, pin in sorted(old.items())
+        if name in new and pin.requirement != new[name].requirement
+    ]
+    if changed:
+        say(f"ezpz.lock moves {', '.join(changed)}")
+    if dropped := sorted(old.keys() - new.keys() - {""}):
+        say(f"ezpz.lock no longer has {', '.join(dropped)}")
 
 
 def _exact(versions: SpecifierSet) -> bool:
@@ -175,3 +401,23 @@ def _gives_way(name: str, versions: SpecifierSet) -> bool:
         return name in COMPANIONS
     limits = (one.version.rstrip(".*") for one in versions if one.operator[0] not in ">!")
     return any(not _TORCH_NEEDS[name].contains(limit, True) for limit in limits)
+
+
+def _valid(version: str) -> str:
+    try:
+        return str(Version(version))
+    except ValueError:
+        return _ANY_VERSION
+
+
+def _is_locked_from(url: str, pinned: Pinned) -> bool:
+    """Whether a lock's entry was made from this requirement, or from an earlier one."""
+
+    def split(address: str) -> tuple[str, str]:
+        parts = urllib.parse.urlsplit(address)
+        path, _, reference = parts.path.partition("@")
+        where = os.path.normpath(urllib.parse.unquote(path)).removesuffix(".git")
+        return f"{parts.hostname}{where}", reference
+
+    (where, reference), (locked, commit) = split(url), split(pinned.place)
+    return where == locked and (commit.startswith(reference) or pinned.reference in ("", reference))

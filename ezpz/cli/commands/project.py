@@ -10,13 +10,13 @@ from typer import Argument, Option
 
 from ezpz.cli.building import lock_project, say
 from ezpz.cli.options import Site
-from ezpz.cli.site_tools import sites_torch, sites_vendor, use_site, use_sites_proxy
+from ezpz.cli.site_tools import sites_vendor, use_site, use_sites_proxy
 from ezpz.cli.words import UsageError
 from ezpz.errors import EzpzError, did_you_mean
 from ezpz.files import atomic_write
 from ezpz.images.checkout import FILE
 from ezpz.images.pins import URL_USER
-from ezpz.images.recipe import known_vendors, load_recipe
+from ezpz.images.recipe import known_vendors
 
 _NEXT = "ezpz launch --image . -- python3 train.py"
 
@@ -26,15 +26,21 @@ def init(
         str | None,
         Option(metavar="NAME", help="cpu, cuda, rocm or xpu. Default: this site's or machine's."),
     ] = None,
+    requirements: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="The requirements file or conda file, if not the usual one."),
+    ] = None,
     site: Site = None,
 ) -> None:
-    """Write ezpz.toml and its lock, from the project's own lists of packages.
+    """Write ezpz.toml and its lock, with the packages that the project's own tool installs.
 
-    It reads pyproject.toml, uv.lock, pylock.toml, requirements.txt or environment.yml.
+    It knows uv, Poetry, PDM, setup.py, setup.cfg, requirements.txt and environment.yml.
     """
+    import tomlkit
+
+    from ezpz.images.lock import locked_recipe, read_lock
     from ezpz.images.project.reading import find_project, make_project
-    from ezpz.images.project.starting import draft, render
-    from ezpz.images.torch_family import choose_torch
+    from ezpz.images.project.starting import draft
 
     if vendor and vendor not in known_vendors():
         raise UsageError(f"unknown --vendor {vendor}; {did_you_mean(vendor, known_vendors())}")
@@ -48,19 +54,17 @@ def init(
         raise EzpzError(f"there is an ezpz.lock but no {FILE}; restore that, or remove the lock")
     use_site(site)
     use_sites_proxy()
-    settings = draft(root, vendor or sites_vendor(), say)
+    named = os.path.relpath(requirements, root) if requirements else None
+    settings = draft(root, vendor or sites_vendor(), say, named)
     project = make_project(root, settings)
-    torch = choose_torch(project, sites_torch(project.vendor), say)
-    # Without the vendor's own suffix, the line stays right for another vendor.
-    is_usual = load_recipe(project.vendor, torch.partition("+")[0]).torch == torch
-    settings["torch"] = torch.partition("+")[0] if is_usual else torch
     with (root / FILE).open("x", encoding="utf-8") as file:
-        file.write(render(settings))
-    print(f"Wrote {FILE}: the image {project.tag}, with Python {project.python} and torch {torch}.")
+        file.write(tomlkit.dumps(settings))
     try:
-        lock_project(find_project())
+        lock_project(project)
     except EzpzError as error:
-        raise EzpzError(f"{error}. Then run `ezpz lock`") from None
+        raise EzpzError(f"{error}. {FILE} is written, so then run `ezpz lock`") from None
+    torch = locked_recipe(project, read_lock(project)).torch
+    print(f"Wrote {FILE}: the image {project.tag}, with Python {project.python} and torch {torch}.")
     print(f"Wrote ezpz.lock. Commit both. Next: {_NEXT}")
 
 

@@ -10,12 +10,11 @@ import yaml
 from ezpz.errors import EzpzError
 from ezpz.images.project.needs import Needs, checked
 from ezpz.images.project.requirements import add_lines
-from ezpz.text import read_text
+from ezpz.text import read_yaml_nodes
 
-_SPEC = re.compile(
-    r"(?:\S+::)?(?P<name>\w[\w.-]*)\s*(?P<version>(?:[<>!=~]*\s*\d[\w.*+!]*\s*,?\s*?)*|=?\*)"
-    r"(?:[= ]\s*(?P<build>[\w.*+]+))?"
-)
+_SPEC = re.compile(r"(?:(?P<channel>\S{1,300}?)::)?(?P<name>\w[\w.-]*+)\s*+(?P<rest>.*)")
+_CLAUSE = re.compile(r"(?P<sign>[<>!=~]{0,2})(?P<number>\d[\w.*+!]*+|\*)")
+_BUILD = re.compile(r"(?<=[\w*])[= ](?P<build>[\w.*+]++)$")
 _ON_PYPI = {
     "pytorch": "torch",
     "pytorch-cpu": "torch",
@@ -48,6 +47,10 @@ _IN_DEBIAN = {
     "libsndfile": "libsndfile1",
     "libaio": "libaio-dev",
 }
+_PUBLIC_CHANNELS = (
+    *("conda-forge", "defaults", "main", "free", "anaconda", "pytorch", "pytorch-nightly"),
+    *("nvidia", "pyg", "huggingface", "xformers"),
+)
 # The image has its own, or wheels bring them. On PyPI many of these names are strangers'.
 _NOT_PYTHONS = re.compile(
     r"_.*|lib(?!rosa|cst|clang$|sass|pysal|tmux|igl|lzfse).*|.*_linux-(64|aarch64)|(py)?torch-(cuda|mutex)"
@@ -64,18 +67,19 @@ _PYTHON_BUILD = re.compile(r"(^|[_*])(np\d+)?py|.*py3|pypi_0|\*")
 
 
 def read_environment(file: Path, root: Path, needs: Needs) -> None:
-    try:
-        top = yaml.compose(read_text(file), yaml.BaseLoader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1
-        raise EzpzError(f"{file.name}, line {line}: {error.problem}; correct the YAML") from None
-    except yaml.YAMLError as error:
-        raise EzpzError(f"{file.name} is not YAML ({error}); correct it") from None
+    top = read_yaml_nodes(file)
     sections = dict(_pairs(top))
     if not isinstance(sections.get("dependencies"), yaml.SequenceNode):
         raise EzpzError(f"{file.name} has no list of dependencies; name a conda environment file")
     if isinstance(sections.get("name"), yaml.ScalarNode):
         needs.name = sections["name"].value
+    channels = sections.get("channels")
+    for node in channels.value if isinstance(channels, yaml.SequenceNode) else ():
+        if re.match(r"\w+://|[./~]", str(node.value)) and not _is_public(str(node.value)):
+            needs.refusals.append(
+                f"{file.name}, line {node.start_mark.line + 1}: PyPI's packages may not be those "
+                "of this channel; remove it, and list its packages by their URLs under `pip:`"
+            )
     left_out: list[str] = []
     for node in sections["dependencies"].value:
         entries = dict(_pairs(node)) if isinstance(node, yaml.MappingNode) else {"": node}
@@ -112,27 +116,61 @@ def _add(text: str, place: str, needs: Needs) -> str | None:
     """Return the package's name if it is left out."""
     if not text.strip():
         return None
-    if not (spec := _SPEC.fullmatch(text.strip())):
+    spec = _SPEC.fullmatch(text.strip())
+    # conda allows spaces around signs, and then a space or `=` comes before the build.
+    rest = re.sub(r" ?([,|]) ?|([<>=~]) ", r"\1\2", " ".join(spec["rest"].split())) if spec else ""
+    build = _BUILD.search(rest)
+    options = [part.split(",") for part in (rest[: build.start()] if build else rest).split("|")]
+    if not spec or (rest and not all(_CLAUSE.fullmatch(one) for part in options for one in part)):
         raise EzpzError(f"{place}: cannot read {text[:80]!r}; write NAME, NAME=1.2 or NAME>=1.2,<2")
-    name, versions = spec["name"].lower(), _specifier(spec["version"])
+    name = spec["name"].lower()
+    versions = _any_of([_specifier(part) for part in options], f"{place}: {name}", needs)
     if name == "python":
         needs.python = checked(name + versions, place).removeprefix(name)
     elif name in _IN_DEBIAN:
         needs.system.append(_IN_DEBIAN[name])
     elif name in _ON_PYPI or name in _COMPILED_PYTHONS:
         needs.packages.append(checked(_ON_PYPI.get(name, name) + versions, place))
-    elif _NOT_PYTHONS.fullmatch(name) or (spec["build"] and not _PYTHON_BUILD.match(spec["build"])):
+    elif _NOT_PYTHONS.fullmatch(name) or (build and not _PYTHON_BUILD.match(build["build"])):
         return name
     else:
+        if spec["channel"] and not _is_public(spec["channel"]):
+            needs.refusals.append(
+                f"{place}: PyPI's {name} may not be that of its channel; move it under `pip:` "
+                "if it is, or list it under `system` in ezpz.toml if it is a program"
+            )
         needs.packages.append(checked(name + versions, place))
     return None
 
 
-def _specifier(versions: str) -> str:
+def _is_public(channel: str) -> bool:
+    """Whether it packages PyPI's projects under their own names. A mirror ends in its name."""
+    return not {*channel.split("/")}.isdisjoint(_PUBLIC_CHANNELS)
+
+
+def _any_of(options: list[str], what: str, needs: Needs) -> str:
+    """Return one specifier for conda's `A|B`. pip has no "or", but it can leave out the gaps."""
+    if len(options) == 1 or "" in options:
+        return min(options)
+    found = [re.fullmatch(r"==((?:\d+\.)*)(\d{1,4})(\.\*|)", option) for option in options]
+    parts = [one.groups() for one in found if one]
+    if len(parts) < len(options) or len({(start, end) for start, _, end in parts}) > 1:
+        needs.notes.append(f"{what} has several ranges, of which the last is taken, {options[-1]}")
+        return options[-1]
+    (start, _, end), numbers = parts[0], {int(number) for _, number, _ in parts}
+    first, last = min(numbers), max(numbers)
+    gaps = (f"!={start}{n}{end}" for n in range(first, last) if n not in numbers)
+    return ",".join(
+        [f">={start}{first}", f"<{start}{last + 1}" if end else f"<={start}{last}", *gaps]
+    )
+
+
+def _specifier(versions: list[str]) -> str:
     """To conda, `=1.2` is any 1.2.x."""
     clauses = []
-    for sign, number in re.findall(r"([<>!=~]*)\s*(\d[\w.*+!]*)", versions):
-        plain = number.rstrip(".*")
+    for sign, number in (one.groups() for one in map(_CLAUSE.fullmatch, versions) if one):
+        if not (plain := number.rstrip(".*")):
+            continue
         if sign not in ("", "=", "==", "!="):
             clauses.append(sign + plain)
         elif number != plain or (sign in ("", "=") and re.fullmatch(r"\d+(\.\d+)?", plain)):

@@ -2,20 +2,18 @@
 
 import configparser
 import json
-import subprocess
-import tempfile
 from collections.abc import Callable
-from importlib.metadata import PathDistribution
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from packaging.utils import canonicalize_name
 
+from ezpz.cluster.scratch import work_folder
 from ezpz.errors import EzpzError
-from ezpz.images.project.pyproject import read_pyproject
-from ezpz.text import read_text
+from ezpz.images.project.backend import BackendFailed, Metadata, ask_backend
+from ezpz.images.project.pyproject import is_package, read_pyproject, setup_files, table
+from ezpz.images.uv_process import Uv
+from ezpz.text import dig
 
-_SETUP_FILES = ("setup.py", "setup.cfg")
 _GROUPS = {"scripts": "console_scripts", "gui-scripts": "gui_scripts"}
 _SCRIPT = """#!/venv/bin/python3
 import sys
@@ -26,66 +24,38 @@ if __name__ == "__main__":
 """
 
 
-class Own(NamedTuple):
-    name: str
-    version: str
-    entry_points: dict[str, dict[str, str]]
-    requires: list[str]
-
-
 def inputs(root: Path) -> str:
     """Return what the metadata is made from."""
-    texts = [read_text(root / name) for name in _SETUP_FILES if (root / name).is_file()]
-    return json.dumps([read_pyproject(root).get("project"), texts], default=str)
+    data = read_pyproject(root)
+    tools = [dig(data, "tool", name) for name in ("poetry", "flit", "setuptools", "hatch")]
+    return json.dumps([data.get("project"), tools, setup_files(root)], default=str)
 
 
-def describe(root: Path, warn: Callable[[str], None]) -> Own | None:
-    table: dict[str, Any] = read_pyproject(root).get("project", {})
-    if "name" not in table and not (root / "setup.py").is_file():
+def describe(root: Path, warn: Callable[[str], None]) -> Metadata | None:
+    data = read_pyproject(root)
+    project, poetry = table(data, "project"), table(data, "tool", "poetry")
+    if not is_package(root) or poetry.get("package-mode") is False:
         return None
-    points = {group: table[key] for key, group in _GROUPS.items() if key in table}
-    points |= table.get("entry-points", {})
-    own = Own(
-        table.get("name", ""), table.get("version", ""), points, table.get("dependencies", [])
+    points = {group: project[key] for key, group in _GROUPS.items() if key in project}
+    points |= project.get("entry-points", {})
+    own = Metadata(
+        project.get("name", ""), project.get("version", ""), points, project.get("dependencies", [])
     )
-    if own.name and own.version and {*_GROUPS, "entry-points"}.isdisjoint(table.get("dynamic", ())):
+    is_dynamic = bool({*_GROUPS, "entry-points", "dependencies"} & {*project.get("dynamic", ())})
+    if own.name and own.version and not is_dynamic and not poetry.keys() & {"scripts", "plugins"}:
         return own
+    if "project" in data and not own.name:
+        return None
     try:
-        built = _ask_backend(root)
-    except EzpzError as error:
-        warn(f"the project's version and commands may be missing, as {error}")
+        with work_folder("locks") as folder:
+            built = ask_backend(root, Uv(folder))
+    except BackendFailed as error:
+        warn(f"the project's version and commands may be missing, as {error.cause}")
         return own._replace(version=own.version or "0+unknown") if own.name else None
     return built._replace(entry_points=built.entry_points | points)
 
 
-def _ask_backend(root: Path) -> Own:
-    import build
-    import pyproject_hooks
-    from build.env import DefaultIsolatedEnv
-
-    with tempfile.TemporaryDirectory() as folder, DefaultIsolatedEnv() as env:
-        try:
-            quiet = pyproject_hooks.quiet_subprocess_runner
-            builder = build.ProjectBuilder.from_isolated_env(env, root, quiet)
-            env.install(builder.build_system_requires)
-            made = builder.prepare("wheel", folder)
-        except (
-            build.BuildException,
-            build.BuildBackendException,
-            subprocess.CalledProcessError,
-        ) as error:
-            output = getattr(getattr(error, "exception", error), "output", None) or b""
-            last = (output.decode(errors="replace").strip().splitlines() or [error])[-1]
-            raise EzpzError(f"its build backend failed ({last})") from None
-        if not made:
-            raise EzpzError("its build backend gives no metadata")
-        found, points = PathDistribution(Path(made)), dict[str, dict[str, str]]()
-        for point in found.entry_points:
-            points.setdefault(point.group, {})[point.name] = point.value
-        return Own(found.name, found.version, points, found.requires or [])
-
-
-def install(own: Own, env: Path) -> None:
+def install(own: Metadata, env: Path) -> None:
     name = canonicalize_name(own.name).replace("-", "_")
     commands = {
         k: v for group in _GROUPS.values() for k, v in own.entry_points.get(group, {}).items()

@@ -2,7 +2,7 @@
 
 import os
 import re
-import urllib.parse
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from ezpz.errors import EzpzError
+from ezpz.images.indexes import Index
 
 _URL = re.compile(r"[a-z][a-z+]*://|file:")
 
@@ -26,18 +27,17 @@ class Needs:
     """The versions that a conda file allows."""
     name: str | None = None
     uses_pyproject: bool = False
-    files_read: set[Path] = field(default_factory=set)
+    """Whether the project's own requirements count, which only its tool can list."""
+    extras: list[str] = field(default_factory=list)
+    indexes: list[Index] = field(default_factory=list)
+    pylocks: list[Path] = field(default_factory=list)
+    allows_prereleases: bool = False
+    refusals: list[str] = field(default_factory=list)
+    """Why no new lock can be made. One that exists still builds."""
 
 
 def is_path(line: str) -> bool:
     return line.startswith((".", "/")) or (line.endswith((".whl", ".tar.gz")) and ":" not in line)
-
-
-def is_known_index(url: str) -> bool:
-    """Builds look in pip's default index and in PyTorch's by themselves."""
-    from pip._internal.models.index import PyPI
-
-    return urllib.parse.urlsplit(url.strip("'\"")).hostname in (PyPI.netloc, "download.pytorch.org")
 
 
 def as_path(path: str) -> str:
@@ -59,26 +59,44 @@ def checked(line: str, place: str) -> str:
         parse(line)
     except InvalidRequirement as error:
         cause = str(error).partition("\n")[0]
-        shown = re.sub(r"(?<=://)[^@\s]+@", "", line)[:80]
+        shown = re.sub(r"(?<=://)[^@\s]+@", "", line[:4096])[:80]
         raise EzpzError(
             f"{place}: cannot read {shown!r} ({cause}); write it as NAME, NAME==1.2 or NAME @ URL"
         ) from None
     return line
 
 
-def holds(marker: Marker | None, python: str) -> bool:
-    """Whether a condition is true in an image."""
-    in_image = {
+def image_markers(python: str) -> dict[str, str]:
+    """Return the values that a requirement's condition has in an image."""
+    return {
         "python_version": python,
         "python_full_version": f"{python}.99",
         "implementation_name": "cpython",
+        "implementation_version": f"{python}.99",
         "platform_python_implementation": "CPython",
         "os_name": "posix",
         "sys_platform": "linux",
         "platform_system": "Linux",
         "platform_machine": os.uname().machine.replace("arm64", "aarch64"),
     }
+
+
+def holds(
+    marker: Marker | None, python: str, extras: Collection[str] = (), groups: Collection[str] = ()
+) -> bool:
+    """Whether a condition is true in an image that has these extras and dependency groups."""
+    if marker is None:
+        return True
+    chosen = {canonicalize_name(extra) for extra in extras}
+
+    def decide(match: re.Match[str]) -> str:
+        is_true = (canonicalize_name(match[2]) in chosen) == (match[1] == "==")
+        return f'os_name {"==" if is_true else "!="} "posix"'
+
+    # `packaging` compares `extra` with one name, and Poetry's locks with all that are chosen.
+    text = re.sub(r'\bextra ([=!]=) "([^"]*)"', decide, str(marker))
+    values = {**image_markers(python), "extras": chosen, "dependency_groups": set(groups)}
     try:
-        return marker is None or marker.evaluate(in_image)
-    except (UndefinedComparison, UndefinedEnvironmentName, KeyError):  # An extra or a group.
-        return False
+        return Marker(text).evaluate(values, "lock_file")  # type: ignore[arg-type]
+    except (UndefinedComparison, UndefinedEnvironmentName, KeyError) as error:
+        raise EzpzError(f"cannot tell whether `{marker}` holds ({error}); correct it") from None

@@ -1,72 +1,120 @@
-"""The versions in a project's own lock file: `uv.lock`, `pylock.toml` or `poetry.lock`."""
+"""The pins in a `pylock.toml`, which uv exports too, a `poetry.lock` or a `pdm.lock`."""
 
-import collections
-import urllib.parse
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from packaging.markers import Marker
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from ezpz.errors import EzpzError
 from ezpz.images.project.needs import as_path, holds
-from ezpz.text import dig, line_of, read_toml
-
-LOCK_FILES = ("uv.lock", "pylock.toml", "poetry.lock")
+from ezpz.text import dig, line_of
 
 
 class Pinned(NamedTuple):
     version: str
     place: str = ""
     """A URL or a path, if it is from no index."""
-    registry: str = ""
+    index: str = ""
+    """Its address, if the lock tells."""
     hashes: frozenset[str] = frozenset()
+    has_wheels: bool = True
+    reference: str = ""
+    """The branch or tag that a commit was taken from, if the lock tells."""
 
 
-def read_pinned(file: Path, python: str) -> dict[str, Pinned]:
-    """Return the packages for Linux and this Python, without the project itself."""
-    data, pinned = read_toml(file), dict[str, Pinned]()
-    if not {"package", "packages", "lock-version"} & data.keys():
+def read_pinned(
+    data: Mapping[str, Any],
+    file: Path,
+    python: str,
+    extras: Collection[str] = (),
+    groups: Collection[str] | None = None,
+) -> dict[str, Pinned]:
+    """Return the packages in `file`, which holds `data`, that are for Linux and this Python.
+
+    `groups` are in addition to the main one. By default they are those that the lock chooses.
+    """
+    if not {"package", "packages", "lock-version", "metadata"} & data.keys():
         raise EzpzError(
             f"{file.name} lists no packages; lock the project again, or remove the file"
         )
-    for entry in data.get("package") or data.get("packages") or ():
+    pinned: dict[str, Pinned] = {}
+    entries = data.get("package") or data.get("packages") or ()
+    for entry in entries if isinstance(entries, list | tuple) else [entries]:
         try:
+            chosen = {
+                "main",
+                "default",
+                *(data.get("default-groups", ()) if groups is None else groups),
+            }
             name, one = canonicalize_name(entry["name"]), _pinned(entry)
-            if one.place in (".", "./") or not _applies(entry, python):
+            if not _applies(entry, python, extras, chosen):
                 continue
             version = Version(one.version or ("0" if one.place else entry["version"]))
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             place = line_of(file, f'name = "{dig(entry, "name")}"')
             raise EzpzError(f"{place}: cannot read this package ({error}); lock again") from None
+        # Older locks do not say which of a package's versions is for Linux.
         if name not in pinned or version > Version(pinned[name].version or "0"):
             pinned[name] = one
     return pinned
 
 
-def from_other_indexes(pinned: Mapping[str, Pinned]) -> set[str]:
-    """A package of that name in the usual index may be a stranger's."""
-    usual = collections.Counter(one.registry for one in pinned.values() if not one.place)
+def anchored(pinned: Mapping[str, Pinned], folder: Path) -> dict[str, Pinned]:
+    """Return them with their paths, which start at `folder`, as URLs."""
     return {
-        name
+        name: one._replace(place=Path(os.path.normpath(folder / one.place)).as_uri())
+        if one.place.startswith((".", "/"))
+        else one
         for name, one in pinned.items()
-        if not one.place and one.registry != usual.most_common(1)[0][0]
     }
 
 
-def _applies(entry: Mapping[str, Any], python: str) -> bool:
-    markers = entry.get("resolution-markers") or entry.get("marker") or entry.get("markers")
-    if isinstance(markers, dict):  # Poetry's, by group.
-        markers = markers.get("main")
-    markers = [markers] if isinstance(markers, str) else markers
-    return not markers or any(holds(Marker(text), python) for text in markers)
+def _applies(
+    entry: Mapping[str, Any], python: str, extras: Collection[str], groups: Collection[str]
+) -> bool:
+    markers = entry.get("marker") or entry.get("markers") or ""
+    if "groups" not in entry:
+        conditions = [markers]
+    else:  # Poetry's and PDM's. The latter counts extras among the groups.
+        chosen = {canonicalize_name(name) for name in (*groups, *extras)}
+        listed = [name for name in entry["groups"] if canonicalize_name(name) in chosen]
+        conditions = [markers.get(one) if isinstance(markers, dict) else markers for one in listed]
+    if not any(not text or holds(Marker(text), python, extras, groups) for text in conditions):
+        return False
+    if "groups" in entry:
+        return True
+    try:
+        allowed = SpecifierSet(entry.get("python-versions") or entry.get("requires_python") or "")
+    except InvalidSpecifier:  # Poetry's own syntax.
+        return True
+    return f"{python}.99" in allowed
 
 
 def _pinned(entry: Mapping[str, Any]) -> Pinned:
-    index = dig(entry, "source", "registry") or entry.get("index") or dig(entry, "source", "url")
-    return Pinned(entry.get("version", ""), _place(entry), index or "", frozenset(_hashes(entry)))
+    is_from_index = dig(entry, "source", "type") == "legacy"
+    return Pinned(
+        version=entry.get("version", ""),
+        place="" if is_from_index else _place(entry),
+        index=entry["source"]["url"] if is_from_index else _index(entry),
+        hashes=frozenset(_hashes(entry)),
+        has_wheels="sdist" not in entry or bool(entry.get("wheels")),
+        reference=entry.get("ref")
+        or dig(entry, "source", "reference")
+        or dig(entry, "vcs", "requested-revision")
+        or "",
+    )
+
+
+def _index(entry: Mapping[str, Any]) -> str:
+    """A pylock.toml need not name the index, and then a file's address shows a private one."""
+    file = entry.get("sdist") or next(iter(entry.get("wheels", ())), {})
+    folder = str(file.get("url") or file.get("path", "")).rpartition("/")[0]
+    return str(entry.get("index") or ("" if ".pythonhosted.org/" in folder else folder))
 
 
 def _hashes(entry: Mapping[str, Any]) -> Iterator[str]:
@@ -80,22 +128,29 @@ def _hashes(entry: Mapping[str, Any]) -> Iterator[str]:
 def _place(entry: Mapping[str, Any]) -> str:
     source = entry.get("source", {})
     if vcs := entry.get("vcs"):
-        return _git(vcs["url"], vcs["commit-id"], vcs.get("subdirectory"))
+        return _git(vcs["url"], vcs["commit-id"], vcs)
     if source.get("type") == "git":
-        return _git(source["url"], source["resolved_reference"], source.get("subdirectory"))
-    if "git" in source:
-        parts = urllib.parse.urlsplit(source["git"])
-        inside = dict(urllib.parse.parse_qsl(parts.query)).get("subdirectory")
-        return _git(source["git"].partition("#")[0].partition("?")[0], parts.fragment, inside)
-    paths = [source.get(key) for key in ("editable", "virtual", "directory", "path")]
-    paths += [dig(entry, "directory", "path"), dig(entry, "archive", "path")]
+        return _git(source["url"], source["resolved_reference"], source)
+    if "git" in entry:
+        return _git(entry["git"], entry["revision"], entry)
+    paths = [dig(entry, "directory", "path"), dig(entry, "archive", "path"), entry.get("path")]
     if source.get("type") in ("directory", "file"):
         paths.append(source["url"])
     if path := next(filter(None, paths), None):
         return as_path(path)
-    is_index = source.get("type") == "legacy"
-    return str(dig(entry, "archive", "url") or ("" if is_index else source.get("url", "")))
+    if "directory" in entry:
+        return "."
+    for holder in (entry.get("archive", {}), source, entry):
+        if url := holder.get("url"):
+            return str(url).replace("file:///${PROJECT_ROOT}", ".") + _subdirectory(holder)
+    return ""
 
 
-def _git(url: str, commit: str, inside: str | None) -> str:
-    return f"git+{url}@{commit}" + (f"#subdirectory={inside}" if inside else "")
+def _git(url: str, commit: str, holder: Mapping[str, Any]) -> str:
+    if "://" not in url:  # As git@host:path
+        url = "ssh://" + url.replace(":", "/", 1)
+    return f"git+{url.removeprefix('git+')}@{commit}{_subdirectory(holder)}"
+
+
+def _subdirectory(holder: Mapping[str, Any]) -> str:
+    return f"#subdirectory={holder['subdirectory']}" if holder.get("subdirectory") else ""

@@ -1,77 +1,105 @@
-"""`pyproject.toml`: the dependencies, and uv's sources for those that are in no index."""
+"""Which tool a project belongs to, and what its `pyproject.toml` states outright.
 
+Every launch reads this, also from someone else's archive, so nothing here runs a program.
+"""
+
+import json
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from packaging.markers import InvalidMarker, Marker
 from packaging.utils import canonicalize_name
 
-from ezpz.errors import EzpzError, did_you_mean
-from ezpz.images.project.needs import Needs, as_path, checked, holds, is_known_index, name_in, parse
-from ezpz.text import dig, line_of, read_toml
+from ezpz.errors import EzpzError
+from ezpz.images.project.needs import checked
+from ezpz.text import dig, line_of, read_text, read_toml
 
 FILE = "pyproject.toml"
+SETUP_FILES = ("setup.py", "setup.cfg")
+LOCK_FILES = {
+    "uv": ("uv.lock", "pylock.toml"),
+    "poetry": ("poetry.lock", "pylock.toml"),
+    "pdm": ("pdm.lock", "pylock.toml"),
+    "pip": ("pylock.toml",),
+}
 
 
 def read_pyproject(root: Path) -> dict[str, Any]:
     return read_toml(root / FILE) if (root / FILE).is_file() else {}
 
 
-def lists_dependencies(root: Path) -> bool:
+def table(data: Any, *keys: str) -> dict[str, Any]:
+    """Return a nested table of pyproject.toml, which is empty if there is none."""
+    found = dig(data, *keys)
+    if not isinstance(found, dict | None):
+        raise EzpzError(f"{FILE}: {'.'.join(keys)} is no table; write it as [{'.'.join(keys)}]")
+    return found or {}
+
+
+def items(data: Any, *keys: str) -> list[Any]:
+    """Return a nested list of pyproject.toml, which is empty if there is none."""
+    found = dig(data, *keys)
+    if not isinstance(found, list | None):
+        raise EzpzError(f'{FILE}: {".".join(keys)} is no list; write it as ["a", "b"]')
+    return found or []
+
+
+def is_package(root: Path) -> bool:
+    """Whether a tool can say what the project itself requires."""
     data = read_pyproject(root)
-    is_dynamic = "dependencies" in (dig(data, "project", "dynamic") or ())
-    return "project" in data and (not is_dynamic or bool(_dependency_files(data)))
+    signs = {"setup.py": r"\b(setuptools|distutils|skbuild)\b", "setup.cfg": r"(?m)^\[options\]"}
+    return (
+        "project" in data
+        or any(dig(data, "tool", *keys) for keys in (["poetry"], ["flit", "metadata"]))
+        or any(
+            (root / name).is_file() and re.search(sign, read_text(root / name, errors="replace"))
+            for name, sign in signs.items()
+        )
+    )
 
 
-def _dependency_files(data: Mapping[str, Any]) -> list[str]:
-    files = dig(data, "tool", "setuptools", "dynamic", "dependencies", "file") or []
-    return [files] if isinstance(files, str) else files
+def is_static(data: Mapping[str, Any]) -> bool:
+    """Whether `[project]` has all the requirements. A build backend may then not add to them."""
+    dynamic = items(data, "project", "dynamic")
+    return "project" in data and not {"dependencies", "optional-dependencies"} & {*dynamic}
 
 
-def add_dependencies(root: Path, extras: Iterable[str], needs: Needs) -> None:
-    from ezpz.images.project.requirements import read_requirements
-
-    data = read_toml(root / FILE)
-    if not lists_dependencies(root):
-        raise EzpzError(f"{FILE} lists no [project] dependencies; name them under packages")
-    needs.uses_pyproject = True
-    for name in _dependency_files(data):
-        if (file := (root / name).resolve()) not in needs.files_read:
-            needs.files_read.add(file)
-            read_requirements(file, root, needs)
-    optional = dig(data, "project", "optional-dependencies") or {}
-    optional = {canonicalize_name(extra): lines for extra, lines in optional.items()}
-    waiting: list[str | None] = [None, *map(canonicalize_name, extras)]
-    overrides = _uv_lines(data, "override-dependencies", root)
-    overridden = {name_in(line): line for line in overrides}
-    needs.constraints += [*_uv_lines(data, "constraint-dependencies", root), *overrides]
-    for extra in waiting:
-        if extra is not None and extra not in optional:
-            hint = did_you_mean(extra, list(optional)) if optional else "leave extras out"
-            raise EzpzError(f"{FILE} has no extra {extra}; {hint}")
-        lines = optional[extra] if extra else dig(data, "project", "dependencies") or []
-        if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
-            place = line_of(root / FILE, extra or "dependencies")
-            raise EzpzError(f'{place}: that is no list of texts; write ["a", "b>=1"]')
-        for line in lines:
-            _check(line, root)
-            if (requirement := parse(line)) and name_in(line) == own_name(root):
-                waiting += set(map(canonicalize_name, requirement.extras)) - set(waiting)
-            else:
-                needs.packages.append(overridden.get(name_in(line)) or line)
+def tool_of(root: Path) -> str:
+    """Return uv, poetry, pdm or pip. A lock file decides, and else a table of settings."""
+    data = read_pyproject(root)
+    if "project" not in data:
+        return "poetry" if dig(data, "tool", "poetry") else "pip"
+    if workspace_of(root):
+        return "uv"
+    for tool in ("uv", "poetry", "pdm"):
+        if (root / LOCK_FILES[tool][0]).is_file():
+            return tool
+    if table(data, "tool", "poetry").keys() & {"dependencies", "group", "source", "package-mode"}:
+        return "poetry"
+    backend = str(dig(data, "build-system", "build-backend"))
+    if dig(data, "tool", "uv") is not None or (root / "uv.toml").is_file() or backend == "uv_build":
+        return "uv"
+    if table(data, "tool", "pdm").keys() - {"build", "version"} or _has_pdms_pylock(root):
+        return "pdm"
+    return "poetry" if backend.startswith("poetry.") else "pip"
 
 
-def _uv_lines(data: Mapping[str, Any], key: str, root: Path) -> list[str]:
-    lines = [str(line) for line in dig(data, "tool", "uv", key) or ()]
-    for line in lines:
-        _check(line, root)
-    return lines
+def _has_pdms_pylock(root: Path) -> bool:
+    file = root / "pylock.toml"
+    return file.is_file() and bool(re.search(r"""(?m)^created-by *= *["']pdm""", read_text(file)))
+
+
+def own_lock(root: Path) -> Path | None:
+    top = workspace_of(root) or root
+    files = (top / name for name in LOCK_FILES[tool_of(root)])
+    return next((file for file in files if file.is_file()), None)
 
 
 def own_name(root: Path) -> str | None:
-    name = dig(read_pyproject(root), "project", "name")
+    data = read_pyproject(root)
+    name = dig(data, "project", "name") or dig(data, "tool", "poetry", "name")
     return canonicalize_name(str(name)) if name else None
 
 
@@ -79,64 +107,58 @@ def workspace_of(root: Path) -> Path | None:
     """Return the top of the uv workspace that `root` is a member of."""
     for folder in root.parents:
         if os.access(folder / FILE, os.R_OK):
-            members = dig(read_pyproject(folder), "tool", "uv", "workspace", "members") or ()
-            if any(root in folder.glob(pattern) for pattern in members):
+            workspace = table(read_pyproject(folder), "tool", "uv", "workspace")
+            is_member, is_excluded = (
+                any(_matches(root, folder, str(pattern)) for pattern in items(workspace, key))
+                for key in ("members", "exclude")
+            )
+            if is_member and not is_excluded:
                 return folder
     return None
 
 
-def refuse_what_needs_a_lock(root: Path) -> None:
-    """Without the project's lock, nothing shows whether a stranger's package has such a name."""
-    data = read_pyproject(root)
-    urls = {dig(one, "name"): dig(one, "url") for one in dig(data, "tool", "uv", "index") or ()}
-    for name, sources in (dig(data, "tool", "uv", "sources") or {}).items():
-        for source in sources if isinstance(sources, list) else [sources]:
-            if (url := urls.get(dig(source, "index"))) and not is_known_index(str(url)):
-                raise EzpzError(
-                    f"{line_of(root / FILE, f'{name} =')}: {name} comes from an index of its own; "
-                    "run `uv lock`, and add that index to pip's configuration"
-                )
-    for name, source in (dig(data, "tool", "poetry", "dependencies") or {}).items():
-        if isinstance(source, dict) and source.keys() & {"git", "path", "url", "source"}:
-            raise EzpzError(
-                f"{line_of(root / FILE, f'{name} =')}: only Poetry reads where {name} comes from; "
-                "run `poetry lock` first"
-            )
+def _matches(path: Path, folder: Path, pattern: str) -> bool:
+    pattern = os.path.relpath(folder / pattern, folder)
+    return pattern != "." and path in folder.glob(pattern)
 
 
-def _check(line: str, root: Path) -> None:
-    try:
-        checked(line, FILE)
-    except EzpzError:
-        checked(line, line_of(root / FILE, line))
+def requirement_lines(root: Path, lines: Any, key: str) -> list[str]:
+    """Return a list of requirements from pyproject.toml, or say where it is wrong."""
+    if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
+        place = line_of(root / FILE, key)
+        raise EzpzError(f'{place}: that is no list of texts; write ["a", "b>=1"]')
+    found = []
+    for line in lines:
+        # PDM's and Hatch's names for the project's folder, and PDM's editable packages.
+        plain = re.sub(r"file:///\$\{PROJECT_ROOT\}|\{root:uri\}", root.as_uri(), line)
+        try:
+            found.append(checked(plain.removeprefix("-e ").strip(), FILE))
+        except EzpzError:
+            checked(plain, line_of(root / FILE, line))
+    return found
 
 
-def uv_sources(root: Path, python: str) -> dict[str, str]:
-    """Return a URL or a path for each package in `[tool.uv.sources]` that is in no index."""
-    data, places = read_pyproject(root), {}
-    for name, sources in (dig(data, "tool", "uv", "sources") or {}).items():
-        for source in sources if isinstance(sources, list) else [sources]:
-            try:
-                if holds(Marker(source["marker"]) if "marker" in source else None, python):
-                    places[str(canonicalize_name(name))] = _place(root, data, name, source)
-            except (InvalidMarker, TypeError, AttributeError):
-                place = line_of(root / FILE, f"{name} =")
-                raise EzpzError(f"{place}: uv cannot read this source; correct it") from None
-    return {name: place for name, place in places.items() if place}
+def inputs(root: Path) -> str:
+    """Return all that the project's tool reads its requirements from, but for its lock."""
+    data, top = read_pyproject(root), workspace_of(root) or root
+    project, poetry = table(data, "project"), table(data, "tool", "poetry")
+    keys = ("name", "dependencies", "optional-dependencies", "dynamic", "requires-python")
+    found: list[object] = [
+        {key: project.get(key) for key in keys},
+        {key: value for key, value in poetry.items() if key != "version"},
+        data.get("dependency-groups"),
+        *(dig(data, "tool", "pdm", key) for key in ("dev-dependencies", "source", "resolution")),
+        *(dig(one, "tool", "uv") for one in (data, read_pyproject(top))),
+        read_toml(top / "uv.toml") if (top / "uv.toml").is_file() else None,
+    ]
+    if not is_static(data):
+        backends = ("setuptools", "hatch", "flit", "pdm")
+        found += [data.get("build-system"), *(dig(data, "tool", name) for name in backends)]
+        found += [setup_files(root)]
+    return json.dumps(found, default=str, sort_keys=True)
 
 
-def _place(root: Path, data: Mapping[str, Any], name: str, source: Mapping[str, Any]) -> str:
-    inside = f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
-    if "git" in source:
-        reference = source.get("rev") or source.get("tag") or source.get("branch")
-        address = "git+" + source["git"].removeprefix("git+")
-        return f"{address}@{reference}{inside}" if reference else address + inside
-    if "url" in source:
-        return f"{source['url']}{inside}"
-    if "path" in source:
-        return as_path(source["path"])
-    for pattern in dig(data, "tool", "uv", "workspace", "members") or ():
-        for member in root.glob(pattern) if source.get("workspace") else ():
-            if own_name(member) == canonicalize_name(name):
-                return f"./{member.relative_to(root)}"
-    return ""
+def setup_files(root: Path) -> list[str]:
+    """Return their texts, which may be in any encoding."""
+    files = (root / name for name in SETUP_FILES)
+    return [read_text(file, errors="replace") for file in files if file.is_file()]

@@ -1,4 +1,8 @@
-"""Reads `ezpz.toml`, and the files that it names, into a `Project`."""
+"""Reads `ezpz.toml`, and the files that it names, into a `Project`.
+
+Every launch does this, also in someone else's archive, so it runs no program. The project's own
+tool is asked only for a new lock, in installs.py.
+"""
 
 import json
 import re
@@ -9,12 +13,13 @@ from typing import Any
 
 from ezpz.errors import EzpzError
 from ezpz.images.checkout import FILE, find_root
-from ezpz.images.project import pyproject, settings
+from ezpz.images.indexes import Index, write_indexes
+from ezpz.images.project import format_2, pyproject, settings
 from ezpz.images.project.needs import Needs, checked, parse
-from ezpz.images.project.pinned import LOCK_FILES, read_pinned
+from ezpz.images.project.pinned import read_pinned
 from ezpz.images.project.requirements import read_requirements
 from ezpz.images.recipe import digest_of, known_vendors, load_recipe, python_of_base
-from ezpz.text import line_of, read_text, read_toml
+from ezpz.text import dig, line_of, read_text, read_toml
 
 
 @dataclass(frozen=True)
@@ -25,14 +30,22 @@ class Project:
     torch: str | None = None
     python: str | None = None
     packages: Sequence[str] = ()
-    """With those of the requirements files and of pyproject.toml."""
+    """With those of the requirements files, but not those that the project's tool lists."""
     own_packages: Sequence[str] = ()
     """Those that ezpz.toml lists itself."""
     constraints: Sequence[str] = ()
+    indexes: Sequence[Index] = ()
+    """Those that the requirements files name."""
+    pylocks: Sequence[Path] = ()
+    """The requirements files that are locks."""
+    allows_prereleases: bool = False
+    tool: str | None = None
+    """uv, poetry, pdm or pip, if the project's own requirements count."""
     own_lock: Path | None = None
-    """The project's uv.lock or the like."""
-    sources: Sequence[tuple[str, str]] = ()
-    """Packages that are in no index, each with its URL or path."""
+    """That tool's lock."""
+    extras: Sequence[str] = ()
+    groups: Sequence[str] | None = None
+    """Dependency groups. None: those that the tool installs by default."""
     compile: Sequence[str] = ()
     cuda_architectures: Sequence[str] = ()
     freeze_also: Sequence[str] = ()
@@ -40,6 +53,7 @@ class Project:
     system: Sequence[str] = ()
     base: str | None = None
     notes: Sequence[str] = ()
+    refusals: Sequence[str] = ()
     lock_elsewhere: Path | None = None
 
     @property
@@ -54,21 +68,40 @@ class Project:
     def python_to_lock(self) -> str:
         return _python_to_lock(self.python, self.base, self.vendor)
 
-    def identity(self, lock_format: int) -> str:
-        """Changes with what the lock is resolved from, and not with comments or order."""
-        wanted: list[object] = [
-            self.vendor,
-            self.torch,
-            sorted(self.packages),
-            sorted(self.compile),
+    @property
+    def stated_packages(self) -> list[str]:
+        """`packages`, and those that `[project]` lists outright."""
+        listed = self.tool and dig(pyproject.read_pyproject(self.root), "project", "dependencies")
+        return [
+            *self.packages,
+            *pyproject.requirement_lines(self.root, listed or [], "dependencies"),
         ]
+
+    def identity(self, lock_format: int, also: Sequence[str] = ()) -> str:
+        """Changes with what the lock is resolved from, and not with comments or order.
+
+        `also` names the files that the build backend took requirements from.
+        """
+        packages, constraints = list(self.packages), list(self.constraints)
+        sources: list[tuple[str, str]] = []
+        own_lock = self.own_lock
+        if lock_format < 3 and self.tool:
+            then = format_2.read_as_then(self.root, self.extras, self.python_to_lock)
+            packages += then.packages
+            constraints += then.constraints
+            sources, own_lock = then.sources, then.own_lock
+        wanted: list[object] = [self.vendor, self.torch, sorted(packages), sorted(self.compile)]
         if lock_format > 1 or self.python:
-            own_lock = read_text(self.own_lock) if self.own_lock else None
+            own_text = read_text(own_lock) if own_lock else None
+            wanted += [self.python_to_lock, sorted(constraints), sorted(sources), own_text]
+        if lock_format > 2:
+            files = [*self.pylocks, *(self.root / name for name in also)]
             wanted += [
-                self.python_to_lock,
-                sorted(self.constraints),
-                sorted(self.sources),
-                own_lock,
+                write_indexes(self.indexes, self.root),
+                self.allows_prereleases,
+                self.tool and [self.tool, pyproject.inputs(self.root), sorted(self.extras)],
+                self.tool and self.groups is not None and sorted(self.groups),
+                [read_text(file) if file.is_file() else None for file in files],
             ]
         return digest_of([json.dumps(wanted).encode()])
 
@@ -97,7 +130,10 @@ def read_needs(root: Path, data: Mapping[str, Any], python: str) -> Needs:
 
             read_environment(file, root, needs)
         elif file.suffix.lower() == ".toml" and file.name != pyproject.FILE:
-            for name, one in read_pinned(file, python).items():
+            needs.pylocks.append(file)
+            for name, one in read_pinned(read_toml(file), file, python).items():
+                if one.place in (".", "./"):
+                    continue
                 if one.place:
                     needs.packages.append(
                         one.place if one.place[0] in "./" else f"{name} @ {one.place}"
@@ -108,8 +144,14 @@ def read_needs(root: Path, data: Mapping[str, Any], python: str) -> Needs:
             raise EzpzError(f"requirements cannot be {file.name}; write pyproject = true")
         else:
             read_requirements(file, root, needs)
-    if data.get("pyproject") or "extras" in data:
-        pyproject.add_dependencies(root, data.get("extras", ()), needs)
+    if data.get("pyproject") or data.keys() & {"extras", "groups"}:
+        needs.uses_pyproject = True
+        needs.extras += data.get("extras", ())
+        if not pyproject.is_package(root):
+            raise EzpzError(
+                f"no {pyproject.FILE}, setup.py or setup.cfg here describes a package; "
+                "remove `pyproject`, `extras` and `groups`, and list the packages"
+            )
     return needs
 
 
@@ -131,9 +173,6 @@ def make_project(root: Path, data: Mapping[str, Any]) -> Project:
     base = data.get("base")
     python = _python_to_lock(data.get("python"), base, vendor)
     needs = read_needs(root, data, python)
-    own_lock = find_own_lock(root) if needs.uses_pyproject else None
-    if needs.uses_pyproject and not own_lock:
-        pyproject.refuse_what_needs_a_lock(root)
     return Project(
         root=root,
         name=name,
@@ -143,8 +182,14 @@ def make_project(root: Path, data: Mapping[str, Any]) -> Project:
         packages=[*data.get("packages", ()), *needs.packages],
         own_packages=data.get("packages", ()),
         constraints=needs.constraints,
-        own_lock=own_lock,
-        sources=list(pyproject.uv_sources(root, python).items()) if needs.uses_pyproject else [],
+        indexes=list(dict.fromkeys(needs.indexes)),
+        pylocks=needs.pylocks,
+        allows_prereleases=needs.allows_prereleases,
+        tool=pyproject.tool_of(root) if needs.uses_pyproject else None,
+        own_lock=pyproject.own_lock(root) if needs.uses_pyproject else None,
+        extras=needs.extras,
+        # `-e .` in a requirements file is pip's, which takes no groups.
+        groups=data.get("groups", None if data.get("pyproject") or "extras" in data else ()),
         compile=data.get("compile", ()),
         cuda_architectures=data.get("cuda_architectures", ()),
         freeze_also=data.get("freeze_also", ()),
@@ -152,14 +197,8 @@ def make_project(root: Path, data: Mapping[str, Any]) -> Project:
         system=sorted([*data.get("system", ()), *set(needs.system)]),
         base=str(root / base) if base and (root / base).is_file() else base,
         notes=needs.notes,
+        refusals=needs.refusals,
     )
-
-
-def find_own_lock(root: Path) -> Path | None:
-    files = [root / name for name in LOCK_FILES]
-    if workspace := pyproject.workspace_of(root):
-        files.append(workspace / "uv.lock")
-    return next((file for file in files if file.is_file()), None)
 
 
 def image_name(text: str) -> str:

@@ -8,13 +8,16 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from ezpz.errors import EzpzError
+from ezpz.images.indexes import Index, as_url
+from ezpz.images.pins import URL_USER
 from ezpz.images.project import pyproject
-from ezpz.images.project.needs import Needs, checked, is_known_index, is_path, name_in, parse
+from ezpz.images.project.needs import Needs, checked, is_path, name_in, parse
 from ezpz.text import read_text
 
 _OPTION = re.compile(r"(-[a-z]|--[a-z-]+)[\s=]*(.*)")
 _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")
 _HARMLESS = ("--prefer-binary", "--only-binary", "--require-hashes", "--trusted-host")
+_DEEPEST = 50
 
 
 def read_requirements(file: Path, root: Path, needs: Needs, chain: Sequence[Path] = ()) -> None:
@@ -54,16 +57,35 @@ def add_lines(
             other = (file.parent / value.strip("'\"")).resolve()
             if not other.is_file():
                 raise EzpzError(f"{place}: there is no file {other.name}; check its path")
+            if len(chain) > _DEEPEST:
+                raise EzpzError(f"{place}: over {_DEEPEST} files include each other; join them")
             if other not in chain:
                 into = needs if option in ("-r", "--requirement") else Needs()
                 read_requirements(other, root, into, [*chain, other])
                 if into is not needs:
                     needs.constraints += into.packages + into.constraints
-        elif option not in _INDEX_OPTIONS or not is_known_index(value):
-            raise EzpzError(
-                f"{place} has the option {option}, which a lock cannot hold; "
-                "set indexes in pip's configuration, and name packages plainly"
+                    needs.indexes += into.indexes
+        elif option in _INDEX_OPTIONS and value:
+            _add_index(option, value.strip("'\""), place, file.parent, needs)
+        elif option == "--pre":
+            needs.allows_prereleases = True
+        else:
+            remedy = (
+                "list that package under compile in ezpz.toml"
+                if option == "--no-binary"
+                else "remove it"
             )
+            raise EzpzError(f"{place} has the option {option}, which a lock cannot hold; {remedy}")
+
+
+def _add_index(option: str, location: str, place: str, folder: Path, needs: Needs) -> None:
+    if URL_USER.search(location) or "${" in location:
+        raise EzpzError(
+            f"{place}: the address after {option} has a password or a variable, which a lock "
+            "cannot hold; write it without, and keep your login in ~/.netrc"
+        )
+    is_flat, is_default = option in ("-f", "--find-links"), option in ("-i", "--index-url")
+    needs.indexes.append(Index(as_url(location, folder), is_flat=is_flat, is_default=is_default))
 
 
 def _own_extras(line: str, root: Path) -> list[str] | None:
@@ -80,10 +102,8 @@ def _own_extras(line: str, root: Path) -> list[str] | None:
 
 def _add_package(line: str, place: str, root: Path, needs: Needs) -> None:
     if (extras := _own_extras(line, root)) is not None:  # Its code is imported live.
-        if pyproject.lists_dependencies(root):
-            pyproject.add_dependencies(root, extras, needs)
-        else:
-            needs.notes.append(f"{place}: what setup.py requires is not read; list it in this file")
+        needs.uses_pyproject = True
+        needs.extras += extras
         return
     if "/" in line and not is_path(line) and (root / line).is_dir():
         line = f"./{line}"
@@ -94,6 +114,9 @@ def _add_package(line: str, place: str, root: Path, needs: Needs) -> None:
         # What `pip freeze` writes for a package that conda installed.
         path = Path(urllib.parse.unquote(requirement.url.removeprefix("file://")))
         if not path.exists():
-            needs.notes.append(f"{place}: {requirement.name} is taken from the index, not {path}")
+            needs.refusals.append(
+                f"{place}: {requirement.name} is to come from {path}, which is not here; write "
+                f"{requirement.name}==VERSION, as `pip list --format=freeze` does"
+            )
             line = requirement.name
     needs.packages.append(line)

@@ -1,108 +1,145 @@
 """Writes a first `ezpz.toml` from the files that a project already has."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import tomlkit
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
-
+from ezpz.cluster.scratch import work_folder
 from ezpz.errors import EzpzError
 from ezpz.images.project import pyproject
-from ezpz.images.project.reading import find_own_lock, image_name, read_needs
+from ezpz.images.project.backend import BackendFailed
+from ezpz.images.project.declared import PYTHONS, Declared, pythons_in, read_declared
+from ezpz.images.project.needs import Needs
+from ezpz.images.project.reading import image_name, read_needs
 from ezpz.images.recipe import load_recipe
-from ezpz.text import dig, line_of, read_text
+from ezpz.images.uv_process import Uv
+from ezpz.text import dig, read_text
 
 _PIPS_FILES = ("requirements.txt", "requirements/base.txt", "requirements.in")
 _CONDAS_FILES = ("environment.yml", "environment.yaml", "env.yml", "env.yaml", "conda.yaml")
-_OTHER_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "requirements*.txt", "requirements/*")
-_PYTHONS = ("3.11", "3.12", "3.13", "3.14")
+_OTHER_FILES = ("*requirements*.txt", "requirements/*", "*env*.y*ml", "Pipfile", "pixi.toml")
 
 Say = Callable[[str], None]
 
 
-def render(settings: dict[str, Any]) -> str:
-    first = ("name", "vendor", "python", "torch")
-    return tomlkit.dumps({key: settings[key] for key in first} | settings)
+def draft(root: Path, vendor: str, say: Say, file: str | None = None) -> dict[str, Any]:
+    """Return the settings. They name no torch, which the project's files and the site choose.
 
-
-def draft(root: Path, vendor: str, say: Say) -> dict[str, Any]:
-    """Return the settings, but for torch."""
-    sources = _choose_sources(root, say)
+    `file` is the list of packages to take, in place of the usual one.
+    """
     default = load_recipe(vendor).python
-    conda_file = next((name for name in _CONDAS_FILES if (root / name).is_file()), None)
-    condas = read_needs(root, {"requirements": conda_file or []}, default)
-    own_name = dig(pyproject.read_pyproject(root), "project", "name")
+    file = file or _choose_file(root)
+    needs = read_needs(root, {"requirements": file or []}, default)
+    declared = _ask(root, default, may_fail=bool(file) and not needs.uses_pyproject, say=say)
+    if not (file or declared):
+        _explain_no_list(root, say)
+    elif unused := _unused_files(root, file, declared):
+        say(f"{', '.join(unused)} is not used; `requirements` in ezpz.toml would add it")
+    if declared:
+        _say_what_is_optional(root, declared, needs, say)
+    condas = needs if needs.python or needs.name else _read_conda_file(root, default)
+    own_name = dig(pyproject.read_pyproject(root), "project", "name") or pyproject.own_name(root)
     name = image_name(str(own_name or (condas.name != "base" and condas.name) or root.name))
     return {
         "name": "ezpz-project" if name == "ezpz" else name,
         "vendor": vendor,
-        "python": _choose_python(root, condas.python, default, say),
-        **sources,
+        "python": _choose_python(root, condas.python, declared, default, say),
+        **({"pyproject": True} if declared else {}),
+        **({"requirements": file} if file else {}),
     }
 
 
-def _choose_sources(root: Path, say: Say) -> dict[str, Any]:
-    pips, condas = (
-        [n for n in names if (root / n).is_file()] for names in (_PIPS_FILES, _CONDAS_FILES)
-    )
-    data = pyproject.read_pyproject(root)
-    has_list = pyproject.lists_dependencies(root)
-    has_own_lock = find_own_lock(root) is not None
-    has_pylock = (root / "pylock.toml").is_file()
-    if has_list and has_own_lock:
-        files = []
-    elif has_pylock:
-        files = ["pylock.toml"]
-    elif condas and (not pips or pips[0] in read_text(root / condas[0])):
-        files, pips = condas[:1], []
-    else:
-        files = pips[:1]
-    if not files and not has_list:
-        if dig(data, "tool", "poetry", "dependencies"):
-            raise EzpzError(
-                f"{line_of(root / pyproject.FILE, 'tool.poetry.dependencies')}: only Poetry reads "
-                "this table; run `poetry export -o requirements.txt` first"
-            )
-        if dig(data, "tool", "uv", "workspace"):
-            raise EzpzError("this uv workspace has no [project]; run `ezpz init` in a member")
-        unread = [file for pattern in _OTHER_FILES for file in sorted(root.glob(pattern))]
-        if names := ", ".join(str(file.relative_to(root)) for file in unread):
-            say(
-                f"no packages are read from {names}; set `requirements` in ezpz.toml, or `ezpz add`"
-            )
-        else:
-            say("found no list of packages here; `ezpz add PACKAGE` adds one")
-    groups = dig(data, "tool", "uv", "default-groups") or ()
-    if groups := ["all"] if groups == "all" else [str(name) for name in groups if name != "dev"]:
-        say(f"uv's groups ({', '.join(groups)}) are not taken; `ezpz add PACKAGE` adds from them")
-    if unused := [name for name in (*pips, *condas) if name not in files]:
-        say(f"{', '.join(unused)} is not used; `requirements` in ezpz.toml would add it")
-    sources: dict[str, Any] = {"pyproject": True} if has_list else {}
-    return sources | ({"requirements": files[0]} if files else {})
+def _existing(root: Path, names: Sequence[str]) -> list[str]:
+    return [name for name in names if (root / name).is_file()]
 
 
-def _choose_python(root: Path, condas: str | None, default: str, say: Say) -> str:
+def _choose_file(root: Path) -> str | None:
+    """Return the list of packages to take, beside what the project itself requires."""
+    pips, condas = _existing(root, _PIPS_FILES), _existing(root, _CONDAS_FILES)
+    if pyproject.is_package(root) and pyproject.own_lock(root):
+        return None
+    if (root / "pylock.toml").is_file():
+        return "pylock.toml"
+    if condas and (not pips or _includes(root / condas[0], pips[0])):
+        return condas[0]
+    return pips[0] if pips else None
+
+
+def _includes(file: Path, name: str) -> bool:
+    pattern = rf"^[^#\n]*(-r|--requirement)[ =]*(file:)?(\./)?{re.escape(name)}"
+    return re.search(pattern, read_text(file), re.MULTILINE) is not None
+
+
+def _read_conda_file(root: Path, python: str) -> Needs:
+    """One that is not used still tells the project's name and Python."""
+    try:
+        return read_needs(root, {"requirements": _existing(root, _CONDAS_FILES)[:1]}, python)
+    except EzpzError:
+        return Needs()
+
+
+def _ask(root: Path, python: str, may_fail: bool, say: Say) -> Declared | None:
+    if not pyproject.is_package(root):
+        return None
+    try:
+        with work_folder("locks") as folder:
+            return read_declared(root, python, (), Uv(folder))
+    except BackendFailed as error:
+        if not may_fail:
+            raise
+        # The list does not install the project, so its own tool never runs the backend either.
+        say(f"only the list of packages is taken, not the project's own: {error.cause}")
+        return None
+
+
+def _unused_files(root: Path, file: str | None, declared: Declared | None) -> list[str]:
+    used = {file, *map(str, declared.files_read if declared else ())}
+    names = [name for name in _existing(root, (*_PIPS_FILES, *_CONDAS_FILES)) if name not in used]
+    return [name for name in names if not (file and _includes(root / file, name))]
+
+
+def _explain_no_list(root: Path, say: Say) -> None:
+    if dig(pyproject.read_pyproject(root), "tool", "uv", "workspace"):
+        raise EzpzError("this uv workspace has no [project]; run `ezpz init` in a member")
+    if unread := sorted({file for pattern in _OTHER_FILES for file in root.glob(pattern)}):
+        names = ", ".join(str(file.relative_to(root)) for file in unread[:8])
+        raise EzpzError(
+            f"ezpz cannot choose a list of packages among {names}; name a requirements file or "
+            "a conda file with --requirements"
+        )
+    say("found no list of packages here; `ezpz add PACKAGE` adds one")
+
+
+def _say_what_is_optional(root: Path, declared: Declared, needs: Needs, say: Say) -> None:
+    tool, lock = pyproject.tool_of(root), pyproject.own_lock(root)
+    others = {name for names in pyproject.LOCK_FILES.values() for name in names}
+    if lock and (unused := _existing(root, sorted(others - {lock.name}))):
+        say(f"the pins are those of {lock.name}, not of {', '.join(unused)}")
+    if tool == "pdm" and lock:
+        return  # Its lock says which extras and groups are installed.
+    optional = {
+        "extras": [name for name in declared.extras if name not in needs.extras],
+        "groups": [name for name in declared.groups if name not in declared.default_groups],
+    }
+    for key, names in optional.items():
+        if names:
+            say(f"`{key}` in ezpz.toml can add what {tool} leaves out too: {', '.join(names)}")
+
+
+def _choose_python(
+    root: Path, condas: str | None, declared: Declared | None, default: str, say: Say
+) -> str:
     wishes = {"the conda file": condas}
     if (file := root / ".python-version").is_file():
-        version = re.search(r"^[^#\n]*?(\d\.\d+)", read_text(file), re.MULTILINE)
+        version = re.search(r"^[^#\n]*?(\d\.\d{1,3})", read_text(file), re.MULTILINE)
         wishes = {file.name: version and f"=={version[1]}.*", **wishes}
-    data = pyproject.read_pyproject(root)
-    poetrys = re.search(r"\d\.\d+", str(dig(data, "tool", "poetry", "dependencies", "python")))
-    wishes[pyproject.FILE] = dig(data, "project", "requires-python") or (
-        poetrys and f">={poetrys[0]}"
-    )
+    allowed = [one for one in (default, *PYTHONS) if declared and one in declared.pythons]
+    allowed = allowed or [default, *PYTHONS]
     for source, versions in wishes.items():
-        if not versions:
-            continue
-        try:
-            allowed = SpecifierSet(str(versions))
-        except InvalidSpecifier:
-            place = line_of(root / pyproject.FILE, "requires-python")
-            raise EzpzError(f'{place}: {versions} is no range; write ">=3.11"') from None
-        for python in (default, *_PYTHONS):
-            if any(f"{python}.{patch}" in allowed for patch in range(40)):
-                return python
-        say(f"{source} asks for Python {versions}, which is passed over, as ezpz needs 3.11")
-    return default
+        if versions:
+            if suitable := [one for one in allowed if one in pythons_in(versions)]:
+                return suitable[0]
+            why = "the project allows none such" if pythons_in(versions) else "ezpz needs 3.11"
+            say(f"{source} asks for Python {versions}, which is passed over, as {why}")
+    return allowed[0]

@@ -1,0 +1,169 @@
+"""Chooses a lock's torch: the project's own, if the vendor has it and the site can run it."""
+
+import re
+import urllib.parse
+from collections.abc import Callable
+from typing import NamedTuple
+
+from packaging.specifiers import SpecifierSet
+
+from ezpz.errors import EzpzError
+from ezpz.images.checkout import FILE
+from ezpz.images.indexes import torch_build
+from ezpz.images.pins import URL_USER, Pin
+from ezpz.images.project.installs import Installs
+from ezpz.images.project.needs import holds, name_in, parse
+from ezpz.images.project.reading import Project
+from ezpz.images.recipe import cuda_builds, load_recipe
+from ezpz.images.resolver import Resolver, Unresolvable
+from ezpz.images.torch_family import COMPANIONS, public, without_build
+from ezpz.images.uv_process import Uv
+
+_OLDEST = (2, 9)
+
+
+class Wanted(NamedTuple):
+    """The torch that a project's files ask for."""
+
+    versions: SpecifierSet
+    build: str = ""
+    """As `cu126`."""
+
+    def __str__(self) -> str:
+        if not self.build:
+            return f"torch{self.versions}"
+        is_exact = re.fullmatch(r"==[\w.]+", str(self.versions))
+        return f"torch{self.versions}{'+' if is_exact else ' for '}{self.build}"
+
+    def allows(self, torch: str) -> bool:
+        version, _, build = torch.partition("+")
+        return self.versions.contains(version, True) and self.build in ("", build)
+
+
+def vendor_of(torch: str) -> str:
+    """PyPI's build, which has no suffix, is for CUDA."""
+    suffix = torch.partition("+")[2]
+    return next((name for name in ("cpu", "rocm", "xpu") if suffix.startswith(name)), "cuda")
+
+
+def choose_torch(
+    project: Project,
+    installs: Installs,
+    old_lock: str,
+    uv: Uv,
+    sites_torch: Callable[[str], str | None],
+    say: Callable[[str], None],
+) -> tuple[str, str]:
+    """Return the torch, and a line for the lock if that is not the one that the project asks for.
+
+    With that line, the choice stays when the project is locked again at another site.
+    """
+    found = re.search(r"^# torch: (\S+)", old_lock, re.MULTILINE)
+    locked = found[1] if found and vendor_of(found[1]) == project.vendor else None
+    resolver = Resolver(load_recipe(project.vendor, locked), project.python_to_lock, uv)
+    wanted = _wanted(project, installs, resolver, say)
+    if wanted.build and vendor_of(f"+{wanted.build}") != project.vendor:
+        say(f"the project's torch is for {wanted.build}, and gets the build for {project.vendor}")
+        wanted = wanted._replace(build="")
+    line = f"# in place of: {wanted}\n"
+    if project.torch:
+        torch, why = load_recipe(project.vendor, project.torch).torch, f"{FILE} sets `torch`"
+    elif locked and (wanted.allows(locked) or line in old_lock):
+        torch, why = locked, f"ezpz.lock has that; `torch` in {FILE} chooses another"
+    elif sites := sites_torch(project.vendor):
+        torch, why = load_recipe(project.vendor, sites).torch, "this site or driver needs that"
+    else:
+        torch, why = _find(project, wanted, installs, uv)
+    if wanted.allows(torch):
+        return torch, ""
+    say(f"the project asks for {wanted}, and gets {torch}, since {why}")
+    return torch, "" if project.torch else line
+
+
+def _wanted(
+    project: Project, installs: Installs, resolver: Resolver, say: Callable[[str], None]
+) -> Wanted:
+    overrides = _torch_lines(project, [one for one in installs.overrides if isinstance(one, str)])
+    lines = overrides or _torch_lines(project, [*installs.packages, *installs.constraints])
+    clauses = []
+    for one in filter(None, map(parse, lines)):
+        wheel = re.search(r"/torch-([\w.+]+)-[^/]*\.whl", urllib.parse.unquote(one.url or ""))
+        if one.url and not wheel:
+            cause = (
+                "the project takes torch from a source of its own, and an image has the vendor's"
+            )
+            if not project.torch:
+                raise EzpzError(f"{cause}; choose its version with `torch` in {FILE}")
+            say(cause)
+        clauses += [f"=={wheel[1]}"] if wheel else map(str, one.specifier)
+    builds = [clause.partition("+")[2] for clause in clauses if clause.startswith("==")]
+    builds += [torch_build(one.url) for one in (installs.ties.get("torch"),) if one]
+    if lines:
+        builds += [torch_build(one.url) for one in installs.indexes if not one.is_explicit]
+    wanted = Wanted(without_build(SpecifierSet(",".join(clauses))), next(filter(None, builds), ""))
+
+    pinned, asked = installs.pinned.get("torch"), installs.uv_project
+    if pinned and pinned.version and wanted.versions.contains(public(pinned.version), True):
+        build = pinned.version.partition("+")[2]
+        return Wanted(SpecifierSet(f"=={public(pinned.version)}"), build)
+    # The CPU's torch has one build, so its index need not be in reach.
+    if asked and asked.has_source_for_torch and project.vendor != "cpu" and not project.torch:
+        usual = Pin(f"torch=={public(resolver.recipe.torch)}")
+        if pinned := asked.torch(resolver, {"torch": usual}):
+            return wanted._replace(build=pinned.version.partition("+")[2])
+    return wanted
+
+
+def _torch_lines(project: Project, lines: list[str]) -> list[str]:
+    torchs = (one for line in lines if name_in(line) == "torch" and (one := parse(line)))
+    return [str(one) for one in torchs if holds(one.marker, project.python_to_lock)]
+
+
+def _find(project: Project, wanted: Wanted, installs: Installs, uv: Uv) -> tuple[str, str]:
+    """Return the vendor's best torch for the project, and why, if it is not what was wanted."""
+    python, usual = project.python_to_lock, load_recipe(project.vendor)
+    too_old = f"ezpz needs {_OLDEST[0]}.{_OLDEST[1]} or newer"
+    if not _allows_recent(wanted.versions):
+        return usual.torch, too_old
+    # A pin of torchvision is a pin of torch.
+    companions = [
+        f"{one.name}{without_build(one.specifier)}"
+        for one in filter(None, map(parse, installs.packages))
+        if one.name.lower() in COMPANIONS and holds(one.marker, python)
+        if any(clause.operator[0] not in ">!" for clause in one.specifier)
+    ]
+    version, resolver = public(usual.torch), Resolver(usual, python, uv)
+    recent = f"torch{wanted.versions & f'>={_OLDEST[0]}.{_OLDEST[1]}'}"
+    if companions and (together := resolver.closure([recent, *companions])):
+        version = public(together["torch"].version)
+    elif not wanted.versions.contains(version):
+        if not (best := resolver.find(recent)):
+            return usual.torch, f"pip's sources have no such torch for Python {python}"
+        version = public(best.version)
+    own = load_recipe(project.vendor, f"{version}+{wanted.build}".rstrip("+"))
+    if own.torch in (usual.torch, *(build.torch for build in cuda_builds())):
+        return own.torch, ""
+    index = URL_USER.sub("", own.index_to_use)
+    try:
+        if resolver.find(f"torch==={own.torch}", own.index_to_use):
+            return own.torch, ""
+        best = resolver.find(recent, own.index_to_use) if wanted.build else None
+        if best and wanted.allows(best.version):
+            return best.version, ""
+    except Unresolvable as error:
+        raise EzpzError(
+            f"the project asks for torch {own.torch}, and {index} does not answer "
+            f"({error.cause}); reach it, set EZPZ_TORCH_INDEX to a mirror, or choose another "
+            f"with `torch` in {FILE}"
+        ) from None
+    return usual.torch, f"neither pip's sources nor {index} has {own.torch}"
+
+
+def _allows_recent(versions: SpecifierSet) -> bool:
+    major, minor = _OLDEST
+    releases = (f"{major}.{minor + n}.{patch}" for n in range(40) for patch in range(5))
+    named = (clause.version.rstrip(".*") for clause in versions)
+    recent = SpecifierSet(f">={major}.{minor}")
+    return any(
+        versions.contains(one, True) and recent.contains(one, True) for one in (*releases, *named)
+    )
