@@ -81,6 +81,8 @@ class Resolution(NamedTuple):
     pins: dict[str, Pin]
     origins: dict[str, str]
     """The address of the index that each came from."""
+    indexes: Mapping[str, str] | None
+    """The settings of indexes under which it succeeded."""
 
 
 class Resolver:
@@ -109,7 +111,9 @@ class Resolver:
             *(f"--no-emit-package={name}" for name in ("torch", "ezpz", *self.vendors)),
             "--generate-hashes",
         ]
-        return self.compile(options, preferred)
+        # A file of the same name and version from another index may have been locked before.
+        fresh = {k: Pin(v.requirement) for k, v in preferred.items() if k in rules.ties}
+        return self.compile(options, {**preferred, **fresh})
 
     def search(
         self, wanted: Sequence[str], rules: Rules, preferred: Mapping[str, Pin]
@@ -150,6 +154,7 @@ class Resolver:
         preferred: Mapping[str, Pin],
         attempts: Sequence[Mapping[str, str] | None] = (None,),
         cwd: Path | None = None,
+        settings: Mapping[str, Any] | None = None,
     ) -> Resolution:
         """Run `uv pip compile`, with each of the settings of indexes until one succeeds."""
         # uv prefers the versions in its output file, and would trust its hashes too.
@@ -160,13 +165,13 @@ class Resolver:
         failures = []
         for env in attempts:
             try:
-                self.uv.run([*argv, "--no-annotate", "--emit-index-annotation"], cwd, env)
+                self.uv.run([*argv, "--no-annotate", "--emit-index-annotation"], cwd, env, settings)
             except UvFailed as failure:
                 failures.append(failure)
                 continue
             text = output.read_text(encoding="utf-8")
             found = re.findall(r"^(\S.*)\n(?: +--hash.*\n)* +# from (\S+)", text, re.MULTILINE)
-            return Resolution(read_pins(text), {name_of(line): url for line, url in found})
+            return Resolution(read_pins(text), {name_of(line): url for line, url in found}, env)
         raise Unresolvable(failures[0], self.recipe, self.python)
 
     @property
@@ -198,7 +203,7 @@ class Resolver:
         # Only a project's file can tie a package to an index.
         project = {
             "project": {"name": _NAME, "version": "0", "dependencies": list(sources)},
-            "tool": {"uv": rules.settings | {"index": tables, "sources": sources}},
+            "tool": {"uv": rules.settings | {"index": tables, "sources": sources, "workspace": {}}},
         }
         texts = {
             "pyproject.toml": tomlkit.dumps(project),

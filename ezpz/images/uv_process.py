@@ -11,12 +11,21 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import tomlkit
+
 from ezpz.cluster.scratch import nearest_existing, private_folder
 from ezpz.errors import EzpzError
 from ezpz.images.pins import URL_USER
 
 _NO_ANSWER = re.compile(
     r"Failed to fetch|error sending request|could not be queried|Request failed|\b40[13] [UF]"
+)
+
+
+# They would make uv pass over the files that it is given here.
+_UNSET = (
+    *("UV_NO_CONFIG", "UV_CONFIG_FILE", "UV_PROJECT", "UV_WORKING_DIR", "UV_NO_SOURCES"),
+    *("UV_LOCKED", "UV_FROZEN", "UV_NO_DEV", "UV_NO_GROUP", "UV_TORCH_BACKEND"),
 )
 
 
@@ -52,15 +61,24 @@ class Uv:
         arguments: Sequence[str | Path],
         cwd: Path | None = None,
         env: Mapping[str, str] | None = None,
+        settings: Mapping[str, object] | None = None,
     ) -> str:
-        """Return its output. By default it searches all of pip's indexes, as pip does."""
+        """Return its output. By default it searches all of pip's indexes, as pip does.
+
+        `settings` are added to those of the project in `cwd`.
+        """
         import uv
 
+        forced = dict(self._cache)
+        if settings:  # They pose as the system's, as uv reads only one file of the project's.
+            (file := self.folder / "system/uv/uv.toml").parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(tomlkit.dumps(settings), encoding="utf-8")
+            forced["XDG_CONFIG_DIRS"] = str(file.parents[1])
         defaults = self.pips_indexes() if env is None else env
         result = subprocess.run(
             [uv.find_uv_bin(), "--quiet", "--color=never", "--no-python-downloads", *arguments],
             cwd=cwd or self.folder,
-            env={**self._always, **defaults, **self.backend_env, **self._cache},
+            env={**self._always, **defaults, **self.backend_env, **forced},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
@@ -98,7 +116,8 @@ class Uv:
         """The environment, under which setuptools writes no `.egg-info` into a project."""
         (eggs := self.folder / "eggs").mkdir(exist_ok=True)
         (settings := self.folder / "setuptools.cfg").write_text(f"[egg_info]\negg_base={eggs}\n")
-        return {**os.environ, "DIST_EXTRA_CONFIG": str(settings), "PYTHONDONTWRITEBYTECODE": "1"}
+        env = {name: value for name, value in os.environ.items() if name not in _UNSET}
+        return {**env, "DIST_EXTRA_CONFIG": str(settings), "PYTHONDONTWRITEBYTECODE": "1"}
 
     @functools.cached_property
     def _always(self) -> dict[str, str]:

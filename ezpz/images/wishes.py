@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 import urllib.parse
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +35,16 @@ class Wishes:
     """One resolution. The project's pins are constraints, and preferences where they conflict."""
 
     def __init__(
-        self, project: Project, installs: Installs, resolver: Resolver, say: Callable[[str], None]
+        self,
+        project: Project,
+        installs: Installs,
+        resolver: Resolver,
+        say: Callable[[str], None],
+        compiled: Collection[str] = (),
     ) -> None:
+        """`compiled` are the packages for which ezpz.toml gives a source of their own."""
         self._project, self._installs, self._resolver, self._say = project, installs, resolver, say
+        self._compiled = compiled
         self._python, self._torch = project.python_to_lock, resolver.recipe.torch
         self._in_image = {"torch", "ezpz", installs.name} - {""}
         self._near_torch: dict[str, SpecifierSet] = {}
@@ -60,22 +67,22 @@ class Wishes:
         for name, one in installs.pinned.items():
             self._sort_pin(name, one)
         rules = self._rules(settings or {})
-        pins = {k: Pin(f"{k}=={v.version}") for k, v in installs.pinned.items() if v.version}
         chosen = installs.pinned
-        if installs.uv_project:
-            if not installs.is_exported:
-                compiled = [name for name in map(name_in, self._project.compile) if name]
-                chosen = installs.uv_project.resolve(
-                    self._resolver, {**preferred, **pins}, compiled
-                )
-                pins |= {k: Pin(f"{k}=={v.version}") for k, v in chosen.items() if v.version}
-            lines = self._as_uv_has_them(lines, chosen)
+        preferred = {**preferred, **_as_pins(chosen)}
+        if installs.uv_project and not installs.is_exported:
+            chosen = installs.uv_project.resolve(
+                self._resolver, preferred, self._compiled, settings or {}
+            )
+            for name, pin in _as_pins(chosen).items():
+                if pin.requirement != preferred.get(name, Pin("")).requirement:
+                    preferred[name] = pin
+        if installs.uv_project or installs.is_exported:
+            lines = self._as_the_tool_has_them(lines, chosen)
         places = self._places(lines, chosen)
         if keeps_commits:
             places |= {k: pin.url for k, pin in preferred.items() if pin.url.startswith("git+")}
         wanted = [line for line in (self._sort(one, places) for one in lines) if line]
         self._add_places(rules, places)
-        preferred = {**preferred, **{k: v for k, v in pins.items() if k not in COMPANIONS}}
         self._add_indexes(rules, wanted, chosen, preferred)
         self._keep_lists_closed(rules, wanted)
 
@@ -132,12 +139,12 @@ class Wishes:
             stub = resolver.stub(installs.name, _valid(installs.version), ())
             constraints.append(stub)
         needed = {"torch", "ezpz", *map(name_in, self._project.own_packages)}
-        # Whatever has no wheel would be built to learn what it requires, which uv.lock tells.
+        # Whatever has no wheel would be built to learn what it requires, which the lock tells.
         described = {str(one.get("name")) for one in more.get("dependency-metadata", ())}
         unbuilt = [
             {"name": name, "version": one.version}
             for name, one in installs.pinned.items()
-            if installs.is_exported and not one.has_wheels and name not in described
+            if installs.is_exported and not (one.has_wheels or one.place or name in described)
         ]
         own = installs.settings.get("dependency-metadata", ())
         settings = {
@@ -151,18 +158,19 @@ class Wishes:
         }
         return Rules(constraints, settings, without_sources=sorted({*self._in_image, *COMPANIONS}))
 
-    def _as_uv_has_them(self, lines: Sequence[str], chosen: Mapping[str, Pinned]) -> list[str]:
-        """Drop what uv does not install, as a member with no code, and add what it does."""
+    def _as_the_tool_has_them(
+        self, lines: Sequence[str], chosen: Mapping[str, Pinned]
+    ) -> list[str]:
+        """Drop what it does not install, as a workspace's member with no code, and add the rest."""
         installs = self._installs
-        others = self._project.packages
-        kept = [
-            line
-            for line in lines
-            if line in others or line not in installs.declared or name_in(line) in chosen
+        only_declared = {*installs.declared} - {*self._project.packages, *self._project.compile}
+        kept = [one for one in lines if one not in only_declared or name_in(one) in ("", *chosen)]
+        names = [name for name, one in chosen.items() if installs.is_exported or one.place]
+        return kept + [
+            name
+            for name in names
+            if name not in self._compiled and not COMES_WITH_TORCH.fullmatch(name)
         ]
-        compiled = {name_in(line) for line in self._project.compile}
-        names = (name for name, one in chosen.items() if installs.is_exported or one.place)
-        return kept + [k for k in names if k not in compiled and not COMES_WITH_TORCH.fullmatch(k)]
 
     def _places(self, lines: Sequence[str], chosen: Mapping[str, Pinned]) -> dict[str, str]:
         """Return the URL of each package that the project's tool takes from no index."""
@@ -170,7 +178,7 @@ class Wishes:
         places = {
             name: one.place
             for name, one in chosen.items()
-            if one.place and one.place != own and name not in self._in_image
+            if one.place and one.place != own and name not in (*self._in_image, *self._compiled)
         }
         for line in lines:
             one, name = parse(line), name_in(line)
@@ -181,15 +189,13 @@ class Wishes:
                         f"{name} comes from {URL_USER.sub('', one.url)}, not as it was locked"
                     )
                     del places[name]
-        for name in filter(None, map(name_in, self._project.compile)):
-            if any(name_in(line) == name and "@" in line for line in self._project.compile):
-                places.pop(name, None)
         return places
 
     def _add_places(self, rules: Rules, places: Mapping[str, str]) -> None:
         lines = [f"{name} @ {place}" for name, place in places.items()]
         rules.without_sources += places
-        if self._installs.is_exported:  # Another package may name the branch of a locked commit.
+        if self._installs.is_exported:
+            # Another package may name the branch of a locked commit.
             rules.settings["override-dependencies"] += lines
         else:
             rules.constraints += lines
@@ -390,6 +396,10 @@ def say_changes(old: Mapping[str, Pin], new: Mapping[str, Pin], say: Callable[[s
         say(f"ezpz.lock moves {', '.join(changed)}")
     if dropped := sorted(old.keys() - new.keys() - {""}):
         say(f"ezpz.lock no longer has {', '.join(dropped)}")
+
+
+def _as_pins(pinned: Mapping[str, Pinned]) -> dict[str, Pin]:
+    return {name: Pin(f"{name}=={one.version}") for name, one in pinned.items() if one.version}
 
 
 def _exact(versions: SpecifierSet) -> bool:

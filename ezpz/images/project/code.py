@@ -139,7 +139,9 @@ def uncommitted_code(checkout: Checkout, cwd: Path, command: Sequence[str]) -> l
     named = names_of(root, cwd, (v for w in command[:200] for v in (w, w.partition("=")[2])))
     named = [name for name in named if is_source(name) or _is_settings(root / name)]
     if checkout["commit"]:
-        if (new := list_files(checkout, "ls-files", "-z", "--others", "--exclude-standard")) is None:
+        if (
+            new := list_files(checkout, "ls-files", "-z", "--others", "--exclude-standard")
+        ) is None:
             return None
         found = [name for name in new if is_source(name) or name in named]
     else:
@@ -264,7 +266,9 @@ def _walk(
         yield folder, [file for file in files if not only_source or is_source(file.name)]
         for entry in (entry for entry in kept if _is(entry.is_dir)):
             is_link = entry.is_symlink()
-            waiting.append((Path(entry).resolve() if is_link else Path(entry), only_source or is_link))
+            waiting.append(
+                (Path(entry).resolve() if is_link else Path(entry), only_source or is_link)
+            )
 
 
 def _is(test: Any) -> bool:

@@ -13,7 +13,7 @@ from ezpz.images.checkout import FILE
 from ezpz.images.indexes import Index, as_url
 from ezpz.images.project import pyproject
 from ezpz.images.project.declared import Declared, read_declared
-from ezpz.images.project.needs import name_in
+from ezpz.images.project.needs import name_in, parse
 from ezpz.images.project.pinned import Pinned, anchored, read_pinned
 from ezpz.images.project.pyproject import items, requirement_lines, table
 from ezpz.images.project.reading import Project
@@ -49,7 +49,7 @@ class Installs:
     """For uv."""
     uv_project: UvProject | None = None
     is_exported: bool = False
-    """Whether `pinned` is all that uv would install."""
+    """Whether `pinned` is all that the tool would install."""
     files_read: Sequence[Path] = ()
     notes: list[str] = field(default_factory=list)
 
@@ -87,6 +87,10 @@ def ask_tool(project: Project, uv: Uv) -> Installs:
         _add_poetrys(found, declared, root)
     elif project.tool == "pdm":
         _add_pdms(found, root)
+    if project.tool in ("poetry", "pdm") and lock:
+        # Their older locks do not say which packages a group or an extra needs.
+        tells = "packages" in lock or all("groups" in one for one in items(lock, "package"))
+        found.is_exported = tells and _has_all(found)
     return found
 
 
@@ -132,9 +136,18 @@ def _add_uvs(found: Installs, project: UvProject, root: Path, is_locked: bool) -
     found.excludes = items(settings, "exclude-dependencies")
     if is_locked:
         found.pinned |= project.export()
-        excluded = {canonicalize_name(str(name)) for name in found.excludes}
-        missing = {*map(name_in, found.declared)} - {*found.pinned, *excluded, ""}
-        found.is_exported = not missing and not project.is_lock_stale()
+        found.is_exported = _has_all(found) and not project.is_lock_stale()
+
+
+def _has_all(found: Installs) -> bool:
+    """Whether the project's lock has each package that the project names, from where it says."""
+    excluded = {canonicalize_name(str(name)) for name in found.excludes}
+    for line in found.declared:
+        if (one := parse(line)) and (name := name_in(line)) not in excluded:
+            pinned = found.pinned.get(name)
+            if not pinned or (one.url and not pinned.place):
+                return False
+    return True
 
 
 def _add_poetrys(found: Installs, declared: Declared, root: Path) -> None:

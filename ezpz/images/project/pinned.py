@@ -102,12 +102,18 @@ def _pinned(entry: Mapping[str, Any]) -> Pinned:
         place="" if is_from_index else _place(entry),
         index=entry["source"]["url"] if is_from_index else _index(entry),
         hashes=frozenset(_hashes(entry)),
-        has_wheels="sdist" not in entry or bool(entry.get("wheels")),
+        has_wheels=_has_wheels(entry),
         reference=entry.get("ref")
         or dig(entry, "source", "reference")
         or dig(entry, "vcs", "requested-revision")
         or "",
     )
+
+
+def _has_wheels(entry: Mapping[str, Any]) -> bool:
+    if files := entry.get("files"):
+        return any(".whl" in (file.get("file") or file["url"]) for file in files)
+    return "sdist" not in entry or bool(entry.get("wheels"))
 
 
 def _index(entry: Mapping[str, Any]) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ezpz.errors import EzpzError
+from ezpz.images.build_settings import BuildTable, read_build_table
 from ezpz.images.checkout import FILE, find_root
 from ezpz.images.indexes import Index, write_indexes
 from ezpz.images.project import format_2, pyproject, settings
@@ -47,6 +48,7 @@ class Project:
     groups: Sequence[str] | None = None
     """Dependency groups. None: those that the tool installs by default."""
     compile: Sequence[str] = ()
+    build: BuildTable = BuildTable()  # noqa: RUF009 (immutable)
     cuda_architectures: Sequence[str] = ()
     freeze_also: Sequence[str] = ()
     nvcc: bool = False
@@ -191,6 +193,7 @@ def make_project(root: Path, data: Mapping[str, Any]) -> Project:
         # `-e .` in a requirements file is pip's, which takes no groups.
         groups=data.get("groups", None if data.get("pyproject") or "extras" in data else ()),
         compile=data.get("compile", ()),
+        build=read_build_table(data.get("build", {})),
         cuda_architectures=data.get("cuda_architectures", ()),
         freeze_also=data.get("freeze_also", ()),
         nvcc=data.get("nvcc", False),

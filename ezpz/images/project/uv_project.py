@@ -1,6 +1,6 @@
 """Asks uv what `uv sync` would install in a project. None of its files is changed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +58,11 @@ class UvProject:
         return self._compile(resolver, ["--no-deps"], preferred).get("torch")
 
     def resolve(
-        self, resolver: Resolver, preferred: Mapping[str, Pin], without: Sequence[str]
+        self,
+        resolver: Resolver,
+        preferred: Mapping[str, Pin],
+        without: Collection[str],
+        settings: Mapping[str, Any],
     ) -> dict[str, Pinned]:
         """Return what uv resolves for the project, beside the image's torch if it allows that."""
         files = {
@@ -71,18 +75,22 @@ class UvProject:
         options = [f"--{option}={self._uv.folder / option}.txt" for option in files]
         options += [f"--no-sources-package={name}" for name in _FROM_THE_VENDOR]
         try:
-            return self._compile(resolver, options, preferred)
+            return self._compile(resolver, options, preferred, settings)
         except Unresolvable as error:
             if error.is_unreachable:
                 raise
-            return self._compile(resolver, options[1:], preferred)
+            return self._compile(resolver, options[1:], preferred, settings)
 
     def _compile(
-        self, resolver: Resolver, options: Sequence[str], preferred: Mapping[str, Pin]
+        self,
+        resolver: Resolver,
+        options: Sequence[str],
+        preferred: Mapping[str, Pin],
+        settings: Mapping[str, Any] | None = None,
     ) -> dict[str, Pinned]:
         options = [pyproject.FILE, *self._selection, *options]
         attempts = self._uv.pips_indexes_last(any(one.is_default for one in self.indexes))
-        found = resolver.compile(options, preferred, attempts, self._root)
+        found = resolver.compile(options, preferred, attempts, self._root, settings)
         pinned = {
             name: Pinned(pin.version, pin.url, found.origins.get(name, ""))
             for name, pin in found.pins.items()
@@ -92,7 +100,8 @@ class UvProject:
             exact = (pin.requirement for pin in found.pins.values() if pin.version)
             (file := self._uv.folder / "exact.txt").write_text("\n".join(exact))
             argv = [*resolver.command, *options, f"--constraints={file}", "--format=pylock.toml"]
-            data = parse_toml(self._uv.run(argv, self._root, attempts[-1]), "uv's answer")
+            text = self._uv.run(argv, self._root, found.indexes, settings)
+            data = parse_toml(text, "uv's answer")
             pinned = read_pinned(data, self._root / pyproject.FILE, self._python) | pinned
         return anchored(pinned, self._root)
 
