@@ -167,6 +167,10 @@ class Resolver:
             try:
                 self.uv.run([*argv, "--no-annotate", "--emit-index-annotation"], cwd, env, settings)
             except UvFailed as failure:
+                plain = [one for one in options if not one.startswith("--no-sources-package")]
+                # Under that option, uv does not find the members of another package's workspace.
+                if "is not a workspace member" in failure.text and len(plain) < len(options):
+                    return self.compile(plain, preferred, attempts, cwd, settings)
                 failures.append(failure)
                 continue
             text = output.read_text(encoding="utf-8")
@@ -186,7 +190,9 @@ class Resolver:
     def _write(self, rules: Rules, wanted: Sequence[str], fixed: Sequence[str] = ()) -> list[str]:
         """Write the input files, and return the options that name them."""
         indexes = list(dict.fromkeys([*rules.indexes, *rules.ties.values()]))
-        names = {one: one.name or f"index-{n}" for n, one in enumerate(indexes)}
+        names: dict[Index, str] = {}
+        for n, one in enumerate(indexes):
+            names[one] = one.name if one.name not in ("", *names.values()) else f"index-{n}"
         searched = [one for one in rules.indexes if not one.is_explicit]
         links = [one.url for one in searched if one.is_flat]
         tables = [

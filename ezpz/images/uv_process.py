@@ -132,19 +132,20 @@ class Uv:
     def _cache(self) -> dict[str, str]:
         return cache_settings()
 
-    @functools.cached_property
+    @property
     def _pips(self) -> dict[str, str]:
-        listing = subprocess.run(
-            [sys.executable, "-Pm", "pip", "config", "list"],
-            cwd=self.folder,
-            capture_output=True,
-            text=True,
-        )
-        found = re.findall(r"^(global|download|:env:)\.([\w-]+)=(.*)", listing.stdout, re.MULTILINE)
-        return {
-            key: ast.literal_eval(value)
-            for _, key, value in sorted(found, key=lambda row: row[0], reverse=True)
-        }
+        return _pips_settings(frozenset(os.environ.items()))
+
+
+@functools.cache
+def _pips_settings(env: frozenset[tuple[str, str]]) -> dict[str, str]:
+    argv = [sys.executable, "-Pm", "pip", "config", "list"]
+    listing = subprocess.run(argv, env=dict(env), capture_output=True, text=True).stdout
+    found = re.findall(r"^(global|download|:env:)\.([\w-]+)=(.*)", listing, re.MULTILINE)
+    return {
+        key: ast.literal_eval(value)
+        for _, key, value in sorted(found, key=lambda row: row[0], reverse=True)
+    }
 
 
 def cache_settings() -> dict[str, str]:

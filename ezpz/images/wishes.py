@@ -20,6 +20,7 @@ from ezpz.images.pins import URL_USER, Pin, canonical
 from ezpz.images.project.installs import Installs
 from ezpz.images.project.needs import holds, is_path, name_in, parse
 from ezpz.images.project.pinned import Pinned
+from ezpz.images.project.pyproject import own_name
 from ezpz.images.project.reading import Project
 from ezpz.images.resolver import TORCH_NEEDS, Resolution, Resolver, Rules, Unresolvable
 from ezpz.images.torch_family import COMES_WITH_TORCH, COMPANIONS, public, without_build
@@ -70,9 +71,8 @@ class Wishes:
         chosen = installs.pinned
         preferred = {**preferred, **_as_pins(chosen)}
         if installs.uv_project and not installs.is_exported:
-            chosen = installs.uv_project.resolve(
-                self._resolver, preferred, self._compiled, settings or {}
-            )
+            without = sorted({*self._in_image, *COMPANIONS, *self._compiled})
+            chosen = installs.uv_project.resolve(self._resolver, preferred, without, settings or {})
             for name, pin in _as_pins(chosen).items():
                 if pin.requirement != preferred.get(name, Pin("")).requirement:
                     preferred[name] = pin
@@ -164,7 +164,8 @@ class Wishes:
         """Drop what it does not install, as a workspace's member with no code, and add the rest."""
         installs = self._installs
         only_declared = {*installs.declared} - {*self._project.packages, *self._project.compile}
-        kept = [one for one in lines if one not in only_declared or name_in(one) in ("", *chosen)]
+        known = {"", *chosen, *COMPANIONS}
+        kept = [one for one in lines if one not in only_declared or name_in(one) in known]
         names = [name for name, one in chosen.items() if installs.is_exported or one.place]
         return kept + [
             name
@@ -194,11 +195,27 @@ class Wishes:
     def _add_places(self, rules: Rules, places: Mapping[str, str]) -> None:
         lines = [f"{name} @ {place}" for name, place in places.items()]
         rules.without_sources += places
+        if self._installs.uv_project:  # Its other members have no code, or are not asked for.
+            unused = sorted(self._installs.uv_project.members - places.keys() - self._in_image)
+            if named := {*unused} & {*map(name_in, self._project.packages)} - {*self._compiled}:
+                raise EzpzError(
+                    f"{min(named)} is a member of this workspace, and PyPI's may be a stranger's; "
+                    "list it by its path, or add it with `uv add`"
+                )
+            rules.without_sources += unused
+            unused = [name for name in unused if not self._is_listed_by_path(name)]
+            rules.settings["exclude-dependencies"] += unused
         if self._installs.is_exported:
             # Another package may name the branch of a locked commit.
             rules.settings["override-dependencies"] += lines
         else:
             rules.constraints += lines
+
+    def _is_listed_by_path(self, member: str) -> bool:
+        paths = filter(is_path, (*self._project.packages, *self._project.compile))
+        return any(
+            own_name(self._project.root / path.partition("[")[0]) == member for path in paths
+        )
 
     def _sort(self, line: str, places: Mapping[str, str] | None = None) -> str | None:
         """Return what the resolver gets for a requirement, and note the pins that may give way."""
@@ -282,13 +299,23 @@ class Wishes:
             if not (index.is_explicit or is_pypi(index.url))
             if special or not is_pytorchs(index.url)
         ]
+        versions = _as_pins(chosen)
         if any(not index.is_flat for index in searched):
             alone = dataclasses.replace(rules, indexes=searched)
-            origins = self._resolver.search(wanted, alone, preferred).origins
+            found, origins, _ = self._resolver.search(wanted, alone, preferred)
+            versions = found | versions
             if self._project.tool == "poetry":  # Its lock tells, and may say PyPI.
                 origins = {k: chosen[k].index if k in chosen else v for k, v in origins.items()}
             tie(origins, installs.indexes)
         rules.indexes = [index for index in searched if index.is_flat]
+        # An override would undo a tie. That version is then looked for in its index first.
+        overrides = rules.settings["override-dependencies"]
+        for number, line in enumerate(overrides):
+            one = parse(line) if isinstance(line, str) else None
+            if one and (name := name_in(line)) in rules.ties and name in versions and not one.url:
+                one.specifier = SpecifierSet(f"=={versions[name].version}")
+                overrides[number] = str(one)
+                rules.indexes.append(rules.ties[name]._replace(is_explicit=False, is_default=False))
 
     def _keep_lists_closed(self, rules: Rules, wanted: Sequence[str]) -> None:
         """An installer adds nothing to a pylock.toml, whose tool may have excluded a package."""

@@ -45,7 +45,7 @@ def test_a_uv_locks_pins_are_kept_and_what_torch_forces_is_named():
     assert "asks for torch==2.5.1, and gets" in said and "ezpz needs 2.9 or newer" in said
     assert f"sympy==1.13.1 becomes {versions()['sympy']}: it must suit torch {TORCH}" in said
     assert f"torchvision==0.20.1 becomes {versions()['torchvision']}: it must suit" in said
-    assert versions()["einops"] == "0.7.0" and said.count("becomes") == 3
+    assert versions()["einops"] == "0.7.0" and said.count("becomes") == 2
     assert not [name for name in versions() if name.startswith(("nvidia-c", "triton"))]
 
     written = Path("ezpz.toml").read_text()
@@ -59,7 +59,7 @@ def test_a_pylock_and_a_torch_that_can_be_had_are_kept():
     run(BIN / "uv", "pip", "compile", "wanted.in", "--python", BIN / "python", "-o", "pylock.toml")
     (said,) = ezpz("init", "--vendor", "cuda").stderr.splitlines()
     assert "left out: triton, nvidia-" in said
-    assert 'torch = "2.9.1"' in Path("ezpz.toml").read_text() and versions()["einops"] == "0.7.0"
+    assert "# torch: 2.9.1\n" in Path("ezpz.lock").read_text() and versions()["einops"] == "0.7.0"
     assert "triton" not in versions()
 
 

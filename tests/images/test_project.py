@@ -15,9 +15,11 @@ from ezpz.cluster.gpus import Gpus
 from ezpz.cluster.sites import choose_site
 from ezpz.images.lock import locked_recipe, read_lock
 from ezpz.images.pins import read_pins
+from ezpz.images.project.installs import ask_tool
 from ezpz.images.project.reading import find_project
 from ezpz.images.recipe import RUNTIME_LOCK, known_vendors, load_recipe
 from ezpz.images.toolkits import match_torch
+from ezpz.images.uv_process import Uv
 
 
 def write(text):
@@ -34,7 +36,7 @@ def write(text):
         ('system = ["git; id"]', "Debian's names"),
         ('packages = ["--index-url=x"]', "cannot hold"),
         ('requirements = "lost.txt"', "cannot read lost.txt"),
-        ("pyproject = true", "cannot read pyproject.toml"),
+        ("pyproject = true", "describes a package"),
         ("packages = [einops]", "is not TOML"),
     ],
 )
@@ -57,7 +59,7 @@ def test_every_source_of_requirements_and_files_as_people_save_them(monkeypatch)
     )
     Path("src").mkdir()
     monkeypatch.chdir("src")
-    assert {*find_project().packages} == {"a", "b>=1", "c==2", "d", "e"}
+    assert {*ask_tool(find_project(), Uv(Path.cwd())).packages} == {"a", "b>=1", "c==2", "d", "e"}
 
 
 def test_a_chosen_torch_keeps_the_vendors_build():

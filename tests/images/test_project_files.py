@@ -1,5 +1,6 @@
 """The files that projects already have, as people save them."""
 
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -7,10 +8,12 @@ import pytest
 from ezpz.errors import EzpzError
 from ezpz.images.checkout import import_roots
 from ezpz.images.project.code import importable_files
-from ezpz.images.project.pinned import from_other_indexes, read_pinned
+from ezpz.images.project.installs import ask_tool
+from ezpz.images.project.pinned import read_pinned
 from ezpz.images.project.reading import make_project
 from ezpz.images.project.settings import launch_settings
 from ezpz.images.project.starting import draft
+from ezpz.images.uv_process import Uv
 
 SAVED_AS = [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
 
@@ -23,6 +26,11 @@ def write(texts):
 
 def project(**settings):
     return make_project(Path.cwd(), {"vendor": "cpu", "name": "p", **settings})
+
+
+def required(**settings):
+    """With what the project's `[project]` table requires."""
+    return ask_tool(project(**settings), Uv(Path.cwd())).packages
 
 
 REQUIREMENTS = """# ü
@@ -49,7 +57,7 @@ def test_requirements(encoding, newline):
         *('a[x] >= 1 ; python_version > "3"', "b==2", "git+https://example.test/c.git@v1#egg=c"),
         *("./libs/d", "./libs/d", "numpy"),
     ]
-    assert found.constraints == ["e<3"] and "r.txt, line 12: numpy" in found.notes[0]
+    assert found.constraints == ["e<3"] and "r.txt, line 12: numpy" in found.refusals[0]
 
 
 ENVIRONMENT = """name: lab  # mine
@@ -97,11 +105,15 @@ def test_a_conda_environment(encoding, newline):
     [
         ("r.txt", "a\n\nnumpy=1.26", r"r.txt, line 3: cannot read 'numpy=1.26'.*NAME==1.2"),
         ("r.txt", "a\npip install b", "r.txt, line 2: cannot read"),
-        ("r.txt", "a\n-i https://me:secret@example.test", "line 2 has the option -i, which"),
+        ("r.txt", "a\n-i https://me:secret@example.test", "line 2: .* has a password"),
+        ("r.txt", "--no-index", "line 1 has the option --no-index, which"),
         ("r.txt", "-r lost.txt", "line 1: there is no file lost.txt"),
         ("r.txt", "a\n<<<<<<< HEAD", "line 2"),
         ("e.yml", "dependencies:\n- a\n\t- b", "e.yml, line 3: .*correct the YAML"),
-        ("e.yml", "dependencies:\n- a\n- numpy=1.1|1.2", "e.yml, line 3: cannot read"),
+        ("e.yml", "dependencies:\n- a\n- numpy=1.1|", "e.yml, line 3: cannot read"),
+        ("e.yml", f"dependencies:\n- numpy={'1' * 40}$", "e.yml, line 2: cannot read"),
+        pytest.param("e.yml", f"dependencies:\n- a={'1 ' * 10**5}$", "line 2: cannot", id="long"),
+        pytest.param("r.txt", f"a @ {'x://' * 10**5} b", "line 1: cannot", id="long-url"),
         ("e.yml", "dependencies:\n- pip:\n  - a\n  - b=1", "e.yml, line 4: cannot read 'b=1'"),
         ("e.yml", "dependencies:\n- numpy: 1.2", "line 2: this is no package"),
         ("e.yml", "", "no list of dependencies"),
@@ -118,73 +130,69 @@ def test_a_file_that_cannot_be_used_names_its_line(name, text, message):
     assert "secret" not in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    ("spec", "line"),
+    [
+        ("numpy=1.25|1.26", "numpy>=1.25,<1.27"),
+        ("numpy 1.23.* | 1.26.*", "numpy>=1.23,<1.27,!=1.24.*,!=1.25.*"),
+        ("numpy=1.11.1|1.11.3", "numpy>=1.11.1,<=1.11.3,!=1.11.2"),
+        ("numpy>=1,<1.5|>=2", "numpy>=2"),
+        ("conda-forge::numpy >= 1.2 , < 2 py311_0", "numpy>=1.2,<2"),
+    ],
+)
+def test_condas_versions(spec, line):
+    write({"e.yml": f"dependencies:\n- {spec}"})
+    found = project(requirements="e.yml")
+    assert found.packages == [line] and bool(found.notes) == (line == "numpy>=2")
+
+
 PYPROJECT = """
 [project]
 name = "My_Lab"
-dependencies = ["a", "member"]
+dependencies = ["a", "mac; sys_platform == 'darwin'"]
 [project.optional-dependencies]
 plot = ["b", "my-lab[all]"]
-all = ["my-lab[plot]", "c"]
-[tool.uv.workspace]
-members = ["packages/*"]
-[tool.uv.sources]
-a = { git = "https://example.test/a", tag = "v1" }
-b = [{ path = "mac", marker = "sys_platform == 'darwin'" }, { path = "libs/b" }]
-torch = { index = "pytorch" }
-member = { workspace = true }
+all = ["my-lab[plot]", "c @ {root:uri}/c"]
+[dependency-groups]
+dev = ["d"]
 """
 
 
-def test_a_pyproject_with_extras_and_sources():
-    write({"pyproject.toml": PYPROJECT, "packages/m/pyproject.toml": '[project]\nname = "member"'})
-    found = project(extras=["all"])
-    assert found.packages == ["a", "member", "c", "b"]
-    sources = {"a": "git+https://example.test/a@v1", "b": "./libs/b", "member": "./packages/m"}
-    assert dict(found.sources) == sources
-    write({"pyproject.toml": PYPROJECT.replace('"a", "member"', '\n"a",\n"b=1"')})
+def test_a_pyproject_with_extras_and_groups():
+    write({"pyproject.toml": PYPROJECT})
+    assert required(extras=["all"]) == ["a", f"c @ {Path.cwd().as_uri()}/c", "b"]
+    assert required(groups=["dev"]) == ["a", "d"]
+    write({"pyproject.toml": PYPROJECT.replace('"a", ', '\n"a",\n"b=1",')})
     with pytest.raises(EzpzError, match=r"pyproject.toml, line 6: cannot read 'b=1'"):
-        project(pyproject=True)
+        required(pyproject=True)
 
 
-UV_LOCK = """
-version = 1
-[[package]]
-name = "mine"
-source = { editable = "." }
+POETRYS_LOCK = """
 [[package]]
 name = "numpy"
 version = "2.0.0"
-source = { registry = "https://a.test" }
-resolution-markers = ["python_full_version < '3.12'"]
-wheels = [{ url = "x", hash = "sha256:01" }]
+groups = ["main", "dev"]
+markers = { main = "python_version < '3.12' and extra == 'a' and extra == 'b'" }
 [[package]]
 name = "numpy"
 version = "2.3.0"
-source = { registry = "https://a.test" }
-resolution-markers = ["python_full_version >= '3.12'"]
-[[package]]
-name = "other"
-version = "1"
-source = { registry = "https://a.test" }
-[[package]]
-name = "ours"
-version = "1"
-source = { registry = "https://b.test" }
+groups = ["main"]
+markers = "python_version >= '3.12'"
 [[package]]
 name = "tool"
 version = "1"
-source = { git = "https://c.test/tool?subdirectory=py&branch=main#abc" }
+groups = ["main"]
+source = { type = "git", url = "git@c.test:tool", resolved_reference = "abc", subdirectory = "py" }
 """
 
 
-def test_a_uv_lock():
-    write({"uv.lock": UV_LOCK})
-    pinned = read_pinned(Path("uv.lock"), "3.11")
-    assert list(pinned) == ["numpy", "other", "ours", "tool"] and pinned["numpy"].hashes
-    assert pinned["numpy"].version == "2.0.0"
-    assert read_pinned(Path("uv.lock"), "3.12")["numpy"].version == "2.3.0"
-    assert pinned["tool"].place == "git+https://c.test/tool@abc#subdirectory=py"
-    assert from_other_indexes(pinned) == {"ours"}
+def test_a_lock_is_read_for_one_python_and_the_chosen_extras_and_groups():
+    def read(*choice):
+        return read_pinned(tomllib.loads(POETRYS_LOCK), Path("poetry.lock"), *choice)
+
+    assert "numpy" not in read("3.11", ["a"]) and read("3.12")["numpy"].version == "2.3.0"
+    assert read("3.11", ["a", "b"])["numpy"] == read("3.11", [], ["dev"])["numpy"]
+    assert read("3.11")["tool"].place == "git+ssh://git@c.test/tool@abc#subdirectory=py"
 
 
 NAMED = '[project]\nname = "Named"\nrequires-python = ">=3.12.4"'
@@ -205,17 +213,13 @@ CONDA = "name: lab\ndependencies: [python=3.13, pip: [-r requirements.txt]]"
         ),
         ({"environment.yaml": "dependencies: [python=3.8]"}, {"python": "3.11"}, "Python ==3.8.*"),
         ({}, {"python": "3.11"}, "no list of packages"),
-        ({"setup.py": "", "requirements/train.txt": ""}, {}, "setup.py, requirements/train.txt"),
-        ({"pyproject.toml": NAMED, ".python-version": "3.10"}, {"python": "3.12"}, "passed over"),
-        ({"pyproject.toml": NAMED + '\n[tool.uv]\ndefault-groups = ["train"]'}, {}, "(train)"),
         (
-            {
-                "pyproject.toml": '[tool.poetry.dependencies]\npython = "^3.12"',
-                "requirements.txt": "",
-            },
-            {"python": "3.12"},
-            "",
+            {"environment.yml": "# as requirements.txt\ndependencies: []", "requirements.txt": ""},
+            {"requirements": "requirements.txt"},
+            "environment.yml is not used",
         ),
+        ({"pyproject.toml": NAMED, ".python-version": "3.10"}, {"python": "3.12"}, "passed over"),
+        ({"pyproject.toml": NAMED + "\n[dependency-groups]\ntrain = []"}, {}, "too: train"),
     ],
 )
 def test_what_init_takes_from_a_project(texts, expected, said):
@@ -263,31 +267,7 @@ LAB = '[project]\nname = "My_Lab"\ndependencies = ["a>2"]\n'
 def test_a_freeze_that_names_the_project_itself(line):
     line = line.replace("CWD", str(Path.cwd()))
     write({"pyproject.toml": LAB, "r.txt": f"{line}\npkg_resources==0.0.0\n-e b", "b/setup.py": ""})
-    assert project(requirements="r.txt").packages == ["a>2", "./b"]
-
-
-def test_uvs_constraints_and_overrides():
-    uv = '[tool.uv]\nconstraint-dependencies = ["b==1"]\noverride-dependencies = ["a==1"]'
-    write({"pyproject.toml": LAB + uv})
-    found = project(pyproject=True)
-    assert (found.packages, found.constraints) == (["a==1"], ["b==1", "a==1"])
-
-
-@pytest.mark.parametrize(
-    ("table", "remedy"),
-    [
-        (
-            '[tool.uv.sources]\na = { index = "lab" }\n'
-            '[[tool.uv.index]]\nname = "lab"\nurl = "https://example.test/simple"',
-            "uv lock",
-        ),
-        ('[tool.poetry.dependencies]\na = { git = "https://example.test/a" }', "poetry lock"),
-    ],
-)
-def test_a_private_package_is_not_taken_from_the_public_index(table, remedy):
-    write({"pyproject.toml": LAB + table})
-    with pytest.raises(EzpzError, match=f"line 5: .*{remedy}"):
-        project(pyproject=True)
+    assert required(requirements="r.txt") == ["./b", "a>2"]
 
 
 def test_a_member_of_a_workspace_has_its_lock():

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from packaging.dependency_groups import resolve_dependency_groups
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
@@ -19,7 +18,7 @@ from ezpz.images.project.backend import ask_backend, make_environment
 from ezpz.images.project.needs import holds, image_markers, name_in, parse
 from ezpz.images.project.pyproject import FILE, items, requirement_lines, table
 from ezpz.images.uv_process import Uv, UvFailed
-from ezpz.text import dig, line_of
+from ezpz.text import MIB, dig, line_of
 
 PYTHONS = ("3.11", "3.12", "3.13", "3.14", "3.15")
 _POETRY_CORE = "poetry-core>=2.2,<3"
@@ -151,19 +150,16 @@ def _from_backend(root: Path, python: str, uv: Uv) -> Declared:
 
 def _lists_requirements(file: Path, names: set[str]) -> bool:
     """A backend also opens the README and the code, whose edits must not outdate a lock."""
-    if file.name in (FILE, *pyproject.SETUP_FILES) or file.parent.suffix == ".egg-info":
+    is_prose = re.match(r"(?i)readme|licen[cs]e|manifest|version|change|.*\.(md|rst)$", file.name)
+    if is_prose or file.name in (FILE, *pyproject.SETUP_FILES) or file.parent.suffix == ".egg-info":
         return False
     if file.suffix in (".txt", ".in"):
-        return not file.name.upper().startswith(("LICENSE", "README", "MANIFEST", "VERSION"))
+        return True
     with file.open(encoding="utf-8", errors="replace") as stream:
-        text = stream.read(1 << 20)
-    for quoted in re.findall(r"""["']([\w.-]+ ?[<>=!~]=?[^"'\n]{1,80})["']""", text):
-        try:
-            if canonicalize_name(Requirement(quoted).name) in names:
-                return file.suffix not in (".md", ".rst")
-        except InvalidRequirement:
-            continue
-    return False
+        text = stream.read(MIB)
+    # In code, only a text such as "numpy>=2" shows a requirement.
+    pattern = r"""["']([\w.-]++) ?[<>=!~]""" if file.suffix == ".py" else r"[\w.-]+"
+    return not names.isdisjoint(map(canonicalize_name, re.findall(pattern, text)))
 
 
 def _groups(root: Path, data: Mapping[str, Any]) -> dict[str, list[str]]:

@@ -3,6 +3,7 @@
 Every launch reads this, also from someone else's archive, so nothing here runs a program.
 """
 
+import glob
 import json
 import os
 import re
@@ -105,21 +106,26 @@ def own_name(root: Path) -> str | None:
 
 def workspace_of(root: Path) -> Path | None:
     """Return the top of the uv workspace that `root` is a member of."""
-    for folder in root.parents:
-        if os.access(folder / FILE, os.R_OK):
-            workspace = table(read_pyproject(folder), "tool", "uv", "workspace")
-            is_member, is_excluded = (
-                any(_matches(root, folder, str(pattern)) for pattern in items(workspace, key))
-                for key in ("members", "exclude")
-            )
-            if is_member and not is_excluded:
-                return folder
-    return None
+    readable = (folder for folder in root.parents if os.access(folder / FILE, os.R_OK))
+    return next((folder for folder in readable if root in _member_folders(folder)), None)
 
 
-def _matches(path: Path, folder: Path, pattern: str) -> bool:
-    pattern = os.path.relpath(folder / pattern, folder)
-    return pattern != "." and path in folder.glob(pattern)
+def members_of(top: Path) -> set[str]:
+    """Return the names of a uv workspace's packages."""
+    return {name for folder in (top, *_member_folders(top)) if (name := own_name(folder))}
+
+
+def _member_folders(top: Path) -> set[Path]:
+    workspace = table(read_pyproject(top), "tool", "uv", "workspace")
+    members, excluded = (
+        {
+            Path(os.path.normpath(top / found))
+            for pattern in items(workspace, key)
+            for found in glob.glob(str(pattern), root_dir=top, recursive=True)  # noqa: PTH207
+        }
+        for key in ("members", "exclude")
+    )
+    return members - excluded
 
 
 def requirement_lines(root: Path, lines: Any, key: str) -> list[str]:

@@ -10,13 +10,12 @@ from ezpz.images.pins import Pin
 from ezpz.images.project import pyproject
 from ezpz.images.project.pinned import Pinned, anchored, read_pinned
 from ezpz.images.project.pyproject import items, table
-from ezpz.images.resolver import Resolver, Unresolvable
+from ezpz.images.resolver import Resolver
 from ezpz.images.uv_process import Uv, UvFailed
 from ezpz.text import dig, parse_toml, read_toml
 
 _NO_SOLUTION = 1
 """uv's exit status when it could try, and found none."""
-_FROM_THE_VENDOR = ("torch", "torchvision", "torchaudio")
 
 
 class UvProject:
@@ -30,13 +29,16 @@ class UvProject:
         config = read_toml(self._top / "uv.toml") if (self._top / "uv.toml").is_file() else {}
         self.settings: dict[str, Any] = top | config
         self.indexes = [*_indexes(own, root), *_indexes(self.settings, self._top)]
+        self.members = pyproject.members_of(self._top)
         self.has_source_for_torch = any("torch" in table(one, "sources") for one in (own, top))
 
     def export(self) -> dict[str, Pinned]:
         """Return the packages that uv.lock has for the chosen extras and groups."""
         argv = ["export", "--frozen", "--format=pylock.toml", "--no-default-groups"]
+        if self._top != self._root:
+            argv.append(f"--package={pyproject.own_name(self._root)}")
         try:
-            text = self._uv.run([*argv, *self._selection], self._root, {})
+            text = self._uv.run([*argv, *self._selection], self._top, {})
         except UvFailed as error:
             raise EzpzError(
                 f"uv cannot export uv.lock ({error.cause}); run `uv lock`, or correct `extras` "
@@ -64,22 +66,9 @@ class UvProject:
         without: Collection[str],
         settings: Mapping[str, Any],
     ) -> dict[str, Pinned]:
-        """Return what uv resolves for the project, beside the image's torch if it allows that."""
-        files = {
-            "constraints": [resolver.torch_stub],
-            "overrides": [resolver.ezpz_stub],
-            "excludes": list(without),
-        }
-        for option, lines in files.items():
-            (self._uv.folder / f"{option}.txt").write_text("\n".join(lines), encoding="utf-8")
-        options = [f"--{option}={self._uv.folder / option}.txt" for option in files]
-        options += [f"--no-sources-package={name}" for name in _FROM_THE_VENDOR]
-        try:
-            return self._compile(resolver, options, preferred, settings)
-        except Unresolvable as error:
-            if error.is_unreachable:
-                raise
-            return self._compile(resolver, options[1:], preferred, settings)
+        """Return what uv resolves for the project, but for `without` and what only they need."""
+        (file := self._uv.folder / "excludes.txt").write_text("\n".join(without))
+        return self._compile(resolver, [f"--excludes={file}"], preferred, settings)
 
     def _compile(
         self,
@@ -92,17 +81,19 @@ class UvProject:
         attempts = self._uv.pips_indexes_last(any(one.is_default for one in self.indexes))
         found = resolver.compile(options, preferred, attempts, self._root, settings)
         pinned = {
-            name: Pinned(pin.version, pin.url, found.origins.get(name, ""))
+            name: Pinned(pin.version, index=found.origins.get(name, ""))
             for name, pin in found.pins.items()
+            if pin.version
         }
-        if "" in pinned:  # An editable package has a name only in the other format.
-            del pinned[""]
-            exact = (pin.requirement for pin in found.pins.values() if pin.version)
+        if len(pinned) < len(found.pins):  # A path has a name only in the other format.
+            exact = (f"{name}=={one.version}" for name, one in pinned.items())
             (file := self._uv.folder / "exact.txt").write_text("\n".join(exact))
             argv = [*resolver.command, *options, f"--constraints={file}", "--format=pylock.toml"]
-            text = self._uv.run(argv, self._root, found.indexes, settings)
-            data = parse_toml(text, "uv's answer")
-            pinned = read_pinned(data, self._root / pyproject.FILE, self._python) | pinned
+            data = parse_toml(
+                self._uv.run(argv, self._root, found.indexes, settings), "uv's answer"
+            )
+            others = read_pinned(data, self._root / pyproject.FILE, self._python)
+            pinned |= {name: one for name, one in others.items() if one.place}
         return anchored(pinned, self._root)
 
 
