@@ -16,8 +16,10 @@ from ezpz.errors import EzpzError
 from ezpz.images.checkout import FILE
 from ezpz.images.indexes import Index
 from ezpz.images.pins import Pin, name_of, read_pins, runtime_pins, write_pins
+from ezpz.images.project.pinned import anchored, read_pinned
 from ezpz.images.recipe import ENVS, Recipe
 from ezpz.images.uv_process import Uv, UvFailed
+from ezpz.text import parse_toml
 
 # What torch has required since 2.7.
 TORCH_NEEDS = ("sympy>=1.13.3", "typing-extensions>=4.10", "networkx>=2.5.1", "fsspec>=0.8.5")
@@ -81,8 +83,6 @@ class Resolution(NamedTuple):
     pins: dict[str, Pin]
     origins: dict[str, str]
     """The address of the index that each came from."""
-    indexes: Mapping[str, str] | None
-    """The settings of indexes under which it succeeded."""
 
 
 class Resolver:
@@ -161,7 +161,7 @@ class Resolver:
         kept = runtime_pins(self.recipe) | dict(preferred)
         output = self.uv.folder / "out.txt"
         output.write_text(write_pins({k: pin for k, pin in kept.items() if k and not pin.url}))
-        argv = [*self.command, *options, f"--output-file={output}"]
+        argv = [*self._command, *options, f"--output-file={output}"]
         failures = []
         for env in attempts:
             try:
@@ -175,11 +175,20 @@ class Resolver:
                 continue
             text = output.read_text(encoding="utf-8")
             found = re.findall(r"^(\S.*)\n(?: +--hash.*\n)* +# from (\S+)", text, re.MULTILINE)
-            return Resolution(read_pins(text), {name_of(line): url for line, url in found}, env)
+            everything = read_pins(text)
+            pins = {k: pin for k, pin in everything.items() if pin.version or "://" in pin.url}
+            if len(pins) < len(everything):  # A folder may have a name only in the other format.
+                exact = (pin.requirement for pin in pins.values() if pin.version)
+                (file := self.uv.folder / "exact.txt").write_text("\n".join(exact))
+                again = [*self._command, *options, f"--constraints={file}", "--format=pylock.toml"]
+                data = parse_toml(self.uv.run(again, cwd, env, settings), "uv's answer")
+                others = anchored(read_pinned(data, output, self.python), cwd or self.uv.folder)
+                pins = {k: Pin(f"{k} @ {v.place}") for k, v in others.items() if v.place} | pins
+            return Resolution(pins, {name_of(line): url for line, url in found})
         raise Unresolvable(failures[0], self.recipe, self.python)
 
     @property
-    def command(self) -> list[str]:
+    def _command(self) -> list[str]:
         return [
             *("pip", "compile", "--no-header", f"--python={sys.executable}"),
             # Any patch release, since packages ask for such as >=3.12.1.

@@ -302,7 +302,7 @@ class Wishes:
         versions = _as_pins(chosen)
         if any(not index.is_flat for index in searched):
             alone = dataclasses.replace(rules, indexes=searched)
-            found, origins, _ = self._resolver.search(wanted, alone, preferred)
+            found, origins = self._resolver.search(wanted, alone, preferred)
             versions = found | versions
             if self._project.tool == "poetry":  # Its lock tells, and may say PyPI.
                 origins = {k: chosen[k].index if k in chosen else v for k, v in origins.items()}

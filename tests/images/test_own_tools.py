@@ -157,9 +157,15 @@ def test_a_local_package_gets_the_members_of_its_own_workspace():
     publish("public", "part", "9")
     top = '[tool.uv.sources]\npart = { workspace = true }\n[tool.uv.workspace]\nmembers = ["part"]'
     write({"tool/pyproject.toml": project("part", name="tool", more=top)})
-    write({"tool/part/pyproject.toml": project(name="part")})
+    source = '[tool.uv.sources]\nbeside = { path = "../../beside", editable = true }'
+    write({"tool/part/pyproject.toml": project("beside", name="part", more=source)})
+    write({"beside/pyproject.toml": project(name="beside")})
     found = Locked('packages = ["./tool"]')
-    assert found.versions == {"tool": "file:tool", "part": "file:tool/part"}
+    assert found.versions == {
+        "tool": "file:tool",
+        "part": "file:tool/part",
+        "beside": "file:beside",
+    }
 
 
 def test_a_plugin_of_the_project_does_not_bring_the_public_one():

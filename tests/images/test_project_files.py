@@ -205,7 +205,7 @@ CONDA = "name: lab\ndependencies: [python=3.13, pip: [-r requirements.txt]]"
         ({"pyproject.toml": NAMED}, {"name": "Named", "python": "3.12", "pyproject": True}, ""),
         ({"pyproject.toml": NAMED, ".python-version": "3.13.1\n"}, {"python": "3.13"}, ""),
         ({"pyproject.toml": NAMED, "uv.lock": "", "requirements.txt": ""}, {}, "is not used"),
-        ({"pyproject.toml": "[tool.ruff]", "pylock.toml": ""}, {"requirements": "pylock.toml"}, ""),
+        ({"pylock.toml": "lock-version = '1.0'"}, {"requirements": "pylock.toml"}, ""),
         (
             {"environment.yml": CONDA, "requirements.txt": ""},
             {"name": "lab", "python": "3.13", "requirements": "environment.yml"},

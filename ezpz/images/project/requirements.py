@@ -1,5 +1,6 @@
 """pip's requirements files."""
 
+import os
 import re
 import urllib.parse
 from collections.abc import Iterable, Iterator, Sequence
@@ -45,18 +46,20 @@ def add_lines(
     """`lines` are numbered. `chain` has the files that led here."""
     for number, line in lines:
         place = f"{file.name}, line {number}"
+        if "\0" in line:
+            raise EzpzError(f"{place} is not text; name a requirements file")
         line = re.sub(r"(^|\s)#.*|\s--hash[= ]\S+", "", line).strip()
         match = _OPTION.fullmatch(line)
         option, value = match.groups() if match else ("-e", line)
         if not line or option in _HARMLESS:
             continue
         if option in ("-e", "--editable"):
-            is_folder = match and not is_path(value) and (root / value).is_dir()
+            is_folder = match and not is_path(value) and os.path.isdir(root / value)  # noqa: PTH112
             _add_package(f"./{value}" if is_folder else value, place, root, needs)
         elif option in ("-r", "--requirement", "-c", "--constraint"):
             other = (file.parent / value.strip("'\"")).resolve()
-            if not other.is_file():
-                raise EzpzError(f"{place}: there is no file {other.name}; check its path")
+            if not os.path.isfile(other):  # noqa: PTH113 (any text)
+                raise EzpzError(f"{place}: there is no file {other.name[:80]}; check its path")
             if len(chain) > _DEEPEST:
                 raise EzpzError(f"{place}: over {_DEEPEST} files include each other; join them")
             if other not in chain:
@@ -105,7 +108,7 @@ def _add_package(line: str, place: str, root: Path, needs: Needs) -> None:
         needs.uses_pyproject = True
         needs.extras += extras
         return
-    if "/" in line and not is_path(line) and (root / line).is_dir():
+    if "/" in line and not is_path(line) and os.path.isdir(root / line):  # noqa: PTH112 (any text)
         line = f"./{line}"
     requirement = parse(checked(line, place))
     if name_in(line) == "pkg-resources":  # Ubuntu's pip freezes it, and no index has it.
@@ -113,7 +116,7 @@ def _add_package(line: str, place: str, root: Path, needs: Needs) -> None:
     if requirement and requirement.url and requirement.url.startswith("file:///"):
         # What `pip freeze` writes for a package that conda installed.
         path = Path(urllib.parse.unquote(requirement.url.removeprefix("file://")))
-        if not path.exists():
+        if not os.path.exists(path):  # noqa: PTH110 (any text)
             needs.refusals.append(
                 f"{place}: {requirement.name} is to come from {path}, which is not here; write "
                 f"{requirement.name}==VERSION, as `pip list --format=freeze` does"

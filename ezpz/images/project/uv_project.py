@@ -80,21 +80,10 @@ class UvProject:
         options = [pyproject.FILE, *self._selection, *options]
         attempts = self._uv.pips_indexes_last(any(one.is_default for one in self.indexes))
         found = resolver.compile(options, preferred, attempts, self._root, settings)
-        pinned = {
-            name: Pinned(pin.version, index=found.origins.get(name, ""))
+        return {
+            name: Pinned(pin.version, pin.url, found.origins.get(name, ""))
             for name, pin in found.pins.items()
-            if pin.version
         }
-        if len(pinned) < len(found.pins):  # A path has a name only in the other format.
-            exact = (f"{name}=={one.version}" for name, one in pinned.items())
-            (file := self._uv.folder / "exact.txt").write_text("\n".join(exact))
-            argv = [*resolver.command, *options, f"--constraints={file}", "--format=pylock.toml"]
-            data = parse_toml(
-                self._uv.run(argv, self._root, found.indexes, settings), "uv's answer"
-            )
-            others = read_pinned(data, self._root / pyproject.FILE, self._python)
-            pinned |= {name: one for name, one in others.items() if one.place}
-        return anchored(pinned, self._root)
 
 
 def _indexes(settings: Mapping[str, Any], folder: Path) -> list[Index]:
