@@ -30,6 +30,7 @@ from ezpz.images.package_metadata import Metadata, NeedsNewerPython
 from ezpz.images.pins import Pin
 from ezpz.images.project.reading import find_project
 from ezpz.images.store import sha256_of
+from ezpz.images.uv_build_settings import read_uv_builds
 from ezpz.images.wheels import Downloader
 
 PASSWORD = "made-up-4f9Qz81Lk"
@@ -76,6 +77,24 @@ def test_a_packages_settings_win_over_those_for_all():
     assert (own.env, other.env) == ({"CC": "mpicc", "JOBS": "4"}, {"CC": "gcc", "JOBS": "4"})
     assert own.config_settings == {"cmake.define.MPI": ["true"], "setup-args": ["-Da", "-Db"]}
     assert own.requires == ("ninja",) and not other.config_settings
+
+
+def test_uvs_own_build_settings_count_and_ezpz_toml_wins():
+    Path("pyproject.toml").write_text(
+        '[tool.uv]\nno-binary-package = ["H5py"]\nconfig-settings = { debug = "no" }\n'
+        'extra-build-variables.h5py = { HDF5_MPI = "ON", CC = "gcc", RPATH = "$ORIGIN" }\n'
+        'config-settings-package.h5py = { args = ["-a", "-b"] }\n'
+        'extra-build-dependencies.h5py = ["ninja", { requirement = "numpy", match-runtime = true }]'
+    )
+    uvs = read_uv_builds(Path.cwd())
+    found = table('build.env.CC = "mpicc"').over(uvs.table).settings_for("h5py")
+    script = "\n".join([*found.exports(), 'echo "$HDF5_MPI $CC $RPATH"'])
+    assert run("sh", "-c", script).stdout == "ON mpicc $ORIGIN\n"
+    assert found.config_settings == {"debug": ["no"], "args": ["-a", "-b"]}
+    assert found.requires == ("ninja",) and uvs.from_source == ["h5py"]
+    Path("uv.toml").write_text('extra-build-variables = ["A=b"]')
+    with pytest.raises(EzpzError, match="misshapen"):
+        read_uv_builds(Path.cwd())
 
 
 def test_a_value_reaches_the_build_as_it_is_written():
@@ -128,20 +147,20 @@ def test_the_user_says_what_is_a_secret():
     text = f'build.env.SEED = "{PASSWORD}"'
     assert table(text).common.env
     os.environ["HF_TOKEN"] = PASSWORD
-    with pytest.raises(EzpzError, match="SEED in .build. holds a secret"):
+    with pytest.raises(EzpzError, match=r"SEED in \[build\] holds a secret"):
         table(text)
     os.environ["EZPZ_SECRET_NAMES"] = "!SEED"
     assert table(text).common.env
 
 
 def test_a_builds_output_and_wheel_never_hold_the_proxys_password(tmp_path):
-    os.environ["https_proxy"] = f"http://bob:{PASSWORD}@127.0.0.1:9"  # noqa: SIM112
+    os.environ["https_proxy"] = f"http://bob:{PASSWORD}@127.0.0.1:9"
     commands, shown = Commands(tmp_path, no_progress), []
     commands.show = shown.append
     with pytest.raises(EzpzError) as failed:
         commands.run(["sh", "-c", 'echo "error: no route by $https_proxy"; false'])
     assert "no route" in shown[0] and PASSWORD not in shown[0] + str(failed.value)
-    wheel = make_wheel(".", "chatty", "1", code=f"BUILT_WITH = {os.environ['https_proxy']!r}")  # noqa: SIM112
+    wheel = make_wheel(".", "chatty", "1", code=f"BUILT_WITH = {os.environ['https_proxy']!r}")
     with pytest.raises(EzpzError, match=r"your proxy's password into chatty\.py"):
         check_wheel(wheel, Source(Pin("chatty==1"), None))
 
@@ -322,7 +341,7 @@ def repository(folder, files, large=None):
 
 @pytest.fixture
 def lfs_repository(tmp_path):
-    """With LFS files of its own and of a submodule, and the settings that `git lfs install` makes."""
+    """It and its submodule have LFS files. The user has run `git lfs install`."""
     os.environ.update(GIT_CONFIG_GLOBAL=str(tmp_path / "gitconfig"), GIT_CONFIG_NOSYSTEM="1")
     Path("gitconfig").write_text('[protocol "file"]\nallow = always\n')
     repository("inner", {"a.txt": ""}, large="inner weights")

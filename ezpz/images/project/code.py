@@ -147,13 +147,14 @@ def uncommitted_code(checkout: Checkout, cwd: Path, command: Sequence[str]) -> l
     else:
         found = _beside(root, named, is_project=find_root(cwd) == root)
     folders = {folder for name in found for folder in Path(name).parents[:-1]}
-    others = {
-        folder
-        for folder in folders
-        if _ENVIRONMENTS.fullmatch(folder.name) or holds_results(root / folder)
-    }
+    others = {folder for folder in folders if _is_no_code(root / folder)}
     own = (name for name in found if others.isdisjoint(Path(name).parents))
     return sorted({name for name in own if "/.ezpz-" not in f"/{name}"})
+
+
+def _is_no_code(folder: Path) -> bool:
+    is_marked = any(os.path.lexists(folder / mark) for mark in MARKS_OF_OTHER_THINGS)
+    return bool(is_marked or _ENVIRONMENTS.fullmatch(folder.name) or holds_results(folder))
 
 
 def _is_settings(file: Path) -> bool:
@@ -205,11 +206,11 @@ class RunFiles(NamedTuple):
 
 
 def run_files(
-    checkout: Checkout, cwd: Path, command: Sequence[str], named: Sequence[Path]
+    checkout: Checkout, cwd: Path, command: Sequence[str], named: Sequence[Path], store: Path
 ) -> RunFiles:
     """Return the code, and as many small inputs as the limits allow, the nearest first.
 
-    `named` are the files and folders that the command names.
+    `named` are the files and folders that the command names. The `store` may lie among them.
     """
     root = Path(checkout["root"]).resolve()
     tracked = {root / name for name in list_files(checkout, "ls-files", "-z") or ()}
@@ -222,7 +223,7 @@ def run_files(
     groups = [[file] for file in files]
     too_large: list[Path] = []
     tops = [*folders, cwd.resolve(), root]
-    for folder, found in _walk(tops, [script.parent for script in scripts], too_large):
+    for folder, found in _walk(tops, [script.parent for script in scripts], store, too_large):
         code.update(file for file in found if is_source(file.name))
         others = [file for file in found if not is_source(file.name)]
         is_top = folder in (root, cwd.resolve())
@@ -237,14 +238,14 @@ def run_files(
 
 
 def _walk(
-    tops: Sequence[Path], code_tops: Sequence[Path], too_large: list[Path]
+    tops: Sequence[Path], code_tops: Sequence[Path], store: Path, too_large: list[Path]
 ) -> Iterator[tuple[Path, list[Path]]]:
     """Yield folders with their files, breadth first.
 
     Below `code_tops`, a home or a link, only source counts, and only while there is Python.
     """
     waiting = collections.deque([*((top, False) for top in tops), *((t, True) for t in code_tops)])
-    seen, room = set(), _MOST_ENTRIES
+    seen, room = {(store.resolve(), False)}, _MOST_ENTRIES
     while waiting:
         folder, only_source = waiting.popleft()
         only_source |= is_home_or_above(folder) or bool(OF_THE_SYSTEM.fullmatch(str(folder)))
