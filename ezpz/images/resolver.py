@@ -148,6 +148,15 @@ class Resolver:
                     raise
         return None
 
+    def find_only_in(self, index: str, requirement: str) -> Pin | None:
+        options = [*self._write(Rules(), [requirement]), "--no-deps", f"--default-index={index}"]
+        try:
+            return next(iter(self.compile(options, {}, [{}]).pins.values()), None)
+        except Unresolvable as error:
+            if error.is_unreachable:
+                raise
+            return None
+
     def compile(
         self,
         options: Sequence[str],

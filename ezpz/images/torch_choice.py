@@ -85,7 +85,7 @@ def _wanted(
 ) -> Wanted:
     overrides = _torch_lines(project, [one for one in installs.overrides if isinstance(one, str)])
     lines = overrides or _torch_lines(project, [*installs.packages, *installs.constraints])
-    clauses = []
+    clauses: list[str] = []
     for one in filter(None, map(parse, lines)):
         wheel = re.search(r"/torch-([\w.+]+)-[^/]*\.whl", urllib.parse.unquote(one.url or ""))
         if one.url and not wheel:
@@ -147,7 +147,7 @@ def _find(project: Project, wanted: Wanted, installs: Installs, uv: Uv) -> tuple
     try:
         if resolver.find(f"torch==={own.torch}", own.index_to_use):
             return own.torch, ""
-        best = resolver.find(recent, own.index_to_use) if wanted.build else None
+        best = resolver.find_only_in(own.index_to_use, recent) if wanted.build else None
         if best and wanted.allows(best.version):
             return best.version, ""
     except Unresolvable as error:

@@ -292,7 +292,7 @@ class Wishes:
 
         rules.ties |= {name: index for name, index in installs.ties.items() if counts(name, index)}
         if installs.uv_project:
-            tie({name: one.index for name, one in chosen.items()}, installs.uv_project.indexes)
+            tie({name: one.index_url for name, one in chosen.items()}, installs.uv_project.indexes)
         searched = [
             index
             for index in installs.indexes
@@ -305,7 +305,7 @@ class Wishes:
             found, origins = self._resolver.search(wanted, alone, preferred)
             versions = found | versions
             if self._project.tool == "poetry":  # Its lock tells, and may say PyPI.
-                origins = {k: chosen[k].index if k in chosen else v for k, v in origins.items()}
+                origins = {k: chosen[k].index_url if k in chosen else v for k, v in origins.items()}
             tie(origins, installs.indexes)
         rules.indexes = [index for index in searched if index.is_flat]
         # An override would undo a tie. That version is then looked for in its index first.
@@ -361,10 +361,12 @@ class Wishes:
                 )
         for name in sorted(found.pins.keys() & self._installs.pinned.keys() - {*COMPANIONS}):
             own, pin = self._installs.pinned[name], found.pins[name]
-            if own.place or pin.url or is_pytorchs(own.index):
+            if own.place or pin.url or is_pytorchs(own.index_url):
                 continue
-            is_private = own.index and not is_pypi(own.index)
-            is_from_there = name in rules.ties or is_same(found.origins.get(name, ""), own.index)
+            is_private = own.index_url and not is_pypi(own.index_url)
+            is_from_there = name in rules.ties or is_same(
+                found.origins.get(name, ""), own.index_url
+            )
             witness: Pin | None = pin
             if Version(own.version) != Version(pin.version):
                 if not is_private or is_from_there:
@@ -375,7 +377,7 @@ class Wishes:
             else:
                 is_right = not is_private or is_from_there
             if not is_right:
-                source = f" ({URL_USER.sub('', own.index)})" if own.index else ""
+                source = f" ({URL_USER.sub('', own.index_url)})" if own.index_url else ""
                 raise EzpzError(
                     f"pip's sources have another {name} than the {own.version} of the project's "
                     f"lock; add the index that it came from{source} to pip's configuration"

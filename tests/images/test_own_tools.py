@@ -389,6 +389,7 @@ def test_poetrys_own_table(lock_version, backends):
     found = Locked('extras = ["plot"]')
     assert found.versions == {"a": version, "b": version, "c": version, "inner": "1"}
     assert found.has("inner", old["inner"]) and not found.said
+    assert found.lock.required == ["a", "b", "inner"]
     if not lock_version:
         points = editable.describe(Path.cwd(), pytest.fail).entry_points
         assert points == {"console_scripts": {"train": "lab:main"}}
@@ -553,6 +554,14 @@ def test_the_build_of_uvs_source_for_torch_is_kept(is_locked):
         uv_lock()
     found = Locked(vendor="cuda")
     assert (found.torch, found.versions, found.said) == (f"{TORCH}+cu126", {}, "")
+
+
+def test_an_index_of_pytorchs_gives_the_last_torch_that_it_has():
+    publish("public", "torch", TORCH)
+    publish("vendors/cu128", "torch", "2.10.0+cu128")
+    write({"r.txt": "--extra-index-url https://download.pytorch.org/whl/cu128\ntorch"})
+    found = Locked('requirements = "r.txt"', "cuda")
+    assert (found.torch, found.said) == ("2.10.0+cu128", "")
 
 
 def test_a_pin_of_torchvision_chooses_its_torch():

@@ -97,7 +97,8 @@ def test_a_conda_environment(encoding, newline):
         *("librosa", "tqdm==4.66.1", "h5py", "einops==0.7.0", "timm"),
     ]
     assert found.system == ["ffmpeg"]
-    assert "left out _libgcc_mutex, pytorch-cuda, cudatoolkit, libpng, openh264," in found.notes[0]
+    assert "left out _libgcc_mutex, pytorch-cuda, cudatoolkit, libpng, openh264," in found.notes[1]
+    assert found.notes[0].endswith("names: numpy, scipy, pandas, librosa, tqdm, h5py")
 
 
 @pytest.mark.parametrize(
@@ -143,7 +144,7 @@ def test_a_file_that_cannot_be_used_names_its_line(name, text, message):
 def test_condas_versions(spec, line):
     write({"e.yml": f"dependencies:\n- {spec}"})
     found = project(requirements="e.yml")
-    assert found.packages == [line] and bool(found.notes) == (line == "numpy>=2")
+    assert found.packages == [line] and ("several ranges" in found.notes[0]) == (line == "numpy>=2")
 
 
 PYPROJECT = """
@@ -283,4 +284,4 @@ def test_a_conda_package_is_left_out_on_a_guess_only_aloud():
     write({"e.yml": "dependencies: [sentencepiece=0.2.0=h38be061_10, hiplot, odd=1.0=h1_0]"})
     found = project(requirements="e.yml")
     assert found.packages == ["sentencepiece==0.2.0", "hiplot"]
-    assert "left out odd, whose builds" in found.notes[0]
+    assert "left out odd, whose builds" in found.notes[1]

@@ -10,6 +10,7 @@ import yaml
 from ezpz.errors import EzpzError
 from ezpz.images.project.needs import Needs, checked
 from ezpz.images.project.requirements import add_lines
+from ezpz.printable import some_of
 from ezpz.text import read_yaml_nodes
 
 _SPEC = re.compile(r"(?:(?P<channel>\S{1,300}?)::)?(?P<name>\w[\w.-]*+)\s*+(?P<rest>.*)")
@@ -81,6 +82,7 @@ def read_environment(file: Path, root: Path, needs: Needs) -> None:
                 "of this channel; remove it, and list its packages by their URLs under `pip:`"
             )
     left_out: list[str] = []
+    guesses: list[str] = []
     for node in sections["dependencies"].value:
         entries = dict(_pairs(node)) if isinstance(node, yaml.MappingNode) else {"": node}
         for key, value in entries.items():
@@ -93,7 +95,13 @@ def read_environment(file: Path, root: Path, needs: Needs) -> None:
                 lines = [(item.start_mark.line + 1, item.value) for item in items]
                 add_lines(lines, file, root, needs)
             elif key in ("", "sel(linux)", "sel(unix)"):
-                left_out += (name for item in items if (name := _add(item.value, place, needs)))
+                left_out += (
+                    name for item in items if (name := _add(item.value, place, needs, guesses))
+                )
+    if guesses:
+        needs.notes.append(
+            f"{file.name}: taken from PyPI under conda's names: {some_of(guesses, 30)}"
+        )
     if shown := [name for name in left_out if name != "pip" and _NOT_PYTHONS.fullmatch(name)]:
         more = f" and {len(shown) - 12} more" if len(shown) > 12 else ""
         needs.notes.append(
@@ -112,8 +120,8 @@ def _pairs(node: Any) -> Iterator[tuple[str, Any]]:
         yield from ((str(key.value), value) for key, value in node.value)
 
 
-def _add(text: str, place: str, needs: Needs) -> str | None:
-    """Return the package's name if it is left out."""
+def _add(text: str, place: str, needs: Needs, guesses: list[str]) -> str | None:
+    """Return the package's name if it is left out. `guesses` gets it if PyPI's is taken for it."""
     if not text.strip():
         return None
     spec = _SPEC.fullmatch(text.strip())
@@ -140,6 +148,7 @@ def _add(text: str, place: str, needs: Needs) -> str | None:
                 "if it is, or list it under `system` in ezpz.toml if it is a program"
             )
         needs.packages.append(checked(name + versions, place))
+        guesses.append(name)
     return None
 
 

@@ -23,14 +23,14 @@ class Inputs(NamedTuple):
     own_lock: Path | None
 
 
-def read_as_then(root: Path, extras: Sequence[str], python: str) -> Inputs:
+def read_as_then(root: Path, mentions: Sequence[Sequence[str]], python: str) -> Inputs:
     try:
-        return _read(root, extras, python)
+        return _read(root, mentions, python)
     except (AttributeError, KeyError, TypeError, ValueError):  # No lock was made from such a file.
         return Inputs(["unreadable"], [], [], None)
 
 
-def _read(root: Path, extras: Sequence[str], python: str) -> Inputs:
+def _read(root: Path, mentions: Sequence[Sequence[str]], python: str) -> Inputs:
     data, needs = pyproject.read_pyproject(root), Needs()
     files = dig(data, "tool", "setuptools", "dynamic", "dependencies", "file") or []
     if "project" not in data or (
@@ -44,13 +44,15 @@ def _read(root: Path, extras: Sequence[str], python: str) -> Inputs:
     overridden = {name_in(line): line for line in overrides}
     optional = data["project"].get("optional-dependencies", {})
     lists = {canonicalize_name(extra): lines for extra, lines in optional.items()}
-    waiting = [None, *map(canonicalize_name, extras)]
-    for extra in waiting:
-        for line in lists[extra] if extra else data["project"].get("dependencies", []):
-            if (requirement := parse(line)) and name_in(line) == pyproject.own_name(root):
-                waiting += set(map(canonicalize_name, requirement.extras)) - set(waiting)
-            else:
-                needs.packages.append(overridden.get(name_in(line)) or line)
+    for extras in mentions:
+        needs.constraints += [*settings.get("constraint-dependencies", []), *overrides]
+        waiting = [None, *map(canonicalize_name, extras)]
+        for extra in waiting:
+            for line in lists[extra] if extra else data["project"].get("dependencies", []):
+                if (requirement := parse(line)) and name_in(line) == pyproject.own_name(root):
+                    waiting += set(map(canonicalize_name, requirement.extras)) - set(waiting)
+                else:
+                    needs.packages.append(overridden.get(name_in(line)) or line)
     places = {
         str(canonicalize_name(name)): _place(root, settings, name, source)
         for name, sources in settings.get("sources", {}).items()
@@ -61,7 +63,7 @@ def _read(root: Path, extras: Sequence[str], python: str) -> Inputs:
     locks.append((pyproject.workspace_of(root) or root) / "uv.lock")
     return Inputs(
         needs.packages,
-        [*needs.constraints, *settings.get("constraint-dependencies", []), *overrides],
+        needs.constraints,
         [(name, place) for name, place in places.items() if place],
         next((file for file in locks if file.is_file()), None),
     )

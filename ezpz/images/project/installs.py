@@ -39,6 +39,8 @@ class Installs:
     version: str = ""
     declared: list[str] = field(default_factory=list)
     """Those of `packages` that the tool listed."""
+    imported: list[str] = field(default_factory=list)
+    """The names of those that the project's code needs, without its dependency groups."""
     overrides: list[Any] = field(default_factory=list)
     excludes: list[str] = field(default_factory=list)
     pinned: dict[str, Pinned] = field(default_factory=dict)
@@ -78,6 +80,7 @@ def ask_tool(project: Project, uv: Uv) -> Installs:
     extras, groups = _selection(project, declared, lock)
     found.declared = declared.select(extras, groups)
     found.packages += found.declared
+    found.imported = sorted({*map(name_in, declared.select(extras, ()))} - {""})
     if project.own_lock and not is_uvs_lock:
         pinned = read_pinned(lock, project.own_lock, python, extras, groups)
         found.pinned |= anchored(pinned, project.own_lock.parent)

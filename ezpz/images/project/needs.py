@@ -26,9 +26,8 @@ class Needs:
     python: str | None = None
     """The versions that a conda file allows."""
     name: str | None = None
-    uses_pyproject: bool = False
-    """Whether the project's own requirements count, which only its tool can list."""
-    extras: list[str] = field(default_factory=list)
+    own_mentions: list[list[str]] = field(default_factory=list)
+    """The extras of each mention of the project itself, whose requirements its tool lists."""
     indexes: list[Index] = field(default_factory=list)
     pylocks: list[Path] = field(default_factory=list)
     allows_prereleases: bool = False

@@ -19,8 +19,8 @@ class Pinned(NamedTuple):
     version: str
     place: str = ""
     """A URL or a path, if it is from no index."""
-    index: str = ""
-    """Its address, if the lock tells."""
+    index_url: str = ""
+    """If the lock tells."""
     hashes: frozenset[str] = frozenset()
     has_wheels: bool = True
     reference: str = ""
@@ -100,7 +100,7 @@ def _pinned(entry: Mapping[str, Any]) -> Pinned:
     return Pinned(
         version=entry.get("version", ""),
         place="" if is_from_index else _place(entry),
-        index=entry["source"]["url"] if is_from_index else _index(entry),
+        index_url=entry["source"]["url"] if is_from_index else _index(entry),
         hashes=frozenset(_hashes(entry)),
         has_wheels=_has_wheels(entry),
         reference=entry.get("ref")
@@ -118,7 +118,7 @@ def _has_wheels(entry: Mapping[str, Any]) -> bool:
 
 def _index(entry: Mapping[str, Any]) -> str:
     """A pylock.toml need not name the index, and then a file's address shows a private one."""
-    file = entry.get("sdist") or next(iter(entry.get("wheels", ())), {})
+    file: Mapping[str, Any] = entry.get("sdist") or next(iter(entry.get("wheels", ())), {})
     folder = str(file.get("url") or file.get("path", "")).rpartition("/")[0]
     return str(entry.get("index") or ("" if ".pythonhosted.org/" in folder else folder))
 

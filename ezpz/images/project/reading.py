@@ -20,7 +20,7 @@ from ezpz.images.project.needs import Needs, checked, parse
 from ezpz.images.project.pinned import read_pinned
 from ezpz.images.project.requirements import read_requirements
 from ezpz.images.recipe import digest_of, known_vendors, load_recipe, python_of_base
-from ezpz.text import dig, line_of, read_text, read_toml
+from ezpz.text import line_of, read_text, read_toml
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ class Project:
     """uv, poetry, pdm or pip, if the project's own requirements count."""
     own_lock: Path | None = None
     """That tool's lock."""
-    extras: Sequence[str] = ()
+    own_mentions: Sequence[Sequence[str]] = ()
+    """The extras of `pyproject = true`, and of each `-e .`."""
     groups: Sequence[str] | None = None
     """Dependency groups. None: those that the tool installs by default."""
     compile: Sequence[str] = ()
@@ -71,13 +72,8 @@ class Project:
         return _python_to_lock(self.python, self.base, self.vendor)
 
     @property
-    def stated_packages(self) -> list[str]:
-        """`packages`, and those that `[project]` lists outright."""
-        listed = self.tool and dig(pyproject.read_pyproject(self.root), "project", "dependencies")
-        return [
-            *self.packages,
-            *pyproject.requirement_lines(self.root, listed or [], "dependencies"),
-        ]
+    def extras(self) -> list[str]:
+        return sorted({extra for extras in self.own_mentions for extra in extras})
 
     def identity(self, lock_format: int, also: Sequence[str] = ()) -> str:
         """Changes with what the lock is resolved from, and not with comments or order.
@@ -88,7 +84,7 @@ class Project:
         sources: list[tuple[str, str]] = []
         own_lock = self.own_lock
         if lock_format < 3 and self.tool:
-            then = format_2.read_as_then(self.root, self.extras, self.python_to_lock)
+            then = format_2.read_as_then(self.root, self.own_mentions, self.python_to_lock)
             packages += then.packages
             constraints += then.constraints
             sources, own_lock = then.sources, then.own_lock
@@ -101,7 +97,7 @@ class Project:
             wanted += [
                 write_indexes(self.indexes, self.root),
                 self.allows_prereleases,
-                self.tool and [self.tool, pyproject.inputs(self.root), sorted(self.extras)],
+                self.tool and [self.tool, pyproject.inputs(self.root), self.extras],
                 self.tool and self.groups is not None and sorted(self.groups),
                 [read_text(file) if file.is_file() else None for file in files],
             ]
@@ -147,8 +143,7 @@ def read_needs(root: Path, data: Mapping[str, Any], python: str) -> Needs:
         else:
             read_requirements(file, root, needs)
     if data.get("pyproject") or data.keys() & {"extras", "groups"}:
-        needs.uses_pyproject = True
-        needs.extras += data.get("extras", ())
+        needs.own_mentions.append(data.get("extras", []))
         if not pyproject.is_package(root):
             raise EzpzError(
                 f"no {pyproject.FILE}, setup.py or setup.cfg here describes a package; "
@@ -187,9 +182,9 @@ def make_project(root: Path, data: Mapping[str, Any]) -> Project:
         indexes=list(dict.fromkeys(needs.indexes)),
         pylocks=needs.pylocks,
         allows_prereleases=needs.allows_prereleases,
-        tool=pyproject.tool_of(root) if needs.uses_pyproject else None,
-        own_lock=pyproject.own_lock(root) if needs.uses_pyproject else None,
-        extras=needs.extras,
+        tool=pyproject.tool_of(root) if needs.own_mentions else None,
+        own_lock=pyproject.own_lock(root) if needs.own_mentions else None,
+        own_mentions=needs.own_mentions,
         # `-e .` in a requirements file is pip's, which takes no groups.
         groups=data.get("groups", None if data.get("pyproject") or "extras" in data else ()),
         compile=data.get("compile", ()),

@@ -105,8 +105,7 @@ def _own_extras(line: str, root: Path) -> list[str] | None:
 
 def _add_package(line: str, place: str, root: Path, needs: Needs) -> None:
     if (extras := _own_extras(line, root)) is not None:  # Its code is imported live.
-        needs.uses_pyproject = True
-        needs.extras += extras
+        needs.own_mentions.append(extras)
         return
     if "/" in line and not is_path(line) and os.path.isdir(root / line):  # noqa: PTH112 (any text)
         line = f"./{line}"

@@ -31,7 +31,7 @@ def draft(root: Path, vendor: str, say: Say, file: str | None = None) -> dict[st
     default = load_recipe(vendor).python
     file = file or _choose_file(root)
     needs = read_needs(root, {"requirements": file or []}, default)
-    declared = _ask(root, default, may_fail=bool(file) and not needs.uses_pyproject, say=say)
+    declared = _ask(root, default, may_fail=bool(file) and not needs.own_mentions, say=say)
     if not (file or declared):
         _explain_no_list(root, say)
     elif unused := _unused_files(root, file, declared):
@@ -118,8 +118,9 @@ def _say_what_is_optional(root: Path, declared: Declared, needs: Needs, say: Say
         say(f"the pins are those of {lock.name}, not of {', '.join(unused)}")
     if tool == "pdm" and lock:
         return  # Its lock says which extras and groups are installed.
+    taken = {extra for extras in needs.own_mentions for extra in extras}
     optional = {
-        "extras": [name for name in declared.extras if name not in needs.extras],
+        "extras": [name for name in declared.extras if name not in taken],
         "groups": [name for name in declared.groups if name not in declared.default_groups],
     }
     for key, names in optional.items():
