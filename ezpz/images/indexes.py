@@ -23,6 +23,11 @@ class Index(NamedTuple):
     is_default: bool = False
     """Whether it takes PyPI's place."""
 
+    @property
+    def is_page(self) -> bool:
+        """Whether it is links on the web, which often hold old copies of PyPI's packages."""
+        return self.is_flat and not self.url.startswith("file:")
+
 
 def as_url(location: str, folder: Path) -> str:
     """Return an index's address, given that or a path from `folder`."""

@@ -210,15 +210,16 @@ class Resolver:
         indexes = list(dict.fromkeys([*rules.indexes, *rules.ties.values()]))
         names: dict[Index, str] = {}
         for n, one in enumerate(indexes):
-            names[one] = one.name if one.name not in ("", *names.values()) else f"index-{n}"
+            is_usable = re.fullmatch(r"[\w.-]+", one.name) and one.name not in names.values()
+            names[one] = one.name if is_usable else f"index-{n}"
         searched = [one for one in rules.indexes if not one.is_explicit]
-        links = [one.url for one in searched if one.is_flat]
+        links = [one.url for one in searched if one.is_page]
         tables = [
             {
                 "name": names[one],
                 "url": one.url,
                 "format": "flat" if one.is_flat else "simple",
-                "explicit": one not in searched or one.is_flat,
+                "explicit": one not in searched or one.is_page,
                 "default": one in searched and one.is_default,
             }
             for one in indexes

@@ -224,6 +224,8 @@ class Wishes:
         egg = re.search(r"[#&]egg=([\w.-]+)", line)
         if not (requirement := parse(line)):
             name = canonical(egg[1]) if egg else ""
+            if egg and line.startswith(("file:", ".", "/")):  # As PDM writes an editable folder.
+                line = line[: egg.start()] + line[egg.end() :]
             return f"{name} @ {places[name]}" if places and name in places else self._as_url(line)
         name = name_in(line)
         # What ezpz.toml lists was meant for this image, unless it names a torch as well.
@@ -233,6 +235,12 @@ class Wishes:
         if name == "torch" and not may_move:
             return line if requirement.url else f"torch{without_build(requirement.specifier)}"
         if name in self._in_image:
+            if (
+                name == self._installs.name
+                and places is not None
+                and line in self._project.packages
+            ):
+                self._say(f"{name} is this project, whose own code is used and no other")
             return None
         if places and name in places:
             requirement.url, requirement.specifier = places[name], SpecifierSet()
@@ -300,14 +308,14 @@ class Wishes:
             if special or not is_pytorchs(index.url)
         ]
         versions = _as_pins(chosen)
-        if any(not index.is_flat for index in searched):
+        if any(not index.is_page for index in searched):
             alone = dataclasses.replace(rules, indexes=searched)
             found, origins = self._resolver.search(wanted, alone, preferred)
             versions = found | versions
             if self._project.tool == "poetry":  # Its lock tells, and may say PyPI.
                 origins = {k: chosen[k].index_url if k in chosen else v for k, v in origins.items()}
             tie(origins, installs.indexes)
-        rules.indexes = [index for index in searched if index.is_flat]
+        rules.indexes = [index for index in searched if index.is_page]
         # An override would undo a tie. That version is then looked for in its index first.
         overrides = rules.settings["override-dependencies"]
         for number, line in enumerate(overrides):

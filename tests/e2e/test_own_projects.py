@@ -49,6 +49,19 @@ def test_a_project_trains_on_two_nodes(name, command, versions, job, builds_here
 
 
 @pytest.mark.heavy
+def test_a_package_of_the_projects_own_index_reaches_the_image(image, builds_here):
+    wheel = make_wheel("index/einops", "einops", "0.0.1")
+    wheel.with_name("index.html").write_text(f'<a href="{wheel.name}">{wheel.name}</a>')
+    Path("pyproject.toml").write_text(
+        '[project]\nname = "lab"\nversion = "1"\ndependencies = ["einops"]\n'
+        '[[tool.uv.index]]\nurl = "./index"'
+    )
+    ezpz("init", "--vendor", "cpu")
+    code = "import einops; print(einops.VERSION)"
+    assert ezpz("launch", "--image", ".", "python3", "-c", code, timeout=900).stdout == "0.0.1\n"
+
+
+@pytest.mark.heavy
 def test_the_image_follows_the_project_and_a_mismatch_stops_its_build(image, builds_here):
     Path("setup.py").write_text(
         "from setuptools import setup\n"

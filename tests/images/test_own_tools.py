@@ -1,11 +1,14 @@
 """A lock has what the project's own tool would install. The real uv reads indexes on this disk."""
 
 import fcntl
+import functools
+import http.server
 import json
 import os
 import shutil
 import socket
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -16,6 +19,7 @@ from ezpz.errors import EzpzError
 from ezpz.images.commands import Commands, no_progress
 from ezpz.images.indexes import pip_options
 from ezpz.images.lock import StaleLock, cpu_twin, locked_recipe, make_lock, read_lock, why_stale
+from ezpz.images.overlay import check_local_files
 from ezpz.images.project import editable
 from ezpz.images.project.reading import find_project
 from ezpz.images.project.starting import draft
@@ -107,6 +111,7 @@ class Locked:
         make_lock(found := find_project(), say=lines.append, first_torch=lambda _: sites)
         assert files_here() == before
         self.said, self.lock = "\n".join(lines), read_lock(found)
+        check_local_files(found, self.lock)
         self.torch = locked_recipe(found, self.lock).torch
         own = {name: pin for name, pin in self.lock.pins.items() if name not in RUNTIME}
         self.versions = {name: pin.version or pin.url for name, pin in own.items()}
@@ -173,6 +178,8 @@ def test_a_plugin_of_the_project_does_not_bring_the_public_one():
     publish("public", "plugin", "1", ["lab>=2"])
     write({"pyproject.toml": project("plugin")})
     assert Locked().versions == {"plugin": "1"}
+    found = Locked('packages = ["lab"]')
+    assert not found.versions and "lab is this project" in found.said
 
 
 @with_and_without_lock
@@ -445,6 +452,12 @@ def test_pdms_locks(name):
         assert Locked('requirements = "pylock.toml"').versions == {"a": "1"}
 
 
+def test_an_editable_folder_of_pdms():
+    more = '[tool.pdm.dev-dependencies]\ndev = ["-e file:///${PROJECT_ROOT}/part#egg=part"]'
+    write({"pyproject.toml": project(more=more), "part/pyproject.toml": project(name="part")})
+    assert Locked().versions == {"part": "file:part"}
+
+
 def test_a_source_of_pdms_comes_before_the_public_index():
     publish("public", "inner", "9")
     own = publish("private", "inner", "1")
@@ -499,14 +512,24 @@ def test_a_setup_py_that_fails_is_a_refusal_and_a_launch_never_runs_it(backends)
 
 
 def test_the_indexes_and_links_of_a_requirements_file():
-    for name in ("scatter", "inner"):
+    for name in ("scatter", "inner", "mine"):
         publish("public", name, "2")
-    linked, own = make_wheel("../links", "scatter", "2+pt213"), publish("private", "inner", "1")
-    write({"r.txt": f"-f ../links\n--extra-index-url {url('private')}\nscatter\ninner"})
-    found = Locked('requirements = "r.txt"')
-    assert found.has("scatter", linked) and found.has("inner", own)
-    options = [f"--extra-index-url={url('private')}", f"--find-links={url('links')}"]
-    assert pip_options(found.lock.text, Path.cwd()) == options
+    linked, own = make_wheel("../page", "scatter", "2+pt213"), publish("private", "inner", "1")
+    local = make_wheel("wheels", "mine", "1")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory="../page")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        page = f"http://127.0.0.1:{server.server_port}/"
+        options = f"-f {page}\n-f wheels\n--extra-index-url {url('private')}\n"
+        write({"r.txt": f"{options}scatter\ninner\nmine"})
+        found = Locked('requirements = "r.txt"')
+        server.shutdown()
+    assert found.has("scatter", linked) and found.has("inner", own) and found.has("mine", local)
+    assert pip_options(found.lock.text, Path.cwd()) == [
+        f"--extra-index-url={url('private')}",
+        f"--find-links={url('work/wheels')}",
+        f"--find-links={page}",
+    ]
 
 
 @pytest.mark.parametrize(
