@@ -345,7 +345,8 @@ class Wishes:
         """Return the result, and for each pin that was let go the conflict that it was in."""
         kept = self._near_torch | self._locked
         exact = {k: Pin(f"{k}{versions}") for k, versions in kept.items() if _exact(versions)}
-        conflicts: dict[str, str] = {}
+        conflicts = self._installs.conflicts
+        kept = {name: versions for name, versions in kept.items() if name not in conflicts}
         while True:
             lines = [f"{name}{versions}" for name, versions in kept.items()]
             strict = dataclasses.replace(rules, constraints=[*rules.constraints, *lines])
@@ -407,6 +408,19 @@ class Wishes:
         if names := sorted(self._left_to_torch - pins.keys(), reverse=True):
             shown = some_of(names, 3)
             self._say(f"torch chooses its own libraries, so these pins are left out: {shown}")
+        # Each of its releases is built for one torch, and its metadata does not say which.
+        torch, codec = self._installs.pinned.get("torch"), pins.get("torchcodec")
+        is_kept = "torchcodec" in self._locked and "torchcodec" not in conflicts
+        if (
+            torch
+            and codec
+            and is_kept
+            and torch.version.split(".")[:2] != self._torch.split(".")[:2]
+        ):
+            self._say(
+                f"{codec.requirement} was locked beside torch {torch.version}, and may not load "
+                f"with {self._torch}; `ezpz add torchcodec==VERSION` takes another"
+            )
         for name, versions in sorted((self._near_torch | self._locked).items()):
             if (
                 name in pins

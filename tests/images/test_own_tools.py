@@ -511,6 +511,25 @@ def test_a_setup_py_that_fails_is_a_refusal_and_a_launch_never_runs_it(backends)
     assert "No module named 'torch'" in refusal("lock") and Path("../ran").exists()
 
 
+def test_init_goes_without_the_backend_only_if_the_projects_own_code_fails(real_backends):
+    write({"setup.py": "import setuptools, torch", "requirements.txt": ""})
+    os.environ["PIP_INDEX_URL"] = closed_port()
+    with pytest.raises(EzpzError, match="backend cannot be installed"):
+        draft(Path.cwd(), "cpu", print)
+    os.environ.update(PIP_INDEX_URL=url("public"), PIP_FIND_LINKS=str(real_backends))
+    lines = []
+    assert "pyproject" not in draft(Path.cwd(), "cpu", lines.append)
+    assert "No module named 'torch'" in lines[0]
+
+
+def test_a_torchcodec_that_was_locked_beside_another_torch_is_named():
+    publish("public", "torch", "2.5.1")
+    publish("public", "torchcodec", "0.1")
+    write({"pyproject.toml": project("torch", "torchcodec")})
+    uv_lock()
+    assert "torchcodec==0.1 was locked beside torch 2.5.1" in Locked().said
+
+
 def test_the_indexes_and_links_of_a_requirements_file():
     for name in ("scatter", "inner", "mine"):
         publish("public", name, "2")

@@ -220,7 +220,11 @@ CONDA = "name: lab\ndependencies: [python=3.13, pip: [-r requirements.txt]]"
             "environment.yml is not used",
         ),
         ({"pyproject.toml": NAMED, ".python-version": "3.10"}, {"python": "3.12"}, "passed over"),
-        ({"pyproject.toml": NAMED + "\n[dependency-groups]\ntrain = []"}, {}, "too: train"),
+        (
+            {"pyproject.toml": NAMED + "\n[dependency-groups]\ntrain = []"},
+            {},
+            "groups train are left out",
+        ),
     ],
 )
 def test_what_init_takes_from_a_project(texts, expected, said):

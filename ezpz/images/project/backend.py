@@ -24,8 +24,10 @@ _WATCHER = (
 
 
 class BackendFailed(EzpzError):
-    def __init__(self, cause: str) -> None:
+    def __init__(self, cause: str, is_projects: bool = False) -> None:
         self.cause = cause
+        self.is_projects = is_projects
+        """Whether the project's own code failed, and not the network or this machine."""
         super().__init__(
             f"cannot tell what the project requires, as {cause}; mend that, or list its "
             "requirements under packages in ezpz.toml, in place of `pyproject = true` or `-e .`"
@@ -97,7 +99,8 @@ def ask_backend(root: Path, uv: Uv, python: str | None = None) -> Metadata:
     except (build.BuildException, build.BuildBackendException) as error:
         output = getattr(getattr(error, "exception", error), "output", None) or b""
         last = (output.decode(errors="replace").strip().splitlines() or [error])[-1]
-        raise BackendFailed(f"its build backend failed ({URL_USER.sub('', str(last))})") from None
+        cause = f"its build backend failed ({URL_USER.sub('', str(last))})"
+        raise BackendFailed(cause, is_projects=bool(output)) from None
     points: dict[str, dict[str, str]] = {}
     for point in found.entry_points:
         points.setdefault(point.group, {})[point.name] = point.value

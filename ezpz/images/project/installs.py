@@ -54,6 +54,8 @@ class Installs:
     """Whether `pinned` is all that the tool would install."""
     files_read: Sequence[Path] = ()
     notes: list[str] = field(default_factory=list)
+    conflicts: dict[str, str] = field(default_factory=dict)
+    """The pins that a resolution had to let go, and why, so that the next need not try them."""
 
 
 def ask_tool(project: Project, uv: Uv) -> Installs:

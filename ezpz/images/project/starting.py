@@ -14,6 +14,7 @@ from ezpz.images.project.needs import Needs
 from ezpz.images.project.reading import image_name, read_needs
 from ezpz.images.recipe import load_recipe
 from ezpz.images.uv_process import Uv
+from ezpz.printable import some_of
 from ezpz.text import dig, read_text
 
 _PIPS_FILES = ("requirements.txt", "requirements/base.txt", "requirements.in")
@@ -38,13 +39,12 @@ def draft(root: Path, vendor: str, say: Say, file: str | None = None) -> dict[st
         say(f"{', '.join(unused)} is not used; `requirements` in ezpz.toml would add it")
     if declared:
         _say_what_is_optional(root, declared, needs, say)
-    condas = needs if needs.python or needs.name else _read_conda_file(root, default)
     own_name = dig(pyproject.read_pyproject(root), "project", "name") or pyproject.own_name(root)
-    name = image_name(str(own_name or (condas.name != "base" and condas.name) or root.name))
+    name = image_name(str(own_name or (needs.name != "base" and needs.name) or root.name))
     return {
         "name": "ezpz-project" if name == "ezpz" else name,
         "vendor": vendor,
-        "python": _choose_python(root, condas.python, declared, default, say),
+        "python": _choose_python(root, needs.python, declared, default, say),
         **({"pyproject": True} if declared else {}),
         **({"requirements": file} if file else {}),
     }
@@ -71,14 +71,6 @@ def _includes(file: Path, name: str) -> bool:
     return re.search(pattern, read_text(file), re.MULTILINE) is not None
 
 
-def _read_conda_file(root: Path, python: str) -> Needs:
-    """One that is not used still tells the project's name and Python."""
-    try:
-        return read_needs(root, {"requirements": _existing(root, _CONDAS_FILES)[:1]}, python)
-    except EzpzError:
-        return Needs()
-
-
 def _ask(root: Path, python: str, may_fail: bool, say: Say) -> Declared | None:
     if not pyproject.is_package(root):
         return None
@@ -86,7 +78,7 @@ def _ask(root: Path, python: str, may_fail: bool, say: Say) -> Declared | None:
         with work_folder("locks") as folder:
             return read_declared(root, python, (), Uv(folder))
     except BackendFailed as error:
-        if not may_fail:
+        if not (may_fail and error.is_projects):
             raise
         # The list does not install the project, so its own tool never runs the backend either.
         say(f"only the list of packages is taken, not the project's own: {error.cause}")
@@ -101,7 +93,10 @@ def _unused_files(root: Path, file: str | None, declared: Declared | None) -> li
 
 def _explain_no_list(root: Path, say: Say) -> None:
     if dig(pyproject.read_pyproject(root), "tool", "uv", "workspace"):
-        raise EzpzError("this uv workspace has no [project]; run `ezpz init` in a member")
+        members = some_of(sorted(pyproject.members_of(root)))
+        raise EzpzError(
+            f"this uv workspace has no [project]; run `ezpz init` in a member ({members})"
+        )
     if unread := sorted({file for pattern in _OTHER_FILES for file in root.glob(pattern)}):
         names = ", ".join(str(file.relative_to(root)) for file in unread[:8])
         raise EzpzError(
@@ -125,7 +120,9 @@ def _say_what_is_optional(root: Path, declared: Declared, needs: Needs, say: Say
     }
     for key, names in optional.items():
         if names:
-            say(f"`{key}` in ezpz.toml can add what {tool} leaves out too: {', '.join(names)}")
+            say(
+                f"the {key} {', '.join(names)} are left out, as by {tool}; `{key}` in ezpz.toml adds them"
+            )
 
 
 def _choose_python(
