@@ -121,7 +121,8 @@ def _say_what_is_optional(root: Path, declared: Declared, needs: Needs, say: Say
     for key, names in optional.items():
         if names:
             say(
-                f"the {key} {', '.join(names)} are left out, as by {tool}; `{key}` in ezpz.toml adds them"
+                f"the {key} {', '.join(names)} are left out, as by {tool}; "
+                f"`{key}` in ezpz.toml adds them"
             )
 
 
