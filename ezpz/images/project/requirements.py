@@ -1,5 +1,6 @@
 """pip's requirements files."""
 
+import os
 import re
 import urllib.parse
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,13 +9,16 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from ezpz.errors import EzpzError
+from ezpz.images.indexes import Index, as_url
+from ezpz.images.pins import URL_USER
 from ezpz.images.project import pyproject
-from ezpz.images.project.needs import Needs, checked, is_known_index, is_path, name_in, parse
+from ezpz.images.project.needs import Needs, checked, is_path, name_in, parse
 from ezpz.text import read_text
 
 _OPTION = re.compile(r"(-[a-z]|--[a-z-]+)[\s=]*(.*)")
 _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")
 _HARMLESS = ("--prefer-binary", "--only-binary", "--require-hashes", "--trusted-host")
+_DEEPEST = 50
 
 
 def read_requirements(file: Path, root: Path, needs: Needs, chain: Sequence[Path] = ()) -> None:
@@ -42,28 +46,49 @@ def add_lines(
     """`lines` are numbered. `chain` has the files that led here."""
     for number, line in lines:
         place = f"{file.name}, line {number}"
+        if "\0" in line:
+            raise EzpzError(f"{place} is not text; name a requirements file")
         line = re.sub(r"(^|\s)#.*|\s--hash[= ]\S+", "", line).strip()
         match = _OPTION.fullmatch(line)
         option, value = match.groups() if match else ("-e", line)
         if not line or option in _HARMLESS:
             continue
         if option in ("-e", "--editable"):
-            is_folder = match and not is_path(value) and (root / value).is_dir()
+            is_folder = match and not is_path(value) and os.path.isdir(root / value)  # noqa: PTH112
             _add_package(f"./{value}" if is_folder else value, place, root, needs)
         elif option in ("-r", "--requirement", "-c", "--constraint"):
             other = (file.parent / value.strip("'\"")).resolve()
-            if not other.is_file():
-                raise EzpzError(f"{place}: there is no file {other.name}; check its path")
+            if not os.path.isfile(other):  # noqa: PTH113 (any text)
+                raise EzpzError(f"{place}: there is no file {other.name[:80]}; check its path")
+            if len(chain) > _DEEPEST:
+                raise EzpzError(f"{place}: over {_DEEPEST} files include each other; join them")
             if other not in chain:
                 into = needs if option in ("-r", "--requirement") else Needs()
                 read_requirements(other, root, into, [*chain, other])
                 if into is not needs:
                     needs.constraints += into.packages + into.constraints
-        elif option not in _INDEX_OPTIONS or not is_known_index(value):
-            raise EzpzError(
-                f"{place} has the option {option}, which a lock cannot hold; "
-                "set indexes in pip's configuration, and name packages plainly"
+                    needs.indexes += into.indexes
+        elif option in _INDEX_OPTIONS and value:
+            _add_index(option, value.strip("'\""), place, file.parent, needs)
+        elif option == "--pre":
+            needs.allows_prereleases = True
+        else:
+            remedy = (
+                "list that package under compile in ezpz.toml"
+                if option == "--no-binary"
+                else "remove it"
             )
+            raise EzpzError(f"{place} has the option {option}, which a lock cannot hold; {remedy}")
+
+
+def _add_index(option: str, location: str, place: str, folder: Path, needs: Needs) -> None:
+    if URL_USER.search(location) or "${" in location:
+        raise EzpzError(
+            f"{place}: the address after {option} has a password or a variable, which a lock "
+            "cannot hold; write it without, and keep your login in ~/.netrc"
+        )
+    is_flat, is_default = option in ("-f", "--find-links"), option in ("-i", "--index-url")
+    needs.indexes.append(Index(as_url(location, folder), is_flat=is_flat, is_default=is_default))
 
 
 def _own_extras(line: str, root: Path) -> list[str] | None:
@@ -80,12 +105,9 @@ def _own_extras(line: str, root: Path) -> list[str] | None:
 
 def _add_package(line: str, place: str, root: Path, needs: Needs) -> None:
     if (extras := _own_extras(line, root)) is not None:  # Its code is imported live.
-        if pyproject.lists_dependencies(root):
-            pyproject.add_dependencies(root, extras, needs)
-        else:
-            needs.notes.append(f"{place}: what setup.py requires is not read; list it in this file")
+        needs.own_mentions.append(extras)
         return
-    if "/" in line and not is_path(line) and (root / line).is_dir():
+    if "/" in line and not is_path(line) and os.path.isdir(root / line):  # noqa: PTH112 (any text)
         line = f"./{line}"
     requirement = parse(checked(line, place))
     if name_in(line) == "pkg-resources":  # Ubuntu's pip freezes it, and no index has it.
@@ -93,7 +115,10 @@ def _add_package(line: str, place: str, root: Path, needs: Needs) -> None:
     if requirement and requirement.url and requirement.url.startswith("file:///"):
         # What `pip freeze` writes for a package that conda installed.
         path = Path(urllib.parse.unquote(requirement.url.removeprefix("file://")))
-        if not path.exists():
-            needs.notes.append(f"{place}: {requirement.name} is taken from the index, not {path}")
+        if not os.path.exists(path):  # noqa: PTH110 (any text)
+            needs.refusals.append(
+                f"{place}: {requirement.name} is to come from {path}, which is not here; write "
+                f"{requirement.name}==VERSION, as `pip list --format=freeze` does"
+            )
             line = requirement.name
     needs.packages.append(line)
