@@ -9,21 +9,27 @@ import re
 import urllib.parse
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ezpz.cluster.scratch import work_folder
 from ezpz.errors import EzpzError
 from ezpz.files import atomic_write
 from ezpz.images.build_settings import BuildTable
 from ezpz.images.checkout import FILE
+from ezpz.images.indexes import pip_options, write_indexes
 from ezpz.images.pins import URL_USER, Pin, canonical, name_of, read_pins, write_pins
-from ezpz.images.project.code import source_files
+from ezpz.images.project.code import is_no_input, source_files
 from ezpz.images.project.needs import is_path, name_in, parse
 from ezpz.images.project.reading import Project, find_project
 from ezpz.images.recipe import Recipe, digest_of, load_recipe
 from ezpz.images.store import sha256_of
 from ezpz.text import read_text
 
-LOCK_FORMAT = 2
+if TYPE_CHECKING:
+    from ezpz.images.project.installs import Installs
+    from ezpz.images.resolver import Resolver
+
+LOCK_FORMAT = 3
 GPUS_KEY = "cuda:architectures"
 """Among what the first build found: the GPUs that it compiled for."""
 
@@ -49,6 +55,11 @@ class Lock(NamedTuple):
     def pins(self) -> dict[str, Pin]:
         return read_pins(self.text)
 
+    @property
+    def required(self) -> list[str]:
+        """The names of what the project itself requires, as its tool listed them."""
+        return " ".join(re.findall(r"^# requires: (.*)", self.text, re.MULTILINE)).split()
+
 
 def read_lock(project: Project) -> Lock:
     if not project.lock.exists():
@@ -60,7 +71,8 @@ def read_lock(project: Project) -> Lock:
     if int(header["format"]) > LOCK_FORMAT:
         raise EzpzError(f"{project.lock} was written by a newer ezpz; upgrade this one")
     is_built_alike = re.findall(r"^# \[build.*", text, re.MULTILINE) == project.build.lock_lines()
-    if not is_built_alike or header.get("inputs") != project.identity(int(header["format"])):
+    also = re.findall(r"^# also reads: (.+)", text, re.MULTILINE)
+    if not is_built_alike or header.get("inputs") != project.identity(int(header["format"]), also):
         raise StaleLock(f"{project.lock} is out of date with {FILE}; run `ezpz lock`")
     return lock
 
@@ -101,24 +113,25 @@ def _torch_in(text: str) -> str | None:
     return match[1] if match else None
 
 
-def _vendor_of(torch: str) -> str:
-    """PyPI's build, which has no suffix, is for CUDA."""
-    suffix = torch.partition("+")[2]
-    return next((name for name in ("cpu", "rocm", "xpu") if suffix.startswith(name)), "cuda")
-
-
 def record_build(project: Project, lock: Lock, found: Mapping[str, str]) -> None:
     lines = "".join(f"# {name} {value}\n" for name, value in sorted(found.items()))
     with atomic_write(project.lock) as partial:
         partial.write_text(lock.text + _BUILT + lines, encoding="utf-8")
 
 
-def hash_of(path: Path) -> str:
+def hash_of(path: Path, root: Path) -> str:
+    """Return the hash of a local package of the project at `root`."""
     if not path.exists():
         raise EzpzError(f"{path} does not exist; check its path in {FILE}")
     if path.is_file():
         return f"sha256:{sha256_of(path)}"
-    parts = (os.fsencode(name) + b"\0" + (path / name).read_bytes() for name in source_files(path))
+    names = source_files(path := Path(os.path.normpath(path)))
+    if path in root.parents:  # The top of a workspace holds the project, and this very lock.
+        skipped = {root, *filter(is_no_input, path.iterdir())}
+        names = [
+            name for name in names if skipped.isdisjoint((path / name, *(path / name).parents))
+        ]
+    parts = (os.fsencode(name) + b"\0" + (path / name).read_bytes() for name in names)
     return f"sha256:{digest_of(parts)}"
 
 
@@ -132,12 +145,10 @@ def cpu_twin(project: Project, folder: Path) -> Project:
     lock = read_lock(project)
     if project.vendor == "cpu":
         return project
-    commits = {name: pin.requirement for name, pin in lock.pins.items() if "git+" in pin.url}
     twin = dataclasses.replace(
         project,
         vendor="cpu",
         torch=locked_recipe(project, lock).torch.partition("+")[0],
-        packages=[commits.get(name_in(line), line) for line in project.packages],
         compile=(),
         build=BuildTable(),
         nvcc=False,
@@ -161,22 +172,57 @@ def make_lock(
     `say` is told where the lock differs from what the project's files ask for.
     """
     # A launch reads locks, and needs none of these.
+    from ezpz.images.project.installs import ask_tool
     from ezpz.images.resolver import Resolver
-    from ezpz.images.source_locking import read_archive, resolve_without_building
-    from ezpz.images.torch_family import take_vendors_builds
-    from ezpz.images.wishes import Wishes
+    from ezpz.images.torch_choice import choose_torch
+    from ezpz.images.uv_process import Uv
+    from ezpz.images.wishes import say_changes
 
     old = ""
     with contextlib.suppress(EzpzError):  # A lock that is missing or is no text is made anew.
         old = read_text(project.lock)
-    locked = _torch_in(old)
-    if locked and _vendor_of(locked) != project.vendor:
-        locked = None
-    recipe = load_recipe(project.vendor, project.torch or locked or first_torch(project.vendor))
-    for note in project.notes:
-        say(note)
+    with work_folder("locks") as folder:
+        installs = ask_tool(project, uv := Uv(folder))
+        for note in installs.notes:
+            say(note)
+        torch, about_torch = choose_torch(project, installs, old, uv, first_torch, say)
+        resolver = Resolver(load_recipe(project.vendor, torch), project.python_to_lock, uv)
+        kept = {} if upgrade else preferred or read_pins(old)
+        pins, indexes = _resolve(project, installs, resolver, kept, bool(preferred), say)
+    _check_build_tables(project, pins)
+    if _torch_in(old) not in (None, torch):
+        say(f"ezpz.lock moves torch {_torch_in(old)} to {torch}")
+    say_changes(read_pins(old), pins, say)
+    also = list(map(str, installs.files_read))
+    text = _HEADER.format(format=LOCK_FORMAT, inputs=project.identity(LOCK_FORMAT, also))
+    text += "".join(f"# also reads: {name}\n" for name in also)
+    text += f"# requires: {' '.join(installs.imported)}\n" if installs.imported else ""
+    text += f"# torch: {torch}\n{about_torch}# python: {project.python_to_lock}\n{indexes}"
+    text += "".join(f"{line}\n" for line in project.build.lock_lines()) + write_pins(pins)
+    if text == old.partition(_BUILT)[0]:
+        return False
+    with atomic_write(project.lock) as partial:
+        partial.write_text(text, encoding="utf-8")
+    if project.vendor == "cuda" and (gpus := _split(old).built.get(GPUS_KEY)):
+        record_build(project, Lock(text, {}), {GPUS_KEY: gpus})
+    return True
+
+
+def _resolve(
+    project: Project,
+    installs: "Installs",
+    resolver: "Resolver",
+    kept: Mapping[str, Pin],
+    keeps_commits: bool,
+    say: Callable[[str], None],
+) -> tuple[dict[str, Pin], str]:
+    """Return the pins, and the lock's lines for the project's own indexes."""
+    from ezpz.images.source_locking import read_archive, resolve_without_building
+    from ezpz.images.torch_family import take_vendors_builds
+    from ezpz.images.wishes import Wishes
+
     unresolved = {}
-    wanted = list(project.packages)
+    wanted = list(installs.packages)
     for line in project.compile:
         # Asking these for their dependencies would run their setup.py, which needs torch.
         if is_path(line) or "git+" in line:
@@ -192,31 +238,29 @@ def make_lock(
     # A requirements file may list them too.
     wanted = [line for line in wanted if line not in project.compile or not is_path(line)]
     wanted = [line for line in wanted if name_in(line) not in unresolved]
-    kept = {} if upgrade else preferred or read_pins(old)
     notes: list[str] = []
+    indexes = ""
 
     def resolve(settings: dict[str, Any]) -> dict[str, Pin]:
+        nonlocal indexes
         notes.clear()  # Only the last round counts.
-        resolver = Resolver(recipe, project.python_to_lock, settings)
-        return Wishes(project, recipe, notes.append).resolve(wanted, resolver, kept)
+        wishes = Wishes(project, installs, resolver, notes.append, unresolved.keys())
+        found = wishes.resolve(wanted, kept, settings, keeps_commits)
+        indexes = write_indexes(wishes.indexes, project.root)
+        return found
 
     from_source = built_from_source(project) | unresolved.keys()
-    found = resolve_without_building(resolve, from_source - unresolved.keys(), unresolved)
+    found = resolve_without_building(
+        resolve,
+        from_source - unresolved.keys(),
+        unresolved,
+        lambda: pip_options(indexes, project.root),
+    )
     for note in notes:
         say(note)
     pins = {name: _portable(project, name, pin) for name, pin in found.items()} | unresolved
-    take_vendors_builds(pins, from_source, recipe, Resolver(recipe, project.python_to_lock), say)
-    _check_build_tables(project, pins)
-    text = _HEADER.format(format=LOCK_FORMAT, inputs=project.identity(LOCK_FORMAT))
-    text += f"# torch: {recipe.torch}\n# python: {project.python_to_lock}\n"
-    text += "".join(f"{line}\n" for line in project.build.lock_lines()) + write_pins(pins)
-    if text == old.partition(_BUILT)[0]:
-        return False
-    with atomic_write(project.lock) as partial:
-        partial.write_text(text, encoding="utf-8")
-    if project.vendor == "cuda" and (gpus := _split(old).built.get(GPUS_KEY)):
-        record_build(project, Lock(text, {}), {GPUS_KEY: gpus})
-    return True
+    take_vendors_builds(pins, from_source, resolver.recipe, resolver, say)
+    return pins, indexes
 
 
 def _check_build_tables(project: Project, pins: Mapping[str, Pin]) -> None:
@@ -255,7 +299,7 @@ def _portable(project: Project, name: str, pin: Pin) -> Pin:
 
 def _relative(project: Project, name: str, path: Path) -> Pin:
     url = urllib.parse.quote(os.path.relpath(path, project.root))
-    return Pin(f"{name} @ file:{url}", (hash_of(path),))
+    return Pin(f"{name} @ file:{url}", (hash_of(path, project.root),))
 
 
 def _pin_source(project: Project, line: str) -> Pin:

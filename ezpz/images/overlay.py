@@ -10,6 +10,7 @@ from ezpz.errors import EzpzError
 from ezpz.images import nvcc, package_metadata
 from ezpz.images.builder import Builder
 from ezpz.images.compiling import Compiler, Source
+from ezpz.images.indexes import pip_options
 from ezpz.images.layer import Facts
 from ezpz.images.lock import Lock, StaleLock, built_from_source, hash_of, local_path
 from ezpz.images.pins import Pin, canonical
@@ -35,7 +36,9 @@ _SYSTEM_REMEDY = "add the Debian package that has it to `system` in ezpz.toml"
 
 def check_local_files(project: Project, lock: Lock) -> None:
     for pin in lock.pins.values():
-        if (path := local_path(project, pin)) and (found := hash_of(path)) not in pin.hashes:
+        if (path := local_path(project, pin)) and (
+            found := hash_of(path, project.root)
+        ) not in pin.hashes:
             raise StaleLock(
                 f"{path} has the hash {found[:19]}, not the lock's; "
                 "put the locked one back, or run `ezpz lock`"
@@ -113,10 +116,11 @@ class Overlay:
         if vendors:
             downloader.fetch_vendors(recipe, wheels, *downloader.exactly(vendors))
         others = {k: pin for k, pin in remote.items() if k not in vendors}
-        archives = downloader.fetch_archives(others, from_source) if others else {}
+        indexes = pip_options(lock.text, self._project.root)
+        archives = downloader.fetch_archives(others, from_source, indexes) if others else {}
         if finished := {k: pin for k, pin in others.items() if k not in archives}:
             # Their Python is checked afterwards, when a later one can still be fetched.
-            options = [ONLY_WHEELS, "--ignore-requires-python"]
+            options = [ONLY_WHEELS, "--ignore-requires-python", *indexes]
             downloader.fetch(wheels, *options, *downloader.exactly(finished))
         sources = {name: Source(pins[name], file) for name, file in archives.items()}
         for name in pins.keys() - remote.keys():
@@ -136,7 +140,7 @@ class Overlay:
         """In the finished image. A package may well need a GPU, so only a mismatch is fatal."""
         direct = {name_in(line) for line in (*self._project.packages, *self._project.compile)}
         direct |= {name for name, pin in lock.pins.items() if pin.url or name in COMPANIONS}
-        direct |= self._compiled
+        direct |= {*self._compiled, *lock.required}
         names = sorted(direct - {""}, key=lambda name: (name not in COMPANIONS, name))
         self._builder.run_recipe(["run", "-m", "ezpz.images.import_check", *names])
         failures = json.loads((self._builder.context / "imports.json").read_text())

@@ -4,7 +4,7 @@ To learn an sdist's dependencies, uv would run its setup.py, which often imports
 told them, from the metadata in the sdist.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ezpz.cluster.scratch import work_folder
@@ -16,12 +16,12 @@ from ezpz.images.store import sha256_of
 from ezpz.images.wheels import fetch_archives
 
 
-def read_archive(name: str, pin: Pin) -> tuple[Metadata, str]:
+def read_archive(name: str, pin: Pin, indexes: Sequence[str] = ()) -> tuple[Metadata, str]:
     """Download a pin's source archive, and return its metadata and its hash."""
     with work_folder("locks") as folder:
         commands = Commands(folder, no_progress)
         with commands.step(f"Downloading the source of {name}"):
-            archive = fetch_archives(commands, {name: pin}, [name])[name]
+            archive = fetch_archives(commands, {name: pin}, [name], indexes)[name]
             source = source_trees.unpack(commands, archive, folder / "source", pin.url)
         return package_metadata.of_source(source), f"sha256:{sha256_of(archive)}"
 
@@ -30,11 +30,13 @@ def resolve_without_building(
     resolve: Callable[[dict[str, Any]], dict[str, Pin]],
     from_index: Collection[str],
     pinned: Collection[str],
+    indexes: Callable[[], Sequence[str]] = tuple,
 ) -> dict[str, Pin]:
     """Call `resolve` with settings for uv, until they describe every version that it chooses.
 
     `from_index` are the packages to take as sdists. `pinned` have a source of their own, and are
-    only resolved because something else requires them.
+    only resolved because something else requires them. `indexes` gives pip's options for those
+    of the project's own that the last resolution used.
     """
     # An entry with no version stands for all that have none of their own.
     entries: list[dict[str, Any]] = [{"name": name} for name in sorted({*from_index, *pinned})]
@@ -51,7 +53,7 @@ def resolve_without_building(
                 for name, pin in chosen.items()
             }
         for name, pin in new.items():
-            metadata, hashes[pin.requirement] = read_archive(name, pin)
+            metadata, hashes[pin.requirement] = read_archive(name, pin, indexes())
             entry = {"name": name, "version": pin.version, "requires-dist": metadata.requires}
             entry |= {"provides-extras": metadata.extras}
             entries.append(

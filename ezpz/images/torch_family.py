@@ -8,11 +8,8 @@ from packaging.specifiers import SpecifierSet
 from ezpz.errors import EzpzError
 from ezpz.images.checkout import FILE
 from ezpz.images.pins import URL_USER, Pin
-from ezpz.images.project.needs import holds, name_in, parse
-from ezpz.images.project.pinned import read_pinned
-from ezpz.images.project.reading import Project
-from ezpz.images.recipe import Recipe, load_recipe
-from ezpz.images.resolver import Resolver
+from ezpz.images.recipe import Recipe
+from ezpz.images.resolver import Resolver, Unresolvable
 
 COMPANIONS = ("torchvision", "torchaudio")
 # Their first releases name no torch, so a resolver would fall back to those.
@@ -23,8 +20,6 @@ COMES_WITH_TORCH = re.compile(
     r"(-cu\d+)?"
 )
 
-_OLDEST_TORCH = "2.9"
-
 
 def public(version: str) -> str:
     return version.partition("+")[0]
@@ -33,30 +28,6 @@ def public(version: str) -> str:
 def without_build(specifier: SpecifierSet) -> SpecifierSet:
     """The vendor chooses the build, so `==2.9.1+cu126` means 2.9.1."""
     return SpecifierSet(",".join(public(str(clause)) for clause in specifier))
-
-
-def choose_torch(project: Project, sites: str | None, say: Callable[[str], None]) -> str:
-    """Return the project's own torch if the vendor has it. `sites` is the one that a site needs."""
-    python, default = project.python_to_lock, load_recipe(project.vendor, sites)
-    allowed = SpecifierSet()
-    for line in (*project.packages, *project.constraints):
-        if (one := parse(line)) and name_in(line) == "torch" and holds(one.marker, python):
-            allowed &= without_build(one.specifier)
-    if project.own_lock and (pinned := read_pinned(project.own_lock, python).get("torch")):
-        allowed = SpecifierSet(f"=={public(pinned.version)}")
-    if public(default.torch) in allowed:
-        return default.torch
-    if sites:
-        why = "this site or driver needs that"
-    elif not (best := Resolver(default, python).find(f"torch{allowed},>={_OLDEST_TORCH}")):
-        why = f"ezpz needs {_OLDEST_TORCH} or newer, and there is none such for Python {python}"
-    else:
-        own = load_recipe(project.vendor, public(best.version))
-        if Resolver(own, python).find(f"torch==={own.torch}", own.index_to_use):
-            return own.torch
-        why = f"neither pip's sources nor {_shown_index(own)} gave {own.torch}"
-    say(f"the project asks for torch{allowed}, and gets {default.torch}, since {why}")
-    return default.torch
 
 
 def take_vendors_builds(
@@ -74,10 +45,14 @@ def take_vendors_builds(
         version = public(pins[name].version) + plus + build
         if version == pins[name].version:
             continue
-        if not (found := resolver.find(f"{name}==={version}", recipe.index_to_use)):
+        try:
+            found, outcome = resolver.find(f"{name}==={version}", recipe.index_to_use), "gave that"
+        except Unresolvable:
+            found, outcome = None, "gave that, as it does not answer"
+        if not found:
             raise EzpzError(
                 f"torch {recipe.torch} needs {name} {version}, and neither pip's sources nor "
-                f"{_shown_index(recipe)} gave that; put its wheel in a PIP_FIND_LINKS folder, set "
+                f"{_shown_index(recipe)} {outcome}; put its wheel in a PIP_FIND_LINKS folder, set "
                 f"EZPZ_TORCH_INDEX to a mirror, or list its source under compile in {FILE}"
             )
         pins[name] = found

@@ -72,12 +72,12 @@ class Downloader:
         self._builder.run([*pip, f"--dest={folder}", *arguments], remedy)
 
     def fetch_archives(
-        self, pins: Mapping[str, Pin], from_source: Iterable[str]
+        self, pins: Mapping[str, Pin], from_source: Iterable[str], indexes: Sequence[str] = ()
     ) -> dict[str, Path]:
         """Download the source of those in `from_source`, and of those that have no wheel."""
         if bare := [name for name, pin in pins.items() if not pin.hashes]:
             raise EzpzError(f"ezpz.lock has no hash for {bare[0]}; run `ezpz lock --upgrade`")
-        return fetch_archives(self._builder, pins, from_source, self._target)
+        return fetch_archives(self._builder, pins, from_source, [*self._target, *indexes])
 
     def fetch_vendors(self, recipe: Recipe, folder: Path, *arguments: str) -> None:
         """Fetch wheels from the host's own sources, or else with the vendor's index."""

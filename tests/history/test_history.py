@@ -200,7 +200,6 @@ def test_the_report_comes_before_a_limited_number_of_plots(monkeypatch, capsys):
 
 
 def test_without_h5py_any_metric_is_saved(monkeypatch):
-    pytest.importorskip("scipy")
     monkeypatch.setitem(sys.modules, "h5py", None)
     history = ezpz.History()
     row = {"λ": 0.5, "_u03bb": 1, "float": 2.0, "tokens ": 2**40, "μ": "ü", "ν": [1, 2], "ξ": [3]}

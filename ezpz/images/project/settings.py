@@ -16,7 +16,7 @@ from ezpz.images.recipe import TORCH_VERSION
 _TEXTS = ("name", "vendor", "torch", "python", "base")
 _LISTS = (
     *("packages", "compile", "system", "extras", "bind", "cuda_architectures", "freeze_also"),
-    *("secrets", "not_secrets"),
+    *("secrets", "not_secrets", "groups"),
 )
 _FLAGS = ("pyproject", "nvcc")
 _FORMS = {
