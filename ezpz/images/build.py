@@ -92,8 +92,7 @@ class Build:
             )
         else:
             self._recipe = load_recipe(str(order.what), order.torch)
-        if self._recipe.vendor != "cpu":
-            self._files[Path("env", _HOOK_FINDER.name)] = _HOOK_FINDER
+        self._files[Path("env", _HOOK_FINDER.name)] = _HOOK_FINDER
         if order.compression not in (None, *layers.COMPRESSIONS):
             raise EzpzError(f"--compression {order.compression} is not offered; use zstd or gzip")
         self._compression = order.compression or "zstd"

@@ -113,7 +113,20 @@ class Resolver:
         ]
         # A file of the same name and version from another index may have been locked before.
         fresh = {k: Pin(v.requirement) for k, v in preferred.items() if k in rules.ties}
-        return self.compile(options, {**preferred, **fresh})
+        return self.compile(options, {**runtime_pins(self.recipe), **preferred, **fresh})
+
+    def newest(
+        self, wanted: Sequence[str], rules: Rules, preferred: Mapping[str, Pin]
+    ) -> dict[str, Pin]:
+        """Return the versions that pip would choose for these alone, or none if they conflict."""
+        options = self._write(rules, [*wanted, self.torch_stub, self.ezpz_stub])
+        try:
+            found = self.compile(options, preferred).pins
+        except Unresolvable as error:
+            if error.is_unreachable or "No solution found" not in error.text:
+                raise
+            return {}
+        return {name: Pin(pin.requirement) for name, pin in found.items() if pin.version}
 
     def search(
         self, wanted: Sequence[str], rules: Rules, preferred: Mapping[str, Pin]
@@ -167,9 +180,8 @@ class Resolver:
     ) -> Resolution:
         """Run `uv pip compile`, with each of the settings of indexes until one succeeds."""
         # uv prefers the versions in its output file, and would trust its hashes too.
-        kept = runtime_pins(self.recipe) | dict(preferred)
         output = self.uv.folder / "out.txt"
-        output.write_text(write_pins({k: pin for k, pin in kept.items() if k and not pin.url}))
+        output.write_text(write_pins({k: pin for k, pin in preferred.items() if k and not pin.url}))
         argv = [*self._command, *options, f"--output-file={output}"]
         failures = []
         for env in attempts:

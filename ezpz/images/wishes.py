@@ -86,6 +86,11 @@ class Wishes:
         self._add_indexes(rules, wanted, chosen, preferred)
         self._keep_lists_closed(rules, wanted)
 
+        # What only ezpz.toml or the runtime asks for keeps the plain image's version.
+        added = {*map(name_in, self._project.own_packages)}
+        own = [line for line in wanted if not name_in(line) or name_in(line) not in added]
+        if any(name_in(line) not in preferred for line in own):
+            preferred = self._resolver.newest(own, rules, preferred) | preferred
         found, conflicts = self._resolve_with_pins(wanted, rules, preferred)
         found.pins.pop(installs.name, None)
         self._check_origins(found, rules)
