@@ -77,7 +77,7 @@ def results(facts):
 
 def test_every_job_of_a_chain_has_the_submitted_files_set_up_and_python():
     run(sys.executable, "-m", "venv", "--without-pip", "mine")
-    Path("set_up.sh").write_text("export JOB_SCRIPT=$$")
+    Path("set_up.sh").write_text('export JOB_SCRIPT=$$; cd "$(dirname "${BASH_SOURCE[0]}")"')
     active = {"VIRTUAL_ENV": Path("mine").absolute()}
     plan = [f"time.sleep(1); {PREEMPTED}", PREEMPTED, "pass"]
     job = submit(plan, "--max-jobs", 3, "--env", "set_up.sh", env=active)
@@ -102,7 +102,11 @@ def test_every_job_of_a_chain_has_the_submitted_files_set_up_and_python():
     ],
 )
 def test_a_lone_job_is_frozen_too(options, command):
-    write_program(Path("run.sh"), 'cd "$(dirname "$0")" && echo "as ${0##*/}" && python3 train.py')
+    run(sys.executable, "-m", "venv", "--without-pip", "without-ezpz")
+    lines = (
+        'cd "$(dirname "$0")" && echo "as ${0##*/}"\nPYTHONPATH=. without-ezpz/bin/python train.py'
+    )
+    write_program(Path("run.sh"), lines)
     settings = f"COLOUR=red EZPZ_HOME={Store().home}"
     Path("job.sh").write_text(f"cd $PBS_O_WORKDIR; {settings} {EZPZ} launch python3 train.py")
     job = submit(["pass"], "--directive=-h", *options, command=command)

@@ -20,6 +20,7 @@ from ezpz.images.commands import Commands, no_progress
 from ezpz.images.indexes import pip_options
 from ezpz.images.lock import StaleLock, cpu_twin, locked_recipe, make_lock, read_lock, why_stale
 from ezpz.images.overlay import check_local_files
+from ezpz.images.pins import runtime_pins
 from ezpz.images.project import editable
 from ezpz.images.project.reading import find_project
 from ezpz.images.project.starting import draft
@@ -665,3 +666,12 @@ def test_a_lock_of_97480c2_is_current_and_keeps_its_pins_when_made_again():
     found = Locked(Path("ezpz.toml").read_text().partition('"cpu"')[2])
     assert found.versions == {"a": "1", "b": "1", "c": "1", "d": "2", "part": "file:part"}
     assert "# format: 3" in found.lock.text and "moves" not in found.said
+
+
+def test_an_open_version_is_the_newest_if_the_project_asks_and_else_the_plain_images():
+    plain = runtime_pins(load_recipe("cpu"))
+    for name in ("numpy", "rich"):
+        publish("public", name, plain[name].version)
+    write({"requirements.txt": "numpy"})
+    pins = Locked('requirements = "requirements.txt"').lock.pins
+    assert (pins["numpy"].version, pins["rich"].version) == ("50", plain["rich"].version)

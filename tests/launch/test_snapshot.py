@@ -1,5 +1,6 @@
 """What a program reads of a snapshot, and what counts as the run's own writing."""
 
+import json
 import os
 import shutil
 import sys
@@ -12,6 +13,7 @@ from support import run
 from ezpz.images.project import code
 from ezpz.images.project.code import find_checkout
 from ezpz.launch.submit import snapshot
+from ezpz.launch.submit.python import import_folders
 from ezpz.launch.submit.shell_writes import files_written
 from ezpz.node import hook
 from ezpz.node.hook import snapshot as rule
@@ -43,11 +45,12 @@ class Frozen:
         self.folder = tmp_path / "runs" / name / "snapshot"
         snapshot.take(
             self.folder,
+            Path.cwd(),
             snapshot.choose(
                 find_checkout(Path.cwd()), snapshot.Job(["sh", "-c", script]), ()
             ).kinds,
         )
-        self.timeline = str(self.folder / "timelines/job")
+        self.timeline = rule.new_timeline(rule.Snapshot(str(self.folder)), name)
         self.env = {
             rule.FOLDER_VARIABLE: self.folder,
             "PYTHONPATH": hook.install(self.folder.parent, False),
@@ -99,6 +102,7 @@ def test_which_files_are_frozen(freeze, has_git, monkeypatch):
         dict.fromkeys(["outputs/a/config.yaml", "env/pyvenv.cfg", "env/x.py", "slurm-1.out"], "a")
     )
     write({"data/train.bin": "a" * 101, "model.pt": "a" * 101, "../shared.yaml": "a"})
+    write(dict.fromkeys(["saved/latest", "saved/step-2/.metadata", "saved/step-2/a.yaml"], "a"))
     names, too_large = chosen("python3", "train.py", "--base=../shared.yaml", live=["steer.*"])
     assert names == sorted([*frozen, "new.py", "data/prepare.py", "../shared.yaml"])
     assert too_large == ["data", "model.pt"]
@@ -107,8 +111,17 @@ def test_which_files_are_frozen(freeze, has_git, monkeypatch):
 
 def test_a_home_gives_only_its_code(freeze):
     os.environ["HOME"] = str(Path.cwd())
-    write(dict.fromkeys(["train.py", "lib/part.py", "taxes.txt", "mail/old/x.py", "rows.csv"], "a"))
-    assert chosen("python3", "train.py", "rows.csv")[0] == ["lib/part.py", "rows.csv", "train.py"]
+    write(
+        dict.fromkeys(
+            ["train.py", "lib/part.py", "taxes.txt", "mail/old/x.py", "rows.csv", "a.json"], "a"
+        )
+    )
+    assert chosen("python3", "train.py", "rows.csv")[0] == [
+        "a.json",
+        "lib/part.py",
+        "rows.csv",
+        "train.py",
+    ]
 
 
 READS = """
@@ -173,7 +186,7 @@ def test_what_python_writes_is_the_runs(freeze, statement):
 def test_what_the_run_removes_stays_away(freeze):
     frozen = freeze({"saved/1/state.yaml": "1", "saved/weights.pt": b"\0"})
     frozen.python("import shutil; shutil.rmtree('saved/1')")
-    Path("saved/weights.pt").unlink()
+    frozen.shell("rm saved/weights.pt")
     assert frozen.python("import os; print(os.listdir('saved'))") == "[]\n"
 
 
@@ -255,6 +268,43 @@ def test_the_runs_of_a_sweep_collect_their_results_in_one_file(freeze):
             f"json.dump(all, open('results.json', 'w')); open('rows.csv', 'a').write('{number}')"
         )
     assert (Path("results.json").read_text(), Path("rows.csv").read_text()) == ("[0, 1]", "01")
+
+
+def test_the_runs_of_a_sweep_keep_their_own_settings_though_they_save_them(freeze):
+    runs = [freeze({"config.json": f"[{number}]"}, str(number)) for number in (1, 22)]
+    code = (
+        "text = open('config.json').read(); open('config.json', 'w').write(text + ' '); print(text)"
+    )
+    assert [frozen.python(code) for frozen in runs] == ["[1]\n", "[22]\n"]
+
+
+def test_a_run_that_is_submitted_during_another_finds_that_ones_latest_checkpoint(freeze):
+    save = (
+        "import io; open('latest', 'w').write('{0}'); io.FileIO('last.pt', 'w').write(b'\\0-{0}')"
+    )
+    (first := freeze({"train.py": ""}, "first")).python(save.format(100))
+    second = freeze({}, "second")
+    first.python(save.format(200))
+    assert second.python("print(open('latest').read(), open('last.pt').read()[2:])") == "200 200\n"
+
+
+def test_an_edited_file_can_be_changed_in_place_and_a_removed_one_copied(freeze):
+    frozen = freeze({"state.json": "1", "split.npy": b"\0a"})
+    Path("split.npy").unlink()
+    edit({"state.json": "edited"})
+    code = "import shutil; shutil.copy2('split.npy', 'b'); print(open('state.json', 'r+').read())"
+    assert frozen.python(code) == "1\n" and Path("b").read_bytes() == b"\0a"
+
+
+def test_code_and_settings_outside_the_project_are_frozen(freeze):
+    outside = ["../editable/src/lab/a.py", "../lib/part.py", "../shared/model/base.yaml"]
+    write(dict.fromkeys([*outside, "conf/wandb/default.yaml"], "a"))
+    Path("linked").symlink_to("../shared")
+    origin = {"url": Path("../editable").resolve().as_uri(), "dir_info": {"editable": True}}
+    write({"../env/lib/python3/site-packages/lab-1.dist-info/direct_url.json": json.dumps(origin)})
+    folders = import_folders(Path("../env"), ["-x", "PYTHONPATH=../lib"], has_image=False)
+    choice = snapshot.choose(find_checkout(Path.cwd()), snapshot.Job(import_folders=folders), ())
+    assert sorted(map(os.path.relpath, choice.kinds)) == [*outside, "conf/wandb/default.yaml"]
 
 
 def test_a_snapshot_that_cannot_be_read_stops_the_program(freeze):

@@ -1,6 +1,7 @@
 """`ezpz submit`."""
 
 import contextlib
+import glob
 import os
 import re
 import shlex
@@ -140,6 +141,8 @@ def submit(
     words: Words = ctx.obj
     if not words.command:
         raise EzpzError("no command to submit; put it after --, as in `ezpz submit -- ./train`")
+    for pattern in (one for one in live_paths or () if not glob.glob(one)):  # noqa: PTH207 (may be absolute)
+        warn(f"--live-path {pattern} matches no file")
     found = choose_site(site, socket.gethostname(), os.environ)
     chosen = batch.choose_scheduler(scheduler, found)
     launch_words, more = batch.take_directives(
@@ -210,6 +213,8 @@ def _submit_script(job: Submission, script: Path, dry_run: bool) -> None:
     if dry_run:
         print(scheduler.submitter, *filter(None, (one.text for one in flags.values())), script)
     else:
+        if "launch" not in text and not job.live.everything:
+            building.say(f"only `ezpz launch` runs the code as it is now, and {script} has none")
         _report(scheduler, submit_script(scheduler, script, text, flags, job.live, warn))
 
 

@@ -35,6 +35,7 @@ MARKS_OF_OTHER_THINGS = frozenset({"pyvenv.cfg", "conda-meta", "ezpz-archive.jso
 
 LARGEST_INPUT, MOST_INPUTS, MOST_INPUT_BYTES = 4 << 20, 2000, 64 << 20
 _MOST_IN_FOLDER, _MOST_ENTRIES = 5000, 100_000
+_OF_A_CHECKPOINT = ".metadata"
 _LARGEST_SETTINGS = 64 << 10
 _RESULTS = re.compile(r"outputs|multirun|(lightning_)?logs|wandb|mlruns")
 _ENVIRONMENTS = re.compile(r"\.?venv|site-packages|node_modules")
@@ -202,11 +203,17 @@ class RunFiles(NamedTuple):
 
 
 def run_files(
-    checkout: Checkout, cwd: Path, command: Sequence[str], named: Sequence[Path], store: Path
+    checkout: Checkout,
+    cwd: Path,
+    command: Sequence[str],
+    named: Sequence[Path],
+    import_folders: Sequence[Path],
+    store: Path,
 ) -> RunFiles:
     """Return the code, and as many small inputs as the limits allow, the nearest first.
 
-    `named` are the files and folders that the command names. The `store` may lie among them.
+    `named` are the files and folders that the command names, and `import_folders` those with the
+    user's other code. The `store` may lie among them.
     """
     root = Path(checkout["root"]).resolve()
     tracked = {root / name for name in list_files(checkout, "ls-files", "-z") or ()}
@@ -219,7 +226,8 @@ def run_files(
     groups = [[file] for file in files]
     too_large: list[Path] = []
     tops = [*folders, cwd.resolve(), root]
-    for folder, found in _walk(tops, [script.parent for script in scripts], store, too_large):
+    code_tops = [*(script.parent for script in scripts), *import_folders]
+    for folder, found in _walk(tops, code_tops, store, too_large):
         code.update(file for file in found if is_source(file.name))
         others = [file for file in found if not is_source(file.name)]
         is_top = folder in (root, cwd.resolve())
@@ -230,7 +238,19 @@ def run_files(
 
     small = {path for path in code if 0 <= _size(path) <= LARGEST_INPUT}
     inputs = _within_limits(groups, small, too_large)
-    return RunFiles(small, tracked, inputs, list(dict.fromkeys(too_large)))
+    # Nor would the settings or the name of the latest step, which lie beside or above them.
+    whole = {up for path in too_large for up in (path, *path.parents)} - {*tops, *root.parents}
+    sure = {*files, *tracked}
+
+    def is_part(file: Path) -> bool:
+        return file.parent in whole and file not in sure and not file.name.endswith(PROGRAMS)
+
+    return RunFiles(
+        set(itertools.filterfalse(is_part, small)),
+        tracked,
+        list(itertools.filterfalse(is_part, inputs)),
+        [path for path in dict.fromkeys(too_large) if not os.path.lexists(path / _OF_A_CHECKPOINT)],
+    )
 
 
 def _walk(
@@ -238,7 +258,7 @@ def _walk(
 ) -> Iterator[tuple[Path, list[Path]]]:
     """Yield folders with their files, breadth first.
 
-    Below `code_tops`, a home or a link, only source counts, and only while there is Python.
+    Below `code_tops` or a home, only source and settings count, and only while there are some.
     """
     waiting = collections.deque([*((top, False) for top in tops), *((t, True) for t in code_tops)])
     seen, room = {(store.resolve(), False)}, _MOST_ENTRIES
@@ -255,19 +275,22 @@ def _walk(
             too_large += [] if only_source else [folder]
             continue
         room -= len(entries)
-        has_python = any(name.endswith(".py") for name in names)
-        if not is_top and (names & MARKS_OF_OTHER_THINGS or (only_source and not has_python)):
+        if not is_top and _OF_A_CHECKPOINT in names:
+            too_large += [] if only_source else [folder]
+            continue
+        if not is_top and names & MARKS_OF_OTHER_THINGS:
             continue
         kept = sorted((e for e in entries if not is_no_input(folder / e.name)), key=os.fspath)
         files = [folder / entry.name for entry in kept if _is(entry.is_file)]
-        yield folder, [file for file in files if not only_source or is_source(file.name)]
-        # One of these may be a package with no __init__.py.
+        yield folder, [file for file in files if not only_source or _is_code(file)]
+        # One of these may be a package with no __init__.py, or a group of Hydra's settings.
         waiting += ((folder / name, True) for name in sorted(names) if holds_results(folder / name))
-        for entry in (entry for entry in kept if _is(entry.is_dir)):
-            is_link = entry.is_symlink()
-            waiting.append(
-                (Path(entry).resolve() if is_link else Path(entry), only_source or is_link)
-            )
+        if is_top or not only_source or any(map(is_source, names)):
+            waiting += ((Path(entry).resolve(), only_source) for entry in kept if _is(entry.is_dir))
+
+
+def _is_code(file: Path) -> bool:
+    return is_source(file.name) or (file.suffix == ".json" and _size(file) <= _LARGEST_SETTINGS)
 
 
 def _is(test: Any) -> bool:

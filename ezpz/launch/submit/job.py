@@ -4,12 +4,14 @@ import contextlib
 import os
 import signal
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ezpz.cluster import processes
+from ezpz.cluster.programs import NOTES_VARIABLE
 from ezpz.cluster.schedulers import active_scheduler
 from ezpz.cluster.schedulers.base import NoAnswer, Scheduler
 from ezpz.control.link import in_background
@@ -44,6 +46,7 @@ class SubmittedJob:
         self._env = dict(os.environ)
         self._chain = Chain(run, scheduler, self._job, say) if is_main and run.is_chain else None
         self._snapshot: snapshot.JobSnapshot | None = None
+        self._has_said_so = threading.Lock()
         self._ranks_started: float | None = None
 
     @classmethod
@@ -175,6 +178,7 @@ class SubmittedJob:
                 entry = hook.install(Path(tempfile.mkdtemp(dir=self._run.snapshot / "said")), False)
                 path = ":".join(filter(None, [entry, env.get("PYTHONPATH")]))
                 command, env = files.command, {**env, **files.variables, "PYTHONPATH": path}
+                env[NOTES_VARIABLE] = str(Path(entry).parent)
                 self._snapshot.note_start()
                 self._snapshot.outlast_exec()
             for number in (
@@ -207,6 +211,8 @@ class SubmittedJob:
         return False
 
     def _say_how_to_go_on(self, said_already: str | None) -> None:
+        if not self._has_said_so.acquire(blocking=False):
+            return
         why = (self._run.end or {}).get("why")
         because = f" ({why})" if why and why != said_already else ""
         self._say(

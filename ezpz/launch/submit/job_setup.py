@@ -104,10 +104,18 @@ class Setup(NamedTuple):
         """`copy` is the snapshot's copy of the set-up file."""
         lines = [python.activation(self.python)] if self.python and self.is_active else []
         if self.file and copy:
-            # The original, while it is the same, since it may look for files beside itself.
+            # It may look for files beside itself, so that is where a copy must be.
+            beside = f'{quote(f"{self.file.parent}/.ezpz-")}"$(uname -n)-$$"'
             own, then = quote(str(self.file)), quote(str(copy))
             is_same = f"[ ! -e {then} ] || cmp -s {own} {then}"
-            lines.append(f"if {is_same}; then . {own}; else . {then}; fi || exit")
+            folder = quote(str(self.file.parent))
+            lines += [
+                f"if {is_same}; then . {own} || exit; else",
+                f'  ezpz_copy={beside} && mkdir -p {folder} && cp {then} "$ezpz_copy" || exit',
+                '  . "$ezpz_copy" || { rm -f "$ezpz_copy"; exit 1; }',
+                '  rm -f "$ezpz_copy"',
+                "fi",
+            ]
         elif self.file:
             lines.append(f". {quote(str(self.file))} || exit")
         elif self.command or self.is_default:

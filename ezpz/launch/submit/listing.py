@@ -261,7 +261,11 @@ def _set_states(runs: Sequence[Run], store: Store) -> None:
                 run.why = no_answer.cause
             if active is not None and not active.keys() & set(run.jobs):
                 over.add(_mark(run))
-                if run.submitted and run.state == "finished":
+                if (
+                    run.submitted
+                    and run.state == "finished"
+                    and "script" not in run.submitted.facts
+                ):
                     run.submitted.discard_snapshot()
     if len(over) != known:
         _save_index(store, index, list(over))

@@ -1,12 +1,20 @@
 """The Python of a job that has no image: the environment that was meant at submission."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from shlex import quote
 from typing import Any
+from urllib.parse import unquote
 
+from ezpz.errors import EzpzError
+from ezpz.images.checkout import import_roots
 from ezpz.printable import some_of
+from ezpz.text import dig, read_json
+
+_EZPZS_ROOT = Path(__file__).resolve().parents[3]
 
 
 def active_environment() -> Path | None:
@@ -35,6 +43,24 @@ def activation(prefix: Path) -> str:
         f"[ -x {python} ] || {{ echo {complaint} >&2; exit 1; }}\n"
         f'export PATH={quote(str(prefix / "bin"))}:"$PATH"'
     )
+
+
+def import_folders(prefix: Path | None, words: Sequence[str], has_image: bool) -> list[Path]:
+    """Return the user's own folders on PYTHONPATH, and those of editable installs in `prefix`.
+
+    `words` may set PYTHONPATH too, as `-x` does.
+    """
+    inherits = not has_image or "PYTHONPATH" in words
+    paths = [os.environ.get("PYTHONPATH", "")] if inherits else []
+    paths += [word.partition("=")[2] for word in words if word.startswith("PYTHONPATH=")]
+    folders = [Path(entry) for path in paths for entry in path.split(":") if entry]
+    for file in prefix.glob("lib/python*/site-packages/*/direct_url.json") if prefix else ():
+        with contextlib.suppress(EzpzError, KeyError):
+            if dig(origin := read_json(file), "dir_info", "editable"):
+                folders += import_roots(Path(unquote(origin["url"].removeprefix("file://"))))
+    # A site's software does not change, and ezpz's own code is no part of the run.
+    own = (folder.resolve() for folder in folders if os.access(folder, os.W_OK))
+    return [one for one in own if "site-packages" not in one.parts and one != _EZPZS_ROOT]
 
 
 def describe(prefix: Path) -> dict[str, Any]:

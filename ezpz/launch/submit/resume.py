@@ -89,7 +89,7 @@ def _resumable(run: Run) -> Submitted:
         why = (
             f"may still be running ({run.why or 'its scheduler cannot be asked'}); try again later"
         )
-    elif run.state == "finished":
+    elif run.state == "finished" and "script" not in submitted.facts:  # It may have had more to do.
         why = "has finished; submit the command again to train further"
     elif submitted.facts.get("array"):
         why = "is an array; submit the tasks that you want again, with --array"

@@ -5,6 +5,7 @@ inside Python. Other programs get the copies through a container's mounts, or th
 """
 
 import contextlib
+import hashlib
 import os
 import re
 import shlex
@@ -22,7 +23,7 @@ from ezpz.errors import EzpzError
 from ezpz.files import atomic_write
 from ezpz.images.freezing import matches
 from ezpz.images.project.code import PROGRAMS, Checkout, run_files
-from ezpz.images.store import Store
+from ezpz.images.store import Store, run_folder
 from ezpz.launch.planning.request import AsSubmitted
 from ezpz.launch.submit.shell_writes import SHELL, files_written, is_python
 from ezpz.node.hook import snapshot as hook
@@ -32,9 +33,10 @@ from ezpz.printable import some_of
 from ezpz.provenance.inputs import paths_named
 from ezpz.text import name_of
 
-_MOST_CODE_FILES, _MOST_CODE_BYTES = 50_000, 1 << 30
+_MOST_FILES, _MOST_BYTES = 50_000, 1 << 30
 _MOST_MOUNTS = 200
 _SNIFFED_BYTES = 8000
+_SETS_PYTHONPATH = re.compile(rb"(?m)^[ \t]*((export|env|exec env) )?PYTHONPATH=(?![~\s])")
 
 
 class Choice(NamedTuple):
@@ -54,20 +56,17 @@ class Job(NamedTuple):
     """The launch's, which may name files too."""
     waits: bool = False
     """Whether it waits for another job, whose results its inputs may be."""
+    import_folders: Sequence[Path] = ()
+    """Where its Python finds the user's other code."""
 
 
 def choose(checkout: Checkout, job: Job, live_paths: Sequence[str]) -> Choice:
     cwd, command = Path.cwd(), job.command
     in_scripts = (word.strip("\"';") for text in job.scripts for word in text.split())
     words = [*command, *job.options, *dict.fromkeys(w for w in in_scripts if {*"./"} & {*w})]
-    files = run_files(checkout, cwd, command, paths_named(words, cwd), Store().home)
-    if len(files.code) > _MOST_CODE_FILES or sum(f.stat().st_size for f in files.code) > (
-        _MOST_CODE_BYTES
-    ):
-        raise EzpzError(
-            f"{checkout['root']} has over {_MOST_CODE_FILES:,} files or 1 GiB of code, too much to "
-            "copy; submit from the project's own folder, or add --live"
-        )
+    files = run_files(
+        checkout, cwd, command, paths_named(words, cwd), job.import_folders, Store().home
+    )
     # A key is read where it is, so that it has no second copy, and can be renewed.
     secrets = {cwd.resolve() / name for name in secret_files(os.environ, command)}
     patterns = [os.path.join(cwd.resolve(), pattern) for pattern in live_paths]  # noqa: PTH118 (a pattern)
@@ -79,6 +78,11 @@ def choose(checkout: Checkout, job: Job, live_paths: Sequence[str]) -> Choice:
         and not (file in secrets or is_secret_file(file.name))
         and not any(matches(str(file), pattern) for pattern in patterns)
     ]
+    if len(chosen) > _MOST_FILES or sum(file.stat().st_size for file in chosen) > _MOST_BYTES:
+        raise EzpzError(
+            f"the code of {checkout['root']} has over {_MOST_FILES:,} files or 1 GiB, "
+            "too much to copy; leave a folder out with --live-path, or add --live"
+        )
     scripted = files_written(chosen, command, job.scripts)
     return Choice({file: _kind_of(file, file in scripted) for file in chosen}, files.too_large)
 
@@ -89,7 +93,7 @@ def _kind_of(file: Path, is_scripted: bool) -> str:
     return hook.BINARY if is_binary else hook.SCRIPTED if is_scripted else hook.TEXT
 
 
-def take(folder: Path, kinds: Mapping[Path, str]) -> None:
+def take(folder: Path, root: Path, kinds: Mapping[Path, str]) -> None:
     """Copy the files into a new folder, which is inside the run's private one."""
     taken, copied = time.time(), {}
     (folder / "files").mkdir(parents=True)
@@ -102,8 +106,14 @@ def take(folder: Path, kinds: Mapping[Path, str]) -> None:
             if (modified := copy.stat().st_mtime) == time.time() // 1:
                 time.sleep(max(0, modified + 1 - time.time()))
                 shutil.copy2(file, copy)
-    (shared := folder.parent.with_name(f".results-{os.getuid()}")).mkdir(0o700, exist_ok=True)
-    hook.write_index(str(folder), str(shared), taken, copied)
+    _write_index(folder, root, taken, copied)
+
+
+def _write_index(folder: Path, root: Path, taken: float, kinds: dict[str, str]) -> None:
+    (mine := folder.parent.with_name(f".shared-{os.getuid()}")).mkdir(0o700, exist_ok=True)
+    # What a run writes for the runs that it submits, such as their settings, is not shared.
+    project = hashlib.sha256(os.fsencode(f"{root.resolve()} {run_folder()}")).hexdigest()[:16]
+    hook.write_index(str(folder), str(root.resolve()), str(mine / project), taken, kinds)
 
 
 def migrate(folder: Path, old: Path, root: Path, submitted: float) -> None:
@@ -127,7 +137,7 @@ def migrate(folder: Path, old: Path, root: Path, submitted: float) -> None:
                 )
                 shutil.copy2(file, copy)
                 kinds[str(original)] = _kind_of(copy, not file.name.endswith(PROGRAMS))
-    hook.write_index(str(folder), str(folder), submitted, kinds)
+    _write_index(folder, root, submitted, kinds)
 
 
 class JobSnapshot:
@@ -137,9 +147,12 @@ class JobSnapshot:
         self._snapshot, self._say = hook.Snapshot(str(folder)), say
         self._folder, self._job = folder, job
         self._name = f"{job}-{os.urandom(4).hex()}"
-        self._timeline = str(folder / "timelines" / self._name)
+        self._timeline = os.devnull
+        with contextlib.suppress(OSError):  # A full store is no reason to lose the job.
+            self._timeline = hook.new_timeline(self._snapshot, self._name)
         self._state_of_ranks = hook.PROGRAM
         self._edited: list[str] = []
+        self._unmounted: list[str] = []
         self._beside_originals: list[Path] = []
 
     @contextlib.contextmanager
@@ -162,9 +175,9 @@ class JobSnapshot:
         changed = filter(self._snapshot.is_edited, self._snapshot.files)
         self._edited = list(filter(self._snapshot.differs, changed))
         if self._edited:
-            names = some_of([name_of(Path(path)) for path in self._edited])
+            names = _names(self._edited)
             self._say(
-                f"{names} changed since the submission; the run reads the earlier files.", "I"
+                f"{names} changed since the submission; its Python reads the earlier files.", "I"
             )
         View(self._snapshot, is_quiet=True).install()
         try:
@@ -212,12 +225,11 @@ class JobSnapshot:
         mounted = self._mount() if in_image else {}
         binds = [Bind(str(self._folder)), Bind(self._snapshot.shared)]
         binds += [Bind(copy, path) for path, copy in mounted.items()]
-        unmounted = [path for path in self._edited if path not in mounted]
+        self._unmounted = unmounted = [path for path in self._edited if path not in mounted]
         command = self._with_copied_script(command)
         if unmounted and self._state_of_ranks == hook.SHELL:
             self._say(
-                f"Only Python and the command's own script read the earlier "
-                f"{some_of([name_of(Path(path)) for path in unmounted])}.",
+                f"Only Python and the command's own script read the earlier {_names(unmounted)}.",
                 "W",
             )
         return AsSubmitted(command, variables, binds)
@@ -259,7 +271,8 @@ class JobSnapshot:
         if any(re.fullmatch(SHELL, Path(word).name) for word in shell[:2]):
             # Scripts find their neighbours through $0 or BASH_SOURCE, so those must stay right.
             if b"BASH_SOURCE" not in copy.read_bytes():
-                return [*shell, "-c", f'eval "$(cat {shlex.quote(str(copy))})"', *command[at:]]
+                text = shlex.quote(str(self._keeping_the_hook(copy)))
+                return [*shell, "-c", f'eval "$(cat {text})"', *command[at:]]
             if path not in self._edited:
                 return [*shell, "-c", '. "$0"', *command[at:]]  # bash then reads all of it first.
         if path not in self._edited:
@@ -269,12 +282,30 @@ class JobSnapshot:
         self._beside_originals.append(beside)
         return [*command[:at], str(beside), *command[at + 1 :]]
 
+    def _keeping_the_hook(self, script: Path) -> Path:
+        """Return the script, with ezpz's hook put first wherever it sets PYTHONPATH."""
+        text, count = _SETS_PYTHONPATH.subn(rb"\g<0>${EZPZ_NOTES}/hook:", script.read_bytes())
+        if count:
+            (script := self._folder / "said" / self._name).write_bytes(text)
+        return script
+
     def _finish(self) -> None:
         hook.note_state(self._timeline, hook.OVER)
         for copy in self._beside_originals:
             copy.unlink(missing_ok=True)
         self._publish(self._folder / "mounted" / self._name)
         self._snapshot.settle()
+        states = {state for _, state in hook.read_timeline(self._timeline)}
+        if (
+            self._unmounted
+            and self._state_of_ranks in states & {hook.SHELL}
+            and hook.PYTHON not in states
+        ):
+            self._say(
+                f"No Python of this job had ezpz's hook, so any that ran has read the edited "
+                f"{_names(self._unmounted)}; keep $PYTHONPATH in what a script sets it to.",
+                "W",
+            )
 
     def _publish(self, mounted: Path) -> None:
         """Bring what the ranks wrote to mounted copies into the user's folder."""
@@ -297,6 +328,10 @@ class JobSnapshot:
             with atomic_write(Path(path), is_durable=False) as partial:
                 shutil.copy2(copy, partial)
         shutil.rmtree(mounted, ignore_errors=True)
+
+
+def _names(paths: Sequence[str]) -> str:
+    return some_of([name_of(Path(path)) for path in paths])
 
 
 def _shebang(script: Path) -> list[str]:

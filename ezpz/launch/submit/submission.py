@@ -115,7 +115,11 @@ class Submission:
         own = read_text(file, SCRIPT_LIMIT, errors="replace") if (file := self.setup.file) else None
         scripts = list(filter(None, [own or self.setup.command]))
         options = [*(self.launch_words or ()), str(self.setup.file or "")]
-        job = snapshot.Job(self.command, scripts, options, scheduler.waits_for_a_job(self.header))
+        folders = python.import_folders(
+            self.setup.python, self.launch_words or (), bool(self.image)
+        )
+        waits = scheduler.waits_for_a_job(self.header)
+        job = snapshot.Job(self.command, scripts, options, waits, folders)
         with _new_run(self.run_id, self._facts(), job, self.live) as run:
             if self.build:  # That job notes the digest of what it builds.
                 shutil.rmtree(run.folder / "tags")
@@ -181,7 +185,8 @@ def submit_script(
         "script": str(whole if live.everything else f"{folder}/snapshot/files{whole}"),
         "image_names": batch.images_named(words),
     }
-    work = snapshot.Job([str(script)], [text], (), scheduler.waits_for_a_job(header))
+    folders = python.import_folders(python.active_environment(), words, has_image=False)
+    work = snapshot.Job([str(script)], [text], (), scheduler.waits_for_a_job(header), folders)
     with _new_run(run_id, facts, work, live) as run:
         job = submit_once(scheduler, script, options, None, os.environ)
     run.note(queued=job.number, cluster=job.cluster or cluster)
@@ -200,8 +205,8 @@ def _new_run(
             run = Submitted.create(run_id, facts | ({"code": code} if code else {}))
             store_variables(run, os.environ)
             Store().pin_tags(run.folder)
-            if files:
-                snapshot.take(run.snapshot, files.kinds)
+            if code and files:
+                snapshot.take(run.snapshot, Path(code["root"]), files.kinds)
         except OSError as error:
             raise EzpzError(
                 f"cannot store the run in {Store().home} ({error}); "

@@ -86,7 +86,8 @@ class Submitted:
                 (self.snapshot / "index").unlink()
                 for part in {*self.snapshot.iterdir()} - {self.snapshot / "replaced"}:
                     shutil.rmtree(part)
-                (self.folder / "reserve").unlink()
+                for name in ("variables.json", "reserve"):
+                    (self.folder / name).unlink()
 
     @property
     def is_chain(self) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from ezpz.cluster.schedulers.base import without_this_job
 from ezpz.cluster.secrecy import hide_variables
+from ezpz.cluster.secret_names import secrecy_of
 from ezpz.files import private_write
 from ezpz.launch.submit.submitted import Submitted
 from ezpz.text import read_json
@@ -22,7 +23,9 @@ _OF_A_LOGIN = re.compile(
 def store_variables(run: Submitted, env: Mapping[str, str]) -> None:
     own = {k: v for k, v in without_this_job(env).items() if not _OF_A_LOGIN.fullmatch(k)}
     hidden = hide_variables(own, env)
-    kept = {name: value if hidden[name] == value else None for name, value in own.items()}
+    # A doubtful one, such as a webhook's address, can as well come from the shell.
+    doubtful = {k for k, v in own.items() if secrecy_of(k) and len(v) >= 20 and v[:1] != "/"}
+    kept = {k: v if hidden[k] == v and k not in doubtful else None for k, v in own.items()}
     with private_write(run.folder / _FILE) as partial:
         partial.write_text(json.dumps(kept))
 

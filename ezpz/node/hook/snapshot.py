@@ -42,7 +42,8 @@ class Snapshot:
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        taken, self.shared, *rows = os.fsdecode(_read(f"{folder}/index")).split("\0")
+        taken, self.root, self.shared, *rows = os.fsdecode(_read(f"{folder}/index")).split("\0")
+        """`shared` is the folder where a project's runs tell each other what they write."""
         self._taken = float(taken)
         self.files: dict[str, tuple[str, int, int]] = {}
         """Each file's kind, size and time of modification, as submitted."""
@@ -77,9 +78,9 @@ class Snapshot:
             is_runs = (
                 self._has_run_changed(path, changed) if changed else self._has_run_removed(path)
             )
-            if is_runs and changed:
-                self.say_once(f"{path} changed during a job, and is taken to be the run's own work")
             if is_runs or self._is_shared(path):
+                if changed:
+                    self.say_once(f"{path} is taken to be a run's own work, and is read as it is")
                 self.release(path)
                 return False
             self._edited_at[path] = changed
@@ -97,6 +98,11 @@ class Snapshot:
         """Save the user's edit of a file that the run is about to replace."""
         if self.is_plain_file(path) and self.differs(path):
             self.save_replaced(path, _read(path))
+
+    def put_back(self, path: str) -> None:
+        """Write the copy over an edited file, which the run is about to change in place."""
+        with FileIO(path, "w") as file:
+            file.write(_read(self.copy_of(path)))
 
     def differs(self, path: str) -> bool:
         """Compare the contents, since `git checkout` changes times for nothing."""
@@ -119,9 +125,14 @@ class Snapshot:
         self.say_once(f"the run replaces {path}, which was edited; the edit is kept in {kept}")
 
     def share(self, path: str) -> None:
-        """Tell the user's other runs that this file collects results, as in a sweep."""
+        """Tell the other runs that have a copy of this file that a run writes it.
+
+        It may collect a sweep's results, or name the latest checkpoint. A file that the user has
+        edited is a setting instead, of which each run has its own.
+        """
         with contextlib.suppress(OSError):
-            FileIO(f"{self.shared}/{_flat_name(path)}", "w").close()
+            if not (path in self.files and os.path.exists(f"{self.folder}/replaced{path}")):
+                os.utime(f"{self.shared}/{_flat_name(path)}")
 
     def _is_shared(self, path: str) -> bool:
         with contextlib.suppress(OSError):
@@ -141,8 +152,6 @@ class Snapshot:
 
     def _has_run_removed(self, path: str) -> bool:
         """Judge a removal by its folder's time, and remember if it was the user's."""
-        if self.files[path][0] == BINARY:  # A checkpoint that was removed must never come back.
-            return True
         if os.path.exists(mark := f"{self.folder}/removed/{_flat_name(path)}"):
             return False
         folder, changed = path, None
@@ -160,9 +169,10 @@ class Snapshot:
         kind = self.files[path][0]
         if kind == TEXT:
             return False
+        timelines = f"{self.shared if kind == BINARY else self.folder}/timelines"
         # Lustre keeps only whole seconds.
         latest = changed + (_CLOCK_TICK if changed % 1 else 1)
-        for state, start, end, then in self._spans(since=changed):
+        for state, start, end, then in _spans(timelines, since=changed):
             if start > latest or end <= changed or state in (LAUNCH, OVER):
                 continue
             # Another rank's shell was still at work, until its own Python started.
@@ -172,28 +182,41 @@ class Snapshot:
                 return True
         return False
 
-    def _spans(self, since: float) -> list[tuple[str, float, float, str]]:
-        """Return what the jobs ran, each with its start, its end and what came next."""
-        spans = []
-        for name in os.listdir(f"{self.folder}/timelines"):
-            timeline = f"{self.folder}/timelines/{name}"
-            gone = stat(timeline).st_mtime + 2 * HEARTBEAT_SECONDS
-            events = [*read_timeline(timeline), (gone, OVER)] if gone > since else []
+
+def _spans(timelines: str, since: float) -> list[tuple[str, float, float, str]]:
+    """Return what jobs ran, each with its start, its end and what came next."""
+    spans = []
+    for name in os.listdir(timelines):
+        with contextlib.suppress(FileNotFoundError):
+            gone = stat(f"{timelines}/{name}").st_mtime + 2 * HEARTBEAT_SECONDS
+            events = [*read_timeline(f"{timelines}/{name}"), (gone, OVER)] if gone > since else []
             pairs = zip(events, events[1:])  # noqa: B905, RUF007 (Python 3.8)
             spans += [(state, start, end, then) for (start, state), (end, then) in pairs]
-        return spans
+    return spans
 
 
-def write_index(folder: str, shared: str, taken: float, kinds: dict[str, str]) -> None:
+def write_index(folder: str, root: str, shared: str, taken: float, kinds: dict[str, str]) -> None:
     """Make a snapshot of a folder whose `files` has the copies, with their originals' times."""
-    rows = [str(taken), shared]
+    rows = [str(taken), root, shared]
+    os.makedirs(f"{shared}/timelines", exist_ok=True)
     for path, kind in kinds.items():
         status = stat(f"{folder}/files{path}")
         rows.append(f"{kind} {status.st_size} {status.st_mtime_ns} {path}")
+        if not path.endswith(".py"):
+            with contextlib.suppress(FileExistsError):
+                FileIO(mark := f"{shared}/{_flat_name(path)}", "x").close()
+                os.utime(mark, (0, 0))
     for name in ("released", "removed", "timelines", "said"):
         os.makedirs(f"{folder}/{name}", exist_ok=True)
     with open(f"{folder}/index", "wb") as file:
         file.write(os.fsencode("\0".join(rows)))
+
+
+def new_timeline(snapshot: Snapshot, name: str) -> str:
+    """Return the path of a launch's timeline, which the project's other runs see too."""
+    FileIO(shared := f"{snapshot.shared}/timelines/{name}", "x").close()
+    os.symlink(shared, own := f"{snapshot.folder}/timelines/{name}")
+    return own
 
 
 def read_timeline(timeline: str) -> list[tuple[float, str]]:

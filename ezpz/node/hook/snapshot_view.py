@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ezpz.node.hook.snapshot import Snapshot
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
+_MOST_REMEMBERED = 10_000
 _SUPPORT_LISTS = (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks)
 _os_open, _listdir = os.open, os.listdir
 
@@ -63,14 +64,13 @@ class View:
                     break
         self._names = set().union(*self._folders.values())
         self._real_folders: dict[str, str] = {}
-        self._was_read: set[str] = set()
 
     def install(self) -> None:
         for module, names, replacement in (
             (io, "open", self._open),
             (io, "open_code", self._open_code),
             (os, "open", self._open_descriptor),
-            (os, "stat lstat access", self._look),
+            (os, "stat lstat access listxattr getxattr", self._look),
             (os, "listdir", self._listdir),
             (os, "scandir", self._scandir),
             (os, "remove unlink", self._remove),
@@ -110,10 +110,12 @@ class View:
         return self._locate(os.path.realpath(path)) if _is_link(path) else None
 
     def _real(self, folder: str) -> str:
-        if folder not in self._real_folders:
+        if (real := self._real_folders.get(folder)) is None:
+            if len(self._real_folders) > _MOST_REMEMBERED:
+                self._real_folders.clear()
             self._real_folders[folder] = folder  # realpath comes back here through os.lstat.
-            self._real_folders[folder] = os.path.realpath(folder)
-        return self._real_folders[folder]
+            self._real_folders[folder] = real = os.path.realpath(folder)
+        return real
 
     def _locate_folder(self, path: Any) -> str | None:
         """Like `_locate`, but the path's last part may be a link to the folder."""
@@ -158,19 +160,27 @@ class View:
             return {name: copy for name, copy in copies.items() if copy}
         return {}
 
-    def _will_write(self, found: str | None, appends: bool = False) -> None:
+    def _will_write(self, found: str | None, flags: int = os.O_TRUNC) -> None:
         for file in self._files_in(found):
-            if not appends and self._snapshot.is_edited(file):
+            if not flags & os.O_APPEND and self._snapshot.is_edited(file):
                 self._snapshot.keep_edit(file)
-            if appends or file in self._was_read:
-                self._snapshot.share(file)
+                if not flags & os.O_TRUNC:
+                    self._snapshot.put_back(file)
+            self._snapshot.share(file)
             self._snapshot.release(file)
+
+    def _share(self, path: Any, dir_fd: int | None) -> None:
+        """A run that is submitted later may have a copy of what this one makes."""
+        with contextlib.suppress(OSError, TypeError):
+            folder, name = os.path.split(os.path.join(os.getcwd(), os.fsdecode(path)))
+            if dir_fd is None and f"{self._real(folder)}/".startswith(f"{self._snapshot.root}/"):
+                self._snapshot.share(f"{self._real(folder)}/{name}")
 
     # The wrapped functions. Each gets the original first.
 
     def _open(self, original: Callable[..., Any], /, file: Any, *more: Any, **options: Any) -> Any:
         writes = {*"wa+"} & {*str(more[0] if more else options.get("mode"))}
-        is_ours = self._locate(file) or (writes and self._behind_link(file))
+        is_ours = self._locate(file) or (writes and not isinstance(file, int))
         if is_ours and len(more) < 7 and not options.get("opener"):
             options["opener"] = lambda path, flags: self._open_descriptor(
                 _os_open, path, flags, 0o666
@@ -186,16 +196,15 @@ class View:
         found = self._locate(path, options.get("dir_fd"))
         if flags & _WRITES:
             for file in {found, self._behind_link(path)} & self._snapshot.files.keys():
-                self._will_write(file, appends=not flags & os.O_TRUNC)
-        elif found in self._snapshot.files:
-            self._was_read.add(found)
-            if copy := self.copy_to_read(found):
-                if not (self._is_quiet or found.endswith(".py")):
-                    self._snapshot.say_once(
-                        f"{found} has changed, and the run reads it as it was submitted; "
-                        "`ezpz submit --live-path` leaves a file out of the snapshot"
-                    )
-                path = copy
+                self._will_write(file, flags)
+            self._share(path, options.get("dir_fd"))
+        elif found in self._snapshot.files and (copy := self.copy_to_read(found)):
+            if not (self._is_quiet or found.endswith(".py")):
+                self._snapshot.say_once(
+                    f"{found} has changed, and the run reads it as it was submitted; "
+                    "`ezpz submit --live-path` leaves a file out of the snapshot"
+                )
+            path = copy
         return original(path, flags, *more, **options)
 
     def _look(self, original: Callable[..., Any], path: Any, *more: Any, **options: Any) -> Any:
@@ -229,6 +238,7 @@ class View:
         target = self._locate(dst, options.get("dst_dir_fd"))
         self._will_write(self._locate(src, options.get("src_dir_fd")))
         self._will_write(target)
+        self._share(dst, options.get("dst_dir_fd"))
         try:
             original(src, dst, **options)
         except OSError as error:
