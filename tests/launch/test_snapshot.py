@@ -307,6 +307,27 @@ def test_code_and_settings_outside_the_project_are_frozen(freeze):
     assert sorted(map(os.path.relpath, choice.kinds)) == [*outside, "conf/wandb/default.yaml"]
 
 
+WRITES_TO_MOUNTS = """
+import sys
+from pathlib import Path
+from ezpz.launch.submit.snapshot import JobSnapshot
+
+job = JobSnapshot(Path(sys.argv[1]), "1", print)
+with job.in_use(None, is_alone=True):
+    for bind in job.for_command(["sh"], in_image=True).binds:
+        if bind.inside:
+            Path(bind.source).write_text(Path(bind.source).read_text() + "0")
+"""
+
+
+def test_what_a_container_writes_to_a_mounted_copy_reaches_the_folder(freeze):
+    frozen = freeze({"step.txt": "1", "rows.csv": "a\n"})
+    edit({"step.txt": "1 by hand", "rows.csv": "a\nb\n"})
+    run(sys.executable, "-c", WRITES_TO_MOUNTS, frozen.folder)
+    assert (Path("step.txt").read_text(), Path("rows.csv").read_text()) == ("10", "a\nb\n0")
+    assert [file.read_text() for file in frozen.folder.glob("replaced/**/*.*")] == ["1 by hand"]
+
+
 def test_a_snapshot_that_cannot_be_read_stops_the_program(freeze):
     (frozen := freeze({"train.py": ""})).folder.joinpath("index").unlink()
     result = run(sys.executable, "-c", "print('ran')", env=frozen.env, status=None)

@@ -8,8 +8,10 @@ from collections.abc import Mapping
 
 from ezpz.cluster.schedulers import scheduler_named
 from ezpz.cluster.secrecy import is_secret
+from ezpz.images.store import RUN_VARIABLE
 from ezpz.launch.planning.request import Request, Surroundings
 from ezpz.node.choosers import ONLY_TCP, chooses_hosts_part
+from ezpz.node.hook import snapshot
 
 _MEANS_TCP = {
     "NCCL_NET": "Socket",
@@ -41,6 +43,12 @@ def schedulers_variables(request: Request, here: Surroundings) -> list[str]:
     scheduler = scheduler_named(here.allocation.scheduler)
     names = scheduler.variables_to_drop(here.env) if scheduler else []
     return [name for name in names if name not in request.exports]
+
+
+def submitted_runs_variables(here: Surroundings, in_image: bool) -> list[str]:
+    """Return those that lead into the store, which a container sees only if the launch binds it."""
+    names = (RUN_VARIABLE, snapshot.FOLDER_VARIABLE, snapshot.TIMELINE_VARIABLE)
+    return [name for name in names if in_image and name in here.env]
 
 
 def withheld_secrets(request: Request, here: Surroundings) -> list[str]:

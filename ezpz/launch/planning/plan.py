@@ -24,7 +24,12 @@ from ezpz.images.toolkits import mismatch
 from ezpz.launch.planning.container import ContainerPlan, plan_container
 from ezpz.launch.planning.fabric import FabricPlan, plan_fabric
 from ezpz.launch.planning.gpus import GpuPlan, plan_gpus, wants_gpus, why_unfit
-from ezpz.launch.planning.inherited import schedulers_variables, unseen_variables, withheld_secrets
+from ezpz.launch.planning.inherited import (
+    schedulers_variables,
+    submitted_runs_variables,
+    unseen_variables,
+    withheld_secrets,
+)
 from ezpz.launch.planning.layout import Layout
 from ezpz.launch.planning.references import EngineImage
 from ezpz.launch.planning.request import Request, Surroundings
@@ -171,6 +176,7 @@ def make_plan(
     fabric = plan_fabric(request, here, bool(image), notes)
     unseen = unseen_variables(request, here, bool(image), len(layout.hosts))
     unset = [*unseen, *schedulers_variables(request, here), *withheld_secrets(request, here)]
+    unset += submitted_runs_variables(here, bool(image))
     users = {**here.env, **request.exports}
     kept = {name: value for name, value in users.items() if name not in unset}
     defaults = dict(launcher.variables(step))

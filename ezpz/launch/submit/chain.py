@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import threading
+import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -33,12 +34,13 @@ class Past(NamedTuple):
 
 
 def kind_of_failure(outcome: Outcome) -> str:
-    """Return what two failures share if they are alike. It has no host, rank or number."""
+    """Return what two failures share if they are alike, whatever their hosts and numbers."""
     if outcome.cause in _OF_THE_MACHINE:
         return outcome.cause
-    if outcome.rank_error:
-        return f"{outcome.status} {outcome.rank_error.said}"
-    return reasons.without_numbers(outcome.failure or "")
+    error = outcome.rank_error
+    text = error.said if error else reasons.without_numbers(outcome.failure or "")
+    # It is stored, and a program's message may hold a secret.
+    return f"{outcome.status} {zlib.crc32(text.encode(errors='replace')):x}"
 
 
 def why_it_ends(outcome: Outcome, past: Past) -> tuple[str, str] | None:

@@ -14,6 +14,7 @@ from ezpz.cluster import processes
 from ezpz.cluster.programs import NOTES_VARIABLE
 from ezpz.cluster.schedulers import active_scheduler
 from ezpz.cluster.schedulers.base import NoAnswer, Scheduler
+from ezpz.cluster.secrecy import hide_words
 from ezpz.control.link import in_background
 from ezpz.control.signals import Interrupted, unwind_on_signals
 from ezpz.errors import EzpzError
@@ -87,8 +88,9 @@ class SubmittedJob:
         except (EzpzError, OSError) as error:
             status = error.exit_status if isinstance(error, EzpzError) else 1
             is_a_nodes_fault = isinstance(error, NodesFailed) and status != _NO_SUCH_PROGRAM
+            (why,) = hide_words([str(error)], os.environ)
             may_pass = is_a_nodes_fault or isinstance(error, NoAnswer)
-            self._end(Outcome(status, str(error), "start" if may_pass else ""), 0)
+            self._end(Outcome(status, why, "start" if may_pass else ""), 0)
             raise
         self._end(outcome, quiet_seconds)
         return outcome.status
@@ -181,10 +183,8 @@ class SubmittedJob:
                 env[NOTES_VARIABLE] = str(Path(entry).parent)
                 self._snapshot.note_start()
                 self._snapshot.outlast_exec()
-            for number in (
-                signal.SIGPIPE,
-                signal.SIGXFSZ,
-            ):  # Python ignores them, and exec keeps that.
+            # Python ignores these, and the command would inherit that.
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
             try:
                 os.execvpe(command[0], list(command), env)

@@ -6,6 +6,7 @@ inside Python. Other programs get the copies through a container's mounts, or th
 
 import contextlib
 import hashlib
+import itertools
 import os
 import re
 import shlex
@@ -169,9 +170,8 @@ class JobSnapshot:
         hook.note_state(self._timeline, hook.LAUNCH)
         for mounted in self._folder.glob("mounted/*") if is_alone else ():  # Of a killed job.
             self._publish(mounted)
-        threading.Thread(
-            target=self._beat, args=[is_over := threading.Event()], daemon=True
-        ).start()
+        is_over = threading.Event()
+        threading.Thread(target=self._beat, args=[is_over], daemon=True).start()
         changed = filter(self._snapshot.is_edited, self._snapshot.files)
         self._edited = list(filter(self._snapshot.differs, changed))
         if self._edited:
@@ -241,17 +241,12 @@ class JobSnapshot:
         must not be covered, so no binary file is.
         """
         mounted: dict[str, str] = {}
-        for path in self._edited:
-            is_plain = self._snapshot.is_plain_file(path)
-            if (
-                is_plain
-                and self._snapshot.files[path][0] != hook.BINARY
-                and len(mounted) < _MOST_MOUNTS
-            ):
-                (copy := Path(f"{self._folder}/mounted/{self._name}{path}")).parent.mkdir(
-                    parents=True, exist_ok=True
-                )
-                mounted[path] = str(shutil.copy2(self._snapshot.copy_of(path), copy))
+        texts = (path for path in self._edited if self._snapshot.files[path][0] != hook.BINARY)
+        for path in itertools.islice(filter(self._snapshot.is_plain_file, texts), _MOST_MOUNTS):
+            copy = Path(f"{self._folder}/mounted/{self._name}{path}")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            mounted[path] = str(shutil.copy2(self._snapshot.copy_of(path), copy))
+            self._snapshot.note_edit(path)  # The ranks cannot see it.
         return mounted
 
     def _with_copied_script(self, command: Sequence[str]) -> list[str]:
@@ -296,11 +291,8 @@ class JobSnapshot:
         self._publish(self._folder / "mounted" / self._name)
         self._snapshot.settle()
         states = {state for _, state in hook.read_timeline(self._timeline)}
-        if (
-            self._unmounted
-            and self._state_of_ranks in states & {hook.SHELL}
-            and hook.PYTHON not in states
-        ):
+        has_only_a_shell = self._state_of_ranks == hook.SHELL and hook.PYTHON not in states
+        if self._unmounted and has_only_a_shell and hook.SHELL in states:
             self._say(
                 f"No Python of this job had ezpz's hook, so any that ran has read the edited "
                 f"{_names(self._unmounted)}; keep $PYTHONPATH in what a script sets it to.",
@@ -314,20 +306,21 @@ class JobSnapshot:
             if (status.st_size, status.st_mtime_ns) == self._snapshot.files[path][1:]:
                 continue
             self._snapshot.release(path)
-            written, before = copy.read_bytes(), Path(self._snapshot.released_copy_of(path))
-            if (
-                before.exists()
-                and before.stat().st_size
-                and written.startswith(before.read_bytes())
-            ):
-                with Path(path).open("ab") as file:  # Other jobs may have appended too.
-                    file.write(written[before.stat().st_size :])
+            released = Path(self._snapshot.released_copy_of(path))
+            before, live, written = (_bytes_of(file) for file in (released, Path(path), copy))
+            if before.endswith(b"\n") and live.startswith(before) and written.startswith(before):
+                with Path(path).open("ab") as file:  # Both have only added lines.
+                    file.write(written[len(before) :])
                 continue
-            with contextlib.suppress(FileNotFoundError):
-                self._snapshot.save_replaced(path, Path(path).read_bytes())
+            if live:
+                self._snapshot.save_replaced(path, live)
             with atomic_write(Path(path), is_durable=False) as partial:
                 shutil.copy2(copy, partial)
         shutil.rmtree(mounted, ignore_errors=True)
+
+
+def _bytes_of(file: Path) -> bytes:
+    return file.read_bytes() if file.exists() else b""
 
 
 def _names(paths: Sequence[str]) -> str:

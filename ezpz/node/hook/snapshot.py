@@ -97,7 +97,16 @@ class Snapshot:
     def keep_edit(self, path: str) -> None:
         """Save the user's edit of a file that the run is about to replace."""
         if self.is_plain_file(path) and self.differs(path):
+            self.note_edit(path)
             self.save_replaced(path, _read(path))
+
+    def note_edit(self, path: str) -> None:
+        """Remember that the user, and not the run, has changed or removed a file."""
+        with contextlib.suppress(OSError):
+            FileIO(f"{self.folder}/edited/{_flat_name(path)}", "w").close()
+
+    def _was_edited(self, path: str) -> bool:
+        return os.path.exists(f"{self.folder}/edited/{_flat_name(path)}")
 
     def put_back(self, path: str) -> None:
         """Write the copy over an edited file, which the run is about to change in place."""
@@ -131,7 +140,7 @@ class Snapshot:
         edited is a setting instead, of which each run has its own.
         """
         with contextlib.suppress(OSError):
-            if not (path in self.files and os.path.exists(f"{self.folder}/replaced{path}")):
+            if not (path in self.files and self._was_edited(path)):
                 os.utime(f"{self.shared}/{_flat_name(path)}")
 
     def _is_shared(self, path: str) -> bool:
@@ -152,7 +161,7 @@ class Snapshot:
 
     def _has_run_removed(self, path: str) -> bool:
         """Judge a removal by its folder's time, and remember if it was the user's."""
-        if os.path.exists(mark := f"{self.folder}/removed/{_flat_name(path)}"):
+        if self._was_edited(path):
             return False
         folder, changed = path, None
         while changed is None:
@@ -160,8 +169,7 @@ class Snapshot:
                 changed = stat(folder := os.path.dirname(folder)).st_ctime
         if self._has_run_changed(path, changed):
             return True
-        with contextlib.suppress(OSError):
-            FileIO(mark, "w").close()
+        self.note_edit(path)
         return False
 
     def _has_run_changed(self, path: str, changed: float) -> bool:
@@ -206,7 +214,7 @@ def write_index(folder: str, root: str, shared: str, taken: float, kinds: dict[s
             with contextlib.suppress(FileExistsError):
                 FileIO(mark := f"{shared}/{_flat_name(path)}", "x").close()
                 os.utime(mark, (0, 0))
-    for name in ("released", "removed", "timelines", "said"):
+    for name in ("released", "edited", "timelines", "said"):
         os.makedirs(f"{folder}/{name}", exist_ok=True)
     with open(f"{folder}/index", "wb") as file:
         file.write(os.fsencode("\0".join(rows)))
@@ -214,6 +222,7 @@ def write_index(folder: str, root: str, shared: str, taken: float, kinds: dict[s
 
 def new_timeline(snapshot: Snapshot, name: str) -> str:
     """Return the path of a launch's timeline, which the project's other runs see too."""
+    os.makedirs(f"{snapshot.shared}/timelines", exist_ok=True)
     FileIO(shared := f"{snapshot.shared}/timelines/{name}", "x").close()
     os.symlink(shared, own := f"{snapshot.folder}/timelines/{name}")
     return own
