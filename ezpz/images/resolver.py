@@ -30,7 +30,9 @@ _NAME = "ezpz-lock"
 class Unresolvable(EzpzError):
     def __init__(self, failure: UvFailed, recipe: Recipe, python: str) -> None:
         self.text, self.is_unreachable = failure.text, failure.is_unreachable
-        self.cause = cause = re.sub(rf"{_NAME}\S* depends on", "the image needs", failure.cause)
+        self.cause = cause = re.sub(
+            rf"{_NAME}\S* depends on", "the project or ezpz needs", failure.cause
+        )
         vendors = "|".join(map(re.escape, ["torch", *read_pins(recipe.torch_lock)]))
         if failure.is_gits:
             text = (

@@ -89,9 +89,16 @@ class Wishes:
         # What only ezpz.toml or the runtime asks for keeps the plain image's version.
         added = {*map(name_in, self._project.own_packages)}
         own = [line for line in wanted if not name_in(line) or name_in(line) not in added]
-        if any(name_in(line) not in preferred for line in own):
-            preferred = self._resolver.newest(own, rules, preferred) | preferred
-        found, conflicts = self._resolve_with_pins(wanted, rules, preferred)
+        is_open = any(name_in(line) not in preferred for line in own)
+        newest = self._resolver.newest(own, rules, preferred) if is_open else {}
+        found, conflicts = self._resolve_with_pins(wanted, rules, newest | preferred)
+        for name in sorted(newest.keys() & found.pins.keys() - preferred.keys()):
+            is_pinned = name in self._near_torch or name in self._locked
+            if not is_pinned and (version := found.pins[name].version) != newest[name].version:
+                self._say(
+                    f"{name} is {version}, not the newest {newest[name].version}: "
+                    "ezpz's own packages, or other pins, need that"
+                )
         found.pins.pop(installs.name, None)
         self._check_origins(found, rules)
         self._check_own_packages(found.pins)

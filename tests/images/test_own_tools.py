@@ -672,6 +672,8 @@ def test_an_open_version_is_the_newest_if_the_project_asks_and_else_the_plain_im
     plain = runtime_pins(load_recipe("cpu"))
     for name in ("numpy", "rich"):
         publish("public", name, plain[name].version)
-    write({"requirements.txt": "numpy"})
-    pins = Locked('requirements = "requirements.txt"').lock.pins
+    publish("public", "typer", "50")
+    write({"requirements.txt": "numpy\ntyper"})
+    pins = (locked := Locked('requirements = "requirements.txt"')).lock.pins
+    assert "typer is 0.1, not the newest 50: ezpz's own" in locked.said
     assert (pins["numpy"].version, pins["rich"].version) == ("50", plain["rich"].version)
