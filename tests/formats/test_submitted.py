@@ -40,12 +40,17 @@ def test_it_resumes_with_its_own_copy_of_the_code_and_what_it_wrote_there(tmp_pa
     (copy := tmp_path / "project/.ezpz-run-aae642ec").mkdir(parents=True)
     (copy / "train.py").write_text(
         "import os; print('step', open(__file__[:-8] + 'step').read(), os.environ['MY_TOKEN'])"
+        "; print(open('state.yaml').read())"
     )
     os.utime(copy / "train.py", (0, 0))
     (copy / "step").write_text("7")
     os.utime(copy / "step", (2**32, 2**32))
+    (copy / "state.yaml").write_text("as submitted")
+    os.utime(copy / "state.yaml", (0, 0))
+    Path("project/state.yaml").write_text("by job 1")
+    Submitted.open(folder).note(started="41.head")
     Path("project/train.py").write_text("print('edited')")
     pbs_on_this_machine(tmp_path / "pbs")
     ezpz("runs", "resume", "aae642ec", env={"MY_TOKEN": "it's made up"})
     facts = run_after("aae642ec")
-    assert facts["state"] == "finished" and "step 7 it's made up" in facts["log"]
+    assert facts["state"] == "finished" and "step 7 it's made up\nby job 1" in facts["log"]

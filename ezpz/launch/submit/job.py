@@ -120,8 +120,7 @@ class SubmittedJob:
         if "snapshot" in facts and not run.has_snapshot:  # Format 1.
             if not Path(facts["snapshot"]).is_dir():
                 raise EzpzError(f"the run's code, {facts['snapshot']}, is gone; submit it again")
-            old, root = Path(facts["snapshot"]), Path(facts["root"])
-            snapshot.migrate(run.snapshot, old, root, facts["submitted"])
+            snapshot.migrate(run.snapshot, facts, has_run=len(run.events("started")) > 1)
         if "code" not in facts:  # It asked for live code.
             yield
             return

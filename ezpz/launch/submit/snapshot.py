@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ezpz.cluster import processes
 from ezpz.cluster.secrecy import is_secret_file, secret_files
@@ -117,27 +117,33 @@ def _write_index(folder: Path, root: Path, taken: float, kinds: dict[str, str]) 
     hook.write_index(str(folder), str(root.resolve()), str(mine / project), taken, kinds)
 
 
-def migrate(folder: Path, old: Path, root: Path, submitted: float) -> None:
+def migrate(folder: Path, facts: Mapping[str, Any], has_run: bool) -> None:
     """Make a snapshot from the copy of the code that a run of format 1 has in its project.
 
-    Those jobs ran the copy itself, so what they wrote beside their code moves to the project.
+    Its jobs ran the copy itself, so what they wrote beside their code moves to the project. With
+    no image they opened settings in the project, and may have written those that have changed.
     """
+    old, root, submitted = Path(facts["snapshot"]), Path(facts["root"]), facts["submitted"]
     kinds = {}
     for parent, folders, names in os.walk(old):
         folders[:] = [name for name in folders if name != "__pycache__"]
-        for file in (Path(parent, name) for name in names if name != ".gitignore"):
+        files = (Path(parent, name) for name in names if name != ".gitignore")
+        for file in itertools.filterfalse(Path.is_symlink, files):
             original = root.resolve() / file.relative_to(old)
-            if file.is_symlink():
-                continue
-            if file.stat().st_mtime > submitted and not os.path.lexists(original):
+            is_written = file.stat().st_mtime > submitted
+            if is_written and not os.path.lexists(original):
                 original.parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(file, original)
-            elif file.stat().st_mtime <= submitted or file.name.endswith(PROGRAMS):
-                (copy := Path(f"{folder}/files{original}")).parent.mkdir(
-                    parents=True, exist_ok=True
-                )
+                continue
+            is_program = file.name.endswith(PROGRAMS)
+            was_live = has_run and not (facts["image"] or file.name in str(facts["command"]))
+            if is_program or not (
+                is_written or (was_live and _bytes_of(original) != file.read_bytes())
+            ):
+                copy = Path(f"{folder}/files{original}")
+                copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(file, copy)
-                kinds[str(original)] = _kind_of(copy, not file.name.endswith(PROGRAMS))
+                kinds[str(original)] = _kind_of(copy, is_scripted=not is_program)
     _write_index(folder, root, submitted, kinds)
 
 
