@@ -2,7 +2,9 @@ import json
 import os
 import random
 import re
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from support import AWKWARD_WORDS, ROOT, STAND_INS, configure_pbs, ezpz, refusal
 from ezpz.cluster.schedulers import PBS
 from ezpz.files import current_umask
 from ezpz.launch.submit import batch
+from ezpz.launch.submit.job_setup import Setup
 
 
 def script(*words, **options):
@@ -219,3 +222,23 @@ def test_what_a_job_asks_for_becomes_directives():
 def test_when_the_warning_comes(words, seconds):
     last = script("--scheduler", "pbs", *words.split(), "--", "true")[-1]
     assert f"--warn-before {seconds} " in last if seconds else "--warn-before" not in last
+
+
+@pytest.mark.parametrize("kind", ["conda", "folder", "none yet"])
+def test_a_job_has_the_python_of_its_submission_whatever_its_login_shell_does(kind):
+    for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
+        os.environ.pop(name, None)
+    prefix = Path("conda" if kind == "conda" else ".venv").absolute()
+    if kind == "conda":
+        os.environ["CONDA_PREFIX"] = str(write_program(prefix / "bin/python3", "").parents[1])
+    elif kind == "folder":
+        run(sys.executable, "-m", "venv", "--without-pip", prefix)
+    lines = Setup.choose(None, has_image=False).lines(None)
+    if kind == "none yet":
+        run(sys.executable, "-m", "venv", "--without-pip", prefix)
+    script = f"PATH=/usr/bin:/bin\n{lines}\ncommand -v python3"
+    wanted = sys.prefix if kind == "none yet" else prefix
+    assert run("bash", "-c", script).stdout == f"{wanted}/bin/python3\n"
+    if kind != "none yet":
+        shutil.rmtree(prefix)
+        assert not run("bash", "-c", script, status=1).stdout

@@ -180,6 +180,10 @@ class JobSnapshot:
         threading.Thread(target=self._beat, args=[is_over], daemon=True).start()
         changed = filter(self._snapshot.is_edited, self._snapshot.files)
         self._edited = list(filter(self._snapshot.differs, changed))
+        if not hook.read_timeline(self._timeline):  # The run's own changes would pass for edits.
+            for path, (kind, _, _) in self._snapshot.files.items():
+                if kind != hook.TEXT and path not in self._edited:
+                    self._snapshot.release(path)
         if self._edited:
             names = _names(self._edited)
             self._say(
