@@ -14,7 +14,7 @@ import pytest
 from example_runs import Results
 from mlflow_server import mlflow_server
 from records import stand_in_sif
-from support import BIN, CLUSTER, EZPZ, ROOT, ezpz, run, running, wait_for
+from support import BIN, CLUSTER, EZPZ, ROOT, ezpz, pbs_on_this_machine, run, running, wait_for
 
 pytestmark = pytest.mark.timeout(1500)
 
@@ -26,9 +26,9 @@ TRAIN += ["--batch-size", 17]
 
 
 class Chain:
-    def __init__(self, login, *words):
+    def __init__(self, login, *words, program=(EZPZ,)):
         self.login = login
-        said = run(*login, EZPZ, "submit", "-q", "", *words).stderr
+        said = run(*login, *program, "submit", "-q", "", *words, timeout=600).stderr
         self.id = re.search(r"this is the run (\w+)", said)[1]
 
     def ask(self, *words):
@@ -316,3 +316,30 @@ def test_only_a_cancellation_is_taken_for_one(cause, on_node, request):
         request.addfinalizer(lambda: run(*login, *node, "State=RESUME", status=None))
     facts = chain.end()
     assert (facts["state"], len(facts["jobs"])) == ("finished", 2)
+
+
+WITH_NO_ENGINE = """
+import ezpz.cli, ezpz.cli.commands.submit as submit
+submit.has_engine = lambda _: False
+ezpz.cli.main()
+"""
+
+
+@pytest.mark.heavy
+def test_an_image_that_a_job_builds_is_that_of_all_later_jobs(job_folder, store, builds_here):
+    pbs_on_this_machine(Path(".pbs").absolute())  # The test cluster's nodes reach no index.
+    Path("ezpz.toml").write_text('name = "later"\nvendor = "cpu"\npackages = ["einops"]\n')
+    Path("run.sh").write_text(
+        "python3 -c 'import einops' && echo image $EZPZ_IMAGE_SHA256\n"
+        "[ -e up ] || { touch up; sleep 600; }\n"
+    )
+    line = ["--scheduler", "pbs", "--max-jobs", 2, "--image", ".", "--", "sh", "run.sh"]
+    chain = Chain([], *line, program=[BIN / "python", "-c", WITH_NO_ENGINE])
+    Path("ezpz.toml").write_text("edited")
+    chain.until(lambda facts: Path("up").exists() or facts["state"] not in ("queued", "running"))
+    built = store.resolve("later:cpu")
+    store.add(stand_in_sif(Path("new.sif"), vendor="cpu"), "later:cpu")
+    assert "needs that image" in ezpz("image", "rm", built.sha256, status=1).stderr
+    run("qsig", "-s", "TERM", chain.facts()["jobs"][0])
+    assert chain.end()["state"] == "finished"
+    assert re.findall(r"^image (\w+)", chain.ask("logs"), re.MULTILINE) == [built.sha256] * 2
