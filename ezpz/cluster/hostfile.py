@@ -30,6 +30,8 @@ class Hostfile(NamedTuple):
 
 
 def read_hostfile(path: Path) -> Hostfile:
+    if not os.path.exists(path):  # noqa: PTH110 (any text)
+        raise EzpzError(f"cannot read the hostfile {path}; name a file with one host per line")
     # A PBS nodefile repeats each host, once per task.
     lines, numbers = _count_lines(path)
     entries: dict[tuple[str, int | None], int] = collections.Counter()
