@@ -89,14 +89,13 @@ def run_folder() -> Path | None:
 
 def pinned_tags(run: Path) -> dict[str, str]:
     """Return the digest of each tag that the submitted run in this folder has pinned."""
-    return {link.name: link.readlink().name for link in (run / "tags").glob("*:*")}
+    return {file.name: read_text(file) for file in (run / "tags").glob("*:*")}
 
 
 def _pin(run: Path, tag: str, digest: str) -> None:
-    """A link is made whole or not at all, and takes no block."""
     (run / "tags").mkdir(exist_ok=True)
     with atomic_write(run / "tags" / tag, is_durable=False) as partial:
-        partial.symlink_to(digest)
+        partial.write_text(digest)
 
 
 def _closed(path: Path) -> str:

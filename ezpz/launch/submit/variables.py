@@ -14,9 +14,10 @@ from ezpz.launch.submit.submitted import Submitted
 from ezpz.text import read_json
 
 _FILE = "variables.json"
-# These lead to a login's agents, tickets and scratch space, which are gone when it ends.
+# These lead to a login's agents and tickets, or to the scheduler as one machine reaches it.
 _OF_A_LOGIN = re.compile(
     r"SSH_.*|XDG_(RUNTIME_DIR|SESSION_.*)|DBUS_.*|DISPLAY|KRB5CCNAME|X509_USER_PROXY|HOST(NAME)?"
+    r"|PBS_.*|SLURM_CONF\w*"
 )
 
 
