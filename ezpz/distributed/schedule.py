@@ -68,6 +68,7 @@ class _Wish(NamedTuple):
     operation: Operation | None = None
 
 
+_DELETED = "another rank uses a wrapped model that this rank has deleted; keep it"
 _END_OF_PASS = _Wish(Phase.END_OF_PASS)
 _ABOUT_TO_WRITE = _Wish(Phase.PASSING_BY, ("a write",))
 
@@ -289,7 +290,9 @@ class CollectiveSchedule:
             outermost = self._forwards[0]
             wish = _Wish(outermost.phase, (*outermost.detail, self._passes_in_forward))
             self._passes_in_forward += 1
+        last_model = self._participants.get(self.last_forward)  # Its plan may be needed.
         self._begin_pass(self._agree(wish))
+        del last_model
 
     def reach(self, operation: Operation) -> None:
         """Return once it is this operation's turn. The caller then makes its collective."""
@@ -369,6 +372,10 @@ class CollectiveSchedule:
         if self._thread_error:  # An error in another thread ends only that thread.
             raise self._thread_error
         while True:
+            # A model that was dropped is freed at another moment on each rank.
+            last_model = self._participants.get(self.last_forward)
+            if last_model is None:
+                self.last_forward = -1
             votes = self._exchange(wish, summarise() if summarise else None)
             if self._pass is None and (error := _disagreement(votes, self._others.is_exact)):
                 self.writes = self.cleared_gradients = self.training_forwards = self.zero_grads = 0
@@ -413,6 +420,8 @@ class CollectiveSchedule:
         number = wish.detail[0] if wish.detail else votes.lowest.last_forward
         is_agreed = bool(wish.detail) or number == votes.highest.last_forward
         keeper = self._participants.get(number) if is_agreed else None
+        if keeper is None and wish.detail:
+            raise EzpzError(_DELETED)
         histories = keeper.histories if keeper else {}
         history = histories.get(wish)
         plan = history.operations if history and history.has_repeated else ()
@@ -430,7 +439,7 @@ class CollectiveSchedule:
     def _serve(self, operation: Operation) -> None:
         participant = self._participants.get(operation.participant)
         if participant is None:
-            raise EzpzError("another rank uses a wrapped model that this rank has deleted; keep it")
+            raise EzpzError(_DELETED)
         if self._is_in_backward:
             self._in_backward[participant.number] = participant
         with waiting, torch.inference_mode(False), torch.no_grad():

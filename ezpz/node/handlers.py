@@ -8,6 +8,7 @@ import collections
 import contextlib
 import os
 import re
+import shlex
 import signal
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -173,8 +174,14 @@ def _traps_in_script(pid: int) -> frozenset[int]:
 
     With an EXIT trap, bash catches every signal and then dies of it, so the kernel cannot tell.
     """
-    text, script = "\n".join(_command(pid)), Path(f"/proc/{pid}/fd/255")
-    with contextlib.suppress(OSError):
+    words = _command(pid)
+    text, script = "\n".join(words), Path(f"/proc/{pid}/fd/255")
+    with contextlib.suppress(OSError, ValueError):
+        # The two ways in which a submitted run starts its script.
+        if copy := re.search(r'^eval "\$\(cat (.+)\)"$', text, re.MULTILINE):
+            script = Path(shlex.split(copy[1])[0])
+        elif '. "$0"' in words:
+            script = Path(f"/proc/{pid}/cwd", words[words.index('. "$0"') + 1])
         if script.is_file():
             with script.open("rb") as stream:
                 text = os.fsdecode(stream.read(_MOST_SCRIPT_BYTES))

@@ -288,5 +288,22 @@ def drops_a_model_that_holds_its_optimizer():
     return [model() is not None for model in alive[:2]]
 
 
+def trains_after_a_model_that_only_one_rank_has_freed():
+    rank = ezpz.setup_torch(timeout=20)
+    gc.disable()
+    for is_first in (True, False):
+        model = ezpz.wrap_model(nn.Linear(2, 2 + is_first), use_fsdp=False)
+        if rank == 0:
+            gc.collect()
+        for _ in range(3):
+            x = torch.full((1, 2), rank + 1.0)
+            (model(x) if is_first else x @ model.module.weight).sum().backward()
+    return model.module.weight.grad.tolist()
+
+
+def test_the_ranks_need_not_free_a_model_at_the_same_moment():
+    assert on_ranks(2, trains_after_a_model_that_only_one_rank_has_freed) == [[[4.5] * 2] * 2] * 2
+
+
 def test_a_model_that_holds_its_optimizer_is_freed():
     assert on_ranks(2, drops_a_model_that_holds_its_optimizer) == [[False, False]] * 2

@@ -34,7 +34,7 @@ def result(output):
 def test_a_project_trains_on_two_nodes(name, command, versions, job, builds_here, elsewhere):
     copy_project(name)
     if name == "uv":
-        run(BIN / "uv", "lock", "--python", BIN / "python", "-P", "einops==0.7.0")
+        run(BIN / "uv", "lock", "--python", BIN / "python", "-Peinops==0.7.0", "-Ptorch==2.13.0")
     if name == "conda":
         (elsewhere / "rows.csv").write_text("".join(f"{x},{2 * x}\n" for x in range(8)))
         Path("data").symlink_to(elsewhere)

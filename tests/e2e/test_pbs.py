@@ -123,6 +123,6 @@ def test_a_submission_that_got_no_answer_leaves_one_successor(pbs, on_node):
     with started(*on_node("n1"), EZPZ, "runs", "logs", "-f", job) as follower:
         wait_for(lambda: "PBS does not answer" in Path("output").read_text())
         Path("pbs/down").unlink()
-        pbs("qsig", "-s", "USR1", job)
+        pbs("qsig", "-s", "TERM", job)
         assert follower.wait(120) == 0
     assert "Job 2 of at most 3" in Path("output").read_text()

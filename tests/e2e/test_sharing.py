@@ -17,6 +17,7 @@ from support import (
     TRAINEE,
     ezpz,
     need,
+    refusal,
     run,
     started,
     unpack_first_release,
@@ -98,7 +99,8 @@ def test_a_job_with_retries_keeps_an_image_that_is_removed(small):
     line = [EZPZ, "launch", "--image", "small:1", "--retries", 1, "sh", "-c", script]
     with started(*line, env={"EZPZ_RETRY_DELAY": "0.1"}) as job:
         written("up")
-        ezpz("image", "rm", "--force", "small:1")
+        assert "is running, needs that image" in refusal("image", "rm", "--force", "small:1")
+        Store().remove("small:1")  # As another user of the store may, who sees none of its runs.
         Path("go").touch()
         assert job.wait(60) == 0
     assert not Store().images()

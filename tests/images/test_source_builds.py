@@ -33,7 +33,7 @@ from ezpz.images.store import sha256_of
 from ezpz.images.uv_build_settings import read_uv_builds
 from ezpz.images.wheels import Downloader
 
-PASSWORD = "made-up-4f9Qz81Lk"
+PASSWORD = os.urandom(8).hex()
 
 
 def settings(text, vendor="cpu"):

@@ -15,6 +15,7 @@ from ezpz.node import handlers, hook
 from ezpz.node.handlers import Program
 from ezpz.node.notices import Notice
 
+INHERITED = (signal.SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2)
 PYTHON = shlex.quote(sys.executable)
 # Its arguments are a name for it, and statements.
 PROGRAM = """
@@ -58,7 +59,7 @@ def start():
             ["bash", "run.sh"],
             env=env,
             start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGQUIT, signal.SIG_DFL),
+            preexec_fn=lambda: [signal.signal(one, signal.SIG_DFL) for one in INHERITED],
         )
         roots.append(root)
         names = ("shell", "main", *more)
@@ -102,6 +103,11 @@ CASES = {
     "an exit trap": (f"trap 'rm -r scratch' EXIT # USR1\n{USR1}", {"main": SIGUSR1}),
     "a shell's trap": (f"trap : USR1; {USR1}", {"main": SIGUSR1, "shell": SIGUSR1}),
     "two traps": (f"trap : EXIT; trap 'a b' SIGUSR1; {USR1}", {"main": SIGUSR1, "shell": SIGUSR1}),
+    "a submitted script": (
+        f"cat >copy <<'END'\ntrap : EXIT USR1; {USR1}\nEND\n"
+        """exec bash -c "eval \\"\\$(cat $PWD/copy)\\"" run.sh""",
+        {"main": SIGUSR1, "shell": SIGUSR1},
+    ),
     "a shell alone": ("trap : TERM; echo $$ >main.pid; sleep 600", {"main": SIGTERM}),
     "timeout": (f"timeout --foreground 600 {program()}", {}),
     "timeout, not python": (
