@@ -175,6 +175,7 @@ def make_lock(
     from ezpz.images.project.installs import ask_tool
     from ezpz.images.resolver import Resolver
     from ezpz.images.torch_choice import choose_torch
+    from ezpz.images.torch_family import COMPANIONS
     from ezpz.images.uv_process import Uv
     from ezpz.images.wishes import say_changes
 
@@ -193,6 +194,9 @@ def make_lock(
     if _torch_in(old) not in (None, torch):
         say(f"ezpz.lock moves torch {_torch_in(old)} to {torch}")
     say_changes(read_pins(old), pins, say)
+    exact = {*installs.pinned, *(name_in(line) for line in installs.packages if "==" in line)}
+    for name in sorted(pins.keys() & {*COMPANIONS} - exact - read_pins(old).keys()):
+        say(f"{name} is {pins[name].version}, the one for torch {torch}")
     also = list(map(str, installs.files_read))
     text = _HEADER.format(format=LOCK_FORMAT, inputs=project.identity(LOCK_FORMAT, also))
     text += "".join(f"# also reads: {name}\n" for name in also)
