@@ -310,7 +310,7 @@ def test_code_and_settings_outside_the_project_are_frozen(freeze):
 WRITES_TO_MOUNTS = """
 import sys
 from pathlib import Path
-from ezpz.launch.submit.snapshot import JobSnapshot
+from ezpz.launch.submit.job_snapshot import JobSnapshot
 
 job = JobSnapshot(Path(sys.argv[1]), "1", print)
 with job.in_use(None, is_alone=True):

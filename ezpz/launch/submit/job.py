@@ -24,6 +24,7 @@ from ezpz.launch.running.start import NodesFailed
 from ezpz.launch.running.verdict import Outcome
 from ezpz.launch.submit import listing, python, snapshot
 from ezpz.launch.submit.chain import Chain, Past, kind_of_failure, why_it_ends
+from ezpz.launch.submit.job_snapshot import JobSnapshot
 from ezpz.launch.submit.submitted import Submitted
 from ezpz.node import MARKER, hook
 from ezpz.node.checks import CommandNotFound
@@ -46,7 +47,7 @@ class SubmittedJob:
             os.environ["PATH"] = f"{os.environ.get('PATH', '')}:{programs}"
         self._env = dict(os.environ)
         self._chain = Chain(run, scheduler, self._job, say) if is_main and run.is_chain else None
-        self._snapshot: snapshot.JobSnapshot | None = None
+        self._snapshot: JobSnapshot | None = None
         self._has_said_so = threading.Lock()
         self._ranks_started: float | None = None
 
@@ -126,7 +127,7 @@ class SubmittedJob:
             return
         if not run.has_snapshot:
             raise EzpzError(f"the run's snapshot, {run.snapshot}, is gone; submit the run again")
-        self._snapshot = snapshot.JobSnapshot(run.snapshot, self._job, self._say)
+        self._snapshot = JobSnapshot(run.snapshot, self._job, self._say)
         has_own_script = not self._is_main or facts.get("has_setup")
         since = processes.start_of_eldest_ancestor(self._job) if has_own_script else None
         with self._snapshot.in_use(since, is_alone=self._is_whole_run):
