@@ -370,7 +370,7 @@ class Unit(Participant):
         is_fresh = self._gathered_at == self._shards_version() and self.group.is_unsharded
         for weight in self.weights if is_due and is_fresh and not self._is_hidden else ():
             whole = weight._unsharded_param
-            if type(whole) not in (nn.Parameter, GatheredParameter):
+            if type(whole) is not nn.Parameter:  # Only compiled parts have plain ones.
                 continue
             with torch.no_grad(), DisableTorchFunctionSubclass():
                 shard, box = own_part(weight.sharded_param)
