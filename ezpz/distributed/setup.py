@@ -26,7 +26,7 @@ from ezpz.distributed.mesh import choose_timeout, group_timeout
 from ezpz.distributed.rendezvous import free_port, meeting_point
 from ezpz.distributed.schedule import close_schedules, serve_other_ranks
 from ezpz.distributed.seeds import seed_of_rank
-from ezpz.errors import EzpzError, missing_extra
+from ezpz.errors import EzpzError, has_crashed, missing_extra
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)
@@ -215,6 +215,8 @@ def cleanup() -> None:
     has_failed = sys.exception() is not None
     if not has_failed:
         wait_for_checkpoint()
+    # After a crash, the ranks' disagreement would hide the program's own error.
+    if not (has_failed or has_crashed()):
         with contextlib.suppress(tree.RankMissing):  # A rank that has ended needs no help.
             serve_other_ranks("ezpz.cleanup()")
     # A GPU backend would first wait for collectives that the other ranks may never finish.

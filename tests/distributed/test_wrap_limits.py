@@ -4,6 +4,8 @@ import copy
 import gc
 import io
 import pickle
+import re
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +16,7 @@ import torch
 import torch.distributed as dist
 from nets import Transformer, loss_on
 from ranks import on_ranks
+from support import ezpz as command
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -303,6 +306,21 @@ def trains_after_a_model_that_only_one_rank_has_freed():
 
 def test_the_ranks_need_not_free_a_model_at_the_same_moment():
     assert on_ranks(2, trains_after_a_model_that_only_one_rank_has_freed) == [[[4.5] * 2] * 2] * 2
+
+
+CRASHES = """
+import ezpz, torch
+rank = ezpz.setup_torch(timeout=60)
+model = ezpz.wrap_model(torch.nn.Linear(2, 2), dtype="fp32")
+if rank == 1:
+    raise RuntimeError("a bad batch")
+model(torch.ones(2)).sum().backward()
+"""
+
+
+def test_a_rank_that_crashes_is_blamed_for_its_own_error():
+    said = command("launch", "-np", 2, sys.executable, "-c", CRASHES, status=1).stderr
+    assert re.search(r"rank 1 on \S+ exited with 1: RuntimeError: a bad batch$", said)
 
 
 def test_a_model_that_holds_its_optimizer_is_freed():

@@ -197,6 +197,7 @@ arguments = transformers.TrainingArguments(
 )
 data = [{"x": x} for x in torch.randn(4000, 4)]
 trainer = transformers.Trainer(Model(4, 1), arguments, train_dataset=data, callbacks=[Progress])
+os.makedirs("saved", exist_ok=True)
 trainer.train(resume_from_checkpoint=get_last_checkpoint("saved"))
 """
 
