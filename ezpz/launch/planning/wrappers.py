@@ -9,7 +9,7 @@ from pathlib import Path
 from ezpz.errors import EzpzError
 from ezpz.node.nested import Nested, find_nested
 
-_SHELL = r"(?:ba|da|z|k)?sh"
+SHELL = r"(?:ba|da|z|k)?sh"
 _MOST_BYTES = 1 << 20
 # Such a call gives each task a place of its own, as a node of torchrun's.
 _USES_ITS_RANK = r"\$\{?(LOCAL_)?RANK\b"
@@ -41,13 +41,13 @@ def require_one_world(nested: Nested | None, nodes: int) -> None:
 
 
 def _script_text(command: Sequence[str]) -> str:
-    if re.fullmatch(_SHELL, Path(command[0]).name):
+    if re.fullmatch(SHELL, Path(command[0]).name):
         options = list(itertools.takewhile(lambda word: word.startswith("-"), command[1:]))
         operand = "".join(command[1 + len(options) :][:1])
         is_inline = any(re.fullmatch(r"-[a-z]*c[a-z]*", word) for word in options)
         return operand if is_inline else _read(operand)
     text = _read(command[0]) if "/" in command[0] else ""
-    return text if re.match(rf"#!.*[/ ]{_SHELL}\b", text) else ""
+    return text if re.match(rf"#!.*[/ ]{SHELL}\b", text) else ""
 
 
 def _read(name: str) -> str:

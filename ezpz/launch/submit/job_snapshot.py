@@ -20,7 +20,8 @@ from ezpz.engines.spec import Bind
 from ezpz.files import atomic_write
 from ezpz.images.project.code import PROGRAMS
 from ezpz.launch.planning.request import AsSubmitted
-from ezpz.launch.submit.shell_writes import SHELL, is_python
+from ezpz.launch.planning.wrappers import SHELL
+from ezpz.launch.submit.shell_writes import is_python
 from ezpz.launch.submit.snapshot import bytes_of
 from ezpz.node.hook import snapshot as hook
 from ezpz.node.hook.snapshot_view import View

@@ -320,12 +320,12 @@ def _why_it_stopped(run: Run, submitted: Submitted) -> tuple[str, str] | None:
         return "ended", "the scheduler gave no answer to its submission, and no job has started"
     if submitted.ran_out_of_space:
         return "failed", f"its store, {submitted.folder.parents[1]}, was full"
-    started = {event["started"].partition(".")[0] for event in submitted.events("started")}
+    started = {_number(event["started"]) for event in submitted.events("started")}
     notes_its_start = submitted.is_chain or (
         "image" in submitted.facts and submitted.facts["format"] > 1
     )
     job = run.jobs[-1]
-    if not notes_its_start or submitted.facts.get("array") or job.partition(".")[0] in started:
+    if not notes_its_start or submitted.facts.get("array") or _number(job) in started:
         return None
     if not Path(run.directory).is_dir():
         return "failed", f"its job {job} could not start, since {run.directory} is gone"

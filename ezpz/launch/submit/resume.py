@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 from ezpz.cluster.schedulers import scheduler_named
@@ -10,12 +9,10 @@ from ezpz.cluster.schedulers.base import JobId, NoAnswer, Scheduler, patiently
 from ezpz.errors import EzpzError
 from ezpz.images.store import Store
 from ezpz.launch.submit.listing import ACTIVE, Run
-from ezpz.launch.submit.submission import Unsure, submit_once
+from ezpz.launch.submit.submission import Unsure, Warn, submit_once
 from ezpz.launch.submit.submitted import Submitted
 from ezpz.launch.submit.variables import exported_variables, secret_names, submitted_variables
 from ezpz.printable import some_of
-
-Warn = Callable[[str], None]
 
 
 def scheduler_of(run: Run) -> Scheduler:

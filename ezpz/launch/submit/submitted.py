@@ -167,18 +167,12 @@ class Submitted:
         """The digests of the stored images that its jobs use."""
         tags, digests = pinned_tags(self.folder), set()
         for name in self.facts.get("image_names", ()):
-            digests |= (
-                set(re.findall(_DIGEST, name))
-                if not Path(name.partition("@")[0]).is_file()
-                else set()
-            )
+            if not Path(name.partition("@")[0]).is_file():  # A SIF of the user's is in no store.
+                digests.update(re.findall(_DIGEST, name))
             digests |= {one for tag, one in tags.items() if name in (tag, tag.partition(":")[0])}
         if self.facts["format"] == 1 and self.script.exists():  # Only its script has the digest.
-            digests |= set(
-                re.findall(
-                    r"--image [\w.-]+@sha256:(\w+)", read_text(self.script, errors="replace")
-                )
-            )
+            script = read_text(self.script, errors="replace")
+            digests.update(re.findall(r"--image [\w.-]+@sha256:(\w+)", script))
         return digests
 
     @property
