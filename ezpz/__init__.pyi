@@ -15,9 +15,9 @@ from ezpz import (
 )
 from ezpz._version import __version__ as __version__
 from ezpz.checkpoint import *
+from ezpz.common.errors import EzpzError as EzpzError
 from ezpz.configs import PathLike as PathLike, load_ds_config as load_ds_config
 from ezpz.distributed import *
-from ezpz.errors import EzpzError as EzpzError
 from ezpz.examples import get_example_outdir as get_example_outdir
 from ezpz.flops import (
     FlopCounter as FlopCounter,

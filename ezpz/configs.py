@@ -7,9 +7,9 @@ from typing import Any
 
 from ezpz.cluster.schedulers import installed_scheduler, scheduler_with_job
 from ezpz.cluster.sites import built_in_sites
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import SETTINGS_LIMIT, read_json, read_yaml
 from ezpz.distributed.world import get_machine
-from ezpz.errors import EzpzError
-from ezpz.text import SETTINGS_LIMIT, read_json, read_yaml
 
 __all__ = ["PathLike", "get_scheduler", "load_ds_config"]
 

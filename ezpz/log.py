@@ -13,9 +13,9 @@ from pathlib import Path
 
 from ezpz.cluster.placement import get_rank
 from ezpz.cluster.secrecy import hide_values, own_secrets
+from ezpz.common.files import append_whole
+from ezpz.common.output import write_line
 from ezpz.configs import script_path, work_dir
-from ezpz.text import write_line
-from ezpz.utils.appending import append_whole
 from ezpz.utils.text import file_name, get_timestamp
 
 __all__ = ["get_file_logger", "get_logger", "silence_noisy_loggers"]

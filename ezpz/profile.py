@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ezpz.cluster.placement import get_rank
-from ezpz.errors import missing_extra
+from ezpz.common.errors import missing_extra_error
 from ezpz.log import get_logger
 from ezpz.utils.text import get_timestamp
 
@@ -96,7 +96,7 @@ def _pyinstrument(folder: Path) -> Iterator[_Sampling]:
     try:
         from pyinstrument import Profiler
     except ImportError as error:
-        raise missing_extra(error, "profile") from None
+        raise missing_extra_error(error, "profile") from None
     profiler = Profiler()
     profiler.start()
     try:

@@ -6,8 +6,8 @@ from pathlib import Path
 from ezpz.cluster.adapters import fabric_of_this_node
 from ezpz.cluster.allocation import discover
 from ezpz.cluster.launchers import Pals, Srun
-from ezpz.engines import engine_kind
-from ezpz.engines.apptainer.engine import Apptainer
+from ezpz.engines import engine_class
+from ezpz.engines.apptainer import Apptainer
 from ezpz.images.store import Image
 from ezpz.launch.planning.fabric import find_obstacle
 from ezpz.launch.planning.layout import Counts, choose_layout
@@ -57,7 +57,7 @@ def prepared(job, request=TRAIN, *, launcher=None, engine=None, libraries=None, 
     site, vendor = allocation.site, allocation.gpus.vendor or "cpu"
     launcher = launcher or (Srun("srun") if "SLURM_JOB_ID" in env else Pals("mpiexec"))
     if not engine and site and site.container.engine == "podman-hpc":
-        engine = engine_kind("podman-hpc")("podman-hpc", limits=["memlock=-1:-1"])
+        engine = engine_class("podman-hpc")("podman-hpc", limits=["memlock=-1:-1"])
     metadata = more.pop("metadata", {"vendor": vendor})
     image = metadata and Image(
         f"ezpz:{metadata['vendor']}", Path("/store/abc.sif"), "abc", 1, metadata

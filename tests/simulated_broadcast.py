@@ -12,9 +12,9 @@ import numpy as np
 from ezpz.control.events import Joined, Left, Said, Tick
 from ezpz.control.gathering import Gathering, Order
 from ezpz.control.messages import THE_SOURCE, Heartbeat, Listening, Received
-from ezpz.yeet import topology
-from ezpz.yeet.meter import LOOK_SECONDS, Count, Meter
-from ezpz.yeet.routing import Delivery, Routing
+from ezpz.yeet import chunks
+from ezpz.yeet.meter import LOOK_SECONDS, RateMeter, StripeCount
+from ezpz.yeet.routing import BroadcastRouter, BroadcastStatus
 from ezpz.yeet.tcp import SILENCE_SECONDS
 
 LOOPBACK_SPEED = 20
@@ -56,14 +56,14 @@ class Broadcast:
     def __init__(self, scenario):
         self.scenario, count = scenario, len(scenario.starts)
         self.hosts = [f"n{node}" for node in range(count)]
-        self.gathering, self.delivery = Gathering(self.hosts, 1e9, 0), Delivery()
+        self.gathering, self.delivery = Gathering(self.hosts, 1e9, 0), BroadcastStatus()
         self.gathering.give(Order((), 9, "silent"), range(count), 0)
         self.root = 0 if scenario.has_root else None
-        self.routing = Routing(
+        self.routing = BroadcastRouter(
             self.gathering, self.hosts, self.root, scenario.size, self.delivery, False, 0
         )
         self.speed, self.half = scenario.size / scenario.link_seconds, scenario.size / 2
-        self.step = 2 * topology.chunk_size(scenario.size) / self.speed
+        self.step = 2 * chunks.chunk_size(scenario.size) / self.speed
         # The last entry is the source's.
         self.up, self.down = np.full(count + 1, self.speed), np.full(count + 1, self.speed)
         for shares, speeds in ((scenario.slow_up, self.up), (scenario.slow_down, self.down)):
@@ -125,7 +125,7 @@ class Broadcast:
                 self.finished[node] = self.now
                 self.tell(Said(node, Received(0, True, ("node", node))))
             else:
-                self.meters[node] = Meter(topology.piece_size(self.scenario.size))
+                self.meters[node] = RateMeter(chunks.piece_size(self.scenario.size))
                 self.tell(Said(node, Listening(("node", node))))
 
     def flow(self):
@@ -171,7 +171,7 @@ class Broadcast:
                 self.finished[node] = self.now
                 self.tell(Said(node, Received(self.scenario.size)))
             elif node in self.routes:
-                counts = list(map(Count, held[node], waited[node]))
+                counts = list(map(StripeCount, held[node], waited[node]))
                 if pace := meter.look(self.now, self.routes[node], counts):
                     self.tell(Said(node, pace))
             if is_beat_due and node in self.meters:

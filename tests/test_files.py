@@ -5,11 +5,11 @@ from pathlib import Path
 
 from support import run
 
-from ezpz.files import atomic_write
+from ezpz.common.files import atomic_write
 
 KILLED_WRITER = """
-import os, pathlib, ezpz.files
-with ezpz.files.atomic_write(pathlib.Path("export.tar")) as partial:
+import os, pathlib, ezpz.common.files
+with ezpz.common.files.atomic_write(pathlib.Path("export.tar")) as partial:
     partial.write_text("half")
     os.kill(os.getpid(), 9)"""
 

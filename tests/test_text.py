@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ezpz import text
+from ezpz.common import text
 
 READERS = {"json": text.read_json, "toml": text.read_toml, "yaml": text.read_yaml}
 SAMPLES = {"json": '{"a":\n["λ", 1e-4]}', "toml": 'a = [\n"λ", 1e-4]', "yaml": "a:\n- λ\n- 1e-4"}
@@ -132,7 +132,7 @@ def test_any_text_can_be_written():
     ("stored", "number"), [(1, 1), ("1", 1), (2.0, 2), ("one", None), (True, None), ([1], None)]
 )
 def test_the_number_of_a_format(stored, number):
-    assert text.format_of({"format": stored}) == number
+    assert text.format_version({"format": stored}) == number
 
 
 @pytest.mark.parametrize("items", [[], [1], [{"a": ['\\"],', {}]}, "x" * 50, None, []] * 9])

@@ -35,7 +35,7 @@ cold = build()
 verdict("The CPU image", f"A cold build took {cold:.0f} s", image["size"] / 1e6, 600, " MB")
 seconds = build("einops")
 verdict("A lock and a rebuild with one more package", f"{seconds:.1f} s", seconds / cold, 0.25, "x")
-with Path("ezpz/errors.py").open("a") as file:
+with Path("ezpz/common/errors.py").open("a") as file:
     file.write("# A change.\n")
 seconds = build("einops")
 verdict("The same after a change to ezpz", f"{seconds:.1f} s", seconds / cold, 0.25, "x")

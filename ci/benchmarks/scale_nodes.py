@@ -16,8 +16,8 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-from ezpz.cluster.limits import allow_open_files, files_for
-from ezpz.cluster.programs import ADDRESS_VARIABLE
+from ezpz.common.environment import ADDRESS_VARIABLE
+from ezpz.common.processes import allow_open_files, open_files_needed
 from ezpz.control import handshake, messages
 from ezpz.control.link import SERVICE, HubAddress
 from ezpz.control.wire import decode, encode
@@ -171,7 +171,7 @@ class Node:
 
 def work(hosts: dict[int, str]) -> None:
     hub, selector = HubAddress.parse(os.environ[ADDRESS_VARIABLE]), selectors.DefaultSelector()
-    allow_open_files(files_for(len(hosts)))
+    allow_open_files(open_files_needed(len(hosts)))
     for index, host in hosts.items():
         node = Node(index, host, hub)
         selector.register(node.socket, selectors.EVENT_READ, node)

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from ezpz.benchmark.results import Measurements
+from ezpz.benchmark.report import ExampleMetrics
 
 _COLOR = "#0072B2"
 _COLUMNS = 4
 _SPEEDS = {"dt": "seconds per step", "tflops": "TFLOPS per rank", "mfu": "MFU (%)"}
 
 
-def draw_losses(runs: Mapping[str, Measurements]) -> Figure:
+def draw_losses(runs: Mapping[str, ExampleMetrics]) -> Figure:
     columns, rows = min(len(runs), _COLUMNS), -(-len(runs) // _COLUMNS)
     figure = Figure(figsize=(3 * columns, 2.4 * rows), layout="constrained")
     for place, (name, run) in enumerate(runs.items(), start=1):
@@ -23,7 +23,7 @@ def draw_losses(runs: Mapping[str, Measurements]) -> Figure:
     return figure
 
 
-def draw_speeds(runs: Mapping[str, Measurements]) -> Figure:
+def draw_speeds(runs: Mapping[str, ExampleMetrics]) -> Figure:
     values = {key: [run.typical(key) or 0 for run in runs.values()] for key in _SPEEDS}
     # MFU is 0 on a device whose peak is unknown.
     known = {key: bars for key, bars in values.items() if any(bars)}
@@ -39,7 +39,7 @@ def draw_speeds(runs: Mapping[str, Measurements]) -> Figure:
 
 
 def main(folder: Path, names: list[str]) -> None:
-    runs = {name: Measurements(folder / name) for name in names}
+    runs = {name: ExampleMetrics(folder / name) for name in names}
     (folder / "plots").mkdir(exist_ok=True)
     draw_losses(runs).savefig(folder / "plots/loss.png", dpi=150)
     draw_speeds(runs).savefig(folder / "plots/speed.png", dpi=150)

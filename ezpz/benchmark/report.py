@@ -1,11 +1,49 @@
 """Writes a benchmark's timings.csv and report.md."""
 
+import contextlib
 import csv
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ezpz.benchmark.results import Measurements, Run
+from ezpz.common.text import InputError, open_text, parse_json, read_json, read_lines
+
+# MERGED ezpz.benchmark.results
+# Reads what an example left in its folder.
+
+_WARMUP_FRACTION = 0.1
+
+
+class ExampleRun(NamedTuple):
+    name: str
+    exit_code: int
+    wall_seconds: float
+
+
+class ExampleMetrics:
+    def __init__(self, folder: Path) -> None:
+        self._rows: list[dict[str, Any]] = []
+        self.info: dict[str, Any] = {}
+        # A run that failed may have left no file, or half a line.
+        with contextlib.suppress(InputError), open_text(file := folder / "metrics.jsonl") as stream:
+            for line in read_lines(stream, file):
+                self._rows.append(parse_json(line, file)["metrics"])
+        with contextlib.suppress(InputError):
+            self.info = read_json(folder / "run_info.json")
+
+    def series(self, key: str) -> list[float]:
+        """Return each step's mean over the ranks."""
+        return [row.get(f"{key}/mean", row[key]) for row in self._rows if key in row]
+
+    def typical(self, key: str) -> float | None:
+        """Return the median, without the first steps, which fill caches."""
+        values = self.series(key)
+        return statistics.median(values[int(len(values) * _WARMUP_FRACTION) :]) if values else None
+
+
+# MERGED ezpz.benchmark.report
+# Writes a benchmark's timings.csv and report.md.
 
 _COLUMNS = (
     *("Example", "Status", "Wall (s)", "Steps", "First loss", "Last loss", "Step (s)", "TFLOPS"),
@@ -18,15 +56,15 @@ _EXPLANATION = (
 )
 
 
-def write_timings(folder: Path, runs: Sequence[Run]) -> None:
+def write_timings(folder: Path, runs: Sequence[ExampleRun]) -> None:
     with (folder / "timings.csv").open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([Run._fields, *runs])
+        csv.writer(file, lineterminator="\n").writerows([ExampleRun._fields, *runs])
 
 
 def write_report(
-    folder: Path, runs: Sequence[Run], skipped: Mapping[str, str], env: Mapping[str, Any]
+    folder: Path, runs: Sequence[ExampleRun], skipped: Mapping[str, str], env: Mapping[str, Any]
 ) -> Path:
-    measured = {run.name: Measurements(folder / run.name) for run in runs}
+    measured = {run.name: ExampleMetrics(folder / run.name) for run in runs}
     rows = [_row(run, measured[run.name]) for run in runs]
     devices = {m.info["Job"]["device"] for m in measured.values() if m.info}
     facts = {**env, "device": ", ".join(sorted(devices))}
@@ -39,7 +77,7 @@ def write_report(
     return report
 
 
-def _row(run: Run, measured: Measurements) -> list[str]:
+def _row(run: ExampleRun, measured: ExampleMetrics) -> list[str]:
     losses = measured.series("loss")
     name = f"[{run.name}]({run.name}/report.md)" if measured.info else run.name
     status = f"failed with {run.exit_code}" if run.exit_code else "ok"

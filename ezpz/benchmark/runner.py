@@ -1,24 +1,83 @@
 """Runs the chosen examples, and leaves their results in one folder."""
 
 import json
+import signal
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ezpz._version import __version__
-from ezpz.benchmark.launches import Launches
-from ezpz.benchmark.report import write_report, write_timings
-from ezpz.benchmark.results import Measurements, Run
-from ezpz.benchmark.suite import RUNTIME_PACKAGES, Example
+from ezpz.benchmark.report import ExampleMetrics, ExampleRun, write_report, write_timings
+from ezpz.benchmark.suite import RUNTIME_PACKAGES, BenchmarkExample
 from ezpz.cluster.hostlist import fold
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.processes import ENDING_SIGNALS
+
+# MERGED ezpz.benchmark.launches
+# Runs `ezpz launch` as a child, so that one example's failure cannot end the benchmark.
+
+_LAUNCH = (sys.executable, "-P", "-m", "ezpz", "launch")
+
+
+class ExampleLauncher:
+    """`counts` says how many ranks to start, and `flags` everything else."""
+
+    def __init__(self, counts: Sequence[str], flags: Sequence[str]) -> None:
+        self._counts, self._flags = counts, flags
+        self._child: subprocess.Popen[bytes] | None = None
+        self.signal: int | None = None
+        """The signal that has asked the benchmark to end."""
+
+    def pass_on_signals(self) -> None:
+        for number in ENDING_SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._pass_on)
+
+    def _pass_on(self, number: int, _: object) -> None:
+        self.signal = number
+        if self._child:
+            self._child.send_signal(number)
+
+    def ask(self, *words: str) -> dict[str, Any]:
+        """Return the JSON that a launch prints."""
+        argv = [*_LAUNCH, *self._counts, *self._flags, *words]
+        result = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        if result.returncode == 0:
+            return dict(json.loads(result.stdout[result.stdout.find("{") :]))
+        *details, last = result.stderr.splitlines() or [""]
+        if last.startswith("ezpz: error: "):
+            error = EzpzError(last.removeprefix("ezpz: error: "))
+            error.exit_status = result.returncode
+            raise error
+        print(*details, last, sep="\n", file=sys.stderr)
+        raise EzpzError("a trial launch failed, as shown above; rebuild the image if it is old")
+
+    def run(self, module: str, arguments: Sequence[str], log: Path, one_rank: bool = False) -> int:
+        counts = ["-np", "1"] if one_rank else self._counts
+        argv = [*_LAUNCH, *counts, *self._flags, "-m", module, *arguments]
+        with log.open("wb") as output:
+            # In a group of its own, so that Ctrl-C reaches it once.
+            self._child = subprocess.Popen(
+                argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0
+            )
+        status = self._child.wait()
+        status = 128 - status if status < 0 else status
+        if status - 128 in ENDING_SIGNALS:  # As from `ezpz kill`, which finds only the launch.
+            self.signal = status - 128
+        return status
+
+
+# MERGED ezpz.benchmark.runner
+# Runs the chosen examples, and leaves their results in one folder.
 
 ENV_FORMAT = 1
 
 
-class Benchmark(NamedTuple):
-    examples: Sequence[Example]
+class BenchmarkRequest(NamedTuple):
+    examples: Sequence[BenchmarkExample]
     may_skip: bool
     """Whether an example whose packages are missing is left out, or is an error."""
     size: str
@@ -26,7 +85,9 @@ class Benchmark(NamedTuple):
     folder: Path
 
 
-def run_benchmark(chosen: Benchmark, launches: Launches, say: Callable[[str], None]) -> int:
+def run_benchmark(
+    chosen: BenchmarkRequest, launches: ExampleLauncher, say: Callable[[str], None]
+) -> int:
     """Return the exit status. The report is rewritten after each example, in case of a kill."""
     folder, env = chosen.folder, _describe(chosen, launches)
     skipped = _skipped(chosen, env["packages"])
@@ -35,7 +96,7 @@ def run_benchmark(chosen: Benchmark, launches: Launches, say: Callable[[str], No
         say(f"{name} is skipped: {reason}")
 
     launches.pass_on_signals()
-    runs: list[Run] = []
+    runs: list[ExampleRun] = []
     for example in chosen.examples:
         if (name := example.name) in skipped or launches.signal:
             continue
@@ -43,14 +104,14 @@ def run_benchmark(chosen: Benchmark, launches: Launches, say: Callable[[str], No
         say(f"Running {name}, with its output in {log}")
         words = [*example.arguments(chosen.size, chosen.hf_model), "--outdir", str(folder / name)]
         status = launches.run(f"ezpz.examples.{name}", words, log)
-        runs.append(Run(name, status, round(time.monotonic() - started, 2)))
+        runs.append(ExampleRun(name, status, round(time.monotonic() - started, 2)))
         outcome = f"failed with {status}" if status else "finished"
         say(f"{name} {outcome} after {runs[-1].wall_seconds:.1f} s")
         write_timings(folder, runs)
         write_report(folder, runs, skipped, env)
 
     has_failed = any(run.exit_code for run in runs)
-    plotted = [run.name for run in runs if Measurements(folder / run.name).series("dt")]
+    plotted = [run.name for run in runs if ExampleMetrics(folder / run.name).series("dt")]
     if plotted and not launches.signal:
         log = folder / "plots.log"
         if launches.run("ezpz.benchmark.plots", [str(folder), *plotted], log, one_rank=True):
@@ -60,7 +121,7 @@ def run_benchmark(chosen: Benchmark, launches: Launches, say: Callable[[str], No
     return 128 + launches.signal if launches.signal else int(has_failed)
 
 
-def _describe(chosen: Benchmark, launches: Launches) -> dict[str, Any]:
+def _describe(chosen: BenchmarkRequest, launches: ExampleLauncher) -> dict[str, Any]:
     plan = launches.ask("--dry-run", "--json", "true")
     return {
         "format": ENV_FORMAT,
@@ -76,7 +137,7 @@ def _describe(chosen: Benchmark, launches: Launches) -> dict[str, Any]:
     }
 
 
-def _skipped(chosen: Benchmark, installed: Mapping[str, str]) -> dict[str, str]:
+def _skipped(chosen: BenchmarkRequest, installed: Mapping[str, str]) -> dict[str, str]:
     if missing := [name for name in RUNTIME_PACKAGES if name not in installed]:
         raise EzpzError(
             f"the ranks' Python lacks {', '.join(missing)}; add --image ezpz:cpu, "

@@ -6,7 +6,7 @@ RUNTIME_PACKAGES = ("torch", "xarray", "h5py", "matplotlib")
 _HUGGING_FACE = ("accelerate", "transformers")
 
 
-class Example(NamedTuple):
+class BenchmarkExample(NamedTuple):
     name: str
     flags: str = ""
     packages: tuple[str, ...] = ()
@@ -22,18 +22,24 @@ class Example(NamedTuple):
 EXAMPLES = {
     example.name: example
     for example in (
-        Example("minimal", is_default=False),
+        BenchmarkExample("minimal", is_default=False),
         # Its rate is tuned for one size, but every size must learn.
-        Example("test", "--required-accuracy 0.5", has_sizes=True),
-        Example("fsdp", has_sizes=True),
-        Example("vit", "--fsdp", has_sizes=True),
-        Example("fsdp_tp", "--train-iters 100", has_sizes=True),
-        Example("diffusion", has_sizes=True),
-        Example("hf", "--max_steps 20", _HUGGING_FACE, hf_model_flag="--model_name_or_path"),
-        Example(
+        BenchmarkExample("test", "--required-accuracy 0.5", has_sizes=True),
+        BenchmarkExample("fsdp", has_sizes=True),
+        BenchmarkExample("vit", "--fsdp", has_sizes=True),
+        BenchmarkExample("fsdp_tp", "--train-iters 100", has_sizes=True),
+        BenchmarkExample("diffusion", has_sizes=True),
+        BenchmarkExample(
+            "hf", "--max_steps 20", _HUGGING_FACE, hf_model_flag="--model_name_or_path"
+        ),
+        BenchmarkExample(
             "hf_trainer", "--max_steps 20", _HUGGING_FACE, hf_model_flag="--model_name_or_path"
         ),
-        Example("inference", "", ("transformers",), hf_model_flag="--model", is_default=False),
-        Example("deepspeed", "--train-iters 100", ("deepspeed",), has_sizes=True, is_default=False),
+        BenchmarkExample(
+            "inference", "", ("transformers",), hf_model_flag="--model", is_default=False
+        ),
+        BenchmarkExample(
+            "deepspeed", "--train-iters 100", ("deepspeed",), has_sizes=True, is_default=False
+        ),
     )
 }

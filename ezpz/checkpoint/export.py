@@ -8,9 +8,9 @@ import torch
 from ezpz.checkpoint import folders, safetensors_format
 from ezpz.checkpoint.safetensors_format import Layout
 from ezpz.checkpoint.stored import Stored
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import atomic_write
 from ezpz.distributed.devices import to_dtype
-from ezpz.errors import EzpzError
-from ezpz.files import atomic_write
 
 
 def export(

@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ezpz.checkpoint.integrity import CheckpointDamaged, HashTable, verify_ranges
-from ezpz.errors import EzpzError
-from ezpz.text import JSON_LIMIT, LimitError, parse_json, read_bytes
-from ezpz.utils.holding import Hold, hold
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import HeldLock, try_hold_lock
+from ezpz.common.text import JSON_LIMIT, LimitError, parse_json, read_bytes
 
 T = TypeVar("T")
 
@@ -226,18 +226,18 @@ def _facts(folder: Path, reads_data: bool) -> dict[str, Any]:
     return {"ranks": record["world_size"], "parts": record["parts"], "run": record.get("run")}
 
 
-def begin(directory: Path, step: int) -> tuple[Path, Hold | None]:
+def begin(directory: Path, step: int) -> tuple[Path, HeldLock | None]:
     """Return the folder to write in, which no other save removes while the hold lasts."""
     directory.mkdir(parents=True, exist_ok=True)
     for leftover in directory.glob(".partial-step-*"):
         with contextlib.suppress(FileNotFoundError):
-            if hold(leftover / _LOCK):
+            if try_hold_lock(leftover / _LOCK):
                 shutil.rmtree(leftover)
     partial = directory / f".partial-step-{step}"
     if partial.exists():
         raise EzpzError(f"another job is saving step {step} in {directory}; give each its own")
     partial.mkdir()
-    return partial, hold(partial / _LOCK)
+    return partial, try_hold_lock(partial / _LOCK)
 
 
 def write_record(

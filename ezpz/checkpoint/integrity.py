@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TypedDict
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 xxh3_64: Any
 try:

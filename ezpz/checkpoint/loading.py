@@ -16,9 +16,9 @@ from ezpz.checkpoint.stages import pipeline_stage, pipeline_stages, stage_prefix
 from ezpz.checkpoint.stored import Layouts, Stored, StoredPart
 from ezpz.checkpoint.tensors import NOW_NAN, Tensors, fill_with_nan
 from ezpz.checkpoint.together import Together
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.schedule import collective_call
 from ezpz.distributed.seeds import restore_random_state
-from ezpz.errors import EzpzError
 from ezpz.log import get_logger
 from ezpz.utils import identity
 

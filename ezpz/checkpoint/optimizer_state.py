@@ -29,11 +29,11 @@ from ezpz.checkpoint import own_state
 from ezpz.checkpoint.replicas import offsets_of
 from ezpz.checkpoint.stored import StoredPart
 from ezpz.checkpoint.tensors import Tensors, inner_tensors
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.devices import current_device
 from ezpz.distributed.shard_origin import Origin
 from ezpz.distributed.sharded_tensor import is_sharded, plain_alias, tag
 from ezpz.distributed.wrap.moved_parameters import follow_moved_parameters
-from ezpz.errors import EzpzError
 
 Spec = dict[str, Any]
 

@@ -20,8 +20,8 @@ from torch.utils.data import DataLoader
 from ezpz.checkpoint.optimizer_state import OptimizerPart
 from ezpz.checkpoint.stored import StoredPart
 from ezpz.checkpoint.tensors import Tensors
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.slots import plain_name, reshard, unwrapped
-from ezpz.errors import EzpzError
 
 
 class Part(Protocol):

@@ -10,11 +10,11 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ezpz.checkpoint.together import Together
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.devices import to_dtype
 from ezpz.distributed.schedule import collective_call
 from ezpz.distributed.slots import Slot, find_slots, reshard, swapped, unwrapped
 from ezpz.distributed.wrap.saving import state_dicts_for_names_only
-from ezpz.errors import EzpzError
 
 
 @collective_call

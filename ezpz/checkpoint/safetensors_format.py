@@ -12,8 +12,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
-from ezpz.errors import EzpzError
-from ezpz.text import JSON_LIMIT, open_bytes, parse_json, too_large
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import JSON_LIMIT, open_bytes, parse_json, too_large_error
 
 _LENGTH = struct.Struct("<Q")
 _DTYPES = {
@@ -59,7 +59,7 @@ def read_header(path: Path) -> dict[str, tuple[Layout, int]]:
             raise EzpzError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
         try:
             if length > JSON_LIMIT:
-                raise too_large("its header", JSON_LIMIT)
+                raise too_large_error("its header", JSON_LIMIT)
             header = parse_json(file.read(length), "its header")
             header.pop("__metadata__", None)
             tensors = {

@@ -27,10 +27,10 @@ from ezpz.checkpoint.snapshot import Snapshot
 from ezpz.checkpoint.stages import rank_of_each_stage, stage_prefix, stages_with_like_names
 from ezpz.checkpoint.tensors import Tensors, not_finite
 from ezpz.checkpoint.together import Together
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import HeldLock
 from ezpz.distributed.schedule import collective_call
-from ezpz.errors import EzpzError
 from ezpz.log import get_logger
-from ezpz.utils.holding import Hold
 from ezpz.utils.identity import ensure_run_id
 
 logger = get_logger(__name__)
@@ -174,7 +174,7 @@ class _Save(DefaultSavePlanner):
         super().__init__(dedup_save_to_lowest_rank=True)
         self._snapshot, self._root, self._keep, self._model = snapshot, root, keep, model
         self._record, self._step = record, record["step"]
-        self._hold: Hold | None = None
+        self._hold: HeldLock | None = None
         self._metadata: Metadata | None = None
         failure = f"step {self._step} was not saved, and earlier checkpoints in {root} are intact"
         self._together = Together(_CALL, failure)

@@ -23,7 +23,7 @@ from ezpz.checkpoint.folders import Checkpoint
 from ezpz.checkpoint.integrity import CheckpointDamaged, HashTable, open_verifying
 from ezpz.checkpoint.replicas import Offsets, offsets_of, own_name
 from ezpz.checkpoint.tensors import Tensors
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 Layouts = dict[str, TensorStorageMetadata]
 

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from torch.distributed.checkpoint.api import CheckpointException
 
 from ezpz.checkpoint.integrity import CheckpointDamaged
+from ezpz.common.errors import EzpzError, is_disk_full
 from ezpz.distributed.mesh import group_timeout
 from ezpz.distributed.tree import tree_for
-from ezpz.errors import EzpzError, is_disk_full
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -15,10 +15,10 @@ from ezpz.checkpoint.safetensors_format import Layout
 from ezpz.checkpoint.stages import stage_prefix
 from ezpz.checkpoint.stored import Stored
 from ezpz.checkpoint.tensors import NOW_NAN, fill_with_nan
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import read_json
 from ezpz.distributed.slots import own_part
-from ezpz.errors import EzpzError
 from ezpz.log import get_logger
-from ezpz.text import read_json
 
 T = TypeVar("T")
 

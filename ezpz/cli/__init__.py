@@ -7,9 +7,8 @@ import sys
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from ezpz.errors import EzpzError
-from ezpz.printable import printable
-from ezpz.text import make_output_lenient
+from ezpz.common.errors import EzpzError
+from ezpz.common.output import escape_controls, make_output_lenient
 
 if TYPE_CHECKING:
     import typer
@@ -56,7 +55,7 @@ def main() -> None:
     try:
         app(prog_name="ezpz")
     except EzpzError as error:
-        print(printable(f"ezpz: error: {error}"), file=sys.stderr)
+        print(escape_controls(f"ezpz: error: {error}"), file=sys.stderr)
         sys.exit(error.exit_status)
     except OSError as error:
         print(f"ezpz: error: {error}; check that path and its disk", file=sys.stderr)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from ezpz.cli.render.build import build_progress
 from ezpz.cli.site_tools import site_tools, sites_torch, use_site, use_sites_proxy
-from ezpz.control.signals import unwind_on_signals
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.output import escape_line
+from ezpz.common.processes import unwind_on_signals
 from ezpz.images.store import Image, Store
-from ezpz.printable import one_line
 
 if TYPE_CHECKING:
     from ezpz.images.build import Order
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def warn(text: str) -> None:
-    print(f"ezpz: warning: {one_line(text)}", file=sys.stderr)
+    print(f"ezpz: warning: {escape_line(text)}", file=sys.stderr)
 
 
 def build_image(order: "Order", engine: str | None, verbose: bool = False) -> tuple[Image, bool]:
@@ -39,7 +39,7 @@ def build_image(order: "Order", engine: str | None, verbose: bool = False) -> tu
 
 
 def say(text: str) -> None:
-    print(f"ezpz: {one_line(text)}", file=sys.stderr)
+    print(f"ezpz: {escape_line(text)}", file=sys.stderr)
 
 
 def lock_project(project: "Project", upgrade: bool = False) -> bool:

@@ -11,9 +11,9 @@ from ezpz.cluster.gpus import Gpus
 from ezpz.cluster.schedulers import active_scheduler, installed_scheduler
 from ezpz.cluster.sites import choose_site
 from ezpz.cluster.sites.schema import Site
-from ezpz.engines import NoEngine
-from ezpz.engines.interface import Engine
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.engines import NoEngineError
+from ezpz.engines.base import Engine
 from ezpz.launch.planning.gpu_survey import ask_nodes
 from ezpz.launch.planning.prepare import site_engine
 from ezpz.launch.planning.request import Request
@@ -90,7 +90,7 @@ def site_tools(wanted: str | None) -> tuple[Engine, Path]:
     site = use_sites_proxy()
     try:
         return site_engine(site, wanted), find_scratch(site)
-    except NoEngine as error:
+    except NoEngineError as error:
         has_scheduler = (site and site.scheduler.name) or installed_scheduler()
         if active_scheduler(os.environ) or not has_scheduler:
             raise

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 _DISTINCT = (
     *("--image", "--dry-run", "--hostfile", "--engine", "--fabric", "--retries"),

@@ -16,7 +16,7 @@ from ezpz.cluster.schedulers import SLURM, active_scheduler
 from ezpz.cluster.schedulers.base import JobResources
 from ezpz.cluster.sites import choose_site, detect_site
 from ezpz.cluster.sites.schema import Site
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 
 class Allocation(NamedTuple):

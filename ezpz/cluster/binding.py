@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 _KEYWORDS = {
     **dict.fromkeys(("none", "no"), "none"),

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ezpz.cluster.gpus import Gpus, detect_gpus
-from ezpz.cluster.programs import node_program
+from ezpz.common.commands import node_module_argv
 
 # Without persistence mode, eight GPUs can take half a minute to start.
 _PATIENCE_SECONDS = 120
@@ -42,7 +42,7 @@ def report_gpus(wanted: str | None, exports: Mapping[str, str]) -> tuple[Any, ..
 def _ask(env: Mapping[str, str]) -> dict[str, Any]:
     try:
         result = subprocess.run(
-            node_program(__name__),
+            node_module_argv(__name__),
             env=env,
             stdin=subprocess.DEVNULL,
             capture_output=True,

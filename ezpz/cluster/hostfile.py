@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ezpz.cluster.hostlist import MAX_HOSTS, count, expand
-from ezpz.errors import EzpzError
-from ezpz.text import MIB, open_text, read_lines, too_large
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import MIB, open_text, read_lines, too_large_error
 
 # All of Aurora, with a line for each of its hardware threads, takes 90 MB.
 _LARGEST_FILE, _MOST_LINES, _LONGEST_LINE = 128 * MIB, 10_000_000, 4 * MIB
@@ -61,11 +61,11 @@ def _count_lines(path: Path) -> tuple[dict[str, int], dict[str, int]]:
     size = total = commas = 0
     with open_text(path) as file:
         if os.fstat(file.fileno()).st_size > _LARGEST_FILE:
-            raise too_large(f"the hostfile {path}", _LARGEST_FILE)
+            raise too_large_error(f"the hostfile {path}", _LARGEST_FILE)
         while block := file.read(MIB):
             block += next(read_lines(file, path, _LONGEST_LINE), "")
             if (size := size + len(block)) > _LARGEST_FILE:
-                raise too_large(f"the hostfile {path}", _LARGEST_FILE)
+                raise too_large_error(f"the hostfile {path}", _LARGEST_FILE)
             counts.update(lines := block.splitlines())
             for number, line in enumerate(lines, total + 1) if len(counts) > len(numbers) else ():
                 if numbers.setdefault(line, number) == number:

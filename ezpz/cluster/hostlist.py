@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 MAX_HOSTS = 1_000_000
 

@@ -5,7 +5,7 @@ import re
 import socket
 from collections.abc import Iterable, Mapping, Sequence
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 
 def node_name(host: str, suffixes: Sequence[str] = ()) -> str:

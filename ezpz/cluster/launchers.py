@@ -11,11 +11,12 @@ from typing import ClassVar, NamedTuple
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.binding import Binding
 from ezpz.cluster.hostlist import brief, fold
-from ezpz.cluster.programs import ADDRESS_VARIABLE, find_program, find_programs, node_program
 from ezpz.cluster.schedulers import SLURM
 from ezpz.cluster.schedulers.base import JobResources
 from ezpz.cluster.schedulers.slurm import StepSize, size_step
-from ezpz.errors import EzpzError
+from ezpz.common.commands import find_program, find_programs, node_module_argv
+from ezpz.common.environment import ADDRESS_VARIABLE
+from ezpz.common.errors import EzpzError
 
 
 class Step(NamedTuple):
@@ -189,7 +190,7 @@ class Local(Launcher):
     rank_variable = "EZPZ_TASK"
 
     def argv(self, step: Step) -> list[str]:
-        return [*node_program("ezpz.node.spawn"), str(step.tasks)]
+        return [*node_module_argv("ezpz.node.spawn"), str(step.tasks)]
 
     def misreads(self, word: str) -> bool:
         return False

@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Mapping
 
 from ezpz.cluster.sites.schema import Modules
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 DEFINE_MODULE = (
     'type module >/dev/null 2>&1 || . "${MODULESHOME:-}/init/bash" 2>/dev/null || . /etc/profile'

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ezpz.cluster.schedulers import parse_task_counts
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 # torchrun's name comes first, so that what ezpz launch or the user exported wins.
 _RANK = ("RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID", "PMIX_RANK", "SLURM_PROCID")

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ezpz.errors import EzpzError
-from ezpz.text import InputError, decode, parse_toml, read_bytes
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import InputError, decode, parse_toml, read_bytes
 
 VARIABLE = "EZPZ_SECRET_NAMES"
 """The user's names, with spaces between them, and `!` before those that are no secrets."""

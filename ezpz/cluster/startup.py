@@ -4,13 +4,13 @@ import collections
 from collections.abc import Mapping, Sequence
 
 from ezpz.cluster.hostlist import brief
-from ezpz.cluster.settings import read_positive
+from ezpz.common.environment import read_positive_number
 
 DEFAULT_START_TIMEOUT = 300
 
 
 def start_timeout() -> float:
-    return read_positive("EZPZ_START_TIMEOUT", DEFAULT_START_TIMEOUT)
+    return read_positive_number("EZPZ_START_TIMEOUT", DEFAULT_START_TIMEOUT)
 
 
 def fold_errors(hosts: Sequence[str], errors: Mapping[str, str]) -> str:

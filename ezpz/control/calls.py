@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.hostlist import fold
 from ezpz.cluster.launchers import Launcher, Step, find_launcher
-from ezpz.cluster.programs import find_program, node_program
-from ezpz.cluster.scratch import work_folder
 from ezpz.cluster.startup import start_timeout
+from ezpz.common.commands import find_program, node_module_argv
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import work_folder
+from ezpz.common.processes import Interrupted
 from ezpz.control.crew import Crew, Tally
 from ezpz.control.hub import Hub
 from ezpz.control.messages import Answer, Failed
-from ezpz.control.signals import Interrupted
 from ezpz.control.ssh import Ssh
-from ezpz.errors import EzpzError
 
 # A launcher must not take one agent's death for the end of all.
 _SHIELD = ["/bin/sh", "-c", '"$@"; exit 0', "sh"]
@@ -91,7 +91,7 @@ def _ssh() -> Launcher | None:
 
 def _run_round(fleet: Fleet, launcher: Launcher, tally: Tally, work: Work, uses_mpi: bool) -> None:
     hosts = tally.unsettled(fleet.hosts)
-    agent = [*node_program("ezpz.node.agent", needs_packages=uses_mpi), launcher.rank_variable]
+    agent = [*node_module_argv("ezpz.node.agent", needs_packages=uses_mpi), launcher.rank_variable]
     with work_folder("runs") as folder:
         wants_pmi2 = uses_mpi and fleet.needs_pmi2
         step = Step(hosts, 1, str(folder / "hosts"), list(os.environ), wants_pmi2=wants_pmi2)

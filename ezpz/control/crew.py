@@ -7,13 +7,13 @@ from typing import Any
 from ezpz.cluster.hostlist import brief
 from ezpz.cluster.hostnames import is_loopback
 from ezpz.cluster.startup import start_timeout
+from ezpz.common.processes import ENDING_SIGNALS, Interrupted, deferred_signals
 from ezpz.control.events import Event, Probed, Send, signal_in
 from ezpz.control.gathering import Gathering, Order, Probe
 from ezpz.control.hub import Hub
 from ezpz.control.link import in_background
 from ezpz.control.messages import Answer, Call, Failed, Message
 from ezpz.control.probe import UNREACHABLE, unreachable
-from ezpz.control.signals import ENDING_SIGNALS, Interrupted, held_notices
 
 _SILENCE_SECONDS = 8
 _LATE_SECONDS = 20
@@ -91,7 +91,7 @@ class Crew:
             if (number := signal_in(event)) in ENDING_SIGNALS:
                 raise Interrupted(number)
             if number:
-                held_notices.add(number)
+                deferred_signals.add(number)
             self._check()
             for action in gathering.handle(event, hub.now):
                 if isinstance(action, Probe):

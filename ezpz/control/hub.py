@@ -11,17 +11,24 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Self
 
-from ezpz.cluster import processes
 from ezpz.cluster.hostnames import address_towards, is_loopback
-from ezpz.cluster.limits import allow_open_files, files_for
-from ezpz.cluster.programs import ADDRESS_VARIABLE
+from ezpz.common import processes
+from ezpz.common.environment import ADDRESS_VARIABLE
+from ezpz.common.errors import EzpzError
+from ezpz.common.processes import (
+    ENDING_SIGNALS,
+    JOB_SIGNALS,
+    USER_SIGNALS,
+    allow_open_files,
+    deferred_signals,
+    open_files_needed,
+    shell_status,
+)
 from ezpz.control.clock import RunningClock
 from ezpz.control.connections import Connections
 from ezpz.control.events import Event, LauncherExited, Send, Signalled, Tick
 from ezpz.control.link import HubAddress, node_timeout
-from ezpz.control.signals import ENDING_SIGNALS, JOB_SIGNALS, NOTICES, held_notices, shell_status
 from ezpz.control.wire import encode
-from ezpz.errors import EzpzError
 
 _TICK_SECONDS = 0.1
 # A pause before each sweep lets it read many nodes, where otherwise each would wake the CLI.
@@ -67,7 +74,7 @@ class Hub:
 
     def __enter__(self) -> Self:
         nodes = len(self.hosts)
-        files = allow_open_files(files_for(nodes + _FILES_PER_TASK * self._tasks_per_node))
+        files = allow_open_files(open_files_needed(nodes + _FILES_PER_TASK * self._tasks_per_node))
         if files < nodes + _OWN_FILES:
             raise EzpzError(
                 f"this many nodes need {nodes + _OWN_FILES} open files and the limit is {files}; "
@@ -110,7 +117,7 @@ class Hub:
                         self._launcher.wait(self.patience)
             if self._launcher.returncode or not ended_well:
                 # Open MPI's ssh to a node that is cut off would hold the user's pipe for ever.
-                processes.send_signal(processes.in_session(self._launcher.pid), signal.SIGKILL)
+                processes.send_signal(processes.session_members(self._launcher.pid), signal.SIGKILL)
 
     def _own_addresses(self) -> list[str]:
         for host in self.hosts:
@@ -141,7 +148,7 @@ class Hub:
     def _note_late_signal(self) -> None:
         self._read_signals()
         self.late_signal = next((n for n in self._unread_signals if n in ENDING_SIGNALS), 0)
-        held_notices.update(n for n in self._unread_signals if n in NOTICES)
+        deferred_signals.update(n for n in self._unread_signals if n in USER_SIGNALS)
 
     def post(self, *items: Event | Send) -> None:
         """From another thread: add events, or send."""

@@ -7,11 +7,11 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ezpz.cluster.settings import read_positive
+from ezpz.common.environment import read_positive_number
+from ezpz.common.errors import EzpzError
 from ezpz.control import handshake
 from ezpz.control.messages import Hello, Message
 from ezpz.control.wire import decode, encode
-from ezpz.errors import EzpzError
 
 SERVICE = "control"
 
@@ -39,7 +39,7 @@ class HubAddress(NamedTuple):
 
 
 def node_timeout() -> float:
-    return min(read_positive("EZPZ_NODE_TIMEOUT", 60), 86400)
+    return min(read_positive_number("EZPZ_NODE_TIMEOUT", 60), 86400)
 
 
 def in_background(work: Callable[..., object], *arguments: object) -> None:

@@ -8,11 +8,12 @@ import threading
 from pathlib import Path
 
 from ezpz.cluster.launchers import Launcher, Step
-from ezpz.cluster.limits import allow_open_files, files_for
-from ezpz.cluster.programs import ADDRESS_VARIABLE, node_program
+from ezpz.common.commands import node_module_argv
+from ezpz.common.environment import ADDRESS_VARIABLE
+from ezpz.common.errors import EzpzError
+from ezpz.common.processes import allow_open_files, open_files_needed
 from ezpz.control.link import HubAddress, Link
 from ezpz.control.messages import Failed
-from ezpz.errors import EzpzError
 
 _LOGINS_AT_ONCE = 64
 _LOGGED_IN = "ezpz-has-logged-in"
@@ -23,13 +24,13 @@ class Ssh(Launcher):
     rank_variable = "EZPZ_TASK"
 
     def argv(self, step: Step) -> list[str]:
-        return [*node_program(__name__), self.program, str(step.hostfile)]
+        return [*node_module_argv(__name__), self.program, str(step.hostfile)]
 
 
 def main(arguments: list[str]) -> int:
     ssh, hostfile, *command = arguments
     control, hosts = os.environ[ADDRESS_VARIABLE], Path(hostfile).read_text().split()
-    allow_open_files(files_for(len(hosts)))
+    allow_open_files(open_files_needed(len(hosts)))
     logins = threading.Semaphore(_LOGINS_AT_ONCE)
     for node, host in enumerate(hosts):
         logins.acquire()

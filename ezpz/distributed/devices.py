@@ -8,8 +8,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.world import get_local_rank, get_world_size
-from ezpz.errors import EzpzError
 
 TORCH_DTYPES_MAP: dict[str, torch.dtype] = {
     **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ezpz.cluster.hostfile import read_hostfile
 from ezpz.cluster.placement import get_rank
+from ezpz.common.files import atomic_write
 from ezpz.distributed.world import get_hostname
-from ezpz.files import atomic_write
 
 StrPath = str | os.PathLike[str]
 

@@ -5,10 +5,10 @@ import os
 from typing import Any
 
 from ezpz.cluster.placement import get_rank
+from ezpz.common.errors import EzpzError
 from ezpz.configs import get_scheduler
 from ezpz.distributed import world
 from ezpz.distributed.devices import get_torch_backend, get_torch_device_type
-from ezpz.errors import EzpzError
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)

@@ -15,9 +15,9 @@ from torch._compile import _disable_dynamo
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.seeds import random_state_kept, seed_this_device
 from ezpz.distributed.slots import Slot, find_slots, own_part, swapped
-from ezpz.errors import EzpzError
 
 Initialiser = Callable[[nn.Module], object]
 

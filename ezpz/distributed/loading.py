@@ -10,8 +10,8 @@ from torch.distributed import ProcessGroup
 
 from ezpz.checkpoint.safetensors_format import Layout
 from ezpz.checkpoint.weights import open_weights
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.slots import Slot, plain_name
-from ezpz.errors import EzpzError
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)

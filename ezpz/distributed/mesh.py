@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from ezpz.cluster.settings import read_positive
+from ezpz.common.environment import read_positive_number
 
 _DEFAULT_TIMEOUT_SECONDS = 3600
 
@@ -26,7 +26,7 @@ def choose_timeout(timeout: float | str | timedelta | None) -> None:
 
 def group_timeout() -> timedelta:
     """Return how long a rank waits for the others."""
-    seconds = read_positive("TORCH_DDP_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS)
+    seconds = read_positive_number("TORCH_DDP_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS)
     return _chosen_timeout or timedelta(seconds=seconds)
 
 

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from ezpz.cluster.placement import launchers_place, read_place, started_by_mpi
-from ezpz.errors import has_crashed
+from ezpz.common.errors import has_crashed
 
 
 @functools.cache

@@ -16,8 +16,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.tree import Tree
-from ezpz.errors import EzpzError
 
 _TICK_SECONDS = 1.0
 # A notice that arrives sooner may have been sent before this rank began to wait.

@@ -11,11 +11,10 @@ from pathlib import Path
 
 from ezpz.cluster.hostlist import expand
 from ezpz.cluster.placement import is_slurm_task, started_by_mpi
-from ezpz.cluster.scratch import private_folder
 from ezpz.cluster.sites import detect_site
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import atomic_write, make_private_folder
 from ezpz.distributed import mpi
-from ezpz.errors import EzpzError
-from ezpz.files import atomic_write
 
 _FILE_WAIT_SECONDS = 300
 _REMEDY = "start the program with `ezpz launch`, or export MASTER_ADDR and MASTER_PORT"
@@ -57,7 +56,7 @@ def _own_address() -> str:
 def _through_file(
     offer: tuple[str, str], rank: int, one_node: bool, timeout: float
 ) -> Iterator[tuple[str, str]]:
-    folder = private_folder("/tmp") if one_node else Path.cwd()
+    folder = make_private_folder("/tmp") if one_node else Path.cwd()
     name = hashlib.sha256(_launch_identity(one_node).encode()).hexdigest()[:16]
     file = folder / f".ezpz-rendezvous-{name}"
     if rank == 0:

@@ -22,12 +22,12 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 import torch.distributed as dist
 
+from ezpz.common.errors import EzpzError
 from ezpz.distributed import replica_check
 from ezpz.distributed.mesh import group_timeout
 from ezpz.distributed.other_collectives import OtherCollectives
 from ezpz.distributed.tree import Tree
 from ezpz.distributed.waits import waiting
-from ezpz.errors import EzpzError
 
 P = ParamSpec("P")
 R = TypeVar("R")

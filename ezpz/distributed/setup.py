@@ -17,8 +17,9 @@ from torch.distributed.rendezvous import rendezvous
 
 from ezpz import tp
 from ezpz.checkpoint.background import wait_for_checkpoint
-from ezpz.cluster.limits import allow_open_files, files_for
 from ezpz.cluster.placement import get_rank, launchers_place
+from ezpz.common.errors import EzpzError, has_crashed, missing_extra_error
+from ezpz.common.processes import allow_open_files, open_files_needed
 from ezpz.distributed import mpi, tree, world
 from ezpz.distributed.devices import GPU_TYPES, get_torch_backend, seed_everything, select_device
 from ezpz.distributed.info import get_dist_info, print_dist_setup
@@ -26,7 +27,6 @@ from ezpz.distributed.mesh import choose_timeout, group_timeout
 from ezpz.distributed.rendezvous import free_port, meeting_point
 from ezpz.distributed.schedule import close_schedules, serve_other_ranks
 from ezpz.distributed.seeds import seed_of_rank
-from ezpz.errors import EzpzError, has_crashed, missing_extra
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)
@@ -121,7 +121,7 @@ def _start_deepspeed() -> None:
     try:
         import deepspeed
     except ImportError as error:
-        raise missing_extra(error, "deepspeed") from None
+        raise missing_extra_error(error, "deepspeed") from None
     deepspeed.init_distributed(dist_backend=get_torch_backend(), auto_mpi_discovery=False)
 
 
@@ -178,7 +178,7 @@ def _start_group(
         os.environ.setdefault("MASTER_PORT", str(port or free_port()))
         return
     # Rank 0's store has a connection to every rank, and gloo one to every peer.
-    allow_open_files(files_for(2 * size))
+    allow_open_files(open_files_needed(2 * size))
     # One store for the life of the process: a second on the same port could race with the first.
     if not _stores:
         with meeting_point(rank, size, local_size, port, timeout.total_seconds()) as (host, agreed):

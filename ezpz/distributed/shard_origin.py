@@ -16,9 +16,9 @@ import torch.distributed as dist
 from torch._C import DisableTorchFunctionSubclass
 from torch.distributed.tensor import DTensor
 
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.schedule import Operation, Phase
 from ezpz.distributed.waits import waiting
-from ezpz.errors import EzpzError
 
 Key = tuple[Any, ...]
 """Names a tensor that every rank has a shard of: a `weight`, `gradient` or `state`, and which."""

@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import optimizer as torch_optimizer
 from torch.utils import _foreach_utils
 
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.schedule import Phase
 from ezpz.distributed.shard_origin import (
     Origin,
@@ -31,7 +32,6 @@ from ezpz.distributed.shard_origin import (
 )
 from ezpz.distributed.slots import own_part
 from ezpz.distributed.waits import waiting
-from ezpz.errors import EzpzError
 
 
 def _names(text: str) -> frozenset[str]:

@@ -16,11 +16,11 @@ from torch.distributed import ProcessGroup
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from ezpz.common.errors import EzpzError
 from ezpz.distributed import initialising
 from ezpz.distributed.loading import load_weights
 from ezpz.distributed.sharded_tensor import is_sharded
 from ezpz.distributed.slots import Slot, find_slots, own_part
-from ezpz.errors import EzpzError
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)

@@ -8,9 +8,9 @@ from types import FrameType
 import torch
 import torch.distributed as dist
 
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.objects import collective_device
 from ezpz.distributed.schedule import collective_call
-from ezpz.errors import EzpzError
 
 _listening = False
 _signalled = False

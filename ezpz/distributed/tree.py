@@ -25,7 +25,7 @@ from torch._C._distributed_c10d import PrefixStore
 
 from ezpz.cluster.hostlist import fold
 from ezpz.cluster.interfaces import address_of
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 T = TypeVar("T")
 R = TypeVar("R")

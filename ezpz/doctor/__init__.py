@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 
 class Check(NamedTuple):

@@ -19,11 +19,11 @@ from ezpz.cluster.gpus import VENDOR_NAMES, Gpus, detect_gpus, device_files
 from ezpz.cluster.hostlist import brief
 from ezpz.cluster.launchers import Local, find_launcher
 from ezpz.cluster.schedulers import installed_scheduler
-from ezpz.cluster.scratch import free_bytes, nearest_existing
 from ezpz.cluster.secrecy import hide_words
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import free_bytes, nearest_existing
 from ezpz.doctor import Check
-from ezpz.engines.interface import Engine
-from ezpz.errors import EzpzError
+from ezpz.engines.base import Engine
 from ezpz.launch.planning.prepare import site_engine
 from ezpz.launch.planning.request import Request
 from ezpz.launch.planning.storage import find_stage_dir, has_directive, missing_paths

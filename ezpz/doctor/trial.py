@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ezpz.cluster.hostlist import brief
+from ezpz.common.errors import EzpzError
 from ezpz.doctor import Check
 from ezpz.doctor.recipes import REMEDY, try_recipes
-from ezpz.errors import EzpzError
 from ezpz.launch.options import RunOptions
 from ezpz.launch.output.unseen import UNSEEN
 from ezpz.launch.output.voice import Voice

@@ -10,15 +10,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ezpz.cluster.programs import find_program
-from ezpz.errors import EzpzError, did_you_mean
+from ezpz.common.commands import find_program
+from ezpz.common.errors import EzpzError, did_you_mean
 
 # Every agent imports this package, and one with no container needs no engine.
 if TYPE_CHECKING:
-    from ezpz.engines.interface import Engine
+    from ezpz.engines.base import Engine
 
 
-class NoEngine(EzpzError):
+class NoEngineError(EzpzError):
     def __init__(self, names: str, remedy: str) -> None:
         self.cause = f"no container engine: PATH has no {names}"
         super().__init__(f"{self.cause}; {remedy}")
@@ -29,7 +29,7 @@ def engine_names() -> list[str]:
     return sorted(one.name.replace("_", "-") for one in folders if (one / "engine.py").exists())
 
 
-def engine_kind(name: str) -> type[Engine]:
+def engine_class(name: str) -> type[Engine]:
     if name not in (names := engine_names()):
         raise EzpzError(f"unknown engine {name!r}; {did_you_mean(name, names)}")
     module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}.engine")
@@ -38,7 +38,7 @@ def engine_kind(name: str) -> type[Engine]:
 
 
 def _all_kinds() -> list[type[Engine]]:
-    return sorted(map(engine_kind, engine_names()), key=lambda kind: kind.preference)
+    return sorted(map(engine_class, engine_names()), key=lambda kind: kind.preference)
 
 
 def installed_engines() -> list[Engine]:
@@ -52,7 +52,7 @@ def find_engine(
 ) -> Engine:
     """Return the engine named `wanted`, or else the first one that is installed."""
     if wanted:
-        kinds = [engine_kind(wanted), *map(engine_kind, engine_kind(wanted).substitutes)]
+        kinds = [engine_class(wanted), *map(engine_class, engine_class(wanted).substitutes)]
     else:
         kinds = _all_kinds()
     if not any(find_program(kind.name) for kind in kinds):
@@ -61,8 +61,8 @@ def find_engine(
         if program := find_program(kind.name):
             return kind.inspect(program, gpu_vendor)
     if wanted:
-        raise NoEngine(wanted, f"run `module load {wanted}`, or choose another with --engine")
-    raise NoEngine(
+        raise NoEngineError(wanted, f"run `module load {wanted}`, or choose another with --engine")
+    raise NoEngineError(
         "apptainer, podman or docker",
         "run `module load apptainer`, or install one from your package manager or conda-forge",
     )

@@ -10,24 +10,31 @@ from typing import Any
 import torch
 
 import ezpz
-from ezpz.examples.common.batches import Batches
-from ezpz.examples.common.evaluation import evaluate, token_loss
-from ezpz.examples.common.extras import require
-from ezpz.examples.common.flags import Parser, amount, count
-from ezpz.examples.common.llama_flags import add_llama_flags, load_text, make_llama
-from ezpz.examples.common.running import finish, now, open_history, run, speed
+from ezpz.examples.common.flags import ExampleParser, non_negative_float, positive_int
+from ezpz.examples.common.language_models import add_llama_flags, load_text, make_llama
+from ezpz.examples.common.pretrained import require_packages
+from ezpz.examples.common.training import (
+    StepBatchSampler,
+    evaluate,
+    finish_run,
+    open_history,
+    run_example,
+    speed_metrics,
+    synchronized_time,
+    token_loss,
+)
 
 logger = ezpz.get_logger(__name__)
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = Parser("deepspeed", __doc__)
+    parser = ExampleParser("deepspeed", __doc__)
     add_llama_flags(parser)
     parser.add("--stage", type=int, choices=range(4), default=2, help="of ZeRO")
-    parser.add("--batch-size", type=count, default=1, help="per rank")
-    parser.add("--epochs", type=count, help="default: 5")
-    parser.add("--train-iters", type=count, help="steps, instead of epochs")
-    parser.add("--lr", type=amount, default=1e-3)
+    parser.add("--batch-size", type=positive_int, default=1, help="per rank")
+    parser.add("--epochs", type=positive_int, help="default: 5")
+    parser.add("--train-iters", type=positive_int, help="steps, instead of epochs")
+    parser.add("--lr", type=non_negative_float, default=1e-3)
     parser.add("--seed", type=int, default=0)
     parser.add_dtype()
     args = parser.parse()
@@ -58,14 +65,14 @@ def make_config(args: argparse.Namespace, steps: int, outdir: Path) -> dict[str,
 
 def main() -> None:
     args = parse_arguments()
-    require("deepspeed", "deepspeed")
+    require_packages("deepspeed", "deepspeed")
     import deepspeed
 
     # On a CPU it would first spend minutes on compiling this, which only inference uses.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     ezpz.setup_torch()
     train, held_out, vocabulary = load_text(args)
-    batches = Batches(train, args.batch_size, args.seed)
+    batches = StepBatchSampler(train, args.batch_size, args.seed)
     steps = args.train_iters or (args.epochs or 5) * batches.per_epoch
 
     model = make_llama(args, vocabulary).to(ezpz.get_torch_device_type())
@@ -76,19 +83,21 @@ def main() -> None:
     )
 
     for step, (tokens, targets) in batches.between(0, steps):
-        started = now()
+        started = synchronized_time()
         loss = token_loss(engine(tokens), targets).mean()
         engine.backward(loss)
         engine.step()
-        line = history.update({"iter": step, "loss": loss, **speed(flops, now() - started)})
+        line = history.update(
+            {"iter": step, "loss": loss, **speed_metrics(flops, synchronized_time() - started)}
+        )
         if step % 10 == 0:
             logger.info(line)
 
     engine.eval()
     # The engine has cast the weights, so it needs no autocast.
     held_out_loss = evaluate(engine, held_out, token_loss, args.batch_size, "fp32")
-    finish(history, outdir, {"held_out_loss": held_out_loss})
+    finish_run(history, outdir, {"held_out_loss": held_out_loss})
 
 
 if __name__ == "__main__":
-    run(main)
+    run_example(main)

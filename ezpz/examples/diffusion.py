@@ -13,11 +13,17 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 import ezpz
-from ezpz.examples.common.batches import Batches
-from ezpz.examples.common.flags import Parser, amount, autocast, count
-from ezpz.examples.common.running import finish, now, open_history, run, speed
+from ezpz.examples.common.flags import ExampleParser, autocast, non_negative_float, positive_int
 from ezpz.examples.common.text import OPTICKS, add_text_flags, documents_from_flags
-from ezpz.models.denoiser import Denoiser
+from ezpz.examples.common.training import (
+    StepBatchSampler,
+    finish_run,
+    open_history,
+    run_example,
+    speed_metrics,
+    synchronized_time,
+)
+from ezpz.models.encoders import Denoiser
 
 logger = ezpz.get_logger(__name__)
 
@@ -26,18 +32,24 @@ MOST_WORDS = 10_000
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = Parser("diffusion", __doc__)
+    parser = ExampleParser("diffusion", __doc__)
     add_text_flags(parser, "--hf-dataset")
-    parser.add("--train-steps", type=count, default=400, variable="TRAIN_STEPS")
-    parser.add("--timesteps", type=count, default=64, variable="TIMESTEPS", help="noise levels")
-    parser.add("--seq-len", type=count, default=12, variable="SEQ_LEN", help="words per document")
-    parser.add("--batch-size", type=count, default=8, variable="BATCH_SIZE", help="per rank")
-    parser.add("--samples", type=count, default=3, variable="SAMPLES")
-    parser.add("--lr", type=amount, default=3e-3, variable="LR")
+    parser.add("--train-steps", type=positive_int, default=400, variable="TRAIN_STEPS")
+    parser.add(
+        "--timesteps", type=positive_int, default=64, variable="TIMESTEPS", help="noise levels"
+    )
+    parser.add(
+        "--seq-len", type=positive_int, default=12, variable="SEQ_LEN", help="words per document"
+    )
+    parser.add("--batch-size", type=positive_int, default=8, variable="BATCH_SIZE", help="per rank")
+    parser.add("--samples", type=positive_int, default=3, variable="SAMPLES")
+    parser.add("--lr", type=non_negative_float, default=3e-3, variable="LR")
     parser.add("--seed", type=int, default=0)
-    parser.add("--hidden", type=count, default=128, variable="HIDDEN", help="the model's width")
-    parser.add("--n-layers", type=count, default=2)
-    parser.add("--n-heads", type=count, default=4)
+    parser.add(
+        "--hidden", type=positive_int, default=128, variable="HIDDEN", help="the model's width"
+    )
+    parser.add("--n-layers", type=positive_int, default=2)
+    parser.add("--n-heads", type=positive_int, default=4)
     parser.add_sizes(
         *("hidden", "n_layers", "n_heads"),
         debug=(64, 2, 2),
@@ -97,7 +109,7 @@ def main() -> None:
     device = ezpz.get_torch_device_type()
     documents = documents_from_flags(args, default=OPTICKS.with_name("sentences.txt"))
     table, vocabulary = encode(documents, args.seq_len)
-    batches = Batches(TensorDataset(table), args.batch_size, args.seed)
+    batches = StepBatchSampler(TensorDataset(table), args.batch_size, args.seed)
 
     model: torch.nn.Module = Denoiser(
         len(vocabulary), args.seq_len, args.timesteps, args.hidden, args.n_layers, args.n_heads
@@ -115,15 +127,17 @@ def main() -> None:
     history, outdir = open_history("diffusion", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:
         for step, (words,) in batches.between(0, args.train_steps):
-            started = now()
+            started = synchronized_time()
             with autocast(args.dtype):
                 loss = denoising_loss(model, words, args.timesteps)
             loss.backward()
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-            seconds = now() - started
-            line = history.update({"iter": step, "loss": loss, **speed(counter.total, seconds)})
+            seconds = synchronized_time() - started
+            line = history.update(
+                {"iter": step, "loss": loss, **speed_metrics(counter.total, seconds)}
+            )
             if step % 20 == 0:
                 logger.info(line)
             if profiler:
@@ -133,8 +147,8 @@ def main() -> None:
     with autocast(args.dtype):
         for row in sample(model, args).tolist():
             logger.info("sample: %s", " ".join(vocabulary[word] for word in row if word != PADDING))
-    finish(history, outdir, {"last_loss": ezpz.all_reduce(loss.item(), "mean")})
+    finish_run(history, outdir, {"last_loss": ezpz.all_reduce(loss.item(), "mean")})
 
 
 if __name__ == "__main__":
-    run(main)
+    run_example(main)

@@ -7,28 +7,37 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.nn.functional import cross_entropy
 
 import ezpz
-from ezpz.examples.common.batches import Batches
-from ezpz.examples.common.evaluation import evaluate, is_correct
-from ezpz.examples.common.flags import Parser, amount, autocast, count
+from ezpz.examples.common.flags import ExampleParser, autocast, non_negative_float, positive_int
 from ezpz.examples.common.images import add_image_flags, load_images
-from ezpz.examples.common.running import finish, now, open_history, run, speed
+from ezpz.examples.common.training import (
+    StepBatchSampler,
+    evaluate,
+    finish_run,
+    is_correct,
+    open_history,
+    run_example,
+    speed_metrics,
+    synchronized_time,
+)
 from ezpz.models.convnet import make_convnet
 
 logger = ezpz.get_logger(__name__)
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = Parser("fsdp", __doc__)
+    parser = ExampleParser("fsdp", __doc__)
     add_image_flags(parser)
-    parser.add("--num-workers", type=count, help="processes that read pictures, per rank")
-    parser.add("--epochs", type=count, default=10)
-    parser.add("--batch-size", type=count, default=64, help="per rank")
-    parser.add("--lr", type=amount, default=1e-3)
-    parser.add("--gamma", type=amount, default=0.7, help="the rate's factor after each epoch")
+    parser.add("--num-workers", type=positive_int, help="processes that read pictures, per rank")
+    parser.add("--epochs", type=positive_int, default=10)
+    parser.add("--batch-size", type=positive_int, default=64, help="per rank")
+    parser.add("--lr", type=non_negative_float, default=1e-3)
+    parser.add(
+        "--gamma", type=non_negative_float, default=0.7, help="the rate's factor after each epoch"
+    )
     parser.add("--seed", type=int, default=0)
     parser.add("--save-model", action="store_true", help="write the whole model as model.pt")
-    parser.add("--channels", type=count, default=32, help="of the first convolution")
-    parser.add("--hidden", type=count, default=512, help="the width of the classifier")
+    parser.add("--channels", type=positive_int, default=32, help="of the first convolution")
+    parser.add("--hidden", type=positive_int, default=512, help="the width of the classifier")
     parser.add_sizes(
         *("channels", "hidden"),
         debug=(16, 128),
@@ -48,7 +57,9 @@ def main() -> None:
     args = parse_arguments()
     rank = ezpz.setup_torch(seed=args.seed)
     data = load_images(args)
-    batches = Batches(data.train, args.batch_size, args.seed, workers=args.num_workers or 0)
+    batches = StepBatchSampler(
+        data.train, args.batch_size, args.seed, workers=args.num_workers or 0
+    )
 
     model = make_convnet(data.shape[0], data.classes, args.channels, args.hidden)
     model.to(ezpz.get_torch_device_type())
@@ -63,13 +74,17 @@ def main() -> None:
     history, outdir = open_history("fsdp", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:
         for step, (images, labels) in batches.between(0, args.epochs * batches.per_epoch):
-            started = now()
+            started = synchronized_time()
             with autocast(args.dtype):
                 loss = cross_entropy(model(images), labels)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            metrics = {"iter": step, "loss": loss, **speed(flops, now() - started)}
+            metrics = {
+                "iter": step,
+                "loss": loss,
+                **speed_metrics(flops, synchronized_time() - started),
+            }
             if ends_epoch := (step + 1) % batches.per_epoch == 0:
                 schedule.step()
                 accuracy = evaluate(model, data.held_out, is_correct, args.batch_size, args.dtype)
@@ -86,8 +101,8 @@ def main() -> None:
         weights = get_model_state_dict(model, options=whole)
         if rank == 0:
             torch.save(weights, outdir / "model.pt")
-    finish(history, outdir, {"held_out_accuracy": accuracy})
+    finish_run(history, outdir, {"held_out_accuracy": accuracy})
 
 
 if __name__ == "__main__":
-    run(main)
+    run_example(main)

@@ -14,11 +14,18 @@ from torch.distributed.tensor.parallel import (
 )
 
 import ezpz
-from ezpz.examples.common.batches import Batches
-from ezpz.examples.common.evaluation import evaluate, token_loss
-from ezpz.examples.common.flags import Parser, amount, autocast, count
-from ezpz.examples.common.llama_flags import add_llama_flags, load_text, make_llama
-from ezpz.examples.common.running import finish, now, open_history, run, speed
+from ezpz.examples.common.flags import ExampleParser, autocast, non_negative_float, positive_int
+from ezpz.examples.common.language_models import add_llama_flags, load_text, make_llama
+from ezpz.examples.common.training import (
+    StepBatchSampler,
+    evaluate,
+    finish_run,
+    open_history,
+    run_example,
+    speed_metrics,
+    synchronized_time,
+    token_loss,
+)
 from ezpz.models.llama import Llama
 from ezpz.models.lora import add_adapters, start_as_identity
 
@@ -28,21 +35,25 @@ ADAPTED_LAYERS = ("query", "key", "value")
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = Parser("fsdp_tp", __doc__)
+    parser = ExampleParser("fsdp_tp", __doc__)
     add_llama_flags(parser)
-    parser.add("--tp", type=count, help="ranks that split each layer; default: 2, if that divides")
-    parser.add("--dp-replicate", type=count, default=1, help="copies of the sharded model")
+    parser.add(
+        "--tp", type=positive_int, help="ranks that split each layer; default: 2, if that divides"
+    )
+    parser.add("--dp-replicate", type=positive_int, default=1, help="copies of the sharded model")
     parser.add("--dp-shard", type=int, default=-1, help="ranks to shard over; -1: the rest")
-    parser.add("--batch-size", type=count, default=1, help="per data parallel rank")
-    parser.add("--epochs", type=count, help="default: 5")
-    parser.add("--train-iters", type=count, help="steps, instead of epochs")
-    parser.add("--lr", type=amount, default=1e-3)
+    parser.add("--batch-size", type=positive_int, default=1, help="per data parallel rank")
+    parser.add("--epochs", type=positive_int, help="default: 5")
+    parser.add("--train-iters", type=positive_int, help="steps, instead of epochs")
+    parser.add("--lr", type=non_negative_float, default=1e-3)
     parser.add("--seed", type=int, default=0)
     parser.add("--ac", action="store_true", help="recompute activations, to save memory")
     parser.add("--init-from", help="start from these weights: a checkpoint or a file")
-    parser.add("--lora-rank", type=count, help="freeze the model and train adapters of this rank")
+    parser.add(
+        "--lora-rank", type=positive_int, help="freeze the model and train adapters of this rank"
+    )
     parser.add("--ckpt-dir", help="save checkpoints here, and resume from the latest")
-    parser.add("--save-interval", type=count, help="steps between checkpoints; default: 100")
+    parser.add("--save-interval", type=positive_int, help="steps between checkpoints; default: 100")
     parser.add("--no-resume", action="store_true", help="start again, whatever --ckpt-dir holds")
     parser.add_dtype()
     parser.add_compiling_and_profiling()
@@ -105,7 +116,7 @@ def main() -> None:
     mesh = make_mesh(args)
     tp = mesh["tp"].size()
     train, held_out, vocabulary = load_text(args)
-    batches = Batches(train, args.batch_size, args.seed, tp)
+    batches = StepBatchSampler(train, args.batch_size, args.seed, tp)
     steps = args.train_iters or (args.epochs or 5) * batches.per_epoch
 
     with torch.device("meta"):  # No rank ever holds the whole model.
@@ -138,14 +149,18 @@ def main() -> None:
     history, outdir = open_history("fsdp_tp", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:
         for step, (tokens, targets) in batches.between(done, steps):
-            started = now()
+            started = synchronized_time()
             with autocast(args.dtype):
                 loss = token_loss(model(tokens), targets).mean()
             loss.backward()
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-            metrics = {"iter": step, "loss": loss, **speed(flops, now() - started)}
+            metrics = {
+                "iter": step,
+                "loss": loss,
+                **speed_metrics(flops, synchronized_time() - started),
+            }
             line = history.update(metrics, step=step)  # So trackers see a step that is repeated.
             if step % 10 == 0:
                 logger.info(line)
@@ -174,8 +189,8 @@ def main() -> None:
         result["held_out_loss"] = evaluate(
             model, held_out, token_loss, args.batch_size, args.dtype, tp
         )
-    finish(history, outdir, result)
+    finish_run(history, outdir, result)
 
 
 if __name__ == "__main__":
-    run(main)
+    run_example(main)

@@ -9,11 +9,21 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import ezpz
-from ezpz.examples.common.extras import require
-from ezpz.examples.common.finetuning import add_finetuning_flags, load_sequences
-from ezpz.examples.common.flags import Parser, amount, count
-from ezpz.examples.common.pretrained import check_length, load_language_model, load_tokenizer
-from ezpz.examples.common.running import finish, now, open_history, run, speed
+from ezpz.examples.common.flags import ExampleParser, non_negative_float, positive_int
+from ezpz.examples.common.language_models import add_finetuning_flags, load_sequences
+from ezpz.examples.common.pretrained import (
+    check_length,
+    load_language_model,
+    load_tokenizer,
+    require_packages,
+)
+from ezpz.examples.common.training import (
+    finish_run,
+    open_history,
+    run_example,
+    speed_metrics,
+    synchronized_time,
+)
 
 logger = ezpz.get_logger(__name__)
 
@@ -21,22 +31,22 @@ PRECISIONS = {torch.float32: "no", torch.bfloat16: "bf16", torch.float16: "fp16"
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = Parser("hf", __doc__)
+    parser = ExampleParser("hf", __doc__)
     add_finetuning_flags(parser.add)
     # The part of TrainingArguments that this loop follows.
     parser.add("--output_dir", dest="outdir", help="the same as --outdir")
-    parser.add("--per_device_train_batch_size", type=count, default=8)
-    parser.add("--per_device_eval_batch_size", type=count, default=8)
-    parser.add("--gradient_accumulation_steps", type=count, default=1)
-    parser.add("--num_train_epochs", type=amount, help="default: 3")
-    parser.add("--max_steps", type=count, help="steps, instead of epochs")
-    parser.add("--learning_rate", type=amount, default=5e-5)
+    parser.add("--per_device_train_batch_size", type=positive_int, default=8)
+    parser.add("--per_device_eval_batch_size", type=positive_int, default=8)
+    parser.add("--gradient_accumulation_steps", type=positive_int, default=1)
+    parser.add("--num_train_epochs", type=non_negative_float, help="default: 3")
+    parser.add("--max_steps", type=positive_int, help="steps, instead of epochs")
+    parser.add("--learning_rate", type=non_negative_float, default=5e-5)
     parser.add("--lr_scheduler_type", default="linear", choices=("linear", "cosine", "constant"))
-    parser.add("--warmup_steps", type=count)
-    parser.add("--weight_decay", type=amount, default=0.0)
-    parser.add("--max_grad_norm", type=amount, default=1.0, help="0: no clipping")
+    parser.add("--warmup_steps", type=positive_int)
+    parser.add("--weight_decay", type=non_negative_float, default=0.0)
+    parser.add("--max_grad_norm", type=non_negative_float, default=1.0, help="0: no clipping")
     parser.add("--gradient_checkpointing", action="store_true")
-    parser.add("--logging_steps", type=count, default=10, help="steps between printed lines")
+    parser.add("--logging_steps", type=positive_int, default=10, help="steps between printed lines")
     parser.add("--report_to", help="History's trackers, as wandb,csv")
     parser.add("--seed", type=int, default=42)
     parser.add_dtype()
@@ -61,7 +71,7 @@ def held_out_loss(model: Any, loader: DataLoader[Any], accelerator: Any) -> floa
 
 def main() -> None:
     args = parse_arguments()
-    require("hf", "accelerate", "transformers")
+    require_packages("hf", "accelerate", "transformers")
     from accelerate import Accelerator
     from transformers import get_scheduler
 
@@ -99,7 +109,7 @@ def main() -> None:
     history, outdir = open_history("hf", args.outdir, vars(args), backends=args.report_to)
     result = {"held_out_loss_before": held_out_loss(model, held_out_loader, accelerator)}
     for step in range(steps):
-        started, loss, flops = now(), 0, 0
+        started, loss, flops = synchronized_time(), 0, 0
         for remaining in reversed(range(accumulated)):
             tokens = next(batches)
             with accelerator.no_sync(model) if remaining else contextlib.nullcontext():
@@ -112,7 +122,9 @@ def main() -> None:
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-        line = history.update({"iter": step, "loss": loss, **speed(flops, now() - started)})
+        line = history.update(
+            {"iter": step, "loss": loss, **speed_metrics(flops, synchronized_time() - started)}
+        )
         if step % args.logging_steps == 0:
             logger.info(line)
     batches.close()  # Accelerate must know which loader is in use.
@@ -124,8 +136,8 @@ def main() -> None:
         model.config.use_cache = True
         model.save_pretrained(outdir / "model", state_dict=weights)
         tokenizer.save_pretrained(outdir / "model")
-    finish(history, outdir, result)
+    finish_run(history, outdir, result)
 
 
 if __name__ == "__main__":
-    run(main)
+    run_example(main)

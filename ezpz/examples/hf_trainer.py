@@ -3,11 +3,21 @@
 from typing import Any
 
 import ezpz
-from ezpz.examples.common.extras import require
-from ezpz.examples.common.finetuning import add_finetuning_flags, load_sequences
 from ezpz.examples.common.flags import default_dtype
-from ezpz.examples.common.pretrained import check_length, load_language_model, load_tokenizer
-from ezpz.examples.common.running import finish, now, open_history, run, speed
+from ezpz.examples.common.language_models import add_finetuning_flags, load_sequences
+from ezpz.examples.common.pretrained import (
+    check_length,
+    load_language_model,
+    load_tokenizer,
+    require_packages,
+)
+from ezpz.examples.common.training import (
+    finish_run,
+    open_history,
+    run_example,
+    speed_metrics,
+    synchronized_time,
+)
 
 logger = ezpz.get_logger(__name__)
 
@@ -45,10 +55,10 @@ def make_recorder(history: ezpz.History, flops: int) -> Any:
         """Gives History what Trainer logs, with the speed of the last step."""
 
         def on_step_begin(self, *_: Any, **__: Any) -> None:
-            self.started = now()
+            self.started = synchronized_time()
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            self.speed = speed(flops, now() - self.started)
+            self.speed = speed_metrics(flops, synchronized_time() - self.started)
 
         def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
             if "loss" in (logs := given["logs"]):
@@ -61,7 +71,7 @@ def make_recorder(history: ezpz.History, flops: int) -> Any:
 
 
 def main() -> None:
-    require("hf", "accelerate", "transformers")
+    require_packages("hf", "accelerate", "transformers")
     from transformers import PrinterCallback, Trainer, default_data_collator
 
     training, args = parse_arguments()
@@ -99,8 +109,8 @@ def main() -> None:
         trainer.save_model(str(outdir / "model"))
     if training.do_eval:
         result["held_out_loss"] = trainer.evaluate()["eval_loss"]
-    finish(history, outdir, result)
+    finish_run(history, outdir, result)
 
 
 if __name__ == "__main__":
-    run(main)
+    run_example(main)

@@ -12,15 +12,21 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import ezpz
-from ezpz.examples.common.flags import Parser, count
+from ezpz.examples.common.flags import ExampleParser, positive_int
 from ezpz.examples.common.pretrained import (
     DEFAULT_MODEL,
     check_length,
     load_language_model,
     load_tokenizer,
 )
-from ezpz.examples.common.running import finish, now, open_history, run, speed
 from ezpz.examples.common.text import add_text_flags, documents_from_flags
+from ezpz.examples.common.training import (
+    finish_run,
+    open_history,
+    run_example,
+    speed_metrics,
+    synchronized_time,
+)
 
 logger = ezpz.get_logger(__name__)
 
@@ -33,16 +39,18 @@ class Prediction(NamedTuple):
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = Parser("inference", __doc__)
+    parser = ExampleParser("inference", __doc__)
     add_text_flags(parser)
     parser.add("--mode", choices=("generate", "eval", "benchmark"), default="generate")
     parser.add("--model", default=DEFAULT_MODEL, help="a name on the Hub, or a folder")
-    parser.add("--max-samples", type=count, default=128)
-    parser.add("--batch-size", type=count, default=4, help="per rank")
-    parser.add("--max-input-tokens", type=count, default=128, help="longer texts are cut")
-    parser.add("--max-new-tokens", type=count, help="default: 64")
+    parser.add("--max-samples", type=positive_int, default=128)
+    parser.add("--batch-size", type=positive_int, default=4, help="per rank")
+    parser.add("--max-input-tokens", type=positive_int, default=128, help="longer texts are cut")
+    parser.add("--max-new-tokens", type=positive_int, help="default: 64")
     parser.add("--flops", action="store_true", help="count FLOPs, instead of estimating them")
-    parser.add("--flops-every-n-steps", type=count, help="a counted batch runs twice; default: 1")
+    parser.add(
+        "--flops-every-n-steps", type=positive_int, help="a counted batch runs twice; default: 1"
+    )
     parser.add_dtype()
     args = parser.parse()
     if args.flops_every_n_steps and not args.flops:
@@ -116,9 +124,9 @@ def main() -> None:
                 history.update({"iter": step})  # Every rank must make every update.
                 continue
             batch = tokenizer.pad({"input_ids": own}, return_tensors="pt").to(model.device)
-            started = now()
+            started = synchronized_time()
             tokens, losses, counts = predict(model, batch, args)
-            seconds = now() - started
+            seconds = synchronized_time() - started
 
             processed = batch.input_ids.numel() + (
                 tokens[:, 1:].numel() if args.max_new_tokens else 0
@@ -136,7 +144,9 @@ def main() -> None:
                 "loss": loss / max(1, size),
                 "tokens_per_second": size / seconds,
             }
-            logger.info(history.update(metrics | speed(flops_per_token * processed, seconds)))
+            logger.info(
+                history.update(metrics | speed_metrics(flops_per_token * processed, seconds))
+            )
 
             for row, prompt in enumerate(own):
                 record = {"index": first + row, "prompt": tokenizer.decode(prompt)}
@@ -146,8 +156,8 @@ def main() -> None:
                 print(json.dumps(record), file=predictions, flush=True)
 
     mean_loss = ezpz.all_reduce(total_loss) / max(1, ezpz.all_reduce(total_tokens))
-    finish(history, outdir, {"samples": len(prompts), "mean_loss": mean_loss})
+    finish_run(history, outdir, {"samples": len(prompts), "mean_loss": mean_loss})
 
 
 if __name__ == "__main__":
-    run(main)
+    run_example(main)

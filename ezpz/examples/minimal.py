@@ -7,28 +7,48 @@ import torch
 from torch.nn.functional import mse_loss
 
 import ezpz
-from ezpz.examples.common.flags import Parser, amount, autocast, count, counts
-from ezpz.examples.common.running import finish, now, open_history, run, speed
+from ezpz.examples.common.flags import (
+    ExampleParser,
+    autocast,
+    non_negative_float,
+    positive_int,
+    positive_ints,
+)
+from ezpz.examples.common.training import (
+    finish_run,
+    open_history,
+    run_example,
+    speed_metrics,
+    synchronized_time,
+)
 from ezpz.models.minimal import SequentialLinearNet
 
 logger = ezpz.get_logger(__name__)
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = Parser("minimal", __doc__)
+    parser = ExampleParser("minimal", __doc__)
     sizes = "256,512,1024,2048,1024,512,256,128"
     parser.add("--data-file", variable="DATA_FILE", help="a .npy table; default: random rows")
-    parser.add("--train-iters", type=count, default=500, variable="TRAIN_ITERS")
-    parser.add("--batch-size", type=count, default=64, variable="BATCH_SIZE", help="per rank")
-    parser.add("--input-size", type=count, variable="INPUT_SIZE", help="default: 128")
-    parser.add("--output-size", type=count, variable="OUTPUT_SIZE", help="default: the input's")
-    parser.add("--layer-sizes", type=counts, default=sizes, variable="LAYER_SIZES")
-    parser.add("--lr", type=amount, default=1e-3)
-    parser.add("--seed", type=int, default=0, variable="SEED")
-    parser.add("--log-freq", type=count, default=1, variable="LOG_FREQ")
-    parser.add("--print-freq", type=count, default=10, variable="PRINT_FREQ")
+    parser.add("--train-iters", type=positive_int, default=500, variable="TRAIN_ITERS")
     parser.add(
-        "--warmup", type=amount, default=10, variable="WARMUP_ITERS", help="rows not plotted"
+        "--batch-size", type=positive_int, default=64, variable="BATCH_SIZE", help="per rank"
+    )
+    parser.add("--input-size", type=positive_int, variable="INPUT_SIZE", help="default: 128")
+    parser.add(
+        "--output-size", type=positive_int, variable="OUTPUT_SIZE", help="default: the input's"
+    )
+    parser.add("--layer-sizes", type=positive_ints, default=sizes, variable="LAYER_SIZES")
+    parser.add("--lr", type=non_negative_float, default=1e-3)
+    parser.add("--seed", type=int, default=0, variable="SEED")
+    parser.add("--log-freq", type=positive_int, default=1, variable="LOG_FREQ")
+    parser.add("--print-freq", type=positive_int, default=10, variable="PRINT_FREQ")
+    parser.add(
+        "--warmup",
+        type=non_negative_float,
+        default=10,
+        variable="WARMUP_ITERS",
+        help="rows not plotted",
     )
     parser.add("--project-name", variable="PROJECT_NAME", help="track the run under this name")
     parser.add_dtype(variable="DTYPE")
@@ -68,24 +88,24 @@ def main() -> None:
     ezpz.seed_everything(args.seed + 1 + rank)  # Each rank draws its own batches.
     for step in range(args.train_iters):
         batch = rows[torch.randint(len(rows), (args.batch_size,), device=device)]
-        started = now()
+        started = synchronized_time()
         with autocast(args.dtype):
             loss = mse_loss(model(batch), batch[:, columns])
-        forward_done = now()
+        forward_done = synchronized_time()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        done = now()
+        done = synchronized_time()
         if step % args.log_freq == 0:
             times = {"dtf": forward_done - started, "dtb": done - forward_done}
             line = history.update(
-                {"iter": step, "loss": loss, **times, **speed(flops, done - started)}
+                {"iter": step, "loss": loss, **times, **speed_metrics(flops, done - started)}
             )
             if step % args.print_freq == 0:
                 logger.info(line)
 
-    finish(history, outdir, {"last_loss": ezpz.all_reduce(loss.item(), "mean")}, args.warmup)
+    finish_run(history, outdir, {"last_loss": ezpz.all_reduce(loss.item(), "mean")}, args.warmup)
 
 
 if __name__ == "__main__":
-    run(main)
+    run_example(main)

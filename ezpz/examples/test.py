@@ -14,22 +14,34 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import default_collate
 
 import ezpz
-from ezpz.examples.common.evaluation import evaluate, is_correct
-from ezpz.examples.common.flags import Parser, amount, autocast, count, counts
+from ezpz.examples.common.flags import (
+    ExampleParser,
+    autocast,
+    non_negative_float,
+    positive_int,
+    positive_ints,
+)
 from ezpz.examples.common.images import add_image_flags, load_images
-from ezpz.examples.common.running import now, open_history, run, speed
+from ezpz.examples.common.training import (
+    evaluate,
+    is_correct,
+    open_history,
+    run_example,
+    speed_metrics,
+    synchronized_time,
+)
 from ezpz.models.minimal import SequentialLinearNet
 
 logger = ezpz.get_logger(__name__)
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = Parser("test", __doc__)
+    parser = ExampleParser("test", __doc__)
     add_image_flags(parser)
-    parser.add("--train-iters", type=count, default=200)
-    parser.add("--batch-size", type=count, default=128, help="per rank")
+    parser.add("--train-iters", type=positive_int, default=200)
+    parser.add("--batch-size", type=positive_int, default=128, help="per rank")
     parser.add("--lr", type=float, default=3e-3)
-    parser.add("--layer-sizes", type=counts, default="512,256,128")
+    parser.add("--layer-sizes", type=positive_ints, default="512,256,128")
     parser.add_sizes(
         "layer_sizes",
         debug=("128,64",),
@@ -40,12 +52,16 @@ def parse_arguments() -> argparse.Namespace:
         xxl=("8192,4096,2048",),
         xxxl=("16384,8192,4096",),
     )
-    parser.add("--required-accuracy", type=amount, help="default: 0.95 on digits, else 0.9")
+    parser.add(
+        "--required-accuracy", type=non_negative_float, help="default: 0.95 on digits, else 0.9"
+    )
     for kind in ("tensor", "pipeline", "context"):
-        parser.add(f"--{kind[0]}p", type=count, default=1, help=f"check {kind} parallel groups")
+        parser.add(
+            f"--{kind[0]}p", type=positive_int, default=1, help=f"check {kind} parallel groups"
+        )
     parser.add("--warmup", type=int, default=5, help="steps left out of the plots")
-    parser.add("--log-freq", type=count, default=1)
-    parser.add("--print-freq", type=count, default=10)
+    parser.add("--log-freq", type=positive_int, default=1)
+    parser.add("--print-freq", type=positive_int, default=10)
     parser.add("--save-datasets", action=argparse.BooleanOptionalAction, default=True)
     parser.add("--no-distributed-history", action="store_true")
     parser.add_dtype()
@@ -100,16 +116,16 @@ def main() -> None:
             drawn = torch.randint(len(data.train), (args.batch_size,)).tolist()
             images, labels = (t.to(device) for t in default_collate([data.train[n] for n in drawn]))
             noisy = (images + 0.2 * torch.randn_like(images)).flatten(1)
-            started = now()
+            started = synchronized_time()
             with autocast(args.dtype):
                 logits = model(noisy)
                 loss = cross_entropy(logits, labels)
-            forward_done = now()
+            forward_done = synchronized_time()
             loss.backward()
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-            done = now()
+            done = synchronized_time()
             if step % args.log_freq == 0:
                 metrics = {
                     "iter": step,
@@ -118,7 +134,7 @@ def main() -> None:
                     "dtf": forward_done - started,
                     "dtb": done - forward_done,
                 }
-                summary = history.update(metrics | speed(flops, done - started))
+                summary = history.update(metrics | speed_metrics(flops, done - started))
                 if step % args.print_freq == 0:
                     logger.info(summary)
             if profiler:
@@ -148,4 +164,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    run(main)
+    run_example(main)

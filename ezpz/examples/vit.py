@@ -6,29 +6,41 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import ezpz
-from ezpz.examples.common.batches import Batches
-from ezpz.examples.common.evaluation import evaluate, is_correct
-from ezpz.examples.common.flags import Parser, amount, autocast, count
+from ezpz.examples.common.flags import ExampleParser, autocast, non_negative_float, positive_int
 from ezpz.examples.common.images import add_image_flags, load_images
-from ezpz.examples.common.running import finish, now, open_history, run, speed
-from ezpz.models.vit import VisionTransformer
+from ezpz.examples.common.training import (
+    StepBatchSampler,
+    evaluate,
+    finish_run,
+    is_correct,
+    open_history,
+    run_example,
+    speed_metrics,
+    synchronized_time,
+)
+from ezpz.models.encoders import VisionTransformer
 
 logger = ezpz.get_logger(__name__)
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = Parser("vit", __doc__)
+    parser = ExampleParser("vit", __doc__)
     add_image_flags(parser)
-    parser.add("--num-workers", type=count, help="processes that read pictures, per rank")
-    parser.add("--max-iters", type=count, default=100)
-    parser.add("--batch-size", type=count, default=128, help="per rank")
-    parser.add("--lr", type=amount, default=3e-4)
-    parser.add("--warmup", type=amount, default=0.1, help="steps not plotted: a count or fraction")
+    parser.add("--num-workers", type=positive_int, help="processes that read pictures, per rank")
+    parser.add("--max-iters", type=positive_int, default=100)
+    parser.add("--batch-size", type=positive_int, default=128, help="per rank")
+    parser.add("--lr", type=non_negative_float, default=3e-4)
+    parser.add(
+        "--warmup",
+        type=non_negative_float,
+        default=0.1,
+        help="steps not plotted: a count or fraction",
+    )
     parser.add("--seed", type=int, default=0)
-    parser.add("--patch-size", type=count, help="default: 16, or less to get four patches")
-    parser.add("--depth", type=count, default=4)
-    parser.add("--num-heads", type=count, default=4)
-    parser.add("--head-dim", type=count, default=32)
+    parser.add("--patch-size", type=positive_int, help="default: 16, or less to get four patches")
+    parser.add("--depth", type=positive_int, default=4)
+    parser.add("--num-heads", type=positive_int, default=4)
+    parser.add("--head-dim", type=positive_int, default=32)
     parser.add_sizes(
         *("depth", "num_heads", "head_dim"),
         debug=(2, 2, 16),
@@ -72,7 +84,9 @@ def main() -> None:
     args = parse_arguments()
     ezpz.setup_torch(seed=args.seed)
     data = load_images(args)
-    batches = Batches(data.train, args.batch_size, args.seed, workers=args.num_workers or 0)
+    batches = StepBatchSampler(
+        data.train, args.batch_size, args.seed, workers=args.num_workers or 0
+    )
     size = data.shape[-1]
     patch = args.patch_size or max(
         n for n in range(1, 17) if size % n == 0 and (n == 1 or n < size)
@@ -93,21 +107,23 @@ def main() -> None:
     history, outdir = open_history("vit", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:
         for step, (images, labels) in batches.between(0, args.max_iters):
-            started = now()
+            started = synchronized_time()
             with autocast(args.dtype):
                 loss = cross_entropy(model(images), labels)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            line = history.update({"iter": step, "loss": loss, **speed(flops, now() - started)})
+            line = history.update(
+                {"iter": step, "loss": loss, **speed_metrics(flops, synchronized_time() - started)}
+            )
             if step % 10 == 0:
                 logger.info(line)
             if profiler:
                 profiler.step()
 
     accuracy = evaluate(model, data.held_out, is_correct, args.batch_size, args.dtype)
-    finish(history, outdir, {"held_out_accuracy": accuracy}, args.warmup)
+    finish_run(history, outdir, {"held_out_accuracy": accuracy}, args.warmup)
 
 
 if __name__ == "__main__":
-    run(main)
+    run_example(main)

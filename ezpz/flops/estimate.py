@@ -12,10 +12,10 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.devices import current_device
 from ezpz.distributed.seeds import random_state_kept
 from ezpz.distributed.slots import reshard, unwrapped
-from ezpz.errors import EzpzError
 from ezpz.flops.counter import FlopCounter
 from ezpz.flops.fake_model import faked
 from ezpz.log import get_logger

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ezpz.cluster.settings import read_positive
+from ezpz.common.environment import read_positive_number
 from ezpz.distributed.devices import get_device_properties, get_torch_device_type
 from ezpz.log import get_logger
 from ezpz.utils.measured import measured
@@ -29,7 +29,7 @@ def _known_devices() -> list[dict[str, Any]]:
 
 def get_peak_flops(device_name: str | None = None) -> float:
     """Return one device's dense BF16 FLOPS: `EZPZ_PEAK_TFLOPS`, else the table's, else 0.0."""
-    given = read_positive("EZPZ_PEAK_TFLOPS", 0) * 1e12
+    given = read_positive_number("EZPZ_PEAK_TFLOPS", 0) * 1e12
     return given or _peak_of(device_name or get_device_properties()["name"])
 
 

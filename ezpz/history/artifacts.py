@@ -12,9 +12,9 @@ from typing import Any
 
 import xarray as xr
 
-from ezpz.cluster.settings import read_positive
-from ezpz.errors import missing_extra
-from ezpz.files import atomic_write
+from ezpz.common.environment import read_positive_number
+from ezpz.common.errors import missing_extra_error
+from ezpz.common.files import atomic_write
 from ezpz.history.curves import Curve, curves_of
 from ezpz.history.dataset import save_dataset
 from ezpz.history.report import Section, divergence, render_report
@@ -112,7 +112,7 @@ def _write_text(path: Path, text: str) -> None:
 
 def _worth_plotting(sections: Sequence[Section]) -> list[int]:
     """Return the positions of the first curves of each group, up to the limit."""
-    limit = int(read_positive("EZPZ_MAX_PLOTS", _DEFAULT_MAX_PLOTS))
+    limit = int(read_positive_number("EZPZ_MAX_PLOTS", _DEFAULT_MAX_PLOTS))
     seen: collections.Counter[str] = collections.Counter()
     places = {}
     for index, section in enumerate(sections):
@@ -164,5 +164,5 @@ def _optional(module: str) -> ModuleType | None:
     try:
         return importlib.import_module(f"ezpz.history.{module}")
     except ImportError as error:
-        logger.warning("Some plots are left out: %s", missing_extra(error, "runtime"))
+        logger.warning("Some plots are left out: %s", missing_extra_error(error, "runtime"))
         return None

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from ezpz.errors import EzpzError, did_you_mean
+from ezpz.common.errors import EzpzError, did_you_mean
 from ezpz.history import records
 from ezpz.history.comparison_figures import Look, save_comparison
 from ezpz.history.curves import Curve, curves_of

@@ -11,8 +11,8 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from ezpz._version import __version__
-from ezpz.errors import missing_extra
-from ezpz.files import atomic_write
+from ezpz.common.errors import missing_extra_error
+from ezpz.common.files import atomic_write
 from ezpz.history.table import Piece, Table, labels_in
 from ezpz.utils.text import unique
 
@@ -132,7 +132,7 @@ def _classic_engine() -> Literal["netcdf4", "scipy"]:
         return "netcdf4"
     if importlib.util.find_spec("scipy"):
         return "scipy"
-    raise missing_extra(ImportError(name="h5py or h5netcdf"), "runtime")
+    raise missing_extra_error(ImportError(name="h5py or h5netcdf"), "runtime")
 
 
 def _as_classic(dataset: xr.Dataset) -> xr.Dataset:

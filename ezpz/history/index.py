@@ -15,9 +15,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from ezpz.common.text import JSON_LIMIT, InputError, open_bytes, read_lines, too_large_error
 from ezpz.history.records import Position, Series
 from ezpz.history.scanning import Rows, Scanner
-from ezpz.text import JSON_LIMIT, InputError, open_bytes, read_lines, too_large
 from ezpz.utils.counters import StepAxis
 
 BLOCK_BYTES = 4 << 20
@@ -75,7 +75,7 @@ def read_index(path: Path, size: int | None = None) -> list[Block]:
             if not data.endswith(b"\n"):
                 data += journal.readline(min(JSON_LIMIT + 1, size - start - len(data)))
                 if len(data) - data.rfind(b"\n", 0, -1) - 1 > JSON_LIMIT:
-                    raise too_large(f"a line of {path}", JSON_LIMIT)
+                    raise too_large_error(f"a line of {path}", JSON_LIMIT)
             blocks.append(_summarize(data, start, scanner, axis))
             if len(data) >= BLOCK_BYTES and data.endswith(b"\n"):
                 new.append(blocks[-1])

@@ -17,18 +17,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, BinaryIO
 
-from ezpz.cluster.programs import NOTES_VARIABLE
-from ezpz.errors import EzpzError
-from ezpz.files import atomic_write
+from ezpz.common.environment import NOTES_VARIABLE
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import (
+    HeldLock,
+    append_whole,
+    atomic_write,
+    create_locked_file,
+    try_hold_lock,
+)
+from ezpz.common.text import MIB, open_bytes, read_lines
 from ezpz.history import index, records, rollback
 from ezpz.history.index import Block
 from ezpz.history.records import Position, Record, Series, Update
 from ezpz.history.scanning import Scanner
 from ezpz.log import get_logger
-from ezpz.text import MIB, open_bytes, read_lines
-from ezpz.utils.appending import append_whole
 from ezpz.utils.counters import StepAxis
-from ezpz.utils.holding import Hold, hold, hold_new
 from ezpz.utils.identity import may_continue
 
 logger = get_logger(__name__)
@@ -108,7 +112,7 @@ class Journal:
         self._first_updates: list[Update] | None = None if overwrite else []
         """Kept while the run may yet turn out to continue one in another file."""
         self._inherited = _Inherited()
-        self._hold: Hold | None = None
+        self._hold: HeldLock | None = None
         self.has_new_past = False
         """Set when a resume has changed the rows that come before this job's."""
         self.has_rival = False
@@ -195,7 +199,7 @@ class Journal:
     def _start(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         if not self._is_named:
-            self.path, self._hold = hold_new(self.path, "-")
+            self.path, self._hold = create_locked_file(self.path, "-")
         elif sharer := next((other for other in self._others() if other.path == self.path), None):
             # Another History of this very run.
             self._first_updates, self._hold, self._inherited = None, sharer._hold, sharer._inherited
@@ -205,9 +209,9 @@ class Journal:
 
     def _take_named(self) -> None:
         existed = self.path.is_file()
-        if not (held := hold(self.path)):
+        if not (held := try_hold_lock(self.path)):
             taken = self.path
-            self.path, held = hold_new(taken, "-")
+            self.path, held = create_locked_file(taken, "-")
             self._keep_apart_from(taken)
         elif self._overwrite:
             self.path.write_bytes(b"")
@@ -239,8 +243,8 @@ class Journal:
                 shutil.copyfile(earlier, partial)
                 inherited.follow(open_bytes(partial))
             index.copy_index(earlier, self.path)
-            self._hold = hold(self.path)
-        elif held := hold(earlier):
+            self._hold = try_hold_lock(self.path)
+        elif held := try_hold_lock(earlier):
             inherited.follow(open_bytes(earlier))
             self.path.unlink(missing_ok=True)
             self.path, self._hold = earlier, held
@@ -367,7 +371,7 @@ class Journal:
             rewritten = open_bytes(kept)
         self._inherited.follow(rewritten)
         with contextlib.suppress(OSError):  # The lines have moved, whether or not it is locked.
-            held = hold(self.path)
+            held = try_hold_lock(self.path)
             for journal in sharers:
                 journal._hold = held
 
@@ -395,8 +399,8 @@ class Journal:
         return self.path
 
     def _move_file(self, target: Path) -> None:
-        if target.exists() and not hold(target):
-            target, _ = hold_new(target, "-")
+        if target.exists() and not try_hold_lock(target):
+            target, _ = create_locked_file(target, "-")
         elif target.exists():
             _keep_earlier(target)
         with atomic_write(target, is_durable=False) as partial:

@@ -4,11 +4,11 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import InputError, open_bytes, read_json, read_lines
 from ezpz.history import records
 from ezpz.history.artifacts import RUN_INFO, Options, Written, write_artifacts
 from ezpz.history.dataset import make_datasets
-from ezpz.text import InputError, open_bytes, read_json, read_lines
 
 _HEAD_BYTES = 1 << 16
 

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ezpz.cluster.placement import get_rank
-from ezpz.cluster.settings import read_positive
+from ezpz.common.environment import read_positive_number
+from ezpz.common.errors import EzpzError, missing_extra_error
 from ezpz.configs import work_dir
 from ezpz.distributed.world import get_world_size
-from ezpz.errors import EzpzError, missing_extra
 from ezpz.history.environment import run_info
 from ezpz.history.journal import Journal
 from ezpz.history.records import Update, check_size, to_table
@@ -109,7 +109,9 @@ class History:
     ) -> None:
         self.keys = list(keys or ())
         self.distributed_history = _wants_statistics(distributed_history)
-        self._timeout = timeout or read_positive("EZPZ_HISTORY_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS)
+        self._timeout = timeout or read_positive_number(
+            "EZPZ_HISTORY_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS
+        )
         self._id = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
         self._report_enabled, self._config = report_enabled, config
         timings = [timings] if isinstance(timings, str) else timings
@@ -369,7 +371,7 @@ def _require_xarray() -> None:
     try:
         import xarray  # noqa: F401
     except ImportError as error:
-        raise missing_extra(error, "runtime") from None
+        raise missing_extra_error(error, "runtime") from None
 
 
 def _link_log(folder: Path) -> None:
@@ -401,5 +403,5 @@ def _log_summary(
 def log_metrics(metrics: Mapping[str, Any], *, logger: logging.Logger | None = None) -> None:
     """Log a summary of `metrics`, with their spread across ranks. Every rank must call it."""
     exchange = _find_exchange() if _wants_statistics(None) else None
-    timeout = read_positive("EZPZ_HISTORY_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS)
+    timeout = read_positive_number("EZPZ_HISTORY_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS)
     _log_summary(exchange, log_metrics, metrics, timeout, logger)

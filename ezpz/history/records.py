@@ -5,20 +5,20 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ezpz.errors import EzpzError
-from ezpz.history.table import Row, Table, group_of
-from ezpz.log import get_logger
-from ezpz.text import (
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import (
     JSON_LIMIT,
     MIB,
     InputError,
     LimitError,
-    format_of,
+    format_version,
     open_bytes,
     parse_json,
     read_lines,
-    too_large,
+    too_large_error,
 )
+from ezpz.history.table import Row, Table, group_of
+from ezpz.log import get_logger
 from ezpz.utils.counters import COUNTERS, counters_in
 from ezpz.utils.identity import run_id
 from ezpz.utils.text import STATISTICS
@@ -78,7 +78,7 @@ def check_size(metrics: Row) -> None:
         return
     try:
         if len(text := _to_text(metrics)) > JSON_LIMIT - MIB:  # The line has other parts too.
-            raise too_large("its JSON", JSON_LIMIT - MIB)
+            raise too_large_error("its JSON", JSON_LIMIT - MIB)
         parse_json(f"[{text}{', 0' * _SURELY_SMALL}]", "its JSON")
     except LimitError as error:
         cause = str(error).rpartition(";")[0]
@@ -98,7 +98,7 @@ def decode(line: bytes, name: object) -> Record | None:
     if not isinstance(record, dict) or not isinstance(record.get("metrics"), dict):
         return None
     numbers = (0 if record.get("step") is None else record["step"], record.get("timestamp", 0))
-    if not (version := format_of(record, FORMAT)) or not all(map(_is_number, numbers)):
+    if not (version := format_version(record, FORMAT)) or not all(map(_is_number, numbers)):
         return None
     if version > FORMAT:
         raise EzpzError(f"{name} was written by a newer ezpz; upgrade this one")

@@ -9,8 +9,8 @@ import tarfile
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ezpz.cluster.programs import find_program
-from ezpz.errors import EzpzError
+from ezpz.common.commands import find_program
+from ezpz.common.errors import EzpzError
 from ezpz.images.commands import Commands
 from ezpz.images.recipe import CONTAINERS
 from ezpz.images.store import Store, expand_user, sha256_of

@@ -12,8 +12,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from ezpz._version import __version__
-from ezpz.cluster.scratch import free_bytes, nearest_existing, work_folder
-from ezpz.errors import ZSTD_REMEDY, EzpzError
+from ezpz.common.errors import ZSTD_REMEDY, EzpzError
+from ezpz.common.files import free_bytes, nearest_existing, work_folder
+from ezpz.common.output import list_briefly
 from ezpz.images import layer as layers
 from ezpz.images.bases import Base, base_with_identity, parse_base
 from ezpz.images.builder import Builder, OpenBuilder
@@ -40,7 +41,6 @@ from ezpz.images.recipe import (
 from ezpz.images.sif import METADATA_FORMAT, write_sif
 from ezpz.images.store import Image, Store, check_tag
 from ezpz.images.uv_build_settings import read_uv_builds
-from ezpz.printable import some_of
 
 _HOOK_FINDER = PACKAGE / "node/hook/ezpz-hook.pth"
 
@@ -119,7 +119,7 @@ class Build:
         """Return the image, and whether it had to be built."""
         if self._left_out:
             warn(
-                f"the image goes without {some_of(self._left_out)}, which git ignores or you keep "
+                f"the image goes without {list_briefly(self._left_out)}, which git ignores or you keep "
                 "private; freeze_also in ezpz.toml lists those that belong in it"
             )
         base = self._choose_base()

@@ -12,7 +12,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from ezpz.cluster.secrecy import hide_text, known_secrets
 from ezpz.cluster.secret_names import holds_secret, users_verdict
-from ezpz.errors import EzpzError, did_you_mean
+from ezpz.common.errors import EzpzError, did_you_mean
 from ezpz.images.pins import canonical
 
 # ezpz sets these in every build that needs them, so a value may build on them.

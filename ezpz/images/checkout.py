@@ -4,8 +4,8 @@ import re
 import sys
 from pathlib import Path
 
-from ezpz.errors import EzpzError
-from ezpz.text import dig, read_text, read_toml
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import get_nested, read_text, read_toml
 
 FILE = "ezpz.toml"
 
@@ -34,11 +34,11 @@ def _declared_root(root: Path) -> Path | None:
         tools = read_toml(root / "pyproject.toml").get("tool")
     except EzpzError:
         return None
-    where = dig(tools, "setuptools", "packages", "find", "where")
-    hatchs = dig(tools, "hatch", "build", "targets", "wheel", "packages")
+    where = get_nested(tools, "setuptools", "packages", "find", "where")
+    hatchs = get_nested(tools, "hatch", "build", "targets", "wheel", "packages")
     names = [
-        dig(tools, "setuptools", "package-dir", ""),
-        dig(tools, "uv", "build-backend", "module-root"),
+        get_nested(tools, "setuptools", "package-dir", ""),
+        get_nested(tools, "uv", "build-backend", "module-root"),
         where[0] if isinstance(where, list) and where else None,
         Path(str(hatchs[0])).parent.as_posix() if isinstance(hatchs, list) and hatchs else None,
     ]

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from ezpz.cluster.secrecy import hide_values, known_secrets
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 Progress = Callable[[str], AbstractContextManager[Callable[[str], None]]]
 """Given a step's title, a context whose value takes each line that the step prints."""

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from packaging.requirements import Requirement
 
-from ezpz.cluster.scratch import remove_tree
 from ezpz.cluster.secrecy import known_secrets
-from ezpz.errors import EzpzError
-from ezpz.files import shared_write
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import remove_tree, shared_write
+from ezpz.common.output import list_briefly
+from ezpz.common.text import read_toml
 from ezpz.images import nvcc, package_metadata, source_trees
 from ezpz.images.build_settings import BuildSettings, BuildTable
 from ezpz.images.builder import Builder, proxy_variables
@@ -23,8 +24,6 @@ from ezpz.images.package_metadata import Metadata
 from ezpz.images.pins import Pin
 from ezpz.images.recipe import digest_of
 from ezpz.images.wheels import ONLY_WHEELS, Downloader
-from ezpz.printable import some_of
-from ezpz.text import read_toml
 
 _DEFAULT_BUILD_SYSTEM = {
     "requires": ["setuptools"],
@@ -71,7 +70,7 @@ class Compiler:
         for metadata in self._built.values():
             if unmet := self._unmet(metadata.requires, versions):
                 self.warn(
-                    f"{metadata.name} requires {some_of(unmet)}, which the lock does not have; "
+                    f"{metadata.name} requires {list_briefly(unmet)}, which the lock does not have; "
                     "list what it needs under packages in ezpz.toml"
                 )
         return {name: metadata.name for name, metadata in self._built.items()}
@@ -151,17 +150,17 @@ class Compiler:
             self._prepare(name, folder, system, declared)
         if shells := [one for one in unset if os.environ.get(one) and one not in _NO_SETTINGS]:
             self.warn(
-                f"{name} is built without your shell's {some_of(shells)}, which it looks for; "
+                f"{name} is built without your shell's {list_briefly(shells)}, which it looks for; "
                 f"a build has only the variables under [build.{name}] in ezpz.toml"
             )
-        variables = f" with {some_of(list(settings.env))}" if settings.env else ""
+        variables = f" with {list_briefly(list(settings.env))}" if settings.env else ""
         with builder.step(f"Compiling {name}{variables}"):
             remove_tree(builder.context / "compiled")
             remove_tree(builder.context / "tool-wheels")
             try:
                 self._fetch_tools(asked_for, {*self.in_image, *self._applying(declared)})
             except StepFailed as error:  # Many ask for tools that only their tests use.
-                builder.show(f"Going on without {some_of(asked_for)}: {error}")
+                builder.show(f"Going on without {list_briefly(asked_for)}: {error}")
             options = [
                 f"--config-settings={key}={value}"
                 for key, values in settings.config_settings.items()

@@ -11,12 +11,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ezpz.cluster.scratch import work_folder
-from ezpz.errors import EzpzError
-from ezpz.files import shared_write
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import shared_write, work_folder
+from ezpz.common.text import read_json, read_text
 from ezpz.images.sif import unpack_argv
 from ezpz.images.store import Image, sha256_of
-from ezpz.text import read_json, read_text
 
 _MEMO_FORMAT = 1
 # The engine's own metadata, and the files that it binds the node's over. The manual lists them.

@@ -6,10 +6,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from ezpz.cluster.git import git, names_in
-from ezpz.cluster.private_files import is_home_or_above, kept_private
 from ezpz.cluster.secrecy import Finding, find_known, is_secret_file, known_secrets
-from ezpz.errors import EzpzError
+from ezpz.common.commands import run_git, split_git_names
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import is_home_or_above, owner_only_files
 from ezpz.images.checkout import FILE
 from ezpz.images.project.code import importable_files
 
@@ -35,7 +35,7 @@ def choose_files(root: Path, asked_for: Sequence[str]) -> Frozen:
     found = importable_files(root)
     names = {os.path.relpath(file, root): inside for inside, file in found.items()}
     unasked = [name for name in names if not any(matches(name, one) for one in asked_for)]
-    left_out = kept_private(root, unasked) | set(filter(is_secret_file, unasked))
+    left_out = owner_only_files(root, unasked) | set(filter(is_secret_file, unasked))
     left_out |= {name for name in _ignored(root, unasked) if not name.endswith(_CODE)}
     known = known_secrets(os.environ)
     for name in unasked if known else ():
@@ -61,11 +61,11 @@ def _find_secret(file: Path, known: Collection[str]) -> Finding | None:
 
 
 def _ignored(root: Path, names: Sequence[str]) -> list[str]:
-    top = git(root, "rev-parse", "--show-toplevel")
+    top = run_git(root, "rev-parse", "--show-toplevel")
     if not top or is_home_or_above(Path(os.fsdecode(top[:-1]))):  # Dotfiles ignore all the rest.
         return []
-    listing = git(
+    listing = run_git(
         root, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
     )
-    ignored = {name.rstrip("/") for name in names_in(listing)}
+    ignored = {name.rstrip("/") for name in split_git_names(listing)}
     return [name for name in names if ignored & {name, *map(str, Path(name).parents[:-1])}]

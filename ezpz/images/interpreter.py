@@ -5,8 +5,8 @@ import shutil
 
 import uv
 
-from ezpz.cluster.programs import find_program
-from ezpz.errors import EzpzError
+from ezpz.common.commands import find_program
+from ezpz.common.errors import EzpzError
 from ezpz.images.builder import Builder
 from ezpz.images.commands import StepFailed
 

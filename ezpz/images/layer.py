@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ezpz.cluster.gpus import PRINT_ARCHITECTURES, read_architectures
-from ezpz.files import shared_write
+from ezpz.common.files import shared_write
 from ezpz.images.bases import Base
 from ezpz.images.builder import Builder
 from ezpz.images.contents import read_system_packages

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from ezpz.files import is_abandoned, process_mark
+from ezpz.common.files import is_abandoned, process_tag
 
 _RENEW_SECONDS, _LAPSE_SECONDS = 60, 600
 
@@ -34,7 +34,7 @@ def finish_removal(sif: Path) -> None:
 @contextlib.contextmanager
 def leasing(sif: Path) -> Iterator[None]:
     """In a store that this user cannot write, it does nothing."""
-    lease, has_ended = sif.with_name(f".{sif.stem}.lease.{process_mark()}"), threading.Event()
+    lease, has_ended = sif.with_name(f".{sif.stem}.lease.{process_tag()}"), threading.Event()
 
     def renew() -> None:
         while not has_ended.wait(_RENEW_SECONDS):

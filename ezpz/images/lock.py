@@ -11,9 +11,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ezpz.cluster.scratch import work_folder
-from ezpz.errors import EzpzError
-from ezpz.files import atomic_write
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import atomic_write, work_folder
+from ezpz.common.text import read_text
 from ezpz.images.build_settings import BuildTable
 from ezpz.images.checkout import FILE
 from ezpz.images.indexes import pip_options, write_indexes
@@ -23,7 +23,6 @@ from ezpz.images.project.needs import is_path, name_in, parse
 from ezpz.images.project.reading import Project, find_project
 from ezpz.images.recipe import Recipe, digest_of, load_recipe
 from ezpz.images.store import sha256_of
-from ezpz.text import read_text
 
 if TYPE_CHECKING:
     from ezpz.images.project.installs import Installs

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.images.builder import Builder
 from ezpz.images.lock import GPUS_KEY, Lock
 from ezpz.images.project.reading import Project

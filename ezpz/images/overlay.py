@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.images import nvcc, package_metadata
 from ezpz.images.builder import Builder
 from ezpz.images.compiling import Compiler, Source

@@ -12,10 +12,10 @@ from packaging.metadata import parse_email
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import get_nested, read_text, read_toml
 from ezpz.images.checkout import FILE
 from ezpz.images.pins import canonical
-from ezpz.text import dig, read_text, read_toml
 
 
 class NeedsNewerPython(EzpzError):
@@ -102,8 +102,8 @@ def of_source(source: Path) -> Metadata:
         file = source / "pyproject.toml"
         data = read_toml(file) if file.is_file() else {}
         keys = ("name", "version", "requires-python")
-        name, version, python = (str(dig(data, "project", key) or "") for key in keys)
-        requires = list(map(str, dig(data, "project", "dependencies") or ()))
+        name, version, python = (str(get_nested(data, "project", key) or "") for key in keys)
+        requires = list(map(str, get_nested(data, "project", "dependencies") or ()))
         return Metadata(canonical(name), version, python, requires, [])
     found = _parse(read_text(source / "PKG-INFO", errors="replace"))
     # Before 2023, setuptools kept the requirements in a file of its own.

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 DEFAULT_BASE = "python:3.11-slim-bookworm"
 _PYTORCH_INDEX = "https://download.pytorch.org/whl"

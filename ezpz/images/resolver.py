@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import tomlkit
 
 from ezpz._version import __version__
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import parse_toml
 from ezpz.images.checkout import FILE
 from ezpz.images.indexes import Index
 from ezpz.images.pins import Pin, name_of, read_pins, runtime_pins, write_pins
 from ezpz.images.project.pinned import anchored, read_pinned
 from ezpz.images.recipe import ENVS, Recipe
 from ezpz.images.uv_process import Uv, UvFailed
-from ezpz.text import parse_toml
 
 # What torch has required since 2.7.
 TORCH_NEEDS = ("sympy>=1.13.3", "typing-extensions>=4.10", "networkx>=2.5.1", "fsspec>=0.8.5")

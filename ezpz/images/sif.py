@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import JSON_LIMIT, LimitError, parse_json, too_large_error
 from ezpz.sif_table import (
     DESCRIPTOR,
     HEADER,
@@ -20,7 +21,6 @@ from ezpz.sif_table import (
     file_system_offset,
     read_objects,
 )
-from ezpz.text import JSON_LIMIT, LimitError, parse_json, too_large
 
 METADATA_NAME = "ezpz.json"
 """Of an object in a SIF, and of a label on an OCI image."""
@@ -41,7 +41,7 @@ def read_metadata(path: Path) -> dict[str, Any]:
         file.seek(item.offset)
         try:
             if item.size > JSON_LIMIT:
-                raise too_large(f"the metadata of {path}", JSON_LIMIT)
+                raise too_large_error(f"the metadata of {path}", JSON_LIMIT)
             found = parse_json(file.read(item.size), f"the metadata of {path}")
             if METADATA_NAME not in objects:
                 labels = found.get("data", {}).get("attributes", {}).get("labels") or {}

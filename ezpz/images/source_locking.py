@@ -7,7 +7,7 @@ told them, from the metadata in the sdist.
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from ezpz.cluster.scratch import work_folder
+from ezpz.common.files import work_folder
 from ezpz.images import package_metadata, source_trees
 from ezpz.images.commands import Commands, no_progress
 from ezpz.images.package_metadata import Metadata

@@ -8,9 +8,8 @@ import urllib.parse
 import zipfile
 from pathlib import Path
 
-from ezpz.cluster.git import git, names_in
-from ezpz.cluster.programs import find_program
-from ezpz.errors import EzpzError
+from ezpz.common.commands import find_program, run_git, split_git_names
+from ezpz.common.errors import EzpzError
 from ezpz.images.commands import Commands
 from ezpz.images.project.code import source_files
 
@@ -68,7 +67,9 @@ def check_out(commands: Commands, name: str, url: str, target: Path) -> Path:
     plain = [*run_git, *(word for setting in _PLAIN_CHECKOUT for word in ("-c", setting))]
     remedy = "check the repository's address and commit, and that git may read it"
     commands.run([*plain, "clone", "--quiet", "--no-checkout", "--", address, target], remedy)
-    if git(target, "cat-file", "-e", commit) is None:  # As a pull request's, it is on no branch.
+    if (
+        run_git(target, "cat-file", "-e", commit) is None
+    ):  # As a pull request's, it is on no branch.
         commands.run([*plain, "-C", target, "fetch", "--quiet", "origin", commit], remedy)
     commands.run([*plain, "-C", target, "checkout", "--quiet", "--detach", commit], remedy)
     commands.run([*plain, "-C", target, "submodule", "update", "--init", "--recursive"], remedy)
@@ -77,7 +78,7 @@ def check_out(commands: Commands, name: str, url: str, target: Path) -> Path:
         if not (pointers := _lfs_pointers(repository)):
             continue
         example = pointers[0].relative_to(target)
-        if git(repository, "lfs", "version") is None:
+        if run_git(repository, "lfs", "version") is None:
             raise EzpzError(
                 f"{name} keeps {example} in Git LFS, and this machine has no git-lfs; "
                 "install it, or load its module"
@@ -94,7 +95,7 @@ def check_out(commands: Commands, name: str, url: str, target: Path) -> Path:
 def _lfs_pointers(repository: Path) -> list[Path]:
     """Return the files that should come from Git LFS, and have not."""
     pointers = []
-    for name in names_in(git(repository, "ls-files", "-z", ":(attr:filter=lfs)")):
+    for name in split_git_names(run_git(repository, "ls-files", "-z", ":(attr:filter=lfs)")):
         if (file := repository / name).is_file():
             with file.open("rb") as stream:
                 if stream.read(len(LFS_POINTER)) == LFS_POINTER:

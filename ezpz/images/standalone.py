@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.images.commands import Commands
 from ezpz.images.recipe import load_recipe
 from ezpz.images.wheels import TARGET_PROBE, Downloader

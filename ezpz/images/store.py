@@ -12,14 +12,27 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from ezpz.cluster.scratch import clear_work_folders, nearest_existing
-from ezpz.errors import EzpzError
-from ezpz.files import atomic_write, make_shared_folder, remove_abandoned, shared_write
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import (
+    atomic_write,
+    clear_work_folders,
+    make_shared_folder,
+    nearest_existing,
+    remove_abandoned_writes,
+    shared_write,
+)
+from ezpz.common.text import (
+    SETTINGS_LIMIT,
+    LimitError,
+    format_version,
+    parse_json,
+    read_bytes,
+    read_text,
+)
 from ezpz.images import leases
 from ezpz.images.checkout import find_root
 from ezpz.images.recipe import known_vendors
 from ezpz.images.sif import read_metadata
-from ezpz.text import SETTINGS_LIMIT, LimitError, format_of, parse_json, read_bytes, read_text
 
 TAG_FORMAT = 1
 RUN_VARIABLE = "EZPZ_RUN_FOLDER"
@@ -246,7 +259,7 @@ class Store:
     def remove_abandoned(self) -> None:
         """Free the space that killed builds and imports took."""
         for folder in (self._files, self.cache / "layers"):
-            remove_abandoned(folder)
+            remove_abandoned_writes(folder)
         clear_work_folders("imports", self.cache)
         for sif in self._files.glob("*.sif"):
             leases.finish_removal(sif)
@@ -307,7 +320,7 @@ class Store:
         file = self._tag_file(tag)
         try:
             record = parse_json(read_bytes(file, SETTINGS_LIMIT), file)
-            if (format_of(record) or record["format"]) > TAG_FORMAT:
+            if (format_version(record) or record["format"]) > TAG_FORMAT:
                 raise EzpzError(f"{file} was written by a newer ezpz; upgrade this one")
             return str(record["sha256"])
         except OSError:

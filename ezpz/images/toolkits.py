@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ezpz.cluster.gpus import Gpus, has_code_for
 from ezpz.cluster.sites.schema import Site
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.images.recipe import cuda_builds, torch_by_toolkit
 
 TOOLKIT_NAMES = {"cuda": "CUDA", "rocm": "ROCm", "xpu": "oneAPI"}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.images.checkout import FILE
 from ezpz.images.indexes import torch_build
 from ezpz.images.pins import URL_USER, Pin

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from packaging.specifiers import SpecifierSet
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.images.checkout import FILE
 from ezpz.images.pins import URL_USER, Pin
 from ezpz.images.recipe import Recipe

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import get_nested, read_toml
 from ezpz.images.build_settings import BuildTable, read_settings
 from ezpz.images.pins import canonical
 from ezpz.images.project.pyproject import workspace_of
-from ezpz.text import dig, read_toml
 
 _PER_PACKAGE = {
     "extra-build-variables": "env",
@@ -26,7 +26,7 @@ def read_uv_builds(root: Path) -> UvBuilds:
     top = workspace_of(root) or root
     settings: dict[str, Any] = {}
     for file, keys in ((top / "pyproject.toml", ("tool", "uv")), (top / "uv.toml", ())):
-        if file.is_file() and isinstance(found := dig(read_toml(file), *keys), dict):
+        if file.is_file() and isinstance(found := get_nested(read_toml(file), *keys), dict):
             settings |= found
     try:
         return _translate(settings)

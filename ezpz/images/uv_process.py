@@ -13,8 +13,8 @@ from pathlib import Path
 
 import tomlkit
 
-from ezpz.cluster.scratch import nearest_existing, private_folder
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import make_private_folder, nearest_existing
 from ezpz.images.pins import URL_USER
 
 _NO_ANSWER = re.compile(
@@ -160,5 +160,5 @@ def cache_settings() -> dict[str, str]:
         with tempfile.TemporaryFile(dir=nearest_existing(usual)) as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
-        return {"UV_CACHE_DIR": str(private_folder("/tmp") / "uv")}
+        return {"UV_CACHE_DIR": str(make_private_folder("/tmp") / "uv")}
     return {}

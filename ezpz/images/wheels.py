@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.images.commands import HASH_REMEDY, Commands, StepFailed
 from ezpz.images.pins import Pin, pin_wheels, read_pins, runtime_pins, write_pins
 from ezpz.images.recipe import Recipe

@@ -12,7 +12,8 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.output import list_briefly
 from ezpz.images import torch_family
 from ezpz.images.checkout import FILE
 from ezpz.images.indexes import Index, is_pypi, is_pytorchs, is_same
@@ -24,7 +25,6 @@ from ezpz.images.project.pyproject import own_name
 from ezpz.images.project.reading import Project
 from ezpz.images.resolver import TORCH_NEEDS, Resolution, Resolver, Rules, Unresolvable
 from ezpz.images.torch_family import COMES_WITH_TORCH, COMPANIONS, public, without_build
-from ezpz.printable import some_of
 
 _TORCH_NEEDS = {name_in(line): Requirement(line).specifier for line in TORCH_NEEDS}
 _THE_ORIGINAL = re.compile(r"git\+\S+/ezpz(\.git)?/?([@#]\S*)?")
@@ -418,7 +418,7 @@ class Wishes:
 
     def _say_what_moved(self, pins: Mapping[str, Pin], conflicts: Mapping[str, str]) -> None:
         if names := sorted(self._left_to_torch - pins.keys(), reverse=True):
-            shown = some_of(names, 3)
+            shown = list_briefly(names, 3)
             self._say(f"torch chooses its own libraries, so these pins are left out: {shown}")
         # Each of its releases is built for one torch, and its metadata does not say which.
         torch, codec = self._installs.pinned.get("torch"), pins.get("torchcodec")

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ezpz.control.signals import Interrupted, unwind_on_signals
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.processes import Interrupted, unwind_on_signals
 from ezpz.images.leases import leasing
 from ezpz.images.store import Image
 from ezpz.launch.options import RunOptions

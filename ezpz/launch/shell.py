@@ -6,9 +6,9 @@ import signal
 import subprocess
 from collections.abc import Callable, Collection
 
-from ezpz.cluster.programs import node_program
-from ezpz.cluster.scratch import work_folder
-from ezpz.control.signals import shell_status
+from ezpz.common.commands import node_module_argv
+from ezpz.common.files import work_folder
+from ezpz.common.processes import shell_status
 from ezpz.launch.output.unseen import about_unseen
 from ezpz.launch.output.voice import say
 from ezpz.launch.planning.plan import Plan
@@ -42,7 +42,7 @@ def run_shell(
         if entrance.is_remote and os.isatty(0) and os.isatty(1):
             entrance = entrance._replace(argv=[*entrance.argv[:-1], "--tty", entrance.argv[-1]])
         scripts.write_script(folder / "shell", scripts.enter_lines(folder, entrance))
-        guard = [*node_program("ezpz.node.guard"), marker_of(folder)]
+        guard = [*node_module_argv("ezpz.node.guard"), marker_of(folder)]
         with (
             subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True),
             subprocess.Popen(["/bin/sh", str(folder / "shell")]) as shell,

@@ -10,7 +10,7 @@ from typing import Self
 
 from ezpz.cluster.schedulers import active_scheduler
 from ezpz.cluster.schedulers.base import NoAnswer, patiently
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 _LAST_LOOK_SECONDS = 10
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ezpz.cluster.processes import table
+from ezpz.common.processes import process_table
 
 SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "busybox", "time"})
 _FILTERS = frozenset(
@@ -18,7 +18,7 @@ def programs(pid: int) -> list[int]:
     """
     if not is_shell(pid):
         return [pid]
-    children = [child for child in table().values() if child.parent == pid]
+    children = [child for child in process_table().values() if child.parent == pid]
     # A pipeline's `tee` ends with its input. If it went first, the program could not print.
     meant = [
         child.pid for child in children if not (child.name in _FILTERS and _is_piped(child.pid))

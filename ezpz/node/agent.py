@@ -12,13 +12,13 @@ import signal
 import sys
 from pathlib import Path
 
-from ezpz.cluster import processes
-from ezpz.cluster.programs import ADDRESS_VARIABLE
-from ezpz.cluster.scratch import own_folder, remove_tree, work_folder
+from ezpz.common import processes
+from ezpz.common.environment import ADDRESS_VARIABLE
+from ezpz.common.errors import EzpzError, is_disk_full
+from ezpz.common.files import remove_tree, unclaimed_user_folder, work_folder
+from ezpz.common.processes import JOB_SIGNALS, OTHER_FORWARDED_SIGNALS
 from ezpz.control.link import HubAddress, Link, in_background
 from ezpz.control.messages import Answer, Call, Failed, Message, Receive
-from ezpz.control.signals import JOB_SIGNALS, RARER_NOTICES
-from ezpz.errors import EzpzError, is_disk_full
 from ezpz.node import LITERAL_PREFIX, cores, marker_of
 from ezpz.node.orders import Orders
 
@@ -61,7 +61,7 @@ def _leave_the_task(run: str) -> int:
             with contextlib.suppress(OSError):
                 os.write(tell, bytes([number]))
 
-    for number in (*JOB_SIGNALS, *RARER_NOTICES):
+    for number in (*JOB_SIGNALS, *OTHER_FORWARDED_SIGNALS):
         signal.signal(number, pass_on)
     if not (agent := os.fork()):
         os.setsid()
@@ -69,7 +69,7 @@ def _leave_the_task(run: str) -> int:
         return heard
     # If the agent is killed, nobody else would end its ranks. Its container ends by itself.
     status = os.waitstatus_to_exitcode(os.waitpid(agent, 0)[1])
-    folder = own_folder("/tmp") / "runs" / run
+    folder = unclaimed_user_folder("/tmp") / "runs" / run
     if status:
         processes.kill_family(marker_of(folder))
     remove_tree(folder)

@@ -8,8 +8,8 @@ from pathlib import Path
 from shlex import quote
 from typing import Any
 
-from ezpz.engines.entrance import Entrance
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.engines.base import ContainerEntry
 
 # The image may have a folder of the same name, such as /opt, so the inode tells.
 _COMMAND = """
@@ -34,7 +34,7 @@ class CommandNotFound(EzpzError):
 
 
 def run_inside(
-    folder: Path, entrance: Entrance, script: str, *arguments: str
+    folder: Path, entrance: ContainerEntry, script: str, *arguments: str
 ) -> "subprocess.CompletedProcess[str]":
     return subprocess.run(
         [
@@ -53,7 +53,9 @@ def run_inside(
     )
 
 
-def check_command(folder: Path, entrance: Entrance, cwd: str, command: Sequence[str]) -> list[str]:
+def check_command(
+    folder: Path, entrance: ContainerEntry, cwd: str, command: Sequence[str]
+) -> list[str]:
     """Raise if the program cannot start. Return complaints about its arguments."""
     inode, program = str(Path(cwd).stat().st_ino if Path(cwd).is_dir() else 0), command[0]
     paths = _path_arguments(command[1:]) if entrance.argv and os.getenv("RANK", "0") == "0" else []
@@ -97,7 +99,7 @@ def _bind_for(path: str) -> str:
     return f"--bind {quote(str(real if real.is_dir() else real.parent))}"
 
 
-def check_torch(folder: Path, entrance: Entrance) -> list[str]:
+def check_torch(folder: Path, entrance: ContainerEntry) -> list[str]:
     """Warn if the torch in someone else's image cannot use this node's GPUs."""
     from ezpz.cluster.gpus import detect_gpus, misfit  # Slow to import, and seldom needed.
 
@@ -108,7 +110,7 @@ def check_torch(folder: Path, entrance: Entrance) -> list[str]:
 
 
 def torchs_architectures(
-    folder: Path, entrance: Entrance, command: Sequence[str], report: Sequence[Any]
+    folder: Path, entrance: ContainerEntry, command: Sequence[str], report: Sequence[Any]
 ) -> list[str]:
     """Ask the torch of an image that does not list them, if the node's `Gpus` has any to match."""
     from ezpz.cluster.gpus import PRINT_ARCHITECTURES, Gpus, read_architectures

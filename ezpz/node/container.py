@@ -8,12 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from shlex import quote
 
-from ezpz.cluster import processes
-from ezpz.cluster.scratch import private_folder
+from ezpz.common import processes
+from ezpz.common.files import make_private_folder
 from ezpz.control.messages import HoldContainer
-from ezpz.engines import engine_kind
-from ezpz.engines.entrance import Entrance, is_forced
-from ezpz.engines.spec import without_bind
+from ezpz.engines import engine_class
+from ezpz.engines.base import ContainerEntry, has_apptainer_override, without_bind
 from ezpz.node import certificates, cores
 from ezpz.node.job_paths import find_node_binds
 from ezpz.node.kernels import cache_folder
@@ -21,7 +20,7 @@ from ezpz.node.path_variables import is_users_place
 from ezpz.node.search_paths import SearchPaths
 from ezpz.node.survey import Survey
 from ezpz.node.system_data import Locale, Terminal, TimeZone
-from ezpz.yeet.cache import in_use, on_this_node
+from ezpz.yeet.destination import local_staged_path, lock_staged_image
 
 # Most default to the home directory, where thousands of ranks would fight over locks.
 _CACHES = {
@@ -43,13 +42,13 @@ _LONGEST_TMPDIR = 64
 @contextlib.contextmanager
 def open_container(
     order: HoldContainer, folder: Path, ranks: int, given: Mapping[str, str]
-) -> Iterator[Entrance]:
+) -> Iterator[ContainerEntry]:
     """`given` are the plan's variables, with those of `-x`. The entrance's include them."""
     env = {**os.environ, **given}
     notes: list[str] = []
     # First, since it makes the folder that the container binds.
     caches = _cache_variables(order.scratch, order.cache_name)
-    engine, name = engine_kind(order.engine)(order.program), order.name
+    engine, name = engine_class(order.engine)(order.program), order.name
     argv, trusted = _usable_argv(order), dict(os.environ)
     if order.shown is not None:
         argv = engine.with_binds(argv, find_node_binds(env, order.shown, folder, notes))
@@ -65,8 +64,8 @@ def open_container(
 
     with contextlib.ExitStack() as stack:
         if not engine.has_store:
-            name = str(on_this_node(Path(name)))
-            stack.enter_context(in_use(Path(name)))
+            name = str(local_staged_path(Path(name)))
+            stack.enter_context(lock_staged_image(Path(name)))
         with cores.on_all_cores():
             entrance = stack.enter_context(engine.hold(argv, name, folder, ranks))
         own = {
@@ -81,13 +80,13 @@ def open_container(
             **terminal.variables(),
         }
         changes = {k: v for k, v in entrance.env.items() if not _is_users_choice(k)}
-        changes |= {k: v for k, v in own.items() if k in given or not is_forced(k)}
+        changes |= {k: v for k, v in own.items() if k in given or not has_apptainer_override(k)}
         changes |= paths.variables()
         yield entrance._replace(env=changes, notes=[*entrance.notes, *notes])
 
 
 def _is_users_choice(name: str) -> bool:
-    return name in os.environ and is_users_place(name) and not is_forced(name)
+    return name in os.environ and is_users_place(name) and not has_apptainer_override(name)
 
 
 def _name_the_user(argv: Sequence[str], env: Mapping[str, str]) -> str:
@@ -136,7 +135,9 @@ def _usable_tmpdir(tmpdir: str) -> str:
     import hashlib  # Slow to import, and seldom needed.
 
     # The same on every node, since ranks may tell each other of a shared folder.
-    link = private_folder("/tmp") / f"tmp-{hashlib.sha256(os.fsencode(tmpdir)).hexdigest()[:12]}"
+    link = (
+        make_private_folder("/tmp") / f"tmp-{hashlib.sha256(os.fsencode(tmpdir)).hexdigest()[:12]}"
+    )
     with contextlib.suppress(FileExistsError):
         link.symlink_to(Path(tmpdir).absolute())
     return str(link)
@@ -145,7 +146,7 @@ def _usable_tmpdir(tmpdir: str) -> str:
 def clear_dead_locks(extensions: Path) -> None:
     """torch holds a lock file open while it compiles, and waits for ever on one that was left."""
     for lock in extensions.glob("*/lock"):
-        if processes.nobody_has_open(lock):
+        if processes.is_file_unused(lock):
             lock.unlink(missing_ok=True)
 
 
@@ -159,7 +160,7 @@ def is_on_network(path: str, mounts: Path = Path("/proc/self/mounts")) -> bool:
 
 
 def has_image(engine: str, program: str, name: str) -> bool:
-    return engine_kind(engine)(program).has_image(name)
+    return engine_class(engine)(program).has_image(name)
 
 
 def load_image(
@@ -167,5 +168,5 @@ def load_image(
 ) -> None:
     """`staged` is the word of `unpack` that names a copy in the node's cache, if one does."""
     if unpack and staged:
-        unpack = [str(on_this_node(Path(word))) if word == staged else word for word in unpack]
-    engine_kind(engine)(program).load_image(name, unpack, scratch)
+        unpack = [str(local_staged_path(Path(word))) if word == staged else word for word in unpack]
+    engine_class(engine)(program).load_image(name, unpack, scratch)

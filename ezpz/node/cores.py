@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from ezpz.cluster.binding import Binding, format_ranges
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 _CPUS = Path("/sys/devices/system/cpu")
 _GROUP_FILES = {

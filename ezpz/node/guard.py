@@ -2,7 +2,7 @@
 
 import sys
 
-from ezpz.cluster import processes
+from ezpz.common import processes
 
 
 def main(arguments: list[str]) -> int:

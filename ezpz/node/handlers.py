@@ -14,8 +14,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ezpz.cluster import processes
-from ezpz.control.signals import WARNINGS
+from ezpz.common import processes
+from ezpz.common.processes import WARNING_SIGNALS
 from ezpz.node import hook
 from ezpz.node.addressees import is_shell
 from ezpz.node.nested import find_nested
@@ -63,7 +63,7 @@ def programs_by_notes(roots: Iterable[int], notes: Mapping[int, Note]) -> list[P
     """Return the programs where there is no /proc to look at: on macOS, or in an engine's VM."""
     if not notes:
         return [Program(root, frozenset(), _ALL_SIGNALS) for root in roots]
-    unnoted = _ALL_SIGNALS.difference(WARNINGS)
+    unnoted = _ALL_SIGNALS.difference(WARNING_SIGNALS)
     started_by = {pid: notes.get(note.parent) for pid, note in notes.items()}
     return [
         Program(pid, notes[pid].handled | unnoted, notes[pid].handled | unnoted, is_python=True)
@@ -79,7 +79,7 @@ class ProcessTree:
     def __init__(self, notes: Mapping[int, Note]) -> None:
         self._notes = notes
         self._children: dict[int, list[int]] = collections.defaultdict(list)
-        for process in processes.table().values():
+        for process in processes.process_table().values():
             self._children[process.parent].append(process.pid)
 
     def programs(self, pid: int) -> list[Program]:
@@ -99,7 +99,7 @@ class ProcessTree:
         started = [child for child in self._children[pid] if _command(child) != words]
         below = [program for child in started for program in self.programs(child)]
         if note:
-            handled = caught - (frozenset(WARNINGS) - note.handled)
+            handled = caught - (frozenset(WARNING_SIGNALS) - note.handled)
             own = Program(pid, handled, caught, is_python=True, is_rank=note.kind == "rank")
             if note.handled or own.is_rank:
                 return [own]
@@ -132,11 +132,11 @@ class ProcessTree:
 
 
 def _takes_warnings(program: Program) -> bool:
-    return not program.handled.isdisjoint(WARNINGS)
+    return not program.handled.isdisjoint(WARNING_SIGNALS)
 
 
 def _status(pid: int) -> dict[str, str]:
-    lines = "".join(processes.read_words(pid, "status")).splitlines()
+    lines = "".join(processes.read_proc_list(pid, "status")).splitlines()
     return dict(line.partition(":")[::2] for line in lines)
 
 
@@ -146,7 +146,7 @@ def _signals(mask: str) -> frozenset[int]:
 
 
 def _command(pid: int) -> list[str]:
-    return processes.read_words(pid, "cmdline")[:-1]
+    return processes.read_proc_list(pid, "cmdline")[:-1]
 
 
 def _last_word(words: Sequence[str]) -> str:
@@ -161,7 +161,7 @@ def _executable(pid: int) -> str:
 
 
 def _is_waiting_for_child(pid: int) -> bool:
-    return processes.read_words(pid, "wchan")[:1] == ["do_wait"]
+    return processes.read_proc_list(pid, "wchan")[:1] == ["do_wait"]
 
 
 def _is_in_background(pid: int) -> bool:

@@ -15,9 +15,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ezpz.cluster.hub_cache import datasets_folder, hub_folder
+from ezpz.common.text import InputError, read_text
 from ezpz.node import hook
 from ezpz.node.hook.hub_calls import NOTES
-from ezpz.text import InputError, read_text
 
 _IN_CLOSE_NOWRITE, _IN_ISDIR = 0x10, 0x40000000
 _EVENT = struct.Struct("iIII")

@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster import processes
 from ezpz.cluster.binding import parse_binding
 from ezpz.cluster.interfaces import interface_with
-from ezpz.cluster.limits import allow_open_files, files_for
-from ezpz.cluster.programs import NOTES_VARIABLE
+from ezpz.common import processes
+from ezpz.common.environment import NOTES_VARIABLE
+from ezpz.common.errors import EzpzError
+from ezpz.common.processes import allow_open_files, open_files_needed
 from ezpz.control.link import Link, in_background
 from ezpz.control.messages import (
     Go,
@@ -27,8 +28,7 @@ from ezpz.control.messages import (
     TryAddresses,
     UseGpus,
 )
-from ezpz.engines.entrance import Entrance
-from ezpz.errors import EzpzError
+from ezpz.engines.base import ContainerEntry
 from ezpz.node import FABRIC_FOLDER, MARKER, checks, cores, hook, nested, notes, rendezvous, scripts
 from ezpz.node.keyboard import Debuggers, Keyboard
 from ezpz.node.loners import watch_for_loners
@@ -59,7 +59,7 @@ class NodeJob:
         self._kernels: KeepKernels | None = None
         self._gpus: UseGpus | None = None
         self._output: RelayOutput | None = None
-        self._entrance = Entrance()
+        self._entrance = ContainerEntry()
         self._env: dict[str, str | None] = {}
         self._notes: list[str] = []
         self._keyboard: Keyboard | None = None
@@ -96,7 +96,7 @@ class NodeJob:
             _let_go_of_the_launcher()
         # Rank 0 inherits the limit, and its store holds a connection from every rank.
         connections = job.nodes * job.per_node if self._index == 0 else 0
-        allow_open_files(files_for(connections + _PIPES_PER_RANK * job.tasks))
+        allow_open_files(open_files_needed(connections + _PIPES_PER_RANK * job.tasks))
         with contextlib.suppress(OSError):  # check_command explains a missing folder.
             os.chdir(job.cwd)
         for name in job.unset:  # The image's own value, if it has one, then applies.
@@ -171,7 +171,7 @@ class NodeJob:
         def end_a_stuck_engine() -> None:
             self._orders.hung_up.wait()
             if not has_ended.wait(_STUCK_SECONDS):
-                engine = processes.family([os.getpid()]) - {os.getpid()}
+                engine = processes.process_family([os.getpid()]) - {os.getpid()}
                 processes.send_signal(engine, signal.SIGKILL)
 
         in_background(end_a_stuck_engine)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ezpz.engines.spec import Bind
+from ezpz.engines.base import Bind
 from ezpz.node import path_variables
 from ezpz.node.choosers import chooses_hosts_part
 from ezpz.node.sight import Sight

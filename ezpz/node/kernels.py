@@ -9,11 +9,16 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from ezpz.cluster.scratch import free_bytes, private_folder, remove_tree
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import (
+    atomic_write,
+    free_bytes,
+    make_private_folder,
+    make_shared_folder,
+    remove_tree,
+)
 from ezpz.control.messages import KeepKernels
-from ezpz.errors import EzpzError
-from ezpz.files import atomic_write, make_shared_folder
-from ezpz.yeet.cache import state_folder
+from ezpz.yeet.destination import state_folder
 
 TOO_LARGE = ".too-large"
 
@@ -29,7 +34,7 @@ _ELF = struct.Struct("<4s36xQ10xHH")
 
 
 def cache_folder(scratch: str, cache_name: str) -> Path:
-    return private_folder(scratch) / "compiled" / cache_name
+    return make_private_folder(scratch) / "compiled" / cache_name
 
 
 def key_of(folder: Path, root: Path = Path("/")) -> str:
@@ -70,7 +75,7 @@ def unpack(pack: str, version: str) -> str:
     folder, arrived = Path(pack).parent, Path(f"{pack}.unpacked")
     try:
         with Path(pack).open("rb") as stream:
-            archive.unpack(stream, arrived, is_gzip=False)
+            archive.unpack_tar(stream, arrived, is_gzip=False)
         for file in (sizes := _sizes(arrived)):
             if not (target := folder / file.relative_to(arrived)).exists():
                 target.parent.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ import socket
 import threading
 from pathlib import Path
 
-from ezpz.cluster.programs import DEBUGGER_VARIABLE
+from ezpz.common.environment import DEBUGGER_VARIABLE
 from ezpz.control.link import Link, in_background
 from ezpz.control.messages import Dismiss, Input, Line, TookInput, WantLine
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from ezpz.engines.entrance import Entrance
+from ezpz.engines.base import ContainerEntry
 from ezpz.node import FABRIC_FOLDER, GPU_RUNTIMES
 from ezpz.node.checks import run_inside
 
@@ -33,7 +33,7 @@ _ANY_CUDA_RUNTIME = "libcudart.so.[0-9][0-9]"
 
 
 def link_fabric(
-    folder: Path, entrance: Entrance, needed: Sequence[str], bound: Sequence[str]
+    folder: Path, entrance: ContainerEntry, needed: Sequence[str], bound: Sequence[str]
 ) -> list[str]:
     """Fill `folder/lib` with the fabric's libraries, and return what they still lack inside.
 
@@ -68,6 +68,8 @@ def link_fabric(
     )
 
 
-def _find_in_wheels(folder: Path, entrance: Entrance, names: Collection[str]) -> dict[str, str]:
+def _find_in_wheels(
+    folder: Path, entrance: ContainerEntry, names: Collection[str]
+) -> dict[str, str]:
     lines = run_inside(folder, entrance, _IN_WHEELS, *names).stdout.splitlines()
     return dict(line.partition(" ")[::2] for line in lines)

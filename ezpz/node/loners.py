@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ezpz.cluster import processes
+from ezpz.common import processes
 from ezpz.control.link import Link
 from ezpz.control.messages import Warn
 from ezpz.node import hook, marker_of
@@ -21,10 +21,10 @@ _LATER_LOOK_SECONDS = 30
 def watch_for_loners(folder: Path, link: Link) -> None:
     for looks in itertools.count():
         time.sleep(_FIRST_LOOK_SECONDS if looks < _FIRST_LOOKS else _LATER_LOOK_SECONDS)
-        for pid in processes.family((), marker_of(folder)):
-            entries = processes.read_words(pid, "environ")
+        for pid in processes.process_family((), marker_of(folder)):
+            entries = processes.read_proc_list(pid, "environ")
             env = dict(entry.partition("=")[::2] for entry in entries)
-            if env and (why := why_alone(processes.read_words(pid, "cmdline"), env, folder)):
+            if env and (why := why_alone(processes.read_proc_list(pid, "cmdline"), env, folder)):
                 link.send(Warn(why))
                 return
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from ezpz.files import private_write
+from ezpz.common.files import private_write
 from ezpz.node import HUB_SUFFIX, SIGNAL_SUFFIX
 from ezpz.node.hub_use import HubUse
 

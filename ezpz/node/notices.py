@@ -7,8 +7,8 @@ import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ezpz.common.processes import USER_SIGNALS, WARNING_SIGNALS
 from ezpz.control.messages import Notified
-from ezpz.control.signals import NOTICES, WARNINGS
 from ezpz.node.handlers import Program
 
 
@@ -77,8 +77,8 @@ class Notice:
         if self._warn_signal:
             usable, wanted = program.caught, [self._warn_signal]
         else:
-            usable, wanted = program.handled, list(WARNINGS)
+            usable, wanted = program.handled, list(WARNING_SIGNALS)
         if program.role == "shell":  # Its trap for SIGTERM is there to end the program.
-            wanted = [one for one in wanted if one in NOTICES and not number]
+            wanted = [one for one in wanted if one in USER_SIGNALS and not number]
         chosen = next((one for one in wanted if one in usable), None)
         return Delivery(pid, chosen, chosen in program.handled) if chosen else None

@@ -12,7 +12,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from ezpz.cluster import processes
+from ezpz.common import processes
+from ezpz.common.processes import ECHO_WAIT_SECONDS, ENDING_SIGNALS, JOB_SIGNALS, shell_status
 from ezpz.control.link import Link, in_background
 from ezpz.control.messages import (
     Credit,
@@ -29,8 +30,7 @@ from ezpz.control.messages import (
     Signal,
     WantLine,
 )
-from ezpz.control.signals import ECHO_WAIT_SECONDS, ENDING_SIGNALS, JOB_SIGNALS, shell_status
-from ezpz.engines.entrance import Entrance
+from ezpz.engines.base import ContainerEntry
 from ezpz.node import cores, handlers, marker_of, notes, stacks
 from ezpz.node.addressees import programs
 from ezpz.node.copies import SignalCopies
@@ -58,7 +58,7 @@ class Ranks:
         folder: Path,
         job: Job,
         tasks: Tasks,
-        entrance: Entrance,
+        entrance: ContainerEntry,
         link: Link,
         orders: Orders,
         relay: Relay | None,
@@ -178,7 +178,7 @@ class Ranks:
 
     def _show_stacks(self) -> None:
         def signal_everyone(number: int) -> None:
-            self._send(processes.family((), self._marker), number)
+            self._send(processes.process_family((), self._marker), number)
 
         self._link.send(stacks.fold(stacks.collect(self._folder, signal_everyone)))
 
@@ -242,7 +242,7 @@ class Ranks:
         processes.kill_family(self._marker)
 
     def _family(self) -> set[int]:
-        return processes.family((), self._marker)
+        return processes.process_family((), self._marker)
 
     def _wait_while(self, are_left: Callable[[], set[int]], seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -255,7 +255,7 @@ class Ranks:
 
     def _signal(self, number: int, is_delivered: bool = False) -> None:
         if number in (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT):
-            pids = _without_cleaners(processes.family(self._rank_processes(), self._marker))
+            pids = _without_cleaners(processes.process_family(self._rank_processes(), self._marker))
         elif number in ENDING_SIGNALS:
             pids = {pid for root in self._roots() for pid in programs(root)}
         else:
@@ -273,7 +273,7 @@ class Ranks:
     def _roots(self) -> list[int]:
         """Return the first process of each rank's command."""
         is_remote = self._entrance.is_remote
-        return processes.eldest(self._marker) if is_remote else self._rank_processes()
+        return processes.family_roots(self._marker) if is_remote else self._rank_processes()
 
     def _notify(self, number: int, is_delivered: bool = False) -> None:
         if is_delivered:
@@ -345,5 +345,5 @@ class Ranks:
 
 def _without_cleaners(pids: set[int]) -> set[int]:
     return pids - {
-        process.pid for process in processes.table().values() if process.name == _CLEANER
+        process.pid for process in processes.process_table().values() if process.name == _CLEANER
     }

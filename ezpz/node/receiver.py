@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from ezpz.cluster.interfaces import bulk_address
+from ezpz.common.errors import EzpzError
 from ezpz.control.link import Link
 from ezpz.control.messages import (
     Address,
@@ -16,12 +17,11 @@ from ezpz.control.messages import (
     Receive,
     Received,
 )
-from ezpz.errors import EzpzError
 from ezpz.node.orders import Orders
 from ezpz.yeet import tcp
-from ezpz.yeet.chunks import Abandoned, ChunkStore
-from ezpz.yeet.destination import Destination, Task, explain
-from ezpz.yeet.transport import TcpTransport, Transport
+from ezpz.yeet.chunks import ChunkStore, CopyAbandoned
+from ezpz.yeet.destination import CopyDestination, CopyTask, explain_copy_error
+from ezpz.yeet.tcp import ChunkTransport, TcpTransport
 
 _MPI_END_SECONDS = 2
 _DISK_SECONDS = 60
@@ -31,14 +31,14 @@ class Receiver:
     def __init__(self, link: Link, orders: Orders) -> None:
         self._link, self._orders = link, orders
         self._store: ChunkStore | None = None
-        self._server: tcp.Server | None = None
+        self._server: tcp.ChunkServer | None = None
         self._tcp: TcpTransport | None = None
         self._world: Any = None
 
     def receive(self, order: Receive) -> Received | Failed:
         if order.mpi_nodes:
             self._start_mpi(order.mpi_nodes)
-        destination = Destination(Task(**order.task))
+        destination = CopyDestination(CopyTask(**order.task))
         try:
             return self._fill(destination, order)
         except (EzpzError, OSError) as error:
@@ -46,7 +46,7 @@ class Receiver:
                 self._store.abandon(error)
                 if isinstance(error, OSError):
                     destination.discard(error)
-            return Failed(explain(error))
+            return Failed(explain_copy_error(error))
         finally:
             destination.release()
 
@@ -73,11 +73,11 @@ class Receiver:
         from ezpz.yeet import mpi
 
         try:
-            self._world = mpi.start(nodes)
+            self._world = mpi.start_mpi(nodes)
         except (ImportError, RuntimeError) as error:
             self._link.send(MpiFailed(str(error).partition("\n")[0]))
 
-    def _fill(self, destination: Destination, order: Receive) -> Received:
+    def _fill(self, destination: CopyDestination, order: Receive) -> Received:
         if not (store := destination.open()):
             self._store = destination.current_copy()
             address = self._serve(self._store, order.interface) if self._store else None
@@ -92,19 +92,19 @@ class Receiver:
         destination.finish(store)
         return Received(store.received - reused, address=address, reused=reused)
 
-    def _reuse(self, destination: Destination, store: ChunkStore, source: Address) -> int:
+    def _reuse(self, destination: CopyDestination, store: ChunkStore, source: Address) -> int:
         """Return how many bytes the node's other images had in common with this one."""
         if not (images := destination.other_images()):
             return 0
-        from ezpz.yeet.reuse import take_from
+        from ezpz.yeet.reuse import reuse_chunks
 
         try:
             manifest = tcp.fetch_manifest(source, self._link.secret, store.size)
         except OSError:  # The broadcast itself finds out why.
             return 0
         try:
-            take_from(images, store, manifest, destination.task.file_system_offset)
-        except Abandoned:
+            reuse_chunks(images, store, manifest, destination.task.file_system_offset)
+        except CopyAbandoned:
             store.wait()
         return store.received
 
@@ -113,10 +113,10 @@ class Receiver:
         if interface and not address:
             raise EzpzError(f"the node has no interface {interface}; correct EZPZ_YEET_INTERFACE")
         address = address or self._link.own_address
-        self._server = tcp.Server(store, self._link.secret, address)
+        self._server = tcp.ChunkServer(store, self._link.secret, address)
         return address, self._server.port
 
-    def _transport(self, store: ChunkStore, source: list[Address]) -> Transport:
+    def _transport(self, store: ChunkStore, source: list[Address]) -> ChunkTransport:
         self._tcp = TcpTransport(store, self._link.secret, source, self._link.send)
         if not self._world:
             return self._tcp

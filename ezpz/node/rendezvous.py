@@ -5,8 +5,8 @@ import fcntl
 import socket
 from collections.abc import Sequence
 
-from ezpz.cluster.scratch import private_folder
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import make_private_folder
 
 _CONNECT_SECONDS = 5
 
@@ -14,7 +14,7 @@ _CONNECT_SECONDS = 5
 def listen(port: int, is_fixed: bool, stack: contextlib.ExitStack) -> socket.socket:
     """Return a listener, to close when the ranks go. No other launch takes its port until `stack`
     ends, though rank 0 may need minutes to open it again."""
-    ports = private_folder("/tmp") / "ports"
+    ports = make_private_folder("/tmp") / "ports"
     ports.mkdir(exist_ok=True)
     for candidate in [port] if is_fixed else [*range(port, port + 100), 0]:
         with contextlib.suppress(OSError), contextlib.ExitStack() as attempt:

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 from shlex import quote
 
-from ezpz.files import atomic_write
+from ezpz.common.files import atomic_write
 
 _SCRIPT = """#!/bin/sh
 folder={folder}

@@ -11,8 +11,8 @@ from pathlib import Path
 from shlex import join, quote
 
 from ezpz.cluster.binding import format_ranges
-from ezpz.engines.entrance import Entrance
-from ezpz.files import atomic_write
+from ezpz.common.files import atomic_write
+from ezpz.engines.base import ContainerEntry
 
 _SHELL_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 # With the units of sh's `ulimit`. The engine's own flags set locked memory and processes.
@@ -61,7 +61,7 @@ def write_inner(
 
 def write_rank(
     folder: Path,
-    entrance: Entrance,
+    entrance: ContainerEntry,
     relay_output: bool,
     cpus: Sequence[Sequence[int]],
     threads: Sequence[int],
@@ -107,7 +107,7 @@ def _by_rank(commands: Sequence[str]) -> list[str]:
     return ["case $LOCAL_RANK in", *cases, "esac"] if commands else []
 
 
-def enter_lines(folder: Path, entrance: Entrance) -> list[str]:
+def enter_lines(folder: Path, entrance: ContainerEntry) -> list[str]:
     """Return the lines that end a script by running `inner` in the container."""
     here = quote(str(folder))
     if not entrance.is_remote:

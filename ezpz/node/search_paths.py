@@ -7,7 +7,7 @@ In a container the same variable is what leads to them.
 import os
 from collections.abc import Mapping
 
-from ezpz.engines.entrance import HOSTS_OWN_VARIABLES
+from ezpz.engines.base import HOST_ONLY_VARIABLES
 from ezpz.node.survey import Survey
 
 _SEARCH_PATHS = (
@@ -27,11 +27,11 @@ class SearchPaths:
         changes: dict[str, str | None] = {}
         for name in _SEARCH_PATHS:
             own = self._survey.answer(name)
-            if name != "PATH" and name not in HOSTS_OWN_VARIABLES and own == os.environ.get(name):
+            if name != "PATH" and name not in HOST_ONLY_VARIABLES and own == os.environ.get(name):
                 own = ""  # The engine passed the host's on.
             if name in self._given:
                 changes[name] = merge(self._given[name], own)
-            elif name in HOSTS_OWN_VARIABLES:  # The agent may put more in front of it.
+            elif name in HOST_ONLY_VARIABLES:  # The agent may put more in front of it.
                 changes[name] = own or None
         return changes
 

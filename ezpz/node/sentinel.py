@@ -11,7 +11,7 @@ import subprocess
 from collections.abc import Iterator
 
 from ezpz.cluster.schedulers import scheduler_named
-from ezpz.engines.entrance import IGNORE_SIGNALS
+from ezpz.engines.base import IGNORE_SIGNALS
 
 
 def attach_sentinel(scheduler_name: str) -> "subprocess.Popen[bytes] | None":

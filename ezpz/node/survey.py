@@ -8,13 +8,13 @@ import os
 from pathlib import Path
 from shlex import quote
 
-from ezpz.engines.entrance import FIRST_SCRIPT
+from ezpz.engines.base import STARTUP_SCRIPT
 from ezpz.node.scripts import write_script
 
 
 class Survey:
     def __init__(self, folder: Path) -> None:
-        self._script, self._file = folder / FIRST_SCRIPT, folder / "answers"
+        self._script, self._file = folder / STARTUP_SCRIPT, folder / "answers"
         self._lines = [f"exec >{quote(str(self._file))}"]
 
     def run(self, command: str) -> None:

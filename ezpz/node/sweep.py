@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster import processes
-from ezpz.cluster.scratch import own_folder
 from ezpz.cluster.secrecy import hide_words
+from ezpz.common import processes
+from ezpz.common.files import unclaimed_user_folder
 from ezpz.node import MARKER
 
 _RUN_VARIABLE = "EZPZ_RUN_COMMAND="
@@ -35,12 +35,14 @@ def end_runs(text: str | None, number: int, grace: float, dry_run: bool) -> dict
 
 
 def _find(text: str | None) -> dict[int, str]:
-    table, matches = processes.table(), {}
+    table, matches = processes.process_table(), {}
     pid = os.getpid()
     while pid in table:  # Not the shell that asked.
         pid = table.pop(pid).parent
     for pid in filter(_is_own, table):
-        words, environment = (processes.read_words(pid, file) for file in ("cmdline", "environ"))
+        words, environment = (
+            processes.read_proc_list(pid, file) for file in ("cmdline", "environ")
+        )
         line = " ".join(words).strip()
         runs = [entry for entry in environment if entry.startswith(_RUN_VARIABLE)]
         commands = [line, *(run.removeprefix(_RUN_VARIABLE) for run in runs)]
@@ -51,13 +53,13 @@ def _find(text: str | None) -> dict[int, str]:
 
 
 def _agents(pids: Iterable[int]) -> set[int]:
-    entries = (entry for pid in pids for entry in processes.read_words(pid, "environ"))
+    entries = (entry for pid in pids for entry in processes.read_proc_list(pid, "environ"))
     runs = {entry.partition("=")[2] for entry in entries if entry.startswith(f"{MARKER}=")}
     agents = set()
     for run in runs:
         with contextlib.suppress(OSError, ValueError):
-            pid = int((own_folder("/tmp") / "runs" / run / "agent").read_text())
-            if "ezpz.node.agent" in processes.read_words(pid, "cmdline"):
+            pid = int((unclaimed_user_folder("/tmp") / "runs" / run / "agent").read_text())
+            if "ezpz.node.agent" in processes.read_proc_list(pid, "cmdline"):
                 agents.add(pid)
     return agents
 

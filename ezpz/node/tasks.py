@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from ezpz.common.processes import ENDING_SIGNALS
 from ezpz.control.link import Link, in_background
 from ezpz.control.messages import Heard
-from ezpz.control.signals import ENDING_SIGNALS
 
 # Longer than task.sh sleeps between two looks for the gate.
 _LINGER_SECONDS = 0.3

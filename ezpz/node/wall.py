@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from ezpz.engines.entrance import Entrance
+from ezpz.engines.base import ContainerEntry
 from ezpz.node.checks import run_inside
 
 # These describe the job or the shell, and a launcher gives each task its own.
@@ -30,7 +30,7 @@ _LONGEST_PATH = 1024
 
 
 def hidden_variables(
-    folder: Path, entrance: Entrance, env: Mapping[str, str], settled: Collection[str]
+    folder: Path, entrance: ContainerEntry, env: Mapping[str, str], settled: Collection[str]
 ) -> dict[str, str | None]:
     """Return each with what is left of its list of paths, or None. `settled` are not looked at."""
     named = {

@@ -9,21 +9,27 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.scratch import free_bytes, nearest_existing, work_folder
 from ezpz.cluster.secrecy import HIDDEN
 from ezpz.cluster.secret_names import names_in_force, names_in_project
-from ezpz.errors import EzpzError
-from ezpz.files import atomic_write, private_write, remove_abandoned
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import (
+    atomic_write,
+    free_bytes,
+    nearest_existing,
+    private_write,
+    remove_abandoned_writes,
+    work_folder,
+)
+from ezpz.common.output import escape_line
+from ezpz.common.text import JSON_LIMIT, LimitError, format_version, read_json
 from ezpz.images.contents import changes
 from ezpz.images.store import Image, Store, check_tag, is_tag, sha256_of
-from ezpz.printable import one_line
 from ezpz.provenance import hub, inputs
 from ezpz.provenance.frozen import frozen_files
 from ezpz.provenance.packing import CODE, RECORD, Pack, Wishes, entries_in
 from ezpz.provenance.reading import read_record
 from ezpz.provenance.record import Record
-from ezpz.text import JSON_LIMIT, LimitError, format_of, read_json
-from ezpz.yeet.archive import unpack
+from ezpz.yeet.archive import unpack_tar
 
 ARCHIVE_FORMAT = 1
 MANIFEST = "ezpz-archive.json"
@@ -105,7 +111,7 @@ def _about_what_it_lacks(record: Record) -> str:
         lines.append(f"a secret in the command, where it says {HIDDEN}: give the command after --")
     if not record.get("inputs"):
         lines.append("any data and models: the record does not list them")
-    items = "".join(f"- {one_line(line)}\n" for line in lines)
+    items = "".join(f"- {escape_line(line)}\n" for line in lines)
     return (items and f"\nThe archive lacks:\n{items}") + _NEVER_LISTED
 
 
@@ -131,7 +137,7 @@ def _files_in(folder: Path) -> dict[str, str]:
 
 
 def _require_space(folder: Path, size: int) -> None:
-    remove_abandoned(existing := nearest_existing(folder))
+    remove_abandoned_writes(existing := nearest_existing(folder))
     if (free := free_bytes(existing)) < size:
         raise EzpzError(
             f"{size / 1e6:,.0f} MB are needed and {existing} has {free / 1e6:,.0f} MB free; "
@@ -152,7 +158,7 @@ def import_archive(
     store.make_folder(store.cache)
     with work_folder("imports", parent=store.cache) as folder, file.open("rb") as stream:
         try:
-            unpack(stream, top := folder / "top", is_gzip=file.suffix == ".gz")
+            unpack_tar(stream, top := folder / "top", is_gzip=file.suffix == ".gz")
         except EzpzError as error:
             raise _damaged(file, str(error).rpartition("; ")[0]) from None
         if link := next((path.name for path in top.iterdir() if path.is_symlink()), None):
@@ -204,7 +210,7 @@ def _damaged(file: Path, cause: str) -> EzpzError:
 def _read_manifest(top: Path, file: Path) -> dict[str, Any]:
     try:
         manifest = read_json(top / MANIFEST)
-        if (format_of(manifest) or manifest["format"]) > ARCHIVE_FORMAT:
+        if (format_version(manifest) or manifest["format"]) > ARCHIVE_FORMAT:
             raise EzpzError(f"{file} was written by a newer ezpz; upgrade this one")
         if not isinstance(manifest["name"], str | None):
             raise _damaged(file, f"the name in its {MANIFEST} is no text")

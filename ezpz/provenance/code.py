@@ -9,8 +9,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.git import git, names_in
-from ezpz.cluster.private_files import kept_private
 from ezpz.cluster.secrecy import (
     MOST_LINES_BELOW,
     find_known,
@@ -20,6 +18,8 @@ from ezpz.cluster.secrecy import (
     known_secrets,
     secret_files,
 )
+from ezpz.common.commands import run_git, split_git_names
+from ezpz.common.files import owner_only_files
 from ezpz.images.project.code import (
     find_checkout,
     list_files,
@@ -53,7 +53,7 @@ def describe_code(
     new = found or []
 
     unstored = [*new, *(changed or ())]
-    private = kept_private(root, unstored) | set(filter(is_secret_file, unstored))
+    private = owner_only_files(root, unstored) | set(filter(is_secret_file, unstored))
     private |= {*names_of(root, cwd, secret_files(env, command))} & {*unstored}
     left_out, known = dict.fromkeys(sorted(private), PRIVATE), known_secrets(env, command)
     changes = None
@@ -74,7 +74,7 @@ def as_committed(code: dict[str, Any], name: str) -> bytes:
         return b""
     prefix = _prefix_of(code, name)
     blob = f"{repositories(code)[prefix]}:{name.removeprefix(prefix)}"
-    return git(Path(code["root"], prefix), "cat-file", "blob", blob) or b""
+    return run_git(Path(code["root"], prefix), "cat-file", "blob", blob) or b""
 
 
 def _secret_lines(code: dict[str, Any], known: Sequence[str]) -> dict[str, int]:
@@ -83,7 +83,7 @@ def _secret_lines(code: dict[str, Any], known: Sequence[str]) -> dict[str, int]:
     patterns = os.fsencode("\n".join(max(secret.splitlines(), key=len) for secret in known))
     for prefix in repositories(code) if known else ():
         search = ("grep", "--no-color", "--no-recurse-submodules", "-lzFf", "-", "HEAD")
-        for found in names_in(git(Path(code["root"], prefix), *search, given=patterns)):
+        for found in split_git_names(run_git(Path(code["root"], prefix), *search, given=patterns)):
             name = prefix + found.removeprefix("HEAD:")
             if finding := find_known(os.fsdecode(as_committed(code, name)), known):
                 lines[name] = finding.line
@@ -96,7 +96,7 @@ def _secret_lines(code: dict[str, Any], known: Sequence[str]) -> dict[str, int]:
 
 def _diff(code: dict[str, Any], prefix: str, paths: Iterable[str], *options: str) -> str | None:
     prefixes = (f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}")
-    text = git(Path(code["root"], prefix), *_DIFF, *prefixes, *options, "--", *paths)
+    text = run_git(Path(code["root"], prefix), *_DIFF, *prefixes, *options, "--", *paths)
     return None if text is None else os.fsdecode(text)
 
 

@@ -5,8 +5,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from ezpz.common.errors import EzpzError
 from ezpz.engines import find_unsquashfs
-from ezpz.errors import EzpzError
 from ezpz.images.store import Image
 from ezpz.provenance.packing import entries_in
 from ezpz.sif_table import file_system_offset

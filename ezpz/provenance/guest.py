@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ezpz.cluster.private_files import is_home_or_above
 from ezpz.cluster.secrecy import HIDDEN, hide_variables, hide_words
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import is_home_or_above
 from ezpz.launch.planning.request import Request
 from ezpz.provenance import hub
 from ezpz.provenance.inputs import paths_named

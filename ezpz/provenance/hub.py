@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ezpz.cluster.hub_cache import datasets_folder, hub_folder, variables_for_home
-from ezpz.text import SETTINGS_LIMIT, InputError, read_text
+from ezpz.common.text import SETTINGS_LIMIT, InputError, read_text
 
 Used = Mapping[str, Mapping[str, str | None]]
 

@@ -15,8 +15,8 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.private_files import is_home_or_above
 from ezpz.cluster.secrecy import find_known, is_secret_file
+from ezpz.common.files import is_home_or_above
 from ezpz.images.project.code import (
     MARKS_OF_OTHER_THINGS,
     OF_THE_SYSTEM,

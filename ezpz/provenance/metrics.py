@@ -8,11 +8,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ezpz.files import private_write
+from ezpz.common.files import private_write
+from ezpz.common.text import read_lines
 from ezpz.images.store import Store
 from ezpz.provenance.progress import mark_of
 from ezpz.provenance.record import Record
-from ezpz.text import read_lines
 
 
 def _kept(mark: str) -> Path:

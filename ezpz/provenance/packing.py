@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ezpz.cluster.private_files import is_home_or_above
 from ezpz.cluster.secrecy import (
     Finding,
     hide_settings,
@@ -15,9 +14,10 @@ from ezpz.cluster.secrecy import (
     is_secret_file,
     known_secrets,
 )
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import is_home_or_above
+from ezpz.common.output import list_briefly
 from ezpz.images.freezing import matches
-from ezpz.printable import some_of
 from ezpz.provenance import hub, inputs
 from ezpz.provenance.code import PRIVATE, as_committed, summarize
 from ezpz.provenance.metrics import RecordedMetrics
@@ -186,16 +186,16 @@ class Pack:
         listed = record.get("inputs") or {"named": [], "files": {}}
         lacking = [name for name, why in self._lacks.items() if why in (NOT_ASKED_FOR, LEFT_OUT)]
         if named := [name for name in lacking if inputs.is_named(listed, name)]:
-            self.to_fetch.append(f"{some_of(named)}, which the command names")
+            self.to_fetch.append(f"{list_briefly(named)}, which the command names")
         if others := [name for name in lacking if not inputs.is_named(listed, name)]:
-            self.to_fetch.append(f"{some_of(others)}, if the code reads them")
+            self.to_fetch.append(f"{list_briefly(others)}, if the code reads them")
         for why in (TOO_MANY, LEADS_OUT, SUBMODULE):
             if names := [name for name in self._lacks if self._lacks[name] == why]:
-                self.to_fetch.append(f"{some_of(names)} ({why})")
+                self.to_fetch.append(f"{list_briefly(names)} ({why})")
         self.to_fetch += hub.downloads(listed.get("hub", {}))
         if private := sorted(name for name, why in self._lacks.items() if why == KEPT_PRIVATE):
             self.warnings.append(
-                f"the archive goes without {some_of(private, 20)}, which you keep private; "
+                f"the archive goes without {list_briefly(private, 20)}, which you keep private; "
                 "--allow FILE packs one"
             )
         self.warnings += [
@@ -210,8 +210,8 @@ class Pack:
         unknown = [name for name in record.get("secret_variables", ()) if name not in os.environ]
         if unknown and (unread or "secret_lines" not in listed):
             self.warnings.append(
-                f"the run had {some_of(unknown)}; set that here too, to have "
-                f"{some_of(unread) if 'secret_lines' in listed else 'the files'} searched for it"
+                f"the run had {list_briefly(unknown)}; set that here too, to have "
+                f"{list_briefly(unread) if 'secret_lines' in listed else 'the files'} searched for it"
             )
 
     def _add_metrics(self, record: Record) -> dict[str, str]:
@@ -220,7 +220,7 @@ class Pack:
         if metrics.lost:
             if not self._is_left_out(METRICS):
                 raise EzpzError(
-                    f"the run's metrics in {some_of(metrics.lost)} are gone or overwritten, so a "
+                    f"the run's metrics in {list_briefly(metrics.lost)} are gone or overwritten, so a "
                     f"reader could compare nothing; put them back, or add --leave-out {METRICS}"
                 )
             self._lacks[f"{METRICS}/"] = LEFT_OUT
@@ -263,7 +263,7 @@ class Pack:
                 remedy += "; in the record, write (hidden) in the secret's place"
             if in_image.keys() & self._findings.keys():
                 remedy += "; what is in the image stays until you build it again"
-            raise EzpzError(f"likely secrets stop the export: {some_of(places, 20)}; {remedy}")
+            raise EzpzError(f"likely secrets stop the export: {list_briefly(places, 20)}; {remedy}")
 
 
 def _packed_name(name: str) -> str:

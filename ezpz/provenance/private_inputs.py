@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from ezpz.cluster.private_files import kept_private
 from ezpz.cluster.secret_names import secrecy_of
+from ezpz.common.files import owner_only_files
 from ezpz.launch.planning.data import paths_in
 from ezpz.provenance.inputs import paths_named
 from ezpz.provenance.record import Record
@@ -19,7 +19,7 @@ _LARGEST_SECRET_FILE, _LONGEST_SECRET = 64 << 10, 300
 def private_among(record: Record, names: Collection[str], with_inputs: bool) -> set[str]:
     """Return those that only their owner can read, except the data that the command names."""
     root = Path(record["code"]["root"])
-    private = kept_private(root, names)
+    private = owner_only_files(root, names)
     if not (private and with_inputs):
         return private
     words = [*record["command"], *(f"{k}={v}" for k, v in record["exports"].items())]
@@ -33,7 +33,7 @@ def private_among(record: Record, names: Collection[str], with_inputs: bool) -> 
         elif not root.is_relative_to(named):
             # A folder that is closed as a whole singles out none of its files.
             files = [path for name in names if (path := root / name).is_relative_to(named)]
-            closed = kept_private(named, [str(file.relative_to(named)) for file in files])
+            closed = owner_only_files(named, [str(file.relative_to(named)) for file in files])
             for name in inside:
                 file = root / name
                 is_singled_out = str(file.relative_to(named)) in closed

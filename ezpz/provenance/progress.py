@@ -8,9 +8,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ezpz.common.text import (
+    SETTINGS_LIMIT,
+    InputError,
+    parse_json,
+    read_bytes,
+    read_json,
+    read_text,
+)
 from ezpz.images.store import Store
 from ezpz.node import HUB_SUFFIX, SIGNAL_SUFFIX
-from ezpz.text import SETTINGS_LIMIT, InputError, parse_json, read_bytes, read_json, read_text
 from ezpz.utils.counters import step_in
 
 _TAIL_BYTES, _LONGEST_TAIL_BYTES = 1 << 18, 1 << 24

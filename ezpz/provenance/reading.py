@@ -8,10 +8,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import (
+    JSON_LIMIT,
+    InputError,
+    LimitError,
+    display_path,
+    format_version,
+    parse_json,
+    read_bytes,
+)
 from ezpz.images.store import Store
 from ezpz.provenance.record import RECORD_FORMAT, Record
-from ezpz.text import JSON_LIMIT, InputError, LimitError, format_of, name_of, parse_json, read_bytes
 
 _NUMBER = (int, float)
 _NAME = re.compile(r"\w[\w.-]{0,200}")
@@ -77,7 +85,7 @@ _WHAT_RUNS = ("command", "directory", "image", "binds", "exports", "variables", 
 def read_record(file: Path) -> Record:
     remedy = "name one that a launch wrote, or first `ezpz image import` an archive"
     try:
-        record = parse_json(read_bytes(file, JSON_LIMIT), name_of(file))
+        record = parse_json(read_bytes(file, JSON_LIMIT), display_path(file))
     except OSError as error:
         raise EzpzError(
             f"cannot read the record {file}: {error.strerror}; check its path"
@@ -86,7 +94,7 @@ def read_record(file: Path) -> Record:
         raise EzpzError(f"{str(error).rpartition(';')[0]}; for a run record, {remedy}") from None
     except InputError:
         record = None
-    if (version := format_of(record)) is None:
+    if (version := format_version(record)) is None:
         raise EzpzError(f"{file} is no run record, or is damaged; {remedy}")
     if version > RECORD_FORMAT:
         raise EzpzError(f"{file} was written by a newer ezpz; upgrade this one")

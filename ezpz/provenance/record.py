@@ -23,9 +23,10 @@ from ezpz.cluster.secrecy import (
     secret_files,
 )
 from ezpz.cluster.secret_names import users_names
-from ezpz.engines.spec import Bind
-from ezpz.errors import EzpzError
-from ezpz.files import private_write
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import private_write
+from ezpz.common.text import JSON_LIMIT, open_bytes, parse_json, read_bytes
+from ezpz.engines.base import Bind
 from ezpz.images.store import Store
 from ezpz.launch.planning.plan import Plan
 from ezpz.launch.planning.request import Request
@@ -33,7 +34,6 @@ from ezpz.provenance import progress
 from ezpz.provenance.code import describe_code
 from ezpz.provenance.inputs import describe_inputs, paths_named, without_results
 from ezpz.provenance.variables import RECORDED
-from ezpz.text import JSON_LIMIT, open_bytes, parse_json, read_bytes
 
 RECORD_FORMAT = 1
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from ezpz.cluster.secrecy import HIDDEN
 from ezpz.cluster.secret_names import Secrecy, secrecy_of
-from ezpz.engines.spec import Bind
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.output import list_briefly
+from ezpz.engines.base import Bind
 from ezpz.images.contents import changes
 from ezpz.images.store import Store
 from ezpz.launch.planning.layout import Counts
 from ezpz.launch.planning.plan import Plan
 from ezpz.launch.planning.request import Request
-from ezpz.printable import some_of
 from ezpz.provenance import archive, hub, inputs
 from ezpz.provenance.code import changed_files, describe_code, summarize
 from ezpz.provenance.packing import CODE, INPUTS, KEPT_PRIVATE, RECORD, REWRITTEN
@@ -186,7 +186,7 @@ class Rerun(NamedTuple):
             del now["submodules"]
         found = _lines(summarize(self.record["code"]), summarize(now))
         if found and (names := changed_files(self.record["code"], now)):
-            found[-1] += f", in {some_of(names)}"
+            found[-1] += f", in {list_briefly(names)}"
         if self.record["code"]["changes"] is None:
             found.append("the recorded changes were too large to compare")
         return found
@@ -216,9 +216,9 @@ class Rerun(NamedTuple):
             yield "The record lists no inputs, so its data files and models were not compared."
             return
         if known["unlisted"]:
-            yield f"Not compared, for having too many files: {some_of(known['unlisted'])}."
+            yield f"Not compared, for having too many files: {list_briefly(known['unlisted'])}."
         if known.get("rewritten"):
-            yield f"Not compared, since it changed during the run: {some_of(known['rewritten'])}."
+            yield f"Not compared, since it changed during the run: {list_briefly(known['rewritten'])}."
 
 
 def _flat(record: Record, move: Callable[[str], str]) -> dict[str, object]:

@@ -5,9 +5,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.git import git, names_in
-from ezpz.cluster.programs import find_program
-from ezpz.errors import EzpzError
+from ezpz.common.commands import find_program, run_git, split_git_names
+from ezpz.common.errors import EzpzError
 from ezpz.images.project.code import repositories
 from ezpz.provenance.code import MAX_CHANGES_BYTES
 
@@ -30,9 +29,9 @@ def restore_code(code: dict[str, Any], target: Path) -> list[str]:
         _check_out(Path(code["root"], prefix), commit, target / prefix, target.with_name("index"))
     changed = []
     if patch := os.fsencode(changes["patch"]):
-        counts = names_in(git(target, *_APPLY, "--numstat", "-z", given=patch))
+        counts = split_git_names(run_git(target, *_APPLY, "--numstat", "-z", given=patch))
         changed = [row.split("\t", 2)[-1] for row in counts]
-        if git(target, *_APPLY, given=patch) is None:
+        if run_git(target, *_APPLY, given=patch) is None:
             raise EzpzError("the record's changes do not apply to its commit; check the record")
     for name, file in changes["files"].items():
         if not (path := target / name).resolve().is_relative_to(target.resolve()):

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from ezpz.printable import one_line, some_of
-from ezpz.text import LimitError, parse_json
+from ezpz.common.output import escape_line, list_briefly
+from ezpz.common.text import LimitError, parse_json
 from ezpz.utils.counters import COUNTERS
 
 _STATISTIC = re.compile(r"/(mean|max|min|std)$")
@@ -223,9 +223,9 @@ def judge(old: Side, new: Side, criteria: Criteria) -> Verdict:
         return Verdict(False, [*_left_out_lines(comparison), *nothing_compared(why).lines])
 
     faults = _faults(results) or _faults(counters)
-    lines = [one_line(fault) for fault in faults.values()][:_MOST_LINES]
+    lines = [escape_line(fault) for fault in faults.values()][:_MOST_LINES]
     if len(faults) > _MOST_LINES:
-        lines.append(f"Also different: {some_of(list(faults)[_MOST_LINES:])}.")
+        lines.append(f"Also different: {list_briefly(list(faults)[_MOST_LINES:])}.")
     if ends_otherwise := None not in (old.status, new.status) and old.status != new.status:
         lines.append(f"The run exited with {old.status}, and the rerun with {new.status}.")
     rest = {
@@ -236,12 +236,12 @@ def judge(old: Side, new: Side, criteria: Criteria) -> Verdict:
     identical = [base for base in rest if base not in {*opaque, *close}]
     if close:
         largest = max(tally.largest for base in close for tally in rest[base])
-        lines.append(f"Within --rtol, and at most {largest:.2g} apart: {some_of(close)}.")
+        lines.append(f"Within --rtol, and at most {largest:.2g} apart: {list_briefly(close)}.")
     if identical:
         values = max(tally.compared for base in identical for tally in rest[base])
-        lines.append(f"Identical, in {values:,} updates: {some_of(identical, 20)}.")
+        lines.append(f"Identical, in {values:,} updates: {list_briefly(identical, 20)}.")
     if diverged := [base for base, own in rest.items() if any(t.ends_diverged for t in own)]:
-        lines.append(f"Both runs diverged, and end in NaN or infinity: {some_of(diverged)}.")
+        lines.append(f"Both runs diverged, and end in NaN or infinity: {list_briefly(diverged)}.")
     lines += _left_out_lines(comparison)
     lines += (gaps := list(_unchecked(comparison, opaque)))
 
@@ -259,21 +259,21 @@ def judge(old: Side, new: Side, criteria: Criteria) -> Verdict:
 def _left_out_lines(comparison: _Comparison) -> Iterator[str]:
     for reason in (_TIMING, _USUAL, _IGNORED):
         if names := [name for name, why in comparison.left_out.items() if why == reason]:
-            yield f"Not compared, as {reason}: {some_of(names, len(names))}."
+            yield f"Not compared, as {reason}: {list_briefly(names, len(names))}."
 
 
 def _unchecked(comparison: _Comparison, opaque: Sequence[str]) -> Iterator[str]:
     """Yield a line for each reason why a difference could have gone unseen."""
     if opaque:
         yield (
-            f"The files have only the addresses of these objects: {some_of(opaque)}. "
+            f"The files have only the addresses of these objects: {list_briefly(opaque)}. "
             "To go without them, add --ignore NAME."
         )
     if count := comparison.damaged_lines:
         yield f"{count:,} lines of the metrics are damaged or cut short."
     for pattern in comparison.criteria.compared:
         if not any(_matches([pattern], key, _STATISTIC.sub("", key)) for key in comparison.tallies):
-            yield f"Neither run logged {one_line(pattern)}, which --compare names."
+            yield f"Neither run logged {escape_line(pattern)}, which --compare names."
 
 
 def _faults(metrics: dict[str, list[tuple[str, _Tally]]]) -> dict[str, str]:

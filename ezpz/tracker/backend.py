@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from ezpz.cluster.settings import read_positive
+from ezpz.common.environment import read_positive_number
+from ezpz.common.errors import EzpzError
 from ezpz.configs import script_path
-from ezpz.errors import EzpzError
 
 StrPath = str | os.PathLike[str]
 
@@ -78,7 +78,7 @@ class TrackerBackend(abc.ABC):
 
 def tracker_timeout(default: float = _DEFAULT_TIMEOUT_SECONDS) -> float:
     """Return how many seconds a backend may take to start, and to finish."""
-    return read_positive("EZPZ_TRACKER_TIMEOUT", default)
+    return read_positive_number("EZPZ_TRACKER_TIMEOUT", default)
 
 
 def is_smoke_test() -> bool:

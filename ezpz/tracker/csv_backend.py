@@ -12,11 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from ezpz.cluster.placement import get_rank
-from ezpz.files import atomic_write
+from ezpz.common.files import (
+    HeldLock,
+    append_whole,
+    atomic_write,
+    create_locked_file,
+    try_hold_lock,
+)
 from ezpz.log import get_logger
 from ezpz.tracker.backend import StrPath, TrackerBackend
-from ezpz.utils.appending import append_whole
-from ezpz.utils.holding import Hold, hold, hold_new
 from ezpz.utils.text import file_name
 from ezpz.utils.values import to_config, to_json
 
@@ -72,7 +76,7 @@ class CSVBackend(TrackerBackend):
         self._folder = Path(outdir or ".").absolute()
         self._writes = (get_rank() if rank is None else rank) == 0
         self._file: Path | None = None
-        self._hold: Hold | None = None
+        self._hold: HeldLock | None = None
         self._columns: dict[str, int] = {}
         self._header_size = self._header_room = self._rewrites = 0
         self._is_tidy = True
@@ -125,16 +129,16 @@ class CSVBackend(TrackerBackend):
         with atomic_write(path, is_durable=False) as partial:
             partial.write_text(text)
             if path.exists() and not _holds_one_of(path, self._written_config, text.encode()):
-                path.replace(kept := hold_new(path, "_")[0])
+                path.replace(kept := create_locked_file(path, "_")[0])
                 logger.warning("The %s that was there is now %s.", path, kept.name)
         self._written_config, self._config_waits = text.encode(), False
 
     def _claim(self, path: Path) -> Path:
         """A live tracker's file stays where it is; an earlier run's is numbered."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists() and hold(path):
-            path.replace(hold_new(path, "_")[0])
-        path, self._hold = hold_new(path, "_")
+        if path.exists() and try_hold_lock(path):
+            path.replace(create_locked_file(path, "_")[0])
+        path, self._hold = create_locked_file(path, "_")
         return path
 
     def _widen(self, path: Path, keys: Iterable[str]) -> None:
@@ -169,7 +173,7 @@ class CSVBackend(TrackerBackend):
             csv.writer(new).writerows(row + [""] * (len(columns) - len(row)) for row in rows)
         self._header_size, self._header_room, self._is_tidy = len(header), room, not room
         self._rewrites += 1
-        self._hold = hold(path)
+        self._hold = try_hold_lock(path)
 
     def _tidy(self) -> None:
         if self._file and not self._is_tidy:

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from ezpz._version import __version__
 from ezpz.cluster.placement import get_rank
-from ezpz.errors import EzpzError, has_crashed
-from ezpz.text import SETTINGS_LIMIT, read_text, too_large
+from ezpz.common.errors import EzpzError, has_crashed
+from ezpz.common.text import SETTINGS_LIMIT, read_text, too_large_error
 from ezpz.tracker.backend import Entry, StrPath, TrackerBackend, default_project, is_smoke_test
 from ezpz.utils.identity import given_run_id
 from ezpz.utils.text import file_name, unique
@@ -64,7 +64,7 @@ def _read_dotenv(file: Path) -> dict[str, str | None]:
         names = re.findall(r"\$\{(\w*)", value := binding.value or "")
         sizes[binding.key] = len(value) + sum(sizes.get(n, len(os.getenv(n, ""))) for n in names)
         if sizes[binding.key] > SETTINGS_LIMIT:
-            raise too_large(f"the value of {binding.key} in {file}", SETTINGS_LIMIT)
+            raise too_large_error(f"the value of {binding.key} in {file}", SETTINGS_LIMIT)
     return dotenv.dotenv_values(stream=io.StringIO(text))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ezpz.cluster.placement import get_rank
 from ezpz.cluster.secrecy import hide_text, own_secrets
-from ezpz.errors import EzpzError, has_crashed
+from ezpz.common.errors import EzpzError, has_crashed
 from ezpz.log import get_logger
 from ezpz.tracker.backend import StrPath, TrackerBackend, TurnedOff
 from ezpz.tracker.csv_backend import CSVBackend

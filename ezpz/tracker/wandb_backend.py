@@ -14,9 +14,9 @@ from urllib.parse import urlsplit
 from ezpz._version import __version__
 from ezpz.cluster.placement import get_rank
 from ezpz.cluster.secrecy import hide_words
-from ezpz.cluster.settings import read_positive
+from ezpz.common.environment import read_positive_number
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.world import get_machine, get_world_size
-from ezpz.errors import EzpzError
 from ezpz.tracker.backend import (
     Entry,
     StrPath,
@@ -79,13 +79,13 @@ class WandbBackend(TrackerBackend):
 
     @classmethod
     def _seconds_to_start(cls) -> float:
-        return read_positive("WANDB_INIT_TIMEOUT", tracker_timeout())
+        return read_positive_number("WANDB_INIT_TIMEOUT", tracker_timeout())
 
     @classmethod
     def _seconds_to_finish(cls) -> float:
         if os.environ.get("WANDB_FINISH_TIMEOUT") in ("0", "0.0"):  # W&B's word for no limit.
             return threading.TIMEOUT_MAX / 2
-        return read_positive("WANDB_FINISH_TIMEOUT", tracker_timeout(_FINISH_SECONDS))
+        return read_positive_number("WANDB_FINISH_TIMEOUT", tracker_timeout(_FINISH_SECONDS))
 
     def __init__(
         self,

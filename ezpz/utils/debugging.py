@@ -11,7 +11,7 @@ from typing import IO, Any, cast
 import torch
 
 from ezpz.cluster.placement import get_rank
-from ezpz.cluster.programs import DEBUGGER_VARIABLE
+from ezpz.common.environment import DEBUGGER_VARIABLE
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)

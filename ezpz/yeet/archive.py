@@ -9,8 +9,8 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from ezpz.errors import EzpzError
-from ezpz.text import MIB
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import MIB
 
 _BLOCK = 1 << 18
 _HEADER_TYPES = b"LKxgX"  # Long names, and the extended headers of POSIX and Solaris.
@@ -26,7 +26,7 @@ class BoundedEntry(tarfile.TarInfo):
         return super()._proc_member(archive)  # type: ignore[misc]
 
 
-def unpack(stream: Any, root: Path, is_gzip: bool) -> dict[str, int]:
+def unpack_tar(stream: Any, root: Path, is_gzip: bool) -> dict[str, int]:
     """Keep links, times and files' modes, and return the folders' modes to apply afterwards.
 
     Links may point anywhere, but nothing is written through one.

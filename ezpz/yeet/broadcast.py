@@ -1,34 +1,44 @@
-"""On the head node: gets a source to every host."""
+"""Shows a broadcast: a bar on a terminal, a line every so often in a log."""
 
+import contextlib
 import os
+import sys
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 
 from ezpz.cluster.hostlist import fold
 from ezpz.cluster.interfaces import bulk_address
+from ezpz.common.errors import EzpzError
 from ezpz.control.calls import Fleet, until_settled
 from ezpz.control.crew import Crew, Tally
 from ezpz.control.events import Event, Send, Tick
 from ezpz.control.messages import Failed, Receive, Received
-from ezpz.errors import EzpzError
-from ezpz.yeet import tcp, topology
-from ezpz.yeet.chunks import Abandoned, ChunkStore
-from ezpz.yeet.destination import Destination, Task, explain, was_replaced
-from ezpz.yeet.routing import Delivery, Routing
-from ezpz.yeet.sources import Source
+from ezpz.yeet import chunks, tcp
+from ezpz.yeet.chunks import ChunkStore, CopyAbandoned
+from ezpz.yeet.destination import CopyDestination, CopyTask, explain_copy_error, was_replaced
+from ezpz.yeet.routing import BroadcastRouter, BroadcastStatus
+from ezpz.yeet.sources import BroadcastSource
 
-Show = Callable[[Delivery], None]
+# MERGED ezpz.yeet.broadcast
+# On the head node: gets a source to every host.
+
+Show = Callable[[BroadcastStatus], None]
 Say = Callable[[str], None]
 
 _REPLACED = Failed("another broadcast replaced the copy meanwhile; give each its own --dst")
 
 
 def broadcast(
-    source: Source, task: Task, fleet: Fleet, use_mpi: bool = False, show: Show = lambda _: None
-) -> Delivery:
+    source: BroadcastSource,
+    task: CopyTask,
+    fleet: Fleet,
+    use_mpi: bool = False,
+    show: Show = lambda _: None,
+) -> BroadcastStatus:
     """With agents of its own."""
     if fleet.is_only_here:
-        return copy_here(source, task, fleet.hosts[0], show)
+        return copy_to_this_node(source, task, fleet.hosts[0], show)
     sending = _Sending(source, task, show, fleet.say)
     delivery = sending.delivery
 
@@ -48,15 +58,15 @@ def broadcast(
     return delivery
 
 
-def broadcast_with(
+def broadcast_with_agents(
     crew: Crew,
     hosts: Sequence[str],
-    source: Source,
-    task: Task,
+    source: BroadcastSource,
+    task: CopyTask,
     say: Say,
     show: Show,
     spares: int = 0,
-) -> Delivery:
+) -> BroadcastStatus:
     """With the agents of a launch. Slow nodes count as failed if `spares` can replace them all."""
     sending = _Sending(source, task, show, say, spares)
     sending.run(crew, hosts)
@@ -66,10 +76,12 @@ def broadcast_with(
 
 
 class _Sending:
-    def __init__(self, source: Source, task: Task, show: Show, say: Say, spares: int = 0) -> None:
+    def __init__(
+        self, source: BroadcastSource, task: CopyTask, show: Show, say: Say, spares: int = 0
+    ) -> None:
         self._source, self._task, self._spares = source, task, spares
         self._show, self._say = show, say
-        self.delivery = Delivery()
+        self.delivery = BroadcastStatus()
         self._named: set[str] = set()
 
     def run(
@@ -77,7 +89,7 @@ class _Sending:
     ) -> None:
         """`verify` has the copies hashed that are already there."""
         hub, source, delivery = crew.hub, self._source, self.delivery
-        server = tcp.Server(source, hub.secret, hub.interface)
+        server = tcp.ChunkServer(source, hub.secret, hub.interface)
         interface = os.environ.get("EZPZ_YEET_INTERFACE")
         order = Receive(
             task=self._task._replace(verify=verify or self._task.verify)._asdict(),
@@ -88,7 +100,7 @@ class _Sending:
             heartbeat_seconds=crew.heartbeat_seconds,
         )
         root = crew.hosts.index(hub.local_host) if hub.local_host in crew.hosts else None
-        routing = Routing(
+        routing = BroadcastRouter(
             crew.gathering, crew.hosts, root, source.size, delivery, uses_mpi, hub.now
         )
 
@@ -145,8 +157,10 @@ class _Sending:
         return suspects
 
 
-def copy_here(source: Source, task: Task, host: str, show: Show) -> Delivery:
-    delivery, destination = Delivery(), Destination(task)
+def copy_to_this_node(
+    source: BroadcastSource, task: CopyTask, host: str, show: Show
+) -> BroadcastStatus:
+    delivery, destination = BroadcastStatus(), CopyDestination(task)
 
     def fill(store: ChunkStore, lane: range) -> None:
         try:
@@ -156,14 +170,14 @@ def copy_here(source: Source, task: Task, host: str, show: Show) -> Delivery:
                 delivery.held[host] = store.held
                 if lane.start == 0:
                     show(delivery)
-        except (EzpzError, OSError, Abandoned) as error:
+        except (EzpzError, OSError, CopyAbandoned) as error:
             store.abandon(error)
 
     try:
         if not (store := destination.open()):
             delivery.done[host] = Received(0, was_warm=True)
             return delivery
-        for lane in topology.lanes(task.size):
+        for lane in chunks.split_into_lanes(task.size):
             threading.Thread(target=fill, args=(store, lane), daemon=True).start()
         destination.finish(store)
         delivery.done[host] = Received(store.received)
@@ -172,7 +186,53 @@ def copy_here(source: Source, task: Task, host: str, show: Show) -> Delivery:
             raise source.failure from None
         if isinstance(error, OSError):
             destination.discard(error)
-        delivery.failures[host] = Failed(explain(error))
+        delivery.failures[host] = Failed(explain_copy_error(error))
     finally:
         destination.release()
     return delivery
+
+
+# MERGED ezpz.yeet.progress
+# Shows a broadcast: a bar on a terminal, a line every so often in a log.
+
+_LOG_SECONDS = 10
+
+
+@contextlib.contextmanager
+def broadcast_progress(size: int, nodes: int) -> Iterator[Callable[[BroadcastStatus], None]]:
+    started = last_shown = time.monotonic()
+    with contextlib.ExitStack() as stack:
+        draw: Callable[[float, str], None] | None = None
+
+        def show(delivery: BroadcastStatus) -> None:
+            nonlocal last_shown, draw
+            now, on_terminal = time.monotonic(), sys.stderr.isatty()
+            if now - last_shown < (0.5 if on_terminal else max(_LOG_SECONDS, (now - started) / 4)):
+                return
+            last_shown = now
+            settled = delivery.done.keys() | delivery.failures.keys()
+            held = sum(count for host, count in list(delivery.held.items()) if host not in settled)
+            share = (held / max(size, 1) + len(delivery.done)) / max(
+                1, nodes - len(delivery.failures)
+            )
+            rate = share * size / 1e6 / (now - started)
+            done = len(delivery.done)
+            text = f"{share:.0%}, {rate:,.1f} MB/s per node, {done} of {nodes} nodes done"
+            if on_terminal:
+                draw = draw or stack.enter_context(_bar())
+                draw(share, text)
+            else:
+                print(f"yeet: {text}", file=sys.stderr, flush=True)
+
+        yield show
+
+
+@contextlib.contextmanager
+def _bar() -> Iterator[Callable[[float, str], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TimeElapsedColumn
+
+    columns = ("yeet", BarColumn(), "{task.description}", TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as display:
+        task = display.add_task("", total=1)
+        yield lambda share, text: display.update(task, completed=share, description=text)

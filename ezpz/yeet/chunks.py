@@ -8,12 +8,55 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from ezpz.yeet import topology
+# MERGED ezpz.yeet.topology
+# How a broadcast's bytes are cut into chunks, stripes and lanes.
+
+STRIPES = 2
+
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 64 << 10, 4 << 20
+# It stays in a core's cache from the socket through the hash to the file.
+_LARGEST_PIECE = 256 << 10
+_BYTES_PER_LANE = 64 << 20
+_MOST_LANES_PER_STRIPE = 8
+
+
+def chunk_size(size: int) -> int:
+    """Small enough that the pipeline fills in a sliver of the time: about 1/1024 of the whole."""
+    return min(_LARGEST_CHUNK, max(_SMALLEST_CHUNK, 1 << (max(size - 1, 0) >> 10).bit_length()))
+
+
+def chunk_count(size: int) -> int:
+    return -(-size // chunk_size(size))
+
+
+def chunk_span(size: int, index: int) -> tuple[int, int]:
+    """Return the chunk's offset and length."""
+    offset = index * chunk_size(size)
+    return offset, min(chunk_size(size), size - offset)
+
+
+def piece_size(size: int) -> int:
+    """So much is received, hashed and written at a time."""
+    return min(chunk_size(size), _LARGEST_PIECE)
+
+
+def split_into_lanes(size: int, cores: int | None = None) -> list[range]:
+    """Return the chunks of each connection. Lane n is in stripe n % 2, and has its own thread.
+
+    One thread hashes no faster than one core, so a fast link needs several.
+    """
+    by_cores, by_size = (cores or os.cpu_count() or 1) // 4, size // _BYTES_PER_LANE // STRIPES
+    count = STRIPES * max(1, min(by_cores, by_size, _MOST_LANES_PER_STRIPE))
+    return [range(lane, chunk_count(size), count) for lane in range(count)]
+
+
+# MERGED ezpz.yeet.chunks
+# A node's copy while it arrives. Both transports write here, and relay from here.
 
 DIGEST_BYTES = 32
 
 
-class Span(NamedTuple):
+class FileSpan(NamedTuple):
     """Bytes of an open file, which the kernel can send without showing them to us."""
 
     descriptor: int
@@ -22,17 +65,17 @@ class Span(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    content: bytes | memoryview | Span
+    content: bytes | memoryview | FileSpan
     digest: bytes
 
     @property
     def data(self) -> bytes | memoryview:
-        if isinstance(span := self.content, Span):
+        if isinstance(span := self.content, FileSpan):
             return os.pread(span.descriptor, span.length, span.offset)
         return span
 
 
-class Provider(Protocol):
+class ChunkProvider(Protocol):
     size: int
 
     def get(self, index: int, patience: float) -> Chunk | None:
@@ -42,7 +85,7 @@ class Provider(Protocol):
         """Return every chunk's digest, or nothing if they are not known beforehand."""
 
 
-class Abandoned(Exception):
+class CopyAbandoned(Exception):
     """This node will get no more chunks."""
 
 
@@ -58,7 +101,7 @@ class ChunkStore:
         flags = os.O_RDONLY if is_whole else os.O_RDWR | os.O_CREAT
         self._data = os.open(data, flags, 0o600)
         self._digests = os.open(digests, flags, 0o600)
-        self._count = topology.chunk_count(size)
+        self._count = chunk_count(size)
         self._settled = threading.Event()
         self._counting = threading.Lock()
         self._have: dict[int, bytes] = dict(self._recorded()) if is_whole else {}
@@ -77,18 +120,18 @@ class ChunkStore:
                 self._have[index] = digest
 
     def _chunk(self, index: int, digest: bytes) -> Chunk:
-        return Chunk(Span(self._data, *topology.chunk_span(self.size, index)), digest)
+        return Chunk(FileSpan(self._data, *chunk_span(self.size, index)), digest)
 
     def missing(self, indexes: Iterable[int]) -> list[int]:
         return [index for index in indexes if index not in self._have]
 
     @property
     def held(self) -> int:
-        return min(self.size, len(self._have) * topology.chunk_size(self.size))
+        return min(self.size, len(self._have) * chunk_size(self.size))
 
     def put(self, index: int, chunk: Chunk) -> bool:
         """Return False, storing nothing, if the data does not match the digest."""
-        (offset, length), data = topology.chunk_span(self.size, index), chunk.data
+        (offset, length), data = chunk_span(self.size, index), chunk.data
         if len(data) != length or hashlib.sha256(data).digest() != chunk.digest:
             return False
         self.write(offset, data)
@@ -106,14 +149,14 @@ class ChunkStore:
                 data, offset = data[count:], offset + count
         except OSError as error:
             self.abandon(error)
-            raise Abandoned from error
+            raise CopyAbandoned from error
 
     def vouch(self, index: int, digest: bytes) -> None:
         """The chunk has been written, and has this digest."""
         self._write(self._digests, index * DIGEST_BYTES, digest)
         with self._counting:
             self._have[index] = digest
-            self.received += topology.chunk_span(self.size, index)[1]
+            self.received += chunk_span(self.size, index)[1]
             arrival = self._awaited.pop(index, None)
         if arrival:
             arrival.set()
@@ -130,7 +173,7 @@ class ChunkStore:
         if digest := self._have.get(index):
             return self._chunk(index, digest)
         if self.failure:
-            raise Abandoned
+            raise CopyAbandoned
         return None
 
     def manifest(self) -> bytes:
@@ -157,14 +200,14 @@ class ChunkStore:
         os.close(self._digests)
 
 
-class Reader:
+class ChunkReader:
     """The copy as a stream, whose reads wait for the chunks."""
 
     def __init__(self, store: ChunkStore) -> None:
         self._store, self._next, self._rest = store, 0, memoryview(b"")
 
     def read(self, size: int) -> bytes:
-        while len(self._rest) < size and self._next < topology.chunk_count(self._store.size):
+        while len(self._rest) < size and self._next < chunk_count(self._store.size):
             chunk = self._store.get(self._next, None)
             assert chunk
             self._rest, self._next = memoryview(bytes(self._rest) + chunk.data), self._next + 1

@@ -7,20 +7,116 @@ import itertools
 import json
 import os
 import stat
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ezpz.cluster.scratch import free_bytes, private_folder, remove_tree
-from ezpz.errors import EzpzError, is_disk_full
-from ezpz.yeet import cache, topology
-from ezpz.yeet.chunks import DIGEST_BYTES, Abandoned, ChunkStore, Reader
+from ezpz.common.errors import EzpzError, is_disk_full
+from ezpz.common.files import (
+    clear_work_folders,
+    free_bytes,
+    make_private_folder,
+    remove_tree,
+    unclaimed_user_folder,
+    user_folder,
+)
+from ezpz.yeet import chunks
+from ezpz.yeet.chunks import DIGEST_BYTES, ChunkReader, ChunkStore, CopyAbandoned
+
+# MERGED ezpz.yeet.cache
+# A node's cache of images.
+
+# A job that has just staged an image has not opened it yet.
+_RECENT_SECONDS = 600
+STATE_STEM = ".ezpz-yeet"
+
+
+def staged_path(stage_dir: str, sha256: str) -> Path:
+    """Return where a plan expects an image. `local_staged_path` has where it is."""
+    return user_folder(stage_dir) / "images" / f"{sha256}.sif"
+
+
+def local_staged_path(staged: Path) -> Path:
+    """Another user may have taken the usual folder's name on this node."""
+    return make_private_folder(staged.parents[2]) / "images" / staged.name
+
+
+def state_folder(target: Path) -> Path:
+    """Return where the lock, stamp and partial copy of `target` are kept, on its own disk."""
+    return unclaimed_user_folder(target.parent, STATE_STEM) / target.name
+
+
+@contextlib.contextmanager
+def lock_staged_image(image: Path) -> Iterator[None]:
+    """Keep the image from being evicted."""
+    with image.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        yield
+
+
+def inspect_image_cache(stage_dir: str, clean: bool) -> list[dict[str, Any]]:
+    if clean:
+        clear_work_folders("imports", stage_dir)
+    return list_cached_images(unclaimed_user_folder(stage_dir) / "images", clean)
+
+
+def list_cached_images(
+    folder: Path, clean: bool = False, until_free: int | None = None
+) -> list[dict[str, Any]]:
+    """List the images, least recently used first.
+
+    `clean` removes those that no job is using or staging. `until_free` removes only as many as it
+    takes to have that many bytes free, and none that was used in the last minutes.
+    """
+    # A site's cleaner may have taken the stamps, which are older than the last use of the image.
+    files = (*folder.glob("*.sif"), *unclaimed_user_folder(folder, STATE_STEM).glob("*.sif"))
+    images = {folder / file.name for file in files}
+    entries = []
+    for used, image in sorted((_last_use(image), image) for image in images):
+        state = state_folder(image)
+        copies = [file for file in (image, state / "partial") if file.exists()]
+        if not copies:
+            continue
+        entry = {"sha256": image.stem, "bytes": sum(file.stat().st_size for file in copies)}
+        is_spare = until_free is not None and time.time() - used > _RECENT_SECONDS
+        is_wanted = clean or (is_spare and free_bytes(folder) < (until_free or 0))
+        try:
+            with _undisturbed(state / "lock", copies[0]):
+                status = "ready" if copies[0] == image else "partial"
+                if is_wanted:
+                    status = "removed"
+                    for file in (*copies, state / "digests", state / "stamp"):
+                        file.unlink(missing_ok=True)
+        except (BlockingIOError, FileNotFoundError):
+            status = "in use"
+        entries.append({**entry, "state": status})
+    return entries
+
+
+def _last_use(image: Path) -> float:
+    state = state_folder(image)
+    return state.stat().st_mtime if state.exists() else 0
+
+
+@contextlib.contextmanager
+def _undisturbed(lock: Path, copy: Path) -> Iterator[None]:
+    """Raise BlockingIOError if a job stages or uses the copy. It needs no free space."""
+    with contextlib.ExitStack() as stack:
+        if lock.exists():
+            fcntl.flock(stack.enter_context(lock.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(stack.enter_context(copy.open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+
+
+# MERGED ezpz.yeet.destination
+# Where a broadcast lands on one node. The result appears whole, by rename, or not at all.
 
 STAMP_FORMAT = 1
-FAILED_NODES = ".ezpz-yeet-failed-nodes.txt"
+FAILED_NODES_FILE = ".ezpz-yeet-failed-nodes.txt"
 
 
-class Task(NamedTuple):
+class CopyTask(NamedTuple):
     kind: str
     """image, file, or folder (which travels as a tar file)."""
     target: str
@@ -52,10 +148,10 @@ def _sha256(path: str | Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-class Destination:
+class CopyDestination:
     """Holds the target's lock from `open` until `finish` or `release`."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: CopyTask) -> None:
         self.task, self._target = task, Path(task.target)
         self._state = Path()
         self._lock = contextlib.ExitStack()
@@ -71,8 +167,8 @@ class Destination:
                     "such a folder, and an image or a conda environment brings its own Python"
                 )
         if self.task.kind == "image":
-            self._target = cache.on_this_node(self._target)
-        self._state = private_folder(self._target.parent, cache.STATE_STEM) / self._target.name
+            self._target = local_staged_path(self._target)
+        self._state = make_private_folder(self._target.parent, STATE_STEM) / self._target.name
         self._state.mkdir(exist_ok=True)
         fcntl.flock(self._lock.enter_context((self._state / "lock").open("a")), fcntl.LOCK_EX)
         os.utime(self._state)  # Its time of last use.
@@ -101,7 +197,7 @@ class Destination:
         digests = self._state / "digests"
         if self._state == Path() or not digests.exists() or not self._are_digests_ours():
             return None
-        is_complete = digests.stat().st_size == topology.chunk_count(self.task.size) * DIGEST_BYTES
+        is_complete = digests.stat().st_size == chunks.chunk_count(self.task.size) * DIGEST_BYTES
         if self.task.kind == "folder" or not is_complete:
             return None
         store = ChunkStore(self._target, digests, self.task.size, is_whole=True)
@@ -116,7 +212,7 @@ class Destination:
 
     def was_replaced(self) -> bool:
         """Whether another broadcast has put something else there."""
-        self._state = cache.state_folder(self._target)
+        self._state = state_folder(self._target)
         return not self._is_the_source() and next(self._stamp(), {}) != self._header()
 
     def release(self) -> None:
@@ -153,7 +249,7 @@ class Destination:
 
     def _chunks_match(self) -> bool:
         with self._target.open("rb") as file:
-            blocks = iter(lambda: file.read(topology.chunk_size(self.task.size)), b"")
+            blocks = iter(lambda: file.read(chunks.chunk_size(self.task.size)), b"")
             found = b"".join(hashlib.sha256(block).digest() for block in blocks)
         digests = self._state / "digests"
         return digests.exists() and found == digests.read_bytes()
@@ -168,7 +264,7 @@ class Destination:
         # The second is that of a run that was interrupted as it put its copy in place.
         stamps = (self._stamp(name) for name in ("stamp", "stamp.partial"))
         ours = {entry[0] for stamp in stamps for entry in stamp if isinstance(entry, list)}
-        ours.add(f"/{FAILED_NODES}")
+        ours.add(f"/{FAILED_NODES_FILE}")
         if foreign := next((name for name in _entries(str(target)) if name not in ours), None):
             raise EzpzError(
                 f"{target}{foreign} would be lost, and ezpz did not put it there; "
@@ -179,7 +275,7 @@ class Destination:
         # A folder's archive is kept for relaying while it is unpacked.
         needed = self.task.size * (2 if self.task.kind == "folder" else 1) - held
         if self.task.kind == "image" and free_bytes(self._state) < needed:
-            cache.survey(self._target.parent, until_free=needed)
+            list_cached_images(self._target.parent, until_free=needed)
         if (free := free_bytes(self._state)) < needed:
             raise EzpzError(
                 f"{needed / 1e6:,.0f} MB are needed and {self._target.parent} has "
@@ -205,13 +301,13 @@ class Destination:
             stamp.writelines(json.dumps(entry) + "\n" for entry in entries)
 
     def _unpack(self, store: ChunkStore) -> None:
-        from ezpz.yeet.archive import unpack
-        from ezpz.yeet.relocate import is_environment, relocate
+        from ezpz.yeet.archive import unpack_tar
+        from ezpz.yeet.relocate import is_environment, relocate_environment
 
         root, modes = self._state / "unpacked", {}
         try:
-            with contextlib.suppress(Abandoned):  # `wait` says why.
-                modes = unpack(Reader(store), root, self.task.is_gzip)
+            with contextlib.suppress(CopyAbandoned):  # `wait` says why.
+                modes = unpack_tar(ChunkReader(store), root, self.task.is_gzip)
             store.wait()
             # An archive of one folder is that folder.
             top = list(root.iterdir())
@@ -219,7 +315,7 @@ class Destination:
             content = top[0] if is_wrapped and top[0].is_dir() else root
             if not (self.task.old_paths or is_environment(content)):
                 self._refuse_links_out_of_an_archive(content)
-            relocate(content, self._target, self.task.old_paths)
+            relocate_environment(content, self._target, self.task.old_paths)
             for name, mode in reversed(modes.items()):
                 # A folder must be writable to be renamed.
                 (root / name).chmod(mode & 0o777 | (0o700 if root / name in (root, content) else 0))
@@ -264,10 +360,10 @@ def _entries(root: str) -> Iterator[str]:
 
 
 def was_replaced(task: dict[str, Any]) -> bool:
-    return Destination(Task(**task)).was_replaced()
+    return CopyDestination(CopyTask(**task)).was_replaced()
 
 
-def explain(error: Exception) -> str:
+def explain_copy_error(error: Exception) -> str:
     if isinstance(error, EzpzError):
         return str(error)
     is_full = is_disk_full(error)

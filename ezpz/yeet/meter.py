@@ -14,7 +14,7 @@ _BUSY_SHARE = 0.6
 _NEWS_FACTOR = 1.6
 
 
-class Count(NamedTuple):
+class StripeCount(NamedTuple):
     """Of one stripe, since the start."""
 
     received: int
@@ -22,17 +22,17 @@ class Count(NamedTuple):
     """The seconds for which it had all that its parent had."""
 
 
-class Meter:
+class RateMeter:
     """A node speaks only of a change, so that thousands of them need not be polled."""
 
     def __init__(self, piece: int) -> None:
         """`piece` is how many bytes are counted at a time."""
         self._least_bytes = _LEAST_PIECES * piece
         self._route = 0
-        self._start: tuple[float, Sequence[Count]] | None = None
+        self._start: tuple[float, Sequence[StripeCount]] | None = None
         self._told: Pace | None = None
 
-    def look(self, now: float, route: int, counts: Sequence[Count]) -> Pace | None:
+    def look(self, now: float, route: int, counts: Sequence[StripeCount]) -> Pace | None:
         if route != self._route or not self._start:
             self._route, self._start, self._told = route, (now, counts), None
             return None

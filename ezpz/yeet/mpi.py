@@ -7,9 +7,9 @@ from typing import Any
 
 from ezpz.control.link import in_background
 from ezpz.control.messages import MpiFailed, Route
-from ezpz.yeet import topology
-from ezpz.yeet.chunks import DIGEST_BYTES, Abandoned, Chunk, ChunkStore
-from ezpz.yeet.transport import TcpTransport
+from ezpz.yeet import chunks
+from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkStore, CopyAbandoned
+from ezpz.yeet.tcp import TcpTransport
 
 _STALL_SECONDS = 10
 _IN_FLIGHT = 2
@@ -17,7 +17,7 @@ _IN_FLIGHT = 2
 _POLL_SECONDS = 0.002
 
 
-def start(nodes: int) -> Any:
+def start_mpi(nodes: int) -> Any:
     from mpi4py import MPI
 
     if MPI.COMM_WORLD.Get_size() != nodes:
@@ -47,7 +47,7 @@ class MpiTransport:
     def _relay(self, route: Route) -> None:
         try:
             _relay(self._world, self._tcp.store, route)
-        except Abandoned:
+        except CopyAbandoned:
             pass
         except (OSError, RuntimeError) as error:
             self._tcp.tell(MpiFailed(str(error)))
@@ -60,7 +60,7 @@ def _relay(world: Any, store: ChunkStore, route: Route) -> None:
     """Every chunk is sent, since a parent does not know what its children already have."""
 
     def chunks_of(stripe: int) -> range:
-        return range(stripe, topology.chunk_count(store.size), topology.STRIPES)
+        return range(stripe, chunks.chunk_count(store.size), chunks.STRIPES)
 
     streams: list[_Inflow | _Outflow] = [
         _Inflow(world, store, parent, stripe, chunks_of(stripe))
@@ -95,7 +95,7 @@ class _Inflow(_Stream):
     def advance(self) -> bool:
         while self.waiting and len(self.requests) < _IN_FLIGHT:
             index = self.waiting.popleft()
-            buffer = bytearray(DIGEST_BYTES + topology.chunk_span(self.store.size, index)[1])
+            buffer = bytearray(DIGEST_BYTES + chunks.chunk_span(self.store.size, index)[1])
             self.requests.append((self.world.Irecv(buffer, self.peer, self.tag), index, buffer))
         if not self.requests[0][0].Test():
             return False

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.sif_table import file_system_offset
-from ezpz.yeet import topology
-from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkStore, Span
+from ezpz.yeet import chunks
+from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkStore, FileSpan
 
 _SAMPLES = 16
 _MOST_IMAGES = 8
@@ -28,15 +28,15 @@ class _Donor:
             size,
             manifest,
         )
-        count = topology.chunk_count(size)
+        count = chunks.chunk_count(size)
         self._step = max(1, count // _SAMPLES)
         # The first chunk has the headers, which always differ.
         self.matches = [index for index in range(1, count, self._step) if self._has(index)]
 
     def _chunk(self, index: int) -> Chunk:
-        offset, length = topology.chunk_span(self._size, index)
+        offset, length = chunks.chunk_span(self._size, index)
         digest = self._manifest[index * DIGEST_BYTES : (index + 1) * DIGEST_BYTES]
-        return Chunk(Span(self._descriptor, max(0, offset + self._shift), length), digest)
+        return Chunk(FileSpan(self._descriptor, max(0, offset + self._shift), length), digest)
 
     def _has(self, index: int) -> bool:
         chunk = self._chunk(index)
@@ -49,7 +49,7 @@ class _Donor:
                 store.put(index, self._chunk(index))
 
 
-def take_from(images: Sequence[Path], store: ChunkStore, manifest: bytes, offset: int) -> None:
+def reuse_chunks(images: Sequence[Path], store: ChunkStore, manifest: bytes, offset: int) -> None:
     """Each chunk is checked against `manifest`. `offset` is that of the new image's file system."""
     with contextlib.ExitStack() as stack:
         donors = []
@@ -60,7 +60,7 @@ def take_from(images: Sequence[Path], store: ChunkStore, manifest: bytes, offset
                 donors.append(_Donor(descriptor, shift, store.size, manifest))
         best = max(donors, key=lambda donor: len(donor.matches), default=None)
         if best and best.matches:
-            lanes = topology.lanes(store.size)
+            lanes = chunks.split_into_lanes(store.size)
             with ThreadPoolExecutor(len(lanes)) as pool:
                 list(pool.map(lambda lane: best.give(store, lane), lanes))
 

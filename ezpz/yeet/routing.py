@@ -20,10 +20,9 @@ from ezpz.control.messages import (
     Received,
     Route,
 )
-from ezpz.yeet.slowness import Blame, Slowness
-from ezpz.yeet.spot_check import SpotCheck
-from ezpz.yeet.topology import STRIPES
-from ezpz.yeet.trees import SOURCE, Edge, Trees
+from ezpz.yeet.chunks import STRIPES
+from ezpz.yeet.slow_nodes import SlowNode, SlowNodeDetector, SourceSpeedCheck
+from ezpz.yeet.trees import SOURCE, BroadcastTrees, Edge
 
 # A batch's last node is some hops behind its first, so the next batch must come that much later.
 _GATHER_SECONDS, _GATHER_SECONDS_PER_NODE, _LONGEST_GATHER_SECONDS = 0.1, 0.005, 0.75
@@ -37,7 +36,7 @@ _NAMING_SECONDS = 1.5
 
 
 @dataclass
-class Delivery(Tally):
+class BroadcastStatus(Tally):
     """What is known of each host, over all rounds."""
 
     held: dict[str, int] = field(default_factory=dict)
@@ -57,7 +56,7 @@ class Delivery(Tally):
         return super().progress + sum(self.held.values())
 
 
-class Routing:
+class BroadcastRouter:
     """It sees each event after `gathering`, which knows who is done and who has failed."""
 
     def __init__(
@@ -66,15 +65,15 @@ class Routing:
         hosts: Sequence[str],
         root: int | None,
         size: int,
-        delivery: Delivery,
+        delivery: BroadcastStatus,
         uses_mpi: bool,
         now: float,
     ) -> None:
         self._gathering, self._hosts, self._root = gathering, hosts, root
         self._delivery, self._uses_mpi = delivery, uses_mpi
-        self._trees = Trees(root)
-        self._slowness = Slowness(self._trees, root)
-        self._spot_check = SpotCheck(self._trees, self._slowness, root, size)
+        self._trees = BroadcastTrees(root)
+        self._slowness = SlowNodeDetector(self._trees, root)
+        self._spot_check = SourceSpeedCheck(self._trees, self._slowness, root, size)
         self._addresses: dict[int, Address] = {}
         self._arrivals: dict[int, float] = {}
         """The nodes that are ready and have no parents yet."""
@@ -82,7 +81,7 @@ class Routing:
         """Each node's latest route: its number and its parents."""
         self._lost_parents: dict[int, list[Edge]] = collections.defaultdict(list)
         """Since each node last got anything of the stripe."""
-        self._blames: dict[int, tuple[Blame, float]] = {}
+        self._blames: dict[int, tuple[SlowNode, float]] = {}
         self._readmitted: set[int] = set()
         self._failures_seen = 0
         self._last_news = self._next_judging = now

@@ -1,26 +1,120 @@
-"""What is broadcast, as chunks that can be read in any order. Only the CLI reads a source."""
+"""Turns what the user named into a source and a task."""
 
 import bisect
 import contextlib
 import hashlib
 import os
+import re
 import stat
+import sys
+import tempfile
 import threading
 import weakref
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from ezpz.errors import EzpzError
-from ezpz.files import shared_write
-from ezpz.text import InputError, read_bytes
-from ezpz.yeet import topology
-from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, Span
-from ezpz.yeet.walk import Entry, Walk
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import shared_write, work_folder
+from ezpz.common.text import InputError, read_bytes
+from ezpz.sif_table import file_system_offset
+from ezpz.yeet import chunks
+from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, FileSpan
+from ezpz.yeet.destination import FAILED_NODES_FILE, CopyTask, staged_path
+
+# MERGED ezpz.yeet.walk
+# Lists what a folder's copy must hold, so that its links lead to the same content on any node.
+
+_EACH_NODES_OWN = re.compile(
+    r"(/usr)?/(s?bin|include|lib(32|64|exec)?|share)/.*|/(etc|proc|sys)/.*|/dev/(?!shm/).*"
+)
+
+
+class FolderEntry(NamedTuple):
+    path: str
+    """Where it is read from."""
+    name: str
+    status: os.stat_result
+    target: str = ""
+    """What a link says in the copy."""
+
+
+class FolderWalker:
+    """Yields a folder's files, folders and links. Sockets, pipes and devices are left out.
+
+    A link that leads out of the folder gives way to what it leads to. These stay links: the
+    system's files, a venv's Python, and a folder that is named by its absolute path, which may be
+    a whole data set or the place for results.
+    """
+
+    def __init__(self, root: Path, top: str, follows_folders: bool) -> None:
+        self._root, self._top, self._follows_folders = str(root), top, follows_folders
+        self._placed = {self._root: top}
+        """The names in the copy of the root and of the folders that links led to."""
+        self.needed: dict[str, str] = {}
+        """The links that stay and that a node must be able to follow, with their targets."""
+
+    def __iter__(self) -> Iterator[FolderEntry]:
+        return self._visit(self._root, self._top, Path(self._root).stat(), self._top)
+
+    def _visit(
+        self, path: str, name: str, status: os.stat_result, top: str
+    ) -> Iterator[FolderEntry]:
+        """`top` names the innermost of the placed folders that it lies in."""
+        if stat.S_ISLNK(status.st_mode):
+            if (target := self._target_in_the_copy(path, name, top)) is not None:
+                yield FolderEntry(path, name, status, target)
+                return
+            path, top = os.path.realpath(path), name
+            if stat.S_ISDIR((status := Path(path).stat()).st_mode):
+                self._placed[path] = name
+        if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
+            yield FolderEntry(path, name, status)
+        if stat.S_ISDIR(status.st_mode):
+            for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
+                if entry.name != FAILED_NODES_FILE:
+                    status = entry.stat(follow_symlinks=False)
+                    yield from self._visit(entry.path, f"{name}/{entry.name}", status, top)
+
+    def _target_in_the_copy(self, path: str, name: str, top: str) -> str | None:
+        """Return None if the link is to be replaced by what it leads to."""
+        text, folder = os.readlink(path), name.rpartition("/")[0]  # noqa: PTH115 (verbatim)
+        is_absolute = text.startswith("/")
+        reached = os.path.normpath(f".{folder.removeprefix(top)}/{text}")
+        if not is_absolute and not Path(reached).is_relative_to(".."):
+            return text
+        real = Path(os.path.realpath(path))
+        is_broken = not os.path.exists(path)  # noqa: PTH110 (never raises)
+        if is_broken or Path(os.path.normpath(text)).is_relative_to(self._root):
+            return text  # `relocate` moves the second kind.
+        for place, placed_as in self._placed.items():
+            if real.is_relative_to(place):
+                return os.path.relpath(placed_as / real.relative_to(place), folder)
+        outside = text if is_absolute else str(real)
+        if re.search(r"/bin/(python|pypy)[^/]*$", path) and _is_in_venv(path):
+            self.needed[name.removeprefix(f"{self._top}/")] = outside
+            return outside
+        is_the_systems = _EACH_NODES_OWN.fullmatch(str(real))
+        if is_the_systems or Path(self._root).is_relative_to(real):  # That may be the whole disk.
+            return outside
+        if real.is_dir() and is_absolute and not self._follows_folders:
+            self.needed[name.removeprefix(f"{self._top}/")] = outside
+            return outside
+        return None
+
+
+def _is_in_venv(program: str) -> bool:
+    return (Path(program).parents[1] / "pyvenv.cfg").is_file()
+
+
+# MERGED ezpz.yeet.sources
+# What is broadcast, as chunks that can be read in any order. Only the CLI reads a source.
 
 _MANIFEST_HEADER = b"ezpz chunk digests, format 1\n"
 _TAR_BLOCK = 512
 
 
-class Source:
+class BroadcastSource:
     size: int
     identity: str
     """Changes whenever the content may have."""
@@ -42,7 +136,7 @@ class Source:
         return b""
 
     def _chunk(self, index: int) -> Chunk:
-        data = self._read(*topology.chunk_span(self.size, index))
+        data = self._read(*chunks.chunk_span(self.size, index))
         self._check(index, digest := hashlib.sha256(data).digest())
         return Chunk(data, digest)
 
@@ -54,7 +148,7 @@ class Source:
             self.failure = error if isinstance(error, EzpzError) else unreadable
             raise self.failure from None
         with self._counting:
-            self.bytes_read += topology.chunk_span(self.size, index)[1]
+            self.bytes_read += chunks.chunk_span(self.size, index)[1]
         return chunk
 
 
@@ -73,7 +167,7 @@ def _read_unchanged(path: str | Path, version: tuple[int, ...], offset: int, len
     return data
 
 
-class FileSource(Source):
+class FileSource(BroadcastSource):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._path, self._version = path, _version(path.stat())
@@ -86,13 +180,15 @@ class FileSource(Source):
         if not self.is_suspect:
             digest = self._digest(index)
             if _version(os.fstat(self._descriptor)) == self._version:
-                return Chunk(Span(self._descriptor, *topology.chunk_span(self.size, index)), digest)
+                return Chunk(
+                    FileSpan(self._descriptor, *chunks.chunk_span(self.size, index)), digest
+                )
         return super()._chunk(index)
 
     def _digest(self, index: int) -> bytes:
         (offset, length), piece = (
-            topology.chunk_span(self.size, index),
-            topology.piece_size(self.size),
+            chunks.chunk_span(self.size, index),
+            chunks.piece_size(self.size),
         )
         digest = hashlib.sha256()
         for start in range(0, length, piece):
@@ -124,7 +220,7 @@ class ImageSource(FileSource):
 
     def _stored(self) -> bytes | None:
         with contextlib.suppress(OSError, InputError):
-            size = topology.chunk_count(self.size) * DIGEST_BYTES
+            size = chunks.chunk_count(self.size) * DIGEST_BYTES
             stored = read_bytes(self._file, len(_MANIFEST_HEADER) + size)
             if len(digests := stored.removeprefix(_MANIFEST_HEADER)) == size:
                 return digests
@@ -132,8 +228,8 @@ class ImageSource(FileSource):
 
     def _compute(self) -> bytes:
         whole, digests = hashlib.sha256(), bytearray()
-        for index in range(topology.chunk_count(self.size)):
-            whole.update(data := self._read(*topology.chunk_span(self.size, index)))
+        for index in range(chunks.chunk_count(self.size)):
+            whole.update(data := self._read(*chunks.chunk_span(self.size, index)))
             digests += hashlib.sha256(data).digest()
         if whole.hexdigest() != self.identity:
             raise self._damaged()
@@ -155,12 +251,12 @@ class ImageSource(FileSource):
         )
 
 
-class FolderSource(Source):
+class FolderSource(BroadcastSource):
     """A folder as a tar file that is never written: headers in memory, contents read on demand."""
 
     def __init__(self, root: Path, top: str = ".", follows_folders: bool = False) -> None:
         super().__init__()
-        self.walk = Walk(root, top, follows_folders)
+        self.walk = FolderWalker(root, top, follows_folders)
         self._offsets: list[int] = []
         self._entries: list[tuple[bytes, str, tuple[int, int, int] | None]] = []
         self.size, identity = 0, hashlib.sha256(os.fsencode(root))
@@ -192,11 +288,11 @@ class FolderSource(Source):
 
         # No name and no time, so that the same folder gives the same bytes.
         with file.open("wb") as raw, gzip.GzipFile("", "wb", level, raw, mtime=0) as packed:
-            for index in range(topology.chunk_count(self.size)):
-                packed.write(self._read(*topology.chunk_span(self.size, index)))
+            for index in range(chunks.chunk_count(self.size)):
+                packed.write(self._read(*chunks.chunk_span(self.size, index)))
 
 
-def _tar_header(entry: Entry) -> bytes:
+def _tar_header(entry: FolderEntry) -> bytes:
     import tarfile
 
     header, status = tarfile.TarInfo(entry.name), entry.status
@@ -208,3 +304,93 @@ def _tar_header(entry: Entry) -> bytes:
     else:
         header.size, header.mtime = status.st_size, int(status.st_mtime)
     return header.tobuf(tarfile.GNU_FORMAT)
+
+
+# MERGED ezpz.yeet.requests
+# Turns what the user named into a source and a task.
+
+_ARCHIVE_ENDINGS = (".tar.gz", ".tgz")
+_NODE_LOCAL = (Path("/usr"), Path("/bin"))
+
+
+def active_environment(env: Mapping[str, str]) -> Path:
+    in_venv = sys.prefix if sys.prefix != sys.base_prefix else None
+    if not (prefix := env.get("VIRTUAL_ENV") or env.get("CONDA_PREFIX") or in_venv):
+        raise EzpzError("no venv or conda environment is active; activate one, or name a source")
+    return Path(prefix)
+
+
+def shared_interpreter(path: Path) -> Path | None:
+    """Return the Python that a venv's copy would still load from where it is now."""
+    if not (path / "pyvenv.cfg").is_file():
+        return None
+    python = (path / "bin/python").resolve()
+    return (
+        None
+        if any(python.is_relative_to(top) for top in (path.resolve(), *_NODE_LOCAL))
+        else python
+    )
+
+
+def changed_since(environment: Path, archive: Path) -> str | None:
+    """Return a file of the environment that is newer than its archive. Bytecode does not count."""
+    packed = archive.stat().st_mtime
+    for entry in FolderWalker(environment.resolve(), ".", follows_folders=False):
+        is_content = stat.S_ISREG(entry.status.st_mode) and not entry.name.endswith(".pyc")
+        if is_content and entry.status.st_mtime > packed:
+            return entry.name.removeprefix("./")
+    return None
+
+
+def prepare_image_copy(
+    path: Path, sha256: str, cache: Path, stage_dir: str, verify: bool = False
+) -> tuple[BroadcastSource, CopyTask]:
+    source = ImageSource(path, sha256, cache)
+    task = CopyTask("image", str(staged_path(stage_dir, sha256)), source.size, sha256, verify)
+    with contextlib.suppress(EzpzError):  # Only the reuse of a related image needs it.
+        task = task._replace(file_system_offset=file_system_offset(path))
+    return source, task
+
+
+def target_of(path: Path, destination: Path | None) -> tuple[str, Path]:
+    """Return the kind of task, and the path that will appear on each node."""
+    if not (path.is_dir() or path.is_file()):
+        raise EzpzError(f"{path} is no file or folder; check the path")
+    name = Path(os.path.abspath(path)).name  # noqa: PTH100 (a link keeps its own name)
+    ending = next((ending for ending in _ARCHIVE_ENDINGS if name.endswith(ending)), "")
+    folder = Path(os.path.abspath(destination or "/tmp"))  # noqa: PTH100 (links are per node)
+    if path.is_file() and not ending:
+        return "file", folder / name
+    target = folder if destination else folder / name.removesuffix(ending if path.is_file() else "")
+    if len(target.parts) < 3:
+        raise EzpzError(f"the copy would replace {target} itself; use --dst {target / 'NAME'}")
+    real, lands = path.resolve(), target.resolve()
+    if real != lands and (lands.is_relative_to(real) or real.is_relative_to(lands)):
+        raise EzpzError(f"{path} and {target} lie one inside the other; choose another --dst")
+    return "folder", target
+
+
+@contextlib.contextmanager
+def prepare_path_copy(
+    path: Path, destination: Path | None, compress: bool, verify: bool, follows: bool = False
+) -> Iterator[tuple[BroadcastSource, CopyTask]]:
+    kind, target = target_of(path, destination)
+    real = path.resolve()
+    source = FolderSource(real, follows_folders=follows) if real.is_dir() else FileSource(real)
+    task = CopyTask(
+        *(kind, str(target), source.size, source.identity, verify),
+        mode=stat.S_IMODE(real.stat().st_mode) & 0o777,
+        origin=str(real),
+        origin_times=(real.stat().st_ino, real.stat().st_ctime_ns),
+        is_gzip=kind == "folder" and (compress or real.is_file()),
+        old_paths=(str(real), str(path.absolute())) if real.is_dir() else (),
+    )
+    if isinstance(source, FolderSource):
+        task = task._replace(outside_links=tuple(source.walk.needed.items()))
+    if compress and isinstance(source, FolderSource):
+        with work_folder("packs", parent=tempfile.gettempdir()) as folder:
+            source.compress_to(folder / "packed", level=1)
+            packed = FileSource(folder / "packed")
+            yield packed, task._replace(size=packed.size)
+    else:
+        yield source, task

@@ -1,23 +1,29 @@
-"""Chunks over TCP: the server that every node and the source have, and one request to one.
-
-Both sides prove that they hold the run's secret. The child lists the chunks that it lacks. The
-parent sends each as it gets it, and a beat while it waits, so that silence means trouble.
-"""
+"""How a node's chunks arrive, by the routes that the CLI gives it. TCP is the default."""
 
 import contextlib
 import errno
+import hashlib
 import os
 import socket
 import struct
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
+from ezpz.common.errors import EzpzError
 from ezpz.control import handshake
-from ezpz.control.messages import Address
-from ezpz.errors import EzpzError
-from ezpz.yeet import topology
-from ezpz.yeet.chunks import DIGEST_BYTES, Abandoned, Chunk, Provider, Span
+from ezpz.control.link import in_background
+from ezpz.control.messages import THE_SOURCE, Address, LostParent, Message, Route
+from ezpz.yeet import chunks
+from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkProvider, ChunkStore, CopyAbandoned, FileSpan
+from ezpz.yeet.meter import LOOK_SECONDS, RateMeter, StripeCount
+
+# MERGED ezpz.yeet.tcp
+# Chunks over TCP: the server that every node and the source have, and one request to one.
+#
+# Both sides prove that they hold the run's secret. The child lists the chunks that it lacks. The
+# parent sends each as it gets it, and a beat while it waits, so that silence means trouble.
 
 BEAT_SECONDS = 0.25
 SILENCE_SECONDS = 0.6
@@ -73,11 +79,11 @@ def fetch_manifest(address: Address, secret: str, size: int) -> bytes:
     with socket.socket() as connection:
         open_to(connection, address, secret, SOURCE_SECONDS)
         connection.sendall(_COUNT.pack(_MANIFEST))
-        return _read(connection, topology.chunk_count(size) * DIGEST_BYTES)
+        return _read(connection, chunks.chunk_count(size) * DIGEST_BYTES)
 
 
-class Server:
-    def __init__(self, provider: Provider, secret: str, interface: str = "") -> None:
+class ChunkServer:
+    def __init__(self, provider: ChunkProvider, secret: str, interface: str = "") -> None:
         self._provider, self._secret = provider, secret
         self._listener = socket.socket()
         self._listener.bind((interface, 0))
@@ -108,7 +114,7 @@ class Server:
             threading.Thread(target=self._serve, args=[connection], daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
-        with connection, contextlib.suppress(OSError, Abandoned, EzpzError):
+        with connection, contextlib.suppress(OSError, CopyAbandoned, EzpzError):
             set_patience(connection, STALL_SECONDS)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             handshake.as_listener(connection, self._secret, _SERVICE)
@@ -116,7 +122,7 @@ class Server:
         self._connections.discard(connection)
 
     def _answer(self, connection: socket.socket) -> None:
-        limit = topology.chunk_count(self._provider.size)
+        limit = chunks.chunk_count(self._provider.size)
         (count,) = _COUNT.unpack(_read(connection, _COUNT.size))
         if count == _MANIFEST:
             connection.sendall(self._provider.manifest())
@@ -138,7 +144,7 @@ class Server:
 
 def _send(connection: socket.socket, index: int, chunk: Chunk) -> None:
     connection.sendall(FRAME.pack(index, chunk.digest), _MORE_FOLLOWS)
-    if not isinstance(chunk.content, Span):
+    if not isinstance(chunk.content, FileSpan):
         connection.sendall(chunk.content)
         return
     descriptor, offset, length = chunk.content
@@ -146,3 +152,184 @@ def _send(connection: socket.socket, index: int, chunk: Chunk) -> None:
         if not (count := os.sendfile(connection.fileno(), descriptor, offset, length)):
             raise ConnectionError("the file is cut short")
         offset, length = offset + count, length - count
+
+
+# MERGED ezpz.yeet.transport
+# How a node's chunks arrive, by the routes that the CLI gives it. TCP is the default.
+
+_SOURCE_ATTEMPTS = 3
+_NO_ROUTE = -1
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+
+class ChunkTransport(Protocol):
+    def follow(self, route: Route) -> None:
+        """Fill the store by this route from now on. It returns at once."""
+
+
+class TcpTransport:
+    def __init__(
+        self,
+        store: ChunkStore,
+        secret: str,
+        source: Sequence[Address],
+        tell: Callable[[Message], None],
+    ) -> None:
+        """`source` has its addresses, of which the best is first."""
+        self.store, self.secret, self.source, self.tell = store, secret, source, tell
+        self._lanes = [
+            _Lane(self, number % chunks.STRIPES, indexes)
+            for number, indexes in enumerate(chunks.split_into_lanes(store.size))
+        ]
+        self.route = 0
+
+    def follow(self, route: Route) -> None:
+        is_first, self.route = not self.route, route.number
+        self.store.last_active = time.monotonic()
+        for lane in self._lanes:
+            lane.turn_to(route.parents[lane.stripe], route.number)
+            if is_first:
+                in_background(lane.fill)
+        if is_first and not route.mpi_parents:
+            in_background(self._report_pace)
+
+    def _report_pace(self) -> None:
+        meter, store = RateMeter(chunks.piece_size(self.store.size)), self.store
+        stripes = [self._lanes[stripe :: chunks.STRIPES] for stripe in range(chunks.STRIPES)]
+        while store.held < store.size and not store.failure:
+            now = time.monotonic()
+            counts = [
+                StripeCount(
+                    sum(lane.received for lane in lanes),
+                    sum(lane.waited(now) for lane in lanes) / len(lanes),
+                )
+                for lanes in stripes
+            ]
+            if pace := meter.look(now, self.route, counts):
+                self.tell(pace)
+            time.sleep(LOOK_SECONDS)
+
+
+class _Corrupt(ConnectionError):
+    pass
+
+
+class _Lane:
+    """One connection at a time, and one thread, for some of a stripe's chunks."""
+
+    def __init__(self, transport: TcpTransport, stripe: int, indexes: range) -> None:
+        self._transport, self._store = transport, transport.store
+        self.stripe, self._indexes = stripe, indexes
+        self.received = 0
+        self._turning = threading.Condition()
+        self._parent: Address | None = None
+        self._route = 0
+        self._connection: socket.socket | None = None
+        self._waits: tuple[float, float | None, float] = (0, time.monotonic(), float("inf"))
+        """The seconds so far; since when it is waiting, if it is; and for how long that counts."""
+
+    def waited(self, now: float) -> float:
+        before, since, longest = self._waits
+        return before if since is None else before + min(now - since, longest)
+
+    def _wait(self, longest: float) -> None:
+        self._waits = (self.waited(now := time.monotonic()), now, longest)
+
+    def _work(self) -> None:
+        self._waits = (self.waited(time.monotonic()), None, 0)
+
+    def turn_to(self, parent: Address | None, route: int) -> None:
+        with self._turning:
+            if parent != self._parent and self._connection:
+                with contextlib.suppress(OSError):
+                    self._connection.shutdown(socket.SHUT_RDWR)
+                self._connection = None
+            self._parent, self._route = parent, route
+            self._turning.notify()
+
+    def fill(self) -> None:
+        buffer = memoryview(bytearray(chunks.piece_size(self._store.size)))
+        source, failures = self._transport.source, 0
+        while wanted := self._store.missing(self._indexes):
+            parent, connection = self._next_parent()
+            is_source = parent == THE_SOURCE
+            address = source[failures % len(source)] if is_source else parent
+            try:
+                with connection:
+                    self._pull(connection, address, is_source, wanted, buffer)
+            except CopyAbandoned:
+                return
+            except OSError as error:
+                if not self._has_lost(parent, error) or not is_source:
+                    continue
+                if (failures := failures + 1) == _SOURCE_ATTEMPTS * len(source):
+                    cause = "timed out" if isinstance(error, BlockingIOError) else error
+                    remedy = "check the node's network"
+                    self._store.abandon(
+                        EzpzError(f"no peer could send the data ({cause}); {remedy}")
+                    )
+                    return
+        self._wait(float("inf"))
+
+    def _next_parent(self) -> tuple[Address, socket.socket]:
+        with self._turning:
+            while self._parent is None:
+                self._wait(float("inf"))
+                self._store.last_active = time.monotonic()
+                self._turning.wait(STALL_SECONDS)
+            self._connection = socket.socket()
+            return self._parent, self._connection
+
+    def _has_lost(self, parent: Address, error: OSError) -> bool:
+        """If so, the CLI hears of it, and names the next. Otherwise it has done that already."""
+        corrupt_from = parent if isinstance(error, _Corrupt) else None
+        with self._turning:
+            has_lost, self._connection = bool(self._connection), None
+            if has_lost:
+                self._parent = None
+            if has_lost or corrupt_from:
+                route = self._route if has_lost else _NO_ROUTE
+                self._transport.tell(LostParent(route, self.stripe, corrupt_from))
+        return has_lost
+
+    def _pull(
+        self,
+        connection: socket.socket,
+        address: Address,
+        is_source: bool,
+        wanted: list[int],
+        buffer: memoryview,
+    ) -> None:
+        store, frame = self._store, memoryview(bytearray(FRAME.size))
+        # A parent that has been left must not go on sending what it has queued.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        self._wait(SILENCE_SECONDS)
+        open_to(connection, address, self._transport.secret, STALL_SECONDS)
+        if self._connection is not connection:  # A shutdown before the connect does nothing.
+            raise ConnectionError("it has another parent")
+        ask_for(connection, wanted)
+        for index in wanted:
+            sent = BEAT
+            while sent == BEAT:
+                self._wait(float("inf") if is_source else SILENCE_SECONDS)
+                if is_source:
+                    self._wait_for_source(connection)
+                sent, digest = FRAME.unpack(read_into(connection, frame))
+                store.last_active = time.monotonic()
+            self._work()
+            (offset, length), found = chunks.chunk_span(store.size, index), hashlib.sha256()
+            for start in range(0, length, len(buffer)):
+                piece = read_into(connection, buffer[: length - start])
+                found.update(piece)
+                store.write(offset + start, piece)
+                self.received += len(piece)
+            if sent != index or found.digest() != digest:
+                raise _Corrupt(f"chunk {index} arrived damaged")
+            store.vouch(index, digest)
+
+    def _wait_for_source(self, connection: socket.socket) -> None:
+        for _ in range(SOURCE_SECONDS // STALL_SECONDS):
+            with contextlib.suppress(BlockingIOError):
+                connection.recv(1, socket.MSG_PEEK)
+                return
+            self._store.last_active = time.monotonic()

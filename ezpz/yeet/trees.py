@@ -14,7 +14,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ezpz.yeet.topology import STRIPES
+from ezpz.yeet.chunks import STRIPES
 
 SOURCE = -1
 
@@ -27,7 +27,7 @@ Edge = tuple[int, int]
 
 
 @dataclass
-class Member:
+class TreeNode:
     batch: int
     slots: int = _SLOTS
     is_whole: bool = False
@@ -42,11 +42,11 @@ class Member:
         return self.slots - len(self.children)
 
 
-class Trees:
+class BroadcastTrees:
     def __init__(self, root: int | None) -> None:
         """`root` shares a machine with the source, and so a link and its slots."""
         self._root = root
-        self.members = {SOURCE: Member(batch=0, is_whole=True)}
+        self.members = {SOURCE: TreeNode(batch=0, is_whole=True)}
         self.guests: set[int] = set()
         """They relay to nobody, and use only slots that nobody else needs."""
         self.changed: set[int] = set()
@@ -56,14 +56,14 @@ class Trees:
         self._batches = itertools.count(1)
 
     def add_whole(self, node: int) -> None:
-        self.members[node] = Member(batch=0, is_whole=True)
+        self.members[node] = TreeNode(batch=0, is_whole=True)
         if node == self._root:
             self._take_the_sources_slots(node)
         self._note_room(node)
 
     def add_root(self, node: int) -> None:
         """It costs the source no slot, and spares it from reading everything for each child."""
-        self.members[node] = Member(batch=0, parents=[SOURCE] * STRIPES)
+        self.members[node] = TreeNode(batch=0, parents=[SOURCE] * STRIPES)
         self._take_the_sources_slots(node)
         self._note_room(node)
         self.unfinished.add(node)
@@ -82,7 +82,7 @@ class Trees:
             self.unseat(node)
         slots, batch = self._best_slots(len(nodes) * STRIPES), next(self._batches)
         for node in nodes:
-            self.members[node] = Member(batch, turns=self.members.get(node, Member(0)).turns)
+            self.members[node] = TreeNode(batch, turns=self.members.get(node, TreeNode(0)).turns)
             self._open.add(node)
         self.unfinished.update(nodes)
         half = len(nodes) // 2

@@ -11,7 +11,7 @@ import pytest
 from support import AWKWARD_WORDS, ROOT, STAND_INS, configure_pbs, ezpz, refusal, run, write_program
 
 from ezpz.cluster.schedulers import PBS
-from ezpz.files import current_umask
+from ezpz.common.files import current_umask
 from ezpz.launch.submit import batch
 from ezpz.launch.submit.job_setup import Setup
 

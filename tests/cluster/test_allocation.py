@@ -4,7 +4,7 @@ import pytest
 
 from ezpz.cluster.allocation import discover
 from ezpz.cluster.gpus import Gpus, detect_gpus
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-3]"}
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from ezpz.cluster.binding import format_ranges, parse_binding, parse_ranges
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from ezpz.cluster.hostfile import read_hostfile
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 
 def read(tmp_path, content):

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from ezpz.cluster.hostlist import expand, fold
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from ezpz.cluster.placement import Place, read_place
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 
 def place(text):

@@ -11,7 +11,7 @@ from ezpz.cluster.schedulers.base import JobResources, NoAnswer
 from ezpz.cluster.schedulers.request import JobRequest
 from ezpz.cluster.schedulers.slurm import Slurm, parse_time, size_step
 from ezpz.cluster.sites import choose_site
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.launch.submit import batch
 
 WHOLE = JobResources({"a": 32, "b": 32}, {"a": 4, "b": 4})

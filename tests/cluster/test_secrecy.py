@@ -18,7 +18,7 @@ from ezpz.cluster.secrecy import (
     known_secrets,
     secret_files,
 )
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 MADE_UP = "zq7wK2mxR9vt4Lp8Zs3n"
 # As people choose them, and as services make them.

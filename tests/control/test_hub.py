@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import is_running, wait_for, written
 
-from ezpz.cluster.programs import ADDRESS_VARIABLE
+from ezpz.common.environment import ADDRESS_VARIABLE
 from ezpz.control import connections
 from ezpz.control.events import Joined, LauncherExited, Left, Said, Send, Signalled, Tick
 from ezpz.control.hub import Hub

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import run, write_program
 
-from ezpz.cluster.programs import ADDRESS_VARIABLE
+from ezpz.common.environment import ADDRESS_VARIABLE
 
 LAUNCHER = """
 import resource, sys

@@ -14,7 +14,7 @@ from ranks import on_ranks
 from support import BIN, EZPZ, is_running, need, run, wait_for
 
 import ezpz
-from ezpz.cluster.programs import find_program
+from ezpz.common.commands import find_program
 from ezpz.distributed.devices import choose_device_index
 from ezpz.distributed.mesh import unbound_default_group
 from ezpz.distributed.seeds import seed_of_rank

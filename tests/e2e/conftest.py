@@ -24,7 +24,7 @@ from support import (
     wait_for,
 )
 
-from ezpz.cluster.programs import find_program
+from ezpz.common.commands import find_program
 from ezpz.engines import find_engine
 from ezpz.images.store import Store
 

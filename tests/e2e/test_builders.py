@@ -22,8 +22,8 @@ from support import (
     write_program,
 )
 
+from ezpz.common.errors import EzpzError
 from ezpz.engines import find_engine
-from ezpz.errors import EzpzError
 from ezpz.images.bases import parse_base
 from ezpz.images.recipe import load_recipe
 from ezpz.images.store import Store

@@ -24,7 +24,7 @@ from support import (
     written,
 )
 
-from ezpz.cluster.programs import find_program
+from ezpz.common.commands import find_program
 from ezpz.images.store import Store
 
 
@@ -191,7 +191,7 @@ def test_a_new_engine_is_one_new_folder(small_image, tmp_path):
     shutil.copytree(ROOT / "ezpz", "ezpz")
     Path("ezpz/engines/my_own").mkdir()
     Path("ezpz/engines/my_own/engine.py").write_text(
-        "from ezpz.engines.apptainer.engine import Apptainer\n"
+        "from ezpz.engines.apptainer import Apptainer\n"
         "class ENGINE(Apptainer):\n"
         "    name = 'my-own'\n"
     )

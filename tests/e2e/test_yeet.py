@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from support import EZPZ, ROOT, command_line, heavy, need, run, wait_for
 
-from ezpz.cluster.programs import find_program
+from ezpz.common.commands import find_program
 
 NAME, NODES = "ezpz-test-yeet", 7
 HOSTS = [f"n{number + 1}" for number in range(NODES)]

@@ -13,11 +13,11 @@ from PIL import Image
 from support import refusal
 from torch.utils.data import TensorDataset
 
-from ezpz.errors import EzpzError
-from ezpz.examples.common.batches import Batches
+from ezpz.common.errors import EzpzError
 from ezpz.examples.common.images import load_images
+from ezpz.examples.common.language_models import ByteTokenizer, split_held_out, token_sequences
 from ezpz.examples.common.text import read_documents
-from ezpz.examples.common.tokens import ByteTokenizer, hold_out, sequences
+from ezpz.examples.common.training import StepBatchSampler
 from ezpz.models.llama import Llama
 
 
@@ -215,17 +215,19 @@ def test_absent_text_is_explained(name, message):
 
 def test_sequences_read_no_more_than_they_need_and_hold_out_the_end():
     documents = iter(["abc", "def", "ghi", "jkl"])
-    train, held_out = hold_out(sequences(documents, ByteTokenizer(), 3, limit=3), 5)
+    train, held_out = split_held_out(token_sequences(documents, ByteTokenizer(), 3, limit=3), 5)
     assert [bytes(row) for row in train.tolist() + held_out.tolist()] == [b"abc", b"\nde", b"f\ng"]
     assert len(held_out) == 1 and list(documents) == ["jkl"]
     with pytest.raises(EzpzError, match="only 4 tokens"):
-        sequences(["abc"], ByteTokenizer(), 3)
+        token_sequences(["abc"], ByteTokenizer(), 3)
 
 
 def test_ranks_divide_each_epoch_and_can_start_anywhere(monkeypatch):
     def drawn(rank, start):
         monkeypatch.setenv("RANK", str(rank))
-        batches = Batches(TensorDataset(torch.arange(12)), 2, seed=0, tensor_parallel_size=2)
+        batches = StepBatchSampler(
+            TensorDataset(torch.arange(12)), 2, seed=0, tensor_parallel_size=2
+        )
         return [batch.tolist() for _, (batch,) in batches.between(start, 6)]
 
     monkeypatch.setenv("WORLD_SIZE", "4")

@@ -10,7 +10,7 @@ import xarray as xr
 from ranks import on_ranks
 
 import ezpz
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.history.rebuild import rebuild
 from ezpz.yeet.sources import ImageSource
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.images.freezing import choose_files
 
 

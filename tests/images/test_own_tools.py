@@ -15,7 +15,7 @@ import pytest
 from support import BIN, ROOT, ezpz, refusal, run
 from wheels import make_sdist, make_wheel
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.images.commands import Commands, no_progress
 from ezpz.images.indexes import pip_options
 from ezpz.images.lock import StaleLock, cpu_twin, locked_recipe, make_lock, read_lock, why_stale

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.images.checkout import import_roots
 from ezpz.images.project.code import importable_files
 from ezpz.images.project.installs import ask_tool

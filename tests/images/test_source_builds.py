@@ -19,7 +19,7 @@ from records import GIT, commit, write
 from support import BIN, ezpz, need, refusal, run
 from wheels import make_sdist, make_wheel
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.images import import_check, nvcc, package_metadata, source_trees
 from ezpz.images.build_settings import read_build_table
 from ezpz.images.commands import Commands, no_progress

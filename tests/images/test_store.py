@@ -6,7 +6,7 @@ import pytest
 from records import stand_in_sif
 from support import ezpz, refusal, run
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.images.leases import leasing
 from ezpz.images.store import Store
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ezpz.engines.spec import Bind, without_bind
+from ezpz.engines.base import Bind, without_bind
 from ezpz.images.paths import ImagePaths
 from ezpz.launch.planning.data import show_data, unseen_in
 from ezpz.node.sight import Sight

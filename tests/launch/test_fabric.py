@@ -11,9 +11,9 @@ from support import need
 
 from ezpz.cluster.adapters import MADE_RECIPES, fabric_of_this_node
 from ezpz.cluster.gpus import Gpus
-from ezpz.engines import engine_kind
-from ezpz.engines.oci.holding import expand_devices
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.engines import engine_class
+from ezpz.engines.oci import expand_devices
 from ezpz.launch.planning.layout import Counts
 from ezpz.launch.planning.plan import make_plan
 from ezpz.launch.planning.recipes import find_offer
@@ -214,7 +214,7 @@ def test_infiniband_is_required_of_nccl_unless_the_user_turned_it_off():
 
 @pytest.mark.parametrize("engine", ["docker", "podman"])
 def test_an_oci_engine_gets_the_verbs_devices_that_each_node_has(engine):
-    argv = plan(slurm("a"), engine=engine_kind(engine)(engine)).container.argv
+    argv = plan(slurm("a"), engine=engine_class(engine)(engine)).container.argv
     assert "--device=/dev/infiniband/*" in argv
     words = [
         "--device=/dev/nul*",

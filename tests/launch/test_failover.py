@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.launch.recovery.failover import Failover
 from ezpz.launch.recovery.files import FailoverFiles
 from ezpz.launch.running.blame import Symptom

@@ -13,7 +13,7 @@ from support import write_program
 from ezpz.cli import site_tools
 from ezpz.cluster.gpus import Gpus
 from ezpz.cluster.launchers import OpenMpi
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.images.store import Image
 from ezpz.launch.planning import gpu_survey, prepare
 from ezpz.launch.planning.gpus import GpuPlan, why_too_few, why_unfit

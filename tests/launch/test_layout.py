@@ -4,7 +4,7 @@ import pytest
 
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.gpus import Gpus
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.launch.planning.layout import Counts, choose_layout
 
 LAPTOP = Allocation({"me": 1})

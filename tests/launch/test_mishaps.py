@@ -14,9 +14,9 @@ from pathlib import Path
 import pytest
 from support import EZPZ, ezpz, heavy, refusal, run, started, wait_for, write_program, written
 
-from ezpz.cluster import processes
-from ezpz.cluster.programs import ADDRESS_VARIABLE
-from ezpz.cluster.scratch import own_folder
+from ezpz.common import processes
+from ezpz.common.environment import ADDRESS_VARIABLE
+from ezpz.common.files import unclaimed_user_folder
 from ezpz.control.link import HubAddress
 
 pytestmark = pytest.mark.slow
@@ -85,7 +85,7 @@ def test_the_soft_limit_on_open_files_is_raised():
 def test_a_cleaner_of_tmp_changes_no_status():
     script = f"echo $EZPZ_NODE_RUN >up$RANK; {UNTIL_GO}; echo done"
     with started(*LAUNCH, "-np", 3, "sh", "-c", script) as job:
-        shutil.rmtree(own_folder("/tmp") / "runs" / written("up0", "up1", "up2")[0])
+        shutil.rmtree(unclaimed_user_folder("/tmp") / "runs" / written("up0", "up1", "up2")[0])
         Path("go").touch()
         assert job.wait(60) == 0
     assert Path("output").read_text().count("\ndone") == 3
@@ -143,7 +143,7 @@ def test_a_launcher_that_aborts_before_the_ranks_go_is_started_again():
           kill $!; PMI_RANK=0 "$@" &
           until [ -e go ]; do sleep 0.05; done; touch aborted; exit 1; }"""
     with started(EZPZ, "launch", "-np", 2, "echo", "ran", env=with_stand_in_mpiexec(abort)) as job:
-        wait_for(lambda: list(own_folder("/tmp").glob("runs/*/rank")))
+        wait_for(lambda: list(unclaimed_user_folder("/tmp").glob("runs/*/rank")))
         Path("go").touch()
         assert job.wait(60) == 0
     output = Path("output").read_text()

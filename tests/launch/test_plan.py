@@ -13,8 +13,8 @@ from support import AWKWARD_WORDS, ROOT
 from ezpz.cli.render.plan import print_plan
 from ezpz.cluster.gpus import Gpus
 from ezpz.cluster.launchers import Hydra, IntelMpi, OpenMpi, Pals, Srun
-from ezpz.engines import engine_kind
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.engines import engine_class
 from ezpz.launch.planning.request import Request
 from ezpz.launch.planning.wrappers import find_in_script
 from ezpz.node import scripts
@@ -55,7 +55,7 @@ def test_a_job_without_the_directives_names_them_and_goes_on():
     ],
 )
 def test_gpu_passthrough(engine, cuda, rocm, xpu):
-    engine = APPTAINER if engine == "apptainer" else engine_kind(engine)(engine)
+    engine = APPTAINER if engine == "apptainer" else engine_class(engine)(engine)
     xpu = xpu and "--device=/dev/dri --volume=/dev/dri/by-path:/dev/dri/by-path:ro"
     theirs = {"engine": engine, "metadata": {"vendor": None}}
     without = plan(slurm("a"), TRAIN._replace(gpu="none"), **theirs)

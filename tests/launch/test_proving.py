@@ -10,7 +10,7 @@ import pytest
 from plans import SITES, SLINGSHOT, TRAIN, at_site, prepared, slurm
 
 from ezpz.cluster.gpus import Gpus
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.launch.planning.layout import Counts
 from ezpz.launch.planning.request import Proof, Request
 from ezpz.launch.proving import trial

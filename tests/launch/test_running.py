@@ -23,7 +23,7 @@ from support import (
     written,
 )
 
-from ezpz.cluster.programs import find_program
+from ezpz.common.commands import find_program
 
 pytestmark = pytest.mark.slow
 

@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 from plans import TRAIN, plan, slurm
 
-from ezpz.engines.apptainer.builder import flags_for_builds
-from ezpz.engines.entrance import FIRST_SCRIPT, changes_inside
-from ezpz.engines.oci import accounts
-from ezpz.engines.spec import Bind
+from ezpz.engines import oci
+from ezpz.engines.apptainer_build import flags_for_builds
+from ezpz.engines.base import STARTUP_SCRIPT, Bind, image_env_changes
 from ezpz.node import certificates, job_paths
 from ezpz.node.search_paths import merge
 from ezpz.node.survey import Survey
@@ -38,7 +37,7 @@ def test_an_images_value_beats_the_users_only_if_it_is_a_path():
     images = {"TZ": "Etc/UTC", "http_proxy": "http://a:1/", "ROOT": "/opt", "CFLAGS": "-I/opt/x"}
     os.environ.update(dict.fromkeys(images, "mine"))
     Path("environ").write_text("\0".join(f"{name}={value}" for name, value in images.items()))
-    assert changes_inside(Path("environ")).keys() & images.keys() == {"ROOT", "CFLAGS"}
+    assert image_env_changes(Path("environ")).keys() & images.keys() == {"ROOT", "CFLAGS"}
 
 
 @pytest.fixture
@@ -114,7 +113,7 @@ def test_a_survey_keeps_any_answer_apart(tmp_path):
     survey.ask("broken", "no-such-program")
     survey.ask("last", "echo yes")
     survey.write()
-    subprocess.run(["sh", FIRST_SCRIPT], check=True)
+    subprocess.run(["sh", STARTUP_SCRIPT], check=True)
     assert [*map(survey.answer, ("odd", "broken", "last", "unasked"))] == ["a=b\nc", "", "yes", ""]
 
 
@@ -132,14 +131,14 @@ def test_certificates_are_copied_once_and_a_sites_own_are_found(tmp_path):
 
 
 def test_docker_gets_the_name_of_a_user_whom_only_ldap_knows(tmp_path, monkeypatch):
-    argv = [Bind(file, file, "ro").mount_flag() for file in accounts.FILES]
-    assert accounts.with_users_entries(argv, tmp_path) == argv
+    argv = [Bind(file, file, "ro").mount_flag() for file in oci.ACCOUNT_FILES]
+    assert oci.with_user_accounts(argv, tmp_path) == argv
     # Stand-ins for the answers of a directory service.
     user = pwd.struct_passwd(("ada", "x", 5001, 5002, "", "/home/ada", "/bin/zsh"))
     monkeypatch.setattr(pwd, "getpwuid", lambda _: user)
     monkeypatch.setattr(grp, "getgrgid", lambda _: grp.struct_group(("lab7", "x", 5002, [])))
-    assert accounts.with_users_entries(argv, tmp_path) == [
-        Bind(str(tmp_path / Path(file).name), file, "ro").mount_flag() for file in accounts.FILES
+    assert oci.with_user_accounts(argv, tmp_path) == [
+        Bind(str(tmp_path / Path(file).name), file, "ro").mount_flag() for file in oci.ACCOUNT_FILES
     ]
     hosts = Path("/etc/passwd").read_text()
     assert Path("passwd").read_text() == f"{hosts}ada:x:5001:5002::/home/ada:/bin/sh\n"

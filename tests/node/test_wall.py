@@ -4,7 +4,7 @@ import os
 
 from support import need
 
-from ezpz.engines.entrance import Entrance
+from ezpz.engines.base import ContainerEntry
 from ezpz.launch.output.unseen import about_unseen
 from ezpz.node import scripts
 from ezpz.node.wall import hidden_variables
@@ -36,7 +36,7 @@ def test_what_names_a_path_or_program_that_only_the_host_has_is_hidden(tmp_path)
         "NCCL_ALGO": "Ring",
     }
     env = {**dropped, **kept, "CPATH": f"{host}/cc:include:/usr", "MANPATH": f":{host}/cc"}
-    assert hidden_variables(tmp_path, Entrance(cover), env, settled=["GIVEN_WITH_X"]) == {
+    assert hidden_variables(tmp_path, ContainerEntry(cover), env, settled=["GIVEN_WITH_X"]) == {
         **dict.fromkeys([*dropped, "MANPATH"]),
         "CPATH": "include:/usr",
     }

@@ -13,8 +13,8 @@ import pytest
 from records import GIT, commit, edit_record, record_in_image, write
 from support import ROOT, ezpz, refusal, run
 
-from ezpz.cluster.git import git, names_in
-from ezpz.errors import EzpzError
+from ezpz.common.commands import run_git, split_git_names
+from ezpz.common.errors import EzpzError
 from ezpz.images.freezing import choose_files
 from ezpz.provenance import scanning
 from ezpz.provenance.code import describe_code
@@ -144,7 +144,9 @@ def test_a_known_value_is_found_anywhere_in_a_large_file(monkeypatch):
 @pytest.mark.slow
 def test_this_repository_holds_no_likely_secret():
     """So a run of one of its examples exports with no refusal."""
-    names = [name for name in names_in(git(ROOT, "ls-files", "-z")) if (ROOT / name).is_file()]
+    names = [
+        name for name in split_git_names(run_git(ROOT, "ls-files", "-z")) if (ROOT / name).is_file()
+    ]
     found = {name: one for name in names if (one := scanning.scan_file(ROOT / name, name, []))}
     assert len(names) > 100 and not found
 

@@ -12,7 +12,7 @@ import pytest
 from records import edit_record, stand_in_sif
 from support import EZPZ, ROOT, ezpz, need, refusal
 
-from ezpz.cluster.programs import find_program
+from ezpz.common.commands import find_program
 from ezpz.images.store import Store
 from ezpz.launch.recovery.files import FailoverFiles
 

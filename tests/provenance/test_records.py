@@ -8,7 +8,7 @@ import pytest
 from records import GIT
 from support import EZPZ, ezpz, refusal, run, started, wait_for, written
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.provenance.code import describe_code
 from ezpz.provenance.reading import read_record
 from ezpz.provenance.restoring import restore_code

@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 from support import ezpz, refusal, run, write_program
 
-from ezpz.cluster.scratch import work_folder
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import work_folder
 from ezpz.control.calls import Fleet
-from ezpz.errors import EzpzError
-from ezpz.yeet import cache
+from ezpz.yeet import destination
 from ezpz.yeet.broadcast import broadcast
-from ezpz.yeet.requests import image_request, path_request
+from ezpz.yeet.sources import prepare_image_copy, prepare_path_copy
 
 pytestmark = pytest.mark.slow
 
@@ -127,7 +127,7 @@ def test_each_kind_of_link_out_of_a_folder(tmp_path):
     yeet("tree", "--dst", "node/copy", "--follow-links")
     assert contents("node/copy")["far/b"] == outside["far/b"]
 
-    with path_request(Path("tree"), Path("node/other"), False, False) as request:
+    with prepare_path_copy(Path("tree"), Path("node/other"), False, False) as request:
         shutil.rmtree("outside/far")  # As on a node that does not mount it.
         assert "which this node lacks" in broadcast(*request, HERE).failed["localhost"]
 
@@ -148,7 +148,7 @@ def test_verify_finds_damage_that_size_and_times_hide(tree, source, monkeypatch)
     monkeypatch.setattr("ezpz.yeet.destination._times", lambda path: [])
 
     def is_warm(verify):
-        with path_request(Path(source), Path("node/copy"), False, verify) as request:
+        with prepare_path_copy(Path(source), Path("node/copy"), False, verify) as request:
             return broadcast(*request, HERE).receipts["localhost"].was_warm
 
     assert not is_warm(False)
@@ -235,7 +235,7 @@ def test_bad_input(line, status, message):
 def stage(tmp_path, digest=DIGEST):
     if not Path("image").exists():
         Path("image").write_bytes(DATA)
-    request = image_request(Path("image"), digest, tmp_path / "cache", str(tmp_path / "node"))
+    request = prepare_image_copy(Path("image"), digest, tmp_path / "cache", str(tmp_path / "node"))
     return broadcast(*request, HERE), request[0]
 
 
@@ -244,7 +244,7 @@ def test_jobs_that_stage_an_image_at_once_copy_it_once(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         sources = [source for _, source in pool.map(stage, [tmp_path] * 4)]
     assert sorted(source.bytes_read for source in sources) == [0, 0, 0, len(DATA)]
-    staged = cache.staged_path(str(tmp_path / "node"), DIGEST)
+    staged = destination.staged_path(str(tmp_path / "node"), DIGEST)
     assert staged.read_bytes() == DATA and staged.parents[1].stat().st_mode & 0o777 == 0o700
 
 
@@ -255,7 +255,7 @@ def test_an_image_that_no_longer_matches_its_digest_never_appears(tmp_path):
     for digest in (DIGEST, "0" * 64):  # With a manifest, and without.
         with pytest.raises(EzpzError, match="no longer matches its digest"):
             stage(tmp_path, digest)
-        assert not cache.staged_path(str(tmp_path / "node"), digest).exists()
+        assert not destination.staged_path(str(tmp_path / "node"), digest).exists()
 
 
 def test_a_link_in_place_of_the_cache_is_not_followed(tmp_path):
@@ -268,15 +268,20 @@ def test_a_link_in_place_of_the_cache_is_not_followed(tmp_path):
 def test_cleaning_and_eviction_spare_an_image_in_use(tmp_path):
     stage(tmp_path)
     os.environ["EZPZ_STAGE_DIR"] = str(tmp_path / "node")
-    staged = cache.staged_path(str(tmp_path / "node"), DIGEST)
+    staged = destination.staged_path(str(tmp_path / "node"), DIGEST)
     assert "ready" in ezpz("yeet", "--status").stdout
-    assert cache.survey(staged.parent, until_free=1 << 60)[0]["state"] == "ready"
-    os.utime(cache.state_folder(staged), (0, 0))
-    with cache.in_use(staged):
+    assert destination.list_cached_images(staged.parent, until_free=1 << 60)[0]["state"] == "ready"
+    os.utime(destination.state_folder(staged), (0, 0))
+    with destination.lock_staged_image(staged):
         assert "in use" in ezpz("yeet", "--clean").stdout
-        assert cache.survey(staged.parent, until_free=1 << 60)[0]["state"] == "in use"
-    assert cache.survey(staged.parent, until_free=1)[0]["state"] == "ready"
-    assert cache.survey(staged.parent, until_free=1 << 60)[0]["state"] == "removed"
+        assert (
+            destination.list_cached_images(staged.parent, until_free=1 << 60)[0]["state"]
+            == "in use"
+        )
+    assert destination.list_cached_images(staged.parent, until_free=1)[0]["state"] == "ready"
+    assert (
+        destination.list_cached_images(staged.parent, until_free=1 << 60)[0]["state"] == "removed"
+    )
     stage(tmp_path)
     assert "removed" in ezpz("yeet", "--clean").stdout and not staged.exists()
 
@@ -284,8 +289,8 @@ def test_cleaning_and_eviction_spare_an_image_in_use(tmp_path):
 def test_cleaning_needs_no_stamps_and_takes_what_a_killed_import_left(tmp_path):
     stage(tmp_path)
     os.environ["EZPZ_STAGE_DIR"] = str(tmp_path / "node")
-    staged = cache.staged_path(str(tmp_path / "node"), DIGEST)
-    shutil.rmtree(cache.state_folder(staged).parent)
+    staged = destination.staged_path(str(tmp_path / "node"), DIGEST)
+    shutil.rmtree(destination.state_folder(staged).parent)
     with work_folder("imports", parent=tmp_path / "node") as running:
         (left := running.with_name("killed") / "root").mkdir(parents=True)
         assert "removed" in ezpz("yeet", "--clean").stdout

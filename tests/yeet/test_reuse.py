@@ -6,9 +6,9 @@ import pytest
 
 from ezpz.images.sif import write_sif
 from ezpz.sif_table import file_system_offset
-from ezpz.yeet import topology
+from ezpz.yeet import chunks
 from ezpz.yeet.chunks import ChunkStore
-from ezpz.yeet.reuse import take_from
+from ezpz.yeet.reuse import reuse_chunks
 from ezpz.yeet.sources import ImageSource
 
 LAYER = b"hsqs" + os.urandom(4 << 20)
@@ -23,8 +23,8 @@ def image(name, content, metadata=""):
 def fill_from(others, new):
     source = ImageSource(new, hashlib.sha256(new.read_bytes()).hexdigest(), Path("cache"))
     store = ChunkStore(Path("data"), Path("digests"), source.size)
-    take_from(others, store, source.manifest(), file_system_offset(new))
-    missing = store.missing(range(topology.chunk_count(source.size)))
+    reuse_chunks(others, store, source.manifest(), file_system_offset(new))
+    missing = store.missing(range(chunks.chunk_count(source.size)))
     assert all(store.put(index, source.get(index)) for index in missing)
     assert Path("data").read_bytes() == new.read_bytes()
     return missing

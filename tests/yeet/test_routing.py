@@ -8,7 +8,7 @@ from support import heavy
 
 from ezpz.control.events import Said, Tick
 from ezpz.control.messages import LostParent
-from ezpz.yeet.trees import Trees
+from ezpz.yeet.trees import BroadcastTrees
 
 TOGETHER = [0] * 16
 
@@ -103,7 +103,7 @@ def test_a_damaged_chunk_counts_even_if_its_route_is_out_of_date():
 
 
 def test_a_guest_that_joins_a_batch_is_no_longer_seated_under_its_own_children():
-    trees = Trees(None)
+    trees = BroadcastTrees(None)
     trees.add_batch([0, 1, 2])
     trees.demote(1)
     trees.seat_guests()

@@ -7,7 +7,7 @@ import pytest
 from ezpz.control.events import Joined, Left, Said, Tick
 from ezpz.control.gathering import Gathering, Order
 from ezpz.control.messages import THE_SOURCE, Listening, LostParent, Pace, Received
-from ezpz.yeet.routing import Delivery, Routing
+from ezpz.yeet.routing import BroadcastRouter, BroadcastStatus
 
 
 class Nodes:
@@ -17,7 +17,9 @@ class Nodes:
         self.gathering = Gathering(self.hosts, 1e9, 0)
         self.gathering.give(Order((), 1e9, "silent"), range(len(self.hosts)), 0)
         root = self.random.choice([0, None])
-        self.routing = Routing(self.gathering, self.hosts, root, 1 << 20, Delivery(), False, 0)
+        self.routing = BroadcastRouter(
+            self.gathering, self.hosts, root, 1 << 20, BroadcastStatus(), False, 0
+        )
         self.now, self.routes, self.whole, self.started = 0, {}, set(), set()
 
     def tell(self, event):

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from support import wait_for
 
+from ezpz.common.errors import EzpzError
 from ezpz.control import handshake
 from ezpz.control.messages import THE_SOURCE, LostParent, Route
-from ezpz.errors import EzpzError
-from ezpz.yeet import tcp, topology
+from ezpz.yeet import chunks, tcp
 from ezpz.yeet.chunks import ChunkStore
 from ezpz.yeet.sources import FileSource
-from ezpz.yeet.transport import TcpTransport
+from ezpz.yeet.tcp import TcpTransport
 
 DATA = os.urandom(500_000)
 
@@ -22,7 +22,7 @@ DATA = os.urandom(500_000)
 @pytest.fixture
 def source():
     Path("source").write_bytes(DATA)
-    server = tcp.Server(source := FileSource(Path("source")), "secret", "127.0.0.1")
+    server = tcp.ChunkServer(source := FileSource(Path("source")), "secret", "127.0.0.1")
     source.address = ("127.0.0.1", server.port)
     yield source
     server.close()
@@ -46,13 +46,13 @@ def pull(source, secret="secret", parents=(THE_SOURCE, THE_SOURCE), addresses=()
 
 def test_a_second_run_fetches_only_what_is_missing_or_damaged(source):
     first = pull(source, parents=[THE_SOURCE, None])
-    wait_for(lambda: not first.missing(topology.lanes(len(DATA))[0]))
+    wait_for(lambda: not first.missing(chunks.split_into_lanes(len(DATA))[0]))
     with Path("data").open("r+b") as file:
         file.write(b"damage")
     second = pull(source)
     second.wait()
     assert Path("data").read_bytes() == DATA
-    assert first.received + second.received == len(DATA) + topology.chunk_size(len(DATA))
+    assert first.received + second.received == len(DATA) + chunks.chunk_size(len(DATA))
 
 
 def test_a_peer_without_the_secret_gets_nothing(source):
@@ -72,7 +72,7 @@ def test_a_copy_that_has_rotted_is_reported_and_its_chunk_taken_elsewhere(source
     pull(source).wait()
     Path("data").rename("rotten").write_bytes(DATA[:-1] + bytes([DATA[-1] ^ 1]))
     copy = ChunkStore(Path("rotten"), Path("digests").rename("its"), len(DATA), is_whole=True)
-    server = tcp.Server(copy, "secret", "127.0.0.1")
+    server = tcp.ChunkServer(copy, "secret", "127.0.0.1")
     store = pull(source, parents=[("127.0.0.1", server.port)] * 2)
     store.wait()
     server.close()

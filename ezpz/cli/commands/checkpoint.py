@@ -11,7 +11,7 @@ from ezpz.checkpoint import folders
 from ezpz.cli.building import warn
 from ezpz.cli.options import Json
 from ezpz.cli.words import UsageError
-from ezpz.errors import EzpzError, missing_extra
+from ezpz.common.errors import EzpzError, missing_extra_error
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 _DTYPES = ("bf16", "bfloat16", "fp16", "float16", "fp32", "float32")
@@ -81,7 +81,7 @@ def export(
     try:
         from ezpz.checkpoint.export import export as write_weights
     except ImportError as error:
-        raise missing_extra(error, "runtime") from None
+        raise missing_extra_error(error, "runtime") from None
     folder, count = write_weights(directory, output, step, part, dtype, rank, warn)
     print(f"Wrote {count} tensors of {folder} to {output} ({output.stat().st_size / 1e6:,.1f} MB).")
 

@@ -13,11 +13,11 @@ from ezpz.cli.options import Base, Engine, Json, Reference, Site
 from ezpz.cli.root import Commands
 from ezpz.cli.site_tools import site_scratch, sites_torch, use_site
 from ezpz.cli.words import UsageError
+from ezpz.common.errors import EzpzError
+from ezpz.common.output import escape_line
 from ezpz.engines import find_unsquashfs, installed_engines
-from ezpz.errors import EzpzError
 from ezpz.images.recipe import TORCH_VERSION
 from ezpz.images.store import Store, check_tag
-from ezpz.printable import one_line
 
 app = typer.Typer(
     help="Build and look after the images in the store (EZPZ_HOME).",
@@ -93,7 +93,9 @@ def list_images(as_json: Json = False) -> None:
     for image in images:
         name = image.name if image.is_tagged else "(untagged)"
         size, created = f"{image.size / 1e6:,.0f} MB", image.metadata.get("created", "-")
-        rows.append([*map(one_line, (name, image.vendor or "-", image.sha256[:12], size, created))])
+        rows.append(
+            [*map(escape_line, (name, image.vendor or "-", image.sha256[:12], size, created))]
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -119,7 +121,7 @@ def inspect(reference: Reference, as_json: Json = False) -> None:
         print(json.dumps(facts, indent=2))
     else:
         for name, value in facts.items():
-            print(one_line(f"{name:<12} {'-' if value is None else value}"))
+            print(escape_line(f"{name:<12} {'-' if value is None else value}"))
 
 
 @app.command("tag", epilog="Example: ezpz image tag 3f2a9c41d07b paper:v1")

@@ -14,12 +14,12 @@ from ezpz.cli.options import Engine, Json, Reference, Tag
 from ezpz.cli.render.build import build_progress
 from ezpz.cli.site_tools import site_scratch, site_tools
 from ezpz.cli.words import UsageError
+from ezpz.common.errors import EzpzError
+from ezpz.common.output import escape_line
 from ezpz.engines import find_unsquashfs
-from ezpz.engines.interface import Transfer
-from ezpz.errors import EzpzError
+from ezpz.engines.base import RegistryTransfer
 from ezpz.images.sources import remember_source, tag_for
 from ezpz.images.store import Image, Store, check_tag, sha256_of
-from ezpz.printable import one_line
 
 if TYPE_CHECKING:
     from ezpz.provenance.packing import Pack
@@ -81,7 +81,7 @@ def diff(
     else:
         for title, changed in found.items():
             for line in describe_changes(changed):
-                print(f"{title.partition('_')[0]:<8}{one_line(line)}")
+                print(f"{title.partition('_')[0]:<8}{escape_line(line)}")
         for path, (before, after) in list(files.items())[:_MAX_FILES_SHOWN]:
             verb = "changed" if before and after else "added" if after else "removed"
             print(f"{verb:<8}{json.dumps(path)[1:-1]}")
@@ -144,7 +144,7 @@ def export(
     with checked_pack(image, run.record if run else None, wishes) as pack:
         if not dry_run:
             write_archive(image, name, pack, output)
-        _list_pack(f"image.sif ({one_line(name)})", image.size, pack, is_brief=not dry_run)
+        _list_pack(f"image.sif ({escape_line(name)})", image.size, pack, is_brief=not dry_run)
     if not dry_run:
         print(f"{output}: {output.stat().st_size / 1e6:,.0f} MB")
 
@@ -159,9 +159,9 @@ def _list_pack(image: str, image_size: int, pack: "Pack", is_brief: bool) -> Non
         rows["/".join(parts[:2]) + "/" if is_folded and len(parts) > 2 else name].append(size)
     for name, own in {image: [image_size], **rows}.items():
         count = f" ({len(own):,} files; --dry-run lists them)" if name.endswith("/") else ""
-        print(f"{sum(own):>15,}  {one_line(name)}{count}")
+        print(f"{sum(own):>15,}  {escape_line(name)}{count}")
     for lacking in pack.to_fetch:
-        print(f"A reader must fetch {one_line(lacking)}")
+        print(f"A reader must fetch {escape_line(lacking)}")
     for text in pack.warnings:
         warn(text)
 
@@ -206,7 +206,9 @@ def pull(
     check_tag(tag := tag or tag_for(source, store))
     store.require_writable()
     before = store.images()
-    image = found.pull(store, source, tag, Transfer(scratch, os.environ, build_progress(False)))
+    image = found.pull(
+        store, source, tag, RegistryTransfer(scratch, os.environ, build_progress(False))
+    )
     remember_source(source, tag, store)
     report_added(image, before, "pulled")
 
@@ -219,7 +221,7 @@ def push(
     """Send an image to a registry: with Apptainer its very file, else as an OCI image."""
 
     image, (found, scratch) = Store().resolve(reference), site_tools(engine)
-    print(found.push(image, target, Transfer(scratch, os.environ, build_progress(False))))
+    print(found.push(image, target, RegistryTransfer(scratch, os.environ, build_progress(False))))
 
 
 def add_to(app: typer.Typer) -> None:

@@ -14,7 +14,7 @@ from ezpz.cli import options
 from ezpz.cli.words import UsageError
 from ezpz.cluster.allocation import discover
 from ezpz.cluster.startup import fold_errors
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 EXAMPLE = "Example: ezpz kill train.py --all-nodes"
 _SIGNALS = ("TERM", "KILL", "INT", "HUP", "QUIT")

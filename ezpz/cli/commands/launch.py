@@ -20,11 +20,11 @@ from ezpz.cli import options
 from ezpz.cli.render.plan import print_plan
 from ezpz.cli.words import UsageError, Words, sort_launch_words
 from ezpz.cluster.schedulers import active_scheduler
-from ezpz.cluster.settings import read_positive
 from ezpz.cluster.sites.schema import FABRIC_MODES
-from ezpz.control.signals import hold_notices
-from ezpz.engines.spec import Bind
-from ezpz.errors import EzpzError
+from ezpz.common.environment import read_positive_number
+from ezpz.common.errors import EzpzError
+from ezpz.common.processes import defer_user_signals
+from ezpz.engines.base import Bind
 from ezpz.images.store import run_folder
 from ezpz.launch.job import run_to_outcome
 from ezpz.launch.options import RunOptions
@@ -163,7 +163,7 @@ def launch(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and run nothing.")] = False,
     as_json: Annotated[bool, Option("--json", help="With --dry-run: print it as JSON.")] = False,
 ) -> None:
-    hold_notices()
+    defer_user_signals()
     words: Words = ctx.obj
     counts = check_options(ctx.params)
     command = command_of(words, in_image=bool(image))
@@ -256,7 +256,7 @@ def _run(
 
 
 def _kernel_bytes() -> int:
-    return math.ceil(read_positive("EZPZ_KERNEL_CACHE_MB", _KERNEL_CACHE_MB) * 1e6)
+    return math.ceil(read_positive_number("EZPZ_KERNEL_CACHE_MB", _KERNEL_CACHE_MB) * 1e6)
 
 
 def check_options(given: Mapping[str, Any]) -> Counts:

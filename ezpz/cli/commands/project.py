@@ -12,8 +12,8 @@ from ezpz.cli.building import lock_project, say
 from ezpz.cli.options import Site
 from ezpz.cli.site_tools import sites_vendor, use_site, use_sites_proxy
 from ezpz.cli.words import UsageError
-from ezpz.errors import EzpzError, did_you_mean
-from ezpz.files import atomic_write
+from ezpz.common.errors import EzpzError, did_you_mean
+from ezpz.common.files import atomic_write
 from ezpz.images.checkout import FILE
 from ezpz.images.pins import URL_USER
 from ezpz.images.recipe import known_vendors
@@ -77,9 +77,9 @@ def add(
     """Add packages to ezpz.toml, and lock again. If that fails, nothing changes."""
     import tomlkit
 
+    from ezpz.common.text import read_text
     from ezpz.images.project.needs import as_path, checked, is_path, name_in
     from ezpz.images.project.reading import find_project, make_project
-    from ezpz.text import read_text
 
     root = find_project().root
     document = tomlkit.parse(read_text(root / FILE))

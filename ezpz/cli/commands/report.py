@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from ezpz.cli.building import warn
 from ezpz.cli.words import UsageError
-from ezpz.errors import EzpzError, missing_extra
+from ezpz.common.errors import EzpzError, missing_extra_error
 
 EXAMPLE = "Example: ezpz report outputs/a outputs/b --log-y --smooth 0.9"
 
@@ -56,7 +56,7 @@ def report(
             from ezpz.history.comparison import Source, compare
             from ezpz.history.comparison_figures import Look
     except ImportError as error:
-        raise missing_extra(error, "runtime") from None
+        raise missing_extra_error(error, "runtime") from None
     keep_no_json_log()
     journals = [find_journal(_place_of(source)) for source in sources]
     if not compares:

@@ -15,14 +15,14 @@ from ezpz.cli import options
 from ezpz.cli.render.plan import print_plan
 from ezpz.cli.words import UsageError
 from ezpz.cluster.allocation import find_hosts
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.output import escape_line, list_briefly
 from ezpz.images.store import Store
 from ezpz.launch.job import run_to_outcome
 from ezpz.launch.options import RunOptions
 from ezpz.launch.output.voice import say
 from ezpz.launch.planning.layout import Counts
 from ezpz.launch.planning.prepare import anchor_binds, prepare
-from ezpz.printable import one_line, some_of
 
 if TYPE_CHECKING:
     from ezpz.provenance.rerun import Rerun
@@ -103,10 +103,12 @@ def rerun(
     is_foreign = bool(again.imported) or not is_own(again.record, Store())
     if is_foreign:
         for line in guest.asks(again):
-            say(f"The record's {one_line(line)}")
+            say(f"The record's {escape_line(line)}")
         reaches = [] if trust else list(guest.reaches(again, source, bool(command), given, binds))
         if reaches and dry_run:
-            say(f"A rerun needs your consent, since {some_of(reaches)}; --trust gives it.", "W")
+            say(
+                f"A rerun needs your consent, since {list_briefly(reaches)}; --trust gives it.", "W"
+            )
             return
         trust = trust or _consent(reaches)
     image, request = again.image(), again.request(command or (), given, binds)
@@ -162,7 +164,7 @@ def _record_of(source: Path) -> Path:
     if len(launches) > 1:
         is_array = run.submitted and run.submitted.facts.get("array")
         if is_array or any(one.command != launches[0].command for one in launches):
-            names = some_of([one.id for one in launches])
+            names = list_briefly([one.id for one in launches])
             raise EzpzError(f"{word} has {len(launches)} different launches; name one of {names}")
         say(f"{word} launched its command {len(launches)} times; this reruns the last.")
     return Path(launches[-1].file)
@@ -179,7 +181,7 @@ def _consent(reaches: Sequence[str]) -> bool:
     """Return whether it was needed. Raise if it is not given."""
     if not reaches:
         return False
-    cause = f"this is no record of your own launches, and {some_of(reaches)}"
+    cause = f"this is no record of your own launches, and {list_briefly(reaches)}"
     if sys.stdin.isatty() and sys.stderr.isatty():  # noqa: SIM102
         if typer.confirm(f"ezpz: {cause}. Run it like your own?", err=True):
             return True
@@ -188,7 +190,7 @@ def _consent(reaches: Sequence[str]) -> bool:
 
 def _say_differences(again: "Rerun", differences: Sequence[str]) -> None:
     for line in differences:
-        say(f"Differs from the record: {one_line(line)}", "W")
+        say(f"Differs from the record: {escape_line(line)}", "W")
     if not differences:
         say("Nothing differs from the record.")
     for blind_spot in again.blind_spots():
@@ -216,7 +218,7 @@ def _run_and_compare(
     new = stored_record(Store(), launch)
     if old.lost:
         verdict = nothing_compared(
-            f"the run's metrics in {some_of(old.lost)} are gone or overwritten"
+            f"the run's metrics in {list_briefly(old.lost)} are gone or overwritten"
         )
     elif not old.files:
         verdict = nothing_compared("the record has no metrics; ezpz.History logs them")
@@ -232,7 +234,7 @@ def _run_and_compare(
         fresh = (line for line in logged.lines() if hash(line) not in stale)
         verdict = judge(recorded, Side(fresh, started - _CLOCKS_DIFFER_SECONDS, status), criteria)
     for line in hub.changes(again.hub_use, ((new or {}).get("inputs") or {}).get("hub", {})):
-        say(f"Differs from the record: {one_line(line)}", "W")
+        say(f"Differs from the record: {escape_line(line)}", "W")
     for line in verdict.lines:
         say(line, "I" if verdict.is_same else "W")
     return status, verdict.is_same

@@ -22,7 +22,7 @@ from ezpz.cli.options import Json
 from ezpz.cli.root import Commands
 from ezpz.cluster.schedulers import scheduler_named
 from ezpz.cluster.schedulers.base import patience
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.launch.submit import listing
 from ezpz.launch.submit.listing import ACTIVE, Run
 

@@ -14,7 +14,7 @@ from ezpz.cluster.allocation import find_hosts
 from ezpz.cluster.sites import all_sites, choose_site, user_folder
 from ezpz.cluster.sites.schema import Site
 from ezpz.cluster.sites.writing import site_text, without_secrets
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 app = typer.Typer(
     help="The machines that ezpz knows.",

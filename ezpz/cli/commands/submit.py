@@ -24,14 +24,15 @@ from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.binding import parse_binding
 from ezpz.cluster.gpus import VENDOR_NAMES
 from ezpz.cluster.launchers import LAUNCHER_NAMES
-from ezpz.cluster.programs import find_program
 from ezpz.cluster.schedulers import SLURM
 from ezpz.cluster.schedulers.base import JobId, Scheduler
 from ezpz.cluster.schedulers.request import JobRequest, Options
 from ezpz.cluster.sites import choose_site
 from ezpz.cluster.sites.schema import Site
-from ezpz.engines import engine_kind, engine_names
-from ezpz.errors import EzpzError, did_you_mean
+from ezpz.common.commands import find_program
+from ezpz.common.errors import EzpzError, did_you_mean
+from ezpz.common.text import SCRIPT_LIMIT, read_text
+from ezpz.engines import engine_class, engine_names
 from ezpz.images.store import Store
 from ezpz.launch.planning.fabric import check_recipe_name
 from ezpz.launch.planning.layout import Counts, choose_layout
@@ -42,7 +43,6 @@ from ezpz.launch.submit import batch
 from ezpz.launch.submit.job_setup import EZPZ_COMMAND, Setup
 from ezpz.launch.submit.submission import Live, Submission, submit_script
 from ezpz.node.nested import find_nested
-from ezpz.text import SCRIPT_LIMIT, read_text
 
 HELP = """Submit a job that launches a command, or submit a .sh, .bash or .job script as it is.
 
@@ -347,7 +347,7 @@ def _check_launch(
         require_one_world(nested, len(choose_layout(job, counts, {}).hosts))
     engine = given["engine"] or os.environ.get("EZPZ_ENGINE") or (site and site.container.engine)
     image = "ezpz" if options.is_project(given["image"]) else given["image"] or "ezpz"
-    may_be_pulled = "://" in image or (engine and engine_kind(engine).has_store)
+    may_be_pulled = "://" in image or (engine and engine_class(engine).has_store)
     if image != "ezpz" and (
         not may_be_pulled or image.startswith("ezpz:") or image.endswith(".sif")
     ):

@@ -7,7 +7,7 @@ import typer
 
 from ezpz.cli.commands.launch import LaunchCommand, launch
 from ezpz.cli.words import Words, sort_test_words
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 HELP = """Train a digit classifier on every rank, and fail unless it learns.
 

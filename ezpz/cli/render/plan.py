@@ -2,8 +2,8 @@
 
 import shlex
 
+from ezpz.common.output import escape_controls
 from ezpz.launch.planning.plan import Plan
-from ezpz.printable import printable
 
 
 def print_plan(plan: Plan) -> None:
@@ -35,4 +35,4 @@ def print_plan(plan: Plan) -> None:
         rows.append(("unset", " ".join(plan.unset)))
     rows += [("note", note) for note in plan.notes]
     for label, text in rows:
-        print(f"{label:<10} {printable(text)}")
+        print(f"{label:<10} {escape_controls(text)}")

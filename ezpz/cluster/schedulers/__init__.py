@@ -6,11 +6,11 @@ how jobs are submitted, listed and cancelled. No other package tells them apart.
 
 from collections.abc import Mapping, Sequence
 
-from ezpz.cluster.programs import find_program
 from ezpz.cluster.schedulers.base import Scheduler
 from ezpz.cluster.schedulers.pbs import Pbs
 from ezpz.cluster.schedulers.slurm import Slurm, parse_task_counts
-from ezpz.errors import EzpzError
+from ezpz.common.commands import find_program
+from ezpz.common.errors import EzpzError
 
 __all__ = [
     "PBS",

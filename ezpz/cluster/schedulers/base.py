@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
 
 from ezpz.cluster.schedulers.request import JobRequest, Options, array_indices
-from ezpz.cluster.settings import read_positive
-from ezpz.errors import EzpzError
+from ezpz.common.environment import read_positive_number
+from ezpz.common.errors import EzpzError
 
 if TYPE_CHECKING:
     from ezpz.cluster.sites.schema import Site
@@ -375,7 +375,7 @@ class Scheduler(ABC):
 
 def patience() -> float:
     """Return how long to wait for a scheduler that does not answer."""
-    return read_positive("EZPZ_SCHEDULER_TIMEOUT", _DEFAULT_PATIENCE)
+    return read_positive_number("EZPZ_SCHEDULER_TIMEOUT", _DEFAULT_PATIENCE)
 
 
 def patiently(ask: Callable[[], T], say: Callable[[str], None] | None = None) -> T:

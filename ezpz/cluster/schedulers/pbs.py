@@ -30,8 +30,8 @@ from ezpz.cluster.schedulers.request import (
     is_plain,
     value_of,
 )
-from ezpz.errors import EzpzError
-from ezpz.files import current_umask
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import current_umask
 
 if TYPE_CHECKING:
     from ezpz.cluster.sites.schema import Site

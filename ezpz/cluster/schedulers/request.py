@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 
 class JobRequest(NamedTuple):

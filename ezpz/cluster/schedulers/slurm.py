@@ -30,7 +30,7 @@ from ezpz.cluster.schedulers.request import (
     is_plain,
     value_of,
 )
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 if TYPE_CHECKING:
     from ezpz.cluster.sites.schema import Site

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ezpz.cluster.sites.schema import RECIPE_KEYS, Site, make_site, merge
-from ezpz.errors import EzpzError, did_you_mean
-from ezpz.text import SETTINGS_LIMIT, read_toml
+from ezpz.common.errors import EzpzError, did_you_mean
+from ezpz.common.text import SETTINGS_LIMIT, read_toml
 
 _SETTINGS = ("variables", "required", "provider", "toolkit")
 _BUILT_IN = sorted(Path(__file__).parent.glob("*.toml"))

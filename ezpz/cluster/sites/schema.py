@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ezpz.errors import EzpzError, did_you_mean
+from ezpz.common.errors import EzpzError, did_you_mean
 
 
 @dataclass(eq=False, repr=False)

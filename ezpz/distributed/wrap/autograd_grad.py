@@ -11,9 +11,9 @@ from torch._compile import _disable_dynamo
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.schedule import Operation, Participant
 from ezpz.distributed.waits import waiting
-from ezpz.errors import EzpzError
 
 RULES = (None, "mean", "local")
 

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.schedule import Operation, Participant
 from ezpz.distributed.slots import Slot, find_slots, plain_name
 from ezpz.distributed.waits import waiting
-from ezpz.errors import EzpzError
 
 BufferRules = str | Mapping[str, str] | None
 

@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from ezpz.common.errors import EzpzError
 from ezpz.distributed import sharded_tensor
 from ezpz.distributed.schedule import CollectiveSchedule, Operation, is_autograd_running
 from ezpz.distributed.shard_origin import Key, Origin, gather_by_identity, gather_now
@@ -27,7 +28,6 @@ from ezpz.distributed.wrap import fsdp_units, precision, saving
 from ezpz.distributed.wrap.fsdp_outputs import SideOutputs, mark_for_backward, next_node, widened
 from ezpz.distributed.wrap.fsdp_units import Unit, Weight
 from ezpz.distributed.wrap.parallelism import CHANGE_ALIKE, IF_MEANT, DataParallelism, Options
-from ezpz.errors import EzpzError
 
 # They work value by value, so torch's own DTensor serves them, and is faster.
 _POINTWISE_OPTIMIZERS = (

@@ -21,12 +21,12 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ParamModu
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor import DTensor
 
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.schedule import Operation, Participant, is_autograd_running
 from ezpz.distributed.slots import own_part
 from ezpz.distributed.waits import waiting
 from ezpz.distributed.wrap import precision
 from ezpz.distributed.wrap.reducer import weak_hook
-from ezpz.errors import EzpzError
 
 _CHECKED_CALLS, _CALLS_BETWEEN_CHECKS = 8, 64
 

@@ -12,13 +12,13 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from ezpz.cluster.hostlist import brief
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.mesh import making_groups
 from ezpz.distributed.sharded_tensor import is_sharded
 from ezpz.distributed.slots import find_slots
 from ezpz.distributed.wrap import precision
 from ezpz.distributed.wrap.fsdp_units import GatheredParameter
 from ezpz.distributed.wrap.moved_parameters import leave_forwarding_address
-from ezpz.errors import EzpzError
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)

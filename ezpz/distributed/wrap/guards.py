@@ -12,8 +12,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 import ezpz
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.wrap.saving import state_dicts_for_names_only
-from ezpz.errors import EzpzError
 
 
 class _Registry(collections.OrderedDict[str, Any]):

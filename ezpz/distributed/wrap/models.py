@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ezpz import tp
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.devices import GPU_TYPES, as_device, get_torch_device_type, to_dtype
 from ezpz.distributed.initialising import Initialiser
 from ezpz.distributed.mesh import init_device_mesh_safe
@@ -35,7 +36,6 @@ from ezpz.distributed.wrap.fully_shard import shard_in_place
 from ezpz.distributed.wrap.parallelism import DataParallelism, Options, wrapped_models
 from ezpz.distributed.wrap.surface import add_ddp_surface
 from ezpz.distributed.wrap.units import Unit, sharding_units
-from ezpz.errors import EzpzError
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.schedule import CollectiveSchedule, Participant, Phase
 from ezpz.distributed.slots import Slot, find_slots
 from ezpz.distributed.wrap.autograd_grad import AutogradGrad
@@ -24,7 +25,6 @@ from ezpz.distributed.wrap.batch_norm import (
 from ezpz.distributed.wrap.buffers import BufferCombiner, BufferRules, choose_rules
 from ezpz.distributed.wrap.precision import BATCH_NORM
 from ezpz.distributed.wrap.reducer import GradientReducer
-from ezpz.errors import EzpzError
 
 CHANGE_ALIKE = (
     "change weights and gradients alike on all ranks, with the same random numbers, and combine "

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch._compile import _disable_dynamo
 from torch.utils.hooks import RemovableHandle
 
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.schedule import Operation, Participant, is_autograd_running
 from ezpz.distributed.waits import waiting
-from ezpz.errors import EzpzError
 
 BUCKET_BYTES = 25 * 2**20
 

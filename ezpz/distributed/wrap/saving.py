@@ -19,6 +19,7 @@ from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.schedule import Phase
 from ezpz.distributed.shard_origin import Origin
 from ezpz.distributed.sharded_tensor import (
@@ -29,7 +30,6 @@ from ezpz.distributed.sharded_tensor import (
     tag,
     whole_of,
 )
-from ezpz.errors import EzpzError
 
 _MOST_ON_GPU_BYTES = 2**30
 _WRAPPING_PACKAGES = ("torch.distributed.fsdp", "ezpz.distributed")

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from torch import nn
 from torch.nn.utils import parametrize
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 Unit = type | str | nn.Module
 

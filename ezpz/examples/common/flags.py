@@ -15,17 +15,17 @@ from ezpz.model_sizes import SIZE_NAMES, short_size_name
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
-def count(text: str) -> int:
+def positive_int(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is no count; give a whole number from 1 up")
     return int(text)
 
 
-def counts(text: str) -> list[int]:
-    return [count(part) for part in text.split(",")]
+def positive_ints(text: str) -> list[int]:
+    return [positive_int(part) for part in text.split(",")]
 
 
-def amount(text: str) -> float:
+def non_negative_float(text: str) -> float:
     if not 0 <= float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is out of range; give a number from 0 up")
     return float(text)
@@ -47,7 +47,7 @@ def autocast(dtype: str) -> torch.autocast:
     return torch.autocast(ezpz.get_torch_device_type(), wanted, enabled=wanted != torch.float32)
 
 
-class Parser(argparse.ArgumentParser):
+class ExampleParser(argparse.ArgumentParser):
     def __init__(self, name: str, description: str | None) -> None:
         super().__init__(f"ezpz.examples.{name}", description=description, allow_abbrev=False)
         self._sizes: Mapping[str, Mapping[str, Any]] = {}

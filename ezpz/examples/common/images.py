@@ -12,8 +12,8 @@ import torch
 from torch.nn.functional import interpolate
 from torch.utils.data import Dataset
 
-from ezpz.errors import EzpzError, missing_extra
-from ezpz.examples.common.flags import Parser, count
+from ezpz.common.errors import EzpzError, missing_extra_error
+from ezpz.examples.common.flags import ExampleParser, positive_int
 
 _FOLDER_NAMES = ("folder", "imagenet", "imagenet1k", "openimages")
 _LARGEST_IDX_BYTES = 1 << 30
@@ -24,7 +24,7 @@ _PICTURE_ENDINGS = (
 _HELD_OUT_EVERY = 5
 
 
-class Images(Dataset[tuple[torch.Tensor, int]]):
+class ImageDataset(Dataset[tuple[torch.Tensor, int]]):
     """`sources` holds tensors, or the paths of pictures, which are read when they are needed."""
 
     def __init__(self, sources: Any, labels: list[int], size: int) -> None:
@@ -41,26 +41,28 @@ class Images(Dataset[tuple[torch.Tensor, int]]):
             image = interpolate(image[None], self.size, mode="bilinear")[0]
         return image, self.labels[index]
 
-    def select(self, indices: list[int]) -> "Images":
+    def select(self, indices: list[int]) -> "ImageDataset":
         labels = [self.labels[index] for index in indices]
-        return Images([self.sources[index] for index in indices], labels, self.size)
+        return ImageDataset([self.sources[index] for index in indices], labels, self.size)
 
 
-class ImageData(NamedTuple):
-    train: Images
-    held_out: Images
+class ImageSplits(NamedTuple):
+    train: ImageDataset
+    held_out: ImageDataset
     shape: tuple[int, int, int]
     classes: int
 
 
-def add_image_flags(parser: Parser) -> None:
+def add_image_flags(parser: ExampleParser) -> None:
     names = ("digits", "mnist", *_FOLDER_NAMES, "fake")
     parser.add("--dataset", type=str.lower, choices=names, default="digits")
     parser.add("--data-prefix", "--dataset-root", help="MNIST's files, or a folder per class")
-    parser.add("--img-size", type=count, help="default: the data's own; 64 for folders and fake")
+    parser.add(
+        "--img-size", type=positive_int, help="default: the data's own; 64 for folders and fake"
+    )
 
 
-def load_images(args: argparse.Namespace) -> ImageData:
+def load_images(args: argparse.Namespace) -> ImageSplits:
     is_local = args.dataset not in ("digits", "fake")
     if args.data_prefix and not is_local:
         raise EzpzError(f"--dataset {args.dataset} reads no files; add --dataset folder or mnist")
@@ -80,33 +82,33 @@ def load_images(args: argparse.Namespace) -> ImageData:
     else:
         train, held_out = _folders(Path(args.data_prefix), args.img_size or 64)
     shape = (len(train[0][0]), train.size, train.size)
-    return ImageData(train, held_out, shape, max(train.labels + held_out.labels) + 1)
+    return ImageSplits(train, held_out, shape, max(train.labels + held_out.labels) + 1)
 
 
-def _split(images: Images) -> tuple[Images, Images]:
+def _split(images: ImageDataset) -> tuple[ImageDataset, ImageDataset]:
     train = [index for index in range(len(images)) if index % _HELD_OUT_EVERY]
     return images.select(train), images.select(list(range(0, len(images), _HELD_OUT_EVERY)))
 
 
-def _digits(size: int) -> Images:
+def _digits(size: int) -> ImageDataset:
     file = Path(__file__).parents[1] / "data" / "digits.csv.gz"
     table = torch.from_numpy(np.loadtxt(file, delimiter=",", dtype=np.float32))
-    return Images(table[:, :-1].reshape(-1, 1, 8, 8) / 16, table[:, -1].long().tolist(), size)
+    return ImageDataset(table[:, :-1].reshape(-1, 1, 8, 8) / 16, table[:, -1].long().tolist(), size)
 
 
-def _noise(size: int) -> Images:
+def _noise(size: int) -> ImageDataset:
     pictures = torch.rand(64, 3, size, size, generator=torch.Generator().manual_seed(0))
-    return Images(list(pictures) * 200, [index % 64 % 10 for index in range(64 * 200)], size)
+    return ImageDataset(list(pictures) * 200, [index % 64 % 10 for index in range(64 * 200)], size)
 
 
-def _mnist(root: Path, part: str, size: int | None) -> Images:
+def _mnist(root: Path, part: str, size: int | None) -> ImageDataset:
     pixels = _read_idx(root, f"{part}-images-idx3-ubyte")
     labels = _read_idx(root, f"{part}-labels-idx1-ubyte").tolist()
     if len(pixels) != len(labels):
         raise EzpzError(
             f"{root} has {len(pixels)} {part} pictures but {len(labels)} labels; fetch them again"
         )
-    return Images(pixels[:, None] / 255, labels, size or pixels.shape[-1])
+    return ImageDataset(pixels[:, None] / 255, labels, size or pixels.shape[-1])
 
 
 def _read_idx(root: Path, name: str) -> torch.Tensor:
@@ -136,11 +138,11 @@ def _class_names(folder: Path) -> list[str]:
     return sorted(f.name for f in folder.iterdir() if f.is_dir() and not _is_hidden(f.name))
 
 
-def _folders(root: Path, size: int) -> tuple[Images, Images]:
+def _folders(root: Path, size: int) -> tuple[ImageDataset, ImageDataset]:
     train = root / "train" if (root / "train").is_dir() else root
     classes = _class_names(train)
 
-    def pictures(folder: Path) -> Images:
+    def pictures(folder: Path) -> ImageDataset:
         if unknown := sorted({*_class_names(folder)} - {*classes}):
             raise EzpzError(f"{train} lacks the class {unknown[0]}, which {folder} has; add it")
         found = [
@@ -152,7 +154,7 @@ def _folders(root: Path, size: int) -> tuple[Images, Images]:
         ]
         if len(found) < 2:
             raise EzpzError(f"{folder} has too few pictures; arrange them as CLASS/NAME.jpg")
-        return Images([file for file, _ in found], [label for _, label in found], size)
+        return ImageDataset([file for file, _ in found], [label for _, label in found], size)
 
     if train != root and (root / "val").is_dir():
         return pictures(train), pictures(root / "val")
@@ -163,7 +165,7 @@ def _read_picture(file: Path, size: int) -> torch.Tensor:
     try:
         from PIL import Image, ImageOps  # It comes with matplotlib.
     except ImportError as error:
-        raise missing_extra(error, "runtime") from None
+        raise missing_extra_error(error, "runtime") from None
     try:
         with Image.open(file) as picture:
             upright = ImageOps.exif_transpose(picture)

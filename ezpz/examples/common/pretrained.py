@@ -1,11 +1,26 @@
 """Loads Hugging Face's language models and tokenizers."""
 
+import importlib.util
 from typing import Any
 
 import torch
 
-from ezpz.errors import EzpzError
-from ezpz.examples.common.extras import require
+from ezpz.common.errors import EzpzError
+
+# MERGED ezpz.examples.common.extras
+# Names a heavy package that is missing, before its import fails.
+
+
+def require_packages(extra: str, *packages: str) -> None:
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+        raise EzpzError(
+            f"this Python lacks {', '.join(missing)}; add that to `packages` in your ezpz.toml and "
+            f"build its image, or install ezpz's `{extra}` extra"
+        )
+
+
+# MERGED ezpz.examples.common.pretrained
+# Loads Hugging Face's language models and tokenizers.
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -26,7 +41,7 @@ def check_length(model: Any, length: int, flags: str) -> None:
 
 
 def _load(kind: str, name: str, **options: Any) -> Any:
-    require("hf", "transformers")
+    require_packages("hf", "transformers")
     import transformers
 
     try:

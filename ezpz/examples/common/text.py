@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from ezpz.errors import EzpzError
-from ezpz.examples.common.extras import require
-from ezpz.examples.common.flags import Parser
-from ezpz.text import MIB, TEXT_LIMIT, open_text, parse_json, read_json_list, read_lines
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import MIB, TEXT_LIMIT, open_text, parse_json, read_json_list, read_lines
+from ezpz.examples.common.flags import ExampleParser
+from ezpz.examples.common.pretrained import require_packages
 
 OPTICKS = Path(__file__).parents[1] / "data" / "opticks.txt.gz"
 
@@ -23,7 +23,7 @@ _NO_TEXT = re.compile("[\0\ud800-\udfff]")
 _FILE_ENDINGS = (".txt", ".gz", *_TABLE_ENDINGS, *_JSON_ENDINGS)
 
 
-def add_text_flags(parser: Parser, *other_names: str) -> None:
+def add_text_flags(parser: ExampleParser, *other_names: str) -> None:
     help = "a text, JSON, CSV or TSV file, or a Hugging Face data set; default: bundled text"
     parser.add("--dataset", *other_names, help=help)
     parser.add("--dataset-config", help="a Hugging Face data set's subset")
@@ -167,7 +167,7 @@ def _is_well_quoted(lines: IO[str]) -> bool:
 
 
 def _hub_rows(name: str, config: str | None, streaming: bool) -> Any:
-    require("hf", "datasets")
+    require_packages("hf", "datasets")
     import datasets
 
     if name == "wikitext":

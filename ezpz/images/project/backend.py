@@ -10,7 +10,7 @@ from importlib.metadata import PathDistribution
 from pathlib import Path
 from typing import NamedTuple
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.images.pins import URL_USER
 from ezpz.images.uv_process import Uv, UvFailed
 

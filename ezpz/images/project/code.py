@@ -16,8 +16,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ezpz.cluster.git import git, names_in
-from ezpz.cluster.private_files import is_home_or_above
+from ezpz.common.commands import run_git, split_git_names
+from ezpz.common.files import is_home_or_above
 from ezpz.images.checkout import find_root, import_roots
 
 Checkout = dict[str, Any]
@@ -82,7 +82,7 @@ def find_checkout(cwd: Path, root: Path | None = None) -> Checkout:
 
 def _find_commit(cwd: Path) -> tuple[Path | None, str | None]:
     """A home that is a repository holds dotfiles, and is not the project."""
-    if not (head := git(cwd, "rev-parse", "--show-toplevel", "HEAD")):
+    if not (head := run_git(cwd, "rev-parse", "--show-toplevel", "HEAD")):
         return None, None
     top, _, commit = os.fsdecode(head).rstrip("\n").rpartition("\n")
     return (None, None) if is_home_or_above(Path(top)) else (Path(top), commit)
@@ -93,10 +93,10 @@ def _submodules(root: Path) -> dict[str, str]:
     if not (root / ".gitmodules").exists():
         return {}
     found = {}
-    for row in names_in(git(root, "ls-files", "-z", "--stage")):
+    for row in split_git_names(run_git(root, "ls-files", "-z", "--stage")):
         path = row.partition("\t")[2]
         is_checked_out = row.startswith("160000 ") and (root / path / ".git").exists()
-        if is_checked_out and (head := git(root / path, "rev-parse", "HEAD")):
+        if is_checked_out and (head := run_git(root / path, "rev-parse", "HEAD")):
             found[path] = head.decode().strip()
             found |= {f"{path}/{inner}": one for inner, one in _submodules(root / path).items()}
     return found
@@ -112,9 +112,9 @@ def list_files(checkout: Checkout, *arguments: str) -> list[str] | None:
     """Return the names that a git command lists in all the repositories, or None if it fails."""
     names = []
     for prefix in repositories(checkout):
-        if (listing := git(Path(checkout["root"], prefix), *arguments)) is None:
+        if (listing := run_git(Path(checkout["root"], prefix), *arguments)) is None:
             return None
-        names += [prefix + name for name in names_in(listing)]
+        names += [prefix + name for name in split_git_names(listing)]
     return names
 
 

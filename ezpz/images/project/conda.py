@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.output import list_briefly
+from ezpz.common.text import read_yaml_nodes
 from ezpz.images.project.needs import Needs, checked
 from ezpz.images.project.requirements import add_lines
-from ezpz.printable import some_of
-from ezpz.text import read_yaml_nodes
 
 _SPEC = re.compile(r"(?:(?P<channel>\S{1,300}?)::)?(?P<name>\w[\w.-]*+)\s*+(?P<rest>.*)")
 _CLAUSE = re.compile(r"(?P<sign>[<>!=~]{0,2})(?P<number>\d[\w.*+!]*+|\*)")
@@ -100,7 +100,7 @@ def read_environment(file: Path, root: Path, needs: Needs) -> None:
                 )
     if guesses:
         needs.notes.append(
-            f"{file.name}: taken from PyPI under conda's names: {some_of(guesses, 30)}"
+            f"{file.name}: taken from PyPI under conda's names: {list_briefly(guesses, 30)}"
         )
     if shown := [name for name in left_out if name != "pip" and _NOT_PYTHONS.fullmatch(name)]:
         more = f" and {len(shown) - 12} more" if len(shown) > 12 else ""

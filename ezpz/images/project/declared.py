@@ -12,13 +12,13 @@ from packaging.dependency_groups import resolve_dependency_groups
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
-from ezpz.errors import EzpzError, did_you_mean
+from ezpz.common.errors import EzpzError, did_you_mean
+from ezpz.common.text import MIB, get_nested, locate_in_file
 from ezpz.images.project import pyproject
 from ezpz.images.project.backend import ask_backend, make_environment
 from ezpz.images.project.needs import holds, image_markers, name_in, parse
 from ezpz.images.project.pyproject import FILE, items, requirement_lines, table
 from ezpz.images.uv_process import Uv, UvFailed
-from ezpz.text import MIB, dig, line_of
 
 PYTHONS = ("3.11", "3.12", "3.13", "3.14", "3.15")
 _POETRY_CORE = "poetry-core>=2.2,<3"
@@ -80,7 +80,7 @@ def read_declared(root: Path, python: str, extras: Sequence[str], uv: Uv) -> Dec
     found = _from_table(root, data) if is_static else _from_backend(root, python, uv)
     found.groups = _groups(root, data)
     if tool == "uv":
-        named = dig(data, "tool", "uv", "default-groups")
+        named = get_nested(data, "tool", "uv", "default-groups")
         if named is None:
             found.default_groups = sorted(found.groups.keys() & {"dev"})
         else:
@@ -113,7 +113,7 @@ def _from_table(root: Path, data: Mapping[str, Any]) -> Declared:
     try:
         pythons = pythons_in(versions)
     except InvalidSpecifier:
-        place = line_of(root / FILE, "requires-python")
+        place = locate_in_file(root / FILE, "requires-python")
         raise EzpzError(f'{place}: {versions} is no range; write ">=3.11"') from None
     return Declared(
         name=pyproject.own_name(root) or "",
@@ -166,7 +166,7 @@ def _groups(root: Path, data: Mapping[str, Any]) -> dict[str, list[str]]:
     """Return `[dependency-groups]`, with uv's and PDM's older tables for them."""
     groups: dict[str, list[Any]] = {}
     tables = [table(data, "dependency-groups"), table(data, "tool", "pdm", "dev-dependencies")]
-    if dig(data, "tool", "uv", "dev-dependencies") is not None:
+    if get_nested(data, "tool", "uv", "dev-dependencies") is not None:
         tables.append({"dev": items(data, "tool", "uv", "dev-dependencies")})
     for one in tables:
         for name in one:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from ezpz.cluster.scratch import work_folder
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import work_folder
+from ezpz.common.text import get_nested
 from ezpz.images.project.backend import BackendFailed, Metadata, ask_backend
 from ezpz.images.project.pyproject import is_package, read_pyproject, setup_files, table
 from ezpz.images.uv_process import Uv
-from ezpz.text import dig
 
 _GROUPS = {"scripts": "console_scripts", "gui-scripts": "gui_scripts"}
 _SCRIPT = """#!/venv/bin/python3
@@ -27,7 +27,7 @@ if __name__ == "__main__":
 def inputs(root: Path) -> str:
     """Return what the metadata is made from."""
     data = read_pyproject(root)
-    tools = [dig(data, "tool", name) for name in ("poetry", "flit", "setuptools", "hatch")]
+    tools = [get_nested(data, "tool", name) for name in ("poetry", "flit", "setuptools", "hatch")]
     return json.dumps([data.get("project"), tools, setup_files(root)], default=str)
 
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
+from ezpz.common.text import get_nested
 from ezpz.images.project import pyproject
 from ezpz.images.project.needs import Needs, as_path, holds, name_in, parse
 from ezpz.images.project.requirements import read_requirements
-from ezpz.text import dig
 
 
 class Inputs(NamedTuple):
@@ -32,14 +32,14 @@ def read_as_then(root: Path, mentions: Sequence[Sequence[str]], python: str) -> 
 
 def _read(root: Path, mentions: Sequence[Sequence[str]], python: str) -> Inputs:
     data, needs = pyproject.read_pyproject(root), Needs()
-    files = dig(data, "tool", "setuptools", "dynamic", "dependencies", "file") or []
+    files = get_nested(data, "tool", "setuptools", "dynamic", "dependencies", "file") or []
     if "project" not in data or (
         "dependencies" in data["project"].get("dynamic", ()) and not files
     ):
         return Inputs([], [], [], None)
     for name in [files] if isinstance(files, str) else files:
         read_requirements(root / name, root, needs)
-    settings = dig(data, "tool", "uv") or {}
+    settings = get_nested(data, "tool", "uv") or {}
     overrides = settings.get("override-dependencies", [])
     overridden = {name_in(line): line for line in overrides}
     optional = data["project"].get("optional-dependencies", {})
@@ -79,7 +79,7 @@ def _place(root: Path, settings: Mapping[str, Any], name: str, source: Mapping[s
         return f"{source['url']}{inside}"
     if "path" in source:
         return as_path(source["path"])
-    for pattern in dig(settings, "workspace", "members") or ():
+    for pattern in get_nested(settings, "workspace", "members") or ():
         for member in root.glob(pattern) if source.get("workspace") else ():
             if pyproject.own_name(member) == canonicalize_name(name):
                 return f"./{member.relative_to(root)}"

@@ -8,7 +8,8 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import get_nested, read_toml
 from ezpz.images.checkout import FILE
 from ezpz.images.indexes import Index, as_url
 from ezpz.images.project import pyproject
@@ -19,7 +20,6 @@ from ezpz.images.project.pyproject import items, requirement_lines, table
 from ezpz.images.project.reading import Project
 from ezpz.images.project.uv_project import UvProject
 from ezpz.images.uv_process import Uv
-from ezpz.text import dig, read_toml
 
 # Those of uv's settings that a resolution from the project's pins still needs.
 _UV_SETTINGS = (
@@ -121,7 +121,7 @@ def _selection(
     if project.groups is not None:
         return extras, list(project.groups)
     if project.tool == "pdm" and lock:  # `pdm install` takes whatever was locked.
-        names = dig(lock, "metadata", "groups") or [
+        names = get_nested(lock, "metadata", "groups") or [
             *items(lock, "extras"),
             *items(lock, "dependency-groups"),
         ]
@@ -157,13 +157,13 @@ def _has_all(found: Installs) -> bool:
 
 def _add_poetrys(found: Installs, declared: Declared, root: Path) -> None:
     sources = {
-        str(dig(one, "name")).lower(): Index(
-            as_url(str(dig(one, "url")), root),
-            str(dig(one, "name")),
-            is_explicit=dig(one, "priority") == "explicit",
+        str(get_nested(one, "name")).lower(): Index(
+            as_url(str(get_nested(one, "url")), root),
+            str(get_nested(one, "name")),
+            is_explicit=get_nested(one, "priority") == "explicit",
         )
         for one in items(pyproject.read_pyproject(root), "tool", "poetry", "source")
-        if dig(one, "url")
+        if get_nested(one, "url")
     }
     found.indexes += sources.values()
     for name in {*map(name_in, found.declared)} & declared.sources.keys():
@@ -180,15 +180,15 @@ def _add_pdms(found: Installs, root: Path) -> None:
     pdm = table(pyproject.read_pyproject(root), "tool", "pdm")
     names = {*map(name_in, found.declared)} - {""}
     for one in items(pdm, "source"):
-        if not (url := dig(one, "url")):
+        if not (url := get_nested(one, "url")):
             raise EzpzError(
-                f"PDM's source {dig(one, 'name')} has no url in {pyproject.FILE}; write it there"
+                f"PDM's source {get_nested(one, 'name')} has no url in {pyproject.FILE}; write it there"
             )
         index = Index(
             as_url(str(url).replace("file:///${PROJECT_ROOT}", root.as_uri()), root),
-            str(dig(one, "name") or ""),
-            is_flat=dig(one, "type") == "find_links",
-            is_default=dig(one, "name") == "pypi",
+            str(get_nested(one, "name") or ""),
+            is_flat=get_nested(one, "type") == "find_links",
+            is_default=get_nested(one, "name") == "pypi",
         )
         found.indexes.append(index)
         for pattern in items(one, "include_packages"):
@@ -198,5 +198,5 @@ def _add_pdms(found: Installs, root: Path) -> None:
         sign = " @ " if "://" in text else "==" if text[:1].isdigit() else ""
         found.overrides += requirement_lines(root, [name + sign + text], name)
     found.excludes = items(pdm, "resolution", "excludes")
-    if dig(pdm, "resolution", "allow-prereleases") or pdm.get("allow_prereleases"):
+    if get_nested(pdm, "resolution", "allow-prereleases") or pdm.get("allow_prereleases"):
         found.settings["prerelease"] = "allow"

@@ -10,9 +10,9 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import get_nested, locate_in_file
 from ezpz.images.project.needs import as_path, holds
-from ezpz.text import dig, line_of
 
 
 class Pinned(NamedTuple):
@@ -56,7 +56,7 @@ def read_pinned(
                 continue
             version = Version(one.version or ("0" if one.place else entry["version"]))
         except (KeyError, TypeError, ValueError, AttributeError) as error:
-            place = line_of(file, f'name = "{dig(entry, "name")}"')
+            place = locate_in_file(file, f'name = "{get_nested(entry, "name")}"')
             raise EzpzError(f"{place}: cannot read this package ({error}); lock again") from None
         # Older locks do not say which of a package's versions is for Linux.
         if name not in pinned or version > Version(pinned[name].version or "0"):
@@ -96,7 +96,7 @@ def _applies(
 
 
 def _pinned(entry: Mapping[str, Any]) -> Pinned:
-    is_from_index = dig(entry, "source", "type") == "legacy"
+    is_from_index = get_nested(entry, "source", "type") == "legacy"
     return Pinned(
         version=entry.get("version", ""),
         place="" if is_from_index else _place(entry),
@@ -104,8 +104,8 @@ def _pinned(entry: Mapping[str, Any]) -> Pinned:
         hashes=frozenset(_hashes(entry)),
         has_wheels=_has_wheels(entry),
         reference=entry.get("ref")
-        or dig(entry, "source", "reference")
-        or dig(entry, "vcs", "requested-revision")
+        or get_nested(entry, "source", "reference")
+        or get_nested(entry, "vcs", "requested-revision")
         or "",
     )
 
@@ -125,10 +125,10 @@ def _index(entry: Mapping[str, Any]) -> str:
 
 def _hashes(entry: Mapping[str, Any]) -> Iterator[str]:
     for file in (entry.get("sdist"), *entry.get("wheels", ()), *entry.get("files", ())):
-        if digest := dig(file, "hashes", "sha256"):
+        if digest := get_nested(file, "hashes", "sha256"):
             yield f"sha256:{digest}"
-        elif str(dig(file, "hash")).startswith("sha256:"):
-            yield dig(file, "hash")
+        elif str(get_nested(file, "hash")).startswith("sha256:"):
+            yield get_nested(file, "hash")
 
 
 def _place(entry: Mapping[str, Any]) -> str:
@@ -139,7 +139,11 @@ def _place(entry: Mapping[str, Any]) -> str:
         return _git(source["url"], source["resolved_reference"], source)
     if "git" in entry:
         return _git(entry["git"], entry["revision"], entry)
-    paths = [dig(entry, "directory", "path"), dig(entry, "archive", "path"), entry.get("path")]
+    paths = [
+        get_nested(entry, "directory", "path"),
+        get_nested(entry, "archive", "path"),
+        entry.get("path"),
+    ]
     if source.get("type") in ("directory", "file"):
         paths.append(source["url"])
     if path := next(filter(None, paths), None):

@@ -13,9 +13,9 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import get_nested, locate_in_file, read_text, read_toml
 from ezpz.images.project.needs import checked
-from ezpz.text import dig, line_of, read_text, read_toml
 
 FILE = "pyproject.toml"
 SETUP_FILES = ("setup.py", "setup.cfg")
@@ -33,7 +33,7 @@ def read_pyproject(root: Path) -> dict[str, Any]:
 
 def table(data: Any, *keys: str) -> dict[str, Any]:
     """Return a nested table of pyproject.toml, which is empty if there is none."""
-    found = dig(data, *keys)
+    found = get_nested(data, *keys)
     if not isinstance(found, dict | None):
         raise EzpzError(f"{FILE}: {'.'.join(keys)} is no table; write it as [{'.'.join(keys)}]")
     return found or {}
@@ -41,7 +41,7 @@ def table(data: Any, *keys: str) -> dict[str, Any]:
 
 def items(data: Any, *keys: str) -> list[Any]:
     """Return a nested list of pyproject.toml, which is empty if there is none."""
-    found = dig(data, *keys)
+    found = get_nested(data, *keys)
     if not isinstance(found, list | None):
         raise EzpzError(f'{FILE}: {".".join(keys)} is no list; write it as ["a", "b"]')
     return found or []
@@ -53,7 +53,7 @@ def is_package(root: Path) -> bool:
     signs = {"setup.py": r"\b(setuptools|distutils|skbuild)\b", "setup.cfg": r"(?m)^\[options\]"}
     return (
         "project" in data
-        or any(dig(data, "tool", *keys) for keys in (["poetry"], ["flit", "metadata"]))
+        or any(get_nested(data, "tool", *keys) for keys in (["poetry"], ["flit", "metadata"]))
         or any(
             (root / name).is_file() and re.search(sign, read_text(root / name, errors="replace"))
             for name, sign in signs.items()
@@ -71,7 +71,7 @@ def tool_of(root: Path) -> str:
     """Return uv, poetry, pdm or pip. A lock file decides, and else a table of settings."""
     data = read_pyproject(root)
     if "project" not in data:
-        return "poetry" if dig(data, "tool", "poetry") else "pip"
+        return "poetry" if get_nested(data, "tool", "poetry") else "pip"
     if workspace_of(root):
         return "uv"
     for tool in ("uv", "poetry", "pdm"):
@@ -79,8 +79,12 @@ def tool_of(root: Path) -> str:
             return tool
     if table(data, "tool", "poetry").keys() & {"dependencies", "group", "source", "package-mode"}:
         return "poetry"
-    backend = str(dig(data, "build-system", "build-backend"))
-    if dig(data, "tool", "uv") is not None or (root / "uv.toml").is_file() or backend == "uv_build":
+    backend = str(get_nested(data, "build-system", "build-backend"))
+    if (
+        get_nested(data, "tool", "uv") is not None
+        or (root / "uv.toml").is_file()
+        or backend == "uv_build"
+    ):
         return "uv"
     if table(data, "tool", "pdm").keys() - {"build", "version"} or _has_pdms_pylock(root):
         return "pdm"
@@ -100,7 +104,7 @@ def own_lock(root: Path) -> Path | None:
 
 def own_name(root: Path) -> str | None:
     data = read_pyproject(root)
-    name = dig(data, "project", "name") or dig(data, "tool", "poetry", "name")
+    name = get_nested(data, "project", "name") or get_nested(data, "tool", "poetry", "name")
     return canonicalize_name(str(name)) if name else None
 
 
@@ -131,7 +135,7 @@ def _member_folders(top: Path) -> set[Path]:
 def requirement_lines(root: Path, lines: Any, key: str) -> list[str]:
     """Return a list of requirements from pyproject.toml, or say where it is wrong."""
     if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
-        place = line_of(root / FILE, key)
+        place = locate_in_file(root / FILE, key)
         raise EzpzError(f'{place}: that is no list of texts; write ["a", "b>=1"]')
     found = []
     for line in lines:
@@ -140,7 +144,7 @@ def requirement_lines(root: Path, lines: Any, key: str) -> list[str]:
         try:
             found.append(checked(plain.removeprefix("-e ").strip(), FILE))
         except EzpzError:
-            checked(plain, line_of(root / FILE, line))
+            checked(plain, locate_in_file(root / FILE, line))
     return found
 
 
@@ -153,13 +157,16 @@ def inputs(root: Path) -> str:
         {key: project.get(key) for key in keys},
         {key: value for key, value in poetry.items() if key != "version"},
         data.get("dependency-groups"),
-        *(dig(data, "tool", "pdm", key) for key in ("dev-dependencies", "source", "resolution")),
-        *(dig(one, "tool", "uv") for one in (data, read_pyproject(top))),
+        *(
+            get_nested(data, "tool", "pdm", key)
+            for key in ("dev-dependencies", "source", "resolution")
+        ),
+        *(get_nested(one, "tool", "uv") for one in (data, read_pyproject(top))),
         read_toml(top / "uv.toml") if (top / "uv.toml").is_file() else None,
     ]
     if not is_static(data):
         backends = ("setuptools", "hatch", "flit", "pdm")
-        found += [data.get("build-system"), *(dig(data, "tool", name) for name in backends)]
+        found += [data.get("build-system"), *(get_nested(data, "tool", name) for name in backends)]
         found += [setup_files(root)]
     return json.dumps(found, default=str, sort_keys=True)
 

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import locate_in_file, read_text, read_toml
 from ezpz.images.build_settings import BuildTable, read_build_table
 from ezpz.images.checkout import FILE, find_root
 from ezpz.images.indexes import Index, write_indexes
@@ -20,7 +21,6 @@ from ezpz.images.project.needs import Needs, checked, parse
 from ezpz.images.project.pinned import read_pinned
 from ezpz.images.project.requirements import read_requirements
 from ezpz.images.recipe import digest_of, known_vendors, load_recipe, python_of_base
-from ezpz.text import line_of, read_text, read_toml
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ def make_project(root: Path, data: Mapping[str, Any]) -> Project:
         try:
             parse(line)
         except ValueError:
-            checked(line, line_of(root / FILE, line))
+            checked(line, locate_in_file(root / FILE, line))
     name = data.get("name", image_name(root.name))
     if name == "ezpz":
         raise EzpzError('the name ezpz is for the plain images; add name = "NAME"')

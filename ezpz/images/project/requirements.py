@@ -8,12 +8,12 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import read_text
 from ezpz.images.indexes import Index, as_url
 from ezpz.images.pins import URL_USER
 from ezpz.images.project import pyproject
 from ezpz.images.project.needs import Needs, checked, is_path, name_in, parse
-from ezpz.text import read_text
 
 _OPTION = re.compile(r"(-[a-z]|--[a-z-]+)[\s=]*(.*)")
 _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")

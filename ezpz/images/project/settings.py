@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ezpz.cluster.secret_names import NAME_FORM
-from ezpz.errors import EzpzError, did_you_mean
+from ezpz.common.errors import EzpzError, did_you_mean
 from ezpz.images.build_settings import read_build_table
 from ezpz.images.checkout import FILE
 from ezpz.images.recipe import TORCH_VERSION

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.scratch import work_folder
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import work_folder
+from ezpz.common.output import list_briefly
+from ezpz.common.text import get_nested, read_text
 from ezpz.images.project import pyproject
 from ezpz.images.project.backend import BackendFailed
 from ezpz.images.project.declared import PYTHONS, Declared, pythons_in, read_declared
@@ -14,8 +16,6 @@ from ezpz.images.project.needs import Needs
 from ezpz.images.project.reading import image_name, read_needs
 from ezpz.images.recipe import load_recipe
 from ezpz.images.uv_process import Uv
-from ezpz.printable import some_of
-from ezpz.text import dig, read_text
 
 _PIPS_FILES = ("requirements.txt", "requirements/base.txt", "requirements.in")
 _CONDAS_FILES = ("environment.yml", "environment.yaml", "env.yml", "env.yaml", "conda.yaml")
@@ -39,7 +39,9 @@ def draft(root: Path, vendor: str, say: Say, file: str | None = None) -> dict[st
         say(f"{', '.join(unused)} is not used; `requirements` in ezpz.toml would add it")
     if declared:
         _say_what_is_optional(root, declared, needs, say)
-    own_name = dig(pyproject.read_pyproject(root), "project", "name") or pyproject.own_name(root)
+    own_name = get_nested(pyproject.read_pyproject(root), "project", "name") or pyproject.own_name(
+        root
+    )
     name = image_name(str(own_name or (needs.name != "base" and needs.name) or root.name))
     return {
         "name": "ezpz-project" if name == "ezpz" else name,
@@ -92,8 +94,8 @@ def _unused_files(root: Path, file: str | None, declared: Declared | None) -> li
 
 
 def _explain_no_list(root: Path, say: Say) -> None:
-    if dig(pyproject.read_pyproject(root), "tool", "uv", "workspace"):
-        members = some_of(sorted(pyproject.members_of(root)))
+    if get_nested(pyproject.read_pyproject(root), "tool", "uv", "workspace"):
+        members = list_briefly(sorted(pyproject.members_of(root)))
         raise EzpzError(
             f"this uv workspace has no [project]; run `ezpz init` in a member ({members})"
         )

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.text import get_nested, parse_toml, read_toml
 from ezpz.images.indexes import Index, as_url
 from ezpz.images.pins import Pin
 from ezpz.images.project import pyproject
@@ -12,7 +13,6 @@ from ezpz.images.project.pinned import Pinned, anchored, read_pinned
 from ezpz.images.project.pyproject import items, table
 from ezpz.images.resolver import Resolver
 from ezpz.images.uv_process import Uv, UvFailed
-from ezpz.text import dig, parse_toml, read_toml
 
 _NO_SOLUTION = 1
 """uv's exit status when it could try, and found none."""
@@ -89,11 +89,11 @@ class UvProject:
 def _indexes(settings: Mapping[str, Any], folder: Path) -> list[Index]:
     found = [
         Index(
-            as_url(str(dig(one, "url")), folder),
-            dig(one, "name") or "",
-            is_flat=dig(one, "format") == "flat",
-            is_explicit=bool(dig(one, "explicit")),
-            is_default=bool(dig(one, "default")),
+            as_url(str(get_nested(one, "url")), folder),
+            get_nested(one, "name") or "",
+            is_flat=get_nested(one, "format") == "flat",
+            is_explicit=bool(get_nested(one, "explicit")),
+            is_default=bool(get_nested(one, "default")),
         )
         for one in items(settings, "index")
     ]

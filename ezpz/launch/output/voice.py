@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ezpz.common.output import escape_controls
 from ezpz.launch.output.log_file import LogFile
-from ezpz.printable import printable
 
 
 def log_line(text: str, level: str = "I") -> str:
-    return f"[{time.strftime('%Y-%m-%d %H:%M:%S')}][{level}][ezpz/launch] {printable(text)}\n"
+    return f"[{time.strftime('%Y-%m-%d %H:%M:%S')}][{level}][ezpz/launch] {escape_controls(text)}\n"
 
 
 def is_shown(level: str) -> bool:

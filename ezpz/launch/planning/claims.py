@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.schedulers import active_scheduler
-from ezpz.cluster.scratch import private_folder
+from ezpz.common.files import make_private_folder
+from ezpz.common.text import read_json
 from ezpz.images.store import Store
-from ezpz.text import read_json
 
 # Each host has a range of bytes in one file: one for each GPU, and the last for "someone is here".
 _RANGE = 256
@@ -41,7 +41,7 @@ class Claims:
             (store := Store()).make_folder(store.cache / "claims")
             self._open(store.cache / "claims" / name)
         except OSError:
-            self._open(private_folder("/tmp") / "claims" / name)
+            self._open(make_private_folder("/tmp") / "claims" / name)
         self._note = self._folder / f"{os.uname().nodename}-{os.getpid()}.json"
 
     def _open(self, folder: Path) -> None:

@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 from ezpz.cluster.adapters import VERBS_DEVICES
 from ezpz.control.messages import HoldContainer
-from ezpz.engines.interface import Engine
-from ezpz.engines.spec import Bind, Spec
+from ezpz.engines.base import Bind, ContainerSpec, Engine
 from ezpz.images.store import Image, Store
 from ezpz.launch.planning.fabric import FabricPlan
 from ezpz.launch.planning.references import EngineImage
 from ezpz.launch.planning.request import Request, Surroundings
 from ezpz.launch.planning.storage import choose_stage_dir, site_paths
 from ezpz.node import FABRIC_FOLDER
-from ezpz.yeet.cache import staged_path
+from ezpz.yeet.destination import staged_path
 
 # The host's would hide the image's.
 IMAGES_OWN = frozenset(("/", "/bin", "/etc", "/lib", "/opt", "/usr", "/usr/bin", "/var", "/venv"))
@@ -95,7 +94,7 @@ def plan_container(
     else:
         name = str(staged_path(stage_dir, image.sha256))
     usual = [p for p in usual if p not in IMAGES_OWN | here.missing_paths and p.startswith("/")]
-    spec = Spec(
+    spec = ContainerSpec(
         binds=binds,
         usual_folders=usual,
         gpu_vendor=here.allocation.gpus.vendor if wants_gpu_flags else None,

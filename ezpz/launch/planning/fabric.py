@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from ezpz.cluster.adapters import IMAGES_OWN
 from ezpz.cluster.sites.schema import ANY_PROVIDER, FABRIC_MODES, Recipe
-from ezpz.engines.spec import Bind
-from ezpz.errors import EzpzError, did_you_mean
+from ezpz.common.errors import EzpzError, did_you_mean
+from ezpz.engines.base import Bind
 from ezpz.images.toolkits import TOOLKIT_NAMES, release, toolkit_of
 from ezpz.launch.planning.inherited import chooses_tcp
 from ezpz.launch.planning.request import (

@@ -9,7 +9,7 @@ from ezpz.cluster.allocation import Allocation, gpus_per_node
 from ezpz.cluster.gpus import MASKS, VENDOR_NAMES, Gpus, detect_gpus, misfit
 from ezpz.cluster.hostlist import brief
 from ezpz.cluster.launchers import find_launcher
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.images.store import Image
 from ezpz.launch.planning.references import EngineImage
 from ezpz.launch.planning.request import Request

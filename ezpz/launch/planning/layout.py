@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.hostlist import brief
 from ezpz.cluster.placement import read_count
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 
 MAX_RANKS_PER_NODE = 1024
 

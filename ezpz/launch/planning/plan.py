@@ -16,9 +16,9 @@ from ezpz.cluster.hostnames import is_address, is_loopback, short_name
 from ezpz.cluster.hub_cache import variables_for_home
 from ezpz.cluster.launchers import Launcher, Local, OpenMpi, Step
 from ezpz.cluster.schedulers import scheduler_named
-from ezpz.cluster.scratch import user_folder
 from ezpz.cluster.secrecy import hide_variables, hide_words, known_secrets
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import user_folder
 from ezpz.images.store import Image
 from ezpz.images.toolkits import mismatch
 from ezpz.launch.planning.container import ContainerPlan, plan_container

@@ -15,13 +15,13 @@ from ezpz.cluster.launchers import Local, find_launcher
 from ezpz.cluster.modules import with_modules
 from ezpz.cluster.placement import is_slurm_task, launchers_place
 from ezpz.cluster.schedulers import active_scheduler
-from ezpz.cluster.scratch import own_folder
 from ezpz.cluster.sites.schema import FABRIC_MODES, Site
 from ezpz.cluster.startup import start_timeout
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import unclaimed_user_folder
+from ezpz.common.text import read_toml
 from ezpz.engines import find_engine
-from ezpz.engines.interface import Engine
-from ezpz.engines.spec import Bind
-from ezpz.errors import EzpzError
+from ezpz.engines.base import Bind, Engine
 from ezpz.images.checkout import FILE, find_root, import_roots
 from ezpz.images.store import Image
 from ezpz.launch.planning.gpu_survey import find_gpus
@@ -34,7 +34,6 @@ from ezpz.launch.planning.request import Choice, Request, Surroundings
 from ezpz.launch.planning.storage import find_scratch, missing_paths
 from ezpz.launch.planning.wrappers import find_in_script
 from ezpz.node.nested import find_nested
-from ezpz.text import read_toml
 
 # Below the ports that the kernel hands to outgoing connections.
 _RENDEZVOUS_PORTS = range(20000, 32000)
@@ -124,7 +123,7 @@ def prepare(request: Request) -> Prepared:
         missing_paths=missing_paths(allocation, env),
         hostname=socket.gethostname(),
         nested_in_script=nested_in_script,
-        private_folder=str(own_folder("/tmp")),
+        private_folder=str(unclaimed_user_folder("/tmp")),
         start_timeout=patience,
         assumes_gpus=assumes_gpus,
     )

@@ -11,8 +11,8 @@ from pathlib import Path
 from ezpz.cluster.adapters import fabric_for, network_of_this_node
 from ezpz.cluster.modules import with_modules
 from ezpz.cluster.sites.schema import Fabric, Recipe
-from ezpz.engines.spec import Bind
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.engines.base import Bind
 from ezpz.launch.planning.fabric import find_obstacle
 from ezpz.launch.planning.gpu_survey import call_on_nodes
 from ezpz.launch.planning.inherited import chooses_tcp

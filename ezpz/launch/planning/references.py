@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ezpz.engines.interface import Engine, Transfer
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.engines.base import Engine, RegistryTransfer
 from ezpz.images.commands import no_progress
 from ezpz.images.sources import REMOTE, remember_source, tag_for
 from ezpz.images.store import Image, Store
@@ -60,6 +60,6 @@ def find_image(
     if image := store.find(tag := tag_for(reference, store)):
         return image
     print(f"ezpz: fetching {reference} into the store as {tag}", file=sys.stderr, flush=True)
-    image = found.pull(store, reference, tag, Transfer(scratch, env, no_progress))
+    image = found.pull(store, reference, tag, RegistryTransfer(scratch, env, no_progress))
     remember_source(reference, tag, store)
     return image

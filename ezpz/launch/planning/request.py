@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.launchers import Launcher
-from ezpz.cluster.scratch import user_folder
 from ezpz.cluster.sites.schema import Recipe
 from ezpz.cluster.startup import DEFAULT_START_TIMEOUT
-from ezpz.engines.interface import Engine
-from ezpz.engines.spec import Bind
+from ezpz.common.files import user_folder
+from ezpz.engines.base import Bind, Engine
 from ezpz.launch.planning.layout import Counts
 from ezpz.node.nested import Nested
 

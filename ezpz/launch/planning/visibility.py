@@ -6,7 +6,7 @@ from pathlib import Path
 from shlex import quote
 
 from ezpz.engines import find_unsquashfs
-from ezpz.engines.spec import Bind
+from ezpz.engines.base import Bind
 from ezpz.images.paths import ImagePaths
 from ezpz.images.store import Image
 from ezpz.launch.planning.container import IMAGES_OWN

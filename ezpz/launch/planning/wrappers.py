@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.node.nested import Nested, find_nested
 
 SHELL = r"(?:ba|da|z|k)?sh"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ezpz.cluster.hostlist import brief
 from ezpz.cluster.sites.schema import ANY_PROVIDER, FABRIC_MODES
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.launch.output.voice import say
 from ezpz.launch.planning.fabric import TCP, falling_back, why_none_is_viable
 from ezpz.launch.planning.plan import Plan

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ezpz.cluster.schedulers import active_scheduler
+from ezpz.common.text import read_json, read_text
 from ezpz.images.store import Store
 from ezpz.launch.planning.prepare import Prepared
 from ezpz.launch.planning.request import Candidate, Proof
 from ezpz.launch.planning.storage import has_directive
 from ezpz.launch.proving.trial import interpreter
 from ezpz.node.job_paths import nccl_settings_files
-from ezpz.text import read_json, read_text
 
 _FORMAT = 1
 _FABRIC_VARIABLE = re.compile(r"(NCCL|RCCL|CCL|FI|OFI|I_MPI|UCX|PSM3|GLOO)_.*|TORCH_BACKEND")

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ezpz.cluster.secrecy import hide_words
-from ezpz.cluster.settings import read_positive
-from ezpz.control.signals import Interrupted
-from ezpz.engines.entrance import NO_START
+from ezpz.common.environment import read_positive_number
+from ezpz.common.processes import Interrupted
+from ezpz.engines.base import CONTAINER_START_FAILED
 from ezpz.launch.options import RunOptions
 from ezpz.launch.output.voice import Voice
 from ezpz.launch.planning.fabric import TCP
@@ -37,7 +37,7 @@ __import__("torch") if importlib.util.find_spec("torch") else print("no-torch")"
 
 
 def trial_budget() -> float:
-    return read_positive("EZPZ_FABRIC_TIMEOUT", _BUDGET_SECONDS)
+    return read_positive_number("EZPZ_FABRIC_TIMEOUT", _BUDGET_SECONDS)
 
 
 def interpreter(prepared: Prepared) -> str:
@@ -100,7 +100,9 @@ class Trial:
             return Finding(reason=str(error))
         except NodesFailed as error:
             cause = str(error).rpartition("; ")[0] or str(error)
-            return Finding(reason=f"it did not start: {cause}", is_chance=NO_START not in cause)
+            return Finding(
+                reason=f"it did not start: {cause}", is_chance=CONTAINER_START_FAILED not in cause
+            )
         run = Run(
             outcome,
             output,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ezpz.cluster.hostlist import brief
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.launch.running.blame import Symptom
 from ezpz.launch.running.verdict import Outcome
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ezpz.cluster.schedulers import active_scheduler
-from ezpz.errors import EzpzError
-from ezpz.files import atomic_write
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import atomic_write
+from ezpz.common.text import read_text
 from ezpz.images.store import Store
-from ezpz.text import read_text
 
 
 class FailoverFiles:

@@ -6,8 +6,8 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 
-from ezpz.cluster.settings import read_positive
-from ezpz.control.signals import Interrupted
+from ezpz.common.environment import read_positive_number
+from ezpz.common.processes import Interrupted
 from ezpz.launch.options import RunOptions
 from ezpz.launch.output.log_file import LogFile
 from ezpz.launch.output.voice import Voice, say
@@ -47,7 +47,7 @@ class Attempts:
             self._chooser = Chooser(prepared, voice.say)
         self.tried: list[Plan] = []
         self._input_position = _input_position()
-        self._delays = _delays(read_positive("EZPZ_RETRY_DELAY", _FIRST_DELAY_SECONDS))
+        self._delays = _delays(read_positive_number("EZPZ_RETRY_DELAY", _FIRST_DELAY_SECONDS))
         self._failover = None
         allocation = prepared.here.allocation
         if options.auto_retry and allocation.is_lone_machine:

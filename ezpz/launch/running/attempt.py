@@ -8,7 +8,8 @@ import re
 import subprocess
 
 from ezpz.cluster.launchers import Local
-from ezpz.cluster.scratch import work_folder
+from ezpz.common.files import work_folder
+from ezpz.common.processes import ENDING_SIGNALS, Interrupted, deferred_signals
 from ezpz.control.crew import Crew
 from ezpz.control.events import (
     Event,
@@ -22,7 +23,6 @@ from ezpz.control.events import (
 )
 from ezpz.control.hub import Hub
 from ezpz.control.messages import Output, RelayOutput, TookInput
-from ezpz.control.signals import ENDING_SIGNALS, Interrupted, held_notices
 from ezpz.launch.options import RunOptions
 from ezpz.launch.output.console import Console
 from ezpz.launch.output.voice import Voice
@@ -111,8 +111,8 @@ def _supervise(
                 case ShowHidden(lines):
                     console.show_hidden(lines)
 
-    while warning and held_notices:
-        handle(Signalled(held_notices.pop()))
+    while warning and deferred_signals:
+        handle(Signalled(deferred_signals.pop()))
     has_warned = False
     while not supervisor.outcome:
         event = next(hub.events)
@@ -131,9 +131,9 @@ def _supervise(
             case _ if signal_in(event) in ENDING_SIGNALS:
                 options.on_end_signal()
             case _ if not warning and signal_in(event) not in (0, *ENDING_SIGNALS):
-                held_notices.add(signal_in(event))
+                deferred_signals.add(signal_in(event))
         handle(event)
-    held_notices.update(supervisor.undelivered)
+    deferred_signals.update(supervisor.undelivered)
     return supervisor.outcome
 
 

@@ -14,8 +14,8 @@ from ezpz.images.store import Store
 from ezpz.launch.planning.plan import Plan
 from ezpz.launch.running.start import require_all
 from ezpz.node.kernels import TOO_LARGE, describe, unpack, version_of
-from ezpz.yeet.broadcast import broadcast_with
-from ezpz.yeet.destination import Task
+from ezpz.yeet.broadcast import broadcast_with_agents
+from ezpz.yeet.destination import CopyTask
 from ezpz.yeet.sources import FileSource
 
 Say = Callable[[str], None]
@@ -60,8 +60,8 @@ def bring(plan: Plan, crew: Crew, work: Path, say: Say) -> None:
             say(f"The compiled kernels cannot be sent ({error}), so they are compiled again.")
             continue
         source, unpacked = FileSource(copy), Tally()
-        task = Task("file", f"{folder}/{copy.name}", source.size, source.identity)
-        delivery = broadcast_with(crew, hosts, source, task, say, show=lambda _: None)
+        task = CopyTask("file", f"{folder}/{copy.name}", source.size, source.identity)
+        delivery = broadcast_with_agents(crew, hosts, source, task, say, show=lambda _: None)
         require_all(crew, plan, delivery, hosts, _DOING)
         crew.call(hosts, unpacked, unpack, task.target, version)
         require_all(crew, plan, unpacked, hosts, _DOING)

@@ -3,8 +3,8 @@
 import signal
 from collections.abc import Collection, Iterable
 
+from ezpz.common.processes import WARNING_SIGNALS
 from ezpz.control.messages import Notified
-from ezpz.control.signals import WARNINGS
 
 
 class NoticeProgress:
@@ -55,7 +55,7 @@ class NoticeProgress:
         if self.number not in (0, signal.SIGUSR1):
             wanted = [self.number]
         else:
-            wanted = [self.number, *([self._warn_signal] if self._warn_signal else WARNINGS)]
+            wanted = [self.number, *([self._warn_signal] if self._warn_signal else WARNING_SIGNALS)]
         return (
             f"The program has no handler for {_names(filter(None, wanted), 'or')}, so it goes on"
             f"{'' if self.number else ' until the wall time'}. It gets the signal if it installs "

@@ -13,9 +13,8 @@ from ezpz.launch.output.voice import Voice
 from ezpz.launch.planning.plan import Plan
 from ezpz.launch.running.start import NodesFailed, require_all
 from ezpz.node.container import has_image, load_image
-from ezpz.yeet.broadcast import broadcast_with, copy_here
-from ezpz.yeet.progress import broadcast_progress
-from ezpz.yeet.requests import image_request
+from ezpz.yeet.broadcast import broadcast_progress, broadcast_with_agents, copy_to_this_node
+from ezpz.yeet.sources import prepare_image_copy
 
 
 def stage_here_if_enough(plan: Plan, voice: Voice) -> bool:
@@ -60,14 +59,14 @@ class _Staging:
         """Return the receipts of the hosts that lacked the file."""
         image, stage_dir = self._container.image, self._container.stage_dir
         assert isinstance(image, Image)
-        source, task = image_request(image.path, image.sha256, Store().cache, stage_dir)
+        source, task = prepare_image_copy(image.path, image.sha256, Store().cache, stage_dir)
         with broadcast_progress(image.size, len(hosts)) as show:
             if self._crew:
-                delivery = broadcast_with(
+                delivery = broadcast_with_agents(
                     self._crew, hosts, source, task, self._say, show, self._spares
                 )
             else:
-                delivery = copy_here(source, task, hosts[0], show)
+                delivery = copy_to_this_node(source, task, hosts[0], show)
         self._require_all(delivery, hosts)
         return [receipt for receipt in delivery.receipts.values() if not receipt.was_warm]
 

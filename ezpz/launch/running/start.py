@@ -11,6 +11,8 @@ from ezpz.cluster.hostnames import HostIndex
 from ezpz.cluster.schedulers import scheduler_named
 from ezpz.cluster.secrecy import hide_words
 from ezpz.cluster.startup import fold_errors, start_timeout
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import current_umask
 from ezpz.control.crew import Crew, Tally
 from ezpz.control.events import Send
 from ezpz.control.gathering import AGENT_DIED, Order, no_answer
@@ -25,8 +27,6 @@ from ezpz.control.messages import (
     TryAddresses,
     UseGpus,
 )
-from ezpz.errors import EzpzError
-from ezpz.files import current_umask
 from ezpz.images.store import Store
 from ezpz.launch.options import RunOptions
 from ezpz.launch.output.unseen import about_unseen

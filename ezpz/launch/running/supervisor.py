@@ -10,6 +10,7 @@ import signal
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ezpz.common.processes import ECHO_WAIT_SECONDS, ENDING_SIGNALS
 from ezpz.control.events import (
     Event,
     LauncherExited,
@@ -39,7 +40,6 @@ from ezpz.control.messages import (
     WantLine,
     Warn,
 )
-from ezpz.control.signals import ECHO_WAIT_SECONDS, ENDING_SIGNALS
 from ezpz.launch.options import RunOptions
 from ezpz.launch.running import hangs, verdict
 from ezpz.launch.running.blame import RankError

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from ezpz.cluster.hostlist import brief
 from ezpz.cluster.secrecy import hide_words
+from ezpz.common.processes import USER_SIGNALS
 from ezpz.control.messages import Exited
-from ezpz.control.signals import NOTICES
 from ezpz.launch.running.blame import RankError, Symptom, is_on_most_nodes, symptom_of
 from ezpz.node import reasons
 
@@ -70,7 +70,7 @@ class Evidence:
 def rank_failure(roster: Roster, node: int, exited: Exited, error: RankError) -> Outcome:
     who = roster.nested or f"rank {node * roster.tasks_per_node + exited.local_ranks[0]}"
     failure = f"{who} on {roster.hosts[node]} {_how_it_ended(exited.status)}"
-    if exited.status - 128 in NOTICES:  # What it printed last has nothing to do with that.
+    if exited.status - 128 in USER_SIGNALS:  # What it printed last has nothing to do with that.
         failure += ", for which it has no handler; see ezpz.should_stop()"
     elif exited.error:
         failure += f": {hide_words([exited.error], roster.secrets)[0]}"

@@ -13,8 +13,8 @@ from ezpz.cluster.schedulers.base import Scheduler
 from ezpz.cluster.schedulers.request import JobRequest, Options, clock_time
 from ezpz.cluster.secrecy import hide_variables
 from ezpz.cluster.sites.schema import Queue, Site
-from ezpz.errors import EzpzError
-from ezpz.files import current_umask
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import current_umask
 from ezpz.images.store import RUN_VARIABLE, run_folder_value
 from ezpz.launch.submit.job_setup import EZPZ_COMMAND
 

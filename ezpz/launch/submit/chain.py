@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ezpz.cluster.schedulers.base import NoAnswer, Scheduler, patiently
+from ezpz.common.errors import EzpzError
 from ezpz.control.link import in_background
-from ezpz.errors import EzpzError
 from ezpz.launch.running.verdict import Outcome
 from ezpz.launch.submit.submitted import Submitted
 from ezpz.launch.submit.variables import exported_variables, submitted_variables

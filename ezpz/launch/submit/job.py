@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ezpz.cluster import processes
-from ezpz.cluster.programs import NOTES_VARIABLE
 from ezpz.cluster.schedulers import active_scheduler
 from ezpz.cluster.schedulers.base import NoAnswer, Scheduler
 from ezpz.cluster.secrecy import hide_words
+from ezpz.common import processes
+from ezpz.common.environment import NOTES_VARIABLE
+from ezpz.common.errors import EzpzError
+from ezpz.common.processes import Interrupted, unwind_on_signals
 from ezpz.control.link import in_background
-from ezpz.control.signals import Interrupted, unwind_on_signals
-from ezpz.errors import EzpzError
 from ezpz.images.store import RUN_VARIABLE, run_folder, run_folder_value
 from ezpz.launch.planning.prepare import Prepared
 from ezpz.launch.running.start import NodesFailed
@@ -129,7 +129,7 @@ class SubmittedJob:
             raise EzpzError(f"the run's snapshot, {run.snapshot}, is gone; submit the run again")
         self._snapshot = JobSnapshot(run.snapshot, self._job, self._say)
         has_own_script = not self._is_main or facts.get("has_setup")
-        since = processes.start_of_eldest_ancestor(self._job) if has_own_script else None
+        since = processes.ancestor_start_time(self._job) if has_own_script else None
         with self._snapshot.in_use(since, is_alone=self._is_whole_run):
             yield
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ezpz.cluster.allocation import discover
 from ezpz.cluster.modules import DEFINE_MODULE
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.images.store import Store
 from ezpz.launch.submit import python
 

@@ -15,9 +15,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ezpz.cluster import processes
-from ezpz.engines.spec import Bind
-from ezpz.files import atomic_write
+from ezpz.common import processes
+from ezpz.common.files import atomic_write
+from ezpz.common.output import list_briefly
+from ezpz.common.text import display_path
+from ezpz.engines.base import Bind
 from ezpz.images.project.code import PROGRAMS
 from ezpz.launch.planning.request import AsSubmitted
 from ezpz.launch.planning.wrappers import SHELL
@@ -26,8 +28,6 @@ from ezpz.launch.submit.snapshot import bytes_of
 from ezpz.node.hook import snapshot as hook
 from ezpz.node.hook.snapshot_view import View
 from ezpz.node.nested import find_nested
-from ezpz.printable import some_of
-from ezpz.text import name_of
 
 _MOST_MOUNTS = 200
 _SETS_PYTHONPATH = re.compile(rb"(?m)^[ \t]*((export|env|exec env) )?PYTHONPATH=(?![~\s])")
@@ -216,7 +216,7 @@ class JobSnapshot:
 
 
 def _names(paths: Sequence[str]) -> str:
-    return some_of([name_of(Path(path)) for path in paths])
+    return list_briefly([display_path(Path(path)) for path in paths])
 
 
 def _shebang(script: Path) -> list[str]:

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 from ezpz.cluster.schedulers import scheduler_named
 from ezpz.cluster.schedulers.base import NoAnswer
 from ezpz.cluster.schedulers.request import array_indices
-from ezpz.errors import EzpzError
-from ezpz.files import private_write
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import private_write
+from ezpz.common.text import read_json
 from ezpz.images.store import Store
 from ezpz.launch.submit.submitted import Submitted
 from ezpz.provenance import progress
 from ezpz.provenance.code import summarize
 from ezpz.provenance.record import read_brief_part, start_of
-from ezpz.text import read_json
 
 ACTIVE = ("running", "queued")
 

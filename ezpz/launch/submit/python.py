@@ -9,10 +9,10 @@ from shlex import quote
 from typing import Any
 from urllib.parse import unquote
 
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.output import list_briefly
+from ezpz.common.text import get_nested, read_json
 from ezpz.images.checkout import import_roots
-from ezpz.printable import some_of
-from ezpz.text import dig, read_json
 
 _EZPZS_ROOT = Path(__file__).resolve().parents[3]
 
@@ -56,7 +56,7 @@ def import_folders(prefix: Path | None, words: Sequence[str], has_image: bool) -
     folders = [Path(entry) for path in paths for entry in path.split(":") if entry]
     for file in prefix.glob("lib/python*/site-packages/*/direct_url.json") if prefix else ():
         with contextlib.suppress(EzpzError, KeyError):
-            if dig(origin := read_json(file), "dir_info", "editable"):
+            if get_nested(origin := read_json(file), "dir_info", "editable"):
                 folders += import_roots(Path(unquote(origin["url"].removeprefix("file://"))))
     # A site's software does not change, and ezpz's own code is no part of the run.
     own = (folder.resolve() for folder in folders if os.access(folder, os.W_OK))
@@ -77,6 +77,6 @@ def changes(then: dict[str, Any] | None) -> str | None:
     if not (then and (gone := sorted({*then["packages"]} - {*_packages(Path(then["prefix"]))}))):
         return None
     return (
-        f"{then['prefix']} no longer has {some_of(gone)}, as it had at the submission; only an "
+        f"{then['prefix']} no longer has {list_briefly(gone)}, as it had at the submission; only an "
         "image keeps packages as they were."
     )

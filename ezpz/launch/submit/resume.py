@@ -6,13 +6,13 @@ from pathlib import Path
 
 from ezpz.cluster.schedulers import scheduler_named
 from ezpz.cluster.schedulers.base import JobId, NoAnswer, Scheduler, patiently
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
+from ezpz.common.output import list_briefly
 from ezpz.images.store import Store
 from ezpz.launch.submit.listing import ACTIVE, Run
 from ezpz.launch.submit.submission import Unsure, Warn, submit_once
 from ezpz.launch.submit.submitted import Submitted
 from ezpz.launch.submit.variables import exported_variables, secret_names, submitted_variables
-from ezpz.printable import some_of
 
 
 def scheduler_of(run: Run) -> Scheduler:
@@ -115,7 +115,7 @@ def _require_what_it_needs(run: Submitted, warn: Warn) -> None:
             )
     if missing := [name for name in facts.get("variables", ()) if name not in os.environ]:
         raise EzpzError(
-            f"the run was given {some_of(missing)} with -x, and the value was not stored; export it"
+            f"the run was given {list_briefly(missing)} with -x, and the value was not stored; export it"
         )
     if missing := [name for name in secret_names(run) if name not in os.environ]:
-        warn(f"the run had the secret {some_of(missing)}, which this shell lacks")
+        warn(f"the run had the secret {list_briefly(missing)}, which this shell lacks")

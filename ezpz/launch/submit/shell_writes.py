@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from ezpz.common.text import SCRIPT_LIMIT, read_text
 from ezpz.launch.planning.wrappers import SHELL
-from ezpz.text import SCRIPT_LIMIT, read_text
 
 _WRITE_ALL_ARGUMENTS = frozenset({"mv", "rm", "tee", "touch", "truncate", "curl", "wget", "dd"})
 _WRITE_LAST_ARGUMENT = frozenset({"cp", "ln", "install", "rsync", "scp"})

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ezpz.cluster.secrecy import is_secret_file, secret_files
-from ezpz.errors import EzpzError
+from ezpz.common.errors import EzpzError
 from ezpz.images.freezing import matches
 from ezpz.images.project.code import PROGRAMS, Checkout, run_files
 from ezpz.images.store import Store, run_folder

@@ -12,20 +12,20 @@ from pathlib import Path
 from shlex import quote
 from typing import Any, NamedTuple
 
-from ezpz.cluster.programs import find_program
 from ezpz.cluster.schedulers.base import JobId, NoAnswer, Refused, Scheduler, patiently
 from ezpz.cluster.schedulers.request import JobRequest, Options
 from ezpz.cluster.secrecy import hide_words
 from ezpz.cluster.sites.schema import Site
-from ezpz.errors import EzpzError
+from ezpz.common.commands import find_program
+from ezpz.common.errors import EzpzError
+from ezpz.common.output import list_briefly
+from ezpz.common.text import SCRIPT_LIMIT, display_path, read_text
 from ezpz.images.store import RUN_VARIABLE, Store, run_folder_value
 from ezpz.launch.submit import batch, python, snapshot
 from ezpz.launch.submit.job_setup import Setup
 from ezpz.launch.submit.submitted import Submitted
 from ezpz.launch.submit.variables import store_variables
-from ezpz.printable import some_of
 from ezpz.provenance.code import describe_code
-from ezpz.text import SCRIPT_LIMIT, name_of, read_text
 
 Warn = Callable[[str], None]
 
@@ -213,7 +213,7 @@ def _new_run(
                 "free some space there, or point EZPZ_HOME at another folder that the nodes see"
             ) from None
         if files and files.too_large:
-            names = some_of(list(map(name_of, files.too_large)))
+            names = list_briefly(list(map(display_path, files.too_large)))
             print(
                 f"ezpz: too large for the snapshot, so read as it is then: {names}", file=sys.stderr
             )

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ezpz.errors import EzpzError
-from ezpz.files import atomic_write
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import atomic_write
+from ezpz.common.text import InputError, parse_json, read_bytes, read_json, read_text
 from ezpz.images.store import Store, pinned_tags
-from ezpz.text import InputError, parse_json, read_bytes, read_json, read_text
 
 FORMAT = 2
 

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from ezpz.cluster.schedulers.base import without_this_job
 from ezpz.cluster.secrecy import hide_variables
 from ezpz.cluster.secret_names import secrecy_of
-from ezpz.files import private_write
+from ezpz.common.files import private_write
+from ezpz.common.text import read_json
 from ezpz.launch.submit.submitted import Submitted
-from ezpz.text import read_json
 
 _FILE = "variables.json"
 # These lead to a login's agents and tickets, or to the scheduler as one machine reaches it.

@@ -1,0 +1,1 @@
+"""MERGED: a new package."""

@@ -1,0 +1,246 @@
+"""Holds an Apptainer container open, with an image that outlives the scheduler's signals."""
+
+import contextlib
+import functools
+import os
+import re
+import shutil
+import signal
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from shlex import quote
+from typing import TYPE_CHECKING, ClassVar
+
+from ezpz.common import processes
+from ezpz.common.errors import EzpzError
+from ezpz.engines.base import (
+    HOST_ONLY_VARIABLES,
+    IGNORE_SIGNALS,
+    Bind,
+    ContainerEntry,
+    ContainerSpec,
+    Engine,
+    EngineCheck,
+    RegistryTransfer,
+    idle_container,
+    idle_shell_command,
+    image_env_changes,
+    nsenter_argv,
+)
+
+if TYPE_CHECKING:
+    from ezpz.images.builder import Builder
+    from ezpz.images.commands import Progress
+    from ezpz.images.store import Image, Store
+
+
+# MERGED ezpz.engines.apptainer.engine
+# Apptainer, which mounts a SIF as it is.
+
+# Intel GPUs need only /dev/dri, which Apptainer leaves visible.
+_GPU_FLAGS = {"cuda": ["--nv"], "rocm": ["--rocm"]}
+_BIND_SYNTAX = frozenset(',:"\n')
+
+
+class Apptainer(Engine):
+    name = "apptainer"
+    preference = 10
+    substitutes: ClassVar[tuple[str, ...]] = ("singularity",)
+
+    def __init__(self, program: str, as_root: bool | None = None) -> None:
+        super().__init__(program)
+        self.as_root = os.getuid() == 0 if as_root is None else as_root
+
+    @property
+    def helper_dir(self) -> str:
+        """Where a conda install keeps squashfuse and mksquashfs. Apptainer looks only on PATH."""
+        return str(Path(self.program).resolve().parent)
+
+    @property
+    def namespace_flags(self) -> list[str]:
+        # Without --userns, root needs capabilities that CI machines and VMs often withhold.
+        return ["--userns"] if self.as_root else []
+
+    @functools.cached_property
+    def build_settings(self) -> dict[str, str]:
+        answer = subprocess.run([self.program, "buildcfg"], capture_output=True, errors="replace")
+        return dict(line.partition("=")[::2] for line in answer.stdout.splitlines())
+
+    @property
+    def bundle_dir(self) -> str:
+        """Where a packaged install keeps its helpers."""
+        settings = self.build_settings
+        return f"{settings.get('LIBEXECDIR')}/{settings.get('PACKAGE_NAME')}/bin"
+
+    def argv(self, spec: ContainerSpec) -> list[str]:
+        argv = [self.program, "exec", *self.namespace_flags]
+        argv += [*_GPU_FLAGS.get(spec.gpu_vendor or "", []), *spec.flags]
+        argv += ["--no-home"] if spec.hides_home else []
+        binds = list(spec.binds)
+        if spec.home and {"--fakeroot", "-f"} & {*spec.flags}:  # It mounts home at /root.
+            binds.insert(0, Bind(spec.home))
+        return argv + [word for bind in binds for word in self.bind_flags(bind)]
+
+    def bind_flags(self, bind: Bind) -> list[str]:
+        is_awkward = _BIND_SYNTAX & {*bind.source, *bind.inside}
+        return [bind.mount_flag()] if is_awkward else ["--bind", str(bind)]
+
+    def hold(
+        self, argv: Sequence[str], image: str, folder: Path, ranks: int
+    ) -> AbstractContextManager[ContainerEntry]:
+
+        return hold(self, [*argv, image], folder, ranks)
+
+    def open_builder(
+        self, folder: Path, progress: "Progress", site_flags: Sequence[str] = ()
+    ) -> "Builder":
+        from ezpz.engines.apptainer_build import SandboxBuilder
+
+        return SandboxBuilder(folder, self, progress, site_flags)
+
+    def pull(self, store: "Store", source: str, tag: str, transfer: RegistryTransfer) -> "Image":
+        from ezpz.engines import apptainer_build
+
+        return apptainer_build.pull_sif(store, self, source, tag, transfer.scratch, transfer.env)
+
+    def push(self, image: "Image", target: str, transfer: RegistryTransfer) -> str:
+        from ezpz.engines import apptainer_build
+
+        return f"{apptainer_build.push_sif(self, image, target, transfer.env)} has sha256:{image.sha256}"
+
+    def bundled(self, tool: str) -> str | None:
+        folders = [self.bundle_dir, self.helper_dir, *os.get_exec_path(), "/usr/sbin"]
+        return shutil.which(tool, path=os.pathsep.join(folders))
+
+    def helper(self, tool: str) -> str:
+        if not (program := self.bundled(tool)):
+            raise EzpzError(f"building an image needs {tool}; install squashfs-tools")
+        return program
+
+    def findings(self) -> Iterator[EngineCheck]:
+        prefix = Path(self.helper_dir).parent
+        if any(prefix.glob("conda-meta/libfuse3-3.18.[0-2]-*")):
+            message = "conda-forge's libfuse 3.18 hangs programs that call statx in an image"
+            remedy = f"run `conda install -p {prefix} --no-deps 'libfuse3<3.18'`"
+            yield EngineCheck("fuse", message, remedy)
+        elif os.access("/dev/fuse", os.R_OK | os.W_OK):
+            yield EngineCheck("fuse", "/dev/fuse is open")
+        else:
+            message = "/dev/fuse is closed to you, so every launch unpacks the image"
+            yield EngineCheck("fuse", message, "ask for /dev/fuse with mode 666")
+
+
+ENGINE = Apptainer
+
+
+# MERGED ezpz.engines.singularity.engine
+# SingularityCE, which takes Apptainer's commands.
+
+
+class Singularity(Apptainer):
+    name = "singularity"
+    preference = 20
+    substitutes = ()
+
+    def argv(self, spec: ContainerSpec) -> list[str]:
+        # It shows the working directory only if the image has a folder of that name.
+        shown = {"/tmp", "/var/tmp", *(bind.inside or bind.source for bind in spec.binds)}
+        usual = [Bind(path) for path in spec.usual_folders if path not in shown]
+        return super().argv(spec._replace(binds=[*usual, *spec.binds]))
+
+
+_DROP_1 = Singularity
+
+
+# MERGED ezpz.engines.apptainer.holding
+# Holds an Apptainer container open, with an image that outlives the scheduler's signals.
+
+_FILE_SERVERS = ("squashfuse_ll", "squashfuse", "fuse-overlayfs")
+_REMEDY = "run `ezpz doctor` on the node, which needs user namespaces"
+_UNSHIELDED = (
+    "A signal to every process would unmount the image under the ranks: this Apptainer does not "
+    "let ezpz shield its squashfuse. Have the scheduler signal ezpz alone (--signal=B:USR1@300)."
+)
+_UNPACKED = (
+    "The engine unpacked the image, as it will at every launch. To mount it, it needs squashfuse, "
+    "an open /dev/fuse, and to be Apptainer 1.1 or SingularityCE 4.1 at least."
+)
+_UNSHARED = "Each rank gets its own container: this Apptainer is setuid, or nsenter is missing."
+
+
+@contextlib.contextmanager
+def hold(
+    engine: Apptainer, argv: Sequence[str], folder: Path, ranks: int
+) -> Iterator[ContainerEntry]:
+    settings = _shield_file_servers(engine, folder) | _keep_time_zones()
+    # Apptainer leaves out the libraries' path by itself, and may need it.
+    dropped = sorted(HOST_ONLY_VARIABLES - {"LD_LIBRARY_PATH"})
+    env = {k: v for k, v in os.environ.items() if k not in dropped} | settings
+    idle = [*argv, "/bin/sh", "-c", idle_shell_command(folder)]
+    with idle_container(idle, env, folder / "log", _REMEDY) as pid:
+        notes = [] if _is_shielded(pid) else [_UNSHIELDED]
+        if b"to temporary sandbox" in (folder / "log").read_bytes():
+            notes.append(_UNPACKED)
+        if join := nsenter_argv(pid):
+            yield ContainerEntry(join, image_env_changes(Path(f"/proc/{pid}/environ")), notes=notes)
+        else:
+            # A setuid Apptainer makes no user namespace, and only root may enter its mounts.
+            unset = [word for name in dropped for word in ("-u", name)]
+            own = ["env", *unset, *(f"{k}={v}" for k, v in settings.items()), *argv]
+            if ranks > 1:
+                notes.append(_UNSHARED)
+            yield ContainerEntry(own, {"PYTHONNOUSERSITE": "1"}, notes=notes)
+
+
+def _keep_time_zones() -> dict[str, str]:
+    """Return variables under which Apptainer does not bind the host's /etc/localtime.
+
+    The image's is a link to its file for UTC, which the bind would cover. The ranks get TZ.
+    """
+    names = ("APPTAINER_NO_MOUNT", "SINGULARITY_NO_MOUNT")
+    users = next(filter(None, map(os.environ.get, names)), None)
+    value = ",".join(filter(None, [users, "/etc/localtime"]))
+    return dict.fromkeys(names, value)
+
+
+def _shield_file_servers(engine: Apptainer, folder: Path) -> dict[str, str]:
+    """Return variables under which Apptainer starts its FUSE servers with signals ignored.
+
+    Ignoring them beforehand does not help, since Apptainer resets them for its children.
+    """
+    build, bundled = engine.build_settings, engine.bundle_dir
+    path = f"{os.environ.get('PATH', os.defpath)}:{engine.helper_dir}"
+    (wrappers := folder / "bin").mkdir()
+    for name in _FILE_SERVERS:
+        if server := shutil.which(name, path=f"{bundled}:{engine.helper_dir}:{path}"):
+            (wrappers / name).write_text(
+                f'#!/bin/sh\n{IGNORE_SIGNALS}\nexec {quote(server)} "$@"\n'
+            )
+            (wrappers / name).chmod(0o700)
+    settings = {"PATH": f"{wrappers}:{path}"}
+    # Bundled servers come before PATH, unless the configuration puts a folder before them. Only an
+    # unprivileged install takes a configuration from its user.
+    is_bundled = any(Path(bundled, name).exists() for name in _FILE_SERVERS)
+    if is_bundled and build.get("APPTAINER_SUID_INSTALL") == "0":
+        with contextlib.suppress(OSError):
+            text = Path(
+                os.environ.get("APPTAINER_CONFIG_FILE") or build["APPTAINER_CONF_FILE"]
+            ).read_text()
+            line = re.compile(r"^binary path\s*=\s*(.*)", re.MULTILINE)
+            configured = line.search(text)
+            rest = configured[1] if configured else "$PATH:/usr/sbin:/usr/bin:/sbin:/bin"
+            rest = rest if "$PATH:" in rest else f"{bundled}:{rest}"
+            (config := folder / "apptainer.conf").write_text(
+                f"{line.sub('', text)}\nbinary path = {wrappers}:{rest}\n"
+            )
+            settings["APPTAINER_CONFIG_FILE"] = str(config)
+    return settings
+
+
+def _is_shielded(holder: int) -> bool:
+    table = processes.process_table()
+    parent = table[holder].parent if holder in table else None
+    servers = [p.pid for p in table.values() if p.parent == parent and p.name in _FILE_SERVERS]
+    return all(processes.has_signal_in_mask(pid, "SigIgn", signal.SIGTERM) for pid in servers)

@@ -1,1 +1,0 @@
-"""Apptainer. `holding` runs on the nodes, and the rest where you type `ezpz`."""

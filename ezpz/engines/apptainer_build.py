@@ -1,0 +1,233 @@
+"""Moves images between the store and OCI registries, through Apptainer."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ezpz.common.errors import EzpzError, is_zstd_error
+from ezpz.common.files import remove_tree, work_folder
+from ezpz.engines import spython_call
+from ezpz.engines.apptainer import Apptainer
+from ezpz.engines.base import ContainerSpec
+from ezpz.images.bases import REGISTRY_REMEDY, Base
+from ezpz.images.builder import RECIPE, Builder
+from ezpz.images.commands import SEE_MORE, Progress
+from ezpz.images.sif import unpack_argv
+from ezpz.images.sources import REMOTE
+from ezpz.images.store import Image, Store
+
+# MERGED ezpz.engines.apptainer.builder
+# Builds with Apptainer alone, in a writable folder. It needs no root.
+
+# A site's default binds and variables are meant for jobs, and break a writable build.
+_FOR_JOBS = re.compile(r"(APPTAINER|SINGULARITY)(ENV_|_(BIND|MOUNT|CONTAINLIBS|NV|ROCM))")
+_ISOLATED = ("--cleanenv", "--no-mount=home,cwd,tmp,bind-paths", "--pwd=/")
+# So do these flags, which mount something or set the job's variables.
+_JOB_OPTIONS = (
+    *("--bind", "-B", "--mount", "--overlay", "-o", "--home", "-H", "--scratch", "-S"),
+    *("--fusemount", "--env", "--env-file", "--pwd", "--cwd"),
+)
+_JOB_SWITCHES = ("--nv", "--nvccli", "--rocm", "--writable-tmpfs")
+# The flags of `apptainer exec` that `apptainer build` has too.
+_BUILD_TAKES = ("--fakeroot", "-f", "--ignore-subuid", "--ignore-fakeroot-command")
+
+
+def flags_for_builds(site_flags: Sequence[str]) -> list[str]:
+    """Return a site's flags without those that are meant for jobs."""
+    kept, words = [], iter(site_flags)
+    for word in words:
+        name = word.partition("=")[0] if word.startswith("--") else word[:2]
+        if word in _JOB_OPTIONS:
+            next(words, None)
+        elif name not in (*_JOB_OPTIONS, *_JOB_SWITCHES):
+            kept.append(word)
+    return kept
+
+
+class SandboxBuilder(Builder):
+    def __init__(
+        self, folder: Path, engine: Apptainer, progress: Progress, site_flags: Sequence[str] = ()
+    ) -> None:
+        super().__init__(folder, "apptainer", progress)
+        self._site_flags = flags_for_builds(site_flags)
+        self._engine, self._mksquashfs = engine, engine.helper("mksquashfs")
+        self._root = self._current = folder / "root"
+        (folder / "tmp").mkdir()
+        self._env = {k: v for k, v in os.environ.items() if not _FOR_JOBS.match(k)} | {
+            "PATH": os.pathsep.join([*os.get_exec_path(), engine.helper_dir, "/usr/sbin"]),
+            # Not in a small home.
+            **dict.fromkeys(("APPTAINER_TMPDIR", "SINGULARITY_TMPDIR"), str(folder / "tmp")),
+            **dict.fromkeys(("APPTAINER_CACHEDIR", "SINGULARITY_CACHEDIR"), str(folder / "cache")),
+        }
+        self._env["PATH"] = f"{_name_it_singularity(engine, folder)}:{self._env['PATH']}"
+
+    def reads_zstd(self) -> bool:
+        """Try an empty image, since the engine's helpers decide as well as its version."""
+        (empty := self.folder / "empty").mkdir()
+        image = self.folder / "empty.sqfs"
+        pack = [self._mksquashfs, str(empty), str(image), "-comp", "zstd"]
+        if (packed := subprocess.run(pack, capture_output=True, errors="replace")).returncode:
+            return "not supported" not in packed.stderr
+        argv = [*self._engine.argv(ContainerSpec(flags=self._site_flags)), str(image), "true"]
+        tried = subprocess.run(argv, env=self._env, capture_output=True, errors="replace")
+        return not is_zstd_error(tried.stderr)
+
+    def _spython(self, method: str, remedy: str, **arguments: object) -> list[str]:
+        call = [sys.executable, "-P", spython_call.__file__, method, json.dumps(arguments)]
+        return self.run(call, remedy)
+
+    def open_base(self, base: Base) -> str:
+        if base.kind == "sif":
+            # Not `apptainer build`: as root, it needs capabilities that many machines withhold.
+            unsquashfs = self._engine.helper("unsquashfs")
+            self.run(unpack_argv(unsquashfs, Path(base.source), str(self._root)))
+        elif base.kind == "tarball":
+            self._convert(self._unpack_tarball(base.source))
+        elif base.kind == "uri":
+            self._convert(base.source, REGISTRY_REMEDY)
+        else:
+            self._convert(f"{base.kind}:{base.source}")
+        for mount_point in ("mnt", "etc/hosts", "etc/resolv.conf"):
+            if not os.path.lexists(path := self._root / mount_point):
+                if mount_point == "mnt":
+                    path.mkdir()
+                else:
+                    path.touch()
+        fetched = self.folder / "cache/cache/blob/index.json"
+        if base.kind != "uri" or not fetched.exists():
+            return ""
+        return str(json.loads(fetched.read_bytes())["manifests"][0]["digest"])
+
+    def _convert(self, source: str, remedy: str = "check that it is a whole Linux image") -> None:
+        where = {"recipe": source, "image": str(self._root)}
+        options = ["--fix-perms", *(flag for flag in self._site_flags if flag in _BUILD_TAKES)]
+        self._spython("build", remedy, **where, sandbox=True, options=options)
+
+    def _unpack_tarball(self, tarball: str) -> str:
+        (plain := self.folder / "plain").mkdir()
+        # Only root can make device nodes, and the engine brings its own /dev.
+        skip_devices = ["--anchored", "--exclude=./dev/*", "--exclude=dev/*"]
+        self.run(
+            ["tar", "-xpf", tarball, "-C", plain, "--no-same-owner", *skip_devices],
+            "name a whole tarball of a root file system",
+        )
+        if not (plain / "etc").is_dir():
+            raise EzpzError(f"{tarball} has no /etc; name a tarball of a root file system")
+        return str(plain)
+
+    def open_copy(self, layer: Path) -> None:
+        flags = ["-no-xattrs", "-no-progress", "-dest", str(self._root)]
+        self.run([self._engine.helper("unsquashfs"), *flags, "-excludes", layer, "dev/*"])
+        self._current = self._root
+
+    def change(self, arguments: Sequence[str], remedy: str = SEE_MORE) -> None:
+        flags = ["--writable"]
+        if arguments[0] in ("apt-source", "system") and not self._engine.as_root:
+            flags.append("--fakeroot")
+        self._execute(arguments, remedy, *flags)
+
+    def run_recipe(self, arguments: Sequence[str], remedy: str = SEE_MORE) -> list[str]:
+        return self._execute(arguments, remedy)
+
+    def _execute(self, arguments: Sequence[str], remedy: str, *flags: str) -> list[str]:
+        return self._spython(
+            "execute",
+            remedy,
+            image=str(self._current),
+            command=[*RECIPE, *arguments],
+            bind=[f"{self.context}:/mnt", "/etc/hosts"],
+            options=[*self._engine.namespace_flags, *self._site_flags, *_ISOLATED, *flags],
+        )
+
+    def compress(self, flags: Sequence[str], layer: Path) -> Path:
+        # The engine's notes on the base name this machine's scratch folder.
+        (self._root / ".singularity.d/labels.json").write_text("{}\n")
+        (self._root / ".singularity.d/Singularity").unlink(missing_ok=True)
+        # Bootstrap tools copy these from the host; the engine binds the node's own over them.
+        for name in ("hostname", "hosts", "resolv.conf"):
+            (self._root / "etc" / name).unlink(missing_ok=True)
+            (self._root / "etc" / name).touch()
+        self.run([self._mksquashfs, self._root, squashfs := self.folder / "layer.squashfs", *flags])
+        remove_tree(self._root)
+        return squashfs
+
+    def use_layer(self, layer: Path) -> None:
+        self._current = layer
+
+    def append(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
+        self.run([self._mksquashfs, addition, squashfs, *flags])
+
+    def use_image(self, sif: Path, metadata: Mapping[str, object]) -> None:
+        self._current = sif
+
+
+def _name_it_singularity(engine: Apptainer, folder: Path) -> Path:
+    """Return a folder for PATH, since spython runs whatever has that name.
+
+    The engine writes to spython's own output: spython would hold back a build's messages until
+    its end, and fail on a byte that is not UTF-8.
+    """
+    (wrapper := folder / "bin/singularity").parent.mkdir()
+    wrapper.write_text(
+        "#!/bin/sh\n"
+        '[ "$1" = --version ] || exec >"/proc/$PPID/fd/1" 2>&1\n'
+        f'exec {shlex.quote(engine.program)} "$@"\n'
+    )
+    wrapper.chmod(0o700)
+    return wrapper.parent
+
+
+# MERGED ezpz.engines.apptainer.registry
+# Moves images between the store and OCI registries, through Apptainer.
+
+
+def pull_sif(
+    store: Store, engine: Apptainer, source: str, tag: str, scratch: Path, env: Mapping[str, str]
+) -> Image:
+    """A source with no scheme is tried as a SIF that `push` sent, then as a Docker image."""
+    sources = [source] if REMOTE.fullmatch(source) else [f"oras://{source}", f"docker://{source}"]
+    with work_folder("builds", parent=scratch) as folder:
+        # Its cache would keep a second copy in the home directory.
+        argv = ["pull", "--force", "--disable-cache", str(folder / "image.sif")]
+        env = {**env, "APPTAINER_TMPDIR": str(folder), "SINGULARITY_TMPDIR": str(folder)}
+        for uri in sources:
+            if not (complaint := _run(engine, [*argv, uri], env)):
+                return store.add(folder / "image.sif", tag)
+    raise EzpzError(
+        f"cannot fetch {source} ({complaint}); check the name and https_proxy, "
+        "or run `apptainer registry login`"
+    )
+
+
+def push_sif(engine: Apptainer, image: Image, target: str, env: Mapping[str, str]) -> str:
+    """Send the file as it is, so that whoever pulls it gets the same digest."""
+    if (match := REMOTE.fullmatch(target)) and match[1] != "oras":
+        raise EzpzError(
+            f"a SIF cannot be pushed as {match[1]}://; "
+            f"write oras://{match[2]}, or add --engine docker"
+        )
+    uri = target if match else f"oras://{target}"
+    if complaint := _run(engine, ["push", str(image.path), uri], env):
+        raise EzpzError(
+            f"cannot push to {uri} ({complaint}); check the name and https_proxy, "
+            "or run `apptainer registry login`"
+        )
+    return uri
+
+
+def _run(engine: Apptainer, arguments: list[str], env: Mapping[str, str]) -> str | None:
+    """Return what went wrong."""
+    result = subprocess.run(
+        [engine.program, *arguments],
+        env={**env, "PATH": f"{env.get('PATH', os.defpath)}:{engine.helper_dir}"},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        errors="replace",
+    )
+    last = (result.stderr.strip().splitlines() or ["no message"])[-1]
+    return " ".join(last.split()) if result.returncode else None

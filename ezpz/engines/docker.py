@@ -1,0 +1,83 @@
+"""Docker, whose daemon starts the containers."""
+
+import json
+import os
+import subprocess
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
+from ezpz.cluster.gpus import device_files
+from ezpz.common.errors import EzpzError
+from ezpz.engines import oci
+from ezpz.engines.base import Bind
+from ezpz.engines.oci import OciEngine
+
+if TYPE_CHECKING:
+    from ezpz.engines.oci_clients import OciClient
+    from ezpz.images.commands import Commands
+
+
+# MERGED ezpz.engines.docker.engine
+# Docker, whose daemon starts the containers.
+
+_ANSWER_SECONDS = 30
+
+
+class Docker(OciEngine):
+    name = "docker"
+    preference = 50
+    nvidia_flag = "--gpus=all"
+    can_be_joined = False
+    needs_user_namespaces = False
+
+    groups: Sequence[int] = ()
+
+    @classmethod
+    def inspect(cls, program: str, gpu_vendor: str | None) -> Self:
+        engine = super().inspect(program, gpu_vendor)
+        if _is_rootless(program):
+            # Older ones cannot share the host's IPC. The ranks need only room in /dev/shm.
+            engine.ipc_flag = Bind("/dev/shm").mount_flag()
+        else:
+            engine.user = f"{os.getuid()}:{os.getgid()}"
+            of_gpus = {file.stat().st_gid for file in device_files(gpu_vendor)}
+            engine.groups = sorted({*of_gpus, *os.getgroups()})
+        return engine
+
+    def own_flags(self) -> list[str]:
+        flags = ["--read-only", *(f"--group-add={group}" for group in self.groups)]
+        if self.user == "0:0" and os.getuid():  # So that a rootless root can get the user's name.
+            flags.append(Bind(oci.PASSWD_FILE, oci.PASSWD_FILE, "ro").mount_flag())
+        return flags
+
+    def connect(self, commands: "Commands") -> "OciClient":
+        from ezpz.engines.oci_clients import DockerClient
+
+        return DockerClient(commands)
+
+
+def _is_rootless(docker: str) -> bool:
+    try:
+        result = subprocess.run(
+            [docker, "info", "--format={{json .}}"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_ANSWER_SECONDS,
+        )
+        # Older clients succeed with no daemon.
+        info = json.loads(result.stdout) if result.stdout.startswith("{") else {}
+        complaint = " ".join(info.get("ServerErrors") or ())
+        if result.returncode and not complaint:
+            complaint = result.stderr
+    except subprocess.TimeoutExpired:
+        complaint = f"no answer in {_ANSWER_SECONDS} s"
+    if complaint:
+        raise EzpzError(
+            f"Docker's daemon is out of reach ({' '.join(complaint.split())[:200]}); start it, "
+            "join the docker group, or choose another --engine"
+        )
+    return "name=rootless" in (info.get("SecurityOptions") or ())
+
+
+ENGINE = Docker

@@ -1,1 +1,0 @@
-"""Docker. `engine` runs everywhere, and `client` where you type `ezpz`."""

@@ -1,1 +1,0 @@
-"""What Docker and the Podmans share. `holding` and `loading` run on the nodes."""

@@ -1,0 +1,216 @@
+"""Moves images between the store and registries, through an OCI engine."""
+
+import json
+import secrets
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import work_folder
+from ezpz.engines import find_unsquashfs
+from ezpz.engines.oci import OciEngine
+from ezpz.engines.oci_clients import BuildContainer
+from ezpz.images.bases import REGISTRY_REMEDY, Base
+from ezpz.images.builder import RECIPE, Builder
+from ezpz.images.commands import SEE_MORE, Progress
+from ezpz.images.layer import squashfs_flags
+from ezpz.images.sif import METADATA_NAME, unpack_argv, write_sif
+from ezpz.images.store import Image, Store
+
+# MERGED ezpz.engines.oci.builder
+# Builds with Docker or Podman: each change is a container, committed.
+#
+# The result is an image in the engine and the same files as a SIF, which the image's own mksquashfs
+# packs, so the host needs nothing but the engine.
+
+_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# Podman adds these to every container.
+_NOT_THE_BASES = ("HOME", "HOSTNAME", "TERM", "container")
+
+
+def _layer_name(layer: Path) -> str:
+    return f"localhost/ezpz-layer:{layer.stem}"
+
+
+class CommitBuilder(Builder):
+    def __init__(self, folder: Path, engine: OciEngine, progress: Progress) -> None:
+        super().__init__(folder, engine.name, progress)
+        self._engine, self.client = engine, engine.connect(self)
+        self._current = ""
+        self._temporary: list[str] = []
+
+    def _new_name(self) -> str:
+        self._temporary.append(f"localhost/ezpz-build:{secrets.token_hex(6)}")
+        return self._temporary[-1]
+
+    def __exit__(self, *_: object) -> None:
+        for name in reversed(self._temporary):
+            self.client.remove(name)
+
+    def open_base(self, base: Base) -> str:
+        if base.kind == "uri":
+            if not base.source.startswith("docker://"):
+                raise EzpzError(f"{self.engine_name} cannot read {base.source}; use Apptainer")
+            self._current = base.source.removeprefix("docker://")
+            self.client.pull(self._current, REGISTRY_REMEDY)
+        elif base.kind in ("docker", "podman"):
+            self._current = base.source
+        elif base.kind in ("docker-archive", "oci-archive"):
+            self._current = self.client.load(Path(base.source))
+        else:
+            tarball = Path(base.source) if base.kind == "tarball" else self._repack(base.source)
+            self._current = self._new_name()
+            self.client.import_tarball(tarball, self._current)
+        digests = self._facts().get("RepoDigests") if base.kind == "uri" else None
+        return digests[0].partition("@")[2] if digests else ""
+
+    def _repack(self, sif: str) -> Path:
+        root, tarball = self.folder / "root", self.folder / "base.tar"
+        self.run(unpack_argv(find_unsquashfs(), Path(sif), str(root)))
+        self.run(
+            ["tar", "-cf", tarball, "--numeric-owner", "--owner=0", "--group=0", "-C", root, "."]
+        )
+        return tarball
+
+    def _facts(self) -> Mapping[str, Any]:
+        return self.client.inspect(self._current) or {}
+
+    def _variables(self) -> dict[str, str]:
+        lines = self._facts()["Config"].get("Env") or ()
+        return {k: v for k, _, v in (line.partition("=") for line in lines)}
+
+    def labels(self) -> Mapping[str, str]:
+        return self._facts()["Config"].get("Labels") or {}
+
+    def push(self, name: str, remedy: str) -> None:
+        self._temporary.append(name)
+        self.client.tag(self._current, name)
+        self.client.push(name, remedy)
+
+    def open_copy(self, layer: Path) -> None:
+        self.use_layer(layer)
+
+    def use_layer(self, layer: Path) -> None:
+        self._current = _layer_name(layer)
+
+    def has_layer(self, layer: Path) -> bool:
+        return layer.exists() and bool(self.client.inspect(_layer_name(layer)))
+
+    def _step_of(self, argv: Sequence[str], user: str = "0:0") -> BuildContainer:
+        return BuildContainer(self._current, argv, self.context, user, self._engine.limits)
+
+    def _commit(self, step: BuildContainer, remedy: str = SEE_MORE) -> None:
+        self.client.run(step, remedy, commit_as=(name := self._new_name()))
+        self._current = name
+
+    def change(self, arguments: Sequence[str], remedy: str = SEE_MORE) -> None:
+        self._commit(self._step_of([*RECIPE, *arguments]), remedy)
+
+    def run_recipe(self, arguments: Sequence[str], remedy: str = SEE_MORE) -> list[str]:
+        return self.client.run(self._step_of([*RECIPE, *arguments], self._engine.user), remedy)
+
+    def compress(self, flags: Sequence[str], layer: Path) -> Path:
+        squashfs = self.squash(flags)
+        self.client.tag(self._current, _layer_name(layer))
+        return squashfs
+
+    def squash(self, flags: Sequence[str]) -> Path:
+        # Apptainer takes an image's variables from a script. As with Docker, the user's win.
+        lines = (
+            f'[ -n "${{{name}-}}" ] || export {name}={shlex.quote(value)}\n'
+            for name, value in self._variables().items()
+            if name.isidentifier() and name not in _NOT_THE_BASES
+        )
+        (self.context / "base-variables.sh").write_text("".join(lines))
+        (squashfs := self.context / "layer.squashfs").touch()  # So that it is the user's.
+        self.client.run(self._step_of(["/bin/sh", "/mnt/sif.sh", *flags]), SEE_MORE)
+        return squashfs
+
+    def append(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
+        inside = [f"/mnt/{path.relative_to(self.context)}" for path in (addition, squashfs)]
+        self.client.run(self._step_of(["mksquashfs", *inside, *flags], self._engine.user), SEE_MORE)
+        self._commit(self._step_of(["cp", "-dR", "--preserve=mode", f"{inside[0]}/.", "/"]))
+
+    def use_image(self, sif: Path, metadata: Mapping[str, object]) -> None:
+        """Give the engine's image the variables and the metadata that a SIF keeps elsewhere."""
+        path = self._variables().get("PATH", _USUAL_PATH).removeprefix("/env/bin:/venv/bin:")
+        self._commit(
+            self._step_of(["/bin/sh", "-c", ":"])._replace(
+                variables={"PATH": f"/env/bin:/venv/bin:{path}", "VIRTUAL_ENV": "/venv"},
+                labels={METADATA_NAME: json.dumps(metadata)},
+            )
+        )
+
+    def restore(self, image: Image) -> None:
+        if not self.client.inspect(self._engine.stored_name(image.sha256)):
+            self.open_image(image)
+            self.name_image(image)
+
+    def open_image(self, image: Image) -> None:
+        """Hold one of the store's images, as an OCI image that needs no ezpz to run."""
+        with self.step(f"Loading {image.name} into {self.engine_name}"):
+            if self.client.inspect(name := self._engine.stored_name(image.sha256)):
+                self._current = name
+            else:
+                self.open_base(Base("sif", str(image.path), image.sha256))
+            if image.vendor:
+                self.use_image(image.path, image.metadata)
+
+    def name_image(self, image: Image) -> None:
+        # The first is the name that a launch looks for.
+        for name in (self._engine.stored_name(image.sha256), image.name.lower()):
+            self.client.tag(self._current, name)
+        self._engine.share(self._engine.stored_name(image.sha256))
+
+
+# MERGED ezpz.engines.oci.registry
+# Moves images between the store and registries, through an OCI engine.
+
+_REMEDY = "check the name and the engine's proxy, or log in to the registry"
+
+
+def _plain_name(reference: str, engine: OciEngine) -> str:
+    if "://" in (name := reference.removeprefix("docker://")):
+        raise EzpzError(f"{engine.name} cannot reach {reference}; add --engine apptainer")
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
+def push_image(
+    engine: OciEngine, image: Image, target: str, scratch: Path, progress: Progress
+) -> str:
+    name = _plain_name(target, engine)
+    with (
+        work_folder("builds", parent=scratch) as folder,
+        CommitBuilder(folder, engine, progress) as builder,
+    ):
+        builder.open_image(image)
+        with builder.step(f"Pushing {name}"):
+            builder.push(name, _REMEDY)
+    return f"docker://{name}"
+
+
+def pull_image(
+    store: Store, engine: OciEngine, source: str, tag: str, scratch: Path, progress: Progress
+) -> Image:
+    name = _plain_name(source, engine)
+    with (
+        work_folder("builds", parent=scratch) as folder,
+        CommitBuilder(folder, engine, progress) as builder,
+    ):
+        with builder.step(f"Pulling {name}"):
+            builder.client.pull(name, _REMEDY)
+            builder.open_base(Base("docker", name, name))
+        if METADATA_NAME not in (labels := builder.labels()):
+            raise EzpzError(
+                f"{name} is now in {engine.name}, but only Apptainer can put other people's "
+                f"images in the store; run it with `--engine {engine.name} --image {name}`"
+            )
+        with builder.step("Storing the image"):
+            metadata, sif = json.loads(labels[METADATA_NAME]), folder / "image.sif"
+            write_sif(
+                sif, builder.squash(squashfs_flags(metadata.get("compression", "zstd"))), metadata
+            )
+            builder.name_image(image := store.add(sif, tag))
+    return image

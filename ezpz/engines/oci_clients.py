@@ -1,0 +1,207 @@
+"""Builds with Podman, through its command."""
+
+import contextlib
+import json
+import secrets
+import subprocess
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from ezpz.images.commands import SEE_MORE, Commands
+
+# MERGED ezpz.engines.oci.client
+# The few calls with which a build drives an OCI engine.
+
+DEFAULT_COMMAND = 'CMD ["python3"]'
+WHOLE_IMAGE = "check that it is a whole Linux image"
+
+
+class BuildContainer(NamedTuple):
+    image: str
+    argv: Sequence[str]
+    context: Path
+    user: str
+    limits: Sequence[str]
+    variables: Mapping[str, str] = {}
+    labels: Mapping[str, str] = {}
+
+
+class OciClient(Protocol):
+    def run(self, step: BuildContainer, remedy: str, commit_as: str | None = None) -> list[str]: ...
+
+    def inspect(self, name: str) -> Mapping[str, Any] | None: ...
+
+    def pull(self, name: str, remedy: str) -> None: ...
+
+    def push(self, name: str, remedy: str) -> None: ...
+
+    def load(self, archive: Path) -> str: ...
+
+    def import_tarball(self, tarball: Path, name: str) -> None: ...
+
+    def tag(self, image: str, name: str) -> None: ...
+
+    def remove(self, name: str) -> None: ...
+
+
+def loaded_name(lines: Sequence[str]) -> str:
+    """The last line is `Loaded image: NAME`."""
+    return lines[-1].split()[-1]
+
+
+# MERGED ezpz.engines.docker.client
+# Builds with Docker, through its SDK.
+
+
+class DockerClient:
+    def __init__(self, commands: Commands) -> None:
+        import docker
+
+        self._commands = commands
+        with self._calling("check that `docker ps` works"):
+            # Committing gigabytes takes minutes.
+            self._api = docker.from_env(timeout=3600).api
+
+    @contextlib.contextmanager
+    def _calling(self, remedy: str = SEE_MORE) -> Iterator[None]:
+        import docker
+        import requests
+
+        try:
+            yield
+        except (docker.errors.DockerException, requests.RequestException) as error:
+            cause = getattr(error, "explanation", None) or error
+            raise self._commands.failure([str(cause)], remedy) from None
+
+    def _follow(self, events: Iterable[Mapping[str, Any]], remedy: str) -> list[str]:
+        """The daemon reports a failure as the last event of a successful request."""
+        lines = []
+        for event in events:
+            if "error" in event:
+                raise self._commands.failure([event["error"]], remedy)
+            lines.append(event.get("stream") or event.get("status", ""))
+            self._commands.show(lines[-1])
+        return lines
+
+    def run(self, step: BuildContainer, remedy: str, commit_as: str | None = None) -> list[str]:
+        from docker.utils.json_stream import split_buffer
+
+        api = self._api
+        mount = {"Type": "bind", "Source": str(step.context), "Target": "/mnt"}
+        with self._calling():
+            made = api.create_container(
+                step.image,
+                list(step.argv),
+                entrypoint=[""],
+                user=step.user,
+                environment=dict(step.variables),
+                labels=dict(step.labels),
+                use_config_proxy=False,  # It would stay in the image.
+                host_config=api.create_host_config(
+                    network_mode="host", mounts=[mount], security_opt=["label=disable"]
+                ),
+            )
+            try:
+                api.start(made)
+                output = split_buffer(api.logs(made, stream=True, follow=True))
+                lines = self._commands.follow(output, lambda: api.wait(made)["StatusCode"], remedy)
+                if commit_as:
+                    api.commit(made, *commit_as.rsplit(":", 1), changes=[DEFAULT_COMMAND])
+            finally:
+                api.remove_container(made, force=True, v=True)
+        return lines
+
+    def inspect(self, name: str) -> Mapping[str, Any] | None:
+        import docker
+
+        with self._calling(), contextlib.suppress(docker.errors.NotFound):
+            return dict(self._api.inspect_image(name))
+        return None
+
+    def pull(self, name: str, remedy: str) -> None:
+        with self._calling(remedy):
+            self._follow(self._api.pull(name, stream=True, decode=True), remedy)
+
+    def push(self, name: str, remedy: str) -> None:
+        with self._calling(remedy):
+            self._follow(self._api.push(name, stream=True, decode=True), remedy)
+
+    def load(self, archive: Path) -> str:
+        with self._calling(WHOLE_IMAGE), archive.open("rb") as file:
+            return loaded_name(self._follow(self._api.load_image(file, quiet=True), WHOLE_IMAGE))
+
+    def import_tarball(self, tarball: Path, name: str) -> None:
+        with self._calling(WHOLE_IMAGE):
+            answer = self._api.import_image_from_file(str(tarball), *name.rsplit(":", 1))
+            self._follow(map(json.loads, answer.splitlines()), WHOLE_IMAGE)
+
+    def tag(self, image: str, name: str) -> None:
+        from docker.utils import parse_repository_tag
+
+        with self._calling("choose another --tag"):
+            self._api.tag(image, *parse_repository_tag(name))
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(OSError):  # The SDK's errors. It may never have been made.
+            self._api.remove_image(name)
+
+
+# MERGED ezpz.engines.podman.client
+# Builds with Podman, through its command.
+
+
+class PodmanClient:
+    def __init__(self, program: str, commands: Commands) -> None:
+        self._program, self._commands = program, commands
+
+    def _quietly(self, *arguments: str) -> str:
+        argv = [self._program, *arguments]
+        result = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        return "" if result.returncode else result.stdout
+
+    def run(self, step: BuildContainer, remedy: str, commit_as: str | None = None) -> list[str]:
+        name = f"ezpz-build-{secrets.token_hex(6)}"
+        flags = [
+            *(f"--name={name}", "--network=host", "--security-opt=label=disable", "--entrypoint="),
+            *(
+                "--http-proxy=false",
+                f"--user={step.user}",
+                f"--volume={step.context}:/mnt",
+            ),
+            *(f"--ulimit={limit}" for limit in step.limits),
+            *(f"--env={key}={value}" for key, value in step.variables.items()),
+            *(f"--label={key}={value}" for key, value in step.labels.items()),
+        ]
+        try:
+            argv = [self._program, "run", *flags, step.image, *step.argv]
+            lines = self._commands.run(argv, remedy)
+            if commit_as:
+                commit = ["commit", "--quiet", f"--change={DEFAULT_COMMAND}", name, commit_as]
+                self._commands.run([self._program, *commit])
+        finally:
+            self._quietly("rm", "--force", "--time=0", "--volumes", name)
+        return lines
+
+    def inspect(self, name: str) -> Mapping[str, Any] | None:
+        answer = self._quietly("image", "inspect", "--", name)
+        return json.loads(answer)[0] if answer else None
+
+    def pull(self, name: str, remedy: str) -> None:
+        self._commands.run([self._program, "pull", f"docker://{name}"], remedy)
+
+    def push(self, name: str, remedy: str) -> None:
+        self._commands.run([self._program, "push", "--", name], remedy)
+
+    def load(self, archive: Path) -> str:
+        argv = [self._program, "load", "--quiet", f"--input={archive}"]
+        return loaded_name(self._commands.run(argv, WHOLE_IMAGE))
+
+    def import_tarball(self, tarball: Path, name: str) -> None:
+        self._commands.run([self._program, "import", tarball, name], WHOLE_IMAGE)
+
+    def tag(self, image: str, name: str) -> None:
+        self._commands.run([self._program, "tag", "--", image, name], "choose another --tag")
+
+    def remove(self, name: str) -> None:
+        self._quietly("rmi", "--", name)

@@ -1,1 +1,0 @@
-"""Podman. `engine` runs everywhere, and `client` where you type `ezpz`."""

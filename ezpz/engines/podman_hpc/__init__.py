@@ -1,1 +1,0 @@
-"""NERSC's podman-hpc. It runs where Podman's code does."""

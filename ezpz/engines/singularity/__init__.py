@@ -1,1 +1,0 @@
-"""SingularityCE. It runs where Apptainer's code does."""

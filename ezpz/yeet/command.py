@@ -1,0 +1,192 @@
+"""What `ezpz yeet` and `ezpz tar-env` do and print."""
+
+import collections
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ezpz.cli.words import UsageError
+from ezpz.cluster.allocation import discover
+from ezpz.cluster.hostlist import fold
+from ezpz.cluster.startup import fold_errors
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import atomic_write
+from ezpz.control.calls import ask, find_fleet
+from ezpz.control.crew import Tally
+from ezpz.images.store import Store, expand_user
+from ezpz.launch.planning.storage import find_stage_dir
+from ezpz.yeet import sources
+from ezpz.yeet.broadcast import broadcast, broadcast_progress
+from ezpz.yeet.destination import FAILED_NODES_FILE, inspect_image_cache, staged_path
+from ezpz.yeet.sources import FolderSource
+
+
+@dataclasses.dataclass(frozen=True)
+class YeetOptions:
+    destination: Path | None
+    hostfile: Path | None
+    launcher: str | None
+    via: str
+    verify: bool
+    compress: bool
+    follow_links: bool
+    min_nodes: int | None
+    min_fraction: float | None
+    dry_run: bool
+    as_json: bool
+    site: str | None
+
+
+def _say(text: str) -> None:
+    print(f"yeet: {text}", file=sys.stderr, flush=True)
+
+
+def send(name: str | None, options: YeetOptions) -> None:
+    started = time.monotonic()
+    allocation = discover(os.environ, options.hostfile, options.site)
+    hosts, fleet = allocation.hosts, find_fleet(allocation, options.launcher, _say)
+    needed, destination = (
+        _needed(len(hosts), options),
+        options.destination and expand_user(options.destination),
+    )
+    name = name or str(sources.active_environment(os.environ))
+    path, store, stage_dir = expand_user(name), Store(), find_stage_dir(allocation)
+    image = store.resolve(name) if _names_image(path, destination) else None
+    if image and destination:
+        raise UsageError("an image goes to the node cache, not to --dst; set EZPZ_STAGE_DIR")
+    target = (
+        staged_path(stage_dir, image.sha256) if image else sources.target_of(path, destination)[1]
+    )
+    if python := sources.shared_interpreter(path):
+        _say(
+            f"warning: this venv's Python stays at {python}, so every rank will still load it "
+            "and its standard library from there; an image or a conda environment has its own"
+        )
+    facts: dict[str, Any] = {"source": name, "path": str(target), "hosts": list(hosts)}
+    if options.dry_run:
+        print(
+            json.dumps(facts, indent=2)
+            if options.as_json
+            else f"{name} to {target} on {fold(hosts)}"
+        )
+        return
+
+    with contextlib.ExitStack() as stack:
+        source, task = (
+            sources.prepare_image_copy(
+                image.path, image.sha256, store.cache, stage_dir, options.verify
+            )
+            if image
+            else stack.enter_context(
+                sources.prepare_path_copy(
+                    path, destination, options.compress, options.verify, options.follow_links
+                )
+            )
+        )
+        for link, outside in task.outside_links:
+            if Path(outside).is_dir():
+                _say(f"{link} stays a link to {outside}; --follow-links copies that folder too")
+        show = stack.enter_context(broadcast_progress(task.size, len(hosts)))
+        tally = broadcast(source, task, fleet, use_mpi=options.via == "mpi", show=show)
+    receipts = tally.receipts
+    facts |= {
+        "via": "tcp" if tally.mpi_failure else options.via,
+        "bytes": task.size,
+        "bytes_read": source.bytes_read,
+        "seconds": round(time.monotonic() - started, 3),
+        "succeeded": [host for host in hosts if host in tally.done],
+        "warm": [host for host in hosts if host in receipts and receipts[host].was_warm],
+        "received": {host: receipt.size for host, receipt in receipts.items()},
+        "reused": {host: receipt.reused for host, receipt in receipts.items() if receipt.reused},
+        "slow": tally.slow,
+        "failed": tally.failed,
+    }
+    print(json.dumps(facts, indent=2) if options.as_json else _summary(facts))
+    _conclude(hosts, tally, needed, target if task.kind == "folder" else target.parent)
+
+
+def _needed(hosts: int, options: YeetOptions) -> int:
+    share = 1 if options.min_fraction is None else options.min_fraction
+    needed = options.min_nodes or max(1, math.ceil(round(share * hosts, 9)))
+    if needed > hosts:
+        raise EzpzError(f"--min-success-nodes {needed} exceeds the {hosts} hosts; lower it")
+    return needed
+
+
+def _names_image(path: Path, dst: Path | None) -> bool:
+    if path.exists():
+        return path.suffix == ".sif" and path.is_file() and dst is None
+    return "/" not in str(path) and (":" in path.name or Store().find(path.name) is not None)
+
+
+def _summary(facts: dict[str, Any]) -> str:
+    warm = f", {len(facts['warm'])} of which had it already" if facts["warm"] else ""
+    return (
+        f"{facts['path']} ({facts['bytes'] / 1e6:,.1f} MB) is on {len(facts['succeeded'])} of "
+        f"{len(facts['hosts'])} nodes{warm}, after {facts['seconds']:.1f} s"
+    )
+
+
+def _conclude(hosts: Sequence[str], tally: Tally, needed: int, folder: Path) -> None:
+    failures = fold_errors(hosts, tally.failed)
+    if len(tally.done) < needed:
+        raise EzpzError(f"{len(tally.done)} nodes succeeded and {needed} must: {failures}")
+    file = (
+        folder if folder.is_dir() and os.access(folder, os.W_OK) else Path.cwd()
+    ) / FAILED_NODES_FILE
+    if tally.failed:
+        with atomic_write(file) as partial:  # It replaces a link, and leaves its target alone.
+            partial.write_text("".join(f"{host}\n" for host in hosts if host in tally.failures))
+        _say(f"going on without {failures} (listed in {file})")
+    else:
+        with contextlib.suppress(OSError):  # An earlier run's.
+            (folder / FAILED_NODES_FILE).unlink()
+
+
+def look_at_caches(clean: bool, options: YeetOptions) -> None:
+    allocation = discover(os.environ, options.hostfile, options.site)
+    fleet = find_fleet(allocation, options.launcher, _say)
+    tally = ask(
+        fleet, inspect_image_cache, find_stage_dir(allocation), clean and not options.dry_run
+    )
+    caches = tally.values_of(fleet.hosts)
+    if options.as_json:
+        print(json.dumps({"images": caches, "failed": tally.failed}, indent=2))
+    else:
+        names = {image.sha256: image.name for image in Store().images() if image.is_tagged}
+        rows = collections.defaultdict(list)
+        for host, entries in caches.items():
+            for entry in entries:
+                rows[entry["sha256"], round(entry["bytes"] / 1e6), entry["state"]].append(host)
+        for (digest, megabytes, state), hosts in rows.items():
+            name = names.get(digest, "-")
+            print(f"{digest[:12]}  {name:<16} {megabytes:>7,} MB  {state:<8} {fold(hosts)}")
+        if not rows:
+            print(f"No images are staged on {fold(caches)}.")
+    if tally.failed:
+        raise EzpzError(fold_errors(fleet.hosts, tally.failed))
+
+
+def pack_environment() -> None:
+    environment = sources.active_environment(os.environ).absolute()
+    name = f"{environment.name}.tar.gz"
+    places = [folder / name for folder in (environment.parent, Path("/tmp"), Path.cwd())]
+    # Anyone can write to /tmp, and an environment is code.
+    mine = (file for file in places if file.is_file() and file.stat().st_uid == os.getuid())
+    if archive := next(mine, None):
+        if newer := sources.changed_since(environment, archive):
+            raise EzpzError(
+                f"{archive} is older than the environment's {newer}; delete it, and run again"
+            )
+        _say("this archive exists already; delete it to pack the environment again")
+    else:
+        with atomic_write(archive := places[0]) as partial:
+            FolderSource(environment.resolve(), top=environment.name).compress_to(partial, level=3)
+    print(archive)
