@@ -9,9 +9,6 @@ from typing import Any, NamedTuple
 
 from ezpz.common.text import InputError, open_text, parse_json, read_json, read_lines
 
-# MERGED ezpz.benchmark.results
-# Reads what an example left in its folder.
-
 _WARMUP_FRACTION = 0.1
 
 
@@ -41,9 +38,6 @@ class ExampleMetrics:
         values = self.series(key)
         return statistics.median(values[int(len(values) * _WARMUP_FRACTION) :]) if values else None
 
-
-# MERGED ezpz.benchmark.report
-# Writes a benchmark's timings.csv and report.md.
 
 _COLUMNS = (
     *("Example", "Status", "Wall (s)", "Steps", "First loss", "Last loss", "Step (s)", "TFLOPS"),

@@ -16,9 +16,6 @@ from ezpz.cluster.hostlist import fold
 from ezpz.common.errors import EzpzError
 from ezpz.common.processes import ENDING_SIGNALS
 
-# MERGED ezpz.benchmark.launches
-# Runs `ezpz launch` as a child, so that one example's failure cannot end the benchmark.
-
 _LAUNCH = (sys.executable, "-P", "-m", "ezpz", "launch")
 
 
@@ -69,9 +66,6 @@ class ExampleLauncher:
             self.signal = status - 128
         return status
 
-
-# MERGED ezpz.benchmark.runner
-# Runs the chosen examples, and leaves their results in one folder.
 
 ENV_FORMAT = 1
 

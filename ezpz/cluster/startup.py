@@ -1,6 +1,7 @@
 """How long nodes may take to answer, and what to say when they do not."""
 
 import collections
+import os
 from collections.abc import Mapping, Sequence
 
 from ezpz.cluster.hostlist import brief
@@ -10,7 +11,7 @@ DEFAULT_START_TIMEOUT = 300
 
 
 def start_timeout() -> float:
-    return read_positive_number("EZPZ_START_TIMEOUT", DEFAULT_START_TIMEOUT)
+    return read_positive_number(os.environ, "EZPZ_START_TIMEOUT", DEFAULT_START_TIMEOUT)
 
 
 def fold_errors(hosts: Sequence[str], errors: Mapping[str, str]) -> str:

@@ -1,13 +1,15 @@
-"""Numbers from environment variables."""
+"""Reads numbers from environment variables, and names those that ezpz's processes share."""
 
 import math
-import os
+from collections.abc import Mapping
 
 from ezpz.common.errors import EzpzError
 
 
-def read_positive_number(name: str, default: float) -> float:
-    if not (text := os.environ.get(name, "").strip()):
+def read_positive_number(env: Mapping[str, str], name: str, default: float) -> float:
+    """Return the positive number in a variable, or `default` if the variable is unset or empty."""
+    text = env.get(name, "").strip()
+    if not text:
         return default
     try:
         if 0 < float(text) < math.inf:
@@ -17,10 +19,8 @@ def read_positive_number(name: str, default: float) -> float:
     raise EzpzError(f"{name}={text!r} is not a positive number; write it as 600 or 191.5, no unit")
 
 
-# MERGED from ezpz.cluster.programs
-
 ADDRESS_VARIABLE = "EZPZ_CONTROL"
-"""Tells a `node_module_argv` how to reach the CLI. Every launcher must carry it to the nodes."""
+"""Tells an agent how to reach the CLI. Every launcher must carry it to the nodes."""
 DEBUGGER_VARIABLE = "EZPZ_DEBUGGER"
 """Tells a rank of its agent's socket, which gives each connection a line of the job's input."""
 NOTES_VARIABLE = "EZPZ_NOTES"

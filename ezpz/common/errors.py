@@ -1,4 +1,4 @@
-"""The error that ezpz raises for bad input or an unfit machine."""
+"""The errors that ezpz shows to users, and helpers that word and recognise them."""
 
 import errno
 import sys
@@ -11,12 +11,17 @@ ZSTD_REMEDY = (
 
 
 class EzpzError(RuntimeError):
-    """One line that names the cause and the remedy. The CLI prints it with no traceback."""
+    """An error from bad input or an unfit machine.
+
+    Its message is one line that names the cause and the remedy. The CLI prints it with no
+    traceback.
+    """
 
     exit_status = 1
 
 
 def did_you_mean(word: str, choices: Sequence[str]) -> str:
+    """Return the remedy for a misspelt name: the closest choice, or else all of them."""
     import difflib
 
     near = difflib.get_close_matches(word, choices, 1)
@@ -24,20 +29,22 @@ def did_you_mean(word: str, choices: Sequence[str]) -> str:
 
 
 def missing_extra_error(error: ImportError, extra: str) -> EzpzError:
+    """Return the error for a package that one of ezpz's optional extras would install."""
     return EzpzError(
         f"{error.name} is not installed; run in an ezpz image, or install ezpz's `{extra}` extra"
     )
 
 
 def is_zstd_error(complaint: str) -> bool:
-    """An engine that cannot read zstd may call the image corrupted."""
+    """Whether a container engine's error output means that it cannot read zstd images."""
     return "unknown compression algorithm" in complaint or "uses zstd compression" in complaint
 
 
 def is_disk_full(error: BaseException) -> bool:
+    """Whether an exception comes from a full disk or an exceeded quota."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def has_crashed() -> bool:
-    """At exit: whether an exception ended the program."""
+    """Whether an uncaught exception is ending this program. It is meant for exit handlers."""
     return hasattr(sys, "last_value") and not hasattr(sys, "ps1")

@@ -1,4 +1,8 @@
-"""Tells which files their owner keeps from other people."""
+"""Writes files and makes folders safely, on storage that other processes and users share.
+
+A file appears whole or not at all, and with the right permissions. Locks keep writers apart, and
+show which files a killed process has left. Scratch folders are private even in /tmp.
+"""
 
 import contextlib
 import fcntl
@@ -12,9 +16,6 @@ import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-# MERGED ezpz.files
-# Writing a file so that no reader sees part of it, and so that the right people can read it.
-
 _PARTIAL = re.compile(r"\.partial-[0-9a-f]{12}(?:-(?P<mark>[0-9a-f]+-\d{1,9}))?")
 # Whether a process on another machine lives cannot be told, and many shared disks have no locks.
 _ABANDONED_SECONDS = 3600
@@ -22,9 +23,13 @@ _ABANDONED_SECONDS = 3600
 
 @contextlib.contextmanager
 def atomic_write(target: Path, is_durable: bool = True) -> Iterator[Path]:
-    """Yield a path to write, which becomes `target` only if the block ends well."""
+    """Write a file so that no reader sees part of it.
+
+    It yields a temporary path, which becomes `target` if the block ends well. A durable file is
+    flushed to the disk first.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
-    if is_durable:  # The others are small, and often in large folders.
+    if is_durable:  # Files that are not durable are small, and often lie in large folders.
         remove_abandoned_writes(target.parent)
     partial = target.with_name(f".partial-{os.urandom(6).hex()}-{process_tag()}")
     try:
@@ -39,6 +44,7 @@ def atomic_write(target: Path, is_durable: bool = True) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def private_write(target: Path) -> Iterator[Path]:
+    """Write a file atomically that only this user can read."""
     with atomic_write(target, is_durable=False) as partial:
         partial.touch(mode=0o600)
         yield partial
@@ -46,21 +52,25 @@ def private_write(target: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def shared_write(target: Path, top: Path, is_durable: bool = True) -> Iterator[Path]:
-    """Write a file below `top` that all can read who can read its folder, whatever the umask."""
+    """Write a file atomically that all who can read its folder can read, whatever the umask.
+
+    Missing folders below `top` are made in the same way.
+    """
     make_shared_folder(target.parent, top)
     with atomic_write(target, is_durable) as partial:
         yield partial
         folder = target.parent.stat()
-        _give(partial, 0o600 | (folder.st_mode & 0o044), folder.st_gid)
+        _set_permissions(partial, 0o600 | (folder.st_mode & 0o044), folder.st_gid)
 
 
 def current_umask() -> int:
+    """Return this process's umask."""
     os.umask(mask := os.umask(0o077))
     return mask
 
 
 def make_shared_folder(folder: Path, top: Path) -> None:
-    """Below `top`, each new folder gets its parent's permissions and group."""
+    """Make a folder and its parents. Below `top`, each gets its parent's permissions and group."""
     if folder.is_dir():
         return
     if top not in folder.parents:
@@ -70,10 +80,10 @@ def make_shared_folder(folder: Path, top: Path) -> None:
     with contextlib.suppress(FileExistsError):
         folder.mkdir()
         parent = folder.parent.stat()
-        _give(folder, parent.st_mode & 0o3777, parent.st_gid)
+        _set_permissions(folder, parent.st_mode & 0o3777, parent.st_gid)
 
 
-def _give(path: Path, mode: int, group: int) -> None:
+def _set_permissions(path: Path, mode: int, group: int) -> None:
     with contextlib.suppress(OSError):  # The writer need not be in that group.
         os.chown(path, -1, group)
     with contextlib.suppress(OSError):  # Some file systems have no modes.
@@ -81,7 +91,7 @@ def _give(path: Path, mode: int, group: int) -> None:
 
 
 def remove_abandoned_writes(folder: Path) -> None:
-    """Remove what an `atomic_write` left there when its process was killed."""
+    """Remove the temporary files that killed calls of `atomic_write` left in a folder."""
     for file in folder.glob(".partial-*"):
         if name := _PARTIAL.fullmatch(file.name):
             with contextlib.suppress(OSError):
@@ -90,19 +100,23 @@ def remove_abandoned_writes(folder: Path) -> None:
 
 
 def process_tag() -> str:
-    return f"{_place()}-{os.getpid()}"
+    """Return a tag for file names that identifies this process and its machine."""
+    return f"{_pid_namespace()}-{os.getpid()}"
 
 
 def is_abandoned(file: Path, mark: str, seconds: float) -> bool:
-    """`mark` is its writer's. One on another machine is given `seconds` to touch the file."""
+    """Whether the process that wrote a file is gone. `mark` is the writer's `process_tag`.
+
+    A writer on another machine counts as gone once it has not touched the file for `seconds`.
+    """
     place, _, pid = mark.partition("-")
-    if place == _place():
+    if place == _pid_namespace():
         return _is_gone(int(pid))
     return time.time() - file.stat().st_ctime > seconds
 
 
-def _place() -> str:
-    """Name the processes among which this one's number means something."""
+def _pid_namespace() -> str:
+    """Return a short name for this machine and its namespace of process ids."""
     namespace = Path("/proc/self/ns/pid")
     place = (os.uname().nodename, namespace.stat().st_ino if namespace.exists() else 0)
     return f"{zlib.crc32(repr(place).encode()):x}"
@@ -118,12 +132,8 @@ def _is_gone(pid: int) -> bool:
     return False
 
 
-# MERGED ezpz.utils.appending
-# Appending to a file on a disk that may be full.
-
-
 def append_whole(descriptor: int, data: bytes) -> None:
-    """Append all of `data` to a file that was opened for appending, or raise and append nothing."""
+    """Append all of `data` to an open file, or raise and append nothing, as on a full disk."""
     written = 0
     try:
         while written < len(data):  # After a short write, the next one gives the reason.
@@ -134,35 +144,51 @@ def append_whole(descriptor: int, data: bytes) -> None:
         raise
 
 
-# MERGED ezpz.utils.holding
-# Tells a file that a live job writes from one that a dead job left.
+_held_locks: "weakref.WeakSet[HeldLock]" = weakref.WeakSet()
 
-_holds: "weakref.WeakSet[HeldLock]" = weakref.WeakSet()
+
+@contextlib.contextmanager
+def file_lock(
+    path: Path, shared: bool = False, wait: bool = True, flags: int = os.O_WRONLY | os.O_CREAT
+) -> Iterator[None]:
+    """Lock a file for the length of a block, creating it if need be.
+
+    Unless it may `wait`, it raises `BlockingIOError` if another process has the lock. `flags` go
+    to `os.open`: a folder, or a file that must not be created, takes `os.O_RDONLY`.
+    """
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        fcntl.flock(descriptor, kind if wait else kind | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 class HeldLock:
-    """A lock that lasts as long as this object, and ends with its process."""
+    """A file lock that lasts as long as this object. It shows that the file's writer is alive."""
 
-    def __init__(self, descriptor: int) -> None:
-        self.release = weakref.finalize(self, os.close, descriptor)
+    def __init__(self, lock: contextlib.ExitStack) -> None:
+        self.release = weakref.finalize(self, lock.close)
         self.release.atexit = False
-        _holds.add(self)
+        _held_locks.add(self)
 
 
 def try_hold_lock(path: Path) -> HeldLock | None:
-    """Lock the file, creating it if need be. Return None if it is held already."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-    with contextlib.suppress(OSError):  # Where a file system has no locks, nothing seems held.
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            return None
-    return HeldLock(descriptor)
+    """Lock a file until the result is released or dropped. Return None if it is locked already."""
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))  # This error must not be ignored.
+    lock = contextlib.ExitStack()
+    try:
+        lock.enter_context(file_lock(path, wait=False))
+    except BlockingIOError:
+        return None
+    except OSError:  # Where a file system has no locks, nothing seems held.
+        pass
+    return HeldLock(lock)
 
 
 def create_locked_file(path: Path, separator: str) -> tuple[Path, HeldLock]:
-    """Create and hold `path`, or else the first free name with a number."""
+    """Create and lock a new file. If `path` is taken, a number is added to its name."""
     for number in itertools.count(1):
         name = path if number == 1 else path.with_stem(f"{path.stem}{separator}{number}")
         with contextlib.suppress(FileExistsError):
@@ -173,28 +199,25 @@ def create_locked_file(path: Path, separator: str) -> tuple[Path, HeldLock]:
 
 
 def _release_copies() -> None:
-    """A DataLoader's worker that outlives its rank must not keep the lock."""
-    for each in list(_holds):
+    """Close the locks in a forked child, since a DataLoader's worker may outlive its rank."""
+    for each in list(_held_locks):
         each.release()
 
 
 os.register_at_fork(after_in_child=_release_copies)
 
 
-# MERGED ezpz.cluster.scratch
-# Private folders on storage that other users can write to.
-
 # A process that is ending can still create a file in a folder that has just been emptied.
 _REMOVAL_PASSES = 5
 
 
 def user_folder(parent: str | Path, stem: str = "ezpz") -> Path:
-    """Return the usual name of this user's folder. `unclaimed_user_folder` may have to choose another."""
+    """Return the usual path of this user's folder in a shared place, such as /tmp/ezpz-1000."""
     return Path(parent, f"{stem}-{os.getuid()}")
 
 
 def unclaimed_user_folder(parent: str | Path, stem: str = "ezpz") -> Path:
-    """Return the first of NAME, NAME-1, NAME-2 and so on that nobody else has taken."""
+    """Return the path of this user's folder, with a number added if another user took its name."""
     usual = folder = user_folder(parent, stem)
     for number in itertools.count(1):
         if not os.path.lexists(folder) or _is_own(folder):
@@ -204,7 +227,7 @@ def unclaimed_user_folder(parent: str | Path, stem: str = "ezpz") -> Path:
 
 
 def make_private_folder(parent: str | Path, stem: str = "ezpz") -> Path:
-    """Make `unclaimed_user_folder`, for this user alone."""
+    """Make this user's folder in a shared place such as /tmp, closed to others, and return it."""
     while True:
         folder = unclaimed_user_folder(parent, stem)
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -222,53 +245,50 @@ def _is_own(folder: Path) -> bool:
 
 @contextlib.contextmanager
 def work_folder(kind: str, name: str | None = None, parent: str | Path = "/tmp") -> Iterator[Path]:
-    """Yield a new private folder and remove it afterwards, with any that `kill -9` left."""
+    """Yield a new private scratch folder, and remove it afterwards.
+
+    Folders of the same kind that killed processes left are removed too.
+    """
     siblings = make_private_folder(parent) / kind
     siblings.mkdir(exist_ok=True)
     folder = siblings / (name or os.urandom(6).hex())
     with contextlib.ExitStack() as stack:
         # The outer lock keeps a sweep from seeing a folder before its owner holds it.
-        with _locked(siblings, fcntl.LOCK_EX):
+        with file_lock(siblings, flags=os.O_RDONLY):
             _remove_unheld(siblings)
             folder.mkdir()
-            stack.enter_context(_locked(folder, fcntl.LOCK_EX))
+            stack.enter_context(file_lock(folder, flags=os.O_RDONLY))
         stack.callback(remove_tree, folder)
         yield folder
 
 
 def clear_work_folders(kind: str, parent: str | Path) -> None:
-    """Remove those that `kill -9` left."""
-    if (siblings := unclaimed_user_folder(parent) / kind).is_dir():
-        with _locked(siblings, fcntl.LOCK_EX):
+    """Remove the scratch folders of one kind that killed processes left."""
+    siblings = unclaimed_user_folder(parent) / kind
+    if siblings.is_dir():
+        with file_lock(siblings, flags=os.O_RDONLY):
             _remove_unheld(siblings)
 
 
 def _remove_unheld(siblings: Path) -> None:
     for other in siblings.iterdir():
-        with contextlib.suppress(OSError), _locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        with contextlib.suppress(OSError), file_lock(other, wait=False, flags=os.O_RDONLY):
             remove_tree(other)
 
 
-@contextlib.contextmanager
-def _locked(folder: Path, how: int) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, how)
-        yield
-    finally:
-        os.close(descriptor)
-
-
 def nearest_existing(path: Path) -> Path:
+    """Return the path if it exists, or else the closest of its parents that does."""
     return next(folder for folder in (path, *path.parents) if folder.exists())
 
 
 def free_bytes(folder: Path) -> int:
+    """Return how many bytes this user can still write on a folder's file system."""
     status = os.statvfs(folder)
     return status.f_bavail * status.f_frsize
 
 
 def remove_tree(folder: Path) -> None:
+    """Remove a folder with all that is in it, even read-only folders. Errors are ignored."""
     for _ in range(_REMOVAL_PASSES):
         if not folder.exists():
             return
@@ -287,19 +307,20 @@ def _remove_what_is_there(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-# MERGED ezpz.cluster.private_files
-# Tells which files their owner keeps from other people.
-
 _OTHERS_READ, _OTHERS_ENTER = 0o044, 0o011
 _MOST_LOOKED_AT = 50
 
 
 def is_home_or_above(folder: Path) -> bool:
+    """Whether a folder is the user's home directory, or one of its parents."""
     return Path(os.path.expanduser("~")).resolve().is_relative_to(folder)  # noqa: PTH111 (never raises)
 
 
 def owner_only_files(root: Path, names: Iterable[str]) -> set[str]:
-    """Return those that nobody else can read. Under umask 077 that is all, and means nothing."""
+    """Return the files among `names` that their owner has closed to everyone else.
+
+    Under umask 077 all files are closed, which shows no intent, so then none is returned.
+    """
     names = list(names)
     closed = {name for name in names if _is_closed(root, name)}
     return closed if closed and (len(closed) < len(names) or _has_open_file(root)) else set()

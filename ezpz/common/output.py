@@ -1,7 +1,12 @@
-"""Keeps other people's text from steering the terminal."""
+"""Prints what ezpz itself has to say: results on stdout, and everything else on stderr.
+
+Messages often quote text from files, nodes and other people's records. Control characters in it are
+escaped, so that it cannot steer the user's terminal.
+"""
 
 import codecs
 import io
+import json
 import re
 import sys
 from collections.abc import Collection
@@ -20,25 +25,52 @@ _IN_A_LINE = {code: ascii(chr(code))[1:-1] for code in _CONTROLS}
 _IN_LINES = _IN_A_LINE | {ord("\n"): "\n"}
 
 
+def say(text: str, speaker: str = "ezpz") -> None:
+    """Tell the user what ezpz is doing, in one line on stderr."""
+    print_to_stderr(f"{speaker}: {escape_line(text)}")
+
+
+def warn(text: str) -> None:
+    """Print a warning, in one line on stderr."""
+    say(f"warning: {text}")
+
+
+def print_to_stderr(text: str) -> None:
+    """Print text on stderr with no prefix. It may have several lines."""
+    print(escape_controls(text), file=sys.stderr, flush=True)
+
+
+def print_result(text: object) -> None:
+    """Print what a command was asked for, on stdout and unchanged, since scripts may read it."""
+    print(text, flush=True)
+
+
+def print_json(value: object) -> None:
+    """Print a command's result as JSON on stdout."""
+    print_result(json.dumps(value, indent=2))
+
+
 def escape_controls(text: str) -> str:
-    """Colours, as in an engine's complaint, are dropped."""
+    """Return text with its control characters escaped, apart from tabs and line ends.
+
+    Colour codes, as in an engine's error output, are dropped.
+    """
     return (re.sub(r"\x1b\[[\d;]*m", "", text) if "\x1b" in text else text).translate(_IN_LINES)
 
 
 def escape_line(text: object) -> str:
+    """Return text as one line that is safe to print, with line ends and controls escaped."""
     return str(text).translate(_IN_A_LINE).encode(errors="replace").decode()
 
 
 def list_briefly(names: Collection[str], most: int = 8) -> str:
+    """Join the first `most` names with commas, and say how many more there are."""
     shown = ", ".join(map(escape_line, list(names)[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
-# MERGED from ezpz.text
-
-
 def write_line(stream: IO[str], text: str) -> None:
-    """Write to a program's own stream, in ASCII with escapes if its encoding fails."""
+    """Write a line to a user's stream, in ASCII with escapes if the stream cannot encode it."""
     try:
         stream.write(text + "\n")
     except UnicodeEncodeError:
@@ -46,7 +78,7 @@ def write_line(stream: IO[str], text: str) -> None:
 
 
 def make_output_lenient() -> None:
-    """Let `print` take any text. A locale that knows only ASCII gets UTF-8."""
+    """Set stdout and stderr to accept any text. A locale that knows only ASCII gets UTF-8."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             is_ascii = codecs.lookup(stream.encoding).name == "ascii"

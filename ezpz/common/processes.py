@@ -1,4 +1,4 @@
-"""The signals that concern a job, and how a command takes them while it has no ranks."""
+"""This machine's processes: finding them and their descendants, their signals, and their limits."""
 
 import collections
 import contextlib
@@ -10,11 +10,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-# MERGED ezpz.cluster.processes
-# This machine's processes: finding them, their families, and signalling them.
-
 
 class Process(NamedTuple):
+    """A live process, as /proc describes it."""
+
     pid: int
     parent: int
     name: str
@@ -35,14 +34,14 @@ def _look_up(pid: int) -> Process | None:
 
 
 def process_table() -> dict[int, Process]:
-    """Return the live processes. Without /proc (macOS), none."""
+    """Return the live processes by their ids. Without /proc, as on macOS, it is empty."""
     names = os.listdir("/proc") if Path("/proc").is_dir() else []  # noqa: PTH208
     found = (_look_up(int(name)) for name in names if name.isdecimal())
     return {process.pid: process for process in found if process}
 
 
 def read_proc_list(pid: int, file: str) -> list[str]:
-    """Return a process's `cmdline` or `environ`, or nothing if it is gone or not ours."""
+    """Return the entries of a process's `cmdline` or `environ`, or none if it cannot be read."""
     try:
         return _read(pid, file).split("\0")
     except OSError:
@@ -50,9 +49,10 @@ def read_proc_list(pid: int, file: str) -> list[str]:
 
 
 def process_family(roots: Iterable[int], marker: str | None = None) -> set[int]:
-    """Return `roots`, all processes with `marker` in their environment, and their descendants.
+    """Return the ids of the processes `roots`, and of all their descendants.
 
-    The marker finds children that detached.
+    Processes with the entry `marker` in their environment count as roots, which finds children that
+    detached.
     """
     children = collections.defaultdict(list)
     found = list(roots)
@@ -66,16 +66,17 @@ def process_family(roots: Iterable[int], marker: str | None = None) -> set[int]:
 
 
 def family_roots(marker: str) -> list[int]:
-    """Return the processes with `marker` that were started from outside its family."""
+    """Return the topmost of the processes that have the entry `marker` in their environment."""
     members, everyone = process_family((), marker), process_table()
     return [pid for pid in members if pid in everyone and everyone[pid].parent not in members]
 
 
 def ancestor_start_time(value: str) -> float | None:
-    """Return when the first of this process's line began to have a variable with this value."""
+    """Return the start time of the oldest ancestor of this process with `value` in a variable."""
     eldest, pid = os.getpid(), os.getppid()
     while any(word.endswith(f"={value}") for word in read_proc_list(pid, "environ")):
-        eldest, pid = pid, parent.parent if (parent := _look_up(pid)) else 0
+        eldest, process = pid, _look_up(pid)
+        pid = process.parent if process else 0
     with contextlib.suppress(OSError):
         ticks = int(_read(eldest, "stat").rpartition(")")[2].split()[19])
         return (
@@ -85,6 +86,7 @@ def ancestor_start_time(value: str) -> float | None:
 
 
 def session_members(leader: int) -> list[int]:
+    """Return the ids of the processes in the session that `leader` leads."""
     members = []
     for pid in process_table():
         with contextlib.suppress(OSError):
@@ -94,8 +96,9 @@ def session_members(leader: int) -> list[int]:
 
 
 def is_file_unused(file: Path) -> bool:
-    """Among this user's processes. Without /proc (macOS), someone may."""
-    for pid in (everyone := process_table()):
+    """Whether none of this user's processes has a file open. Without /proc, it is False."""
+    everyone = process_table()
+    for pid in everyone:
         with contextlib.suppress(OSError):
             for descriptor in Path(f"/proc/{pid}/fd").iterdir():
                 with contextlib.suppress(OSError):
@@ -106,7 +109,7 @@ def is_file_unused(file: Path) -> bool:
 
 
 def has_signal_in_mask(pid: int, how: str, number: int) -> bool:
-    """`how` is SigCgt (it catches the signal) or SigIgn (it ignores it)."""
+    """Whether a process catches a signal (`how` is "SigCgt") or ignores it ("SigIgn")."""
     try:
         status = _read(pid, "status")
     except OSError:
@@ -115,12 +118,14 @@ def has_signal_in_mask(pid: int, how: str, number: int) -> bool:
 
 
 def send_signal(pids: Iterable[int], number: int) -> None:
+    """Send a signal to processes, skipping those that are gone or not ours."""
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
 
 
 def is_alive(pid: int) -> bool:
+    """Whether a process of this user's still runs. A zombie does not."""
     try:
         os.kill(pid, 0)
     except (ProcessLookupError, PermissionError):
@@ -129,26 +134,25 @@ def is_alive(pid: int) -> bool:
 
 
 def kill_family(marker: str) -> None:
-    """Again and again, since a process can fork between the look and the kill."""
-    for _ in range(20):
-        if not (left := process_family((), marker)):
+    """Kill all processes with the entry `marker` in their environment, and their descendants."""
+    for _ in range(20):  # A process can fork between the look and the kill.
+        left = process_family((), marker)
+        if not left:
             return
         send_signal(left, signal.SIGKILL)
         time.sleep(0.01)
 
 
-# MERGED ezpz.cluster.limits
-# The limit on open files, which is often 1,024 unless a process asks for more.
-
 _FOR_EVERYTHING_ELSE = 1024
 
 
 def open_files_needed(connections: int) -> int:
+    """Return the limit on open files that a process needs for so many connections."""
     return connections + _FOR_EVERYTHING_ELSE
 
 
 def allow_open_files(count: int) -> int:
-    """Raise the soft limit to `count`, or as far as it goes. Return how many are allowed."""
+    """Raise the soft limit on open files to `count` if possible, and return the new limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     allowed = count if hard == resource.RLIM_INFINITY else min(count, hard)
     if soft != resource.RLIM_INFINITY and soft < allowed:
@@ -158,9 +162,6 @@ def allow_open_files(count: int) -> int:
             return soft
     return allowed
 
-
-# MERGED ezpz.control.signals
-# The signals that concern a job, and how a command takes them while it has no ranks.
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -173,11 +174,11 @@ WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGUSR2)
 ECHO_WAIT_SECONDS = 1
 
 deferred_signals: set[int] = set()
-"""The notices that this process has had while there were no ranks. The next ranks get them."""
+"""The user signals that came while there were no ranks. The next ranks get them."""
 
 
 class Interrupted(SystemExit):
-    """An ending signal came while there were no ranks to pass it to."""
+    """The exception that ends ezpz when it gets SIGINT, SIGTERM or the like outside a training."""
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
@@ -185,16 +186,21 @@ class Interrupted(SystemExit):
 
 
 def shell_status(returncode: int) -> int:
+    """Turn subprocess's return code into a shell's exit status, where signal N is 128 + N."""
     return 128 - returncode if returncode < 0 else returncode
 
 
 def defer_user_signals() -> None:
+    """Keep SIGUSR1 and SIGUSR2 in `deferred_signals`, instead of dying of them."""
     for number in USER_SIGNALS:
         signal.signal(number, lambda number, _: deferred_signals.add(number))
 
 
 def unwind_on_signals() -> None:
-    """An ending signal exits through every `finally`, and a notice is held for the ranks."""
+    """Make signals such as SIGTERM raise `Interrupted`, so that every `finally` runs.
+
+    SIGUSR1 and SIGUSR2 are kept for the next ranks.
+    """
 
     def interrupt(number: int, _: object) -> None:
         raise Interrupted(number)

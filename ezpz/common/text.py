@@ -1,8 +1,8 @@
-"""The one reader and writer of text: plain, TOML, JSON, YAML, and the lines of a stream.
+"""Reads and writes text files: plain, TOML, JSON, YAML, and the lines of a stream.
 
+All of users' files are read here, so a byte order mark or Windows line ends are handled alike.
 Every read has a limit of size. A small file can still take minutes or gigabytes to parse, so the
 number of its values and their nesting have limits too. docs/reference/configuration.md lists them.
-Nodes import this, so importing it needs only the standard library.
 """
 
 import codecs
@@ -28,6 +28,9 @@ TEXT_LIMIT = 16 * MIB
 JSON_LIMIT = 32 * MIB
 """For a JSON file, and for one line of a stream."""
 
+LENIENT_ERRORS = "ezpz-lenient"
+"""An error handler for encoding, which keeps a path's raw bytes and escapes all else that fails."""
+
 MAX_DEPTH = 100
 MAX_JSON_VALUES, MAX_TOML_VALUES, MAX_YAML_VALUES = 2_000_000, 1_000_000, 50_000
 
@@ -43,20 +46,22 @@ _TOML_TOKEN = (
 
 
 class InputError(EzpzError, ValueError):
-    """A file cannot be read, or is not in its format."""
+    """The error for a file that cannot be read, or is not in its format."""
 
 
 class LimitError(InputError):
-    """A file is over a limit of size, values or nesting."""
+    """The error for a file that is too large, has too many values or nests too deep."""
 
 
 def read_bytes(file: Path, limit: int = TEXT_LIMIT) -> bytes:
-    """Like `Path.read_bytes`, with a limit. Unlike the other readers, it may raise `OSError`."""
+    """Return a file's bytes, up to a limit. Unlike the other readers, it may raise `OSError`."""
     with open_bytes(file) as stream:
-        # Devices and pipes have no size.
-        if os.fstat(stream.fileno()).st_size > limit or len(data := stream.read(limit + 1)) > limit:
-            raise too_large_error(display_path(file), limit)
-    return data
+        # Devices and pipes have no size, so what was read is measured too.
+        if os.fstat(stream.fileno()).st_size <= limit:
+            data = stream.read(limit + 1)
+            if len(data) <= limit:
+                return data
+    raise too_large_error(display_path(file), limit)
 
 
 def open_bytes(file: Path | str) -> io.BufferedReader:
@@ -73,7 +78,7 @@ def open_bytes(file: Path | str) -> io.BufferedReader:
 
 @contextlib.contextmanager
 def open_text(file: Path) -> Iterator[IO[str]]:
-    """Open a text file that may be too long to hold, to `read_lines` from. `.gz` is unpacked."""
+    """Open a text file that may be too long to hold in memory. A `.gz` file is unpacked."""
     with _explaining(file), open_bytes(file) as raw:
         stream: Any = raw
         if file.suffix.lower() == ".gz":
@@ -97,7 +102,7 @@ def decode(data: bytes, errors: str = "strict") -> str:
 
 
 def read_lines(stream: IO[AnyStr], name: object, limit: int = JSON_LIMIT) -> Iterator[AnyStr]:
-    """Yield a stream's lines with their ends. It may have any length, but a line may not."""
+    """Yield a stream's lines with their ends, and refuse a line that is over the limit."""
     while line := stream.readline(limit + 1):
         if len(line) > limit:
             raise too_large_error(f"a line of {name}", limit)
@@ -105,12 +110,13 @@ def read_lines(stream: IO[AnyStr], name: object, limit: int = JSON_LIMIT) -> Ite
 
 
 def read_json(file: Path, limit: int = JSON_LIMIT) -> Any:
+    """Return the value in a JSON file."""
     with _explaining(file):
         return parse_json(decode(read_bytes(file, limit)), display_path(file))
 
 
 def parse_json(data: str | bytes, name: object) -> Any:
-    """Like `json.loads`, with the limits of values and nesting. `name` is for messages."""
+    """Parse JSON, within the limits of values and nesting. `name` is for error messages."""
     try:
         text = data if isinstance(data, str) else decode(data, "surrogatepass")
         if len(text) > MAX_JSON_VALUES and _has_too_many_values(text):
@@ -178,10 +184,12 @@ def _check_depth(value: Any, name: object) -> None:
 
 
 def read_toml(file: Path, limit: int = TEXT_LIMIT) -> dict[str, Any]:
+    """Return the table in a TOML file."""
     return parse_toml(read_text(file, limit), display_path(file))
 
 
 def parse_toml(text: str, name: object) -> dict[str, Any]:
+    """Parse TOML, within the limits of values and nesting. `name` is for error messages."""
     import tomllib
 
     _check_toml(text, name)
@@ -229,7 +237,7 @@ def read_yaml(file: Path, limit: int = SETTINGS_LIMIT) -> Any:
 
 
 def read_yaml_nodes(file: Path, limit: int = SETTINGS_LIMIT) -> Any:
-    """Return PyYAML's nodes, which have line numbers and leave `3.10` as text."""
+    """Return a YAML file as PyYAML's nodes, which have line numbers and keep `3.10` as text."""
     import yaml
 
     with _checked_yaml(file, limit) as text:
@@ -269,7 +277,8 @@ def _check_yaml(text: str, name: str) -> None:
             values += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before, inner = unclosed.pop()
-            anchors[anchor] = (values - before, depth := inner + 1)
+            depth = inner + 1
+            anchors[anchor] = (values - before, depth)
         elif isinstance(event, yaml.AliasEvent):
             count, depth = anchors.get(event.anchor, (1, 0))
             values += count
@@ -287,7 +296,7 @@ def _check_yaml(text: str, name: str) -> None:
 
 
 def write_text(file: Path, text: str) -> None:
-    """Write UTF-8 whatever the locale. A path in the text keeps its bytes."""
+    """Write a text file as UTF-8, whatever the locale. A path in the text keeps its bytes."""
     file.write_text(text, encoding="utf-8", errors=LENIENT_ERRORS)
 
 
@@ -298,7 +307,7 @@ def _keep_or_escape(error: Any) -> tuple[str | bytes, int]:
         return codecs.backslashreplace_errors(error)
 
 
-codecs.register_error(LENIENT_ERRORS := "ezpz-lenient", _keep_or_escape)
+codecs.register_error(LENIENT_ERRORS, _keep_or_escape)
 
 
 def display_path(file: Path) -> str:
@@ -320,6 +329,7 @@ def _explaining(file: Path) -> Iterator[None]:
 
 
 def too_large_error(name: object, limit: int) -> LimitError:
+    """Return the error for an input that is over `limit` bytes."""
     size = f"{limit // MIB} MiB" if limit >= MIB else f"{limit:,} bytes"
     return LimitError(f"{name} is over {size}, the limit; check that it is the right file")
 
@@ -335,7 +345,7 @@ def _too_deep(name: object) -> LimitError:
 
 
 def format_version(stored: Any, default: int | None = None) -> int | None:
-    """Return the number of a stored JSON object's format, also if a tool made it `"1"` or `1.0`."""
+    """Return the `format` number of a stored JSON object, even if it became `"1"` or `1.0`."""
     number = stored.get("format", default) if isinstance(stored, dict) else None
     if type(number) is int:
         return number
@@ -344,14 +354,14 @@ def format_version(stored: Any, default: int | None = None) -> int | None:
 
 
 def get_nested(table: Any, *keys: str) -> Any:
-    """Return a nested value, or None."""
+    """Return `table[key][key]...`, or None if any level is missing."""
     for key in keys:
         table = table.get(key) if isinstance(table, dict) else None
     return table
 
 
 def locate_in_file(file: Path, text: str) -> str:
-    """Name the place of a value in a file whose parser keeps no positions."""
+    """Return `FILE, line N` for the first line that holds `text`, to use in an error message."""
     numbers = (n for n, line in enumerate(read_text(file).splitlines(), 1) if text in line)
     number = next(numbers, None)
     return f"{file.name}, line {number}" if number else file.name

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import os
 import socket
 import threading
 from collections.abc import Callable
@@ -39,7 +40,7 @@ class HubAddress(NamedTuple):
 
 
 def node_timeout() -> float:
-    return min(read_positive_number("EZPZ_NODE_TIMEOUT", 60), 86400)
+    return min(read_positive_number(os.environ, "EZPZ_NODE_TIMEOUT", 60), 86400)
 
 
 def in_background(work: Callable[..., object], *arguments: object) -> None:

@@ -1,6 +1,7 @@
 """New process groups and device meshes, which work on XPU and keep the world's timeout."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -26,7 +27,7 @@ def choose_timeout(timeout: float | str | timedelta | None) -> None:
 
 def group_timeout() -> timedelta:
     """Return how long a rank waits for the others."""
-    seconds = read_positive_number("TORCH_DDP_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS)
+    seconds = read_positive_number(os.environ, "TORCH_DDP_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS)
     return _chosen_timeout or timedelta(seconds=seconds)
 
 

@@ -1,13 +1,17 @@
-"""Container engines. A folder with an `engine.py` that has an `ENGINE` is one; nothing lists them.
+"""The container engines: Apptainer, SingularityCE, Docker, Podman and podman-hpc.
 
-The head node composes commands and builds with an engine; each compute node holds its container.
+The head node uses an engine to compose a container's command line, and to build, pull and push
+images. Each compute node uses it to keep one container open for its ranks.
+
+To add an engine, write a subclass of `base.Engine` in a file of its own, and list it in `ENGINES`
+below. One that takes Docker's commands subclasses `oci.OciEngine`, as `podman.py` shows. Code that
+only builds need is in the `*_build` and `oci_clients` files, which nodes never import.
 """
 
 from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ezpz.common.commands import find_program
@@ -18,31 +22,42 @@ if TYPE_CHECKING:
     from ezpz.engines.base import Engine
 
 
+ENGINES = {
+    "apptainer": "ezpz.engines.apptainer:Apptainer",
+    "singularity": "ezpz.engines.apptainer:Singularity",
+    "podman-hpc": "ezpz.engines.podman:PodmanHpc",
+    "podman": "ezpz.engines.podman:Podman",
+    "docker": "ezpz.engines.docker:Docker",
+}
+"""Each engine's class, by the name of its program. The first that is installed is the default."""
+
+
 class NoEngineError(EzpzError):
+    """The error for a machine that has no container engine, or not the one asked for."""
+
     def __init__(self, names: str, remedy: str) -> None:
         self.cause = f"no container engine: PATH has no {names}"
         super().__init__(f"{self.cause}; {remedy}")
 
 
 def engine_names() -> list[str]:
-    folders = Path(__file__).parent.iterdir()
-    return sorted(one.name.replace("_", "-") for one in folders if (one / "engine.py").exists())
+    """Return the names that `--engine` takes."""
+    return sorted(ENGINES)
 
 
 def engine_class(name: str) -> type[Engine]:
-    if name not in (names := engine_names()):
-        raise EzpzError(f"unknown engine {name!r}; {did_you_mean(name, names)}")
-    module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}.engine")
-    kind: type[Engine] = module.ENGINE
-    return kind
-
-
-def _all_kinds() -> list[type[Engine]]:
-    return sorted(map(engine_class, engine_names()), key=lambda kind: kind.preference)
+    """Import and return the class of the engine with this name."""
+    if name not in ENGINES:
+        raise EzpzError(f"unknown engine {name!r}; {did_you_mean(name, engine_names())}")
+    module, _, attribute = ENGINES[name].partition(":")
+    found: type[Engine] = getattr(importlib.import_module(module), attribute)
+    return found
 
 
 def installed_engines() -> list[Engine]:
-    return [kind(program) for kind in _all_kinds() if (program := find_program(kind.name))]
+    """Return the engines whose programs are on this machine, the preferred one first."""
+    programs = {name: find_program(name) for name in ENGINES}
+    return [engine_class(name)(program) for name, program in programs.items() if program]
 
 
 def find_engine(
@@ -50,16 +65,16 @@ def find_engine(
     gpu_vendor: str | None = None,
     load_modules: Callable[[], None] = lambda: None,
 ) -> Engine:
-    """Return the engine named `wanted`, or else the first one that is installed."""
-    if wanted:
-        kinds = [engine_class(wanted), *map(engine_class, engine_class(wanted).substitutes)]
-    else:
-        kinds = _all_kinds()
-    if not any(find_program(kind.name) for kind in kinds):
+    """Return the container engine named `wanted`, or else the first one that is installed.
+
+    `load_modules` is called if there is none, since a site may keep its engine in a module.
+    """
+    names = [wanted, *engine_class(wanted).substitutes] if wanted else list(ENGINES)
+    if not find_program(*names):
         load_modules()
-    for kind in kinds:
-        if program := find_program(kind.name):
-            return kind.inspect(program, gpu_vendor)
+    for name in names:
+        if program := find_program(name):
+            return engine_class(name).inspect(program, gpu_vendor)
     if wanted:
         raise NoEngineError(wanted, f"run `module load {wanted}`, or choose another with --engine")
     raise NoEngineError(
@@ -69,9 +84,9 @@ def find_engine(
 
 
 def find_unsquashfs() -> str:
-    """Prefer an engine's own copy, which reads whatever that engine runs."""
+    """Return the path of unsquashfs. An engine's own copy comes first, as it reads its images."""
     own = (engine.bundled("unsquashfs") for engine in installed_engines())
-    found = next(filter(None, own), None)
-    if not (program := found or find_program("unsquashfs", "/usr/sbin/unsquashfs")):
+    program = next(filter(None, own), None) or find_program("unsquashfs", "/usr/sbin/unsquashfs")
+    if not program:
         raise EzpzError("reading a SIF needs unsquashfs; install squashfs-tools")
     return program

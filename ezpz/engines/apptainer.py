@@ -1,4 +1,4 @@
-"""Holds an Apptainer container open, with an image that outlives the scheduler's signals."""
+"""The Apptainer engine and its sibling SingularityCE, which run a SIF file as it is."""
 
 import contextlib
 import functools
@@ -6,14 +6,13 @@ import os
 import re
 import shutil
 import signal
-import subprocess
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from shlex import quote
 from typing import TYPE_CHECKING, ClassVar
 
 from ezpz.common import processes
+from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
 from ezpz.engines.base import (
     HOST_ONLY_VARIABLES,
@@ -36,17 +35,26 @@ if TYPE_CHECKING:
     from ezpz.images.store import Image, Store
 
 
-# MERGED ezpz.engines.apptainer.engine
-# Apptainer, which mounts a SIF as it is.
-
 # Intel GPUs need only /dev/dri, which Apptainer leaves visible.
 _GPU_FLAGS = {"cuda": ["--nv"], "rocm": ["--rocm"]}
 _BIND_SYNTAX = frozenset(',:"\n')
+_FILE_SERVERS = ("squashfuse_ll", "squashfuse", "fuse-overlayfs")
+_REMEDY = "run `ezpz doctor` on the node, which needs user namespaces"
+_UNSHIELDED = (
+    "A signal to every process would unmount the image under the ranks: this Apptainer does not "
+    "let ezpz shield its squashfuse. Have the scheduler signal ezpz alone (--signal=B:USR1@300)."
+)
+_UNPACKED = (
+    "The engine unpacked the image, as it will at every launch. To mount it, it needs squashfuse, "
+    "an open /dev/fuse, and to be Apptainer 1.1 or SingularityCE 4.1 at least."
+)
+_UNSHARED = "Each rank gets its own container: this Apptainer is setuid, or nsenter is missing."
 
 
 class Apptainer(Engine):
+    """Apptainer, the usual container engine of HPC sites."""
+
     name = "apptainer"
-    preference = 10
     substitutes: ClassVar[tuple[str, ...]] = ("singularity",)
 
     def __init__(self, program: str, as_root: bool | None = None) -> None:
@@ -55,22 +63,24 @@ class Apptainer(Engine):
 
     @property
     def helper_dir(self) -> str:
-        """Where a conda install keeps squashfuse and mksquashfs. Apptainer looks only on PATH."""
+        """The folder in which a conda install of Apptainer keeps squashfuse and mksquashfs."""
         return str(Path(self.program).resolve().parent)
 
     @property
     def namespace_flags(self) -> list[str]:
+        """The flags that give root a user namespace. Other users get one anyway."""
         # Without --userns, root needs capabilities that CI machines and VMs often withhold.
         return ["--userns"] if self.as_root else []
 
     @functools.cached_property
     def build_settings(self) -> dict[str, str]:
-        answer = subprocess.run([self.program, "buildcfg"], capture_output=True, errors="replace")
+        """The settings with which Apptainer was compiled, as `apptainer buildcfg` prints them."""
+        answer = run_command([self.program, "buildcfg"])
         return dict(line.partition("=")[::2] for line in answer.stdout.splitlines())
 
     @property
     def bundle_dir(self) -> str:
-        """Where a packaged install keeps its helpers."""
+        """The folder in which a packaged install of Apptainer keeps its helper programs."""
         settings = self.build_settings
         return f"{settings.get('LIBEXECDIR')}/{settings.get('PACKAGE_NAME')}/bin"
 
@@ -87,11 +97,30 @@ class Apptainer(Engine):
         is_awkward = _BIND_SYNTAX & {*bind.source, *bind.inside}
         return [bind.mount_flag()] if is_awkward else ["--bind", str(bind)]
 
-    def hold(
+    @contextlib.contextmanager
+    def open_container(
         self, argv: Sequence[str], image: str, folder: Path, ranks: int
-    ) -> AbstractContextManager[ContainerEntry]:
-
-        return hold(self, [*argv, image], folder, ranks)
+    ) -> Iterator[ContainerEntry]:
+        argv = [*argv, image]
+        settings = _shield_file_servers(self, folder) | _keep_time_zones(self.env)
+        # Apptainer leaves out the libraries' path by itself, and may need it.
+        dropped = sorted(HOST_ONLY_VARIABLES - {"LD_LIBRARY_PATH"})
+        env = {name: value for name, value in self.env.items() if name not in dropped} | settings
+        idle = [*argv, "/bin/sh", "-c", idle_shell_command(folder)]
+        with idle_container(idle, env, folder / "log", _REMEDY) as pid:
+            notes = [] if _is_shielded(pid) else [_UNSHIELDED]
+            if b"to temporary sandbox" in (folder / "log").read_bytes():
+                notes.append(_UNPACKED)
+            if join := nsenter_argv(pid):
+                changes = image_env_changes(Path(f"/proc/{pid}/environ"), self.env)
+                yield ContainerEntry(join, changes, notes=notes)
+            else:
+                # A setuid Apptainer makes no user namespace, and only root may enter its mounts.
+                unset = [word for name in dropped for word in ("-u", name)]
+                own = ["env", *unset, *(f"{k}={v}" for k, v in settings.items()), *argv]
+                if ranks > 1:
+                    notes.append(_UNSHARED)
+                yield ContainerEntry(own, {"PYTHONNOUSERSITE": "1"}, notes=notes)
 
     def open_builder(
         self, folder: Path, progress: "Progress", site_flags: Sequence[str] = ()
@@ -111,10 +140,11 @@ class Apptainer(Engine):
         return f"{apptainer_build.push_sif(self, image, target, transfer.env)} has sha256:{image.sha256}"
 
     def bundled(self, tool: str) -> str | None:
-        folders = [self.bundle_dir, self.helper_dir, *os.get_exec_path(), "/usr/sbin"]
+        folders = [self.bundle_dir, self.helper_dir, *os.get_exec_path(self.env), "/usr/sbin"]
         return shutil.which(tool, path=os.pathsep.join(folders))
 
     def helper(self, tool: str) -> str:
+        """Return the path of mksquashfs or unsquashfs, or raise if it is missing."""
         if not (program := self.bundled(tool)):
             raise EzpzError(f"building an image needs {tool}; install squashfs-tools")
         return program
@@ -132,16 +162,10 @@ class Apptainer(Engine):
             yield EngineCheck("fuse", message, "ask for /dev/fuse with mode 666")
 
 
-ENGINE = Apptainer
-
-
-# MERGED ezpz.engines.singularity.engine
-# SingularityCE, which takes Apptainer's commands.
-
-
 class Singularity(Apptainer):
+    """SingularityCE, which takes Apptainer's commands."""
+
     name = "singularity"
-    preference = 20
     substitutes = ()
 
     def argv(self, spec: ContainerSpec) -> list[str]:
@@ -151,56 +175,13 @@ class Singularity(Apptainer):
         return super().argv(spec._replace(binds=[*usual, *spec.binds]))
 
 
-_DROP_1 = Singularity
-
-
-# MERGED ezpz.engines.apptainer.holding
-# Holds an Apptainer container open, with an image that outlives the scheduler's signals.
-
-_FILE_SERVERS = ("squashfuse_ll", "squashfuse", "fuse-overlayfs")
-_REMEDY = "run `ezpz doctor` on the node, which needs user namespaces"
-_UNSHIELDED = (
-    "A signal to every process would unmount the image under the ranks: this Apptainer does not "
-    "let ezpz shield its squashfuse. Have the scheduler signal ezpz alone (--signal=B:USR1@300)."
-)
-_UNPACKED = (
-    "The engine unpacked the image, as it will at every launch. To mount it, it needs squashfuse, "
-    "an open /dev/fuse, and to be Apptainer 1.1 or SingularityCE 4.1 at least."
-)
-_UNSHARED = "Each rank gets its own container: this Apptainer is setuid, or nsenter is missing."
-
-
-@contextlib.contextmanager
-def hold(
-    engine: Apptainer, argv: Sequence[str], folder: Path, ranks: int
-) -> Iterator[ContainerEntry]:
-    settings = _shield_file_servers(engine, folder) | _keep_time_zones()
-    # Apptainer leaves out the libraries' path by itself, and may need it.
-    dropped = sorted(HOST_ONLY_VARIABLES - {"LD_LIBRARY_PATH"})
-    env = {k: v for k, v in os.environ.items() if k not in dropped} | settings
-    idle = [*argv, "/bin/sh", "-c", idle_shell_command(folder)]
-    with idle_container(idle, env, folder / "log", _REMEDY) as pid:
-        notes = [] if _is_shielded(pid) else [_UNSHIELDED]
-        if b"to temporary sandbox" in (folder / "log").read_bytes():
-            notes.append(_UNPACKED)
-        if join := nsenter_argv(pid):
-            yield ContainerEntry(join, image_env_changes(Path(f"/proc/{pid}/environ")), notes=notes)
-        else:
-            # A setuid Apptainer makes no user namespace, and only root may enter its mounts.
-            unset = [word for name in dropped for word in ("-u", name)]
-            own = ["env", *unset, *(f"{k}={v}" for k, v in settings.items()), *argv]
-            if ranks > 1:
-                notes.append(_UNSHARED)
-            yield ContainerEntry(own, {"PYTHONNOUSERSITE": "1"}, notes=notes)
-
-
-def _keep_time_zones() -> dict[str, str]:
+def _keep_time_zones(env: Mapping[str, str]) -> dict[str, str]:
     """Return variables under which Apptainer does not bind the host's /etc/localtime.
 
     The image's is a link to its file for UTC, which the bind would cover. The ranks get TZ.
     """
     names = ("APPTAINER_NO_MOUNT", "SINGULARITY_NO_MOUNT")
-    users = next(filter(None, map(os.environ.get, names)), None)
+    users = next(filter(None, map(env.get, names)), None)
     value = ",".join(filter(None, [users, "/etc/localtime"]))
     return dict.fromkeys(names, value)
 
@@ -211,8 +192,9 @@ def _shield_file_servers(engine: Apptainer, folder: Path) -> dict[str, str]:
     Ignoring them beforehand does not help, since Apptainer resets them for its children.
     """
     build, bundled = engine.build_settings, engine.bundle_dir
-    path = f"{os.environ.get('PATH', os.defpath)}:{engine.helper_dir}"
-    (wrappers := folder / "bin").mkdir()
+    path = f"{engine.env.get('PATH', os.defpath)}:{engine.helper_dir}"
+    wrappers = folder / "bin"
+    wrappers.mkdir()
     for name in _FILE_SERVERS:
         if server := shutil.which(name, path=f"{bundled}:{engine.helper_dir}:{path}"):
             (wrappers / name).write_text(
@@ -226,20 +208,20 @@ def _shield_file_servers(engine: Apptainer, folder: Path) -> dict[str, str]:
     if is_bundled and build.get("APPTAINER_SUID_INSTALL") == "0":
         with contextlib.suppress(OSError):
             text = Path(
-                os.environ.get("APPTAINER_CONFIG_FILE") or build["APPTAINER_CONF_FILE"]
+                engine.env.get("APPTAINER_CONFIG_FILE") or build["APPTAINER_CONF_FILE"]
             ).read_text()
             line = re.compile(r"^binary path\s*=\s*(.*)", re.MULTILINE)
             configured = line.search(text)
             rest = configured[1] if configured else "$PATH:/usr/sbin:/usr/bin:/sbin:/bin"
             rest = rest if "$PATH:" in rest else f"{bundled}:{rest}"
-            (config := folder / "apptainer.conf").write_text(
-                f"{line.sub('', text)}\nbinary path = {wrappers}:{rest}\n"
-            )
+            config = folder / "apptainer.conf"
+            config.write_text(f"{line.sub('', text)}\nbinary path = {wrappers}:{rest}\n")
             settings["APPTAINER_CONFIG_FILE"] = str(config)
     return settings
 
 
 def _is_shielded(holder: int) -> bool:
+    """Whether the FUSE servers of the container with this idle shell ignore SIGTERM."""
     table = processes.process_table()
     parent = table[holder].parent if holder in table else None
     servers = [p.pid for p in table.values() if p.parent == parent and p.name in _FILE_SERVERS]

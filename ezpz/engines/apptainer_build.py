@@ -1,18 +1,22 @@
-"""Moves images between the store and OCI registries, through Apptainer."""
+"""Makes images with Apptainer alone and no root: builds them, and moves them to and from
+registries.
+"""
+
+from __future__ import annotations
 
 import json
 import os
 import re
 import shlex
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError, is_zstd_error
 from ezpz.common.files import remove_tree, work_folder
 from ezpz.engines import spython_call
-from ezpz.engines.apptainer import Apptainer
 from ezpz.engines.base import ContainerSpec
 from ezpz.images.bases import REGISTRY_REMEDY, Base
 from ezpz.images.builder import RECIPE, Builder
@@ -21,8 +25,8 @@ from ezpz.images.sif import unpack_argv
 from ezpz.images.sources import REMOTE
 from ezpz.images.store import Image, Store
 
-# MERGED ezpz.engines.apptainer.builder
-# Builds with Apptainer alone, in a writable folder. It needs no root.
+if TYPE_CHECKING:
+    from ezpz.engines.apptainer import Apptainer
 
 # A site's default binds and variables are meant for jobs, and break a writable build.
 _FOR_JOBS = re.compile(r"(APPTAINER|SINGULARITY)(ENV_|_(BIND|MOUNT|CONTAINLIBS|NV|ROCM))")
@@ -38,7 +42,7 @@ _BUILD_TAKES = ("--fakeroot", "-f", "--ignore-subuid", "--ignore-fakeroot-comman
 
 
 def flags_for_builds(site_flags: Sequence[str]) -> list[str]:
-    """Return a site's flags without those that are meant for jobs."""
+    """Return a site's Apptainer flags without those, such as binds, that would break a build."""
     kept, words = [], iter(site_flags)
     for word in words:
         name = word.partition("=")[0] if word.startswith("--") else word[:2]
@@ -50,6 +54,8 @@ def flags_for_builds(site_flags: Sequence[str]) -> list[str]:
 
 
 class SandboxBuilder(Builder):
+    """A builder that changes an image's files in a writable folder, Apptainer's sandbox."""
+
     def __init__(
         self, folder: Path, engine: Apptainer, progress: Progress, site_flags: Sequence[str] = ()
     ) -> None:
@@ -58,8 +64,10 @@ class SandboxBuilder(Builder):
         self._engine, self._mksquashfs = engine, engine.helper("mksquashfs")
         self._root = self._current = folder / "root"
         (folder / "tmp").mkdir()
-        self._env = {k: v for k, v in os.environ.items() if not _FOR_JOBS.match(k)} | {
-            "PATH": os.pathsep.join([*os.get_exec_path(), engine.helper_dir, "/usr/sbin"]),
+        self._env = {k: v for k, v in engine.env.items() if not _FOR_JOBS.match(k)} | {
+            "PATH": os.pathsep.join(
+                [*os.get_exec_path(engine.env), engine.helper_dir, "/usr/sbin"]
+            ),
             # Not in a small home.
             **dict.fromkeys(("APPTAINER_TMPDIR", "SINGULARITY_TMPDIR"), str(folder / "tmp")),
             **dict.fromkeys(("APPTAINER_CACHEDIR", "SINGULARITY_CACHEDIR"), str(folder / "cache")),
@@ -67,14 +75,16 @@ class SandboxBuilder(Builder):
         self._env["PATH"] = f"{_name_it_singularity(engine, folder)}:{self._env['PATH']}"
 
     def reads_zstd(self) -> bool:
-        """Try an empty image, since the engine's helpers decide as well as its version."""
-        (empty := self.folder / "empty").mkdir()
+        """Whether Apptainer can run an empty zstd image. Its helpers matter as well as its version."""
+        empty = self.folder / "empty"
+        empty.mkdir()
         image = self.folder / "empty.sqfs"
         pack = [self._mksquashfs, str(empty), str(image), "-comp", "zstd"]
-        if (packed := subprocess.run(pack, capture_output=True, errors="replace")).returncode:
+        packed = run_command(pack)
+        if packed.returncode:
             return "not supported" not in packed.stderr
         argv = [*self._engine.argv(ContainerSpec(flags=self._site_flags)), str(image), "true"]
-        tried = subprocess.run(argv, env=self._env, capture_output=True, errors="replace")
+        tried = run_command(argv, env=self._env)
         return not is_zstd_error(tried.stderr)
 
     def _spython(self, method: str, remedy: str, **arguments: object) -> list[str]:
@@ -109,7 +119,8 @@ class SandboxBuilder(Builder):
         self._spython("build", remedy, **where, sandbox=True, options=options)
 
     def _unpack_tarball(self, tarball: str) -> str:
-        (plain := self.folder / "plain").mkdir()
+        plain = self.folder / "plain"
+        plain.mkdir()
         # Only root can make device nodes, and the engine brings its own /dev.
         skip_devices = ["--anchored", "--exclude=./dev/*", "--exclude=dev/*"]
         self.run(
@@ -152,7 +163,8 @@ class SandboxBuilder(Builder):
         for name in ("hostname", "hosts", "resolv.conf"):
             (self._root / "etc" / name).unlink(missing_ok=True)
             (self._root / "etc" / name).touch()
-        self.run([self._mksquashfs, self._root, squashfs := self.folder / "layer.squashfs", *flags])
+        squashfs = self.folder / "layer.squashfs"
+        self.run([self._mksquashfs, self._root, squashfs, *flags])
         remove_tree(self._root)
         return squashfs
 
@@ -172,7 +184,8 @@ def _name_it_singularity(engine: Apptainer, folder: Path) -> Path:
     The engine writes to spython's own output: spython would hold back a build's messages until
     its end, and fail on a byte that is not UTF-8.
     """
-    (wrapper := folder / "bin/singularity").parent.mkdir()
+    wrapper = folder / "bin/singularity"
+    wrapper.parent.mkdir()
     wrapper.write_text(
         "#!/bin/sh\n"
         '[ "$1" = --version ] || exec >"/proc/$PPID/fd/1" 2>&1\n'
@@ -182,14 +195,12 @@ def _name_it_singularity(engine: Apptainer, folder: Path) -> Path:
     return wrapper.parent
 
 
-# MERGED ezpz.engines.apptainer.registry
-# Moves images between the store and OCI registries, through Apptainer.
-
-
 def pull_sif(
     store: Store, engine: Apptainer, source: str, tag: str, scratch: Path, env: Mapping[str, str]
 ) -> Image:
-    """A source with no scheme is tried as a SIF that `push` sent, then as a Docker image."""
+    """Pull an image into the store. A name with no scheme is tried as a SIF, then as a Docker
+    image.
+    """
     sources = [source] if REMOTE.fullmatch(source) else [f"oras://{source}", f"docker://{source}"]
     with work_folder("builds", parent=scratch) as folder:
         # Its cache would keep a second copy in the home directory.
@@ -205,7 +216,7 @@ def pull_sif(
 
 
 def push_sif(engine: Apptainer, image: Image, target: str, env: Mapping[str, str]) -> str:
-    """Send the file as it is, so that whoever pulls it gets the same digest."""
+    """Push a SIF to a registry unchanged, so that it keeps its digest. Return its address."""
     if (match := REMOTE.fullmatch(target)) and match[1] != "oras":
         raise EzpzError(
             f"a SIF cannot be pushed as {match[1]}://; "
@@ -221,13 +232,8 @@ def push_sif(engine: Apptainer, image: Image, target: str, env: Mapping[str, str
 
 
 def _run(engine: Apptainer, arguments: list[str], env: Mapping[str, str]) -> str | None:
-    """Return what went wrong."""
-    result = subprocess.run(
-        [engine.program, *arguments],
-        env={**env, "PATH": f"{env.get('PATH', os.defpath)}:{engine.helper_dir}"},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        errors="replace",
-    )
+    """Run Apptainer, and return the last line of its error if it fails."""
+    path = f"{env.get('PATH', os.defpath)}:{engine.helper_dir}"
+    result = run_command([engine.program, *arguments], env={**env, "PATH": path})
     last = (result.stderr.strip().splitlines() or ["no message"])[-1]
     return " ".join(last.split()) if result.returncode else None

@@ -1,6 +1,10 @@
-"""What ezpz asks of a container engine.
+"""The interface of a container engine, and what all engines share.
 
-Nodes import this and every `engine.py`, so those import what only builds need when it is called.
+Each node runs one container, which all of its ranks enter. Ranks in containers of their own could
+not share memory, and each would mount and decompress the image again. So an idle shell keeps the
+container open, and the ranks join its namespaces with nsenter.
+
+Compute nodes import this file and each engine's, so what only builds need is imported on use.
 """
 
 import contextlib
@@ -14,6 +18,7 @@ from pathlib import Path
 from shlex import quote
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
+from ezpz.common.commands import run_command
 from ezpz.common.errors import ZSTD_REMEDY, EzpzError, is_zstd_error
 
 if TYPE_CHECKING:
@@ -22,18 +27,16 @@ if TYPE_CHECKING:
     from ezpz.images.store import Image, Store
 
 
-# MERGED ezpz.engines.spec
-# What a node's container needs, in no engine's terms.
-
-
 class Bind(NamedTuple):
+    """A bind mount: a path of the host, where it appears in the container, and options such as ro."""
+
     source: str
     inside: str = ""
     options: str = ""
 
     @classmethod
     def parse_all(cls, texts: Sequence[str]) -> list["Bind"]:
-        """Read the values of `--bind`, each of which may list several with commas."""
+        """Parse the values of `--bind`, each of which may list several binds with commas."""
         return [cls(*one.split(":", 2)) for text in texts for one in text.split(",") if one]
 
     def __str__(self) -> str:
@@ -42,10 +45,11 @@ class Bind(NamedTuple):
         return f"{self.source}:{self.inside}" if self.inside else self.source
 
     def seen_at(self, cwd: str) -> str:
+        """Return the absolute path at which the bind appears in the container."""
         return os.path.normpath(self.inside or Path(cwd, self.source))
 
     def mount_flag(self) -> str:
-        """Every engine reads this as a row of CSV, so it can hold any path."""
+        """Return the bind as a `--mount` flag. Its value is a row of CSV, so it can hold any path."""
         cells = ["type=bind", f"src={self.source}", f"dst={self.inside or self.source}"]
         if self.options == "ro":
             cells.append("ro=true")
@@ -57,7 +61,7 @@ class Bind(NamedTuple):
 
 
 def without_bind(argv: Sequence[str], path: str) -> list[str]:
-    """Remove `Bind(path)` from any engine's command line."""
+    """Return an engine's command line without the flag that binds `path`."""
     kept: list[str] = []
     for word in argv:
         if word == path and kept[-1:] == ["--bind"]:
@@ -68,22 +72,18 @@ def without_bind(argv: Sequence[str], path: str) -> list[str]:
 
 
 class ContainerSpec(NamedTuple):
+    """What a node's container must have, such as binds and GPUs, whichever engine starts it."""
+
     binds: Sequence[Bind] = ()
     usual_folders: Sequence[str] = ()
     """The working directory, home and /tmp, which Apptainer shows by itself."""
     gpu_vendor: str | None = None
     devices: Sequence[str] = ()
-    """Patterns. Each node passes what it has of them."""
+    """Glob patterns of device files. Each node passes those that it has."""
     flags: Sequence[str] = ()
     home: str | None = None
     hides_home: bool = False
 
-
-# MERGED ezpz.engines.entrance
-# One container per node, which every rank enters.
-#
-# Ranks in containers of their own cannot share memory, and each would mount and decompress the
-# image again. So one idle shell holds a container open, and the ranks join it.
 
 HOST_ONLY_VARIABLES = frozenset(
     {"PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "PYTHONSTARTUP", "PYTHONPYCACHEPREFIX"}
@@ -100,18 +100,18 @@ _UNMOUNT_SECONDS = 10
 
 
 class ContainerEntry(NamedTuple):
-    """How a rank gets to where its command runs."""
+    """How a rank enters its node's open container: the words before its command, and variables."""
 
     argv: Sequence[str] = ()
     env: Mapping[str, str | None] = {}
-    """What to change once inside. None unsets."""
+    """The variables to change once inside. None unsets one."""
     is_remote: bool = False
     """Whether the engine starts the command, which then inherits nothing."""
     notes: Sequence[str] = ()
 
 
 def idle_shell_command(folder: Path) -> str:
-    """Return what the idle shell runs."""
+    """Return the script of the shell that keeps a container open. It prints its pid, and waits."""
     first = f"/bin/sh {quote(str(folder / STARTUP_SCRIPT))} </dev/null >/dev/null 2>&1"
     return f"{IGNORE_SIGNALS}; {first}; echo $$; read -r _"
 
@@ -120,7 +120,7 @@ def idle_shell_command(folder: Path) -> str:
 def idle_container(
     argv: Sequence[str], env: Mapping[str, str], log: Path, remedy: str
 ) -> Iterator[int]:
-    """Run a container whose command ends in `idle_shell_command`, and yield that shell's pid."""
+    """Start a container that runs `idle_shell_command`, and yield that shell's pid."""
     with log.open("w+b") as complaints:
         try:
             # It ends when its input closes, even if the agent is killed.
@@ -154,13 +154,16 @@ def idle_container(
 
 
 def main_error_line(output: str) -> str:
+    """Return the line of an engine's error output that best explains a failure."""
     lines = [" ".join(line.split()) for line in output.splitlines() if line.strip()]
-    errors = [line for line in lines if any(word in line for word in ("FATAL", "ERROR", "Error"))]
-    return errors[0] if errors else (lines or ["no message"])[-1]
+    for line in lines:
+        if re.search("FATAL|ERROR|Error", line):
+            return line
+    return lines[-1] if lines else "no message"
 
 
 def nsenter_argv(pid: int) -> list[str] | None:
-    """Return the words that run a command beside `pid`, or None if that is not allowed."""
+    """Return the nsenter command that joins the container of `pid`, or None if that is refused."""
     with contextlib.suppress(OSError):
         is_ours = Path(f"/proc/{pid}/ns/user").samefile("/proc/self/ns/user")
         user = [] if is_ours else ["--user", "--preserve-credentials"]
@@ -168,48 +171,44 @@ def nsenter_argv(pid: int) -> list[str] | None:
         # that of its namespace, so it needs no `--root`.
         for root, check in ((["--root"], ":"), ([], f"[ / -ef /proc/{pid}/root ]")):
             join = ["nsenter", f"--target={pid}", *user, "--mount", *root]
-            tried = subprocess.run([*join, "/bin/sh", "-c", check], stderr=subprocess.DEVNULL)
-            if not tried.returncode:
+            if not run_command([*join, "/bin/sh", "-c", check]).returncode:
                 return join
     return None
 
 
-def image_env_changes(environ: Path) -> dict[str, str | None]:
-    """Return what to change in the user's variables, given the file of the holder's.
+def image_env_changes(environ: Path, env: Mapping[str, str]) -> dict[str, str | None]:
+    """Return the variables that a rank must set or unset on entering the open container.
 
-    Entering skips the engine, so each rank repeats what the image did to the holder. The user's
-    value stays, unless the image's is a path: the host's path would mean nothing inside.
+    nsenter skips the engine, so each rank repeats what the image did to the idle shell, whose
+    variables are in the file `environ`. The user's value in `env` stays, unless the image's is a
+    path: the host's path would mean nothing inside.
     """
     entries = os.fsdecode(environ.read_bytes()).split("\0")
     changes: dict[str, str | None] = dict.fromkeys(HOST_ONLY_VARIABLES)
     for name, value in (entry.partition("=")[::2] for entry in entries):
-        own = None if name in HOST_ONLY_VARIABLES else os.environ.get(name)
+        own = None if name in HOST_ONLY_VARIABLES else env.get(name)
         is_images = (
-            own is None or has_apptainer_override(name) or (_has_path(value) and name != "HOME")
+            own is None
+            or has_apptainer_override(name, env)
+            or (_has_path(value) and name != "HOME")
         )
         if name.isidentifier() and name not in _SHELLS_OWN and value != own and is_images:
             changes[name] = value
     return changes | {"PYTHONNOUSERSITE": "1"}
 
 
-def has_apptainer_override(name: str) -> bool:
-    """Whether the user has told Apptainer which value to give it."""
-    return any(f"{tool}ENV_{name}" in os.environ for tool in ("APPTAINER", "SINGULARITY"))
+def has_apptainer_override(name: str, env: Mapping[str, str]) -> bool:
+    """Whether the user sets a variable inside the container through `APPTAINERENV_NAME`."""
+    return any(f"{tool}ENV_{name}" in env for tool in ("APPTAINER", "SINGULARITY"))
 
 
 def _has_path(value: str) -> bool:
-    """A URL, or a time zone such as Etc/UTC, is none."""
+    """Whether a value holds an absolute path. A URL, or a time zone such as Etc/UTC, is none."""
     return bool(re.search(r"(^|[:=, ]|-[A-Z])/(?!/)", value))
 
 
-# MERGED ezpz.engines.interface
-# What ezpz asks of a container engine.
-#
-# Nodes import this and every `engine.py`, so those import what only builds need when it is called.
-
-
 class EngineCheck(NamedTuple):
-    """For `ezpz doctor`. One with a remedy is a warning."""
+    """One result that an engine adds to `ezpz doctor`. With a remedy, it is a warning."""
 
     name: str
     message: str
@@ -217,7 +216,7 @@ class EngineCheck(NamedTuple):
 
 
 class RegistryTransfer(NamedTuple):
-    """What a pull or a push may use."""
+    """The scratch folder, variables and progress display for pulling or pushing an image."""
 
     scratch: Path
     env: Mapping[str, str]
@@ -225,77 +224,81 @@ class RegistryTransfer(NamedTuple):
 
 
 class Engine(ABC):
+    """A container engine, such as Apptainer or Docker, that ezpz can launch and build with."""
+
     name: ClassVar[str]
-    """Also its program's, and with underscores its folder's."""
-    preference: ClassVar[int]
-    """Of those that are installed, the lowest is the default."""
+    """The name for `--engine`, which is also that of the engine's program."""
     substitutes: ClassVar[tuple[str, ...]] = ()
     """Engines that serve where this one is asked for and missing."""
     has_store: ClassVar[bool] = False
-    """Whether it runs images out of a store of its own, and not a SIF as it is."""
+    """Whether the engine runs images out of a store of its own, and not straight from a SIF."""
     store_is_shared: ClassVar[bool] = False
     """Whether what one node loads into that store is there for all."""
     needs_user_namespaces: ClassVar[bool] = True
     version_argument: ClassVar[str] = "--version"
 
-    def __init__(self, program: str) -> None:
-        self.program = program
+    def __init__(self, program: str, env: Mapping[str, str] = os.environ) -> None:
+        self.program, self.env = program, env
 
     @classmethod
     def inspect(cls, program: str, gpu_vendor: str | None) -> Self:
-        """Find out what `argv` needs to know about this machine, or refuse to work on it."""
+        """Return the engine, set up for this machine, or raise if it cannot work here."""
         return cls(program)
 
     @abstractmethod
     def argv(self, spec: ContainerSpec) -> list[str]:
-        """Return the words before the image's name that start a node's container."""
+        """Return the command that starts a node's container, up to the image's name."""
 
     def bind_flags(self, bind: Bind) -> list[str]:
+        """Return the flags that add one bind mount."""
         return [bind.mount_flag()]
 
     def with_binds(self, argv: Sequence[str], binds: Sequence[Bind]) -> list[str]:
-        """On a node: add binds to what `argv` returned. They come first, and so cover no other."""
+        """Add binds to the container's command. They go first, so that they cover no other bind."""
         return [*argv[:2], *(word for bind in binds for word in self.bind_flags(bind)), *argv[2:]]
 
     @abstractmethod
-    def hold(
+    def open_container(
         self, argv: Sequence[str], image: str, folder: Path, ranks: int
     ) -> AbstractContextManager[ContainerEntry]:
-        """On a node: keep the container open, and say how the ranks enter it."""
+        """Keep a node's container open for the length of a block, and yield how ranks enter it."""
 
     def stored_name(self, sha256: str) -> str:
-        """With a store: the name that a SIF's files have there."""
+        """Return the name of one of ezpz's images in the engine's own store."""
         return f"localhost/ezpz-sif:{sha256}"
 
     def has_image(self, name: str) -> bool:
-        """With a store, on a node."""
+        """Whether the engine's own store on this node has an image. It needs `has_store`."""
         raise NotImplementedError
 
     def load_image(self, name: str, unpack: Sequence[str] | None, scratch: str) -> None:
-        """With a store, on a node. `unpack` extracts a SIF into ./root; without it, pull."""
+        """Put an image into the engine's own store on this node. It needs `has_store`.
+
+        `unpack` is the command that extracts a SIF into ./root. Without it, the image is pulled.
+        """
         raise NotImplementedError
 
     def forget(self, sha256: str, tags: Collection[str]) -> None:
-        """Remove its copy of an image that has left ezpz's store, under the names it had."""
+        """Remove the engine's own copy of an image that was removed from ezpz's store."""
 
     @abstractmethod
     def open_builder(
         self, folder: Path, progress: "Progress", site_flags: Sequence[str] = ()
     ) -> "Builder":
-        """`site_flags` are those that the site gives every container."""
+        """Return a builder of images. `site_flags` are those that the site gives every container."""
 
     @abstractmethod
-    def pull(
-        self, store: "Store", source: str, tag: str, transfer: RegistryTransfer
-    ) -> "Image": ...
+    def pull(self, store: "Store", source: str, tag: str, transfer: RegistryTransfer) -> "Image":
+        """Pull an image from a registry into ezpz's store, under a tag."""
 
     @abstractmethod
     def push(self, image: "Image", target: str, transfer: RegistryTransfer) -> str:
-        """Return a line that says where it went."""
+        """Push an image to a registry, and return a line that says where it went."""
 
     def bundled(self, tool: str) -> str | None:
-        """Return the copy of mksquashfs or unsquashfs that the engine itself would use."""
+        """Return the path of the mksquashfs or unsquashfs that the engine itself would use."""
         return None
 
     def findings(self) -> Iterator[EngineCheck]:
+        """Yield the engine's own checks of this machine, for `ezpz doctor`."""
         return iter(())

@@ -1,4 +1,4 @@
-"""Docker, whose daemon starts the containers."""
+"""The Docker engine."""
 
 import json
 import os
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
 from ezpz.cluster.gpus import device_files
+from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
 from ezpz.engines import oci
 from ezpz.engines.base import Bind
@@ -17,15 +18,13 @@ if TYPE_CHECKING:
     from ezpz.images.commands import Commands
 
 
-# MERGED ezpz.engines.docker.engine
-# Docker, whose daemon starts the containers.
-
 _ANSWER_SECONDS = 30
 
 
 class Docker(OciEngine):
+    """Docker, with a daemon that runs as root or rootless. Ranks enter with `docker exec`."""
+
     name = "docker"
-    preference = 50
     nvidia_flag = "--gpus=all"
     can_be_joined = False
     needs_user_namespaces = False
@@ -58,13 +57,7 @@ class Docker(OciEngine):
 
 def _is_rootless(docker: str) -> bool:
     try:
-        result = subprocess.run(
-            [docker, "info", "--format={{json .}}"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_ANSWER_SECONDS,
-        )
+        result = run_command([docker, "info", "--format={{json .}}"], timeout=_ANSWER_SECONDS)
         # Older clients succeed with no daemon.
         info = json.loads(result.stdout) if result.stdout.startswith("{") else {}
         complaint = " ".join(info.get("ServerErrors") or ())
@@ -78,6 +71,3 @@ def _is_rootless(docker: str) -> bool:
             "join the docker group, or choose another --engine"
         )
     return "name=rootless" in (info.get("SecurityOptions") or ())
-
-
-ENGINE = Docker

@@ -1,16 +1,21 @@
-"""Moves images between the store and registries, through an OCI engine."""
+"""Makes images with Docker or Podman: builds them, and moves them to and from registries.
+
+The result is an image in the engine, and the same files as a SIF. The image's own mksquashfs packs
+that, so the host needs nothing but the engine.
+"""
+
+from __future__ import annotations
 
 import json
 import secrets
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import work_folder
 from ezpz.engines import find_unsquashfs
-from ezpz.engines.oci import OciEngine
 from ezpz.engines.oci_clients import BuildContainer
 from ezpz.images.bases import REGISTRY_REMEDY, Base
 from ezpz.images.builder import RECIPE, Builder
@@ -19,11 +24,8 @@ from ezpz.images.layer import squashfs_flags
 from ezpz.images.sif import METADATA_NAME, unpack_argv, write_sif
 from ezpz.images.store import Image, Store
 
-# MERGED ezpz.engines.oci.builder
-# Builds with Docker or Podman: each change is a container, committed.
-#
-# The result is an image in the engine and the same files as a SIF, which the image's own mksquashfs
-# packs, so the host needs nothing but the engine.
+if TYPE_CHECKING:
+    from ezpz.engines.oci import OciEngine
 
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Podman adds these to every container.
@@ -35,6 +37,8 @@ def _layer_name(layer: Path) -> str:
 
 
 class CommitBuilder(Builder):
+    """A builder that runs each step in a Docker or Podman container, and commits the result."""
+
     def __init__(self, folder: Path, engine: OciEngine, progress: Progress) -> None:
         super().__init__(folder, engine.name, progress)
         self._engine, self.client = engine, engine.connect(self)
@@ -82,9 +86,11 @@ class CommitBuilder(Builder):
         return {k: v for k, _, v in (line.partition("=") for line in lines)}
 
     def labels(self) -> Mapping[str, str]:
+        """Return the labels of the image being built."""
         return self._facts()["Config"].get("Labels") or {}
 
     def push(self, name: str, remedy: str) -> None:
+        """Push the image being built to a registry, under `name`."""
         self._temporary.append(name)
         self.client.tag(self._current, name)
         self.client.push(name, remedy)
@@ -102,7 +108,8 @@ class CommitBuilder(Builder):
         return BuildContainer(self._current, argv, self.context, user, self._engine.limits)
 
     def _commit(self, step: BuildContainer, remedy: str = SEE_MORE) -> None:
-        self.client.run(step, remedy, commit_as=(name := self._new_name()))
+        name = self._new_name()
+        self.client.run(step, remedy, commit_as=name)
         self._current = name
 
     def change(self, arguments: Sequence[str], remedy: str = SEE_MORE) -> None:
@@ -117,6 +124,7 @@ class CommitBuilder(Builder):
         return squashfs
 
     def squash(self, flags: Sequence[str]) -> Path:
+        """Pack the files of the image being built into a squashfs file, and return its path."""
         # Apptainer takes an image's variables from a script. As with Docker, the user's win.
         lines = (
             f'[ -n "${{{name}-}}" ] || export {name}={shlex.quote(value)}\n'
@@ -124,7 +132,8 @@ class CommitBuilder(Builder):
             if name.isidentifier() and name not in _NOT_THE_BASES
         )
         (self.context / "base-variables.sh").write_text("".join(lines))
-        (squashfs := self.context / "layer.squashfs").touch()  # So that it is the user's.
+        squashfs = self.context / "layer.squashfs"
+        squashfs.touch()  # So that the file belongs to the user, and not to root.
         self.client.run(self._step_of(["/bin/sh", "/mnt/sif.sh", *flags]), SEE_MORE)
         return squashfs
 
@@ -149,9 +158,10 @@ class CommitBuilder(Builder):
             self.name_image(image)
 
     def open_image(self, image: Image) -> None:
-        """Hold one of the store's images, as an OCI image that needs no ezpz to run."""
+        """Load one of the store's images into the engine, as an image that needs no ezpz to run."""
         with self.step(f"Loading {image.name} into {self.engine_name}"):
-            if self.client.inspect(name := self._engine.stored_name(image.sha256)):
+            name = self._engine.stored_name(image.sha256)
+            if self.client.inspect(name):
                 self._current = name
             else:
                 self.open_base(Base("sif", str(image.path), image.sha256))
@@ -165,14 +175,12 @@ class CommitBuilder(Builder):
         self._engine.share(self._engine.stored_name(image.sha256))
 
 
-# MERGED ezpz.engines.oci.registry
-# Moves images between the store and registries, through an OCI engine.
-
 _REMEDY = "check the name and the engine's proxy, or log in to the registry"
 
 
 def _plain_name(reference: str, engine: OciEngine) -> str:
-    if "://" in (name := reference.removeprefix("docker://")):
+    name = reference.removeprefix("docker://")
+    if "://" in name:
         raise EzpzError(f"{engine.name} cannot reach {reference}; add --engine apptainer")
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
 
@@ -180,6 +188,7 @@ def _plain_name(reference: str, engine: OciEngine) -> str:
 def push_image(
     engine: OciEngine, image: Image, target: str, scratch: Path, progress: Progress
 ) -> str:
+    """Push one of the store's images to a registry as a Docker image, and return its address."""
     name = _plain_name(target, engine)
     with (
         work_folder("builds", parent=scratch) as folder,
@@ -194,6 +203,7 @@ def push_image(
 def pull_image(
     store: Store, engine: OciEngine, source: str, tag: str, scratch: Path, progress: Progress
 ) -> Image:
+    """Pull a Docker image that ezpz built from a registry, and store it as a SIF."""
     name = _plain_name(source, engine)
     with (
         work_folder("builds", parent=scratch) as folder,
@@ -202,7 +212,8 @@ def pull_image(
         with builder.step(f"Pulling {name}"):
             builder.client.pull(name, _REMEDY)
             builder.open_base(Base("docker", name, name))
-        if METADATA_NAME not in (labels := builder.labels()):
+        labels = builder.labels()
+        if METADATA_NAME not in labels:
             raise EzpzError(
                 f"{name} is now in {engine.name}, but only Apptainer can put other people's "
                 f"images in the store; run it with `--engine {engine.name} --image {name}`"
@@ -212,5 +223,6 @@ def pull_image(
             write_sif(
                 sif, builder.squash(squashfs_flags(metadata.get("compression", "zstd"))), metadata
             )
-            builder.name_image(image := store.add(sif, tag))
+            image = store.add(sif, tag)
+            builder.name_image(image)
     return image

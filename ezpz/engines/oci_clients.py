@@ -1,23 +1,22 @@
-"""Builds with Podman, through its command."""
+"""The calls with which a build drives Docker or Podman, and each engine's way to make them."""
 
 import contextlib
 import json
 import secrets
-import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from ezpz.common.commands import run_command
 from ezpz.images.commands import SEE_MORE, Commands
-
-# MERGED ezpz.engines.oci.client
-# The few calls with which a build drives an OCI engine.
 
 DEFAULT_COMMAND = 'CMD ["python3"]'
 WHOLE_IMAGE = "check that it is a whole Linux image"
 
 
 class BuildContainer(NamedTuple):
+    """A container that runs one step of a build: its image, command, user and mounted folder."""
+
     image: str
     argv: Sequence[str]
     context: Path
@@ -28,33 +27,41 @@ class BuildContainer(NamedTuple):
 
 
 class OciClient(Protocol):
-    def run(self, step: BuildContainer, remedy: str, commit_as: str | None = None) -> list[str]: ...
+    """The operations on images and containers that a build needs of Docker or Podman."""
 
-    def inspect(self, name: str) -> Mapping[str, Any] | None: ...
+    def run(self, step: BuildContainer, remedy: str, commit_as: str | None = None) -> list[str]:
+        """Run a container and return its last lines. `commit_as` saves its files as that image."""
 
-    def pull(self, name: str, remedy: str) -> None: ...
+    def inspect(self, name: str) -> Mapping[str, Any] | None:
+        """Return the engine's description of an image, or None if it has no such image."""
 
-    def push(self, name: str, remedy: str) -> None: ...
+    def pull(self, name: str, remedy: str) -> None:
+        """Pull an image from a registry. `remedy` goes into the error if that fails."""
 
-    def load(self, archive: Path) -> str: ...
+    def push(self, name: str, remedy: str) -> None:
+        """Push an image to a registry. `remedy` goes into the error if that fails."""
 
-    def import_tarball(self, tarball: Path, name: str) -> None: ...
+    def load(self, archive: Path) -> str:
+        """Load an archive from `docker save`, and return the name of its image."""
 
-    def tag(self, image: str, name: str) -> None: ...
+    def import_tarball(self, tarball: Path, name: str) -> None:
+        """Make an image from a tarball of a root file system."""
 
-    def remove(self, name: str) -> None: ...
+    def tag(self, image: str, name: str) -> None:
+        """Give an image another name."""
+
+    def remove(self, name: str) -> None:
+        """Remove an image, if it exists."""
 
 
-def loaded_name(lines: Sequence[str]) -> str:
-    """The last line is `Loaded image: NAME`."""
+def _loaded_name(lines: Sequence[str]) -> str:
+    """Return the name in the engine's last line, `Loaded image: NAME`."""
     return lines[-1].split()[-1]
 
 
-# MERGED ezpz.engines.docker.client
-# Builds with Docker, through its SDK.
+class DockerClient(OciClient):
+    """Drives Docker through its Python SDK."""
 
-
-class DockerClient:
     def __init__(self, commands: Commands) -> None:
         import docker
 
@@ -75,7 +82,7 @@ class DockerClient:
             raise self._commands.failure([str(cause)], remedy) from None
 
     def _follow(self, events: Iterable[Mapping[str, Any]], remedy: str) -> list[str]:
-        """The daemon reports a failure as the last event of a successful request."""
+        """Show the daemon's events. It reports a failure as the last event of a good request."""
         lines = []
         for event in events:
             if "error" in event:
@@ -129,7 +136,7 @@ class DockerClient:
 
     def load(self, archive: Path) -> str:
         with self._calling(WHOLE_IMAGE), archive.open("rb") as file:
-            return loaded_name(self._follow(self._api.load_image(file, quiet=True), WHOLE_IMAGE))
+            return _loaded_name(self._follow(self._api.load_image(file, quiet=True), WHOLE_IMAGE))
 
     def import_tarball(self, tarball: Path, name: str) -> None:
         with self._calling(WHOLE_IMAGE):
@@ -147,17 +154,15 @@ class DockerClient:
             self._api.remove_image(name)
 
 
-# MERGED ezpz.engines.podman.client
-# Builds with Podman, through its command.
+class PodmanClient(OciClient):
+    """Drives Podman through its command line."""
 
-
-class PodmanClient:
     def __init__(self, program: str, commands: Commands) -> None:
         self._program, self._commands = program, commands
 
     def _quietly(self, *arguments: str) -> str:
         argv = [self._program, *arguments]
-        result = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        result = run_command(argv)
         return "" if result.returncode else result.stdout
 
     def run(self, step: BuildContainer, remedy: str, commit_as: str | None = None) -> list[str]:
@@ -195,7 +200,7 @@ class PodmanClient:
 
     def load(self, archive: Path) -> str:
         argv = [self._program, "load", "--quiet", f"--input={archive}"]
-        return loaded_name(self._commands.run(argv, WHOLE_IMAGE))
+        return _loaded_name(self._commands.run(argv, WHOLE_IMAGE))
 
     def import_tarball(self, tarball: Path, name: str) -> None:
         self._commands.run([self._program, "import", tarball, name], WHOLE_IMAGE)

@@ -1,4 +1,4 @@
-"""NERSC's podman-hpc, which migrates images to a file system that all nodes share."""
+"""The Podman engine, and NERSC's variant of it."""
 
 import json
 from collections.abc import Collection
@@ -13,13 +13,10 @@ if TYPE_CHECKING:
     from ezpz.images.commands import Commands
 
 
-# MERGED ezpz.engines.podman.engine
-# Podman, as root or not.
-
-
 class Podman(OciEngine):
+    """Podman, run as root or rootless."""
+
     name = "podman"
-    preference = 40
     nvidia_flag = "--device=nvidia.com/gpu=all"
 
     def own_flags(self) -> list[str]:
@@ -32,25 +29,17 @@ class Podman(OciEngine):
         return PodmanClient(self.program, commands)
 
 
-ENGINE = Podman
-
-
-# MERGED ezpz.engines.podman_hpc.engine
-# NERSC's podman-hpc, which migrates images to a file system that all nodes share.
-
-
 class PodmanHpc(Podman):
+    """NERSC's podman-hpc, which migrates images to a file system that all nodes share."""
+
     name = "podman-hpc"
-    preference = 30
     nvidia_flag = "--gpu"
     store_is_shared = True
     version_argument = "infohpc"
 
     def has_image(self, name: str) -> bool:
         # Only a migrated image, which is read-only, is on every node.
-        listing = oci.run_client(
-            [self.program, "images", "--format=json", "--filter=readonly=true"]
-        )
+        listing = oci.self._run([self.program, "images", "--format=json", "--filter=readonly=true"])
         images = json.loads(listing.stdout or "[]")
         spellings = _spellings(name)
         return any(
@@ -60,7 +49,7 @@ class PodmanHpc(Podman):
 
     def share(self, name: str) -> None:
         # It exits with 0 even if it fails.
-        result = oci.run_client([self.program, "migrate", name])
+        result = oci.self._run([self.program, "migrate", name])
         if not self.has_image(name):
             cause = (
                 " ".join(result.stderr.replace("ERROR:root:", " ").split())[-200:] or "no message"
@@ -71,7 +60,7 @@ class PodmanHpc(Podman):
             )
 
     def forget(self, sha256: str, tags: Collection[str]) -> None:
-        """The migrated copy stays, since running jobs on other nodes read it."""
+        """Keep the migrated copy of the image, since running jobs on other nodes may read it."""
 
 
 def _spellings(name: str) -> set[str]:
@@ -80,6 +69,3 @@ def _spellings(name: str) -> set[str]:
         name += ":latest"
     bare = name.removeprefix("docker.io/")
     return {name, f"localhost/{name}", f"docker.io/{bare}", f"docker.io/library/{bare}"}
-
-
-_DROP_2 = PodmanHpc

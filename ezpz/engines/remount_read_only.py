@@ -11,6 +11,7 @@ _MS_RDONLY, _MS_REMOUNT, _MS_BIND = 1, 32, 4096
 
 
 def main(arguments: list[str]) -> int:
+    """Remount the root of the container whose pid is the one argument, as read-only."""
     (pid,) = arguments
     libc = ctypes.CDLL(None, use_errno=True)
     if libc.setns(os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY), _CLONE_NEWNS):

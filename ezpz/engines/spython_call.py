@@ -1,4 +1,4 @@
-"""`spython_call.py build|execute ARGUMENTS`: one call of spython's client.
+"""A program that makes one call of spython: `spython_call.py build|execute ARGUMENTS`.
 
 It is a process of its own, so that a build can give the engine its own variables, and stop it.
 """
@@ -9,6 +9,7 @@ import sys
 
 
 def main(method: str, arguments: str) -> int:
+    """Call spython's `build` or `execute` with arguments in JSON, and return the exit status."""
     from spython.main import Client
 
     given = {**json.loads(arguments), "sudo": False, "quiet": True, "stream": True}

@@ -1,6 +1,7 @@
 """What a device could do at best, and the share of it that a step reached."""
 
 import functools
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -29,7 +30,7 @@ def _known_devices() -> list[dict[str, Any]]:
 
 def get_peak_flops(device_name: str | None = None) -> float:
     """Return one device's dense BF16 FLOPS: `EZPZ_PEAK_TFLOPS`, else the table's, else 0.0."""
-    given = read_positive_number("EZPZ_PEAK_TFLOPS", 0) * 1e12
+    given = read_positive_number(os.environ, "EZPZ_PEAK_TFLOPS", 0) * 1e12
     return given or _peak_of(device_name or get_device_properties()["name"])
 
 

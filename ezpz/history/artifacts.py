@@ -3,6 +3,7 @@
 import collections
 import importlib
 import json
+import os
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -112,7 +113,7 @@ def _write_text(path: Path, text: str) -> None:
 
 def _worth_plotting(sections: Sequence[Section]) -> list[int]:
     """Return the positions of the first curves of each group, up to the limit."""
-    limit = int(read_positive_number("EZPZ_MAX_PLOTS", _DEFAULT_MAX_PLOTS))
+    limit = int(read_positive_number(os.environ, "EZPZ_MAX_PLOTS", _DEFAULT_MAX_PLOTS))
     seen: collections.Counter[str] = collections.Counter()
     places = {}
     for index, section in enumerate(sections):

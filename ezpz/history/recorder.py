@@ -110,7 +110,7 @@ class History:
         self.keys = list(keys or ())
         self.distributed_history = _wants_statistics(distributed_history)
         self._timeout = timeout or read_positive_number(
-            "EZPZ_HISTORY_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS
+            os.environ, "EZPZ_HISTORY_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS
         )
         self._id = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
         self._report_enabled, self._config = report_enabled, config
@@ -403,5 +403,5 @@ def _log_summary(
 def log_metrics(metrics: Mapping[str, Any], *, logger: logging.Logger | None = None) -> None:
     """Log a summary of `metrics`, with their spread across ranks. Every rank must call it."""
     exchange = _find_exchange() if _wants_statistics(None) else None
-    timeout = read_positive_number("EZPZ_HISTORY_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS)
+    timeout = read_positive_number(os.environ, "EZPZ_HISTORY_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS)
     _log_summary(exchange, log_metrics, metrics, timeout, logger)

@@ -63,8 +63,8 @@ def check_out(commands: Commands, name: str, url: str, target: Path) -> Path:
         raise EzpzError(f"{name} comes from a git repository, and there is no git; install it")
     address, _, commit = url.removeprefix("git+").partition("#")[0].rpartition("@")
     # A build's commands cannot use the terminal, so a question would wait for ever.
-    run_git = ["env", "GIT_TERMINAL_PROMPT=0", program]
-    plain = [*run_git, *(word for setting in _PLAIN_CHECKOUT for word in ("-c", setting))]
+    git = ["env", "GIT_TERMINAL_PROMPT=0", program]
+    plain = [*git, *(word for setting in _PLAIN_CHECKOUT for word in ("-c", setting))]
     remedy = "check the repository's address and commit, and that git may read it"
     commands.run([*plain, "clone", "--quiet", "--no-checkout", "--", address, target], remedy)
     if (
@@ -84,7 +84,7 @@ def check_out(commands: Commands, name: str, url: str, target: Path) -> Path:
                 "install it, or load its module"
             )
         remedy = f"check that `git lfs pull` works in a clone of {name}'s repository"
-        lfs = [*run_git, "-C", str(repository), "lfs"]
+        lfs = [*git, "-C", str(repository), "lfs"]
         commands.run([*lfs, "install", "--local", "--force", "--skip-repo"], remedy)
         commands.run([*lfs, "pull", "--include=", "--exclude="], remedy)
         if left := _lfs_pointers(repository):

@@ -6,9 +6,6 @@ import torch
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
-# MERGED ezpz.models.attention
-# A transformer block in which every position sees every other.
-
 
 class EncoderBlock(nn.Module):
     """With `fused`, attention is torch's kernel; without, it is written out."""
@@ -36,10 +33,6 @@ class EncoderBlock(nn.Module):
         return output
 
 
-# MERGED ezpz.models.vit
-# A vision transformer.
-
-
 class VisionTransformer(nn.Module):
     def __init__(
         self,
@@ -65,10 +58,6 @@ class VisionTransformer(nn.Module):
         x = self.patches(images).flatten(2).mT + self.positions
         logits: torch.Tensor = self.head(self.blocks(x).mean(1))
         return logits
-
-
-# MERGED ezpz.models.denoiser
-# A transformer that guesses the words which noise has hidden.
 
 
 class Denoiser(nn.Module):

@@ -67,7 +67,7 @@ def open_container(
             name = str(local_staged_path(Path(name)))
             stack.enter_context(lock_staged_image(Path(name)))
         with cores.on_all_cores():
-            entrance = stack.enter_context(engine.hold(argv, name, folder, ranks))
+            entrance = stack.enter_context(engine.open_container(argv, name, folder, ranks))
         own = {
             **authorities,
             **caches,
@@ -80,13 +80,17 @@ def open_container(
             **terminal.variables(),
         }
         changes = {k: v for k, v in entrance.env.items() if not _is_users_choice(k)}
-        changes |= {k: v for k, v in own.items() if k in given or not has_apptainer_override(k)}
+        changes |= {
+            k: v for k, v in own.items() if k in given or not has_apptainer_override(k, os.environ)
+        }
         changes |= paths.variables()
         yield entrance._replace(env=changes, notes=[*entrance.notes, *notes])
 
 
 def _is_users_choice(name: str) -> bool:
-    return name in os.environ and is_users_place(name) and not has_apptainer_override(name)
+    return (
+        name in os.environ and is_users_place(name) and not has_apptainer_override(name, os.environ)
+    )
 
 
 def _name_the_user(argv: Sequence[str], env: Mapping[str, str]) -> str:

@@ -78,7 +78,7 @@ class TrackerBackend(abc.ABC):
 
 def tracker_timeout(default: float = _DEFAULT_TIMEOUT_SECONDS) -> float:
     """Return how many seconds a backend may take to start, and to finish."""
-    return read_positive_number("EZPZ_TRACKER_TIMEOUT", default)
+    return read_positive_number(os.environ, "EZPZ_TRACKER_TIMEOUT", default)
 
 
 def is_smoke_test() -> bool:

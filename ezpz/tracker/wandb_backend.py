@@ -79,13 +79,15 @@ class WandbBackend(TrackerBackend):
 
     @classmethod
     def _seconds_to_start(cls) -> float:
-        return read_positive_number("WANDB_INIT_TIMEOUT", tracker_timeout())
+        return read_positive_number(os.environ, "WANDB_INIT_TIMEOUT", tracker_timeout())
 
     @classmethod
     def _seconds_to_finish(cls) -> float:
         if os.environ.get("WANDB_FINISH_TIMEOUT") in ("0", "0.0"):  # W&B's word for no limit.
             return threading.TIMEOUT_MAX / 2
-        return read_positive_number("WANDB_FINISH_TIMEOUT", tracker_timeout(_FINISH_SECONDS))
+        return read_positive_number(
+            os.environ, "WANDB_FINISH_TIMEOUT", tracker_timeout(_FINISH_SECONDS)
+        )
 
     def __init__(
         self,

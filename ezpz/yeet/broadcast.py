@@ -20,9 +20,6 @@ from ezpz.yeet.destination import CopyDestination, CopyTask, explain_copy_error,
 from ezpz.yeet.routing import BroadcastRouter, BroadcastStatus
 from ezpz.yeet.sources import BroadcastSource
 
-# MERGED ezpz.yeet.broadcast
-# On the head node: gets a source to every host.
-
 Show = Callable[[BroadcastStatus], None]
 Say = Callable[[str], None]
 
@@ -191,9 +188,6 @@ def copy_to_this_node(
         destination.release()
     return delivery
 
-
-# MERGED ezpz.yeet.progress
-# Shows a broadcast: a bar on a terminal, a line every so often in a log.
 
 _LOG_SECONDS = 10
 

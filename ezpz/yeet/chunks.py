@@ -8,9 +8,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-# MERGED ezpz.yeet.topology
-# How a broadcast's bytes are cut into chunks, stripes and lanes.
-
 STRIPES = 2
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 64 << 10, 4 << 20
@@ -49,9 +46,6 @@ def split_into_lanes(size: int, cores: int | None = None) -> list[range]:
     count = STRIPES * max(1, min(by_cores, by_size, _MOST_LANES_PER_STRIPE))
     return [range(lane, chunk_count(size), count) for lane in range(count)]
 
-
-# MERGED ezpz.yeet.chunks
-# A node's copy while it arrives. Both transports write here, and relay from here.
 
 DIGEST_BYTES = 32
 

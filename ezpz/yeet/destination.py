@@ -24,9 +24,6 @@ from ezpz.common.files import (
 from ezpz.yeet import chunks
 from ezpz.yeet.chunks import DIGEST_BYTES, ChunkReader, ChunkStore, CopyAbandoned
 
-# MERGED ezpz.yeet.cache
-# A node's cache of images.
-
 # A job that has just staged an image has not opened it yet.
 _RECENT_SECONDS = 600
 STATE_STEM = ".ezpz-yeet"
@@ -108,9 +105,6 @@ def _undisturbed(lock: Path, copy: Path) -> Iterator[None]:
         fcntl.flock(stack.enter_context(copy.open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
 
-
-# MERGED ezpz.yeet.destination
-# Where a broadcast lands on one node. The result appears whole, by rename, or not at all.
 
 STAMP_FORMAT = 1
 FAILED_NODES_FILE = ".ezpz-yeet-failed-nodes.txt"

@@ -11,9 +11,6 @@ from pathlib import Path
 
 from ezpz.common.text import InputError, LimitError, read_json
 
-# MERGED ezpz.yeet.conda
-# The files into which conda wrote an environment's path when it installed them.
-
 # A package is built under a path this long, so its binaries have room for any other as long.
 _PLACEHOLDER_BYTES = 255
 
@@ -58,9 +55,6 @@ def repoint_binary(file: Path, old: re.Pattern[bytes], new: bytes) -> None:
                 content[start:end] = string.ljust(end - start, b"\0")
     file.chmod(status.st_mode)
 
-
-# MERGED ezpz.yeet.relocate
-# Makes a copied venv or conda environment run from its new place.
 
 _MAX_SCRIPT_BYTES = 1 << 20
 _ACTIVATED = re.compile(rb"""VIRTUAL_ENV=(?:"(/[^"$\n]+)"|'(/[^'\n]+)'|(/\S+))""")

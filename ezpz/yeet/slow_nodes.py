@@ -12,14 +12,6 @@ from ezpz.control.messages import Pace
 from ezpz.yeet.chunks import STRIPES
 from ezpz.yeet.trees import SOURCE, BroadcastTrees, Edge
 
-# MERGED ezpz.yeet.slowness
-# Finds the node at fault for a slow connection, from the paces that nodes report.
-#
-# A connection drags if it has chunks to carry and carries them at a fraction of what nodes here can
-# take. Those below it only wait, so they are never blamed. Of its two ends the receiver is suspected
-# first, since that can be tested with other parents. The sender is blamed only if the receiver has
-# shown that it can do better, or if all that the sender's children have in common is the sender.
-
 # As shares of a node's usual speed. A healthy connection has a half.
 _DRAGGING = 1 / 5
 _HEALTHY = 1 / 3
@@ -163,13 +155,6 @@ class SlowNodeDetector:
             rates.append(self._from_source)
         return max(rates, default=0) >= _HEALTHY * self.usual
 
-
-# MERGED ezpz.yeet.spot_check
-# Finds out whether the top of the trees holds everyone back.
-#
-# If the source's children are slow, all nodes are equally slow, and no pace stands out. So for a
-# moment one more node takes a stripe straight from the source. If the source's link was full, that
-# node gets less than they did, and it never makes up for the half second that it lost.
 
 # The node that checks may be slow itself.
 _MOST_AT_THE_START = 3

@@ -22,9 +22,6 @@ from ezpz.yeet import chunks
 from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, FileSpan
 from ezpz.yeet.destination import FAILED_NODES_FILE, CopyTask, staged_path
 
-# MERGED ezpz.yeet.walk
-# Lists what a folder's copy must hold, so that its links lead to the same content on any node.
-
 _EACH_NODES_OWN = re.compile(
     r"(/usr)?/(s?bin|include|lib(32|64|exec)?|share)/.*|/(etc|proc|sys)/.*|/dev/(?!shm/).*"
 )
@@ -106,9 +103,6 @@ class FolderWalker:
 def _is_in_venv(program: str) -> bool:
     return (Path(program).parents[1] / "pyvenv.cfg").is_file()
 
-
-# MERGED ezpz.yeet.sources
-# What is broadcast, as chunks that can be read in any order. Only the CLI reads a source.
 
 _MANIFEST_HEADER = b"ezpz chunk digests, format 1\n"
 _TAR_BLOCK = 512
@@ -305,9 +299,6 @@ def _tar_header(entry: FolderEntry) -> bytes:
         header.size, header.mtime = status.st_size, int(status.st_mtime)
     return header.tobuf(tarfile.GNU_FORMAT)
 
-
-# MERGED ezpz.yeet.requests
-# Turns what the user named into a source and a task.
 
 _ARCHIVE_ENDINGS = (".tar.gz", ".tgz")
 _NODE_LOCAL = (Path("/usr"), Path("/bin"))

@@ -19,12 +19,6 @@ from ezpz.yeet import chunks
 from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkProvider, ChunkStore, CopyAbandoned, FileSpan
 from ezpz.yeet.meter import LOOK_SECONDS, RateMeter, StripeCount
 
-# MERGED ezpz.yeet.tcp
-# Chunks over TCP: the server that every node and the source have, and one request to one.
-#
-# Both sides prove that they hold the run's secret. The child lists the chunks that it lacks. The
-# parent sends each as it gets it, and a beat while it waits, so that silence means trouble.
-
 BEAT_SECONDS = 0.25
 SILENCE_SECONDS = 0.6
 """After so long with no beat, a parent is not waiting, but stuck."""
@@ -153,9 +147,6 @@ def _send(connection: socket.socket, index: int, chunk: Chunk) -> None:
             raise ConnectionError("the file is cut short")
         offset, length = offset + count, length - count
 
-
-# MERGED ezpz.yeet.transport
-# How a node's chunks arrive, by the routes that the CLI gives it. TCP is the default.
 
 _SOURCE_ATTEMPTS = 3
 _NO_ROUTE = -1

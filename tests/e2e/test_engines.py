@@ -187,12 +187,13 @@ def test_rm_takes_the_engines_copy_but_no_name_that_the_user_gave_it(request, na
     engine("rmi", "users:1")
 
 
-def test_a_new_engine_is_one_new_folder(small_image, tmp_path):
+def test_a_new_engine_is_one_file_and_one_line(small_image, tmp_path):
     shutil.copytree(ROOT / "ezpz", "ezpz")
-    Path("ezpz/engines/my_own").mkdir()
-    Path("ezpz/engines/my_own/engine.py").write_text(
+    table, line = Path("ezpz/engines/__init__.py"), '"my-own": "ezpz.engines.my_own:MyOwn",'
+    table.write_text(table.read_text().replace("ENGINES = {", "ENGINES = {" + line))
+    Path("ezpz/engines/my_own.py").write_text(
         "from ezpz.engines.apptainer import Apptainer\n"
-        "class ENGINE(Apptainer):\n"
+        "class MyOwn(Apptainer):\n"
         "    name = 'my-own'\n"
     )
     real = Path(find_program("apptainer")).resolve()

@@ -37,7 +37,10 @@ def test_an_images_value_beats_the_users_only_if_it_is_a_path():
     images = {"TZ": "Etc/UTC", "http_proxy": "http://a:1/", "ROOT": "/opt", "CFLAGS": "-I/opt/x"}
     os.environ.update(dict.fromkeys(images, "mine"))
     Path("environ").write_text("\0".join(f"{name}={value}" for name, value in images.items()))
-    assert image_env_changes(Path("environ")).keys() & images.keys() == {"ROOT", "CFLAGS"}
+    assert image_env_changes(Path("environ"), os.environ).keys() & images.keys() == {
+        "ROOT",
+        "CFLAGS",
+    }
 
 
 @pytest.fixture

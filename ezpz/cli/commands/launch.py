@@ -256,7 +256,9 @@ def _run(
 
 
 def _kernel_bytes() -> int:
-    return math.ceil(read_positive_number("EZPZ_KERNEL_CACHE_MB", _KERNEL_CACHE_MB) * 1e6)
+    return math.ceil(
+        read_positive_number(os.environ, "EZPZ_KERNEL_CACHE_MB", _KERNEL_CACHE_MB) * 1e6
+    )
 
 
 def check_options(given: Mapping[str, Any]) -> Counts:

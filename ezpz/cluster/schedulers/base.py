@@ -1,6 +1,7 @@
 """What ezpz asks of a scheduler, and how it runs a scheduler's commands."""
 
 import contextlib
+import os
 import re
 import shlex
 import shutil
@@ -375,7 +376,7 @@ class Scheduler(ABC):
 
 def patience() -> float:
     """Return how long to wait for a scheduler that does not answer."""
-    return read_positive_number("EZPZ_SCHEDULER_TIMEOUT", _DEFAULT_PATIENCE)
+    return read_positive_number(os.environ, "EZPZ_SCHEDULER_TIMEOUT", _DEFAULT_PATIENCE)
 
 
 def patiently(ask: Callable[[], T], say: Callable[[str], None] | None = None) -> T:

@@ -14,9 +14,6 @@ from ezpz.examples.common.pretrained import DEFAULT_MODEL, load_tokenizer
 from ezpz.examples.common.text import OPTICKS, add_text_flags, documents_from_flags, read_documents
 from ezpz.models.llama import Llama
 
-# MERGED ezpz.examples.common.tokens
-# Turns documents into equal sequences of tokens, for a model that predicts the next one.
-
 _HELD_OUT_FRACTION = 0.1
 
 
@@ -60,9 +57,6 @@ def split_held_out(rows: torch.Tensor, most: int) -> tuple[torch.Tensor, torch.T
 def next_token_pairs(rows: torch.Tensor) -> TensorDataset:
     return TensorDataset(rows[:, :-1], rows[:, 1:])
 
-
-# MERGED ezpz.examples.common.llama_flags
-# The Llama-style model and its text, as the flags of `fsdp_tp` and `deepspeed` describe them.
 
 _MOST_HELD_OUT = 256
 
@@ -109,10 +103,6 @@ def make_llama(args: argparse.Namespace, vocabulary: int) -> Llama:
         )
     torch.manual_seed(args.seed)
     return Llama(vocabulary, args.dim, args.n_layers, args.n_heads, args.n_kv_heads)
-
-
-# MERGED ezpz.examples.common.finetuning
-# The model and the data of the two fine-tuning examples, under Hugging Face's flag names.
 
 
 def add_finetuning_flags(add: Callable[..., Any]) -> None:

@@ -7,9 +7,6 @@ import torch
 
 from ezpz.common.errors import EzpzError
 
-# MERGED ezpz.examples.common.extras
-# Names a heavy package that is missing, before its import fails.
-
 
 def require_packages(extra: str, *packages: str) -> None:
     if missing := [name for name in packages if not importlib.util.find_spec(name)]:
@@ -18,9 +15,6 @@ def require_packages(extra: str, *packages: str) -> None:
             f"build its image, or install ezpz's `{extra}` extra"
         )
 
-
-# MERGED ezpz.examples.common.pretrained
-# Loads Hugging Face's language models and tokenizers.
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 

@@ -14,9 +14,6 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 import ezpz
 from ezpz.examples.common.flags import autocast
 
-# MERGED ezpz.examples.common.batches
-# The order of the training samples, which depends only on the seed and the step.
-
 
 class StepBatchSampler:
     """This rank's batches, one for each step. A resumed run goes on in the same order."""
@@ -57,9 +54,6 @@ class StepBatchSampler:
             skipped = 0
 
 
-# MERGED ezpz.examples.common.evaluation
-# Scores a model on held-out data, which the ranks divide.
-
 Score = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
@@ -96,9 +90,6 @@ def evaluate(
     total = torch.cat(scores)[:unrepeated].float().sum().item()
     return float(ezpz.all_reduce(total) / ezpz.all_reduce(unrepeated))
 
-
-# MERGED ezpz.examples.common.running
-# How an example starts, records its steps, and ends.
 
 logger = ezpz.get_logger(__name__)
 

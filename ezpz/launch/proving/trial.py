@@ -1,5 +1,6 @@
 """Runs the probe under each recipe in turn, on a job's first few nodes, within one budget."""
 
+import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -37,7 +38,7 @@ __import__("torch") if importlib.util.find_spec("torch") else print("no-torch")"
 
 
 def trial_budget() -> float:
-    return read_positive_number("EZPZ_FABRIC_TIMEOUT", _BUDGET_SECONDS)
+    return read_positive_number(os.environ, "EZPZ_FABRIC_TIMEOUT", _BUDGET_SECONDS)
 
 
 def interpreter(prepared: Prepared) -> str:

@@ -47,7 +47,9 @@ class Attempts:
             self._chooser = Chooser(prepared, voice.say)
         self.tried: list[Plan] = []
         self._input_position = _input_position()
-        self._delays = _delays(read_positive_number("EZPZ_RETRY_DELAY", _FIRST_DELAY_SECONDS))
+        self._delays = _delays(
+            read_positive_number(os.environ, "EZPZ_RETRY_DELAY", _FIRST_DELAY_SECONDS)
+        )
         self._failover = None
         allocation = prepared.here.allocation
         if options.auto_retry and allocation.is_lone_machine:
