@@ -64,11 +64,10 @@ from ezpz.tp import (
 from ezpz.tracker import (
     CSVBackend as CSVBackend,
     MLflowBackend as MLflowBackend,
-    NullTracker as NullTracker,
-    Tracker as Tracker,
     TrackerBackend as TrackerBackend,
     WandbBackend as WandbBackend,
     register_backend as register_backend,
     setup_tracker as setup_tracker,
 )
+from ezpz.tracker.dispatch import NullTracker as NullTracker, Tracker as Tracker
 from ezpz.utils import *

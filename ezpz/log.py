@@ -11,12 +11,11 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from ezpz.cluster.placement import get_rank
-from ezpz.cluster.secrecy import hide_values, own_secrets
+from ezpz.cluster.rank_env import get_rank
 from ezpz.common.files import append_whole
 from ezpz.common.output import write_line
-from ezpz.configs import script_path, work_dir
-from ezpz.utils.text import file_name, get_timestamp
+from ezpz.common.secrets import redact_secret_values, secrets_of_this_process
+from ezpz.output_paths import get_timestamp, safe_file_name, script_path, work_dir
 
 __all__ = ["get_file_logger", "get_logger", "silence_noisy_loggers"]
 
@@ -59,7 +58,7 @@ class _Lines(logging.Formatter):
         self._time_format = os.environ.get("EZPZ_LOG_TIME_FORMAT") or "%Y-%m-%d %H:%M:%S"
         self._colored = colored and not os.environ.get("NO_COLOR")
         self._show_rank = show_rank or _flag("EZPZ_LOG_RANK")
-        self._secrets = own_secrets()
+        self._secrets = secrets_of_this_process()
 
     def format(self, record: logging.LogRecord) -> str:
         level, source = record.levelname[0], Path(record.pathname)
@@ -72,7 +71,7 @@ class _Lines(logging.Formatter):
         fields += [(str(get_rank()), "36")] if self._show_rank else []
         template = "[\033[{1}m{0}\033[0m]" if self._colored and sys.stdout.isatty() else "[{0}]"
         prefix = "".join(template.format(*field) for field in fields)
-        text = hide_values(super().format(record), self._secrets)
+        text = redact_secret_values(super().format(record), self._secrets)
         return f"{prefix} {text}" if prefix else text
 
 
@@ -120,7 +119,9 @@ class _JsonFile(logging.Handler):
         spec = getattr(sys.modules.get("__main__"), "__spec__", None)
         job = os.environ.get("EZPZ_JOB_NAME") or (spec.name if spec else script_path().stem)
         stamp = os.environ.get("EZPZ_LOG_TIMESTAMP") or get_timestamp()
-        self.path = work_dir() / "logs" / file_name(job) / f"{file_name(stamp)}-rank0.jsonl"
+        self.path = (
+            work_dir() / "logs" / safe_file_name(job) / f"{safe_file_name(stamp)}-rank0.jsonl"
+        )
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
@@ -130,7 +131,7 @@ def _fields(record: logging.LogRecord, secrets: list[str]) -> dict[str, object]:
         "format": LOG_FORMAT,
         "timestamp": time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(record.created)),
         "level": record.levelname,
-        "message": hide_values(logging.Formatter().format(record), secrets),
+        "message": redact_secret_values(logging.Formatter().format(record), secrets),
         "logger": record.name,
         "line": record.lineno,
         "module": record.module,
@@ -145,7 +146,7 @@ def json_log_path() -> Path | None:
     return _json_file().path
 
 
-def keep_no_json_log() -> None:
+def disable_json_log() -> None:
     _json_file().addFilter(lambda _: False)
 
 
@@ -177,7 +178,7 @@ def get_logger(
     console = _Console()
     console.setFormatter(_Lines(colored_logs, show_rank=everyone))
     others = [h for h in logger.handlers if not isinstance(h, _Console | _JsonFile)]
-    _json_file().secrets = own_secrets()
+    _json_file().secrets = secrets_of_this_process()
     logger.handlers = [console, _json_file(), *others]
     logger.propagate = False
     return logger

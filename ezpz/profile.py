@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.placement import get_rank
+from ezpz.cluster.rank_env import get_rank
 from ezpz.common.errors import missing_extra_error
 from ezpz.log import get_logger
-from ezpz.utils.text import get_timestamp
+from ezpz.output_paths import get_timestamp
 
 __all__ = ["get_context_manager", "get_profiling_context", "profiling_context_from_args"]
 

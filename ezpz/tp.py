@@ -6,7 +6,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.devices import get_torch_device_type
-from ezpz.distributed.mesh import init_device_mesh_safe, making_groups
+from ezpz.distributed.process_groups import creating_process_groups, init_device_mesh_safe
 
 __all__ = [
     "destroy_tensor_parallel",
@@ -72,7 +72,7 @@ def initialize_tensor_parallel(
         **({"backend_override": chosen} if chosen else {}),
     )
     if cp > 1:
-        with making_groups(device_type):
+        with creating_process_groups(device_type):
             _mesh["dp", "cp"]._flatten("dp_cp")
 
 

@@ -31,8 +31,8 @@ def sandbox(request, tmp_path, monkeypatch):
     """Every test starts in an empty folder, with an empty store and no GPU."""
     saved = dict(os.environ)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("ezpz.utils.identity._own", None)
-    monkeypatch.setattr("ezpz.utils.identity._saved_at", None)
+    monkeypatch.setattr("ezpz.utils.run_identity._own_run_id", None)
+    monkeypatch.setattr("ezpz.utils.run_identity._resumed_save_time", None)
     os.environ["EZPZ_HOME"] = str(tmp_path / "ezpz-home")
     os.environ["XDG_CONFIG_HOME"] = str(tmp_path / ".config")
     for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):

@@ -109,7 +109,7 @@ HOSTS = {
     "ranges": holding("[1-9]", 500_000, "n"),
 }
 LAUNCH = [EZPZ, "launch", "--dry-run"]
-LOAD = "from ezpz.checkpoint.weights import open_weights\nopen_weights(pathlib.Path({!r}))"
+LOAD = "from ezpz.checkpoint_io.weights import open_weights\nopen_weights(pathlib.Path({!r}))"
 RESUME = "ezpz.History(jsonl_path='m.jsonl').update({'loss': 1}, step=5)"
 MNIST = "from ezpz.examples.common.images import _mnist\n_mnist(pathlib.Path(), 'train', None)"
 DOTENV = {

@@ -3,19 +3,21 @@
 import os
 from pathlib import Path
 
-from ezpz.cluster.adapters import fabric_of_this_node
-from ezpz.cluster.allocation import discover
-from ezpz.cluster.launchers import Pals, Srun
+from ezpz.cluster.allocation import discover_allocation
+from ezpz.cluster.launchers import PalsLauncher
+from ezpz.cluster.schedulers.slurm import SrunLauncher
 from ezpz.engines import engine_class
 from ezpz.engines.apptainer import Apptainer
-from ezpz.images.store import Image
-from ezpz.launch.planning.fabric import find_obstacle
-from ezpz.launch.planning.layout import Counts, choose_layout
-from ezpz.launch.planning.plan import make_plan
-from ezpz.launch.planning.prepare import Prepared
-from ezpz.launch.planning.request import Candidate, FabricOffer, Request, Surroundings
+from ezpz.fabric.choice import FabricCandidate, FabricOffer
+from ezpz.fabric.default_recipes import fabric_of_this_node
+from ezpz.fabric.plan import find_obstacle
+from ezpz.launch.plan import make_plan
+from ezpz.launch.prepare import PreparedLaunch
+from ezpz.launch.request import LaunchContext, LaunchRequest, RankCounts
+from ezpz.launch.resources import choose_layout
+from ezpz.store import SifImage
 
-TRAIN = Request(["python3", "train.py"])
+TRAIN = LaunchRequest(["python3", "train.py"])
 APPTAINER = Apptainer("apptainer", as_root=False)
 CACHE = f"ezpz-{os.getuid()}/images/abc.sif"
 SLINGSHOT = {
@@ -52,29 +54,31 @@ def prepared(job, request=TRAIN, *, launcher=None, engine=None, libraries=None, 
         Path("nodes").write_text("\n".join(job))
         job = {"PBS_JOBID": "1.pbs", "PBS_NODEFILE": "nodes"}
     env = {"USER": "me", "HOME": "/home/me", **job, **more.pop("variables", {})}
-    allocation = discover(env, gpu=request.gpu)
+    allocation = discover_allocation(env, gpu=request.gpu)
     allocation = allocation._replace(gpus=more.pop("gpus", allocation.gpus))
     site, vendor = allocation.site, allocation.gpus.vendor or "cpu"
-    launcher = launcher or (Srun("srun") if "SLURM_JOB_ID" in env else Pals("mpiexec"))
+    launcher = launcher or (
+        SrunLauncher("srun") if "SLURM_JOB_ID" in env else PalsLauncher("mpiexec")
+    )
     if not engine and site and site.container.engine == "podman-hpc":
         engine = engine_class("podman-hpc")("podman-hpc", limits=["memlock=-1:-1"])
     metadata = more.pop("metadata", {"vendor": vendor})
-    image = metadata and Image(
+    image = metadata and SifImage(
         f"ezpz:{metadata['vendor']}", Path("/store/abc.sif"), "abc", 1, metadata
     )
-    layout = choose_layout(allocation, more.pop("counts", Counts()), env)
-    here = Surroundings(allocation, launcher, env, "/cwd", "ID", 29400, engine or APPTAINER)
+    layout = choose_layout(allocation, more.pop("counts", RankCounts()), env)
+    here = LaunchContext(allocation, launcher, env, "/cwd", "ID", 29400, engine or APPTAINER)
     if allocation.gpus.count and len(layout.hosts) > 1 and not (image and image.vendor == "cpu"):
         fabric = site.fabric if site else fabric_of_this_node(vendor, Path.cwd())
         candidates = []
         for recipe in fabric.recipes:
             has = {k: v for k, v in (libraries or {}).items() if k in recipe.needed}
-            found = Candidate(recipe, has)
+            found = FabricCandidate(recipe, has)
             candidates.append(
                 found._replace(obstacle=find_obstacle(found, request, here, metadata))
             )
         here = here._replace(fabric=FabricOffer(fabric.name, candidates))
-    return Prepared(request, layout, image, here._replace(**more))
+    return PreparedLaunch(request, layout, image, here._replace(**more))
 
 
 def plan(job, request=TRAIN, **more):

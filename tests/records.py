@@ -6,7 +6,7 @@ from pathlib import Path
 
 from support import ezpz, run
 
-from ezpz.images.store import Store
+from ezpz.store import Store
 
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
 

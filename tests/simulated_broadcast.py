@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ezpz.control.events import Joined, Left, Said, Tick
-from ezpz.control.gathering import Gathering, Order
-from ezpz.control.messages import THE_SOURCE, Heartbeat, Listening, Received
+from ezpz.control.events import ClockTick, NodeConnected, NodeDisconnected, NodeMessage
+from ezpz.control.gathering import AgentRequest, ReplyGatherer
+from ezpz.control.messages import BROADCAST_SOURCE, BroadcastListening, BroadcastReceived, Heartbeat
 from ezpz.yeet import chunks
 from ezpz.yeet.meter import LOOK_SECONDS, RateMeter, StripeCount
 from ezpz.yeet.routing import BroadcastRouter, BroadcastStatus
@@ -56,8 +56,8 @@ class Broadcast:
     def __init__(self, scenario):
         self.scenario, count = scenario, len(scenario.starts)
         self.hosts = [f"n{node}" for node in range(count)]
-        self.gathering, self.delivery = Gathering(self.hosts, 1e9, 0), BroadcastStatus()
-        self.gathering.give(Order((), 9, "silent"), range(count), 0)
+        self.gathering, self.delivery = ReplyGatherer(self.hosts, 1e9, 0), BroadcastStatus()
+        self.gathering.give(AgentRequest((), 9, "silent"), range(count), 0)
         self.root = 0 if scenario.has_root else None
         self.routing = BroadcastRouter(
             self.gathering, self.hosts, self.root, scenario.size, self.delivery, False, 0
@@ -83,7 +83,7 @@ class Broadcast:
         self.agenda = collections.deque(sorted(events))
 
     def tell(self, event):
-        self.messages += not isinstance(event, Tick)
+        self.messages += not isinstance(event, ClockTick)
         self.gathering.handle(event, self.now)
         for (node,), (route,) in self.routing.handle(event, self.now):
             self.routes[node] = route.number
@@ -94,7 +94,7 @@ class Broadcast:
     def index_of(address):
         if address is None:
             return NOBODY
-        return -1 if address == THE_SOURCE else address[1]
+        return -1 if address == BROADCAST_SOURCE else address[1]
 
     def run(self, limit=400):
         """Go on until the healthy nodes have the whole, or until `limit`."""
@@ -110,7 +110,7 @@ class Broadcast:
                 self.look(is_beat_due := self.now >= next_beat)
                 next_beat += 4 * is_beat_due
                 waiting -= self.finished.keys()
-            self.tell(Tick(self.now))
+            self.tell(ClockTick(self.now))
         return self
 
     def happen(self, node, what):
@@ -118,15 +118,15 @@ class Broadcast:
             self.is_gone[node] = True
             self.meters.pop(node, None)
             if what == "kill":
-                self.tell(Left(node))
+                self.tell(NodeDisconnected(node))
         elif not self.is_gone[node]:
-            self.tell(Joined(node))
+            self.tell(NodeConnected(node))
             if node in self.scenario.warm:
                 self.finished[node] = self.now
-                self.tell(Said(node, Received(0, True, ("node", node))))
+                self.tell(NodeMessage(node, BroadcastReceived(0, True, ("node", node))))
             else:
                 self.meters[node] = RateMeter(chunks.piece_size(self.scenario.size))
-                self.tell(Said(node, Listening(("node", node))))
+                self.tell(NodeMessage(node, BroadcastListening(("node", node))))
 
     def flow(self):
         lacks = (self.held[:-1] < self.half) & ~self.is_gone[:-1, None]
@@ -169,13 +169,13 @@ class Broadcast:
             if min(held[node]) >= self.half:
                 del self.meters[node]
                 self.finished[node] = self.now
-                self.tell(Said(node, Received(self.scenario.size)))
+                self.tell(NodeMessage(node, BroadcastReceived(self.scenario.size)))
             elif node in self.routes:
                 counts = list(map(StripeCount, held[node], waited[node]))
                 if pace := meter.look(self.now, self.routes[node], counts):
-                    self.tell(Said(node, pace))
+                    self.tell(NodeMessage(node, pace))
             if is_beat_due and node in self.meters:
-                self.tell(Said(node, Heartbeat(int(sum(held[node])))))
+                self.tell(NodeMessage(node, Heartbeat(int(sum(held[node])))))
 
     def ratios(self):
         """Return each healthy node's time from its own start, in units of one link's time."""

@@ -7,13 +7,19 @@ import math
 import random
 import signal
 
-from ezpz.control.events import LauncherExited, Left, Said, Send, Tick
-from ezpz.control.messages import RelayOutput, ShowStacks, Signal
-from ezpz.launch.options import RunOptions
-from ezpz.launch.running.supervisor import Say, Supervisor
-from ezpz.launch.running.verdict import Roster
+from ezpz.control.events import (
+    ClockTick,
+    LauncherExited,
+    NodeDisconnected,
+    NodeMessage,
+    SendToNodes,
+)
+from ezpz.control.messages import CollectStacks, RelayOutput, SignalRanks
+from ezpz.launch.diagnosis import RunningJob
+from ezpz.launch.request import RunOptions
+from ezpz.launch.supervisor import PrintMessage, RankSupervisor
 from ezpz.node import stacks
-from ezpz.node.folding import STDERR, STDOUT, Folding
+from ezpz.node.output_folding import STDERR, STDOUT, OutputBatcher
 
 WAITING = '  File "/venv/torch/distributed/distributed_c10d.py", line 9 in all_reduce\n'
 LOADING = '  File "train.py", line 12 in load_batch\n'
@@ -46,11 +52,11 @@ class SimulatedJob:
         self._gone = set()
         rules = RelayOutput(interval=rng.choice([0, 1]), looks_for_progress=True)
         self._foldings = [
-            Folding(rules, host, node * self.per_node, self.per_node)
+            OutputBatcher(rules, host, node * self.per_node, self.per_node)
             for node, host in enumerate(self.hosts)
         ]
-        roster = Roster(self.hosts, self.per_node, self.per_node)
-        self._supervisor = Supervisor(roster, RunOptions(**options), self._clock)
+        roster = RunningJob(self.hosts, self.per_node, self.per_node)
+        self._supervisor = RankSupervisor(roster, RunOptions(**options), self._clock)
 
     def host_of(self, rank):
         return self.hosts[rank // self.per_node]
@@ -81,7 +87,7 @@ class SimulatedJob:
 
     def lose(self, node):
         self._running -= set(self._own_ranks(node))
-        self._carry(node, Left(node), direction="up")
+        self._carry(node, NodeDisconnected(node), direction="up")
         self._gone.add(node)
         if len(self._gone) == self.nodes:
             self.at(self._time + 1, self.happen, LauncherExited(0))
@@ -101,7 +107,7 @@ class SimulatedJob:
             for event in itertools.chain(*inboxes):
                 self._pass(self._cost, is_counted=True)
                 self._handle(event)
-            self._handle(Tick(began))
+            self._handle(ClockTick(began))
         return self._supervisor.outcome
 
     def _pass(self, seconds, is_counted=False):
@@ -114,9 +120,9 @@ class SimulatedJob:
 
     def _handle(self, event):
         for action in self._supervisor.handle(event, self._clock):
-            if isinstance(action, Say):
+            if isinstance(action, PrintMessage):
                 self.said.append(action.text + action.details)
-            elif isinstance(action, Send):
+            elif isinstance(action, SendToNodes):
                 for node in range(self.nodes) if action.nodes is None else action.nodes:
                     self._carry(node, *action.messages, direction="down")
 
@@ -133,7 +139,7 @@ class SimulatedJob:
 
     def _send_due(self, node):
         for message in self._foldings[node].due(self._time):
-            self._carry(node, Said(node, message), direction="up")
+            self._carry(node, NodeMessage(node, message), direction="up")
         if (next_due := self._foldings[node].next_due) < math.inf:
             self.at(next_due, self._send_due, node)
 
@@ -142,11 +148,11 @@ class SimulatedJob:
 
     def _obey(self, node, order):
         ranks = self._own_ranks(node)
-        if isinstance(order, ShowStacks):
+        if isinstance(order, CollectStacks):
             answer = {rank: LOADING if rank in self.stuck_ranks else WAITING for rank in ranks}
-            said = Said(node, stacks.fold(answer))
+            said = NodeMessage(node, stacks.group_ranks_by_stack(answer))
             self.at(self._time + self.rng.uniform(0, 2), self._carry, node, said, "up")
-        elif isinstance(order, Signal):
+        elif isinstance(order, SignalRanks):
             for rank in ranks:
                 self._signal(rank, order.number)
 

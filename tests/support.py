@@ -12,9 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from ezpz.cluster.sites import choose_site
-from ezpz.cluster.sites.schema import merge
-from ezpz.cluster.sites.writing import fabric_lines
+from ezpz.cluster.sites import choose_site, merge
+from ezpz.cluster.sites.to_toml import fabric_lines
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent

@@ -11,13 +11,13 @@ from manual import PAGES, blocks, is_shown_in
 from ranks import on_ranks
 from support import ROOT, ezpz, refusal, run
 
-from ezpz.cli import whole_app
+from ezpz.cli import make_full_app
 
 SOURCES = list((ROOT / "ezpz").rglob("*.py"))
 
 
 def commands(command=None, words=()):
-    command = command or typer.main.get_command(whole_app())
+    command = command or typer.main.get_command(make_full_app())
     yield words, command
     for word, child in getattr(command, "commands", {}).items():
         if not child.hidden:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from measure import finish, verdict
 
-from ezpz.images.store import Store
-from ezpz.launch.planning.prepare import prepare
-from ezpz.launch.planning.request import Request
-from ezpz.launch.planning.visibility import find_binds
+from ezpz.launch.binds import find_automatic_binds
+from ezpz.launch.prepare import prepare_launch
+from ezpz.launch.request import LaunchRequest
+from ezpz.store import Store
 
 FILES = 100_000
 SHAPES = {"in one folder": 1, "in 100 folders": 100, "in 10,000 folders": 10_000}
@@ -28,14 +28,14 @@ for shape, folders in SHAPES.items():
         Path(f"folder{number % folders}/{number}").touch()
     Path("ezpz.toml").write_text('vendor = "cpu"')
     Path("data").symlink_to(data)
-    prepared = prepare(Request(["true"], image=image.name, finds_binds=False))
+    prepared = prepare_launch(LaunchRequest(["true"], image=image.name, auto_bind=False))
     seconds = []
     for _ in range(5):
         (Store().cache / "paths" / image.sha256).unlink(missing_ok=True)
         started = time.perf_counter()
-        first = find_binds(prepared.request, image, prepared.here, project)
+        first = find_automatic_binds(prepared.request, image, prepared.here, project)
         middle = time.perf_counter()
-        find_binds(prepared.request, image, prepared.here, project)
+        find_automatic_binds(prepared.request, image, prepared.here, project)
         seconds.append((middle - started, time.perf_counter() - middle))
     cold, warm = map(statistics.median, zip(*seconds, strict=True))
     assert first == [str(data)], first

@@ -22,16 +22,16 @@ def without_check():
     """Read the data as torch does, and the record and the index without looking at them."""
     from torch.distributed.checkpoint.filesystem import FileSystem
 
-    from ezpz.checkpoint import folders, stored
+    from ezpz.checkpoint_io import folders, reader
 
-    def open_checkpoint(folder: Path) -> folders.Checkpoint:
+    def open_checkpoint(folder: Path) -> folders.CheckpointFiles:
         record = json.loads((folder / ".complete").read_bytes())
-        return folders.Checkpoint(folder, record, (folder / ".metadata").read_bytes())
+        return folders.CheckpointFiles(folder, record, (folder / ".metadata").read_bytes())
 
     with (
-        mock.patch.object(stored, "VerifyingFileSystem", lambda _: FileSystem()),
+        mock.patch.object(reader, "VerifyingFileSystem", lambda _: FileSystem()),
         mock.patch.object(folders, "open_checkpoint", open_checkpoint),
-        mock.patch.object(folders.Checkpoint, "verify", lambda *_: None),
+        mock.patch.object(folders.CheckpointFiles, "verify", lambda *_: None),
     ):
         yield
 

@@ -18,11 +18,10 @@ from pathlib import Path
 
 from ezpz.common.environment import ADDRESS_VARIABLE
 from ezpz.common.processes import allow_open_files, open_files_needed
-from ezpz.control import handshake, messages
-from ezpz.control.link import SERVICE, HubAddress
-from ezpz.control.wire import decode, encode
+from ezpz.control import channel, messages
+from ezpz.control.channel import CONTROL_SERVICE, ControlAddress, decode_messages, encode_message
 from ezpz.node import stacks
-from ezpz.node.folding import STDERR, STDOUT, Folding
+from ezpz.node.output_folding import STDERR, STDOUT, OutputBatcher
 
 WORKERS = 2
 FRAMES = "".join(
@@ -54,11 +53,11 @@ class Node:
     lines = checksum = notices = 0
     """Of all that this worker's ranks have printed, and the SIGUSR1s that its nodes have got."""
 
-    def __init__(self, index: int, host: str, hub: HubAddress) -> None:
+    def __init__(self, index: int, host: str, hub: ControlAddress) -> None:
         self.index, self.host, self.secret = index, host, hub.secret
         self.socket = socket.create_connection((hub.hosts[0], hub.port))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.challenge, self.unread = os.urandom(handshake.CHALLENGE_BYTES), b""
+        self.challenge, self.unread = os.urandom(channel.CHALLENGE_BYTES), b""
         self.socket.sendall(self.challenge)
         self.running: list[int] = []
         self.step = 0
@@ -70,11 +69,11 @@ class Node:
         except OSError:
             return False
         if self.challenge:
-            proof = handshake.respond(self.secret, SERVICE, self.challenge, data)
-            self.socket.sendall(proof + encode(messages.Hello(self.index)))
+            proof = channel.prove_to_listener(self.secret, CONTROL_SERVICE, self.challenge, data)
+            self.socket.sendall(proof + encode_message(messages.AgentHello(self.index)))
             self.challenge = b""
         else:
-            orders, self.unread = decode(self.unread + data)
+            orders, self.unread = decode_messages(self.unread + data)
             for order in orders:
                 self.obey(order)
         return bool(data)
@@ -83,26 +82,30 @@ class Node:
         match order:
             case messages.RelayOutput():
                 self.rules, self.credit = order, order.window
-            case messages.Job():
+            case messages.PrepareJob():
                 self.tasks, self.first_rank = order.tasks, self.index * order.tasks
                 is_first = order.env["TORCHELASTIC_RESTART_COUNT"] == "0"
                 self.scenario = os.environ["SCALE_SCENARIO"] if is_first else "idle"
-                self.send(messages.Ready(self.host, rendezvous=(self.host, 29500)))
-            case messages.TryAddresses(addresses, _):
-                self.send(messages.Reached(addresses[0]))
-            case messages.Go():
-                self.folding = Folding(self.rules, self.host, self.first_rank, self.tasks)
+                self.send(messages.NodeReady(self.host, rendezvous=(self.host, 29500)))
+            case messages.TryMasterAddresses(addresses, _):
+                self.send(messages.MasterAddressReached(addresses[0]))
+            case messages.StartRanks():
+                self.folding = OutputBatcher(self.rules, self.host, self.first_rank, self.tasks)
                 self.running = list(range(self.tasks))
                 later(self.index % 100 / 100, self.take_a_step)
-            case messages.Credit(size):
+            case messages.OutputCredit(size):
                 self.credit += size
-            case messages.ShowStacks() if self.running:
+            case messages.CollectStacks() if self.running:
                 ranks = (self.first_rank + rank for rank in self.running)
                 stuck = int(os.environ["SCALE_GUILTY_RANK"])
-                self.send(stacks.fold({r: LOADING if r == stuck else WAITING for r in ranks}))
-            case messages.Signal(signal.SIGUSR1):
+                self.send(
+                    stacks.group_ranks_by_stack(
+                        {r: LOADING if r == stuck else WAITING for r in ranks}
+                    )
+                )
+            case messages.SignalRanks(signal.SIGUSR1):
                 Node.notices += 1
-            case messages.Signal(number) if (
+            case messages.SignalRanks(number) if (
                 self.scenario != "alike"
             ):  # There all end by themselves.
                 self.end_all(128 + number)
@@ -159,18 +162,18 @@ class Node:
 
     def flush(self, now: float) -> None:
         due = self.folding.due(now, room=self.credit)
-        self.credit -= sum(one.size for one in due if isinstance(one, messages.Output))
+        self.credit -= sum(one.size for one in due if isinstance(one, messages.RankOutput))
         self.send(*due)
         if self.scenario == "hang" and (wait := self.folding.next_due - now) < math.inf:
             later(wait, lambda: self.flush(time.monotonic()))
 
     def send(self, *due: messages.Message) -> None:
         if due:
-            self.socket.sendall(b"".join(map(encode, due)))
+            self.socket.sendall(b"".join(map(encode_message, due)))
 
 
 def work(hosts: dict[int, str]) -> None:
-    hub, selector = HubAddress.parse(os.environ[ADDRESS_VARIABLE]), selectors.DefaultSelector()
+    hub, selector = ControlAddress.parse(os.environ[ADDRESS_VARIABLE]), selectors.DefaultSelector()
     allow_open_files(open_files_needed(len(hosts)))
     for index, host in hosts.items():
         node = Node(index, host, hub)

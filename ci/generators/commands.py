@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from ezpz.cli import whole_app
+from ezpz.cli import make_full_app
 
 HEAD = """# Commands
 
@@ -37,7 +37,7 @@ def rows(command: Any) -> list[str]:
 
 def page() -> str:
     parts, seen = [HEAD], {}
-    for name, command in leaves(typer.main.get_command(whole_app()), "ezpz"):
+    for name, command in leaves(typer.main.get_command(make_full_app()), "ezpz"):
         if command.hidden:
             continue
         example = command.epilog.removeprefix("Example: ")

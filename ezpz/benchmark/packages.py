@@ -6,7 +6,7 @@ import json
 import platform
 
 from ezpz.benchmark.suite import EXAMPLES, RUNTIME_PACKAGES
-from ezpz.cluster.placement import get_rank
+from ezpz.cluster.rank_env import get_rank
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ezpz._version import __version__
 from ezpz.benchmark.report import ExampleMetrics, ExampleRun, write_report, write_timings
 from ezpz.benchmark.suite import RUNTIME_PACKAGES, BenchmarkExample
-from ezpz.cluster.hostlist import fold
+from ezpz.cluster.hosts import compress_hostlist
 from ezpz.common.errors import EzpzError
 from ezpz.common.processes import ENDING_SIGNALS
 
@@ -123,7 +123,7 @@ def _describe(chosen: BenchmarkRequest, launches: ExampleLauncher) -> dict[str, 
         "ezpz": __version__,
         "model": chosen.size,
         "hf_model": chosen.hf_model,
-        "hosts": fold(plan["hosts"]),
+        "hosts": compress_hostlist(plan["hosts"]),
         **{key: plan[key] for key in ("ranks", "ranks_per_node", "site", "scheduler", "launcher")},
         "image": plan["image"] and {key: plan["image"].get(key) for key in ("name", "sha256")},
         # On all nodes, which also stages the image, so that the first example is not charged.

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import torch
 
-from ezpz.checkpoint import folders, safetensors_format
-from ezpz.checkpoint.safetensors_format import Layout
-from ezpz.checkpoint.stored import Stored
+from ezpz.checkpoint_io import folders, safetensors_format
+from ezpz.checkpoint_io.reader import CheckpointReader
+from ezpz.checkpoint_io.safetensors_format import TensorLayout
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import atomic_write
 from ezpz.distributed.devices import to_dtype
 
 
-def export(
+def export_weights(
     directory: Path,
     output: Path,
     step: int | None,
@@ -23,15 +23,17 @@ def export(
     warn: Callable[[str], object] = print,
 ) -> tuple[Path, int]:
     """Return the checkpoint that was read, and the number of tensors."""
-    return folders.first_sound(
-        folders.require(directory, step),
-        lambda folder: _export(Stored(folders.open_checkpoint(folder)), output, part, dtype, rank),
+    return folders.use_first_undamaged(
+        folders.require_checkpoints(directory, step),
+        lambda folder: _export(
+            CheckpointReader(folders.open_checkpoint(folder)), output, part, dtype, rank
+        ),
         warn,
     )
 
 
 def _export(
-    stored: Stored, output: Path, part: str, dtype: str | None, rank: int | None
+    stored: CheckpointReader, output: Path, part: str, dtype: str | None, rank: int | None
 ) -> tuple[Path, int]:
     folder, record = stored.folder, stored.record
     if rank:  # Rank 0's values are those under the plain names.
@@ -43,7 +45,7 @@ def _export(
     layouts = {}
     for name, layout in stored.layouts(f"{part}.").items():
         own = layout.properties.dtype
-        layouts[name] = Layout(
+        layouts[name] = TensorLayout(
             tuple(layout.size), chosen if chosen and own.is_floating_point else own
         )
     if not layouts:
@@ -63,7 +65,7 @@ def _export(
     try:
         with stored.explaining(), atomic_write(output) as partial:
             if output.suffix.lower() == ".safetensors":
-                safetensors_format.write(partial, layouts, get)
+                safetensors_format.write_safetensors(partial, layouts, get)
             else:
                 with partial.open("wb") as file:
                     torch.save({name: get(name) for name in layouts}, file)

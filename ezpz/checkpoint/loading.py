@@ -2,6 +2,7 @@
 
 import gc
 import os
+import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,17 +11,44 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ezpz.checkpoint import background, folders, lineage, own_state
-from ezpz.checkpoint.parts import ModelPart, Part, make_parts
-from ezpz.checkpoint.stages import pipeline_stage, pipeline_stages, stage_prefix
-from ezpz.checkpoint.stored import Layouts, Stored, StoredPart
-from ezpz.checkpoint.tensors import NOW_NAN, Tensors, fill_with_nan
-from ezpz.checkpoint.together import Together
+from ezpz.checkpoint import rank_state
+from ezpz.checkpoint.collective_step import CollectiveStep
+from ezpz.checkpoint.parts import CheckpointPart, ModelPart, make_checkpoint_parts
+from ezpz.checkpoint.replicas import pipeline_stage, pipeline_stage_count, stage_prefix
+from ezpz.checkpoint_io import background, folders
+from ezpz.checkpoint_io.reader import CheckpointPartReader, CheckpointReader, StoredLayouts
+from ezpz.checkpoint_io.tensors import NAN_FILLED_MESSAGE, Tensors, fill_with_nan
 from ezpz.common.errors import EzpzError
-from ezpz.distributed.schedule import collective_call
+from ezpz.distributed.collective_schedule import called_on_all_ranks
+from ezpz.distributed.model_tensors import unwrap_model
 from ezpz.distributed.seeds import restore_random_state
 from ezpz.log import get_logger
-from ezpz.utils import identity
+from ezpz.utils import run_identity
+
+# MERGED ezpz.checkpoint.lineage
+# Remembers the checkpoint that a model was loaded from, until the model is next saved beside it.
+#
+# If that was not the newest one, the run has rolled back, and that save sets the later ones aside.
+
+_loaded: "weakref.WeakKeyDictionary[nn.Module, tuple[Path, int]]" = weakref.WeakKeyDictionary()
+
+
+def note_load(model: nn.Module, folder: Path, step: int) -> None:
+    _loaded[unwrap_model(model)] = folder.absolute().parent.resolve(), step
+
+
+def step_loaded_from(model: nn.Module, directory: Path) -> int | None:
+    source, step = _loaded.get(unwrap_model(model), (None, None))
+    return step if source == directory.resolve() else None
+
+
+def forget_loaded_step(model: nn.Module, directory: Path) -> None:
+    if step_loaded_from(model, directory) is not None:
+        del _loaded[unwrap_model(model)]
+
+
+# MERGED ezpz.checkpoint.loading
+# Loads a checkpoint, at any world size.
 
 logger = get_logger(__name__)
 
@@ -28,7 +56,7 @@ _CALL = "load_checkpoint"
 
 
 class _Load(NamedTuple):
-    stored: Stored
+    stored: CheckpointReader
     targets: dict[str, Tensors]
     """The tensors to read into, for each object."""
     own: dict[str, Any]
@@ -36,7 +64,7 @@ class _Load(NamedTuple):
     random_state: Any
 
 
-@collective_call
+@called_on_all_ranks
 def load_checkpoint(
     directory: str | os.PathLike[str],
     model: nn.Module,
@@ -51,12 +79,12 @@ def load_checkpoint(
     If it fails after it has begun to overwrite tensors, it leaves them NaN.
     """
     root = Path(directory)
-    parts = make_parts({"model": model, "optimizer": optimizer, **others})
+    parts = make_checkpoint_parts({"model": model, "optimizer": optimizer, **others})
     background.wait_for_checkpoint()
-    together = Together(_CALL, f"cannot read {root}")
-    if not (candidates := together.on_first(lambda: folders.candidates(root, step))):
+    together = CollectiveStep(_CALL, f"cannot read {root}")
+    if not (candidates := together.on_first(lambda: folders.find_checkpoints(root, step))):
         logger.info("No checkpoint in %s; starting from step 0.", root)
-        identity.ensure_run_id()
+        run_identity.ensure_run_id()
         return 0
     # A `state_dict` may be a collective, so take them before anything that can fail on one rank.
     current = {label: part.state()[0] for label, part in parts.items()}
@@ -67,10 +95,12 @@ def load_checkpoint(
         nonlocal is_overwritten
         if folder != candidates[0]:
             gc.collect()  # The last attempt's traceback holds the tensors that it allocated.
-        together = Together(_CALL, f"cannot load {folder}")
+        together = CollectiveStep(_CALL, f"cannot load {folder}")
         checkpoint = together.on_first(lambda: folders.open_checkpoint(folder))
         # Nothing is changed until every rank has found that the checkpoint fits.
-        load = together.on_each(lambda: _prepare(Stored(checkpoint), parts, current, together))
+        load = together.on_each(
+            lambda: _prepare(CheckpointReader(checkpoint), parts, current, together)
+        )
         by_name = _by_stored_name(stage_prefix(checkpoint.record["stages"]), load.targets)
         try:
             together.on_each(lambda: load.stored.read_into(by_name))
@@ -81,18 +111,22 @@ def load_checkpoint(
         return load
 
     try:
-        stored, targets, own, random_state = folders.first_sound(candidates, read, logger.warning)
+        stored, targets, own, random_state = folders.use_first_undamaged(
+            candidates, read, logger.warning
+        )
     except EzpzError as error:
         if is_overwritten:
-            raise EzpzError(f"{error}. {NOW_NAN}") from error.__cause__
+            raise EzpzError(f"{error}. {NAN_FILLED_MESSAGE}") from error.__cause__
         raise
     folder, record = stored.folder, stored.record
     for label, part in parts.items():
         part.restore(targets[label], own[label])
     if random_state:
         restore_random_state(random_state)
-    lineage.note_load(model, folder, record["step"])
-    identity.note_loaded(record.get("run"), optimizer is not None, record.get("time"))
+    note_load(model, folder, record["step"])
+    run_identity.record_loaded_checkpoint(
+        record.get("run"), optimizer is not None, record.get("time")
+    )
     saved_by = record["world_size"]
     resized = f" (saved by {saved_by} ranks)" if saved_by != together.size else ""
     logger.info("Loaded %s%s.", folder, resized)
@@ -100,14 +134,17 @@ def load_checkpoint(
 
 
 def _prepare(
-    stored: Stored, parts: Mapping[str, Part], current: Mapping[str, Tensors], together: Together
+    stored: CheckpointReader,
+    parts: Mapping[str, CheckpointPart],
+    current: Mapping[str, Tensors],
+    together: CollectiveStep,
 ) -> _Load:
     folder, record = stored.folder, stored.record
     if absent := [label for label in parts if label not in record["parts"]]:
         raise EzpzError(
             f"{folder} holds {', '.join(record['parts'])} but no {absent[0]}; leave it out"
         )
-    if record["stages"] not in (None, pipeline_stages()):
+    if record["stages"] not in (None, pipeline_stage_count()):
         raise EzpzError(f"{folder} has {record['stages']} pipeline stages; load it with as many")
     stage = stage_prefix(record["stages"])
     own, random_state = _own_state(stored, parts, together.rank, together.size)
@@ -116,7 +153,7 @@ def _prepare(
         stored.absent = set()  # This rank now has layers that were another's.
     targets = {}
     for label, part in parts.items():
-        saved = StoredPart(stored, stage, label)
+        saved = CheckpointPartReader(stored, stage, label)
         targets[label] = part.targets(current[label], saved, own[label])
         _check_fit(folder, label, targets[label], saved.layouts)
     stored.check_sharding(_by_stored_name(stage, targets))
@@ -128,7 +165,7 @@ def _by_stored_name(stage: str, targets: Mapping[str, Tensors]) -> Tensors:
 
 
 def _own_state(
-    stored: Stored, parts: Mapping[str, Part], rank: int, size: int
+    stored: CheckpointReader, parts: Mapping[str, CheckpointPart], rank: int, size: int
 ) -> tuple[dict[str, Any], Any]:
     """Return what is pickled of each object for this rank, and its random state if it has one."""
     record, stage = stored.record, stage_prefix(stored.record["stages"])
@@ -139,18 +176,18 @@ def _own_state(
         for label in parts:
             _refuse_per_rank(stored, stage, label, size)
         sources = record.get("stage_ranks", ())
-        has_stage = len(sources) == pipeline_stages()
+        has_stage = len(sources) == pipeline_stage_count()
         source = sources[pipeline_stage()] if has_stage else rank % record["world_size"]
         entry = stored.rank_entry(source)
         # A new rank keeps its own stream instead of repeating another's.
         random_state = stored.rank_entry(rank)["random"] if rank < record["world_size"] else None
     if record["format"] == 1:  # It has the state itself in place of its pieces' names.
         return entry["parts"], random_state
-    own = {label: own_state.join(entry["parts"][label], stored.read) for label in parts}
+    own = {label: rank_state.join_pieces(entry["parts"][label], stored.read) for label in parts}
     return own, random_state
 
 
-def _refuse_per_rank(stored: Stored, stage: str, label: str, size: int) -> None:
+def _refuse_per_rank(stored: CheckpointReader, stage: str, label: str, size: int) -> None:
     prefix = f"{stage}{label}."
     if differing := stored.per_rank([label, *(prefix + name for name in stored.layouts(prefix))]):
         other_way = (
@@ -164,10 +201,10 @@ def _refuse_per_rank(stored: Stored, stage: str, label: str, size: int) -> None:
         )
 
 
-def _check_fit(folder: Path, label: str, targets: Tensors, saved: Layouts) -> None:
+def _check_fit(folder: Path, label: str, targets: Tensors, saved: StoredLayouts) -> None:
     if any(tensor.is_meta for tensor in targets.values()):
         raise EzpzError(f"the {label} is on the meta device; give it to ezpz.wrap_model first")
-    has_stages = pipeline_stages() > 1
+    has_stages = pipeline_stage_count() > 1
     problems = [
         *(f"it has no {name}" for name in targets if name not in saved),
         *(f"it has an extra {name}" for name in saved if name not in targets and not has_stages),
@@ -181,7 +218,7 @@ def _check_fit(folder: Path, label: str, targets: Tensors, saved: Layouts) -> No
         )
 
 
-def _shape_problems(targets: Mapping[str, torch.Tensor], saved: Layouts) -> Iterator[str]:
+def _shape_problems(targets: Mapping[str, torch.Tensor], saved: StoredLayouts) -> Iterator[str]:
     for name, tensor in targets.items():
         if name in saved and saved[name].size != tensor.shape:
             yield f"its {name} is {tuple(saved[name].size)}, not {tuple(tensor.shape)}"

@@ -25,15 +25,15 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
-from ezpz.checkpoint import own_state
-from ezpz.checkpoint.replicas import offsets_of
-from ezpz.checkpoint.stored import StoredPart
-from ezpz.checkpoint.tensors import Tensors, inner_tensors
+from ezpz.checkpoint import rank_state
+from ezpz.checkpoint.replicas import shard_offsets
+from ezpz.checkpoint_io.reader import CheckpointPartReader
+from ezpz.checkpoint_io.tensors import Tensors, inner_tensors
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.devices import current_device
-from ezpz.distributed.shard_origin import Origin
-from ezpz.distributed.sharded_tensor import is_sharded, plain_alias, tag
-from ezpz.distributed.wrap.moved_parameters import follow_moved_parameters
+from ezpz.distributed.wrap.replaced_parameters import point_optimizer_at_sharded_parameters
+from ezpz.distributed.wrap.shard_origin import ShardOrigin
+from ezpz.distributed.wrap.sharded_tensor import is_sharded, plain_alias, tag
 
 Spec = dict[str, Any]
 
@@ -47,7 +47,7 @@ _REST = "#rest"
 class OptimizerPart:
     def __init__(self, optimizer: Optimizer, names: Mapping[torch.Tensor, str]) -> None:
         self._optimizer = optimizer
-        follow_moved_parameters(optimizer)
+        point_optimizer_at_sharded_parameters(optimizer)
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self._names = [names.get(p, f"#{index}") for index, p in enumerate(parameters)]
         self._parameters: Tensors = dict(zip(self._names, parameters, strict=True))
@@ -86,7 +86,7 @@ class OptimizerPart:
             is_flat = type(state) is dict and state and state.keys() == specs.keys()
             if not is_flat or any(specs.values()) or any("/" in key for key in specs):
                 bare = structure.unflatten(None if _is_stored_apart(x) else x for _, x in leaves)
-                tensors[f"{owner}/{_LAYOUT}"] = own_state.to_bytes((bare, specs))
+                tensors[f"{owner}/{_LAYOUT}"] = rank_state.pickle_to_tensor((bare, specs))
         return tensors, {"groups": groups}
 
     def _take_apart(self, tensor: Any, owner: str, key: str, tensors: Tensors) -> Spec:
@@ -97,7 +97,7 @@ class OptimizerPart:
             if not _is_sharded_like(tensor, parameter):
                 spec["placements"] = [_describe(placement) for placement in tensor.placements]
             if self.keeps_shards_local:
-                spec["shard"] = tuple(tensor.shape), tensor.stride(), offsets_of(tensor)
+                spec["shard"] = tuple(tensor.shape), tensor.stride(), shard_offsets(tensor)
                 tensor = tensor._local_tensor
         elif isinstance(parameter, DTensor) and _is_dtensor_by_default(tensor.shape, parameter):
             spec["plain"] = True
@@ -126,7 +126,7 @@ class OptimizerPart:
             return torch.device("cpu")
         return self._parameters[owner].device
 
-    def targets(self, current: Tensors, saved: StoredPart, own: Any) -> Tensors:
+    def targets(self, current: Tensors, saved: CheckpointPartReader, own: Any) -> Tensors:
         keys = collections.defaultdict(list)
         for name in saved.layouts:
             owner, _, key = name.rpartition("/")
@@ -148,7 +148,7 @@ class OptimizerPart:
         for owner in owners:
             if (name := f"{owner}/{_LAYOUT}") in pickles:
                 targets[name] = pickles[name]
-                self._layouts[owner] = own_state.from_bytes(pickles[name])
+                self._layouts[owner] = rank_state.unpickle_from_tensor(pickles[name])
             elif entries := [key for key in keys[owner] if key != _VALUE]:
                 self._layouts[owner] = dict.fromkeys(entries), {key: {} for key in entries}
         for owner, (_, specs) in self._layouts.items():
@@ -163,7 +163,7 @@ class OptimizerPart:
         if "shard" in spec and "placements" in spec:
             fits = self._mesh(owner, spec) is not None
         elif "shard" in spec:
-            fits = parameter is not None and offsets_of(parameter) == spec["shard"][2]
+            fits = parameter is not None and shard_offsets(parameter) == spec["shard"][2]
         else:
             fits = "subclass" not in spec or "plain" in spec or not isinstance(parameter, DTensor)
         if not fits:
@@ -173,7 +173,7 @@ class OptimizerPart:
             )
 
     def _empty(
-        self, saved: StoredPart, owner: str, key: str, spec: Spec, is_inner: bool
+        self, saved: CheckpointPartReader, owner: str, key: str, spec: Spec, is_inner: bool
     ) -> torch.Tensor:
         layout, parameter = saved.layouts[f"{owner}/{key}"], self._parameters.get(owner)
         size, dtype, device = layout.size, layout.properties.dtype, self._usual_device(owner, key)
@@ -255,7 +255,7 @@ def _like_fresh_state(tensor: torch.Tensor, parameters: Iterable[Any]) -> torch.
     if isinstance(tensor, DTensor) and not _has_opaque_shard(tensor):
         for parameter in filter(is_sharded, parameters):
             if _is_sharded_like(tensor, parameter):
-                return tag(plain_alias(tensor), Origin(parameter._origin.sharding))  # type: ignore[no-any-return]
+                return tag(plain_alias(tensor), ShardOrigin(parameter._origin.sharding))  # type: ignore[no-any-return]
     return tensor
 
 

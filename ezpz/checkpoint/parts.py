@@ -18,17 +18,17 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader
 
 from ezpz.checkpoint.optimizer_state import OptimizerPart
-from ezpz.checkpoint.stored import StoredPart
-from ezpz.checkpoint.tensors import Tensors
+from ezpz.checkpoint_io.reader import CheckpointPartReader
+from ezpz.checkpoint_io.tensors import Tensors
 from ezpz.common.errors import EzpzError
-from ezpz.distributed.slots import plain_name, reshard, unwrapped
+from ezpz.distributed.model_tensors import reshard_model, strip_wrapper_prefixes, unwrap_model
 
 
-class Part(Protocol):
+class CheckpointPart(Protocol):
     def state(self) -> tuple[Tensors, Any]:
         """Return the named tensors, and the rest."""
 
-    def targets(self, current: Tensors, saved: StoredPart, own: Any) -> Tensors:
+    def targets(self, current: Tensors, saved: CheckpointPartReader, own: Any) -> Tensors:
         """Return the tensors to load into, given those of `state`. This changes nothing."""
 
     def restore(self, tensors: Tensors, own: Any) -> None: ...
@@ -45,20 +45,24 @@ class ModelPart:
         tensors = {name: value for name, value in state.items() if torch.is_tensor(value)}
         return tensors, {name: value for name, value in state.items() if name not in tensors}
 
-    def targets(self, current: Tensors, saved: StoredPart, own: Any) -> Tensors:
+    def targets(self, current: Tensors, saved: CheckpointPartReader, own: Any) -> Tensors:
         return current
 
     def restore(self, tensors: Tensors, own: Any) -> None:
         set_model_state_dict(self._model, {**tensors, **own})
 
     def trainable(self) -> set[str]:
-        parameters = unwrapped(self._model).named_parameters(remove_duplicate=False)
-        return {plain_name(name) for name, parameter in parameters if parameter.requires_grad}
+        parameters = unwrap_model(self._model).named_parameters(remove_duplicate=False)
+        return {
+            strip_wrapper_prefixes(name)
+            for name, parameter in parameters
+            if parameter.requires_grad
+        }
 
     def broadcast_buffers(self) -> set[str]:
         """Return the buffers that torch's DDP replaces with rank 0's at the next forward pass."""
         return {
-            plain_name(name)
+            strip_wrapper_prefixes(name)
             for wrapper in (self._model, self._model._modules.get("_orig_mod"))
             if isinstance(wrapper, DistributedDataParallel)
             and getattr(wrapper, "broadcast_buffers", False)  # wrap_model's subclass has none.
@@ -81,7 +85,7 @@ class StatefulPart:
             state = structure.unflatten(None if isinstance(x, DTensor) else x for _, x in leaves)
         return dict(shards), state
 
-    def targets(self, current: Tensors, saved: StoredPart, own: Any) -> Tensors:
+    def targets(self, current: Tensors, saved: CheckpointPartReader, own: Any) -> Tensors:
         return current
 
     def restore(self, tensors: Tensors, own: Any) -> None:
@@ -103,15 +107,15 @@ class StatefulPart:
         self._thing.load_state_dict(own)
 
 
-def make_parts(things: Mapping[str, Any]) -> dict[str, Part]:
+def make_checkpoint_parts(things: Mapping[str, Any]) -> dict[str, CheckpointPart]:
     names: dict[torch.Tensor, str] = {}
-    parts: dict[str, Part] = {}
+    parts: dict[str, CheckpointPart] = {}
     for label, thing in things.items():
         if isinstance(thing, nn.Module):
             parts[label] = ModelPart(thing)
-            reshard(thing)
-            for name, parameter in unwrapped(thing).named_parameters():
-                names.setdefault(parameter, f"{label}.{plain_name(name)}")
+            reshard_model(thing)
+            for name, parameter in unwrap_model(thing).named_parameters():
+                names.setdefault(parameter, f"{label}.{strip_wrapper_prefixes(name)}")
     for label, thing in things.items():
         if isinstance(thing, Optimizer):
             parts[label] = OptimizerPart(thing, names)

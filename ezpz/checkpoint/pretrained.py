@@ -9,15 +9,21 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from ezpz.checkpoint.together import Together
+from ezpz.checkpoint.collective_step import CollectiveStep
 from ezpz.common.errors import EzpzError
+from ezpz.distributed.collective_schedule import called_on_all_ranks
 from ezpz.distributed.devices import to_dtype
-from ezpz.distributed.schedule import collective_call
-from ezpz.distributed.slots import Slot, find_slots, reshard, swapped, unwrapped
-from ezpz.distributed.wrap.saving import state_dicts_for_names_only
+from ezpz.distributed.model_tensors import (
+    TensorSlot,
+    find_tensor_slots,
+    reshard_model,
+    temporarily_replace_tensors,
+    unwrap_model,
+)
+from ezpz.distributed.wrap.saving import skip_state_dict_gathering
 
 
-@collective_call
+@called_on_all_ranks
 @torch.no_grad()
 def save_pretrained(
     model: nn.Module,
@@ -30,16 +36,16 @@ def save_pretrained(
 
     `dtype` converts the parameters. `options` go to the model's own `save_pretrained`.
     """
-    plain: Any = unwrapped(model)
+    plain: Any = unwrap_model(model)
     if not hasattr(type(plain), "save_pretrained"):
         raise EzpzError(
             f"{type(plain).__name__} has no save_pretrained; pass the Hugging Face model in it, "
             "or use ezpz.save_checkpoint"
         )
     chosen = to_dtype(dtype) if dtype else None
-    together = Together("ezpz.save_pretrained", f"cannot save the model in {directory}")
+    together = CollectiveStep("ezpz.save_pretrained", f"cannot save the model in {directory}")
     together.on_first(lambda: os.makedirs(directory, exist_ok=True))  # noqa: PTH103 (any path)
-    reshard(plain)
+    reshard_model(plain)
     slots, whole = _worth_saving(plain), {}
     parameter_types = {s.tensor.dtype for s in slots if s.is_parameter}
     if not chosen and len({kind for kind in parameter_types if kind.is_floating_point}) > 1:
@@ -52,7 +58,7 @@ def save_pretrained(
             whole[slot] = tensor.to("cpu", chosen if converts else tensor.dtype)
 
     def write() -> None:
-        with swapped(whole), _uncompiled(plain), state_dicts_for_names_only():
+        with temporarily_replace_tensors(whole), _uncompiled(plain), skip_state_dict_gathering():
             type(plain).save_pretrained(plain, os.fspath(directory), **options)
 
     together.on_first(write)
@@ -76,9 +82,9 @@ def _uncompiled(model: nn.Module) -> Iterator[None]:
             children[name] = wrapper
 
 
-def _worth_saving(model: Any) -> list[Slot]:
+def _worth_saving(model: Any) -> list[TensorSlot]:
     """An adapter's file leaves out the frozen model, except perhaps its embeddings and biases."""
-    slots = find_slots(model)
+    slots = find_tensor_slots(model)
     if not (adapters := getattr(model, "peft_config", None)):
         return slots
     getters = (getattr(model, f"get_{end}_embeddings", lambda: None) for end in ("input", "output"))

@@ -19,26 +19,27 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.optim import Optimizer
 
-from ezpz.checkpoint import background, folders, integrity, lineage
-from ezpz.checkpoint.integrity import HashingWriter, HashTable
+from ezpz.checkpoint import loading
+from ezpz.checkpoint.collective_step import CollectiveStep
 from ezpz.checkpoint.optimizer_state import OptimizerPart
-from ezpz.checkpoint.parts import ModelPart, Part, make_parts
-from ezpz.checkpoint.snapshot import Snapshot
-from ezpz.checkpoint.stages import rank_of_each_stage, stage_prefix, stages_with_like_names
-from ezpz.checkpoint.tensors import Tensors, not_finite
-from ezpz.checkpoint.together import Together
+from ezpz.checkpoint.parts import CheckpointPart, ModelPart, make_checkpoint_parts
+from ezpz.checkpoint.replicas import rank_of_each_stage, stage_count_if_names_collide, stage_prefix
+from ezpz.checkpoint.snapshot import StateSnapshot
+from ezpz.checkpoint_io import background, checksums, folders
+from ezpz.checkpoint_io.checksums import ChecksumTable, ChecksumWriter
+from ezpz.checkpoint_io.tensors import Tensors, find_nonfinite_tensors
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import HeldLock
-from ezpz.distributed.schedule import collective_call
+from ezpz.distributed.collective_schedule import called_on_all_ranks
 from ezpz.log import get_logger
-from ezpz.utils.identity import ensure_run_id
+from ezpz.utils.run_identity import ensure_run_id
 
 logger = get_logger(__name__)
 
 _CALL = "save_checkpoint"
 
 
-@collective_call
+@called_on_all_ranks
 def save_checkpoint(
     directory: str | os.PathLike[str],
     model: nn.Module,
@@ -60,9 +61,9 @@ def save_checkpoint(
     step, root = operator.index(step), Path(directory)
     if step < 0 or (keep is not None and keep < 1):
         raise ValueError(f"step must be 0 or more and keep 1 or more, not {step} and {keep}")
-    parts = make_parts({"model": model, "optimizer": optimizer, **others})
+    parts = make_checkpoint_parts({"model": model, "optimizer": optimizer, **others})
     background.wait_for_checkpoint()
-    together = Together(_CALL, f"cannot write to {root}")
+    together = CollectiveStep(_CALL, f"cannot write to {root}")
     _agree_on_opaque_shards(together, parts)
     shared: Tensors = {}
     own: dict[str, Any] = {}
@@ -80,7 +81,7 @@ def save_checkpoint(
             )
 
     together.on_each(collect)
-    stages = stages_with_like_names(together, shared)
+    stages = stage_count_if_names_collide(together, shared)
     stage = stage_prefix(stages)
     broadcast = {
         f"{stage}{label}.{name}"
@@ -89,7 +90,7 @@ def save_checkpoint(
         for name in part.broadcast_buffers()
     }
     staged = {stage + name: tensor for name, tensor in shared.items()}
-    snapshot = Snapshot(staged, own, together.size, broadcast)
+    snapshot = StateSnapshot(staged, own, together.size, broadcast)
     if not wait:
         snapshot.copy_to_host()
 
@@ -107,11 +108,11 @@ def save_checkpoint(
     if wait:
         save.write()
     else:
-        background.start(save.write)
+        background.start_background_save(save.write)
     return root / f"step-{step}"
 
 
-def _agree_on_opaque_shards(together: Together, parts: Mapping[str, Part]) -> None:
+def _agree_on_opaque_shards(together: CollectiveStep, parts: Mapping[str, CheckpointPart]) -> None:
     """A shard's size can decide whether it is quantised, so one rank's may be and another's not."""
     optimizers = {label: part for label, part in parts.items() if isinstance(part, OptimizerPart)}
     opaque = together.reduce(
@@ -124,7 +125,7 @@ def _agree_on_opaque_shards(together: Together, parts: Mapping[str, Part]) -> No
 
 
 def _diverged(
-    parts: Mapping[str, Part], tensors: Tensors, allowed: str | Iterable[str]
+    parts: Mapping[str, CheckpointPart], tensors: Tensors, allowed: str | Iterable[str]
 ) -> list[str]:
     """Return what is not finite. What is not trained may be infinite, as a mask is."""
     trainable = {
@@ -138,7 +139,7 @@ def _diverged(
     patterns = [allowed] if isinstance(allowed, str) else list(allowed)
     return [
         name
-        for name in not_finite(tensors, may_be_infinite=untrained)
+        for name in find_nonfinite_tensors(tensors, may_be_infinite=untrained)
         if name not in patterns and not any(fnmatch.fnmatchcase(name, each) for each in patterns)
     ]
 
@@ -147,16 +148,16 @@ class _HashingFileSystem(FileSystem):
     """Notes each data file that torch's writer writes, and gives it a table of hashes."""
 
     def __init__(self) -> None:
-        self.tables: dict[str, HashTable | None] = {}
+        self.tables: dict[str, ChecksumTable | None] = {}
 
     @contextlib.contextmanager
     def create_stream(self, path: str | os.PathLike[str], mode: str) -> Iterator[Any]:
         path = Path(path)
         is_data = path.suffix == ".distcp"
-        with HashingWriter(path) if is_data and integrity.xxh3_64 else path.open(mode) as stream:
+        with ChecksumWriter(path) if is_data and checksums.xxh3_64 else path.open(mode) as stream:
             yield stream
         if is_data:
-            self.tables[path.name] = stream.table if isinstance(stream, HashingWriter) else None
+            self.tables[path.name] = stream.table if isinstance(stream, ChecksumWriter) else None
 
 
 class _Save(DefaultSavePlanner):
@@ -164,7 +165,7 @@ class _Save(DefaultSavePlanner):
 
     def __init__(
         self,
-        snapshot: Snapshot,
+        snapshot: StateSnapshot,
         root: Path,
         keep: int | None,
         record: dict[str, Any],
@@ -177,13 +178,13 @@ class _Save(DefaultSavePlanner):
         self._hold: HeldLock | None = None
         self._metadata: Metadata | None = None
         failure = f"step {self._step} was not saved, and earlier checkpoints in {root} are intact"
-        self._together = Together(_CALL, failure)
+        self._together = CollectiveStep(_CALL, failure)
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
         return self._snapshot.tensors[write_item.index.fqn]
 
     def begin(self) -> Path:
-        partial, self._hold = folders.begin(self._root, self._step)
+        partial, self._hold = folders.create_partial_folder(self._root, self._step)
         return partial
 
     def write(self) -> None:
@@ -206,20 +207,20 @@ class _Save(DefaultSavePlanner):
             raise
         finally:
             self._hold = None
-        lineage.forget_load(self._model, self._root)
+        loading.forget_loaded_step(self._model, self._root)
 
     def _share_out(self, plans: list[SavePlan]) -> list[SavePlan]:
         self._writer.set_up_storage_writer(True, rank=0)
         plans, self._metadata = self.create_global_plan(plans)
         return self._writer.prepare_global_plan(plans)
 
-    def _finish(self, results: list[tuple[Any, dict[str, HashTable | None]]]) -> None:
+    def _finish(self, results: list[tuple[Any, dict[str, ChecksumTable | None]]]) -> None:
         assert self._metadata
         self._writer.finish(self._metadata, [written for written, _ in results])
         tables = {name: table for _, files in results for name, table in files.items()}
-        folders.write_record(self.partial, self._record, tables)
-        resumed_from = lineage.loaded_step(self._model, self._root)
-        if moved := folders.set_aside(self._root, self._step, resumed_from):
+        folders.write_completion_record(self.partial, self._record, tables)
+        resumed_from = loading.step_loaded_from(self._model, self._root)
+        if moved := folders.abandon_later_steps(self._root, self._step, resumed_from):
             logger.warning(
                 "Moved %s to %s, since step %d does not continue from there. No run resumes "
                 "from that folder, and keep= leaves it alone.",
@@ -227,6 +228,6 @@ class _Save(DefaultSavePlanner):
                 moved[0].parent,
                 self._step,
             )
-        folders.publish(self.partial, self._step)
+        folders.publish_checkpoint(self.partial, self._step)
         if self._keep:
-            folders.prune(self._root, self._keep)
+            folders.prune_checkpoints(self._root, self._keep)

@@ -26,15 +26,15 @@ _FILES = {
 
 
 def make_app(files: Collection[str]) -> "typer.Typer":
-    from ezpz.cli.root import make_root
+    from ezpz.cli.options import make_root_app
 
-    app = make_root()
+    app = make_root_app()
     for file in dict.fromkeys(files):
-        importlib.import_module(f"ezpz.cli.commands.{file}").add_to(app)
+        importlib.import_module(f"ezpz.cli.{file}").add_to(app)
     return app
 
 
-def whole_app() -> "typer.Typer":
+def make_full_app() -> "typer.Typer":
     return make_app(_FILES.values())
 
 
@@ -49,7 +49,7 @@ def main() -> None:
     if sys.argv[1:2] == ["yeet-env"]:  # The original's other name for it.
         sys.argv[1] = "yeet"
     chosen = _FILES.get("".join(sys.argv[1:2]))
-    app = make_app([chosen]) if chosen else whole_app()
+    app = make_app([chosen]) if chosen else make_full_app()
     gc.freeze()
     gc.enable()
     try:
@@ -70,13 +70,13 @@ def main() -> None:
         sys.exit(1)
 
 
-def launch() -> None:
+def launch_main() -> None:
     """`ezpz-launch`, and `python -m ezpz.launch`."""
     sys.argv.insert(1, "launch")
     main()
 
 
-def test() -> None:
+def test_main() -> None:
     """`ezpz-test`."""
     sys.argv.insert(1, "test")
     main()

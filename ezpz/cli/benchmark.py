@@ -11,9 +11,8 @@ from typer import Option
 from ezpz.benchmark.runner import BenchmarkRequest, ExampleLauncher, run_benchmark
 from ezpz.benchmark.suite import EXAMPLES, BenchmarkExample
 from ezpz.cli import options
-from ezpz.cli.words import UsageError
-from ezpz.common.errors import EzpzError, did_you_mean
-from ezpz.launch.output.voice import say
+from ezpz.common.errors import EzpzError, UsageError, did_you_mean
+from ezpz.common.output import print_log_line
 from ezpz.model_sizes import SIZE_NAMES, short_size_name
 
 EXAMPLE = "Example: ezpz benchmark --image ezpz:cpu -np 2 --run fsdp,fsdp_tp"
@@ -77,7 +76,7 @@ def benchmark(
     flags += [f"--bind={path}" for path in [*(bind or ()), *([folder] if is_hidden else [])]]
     chosen = BenchmarkRequest(examples, not (names or hf_model), size, hf_model, folder.absolute())
     try:
-        raise typer.Exit(run_benchmark(chosen, ExampleLauncher(counts, flags), say))
+        raise typer.Exit(run_benchmark(chosen, ExampleLauncher(counts, flags), print_log_line))
     finally:
         with contextlib.suppress(OSError):  # Only if a refusal has left it empty.
             folder.rmdir()

@@ -1,17 +1,26 @@
-"""Options that several commands share."""
+"""`ezpz` with no command."""
 
+import difflib
 import os
 import re
+import shutil
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import typer
 from typer import Argument, Option
+from typer.core import TyperGroup
 
-from ezpz.cli.words import UsageError
-from ezpz.cluster.launchers import LAUNCHER_NAMES
+from ezpz._version import __version__
+from ezpz.cluster.allocation import LAUNCHER_NAMES
+from ezpz.common.errors import UsageError
 from ezpz.engines import engine_names
+
+# MERGED ezpz.cli.options
+# Options that several commands share.
 
 Image = Annotated[
     str | None,
@@ -114,10 +123,6 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 _WARN_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "ALRM", "XCPU")
 
 
-def is_project(image: str | None) -> bool:
-    return image in (".", "./")
-
-
 def parse_warn_signal(name: str | None) -> int:
     """Return the signal's number, or 0 if none is named."""
     if name is None:
@@ -141,3 +146,180 @@ def parse_exports(settings: Sequence[str] | None) -> dict[str, str]:
             raise UsageError(f"-x {name} is not set in this shell; write -x {name}=VALUE")
         exports[name] = value if equals else os.environ[name]
     return exports
+
+
+# MERGED ezpz.cli.words
+# Sorts the words after `ezpz launch` into its own options, the launcher's, and the command.
+
+_DISTINCT = (
+    *("--image", "--dry-run", "--hostfile", "--engine", "--fabric", "--retries"),
+    *("--auto-retry", "--spare-nodes", "--log-dir"),
+)
+_ATTACHED = re.compile(r"(-np?|-ppn|-nh|-N)([0-9]+)|(-x)=?([A-Z_]\w*=.*)", re.DOTALL)
+_PLACES_RANKS = re.compile(
+    r"-N[0-9]*|-[wfH]|--?(nodes|ntasks(-per-node)?|distribution|nodelist|exclude|hosts?"
+    r"|machinefile|map-by|npernode|perhost)"
+)
+_OF_TORCHRUN = {
+    r"--(master[-_](addr|port)|rdzv[-_]\w+|node[-_]rank|standalone)": "leave it out",
+    r"--max[-_]restarts": "write --retries",
+}
+
+
+@dataclass
+class SplitArguments:
+    own: list[str] = field(default_factory=list)
+    launcher: list[str] = field(default_factory=list)
+    command: list[str] = field(default_factory=list)
+
+
+def split_launch_arguments(
+    words: Sequence[str], takes_value: Mapping[str, bool], refuses_placement: bool = True
+) -> SplitArguments:
+    """`takes_value` has each option of ezpz, and says whether a value follows it."""
+    result, rest = SplitArguments(), list(words)
+    after_unknown_flag = False
+    while rest and rest[0] not in ("--", "-m"):
+        if _take_own(rest, takes_value, result.own):
+            after_unknown_flag = False
+        elif rest[0].startswith("-"):
+            _refuse_misspelling(rest[0], takes_value)
+            _refuse_torchruns(rest[0])
+            if refuses_placement:
+                _refuse_placement(rest[0])
+            after_unknown_flag = "=" not in rest[0]
+            result.launcher.append(rest.pop(0))
+        elif after_unknown_flag and ("--" in rest or not shutil.which(rest[0])):
+            result.launcher.append(rest.pop(0))
+        else:
+            break
+
+    if rest[:1] == ["--"]:
+        del rest[0]
+        # No program's name starts with a dash, so this is `-- LAUNCHER FLAGS -- COMMAND`.
+        if rest and rest[0].startswith("-") and rest[0] != "-m" and "--" in rest:
+            end = rest.index("--")
+            flags = split_launch_arguments(rest[: end + 1], takes_value)
+            result.own += flags.own
+            result.launcher += flags.launcher
+            del rest[: end + 1]
+    result.command = rest
+    return result
+
+
+def split_test_arguments(words: Sequence[str], takes_value: Mapping[str, bool]) -> SplitArguments:
+    """Everything that is not an option of ezpz is for the training script."""
+    result, rest = SplitArguments(), list(words)
+    while rest and rest[0] != "--":
+        if not _take_own(rest, takes_value, result.own):
+            _refuse_misspelling(rest[0], takes_value)
+            _refuse_placement(rest[0])
+            result.command.append(rest.pop(0))
+    result.command += rest[1:]
+    return result
+
+
+def _take_own(rest: list[str], takes_value: Mapping[str, bool], own: list[str]) -> bool:
+    if attached := _ATTACHED.fullmatch(rest[0]):
+        rest[:1] = filter(None, attached.groups())
+    name, equals, _ = rest[0].partition("=")
+    if name == "--print-source":
+        raise UsageError(f"{name} is not supported by this ezpz; leave it out")
+    if name not in takes_value:
+        return False
+    count = 2 if takes_value[name] and not equals else 1
+    if count == 2 and rest[1:2] in ([], ["--"]):
+        raise UsageError(f"{name} needs a value; see --help")
+    own += rest[:count]
+    del rest[:count]
+    # The original's `--filter A B -- command`.
+    while name == "--filter" and _has_more_values(rest):
+        own += [name, rest.pop(0)]
+    return True
+
+
+def _has_more_values(rest: Sequence[str]) -> bool:
+    return "--" in rest and not rest[0].startswith("-") and not shutil.which(rest[0])
+
+
+def _refuse_misspelling(word: str, options: Mapping[str, bool]) -> None:
+    # Only options that no launcher has a look-alike of.
+    distinct = [name for name in _DISTINCT if name in options]
+    name = word.partition("=")[0]
+    if name.startswith("--") and (near := difflib.get_close_matches(name, distinct, 1, 0.83)):
+        raise UsageError(f"unknown option {name}; did you mean {near[0]}?")
+
+
+def _refuse_placement(word: str) -> None:
+    if _PLACES_RANKS.fullmatch(name := word.partition("=")[0]):
+        raise UsageError(
+            f"{name} would move the ranks behind ezpz's back; use -np, -ppn, --nhosts or --hostfile"
+        )
+
+
+def _refuse_torchruns(word: str) -> None:
+    name = word.partition("=")[0]
+    for pattern, remedy in _OF_TORCHRUN.items():
+        if re.fullmatch(pattern, name):
+            raise UsageError(f"{name} is torchrun's, and ezpz starts the ranks itself; {remedy}")
+
+
+# MERGED ezpz.cli.root
+# `ezpz` with no command.
+
+
+class CommandGroup(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """Wrap each summary, where Typer would cut it short."""
+        shown = {name: command for name, command in self.commands.items() if not command.hidden}
+        rows = [(name, command.get_short_help_str(200)) for name, command in shown.items()]
+        with formatter.section("Commands"):
+            formatter.write_dl(rows)
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        lines = [
+            f"`{ctx.command_path} {name} {args[0]}`"
+            for name, group in self.commands.items()
+            if args[0] in getattr(group, "commands", ())
+        ]
+        if lines and args[0] not in self.commands:
+            raise UsageError(f"there is no command {args[0]}; did you mean {' or '.join(lines)}?")
+        return super().resolve_command(ctx, args)
+
+
+def make_root_app() -> typer.Typer:
+    return typer.Typer(
+        help="Distributed PyTorch in pinned containers, with one launch line on every machine.",
+        epilog="Example: ezpz launch --image ezpz:cpu -np 2 -- python3 train.py",
+        cls=CommandGroup,
+        callback=_options,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"ezpz {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+# MERGED from ezpz.cli.site_tools
+
+
+def use_site(name: str | None) -> None:
+    """Make all that follows take this site for the one it is at."""
+    if name:
+        os.environ["EZPZ_SITE"] = name

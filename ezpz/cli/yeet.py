@@ -7,8 +7,8 @@ import typer
 from typer import Argument, Option
 
 from ezpz.cli.options import Site
-from ezpz.cli.words import UsageError
-from ezpz.cluster.launchers import LAUNCHER_NAMES
+from ezpz.cluster.allocation import LAUNCHER_NAMES
+from ezpz.common.errors import UsageError
 
 EXAMPLE = "Example: ezpz yeet ezpz:cpu    or    ezpz yeet .venv --dst /tmp/venv"
 TAR_ENV_EXAMPLE = "Example: ezpz tar-env"

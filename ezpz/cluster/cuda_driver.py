@@ -11,7 +11,7 @@ import subprocess
 from collections.abc import Mapping
 from typing import Any
 
-from ezpz.cluster.gpus import Gpus, detect_gpus
+from ezpz.cluster.gpus import NodeGpus, detect_gpus
 from ezpz.common.commands import node_module_argv
 
 # Without persistence mode, eight GPUs can take half a minute to start.
@@ -22,7 +22,7 @@ _CAPABILITY = (75, 76)
 _ERRORS_OF_THE_LIBRARY = (34, 803, 804)
 
 
-def probe_gpus(env: Mapping[str, str], wanted: str | None = None) -> Gpus:
+def detect_gpus_with_driver(env: Mapping[str, str], wanted: str | None = None) -> NodeGpus:
     """Return what `detect_gpus` does, corrected by NVIDIA's driver if this machine has it."""
     found = detect_gpus(env, wanted=wanted)
     if (found.vendor or wanted) not in ("cuda", None):
@@ -30,13 +30,13 @@ def probe_gpus(env: Mapping[str, str], wanted: str | None = None) -> Gpus:
     answer = _ask(env)
     if devices := answer.get("architectures"):
         masked, kinds = "CUDA_VISIBLE_DEVICES" in env, tuple(sorted(set(devices)))
-        return Gpus("cuda", len(devices), masked, found.driver, answer["cuda"], kinds)
+        return NodeGpus("cuda", len(devices), masked, found.driver, answer["cuda"], kinds)
     return dataclasses.replace(found, error=answer.get("error")) if found.count else found
 
 
-def report_gpus(wanted: str | None, exports: Mapping[str, str]) -> tuple[Any, ...]:
-    """Return the fields of this node's `Gpus`, for a remote call."""
-    return dataclasses.astuple(probe_gpus({**os.environ, **exports}, wanted))
+def report_node_gpus(wanted: str | None, exports: Mapping[str, str]) -> tuple[Any, ...]:
+    """Return the fields of this node's `NodeGpus`, for a remote call."""
+    return dataclasses.astuple(detect_gpus_with_driver({**os.environ, **exports}, wanted))
 
 
 def _ask(env: Mapping[str, str]) -> dict[str, Any]:

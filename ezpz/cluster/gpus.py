@@ -8,20 +8,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 VENDOR_NAMES = {"cuda": "NVIDIA", "rocm": "AMD", "xpu": "Intel"}
-MASKS = {
+GPU_MASK_VARIABLES = {
     "cuda": ("CUDA_VISIBLE_DEVICES",),
     "rocm": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
     "xpu": ("ZE_AFFINITY_MASK",),
 }
 """The variables that choose among each vendor's GPUs."""
-HIDE_ALL = {
+HIDE_ALL_GPUS = {
     "CUDA_VISIBLE_DEVICES": "",
     "HIP_VISIBLE_DEVICES": "-1",
     # Intel's driver ignores an empty mask, but torch then asks SYCL, which obeys the selector.
     "ZE_AFFINITY_MASK": "",
     "ONEAPI_DEVICE_SELECTOR": "!*:gpu",
 }
-PRINT_ARCHITECTURES = "import torch; print('architectures:', torch._C._cuda_getArchFlags() or '')"
+PRINT_TORCH_ARCHITECTURES = (
+    "import torch; print('architectures:', torch._C._cuda_getArchFlags() or '')"
+)
 """A program for a torch of NVIDIA's or AMD's. In older ones, the public call needs a GPU."""
 
 # From NVIDIA's "CUDA Compatibility": a driver runs every release of its CUDA major version.
@@ -33,7 +35,7 @@ _INTEL_INTEGRATED_SLOT = "0000:00:02.0"
 
 
 @dataclass(frozen=True)
-class Gpus:
+class NodeGpus:
     """The GPUs of one node."""
 
     vendor: str | None = None
@@ -78,7 +80,7 @@ def _amd_architectures(root: Path) -> tuple[str, ...]:
     return tuple(f"gfx{n // 10000}{n // 100 % 100:x}{n % 100:x}" for n in sorted(versions))
 
 
-def shows_whole_cards(env: Mapping[str, str]) -> bool:
+def intel_tiles_are_merged(env: Mapping[str, str]) -> bool:
     return env.get("ZE_FLAT_DEVICE_HIERARCHY", "").upper() == "COMPOSITE"
 
 
@@ -87,7 +89,7 @@ def _count_intel(root: Path, env: Mapping[str, str]) -> int:
         return max(1, len(list(card.glob("tile[0-9]*"))), len(list(card.glob("drm/card*/gt/gt*"))))
 
     return sum(
-        1 if shows_whole_cards(env) else tiles(device)
+        1 if intel_tiles_are_merged(env) else tiles(device)
         for device in root.glob("sys/class/drm/renderD*/device")
         if _read(device / "vendor") == _INTEL_PCI_VENDOR
         and device.resolve().name != _INTEL_INTEGRATED_SLOT
@@ -108,44 +110,48 @@ _COUNTERS: dict[str, Callable[[Path, Mapping[str, str]], int]] = {
 }
 
 
-def detect_gpus(env: Mapping[str, str], root: Path = Path("/"), wanted: str | None = None) -> Gpus:
+def detect_gpus(
+    env: Mapping[str, str], root: Path = Path("/"), wanted: str | None = None
+) -> NodeGpus:
     """Return the GPUs that a process with these variables gets. `wanted` is a vendor."""
     for vendor, count_devices in _COUNTERS.items():
         if wanted in (None, vendor) and (count := count_devices(root, env)):
             # HIP's mask picks among the devices that ROCR's leaves.
-            sizes = [len(mask_entries(env[name])) for name in MASKS[vendor] if name in env]
+            sizes = [
+                len(parse_gpu_mask(env[name])) for name in GPU_MASK_VARIABLES[vendor] if name in env
+            ]
             driver = _read(root / "sys/module/nvidia/version") if vendor == "cuda" else None
             # With that variable, AMD's runtime passes its GPUs off as another generation.
             is_plain_amd = vendor == "rocm" and "HSA_OVERRIDE_GFX_VERSION" not in env
-            return Gpus(
+            return NodeGpus(
                 vendor,
                 min(sizes, default=count),
                 masked=bool(sizes),
                 driver=driver or None,
                 architectures=_amd_architectures(root) if is_plain_amd else (),
             )
-    return Gpus()
+    return NodeGpus()
 
 
-def mask_entries(mask: str) -> list[str]:
+def parse_gpu_mask(mask: str) -> list[str]:
     """Return the devices that a mask names. Drivers stop at an entry that is none, such as -1."""
     names_device = re.compile(r"[0-9.]+|(GPU|MIG)-\S+").fullmatch
     return list(itertools.takewhile(names_device, map(str.strip, mask.split(","))))
 
 
-def names_uuids(mask: str) -> bool:
+def is_uuid_mask(mask: str) -> bool:
     """Whether a mask names the very cards, so that it means nothing on another machine."""
     return mask.lstrip().startswith(("GPU-", "MIG-"))
 
 
-def device_files(vendor: str | None, root: Path = Path("/")) -> list[Path]:
+def gpu_device_files(vendor: str | None, root: Path = Path("/")) -> list[Path]:
     """Return the files that a process must be allowed to open. NVIDIA's are open to all."""
     return sorted(
         file for pattern in _DEVICE_FILES.get(vendor or "", ()) for file in root.glob(pattern)
     )
 
 
-def misfit(vendor: str | None, cuda: str | None, gpus: Gpus) -> str | None:
+def explain_gpu_mismatch(vendor: str | None, cuda: str | None, gpus: NodeGpus) -> str | None:
     """Say why a torch built for `vendor`, with that CUDA version, cannot use these GPUs."""
     if not (gpus.count and gpus.vendor and vendor in VENDOR_NAMES):
         return None
@@ -165,13 +171,13 @@ def misfit(vendor: str | None, cuda: str | None, gpus: Gpus) -> str | None:
     return None
 
 
-def read_architectures(output: str) -> list[str]:
-    """Return the list that `PRINT_ARCHITECTURES` has printed, among whatever torch warned of."""
+def parse_torch_architectures(output: str) -> list[str]:
+    """Return the list that `PRINT_TORCH_ARCHITECTURES` has printed, among whatever torch warned of."""
     found = re.search(r"^architectures:(.*)", output, re.MULTILINE)
     return found[1].split() if found else []
 
 
-def has_code_for(built: Sequence[str], gpu: str) -> bool:
+def supports_gpu_architecture(built: Sequence[str], gpu: str) -> bool:
     """Whether a torch that was built for these architectures runs on a GPU of that one."""
     return any(_runs_on(code, gpu) for code in built)
 

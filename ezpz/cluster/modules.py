@@ -4,14 +4,14 @@ import os
 import subprocess
 from collections.abc import Mapping
 
-from ezpz.cluster.sites.schema import Modules
+from ezpz.cluster.sites.schema import EnvModules
 from ezpz.common.errors import EzpzError
 
-DEFINE_MODULE = (
+DEFINE_MODULE_COMMAND = (
     'type module >/dev/null 2>&1 || . "${MODULESHOME:-}/init/bash" 2>/dev/null || . /etc/profile'
 )
 _SCRIPT = f"""
-{{ {DEFINE_MODULE}; }} >&2
+{{ {DEFINE_MODULE_COMMAND}; }} >&2
 while [ "$1" != -- ]; do module use "$1" >&2; shift; done
 shift
 for name; do module load "$name" >&2 || exit; done
@@ -21,7 +21,7 @@ _SECONDS = 120
 _SHELLS_OWN = ("_", "SHLVL", "PWD", "OLDPWD")
 
 
-def with_modules(wanted: Modules, env: Mapping[str, str]) -> dict[str, str]:
+def load_env_modules(wanted: EnvModules, env: Mapping[str, str]) -> dict[str, str]:
     """Return `env` with what the modules add. A value of the user's is only ever extended."""
     argv = ["/bin/bash", "-c", _SCRIPT, "bash", *wanted.module_paths, "--", *wanted.modules]
     command = f"`module load {' '.join(wanted.modules)}`"

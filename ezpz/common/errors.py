@@ -48,3 +48,10 @@ def is_disk_full(error: BaseException) -> bool:
 def has_crashed() -> bool:
     """Whether an uncaught exception is ending this program. It is meant for exit handlers."""
     return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+
+
+# MERGED from ezpz.cli.words
+
+
+class UsageError(EzpzError):
+    exit_status = 2

@@ -341,3 +341,17 @@ def _has_open_file(root: Path) -> bool:
         files = (entry for entry in itertools.islice(listing, _MOST_LOOKED_AT) if entry.is_file())
         return any(file.stat().st_mode & _OTHERS_READ for file in files)
     return False
+
+
+# MERGED from ezpz.node.container
+
+_NETWORK_FILE_SYSTEMS = ("lustre", "nfs", "gpfs", "dvs", "beegfs", "ceph", "cifs", "panfs", "weka")
+
+
+def is_on_network_filesystem(path: str, mounts: Path = Path("/proc/self/mounts")) -> bool:
+    if not mounts.exists():
+        return False
+    real = Path(path).resolve()
+    rows = [line.split() for line in mounts.read_text(errors="replace").splitlines()]
+    above = [(len(row[1]), n, row[2]) for n, row in enumerate(rows) if real.is_relative_to(row[1])]
+    return bool(above) and max(above)[2].removeprefix("fuse.").startswith(_NETWORK_FILE_SYSTEMS)

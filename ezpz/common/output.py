@@ -5,10 +5,13 @@ escaped, so that it cannot steer the user's terminal.
 """
 
 import codecs
+import contextlib
 import io
 import json
+import os
 import re
 import sys
+import time
 from collections.abc import Collection
 from typing import IO
 
@@ -83,3 +86,22 @@ def make_output_lenient() -> None:
         if isinstance(stream, io.TextIOWrapper):
             is_ascii = codecs.lookup(stream.encoding).name == "ascii"
             stream.reconfigure(encoding="utf-8" if is_ascii else None, errors=LENIENT_ERRORS)
+
+
+# MERGED from ezpz.launch.output.voice
+
+
+def format_log_line(text: str, level: str = "I") -> str:
+    return f"[{time.strftime('%Y-%m-%d %H:%M:%S')}][{level}][ezpz/launch] {escape_controls(text)}\n"
+
+
+def is_level_shown(level: str) -> bool:
+    """Details, of level D, are shown only on request. The logs always get them."""
+    return level != "D" or os.environ.get("EZPZ_LOG_LEVEL", "").strip().upper() in ("DEBUG", "10")
+
+
+def print_log_line(text: str, level: str = "I") -> None:
+    if not is_level_shown(level):
+        return
+    with contextlib.suppress(OSError):  # Ctrl-C may have ended a `| tee`.
+        os.write(2, format_log_line(text, level).encode(errors="replace"))

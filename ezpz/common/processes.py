@@ -5,8 +5,9 @@ import contextlib
 import os
 import resource
 import signal
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -209,3 +210,54 @@ def unwind_on_signals() -> None:
     for number in ENDING_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, interrupt)
+
+
+# MERGED from ezpz.control.link
+
+
+def start_daemon_thread(work: Callable[..., object], *arguments: object) -> None:
+    threading.Thread(target=work, args=arguments, daemon=True).start()
+
+
+# MERGED from ezpz.node
+
+RUN_MARKER_VARIABLE = "EZPZ_NODE_RUN"
+"""In the environment of all that a node's ranks start, with the name of the agent's folder."""
+
+
+def run_marker_entry(folder: Path) -> str:
+    return f"{RUN_MARKER_VARIABLE}={folder.name}"
+
+
+# MERGED from ezpz.node.cores
+
+
+def own_cpus() -> list[int]:
+    if not hasattr(os, "sched_getaffinity"):
+        return list(range(os.cpu_count() or 1))
+    return sorted(os.sched_getaffinity(0))
+
+
+@contextlib.contextmanager
+def on_all_cores() -> Iterator[None]:
+    """What starts in this block, such as the image's file server, may use the whole node."""
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, range(os.cpu_count() or 1))
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, own)
+
+
+# MERGED from ezpz.provenance.record
+
+
+def process_start_time(pid: int) -> str | None:
+    """Return what tells a live process from a later one with its number."""
+    with contextlib.suppress(OSError):
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+        return None if state == "Z" else fields[18]
+    return None

@@ -3,27 +3,27 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ezpz.control.messages import Heard, Message
+from ezpz.control.messages import Message
 
 
-class Joined(NamedTuple):
+class NodeConnected(NamedTuple):
     node: int
 
 
-class Said(NamedTuple):
+class NodeMessage(NamedTuple):
     node: int
     message: Message
 
 
-class Left(NamedTuple):
+class NodeDisconnected(NamedTuple):
     node: int
 
 
-class Signalled(NamedTuple):
+class CliSignalled(NamedTuple):
     number: int
 
 
-class WarningIsDue(NamedTuple):
+class WalltimeWarningDue(NamedTuple):
     """The wall time is as near as `--warn-before` says."""
 
 
@@ -31,13 +31,13 @@ class LauncherExited(NamedTuple):
     status: int
 
 
-class Tick(NamedTuple):
+class ClockTick(NamedTuple):
     """All that had arrived by `time` has been handed over. Only now may a deadline be judged."""
 
     time: float
 
 
-class Probed(NamedTuple):
+class HostsProbed(NamedTuple):
     unreachable: Sequence[str]
 
 
@@ -45,33 +45,25 @@ class OutputFailed(NamedTuple):
     error: OSError
 
 
-class ReaderIsBehind(NamedTuple):
+class OutputBackedUp(NamedTuple):
     """The ranks may be silent only because their output is not being taken."""
 
 
 Event = (
-    Joined
-    | Said
-    | Left
-    | Signalled
-    | WarningIsDue
+    NodeConnected
+    | NodeMessage
+    | NodeDisconnected
+    | CliSignalled
+    | WalltimeWarningDue
     | LauncherExited
-    | Tick
-    | Probed
+    | ClockTick
+    | HostsProbed
     | OutputFailed
-    | ReaderIsBehind
+    | OutputBackedUp
 )
 
 
-def signal_in(event: Event) -> int:
-    """Return the signal from outside that this event tells of, or 0."""
-    match event:
-        case Signalled(number) | Said(_, Heard(number)):
-            return number
-    return 0
-
-
-class Send(NamedTuple):
+class SendToNodes(NamedTuple):
     nodes: Sequence[int] | None
     """None: all."""
     messages: Sequence[Message]

@@ -9,7 +9,7 @@ Address = tuple[str, int]
 # Any order.
 
 
-class Hello(NamedTuple):
+class AgentHello(NamedTuple):
     node: int
 
 
@@ -19,7 +19,7 @@ class Heartbeat(NamedTuple):
     bytes_held: int
 
 
-class Failed(NamedTuple):
+class RequestFailed(NamedTuple):
     """Up, in place of an order's answer."""
 
     reason: str
@@ -29,14 +29,14 @@ class Failed(NamedTuple):
 # A remote call.
 
 
-class Call(NamedTuple):
+class CallFunction(NamedTuple):
     module: str
     function: str
     arguments: Sequence[Any]
     heartbeat_seconds: float
 
 
-class Answer(NamedTuple):
+class CallResult(NamedTuple):
     value: Any
 
 
@@ -44,7 +44,7 @@ class Answer(NamedTuple):
 # Pace and LostParent, and Received.
 
 
-class Receive(NamedTuple):
+class ReceiveBroadcast(NamedTuple):
     task: Mapping[str, Any]
     """The fields of a `yeet.destination.Task`."""
     interface: str | None
@@ -55,14 +55,14 @@ class Receive(NamedTuple):
     heartbeat_seconds: float
 
 
-class Listening(NamedTuple):
+class BroadcastListening(NamedTuple):
     address: Address
 
 
-THE_SOURCE: Address = ("", 0)
+BROADCAST_SOURCE: Address = ("", 0)
 
 
-class Route(NamedTuple):
+class BroadcastRoute(NamedTuple):
     number: int
     """It grows with each of a node's routes."""
     parents: Sequence[Address | None]
@@ -72,7 +72,7 @@ class Route(NamedTuple):
     """Each with its stripe."""
 
 
-class Pace(NamedTuple):
+class BroadcastRates(NamedTuple):
     route: int
     rates: Sequence[float]
     """For each stripe, in bytes a second."""
@@ -80,7 +80,7 @@ class Pace(NamedTuple):
     """Whether the parent had more than the connection carried."""
 
 
-class LostParent(NamedTuple):
+class BroadcastParentLost(NamedTuple):
     route: int
     stripe: int
     corrupt_from: Address | None = None
@@ -91,7 +91,7 @@ class MpiFailed(NamedTuple):
     reason: str
 
 
-class Received(NamedTuple):
+class BroadcastReceived(NamedTuple):
     size: int
     was_warm: bool = False
     address: Address | None = None
@@ -104,7 +104,7 @@ class Received(NamedTuple):
 # Ready, and Go.
 
 
-class HoldContainer(NamedTuple):
+class OpenContainer(NamedTuple):
     engine: str
     program: str
     argv: Sequence[str]
@@ -118,7 +118,7 @@ class HoldContainer(NamedTuple):
     """The paths that the container sees already. None forbids the node to add any."""
 
 
-class KeepKernels(NamedTuple):
+class SaveKernelCache(NamedTuple):
     stem: str
     """The pack's path in the store, up to the node's key."""
     most_bytes: int
@@ -147,7 +147,7 @@ class RelayOutput(NamedTuple):
     folds_every_line: bool = False
     is_logged: bool = False
     looks_for_progress: bool = False
-    launcher_shows_it: bool = False
+    uses_launcher_stdio: bool = False
 
     @property
     def portion(self) -> int:
@@ -155,11 +155,11 @@ class RelayOutput(NamedTuple):
         return min(self.window // 2, 1 << 17)
 
 
-class Job(NamedTuple):
+class PrepareJob(NamedTuple):
     cwd: str
     env: Mapping[str, str]
     unset: Sequence[str]
-    odd_env: Mapping[str, str]
+    non_shell_env: Mapping[str, str]
     """The variables whose names sh drops on the way, such as bash's exported functions."""
     nodes: int
     per_node: int
@@ -178,20 +178,20 @@ class Job(NamedTuple):
     """The file in the store that says where the metrics are."""
     shows_slurm: bool = False
     """Whether to leave out the variable by which Lightning would take this for torchrun."""
-    schedulers_grace: float = 0
+    scheduler_grace: float = 0
     """In place of `grace`, for a signal that the scheduler sent."""
     untracked_by: str = ""
     """The job's scheduler, if it would not end or suspend the ranks by itself."""
-    most_threads: int | None = None
+    max_threads: int | None = None
     umask: int = 0o022
     warn_signal: int = 0
     """The signal to warn a program with. 0: the one that it has a handler for."""
 
 
-class Ready(NamedTuple):
+class NodeReady(NamedTuple):
     host: str
     notes: Sequence[str] = ()
-    fabric_lacks: Sequence[str] = ()
+    missing_fabric_libraries: Sequence[str] = ()
     rendezvous: Address | None = None
     """On the first node: its address, and a free port."""
     hidden: Mapping[str, str | None] = {}
@@ -204,16 +204,16 @@ class Ready(NamedTuple):
     """On the first node: a complaint about each argument whose path the container lacks."""
 
 
-class TryAddresses(NamedTuple):
+class TryMasterAddresses(NamedTuple):
     addresses: Sequence[str]
     port: int
 
 
-class Reached(NamedTuple):
+class MasterAddressReached(NamedTuple):
     address: str | None
 
 
-class Go(NamedTuple):
+class StartRanks(NamedTuple):
     host: str
     """The node's name, as the user spells it."""
     env: Mapping[str, str | None]
@@ -222,15 +222,15 @@ class Go(NamedTuple):
 
 # A running job.
 
-Piece = tuple[bytes, bytes, bool, int, int]
+StderrPiece = tuple[bytes, bytes, bool, int, int]
 """Of stderr: the text, its key, whether it is a traceback, a bit for each of the node's ranks that
 printed it, and which of their copies it is. Copy 0 is never folded. The key of plain text has a
 line for each of its lines."""
 
 
-class Output(NamedTuple):
+class RankOutput(NamedTuple):
     stdout: bytes
-    stderr: Sequence[Piece]
+    stderr: Sequence[StderrPiece]
     log: bytes
     size: int
     """What it takes of the node's window."""
@@ -238,11 +238,11 @@ class Output(NamedTuple):
     log_is_compressed: bool = False
 
 
-class Credit(NamedTuple):
+class OutputCredit(NamedTuple):
     size: int
 
 
-class Exited(NamedTuple):
+class RanksExited(NamedTuple):
     """Ranks of one node that ended alike."""
 
     local_ranks: Sequence[int]
@@ -254,114 +254,114 @@ class Exited(NamedTuple):
     """The end of the first one's stderr, if filters left it out."""
 
 
-class Signal(NamedTuple):
+class SignalRanks(NamedTuple):
     number: int
     is_echo: bool = False
     """Whether it came from outside, so that the ranks may have it already."""
 
 
-class Heard(NamedTuple):
+class NodeSignalled(NamedTuple):
     """Up: the node got this signal itself."""
 
     number: int
     is_schedulers: bool = False
 
 
-class Notify(NamedTuple):
+class WarnOfWalltime(NamedTuple):
     """Down: warn the programs that the wall time is near."""
 
 
-class Notified(NamedTuple):
+class NoticeReport(NamedTuple):
     """Up, whenever it changes: how far a notice has got on this node."""
 
     notice: int
-    """The signal from outside, or 0 for `Notify`."""
+    """The signal from outside, or 0 for `WarnOfWalltime`."""
     sent: Sequence[int]
     """The signals that programs have got for it."""
     held: int = 0
-    """How many ranks have a handler, and wait for `Release`."""
+    """How many ranks have a handler, and wait for `ReleaseNotice`."""
     unready: int = 0
     """How many have no handler."""
 
 
-class Release(NamedTuple):
+class ReleaseNotice(NamedTuple):
     """Down: deliver this notice to the ranks that are held, and to later ones at once."""
 
     notice: int
 
 
-class Warn(NamedTuple):
+class NodeWarning(NamedTuple):
     text: str
 
 
-class ShowStacks(NamedTuple):
+class CollectStacks(NamedTuple):
     pass
 
 
-class Stacks(NamedTuple):
+class RankStacks(NamedTuple):
     ranks_by_stack: Mapping[str, Sequence[int]]
 
 
-class Input(NamedTuple):
+class StdinData(NamedTuple):
     """Down to the first node, which answers each with TookInput. No data is the end."""
 
     data: bytes
 
 
-class TookInput(NamedTuple):
+class StdinAcknowledged(NamedTuple):
     pass
 
 
-class WantLine(NamedTuple):
+class RequestDebuggerLine(NamedTuple):
     """Up from a node with a debugger, and down to the first node, which holds the input."""
 
 
-class Line(NamedTuple):
+class DebuggerLine(NamedTuple):
     """The way back."""
 
     data: bytes
 
 
-class Dismiss(NamedTuple):
+class ReleaseStdin(NamedTuple):
     """Down to the first node: no rank is left to want input."""
 
 
 Message = (
-    Hello
+    AgentHello
     | Heartbeat
-    | Failed
-    | Call
-    | Answer
-    | Receive
-    | Listening
-    | Route
-    | Pace
-    | LostParent
+    | RequestFailed
+    | CallFunction
+    | CallResult
+    | ReceiveBroadcast
+    | BroadcastListening
+    | BroadcastRoute
+    | BroadcastRates
+    | BroadcastParentLost
     | MpiFailed
-    | Received
-    | HoldContainer
-    | KeepKernels
+    | BroadcastReceived
+    | OpenContainer
+    | SaveKernelCache
     | UseGpus
     | RelayOutput
-    | Job
-    | Ready
-    | TryAddresses
-    | Reached
-    | Go
-    | Output
-    | Credit
-    | Exited
-    | Signal
-    | Heard
-    | Notify
-    | Notified
-    | Release
-    | Warn
-    | ShowStacks
-    | Stacks
-    | Input
-    | TookInput
-    | WantLine
-    | Line
-    | Dismiss
+    | PrepareJob
+    | NodeReady
+    | TryMasterAddresses
+    | MasterAddressReached
+    | StartRanks
+    | RankOutput
+    | OutputCredit
+    | RanksExited
+    | SignalRanks
+    | NodeSignalled
+    | WarnOfWalltime
+    | NoticeReport
+    | ReleaseNotice
+    | NodeWarning
+    | CollectStacks
+    | RankStacks
+    | StdinData
+    | StdinAcknowledged
+    | RequestDebuggerLine
+    | DebuggerLine
+    | ReleaseStdin
 )

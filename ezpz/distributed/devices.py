@@ -16,8 +16,8 @@ TORCH_DTYPES_MAP: dict[str, torch.dtype] = {
     **dict.fromkeys(("fp16", "float16", "half"), torch.float16),
     **dict.fromkeys(("fp32", "float32"), torch.float32),
 }
-GPU_TYPES = ("xpu", "cuda")
-_DEVICE_TYPES = (*GPU_TYPES, "mps", "cpu")
+GPU_DEVICE_TYPES = ("xpu", "cuda")
+_DEVICE_TYPES = (*GPU_DEVICE_TYPES, "mps", "cpu")
 
 
 def to_dtype(dtype: str | torch.dtype) -> torch.dtype:
@@ -92,7 +92,7 @@ def select_device(device_id: int | torch.device | None) -> torch.device:
             f"TORCH_DEVICE={device}, but torch {torch.__version__} finds no such device; "
             "unset it, or use an image built for this GPU"
         )
-    if device.type not in GPU_TYPES:
+    if device.type not in GPU_DEVICE_TYPES:
         return device
     wanted = device_id.index if isinstance(device_id, torch.device) else device_id
     wanted = device.index if wanted is None else wanted
@@ -104,21 +104,21 @@ def select_device(device_id: int | torch.device | None) -> torch.device:
 
 def current_device() -> torch.device:
     kind = get_torch_device_type()
-    index = getattr(torch, kind).current_device() if kind in GPU_TYPES else None
+    index = getattr(torch, kind).current_device() if kind in GPU_DEVICE_TYPES else None
     return torch.device(kind) if index is None else torch.device(kind, index)
 
 
 def as_device(device: torch.device | int | str | None) -> torch.device:
     if isinstance(device, int):
         kind = get_torch_device_type()
-        return torch.device(kind, device) if kind in GPU_TYPES else torch.device(kind)
+        return torch.device(kind, device) if kind in GPU_DEVICE_TYPES else torch.device(kind)
     return current_device() if device is None else torch.device(device)
 
 
 def synchronize(device: torch.device | int | str | None = None) -> None:
     """Wait for the device's queued work. This is not a barrier between ranks."""
     device = as_device(device)
-    if device.type in GPU_TYPES:
+    if device.type in GPU_DEVICE_TYPES:
         getattr(torch, device.type).synchronize(device)
     elif device.type == "mps":
         torch.mps.synchronize()
@@ -127,7 +127,7 @@ def synchronize(device: torch.device | int | str | None = None) -> None:
 def get_device_properties(device: torch.device | int | str | None = None) -> dict[str, Any]:
     """Return the device's `name` and `total_memory` in bytes (-1 without a GPU)."""
     device = as_device(device)
-    if device.type not in GPU_TYPES:
+    if device.type not in GPU_DEVICE_TYPES:
         return {"name": device.type, "total_memory": -1}
     properties = getattr(torch, device.type).get_device_properties(device)
     return {"name": properties.name, "total_memory": properties.total_memory}

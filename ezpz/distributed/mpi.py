@@ -6,14 +6,14 @@ import os
 import sys
 from typing import Any
 
-from ezpz.cluster.placement import launchers_place, read_place, started_by_mpi
+from ezpz.cluster.rank_env import rank_info_from_launcher, read_rank_info, started_by_mpi
 from ezpz.common.errors import has_crashed
 
 
 @functools.cache
-def communicator() -> Any | None:
+def mpi_world_communicator() -> Any | None:
     """Return COMM_WORLD if it spans exactly this job's ranks. Starting MPI is collective."""
-    size, launched = read_place(os.environ).size, launchers_place(os.environ).size
+    size, launched = read_rank_info(os.environ).size, rank_info_from_launcher(os.environ).size
     if not started_by_mpi(os.environ) or size == 1 or (size and launched and size != launched):
         return None
     try:

@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ezpz.cluster.hostlist import expand
-from ezpz.cluster.placement import is_slurm_task, started_by_mpi
+from ezpz.cluster.hosts import expand_hostlist
+from ezpz.cluster.rank_env import started_by_mpi, started_by_srun
 from ezpz.cluster.sites import detect_site
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import atomic_write, make_private_folder
@@ -21,7 +21,7 @@ _REMEDY = "start the program with `ezpz launch`, or export MASTER_ADDR and MASTE
 
 
 @contextlib.contextmanager
-def meeting_point(
+def agree_on_master_address(
     rank: int, size: int, local_size: int, port: int | str | None, timeout: float
 ) -> Iterator[tuple[str, str]]:
     """Yield rank 0's address and port. The block must connect the ranks."""
@@ -29,12 +29,12 @@ def meeting_point(
     one_node = local_size == size
     if port and (host or one_node):
         yield host or "127.0.0.1", str(port)
-    elif is_slurm_task(os.environ) and (nodes := os.environ.get("SLURM_STEP_NODELIST")):
+    elif started_by_srun(os.environ) and (nodes := os.environ.get("SLURM_STEP_NODELIST")):
         job, step = int(os.environ["SLURM_JOB_ID"]), int(os.environ["SLURM_STEP_ID"])
-        yield host or expand(nodes)[0], str(port or 20000 + (job * 97 + step) % 12000)
+        yield host or expand_hostlist(nodes)[0], str(port or 20000 + (job * 97 + step) % 12000)
     else:
         offer = host or ("127.0.0.1" if one_node else _own_address()), str(port or free_port())
-        if not one_node and (world := mpi.communicator()) is not None:
+        if not one_node and (world := mpi.mpi_world_communicator()) is not None:
             yield world.bcast(offer)
         else:
             with _through_file(offer, rank, one_node, min(timeout, _FILE_WAIT_SECONDS)) as agreed:

@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from ezpz.distributed.devices import GPU_TYPES, get_torch_device_type
+from ezpz.distributed.devices import GPU_DEVICE_TYPES, get_torch_device_type
 
 # Odd, so that no two ranks agree in the low 32 bits, which are all that some generators use.
 # Large, so that runs with neighbouring seeds share no stream.
 _STRIDE = 0x9E3779B1
 
 
-def seed_of_rank(seed: int, rank: int, local_rank: int) -> int:
+def seed_for_rank(seed: int, rank: int, local_rank: int) -> int:
     if os.environ.get("EZPZ_LEGACY_SEEDS") == "1":
         return seed * (rank + 1) * (local_rank + 1)
     return (seed + rank * _STRIDE) % 2**32 if rank else seed
 
 
 def seed_this_device(seed: int) -> None:
-    """Unlike `seed_everything`, this changes only what `random_state` holds."""
+    """Unlike `seed_everything`, this changes only what `get_random_state` holds."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     for kind, module in _generators().items():
@@ -32,10 +32,12 @@ def seed_this_device(seed: int) -> None:
 
 def _generators() -> dict[str, Any]:
     kind = get_torch_device_type()
-    return {"cpu": torch} | ({kind: getattr(torch, kind)} if kind in (*GPU_TYPES, "mps") else {})
+    return {"cpu": torch} | (
+        {kind: getattr(torch, kind)} if kind in (*GPU_DEVICE_TYPES, "mps") else {}
+    )
 
 
-def random_state() -> dict[str, Any]:
+def get_random_state() -> dict[str, Any]:
     devices = {kind: module.get_rng_state() for kind, module in _generators().items()}
     # As plain values, which any later NumPy can read.
     algorithm, keys, *rest = np.random.get_state()
@@ -52,8 +54,8 @@ def restore_random_state(state: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def random_state_kept() -> Iterator[None]:
-    state = random_state()
+def preserve_random_state() -> Iterator[None]:
+    state = get_random_state()
     try:
         yield
     finally:

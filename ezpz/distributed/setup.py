@@ -16,17 +16,25 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 from ezpz import tp
-from ezpz.checkpoint.background import wait_for_checkpoint
-from ezpz.cluster.placement import get_rank, launchers_place
+from ezpz.checkpoint_io.background import wait_for_checkpoint
+from ezpz.cluster.rank_env import get_rank, rank_info_from_launcher
 from ezpz.common.errors import EzpzError, has_crashed, missing_extra_error
 from ezpz.common.processes import allow_open_files, open_files_needed
-from ezpz.distributed import mpi, tree, world
-from ezpz.distributed.devices import GPU_TYPES, get_torch_backend, seed_everything, select_device
-from ezpz.distributed.info import get_dist_info, print_dist_setup
-from ezpz.distributed.mesh import choose_timeout, group_timeout
-from ezpz.distributed.rendezvous import free_port, meeting_point
-from ezpz.distributed.schedule import close_schedules, serve_other_ranks
-from ezpz.distributed.seeds import seed_of_rank
+from ezpz.distributed import mpi, tcp_tree, world
+from ezpz.distributed.collective_schedule import (
+    close_collective_schedules,
+    join_pending_collectives,
+)
+from ezpz.distributed.devices import (
+    GPU_DEVICE_TYPES,
+    get_torch_backend,
+    seed_everything,
+    select_device,
+)
+from ezpz.distributed.job_info import get_dist_info, print_dist_setup
+from ezpz.distributed.process_groups import get_collective_timeout, set_collective_timeout
+from ezpz.distributed.rendezvous import agree_on_master_address, free_port
+from ezpz.distributed.seeds import seed_for_rank
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)
@@ -71,10 +79,10 @@ def setup_torch(
     device = select_device(device_id)
     _shield_workers()
     if timeout or not dist.is_initialized():
-        choose_timeout(timeout)
+        set_collective_timeout(timeout)
     if not dist.is_initialized():
         _check_one_world(rank, size)
-        _start_group(rank, size, local_size, device, port, group_timeout())
+        _start_group(rank, size, local_size, device, port, get_collective_timeout())
     place = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": size}
     os.environ.update({name: str(value) for name, value in place.items()})
     os.environ["LOCAL_WORLD_SIZE"] = str(local_size)
@@ -91,7 +99,7 @@ def setup_torch(
             data_parallel_backend=data_parallel_backend,
         )
     if seed is not None:
-        seed_everything(seed_of_rank(seed, rank, local_rank))
+        seed_everything(seed_for_rank(seed, rank, local_rank))
     available = max(size, world.get_world_size_total())
     logger.info('Using [%d / %d] available "%s" devices !!', size, available, device.type)
     if device.type == "cpu" and torch.mps.is_available() and not os.environ.get("TORCH_DEVICE"):
@@ -126,7 +134,7 @@ def _start_deepspeed() -> None:
 
 
 def _check_one_world(rank: int, size: int) -> None:
-    launched = launchers_place(os.environ)
+    launched = rank_info_from_launcher(os.environ)
     has_company = max(launched.size or 1, launched.local_size or 1) > 1 or launched.rank
     # `srun torchrun` starts a world of torchrun's own in each task.
     is_torchruns = "TORCHELASTIC_RUN_ID" in os.environ
@@ -167,7 +175,7 @@ def _start_group(
             f"torch {torch.__version__} has no {backend!r} backend; "
             "unset TORCH_BACKEND, or use an image built for this GPU"
         )
-    bound = device if device.type in GPU_TYPES and backend in ("nccl", "xccl") else None
+    bound = device if device.type in GPU_DEVICE_TYPES and backend in ("nccl", "xccl") else None
     if size == 1:
         # No socket, so that any number of single runs share a machine.
         store = HashStore()
@@ -181,7 +189,10 @@ def _start_group(
     allow_open_files(open_files_needed(2 * size))
     # One store for the life of the process: a second on the same port could race with the first.
     if not _stores:
-        with meeting_point(rank, size, local_size, port, timeout.total_seconds()) as (host, agreed):
+        with agree_on_master_address(rank, size, local_size, port, timeout.total_seconds()) as (
+            host,
+            agreed,
+        ):
             os.environ.update(MASTER_ADDR=host, MASTER_PORT=agreed)
             _stores.append(next(rendezvous("env://", rank, size, timeout=timeout))[0])
         _stores[0].set_timeout(timeout)
@@ -217,13 +228,13 @@ def cleanup() -> None:
         wait_for_checkpoint()
     # After a crash, the ranks' disagreement would hide the program's own error.
     if not (has_failed or has_crashed()):
-        with contextlib.suppress(tree.RankMissing):  # A rank that has ended needs no help.
-            serve_other_ranks("ezpz.cleanup()")
+        with contextlib.suppress(tcp_tree.RankMissing):  # A rank that has ended needs no help.
+            join_pending_collectives("ezpz.cleanup()")
     # A GPU backend would first wait for collectives that the other ranks may never finish.
     if not dist.is_initialized() or (has_failed and dist.get_backend() != "gloo"):
         return
     tp.destroy_tensor_parallel()
-    close_schedules()
+    close_collective_schedules()
     if not has_failed:  # A background save may yet need them.
-        tree.close_all()
+        tcp_tree.close_tcp_trees()
     dist.destroy_process_group()

@@ -1,23 +1,29 @@
-"""The size and shape of the job. All of it works before `setup_torch`."""
+"""Hostfiles for programs that start their own launchers. Rank 0 writes them."""
 
 import os
 import socket
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from ezpz.cluster.allocation import find_hosts
 from ezpz.cluster.gpus import detect_gpus
-from ezpz.cluster.placement import (
+from ezpz.cluster.hosts import read_hostfile
+from ezpz.cluster.rank_env import (
     get_rank,
-    is_slurm_task,
     known_world_size,
-    read_count,
-    read_place,
+    read_int_variable,
+    read_rank_info,
     started_by_mpi,
+    started_by_srun,
 )
-from ezpz.cluster.schedulers import active_scheduler
-from ezpz.cluster.sites import detect_site
+from ezpz.cluster.schedulers import active_scheduler, installed_scheduler, scheduler_with_job_id
+from ezpz.cluster.sites import built_in_sites, detect_site
+from ezpz.common.files import atomic_write
 from ezpz.distributed import mpi
+
+# MERGED ezpz.distributed.world
+# The size and shape of the job. All of it works before `setup_torch`.
 
 StrPath = str | os.PathLike[str]
 
@@ -39,7 +45,7 @@ def get_world_size(*, total: bool = False, in_use: bool = False) -> int:
     if (size := known_world_size()) is not None:
         return size
     # PALS exports no world size.
-    world = mpi.communicator() if started_by_mpi(os.environ) else None
+    world = mpi.mpi_world_communicator() if started_by_mpi(os.environ) else None
     return int(world.Get_size()) if world is not None else 1
 
 
@@ -53,13 +59,13 @@ def get_world_size_in_use() -> int:
 
 def get_local_rank() -> int:
     """Return this rank's number on its node."""
-    local_rank = read_place(os.environ).local_rank
+    local_rank = read_rank_info(os.environ).local_rank
     return get_rank() % ranks_per_node() if local_rank is None else local_rank
 
 
 def ranks_per_node() -> int:
     return (
-        read_place(os.environ).local_size
+        read_rank_info(os.environ).local_size
         or min(get_gpus_per_node(), get_world_size())
         or max(1, get_world_size() // get_num_nodes())
     )
@@ -68,9 +74,9 @@ def ranks_per_node() -> int:
 def get_gpus_per_node() -> int:
     """Return `NGPU_PER_HOST`, else the ranks per node, else the number of devices."""
     return (
-        read_count(os.environ, "NGPU_PER_HOST")
-        or read_place(os.environ).local_size
-        or read_count(os.environ, "SLURM_NTASKS_PER_NODE")
+        read_int_variable(os.environ, "NGPU_PER_HOST")
+        or read_rank_info(os.environ).local_size
+        or read_int_variable(os.environ, "SLURM_NTASKS_PER_NODE")
         or _device_count()
     )
 
@@ -88,18 +94,18 @@ def job_hosts(hostfile: StrPath | None = None) -> tuple[str, ...]:
 def get_num_nodes(hostfile: StrPath | None = None) -> int:
     """Return the number of hosts in `hostfile`, or else of those that the ranks run on."""
     if hostfile is None:
-        in_step = ["SLURM_STEP_NUM_NODES"] if is_slurm_task(os.environ) else []
-        if nodes := read_count(os.environ, "GROUP_WORLD_SIZE", *in_step):
+        in_step = ["SLURM_STEP_NUM_NODES"] if started_by_srun(os.environ) else []
+        if nodes := read_int_variable(os.environ, "GROUP_WORLD_SIZE", *in_step):
             return nodes
-        place = read_place(os.environ)
+        place = read_rank_info(os.environ)
         if place.size and place.local_size:
             return -(-place.size // place.local_size)
     return len(job_hosts(hostfile))
 
 
 def get_node_index() -> int:
-    in_step = ["SLURM_NODEID"] if is_slurm_task(os.environ) else []
-    index = read_count(os.environ, "GROUP_RANK", *in_step)
+    in_step = ["SLURM_NODEID"] if started_by_srun(os.environ) else []
+    index = read_int_variable(os.environ, "GROUP_RANK", *in_step)
     return get_rank() // ranks_per_node() if index is None else index
 
 
@@ -130,3 +136,41 @@ def get_active_jobid() -> str | None:
 
 def query_environment() -> dict[str, int]:
     return {"world_size": get_world_size(), "rank": get_rank(), "local_rank": get_local_rank()}
+
+
+# MERGED ezpz.distributed.hostfiles
+# Hostfiles for programs that start their own launchers. Rank 0 writes them.
+
+
+def get_nodes_from_hostfile(hostfile: StrPath) -> list[str]:
+    """Return each host once, in the file's order."""
+    return list(read_hostfile(Path(hostfile)).slots)
+
+
+def write_hostfile_from_list_of_hosts(hosts: Iterable[str], hostfile: StrPath = "hostfile") -> Path:
+    if get_rank() == 0:
+        with atomic_write(Path(hostfile), is_durable=False) as partial:
+            partial.write_text("".join(f"{host}\n" for host in hosts))
+    return Path(hostfile)
+
+
+def write_localhost_to_hostfile(hostfile: StrPath) -> Path:
+    """Write this machine's name."""
+    return write_hostfile_from_list_of_hosts([get_hostname()], hostfile)
+
+
+# MERGED from ezpz.configs
+
+_WITHOUT_SITE_FILE = {"Sirius": "PBS", "Sophia": "PBS"}
+
+
+def get_scheduler() -> str:
+    """Return "PBS", "SLURM" or "UNKNOWN", inside a job or not."""
+    if chosen := os.environ.get("EZPZ_SCHEDULER", "").upper():
+        return chosen if chosen in ("PBS", "SLURM") else "UNKNOWN"
+    if scheduler := scheduler_with_job_id(os.environ):
+        return scheduler.name.upper()
+    installed = installed_scheduler()
+    on_path = installed.name.upper() if installed else "UNKNOWN"
+    by_machine = {site.name: site.scheduler.name.upper() for site in built_in_sites()}
+    return (by_machine | _WITHOUT_SITE_FILE).get(get_machine(), on_path)

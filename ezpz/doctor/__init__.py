@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ezpz.common.errors import EzpzError
 
 
-class Check(NamedTuple):
+class DoctorCheck(NamedTuple):
     name: str
     status: str
     """ok, warning or error."""
@@ -13,7 +13,7 @@ class Check(NamedTuple):
     remedy: str | None = None
 
     @classmethod
-    def of(cls, name: str, error: EzpzError | str, status: str = "error") -> "Check":
+    def of(cls, name: str, error: EzpzError | str, status: str = "error") -> "DoctorCheck":
         """Split an error into its cause and its remedy."""
         cause, semicolon, remedy = str(error).rpartition("; ")
         return (

@@ -11,16 +11,15 @@ only builds need is in the `*_build` and `oci_clients` files, which nodes never 
 from __future__ import annotations
 
 import importlib
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ezpz.cluster.modules import load_env_modules
+from ezpz.cluster.sites.schema import Site
 from ezpz.common.commands import find_program
 from ezpz.common.errors import EzpzError, did_you_mean
-
-# Every agent imports this package, and one with no container needs no engine.
-if TYPE_CHECKING:
-    from ezpz.engines.base import Engine
-
+from ezpz.engines.base import Engine
 
 ENGINES = {
     "apptainer": "ezpz.engines.apptainer:Apptainer",
@@ -90,3 +89,19 @@ def find_unsquashfs() -> str:
     if not program:
         raise EzpzError("reading a SIF needs unsquashfs; install squashfs-tools")
     return program
+
+
+# MERGED from ezpz.launch.planning.prepare
+
+
+def find_site_engine(
+    site: Site | None, wanted: str | None, gpu_vendor: str | None = None
+) -> Engine:
+    """Find the engine, with the site's modules if it is not on PATH without them."""
+
+    def load_modules() -> None:
+        if site and site.container.modules:
+            os.environ.update(load_env_modules(site.container, os.environ))
+
+    wanted = wanted or os.environ.get("EZPZ_ENGINE") or (site.container.engine if site else None)
+    return find_engine(wanted, gpu_vendor, load_modules)

@@ -30,9 +30,9 @@ from ezpz.engines.base import (
 )
 
 if TYPE_CHECKING:
-    from ezpz.images.builder import Builder
-    from ezpz.images.commands import Progress
-    from ezpz.images.store import Image, Store
+    from ezpz.images.builder import ImageBuilder
+    from ezpz.images.steps import BuildProgress
+    from ezpz.store import SifImage, Store
 
 
 # Intel GPUs need only /dev/dri, which Apptainer leaves visible.
@@ -123,18 +123,18 @@ class Apptainer(Engine):
                 yield ContainerEntry(own, {"PYTHONNOUSERSITE": "1"}, notes=notes)
 
     def open_builder(
-        self, folder: Path, progress: "Progress", site_flags: Sequence[str] = ()
-    ) -> "Builder":
+        self, folder: Path, progress: "BuildProgress", site_flags: Sequence[str] = ()
+    ) -> "ImageBuilder":
         from ezpz.engines.apptainer_build import SandboxBuilder
 
         return SandboxBuilder(folder, self, progress, site_flags)
 
-    def pull(self, store: "Store", source: str, tag: str, transfer: RegistryTransfer) -> "Image":
+    def pull(self, store: "Store", source: str, tag: str, transfer: RegistryTransfer) -> "SifImage":
         from ezpz.engines import apptainer_build
 
         return apptainer_build.pull_sif(store, self, source, tag, transfer.scratch, transfer.env)
 
-    def push(self, image: "Image", target: str, transfer: RegistryTransfer) -> str:
+    def push(self, image: "SifImage", target: str, transfer: RegistryTransfer) -> str:
         from ezpz.engines import apptainer_build
 
         return f"{apptainer_build.push_sif(self, image, target, transfer.env)} has sha256:{image.sha256}"

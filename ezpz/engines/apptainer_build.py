@@ -18,12 +18,11 @@ from ezpz.common.errors import EzpzError, is_zstd_error
 from ezpz.common.files import remove_tree, work_folder
 from ezpz.engines import spython_call
 from ezpz.engines.base import ContainerSpec
-from ezpz.images.bases import REGISTRY_REMEDY, Base
-from ezpz.images.builder import RECIPE, Builder
-from ezpz.images.commands import SEE_MORE, Progress
-from ezpz.images.sif import unpack_argv
-from ezpz.images.sources import REMOTE
-from ezpz.images.store import Image, Store
+from ezpz.images.bases import REGISTRY_REMEDY, BaseImage
+from ezpz.images.builder import RECIPE_COMMAND, ImageBuilder
+from ezpz.images.steps import VERBOSE_REMEDY, BuildProgress
+from ezpz.sif import unsquashfs_command
+from ezpz.store import REGISTRY_URI, SifImage, Store
 
 if TYPE_CHECKING:
     from ezpz.engines.apptainer import Apptainer
@@ -53,11 +52,15 @@ def flags_for_builds(site_flags: Sequence[str]) -> list[str]:
     return kept
 
 
-class SandboxBuilder(Builder):
+class SandboxBuilder(ImageBuilder):
     """A builder that changes an image's files in a writable folder, Apptainer's sandbox."""
 
     def __init__(
-        self, folder: Path, engine: Apptainer, progress: Progress, site_flags: Sequence[str] = ()
+        self,
+        folder: Path,
+        engine: Apptainer,
+        progress: BuildProgress,
+        site_flags: Sequence[str] = (),
     ) -> None:
         super().__init__(folder, "apptainer", progress)
         self._site_flags = flags_for_builds(site_flags)
@@ -91,11 +94,11 @@ class SandboxBuilder(Builder):
         call = [sys.executable, "-P", spython_call.__file__, method, json.dumps(arguments)]
         return self.run(call, remedy)
 
-    def open_base(self, base: Base) -> str:
+    def open_base(self, base: BaseImage) -> str:
         if base.kind == "sif":
             # Not `apptainer build`: as root, it needs capabilities that many machines withhold.
             unsquashfs = self._engine.helper("unsquashfs")
-            self.run(unpack_argv(unsquashfs, Path(base.source), str(self._root)))
+            self.run(unsquashfs_command(unsquashfs, Path(base.source), str(self._root)))
         elif base.kind == "tarball":
             self._convert(self._unpack_tarball(base.source))
         elif base.kind == "uri":
@@ -136,13 +139,13 @@ class SandboxBuilder(Builder):
         self.run([self._engine.helper("unsquashfs"), *flags, "-excludes", layer, "dev/*"])
         self._current = self._root
 
-    def change(self, arguments: Sequence[str], remedy: str = SEE_MORE) -> None:
+    def change(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> None:
         flags = ["--writable"]
         if arguments[0] in ("apt-source", "system") and not self._engine.as_root:
             flags.append("--fakeroot")
         self._execute(arguments, remedy, *flags)
 
-    def run_recipe(self, arguments: Sequence[str], remedy: str = SEE_MORE) -> list[str]:
+    def run_recipe(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> list[str]:
         return self._execute(arguments, remedy)
 
     def _execute(self, arguments: Sequence[str], remedy: str, *flags: str) -> list[str]:
@@ -150,7 +153,7 @@ class SandboxBuilder(Builder):
             "execute",
             remedy,
             image=str(self._current),
-            command=[*RECIPE, *arguments],
+            command=[*RECIPE_COMMAND, *arguments],
             bind=[f"{self.context}:/mnt", "/etc/hosts"],
             options=[*self._engine.namespace_flags, *self._site_flags, *_ISOLATED, *flags],
         )
@@ -197,11 +200,13 @@ def _name_it_singularity(engine: Apptainer, folder: Path) -> Path:
 
 def pull_sif(
     store: Store, engine: Apptainer, source: str, tag: str, scratch: Path, env: Mapping[str, str]
-) -> Image:
+) -> SifImage:
     """Pull an image into the store. A name with no scheme is tried as a SIF, then as a Docker
     image.
     """
-    sources = [source] if REMOTE.fullmatch(source) else [f"oras://{source}", f"docker://{source}"]
+    sources = (
+        [source] if REGISTRY_URI.fullmatch(source) else [f"oras://{source}", f"docker://{source}"]
+    )
     with work_folder("builds", parent=scratch) as folder:
         # Its cache would keep a second copy in the home directory.
         argv = ["pull", "--force", "--disable-cache", str(folder / "image.sif")]
@@ -215,9 +220,9 @@ def pull_sif(
     )
 
 
-def push_sif(engine: Apptainer, image: Image, target: str, env: Mapping[str, str]) -> str:
+def push_sif(engine: Apptainer, image: SifImage, target: str, env: Mapping[str, str]) -> str:
     """Push a SIF to a registry unchanged, so that it keeps its digest. Return its address."""
-    if (match := REMOTE.fullmatch(target)) and match[1] != "oras":
+    if (match := REGISTRY_URI.fullmatch(target)) and match[1] != "oras":
         raise EzpzError(
             f"a SIF cannot be pushed as {match[1]}://; "
             f"write oras://{match[2]}, or add --engine docker"

@@ -22,9 +22,9 @@ from ezpz.common.commands import run_command
 from ezpz.common.errors import ZSTD_REMEDY, EzpzError, is_zstd_error
 
 if TYPE_CHECKING:
-    from ezpz.images.builder import Builder
-    from ezpz.images.commands import Progress
-    from ezpz.images.store import Image, Store
+    from ezpz.images.builder import ImageBuilder
+    from ezpz.images.steps import BuildProgress
+    from ezpz.store import SifImage, Store
 
 
 class Bind(NamedTuple):
@@ -220,7 +220,7 @@ class RegistryTransfer(NamedTuple):
 
     scratch: Path
     env: Mapping[str, str]
-    progress: "Progress"
+    progress: "BuildProgress"
 
 
 class Engine(ABC):
@@ -283,16 +283,16 @@ class Engine(ABC):
 
     @abstractmethod
     def open_builder(
-        self, folder: Path, progress: "Progress", site_flags: Sequence[str] = ()
-    ) -> "Builder":
+        self, folder: Path, progress: "BuildProgress", site_flags: Sequence[str] = ()
+    ) -> "ImageBuilder":
         """Return a builder of images. `site_flags` are those that the site gives every container."""
 
     @abstractmethod
-    def pull(self, store: "Store", source: str, tag: str, transfer: RegistryTransfer) -> "Image":
+    def pull(self, store: "Store", source: str, tag: str, transfer: RegistryTransfer) -> "SifImage":
         """Pull an image from a registry into ezpz's store, under a tag."""
 
     @abstractmethod
-    def push(self, image: "Image", target: str, transfer: RegistryTransfer) -> str:
+    def push(self, image: "SifImage", target: str, transfer: RegistryTransfer) -> str:
         """Push an image to a registry, and return a line that says where it went."""
 
     def bundled(self, tool: str) -> str | None:

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
-from ezpz.cluster.gpus import device_files
+from ezpz.cluster.gpus import gpu_device_files
 from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
 from ezpz.engines import oci
@@ -15,7 +15,7 @@ from ezpz.engines.oci import OciEngine
 
 if TYPE_CHECKING:
     from ezpz.engines.oci_clients import OciClient
-    from ezpz.images.commands import Commands
+    from ezpz.images.steps import StepRunner
 
 
 _ANSWER_SECONDS = 30
@@ -39,7 +39,7 @@ class Docker(OciEngine):
             engine.ipc_flag = Bind("/dev/shm").mount_flag()
         else:
             engine.user = f"{os.getuid()}:{os.getgid()}"
-            of_gpus = {file.stat().st_gid for file in device_files(gpu_vendor)}
+            of_gpus = {file.stat().st_gid for file in gpu_device_files(gpu_vendor)}
             engine.groups = sorted({*of_gpus, *os.getgroups()})
         return engine
 
@@ -49,7 +49,7 @@ class Docker(OciEngine):
             flags.append(Bind(oci.PASSWD_FILE, oci.PASSWD_FILE, "ro").mount_flag())
         return flags
 
-    def connect(self, commands: "Commands") -> "OciClient":
+    def connect(self, commands: "StepRunner") -> "OciClient":
         from ezpz.engines.oci_clients import DockerClient
 
         return DockerClient(commands)

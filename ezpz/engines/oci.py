@@ -33,9 +33,9 @@ from ezpz.engines.base import (
 
 if TYPE_CHECKING:
     from ezpz.engines.oci_clients import OciClient
-    from ezpz.images.builder import Builder
-    from ezpz.images.commands import Commands, Progress
-    from ezpz.images.store import Image, Store
+    from ezpz.images.builder import ImageBuilder
+    from ezpz.images.steps import BuildProgress, StepRunner
+    from ezpz.store import SifImage, Store
 
 
 _OTHER_GPUS = {
@@ -84,7 +84,7 @@ class OciEngine(Engine):
         """Return the flags of `run` that only this engine needs."""
 
     @abstractmethod
-    def connect(self, commands: "Commands") -> "OciClient":
+    def connect(self, commands: "StepRunner") -> "OciClient":
         """Return the client through which a build drives this engine."""
 
     def argv(self, spec: ContainerSpec) -> list[str]:
@@ -190,19 +190,19 @@ class OciEngine(Engine):
                 run_command([self.program, "rmi", *ours])
 
     def open_builder(
-        self, folder: Path, progress: "Progress", site_flags: Sequence[str] = ()
-    ) -> "Builder":
+        self, folder: Path, progress: "BuildProgress", site_flags: Sequence[str] = ()
+    ) -> "ImageBuilder":
         """Return a builder. It ignores `site_flags`: a committed image would keep what they set."""
         from ezpz.engines.oci_build import CommitBuilder
 
         return CommitBuilder(folder, self, progress)
 
-    def pull(self, store: "Store", source: str, tag: str, transfer: RegistryTransfer) -> "Image":
+    def pull(self, store: "Store", source: str, tag: str, transfer: RegistryTransfer) -> "SifImage":
         from ezpz.engines import oci_build
 
         return oci_build.pull_image(store, self, source, tag, transfer.scratch, transfer.progress)
 
-    def push(self, image: "Image", target: str, transfer: RegistryTransfer) -> str:
+    def push(self, image: "SifImage", target: str, transfer: RegistryTransfer) -> str:
         from ezpz.engines import oci_build
 
         return f"Pushed {oci_build.push_image(self, image, target, transfer.scratch, transfer.progress)}"

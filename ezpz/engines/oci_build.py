@@ -17,12 +17,12 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.files import work_folder
 from ezpz.engines import find_unsquashfs
 from ezpz.engines.oci_clients import BuildContainer
-from ezpz.images.bases import REGISTRY_REMEDY, Base
-from ezpz.images.builder import RECIPE, Builder
-from ezpz.images.commands import SEE_MORE, Progress
-from ezpz.images.layer import squashfs_flags
-from ezpz.images.sif import METADATA_NAME, unpack_argv, write_sif
-from ezpz.images.store import Image, Store
+from ezpz.images.bases import REGISTRY_REMEDY, BaseImage
+from ezpz.images.builder import RECIPE_COMMAND, ImageBuilder
+from ezpz.images.layers import squashfs_flags
+from ezpz.images.steps import VERBOSE_REMEDY, BuildProgress
+from ezpz.sif import METADATA_NAME, unsquashfs_command, write_sif
+from ezpz.store import SifImage, Store
 
 if TYPE_CHECKING:
     from ezpz.engines.oci import OciEngine
@@ -36,10 +36,10 @@ def _layer_name(layer: Path) -> str:
     return f"localhost/ezpz-layer:{layer.stem}"
 
 
-class CommitBuilder(Builder):
+class CommitBuilder(ImageBuilder):
     """A builder that runs each step in a Docker or Podman container, and commits the result."""
 
-    def __init__(self, folder: Path, engine: OciEngine, progress: Progress) -> None:
+    def __init__(self, folder: Path, engine: OciEngine, progress: BuildProgress) -> None:
         super().__init__(folder, engine.name, progress)
         self._engine, self.client = engine, engine.connect(self)
         self._current = ""
@@ -53,7 +53,7 @@ class CommitBuilder(Builder):
         for name in reversed(self._temporary):
             self.client.remove(name)
 
-    def open_base(self, base: Base) -> str:
+    def open_base(self, base: BaseImage) -> str:
         if base.kind == "uri":
             if not base.source.startswith("docker://"):
                 raise EzpzError(f"{self.engine_name} cannot read {base.source}; use Apptainer")
@@ -72,7 +72,7 @@ class CommitBuilder(Builder):
 
     def _repack(self, sif: str) -> Path:
         root, tarball = self.folder / "root", self.folder / "base.tar"
-        self.run(unpack_argv(find_unsquashfs(), Path(sif), str(root)))
+        self.run(unsquashfs_command(find_unsquashfs(), Path(sif), str(root)))
         self.run(
             ["tar", "-cf", tarball, "--numeric-owner", "--owner=0", "--group=0", "-C", root, "."]
         )
@@ -107,16 +107,18 @@ class CommitBuilder(Builder):
     def _step_of(self, argv: Sequence[str], user: str = "0:0") -> BuildContainer:
         return BuildContainer(self._current, argv, self.context, user, self._engine.limits)
 
-    def _commit(self, step: BuildContainer, remedy: str = SEE_MORE) -> None:
+    def _commit(self, step: BuildContainer, remedy: str = VERBOSE_REMEDY) -> None:
         name = self._new_name()
         self.client.run(step, remedy, commit_as=name)
         self._current = name
 
-    def change(self, arguments: Sequence[str], remedy: str = SEE_MORE) -> None:
-        self._commit(self._step_of([*RECIPE, *arguments]), remedy)
+    def change(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> None:
+        self._commit(self._step_of([*RECIPE_COMMAND, *arguments]), remedy)
 
-    def run_recipe(self, arguments: Sequence[str], remedy: str = SEE_MORE) -> list[str]:
-        return self.client.run(self._step_of([*RECIPE, *arguments], self._engine.user), remedy)
+    def run_recipe(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> list[str]:
+        return self.client.run(
+            self._step_of([*RECIPE_COMMAND, *arguments], self._engine.user), remedy
+        )
 
     def compress(self, flags: Sequence[str], layer: Path) -> Path:
         squashfs = self.squash(flags)
@@ -134,12 +136,14 @@ class CommitBuilder(Builder):
         (self.context / "base-variables.sh").write_text("".join(lines))
         squashfs = self.context / "layer.squashfs"
         squashfs.touch()  # So that the file belongs to the user, and not to root.
-        self.client.run(self._step_of(["/bin/sh", "/mnt/sif.sh", *flags]), SEE_MORE)
+        self.client.run(self._step_of(["/bin/sh", "/mnt/sif.sh", *flags]), VERBOSE_REMEDY)
         return squashfs
 
     def append(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
         inside = [f"/mnt/{path.relative_to(self.context)}" for path in (addition, squashfs)]
-        self.client.run(self._step_of(["mksquashfs", *inside, *flags], self._engine.user), SEE_MORE)
+        self.client.run(
+            self._step_of(["mksquashfs", *inside, *flags], self._engine.user), VERBOSE_REMEDY
+        )
         self._commit(self._step_of(["cp", "-dR", "--preserve=mode", f"{inside[0]}/.", "/"]))
 
     def use_image(self, sif: Path, metadata: Mapping[str, object]) -> None:
@@ -152,23 +156,23 @@ class CommitBuilder(Builder):
             )
         )
 
-    def restore(self, image: Image) -> None:
+    def restore(self, image: SifImage) -> None:
         if not self.client.inspect(self._engine.stored_name(image.sha256)):
             self.open_image(image)
             self.name_image(image)
 
-    def open_image(self, image: Image) -> None:
+    def open_image(self, image: SifImage) -> None:
         """Load one of the store's images into the engine, as an image that needs no ezpz to run."""
         with self.step(f"Loading {image.name} into {self.engine_name}"):
             name = self._engine.stored_name(image.sha256)
             if self.client.inspect(name):
                 self._current = name
             else:
-                self.open_base(Base("sif", str(image.path), image.sha256))
+                self.open_base(BaseImage("sif", str(image.path), image.sha256))
             if image.vendor:
                 self.use_image(image.path, image.metadata)
 
-    def name_image(self, image: Image) -> None:
+    def name_image(self, image: SifImage) -> None:
         # The first is the name that a launch looks for.
         for name in (self._engine.stored_name(image.sha256), image.name.lower()):
             self.client.tag(self._current, name)
@@ -186,7 +190,7 @@ def _plain_name(reference: str, engine: OciEngine) -> str:
 
 
 def push_image(
-    engine: OciEngine, image: Image, target: str, scratch: Path, progress: Progress
+    engine: OciEngine, image: SifImage, target: str, scratch: Path, progress: BuildProgress
 ) -> str:
     """Push one of the store's images to a registry as a Docker image, and return its address."""
     name = _plain_name(target, engine)
@@ -201,8 +205,8 @@ def push_image(
 
 
 def pull_image(
-    store: Store, engine: OciEngine, source: str, tag: str, scratch: Path, progress: Progress
-) -> Image:
+    store: Store, engine: OciEngine, source: str, tag: str, scratch: Path, progress: BuildProgress
+) -> SifImage:
     """Pull a Docker image that ezpz built from a registry, and store it as a SIF."""
     name = _plain_name(source, engine)
     with (
@@ -211,7 +215,7 @@ def pull_image(
     ):
         with builder.step(f"Pulling {name}"):
             builder.client.pull(name, _REMEDY)
-            builder.open_base(Base("docker", name, name))
+            builder.open_base(BaseImage("docker", name, name))
         labels = builder.labels()
         if METADATA_NAME not in labels:
             raise EzpzError(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from ezpz.common.commands import run_command
-from ezpz.images.commands import SEE_MORE, Commands
+from ezpz.images.steps import VERBOSE_REMEDY, StepRunner
 
 DEFAULT_COMMAND = 'CMD ["python3"]'
 WHOLE_IMAGE = "check that it is a whole Linux image"
@@ -62,7 +62,7 @@ def _loaded_name(lines: Sequence[str]) -> str:
 class DockerClient(OciClient):
     """Drives Docker through its Python SDK."""
 
-    def __init__(self, commands: Commands) -> None:
+    def __init__(self, commands: StepRunner) -> None:
         import docker
 
         self._commands = commands
@@ -71,7 +71,7 @@ class DockerClient(OciClient):
             self._api = docker.from_env(timeout=3600).api
 
     @contextlib.contextmanager
-    def _calling(self, remedy: str = SEE_MORE) -> Iterator[None]:
+    def _calling(self, remedy: str = VERBOSE_REMEDY) -> Iterator[None]:
         import docker
         import requests
 
@@ -157,7 +157,7 @@ class DockerClient(OciClient):
 class PodmanClient(OciClient):
     """Drives Podman through its command line."""
 
-    def __init__(self, program: str, commands: Commands) -> None:
+    def __init__(self, program: str, commands: StepRunner) -> None:
         self._program, self._commands = program, commands
 
     def _quietly(self, *arguments: str) -> str:

@@ -5,12 +5,11 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from ezpz.common.errors import EzpzError
-from ezpz.engines import oci
 from ezpz.engines.oci import OciEngine
 
 if TYPE_CHECKING:
     from ezpz.engines.oci_clients import OciClient
-    from ezpz.images.commands import Commands
+    from ezpz.images.steps import StepRunner
 
 
 class Podman(OciEngine):
@@ -23,7 +22,7 @@ class Podman(OciEngine):
         # Ranks join its namespaces directly, and then need the host's /proc.
         return ["--pid=host", "--group-add=keep-groups"]
 
-    def connect(self, commands: "Commands") -> "OciClient":
+    def connect(self, commands: "StepRunner") -> "OciClient":
         from ezpz.engines.oci_clients import PodmanClient
 
         return PodmanClient(self.program, commands)
@@ -39,7 +38,7 @@ class PodmanHpc(Podman):
 
     def has_image(self, name: str) -> bool:
         # Only a migrated image, which is read-only, is on every node.
-        listing = oci.self._run([self.program, "images", "--format=json", "--filter=readonly=true"])
+        listing = self._run([self.program, "images", "--format=json", "--filter=readonly=true"])
         images = json.loads(listing.stdout or "[]")
         spellings = _spellings(name)
         return any(
@@ -49,7 +48,7 @@ class PodmanHpc(Podman):
 
     def share(self, name: str) -> None:
         # It exits with 0 even if it fails.
-        result = oci.self._run([self.program, "migrate", name])
+        result = self._run([self.program, "migrate", name])
         if not self.has_image(name):
             cause = (
                 " ".join(result.stderr.replace("ERROR:root:", " ").split())[-200:] or "no message"

@@ -1,24 +1,127 @@
 """The FLOPs of one pass over random input, leaving the model as it was."""
 
 import contextlib
+import copy
+import functools
+import gc
 import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
+import torch._functorch.config
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.utils import _pytree as pytree
 
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.devices import current_device
-from ezpz.distributed.seeds import random_state_kept
-from ezpz.distributed.slots import reshard, unwrapped
+from ezpz.distributed.model_tensors import find_tensor_slots, reshard_model, unwrap_model
+from ezpz.distributed.seeds import preserve_random_state
 from ezpz.flops.counter import FlopCounter
-from ezpz.flops.fake_model import faked
 from ezpz.log import get_logger
+
+# MERGED ezpz.flops.fake_model
+# Lets a model run on fake tensors, which take no memory and need no other rank.
+
+_FSDPS_HOOKS = ("torch.distributed.fsdp", "ezpz.distributed")
+_CACHE = type(functools.cache(int))
+
+
+@contextlib.contextmanager
+def _with_fake_tensors(model: nn.Module, device: torch.device) -> Iterator[FakeTensorMode]:
+    """Inside, the model has fake tensors and no FSDP. Afterwards it is as it was.
+
+    The mode is not entered, so what the model makes from shapes alone, and may cache, is real.
+    """
+    # A kernel that is launched from Python must fail, and not get a null pointer.
+    with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        mode = FakeTensorMode(allow_non_fake_inputs=True)
+    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
+    sharded = {
+        m for unit in model.modules() if isinstance(unit, FSDPModule) for m in unit.modules()
+    }
+    try:
+        for own, _ in attributes:
+            own.update(_copy_containers(own, depth=4))
+            if type(own.get("forward")).__module__.startswith(_FSDPS_HOOKS):
+                del own["forward"]
+            for hooks in (own["_forward_pre_hooks"], own["_forward_hooks"]):
+                for key, hook in list(hooks.items()):
+                    if getattr(hook, "__module__", "").startswith(_FSDPS_HOOKS):
+                        del hooks[key]
+        for slot in find_tensor_slots(model):
+            is_sharded = slot.places[0][0] in sharded
+            tensor = slot.tensor
+            if slot.is_parameter or tensor.is_meta or isinstance(tensor, DTensor):
+                slot.put(_fake(mode, tensor, device, is_sharded, slot.is_parameter))
+            else:  # A buffer may steer the code, or be what a cached table is made from.
+                widens = is_sharded and tensor.is_floating_point()
+                slot.put(tensor.to(torch.float32 if widens else tensor.dtype, copy=True))
+        yield mode
+    finally:
+        for own, original in attributes:
+            own.clear()
+            own.update(original)
+        _clear_caches()
+        # Should a fake tensor be kept elsewhere, its next use is an error and not a fake result.
+        mode.allow_non_fake_inputs = False
+
+
+def _copy_containers(value: Any, depth: int) -> Any:
+    if not depth or not isinstance(value, dict | list | set):
+        return value
+    twin = copy.copy(value)
+    if not isinstance(twin, set):
+        for key, item in list(twin.items() if isinstance(twin, dict) else enumerate(twin)):
+            if isinstance(item, dict | list | set):
+                twin[key] = _copy_containers(item, depth - 1)
+    return twin
+
+
+def _clear_caches() -> None:
+    """Empty the `functools` caches that hold a fake tensor."""
+    for cache in (thing for thing in gc.get_objects() if type(thing) is _CACHE):
+        held = gc.get_referents(cache)
+        for _ in range(2):  # Its table, and a tuple of results in that.
+            held += gc.get_referents(*(one for one in held if type(one) in (dict, tuple, list)))
+        if any(type(one) is FakeTensor for one in held):
+            cache.cache_clear()
+
+
+def _fake(
+    mode: FakeTensorMode,
+    tensor: torch.Tensor,
+    device: torch.device,
+    is_sharded: bool,
+    is_parameter: bool,
+) -> torch.Tensor:
+    # FSDP would give all weights one type.
+    dtype = torch.float32 if is_sharded and tensor.is_floating_point() else tensor.dtype
+    placements = tensor.placements if isinstance(tensor, DTensor) else ()
+    if is_sharded and is_parameter:
+        # FSDP's dimensions come first and end with the one that shards. The rest split layers.
+        sharding = (n for n, placement in enumerate(placements) if not placement.is_replicate())
+        placements = placements[next(sharding, -1) + 1 :]
+    if not isinstance(tensor, DTensor) or not placements:
+        with mode:
+            return torch.empty(tensor.shape, dtype=dtype, device=device)
+    mesh = tensor.device_mesh
+    if len(placements) < mesh.ndim:
+        mesh = mesh[tuple(mesh.mesh_dim_names or ())[-len(placements) :]]
+    shape, _ = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
+    with mode:
+        local = torch.empty(shape, dtype=dtype, device=device)
+    return DTensor.from_local(local, mesh, placements, shape=tensor.shape, stride=tensor.stride())
+
+
+# MERGED ezpz.flops.estimate
+# The FLOPs of one pass over random input, leaving the model as it was.
 
 logger = get_logger(__name__)
 
@@ -56,7 +159,7 @@ def estimate_model_flops(
     and any other an error.
     """
     shape = torch.Size(input_shape)
-    model = unwrapped(model)
+    model = unwrap_model(model)
     embeddings = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)]
     # An embedding usually means token ids, but a vision model may have one for positions.
     vocabularies = [min(embeddings), None] if embeddings else [None]
@@ -67,9 +170,9 @@ def estimate_model_flops(
     device = torch.device(device or (current_device() if weight.is_meta else weight.device))
     failures: list[str] = []
     for count, vocabulary in itertools.product(passes, vocabularies):
-        reshard(model)
+        reshard_model(model)
         try:
-            with random_state_kept(), torch.set_grad_enabled(backward):
+            with preserve_random_state(), torch.set_grad_enabled(backward):
                 flops = count(model, shape, vocabulary, device)
         except torch.OutOfMemoryError:
             raise
@@ -119,7 +222,7 @@ def _sample(
 def _count_fake(
     model: nn.Module, shape: torch.Size, vocabulary: int | None, device: torch.device
 ) -> int:
-    with faked(model, device) as mode, _quiet():
+    with _with_fake_tensors(model, device) as mode, _quiet():
         # Token ids are small, and a model may look at them.
         with contextlib.nullcontext() if vocabulary else mode:
             sample = _sample(model, shape, vocabulary, device)
@@ -165,7 +268,7 @@ def _undisturbed(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        reshard(model)
+        reshard_model(model)
         if isinstance(model, FullyShardedDataParallel):
             model.zero_grad()
         for parameter, gradient in gradients:

@@ -8,16 +8,17 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
+from ezpz.common.step_counters import STEP_NAMES_BY_PREFERENCE
 from ezpz.history.dataset import NAN_FLAGS
-from ezpz.utils.counters import STEP_NAMES
-from ezpz.utils.text import STATISTICS, file_name, unique
+from ezpz.output_paths import claim_unique_name, safe_file_name
+from ezpz.utils.formatting import STATISTICS
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
-class Curve:
+class MetricCurve:
     """One metric over a run."""
 
     label: str
@@ -79,13 +80,13 @@ class Curve:
         return ""
 
 
-def curves_of(dataset: xr.Dataset, xkey: str | None) -> list[Curve]:
+def curves_from_dataset(dataset: xr.Dataset, xkey: str | None) -> list[MetricCurve]:
     variables: dict[str, NDArray[Any]] = {}
     lines: dict[str, tuple[Floats, Flags]] = {}
     labels: set[str] = set()
     for name in dataset.data_vars:
         if (variable := dataset.variables[name]).ndim and variable.size:
-            label = unique(str(variable.attrs.get("long_name", name)), labels, key=str)
+            label = claim_unique_name(str(variable.attrs.get("long_name", name)), labels, key=str)
             variables[label] = variable.transpose(..., "draw", missing_dims="ignore").values
             lines[label] = _line(variables[label], _logged_nan(dataset, variable))
     statistics: dict[str, dict[str, Floats]] = {}
@@ -104,7 +105,7 @@ def curves_of(dataset: xr.Dataset, xkey: str | None) -> list[Curve]:
     ]
     counters = [
         label
-        for name in ("step", *STEP_NAMES)
+        for name in ("step", *STEP_NAMES_BY_PREFERENCE)
         for label in sorted(axes, key=len)
         if label.rpartition("/")[2] == name
     ]
@@ -115,9 +116,14 @@ def curves_of(dataset: xr.Dataset, xkey: str | None) -> list[Curve]:
         central, present = lines[label]
         x, x_label = _x_axis(present, axes, candidates, [c for c in counters if c != label])
         x = x + skipped if x_label == "update" else x
-        stem, own_statistics = unique(file_name(label), taken), statistics.get(label, {})
+        stem, own_statistics = (
+            claim_unique_name(safe_file_name(label), taken),
+            statistics.get(label, {}),
+        )
         curves.append(
-            Curve(label, stem, x, x_label, values, own_statistics, central, present, bool(skipped))
+            MetricCurve(
+                label, stem, x, x_label, values, own_statistics, central, present, bool(skipped)
+            )
         )
     return curves
 
@@ -158,7 +164,7 @@ def _x_axis(
     return np.arange(len(present), dtype=float), "update"
 
 
-def thin(x: Floats, y: Floats, points: int) -> tuple[Floats, Floats]:
+def downsample_curve(x: Floats, y: Floats, points: int) -> tuple[Floats, Floats]:
     """Return about `points` finite points, keeping each stretch's extremes so that spikes show."""
     finite = np.isfinite(x) & np.isfinite(y)
     x, y = x[finite], y[finite]

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from ezpz._version import __version__
 from ezpz.common.errors import missing_extra_error
 from ezpz.common.files import atomic_write
-from ezpz.history.table import Piece, Table, labels_in
-from ezpz.utils.text import unique
+from ezpz.history.table import ColumnChunk, MetricsTable, strip_group_prefix
+from ezpz.output_paths import claim_unique_name
 
 FORMAT = 1
 NAN_FLAGS = "ancillary_variables"  # As in the CF conventions for netCDF.
@@ -23,7 +23,7 @@ _CLASSIC_NAME = re.compile(  # ASCII, and not the name of a type.
 )
 
 
-def make_dataset(table: Table, warmup: float | None, group: str | None = None) -> xr.Dataset:
+def make_dataset(table: MetricsTable, warmup: float | None, group: str | None = None) -> xr.Dataset:
     """One `draw` per update, NaN where an update lacked the key. A group drops its prefix.
 
     If a variable was given NaN as a value, its `ancillary_variables` attribute names a coordinate
@@ -35,9 +35,11 @@ def make_dataset(table: Table, warmup: float | None, group: str | None = None) -
     variables: dict[str, Any] = {}
     sizes: dict[str, int] = {}
     nan_flags: dict[str, NDArray[np.bool_]] = {}
-    for key, label in labels_in(group, columns).items():
+    for key, label in strip_group_prefix(group, columns).items():
         pieces = columns[key]
-        name = unique(re.sub(r"[/\x00-\x1f\ud800-\udfff]|^\.$|^$", "_", label), taken, key=str)
+        name = claim_unique_name(
+            re.sub(r"[/\x00-\x1f\ud800-\udfff]|^\.$|^$", "_", label), taken, key=str
+        )
         values = np.moveaxis(_fill(pieces, count)[skipped:], 0, -1)
         # The first vector names its dimension `chain`; one of another length needs its own.
         extra = [f"{name}_dim{axis}" for axis in range(values.ndim - 1)]
@@ -53,14 +55,14 @@ def make_dataset(table: Table, warmup: float | None, group: str | None = None) -
     shared: dict[bytes, str] = {}  # When a run diverges, most of its metrics do so together.
     for name, flags in nan_flags.items():
         if (pattern := flags.tobytes()) not in shared:
-            shared[pattern] = unique("logged_nan", taken, key=str)
+            shared[pattern] = claim_unique_name("logged_nan", taken, key=str)
             coordinates[shared[pattern]] = ("draw", flags)
         variables[name][2][NAN_FLAGS] = shared[pattern]
     attributes = {"format": FORMAT, "ezpz_version": __version__, "warmup_rows": skipped}
     return xr.Dataset(variables, coordinates, attributes)
 
 
-def make_datasets(table: Table, warmup: float | None) -> dict[str, xr.Dataset]:
+def make_datasets(table: MetricsTable, warmup: float | None) -> dict[str, xr.Dataset]:
     """Return a data set per group if there are several; else the one, under ""."""
     groups = table.groups()
     if len(groups) < 2:
@@ -80,7 +82,7 @@ def _storable(text: str) -> str:
     return re.sub(r"[\x00\ud800-\udfff]", "\ufffd", text)
 
 
-def _logged_nan(pieces: list[Piece], count: int) -> NDArray[np.bool_]:
+def _logged_nan(pieces: list[ColumnChunk], count: int) -> NDArray[np.bool_]:
     flags = np.zeros(count, bool)
     for piece in pieces:
         if piece.values.dtype.kind == "f":  # Not None, which says that there is no value.
@@ -88,7 +90,7 @@ def _logged_nan(pieces: list[Piece], count: int) -> NDArray[np.bool_]:
     return flags
 
 
-def _fill(pieces: list[Piece], count: int) -> NDArray[Any]:
+def _fill(pieces: list[ColumnChunk], count: int) -> NDArray[Any]:
     if any(isinstance(x, str) for p in pieces if p.values.dtype == object for x in p.values):
         texts = np.full(count, "", object)
         for piece in pieces:
@@ -140,7 +142,7 @@ def _as_classic(dataset: xr.Dataset) -> xr.Dataset:
     names = list(map(str, {**dataset.variables, **dataset.sizes}))
     taken = set(filter(_CLASSIC_NAME.fullmatch, names))
     renamed = {
-        name: unique("_" + re.sub(r"[^0-9A-Za-z_]", _code_of, name), taken, key=str)
+        name: claim_unique_name("_" + re.sub(r"[^0-9A-Za-z_]", _code_of, name), taken, key=str)
         for name in names
         if not _CLASSIC_NAME.fullmatch(name)
     }

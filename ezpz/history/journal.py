@@ -26,14 +26,13 @@ from ezpz.common.files import (
     create_locked_file,
     try_hold_lock,
 )
+from ezpz.common.step_counters import StepAxis
 from ezpz.common.text import MIB, open_bytes, read_lines
-from ezpz.history import index, records, rollback
-from ezpz.history.index import Block
-from ezpz.history.records import Position, Record, Series, Update
-from ezpz.history.scanning import Scanner
+from ezpz.history import journal_index, journal_lines, superseded
+from ezpz.history.journal_index import IndexBlock, JournalScanner
+from ezpz.history.journal_lines import JournalRecord, MetricsUpdate, SeriesKey, StepPosition
 from ezpz.log import get_logger
-from ezpz.utils.counters import StepAxis
-from ezpz.utils.identity import may_continue
+from ezpz.utils.run_identity import may_continue_runs
 
 logger = get_logger(__name__)
 
@@ -45,7 +44,7 @@ _SLOW_TRY_SECONDS, _PAUSE_FACTOR = 0.25, 20
 _BLOCKS_AT_ONCE = 4
 _LONGEST_TAIL = 30 * MIB
 
-_all: "weakref.WeakSet[Journal]" = weakref.WeakSet()
+_all: "weakref.WeakSet[MetricsJournal]" = weakref.WeakSet()
 
 
 @dataclass
@@ -54,9 +53,9 @@ class _Inherited:
 
     size: int = 0
     runs: set[str] = field(default_factory=set)
-    reached: dict[Series, Position] = field(default_factory=dict)
+    reached: dict[SeriesKey, StepPosition] = field(default_factory=dict)
     """How far each series got. It is dropped once this job has logged it."""
-    rows: collections.Counter[Series] = field(default_factory=collections.Counter)
+    rows: collections.Counter[SeriesKey] = field(default_factory=collections.Counter)
 
     file: IO[bytes] | None = None
     """Kept open, since its rows are read late, when another History may have moved the file."""
@@ -64,11 +63,11 @@ class _Inherited:
     @classmethod
     def read(cls, path: Path) -> "_Inherited":
         size = path.stat().st_size
-        blocks = index.read_index(path, size)
-        spans = index.spans_in(blocks)
+        blocks = journal_index.read_index(path, size)
+        spans = journal_index.step_ranges_in_blocks(blocks)
         reached = {key: span.most for key, span in spans.items()}
         rows = collections.Counter({key: span.rows for key, span in spans.items()})
-        return cls(size, index.runs_in(blocks), reached, rows)
+        return cls(size, journal_index.run_ids_in_blocks(blocks), reached, rows)
 
     def follow(self, file: IO[bytes]) -> None:
         """Take the rows from this file, which has replaced the last."""
@@ -91,7 +90,7 @@ class _Inherited:
     __del__ = close
 
 
-class Journal:
+class MetricsJournal:
     """Writes each update once, and creates nothing until the first.
 
     While the disk fails, updates wait in memory. Each step of writing one changes this object
@@ -99,7 +98,7 @@ class Journal:
     """
 
     def __init__(self, path: Path, is_named: bool, overwrite: bool) -> None:
-        self._waiting: collections.deque[Update] = collections.deque()
+        self._waiting: collections.deque[MetricsUpdate] = collections.deque()
         self._file: BinaryIO | None = None
         self.path = path.absolute()
         self._first_folder = self.path.parent
@@ -109,7 +108,7 @@ class Journal:
         self._written = self._last_length = self._unindexed_bytes = 0
         self._next_try = 0.0
         self._process = os.getpid()
-        self._first_updates: list[Update] | None = None if overwrite else []
+        self._first_updates: list[MetricsUpdate] | None = None if overwrite else []
         """Kept while the run may yet turn out to continue one in another file."""
         self._inherited = _Inherited()
         self._hold: HeldLock | None = None
@@ -123,7 +122,7 @@ class Journal:
     def unwritten(self) -> int:
         return len(self._waiting)
 
-    def write(self, update: Update) -> None:
+    def write(self, update: MetricsUpdate) -> None:
         """Append an update, after those that are waiting. A failing disk raises nothing."""
         self._waiting.append(update)
         if (started := time.monotonic()) < self._next_try:
@@ -140,9 +139,9 @@ class Journal:
             if (seconds := time.monotonic() - started) > _SLOW_TRY_SECONDS:
                 self._next_try = time.monotonic() + _PAUSE_FACTOR * seconds
 
-    def past(self) -> Iterator[Record]:
+    def past(self) -> Iterator[JournalRecord]:
         """Yield the rows of earlier jobs that this one has not superseded."""
-        return records.records_in(self._inherited.lines(self.path), self.path)
+        return journal_lines.decode_lines(self._inherited.lines(self.path), self.path)
 
     def axis(self, with_last: bool) -> StepAxis:
         """Return the trackers' axis after all of the run's updates, or after all but the last."""
@@ -150,7 +149,7 @@ class Journal:
         if not with_last:
             size -= 0 if waiting else self._last_length
             waiting = waiting[:-1]
-        blocks = index.read_index(self.path, size)
+        blocks = journal_index.read_index(self.path, size)
         axis = StepAxis(blocks[-1].axis if blocks else ())
         for update in waiting:
             if update.step is None:
@@ -178,22 +177,22 @@ class Journal:
             logger.info("%s can be written again, and has every update.", self.path)
         self._is_failing, self._next_try = False, 0
 
-    def _append(self, update: Update) -> None:
+    def _append(self, update: MetricsUpdate) -> None:
         if self._file is None:
             _tell_launch(self.path)
             # Unbuffered, so that a kill loses nothing.
             self._file = file = self.path.open("a+b", buffering=0)
             if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":
                 append_whole(file.fileno(), b"\n")
-        append_whole(self._file.fileno(), line := records.encode(update))
+        append_whole(self._file.fileno(), line := journal_lines.encode_line(update))
         self._last_length = len(line)
         self._unindexed_bytes += len(line)
-        if self._unindexed_bytes > _BLOCKS_AT_ONCE * index.BLOCK_BYTES:
+        if self._unindexed_bytes > _BLOCKS_AT_ONCE * journal_index.BLOCK_BYTES:
             self._unindexed_bytes = 0
             with contextlib.suppress(OSError, EzpzError):  # It only saves the next job time.
-                index.read_index(self.path)
+                journal_index.read_index(self.path)
 
-    def _others(self) -> list["Journal"]:
+    def _others(self) -> list["MetricsJournal"]:
         return [j for j in _all if j is not self and j._has_started and not j._has_moved]
 
     def _start(self) -> None:
@@ -225,15 +224,15 @@ class Journal:
         logger.warning("Another job is writing %s, so this one writes %s.", taken, self.path.name)
         self.has_rival, self._first_updates = True, None
 
-    def _join_earlier(self, update: Update) -> None:
+    def _join_earlier(self, update: MetricsUpdate) -> None:
         """Move into the file of the run that this one continues, if there is one."""
-        updates, keys = self._first_updates or [], records.series(update.metrics)
+        updates, keys = self._first_updates or [], journal_lines.series_keys(update.metrics)
         if len(updates) > _PRELUDE_UPDATES:
             self._first_updates = None
             return
         for written in updates:
-            keys -= records.series(written.metrics)
-        start = records.position(update.metrics, update.step)
+            keys -= journal_lines.series_keys(written.metrics)
+        start = journal_lines.step_position(update.metrics, update.step)
         if start is None or not keys or not (earlier := self._find_earlier(keys, start)):
             return
         self.close()
@@ -242,7 +241,7 @@ class Journal:
             with atomic_write(self.path, is_durable=False) as partial:
                 shutil.copyfile(earlier, partial)
                 inherited.follow(open_bytes(partial))
-            index.copy_index(earlier, self.path)
+            journal_index.copy_index(earlier, self.path)
             self._hold = try_hold_lock(self.path)
         elif held := try_hold_lock(earlier):
             inherited.follow(open_bytes(earlier))
@@ -254,7 +253,7 @@ class Journal:
         self._inherited, self._first_updates, self.has_new_past = inherited, None, True
         self._waiting.extendleft(reversed(updates))
 
-    def _find_earlier(self, keys: set[Series], start: Position) -> Path | None:
+    def _find_earlier(self, keys: set[SeriesKey], start: StepPosition) -> Path | None:
         """Return this run's last file that has these keys, if they began there before `start`."""
         pattern = glob.escape(self.path.name) if self._is_named else _AUTOMATIC_NAMES
         notes = self._first_folder.glob(f".{pattern}.moved")
@@ -262,33 +261,33 @@ class Journal:
         in_use = {self.path, *(other.path for other in self._others())}
         existing = filter(Path.is_file, {*self._first_folder.glob(pattern), *moved} - in_use)
         for path in sorted(existing, key=lambda file: file.stat().st_mtime, reverse=True):
-            blocks = index.read_index(path)
-            runs = index.runs_in(blocks)
-            if may_continue(runs) and (first := _first_with(keys, path, blocks)):
-                began = records.position_of(first)
+            blocks = journal_index.read_index(path)
+            runs = journal_index.run_ids_in_blocks(blocks)
+            if may_continue_runs(runs) and (first := _first_with(keys, path, blocks)):
+                began = journal_lines.record_position(first)
                 if began is None or began >= start:
                     return None
                 reached = max(span.most for block in blocks for span in block.spans_of(keys))
                 return None if not runs and _starts_over(start, reached) else path
         return None
 
-    def _resume(self, update: Update) -> None:
+    def _resume(self, update: MetricsUpdate) -> None:
         """Set aside the inherited rows that this update supersedes."""
         inherited = self._inherited
-        if not inherited.reached and may_continue(inherited.runs):
+        if not inherited.reached and may_continue_runs(inherited.runs):
             return
         # Key by key, so that an evaluation at step 0 does not supersede the training so far.
-        keys = records.series(update.metrics) & inherited.reached.keys()
-        start = records.position(update.metrics, update.step)
+        keys = journal_lines.series_keys(update.metrics) & inherited.reached.keys()
+        start = journal_lines.step_position(update.metrics, update.step)
         if not keys or start is None:
             # At first the run may still load a checkpoint, which gives it the file's identity.
-            if self._written >= _PRELUDE_UPDATES and not may_continue(inherited.runs):
+            if self._written >= _PRELUDE_UPDATES and not may_continue_runs(inherited.runs):
                 self._set_all_aside()
             return
         reached = max(inherited.reached[key] for key in keys)
         starts_over = not inherited.runs and _starts_over(start, reached)
         is_training = max(inherited.rows[key] for key in keys) == max(inherited.rows.values())
-        if not may_continue(inherited.runs) or (starts_over and is_training):
+        if not may_continue_runs(inherited.runs) or (starts_over and is_training):
             self._set_all_aside()
             return
         if reached >= start:
@@ -303,10 +302,12 @@ class Journal:
             del inherited.reached[key]
         self.has_new_past = True
 
-    def _undo_rollback(self, keys: set[Series], reached: Position, start: Position) -> None:
+    def _undo_rollback(
+        self, keys: set[SeriesKey], reached: StepPosition, start: StepPosition
+    ) -> None:
         """Take back the rows that a job set aside, if it rolled back and died before it saved."""
         aside = self._beside(".superseded")
-        if not (lines := rollback.displaced_lines(self.path, aside, keys, reached, start)):
+        if not (lines := superseded.find_lines_to_restore(self.path, aside, keys, reached, start)):
             return
         first, _ = lines[0]
         self._set_aside(keys, first)
@@ -323,7 +324,7 @@ class Journal:
         self.has_new_past = True
         logger.warning("%s held another run's metrics, now in *.superseded.", self.path)
 
-    def _set_aside(self, keys: set[Series] | None = None, start: Position = ()) -> bool:
+    def _set_aside(self, keys: set[SeriesKey] | None = None, start: StepPosition = ()) -> bool:
         """Move inherited lines to a file of their own, and return whether there were any.
 
         They are the damaged ones and those of `keys` from `start` on; without `keys`, all.
@@ -349,7 +350,7 @@ class Journal:
     def _rewrite_without(self, parts: list[range]) -> None:
         """The last part is empty, and marks the file's end."""
         start, size = parts[0].start, parts[-1].stop
-        if size - start <= _LONGEST_TAIL and start > _BLOCKS_AT_ONCE * index.BLOCK_BYTES:
+        if size - start <= _LONGEST_TAIL and start > _BLOCKS_AT_ONCE * journal_index.BLOCK_BYTES:
             _cut_from_tail(self.path, parts)  # Copying gigabytes would hold up every job.
             self._inherited.follow(open_bytes(self.path))
             return
@@ -389,7 +390,7 @@ class Journal:
         elif self.path.is_file() and not folder.samefile(self.path.parent):
             self._move_file(folder.absolute() / self.path.name)
         self._flush()
-        if self._inherited.size and not may_continue(self._inherited.runs):
+        if self._inherited.size and not may_continue_runs(self._inherited.runs):
             self._set_all_aside()
         self.close()
         self._hold = None
@@ -406,13 +407,13 @@ class Journal:
         with atomic_write(target, is_durable=False) as partial:
             shutil.copyfile(self.path, partial)
         source, self.path = self.path, target
-        index.copy_index(source, target)
+        journal_index.copy_index(source, target)
         if self._inherited.size:
             self._inherited.follow(open_bytes(target))
         _tell_launch(target)
         if not self._has_moved:  # An earlier `finalize` keeps its copy.
             source.unlink()
-            index.remove_index(source)
+            journal_index.remove_index(source)
         if not self._is_named and source.stem.startswith(source.parent.name):
             with contextlib.suppress(OSError):  # The folder that was made for it, if empty.
                 source.parent.rmdir()
@@ -439,10 +440,10 @@ class Journal:
             lost = f"{len(self._waiting)} updates could not be written to {self.path} ({error})"
             try:
                 with tempfile.NamedTemporaryFile(suffix=f"-{self.path.name}", delete=False) as file:
-                    file.writelines(map(records.encode, self._waiting))
+                    file.writelines(map(journal_lines.encode_line, self._waiting))
                 logger.error("%s; they are in %s:%s", lost, os.uname().nodename, file.name)
             except OSError:
-                lines = b"".join(map(records.encode, self._waiting)).decode()
+                lines = b"".join(map(journal_lines.encode_line, self._waiting)).decode()
                 logger.error("%s; here they are:\n%s", lost, lines)
             self._waiting.clear()
 
@@ -464,27 +465,29 @@ def _tell_launch(path: Path) -> None:
             note.write(os.fsencode(path) + b"\n")
 
 
-def _starts_over(start: Position, reached: Position) -> bool:
+def _starts_over(start: StepPosition, reached: StepPosition) -> bool:
     """Guess it, for a file that names no run. Programs count from 0 or from 1."""
     is_beginning = start[0] <= start[-1] <= 1
     return is_beginning and reached > (*start[:-1], start[-1] + 1)
 
 
-def _first_with(keys: set[Series], path: Path, blocks: list[Block]) -> Record | None:
+def _first_with(keys: set[SeriesKey], path: Path, blocks: list[IndexBlock]) -> JournalRecord | None:
     for block in blocks:
         if not keys.isdisjoint(block.spans):
             with path.open("rb") as file:
-                found = records.records_in(block.lines(file), path)
-            return next((one for one in found if keys & records.series(one["metrics"])), None)
+                found = journal_lines.decode_lines(block.lines(file), path)
+            return next(
+                (one for one in found if keys & journal_lines.series_keys(one["metrics"])), None
+            )
     return None
 
 
-def _repeats(path: Path, size: int, keys: set[Series], start: Position) -> list[range]:
+def _repeats(path: Path, size: int, keys: set[SeriesKey], start: StepPosition) -> list[range]:
     """Return where the damaged lines are, and those of `keys` from `start` on, up to `size`."""
     parts: list[range] = []
-    scanner = Scanner(path)
+    scanner = JournalScanner(path)
     with path.open("rb") as file:
-        for block in index.read_index(path, size):
+        for block in journal_index.read_index(path, size):
             if not block.is_damaged and all(span.most < start for span in block.spans_of(keys)):
                 continue
             found, leaving = scanner.scan(lines := block.lines(file))

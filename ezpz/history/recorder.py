@@ -12,29 +12,36 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ezpz.cluster.placement import get_rank
+from ezpz.cluster.rank_env import get_rank
 from ezpz.common.environment import read_positive_number
 from ezpz.common.errors import EzpzError, missing_extra_error
-from ezpz.configs import work_dir
+from ezpz.common.step_counters import StepAxis
 from ezpz.distributed.world import get_world_size
-from ezpz.history.environment import run_info
-from ezpz.history.journal import Journal
-from ezpz.history.records import Update, check_size, to_table
-from ezpz.history.table import Row, Table, group_of, labels_in, table_of_lists
+from ezpz.history.journal import MetricsJournal
+from ezpz.history.journal_lines import MetricsUpdate, check_update_size, records_to_table
+from ezpz.history.run_info import collect_run_info
+from ezpz.history.table import (
+    MetricsRow,
+    MetricsTable,
+    metric_group,
+    strip_group_prefix,
+    table_from_lists,
+)
 from ezpz.log import get_logger, json_log_path
-from ezpz.tracker import CSVBackend, Tracker
+from ezpz.output_paths import get_timestamp, safe_file_name, work_dir
+from ezpz.tracker import CSVBackend
+from ezpz.tracker.dispatch import Tracker
 from ezpz.tracker.setup import default_tracker
-from ezpz.utils.counters import StepAxis
-from ezpz.utils.identity import folder_name
-from ezpz.utils.measured import measured_keys
-from ezpz.utils.text import file_name, format_compact_summary, get_timestamp
-from ezpz.utils.values import flatten, to_config, to_host, to_metric
+from ezpz.utils.conversion import flatten_dict, tensors_to_cpu, to_config_dict, to_metric_value
+from ezpz.utils.formatting import format_compact_summary
+from ezpz.utils.measured_values import measured_keys
+from ezpz.utils.run_identity import run_folder_name
 
 if TYPE_CHECKING:
     import xarray as xr
 
-    from ezpz.history.artifacts import Written
-    from ezpz.history.statistics import Exchange
+    from ezpz.history.rank_statistics import StatisticsExchange
+    from ezpz.history.results import ResultFiles
 
 logger = get_logger(__name__)
 
@@ -53,25 +60,32 @@ def _wants_statistics(asked: bool | None) -> bool:
     return size <= _MAX_RANKS_FOR_STATISTICS if asked is None else asked
 
 
-def _plain(metrics: Mapping[str, Any]) -> Row:
+def _plain(metrics: Mapping[str, Any]) -> MetricsRow:
     if _NUMBERS.issuperset(map(type, metrics.values())) and set(map(type, metrics)) == {str}:
         return dict(metrics)
-    row = {key: to_metric(value) for key, value in to_host(flatten(metrics, "/")).items()}
-    check_size(row)
+    row = {
+        key: to_metric_value(value)
+        for key, value in tensors_to_cpu(flatten_dict(metrics, "/")).items()
+    }
+    check_update_size(row)
     return row
 
 
-def _find_exchange() -> "Exchange | None":
+def _find_exchange() -> "StatisticsExchange | None":
     dist = sys.modules.get("torch.distributed")
     if dist is None or not dist.is_initialized():
         return None
-    from ezpz.history.statistics import current_exchange
+    from ezpz.history.rank_statistics import current_statistics_exchange
 
-    return current_exchange()
+    return current_statistics_exchange()
 
 
 def _statistics(
-    exchange: "Exchange | None", caller: object, row: Row, step: int | None, timeout: float
+    exchange: "StatisticsExchange | None",
+    caller: object,
+    row: MetricsRow,
+    step: int | None,
+    timeout: float,
 ) -> dict[str, float]:
     if exchange is None:
         return {}
@@ -116,26 +130,28 @@ class History:
         self._report_enabled, self._config = report_enabled, config
         timings = [timings] if isinstance(timings, str) else timings
         self._timings = None if timings is None else tuple(timings)
-        self._own_rows, self._has_past = Table(), False
-        self._with_past: Table | None = None
+        self._own_rows, self._has_past = MetricsTable(), False
+        self._with_past: MetricsTable | None = None
         self._lists: dict[str, list[Any]] | None = None
         self._has_warned = False
-        self._exchange: Exchange | None = None
+        self._exchange: StatisticsExchange | None = None
 
-        folder = Path(report_dir or work_dir() / "outputs" / "history", folder_name() or self._id)
+        folder = Path(
+            report_dir or work_dir() / "outputs" / "history", run_folder_name() or self._id
+        )
         if outdir and not report_dir:
             folder = Path(outdir)
         path = Path(jsonl_path or folder / f"{self._id}.jsonl")
         if path.is_dir():
             raise ValueError(f"jsonl_path={str(path)!r} is a folder; name a file in it")
-        self._journal = Journal(path, bool(jsonl_path), jsonl_overwrite)
+        self._journal = MetricsJournal(path, bool(jsonl_path), jsonl_overwrite)
         self._is_rank_zero = get_rank() == 0
         self.tracker = tracker or default_tracker(project_name, backends, config, outdir)
         self._was_given_tracker = tracker is not None
         if isinstance(self.tracker, Tracker):
             self.tracker.follow(StepAxis(past=()))
         if tracker and config:
-            tracker.log_config(to_config(config))
+            tracker.log_config(to_config_dict(config))
         logger.info("Using History with distributed_history=%s", self.distributed_history)
 
     @property
@@ -154,7 +170,7 @@ class History:
         """Each group's values, without its prefix. Updates with no prefix are in ""."""
         lists = {group: self._table.lists(group) for group in self._table.groups()}
         return {
-            group: {label: own[key] for key, label in labels_in(group, own).items()}
+            group: {label: own[key] for key, label in strip_group_prefix(group, own).items()}
             for group, own in lists.items()
         }
 
@@ -173,16 +189,16 @@ class History:
             own = _plain(metrics)
             statistics = _statistics(exchange, self, own, step, self._timeout)
             row = own | statistics
-            self._keep(row, step, group_of(own))
+            self._keep(row, step, metric_group(own))
             if self._is_rank_zero:
                 marks = measured_keys(own), self._timings_in(own)
-                self._journal.write(Update(own, statistics, step, time.time(), *marks))
+                self._journal.write(MetricsUpdate(own, statistics, step, time.time(), *marks))
                 self._take_in_the_past(is_tracked=False)
                 if getattr(self.tracker, "is_active", True):
                     self._track(metrics, row, step, use_wandb, commit)
             return format_compact_summary(row, precision) if summarize else ""
 
-    def _timings_in(self, row: Row) -> list[str] | None:
+    def _timings_in(self, row: MetricsRow) -> list[str] | None:
         if self._timings is None:
             return None
         names = self._timings
@@ -206,17 +222,17 @@ class History:
             self._journal.has_new_past = False
 
     @property
-    def _table(self) -> Table:
+    def _table(self) -> MetricsTable:
         """All of the run's rows. Those of earlier jobs are read when they are first asked for."""
         if not self._has_past:
             return self._own_rows
         if self._with_past is None:
-            table = to_table(self._journal.past())
+            table = records_to_table(self._journal.past())
             table.extend(self._own_rows)
             self._with_past = table
         return self._with_past
 
-    def _keep(self, row: Row, step: int | None, group: str) -> None:
+    def _keep(self, row: MetricsRow, step: int | None, group: str) -> None:
         self._own_rows.append(row, step, group)
         if self._with_past is not None:
             self._with_past.append(row, step, group)
@@ -225,7 +241,7 @@ class History:
                 listed = value.tolist() if hasattr(value, "tolist") else value
                 self._lists.setdefault(key, []).append(listed)
 
-    def _join_ranks(self) -> "Exchange | None":
+    def _join_ranks(self) -> "StatisticsExchange | None":
         if not self.distributed_history:
             return None
         if exchange := _find_exchange():
@@ -238,7 +254,7 @@ class History:
     def _track(
         self,
         given: Mapping[str, Any],
-        row: Row,
+        row: MetricsRow,
         step: int | None,
         use_wandb: bool | None,
         commit: bool | None,
@@ -272,7 +288,7 @@ class History:
         _require_xarray()
         from ezpz.history.dataset import make_dataset
 
-        return make_dataset(self._table if data is None else table_of_lists(data), warmup)
+        return make_dataset(self._table if data is None else table_from_lists(data), warmup)
 
     def get_grouped_datasets(self, warmup: float | None = 0.0) -> "dict[str, xr.Dataset]":
         """Return a data set for each of `groups`."""
@@ -308,23 +324,23 @@ class History:
         It returns the data set, or one per group if there are several.
         """
         _require_xarray()
-        from ezpz.history.artifacts import Options, write_artifacts
         from ezpz.history.dataset import make_datasets
+        from ezpz.history.results import ResultOptions, write_results
 
-        now = folder_name() or get_timestamp()
-        folder = Path(outdir or Path("outputs", file_name(run_name or f"History-{now}"), now))
+        now = run_folder_name() or get_timestamp()
+        folder = Path(outdir or Path("outputs", safe_file_name(run_name or f"History-{now}"), now))
         journal = None
         if self._is_rank_zero:  # First, since a resume may have been waiting for room on the disk.
             with self._explaining(folder):
                 folder.mkdir(parents=True, exist_ok=True)
                 journal = self._journal.move_to(folder)
             self._take_in_the_past(is_tracked=True)
-        table = self._table if data is None else table_of_lists(data)
+        table = self._table if data is None else table_from_lists(data)
         datasets = make_datasets(table, warmup) if dataset is None else {"": dataset}
         if self._is_rank_zero:
             if self._journal.has_rival and not dataset_fname:
                 dataset_fname = self._journal.path.stem
-            options = Options(
+            options = ResultOptions(
                 *(dataset_fname, save, plot, self._report_enabled, verbose, title, xkey),
                 max_lines=num_chains,
                 scatter=tplot_type == "scatter",
@@ -332,12 +348,12 @@ class History:
                 line_options=plot_kwargs or {},
                 figure_options=subplots_kwargs or {},
             )
-            info = run_info(self._config, timings, env_info)
+            info = collect_run_info(self._config, timings, env_info)
             if self._exchange:
                 info["Slow ranks"] = self._exchange.slow_ranks()
             with self._explaining(folder):
                 _link_log(folder)
-                written = write_artifacts(folder, self._id, datasets, info, options)
+                written = write_results(folder, self._id, datasets, info, options)
                 written.files |= {"metrics": journal} if journal else {}
                 self._finish_tracker(folder, written)
         return datasets if len(datasets) > 1 else datasets[""]
@@ -354,7 +370,7 @@ class History:
                 f"cannot write the results to {folder} ({error.strerror or error}); {remedy}"
             ) from error
 
-    def _finish_tracker(self, folder: Path, written: "Written") -> None:
+    def _finish_tracker(self, folder: Path, written: "ResultFiles") -> None:
         for key, image in written.images.items():
             self.tracker.log_image(key, image)
         self.tracker.log_artifacts(written.files)
@@ -384,7 +400,7 @@ def _link_log(folder: Path) -> None:
 
 
 def _log_summary(
-    exchange: "Exchange | None",
+    exchange: "StatisticsExchange | None",
     caller: object,
     metrics: Mapping[str, Any],
     timeout: float,

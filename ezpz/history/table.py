@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ezpz.utils.values import to_metric
+from ezpz.utils.conversion import to_metric_value
 
-Row = dict[str, Any]
+MetricsRow = dict[str, Any]
 
 _SCALARS = frozenset({float, int, bool})
 _LARGEST_EXACT_INT = 2**53
@@ -35,19 +35,19 @@ class _Shape:
 
 
 @dataclass(frozen=True)
-class Piece:
+class ColumnChunk:
     """Some values of one key, and the numbers of the rows that they are from."""
 
     rows: NDArray[np.intp]
     values: NDArray[Any]
 
 
-def group_of(keys: Iterable[str]) -> str:
+def metric_group(keys: Iterable[str]) -> str:
     """The first key with a slash names the group."""
     return next((key.partition("/")[0] for key in keys if "/" in key), "")
 
 
-def labels_in(group: str | None, keys: Collection[str]) -> dict[str, str]:
+def strip_group_prefix(group: str | None, keys: Collection[str]) -> dict[str, str]:
     """Return each key's name within a group: without the prefix, unless another key is that."""
     labels = {key: key.removeprefix(f"{group}/") if group else key for key in keys}
     return {key: key if label in keys else label for key, label in labels.items()}
@@ -60,7 +60,7 @@ def _kind(value: Any) -> tuple[type, tuple[int, ...]] | None:
     return (type(value), ()) if type(value) in _SCALARS and is_exact else None
 
 
-class Table:
+class MetricsTable:
     def __init__(self) -> None:
         self._shapes: list[_Shape] = []
         self._index: dict[tuple[Any, ...], int] = {}
@@ -69,7 +69,7 @@ class Table:
     def __len__(self) -> int:
         return len(self._order)
 
-    def append(self, row: Row, step: int | None, group: str) -> None:
+    def append(self, row: MetricsRow, step: int | None, group: str) -> None:
         values = list(row.values())
         types = tuple(map(type, values))
         is_plain = _SCALARS.issuperset(types) and not any(
@@ -91,7 +91,7 @@ class Table:
                 shape.others.append(tuple(row[key] for key in shape.other_keys))
         self._order.append(number)
 
-    def extend(self, other: "Table") -> None:
+    def extend(self, other: "MetricsTable") -> None:
         numbers = []
         for signature, shape in zip(other._index, other._shapes, strict=True):
             if signature not in self._index:
@@ -101,7 +101,7 @@ class Table:
             self._shapes[numbers[-1]].others.extend(shape.others)
         self._order.extend(map(numbers.__getitem__, other._order))
 
-    def _add_shape(self, row: Row, has_step: bool, group: str) -> int:
+    def _add_shape(self, row: MetricsRow, has_step: bool, group: str) -> int:
         numeric = {key: kind for key, value in row.items() if (kind := _kind(value))}
         others = tuple(key for key in row if key not in numeric)
         return self._add(_Shape(group, has_step, numeric, others, tuple(row)))
@@ -115,22 +115,24 @@ class Table:
     def groups(self) -> list[str]:
         return list(dict.fromkeys(shape.group for shape in self._shapes))
 
-    def columns(self, group: str | None = None) -> tuple[int, dict[str, list[Piece]], list[Piece]]:
+    def columns(
+        self, group: str | None = None
+    ) -> tuple[int, dict[str, list[ColumnChunk]], list[ColumnChunk]]:
         """Return the number of rows, each key's values, and the steps; of one group or of all."""
         order = np.array(self._order, np.intp)
         chosen = np.array([group in (None, shape.group) for shape in self._shapes], bool)
         order = order[chosen[order]]
         ends = np.cumsum(np.bincount(order, minlength=len(self._shapes)))
         rows_by_shape = np.split(np.argsort(order, kind="stable"), ends)
-        columns: dict[str, list[Piece]] = {}
-        steps: list[Piece] = []
+        columns: dict[str, list[ColumnChunk]] = {}
+        steps: list[ColumnChunk] = []
         for shape, rows in zip(self._shapes, rows_by_shape, strict=False):
             if len(rows):
                 values = dict(_unpack(shape, len(rows)))
                 for key in shape.keys:
-                    columns.setdefault(key, []).append(Piece(rows, values[key]))
+                    columns.setdefault(key, []).append(ColumnChunk(rows, values[key]))
                 if shape.has_step:
-                    steps.append(Piece(rows, values[None]))
+                    steps.append(ColumnChunk(rows, values[None]))
         return len(order), columns, steps
 
     def lists(self, group: str | None = None) -> dict[str, list[Any]]:
@@ -175,9 +177,11 @@ def _unpack(shape: _Shape, count: int) -> Iterator[tuple[str | None, NDArray[Any
         yield key, np.array([others[position] for others in shape.others], object)
 
 
-def table_of_lists(lists: Mapping[str, Iterable[Any]]) -> Table:
-    columns = {str(key): [to_metric(value) for value in values] for key, values in lists.items()}
-    table = Table()
+def table_from_lists(lists: Mapping[str, Iterable[Any]]) -> MetricsTable:
+    columns = {
+        str(key): [to_metric_value(value) for value in values] for key, values in lists.items()
+    }
+    table = MetricsTable()
     for index in range(max(map(len, columns.values()), default=0)):
         table.append({k: v[index] for k, v in columns.items() if index < len(v)}, None, "")
     return table

@@ -11,9 +11,9 @@ from typing import Literal, NamedTuple
 
 from ezpz.common.commands import find_program
 from ezpz.common.errors import EzpzError
-from ezpz.images.commands import Commands
-from ezpz.images.recipe import CONTAINERS
-from ezpz.images.store import Store, expand_user, sha256_of
+from ezpz.images.recipe import CONTAINERS_DIR
+from ezpz.images.steps import StepRunner
+from ezpz.store import Store, expand_user, sha256_of
 
 REGISTRY_REMEDY = (
     "check the name and https_proxy; with no registry in reach, "
@@ -25,7 +25,7 @@ _FILE_NAME = re.compile(r"^[./~]|\.(sif|tar|tgz|tar\.\w+)$")
 _TRANSPORT = re.compile(r"\w+://|(docker-daemon|docker-archive|oci-archive|oci):")
 
 
-class Base(NamedTuple):
+class BaseImage(NamedTuple):
     kind: Literal[
         "uri",
         "docker",
@@ -42,7 +42,7 @@ class Base(NamedTuple):
     identity: str
     """What the image records as its base, and the layer cache is keyed by. Never a path."""
 
-    def fetch(self, commands: Commands, engine: str) -> "Base":
+    def fetch(self, commands: StepRunner, engine: str) -> "BaseImage":
         """Return the same base, as a file if `engine` cannot read it where it is."""
         file = commands.folder / "base.tar"
         if self.kind == "gone":
@@ -52,16 +52,16 @@ class Base(NamedTuple):
             )
         if self.kind == "debootstrap":
             _bootstrap(commands, file)
-            return Base("tarball", str(file), self.identity)
+            return BaseImage("tarball", str(file), self.identity)
         if self.kind in ("docker", "podman") and not engine.startswith(self.kind):
             commands.run(
                 [find_program(self.kind) or self.kind, "save", "--output", file, self.source]
             )
-            return Base("docker-archive", str(file), self.identity)
+            return BaseImage("docker-archive", str(file), self.identity)
         return self
 
 
-def _bootstrap(commands: Commands, tarball: Path) -> None:
+def _bootstrap(commands: StepRunner, tarball: Path) -> None:
     # Ordinary users have no sbin on their PATH.
     tool = find_program("mmdebstrap", "debootstrap") or shutil.which("/usr/sbin/debootstrap")
     if not tool:
@@ -71,7 +71,7 @@ def _bootstrap(commands: Commands, tarball: Path) -> None:
     if os.getuid() != 0:
         _require_subuid_range()
     commands.run(
-        ["sh", CONTAINERS / "bootstrap.sh", tool, _DEBIAN_RELEASE, tarball],
+        ["sh", CONTAINERS_DIR / "bootstrap.sh", tool, _DEBIAN_RELEASE, tarball],
         f"check this machine's route to Debian's mirrors (http_proxy), {_OTHER_BASES}",
     )
 
@@ -90,11 +90,11 @@ def _require_subuid_range() -> None:
         )
 
 
-def parse_base(text: str, store: Store) -> Base:
+def parse_base_image(text: str, store: Store) -> BaseImage:
     if text == "debootstrap":
-        return Base("debootstrap", "", f"debootstrap:{_DEBIAN_RELEASE}")
+        return BaseImage("debootstrap", "", f"debootstrap:{_DEBIAN_RELEASE}")
     if image := store.find(text):
-        return Base("sif", str(image.path), f"sha256:{image.sha256}")
+        return BaseImage("sif", str(image.path), f"sha256:{image.sha256}")
     path = expand_user(text)
     if path.is_file():
         return _file_base(path.resolve())
@@ -109,19 +109,21 @@ def parse_base(text: str, store: Store) -> Base:
     if transport == "ezpz":  # In a registry, that name is a stranger's.
         raise EzpzError(f"the store has no image {text}; see `ezpz image list`")
     source = text if _TRANSPORT.match(text) else f"docker://{text}"
-    return Base("uri", source, source)
+    return BaseImage("uri", source, source)
 
 
-def base_with_identity(identity: str) -> Base:
+def base_image_from_identity(identity: str) -> BaseImage:
     if identity.startswith("sha256:"):
-        return Base("gone", "", identity)
-    return Base("debootstrap" if identity.startswith("debootstrap") else "uri", identity, identity)
+        return BaseImage("gone", "", identity)
+    return BaseImage(
+        "debootstrap" if identity.startswith("debootstrap") else "uri", identity, identity
+    )
 
 
-def _file_base(path: Path) -> Base:
+def _file_base(path: Path) -> BaseImage:
     identity = f"sha256:{sha256_of(path)}"
     if path.suffix == ".sif":
-        return Base("sif", str(path), identity)
+        return BaseImage("sif", str(path), identity)
     names: set[str] = set()
     if tarfile.is_tarfile(path):  # tar itself also reads zstd, which tarfile does not.
         try:
@@ -130,19 +132,19 @@ def _file_base(path: Path) -> Base:
         except (tarfile.TarError, EOFError) as error:
             raise EzpzError(f"the base {path} is damaged ({error}); copy it again") from None
     if "manifest.json" in names:
-        return Base("docker-archive", str(path), identity)
+        return BaseImage("docker-archive", str(path), identity)
     if "oci-layout" in names:
-        return Base("oci-archive", str(path), identity)
+        return BaseImage("oci-archive", str(path), identity)
     if names and not any(name.partition("/")[0] == "etc" for name in names):
         raise EzpzError(f"{path} has no /etc; name a tarball of a root file system")
-    return Base("tarball", str(path), identity)
+    return BaseImage("tarball", str(path), identity)
 
 
-def _local_image(name: str) -> Base | None:
+def _local_image(name: str) -> BaseImage | None:
     if (docker := find_program("docker")) and (image_id := _image_id(docker, name)):
-        return Base("docker", image_id, image_id)
+        return BaseImage("docker", image_id, image_id)
     if (podman := find_program("podman")) and (image_id := _image_id(podman, name)):
-        return Base("podman", image_id, f"sha256:{image_id}")
+        return BaseImage("podman", image_id, f"sha256:{image_id}")
     return None
 
 

@@ -15,38 +15,44 @@ from ezpz._version import __version__
 from ezpz.common.errors import ZSTD_REMEDY, EzpzError
 from ezpz.common.files import free_bytes, nearest_existing, work_folder
 from ezpz.common.output import list_briefly
-from ezpz.images import layer as layers
-from ezpz.images.bases import Base, base_with_identity, parse_base
-from ezpz.images.builder import Builder, OpenBuilder
-from ezpz.images.commands import Progress
-from ezpz.images.contents import changes, describe_changes
-from ezpz.images.freezing import choose_files
-from ezpz.images.lock import GPUS_KEY, Lock, locked_recipe, read_lock, record_build
-from ezpz.images.nvcc import architectures
-from ezpz.images.overlay import Overlay, check_local_files
-from ezpz.images.package_metadata import NeedsNewerPython
-from ezpz.images.pins import read_pins, write_pins
-from ezpz.images.project import editable
-from ezpz.images.project.reading import Project
+from ezpz.images import layers
+from ezpz.images.bases import BaseImage, base_image_from_identity, parse_base_image
+from ezpz.images.builder import ImageBuilder, OpenBuilder
+from ezpz.images.contents import describe_changes, diff_mappings
+from ezpz.images.package_sources import NeedsNewerPython
 from ezpz.images.recipe import (
     DEFAULT_BASE,
-    PACKAGE,
+    EZPZ_PACKAGE_DIR,
     RUNTIME_LOCK,
     Recipe,
-    digest_of,
+    combined_sha256,
+    ezpz_package_files,
+    format_pins,
     load_recipe,
-    python_of_base,
-    runtime_files,
+    parse_pins,
+    python_of_base_image,
 )
-from ezpz.images.sif import METADATA_FORMAT, write_sif
-from ezpz.images.store import Image, Store, check_tag
-from ezpz.images.uv_build_settings import read_uv_builds
+from ezpz.images.source_builds import choose_cuda_architectures
+from ezpz.images.steps import BuildProgress
+from ezpz.project import install
+from ezpz.project.config import Project, read_uv_build_settings
+from ezpz.project.freeze import choose_files_to_freeze
+from ezpz.project.install import ProjectInstaller, check_local_packages
+from ezpz.project.lock import (
+    CUDA_ARCHITECTURES_KEY,
+    ProjectLock,
+    locked_recipe,
+    read_lock,
+    record_build_in_lock,
+)
+from ezpz.sif import METADATA_FORMAT, write_sif
+from ezpz.store import SifImage, Store, check_image_tag
 
-_HOOK_FINDER = PACKAGE / "node/hook/ezpz-hook.pth"
+_HOOK_FINDER = EZPZ_PACKAGE_DIR / "node/hook/ezpz-hook.pth"
 
 
 @dataclass(frozen=True)
-class Order:
+class BuildRequest:
     """What to build: a vendor's plain image, or a project's."""
 
     what: str | Project
@@ -64,18 +70,18 @@ class Order:
     """For a plain image. A project's is in its lock."""
 
 
-class Build:
+class ImageBuild:
     """Refuses a bad order when it is made. The store's images change only at the very end."""
 
-    def __init__(self, store: Store, order: Order) -> None:
+    def __init__(self, store: Store, order: BuildRequest) -> None:
         self._store, self._order = store, order
         self._project = order.what if isinstance(order.what, Project) else None
-        self._lock: Lock | None = None
+        self._lock: ProjectLock | None = None
         self._left_out: list[str] = []
-        self._files = {Path("ezpz", name): file for name, file in runtime_files().items()}
+        self._files = {Path("ezpz", name): file for name, file in ezpz_package_files().items()}
         if project := self._project:
             self._lock = read_lock(project)
-            check_local_files(project, self._lock)
+            check_local_packages(project, self._lock)
             self._recipe = locked_recipe(project, self._lock)
             locked = self._recipe.torch
             if order.torch not in (None, locked, locked.partition("+")[0]):
@@ -84,7 +90,7 @@ class Build:
                     f'write torch = "{order.torch}" in ezpz.toml, and run `ezpz lock`'
                 )
             if order.freeze:
-                frozen, self._left_out = choose_files(project.root, project.freeze_also)
+                frozen, self._left_out = choose_files_to_freeze(project.root, project.freeze_also)
                 self._files |= {"env" / name: file for name, file in frozen.items()}
         elif order.freeze:
             raise EzpzError(
@@ -97,25 +103,25 @@ class Build:
             raise EzpzError(f"--compression {order.compression} is not offered; use zstd or gzip")
         self._compression = order.compression or "zstd"
         self._tag = order.tag or f"{project.name if project else 'ezpz'}:{self._recipe.vendor}"
-        check_tag(self._tag)
+        check_image_tag(self._tag)
         self._system = list(project.system if project else ())
         self._about_project = project and {"name": project.name, "is_frozen": order.freeze}
 
-    def current(self) -> Image | None:
+    def current(self) -> SifImage | None:
         """Return the stored image if only another base or engine would change it. This is quick."""
         earlier = self._store.find(self._tag)
         return earlier if earlier and earlier.metadata.get("sources") == self._sources() else None
 
-    def _earlier(self) -> Image | None:
+    def _earlier(self) -> SifImage | None:
         return next((image for image in self._store.images() if image.name == self._tag), None)
 
     def run(
         self,
         open_builder: OpenBuilder,
         scratch: Path,
-        progress: Progress,
+        progress: BuildProgress,
         warn: Callable[[str], None],
-    ) -> tuple[Image, bool]:
+    ) -> tuple[SifImage, bool]:
         """Return the image, and whether it had to be built."""
         if self._left_out:
             warn(
@@ -135,12 +141,12 @@ class Build:
 
     def _run_on(
         self,
-        base: Base,
+        base: BaseImage,
         open_builder: OpenBuilder,
         scratch: Path,
-        progress: Progress,
+        progress: BuildProgress,
         warn: Callable[[str], None],
-    ) -> tuple[Image, bool]:
+    ) -> tuple[SifImage, bool]:
         sources = self._sources()
         self._store.require_writable()
         self._store.make_folder(self._store.cache / "layers")
@@ -150,21 +156,23 @@ class Build:
         ):
             self._fit_compression(builder, warn)
             plain, layer = self._layer_files(base, builder.engine_name)
-            inputs = digest_of([layer.name.encode(), sources.encode()])
+            inputs = combined_sha256([layer.name.encode(), sources.encode()])
             earlier = self._earlier()
             if self._order.use_cache and earlier and earlier.metadata.get("inputs") == inputs:
                 builder.restore(earlier)
                 return earlier, False
             self._provide_layer(builder, base, plain, layer, scratch)
-            facts = layers.read_facts(builder)
+            facts = layers.read_layer_info(builder)
             found = self._compare_with_earlier(facts, earlier, warn)
             overlay = None
             if self._project and self._lock:
                 cache = (self._store.cache if self._order.use_cache else folder) / "compiled"
-                overlay = Overlay(builder, self._project, layer, facts, cache)
+                overlay = ProjectInstaller(builder, self._project, layer, facts, cache)
                 overlay.install(self._lock, self._recipe, warn)
                 if facts.cuda and overlay.has_compiled and not self._project.cuda_architectures:
-                    found[GPUS_KEY] = architectures(self._project, self._lock)
+                    found[CUDA_ARCHITECTURES_KEY] = choose_cuda_architectures(
+                        self._project, self._lock
+                    )
             has_own_nvcc = (builder.context / "addition/env/cuda/bin/nvcc").exists()
             metadata = self._metadata(base, facts, has_own_nvcc) | {
                 "engine": builder.engine_name,
@@ -172,7 +180,7 @@ class Build:
                 "sources": sources,
             }
             if self._recipe.vendor in ("cuda", "rocm"):
-                metadata["architectures"] = layers.read_torchs_architectures(builder)
+                metadata["architectures"] = layers.read_torch_gpu_architectures(builder)
             sif = _assemble(builder, layer, self._files, metadata)
             with builder.step("Testing the image"):
                 builder.run_recipe(["self-test", self._recipe.vendor])
@@ -180,13 +188,13 @@ class Build:
                     overlay.check_imports(self._lock, warn)
             with builder.step("Storing the image"):
                 builder.name_image(image := self._store.add(sif, self._tag))
-        layers.forget_unused(layer.parent)
+        layers.remove_unused_layers(layer.parent)
         if self._project and self._lock and found.keys() - self._lock.built.keys():
             with contextlib.suppress(PermissionError):  # Someone else's checkout.
-                record_build(self._project, self._lock, found | self._lock.built)
+                record_build_in_lock(self._project, self._lock, found | self._lock.built)
         return image, True
 
-    def _fit_compression(self, builder: Builder, warn: Callable[[str], None]) -> None:
+    def _fit_compression(self, builder: ImageBuilder, warn: Callable[[str], None]) -> None:
         if self._compression == "gzip" or builder.reads_zstd():
             return
         if self._order.compression:
@@ -194,7 +202,7 @@ class Build:
         warn("this engine cannot read zstd, so the image gets gzip, which packs slower")
         self._compression = "gzip"
 
-    def _choose_base(self) -> Base:
+    def _choose_base(self) -> BaseImage:
         named = self._order.base or (self._project and self._project.base)
         python = self._project and self._project.python
         default = self._recipe.base
@@ -206,14 +214,14 @@ class Build:
         identity = stored.metadata.get("base") if stored and self._order.keeps_base else None
         is_default = identity and re.fullmatch(r"docker://python:[\d.]+-slim-bookworm", identity)
         if identity and not named and not (python and is_default):
-            return base_with_identity(identity)
-        return parse_base(named or default, self._store)
+            return base_image_from_identity(identity)
+        return parse_base_image(named or default, self._store)
 
-    def _choose_python(self, base: Base) -> None:
+    def _choose_python(self, base: BaseImage) -> None:
         """A base that is known to have the project's Python shares the plain image's layer."""
         if not (self._project and self._project.python):
             return
-        has = python_of_base(base.identity)
+        has = python_of_base_image(base.identity)
         plain = self._store.find(f"ezpz:{self._recipe.vendor}")
         if plain and plain.metadata.get("base") == base.identity:
             has = ".".join(plain.metadata.get("python", "").split(".")[:2]) or has
@@ -222,10 +230,10 @@ class Build:
                 python=self._project.python, insists_on_python=True
             )
 
-    def _layer_files(self, base: Base, engine: str) -> tuple[Path, Path]:
+    def _layer_files(self, base: BaseImage, engine: str) -> tuple[Path, Path]:
         """Return the vendor's layer, and the one with the project's system packages, if any."""
         key = self._recipe.layer_key(base.identity, platform.machine(), self._compression, engine)
-        extended = digest_of(map(str.encode, [key, *self._system])) if self._system else key
+        extended = combined_sha256(map(str.encode, [key, *self._system])) if self._system else key
         folder, vendor = self._store.cache / "layers", self._recipe.vendor
         return folder / f"{vendor}-{key}.squashfs", folder / f"{vendor}-{extended}.squashfs"
 
@@ -235,37 +243,39 @@ class Build:
         if (project := self._project) and self._lock:
             gpus = list(project.cuda_architectures)
             if project.vendor == "cuda" and (project.compile or project.build.packages):
-                gpus = architectures(project, self._lock).split(";")
+                gpus = choose_cuda_architectures(project, self._lock).split(";")
             base = project.base and Path(project.base).name
             settings = [project.python, project.nvcc, gpus, base, self._system]
-            texts += [json.dumps(settings), editable.inputs(project.root)]
-            texts.append(json.dumps(read_uv_builds(project.root)))
+            texts += [json.dumps(settings), install.metadata_settings_json(project.root)]
+            texts.append(json.dumps(read_uv_build_settings(project.root)))
         files = (
             os.fsencode(name) + b"\0" + file.read_bytes()
             for name, file in sorted(self._files.items())
         )
-        return digest_of([*map(str.encode, texts), *files])
+        return combined_sha256([*map(str.encode, texts), *files])
 
     def _provide_layer(
-        self, builder: Builder, base: Base, plain: Path, layer: Path, scratch: Path
+        self, builder: ImageBuilder, base: BaseImage, plain: Path, layer: Path, scratch: Path
     ) -> None:
         store, compression = self._store, self._compression
         is_cold = not (self._order.use_cache and builder.has_layer(plain))
         is_ready = not is_cold and builder.has_layer(layer)
         _check_space(scratch, store, self._recipe, layer if is_ready else None)
         if is_cold:
-            layers.build_layer(
+            layers.build_dependency_layer(
                 builder, self._recipe, base, compression, store.home / "locks", plain
             )
         if self._system and not is_ready:
-            layers.extend_layer(builder, plain, self._system, compression, layer)
+            layers.add_system_packages(builder, plain, self._system, compression, layer)
         for used in (plain, layer):
             with contextlib.suppress(PermissionError):  # Another user's.
                 used.touch()
         builder.use_layer(layer)
 
-    def _metadata(self, base: Base, facts: layers.Facts, has_own_nvcc: bool) -> dict[str, object]:
-        lock = self._lock or Lock(write_pins(facts.pins), {})
+    def _metadata(
+        self, base: BaseImage, facts: layers.LayerInfo, has_own_nvcc: bool
+    ) -> dict[str, object]:
+        lock = self._lock or ProjectLock(format_pins(facts.pins), {})
         sycl = facts.pins.get("intel-sycl-rt")
         is_digest = base.identity.startswith("sha256:")
         return {
@@ -287,10 +297,10 @@ class Build:
         }
 
     def _compare_with_earlier(
-        self, facts: layers.Facts, earlier: Image | None, warn: Callable[[str], None]
+        self, facts: layers.LayerInfo, earlier: SifImage | None, warn: Callable[[str], None]
     ) -> dict[str, str]:
         """Return what a lock cannot choose beforehand, for a first build to record in it."""
-        shared = read_pins(RUNTIME_LOCK.read_text())
+        shared = parse_pins(RUNTIME_LOCK.read_text())
         wheels = (
             {}
             if self._recipe.torch_lock
@@ -313,7 +323,7 @@ class Build:
                 )
         system = {name: version for name, version in before.items() if ":" not in name}
         now = facts.system_packages | ({"(base)": facts.base_digest} if facts.base_digest else {})
-        moved = {k: v for k, v in changes(system, now).items() if all(v)}
+        moved = {k: v for k, v in diff_mappings(system, now).items() if all(v)}
         if moved:
             warn(f"system packages have moved on: {', '.join(describe_changes(moved))}")
         return now | wheels
@@ -335,7 +345,7 @@ def _check_space(scratch: Path, store: Store, recipe: Recipe, cached: Path | Non
 
 
 def _assemble(
-    builder: Builder, layer: Path, files: Mapping[Path, Path], metadata: Mapping[str, object]
+    builder: ImageBuilder, layer: Path, files: Mapping[Path, Path], metadata: Mapping[str, object]
 ) -> Path:
     """Append /ezpz and /env to a copy of the layer, which leaves the rest as it is, compressed."""
     with builder.step("Adding ezpz"):

@@ -13,13 +13,13 @@ from typing import Self
 
 import uv
 
-from ezpz.images.bases import Base
-from ezpz.images.commands import SEE_MORE, Commands, Progress
-from ezpz.images.recipe import CONTAINERS, SCRIPTS
-from ezpz.images.store import Image
-from ezpz.images.wheels import ONLY_WHEELS, TARGET_PROBE, Downloader
+from ezpz.images.bases import BaseImage
+from ezpz.images.download import ONLY_WHEELS, TARGET_PROBE, WheelDownloader
+from ezpz.images.recipe import CONTAINERS_DIR, RECIPE_SCRIPTS
+from ezpz.images.steps import VERBOSE_REMEDY, BuildProgress, StepRunner
+from ezpz.store import SifImage
 
-RECIPE = ("/bin/sh", "/mnt/recipe.sh")
+RECIPE_COMMAND = ("/bin/sh", "/mnt/recipe.sh")
 _PROXY = re.compile(r"(https?|no)_proxy", re.IGNORECASE)
 
 
@@ -28,24 +28,24 @@ def proxy_variables() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if _PROXY.fullmatch(name)}
 
 
-class Builder(Commands, ABC):
+class ImageBuilder(StepRunner, ABC):
     """It holds one file system at a time: a base that is being changed, a layer, or an image."""
 
-    def __init__(self, folder: Path, engine_name: str, progress: Progress) -> None:
+    def __init__(self, folder: Path, engine_name: str, progress: BuildProgress) -> None:
         super().__init__(folder, progress)
         self.engine_name = engine_name
         self.context = folder / "context"
         """The one host folder that the recipe sees, as /mnt."""
         (self.context / "tmp").mkdir(parents=True)
-        for name in SCRIPTS:
-            shutil.copyfile(CONTAINERS / name, self.context / name)
+        for name in RECIPE_SCRIPTS:
+            shutil.copyfile(CONTAINERS_DIR / name, self.context / name)
         proxies = (f"{k}={shlex.quote(v)}" for k, v in proxy_variables().items())
         (self.context / "proxy.sh").write_text("".join(f"export {line}\n" for line in proxies))
 
-    def downloader(self) -> Downloader:
-        return Downloader(self, self.run_recipe(["run", "-c", TARGET_PROBE])[-1])
+    def downloader(self) -> WheelDownloader:
+        return WheelDownloader(self, self.run_recipe(["run", "-c", TARGET_PROBE])[-1])
 
-    def provide_uv(self, downloader: Downloader) -> None:
+    def provide_uv(self, downloader: WheelDownloader) -> None:
         if sys.platform == "linux":
             shutil.copy(uv.find_uv_bin(), self.context / "uv")
         else:
@@ -59,7 +59,7 @@ class Builder(Commands, ABC):
         return True
 
     @abstractmethod
-    def open_base(self, base: Base) -> str:
+    def open_base(self, base: BaseImage) -> str:
         """Start changing a base. For a registry's image, return its digest."""
 
     @abstractmethod
@@ -67,7 +67,7 @@ class Builder(Commands, ABC):
         """Start changing a copy of a layer."""
 
     @abstractmethod
-    def change(self, arguments: Sequence[str], remedy: str = SEE_MORE) -> None:
+    def change(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> None:
         """Run a step of the recipe as root, and keep what it did."""
 
     @abstractmethod
@@ -81,7 +81,7 @@ class Builder(Commands, ABC):
     def use_layer(self, layer: Path) -> None: ...
 
     @abstractmethod
-    def run_recipe(self, arguments: Sequence[str], remedy: str = SEE_MORE) -> list[str]:
+    def run_recipe(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> list[str]:
         """Run a step that writes only to /mnt, and return its last lines."""
 
     @abstractmethod
@@ -91,10 +91,10 @@ class Builder(Commands, ABC):
     @abstractmethod
     def use_image(self, sif: Path, metadata: Mapping[str, object]) -> None: ...
 
-    def restore(self, image: Image) -> None:
+    def restore(self, image: SifImage) -> None:
         """Put back what `name_image` left in the engine, if it is gone."""
 
-    def name_image(self, image: Image) -> None: ...
+    def name_image(self, image: SifImage) -> None: ...
 
     def __enter__(self) -> Self:
         return self
@@ -102,4 +102,4 @@ class Builder(Commands, ABC):
     def __exit__(self, *_: object) -> None: ...
 
 
-OpenBuilder = Callable[[Path, Progress], Builder]
+OpenBuilder = Callable[[Path, BuildProgress], ImageBuilder]

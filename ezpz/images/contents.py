@@ -14,8 +14,8 @@ from typing import NamedTuple
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import shared_write, work_folder
 from ezpz.common.text import read_json, read_text
-from ezpz.images.sif import unpack_argv
-from ezpz.images.store import Image, sha256_of
+from ezpz.sif import unsquashfs_command
+from ezpz.store import SifImage, sha256_of
 
 _MEMO_FORMAT = 1
 # The engine's own metadata, and the files that it binds the node's over. The manual lists them.
@@ -26,7 +26,7 @@ _LEFT_OUT = re.compile(
 _DIST_INFO = re.compile(r"(?:.*-packages|/env|/ezpz)/([^/-]+)-([^/]+)\.dist-info")
 
 
-class Contents(NamedTuple):
+class ImageContents(NamedTuple):
     entries: Mapping[str, str]
     """By path: the kind, the mode, and a file's SHA-256 or a link's target."""
     system_packages: Mapping[str, str]
@@ -45,16 +45,20 @@ class Contents(NamedTuple):
         return {found[1].lower(): found[2] for found in map(_DIST_INFO.fullmatch, paths) if found}
 
 
-def read_contents(
-    image: Image, cache: Path, scratch: Path, unsquashfs: Callable[[], str], trust_memo: bool = True
-) -> Contents:
+def read_image_contents(
+    image: SifImage,
+    cache: Path,
+    scratch: Path,
+    unsquashfs: Callable[[], str],
+    trust_memo: bool = True,
+) -> ImageContents:
     """It takes as long as unpacking the image, so the answer is kept."""
     memo = cache / "contents" / f"{image.sha256}-{_MEMO_FORMAT}.json"
     if trust_memo:
         with contextlib.suppress(OSError, ValueError, TypeError):
-            return Contents(*read_json(memo))
+            return ImageContents(*read_json(memo))
     with work_folder("builds", parent=scratch) as folder:
-        argv = unpack_argv(unsquashfs(), image.path, str(folder / "root"))
+        argv = unsquashfs_command(unsquashfs(), image.path, str(folder / "root"))
         result = subprocess.run(argv, capture_output=True, errors="replace", umask=0)
         if result.returncode:
             cause = (result.stderr.strip().splitlines() or ["no message"])[0]
@@ -69,9 +73,9 @@ def read_contents(
     return contents
 
 
-def read_tree(root: Path) -> Contents:
+def read_tree(root: Path) -> ImageContents:
     entries = {path: entry for path, entry in _walk(root, "") if not _LEFT_OUT.fullmatch(path)}
-    return Contents(entries, read_system_packages(root))
+    return ImageContents(entries, read_system_packages(root))
 
 
 def _walk(root: Path, folder: str) -> Iterator[tuple[str, str]]:
@@ -105,7 +109,7 @@ def read_system_packages(root: Path) -> dict[str, str]:
     }
 
 
-def changes(old: Mapping[str, object], new: Mapping[str, object]) -> dict[str, list[object]]:
+def diff_mappings(old: Mapping[str, object], new: Mapping[str, object]) -> dict[str, list[object]]:
     """Return each name that differs with both its values, of which None means absent."""
     names = sorted(old.keys() | new.keys())
     return {

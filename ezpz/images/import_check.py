@@ -24,7 +24,7 @@ def _modules(package: str) -> list[str]:
     return [name for name in names if name.lower() == package.replace("-", "_")] or names
 
 
-def check(modules: list[str]) -> dict[str, dict[str, str]]:
+def try_imports(modules: list[str]) -> dict[str, dict[str, str]]:
     """Return for each module that fails its error, and the program that it missed, if any."""
     failures = {}
     lacking: list[str] = []
@@ -50,5 +50,7 @@ def check(modules: list[str]) -> dict[str, dict[str, str]]:
 
 
 if __name__ == "__main__":
-    found = check(["torch", *(name for package in sys.argv[1:] for name in _modules(package))])
+    found = try_imports(
+        ["torch", *(name for package in sys.argv[1:] for name in _modules(package))]
+    )
     Path("/mnt/imports.json").write_text(json.dumps(found))

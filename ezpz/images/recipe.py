@@ -1,14 +1,17 @@
-"""The inputs of a build: the scripts in containers/ and a vendor's files in envs/."""
+"""Lock files, which are pip's requirement files with every version and hash."""
 
 import hashlib
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ezpz.common.errors import EzpzError
+
+# MERGED ezpz.images.recipe
+# The inputs of a build: the scripts in containers/ and a vendor's files in envs/.
 
 DEFAULT_BASE = "python:3.11-slim-bookworm"
 _PYTORCH_INDEX = "https://download.pytorch.org/whl"
@@ -23,13 +26,13 @@ _LAYER_REVISION = 2
 
 TORCH_VERSION = r"\d+\.\d+\.\d+(\+[\w.]+)?"
 
-PACKAGE = Path(__file__).parents[1]
+EZPZ_PACKAGE_DIR = Path(__file__).parents[1]
 # A wheel has these folders inside the package; a checkout has them beside it.
-_DATA = PACKAGE if (PACKAGE / "envs").is_dir() else PACKAGE.parent
-CONTAINERS = _DATA / "containers"
-ENVS = _DATA / "envs"
-RUNTIME_LOCK = ENVS / "runtime.lock"
-SCRIPTS = ("recipe.sh", "environment.sh", "sif.sh")
+_DATA = EZPZ_PACKAGE_DIR if (EZPZ_PACKAGE_DIR / "envs").is_dir() else EZPZ_PACKAGE_DIR.parent
+CONTAINERS_DIR = _DATA / "containers"
+ENVS_DIR = _DATA / "envs"
+RUNTIME_LOCK = ENVS_DIR / "runtime.lock"
+RECIPE_SCRIPTS = ("recipe.sh", "environment.sh", "sif.sh")
 """Those in containers/ that run inside an image."""
 
 
@@ -65,12 +68,12 @@ class Recipe(NamedTuple):
 
     def layer_key(self, *more: str) -> str:
         """Return a hash of everything that decides the dependency layer."""
-        files = (RUNTIME_LOCK, *(CONTAINERS / name for name in SCRIPTS))
+        files = (RUNTIME_LOCK, *(CONTAINERS_DIR / name for name in RECIPE_SCRIPTS))
         texts = (*more, repr(self), str(_LAYER_REVISION))
-        return digest_of([*(text.encode() for text in texts), *map(Path.read_bytes, files)])
+        return combined_sha256([*(text.encode() for text in texts), *map(Path.read_bytes, files)])
 
 
-class CudaBuild(NamedTuple):
+class TorchCudaBuild(NamedTuple):
     """One of PyTorch's builds for NVIDIA's GPUs."""
 
     torch: str
@@ -79,7 +82,7 @@ class CudaBuild(NamedTuple):
     architectures: Sequence[str]
 
 
-def python_of_base(name: str) -> str | None:
+def python_of_base_image(name: str) -> str | None:
     """Return the Python that a base's name promises."""
     if official := re.search(r"(?:^|/)python:(3\.\d+)", name):
         return official[1]
@@ -91,13 +94,13 @@ def python_of_base(name: str) -> str | None:
 
 
 def known_vendors() -> list[str]:
-    return sorted(file.stem for file in ENVS.glob("*.toml"))
+    return sorted(file.stem for file in ENVS_DIR.glob("*.toml"))
 
 
 def _read_settings(vendor: str) -> dict[str, Any]:
     if vendor not in known_vendors():
         raise EzpzError(f"there is no recipe for {vendor!r}; choose {', '.join(known_vendors())}")
-    return tomllib.loads((ENVS / f"{vendor}.toml").read_text(encoding="utf-8"))
+    return tomllib.loads((ENVS_DIR / f"{vendor}.toml").read_text(encoding="utf-8"))
 
 
 def torch_by_toolkit(vendor: str) -> dict[str, str]:
@@ -105,9 +108,9 @@ def torch_by_toolkit(vendor: str) -> dict[str, str]:
     return dict(_read_settings(vendor).get("toolkits", {}))
 
 
-def cuda_builds() -> list[CudaBuild]:
+def torch_cuda_builds() -> list[TorchCudaBuild]:
     """Return those that ezpz chooses among, the default first."""
-    return [CudaBuild(**build) for build in _read_settings("cuda")["builds"]]
+    return [TorchCudaBuild(**build) for build in _read_settings("cuda")["builds"]]
 
 
 def load_recipe(vendor: str, torch: str | None = None) -> Recipe:
@@ -120,24 +123,77 @@ def load_recipe(vendor: str, torch: str | None = None) -> Recipe:
     if suffix:
         recipe = recipe._replace(torch_index=f"{recipe.torch_index.rpartition('/')[0]}/{suffix}")
     wanted = "+".join(filter(None, [version, suffix or recipe.torch.partition("+")[2]]))
-    lock = ENVS / f"{vendor}.lock"
+    lock = ENVS_DIR / f"{vendor}.lock"
     is_locked = wanted == recipe.torch and lock.exists()
     return recipe._replace(torch=wanted, torch_lock=lock.read_text() if is_locked else "")
 
 
-def runtime_files() -> dict[str, Path]:
+def ezpz_package_files() -> dict[str, Path]:
     """Return the files of this very ezpz by their path in a wheel, however it was installed."""
     return {
         (prefix / file.relative_to(root)).as_posix(): file
         for root, prefix in (
-            (PACKAGE, Path("ezpz")),
-            (CONTAINERS, Path("ezpz/containers")),
-            (ENVS, Path("ezpz/envs")),
+            (EZPZ_PACKAGE_DIR, Path("ezpz")),
+            (CONTAINERS_DIR, Path("ezpz/containers")),
+            (ENVS_DIR, Path("ezpz/envs")),
         )
         for file in root.rglob("*")
         if file.is_file() and "__pycache__" not in file.parts
     }
 
 
-def digest_of(parts: Iterable[bytes]) -> str:
+def combined_sha256(parts: Iterable[bytes]) -> str:
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
+
+
+# MERGED ezpz.images.pins
+# Lock files, which are pip's requirement files with every version and hash.
+
+URL_CREDENTIALS = re.compile(r"(?<=://)(?!git@)([^/@\s]++|[^/@\s:]++:(?!\d+/)[^@\s]{1,4096}+)@")
+
+
+class Pin(NamedTuple):
+    requirement: str
+    """`name==version`, or `name @ url`."""
+    hashes: tuple[str, ...] = ()
+
+    @property
+    def url(self) -> str:
+        return self.requirement.partition(" @ ")[2]
+
+    @property
+    def version(self) -> str:
+        return "" if self.url else self.requirement.partition("==")[2]
+
+
+def normalize_package_name(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def pinned_package_name(requirement: str) -> str:
+    """For a lock's own lines, with no library, since the Dockerfiles' steps have none."""
+    match = re.match(r"\s*([A-Za-z0-9][\w.-]*)\s*(?![\w./:+-])", requirement)
+    return normalize_package_name(match[1]) if match else ""
+
+
+def parse_pins(text: str) -> dict[str, Pin]:
+    pins = {}
+    for line in map(str.strip, re.sub(r"\\\r?\n", " ", text).splitlines()):
+        if line and not line.startswith("#"):
+            requirement, *hashes = (part.strip() for part in line.split(" --hash="))
+            pins[pinned_package_name(requirement)] = Pin(requirement, tuple(hashes))
+    return pins
+
+
+def runtime_pins(recipe: Recipe) -> dict[str, Pin]:
+    """Return what a vendor's image holds beside torch."""
+    pins = parse_pins(RUNTIME_LOCK.read_text())
+    return {name: pin for name, pin in pins.items() if name not in recipe.without}
+
+
+def format_pins(pins: Mapping[str, Pin]) -> str:
+    lines = (
+        " \\\n    --hash=".join([pins[name].requirement, *pins[name].hashes])
+        for name in sorted(pins)
+    )
+    return "".join(f"{line}\n" for line in lines)

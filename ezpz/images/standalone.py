@@ -7,17 +7,17 @@ import sys
 from pathlib import Path
 
 from ezpz.common.errors import EzpzError
-from ezpz.images.commands import Commands
+from ezpz.images.download import TARGET_PROBE, WheelDownloader
 from ezpz.images.recipe import load_recipe
-from ezpz.images.wheels import TARGET_PROBE, Downloader
+from ezpz.images.steps import StepRunner
 
 
 def _download(vendor: str, context: Path) -> None:
     recipe = load_recipe(vendor)
-    commands = Commands(context, lambda _: contextlib.nullcontext(print))
+    commands = StepRunner(context, lambda _: contextlib.nullcontext(print))
     with commands.step("Downloading packages"):
         target = subprocess.check_output([sys.executable, "-c", TARGET_PROBE], text=True)
-        lock, _ = Downloader(commands, target).fetch_layer(
+        lock, _ = WheelDownloader(commands, target).fetch_layer(
             recipe, recipe.torch_lock, context / "wheels"
         )
         (context / "ezpz.lock").write_text(lock)

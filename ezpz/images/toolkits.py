@@ -3,77 +3,79 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ezpz.cluster.gpus import Gpus, has_code_for
+from ezpz.cluster.gpus import NodeGpus, supports_gpu_architecture
 from ezpz.cluster.sites.schema import Site
 from ezpz.common.errors import EzpzError
-from ezpz.images.recipe import cuda_builds, torch_by_toolkit
+from ezpz.images.recipe import torch_by_toolkit, torch_cuda_builds
 
 TOOLKIT_NAMES = {"cuda": "CUDA", "rocm": "ROCm", "xpu": "oneAPI"}
 
 
-class Match(NamedTuple):
+class TorchMatch(NamedTuple):
     torch: str
     why: str
 
 
-def release(vendor: str, version: str) -> str:
+def toolkit_release(vendor: str, version: str) -> str:
     """Return as much of a version as decides what works together."""
     return ".".join(version.split(".")[: 1 if vendor == "cuda" else 2])
 
 
-def match_torch(vendor: str, site: Site | None, gpus: Gpus) -> Match | None:
+def match_torch_to_site(vendor: str, site: Site | None, gpus: NodeGpus) -> TorchMatch | None:
     """Return None where the vendor's default will do. `gpus` are those that it will run on."""
     known = torch_by_toolkit(vendor)
     match = None
     if site and site.gpus.vendor == vendor and site.gpus.toolkit:
-        toolkit = release(vendor, site.gpus.toolkit)
+        toolkit = toolkit_release(vendor, site.gpus.toolkit)
         why = f"{site.name}'s {TOOLKIT_NAMES[vendor]} {toolkit}"
         if toolkit not in known:
             raise EzpzError(
                 f"ezpz knows no torch for {why}; name one with --torch, or in ezpz.toml"
             )
-        match = Match(known[toolkit], why)
+        match = TorchMatch(known[toolkit], why)
     if vendor == "cuda" == gpus.vendor:
-        usual = match.torch if match else cuda_builds()[0].torch
-        if (torch := cuda_torch_for(gpus, usual)) not in (None, usual):
+        usual = match.torch if match else torch_cuda_builds()[0].torch
+        if (torch := cuda_torch_for_gpus(gpus, usual)) not in (None, usual):
             generations = f"{' and '.join(gpus.architectures)} GPUs" if gpus.architectures else ""
             driver = gpus.driver_name if gpus.newest_cuda else ""
-            match = Match(str(torch), " with ".join(filter(None, [generations, driver])))
+            match = TorchMatch(str(torch), " with ".join(filter(None, [generations, driver])))
     return match
 
 
-def cuda_torch_for(gpus: Gpus, preferred: str = "") -> str | None:
+def cuda_torch_for_gpus(gpus: NodeGpus, preferred: str = "") -> str | None:
     """Return the torch that the driver runs, with code for most of these GPUs' generations.
 
     Of equals, `preferred` or another for its CUDA is taken. None: ezpz knows of none that runs.
     """
-    builds = cuda_builds()
+    builds = torch_cuda_builds()
     preferred_cuda = next((build.cuda for build in builds if build.torch == preferred), None)
     scores = {}
     for build in builds:
-        served = sum(has_code_for(build.architectures, one) for one in gpus.architectures)
+        served = sum(
+            supports_gpu_architecture(build.architectures, one) for one in gpus.architectures
+        )
         if build.cuda <= (gpus.newest_cuda or build.cuda) and (served or not gpus.architectures):
             scores[build.torch] = (served, build.cuda == preferred_cuda)
     return max(scores, key=scores.__getitem__, default=None)
 
 
-def toolkit_of(metadata: Mapping[str, Any]) -> str | None:
+def image_toolkit_release(metadata: Mapping[str, Any]) -> str | None:
     """Return the release in one of ezpz's images."""
     vendor, torch = metadata.get("vendor") or "", metadata.get("torch", "")
     if vendor not in TOOLKIT_NAMES:
         return None
     stated = metadata.get("cuda") or metadata.get("oneapi") or torch.partition("+rocm")[2]
     if stated:
-        return release(vendor, stated)
+        return toolkit_release(vendor, stated)
     return next((name for name, own in torch_by_toolkit(vendor).items() if own == torch), None)
 
 
-def mismatch(metadata: Mapping[str, Any], site: Site | None) -> str | None:
+def describe_toolkit_mismatch(metadata: Mapping[str, Any], site: Site | None) -> str | None:
     """Say what is wrong with an image's torch at this site."""
     if not (site and site.gpus.toolkit and site.gpus.vendor == metadata.get("vendor")):
         return None
-    vendor, has = site.gpus.vendor, toolkit_of(metadata)
-    wanted = release(vendor, site.gpus.toolkit)
+    vendor, has = site.gpus.vendor, image_toolkit_release(metadata)
+    wanted = toolkit_release(vendor, site.gpus.toolkit)
     if has in (None, wanted):
         return None
     name, torch = TOOLKIT_NAMES[vendor], torch_by_toolkit(vendor).get(wanted)

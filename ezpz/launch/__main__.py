@@ -1,4 +1,4 @@
-from ezpz.cli import launch
+from ezpz.cli import launch_main
 
 if __name__ == "__main__":
-    launch()
+    launch_main()

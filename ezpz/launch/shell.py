@@ -8,19 +8,18 @@ from collections.abc import Callable, Collection
 
 from ezpz.common.commands import node_module_argv
 from ezpz.common.files import work_folder
-from ezpz.common.processes import shell_status
-from ezpz.launch.output.unseen import about_unseen
-from ezpz.launch.output.voice import say
-from ezpz.launch.planning.plan import Plan
-from ezpz.node import MARKER, checks, marker_of, scripts
-from ezpz.node.container import open_container
-from ezpz.node.wall import hidden_variables
+from ezpz.common.output import print_log_line
+from ezpz.common.processes import RUN_MARKER_VARIABLE, run_marker_entry, shell_status
+from ezpz.launch.plan import LaunchPlan, dropped_variables_message
+from ezpz.node import container
+from ezpz.node.container import find_dangling_variables, open_container
+from ezpz.node.container_env import write_script
 
 _FOR_RANKS = re.compile(r".*WORLD_SIZE|(ROLE|TORCHELASTIC|MASTER)_.*|EZPZ_RUN_COMMAND")
 
 
 def run_shell(
-    plan: Plan, exported: Collection[str], is_interactive: bool, warn: Callable[[str], None]
+    plan: LaunchPlan, exported: Collection[str], is_interactive: bool, warn: Callable[[str], None]
 ) -> int:
     assert plan.container
     for name in plan.unset:
@@ -30,19 +29,19 @@ def run_shell(
         work_folder("runs", plan.run_id) as folder,
         open_container(plan.container.order(), folder, ranks=1, given=own) as entrance,
     ):
-        env: dict[str, str | None] = {**entrance.env, MARKER: folder.name}
-        scripts.write_inner(folder, plan.cwd, env)
-        for note in checks.check_command(folder, entrance, plan.cwd, plan.command):
+        env: dict[str, str | None] = {**entrance.env, RUN_MARKER_VARIABLE: folder.name}
+        container.write_command_script(folder, plan.cwd, env)
+        for note in container.check_command(folder, entrance, plan.cwd, plan.command):
             warn(note)
-        hidden = hidden_variables(folder, entrance, os.environ, settled=env)
+        hidden = find_dangling_variables(folder, entrance, os.environ, settled=env)
         if plan.unseen or hidden:
-            say(*about_unseen(plan.unseen, hidden, plan.secrets))
+            print_log_line(*dropped_variables_message(plan.unseen, hidden, plan.secrets))
         env |= hidden
-        scripts.write_inner(folder, plan.cwd, env, plan.command)
+        container.write_command_script(folder, plan.cwd, env, plan.command)
         if entrance.is_remote and os.isatty(0) and os.isatty(1):
             entrance = entrance._replace(argv=[*entrance.argv[:-1], "--tty", entrance.argv[-1]])
-        scripts.write_script(folder / "shell", scripts.enter_lines(folder, entrance))
-        guard = [*node_module_argv("ezpz.node.guard"), marker_of(folder)]
+        write_script(folder / "shell", container.enter_container_lines(folder, entrance))
+        guard = [*node_module_argv("ezpz.node.kill"), run_marker_entry(folder)]
         with (
             subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True),
             subprocess.Popen(["/bin/sh", str(folder / "shell")]) as shell,

@@ -16,11 +16,16 @@ from ezpz.common import processes
 from ezpz.common.environment import ADDRESS_VARIABLE
 from ezpz.common.errors import EzpzError, is_disk_full
 from ezpz.common.files import remove_tree, unclaimed_user_folder, work_folder
-from ezpz.common.processes import JOB_SIGNALS, OTHER_FORWARDED_SIGNALS
-from ezpz.control.link import HubAddress, Link, in_background
-from ezpz.control.messages import Answer, Call, Failed, Message, Receive
-from ezpz.node import LITERAL_PREFIX, cores, marker_of
-from ezpz.node.orders import Orders
+from ezpz.common.processes import (
+    JOB_SIGNALS,
+    OTHER_FORWARDED_SIGNALS,
+    on_all_cores,
+    run_marker_entry,
+    start_daemon_thread,
+)
+from ezpz.control.channel import AgentInbox, ControlAddress, ControlClient
+from ezpz.control.messages import CallFunction, CallResult, Message, ReceiveBroadcast, RequestFailed
+from ezpz.node import LITERAL_PREFIX
 
 
 def main(arguments: list[str]) -> int:
@@ -29,13 +34,13 @@ def main(arguments: list[str]) -> int:
         importlib.import_module("ezpz.node.job")  # While the CLI does not yet expect a heartbeat.
         tasks_signals = _leave_the_task(run=launch[0])
     try:
-        hub = HubAddress.parse(os.environ.pop(ADDRESS_VARIABLE))
-        link = Link(hub, int(os.environ[node_variable]))
+        hub = ControlAddress.parse(os.environ.pop(ADDRESS_VARIABLE))
+        link = ControlClient(hub, int(os.environ[node_variable]))
     except EzpzError as error:
         print(f"ezpz: {error}", file=sys.stderr)
         return 1
-    sys.excepthook = lambda _, error, __: link.send(Failed(f"ezpz failed: {error!r}"))
-    orders = Orders(link)
+    sys.excepthook = lambda _, error, __: link.send(RequestFailed(f"ezpz failed: {error!r}"))
+    orders = AgentInbox(link)
     if launch:
         _serve_a_launch(link, orders, tasks_signals, run=launch[0], command=launch[1:])
     else:
@@ -71,48 +76,48 @@ def _leave_the_task(run: str) -> int:
     status = os.waitstatus_to_exitcode(os.waitpid(agent, 0)[1])
     folder = unclaimed_user_folder("/tmp") / "runs" / run
     if status:
-        processes.kill_family(marker_of(folder))
+        processes.kill_family(run_marker_entry(folder))
     remove_tree(folder)
     os._exit(max(status, 0))
 
 
 def _serve_a_launch(
-    link: Link, orders: Orders, tasks_signals: int, run: str, command: list[str]
+    link: ControlClient, orders: AgentInbox, tasks_signals: int, run: str, command: list[str]
 ) -> None:
     from ezpz.node.job import NodeJob
-    from ezpz.node.tasks import Tasks
+    from ezpz.node.ranks import TaskGate
 
     job = None
     with contextlib.ExitStack() as stack:
         try:
             folder = stack.enter_context(work_folder("runs", run))
             Path(folder, "agent").write_text(f"{os.getpid()}\n")
-            tasks = stack.enter_context(Tasks(folder))
-            in_background(tasks.report_signals, tasks_signals, link)
+            tasks = stack.enter_context(TaskGate(folder))
+            start_daemon_thread(tasks.report_signals, tasks_signals, link)
             if (first := _serve_calls_and_broadcasts(link, orders)) is not None:
                 job = NodeJob(command, folder, tasks, link, orders, stack)
                 job.run(first)
         except (EzpzError, OSError) as error:
-            link.send(Failed(_explain(error), getattr(error, "exit_status", 1)))
-            processes.kill_family(marker_of(Path(run)))  # The gate may have been open.
+            link.send(RequestFailed(_explain(error), getattr(error, "exit_status", 1)))
+            processes.kill_family(run_marker_entry(Path(run)))  # The gate may have been open.
     if job:
         job.wait_until_dismissed()
 
 
-def _serve_calls_and_broadcasts(link: Link, orders: Orders) -> Message | None:
+def _serve_calls_and_broadcasts(link: ControlClient, orders: AgentInbox) -> Message | None:
     """Return the first order of another kind, or None once the CLI is gone."""
     # The launcher may have given this task only its rank's cores.
-    with cores.on_all_cores():
+    with on_all_cores():
         order = orders.take()
-        while isinstance(order, Call | Receive):
+        while isinstance(order, CallFunction | ReceiveBroadcast):
             with contextlib.ExitStack() as until_next_order:
-                if isinstance(order, Call):
+                if isinstance(order, CallFunction):
                     with orders.working(order.heartbeat_seconds):
                         answer: Message = _call(order)
                 else:
                     # Thousands of nodes may be reading these from one file server.
                     with orders.working(order.heartbeat_seconds):
-                        from ezpz.node.receiver import Receiver
+                        from ezpz.node.broadcast_receiver import Receiver
 
                     receiver = Receiver(link, orders)
                     until_next_order.callback(receiver.close)
@@ -123,12 +128,12 @@ def _serve_calls_and_broadcasts(link: Link, orders: Orders) -> Message | None:
     return order
 
 
-def _call(order: Call) -> Answer | Failed:
+def _call(order: CallFunction) -> CallResult | RequestFailed:
     function = getattr(importlib.import_module(order.module), order.function)
     try:
-        return Answer(function(*order.arguments))
+        return CallResult(function(*order.arguments))
     except (EzpzError, OSError) as error:
-        return Failed(_explain(error))
+        return RequestFailed(_explain(error))
 
 
 def _explain(error: Exception) -> str:

@@ -1,41 +1,57 @@
-"""A node's part of a job: opens the container, checks it, and on the CLI's word runs the ranks."""
+"""What an agent learns beside the ranks' output: their metrics' place, models and last error."""
 
 import contextlib
+import fcntl
+import itertools
 import os
+import re
+import shutil
 import signal
 import socket
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.binding import parse_binding
-from ezpz.cluster.interfaces import interface_with
+from ezpz.cluster.cpu_binding import CpuBinding, format_cpu_ranges, parse_cpu_binding
+from ezpz.cluster.network import interface_with_address
 from ezpz.common import processes
 from ezpz.common.environment import NOTES_VARIABLE
 from ezpz.common.errors import EzpzError
-from ezpz.common.processes import allow_open_files, open_files_needed
-from ezpz.control.link import Link, in_background
+from ezpz.common.files import make_private_folder, private_write
+from ezpz.common.processes import (
+    RUN_MARKER_VARIABLE,
+    allow_open_files,
+    on_all_cores,
+    open_files_needed,
+    own_cpus,
+    run_marker_entry,
+    start_daemon_thread,
+)
+from ezpz.control.channel import AgentInbox, ControlClient
 from ezpz.control.messages import (
-    Go,
-    HoldContainer,
-    Job,
-    KeepKernels,
+    MasterAddressReached,
     Message,
-    Reached,
-    Ready,
+    NodeReady,
+    NodeWarning,
+    OpenContainer,
+    PrepareJob,
     RelayOutput,
-    TryAddresses,
+    SaveKernelCache,
+    StartRanks,
+    TryMasterAddresses,
     UseGpus,
 )
 from ezpz.engines.base import ContainerEntry
-from ezpz.node import FABRIC_FOLDER, MARKER, checks, cores, hook, nested, notes, rendezvous, scripts
-from ezpz.node.keyboard import Debuggers, Keyboard
-from ezpz.node.loners import watch_for_loners
-from ezpz.node.orders import Orders
-from ezpz.node.output import Relay
-from ezpz.node.ranks import Ranks
-from ezpz.node.tasks import Tasks
+from ezpz.node import FABRIC_FOLDER, HF_REVISIONS_SUFFIX, container, hook, nested
+from ezpz.node.hf_cache import HfCacheWatcher
+from ezpz.node.nested import find_nested_launcher, options_of
+from ezpz.node.ranks import RankRunner, TaskGate
+from ezpz.node.stdio import Debuggers, Keyboard, OutputRelay
+
+# MERGED ezpz.node.job
+# A node's part of a job: opens the container, checks it, and on the CLI's word runs the ranks.
 
 _PIPES_PER_RANK = 2
 _STUCK_SECONDS = 2
@@ -46,17 +62,17 @@ class NodeJob:
         self,
         command: list[str],
         folder: Path,
-        tasks: Tasks,
-        link: Link,
-        orders: Orders,
+        tasks: TaskGate,
+        link: ControlClient,
+        orders: AgentInbox,
         stack: contextlib.ExitStack,
     ) -> None:
         """The container stays open until `stack` ends."""
         self._command, self._folder, self._tasks = command, folder, tasks
         self._link, self._orders, self._stack = link, orders, stack
         self._index = int(os.environ["GROUP_RANK"])
-        self._container: HoldContainer | None = None
-        self._kernels: KeepKernels | None = None
+        self._container: OpenContainer | None = None
+        self._kernels: SaveKernelCache | None = None
         self._gpus: UseGpus | None = None
         self._output: RelayOutput | None = None
         self._entrance = ContainerEntry()
@@ -66,21 +82,21 @@ class NodeJob:
 
     def run(self, order: Message | None) -> None:
         with contextlib.ExitStack() as until_go:
-            while order is not None and not isinstance(order, Go):
+            while order is not None and not isinstance(order, StartRanks):
                 match order:
-                    case HoldContainer():
+                    case OpenContainer():
                         self._container = order
-                    case KeepKernels() if self._index == 0:
+                    case SaveKernelCache() if self._index == 0:
                         self._kernels = order
                     case UseGpus():
                         self._gpus = order
                     case RelayOutput():
                         self._output = order
-                    case Job():
+                    case PrepareJob():
                         self._job = order
                         self._link.send(self._prepare(until_go))
-                    case TryAddresses(addresses, port):
-                        self._link.send(Reached(rendezvous.first_reachable(addresses, port)))
+                    case TryMasterAddresses(addresses, port):
+                        self._link.send(MasterAddressReached(first_reachable(addresses, port)))
                 order = self._orders.take()
         if order is not None:
             self._go(order)
@@ -90,9 +106,9 @@ class NodeJob:
         if self._keyboard:
             self._keyboard.dismissed.wait()
 
-    def _prepare(self, until_go: contextlib.ExitStack) -> Ready:
+    def _prepare(self, until_go: contextlib.ExitStack) -> NodeReady:
         job, folder = self._job, self._folder
-        if self._output and not self._output.launcher_shows_it:
+        if self._output and not self._output.uses_launcher_stdio:
             _let_go_of_the_launcher()
         # Rank 0 inherits the limit, and its store holds a connection from every rank.
         connections = job.nodes * job.per_node if self._index == 0 else 0
@@ -106,44 +122,38 @@ class NodeJob:
             self._open_container(self._container)
         entrance = self._entrance
         self._env = {**dict.fromkeys(job.unset), **job.env, **entrance.env}
-        scripts.write_inner(folder, job.cwd, self._env)
+        container.write_command_script(folder, job.cwd, self._env)
         self._notes += entrance.notes
-        unbound = checks.check_command(folder, entrance, job.cwd, self._command)
+        unbound = container.check_command(folder, entrance, job.cwd, self._command)
         if self._container and self._container.shown is None:  # The user has chosen the binds.
             self._notes, unbound = [*self._notes, *unbound], []
         if self._container and self._container.checks_torch:
-            self._notes += checks.check_torch(folder, entrance)
+            self._notes += container.check_torch(folder, entrance)
         self._write_rank_script()
         self._env |= masks
         gpus, architectures = report_gpus(), []
         if self._gpus and self._gpus.asks_torch and self._index == 0:
-            architectures = checks.torchs_architectures(folder, entrance, self._command, gpus)
-        if (
-            job.nodes > 1
-            and self._is_unset("GLOO_SOCKET_IFNAME")
-            and rendezvous.has_loopback_name()
-        ):
-            self._env["GLOO_SOCKET_IFNAME"] = interface_with(self._link.own_address)
+            architectures = container.torchs_architectures(folder, entrance, self._command, gpus)
+        if job.nodes > 1 and self._is_unset("GLOO_SOCKET_IFNAME") and has_loopback_name():
+            self._env["GLOO_SOCKET_IFNAME"] = interface_with_address(self._link.own_address)
         lacking = []
         if job.fabric_needs:
-            from ezpz.node.libraries import link_fabric
+            from ezpz.node.fabric_libraries import link_fabric_libraries
 
-            lacking = link_fabric(folder, entrance, job.fabric_needs, job.fabric_binds)
+            lacking = link_fabric_libraries(folder, entrance, job.fabric_needs, job.fabric_binds)
         hidden = {}
         if self._container and self._index == 0:  # All nodes have the same image and binds.
-            from ezpz.node.wall import hidden_variables
+            from ezpz.node.container import find_dangling_variables
 
-            hidden = hidden_variables(folder, entrance, os.environ, settled=self._env)
+            hidden = find_dangling_variables(folder, entrance, os.environ, settled=self._env)
         place = None
         if self._index == 0:
             port = int(job.env["MASTER_PORT"])
-            listener = until_go.enter_context(
-                rendezvous.listen(port, job.port_is_fixed, self._stack)
-            )
+            listener = until_go.enter_context(listen(port, job.port_is_fixed, self._stack))
             place = (self._link.own_address, listener.getsockname()[1])
         self._tasks.wait_for(job.tasks - 1, self._orders.hung_up)
         host = socket.gethostname()
-        return Ready(host, self._notes, lacking, place, hidden, gpus, architectures, unbound)
+        return NodeReady(host, self._notes, lacking, place, hidden, gpus, architectures, unbound)
 
     def _look_at_gpus(self) -> tuple[dict[str, str], Callable[[], Sequence[Any]]]:
         """Return this node's masks, and what waits for its report, which is made meanwhile."""
@@ -151,19 +161,19 @@ class NodeJob:
             return {}, tuple
         from concurrent.futures import ThreadPoolExecutor
 
-        from ezpz.node import gpus
+        from ezpz.node import gpu_masks
 
-        masks = gpus.own_masks(order, os.environ, order.cli_host == socket.gethostname())
+        masks = gpu_masks.own_masks(order, os.environ, order.cli_host == socket.gethostname())
         env = {**os.environ, **masks, **self._job.env}
         if order.claimed and order.vendor:
-            masks |= gpus.claimed_mask(order.vendor, order.claimed, env)
+            masks |= gpu_masks.claimed_mask(order.vendor, order.claimed, env)
         if not order.vendor:
             return masks, tuple
         in_image = bool(self._container)
-        report = ThreadPoolExecutor().submit(gpus.report, order.vendor, env | masks, in_image)
+        report = ThreadPoolExecutor().submit(gpu_masks.report, order.vendor, env | masks, in_image)
         return masks, report.result
 
-    def _open_container(self, order: HoldContainer) -> None:
+    def _open_container(self, order: OpenContainer) -> None:
         from ezpz.node.container import open_container
 
         has_ended = threading.Event()
@@ -174,7 +184,7 @@ class NodeJob:
                 engine = processes.process_family([os.getpid()]) - {os.getpid()}
                 processes.send_signal(engine, signal.SIGKILL)
 
-        in_background(end_a_stuck_engine)
+        start_daemon_thread(end_a_stuck_engine)
         try:
             opening = open_container(order, self._folder, self._job.tasks, self._job.env)
             self._entrance = self._stack.enter_context(opening)
@@ -193,26 +203,26 @@ class NodeJob:
         cpus: list[Sequence[int]] = []
         if job.binding:
             try:
-                cpus = cores.assign_cpus(parse_binding(job.binding, job.depth), job.tasks)
+                cpus = assign_cpus(parse_cpu_binding(job.binding, job.depth), job.tasks)
             except EzpzError as error:
                 self._notes.append(str(error))
         threads: list[int] = []
         if self._is_unset("OMP_NUM_THREADS") and cpus:
-            threads = [cores.threads_per_rank(job.per_node, own) for own in cpus]
+            threads = [threads_per_rank(job.per_node, own) for own in cpus]
         elif self._is_unset("OMP_NUM_THREADS"):
-            threads = [cores.threads_per_rank(job.per_node, cores.own_cpus())] * job.tasks
+            threads = [threads_per_rank(job.per_node, own_cpus())] * job.tasks
         if threads:  # It would undo them.
             self._env.pop("OMP_NUM_THREADS", None)
-        threads = [min(count, job.most_threads or count) for count in threads]
-        scripts.write_rank(
+        threads = [min(count, job.max_threads or count) for count in threads]
+        container.write_rank_script(
             self._folder, self._entrance, bool(self._output), cpus, threads, job.umask
         )
 
-    def _go(self, go: Go) -> None:
+    def _go(self, go: StartRanks) -> None:
         job, folder, link = self._job, self._folder, self._link
         if "=" not in self._command[0]:  # `env`, which sets them, would take it for a variable.
-            self._env = {**job.odd_env, **self._env}
-        self._env.update({**go.env, MARKER: folder.name, NOTES_VARIABLE: str(folder)})
+            self._env = {**job.non_shell_env, **self._env}
+        self._env.update({**go.env, RUN_MARKER_VARIABLE: folder.name, NOTES_VARIABLE: str(folder)})
         self._env["EZPZ_LAUNCH_ID"] = job.env.get("TORCHELASTIC_RUN_ID")
         if job.shows_slurm:
             self._env["TORCHELASTIC_RUN_ID"] = None
@@ -222,28 +232,30 @@ class NodeJob:
             # By its name alone, a program's own RPATH would find the image's first.
             is_bound = name in job.fabric_binds
             self._prepend("LD_PRELOAD", f"{FABRIC_FOLDER}/{name}" if is_bound else name)
-        starter = nested.Nested(*job.nested) if job.nested else None
+        starter = nested.NestedLauncher(*job.nested) if job.nested else None
         command = self._join_up(starter, go) if starter else self._command
         # A launch from within a rank must not inherit it.
         self._env[hook.GPU_VARIABLE] = (self._gpus.vendor or "any") if self._gpus else None
-        self._prepend("PYTHONPATH", hook.install(folder, job.wants_stacks))
+        self._prepend("PYTHONPATH", hook.install_hook(folder, job.wants_stacks))
 
         relay = debuggers = None
         if self._output:
-            relay = Relay(folder, self._output, go.host, self._index * job.tasks, job.tasks, link)
+            relay = OutputRelay(
+                folder, self._output, go.host, self._index * job.tasks, job.tasks, link
+            )
             debuggers = Debuggers(folder, link)
             self._env.update(debuggers.variables)
-        scripts.write_inner(folder, job.cwd, self._env, command, self._offer_scontrol())
+        container.write_command_script(folder, job.cwd, self._env, command, self._offer_scontrol())
         keyboard = Keyboard(link) if self._output and self._index == 0 else None
-        ranks = Ranks(
+        ranks = RankRunner(
             folder, job, self._tasks, self._entrance, link, self._orders, relay, keyboard, debuggers
         )
         if self._index == 0 and job.nodes > 1:
-            in_background(watch_for_loners, folder, link)
+            start_daemon_thread(watch_for_loners, folder, link)
         run_notes = None
         if self._index == 0 and job.metrics_note:
-            run_notes = notes.RunNotes(folder, job.metrics_note, {**os.environ, **job.env})
-            in_background(run_notes.copy_now_and_then)
+            run_notes = RunNotes(folder, job.metrics_note, {**os.environ, **job.env})
+            start_daemon_thread(run_notes.copy_now_and_then)
         ranks.run(on_success=self._keep_kernels())
         if run_notes:
             run_notes.finish()
@@ -252,25 +264,25 @@ class NodeJob:
     def _offer_scontrol(self) -> Path | None:
         if not (self._container and os.environ.get("ENVIRONMENT") == "BATCH"):
             return None
-        from ezpz.node import requeue
+        from ezpz.node import scontrol_proxy
 
-        if not requeue.is_offered():
+        if not scontrol_proxy.is_offered():
             return None
-        in_background(requeue.serve, programs := requeue.install(self._folder))
+        start_daemon_thread(scontrol_proxy.serve, programs := scontrol_proxy.install(self._folder))
         return programs
 
     def _keep_kernels(self) -> Callable[[], None]:
         """Return what saves them a last time."""
         if not (self._kernels and self._container):
             return lambda: None
-        from ezpz.node.kernels import Keeper, cache_folder
+        from ezpz.node.kernel_cache import Keeper, kernel_cache_folder
 
-        folder = cache_folder(self._container.scratch, self._container.cache_name)
+        folder = kernel_cache_folder(self._container.scratch, self._container.cache_name)
         keeper = Keeper(self._kernels, folder)
-        in_background(keeper.save_now_and_then)
+        start_daemon_thread(keeper.save_now_and_then)
         return keeper.save_at_the_end
 
-    def _join_up(self, starter: nested.Nested, go: Go) -> list[str]:
+    def _join_up(self, starter: nested.NestedLauncher, go: StartRanks) -> list[str]:
         """Tell torchrun or Accelerate of the other nodes. Return the command to run."""
         job, address, port = self._job, str(go.env["MASTER_ADDR"]), str(go.env["MASTER_PORT"])
         world = nested.World(job.nodes, job.per_node, self._index, address, port)
@@ -292,3 +304,167 @@ def _let_go_of_the_launcher() -> None:
     for descriptor in (0, 1, 2):
         os.dup2(null, descriptor)
     os.close(null)
+
+
+# MERGED ezpz.node.cores
+# The cores of a node, of which a launcher may have given this task only a few.
+
+_CPUS = Path("/sys/devices/system/cpu")
+_GROUP_FILES = {
+    "core": "topology/thread_siblings_list",
+    "socket": "topology/core_siblings_list",
+    "numa": "node[0-9]*/cpulist",
+}
+
+
+def _groups(cpus: Collection[int], kind: str) -> list[list[int]]:
+    """Return `cpus` by core, socket or NUMA domain. Where Linux does not tell, each is alone."""
+    groups: dict[object, list[int]] = {}
+    for cpu in cpus:
+        file = next((_CPUS / f"cpu{cpu}").glob(_GROUP_FILES[kind]), None)
+        groups.setdefault(file.read_text() if file else cpu, []).append(cpu)
+    return list(groups.values())
+
+
+def threads_per_rank(ranks: int, cpus: Collection[int]) -> int:
+    """Return a rank's share of the node's cores, but no more than it has in `cpus`."""
+    with on_all_cores():
+        share = len(_groups(own_cpus(), "core")) // ranks
+    return max(1, min(share, len(_groups(cpus, "core"))))
+
+
+def assign_cpus(binding: CpuBinding, ranks: int) -> list[Sequence[int]]:
+    """Return each rank's CPUs. The entries are used in turn, and again if there are more ranks."""
+    with on_all_cores():
+        allowed = own_cpus()
+    entries: Sequence[Sequence[int]]
+    if binding.kind == "list":
+        entries = binding.cpus[:ranks]
+        if absent := {cpu for entry in entries for cpu in entry} - set(allowed):
+            raise EzpzError(
+                f"The ranks are not bound: the binding names CPUs {format_cpu_ranges(absent)}, and "
+                f"this job has {format_cpu_ranges(allowed)}. Correct --cpu-bind, or ask for more."
+            )
+    elif binding.kind in ("depth", "thread"):
+        depth = 1 if binding.kind == "thread" else binding.depth or max(1, len(allowed) // ranks)
+        entries = [allowed[start : start + depth] for start in range(0, len(allowed), depth)]
+    else:
+        entries = _groups(allowed, binding.kind)
+    if not shutil.which("taskset"):
+        raise EzpzError("The ranks are not bound: --cpu-bind needs taskset, from util-linux.")
+    return [entries[rank % len(entries)] for rank in range(ranks)]
+
+
+# MERGED ezpz.node.rendezvous
+# Chooses where the ranks meet: a port that is free, at an address that other nodes reach.
+
+_CONNECT_SECONDS = 5
+
+
+def listen(port: int, is_fixed: bool, stack: contextlib.ExitStack) -> socket.socket:
+    """Return a listener, to close when the ranks go. No other launch takes its port until `stack`
+    ends, though rank 0 may need minutes to open it again."""
+    ports = make_private_folder("/tmp") / "ports"
+    ports.mkdir(exist_ok=True)
+    for candidate in [port] if is_fixed else [*range(port, port + 100), 0]:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as attempt:
+            listener = attempt.enter_context(socket.create_server(("", candidate)))
+            claim = ports / str(listener.getsockname()[1])
+            fcntl.flock(attempt.enter_context(claim.open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            attempt.callback(claim.unlink, missing_ok=True)
+            stack.enter_context(attempt.pop_all())
+            return listener
+    raise EzpzError(
+        f"MASTER_PORT={port} is in use on this node; unset it, and ezpz finds a free one"
+    )
+
+
+def first_reachable(addresses: Sequence[str], port: int) -> str | None:
+    for address in addresses:
+        with contextlib.suppress(OSError, UnicodeError):
+            socket.create_connection((address, port), _CONNECT_SECONDS).close()
+            return address
+    return None
+
+
+def has_loopback_name() -> bool:
+    """Debian lists a machine's own name as 127.0.1.1, which gloo would then give to its peers."""
+    try:
+        return socket.gethostbyname(socket.gethostname()).startswith("127.")
+    except OSError:
+        return True
+
+
+# MERGED ezpz.node.loners
+# Warns of a torchrun or Accelerate that a rank started and that knows nothing of other nodes.
+
+# Either takes longer than this to import torch.
+_FIRST_LOOK_SECONDS = 0.5
+_FIRST_LOOKS = 120
+_LATER_LOOK_SECONDS = 30
+
+
+def watch_for_loners(folder: Path, link: ControlClient) -> None:
+    for looks in itertools.count():
+        time.sleep(_FIRST_LOOK_SECONDS if looks < _FIRST_LOOKS else _LATER_LOOK_SECONDS)
+        for pid in processes.process_family((), run_marker_entry(folder)):
+            entries = processes.read_proc_list(pid, "environ")
+            env = dict(entry.partition("=")[::2] for entry in entries)
+            if env and (why := why_alone(processes.read_proc_list(pid, "cmdline"), env, folder)):
+                link.send(NodeWarning(why))
+                return
+
+
+def why_alone(words: Sequence[str], env: Mapping[str, str], folder: Path) -> str | None:
+    starter = find_nested_launcher(words)
+    if not starter or starter.name == "deepspeed":
+        return None
+    if starter.confined_by:
+        return starter.warning
+    if starter.name == "torchrun":
+        is_told = "PET_NNODES" in env
+    else:
+        has_hook = str(hook.hook_folder(folder)) in env.get("PYTHONPATH", "").split(":")
+        is_told = has_hook and hook.WORLD_VARIABLE in env
+    options = " ".join(options_of(words[starter.options_at :]))
+    if is_told or re.search(r"--(nnodes|num.machines)", options):
+        return None
+    return (
+        f"the command started {starter.name}, which knows of no other node, so each may train "
+        f"alone; put the {starter.name} line itself after `--`"
+    )
+
+
+# MERGED ezpz.node.notes
+# What an agent learns beside the ranks' output: their metrics' place, models and last error.
+
+_LOOK_SECONDS = 2
+
+
+class RunNotes:
+    """On the first node. It writes them into the store, which the container may not see."""
+
+    def __init__(self, folder: Path, target: str, env: Mapping[str, str]) -> None:
+        self._note, self._target, self._copied = folder / "metrics", Path(target), b""
+        self._hub_use = HfCacheWatcher(env, folder)
+
+    def _copy(self) -> None:
+        with contextlib.suppress(OSError):
+            if (text := self._note.read_bytes()) != self._copied:
+                with private_write(self._target) as partial:
+                    partial.write_bytes(text)
+                self._copied = text
+
+    def copy_now_and_then(self) -> None:
+        while True:
+            time.sleep(_LOOK_SECONDS)
+            self._copy()
+
+    def finish(self) -> None:
+        self._copy()
+        with contextlib.suppress(OSError):
+            if used := self._hub_use.finish():
+                import json
+
+                with private_write(self._target.with_suffix(HF_REVISIONS_SUFFIX)) as partial:
+                    partial.write_text(json.dumps(used))

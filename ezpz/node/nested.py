@@ -23,7 +23,7 @@ _CONFINES = (
 )
 
 
-class Nested(NamedTuple):
+class NestedLauncher(NamedTuple):
     name: str
     options_at: int | None
     """Where its options begin in the command. None if a script calls it."""
@@ -46,7 +46,7 @@ class World(NamedTuple):
     port: str
 
 
-def find_nested(command: Sequence[str]) -> Nested | None:
+def find_nested_launcher(command: Sequence[str]) -> NestedLauncher | None:
     for index, word in enumerate(command):
         name, options_at = word if "=" in word else word.rpartition("/")[2], index + 1
         if name == "accelerate" and list(command[options_at : options_at + 1]) == ["launch"]:
@@ -58,7 +58,7 @@ def find_nested(command: Sequence[str]) -> Nested | None:
                 continue
             return None
         confining = re.search(_CONFINES, " ".join(options_of(command[options_at:])))
-        return Nested(name, options_at, confining[0] if confining else "")
+        return NestedLauncher(name, options_at, confining[0] if confining else "")
     return None
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ezpz.control.messages import Stacks
+from ezpz.control.messages import RankStacks
 from ezpz.node import hook
 
 _ANSWER_SECONDS = 2
@@ -19,7 +19,7 @@ _HELPERS = re.compile(
 
 def collect(folder: Path, signal_all: Callable[[int], None]) -> dict[int, str]:
     """Return the main thread's stack by rank, innermost call last."""
-    found = [file for file in hook.place(folder).glob("stacks/*") if file.stem.isdecimal()]
+    found = [file for file in hook.hook_folder(folder).glob("stacks/*") if file.stem.isdecimal()]
     files = sorted(found, key=lambda file: int(file.suffix[1:]))
     signal_all(signal.SIGURG)
     deadline, texts = time.monotonic() + _ANSWER_SECONDS, ["(not yet)"]
@@ -38,11 +38,11 @@ def collect(folder: Path, signal_all: Callable[[int], None]) -> dict[int, str]:
     return stacks
 
 
-def fold(stacks: Mapping[int, str]) -> Stacks:
+def group_ranks_by_stack(stacks: Mapping[int, str]) -> RankStacks:
     ranks_by_stack: dict[str, list[int]] = {}
     for rank, stack in sorted(stacks.items()):
         ranks_by_stack.setdefault(stack, []).append(rank)
-    return Stacks(ranks_by_stack)
+    return RankStacks(ranks_by_stack)
 
 
 def _read(file: Path) -> str:

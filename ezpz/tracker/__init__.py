@@ -2,7 +2,7 @@
 
 from ezpz.tracker.backend import TrackerBackend
 from ezpz.tracker.csv_backend import CSVBackend
-from ezpz.tracker.fan_out import NullTracker, Tracker
+from ezpz.tracker.dispatch import NullTracker, Tracker
 from ezpz.tracker.mlflow_backend import MLflowBackend
 from ezpz.tracker.setup import register_backend, setup_tracker
 from ezpz.tracker.wandb_backend import WandbBackend

@@ -7,18 +7,18 @@ from typing import Any, ClassVar, NamedTuple
 
 from ezpz.common.environment import read_positive_number
 from ezpz.common.errors import EzpzError
-from ezpz.configs import script_path
+from ezpz.output_paths import script_path
 
 StrPath = str | os.PathLike[str]
 
 _DEFAULT_TIMEOUT_SECONDS = 30
 
 
-class TurnedOff(EzpzError):
+class TrackerDisabled(EzpzError):
     """The user has disabled a backend, and so does not miss what it would have been sent."""
 
 
-class Entry(NamedTuple):
+class TrackerUpdate(NamedTuple):
     metrics: dict[str, Any]
     step: int | None
     commit: bool
@@ -57,7 +57,7 @@ class TrackerBackend(abc.ABC):
         self, metrics: dict[str, Any], step: int | None = None, commit: bool = True
     ) -> None: ...
 
-    def _log_entries(self, entries: Sequence[Entry]) -> None:
+    def _log_entries(self, entries: Sequence[TrackerUpdate]) -> None:
         for entry in entries:
             self.log(entry.metrics, step=entry.step, commit=entry.commit)
 
@@ -86,7 +86,7 @@ def is_smoke_test() -> bool:
     return os.environ.get("EZPZ_SMOKE") == "1"
 
 
-def default_project() -> str:
+def default_project_name() -> str:
     names = ("WB_PROJECT", "WANDB_PROJECT", "WB_PROJECT_NAME")
     script = script_path()
     return next(

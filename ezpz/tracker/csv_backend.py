@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.placement import get_rank
+from ezpz.cluster.rank_env import get_rank
 from ezpz.common.files import (
     HeldLock,
     append_whole,
@@ -20,9 +20,9 @@ from ezpz.common.files import (
     try_hold_lock,
 )
 from ezpz.log import get_logger
+from ezpz.output_paths import safe_file_name
 from ezpz.tracker.backend import StrPath, TrackerBackend
-from ezpz.utils.text import file_name
-from ezpz.utils.values import to_config, to_json
+from ezpz.utils.conversion import to_config_dict, to_json_value
 
 logger = get_logger(__name__)
 
@@ -32,7 +32,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def _cell(value: Any) -> Any:
-    value = to_json(value)
+    value = to_json_value(value)
     if isinstance(value, list | dict):
         return json.dumps(value)
     # A spreadsheet would run it.
@@ -181,14 +181,16 @@ class CSVBackend(TrackerBackend):
                 self._rewrite(self._file, list(self._columns), leaves_room=False)
 
     def log_config(self, config: dict[str, Any]) -> None:
-        self._config |= to_config(config) or {}
+        self._config |= to_config_dict(config) or {}
         if self._writes:
             self._config_waits = True
             self._try_to_flush()
 
     def log_table(self, key: str, columns: Sequence[str], data: Iterable[Sequence[Any]]) -> None:
         if self._writes:
-            path = self._folder / f"{'metrics_table' if key == 'metrics' else file_name(key)}.csv"
+            path = (
+                self._folder / f"{'metrics_table' if key == 'metrics' else safe_file_name(key)}.csv"
+            )
             _write(path, (map(_cell, row) for row in itertools.chain([columns], data)))
 
     def finish(self) -> None:

@@ -9,13 +9,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ezpz._version import __version__
-from ezpz.cluster.placement import get_rank
+from ezpz.cluster.rank_env import get_rank
 from ezpz.common.errors import EzpzError, has_crashed
 from ezpz.common.text import SETTINGS_LIMIT, read_text, too_large_error
-from ezpz.tracker.backend import Entry, StrPath, TrackerBackend, default_project, is_smoke_test
-from ezpz.utils.identity import given_run_id
-from ezpz.utils.text import file_name, unique
-from ezpz.utils.values import flatten, to_config, to_json
+from ezpz.output_paths import claim_unique_name, safe_file_name
+from ezpz.tracker.backend import (
+    StrPath,
+    TrackerBackend,
+    TrackerUpdate,
+    default_project_name,
+    is_smoke_test,
+)
+from ezpz.utils.conversion import flatten_dict, to_config_dict, to_json_value
+from ezpz.utils.run_identity import run_id_from_env
 
 T = TypeVar("T")
 
@@ -122,21 +128,21 @@ class MLflowBackend(TrackerBackend):
         self._taken: set[str] = set()
         self.run = self._client.get_run(run_id) if run_id else self._create(project_name, run_name)
         self._run_id = self.run.info.run_id
-        if given_run_id() and self.run.data.metrics:  # Go on after an earlier job's steps.
+        if run_id_from_env() and self.run.data.metrics:  # Go on after an earlier job's steps.
             latest = self._client.get_run(self._run_id).data._metric_objs
             self._next_step = 1 + max(metric.step for metric in latest)
         # A parameter cannot change, and a run that is joined has its own already.
         given = self.run.data.params
-        flat = flatten({"config": to_config(config)}, ".") if config else {}
+        flat = flatten_dict({"config": to_config_dict(config)}, ".") if config else {}
         self.log_config({key: value for key, value in flat.items() if _name(key) not in given})
 
     def _create(self, project_name: str | None, run_name: str | None) -> Any:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME")
-        name = name or (project_name or default_project()).replace(".", "-")
+        name = name or (project_name or default_project_name()).replace(".", "-")
         found = self._client.get_experiment_by_name(name)
         experiment = found.experiment_id if found else self._client.create_experiment(name)
         tags = {"ezpz_version": __version__, "image_sha256": os.environ.get("EZPZ_IMAGE_SHA256")}
-        if given := given_run_id():
+        if given := run_id_from_env():
             tags["ezpz_run"] = own = _name(given)
             for run in self._client.search_runs([experiment], f"tags.ezpz_run = '{own}'"):
                 if run_name in (None, run.info.run_name):
@@ -146,9 +152,9 @@ class MLflowBackend(TrackerBackend):
         return self._client.create_run(experiment, run_name=run_name, tags=tags)
 
     def log(self, metrics: dict[str, Any], step: int | None = None, commit: bool = True) -> None:
-        self._log_entries([Entry(metrics, step, commit, time.time())])
+        self._log_entries([TrackerUpdate(metrics, step, commit, time.time())])
 
-    def _log_entries(self, entries: Sequence[Entry]) -> None:
+    def _log_entries(self, entries: Sequence[TrackerUpdate]) -> None:
         if not self.run:
             return
         points = []
@@ -168,20 +174,20 @@ class MLflowBackend(TrackerBackend):
     def _own_name(self, key: str) -> str:
         """`acc@1` and `acc#1` must not share a chart, though MLflow takes neither's sign."""
         if key not in self._names:
-            self._names[key] = unique(_name(key), self._taken, key=str)
+            self._names[key] = claim_unique_name(_name(key), self._taken, key=str)
         return self._names[key]
 
     def log_config(self, config: dict[str, Any]) -> None:
         if self.run:
-            flat = {_name(k): str(v)[:_VALUE_LENGTH] for k, v in flatten(config, ".").items()}
+            flat = {_name(k): str(v)[:_VALUE_LENGTH] for k, v in flatten_dict(config, ".").items()}
             parameters = [self._entities.Param(*item) for item in flat.items()]
             for batch in _batches(parameters, _PARAMETERS_PER_REQUEST):
                 self._client.log_batch(self._run_id, params=batch)
 
     def log_table(self, key: str, columns: Sequence[str], data: Iterable[Sequence[Any]]) -> None:
         if self.run:
-            table = to_json({"columns": columns, "data": list(data)})
-            self._client.log_dict(self._run_id, table, f"tables/{file_name(key)}.json")
+            table = to_json_value({"columns": columns, "data": list(data)})
+            self._client.log_dict(self._run_id, table, f"tables/{safe_file_name(key)}.json")
 
     def log_image(self, key: str, image_path: StrPath, caption: str | None = None) -> None:
         if self.run:

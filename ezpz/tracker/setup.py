@@ -7,18 +7,17 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from ezpz.cluster.placement import get_rank
-from ezpz.cluster.secrecy import hide_text, own_secrets
+from ezpz.cluster.rank_env import get_rank
 from ezpz.common.errors import EzpzError, has_crashed
+from ezpz.common.secrets import redact_text, secrets_of_this_process
 from ezpz.log import get_logger
-from ezpz.tracker.backend import StrPath, TrackerBackend, TurnedOff
+from ezpz.tracker.backend import StrPath, TrackerBackend, TrackerDisabled
 from ezpz.tracker.csv_backend import CSVBackend
-from ezpz.tracker.fan_out import NullTracker, Tracker, missed_folder
+from ezpz.tracker.dispatch import BackendThread, NullTracker, Tracker, missed_updates_folder
 from ezpz.tracker.mlflow_backend import MLflowBackend
 from ezpz.tracker.wandb_backend import WandbBackend
-from ezpz.tracker.worker import Worker
+from ezpz.utils.conversion import to_config_dict
 from ezpz.utils.timing import live_wandb_run
-from ezpz.utils.values import to_config
 
 logger = get_logger(__name__)
 
@@ -69,7 +68,7 @@ def _make_tracker(
         return NullTracker()
     options |= {
         "project_name": project_name,
-        "config": to_config(config),
+        "config": to_config_dict(config),
         "outdir": outdir,
         "rank": 0,
     }
@@ -78,16 +77,20 @@ def _make_tracker(
         try:
             workers.append(_start(name, options))
         except Exception as error:  # noqa: BLE001 (no tracker may end a run)
-            if keeps_missed and not isinstance(error, TurnedOff):
+            if keeps_missed and not isinstance(error, TrackerDisabled):
                 fail = functools.partial(_Unavailable, str(error))
-                workers.append(Worker(name, fail, _Unavailable, missed_folder(outdir)))
+                workers.append(
+                    BackendThread(name, fail, _Unavailable, missed_updates_folder(outdir))
+                )
             else:
                 _warn_is_off(name, error)
     return Tracker(workers) if workers else NullTracker()
 
 
 def _warn_is_off(name: str, error: Exception) -> None:
-    logger.warning("The %s tracker is off: %s", name, hide_text(str(error), own_secrets()))
+    logger.warning(
+        "The %s tracker is off: %s", name, redact_text(str(error), secrets_of_this_process())
+    )
 
 
 class _Unavailable(TrackerBackend):
@@ -100,7 +103,7 @@ class _Unavailable(TrackerBackend):
         raise NotImplementedError
 
 
-def _start(name: str, options: dict[str, Any]) -> Worker:
+def _start(name: str, options: dict[str, Any]) -> BackendThread:
     if not (cls := _backends.get(name)):
         raise EzpzError(f"there is no tracker named {name!r}; use {', '.join(_backends)} or none")
     try:
@@ -110,8 +113,8 @@ def _start(name: str, options: dict[str, Any]) -> Worker:
     parameters = inspect.signature(cls).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     taken = {key: value for key, value in options.items() if takes_all or key in parameters}
-    folder = missed_folder(options["outdir"])
-    return Worker(name, functools.partial(cls, **taken), cls, folder)
+    folder = missed_updates_folder(options["outdir"])
+    return BackendThread(name, functools.partial(cls, **taken), cls, folder)
 
 
 def default_tracker(

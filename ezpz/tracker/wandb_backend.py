@@ -12,23 +12,23 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ezpz._version import __version__
-from ezpz.cluster.placement import get_rank
-from ezpz.cluster.secrecy import hide_words
+from ezpz.cluster.rank_env import get_rank
 from ezpz.common.environment import read_positive_number
 from ezpz.common.errors import EzpzError
+from ezpz.common.secrets import redact_command
 from ezpz.distributed.world import get_machine, get_world_size
 from ezpz.tracker.backend import (
-    Entry,
     StrPath,
     TrackerBackend,
-    TurnedOff,
-    default_project,
+    TrackerDisabled,
+    TrackerUpdate,
+    default_project_name,
     is_smoke_test,
     tracker_timeout,
 )
-from ezpz.utils.identity import folder_name
+from ezpz.utils.conversion import to_config_dict
+from ezpz.utils.run_identity import run_folder_name
 from ezpz.utils.timing import live_wandb_run
-from ezpz.utils.values import to_config
 
 _FINISH_SECONDS = 600
 _DISABLED = "W&B is disabled"
@@ -74,7 +74,7 @@ class WandbBackend(TrackerBackend):
     @classmethod
     def _prepare(cls, options: Mapping[str, Any]) -> dict[str, Any]:
         if reason := _why_not(options.get("mode")):
-            raise (TurnedOff if reason == _DISABLED else EzpzError)(reason)
+            raise (TrackerDisabled if reason == _DISABLED else EzpzError)(reason)
         return {}
 
     @classmethod
@@ -114,7 +114,7 @@ class WandbBackend(TrackerBackend):
         if outdir:
             Path(outdir).mkdir(parents=True, exist_ok=True)
             options.setdefault("dir", str(outdir))
-        project = re.sub(r"[/\\#?%:]", "-", project_name or default_project())[:128]
+        project = re.sub(r"[/\\#?%:]", "-", project_name or default_project_name())[:128]
         # Without these, an unreachable server holds the program at its start and at its exit.
         limits = {
             "init_timeout": self._seconds_to_start(),
@@ -125,11 +125,11 @@ class WandbBackend(TrackerBackend):
             for name, seconds in limits.items()
             if name in wandb.Settings.model_fields and f"WANDB_{name.upper()}" not in os.environ
         }
-        if hide_words(sys.argv, os.environ) != sys.argv:
+        if redact_command(sys.argv, os.environ) != sys.argv:
             known["x_disable_meta"] = True  # W&B's facts about a run include its arguments.
         defaults: dict[str, Any] = {"project": project, "settings": known}
         if (
-            (name := folder_name())
+            (name := run_folder_name())
             and not options.get("reinit")
             and "WANDB_RUN_ID" not in os.environ
         ):
@@ -142,7 +142,7 @@ class WandbBackend(TrackerBackend):
             "machine": get_machine(),
             "image_sha256": os.environ.get("EZPZ_IMAGE_SHA256"),
         }
-        self.log_config(about | ({"config": to_config(config)} if config else {}))
+        self.log_config(about | ({"config": to_config_dict(config)} if config else {}))
 
     def log(self, metrics: dict[str, Any], step: int | None = None, commit: bool = True) -> None:
         """W&B drops what comes for a committed step, so a step stays open until the next."""
@@ -160,7 +160,7 @@ class WandbBackend(TrackerBackend):
         self.run.log({**metrics, _AXIS: step}, step=max(step, current), commit=False)
         self._open_step = step
 
-    def _log_entries(self, entries: Sequence[Entry]) -> None:
+    def _log_entries(self, entries: Sequence[TrackerUpdate]) -> None:
         for metrics, step, commit, _, x in entries:
             if x is None or not self.run:
                 self.log(metrics, step, commit)

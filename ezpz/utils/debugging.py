@@ -10,7 +10,7 @@ from typing import IO, Any, cast
 
 import torch
 
-from ezpz.cluster.placement import get_rank
+from ezpz.cluster.rank_env import get_rank
 from ezpz.common.environment import DEBUGGER_VARIABLE
 from ezpz.log import get_logger
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.placement import get_rank
+from ezpz.cluster.rank_env import get_rank
 
 Section = bool | Mapping[str, Any] | None
 

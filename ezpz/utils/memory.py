@@ -5,8 +5,8 @@ import os
 
 import torch
 
-from ezpz.distributed.devices import GPU_TYPES, as_device, get_device_properties
-from ezpz.utils.measured import measured
+from ezpz.distributed.devices import GPU_DEVICE_TYPES, as_device, get_device_properties
+from ezpz.utils.measured_values import mark_as_measured
 
 _GIB = 1 << 30
 
@@ -16,7 +16,7 @@ def get_memory_metrics(
 ) -> dict[str, float]:
     """Return allocated and reserved GiB, now and at their peaks; `{}` without a GPU."""
     device = as_device(device)
-    if device.type not in GPU_TYPES or os.environ.get("EZPZ_TRACK_MEMORY") == "0":
+    if device.type not in GPU_DEVICE_TYPES or os.environ.get("EZPZ_TRACK_MEMORY") == "0":
         return {}
     gpu = getattr(torch, device.type)
     metrics = {
@@ -27,7 +27,7 @@ def get_memory_metrics(
     }
     if reset_peak:
         gpu.reset_peak_memory_stats(device)
-    return {name: measured(size) for name, size in metrics.items()}
+    return {name: mark_as_measured(size) for name, size in metrics.items()}
 
 
 def get_max_memory_allocated(device: torch.device | int | str | None = None) -> float:
@@ -41,9 +41,9 @@ def get_max_memory_reserved(device: torch.device | int | str | None = None) -> f
 
 
 def _peak(function: str, device: torch.device) -> float:
-    if device.type not in GPU_TYPES:
+    if device.type not in GPU_DEVICE_TYPES:
         return 0.0
-    return measured(getattr(getattr(torch, device.type), function)(device))
+    return mark_as_measured(getattr(getattr(torch, device.type), function)(device))
 
 
 @functools.cache

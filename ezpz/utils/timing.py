@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, Self, TypeVar
 
-from ezpz.cluster.placement import get_rank
+from ezpz.cluster.rank_env import get_rank
 from ezpz.log import get_logger
-from ezpz.utils.measured import measured
+from ezpz.utils.measured_values import mark_as_measured
 
 logger = get_logger(__name__)
 
@@ -73,7 +73,7 @@ class StopWatch(contextlib.ContextDecorator):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.elapsed = measured(time.perf_counter() - self._starts.pop())
+        self.elapsed = mark_as_measured(time.perf_counter() - self._starts.pop())
         if self._log_output:
             logger.info("%s took %.3f seconds", self._message, self.elapsed)
         if self._tag:

@@ -7,13 +7,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from ezpz.cluster.hostlist import fold
-from ezpz.cluster.interfaces import bulk_address
+from ezpz.cluster.hosts import compress_hostlist
+from ezpz.cluster.network import bulk_transfer_address
 from ezpz.common.errors import EzpzError
-from ezpz.control.calls import Fleet, until_settled
-from ezpz.control.crew import Crew, Tally
-from ezpz.control.events import Event, Send, Tick
-from ezpz.control.messages import Failed, Receive, Received
+from ezpz.control.events import ClockTick, Event, SendToNodes
+from ezpz.control.gathering import HostResults
+from ezpz.control.messages import BroadcastReceived, ReceiveBroadcast, RequestFailed
+from ezpz.control.remote_calls import HostGroup, run_with_agent_restarts
+from ezpz.control.server import AgentGroup
 from ezpz.yeet import chunks, tcp
 from ezpz.yeet.chunks import ChunkStore, CopyAbandoned
 from ezpz.yeet.destination import CopyDestination, CopyTask, explain_copy_error, was_replaced
@@ -23,40 +24,42 @@ from ezpz.yeet.sources import BroadcastSource
 Show = Callable[[BroadcastStatus], None]
 Say = Callable[[str], None]
 
-_REPLACED = Failed("another broadcast replaced the copy meanwhile; give each its own --dst")
+_REPLACED = RequestFailed("another broadcast replaced the copy meanwhile; give each its own --dst")
 
 
 def broadcast(
     source: BroadcastSource,
     task: CopyTask,
-    fleet: Fleet,
+    fleet: HostGroup,
     use_mpi: bool = False,
     show: Show = lambda _: None,
 ) -> BroadcastStatus:
     """With agents of its own."""
-    if fleet.is_only_here:
+    if fleet.is_only_local_host:
         return copy_to_this_node(source, task, fleet.hosts[0], show)
     sending = _Sending(source, task, show, fleet.say)
     delivery = sending.delivery
 
-    def by_tcp(crew: Crew) -> None:
+    def by_tcp(crew: AgentGroup) -> None:
         sending.run(crew, crew.hosts)
 
-    def by_mpi(crew: Crew) -> None:
+    def by_mpi(crew: AgentGroup) -> None:
         sending.run(crew, crew.hosts, uses_mpi=True)
         if delivery.unsettled(crew.hosts):
             delivery.mpi_failure = delivery.mpi_failure or "its agents were lost"
 
-    until_settled(fleet, delivery, by_tcp, by_mpi if use_mpi else None)
+    run_with_agent_restarts(fleet, delivery, by_tcp, by_mpi if use_mpi else None)
     if delivery.mpi_failure:
         fleet.say(f"MPI failed ({delivery.mpi_failure}), so TCP did the rest.")
     if sending.reopen_suspects(fleet.hosts):
-        until_settled(fleet, delivery, lambda crew: sending.run(crew, crew.hosts, verify=True))
+        run_with_agent_restarts(
+            fleet, delivery, lambda crew: sending.run(crew, crew.hosts, verify=True)
+        )
     return delivery
 
 
 def broadcast_with_agents(
-    crew: Crew,
+    crew: AgentGroup,
     hosts: Sequence[str],
     source: BroadcastSource,
     task: CopyTask,
@@ -82,17 +85,17 @@ class _Sending:
         self._named: set[str] = set()
 
     def run(
-        self, crew: Crew, hosts: Sequence[str], uses_mpi: bool = False, verify: bool = False
+        self, crew: AgentGroup, hosts: Sequence[str], uses_mpi: bool = False, verify: bool = False
     ) -> None:
         """`verify` has the copies hashed that are already there."""
         hub, source, delivery = crew.hub, self._source, self.delivery
         server = tcp.ChunkServer(source, hub.secret, hub.interface)
         interface = os.environ.get("EZPZ_YEET_INTERFACE")
-        order = Receive(
+        order = ReceiveBroadcast(
             task=self._task._replace(verify=verify or self._task.verify)._asdict(),
             interface=interface,
             source_port=server.port,
-            fast_source=None if hub.interface else bulk_address(interface),
+            fast_source=None if hub.interface else bulk_transfer_address(interface),
             mpi_nodes=len(hosts) if uses_mpi else 0,
             heartbeat_seconds=crew.heartbeat_seconds,
         )
@@ -101,10 +104,10 @@ class _Sending:
             crew.gathering, crew.hosts, root, source.size, delivery, uses_mpi, hub.now
         )
 
-        def listen(event: Event, now: float) -> list[Send]:
+        def listen(event: Event, now: float) -> list[SendToNodes]:
             if source.failure:
                 raise source.failure
-            if isinstance(event, Tick):
+            if isinstance(event, ClockTick):
                 self._show(delivery)
                 self._deal_with_slow(crew, routing.only_slow_ones_left())
             routes = routing.handle(event, now)
@@ -121,7 +124,7 @@ class _Sending:
         if self._task.kind != "image":  # An image's path has its digest.
             self._confirm(crew, [host for host in hosts if host in delivery.done])
 
-    def _deal_with_slow(self, crew: Crew, left: dict[int, Failed]) -> None:
+    def _deal_with_slow(self, crew: AgentGroup, left: dict[int, RequestFailed]) -> None:
         if len(left) + len(crew.gathering.failures) > self._spares:
             self._name([crew.hosts[node] for node in left], " Only slow nodes are still receiving.")
             return
@@ -133,11 +136,13 @@ class _Sending:
             self._named.update(new)
             example = f" For example, {new[0]}:" if len(new) > 1 else ""
             verb = "are slow." if len(new) > 1 else "is slow:"
-            self._say(f"{fold(new)} {verb}{example} {self.delivery.slow[new[0]]}.{ending}")
+            self._say(
+                f"{compress_hostlist(new)} {verb}{example} {self.delivery.slow[new[0]]}.{ending}"
+            )
 
-    def _confirm(self, crew: Crew, hosts: Sequence[str]) -> None:
+    def _confirm(self, crew: AgentGroup, hosts: Sequence[str]) -> None:
         """Two broadcasts to one path take turns on each node, but not in the same order."""
-        tally = Tally()
+        tally = HostResults()
         crew.call(hosts, tally, was_replaced, self._task._asdict())
         for host, is_replaced in tally.values_of(hosts).items():
             if is_replaced:
@@ -148,7 +153,9 @@ class _Sending:
         delivery = self.delivery
         suspects = [host for host in hosts if host in delivery.suspects and host in delivery.done]
         if suspects:
-            self._say(f"A damaged chunk came from {fold(suspects)}; checking that copy.")
+            self._say(
+                f"A damaged chunk came from {compress_hostlist(suspects)}; checking that copy."
+            )
         for host in suspects:
             del delivery.done[host]
         return suspects
@@ -172,18 +179,18 @@ def copy_to_this_node(
 
     try:
         if not (store := destination.open()):
-            delivery.done[host] = Received(0, was_warm=True)
+            delivery.done[host] = BroadcastReceived(0, was_warm=True)
             return delivery
         for lane in chunks.split_into_lanes(task.size):
             threading.Thread(target=fill, args=(store, lane), daemon=True).start()
         destination.finish(store)
-        delivery.done[host] = Received(store.received)
+        delivery.done[host] = BroadcastReceived(store.received)
     except (EzpzError, OSError) as error:
         if source.failure:
             raise source.failure from None
         if isinstance(error, OSError):
             destination.discard(error)
-        delivery.failures[host] = Failed(explain_copy_error(error))
+        delivery.failures[host] = RequestFailed(explain_copy_error(error))
     finally:
         destination.release()
     return delivery

@@ -12,16 +12,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ezpz.cli.words import UsageError
-from ezpz.cluster.allocation import discover
-from ezpz.cluster.hostlist import fold
-from ezpz.cluster.startup import fold_errors
-from ezpz.common.errors import EzpzError
+from ezpz.cluster.allocation import discover_allocation, find_stage_dir
+from ezpz.cluster.hosts import compress_hostlist, summarize_host_errors
+from ezpz.common.errors import EzpzError, UsageError
 from ezpz.common.files import atomic_write
-from ezpz.control.calls import ask, find_fleet
-from ezpz.control.crew import Tally
-from ezpz.images.store import Store, expand_user
-from ezpz.launch.planning.storage import find_stage_dir
+from ezpz.control.gathering import HostResults
+from ezpz.control.remote_calls import call_on_hosts, find_host_group
+from ezpz.store import Store, expand_user
 from ezpz.yeet import sources
 from ezpz.yeet.broadcast import broadcast, broadcast_progress
 from ezpz.yeet.destination import FAILED_NODES_FILE, inspect_image_cache, staged_path
@@ -50,8 +47,8 @@ def _say(text: str) -> None:
 
 def send(name: str | None, options: YeetOptions) -> None:
     started = time.monotonic()
-    allocation = discover(os.environ, options.hostfile, options.site)
-    hosts, fleet = allocation.hosts, find_fleet(allocation, options.launcher, _say)
+    allocation = discover_allocation(os.environ, options.hostfile, options.site)
+    hosts, fleet = allocation.hosts, find_host_group(allocation, options.launcher, _say)
     needed, destination = (
         _needed(len(hosts), options),
         options.destination and expand_user(options.destination),
@@ -74,7 +71,7 @@ def send(name: str | None, options: YeetOptions) -> None:
         print(
             json.dumps(facts, indent=2)
             if options.as_json
-            else f"{name} to {target} on {fold(hosts)}"
+            else f"{name} to {target} on {compress_hostlist(hosts)}"
         )
         return
 
@@ -134,8 +131,8 @@ def _summary(facts: dict[str, Any]) -> str:
     )
 
 
-def _conclude(hosts: Sequence[str], tally: Tally, needed: int, folder: Path) -> None:
-    failures = fold_errors(hosts, tally.failed)
+def _conclude(hosts: Sequence[str], tally: HostResults, needed: int, folder: Path) -> None:
+    failures = summarize_host_errors(hosts, tally.failed)
     if len(tally.done) < needed:
         raise EzpzError(f"{len(tally.done)} nodes succeeded and {needed} must: {failures}")
     file = (
@@ -151,9 +148,9 @@ def _conclude(hosts: Sequence[str], tally: Tally, needed: int, folder: Path) -> 
 
 
 def look_at_caches(clean: bool, options: YeetOptions) -> None:
-    allocation = discover(os.environ, options.hostfile, options.site)
-    fleet = find_fleet(allocation, options.launcher, _say)
-    tally = ask(
+    allocation = discover_allocation(os.environ, options.hostfile, options.site)
+    fleet = find_host_group(allocation, options.launcher, _say)
+    tally = call_on_hosts(
         fleet, inspect_image_cache, find_stage_dir(allocation), clean and not options.dry_run
     )
     caches = tally.values_of(fleet.hosts)
@@ -167,11 +164,13 @@ def look_at_caches(clean: bool, options: YeetOptions) -> None:
                 rows[entry["sha256"], round(entry["bytes"] / 1e6), entry["state"]].append(host)
         for (digest, megabytes, state), hosts in rows.items():
             name = names.get(digest, "-")
-            print(f"{digest[:12]}  {name:<16} {megabytes:>7,} MB  {state:<8} {fold(hosts)}")
+            print(
+                f"{digest[:12]}  {name:<16} {megabytes:>7,} MB  {state:<8} {compress_hostlist(hosts)}"
+            )
         if not rows:
-            print(f"No images are staged on {fold(caches)}.")
+            print(f"No images are staged on {compress_hostlist(caches)}.")
     if tally.failed:
-        raise EzpzError(fold_errors(fleet.hosts, tally.failed))
+        raise EzpzError(summarize_host_errors(fleet.hosts, tally.failed))
 
 
 def pack_environment() -> None:

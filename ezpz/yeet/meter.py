@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ezpz.control.messages import Pace
+from ezpz.control.messages import BroadcastRates
 
 WINDOW_SECONDS = 0.4
 LOOK_SECONDS = 0.1
@@ -30,9 +30,9 @@ class RateMeter:
         self._least_bytes = _LEAST_PIECES * piece
         self._route = 0
         self._start: tuple[float, Sequence[StripeCount]] | None = None
-        self._told: Pace | None = None
+        self._told: BroadcastRates | None = None
 
-    def look(self, now: float, route: int, counts: Sequence[StripeCount]) -> Pace | None:
+    def look(self, now: float, route: int, counts: Sequence[StripeCount]) -> BroadcastRates | None:
         if route != self._route or not self._start:
             self._route, self._start, self._told = route, (now, counts), None
             return None
@@ -43,7 +43,7 @@ class RateMeter:
             return None
         self._start = (now, counts)
         waits = [new.waited - old.waited for new, old in zip(counts, before, strict=True)]
-        pace = Pace(
+        pace = BroadcastRates(
             route,
             [count / seconds for count in gained],
             [1 - waited / seconds > _BUSY_SHARE for waited in waits],
@@ -54,7 +54,7 @@ class RateMeter:
         return pace
 
 
-def _is_news(pace: Pace, told: Pace) -> bool:
+def _is_news(pace: BroadcastRates, told: BroadcastRates) -> bool:
     if sum(pace.rates) > _NEWS_FACTOR * sum(told.rates):
         return True
     for rate, is_busy, old, was_busy in zip(*pace[1:], *told[1:], strict=True):

@@ -5,8 +5,8 @@ import threading
 import time
 from typing import Any
 
-from ezpz.control.link import in_background
-from ezpz.control.messages import MpiFailed, Route
+from ezpz.common.processes import start_daemon_thread
+from ezpz.control.messages import BroadcastRoute, MpiFailed
 from ezpz.yeet import chunks
 from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkStore, CopyAbandoned
 from ezpz.yeet.tcp import TcpTransport
@@ -31,20 +31,20 @@ class MpiTransport:
     def __init__(self, world: Any, tcp: TcpTransport) -> None:
         self._world, self._tcp = world, tcp
         self._turning = threading.Lock()
-        self._latest: Route | None = None
+        self._latest: BroadcastRoute | None = None
         self._carried: set[int] = set()
 
-    def follow(self, route: Route) -> None:
+    def follow(self, route: BroadcastRoute) -> None:
         with self._turning:
             if not self._latest and route.mpi_parents:
                 # The top of a tree reads from the CLI, which is no MPI process.
                 self._carried = {n for n, one in enumerate(route.mpi_parents) if one is not None}
-                in_background(self._relay, route)
+                start_daemon_thread(self._relay, route)
             self._latest = route
             parents = [None if n in self._carried else one for n, one in enumerate(route.parents)]
             self._tcp.follow(route._replace(parents=parents))
 
-    def _relay(self, route: Route) -> None:
+    def _relay(self, route: BroadcastRoute) -> None:
         try:
             _relay(self._world, self._tcp.store, route)
         except CopyAbandoned:
@@ -56,7 +56,7 @@ class MpiTransport:
                 self._tcp.follow(self._latest or route)
 
 
-def _relay(world: Any, store: ChunkStore, route: Route) -> None:
+def _relay(world: Any, store: ChunkStore, route: BroadcastRoute) -> None:
     """Every chunk is sent, since a parent does not know what its children already have."""
 
     def chunks_of(stripe: int) -> range:

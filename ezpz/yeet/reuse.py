@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ezpz.common.errors import EzpzError
-from ezpz.sif_table import file_system_offset
+from ezpz.sif import squashfs_offset
 from ezpz.yeet import chunks
 from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkStore, FileSpan
 
@@ -56,7 +56,7 @@ def reuse_chunks(images: Sequence[Path], store: ChunkStore, manifest: bytes, off
         for image in sorted(images, key=_age)[:_MOST_IMAGES]:
             with contextlib.suppress(OSError, EzpzError):  # It may be evicted, or damaged.
                 descriptor = stack.enter_context(image.open("rb")).fileno()
-                shift = file_system_offset(image) - offset
+                shift = squashfs_offset(image) - offset
                 donors.append(_Donor(descriptor, shift, store.size, manifest))
         best = max(donors, key=lambda donor: len(donor.matches), default=None)
         if best and best.matches:

@@ -4,21 +4,27 @@ import collections
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ezpz.control.crew import Tally
-from ezpz.control.events import Event, Joined, Left, Said, Send, Tick
-from ezpz.control.gathering import Gathering
+from ezpz.control.events import (
+    ClockTick,
+    Event,
+    NodeConnected,
+    NodeDisconnected,
+    NodeMessage,
+    SendToNodes,
+)
+from ezpz.control.gathering import HostResults, ReplyGatherer
 from ezpz.control.messages import (
-    THE_SOURCE,
+    BROADCAST_SOURCE,
     Address,
-    Failed,
+    BroadcastListening,
+    BroadcastParentLost,
+    BroadcastRates,
+    BroadcastReceived,
+    BroadcastRoute,
     Heartbeat,
-    Listening,
-    LostParent,
     Message,
     MpiFailed,
-    Pace,
-    Received,
-    Route,
+    RequestFailed,
 )
 from ezpz.yeet.chunks import STRIPES
 from ezpz.yeet.slow_nodes import SlowNode, SlowNodeDetector, SourceSpeedCheck
@@ -36,7 +42,7 @@ _NAMING_SECONDS = 1.5
 
 
 @dataclass
-class BroadcastStatus(Tally):
+class BroadcastStatus(HostResults):
     """What is known of each host, over all rounds."""
 
     held: dict[str, int] = field(default_factory=dict)
@@ -48,8 +54,8 @@ class BroadcastStatus(Tally):
     source_is_suspect: bool = False
 
     @property
-    def receipts(self) -> dict[str, Received]:
-        return {host: one for host, one in self.done.items() if isinstance(one, Received)}
+    def receipts(self) -> dict[str, BroadcastReceived]:
+        return {host: one for host, one in self.done.items() if isinstance(one, BroadcastReceived)}
 
     @property
     def progress(self) -> int:
@@ -61,7 +67,7 @@ class BroadcastRouter:
 
     def __init__(
         self,
-        gathering: Gathering,
+        gathering: ReplyGatherer,
         hosts: Sequence[str],
         root: int | None,
         size: int,
@@ -86,28 +92,28 @@ class BroadcastRouter:
         self._failures_seen = 0
         self._last_news = self._next_judging = now
 
-    def handle(self, event: Event, now: float) -> list[Send]:
+    def handle(self, event: Event, now: float) -> list[SendToNodes]:
         match event:
-            case Joined():
+            case NodeConnected():
                 self._last_news = now
-            case Said(node, message) if node not in self._gathering.failures:
+            case NodeMessage(node, message) if node not in self._gathering.failures:
                 self._hear(node, message, now)
-            case Left(node):
+            case NodeDisconnected(node):
                 self._remove(node)
-            case Tick(time):
+            case ClockTick(time):
                 if self._uses_mpi:
                     return self._start_mpi_if_due(time)
                 self._place_arrivals(time)
                 if time >= self._next_judging:
                     self._next_judging = time + _JUDGING_SECONDS
                     self._judge(time)
-                return [Send([node], [route]) for node, route in self._new_routes().items()]
+                return [SendToNodes([node], [route]) for node, route in self._new_routes().items()]
         return []
 
     def _hear(self, node: int, message: Message, now: float) -> None:
         delivery, host, trees = self._delivery, self._hosts[node], self._trees
         match message:
-            case Listening(address) if node in self._gathering.pending:
+            case BroadcastListening(address) if node in self._gathering.pending:
                 self._addresses[node], self._last_news = address, now
                 if node == self._root:
                     trees.add_root(node)
@@ -115,15 +121,15 @@ class BroadcastRouter:
                     self._arrivals[node] = now
             case Heartbeat(bytes_held):
                 delivery.held[host] = max(bytes_held, delivery.held.get(host, 0))
-            case Received():
+            case BroadcastReceived():
                 delivery.done[host] = message
                 self._note_whole(node, message)
-            case Pace(route) if self._is_current(node, route):
+            case BroadcastRates(route) if self._is_current(node, route):
                 if (lost := self._lost_parents.get(node)) and not self._is_cut_off(node):
                     lost[:] = (edge for edge in lost if not message.rates[edge[1]])
                 if not self._spot_check.takes(node, message, now):
                     self._slowness.hear(node, message, now)
-            case LostParent(route, stripe, corrupt_from):
+            case BroadcastParentLost(route, stripe, corrupt_from):
                 if corrupt_from:
                     self._suspect(corrupt_from)
                 if self._is_current(node, route):
@@ -134,7 +140,7 @@ class BroadcastRouter:
     def _is_current(self, node: int, route: int) -> bool:
         return node in self._trees.unfinished and self._sent.get(node, (0,))[0] == route
 
-    def _note_whole(self, node: int, receipt: Received) -> None:
+    def _note_whole(self, node: int, receipt: BroadcastReceived) -> None:
         self._arrivals.pop(node, None)
         self._slowness.forget(node)
         if node in self._trees.members:
@@ -144,7 +150,7 @@ class BroadcastRouter:
             self._trees.add_whole(node)
 
     def _suspect(self, sender: Address) -> None:
-        self._delivery.source_is_suspect |= sender == THE_SOURCE
+        self._delivery.source_is_suspect |= sender == BROADCAST_SOURCE
         senders = (node for node, address in self._addresses.items() if address == sender)
         self._delivery.suspects.update(self._hosts[node] for node in senders)
 
@@ -231,14 +237,16 @@ class BroadcastRouter:
             self._trees.unseat(node)
             self._arrivals[node] = time
 
-    def only_slow_ones_left(self) -> dict[int, Failed]:
+    def only_slow_ones_left(self) -> dict[int, RequestFailed]:
         """Return them with their reasons, if all the other nodes are done."""
         pending, slow = self._gathering.pending, self._delivery.slow
         if len(pending) > len(slow) or any(self._hosts[node] not in slow for node in pending):
             return {}
-        return {node: Failed(f"{slow[self._hosts[node]]}; check the node") for node in pending}
+        return {
+            node: RequestFailed(f"{slow[self._hosts[node]]}; check the node") for node in pending
+        }
 
-    def _new_routes(self) -> dict[int, Route]:
+    def _new_routes(self) -> dict[int, BroadcastRoute]:
         trees, routes = self._trees, {}
         for node in trees.changed & trees.unfinished:
             parents = self._spot_check.parents_of(node)
@@ -250,16 +258,18 @@ class BroadcastRouter:
             if parents != earlier:
                 self._sent[node] = (number + 1, parents)
                 self._slowness.forget(node)
-                routes[node] = Route(number + 1, [self._address_of(one) for one in parents])
+                routes[node] = BroadcastRoute(
+                    number + 1, [self._address_of(one) for one in parents]
+                )
         trees.changed.clear()
         return routes
 
     def _address_of(self, parent: int | None) -> Address | None:
         if parent is None:
             return None
-        return THE_SOURCE if parent == SOURCE else self._addresses[parent]
+        return BROADCAST_SOURCE if parent == SOURCE else self._addresses[parent]
 
-    def _start_mpi_if_due(self, time: float) -> list[Send]:
+    def _start_mpi_if_due(self, time: float) -> list[SendToNodes]:
         """MPI's start brings all nodes together, and its trees never change."""
         gathering = self._gathering
         if gathering.heard:
@@ -280,4 +290,4 @@ class BroadcastRouter:
                     mpi_parents=[None if one == SOURCE else one for one in member.parents],
                     mpi_children=sorted(member.children),
                 )
-        return [Send([node], [route]) for node, route in routes.items()]
+        return [SendToNodes([node], [route]) for node, route in routes.items()]

@@ -8,7 +8,7 @@ node gets less than they did, and it never makes up for the half second that it 
 import collections
 from typing import NamedTuple
 
-from ezpz.control.messages import Pace
+from ezpz.control.messages import BroadcastRates
 from ezpz.yeet.chunks import STRIPES
 from ezpz.yeet.trees import SOURCE, BroadcastTrees, Edge
 
@@ -35,7 +35,7 @@ class SlowNode(NamedTuple):
 class SlowNodeDetector:
     def __init__(self, trees: BroadcastTrees, root: int | None) -> None:
         self._trees, self._root = trees, root
-        self.paces: dict[int, Pace] = {}
+        self.paces: dict[int, BroadcastRates] = {}
         """For each node's present parents."""
         self._heard_at: dict[int, float] = {}
         self._busy: set[int] = set()
@@ -52,7 +52,7 @@ class SlowNodeDetector:
         """A node's speed, in bytes a second."""
         return max(self._common, self._from_top, self._from_source)
 
-    def hear(self, node: int, pace: Pace, now: float) -> None:
+    def hear(self, node: int, pace: BroadcastRates, now: float) -> None:
         self.paces[node], self._heard_at[node] = pace, now
         if any(pace.is_busy):
             self._busy.add(node)
@@ -184,7 +184,7 @@ class SourceSpeedCheck:
             parents[self._edge[1]] = SOURCE
         return parents
 
-    def takes(self, node: int, pace: Pace, now: float) -> bool:
+    def takes(self, node: int, pace: BroadcastRates, now: float) -> bool:
         """Return whether this pace is the check's result."""
         if not self._edge or self._edge[0] != node:
             return False

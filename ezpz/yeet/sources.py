@@ -17,7 +17,7 @@ from typing import NamedTuple
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import shared_write, work_folder
 from ezpz.common.text import InputError, read_bytes
-from ezpz.sif_table import file_system_offset
+from ezpz.sif import squashfs_offset
 from ezpz.yeet import chunks
 from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, FileSpan
 from ezpz.yeet.destination import FAILED_NODES_FILE, CopyTask, staged_path
@@ -339,7 +339,7 @@ def prepare_image_copy(
     source = ImageSource(path, sha256, cache)
     task = CopyTask("image", str(staged_path(stage_dir, sha256)), source.size, sha256, verify)
     with contextlib.suppress(EzpzError):  # Only the reuse of a related image needs it.
-        task = task._replace(file_system_offset=file_system_offset(path))
+        task = task._replace(file_system_offset=squashfs_offset(path))
     return source, task
 
 

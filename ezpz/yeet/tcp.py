@@ -12,9 +12,15 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from ezpz.common.errors import EzpzError
-from ezpz.control import handshake
-from ezpz.control.link import in_background
-from ezpz.control.messages import THE_SOURCE, Address, LostParent, Message, Route
+from ezpz.common.processes import start_daemon_thread
+from ezpz.control import channel
+from ezpz.control.messages import (
+    BROADCAST_SOURCE,
+    Address,
+    BroadcastParentLost,
+    BroadcastRoute,
+    Message,
+)
 from ezpz.yeet import chunks
 from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkProvider, ChunkStore, CopyAbandoned, FileSpan
 from ezpz.yeet.meter import LOOK_SECONDS, RateMeter, StripeCount
@@ -62,7 +68,7 @@ def open_to(connection: socket.socket, address: Address, secret: str, patience: 
     connection.connect(address)
     set_patience(connection, patience)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    handshake.as_caller(connection, secret, _SERVICE)
+    channel.handshake_as_caller(connection, secret, _SERVICE)
 
 
 def ask_for(connection: socket.socket, wanted: Sequence[int]) -> None:
@@ -111,7 +117,7 @@ class ChunkServer:
         with connection, contextlib.suppress(OSError, CopyAbandoned, EzpzError):
             set_patience(connection, STALL_SECONDS)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            handshake.as_listener(connection, self._secret, _SERVICE)
+            channel.handshake_as_listener(connection, self._secret, _SERVICE)
             self._answer(connection)
         self._connections.discard(connection)
 
@@ -154,7 +160,7 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class ChunkTransport(Protocol):
-    def follow(self, route: Route) -> None:
+    def follow(self, route: BroadcastRoute) -> None:
         """Fill the store by this route from now on. It returns at once."""
 
 
@@ -174,15 +180,15 @@ class TcpTransport:
         ]
         self.route = 0
 
-    def follow(self, route: Route) -> None:
+    def follow(self, route: BroadcastRoute) -> None:
         is_first, self.route = not self.route, route.number
         self.store.last_active = time.monotonic()
         for lane in self._lanes:
             lane.turn_to(route.parents[lane.stripe], route.number)
             if is_first:
-                in_background(lane.fill)
+                start_daemon_thread(lane.fill)
         if is_first and not route.mpi_parents:
-            in_background(self._report_pace)
+            start_daemon_thread(self._report_pace)
 
     def _report_pace(self) -> None:
         meter, store = RateMeter(chunks.piece_size(self.store.size)), self.store
@@ -243,7 +249,7 @@ class _Lane:
         source, failures = self._transport.source, 0
         while wanted := self._store.missing(self._indexes):
             parent, connection = self._next_parent()
-            is_source = parent == THE_SOURCE
+            is_source = parent == BROADCAST_SOURCE
             address = source[failures % len(source)] if is_source else parent
             try:
                 with connection:
@@ -280,7 +286,7 @@ class _Lane:
                 self._parent = None
             if has_lost or corrupt_from:
                 route = self._route if has_lost else _NO_ROUTE
-                self._transport.tell(LostParent(route, self.stripe, corrupt_from))
+                self._transport.tell(BroadcastParentLost(route, self.stripe, corrupt_from))
         return has_lost
 
     def _pull(

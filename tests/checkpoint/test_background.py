@@ -16,7 +16,8 @@ from support import heavy, run
 from torch import nn
 
 import ezpz
-from ezpz.checkpoint import folders, saving
+from ezpz.checkpoint import saving
+from ezpz.checkpoint_io import folders
 
 pytestmark = pytest.mark.slow
 
@@ -135,7 +136,7 @@ def kills(count):
             for process in ranks:
                 process.kill()
                 process.join()
-        cut_off += any(row["state"] != "complete" for row in folders.describe(Path("run")))
+        cut_off += any(row["state"] != "complete" for row in folders.list_checkpoints(Path("run")))
     return cut_off
 
 

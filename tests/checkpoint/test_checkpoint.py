@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import ezpz
-from ezpz.checkpoint import folders
+from ezpz.checkpoint_io import folders
 
 pytestmark = pytest.mark.slow
 
@@ -211,7 +211,7 @@ def test_equal_state_is_stored_once_the_index_is_read_once_and_torchs_group_is_n
 
 
 def test_another_jobs_save_in_progress_is_left_alone():
-    partial, held = folders.begin(Path("run"), 5)
+    partial, held = folders.create_partial_folder(Path("run"), 5)
     ezpz.save_checkpoint("run", model := nn.Linear(1, 1), step=1)
     with pytest.raises(ezpz.EzpzError, match="another job is saving step 5"):
         ezpz.save_checkpoint("run", model, step=5)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from support import ROOT, ezpz as cli, refusal
 
 import ezpz
-from ezpz.checkpoint.export import export
+from ezpz.checkpoint.export import export_weights
 
 TOKENS = torch.arange(8)[None]
 
@@ -33,20 +33,20 @@ def test_an_exported_file_gives_the_sharded_models_outputs():
     assert (
         "run/step-1 to w.safetensors" in cli("checkpoint", "export", "run", "w.safetensors").stdout
     )
-    export(Path("run"), Path("w.pt"), None, "model", None)
+    export_weights(Path("run"), Path("w.pt"), None, "model", None)
     for state in (load_file("w.safetensors"), torch.load("w.pt", weights_only=True)):
         assert state.pop("count") == 2**40 + 1
         (plain := Transformer()).load_state_dict(state)
         torch.testing.assert_close(plain(TOKENS), expected)
 
-    export(Path("run"), Path("half.safetensors"), 1, "model", "bf16")
+    export_weights(Path("run"), Path("half.safetensors"), 1, "model", "bf16")
     assert {x.dtype for x in load_file("half.safetensors").values()} == {torch.bfloat16, torch.long}
     with pytest.raises(ezpz.EzpzError, match="choose --part from model, optimizer"):
-        export(Path("run"), Path("x.pt"), None, "ema", None)
+        export_weights(Path("run"), Path("x.pt"), None, "ema", None)
 
 
 def test_a_checkpoint_of_format_1_is_exported():
-    export(ROOT / "tests/formats/format-1/checkpoints", Path("w.pt"), None, "model", None)
+    export_weights(ROOT / "tests/formats/format-1/checkpoints", Path("w.pt"), None, "model", None)
     assert torch.load("w.pt")["bias"].tolist() == [-0.5] * 4
 
 

@@ -18,10 +18,10 @@ from support import ezpz as cli, run
 from torch import nn
 
 import ezpz
-from ezpz.checkpoint import folders, integrity
-from ezpz.checkpoint.export import export
-from ezpz.checkpoint.stored import Stored
-from ezpz.checkpoint.weights import open_weights
+from ezpz.checkpoint.export import export_weights
+from ezpz.checkpoint_io import checksums, folders
+from ezpz.checkpoint_io.reader import CheckpointReader
+from ezpz.checkpoint_io.weights import open_weights
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +49,7 @@ def everything(model, optimizer, counter):
 
 def damaged_at_random(count):
     rank = ezpz.setup_torch(seed=1)
-    integrity.BLOCK_BYTES = 1000  # So that a tensor has several, as a large one does.
+    checksums.BLOCK_BYTES = 1000  # So that a tensor has several, as a large one does.
     model, counter = ezpz.wrap_model(nn.Linear(100, 100), dtype="fp32"), Counter()
     optimizer = torch.optim.Adam(model.parameters())
     saved = {}
@@ -115,14 +115,14 @@ def flip_a_weight(step, value=None):
 
 @pytest.mark.parametrize("size", [0, 1, 99, 100, 101, 1000, 1234])
 def test_a_hashed_file_gives_its_bytes_from_any_place_and_no_damaged_one(size, monkeypatch):
-    monkeypatch.setattr(integrity, "BLOCK_BYTES", 100)
-    monkeypatch.setattr(integrity, "_READ_BYTES", 300)
+    monkeypatch.setattr(checksums, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(checksums, "_READ_BYTES", 300)
     chance, path = random.Random(size), Path("data")
     source = io.BytesIO(data := chance.randbytes(size))
-    with integrity.HashingWriter(path) as writer:
+    with checksums.ChecksumWriter(path) as writer:
         while piece := source.read(chance.choice([1, 7, 100, 350])):
             writer.write(piece)
-    with integrity.open_verifying(path, writer.table) as file:
+    with checksums.open_with_checksums(path, writer.table) as file:
         for _ in range(50):
             start, count = file.seek(chance.randint(0, size)), chance.randint(0, size + 5)
             assert file.read(count) == data[start : start + count]
@@ -130,8 +130,8 @@ def test_a_hashed_file_gives_its_bytes_from_any_place_and_no_damaged_one(size, m
         flip(path, 8 * byte)
         found = b""
         with (
-            pytest.raises(integrity.CheckpointDamaged),
-            integrity.open_verifying(path, writer.table) as file,
+            pytest.raises(checksums.CheckpointDamaged),
+            checksums.open_with_checksums(path, writer.table) as file,
         ):
             found = file.read()
         assert data.startswith(found)
@@ -144,27 +144,30 @@ def test_every_flipped_bit_of_the_record_is_noticed(monkeypatch):
     record = Path("run/step-1/.complete")
     for bit in range(8 * record.stat().st_size):
         flip(record, bit)
-        with pytest.raises(integrity.CheckpointDamaged):
+        with pytest.raises(checksums.CheckpointDamaged):
             folders.open_checkpoint(record.parent)
         flip(record, bit)
 
 
 @pytest.mark.parametrize("has_xxhash", [(True, True), (True, False), (False, True)])
 def test_every_reader_notices_a_flipped_bit(has_xxhash, monkeypatch):
-    hashes = [integrity.xxh3_64 if has else None for has in has_xxhash]
-    monkeypatch.setattr(integrity, "xxh3_64", hashes[0])
+    hashes = [checksums.xxh3_64 if has else None for has in has_xxhash]
+    monkeypatch.setattr(checksums, "xxh3_64", hashes[0])
     model = save(1, 2)
-    monkeypatch.setattr(integrity, "xxh3_64", hashes[1])
+    monkeypatch.setattr(checksums, "xxh3_64", hashes[1])
     flip_a_weight(2)
-    assert [row["state"] for row in folders.describe(Path("run"))] == ["complete", "unusable"]
+    assert [row["state"] for row in folders.list_checkpoints(Path("run"))] == [
+        "complete",
+        "unusable",
+    ]
     assert ezpz.load_checkpoint("run", model) == 1
     assert ezpz.wrap_model(nn.Linear(40, 40), weights="run").weight.unique().tolist() == [1]
-    assert export(Path("run"), Path("w.pt"), None, "model", None)[0].name == "step-1"
+    assert export_weights(Path("run"), Path("w.pt"), None, "model", None)[0].name == "step-1"
     for named in (
         lambda: ezpz.load_checkpoint("run", model, step=2),
         lambda: ezpz.load_checkpoint("run/step-2", model),
         lambda: ezpz.wrap_model(nn.Linear(40, 40), weights="run/step-2"),
-        lambda: export(Path("run"), Path("x.pt"), 2, "model", None),
+        lambda: export_weights(Path("run"), Path("x.pt"), 2, "model", None),
     ):
         with pytest.raises(ezpz.EzpzError, match=r"step-2 is damaged \(__0_0.distcp does not"):
             named()
@@ -181,14 +184,14 @@ def test_a_file_of_another_step_is_noticed():
 
 
 def test_a_disk_that_fails_within_a_tensor_counts_as_damage(monkeypatch, caplog):
-    model, read = save(1, 2, model=nn.Linear(400, 400)), integrity._VerifyingReader._read_blocks
+    model, read = save(1, 2, model=nn.Linear(400, 400)), checksums._VerifyingReader._read_blocks
 
     def fail(self, first, buffer):
-        if "step-2" in str(self._file.name) and len(buffer) > integrity.BLOCK_BYTES:
+        if "step-2" in str(self._file.name) and len(buffer) > checksums.BLOCK_BYTES:
             raise OSError(errno.EIO, "Input/output error")
         read(self, first, buffer)
 
-    monkeypatch.setattr(integrity._VerifyingReader, "_read_blocks", fail)
+    monkeypatch.setattr(checksums._VerifyingReader, "_read_blocks", fail)
     assert ezpz.load_checkpoint("run", model) == model.weight.mean() == 1
     assert "cannot be read: Input/output error" in caplog.text
 
@@ -220,19 +223,22 @@ def save_with_adam(*steps):
 
 @pytest.mark.parametrize("has_xxhash", [True, False])
 def test_a_load_checks_what_it_uses_and_the_list_checks_all(has_xxhash, monkeypatch):
-    monkeypatch.setattr(integrity, "xxh3_64", integrity.xxh3_64 if has_xxhash else None)
+    monkeypatch.setattr(checksums, "xxh3_64", checksums.xxh3_64 if has_xxhash else None)
     model, optimizer = save_with_adam(1, 2)
     flip_a_weight(2, value=7)
     assert ezpz.load_checkpoint("run", model, optimizer) == model.weight.mean() == 1
     assert optimizer.state[model.weight]["exp_avg"].unique().tolist() == [7]
     assert ezpz.load_checkpoint("run", model) == model.weight.mean() == 2
-    assert [row["state"] for row in folders.describe(Path("run"))] == ["complete", "unusable"]
+    assert [row["state"] for row in folders.list_checkpoints(Path("run"))] == [
+        "complete",
+        "unusable",
+    ]
 
 
 def test_a_fallback_does_not_hold_the_optimizers_state_twice(monkeypatch):
     model, _ = save_with_adam(1, 2)
     flip_a_weight(2)
-    read_into, attempts = Stored.read_into, []
+    read_into, attempts = CheckpointReader.read_into, []
 
     def watch(self, targets):
         if (state := targets.get("optimizer.model.weight/exp_avg")) is not None:
@@ -240,7 +246,7 @@ def test_a_fallback_does_not_hold_the_optimizers_state_twice(monkeypatch):
             attempts.append(weakref.ref(state))
         read_into(self, targets)
 
-    monkeypatch.setattr(Stored, "read_into", watch)
+    monkeypatch.setattr(CheckpointReader, "read_into", watch)
     assert ezpz.load_checkpoint("run", model, torch.optim.Adam(model.parameters())) == 1
     assert len(attempts) == 2
 

@@ -20,9 +20,9 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader
 
 import ezpz
-from ezpz.checkpoint import safetensors_format
-from ezpz.checkpoint.export import export
-from ezpz.checkpoint.weights import open_weights
+from ezpz.checkpoint.export import export_weights
+from ezpz.checkpoint_io import safetensors_format
+from ezpz.checkpoint_io.weights import open_weights
 
 pytestmark = pytest.mark.slow
 
@@ -307,12 +307,12 @@ def test_what_differs_by_rank_comes_back_to_its_rank_or_is_refused(ranks, wait):
     for reader, remedy in (
         (lambda: ezpz.load_checkpoint("plain", model), f"resume on {ranks} ranks"),
         (lambda: ezpz.wrap_model(model, weights="plain"), f"run on {ranks} ranks"),
-        (lambda: export(Path("plain"), Path("w.pt"), None, "model", None), "with --rank"),
+        (lambda: export_weights(Path("plain"), Path("w.pt"), None, "model", None), "with --rank"),
     ):
         with pytest.raises(ezpz.EzpzError, match=f"differs from rank to rank.*{remedy}"):
             reader()
     for rank in (0, 1):
-        export(Path("plain"), Path("w.pt"), None, "model", None, rank)
+        export_weights(Path("plain"), Path("w.pt"), None, "model", None, rank)
         assert torch.load("w.pt")["bias"].tolist() == [rank, rank]
     # A DTensor says that its replicas are the same, so any of them will do.
     model.register_buffer("drifted", torch.ones(2))
@@ -412,5 +412,5 @@ def test_safetensors_narrow_types_are_read_and_written_as_the_library_does(dtype
     model = ezpz.wrap_model(module(torch.zeros_like(bits)), weights="in.safetensors")
     assert torch.equal(model.scale.view(torch.uint8), bits)
     layouts = open_weights(Path("in.safetensors")).layouts
-    safetensors_format.write(Path("out.safetensors"), layouts, model.state_dict().get)
+    safetensors_format.write_safetensors(Path("out.safetensors"), layouts, model.state_dict().get)
     assert torch.equal(load_file("out.safetensors")["scale"].view(torch.uint8), bits)

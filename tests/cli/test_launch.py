@@ -6,8 +6,8 @@ import pytest
 from records import stand_in_sif
 from support import ezpz, refusal, run, write_program
 
-from ezpz.cli.words import sort_launch_words, sort_test_words
-from ezpz.images.store import Store
+from ezpz.cli.options import split_launch_arguments, split_test_arguments
+from ezpz.store import Store
 
 OPTIONS = {"-np": True, "-x": True, "--image": True, "--filter": True, "--dry-run": False}
 
@@ -28,14 +28,14 @@ OPTIONS = {"-np": True, "-x": True, "--image": True, "--filter": True, "--dry-ru
     ],
 )
 def test_the_forms_of_a_launch_line(line, own, launcher, command):
-    words = sort_launch_words(line.split(), OPTIONS)
+    words = split_launch_arguments(line.split(), OPTIONS)
     assert [words.own, words.launcher, words.command] == [
         s.split() for s in (own, launcher, command)
     ]
 
 
 def test_other_options_of_ezpz_test_are_the_scripts():
-    words = sort_test_words(["--train-iters", "5", "-np", "2", "--", "--help"], OPTIONS)
+    words = split_test_arguments(["--train-iters", "5", "-np", "2", "--", "--help"], OPTIONS)
     assert (words.own, words.command) == (["-np", "2"], ["--train-iters", "5", "--help"])
 
 

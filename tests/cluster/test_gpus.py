@@ -3,12 +3,17 @@ import os
 import pytest
 from stand_in_driver import install_driver
 
-from ezpz.cluster.allocation import Allocation, gpus_per_node
-from ezpz.cluster.cuda_driver import probe_gpus
-from ezpz.cluster.gpus import Gpus, detect_gpus, has_code_for, read_architectures
+from ezpz.cluster.allocation import Allocation, resolve_node_gpus
+from ezpz.cluster.cuda_driver import detect_gpus_with_driver
+from ezpz.cluster.gpus import (
+    NodeGpus,
+    detect_gpus,
+    parse_torch_architectures,
+    supports_gpu_architecture,
+)
 from ezpz.cluster.sites import choose_site
-from ezpz.images.recipe import cuda_builds, load_recipe, torch_by_toolkit
-from ezpz.images.toolkits import match_torch
+from ezpz.images.recipe import load_recipe, torch_by_toolkit, torch_cuda_builds
+from ezpz.images.toolkits import match_torch_to_site
 
 
 @pytest.mark.parametrize(
@@ -26,12 +31,19 @@ from ezpz.images.toolkits import match_torch
 )
 def test_which_gpus_a_torchs_code_runs_on(built, runs_on, fails_on):
     gpus = f"{runs_on} {fails_on}".split()
-    assert [gpu for gpu in gpus if has_code_for(built.split(), gpu)] == runs_on.split()
+    assert [gpu for gpu in gpus if supports_gpu_architecture(built.split(), gpu)] == runs_on.split()
 
 
 def test_the_list_is_found_among_warnings():
-    assert read_architectures("No NumPy\narchitectures: sm_75 sm_80\nbye") == ["sm_75", "sm_80"]
-    assert read_architectures("architectures: \nbye") == read_architectures("Traceback") == []
+    assert parse_torch_architectures("No NumPy\narchitectures: sm_75 sm_80\nbye") == [
+        "sm_75",
+        "sm_80",
+    ]
+    assert (
+        parse_torch_architectures("architectures: \nbye")
+        == parse_torch_architectures("Traceback")
+        == []
+    )
 
 
 def test_amds_generation_is_read_from_the_kernel_unless_it_is_overridden(tmp_path):
@@ -40,7 +52,7 @@ def test_amds_generation_is_read_from_the_kernel_unless_it_is_overridden(tmp_pat
         (node / "gpu_id").write_text(f"{gpu_id}\n")
         (node / "properties").write_text(f"simd_count 1\ngfx_target_version {version}\n")
     assert detect_gpus({}, tmp_path).architectures == ("gfx90a", "gfx1151")
-    assert detect_gpus({"HSA_OVERRIDE_GFX_VERSION": "11.0.0"}, tmp_path) == Gpus("rocm", 2)
+    assert detect_gpus({"HSA_OVERRIDE_GFX_VERSION": "11.0.0"}, tmp_path) == NodeGpus("rocm", 2)
 
 
 def test_the_gpus_of_other_jobs_do_not_count(tmp_path, monkeypatch):
@@ -54,15 +66,15 @@ def test_the_gpus_of_other_jobs_do_not_count(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("site", "seen", "env", "expected"),
     [
-        ("perlmutter", None, {}, Gpus("cuda", 4)),
-        ("perlmutter", Gpus(), {}, Gpus()),  # Its CPU nodes.
-        ("none", Gpus("cuda", 2), {"NGPU_PER_HOST": "0"}, Gpus("cuda", 2)),
-        ("none", Gpus("cuda", 2), {"NGPU_PER_HOST": "8"}, Gpus("cuda", 8)),
+        ("perlmutter", None, {}, NodeGpus("cuda", 4)),
+        ("perlmutter", NodeGpus(), {}, NodeGpus()),  # Its CPU nodes.
+        ("none", NodeGpus("cuda", 2), {"NGPU_PER_HOST": "0"}, NodeGpus("cuda", 2)),
+        ("none", NodeGpus("cuda", 2), {"NGPU_PER_HOST": "8"}, NodeGpus("cuda", 8)),
     ],
 )
 def test_what_nodes_show_against_the_site_and_the_user(site, seen, env, expected):
     job = Allocation({}, site=choose_site(site, "", {}))
-    assert gpus_per_node(env, job, seen, None) == expected
+    assert resolve_node_gpus(env, job, seen, None) == expected
 
 
 @pytest.mark.parametrize(
@@ -79,8 +91,8 @@ def test_what_nodes_show_against_the_site_and_the_user(site, seen, env, expected
     ],
 )
 def test_the_generation_chooses_the_torch_too(site, driver, architectures, torch):
-    gpus = Gpus("cuda", 4, driver=driver, architectures=tuple(architectures.split()))
-    match = match_torch("cuda", choose_site(site, "", {}), gpus)
+    gpus = NodeGpus("cuda", 4, driver=driver, architectures=tuple(architectures.split()))
+    match = match_torch_to_site("cuda", choose_site(site, "", {}), gpus)
     assert (match and match.torch) == torch
 
 
@@ -88,26 +100,39 @@ def test_the_builds_architectures_are_those_that_torch_lists():
     import torch
 
     listed = torch.cuda.PYTORCH_RELEASES_CODE_CC
-    for build in cuda_builds():
+    for build in torch_cuda_builds():
         recipe = load_recipe("cuda", build.torch)
         digits = recipe.torch_index.rpartition("/cu")[2]
         assert int(digits[:2]) == build.cuda
         own = listed[f"{digits[:2]}.{digits[2:]}"]["x86_64"]
         assert set(build.architectures) == {f"sm_{number}" for number in own}
-    assert cuda_builds()[0].torch == load_recipe("cuda").torch
-    assert {*torch_by_toolkit("cuda").values()} <= {build.torch for build in cuda_builds()}
+    assert torch_cuda_builds()[0].torch == load_recipe("cuda").torch
+    assert {*torch_by_toolkit("cuda").values()} <= {build.torch for build in torch_cuda_builds()}
 
 
 @pytest.mark.slow
 def test_the_stand_in_driver_tells_its_count_and_generation(monkeypatch):
-    monkeypatch.setattr("ezpz.cluster.cuda_driver.detect_gpus", lambda *_, **__: Gpus())
+    monkeypatch.setattr("ezpz.cluster.cuda_driver.detect_gpus", lambda *_, **__: NodeGpus())
     install_driver(count=4, capability="10.3", cuda="12.8")
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": "1,3,7"}
-    assert probe_gpus(env) == Gpus("cuda", 2, True, cuda="12.8", architectures=("sm_103",))
-    assert probe_gpus(env, "rocm") == probe_gpus({**env, "STAND_IN_GPU_COUNT": "0"}) == Gpus()
+    assert detect_gpus_with_driver(env) == NodeGpus(
+        "cuda", 2, True, cuda="12.8", architectures=("sm_103",)
+    )
+    assert (
+        detect_gpus_with_driver(env, "rocm")
+        == detect_gpus_with_driver({**env, "STAND_IN_GPU_COUNT": "0"})
+        == NodeGpus()
+    )
 
     # Device files, behind which the driver finds nothing.
-    monkeypatch.setattr("ezpz.cluster.cuda_driver.detect_gpus", lambda *_, **__: Gpus("cuda", 4))
-    assert probe_gpus({**env, "STAND_IN_GPU_COUNT": "0"}).error == "cuInit gives error 100"
+    monkeypatch.setattr(
+        "ezpz.cluster.cuda_driver.detect_gpus", lambda *_, **__: NodeGpus("cuda", 4)
+    )
+    assert (
+        detect_gpus_with_driver({**env, "STAND_IN_GPU_COUNT": "0"}).error
+        == "cuInit gives error 100"
+    )
     # A mismatched library may be the host's alone.
-    assert probe_gpus({**env, "RANK": "0", "STAND_IN_GPU_BROKEN_RANK": "0"}) == Gpus("cuda", 4)
+    assert detect_gpus_with_driver(
+        {**env, "RANK": "0", "STAND_IN_GPU_BROKEN_RANK": "0"}
+    ) == NodeGpus("cuda", 4)

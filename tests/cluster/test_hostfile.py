@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from ezpz.cluster.hostfile import read_hostfile
+from ezpz.cluster.hosts import read_hostfile
 from ezpz.common.errors import EzpzError
 
 

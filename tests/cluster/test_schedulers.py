@@ -7,12 +7,12 @@ import pytest
 from support import write_program
 
 from ezpz.cluster.schedulers import PBS, SLURM
-from ezpz.cluster.schedulers.base import JobResources, NoAnswer
+from ezpz.cluster.schedulers.base import JobResources, SchedulerUnavailable
 from ezpz.cluster.schedulers.request import JobRequest
-from ezpz.cluster.schedulers.slurm import Slurm, parse_time, size_step
+from ezpz.cluster.schedulers.slurm import SlurmScheduler, parse_time, size_step
 from ezpz.cluster.sites import choose_site
 from ezpz.common.errors import EzpzError
-from ezpz.launch.submit import batch
+from ezpz.submit import script
 
 WHOLE = JobResources({"a": 32, "b": 32}, {"a": 4, "b": 4})
 
@@ -73,12 +73,12 @@ JobId=7 ArrayJobId=7
    TresPerNode=gres/gpu:1,gres/nic:1"""
     env = answering("scontrol", f"echo {shlex.quote(text)}")
     env |= {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-3]"}
-    job = Slurm().job_resources(env | {"SLURM_JOB_CPUS_PER_NODE": "4(x2),1"})
+    job = SlurmScheduler().job_resources(env | {"SLURM_JOB_CPUS_PER_NODE": "4(x2),1"})
     assert job == JobResources({"n1": 4, "n2": 4, "n3": 1}, {"n1": 3, "n2": 3, "n3": 0}, ["nic:1"])
 
 
 @pytest.mark.parametrize(
-    ("scheduler", "command", "body", "may_pass"),
+    ("scheduler", "command", "body", "is_transient"),
     [
         (
             SLURM,
@@ -91,10 +91,10 @@ JobId=7 ArrayJobId=7
         (PBS, "qstat", "kill -SEGV $$", True),
     ],
 )
-def test_half_an_answer_is_none(answering, scheduler, command, body, may_pass):
-    with pytest.raises(NoAnswer) as caught:
+def test_half_an_answer_is_none(answering, scheduler, command, body, is_transient):
+    with pytest.raises(SchedulerUnavailable) as caught:
         scheduler.active_jobs(answering(command, body), ["1", "2"])
-    assert caught.value.may_pass == may_pass
+    assert caught.value.is_transient == is_transient
 
 
 def test_another_clusters_jobs_are_asked_for_there(answering):
@@ -106,8 +106,10 @@ def test_another_clusters_jobs_are_asked_for_there(answering):
 
 def test_a_mask_is_the_users_if_it_is_not_all_of_the_nodes_gpus():
     masks = {"CUDA_VISIBLE_DEVICES": "2,3", "ROCR_VISIBLE_DEVICES": "0,1,2,3"}
-    assert SLURM.users_masks(masks | {"SLURM_GPUS_ON_NODE": "4"}) == {"CUDA_VISIBLE_DEVICES": "2,3"}
-    assert SLURM.users_masks(masks) == {}
+    assert SLURM.user_gpu_masks(masks | {"SLURM_GPUS_ON_NODE": "4"}) == {
+        "CUDA_VISIBLE_DEVICES": "2,3"
+    }
+    assert SLURM.user_gpu_masks(masks) == {}
 
 
 def test_slurms_times():
@@ -118,7 +120,7 @@ def test_slurms_times():
 def header(scheduler, typed="", site=None, env=None, **fields):
     request = JobRequest(directives=[typed] if typed else [], **fields)
     found = choose_site(site or "none", "", {})
-    options = batch.make_header(scheduler, found, request, ["train.py"], env or {})
+    options = script.make_job_header(scheduler, found, request, ["train.py"], env or {})
     return [option.text for option in options.values() if option.text]
 
 
@@ -204,11 +206,11 @@ def test_a_job_that_its_queue_does_not_take(fields, message):
 def test_the_job_that_builds_is_small_whatever_the_training_asks_for():
     site = choose_site("polaris", "", {})
     large = JobRequest(queue="prod", account="lab", directives=["-l select=64,walltime=06:00:00"])
-    options = batch.make_header(PBS, site, PBS.one_small_job(large, site), ["build"], {})
+    options = script.make_job_header(PBS, site, PBS.single_node_request(large, site), ["build"], {})
     small = PBS.summarize(options, site)
     assert (small.nodes, small.time, small.queue) == (1, "01:00:00", "debug")
     assert options["-A"].value == "lab"
-    assert [batch.queue_beside(site, name) for name in ("prod", "debug")] == [
+    assert [script.queue_beside(site, name) for name in ("prod", "debug")] == [
         "debug",
         "debug-scaling",
     ]

@@ -7,18 +7,18 @@ from pathlib import Path
 
 import pytest
 
-from ezpz.cluster.secrecy import (
-    HIDDEN,
-    find_named,
-    hide_settings,
-    hide_values,
-    hide_variables,
-    hide_words,
-    is_secret,
-    known_secrets,
-    secret_files,
-)
 from ezpz.common.errors import EzpzError
+from ezpz.common.secrets import (
+    HIDDEN,
+    collect_secret_values,
+    find_secret_by_name,
+    may_be_secret_variable,
+    paths_of_secret_files,
+    redact_command,
+    redact_secret_values,
+    redact_settings,
+    redact_variables,
+)
 
 MADE_UP = "zq7wK2mxR9vt4Lp8Zs3n"
 # As people choose them, and as services make them.
@@ -46,7 +46,9 @@ THINK_TOKEN=151667 NCCL_IB_PKEY=0x8001 CACHE_BYPASS=all
 @pytest.mark.parametrize("setting", ORDINARY_VARIABLES.split())
 def test_an_ordinary_variable_stays(setting):
     variables = dict([setting.split("=", 1)])
-    assert hide_variables(variables, variables) == variables and not known_secrets(variables)
+    assert redact_variables(variables, variables) == variables and not collect_secret_values(
+        variables
+    )
 
 
 @pytest.mark.parametrize(
@@ -59,7 +61,7 @@ def test_an_ordinary_variable_stays(setting):
 )
 def test_a_variable_that_is_surely_a_secret_is_hidden_whatever_its_value(name):
     for value in (*CHOSEN, *ISSUED):
-        assert hide_variables({name: value, "COPY": f"a {value}"}, {}) == {
+        assert redact_variables({name: value, "COPY": f"a {value}"}, {}) == {
             name: HIDDEN,
             "COPY": f"a {HIDDEN}",
         }
@@ -69,7 +71,7 @@ def test_a_variable_that_is_surely_a_secret_is_hidden_whatever_its_value(name):
     "name", ["MYKEY", "MODEL_KEY", "GROQ_KEY", "TOKEN_PROD", "KEYS", "SESSION"]
 )
 def test_a_doubtful_variable_is_hidden_if_its_value_is_a_key(name):
-    assert [hide_variables({name: value}, {})[name] for value in ISSUED] == [HIDDEN] * len(ISSUED)
+    assert [redact_variables({name: value}, {})[name] for value in ISSUED] == [HIDDEN] * len(ISSUED)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,7 @@ def test_a_doubtful_variable_is_hidden_if_its_value_is_a_key(name):
 def test_generated_keys_are_not_taken_for_words(alphabet):
     dice = random.Random(0)
     keys = ("".join(dice.choices(alphabet, k=dice.randint(32, 48))) for _ in range(300))
-    assert {hide_words(["--model_key", key], {})[1] for key in keys} == {HIDDEN}
+    assert {redact_command(["--model_key", key], {})[1] for key in keys} == {HIDDEN}
 
 
 WITH_PASSWORDS = """
@@ -151,18 +153,18 @@ https://{}@example.invalid/a.git
 @pytest.mark.parametrize("line", lines(WITH_PASSWORDS) + lines(WITH_KEYS))
 def test_a_secret_among_the_arguments_is_hidden(line):
     for secret in ISSUED + CHOSEN * (line in lines(WITH_PASSWORDS)):
-        shown = hide_words(shlex.split(line.format(secret)), {})
+        shown = redact_command(shlex.split(line.format(secret)), {})
         assert secret not in shlex.join(shown) and HIDDEN in shlex.join(shown)
-        assert hide_words(shown, {}) == shown
+        assert redact_command(shown, {}) == shown
 
 
 def test_only_the_secret_is_hidden_and_its_copies_are_known():
     words = ["sh", "-c", f"curl -u bob:{MADE_UP} a && wandb login {MADE_UP}x; python3 -u a.py"]
     assert (
-        hide_words(words, {})[2]
+        redact_command(words, {})[2]
         == f"curl -u bob:{HIDDEN} a && wandb login {HIDDEN}; python3 -u a.py"
     )
-    assert known_secrets({}, words) == [f"{MADE_UP}x", MADE_UP]
+    assert collect_secret_values({}, words) == [f"{MADE_UP}x", MADE_UP]
 
 
 @pytest.mark.parametrize(
@@ -170,11 +172,13 @@ def test_only_the_secret_is_hidden_and_its_copies_are_known():
     ["hf_" + "aB" * 17, "ghp_" + "a1" * 18, "sk-" + "a1" * 24, ".".join(["eyJ" + "a" * 12] * 3)],
 )
 def test_a_token_of_a_known_shape_is_hidden_under_any_name(token):
-    assert hide_words(["login", token, f"--text_key={token}"], {})[1:] == [
+    assert redact_command(["login", token, f"--text_key={token}"], {})[1:] == [
         HIDDEN,
         f"--text_key={HIDDEN}",
     ]
-    assert hide_values(f"got {token}.", []) == f"got {HIDDEN}." and is_secret("MINE", token)
+    assert redact_secret_values(f"got {token}.", []) == f"got {HIDDEN}." and may_be_secret_variable(
+        "MINE", token
+    )
 
 
 ORDINARY_LINES = r"""
@@ -214,12 +218,12 @@ sh -c 'a.py --token $HF_TOKEN' 'wandb.key=${oc.env:KEY}' 'Missing key: lr'
 
 @pytest.mark.parametrize("line", lines(ORDINARY_LINES))
 def test_ordinary_arguments_stay(line):
-    assert hide_words(words := shlex.split(line), {}) == words
+    assert redact_command(words := shlex.split(line), {}) == words
 
 
 def test_the_files_of_secrets_are_known():
     words = "--credentials a.json --password-file=b --token_file c --answer_key d.json".split()  # noqa: SIM905
-    assert secret_files({"HF_TOKEN_PATH": "e"}, words) == ["e", "b", "a.json"]
+    assert paths_of_secret_files({"HF_TOKEN_PATH": "e"}, words) == ["e", "b", "a.json"]
 
 
 def test_a_project_names_more_secrets_or_fewer(monkeypatch):
@@ -229,30 +233,30 @@ def test_a_project_names_more_secrets_or_fewer(monkeypatch):
     Path("below").mkdir()
     monkeypatch.chdir("below")
     words = ["--pin", "1234", "door.pin=12", "+wandb.key=loss", "--pin_memory", "2"]
-    assert hide_words(words, {}) == ["--pin", HIDDEN, f"door.pin={HIDDEN}", *words[3:]]
+    assert redact_command(words, {}) == ["--pin", HIDDEN, f"door.pin={HIDDEN}", *words[3:]]
     variables = {"LAB_DOOR": "open-sesame", "MY_TOKEN": MADE_UP}
-    assert hide_variables(variables, variables) == variables | {"LAB_DOOR": HIDDEN}
-    assert find_named("lab_door: open-sesame", "a.yaml") and not find_named(
+    assert redact_variables(variables, variables) == variables | {"LAB_DOOR": HIDDEN}
+    assert find_secret_by_name("lab_door: open-sesame", "a.yaml") and not find_secret_by_name(
         f"MY_TOKEN={MADE_UP}", ""
     )
     # Someone else's project cannot talk a rerun out of the reader's variables.
-    assert is_secret("MY_TOKEN", MADE_UP) and is_secret("LAB_DOOR", "a")
+    assert may_be_secret_variable("MY_TOKEN", MADE_UP) and may_be_secret_variable("LAB_DOOR", "a")
     os.environ["EZPZ_SECRET_NAMES"] = "pin_memory"
-    assert hide_words(words, {})[1::4] == ["1234", HIDDEN]
+    assert redact_command(words, {})[1::4] == ["1234", HIDDEN]
 
 
 @pytest.mark.parametrize("text", ['secrets = "PIN"', 'secrets = ["a b"]', "secrets = [PIN]"])
 def test_names_that_cannot_be_read_are_an_error(text):
     Path("ezpz.toml").write_text(text)
     with pytest.raises(EzpzError, match=r"ezpz\.toml.*secrets"):
-        hide_words(["--pin", "1"], {})
+        redact_command(["--pin", "1"], {})
 
 
 def test_settings_are_hidden_by_name_and_by_value():
     plain = {"max_tokens": 5, "tokenizer": "gpt2", "eos_token": "</s>", "hub_token": None}
     plain |= {"think_token": 151667, "model_key": "gpt2", "keys": ["a", 1], "argv": ["--pw", 5]}
     secret = {"hfToken": "a", "credentials": {"user": "b"}, "password": 12345678, "n": ["x-known"]}
-    assert hide_settings(plain | secret, ["known"]) == plain | {
+    assert redact_settings(plain | secret, ["known"]) == plain | {
         "hfToken": HIDDEN,
         "credentials": {"user": HIDDEN},
         "password": HIDDEN,
@@ -297,7 +301,7 @@ def test_settings_are_hidden_by_name_and_by_value():
     ],
 )
 def test_what_counts_as_a_secret_in_a_file(name, line, is_found):
-    finding = find_named("first\n" + line.format("3f9a" * 8), name)
+    finding = find_secret_by_name("first\n" + line.format("3f9a" * 8), name)
     assert (finding and finding.line) == (2 if is_found else None)
 
 
@@ -328,14 +332,14 @@ def test_what_counts_as_a_secret_in_a_file(name, line, is_found):
 )
 def test_a_secret_below_its_name_is_found(name, text, newline):
     for secret in ISSUED[:3]:
-        finding = find_named(f"{text.format(secret)}\nlast\n".replace("\n", newline), name)
+        finding = find_secret_by_name(f"{text.format(secret)}\nlast\n".replace("\n", newline), name)
         assert finding and finding.line == text.count("\n") + 1
 
 
 def test_a_password_below_its_name_is_found_and_hidden():
     text = "db:\n  password:\n    hunter2\n  host: db01"
-    assert find_named(text, "a.yaml").line == 3
-    assert hide_words(["--config", text], {})[1] == text.replace("hunter2", HIDDEN)
+    assert find_secret_by_name(text, "a.yaml").line == 3
+    assert redact_command(["--config", text], {})[1] == text.replace("hunter2", HIDDEN)
 
 
 @pytest.mark.parametrize(
@@ -355,4 +359,4 @@ def test_a_password_below_its_name_is_found_and_hidden():
     ],
 )
 def test_other_things_below_such_a_name_are_not(name, text):
-    assert not find_named(text.format("3f9a" * 10), name)
+    assert not find_secret_by_name(text.format("3f9a" * 10), name)

@@ -8,7 +8,7 @@ import pytest
 from support import ROOT, ezpz, refusal
 
 from ezpz.cluster.sites import built_in_sites, choose_site, detect_site
-from ezpz.cluster.sites.schema import Section
+from ezpz.cluster.sites.schema import SiteSection
 
 FORMAT_1_SITES = ROOT / "tests/formats/format-1/sites"
 
@@ -21,14 +21,14 @@ def write(name, text):
 
 @pytest.mark.parametrize("site", built_in_sites(), ids=lambda site: site.key)
 def test_every_fact_has_a_source_and_what_is_shown_reads_back(site):
-    sections = [value for value in vars(site).values() if isinstance(value, Section)]
+    sections = [value for value in vars(site).values() if isinstance(value, SiteSection)]
     for section in (*sections, *site.directives, *site.fabric.recipes):
         assert section.source or vars(section) == vars(type(section)())
     Path("copy.toml").write_text(shown := ezpz("site", "show", site.key).stdout)
     assert tomllib.loads(shown)["fabric"]["has_run"] is False
     copy = choose_site("copy.toml", "", {})
     for key, section in vars(site).items():
-        if isinstance(section, Section):
+        if isinstance(section, SiteSection):
             assert as_data(getattr(copy, key)) == as_data(section)
 
 

@@ -4,18 +4,31 @@ import random
 
 import pytest
 
-from ezpz.control.events import Joined, LauncherExited, Left, Probed, Said, Tick
-from ezpz.control.gathering import AGENT_DIED, Gathering, Order, Probe, no_answer
-from ezpz.control.messages import Answer, Failed, Heartbeat, Warn
-from ezpz.control.probe import UNREACHABLE
+from ezpz.control.events import (
+    ClockTick,
+    HostsProbed,
+    LauncherExited,
+    NodeConnected,
+    NodeDisconnected,
+    NodeMessage,
+)
+from ezpz.control.gathering import (
+    AGENT_DIED,
+    UNREACHABLE,
+    AgentRequest,
+    ProbeHosts,
+    ReplyGatherer,
+    start_timeout_reason,
+)
+from ezpz.control.messages import CallResult, Heartbeat, NodeWarning, RequestFailed
 
-ORDER = Order([Warn("work")], patience=10, why_silent="silent")
+ORDER = AgentRequest([NodeWarning("work")], patience=10, silence_reason="silent")
 FATES = {
     "works": None,
     "fails": "no space",
     "dies": AGENT_DIED,
     "freezes": "silent",
-    "never starts": no_answer(100),
+    "never starts": start_timeout_reason(100),
 }
 
 
@@ -24,14 +37,14 @@ def life(node, fate, rng):
     if fate == "never starts":
         return []
     joins, lasts = rng.uniform(0, 90) if node else 0, rng.uniform(0, 40)
-    beats = [(joins + n, Said(node, Heartbeat(0))) for n in range(1, int(lasts))]
+    beats = [(joins + n, NodeMessage(node, Heartbeat(0))) for n in range(1, int(lasts))]
     end = {
-        "works": [Said(node, Answer(node))],
-        "fails": [Said(node, Failed("no space"))],
-        "dies": [Left(node)],
+        "works": [NodeMessage(node, CallResult(node))],
+        "fails": [NodeMessage(node, RequestFailed("no space"))],
+        "dies": [NodeDisconnected(node)],
         "freezes": [],
     }[fate]
-    return [(joins, Joined(node)), *beats, *((joins + lasts, event) for event in end)]
+    return [(joins, NodeConnected(node)), *beats, *((joins + lasts, event) for event in end)]
 
 
 def drive(gathering, events, rng, unreachable=()):
@@ -42,17 +55,19 @@ def drive(gathering, events, rng, unreachable=()):
         due = []
         while events and events[-1][0] <= now:
             due.append(events.pop()[1])
-        for event in [*due, Tick(now)]:
+        for event in [*due, ClockTick(now)]:
             for action in gathering.handle(event, now):
-                if isinstance(action, Probe):
-                    gathering.handle(Probed([h for h in action.hosts if h in unreachable]), now)
+                if isinstance(action, ProbeHosts):
+                    gathering.handle(
+                        HostsProbed([h for h in action.hosts if h in unreachable]), now
+                    )
                 else:
                     ordered += action.nodes
     return ordered
 
 
 def gathering_of(count, order=ORDER):
-    gathering = Gathering([f"n{node}" for node in range(count)], start_timeout=100, now=0)
+    gathering = ReplyGatherer([f"n{node}" for node in range(count)], start_timeout=100, now=0)
     gathering.give(order, range(count), now=0)
     return gathering
 
@@ -74,8 +89,8 @@ def test_each_node_gets_its_order_once_and_its_own_fate(seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_a_launcher_that_aborts_costs_no_node_its_name(seed):
     rng, gathering = random.Random(seed), gathering_of(8)
-    events = [(0, Joined(node)) for node in range(8)]
-    events += [(3 + node * rng.uniform(0, 0.4), Left(node)) for node in range(8)]
+    events = [(0, NodeConnected(node)) for node in range(8)]
+    events += [(3 + node * rng.uniform(0, 0.4), NodeDisconnected(node)) for node in range(8)]
     if seed % 2:
         events.append((6, LauncherExited(1)))
     drive(gathering, events, rng)
@@ -85,27 +100,27 @@ def test_a_launcher_that_aborts_costs_no_node_its_name(seed):
 def test_a_node_that_is_down_is_named_long_before_the_timeout():
     rng, gathering = random.Random(0), gathering_of(3)
     drive(gathering, life(0, "works", rng), rng, unreachable=["n2"])
-    assert gathering.failures == {2: Failed(UNREACHABLE)} and gathering.is_launcher_lost
+    assert gathering.failures == {2: RequestFailed(UNREACHABLE)} and gathering.is_launcher_lost
 
 
 def test_the_only_node_is_never_called_unreachable_for_being_late():
     gathering = gathering_of(1)
-    events = [(50, Joined(0)), (51, Said(0, Answer(0)))]
+    events = [(50, NodeConnected(0)), (51, NodeMessage(0, CallResult(0)))]
     drive(gathering, events, random.Random(0), unreachable=["n0"])
     assert not gathering.failures
 
 
 def test_nodes_that_keep_arriving_are_waited_for_beyond_the_timeout():
     gathering = gathering_of(5)
-    events = [(node * 80, Joined(node)) for node in range(5)]
-    events += [(node * 80 + 1, Said(node, Answer(0))) for node in range(5)]
+    events = [(node * 80, NodeConnected(node)) for node in range(5)]
+    events += [(node * 80 + 1, NodeMessage(node, CallResult(0))) for node in range(5)]
     drive(gathering, events, random.Random(0))
     assert len(gathering.answers) == 5
 
 
 def test_a_failure_waits_for_the_like_ones_that_keep_coming_but_not_for_the_absent():
     gathering = gathering_of(21, ORDER._replace(patience=100, ends_on_failure=True))
-    events = [(0, Joined(node)) for node in range(20)]
-    events += [(1 + node, Said(node, Failed("no folder"))) for node in range(20)]
+    events = [(0, NodeConnected(node)) for node in range(20)]
+    events += [(1 + node, NodeMessage(node, RequestFailed("no folder"))) for node in range(20)]
     drive(gathering, events, random.Random(0))
     assert sorted(gathering.failures) == list(range(20)) and gathering.pending == {20}

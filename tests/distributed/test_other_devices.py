@@ -12,7 +12,7 @@ from ranks import on_ranks
 from torch.distributed import device_mesh
 
 import ezpz
-from ezpz.distributed import mesh, waits
+from ezpz.distributed import busy_time, process_groups
 
 
 def stand_in_for_xccl():
@@ -32,7 +32,7 @@ def stand_in_for_xccl():
     for name in ("all_reduce", "reduce_scatter_tensor", "reduce_scatter_single"):
         if hasattr(dist, name):
             setattr(dist, name, refusing_the_average(getattr(dist, name)))
-    new_group, unbound = device_mesh.new_group, mesh.unbound_default_group
+    new_group, unbound = device_mesh.new_group, process_groups.unbound_default_group
 
     def refusing_to_split(*args, **kwargs):
         assert dist.group.WORLD.bound_device_id is None, "does not support splitting"
@@ -40,7 +40,7 @@ def stand_in_for_xccl():
 
     device_mesh.new_group = refusing_to_split
     dist.group.WORLD.bound_device_id = torch.device("xpu", ezpz.get_rank())
-    mesh.unbound_default_group = lambda _: unbound("xpu")
+    process_groups.unbound_default_group = lambda _: unbound("xpu")
     dist.get_backend = lambda group=None: "xccl"
 
 
@@ -123,12 +123,12 @@ def test_memory_and_peaks_are_those_of_this_ranks_gpu(gpu):
 
 
 def test_time_outside_collectives_is_the_devices_and_is_never_waited_for(gpu):
-    waits.waiting.begin_interval()
+    busy_time.waiting_for_ranks.begin_interval()
     gpu.queued_ms += 30
-    with waits.waiting, waits.waiting:
+    with busy_time.waiting_for_ranks, busy_time.waiting_for_ranks:
         gpu.queued_ms += 500
     gpu.queued_ms += 10
-    interval = waits.waiting.end_interval()
+    interval = busy_time.waiting_for_ranks.end_interval()
     assert interval.busy_seconds() is None
     gpu.reached_ms = gpu.queued_ms
     assert interval.busy_seconds() == 0.04

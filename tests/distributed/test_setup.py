@@ -16,8 +16,8 @@ from support import BIN, EZPZ, is_running, need, run, wait_for
 import ezpz
 from ezpz.common.commands import find_program
 from ezpz.distributed.devices import choose_device_index
-from ezpz.distributed.mesh import unbound_default_group
-from ezpz.distributed.seeds import seed_of_rank
+from ezpz.distributed.process_groups import unbound_default_group
+from ezpz.distributed.seeds import seed_for_rank
 
 HELLO = """
 import sys
@@ -96,7 +96,7 @@ def test_one_process_gets_a_group_and_its_seed(alone):
     ],
 )
 def test_a_confused_environment_is_an_error_not_a_hang(variables, message, monkeypatch):
-    monkeypatch.setattr("ezpz.distributed.mpi.communicator", lambda: None)
+    monkeypatch.setattr("ezpz.distributed.mpi.mpi_world_communicator", lambda: None)
     os.environ.update(word.split("=") for word in variables.split())
     with pytest.raises(ezpz.EzpzError, match=message):
         ezpz.setup_torch()
@@ -194,16 +194,16 @@ def collectives():
 def test_collectives_on_objects():
     for rank, (shared, own) in enumerate(on_ranks(3, collectives)):
         assert shared == [[0, 1, 2], 2.5, 1.0, [0, -2], [2, 0], {"from": 2}]
-        assert own == ([rank, -rank], seed_of_rank(5, rank, rank))
+        assert own == ([rank, -rank], seed_for_rank(5, rank, rank))
 
 
 @pytest.mark.parametrize("seed", [0, 1, 42, 2**40])
 def test_every_rank_has_its_own_seed(seed):
-    seeds = [seed_of_rank(seed, rank, rank % 4) for rank in range(100_000)]
+    seeds = [seed_for_rank(seed, rank, rank % 4) for rank in range(100_000)]
     assert seeds[0] == seed and len({each % 2**32 for each in seeds}) == len(seeds)
-    assert seed_of_rank(seed, 8, 0) == seed_of_rank(seed, 8, 3) != seed_of_rank(seed + 1, 7, 0)
+    assert seed_for_rank(seed, 8, 0) == seed_for_rank(seed, 8, 3) != seed_for_rank(seed + 1, 7, 0)
     os.environ["EZPZ_LEGACY_SEEDS"] = "1"
-    assert seed_of_rank(seed, 6, 2) == seed * 21
+    assert seed_for_rank(seed, 6, 2) == seed * 21
 
 
 def reduces_numbers():

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, StateDi
 from torch.distributed.tensor import DTensor
 
 import ezpz
-from ezpz.distributed.wrap.units import sharding_units
+from ezpz.distributed.wrap.fully_shard import choose_fsdp_units
 
 pytestmark = pytest.mark.slow
 
@@ -167,7 +167,7 @@ def test_a_model_that_is_not_wrapped_stays_an_ordinary_model():
 
 
 def unit_names(model):
-    units = sharding_units(model)
+    units = choose_fsdp_units(model)
     return [name for name, module in model.named_modules() if module in units]
 
 

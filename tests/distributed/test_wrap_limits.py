@@ -23,7 +23,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import ezpz
-from ezpz.distributed.tree import Tree
+from ezpz.distributed.tcp_tree import TcpTree
 
 pytestmark = pytest.mark.slow
 
@@ -77,19 +77,19 @@ def exchanges_in_each_step(use_fsdp, depth):
     ezpz.setup_torch()
     blocks = (nn.Sequential(nn.Linear(4, 4)) for _ in range(depth))
     model = ezpz.wrap_model(nn.Sequential(*blocks), use_fsdp, "fp32")
-    optimizer, counts, exchange = torch.optim.SGD(model.parameters(), 0.1), [], Tree.exchange
+    optimizer, counts, exchange = torch.optim.SGD(model.parameters(), 0.1), [], TcpTree.exchange
 
     def counted(*args, **options):
         counts[-1] += 1
         return exchange(*args, **options)
 
-    Tree.exchange = counted
+    TcpTree.exchange = counted
     for _ in range(6):
         counts.append(0)
         model(torch.ones(4)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-    Tree.exchange = exchange
+    TcpTree.exchange = exchange
     return counts
 
 

@@ -26,7 +26,7 @@ from support import (
 
 from ezpz.common.commands import find_program
 from ezpz.engines import find_engine
-from ezpz.images.store import Store
+from ezpz.store import Store
 
 
 def pytest_collection_modifyitems(items):

@@ -7,10 +7,10 @@ import pytest
 from support import ezpz, run
 
 from ezpz.engines import find_engine
-from ezpz.images.bases import parse_base
-from ezpz.images.layer import COMPRESSIONS, squashfs_flags
-from ezpz.images.sif import write_sif
-from ezpz.images.store import Store
+from ezpz.images.bases import parse_base_image
+from ezpz.images.layers import COMPRESSIONS, squashfs_flags
+from ezpz.sif import write_sif
+from ezpz.store import Store
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def open_base(engine, tmp_path):
     """Return a base's identity and digest, having changed it and seen the change stay."""
 
     def open_base(name):
-        base = parse_base(str(name), Store())
+        base = parse_base_image(str(name), Store())
         with find_engine(engine).open_builder(tmp_path, None) as builder:
             digest = builder.open_base(base.fetch(builder, engine))
             (builder.context / "recipe.sh").write_text('eval "$1"')
@@ -89,7 +89,7 @@ def test_a_registry(open_base, engine, docker, registry):
 @pytest.mark.parametrize("compression", COMPRESSIONS)
 def test_a_sif_that_ezpz_writes_is_valid_in_each_compression(compression, tarball, tmp_path):
     with (engine := find_engine("apptainer")).open_builder(tmp_path, None) as builder:
-        builder.open_base(parse_base(str(tarball), Store()))
+        builder.open_base(parse_base_image(str(tarball), Store()))
         squashfs = builder.compress(squashfs_flags(compression), tmp_path / "layer")
         (builder.context / "more").mkdir()
         (builder.context / "more/added").write_text("appended")

@@ -24,9 +24,9 @@ from support import (
 
 from ezpz.common.errors import EzpzError
 from ezpz.engines import find_engine
-from ezpz.images.bases import parse_base
+from ezpz.images.bases import parse_base_image
 from ezpz.images.recipe import load_recipe
-from ezpz.images.store import Store
+from ezpz.store import Store
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(2400)]
 
@@ -183,7 +183,7 @@ def first_steps(recipe, base, folder):
     """Run the steps that come before the wheels, and return the system's packages."""
     folder.mkdir()
     with find_engine("apptainer").open_builder(folder, None) as builder:
-        builder.open_base(parse_base(str(base), Store()))
+        builder.open_base(parse_base_image(str(base), Store()))
         for arguments in recipe.first_steps:
             builder.change(arguments)
     return (folder / "root/var/lib/dpkg/status").read_text()

@@ -25,7 +25,7 @@ from support import (
 )
 
 from ezpz.common.commands import find_program
-from ezpz.images.store import Store
+from ezpz.store import Store
 
 
 @pytest.fixture(params=["apptainer", "docker", "podman"])

@@ -7,8 +7,7 @@ import pytest
 from stand_in_driver import install_driver, show_gpus
 from support import EZPZ, heavy, run
 
-from ezpz.images.sif import METADATA_FORMAT, write_sif
-from ezpz.sif_table import file_system_offset
+from ezpz.sif import METADATA_FORMAT, squashfs_offset, write_sif
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 SAY = ["sh", "-c", "echo $(hostname) ${CUDA_VISIBLE_DEVICES-unset}"]
@@ -20,7 +19,7 @@ def cuda_image(on_node, small_image):
 
     def cuda_image(**metadata):
         source, image = Path(f"{small_image}.sif"), Path("cuda.sif").absolute()
-        Path("squashfs").write_bytes(source.read_bytes()[file_system_offset(source) :])
+        Path("squashfs").write_bytes(source.read_bytes()[squashfs_offset(source) :])
         label = {"format": METADATA_FORMAT, "vendor": "cuda", "cuda": "13.0", **metadata}
         write_sif(image, Path("squashfs"), label)
         return ["--image", image, "--fabric", "tcp"]

@@ -12,7 +12,7 @@ import pytest
 from support import EZPZ, ROOT, need, recipes_of, run
 
 from ezpz.engines import find_engine
-from ezpz.images.sif import write_sif
+from ezpz.sif import write_sif
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1200)]
 

@@ -10,7 +10,7 @@ import pytest
 from support import EZPZ, ezpz, need, refusal, run
 
 from ezpz.engines import find_engine
-from ezpz.images.store import Store
+from ezpz.store import Store
 
 TRAIN = """
 import ezpz, torch

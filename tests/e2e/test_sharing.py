@@ -24,7 +24,7 @@ from support import (
     written,
 )
 
-from ezpz.images.store import Store
+from ezpz.store import Store
 
 LAB = 4300
 

@@ -12,7 +12,7 @@ import pytest
 from slurm_headers import random_header
 from support import CLUSTER, EZPZ, heavy, run, running, wait_for, written
 
-from ezpz.cluster.hostlist import expand
+from ezpz.cluster.hosts import expand_hostlist
 
 USUAL = "-N2 --ntasks-per-node=1 --gpus-per-node=4 -c 32"
 # Slurm's own account of the step and the job, taken while the step runs.
@@ -141,9 +141,9 @@ def test_whatever_sbatch_accepts_launches_or_is_refused_by_ezpz(login, seed):
 
     rows = re.findall(r"^ +Nodes=(\S+) CPU_IDs=(\S+) Mem=(\d+) GRES=(?:gpu:(\d+))?", output, re.M)
     owned = {
-        node: (len(expand(f"c[{cpus}]")), int(memory), int(gpus or 0))
+        node: (len(expand_hostlist(f"c[{cpus}]")), int(memory), int(gpus or 0))
         for nodes, cpus, memory, gpus in rows
-        for node in expand(nodes)
+        for node in expand_hostlist(nodes)
     }
     cpus, memory, gpus = zip(*owned.values(), strict=True)
     ranks = ranks_in(output)

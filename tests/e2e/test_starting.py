@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 from support import BIN, EZPZ, TRAINEE, run, unpack_first_release, write_program
 
-from ezpz.cluster.allocation import Allocation
-from ezpz.cluster.launchers import find_launcher
-from ezpz.images.store import Store
+from ezpz.cluster.allocation import Allocation, find_launcher
+from ezpz.store import Store
 
 
 @pytest.mark.every_launcher

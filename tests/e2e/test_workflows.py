@@ -10,7 +10,7 @@ import pytest
 import yaml
 from support import BIN, ROOT, run, write_program
 
-from ezpz.images.pins import read_pins
+from ezpz.images.recipe import parse_pins
 
 
 def load(name):
@@ -104,7 +104,7 @@ def test_a_release_of_the_cpu_image_then_the_action_from_its_cache(
         assert result.returncode == 0, result.stderr
     calls = [line.split()[1] for line in (tmp_path / "gh").read_text().splitlines()]
     assert calls == ["view", "create", "upload"]
-    pins = read_pins((runner.checkout / "ezpz-cpu.lock").read_text())
+    pins = parse_pins((runner.checkout / "ezpz-cpu.lock").read_text())
     assert "torch" in pins and all(pin.hashes for pin in pins.values())
     docker("pull", f"{registry}/lab/ezpz:cpu-v1")
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from support import ezpz
 
-from ezpz.images.lock import locked_recipe, read_lock
-from ezpz.images.project.reading import find_project
-from ezpz.images.store import Store
-from ezpz.provenance.metrics import RecordedMetrics
-from ezpz.provenance.reading import read_record
-from ezpz.provenance.rerun import Rerun
+from ezpz.project.config import find_project
+from ezpz.project.lock import locked_recipe, read_lock
+from ezpz.runs.metrics import RecordedMetrics
+from ezpz.runs.record import read_record
+from ezpz.runs.rerun import RecordedRun
+from ezpz.store import Store
 
 STORED = Path(__file__).with_name("format-2")
 
@@ -29,7 +29,7 @@ def test_the_record_loads_whole_and_is_listed():
 
 def test_the_archive_gives_its_image_code_inputs_and_metrics(tmp_path):
     ezpz("image", "import", STORED / "paper.tar.gz")
-    again = Rerun.open(Path("paper"))
+    again = RecordedRun.open(Path("paper"))
     assert again.image() == f"sha256:{Store().resolve('paper:v1').sha256}"
     code = {file.name: file.read_text() for file in again.root.iterdir()}
     assert "History" in code.pop("train.py")

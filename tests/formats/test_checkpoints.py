@@ -14,7 +14,7 @@ from support import heavy
 from torch.utils import _pytree as pytree
 
 import ezpz
-from ezpz.checkpoint import folders
+from ezpz.checkpoint_io import folders
 
 HERE = Path(__file__).parent
 STORED = [HERE / f"format-{number}/training" for number in range(1, folders.FORMAT + 1)]

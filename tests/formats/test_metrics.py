@@ -9,9 +9,9 @@ import pytest
 import xarray as xr
 
 import ezpz
-from ezpz.history.rebuild import rebuild
-from ezpz.provenance import progress
-from ezpz.provenance.verdict import Criteria, Side, judge
+from ezpz.history.results import rebuild_results
+from ezpz.runs import metrics
+from ezpz.runs.compare import CompareOptions, RunMetrics, compare_metrics
 
 
 @pytest.fixture(params=["a88d832", "97480c2"])
@@ -20,7 +20,7 @@ def stored(request):
 
 
 def test_they_give_the_data_sets_that_were_stored_with_them(stored):
-    rebuild(stored, Path("again"), warmup=0, plot=False)
+    rebuild_results(stored, Path("again"), warmup=0, plot=False)
     for group in ("train", "eval"):
         then, now = (xr.load_dataset(f"{x}/{group}_dataset.h5") for x in (stored, "again"))
         xr.testing.assert_equal(now.reset_coords(drop=True), then.reset_coords(drop=True))
@@ -40,9 +40,11 @@ def test_a_third_job_continues_them(stored):
 
 def test_a_listing_and_a_rerun_read_them(stored):
     file = stored / "metrics.jsonl"
-    assert progress.last_step([str(file)]) == 6
-    assert progress.divergences(file, None) == [("train/loss", "nan", "step 5")]
+    assert metrics.last_logged_step([str(file)]) == 6
+    assert metrics.find_divergences(file, None) == [("train/loss", "nan", "step 5")]
     lines = file.read_bytes().splitlines()
     slower = [line.replace(b'"dt": 0.5', b'"dt": 0.7') for line in lines]
-    assert judge(Side(lines, 0), Side(slower, 0), Criteria()).is_same
-    assert not judge(Side(lines, 0), Side(slower, 0), Criteria(compared=["dt"])).is_same
+    assert compare_metrics(RunMetrics(lines, 0), RunMetrics(slower, 0), CompareOptions()).is_same
+    assert not compare_metrics(
+        RunMetrics(lines, 0), RunMetrics(slower, 0), CompareOptions(compared=["dt"])
+    ).is_same

@@ -8,10 +8,10 @@ from pathlib import Path
 from support import ezpz, pbs_on_this_machine, run, run_after, write_program
 
 from ezpz.cluster.schedulers import PBS
-from ezpz.images.store import Store
-from ezpz.launch.submit.chain import Chain
-from ezpz.launch.submit.listing import all_runs
-from ezpz.launch.submit.submitted import Submitted
+from ezpz.runs.listing import all_runs
+from ezpz.runs.submitted import SubmittedRun
+from ezpz.store import Store
+from ezpz.submit.chain import ChainJob
 
 STORED = Path(__file__).with_name("format-1") / "submitted"
 
@@ -21,7 +21,7 @@ def test_it_is_listed_and_its_next_job_gets_the_secret(tmp_path):
     write_program(tmp_path / "bin/qsub", "cat >given; echo 42.head")
     write_program(tmp_path / "bin/qstat", "echo '41.head me workq train -- 1 1 -- 01:00 R 00:01'")
     os.environ.update(PATH=f"{tmp_path}/bin:/bin", PBS_JOBID="41.head", MY_TOKEN="it's made up")
-    assert Chain(Submitted.open(folder), PBS, "41.head", print).begin()
+    assert ChainJob(SubmittedRun.open(folder), PBS, "41.head", print).begin()
     (listed,) = all_runs()
     assert (listed.state, listed.jobs) == ("running", ["41.head", "42.head"])
     assert listed.command == ["python3", "train.py"]
@@ -48,7 +48,7 @@ def test_it_resumes_with_its_own_copy_of_the_code_and_what_it_wrote_there(tmp_pa
     (copy / "state.yaml").write_text("as submitted")
     os.utime(copy / "state.yaml", (0, 0))
     Path("project/state.yaml").write_text("by job 1")
-    Submitted.open(folder).note(started="41.head")
+    SubmittedRun.open(folder).note(started="41.head")
     Path("project/train.py").write_text("print('edited')")
     pbs_on_this_machine(tmp_path / "pbs")
     ezpz("runs", "resume", "aae642ec", env={"MY_TOKEN": "it's made up"})

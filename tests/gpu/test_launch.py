@@ -10,8 +10,8 @@ from gpus import DEVICE, GPU_FLAGS, GPUS, IMAGE_FLAGS, PYTHON, VENDOR, launch_py
 from support import ezpz, heavy, run
 
 from ezpz.cluster.gpus import detect_gpus
-from ezpz.launch.proving import evidence
-from ezpz.launch.running.verdict import Outcome
+from ezpz.fabric import logs
+from ezpz.launch.diagnosis import LaunchOutcome
 
 SAY_DEVICE = "import ezpz; ezpz.setup_torch(); print('on', ezpz.get_torch_device())"
 ONE_RANK_LEAVES = """
@@ -93,17 +93,17 @@ def test_a_hang_shows_the_stack_of_a_rank_that_waits_for_the_gpu():
 
 def try_the_fabric():
     sharing = ["-x", "NCCL_NET=Socket", "-x", "NCCL_P2P_DISABLE=1", "-x", "NCCL_SHM_DISABLE=1"]
-    source = Path(evidence.__file__).with_name("probe.py").read_text()
+    source = Path(logs.__file__).with_name("probe.py").read_text()
     result = run(*launch_python(2, *sharing), "-c", source, 60)
-    return evidence.Run(Outcome(0), result.stdout + result.stderr, 2, 2, 0, "today")
+    return logs.ProbeRun(LaunchOutcome(0), result.stdout + result.stderr, 2, 2, 0, "today")
 
 
 @pytest.mark.heavy
 def test_the_fabrics_trial_measures_the_gpus_collectives():
-    assert evidence.judge(try_the_fabric(), "tcp").proof.bandwidth > 0
+    assert logs.judge_probe_run(try_the_fabric(), "tcp").proof.bandwidth > 0
 
 
 @needs_real("log of NCCL's")
 @pytest.mark.skipif(DEVICE != "cuda", reason="reads NCCL's log")
 def test_the_fabrics_trial_reads_the_transport_from_the_real_librarys_log():
-    assert "nccl used tcp, not cxi" in evidence.judge(try_the_fabric(), "cxi").reason
+    assert "nccl used tcp, not cxi" in logs.judge_probe_run(try_the_fabric(), "cxi").reason

@@ -10,10 +10,10 @@ import xarray as xr
 from support import ezpz as cli
 
 import ezpz
-from ezpz.history.comparison import Source, compare
-from ezpz.history.comparison_figures import Look
-from ezpz.history.rebuild import rebuild
-from ezpz.provenance import progress
+from ezpz.history.comparison import ComparedRun, write_comparison
+from ezpz.history.figures import ComparisonStyle
+from ezpz.history.results import rebuild_results
+from ezpz.runs import metrics
 
 NAN, INF = math.nan, math.inf
 
@@ -49,7 +49,7 @@ def with_statistics(own, mean):
 )
 def test_the_last_value_is_the_last_that_was_logged(losses, last, count, capsys):
     train("live", losses).finalize("live", plot=False)
-    rebuild(Path("live"), Path("again"), 0, plot=False)
+    rebuild_results(Path("live"), Path("again"), 0, plot=False)
     stored = xr.load_dataset("live/dataset_dataset.h5")
     ezpz.History().finalize("stored", dataset=stored, plot=False)
     for folder in ("live", "again", "stored"):
@@ -58,7 +58,7 @@ def test_the_last_value_is_the_last_that_was_logged(losses, last, count, capsys)
         text = Path(folder, "report.md").read_text()
         assert (f"**Diverged:** loss is {last}." in text) == ("since" in last)
     assert ("Diverged: loss is" in capsys.readouterr().out) == ("since" in last)
-    listed = [str(one) for one in progress.divergences(Path("live/m.jsonl"), None)]
+    listed = [str(one) for one in metrics.find_divergences(Path("live/m.jsonl"), None)]
     assert listed == [f"loss is {last}"] * ("since" in last)
 
 
@@ -78,7 +78,7 @@ def test_statistics_and_gaps(rows, last):
         history.update({"iter": step, **row})
     history.finalize(".", plot=False, save=False)
     assert overview("report.md")[0] == last
-    listed = [str(one) for one in progress.divergences(Path("m.jsonl"), None)]
+    listed = [str(one) for one in metrics.find_divergences(Path("m.jsonl"), None)]
     assert listed == [f"loss is {last}"] * ("since" in last)
 
 
@@ -101,11 +101,13 @@ def test_two_keys_that_differ_by_the_groups_prefix_both_stay():
 
 def test_a_comparison_shows_it_and_the_steps_of_runs_that_end_apart():
     runs = {"good": [3, 2, 1.5, 1.2], "bad": [3, 1, NAN, NAN], "never": [NAN] * 4, "short": [1]}
-    sources = {name: Source(name, train(name, runs[name])._journal.path, {}) for name in runs}
-    report = compare([sources[n] for n in ("good", "bad", "never")], Path("c"), 0, None, ())
+    sources = {name: ComparedRun(name, train(name, runs[name])._journal.path, {}) for name in runs}
+    report = write_comparison(
+        [sources[n] for n in ("good", "bad", "never")], Path("c"), 0, None, ()
+    )
     assert overview(report) == ["1.2", "nan since step 20", "nan since step 0"]
     assert "**Diverged, bad:** loss is nan since step 20." in report.read_text()
-    report = compare([sources["good"], sources["short"]], Path("c"), 0, None, ())
+    report = write_comparison([sources["good"], sources["short"]], Path("c"), 0, None, ())
     assert overview(report) == ["1.2 at step 30", "1 at step 0"]
 
 
@@ -118,18 +120,18 @@ def test_plots_and_tables_show_it():
         assert "nan since step 0" in Path("never/plots", file).read_text()
     for file in ("metrics.csv", "training_history.csv"):
         assert Path("bad", file).read_text().split()[-2:] == ["20,nan", "30,nan"]
-    sources = [Source(name, Path(name, "m.jsonl"), {}) for name in ("bad", "never")]
-    compare(sources, Path("c"), 0, Look(log_y=True, smoothing=0.5), ())
+    sources = [ComparedRun(name, Path(name, "m.jsonl"), {}) for name in ("bad", "never")]
+    write_comparison(sources, Path("c"), 0, ComparisonStyle(log_y=True, smoothing=0.5), ())
     assert "bad (nan since step 20)" in Path("c/figures/loss.svg").read_text()
 
 
 def test_a_listing_looks_back_for_the_step_but_only_so_far(monkeypatch):
     train("a", [1.0] * 3 + [NAN] * 100)
-    monkeypatch.setattr(progress, "_TAIL_BYTES", 500)
-    (found,) = progress.divergences(Path("a/m.jsonl"), None)
+    monkeypatch.setattr(metrics, "_TAIL_BYTES", 500)
+    (found,) = metrics.find_divergences(Path("a/m.jsonl"), None)
     assert found.since == "step 30"
-    monkeypatch.setattr(progress, "_LONGEST_TAIL_BYTES", 1000)
-    (found,) = progress.divergences(Path("a/m.jsonl"), None)
+    monkeypatch.setattr(metrics, "_LONGEST_TAIL_BYTES", 1000)
+    (found,) = metrics.find_divergences(Path("a/m.jsonl"), None)
     assert found.since.endswith("0 or earlier")
 
 

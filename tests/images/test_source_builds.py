@@ -20,18 +20,22 @@ from support import BIN, ezpz, need, refusal, run
 from wheels import make_sdist, make_wheel
 
 from ezpz.common.errors import EzpzError
-from ezpz.images import import_check, nvcc, package_metadata, source_trees
-from ezpz.images.build_settings import read_build_table
-from ezpz.images.commands import Commands, no_progress
-from ezpz.images.compiling import Source, check_wheel
-from ezpz.images.lock import GPUS_KEY, Lock, StaleLock, read_lock, record_build
-from ezpz.images.overlay import explain_import_failure
-from ezpz.images.package_metadata import Metadata, NeedsNewerPython
-from ezpz.images.pins import Pin
-from ezpz.images.project.reading import find_project
-from ezpz.images.store import sha256_of
-from ezpz.images.uv_build_settings import read_uv_builds
-from ezpz.images.wheels import Downloader
+from ezpz.images import import_check, package_sources, source_builds
+from ezpz.images.download import WheelDownloader
+from ezpz.images.package_sources import NeedsNewerPython, PackageMetadata
+from ezpz.images.recipe import Pin
+from ezpz.images.source_builds import SourcePackage, check_built_wheel
+from ezpz.images.steps import StepRunner, no_progress
+from ezpz.project.config import find_project, read_build_table, read_uv_build_settings
+from ezpz.project.install import explain_import_failure
+from ezpz.project.lock import (
+    CUDA_ARCHITECTURES_KEY,
+    ProjectLock,
+    StaleLockError,
+    read_lock,
+    record_build_in_lock,
+)
+from ezpz.store import sha256_of
 
 PASSWORD = os.urandom(8).hex()
 
@@ -47,7 +51,7 @@ def table(text):
 @pytest.fixture
 def commands(tmp_path):
     (folder := tmp_path / "scratch").mkdir()
-    return Commands(folder, no_progress)
+    return StepRunner(folder, no_progress)
 
 
 @pytest.fixture
@@ -60,7 +64,7 @@ def sdist(tmp_path):
 
 
 def downloader(commands, python=(3, 11, 2)):
-    return Downloader(commands, json.dumps([python, "2.36", os.uname().machine]))
+    return WheelDownloader(commands, json.dumps([python, "2.36", os.uname().machine]))
 
 
 def pin_of(name, version, *files):
@@ -86,7 +90,7 @@ def test_uvs_own_build_settings_count_and_ezpz_toml_wins():
         'config-settings-package.h5py = { args = ["-a", "-b"] }\n'
         'extra-build-dependencies.h5py = ["ninja", { requirement = "numpy", match-runtime = true }]'
     )
-    uvs = read_uv_builds(Path.cwd())
+    uvs = read_uv_build_settings(Path.cwd())
     found = table('build.env.CC = "mpicc"').over(uvs.table).settings_for("h5py")
     script = "\n".join([*found.exports(), 'echo "$HDF5_MPI $CC $RPATH"'])
     assert run("sh", "-c", script).stdout == "ON mpicc $ORIGIN\n"
@@ -94,7 +98,7 @@ def test_uvs_own_build_settings_count_and_ezpz_toml_wins():
     assert found.requires == ("ninja",) and uvs.from_source == ["h5py"]
     Path("uv.toml").write_text('extra-build-variables = ["A=b"]')
     with pytest.raises(EzpzError, match="misshapen"):
-        read_uv_builds(Path.cwd())
+        read_uv_build_settings(Path.cwd())
 
 
 def test_a_value_reaches_the_build_as_it_is_written():
@@ -155,14 +159,14 @@ def test_the_user_says_what_is_a_secret():
 
 def test_a_builds_output_and_wheel_never_hold_the_proxys_password(tmp_path):
     os.environ["https_proxy"] = f"http://bob:{PASSWORD}@127.0.0.1:9"
-    commands, shown = Commands(tmp_path, no_progress), []
+    commands, shown = StepRunner(tmp_path, no_progress), []
     commands.show = shown.append
     with pytest.raises(EzpzError) as failed:
         commands.run(["sh", "-c", 'echo "error: no route by $https_proxy"; false'])
     assert "no route" in shown[0] and PASSWORD not in shown[0] + str(failed.value)
     wheel = make_wheel(".", "chatty", "1", code=f"BUILT_WITH = {os.environ['https_proxy']!r}")
     with pytest.raises(EzpzError, match=r"your proxy's password into chatty\.py"):
-        check_wheel(wheel, Source(Pin("chatty==1"), None))
+        check_built_wheel(wheel, SourcePackage(Pin("chatty==1"), None))
 
 
 def test_a_failed_build_names_the_compilers_error(commands):
@@ -188,7 +192,7 @@ def test_the_settings_are_part_of_the_lock(sdist):
     assert read_lock(find_project()) == lock
     for changed in (start + 'env = { B = "2", HDF5_MPI = "OFF" }', start.partition("\n")[0]):
         settings(changed)
-        with pytest.raises(StaleLock):
+        with pytest.raises(StaleLockError):
             read_lock(find_project())
 
 
@@ -224,8 +228,8 @@ def test_the_real_flash_attn_is_locked_and_fetched(line, commands):
     ezpz("lock")
     pins = read_lock(find_project()).pins
     archives = downloader(commands).fetch_archives({"flash-attn": pins["flash-attn"]}, [])
-    source = source_trees.unpack(commands, archives["flash-attn"], Path("source"))
-    assert "einops" in pins and nvcc.has_cuda_code(source)
+    source = package_sources.unpack_source_archive(commands, archives["flash-attn"], Path("source"))
+    assert "einops" in pins and source_builds.has_cuda_code(source)
 
 
 @pytest.mark.slow
@@ -238,7 +242,7 @@ def test_only_what_has_no_wheel_or_is_asked_for_comes_as_source(sdist, tmp_path)
     pins = {name: pin_of(name, "1", *own) for name, own in files.items()}
     for folder in ("first", "second"):
         Path(folder).mkdir()
-    first = downloader(Commands(tmp_path / "first", no_progress), python=(3, 11, 9))
+    first = downloader(StepRunner(tmp_path / "first", no_progress), python=(3, 11, 9))
     archives = first.fetch_archives(pins, ["asked"])
     assert {name: file.read_bytes() for name, file in archives.items()} == {
         name: files[name][0].read_bytes() for name in ("bare", "asked")
@@ -248,7 +252,7 @@ def test_only_what_has_no_wheel_or_is_asked_for_comes_as_source(sdist, tmp_path)
 
     sdist("bare", "1", ["something-else"])
     with pytest.raises(EzpzError, match=r"bare-1\.tar\.gz does not have the lock's hash"):
-        downloader(Commands(tmp_path / "second", no_progress)).fetch_archives(pins, [])
+        downloader(StepRunner(tmp_path / "second", no_progress)).fetch_archives(pins, [])
 
 
 @pytest.fixture
@@ -279,7 +283,7 @@ def test_a_source_comes_from_a_private_index_with_pips_login(private_server, tmp
     file = make_sdist("simple/inner", "inner", "1", {"setup.py": ""})
     os.environ.update(PIP_CONFIG_FILE=os.devnull, PIP_EXTRA_INDEX_URL="", PIP_FIND_LINKS="")
     os.environ["PIP_INDEX_URL"] = f"http://bob:{PASSWORD}@{private_server}/simple"
-    fetch = downloader(Commands(tmp_path, no_progress)).fetch_archives
+    fetch = downloader(StepRunner(tmp_path, no_progress)).fetch_archives
     assert (
         fetch({"inner": pin_of("inner", "1", file)}, [])["inner"].read_bytes() == file.read_bytes()
     )
@@ -303,7 +307,7 @@ def test_a_source_at_a_url_is_locked_by_its_hash_and_without_the_login(sdist, pr
 
 def test_a_later_patch_of_python_is_asked_for_only_where_it_helps():
     def check(python, *requires, installed=()):
-        Metadata("a", "1", python, list(requires), []).check_python("3.11.2", {*installed})
+        PackageMetadata("a", "1", python, list(requires), []).check_python("3.11.2", {*installed})
 
     backport = "async-timeout; python_full_version < '3.11.3'"
     check(">=3.9", "b; extra == 'c'", "d; python_version < '3.12'")
@@ -320,16 +324,18 @@ def test_what_is_no_package_is_refused(commands):
     with zipfile.ZipFile(archive := Path("a.zip"), "w") as opened:
         opened.writestr("a/README", "")
     with pytest.raises(EzpzError, match=r"a\.zip has no pyproject\.toml or setup\.py"):
-        source_trees.unpack(commands, archive, Path("source"))
+        package_sources.unpack_source_archive(commands, archive, Path("source"))
     with pytest.raises(EzpzError, match="is no wheel"):
-        package_metadata.of_wheel(archive)
+        package_sources.read_wheel_metadata(archive)
 
 
 def repository(folder, files, large=None):
     """Return its URL at its commit. `large` is the content of weights.bin, which Git LFS keeps."""
     if large:
         digest = hashlib.sha256(large.encode()).hexdigest()
-        pointer = f"{source_trees.LFS_POINTER.decode()}v1\noid sha256:{digest}\nsize {len(large)}\n"
+        pointer = (
+            f"{package_sources.LFS_POINTER.decode()}v1\noid sha256:{digest}\nsize {len(large)}\n"
+        )
         files = {**files, "weights.bin": pointer, ".gitattributes": "*.bin filter=lfs -text\n"}
     Path(folder).mkdir(exist_ok=True)
     with contextlib.chdir(folder):
@@ -357,8 +363,10 @@ def lfs_repository(tmp_path):
 def test_with_git_lfs_a_repository_has_its_real_files(lfs_repository, tmp_path):
     need(shutil.which("git-lfs"), "git-lfs")
     os.environ["GIT_LFS_SKIP_SMUDGE"] = "1"
-    commands = Commands(tmp_path, no_progress)
-    source = source_trees.check_out(commands, "outer", lfs_repository, tmp_path / "source")
+    commands = StepRunner(tmp_path, no_progress)
+    source = package_sources.clone_git_source(
+        commands, "outer", lfs_repository, tmp_path / "source"
+    )
     found = [(source / name).read_bytes() for name in ("weights.bin", "part/weights.bin", "run.sh")]
     assert found == [b"outer weights", b"inner weights", b"a\nb\n"]
 
@@ -369,43 +377,45 @@ def test_without_git_lfs_such_a_repository_is_refused(lfs_repository, tmp_path):
         if program.name != "git-lfs" and not os.path.lexists(folder / program.name):
             (folder / program.name).symlink_to(program)
     os.environ["PATH"] = str(folder)
-    commands = Commands(tmp_path, no_progress)
+    commands = StepRunner(tmp_path, no_progress)
     with pytest.raises(EzpzError, match=r"outer keeps weights\.bin in Git LFS.*no git-lfs"):
-        source_trees.check_out(commands, "outer", lfs_repository, tmp_path / "source")
+        package_sources.clone_git_source(commands, "outer", lfs_repository, tmp_path / "source")
 
 
 def test_a_local_clone_without_its_lfs_files_is_refused(tmp_path):
     with zipfile.ZipFile(wheel := make_wheel(".", "mine", "1"), "a") as opened:
-        opened.writestr("mine/weights.bin", source_trees.LFS_POINTER + b"v1\n")
+        opened.writestr("mine/weights.bin", package_sources.LFS_POINTER + b"v1\n")
     with pytest.raises(EzpzError, match=r"mine/weights\.bin is a Git LFS pointer"):
-        check_wheel(wheel, Source(Pin("mine @ file:mine"), tmp_path))
+        check_built_wheel(wheel, SourcePackage(Pin("mine @ file:mine"), tmp_path))
 
 
 def test_a_subdirectory_stays_in_its_repository(commands):
     url = repository("repository", {"python/setup.py": ""})
-    found = source_trees.check_out(commands, "a", f"{url}#subdirectory=python", Path("first"))
+    found = package_sources.clone_git_source(
+        commands, "a", f"{url}#subdirectory=python", Path("first")
+    )
     assert (found / "setup.py").exists()
     with pytest.raises(EzpzError, match="has no folder"):
-        source_trees.check_out(commands, "a", f"{url}#subdirectory=..", Path("second"))
+        package_sources.clone_git_source(commands, "a", f"{url}#subdirectory=..", Path("second"))
 
 
 @pytest.mark.slow
 def test_the_shell_chooses_the_gpus_aloud_and_only_until_the_lock_has_them():
     settings("", vendor="cuda")
-    project, fresh = find_project(), Lock("", {})
-    assert nvcc.about_shells_architectures(project, fresh) is None
+    project, fresh = find_project(), ProjectLock("", {})
+    assert source_builds.explain_cuda_architectures(project, fresh) is None
     os.environ["TORCH_CUDA_ARCH_LIST"] = "7.5 8.6"
-    assert nvcc.architectures(project, fresh) == "7.5;8.6"
-    assert "7.5;8.6, from your shell's" in nvcc.about_shells_architectures(project, fresh)
+    assert source_builds.choose_cuda_architectures(project, fresh) == "7.5;8.6"
+    assert "7.5;8.6, from your shell's" in source_builds.explain_cuda_architectures(project, fresh)
 
     ezpz("lock")
-    record_build(project, read_lock(project), {GPUS_KEY: "9.0"})
+    record_build_in_lock(project, read_lock(project), {CUDA_ARCHITECTURES_KEY: "9.0"})
     ezpz("add", "einops")
     lock = read_lock(project := find_project())
-    assert nvcc.architectures(project, lock) == "9.0"
-    assert "9.0, from ezpz.lock" in nvcc.about_shells_architectures(project, lock)
+    assert source_builds.choose_cuda_architectures(project, lock) == "9.0"
+    assert "9.0, from ezpz.lock" in source_builds.explain_cuda_architectures(project, lock)
     settings('cuda_architectures = ["10.0"]', vendor="cuda")
-    assert nvcc.architectures(find_project(), lock) == "10.0"
+    assert source_builds.choose_cuda_architectures(find_project(), lock) == "10.0"
 
 
 @pytest.mark.parametrize(

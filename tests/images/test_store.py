@@ -7,8 +7,7 @@ from records import stand_in_sif
 from support import ezpz, refusal, run
 
 from ezpz.common.errors import EzpzError
-from ezpz.images.leases import leasing
-from ezpz.images.store import Store
+from ezpz.store import Store, lease_image_file
 
 
 def test_a_rebuilt_tag_leaves_its_old_image_usable(tmp_path):
@@ -114,7 +113,7 @@ def test_a_tag_or_a_shared_store_that_cannot_be_read_is_skipped_with_one_line(tm
 def test_a_leased_image_goes_with_its_lease_unless_it_is_named_again(tmp_path):
     for is_named_again in (False, True):
         image = Store().add(stand_in_sif(tmp_path / "a.sif"), "a:1")
-        with leasing(image.path):
+        with lease_image_file(image.path):
             assert "when the job that uses it ends" in ezpz("image", "rm", "a:1").stdout
             assert image.path.exists() and not Store().tags()
             if is_named_again:

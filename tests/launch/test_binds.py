@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from ezpz.engines.base import Bind, without_bind
-from ezpz.images.paths import ImagePaths
-from ezpz.launch.planning.data import show_data, unseen_in
-from ezpz.node.sight import Sight
+from ezpz.launch.binds import add_data_binds, unbound_path_in_error
+from ezpz.node.binds import BindFinder
+from ezpz.store import ImagePaths
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def top(tmp_path):
 
 def sight(top):
     in_image = {*map(str, (top, *top.parents, top / "far", top / "image", top / "image/x"))}
-    return Sight([top / "home"], in_image.__contains__)
+    return BindFinder([top / "home"], in_image.__contains__)
 
 
 def bound(top, *arguments, links=(), cwd="home/project", **env):
@@ -31,7 +31,7 @@ def bound(top, *arguments, links=(), cwd="home/project", **env):
         (top / name).symlink_to(target if target.startswith(".") else top / target)
     words = [word.replace("TOP", str(top)) for word in arguments]
     env = {name: str(top / value) for name, value in {"HOME": "home", **env}.items()}
-    show_data(found := sight(top), top / cwd, top / "home/project", words, env, ["CHOSEN"])
+    add_data_binds(found := sight(top), top / cwd, top / "home/project", words, env, ["CHOSEN"])
     return [str(Path(path).relative_to(top)) for path in found.added]
 
 
@@ -115,7 +115,9 @@ def test_a_model_in_the_hubs_cache_brings_its_blobs_and_many_siblings_become_the
     ],
 )
 def test_the_last_line_says_what_to_bind(top, failure, expected):
-    found = unseen_in(failure.replace("TOP", str(top)), sight(top), top / "home/project")
+    found = unbound_path_in_error(
+        failure.replace("TOP", str(top)), sight(top), top / "home/project"
+    )
     assert found == (expected and str(top / expected))
 
 

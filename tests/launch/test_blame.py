@@ -1,4 +1,4 @@
-from ezpz.launch.running.blame import RankError, is_on_most_nodes, symptom_of
+from ezpz.launch.diagnosis import RankError, is_on_most_nodes, symptom_of
 
 
 def symptom(failing, said="RuntimeError: ECC error", nodes=8):

@@ -7,39 +7,44 @@ from pathlib import Path
 import pytest
 
 from ezpz.common.errors import EzpzError
-from ezpz.launch.recovery.failover import Failover
-from ezpz.launch.recovery.files import FailoverFiles
-from ezpz.launch.running.blame import Symptom
-from ezpz.launch.running.verdict import Outcome
+from ezpz.launch.diagnosis import FailoverPolicy, FailureSymptom, LaunchOutcome
+from ezpz.launch.retry import FailoverFiles
 
 HOSTS = ["n1", "n2", "n3", "n4"]
 
 
 def failed(*blamed, cause="rank", what=None, made_progress=True, **more):
-    symptom = Symptom(frozenset({0}), what) if what else None
-    return Outcome(1, "why", cause, blamed, made_progress=made_progress, symptom=symptom, **more)
+    symptom = FailureSymptom(frozenset({0}), what) if what else None
+    return LaunchOutcome(
+        1, "why", cause, blamed, made_progress=made_progress, symptom=symptom, **more
+    )
 
 
 @pytest.mark.parametrize(
     ("outcomes", "why", "bad", "limits"),
     [
-        ([failed("n2"), Outcome(0)], "success", "n2", {}),
+        ([failed("n2"), LaunchOutcome(0)], "success", "n2", {}),
         ([failed("n2"), failed("n3")], "exhausted", "n2 n3", {"spares": 1}),
         ([failed("n2")], "max_failover_retries", "", {"max_retries": 0}),
         ([failed(h, made_progress=False) for h in ("n2", "n3")], "stuck_pre_training", "n2", {}),
         ([failed(), failed()], "no_node_to_blame", "", {}),
-        ([failed(), failed(cause="hung"), Outcome(0)], "success", "", {}),
+        ([failed(), failed(cause="hung"), LaunchOutcome(0)], "success", "", {}),
         ([failed(host, what="quota") for host in HOSTS[:3]], "no_node_to_blame", "", {}),
         ([failed(host, what=host) for host in HOSTS[:3]], "exhausted", "n1 n2 n3", {}),
-        ([failed("n1", what="ECC"), failed("n2", what="ECC"), Outcome(0)], "success", "n1 n2", {}),
+        (
+            [failed("n1", what="ECC"), failed("n2", what="ECC"), LaunchOutcome(0)],
+            "success",
+            "n1 n2",
+            {},
+        ),
         ([failed("n2", signal=signal.SIGTERM)], "walltime", "", {}),
         ([failed("n2", signal=signal.SIGINT)], "interrupted", "", {}),
         ([failed(cause="output")], "output_failed", "", {}),
     ],
 )
 def test_why_it_stops(outcomes, why, bad, limits):
-    failover = Failover(HOSTS, 2, **{"spares": None, "max_retries": None, **limits})
-    reasons = [failover.after_attempt(outcome).why_stop for outcome in outcomes]
+    failover = FailoverPolicy(HOSTS, 2, **{"spares": None, "max_retries": None, **limits})
+    reasons = [failover.after_attempt(outcome).stop_reason for outcome in outcomes]
     assert reasons == [None] * (len(outcomes) - 1) + [why] and failover.bad_nodes == bad.split()
 
 
@@ -48,25 +53,25 @@ def test_it_finds_good_nodes_if_there_are_enough_and_blames_only_bad_ones(seed):
     rng = random.Random(seed)
     hosts = [f"n{number}" for number in range(rng.randint(4, 30))]
     working, broken = rng.randint(1, len(hosts)), set(rng.sample(hosts, rng.randint(0, 4)))
-    failover, why = Failover(hosts, working, None, None), None
+    failover, why = FailoverPolicy(hosts, working, None, None), None
     while not why:
         assert len(set(failover.active)) == working
         guilty = [host for host in failover.active if host in broken]
         seen = rng.sample(guilty, rng.randint(1, len(guilty))) if guilty else []
         if not seen:
-            why = failover.after_attempt(Outcome(0)).why_stop
+            why = failover.after_attempt(LaunchOutcome(0)).stop_reason
         elif rng.random() < 0.5:
-            why = failover.after_failed_start(seen).why_stop
+            why = failover.after_failed_start(seen).stop_reason
         else:
             outcome = failed(*seen, cause="lost", made_progress=False)
-            why = failover.after_attempt(outcome).why_stop
+            why = failover.after_attempt(outcome).stop_reason
     assert why == ("success" if len(hosts) - len(broken) >= working else "exhausted")
     assert broken >= set(failover.bad_nodes)
 
 
 def test_more_spares_than_the_job_has_are_refused():
     with pytest.raises(EzpzError, match="lower --spare-nodes"):
-        Failover(HOSTS, 2, 3, None)
+        FailoverPolicy(HOSTS, 2, 3, None)
 
 
 def test_its_files_move_when_the_working_directory_cannot_take_them():

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from support import no_file_beyond
 
-from ezpz.launch.output import log_file
-from ezpz.launch.output.log_file import LogFile
+from ezpz.launch import console
+from ezpz.launch.console import LogFile
 
 
 def open_log(warnings):
@@ -24,7 +24,7 @@ def test_a_disk_that_is_full_for_a_while_costs_no_line():
 
 
 def test_what_waits_is_limited_and_the_gap_is_marked(monkeypatch):
-    monkeypatch.setattr(log_file, "_MOST_WAITING", 4)
+    monkeypatch.setattr(console, "_MOST_WAITING", 4)
     with open_log([]) as log:
         with no_file_beyond(0):
             for line in (b"a\n", b"b\n", b"c\n", b"d\n"):

@@ -17,7 +17,7 @@ from support import EZPZ, ezpz, heavy, refusal, run, started, wait_for, write_pr
 from ezpz.common import processes
 from ezpz.common.environment import ADDRESS_VARIABLE
 from ezpz.common.files import unclaimed_user_folder
-from ezpz.control.link import HubAddress
+from ezpz.control.channel import ControlAddress
 
 pytestmark = pytest.mark.slow
 
@@ -68,7 +68,7 @@ def test_a_flood_of_idle_connections_is_outlasted():
     env = with_stand_in_mpiexec(f'echo "${ADDRESS_VARIABLE}" >address; {UNTIL_GO}')
     line = ["sh", "-c", 'ulimit -n 1024; exec "$@"', "sh", EZPZ, "launch", "-np", 2, "true"]
     with started(*line, env=env) as job:
-        port = HubAddress.parse(*written("address")).port
+        port = ControlAddress.parse(*written("address")).port
         strangers = [socket.create_connection(("127.0.0.1", port), 30) for _ in range(1100)]
         Path("go").touch()
         assert job.wait(60) == 0

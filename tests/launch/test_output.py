@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from support import EZPZ, ezpz, run
 
-from ezpz.launch.running.hangs import read_hang
-from ezpz.node.checks import torch_build
-from ezpz.node.container import is_on_network
-from ezpz.node.reasons import last_error
+from ezpz.common.files import is_on_network_filesystem
+from ezpz.launch.diagnosis import analyze_hung_stacks
+from ezpz.node.container import parse_torch_version_file
+from ezpz.node.rank_errors import find_last_error
 
 PYTHON = [sys.executable, "-S", "-c"]
 TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\n    f()\nValueError: bad\n'
@@ -73,11 +73,11 @@ dist.all_reduce(torch.ones(1))"""
 
 def test_the_error_that_the_last_line_names():
     assert (
-        last_error(TRACEBACK + "[W1225] destroy_process_group() was not called\n")
+        find_last_error(TRACEBACK + "[W1225] destroy_process_group() was not called\n")
         == "ValueError: bad"
     )
-    assert last_error(TRACEBACK + "recovered\nfatal: disk quota\n") == "fatal: disk quota"
-    assert last_error("KeyError: handled\nno space\n") == "no space"
+    assert find_last_error(TRACEBACK + "recovered\nfatal: disk quota\n") == "fatal: disk quota"
+    assert find_last_error("KeyError: handled\nno space\n") == "no space"
 
 
 def test_torchs_cpp_frames_do_not_hide_the_error():
@@ -87,8 +87,8 @@ def test_torchs_cpp_frames_do_not_hide_the_error():
         "terminate called after throwing an instance of 'c10::DistBackendError'\n"
         "  what():  [PG 1 Rank 7] Process group watchdog thread terminated with exception: late\n"
     )
-    assert last_error(abort + frames) == "late"
-    assert last_error(TRACEBACK + frames + abort + frames) == "ValueError: bad"
+    assert find_last_error(abort + frames) == "late"
+    assert find_last_error(TRACEBACK + frames + abort + frames) == "ValueError: bad"
 
 
 @pytest.mark.slow
@@ -122,16 +122,16 @@ while not os.path.exists("up"):
 
 
 def test_a_rank_with_no_stack_is_the_odd_one():
-    hang = read_hang({0: "  a\n", 1: "  a\n", 2: None, 3: "  a\n"}, ["n1", "n2"], 2)
+    hang = analyze_hung_stacks({0: "  a\n", 1: "  a\n", 2: None, 3: "  a\n"}, ["n1", "n2"], 2)
     assert hang.odd_ranks == [2] and "rank 2 on n2:\n  (no stack" in hang.report
-    assert read_hang({0: "  a\n", 1: "  a\n"}, ["n1"], 2).odd_ranks == []
+    assert analyze_hung_stacks({0: "  a\n", 1: "  a\n"}, ["n1"], 2).odd_ranks == []
 
 
 def test_a_torchs_build_is_read_from_its_version_file():
     file = "cuda: Optional[str] = {}\nhip: Optional[str] = {}\nxpu: Optional[str] = None\n"
-    assert torch_build(file.format("'12.8'", None)) == ("cuda", "12.8")
-    assert torch_build(file.format(None, "'7.1.1'")) == ("rocm", None)
-    assert torch_build(file.format(None, None)) == (None, None)
+    assert parse_torch_version_file(file.format("'12.8'", None)) == ("cuda", "12.8")
+    assert parse_torch_version_file(file.format(None, "'7.1.1'")) == ("rocm", None)
+    assert parse_torch_version_file(file.format(None, None)) == (None, None)
 
 
 def test_shared_file_systems_are_told_from_local_ones(tmp_path):
@@ -139,4 +139,4 @@ def test_shared_file_systems_are_told_from_local_ones(tmp_path):
         "a / ext4 rw\nb /lus lustre rw\nc /lus/local tmpfs rw\n"
     )
     paths = ["/lus/me/tmp", "/lus/local/tmp", "/lustre"]
-    assert [is_on_network(path, mounts) for path in paths] == [True, False, False]
+    assert [is_on_network_filesystem(path, mounts) for path in paths] == [True, False, False]

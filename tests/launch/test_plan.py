@@ -10,14 +10,15 @@ import pytest
 from plans import APPTAINER, CACHE, FRONTIER, SITES, SLINGSHOT, TRAIN, plan, site_plan, slurm
 from support import AWKWARD_WORDS, ROOT
 
-from ezpz.cli.render.plan import print_plan
-from ezpz.cluster.gpus import Gpus
-from ezpz.cluster.launchers import Hydra, IntelMpi, OpenMpi, Pals, Srun
+from ezpz.cli.launch import print_plan
+from ezpz.cluster.gpus import NodeGpus
+from ezpz.cluster.launchers import HydraLauncher, IntelMpiLauncher, OpenMpiLauncher, PalsLauncher
+from ezpz.cluster.schedulers.slurm import SrunLauncher
 from ezpz.common.errors import EzpzError
 from ezpz.engines import engine_class
-from ezpz.launch.planning.request import Request
-from ezpz.launch.planning.wrappers import find_in_script
-from ezpz.node import scripts
+from ezpz.launch.prepare import find_launcher_in_script
+from ezpz.launch.request import LaunchRequest
+from ezpz.node import container
 
 
 @pytest.mark.parametrize("name", SITES)
@@ -72,8 +73,10 @@ def test_an_image_that_does_not_fit_the_gpus_is_explained():
         site_plan("aurora", metadata={"vendor": "cuda"})
     new = {"vendor": "cuda", "cuda": "13.0"}
     with pytest.raises(EzpzError, match=r"needs driver 580 .* 535.54; .* CUDA 12"):
-        site_plan("polaris", metadata=new, gpus=Gpus("cuda", 4, driver="535.54"))
-    assert not site_plan("perlmutter", metadata=new, gpus=Gpus("cuda", 4, driver="580.65")).notes
+        site_plan("polaris", metadata=new, gpus=NodeGpus("cuda", 4, driver="535.54"))
+    assert not site_plan(
+        "perlmutter", metadata=new, gpus=NodeGpus("cuda", 4, driver="580.65")
+    ).notes
     assert "leaves the GPUs idle" in site_plan("polaris", metadata={"vendor": "cpu"}).notes[0]
 
 
@@ -103,7 +106,7 @@ def test_a_secret_reaches_the_ranks_but_no_plan():
         "--tokenizer",
         "gpt2",
     ]
-    request = Request(
+    request = LaunchRequest(
         [*command, "-d", "s3cret-from-env", "a.py --token s3cret b"], {"WANDB_API_KEY": "s3cret"}
     )
     variables = {"AWS_SECRET_ACCESS_KEY": "s3cret-from-env"}  # pragma: allowlist secret
@@ -123,7 +126,7 @@ def test_a_secret_reaches_the_ranks_but_no_plan():
     ],
 )
 def test_a_launcher_as_the_command_gets_one_task_per_node(line, name):
-    result = site_plan("aurora", Request(line.split()))
+    result = site_plan("aurora", LaunchRequest(line.split()))
     assert (result.nested and result.nested.name) == name and result.layout.ranks == 24
     assert ({"--ppn=1", "--cpu-bind=none"} <= {*result.argv}) == bool(name)
 
@@ -137,17 +140,19 @@ def test_a_launcher_as_the_command_gets_one_task_per_node(line, name):
 )
 def test_launchers_that_would_train_alone_on_each_node_are_refused(line):
     with pytest.raises(EzpzError, match="each node"):
-        plan(FRONTIER, Request(line.split()))
-    assert plan(slurm("a"), Request(line.split())).nested
+        plan(FRONTIER, LaunchRequest(line.split()))
+    assert plan(slurm("a"), LaunchRequest(line.split())).nested
 
 
 def test_so_is_a_script_that_calls_one():
     command = ["sh", "-c", "cd data && torchrun --standalone x.py"]
     with pytest.raises(EzpzError, match="`--standalone`, torchrun trains alone"):
-        plan(FRONTIER, Request(command), nested_in_script=find_in_script(command))
+        plan(FRONTIER, LaunchRequest(command), nested_in_script=find_launcher_in_script(command))
 
 
-@pytest.mark.parametrize("dialect", [Srun, Pals, Hydra, IntelMpi, OpenMpi])
+@pytest.mark.parametrize(
+    "dialect", [SrunLauncher, PalsLauncher, HydraLauncher, IntelMpiLauncher, OpenMpiLauncher]
+)
 def test_nothing_outgrows_the_kernels_limit_on_10_000_hosts(dialect, capsys):
     hosts = [
         f"x4{n // 64:03}c{n // 8 % 8}s{n % 8}b0n0.hsn.cm.aurora.alcf.anl.gov" for n in range(10_000)
@@ -171,6 +176,6 @@ def test_any_words_and_values_survive_the_scripts(tmp_path):
         (cwd := tmp_path / f"{number}{text()}").mkdir()
         words, value = [text() for _ in range(4)], text()
         show = ["/bin/sh", "-c", 'printf "%s\\0" "$PWD" "$VALUE" "$@"', "sh", *words]
-        scripts.write_inner(tmp_path, str(cwd), {"VALUE": value}, show)
+        container.write_command_script(tmp_path, str(cwd), {"VALUE": value}, show)
         output = subprocess.run(["/bin/sh", tmp_path / "inner"], capture_output=True).stdout
         assert os.fsdecode(output).split("\0")[:-1] == [str(cwd), value, *words]

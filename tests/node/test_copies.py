@@ -2,7 +2,7 @@ from signal import SIGTERM, SIGUSR1
 
 import pytest
 
-from ezpz.node.copies import SignalCopies
+from ezpz.node.ranks import SignalCopies
 
 
 @pytest.mark.parametrize(

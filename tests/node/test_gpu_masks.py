@@ -1,7 +1,7 @@
 import pytest
 
 from ezpz.control.messages import UseGpus
-from ezpz.node.gpus import claimed_mask, own_masks
+from ezpz.node.gpu_masks import claimed_mask, own_masks
 
 CUDA, HIP, ZE = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
 

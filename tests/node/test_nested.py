@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from ezpz.launch.planning.wrappers import find_in_script
+from ezpz.launch.prepare import find_launcher_in_script
 from ezpz.node import hook
-from ezpz.node.loners import why_alone
-from ezpz.node.nested import World, find_nested, with_workers, with_world
+from ezpz.node.job import why_alone
+from ezpz.node.nested import World, find_nested_launcher, with_workers, with_world
 
 HOME = {"HF_HOME": "."}
 WORLD = (
@@ -19,7 +19,7 @@ WORLD = (
 
 
 def test_accelerate_gets_its_world_before_the_users_options():
-    assert find_nested(["accelerate", "launch", "--cpu", "x.py"]).options_at == 2
+    assert find_nested_launcher(["accelerate", "launch", "--cpu", "x.py"]).options_at == 2
     _, words = with_world("accelerate", ["--use_fsdp"], World(2, 4, 1, "n1", "29400"), HOME)
     assert " ".join(words) == f"{WORLD} --use_fsdp"
     _, words = with_world("accelerate", ["x.py"], World(1, 1, 0, "n1", "29400"), HOME)
@@ -73,8 +73,12 @@ def test_a_configuration_for_one_process_still_starts_every_rank(given, text, ne
 def test_what_a_script_is_sure_to_call(script, name, confined_by):
     Path("run.sh").write_text(f"#!/usr/bin/env bash\n{script}")
     for command in (["bash", "-e", "run.sh", "-c"], ["./run.sh"], ["/bin/sh", "-ec", script]):
-        assert find_in_script(command) == (name and (name, None, confined_by))
-    assert find_in_script(["python3", "run.sh"]) is find_in_script(["bash", "absent.sh"]) is None
+        assert find_launcher_in_script(command) == (name and (name, None, confined_by))
+    assert (
+        find_launcher_in_script(["python3", "run.sh"])
+        is find_launcher_in_script(["bash", "absent.sh"])
+        is None
+    )
 
 
 @pytest.mark.parametrize(
@@ -96,6 +100,6 @@ def test_one_that_would_train_alone_is_seen_as_it_runs(line, env, warning):
 
 def test_the_hook_gives_a_scripts_accelerate_its_world(tmp_path):
     Path("accelerate").write_text("import sys; print(*sys.argv[1:])")
-    env = {"PYTHONPATH": hook.install(tmp_path, False), hook.WORLD_VARIABLE: "2 4 1 n1 29400"}
+    env = {"PYTHONPATH": hook.install_hook(tmp_path, False), hook.WORLD_VARIABLE: "2 4 1 n1 29400"}
     argv = [sys.executable, "accelerate", "launch", "--use_fsdp", "x.py"]
     assert subprocess.check_output(argv, env=env, text=True) == f"launch {WORLD} --use_fsdp x.py\n"

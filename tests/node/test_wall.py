@@ -5,9 +5,9 @@ import os
 from support import need
 
 from ezpz.engines.base import ContainerEntry
-from ezpz.launch.output.unseen import about_unseen
-from ezpz.node import scripts
-from ezpz.node.wall import hidden_variables
+from ezpz.launch.plan import dropped_variables_message
+from ezpz.node import container
+from ezpz.node.container import find_dangling_variables
 
 
 def test_what_names_a_path_or_program_that_only_the_host_has_is_hidden(tmp_path):
@@ -16,7 +16,7 @@ def test_what_names_a_path_or_program_that_only_the_host_has_is_hidden(tmp_path)
     (host / "12:00").mkdir()
     (host / "cc").touch()
     cover = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs "$0" && exec "$@"', str(host)]
-    scripts.write_inner(tmp_path, "/", {})
+    container.write_command_script(tmp_path, "/", {})
     dropped = {
         "CC": f"{host.parent}/absent/cc -O2",
         "CXX": "no-such-compiler",
@@ -36,7 +36,9 @@ def test_what_names_a_path_or_program_that_only_the_host_has_is_hidden(tmp_path)
         "NCCL_ALGO": "Ring",
     }
     env = {**dropped, **kept, "CPATH": f"{host}/cc:include:/usr", "MANPATH": f":{host}/cc"}
-    assert hidden_variables(tmp_path, ContainerEntry(cover), env, settled=["GIVEN_WITH_X"]) == {
+    assert find_dangling_variables(
+        tmp_path, ContainerEntry(cover), env, settled=["GIVEN_WITH_X"]
+    ) == {
         **dict.fromkeys([*dropped, "MANPATH"]),
         "CPATH": "include:/usr",
     }
@@ -44,8 +46,8 @@ def test_what_names_a_path_or_program_that_only_the_host_has_is_hidden(tmp_path)
 
 def test_the_line_names_data_and_compilers_before_a_hundred_of_the_modules_paths():
     env = {f"CRAY_{number:03}": "/opt/cray/pe" for number in range(100)} | {"CXX": "CC"}
-    line, level = about_unseen(["NCCL_NET"], env, env)
+    line, level = dropped_variables_message(["NCCL_NET"], env, env)
     assert ": CXX, NCCL_NET, CRAY_000, " in line and " and 90 more." in line and level == "I"
     env["ZEBRA_DATA"] = "/data/zebra"
-    line, level = about_unseen([], env, env)
+    line, level = dropped_variables_message([], env, env)
     assert ": ZEBRA_DATA, CXX, " in line and level == "W"

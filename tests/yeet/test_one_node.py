@@ -15,7 +15,7 @@ from support import ezpz, refusal, run, write_program
 
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import work_folder
-from ezpz.control.calls import Fleet
+from ezpz.control.remote_calls import HostGroup
 from ezpz.yeet import destination
 from ezpz.yeet.broadcast import broadcast
 from ezpz.yeet.sources import prepare_image_copy, prepare_path_copy
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 
 DATA = os.urandom(1_000_003)
 DIGEST = hashlib.sha256(DATA).hexdigest()
-HERE = Fleet(["localhost"], "localhost", print)
+HERE = HostGroup(["localhost"], "localhost", print)
 
 
 def yeet(*arguments, **options):

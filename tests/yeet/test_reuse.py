@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from ezpz.images.sif import write_sif
-from ezpz.sif_table import file_system_offset
+from ezpz.sif import squashfs_offset, write_sif
 from ezpz.yeet import chunks
 from ezpz.yeet.chunks import ChunkStore
 from ezpz.yeet.reuse import reuse_chunks
@@ -23,7 +22,7 @@ def image(name, content, metadata=""):
 def fill_from(others, new):
     source = ImageSource(new, hashlib.sha256(new.read_bytes()).hexdigest(), Path("cache"))
     store = ChunkStore(Path("data"), Path("digests"), source.size)
-    reuse_chunks(others, store, source.manifest(), file_system_offset(new))
+    reuse_chunks(others, store, source.manifest(), squashfs_offset(new))
     missing = store.missing(range(chunks.chunk_count(source.size)))
     assert all(store.put(index, source.get(index)) for index in missing)
     assert Path("data").read_bytes() == new.read_bytes()

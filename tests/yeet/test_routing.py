@@ -6,8 +6,8 @@ import pytest
 from simulated_broadcast import Broadcast, Scenario, uneven
 from support import heavy
 
-from ezpz.control.events import Said, Tick
-from ezpz.control.messages import LostParent
+from ezpz.control.events import ClockTick, NodeMessage
+from ezpz.control.messages import BroadcastParentLost
 from ezpz.yeet.trees import BroadcastTrees
 
 TOGETHER = [0] * 16
@@ -75,8 +75,8 @@ def test_many_uneven_nodes_each_finish_soon_after_their_own_start(count):
 
 
 def lose_parent(broadcast, node, corrupt_from=None):
-    broadcast.tell(Said(node, LostParent(broadcast.routes[node], 0, corrupt_from)))
-    broadcast.tell(Tick(broadcast.now))
+    broadcast.tell(NodeMessage(node, BroadcastParentLost(broadcast.routes[node], 0, corrupt_from)))
+    broadcast.tell(ClockTick(broadcast.now))
 
 
 def test_a_node_that_reaches_no_parent_is_named_and_those_it_accused_relay_again():
@@ -98,7 +98,7 @@ def test_parents_that_are_lost_far_apart_say_nothing_of_the_child():
 
 def test_a_damaged_chunk_counts_even_if_its_route_is_out_of_date():
     broadcast = Broadcast(Scenario(TOGETHER)).run(limit=2)
-    broadcast.tell(Said(5, LostParent(-1, 0, ("node", 2))))
+    broadcast.tell(NodeMessage(5, BroadcastParentLost(-1, 0, ("node", 2))))
     assert broadcast.delivery.suspects == {"n2"}
 
 

@@ -4,9 +4,15 @@ import random
 
 import pytest
 
-from ezpz.control.events import Joined, Left, Said, Tick
-from ezpz.control.gathering import Gathering, Order
-from ezpz.control.messages import THE_SOURCE, Listening, LostParent, Pace, Received
+from ezpz.control.events import ClockTick, NodeConnected, NodeDisconnected, NodeMessage
+from ezpz.control.gathering import AgentRequest, ReplyGatherer
+from ezpz.control.messages import (
+    BROADCAST_SOURCE,
+    BroadcastListening,
+    BroadcastParentLost,
+    BroadcastRates,
+    BroadcastReceived,
+)
 from ezpz.yeet.routing import BroadcastRouter, BroadcastStatus
 
 
@@ -14,8 +20,8 @@ class Nodes:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.hosts = [f"n{node}" for node in range(self.random.randint(2, 12))]
-        self.gathering = Gathering(self.hosts, 1e9, 0)
-        self.gathering.give(Order((), 1e9, "silent"), range(len(self.hosts)), 0)
+        self.gathering = ReplyGatherer(self.hosts, 1e9, 0)
+        self.gathering.give(AgentRequest((), 1e9, "silent"), range(len(self.hosts)), 0)
         root = self.random.choice([0, None])
         self.routing = BroadcastRouter(
             self.gathering, self.hosts, root, 1 << 20, BroadcastStatus(), False, 0
@@ -29,38 +35,42 @@ class Nodes:
 
     def wait(self, seconds):
         self.now += seconds
-        self.tell(Tick(self.now))
+        self.tell(ClockTick(self.now))
 
     def finish(self, node):
         self.whole.add(node)
         self.routes.pop(node, None)
-        self.tell(Said(node, Received(1, address=("node", node))))
+        self.tell(NodeMessage(node, BroadcastReceived(1, address=("node", node))))
 
     def act(self):
         node, chance = self.random.randrange(len(self.hosts)), self.random.random()
         if node not in self.started:
             self.started.add(node)
-            self.tell(Joined(node))
+            self.tell(NodeConnected(node))
             if chance < 0.1:
                 self.finish(node)
             else:
-                self.tell(Said(node, Listening(("node", node))))
+                self.tell(NodeMessage(node, BroadcastListening(("node", node))))
         elif chance < 0.03:
             self.whole.discard(node)
             self.routes.pop(node, None)
-            self.tell(Left(node))
+            self.tell(NodeDisconnected(node))
         elif node in self.routes and chance < 0.08:
             self.finish(node)
         elif node in self.routes and chance < 0.2:
-            self.tell(Said(node, LostParent(self.routes[node].number, self.random.randrange(2))))
+            self.tell(
+                NodeMessage(
+                    node, BroadcastParentLost(self.routes[node].number, self.random.randrange(2))
+                )
+            )
         elif node in self.routes:
             rates, is_busy = self.random.choices([0, 1, 50, 50], k=2), [chance < 0.8] * 2
-            self.tell(Said(node, Pace(self.routes[node].number, rates, is_busy)))
+            self.tell(NodeMessage(node, BroadcastRates(self.routes[node].number, rates, is_busy)))
 
     def is_fed(self, node, stripe):
         for _ in self.hosts:
             parent = self.routes[node].parents[stripe] if node in self.routes else None
-            if parent is None or parent == THE_SOURCE or parent[1] in self.whole:
+            if parent is None or parent == BROADCAST_SOURCE or parent[1] in self.whole:
                 return parent is not None
             node = parent[1]
         return False

@@ -9,8 +9,8 @@ import pytest
 from support import wait_for
 
 from ezpz.common.errors import EzpzError
-from ezpz.control import handshake
-from ezpz.control.messages import THE_SOURCE, LostParent, Route
+from ezpz.control import channel
+from ezpz.control.messages import BROADCAST_SOURCE, BroadcastParentLost, BroadcastRoute
 from ezpz.yeet import chunks, tcp
 from ezpz.yeet.chunks import ChunkStore
 from ezpz.yeet.sources import FileSource
@@ -28,24 +28,24 @@ def source():
     server.close()
 
 
-def pull(source, secret="secret", parents=(THE_SOURCE, THE_SOURCE), addresses=()):
+def pull(source, secret="secret", parents=(BROADCAST_SOURCE, BROADCAST_SOURCE), addresses=()):
     """Like the CLI, this names the source again whenever a parent is lost."""
     store = ChunkStore(Path("data"), Path("digests"), len(DATA))
     store.recover()
     store.lost = []
 
     def tell(message):
-        if isinstance(message, LostParent):
+        if isinstance(message, BroadcastParentLost):
             store.lost.append(message)
-            transport.follow(Route(2, [THE_SOURCE, THE_SOURCE]))
+            transport.follow(BroadcastRoute(2, [BROADCAST_SOURCE, BROADCAST_SOURCE]))
 
     transport = TcpTransport(store, secret, [*addresses, source.address], tell)
-    transport.follow(Route(1, parents))
+    transport.follow(BroadcastRoute(1, parents))
     return store
 
 
 def test_a_second_run_fetches_only_what_is_missing_or_damaged(source):
-    first = pull(source, parents=[THE_SOURCE, None])
+    first = pull(source, parents=[BROADCAST_SOURCE, None])
     wait_for(lambda: not first.missing(chunks.split_into_lanes(len(DATA))[0]))
     with Path("data").open("r+b") as file:
         file.write(b"damage")
@@ -98,6 +98,6 @@ def test_a_server_that_ran_out_of_descriptors_accepts_again(source):
 @pytest.mark.parametrize("request_", [struct.pack("!I", 2**31 - 1), struct.pack("!II", 1, 999)])
 def test_a_request_beyond_the_limits_is_dropped(source, request_):
     with socket.create_connection(source.address, 2) as connection:
-        handshake.as_caller(connection, "secret", "chunks")
+        channel.handshake_as_caller(connection, "secret", "chunks")
         connection.sendall(request_)
         assert connection.recv(1) == b""

@@ -6,9 +6,10 @@ how jobs are submitted, listed and cancelled. No other package tells them apart.
 
 from collections.abc import Mapping, Sequence
 
+from ezpz.cluster.rank_env import parse_task_counts
 from ezpz.cluster.schedulers.base import Scheduler
-from ezpz.cluster.schedulers.pbs import Pbs
-from ezpz.cluster.schedulers.slurm import Slurm, parse_task_counts
+from ezpz.cluster.schedulers.pbs import PbsScheduler
+from ezpz.cluster.schedulers.slurm import SlurmScheduler
 from ezpz.common.commands import find_program
 from ezpz.common.errors import EzpzError
 
@@ -23,7 +24,7 @@ __all__ = [
     "scheduler_with_job",
 ]
 
-PBS, SLURM = Pbs(), Slurm()
+PBS, SLURM = PbsScheduler(), SlurmScheduler()
 SCHEDULERS = (PBS, SLURM)
 
 
@@ -31,7 +32,7 @@ def scheduler_named(name: str | None) -> Scheduler | None:
     return next((scheduler for scheduler in SCHEDULERS if scheduler.name == name), None)
 
 
-def scheduler_with_job(
+def scheduler_with_job_id(
     env: Mapping[str, str], among: Sequence[Scheduler] = SCHEDULERS
 ) -> Scheduler | None:
     return next((scheduler for scheduler in among if scheduler.job_id(env)), None)
@@ -49,4 +50,4 @@ def active_scheduler(env: Mapping[str, str]) -> Scheduler | None:
         raise EzpzError(f"EZPZ_SCHEDULER={wanted!r} is no scheduler; use pbs, slurm or none")
     candidates = [scheduler for scheduler in SCHEDULERS if wanted in ("", scheduler.name)]
     by_nodes = (one for one in candidates if any(map(env.get, one.nodes_variables)))
-    return scheduler_with_job(env, candidates) or next(by_nodes, None)
+    return scheduler_with_job_id(env, candidates) or next(by_nodes, None)

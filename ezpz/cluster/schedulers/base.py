@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
 
-from ezpz.cluster.schedulers.request import JobRequest, Options, array_indices
+from ezpz.cluster.schedulers.request import JobRequest, SchedulerOptions, parse_array_indices
 from ezpz.common.environment import read_positive_number
 from ezpz.common.errors import EzpzError
 
@@ -37,15 +37,15 @@ _OF_THIS_JOB = (
 )
 
 
-class NoAnswer(EzpzError):
-    """The scheduler could not be asked, so nothing is known. `may_pass`: it may answer later."""
+class SchedulerUnavailable(EzpzError):
+    """The scheduler could not be asked, so nothing is known. `is_transient`: it may answer later."""
 
-    def __init__(self, cause: str, remedy: str, may_pass: bool = True) -> None:
+    def __init__(self, cause: str, remedy: str, is_transient: bool = True) -> None:
         super().__init__(f"{cause}; {remedy}")
-        self.cause, self.may_pass = cause, may_pass
+        self.cause, self.is_transient = cause, is_transient
 
 
-class Refused(EzpzError):
+class JobRejected(EzpzError):
     """The scheduler did not take a job. `field` is the part of the request that it lacks."""
 
     def __init__(self, message: str, field: str | None) -> None:
@@ -89,7 +89,7 @@ class Scheduler(ABC):
     """How soon after its SIGTERM it may kill a job, if it does not tell the ranks themselves."""
     tracks_processes: ClassVar[bool]
     """Whether it ends all that a job has started, on all nodes."""
-    first_job_only: ClassVar[frozenset[str]]
+    start_condition_options: ClassVar[frozenset[str]]
     """The options that say when a job may start, which a chain's later jobs must not repeat."""
     output_options: ClassVar[frozenset[str]]
     """The options on which the names of a job's output files depend."""
@@ -119,13 +119,13 @@ class Scheduler(ABC):
         return self.cluster_name(env)
 
     @abstractmethod
-    def read_tasks(self, env: Env) -> dict[str, int]:
+    def tasks_by_host(self, env: Env) -> dict[str, int]:
         """Return the job's nodes, each with the number of tasks that the job asked for."""
 
     @abstractmethod
     def job_resources(self, env: Env) -> JobResources: ...
 
-    def users_masks(self, env: Env) -> dict[str, str]:
+    def user_gpu_masks(self, env: Env) -> dict[str, str]:
         """Return the GPU masks that the user has set inside the job, if it would replace them."""
         return {}
 
@@ -133,12 +133,12 @@ class Scheduler(ABC):
         """Return those that it set for the job's shell, and that would mislead a rank."""
         return []
 
-    def job_notes(self, env: Env, job: JobResources, has_spares: bool) -> list[str]:
+    def job_warnings(self, env: Env, job: JobResources, has_spares: bool) -> list[str]:
         """Return what a launch should warn of."""
         return []
 
     @abstractmethod
-    def end_of_job(self, env: Env) -> float | None:
+    def job_end_time(self, env: Env) -> float | None:
         """Return when this job's time is over, or None if it has no limit."""
 
     def was_requeued(self, env: Env) -> bool:
@@ -159,18 +159,18 @@ class Scheduler(ABC):
     # A job's header.
 
     @abstractmethod
-    def read_options(self, text: str) -> Options:
+    def read_options(self, text: str) -> SchedulerOptions:
         """Parse options as they are typed for the submitter."""
 
     @abstractmethod
-    def option_words(self, words: Sequence[str]) -> int:
+    def count_option_words(self, words: Sequence[str]) -> int:
         """Return how many of the leading words are one option of the submitter's, or 0."""
 
-    def typed_options(self, request: JobRequest, site: "Site | None") -> Options:
+    def typed_options(self, request: JobRequest, site: "Site | None") -> SchedulerOptions:
         """Return all that the request says, from its fields and its directives."""
         request.check()
         self._check(request)
-        for indices in array_indices(request.array or ""):
+        for indices in parse_array_indices(request.array or ""):
             if not indices:
                 raise EzpzError(f"--array {request.array} does not rise; write 0-9")
         directives = self.read_options(" ".join(request.directives))
@@ -188,11 +188,11 @@ class Scheduler(ABC):
 
     @abstractmethod
     def _field_options(
-        self, request: JobRequest, directives: Options, site: "Site | None"
-    ) -> Options: ...
+        self, request: JobRequest, directives: SchedulerOptions, site: "Site | None"
+    ) -> SchedulerOptions: ...
 
     @abstractmethod
-    def summarize(self, options: Options, site: "Site | None") -> JobRequest:
+    def summarize(self, options: SchedulerOptions, site: "Site | None") -> JobRequest:
         """Return the nodes, time, queue, name and array that these options ask for."""
 
     @abstractmethod
@@ -201,11 +201,15 @@ class Scheduler(ABC):
 
     @abstractmethod
     def complete(
-        self, defaults: Options, typed: Options, request: JobRequest, site: "Site | None"
-    ) -> Options:
+        self,
+        defaults: SchedulerOptions,
+        typed: SchedulerOptions,
+        request: JobRequest,
+        site: "Site | None",
+    ) -> SchedulerOptions:
         """Return a whole header: what was typed, and the defaults that do not contradict it."""
 
-    def one_small_job(self, request: JobRequest, site: "Site | None") -> JobRequest:
+    def single_node_request(self, request: JobRequest, site: "Site | None") -> JobRequest:
         """Return the request for one node and the default time, under the same account."""
         # The queue of a large job may take no small one.
         knows_better = site and (site.queues or site.scheduler.queue)
@@ -226,9 +230,9 @@ class Scheduler(ABC):
             is_chain=False,
         )
 
-    def read_header(self, script: str) -> Options:
+    def read_header(self, script: str) -> SchedulerOptions:
         """Return a script's directives. One that cannot be read is for the submitter to refuse."""
-        options: Options = {}
+        options: SchedulerOptions = {}
         for line in map(str.strip, script.splitlines()):
             if line and not line.startswith("#"):
                 break
@@ -238,27 +242,29 @@ class Scheduler(ABC):
                     options |= self.read_options(shlex.join(words))
         return options
 
-    def options_for_script(self, request: JobRequest, typed: Options, own: Options) -> Options:
+    def options_for_script(
+        self, request: JobRequest, typed: SchedulerOptions, own: SchedulerOptions
+    ) -> SchedulerOptions:
         """Return the options with which to submit the user's script, whose header is `own`."""
         return typed
 
     @abstractmethod
-    def label(self, text: str, options: Options) -> Options:
-        """Return the options that mark a job, so that `label_of` can tell whose it is."""
+    def label(self, text: str, options: SchedulerOptions) -> SchedulerOptions:
+        """Return the options that mark a job, so that `job_label` can tell whose it is."""
 
     @abstractmethod
-    def passing(self, name: str, value: str, options: Options) -> Options:
+    def passing(self, name: str, value: str, options: SchedulerOptions) -> SchedulerOptions:
         """Return the options that give a job one more variable, which any user may read."""
 
     @abstractmethod
-    def waits_for_a_job(self, options: Options) -> bool: ...
+    def has_dependency(self, options: SchedulerOptions) -> bool: ...
 
     @abstractmethod
-    def waiting_for(self, job: str, kind: str = "afterok") -> Options:
+    def dependency_options(self, job: str, kind: str = "afterok") -> SchedulerOptions:
         """Return the options of a job that starts after `job`, and is removed if it never can."""
 
     @abstractmethod
-    def log_patterns(self, job: str, options: Options) -> list[str]:
+    def log_patterns(self, job: str, options: SchedulerOptions) -> list[str]:
         """Return glob patterns for a job's output files."""
 
     # The queue.
@@ -266,7 +272,7 @@ class Scheduler(ABC):
     def submit(
         self,
         script: Path,
-        options: Options,
+        options: SchedulerOptions,
         env: Env,
         variables: Env | None = None,
         present: Env | None = None,
@@ -278,7 +284,7 @@ class Scheduler(ABC):
         from another machine, the submitter is looked for on the PATH of `present` too.
         """
         words = [word for one in options.values() for word in shlex.split(one.text)]
-        words, text, env = self._submission(script, words, without_this_job(env), variables)
+        words, text, env = self._submission(script, words, drop_job_variables(env), variables)
         if not shutil.which(self.submitter, path=env.get("PATH", "")) and present:
             env = {**env, "PATH": f"{env.get('PATH', '')}:{present.get('PATH', '')}"}
         result = self._run(env, self.submitter, *words, text=text, seconds=_SUBMISSION_SECONDS)
@@ -287,8 +293,8 @@ class Scheduler(ABC):
             for pattern, field, remedy in self._refusals:
                 if match := re.search(pattern, cause):
                     message = f"{self.submitter} refused {script} ({cause})"
-                    raise Refused(f"{message}; {match.expand(remedy)}", field)
-            raise Refused(f"{self.submitter} refused {script} ({cause}); change that", None)
+                    raise JobRejected(f"{message}; {match.expand(remedy)}", field)
+            raise JobRejected(f"{self.submitter} refused {script} ({cause}); change that", None)
         number, _, cluster = result.stdout.split()[-1].partition(";")
         return JobId(number, cluster)
 
@@ -298,17 +304,17 @@ class Scheduler(ABC):
     ) -> tuple[list[str], str, Env]:
         """Return the submitter's arguments, its input and its environment."""
 
-    def check_queue(self, env: Env, header: Options, is_chain: bool) -> None:
+    def check_queue(self, env: Env, header: SchedulerOptions, is_chain: bool) -> None:
         """Refuse a job that the scheduler would accept, though it cannot go as planned."""
 
-    def why_it_never_runs(self, env: Env, job: JobId) -> str | None:
+    def explain_stuck_job(self, env: Env, job: JobId) -> str | None:
         """Watch a new job for a moment, since both schedulers accept some that they cannot run."""
         deadline = time.monotonic() + _VERDICT_SECONDS
         while time.monotonic() < deadline:
             try:
                 if (verdict := self._verdict(env, job)) is not None:
                     return verdict or None
-            except NoAnswer:
+            except SchedulerUnavailable:
                 return None
             time.sleep(0.4)
         return None
@@ -330,7 +336,7 @@ class Scheduler(ABC):
         """Return the waiting jobs that are to start after this one, however it ends."""
 
     @abstractmethod
-    def label_of(self, env: Env, job: str) -> str | None: ...
+    def job_label(self, env: Env, job: str) -> str | None: ...
 
     @abstractmethod
     def cancel(self, env: Env, jobs: Sequence[str], cluster: str = "") -> None:
@@ -343,7 +349,9 @@ class Scheduler(ABC):
     ) -> "subprocess.CompletedProcess[str]":
         """Run one of its commands, with `text` as input. Raise NoAnswer if no server answered."""
         if not (program := shutil.which(name, path=env.get("PATH", ""))):
-            raise NoAnswer(f"{name} is not on PATH", "use a login node of its cluster", False)
+            raise SchedulerUnavailable(
+                f"{name} is not on PATH", "use a login node of its cluster", False
+            )
         try:
             result = subprocess.run(
                 [program, *arguments],
@@ -361,7 +369,7 @@ class Scheduler(ABC):
                 return result
             cause = _first_words(result.stderr) or f"{name} was killed"
         self._was_unreachable = True
-        raise NoAnswer(f"{self.title} does not answer ({cause})", "try again later")
+        raise SchedulerUnavailable(f"{self.title} does not answer ({cause})", "try again later")
 
     def _ask(self, env: Env, name: str, *arguments: str, harmless: str | None = None) -> str:
         """Return a command's whole output. Any failure but a `harmless` one is no answer."""
@@ -370,26 +378,28 @@ class Scheduler(ABC):
         is_harmless = harmless and complaints and all(re.search(harmless, c) for c in complaints)
         if result.returncode and not is_harmless:
             why = _first_words(result.stderr) or f"{name} ended with {result.returncode}"
-            raise NoAnswer(f"{self.title} does not answer ({why})", "try again later", False)
+            raise SchedulerUnavailable(
+                f"{self.title} does not answer ({why})", "try again later", False
+            )
         return result.stdout
 
 
-def patience() -> float:
+def scheduler_timeout() -> float:
     """Return how long to wait for a scheduler that does not answer."""
     return read_positive_number(os.environ, "EZPZ_SCHEDULER_TIMEOUT", _DEFAULT_PATIENCE)
 
 
-def patiently(ask: Callable[[], T], say: Callable[[str], None] | None = None) -> T:
+def retry_while_unavailable(ask: Callable[[], T], say: Callable[[str], None] | None = None) -> T:
     """Ask again for as long as `patience` allows, and say once that this takes a while."""
-    deadline, pause = time.monotonic() + patience(), 1.0
+    deadline, pause = time.monotonic() + scheduler_timeout(), 1.0
     while True:
         try:
             return ask()
-        except NoAnswer as error:
-            if not error.may_pass or time.monotonic() + pause > deadline:
+        except SchedulerUnavailable as error:
+            if not error.is_transient or time.monotonic() + pause > deadline:
                 raise
             if say and pause == 1:
-                say(f"{error.cause}; trying again for up to {patience():g} s")
+                say(f"{error.cause}; trying again for up to {scheduler_timeout():g} s")
         time.sleep(pause)
         pause = min(2 * pause, 10)
 
@@ -406,7 +416,7 @@ def check_dependency(request: JobRequest, pattern: str) -> None:
             raise EzpzError(f"--dependency {typed} names no job; write afterok:JOB or afterany:JOB")
 
 
-def without_this_job(env: Env) -> dict[str, str]:
+def drop_job_variables(env: Env) -> dict[str, str]:
     """Return the variables that a new job may inherit."""
     kept = {name: value for name, value in env.items() if not re.fullmatch(_OF_ANY_LAUNCH, name)}
     if not {"SLURM_JOB_ID", "PBS_JOBID", "EZPZ_NODE_RUN"} & env.keys():

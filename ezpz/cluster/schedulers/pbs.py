@@ -11,24 +11,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ezpz.cluster.hostfile import read_hostfile
+from ezpz.cluster.hosts import read_hostfile
 from ezpz.cluster.schedulers.base import (
     JOB_DEPENDENCY,
     Env,
     JobId,
     JobResources,
-    NoAnswer,
     Scheduler,
+    SchedulerUnavailable,
     check_dependency,
     check_form,
 )
 from ezpz.cluster.schedulers.request import (
     JobRequest,
-    Option,
-    Options,
-    clock_time,
-    is_plain,
-    value_of,
+    SchedulerOption,
+    SchedulerOptions,
+    format_walltime,
+    is_safe_in_directive,
+    option_value,
 )
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import current_umask
@@ -54,12 +54,12 @@ _NOT_CARRIED = (
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "MODULEPATH")
 
 
-def _option(name: str, value: object) -> Options:
+def _option(name: str, value: object) -> SchedulerOptions:
     """`name` is a letter, as `-q`, or a letter with a key, as `-l walltime`."""
     if value is None:
         return {}
     text = f"{name}{'=' if ' ' in name else ' '}{value}" if value else ""
-    return {name: Option(str(value), text)}
+    return {name: SchedulerOption(str(value), text)}
 
 
 def _parse_time(text: str) -> int | None:
@@ -102,14 +102,14 @@ def _export(name: str, value: str) -> str:
     return f'export {name}={shlex.quote(folders)}"${{{name}:+:${name}}}"'
 
 
-class Pbs(Scheduler):
+class PbsScheduler(Scheduler):
     name, title, submitter, directive_prefix = "pbs", "PBS", "qsub", "#PBS"
     job_id_variables = ("PBS_JOBID",)
     array_variable = "PBS_ARRAY_ID"
     nodes_variables = ("PBS_NODEFILE",)
     kill_delay = 10
     tracks_processes = False
-    first_job_only = frozenset({"-a", "-h", "-W depend"})
+    start_condition_options = frozenset({"-a", "-h", "-W depend"})
     output_options = frozenset({"-o", "-e"})
     _unreachable = (
         r"(cannot|Couldn't) connect to|Connection refused|Communication failure"
@@ -136,7 +136,7 @@ class Pbs(Scheduler):
         """A login shell leads the job's session, and starts the script."""
         return env.get("PBS_ENVIRONMENT") == "PBS_BATCH" and os.getppid() == os.getsid(0)
 
-    def read_tasks(self, env: Env) -> dict[str, int]:
+    def tasks_by_host(self, env: Env) -> dict[str, int]:
         return read_hostfile(Path(env.get("PBS_NODEFILE") or _NODEFILES / env["PBS_JOBID"])).slots
 
     def _describe(self, env: Env, *arguments: str) -> dict[str, str]:
@@ -150,17 +150,17 @@ class Pbs(Scheduler):
         job = self.job_id(env)
         if job and job not in self._own_job:
             self._own_job[job] = {}
-            with contextlib.suppress(NoAnswer):
+            with contextlib.suppress(SchedulerUnavailable):
                 self._own_job[job] = self._describe(env, job)
         if not (facts := self._own_job.get(job or "")):
             count = env.get("NCPUS", "")
-            hosts = self.read_tasks(env) if count.isdecimal() else {}
+            hosts = self.tasks_by_host(env) if count.isdecimal() else {}
             return JobResources({host: int(count) for host in hosts})
         totals: dict[str, int] = {}
         for host, count in re.findall(r"([^+/]+)/\d+(?:\*(\d+))?", facts.get("exec_host", "")):
             totals[host] = totals.get(host, 0) + int(count or 1)
         # The nodefile has the same nodes in the same order, under other names.
-        hosts = self.read_tasks(env)
+        hosts = self.tasks_by_host(env)
         is_known = len(totals) == len(hosts) and "excl" not in facts.get("Resource_List.place", "")
         threads = re.search(r"\bompthreads=(\d+)", facts.get("Resource_List.select", ""))
         return JobResources(
@@ -169,7 +169,7 @@ class Pbs(Scheduler):
             survives_lost_nodes=facts.get("tolerate_node_failures") == "all",
         )
 
-    def variables_of_this_node(self, env: Env) -> dict[str, str]:
+    def node_gpu_masks(self, env: Env) -> dict[str, str]:
         """The cgroups hook sets a GPU mask only for what PBS starts. For ssh, it leaves a file."""
         with contextlib.suppress(KeyError, OSError):
             text = (Path(env["PBS_NODEFILE"]).parent / f"{env['PBS_JOBID']}.env").read_text()
@@ -181,7 +181,7 @@ class Pbs(Scheduler):
         threads = env.get("OMP_NUM_THREADS")
         return ["OMP_NUM_THREADS"] if threads and threads == env.get("NCPUS") else []
 
-    def job_notes(self, env: Env, job: JobResources, has_spares: bool) -> list[str]:
+    def job_warnings(self, env: Env, job: JobResources, has_spares: bool) -> list[str]:
         if has_spares and job.survives_lost_nodes is False:
             return [
                 "PBS will kill this job some minutes after it loses a node, even if a spare has "
@@ -189,7 +189,7 @@ class Pbs(Scheduler):
             ]
         return []
 
-    def end_of_job(self, env: Env) -> float | None:
+    def job_end_time(self, env: Env) -> float | None:
         facts = self._describe(env, self.job_id(env) or "")
         with contextlib.suppress(KeyError, ValueError):
             if limit := _parse_time(facts["Resource_List.walltime"].strip()):
@@ -202,14 +202,14 @@ class Pbs(Scheduler):
         return f" terminated by {_user()}@" in comment
 
     def attach(self, env: Env, pid: int) -> bool:
-        with contextlib.suppress(NoAnswer):
+        with contextlib.suppress(SchedulerUnavailable):
             words = ["-j", self.job_id(env) or "", "-p", str(pid)]
             return not self._run(_with_programs(env), "pbs_attach", *words).returncode
         return False
 
     # A job's header.
 
-    def option_words(self, words: Sequence[str]) -> int:
+    def count_option_words(self, words: Sequence[str]) -> int:
         if words[0][:2] not in _LETTERS_FOR_SUBMIT.split():
             return 0
         is_bare = len(words[0]) == 2
@@ -220,21 +220,21 @@ class Pbs(Scheduler):
             raise EzpzError(f"{words[0]} needs a value; see `man qsub`")
         return 0 if not is_bare else 1 if words[0] == "-h" else 2
 
-    def read_options(self, text: str) -> Options:
+    def read_options(self, text: str) -> SchedulerOptions:
         options, rest = {}, shlex.split(text)
         while rest:
             word = rest.pop(0)
             letter, value = word[:2], word[2:]
             if len(letter) < 2 or letter[1] not in _LETTERS_WITH_VALUE:
-                options[word] = Option("", shlex.quote(word))
+                options[word] = SchedulerOption("", shlex.quote(word))
                 continue
             value = value or (rest.pop(0) if rest else "")
             if letter not in ("-l", "-W"):
-                options[letter] = Option(value, shlex.join([letter, value]))
+                options[letter] = SchedulerOption(value, shlex.join([letter, value]))
                 continue
             for setting in re.split(r",(?=[\w-]+=)", value):
                 key, _, amount = setting.partition("=")
-                options[f"{letter} {key}"] = Option(amount, shlex.join([letter, setting]))
+                options[f"{letter} {key}"] = SchedulerOption(amount, shlex.join([letter, setting]))
         return options
 
     def _check(self, request: JobRequest) -> None:
@@ -250,8 +250,8 @@ class Pbs(Scheduler):
         check_dependency(request, JOB_DEPENDENCY)
 
     def _field_options(
-        self, request: JobRequest, directives: Options, site: "Site | None"
-    ) -> Options:
+        self, request: JobRequest, directives: SchedulerOptions, site: "Site | None"
+    ) -> SchedulerOptions:
         usual = site and (site.launch.ranks_per_node or site.gpus.per_node)
         ranks = request.ranks_per_node or int(request.gpus_per_node or 0) or usual or 1
         amounts = {
@@ -262,7 +262,7 @@ class Pbs(Scheduler):
         chunk = [f"{name}={amount}" for name, amount in amounts.items() if amount]
         chunk += filter(None, [request.constraint])
         select = ":".join([str(request.nodes or 1), *chunk]) if chunk or request.nodes else None
-        typed = value_of(directives, "-l select")
+        typed = option_value(directives, "-l select")
         if typed and not chunk and _count_chunks(typed) == request.nodes:
             select = None
         filesystems = request.filesystems and request.filesystems.replace(",", ":")
@@ -277,25 +277,29 @@ class Pbs(Scheduler):
             **_option("-J", request.array),
         }
 
-    def summarize(self, options: Options, site: "Site | None") -> JobRequest:
-        select = value_of(options, "-l select") or value_of(options, "-l nodes")
-        limit = value_of(options, "-l walltime")
+    def summarize(self, options: SchedulerOptions, site: "Site | None") -> JobRequest:
+        select = option_value(options, "-l select") or option_value(options, "-l nodes")
+        limit = option_value(options, "-l walltime")
         seconds = limit and _parse_time(limit)
         return JobRequest(
             nodes=_count_chunks(select) if select else None,
-            time=None if limit is None else clock_time(seconds) if seconds else "",
-            queue=value_of(options, "-q"),
-            name=value_of(options, "-N"),
-            array=value_of(options, "-J"),
+            time=None if limit is None else format_walltime(seconds) if seconds else "",
+            queue=option_value(options, "-q"),
+            name=option_value(options, "-N"),
+            array=option_value(options, "-J"),
         )
 
     def defaults_from(self, env: Env, site: "Site | None") -> JobRequest:
         accounts = (env.get(name, "") for name in ("PBS_ACCOUNT", "PROJECT"))
-        return JobRequest(account=next(filter(is_plain, accounts), None))
+        return JobRequest(account=next(filter(is_safe_in_directive, accounts), None))
 
     def complete(
-        self, defaults: Options, typed: Options, request: JobRequest, site: "Site | None"
-    ) -> Options:
+        self,
+        defaults: SchedulerOptions,
+        typed: SchedulerOptions,
+        request: JobRequest,
+        site: "Site | None",
+    ) -> SchedulerOptions:
         header = defaults | typed
         if typed.keys() & _OLD_STYLE:
             header = {k: v for k, v in header.items() if k in typed or k not in _NEW_STYLE}
@@ -304,10 +308,10 @@ class Pbs(Scheduler):
         # submitted, which for a chain's later jobs is a compute node that may be gone.
         implied |= _option("-k", "doe")
         for letter in ("-o", "-e"):
-            path = value_of(header, letter) or ("./" if letter == "-o" else None)
+            path = option_value(header, letter) or ("./" if letter == "-o" else None)
             if path and ":" not in path and (whole := str(Path(path).absolute())).isprintable():
                 place = f"localhost:{whole}{'/' if path.endswith('/') else ''}"
-                header[letter] = Option(place, shlex.join([letter, place]))
+                header[letter] = SchedulerOption(place, shlex.join([letter, place]))
         # PBS's own is 077, which keeps the results from the rest of the project.
         implied |= _option("-W umask", f"{current_umask():04o}")
         if re.fullmatch(r"[\w./+-]+", _SHELL) and os.access(_SHELL, os.X_OK):
@@ -318,30 +322,32 @@ class Pbs(Scheduler):
             implied |= _option("-W tolerate_node_failures", "all")
         return header | {name: option for name, option in implied.items() if name not in header}
 
-    def options_for_script(self, request: JobRequest, typed: Options, own: Options) -> Options:
+    def options_for_script(
+        self, request: JobRequest, typed: SchedulerOptions, own: SchedulerOptions
+    ) -> SchedulerOptions:
         if "-l select" in typed and not request.nodes and "select" not in str(request.directives):
             raise EzpzError("these options replace the script's `select`; give --nodes too")
         rerunnable = _option("-r", "y" if "-J" in typed and "-r" not in typed else None)
         return typed | rerunnable | ({} if "-l place" in own else _scatter(typed))
 
-    def label(self, text: str, options: Options) -> Options:
+    def label(self, text: str, options: SchedulerOptions) -> SchedulerOptions:
         return self.passing("EZPZ_RUN_ID", text, options)
 
-    def passing(self, name: str, value: str, options: Options) -> Options:
-        settings = [*filter(None, [value_of(options, "-v")]), f"{name}={value}"]
+    def passing(self, name: str, value: str, options: SchedulerOptions) -> SchedulerOptions:
+        settings = [*filter(None, [option_value(options, "-v")]), f"{name}={value}"]
         return self.read_options(shlex.join(["-v", ",".join(settings)]))
 
-    def waits_for_a_job(self, options: Options) -> bool:
-        return bool(value_of(options, "-W depend"))
+    def has_dependency(self, options: SchedulerOptions) -> bool:
+        return bool(option_value(options, "-W depend"))
 
-    def waiting_for(self, job: str, kind: str = "afterok") -> Options:
+    def dependency_options(self, job: str, kind: str = "afterok") -> SchedulerOptions:
         return _option("-W depend", f"{kind}:{job}")
 
-    def log_patterns(self, job: str, options: Options) -> list[str]:
+    def log_patterns(self, job: str, options: SchedulerOptions) -> list[str]:
         number = job.partition(".")[0].removesuffix("[]")
         patterns = [f"*.[oe]{number}", f"*.[oe]{number}.*"]
         for letter, ending in (("-o", "OU"), ("-e", "ER")):
-            if path := glob.escape(re.sub(r"^[\w.-]+:", "", value_of(options, letter) or "")):
+            if path := glob.escape(re.sub(r"^[\w.-]+:", "", option_value(options, letter) or "")):
                 folder = path.rstrip("/")
                 patterns += [path.replace("^array_index^", "*"), f"{folder}/{number}[.[]*.{ending}"]
         return patterns
@@ -371,9 +377,9 @@ class Pbs(Scheduler):
         assert header
         return options, header[0] + block + text[header.end() :], _with_programs(env)
 
-    def check_queue(self, env: Env, header: Options, is_chain: bool) -> None:
-        with contextlib.suppress(NoAnswer):
-            for jobs in re.findall(r"after\w*:([^,]+)", value_of(header, "-W depend") or ""):
+    def check_queue(self, env: Env, header: SchedulerOptions, is_chain: bool) -> None:
+        with contextlib.suppress(SchedulerUnavailable):
+            for jobs in re.findall(r"after\w*:([^,]+)", option_value(header, "-W depend") or ""):
                 for job in jobs.split(":"):
                     if "Unknown Job" in self._run(_with_programs(env), "qstat", job).stderr:
                         raise EzpzError(
@@ -381,13 +387,13 @@ class Pbs(Scheduler):
                             "correct --dependency"
                         )
             if is_chain:
-                self._check_room_for_two(env, value_of(header, "-q"))
+                self._check_room_for_two(env, option_value(header, "-q"))
 
     def _check_room_for_two(self, env: Env, queue: str | None) -> None:
         self._check_limit(server := self._describe(env, "-B"), "this PBS")
         # ezpz leaves out a default queue that PBS does not know.
         for name in filter(None, (queue, server.get("default_queue"))):
-            with contextlib.suppress(NoAnswer):
+            with contextlib.suppress(SchedulerUnavailable):
                 self._check_limit(self._describe(env, "-Q", name), f"the queue {name}")
                 return
 
@@ -444,7 +450,7 @@ class Pbs(Scheduler):
         lists = re.findall(r"beforeany:([^,]+)", self._describe(env, job).get("depend", ""))
         return [one.partition("@")[0] for text in lists for one in text.split(":") if "." in one]
 
-    def label_of(self, env: Env, job: str) -> str | None:
+    def job_label(self, env: Env, job: str) -> str | None:
         label = re.search(r"\bEZPZ_RUN_ID=(\w+)", self._describe(env, job).get("Variable_List", ""))
         return label[1] if label else None
 
@@ -453,10 +459,10 @@ class Pbs(Scheduler):
             self._ask(_with_programs(env), "qdel", job, harmless=f"{_GONE}|invalid for state")
 
 
-def _scatter(options: Options) -> Options:
+def _scatter(options: SchedulerOptions) -> SchedulerOptions:
     """Left to itself, PBS puts as many chunks on one node as fit there."""
     is_needed = (
-        _count_chunks(value_of(options, "-l select") or "") > 1 and "-l place" not in options
+        _count_chunks(option_value(options, "-l select") or "") > 1 and "-l place" not in options
     )
     return _option("-l place", "scatter" if is_needed else None)
 

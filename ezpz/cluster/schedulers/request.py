@@ -32,7 +32,7 @@ class JobRequest(NamedTuple):
     def check(self) -> None:
         """Refuse what no scheduler would take."""
         for field in ("queue", "account", "filesystems", "name"):
-            if (value := getattr(self, field)) and not is_plain(value):
+            if (value := getattr(self, field)) and not is_safe_in_directive(value):
                 flag = "job-name" if field == "name" else field
                 raise EzpzError(
                     f"--{flag} {value!r} cannot go into a job script; use letters, digits and _.:-"
@@ -51,7 +51,7 @@ class JobRequest(NamedTuple):
         if match := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", self.time):
             return f"{int(match[1] or 0) * 24 + int(match[2]):02}:{match[3]}:{match[4]}"
         if match := re.fullmatch(r"(\d+):([0-5]\d)", self.time):
-            return clock_time(int(match[1]) * 60 + int(match[2]))
+            return format_walltime(int(match[1]) * 60 + int(match[2]))
         raise EzpzError(f"--time {self.time} is ambiguous or no time; write HH:MM:SS, as 01:30:00")
 
     @property
@@ -71,7 +71,7 @@ class JobRequest(NamedTuple):
         return ",".join(f"afterok:{one}" if one[:1].isdigit() else one for one in parts)
 
 
-class Option(NamedTuple):
+class SchedulerOption(NamedTuple):
     """One option of sbatch or qsub."""
 
     value: str
@@ -79,24 +79,24 @@ class Option(NamedTuple):
     """As it stands in a script. Empty: the option is left out."""
 
 
-Options = dict[str, Option]
+SchedulerOptions = dict[str, SchedulerOption]
 """By each option's one name, however it was spelt, so that a header never has it twice."""
 
 
-def value_of(options: Options, name: str) -> str | None:
+def option_value(options: SchedulerOptions, name: str) -> str | None:
     return options[name].value if name in options else None
 
 
-def is_plain(text: str) -> bool:
+def is_safe_in_directive(text: str) -> bool:
     """Whether it can stand in a directive, where no quoting is the same for both schedulers."""
     return bool(re.fullmatch(r"\w[\w.:,@+/-]*", text, re.ASCII))
 
 
-def clock_time(seconds: int) -> str:
+def format_walltime(seconds: int) -> str:
     return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
 
 
-def array_indices(text: str) -> list[range]:
+def parse_array_indices(text: str) -> list[range]:
     """Expand `0-9:2,15%4`."""
     found = re.findall(r"(\d+)(?:-(\d+)(?::([1-9]\d*))?)?", text.partition("%")[0])
     return [range(int(a), int(b or a) + 1, int(step or 1)) for a, b, step in found]

@@ -7,33 +7,38 @@ import re
 import shlex
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ezpz.cluster.hostlist import expand, fold
+from ezpz.cluster.cpu_binding import CpuBinding
+from ezpz.cluster.hosts import compress_hostlist, expand_hostlist
+from ezpz.cluster.launchers import Launcher, LauncherStep
+from ezpz.cluster.rank_env import parse_task_counts
 from ezpz.cluster.schedulers.base import (
     JOB_DEPENDENCY,
     Env,
     JobId,
     JobResources,
-    NoAnswer,
     Scheduler,
+    SchedulerUnavailable,
     check_dependency,
     check_form,
-    patiently,
+    retry_while_unavailable,
 )
 from ezpz.cluster.schedulers.request import (
     JobRequest,
-    Option,
-    Options,
-    clock_time,
-    is_plain,
-    value_of,
+    SchedulerOption,
+    SchedulerOptions,
+    format_walltime,
+    is_safe_in_directive,
+    option_value,
 )
 from ezpz.common.errors import EzpzError
 
 if TYPE_CHECKING:
     from ezpz.cluster.sites.schema import Site
+
 
 # srun reads these as options. The job's header, or an enclosing step, left them for tasks of
 # another number and size than ours.
@@ -91,12 +96,6 @@ class StepSize(NamedTuple):
     """For the ranks."""
     lists_tasks: bool = False
     """Whether srun must be given each task's node. It would put more where there are more CPUs."""
-
-
-def parse_task_counts(text: str) -> list[int]:
-    """Expand Slurm's `2(x3),1` into `[2, 2, 2, 1]`."""
-    runs = re.findall(r"(\d+)(?:\(x(\d{1,7})\))?", text)
-    return [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]
 
 
 def parse_time(text: str) -> int | None:
@@ -167,25 +166,25 @@ def _quote(value: str) -> str:
     return shlex.quote(value) if re.search(r"""[\s"'#\\]""", value) else value
 
 
-def _option(name: str, value: object) -> Options:
+def _option(name: str, value: object) -> SchedulerOptions:
     text = f"--{name}={_quote(str(value))}" if value else ""
-    return {} if value is None else {name: Option(str(value), text)}
+    return {} if value is None else {name: SchedulerOption(str(value), text)}
 
 
 def _queue_option(site: "Site | None") -> str:
     return _long_name((site and site.scheduler.queue_option) or "") or "partition"
 
 
-def _asks_for_gpus(name: str, option: Option) -> bool:
+def _asks_for_gpus(name: str, option: SchedulerOption) -> bool:
     return name.startswith("gpus") or (name in ("gres", "tres-per-task") and "gpu" in option.value)
 
 
-class Slurm(Scheduler):
+class SlurmScheduler(Scheduler):
     name, title, submitter, directive_prefix = "slurm", "Slurm", "sbatch", "#SBATCH"
     job_id_variables = ("SLURM_JOB_ID", "SLURM_JOBID")
     array_variable = "SLURM_ARRAY_JOB_ID"
     tracks_processes = True
-    first_job_only = frozenset({"begin", "dependency", "hold"})
+    start_condition_options = frozenset({"begin", "dependency", "hold"})
     output_options = frozenset({"output", "error", "job-name", "array"})
     _sizing_options = frozenset({"gpus", "ntasks", "ntasks-per-gpu", "nodelist", "nodefile"})
     _unreachable = (
@@ -211,7 +210,7 @@ class Slurm(Scheduler):
 
     # A running job.
 
-    def read_tasks(self, env: Env) -> dict[str, int]:
+    def tasks_by_host(self, env: Env) -> dict[str, int]:
         if not (nodelist := env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST")):
             if "SLURM_JOB_NODELIST_HET_GROUP_0" in env:
                 raise EzpzError(
@@ -222,7 +221,7 @@ class Slurm(Scheduler):
                 "SLURM_JOB_ID is set but SLURM_JOB_NODELIST is not; "
                 "run from the job's own shell, or set EZPZ_SCHEDULER=none to use this machine"
             )
-        hosts = expand(nodelist)
+        hosts = expand_hostlist(nodelist)
         # Unless tasks were asked for, SLURM_TASKS_PER_NODE merely counts cores.
         asked = env.get("SLURM_NTASKS") or env.get("SLURM_NTASKS_PER_NODE")
         counts = parse_task_counts(env.get("SLURM_TASKS_PER_NODE", "")) if asked else []
@@ -232,21 +231,21 @@ class Slurm(Scheduler):
 
     def job_resources(self, env: Env) -> JobResources:
         """The variables tell of GPUs only on this node, and under salloc not at all."""
-        hosts = list(self.read_tasks(env))
+        hosts = list(self.tasks_by_host(env))
         counts = parse_task_counts(env.get("SLURM_JOB_CPUS_PER_NODE", ""))
         cpus = dict(zip(hosts, counts, strict=True)) if len(counts) == len(hosts) else {}
         job = self.job_id(env) or ""
         try:
             if job not in self._descriptions:
                 # srun needs the controller too, and would not wait for it.
-                self._descriptions[job] = patiently(lambda: self._describe(env))
+                self._descriptions[job] = retry_while_unavailable(lambda: self._describe(env))
             description = self._descriptions[job]
-        except NoAnswer as error:
-            if error.may_pass:
+        except SchedulerUnavailable as error:
+            if error.is_transient:
                 raise
             description = ""
         rows = re.findall(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", description, re.MULTILINE)
-        gpus = {host: _count_gpus(gres) for nodes, gres in rows for host in expand(nodes)}
+        gpus = {host: _count_gpus(gres) for nodes, gres in rows for host in expand_hostlist(nodes)}
         if not rows and (text := env.get("SLURM_GPUS_ON_NODE") or env.get("SLURM_GPUS_PER_NODE")):
             gpus = dict.fromkeys(hosts, _count_gpus(f"gpu:{text}"))
         per_node = "".join(re.findall(r"^ +TresPerNode=(\S+)", description, re.MULTILINE))
@@ -260,14 +259,19 @@ class Slurm(Scheduler):
     def _wait_for_nodes(self, env: Env, job: JobResources, hosts: Sequence[str]) -> None:
         """A controller that has just started refuses steps until it has heard from their nodes."""
         size = size_step(job, env, hosts, 1)
-        step = [f"--nodelist={fold(hosts)}", f"--ntasks={len(hosts)}", "--overlap", *size.options]
+        step = [
+            f"--nodelist={compress_hostlist(hosts)}",
+            f"--ntasks={len(hosts)}",
+            "--overlap",
+            *size.options,
+        ]
         kept = {name: value for name, value in env.items() if name not in size.unset}
         deadline = time.monotonic() + _REGISTRATION_SECONDS
-        with contextlib.suppress(NoAnswer):
+        with contextlib.suppress(SchedulerUnavailable):
             while self._run(kept, "srun", *step, "true").returncode and time.monotonic() < deadline:
                 time.sleep(1)
 
-    def users_masks(self, env: Env) -> dict[str, str]:
+    def user_gpu_masks(self, env: Env) -> dict[str, str]:
         """Slurm sets these anew for each step, so one that differs from its own would be lost."""
         count = env.get("SLURM_GPUS_ON_NODE")
         names = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
@@ -286,12 +290,12 @@ class Slurm(Scheduler):
     def cluster_of_job(self, env: Env) -> str:
         return env.get("SLURM_CLUSTER_NAME", "")
 
-    def job_notes(self, env: Env, job: JobResources, has_spares: bool) -> list[str]:
+    def job_warnings(self, env: Env, job: JobResources, has_spares: bool) -> list[str]:
         if env.get("SLURM_HET_SIZE", "1") != "1":
             return ["heterogeneous jobs are not supported, so only the first component is used"]
         return []
 
-    def end_of_job(self, env: Env) -> float | None:
+    def job_end_time(self, env: Env) -> float | None:
         job = self.job_id(env) or ""
         left = (row[1] for row in self._queue(env, "%A %L", f"--jobs={job}") if row[0] == job)
         seconds = parse_time(next(left, ""))
@@ -325,7 +329,7 @@ class Slurm(Scheduler):
 
     # A job's header.
 
-    def option_words(self, words: Sequence[str]) -> int:
+    def count_option_words(self, words: Sequence[str]) -> int:
         is_qsubs = words[0] == "-W" and "=" in "".join(words[1:2])
         if not is_qsubs and re.fullmatch(
             r"-W|--(test-only|wait|parsable|wrap(=.*)?)", words[0], re.DOTALL
@@ -343,11 +347,11 @@ class Slurm(Scheduler):
             return 2
         return 1
 
-    def read_options(self, text: str) -> Options:
+    def read_options(self, text: str) -> SchedulerOptions:
         options, rest = {}, shlex.split(text)
         while rest:
             # A site's plugins add options of their own.
-            count = self.option_words(rest) or 1 + (len(rest) > 1 and rest[1][:1] != "-")
+            count = self.count_option_words(rest) or 1 + (len(rest) > 1 and rest[1][:1] != "-")
             words, rest = rest[:count], rest[count:]
             first, equals, value = words[0].partition("=")
             if not first.startswith("--"):
@@ -355,7 +359,7 @@ class Slurm(Scheduler):
             value = words[1] if count == 2 else value
             is_joined = equals and first.startswith("--") and count == 1
             spelt = f"{first}={_quote(value)}" if is_joined else shlex.join(words)
-            options[_long_name(words[0]) or first] = Option(value, spelt)
+            options[_long_name(words[0]) or first] = SchedulerOption(value, spelt)
         return options
 
     def _check(self, request: JobRequest) -> None:
@@ -369,8 +373,8 @@ class Slurm(Scheduler):
         check_dependency(request, f"{JOB_DEPENDENCY}|singleton")
 
     def _field_options(
-        self, request: JobRequest, directives: Options, site: "Site | None"
-    ) -> Options:
+        self, request: JobRequest, directives: SchedulerOptions, site: "Site | None"
+    ) -> SchedulerOptions:
         return {
             **_option("nodes", request.nodes),
             **_option("time", request.walltime),
@@ -385,21 +389,23 @@ class Slurm(Scheduler):
             **_option("array", request.array),
         }
 
-    def summarize(self, options: Options, site: "Site | None") -> JobRequest:
-        nodes = re.match(r"\d+", value_of(options, "nodes") or "")
-        limit = value_of(options, "time")
+    def summarize(self, options: SchedulerOptions, site: "Site | None") -> JobRequest:
+        nodes = re.match(r"\d+", option_value(options, "nodes") or "")
+        limit = option_value(options, "time")
         seconds = limit and parse_time(limit)
         return JobRequest(
             nodes=int(nodes[0]) if nodes else None,
-            time=None if limit is None else clock_time(seconds) if seconds else "",
-            queue=value_of(options, _queue_option(site)),
-            name=value_of(options, "job-name"),
-            array=value_of(options, "array"),
+            time=None if limit is None else format_walltime(seconds) if seconds else "",
+            queue=option_value(options, _queue_option(site)),
+            name=option_value(options, "job-name"),
+            array=option_value(options, "array"),
         )
 
     def defaults_from(self, env: Env, site: "Site | None") -> JobRequest:
         def plain(*names: str) -> str | None:
-            return next((env[name] for name in names if is_plain(env.get(name, ""))), None)
+            return next(
+                (env[name] for name in names if is_safe_in_directive(env.get(name, ""))), None
+            )
 
         limit = plain("SBATCH_TIMELIMIT")
         return JobRequest(
@@ -411,8 +417,12 @@ class Slurm(Scheduler):
         )
 
     def complete(
-        self, defaults: Options, typed: Options, request: JobRequest, site: "Site | None"
-    ) -> Options:
+        self,
+        defaults: SchedulerOptions,
+        typed: SchedulerOptions,
+        request: JobRequest,
+        site: "Site | None",
+    ) -> SchedulerOptions:
         if "chdir" in typed:
             raise EzpzError("a command runs where it was submitted; cd there, and drop --chdir")
         has_gpus = any(_asks_for_gpus(*item) for item in typed.items())
@@ -432,20 +442,20 @@ class Slurm(Scheduler):
         if is_sized and not any(name.startswith("ntasks") for name in header):
             header = self._one_task_for_each_rank(header, request, site)
         if request.survives_lost_nodes:  # Or Slurm ends the job with its first lost node.
-            header.setdefault("no-kill", Option("", "--no-kill"))
+            header.setdefault("no-kill", SchedulerOption("", "--no-kill"))
         if request.is_chain or "output" not in header:  # Or a requeued job empties its log.
-            header.setdefault("open-mode", Option("append", "--open-mode=append"))
+            header.setdefault("open-mode", SchedulerOption("append", "--open-mode=append"))
         return header
 
     def _one_task_for_each_rank(
-        self, header: Options, request: JobRequest, site: "Site | None"
-    ) -> Options:
+        self, header: SchedulerOptions, request: JobRequest, site: "Site | None"
+    ) -> SchedulerOptions:
         """CPUs and memory come with tasks, and -c is for each rank."""
-        nodes, per_node = self.summarize(header, site).nodes, value_of(header, "gpus-per-node")
+        nodes, per_node = self.summarize(header, site).nodes, option_value(header, "gpus-per-node")
         total = _count_gpus(f"gpu:{header['gpus'].value}") if "gpus" in header else 0
         ranks = (
             request.ranks_per_node
-            or _count_gpus(f"gpu:{per_node}" if per_node else value_of(header, "gres") or "")
+            or _count_gpus(f"gpu:{per_node}" if per_node else option_value(header, "gres") or "")
             or (total if nodes == 1 else 0)
             or (site and not total and (site.launch.ranks_per_node or site.gpus.per_node))
         )
@@ -453,28 +463,28 @@ class Slurm(Scheduler):
             return header | _option("ntasks-per-node", ranks or 1)
         return header | _option("ntasks-per-gpu", 1)
 
-    def label(self, text: str, options: Options) -> Options:
+    def label(self, text: str, options: SchedulerOptions) -> SchedulerOptions:
         return _option(
-            "comment", " ".join([*filter(None, [value_of(options, "comment")]), f"ezpz:{text}"])
+            "comment", " ".join([*filter(None, [option_value(options, "comment")]), f"ezpz:{text}"])
         )
 
-    def passing(self, name: str, value: str, options: Options) -> Options:
-        others = value_of(options, "export") or os.environ.get("SBATCH_EXPORT", "ALL")
+    def passing(self, name: str, value: str, options: SchedulerOptions) -> SchedulerOptions:
+        others = option_value(options, "export") or os.environ.get("SBATCH_EXPORT", "ALL")
         kept = [] if others.upper() in ("NONE", "NIL") else [others]
         return _option("export", ",".join([*kept, f"{name}={value}"]))
 
-    def waits_for_a_job(self, options: Options) -> bool:
-        return bool(value_of(options, "dependency"))
+    def has_dependency(self, options: SchedulerOptions) -> bool:
+        return bool(option_value(options, "dependency"))
 
-    def waiting_for(self, job: str, kind: str = "afterok") -> Options:
+    def dependency_options(self, job: str, kind: str = "afterok") -> SchedulerOptions:
         return _option("dependency", f"{kind}:{job}") | _option("kill-on-invalid-dep", "yes")
 
-    def log_patterns(self, job: str, options: Options) -> list[str]:
+    def log_patterns(self, job: str, options: SchedulerOptions) -> list[str]:
         own = "*" if "array" in options else job
         known = {"%": "%", "A": f"*{job}", "j": f"*{own}", "J": f"*{own}*"}
-        known["x"] = glob.escape(value_of(options, "job-name") or "") or "*"
+        known["x"] = glob.escape(option_value(options, "job-name") or "") or "*"
         patterns = [] if "output" in options else [f"slurm-{job}.out", f"slurm-{job}_*.out"]
-        for name in filter(None, (value_of(options, "output"), value_of(options, "error"))):
+        for name in filter(None, (option_value(options, "output"), option_value(options, "error"))):
             # A number may be padded, as in %5j.
             pattern = re.sub(r"%\d*(.)", lambda m: known.get(m[1], "*"), glob.escape(name))
             patterns.append(re.sub(r"\*+", "*", pattern))
@@ -490,7 +500,7 @@ class Slurm(Scheduler):
         has_gpus = any(_asks_for_gpus(*item) for item in typed.items())
         dropped = r"SBATCH_(WAIT|GPUS.*|GRES)" if has_gpus else "SBATCH_WAIT"
         kept = {name: value for name, value in env.items() if not re.fullmatch(dropped, name)}
-        export = value_of(typed, "export") or env.get("SBATCH_EXPORT", "ALL")
+        export = option_value(typed, "export") or env.get("SBATCH_EXPORT", "ALL")
         if variables and not export.upper().startswith("ALL"):
             named = [] if export.upper() in ("NONE", "NIL") else [export]
             options = [*options, f"--export={','.join([*named, *variables])}"]
@@ -532,7 +542,7 @@ class Slurm(Scheduler):
         rows = self._queue(env, "%A %E", f"--user={os.getuid()}", "--states=PENDING")
         return [row[0] for row in rows if re.match(rf"afterany:{job}\b", row[1])]
 
-    def label_of(self, env: Env, job: str) -> str | None:
+    def job_label(self, env: Env, job: str) -> str | None:
         words = [word for row in self._queue(env, "%k", f"--jobs={job}") for word in row]
         return words[-1].removeprefix("ezpz:") if words else None
 
@@ -542,14 +552,14 @@ class Slurm(Scheduler):
             self._ask(_plain(env), "scancel", *self._at(env, cluster), job, harmless=ended)
 
 
-def _evenly(header: Options) -> Options:
+def _evenly(header: SchedulerOptions) -> SchedulerOptions:
     """Return the header with a count for each node beside a total of tasks or GPUs.
 
     Slurm would spread a total of tasks or GPUs unevenly, and each node needs as many.
     """
-    nodes = value_of(header, "nodes") or ""
+    nodes = option_value(header, "nodes") or ""
     for total in ("gpus", "ntasks"):
-        kind, colon, count = (value_of(header, total) or "").rpartition(":")
+        kind, colon, count = (option_value(header, total) or "").rpartition(":")
         is_placed = any(name.startswith(f"{total}-per") for name in header)
         if nodes.isdecimal() and count.isdecimal() and not is_placed and int(nodes) > 1:
             each, rest = divmod(int(count), int(nodes))
@@ -569,3 +579,50 @@ def _join_features(sites: str, typed: str) -> str:
     if sites in words or "cpu" in words:
         return typed
     return f"{sites}&({typed})" if "|" in typed else f"{sites}&{typed}"
+
+
+# MERGED from ezpz.cluster.launchers
+
+
+@dataclass(frozen=True)
+class SrunLauncher(Launcher):
+    job: JobResources = field(default_factory=JobResources)
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    name = "srun"
+    rank_variable = "SLURM_PROCID"
+
+    def _size(self, step: LauncherStep) -> StepSize:
+        return size_step(self.job, self.env, step.hosts, step.per_node, step.flags)
+
+    def variables(self, step: LauncherStep) -> Mapping[str, str]:
+        return self._size(step).variables
+
+    def hostfile_text(self, step: LauncherStep) -> str:
+        repeats = step.per_node if self._size(step).lists_tasks else 1
+        return "".join(f"{host}\n" * repeats for host in step.hosts)
+
+    def argv(self, step: LauncherStep) -> list[str]:
+        nodes, binding, size = compress_hostlist(step.hosts), step.binding, self._size(step)
+        placement = [
+            f"--nodes={len(step.hosts)}",
+            f"--ntasks={step.tasks}",
+            f"--ntasks-per-node={step.per_node}",
+            f"--nodelist={nodes if len(nodes) < 4096 else step.hostfile}",
+            "--distribution=block",
+        ]
+        if size.lists_tasks:
+            placement = [f"--nodelist={step.hostfile}", "--distribution=arbitrary"]
+        return [
+            *(["env", *(f"--unset={name}" for name in size.unset)] if size.unset else []),
+            *(self.program, *placement, *size.options),
+            *("--export=ALL", "--overlap", "--unbuffered"),
+            # ezpz ends the ranks itself, gently.
+            *("--kill-on-bad-exit=0", "--wait=0"),
+            # The one process manager interface that an image's MPICH shares with every Slurm.
+            *(["--mpi=pmi2"] if step.wants_pmi2 and "SLURM_MPI_TYPE" not in step.env_names else []),
+            *([f"--cpu-bind={binding.text if self.binds(binding) else 'none'}"] if binding else []),
+        ]
+
+    def binds(self, binding: CpuBinding) -> bool:
+        return binding.kind == "other"

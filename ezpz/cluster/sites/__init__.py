@@ -2,11 +2,31 @@
 
 import functools
 import os
+import re
+import string
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.sites.schema import RECIPE_KEYS, Site, make_site, merge
+from ezpz.cluster.sites.schema import (
+    FABRIC_MODES,
+    RECIPE_KEYS,
+    EnvModules,
+    FabricRecipe,
+    Site,
+    SiteContainerSettings,
+    SiteDetection,
+    SiteDirective,
+    SiteFabric,
+    SiteGpus,
+    SiteLaunchSettings,
+    SiteProxy,
+    SiteQueue,
+    SiteScheduler,
+    SiteSection,
+    SiteStorage,
+)
 from ezpz.common.errors import EzpzError, did_you_mean
 from ezpz.common.text import SETTINGS_LIMIT, read_toml
 
@@ -27,17 +47,17 @@ def detect_site(
     return next((site for site in sites if site.matches(host, env)), None)
 
 
-def user_folder(env: Mapping[str, str]) -> Path:
+def user_sites_folder(env: Mapping[str, str]) -> Path:
     return Path(env.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "ezpz/sites")  # noqa: PTH111
 
 
 def all_sites(env: Mapping[str, str]) -> list[Site]:
     """Return the user's sites, then the built-in ones, which is the order of detection."""
     sites = _load(_all_files(env)).values()
-    return sorted(sites, key=is_built_in)
+    return sorted(sites, key=is_built_in_site)
 
 
-def is_built_in(site: Site) -> bool:
+def is_built_in_site(site: Site) -> bool:
     """Whether no file of the user's has a part in it."""
     return Path(site.files[-1]) in _BUILT_IN
 
@@ -63,7 +83,7 @@ def _all_files(env: Mapping[str, str]) -> list[Path]:
         if not entry.is_dir():
             raise EzpzError(f"EZPZ_SITE_PATH names {entry}, which is no folder; correct it")
         files += sorted(entry.glob("[!.]*.toml"))
-    if os.path.isdir(folder := user_folder(env)):  # noqa: PTH112 (Path's raises if it may not look)
+    if os.path.isdir(folder := user_sites_folder(env)):  # noqa: PTH112 (Path's raises if it may not look)
         files += sorted(folder.glob("[!.]*.toml"))
     return files
 
@@ -127,3 +147,145 @@ def _inherited_recipes(base: Mapping[str, Any], own: Mapping[str, Any]) -> list[
             whole["library_path"] = [*whole["library_path"], *own["library_path"]]
         recipes.append(whole)
     return recipes
+
+
+# MERGED from ezpz.cluster.sites.schema
+
+_SECTIONS: dict[str, type[SiteSection]] = {
+    "detect": SiteDetection,
+    "scheduler": SiteScheduler,
+    "launch": SiteLaunchSettings,
+    "gpus": SiteGpus,
+    "storage": SiteStorage,
+    "container": SiteContainerSettings,
+    "python": EnvModules,
+    "proxy": SiteProxy,
+}
+_LISTS: dict[str, type[SiteSection]] = {"directives": SiteDirective, "queues": SiteQueue}
+_KINDS = {
+    str: "text in quotes",
+    int: "a whole number",
+    bool: "true or false",
+    tuple: 'a list of texts, as ["a", "b"]',
+    dict: 'a table of variables, as { NAME = "value" }',
+}
+_CHOICES = {"gpus.vendor": ("cuda", "rocm", "xpu"), "scheduler.name": ("pbs", "slurm")}
+
+
+def make_site(key: str, data: Mapping[str, Any], files: Sequence[str]) -> Site:
+    _check_keys(data, ["name", "extends", "departures", "fabric", *_LISTS, *_SECTIONS], "")
+    sections: Any = {
+        name: _make_section(kind, data.get(name, {}), name) for name, kind in _SECTIONS.items()
+    }
+    for name, kind in _LISTS.items():
+        if not isinstance(tables := data.get(name, []), list):
+            raise EzpzError(f"{name} must be a list; head each one with [[{name}]]")
+        sections[name] = [_make_section(kind, table, name) for table in tables]
+    site = Site(
+        key,
+        _checked(data.get("name", key), "", "name"),
+        files,
+        _checked(data.get("departures", []), (), "departures"),
+        fabric=_make_fabric(data.get("fabric", {})),
+        **sections,
+    )
+    detect = site.detect
+    for pattern in (detect.host, *detect.suffixes, *detect.variables.values(), *site.launch.noise):
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise EzpzError(f"{pattern!r} is no regular expression ({error}); correct it") from None
+    return site
+
+
+def merge(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables merge, and anything else is replaced."""
+    merged = dict(base)
+    for key, value in own.items():
+        are_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if are_tables else value
+    return merged
+
+
+def _make_fabric(table: object) -> SiteFabric:
+    if not isinstance(table, dict):
+        raise EzpzError("fabric must be a table; head its keys with [fabric]")
+    _check_keys(table, [*vars(SiteFabric()), *sorted(RECIPE_KEYS)], "fabric.")
+    shared = {key: value for key, value in table.items() if key in RECIPE_KEYS}
+    _make_section(FabricRecipe, shared, "fabric")
+    own = {key: value for key, value in table.items() if key not in {*RECIPE_KEYS, "recipes"}}
+    fabric: SiteFabric = _make_section(SiteFabric, own, "fabric")
+
+    listed = table.get("recipes", [{"name": "site"}] if fabric.name else [])
+    if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
+        raise EzpzError("fabric.recipes must be a list; head each one with [[fabric.recipes]]")
+    recipes = [
+        _make_section(FabricRecipe, merge(shared, entry), "fabric.recipes") for entry in listed
+    ]
+    names = [recipe.name for recipe in recipes]
+    for name in names:
+        if name in FABRIC_MODES:
+            raise EzpzError(
+                f"a recipe cannot be named {name}, which is a mode of --fabric (TCP always comes "
+                "last by itself); give it another name"
+            )
+        if not re.fullmatch(r"\w[\w.+-]*", name, re.ASCII) or names.count(name) > 1:
+            raise EzpzError(
+                f"a recipe cannot be named {name!r}; give each a name of its own, of letters, "
+                "digits and _.+-"
+            )
+    fabric.recipes = recipes
+    return fabric
+
+
+def _make_section(kind: type[SiteSection], table: object, name: str) -> Any:
+    if not isinstance(table, dict):
+        raise EzpzError(f"{name} must be a table; head its keys with [{name}]")
+    defaults = vars(kind())
+    _check_keys(table, list(defaults), f"{name}.")
+    return kind(**{k: _checked(value, defaults[k], f"{name}.{k}") for k, value in table.items()})
+
+
+def _check_keys(table: Mapping[str, Any], known: Sequence[str], prefix: str) -> None:
+    for key in table.keys() - set(known):
+        raise EzpzError(f"unknown key {prefix}{key}; {did_you_mean(key, known)}")
+
+
+def _checked(value: Any, default: object, name: str) -> Any:
+    if isinstance(default, dict):
+        is_right = isinstance(value, dict) and all(
+            key.isidentifier() and type(item) in (str, int) for key, item in value.items()
+        )
+        value = {key: str(item) for key, item in value.items()} if is_right else value
+    elif isinstance(default, tuple):
+        is_right = isinstance(value, list) and all(isinstance(item, str) for item in value)
+    else:
+        is_right = type(value) is type(default) and not (isinstance(value, int) and value < 0)
+    if not is_right:
+        raise EzpzError(f"{name} cannot be {value!r}; write {_KINDS[type(default)]}")
+    if value and name in _CHOICES and value not in _CHOICES[name]:
+        raise EzpzError(f"{name} cannot be {value!r}; choose {', '.join(_CHOICES[name])}")
+    return value
+
+
+# MERGED from ezpz.launch.planning.storage
+
+
+def expand_variables(text: str, env: Mapping[str, str]) -> str:
+    return string.Template(text).safe_substitute(env)
+
+
+def job_has_directive(
+    directive: SiteDirective, env: Mapping[str, str], missing: frozenset[str]
+) -> bool:
+    """True also where nothing can tell."""
+    name, _, part = directive.gives_variable.partition("=")
+    lacks_variable = name and not (name in env and part in env[name])
+    return not lacks_variable and expand_variables(directive.gives_path, env) not in missing
+
+
+def find_scratch_dir(site: Site | None) -> Path:
+    """Return where to build, convert or unpack an image. A scheduler's own TMPDIR may be small."""
+    local = expand_variables(site.storage.local, os.environ) if site else ""
+    is_usable = local not in ("", "/tmp") and os.access(local, os.W_OK)
+    return Path(os.getenv("APPTAINER_TMPDIR") or (local if is_usable else tempfile.gettempdir()))

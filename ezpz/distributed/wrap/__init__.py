@@ -6,7 +6,7 @@ the model. `batch_norm`, `buffers`, `precision`, `optimizers` and `saving` each 
 of a program as it is in one process. What is left, `ReplicaCheck` turns into an error.
 """
 
-from ezpz.distributed.wrap.models import (
+from ezpz.distributed.wrap.wrappers import (
     wrap_model,
     wrap_model_for_ddp,
     wrap_model_for_fsdp,

@@ -12,20 +12,20 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from ezpz.common.errors import EzpzError
-from ezpz.distributed.schedule import Operation, Participant
-from ezpz.distributed.waits import waiting
+from ezpz.distributed.busy_time import waiting_for_ranks
+from ezpz.distributed.collective_schedule import ScheduledCollective, ScheduleParticipant
 
 RULES = (None, "mean", "local")
 
 _NEW_TENSOR = 2**62
 
 
-class AutogradGrad(Participant):
+class AutogradGrad(ScheduleParticipant):
     """Applies `wrap_model`'s `autograd_grad` rule."""
 
     def __init__(
         self,
-        owner: Participant,
+        owner: ScheduleParticipant,
         groups: list[dist.ProcessGroup],
         device: torch.device,
         rule: str | None,
@@ -69,23 +69,23 @@ class AutogradGrad(Participant):
         """Return the mean over the ranks, all of which must ask for it."""
         dtype = torch.promote_types(gradient.dtype, torch.float32)
         detail = (number, tuple(gradient.shape), str(dtype).removeprefix("torch."))
-        self.schedule.reach(Operation(self.number, "mean", detail))
+        self.schedule.reach(ScheduledCollective(self.number, "mean", detail))
         own = gradient.detach().to(self._device, dtype, copy=True).contiguous()
         return self._averaged(own).to(gradient)
 
-    @waiting
+    @waiting_for_ranks
     def _averaged(self, tensor: torch.Tensor) -> torch.Tensor:
         for group in self._groups:
             dist.all_reduce(tensor, group=group)
             tensor /= group.size()
         return tensor
 
-    def serve(self, operation: Operation) -> bool:
+    def serve(self, operation: ScheduledCollective) -> bool:
         _, shape, dtype = operation.detail
         self._averaged(torch.zeros(shape, dtype=getattr(torch, dtype), device=self._device))
         return False
 
-    def explain_spoilt(self, operation: Operation) -> str:
+    def explain_spoilt(self, operation: ScheduledCollective) -> str:
         if operation.detail[0] == _NEW_TENSOR:
             return "only some ranks train a copy of a sharded weight; make it before wrap_model"
         return (

@@ -14,9 +14,13 @@ from torch import nn
 from torch._compile import _disable_dynamo
 from torch.overrides import TorchFunctionMode
 
+from ezpz.distributed.busy_time import waiting_for_ranks
+from ezpz.distributed.collective_schedule import (
+    ScheduledCollective,
+    ScheduleParticipant,
+    is_autograd_running,
+)
 from ezpz.distributed.replica_check import ReplicaCheck
-from ezpz.distributed.schedule import Operation, Participant, is_autograd_running
-from ezpz.distributed.waits import waiting
 from ezpz.distributed.wrap.precision import BATCH_NORM
 
 # Backward passes come to the latest call first.
@@ -31,7 +35,7 @@ with_rule = weakref.WeakSet[nn.Module]()
 """The wrapped layers whose buffers have a rule of the user's."""
 
 
-class JoinedBatchNorm(Participant):
+class JoinedBatchNorm(ScheduleParticipant):
     """Makes a batch norm layer, or a subclass of one, use the statistics of all ranks."""
 
     def __init__(self, layer: Any, name: str, parallelism: Any) -> None:
@@ -79,18 +83,18 @@ class JoinedBatchNorm(Participant):
             self._calls_with_gradient.add(call)
         return call
 
-    def _operation(self, channels: int, gradient_of: int | None) -> Operation:
+    def _operation(self, channels: int, gradient_of: int | None) -> ScheduledCollective:
         if gradient_of is None:
-            return Operation(self.number, "statistics", (channels,), order=1)
-        return Operation(self.number, "slopes", (channels,), _LATEST_FIRST - gradient_of)
+            return ScheduledCollective(self.number, "statistics", (channels,), order=1)
+        return ScheduledCollective(self.number, "slopes", (channels,), _LATEST_FIRST - gradient_of)
 
-    @waiting
+    @waiting_for_ranks
     def _add_up(self, sums: torch.Tensor) -> int:
         for group in self._groups:
             dist.all_reduce(sums, group=group)
         return self.schedule.next_serial()
 
-    def serve(self, operation: Operation) -> bool:
+    def serve(self, operation: ScheduledCollective) -> bool:
         sums = torch.zeros(3, *operation.detail, dtype=_widest(self.device), device=self.device)
         self._calls_with_gradient.discard(self._add_up(sums))
         if operation.kind == "slopes":
@@ -106,7 +110,7 @@ class JoinedBatchNorm(Participant):
             _update(layer.running_mean, layer.running_var, count, mean, variance, momentum)
         return True
 
-    def explain_spoilt(self, operation: Operation) -> str:
+    def explain_spoilt(self, operation: ScheduledCollective) -> str:
         return (
             f"the ranks use the batch norm {self._name} in different orders, or only some train "
             "through it; use it alike on all ranks, or give wrap_model buffers='first' to "

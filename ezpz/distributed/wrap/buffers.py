@@ -10,19 +10,19 @@ import torch.distributed as dist
 from torch import nn
 
 from ezpz.common.errors import EzpzError
-from ezpz.distributed.schedule import Operation, Participant
-from ezpz.distributed.slots import Slot, find_slots, plain_name
-from ezpz.distributed.waits import waiting
+from ezpz.distributed.busy_time import waiting_for_ranks
+from ezpz.distributed.collective_schedule import ScheduledCollective, ScheduleParticipant
+from ezpz.distributed.model_tensors import TensorSlot, find_tensor_slots, strip_wrapper_prefixes
 
 BufferRules = str | Mapping[str, str] | None
 
 _RULES = ("mean", "sum", "max", "min", "first", "local")
 
 
-def choose_rules(model: nn.Module, rules: BufferRules) -> dict[Slot, str]:
+def choose_rules(model: nn.Module, rules: BufferRules) -> dict[TensorSlot, str]:
     """Return the rule of each buffer that has one."""
     patterns = {"*": rules} if isinstance(rules, str) else dict(rules or {})
-    buffers = [slot for slot in find_slots(model) if not slot.is_parameter]
+    buffers = [slot for slot in find_tensor_slots(model) if not slot.is_parameter]
     # Its running statistics are means over the batch.
     instance_norm = nn.modules.instancenorm._InstanceNorm
     chosen = {slot: "mean" for slot in buffers if isinstance(slot.places[0][0], instance_norm)}
@@ -32,7 +32,9 @@ def choose_rules(model: nn.Module, rules: BufferRules) -> dict[Slot, str]:
         matches = [
             slot
             for slot in buffers
-            if any(fnmatch.fnmatchcase(plain_name(name), pattern) for name in slot.names)
+            if any(
+                fnmatch.fnmatchcase(strip_wrapper_prefixes(name), pattern) for name in slot.names
+            )
             # One that is never saved is usually a cache, whose size may differ by rank.
             and (slot.is_saved or pattern != "*")
         ]
@@ -47,20 +49,20 @@ def choose_rules(model: nn.Module, rules: BufferRules) -> dict[Slot, str]:
 
 @dataclasses.dataclass
 class _Buffer:
-    slot: Slot
+    slot: TensorSlot
     rule: str
     before: torch.Tensor | None = None
     """For a sum, the value that the ranks last had in common."""
 
 
-class BufferCombiner(Participant):
+class BufferCombiner(ScheduleParticipant):
     """Gives all ranks the same buffers again, after each has run its own batch."""
 
     def __init__(
         self,
-        owner: Participant,
+        owner: ScheduleParticipant,
         groups: Sequence[dist.ProcessGroup],
-        rules: Mapping[Slot, str],
+        rules: Mapping[TensorSlot, str],
     ) -> None:
         super().__init__(owner.schedule, owner)
         self._groups = groups
@@ -78,12 +80,12 @@ class BufferCombiner(Participant):
 
     def _combine(self, *rules: str) -> None:
         if any(buffer.rule in rules for buffer in self.buffers):
-            operation = Operation(self.number, "combine", rules, order=2)
+            operation = ScheduledCollective(self.number, "combine", rules, order=2)
             self.schedule.reach(operation)
             self.serve(operation)
 
     @torch.no_grad()
-    def serve(self, operation: Operation) -> bool:
+    def serve(self, operation: ScheduledCollective) -> bool:
         alike: dict[tuple[str, torch.dtype], list[_Buffer]] = {}
         for buffer in self.buffers:
             if buffer.rule in operation.detail:
@@ -106,7 +108,7 @@ class BufferCombiner(Participant):
             buffer.before = None
         return True
 
-    @waiting
+    @waiting_for_ranks
     def _combined(self, flat: torch.Tensor, rule: str) -> torch.Tensor:
         for group in self._groups:
             if rule == "first":
@@ -119,7 +121,7 @@ class BufferCombiner(Participant):
                 flat = flat / group.size() if flat.is_floating_point() else flat // group.size()
         return flat
 
-    def explain_spoilt(self, operation: Operation) -> str:
+    def explain_spoilt(self, operation: ScheduledCollective) -> str:
         return "the ranks call a model with rules for its buffers unequally often; call it alike"
 
 

@@ -20,14 +20,22 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from ezpz.common.errors import EzpzError
-from ezpz.distributed import sharded_tensor
-from ezpz.distributed.schedule import CollectiveSchedule, Operation, is_autograd_running
-from ezpz.distributed.shard_origin import Key, Origin, gather_by_identity, gather_now
-from ezpz.distributed.sharded_tensor import ShardedTensor
-from ezpz.distributed.wrap import fsdp_units, precision, saving
-from ezpz.distributed.wrap.fsdp_outputs import SideOutputs, mark_for_backward, next_node, widened
-from ezpz.distributed.wrap.fsdp_units import Unit, Weight
-from ezpz.distributed.wrap.parallelism import CHANGE_ALIKE, IF_MEANT, DataParallelism, Options
+from ezpz.distributed.collective_schedule import (
+    CollectiveSchedule,
+    ScheduledCollective,
+    is_autograd_running,
+)
+from ezpz.distributed.wrap import fsdp_units, precision, saving, sharded_tensor
+from ezpz.distributed.wrap.data_parallel import (
+    CHANGE_ALIKE,
+    IF_MEANT,
+    DataParallelManager,
+    WrapOptions,
+)
+from ezpz.distributed.wrap.fsdp_forward import SideOutputs, mark_for_backward, next_node, widened
+from ezpz.distributed.wrap.fsdp_units import FsdpUnit, FsdpWeight
+from ezpz.distributed.wrap.shard_origin import Key, ShardOrigin, gather_by_identity, gather_now
+from ezpz.distributed.wrap.sharded_tensor import ShardedTensor
 
 # They work value by value, so torch's own DTensor serves them, and is faster.
 _POINTWISE_OPTIMIZERS = (
@@ -57,7 +65,7 @@ class _Assigned:
         return None if storage is None else self.values.new_empty(0).set_(storage, *self.place)
 
 
-class Sharding(DataParallelism):
+class FsdpModelManager(DataParallelManager):
     """Looks after a model that FSDP2 has sharded."""
 
     def __init__(
@@ -66,7 +74,7 @@ class Sharding(DataParallelism):
         schedule: CollectiveSchedule,
         mesh: DeviceMesh,
         device: torch.device,
-        options: Options,
+        options: WrapOptions,
         ignored: Sequence[torch.Tensor],
         own_units: Sequence[nn.Module],
         dtype: torch.dtype | None,
@@ -77,18 +85,18 @@ class Sharding(DataParallelism):
         super().__init__(model, schedule, groups, device, options, ignored)
         schedule.has_shared_forward = True
         self._dtype, self._loaded_dtype = dtype, loaded_dtype
-        self.weights: list[Weight] = []
+        self.weights: list[FsdpWeight] = []
         self.weight_version = self._gradient_version = 0
         self.shards_lent = 0
         """How often the program has taken a shard with `to_local`, perhaps to write to it."""
-        self.resident: set[Unit] = set()
+        self.resident: set[FsdpUnit] = set()
         """The units that may be whole."""
-        self.deferring: set[Unit] = set()
+        self.deferring: set[FsdpUnit] = set()
         """The units with gradients that `no_sync` has left on this rank."""
         self.optimizers = weakref.WeakValueDictionary[str, optim.Optimizer]()
         self.optimizer_counts = collections.Counter[int]()
-        self._units: list[Unit] = []
-        self._root_units: list[Unit] = []
+        self._units: list[FsdpUnit] = []
+        self._root_units: list[FsdpUnit] = []
         self._outermost: tuple[int, contextlib.ExitStack, bool] | None = None
         self._recursion = 0
         self._autocast_parts: set[int] = set()
@@ -97,10 +105,10 @@ class Sharding(DataParallelism):
         self._is_in_backward = False
         self.foreign = {m for m in model.modules() if fsdp_units.is_claimed(m)}
         """The units that this model shares with one that was wrapped before it."""
-        self.kept = weakref.WeakSet[Origin]()
+        self.kept = weakref.WeakSet[ShardOrigin]()
         """The origins that have an identity."""
         self.other_writes = 0
-        self._assigned: dict[Weight, _Assigned] = {}
+        self._assigned: dict[FsdpWeight, _Assigned] = {}
         self._adopt_modules(mesh, set(own_units))
         self.take_stock()
         for parameter in self.reducer.parameters:
@@ -119,7 +127,7 @@ class Sharding(DataParallelism):
             for group in fsdp_units.parameter_groups(module) if is_unit else ():
                 if fsdp_units.is_unclaimed(group, mesh):
                     dtype = self._dtype if is_root or module in own_units else None
-                    units.append(Unit(group, name, self, dtype, is_root))
+                    units.append(FsdpUnit(group, name, self, dtype, is_root))
             for weight in (weight for unit in units for weight in unit.weights):
                 weight.name, weight.number = names[id(weight.sharded_param)], len(self.weights)
                 self.weights.append(weight)
@@ -138,14 +146,14 @@ class Sharding(DataParallelism):
             if callable(getattr(type(module), "generate", None)):
                 vars(module)["generate"] = functools.partial(self._generate, module, part)
 
-    def tag(self, weight: Weight) -> None:
+    def tag(self, weight: FsdpWeight) -> None:
         """Make a parameter act as a whole tensor. A tensor parallel one stays a plain DTensor."""
         parameter: Any = weight.sharded_param
         if not weight.is_dtensor and type(parameter._local_tensor) in (torch.Tensor, nn.Parameter):
-            origin = Origin(self, ("weight", weight.number), parameter._local_tensor)
+            origin = ShardOrigin(self, ("weight", weight.number), parameter._local_tensor)
             sharded_tensor.tag(parameter, origin)
 
-    def belongs_elsewhere(self, parameter: torch.Tensor, weight: Weight) -> bool:
+    def belongs_elsewhere(self, parameter: torch.Tensor, weight: FsdpWeight) -> bool:
         """Say whether the program has tied another weight to the place of this one."""
         return parameter is not weight.sharded_param and any(
             parameter is other.sharded_param for other in self.weights
@@ -161,7 +169,7 @@ class Sharding(DataParallelism):
 
     # Calls of the model.
 
-    def _hook_unit(self, module: nn.Module, part: int, units: list[Unit]) -> None:
+    def _hook_unit(self, module: nn.Module, part: int, units: list[FsdpUnit]) -> None:
         side_outputs = SideOutputs(module) if units and module is not self.model else None
 
         @_disable_dynamo
@@ -293,7 +301,7 @@ class Sharding(DataParallelism):
 
     # Backward passes.
 
-    def enter_backward(self, unit: Unit) -> None:
+    def enter_backward(self, unit: FsdpUnit) -> None:
         self.schedule.enter_backward(unit)
         if not self._is_in_backward:
             self._is_in_backward = True
@@ -324,7 +332,7 @@ class Sharding(DataParallelism):
     # Reads and writes of sharded tensors.
 
     def look_up(self, key: Key) -> Any:
-        """Return the live tensor that an `Origin` names."""
+        """Return the live tensor that an `ShardOrigin` names."""
         parameter = self.weights[key[1]].sharded_param
         if self._assigned and key[0] == "weight":
             self.follow_assigned([self.weights[key[1]]])
@@ -339,7 +347,7 @@ class Sharding(DataParallelism):
             return self._gradient_version, self.schedule.backward_passes
         return (self.weight_version,)
 
-    def serve(self, operation: Operation) -> bool:
+    def serve(self, operation: ScheduledCollective) -> bool:
         if operation.kind == "copy":
             return gather_by_identity(self, operation.detail[0], None) is not None
         _, *which = operation.detail
@@ -350,7 +358,7 @@ class Sharding(DataParallelism):
         gather_now(stand_in if tensor is None else tensor, self.device)
         return tensor is not None
 
-    def explain_spoilt(self, operation: Operation) -> str:
+    def explain_spoilt(self, operation: ScheduledCollective) -> str:
         return f"only some ranks have the {operation.kind} that one of them reads; keep it on all"
 
     def before_write(
@@ -369,12 +377,12 @@ class Sharding(DataParallelism):
         name = self.weights[key[1]].name
         self.note_write(name if key[0] == "weight" else f"the {key[0]} of {name}", wholes)
 
-    def rebind(self, weight: Weight, local: torch.Tensor, source: torch.Tensor) -> None:
+    def rebind(self, weight: FsdpWeight, local: torch.Tensor, source: torch.Tensor) -> None:
         """Do `weight.data = ...`. `local` is a copy of `source`, the assigned tensor's part."""
         weight.rebind(local)
         self._assigned[weight] = _Assigned.of(source)
 
-    def follow_assigned(self, weights: Iterable[Weight]) -> None:
+    def follow_assigned(self, weights: Iterable[FsdpWeight]) -> None:
         """In one process a weight shares its memory with what was assigned to its `.data`."""
         for weight in [w for w in weights if w in self._assigned] if self._assigned else ():
             assigned = self._assigned[weight]
@@ -469,7 +477,7 @@ class Sharding(DataParallelism):
             for key, value in optimizer.state.get(parameter, {}).items():
                 if type(value) is DTensor and type(value._local_tensor) is torch.Tensor:
                     place = ("state", parameter._origin.key[1], name, key)
-                    sharded_tensor.tag(value, Origin(self, place, value._local_tensor))
+                    sharded_tensor.tag(value, ShardOrigin(self, place, value._local_tensor))
 
     def _check_gradients_arrive(self, gradients: list[torch.Tensor]) -> None:
         if not gradients and self.schedule.training_forwards > 1:

@@ -22,11 +22,15 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor import DTensor
 
 from ezpz.common.errors import EzpzError
-from ezpz.distributed.schedule import Operation, Participant, is_autograd_running
-from ezpz.distributed.slots import own_part
-from ezpz.distributed.waits import waiting
+from ezpz.distributed.busy_time import waiting_for_ranks
+from ezpz.distributed.collective_schedule import (
+    ScheduledCollective,
+    ScheduleParticipant,
+    is_autograd_running,
+)
 from ezpz.distributed.wrap import precision
-from ezpz.distributed.wrap.reducer import weak_hook
+from ezpz.distributed.wrap.gradient_reducer import weak_hook
+from ezpz.torch_private import local_shard_and_slices
 
 _CHECKED_CALLS, _CALLS_BETWEEN_CHECKS = 8, 64
 
@@ -40,7 +44,7 @@ def parameter_groups(module: Any) -> list[Any]:
 
 
 def is_unclaimed(group: Any, mesh: Any) -> bool:
-    """Say whether a group is sharded over `mesh`, and no `Unit` has it yet."""
+    """Say whether a group is sharded over `mesh`, and no `FsdpUnit` has it yet."""
     return type(group) is FSDPParamGroup and group.mesh_info.mesh == mesh
 
 
@@ -113,10 +117,10 @@ class GatheredParameter(nn.Parameter):
         return values
 
 
-class Weight(FSDPParam):
+class FsdpWeight(FSDPParam):
     """FSDP's record of one parameter."""
 
-    unit: "Unit"
+    unit: "FsdpUnit"
     index: int
     """Its place in its unit."""
     number: int
@@ -172,7 +176,7 @@ class Weight(FSDPParam):
         return leaf
 
 
-class Unit(Participant):
+class FsdpUnit(ScheduleParticipant):
     """The parameters that FSDP gathers at once."""
 
     def __init__(
@@ -182,7 +186,7 @@ class Unit(Participant):
         super().__init__(sharding.schedule, sharding)
         self.group, self.name, self.sharding, self.is_root = group, name, sharding, is_root
         self._dtype = dtype
-        self.weights: list[Weight] = group.fsdp_params
+        self.weights: list[FsdpWeight] = group.fsdp_params
         self.is_prepared = self.is_running = self.awaits_backward = self.is_kept = False
         self.is_pinned = False
         """Whether it stays whole until it is stale, as no hook could say when it is needed."""
@@ -199,7 +203,7 @@ class Unit(Participant):
         self._graphs = self._calls_since_compiling = 0
         group.__class__, group.unit = _ScheduledGroup, self
         for index, weight in enumerate(self.weights):
-            weight.__class__, weight.unit, weight.index = Weight, self, index
+            weight.__class__, weight.unit, weight.index = FsdpWeight, self, index
             info = weight._module_info
             weight.may_be_narrow = precision.may_compute_narrow(
                 info.module, info.param_name, weight.sharded_param
@@ -244,7 +248,7 @@ class Unit(Participant):
                 weight._unsharded_param.__class__ = GatheredParameter
             self._is_watched = False
 
-    def _gathered_type(self, weight: Weight, wide: int) -> torch.dtype | None:
+    def _gathered_type(self, weight: FsdpWeight, wide: int) -> torch.dtype | None:
         """Return None for the weight's own type."""
         own = weight.orig_dtype
         if self._dtype is None:
@@ -274,7 +278,7 @@ class Unit(Participant):
                 self._wide, self.is_prepared = self._wanted_wide, False
         self.show()
 
-    @waiting
+    @waiting_for_ranks
     def gather_for_call(self) -> None:
         """Make the weights whole for a call of one of their modules that goes round the unit."""
         self.before_call()
@@ -290,7 +294,7 @@ class Unit(Participant):
             self._gathered_at = self._shards_version()
         if group._all_gather_process_group.size() > 1:
             detail = (self._wide, group.is_sharded_post_forward)
-            self.schedule.reach(Operation(self.number, "gather", detail))
+            self.schedule.reach(ScheduledCollective(self.number, "gather", detail))
 
     def note_versions(self) -> None:
         self._is_hidden = False
@@ -373,7 +377,7 @@ class Unit(Participant):
             if type(whole) is not nn.Parameter:  # Only compiled parts have plain ones.
                 continue
             with torch.no_grad(), DisableTorchFunctionSubclass():
-                shard, box = own_part(weight.sharded_param)
+                shard, box = local_shard_and_slices(weight.sharded_param)
                 new, old = whole[box].reshape(shard.shape), shard.to(whole.device, whole.dtype)
                 if ((new != old) & (old == old)).any():
                     raise EzpzError(
@@ -382,7 +386,7 @@ class Unit(Participant):
                         "torch.no_grad()"
                     )
 
-    def _keep_write(self, weight: Weight, whole: Any, before: torch.Tensor | None) -> None:
+    def _keep_write(self, weight: FsdpWeight, whole: Any, before: torch.Tensor | None) -> None:
         if weight.param_dtype in precision.NARROW and not self._wanted_wide >> weight.index & 1:
             # A slow average would be rounded away. Autograd may need the present leaf until then.
             self._wanted_wide |= 1 << weight.index
@@ -394,7 +398,7 @@ class Unit(Participant):
             chunks = whole._local_tensor.chunk(weight.mesh_info.shard_mesh_size)
             new = chunks[weight.mesh_info.shard_mesh_rank] if len(shard) else shard
         else:
-            shard, box = own_part(weight.sharded_param)
+            shard, box = local_shard_and_slices(weight.sharded_param)
             new = whole.detach()[box].reshape(shard.shape).to(shard.device)
             self.sharding.note_write(weight.name, [whole.detach()])
         shard.copy_(torch.where(new == shard.to(new.dtype), shard, new))
@@ -424,7 +428,7 @@ class Unit(Participant):
     def has_local_gradients(self) -> bool:
         return bool(self._local)
 
-    @waiting
+    @waiting_for_ranks
     def reduce(self) -> None:
         """Reduce this rank's gradients, with zeros for trainable weights that it did not use."""
         while self._local:
@@ -435,7 +439,7 @@ class Unit(Participant):
                 if weight.orig_dtype == dtype
                 if weight.index in self._local or weight.sharded_param.requires_grad
             )
-            self.schedule.reach(Operation(self.number, "reduce", indices))
+            self.schedule.reach(ScheduledCollective(self.number, "reduce", indices))
             self._reduce(indices)
 
     def _reduce(self, indices: tuple[int, ...]) -> None:
@@ -465,7 +469,7 @@ class Unit(Participant):
             FSDPParamGroup.post_backward(group)
 
     @contextlib.contextmanager
-    def _only_reducing(self, weights: list[Weight]) -> Iterator[None]:
+    def _only_reducing(self, weights: list[FsdpWeight]) -> Iterator[None]:
         group = self.group
         wanted = {
             "fsdp_params": weights,
@@ -482,7 +486,7 @@ class Unit(Participant):
         finally:
             vars(group).update(saved)
 
-    def serve(self, operation: Operation) -> bool:
+    def serve(self, operation: ScheduledCollective) -> bool:
         with DisableTorchFunctionSubclass():
             self.prepare()
             if operation.kind == "gather":
@@ -514,7 +518,7 @@ class Unit(Participant):
         group._all_gather_comm(whole, flat, info.shard_process_group)
         return has_part
 
-    def explain_spoilt(self, operation: Operation) -> str:
+    def explain_spoilt(self, operation: ScheduledCollective) -> str:
         return (
             f"only some ranks called {self.name or 'the model'}, which a number for "
             "reshard_after_forward does not allow; give True or False"
@@ -550,7 +554,7 @@ class Unit(Participant):
 class _ScheduledGroup(FSDPParamGroup):
     """FSDP's record of a unit, with each collective announced to the schedule first."""
 
-    unit: Unit
+    unit: FsdpUnit
 
     def _init_mp_dtypes(self) -> None:
         """FSDP would fix the types here, from what is trainable at the first call."""

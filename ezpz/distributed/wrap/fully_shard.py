@@ -1,7 +1,9 @@
 """Applies torch's `fully_shard` to a model, unit by unit."""
 
+import collections
+import fnmatch
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,16 +12,130 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.nn.utils import parametrize
 
-from ezpz.cluster.hostlist import brief
+from ezpz.cluster.hosts import abbreviate_hosts
 from ezpz.common.errors import EzpzError
-from ezpz.distributed.mesh import making_groups
-from ezpz.distributed.sharded_tensor import is_sharded
-from ezpz.distributed.slots import find_slots
+from ezpz.distributed.model_tensors import find_tensor_slots
+from ezpz.distributed.process_groups import creating_process_groups
 from ezpz.distributed.wrap import precision
 from ezpz.distributed.wrap.fsdp_units import GatheredParameter
-from ezpz.distributed.wrap.moved_parameters import leave_forwarding_address
+from ezpz.distributed.wrap.replaced_parameters import leave_forwarding_address
+from ezpz.distributed.wrap.sharded_tensor import is_sharded
 from ezpz.log import get_logger
+
+# MERGED ezpz.distributed.wrap.units
+# Chooses the parts of a model that FSDP gathers one at a time.
+#
+# Units are the repeated blocks and other large parts. The rest stays with the root, which is whole
+# throughout a call. The choice bears on memory and speed, and never on the result.
+
+UnitSelector = type | str | nn.Module
+
+_LARGE_PARAMETER_COUNT = 1 << 20
+
+
+def choose_fsdp_units(
+    model: nn.Module, chosen: Iterable[UnitSelector] | UnitSelector | None = None
+) -> list[nn.Module]:
+    """Return the units below the root, each before any that contains it."""
+    uses = _parameter_uses(model)
+
+    def is_tied_outside(unit: nn.Module) -> bool:
+        return any(uses[key] != count for key, count in _parameter_uses(unit).items())
+
+    if chosen is not None:
+        units = _chosen_units(model, chosen)
+        if tied := [name for name, unit in units.items() if is_tied_outside(unit)]:
+            raise EzpzError(f"{tied[0]} shares weights with another module; leave it out of units")
+        return list(reversed(units.values()))
+    blocks = _named_blocks(model)
+    # Beside blocks, a small child is not worth collectives of its own.
+    has_blocks = bool(list(_units_below(model, blocks, smallest=None)))
+    found = _units_below(model, blocks, _LARGE_PARAMETER_COUNT if has_blocks else 1)
+    return [unit for unit in dict.fromkeys(found) if not is_tied_outside(unit)]
+
+
+def _named_blocks(model: nn.Module) -> set[str]:
+    """Hugging Face's models name their blocks' classes."""
+    return {name for m in model.modules() for name in getattr(m, "_no_split_modules", None) or ()}
+
+
+def _chosen_units(
+    model: nn.Module, chosen: Iterable[UnitSelector] | UnitSelector
+) -> dict[str, nn.Module]:
+    is_one = isinstance(chosen, str | type) or (
+        isinstance(chosen, nn.Module) and _is_called(chosen)
+    )
+    modules = {
+        name: module for name, module in model.named_modules() if name and _is_called(module)
+    }
+    names = set()
+    for wanted in [chosen] if is_one else chosen:  # type: ignore[union-attr]
+        if not (matches := {name for name in modules if _matches(wanted, name, modules[name])}):
+            shown = wanted if isinstance(wanted, str | type) else type(wanted)
+            raise EzpzError(
+                f"units has {shown!r}, which is no module of this model that has a forward; "
+                "give a class, its name, or a path such as 'layers.*'"
+            )
+        names |= matches
+    return {name: module for name, module in modules.items() if name in names}
+
+
+def _matches(wanted: object, name: str, module: nn.Module) -> bool:
+    if isinstance(wanted, str):
+        is_as_deep = name.count(".") == wanted.count(".")
+        return wanted in _class_names(module) or (is_as_deep and fnmatch.fnmatchcase(name, wanted))
+    return isinstance(module, wanted) if isinstance(wanted, type) else module is wanted
+
+
+def _class_names(module: nn.Module) -> set[str]:
+    return {kind.__name__ for kind in type(module).__mro__}
+
+
+def _parameter_uses(module: nn.Module) -> collections.Counter[int]:
+    return collections.Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _units_below(module: nn.Module, named: set[str], smallest: int | None) -> Iterator[nn.Module]:
+    """Yield the blocks, and with `smallest`, the other children that are at least so large."""
+    in_stack, is_sequence = _is_stack(module), isinstance(module, nn.Sequential)
+    for child in module.children():
+        # Removing a parametrization needs the class that FSDP would replace.
+        if not _size(child) or parametrize.is_parametrized(child):
+            continue
+        is_named = _is_called(child) and not named.isdisjoint(_class_names(child))
+        if is_named or (in_stack and _is_block(child)):
+            yield child
+        elif blocks := list(_units_below(child, named, None)):
+            yield from blocks
+        elif smallest and _is_called(child) and (is_sequence or _size(child) >= smallest):
+            yield child
+
+
+def _is_stack(module: nn.Module) -> bool:
+    if isinstance(module, nn.ModuleDict):
+        return all(key.isdecimal() for key in module)
+    if isinstance(module, nn.Sequential):
+        kinds = collections.Counter(type(child) for child in module if _is_block(child))
+        return max(kinds.values(), default=0) > 1
+    return isinstance(module, nn.ModuleList)
+
+
+def _is_called(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _is_block(module: nn.Module) -> bool:
+    return _is_called(module) and any(map(_size, module.children()))
+
+
+# MERGED ezpz.distributed.wrap.fully_shard
+# Applies torch's `fully_shard` to a model, unit by unit.
 
 logger = get_logger(__name__)
 
@@ -63,13 +179,15 @@ def shard_in_place(
         ignored = {p for p in module.parameters() if not p.ndim or p.is_complex()}
         ignored |= {p for p in module.parameters() if is_sharded(p)}  # Another model's.
         ignored |= set(options.get("ignored_params") or ())
-        slots = [slot for slot in find_slots(module) if slot.is_parameter]
+        slots = [slot for slot in find_tensor_slots(module) if slot.is_parameter]
         before = {slot: slot.tensor for slot in slots if not is_sharded(slot.tensor)}
         for tensor in before.values():
             if not tensor.is_contiguous():
                 tensor.data = tensor.data.contiguous()
         own = {**options, "ignored_params": ignored or None}
-        with making_groups(mesh.device_type):  # Resharding to a smaller group makes a mesh.
+        with creating_process_groups(
+            mesh.device_type
+        ):  # Resharding to a smaller group makes a mesh.
             sharded: Any = fully_shard(module, mesh=mesh, mp_policy=policy, **own)
         if needs_sums:
             sharded.set_force_sum_reduction_for_comms(True)
@@ -79,7 +197,8 @@ def shard_in_place(
                 leave_forwarding_address(old, new, find)
     names = [name for name, part in model.named_modules() if name and isinstance(part, FSDPModule)]
     logger.info(
-        "FSDP's units: %s.", f"{brief(names)}, and the rest" if names else "the whole model"
+        "FSDP's units: %s.",
+        f"{abbreviate_hosts(names)}, and the rest" if names else "the whole model",
     )
 
 

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 import ezpz
 from ezpz.common.errors import EzpzError
-from ezpz.distributed.wrap.saving import state_dicts_for_names_only
+from ezpz.distributed.wrap.saving import skip_state_dict_gathering
 
 
 class _Registry(collections.OrderedDict[str, Any]):
@@ -51,5 +51,5 @@ def _save_pretrained(model: Any, save_directory: Any, **options: Any) -> Any:
         if any(isinstance(value, DTensor) for value in state.values()):  # All ranks are here.
             del options["state_dict"]
             return ezpz.save_pretrained(model, save_directory, **options)
-    with state_dicts_for_names_only():
+    with skip_state_dict_gathering():
         return type(model).save_pretrained(model, save_directory, **options)

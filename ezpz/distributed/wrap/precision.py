@@ -9,8 +9,8 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from ezpz.distributed.slots import Slot, find_slots
-from ezpz.distributed.start import sharded_parameters
+from ezpz.distributed.model_tensors import TensorSlot, find_tensor_slots
+from ezpz.distributed.wrap.initial_weights import sharded_parameters
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)
@@ -41,14 +41,14 @@ def widen(module: nn.Module) -> None:
     """Make fp32 of what is trainable and not yet sharded. An optimizer may hold it already."""
     sharded = sharded_parameters(module)
 
-    def is_due(slot: Slot) -> bool:
+    def is_due(slot: TensorSlot) -> bool:
         owner, _ = slot.places[0]
         if slot.is_parameter:
             return slot.tensor.requires_grad and id(slot.tensor) not in sharded
         # Running statistics must have the type of their weights.
         return isinstance(owner, BATCH_NORM) and owner.affine and owner.weight.requires_grad
 
-    for slot in find_slots(module):
+    for slot in find_tensor_slots(module):
         if slot.tensor.dtype in NARROW and is_due(slot):
             if isinstance(slot.tensor, DTensor):
                 slot.put(slot.tensor.detach().float())

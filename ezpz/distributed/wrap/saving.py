@@ -20,9 +20,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from ezpz.common.errors import EzpzError
-from ezpz.distributed.schedule import Phase
-from ezpz.distributed.shard_origin import Origin
-from ezpz.distributed.sharded_tensor import (
+from ezpz.distributed.collective_schedule import StepPhase
+from ezpz.distributed.wrap.shard_origin import ShardOrigin
+from ezpz.distributed.wrap.sharded_tensor import (
     ShardedTensor,
     is_sharded,
     plain_alias,
@@ -40,7 +40,7 @@ _names_only = contextvars.ContextVar("names_only", default=False)
 
 
 @contextlib.contextmanager
-def state_dicts_for_names_only() -> Iterator[None]:
+def skip_state_dict_gathering() -> Iterator[None]:
     """Let one rank take a state dict without the others, as it has the values from elsewhere."""
     token = _names_only.set(True)
     try:
@@ -76,7 +76,7 @@ def _whole_unless_all_ask(state: dict[Any, Any], sharding: Any, *what: Any) -> d
     sharded: dict[Any, Any] = {k: v for k, v in state.items() if isinstance(v, DTensor)}
     if not sharded or _names_only.get():
         return {}
-    if sharding.schedule.meet(Phase.STATE_DICT, sharding.number, *what):
+    if sharding.schedule.meet(StepPhase.STATE_DICT, sharding.number, *what):
         return {}
     if any(type(value) is not ShardedTensor for value in sharded.values()):
         raise EzpzError(
@@ -122,7 +122,7 @@ def _mend_state_dict(
         for key, value in values.items():
             if isinstance(value, DTensor) and type(value._local_tensor) is torch.Tensor:
                 place = ("state", origin.key[1], name, key)
-                own = Origin(sharding, place, value._local_tensor)
+                own = ShardOrigin(sharding, place, value._local_tensor)
                 state[index, key] = tag(plain_alias(value), own)
             elif isinstance(value, DTensor):  # Quantised here, but perhaps not on another rank.
                 state[index, key] = value

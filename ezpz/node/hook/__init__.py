@@ -10,13 +10,13 @@ NO_GPU_STATUS = 69
 """The exit status of a rank that `gpu_check` has ended."""
 
 
-def place(folder: Path) -> Path:
+def hook_folder(folder: Path) -> Path:
     return folder / "hook"
 
 
-def install(folder: Path, wants_stacks: bool) -> str:
+def install_hook(folder: Path, wants_stacks: bool) -> str:
     """Return the entry for PYTHONPATH."""
-    here, there = Path(__file__).parent, place(folder)
+    here, there = Path(__file__).parent, hook_folder(folder)
     there.mkdir()
     (there / "sitecustomize.py").write_bytes((here / "sitecustomize.py").read_bytes())
     (there / "_ezpz_nested.py").write_bytes((here.parent / "nested.py").read_bytes())

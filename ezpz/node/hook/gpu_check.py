@@ -115,7 +115,7 @@ def _words(pid: int, name: str) -> list[str]:
 
 def _starts_ranks(pid: int) -> bool:
     """Whether that process is torchrun or its like, whose workers are the ranks."""
-    return bool(sys.modules["_ezpz_nested"].find_nested(_words(pid, "cmdline")))
+    return bool(sys.modules["_ezpz_nested"].find_nested_launcher(_words(pid, "cmdline")))
 
 
 def _is_a_helper() -> bool:

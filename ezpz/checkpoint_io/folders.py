@@ -1,0 +1,310 @@
+"""A directory of checkpoints: which `step-N/` to load, and how one is added, kept and set aside.
+
+A checkpoint's `.complete` record lists its files, with their sizes and checksums. Nothing here
+needs torch, so that the CLI can use it.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import pickletools
+import re
+import shutil
+import time
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from ezpz.checkpoint_io.checksums import CheckpointDamaged, ChecksumTable, verify_byte_ranges
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import HeldLock, try_hold_lock
+from ezpz.common.text import JSON_LIMIT, LimitError, parse_json, read_bytes
+
+T = TypeVar("T")
+
+FORMAT = 3
+
+_RECORD = ".complete"
+_INDEX = ".metadata"
+_LOCK = ".saving"
+_THREADS = 4
+# A step that is saved again stands aside as step-N.old until its replacement is in place.
+_NAME = re.compile(r"step-([0-9]+)(\.old)?")
+
+
+class CheckpointFiles(NamedTuple):
+    """A checkpoint whose record and index are sound, and whose files have their sizes."""
+
+    folder: Path
+    record: dict[str, Any]
+    metadata: bytes
+    """torch's pickled index."""
+
+    @property
+    def tables(self) -> dict[str, ChecksumTable]:
+        """The table of hashes of each data file that has one."""
+        return self.record.get("hashes", {})  # type: ignore[no-any-return]
+
+    @property
+    def is_hashed(self) -> bool:
+        return bool(self.tables.keys() == self.record["files"].keys() - {_INDEX})
+
+    def verify(self, ranges: Mapping[str, Sequence[range]] | None = None) -> None:
+        """Compare these ranges of its files, or else all its data, with the checksums."""
+        if ranges is None:
+            ranges = {
+                name: [range(self.tables[name]["offset"] if name in self.tables else size)]
+                for name, size in self.record["files"].items()
+                if name != _INDEX
+            }
+
+        def verify_file(name: str) -> None:
+            verify_byte_ranges(self.folder / name, self.tables.get(name), ranges[name])
+
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(verify_file, ranges))
+
+
+def open_checkpoint(folder: Path) -> CheckpointFiles:
+    """Make the checks that read no data, and raise `CheckpointDamaged` if one fails."""
+    record = _read_record(folder)
+    for name, size in record["files"].items():
+        if not (folder / name).exists():
+            raise CheckpointDamaged(f"{name} is missing")
+        if (found := (folder / name).stat().st_size) != size:
+            fault = "cut short" if found < size else "too long"
+            raise CheckpointDamaged(f"{name} is {fault}: {found} bytes, not {size}")
+    index = (folder / _INDEX).read_bytes()
+    if not (zlib.crc32(index) == record["index_crc"] if "crc" in record else _is_pickle(index)):
+        raise CheckpointDamaged(f"{_INDEX} is not as it was written")
+    return CheckpointFiles(folder, record, index)
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
+    try:
+        data = read_bytes(folder / _RECORD, JSON_LIMIT)
+        record = parse_json(data, _RECORD)
+        if "crc" in record or "index_crc" in record:
+            # A changed last digit of a float can parse to the same number.
+            is_sound = record["crc"] == _crc_of(record) and data == json.dumps(record).encode()
+        else:
+            is_sound = record["format"] > FORMAT or _is_plausible(record, folder)
+    except FileNotFoundError:
+        raise CheckpointDamaged(
+            f"{_RECORD} is missing, as after a copy that left out dot files"
+        ) from None
+    except LimitError as error:
+        raise CheckpointDamaged(str(error).rpartition(";")[0]) from None
+    except (ValueError, LookupError, TypeError, AttributeError):
+        is_sound = False
+    if not is_sound:
+        raise CheckpointDamaged(f"{_RECORD} is not as save_checkpoint writes it")
+    if record["format"] > FORMAT:
+        raise EzpzError(f"{folder} was written by a newer ezpz; upgrade this one")
+    return record  # type: ignore[no-any-return]
+
+
+def _crc_of(record: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps({key: record[key] for key in record if key != "crc"}).encode())
+
+
+def _is_plausible(record: Mapping[str, Any], folder: Path) -> bool:
+    """Formats 1 and 2 have no checksum of their record, so compare what is known twice."""
+    name = _NAME.fullmatch(folder.name)
+    return (
+        record["format"] in (1, 2)
+        and {"step", "parts", "stages"} <= record.keys()
+        and (not name or int(name[1]) == record["step"])
+        and len(record["files"].keys() - {_INDEX}) == record["world_size"]
+    )
+
+
+def _is_pickle(data: bytes) -> bool:
+    try:
+        return max(position or 0 for _, _, position in pickletools.genops(data)) == len(data) - 1
+    except (ValueError, MemoryError):
+        return False
+
+
+def _step_folders(directory: Path) -> list[tuple[int, Path]]:
+    # Unlike `glob`, this fails on a directory that may not be read, which is not an empty one.
+    with contextlib.suppress(FileNotFoundError):
+        matches = [(_NAME.fullmatch(path.name), path) for path in directory.iterdir()]
+        return [(int(match[1]), path) for match, path in matches if match and not path.is_file()]
+    return []
+
+
+def saved_steps(directory: Path) -> dict[int, Path]:
+    """Return each step's folder, sound or not, the newest first."""
+    return dict(sorted(_step_folders(directory), reverse=True))
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return (folder / _RECORD).exists() or any(folder.glob("__*.distcp"))
+
+
+def find_checkpoints(directory: Path, step: int | None) -> list[Path]:
+    """Return the folders that may be loaded, the newest first. A new run has none."""
+    if directory.is_file():
+        raise EzpzError(f"{directory} is not a complete checkpoint; name the folder that has them")
+    if _is_checkpoint(directory) and (step is None or directory.name == f"step-{step}"):
+        return [directory]
+    steps = saved_steps(directory)
+    if step is not None:
+        if step not in steps:
+            there = ", ".join(map(str, sorted(steps))) or "none"
+            raise EzpzError(f"{directory} has no checkpoint of step {step}; its steps: {there}")
+        return [steps[step]]
+    if not steps and _NAME.fullmatch(directory.name):
+        raise EzpzError(f"{directory} is not a complete checkpoint; name the folder that has them")
+    return list(steps.values())
+
+
+def require_checkpoints(directory: Path, step: int | None) -> list[Path]:
+    if not (found := find_checkpoints(directory, step)):
+        raise EzpzError(f"{directory} has no checkpoint; name a folder that has a step-N")
+    return found
+
+
+def use_first_undamaged(
+    folders: Sequence[Path], check: Callable[[Path], T], warn: Callable[[str], object]
+) -> T:
+    """Return what `check` makes of the first folder for which it raises no `CheckpointDamaged`."""
+    damaged: list[str] = []
+    for folder in folders:
+        try:
+            result = check(folder)
+        except CheckpointDamaged as error:
+            damaged.append(f"{folder} is damaged ({error})")
+            continue
+        for line in damaged:
+            warn(f"{line}; using {folder.name} instead.")
+        return result
+    if len(damaged) > 1:
+        raise EzpzError(
+            f"{damaged[0]}, and so is every earlier step; restore one from a copy, "
+            "or move them away to start afresh"
+        )
+    raise EzpzError(f"{damaged[0]}; restore it from a copy, name another step, or move it away")
+
+
+def list_checkpoints(directory: Path, reads_data: bool = True) -> list[dict[str, Any]]:
+    """Return a row for each checkpoint, those that cannot be loaded too."""
+    if not directory.is_dir():
+        raise EzpzError(f"{directory} is no folder; name the one that save_checkpoint was given")
+    states = {directory: "complete"}
+    if not _is_checkpoint(directory):
+        states = {
+            **dict.fromkeys(directory.glob(".partial-step-*"), "unfinished"),
+            **dict.fromkeys(directory.glob("abandoned-*/step-*"), "abandoned"),
+            **{folder: "complete" for _, folder in _step_folders(directory)},
+        }
+    rows = []
+    for folder, state in states.items():
+        if folder.is_dir() and (name := _NAME.fullmatch(folder.name.removeprefix(".partial-"))):
+            row: dict[str, Any] = {"step": int(name[1]), "path": str(folder), "state": state}
+            with contextlib.suppress(FileNotFoundError):  # A live job renames and removes them.
+                files = [file.stat() for file in folder.iterdir()]
+                modified = max(file.st_mtime for file in (files or [folder.stat()]))
+                row["bytes"] = sum(file.st_size for file in files)
+                row["saved"] = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(modified))
+                rows.append(row if state == "unfinished" else row | _facts(folder, reads_data))
+    return sorted(rows, key=lambda row: (row["step"], row["path"]))
+
+
+def _facts(folder: Path, reads_data: bool) -> dict[str, Any]:
+    try:
+        checkpoint = open_checkpoint(folder)
+        if reads_data:
+            checkpoint.verify()
+    except EzpzError as error:
+        return {"state": "unusable", "problem": str(error)}
+    record = checkpoint.record
+    return {"ranks": record["world_size"], "parts": record["parts"], "run": record.get("run")}
+
+
+def create_partial_folder(directory: Path, step: int) -> tuple[Path, HeldLock | None]:
+    """Return the folder to write in, which no other save removes while the hold lasts."""
+    directory.mkdir(parents=True, exist_ok=True)
+    for leftover in directory.glob(".partial-step-*"):
+        with contextlib.suppress(FileNotFoundError):
+            if try_hold_lock(leftover / _LOCK):
+                shutil.rmtree(leftover)
+    partial = directory / f".partial-step-{step}"
+    if partial.exists():
+        raise EzpzError(f"another job is saving step {step} in {directory}; give each its own")
+    partial.mkdir()
+    return partial, try_hold_lock(partial / _LOCK)
+
+
+def write_completion_record(
+    partial: Path, record: Mapping[str, Any], tables: Mapping[str, ChecksumTable | None]
+) -> None:
+    """`tables` has an entry for each data file."""
+    files = {name: (partial / name).stat().st_size for name in (*tables, _INDEX)}
+    hashes = {name: table for name, table in tables.items() if table}
+    index_crc = zlib.crc32((partial / _INDEX).read_bytes())
+    whole = {"format": FORMAT, **record, "files": files, "hashes": hashes, "index_crc": index_crc}
+    with (partial / _RECORD).open("w") as file:
+        json.dump({**whole, "crc": _crc_of(whole)}, file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def abandon_later_steps(directory: Path, step: int, resumed_from: int | None) -> list[Path]:
+    """Move away what is no ancestor of `step`, which is about to be added. Return where to.
+
+    That is every later step, and after a rollback every step later than the one resumed from.
+    """
+    last_ancestor = step if resumed_from is None else min(step, resumed_from)
+    abandoned = [
+        folder
+        for number, folder in sorted(_step_folders(directory))
+        # A sound checkpoint of this very step is replaced. Anything else may be the user's.
+        if number > last_ancestor or (number == step and not _looks_sound(folder))
+    ]
+    if not abandoned:
+        return []
+    names = (directory / f"abandoned-{number}" for number in itertools.count(1))
+    (target := next(name for name in names if not name.exists())).mkdir()
+    return [folder.rename(target / folder.name) for folder in abandoned]
+
+
+def publish_checkpoint(partial: Path, step: int) -> None:
+    final, aside = partial.with_name(f"step-{step}"), partial.with_name(f"step-{step}.old")
+    if final.exists():
+        _remove(aside)
+        final.rename(aside)
+    partial.rename(final)
+    (final / _LOCK).unlink(missing_ok=True)
+    _remove(aside)
+
+
+def prune_checkpoints(directory: Path, keep: int) -> None:
+    """Remove the checkpoints that are older than the newest `keep` sound ones."""
+    kept = 0
+    for folder in saved_steps(directory).values():
+        if kept < keep:
+            kept += _looks_sound(folder)
+        elif (folder / _RECORD).exists():
+            _remove(folder)
+
+
+def _looks_sound(folder: Path) -> bool:
+    try:
+        open_checkpoint(folder)
+    except (EzpzError, OSError):
+        return False
+    return True
+
+
+def _remove(folder: Path) -> None:
+    if folder.is_symlink():
+        folder.unlink()
+    elif folder.exists():
+        # Under this name, one that is half removed is not taken for a damaged checkpoint.
+        hidden = folder.with_name(f".partial-{folder.name}.removed-{os.urandom(4).hex()}")
+        shutil.rmtree(folder.rename(hidden), ignore_errors=True)

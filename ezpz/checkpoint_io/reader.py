@@ -1,0 +1,210 @@
+"""Reads tensors from a checkpoint. Each rank reads and verifies its own parts, alone."""
+
+import collections
+import contextlib
+import math
+import os
+import pickle
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.tensor import DTensor
+
+from ezpz.checkpoint import rank_state
+from ezpz.checkpoint.replicas import ShardOffsets, per_rank_key, shard_offsets
+from ezpz.checkpoint_io import checksums
+from ezpz.checkpoint_io.checksums import CheckpointDamaged, ChecksumTable, open_with_checksums
+from ezpz.checkpoint_io.folders import CheckpointFiles
+from ezpz.checkpoint_io.tensors import Tensors
+from ezpz.common.errors import EzpzError
+
+StoredLayouts = dict[str, TensorStorageMetadata]
+
+
+class VerifyingFileSystem(FileSystem):
+    """Gives torch's reader only bytes that match their hashes."""
+
+    def __init__(self, tables: Mapping[str, ChecksumTable]) -> None:
+        self._tables = tables
+
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Any:
+        return open_with_checksums(Path(path), self._tables[Path(path).name])
+
+
+class CheckpointReader(FileSystemReader):
+    """A checkpoint's tensors. Where ranks differ they are the lowest's, until `choose_rank`.
+
+    A read that meets damage raises `CheckpointDamaged`, and may have filled some of its targets.
+    """
+
+    def __init__(self, checkpoint: CheckpointFiles) -> None:
+        super().__init__(checkpoint.folder)
+        self.folder, self.record = checkpoint.folder, checkpoint.record
+        self._checkpoint = checkpoint
+        self._uses_crcs = not (checksums.xxh3_64 and checkpoint.is_hashed)
+        if not self._uses_crcs:
+            self.fs = VerifyingFileSystem(checkpoint.tables)
+        self._metadata = _parse_index(checkpoint)
+        self._layouts: StoredLayouts = self._metadata.state_dict_metadata  # type: ignore[assignment]
+        self._rank: int | None = None
+        self._offsets: dict[str, ShardOffsets] = {}
+        self.absent: set[str] = set()
+        """The tensors that other ranks had, and the chosen rank did not."""
+
+    def read_metadata(self, *_: Any, **__: Any) -> Metadata:
+        return self._metadata
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
+        if self._uses_crcs:
+            self.verify({item.storage_index for item in plan.items})
+        return super().read_data(plan, planner)
+
+    def chunks(self) -> list[MetadataIndex]:
+        return list(self._metadata.storage_data)
+
+    def verify(self, chunks: Iterable[MetadataIndex]) -> None:
+        """Check these chunks in a pass of their own."""
+        places = [self._metadata.storage_data[chunk] for chunk in chunks]
+        ranges = collections.defaultdict(list)
+        for place in sorted(places, key=lambda place: (place.relative_path, place.offset)):
+            ranges[place.relative_path].append(range(place.offset, place.offset + place.length))
+        self._checkpoint.verify(ranges)
+
+    def rank_entry(self, rank: int) -> dict[str, Any]:
+        """Return a rank's random state, and the list of what else is its own."""
+        (data,) = self.read([f"rank-{rank}"]).values()
+        return rank_state.unpickle_from_tensor(data)  # type: ignore[no-any-return]
+
+    def choose_rank(self, rank: int) -> dict[str, Any]:
+        """Give that rank's values from now on. Return its entry."""
+        entry = self.rank_entry(rank)
+        self._rank, self._offsets = rank, entry.get("differing", {})
+        self.absent = set(entry.get("absent", ()))
+        return entry
+
+    def per_rank(self, names: Iterable[str]) -> list[str]:
+        """Return those of the names that cannot be read until a rank is chosen."""
+        per_rank = set(self.record.get("per_rank", ()) if self._rank is None else ())
+        return [name for name in names if name in per_rank]
+
+    def _key(self, name: str) -> str:
+        own = name if self._rank is None else per_rank_key(self._rank, name)
+        return own if own in self._layouts else name
+
+    def layout(self, name: str) -> TensorStorageMetadata | None:
+        is_plain = self._offsets.get(name) is None  # A rank's own shard has no whole size.
+        return self._layouts.get(self._key(name) if is_plain else name)
+
+    def layouts(self, prefix: str) -> StoredLayouts:
+        """Return the tensors whose names start so, without that start."""
+        found = {name: self.layout(name) for name in self._layouts if name.startswith(prefix)}
+        return {name.removeprefix(prefix): layout for name, layout in found.items() if layout}
+
+    def _is_split_as_saved(self, name: str, tensor: torch.Tensor) -> bool:
+        return name not in self._offsets or self._offsets[name] == shard_offsets(tensor)
+
+    def check_sharding(self, targets: Mapping[str, torch.Tensor]) -> None:
+        """What differs by rank must be split now as it was then."""
+        for name in self.record.get("per_rank", ()):
+            if name in targets and not self._is_split_as_saved(name, targets[name]):
+                raise EzpzError(
+                    f"{name} differs from rank to rank in {self.folder}, and cannot be split "
+                    "anew; load it into a model that is wrapped as the saved one was"
+                )
+
+    def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
+        self.check_sharding(targets)
+        by_key = {}
+        for name, tensor in targets.items():
+            key = self._key(name) if self._is_split_as_saved(name, tensor) else name
+            if key != name and isinstance(tensor, DTensor):
+                tensor = tensor._local_tensor
+            by_key[key] = tensor
+        if not by_key:
+            return
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
+                load(by_key, storage_reader=self, no_dist=True)
+        except CheckpointException as error:
+            cause, _ = next(iter(error.failures.values()))
+            if isinstance(cause, CheckpointDamaged):
+                raise cause from None
+            raise
+
+    def read(self, names: Iterable[str]) -> Tensors:
+        """Return these tensors whole, on the CPU."""
+        tensors = {}
+        for name in names:
+            layout = self.layout(name) or self._layouts[name]
+            tensors[name] = torch.empty(layout.size, dtype=layout.properties.dtype, device="cpu")
+        self.read_into(tensors)
+        return tensors
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Turn torch's failure to read into one line."""
+        try:
+            yield
+        except CheckpointException as error:
+            cause, _ = next(iter(error.failures.values()))
+            raise EzpzError(f"cannot read {self.folder} ({cause}); name another step") from None
+
+
+class CheckpointPartReader:
+    """What a checkpoint has of one object, by the names within that object."""
+
+    def __init__(self, stored: CheckpointReader, stage: str, label: str) -> None:
+        self._stored, self._stage, self._prefix = stored, stage, f"{stage}{label}."
+        self.layouts = {
+            name: layout
+            for name, layout in stored.layouts(self._prefix).items()
+            if self._prefix + name not in stored.absent
+        }
+
+    def read(self, names: Iterable[str]) -> Tensors:
+        found = self._stored.read(self._prefix + name for name in names)
+        return {name.removeprefix(self._prefix): tensor for name, tensor in found.items()}
+
+    def dtype_of(self, parameter: str) -> torch.dtype | None:
+        """Return the type in which another object's tensor, such as `model.bias`, was saved."""
+        layout = self._stored.layout(self._stage + parameter)
+        return layout.properties.dtype if layout else None
+
+
+def _parse_index(checkpoint: CheckpointFiles) -> Metadata:
+    if checkpoint.record["format"] > 2:
+        return pickle.loads(checkpoint.metadata)  # type: ignore[no-any-return]
+    # Earlier formats have no checksum of the index, so it has to agree with itself and the files.
+    with contextlib.suppress(Exception):
+        metadata: Metadata = pickle.loads(checkpoint.metadata)
+        if _is_consistent(metadata, checkpoint.record["files"]):
+            return metadata
+    raise CheckpointDamaged(".metadata is not as it was written")
+
+
+def _is_consistent(metadata: Any, files: Mapping[str, int]) -> bool:
+    """Return whether the chunks fill their tensors, and their bytes fill the files."""
+    places = collections.defaultdict(list)
+    for name, layout in metadata.state_dict_metadata.items():
+        if sum(math.prod(chunk.sizes) for chunk in layout.chunks) != math.prod(layout.size):
+            return False
+        for chunk in layout.chunks:
+            ends = zip(chunk.offsets, chunk.sizes, layout.size, strict=True)
+            if all(chunk.sizes) and any(start + size > whole for start, size, whole in ends):
+                return False
+            place = metadata.storage_data[MetadataIndex(name, chunk.offsets)]
+            places[place.relative_path].append((place.offset, place.offset + place.length))
+    for file, ranges in places.items():
+        starts, stops = zip(*sorted(ranges), strict=True)
+        if (*starts, files[file]) != (0, *stops):
+            return False
+    return True

@@ -1,1 +1,0 @@
-"""Where you type `ezpz`: a file for each command, which parses and calls."""

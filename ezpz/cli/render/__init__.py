@@ -1,1 +1,0 @@
-"""Where you type `ezpz`: what the commands print."""

@@ -1,0 +1,94 @@
+"""`ezpz report`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ezpz.cli.building import warn
+from ezpz.common.errors import EzpzError, UsageError, missing_extra_error
+
+EXAMPLE = "Example: ezpz report outputs/a outputs/b --log-y --smooth 0.9"
+
+
+def report(
+    sources: Annotated[
+        list[str],
+        Argument(metavar="RUN...", help="A run's directory, its .jsonl file, or its id."),
+    ],
+    outdir: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Default: beside the metrics, or to compare, `comparison`."),
+    ] = None,
+    warmup: Annotated[
+        float, Option(min=0, metavar="N", help="Leading rows to leave out: a count or a fraction.")
+    ] = 0,
+    plot: Annotated[bool, Option(help="Draw the plots.")] = True,
+    labels: Annotated[
+        list[str] | None, Option("--label", metavar="TEXT", help="Each run's name in the legend.")
+    ] = None,
+    metrics: Annotated[
+        list[str] | None, Option("--metric", metavar="NAME", help="Draw only this. Repeatable.")
+    ] = None,
+    log_x: Annotated[bool, Option("--log-x", help="A logarithmic x axis.")] = False,
+    log_y: Annotated[bool, Option("--log-y", help="A logarithmic y axis.")] = False,
+    smooth: Annotated[
+        float, Option(min=0, max=0.9999, metavar="W", help="A moving average's weight, as 0.9.")
+    ] = 0,
+) -> None:
+    """Compare runs, or rebuild one's data set, plots and report, even after kill -9.
+
+    Where this Python has no xarray: ezpz launch --image ezpz:cpu -np 1 -- ezpz report DIR
+    """
+    from ezpz.runs import listing
+
+    if labels and len(labels) != len(sources):
+        raise UsageError(f"there are {len(labels)} labels for {len(sources)} runs; give one each")
+    compares = len(sources) > 1 or labels or metrics or log_x or log_y or smooth
+    try:
+        from ezpz.history.results import find_journal, rebuild_results
+        from ezpz.log import disable_json_log
+
+        if compares:
+            from ezpz.history.comparison import ComparedRun, write_comparison
+            from ezpz.history.figures import ComparisonStyle
+    except ImportError as error:
+        raise missing_extra_error(error, "runtime") from None
+    disable_json_log()
+    journals = [find_journal(_place_of(source)) for source in sources]
+    if not compares:
+        rebuild_results(journals[0], outdir, warmup, plot)
+        return
+    launches = listing.launch_facts_for_metrics(journals)
+    rows = zip(labels or _short_names(sources), journals, launches, strict=True)
+    look = ComparisonStyle(log_x, log_y, smooth) if plot else None
+    folder = outdir or Path("comparison")
+    print(
+        f"Wrote {write_comparison([ComparedRun(*row) for row in rows], folder, warmup, look, metrics or ())}"
+    )
+
+
+def _place_of(source: str) -> Path:
+    from ezpz.runs import listing
+
+    if os.path.lexists(source) or not (run := listing.match_run(listing.all_runs(), source)):
+        return Path(source)
+    if not (files := [file for file in run.metrics if Path(file).is_file()]):
+        raise EzpzError(f"the run {run.id} left no metrics that ezpz knows of; name its directory")
+    if len(files) > 1:
+        warn(f"the run {run.id} has {len(files)} files of metrics; this is only {files[-1]}")
+    return Path(files[-1])
+
+
+def _short_names(sources: list[str]) -> list[str]:
+    """Leave out the folders that all have in common."""
+    parts = [Path(source).parts for source in sources]
+    while len(sources) > 1 and len({own[0] for own in parts}) == 1 and min(map(len, parts)) > 1:
+        parts = [own[1:] for own in parts]
+    return [str(Path(*own)) for own in parts]
+
+
+def add_to(app: typer.Typer) -> None:
+    app.command(epilog=EXAMPLE)(report)

@@ -1,0 +1,56 @@
+"""Lets all ranks end at the same step when the scheduler warns any of them."""
+
+import os
+import signal
+import threading
+from types import FrameType
+
+import torch
+import torch.distributed as dist
+
+from ezpz.common.errors import EzpzError
+from ezpz.distributed.collective_schedule import called_on_all_ranks
+from ezpz.distributed.collectives import collective_device
+
+_listening = False
+_signalled = False
+
+
+@called_on_all_ranks
+def should_stop() -> bool:
+    """Return True, on all ranks at the same call, once any has had SIGTERM or SIGUSR1.
+
+    Every rank must call it. The first call installs the handlers, and `ezpz launch` holds a
+    warning until then.
+    """
+    global _signalled
+    if not _listening:
+        _listen()
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return _signalled
+    flag = torch.tensor([int(_signalled)], device=collective_device())
+    dist.all_reduce(flag, dist.ReduceOp.MAX)
+    # Not `_signalled`, which a signal may have set since the ranks compared notes.
+    return bool(flag.item())
+
+
+def _listen() -> None:
+    global _listening
+    if threading.current_thread() is not threading.main_thread():
+        raise EzpzError("call ezpz.should_stop() from the main thread first: it handles signals")
+    earlier = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
+
+    def note(number: int, frame: FrameType | None) -> None:
+        global _signalled
+        _signalled = True
+        # A signal to the whole job may end DataLoader workers, and torch would raise at once.
+        if "signal_handling" in getattr(signal.getsignal(signal.SIGCHLD), "__module__", ""):
+            signal.signal(signal.SIGCHLD, lambda *_: None)
+        if callable(handler := earlier[signal.Signals(number)]):
+            handler(number, frame)
+
+    for number in earlier:
+        signal.signal(number, note)
+    # So that `terminate()` still ends a forked child.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    _listening = True

@@ -1,1 +1,0 @@
-"""On the head node: the user's terminal and the logs."""

@@ -1,1 +1,0 @@
-"""On the head node: turns a request into a plan."""

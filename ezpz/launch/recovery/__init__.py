@@ -1,1 +1,0 @@
-"""On the head node: what follows a failed attempt."""

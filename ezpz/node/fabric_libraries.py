@@ -1,0 +1,77 @@
+"""Gives a container the fabric's libraries, and finds what they still lack there."""
+
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from ezpz.engines.base import ContainerEntry
+from ezpz.node import FABRIC_FOLDER, GPU_RUNTIME_LIBRARIES
+from ezpz.node.container import run_in_container
+
+# This is what ldd does, which an image may lack. The loader only lists, and runs nothing.
+_RESOLVE = """
+export LD_LIBRARY_PATH="$1${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" LC_ALL=C
+shift
+for name; do LD_TRACE_LOADED_OBJECTS=1 LD_PRELOAD=$name /bin/sh -c : 2>&1; done
+"""
+# ROCm's wheels have no version in a file's name, only in the name that the file gives itself.
+_IN_WHEELS = """
+python=$(command -v python3) && top=${python%/bin/*} || exit 0
+for name; do
+  for site in "$top"/lib/python3*/*-packages "$top"/local/lib/python3*/*-packages; do
+    for file in "$site"/nvidia/*/lib/$name "$site"/_rocm_sdk*/lib/$name "$site"/torch/lib/$name; do
+      [ -e "$file" ] && echo "$name $file" && continue 3
+    done
+    file=$site/torch/lib/${name%%.so*}.so
+    grep -qsF "$name" "$file" && echo "$name $file" && continue 2
+  done
+done
+"""
+_NOT_FOUND = re.compile(r"(\S+) => not found|([^\s/]+): version `(\S+)' not found")
+_UNLOADABLE = re.compile(r"object '(\S+)' from LD_PRELOAD cannot be preloaded \((.*?)\)")
+_ANY_CUDA_RUNTIME = "libcudart.so.[0-9][0-9]"
+
+
+def link_fabric_libraries(
+    folder: Path, entrance: ContainerEntry, needed: Sequence[str], bound: Sequence[str]
+) -> list[str]:
+    """Fill `folder/lib` with the fabric's libraries, and return what they still lack inside.
+
+    Of what they depend on, only what the image lacks is linked: the host's OpenSSL or zlib must not
+    replace the image's.
+    """
+    (links := folder / "lib").mkdir()
+    wanted = {*needed} & {*bound}
+    while True:
+        for name in wanted:
+            (links / name).symlink_to(f"{FABRIC_FOLDER}/{name}")
+        output = run_in_container(folder, entrance, _RESOLVE, str(links), *needed).stdout
+        lacking = {absent or old: version for absent, old, version in _NOT_FOUND.findall(output)}
+        wanted = {name for name in lacking.keys() & {*bound} if not (links / name).is_symlink()}
+        if not wanted:
+            break
+
+    # torch has loaded what its wheels hold before it opens a plugin.
+    runtimes = [
+        name for name in lacking if name.startswith(GPU_RUNTIME_LIBRARIES) and not lacking[name]
+    ]
+    in_wheels = _find_in_wheels(folder, entrance, [*runtimes, _ANY_CUDA_RUNTIME])
+    if _ANY_CUDA_RUNTIME in in_wheels and not (links / "libcudart.so").is_symlink():
+        # libfabric opens this name, which someone else's image may lack.
+        (links / "libcudart.so").symlink_to(in_wheels[_ANY_CUDA_RUNTIME])
+    broken = [
+        name if "cannot open" in why else f"a sound {name} ({why})"
+        for name, why in _UNLOADABLE.findall(output)
+    ]
+    return broken + sorted(
+        f"{name} with {version}" if version else name
+        for name, version in lacking.items()
+        if name not in in_wheels
+    )
+
+
+def _find_in_wheels(
+    folder: Path, entrance: ContainerEntry, names: Collection[str]
+) -> dict[str, str]:
+    lines = run_in_container(folder, entrance, _IN_WHEELS, *names).stdout.splitlines()
+    return dict(line.partition(" ")[::2] for line in lines)

@@ -1,0 +1,29 @@
+"""task.sh beside the agent's gate, under the shells that are /bin/sh on the known sites."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from ezpz.node import TASK_SCRIPT
+from ezpz.node.ranks import TaskGate
+
+
+@pytest.mark.parametrize("shell", [["sh"], ["bash", "--posix"]], ids=" ".join)
+@pytest.mark.parametrize("is_let_go", [True, False])
+def test_a_task_runs_its_rank_or_ends_with_the_agent(tmp_path, shell, is_let_go):
+    (folder := tmp_path / "runs/ID-0").mkdir(parents=True)
+    (folder / "rank").write_text("touch ran; exit 3")
+    argv = [*shell, TASK_SCRIPT, sys.executable, "TASK", "2", "60", tmp_path, "ID"]
+    task = subprocess.Popen(argv, env=os.environ | {"TASK": "1"})
+    try:
+        with TaskGate(folder) as tasks:
+            tasks.wait_for(1, threading.Event())
+            if is_let_go:
+                tasks.open_gate()
+                assert [tasks.reports.get(timeout=30) for _ in range(3)][-1] == ("exit", 1, 3)
+        assert task.wait(30) == 0 and (tmp_path / "ran").exists() == is_let_go
+    finally:
+        task.kill()
