@@ -6,4 +6,5 @@ _LONG_NAMES = ("debug", "small", "medium", "large", "xlarge", "xxlarge", "xxxlar
 
 
 def short_size_name(name: str) -> str:
+    """Return the short name of a model size, such as `s` for `small`."""
     return dict(zip(_LONG_NAMES, SIZE_NAMES, strict=True)).get(name, name)

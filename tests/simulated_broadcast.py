@@ -13,7 +13,7 @@ from ezpz.control.events import ClockTick, NodeConnected, NodeDisconnected, Node
 from ezpz.control.gathering import AgentRequest, ReplyGatherer
 from ezpz.control.messages import BROADCAST_SOURCE, BroadcastListening, BroadcastReceived, Heartbeat
 from ezpz.yeet import chunks
-from ezpz.yeet.meter import LOOK_SECONDS, RateMeter, StripeCount
+from ezpz.yeet.meter import SAMPLE_SECONDS, RateMeter, StripeCount
 from ezpz.yeet.routing import BroadcastRouter, BroadcastStatus
 from ezpz.yeet.tcp import SILENCE_SECONDS
 
@@ -106,8 +106,8 @@ class Broadcast:
                 self.happen(*agenda.popleft()[1:])
             self.flow()
             if self.now >= next_look:
-                next_look += LOOK_SECONDS
-                self.look(is_beat_due := self.now >= next_beat)
+                next_look += SAMPLE_SECONDS
+                self.sample(is_beat_due := self.now >= next_beat)
                 next_beat += 4 * is_beat_due
                 waiting -= self.finished.keys()
             self.tell(ClockTick(self.now))
@@ -163,7 +163,7 @@ class Broadcast:
     def local_speed(self):
         return self.down[0] / 2 * (1 if 0 in self.scenario.slow_down else LOOPBACK_SPEED)
 
-    def look(self, is_beat_due):
+    def sample(self, is_beat_due):
         held, waited = self.held.tolist(), self.waited.tolist()
         for node, meter in list(self.meters.items()):
             if min(held[node]) >= self.half:
@@ -172,7 +172,7 @@ class Broadcast:
                 self.tell(NodeMessage(node, BroadcastReceived(self.scenario.size)))
             elif node in self.routes:
                 counts = list(map(StripeCount, held[node], waited[node]))
-                if pace := meter.look(self.now, self.routes[node], counts):
+                if pace := meter.sample(self.now, self.routes[node], counts):
                     self.tell(NodeMessage(node, pace))
             if is_beat_due and node in self.meters:
                 self.tell(NodeMessage(node, Heartbeat(int(sum(held[node])))))

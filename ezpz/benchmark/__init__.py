@@ -1,4 +1,5 @@
-"""On the head node: `ezpz benchmark` launches the examples one after another, and compares them.
+"""`ezpz benchmark`: launches the bundled examples one after another, and compares them.
 
-`packages` and `plots` run where the ranks do. The rest runs on the host.
+`suite` lists the examples, `runner` launches them and `report` sums them up, on the head node.
+`packages` and `plots` are programs that are launched where the ranks run.
 """

@@ -10,6 +10,7 @@ from ezpz.cluster.rank_env import get_rank
 
 
 def main() -> None:
+    """Print the versions of Python and of the installed packages, as JSON."""
     versions = {"python": platform.python_version()}
     extras = {name for example in EXAMPLES.values() for name in example.packages}
     for name in (*RUNTIME_PACKAGES, *sorted(extras)):

@@ -14,6 +14,7 @@ _SPEEDS = {"dt": "seconds per step", "tflops": "TFLOPS per rank", "mfu": "MFU (%
 
 
 def draw_losses(runs: Mapping[str, ExampleMetrics]) -> Figure:
+    """Return a figure with each example's loss curve."""
     columns, rows = min(len(runs), _COLUMNS), -(-len(runs) // _COLUMNS)
     figure = Figure(figsize=(3 * columns, 2.4 * rows), layout="constrained")
     for place, (name, run) in enumerate(runs.items(), start=1):
@@ -24,6 +25,7 @@ def draw_losses(runs: Mapping[str, ExampleMetrics]) -> Figure:
 
 
 def draw_speeds(runs: Mapping[str, ExampleMetrics]) -> Figure:
+    """Return a figure with bars for each example's step time, TFLOPS and MFU."""
     values = {key: [run.typical(key) or 0 for run in runs.values()] for key in _SPEEDS}
     # MFU is 0 on a device whose peak is unknown.
     known = {key: bars for key, bars in values.items() if any(bars)}
@@ -39,6 +41,7 @@ def draw_speeds(runs: Mapping[str, ExampleMetrics]) -> Figure:
 
 
 def main(folder: Path, names: list[str]) -> None:
+    """Save the figures of these examples in the benchmark's folder."""
     runs = {name: ExampleMetrics(folder / name) for name in names}
     (folder / "plots").mkdir(exist_ok=True)
     draw_losses(runs).savefig(folder / "plots/loss.png", dpi=150)

@@ -1,4 +1,4 @@
-"""Writes a benchmark's timings.csv and report.md."""
+"""Reads the examples' results, and writes a benchmark's timings.csv and report.md."""
 
 import contextlib
 import csv
@@ -13,12 +13,16 @@ _WARMUP_FRACTION = 0.1
 
 
 class ExampleRun(NamedTuple):
+    """How one example ended, and how long it took."""
+
     name: str
     exit_code: int
     wall_seconds: float
 
 
 class ExampleMetrics:
+    """The metrics and the run information that one example left in its folder."""
+
     def __init__(self, folder: Path) -> None:
         self._rows: list[dict[str, Any]] = []
         self.info: dict[str, Any] = {}
@@ -30,11 +34,11 @@ class ExampleMetrics:
             self.info = read_json(folder / "run_info.json")
 
     def series(self, key: str) -> list[float]:
-        """Return each step's mean over the ranks."""
+        """Return a metric's value at each step, averaged over the ranks."""
         return [row.get(f"{key}/mean", row[key]) for row in self._rows if key in row]
 
     def typical(self, key: str) -> float | None:
-        """Return the median, without the first steps, which fill caches."""
+        """Return a metric's median, without the first steps, which fill caches."""
         values = self.series(key)
         return statistics.median(values[int(len(values) * _WARMUP_FRACTION) :]) if values else None
 
@@ -51,6 +55,7 @@ _EXPLANATION = (
 
 
 def write_timings(folder: Path, runs: Sequence[ExampleRun]) -> None:
+    """Write timings.csv, with each example's exit code and wall time."""
     with (folder / "timings.csv").open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows([ExampleRun._fields, *runs])
 
@@ -58,6 +63,7 @@ def write_timings(folder: Path, runs: Sequence[ExampleRun]) -> None:
 def write_report(
     folder: Path, runs: Sequence[ExampleRun], skipped: Mapping[str, str], env: Mapping[str, Any]
 ) -> Path:
+    """Write report.md, with a table of the examples and the plots, and return its path."""
     measured = {run.name: ExampleMetrics(folder / run.name) for run in runs}
     rows = [_row(run, measured[run.name]) for run in runs]
     devices = {m.info["Job"]["device"] for m in measured.values() if m.info}

@@ -13,14 +13,19 @@ from ezpz._version import __version__
 from ezpz.benchmark.report import ExampleMetrics, ExampleRun, write_report, write_timings
 from ezpz.benchmark.suite import RUNTIME_PACKAGES, BenchmarkExample
 from ezpz.cluster.hosts import compress_hostlist
+from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
-from ezpz.common.processes import ENDING_SIGNALS
+from ezpz.common.output import print_result, print_to_stderr
+from ezpz.common.processes import ENDING_SIGNALS, shell_status
 
 _LAUNCH = (sys.executable, "-P", "-m", "ezpz", "launch")
 
 
 class ExampleLauncher:
-    """`counts` says how many ranks to start, and `flags` everything else."""
+    """Runs `ezpz launch` as a child, so that one example's failure cannot end the benchmark.
+
+    `counts` are the flags that say how many ranks to start, and `flags` all others.
+    """
 
     def __init__(self, counts: Sequence[str], flags: Sequence[str]) -> None:
         self._counts, self._flags = counts, flags
@@ -29,6 +34,7 @@ class ExampleLauncher:
         """The signal that has asked the benchmark to end."""
 
     def pass_on_signals(self) -> None:
+        """Forward signals such as SIGTERM to the running launch from now on, and remember them."""
         for number in ENDING_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._pass_on)
@@ -39,9 +45,9 @@ class ExampleLauncher:
             self._child.send_signal(number)
 
     def ask(self, *words: str) -> dict[str, Any]:
-        """Return the JSON that a launch prints."""
+        """Run a launch, and return the JSON that it prints."""
         argv = [*_LAUNCH, *self._counts, *self._flags, *words]
-        result = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        result = run_command(argv)
         if result.returncode == 0:
             return dict(json.loads(result.stdout[result.stdout.find("{") :]))
         *details, last = result.stderr.splitlines() or [""]
@@ -49,10 +55,11 @@ class ExampleLauncher:
             error = EzpzError(last.removeprefix("ezpz: error: "))
             error.exit_status = result.returncode
             raise error
-        print(*details, last, sep="\n", file=sys.stderr)
+        print_to_stderr("\n".join([*details, last]))
         raise EzpzError("a trial launch failed, as shown above; rebuild the image if it is old")
 
     def run(self, module: str, arguments: Sequence[str], log: Path, one_rank: bool = False) -> int:
+        """Launch a Python module with its output in `log`, and return the exit status."""
         counts = ["-np", "1"] if one_rank else self._counts
         argv = [*_LAUNCH, *counts, *self._flags, "-m", module, *arguments]
         with log.open("wb") as output:
@@ -60,8 +67,7 @@ class ExampleLauncher:
             self._child = subprocess.Popen(
                 argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0
             )
-        status = self._child.wait()
-        status = 128 - status if status < 0 else status
+        status = shell_status(self._child.wait())
         if status - 128 in ENDING_SIGNALS:  # As from `ezpz kill`, which finds only the launch.
             self.signal = status - 128
         return status
@@ -71,6 +77,8 @@ ENV_FORMAT = 1
 
 
 class BenchmarkRequest(NamedTuple):
+    """What `ezpz benchmark` was asked to run: the examples, their size, and the folder."""
+
     examples: Sequence[BenchmarkExample]
     may_skip: bool
     """Whether an example whose packages are missing is left out, or is an error."""
@@ -82,7 +90,7 @@ class BenchmarkRequest(NamedTuple):
 def run_benchmark(
     chosen: BenchmarkRequest, launches: ExampleLauncher, say: Callable[[str], None]
 ) -> int:
-    """Return the exit status. The report is rewritten after each example, in case of a kill."""
+    """Run the examples, and return the exit status. The report is rewritten after each one."""
     folder, env = chosen.folder, _describe(chosen, launches)
     skipped = _skipped(chosen, env["packages"])
     (folder / "env.json").write_text(json.dumps(env, indent=2) + "\n")
@@ -111,7 +119,7 @@ def run_benchmark(
         if launches.run("ezpz.benchmark.plots", [str(folder), *plotted], log, one_rank=True):
             say(f"The plots failed; see {log}")
             has_failed = True
-    print(write_report(folder, runs, skipped, env))
+    print_result(write_report(folder, runs, skipped, env))
     return 128 + launches.signal if launches.signal else int(has_failed)
 
 

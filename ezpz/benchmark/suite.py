@@ -7,6 +7,8 @@ _HUGGING_FACE = ("accelerate", "transformers")
 
 
 class BenchmarkExample(NamedTuple):
+    """A bundled example, with the flags and packages that a benchmark of it needs."""
+
     name: str
     flags: str = ""
     packages: tuple[str, ...] = ()
@@ -15,6 +17,7 @@ class BenchmarkExample(NamedTuple):
     is_default: bool = True
 
     def arguments(self, size: str, hf_model: str | None) -> list[str]:
+        """Return the example's command-line arguments for a model size or a Hugging Face model."""
         words = self.flags.split() + (["--model", size] if self.has_sizes else [])
         return words + ([self.hf_model_flag, hf_model] if self.hf_model_flag and hf_model else [])
 

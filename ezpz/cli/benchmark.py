@@ -1,4 +1,4 @@
-"""`ezpz benchmark`."""
+"""The command `ezpz benchmark`."""
 
 import contextlib
 import time
@@ -95,4 +95,5 @@ def _words(given: dict[str, object]) -> list[str]:
 
 
 def add_to(app: typer.Typer) -> None:
+    """Add this file's command to the app."""
     app.command(epilog=EXAMPLE)(benchmark)

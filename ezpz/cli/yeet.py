@@ -1,5 +1,6 @@
-"""`ezpz yeet` and `ezpz tar-env`."""
+"""The commands `ezpz yeet` and `ezpz tar-env`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -72,21 +73,22 @@ def yeet(
 
     options = command.YeetOptions(
         *(dst, hostfile, launcher, via, verify, compress, follow_links),
-        *(min_success_nodes, min_success_fraction, dry_run, as_json, site),
+        *(min_success_nodes, min_success_fraction, dry_run, as_json, site, os.environ),
     )
     if status or clean:
-        command.look_at_caches(clean, options)
+        command.show_node_caches(clean, options)
     else:
-        command.send(source or src, options)
+        command.yeet_source(source or src, options)
 
 
 def tar_env() -> None:
     """Pack the active environment as ENV.tar.gz beside it, unless that is done already."""
     from ezpz.yeet import command
 
-    command.pack_environment()
+    command.pack_environment(os.environ)
 
 
 def add_to(app: typer.Typer) -> None:
+    """Add this file's commands to the app."""
     app.command(epilog=EXAMPLE)(yeet)
     app.command(epilog=TAR_ENV_EXAMPLE)(tar_env)

@@ -50,8 +50,7 @@ def has_crashed() -> bool:
     return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
 
 
-# MERGED from ezpz.cli.words
-
-
 class UsageError(EzpzError):
+    """The error for a command line that ezpz cannot accept. Its exit status is 2."""
+
     exit_status = 2

@@ -343,12 +343,11 @@ def _has_open_file(root: Path) -> bool:
     return False
 
 
-# MERGED from ezpz.node.container
-
 _NETWORK_FILE_SYSTEMS = ("lustre", "nfs", "gpfs", "dvs", "beegfs", "ceph", "cifs", "panfs", "weka")
 
 
 def is_on_network_filesystem(path: str, mounts: Path = Path("/proc/self/mounts")) -> bool:
+    """Whether a path lies on a shared file system, such as Lustre or NFS."""
     if not mounts.exists():
         return False
     real = Path(path).resolve()

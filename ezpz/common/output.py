@@ -88,19 +88,18 @@ def make_output_lenient() -> None:
             stream.reconfigure(encoding="utf-8" if is_ascii else None, errors=LENIENT_ERRORS)
 
 
-# MERGED from ezpz.launch.output.voice
-
-
 def format_log_line(text: str, level: str = "I") -> str:
+    """Return a message of a launch as a line with the time and a level: D, I, W or E."""
     return f"[{time.strftime('%Y-%m-%d %H:%M:%S')}][{level}][ezpz/launch] {escape_controls(text)}\n"
 
 
 def is_level_shown(level: str) -> bool:
-    """Details, of level D, are shown only on request. The logs always get them."""
+    """Whether messages of a level reach the terminal. D needs `EZPZ_LOG_LEVEL=DEBUG`."""
     return level != "D" or os.environ.get("EZPZ_LOG_LEVEL", "").strip().upper() in ("DEBUG", "10")
 
 
 def print_log_line(text: str, level: str = "I") -> None:
+    """Print a message of a launch on stderr, with the time and its level."""
     if not is_level_shown(level):
         return
     with contextlib.suppress(OSError):  # Ctrl-C may have ended a `| tee`.

@@ -1,4 +1,4 @@
-"""This machine's processes: finding them and their descendants, their signals, and their limits."""
+"""This machine's processes: finding them and their descendants, their signals, cores and limits."""
 
 import collections
 import contextlib
@@ -78,12 +78,11 @@ def ancestor_start_time(value: str) -> float | None:
     while any(word.endswith(f"={value}") for word in read_proc_list(pid, "environ")):
         eldest, process = pid, _look_up(pid)
         pid = process.parent if process else 0
-    with contextlib.suppress(OSError):
-        ticks = int(_read(eldest, "stat").rpartition(")")[2].split()[19])
-        return (
-            time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
-        )
-    return None
+    ticks = process_start_time(eldest)
+    if ticks is None:
+        return None
+    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return booted + int(ticks) / os.sysconf("SC_CLK_TCK")
 
 
 def session_members(leader: int) -> list[int]:
@@ -212,27 +211,22 @@ def unwind_on_signals() -> None:
             signal.signal(number, interrupt)
 
 
-# MERGED from ezpz.control.link
-
-
 def start_daemon_thread(work: Callable[..., object], *arguments: object) -> None:
+    """Call a function on a thread that does not keep the process from exiting."""
     threading.Thread(target=work, args=arguments, daemon=True).start()
 
-
-# MERGED from ezpz.node
 
 RUN_MARKER_VARIABLE = "EZPZ_NODE_RUN"
 """In the environment of all that a node's ranks start, with the name of the agent's folder."""
 
 
 def run_marker_entry(folder: Path) -> str:
+    """Return the `NAME=value` entry that marks the processes of the agent with this folder."""
     return f"{RUN_MARKER_VARIABLE}={folder.name}"
 
 
-# MERGED from ezpz.node.cores
-
-
 def own_cpus() -> list[int]:
+    """Return the numbers of the CPUs that this process may run on."""
     if not hasattr(os, "sched_getaffinity"):
         return list(range(os.cpu_count() or 1))
     return sorted(os.sched_getaffinity(0))
@@ -240,7 +234,7 @@ def own_cpus() -> list[int]:
 
 @contextlib.contextmanager
 def on_all_cores() -> Iterator[None]:
-    """What starts in this block, such as the image's file server, may use the whole node."""
+    """Lift the CPU binding for a block, so that processes started in it may use the whole node."""
     if not hasattr(os, "sched_setaffinity"):
         yield
         return
@@ -252,12 +246,9 @@ def on_all_cores() -> Iterator[None]:
         os.sched_setaffinity(0, own)
 
 
-# MERGED from ezpz.provenance.record
-
-
 def process_start_time(pid: int) -> str | None:
-    """Return what tells a live process from a later one with its number."""
+    """Return a live process's start time, which tells it from a later one with the same pid."""
     with contextlib.suppress(OSError):
-        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+        state, *fields = _read(pid, "stat").rpartition(")")[2].split()
         return None if state == "Z" else fields[18]
     return None

@@ -15,11 +15,13 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ezpz.cluster.modules import load_env_modules
-from ezpz.cluster.sites.schema import Site
 from ezpz.common.commands import find_program
 from ezpz.common.errors import EzpzError, did_you_mean
-from ezpz.engines.base import Engine
+
+# Every agent imports this package, and one with no container needs no engine.
+if TYPE_CHECKING:
+    from ezpz.cluster.sites.schema import Site
+    from ezpz.engines.base import Engine
 
 ENGINES = {
     "apptainer": "ezpz.engines.apptainer:Apptainer",
@@ -91,16 +93,15 @@ def find_unsquashfs() -> str:
     return program
 
 
-# MERGED from ezpz.launch.planning.prepare
-
-
 def find_site_engine(
     site: Site | None, wanted: str | None, gpu_vendor: str | None = None
 ) -> Engine:
-    """Find the engine, with the site's modules if it is not on PATH without them."""
+    """Return the engine that the user or the site names, loading the site's modules if need be."""
 
     def load_modules() -> None:
         if site and site.container.modules:
+            from ezpz.cluster.modules import load_env_modules
+
             os.environ.update(load_env_modules(site.container, os.environ))
 
     wanted = wanted or os.environ.get("EZPZ_ENGINE") or (site.container.engine if site else None)

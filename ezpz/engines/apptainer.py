@@ -137,7 +137,8 @@ class Apptainer(Engine):
     def push(self, image: "SifImage", target: str, transfer: RegistryTransfer) -> str:
         from ezpz.engines import apptainer_build
 
-        return f"{apptainer_build.push_sif(self, image, target, transfer.env)} has sha256:{image.sha256}"
+        address = apptainer_build.push_sif(self, image, target, transfer.env)
+        return f"{address} has sha256:{image.sha256}"
 
     def bundled(self, tool: str) -> str | None:
         folders = [self.bundle_dir, self.helper_dir, *os.get_exec_path(self.env), "/usr/sbin"]

@@ -78,7 +78,7 @@ class SandboxBuilder(ImageBuilder):
         self._env["PATH"] = f"{_name_it_singularity(engine, folder)}:{self._env['PATH']}"
 
     def reads_zstd(self) -> bool:
-        """Whether Apptainer can run an empty zstd image. Its helpers matter as well as its version."""
+        """Whether Apptainer can run a zstd image. It tries one, since its helpers matter too."""
         empty = self.folder / "empty"
         empty.mkdir()
         image = self.folder / "empty.sqfs"

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class Bind(NamedTuple):
-    """A bind mount: a path of the host, where it appears in the container, and options such as ro."""
+    """A bind mount: a host path, where it appears in the container, and options such as ro."""
 
     source: str
     inside: str = ""
@@ -49,7 +49,7 @@ class Bind(NamedTuple):
         return os.path.normpath(self.inside or Path(cwd, self.source))
 
     def mount_flag(self) -> str:
-        """Return the bind as a `--mount` flag. Its value is a row of CSV, so it can hold any path."""
+        """Return the bind as a `--mount` flag, whose CSV syntax can hold any path."""
         cells = ["type=bind", f"src={self.source}", f"dst={self.inside or self.source}"]
         if self.options == "ro":
             cells.append("ro=true")
@@ -285,7 +285,7 @@ class Engine(ABC):
     def open_builder(
         self, folder: Path, progress: "BuildProgress", site_flags: Sequence[str] = ()
     ) -> "ImageBuilder":
-        """Return a builder of images. `site_flags` are those that the site gives every container."""
+        """Return a builder of images. `site_flags` are what the site gives every container."""
 
     @abstractmethod
     def pull(self, store: "Store", source: str, tag: str, transfer: RegistryTransfer) -> "SifImage":

@@ -200,12 +200,12 @@ class OciEngine(Engine):
     def pull(self, store: "Store", source: str, tag: str, transfer: RegistryTransfer) -> "SifImage":
         from ezpz.engines import oci_build
 
-        return oci_build.pull_image(store, self, source, tag, transfer.scratch, transfer.progress)
+        return oci_build.pull_image(store, self, source, tag, transfer)
 
     def push(self, image: "SifImage", target: str, transfer: RegistryTransfer) -> str:
         from ezpz.engines import oci_build
 
-        return f"Pushed {oci_build.push_image(self, image, target, transfer.scratch, transfer.progress)}"
+        return f"Pushed {oci_build.push_image(self, image, target, transfer)}"
 
 
 def _limit(name: str, is_raised: bool = False) -> str:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import work_folder
 from ezpz.engines import find_unsquashfs
+from ezpz.engines.base import RegistryTransfer
 from ezpz.engines.oci_clients import BuildContainer
 from ezpz.images.bases import REGISTRY_REMEDY, BaseImage
 from ezpz.images.builder import RECIPE_COMMAND, ImageBuilder
@@ -189,14 +190,12 @@ def _plain_name(reference: str, engine: OciEngine) -> str:
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
 
 
-def push_image(
-    engine: OciEngine, image: SifImage, target: str, scratch: Path, progress: BuildProgress
-) -> str:
+def push_image(engine: OciEngine, image: SifImage, target: str, transfer: RegistryTransfer) -> str:
     """Push one of the store's images to a registry as a Docker image, and return its address."""
     name = _plain_name(target, engine)
     with (
-        work_folder("builds", parent=scratch) as folder,
-        CommitBuilder(folder, engine, progress) as builder,
+        work_folder("builds", parent=transfer.scratch) as folder,
+        CommitBuilder(folder, engine, transfer.progress) as builder,
     ):
         builder.open_image(image)
         with builder.step(f"Pushing {name}"):
@@ -205,13 +204,13 @@ def push_image(
 
 
 def pull_image(
-    store: Store, engine: OciEngine, source: str, tag: str, scratch: Path, progress: BuildProgress
+    store: Store, engine: OciEngine, source: str, tag: str, transfer: RegistryTransfer
 ) -> SifImage:
     """Pull a Docker image that ezpz built from a registry, and store it as a SIF."""
     name = _plain_name(source, engine)
     with (
-        work_folder("builds", parent=scratch) as folder,
-        CommitBuilder(folder, engine, progress) as builder,
+        work_folder("builds", parent=transfer.scratch) as folder,
+        CommitBuilder(folder, engine, transfer.progress) as builder,
     ):
         with builder.step(f"Pulling {name}"):
             builder.client.pull(name, _REMEDY)

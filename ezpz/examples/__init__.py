@@ -1,4 +1,7 @@
-"""In the ranks: training scripts to run (`python3 -m ezpz.examples.NAME`) and to copy."""
+"""Training scripts to run, as `python3 -m ezpz.examples.NAME`, and to copy.
+
+Each shows one use of the runtime. `common` has the flags, data and loop helpers that they share.
+"""
 
 import os
 from pathlib import Path

@@ -10,24 +10,16 @@ from typing import Any
 import torch
 
 import ezpz
+from ezpz.examples.common import training
 from ezpz.examples.common.flags import ExampleParser, non_negative_float, positive_int
 from ezpz.examples.common.language_models import add_llama_flags, load_text, make_llama
 from ezpz.examples.common.pretrained import require_packages
-from ezpz.examples.common.training import (
-    StepBatchSampler,
-    evaluate,
-    finish_run,
-    open_history,
-    run_example,
-    speed_metrics,
-    synchronized_time,
-    token_loss,
-)
 
 logger = ezpz.get_logger(__name__)
 
 
 def parse_arguments() -> argparse.Namespace:
+    """Parse this example's flags."""
     parser = ExampleParser("deepspeed", __doc__)
     add_llama_flags(parser)
     parser.add("--stage", type=int, choices=range(4), default=2, help="of ZeRO")
@@ -44,7 +36,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def make_config(args: argparse.Namespace, steps: int, outdir: Path) -> dict[str, Any]:
-    """Only Hugging Face's Trainer fills in the default "auto", so each of those gets a number."""
+    """Return DeepSpeed's configuration, with numbers for "auto", which only Trainer fills in."""
     dtype = ezpz.TORCH_DTYPES_MAP[args.dtype]
     rates = {"warmup_max_lr": args.lr, "warmup_num_steps": 10, "total_num_steps": max(steps, 11)}
     return ezpz.get_deepspeed_config_json(
@@ -64,6 +56,7 @@ def make_config(args: argparse.Namespace, steps: int, outdir: Path) -> dict[str,
 
 
 def main() -> None:
+    """Train the model with DeepSpeed, and report its held-out loss."""
     args = parse_arguments()
     require_packages("deepspeed", "deepspeed")
     import deepspeed
@@ -72,32 +65,38 @@ def main() -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     ezpz.setup_torch()
     train, held_out, vocabulary = load_text(args)
-    batches = StepBatchSampler(train, args.batch_size, args.seed)
+    batches = training.StepBatchSampler(train, args.batch_size, args.seed)
     steps = args.train_iters or (args.epochs or 5) * batches.per_epoch
 
     model = make_llama(args, vocabulary).to(ezpz.get_torch_device_type())
     flops = ezpz.try_estimate(model, (args.batch_size, args.seq_len))
-    history, outdir = open_history("deepspeed", args.outdir, vars(args))
+    history, outdir = training.open_history("deepspeed", args.outdir, vars(args))
     engine, *_ = deepspeed.initialize(
         model=model, model_parameters=model.parameters(), config=make_config(args, steps, outdir)
     )
 
     for step, (tokens, targets) in batches.between(0, steps):
-        started = synchronized_time()
-        loss = token_loss(engine(tokens), targets).mean()
+        started = training.synchronized_time()
+        loss = training.token_loss(engine(tokens), targets).mean()
         engine.backward(loss)
         engine.step()
         line = history.update(
-            {"iter": step, "loss": loss, **speed_metrics(flops, synchronized_time() - started)}
+            {
+                "iter": step,
+                "loss": loss,
+                **training.speed_metrics(flops, training.synchronized_time() - started),
+            }
         )
         if step % 10 == 0:
             logger.info(line)
 
     engine.eval()
     # The engine has cast the weights, so it needs no autocast.
-    held_out_loss = evaluate(engine, held_out, token_loss, args.batch_size, "fp32")
-    finish_run(history, outdir, {"held_out_loss": held_out_loss})
+    held_out_loss = training.evaluate(
+        engine, held_out, training.token_loss, args.batch_size, "fp32"
+    )
+    training.finish_run(history, outdir, {"held_out_loss": held_out_loss})
 
 
 if __name__ == "__main__":
-    run_example(main)
+    training.run_example(main)

@@ -13,16 +13,9 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 import ezpz
+from ezpz.examples.common import training
 from ezpz.examples.common.flags import ExampleParser, autocast, non_negative_float, positive_int
 from ezpz.examples.common.text import OPTICKS, add_text_flags, documents_from_flags
-from ezpz.examples.common.training import (
-    StepBatchSampler,
-    finish_run,
-    open_history,
-    run_example,
-    speed_metrics,
-    synchronized_time,
-)
 from ezpz.models.encoders import Denoiser
 
 logger = ezpz.get_logger(__name__)
@@ -32,6 +25,7 @@ MOST_WORDS = 10_000
 
 
 def parse_arguments() -> argparse.Namespace:
+    """Parse this example's flags."""
     parser = ExampleParser("diffusion", __doc__)
     add_text_flags(parser, "--hf-dataset")
     parser.add("--train-steps", type=positive_int, default=400, variable="TRAIN_STEPS")
@@ -82,6 +76,7 @@ def encode(documents: Iterable[str], length: int) -> tuple[torch.Tensor, list[st
 
 
 def denoising_loss(model: torch.nn.Module, words: torch.Tensor, timesteps: int) -> torch.Tensor:
+    """Hide a random share of the words, and return the loss of guessing them."""
     level = torch.randint(1, timesteps + 1, (len(words),), device=words.device)
     hidden = torch.rand(words.shape, device=words.device) < level[:, None] / timesteps
     logits = model(words.masked_fill(hidden, HIDDEN), level)
@@ -91,6 +86,7 @@ def denoising_loss(model: torch.nn.Module, words: torch.Tensor, timesteps: int) 
 
 @torch.no_grad()
 def sample(model: torch.nn.Module, args: argparse.Namespace) -> torch.Tensor:
+    """Generate text by revealing hidden words, one noise level at a time."""
     device = ezpz.get_torch_device_type()
     words = torch.full((args.samples, args.seq_len), HIDDEN, device=device)
     for level in range(args.timesteps, 0, -1):
@@ -103,13 +99,14 @@ def sample(model: torch.nn.Module, args: argparse.Namespace) -> torch.Tensor:
 
 
 def main() -> None:
+    """Train the denoiser, and print its samples."""
     args = parse_arguments()
     rank = ezpz.setup_torch()
     ezpz.seed_everything(args.seed + rank)  # Each rank draws its own noise.
     device = ezpz.get_torch_device_type()
     documents = documents_from_flags(args, default=OPTICKS.with_name("sentences.txt"))
     table, vocabulary = encode(documents, args.seq_len)
-    batches = StepBatchSampler(TensorDataset(table), args.batch_size, args.seed)
+    batches = training.StepBatchSampler(TensorDataset(table), args.batch_size, args.seed)
 
     model: torch.nn.Module = Denoiser(
         len(vocabulary), args.seq_len, args.timesteps, args.hidden, args.n_layers, args.n_heads
@@ -124,19 +121,19 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.train_steps)
 
-    history, outdir = open_history("diffusion", args.outdir, vars(args))
+    history, outdir = training.open_history("diffusion", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:
         for step, (words,) in batches.between(0, args.train_steps):
-            started = synchronized_time()
+            started = training.synchronized_time()
             with autocast(args.dtype):
                 loss = denoising_loss(model, words, args.timesteps)
             loss.backward()
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-            seconds = synchronized_time() - started
+            seconds = training.synchronized_time() - started
             line = history.update(
-                {"iter": step, "loss": loss, **speed_metrics(counter.total, seconds)}
+                {"iter": step, "loss": loss, **training.speed_metrics(counter.total, seconds)}
             )
             if step % 20 == 0:
                 logger.info(line)
@@ -147,8 +144,8 @@ def main() -> None:
     with autocast(args.dtype):
         for row in sample(model, args).tolist():
             logger.info("sample: %s", " ".join(vocabulary[word] for word in row if word != PADDING))
-    finish_run(history, outdir, {"last_loss": ezpz.all_reduce(loss.item(), "mean")})
+    training.finish_run(history, outdir, {"last_loss": ezpz.all_reduce(loss.item(), "mean")})
 
 
 if __name__ == "__main__":
-    run_example(main)
+    training.run_example(main)

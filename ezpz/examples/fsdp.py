@@ -7,24 +7,16 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.nn.functional import cross_entropy
 
 import ezpz
+from ezpz.examples.common import training
 from ezpz.examples.common.flags import ExampleParser, autocast, non_negative_float, positive_int
 from ezpz.examples.common.images import add_image_flags, load_images
-from ezpz.examples.common.training import (
-    StepBatchSampler,
-    evaluate,
-    finish_run,
-    is_correct,
-    open_history,
-    run_example,
-    speed_metrics,
-    synchronized_time,
-)
 from ezpz.models.convnet import make_convnet
 
 logger = ezpz.get_logger(__name__)
 
 
 def parse_arguments() -> argparse.Namespace:
+    """Parse this example's flags."""
     parser = ExampleParser("fsdp", __doc__)
     add_image_flags(parser)
     parser.add("--num-workers", type=positive_int, help="processes that read pictures, per rank")
@@ -54,10 +46,11 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> None:
+    """Train the classifier, and report its held-out accuracy."""
     args = parse_arguments()
     rank = ezpz.setup_torch(seed=args.seed)
     data = load_images(args)
-    batches = StepBatchSampler(
+    batches = training.StepBatchSampler(
         data.train, args.batch_size, args.seed, workers=args.num_workers or 0
     )
 
@@ -71,10 +64,10 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, args.gamma)
 
-    history, outdir = open_history("fsdp", args.outdir, vars(args))
+    history, outdir = training.open_history("fsdp", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:
         for step, (images, labels) in batches.between(0, args.epochs * batches.per_epoch):
-            started = synchronized_time()
+            started = training.synchronized_time()
             with autocast(args.dtype):
                 loss = cross_entropy(model(images), labels)
             loss.backward()
@@ -83,11 +76,13 @@ def main() -> None:
             metrics = {
                 "iter": step,
                 "loss": loss,
-                **speed_metrics(flops, synchronized_time() - started),
+                **training.speed_metrics(flops, training.synchronized_time() - started),
             }
             if ends_epoch := (step + 1) % batches.per_epoch == 0:
                 schedule.step()
-                accuracy = evaluate(model, data.held_out, is_correct, args.batch_size, args.dtype)
+                accuracy = training.evaluate(
+                    model, data.held_out, training.is_correct, args.batch_size, args.dtype
+                )
                 metrics["held_out_accuracy"] = accuracy
             line = history.update(metrics)
             if ends_epoch or step % 10 == 0:
@@ -101,8 +96,8 @@ def main() -> None:
         weights = get_model_state_dict(model, options=whole)
         if rank == 0:
             torch.save(weights, outdir / "model.pt")
-    finish_run(history, outdir, {"held_out_accuracy": accuracy})
+    training.finish_run(history, outdir, {"held_out_accuracy": accuracy})
 
 
 if __name__ == "__main__":
-    run_example(main)
+    training.run_example(main)

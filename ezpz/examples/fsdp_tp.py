@@ -14,18 +14,9 @@ from torch.distributed.tensor.parallel import (
 )
 
 import ezpz
+from ezpz.examples.common import training
 from ezpz.examples.common.flags import ExampleParser, autocast, non_negative_float, positive_int
 from ezpz.examples.common.language_models import add_llama_flags, load_text, make_llama
-from ezpz.examples.common.training import (
-    StepBatchSampler,
-    evaluate,
-    finish_run,
-    open_history,
-    run_example,
-    speed_metrics,
-    synchronized_time,
-    token_loss,
-)
 from ezpz.models.llama import Llama
 from ezpz.models.lora import add_adapters, start_as_identity
 
@@ -35,6 +26,7 @@ ADAPTED_LAYERS = ("query", "key", "value")
 
 
 def parse_arguments() -> argparse.Namespace:
+    """Parse this example's flags."""
     parser = ExampleParser("fsdp_tp", __doc__)
     add_llama_flags(parser)
     parser.add(
@@ -66,6 +58,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def make_mesh(args: argparse.Namespace) -> DeviceMesh:
+    """Return the device mesh with the data- and tensor-parallel sizes that the flags give."""
     ranks = ezpz.get_world_size()
     tp = args.tp or (1 if ranks % (2 * args.dp_replicate * abs(args.dp_shard or 1)) else 2)
     shard = max(1, ranks // (tp * args.dp_replicate)) if args.dp_shard == -1 else args.dp_shard
@@ -84,7 +77,7 @@ def make_mesh(args: argparse.Namespace) -> DeviceMesh:
 
 
 def split_layers(model: Llama, mesh: DeviceMesh, has_adapters: bool) -> None:
-    """Split by columns and then by rows, so that a rank computes its own heads and hidden units."""
+    """Apply tensor parallelism, so that each rank computes its own heads and hidden units."""
     # Not the embedding: a compiled block mishandles an input whose all-reduce is still pending.
     plan: dict[str, ParallelStyle] = {
         "blocks.*.attention.out": RowwiseParallel(),
@@ -102,7 +95,7 @@ def split_layers(model: Llama, mesh: DeviceMesh, has_adapters: bool) -> None:
 
 
 def compile_blocks(model: Llama, mode: str | None) -> None:
-    """One block at a time, so that all share one compilation."""
+    """Compile the model's blocks one by one, so that they share one compilation."""
     for block in model.blocks:
         block.compile(mode=mode)
     # Without gradients, CUDA graphs would take each block for a new step, and overwrite the last
@@ -111,12 +104,13 @@ def compile_blocks(model: Llama, mode: str | None) -> None:
 
 
 def main() -> None:
+    """Train the model, resuming from a checkpoint if there is one."""
     args = parse_arguments()
     ezpz.setup_torch()
     mesh = make_mesh(args)
     tp = mesh["tp"].size()
     train, held_out, vocabulary = load_text(args)
-    batches = StepBatchSampler(train, args.batch_size, args.seed, tp)
+    batches = training.StepBatchSampler(train, args.batch_size, args.seed, tp)
     steps = args.train_iters or (args.epochs or 5) * batches.per_epoch
 
     with torch.device("meta"):  # No rank ever holds the whole model.
@@ -146,12 +140,12 @@ def main() -> None:
     done = 0
     if args.ckpt_dir and not args.no_resume:
         done = ezpz.load_checkpoint(args.ckpt_dir, model, optimizer, schedule=schedule)
-    history, outdir = open_history("fsdp_tp", args.outdir, vars(args))
+    history, outdir = training.open_history("fsdp_tp", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:
         for step, (tokens, targets) in batches.between(done, steps):
-            started = synchronized_time()
+            started = training.synchronized_time()
             with autocast(args.dtype):
-                loss = token_loss(model(tokens), targets).mean()
+                loss = training.token_loss(model(tokens), targets).mean()
             loss.backward()
             optimizer.step()
             schedule.step()
@@ -159,7 +153,7 @@ def main() -> None:
             metrics = {
                 "iter": step,
                 "loss": loss,
-                **speed_metrics(flops, synchronized_time() - started),
+                **training.speed_metrics(flops, training.synchronized_time() - started),
             }
             line = history.update(metrics, step=step)  # So trackers see a step that is repeated.
             if step % 10 == 0:
@@ -186,11 +180,11 @@ def main() -> None:
     ezpz.wait_for_checkpoint()
     result: dict[str, float] = {"steps": done}
     if done >= steps:  # After a signal there may be no time for it.
-        result["held_out_loss"] = evaluate(
-            model, held_out, token_loss, args.batch_size, args.dtype, tp
+        result["held_out_loss"] = training.evaluate(
+            model, held_out, training.token_loss, args.batch_size, args.dtype, tp
         )
-    finish_run(history, outdir, result)
+    training.finish_run(history, outdir, result)
 
 
 if __name__ == "__main__":
-    run_example(main)
+    training.run_example(main)

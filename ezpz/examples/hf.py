@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import ezpz
+from ezpz.examples.common import training
 from ezpz.examples.common.flags import ExampleParser, non_negative_float, positive_int
 from ezpz.examples.common.language_models import add_finetuning_flags, load_sequences
 from ezpz.examples.common.pretrained import (
@@ -17,13 +18,6 @@ from ezpz.examples.common.pretrained import (
     load_tokenizer,
     require_packages,
 )
-from ezpz.examples.common.training import (
-    finish_run,
-    open_history,
-    run_example,
-    speed_metrics,
-    synchronized_time,
-)
 
 logger = ezpz.get_logger(__name__)
 
@@ -31,6 +25,7 @@ PRECISIONS = {torch.float32: "no", torch.bfloat16: "bf16", torch.float16: "fp16"
 
 
 def parse_arguments() -> argparse.Namespace:
+    """Parse this example's flags."""
     parser = ExampleParser("hf", __doc__)
     add_finetuning_flags(parser.add)
     # The part of TrainingArguments that this loop follows.
@@ -59,6 +54,7 @@ def parse_arguments() -> argparse.Namespace:
 
 @torch.no_grad()
 def held_out_loss(model: Any, loader: DataLoader[Any], accelerator: Any) -> float:
+    """Return the model's mean loss on the held-out data of all ranks."""
     model.eval()
     losses = []
     for (tokens,) in loader:
@@ -70,6 +66,7 @@ def held_out_loss(model: Any, loader: DataLoader[Any], accelerator: Any) -> floa
 
 
 def main() -> None:
+    """Fine-tune the model with Accelerate, and report its held-out loss."""
     args = parse_arguments()
     require_packages("hf", "accelerate", "transformers")
     from accelerate import Accelerator
@@ -106,10 +103,10 @@ def main() -> None:
     )
     batches = (tokens for _ in range(steps * accumulated) for (tokens,) in loader)
 
-    history, outdir = open_history("hf", args.outdir, vars(args), backends=args.report_to)
+    history, outdir = training.open_history("hf", args.outdir, vars(args), backends=args.report_to)
     result = {"held_out_loss_before": held_out_loss(model, held_out_loader, accelerator)}
     for step in range(steps):
-        started, loss, flops = synchronized_time(), 0, 0
+        started, loss, flops = training.synchronized_time(), 0, 0
         for remaining in reversed(range(accumulated)):
             tokens = next(batches)
             with accelerator.no_sync(model) if remaining else contextlib.nullcontext():
@@ -123,7 +120,11 @@ def main() -> None:
         schedule.step()
         optimizer.zero_grad()
         line = history.update(
-            {"iter": step, "loss": loss, **speed_metrics(flops, synchronized_time() - started)}
+            {
+                "iter": step,
+                "loss": loss,
+                **training.speed_metrics(flops, training.synchronized_time() - started),
+            }
         )
         if step % args.logging_steps == 0:
             logger.info(line)
@@ -136,8 +137,8 @@ def main() -> None:
         model.config.use_cache = True
         model.save_pretrained(outdir / "model", state_dict=weights)
         tokenizer.save_pretrained(outdir / "model")
-    finish_run(history, outdir, result)
+    training.finish_run(history, outdir, result)
 
 
 if __name__ == "__main__":
-    run_example(main)
+    training.run_example(main)

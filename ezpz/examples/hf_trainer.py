@@ -23,7 +23,7 @@ logger = ezpz.get_logger(__name__)
 
 
 def parse_arguments() -> Any:
-    """Return the TrainingArguments, and the other flags."""
+    """Parse Trainer's `TrainingArguments` and this example's own flags, and return both."""
     from transformers import HfArgumentParser, TrainingArguments
 
     kinds: Any = [TrainingArguments]
@@ -49,6 +49,7 @@ def parse_arguments() -> Any:
 
 
 def make_recorder(history: ezpz.History, flops: int) -> Any:
+    """Return a Trainer callback that records each step's loss and speed in `history`."""
     from transformers import TrainerCallback
 
     class Recorder(TrainerCallback):  # type: ignore[misc]
@@ -71,6 +72,7 @@ def make_recorder(history: ezpz.History, flops: int) -> Any:
 
 
 def main() -> None:
+    """Fine-tune the model with Trainer, and report its held-out loss."""
     require_packages("hf", "accelerate", "transformers")
     from transformers import PrinterCallback, Trainer, default_data_collator
 

@@ -12,6 +12,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import ezpz
+from ezpz.examples.common import training
 from ezpz.examples.common.flags import ExampleParser, positive_int
 from ezpz.examples.common.pretrained import (
     DEFAULT_MODEL,
@@ -20,18 +21,13 @@ from ezpz.examples.common.pretrained import (
     load_tokenizer,
 )
 from ezpz.examples.common.text import add_text_flags, documents_from_flags
-from ezpz.examples.common.training import (
-    finish_run,
-    open_history,
-    run_example,
-    speed_metrics,
-    synchronized_time,
-)
 
 logger = ezpz.get_logger(__name__)
 
 
 class Prediction(NamedTuple):
+    """The model's output for one batch of prompts."""
+
     tokens: torch.Tensor
     losses: torch.Tensor
     counts: torch.Tensor
@@ -39,6 +35,7 @@ class Prediction(NamedTuple):
 
 
 def parse_arguments() -> argparse.Namespace:
+    """Parse this example's flags."""
     parser = ExampleParser("inference", __doc__)
     add_text_flags(parser)
     parser.add("--mode", choices=("generate", "eval", "benchmark"), default="generate")
@@ -64,6 +61,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def load_prompts(args: argparse.Namespace, tokenizer: Any) -> list[list[int]]:
+    """Return the tokens of the prompts that the flags ask for."""
     if args.mode == "benchmark":
         shape = (args.max_samples, args.max_input_tokens)
         return torch.randint(len(tokenizer), shape, generator=torch.manual_seed(0)).tolist()
@@ -78,6 +76,7 @@ def load_prompts(args: argparse.Namespace, tokenizer: Any) -> list[list[int]]:
 
 @torch.no_grad()
 def predict(model: Any, batch: Any, args: argparse.Namespace) -> Prediction:
+    """Run the model on one batch of prompts, to score them or to generate text."""
     if args.mode == "eval":
         logits, tokens = model(**batch).logits[:, :-1], batch.input_ids[:, 1:]
         counts = batch.attention_mask[:, 1:].bool()
@@ -100,6 +99,7 @@ def predict(model: Any, batch: Any, args: argparse.Namespace) -> Prediction:
 
 
 def main() -> None:
+    """Run the model over this rank's share of the prompts, and report its speed."""
     args = parse_arguments()
     rank, ranks = ezpz.setup_torch(), ezpz.get_world_size()
     tokenizer = load_tokenizer(args.model)
@@ -111,7 +111,7 @@ def main() -> None:
     model.generation_config.pad_token_id = tokenizer.pad_token_id
     check_length(model, args.max_input_tokens + args.max_new_tokens, "--max-input-tokens")
 
-    history, outdir = open_history("inference", args.outdir, vars(args))
+    history, outdir = training.open_history("inference", args.outdir, vars(args))
     if (outdir / f"predictions-rank{ranks}.jsonl").exists():
         raise ezpz.EzpzError(f"{outdir} has predictions from more ranks; choose another --outdir")
     flops_per_token = 2.0 * model.num_parameters()
@@ -124,9 +124,9 @@ def main() -> None:
                 history.update({"iter": step})  # Every rank must make every update.
                 continue
             batch = tokenizer.pad({"input_ids": own}, return_tensors="pt").to(model.device)
-            started = synchronized_time()
+            started = training.synchronized_time()
             tokens, losses, counts = predict(model, batch, args)
-            seconds = synchronized_time() - started
+            seconds = training.synchronized_time() - started
 
             processed = batch.input_ids.numel() + (
                 tokens[:, 1:].numel() if args.max_new_tokens else 0
@@ -145,7 +145,9 @@ def main() -> None:
                 "tokens_per_second": size / seconds,
             }
             logger.info(
-                history.update(metrics | speed_metrics(flops_per_token * processed, seconds))
+                history.update(
+                    metrics | training.speed_metrics(flops_per_token * processed, seconds)
+                )
             )
 
             for row, prompt in enumerate(own):
@@ -156,8 +158,8 @@ def main() -> None:
                 print(json.dumps(record), file=predictions, flush=True)
 
     mean_loss = ezpz.all_reduce(total_loss) / max(1, ezpz.all_reduce(total_tokens))
-    finish_run(history, outdir, {"samples": len(prompts), "mean_loss": mean_loss})
+    training.finish_run(history, outdir, {"samples": len(prompts), "mean_loss": mean_loss})
 
 
 if __name__ == "__main__":
-    run_example(main)
+    training.run_example(main)

@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import mse_loss
 
 import ezpz
+from ezpz.examples.common import training
 from ezpz.examples.common.flags import (
     ExampleParser,
     autocast,
@@ -14,19 +15,13 @@ from ezpz.examples.common.flags import (
     positive_int,
     positive_ints,
 )
-from ezpz.examples.common.training import (
-    finish_run,
-    open_history,
-    run_example,
-    speed_metrics,
-    synchronized_time,
-)
 from ezpz.models.minimal import SequentialLinearNet
 
 logger = ezpz.get_logger(__name__)
 
 
 def parse_arguments() -> argparse.Namespace:
+    """Parse this example's flags."""
     parser = ExampleParser("minimal", __doc__)
     sizes = "256,512,1024,2048,1024,512,256,128"
     parser.add("--data-file", variable="DATA_FILE", help="a .npy table; default: random rows")
@@ -56,6 +51,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def load_rows(file: str | None, width: int | None) -> torch.Tensor:
+    """Return the training data from a file, or random rows if there is none."""
     if not file:
         # Mixtures of a few factors, so that there is something to find.
         return torch.randn(8192, 8) @ torch.randn(8, width or 128) / 8**0.5
@@ -69,6 +65,7 @@ def load_rows(file: str | None, width: int | None) -> torch.Tensor:
 
 
 def main() -> None:
+    """Train the network to rebuild its input."""
     args = parse_arguments()
     rank = ezpz.setup_torch()
     device = ezpz.get_torch_device_type()
@@ -82,30 +79,37 @@ def main() -> None:
     model = ezpz.wrap_model(model, use_fsdp=False)
     optimizer = torch.optim.Adam(model.parameters(), lr=args.lr)
 
-    history, outdir = open_history(
+    history, outdir = training.open_history(
         "minimal", args.outdir, vars(args), project_name=args.project_name
     )
     ezpz.seed_everything(args.seed + 1 + rank)  # Each rank draws its own batches.
     for step in range(args.train_iters):
         batch = rows[torch.randint(len(rows), (args.batch_size,), device=device)]
-        started = synchronized_time()
+        started = training.synchronized_time()
         with autocast(args.dtype):
             loss = mse_loss(model(batch), batch[:, columns])
-        forward_done = synchronized_time()
+        forward_done = training.synchronized_time()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        done = synchronized_time()
+        done = training.synchronized_time()
         if step % args.log_freq == 0:
             times = {"dtf": forward_done - started, "dtb": done - forward_done}
             line = history.update(
-                {"iter": step, "loss": loss, **times, **speed_metrics(flops, done - started)}
+                {
+                    "iter": step,
+                    "loss": loss,
+                    **times,
+                    **training.speed_metrics(flops, done - started),
+                }
             )
             if step % args.print_freq == 0:
                 logger.info(line)
 
-    finish_run(history, outdir, {"last_loss": ezpz.all_reduce(loss.item(), "mean")}, args.warmup)
+    training.finish_run(
+        history, outdir, {"last_loss": ezpz.all_reduce(loss.item(), "mean")}, args.warmup
+    )
 
 
 if __name__ == "__main__":
-    run_example(main)
+    training.run_example(main)

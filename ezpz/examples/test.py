@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import default_collate
 
 import ezpz
+from ezpz.examples.common import training
 from ezpz.examples.common.flags import (
     ExampleParser,
     autocast,
@@ -22,20 +23,13 @@ from ezpz.examples.common.flags import (
     positive_ints,
 )
 from ezpz.examples.common.images import add_image_flags, load_images
-from ezpz.examples.common.training import (
-    evaluate,
-    is_correct,
-    open_history,
-    run_example,
-    speed_metrics,
-    synchronized_time,
-)
 from ezpz.models.minimal import SequentialLinearNet
 
 logger = ezpz.get_logger(__name__)
 
 
 def parse_arguments() -> argparse.Namespace:
+    """Parse this example's flags."""
     parser = ExampleParser("test", __doc__)
     add_image_flags(parser)
     parser.add("--train-iters", type=positive_int, default=200)
@@ -84,6 +78,7 @@ def check_parallel_groups(args: argparse.Namespace) -> None:
 
 
 def ranks_unlike_the_first(model: torch.nn.Module) -> list[int]:
+    """Return the ranks whose weights differ from rank 0's."""
     weights = torch.nn.utils.parameters_to_vector(model.parameters())
     digests = [""] * ezpz.get_world_size()
     dist.all_gather_object(digests, hashlib.sha256(ezpz.grab_tensor(weights)).hexdigest())
@@ -91,6 +86,7 @@ def ranks_unlike_the_first(model: torch.nn.Module) -> list[int]:
 
 
 def main() -> None:
+    """Train the classifier, and fail unless it learns and all ranks agree."""
     args = parse_arguments()
     # Each rank gets its own seed, and so its own batches.
     rank = ezpz.setup_torch(seed=1)
@@ -110,38 +106,44 @@ def main() -> None:
         check_parallel_groups(args)
 
     statistics = False if args.no_distributed_history else None
-    history, outdir = open_history("test", args.outdir, vars(args), distributed_history=statistics)
+    history, outdir = training.open_history(
+        "test", args.outdir, vars(args), distributed_history=statistics
+    )
     with ezpz.profiling_context_from_args(args, outdir) as profiler:
         for step in range(args.train_iters):
             drawn = torch.randint(len(data.train), (args.batch_size,)).tolist()
             images, labels = (t.to(device) for t in default_collate([data.train[n] for n in drawn]))
             noisy = (images + 0.2 * torch.randn_like(images)).flatten(1)
-            started = synchronized_time()
+            started = training.synchronized_time()
             with autocast(args.dtype):
                 logits = model(noisy)
                 loss = cross_entropy(logits, labels)
-            forward_done = synchronized_time()
+            forward_done = training.synchronized_time()
             loss.backward()
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-            done = synchronized_time()
+            done = training.synchronized_time()
             if step % args.log_freq == 0:
                 metrics = {
                     "iter": step,
                     "loss": loss,
-                    "accuracy": is_correct(logits, labels).float().mean(),
+                    "accuracy": training.is_correct(logits, labels).float().mean(),
                     "dtf": forward_done - started,
                     "dtb": done - forward_done,
                 }
-                summary = history.update(metrics | speed_metrics(flops, done - started))
+                summary = history.update(metrics | training.speed_metrics(flops, done - started))
                 if step % args.print_freq == 0:
                     logger.info(summary)
             if profiler:
                 profiler.step()
 
-    accuracy = evaluate(
-        lambda images: model(images.flatten(1)), data.held_out, is_correct, args.batch_size, "fp32"
+    accuracy = training.evaluate(
+        lambda images: model(images.flatten(1)),
+        data.held_out,
+        training.is_correct,
+        args.batch_size,
+        "fp32",
     )
     different = ranks_unlike_the_first(model)
     result = {"held_out_accuracy": accuracy, "ranks_agree": not different}
@@ -164,4 +166,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    run_example(main)
+    training.run_example(main)

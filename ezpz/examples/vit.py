@@ -6,24 +6,16 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import ezpz
+from ezpz.examples.common import training
 from ezpz.examples.common.flags import ExampleParser, autocast, non_negative_float, positive_int
 from ezpz.examples.common.images import add_image_flags, load_images
-from ezpz.examples.common.training import (
-    StepBatchSampler,
-    evaluate,
-    finish_run,
-    is_correct,
-    open_history,
-    run_example,
-    speed_metrics,
-    synchronized_time,
-)
 from ezpz.models.encoders import VisionTransformer
 
 logger = ezpz.get_logger(__name__)
 
 
 def parse_arguments() -> argparse.Namespace:
+    """Parse this example's flags."""
     parser = ExampleParser("vit", __doc__)
     add_image_flags(parser)
     parser.add("--num-workers", type=positive_int, help="processes that read pictures, per rank")
@@ -64,6 +56,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def wrap(model: torch.nn.Module, args: argparse.Namespace) -> torch.nn.Module:
+    """Wrap the model in DDP or FSDP, as the flags ask."""
     strategy, mesh = args.fsdp_sharding_strategy, None
     if strategy in ("no-shard", "hybrid-shard"):
         # Each node holds a whole copy with hybrid-shard, and each rank with no-shard.
@@ -81,10 +74,11 @@ def wrap(model: torch.nn.Module, args: argparse.Namespace) -> torch.nn.Module:
 
 
 def main() -> None:
+    """Train the vision transformer, and report its held-out accuracy."""
     args = parse_arguments()
     ezpz.setup_torch(seed=args.seed)
     data = load_images(args)
-    batches = StepBatchSampler(
+    batches = training.StepBatchSampler(
         data.train, args.batch_size, args.seed, workers=args.num_workers or 0
     )
     size = data.shape[-1]
@@ -104,26 +98,32 @@ def main() -> None:
         model.compile(mode=args.compile_mode)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
 
-    history, outdir = open_history("vit", args.outdir, vars(args))
+    history, outdir = training.open_history("vit", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:
         for step, (images, labels) in batches.between(0, args.max_iters):
-            started = synchronized_time()
+            started = training.synchronized_time()
             with autocast(args.dtype):
                 loss = cross_entropy(model(images), labels)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             line = history.update(
-                {"iter": step, "loss": loss, **speed_metrics(flops, synchronized_time() - started)}
+                {
+                    "iter": step,
+                    "loss": loss,
+                    **training.speed_metrics(flops, training.synchronized_time() - started),
+                }
             )
             if step % 10 == 0:
                 logger.info(line)
             if profiler:
                 profiler.step()
 
-    accuracy = evaluate(model, data.held_out, is_correct, args.batch_size, args.dtype)
-    finish_run(history, outdir, {"held_out_accuracy": accuracy}, args.warmup)
+    accuracy = training.evaluate(
+        model, data.held_out, training.is_correct, args.batch_size, args.dtype
+    )
+    training.finish_run(history, outdir, {"held_out_accuracy": accuracy}, args.warmup)
 
 
 if __name__ == "__main__":
-    run_example(main)
+    training.run_example(main)

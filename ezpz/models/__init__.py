@@ -1,4 +1,4 @@
-"""In the ranks: small models for tests and examples."""
+"""Small PyTorch models, which the examples and the tests train."""
 
 from ezpz.models import minimal
 from ezpz.utils.debugging import model_summary as summarize_model

@@ -4,6 +4,7 @@ from torch import nn
 
 
 def make_convnet(channels: int, classes: int, width: int, hidden: int) -> nn.Module:
+    """Return a classifier with two convolutions and two linear layers."""
     return nn.Sequential(
         nn.Conv2d(channels, width, 3, padding=1),
         nn.ReLU(),

@@ -1,4 +1,4 @@
-"""A transformer that guesses the words which noise has hidden."""
+"""Transformers in which every position sees every other: one for images, and a text denoiser."""
 
 import math
 
@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 
 class EncoderBlock(nn.Module):
-    """With `fused`, attention is torch's kernel; without, it is written out."""
+    """A transformer block with no causal mask. With `fused`, attention is torch's kernel."""
 
     def __init__(self, heads: int, head_dim: int, fused: bool = True) -> None:
         super().__init__()
@@ -34,6 +34,8 @@ class EncoderBlock(nn.Module):
 
 
 class VisionTransformer(nn.Module):
+    """A vision transformer that classifies images from their patches."""
+
     def __init__(
         self,
         image_shape: tuple[int, int, int],
@@ -61,7 +63,7 @@ class VisionTransformer(nn.Module):
 
 
 class Denoiser(nn.Module):
-    """It takes the noise levels 1 to `timesteps`."""
+    """A transformer that guesses the words which noise has hidden, at levels 1 to `timesteps`."""
 
     def __init__(
         self, vocabulary: int, length: int, timesteps: int, width: int, depth: int, heads: int

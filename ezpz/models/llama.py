@@ -22,6 +22,8 @@ def _rotate(x: torch.Tensor) -> torch.Tensor:
 
 
 class Attention(nn.Module):
+    """Causal self-attention with rotary positions and grouped queries."""
+
     def __init__(self, dim: int, heads: int, kv_heads: int) -> None:
         super().__init__()
         self.head_dim = dim // heads
@@ -43,6 +45,8 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
+    """One layer of the Llama model: attention, then a SwiGLU feed-forward network."""
+
     def __init__(self, dim: int, heads: int, kv_heads: int) -> None:
         super().__init__()
         self.recomputes = False
@@ -68,6 +72,8 @@ class Block(nn.Module):
 
 
 class Llama(nn.Module):
+    """A Llama-style language model, which returns the logits of each next token."""
+
     def __init__(self, vocabulary: int, dim: int, layers: int, heads: int, kv_heads: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocabulary, dim)
@@ -81,6 +87,7 @@ class Llama(nn.Module):
             nn.init.normal_(module.weight, std=0.02)
 
     def recompute_activations(self) -> None:
+        """Turn on activation checkpointing in every block, to save memory."""
         for module in self.modules():
             if isinstance(module, Block):
                 module.recomputes = True

@@ -7,6 +7,8 @@ from torch import nn
 
 
 class LoraLinear(nn.Module):
+    """A linear layer with a low-rank adapter added to its output."""
+
     def __init__(self, base: nn.Linear, rank: int) -> None:
         super().__init__()
         self.base = base
@@ -20,7 +22,7 @@ class LoraLinear(nn.Module):
 
 
 def start_as_identity(module: nn.Module) -> None:
-    """A new adapter adds nothing."""
+    """Zero an adapter's last weights, so that the adapted layer starts out unchanged."""
     if isinstance(module, LoraLinear):
         nn.init.zeros_(module.widen.weight)
 

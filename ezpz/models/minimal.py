@@ -10,7 +10,7 @@ __all__ = ["SequentialLinearNet"]
 
 
 class SequentialLinearNet(nn.Module):
-    """A Linear and a ReLU for each of `sizes`, then a Linear to `output_dim`."""
+    """A multilayer perceptron: a Linear and a ReLU for each of `sizes`, then a last Linear."""
 
     def __init__(self, input_dim: int, output_dim: int, sizes: Sequence[int] | None) -> None:
         super().__init__()

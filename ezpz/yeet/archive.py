@@ -27,9 +27,10 @@ class BoundedEntry(tarfile.TarInfo):
 
 
 def unpack_tar(stream: Any, root: Path, is_gzip: bool) -> dict[str, int]:
-    """Keep links, times and files' modes, and return the folders' modes to apply afterwards.
+    """Unpack a tar stream into a new folder, and return its folders' modes to apply afterwards.
 
-    Links may point anywhere, but nothing is written through one.
+    Links, times and files' modes are kept. Links may point anywhere, but nothing is written through
+    one.
     """
     root.mkdir()
     folders, files = {"": 0o755}, set()

@@ -1,4 +1,4 @@
-"""Shows a broadcast: a bar on a terminal, a line every so often in a log."""
+"""Runs a broadcast from the head node: serves the source, directs the nodes, and shows progress."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ezpz.cluster.hosts import compress_hostlist
 from ezpz.cluster.network import bulk_transfer_address
+from ezpz.common import output
 from ezpz.common.errors import EzpzError
 from ezpz.control.events import ClockTick, Event, SendToNodes
 from ezpz.control.gathering import HostResults
@@ -24,42 +25,43 @@ from ezpz.yeet.sources import BroadcastSource
 Show = Callable[[BroadcastStatus], None]
 Say = Callable[[str], None]
 
+_LOG_SECONDS = 10
 _REPLACED = RequestFailed("another broadcast replaced the copy meanwhile; give each its own --dst")
 
 
 def broadcast(
     source: BroadcastSource,
     task: CopyTask,
-    fleet: HostGroup,
+    group: HostGroup,
     use_mpi: bool = False,
     show: Show = lambda _: None,
 ) -> BroadcastStatus:
-    """With agents of its own."""
-    if fleet.is_only_local_host:
-        return copy_to_this_node(source, task, fleet.hosts[0], show)
-    sending = _Sending(source, task, show, fleet.say)
-    delivery = sending.delivery
+    """Copy a source to all hosts of a group, starting agents on them for the purpose."""
+    if group.is_only_local_host:
+        return copy_to_this_node(source, task, group.hosts[0], show)
+    sender = _Sender(source, task, show, group.say)
+    status = sender.status
 
-    def by_tcp(crew: AgentGroup) -> None:
-        sending.run(crew, crew.hosts)
+    def by_tcp(agents: AgentGroup) -> None:
+        sender.run(agents, agents.hosts)
 
-    def by_mpi(crew: AgentGroup) -> None:
-        sending.run(crew, crew.hosts, uses_mpi=True)
-        if delivery.unsettled(crew.hosts):
-            delivery.mpi_failure = delivery.mpi_failure or "its agents were lost"
+    def by_mpi(agents: AgentGroup) -> None:
+        sender.run(agents, agents.hosts, uses_mpi=True)
+        if status.unsettled(agents.hosts):
+            status.mpi_failure = status.mpi_failure or "its agents were lost"
 
-    run_with_agent_restarts(fleet, delivery, by_tcp, by_mpi if use_mpi else None)
-    if delivery.mpi_failure:
-        fleet.say(f"MPI failed ({delivery.mpi_failure}), so TCP did the rest.")
-    if sending.reopen_suspects(fleet.hosts):
+    run_with_agent_restarts(group, status, by_tcp, by_mpi if use_mpi else None)
+    if status.mpi_failure:
+        group.say(f"MPI failed ({status.mpi_failure}), so TCP did the rest.")
+    if sender.reopen_suspects(group.hosts):
         run_with_agent_restarts(
-            fleet, delivery, lambda crew: sending.run(crew, crew.hosts, verify=True)
+            group, status, lambda agents: sender.run(agents, agents.hosts, verify=True)
         )
-    return delivery
+    return status
 
 
 def broadcast_with_agents(
-    crew: AgentGroup,
+    agents: AgentGroup,
     hosts: Sequence[str],
     source: BroadcastSource,
     task: CopyTask,
@@ -67,163 +69,169 @@ def broadcast_with_agents(
     show: Show,
     spares: int = 0,
 ) -> BroadcastStatus:
-    """With the agents of a launch. Slow nodes count as failed if `spares` can replace them all."""
-    sending = _Sending(source, task, show, say, spares)
-    sending.run(crew, hosts)
-    if suspects := sending.reopen_suspects(hosts):
-        sending.run(crew, suspects, verify=True)
-    return sending.delivery
+    """Copy a source to hosts through a launch's running agents.
+
+    Slow nodes count as failed if there are enough `spares` to replace them all.
+    """
+    sender = _Sender(source, task, show, say, spares)
+    sender.run(agents, hosts)
+    if suspects := sender.reopen_suspects(hosts):
+        sender.run(agents, suspects, verify=True)
+    return sender.status
 
 
-class _Sending:
+class _Sender:
+    """The head node's side of one broadcast, which may take several rounds."""
+
     def __init__(
         self, source: BroadcastSource, task: CopyTask, show: Show, say: Say, spares: int = 0
     ) -> None:
         self._source, self._task, self._spares = source, task, spares
         self._show, self._say = show, say
-        self.delivery = BroadcastStatus()
-        self._named: set[str] = set()
+        self.status = BroadcastStatus()
+        self._reported: set[str] = set()
 
     def run(
-        self, crew: AgentGroup, hosts: Sequence[str], uses_mpi: bool = False, verify: bool = False
+        self, agents: AgentGroup, hosts: Sequence[str], uses_mpi: bool = False, verify: bool = False
     ) -> None:
-        """`verify` has the copies hashed that are already there."""
-        hub, source, delivery = crew.hub, self._source, self.delivery
-        server = tcp.ChunkServer(source, hub.secret, hub.interface)
+        """Run one round. With `verify`, nodes hash the copies that they already have."""
+        server, source, status = agents.hub, self._source, self.status
+        chunk_server = tcp.ChunkServer(source, server.secret, server.interface)
         interface = os.environ.get("EZPZ_YEET_INTERFACE")
-        order = ReceiveBroadcast(
+        request = ReceiveBroadcast(
             task=self._task._replace(verify=verify or self._task.verify)._asdict(),
             interface=interface,
-            source_port=server.port,
-            fast_source=None if hub.interface else bulk_transfer_address(interface),
+            source_port=chunk_server.port,
+            fast_source=None if server.interface else bulk_transfer_address(interface),
             mpi_nodes=len(hosts) if uses_mpi else 0,
-            heartbeat_seconds=crew.heartbeat_seconds,
+            heartbeat_seconds=agents.heartbeat_seconds,
         )
-        root = crew.hosts.index(hub.local_host) if hub.local_host in crew.hosts else None
-        routing = BroadcastRouter(
-            crew.gathering, crew.hosts, root, source.size, delivery, uses_mpi, hub.now
+        root = agents.hosts.index(server.local_host) if server.local_host in agents.hosts else None
+        router = BroadcastRouter(
+            agents.gathering, agents.hosts, root, source.size, status, uses_mpi, server.now
         )
 
         def listen(event: Event, now: float) -> list[SendToNodes]:
             if source.failure:
                 raise source.failure
             if isinstance(event, ClockTick):
-                self._show(delivery)
-                self._deal_with_slow(crew, routing.only_slow_ones_left())
-            routes = routing.handle(event, now)
-            source.is_suspect = delivery.source_is_suspect or server.has_failed_to_read
+                self._show(status)
+                self._replace_or_report_slow(agents, router.only_slow_ones_left())
+            routes = router.handle(event, now)
+            source.is_suspect = status.source_is_suspect or chunk_server.has_failed_to_read
             return routes
 
         try:
-            crew.gather(crew.watched(order), hosts, delivery, listen)
+            agents.gather(agents.watched(request), hosts, status, listen)
         finally:
-            server.close()
+            chunk_server.close()
         if source.failure:
             raise source.failure
-        self._name([host for host in delivery.slow if host in delivery.done])
+        self._report_slow([host for host in status.slow if host in status.done])
         if self._task.kind != "image":  # An image's path has its digest.
-            self._confirm(crew, [host for host in hosts if host in delivery.done])
+            self._confirm(agents, [host for host in hosts if host in status.done])
 
-    def _deal_with_slow(self, crew: AgentGroup, left: dict[int, RequestFailed]) -> None:
-        if len(left) + len(crew.gathering.failures) > self._spares:
-            self._name([crew.hosts[node] for node in left], " Only slow nodes are still receiving.")
+    def _replace_or_report_slow(self, agents: AgentGroup, left: dict[int, RequestFailed]) -> None:
+        if len(left) + len(agents.gathering.failures) > self._spares:
+            self._report_slow(
+                [agents.hosts[node] for node in left], " Only slow nodes are still receiving."
+            )
             return
         for node, failure in left.items():
-            crew.gathering.fail(node, failure)
+            agents.gathering.fail(node, failure)
 
-    def _name(self, hosts: Sequence[str], ending: str = "") -> None:
-        if new := sorted(set(hosts) - self._named):
-            self._named.update(new)
+    def _report_slow(self, hosts: Sequence[str], ending: str = "") -> None:
+        if new := sorted(set(hosts) - self._reported):
+            self._reported.update(new)
             example = f" For example, {new[0]}:" if len(new) > 1 else ""
             verb = "are slow." if len(new) > 1 else "is slow:"
             self._say(
-                f"{compress_hostlist(new)} {verb}{example} {self.delivery.slow[new[0]]}.{ending}"
+                f"{compress_hostlist(new)} {verb}{example} {self.status.slow[new[0]]}.{ending}"
             )
 
-    def _confirm(self, crew: AgentGroup, hosts: Sequence[str]) -> None:
-        """Two broadcasts to one path take turns on each node, but not in the same order."""
-        tally = HostResults()
-        crew.call(hosts, tally, was_replaced, self._task._asdict())
-        for host, is_replaced in tally.values_of(hosts).items():
+    def _confirm(self, agents: AgentGroup, hosts: Sequence[str]) -> None:
+        """Fail the hosts on which another broadcast to the same path came later."""
+        results = HostResults()
+        agents.call(hosts, results, was_replaced, self._task._asdict())
+        for host, is_replaced in results.values_of(hosts).items():
             if is_replaced:
-                del self.delivery.done[host]
-                self.delivery.failures[host] = _REPLACED
+                del self.status.done[host]
+                self.status.failures[host] = _REPLACED
 
     def reopen_suspects(self, hosts: Sequence[str]) -> list[str]:
-        delivery = self.delivery
-        suspects = [host for host in hosts if host in delivery.suspects and host in delivery.done]
+        """Mark the hosts that relayed a damaged chunk as not done, and return them."""
+        status = self.status
+        suspects = [host for host in hosts if host in status.suspects and host in status.done]
         if suspects:
             self._say(
                 f"A damaged chunk came from {compress_hostlist(suspects)}; checking that copy."
             )
         for host in suspects:
-            del delivery.done[host]
+            del status.done[host]
         return suspects
 
 
 def copy_to_this_node(
     source: BroadcastSource, task: CopyTask, host: str, show: Show
 ) -> BroadcastStatus:
-    delivery, destination = BroadcastStatus(), CopyDestination(task)
+    """Copy a source to its place on this machine, with no agent and no network."""
+    status, destination = BroadcastStatus(), CopyDestination(task)
 
     def fill(store: ChunkStore, lane: range) -> None:
         try:
             for index in store.missing(lane):
                 while not store.put(index, source.get(index)):
-                    source.is_suspect = True  # Now it checks for itself, and says what is wrong.
-                delivery.held[host] = store.held
+                    source.is_suspect = True  # The source then hashes, and raises the cause.
+                status.held[host] = store.held
                 if lane.start == 0:
-                    show(delivery)
+                    show(status)
         except (EzpzError, OSError, CopyAbandoned) as error:
             store.abandon(error)
 
     try:
-        if not (store := destination.open()):
-            delivery.done[host] = BroadcastReceived(0, was_warm=True)
-            return delivery
+        store = destination.open()
+        if not store:
+            status.done[host] = BroadcastReceived(0, was_warm=True)
+            return status
         for lane in chunks.split_into_lanes(task.size):
             threading.Thread(target=fill, args=(store, lane), daemon=True).start()
         destination.finish(store)
-        delivery.done[host] = BroadcastReceived(store.received)
+        status.done[host] = BroadcastReceived(store.received)
     except (EzpzError, OSError) as error:
         if source.failure:
             raise source.failure from None
         if isinstance(error, OSError):
             destination.discard(error)
-        delivery.failures[host] = RequestFailed(explain_copy_error(error))
+        status.failures[host] = RequestFailed(explain_copy_error(error))
     finally:
         destination.release()
-    return delivery
-
-
-_LOG_SECONDS = 10
+    return status
 
 
 @contextlib.contextmanager
 def broadcast_progress(size: int, nodes: int) -> Iterator[Callable[[BroadcastStatus], None]]:
+    """Yield a function that shows a broadcast's progress: as a bar, or as lines in a log."""
     started = last_shown = time.monotonic()
     with contextlib.ExitStack() as stack:
         draw: Callable[[float, str], None] | None = None
 
-        def show(delivery: BroadcastStatus) -> None:
+        def show(status: BroadcastStatus) -> None:
             nonlocal last_shown, draw
             now, on_terminal = time.monotonic(), sys.stderr.isatty()
             if now - last_shown < (0.5 if on_terminal else max(_LOG_SECONDS, (now - started) / 4)):
                 return
             last_shown = now
-            settled = delivery.done.keys() | delivery.failures.keys()
-            held = sum(count for host, count in list(delivery.held.items()) if host not in settled)
-            share = (held / max(size, 1) + len(delivery.done)) / max(
-                1, nodes - len(delivery.failures)
-            )
+            settled = status.done.keys() | status.failures.keys()
+            held = sum(count for host, count in list(status.held.items()) if host not in settled)
+            done, healthy = len(status.done), max(1, nodes - len(status.failures))
+            share = (held / max(size, 1) + done) / healthy
             rate = share * size / 1e6 / (now - started)
-            done = len(delivery.done)
             text = f"{share:.0%}, {rate:,.1f} MB/s per node, {done} of {nodes} nodes done"
             if on_terminal:
                 draw = draw or stack.enter_context(_bar())
                 draw(share, text)
             else:
-                print(f"yeet: {text}", file=sys.stderr, flush=True)
+                output.say(text, "yeet")
 
         yield show
 

@@ -1,4 +1,8 @@
-"""A node's copy while it arrives. Both transports write here, and relay from here."""
+"""How a broadcast's data is cut into chunks, and how a node keeps them as they arrive.
+
+Even and odd chunks form the two stripes, each of which travels down its own tree. A lane is the
+part of a stripe that one connection and one thread carry.
+"""
 
 import hashlib
 import os
@@ -11,36 +15,40 @@ from typing import NamedTuple, Protocol
 STRIPES = 2
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 64 << 10, 4 << 20
-# It stays in a core's cache from the socket through the hash to the file.
+# A piece stays in a core's cache from the socket through the hash to the file.
 _LARGEST_PIECE = 256 << 10
 _BYTES_PER_LANE = 64 << 20
 _MOST_LANES_PER_STRIPE = 8
 
 
 def chunk_size(size: int) -> int:
-    """Small enough that the pipeline fills in a sliver of the time: about 1/1024 of the whole."""
+    """Return the size of the chunks for data of `size` bytes: about 1/1024 of the whole.
+
+    That is small enough for the pipeline of relaying nodes to fill in a sliver of the time.
+    """
     return min(_LARGEST_CHUNK, max(_SMALLEST_CHUNK, 1 << (max(size - 1, 0) >> 10).bit_length()))
 
 
 def chunk_count(size: int) -> int:
+    """Return how many chunks data of `size` bytes is cut into."""
     return -(-size // chunk_size(size))
 
 
 def chunk_span(size: int, index: int) -> tuple[int, int]:
-    """Return the chunk's offset and length."""
+    """Return a chunk's offset and length, in data of `size` bytes."""
     offset = index * chunk_size(size)
     return offset, min(chunk_size(size), size - offset)
 
 
 def piece_size(size: int) -> int:
-    """So much is received, hashed and written at a time."""
+    """Return how many bytes of a chunk are received, hashed and written at a time."""
     return min(chunk_size(size), _LARGEST_PIECE)
 
 
 def split_into_lanes(size: int, cores: int | None = None) -> list[range]:
-    """Return the chunks of each connection. Lane n is in stripe n % 2, and has its own thread.
+    """Return the indexes of the chunks that each connection carries. Lane n is in stripe n % 2.
 
-    One thread hashes no faster than one core, so a fast link needs several.
+    Each has its own thread. One hashes no faster than one core, so a fast link needs several.
     """
     by_cores, by_size = (cores or os.cpu_count() or 1) // 4, size // _BYTES_PER_LANE // STRIPES
     count = STRIPES * max(1, min(by_cores, by_size, _MOST_LANES_PER_STRIPE))
@@ -51,7 +59,7 @@ DIGEST_BYTES = 32
 
 
 class FileSpan(NamedTuple):
-    """Bytes of an open file, which the kernel can send without showing them to us."""
+    """A range of bytes in an open file, which the kernel can send without copying."""
 
     descriptor: int
     offset: int
@@ -59,35 +67,43 @@ class FileSpan(NamedTuple):
 
 
 class Chunk(NamedTuple):
+    """One chunk of a broadcast's data, with its SHA-256."""
+
     content: bytes | memoryview | FileSpan
     digest: bytes
 
     @property
     def data(self) -> bytes | memoryview:
+        """The chunk's bytes, read from the file if need be."""
         if isinstance(span := self.content, FileSpan):
             return os.pread(span.descriptor, span.length, span.offset)
         return span
 
 
 class ChunkProvider(Protocol):
+    """Anything that can serve a broadcast's chunks: the source, or a node's copy."""
+
     size: int
 
     def get(self, index: int, patience: float) -> Chunk | None:
-        """Return None if the chunk has not come within `patience` seconds, but still may."""
+        """Return a chunk, or None if it has not come within `patience` seconds but still may."""
 
     def manifest(self) -> bytes:
-        """Return every chunk's digest, or nothing if they are not known beforehand."""
+        """Return the digests of all chunks, joined, or nothing if they are not known beforehand."""
 
 
 class CopyAbandoned(Exception):
-    """This node will get no more chunks."""
+    """The error for using a node's copy after it has failed, and will get no more chunks."""
 
 
-class ChunkStore:
-    """The data file, and beside it each verified chunk's digest, from which a later run resumes."""
+class ChunkStore(ChunkProvider):
+    """A node's copy while it arrives: a data file, and a file with each verified chunk's digest.
+
+    An interrupted broadcast resumes from the digests. Children are served from here too.
+    """
 
     def __init__(self, data: Path, digests: Path, size: int, is_whole: bool = False) -> None:
-        """A whole copy is only read. Its digests are trusted here, and checked by its children."""
+        """With `is_whole`, the copy is only read. Its digests are checked by those who get it."""
         self.size = size
         self.received = 0
         self.last_active = time.monotonic()
@@ -108,7 +124,7 @@ class ChunkStore:
                 yield index, digest
 
     def recover(self) -> None:
-        """Take over the chunks on disk that still match their digests."""
+        """Adopt the chunks of an earlier broadcast that still match their digests."""
         for index, digest in self._recorded():
             if hashlib.sha256(self._chunk(index, digest).data).digest() == digest:
                 self._have[index] = digest
@@ -117,23 +133,25 @@ class ChunkStore:
         return Chunk(FileSpan(self._data, *chunk_span(self.size, index)), digest)
 
     def missing(self, indexes: Iterable[int]) -> list[int]:
+        """Return those of the given chunks that have not arrived yet."""
         return [index for index in indexes if index not in self._have]
 
     @property
     def held(self) -> int:
+        """The number of bytes that have arrived and been verified."""
         return min(self.size, len(self._have) * chunk_size(self.size))
 
     def put(self, index: int, chunk: Chunk) -> bool:
-        """Return False, storing nothing, if the data does not match the digest."""
+        """Verify and store a chunk. Return False, storing nothing, if its digest does not match."""
         (offset, length), data = chunk_span(self.size, index), chunk.data
         if len(data) != length or hashlib.sha256(data).digest() != chunk.digest:
             return False
         self.write(offset, data)
-        self.vouch(index, chunk.digest)
+        self.mark_verified(index, chunk.digest)
         return True
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
-        """It counts for nothing until `vouch`."""
+        """Write part of a chunk. The chunk counts as present only after `mark_verified`."""
         self._write(self._data, offset, data)
         self.last_active = time.monotonic()
 
@@ -145,8 +163,8 @@ class ChunkStore:
             self.abandon(error)
             raise CopyAbandoned from error
 
-    def vouch(self, index: int, digest: bytes) -> None:
-        """The chunk has been written, and has this digest."""
+    def mark_verified(self, index: int, digest: bytes) -> None:
+        """Record that a chunk is written and matches its digest, and wake those who wait for it."""
         self._write(self._digests, index * DIGEST_BYTES, digest)
         with self._counting:
             self._have[index] = digest
@@ -174,13 +192,14 @@ class ChunkStore:
         return b""
 
     def wait(self) -> None:
-        """Return when the copy is whole, or raise what stopped it."""
+        """Wait until the copy is whole, or raise the error that stopped it."""
         if len(self._have) < self._count:
             self._settled.wait()
         if self.failure and len(self._have) < self._count:
             raise self.failure
 
     def abandon(self, why: Exception) -> None:
+        """Give the copy up because of an error, and wake all who wait for chunks."""
         with self._counting:
             self.failure = self.failure or why
             awaited, self._awaited = self._awaited, {}
@@ -189,18 +208,19 @@ class ChunkStore:
             arrival.set()
 
     def close(self) -> None:
-        """No thread may be using it any more."""
+        """Close the files. No thread may be using the store any more."""
         os.close(self._data)
         os.close(self._digests)
 
 
 class ChunkReader:
-    """The copy as a stream, whose reads wait for the chunks."""
+    """Reads a node's copy as a stream while it arrives."""
 
     def __init__(self, store: ChunkStore) -> None:
         self._store, self._next, self._rest = store, 0, memoryview(b"")
 
     def read(self, size: int) -> bytes:
+        """Return the next `size` bytes, waiting for their chunks if need be."""
         while len(self._rest) < size and self._next < chunk_count(self._store.size):
             chunk = self._store.get(self._next, None)
             assert chunk

@@ -1,4 +1,4 @@
-"""What `ezpz yeet` and `ezpz tar-env` do and print."""
+"""Carries out `ezpz yeet` and `ezpz tar-env`, and reports how they went."""
 
 import collections
 import contextlib
@@ -6,9 +6,8 @@ import dataclasses
 import json
 import math
 import os
-import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from ezpz.cluster.allocation import discover_allocation, find_stage_dir
 from ezpz.cluster.hosts import compress_hostlist, summarize_host_errors
 from ezpz.common.errors import EzpzError, UsageError
 from ezpz.common.files import atomic_write
+from ezpz.common.output import print_json, print_result, say
 from ezpz.control.gathering import HostResults
 from ezpz.control.remote_calls import call_on_hosts, find_host_group
 from ezpz.store import Store, expand_user
@@ -27,6 +27,8 @@ from ezpz.yeet.sources import FolderSource
 
 @dataclasses.dataclass(frozen=True)
 class YeetOptions:
+    """The options of `ezpz yeet`, and the user's environment."""
+
     destination: Path | None
     hostfile: Path | None
     launcher: str | None
@@ -39,21 +41,21 @@ class YeetOptions:
     dry_run: bool
     as_json: bool
     site: str | None
+    env: Mapping[str, str]
 
 
 def _say(text: str) -> None:
-    print(f"yeet: {text}", file=sys.stderr, flush=True)
+    say(text, "yeet")
 
 
-def send(name: str | None, options: YeetOptions) -> None:
+def yeet_source(name: str | None, options: YeetOptions) -> None:
+    """Broadcast an image, a path, or by default the active environment, and print the result."""
     started = time.monotonic()
-    allocation = discover_allocation(os.environ, options.hostfile, options.site)
-    hosts, fleet = allocation.hosts, find_host_group(allocation, options.launcher, _say)
-    needed, destination = (
-        _needed(len(hosts), options),
-        options.destination and expand_user(options.destination),
-    )
-    name = name or str(sources.active_environment(os.environ))
+    allocation = discover_allocation(options.env, options.hostfile, options.site)
+    hosts, group = allocation.hosts, find_host_group(allocation, options.launcher, _say)
+    needed = _needed(len(hosts), options)
+    destination = options.destination and expand_user(options.destination)
+    name = name or str(sources.active_environment(options.env))
     path, store, stage_dir = expand_user(name), Store(), find_stage_dir(allocation)
     image = store.resolve(name) if _names_image(path, destination) else None
     if image and destination:
@@ -68,45 +70,38 @@ def send(name: str | None, options: YeetOptions) -> None:
         )
     facts: dict[str, Any] = {"source": name, "path": str(target), "hosts": list(hosts)}
     if options.dry_run:
-        print(
-            json.dumps(facts, indent=2)
-            if options.as_json
-            else f"{name} to {target} on {compress_hostlist(hosts)}"
-        )
+        summary = f"{name} to {target} on {compress_hostlist(hosts)}"
+        print_result(json.dumps(facts, indent=2) if options.as_json else summary)
         return
 
     with contextlib.ExitStack() as stack:
-        source, task = (
-            sources.prepare_image_copy(
+        if image:
+            source, task = sources.prepare_image_copy(
                 image.path, image.sha256, store.cache, stage_dir, options.verify
             )
-            if image
-            else stack.enter_context(
-                sources.prepare_path_copy(
-                    path, destination, options.compress, options.verify, options.follow_links
-                )
-            )
-        )
+        else:
+            how = (options.compress, options.verify, options.follow_links)
+            source, task = stack.enter_context(sources.prepare_path_copy(path, destination, *how))
         for link, outside in task.outside_links:
             if Path(outside).is_dir():
                 _say(f"{link} stays a link to {outside}; --follow-links copies that folder too")
         show = stack.enter_context(broadcast_progress(task.size, len(hosts)))
-        tally = broadcast(source, task, fleet, use_mpi=options.via == "mpi", show=show)
-    receipts = tally.receipts
+        results = broadcast(source, task, group, use_mpi=options.via == "mpi", show=show)
+    receipts = results.receipts
     facts |= {
-        "via": "tcp" if tally.mpi_failure else options.via,
+        "via": "tcp" if results.mpi_failure else options.via,
         "bytes": task.size,
         "bytes_read": source.bytes_read,
         "seconds": round(time.monotonic() - started, 3),
-        "succeeded": [host for host in hosts if host in tally.done],
+        "succeeded": [host for host in hosts if host in results.done],
         "warm": [host for host in hosts if host in receipts and receipts[host].was_warm],
         "received": {host: receipt.size for host, receipt in receipts.items()},
         "reused": {host: receipt.reused for host, receipt in receipts.items() if receipt.reused},
-        "slow": tally.slow,
-        "failed": tally.failed,
+        "slow": results.slow,
+        "failed": results.failed,
     }
-    print(json.dumps(facts, indent=2) if options.as_json else _summary(facts))
-    _conclude(hosts, tally, needed, target if task.kind == "folder" else target.parent)
+    print_result(json.dumps(facts, indent=2) if options.as_json else _summary(facts))
+    _conclude(hosts, results, needed, target if task.kind == "folder" else target.parent)
 
 
 def _needed(hosts: int, options: YeetOptions) -> int:
@@ -131,31 +126,31 @@ def _summary(facts: dict[str, Any]) -> str:
     )
 
 
-def _conclude(hosts: Sequence[str], tally: HostResults, needed: int, folder: Path) -> None:
-    failures = summarize_host_errors(hosts, tally.failed)
-    if len(tally.done) < needed:
-        raise EzpzError(f"{len(tally.done)} nodes succeeded and {needed} must: {failures}")
-    file = (
-        folder if folder.is_dir() and os.access(folder, os.W_OK) else Path.cwd()
-    ) / FAILED_NODES_FILE
-    if tally.failed:
-        with atomic_write(file) as partial:  # It replaces a link, and leaves its target alone.
-            partial.write_text("".join(f"{host}\n" for host in hosts if host in tally.failures))
+def _conclude(hosts: Sequence[str], results: HostResults, needed: int, folder: Path) -> None:
+    failures = summarize_host_errors(hosts, results.failed)
+    if len(results.done) < needed:
+        raise EzpzError(f"{len(results.done)} nodes succeeded and {needed} must: {failures}")
+    is_writable = folder.is_dir() and os.access(folder, os.W_OK)
+    file = (folder if is_writable else Path.cwd()) / FAILED_NODES_FILE
+    if results.failed:
+        with atomic_write(file) as partial:  # This replaces a link, and leaves its target alone.
+            partial.write_text("".join(f"{host}\n" for host in hosts if host in results.failures))
         _say(f"going on without {failures} (listed in {file})")
     else:
         with contextlib.suppress(OSError):  # An earlier run's.
             (folder / FAILED_NODES_FILE).unlink()
 
 
-def look_at_caches(clean: bool, options: YeetOptions) -> None:
-    allocation = discover_allocation(os.environ, options.hostfile, options.site)
-    fleet = find_host_group(allocation, options.launcher, _say)
-    tally = call_on_hosts(
-        fleet, inspect_image_cache, find_stage_dir(allocation), clean and not options.dry_run
+def show_node_caches(clean: bool, options: YeetOptions) -> None:
+    """Print the images that are staged on the nodes. `clean` removes those not in use."""
+    allocation = discover_allocation(options.env, options.hostfile, options.site)
+    group = find_host_group(allocation, options.launcher, _say)
+    results = call_on_hosts(
+        group, inspect_image_cache, find_stage_dir(allocation), clean and not options.dry_run
     )
-    caches = tally.values_of(fleet.hosts)
+    caches = results.values_of(group.hosts)
     if options.as_json:
-        print(json.dumps({"images": caches, "failed": tally.failed}, indent=2))
+        print_json({"images": caches, "failed": results.failed})
     else:
         names = {image.sha256: image.name for image in Store().images() if image.is_tagged}
         rows = collections.defaultdict(list)
@@ -163,18 +158,17 @@ def look_at_caches(clean: bool, options: YeetOptions) -> None:
             for entry in entries:
                 rows[entry["sha256"], round(entry["bytes"] / 1e6), entry["state"]].append(host)
         for (digest, megabytes, state), hosts in rows.items():
-            name = names.get(digest, "-")
-            print(
-                f"{digest[:12]}  {name:<16} {megabytes:>7,} MB  {state:<8} {compress_hostlist(hosts)}"
-            )
+            name, where = names.get(digest, "-"), compress_hostlist(hosts)
+            print_result(f"{digest[:12]}  {name:<16} {megabytes:>7,} MB  {state:<8} {where}")
         if not rows:
-            print(f"No images are staged on {compress_hostlist(caches)}.")
-    if tally.failed:
-        raise EzpzError(summarize_host_errors(fleet.hosts, tally.failed))
+            print_result(f"No images are staged on {compress_hostlist(caches)}.")
+    if results.failed:
+        raise EzpzError(summarize_host_errors(group.hosts, results.failed))
 
 
-def pack_environment() -> None:
-    environment = sources.active_environment(os.environ).absolute()
+def pack_environment(env: Mapping[str, str]) -> None:
+    """Pack the active venv or conda environment as a .tar.gz, and print its path."""
+    environment = sources.active_environment(env).absolute()
     name = f"{environment.name}.tar.gz"
     places = [folder / name for folder in (environment.parent, Path("/tmp"), Path.cwd())]
     # Anyone can write to /tmp, and an environment is code.
@@ -186,6 +180,7 @@ def pack_environment() -> None:
             )
         _say("this archive exists already; delete it to pack the environment again")
     else:
-        with atomic_write(archive := places[0]) as partial:
+        archive = places[0]
+        with atomic_write(archive) as partial:
             FolderSource(environment.resolve(), top=environment.name).compress_to(partial, level=3)
-    print(archive)
+    print_result(archive)

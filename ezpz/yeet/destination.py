@@ -1,7 +1,10 @@
-"""Where a broadcast lands on one node. The result appears whole, by rename, or not at all."""
+"""Where a broadcast lands on one node: a path of the user's, or the node's cache of images.
+
+The copy appears whole, by a rename, or not at all. A stamp beside it records what it holds, so that
+the next broadcast can skip a node whose copy is current.
+"""
 
 import contextlib
-import fcntl
 import hashlib
 import itertools
 import json
@@ -15,6 +18,7 @@ from typing import Any, NamedTuple
 from ezpz.common.errors import EzpzError, is_disk_full
 from ezpz.common.files import (
     clear_work_folders,
+    file_lock,
     free_bytes,
     make_private_folder,
     remove_tree,
@@ -27,32 +31,34 @@ from ezpz.yeet.chunks import DIGEST_BYTES, ChunkReader, ChunkStore, CopyAbandone
 # A job that has just staged an image has not opened it yet.
 _RECENT_SECONDS = 600
 STATE_STEM = ".ezpz-yeet"
+STAMP_FORMAT = 1
+FAILED_NODES_FILE = ".ezpz-yeet-failed-nodes.txt"
 
 
 def staged_path(stage_dir: str, sha256: str) -> Path:
-    """Return where a plan expects an image. `local_staged_path` has where it is."""
+    """Return the usual path of an image in the nodes' cache under `stage_dir`."""
     return user_folder(stage_dir) / "images" / f"{sha256}.sif"
 
 
 def local_staged_path(staged: Path) -> Path:
-    """Another user may have taken the usual folder's name on this node."""
+    """Return a staged image's path on this node, where another user may hold the usual name."""
     return make_private_folder(staged.parents[2]) / "images" / staged.name
 
 
 def state_folder(target: Path) -> Path:
-    """Return where the lock, stamp and partial copy of `target` are kept, on its own disk."""
+    """Return the folder for the lock, stamp and partial copy of `target`, on the same disk."""
     return unclaimed_user_folder(target.parent, STATE_STEM) / target.name
 
 
 @contextlib.contextmanager
 def lock_staged_image(image: Path) -> Iterator[None]:
-    """Keep the image from being evicted."""
-    with image.open("rb") as file:
-        fcntl.flock(file, fcntl.LOCK_SH)
+    """Keep a staged image from being evicted from the node's cache, for the length of a block."""
+    with file_lock(image, shared=True, flags=os.O_RDONLY):
         yield
 
 
 def inspect_image_cache(stage_dir: str, clean: bool) -> list[dict[str, Any]]:
+    """List the images staged on this node. `clean` removes those that no job is using."""
     if clean:
         clear_work_folders("imports", stage_dir)
     return list_cached_images(unclaimed_user_folder(stage_dir) / "images", clean)
@@ -101,16 +107,14 @@ def _undisturbed(lock: Path, copy: Path) -> Iterator[None]:
     """Raise BlockingIOError if a job stages or uses the copy. It needs no free space."""
     with contextlib.ExitStack() as stack:
         if lock.exists():
-            fcntl.flock(stack.enter_context(lock.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        fcntl.flock(stack.enter_context(copy.open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.enter_context(file_lock(lock, wait=False, flags=os.O_RDWR))
+        stack.enter_context(file_lock(copy, wait=False, flags=os.O_RDONLY))
         yield
 
 
-STAMP_FORMAT = 1
-FAILED_NODES_FILE = ".ezpz-yeet-failed-nodes.txt"
-
-
 class CopyTask(NamedTuple):
+    """What each node is told about a broadcast: its kind, size, identity and target path."""
+
     kind: str
     """image, file, or folder (which travels as a tar file)."""
     target: str
@@ -123,7 +127,7 @@ class CopyTask(NamedTuple):
     is_gzip: bool = False
     old_paths: tuple[str, ...] = ()
     file_system_offset: int = 0
-    """In an image."""
+    """For an image, where its file system begins."""
     outside_links: Sequence[Sequence[str]] = ()
     """The names and targets of the links that lead out of a folder, and that must not dangle."""
 
@@ -143,7 +147,7 @@ def _sha256(path: str | Path) -> str:
 
 
 class CopyDestination:
-    """Holds the target's lock from `open` until `finish` or `release`."""
+    """The target of a broadcast on one node, locked from `open` until `finish` or `release`."""
 
     def __init__(self, task: CopyTask) -> None:
         self.task, self._target = task, Path(task.target)
@@ -151,7 +155,7 @@ class CopyDestination:
         self._lock = contextlib.ExitStack()
 
     def open(self) -> ChunkStore | None:
-        """Return the store to fill, or None if the target is already what it should be."""
+        """Lock the target and return the store to fill, or None if the target is current."""
         if self._is_the_source():
             return None
         for name, target in self.task.outside_links:
@@ -164,8 +168,8 @@ class CopyDestination:
             self._target = local_staged_path(self._target)
         self._state = make_private_folder(self._target.parent, STATE_STEM) / self._target.name
         self._state.mkdir(exist_ok=True)
-        fcntl.flock(self._lock.enter_context((self._state / "lock").open("a")), fcntl.LOCK_EX)
-        os.utime(self._state)  # Its time of last use.
+        self._lock.enter_context(file_lock(self._state / "lock"))
+        os.utime(self._state)  # This records the copy's last use.
         if self._is_current():
             return None
         self._refuse_to_replace_others()
@@ -187,7 +191,9 @@ class CopyDestination:
         return note.exists() and note.read_text() == f"{self.task.identity} {self.task.size}"
 
     def current_copy(self) -> ChunkStore | None:
-        """Return the target to serve others from, if `open` found it current and that can be."""
+        """Return a target that was already current as a store, if other nodes can be served from
+        it.
+        """
         digests = self._state / "digests"
         if self._state == Path() or not digests.exists() or not self._are_digests_ours():
             return None
@@ -201,22 +207,25 @@ class CopyDestination:
         return store
 
     def other_images(self) -> list[Path]:
-        """Return those in the node's cache, if the target is one."""
+        """Return the images in the node's cache, whose chunks a new image may reuse."""
         return list(self._target.parent.glob("*.sif")) if self.task.kind == "image" else []
 
     def was_replaced(self) -> bool:
-        """Whether another broadcast has put something else there."""
+        """Whether another broadcast has put something else at the target."""
         self._state = state_folder(self._target)
         return not self._is_the_source() and next(self._stamp(), {}) != self._header()
 
     def release(self) -> None:
+        """Release the target's lock."""
         self._lock.close()
 
     def _is_the_source(self) -> bool:
-        """As it is on the first node, or on every node of a shared file system."""
-        if str(real := self._target.resolve()) != self.task.origin or not real.exists():
+        """Whether the target is the source itself, as on a shared file system."""
+        real = self._target.resolve()
+        if str(real) != self.task.origin or not real.exists():
             return False
-        return [(status := real.stat()).st_ino, status.st_ctime_ns] == list(self.task.origin_times)
+        status = real.stat()
+        return [status.st_ino, status.st_ctime_ns] == list(self.task.origin_times)
 
     def _stamp(self, name: str = "stamp") -> Iterator[Any]:
         """Yield the stamp's header, then each entry's name, size and times, and digest."""
@@ -270,14 +279,15 @@ class CopyDestination:
         needed = self.task.size * (2 if self.task.kind == "folder" else 1) - held
         if self.task.kind == "image" and free_bytes(self._state) < needed:
             list_cached_images(self._target.parent, until_free=needed)
-        if (free := free_bytes(self._state)) < needed:
+        free = free_bytes(self._state)
+        if free < needed:
             raise EzpzError(
                 f"{needed / 1e6:,.0f} MB are needed and {self._target.parent} has "
                 f"{free / 1e6:,.0f} MB free; clear it, or use a larger disk"
             )
 
     def finish(self, store: ChunkStore) -> None:
-        """Wait for the chunks, and put the result in place. The store can go on relaying."""
+        """Wait for all chunks, and move the copy into place. The store can go on relaying."""
         if self.task.kind == "folder":
             self._unpack(store)
         else:
@@ -328,7 +338,8 @@ class CopyDestination:
     def _refuse_links_out_of_an_archive(self, content: Path) -> None:
         """tar packs a model's folder in Hugging Face's cache as links, with none of its files."""
         for name in _entries(str(content)):
-            if not (link := Path(f"{content}{name}")).is_symlink() or link.readlink().is_absolute():
+            link = Path(f"{content}{name}")
+            if not link.is_symlink() or link.readlink().is_absolute():
                 continue
             reached = Path(os.path.normpath(Path(f"{self._target}{name}").parent / link.readlink()))
             if not (reached.is_relative_to(self._target) or reached.exists()):
@@ -338,7 +349,7 @@ class CopyDestination:
                 )
 
     def discard(self, error: OSError) -> None:
-        """Give a full disk its space back."""
+        """Delete the partial copy if the error is a full disk, to give the space back."""
         if not is_disk_full(error) or self._state == Path():
             return
         with contextlib.suppress(OSError):
@@ -354,10 +365,12 @@ def _entries(root: str) -> Iterator[str]:
 
 
 def was_replaced(task: dict[str, Any]) -> bool:
+    """Whether another broadcast has replaced a task's copy on this node. It is called remotely."""
     return CopyDestination(CopyTask(**task)).was_replaced()
 
 
 def explain_copy_error(error: Exception) -> str:
+    """Return the message, with a remedy, for an error in a node's copy."""
     if isinstance(error, EzpzError):
         return str(error)
     is_full = is_disk_full(error)

@@ -1,4 +1,4 @@
-"""On a node: how fast each stripe arrives, and whether that is worth telling the CLI."""
+"""Measures on a node how fast each stripe of a broadcast arrives. It does no I/O."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ezpz.control.messages import BroadcastRates
 
 WINDOW_SECONDS = 0.4
-LOOK_SECONDS = 0.1
+SAMPLE_SECONDS = 0.1
 
 _LONGEST_WINDOW_SECONDS = 1
 _LEAST_PIECES = 3
@@ -15,7 +15,7 @@ _NEWS_FACTOR = 1.6
 
 
 class StripeCount(NamedTuple):
-    """Of one stripe, since the start."""
+    """The bytes received and the seconds waited on one stripe, since the broadcast began."""
 
     received: int
     waited: float
@@ -23,7 +23,7 @@ class StripeCount(NamedTuple):
 
 
 class RateMeter:
-    """A node speaks only of a change, so that thousands of them need not be polled."""
+    """Turns a node's counts into rates, and reports only changes, so that nodes need no polling."""
 
     def __init__(self, piece: int) -> None:
         """`piece` is how many bytes are counted at a time."""
@@ -32,32 +32,35 @@ class RateMeter:
         self._start: tuple[float, Sequence[StripeCount]] | None = None
         self._told: BroadcastRates | None = None
 
-    def look(self, now: float, route: int, counts: Sequence[StripeCount]) -> BroadcastRates | None:
+    def sample(
+        self, now: float, route: int, counts: Sequence[StripeCount]
+    ) -> BroadcastRates | None:
+        """Take the current counts, and return a report if the rates have changed enough."""
         if route != self._route or not self._start:
             self._route, self._start, self._told = route, (now, counts), None
             return None
         seconds, before = now - self._start[0], self._start[1]
         gained = [new.received - old.received for new, old in zip(counts, before, strict=True)]
         is_coarse = sum(gained) < self._least_bytes and seconds < _LONGEST_WINDOW_SECONDS
-        if seconds < WINDOW_SECONDS - LOOK_SECONDS / 2 or is_coarse:
+        if seconds < WINDOW_SECONDS - SAMPLE_SECONDS / 2 or is_coarse:
             return None
         self._start = (now, counts)
         waits = [new.waited - old.waited for new, old in zip(counts, before, strict=True)]
-        pace = BroadcastRates(
+        report = BroadcastRates(
             route,
             [count / seconds for count in gained],
             [1 - waited / seconds > _BUSY_SHARE for waited in waits],
         )
-        if self._told and not _is_news(pace, self._told):
+        if self._told and not _is_news(report, self._told):
             return None
-        self._told = pace
-        return pace
+        self._told = report
+        return report
 
 
-def _is_news(pace: BroadcastRates, told: BroadcastRates) -> bool:
-    if sum(pace.rates) > _NEWS_FACTOR * sum(told.rates):
+def _is_news(report: BroadcastRates, told: BroadcastRates) -> bool:
+    if sum(report.rates) > _NEWS_FACTOR * sum(told.rates):
         return True
-    for rate, is_busy, old, was_busy in zip(*pace[1:], *told[1:], strict=True):
+    for rate, is_busy, old, was_busy in zip(*report[1:], *told[1:], strict=True):
         has_moved = max(rate, old) > _NEWS_FACTOR * min(rate, old)
         if is_busy != was_busy or (is_busy and has_moved):
             return True

@@ -1,4 +1,4 @@
-"""The MPI transport: the same trees, as point-to-point messages. TCP takes over if it stalls."""
+"""Carries a broadcast's chunks over MPI, down TCP's trees. TCP takes over if it stalls."""
 
 import collections
 import threading
@@ -9,7 +9,7 @@ from ezpz.common.processes import start_daemon_thread
 from ezpz.control.messages import BroadcastRoute, MpiFailed
 from ezpz.yeet import chunks
 from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkStore, CopyAbandoned
-from ezpz.yeet.tcp import TcpTransport
+from ezpz.yeet.tcp import ChunkTransport, TcpTransport
 
 _STALL_SECONDS = 10
 _IN_FLIGHT = 2
@@ -18,6 +18,7 @@ _POLL_SECONDS = 0.002
 
 
 def start_mpi(nodes: int) -> Any:
+    """Start MPI and return its world communicator, which must have a rank on each node."""
     from mpi4py import MPI
 
     if MPI.COMM_WORLD.Get_size() != nodes:
@@ -25,8 +26,8 @@ def start_mpi(nodes: int) -> Any:
     return MPI.COMM_WORLD
 
 
-class MpiTransport:
-    """The first route holds for good. TCP has the stripes that MPI does not carry."""
+class MpiTransport(ChunkTransport):
+    """Fills a node's copy over MPI by its first route. Stripes from the source come over TCP."""
 
     def __init__(self, world: Any, tcp: TcpTransport) -> None:
         self._world, self._tcp = world, tcp
@@ -115,4 +116,7 @@ class _Outflow(_Stream):
             request = self.world.Isend(message, self.peer, self.tag)
             self.requests.append((request, self.waiting.popleft(), message))
             return True
-        return bool(self.requests and self.requests[0][0].Test() and self.requests.popleft())
+        if self.requests and self.requests[0][0].Test():
+            self.requests.popleft()
+            return True
+        return False

@@ -1,4 +1,4 @@
-"""Makes a copied venv or conda environment run from its new place."""
+"""Makes a copied venv or conda environment run from its new place, by rewriting the old path."""
 
 import contextlib
 import mmap
@@ -16,7 +16,7 @@ _PLACEHOLDER_BYTES = 255
 
 
 def files_with_prefix(root: Path) -> set[Path]:
-    """Never a file behind a link, which could lead out of the folder."""
+    """Return the files into which conda wrote the environment's path, but none behind a link."""
     real = root.resolve()
     names = (name for record in root.glob("conda-meta/*.json") for name in _rewritten(record))
     inside = (name for name in names if not name.is_absolute())
@@ -41,7 +41,7 @@ def _rewritten(record: Path) -> Iterator[Path]:
 
 
 def repoint_binary(file: Path, old: re.Pattern[bytes], new: bytes) -> None:
-    """Rewrite each C string that holds the old path, within the zeros that conda padded it with."""
+    """Replace the old path in a binary's C strings, using the room of conda's padding."""
     status = file.stat()
     # macOS kills a program that no longer matches its signature.
     if len(new) > _PLACEHOLDER_BYTES or not status.st_size or sys.platform == "darwin":
@@ -62,11 +62,15 @@ _SHEBANG = re.compile(rb"#!(/[^\n]*?)/bin/python[^\s/]*")
 
 
 def is_environment(root: Path) -> bool:
+    """Whether a folder is a venv or a conda environment."""
     return (root / "pyvenv.cfg").is_file() or (root / "conda-meta").is_dir()
 
 
 def relocate_environment(root: Path, new: Path, old: Iterable[str]) -> None:
-    """`root` will become `new`. `old` are its earlier paths, where they are known."""
+    """Rewrite the paths in the scripts and links of `root`, which is about to be moved to `new`.
+
+    `old` lists its earlier paths, where they are known.
+    """
     from_conda = files_with_prefix(root)
     scripts = _scripts(root, from_conda) if is_environment(root) else {}
     prefixes = {os.fsencode(path) for path in old} | _recorded_prefixes(root, scripts)

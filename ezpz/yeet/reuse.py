@@ -22,12 +22,8 @@ _MOST_IMAGES = 8
 
 class _Donor:
     def __init__(self, descriptor: int, shift: int, size: int, manifest: bytes) -> None:
-        self._descriptor, self._shift, self._size, self._manifest = (
-            descriptor,
-            shift,
-            size,
-            manifest,
-        )
+        self._descriptor, self._shift = descriptor, shift
+        self._size, self._manifest = size, manifest
         count = chunks.chunk_count(size)
         self._step = max(1, count // _SAMPLES)
         # The first chunk has the headers, which always differ.
@@ -50,7 +46,10 @@ class _Donor:
 
 
 def reuse_chunks(images: Sequence[Path], store: ChunkStore, manifest: bytes, offset: int) -> None:
-    """Each chunk is checked against `manifest`. `offset` is that of the new image's file system."""
+    """Fill a new image's copy with the matching chunks of the most similar of `images`.
+
+    Each chunk is checked against `manifest`. `offset` is where the new image's file system begins.
+    """
     with contextlib.ExitStack() as stack:
         donors = []
         for image in sorted(images, key=_age)[:_MOST_IMAGES]:

@@ -1,8 +1,9 @@
-"""Finds out whether the top of the trees holds everyone back.
+"""Finds the nodes that slow a broadcast down, from the rates that the nodes report. It does no I/O.
 
-If the source's children are slow, all nodes are equally slow, and no pace stands out. So for a
-moment one more node takes a stripe straight from the source. If the source's link was full, that
-node gets less than they did, and it never makes up for the half second that it lost.
+A connection lags if it has chunks to carry and carries them at a fraction of the usual rate. Nodes
+below it only wait, so they are never blamed. Of its two ends the receiver is suspected first, since
+that can be tested with other parents. The sender is blamed only if the receiver has shown that it
+can do better, or if all that the sender's children have in common is the sender.
 """
 
 import collections
@@ -13,7 +14,7 @@ from ezpz.yeet.chunks import STRIPES
 from ezpz.yeet.trees import SOURCE, BroadcastTrees, Edge
 
 # As shares of a node's usual speed. A healthy connection has a half.
-_DRAGGING = 1 / 5
+_LAGGING = 1 / 5
 _HEALTHY = 1 / 3
 # For the reports of the other nodes concerned.
 _SETTLE_SECONDS = 0.15
@@ -26,6 +27,8 @@ _ONE_IN = 8
 
 
 class SlowNode(NamedTuple):
+    """A node that slows a broadcast down, with its rate, and whether it is slow to send."""
+
     node: int
     rate: float
     """In bytes a second."""
@@ -33,10 +36,12 @@ class SlowNode(NamedTuple):
 
 
 class SlowNodeDetector:
+    """Keeps each node's latest transfer rates, and tells which nodes are slow."""
+
     def __init__(self, trees: BroadcastTrees, root: int | None) -> None:
         self._trees, self._root = trees, root
-        self.paces: dict[int, BroadcastRates] = {}
-        """For each node's present parents."""
+        self.reports: dict[int, BroadcastRates] = {}
+        """Each node's latest rates, from its present parents."""
         self._heard_at: dict[int, float] = {}
         self._busy: set[int] = set()
         self._peaks: dict[int, float] = {}
@@ -49,58 +54,65 @@ class SlowNodeDetector:
 
     @property
     def usual(self) -> float:
-        """A node's speed, in bytes a second."""
+        """The rate that a healthy node reaches here, in bytes a second."""
         return max(self._common, self._from_top, self._from_source)
 
-    def hear(self, node: int, pace: BroadcastRates, now: float) -> None:
-        self.paces[node], self._heard_at[node] = pace, now
-        if any(pace.is_busy):
+    def hear(self, node: int, report: BroadcastRates, now: float) -> None:
+        """Record a node's report of its rates."""
+        self.reports[node], self._heard_at[node] = report, now
+        if any(report.is_busy):
             self._busy.add(node)
         else:
             self._busy.discard(node)
-        if node != self._root and sum(pace.rates) > self._peaks.get(node, 0):
-            self._peaks[node], self._has_new_peaks = sum(pace.rates), True
+        if node != self._root and sum(report.rates) > self._peaks.get(node, 0):
+            self._peaks[node], self._has_new_peaks = sum(report.rates), True
 
-    def hear_of_source(self, rate: float, now: float) -> None:
-        """A node has got so much straight from the source, beside the source's own children."""
+    def record_source_rate(self, rate: float, now: float) -> None:
+        """Record the rate that a test of the source has measured."""
         self._from_source, self._from_source_at = rate, now
 
     def forget(self, node: int) -> None:
-        self.paces.pop(node, None)
+        """Drop a node's report, which is outdated once the node has other parents."""
+        self.reports.pop(node, None)
         self._busy.discard(node)
 
-    def drags(self, edge: Edge) -> bool:
+    def is_lagging(self, edge: Edge) -> bool:
+        """Whether a connection has chunks to carry, and carries them far below the usual rate."""
         node, stripe = edge
-        pace = self.paces.get(node)
-        return bool(pace and pace.is_busy[stripe] and pace.rates[stripe] < _DRAGGING * self.usual)
+        report = self.reports.get(node)
+        return bool(
+            report and report.is_busy[stripe] and report.rates[stripe] < _LAGGING * self.usual
+        )
 
     def is_healthy(self, node: int) -> bool:
-        return node in self.paces and sum(self.paces[node].rates) >= _HEALTHY * self.usual
+        """Whether a node receives at a good share of the usual rate."""
+        return node in self.reports and sum(self.reports[node].rates) >= _HEALTHY * self.usual
 
-    def acquits(self, node: int) -> bool:
-        """A guest shares its host with others, so less will do."""
-        if node in self.paces and sum(self.paces[node].rates) >= _DRAGGING * self.usual:
+    def has_recovered(self, node: int) -> bool:
+        """Whether a demoted node now receives well. It shares its parents, so less will do."""
+        if node in self.reports and sum(self.reports[node].rates) >= _LAGGING * self.usual:
             self._acquitted.add(node)
             return True
         return False
 
     def find(self, now: float) -> list[SlowNode]:
+        """Return the nodes that the reports so far show to be slow."""
         if self._has_new_peaks:
             peaks = sorted(self._peaks.values(), reverse=True)
             self._common, self._has_new_peaks = peaks[len(peaks) // _ONE_IN], False
-        top = [edge for edge in self._trees.fed_by([SOURCE, self._root]) if edge[0] in self.paces]
+        top = [edge for edge in self._trees.fed_by([SOURCE, self._root]) if edge[0] in self.reports]
         if len(top) == STRIPES:  # Those few may be all that have had a chance.
-            self._from_top = sum(self.paces[node].rates[stripe] for node, stripe in top)
+            self._from_top = sum(self.reports[node].rates[stripe] for node, stripe in top)
         settled = (
             node for node in self._busy if now - self._heard_at[node] >= self._patience(node)
         )
         edges = (
             (node, stripe)
             for node in settled
-            if node not in self._trees.guests
+            if node not in self._trees.demoted
             for stripe in range(STRIPES)
         )
-        blames = [self._blame(edge, now) for edge in edges if self.drags(edge)]
+        blames = [self._blame(edge, now) for edge in edges if self.is_lagging(edge)]
         for node in self._acquitted & self._other_ends.keys():
             blames += self._other_ends.pop(node)
         present = (blame for blame in blames if blame and blame.node in self._trees.members)
@@ -115,17 +127,17 @@ class SlowNodeDetector:
         node, stripe = edge
         if self._trees.members[parent].is_whole:
             return True
-        if parent not in self.paces:
+        if parent not in self.reports:
             return None
-        pace = self.paces[parent]
+        report = self.reports[parent]
         is_complete = (
-            not pace.rates[stripe] and not pace.is_busy[stripe] and self.is_healthy(parent)
+            not report.rates[stripe] and not report.is_busy[stripe] and self.is_healthy(parent)
         )
-        return is_complete or pace.rates[stripe] > _CLEARLY * self.paces[node].rates[stripe]
+        return is_complete or report.rates[stripe] > _CLEARLY * self.reports[node].rates[stripe]
 
     def _blame(self, edge: Edge, now: float) -> SlowNode | None:
         node, stripe = edge
-        rates = self.paces[node].rates
+        rates = self.reports[node].rates
         if (parent := self._trees.members[node].parents[stripe]) is None:
             return None
         receiver, above = SlowNode(node, sum(rates)), self._trees.members[parent]
@@ -134,23 +146,27 @@ class SlowNodeDetector:
             is_at_fault = not self.is_healthy(node) and self._is_source_fast(siblings, now)
             return receiver if is_at_fault else None
         is_clear = self._has_more_to_give(parent, edge) and all(
-            n in self.paces for n, _ in siblings
+            n in self.reports for n, _ in siblings
         )
         if not is_clear and now - self._heard_at[node] < _EVIDENCE_SECONDS:
             return None
 
-        served = (*above.children, *above.guests)
-        sent = sum(self.paces[one].rates[own] for one, own in served if one in self.paces)
-        if sent < _HEALTHY * self.usual and all(map(self.drags, siblings)):
+        served = (*above.children, *above.demoted)
+        sent = sum(self.reports[one].rates[own] for one, own in served if one in self.reports)
+        if sent < _HEALTHY * self.usual and all(map(self.is_lagging, siblings)):
             sender = SlowNode(parent, sent, is_sending=True)
-            is_only_this = not self.drags((node, 1 - stripe)) and (siblings or not rates[stripe])
+            is_only_this = not self.is_lagging((node, 1 - stripe)) and (
+                siblings or not rates[stripe]
+            )
             if self.is_healthy(node) or node in self._acquitted or is_only_this:
                 return sender
             self._other_ends[node].append(sender)
         return None if self.is_healthy(node) else receiver
 
     def _is_source_fast(self, others: set[Edge], now: float) -> bool:
-        rates = [self.paces[node].rates[stripe] for node, stripe in others if node in self.paces]
+        rates = [
+            self.reports[node].rates[stripe] for node, stripe in others if node in self.reports
+        ]
         if now - self._from_source_at < _EVIDENCE_SECONDS:
             rates.append(self._from_source)
         return max(rates, default=0) >= _HEALTHY * self.usual
@@ -168,10 +184,17 @@ _LONG_SECONDS = 20
 
 
 class SourceSpeedCheck:
+    """Tests whether the first nodes of the trees hold everyone back.
+
+    If the source's children are slow, all nodes are equally slow, and none stands out. So for a
+    moment one more node takes a stripe straight from the source. If the source's link was full,
+    that node gets less than they did, and it never makes up for the half second that it lost.
+    """
+
     def __init__(
-        self, trees: BroadcastTrees, slowness: SlowNodeDetector, root: int | None, size: int
+        self, trees: BroadcastTrees, detector: SlowNodeDetector, root: int | None, size: int
     ) -> None:
-        self._trees, self._slowness, self._root, self._size = trees, slowness, root, size
+        self._trees, self._detector, self._root, self._size = trees, detector, root, size
         self._edge: Edge | None = None
         self._used: set[int] = set()
         self._checks_left = _MOST_AT_THE_START
@@ -179,36 +202,40 @@ class SourceSpeedCheck:
         self._rate_before = 0.0
 
     def parents_of(self, node: int) -> list[int | None]:
+        """Return a node's parents, with the source in one's place while the node runs the test."""
         parents = list(self._trees.members[node].parents)
         if self._edge and self._edge[0] == node:
             parents[self._edge[1]] = SOURCE
         return parents
 
-    def takes(self, node: int, pace: BroadcastRates, now: float) -> bool:
-        """Return whether this pace is the check's result."""
+    def take_result(self, node: int, report: BroadcastRates, now: float) -> bool:
+        """Record a node's report if it is the result of the test, and return whether it is."""
         if not self._edge or self._edge[0] != node:
             return False
-        rate = pace.rates[self._edge[1]]
-        self._slowness.hear_of_source(rate, now)
+        rate = report.rates[self._edge[1]]
+        self._detector.record_source_rate(rate, now)
         if not _FULL_LINKS_SHARE < rate / self._rate_before < _FAR_FASTER:
             self._checks_left = 0
         self._end()
         return True
 
     def advance(self, now: float) -> None:
+        """Start a test if one is due, or end one that has taken too long."""
         if self._edge:
             if now - self._began > _LONGEST_CHECK_SECONDS:
                 self._end()
             return
-        slowness, paces = self._slowness, self._slowness.paces
+        detector, reports = self._detector, self._detector.reports
         top = self._trees.fed_by([SOURCE, self._root])
         if self._root in self._trees.unfinished and self._root is not None:
             top += [(self._root, stripe) for stripe in range(STRIPES)]
         busy = [
-            (node, stripe) for node, stripe in top if node in paces and paces[node].is_busy[stripe]
+            (node, stripe)
+            for node, stripe in top
+            if node in reports and reports[node].is_busy[stripe]
         ]
-        rates = [paces[node].rates[stripe] for node, stripe in busy]
-        is_in_doubt = now - self._began > _AGAIN_SECONDS and any(map(slowness.drags, top))
+        rates = [reports[node].rates[stripe] for node, stripe in busy]
+        is_in_doubt = now - self._began > _AGAIN_SECONDS and any(map(detector.is_lagging, top))
         if any(rates) and (is_in_doubt or (self._checks_left > 0 and self._is_worth_it(busy))):
             self._edge = self._choose(top)
         if self._edge:
@@ -218,17 +245,17 @@ class SourceSpeedCheck:
             self._trees.changed.add(self._edge[0])
 
     def _is_worth_it(self, busy: list[Edge]) -> bool:
-        slowest = min(self._slowness.paces[node].rates[stripe] for node, stripe in busy)
+        slowest = min(self._detector.reports[node].rates[stripe] for node, stripe in busy)
         hangs_on_one = len(busy) == STRIPES and len({node for node, _ in busy}) == 1
         return hangs_on_one or self._size / STRIPES > _LONG_SECONDS * slowest
 
     def _choose(self, top: list[Edge]) -> Edge | None:
         """Return a connection that waits for its parent. If none does, nothing holds them back."""
-        unfit = {node for node, _ in top} | self._used | self._trees.guests
+        unfit = {node for node, _ in top} | self._used | self._trees.demoted
         is_small = len(self._trees.unfinished) <= _FEW_NODES
-        for node, pace in self._slowness.paces.items():
+        for node, report in self._detector.reports.items():
             for stripe in range(STRIPES):
-                if node not in unfit and (is_small or not pace.is_busy[stripe]):
+                if node not in unfit and (is_small or not report.is_busy[stripe]):
                     return node, stripe
         return None
 

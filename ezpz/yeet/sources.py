@@ -1,4 +1,7 @@
-"""Turns what the user named into a source and a task."""
+"""What a broadcast sends: an image, a file or a folder, as chunks that can be read in any order.
+
+Only the head node reads a source.
+"""
 
 import bisect
 import contextlib
@@ -19,7 +22,7 @@ from ezpz.common.files import shared_write, work_folder
 from ezpz.common.text import InputError, read_bytes
 from ezpz.sif import squashfs_offset
 from ezpz.yeet import chunks
-from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, FileSpan
+from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkProvider, FileSpan
 from ezpz.yeet.destination import FAILED_NODES_FILE, CopyTask, staged_path
 
 _EACH_NODES_OWN = re.compile(
@@ -28,20 +31,22 @@ _EACH_NODES_OWN = re.compile(
 
 
 class FolderEntry(NamedTuple):
+    """A file, folder or link in a folder that is being broadcast."""
+
     path: str
-    """Where it is read from."""
+    """The path that the entry is read from."""
     name: str
     status: os.stat_result
     target: str = ""
-    """What a link says in the copy."""
+    """For a link, its target in the copy."""
 
 
 class FolderWalker:
-    """Yields a folder's files, folders and links. Sockets, pipes and devices are left out.
+    """Lists what a folder's copy must hold, so that its links lead to the same content on any node.
 
     A link that leads out of the folder gives way to what it leads to. These stay links: the
-    system's files, a venv's Python, and a folder that is named by its absolute path, which may be
-    a whole data set or the place for results.
+    system's files, a venv's Python, and a folder that is named by its absolute path, which may be a
+    whole data set or the place for results. Sockets, pipes and devices are left out.
     """
 
     def __init__(self, root: Path, top: str, follows_folders: bool) -> None:
@@ -63,7 +68,8 @@ class FolderWalker:
                 yield FolderEntry(path, name, status, target)
                 return
             path, top = os.path.realpath(path), name
-            if stat.S_ISDIR((status := Path(path).stat()).st_mode):
+            status = Path(path).stat()
+            if stat.S_ISDIR(status.st_mode):
                 self._placed[path] = name
         if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
             yield FolderEntry(path, name, status)
@@ -108,16 +114,18 @@ _MANIFEST_HEADER = b"ezpz chunk digests, format 1\n"
 _TAR_BLOCK = 512
 
 
-class BroadcastSource:
+class BroadcastSource(ChunkProvider):
+    """The data that a broadcast sends, which the head node reads and hashes chunk by chunk."""
+
     size: int
     identity: str
-    """Changes whenever the content may have."""
+    """A value that changes whenever the content may have."""
 
     def __init__(self) -> None:
         self.failure: EzpzError | None = None
         self.bytes_read = 0
         self.is_suspect = False
-        """Set it when a chunk could not be read or was damaged, and it will find out why."""
+        """Set after a chunk was unreadable or damaged. The source then looks for the cause."""
         self._counting = threading.Lock()
 
     def _read(self, offset: int, length: int) -> bytes:
@@ -131,7 +139,8 @@ class BroadcastSource:
 
     def _chunk(self, index: int) -> Chunk:
         data = self._read(*chunks.chunk_span(self.size, index))
-        self._check(index, digest := hashlib.sha256(data).digest())
+        digest = hashlib.sha256(data).digest()
+        self._check(index, digest)
         return Chunk(data, digest)
 
     def get(self, index: int, patience: float = 0) -> Chunk:
@@ -162,6 +171,8 @@ def _read_unchanged(path: str | Path, version: tuple[int, ...], offset: int, len
 
 
 class FileSource(BroadcastSource):
+    """A file to broadcast. The broadcast fails if the file changes meanwhile."""
+
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._path, self._version = path, _version(path.stat())
@@ -180,10 +191,8 @@ class FileSource(BroadcastSource):
         return super()._chunk(index)
 
     def _digest(self, index: int) -> bytes:
-        (offset, length), piece = (
-            chunks.chunk_span(self.size, index),
-            chunks.piece_size(self.size),
-        )
+        offset, length = chunks.chunk_span(self.size, index)
+        piece = chunks.piece_size(self.size)
         digest = hashlib.sha256()
         for start in range(0, length, piece):
             digest.update(os.pread(self._descriptor, min(piece, length - start), offset + start))
@@ -194,7 +203,7 @@ class FileSource(BroadcastSource):
 
 
 class ImageSource(FileSource):
-    """Its manifest vouches for the whole digest, so only those who receive it need hash."""
+    """An image to broadcast. Its chunks' digests are kept in a manifest, so only receivers hash."""
 
     def __init__(self, path: Path, sha256: str, cache: Path) -> None:
         super().__init__(path)
@@ -207,7 +216,7 @@ class ImageSource(FileSource):
         return self.manifest()[index * DIGEST_BYTES : (index + 1) * DIGEST_BYTES]
 
     def manifest(self) -> bytes:
-        """A build makes it. For other images, the first broadcast does."""
+        """Return the digests of all chunks. They are computed and stored the first time."""
         with self._loading:
             self._manifest = self._manifest or self._stored() or self._compute()
         return self._manifest
@@ -223,7 +232,8 @@ class ImageSource(FileSource):
     def _compute(self) -> bytes:
         whole, digests = hashlib.sha256(), bytearray()
         for index in range(chunks.chunk_count(self.size)):
-            whole.update(data := self._read(*chunks.chunk_span(self.size, index)))
+            data = self._read(*chunks.chunk_span(self.size, index))
+            whole.update(data)
             digests += hashlib.sha256(data).digest()
         if whole.hexdigest() != self.identity:
             raise self._damaged()
@@ -246,7 +256,7 @@ class ImageSource(FileSource):
 
 
 class FolderSource(BroadcastSource):
-    """A folder as a tar file that is never written: headers in memory, contents read on demand."""
+    """A folder to broadcast, as a tar file that is never written but made up on demand."""
 
     def __init__(self, root: Path, top: str = ".", follows_folders: bool = False) -> None:
         super().__init__()
@@ -270,14 +280,17 @@ class FolderSource(BroadcastSource):
         for number in range(first, bisect.bisect_left(self._offsets, end)):
             (header, path, version), start = self._entries[number], self._offsets[number]
             body = start + len(header)
-            if (low := max(start, offset)) < (high := min(body, end)):
+            low, high = max(start, offset), min(body, end)
+            if low < high:
                 data[low - offset : high - offset] = header[low - start : high - start]
-            if version and (low := max(body, offset)) < (high := min(body + version[0], end)):
+            low, high = max(body, offset), min(body + (version[0] if version else 0), end)
+            if version and low < high:
                 content = _read_unchanged(path, version, low - body, high - low)
                 data[low - offset : high - offset] = content
         return bytes(data)
 
     def compress_to(self, file: Path, level: int) -> None:
+        """Write the folder to a .tar.gz file."""
         import gzip
 
         # No name and no time, so that the same folder gives the same bytes.
@@ -305,6 +318,7 @@ _NODE_LOCAL = (Path("/usr"), Path("/bin"))
 
 
 def active_environment(env: Mapping[str, str]) -> Path:
+    """Return the folder of the active venv or conda environment, or raise if there is none."""
     in_venv = sys.prefix if sys.prefix != sys.base_prefix else None
     if not (prefix := env.get("VIRTUAL_ENV") or env.get("CONDA_PREFIX") or in_venv):
         raise EzpzError("no venv or conda environment is active; activate one, or name a source")
@@ -312,19 +326,16 @@ def active_environment(env: Mapping[str, str]) -> Path:
 
 
 def shared_interpreter(path: Path) -> Path | None:
-    """Return the Python that a venv's copy would still load from where it is now."""
+    """Return a venv's Python if its copy would still load that from a shared file system."""
     if not (path / "pyvenv.cfg").is_file():
         return None
     python = (path / "bin/python").resolve()
-    return (
-        None
-        if any(python.is_relative_to(top) for top in (path.resolve(), *_NODE_LOCAL))
-        else python
-    )
+    is_local = any(python.is_relative_to(top) for top in (path.resolve(), *_NODE_LOCAL))
+    return None if is_local else python
 
 
 def changed_since(environment: Path, archive: Path) -> str | None:
-    """Return a file of the environment that is newer than its archive. Bytecode does not count."""
+    """Return the name of a file in an environment that is newer than its archive, if any."""
     packed = archive.stat().st_mtime
     for entry in FolderWalker(environment.resolve(), ".", follows_folders=False):
         is_content = stat.S_ISREG(entry.status.st_mode) and not entry.name.endswith(".pyc")
@@ -336,6 +347,7 @@ def changed_since(environment: Path, archive: Path) -> str | None:
 def prepare_image_copy(
     path: Path, sha256: str, cache: Path, stage_dir: str, verify: bool = False
 ) -> tuple[BroadcastSource, CopyTask]:
+    """Return the source and the nodes' task for staging an image in `stage_dir`."""
     source = ImageSource(path, sha256, cache)
     task = CopyTask("image", str(staged_path(stage_dir, sha256)), source.size, sha256, verify)
     with contextlib.suppress(EzpzError):  # Only the reuse of a related image needs it.
@@ -344,7 +356,7 @@ def prepare_image_copy(
 
 
 def target_of(path: Path, destination: Path | None) -> tuple[str, Path]:
-    """Return the kind of task, and the path that will appear on each node."""
+    """Return whether a path travels as a "file" or a "folder", and where it lands on each node."""
     if not (path.is_dir() or path.is_file()):
         raise EzpzError(f"{path} is no file or folder; check the path")
     name = Path(os.path.abspath(path)).name  # noqa: PTH100 (a link keeps its own name)
@@ -365,6 +377,7 @@ def target_of(path: Path, destination: Path | None) -> tuple[str, Path]:
 def prepare_path_copy(
     path: Path, destination: Path | None, compress: bool, verify: bool, follows: bool = False
 ) -> Iterator[tuple[BroadcastSource, CopyTask]]:
+    """Yield the source and the nodes' task for broadcasting a file, a folder or a .tar.gz."""
     kind, target = target_of(path, destination)
     real = path.resolve()
     source = FolderSource(real, follows_folders=follows) if real.is_dir() else FileSource(real)

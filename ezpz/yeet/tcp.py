@@ -1,4 +1,9 @@
-"""How a node's chunks arrive, by the routes that the CLI gives it. TCP is the default."""
+"""Carries a broadcast's chunks over TCP, which is the default transport.
+
+The source and every node run a server. A child connects to its parent, both prove that they hold
+the run's secret, and the child lists the chunks that it lacks. The parent sends each as it gets it,
+and a beat while it waits, so that silence means trouble.
+"""
 
 import contextlib
 import errno
@@ -23,7 +28,7 @@ from ezpz.control.messages import (
 )
 from ezpz.yeet import chunks
 from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkProvider, ChunkStore, CopyAbandoned, FileSpan
-from ezpz.yeet.meter import LOOK_SECONDS, RateMeter, StripeCount
+from ezpz.yeet.meter import SAMPLE_SECONDS, RateMeter, StripeCount
 
 BEAT_SECONDS = 0.25
 SILENCE_SECONDS = 0.6
@@ -43,46 +48,46 @@ _UNREADABLE = (errno.EIO, errno.ESTALE)
 _OUT_OF_FILES_SECONDS = 0.1
 
 
-def set_patience(connection: socket.socket, seconds: int) -> None:
+def _set_timeout(connection: socket.socket, seconds: int) -> None:
     """Time out in the kernel. Python's own timeouts poll, and wake the thread for every packet."""
     connection.settimeout(None)
     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
         connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", seconds, 0))
 
 
-def read_into(connection: socket.socket, buffer: memoryview) -> memoryview:
+def _read_into(connection: socket.socket, buffer: memoryview) -> memoryview:
     rest = buffer
     while rest:
-        if not (count := connection.recv_into(rest, 0, socket.MSG_WAITALL)):
+        count = connection.recv_into(rest, 0, socket.MSG_WAITALL)
+        if not count:
             raise ConnectionError("the connection was closed")
         rest = rest[count:]
     return buffer
 
 
 def _read(connection: socket.socket, count: int) -> bytes:
-    return bytes(read_into(connection, memoryview(bytearray(count))))
+    return bytes(_read_into(connection, memoryview(bytearray(count))))
 
 
-def open_to(connection: socket.socket, address: Address, secret: str, patience: int) -> None:
+def _connect(connection: socket.socket, address: Address, secret: str, patience: int) -> None:
     connection.settimeout(STALL_SECONDS)
     connection.connect(address)
-    set_patience(connection, patience)
+    _set_timeout(connection, patience)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     channel.handshake_as_caller(connection, secret, _SERVICE)
 
 
-def ask_for(connection: socket.socket, wanted: Sequence[int]) -> None:
-    connection.sendall(struct.pack(f"!{len(wanted) + 1}i", len(wanted), *wanted))
-
-
 def fetch_manifest(address: Address, secret: str, size: int) -> bytes:
+    """Ask the source for the digests of all of its chunks."""
     with socket.socket() as connection:
-        open_to(connection, address, secret, SOURCE_SECONDS)
+        _connect(connection, address, secret, SOURCE_SECONDS)
         connection.sendall(_COUNT.pack(_MANIFEST))
         return _read(connection, chunks.chunk_count(size) * DIGEST_BYTES)
 
 
 class ChunkServer:
+    """Serves chunks to a broadcast's children over TCP, from the source or from a node's copy."""
+
     def __init__(self, provider: ChunkProvider, secret: str, interface: str = "") -> None:
         self._provider, self._secret = provider, secret
         self._listener = socket.socket()
@@ -94,7 +99,7 @@ class ChunkServer:
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self) -> bool:
-        """Return whether nobody was being served, so that the provider is free."""
+        """Stop serving. Return whether no child was connected, so the provider may be closed."""
         for one in (self._listener, *self._connections.copy()):
             with contextlib.suppress(OSError):
                 one.shutdown(socket.SHUT_RDWR)
@@ -115,7 +120,7 @@ class ChunkServer:
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError, CopyAbandoned, EzpzError):
-            set_patience(connection, STALL_SECONDS)
+            _set_timeout(connection, STALL_SECONDS)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             channel.handshake_as_listener(connection, self._secret, _SERVICE)
             self._answer(connection)
@@ -131,7 +136,7 @@ class ChunkServer:
         wanted = struct.unpack(f"!{count}i", _read(connection, count * _COUNT.size))
         if min(wanted) < 0 or max(wanted) >= limit:
             return
-        set_patience(connection, SOURCE_SECONDS)
+        _set_timeout(connection, SOURCE_SECONDS)
         for index in wanted:
             while not (chunk := self._provider.get(index, BEAT_SECONDS)):
                 connection.sendall(FRAME.pack(BEAT, b""))
@@ -149,7 +154,8 @@ def _send(connection: socket.socket, index: int, chunk: Chunk) -> None:
         return
     descriptor, offset, length = chunk.content
     while length:
-        if not (count := os.sendfile(connection.fileno(), descriptor, offset, length)):
+        count = os.sendfile(connection.fileno(), descriptor, offset, length)
+        if not count:
             raise ConnectionError("the file is cut short")
         offset, length = offset + count, length - count
 
@@ -160,11 +166,15 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class ChunkTransport(Protocol):
+    """A way for a node to receive a broadcast's chunks: TCP or MPI."""
+
     def follow(self, route: BroadcastRoute) -> None:
-        """Fill the store by this route from now on. It returns at once."""
+        """Receive from the parents in this route from now on. It returns at once."""
 
 
-class TcpTransport:
+class TcpTransport(ChunkTransport):
+    """Fills a node's copy from its parents over TCP, and reports the rates to the head node."""
+
     def __init__(
         self,
         store: ChunkStore,
@@ -172,7 +182,7 @@ class TcpTransport:
         source: Sequence[Address],
         tell: Callable[[Message], None],
     ) -> None:
-        """`source` has its addresses, of which the best is first."""
+        """`source` lists the head node's addresses, the best first. `tell` sends it a message."""
         self.store, self.secret, self.source, self.tell = store, secret, source, tell
         self._lanes = [
             _Lane(self, number % chunks.STRIPES, indexes)
@@ -188,9 +198,9 @@ class TcpTransport:
             if is_first:
                 start_daemon_thread(lane.fill)
         if is_first and not route.mpi_parents:
-            start_daemon_thread(self._report_pace)
+            start_daemon_thread(self._report_rates)
 
-    def _report_pace(self) -> None:
+    def _report_rates(self) -> None:
         meter, store = RateMeter(chunks.piece_size(self.store.size)), self.store
         stripes = [self._lanes[stripe :: chunks.STRIPES] for stripe in range(chunks.STRIPES)]
         while store.held < store.size and not store.failure:
@@ -202,9 +212,9 @@ class TcpTransport:
                 )
                 for lanes in stripes
             ]
-            if pace := meter.look(now, self.route, counts):
-                self.tell(pace)
-            time.sleep(LOOK_SECONDS)
+            if report := meter.sample(now, self.route, counts):
+                self.tell(report)
+            time.sleep(SAMPLE_SECONDS)
 
 
 class _Corrupt(ConnectionError):
@@ -230,7 +240,8 @@ class _Lane:
         return before if since is None else before + min(now - since, longest)
 
     def _wait(self, longest: float) -> None:
-        self._waits = (self.waited(now := time.monotonic()), now, longest)
+        now = time.monotonic()
+        self._waits = (self.waited(now), now, longest)
 
     def _work(self) -> None:
         self._waits = (self.waited(time.monotonic()), None, 0)
@@ -259,7 +270,8 @@ class _Lane:
             except OSError as error:
                 if not self._has_lost(parent, error) or not is_source:
                     continue
-                if (failures := failures + 1) == _SOURCE_ATTEMPTS * len(source):
+                failures += 1
+                if failures == _SOURCE_ATTEMPTS * len(source):
                     cause = "timed out" if isinstance(error, BlockingIOError) else error
                     remedy = "check the node's network"
                     self._store.abandon(
@@ -278,7 +290,7 @@ class _Lane:
             return self._parent, self._connection
 
     def _has_lost(self, parent: Address, error: OSError) -> bool:
-        """If so, the CLI hears of it, and names the next. Otherwise it has done that already."""
+        """Whether the parent, and not a new route, broke the connection. If so, report it."""
         corrupt_from = parent if isinstance(error, _Corrupt) else None
         with self._turning:
             has_lost, self._connection = bool(self._connection), None
@@ -301,28 +313,28 @@ class _Lane:
         # A parent that has been left must not go on sending what it has queued.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         self._wait(SILENCE_SECONDS)
-        open_to(connection, address, self._transport.secret, STALL_SECONDS)
+        _connect(connection, address, self._transport.secret, STALL_SECONDS)
         if self._connection is not connection:  # A shutdown before the connect does nothing.
             raise ConnectionError("it has another parent")
-        ask_for(connection, wanted)
+        connection.sendall(struct.pack(f"!{len(wanted) + 1}i", len(wanted), *wanted))
         for index in wanted:
             sent = BEAT
             while sent == BEAT:
                 self._wait(float("inf") if is_source else SILENCE_SECONDS)
                 if is_source:
                     self._wait_for_source(connection)
-                sent, digest = FRAME.unpack(read_into(connection, frame))
+                sent, digest = FRAME.unpack(_read_into(connection, frame))
                 store.last_active = time.monotonic()
             self._work()
             (offset, length), found = chunks.chunk_span(store.size, index), hashlib.sha256()
             for start in range(0, length, len(buffer)):
-                piece = read_into(connection, buffer[: length - start])
+                piece = _read_into(connection, buffer[: length - start])
                 found.update(piece)
                 store.write(offset + start, piece)
                 self.received += len(piece)
             if sent != index or found.digest() != digest:
                 raise _Corrupt(f"chunk {index} arrived damaged")
-            store.vouch(index, digest)
+            store.mark_verified(index, digest)
 
     def _wait_for_source(self, connection: socket.socket) -> None:
         for _ in range(SOURCE_SECONDS // STALL_SECONDS):

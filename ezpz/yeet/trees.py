@@ -28,27 +28,32 @@ Edge = tuple[int, int]
 
 @dataclass
 class TreeNode:
+    """One node's place in the broadcast's trees: its parents, its children and its free slots."""
+
     batch: int
     slots: int = _SLOTS
     is_whole: bool = False
     parents: list[int | None] = field(default_factory=lambda: [None] * STRIPES)
     children: set[Edge] = field(default_factory=set)
-    guests: set[Edge] = field(default_factory=set)
+    demoted: set[Edge] = field(default_factory=set)
     turns: int = 0
     """How many children it has been given."""
 
     @property
     def free(self) -> int:
+        """The number of further children that the node can feed."""
         return self.slots - len(self.children)
 
 
 class BroadcastTrees:
+    """The two trees of a broadcast, one for each stripe, as nodes join and leave them."""
+
     def __init__(self, root: int | None) -> None:
-        """`root` shares a machine with the source, and so a link and its slots."""
+        """`root` is the node that shares a machine with the source, and so its link and slots."""
         self._root = root
         self.members = {SOURCE: TreeNode(batch=0, is_whole=True)}
-        self.guests: set[int] = set()
-        """They relay to nobody, and use only slots that nobody else needs."""
+        self.demoted: set[int] = set()
+        """The demoted nodes. They relay to nobody, and use only slots that nobody else needs."""
         self.changed: set[int] = set()
         """The nodes whose parents have changed. The caller empties it."""
         self.unfinished: set[int] = set()
@@ -56,13 +61,14 @@ class BroadcastTrees:
         self._batches = itertools.count(1)
 
     def add_whole(self, node: int) -> None:
+        """Add a node that already has the whole copy, and so can feed others at once."""
         self.members[node] = TreeNode(batch=0, is_whole=True)
         if node == self._root:
             self._take_the_sources_slots(node)
         self._note_room(node)
 
     def add_root(self, node: int) -> None:
-        """It costs the source no slot, and spares it from reading everything for each child."""
+        """Add the node on the source's machine, which then feeds others in the source's place."""
         self.members[node] = TreeNode(batch=0, parents=[SOURCE] * STRIPES)
         self._take_the_sources_slots(node)
         self._note_room(node)
@@ -78,8 +84,9 @@ class BroadcastTrees:
             self._note_room(SOURCE)
 
     def add_batch(self, nodes: Sequence[int]) -> None:
-        for node in self.guests.intersection(nodes):
-            self.unseat(node)
+        """Add nodes that became ready together, as two binary trees below the best free slots."""
+        for node in self.demoted.intersection(nodes):
+            self.detach_demoted(node)
         slots, batch = self._best_slots(len(nodes) * STRIPES), next(self._batches)
         for node in nodes:
             self.members[node] = TreeNode(batch, turns=self.members.get(node, TreeNode(0)).turns)
@@ -95,18 +102,18 @@ class BroadcastTrees:
                 offered.extend([node] * own)
 
     def has_room_for(self, count: int) -> bool:
-        """Whether so many nodes can be fed straight from nodes that have the whole."""
+        """Whether so many new nodes can be fed straight from nodes that have the whole copy."""
         slots = self._best_slots(count * STRIPES)
         return len(slots) == count * STRIPES and self.members[slots[-1]].is_whole
 
     def _best_slots(self, most: int) -> list[int]:
-        """Return their owners. What has the whole cannot run dry, so those alone do if they can."""
+        """Return the owners of the best free slots. Nodes with the whole copy are preferred."""
         whole: list[tuple[int, int, int]] = []
         others: list[tuple[int, int, int]] = []
         for node in self._open:
             member = self.members[node]
             for turn in range(member.turns, member.turns + member.free):
-                slot = (turn, len(member.guests), node)
+                slot = (turn, len(member.demoted), node)
                 (whole if member.is_whole and turn < _MOST_TURNS else others).append(slot)
         chosen = sorted(whole)[:most]
         if len(chosen) < STRIPES:
@@ -114,13 +121,14 @@ class BroadcastTrees:
         return [node for *_, node in chosen]
 
     def finish(self, node: int) -> None:
+        """Record that a node has the whole copy, which frees its parents' slots."""
         self._detach_from_parents(node)
         self.members[node].is_whole = True
         self.unfinished.discard(node)
-        self.guests.discard(node)
+        self.demoted.discard(node)
 
     def demote(self, node: int) -> None:
-        """Its children go elsewhere, and if it lacks chunks it becomes a guest."""
+        """Stop a node from relaying, and give its children other parents."""
         member = self.members[node]
         freed = self._detach_from_parents(node)
         if node == self._root and member.slots:
@@ -129,26 +137,27 @@ class BroadcastTrees:
             freed = [SOURCE] * STRIPES
         member.slots = 0
         orphans = sorted(member.children)
-        for edge in (*orphans, *member.guests):
+        for edge in (*orphans, *member.demoted):
             self._detach(edge)
         self._note_room(node)
         if not member.is_whole:
-            self.guests.add(node)
+            self.demoted.add(node)
         self._adopt(orphans, freed)
 
-    def unseat(self, guest: int) -> None:
-        """It is to join a batch again."""
-        self._detach_from_parents(guest)
-        self.guests.discard(guest)
+    def detach_demoted(self, node: int) -> None:
+        """Detach a demoted node from its parents, so that it can join a batch again."""
+        self._detach_from_parents(node)
+        self.demoted.discard(node)
 
     def remove(self, node: int) -> None:
+        """Remove a node that has failed, and give its children other parents."""
         self.demote(node)
         del self.members[node]
-        for group in (self.guests, self.unfinished, self.changed):
+        for group in (self.demoted, self.unfinished, self.changed):
             group.discard(node)
 
     def _adopt(self, orphans: Sequence[Edge], freed: Sequence[int | None]) -> None:
-        """`freed` fed the orphans' parent, in each stripe. They have a slot each for them."""
+        """Give orphans new parents. `freed` fed their old parent, and so have a slot each."""
         owners = [node for node in freed if node is not None]
 
         def feeds_an_owner(edge: Edge) -> bool:
@@ -172,30 +181,30 @@ class BroadcastTrees:
     def _is_fed(self, node: int, stripe: int) -> bool:
         return self.members[self._top(node, stripe)].is_whole
 
-    def seat_guests(self) -> None:
-        """Move each guest whose host has no slot to spare, or who can have a better one."""
-        if not self.guests:
+    def attach_demoted(self) -> None:
+        """Give each demoted node the best parents that have a slot to spare."""
+        if not self.demoted:
             return
 
         def rank(node: int) -> tuple[bool, int, int]:
             member = self.members[node]
-            is_fresh = member.is_whole and member.turns - len(member.guests) < _MOST_TURNS - 1
-            return not is_fresh, len(member.guests), member.turns
+            is_fresh = member.is_whole and member.turns - len(member.demoted) < _MOST_TURNS - 1
+            return not is_fresh, len(member.demoted), member.turns
 
         best = sorted((rank(node), node) for node in self._open)  # A heap.
-        for edge in ((node, stripe) for node in sorted(self.guests) for stripe in range(STRIPES)):
+        for edge in ((node, stripe) for node in sorted(self.demoted) for stripe in range(STRIPES)):
             node, stripe = edge
             host, new = self.members[node].parents[stripe], best[0][1] if best else None
             if node == self._root:
                 new = SOURCE
             elif host in self._open and new is not None:
-                is_waiting, guests, _ = rank(host)
-                if (is_waiting, guests - STRIPES) <= rank(new)[:2]:
+                is_waiting, demoted, _ = rank(host)
+                if (is_waiting, demoted - STRIPES) <= rank(new)[:2]:
                     continue
             if new != host:
                 self._detach(edge)
                 if new is not None:
-                    self.members[new].guests.add(edge)
+                    self.members[new].demoted.add(edge)
                     self.members[new].turns += self.members[new].is_whole
                     self.members[node].parents[stripe] = new
                     if best and new == best[0][1]:
@@ -213,7 +222,7 @@ class BroadcastTrees:
         node, stripe = edge
         if (parent := self.members[node].parents[stripe]) is not None:
             self.members[parent].children.discard(edge)
-            self.members[parent].guests.discard(edge)
+            self.members[parent].demoted.discard(edge)
             self._note_room(parent)
         self.members[node].parents[stripe] = None
         self.changed.add(node)
@@ -231,5 +240,6 @@ class BroadcastTrees:
             self._open.discard(node)
 
     def fed_by(self, nodes: Iterable[int | None]) -> list[Edge]:
+        """Return the children of these nodes, each with the stripe that it gets."""
         present = (self.members[node] for node in nodes if node in self.members)
         return sorted(edge for member in present for edge in member.children)

@@ -85,7 +85,7 @@ def test_a_node_that_reaches_no_parent_is_named_and_those_it_accused_relay_again
         lose_parent(broadcast, 63)
     assert broadcast.delivery.slow == {"n63": "it cannot reach other nodes"}
     assert list(broadcast.parents[63]) == [-1, -1]
-    assert broadcast.run(limit=4).routing._trees.guests == {63}
+    assert broadcast.run(limit=4).routing._trees.demoted == {63}
     assert len(broadcast.run().finished) == 64
 
 
@@ -106,11 +106,11 @@ def test_a_guest_that_joins_a_batch_is_no_longer_seated_under_its_own_children()
     trees = BroadcastTrees(None)
     trees.add_batch([0, 1, 2])
     trees.demote(1)
-    trees.seat_guests()
+    trees.attach_demoted()
     trees.add_batch([1, 3, 4, 5])
     parents = list(trees.members[1].parents)
-    trees.seat_guests()
-    assert not trees.guests and trees.members[1].parents == parents
+    trees.attach_demoted()
+    assert not trees.demoted and trees.members[1].parents == parents
 
 
 def test_a_dip_of_a_moment_is_no_slowness():

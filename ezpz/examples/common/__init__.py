@@ -1,1 +1,1 @@
-"""In the ranks: the flags, data and measurements that the examples share."""
+"""The flags, data sets and pieces of the training loop that the examples share."""

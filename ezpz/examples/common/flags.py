@@ -16,16 +16,19 @@ _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no
 
 
 def positive_int(text: str) -> int:
+    """Parse a flag's value as a whole number from 1 up."""
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is no count; give a whole number from 1 up")
     return int(text)
 
 
 def positive_ints(text: str) -> list[int]:
+    """Parse a flag's value as whole numbers from 1 up, separated by commas."""
     return [positive_int(part) for part in text.split(",")]
 
 
 def non_negative_float(text: str) -> float:
+    """Parse a flag's value as a finite number from 0 up."""
     if not 0 <= float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is out of range; give a number from 0 up")
     return float(text)
@@ -38,23 +41,26 @@ def _dtype_name(text: str) -> str:
 
 
 def default_dtype() -> str:
-    """Most CPUs only emulate bf16."""
+    """Return "bf16" on a GPU, and "fp32" on a CPU, since most CPUs only emulate bf16."""
     return "bf16" if ezpz.get_torch_device_type() in ("cuda", "xpu") else "fp32"
 
 
 def autocast(dtype: str) -> torch.autocast:
+    """Return torch's autocast context for a dtype's name. For fp32 it does nothing."""
     wanted = ezpz.TORCH_DTYPES_MAP[dtype]
     return torch.autocast(ezpz.get_torch_device_type(), wanted, enabled=wanted != torch.float32)
 
 
 class ExampleParser(argparse.ArgumentParser):
+    """An example's argument parser, with the flags that the examples share."""
+
     def __init__(self, name: str, description: str | None) -> None:
         super().__init__(f"ezpz.examples.{name}", description=description, allow_abbrev=False)
         self._sizes: Mapping[str, Mapping[str, Any]] = {}
         self.add("--outdir", help=f"default: outputs/{self.prog}/TIME")
 
     def add(self, *names: str, variable: str | None = None, help: str = "", **options: Any) -> None:
-        """Add a flag that takes `_` for `-`, and whose default `variable` can replace."""
+        """Add a flag that may be spelt with `_` or `-`. `variable` can replace its default."""
         if options.get("default") not in (None, False):
             help += " (default: %(default)s)"
         if variable:
@@ -67,16 +73,18 @@ class ExampleParser(argparse.ArgumentParser):
                 self._option_string_actions["--" + re.sub("[-_]", separator, name[2:])] = action
 
     def add_dtype(self, variable: str | None = None) -> None:
+        """Add `--dtype`."""
         help = "bf16 on a GPU, fp32 on a CPU, or fp16"
         self.add("--dtype", type=_dtype_name, default=default_dtype(), variable=variable, help=help)
 
     def add_sizes(self, *flags: str, **sizes: tuple[Any, ...]) -> None:
-        """Add --model. Each of `sizes` has a default for each of `flags`."""
+        """Add `--model`, whose value picks the defaults of `flags` from `sizes`."""
         self._sizes = {name: dict(zip(flags, sizes[name], strict=True)) for name in SIZE_NAMES}
         help = f"sets {', '.join(flags)}, unless they are given".replace("_", "-")
         self.add("--model", type=short_size_name, choices=SIZE_NAMES, help=help)
 
     def add_compiling_and_profiling(self) -> None:
+        """Add `--compile`, `--profile` and the flags that go with them."""
         self.add("--compile", action="store_true", help="use torch.compile")
         self.add("--compile-mode", choices=_COMPILE_MODES)
         self.add("-p", "--profile", action="store_true", help="write torch's traces")
@@ -84,6 +92,7 @@ class ExampleParser(argparse.ArgumentParser):
         self.add("--rank-zero-only", action="store_true", help="profile only rank 0")
 
     def parse(self) -> argparse.Namespace:
+        """Parse the command line, and apply the defaults of the chosen `--model`."""
         args = self.parse_args()
         if self._sizes and args.model:
             self.set_defaults(**self._sizes[args.model])

@@ -25,7 +25,7 @@ _HELD_OUT_EVERY = 5
 
 
 class ImageDataset(Dataset[tuple[torch.Tensor, int]]):
-    """`sources` holds tensors, or the paths of pictures, which are read when they are needed."""
+    """Labelled images, held as tensors or as the paths of pictures that are read on use."""
 
     def __init__(self, sources: Any, labels: list[int], size: int) -> None:
         self.sources, self.labels, self.size = sources, labels, size
@@ -42,11 +42,14 @@ class ImageDataset(Dataset[tuple[torch.Tensor, int]]):
         return image, self.labels[index]
 
     def select(self, indices: list[int]) -> "ImageDataset":
+        """Return a data set with only the images at these indices."""
         labels = [self.labels[index] for index in indices]
         return ImageDataset([self.sources[index] for index in indices], labels, self.size)
 
 
 class ImageSplits(NamedTuple):
+    """A training set and a held-out set of images."""
+
     train: ImageDataset
     held_out: ImageDataset
     shape: tuple[int, int, int]
@@ -54,6 +57,7 @@ class ImageSplits(NamedTuple):
 
 
 def add_image_flags(parser: ExampleParser) -> None:
+    """Add the flags that choose an image data set."""
     names = ("digits", "mnist", *_FOLDER_NAMES, "fake")
     parser.add("--dataset", type=str.lower, choices=names, default="digits")
     parser.add("--data-prefix", "--dataset-root", help="MNIST's files, or a folder per class")
@@ -63,6 +67,7 @@ def add_image_flags(parser: ExampleParser) -> None:
 
 
 def load_images(args: argparse.Namespace) -> ImageSplits:
+    """Load the image data set that the flags name."""
     is_local = args.dataset not in ("digits", "fake")
     if args.data_prefix and not is_local:
         raise EzpzError(f"--dataset {args.dataset} reads no files; add --dataset folder or mnist")

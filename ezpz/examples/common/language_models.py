@@ -1,4 +1,4 @@
-"""The model and the data of the two fine-tuning examples, under Hugging Face's flag names."""
+"""The flags and the tokenised data of the examples that train language models."""
 
 import argparse
 import array
@@ -18,7 +18,7 @@ _HELD_OUT_FRACTION = 0.1
 
 
 class ByteTokenizer:
-    """Needs no download. It has as much of a Hugging Face tokenizer as `sequences` uses."""
+    """A tokenizer with one token for each byte, which needs no download."""
 
     eos_token_id = ord("\n")
 
@@ -26,13 +26,14 @@ class ByteTokenizer:
         return 256
 
     def encode(self, text: str, **_: bool) -> list[int]:
+        """Return the text's UTF-8 bytes as tokens."""
         return list(text.encode())
 
 
 def token_sequences(
     documents: Iterable[str], tokenizer: Any, length: int, limit: int | None = None
 ) -> torch.Tensor:
-    """Join the documents and cut them into rows of `length`. Reading stops at `limit` rows."""
+    """Tokenise and join documents, and cut them into at most `limit` rows of `length` tokens."""
     tokens = array.array("q")
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     for document in documents:
@@ -49,12 +50,13 @@ def token_sequences(
 
 
 def split_held_out(rows: torch.Tensor, most: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the rows to train on, and the last tenth, or `most` of them."""
+    """Split rows into those to train on and the last tenth, but no more than `most`."""
     held_out = min(most, max(1, int(len(rows) * _HELD_OUT_FRACTION)))
     return rows[:-held_out], rows[-held_out:]
 
 
 def next_token_pairs(rows: torch.Tensor) -> TensorDataset:
+    """Return a data set of inputs and targets, where the targets are one token ahead."""
     return TensorDataset(rows[:, :-1], rows[:, 1:])
 
 
@@ -62,6 +64,7 @@ _MOST_HELD_OUT = 256
 
 
 def add_llama_flags(parser: ExampleParser) -> None:
+    """Add the flags for the Llama model's size and its text."""
     add_text_flags(parser)
     parser.add("--tokenizer-name", help="a Hugging Face tokenizer; default: a token per byte")
     parser.add("--seq-len", type=positive_int, default=1024)
@@ -82,7 +85,7 @@ def add_llama_flags(parser: ExampleParser) -> None:
 
 
 def load_text(args: argparse.Namespace) -> tuple[TensorDataset, TensorDataset, int]:
-    """Return the pairs to train on, those that are held out, and the vocabulary's size."""
+    """Return the training set, the held-out set and the vocabulary's size, as the flags ask."""
     tokenizer = load_tokenizer(args.tokenizer_name) if args.tokenizer_name else ByteTokenizer()
     if args.dataset != "random":
         rows = token_sequences(documents_from_flags(args), tokenizer, args.seq_len + 1)
@@ -96,6 +99,7 @@ def load_text(args: argparse.Namespace) -> tuple[TensorDataset, TensorDataset, i
 
 
 def make_llama(args: argparse.Namespace, vocabulary: int) -> Llama:
+    """Return a new Llama model of the size that the flags give."""
     if args.dim % (2 * args.n_heads) or args.n_heads % args.n_kv_heads:
         raise EzpzError(
             f"{args.n_heads} heads do not fit --dim {args.dim} and --n-kv-heads {args.n_kv_heads}; "
@@ -106,6 +110,7 @@ def make_llama(args: argparse.Namespace, vocabulary: int) -> Llama:
 
 
 def add_finetuning_flags(add: Callable[..., Any]) -> None:
+    """Add the fine-tuning examples' flags for model and data, under Hugging Face's names."""
     add("--model_name_or_path", default=DEFAULT_MODEL, help="a causal language model")
     add("--tokenizer_name", help="default: the model's")
     add("--train_file", help="a text, .jsonl, .json or .csv file; default: bundled text")
@@ -122,7 +127,10 @@ def add_finetuning_flags(add: Callable[..., Any]) -> None:
 def load_sequences(
     args: argparse.Namespace, tokenizer: Any, needed: int | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return sequences to train on and to evaluate. `needed` is how many --max_steps takes."""
+    """Return the token sequences to fine-tune on and to evaluate on.
+
+    `needed` is the number that `--max_steps` takes, at which a stream is cut off.
+    """
     if args.train_file and args.dataset_name:
         raise EzpzError("--train_file and --dataset_name exclude each other; give one")
     limit = args.max_train_samples or (needed if args.streaming else None)

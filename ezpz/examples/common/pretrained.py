@@ -9,6 +9,7 @@ from ezpz.common.errors import EzpzError
 
 
 def require_packages(extra: str, *packages: str) -> None:
+    """Raise an error that names the missing packages, before their import would fail."""
     if missing := [name for name in packages if not importlib.util.find_spec(name)]:
         raise EzpzError(
             f"this Python lacks {', '.join(missing)}; add that to `packages` in your ezpz.toml and "
@@ -20,16 +21,19 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
 def load_tokenizer(name: str) -> Any:
+    """Load a Hugging Face tokenizer by its name or folder."""
     return _load("AutoTokenizer", name)
 
 
 def load_language_model(name: str, dtype: torch.dtype = torch.float32) -> Any:
+    """Load a Hugging Face causal language model by its name or folder."""
     # On a GPU, transformers would fetch kernels from the Hub: code that no lock pins, and that a
     # node without the internet cannot get.
     return _load("AutoModelForCausalLM", name, dtype=dtype, use_kernels=False)
 
 
 def check_length(model: Any, length: int, flags: str) -> None:
+    """Raise if sequences of `length` tokens are too long for the model. `flags` set that length."""
     if length > (longest := getattr(model.config, "max_position_embeddings", length)):
         raise EzpzError(f"the model takes {longest} tokens, not {length}; lower {flags}")
 

@@ -24,6 +24,7 @@ _FILE_ENDINGS = (".txt", ".gz", *_TABLE_ENDINGS, *_JSON_ENDINGS)
 
 
 def add_text_flags(parser: ExampleParser, *other_names: str) -> None:
+    """Add the flags that choose a text data set."""
     help = "a text, JSON, CSV or TSV file, or a Hugging Face data set; default: bundled text"
     parser.add("--dataset", *other_names, help=help)
     parser.add("--dataset-config", help="a Hugging Face data set's subset")
@@ -31,13 +32,14 @@ def add_text_flags(parser: ExampleParser, *other_names: str) -> None:
 
 
 def documents_from_flags(args: argparse.Namespace, default: Path = OPTICKS) -> Iterator[str]:
+    """Yield the documents of the data set that the flags name, or else of a bundled text."""
     return read_documents(args.dataset or str(default), args.dataset_config, args.text_column)
 
 
 def read_documents(
     source: str, config: str | None, column: str | None, streaming: bool = False
 ) -> Iterator[str]:
-    """In a plain text file, each line is a document."""
+    """Yield the documents of a text, JSON or CSV file, or of a Hugging Face data set."""
     rows: Iterable[str | Mapping[str, Any]]
     is_file = Path(source).is_file() or source.lower().endswith(_FILE_ENDINGS)
     if is_file or _is_absent_path(source):

@@ -1,4 +1,4 @@
-"""How an example starts, records its steps, and ends."""
+"""The parts of an example's training loop: its batches, evaluation, metrics and report."""
 
 import itertools
 import sys
@@ -16,7 +16,10 @@ from ezpz.examples.common.flags import autocast
 
 
 class StepBatchSampler:
-    """This rank's batches, one for each step. A resumed run goes on in the same order."""
+    """Gives this rank its batch for each step, in an order that depends only on the seed.
+
+    A resumed run therefore goes on in the same order.
+    """
 
     def __init__(
         self,
@@ -35,7 +38,7 @@ class StepBatchSampler:
         self.per_epoch = -(-self._samples // (batch_size * self._shares))
 
     def between(self, start: int, stop: int) -> Iterator[tuple[int, list[torch.Tensor]]]:
-        """Yield each step, with its tensors on the device."""
+        """Yield each step from `start` to `stop`, with its batch on the device."""
         indices = itertools.islice(self._indices_from(start), max(0, stop - start))
         loader = DataLoader(self._dataset, batch_sampler=indices, num_workers=self._workers)
         device = ezpz.get_torch_device_type()
@@ -58,6 +61,7 @@ Score = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def is_correct(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """Return, for each sample, whether the highest logit is that of its label."""
     return logits.argmax(-1) == labels
 
 
@@ -76,7 +80,7 @@ def evaluate(
     dtype: str,
     tensor_parallel_size: int = 1,
 ) -> float:
-    """Return the mean score. Every rank must call it."""
+    """Return a model's mean score on held-out data, which the ranks divide. All must call it."""
     device = ezpz.get_torch_device_type()
     share, shares = (n // tensor_parallel_size for n in (ezpz.get_rank(), ezpz.get_world_size()))
     # FSDP needs as many batches on every rank, so the sampler repeats a few samples at the end.
@@ -95,7 +99,7 @@ logger = ezpz.get_logger(__name__)
 
 
 def run_example(main: Callable[[], None]) -> None:
-    """Bad input gets one line instead of a traceback."""
+    """Call an example's `main`, and exit with one line instead of a traceback on bad input."""
     try:
         main()
     except ezpz.EzpzError as error:
@@ -105,7 +109,7 @@ def run_example(main: Callable[[], None]) -> None:
 def open_history(
     name: str, outdir: str | None, config: Mapping[str, Any], **options: Any
 ) -> tuple[ezpz.History, Path]:
-    """Return a History, and its folder. Every rank must call it."""
+    """Return the example's `History` and its output folder. Every rank must call it."""
     folder = Path(outdir) if outdir else ezpz.get_example_outdir(f"ezpz.examples.{name}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -116,13 +120,13 @@ def open_history(
 
 
 def synchronized_time() -> float:
-    """Return the time, once the device has done its work."""
+    """Wait for the device to finish its work, and return the time."""
     ezpz.synchronize()
     return time.perf_counter()
 
 
 def speed_metrics(flops: float, seconds: float) -> dict[str, float]:
-    """Return the metrics of a step in which this rank did `flops` operations."""
+    """Return the time, TFLOPS and MFU of a step in which this rank did `flops` operations."""
     return {
         "dt": seconds,
         "tflops": flops / seconds / 1e12,
