@@ -1,4 +1,4 @@
-"""Which scheduler this machine has, where a run keeps its files, and DeepSpeed's settings."""
+"""Reads DeepSpeed's settings, and offers `get_scheduler` where the original ezpz has it."""
 
 import os
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 from ezpz.common.errors import EzpzError
 from ezpz.common.text import SETTINGS_LIMIT, read_json, read_yaml
+from ezpz.distributed.world import get_scheduler
 
 __all__ = ["PathLike", "get_scheduler", "load_ds_config"]
 
@@ -13,7 +14,7 @@ PathLike = str | os.PathLike[str]
 
 
 def load_ds_config(fpath: PathLike) -> dict[str, Any]:
-    """Return the settings in a `.json` or `.yaml` file."""
+    """Return the DeepSpeed settings in a `.json` or `.yaml` file."""
     path = Path(fpath)
     readers = {".json": read_json, ".yaml": read_yaml, ".yml": read_yaml}
     if not (read := readers.get(path.suffix.lower())):

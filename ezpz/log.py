@@ -1,4 +1,4 @@
-"""Logging that speaks from rank 0, and keeps a JSON copy."""
+"""Loggers that print on rank 0 only, and keep a copy of the log as JSON lines."""
 
 import collections
 import contextlib
@@ -13,13 +13,13 @@ from pathlib import Path
 
 from ezpz.cluster.rank_env import get_rank
 from ezpz.common.files import append_whole
-from ezpz.common.output import write_line
+from ezpz.common.output import say, write_line
 from ezpz.common.secrets import redact_secret_values, secrets_of_this_process
 from ezpz.output_paths import get_timestamp, safe_file_name, script_path, work_dir
 
 __all__ = ["get_file_logger", "get_logger", "silence_noisy_loggers"]
 
-LOG_FORMAT = 1
+_FORMAT = 1
 
 _NOISY = (
     *("httpx", "httpcore", "urllib3", "filelock", "fsspec"),
@@ -40,11 +40,7 @@ def _flag(*names: str, default: bool = False) -> bool:
     return default if text is None else text.lower() not in ("0", "false", "no", "off")
 
 
-def _from_all_ranks() -> bool:
-    return _flag("LOG_FROM_ALL_RANKS", "EZPZ_LOG_FROM_ALL_RANKS")
-
-
-class _Lines(logging.Formatter):
+class _LineFormatter(logging.Formatter):
     def __init__(self, colored: bool, show_rank: bool) -> None:
         super().__init__()
         style = os.environ.get("EZPZ_LOG_PREFIX_STYLE", "").lower() or "full"
@@ -75,7 +71,7 @@ class _Lines(logging.Formatter):
         return f"{prefix} {text}" if prefix else text
 
 
-class _Console(logging.Handler):
+class _StdoutHandler(logging.Handler):
     """Writes to whatever `sys.stdout` is at the time."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -86,16 +82,15 @@ class _Console(logging.Handler):
             self.handleError(record)
 
 
-class _JsonFile(logging.Handler):
-    """Creates its file at the first record, on rank 0."""
+class _JsonFileHandler(logging.Handler):
+    """Writes records as JSON lines on rank 0. The file is created at the first record."""
 
     def __init__(self) -> None:
         super().__init__()
         self.path: Path | None = None
         self._descriptor: int | None = None
         self._has_failed = False
-        self._waiting: collections.deque[bytes] = collections.deque()
-        """Lines for which the disk has had no room."""
+        self._waiting: collections.deque[bytes] = collections.deque()  # While the disk is full.
         self.secrets: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -103,14 +98,14 @@ class _JsonFile(logging.Handler):
             if self.path is None and get_rank() == 0:
                 self._open()
             if self._descriptor is not None:
-                self._waiting.append(json.dumps(_fields(record, self.secrets)).encode() + b"\n")
+                self._waiting.append(json.dumps(self._fields(record)).encode() + b"\n")
                 while self._waiting:
                     append_whole(self._descriptor, self._waiting[0])
                     self._waiting.popleft()
         except OSError as error:
             if not self._has_failed:
-                with contextlib.suppress(OSError):  # That may be a file on the same disk.
-                    print(f"ezpz: the log's copy cannot be written ({error})", file=sys.stderr)
+                with contextlib.suppress(OSError):  # stderr may be on the same disk.
+                    say(f"the log's copy cannot be written ({error})")
             self._has_failed = True
         except Exception:  # noqa: BLE001 (the console handler reports a bad record)
             pass
@@ -119,34 +114,34 @@ class _JsonFile(logging.Handler):
         spec = getattr(sys.modules.get("__main__"), "__spec__", None)
         job = os.environ.get("EZPZ_JOB_NAME") or (spec.name if spec else script_path().stem)
         stamp = os.environ.get("EZPZ_LOG_TIMESTAMP") or get_timestamp()
-        self.path = (
-            work_dir() / "logs" / safe_file_name(job) / f"{safe_file_name(stamp)}-rank0.jsonl"
-        )
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        folder = work_dir() / "logs" / safe_file_name(job)
+        self.path = folder / f"{safe_file_name(stamp)}-rank0.jsonl"
+        folder.mkdir(parents=True, exist_ok=True)
         self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
+    def _fields(self, record: logging.LogRecord) -> dict[str, object]:
+        return {
+            "format": _FORMAT,
+            "timestamp": time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(record.created)),
+            "level": record.levelname,
+            "message": redact_secret_values(logging.Formatter().format(record), self.secrets),
+            "logger": record.name,
+            "line": record.lineno,
+            "module": record.module,
+            "function": record.funcName,
+        }
 
-def _fields(record: logging.LogRecord, secrets: list[str]) -> dict[str, object]:
-    return {
-        "format": LOG_FORMAT,
-        "timestamp": time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(record.created)),
-        "level": record.levelname,
-        "message": redact_secret_values(logging.Formatter().format(record), secrets),
-        "logger": record.name,
-        "line": record.lineno,
-        "module": record.module,
-        "function": record.funcName,
-    }
 
-
-_json_file = functools.cache(_JsonFile)
+_json_file = functools.cache(_JsonFileHandler)
 
 
 def json_log_path() -> Path | None:
+    """Return the path of this process's JSON log, or None if it has written none."""
     return _json_file().path
 
 
 def disable_json_log() -> None:
+    """Stop writing the JSON copy of the log, as a command that is not a training should."""
     _json_file().addFilter(lambda _: False)
 
 
@@ -170,14 +165,14 @@ def get_logger(
     rank: int | str | None = None,
     colored_logs: bool = True,
 ) -> logging.Logger:
-    """Return a standard logger that prints to stdout. Other ranks than 0 print only CRITICAL."""
+    """Return a standard logger that prints to stdout. Ranks other than 0 print only CRITICAL."""
     logger = logging.getLogger(name or "__main__")
-    everyone = _from_all_ranks() or not rank_zero_only
-    speaks = everyone or int(get_rank() if rank is None else rank) == 0
-    logger.setLevel(_level(level) if speaks else logging.CRITICAL)
-    console = _Console()
-    console.setFormatter(_Lines(colored_logs, show_rank=everyone))
-    others = [h for h in logger.handlers if not isinstance(h, _Console | _JsonFile)]
+    everyone = _flag("LOG_FROM_ALL_RANKS", "EZPZ_LOG_FROM_ALL_RANKS") or not rank_zero_only
+    prints = everyone or int(get_rank() if rank is None else rank) == 0
+    logger.setLevel(_level(level) if prints else logging.CRITICAL)
+    console = _StdoutHandler()
+    console.setFormatter(_LineFormatter(colored_logs, show_rank=everyone))
+    others = [h for h in logger.handlers if not isinstance(h, _StdoutHandler | _JsonFileHandler)]
     _json_file().secrets = secrets_of_this_process()
     logger.handlers = [console, _json_file(), *others]
     logger.propagate = False
@@ -197,7 +192,7 @@ def get_file_logger(
     if is_new and (get_rank() == 0 or not rank_zero_only):
         path.parent.mkdir(parents=True, exist_ok=True)
         handler = logging.FileHandler(path, encoding="utf-8")
-        handler.setFormatter(_Lines(colored=False, show_rank=not rank_zero_only))
+        handler.setFormatter(_LineFormatter(colored=False, show_rank=not rank_zero_only))
         logger.addHandler(handler)
     return logger
 
@@ -209,10 +204,10 @@ def silence_noisy_loggers(
     silence_transformers: bool = False,
     silence_datasets: bool = False,
 ) -> None:
-    """Quiet the libraries that log every request or file. The flags leave only errors."""
+    """Quiet the libraries that log every request or file. The flags leave only their errors."""
     for name in (*_NOISY, *extra):
         logging.getLogger(name).setLevel(level)
     for name, is_asked in (("transformers", silence_transformers), ("datasets", silence_datasets)):
         if is_asked:
             logging.getLogger(name).setLevel(logging.ERROR)
-            os.environ[f"{name.upper()}_VERBOSITY"] = "error"  # Importing it sets the level anew.
+            os.environ[f"{name.upper()}_VERBOSITY"] = "error"  # Its import would reset the level.

@@ -5,10 +5,12 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from ezpz.cluster.rank_env import get_rank
 from ezpz.common.errors import missing_extra_error
+from ezpz.configs import PathLike
 from ezpz.log import get_logger
 from ezpz.output_paths import get_timestamp
 
@@ -33,12 +35,13 @@ def get_profiling_context(
     with_modules: bool = True,
     acc_events: bool = False,
     profile_memory: bool = False,
-    outdir: str | os.PathLike[str] | None = None,
+    outdir: PathLike | None = None,
     strict: bool | None = None,
 ) -> AbstractContextManager[Any]:
-    """Return a context whose value has `step()`, to call after each step; None on idle ranks.
+    """Return a context that profiles its block. Call its value's `step()` after each step.
 
-    With `strict`, pyinstrument runs only if `PYINSTRUMENT_PROFILER` is set.
+    The value is None on ranks that do not profile. With `strict`, pyinstrument runs only if
+    `PYINSTRUMENT_PROFILER` is set.
     """
     if profiler_type not in ("torch", "pt", "pytorch", "pyinstrument"):
         raise ValueError(f"unknown profiler {profiler_type!r}; use 'torch' or 'pyinstrument'")
@@ -71,14 +74,14 @@ def get_profiling_context(
 
 def get_context_manager(
     rank: int | None = None,
-    outdir: str | os.PathLike[str] | None = None,
+    outdir: PathLike | None = None,
     strict: bool | None = True,
     *,
     profiler_type: str = "pyinstrument",
     rank_zero_only: bool = True,
     **options: Any,
 ) -> AbstractContextManager[Any]:
-    """Like `get_profiling_context`, with other defaults. `rank` is this process's rank."""
+    """Return `get_profiling_context` with pyinstrument as the default. `rank` is the caller's."""
     if rank_zero_only and (get_rank() if rank is None else rank) != 0:
         return contextlib.nullcontext()
     return get_profiling_context(
@@ -86,13 +89,8 @@ def get_context_manager(
     )
 
 
-class _Sampling:
-    def step(self) -> None:
-        """pyinstrument samples the whole block, so steps need no marking."""
-
-
 @contextlib.contextmanager
-def _pyinstrument(folder: Path) -> Iterator[_Sampling]:
+def _pyinstrument(folder: Path) -> Iterator[SimpleNamespace]:
     try:
         from pyinstrument import Profiler
     except ImportError as error:
@@ -100,7 +98,7 @@ def _pyinstrument(folder: Path) -> Iterator[_Sampling]:
     profiler = Profiler()
     profiler.start()
     try:
-        yield _Sampling()
+        yield SimpleNamespace(step=lambda: None)  # pyinstrument samples the whole block.
     finally:
         profiler.stop()
         folder.mkdir(parents=True, exist_ok=True)
@@ -112,9 +110,9 @@ def _pyinstrument(folder: Path) -> Iterator[_Sampling]:
 
 
 def profiling_context_from_args(
-    args: Any, outdir: str | os.PathLike[str] | None = None
+    args: Any, outdir: PathLike | None = None
 ) -> AbstractContextManager[Any]:
-    """Return the context that parsed flags ask for: `--profile` or `--pyinstrument-profiler`."""
+    """Return the profiler that parsed flags ask for: `--profile` or `--pyinstrument-profiler`."""
     if getattr(args, "pytorch_profiler", False) or getattr(args, "profile", False):
         kind = "torch"
     elif getattr(args, "pyinstrument_profiler", False) or os.environ.get("PYINSTRUMENT_PROFILER"):

@@ -1,4 +1,4 @@
-"""Steps that all ranks take together. If one fails, every rank raises, so none is left waiting."""
+"""Runs code on all ranks so that if it fails on one, all raise and none is left waiting."""
 
 import operator
 from collections.abc import Callable
@@ -16,26 +16,27 @@ R = TypeVar("R")
 
 
 class CollectiveStep:
-    """`failure` says what did not happen."""
+    """Runs a function on all ranks; if it fails on any, the same error is raised on all.
+
+    Errors name `call`, the public function, and begin with `failure`, such as "cannot load X".
+    """
 
     def __init__(self, call: str, failure: str) -> None:
         self._tree, self._failure = get_tcp_tree(call), failure
         self.rank, self.size = self._tree.rank, self._tree.size
 
-    def on_first(self, action: Callable[[], R]) -> R:
-        """Return the result of rank 0, which acts once all ranks are here."""
+    def on_rank_zero(self, action: Callable[[], R]) -> R:
+        """Run `action` on rank 0 once all ranks have arrived, and return its result on all."""
         return self.reduce(lambda: None, lambda *_: None, lambda _: action())
 
-    def on_each(self, action: Callable[[], T]) -> T:
+    def on_every_rank(self, action: Callable[[], T]) -> T:
+        """Run `action` on every rank, and return this rank's result once all have succeeded."""
         own: list[T] = []
         self.reduce(lambda: own.append(action()), lambda *_: None, lambda _: None)
         return own[0]
 
-    def gather(self, action: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
-        return self.reduce(lambda: [action()], operator.add, decide)
-
     def scatter(self, action: Callable[[], T], decide: Callable[[list[T]], list[R]]) -> R:
-        """Return this rank's item of what rank 0 makes of all ranks' results."""
+        """Run `action` on every rank, and return this rank's item of rank 0's `decide(results)`."""
         shares: dict[int, R] = self.reduce(
             lambda: [action()],
             operator.add,
@@ -51,6 +52,10 @@ class CollectiveStep:
         decide: Callable[[T], R],
         narrow: Callable[[R, range], R] = lambda result, _: result,
     ) -> R:
+        """Run `action` on every rank, `combine` the results, and return what rank 0 `decide`s.
+
+        `narrow` cuts the decision down to what a range of ranks needs, on its way to them.
+        """
         causes: list[BaseException] = []
 
         def attempt(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,6 +1,6 @@
-"""Writes one part of a checkpoint as a single file of weights."""
+"""Writes one model of a checkpoint as a single file of weights."""
 
-from collections.abc import Callable
+import functools
 from pathlib import Path
 
 import torch
@@ -10,6 +10,7 @@ from ezpz.checkpoint_io.reader import CheckpointReader
 from ezpz.checkpoint_io.safetensors_format import TensorLayout
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import atomic_write
+from ezpz.common.output import warn
 from ezpz.distributed.devices import to_dtype
 
 
@@ -20,50 +21,45 @@ def export_weights(
     part: str,
     dtype: str | None,
     rank: int | None = None,
-    warn: Callable[[str], object] = print,
 ) -> tuple[Path, int]:
-    """Return the checkpoint that was read, and the number of tensors."""
-    return folders.use_first_undamaged(
-        folders.require_checkpoints(directory, step),
-        lambda folder: _export(
-            CheckpointReader(folders.open_checkpoint(folder)), output, part, dtype, rank
-        ),
-        warn,
-    )
+    """Write a checkpoint's weights as one file. Return its folder and the number of tensors."""
+    export = functools.partial(_export, output=output, part=part, dtype=dtype, rank=rank)
+    return folders.use_first_undamaged(folders.require_checkpoints(directory, step), export, warn)
 
 
 def _export(
-    stored: CheckpointReader, output: Path, part: str, dtype: str | None, rank: int | None
+    folder: Path, output: Path, part: str, dtype: str | None, rank: int | None
 ) -> tuple[Path, int]:
-    folder, record = stored.folder, stored.record
+    reader = CheckpointReader(folders.open_checkpoint(folder))
+    record = reader.record
     if rank:  # Rank 0's values are those under the plain names.
         if rank >= record["world_size"]:
             raise EzpzError(f"{folder} was saved by {record['world_size']} ranks; name a lower one")
-        with stored.explaining():
-            stored.choose_rank(rank)
-    chosen = to_dtype(dtype) if dtype else None
+        with reader.explain_errors():
+            reader.choose_rank(rank)
+    wanted = to_dtype(dtype) if dtype else None
     layouts = {}
-    for name, layout in stored.layouts(f"{part}.").items():
-        own = layout.properties.dtype
-        layouts[name] = TensorLayout(
-            tuple(layout.size), chosen if chosen and own.is_floating_point else own
-        )
+    for name, layout in reader.layouts(f"{part}.").items():
+        saved = layout.properties.dtype
+        exported = wanted if wanted and saved.is_floating_point else saved
+        layouts[name] = TensorLayout(tuple(layout.size), exported)
     if not layouts:
         stages = [f"stage{stage}." for stage in range(record["stages"] or 0)] or [""]
         parts = [stage + label for stage in stages for label in record["parts"]]
-        there = ", ".join(label for label in parts if stored.layouts(f"{label}."))
+        there = ", ".join(label for label in parts if reader.layouts(f"{label}."))
         raise EzpzError(f"{folder} has no weights named {part}; choose --part from {there}")
-    if rank is None and (differing := stored.per_rank(f"{part}.{name}" for name in layouts)):
+    differing = reader.names_needing_rank(f"{part}.{name}" for name in layouts)
+    if rank is None and differing:
         raise EzpzError(
             f"{differing[0]} differs from rank to rank in {folder}; choose one's with --rank"
         )
 
     def get(name: str) -> torch.Tensor:
-        (tensor,) = stored.read([f"{part}.{name}"]).values()
+        (tensor,) = reader.read([f"{part}.{name}"]).values()
         return tensor.to(layouts[name].dtype)
 
     try:
-        with stored.explaining(), atomic_write(output) as partial:
+        with reader.explain_errors(), atomic_write(output) as partial:
             if output.suffix.lower() == ".safetensors":
                 safetensors_format.write_safetensors(partial, layouts, get)
             else:

@@ -25,26 +25,30 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
-from ezpz.checkpoint import rank_state
-from ezpz.checkpoint.replicas import shard_offsets
 from ezpz.checkpoint_io.reader import CheckpointPartReader
-from ezpz.checkpoint_io.tensors import Tensors, inner_tensors
+from ezpz.checkpoint_io.tensors import (
+    Tensors,
+    inner_tensors,
+    pickle_to_tensor,
+    shard_offsets,
+    unpickle_from_tensor,
+)
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.devices import current_device
 from ezpz.distributed.wrap.replaced_parameters import point_optimizer_at_sharded_parameters
 from ezpz.distributed.wrap.shard_origin import ShardOrigin
 from ezpz.distributed.wrap.sharded_tensor import is_sharded, plain_alias, tag
 
-Spec = dict[str, Any]
+_Spec = dict[str, Any]
 
 _LAYOUT = "__layout__"
-_VALUE = "__value__"
-"""The key of a parameter itself, if it is in none of the saved models."""
-_REST = "#rest"
-"""Stands for a parameter's name, for the state that belongs to no parameter."""
+_VALUE = "__value__"  # The key of a parameter itself, if it is in none of the saved models.
+_NO_PARAMETER = "#rest"  # In place of a parameter's name, for state that belongs to none.
 
 
 class OptimizerPart:
+    """Saves and restores an optimizer's state, under the names of its parameters."""
+
     def __init__(self, optimizer: Optimizer, names: Mapping[torch.Tensor, str]) -> None:
         self._optimizer = optimizer
         point_optimizer_at_sharded_parameters(optimizer)
@@ -60,10 +64,11 @@ class OptimizerPart:
         """Whether each rank's shards are saved as its own. All ranks must agree on this."""
 
     def has_opaque_shards(self) -> bool:
-        """Return whether a shard is a tensor subclass, which cannot be split anew."""
+        """Return whether a shard of the state is a tensor subclass, which cannot be resharded."""
         return any(map(_has_opaque_shard, pytree.tree_leaves(self._optimizer.state_dict())))
 
     def state(self) -> tuple[Tensors, Any]:
+        """Return the optimizer's tensors by name, and its parameter groups to pickle."""
         rest = dict(self._optimizer.state_dict())
         groups, states = rest.pop("param_groups", None), {}
         self._note_fused(groups)
@@ -73,29 +78,29 @@ class OptimizerPart:
                 if index in rest["state"]:
                     states[name] = rest["state"].pop(index)
         if rest.keys() != {"state"} or rest["state"]:
-            states[_REST] = rest
+            states[_NO_PARAMETER] = rest
 
         tensors = dict(self._outside_models)
         for owner, state in states.items():
             leaves, structure = pytree.tree_flatten_with_path(state)
             specs = {
-                _key(path): self._take_apart(leaf, owner, _key(path), tensors)
+                _path_to_key(path): self._add_tensors(leaf, owner, _path_to_key(path), tensors)
                 for path, leaf in leaves
                 if _is_stored_apart(leaf)
             }
             is_flat = type(state) is dict and state and state.keys() == specs.keys()
             if not is_flat or any(specs.values()) or any("/" in key for key in specs):
                 bare = structure.unflatten(None if _is_stored_apart(x) else x for _, x in leaves)
-                tensors[f"{owner}/{_LAYOUT}"] = rank_state.pickle_to_tensor((bare, specs))
+                tensors[f"{owner}/{_LAYOUT}"] = pickle_to_tensor((bare, specs))
         return tensors, {"groups": groups}
 
-    def _take_apart(self, tensor: Any, owner: str, key: str, tensors: Tensors) -> Spec:
-        """Add the tensor, or those that it consists of, to `tensors`. Return its spec."""
+    def _add_tensors(self, tensor: Any, owner: str, key: str, tensors: Tensors) -> _Spec:
+        """Add a tensor, or the tensors inside it, to `tensors`, and return its spec."""
         parameter = self._parameters.get(owner)
-        spec: Spec = {}
+        spec: _Spec = {}
         if isinstance(tensor, DTensor):
             if not _is_sharded_like(tensor, parameter):
-                spec["placements"] = [_describe(placement) for placement in tensor.placements]
+                spec["placements"] = list(map(_encode_placement, tensor.placements))
             if self.keeps_shards_local:
                 spec["shard"] = tuple(tensor.shape), tensor.stride(), shard_offsets(tensor)
                 tensor = tensor._local_tensor
@@ -106,11 +111,11 @@ class OptimizerPart:
             context = tensor.__tensor_flatten__()[1]
             spec["subclass"] = type(tensor), context, tuple(tensor.shape), tensor.stride()
             spec["inner"] = {
-                name: self._take_apart(each, owner, f"{key}.{name}", tensors)
+                name: self._add_tensors(each, owner, f"{key}.{name}", tensors)
                 for name, each in inner.items()
             }
             return spec
-        if tensor.device != self._usual_device(owner, key):
+        if tensor.device != self._default_device(owner, key):
             spec["on_cpu"] = tensor.device.type == "cpu"
         tensors[f"{owner}/{key}"] = tensor.detach()
         return spec
@@ -120,35 +125,37 @@ class OptimizerPart:
         numbers = {number for group in fused for number in group["params"]}
         self._fused = {name for number, name in enumerate(self._names) if number in numbers}
 
-    def _usual_device(self, owner: str, key: str) -> torch.device:
+    def _default_device(self, owner: str, key: str) -> torch.device:
         """Return where torch keeps this entry: with its parameter, except for most step counts."""
         if owner not in self._parameters or (key == "step" and owner not in self._fused):
             return torch.device("cpu")
         return self._parameters[owner].device
 
     def targets(self, current: Tensors, saved: CheckpointPartReader, own: Any) -> Tensors:
+        """Return the tensors to load the saved state into, allocating those that are missing."""
         keys = collections.defaultdict(list)
         for name in saved.layouts:
             owner, _, key = name.rpartition("/")
             keys[owner].append(key)
-        owners = [*self._names, _REST]
+        owners = [*self._names, _NO_PARAMETER]
         pickles = saved.read(f"{owner}/{_LAYOUT}" for owner in owners if _LAYOUT in keys[owner])
         self._note_fused(own["groups"])
         targets = {name: x for name, x in self._outside_models.items() if name in saved.layouts}
 
-        def allocate(owner: str, key: str, spec: Spec, is_inner: bool = False) -> None:
+        def allocate(owner: str, key: str, spec: _Spec, is_inner: bool = False) -> None:
             for attribute, inner in spec.get("inner", {}).items():
                 allocate(owner, f"{key}.{attribute}", inner, is_inner=True)
             if "inner" not in spec:
-                name, fresh = f"{owner}/{key}", self._empty(saved, owner, key, spec, is_inner)
-                # The state that there is already is loaded into, so that it is not held twice.
+                name = f"{owner}/{key}"
+                fresh = self._allocate_tensor(saved, owner, key, spec, is_inner)
+                # Load into the existing state if it fits, so that memory is not needed twice.
                 targets[name] = current[name] if _are_alike(fresh, current.get(name)) else fresh
 
         self._layouts = {}
         for owner in owners:
             if (name := f"{owner}/{_LAYOUT}") in pickles:
                 targets[name] = pickles[name]
-                self._layouts[owner] = rank_state.unpickle_from_tensor(pickles[name])
+                self._layouts[owner] = unpickle_from_tensor(pickles[name], current_device)
             elif entries := [key for key in keys[owner] if key != _VALUE]:
                 self._layouts[owner] = dict.fromkeys(entries), {key: {} for key in entries}
         for owner, (_, specs) in self._layouts.items():
@@ -157,8 +164,8 @@ class OptimizerPart:
                 allocate(owner, key, spec)
         return targets
 
-    def _check_sharding(self, owner: str, spec: Spec) -> None:
-        """A subclass is opaque, so it fits only a parameter that is split as it was then."""
+    def _check_sharding(self, owner: str, spec: _Spec) -> None:
+        """Raise unless the parameter is sharded as when its tensor subclass state was saved."""
         parameter = self._parameters.get(owner)
         if "shard" in spec and "placements" in spec:
             fits = self._mesh(owner, spec) is not None
@@ -172,11 +179,11 @@ class OptimizerPart:
                 "anew; run on as many ranks and wrap as the saving run did, or leave it out"
             )
 
-    def _empty(
-        self, saved: CheckpointPartReader, owner: str, key: str, spec: Spec, is_inner: bool
+    def _allocate_tensor(
+        self, saved: CheckpointPartReader, owner: str, key: str, spec: _Spec, is_inner: bool
     ) -> torch.Tensor:
         layout, parameter = saved.layouts[f"{owner}/{key}"], self._parameters.get(owner)
-        size, dtype, device = layout.size, layout.properties.dtype, self._usual_device(owner, key)
+        size, dtype, device = layout.size, layout.properties.dtype, self._default_device(owner, key)
         if "on_cpu" in spec:
             device = torch.device("cpu") if spec["on_cpu"] else current_device()
         # State of its parameter's type follows it, if the model is now in another precision.
@@ -187,33 +194,35 @@ class OptimizerPart:
         if not (is_inner or "plain" in spec or "shard" in spec):
             mesh = self._mesh(owner, spec)
             if mesh is not None and "placements" in spec:
-                placements = _placements(spec, mesh.ndim)
+                placements = _decode_placements(spec, mesh.ndim)
             elif isinstance(parameter, DTensor) and _is_dtensor_by_default(size, parameter):
                 is_like = size == parameter.shape
-                placements = list(parameter.placements) if is_like else _placements({}, mesh.ndim)
+                placements = list(parameter.placements) if is_like else [Replicate()] * mesh.ndim
         if placements:
             return empty(size, dtype=dtype, device_mesh=mesh, placements=placements).to(device)
         if type(parameter) in (torch.Tensor, nn.Parameter) and size == parameter.shape:  # type: ignore[union-attr]
             return torch.empty_like(parameter, dtype=dtype, device=device)  # type: ignore[arg-type]
         return torch.empty(size, dtype=dtype, device=device)
 
-    def _mesh(self, owner: str, spec: Spec) -> Any:
+    def _mesh(self, owner: str, spec: _Spec) -> Any:
         if owner in self._parameters:
             return getattr(self._parameters[owner], "device_mesh", None)
         meshes = (p.device_mesh for p in self._parameters.values() if isinstance(p, DTensor))
         return next(meshes, None) if "placements" in spec else None
 
     def restore(self, tensors: Tensors, own: Any) -> None:
+        """Rebuild the optimizer's state from the loaded tensors, and give it to the optimizer."""
         states = {}
         for owner, (bare, specs) in self._layouts.items():
             found = {key: self._assemble(tensors, owner, key, spec) for key, spec in specs.items()}
             leaves, structure = pytree.tree_flatten_with_path(bare)
-            states[owner] = structure.unflatten(found.get(_key(path), x) for path, x in leaves)
+            filled = [found.get(_path_to_key(path), leaf) for path, leaf in leaves]
+            states[owner] = structure.unflatten(filled)
         for name, value in own.get("others", {}).items():  # Formats 1 and 2.
             owner, _, key = name.rpartition("/")
             states.setdefault(owner, {})[key] = value
 
-        packed = states.get(_REST, {"state": {}})
+        packed = states.get(_NO_PARAMETER, {"state": {}})
         for index, name in enumerate(self._names):
             if name in states:
                 packed["state"][index] = states[name]
@@ -227,7 +236,7 @@ class OptimizerPart:
                     stack.enter_context(_without_casts(each))
             self._optimizer.load_state_dict(packed)
 
-    def _assemble(self, tensors: Tensors, owner: str, key: str, spec: Spec) -> torch.Tensor:
+    def _assemble(self, tensors: Tensors, owner: str, key: str, spec: _Spec) -> torch.Tensor:
         if "subclass" in spec:
             kind, context, shape, stride = spec["subclass"]
             inner = {
@@ -240,7 +249,8 @@ class OptimizerPart:
         parameter: Any = self._parameters.get(owner)
         if "shard" in spec:
             (shape, stride, _), mesh = spec["shard"], self._mesh(owner, spec)
-            split = _placements(spec, mesh.ndim) if "placements" in spec else parameter.placements
+            is_unusual = "placements" in spec
+            split = _decode_placements(spec, mesh.ndim) if is_unusual else parameter.placements
             whole = DTensor.from_local(tensor, mesh, split, shape=torch.Size(shape), stride=stride)
             tensor = whole.to(tensor.device)
         owners = self._parameters.values() if parameter is None else [parameter]
@@ -248,7 +258,7 @@ class OptimizerPart:
 
 
 def _like_fresh_state(tensor: torch.Tensor, parameters: Iterable[Any]) -> torch.Tensor:
-    """Make state that is split as a parameter of wrap_model's is act as a whole tensor.
+    """Make state that is sharded like a parameter of `wrap_model` act as a whole tensor.
 
     `zeros_like(parameter)` does, while a plain DTensor answers `.norm().item()` for its own shard.
     """
@@ -261,9 +271,9 @@ def _like_fresh_state(tensor: torch.Tensor, parameters: Iterable[Any]) -> torch.
 
 @contextlib.contextmanager
 def _without_casts(optimizer: Optimizer) -> Iterator[None]:
-    """Lead the state past `load_state_dict`, which converts every tensor to its parameter's type.
+    """Keep `load_state_dict` from converting every tensor to its parameter's type.
 
-    It also turns a string into the text "<generator object ...>", and fails on an array.
+    That conversion also turns a string into "<generator object ...>", and fails on an array.
     """
     held: dict[Any, Any] = {}
 
@@ -286,14 +296,14 @@ def _without_casts(optimizer: Optimizer) -> Iterator[None]:
         yield
 
 
-def _key(path: pytree.KeyPath) -> str:
+def _path_to_key(path: pytree.KeyPath) -> str:
     """Return `exp_avg` for `state["exp_avg"]`, and `factors[0]` for `state["factors"][0]`."""
     first = getattr(path[0], "key", None) if path else None
     return first + pytree.keystr(path[1:]) if isinstance(first, str) else pytree.keystr(path)
 
 
 def _is_stored_apart(leaf: Any) -> bool:
-    """Other tensors, such as sparse ones, are pickled with the layout."""
+    """Return whether a leaf is stored as a tensor. Others, such as sparse ones, are pickled."""
     if type(leaf) is torch.Tensor:
         return leaf.layout == torch.strided and not leaf.is_quantized
     return hasattr(leaf, "__tensor_flatten__")
@@ -309,8 +319,9 @@ def _is_sharded_like(tensor: DTensor, parameter: Any) -> bool:
 
 
 def _is_dtensor_by_default(shape: torch.Size, parameter: DTensor) -> bool:
-    """What is reduced from one of wrap_model's parameters, which are a subclass, is plain."""
+    """Return whether state of this shape is a DTensor, unless its spec says otherwise."""
     is_like = len(shape) > 0 and shape == parameter.shape
+    # Reducing a parameter of wrap_model, which is a DTensor subclass, gives a plain tensor.
     return is_like or (shape.numel() > 1 and type(parameter) is DTensor)
 
 
@@ -321,14 +332,14 @@ def _are_alike(fresh: torch.Tensor, old: torch.Tensor | None) -> bool:
     return old is not None and kind(fresh) == kind(old) and not _has_opaque_shard(old)
 
 
-def _describe(placement: Any) -> int | str | None:
-    """Return a plain value, since torch's classes are pickled differently by each release."""
+def _encode_placement(placement: Any) -> int | str | None:
+    """Return a placement as a plain value, since each torch release pickles its class anew."""
     if placement.is_replicate():
         return None
     return str(placement.reduce_op) if placement.is_partial() else int(placement.dim)
 
 
-def _placements(spec: Spec, dimensions: int) -> list[Placement]:
+def _decode_placements(spec: _Spec, dimensions: int) -> list[Placement]:
     described = spec.get("placements", ())
     if len(described) != dimensions:
         return [Replicate()] * dimensions

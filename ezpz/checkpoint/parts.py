@@ -1,8 +1,4 @@
-"""How each kind of object is saved and restored.
-
-A part has tensors that the ranks share, which torch.distributed.checkpoint reshards, and state
-that is each rank's own, which is pickled.
-"""
+"""Saves and restores each kind of object in a checkpoint; one object is called a part."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -25,16 +21,25 @@ from ezpz.distributed.model_tensors import reshard_model, strip_wrapper_prefixes
 
 
 class CheckpointPart(Protocol):
+    """Saves and restores one object of a checkpoint, such as the model or the optimizer."""
+
     def state(self) -> tuple[Tensors, Any]:
-        """Return the named tensors, and the rest."""
+        """Return the tensors that torch reshards, and the state that each rank pickles."""
 
     def targets(self, current: Tensors, saved: CheckpointPartReader, own: Any) -> Tensors:
-        """Return the tensors to load into, given those of `state`. This changes nothing."""
+        """Return the tensors to load into, given the `current` ones. This changes nothing."""
+        return current
 
-    def restore(self, tensors: Tensors, own: Any) -> None: ...
+    def restore(self, tensors: Tensors, own: Any) -> None:
+        """Give the object its loaded tensors and its unpickled state."""
 
 
-class ModelPart:
+Parts = Mapping[str, CheckpointPart]
+
+
+class ModelPart(CheckpointPart):
+    """Saves and restores a model, under names that do not depend on how it is wrapped."""
+
     def __init__(self, model: nn.Module) -> None:
         if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
             raise EzpzError("FSDP1 models are not supported; use wrap_model, or state_dict_type")
@@ -45,19 +50,13 @@ class ModelPart:
         tensors = {name: value for name, value in state.items() if torch.is_tensor(value)}
         return tensors, {name: value for name, value in state.items() if name not in tensors}
 
-    def targets(self, current: Tensors, saved: CheckpointPartReader, own: Any) -> Tensors:
-        return current
-
     def restore(self, tensors: Tensors, own: Any) -> None:
         set_model_state_dict(self._model, {**tensors, **own})
 
-    def trainable(self) -> set[str]:
+    def trainable_names(self) -> set[str]:
+        """Return the names of the parameters that require gradients."""
         parameters = unwrap_model(self._model).named_parameters(remove_duplicate=False)
-        return {
-            strip_wrapper_prefixes(name)
-            for name, parameter in parameters
-            if parameter.requires_grad
-        }
+        return {strip_wrapper_prefixes(name) for name, p in parameters if p.requires_grad}
 
     def broadcast_buffers(self) -> set[str]:
         """Return the buffers that torch's DDP replaces with rank 0's at the next forward pass."""
@@ -71,26 +70,31 @@ class ModelPart:
         }
 
 
-class StatefulPart:
-    """Anything with `state_dict` and `load_state_dict`: a scheduler, a scaler, a data loader."""
+class _StatefulPart(CheckpointPart):
+    """Saves and restores any object with a `state_dict`, such as a scheduler or data loader."""
 
-    def __init__(self, thing: Any) -> None:
-        self._thing = thing
+    def __init__(self, label: str, obj: Any) -> None:
+        if not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
+            remedy = "put it in an object that has both"
+            if isinstance(obj, DataLoader):
+                remedy = "use torchdata's StatefulDataLoader, or derive its position from the step"
+            raise TypeError(
+                f"{label}= must have state_dict() and load_state_dict(), "
+                f"and {type(obj).__name__} does not; {remedy}"
+            )
+        self._object = obj
 
     def state(self) -> tuple[Tensors, Any]:
-        state = self._thing.state_dict()
+        state = self._object.state_dict()
         leaves, structure = pytree.tree_flatten_with_path(state)
         shards = {pytree.keystr(path): x for path, x in leaves if isinstance(x, DTensor)}
         if shards:
             state = structure.unflatten(None if isinstance(x, DTensor) else x for _, x in leaves)
         return dict(shards), state
 
-    def targets(self, current: Tensors, saved: CheckpointPartReader, own: Any) -> Tensors:
-        return current
-
     def restore(self, tensors: Tensors, own: Any) -> None:
         # The saving run may have had no GPU, so the object itself says where its tensors belong.
-        leaves, _ = pytree.tree_flatten_with_path(self._thing.state_dict())
+        leaves, _ = pytree.tree_flatten_with_path(self._object.state_dict())
         devices = {
             pytree.keystr(path): x.device
             for path, x in leaves
@@ -104,31 +108,22 @@ class StatefulPart:
 
         if devices:
             own = pytree.tree_map_with_path(place, own)
-        self._thing.load_state_dict(own)
+        self._object.load_state_dict(own)
 
 
-def make_checkpoint_parts(things: Mapping[str, Any]) -> dict[str, CheckpointPart]:
+def make_checkpoint_parts(objects: Mapping[str, Any]) -> dict[str, CheckpointPart]:
+    """Return a `CheckpointPart` for each named object that is not None."""
     names: dict[torch.Tensor, str] = {}
     parts: dict[str, CheckpointPart] = {}
-    for label, thing in things.items():
-        if isinstance(thing, nn.Module):
-            parts[label] = ModelPart(thing)
-            reshard_model(thing)
-            for name, parameter in unwrap_model(thing).named_parameters():
+    for label, obj in objects.items():
+        if isinstance(obj, nn.Module):
+            parts[label] = ModelPart(obj)
+            reshard_model(obj)
+            for name, parameter in unwrap_model(obj).named_parameters():
                 names.setdefault(parameter, f"{label}.{strip_wrapper_prefixes(name)}")
-    for label, thing in things.items():
-        if isinstance(thing, Optimizer):
-            parts[label] = OptimizerPart(thing, names)
-        elif label not in parts and thing is not None:
-            if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
-                remedy = (
-                    "use torchdata's StatefulDataLoader, or derive its position from the step"
-                    if isinstance(thing, DataLoader)
-                    else "put it in an object that has both"
-                )
-                raise TypeError(
-                    f"{label}= must have state_dict() and load_state_dict(), "
-                    f"and {type(thing).__name__} does not; {remedy}"
-                )
-            parts[label] = StatefulPart(thing)
+    for label, obj in objects.items():
+        if isinstance(obj, Optimizer):
+            parts[label] = OptimizerPart(obj, names)
+        elif label not in parts and obj is not None:
+            parts[label] = _StatefulPart(label, obj)
     return parts

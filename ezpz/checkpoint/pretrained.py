@@ -11,15 +11,9 @@ from torch.distributed.tensor import DTensor
 
 from ezpz.checkpoint.collective_step import CollectiveStep
 from ezpz.common.errors import EzpzError
+from ezpz.distributed import model_tensors
 from ezpz.distributed.collective_schedule import called_on_all_ranks
 from ezpz.distributed.devices import to_dtype
-from ezpz.distributed.model_tensors import (
-    TensorSlot,
-    find_tensor_slots,
-    reshard_model,
-    temporarily_replace_tensors,
-    unwrap_model,
-)
 from ezpz.distributed.wrap.saving import skip_state_dict_gathering
 
 
@@ -32,41 +26,42 @@ def save_pretrained(
     dtype: str | torch.dtype | None = None,
     **options: Any,
 ) -> None:
-    """Gather the weights on rank 0's CPU and save them there. Every rank must call this.
+    """Save a Hugging Face model, gathering its weights on rank 0's CPU. Every rank must call this.
 
     `dtype` converts the parameters. `options` go to the model's own `save_pretrained`.
     """
-    plain: Any = unwrap_model(model)
+    plain: Any = model_tensors.unwrap_model(model)
     if not hasattr(type(plain), "save_pretrained"):
         raise EzpzError(
             f"{type(plain).__name__} has no save_pretrained; pass the Hugging Face model in it, "
             "or use ezpz.save_checkpoint"
         )
-    chosen = to_dtype(dtype) if dtype else None
-    together = CollectiveStep("ezpz.save_pretrained", f"cannot save the model in {directory}")
-    together.on_first(lambda: os.makedirs(directory, exist_ok=True))  # noqa: PTH103 (any path)
-    reshard_model(plain)
-    slots, whole = _worth_saving(plain), {}
+    wanted = to_dtype(dtype) if dtype else None
+    collective = CollectiveStep("ezpz.save_pretrained", f"cannot save the model in {directory}")
+    collective.on_rank_zero(lambda: os.makedirs(directory, exist_ok=True))  # noqa: PTH103 (any path)
+    model_tensors.reshard_model(plain)
+    slots, whole = _tensors_to_save(plain), {}
     parameter_types = {s.tensor.dtype for s in slots if s.is_parameter}
-    if not chosen and len({kind for kind in parameter_types if kind.is_floating_point}) > 1:
-        chosen = torch.float32  # The configuration names one type, and loading rounds all to it.
+    if not wanted and len({kind for kind in parameter_types if kind.is_floating_point}) > 1:
+        wanted = torch.float32  # The configuration names one type, and loading rounds all to it.
     for slot in slots:
         tensor = slot.tensor.detach()
         tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-        if together.rank == 0:
-            converts = chosen and slot.is_parameter and tensor.is_floating_point()
-            whole[slot] = tensor.to("cpu", chosen if converts else tensor.dtype)
+        if collective.rank == 0:
+            converts = wanted and slot.is_parameter and tensor.is_floating_point()
+            whole[slot] = tensor.to("cpu", wanted if converts else tensor.dtype)
 
     def write() -> None:
-        with temporarily_replace_tensors(whole), _uncompiled(plain), skip_state_dict_gathering():
+        gathered = model_tensors.temporarily_replace_tensors(whole)
+        with gathered, _uncompiled(plain), skip_state_dict_gathering():
             type(plain).save_pretrained(plain, os.fspath(directory), **options)
 
-    together.on_first(write)
+    collective.on_rank_zero(write)
 
 
 @contextlib.contextmanager
 def _uncompiled(model: nn.Module) -> Iterator[None]:
-    """torch.compile's wrappers would put `_orig_mod` into the names."""
+    """Remove torch.compile's wrappers for a while, since they put `_orig_mod` into the names."""
     wrappers = [
         (parent._modules, name, child)
         for parent in model.modules()
@@ -82,13 +77,16 @@ def _uncompiled(model: nn.Module) -> Iterator[None]:
             children[name] = wrapper
 
 
-def _worth_saving(model: Any) -> list[TensorSlot]:
-    """An adapter's file leaves out the frozen model, except perhaps its embeddings and biases."""
-    slots = find_tensor_slots(model)
-    if not (adapters := getattr(model, "peft_config", None)):
+def _tensors_to_save(model: Any) -> list[model_tensors.TensorSlot]:
+    """Return a model's tensors, without the frozen weights that an adapter's file leaves out."""
+    slots = model_tensors.find_tensor_slots(model)
+    adapters = getattr(model, "peft_config", None)
+    if not adapters:
         return slots
-    getters = (getattr(model, f"get_{end}_embeddings", lambda: None) for end in ("input", "output"))
-    embeddings = {id(p) for get in getters if (layer := get()) for p in layer.parameters()}
+    embeddings = set()  # PEFT may save these, and the biases, though they are frozen.
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        if hasattr(model, getter) and (layer := getattr(model, getter)()):
+            embeddings |= {id(parameter) for parameter in layer.parameters()}
     return [
         slot
         for slot in slots

@@ -1,4 +1,4 @@
-"""Each rank's own state. Its pieces are named by their content, so equal ones are stored once."""
+"""Splits the pickled state of each rank into pieces, so that equal pieces are stored once."""
 
 import hashlib
 import io
@@ -9,33 +9,21 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from ezpz.checkpoint_io.tensors import Tensors, tensor_digest
+from ezpz.checkpoint_io.tensors import (
+    Tensors,
+    pickle_to_tensor,
+    tensor_digest,
+    unpickle_from_tensor,
+)
 from ezpz.distributed.devices import current_device
 
-PICKLED = ""
-"""The path of the piece that holds all but the large tensors."""
+PICKLED_PIECE = ""  # The path of the piece that holds all but the large tensors.
 _LARGE_BYTES = 1 << 16
+_Names = dict[str, str]  # Each piece's name, by its path in the state dict.
 
 
-def pickle_to_tensor(value: Any) -> torch.Tensor:
-    torch.save(value, buffer := io.BytesIO())
-    return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
-
-
-class _ThisRanksDevice(dict[str, str]):
-    """A `map_location`. torch takes no function for one if there is a tensor subclass."""
-
-    def get(self, saved_on: Any, _: Any = None) -> Any:
-        return saved_on if str(saved_on) in ("cpu", "meta") else str(current_device())
-
-
-def unpickle_from_tensor(data: torch.Tensor) -> Any:
-    """What was on a GPU comes back on this rank's device, and the rest on the CPU."""
-    return torch.load(io.BytesIO(data.numpy().tobytes()), _ThisRanksDevice(), weights_only=False)
-
-
-class _ValuePickler(pickle.Pickler):
-    """Pickles what is equal alike, whichever rank's GPU it is on. The result is not for loading."""
+class _ComparablePickler(pickle.Pickler):
+    """Pickles equal values alike, whichever GPU they are on. The result cannot be loaded."""
 
     def reducer_override(self, thing: Any) -> Any:
         if torch.is_tensor(thing):
@@ -44,31 +32,33 @@ class _ValuePickler(pickle.Pickler):
 
 
 def state_fingerprint(state: Any) -> bytes:
-    """Return a hash by which ranks can compare all but the large tensors of their state."""
-    state = pytree.tree_map(_in_order, _without_large(state))
+    """Return a hash of a state dict without its large tensors, for ranks to compare."""
+    state = pytree.tree_map(_sort_sets, _without_large(state))
+    buffer = io.BytesIO()
+    pickler = _ComparablePickler(buffer)
+    pickler.fast = True  # So that one object in two places is like two equal ones.
     try:
-        pickler = _ValuePickler(buffer := io.BytesIO())
-        pickler.fast = True  # So that one object in two places is like two equal ones.
         pickler.dump(state)
-    except (ValueError, RecursionError):  # It refers to itself.
-        _ValuePickler(buffer := io.BytesIO()).dump(state)
+    except (ValueError, RecursionError):  # The state refers to itself.
+        buffer = io.BytesIO()
+        _ComparablePickler(buffer).dump(state)
     return hashlib.sha256(buffer.getbuffer()).digest()
 
 
-def _in_order(leaf: Any) -> Any:
-    """Each process has its own order for a set of strings."""
+def _sort_sets(leaf: Any) -> Any:
+    """Sort a set, since each process has its own order for a set of strings."""
     return sorted(leaf, key=repr) if isinstance(leaf, set | frozenset) else leaf
 
 
 def split_into_pieces(state: Any) -> Tensors:
-    """Return its large tensors by their paths, and the rest as one pickled piece."""
+    """Split a state dict into its large tensors, by their paths, and one pickle of the rest."""
     leaves, _ = pytree.tree_flatten_with_path(state)
     large = {pytree.keystr(path): leaf for path, leaf in leaves if path and _is_large(leaf)}
-    return {**large, PICKLED: pickle_to_tensor(_without_large(state))}
+    return {**large, PICKLED_PIECE: pickle_to_tensor(_without_large(state))}
 
 
 def _without_large(state: Any) -> Any:
-    """An empty tensor in the place of each large one tells where it was."""
+    """Replace each large tensor with an empty one, which remembers its device."""
     leaves, structure = pytree.tree_flatten(state)
     if structure.is_leaf() or not any(map(_is_large, leaves)):
         return state
@@ -80,11 +70,9 @@ def _is_large(leaf: Any) -> bool:
     return is_plain and not leaf.requires_grad and leaf.nbytes >= _LARGE_BYTES
 
 
-def name_pieces_by_content(
-    parts: Mapping[str, Tensors],
-) -> tuple[dict[str, dict[str, str]], Tensors]:
-    """Return the names of each part's pieces, and the pieces by those names."""
-    names: dict[str, dict[str, str]] = {}
+def name_pieces_by_content(parts: Mapping[str, Tensors]) -> tuple[dict[str, _Names], Tensors]:
+    """Name each piece by its hash. Return each part's names by path, and the pieces by name."""
+    names: dict[str, _Names] = {}
     pieces = {}
     for label, tensors in parts.items():
         for path, tensor in tensors.items():
@@ -96,10 +84,11 @@ def name_pieces_by_content(
     return names, pieces
 
 
-def join_pieces(names: Mapping[str, str], read: Callable[[Iterable[str]], Tensors]) -> Any:
+def join_pieces(names: _Names, read: Callable[[Iterable[str]], Tensors]) -> Any:
+    """Rebuild a state dict from its pieces, whose names `name_pieces_by_content` gave."""
     # One at a time, so that two equal tensors do not come back as one.
     pieces = {path: read([name])[name] for path, name in names.items()}
-    state = unpickle_from_tensor(pieces.pop(PICKLED))
+    state = unpickle_from_tensor(pieces.pop(PICKLED_PIECE), current_device)
     if not pieces:
         return state
 

@@ -1,7 +1,8 @@
 """Finds the state that several ranks hold under one name, but with different values.
 
-torch.distributed.checkpoint stores one rank's copy of such a tensor. So a rank whose copy differs
-from that one stores its own too, as `rank-N.NAME`, and gets it back at the same world size.
+torch.distributed.checkpoint stores only one rank's copy of such a tensor. So pipeline stages that
+reuse names get the prefix `stageN.`, and any other rank whose copy differs also stores its own, as
+`rank-N.NAME`.
 """
 
 import operator
@@ -13,79 +14,54 @@ from torch.distributed.tensor import DTensor
 
 from ezpz import tp
 from ezpz.checkpoint.collective_step import CollectiveStep
-from ezpz.torch_private import local_shard_and_slices
+from ezpz.checkpoint_io.tensors import ShardOffsets
 
-# MERGED ezpz.checkpoint.stages
-# Pipeline stages whose parameters have the same names, which a checkpoint keeps apart.
+ShardKey = tuple[str, ShardOffsets]
+_AllCopies = dict[ShardKey, "_Copies"]
 
 
 def pipeline_stage_count() -> int:
+    """Return the number of pipeline stages, which is 1 without pipeline parallelism."""
     return tp.get_pipeline_parallel_world_size() if tp.tensor_parallel_is_initialized() else 1
 
 
 def pipeline_stage() -> int:
+    """Return this rank's pipeline stage, which is 0 without pipeline parallelism."""
     return tp.get_pipeline_parallel_rank() if pipeline_stage_count() > 1 else 0
 
 
 def rank_of_each_stage() -> list[int]:
+    """Return the global rank of each stage in this rank's pipeline."""
     return tp.get_pipeline_parallel_ranks() if pipeline_stage_count() > 1 else [0]
 
 
-def stage_count_if_names_collide(together: CollectiveStep, names: Iterable[str]) -> int | None:
-    """Return the number of stages if one name means several tensors."""
-    if (stages := pipeline_stage_count()) == 1:
+def stage_count_if_names_collide(collective: CollectiveStep, names: Iterable[str]) -> int | None:
+    """Return the number of pipeline stages if two of them use the same tensor name, else None."""
+    stages = pipeline_stage_count()
+    if stages == 1:
         return None
-    own = {(name, tp.get_pipeline_parallel_rank()) for name in names}
-    return together.reduce(
-        lambda: own, operator.or_, lambda pairs: stages if len(dict(pairs)) < len(pairs) else None
-    )
-
-
-def stage_prefix(stages: int | None) -> str:
-    return f"stage{tp.get_pipeline_parallel_rank()}." if stages else ""
-
-
-# MERGED ezpz.checkpoint.replicas
-# Finds the state that several ranks hold under one name, but with different values.
-#
-# torch.distributed.checkpoint stores one rank's copy of such a tensor. So a rank whose copy differs
-# from that one stores its own too, as `rank-N.NAME`, and gets it back at the same world size.
-
-ShardOffsets = tuple[int, ...] | None
-"""Where a rank's shard begins in the whole tensor. None for a tensor that is not a DTensor."""
-
-ShardKey = tuple[str, ShardOffsets]
+    own = {(name, pipeline_stage()) for name in names}
+    collide = collective.reduce(lambda: own, operator.or_, lambda all_: len(dict(all_)) < len(all_))
+    return stages if collide else None
 
 
 class _Copies(NamedTuple):
-    first: bytes
-    """The digest of the lowest rank's copy, which is the one that torch stores."""
+    first_digest: bytes  # Of the lowest rank's copy, which is the one that torch stores.
     are_interchangeable: bool
     differ: bool = False
     holders: int = 1
 
 
 class ReplicaDifferences(NamedTuple):
-    first: dict[ShardKey, bytes]
-    """Of all that differs between ranks, the digest of the lowest rank's copy."""
-    per_rank: list[str]
-    """Those of them for which no one rank's copy will do at another world size."""
-    uneven: set[str]
-    """The plain tensors that some ranks lack."""
+    """Which tensors and objects are not the same on all ranks that hold them."""
 
-
-def per_rank_key(rank: int, name: str) -> str:
-    return f"rank-{rank}.{name}"
-
-
-def shard_offsets(tensor: torch.Tensor) -> ShardOffsets:
-    if not isinstance(tensor, DTensor):
-        return None
-    return tuple(rows.start for rows in local_shard_and_slices(tensor)[1])
+    first_digests: dict[ShardKey, bytes]  # Of the lowest rank's copy of each that differs.
+    per_rank: list[str]  # Those for which no single copy will do at another world size.
+    not_on_all_ranks: set[str]  # The plain tensors that some ranks lack.
 
 
 def has_replicas(tensor: torch.Tensor, ranks: int) -> bool:
-    """Return whether another of so many ranks may hold the same elements of this tensor."""
+    """Return whether another rank may hold the same elements of this tensor."""
     if not isinstance(tensor, DTensor):
         return ranks > 1
     mesh = tensor.device_mesh
@@ -96,9 +72,9 @@ def has_replicas(tensor: torch.Tensor, ranks: int) -> bool:
 
 
 def has_declared_replicas(tensor: torch.Tensor, ranks: int) -> bool:
-    """Return whether the tensor itself says which of so many ranks are meant to hold the same.
+    """Return whether a tensor is a DTensor whose placements say which ranks hold equal values.
 
-    Such replicas can still drift apart, by kernels that round differently from run to run.
+    Such replicas can still drift apart, through kernels that round differently from run to run.
     """
     return (
         isinstance(tensor, DTensor)
@@ -108,38 +84,35 @@ def has_declared_replicas(tensor: torch.Tensor, ranks: int) -> bool:
 
 
 def compare_replicas(
-    together: CollectiveStep,
+    collective: CollectiveStep,
     make_digests: Callable[[], dict[ShardKey, bytes]],
     interchangeable: set[str],
 ) -> tuple[dict[ShardKey, bytes], ReplicaDifferences]:
-    """Return this rank's digests, and how those of all ranks differ."""
+    """Compare all ranks' digests of their state. Return this rank's, and the differences."""
     digests: dict[ShardKey, bytes] = {}
 
-    def own() -> dict[ShardKey, _Copies]:
+    def own() -> _AllCopies:
         digests.update(make_digests())
         return {key: _Copies(digest, key[0] in interchangeable) for key, digest in digests.items()}
 
-    def merge(
-        lower: dict[ShardKey, _Copies], higher: dict[ShardKey, _Copies]
-    ) -> dict[ShardKey, _Copies]:
+    def merge(lower: _AllCopies, higher: _AllCopies) -> _AllCopies:
         for key, theirs in higher.items():
             if ours := lower.get(key):
-                differ = ours.differ or theirs.differ or ours.first != theirs.first
+                differ = ours.differ or theirs.differ or ours.first_digest != theirs.first_digest
                 lower[key] = ours._replace(differ=differ, holders=ours.holders + theirs.holders)
             else:
                 lower[key] = theirs
         return lower
 
-    def decide(everything: dict[ShardKey, _Copies]) -> ReplicaDifferences:
-        differing = {key: copies for key, copies in everything.items() if copies.differ}
-        return ReplicaDifferences(
-            {key: copies.first for key, copies in differing.items()},
-            sorted({key[0] for key, copies in differing.items() if not copies.are_interchangeable}),
-            {
-                name
-                for (name, offsets), copies in everything.items()
-                if offsets is None and copies.holders < together.size
-            },
-        )
+    def decide(everything: _AllCopies) -> ReplicaDifferences:
+        first_digests, per_rank, not_on_all_ranks = {}, set(), set()
+        for (name, offsets), copies in everything.items():
+            if copies.differ:
+                first_digests[name, offsets] = copies.first_digest
+            if copies.differ and not copies.are_interchangeable:
+                per_rank.add(name)
+            if offsets is None and copies.holders < collective.size:
+                not_on_all_ranks.add(name)
+        return ReplicaDifferences(first_digests, sorted(per_rank), not_on_all_ranks)
 
-    return digests, together.reduce(own, merge, decide)
+    return digests, collective.reduce(own, merge, decide)

@@ -1,4 +1,4 @@
-"""Writes a checkpoint with torch's planner and writer, which talk over ezpz's tree."""
+"""Saves a checkpoint with torch's planner and writer, but over ezpz's own connections."""
 
 import contextlib
 import fnmatch
@@ -7,7 +7,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +19,20 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.optim import Optimizer
 
-from ezpz.checkpoint import loading
+from ezpz.checkpoint import replicas
 from ezpz.checkpoint.collective_step import CollectiveStep
+from ezpz.checkpoint.loading import resumed_steps
 from ezpz.checkpoint.optimizer_state import OptimizerPart
-from ezpz.checkpoint.parts import CheckpointPart, ModelPart, make_checkpoint_parts
-from ezpz.checkpoint.replicas import rank_of_each_stage, stage_count_if_names_collide, stage_prefix
+from ezpz.checkpoint.parts import ModelPart, Parts, make_checkpoint_parts
 from ezpz.checkpoint.snapshot import StateSnapshot
 from ezpz.checkpoint_io import background, checksums, folders
 from ezpz.checkpoint_io.checksums import ChecksumTable, ChecksumWriter
+from ezpz.checkpoint_io.reader import stage_prefix
 from ezpz.checkpoint_io.tensors import Tensors, find_nonfinite_tensors
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import HeldLock
 from ezpz.distributed.collective_schedule import called_on_all_ranks
+from ezpz.distributed.model_tensors import unwrap_model
 from ezpz.log import get_logger
 from ezpz.utils.run_identity import ensure_run_id
 
@@ -51,20 +53,20 @@ def save_checkpoint(
     allow_nonfinite: str | Iterable[str] = (),
     **others: Any,
 ) -> Path:
-    """Write `directory/step-N` and return it. Every rank must call this.
+    """Save a model and its optimizer in `directory/step-N`, and return that folder.
 
-    `step` is the number of steps that are done. `keep` removes all but the last so many.
-    With `wait=False` this returns once the state is copied; see `wait_for_checkpoint`.
-    State that is not finite is an error, unless `allow_nonfinite` has a pattern for its name.
-    Each further keyword names one more object with a `state_dict`, as in `ema=ema`.
+    Every rank must call this. `step` is the number of finished steps, and `keep` removes all but
+    the newest so many checkpoints. With `wait=False` this returns once the state is copied; see
+    `wait_for_checkpoint`. A NaN or infinity is an error, unless `allow_nonfinite` has a pattern for
+    its name. Each further keyword is another object with a `state_dict`, as in `ema=ema`.
     """
     step, root = operator.index(step), Path(directory)
     if step < 0 or (keep is not None and keep < 1):
         raise ValueError(f"step must be 0 or more and keep 1 or more, not {step} and {keep}")
     parts = make_checkpoint_parts({"model": model, "optimizer": optimizer, **others})
     background.wait_for_checkpoint()
-    together = CollectiveStep(_CALL, f"cannot write to {root}")
-    _agree_on_opaque_shards(together, parts)
+    collective = CollectiveStep(_CALL, f"cannot write to {root}")
+    _agree_on_opaque_shards(collective, parts)
     shared: Tensors = {}
     own: dict[str, Any] = {}
 
@@ -72,7 +74,7 @@ def save_checkpoint(
         for label, part in parts.items():
             tensors, own[label] = part.state()
             shared.update({f"{label}.{name}": tensor for name, tensor in tensors.items()})
-        if names := _diverged(parts, shared, allow_nonfinite):
+        if names := _nonfinite_names(parts, shared, allow_nonfinite):
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             raise EzpzError(
                 f"step {step} was not saved: there is a NaN or an infinity in {names[0]}{more}, "
@@ -80,9 +82,9 @@ def save_checkpoint(
                 f"safer settings, or pass allow_nonfinite={names[0]!r} if such values are meant"
             )
 
-    together.on_each(collect)
-    stages = stage_count_if_names_collide(together, shared)
-    stage = stage_prefix(stages)
+    collective.on_every_rank(collect)
+    stages = replicas.stage_count_if_names_collide(collective, shared)
+    stage = stage_prefix(stages, replicas.pipeline_stage())
     broadcast = {
         f"{stage}{label}.{name}"
         for label, part in parts.items()
@@ -90,21 +92,21 @@ def save_checkpoint(
         for name in part.broadcast_buffers()
     }
     staged = {stage + name: tensor for name, tensor in shared.items()}
-    snapshot = StateSnapshot(staged, own, together.size, broadcast)
+    snapshot = StateSnapshot(staged, own, collective.size, broadcast)
     if not wait:
         snapshot.copy_to_host()
 
     record = {
         "step": step,
-        "world_size": together.size,
+        "world_size": collective.size,
         "parts": list(parts),
         "stages": stages,
-        "stage_ranks": rank_of_each_stage(),
+        "stage_ranks": replicas.rank_of_each_stage(),
         "run": ensure_run_id(),
         "time": time.time(),
     }
-    save = _Save(snapshot, root.absolute(), keep, record, model)
-    save.partial = together.on_first(save.begin)
+    save = _Save(snapshot, root.absolute(), keep, record, unwrap_model(model))
+    save.partial = collective.on_rank_zero(save.begin)
     if wait:
         save.write()
     else:
@@ -112,10 +114,10 @@ def save_checkpoint(
     return root / f"step-{step}"
 
 
-def _agree_on_opaque_shards(together: CollectiveStep, parts: Mapping[str, CheckpointPart]) -> None:
-    """A shard's size can decide whether it is quantised, so one rank's may be and another's not."""
+def _agree_on_opaque_shards(collective: CollectiveStep, parts: Parts) -> None:
+    """Make all ranks store an optimizer alike, though only some may have quantised shards."""
     optimizers = {label: part for label, part in parts.items() if isinstance(part, OptimizerPart)}
-    opaque = together.reduce(
+    opaque = collective.reduce(
         lambda: {label for label, part in optimizers.items() if part.has_opaque_shards()},
         operator.or_,
         lambda labels: labels,
@@ -124,15 +126,13 @@ def _agree_on_opaque_shards(together: CollectiveStep, parts: Mapping[str, Checkp
         part.keeps_shards_local = label in opaque
 
 
-def _diverged(
-    parts: Mapping[str, CheckpointPart], tensors: Tensors, allowed: str | Iterable[str]
-) -> list[str]:
-    """Return what is not finite. What is not trained may be infinite, as a mask is."""
+def _nonfinite_names(parts: Parts, tensors: Tensors, allowed: str | Iterable[str]) -> list[str]:
+    """Return the tensors that show divergence. Untrained ones may be infinite, as masks are."""
     trainable = {
         f"{label}.{name}"
         for label, part in parts.items()
         if isinstance(part, ModelPart)
-        for name in part.trainable()
+        for name in part.trainable_names()
     }
     optimizers = tuple(f"{k}." for k, part in parts.items() if isinstance(part, OptimizerPart))
     untrained = {name for name in tensors.keys() - trainable if not name.startswith(optimizers)}
@@ -144,8 +144,8 @@ def _diverged(
     ]
 
 
-class _HashingFileSystem(FileSystem):
-    """Notes each data file that torch's writer writes, and gives it a table of hashes."""
+class _ChecksumFileSystem(FileSystem):
+    """A file system for torch's writer that gives each data file a checksum table."""
 
     def __init__(self) -> None:
         self.tables: dict[str, ChecksumTable | None] = {}
@@ -161,6 +161,8 @@ class _HashingFileSystem(FileSystem):
 
 
 class _Save(DefaultSavePlanner):
+    """One save of a snapshot: `begin` runs on rank 0, and then `write` on every rank."""
+
     partial: Path
 
     def __init__(
@@ -175,52 +177,56 @@ class _Save(DefaultSavePlanner):
         super().__init__(dedup_save_to_lowest_rank=True)
         self._snapshot, self._root, self._keep, self._model = snapshot, root, keep, model
         self._record, self._step = record, record["step"]
-        self._hold: HeldLock | None = None
+        self._lock: HeldLock | None = None
         self._metadata: Metadata | None = None
         failure = f"step {self._step} was not saved, and earlier checkpoints in {root} are intact"
-        self._together = CollectiveStep(_CALL, failure)
+        self._collective = CollectiveStep(_CALL, failure)
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
         return self._snapshot.tensors[write_item.index.fqn]
 
     def begin(self) -> Path:
-        partial, self._hold = folders.create_partial_folder(self._root, self._step)
+        partial, self._lock = folders.create_partial_folder(self._root, self._step)
         return partial
 
     def write(self) -> None:
-        together = self._together
+        collective, snapshot = self._collective, self._snapshot
         self._writer = FileSystemWriter(self.partial)
-        self._writer.fs = files = _HashingFileSystem()
+        self._writer.fs = self._files = _ChecksumFileSystem()
         if threading.current_thread() is not threading.main_thread():
             # Copying ahead uses a stream of the thread's GPU, which in a new thread is GPU 0.
             self._writer.per_thread_copy_ahead = 0
         try:
-            self._record["per_rank"] = self._snapshot.find_differences(together)
-            plan = together.scatter(lambda: self._snapshot.plan(together.rank), self._share_out)
-            together.gather(
-                lambda: (self._writer.write_data(plan, self).wait(), files.tables),
-                self._finish,
-            )
+            self._record["per_rank"] = snapshot.find_differences(collective)
+            plan = collective.scatter(lambda: snapshot.plan(collective.rank), self._plan_all_ranks)
+            collective.reduce(lambda: [self._write_data(plan)], operator.add, self._finish)
         except EzpzError:
-            if together.rank == 0:
+            if collective.rank == 0:
                 shutil.rmtree(self.partial, ignore_errors=True)
             raise
         finally:
-            self._hold = None
-        loading.forget_loaded_step(self._model, self._root)
+            self._lock = None
+        if self._resumed_step() is not None:
+            del resumed_steps[self._model]
 
-    def _share_out(self, plans: list[SavePlan]) -> list[SavePlan]:
+    def _resumed_step(self) -> int | None:
+        directory, step = resumed_steps.get(self._model, (None, None))
+        return step if directory == self._root.resolve() else None
+
+    def _plan_all_ranks(self, plans: list[SavePlan]) -> list[SavePlan]:
         self._writer.set_up_storage_writer(True, rank=0)
         plans, self._metadata = self.create_global_plan(plans)
         return self._writer.prepare_global_plan(plans)
+
+    def _write_data(self, plan: SavePlan) -> tuple[Any, dict[str, ChecksumTable | None]]:
+        return self._writer.write_data(plan, self).wait(), self._files.tables
 
     def _finish(self, results: list[tuple[Any, dict[str, ChecksumTable | None]]]) -> None:
         assert self._metadata
         self._writer.finish(self._metadata, [written for written, _ in results])
         tables = {name: table for _, files in results for name, table in files.items()}
         folders.write_completion_record(self.partial, self._record, tables)
-        resumed_from = loading.step_loaded_from(self._model, self._root)
-        if moved := folders.abandon_later_steps(self._root, self._step, resumed_from):
+        if moved := folders.abandon_later_steps(self._root, self._step, self._resumed_step()):
             logger.warning(
                 "Moved %s to %s, since step %d does not continue from there. No run resumes "
                 "from that folder, and keep= leaves it alone.",

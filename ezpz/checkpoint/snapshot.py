@@ -1,6 +1,9 @@
-"""What one rank has to write, in a form that needs neither the model nor a process group."""
+"""What one rank has to save, in a form that needs neither the model nor a process group."""
 
 import dataclasses
+import functools
+import itertools
+import math
 import mmap
 import weakref
 from collections.abc import Mapping, Sequence
@@ -12,18 +15,21 @@ from torch.distributed.tensor import DTensor
 
 from ezpz.checkpoint import rank_state, replicas
 from ezpz.checkpoint.collective_step import CollectiveStep
-from ezpz.checkpoint.replicas import pipeline_stage
-from ezpz.checkpoint_io.tensors import Tensors, inner_tensors, tensor_digest
+from ezpz.checkpoint_io.reader import per_rank_key
+from ezpz.checkpoint_io.tensors import (
+    Tensors,
+    inner_tensors,
+    pickle_to_tensor,
+    shard_offsets,
+    tensor_digest,
+)
 from ezpz.distributed.devices import synchronize
 from ezpz.distributed.seeds import get_random_state
-
-# MERGED ezpz.checkpoint.host_memory
-# The host memory that a background save copies its tensors into.
 
 _ALIGNMENT = 64
 
 
-class HostBuffers:
+class _HostBuffers:
     """A CPU tensor of the shape and type of each given one, all in one block of memory.
 
     The block is pinned if one of them is on a CUDA or ROCm GPU, which then copies faster.
@@ -31,49 +37,49 @@ class HostBuffers:
     """
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
-        # Shared, since a fork, as for a DataLoader's workers, copies private pages that are pinned.
+        self.layouts = _layouts(tensors)
+        sizes = [math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
         is_pinned = any(tensor.is_cuda for tensor in tensors)
+        # Shared, since a fork, as for a DataLoader's workers, copies private pages that are pinned.
         block = mmap.mmap(-1, sum(sizes) or 1, mmap.MAP_SHARED if is_pinned else mmap.MAP_PRIVATE)
         if is_pinned:
-            _pin(torch.frombuffer(block, dtype=torch.uint8), while_alive=self)
-        self.tensors = []
-        offset = 0
-        for tensor, size in zip(tensors, sizes, strict=True):
-            self.tensors.append(_tensor_at(block, offset, like=tensor))
-            offset += size
+            self._pin(torch.frombuffer(block, dtype=torch.uint8))
+        offsets = itertools.accumulate(sizes, initial=0)
+        self.tensors = list(map(functools.partial(_tensor_at, block), offsets, tensors))
 
-    def fit(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return [(t.shape, t.dtype) for t in tensors] == [(t.shape, t.dtype) for t in self.tensors]
+    def _pin(self, memory: torch.Tensor) -> None:
+        runtime = torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
+        unpin = weakref.finalize(self, lambda: runtime.cudaHostUnregister(memory.data_ptr()))
+        unpin.atexit = False  # Unpinning would wait for a GPU that may be stuck in a collective.
+
+
+def _layouts(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
 def _tensor_at(block: mmap.mmap, offset: int, like: torch.Tensor) -> torch.Tensor:
-    """Each gets a storage of its own size, since torch's writer first copies any other."""
+    """Return a tensor with a storage of exactly its size, since torch's writer copies any other."""
     if not like.numel():
         return torch.empty(like.shape, dtype=like.dtype, device="cpu")
     flat = torch.frombuffer(block, dtype=like.dtype, count=like.numel(), offset=offset)
     return flat.view(like.shape)
 
 
-def _pin(memory: torch.Tensor, while_alive: object) -> None:
-    runtime = torch.cuda.cudart()
-    torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
-    unpin = weakref.finalize(while_alive, lambda: runtime.cudaHostUnregister(memory.data_ptr()))
-    unpin.atexit = False  # It would wait for a GPU that may be stuck in a collective.
-
-
-# MERGED ezpz.checkpoint.snapshot
-# What one rank has to write, in a form that needs neither the model nor a process group.
-
 # Kept for the next save: fresh memory takes longer to touch than to fill.
-_buffers: HostBuffers | None = None
+_buffers: _HostBuffers | None = None
 
 
 class StateSnapshot:
+    """One rank's tensors and pickled state at the moment of a save.
+
+    torch reshards the `shared` tensors, and `own` is each object's state to pickle. `broadcast`
+    names the tensors that the model itself replaces with rank 0's.
+    """
+
     def __init__(
         self, shared: Tensors, own: Mapping[str, object], ranks: int, broadcast: set[str]
     ) -> None:
-        """`broadcast` names the tensors that the model itself replaces with rank 0's."""
         self._plan = create_default_local_save_plan(shared, is_coordinator=True)
         self.tensors = {
             name: tensor.to_local() if isinstance(tensor, DTensor) else tensor
@@ -81,12 +87,11 @@ class StateSnapshot:
         }
         self._own = {label: rank_state.split_into_pieces(state) for label, state in own.items()}
         self._random = get_random_state()
-        self._stage = pipeline_stage()
-        self._fingerprints = {
-            k: rank_state.state_fingerprint(v) for k, v in own.items() if ranks > 1
-        }
+        self._stage = replicas.pipeline_stage()
+        compared = own if ranks > 1 else {}
+        self._fingerprints = {k: rank_state.state_fingerprint(v) for k, v in compared.items()}
         self._replicated = {
-            name: replicas.shard_offsets(tensor)
+            name: shard_offsets(tensor)
             for name, tensor in shared.items()
             if replicas.has_replicas(tensor, ranks)
         }
@@ -96,27 +101,26 @@ class StateSnapshot:
 
     @torch.no_grad()
     def copy_to_host(self) -> None:
-        """After this, training may change the tensors."""
+        """Copy the tensors to host memory, so that training may change them during the save."""
         global _buffers
-        groups = self.tensors, *self._own.values()
-        # A pickle is a copy already, and has another size each time.
-        places = [(group, name) for group in groups for name in group if name != rank_state.PICKLED]
-        # A subclass, such as a quantised weight, would lose its form in a plain buffer.
-        for name, tensor in self.tensors.items():
-            if inner_tensors(tensor):
-                self.tensors[name] = tensor.clone() if tensor.is_cpu else tensor.cpu()
-        places = [(group, name) for group, name in places if not inner_tensors(group[name])]
+        places = []
+        for group in (self.tensors, *self._own.values()):
+            for name, tensor in group.items():
+                if inner_tensors(tensor):  # A quantised weight would lose its form in a buffer.
+                    group[name] = tensor.clone() if tensor.is_cpu else tensor.cpu()
+                elif name != rank_state.PICKLED_PIECE:  # A pickle is a copy already.
+                    places.append((group, name))
         tensors = [group[name] for group, name in places]
-        if not (_buffers and _buffers.fit(tensors)):
+        if _buffers is None or _buffers.layouts != _layouts(tensors):
             _buffers = None  # So that the old and the new are never held together.
-            _buffers = HostBuffers(tensors)
+            _buffers = _HostBuffers(tensors)
         for (group, name), buffer in zip(places, _buffers.tensors, strict=True):
             group[name] = buffer.copy_(group[name], non_blocking=group[name].is_cuda)
         for device in {tensor.device for tensor in tensors}:
             synchronize(device)
 
-    def find_differences(self, together: CollectiveStep) -> list[str]:
-        """Return the tensors and objects that are each rank's own. All call it, before `plan`."""
+    def find_differences(self, collective: CollectiveStep) -> list[str]:
+        """Return the names of what differs by rank. All ranks must call this, before `plan`."""
 
         def digests() -> dict[replicas.ShardKey, bytes]:
             self._piece_names, self._pieces = rank_state.name_pieces_by_content(self._own)
@@ -127,26 +131,27 @@ class StateSnapshot:
                 found[label, (self._stage,)] = fingerprint + "".join(large).encode()
             return found
 
-        own, (first, per_rank, uneven) = replicas.compare_replicas(
-            together, digests, self._interchangeable
-        )
+        own, differences = replicas.compare_replicas(collective, digests, self._interchangeable)
+        first, per_rank, not_on_all_ranks = differences
         names = {name for name, _ in first}
-        self._differing = {name: at for name, at in self._replicated.items() if name in names}
-        self._absent = sorted(uneven - self.tensors.keys())
-        for name, at in self._differing.items():
-            if (name, at) in first and first[name, at] != own[name, at]:
-                self._pieces[replicas.per_rank_key(together.rank, name)] = self.tensors[name]
+        self._differing = {
+            name: self._replicated[name] for name in self._replicated if name in names
+        }
+        self._absent = sorted(not_on_all_ranks - self.tensors.keys())
+        for name, offsets in self._differing.items():
+            if (name, offsets) in first and first[name, offsets] != own[name, offsets]:
+                self._pieces[per_rank_key(collective.rank, name)] = self.tensors[name]
         return per_rank
 
     def plan(self, rank: int) -> SavePlan:
-        """Return what this rank could write. `tensors` then has all of it."""
+        """Return torch's plan of what this rank could write, and add its pieces to `tensors`."""
         entry = {
             "parts": self._piece_names,
             "random": self._random,
             "differing": self._differing,
             "absent": self._absent,
         }
-        pieces = {**self._pieces, f"rank-{rank}": rank_state.pickle_to_tensor(entry)}
+        pieces = {**self._pieces, f"rank-{rank}": pickle_to_tensor(entry)}
         self.tensors |= pieces
         items = self._plan.items + create_default_local_save_plan(pieces, True).items
         paths = {item.index.fqn: (item.index.fqn,) for item in items}

@@ -1,4 +1,4 @@
-"""The one save that may run beside training, and the ways in which its failure is told."""
+"""Runs one save at a time on a thread, and raises its failure in the training's thread."""
 
 import atexit
 import contextlib
@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 
+from ezpz.common.output import print_to_stderr
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)
@@ -16,24 +17,25 @@ _thread: threading.Thread | None = None
 _failure: Exception | None = None
 
 
-def start_background_save(work: Callable[[], object]) -> None:
+def start_background_save(save: Callable[[], object]) -> None:
+    """Run `save` on a thread. The caller must have waited for the previous one."""
     global _thread
 
     def run() -> None:
         global _failure
         try:
-            work()
+            save()
         except Exception as error:  # noqa: BLE001 (raised again in the program's thread)
             _failure = error
             logger.error("A background save failed: %s", error)
 
-    _watch_exit()
+    _install_handlers()
     _thread = threading.Thread(target=run, name="ezpz-checkpoint", daemon=False)
     _thread.start()
 
 
 def wait_for_checkpoint() -> None:
-    """Return once the background save, if there is one, is complete. Raise if it failed."""
+    """Wait until the background save, if there is one, is complete. Raise if it failed."""
     global _thread, _failure
     if _thread:
         _thread.join()
@@ -42,13 +44,13 @@ def wait_for_checkpoint() -> None:
         raise failure
 
 
-def _at_exit() -> None:
+def _wait_at_exit() -> None:
     try:
         wait_for_checkpoint()
     except Exception as error:  # noqa: BLE001 (it becomes the exit status)
-        print(f"ezpz: error: {error}", file=sys.stderr)
+        print_to_stderr(f"ezpz: error: {error}")
         sys.last_value = error  # So that trackers mark the run as failed.
-        # No handler can change the status, so do what Python would, and then end.
+        # An exit handler cannot change the exit status, so finish Python's shutdown by hand.
         atexit._run_exitfuncs()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
@@ -56,13 +58,13 @@ def _at_exit() -> None:
         os._exit(1)
 
 
-def _forget() -> None:
+def _forget_save() -> None:
     global _thread, _failure
     _thread = _failure = None
 
 
 @functools.cache
-def _watch_exit() -> None:
-    # Before `atexit`'s handlers, which end the process group.
-    threading._register_atexit(_at_exit)  # type: ignore[attr-defined]
-    os.register_at_fork(after_in_child=_forget)
+def _install_handlers() -> None:
+    # Unlike `atexit.register`, this runs before the handler that ends the process group.
+    threading._register_atexit(_wait_at_exit)  # type: ignore[attr-defined]
+    os.register_at_fork(after_in_child=_forget_save)

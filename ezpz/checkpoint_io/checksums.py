@@ -1,9 +1,8 @@
-"""The checksums of a checkpoint's data files: how they are made, and how they are verified.
+"""Writes and verifies the checksums of a checkpoint's data files, without torch.
 
-A file ends with a table that has an XXH3 hash for each block of its data. A reader hashes the
-blocks that it has just read, while they are in the CPU's cache. Where there is no table (formats
-1 and 2), or no xxhash, the CRCs that `torch.save` gives each tensor serve. Nothing here needs
-torch.
+A file ends with a table that has an XXH3 hash for each block of its data. A reader hashes each
+block just after reading it, while it is in the CPU's cache. Without a table (formats 1 and 2), or
+without xxhash, it checks the CRC that `torch.save` gives each tensor instead.
 """
 
 import contextlib
@@ -36,11 +35,11 @@ _ZIP_END = struct.Struct("<56x4s4xQ4x22x")
 
 
 class CheckpointDamaged(EzpzError):
-    """A checkpoint's files are not what was written. The message says which, and how."""
+    """Raised when a checkpoint's files are not as they were written; the message says which."""
 
 
 class ChecksumTable(TypedDict):
-    """Where a file's data ends and its table begins, and the hash of that table."""
+    """The offset of the table of hashes that ends a data file, and the hash of that table."""
 
     offset: int
     hash: str
@@ -54,7 +53,7 @@ def _hash_blocks(data: memoryview) -> bytes:
 
 
 class ChecksumWriter(io.BufferedWriter):
-    """A new file that appends its table, and goes to the disk, when it is closed."""
+    """Writes a new file and hashes its blocks. Closing it appends the hashes and calls fsync."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(io.FileIO(path, "w"))
@@ -86,14 +85,14 @@ class ChecksumWriter(io.BufferedWriter):
 
 
 class _VerifyingReader(io.RawIOBase):
-    """A file's data. At the first failure it ends, and `error` says why.
+    """Reads a file's data, checking each block's hash. On a mismatch it stops and sets `error`.
 
     It does not raise, since torch's C++ reader would replace the exception with one of its own.
     """
 
     def __init__(self, file: "io.BufferedReader[io.FileIO]", hashes: bytes, size: int) -> None:
         self._file, self._hashes, self._size, self._position = file, hashes, size, 0
-        # torch goes to and fro between an archive's two ends.
+        # Cached, since torch alternates between the two ends of each zip archive.
         self._block = functools.lru_cache(4)(self._read_block)
         self.error: Exception | None = None
 
@@ -158,7 +157,7 @@ def _open(path: Path) -> Iterator["io.BufferedReader[io.FileIO]"]:
 
 @contextlib.contextmanager
 def open_with_checksums(path: Path, table: ChecksumTable) -> Iterator[BinaryIO]:
-    """Open a file's data. A read stops short of damage, and the `with` then raises."""
+    """Open a data file. Reads stop at a damaged block, and leaving the `with` then raises."""
     with _open(path) as file:
         file.seek(table["offset"])
         if xxh3_64_digest(hashes := file.read()).hex() != table["hash"]:
@@ -168,21 +167,23 @@ def open_with_checksums(path: Path, table: ChecksumTable) -> Iterator[BinaryIO]:
             with io.BufferedReader(reader) as buffered:
                 yield buffered
         finally:
-            # torch's C++ reader holds this one, so a cycle through the error would never be freed.
+            # torch's C++ code holds the reader, so a cycle through the error would never be freed.
             error, reader.error = reader.error, None
             if error:
                 raise error from None
 
 
 def verify_byte_ranges(path: Path, table: ChecksumTable | None, ranges: Iterable[range]) -> None:
-    """Raise `CheckpointDamaged` unless these ranges, each of whole archives, are as written."""
-    with open_with_checksums(path, table) if table and xxh3_64 else _open(path) as file:
-        for span in ranges:
-            if table and xxh3_64:
+    """Raise `CheckpointDamaged` unless these ranges of a file, of whole tensors, are intact."""
+    if table and xxh3_64:
+        with open_with_checksums(path, table) as file:
+            for span in ranges:
                 file.seek(span.start)
                 for start in span[::_READ_BYTES]:
                     file.read(min(_READ_BYTES, span.stop - start))
-            elif not _has_valid_crcs(file, span):
+    else:
+        with _open(path) as file:
+            if not all(_has_valid_crcs(file, span) for span in ranges):
                 raise _mismatch(file)
 
 
@@ -193,13 +194,17 @@ def _has_valid_crcs(file: BinaryIO, span: range) -> bool:
         file.seek(end - _ZIP_END.size)
         signature, offset = _ZIP_END.unpack(file.read(_ZIP_END.size))
         start = end - _ZIP_END.size - offset
-        if signature != b"PK\x06\x07" or start < 0 or not _is_valid_zip(_Slice(file, start, end)):
+        if (
+            signature != b"PK\x06\x07"
+            or start < 0
+            or not _is_valid_zip(_FileRange(file, start, end))
+        ):
             return False
         end = start
     return end == span.start
 
 
-def _is_valid_zip(file: "_Slice") -> bool:
+def _is_valid_zip(file: "_FileRange") -> bool:
     try:
         with zipfile.ZipFile(file) as archive:
             for entry in archive.infolist():
@@ -207,7 +212,7 @@ def _is_valid_zip(file: "_Slice") -> bool:
                 if entry.external_attr or entry.file_size != entry.compress_size:
                     return False
                 with archive.open(entry) as data:
-                    # It compares the CRC at the end. torch can be told to write none.
+                    # zipfile compares the CRC at the end. A CRC of 0 means that torch wrote none.
                     while entry.CRC and data.read(_READ_BYTES):
                         pass
     except OSError:
@@ -217,8 +222,8 @@ def _is_valid_zip(file: "_Slice") -> bool:
     return True
 
 
-class _Slice(io.RawIOBase):
-    """A range of a file, as a file."""
+class _FileRange(io.RawIOBase):
+    """A byte range of a file, presented as a file of its own."""
 
     def __init__(self, file: BinaryIO, start: int, end: int) -> None:
         self._file, self._start, self._end = file, start, end

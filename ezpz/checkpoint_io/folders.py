@@ -1,4 +1,4 @@
-"""A directory of checkpoints: which `step-N/` to load, and how one is added, kept and set aside.
+"""Manages a directory of checkpoints: which `step-N/` to load, and how one is added or removed.
 
 A checkpoint's `.complete` record lists its files, with their sizes and checksums. Nothing here
 needs torch, so that the CLI can use it.
@@ -32,44 +32,42 @@ _INDEX = ".metadata"
 _LOCK = ".saving"
 _THREADS = 4
 # A step that is saved again stands aside as step-N.old until its replacement is in place.
-_NAME = re.compile(r"step-([0-9]+)(\.old)?")
+_STEP_FOLDER = re.compile(r"step-([0-9]+)(\.old)?")
 
 
 class CheckpointFiles(NamedTuple):
-    """A checkpoint whose record and index are sound, and whose files have their sizes."""
+    """A checkpoint's folder, record and index, once they have passed `open_checkpoint`."""
 
     folder: Path
     record: dict[str, Any]
-    metadata: bytes
-    """torch's pickled index."""
+    metadata: bytes  # torch's pickled index.
 
     @property
-    def tables(self) -> dict[str, ChecksumTable]:
-        """The table of hashes of each data file that has one."""
+    def checksum_tables(self) -> dict[str, ChecksumTable]:
+        """The checksum table of each data file that has one, by the file's name."""
         return self.record.get("hashes", {})  # type: ignore[no-any-return]
 
     @property
-    def is_hashed(self) -> bool:
-        return bool(self.tables.keys() == self.record["files"].keys() - {_INDEX})
+    def has_checksum_tables(self) -> bool:
+        """Whether every data file has a checksum table."""
+        return bool(self.checksum_tables.keys() == self.record["files"].keys() - {_INDEX})
 
     def verify(self, ranges: Mapping[str, Sequence[range]] | None = None) -> None:
-        """Compare these ranges of its files, or else all its data, with the checksums."""
+        """Compare byte ranges of the data files, by default all data, with their checksums."""
+        tables = self.checksum_tables
         if ranges is None:
             ranges = {
-                name: [range(self.tables[name]["offset"] if name in self.tables else size)]
+                name: [range(tables[name]["offset"] if name in tables else size)]
                 for name, size in self.record["files"].items()
                 if name != _INDEX
             }
-
-        def verify_file(name: str) -> None:
-            verify_byte_ranges(self.folder / name, self.tables.get(name), ranges[name])
-
+        paths = [self.folder / name for name in ranges]
         with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(verify_file, ranges))
+            list(pool.map(verify_byte_ranges, paths, map(tables.get, ranges), ranges.values()))
 
 
 def open_checkpoint(folder: Path) -> CheckpointFiles:
-    """Make the checks that read no data, and raise `CheckpointDamaged` if one fails."""
+    """Check a checkpoint's record, index and file sizes, or raise `CheckpointDamaged`."""
     record = _read_record(folder)
     for name, size in record["files"].items():
         if not (folder / name).exists():
@@ -89,9 +87,9 @@ def _read_record(folder: Path) -> dict[str, Any]:
         record = parse_json(data, _RECORD)
         if "crc" in record or "index_crc" in record:
             # A changed last digit of a float can parse to the same number.
-            is_sound = record["crc"] == _crc_of(record) and data == json.dumps(record).encode()
+            is_intact = record["crc"] == _record_crc(record) and data == json.dumps(record).encode()
         else:
-            is_sound = record["format"] > FORMAT or _is_plausible(record, folder)
+            is_intact = record["format"] > FORMAT or _is_plausible(record, folder)
     except FileNotFoundError:
         raise CheckpointDamaged(
             f"{_RECORD} is missing, as after a copy that left out dot files"
@@ -99,21 +97,21 @@ def _read_record(folder: Path) -> dict[str, Any]:
     except LimitError as error:
         raise CheckpointDamaged(str(error).rpartition(";")[0]) from None
     except (ValueError, LookupError, TypeError, AttributeError):
-        is_sound = False
-    if not is_sound:
+        is_intact = False
+    if not is_intact:
         raise CheckpointDamaged(f"{_RECORD} is not as save_checkpoint writes it")
     if record["format"] > FORMAT:
         raise EzpzError(f"{folder} was written by a newer ezpz; upgrade this one")
     return record  # type: ignore[no-any-return]
 
 
-def _crc_of(record: Mapping[str, Any]) -> int:
+def _record_crc(record: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps({key: record[key] for key in record if key != "crc"}).encode())
 
 
 def _is_plausible(record: Mapping[str, Any], folder: Path) -> bool:
     """Formats 1 and 2 have no checksum of their record, so compare what is known twice."""
-    name = _NAME.fullmatch(folder.name)
+    name = _STEP_FOLDER.fullmatch(folder.name)
     return (
         record["format"] in (1, 2)
         and {"step", "parts", "stages"} <= record.keys()
@@ -132,13 +130,13 @@ def _is_pickle(data: bytes) -> bool:
 def _step_folders(directory: Path) -> list[tuple[int, Path]]:
     # Unlike `glob`, this fails on a directory that may not be read, which is not an empty one.
     with contextlib.suppress(FileNotFoundError):
-        matches = [(_NAME.fullmatch(path.name), path) for path in directory.iterdir()]
+        matches = [(_STEP_FOLDER.fullmatch(path.name), path) for path in directory.iterdir()]
         return [(int(match[1]), path) for match, path in matches if match and not path.is_file()]
     return []
 
 
 def saved_steps(directory: Path) -> dict[int, Path]:
-    """Return each step's folder, sound or not, the newest first."""
+    """Return the folder of each step in a directory, damaged or not, the newest first."""
     return dict(sorted(_step_folders(directory), reverse=True))
 
 
@@ -147,7 +145,7 @@ def _is_checkpoint(folder: Path) -> bool:
 
 
 def find_checkpoints(directory: Path, step: int | None) -> list[Path]:
-    """Return the folders that may be loaded, the newest first. A new run has none."""
+    """Return the checkpoint folders that a load may try, newest first. A new run has none."""
     if directory.is_file():
         raise EzpzError(f"{directory} is not a complete checkpoint; name the folder that has them")
     if _is_checkpoint(directory) and (step is None or directory.name == f"step-{step}"):
@@ -158,25 +156,26 @@ def find_checkpoints(directory: Path, step: int | None) -> list[Path]:
             there = ", ".join(map(str, sorted(steps))) or "none"
             raise EzpzError(f"{directory} has no checkpoint of step {step}; its steps: {there}")
         return [steps[step]]
-    if not steps and _NAME.fullmatch(directory.name):
+    if not steps and _STEP_FOLDER.fullmatch(directory.name):
         raise EzpzError(f"{directory} is not a complete checkpoint; name the folder that has them")
     return list(steps.values())
 
 
 def require_checkpoints(directory: Path, step: int | None) -> list[Path]:
+    """Return the checkpoint folders that a load may try, or raise if there are none."""
     if not (found := find_checkpoints(directory, step)):
         raise EzpzError(f"{directory} has no checkpoint; name a folder that has a step-N")
     return found
 
 
 def use_first_undamaged(
-    folders: Sequence[Path], check: Callable[[Path], T], warn: Callable[[str], object]
+    folders: Sequence[Path], use: Callable[[Path], T], warn: Callable[[str], object]
 ) -> T:
-    """Return what `check` makes of the first folder for which it raises no `CheckpointDamaged`."""
+    """Return `use(folder)` for the first folder where it raises no `CheckpointDamaged`."""
     damaged: list[str] = []
     for folder in folders:
         try:
-            result = check(folder)
+            result = use(folder)
         except CheckpointDamaged as error:
             damaged.append(f"{folder} is damaged ({error})")
             continue
@@ -192,7 +191,7 @@ def use_first_undamaged(
 
 
 def list_checkpoints(directory: Path, reads_data: bool = True) -> list[dict[str, Any]]:
-    """Return a row for each checkpoint, those that cannot be loaded too."""
+    """Return the step, state and size of each checkpoint in a directory, even unusable ones."""
     if not directory.is_dir():
         raise EzpzError(f"{directory} is no folder; name the one that save_checkpoint was given")
     states = {directory: "complete"}
@@ -204,18 +203,20 @@ def list_checkpoints(directory: Path, reads_data: bool = True) -> list[dict[str,
         }
     rows = []
     for folder, state in states.items():
-        if folder.is_dir() and (name := _NAME.fullmatch(folder.name.removeprefix(".partial-"))):
+        if folder.is_dir() and (
+            name := _STEP_FOLDER.fullmatch(folder.name.removeprefix(".partial-"))
+        ):
             row: dict[str, Any] = {"step": int(name[1]), "path": str(folder), "state": state}
             with contextlib.suppress(FileNotFoundError):  # A live job renames and removes them.
                 files = [file.stat() for file in folder.iterdir()]
                 modified = max(file.st_mtime for file in (files or [folder.stat()]))
                 row["bytes"] = sum(file.st_size for file in files)
                 row["saved"] = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(modified))
-                rows.append(row if state == "unfinished" else row | _facts(folder, reads_data))
+                rows.append(row if state == "unfinished" else row | _inspect(folder, reads_data))
     return sorted(rows, key=lambda row: (row["step"], row["path"]))
 
 
-def _facts(folder: Path, reads_data: bool) -> dict[str, Any]:
+def _inspect(folder: Path, reads_data: bool) -> dict[str, Any]:
     try:
         checkpoint = open_checkpoint(folder)
         if reads_data:
@@ -227,7 +228,10 @@ def _facts(folder: Path, reads_data: bool) -> dict[str, Any]:
 
 
 def create_partial_folder(directory: Path, step: int) -> tuple[Path, HeldLock | None]:
-    """Return the folder to write in, which no other save removes while the hold lasts."""
+    """Create the folder that a save writes in, and a lock that keeps other saves out of it.
+
+    This also removes the unlocked folders that killed saves have left.
+    """
     directory.mkdir(parents=True, exist_ok=True)
     for leftover in directory.glob(".partial-step-*"):
         with contextlib.suppress(FileNotFoundError):
@@ -243,37 +247,39 @@ def create_partial_folder(directory: Path, step: int) -> tuple[Path, HeldLock | 
 def write_completion_record(
     partial: Path, record: Mapping[str, Any], tables: Mapping[str, ChecksumTable | None]
 ) -> None:
-    """`tables` has an entry for each data file."""
+    """Write a checkpoint's `.complete` file. `tables` has an entry for each data file."""
     files = {name: (partial / name).stat().st_size for name in (*tables, _INDEX)}
     hashes = {name: table for name, table in tables.items() if table}
     index_crc = zlib.crc32((partial / _INDEX).read_bytes())
     whole = {"format": FORMAT, **record, "files": files, "hashes": hashes, "index_crc": index_crc}
     with (partial / _RECORD).open("w") as file:
-        json.dump({**whole, "crc": _crc_of(whole)}, file)
+        json.dump({**whole, "crc": _record_crc(whole)}, file)
         file.flush()
         os.fsync(file.fileno())
 
 
 def abandon_later_steps(directory: Path, step: int, resumed_from: int | None) -> list[Path]:
-    """Move away what is no ancestor of `step`, which is about to be added. Return where to.
+    """Move the checkpoints that `step` does not continue into `abandoned-N/`; return their paths.
 
-    That is every later step, and after a rollback every step later than the one resumed from.
+    Those are all later steps, and after a rollback all steps later than `resumed_from`.
     """
     last_ancestor = step if resumed_from is None else min(step, resumed_from)
     abandoned = [
         folder
         for number, folder in sorted(_step_folders(directory))
-        # A sound checkpoint of this very step is replaced. Anything else may be the user's.
-        if number > last_ancestor or (number == step and not _looks_sound(folder))
+        # An intact checkpoint of this very step is replaced. Anything else may be the user's.
+        if number > last_ancestor or (number == step and not _passes_quick_checks(folder))
     ]
     if not abandoned:
         return []
     names = (directory / f"abandoned-{number}" for number in itertools.count(1))
-    (target := next(name for name in names if not name.exists())).mkdir()
+    target = next(name for name in names if not name.exists())
+    target.mkdir()
     return [folder.rename(target / folder.name) for folder in abandoned]
 
 
 def publish_checkpoint(partial: Path, step: int) -> None:
+    """Rename a finished save's folder to `step-N`, replacing an earlier save of that step."""
     final, aside = partial.with_name(f"step-{step}"), partial.with_name(f"step-{step}.old")
     if final.exists():
         _remove(aside)
@@ -284,16 +290,16 @@ def publish_checkpoint(partial: Path, step: int) -> None:
 
 
 def prune_checkpoints(directory: Path, keep: int) -> None:
-    """Remove the checkpoints that are older than the newest `keep` sound ones."""
+    """Remove the checkpoints that are older than the newest `keep` intact ones."""
     kept = 0
     for folder in saved_steps(directory).values():
         if kept < keep:
-            kept += _looks_sound(folder)
+            kept += _passes_quick_checks(folder)
         elif (folder / _RECORD).exists():
             _remove(folder)
 
 
-def _looks_sound(folder: Path) -> bool:
+def _passes_quick_checks(folder: Path) -> bool:
     try:
         open_checkpoint(folder)
     except (EzpzError, OSError):

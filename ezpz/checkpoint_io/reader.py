@@ -1,4 +1,4 @@
-"""Reads tensors from a checkpoint. Each rank reads and verifies its own parts, alone."""
+"""Reads tensors from a checkpoint. Each rank reads and verifies its shards, with no collective."""
 
 import collections
 import contextlib
@@ -6,7 +6,7 @@ import math
 import os
 import pickle
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +18,27 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.tensor import DTensor
 
-from ezpz.checkpoint import rank_state
-from ezpz.checkpoint.replicas import ShardOffsets, per_rank_key, shard_offsets
 from ezpz.checkpoint_io import checksums
 from ezpz.checkpoint_io.checksums import CheckpointDamaged, ChecksumTable, open_with_checksums
 from ezpz.checkpoint_io.folders import CheckpointFiles
-from ezpz.checkpoint_io.tensors import Tensors
+from ezpz.checkpoint_io.tensors import ShardOffsets, Tensors, shard_offsets, unpickle_from_tensor
 from ezpz.common.errors import EzpzError
 
 StoredLayouts = dict[str, TensorStorageMetadata]
 
 
+def per_rank_key(rank: int, name: str) -> str:
+    """Return the key under which a checkpoint stores one rank's own copy of a tensor."""
+    return f"rank-{rank}.{name}"
+
+
+def stage_prefix(stages: int | None, stage: int) -> str:
+    """Return how a pipeline stage's keys begin, in a checkpoint that keeps `stages` apart."""
+    return f"stage{stage}." if stages else ""
+
+
 class VerifyingFileSystem(FileSystem):
-    """Gives torch's reader only bytes that match their hashes."""
+    """A file system for torch's checkpoint reader that checks each block against its hash."""
 
     def __init__(self, tables: Mapping[str, ChecksumTable]) -> None:
         self._tables = tables
@@ -40,24 +48,30 @@ class VerifyingFileSystem(FileSystem):
 
 
 class CheckpointReader(FileSystemReader):
-    """A checkpoint's tensors. Where ranks differ they are the lowest's, until `choose_rank`.
+    """Reads and verifies a checkpoint's tensors, for a rank in pipeline `stage` on `device()`.
 
-    A read that meets damage raises `CheckpointDamaged`, and may have filled some of its targets.
+    Where ranks saved different values, it gives the lowest rank's until `choose_rank` is called. A
+    read that meets damage raises `CheckpointDamaged`, and may have filled some of its targets.
     """
 
-    def __init__(self, checkpoint: CheckpointFiles) -> None:
+    def __init__(
+        self,
+        checkpoint: CheckpointFiles,
+        stage: int = 0,
+        device: Callable[[], object] = lambda: "cpu",
+    ) -> None:
         super().__init__(checkpoint.folder)
         self.folder, self.record = checkpoint.folder, checkpoint.record
-        self._checkpoint = checkpoint
-        self._uses_crcs = not (checksums.xxh3_64 and checkpoint.is_hashed)
+        self.stage_prefix = stage_prefix(self.record["stages"], stage)
+        self._checkpoint, self._device = checkpoint, device
+        self._uses_crcs = not (checksums.xxh3_64 and checkpoint.has_checksum_tables)
         if not self._uses_crcs:
-            self.fs = VerifyingFileSystem(checkpoint.tables)
+            self.fs = VerifyingFileSystem(checkpoint.checksum_tables)
         self._metadata = _parse_index(checkpoint)
         self._layouts: StoredLayouts = self._metadata.state_dict_metadata  # type: ignore[assignment]
         self._rank: int | None = None
         self._offsets: dict[str, ShardOffsets] = {}
-        self.absent: set[str] = set()
-        """The tensors that other ranks had, and the chosen rank did not."""
+        self.absent_names: set[str] = set()  # Tensors that other ranks had, but not the chosen one.
 
     def read_metadata(self, *_: Any, **__: Any) -> Metadata:
         return self._metadata
@@ -68,10 +82,11 @@ class CheckpointReader(FileSystemReader):
         return super().read_data(plan, planner)
 
     def chunks(self) -> list[MetadataIndex]:
+        """Return the index of every stored chunk, which is one rank's shard of one tensor."""
         return list(self._metadata.storage_data)
 
     def verify(self, chunks: Iterable[MetadataIndex]) -> None:
-        """Check these chunks in a pass of their own."""
+        """Compare these chunks with their checksums, without loading them."""
         places = [self._metadata.storage_data[chunk] for chunk in chunks]
         ranges = collections.defaultdict(list)
         for place in sorted(places, key=lambda place: (place.relative_path, place.offset)):
@@ -79,19 +94,19 @@ class CheckpointReader(FileSystemReader):
         self._checkpoint.verify(ranges)
 
     def rank_entry(self, rank: int) -> dict[str, Any]:
-        """Return a rank's random state, and the list of what else is its own."""
+        """Return what a rank saved about itself: its random state, and the names of its pieces."""
         (data,) = self.read([f"rank-{rank}"]).values()
-        return rank_state.unpickle_from_tensor(data)  # type: ignore[no-any-return]
+        return unpickle_from_tensor(data, self._device)  # type: ignore[no-any-return]
 
     def choose_rank(self, rank: int) -> dict[str, Any]:
-        """Give that rank's values from now on. Return its entry."""
+        """Read this rank's values from now on, where ranks differed. Return its `rank_entry`."""
         entry = self.rank_entry(rank)
         self._rank, self._offsets = rank, entry.get("differing", {})
-        self.absent = set(entry.get("absent", ()))
+        self.absent_names = set(entry.get("absent", ()))
         return entry
 
-    def per_rank(self, names: Iterable[str]) -> list[str]:
-        """Return those of the names that cannot be read until a rank is chosen."""
+    def names_needing_rank(self, names: Iterable[str]) -> list[str]:
+        """Return those of the names that differ by rank, and so need `choose_rank` first."""
         per_rank = set(self.record.get("per_rank", ()) if self._rank is None else ())
         return [name for name in names if name in per_rank]
 
@@ -100,11 +115,12 @@ class CheckpointReader(FileSystemReader):
         return own if own in self._layouts else name
 
     def layout(self, name: str) -> TensorStorageMetadata | None:
+        """Return a stored tensor's size and type, or None if the checkpoint lacks it."""
         is_plain = self._offsets.get(name) is None  # A rank's own shard has no whole size.
         return self._layouts.get(self._key(name) if is_plain else name)
 
     def layouts(self, prefix: str) -> StoredLayouts:
-        """Return the tensors whose names start so, without that start."""
+        """Return the layouts of the tensors whose names begin with `prefix`, without it."""
         found = {name: self.layout(name) for name in self._layouts if name.startswith(prefix)}
         return {name.removeprefix(prefix): layout for name, layout in found.items() if layout}
 
@@ -112,7 +128,7 @@ class CheckpointReader(FileSystemReader):
         return name not in self._offsets or self._offsets[name] == shard_offsets(tensor)
 
     def check_sharding(self, targets: Mapping[str, torch.Tensor]) -> None:
-        """What differs by rank must be split now as it was then."""
+        """Raise if a tensor that differs by rank is not sharded as it was when it was saved."""
         for name in self.record.get("per_rank", ()):
             if name in targets and not self._is_split_as_saved(name, targets[name]):
                 raise EzpzError(
@@ -121,6 +137,7 @@ class CheckpointReader(FileSystemReader):
                 )
 
     def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
+        """Fill each target, or this rank's shard of it, from the stored tensor of its name."""
         self.check_sharding(targets)
         by_key = {}
         for name, tensor in targets.items():
@@ -141,7 +158,7 @@ class CheckpointReader(FileSystemReader):
             raise
 
     def read(self, names: Iterable[str]) -> Tensors:
-        """Return these tensors whole, on the CPU."""
+        """Return the named tensors whole, on the CPU."""
         tensors = {}
         for name in names:
             layout = self.layout(name) or self._layouts[name]
@@ -150,8 +167,8 @@ class CheckpointReader(FileSystemReader):
         return tensors
 
     @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
-        """Turn torch's failure to read into one line."""
+    def explain_errors(self) -> Iterator[None]:
+        """Turn torch's `CheckpointException` into a one-line `EzpzError`."""
         try:
             yield
         except CheckpointException as error:
@@ -160,23 +177,21 @@ class CheckpointReader(FileSystemReader):
 
 
 class CheckpointPartReader:
-    """What a checkpoint has of one object, by the names within that object."""
+    """Reads one object's tensors from a checkpoint, by their names within that object."""
 
-    def __init__(self, stored: CheckpointReader, stage: str, label: str) -> None:
-        self._stored, self._stage, self._prefix = stored, stage, f"{stage}{label}."
-        self.layouts = {
-            name: layout
-            for name, layout in stored.layouts(self._prefix).items()
-            if self._prefix + name not in stored.absent
-        }
+    def __init__(self, reader: CheckpointReader, label: str) -> None:
+        self._reader, self._prefix = reader, f"{reader.stage_prefix}{label}."
+        layouts, absent = reader.layouts(self._prefix), reader.absent_names
+        self.layouts = {name: x for name, x in layouts.items() if self._prefix + name not in absent}
 
     def read(self, names: Iterable[str]) -> Tensors:
-        found = self._stored.read(self._prefix + name for name in names)
+        """Return the object's named tensors whole, on the CPU."""
+        found = self._reader.read(self._prefix + name for name in names)
         return {name.removeprefix(self._prefix): tensor for name, tensor in found.items()}
 
     def dtype_of(self, parameter: str) -> torch.dtype | None:
-        """Return the type in which another object's tensor, such as `model.bias`, was saved."""
-        layout = self._stored.layout(self._stage + parameter)
+        """Return the type in which a parameter, such as `model.bias`, was saved."""
+        layout = self._reader.layout(self._reader.stage_prefix + parameter)
         return layout.properties.dtype if layout else None
 
 

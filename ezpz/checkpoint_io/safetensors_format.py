@@ -1,6 +1,7 @@
-"""The safetensors format, a tensor's rows at a time.
+"""Reads and writes the safetensors format, a tensor or a slice at a time.
 
-The library maps whole files, which is slow on parallel file systems, and writes only from memory.
+The library does not serve. It either maps whole files, which is slow on parallel file systems, or
+with `backend="pread"` reads a whole tensor to give a slice. And it writes only from memory.
 """
 
 import json
@@ -41,16 +42,19 @@ _DTYPES = {
 
 
 class TensorLayout(NamedTuple):
+    """A stored tensor's shape and type."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
     @property
-    def size(self) -> int:
+    def nbytes(self) -> int:
+        """The tensor's size in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
 def read_header(path: Path) -> dict[str, tuple[TensorLayout, int]]:
-    """Return each tensor's layout, and where it starts in the file."""
+    """Return the layout and the byte offset of each tensor in a safetensors file."""
     remedy = "download or copy it again"
     with open_bytes(path) as file:
         start = file.read(_LENGTH.size).ljust(_LENGTH.size, b"\xff")
@@ -73,7 +77,7 @@ def read_header(path: Path) -> dict[str, tuple[TensorLayout, int]]:
             cause = str(error).partition("; ")[0]
             raise EzpzError(f"{path} cannot be read as safetensors ({cause}); {remedy}") from None
     size = path.stat().st_size
-    if any(offset + layout.size > size for layout, offset in tensors.values()):
+    if any(offset + layout.nbytes > size for layout, offset in tensors.values()):
         raise EzpzError(f"{path} is cut short; {remedy}")
     return tensors
 
@@ -88,24 +92,25 @@ def _layout(path: Path, name: str, entry: Mapping[str, Any]) -> TensorLayout:
 
 
 def read_tensor_slice(
-    file: BinaryIO, layout: TensorLayout, offset: int, box: tuple[slice, ...]
+    file: BinaryIO, layout: TensorLayout, offset: int, slices: tuple[slice, ...]
 ) -> torch.Tensor:
-    """Return `tensor[box]`, having read only the rows that it has."""
-    if box:
+    """Return `tensor[slices]` of the tensor at `offset`, reading only the rows that it needs."""
+    if slices:
         row = TensorLayout(layout.shape[1:], layout.dtype)
-        offset += box[0].start * row.size
-        layout = TensorLayout((box[0].stop - box[0].start, *row.shape), layout.dtype)
-    data = torch.empty(layout.size, dtype=torch.uint8, device="cpu")
+        offset += slices[0].start * row.nbytes
+        layout = TensorLayout((slices[0].stop - slices[0].start, *row.shape), layout.dtype)
+    data = torch.empty(layout.nbytes, dtype=torch.uint8, device="cpu")
     file.seek(offset)
-    if file.readinto(data.numpy()) != layout.size:  # type: ignore[attr-defined]
+    if file.readinto(data.numpy()) != layout.nbytes:  # type: ignore[attr-defined]
         raise EzpzError(f"{file.name} was cut short while it was read; copy it again")
     tensor = data.view(layout.dtype).view(layout.shape)
-    return tensor[(slice(None), *box[1:])] if box else tensor
+    return tensor[(slice(None), *slices[1:])] if slices else tensor
 
 
 def write_safetensors(
     path: Path, layouts: Mapping[str, TensorLayout], get: Callable[[str], torch.Tensor]
 ) -> None:
+    """Write a safetensors file, calling `get(name)` for one tensor at a time."""
     codes = {dtype: code for code, dtype in _DTYPES.items()}
     # The widest types first, so that every tensor is aligned.
     names = sorted(layouts, key=lambda name: -layouts[name].dtype.itemsize)
@@ -117,12 +122,12 @@ def write_safetensors(
             raise EzpzError(f"safetensors cannot hold {name}, which is {dtype}; export a .pt file")
         if codes[dtype] == "F4":
             shape = (*shape[:-1], shape[-1] * 2)
-        start, end = end, end + layouts[name].size
+        start, end = end, end + layouts[name].nbytes
         header[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(_LENGTH.pack(len(text)) + text)
         for name in names:
-            if layouts[name].size:
+            if layouts[name].nbytes:
                 file.write(get(name).flatten().view(torch.uint8).numpy().data)

@@ -1,24 +1,55 @@
-"""The values of any kind of tensor: whether they are finite, their hash, and making them NaN."""
+"""Inspects, hashes and pickles tensors of any kind: plain, sharded, sparse or quantised."""
 
 import collections
 import hashlib
-from collections.abc import Container, Iterable, Iterator, Mapping
+import io
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from ezpz.checkpoint_io.checksums import xxh3_64
+from ezpz.torch_private import local_shard_and_slices
 
 Tensors = dict[str, torch.Tensor]
+
+ShardOffsets = tuple[int, ...] | None
 
 NAN_FILLED_MESSAGE = (
     "The half-loaded tensors are now NaN, so load or initialise them again before any use"
 )
 
 
+def shard_offsets(tensor: torch.Tensor) -> ShardOffsets:
+    """Return where this rank's shard begins in each dimension of a DTensor; None for others."""
+    if not isinstance(tensor, DTensor):
+        return None
+    return tuple(rows.start for rows in local_shard_and_slices(tensor)[1])
+
+
+def pickle_to_tensor(value: Any) -> torch.Tensor:
+    """Return any object as a tensor of bytes, which torch's checkpoint writer can store."""
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+
+
+class _MapLocation(dict[str, Any]):
+    """A `map_location` that is a dict, since with a tensor subclass torch takes no function."""
+
+    def get(self, saved_on: Any, _: Any = None) -> Any:
+        return saved_on if str(saved_on) in ("cpu", "meta") else str(self["get_device"]())
+
+
+def unpickle_from_tensor(data: torch.Tensor, get_device: Callable[[], object]) -> Any:
+    """Return the object that `pickle_to_tensor` stored. GPU tensors go to `get_device()`."""
+    location = _MapLocation(get_device=get_device)  # Lazily, as asking would initialise the GPU.
+    return torch.load(io.BytesIO(data.numpy().tobytes()), location, weights_only=False)
+
+
 def inner_tensors(tensor: Any) -> Tensors:
-    """Return what a wrapper subclass, such as a quantised tensor, consists of, by attribute."""
+    """Return the tensors inside a wrapper subclass, such as a quantised tensor, by attribute."""
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
     return {name: getattr(tensor, name) for name in names}
 
@@ -37,7 +68,7 @@ def _plain_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def tensor_digest(tensor: torch.Tensor) -> bytes:
-    """Return a hash of this rank's values, which is the same on any device."""
+    """Return a hash of this rank's values of a tensor, which is the same on any device."""
     found = (xxh3_64 or hashlib.sha256)()
     for plain in _plain_tensors(tensor):
         found.update(f"{plain.dtype} {tuple(plain.shape)}".encode())
@@ -54,7 +85,7 @@ def _can_hold_nan(plain: torch.Tensor) -> bool:
 
 @torch.inference_mode()
 def fill_with_nan(tensors: Iterable[torch.Tensor]) -> None:
-    """Mark what was half loaded, so that a program cannot train on it, or save it, unawares."""
+    """Overwrite half-loaded tensors with NaN, so that nobody trains on them or saves them."""
     for tensor in tensors:
         for plain in _plain_tensors(tensor):
             if plain.is_complex() or _can_hold_nan(plain):
@@ -64,13 +95,13 @@ def fill_with_nan(tensors: Iterable[torch.Tensor]) -> None:
 def find_nonfinite_tensors(
     tensors: Mapping[str, torch.Tensor], may_be_infinite: Container[str]
 ) -> list[str]:
-    """Return the names of those that hold a NaN, or an infinity that they may not hold."""
+    """Return the names of the tensors with a NaN, or with an infinity that is not allowed."""
     flags = collections.defaultdict(list)
     for name, tensor in tensors.items():
         for plain in _plain_tensors(tensor):
             plain = torch.view_as_real(plain) if plain.is_complex() else plain
             if _can_hold_nan(plain) and plain.numel():
-                # These pass a NaN on, and unlike `isfinite` need no memory of the tensor's size.
+                # `aminmax` passes a NaN on, and unlike `isfinite` needs no tensor-sized memory.
                 ends = torch.stack(torch.aminmax(plain.float() if plain.itemsize == 1 else plain))
                 is_bad = ends.isnan() if name in may_be_infinite else ~ends.isfinite()
                 flags[plain.device].append((name, is_bad))

@@ -1,6 +1,6 @@
-"""Weights on disk, of which each rank reads its own part: a checkpoint, safetensors or a .pt."""
+"""Reads this rank's shards of a model's weights from a checkpoint, safetensors or a `.pt`."""
 
-import collections
+import itertools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +10,6 @@ from typing import Protocol, TypeVar
 import torch
 import torch.distributed as dist
 
-from ezpz.checkpoint.replicas import stage_prefix
 from ezpz.checkpoint_io import folders, safetensors_format
 from ezpz.checkpoint_io.reader import CheckpointReader
 from ezpz.checkpoint_io.safetensors_format import TensorLayout
@@ -21,21 +20,25 @@ from ezpz.log import get_logger
 from ezpz.torch_private import local_shard_and_slices
 
 T = TypeVar("T")
+_Groups = Sequence[dist.ProcessGroup]
 
 logger = get_logger(__name__)
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin")
-# The keys of any stage's and any rank's weights, and of each rank's list of its own.
+# The keys of the weights of any stage and any rank, and of each rank's entry.
 _WEIGHT_KEYS = re.compile(r"(rank-\d+\.)?(stage\d+\.)?model\.|rank-\d+$")
 
 
 class WeightsReader(Protocol):
+    """A model's stored weights, in any format. `layouts` has each one's shape and type."""
+
     layouts: dict[str, TensorLayout]
 
-    def read_into(self, targets: Mapping[str, torch.Tensor]) -> None: ...
+    def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
+        """Fill each target, or this rank's shard of it, from the weight of its name."""
 
 
-class _Safetensors:
+class _SafetensorsWeights:
     def __init__(self, files: list[Path]) -> None:
         self.layouts: dict[str, TensorLayout] = {}
         self._places: dict[str, tuple[Path, int]] = {}
@@ -47,23 +50,22 @@ class _Safetensors:
                 self.layouts[name], self._places[name] = layout, (file, offset)
 
     def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
-        by_file = collections.defaultdict(list)
-        for name in sorted(targets, key=self._places.__getitem__):
-            by_file[self._places[name][0]].append(name)
-        for path, names in by_file.items():
+        in_file_order = sorted(targets, key=self._places.__getitem__)
+        for path, names in itertools.groupby(in_file_order, lambda name: self._places[name][0]):
             with path.open("rb") as file:
                 for name in names:
-                    local, box = local_shard_and_slices(targets[name])
-                    if local.numel():
-                        layout, offset = self.layouts[name], self._places[name][1]
-                        values = safetensors_format.read_tensor_slice(file, layout, offset, box)
-                        if values.dtype == local.dtype == torch.float4_e2m1fn_x2:
-                            # torch 2.9 cannot copy this type.
-                            local, values = local.view(torch.uint8), values.view(torch.uint8)
-                        local.copy_(values)
+                    local, slices = local_shard_and_slices(targets[name])
+                    if not local.numel():
+                        continue
+                    layout, offset = self.layouts[name], self._places[name][1]
+                    values = safetensors_format.read_tensor_slice(file, layout, offset, slices)
+                    if values.dtype == local.dtype == torch.float4_e2m1fn_x2:
+                        # torch 2.9 cannot copy this type.
+                        local, values = local.view(torch.uint8), values.view(torch.uint8)
+                    local.copy_(values)
 
 
-class _TorchFile:
+class _TorchFileWeights:
     def __init__(self, file: Path) -> None:
         try:
             state = torch.load(file, "cpu", weights_only=True, mmap=True)
@@ -71,57 +73,56 @@ class _TorchFile:
         except Exception as error:  # noqa: BLE001 (whatever unpickling meets)
             cause = str(error).partition("\n")[0]
             raise EzpzError(f"{file} is no state dict ({cause}); name a file of weights") from None
-        self.layouts = {
-            name: TensorLayout(tuple(x.shape), x.dtype) for name, x in self._tensors.items()
-        }
+        self.layouts = {k: TensorLayout(tuple(x.shape), x.dtype) for k, x in self._tensors.items()}
 
     def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
         for name, target in targets.items():
-            local, box = local_shard_and_slices(target)
+            local, slices = local_shard_and_slices(target)
             if local.numel():
-                local.copy_(self._tensors[name][box])
+                local.copy_(self._tensors[name][slices])
 
 
-class _Checkpoint:
-    """The newest step whose weights are sound, which is known only once they are read."""
+class _CheckpointWeights:
+    """The weights of the newest undamaged step. Which that is shows only once they are read."""
 
-    def __init__(self, directory: Path, groups: Sequence[dist.ProcessGroup]) -> None:
-        self._groups, self._candidates = groups, folders.find_checkpoints(directory, None)
-        if not self._candidates:
+    def __init__(self, directory: Path, groups: _Groups, stage: int | None) -> None:
+        self._groups, self._stage = groups, stage
+        self._steps = folders.find_checkpoints(directory, None)
+        if not self._steps:
             raise EzpzError(
                 f"{directory} has no checkpoint and no .safetensors file; name a folder that does"
             )
         world_size = dist.get_world_size() if dist.is_initialized() else 1
-        if len(self._candidates) > 1 and math.prod(g.size() for g in groups) < world_size:
-            # Other ranks, such as other stages, cannot be told of damage, so all must see it all.
-            self._candidates = [
-                folders.use_first_undamaged(self._candidates, self._verify, logger.warning)
-            ]
+        if len(self._steps) > 1 and math.prod(group.size() for group in groups) < world_size:
+            # Ranks outside the groups cannot be told of damage, so all must check all weights.
+            self._steps = [folders.use_first_undamaged(self._steps, self._verify, logger.warning)]
         # `read_into` warns of the steps that are skipped.
-        self.layouts = folders.use_first_undamaged(self._candidates, self._open, lambda _: None)
+        self.layouts = folders.use_first_undamaged(self._steps, self._open, lambda _: None)
 
     def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
         def read(folder: Path) -> Path:
-            if folder != (newer := self._stored.folder) and self._open(folder) != self.layouts:
+            newer = self._reader.folder
+            if folder != newer and self._open(folder) != self.layouts:
                 raise EzpzError(f"{newer} is damaged, and {folder} has other weights; name a step")
-            self._together(folder, lambda: self._read(targets))
+            self._on_all_ranks(folder, lambda: self._read(targets))
             return folder
 
         try:
-            self._candidates = [folders.use_first_undamaged(self._candidates, read, logger.warning)]
+            self._steps = [folders.use_first_undamaged(self._steps, read, logger.warning)]
         except EzpzError as error:
             fill_with_nan(targets.values())
             raise EzpzError(f"{error}. {NAN_FILLED_MESSAGE}") from None
 
     def _read(self, targets: Mapping[str, torch.Tensor]) -> None:
-        with self._stored.explaining():
-            self._stored.read_into({self._prefix + name: x for name, x in targets.items()})
+        with self._reader.explain_errors():
+            self._reader.read_into({self._prefix + name: x for name, x in targets.items()})
 
     def _open(self, folder: Path) -> dict[str, TensorLayout]:
-        self._stored, self._prefix = self._together(folder, lambda: _open_model(folder))
+        self._reader = self._on_all_ranks(folder, lambda: _open_model(folder, self._stage))
+        self._prefix = f"{self._reader.stage_prefix}model."
         return {
             name: TensorLayout(tuple(layout.size), layout.properties.dtype)
-            for name, layout in self._stored.layouts(self._prefix).items()
+            for name, layout in self._reader.layouts(self._prefix).items()
         }
 
     def _verify(self, folder: Path) -> Path:
@@ -131,15 +132,15 @@ class _Checkpoint:
             share, shares = share * group.size() + group.rank(), shares * group.size()
 
         def verify() -> None:
-            stored = CheckpointReader(folders.open_checkpoint(folder))
-            chunks = [chunk for chunk in stored.chunks() if _WEIGHT_KEYS.match(chunk.fqn)]
-            stored.verify(chunks[share::shares])
+            reader = CheckpointReader(folders.open_checkpoint(folder))
+            chunks = [chunk for chunk in reader.chunks() if _WEIGHT_KEYS.match(chunk.fqn)]
+            reader.verify(chunks[share::shares])
 
-        self._together(folder, verify)
+        self._on_all_ranks(folder, verify)
         return folder
 
-    def _together(self, folder: Path, action: Callable[[], T]) -> T:
-        """If the action fails on one rank of the groups, all raise its error."""
+    def _on_all_ranks(self, folder: Path, action: Callable[[], T]) -> T:
+        """Run an action. If it fails on one rank of the groups, all raise its error."""
         failure: EzpzError | None = None
         try:
             result = action()
@@ -158,24 +159,30 @@ class _Checkpoint:
         return result
 
 
-def _open_model(folder: Path) -> tuple[CheckpointReader, str]:
-    """Return the checkpoint, and how the keys of this rank's model start."""
-    stored = CheckpointReader(folders.open_checkpoint(folder))
-    prefix = f"{stage_prefix(stored.record['stages'])}model."
-    if differing := stored.per_rank(prefix + name for name in stored.layouts(prefix)):
-        saved_by = stored.record["world_size"]
+def _open_model(folder: Path, stage: int | None) -> CheckpointReader:
+    """Return a checkpoint's reader, set to this rank's values where the ranks' weights differ."""
+    reader = CheckpointReader(folders.open_checkpoint(folder), stage or 0)
+    stages, saved_by = reader.record["stages"], reader.record["world_size"]
+    if stages and stage is None:
+        raise EzpzError(f"{folder} has {stages} pipeline stages; load it with as many")
+    prefix = f"{reader.stage_prefix}model."
+    if differing := reader.names_needing_rank(prefix + name for name in reader.layouts(prefix)):
         if not dist.is_initialized() or dist.get_world_size() != saved_by:
             raise EzpzError(
                 f"{differing[0]} differs from rank to rank in {folder}; run on "
                 f"{saved_by} ranks, or take one's with `ezpz checkpoint export --rank`"
             )
-        with stored.explaining():
-            stored.choose_rank(dist.get_rank())
-    return stored, prefix
+        with reader.explain_errors():
+            reader.choose_rank(dist.get_rank())
+    return reader
 
 
-def open_weights(path: Path, groups: Sequence[dist.ProcessGroup] = ()) -> WeightsReader:
-    """`groups` span a grid of ranks that all make this call, and agree on a checkpoint's step."""
+def open_weights(path: Path, groups: _Groups = (), stage: int | None = None) -> WeightsReader:
+    """Return a reader of the weights in a file, a Hugging Face folder or a checkpoint.
+
+    All ranks of `groups` must make this call, to agree on a checkpoint's step. `stage` is the
+    caller's pipeline rank, or None if there are no parallel groups.
+    """
     if not path.exists():
         raise EzpzError(
             f"there are no weights at {path}; name a file or folder that every node sees. "
@@ -186,10 +193,12 @@ def open_weights(path: Path, groups: Sequence[dist.ProcessGroup] = ()) -> Weight
             if (path / name).exists():
                 return open_weights(path / name)
         files = [file for file in sorted(path.glob("*.safetensors")) if file.name[0] != "."]
-        return _Safetensors(files) if files else _Checkpoint(path, groups)
+        return _SafetensorsWeights(files) if files else _CheckpointWeights(path, groups, stage)
     if path.suffix.lower() == ".json":
-        return _Safetensors(_indexed_files(path))
-    return _TorchFile(path) if path.suffix.lower() in _TORCH_SUFFIXES else _Safetensors([path])
+        return _SafetensorsWeights(_indexed_files(path))
+    if path.suffix.lower() in _TORCH_SUFFIXES:
+        return _TorchFileWeights(path)
+    return _SafetensorsWeights([path])
 
 
 def _indexed_files(index: Path) -> list[Path]:

@@ -1,6 +1,5 @@
-"""`ezpz checkpoint`."""
+"""The commands `ezpz checkpoint list` and `ezpz checkpoint export`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -8,14 +7,14 @@ import typer
 from typer import Argument, Option
 
 from ezpz.checkpoint_io import folders
-from ezpz.cli.building import warn
 from ezpz.cli.options import Json
 from ezpz.common.errors import EzpzError, UsageError, missing_extra_error
+from ezpz.common.output import print_json, print_result
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 _DTYPES = ("bf16", "bfloat16", "fp16", "float16", "fp32", "float32")
 
-Directory = Annotated[
+_Directory = Annotated[
     Path, Argument(metavar="DIR", help="What save_checkpoint was given, or one step-N in it.")
 ]
 
@@ -28,7 +27,7 @@ app = typer.Typer(
 
 @app.command("list", epilog="Example: ezpz checkpoint list checkpoints")
 def list_(
-    directory: Directory,
+    directory: _Directory,
     quick: Annotated[
         bool, Option("--quick", help="Check the files' sizes, but do not read their data.")
     ] = False,
@@ -37,25 +36,25 @@ def list_(
     """Verify each step, and show its state, size, ranks and parts."""
     rows = folders.list_checkpoints(directory, reads_data=not quick)
     if as_json:
-        print(json.dumps(rows, indent=2))
+        print_json(rows)
         return
     if not rows:
         raise EzpzError(f"{directory} has no checkpoint; name a folder that has a step-N")
-    print(f"{'STEP':>9}  {'STATE':10}  {'SIZE':>13}  {'SAVED':19}  {'RANKS':>5}  PARTS")
+    print_result(f"{'STEP':>9}  {'STATE':10}  {'SIZE':>13}  {'SAVED':19}  {'RANKS':>5}  PARTS")
     for row in rows:
         size, detail = row["bytes"] / 1e6, row.get("problem") or ", ".join(row.get("parts", ()))
         if (parent := Path(row["path"]).parent).name.startswith("abandoned-"):
             detail += f" (in {parent.name})"
         line = f"{row['step']:9}  {row['state']:10}  {size:10,.1f} MB  {row['saved']}  "
-        print(f"{line}{row.get('ranks', ''):5}  {detail}".rstrip())
+        print_result(f"{line}{row.get('ranks', ''):5}  {detail}".rstrip())
 
 
 @app.command(epilog="Example: ezpz checkpoint export checkpoints model.safetensors")
 def export(
-    directory: Directory,
+    directory: _Directory,
     output: Annotated[Path, Argument(metavar="FILE", help="A .safetensors or .pt file to write.")],
     step: Annotated[
-        int | None, Option(min=0, metavar="N", help="Default: the newest sound one.")
+        int | None, Option(min=0, metavar="N", help="Default: the newest undamaged one.")
     ] = None,
     part: Annotated[str, Option(metavar="NAME", help="Which of the saved models.")] = "model",
     dtype: Annotated[
@@ -78,12 +77,14 @@ def export(
         raise EzpzError(f"{output} exists; name another file, or add --force")
     folders.require_checkpoints(directory, step)  # Before torch, which takes seconds to import.
     try:
-        from ezpz.checkpoint.export import export_weights as write_weights
+        from ezpz.checkpoint.export import export_weights
     except ImportError as error:
         raise missing_extra_error(error, "runtime") from None
-    folder, count = write_weights(directory, output, step, part, dtype, rank, warn)
-    print(f"Wrote {count} tensors of {folder} to {output} ({output.stat().st_size / 1e6:,.1f} MB).")
+    folder, count = export_weights(directory, output, step, part, dtype, rank)
+    megabytes = output.stat().st_size / 1e6
+    print_result(f"Wrote {count} tensors of {folder} to {output} ({megabytes:,.1f} MB).")
 
 
 def add_to(root: typer.Typer) -> None:
+    """Add the `checkpoint` commands to the CLI."""
     root.add_typer(app, name="checkpoint")

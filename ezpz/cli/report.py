@@ -1,4 +1,4 @@
-"""`ezpz report`."""
+"""The command `ezpz report`."""
 
 import os
 from pathlib import Path
@@ -7,16 +7,13 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from ezpz.cli.building import warn
 from ezpz.common.errors import EzpzError, UsageError, missing_extra_error
-
-EXAMPLE = "Example: ezpz report outputs/a outputs/b --log-y --smooth 0.9"
+from ezpz.common.output import print_result, warn
 
 
 def report(
     sources: Annotated[
-        list[str],
-        Argument(metavar="RUN...", help="A run's directory, its .jsonl file, or its id."),
+        list[str], Argument(metavar="RUN...", help="A run's directory, its .jsonl file, or its id.")
     ],
     outdir: Annotated[
         Path | None,
@@ -52,43 +49,37 @@ def report(
         from ezpz.log import disable_json_log
 
         if compares:
-            from ezpz.history.comparison import ComparedRun, write_comparison
+            from ezpz.history.comparison import ComparedRun, default_run_labels, write_comparison
             from ezpz.history.figures import ComparisonStyle
     except ImportError as error:
         raise missing_extra_error(error, "runtime") from None
     disable_json_log()
-    journals = [find_journal(_place_of(source)) for source in sources]
+    journals = [find_journal(_metrics_path(source)) for source in sources]
     if not compares:
         rebuild_results(journals[0], outdir, warmup, plot)
         return
     launches = listing.launch_facts_for_metrics(journals)
-    rows = zip(labels or _short_names(sources), journals, launches, strict=True)
-    look = ComparisonStyle(log_x, log_y, smooth) if plot else None
+    runs = list(map(ComparedRun, labels or default_run_labels(sources), journals, launches))
+    style = ComparisonStyle(log_x, log_y, smooth) if plot else None
     folder = outdir or Path("comparison")
-    print(
-        f"Wrote {write_comparison([ComparedRun(*row) for row in rows], folder, warmup, look, metrics or ())}"
-    )
+    print_result(f"Wrote {write_comparison(runs, folder, warmup, style, metrics or ())}")
 
 
-def _place_of(source: str) -> Path:
+def _metrics_path(source: str) -> Path:
+    """Return the path that an argument names, or the metrics file of the run with that id."""
     from ezpz.runs import listing
 
-    if os.path.lexists(source) or not (run := listing.match_run(listing.all_runs(), source)):
+    run = None if os.path.lexists(source) else listing.match_run(listing.all_runs(), source)
+    if not run:
         return Path(source)
-    if not (files := [file for file in run.metrics if Path(file).is_file()]):
+    files = [file for file in run.metrics if Path(file).is_file()]
+    if not files:
         raise EzpzError(f"the run {run.id} left no metrics that ezpz knows of; name its directory")
     if len(files) > 1:
         warn(f"the run {run.id} has {len(files)} files of metrics; this is only {files[-1]}")
     return Path(files[-1])
 
 
-def _short_names(sources: list[str]) -> list[str]:
-    """Leave out the folders that all have in common."""
-    parts = [Path(source).parts for source in sources]
-    while len(sources) > 1 and len({own[0] for own in parts}) == 1 and min(map(len, parts)) > 1:
-        parts = [own[1:] for own in parts]
-    return [str(Path(*own)) for own in parts]
-
-
 def add_to(app: typer.Typer) -> None:
-    app.command(epilog=EXAMPLE)(report)
+    """Add the `report` command to the CLI."""
+    app.command(epilog="Example: ezpz report outputs/a outputs/b --log-y --smooth 0.9")(report)

@@ -1,4 +1,7 @@
-"""In the ranks: FLOPs of a model, peaks of devices, and their ratio, the MFU."""
+"""Model FLOPs utilisation (MFU): the share of a device's peak speed that training reaches.
+
+`counter` counts a real step, `estimate` a pass over fake tensors, and `peaks` knows the devices.
+"""
 
 from ezpz.flops.counter import FlopCounter
 from ezpz.flops.estimate import estimate_model_flops, try_estimate

@@ -12,15 +12,15 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-# Each takes its input first, and then its weights. Every matrix meets every token once.
+# These kernels take the input and then the weights, and apply each matrix to each token once.
 _FUSED_RECURRENT = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn")
 
 
 class FlopCounter(TorchDispatchMode):
-    """`with FlopCounter() as counter:` around a step, then read `counter.total`.
+    """Counts this rank's FLOPs in a `with` block; read `total` afterwards.
 
-    Under tensor parallelism that is this rank's share, which is what `compute_mfu` takes.
-    What activation checkpointing computes again is left out.
+    Under tensor parallelism that is this rank's share, which is what `compute_mfu` takes. What
+    activation checkpointing computes again is left out.
     """
 
     supports_higher_order_operators = True
@@ -67,7 +67,7 @@ class FlopCounter(TorchDispatchMode):
 
 
 def _is_recomputing() -> bool:
-    """Whether a backward pass has called the model's forward code."""
+    """Return whether a backward pass has called the model's forward code."""
     if torch._C._current_graph_task_id() == -1:
         return False
     for frame, _ in traceback.walk_stack(sys._getframe()):

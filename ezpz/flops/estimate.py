@@ -1,4 +1,7 @@
-"""The FLOPs of one pass over random input, leaving the model as it was."""
+"""Counts the FLOPs of one pass over random input, and leaves the model as it was.
+
+The pass uses fake tensors if it can, which take no memory and need no other rank.
+"""
 
 import contextlib
 import copy
@@ -21,13 +24,18 @@ from torch.utils import _pytree as pytree
 
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.devices import current_device
-from ezpz.distributed.model_tensors import find_tensor_slots, reshard_model, unwrap_model
+from ezpz.distributed.model_tensors import (
+    TensorSlot,
+    find_tensor_slots,
+    reshard_model,
+    unwrap_model,
+)
 from ezpz.distributed.seeds import preserve_random_state
 from ezpz.flops.counter import FlopCounter
 from ezpz.log import get_logger
+from ezpz.utils.conversion import has_dtensor
 
-# MERGED ezpz.flops.fake_model
-# Lets a model run on fake tensors, which take no memory and need no other rank.
+logger = get_logger(__name__)
 
 _FSDPS_HOOKS = ("torch.distributed.fsdp", "ezpz.distributed")
 _CACHE = type(functools.cache(int))
@@ -35,7 +43,7 @@ _CACHE = type(functools.cache(int))
 
 @contextlib.contextmanager
 def _with_fake_tensors(model: nn.Module, device: torch.device) -> Iterator[FakeTensorMode]:
-    """Inside, the model has fake tensors and no FSDP. Afterwards it is as it was.
+    """Give the model fake tensors and no FSDP hooks within the block, and then restore it.
 
     The mode is not entered, so what the model makes from shapes alone, and may cache, is real.
     """
@@ -43,9 +51,8 @@ def _with_fake_tensors(model: nn.Module, device: torch.device) -> Iterator[FakeT
     with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
         mode = FakeTensorMode(allow_non_fake_inputs=True)
     attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-    sharded = {
-        m for unit in model.modules() if isinstance(unit, FSDPModule) for m in unit.modules()
-    }
+    units = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    sharded = {module for unit in units for module in unit.modules()}
     try:
         for own, _ in attributes:
             own.update(_copy_containers(own, depth=4))
@@ -59,7 +66,7 @@ def _with_fake_tensors(model: nn.Module, device: torch.device) -> Iterator[FakeT
             is_sharded = slot.places[0][0] in sharded
             tensor = slot.tensor
             if slot.is_parameter or tensor.is_meta or isinstance(tensor, DTensor):
-                slot.put(_fake(mode, tensor, device, is_sharded, slot.is_parameter))
+                slot.put(_fake(mode, slot, device, is_sharded))
             else:  # A buffer may steer the code, or be what a cached table is made from.
                 widens = is_sharded and tensor.is_floating_point()
                 slot.put(tensor.to(torch.float32 if widens else tensor.dtype, copy=True))
@@ -94,17 +101,12 @@ def _clear_caches() -> None:
             cache.cache_clear()
 
 
-def _fake(
-    mode: FakeTensorMode,
-    tensor: torch.Tensor,
-    device: torch.device,
-    is_sharded: bool,
-    is_parameter: bool,
-) -> torch.Tensor:
+def _fake(mode: FakeTensorMode, slot: TensorSlot, device: torch.device, is_sharded: bool) -> Any:
+    tensor = slot.tensor
     # FSDP would give all weights one type.
     dtype = torch.float32 if is_sharded and tensor.is_floating_point() else tensor.dtype
     placements = tensor.placements if isinstance(tensor, DTensor) else ()
-    if is_sharded and is_parameter:
+    if is_sharded and slot.is_parameter:
         # FSDP's dimensions come first and end with the one that shards. The rest split layers.
         sharding = (n for n, placement in enumerate(placements) if not placement.is_replicate())
         placements = placements[next(sharding, -1) + 1 :]
@@ -120,12 +122,6 @@ def _fake(
     return DTensor.from_local(local, mesh, placements, shape=tensor.shape, stride=tensor.stride())
 
 
-# MERGED ezpz.flops.estimate
-# The FLOPs of one pass over random input, leaving the model as it was.
-
-logger = get_logger(__name__)
-
-
 def try_estimate(
     model: nn.Module,
     input_shape: Sequence[int],
@@ -133,11 +129,13 @@ def try_estimate(
     device: torch.device | str | None = None,
     backward: bool = True,
 ) -> int:
-    """Like `estimate_model_flops`, but log the result, and return 0 instead of raising."""
+    """Return and log a model's FLOPs in one pass over random input, or 0 if they are unknown."""
     try:
         flops = estimate_model_flops(model, input_shape, device=device, backward=backward)
     except Exception as error:
-        if isinstance(error, torch.OutOfMemoryError) and _is_collective(model):
+        if isinstance(error, torch.OutOfMemoryError) and (
+            _has_fsdp1(model) or has_dtensor(list(model.parameters()))
+        ):
             raise  # The other ranks are still in the pass.
         logger.warning("The model's FLOPs could not be estimated, so MFU is 0: %s", error)
         return 0
@@ -152,34 +150,34 @@ def estimate_model_flops(
     device: torch.device | str | None = None,
     backward: bool = True,
 ) -> int:
-    """Count this rank's FLOPs in one pass. On a sharded model, every rank must call this.
+    """Return this rank's FLOPs in one pass. On a sharded model, every rank must call this.
 
-    The pass is on fake tensors, or on real ones if the model's path depends on their values.
-    If it fails or counts nothing, a language model gets 6 (forward only: 2) x parameters x tokens,
-    and any other an error.
+    The pass is on fake tensors, or on real ones if the model's path depends on their values. If it
+    fails or counts nothing, a language model gets the estimate 6 (forward only: 2) x parameters x
+    tokens, and any other model an error.
     """
     shape = torch.Size(input_shape)
     model = unwrap_model(model)
     embeddings = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)]
     # An embedding usually means token ids, but a vision model may have one for positions.
     vocabularies = [min(embeddings), None] if embeddings else [None]
-    passes = [] if _has_fsdp1(model) else [_count_fake]
+    passes = [] if _has_fsdp1(model) else ["fake"]
     if not any(parameter.is_meta for parameter in model.parameters()):
-        passes.append(_count_real)
+        passes.append("real")
     weight = _first_weight(model)
     device = torch.device(device or (current_device() if weight.is_meta else weight.device))
     failures: list[str] = []
-    for count, vocabulary in itertools.product(passes, vocabularies):
+    for kind, vocabulary in itertools.product(passes, vocabularies):
         reshard_model(model)
         try:
             with preserve_random_state(), torch.set_grad_enabled(backward):
-                flops = count(model, shape, vocabulary, device)
+                flops = _count_pass(model, shape, vocabulary, device, is_fake=kind == "fake")
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # noqa: BLE001 (the model's own code)
             failures.append(f"{type(error).__name__}: {error}".partition("\n")[0])
             continue
-        if flops and failures and count is _count_real:
+        if flops and failures and kind == "real":
             logger.info("FLOPs were counted on a real pass, as fake tensors met %s", failures[0])
         if flops:
             return flops
@@ -203,35 +201,36 @@ def _has_fsdp1(model: nn.Module) -> bool:
     return any(isinstance(module, FullyShardedDataParallel) for module in model.modules())
 
 
-def _is_collective(model: nn.Module) -> bool:
-    return _has_fsdp1(model) or any(isinstance(p, DTensor) for p in model.parameters())
-
-
 def _first_weight(model: nn.Module) -> torch.Tensor:
     return next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
 
 
-def _sample(
-    model: nn.Module, shape: torch.Size, vocabulary: int | None, device: torch.device
-) -> torch.Tensor:
-    if vocabulary:
-        return torch.randint(vocabulary, shape, device=device)
-    return torch.randn(shape, device=device, dtype=_first_weight(model).dtype)
-
-
-def _count_fake(
-    model: nn.Module, shape: torch.Size, vocabulary: int | None, device: torch.device
+def _count_pass(
+    model: nn.Module, shape: torch.Size, vocabulary: int | None, device: torch.device, is_fake: bool
 ) -> int:
-    with _with_fake_tensors(model, device) as mode, _quiet():
-        # Token ids are small, and a model may look at them.
-        with contextlib.nullcontext() if vocabulary else mode:
-            sample = _sample(model, shape, vocabulary, device)
-        return _count(model, sample)
+    """Count one pass over token ids below `vocabulary`, or else over random floats."""
+    with contextlib.ExitStack() as stack:
+        mode: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        if is_fake:
+            mode = stack.enter_context(_with_fake_tensors(model, device))
+            stack.enter_context(_without_fake_tensor_logs())
+        else:
+            stack.enter_context(_restoring_state(model))
+        if vocabulary:  # Always real, since token ids are small and a model may look at them.
+            sample = torch.randint(vocabulary, shape, device=device)
+        else:
+            with mode:
+                sample = torch.randn(shape, device=device, dtype=_first_weight(model).dtype)
+        with FlopCounter() as counter:
+            outputs = pytree.tree_leaves(model(sample))
+            if losses := [y.sum() for y in outputs if torch.is_tensor(y) and y.requires_grad]:
+                torch.autograd.backward(losses)
+    return counter.total
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """torch logs a traceback for each operation that fails on fake tensors."""
+def _without_fake_tensor_logs() -> Iterator[None]:
+    """Silence the traceback that torch logs for each operation that fails on fake tensors."""
     log = logging.getLogger("torch._subclasses.fake_tensor")
     was_disabled, log.disabled = log.disabled, True
     try:
@@ -240,23 +239,8 @@ def _quiet() -> Iterator[None]:
         log.disabled = was_disabled
 
 
-def _count_real(
-    model: nn.Module, shape: torch.Size, vocabulary: int | None, device: torch.device
-) -> int:
-    with _undisturbed(model):
-        return _count(model, _sample(model, shape, vocabulary, device))
-
-
-def _count(model: nn.Module, sample: torch.Tensor) -> int:
-    with FlopCounter() as counter:
-        outputs = pytree.tree_leaves(model(sample))
-        if losses := [y.sum() for y in outputs if torch.is_tensor(y) and y.requires_grad]:
-            torch.autograd.backward(losses)
-    return counter.total
-
-
 @contextlib.contextmanager
-def _undisturbed(model: nn.Module) -> Iterator[None]:
+def _restoring_state(model: nn.Module) -> Iterator[None]:
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
     buffers = [
         (module, name, buffer, buffer.clone())

@@ -1,4 +1,4 @@
-"""What a device could do at best, and the share of it that a step reached."""
+"""The peak speed of each kind of device, and the share of it that a step reached."""
 
 import functools
 import os
@@ -29,7 +29,7 @@ def _known_devices() -> list[dict[str, Any]]:
 
 
 def get_peak_flops(device_name: str | None = None) -> float:
-    """Return one device's dense BF16 FLOPS: `EZPZ_PEAK_TFLOPS`, else the table's, else 0.0."""
+    """Return a device's peak dense BF16 FLOPS: from `EZPZ_PEAK_TFLOPS` or a table, else 0.0."""
     given = read_positive_number(os.environ, "EZPZ_PEAK_TFLOPS", 0) * 1e12
     return given or _peak_of(device_name or get_device_properties()["name"])
 
@@ -58,7 +58,7 @@ def compute_mfu(
     device_name: str | None = None,
     peak_flops: float | None = None,
 ) -> float:
-    """Return one device's FLOPs in a step as a percentage of its peak; 0.0 if that is unknown."""
+    """Return a step's model FLOPs utilisation, in percent of one device's peak; 0.0 if unknown."""
     if model_flops <= 0 or step_duration <= 0:
         return 0.0
     peak = get_peak_flops(device_name) if peak_flops is None else peak_flops

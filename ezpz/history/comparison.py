@@ -1,9 +1,9 @@
-"""Several runs side by side: their curves, their throughput, and what differs between them."""
+"""Compares several runs: their curves, their throughput, and what differs in their setup."""
 
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -12,16 +12,11 @@ import numpy as np
 
 from ezpz.common.errors import EzpzError, did_you_mean
 from ezpz.history import journal_lines
-from ezpz.history.curves import MetricCurve, curves_from_dataset
+from ezpz.history.curves import MetricCurve, make_curves
 from ezpz.history.dataset import make_datasets
 from ezpz.history.figures import ComparisonStyle, save_comparison_figure
-from ezpz.history.markdown import (
-    ReportSection,
-    describe_divergence,
-    escape_markdown,
-    markdown_table,
-)
-from ezpz.history.results import read_run_info
+from ezpz.history.markdown import describe_divergence, escape_markdown, markdown_table
+from ezpz.history.run_info import read_run_info
 from ezpz.log import get_logger
 from ezpz.output_paths import claim_unique_name, safe_file_name
 from ezpz.utils.conversion import flatten_dict
@@ -35,88 +30,76 @@ _FROM_JOB = ("image sha256", "command", "ranks", "ranks per node", "machine", "d
 
 
 class ComparedRun(NamedTuple):
+    """One of the runs that `ezpz report` compares."""
+
     label: str
     journal: Path
-    launch: Mapping[str, str]
-    """What its record says of the image, the code and the command."""
+    launch: Mapping[str, str]  # What its record says of the image, the code and the command.
 
 
 def write_comparison(
-    sources: Sequence[ComparedRun],
+    runs: Sequence[ComparedRun],
     folder: Path,
     warmup: float,
-    look: ComparisonStyle | None,
+    style: ComparisonStyle | None,
     chosen: Sequence[str],
 ) -> Path:
-    """Return the report. Without a `look`, nothing is drawn."""
-    labels = [source.label for source in sources]
-    curves = [_curves(source.journal, warmup) for source in sources]
-    metrics = list(dict.fromkeys(name for own in curves for name in own))
+    """Write `comparison.md`, and return it. With a `style`, it has the `chosen` metrics' plots."""
+    curves_by_run = [_read_curves(run.journal, warmup) for run in runs]
+    metrics: dict[str, dict[int, MetricCurve]] = {}  # Each metric's curves, by the run's number.
+    for number, own in enumerate(curves_by_run):
+        for curve in own:
+            metrics.setdefault(curve.title, {})[number] = curve
     for name in chosen:
         if name not in metrics:
-            raise EzpzError(f"no run has the metric {name}; {did_you_mean(name, metrics)}")
+            raise EzpzError(f"no run has the metric {name}; {did_you_mean(name, list(metrics))}")
     folder.mkdir(parents=True, exist_ok=True)
+    header = ["", *(escape_markdown(run.label) for run in runs)]
+
+    def row(name: str, summarize: Callable[[MetricCurve], str]) -> list[str]:
+        curves = metrics[name]
+        return [name, *(summarize(curves[n]) if n in curves else "" for n in range(len(runs)))]
+
     lines = ["# Comparison", ""]
-    for label, own in zip(labels, curves, strict=True):
-        if diverged := describe_divergence(own.values()):
-            logger.warning("%s diverged: %s.", label, diverged)
-            lines += [f"**Diverged, {escape_markdown(label)}:** {escape_markdown(diverged)}.", ""]
-    lines += markdown_table(["Run", "Metrics"], ([s.label, s.journal] for s in sources))
+    for run, own in zip(runs, curves_by_run, strict=True):
+        if diverged := describe_divergence(own):
+            logger.warning("%s diverged: %s.", run.label, diverged)
+            label = escape_markdown(run.label)
+            lines += [f"**Diverged, {label}:** {escape_markdown(diverged)}.", ""]
+    lines += markdown_table(["Run", "Metrics"], ([run.label, run.journal] for run in runs))
     lines += ["", "## What differs", ""]
-    if differences := list(_differences([_facts(source) for source in sources])):
-        lines += markdown_table(["", *map(escape_markdown, labels)], differences)
+    if differences := list(_differences([_facts(run) for run in runs])):
+        lines += markdown_table(header, differences)
     else:
         lines.append("Nothing that was recorded of the image, the code or the arguments.")
-    speeds = [["seconds per step", *(_seconds_per_step(source.journal) for source in sources)]]
-    speeds += (_row(name, curves, _median) for name in metrics if _SPEED.fullmatch(name))
-    lines += [
-        "",
-        "## Throughput",
-        "",
-        "Medians.",
-        "",
-        *markdown_table(["", *map(escape_markdown, labels)], speeds),
-    ]
-    last = (_row(name, curves, _last(name, curves)) for name in metrics)
-    lines += [
-        "",
-        "## Last values",
-        "",
-        *markdown_table(["", *map(escape_markdown, labels)], last),
-        "",
-    ]
-    taken: set[str] = set()
-    for name in (chosen or metrics[:_MOST_FIGURES]) if look else ():
-        stem = claim_unique_name(safe_file_name(name), taken)
-        drawn = {n: (labels[n], own[name].curve) for n, own in enumerate(curves) if name in own}
-        assert look
-        save_comparison_figure(name, drawn, folder / "figures" / stem, look)
-        lines += [
-            f"## {escape_markdown(name)}",
-            "",
-            f"![{escape_markdown(name)}](figures/{quote(stem)}.svg)",
-            "",
-        ]
-    (report := folder / "comparison.md").write_text("\n".join(lines), encoding="utf-8")
+    speeds = [["seconds per step", *(_seconds_per_step(run.journal) for run in runs)]]
+    speeds += (row(name, _median) for name in metrics if _SPEED.fullmatch(name))
+    lines += ["", "## Throughput", "", "Medians.", "", *markdown_table(header, speeds)]
+    last = (row(name, _last_value_format(curves.values())) for name, curves in metrics.items())
+    lines += ["", "## Last values", "", *markdown_table(header, last), ""]
+    if style:
+        taken: set[str] = set()
+        for name in chosen or list(metrics)[:_MOST_FIGURES]:
+            stem, title = claim_unique_name(safe_file_name(name), taken), escape_markdown(name)
+            labelled = {n: (runs[n].label, curve) for n, curve in metrics[name].items()}
+            save_comparison_figure(name, labelled, folder / "figures" / stem, style)
+            lines += [f"## {title}", "", f"![{title}](figures/{quote(stem)}.svg)", ""]
+    report = folder / "comparison.md"
+    report.write_text("\n".join(lines), encoding="utf-8")
     return report
 
 
-def _curves(journal: Path, warmup: float) -> dict[str, ReportSection]:
-    if not len(rows := journal_lines.read_metrics_table(journal)):
-        raise EzpzError(f"{journal} holds no metrics; name the .jsonl file that History wrote")
-    sections = (
-        ReportSection(group, curve)
-        for group, dataset in make_datasets(rows, warmup).items()
-        for curve in curves_from_dataset(dataset, None)
-        if curve.is_plottable and not is_counter(curve.label)
-    )
-    return {section.title: section for section in sections}
+def default_run_labels(sources: Sequence[str]) -> list[str]:
+    """Return the runs' paths without the leading folders that all have in common."""
+    paths = [Path(source).parts for source in sources]
+    while len(paths) > 1 and len({path[0] for path in paths}) == 1 and min(map(len, paths)) > 1:
+        paths = [path[1:] for path in paths]
+    return [str(Path(*path)) for path in paths]
 
 
-def _row(
-    name: str, curves: Sequence[Mapping[str, ReportSection]], summary: Callable[[MetricCurve], str]
-) -> list[str]:
-    return [name, *(summary(own[name].curve) if name in own else "" for own in curves)]
+def _read_curves(journal: Path, warmup: float) -> list[MetricCurve]:
+    curves = make_curves(make_datasets(journal_lines.read_metrics_table(journal), warmup), None)
+    return [curve for curve in curves if curve.is_plottable and not is_counter(curve.label)]
 
 
 def _median(curve: MetricCurve) -> str:
@@ -124,26 +107,25 @@ def _median(curve: MetricCurve) -> str:
     return f"{np.median(finite):.6g}" if len(finite) else "nan"
 
 
-def _last(name: str, curves: Sequence[Mapping[str, ReportSection]]) -> Callable[[MetricCurve], str]:
-    """If the runs' last values are from different steps, each is shown with its step."""
+def _last_value_format(curves: Iterable[MetricCurve]) -> Callable[[MetricCurve], str]:
+    """Return a function that shows a last value, with its step if the runs' ends differ."""
 
     def end(curve: MetricCurve) -> str:
-        return curve.where(int(np.flatnonzero(curve.present)[-1]))
+        return curve.describe_x(int(np.flatnonzero(curve.present)[-1]))
 
-    if len({end(own[name].curve) for own in curves if name in own}) == 1:
-        return MetricCurve.last
-    return lambda curve: curve.last() if curve.has_diverged else f"{curve.last()} at {end(curve)}"
+    if len(set(map(end, curves))) == 1:
+        return MetricCurve.describe_last
+    return lambda curve: curve.describe_last() + ("" if curve.has_diverged else f" at {end(curve)}")
 
 
 def _seconds_per_step(journal: Path) -> str:
-    """The median leaves out the waits between jobs."""
-    points = [
-        (position[-1], record["timestamp"])
-        for record in journal_lines.read_records(journal)
-        if (position := journal_lines.record_position(record)) and "timestamp" in record
-    ]
-    firsts = [next(group) for _, group in itertools.groupby(points, key=lambda point: point[0])]
-    paces = [(t1 - t0) / (s1 - s0) for (s0, t0), (s1, t1) in itertools.pairwise(firsts) if s1 > s0]
+    """Return the median, which leaves out the waits between jobs."""
+    starts: list[tuple[float, float]] = []  # Each step, and when it was first logged.
+    for record in journal_lines.read_records(journal):
+        position = journal_lines.record_position(record)
+        if position and "timestamp" in record and not (starts and starts[-1][0] == position[-1]):
+            starts.append((position[-1], record["timestamp"]))
+    paces = [(t1 - t0) / (s1 - s0) for (s0, t0), (s1, t1) in itertools.pairwise(starts) if s1 > s0]
     return f"{np.median(paces):.4g}" if paces else ""
 
 
@@ -157,5 +139,6 @@ def _facts(source: ComparedRun) -> dict[str, str]:
 
 def _differences(facts: Sequence[Mapping[str, str]]) -> Iterator[list[str]]:
     for name in dict.fromkeys(name for own in facts for name in own):
-        if len(set(values := [own.get(name, "(not recorded)") for own in facts])) > 1:
+        values = [own.get(name, "(not recorded)") for own in facts]
+        if len(set(values)) > 1:
             yield [name, *values]

@@ -1,6 +1,7 @@
-"""A data set's variables, arranged for plots and reports."""
+"""Arranges a data set's variables as curves, each with its x axis, for plots and reports."""
 
 import functools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from ezpz.common.step_counters import STEP_NAMES_BY_PREFERENCE
-from ezpz.history.dataset import NAN_FLAGS
+from ezpz.history.dataset import NAN_FLAGS_ATTRIBUTE
 from ezpz.output_paths import claim_unique_name, safe_file_name
 from ezpz.utils.formatting import STATISTICS
 
@@ -17,78 +18,85 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
 
-@dataclass(frozen=True)
+@dataclass
 class MetricCurve:
-    """One metric over a run."""
+    """One metric's values over a run, with their x axis and their statistics across ranks."""
 
-    label: str
+    group: str
+    label: str  # The metric's name within its group.
     file_stem: str
     x: Floats
     x_label: str
-    values: NDArray[Any]
-    """Rank 0's, with the draws last."""
+    values: NDArray[Any]  # Rank 0's own, with the updates along the last axis.
     statistics: dict[str, Floats]
-    central: Floats
-    """One line that stands for the metric: the mean over ranks, or over a vector."""
-    present: Flags
-    """The draws that have a value. A NaN in one of these was logged, and is no gap."""
-    lacks_start: bool
-    """Whether a warmup was left out."""
+    central: Floats  # The mean over the ranks, or over a vector.
+    present: Flags  # The updates that have a value. A NaN in one of these is not a gap.
+    warmup_rows: int  # How many leading rows were left out.
+    image: str | None = None  # The report's link to its figure, once that is drawn.
+    text_plot: str | None = None
 
     @property
-    def is_numeric(self) -> bool:
-        return self.values.dtype.kind in "fiub"
+    def title(self) -> str:
+        """The metric's full name, with its group."""
+        return f"{self.group}/{self.label}" if self.group else self.label
 
     @property
     def is_plottable(self) -> bool:
-        return self.is_numeric and bool(self.present.any())
-
-    @property
-    def varies_across_ranks(self) -> bool:
-        return bool(self.statistics) and bool(np.nansum(self.statistics["std"]) > 0)
+        """Whether the metric has at least one number."""
+        return bool(self.present.any())
 
     @functools.cached_property
     def not_finite(self) -> Flags:
+        """A mask of the updates in which the metric was logged as NaN or infinite."""
         return self.present & ~np.isfinite(self.central)
 
     @property
     def has_diverged(self) -> bool:
-        """Whether its last value is NaN or infinite."""
+        """Whether the metric's last value is NaN or infinite."""
         return bool(self.not_finite[self.present][-1:].any())
 
-    def where(self, draw: int) -> str:
+    def describe_x(self, draw: int) -> str:
+        """Return an update's place on the x axis as text, such as "step 20"."""
         return f"{self.x_label} {self.x[draw]:.15g}"
 
-    def last(self) -> str:
-        """Return the last value, as "1.2" or as "nan since step 2"."""
-        if not len(draws := np.flatnonzero(self.present)):
+    def describe_last(self) -> str:
+        """Return the metric's last value as text, such as "1.2" or "nan since step 2"."""
+        draws = np.flatnonzero(self.present)
+        if not len(draws):
             return ""
         value = f"{self.central[draws[-1]]:.6g}"
         if not self.has_diverged:
             return value
         finite = np.flatnonzero(~self.not_finite[draws])
-        since = self.where(draws[finite[-1] + 1 if len(finite) else 0])
-        return f"{value} since {since}{' or earlier' * (self.lacks_start and not len(finite))}"
+        since = self.describe_x(draws[finite[-1] + 1 if len(finite) else 0])
+        may_be_earlier = self.warmup_rows and not len(finite)
+        return f"{value} since {since}" + (" or earlier" if may_be_earlier else "")
 
-    def trouble(self) -> str:
-        """Return a few words on the values that are not finite, or "" if all are."""
+    def describe_nonfinite(self) -> str:
+        """Return a few words on where the metric is NaN or infinite, or "" if it never is."""
         if self.has_diverged:
-            return self.last()
+            return self.describe_last()
         if count := int(self.not_finite.sum()):
-            first = self.where(int(self.not_finite.argmax()))
+            first = self.describe_x(int(self.not_finite.argmax()))
             return f"not finite at {first}" + (f" and {count - 1:,} more" if count > 1 else "")
         return ""
 
 
-def curves_from_dataset(dataset: xr.Dataset, xkey: str | None) -> list[MetricCurve]:
+def make_curves(datasets: Mapping[str, xr.Dataset], xkey: str | None) -> list[MetricCurve]:
+    """Return a curve for each metric of each group. Its x axis is `xkey`, or a rising counter."""
+    return [curve for group in datasets for curve in _curves_of(group, datasets[group], xkey)]
+
+
+def _curves_of(group: str, dataset: xr.Dataset, xkey: str | None) -> Iterator[MetricCurve]:
     variables: dict[str, NDArray[Any]] = {}
     lines: dict[str, tuple[Floats, Flags]] = {}
     labels: set[str] = set()
     for name in dataset.data_vars:
-        if (variable := dataset.variables[name]).ndim and variable.size:
+        variable = dataset.variables[name]
+        if variable.ndim and variable.size:
             label = claim_unique_name(str(variable.attrs.get("long_name", name)), labels, key=str)
             variables[label] = variable.transpose(..., "draw", missing_dims="ignore").values
-            lines[label] = _line(variables[label], _logged_nan(dataset, variable))
+            lines[label] = _mean_per_draw(variables[label], _logged_nan(dataset, variable))
     statistics: dict[str, dict[str, Floats]] = {}
     for base in [label.removesuffix("/mean") for label in variables if label.endswith("/mean")]:
         if all(f"{base}/{name}" in variables for name in STATISTICS):
@@ -96,13 +104,12 @@ def curves_from_dataset(dataset: xr.Dataset, xkey: str | None) -> list[MetricCur
             variables.setdefault(base, statistics[base]["mean"])
             mean, has_mean = lines[f"{base}/mean"]
             # A job on one rank has no statistics, though the job that it resumed had.
-            own, has_own = lines.get(base, (mean, has_mean))
-            lines[base] = np.where(has_mean, mean, own), has_mean | has_own
+            local, has_local = lines.get(base, (mean, has_mean))
+            lines[base] = np.where(has_mean, mean, local), has_mean | has_local
 
     axes = {**variables, **({"step": dataset["step"].values} if "step" in dataset.coords else {})}
-    candidates = [
-        label for label in axes if label.replace("/", "_") == (xkey or "").replace("/", "_")
-    ]
+    wanted = (xkey or "").replace("/", "_")
+    asked = [label for label in axes if label.replace("/", "_") == wanted]
     counters = [
         label
         for name in ("step", *STEP_NAMES_BY_PREFERENCE)
@@ -111,33 +118,25 @@ def curves_from_dataset(dataset: xr.Dataset, xkey: str | None) -> list[MetricCur
     ]
     skipped = dataset.attrs.get("warmup_rows", 0)
     taken: set[str] = set()
-    curves = []
+
     for label, values in variables.items():
         central, present = lines[label]
-        x, x_label = _x_axis(present, axes, candidates, [c for c in counters if c != label])
+        x, x_label = _x_axis(present, axes, asked, [c for c in counters if c != label])
         x = x + skipped if x_label == "update" else x
-        stem, own_statistics = (
-            claim_unique_name(safe_file_name(label), taken),
-            statistics.get(label, {}),
-        )
-        curves.append(
-            MetricCurve(
-                label, stem, x, x_label, values, own_statistics, central, present, bool(skipped)
-            )
-        )
-    return curves
+        stem, own = claim_unique_name(safe_file_name(label), taken), statistics.get(label, {})
+        yield MetricCurve(group, label, stem, x, x_label, values, own, central, present, skipped)
 
 
 def _logged_nan(dataset: xr.Dataset, variable: xr.Variable) -> Flags | None:
-    """Return the draws in which NaN is a value. In a data set of the user's it always is: None."""
+    """Return the draws where NaN is a value and not a gap; None for a user's own data set."""
     if "ezpz_version" not in dataset.attrs or "draw" not in variable.dims:
         return None
-    if (name := variable.attrs.get(NAN_FLAGS)) in dataset.variables:
+    if (name := variable.attrs.get(NAN_FLAGS_ATTRIBUTE)) in dataset.variables:
         return dataset.variables[name].values.astype(bool)
     return np.zeros(variable.sizes["draw"], bool)
 
 
-def _line(values: NDArray[Any], logged_nan: Flags | None) -> tuple[Floats, Flags]:
+def _mean_per_draw(values: NDArray[Any], logged_nan: Flags | None) -> tuple[Floats, Flags]:
     """Return each draw's mean, and whether it has a value."""
     count = values.shape[-1]
     if values.dtype.kind not in "fiub":
@@ -157,15 +156,14 @@ def _x_axis(
     for label in asked + counters:
         if axes[label].shape == present.shape and axes[label].dtype.kind in "fiu":
             x = axes[label].astype(float)
-            if label in asked or (
-                np.isfinite(x[present]).all() and (np.diff(x[present]) > 0).all()
-            ):
+            used = x[present]
+            if label in asked or (np.isfinite(used).all() and (np.diff(used) > 0).all()):
                 return x, label
     return np.arange(len(present), dtype=float), "update"
 
 
 def downsample_curve(x: Floats, y: Floats, points: int) -> tuple[Floats, Floats]:
-    """Return about `points` finite points, keeping each stretch's extremes so that spikes show."""
+    """Reduce a curve to about `points` finite points, keeping local extremes so spikes show."""
     finite = np.isfinite(x) & np.isfinite(y)
     x, y = x[finite], y[finite]
     if len(y) <= points:

@@ -1,4 +1,4 @@
-"""Turns a table into an xarray data set, and saves it."""
+"""Turns a table of metrics into an xarray data set, and saves it as netCDF."""
 
 import importlib.util
 import io
@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import xarray as xr
 from numpy.typing import NDArray
 
 from ezpz._version import __version__
@@ -16,18 +15,24 @@ from ezpz.common.files import atomic_write
 from ezpz.history.table import ColumnChunk, MetricsTable, strip_group_prefix
 from ezpz.output_paths import claim_unique_name
 
-FORMAT = 1
-NAN_FLAGS = "ancillary_variables"  # As in the CF conventions for netCDF.
+try:
+    import xarray as xr
+except ImportError as error:
+    raise missing_extra_error(error, "runtime") from None
+
+_FORMAT = 1
+NAN_FLAGS_ATTRIBUTE = "ancillary_variables"  # As in the CF conventions for netCDF.
+_INVALID_IN_NAME = re.compile(r"[/\x00-\x1f\ud800-\udfff]|^\.$|^$")
 _CLASSIC_NAME = re.compile(  # ASCII, and not the name of a type.
     r"(?!(byte|char|u?short|u?int(64)?|float|real|double|bool|string)$)\w[ -~]*(?<! )", re.ASCII
 )
 
 
 def make_dataset(table: MetricsTable, warmup: float | None, group: str | None = None) -> xr.Dataset:
-    """One `draw` per update, NaN where an update lacked the key. A group drops its prefix.
+    """Return the metrics as a data set with one `draw` per update, and NaN for gaps.
 
-    If a variable was given NaN as a value, its `ancillary_variables` attribute names a coordinate
-    that is true for those draws.
+    With `group`, it has only that group's rows, without the prefix. If NaN was logged as a value,
+    the variable's `ancillary_variables` attribute names a coordinate that is true for those draws.
     """
     count, columns, steps = table.columns(group)
     skipped = _warmup_rows(warmup or 0, count)
@@ -36,34 +41,33 @@ def make_dataset(table: MetricsTable, warmup: float | None, group: str | None = 
     sizes: dict[str, int] = {}
     nan_flags: dict[str, NDArray[np.bool_]] = {}
     for key, label in strip_group_prefix(group, columns).items():
-        pieces = columns[key]
-        name = claim_unique_name(
-            re.sub(r"[/\x00-\x1f\ud800-\udfff]|^\.$|^$", "_", label), taken, key=str
-        )
-        values = np.moveaxis(_fill(pieces, count)[skipped:], 0, -1)
+        chunks = columns[key]
+        name = claim_unique_name(_INVALID_IN_NAME.sub("_", label), taken, key=str)
+        values = np.moveaxis(_to_array(chunks, count)[skipped:], 0, -1)
         # The first vector names its dimension `chain`; one of another length needs its own.
         extra = [f"{name}_dim{axis}" for axis in range(values.ndim - 1)]
         if extra and sizes.setdefault("chain", len(values)) == len(values):
             extra[0] = "chain"
-        variables[name] = ([*extra, "draw"], values, {"long_name": _storable(label)})
-        if values.dtype.kind == "f" and (flags := _logged_nan(pieces, count)[skipped:]).any():
+        variables[name] = ([*extra, "draw"], values, {"long_name": _valid_text(label)})
+        flags = _logged_nan(chunks, count)[skipped:]
+        if values.dtype.kind == "f" and flags.any():
             nan_flags[name] = flags
     coordinates: dict[str, Any] = {"draw": np.arange(count - skipped)}
     coordinates |= {name: np.arange(size) for name, size in sizes.items()}
     if steps and "step" not in taken:
-        coordinates["step"] = ("draw", _fill(steps, count)[skipped:])
+        coordinates["step"] = ("draw", _to_array(steps, count)[skipped:])
     shared: dict[bytes, str] = {}  # When a run diverges, most of its metrics do so together.
     for name, flags in nan_flags.items():
         if (pattern := flags.tobytes()) not in shared:
             shared[pattern] = claim_unique_name("logged_nan", taken, key=str)
             coordinates[shared[pattern]] = ("draw", flags)
-        variables[name][2][NAN_FLAGS] = shared[pattern]
-    attributes = {"format": FORMAT, "ezpz_version": __version__, "warmup_rows": skipped}
+        variables[name][2][NAN_FLAGS_ATTRIBUTE] = shared[pattern]
+    attributes = {"format": _FORMAT, "ezpz_version": __version__, "warmup_rows": skipped}
     return xr.Dataset(variables, coordinates, attributes)
 
 
 def make_datasets(table: MetricsTable, warmup: float | None) -> dict[str, xr.Dataset]:
-    """Return a data set per group if there are several; else the one, under ""."""
+    """Return a data set for each group of metrics, or a single one under "" if there is one."""
     groups = table.groups()
     if len(groups) < 2:
         return {"": make_dataset(table, warmup)}
@@ -78,28 +82,26 @@ def _warmup_rows(warmup: float, count: int) -> int:
     return rows if rows < count else 0
 
 
-def _storable(text: str) -> str:
+def _valid_text(text: str) -> str:
     return re.sub(r"[\x00\ud800-\udfff]", "\ufffd", text)
 
 
-def _logged_nan(pieces: list[ColumnChunk], count: int) -> NDArray[np.bool_]:
+def _logged_nan(chunks: list[ColumnChunk], count: int) -> NDArray[np.bool_]:
     flags = np.zeros(count, bool)
-    for piece in pieces:
-        if piece.values.dtype.kind == "f":  # Not None, which says that there is no value.
-            flags[piece.rows] = np.isnan(piece.values).any(axis=tuple(range(1, piece.values.ndim)))
+    for chunk in chunks:
+        if chunk.values.dtype.kind == "f":  # Not None, which says that there is no value.
+            flags[chunk.rows] = np.isnan(chunk.values).any(axis=tuple(range(1, chunk.values.ndim)))
     return flags
 
 
-def _fill(pieces: list[ColumnChunk], count: int) -> NDArray[Any]:
-    if any(isinstance(x, str) for p in pieces if p.values.dtype == object for x in p.values):
+def _to_array(chunks: list[ColumnChunk], count: int) -> NDArray[Any]:
+    if any(isinstance(x, str) for c in chunks if c.values.dtype == object for x in c.values):
         texts = np.full(count, "", object)
-        for piece in pieces:
-            texts[piece.rows] = [
-                "" if x is None else _storable(str(x)) for x in piece.values.tolist()
-            ]
+        for rows, values in chunks:
+            texts[rows] = ["" if x is None else _valid_text(str(x)) for x in values.tolist()]
         return texts
 
-    arrays = [p.values.astype(float) if p.values.dtype == object else p.values for p in pieces]
+    arrays = [c.values.astype(float) if c.values.dtype == object else c.values for c in chunks]
     rank = max(array.ndim for array in arrays)
     arrays = [array.reshape(array.shape + (1,) * (rank - array.ndim)) for array in arrays]
     shape = tuple(map(max, zip(*(array.shape[1:] for array in arrays), strict=True)))
@@ -108,20 +110,21 @@ def _fill(pieces: list[ColumnChunk], count: int) -> NDArray[Any]:
         result = np.empty((count, *shape), np.result_type(*{array.dtype for array in arrays}))
     else:
         result = np.full((count, *shape), np.nan)
-    for piece, array in zip(pieces, arrays, strict=True):
-        corner: Any = (piece.rows, *map(slice, array.shape[1:]))
+    for chunk, array in zip(chunks, arrays, strict=True):
+        corner: Any = (chunk.rows, *map(slice, array.shape[1:]))
         result[corner] = array
     return result
 
 
 def save_dataset(dataset: xr.Dataset, folder: Path, stem: str) -> Path:
-    """Write netCDF-4, which is HDF5 with one array per variable; classic netCDF without h5py."""
+    """Save a data set as netCDF-4, which is HDF5, or as classic netCDF without h5py."""
     has_hdf5 = all(map(importlib.util.find_spec, ("h5py", "h5netcdf")))
     path = folder / f"{stem}_dataset.{'h5' if has_hdf5 else 'nc'}"
     with atomic_write(path, is_durable=False) as partial:
         if has_hdf5:
             # In memory first: on a full disk HDF5 keeps its file open, and may crash at exit.
-            dataset.to_netcdf(buffer := io.BytesIO(), engine="h5netcdf")
+            buffer = io.BytesIO()
+            dataset.to_netcdf(buffer, engine="h5netcdf")
             partial.write_bytes(buffer.getbuffer())
         else:
             _as_classic(dataset).to_netcdf(partial, engine=_classic_engine())
@@ -129,7 +132,7 @@ def save_dataset(dataset: xr.Dataset, folder: Path, stem: str) -> Path:
 
 
 def _classic_engine() -> Literal["netcdf4", "scipy"]:
-    """xarray itself would choose h5netcdf even without h5py."""
+    """Return the library for classic netCDF. xarray would choose h5netcdf even without h5py."""
     if importlib.util.find_spec("netCDF4"):
         return "netcdf4"
     if importlib.util.find_spec("scipy"):
@@ -138,20 +141,15 @@ def _classic_engine() -> Literal["netcdf4", "scipy"]:
 
 
 def _as_classic(dataset: xr.Dataset) -> xr.Dataset:
-    """SciPy's netCDF takes only ASCII names and 32-bit integers. `long_name` keeps the key."""
+    """Convert to the ASCII names and 32-bit integers that SciPy needs. `long_name` stays."""
     names = list(map(str, {**dataset.variables, **dataset.sizes}))
-    taken = set(filter(_CLASSIC_NAME.fullmatch, names))
-    renamed = {
-        name: claim_unique_name("_" + re.sub(r"[^0-9A-Za-z_]", _code_of, name), taken, key=str)
-        for name in names
-        if not _CLASSIC_NAME.fullmatch(name)
-    }
+    taken, renamed = set(filter(_CLASSIC_NAME.fullmatch, names)), {}
+    for name in names:
+        if not _CLASSIC_NAME.fullmatch(name):
+            escaped = re.sub(r"[^0-9A-Za-z_]", lambda letter: f"u{ord(letter[0]):04x}", name)
+            renamed[name] = claim_unique_name(f"_{escaped}", taken, key=str)
     dataset = dataset.rename(renamed).copy()
-    for name, values in dataset.variables.items():
+    for variable, values in dataset.variables.items():
         if values.dtype.kind in "iu" and (values != values.astype(np.int32)).any():
-            dataset[name] = values.astype(float)
+            dataset[variable] = values.astype(float)
     return dataset
-
-
-def _code_of(letter: re.Match[str]) -> str:
-    return f"u{ord(letter[0]):04x}"

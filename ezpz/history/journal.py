@@ -1,4 +1,4 @@
-"""The live JSONL file of a History, and how a resumed run takes it over."""
+"""The journal: a `History`'s live JSONL file, which a resumed run takes over and continues."""
 
 import atexit
 import collections
@@ -17,19 +17,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, BinaryIO
 
+from ezpz.common import files
 from ezpz.common.environment import NOTES_VARIABLE
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import (
-    HeldLock,
-    append_whole,
-    atomic_write,
-    create_locked_file,
-    try_hold_lock,
-)
 from ezpz.common.step_counters import StepAxis
 from ezpz.common.text import MIB, open_bytes, read_lines
 from ezpz.history import journal_index, journal_lines, superseded
-from ezpz.history.journal_index import IndexBlock, JournalScanner
+from ezpz.history.journal_index import IndexBlock
 from ezpz.history.journal_lines import JournalRecord, MetricsUpdate, SeriesKey, StepPosition
 from ezpz.log import get_logger
 from ezpz.utils.run_identity import may_continue_runs
@@ -38,39 +32,37 @@ logger = get_logger(__name__)
 
 _AUTOMATIC_NAMES = "[0-9]" * 8 + "-" + "[0-9]" * 6 + "*.jsonl"
 # A resumed run may log a few other things, such as an evaluation, before its first step.
-_PRELUDE_UPDATES = 8
-# A try that fails may first have copied much of a long file. Such tries get 5% of the time.
+_MOST_EARLY_UPDATES = 8
+# A write may copy much of a long file before it fails, so such retries get 5% of the time.
 _SLOW_TRY_SECONDS, _PAUSE_FACTOR = 0.25, 20
-_BLOCKS_AT_ONCE = 4
-_LONGEST_TAIL = 30 * MIB
+_BLOCKS_AT_ONCE = 4  # The index is updated after so many blocks.
+_LONGEST_TAIL = 30 * MIB  # Lines this near the end are removed in place.
 
-_all: "weakref.WeakSet[MetricsJournal]" = weakref.WeakSet()
+_journals: "weakref.WeakSet[MetricsJournal]" = weakref.WeakSet()
 
 
 @dataclass
-class _Inherited:
-    """What earlier jobs wrote, which is the first `size` bytes of the file."""
+class _InheritedRows:
+    """The rows that earlier jobs wrote, which are the first `size` bytes of the file."""
 
     size: int = 0
     runs: set[str] = field(default_factory=set)
     reached: dict[SeriesKey, StepPosition] = field(default_factory=dict)
-    """How far each series got. It is dropped once this job has logged it."""
+    """How far each metric got. An entry is dropped once this job has logged that metric."""
     rows: collections.Counter[SeriesKey] = field(default_factory=collections.Counter)
-
-    file: IO[bytes] | None = None
-    """Kept open, since its rows are read late, when another History may have moved the file."""
+    file: IO[bytes] | None = None  # Kept open, as another History may move it before it is read.
 
     @classmethod
-    def read(cls, path: Path) -> "_Inherited":
+    def read(cls, path: Path) -> "_InheritedRows":
         size = path.stat().st_size
         blocks = journal_index.read_index(path, size)
-        spans = journal_index.step_ranges_in_blocks(blocks)
-        reached = {key: span.most for key, span in spans.items()}
-        rows = collections.Counter({key: span.rows for key, span in spans.items()})
+        ranges = journal_index.step_ranges_in_blocks(blocks)
+        reached = {key: steps.last for key, steps in ranges.items()}
+        rows = collections.Counter({key: steps.rows for key, steps in ranges.items()})
         return cls(size, journal_index.run_ids_in_blocks(blocks), reached, rows)
 
-    def follow(self, file: IO[bytes]) -> None:
-        """Take the rows from this file, which has replaced the last."""
+    def switch_to(self, file: IO[bytes]) -> None:
+        """Read the rows from this file from now on, since it has replaced the last one."""
         self.close()
         self.file = file
 
@@ -91,10 +83,10 @@ class _Inherited:
 
 
 class MetricsJournal:
-    """Writes each update once, and creates nothing until the first.
+    """Appends each update to a JSONL file, continuing an earlier job's file after a resume.
 
-    While the disk fails, updates wait in memory. Each step of writing one changes this object
-    only after its files, so a step that failed is simply taken again.
+    Nothing is created before the first update. While the disk fails, updates wait in memory. Each
+    step of a write changes this object only after its files, so a failed step is simply repeated.
     """
 
     def __init__(self, path: Path, is_named: bool, overwrite: bool) -> None:
@@ -103,29 +95,28 @@ class MetricsJournal:
         self.path = path.absolute()
         self._first_folder = self.path.parent
         self._is_named, self._overwrite = is_named, overwrite
-        self._has_started = self._has_moved = False
-        self._is_failing = False
+        self._has_started = self._has_moved = self._is_failing = False
         self._written = self._last_length = self._unindexed_bytes = 0
         self._next_try = 0.0
         self._process = os.getpid()
+        # Kept while this run may yet turn out to continue one in another file.
         self._first_updates: list[MetricsUpdate] | None = None if overwrite else []
-        """Kept while the run may yet turn out to continue one in another file."""
-        self._inherited = _Inherited()
-        self._hold: HeldLock | None = None
-        self.has_new_past = False
-        """Set when a resume has changed the rows that come before this job's."""
-        self.has_rival = False
-        """Whether a job that is still running writes its metrics in the same place."""
-        _all.add(self)
+        self._inherited = _InheritedRows()
+        self._lock: files.HeldLock | None = None
+        self.earlier_rows_changed = False  # Set by a resume, and cleared by the History.
+        self.has_concurrent_writer = False  # Another live job writes in the same place.
+        _journals.add(self)
 
     @property
     def unwritten(self) -> int:
+        """The number of updates that wait in memory because the disk fails."""
         return len(self._waiting)
 
     def write(self, update: MetricsUpdate) -> None:
         """Append an update, after those that are waiting. A failing disk raises nothing."""
         self._waiting.append(update)
-        if (started := time.monotonic()) < self._next_try:
+        started = time.monotonic()
+        if started < self._next_try:
             return
         try:
             self._flush()
@@ -136,15 +127,16 @@ class MetricsJournal:
                     *(self.path, error.strerror or str(error)),
                 )
             self._is_failing = True
-            if (seconds := time.monotonic() - started) > _SLOW_TRY_SECONDS:
+            seconds = time.monotonic() - started
+            if seconds > _SLOW_TRY_SECONDS:
                 self._next_try = time.monotonic() + _PAUSE_FACTOR * seconds
 
-    def past(self) -> Iterator[JournalRecord]:
+    def earlier_records(self) -> Iterator[JournalRecord]:
         """Yield the rows of earlier jobs that this one has not superseded."""
         return journal_lines.decode_lines(self._inherited.lines(self.path), self.path)
 
     def axis(self, with_last: bool) -> StepAxis:
-        """Return the trackers' axis after all of the run's updates, or after all but the last."""
+        """Return the trackers' x axis after all of the run's updates, or all but the last."""
         size, waiting = self.path.stat().st_size, list(self._waiting)
         if not with_last:
             size -= 0 if waiting else self._last_length
@@ -179,12 +171,13 @@ class MetricsJournal:
 
     def _append(self, update: MetricsUpdate) -> None:
         if self._file is None:
-            _tell_launch(self.path)
+            _report_path_to_launch(self.path)
             # Unbuffered, so that a kill loses nothing.
             self._file = file = self.path.open("a+b", buffering=0)
-            if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":
-                append_whole(file.fileno(), b"\n")
-        append_whole(self._file.fileno(), line := journal_lines.encode_line(update))
+            if _ends_mid_line(file, file.tell()):
+                files.append_whole(file.fileno(), b"\n")
+        line = journal_lines.encode_line(update)
+        files.append_whole(self._file.fileno(), line)
         self._last_length = len(line)
         self._unindexed_bytes += len(line)
         if self._unindexed_bytes > _BLOCKS_AT_ONCE * journal_index.BLOCK_BYTES:
@@ -193,64 +186,66 @@ class MetricsJournal:
                 journal_index.read_index(self.path)
 
     def _others(self) -> list["MetricsJournal"]:
-        return [j for j in _all if j is not self and j._has_started and not j._has_moved]
+        return [j for j in _journals if j is not self and j._has_started and not j._has_moved]
 
     def _start(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         if not self._is_named:
-            self.path, self._hold = create_locked_file(self.path, "-")
+            self.path, self._lock = files.create_locked_file(self.path, "-")
         elif sharer := next((other for other in self._others() if other.path == self.path), None):
             # Another History of this very run.
-            self._first_updates, self._hold, self._inherited = None, sharer._hold, sharer._inherited
+            self._first_updates, self._lock, self._inherited = None, sharer._lock, sharer._inherited
         else:
-            self._take_named()
+            self._open_named_file()
         self._has_started = True
 
-    def _take_named(self) -> None:
+    def _open_named_file(self) -> None:
         existed = self.path.is_file()
-        if not (held := try_hold_lock(self.path)):
+        lock = files.try_hold_lock(self.path)
+        if not lock:
             taken = self.path
-            self.path, held = create_locked_file(taken, "-")
-            self._keep_apart_from(taken)
+            self.path, lock = files.create_locked_file(taken, "-")
+            self._note_concurrent_writer(taken)
         elif self._overwrite:
             self.path.write_bytes(b"")
         elif existed:
-            inherited = _Inherited.read(self.path)
-            inherited.follow(open_bytes(self.path))
+            inherited = _InheritedRows.read(self.path)
+            inherited.switch_to(open_bytes(self.path))
             self._inherited, self._first_updates = inherited, None
-        self._hold = held
+        self._lock = lock
 
-    def _keep_apart_from(self, taken: Path) -> None:
+    def _note_concurrent_writer(self, taken: Path) -> None:
         logger.warning("Another job is writing %s, so this one writes %s.", taken, self.path.name)
-        self.has_rival, self._first_updates = True, None
+        self.has_concurrent_writer, self._first_updates = True, None
 
     def _join_earlier(self, update: MetricsUpdate) -> None:
-        """Move into the file of the run that this one continues, if there is one."""
+        """Switch to the file of the run that this one continues, if there is one."""
         updates, keys = self._first_updates or [], journal_lines.series_keys(update.metrics)
-        if len(updates) > _PRELUDE_UPDATES:
+        if len(updates) > _MOST_EARLY_UPDATES:
             self._first_updates = None
             return
         for written in updates:
             keys -= journal_lines.series_keys(written.metrics)
         start = journal_lines.step_position(update.metrics, update.step)
-        if start is None or not keys or not (earlier := self._find_earlier(keys, start)):
+        earlier = self._find_earlier(keys, start) if keys and start else None
+        if not earlier:
             return
         self.close()
-        inherited = _Inherited.read(earlier)
+        inherited = _InheritedRows.read(earlier)
         if earlier.parent != self.path.parent:
-            with atomic_write(self.path, is_durable=False) as partial:
+            with files.atomic_write(self.path, is_durable=False) as partial:
                 shutil.copyfile(earlier, partial)
-                inherited.follow(open_bytes(partial))
+                inherited.switch_to(open_bytes(partial))
             journal_index.copy_index(earlier, self.path)
-            self._hold = try_hold_lock(self.path)
-        elif held := try_hold_lock(earlier):
-            inherited.follow(open_bytes(earlier))
+            self._lock = files.try_hold_lock(self.path)
+        elif lock := files.try_hold_lock(earlier):
+            inherited.switch_to(open_bytes(earlier))
             self.path.unlink(missing_ok=True)
-            self.path, self._hold = earlier, held
+            self.path, self._lock = earlier, lock
         else:
-            self._keep_apart_from(earlier)
+            self._note_concurrent_writer(earlier)
             return
-        self._inherited, self._first_updates, self.has_new_past = inherited, None, True
+        self._inherited, self._first_updates, self.earlier_rows_changed = inherited, None, True
         self._waiting.extendleft(reversed(updates))
 
     def _find_earlier(self, keys: set[SeriesKey], start: StepPosition) -> Path | None:
@@ -267,12 +262,12 @@ class MetricsJournal:
                 began = journal_lines.record_position(first)
                 if began is None or began >= start:
                     return None
-                reached = max(span.most for block in blocks for span in block.spans_of(keys))
+                reached = max(steps.last for block in blocks for steps in block.ranges_of(keys))
                 return None if not runs and _starts_over(start, reached) else path
         return None
 
     def _resume(self, update: MetricsUpdate) -> None:
-        """Set aside the inherited rows that this update supersedes."""
+        """Move the inherited rows that this update repeats to `*.superseded`."""
         inherited = self._inherited
         if not inherited.reached and may_continue_runs(inherited.runs):
             return
@@ -281,18 +276,18 @@ class MetricsJournal:
         start = journal_lines.step_position(update.metrics, update.step)
         if not keys or start is None:
             # At first the run may still load a checkpoint, which gives it the file's identity.
-            if self._written >= _PRELUDE_UPDATES and not may_continue_runs(inherited.runs):
-                self._set_all_aside()
+            if self._written >= _MOST_EARLY_UPDATES and not may_continue_runs(inherited.runs):
+                self._supersede_all()
             return
         reached = max(inherited.reached[key] for key in keys)
         starts_over = not inherited.runs and _starts_over(start, reached)
         is_training = max(inherited.rows[key] for key in keys) == max(inherited.rows.values())
         if not may_continue_runs(inherited.runs) or (starts_over and is_training):
-            self._set_all_aside()
+            self._supersede_all()
             return
         if reached >= start:
             first = (-math.inf,) if starts_over else start
-            if self._set_aside(keys, first):
+            if self._supersede(keys, first):
                 logger.info(
                     "Continuing %s; the steps that are repeated are in *.superseded.", self.path
                 )
@@ -300,17 +295,18 @@ class MetricsJournal:
             self._undo_rollback(keys, reached, start)
         for key in keys:
             del inherited.reached[key]
-        self.has_new_past = True
+        self.earlier_rows_changed = True
 
     def _undo_rollback(
         self, keys: set[SeriesKey], reached: StepPosition, start: StepPosition
     ) -> None:
         """Take back the rows that a job set aside, if it rolled back and died before it saved."""
-        aside = self._beside(".superseded")
-        if not (lines := superseded.find_lines_to_restore(self.path, aside, keys, reached, start)):
+        aside = _superseded_path(self.path)
+        lines = superseded.find_lines_to_restore(self.path, aside, keys, reached, start)
+        if not lines:
             return
         first, _ = lines[0]
-        self._set_aside(keys, first)
+        self._supersede(keys, first)
         size, restored = self._inherited.size, b"".join(line for _, line in lines)
         with self._rewriting() as (old, new):
             _copy(old, new, 0, size)
@@ -319,24 +315,27 @@ class MetricsJournal:
         self._inherited.size += len(restored)
         logger.info("A rollback was never saved, so %s has its earlier rows again.", self.path)
 
-    def _set_all_aside(self) -> None:
-        self._set_aside()
-        self.has_new_past = True
+    def _supersede_all(self) -> None:
+        self._supersede()
+        self.earlier_rows_changed = True
         logger.warning("%s held another run's metrics, now in *.superseded.", self.path)
 
-    def _set_aside(self, keys: set[SeriesKey] | None = None, start: StepPosition = ()) -> bool:
-        """Move inherited lines to a file of their own, and return whether there were any.
+    def _supersede(self, keys: set[SeriesKey] | None = None, start: StepPosition = ()) -> bool:
+        """Move inherited lines to `*.superseded`, and return whether there were any.
 
-        They are the damaged ones and those of `keys` from `start` on; without `keys`, all.
+        Those are the lines of `keys` from `start` on, and damaged ones. Without `keys`, all move.
         """
         size, end = self.path.stat().st_size, self._inherited.size
-        with _appending(self._beside(".superseded")) as aside, self.path.open("rb") as old:
-            if end and os.pread(old.fileno(), 1, end - 1) != b"\n":
+        with _appending(_superseded_path(self.path)) as aside, self.path.open("rb") as old:
+            if _ends_mid_line(old, end):
                 end = self._inherited.size = min(size, end + 1)  # `_append` ends a cut line.
-            leaving = [range(end)] if keys is None else _repeats(self.path, end, keys, start)
-            for part in (leaving := list(filter(None, leaving))):
+            if keys is None:
+                leaving = [range(end)] if end else []
+            else:
+                leaving = journal_index.find_repeated_lines(self.path, end, keys, start)
+            for part in leaving:
                 _copy(old, aside, part.start, part.stop)
-                if os.pread(old.fileno(), 1, part.stop - 1) != b"\n":
+                if _ends_mid_line(old, part.stop):
                     aside.write(b"\n")
             aside.flush()
             moved = sum(map(len, leaving))
@@ -348,11 +347,11 @@ class MetricsJournal:
         return bool(moved)
 
     def _rewrite_without(self, parts: list[range]) -> None:
-        """The last part is empty, and marks the file's end."""
+        """Remove these byte ranges from the file. The last is empty, and marks the file's end."""
         start, size = parts[0].start, parts[-1].stop
         if size - start <= _LONGEST_TAIL and start > _BLOCKS_AT_ONCE * journal_index.BLOCK_BYTES:
             _cut_from_tail(self.path, parts)  # Copying gigabytes would hold up every job.
-            self._inherited.follow(open_bytes(self.path))
+            self._inherited.switch_to(open_bytes(self.path))
             return
         with self._rewriting() as (old, new):
             for before, after in itertools.pairwise([range(0), *parts]):
@@ -364,53 +363,51 @@ class MetricsJournal:
         for journal in sharers:
             journal.close()  # Each opens the new file at its next update.
         with (
-            atomic_write(self.path, is_durable=False) as kept,
+            files.atomic_write(self.path, is_durable=False) as kept,
             self.path.open("rb") as old,
             kept.open("wb") as new,
         ):
             yield old, new
             rewritten = open_bytes(kept)
-        self._inherited.follow(rewritten)
+        self._inherited.switch_to(rewritten)
         with contextlib.suppress(OSError):  # The lines have moved, whether or not it is locked.
-            held = try_hold_lock(self.path)
+            lock = files.try_hold_lock(self.path)
             for journal in sharers:
-                journal._hold = held
-
-    def _beside(self, suffix: str) -> Path:
-        return self.path.with_name(self.path.name + suffix)
+                journal._lock = lock
 
     def move_to(self, folder: Path) -> Path | None:
-        """Return the file's new place, where later updates also go. It then has every update."""
+        """Move the file into `folder` with every waiting update. Return its path, if it exists."""
         with contextlib.suppress(OSError):  # The new folder may have the room.
             self._flush()
         self.close()
-        self._hold = None
+        self._lock = None
         if not self._has_started:
             self.path = folder.absolute() / self.path.name if self._waiting else self.path
         elif self.path.is_file() and not folder.samefile(self.path.parent):
             self._move_file(folder.absolute() / self.path.name)
         self._flush()
         if self._inherited.size and not may_continue_runs(self._inherited.runs):
-            self._set_all_aside()
+            self._supersede_all()
         self.close()
-        self._hold = None
+        self._lock = None
         if not self._has_started or not self.path.is_file():
             return None
         self._has_moved = True
         return self.path
 
     def _move_file(self, target: Path) -> None:
-        if target.exists() and not try_hold_lock(target):
-            target, _ = create_locked_file(target, "-")
+        if target.exists() and not files.try_hold_lock(target):
+            target, _ = files.create_locked_file(target, "-")
         elif target.exists():
-            _keep_earlier(target)
-        with atomic_write(target, is_durable=False) as partial:
+            with target.open("rb") as old, _appending(_superseded_path(target)) as aside:
+                shutil.copyfileobj(old, aside)
+        with files.atomic_write(target, is_durable=False) as partial:
             shutil.copyfile(self.path, partial)
         source, self.path = self.path, target
         journal_index.copy_index(source, target)
         if self._inherited.size:
-            self._inherited.follow(open_bytes(target))
-        _tell_launch(target)
+            self._inherited.switch_to(open_bytes(target))
+        _report_path_to_launch(target)
         if not self._has_moved:  # An earlier `finalize` keeps its copy.
             source.unlink()
             journal_index.remove_index(source)
@@ -419,19 +416,20 @@ class MetricsJournal:
                 source.parent.rmdir()
         elif not self._has_moved:
             try:
-                with atomic_write(source.with_name(f".{source.name}.moved"), False) as note:
+                with files.atomic_write(source.with_name(f".{source.name}.moved"), False) as note:
                     note.write_bytes(os.fsencode(target) + b"\n")
             except OSError as error:
                 logger.warning("To resume these metrics, give jsonl_path=%s (%s).", target, error)
 
     def close(self) -> None:
+        """Close the file. The next update opens it again."""
         file, self._file = self._file, None
         if file:
             with contextlib.suppress(OSError):
                 file.close()
 
-    def write_the_rest(self) -> None:
-        """Give the waiting updates their last chance, if need be in the temporary folder."""
+    def flush_or_rescue(self) -> None:
+        """Write the waiting updates, or else save them in the temporary folder or the log."""
         if not self._waiting or os.getpid() != self._process:
             return
         try:
@@ -448,59 +446,42 @@ class MetricsJournal:
             self._waiting.clear()
 
     def __del__(self) -> None:
-        self.write_the_rest()
+        self.flush_or_rescue()
         self.close()
 
 
 @atexit.register
-def _write_the_rest_of_all() -> None:
-    for journal in list(_all):
-        journal.write_the_rest()
+def _flush_or_rescue_all() -> None:
+    for journal in list(_journals):
+        journal.flush_or_rescue()
 
 
-def _tell_launch(path: Path) -> None:
-    """So that `ezpz runs` finds the metrics."""
+def _report_path_to_launch(path: Path) -> None:
+    """Note the file's path for `ezpz launch`, so that `ezpz runs` finds the metrics."""
     if folder := os.environ.get(NOTES_VARIABLE):
         with contextlib.suppress(OSError), Path(folder, "metrics").open("ab") as note:
             note.write(os.fsencode(path) + b"\n")
 
 
 def _starts_over(start: StepPosition, reached: StepPosition) -> bool:
-    """Guess it, for a file that names no run. Programs count from 0 or from 1."""
+    """Guess whether a run begins anew, for a file that names no run. Steps start at 0 or 1."""
     is_beginning = start[0] <= start[-1] <= 1
     return is_beginning and reached > (*start[:-1], start[-1] + 1)
 
 
+def _superseded_path(journal: Path) -> Path:
+    return journal.with_name(f"{journal.name}.superseded")
+
+
+def _ends_mid_line(file: BinaryIO, end: int) -> bool:
+    return end > 0 and os.pread(file.fileno(), 1, end - 1) != b"\n"
+
+
 def _first_with(keys: set[SeriesKey], path: Path, blocks: list[IndexBlock]) -> JournalRecord | None:
-    for block in blocks:
-        if not keys.isdisjoint(block.spans):
-            with path.open("rb") as file:
-                found = journal_lines.decode_lines(block.lines(file), path)
-            return next(
-                (one for one in found if keys & journal_lines.series_keys(one["metrics"])), None
-            )
-    return None
-
-
-def _repeats(path: Path, size: int, keys: set[SeriesKey], start: StepPosition) -> list[range]:
-    """Return where the damaged lines are, and those of `keys` from `start` on, up to `size`."""
-    parts: list[range] = []
-    scanner = JournalScanner(path)
+    block = next((block for block in blocks if not keys.isdisjoint(block.ranges)), None)
     with path.open("rb") as file:
-        for block in journal_index.read_index(path, size):
-            if not block.is_damaged and all(span.most < start for span in block.spans_of(keys)):
-                continue
-            found, leaving = scanner.scan(lines := block.lines(file))
-            for rows in found:
-                if not keys.isdisjoint(rows.layout.series):
-                    places = zip(rows.lines, rows.positions(), strict=False)
-                    leaving += (line for line, position in places if position >= start)
-            offsets = list(itertools.accumulate(map(len, lines), initial=block.start))
-            for line in sorted(leaving):
-                is_next = parts and parts[-1].stop == offsets[line]
-                first = parts.pop().start if is_next else offsets[line]
-                parts.append(range(first, offsets[line + 1]))
-    return parts
+        records = journal_lines.decode_lines(block.lines(file) if block else (), path)
+    return next((one for one in records if keys & journal_lines.series_keys(one["metrics"])), None)
 
 
 def _cut_from_tail(path: Path, parts: list[range]) -> None:
@@ -524,7 +505,7 @@ def _copy(source: BinaryIO, target: BinaryIO, start: int, end: int) -> None:
 
 @contextlib.contextmanager
 def _appending(path: Path) -> Iterator[BinaryIO]:
-    """Give the space back if the block fails."""
+    """Open a file for appending, and take the addition back if the block fails."""
     size = path.stat().st_size if path.exists() else 0
     try:
         with path.open("ab") as file:
@@ -537,8 +518,3 @@ def _appending(path: Path) -> Iterator[BinaryIO]:
         raise
     if not path.stat().st_size:
         path.unlink()
-
-
-def _keep_earlier(file: Path) -> None:
-    with file.open("rb") as old, _appending(file.with_name(f"{file.name}.superseded")) as aside:
-        shutil.copyfileobj(old, aside)

@@ -1,7 +1,10 @@
-"""The index of a journal: a summary of each block of lines, so that a resume reads only the last.
+"""Summarises each block of a metrics file, so that a resume need not read all of it.
 
-It is a cache in a hidden file beside the journal, with a line for each whole block. Each line has
-its own checksum and that of its block's end, so what no longer fits the journal is made again.
+The index is a cache in a hidden file beside the journal, with a line for each whole block. A line
+has its own checksum and that of its block's end, so one that no longer fits is made again.
+
+Blocks are scanned ten times faster than JSON is parsed. Nearly every line has the layout of an
+earlier one, so each layout becomes a regular expression that captures only the counters.
 """
 
 import collections
@@ -17,23 +20,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from ezpz.common.step_counters import (
-    COUNTER_NAMES,
-    STEP_NAMES_BY_PREFERENCE,
-    StepAxis,
-    counter_keys,
-    step_series_key,
-)
+from ezpz.common import step_counters
+from ezpz.common.step_counters import StepAxis
 from ezpz.common.text import JSON_LIMIT, InputError, open_bytes, read_lines, too_large_error
 from ezpz.history import journal_lines
 from ezpz.history.journal_lines import JournalRecord, SeriesKey, StepPosition
 
-# MERGED ezpz.history.scanning
-# Finds the keys and counters of a journal's lines, ten times faster than parsing them.
-#
-# Nearly every line has the layout of an earlier one. So each layout becomes a regular expression that
-# skips the values and captures the counters, and only a line that fits none is parsed as JSON.
+BLOCK_BYTES = 4 << 20
 
+_FORMAT = 1  # Seeds the checksums, so that an index of another format is ignored.
+_TAIL_BYTES = 4096
 _MOST_PATTERNS = 32
 # Compiling a pattern costs as much as parsing 50 lines. One from an odd line is replaced later.
 _LEARN_AFTER_LINES = (50, 500, 5000)
@@ -42,8 +38,8 @@ _NUMBER_PATTERNS = {int: "-?[0-9]+", float: "-?[0-9]+[.e][-+.e0-9]+"}
 _VALUE_PATTERNS: dict[type, str] = {str: r'"(?:[^"\\]++|\\.)*+"', list: r"\[[^\[\]]*+\]"}
 
 
-class LineLayout:
-    """What lines have in common that differ only in their values."""
+class _LineLayout:
+    """What the lines of a metrics file have in common that differ only in their values."""
 
     def __init__(self, record: JournalRecord, counters: dict[str, str]) -> None:
         metrics = record["metrics"]
@@ -55,11 +51,11 @@ class LineLayout:
         self.types = list(map(type, self.counters_of(record)))
         self.columns = {name: self.counter_keys.index(key) for name, key in counters.items()}
         """Where each counter is among those of a line. There are none with a `step`."""
-        name = next((name for name in STEP_NAMES_BY_PREFERENCE if name in counters), None)
-        self.axis_series = step_series_key(name, metrics) if name else None
+        name = step_counters.preferred_counter(counters)
+        self.axis_series = step_counters.step_series_key(name, metrics) if name else None
         self.parsed_lines = 0
         self.match: Callable[[bytes], re.Match[bytes] | None] = lambda _: None
-        self.successor = self
+        self.successor = self  # The layout that last came next, and is tried first.
 
     def counters_of(self, record: JournalRecord) -> Sequence[Any]:
         if self.has_step:
@@ -67,12 +63,12 @@ class LineLayout:
         return [record["metrics"][key] for key in self.counter_keys]
 
     def pattern(self, record: JournalRecord) -> bytes:
-        """Return an expression for this record's line, as `records.encode` writes it."""
+        """Return a regular expression for lines like this record's, as ezpz writes them."""
         metrics = []
         for number, (key, value) in enumerate(record["metrics"].items(), start=1):
             if key in self.counter_keys:
                 shape = _COUNTER_PATTERNS[type(value)]
-            elif not self.has_step and key.rpartition("/")[2] in COUNTER_NAMES:
+            elif not self.has_step and key.rpartition("/")[2] in step_counters.COUNTER_NAMES:
                 # Such as `time/step`. With another type, it might be the counter.
                 is_finite = type(value) in _NUMBER_PATTERNS and abs(value) < math.inf
                 shape = _NUMBER_PATTERNS[type(value)] if is_finite else _literal(value)
@@ -95,39 +91,34 @@ def _literal(value: Any) -> str:
     return re.escape(json.dumps(value))
 
 
-class ScannedLines(NamedTuple):
+class _ScannedLines(NamedTuple):
     """The lines of one layout."""
 
-    layout: LineLayout
-    lines: list[int]
-    """Their places among the lines that were scanned."""
-    counters: list[list[float]]
-    """A column for each."""
+    layout: _LineLayout
+    lines: list[int]  # Their numbers among the lines that were scanned.
+    counters: list[list[float]]  # A column of values for each counter.
 
     def column(self, name: str) -> list[float] | None:
         place = self.layout.columns.get(name)
         return None if place is None else self.counters[place]
 
     def positions(self) -> Iterable[StepPosition]:
-        """Yield what `records.position_of` gives for each line; nothing if that is None."""
-        columns = self.counters if self.layout.has_step else map(self.column, COUNTER_NAMES)
-        return zip(*filter(None, columns), strict=True)
+        """Yield each line's `record_position`, or nothing if these lines have none."""
+        by_name = map(self.column, step_counters.COUNTER_NAMES)
+        return zip(*filter(None, self.counters if self.layout.has_step else by_name), strict=True)
 
 
-class JournalScanner:
+class _Scanner:
     def __init__(self, name: object) -> None:
-        """`name` is the file's, for messages."""
-        self._name = name
-        self._layouts: dict[tuple[Any, ...], LineLayout] = {}
-        self._with_patterns: collections.deque[LineLayout] = collections.deque(
-            maxlen=_MOST_PATTERNS
-        )
+        self._name = name  # The file's, for messages.
+        self._layouts: dict[tuple[Any, ...], _LineLayout] = {}
+        self._with_patterns = collections.deque[_LineLayout](maxlen=_MOST_PATTERNS)
 
-    def scan(self, lines: Iterable[bytes]) -> tuple[list[ScannedLines], list[int]]:
-        """Return the lines that are records, and the places of the others."""
-        found: dict[LineLayout, tuple[list[int], list[Any]]] = {}
+    def scan(self, lines: Iterable[bytes]) -> tuple[list[_ScannedLines], list[int]]:
+        """Return the records grouped by layout, and the numbers of the damaged lines."""
+        found: dict[_LineLayout, tuple[list[int], list[Any]]] = {}
         damaged: list[int] = []
-        last = LineLayout({"metrics": {}}, {})
+        last = _LineLayout({"metrics": {}}, {})
         for place, line in enumerate(lines):
             layout = last.successor
             if match := layout.match(line):
@@ -141,28 +132,30 @@ class JournalScanner:
                 continue
             if layout not in found:
                 found[layout] = [], []
-            places, values = found[last := layout]
+            places, values = found[layout]
+            last = layout
             places.append(place)
             values += counters
         rows = []
         for layout, (places, values) in found.items():
             width = len(layout.types)
             columns = [list(map(kind, values[n::width])) for n, kind in enumerate(layout.types)]
-            rows.append(ScannedLines(layout, places, columns))
+            rows.append(_ScannedLines(layout, places, columns))
         return rows, damaged
 
-    def _identify(self, line: bytes) -> tuple[LineLayout, Sequence[Any]] | None:
+    def _identify(self, line: bytes) -> tuple[_LineLayout, Sequence[Any]] | None:
         for layout in self._with_patterns:
             if match := layout.match(line):
                 return layout, match.groups()
-        if not (record := journal_lines.decode_line(line, self._name)):
+        record = journal_lines.decode_line(line, self._name)
+        if not record:
             return None
         metrics, step = record["metrics"], record.get("step")
-        counters = counter_keys(metrics) if step is None else {}
+        counters = step_counters.counter_keys(metrics) if step is None else {}
         types = (type(step), *((key, type(metrics[key])) for key in counters.values()))
         signature = (repr(record.get("run")), record.get("rank", 0) == 0, tuple(metrics), types)
         if signature not in self._layouts:
-            self._layouts[signature] = LineLayout(record, counters)
+            self._layouts[signature] = _LineLayout(record, counters)
         layout = self._layouts[signature]
         layout.parsed_lines += 1
         if layout.parsed_lines in _LEARN_AFTER_LINES:
@@ -173,60 +166,50 @@ class JournalScanner:
         return layout, layout.counters_of(record)
 
 
-# MERGED ezpz.history.index
-# The index of a journal: a summary of each block of lines, so that a resume reads only the last.
-#
-# It is a cache in a hidden file beside the journal, with a line for each whole block. Each line has
-# its own checksum and that of its block's end, so what no longer fits the journal is made again.
-
-BLOCK_BYTES = 4 << 20
-
-_FORMAT = 1  # It seeds the checksums, so an index of another format is ignored.
-_MARK_BYTES = 4096
-
-
 class StepRange(NamedTuple):
-    """The rows of one series that have a position."""
+    """The lowest and highest step of one metric in part of a file, and its number of rows."""
 
-    least: StepPosition
-    most: StepPosition
+    first: StepPosition
+    last: StepPosition
     rows: int
 
     def join(self, other: "StepRange | None") -> "StepRange":
+        """Return the range that covers this one and `other`."""
         if other is None:
             return self
-        return StepRange(
-            min(self.least, other.least), max(self.most, other.most), self.rows + other.rows
-        )
+        first, last = min(self.first, other.first), max(self.last, other.last)
+        return StepRange(first, last, self.rows + other.rows)
 
 
 class IndexBlock(NamedTuple):
+    """A summary of the lines between two byte offsets of a metrics file."""
+
     start: int
     end: int
-    mark: int
-    """The checksum of its last bytes. Lines have their times, so those are enough."""
+    tail_crc: int  # Lines have their times, so the last bytes are enough to identify a block.
     is_damaged: bool
     runs: list[str]
-    spans: dict[SeriesKey, StepRange | None]
-    axis: list[list[Any]]
-    """The state of the trackers' axis at its end."""
+    ranges: dict[SeriesKey, StepRange | None]
+    axis: list[list[Any]]  # The state of the trackers' x axis at the block's end.
 
-    def spans_of(self, keys: Iterable[SeriesKey]) -> list[StepRange]:
-        return list(filter(None, map(self.spans.get, keys)))
+    def ranges_of(self, keys: Iterable[SeriesKey]) -> list[StepRange]:
+        """Return the step ranges of those of the metrics that the block has."""
+        return list(filter(None, map(self.ranges.get, keys)))
 
     def lines(self, journal: IO[bytes]) -> list[bytes]:
+        """Read the block's lines from the open metrics file."""
         journal.seek(self.start)
         return io.BytesIO(journal.read(self.end - self.start)).readlines()
 
 
 def read_index(path: Path, size: int | None = None) -> list[IndexBlock]:
-    """Return the blocks of a journal, or of its first `size` bytes. This brings the cache along."""
+    """Return the blocks of a metrics file, or of its first `size` bytes, and update the cache."""
     with open_bytes(path) as journal:
         size = path.stat().st_size if size is None else size
         stored = list(_read_stored(path))
         while stored and (stored[-1][0].end > size or not _fits(stored[-1][0], journal)):
             stored.pop()
-        blocks, scanner = [block for block, _ in stored], JournalScanner(path)
+        blocks, scanner = [block for block, _ in stored], _Scanner(path)
         start = journal.seek(blocks[-1].end if blocks else 0)
         axis = StepAxis(blocks[-1].axis if blocks else ())
         new: list[IndexBlock] = []
@@ -240,60 +223,87 @@ def read_index(path: Path, size: int | None = None) -> list[IndexBlock]:
                 new.append(blocks[-1])
             start += len(data)
     if new:
-        with contextlib.suppress(OSError), _cache_of(path).open("ab") as cache:
+        with contextlib.suppress(OSError), _index_path(path).open("ab") as cache:
             cache.truncate(stored[-1][1] if stored else 0)
             cache.writelines(map(_encode, new))
     return blocks
 
 
 def run_ids_in_blocks(blocks: Iterable[IndexBlock]) -> set[str]:
+    """Return the identities of the runs that wrote these blocks of a metrics file."""
     return {run for block in blocks for run in block.runs}
 
 
 def step_ranges_in_blocks(blocks: Iterable[IndexBlock]) -> dict[SeriesKey, StepRange]:
-    spans: dict[SeriesKey, StepRange] = {}
+    """Return the range of steps that each metric has in these blocks of a metrics file."""
+    ranges: dict[SeriesKey, StepRange] = {}
     for block in blocks:
-        spans |= {key: span.join(spans.get(key)) for key, span in block.spans.items() if span}
-    return spans
+        ranges |= {key: own.join(ranges.get(key)) for key, own in block.ranges.items() if own}
+    return ranges
+
+
+def find_repeated_lines(
+    path: Path, size: int, keys: set[SeriesKey], start: StepPosition
+) -> list[range]:
+    """Return the byte ranges of the lines of `keys` from step `start` on, and of damaged lines."""
+    parts: list[range] = []
+    scanner = _Scanner(path)
+    with path.open("rb") as file:
+        for block in read_index(path, size):
+            if not block.is_damaged and all(own.last < start for own in block.ranges_of(keys)):
+                continue
+            lines = block.lines(file)
+            found, leaving = scanner.scan(lines)
+            for rows in found:
+                if not keys.isdisjoint(rows.layout.series):
+                    places = zip(rows.lines, rows.positions(), strict=False)
+                    leaving += (line for line, position in places if position >= start)
+            offsets = list(itertools.accumulate(map(len, lines), initial=block.start))
+            for line in sorted(leaving):
+                is_next = parts and parts[-1].stop == offsets[line]
+                first = parts.pop().start if is_next else offsets[line]
+                parts.append(range(first, offsets[line + 1]))
+    return parts
 
 
 def copy_index(source: Path, target: Path) -> None:
-    """Give the copy of a journal the index of the original."""
+    """Give the copy of a metrics file the index of the original."""
     with contextlib.suppress(OSError):
-        shutil.copyfile(_cache_of(source), _cache_of(target))
+        shutil.copyfile(_index_path(source), _index_path(target))
 
 
 def remove_index(path: Path) -> None:
+    """Delete a metrics file's index, if it has one."""
     with contextlib.suppress(OSError):
-        _cache_of(path).unlink()
+        _index_path(path).unlink()
 
 
-def _cache_of(path: Path) -> Path:
+def _index_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.index")
 
 
-def _summarize(data: bytes, start: int, scanner: JournalScanner, axis: StepAxis) -> IndexBlock:
+def _summarize(data: bytes, start: int, scanner: _Scanner, axis: StepAxis) -> IndexBlock:
     found, damaged = scanner.scan(io.BytesIO(data))
     own = [rows for rows in found if rows.layout.is_rank_zero]
-    spans: dict[SeriesKey, StepRange | None] = {}
+    ranges: dict[SeriesKey, StepRange | None] = {}
     for rows in own:
-        span = _span_of(rows)
+        steps = _range_of(rows)
         for key in rows.layout.series:
-            spans[key] = span.join(spans.get(key)) if span else spans.get(key)
-    _follow(axis, own)
+            ranges[key] = steps.join(ranges.get(key)) if steps else ranges.get(key)
+    _advance_axis(axis, own)
     runs = sorted({rows.layout.run for rows in own if rows.layout.run is not None})
-    mark = zlib.crc32(data[-_MARK_BYTES:])
-    return IndexBlock(start, start + len(data), mark, bool(damaged), runs, spans, axis.state())
+    tail_crc = zlib.crc32(data[-_TAIL_BYTES:])
+    return IndexBlock(start, start + len(data), tail_crc, bool(damaged), runs, ranges, axis.state())
 
 
-def _span_of(rows: ScannedLines) -> StepRange | None:
+def _range_of(rows: _ScannedLines) -> StepRange | None:
     if len(rows.counters) == 1:  # As is usual. Numbers compare faster than tuples.
         return StepRange((min(rows.counters[0]),), (max(rows.counters[0]),), len(rows.lines))
     positions = list(rows.positions())
     return StepRange(min(positions), max(positions), len(positions)) if positions else None
 
 
-def _follow(axis: StepAxis, found: Iterable[ScannedLines]) -> None:
+def _advance_axis(axis: StepAxis, found: Iterable[_ScannedLines]) -> None:
     by_series: dict[tuple[str, str], list[Any]] = collections.defaultdict(list)
     for rows in found:
         if series := rows.layout.axis_series:
@@ -304,28 +314,28 @@ def _follow(axis: StepAxis, found: Iterable[ScannedLines]) -> None:
 
 
 def _fits(block: IndexBlock, journal: IO[bytes]) -> bool:
-    start = journal.seek(max(block.start, block.end - _MARK_BYTES))
-    return zlib.crc32(journal.read(block.end - start)) == block.mark
+    start = journal.seek(max(block.start, block.end - _TAIL_BYTES))
+    return zlib.crc32(journal.read(block.end - start)) == block.tail_crc
 
 
 def _encode(block: IndexBlock) -> bytes:
-    text = json.dumps([*block[:5], list(block.spans.items()), block.axis]).encode() + b"\n"
+    text = json.dumps([*block[:5], list(block.ranges.items()), block.axis]).encode() + b"\n"
     return b"%08x %b" % (zlib.crc32(text, _FORMAT), text)
 
 
 def _decode(text: bytes) -> IndexBlock:
-    start, end, mark, is_damaged, runs, pairs, axis = json.loads(text)
-    spans = {
-        (group, key): span and StepRange(tuple(span[0]), tuple(span[1]), span[2])
-        for (group, key), span in pairs
+    start, end, tail_crc, is_damaged, runs, pairs, axis = json.loads(text)
+    ranges = {
+        (group, key): steps and StepRange(tuple(steps[0]), tuple(steps[1]), steps[2])
+        for (group, key), steps in pairs
     }
-    return IndexBlock(start, end, mark, is_damaged, runs, spans, axis)
+    return IndexBlock(start, end, tail_crc, is_damaged, runs, ranges, axis)
 
 
 def _read_stored(path: Path) -> Iterator[tuple[IndexBlock, int]]:
-    """Yield each block that is sound and follows the last, with where its line ends."""
+    """Yield each cached block that is intact and follows the last, with where its line ends."""
     end = 0
-    with contextlib.suppress(OSError, InputError), open_bytes(_cache_of(path)) as cache:
+    with contextlib.suppress(OSError, InputError), open_bytes(_index_path(path)) as cache:
         for line in read_lines(cache, path):
             checksum, _, text = line.partition(b" ")
             if checksum != b"%08x" % zlib.crc32(text, _FORMAT):

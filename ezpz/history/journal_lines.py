@@ -1,23 +1,13 @@
-"""The lines of a journal: one JSON object per update."""
+"""Encodes and decodes the lines of a journal, the metrics file with a JSON object per update."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ezpz.common import text
 from ezpz.common.errors import EzpzError
 from ezpz.common.step_counters import COUNTER_NAMES, counter_values
-from ezpz.common.text import (
-    JSON_LIMIT,
-    MIB,
-    InputError,
-    LimitError,
-    format_version,
-    open_bytes,
-    parse_json,
-    read_lines,
-    too_large_error,
-)
 from ezpz.history.table import MetricsRow, MetricsTable, metric_group
 from ezpz.log import get_logger
 from ezpz.utils.conversion import to_metric_value
@@ -26,7 +16,7 @@ from ezpz.utils.run_identity import current_run_id
 
 logger = get_logger(__name__)
 
-FORMAT = 1
+_FORMAT = 1
 
 _MOST_DAMAGED_LINES = 1000
 _SURELY_SMALL = 50_000
@@ -36,7 +26,7 @@ StepPosition = tuple[float, ...]
 SeriesKey = tuple[str, str]
 """A group, and a key in its rows."""
 
-_to_text = json.JSONEncoder(default=lambda array: array.tolist(), check_circular=False).encode
+_to_json = json.JSONEncoder(default=lambda array: array.tolist(), check_circular=False).encode
 
 
 class MetricsUpdate(NamedTuple):
@@ -46,41 +36,43 @@ class MetricsUpdate(NamedTuple):
     statistics: Mapping[str, float]
     step: int | None
     timestamp: float
-    measured: Sequence[str] = ()
-    """The keys whose values ezpz measured itself."""
-    timings: Sequence[str] | None = None
-    """The keys that the program calls timings, or None if it does not say."""
+    measured: Sequence[str] = ()  # The keys whose values ezpz measured itself.
+    timings: Sequence[str] | None = None  # The keys that the program calls timings, if it says.
 
 
 def encode_line(update: MetricsUpdate) -> bytes:
+    """Return an update as one line of JSON."""
     metrics, statistics = update.metrics, update.statistics
     # Printing floats is most of an update's own cost, so the statistics are printed once.
-    own, aggregated = _to_text(metrics), _to_text(statistics) if statistics else "{}"
-    both = f"{own[:-1]}, {aggregated[1:]}" if metrics and statistics else own
-    both = both if metrics else aggregated
-    more = f'"run": {_to_text(run)}, ' if (run := current_run_id()) else ""
+    own, aggregated = _to_json(metrics), _to_json(statistics) if statistics else "{}"
+    both = own if metrics else aggregated
+    if metrics and statistics:
+        both = f"{own[:-1]}, {aggregated[1:]}"
+    run = current_run_id()
+    more = f'"run": {_to_json(run)}, ' if run else ""
     if update.step is not None:
         more += f'"step": {update.step}, '
     if update.measured:
-        more += f'"measured": {_to_text(update.measured)}, '
+        more += f'"measured": {_to_json(update.measured)}, '
     if update.timings is not None:
-        more += f'"timings": {_to_text(update.timings)}, '
+        more += f'"timings": {_to_json(update.timings)}, '
     return (
-        f'{{"format": {FORMAT}, "timestamp": {update.timestamp:.6f}, "rank": 0, {more}'
+        f'{{"format": {_FORMAT}, "timestamp": {update.timestamp:.6f}, "rank": 0, {more}'
         f'"metrics": {both}, "aggregated": {aggregated}}}\n'
     ).encode()
 
 
 def check_update_size(metrics: MetricsRow) -> None:
-    """Refuse metrics whose line `decode` would refuse, which would spoil the whole file."""
+    """Refuse metrics whose line would be too large to read back, spoiling the whole file."""
     size = sum(len(x) if type(x) is str else getattr(x, "size", 1) for x in metrics.values())
     if size < _SURELY_SMALL:
         return
     try:
-        if len(text := _to_text(metrics)) > JSON_LIMIT - MIB:  # The line has other parts too.
-            raise too_large_error("its JSON", JSON_LIMIT - MIB)
-        parse_json(f"[{text}{', 0' * _SURELY_SMALL}]", "its JSON")
-    except LimitError as error:
+        encoded, limit = _to_json(metrics), text.JSON_LIMIT - text.MIB  # A line has other parts.
+        if len(encoded) > limit:
+            raise text.too_large_error("its JSON", limit)
+        text.parse_json(f"[{encoded}{', 0' * _SURELY_SMALL}]", "its JSON")
+    except text.LimitError as error:
         cause = str(error).rpartition(";")[0]
         raise EzpzError(
             f"this update is too large, as {cause}; save large values in a file of their own"
@@ -88,19 +80,20 @@ def check_update_size(metrics: MetricsRow) -> None:
 
 
 def decode_line(line: bytes, name: object) -> JournalRecord | None:
-    """Return None for a line that is no record, such as the one that a kill cut short."""
+    """Return the record on a line of the file `name`; None if it has none, as after a kill."""
     try:
-        record = parse_json(line, f"a line of {name}")
-    except LimitError:
+        record = text.parse_json(line, f"a line of {name}")
+    except text.LimitError:
         raise
-    except InputError:
+    except text.InputError:
         return None
     if not isinstance(record, dict) or not isinstance(record.get("metrics"), dict):
         return None
     numbers = (0 if record.get("step") is None else record["step"], record.get("timestamp", 0))
-    if not (version := format_version(record, FORMAT)) or not all(map(_is_number, numbers)):
+    version = text.format_version(record, _FORMAT)
+    if not version or not all(map(_is_number, numbers)):
         return None
-    if version > FORMAT:
+    if version > _FORMAT:
         raise EzpzError(f"{name} was written by a newer ezpz; upgrade this one")
     return record
 
@@ -110,20 +103,22 @@ def _is_number(value: Any) -> bool:
 
 
 def check_damaged_line_count(lines: int, name: object) -> None:
-    """A kill damages one line. Skipping all those of a large file of another kind takes minutes."""
+    """Raise if so many lines are damaged that the file is not metrics. Reading on takes minutes."""
     if lines > _MOST_DAMAGED_LINES:
-        raise LimitError(
+        raise text.LimitError(
             f"{name} has over {_MOST_DAMAGED_LINES:,} lines that are no metrics, the limit; "
             "name the .jsonl file that History wrote"
         )
 
 
 def read_records(path: Path) -> Iterator[JournalRecord]:
-    with open_bytes(path) as file:
-        yield from decode_lines(read_lines(file, path), path)
+    """Yield rank 0's records from a metrics file."""
+    with text.open_bytes(path) as file:
+        yield from decode_lines(text.read_lines(file, path), path)
 
 
 def decode_lines(lines: Iterable[bytes], name: object) -> Iterator[JournalRecord]:
+    """Yield rank 0's records from lines of a metrics file, and warn of the damaged lines."""
     skipped: list[int] = []
     in_a_row = 0
     for number, line in enumerate(lines, start=1):
@@ -133,7 +128,8 @@ def decode_lines(lines: Iterable[bytes], name: object) -> Iterator[JournalRecord
             if record.get("rank", 0) == 0:
                 yield record
         else:
-            check_damaged_line_count(in_a_row := in_a_row + 1, name)
+            in_a_row += 1
+            check_damaged_line_count(in_a_row, name)
             skipped += [number] if line.strip() else []
     if skipped:
         others = f", like {len(skipped) - 1:,} more" if skipped[1:] else ""
@@ -143,20 +139,25 @@ def decode_lines(lines: Iterable[bytes], name: object) -> Iterator[JournalRecord
 
 
 def read_metrics_table(path: Path) -> MetricsTable:
-    return records_to_table(read_records(path))
+    """Return all rows of a metrics file, or raise if it has none."""
+    table = records_to_table(read_records(path))
+    if not len(table):
+        raise EzpzError(f"{path} holds no metrics; name the .jsonl file that History wrote")
+    return table
 
 
 def records_to_table(records: Iterable[JournalRecord]) -> MetricsTable:
+    """Return a table with a row for each record of a metrics file."""
     table = MetricsTable()
     for record in records:
         row = {key: to_metric_value(value) for key, value in record["metrics"].items()}
-        statistics = found if isinstance(found := record.get("aggregated"), dict) else {}
+        statistics = record["aggregated"] if isinstance(record.get("aggregated"), dict) else {}
         table.append(row, record.get("step"), metric_group(k for k in row if k not in statistics))
     return table
 
 
 def step_position(metrics: MetricsRow, step: int | None) -> StepPosition | None:
-    """Return how far the run was: by `step`, else by the counters among the metrics."""
+    """Return how far training was at an update: its `step`, else its counters, else None."""
     if step is not None:
         return (step,)
     counters = counter_values(metrics)
@@ -164,14 +165,13 @@ def step_position(metrics: MetricsRow, step: int | None) -> StepPosition | None:
 
 
 def series_keys(metrics: MetricsRow) -> set[SeriesKey]:
-    """Return the keys that say what a row is about, each with the row's group."""
+    """Return the (group, key) pairs that a row measures, without counters and statistics."""
     own = [key for key in metrics if key.rpartition("/")[2] not in STATISTICS] or list(metrics)
-    group, measured = (
-        metric_group(own),
-        [k for k in own if k.rpartition("/")[2] not in COUNTER_NAMES],
-    )
+    measured = [key for key in own if key.rpartition("/")[2] not in COUNTER_NAMES]
+    group = metric_group(own)
     return {(group, key) for key in measured or own}
 
 
 def record_position(record: JournalRecord) -> StepPosition | None:
+    """Return how far training was at a record of a metrics file, or None if it does not say."""
     return step_position(record["metrics"], record.get("step"))

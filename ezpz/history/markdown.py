@@ -1,8 +1,7 @@
-"""report.md."""
+"""Renders a run's `report.md`."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
@@ -19,72 +18,54 @@ _EXPLANATION = (
 _MOST_NAMED = 5
 
 
-@dataclass(frozen=True)
-class ReportSection:
-    group: str
-    curve: MetricCurve
-    image: str | None = None
-    terminal_plot: str | None = None
-
-    @property
-    def title(self) -> str:
-        return f"{self.group}/{self.curve.label}" if self.group else self.curve.label
-
-
 def escape_markdown(value: object) -> str:
-    """Return Markdown that shows the text as it is, on one line."""
+    """Return Markdown that shows a value's text literally, on one line."""
     text = "".join(letter if letter.isprintable() else " " for letter in str(value))
     return _MARKUP.sub(r"\\\g<0>", text)
 
 
-def describe_divergence(sections: Iterable[ReportSection]) -> str:
+def describe_divergence(curves: Iterable[MetricCurve]) -> str:
     """Return which metrics end in NaN or infinity and since when, or "" if none does."""
-    found = [f"{s.title} is {s.curve.last()}" for s in sections if s.curve.has_diverged]
+    found = [f"{curve.title} is {curve.describe_last()}" for curve in curves if curve.has_diverged]
     more = f", and {len(found) - _MOST_NAMED:,} more" if len(found) > _MOST_NAMED else ""
     return ", ".join(found[:_MOST_NAMED]) + more
 
 
-def render_report(run_id: str, info: Mapping[str, Any], sections: Sequence[ReportSection]) -> str:
+def render_report(run_id: str, info: Mapping[str, Any], curves: Sequence[MetricCurve]) -> str:
+    """Return a run's report as Markdown: the environment, a table of metrics, and the plots."""
     lines = [f"# History Report ({escape_markdown(run_id)})", ""]
-    if diverged := describe_divergence(sections):
+    if diverged := describe_divergence(curves):
         lines += [f"**Diverged:** {escape_markdown(diverged)}.", ""]
     lines += ["## Environment", ""]
     for name, facts in info.items():
-        lines += [
-            f"### {escape_markdown(name)}",
-            "",
-            *markdown_table(["Name", "Value"], facts.items()),
-            "",
-        ]
+        table = markdown_table(["Name", "Value"], facts.items())
+        lines += [f"### {escape_markdown(name)}", "", *table, ""]
     if not info:
         lines += ["The run ended before it recorded its environment.", ""]
 
     columns = ["Metric", "Last", "Mean", "Std", "Min", "Max", "Values"]
-    lines += ["## Metric Overview", "", _EXPLANATION, ""]
-    lines += [*markdown_table(columns, ([s.title, *_overview(s.curve)] for s in sections)), ""]
-    for section in sections:
-        if not is_counter(section.curve.label) and (section.image or section.terminal_plot):
-            lines += [f"## {escape_markdown(section.title)}", ""]
-            if section.image:
-                lines += [f"![{escape_markdown(section.title)}]({quote(section.image)})", ""]
-            if section.terminal_plot:
+    table = markdown_table(columns, ([curve.title, *_overview(curve)] for curve in curves))
+    lines += ["## Metric Overview", "", _EXPLANATION, "", *table, ""]
+    for curve in curves:
+        if not is_counter(curve.label) and (curve.image or curve.text_plot):
+            lines += [f"## {escape_markdown(curve.title)}", ""]
+            if curve.image:
+                lines += [f"![{escape_markdown(curve.title)}]({quote(curve.image)})", ""]
+            if curve.text_plot:
                 # Indented, since a name could close a fence.
-                plot = [f"    {line}" for line in section.terminal_plot.splitlines()]
+                plot = [f"    {line}" for line in curve.text_plot.splitlines()]
                 lines += ["<details><summary>As text</summary>", "", *plot, "", "</details>", ""]
     return "\n".join(lines)
 
 
 def markdown_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    cells = [
-        columns,
-        ["---"] * len(columns),
-        *([escape_markdown(cell) for cell in row] for row in rows),
-    ]
-    return [f"| {' | '.join(row)} |" for row in cells]
+    """Return the lines of a Markdown table. Cells are escaped, and column names are not."""
+    escaped = [list(map(escape_markdown, row)) for row in rows]
+    return [f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *escaped)]
 
 
 def _overview(curve: MetricCurve) -> list[object]:
-    if not curve.is_numeric:
+    if curve.values.dtype.kind not in "fiub":
         texts = [text for text in curve.values.ravel() if text != ""]
         return [texts[-1] if texts else "", "", "", "", "", len(texts)]
     count = int(curve.present.sum())
@@ -92,10 +73,7 @@ def _overview(curve: MetricCurve) -> list[object]:
     figures = ["", "", "", ""]
     if len(finite):
         with np.errstate(all="ignore"):
-            figures = [
-                f"{x:.6g}" for x in (finite.mean(), finite.std(), finite.min(), finite.max())
-            ]
-    if len(finite) == count:
-        return [curve.last(), *figures, count]
-    first = curve.where(int(curve.not_finite.argmax()))
-    return [curve.last(), *figures, f"{count} ({count - len(finite)} not finite, first at {first})"]
+            figures = [f"{function(finite):.6g}" for function in (np.mean, np.std, np.min, np.max)]
+    first = curve.describe_x(int(curve.not_finite.argmax()))
+    note = f" ({count - len(finite)} not finite, first at {first})" if len(finite) < count else ""
+    return [curve.describe_last(), *figures, f"{count}{note}"]

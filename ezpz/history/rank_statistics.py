@@ -1,9 +1,13 @@
-"""What the ranks tell each other in an update: one message up the tree, and one down."""
+"""Computes each metric's mean, max, min and standard deviation across the ranks.
+
+An update sends one message up the ranks' TCP tree and one down. These also carry the times from
+which slow ranks are found, and what is needed to notice a rank that skipped a call.
+"""
 
 import functools
 import weakref
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,29 +20,32 @@ from ezpz.history.slow_ranks import BusyTimeReport, SlowRankDetector, SlowRankTa
 from ezpz.log import get_logger
 from ezpz.utils.formatting import STATISTICS
 
-# MERGED ezpz.history.moments
-# Mean, max, min and standard deviation, in a form that merges.
+logger = get_logger(__name__)
 
-Keys = tuple[str, ...]
+_Keys = tuple[str, ...]
 
-# The values of a key that no rank gave, by row.
-_ABSENT = (0, 0, 0, -np.inf, np.inf)
+_PURPOSE = "History.update"
+_UPDATES_THAT_SEARCH_FOR_MODELS = (1, 4, 32, 256)  # A search takes a tenth of a second.
+_MOST_STEPS = 3  # None and two different steps are enough to tell whether the ranks agree.
+_ABSENT = (0, 0, 0, -np.inf, np.inf)  # The moments of a key that no rank gave.
 
 
-class Moments(NamedTuple):
-    keys: Keys
+class _Moments(NamedTuple):
+    """The sums from which the statistics follow, in a form that merges across ranks."""
+
+    keys: _Keys
     rows: NDArray[np.float64]
     """For each key: the count, sum, sum of squared deviations, maximum and minimum."""
 
     @classmethod
-    def of(cls, scalars: Mapping[str, float]) -> "Moments":
+    def of(cls, scalars: Mapping[str, float]) -> "_Moments":
         rows = np.empty((len(_ABSENT), len(scalars)))
         rows[:] = list(scalars.values())
         rows[0], rows[2] = 1, 0
         return cls(tuple(scalars), rows)
 
-    def merged(self, other: "Moments") -> "Moments":
-        """Each key's moments are over the ranks that gave it."""
+    def merged(self, other: "_Moments") -> "_Moments":
+        """Return the moments of both sets of ranks. A key counts only the ranks that gave it."""
         keys = tuple(dict.fromkeys(self.keys + other.keys))
         first, second = self._spread_over(keys), other._spread_over(keys)
         with np.errstate(all="ignore"):
@@ -49,9 +56,9 @@ class Moments(NamedTuple):
             rows[2] += np.where(pairs, gap * gap * pairs / rows[0], 0)
         np.maximum(first[3], second[3], out=rows[3])
         np.minimum(first[4], second[4], out=rows[4])
-        return Moments(keys, rows)
+        return _Moments(keys, rows)
 
-    def _spread_over(self, keys: Keys) -> NDArray[np.float64]:
+    def _spread_over(self, keys: _Keys) -> NDArray[np.float64]:
         if keys == self.keys:
             return self.rows
         columns = {key: index for index, key in enumerate(keys)}
@@ -70,29 +77,17 @@ class Moments(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _statistic_names(keys: Keys) -> list[str]:
+def _statistic_names(keys: _Keys) -> list[str]:
     return [f"{key}/{statistic}" for key in keys for statistic in STATISTICS]
 
 
-# MERGED ezpz.history.statistics
-# What the ranks tell each other in an update: one message up the tree, and one down.
-
-logger = get_logger(__name__)
-
-_PURPOSE = "History.update"
-# Looking for a model takes a tenth of a second.
-_UPDATES_THAT_LOOK = (1, 4, 32, 256)
-# No step and two that differ are all that a verdict needs.
-_MOST_STEPS = 3
-
-
 class _Message(NamedTuple):
-    """From a subtree. `calls` and `steps` have a few distinct values, each with a rank."""
+    """What a subtree of ranks reports. `calls` and `steps` map a few values to a rank each."""
 
     calls: dict[int, int]
     steps: dict[int | None, int]
-    moments: Moments
-    pace: BusyTimeReport
+    moments: _Moments
+    busy_time: BusyTimeReport
 
     def merged(self, other: "_Message") -> "_Message":
         calls, steps = dict(self.calls), dict(self.steps)
@@ -102,52 +97,57 @@ class _Message(NamedTuple):
         for step, rank in other.steps.items():
             if len(steps) < _MOST_STEPS:
                 steps.setdefault(step, rank)
-        moments, pace = self.moments.merged(other.moments), self.pace.merged(other.pace)
-        return _Message(calls, steps, moments, pace)
+        moments = self.moments.merged(other.moments)
+        return _Message(calls, steps, moments, self.busy_time.merged(other.busy_time))
 
 
 class StatisticsExchange:
-    """All the updates of a process, of whichever History."""
+    """Exchanges metrics among the ranks, for all `History` objects of this process.
+
+    Enter it around a whole update, so that rank 0's writing does not count as slow work.
+    """
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._calls: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._callers = self._updates = 0
         self._steps_have_agreed = self._sees_model = False
-        self._pace = SlowRankDetector(rank, world.get_hostname(), world.ranks_per_node())
-        self._findings = SlowRankTally()
+        self._detector = SlowRankDetector(rank, world.get_hostname(), world.ranks_per_node())
+        self._tally = SlowRankTally()
         self._interval: BusyInterval | None = None
         self._busy_seconds: float | None = None
         self._statistics: dict[str, float] = {}
 
     def __enter__(self) -> "StatisticsExchange":
-        """An update is no part of a rank's work, since rank 0 alone writes it down."""
-        # The interval before the last, which the device has surely passed on all ranks.
+        # Use the interval before the last, which the GPU has surely finished on all ranks.
         self._busy_seconds = self._interval.busy_seconds() if self._interval else None
         self._interval = waiting_for_ranks.end_interval()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._updates += 1
-        if not self._sees_model and self._updates in _UPDATES_THAT_LOOK:
+        if not self._sees_model and self._updates in _UPDATES_THAT_SEARCH_FOR_MODELS:
             self._sees_model = time_waits_in_models()
         waiting_for_ranks.begin_interval()
 
     def statistics(
-        self, caller: object, scalars: Mapping[str, float], step: int | None, timeout: float
+        self, caller: object, row: Mapping[str, Any], step: int | None, timeout: float
     ) -> dict[str, float]:
-        """Return `key/mean` and the like on rank 0, and nothing elsewhere."""
+        """Return `key/mean` and the like on rank 0, and {} elsewhere. Every rank must call this."""
         if caller not in self._calls:
-            self._calls[caller] = self._callers << 32
+            self._calls[caller] = self._callers << 32  # Each caller numbers its calls apart.
             self._callers += 1
         call = self._calls[caller] = self._calls[caller] + 1
-        pace = self._pace.report(self._busy_seconds)
-        own = _Message({call: self._rank}, {step: self._rank}, Moments.of(scalars), pace)
+        busy_time = self._detector.report(self._busy_seconds)
+        scalars = {key: value for key, value in row.items() if type(value) in (float, int, bool)}
+        own = _Message({call: self._rank}, {step: self._rank}, _Moments.of(scalars), busy_time)
         join_pending_collectives(_PURPOSE, StepPhase.PASSING_BY)
         answer = get_tcp_tree(_PURPOSE).exchange(own, _Message.merged, self._decide, timeout)
         if isinstance(answer, str):
             raise RankMissing(f"every rank must call {_PURPOSE}, but {answer} skipped a call")
-        self._pace.compare(pace, answer)
+        self._detector.compare(busy_time, answer)
+        for key in row.keys() & self._statistics.keys():  # The user's own `loss/max` stays theirs.
+            del self._statistics[key]
         return self._statistics
 
     def _decide(self, everyone: _Message) -> BusyTimeReport | str:
@@ -160,17 +160,17 @@ class StatisticsExchange:
             return "rank {} is at step {} and rank {} at step {}: one".format(*steps[0], *steps[1])
         self._steps_have_agreed |= len(steps) == len(everyone.steps) == 1
         self._statistics = everyone.moments.statistics()
-        for who, how in self._findings.note(everyone.pace.slow).items():
+        for who, how in self._tally.add(everyone.busy_time.slow).items():
             logger.warning("The others wait for %s: it takes %s.", who, how)
-        return everyone.pace._replace(slow=())
+        return everyone.busy_time._replace(slow=())
 
     def slow_ranks(self) -> dict[str, str]:
-        """Return a section of the report."""
-        if slow := self._findings.steady():
+        """Return the "Slow ranks" section of the report."""
+        if slow := self._tally.steadily_slow():
             return slow
         if not self._sees_model:
             return {"not measured": "no DDP or FSDP2 model was seen"}
-        if not self._pace.has_judged:
+        if not self._detector.has_enough_samples:
             return {"not measured": "too few steps were timed"}
         return {"none": "no rank is steadily slower than the others"}
 
@@ -179,6 +179,7 @@ _exchanges: weakref.WeakKeyDictionary[TcpTree, StatisticsExchange] = weakref.Wea
 
 
 def current_statistics_exchange() -> StatisticsExchange:
+    """Return the `StatisticsExchange` of the current process group."""
     tree = get_tcp_tree(_PURPOSE)
     if tree not in _exchanges:
         _exchanges[tree] = StatisticsExchange(tree.rank)

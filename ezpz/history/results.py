@@ -1,12 +1,11 @@
-"""Makes the data set, plots and report from a journal alone."""
+"""Writes a run's data sets, plots and report, for `History.finalize` and `ezpz report`."""
 
 import collections
 import contextlib
 import importlib
-import json
-import os
+import itertools
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -17,28 +16,27 @@ import xarray as xr
 from ezpz.common.environment import read_positive_number
 from ezpz.common.errors import EzpzError, missing_extra_error
 from ezpz.common.files import atomic_write
-from ezpz.common.text import InputError, open_bytes, read_json, read_lines
+from ezpz.common.output import print_result
+from ezpz.common.text import InputError, open_bytes, read_lines
 from ezpz.history import journal_lines
-from ezpz.history.curves import MetricCurve, curves_from_dataset
+from ezpz.history.curves import MetricCurve, make_curves
 from ezpz.history.dataset import make_datasets, save_dataset
-from ezpz.history.markdown import ReportSection, describe_divergence, render_report
+from ezpz.history.markdown import describe_divergence, render_report
+from ezpz.history.run_info import read_run_info, write_run_info
 from ezpz.log import get_logger
 from ezpz.output_paths import claim_unique_name, safe_file_name
 from ezpz.utils.formatting import is_counter
 
-# MERGED ezpz.history.artifacts
-# Writes a run's data sets, plots and report.
-
 logger = get_logger(__name__)
 
-RUN_INFO = "run_info.json"
-RUN_INFO_FORMAT = 1
-
 _DEFAULT_MAX_PLOTS = 100
+_HEAD_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
 class ResultOptions:
+    """Which of a run's data set, plots and report to write, and how the plots look."""
+
     name: str | None = None
     save: bool = True
     plot: bool = True
@@ -55,6 +53,8 @@ class ResultOptions:
 
 @dataclass
 class ResultFiles:
+    """The files that were written for a run, by the names under which trackers upload them."""
+
     files: dict[str, Path] = field(default_factory=dict)
     images: dict[str, Path] = field(default_factory=dict)
 
@@ -66,31 +66,24 @@ def write_results(
     info: Mapping[str, Any],
     options: ResultOptions,
 ) -> ResultFiles:
+    """Write a run's data sets, report and plots, in that order, since the job may soon end."""
     written = ResultFiles()
     name = safe_file_name(options.name) if options.name else ""
     report = folder / name / (f"report-{name}.md" if name else "report.md")
     if info:
-        text = json.dumps({"format": RUN_INFO_FORMAT, **info}, indent=2)
-        _write_text(folder / RUN_INFO, text + "\n")
+        write_run_info(folder, info)
     taken: set[str] = set()
-    stems = {
-        group: claim_unique_name(safe_file_name(group or name or "dataset"), taken)
-        for group in datasets
-    }
-    # All the data first: a plot can take long, and the job's time may be nearly over.
-    for group, dataset in datasets.items() if options.save else ():
-        written.files[stems[group]] = save_dataset(dataset, folder, stems[group])
-        logger.info("Saving dataset to: %s", written.files[stems[group]])
-
-    sections = [
-        ReportSection(group, curve)
-        for group, dataset in datasets.items()
-        for curve in curves_from_dataset(dataset, options.xkey)
-    ]
-    if diverged := describe_divergence(sections):
+    stems = {}
+    for group, dataset in datasets.items():
+        stem = stems[group] = claim_unique_name(safe_file_name(group or name or "dataset"), taken)
+        if options.save:
+            written.files[stem] = save_dataset(dataset, folder, stem)
+            logger.info("Saving dataset to: %s", written.files[stem])
+    curves = make_curves(datasets, options.xkey)
+    if diverged := describe_divergence(curves):
         logger.warning("Diverged: %s.", diverged)
     if options.report:
-        _write_text(report, render_report(run_id, info, sections))
+        _write_text(report, render_report(run_id, info, curves))
         written.files["report"] = report
         logger.info("Saving history report to %s", report)
     if not options.plot:
@@ -98,21 +91,18 @@ def write_results(
 
     plotter = _Plotter(folder / "plots" / name, options)
     assets: set[str] = set()
-    for index in _worth_plotting(sections):
-        group, curve = sections[index].group, sections[index].curve
-        subfolder = stems[group] if group else ""
-        png, text_plot = plotter.draw(curve, subfolder)
-        link = None
-        if png and options.report:
-            stem = f"{subfolder}_{curve.file_stem}" if subfolder else curve.file_stem
-            link = f"assets/{claim_unique_name(stem, assets)}.png"
-            (report.parent / "assets").mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(png, report.parent / link)
-        sections[index] = ReportSection(group, curve, link, text_plot)
+    for curve in _curves_to_plot(curves):
+        subfolder, stem = stems[curve.group] if curve.group else "", curve.file_stem
+        png, curve.text_plot = plotter.draw(curve, subfolder)
         if png:
-            written.images[f"plots/{subfolder}/{curve.file_stem}".replace("//", "/")] = png
+            written.images[str(Path("plots", subfolder, stem))] = png
+        if png and options.report:
+            asset = claim_unique_name(f"{subfolder}_{stem}" if subfolder else stem, assets)
+            curve.image = f"assets/{asset}.png"
+            (report.parent / "assets").mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(png, report.parent / curve.image)
     if options.report:
-        _write_text(report, render_report(run_id, info, sections))
+        _write_text(report, render_report(run_id, info, curves))
     return written
 
 
@@ -121,27 +111,23 @@ def _write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
-def _worth_plotting(sections: Sequence[ReportSection]) -> list[int]:
-    """Return the positions of the first curves of each group, up to the limit."""
-    limit = int(read_positive_number(os.environ, "EZPZ_MAX_PLOTS", _DEFAULT_MAX_PLOTS))
-    seen: collections.Counter[str] = collections.Counter()
-    places = {}
-    for index, section in enumerate(sections):
-        if section.curve.is_plottable:
-            seen[section.group] += 1
-            places[index] = seen[section.group]
-    if len(places) > limit:
+def _curves_to_plot(curves: Sequence[MetricCurve]) -> list[MetricCurve]:
+    """Return the first curves of each group, in turns, up to the limit on plots."""
+    limit = int(read_positive_number("EZPZ_MAX_PLOTS", _DEFAULT_MAX_PLOTS))
+    plottable = [curve for curve in curves if curve.is_plottable]
+    if len(plottable) > limit:
         logger.warning(
-            "Only %d of %d metrics are plotted; EZPZ_MAX_PLOTS sets that.", limit, len(places)
+            "Only %d of %d metrics are plotted; EZPZ_MAX_PLOTS sets that.", limit, len(plottable)
         )
-    return sorted(places, key=places.__getitem__)[:limit]
+    turns: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+    return sorted(plottable, key=lambda curve: next(turns[curve.group]))[:limit]
 
 
 class _Plotter:
     def __init__(self, folder: Path, options: ResultOptions) -> None:
         self._folder, self._options = folder, options
-        self._figures = _optional("figures")
-        self._terminal = _optional("terminal")
+        self._figures = _import_plotting("figures")
+        self._text_plots = _import_plotting("text_plots")
         self._text_files: set[str] = set()
 
     def draw(self, curve: MetricCurve, subfolder: str) -> tuple[Path | None, str | None]:
@@ -159,21 +145,20 @@ class _Plotter:
         return Path(self._figures.save_figure(curve, folder, *style))
 
     def _text(self, curve: MetricCurve, subfolder: str) -> str | None:
-        if not self._terminal or is_counter(curve.label):
+        if not self._text_plots or is_counter(curve.label):
             return None
-        plots: dict[str, str] = self._terminal.terminal_plots(curve, self._options.scatter)
-        (self._folder / "tplot" / subfolder).mkdir(parents=True, exist_ok=True)
+        plots: dict[str, str] = self._text_plots.render_text_plots(curve, self._options.scatter)
+        folder = self._folder / "tplot" / subfolder
+        folder.mkdir(parents=True, exist_ok=True)
         for ending, text in plots.items():
-            stem = claim_unique_name(
-                str(Path(subfolder, curve.file_stem + ending)), self._text_files
-            )
-            (self._folder / "tplot" / f"{stem}.txt").write_text(text, encoding="utf-8")
+            stem = claim_unique_name(str(folder / f"{curve.file_stem}{ending}"), self._text_files)
+            Path(f"{stem}.txt").write_text(text, encoding="utf-8")
         if self._options.verbose:
-            print(plots[""])
+            print_result(plots[""])
         return plots[""] if self._options.text_in_report else None
 
 
-def _optional(module: str) -> ModuleType | None:
+def _import_plotting(module: str) -> ModuleType | None:
     try:
         return importlib.import_module(f"ezpz.history.{module}")
     except ImportError as error:
@@ -181,38 +166,17 @@ def _optional(module: str) -> ModuleType | None:
         return None
 
 
-# MERGED ezpz.history.rebuild
-# Makes the data set, plots and report from a journal alone.
-
-_HEAD_BYTES = 1 << 16
-
-
 def rebuild_results(source: Path, outdir: Path | None, warmup: float, plot: bool) -> ResultFiles:
-    """`source` is a journal, or a folder that has one in it or just below it."""
+    """Write a run's data set, plots and report from its metrics file, or the folder with it."""
     journal = find_journal(source)
-    table = journal_lines.read_metrics_table(journal)
-    if not len(table):
-        raise EzpzError(f"{journal} holds no metrics; name the .jsonl file that History wrote")
-    info = read_run_info(journal)
-    folder = outdir or journal.parent
+    datasets = make_datasets(journal_lines.read_metrics_table(journal), warmup)
+    info, folder = read_run_info(journal), outdir or journal.parent
     folder.mkdir(parents=True, exist_ok=True)
-    datasets = make_datasets(table, warmup)
     return write_results(folder, journal.stem, datasets, info, ResultOptions(plot=plot))
 
 
-def read_run_info(journal: Path) -> dict[str, Any]:
-    if not (recorded := journal.with_name(RUN_INFO)).exists():
-        return {}
-    try:
-        info = read_json(recorded)
-    except InputError as error:
-        raise EzpzError(f"{str(error).rpartition(';')[0]}; delete it") from None
-    if not isinstance(info, dict):
-        raise EzpzError(f"{recorded} is not as History writes it; delete it")
-    return {name: section for name, section in info.items() if type(section) is dict}
-
-
 def find_journal(source: Path) -> Path:
+    """Return `source` if it is a file, or else the one metrics file in or just below it."""
     if source.is_file():
         return source
     if not source.is_dir():
@@ -231,7 +195,7 @@ def find_journal(source: Path) -> Path:
 
 
 def _is_journal(file: Path) -> bool:
-    """A data set in the same folder may be over any limit, and is simply not the journal."""
+    """Return whether a file begins with metrics. A data set beside it may be over any limit."""
     with contextlib.suppress(InputError), open_bytes(file) as stream:
         for line in read_lines(stream, file):
             if journal_lines.decode_line(line, file):

@@ -1,5 +1,6 @@
-"""What a report says about where a run ran."""
+"""Collects, writes and reads `run_info.json`, which says where and how a run ran."""
 
+import json
 import os
 import platform
 import shlex
@@ -9,14 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from ezpz._version import __version__
+from ezpz.common.errors import EzpzError
+from ezpz.common.files import atomic_write
 from ezpz.common.secrets import redact_command
+from ezpz.common.text import InputError, read_json
 from ezpz.distributed import world
 from ezpz.utils.conversion import to_config_dict
+
+_FILE_NAME = "run_info.json"
+_FORMAT = 1
 
 
 def collect_run_info(
     config: Any, timings: Mapping[str, Any] | None, extra: Mapping[str, Any] | None
 ) -> dict[str, dict[str, Any]]:
+    """Return the facts about this job, its software and its configuration, by section."""
     own_command = redact_command(sys.orig_argv, os.environ)
     job = {
         "command": os.environ.get("EZPZ_RUN_COMMAND") or shlex.join(own_command),
@@ -45,3 +53,21 @@ def collect_run_info(
         elif value is not None:
             sections.setdefault("Other", {})[name] = value
     return sections
+
+
+def write_run_info(folder: Path, info: Mapping[str, Any]) -> None:
+    """Write the result of `collect_run_info` into a run's folder."""
+    with atomic_write(folder / _FILE_NAME, is_durable=False) as partial:
+        partial.write_text(json.dumps({"format": _FORMAT, **info}, indent=2) + "\n")
+
+
+def read_run_info(journal: Path) -> dict[str, Any]:
+    """Return the sections of the `run_info.json` beside a metrics file; {} if there is none."""
+    path = journal.with_name(_FILE_NAME)
+    try:
+        info = read_json(path) if path.exists() else {}
+    except InputError as error:
+        raise EzpzError(f"{str(error).rpartition(';')[0]}; delete it") from None
+    if not isinstance(info, dict):
+        raise EzpzError(f"{path} is not as History writes it; delete it")
+    return {name: section for name, section in info.items() if type(section) is dict}

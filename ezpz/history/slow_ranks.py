@@ -1,6 +1,6 @@
 """Decides which ranks are steadily slower than the rest, from their time outside collectives.
 
-Each rank judges itself against the mean that it is told, so no rank keeps a list of all.
+Each rank compares itself with the mean of all, so no rank keeps a list of the others' times.
 """
 
 import collections
@@ -11,17 +11,19 @@ from typing import NamedTuple
 
 from ezpz.cluster.hosts import compress_hostlist
 
-_SLOWER = 1.1
+_SLOW_RATIO = 1.1
 _FEWEST_SAMPLES, _MOST_SAMPLES = 12, 64
 _SHORTEST_SAMPLE_SECONDS = 0.01
 _SIGMAS = 3
 # Slow ranks hardly count in the mean, or a slow half would hide itself.
-_LEANING, _LEANING_WEIGHT = 1.05, 0.01
+_SUSPECT_RATIO, _SUSPECT_WEIGHT = 1.05, 0.01
 _MOST_NAMED = 32
 _UPDATES_BEFORE_WARNING = 10
 
 
 class SlowRank(NamedTuple):
+    """A rank that takes `ratio` times as long as the others outside collectives."""
+
     ratio: float
     rank: int
     host: str
@@ -29,13 +31,14 @@ class SlowRank(NamedTuple):
 
 
 class BusyTimeReport(NamedTuple):
-    """Of some ranks, in one interval."""
+    """Some ranks' weighted time outside collectives in one step, and the slow ones among them."""
 
     weighted_seconds: float = 0
     weight: float = 0
     slow: tuple[SlowRank, ...] = ()
 
     def merged(self, other: "BusyTimeReport") -> "BusyTimeReport":
+        """Return the report of both sets of ranks."""
         return BusyTimeReport(
             self.weighted_seconds + other.weighted_seconds,
             self.weight + other.weight,
@@ -44,25 +47,30 @@ class BusyTimeReport(NamedTuple):
 
 
 class SlowRankDetector:
+    """Decides on one rank whether that rank is steadily slower than the others."""
+
     def __init__(self, rank: int, host: str, ranks_on_host: int) -> None:
-        self._place = (rank, host, ranks_on_host)
+        self._identity = (rank, host, ranks_on_host)
         self._ratios: collections.deque[float] = collections.deque(maxlen=_MOST_SAMPLES)
         self._own_seconds = self._others_seconds = 0.0
         self._weight = 1.0
         self._slow: tuple[SlowRank, ...] = ()
 
     @property
-    def has_judged(self) -> bool:
+    def has_enough_samples(self) -> bool:
+        """Whether enough steps were timed to call the rank slow or not."""
         return len(self._ratios) >= _FEWEST_SAMPLES
 
     def report(self, busy_seconds: float | None) -> BusyTimeReport:
+        """Return this rank's report of one step. `busy_seconds` is None if it was not timed."""
         if busy_seconds is None:
             return BusyTimeReport(slow=self._slow)
         return BusyTimeReport(busy_seconds * self._weight, self._weight, self._slow)
 
     def compare(self, own: BusyTimeReport, everyone: BusyTimeReport) -> None:
+        """Take one sample from this rank's report of a step and all ranks' merged report."""
         others_weight = everyone.weight - own.weight
-        if not own.weight or others_weight < _LEANING_WEIGHT / 2:
+        if not own.weight or others_weight < _SUSPECT_WEIGHT / 2:
             return
         self._own_seconds += own.weighted_seconds / own.weight
         self._others_seconds += (everyone.weighted_seconds - own.weighted_seconds) / others_weight
@@ -73,15 +81,16 @@ class SlowRankDetector:
 
     def _judge(self) -> None:
         count, typical = len(self._ratios), statistics.median(self._ratios)
-        self._weight = _LEANING_WEIGHT if count > 3 and typical > _LEANING else 1.0
+        self._weight = _SUSPECT_WEIGHT if count > 3 and typical > _SUSPECT_RATIO else 1.0
         # A sign test: by chance, a rank is the slower in half of the samples.
         slower = sum(ratio > 1 for ratio in self._ratios)
-        is_steady = self.has_judged and 2 * slower - count >= _SIGMAS * math.sqrt(count)
-        self._slow = (SlowRank(typical, *self._place),) if is_steady and typical >= _SLOWER else ()
+        is_steady = self.has_enough_samples and 2 * slower - count >= _SIGMAS * math.sqrt(count)
+        is_slow = is_steady and typical >= _SLOW_RATIO
+        self._slow = (SlowRank(typical, *self._identity),) if is_slow else ()
 
 
 class SlowRankTally:
-    """On rank 0: who was slow, and for how long."""
+    """Counts on rank 0 in how many updates each rank was reported as slow."""
 
     def __init__(self) -> None:
         self._updates = 0
@@ -89,8 +98,8 @@ class SlowRankTally:
         self._latest: dict[int, SlowRank] = {}
         self._current: set[int] = set()
 
-    def note(self, slow: Iterable[SlowRank]) -> dict[str, str]:
-        """Return those that have just lasted long enough for a warning."""
+    def add(self, slow: Iterable[SlowRank]) -> dict[str, str]:
+        """Count one update's slow ranks. Return their descriptions if a warning is now due."""
         self._updates += 1
         named = {each.rank: each for each in slow}
         self._current = set(named)
@@ -99,8 +108,8 @@ class SlowRankTally:
         is_due = any(self._times[rank] == _UPDATES_BEFORE_WARNING for rank in named)
         return _describe(named.values()) if is_due else {}
 
-    def steady(self) -> dict[str, str]:
-        """Return those that are slow now, or were for a quarter of the run."""
+    def steadily_slow(self) -> dict[str, str]:
+        """Describe the ranks that are slow now, or were for a quarter of the run."""
         return _describe(
             slow
             for rank, slow in self._latest.items()

@@ -1,4 +1,4 @@
-"""Rows of metrics, at 8 bytes a number.
+"""Keeps rows of metrics in memory, at 8 bytes a number.
 
 Rows with the same keys and types share one flat array, so adding a row is one `extend`.
 """
@@ -7,7 +7,7 @@ import math
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +22,8 @@ _BLOCK_ROWS = 10_000
 
 
 @dataclass
-class _Shape:
-    """All the rows of one layout."""
+class _RowLayout:
+    """The values of all rows that have the same keys and types."""
 
     group: str
     has_step: bool
@@ -34,26 +34,28 @@ class _Shape:
     others: list[tuple[Any, ...]] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class ColumnChunk:
-    """Some values of one key, and the numbers of the rows that they are from."""
+class ColumnChunk(NamedTuple):
+    """Some of one metric's values, with the numbers of the rows that they are from."""
 
     rows: NDArray[np.intp]
     values: NDArray[Any]
 
 
+Column = list[ColumnChunk]
+
+
 def metric_group(keys: Iterable[str]) -> str:
-    """The first key with a slash names the group."""
+    """Return a row's group: what precedes the slash in the first key that has one, or ""."""
     return next((key.partition("/")[0] for key in keys if "/" in key), "")
 
 
 def strip_group_prefix(group: str | None, keys: Collection[str]) -> dict[str, str]:
-    """Return each key's name within a group: without the prefix, unless another key is that."""
+    """Map each key to its name without `group/`, unless that name is another key."""
     labels = {key: key.removeprefix(f"{group}/") if group else key for key in keys}
     return {key: key if label in keys else label for key, label in labels.items()}
 
 
-def _kind(value: Any) -> tuple[type, tuple[int, ...]] | None:
+def _numeric_type(value: Any) -> tuple[type, tuple[int, ...]] | None:
     if type(value) is np.ndarray:
         return {"b": bool, "f": float}.get(value.dtype.kind, int), value.shape
     is_exact = type(value) is not int or abs(value) <= _LARGEST_EXACT_INT
@@ -61,86 +63,88 @@ def _kind(value: Any) -> tuple[type, tuple[int, ...]] | None:
 
 
 class MetricsTable:
+    """The rows of metrics that a run has logged, in order. Rows may have different keys."""
+
     def __init__(self) -> None:
-        self._shapes: list[_Shape] = []
-        self._index: dict[tuple[Any, ...], int] = {}
-        self._order = array("B")
+        self._layouts: list[_RowLayout] = []
+        self._layout_numbers: dict[tuple[Any, ...], int] = {}
+        self._row_layouts = array("B")
 
     def __len__(self) -> int:
-        return len(self._order)
+        return len(self._row_layouts)
 
     def append(self, row: MetricsRow, step: int | None, group: str) -> None:
+        """Add one update's metrics."""
         values = list(row.values())
         types = tuple(map(type, values))
         is_plain = _SCALARS.issuperset(types) and not any(
             abs(value) > _LARGEST_EXACT_INT for value in values if type(value) is int
         )
-        kinds = types if is_plain else tuple(map(_kind, values))
+        kinds = types if is_plain else tuple(map(_numeric_type, values))
         signature = (tuple(row), kinds, step is None, group)
-        if (number := self._index.get(signature)) is None:
-            number = self._index[signature] = self._add_shape(row, step is not None, group)
-        shape = self._shapes[number]
+        if (number := self._layout_numbers.get(signature)) is None:
+            numeric = {key: kind for key, value in row.items() if (kind := _numeric_type(value))}
+            others = tuple(key for key in row if key not in numeric)
+            layout = _RowLayout(group, step is not None, numeric, others, tuple(row))
+            number = self._add_layout(signature, layout)
+        layout = self._layouts[number]
         if step is not None:
-            shape.numbers.append(step)
+            layout.numbers.append(step)
         if is_plain:
-            shape.numbers.extend(values)
+            layout.numbers.extend(values)
         else:
-            for key in shape.numeric:
-                shape.numbers.frombytes(np.asarray(row[key], np.float64).tobytes())
-            if shape.other_keys:
-                shape.others.append(tuple(row[key] for key in shape.other_keys))
-        self._order.append(number)
+            for key in layout.numeric:
+                layout.numbers.frombytes(np.asarray(row[key], np.float64).tobytes())
+            if layout.other_keys:
+                layout.others.append(tuple(row[key] for key in layout.other_keys))
+        self._row_layouts.append(number)
 
     def extend(self, other: "MetricsTable") -> None:
+        """Add all rows of another table."""
         numbers = []
-        for signature, shape in zip(other._index, other._shapes, strict=True):
-            if signature not in self._index:
-                self._index[signature] = self._add(replace(shape, numbers=array("d"), others=[]))
-            numbers.append(self._index[signature])
-            self._shapes[numbers[-1]].numbers.extend(shape.numbers)
-            self._shapes[numbers[-1]].others.extend(shape.others)
-        self._order.extend(map(numbers.__getitem__, other._order))
+        for signature, layout in zip(other._layout_numbers, other._layouts, strict=True):
+            if signature not in self._layout_numbers:
+                self._add_layout(signature, replace(layout, numbers=array("d"), others=[]))
+            numbers.append(self._layout_numbers[signature])
+            self._layouts[numbers[-1]].numbers.extend(layout.numbers)
+            self._layouts[numbers[-1]].others.extend(layout.others)
+        self._row_layouts.extend(numbers[number] for number in other._row_layouts)
 
-    def _add_shape(self, row: MetricsRow, has_step: bool, group: str) -> int:
-        numeric = {key: kind for key, value in row.items() if (kind := _kind(value))}
-        others = tuple(key for key in row if key not in numeric)
-        return self._add(_Shape(group, has_step, numeric, others, tuple(row)))
-
-    def _add(self, shape: _Shape) -> int:
-        self._shapes.append(shape)
-        if len(self._shapes) == 256:
-            self._order = array("I", self._order)
-        return len(self._shapes) - 1
+    def _add_layout(self, signature: tuple[Any, ...], layout: _RowLayout) -> int:
+        number = self._layout_numbers[signature] = len(self._layouts)
+        self._layouts.append(layout)
+        if number == 255:  # One byte per row no longer holds the layout's number.
+            self._row_layouts = array("I", self._row_layouts)
+        return number
 
     def groups(self) -> list[str]:
-        return list(dict.fromkeys(shape.group for shape in self._shapes))
+        """Return the groups of the rows, such as "train" and "eval", in order of appearance."""
+        return list(dict.fromkeys(layout.group for layout in self._layouts))
 
-    def columns(
-        self, group: str | None = None
-    ) -> tuple[int, dict[str, list[ColumnChunk]], list[ColumnChunk]]:
-        """Return the number of rows, each key's values, and the steps; of one group or of all."""
-        order = np.array(self._order, np.intp)
-        chosen = np.array([group in (None, shape.group) for shape in self._shapes], bool)
+    def columns(self, group: str | None = None) -> tuple[int, dict[str, Column], Column]:
+        """Return the number of rows, each key's values and the steps, of one group or of all."""
+        order = np.array(self._row_layouts, np.intp)
+        chosen = np.array([group in (None, layout.group) for layout in self._layouts], bool)
         order = order[chosen[order]]
-        ends = np.cumsum(np.bincount(order, minlength=len(self._shapes)))
-        rows_by_shape = np.split(np.argsort(order, kind="stable"), ends)
-        columns: dict[str, list[ColumnChunk]] = {}
-        steps: list[ColumnChunk] = []
-        for shape, rows in zip(self._shapes, rows_by_shape, strict=False):
+        ends = np.cumsum(np.bincount(order, minlength=len(self._layouts)))
+        rows_by_layout = np.split(np.argsort(order, kind="stable"), ends)
+        columns: dict[str, Column] = {}
+        steps: Column = []
+        for layout, rows in zip(self._layouts, rows_by_layout, strict=False):
             if len(rows):
-                values = dict(_unpack(shape, len(rows)))
-                for key in shape.keys:
+                values = dict(_unpack(layout, len(rows)))
+                for key in layout.keys:
                     columns.setdefault(key, []).append(ColumnChunk(rows, values[key]))
-                if shape.has_step:
+                if layout.has_step:
                     steps.append(ColumnChunk(rows, values[None]))
         return len(order), columns, steps
 
     def lists(self, group: str | None = None) -> dict[str, list[Any]]:
         """Return each key's values in order, with no gaps for the rows that lack it."""
         result = {}
-        for key, pieces in self.columns(group)[1].items():
-            values = [value for piece in pieces for value in piece.values.tolist()]
-            order = np.argsort(np.concatenate([piece.rows for piece in pieces]))
+        for key, chunks in self.columns(group)[1].items():
+            values = [value for chunk in chunks for value in chunk.values.tolist()]
+            order = np.argsort(np.concatenate([chunk.rows for chunk in chunks]))
             result[key] = [values[index] for index in order.tolist()]
         return result
 
@@ -148,36 +152,36 @@ class MetricsTable:
         """Return the names of the columns, and each row with None where it lacks a key."""
         count, columns, steps = self.columns()
         columns = {"step": steps, **columns} if steps else columns
-
-        def rows() -> Iterator[list[Any]]:
-            for start in range(0, count, _BLOCK_ROWS):
-                block = [[None] * len(columns) for _ in range(min(_BLOCK_ROWS, count - start))]
-                for position, pieces in enumerate(columns.values()):
-                    for piece in pieces:
-                        part = slice(*np.searchsorted(piece.rows, [start, start + _BLOCK_ROWS]))
-                        values = piece.values[part].tolist()
-                        for row, value in zip(piece.rows[part].tolist(), values, strict=True):
-                            block[row - start][position] = value
-                yield from block
-
-        return list(columns), rows()
+        return list(columns), _rows_of(list(columns.values()), count)
 
 
-def _unpack(shape: _Shape, count: int) -> Iterator[tuple[str | None, NDArray[Any]]]:
-    # A copy: an array that NumPy still looks at cannot grow.
-    numbers = np.array(shape.numbers).reshape(count, len(shape.numbers) // count)
-    if shape.has_step:
+def _rows_of(columns: list[Column], count: int) -> Iterator[list[Any]]:
+    for start in range(0, count, _BLOCK_ROWS):  # In blocks, as lists take much more memory.
+        block = [[None] * len(columns) for _ in range(min(_BLOCK_ROWS, count - start))]
+        for position, chunks in enumerate(columns):
+            for rows, values in chunks:
+                part = slice(*np.searchsorted(rows, [start, start + _BLOCK_ROWS]))
+                for row, value in zip(rows[part].tolist(), values[part].tolist(), strict=True):
+                    block[row - start][position] = value
+        yield from block
+
+
+def _unpack(layout: _RowLayout, count: int) -> Iterator[tuple[str | None, NDArray[Any]]]:
+    # A copy, since an `array` cannot grow while NumPy has a view of it.
+    numbers = np.array(layout.numbers).reshape(count, len(layout.numbers) // count)
+    if layout.has_step:
         yield None, numbers[:, 0].astype(np.int64)
-    start = int(shape.has_step)
-    for key, (kind, dimensions) in shape.numeric.items():
+    start = int(layout.has_step)
+    for key, (kind, dimensions) in layout.numeric.items():
         end = start + math.prod(dimensions)
         yield key, numbers[:, start:end].reshape(count, *dimensions).astype(kind, copy=False)
         start = end
-    for position, key in enumerate(shape.other_keys):
-        yield key, np.array([others[position] for others in shape.others], object)
+    for position, key in enumerate(layout.other_keys):
+        yield key, np.array([others[position] for others in layout.others], object)
 
 
 def table_from_lists(lists: Mapping[str, Iterable[Any]]) -> MetricsTable:
+    """Return a table whose n-th row has the n-th value of each list."""
     columns = {
         str(key): [to_metric_value(value) for value in values] for key, values in lists.items()
     }

@@ -1,4 +1,4 @@
-"""Plots made of text, for reading over ssh."""
+"""Draws a metric with text characters, for reading over ssh."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ _WIDTH, _HEIGHT = 80, 18
 
 
 def render_text_plots(curve: MetricCurve, scatter: bool) -> dict[str, str]:
-    """Return the plots by the ending of their file's name."""
+    """Return a metric's curve, histogram and statistics as text, by their file name's suffix."""
 
     def line(values: Floats, title: str) -> str:
         x, y = downsample_curve(curve.x, values, 4 * _WIDTH)
@@ -23,7 +23,7 @@ def render_text_plots(curve: MetricCurve, scatter: bool) -> dict[str, str]:
 
         return _render(signal, title, curve.x_label) if len(y) else ""
 
-    title = ": ".join(filter(None, (curve.label, curve.trouble())))
+    title = ": ".join(filter(None, (curve.label, curve.describe_nonfinite())))
     plots = {"": line(curve.central, title) or title + "\n"}
     finite = curve.central[np.isfinite(curve.central)]
     if len(finite):
@@ -33,9 +33,7 @@ def render_text_plots(curve: MetricCurve, scatter: bool) -> dict[str, str]:
             lambda figure: figure.bar(centres, counts.tolist()), f"{curve.label}: histogram", ""
         )
     if curve.statistics:
-        panels = (
-            line(values, f"{curve.label}/{name}") for name, values in curve.statistics.items()
-        )
+        panels = (line(y, f"{curve.label}/{name}") for name, y in curve.statistics.items())
         plots["_summary"] = "\n".join(panels)
     return plots
 

@@ -1,4 +1,4 @@
-"""What a tracker backend provides."""
+"""The base class of tracker backends, and the settings that they share."""
 
 import abc
 import os
@@ -7,41 +7,40 @@ from typing import Any, ClassVar, NamedTuple
 
 from ezpz.common.environment import read_positive_number
 from ezpz.common.errors import EzpzError
+from ezpz.configs import PathLike
 from ezpz.output_paths import script_path
-
-StrPath = str | os.PathLike[str]
 
 _DEFAULT_TIMEOUT_SECONDS = 30
 
 
 class TrackerDisabled(EzpzError):
-    """The user has disabled a backend, and so does not miss what it would have been sent."""
+    """Raised for a backend that the user has turned off, so that its updates are not kept."""
 
 
 class TrackerUpdate(NamedTuple):
+    """One call of `Tracker.log`, on its way to a backend."""
+
     metrics: dict[str, Any]
     step: int | None
     commit: bool
     timestamp: float
-    x: int | None = None
-    """Without a `step`: the place on the x axis that the row's own counters give it."""
+    x: int | None = None  # Without a `step`: the x value that the row's counters give it.
 
 
 class TrackerBackend(abc.ABC):
-    """Subclass this and define `log`. The other methods are optional.
+    """A destination for metrics. Subclass it and define `log`; the rest is optional.
 
     The constructor is given those of `project_name`, `config`, `outdir` and `rank` that it takes.
-    It and every method run on one thread of their own, on rank 0; they may be slow, and may raise.
+    All methods run on one thread of their own on rank 0, so they may be slow, and may raise.
     """
 
     name: ClassVar[str] = ""
     _batch_size: ClassVar[int] = 1
-    _is_remote: ClassVar[bool] = False
-    """Whether every call waits for a server, so that training should never wait for a call."""
+    _is_remote: ClassVar[bool] = False  # Every call waits for a server, so training must not.
 
     @classmethod
     def _prepare(cls, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Runs on the caller's thread. Raise if the backend can never work; return more options."""
+        """Return more options, or raise if the backend cannot work. Runs on the caller's thread."""
         return {}
 
     @classmethod
@@ -53,27 +52,30 @@ class TrackerBackend(abc.ABC):
         return tracker_timeout()
 
     @abc.abstractmethod
-    def log(
-        self, metrics: dict[str, Any], step: int | None = None, commit: bool = True
-    ) -> None: ...
+    def log(self, metrics: dict[str, Any], step: int | None = None, commit: bool = True) -> None:
+        """Record metrics. With `commit=False`, more follow for the same step."""
 
-    def _log_entries(self, entries: Sequence[TrackerUpdate]) -> None:
-        for entry in entries:
-            self.log(entry.metrics, step=entry.step, commit=entry.commit)
+    def _log_updates(self, updates: Sequence[TrackerUpdate]) -> None:
+        for update in updates:
+            self.log(update.metrics, step=update.step, commit=update.commit)
 
-    def log_config(self, config: dict[str, Any]) -> None: ...
+    def log_config(self, config: dict[str, Any]) -> None:
+        """Record the run's settings."""
 
-    def log_table(
-        self, key: str, columns: Sequence[str], data: Iterable[Sequence[Any]]
-    ) -> None: ...
+    def log_table(self, key: str, columns: Sequence[str], data: Iterable[Sequence[Any]]) -> None:
+        """Record a table under the name `key`."""
 
-    def log_image(self, key: str, image_path: StrPath, caption: str | None = None) -> None: ...
+    def log_image(self, key: str, image_path: PathLike, caption: str | None = None) -> None:
+        """Record an image file under the name `key`."""
 
-    def log_artifacts(self, paths: Mapping[str, StrPath]) -> None: ...
+    def log_artifacts(self, paths: Mapping[str, PathLike]) -> None:
+        """Upload files, which are given by their labels."""
 
-    def watch(self, model: Any, **options: Any) -> None: ...
+    def watch(self, model: Any, **options: Any) -> None:
+        """Record a model's gradients as it trains, as `wandb.watch` does."""
 
-    def finish(self) -> None: ...
+    def finish(self) -> None:
+        """End the tracked run, and send what is still waiting."""
 
 
 def tracker_timeout(default: float = _DEFAULT_TIMEOUT_SECONDS) -> float:
@@ -82,13 +84,13 @@ def tracker_timeout(default: float = _DEFAULT_TIMEOUT_SECONDS) -> float:
 
 
 def is_smoke_test() -> bool:
-    """Under `ezpz smoke`, neither a script's arguments nor its .env may put a tracker online."""
+    """Return whether this runs under `ezpz smoke`, where no tracker may go online."""
     return os.environ.get("EZPZ_SMOKE") == "1"
 
 
 def default_project_name() -> str:
-    names = ("WB_PROJECT", "WANDB_PROJECT", "WB_PROJECT_NAME")
-    script = script_path()
-    return next(
-        filter(None, map(os.environ.get, names)), f"ezpz.{script.parent.name}.{script.stem}"
-    )
+    """Return the tracker's project: from W&B's variables, or else from the script's path."""
+    for name in ("WB_PROJECT", "WANDB_PROJECT", "WB_PROJECT_NAME"):
+        if os.environ.get(name):
+            return os.environ[name]
+    return f"ezpz.{script_path().parent.name}.{script_path().stem}"

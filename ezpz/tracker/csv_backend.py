@@ -1,4 +1,4 @@
-"""Metrics as CSV files."""
+"""The tracker backend that writes CSV files."""
 
 import collections
 import contextlib
@@ -12,16 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from ezpz.cluster.rank_env import get_rank
-from ezpz.common.files import (
-    HeldLock,
-    append_whole,
-    atomic_write,
-    create_locked_file,
-    try_hold_lock,
-)
+from ezpz.common import files
+from ezpz.configs import PathLike
 from ezpz.log import get_logger
 from ezpz.output_paths import safe_file_name
-from ezpz.tracker.backend import StrPath, TrackerBackend
+from ezpz.tracker.backend import TrackerBackend
 from ezpz.utils.conversion import to_config_dict, to_json_value
 
 logger = get_logger(__name__)
@@ -35,27 +30,14 @@ def _cell(value: Any) -> Any:
     value = to_json_value(value)
     if isinstance(value, list | dict):
         return json.dumps(value)
-    # A spreadsheet would run it.
+    # A spreadsheet would run such text as a formula.
     return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
 
 
-def _write(path: Path, rows: Iterable[Iterable[Any]]) -> None:
-    """Write the whole file, or leave it as it was."""
-    with (
-        atomic_write(path, is_durable=False) as partial,
-        partial.open("w", encoding="utf-8", errors="replace", newline="") as file,
-    ):
-        csv.writer(file).writerows(rows)
-
-
 def _line(row: Iterable[Any]) -> bytes:
-    csv.writer(text := io.StringIO()).writerow(row)
+    text = io.StringIO()
+    csv.writer(text).writerow(row)
     return text.getvalue().encode(errors="replace")
-
-
-def _append(path: Path, row: Iterable[Any]) -> None:
-    with path.open("ab", buffering=0) as file:
-        append_whole(file.fileno(), _line(row))
 
 
 def _holds_one_of(path: Path, *texts: bytes) -> bool:
@@ -63,7 +45,7 @@ def _holds_one_of(path: Path, *texts: bytes) -> bool:
 
 
 class CSVBackend(TrackerBackend):
-    """Writes `metrics.csv`, `config.json` and a file per table.
+    """A tracker backend that writes `metrics.csv`, `config.json` and a file for each table.
 
     While the disk fails, rows and the configuration wait in memory.
     """
@@ -71,20 +53,19 @@ class CSVBackend(TrackerBackend):
     name = "csv"
 
     def __init__(
-        self, outdir: StrPath | None = None, config: Any = None, rank: int | None = None
+        self, outdir: PathLike | None = None, config: Any = None, rank: int | None = None
     ) -> None:
         self._folder = Path(outdir or ".").absolute()
         self._writes = (get_rank() if rank is None else rank) == 0
         self._file: Path | None = None
-        self._hold: HeldLock | None = None
+        self._lock: files.HeldLock | None = None
         self._columns: dict[str, int] = {}
         self._header_size = self._header_room = self._rewrites = 0
-        self._is_tidy = True
         self._uncommitted: dict[str, Any] = {}
         self._config: dict[str, Any] = {}
         self._waiting: collections.deque[dict[str, Any]] = collections.deque()
         self._written_config = b""
-        self._config_waits = self._has_warned = False
+        self._config_waits = self._has_warned = self._has_padding = False
         if config:
             self.log_config(config)
 
@@ -114,38 +95,39 @@ class CSVBackend(TrackerBackend):
             self._write_config()
         while self._waiting:
             row = self._waiting[0]
-            self._file = self._file or self._claim(self._folder / "metrics.csv")
+            self._file = self._file or self._claim_file(self._folder / "metrics.csv")
             if not row.keys() <= self._columns.keys():
-                self._widen(self._file, row)
+                self._add_columns(self._file, row)
             cells = [""] * len(self._columns)
             for key, value in row.items():
                 cells[self._columns[key]] = _cell(value)
-            _append(self._file, cells)
+            with self._file.open("ab", buffering=0) as file:
+                files.append_whole(file.fileno(), _line(cells))
             self._waiting.popleft()
 
     def _write_config(self) -> None:
-        """Another `config.json`, which may be the program's own, is kept under a number."""
+        """Write `config.json`. A different one, perhaps the program's own, gets a number."""
         path, text = self._folder / "config.json", json.dumps(self._config, indent=2) + "\n"
-        with atomic_write(path, is_durable=False) as partial:
+        with files.atomic_write(path, is_durable=False) as partial:
             partial.write_text(text)
             if path.exists() and not _holds_one_of(path, self._written_config, text.encode()):
-                path.replace(kept := create_locked_file(path, "_")[0])
+                kept = path.replace(files.create_locked_file(path, "_")[0])
                 logger.warning("The %s that was there is now %s.", path, kept.name)
         self._written_config, self._config_waits = text.encode(), False
 
-    def _claim(self, path: Path) -> Path:
-        """A live tracker's file stays where it is; an earlier run's is numbered."""
+    def _claim_file(self, path: Path) -> Path:
+        """Create and lock a file. An earlier run's gets a number, and a live tracker's stays."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists() and try_hold_lock(path):
-            path.replace(create_locked_file(path, "_")[0])
-        path, self._hold = create_locked_file(path, "_")
+        if path.exists() and files.try_hold_lock(path):
+            path.replace(files.create_locked_file(path, "_")[0])
+        path, self._lock = files.create_locked_file(path, "_")
         return path
 
-    def _widen(self, path: Path, keys: Iterable[str]) -> None:
-        """Add columns. Rewriting the file each time would be quadratic, if keys keep coming.
+    def _add_columns(self, path: Path, keys: Iterable[str]) -> None:
+        """Add columns to the header. Rewriting the file each time would be quadratic.
 
         So after a few rewrites, blank lines leave the header room to double in place. CSV readers
-        skip those, and take the cells that earlier rows lack as empty. `_tidy` mends both.
+        skip those, and take the cells that earlier rows lack as empty. `finish` mends both.
         """
         names = [key for key in keys if key not in self._columns]
         more = b"," + _line(map(_cell, names))
@@ -165,20 +147,15 @@ class CSVBackend(TrackerBackend):
         csv.field_size_limit(max(csv.field_size_limit(), path.stat().st_size))
         with (
             path.open(encoding="utf-8", newline="") as old,
-            atomic_write(path, is_durable=False) as partial,
+            files.atomic_write(path, is_durable=False) as partial,
             partial.open("w", encoding="utf-8", newline="") as new,
         ):
             new.write(header.decode() + "\n" * room)
             rows = filter(None, itertools.islice(csv.reader(old), 1, None))
             csv.writer(new).writerows(row + [""] * (len(columns) - len(row)) for row in rows)
-        self._header_size, self._header_room, self._is_tidy = len(header), room, not room
+        self._header_size, self._header_room, self._has_padding = len(header), room, leaves_room
         self._rewrites += 1
-        self._hold = try_hold_lock(path)
-
-    def _tidy(self) -> None:
-        if self._file and not self._is_tidy:
-            with contextlib.suppress(OSError):  # It has every row as it is.
-                self._rewrite(self._file, list(self._columns), leaves_room=False)
+        self._lock = files.try_hold_lock(path)
 
     def log_config(self, config: dict[str, Any]) -> None:
         self._config |= to_config_dict(config) or {}
@@ -188,27 +165,29 @@ class CSVBackend(TrackerBackend):
 
     def log_table(self, key: str, columns: Sequence[str], data: Iterable[Sequence[Any]]) -> None:
         if self._writes:
-            path = (
-                self._folder / f"{'metrics_table' if key == 'metrics' else safe_file_name(key)}.csv"
-            )
-            _write(path, (map(_cell, row) for row in itertools.chain([columns], data)))
+            stem = "metrics_table" if key == "metrics" else safe_file_name(key)
+            path = self._folder / f"{stem}.csv"
+            with files.atomic_write(path, is_durable=False) as partial, partial.open("wb") as file:
+                file.writelines(_line(map(_cell, row)) for row in itertools.chain([columns], data))
 
     def finish(self) -> None:
         self._commit()
         try:
             self._flush()
-            self._tidy()
+            if self._file and self._has_padding:
+                with contextlib.suppress(OSError):  # The file has every row even if this fails.
+                    self._rewrite(self._file, list(self._columns), leaves_room=False)
         except OSError as error:
             raise OSError(f"{len(self._waiting)} rows are not in metrics.csv: {error}") from None
         finally:
-            self._hold = None
+            self._lock = None
 
     def move_to(self, folder: Path) -> None:
         """Move `metrics.csv` into `folder`, where later files also go."""
         self._folder = folder.absolute()
         if self._file and not self._file.parent.samefile(folder):
-            target = self._claim(self._folder / "metrics.csv")
-            self._hold = None
+            target = self._claim_file(self._folder / "metrics.csv")
+            self._lock = None
             self._file = Path(shutil.move(self._file, target))
         self._flush()
-        self._hold = None
+        self._lock = None

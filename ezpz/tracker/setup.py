@@ -1,4 +1,4 @@
-"""Makes trackers from names."""
+"""Makes a `Tracker` from the names of its backends."""
 
 import atexit
 import functools
@@ -10,8 +10,9 @@ from typing import Any
 from ezpz.cluster.rank_env import get_rank
 from ezpz.common.errors import EzpzError, has_crashed
 from ezpz.common.secrets import redact_text, secrets_of_this_process
+from ezpz.configs import PathLike
 from ezpz.log import get_logger
-from ezpz.tracker.backend import StrPath, TrackerBackend, TrackerDisabled
+from ezpz.tracker.backend import TrackerBackend, TrackerDisabled
 from ezpz.tracker.csv_backend import CSVBackend
 from ezpz.tracker.dispatch import BackendThread, NullTracker, Tracker, missed_updates_folder
 from ezpz.tracker.mlflow_backend import MLflowBackend
@@ -21,9 +22,8 @@ from ezpz.utils.timing import live_wandb_run
 
 logger = get_logger(__name__)
 
-_backends: dict[str, type[TrackerBackend]] = {
-    backend.name: backend for backend in (WandbBackend, MLflowBackend, CSVBackend)
-}
+_Names = str | Sequence[str] | None
+_backends = {backend.name: backend for backend in (WandbBackend, MLflowBackend, CSVBackend)}
 
 
 def register_backend(name: str, cls: type[TrackerBackend]) -> None:
@@ -39,71 +39,59 @@ def _named_in_environment() -> str | None:
 
 def setup_tracker(
     project_name: str | None = None,
-    backends: str | Sequence[str] | None = None,
+    backends: _Names = None,
     config: Any = None,
-    outdir: StrPath | None = None,
+    outdir: PathLike | None = None,
     rank: int | None = None,
     **options: Any,
 ) -> Tracker:
-    """Start `backends`, else those in `EZPZ_TRACKER_BACKENDS`, else W&B. "none" starts none.
+    """Return a tracker for `backends`, else for `EZPZ_TRACKER_BACKENDS`, else for W&B.
 
-    What is logged for a backend that cannot start is kept in a file.
+    "none" starts no backend. What is logged for one that cannot start is kept in a file.
     """
     return _make_tracker(project_name, backends, config, outdir, options, rank, keeps_missed=True)
 
 
 def _make_tracker(
     project_name: str | None,
-    backends: str | Sequence[str] | None,
+    backends: _Names,
     config: Any,
-    outdir: StrPath | None,
+    outdir: PathLike | None,
     options: dict[str, Any],
     rank: int | None = None,
     keeps_missed: bool = False,
 ) -> Tracker:
     backends = (_named_in_environment() or "wandb") if backends is None else backends
     names = backends.split(",") if isinstance(backends, str) else backends
-    names = list(dict.fromkeys(filter(None, (name.strip().lower() for name in names))))
+    names = [name.strip().lower() for name in names if name.strip()]
     if "none" in names or (get_rank() if rank is None else rank) != 0:
         return NullTracker()
-    options |= {
-        "project_name": project_name,
-        "config": to_config_dict(config),
-        "outdir": outdir,
-        "rank": 0,
-    }
-    workers = []
-    for name in names:
+    options.update(project_name=project_name, config=to_config_dict(config), outdir=outdir, rank=0)
+    threads = []
+    for name in dict.fromkeys(names):
         try:
-            workers.append(_start(name, options))
+            threads.append(_start_backend(name, options))
         except Exception as error:  # noqa: BLE001 (no tracker may end a run)
             if keeps_missed and not isinstance(error, TrackerDisabled):
-                fail = functools.partial(_Unavailable, str(error))
-                workers.append(
-                    BackendThread(name, fail, _Unavailable, missed_updates_folder(outdir))
-                )
+                fail = functools.partial(_fail_to_start, str(error))
+                folder = missed_updates_folder(outdir)
+                threads.append(BackendThread(name, fail, TrackerBackend, folder))  # type: ignore[type-abstract]
             else:
                 _warn_is_off(name, error)
-    return Tracker(workers) if workers else NullTracker()
+    return Tracker(threads) if threads else NullTracker()
 
 
 def _warn_is_off(name: str, error: Exception) -> None:
-    logger.warning(
-        "The %s tracker is off: %s", name, redact_text(str(error), secrets_of_this_process())
-    )
+    reason = redact_text(str(error), secrets_of_this_process())
+    logger.warning("The %s tracker is off: %s", name, reason)
 
 
-class _Unavailable(TrackerBackend):
-    """Stands for a backend that cannot start, so that its worker keeps what it misses."""
-
-    def __init__(self, reason: str) -> None:
-        raise EzpzError(reason)
-
-    def log(self, metrics: dict[str, Any], step: int | None = None, commit: bool = True) -> None:
-        raise NotImplementedError
+def _fail_to_start(reason: str) -> TrackerBackend:
+    """Stand in for a backend that cannot start, so that its thread keeps what it misses."""
+    raise EzpzError(reason)
 
 
-def _start(name: str, options: dict[str, Any]) -> BackendThread:
+def _start_backend(name: str, options: dict[str, Any]) -> BackendThread:
     if not (cls := _backends.get(name)):
         raise EzpzError(f"there is no tracker named {name!r}; use {', '.join(_backends)} or none")
     try:
@@ -118,12 +106,9 @@ def _start(name: str, options: dict[str, Any]) -> BackendThread:
 
 
 def default_tracker(
-    project_name: str | None,
-    backends: str | Sequence[str] | None,
-    config: Any,
-    outdir: StrPath | None,
+    project_name: str | None, backends: _Names, config: Any, outdir: PathLike | None
 ) -> Tracker:
-    """Return the tracker of a History that was given none. Its JSONL keeps every update."""
+    """Return the tracker for a `History` that was given none; by default it has no backend."""
     if project_name or backends is not None or _named_in_environment() or live_wandb_run():
         return _make_tracker(project_name, backends, config, outdir, {})
     return NullTracker()
@@ -133,18 +118,18 @@ def setup_wandb(
     project_name: str | None = None,
     entity: str | None = None,
     config: Any = None,
-    outdir: StrPath | None = None,
+    outdir: PathLike | None = None,
     **options: Any,
 ) -> Any | None:
-    """Return a W&B run on rank 0; None elsewhere, or if it cannot start. See `wandb.init`."""
+    """Start a W&B run with `wandb.init`'s options. Return it on rank 0, unless that fails."""
     rank, options = options.pop("rank", None), {"entity": entity, **options}
     return _make_tracker(project_name, "wandb", config, outdir, options, rank).wandb_run
 
 
 def setup_mlflow(
-    project_name: str | None = None, config: Any = None, outdir: StrPath | None = None
+    project_name: str | None = None, config: Any = None, outdir: PathLike | None = None
 ) -> Any | None:
-    """Return MLflow's active run on rank 0; None elsewhere, or if it cannot start."""
+    """Start an MLflow run and make it active. Return it on rank 0, unless that fails."""
     if (run := _make_tracker(project_name, "mlflow", config, outdir, {}).mlflow_run) is None:
         return None
     import mlflow

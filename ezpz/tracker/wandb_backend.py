@@ -1,4 +1,4 @@
-"""Weights & Biases."""
+"""The tracker backend for Weights & Biases."""
 
 import contextlib
 import netrc
@@ -16,16 +16,10 @@ from ezpz.cluster.rank_env import get_rank
 from ezpz.common.environment import read_positive_number
 from ezpz.common.errors import EzpzError
 from ezpz.common.secrets import redact_command
+from ezpz.configs import PathLike
 from ezpz.distributed.world import get_machine, get_world_size
-from ezpz.tracker.backend import (
-    StrPath,
-    TrackerBackend,
-    TrackerDisabled,
-    TrackerUpdate,
-    default_project_name,
-    is_smoke_test,
-    tracker_timeout,
-)
+from ezpz.tracker import backend
+from ezpz.tracker.backend import TrackerBackend, TrackerDisabled, TrackerUpdate
 from ezpz.utils.conversion import to_config_dict
 from ezpz.utils.run_identity import run_folder_name
 from ezpz.utils.timing import live_wandb_run
@@ -36,7 +30,7 @@ _DISABLED = "W&B is disabled"
 _AXIS = "ezpz/step"
 
 
-def _why_not(mode: str | None = None) -> str | None:
+def _why_unavailable(mode: str | None = None) -> str | None:
     import wandb  # noqa: F401 (its absence is the first reason)
 
     mode = (mode or os.environ.get("WANDB_MODE", "")).lower()
@@ -61,51 +55,51 @@ def _has_credentials() -> bool:
 def verify_wandb() -> bool:
     """Return whether W&B is installed, enabled, and offline or logged in. No request is made."""
     try:
-        return _why_not() is None
+        return _why_unavailable() is None
     except ImportError:
         return False
 
 
 class WandbBackend(TrackerBackend):
-    """Joins the live run, or starts one. Other options go to `wandb.init`."""
+    """A tracker backend that joins the live W&B run, or starts one with the given options."""
 
     name = "wandb"
 
     @classmethod
     def _prepare(cls, options: Mapping[str, Any]) -> dict[str, Any]:
-        if reason := _why_not(options.get("mode")):
+        if reason := _why_unavailable(options.get("mode")):
             raise (TrackerDisabled if reason == _DISABLED else EzpzError)(reason)
         return {}
 
     @classmethod
     def _seconds_to_start(cls) -> float:
-        return read_positive_number(os.environ, "WANDB_INIT_TIMEOUT", tracker_timeout())
+        return read_positive_number(os.environ, "WANDB_INIT_TIMEOUT", backend.tracker_timeout())
 
     @classmethod
     def _seconds_to_finish(cls) -> float:
         if os.environ.get("WANDB_FINISH_TIMEOUT") in ("0", "0.0"):  # W&B's word for no limit.
             return threading.TIMEOUT_MAX / 2
         return read_positive_number(
-            os.environ, "WANDB_FINISH_TIMEOUT", tracker_timeout(_FINISH_SECONDS)
+            os.environ, "WANDB_FINISH_TIMEOUT", backend.tracker_timeout(_FINISH_SECONDS)
         )
 
     def __init__(
         self,
         project_name: str | None = None,
         config: Any = None,
-        outdir: StrPath | None = None,
+        outdir: PathLike | None = None,
         rank: int | None = None,
         **options: Any,
     ) -> None:
         import wandb
 
-        if is_smoke_test():
+        if backend.is_smoke_test():
             options["mode"] = "offline"
         self._wandb: Any = wandb
         self.run: Any = None
         self._open_step: int | None = None
         self._keys_on_axis: set[str] = set()
-        self._continues: bool | None = None
+        self._is_resumed: bool | None = None
         if (get_rank() if rank is None else rank) != 0:
             return
         if run_name := options.pop("run_name", None):  # MLflow's word for it.
@@ -114,26 +108,19 @@ class WandbBackend(TrackerBackend):
         if outdir:
             Path(outdir).mkdir(parents=True, exist_ok=True)
             options.setdefault("dir", str(outdir))
-        project = re.sub(r"[/\\#?%:]", "-", project_name or default_project_name())[:128]
+        project = re.sub(r"[/\\#?%:]", "-", project_name or backend.default_project_name())[:128]
         # Without these, an unreachable server holds the program at its start and at its exit.
-        limits = {
-            "init_timeout": self._seconds_to_start(),
-            "finish_timeout": self._seconds_to_finish(),
-        }
-        known = {
-            name: seconds
-            for name, seconds in limits.items()
-            if name in wandb.Settings.model_fields and f"WANDB_{name.upper()}" not in os.environ
-        }
+        limits = {"init": self._seconds_to_start(), "finish": self._seconds_to_finish()}
+        settings: dict[str, Any] = {}
+        for phase, seconds in limits.items():
+            name = f"{phase}_timeout"
+            if name in wandb.Settings.model_fields and f"WANDB_{name.upper()}" not in os.environ:
+                settings[name] = seconds
         if redact_command(sys.argv, os.environ) != sys.argv:
-            known["x_disable_meta"] = True  # W&B's facts about a run include its arguments.
-        defaults: dict[str, Any] = {"project": project, "settings": known}
-        if (
-            (name := run_folder_name())
-            and not options.get("reinit")
-            and "WANDB_RUN_ID" not in os.environ
-        ):
-            defaults |= {"id": name, "resume": "allow"}
+            settings["x_disable_meta"] = True  # W&B's facts about a run include its arguments.
+        defaults: dict[str, Any] = {"project": project, "settings": settings}
+        if run_folder_name() and not options.get("reinit") and "WANDB_RUN_ID" not in os.environ:
+            defaults |= {"id": run_folder_name(), "resume": "allow"}
         self.run = None if options.get("reinit") else live_wandb_run()
         self.run = self.run or wandb.init(**defaults | options)
         about = {
@@ -145,7 +132,7 @@ class WandbBackend(TrackerBackend):
         self.log_config(about | ({"config": to_config_dict(config)} if config else {}))
 
     def log(self, metrics: dict[str, Any], step: int | None = None, commit: bool = True) -> None:
-        """W&B drops what comes for a committed step, so a step stays open until the next."""
+        """Log metrics, keeping their step open, since W&B drops what comes for a closed one."""
         if not self.run:
             return
         if self._open_step is not None and step != self._open_step:
@@ -160,14 +147,14 @@ class WandbBackend(TrackerBackend):
         self.run.log({**metrics, _AXIS: step}, step=max(step, current), commit=False)
         self._open_step = step
 
-    def _log_entries(self, entries: Sequence[TrackerUpdate]) -> None:
-        for metrics, step, commit, _, x in entries:
+    def _log_updates(self, updates: Sequence[TrackerUpdate]) -> None:
+        for metrics, step, commit, _, x in updates:
             if x is None or not self.run:
                 self.log(metrics, step, commit)
             else:  # Not as a step, since updates with the same counter must keep their own rows.
-                if self._continues is None:  # Offline, W&B does not know that a run is resumed.
-                    self._continues = self.run.resumed or x > 1
-                if self._continues:
+                if self._is_resumed is None:  # Offline, W&B does not know that a run is resumed.
+                    self._is_resumed = self.run.resumed or x > 1
+                if self._is_resumed:
                     self._put_on_axis(metrics)
                 self.log({**metrics, _AXIS: x}, commit=commit)
 
@@ -183,10 +170,10 @@ class WandbBackend(TrackerBackend):
     def log_table(self, key: str, columns: Sequence[str], data: Iterable[Sequence[Any]]) -> None:
         self.log({key: self._wandb.Table(columns=list(columns), data=list(data))}, commit=False)
 
-    def log_image(self, key: str, image_path: StrPath, caption: str | None = None) -> None:
+    def log_image(self, key: str, image_path: PathLike, caption: str | None = None) -> None:
         self.log({key: self._wandb.Image(str(image_path), caption=caption)}, commit=False)
 
-    def log_artifacts(self, paths: Mapping[str, StrPath]) -> None:
+    def log_artifacts(self, paths: Mapping[str, PathLike]) -> None:
         if self.run and paths:
             artifact = self._wandb.Artifact(f"ezpz-{self.run.id}", type="results")
             for path in map(Path, paths.values()):

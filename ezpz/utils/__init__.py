@@ -1,4 +1,8 @@
-"""In the ranks: formatting, memory, timers and debugging. `__init__.pyi` has the names."""
+"""Small helpers for training programs. `__init__.pyi` lists the public names.
+
+Users call `formatting`, `memory`, `timing`, `debugging` and `deepspeed`. Metrics, trackers and
+checkpoints share `conversion`, `measured_values` and `run_identity`.
+"""
 
 from ezpz._lazy import attach
 

@@ -1,4 +1,4 @@
-"""Turns tensors and NumPy values into plain ones, without importing torch."""
+"""Converts tensors, arrays and settings into plain Python values, without importing torch."""
 
 import collections
 import dataclasses
@@ -13,7 +13,7 @@ from ezpz.common.secrets import redact_settings, secrets_of_this_process
 
 
 def grab_tensor(x: Any) -> Any:
-    """Return a tensor, or a list of them, as a NumPy array. A sharded DTensor is a collective."""
+    """Return a tensor, or a list of them, as a NumPy array. All ranks must pass a sharded one."""
     torch = sys.modules.get("torch")
     if torch and isinstance(x, torch.Tensor):
         x = x.detach()
@@ -26,9 +26,9 @@ def grab_tensor(x: Any) -> Any:
 
 
 def tensors_to_cpu(value: Any) -> Any:
-    """Return `value` with the tensors in it on the CPU, after one wait for each device.
+    """Return a nested value with its tensors on the CPU, waiting only once for each device.
 
-    A DTensor is made whole, which is a collective.
+    A DTensor is gathered, which is a collective.
     """
     if (torch := sys.modules.get("torch")) is None:
         return value
@@ -55,6 +55,7 @@ def tensors_to_cpu(value: Any) -> Any:
 
 
 def has_dtensor(value: Any) -> bool:
+    """Return whether a value, or anything nested in it, is a DTensor."""
     found: list[Any] = []
     if module := sys.modules.get("torch.distributed.tensor"):
         _map_tensors(found.append, value, module.DTensor)
@@ -72,7 +73,7 @@ def _map_tensors(function: Callable[[Any], Any], value: Any, tensor_type: type) 
 
 
 def to_metric_value(value: Any) -> Any:
-    """Return a number, a string, None, or an array of numbers that nothing else refers to."""
+    """Return a logged value as a number, a string, None, or a new array of numbers."""
     if value is None or type(value) in (float, int, bool, str):
         return value
     try:
@@ -87,13 +88,14 @@ def to_metric_value(value: Any) -> Any:
 
 
 def _with_all_digits(value: Any) -> Any:
-    """The text of an array or a tensor rounds its numbers, and leaves most of a long one out."""
+    """Turn arrays into lists, since an array's text rounds and leaves out numbers."""
     if type(value) in (list, tuple):
         return type(value)(map(_with_all_digits, value))
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def flatten_dict(mapping: Mapping[Any, Any], separator: str) -> dict[str, Any]:
+    """Flatten nested dicts into one, joining their keys with `separator`."""
     flat: dict[str, Any] = {}
     for key, value in mapping.items():
         if isinstance(value, Mapping):
@@ -113,7 +115,7 @@ def to_config_dict(config: Any) -> dict[str, Any] | None:
 
 
 def to_json_value(value: Any) -> Any:
-    """Return a configuration as values that JSON can hold. This is never a collective."""
+    """Convert a value to types that JSON can hold. A sharded tensor is only described."""
     if hasattr(type(value), "full_tensor"):
         is_whole = all(placement.is_replicate() for placement in value.placements)
         value = value.to_local() if is_whole else f"a sharded tensor of {tuple(value.shape)}"

@@ -1,4 +1,4 @@
-"""Looking into a model, or into one rank."""
+"""A summary of a model's layers, and a debugger for one rank."""
 
 import io
 import os
@@ -32,8 +32,8 @@ def model_summary(
     return torchinfo.summary(model, input_size=input_size, depth=depth, verbose=int(verbose))
 
 
-class _AgentsInput(io.TextIOBase):
-    """The standard input of `ezpz launch`, from any node."""
+class _LaunchInput(io.TextIOBase):
+    """Reads lines from the standard input of `ezpz launch`, through this node's agent."""
 
     def readline(self, size: int | None = -1) -> str:  # type: ignore[override]
         with socket.socket(socket.AF_UNIX) as connection:
@@ -49,7 +49,7 @@ def breakpoint(rank: int = 0) -> None:
     if get_rank() != rank:
         return
     if rank != 0 and DEBUGGER_VARIABLE in os.environ:
-        debugger = pdb.Pdb(stdin=cast(IO[str], _AgentsInput()), stdout=sys.stdout)
+        debugger = pdb.Pdb(stdin=cast(IO[str], _LaunchInput()), stdout=sys.stdout)
     else:
         debugger = pdb.Pdb()
     debugger.set_trace(sys._getframe(1))

@@ -1,4 +1,4 @@
-"""DeepSpeed's configuration file."""
+"""Makes DeepSpeed's configuration file."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from typing import Any
 
 from ezpz.cluster.rank_env import get_rank
 
-Section = bool | Mapping[str, Any] | None
+_Section = bool | Mapping[str, Any] | None
 
 
 def get_deepspeed_config_json(
@@ -18,10 +18,10 @@ def get_deepspeed_config_json(
     train_batch_size: int | str = "auto",
     train_micro_batch_size_per_gpu: int | str = "auto",
     wall_clock_breakdown: bool = False,
-    wandb: Section = True,
-    bf16: Section = True,
-    fp16: Section = None,
-    flops_profiler: Section = None,
+    wandb: _Section = True,
+    bf16: _Section = True,
+    fp16: _Section = None,
+    flops_profiler: _Section = None,
     optimizer: Mapping[str, Any] | None = None,
     scheduler: Mapping[str, Any] | None = None,
     zero_optimization: Mapping[str, Any] | None = None,
@@ -69,7 +69,7 @@ def get_deepspeed_config_json(
 _WARMUP_PARAMETERS = ("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps")
 
 
-def _section(value: Section) -> dict[str, Any]:
+def _section(value: _Section) -> dict[str, Any]:
     return {"enabled": True, **value} if isinstance(value, Mapping) else {"enabled": value or False}
 
 

@@ -1,4 +1,4 @@
-"""Numbers and names as text."""
+"""Formats metrics as text for a log."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 STATISTICS = ("mean", "max", "min", "std")
-COUNTER_WIDTHS = {"epoch": 7, "step": 9, "iter": 9, "batch": 9, "idx": 9}
+_COUNTER_WIDTHS = {"epoch": 7, "step": 9, "iter": 9, "batch": 9, "idx": 9}
 
 _HYPERPARAMETERS = frozenset(
     {"lr", "learning_rate", "momentum", "weight_decay", "eps", "beta1", "beta2", "warmup_steps"}
@@ -21,10 +21,11 @@ def normalize(name: str) -> str:
 
 
 def is_counter(key: str) -> bool:
-    return key.rpartition("/")[2] in COUNTER_WIDTHS
+    """Return whether a metric's name is that of a counter, such as `step` or `train/epoch`."""
+    return key.rpartition("/")[2] in _COUNTER_WIDTHS
 
 
-def format_value(value: Any, precision: int = 6) -> str:
+def _format_value(value: Any, precision: int = 6) -> str:
     if getattr(value, "ndim", None) == 0:
         value = value.item()
     if isinstance(value, float):
@@ -32,17 +33,19 @@ def format_value(value: Any, precision: int = 6) -> str:
     if getattr(value, "ndim", 0):
         if math.prod(value.shape) > 8:
             return f"[{'x'.join(map(str, value.shape))} values]"
-        return f"[{','.join(format_value(item, precision) for item in value)}]"
+        return f"[{','.join(_format_value(item, precision) for item in value)}]"
     return str(value)
 
 
 def format_pair(k: str, v: Any, precision: int = 6) -> str:
-    return f"{k}={format_value(v, precision)}"
+    """Return `k=v`, with `precision` decimals for a float."""
+    return f"{k}={_format_value(v, precision)}"
 
 
 def summarize_dict(
     d: Mapping[str, Any], precision: int = 6, keys_to_skip: Collection[str] | None = None
 ) -> str:
+    """Return a dict as one line of `key=value` pairs."""
     return " ".join(
         format_pair(k, v, precision) for k, v in d.items() if k not in (keys_to_skip or ())
     )
@@ -51,12 +54,12 @@ def summarize_dict(
 def format_compact_summary(
     metrics: Mapping[str, Any], precision: int = 6, keys_to_skip: Collection[str] | None = None
 ) -> str:
-    """Return one line, with each `k/std` folded into `k=value(±std)` and memory at the end."""
+    """Return metrics as one line, with `k/std` shown as `k=value(±std)`, and memory last."""
     tokens = []
     shown, memory = _summary_layout(tuple(metrics), tuple(keys_to_skip or ()))
     for key, std_key, width in shown:
         value = metrics[key]
-        text = f"{value:.{precision}f}" if type(value) is float else format_value(value, precision)
+        text = f"{value:.{precision}f}" if type(value) is float else _format_value(value, precision)
         if std_key and (std := metrics[std_key]):
             text += f"(±{_format_std(std)})"
         tokens.append(f"{key}={text}".ljust(width))
@@ -79,9 +82,9 @@ def _summary_layout(
         if name in _MEMORY:
             memory[name] = key
             continue
-        varies = name not in COUNTER_WIDTHS and name not in _HYPERPARAMETERS
+        varies = name not in _COUNTER_WIDTHS and name not in _HYPERPARAMETERS
         std_key = f"{key}/std" if varies and f"{key}/std" in present else None
-        width = COUNTER_WIDTHS[name] + len(key) - len(name) if name in COUNTER_WIDTHS else 0
+        width = _COUNTER_WIDTHS[name] + len(key) - len(name) if name in _COUNTER_WIDTHS else 0
         shown.append((key, std_key, width))
     if not all(name in memory for name in _MEMORY[:2]):
         return shown + [(key, None, 0) for key in memory.values()], []

@@ -1,8 +1,8 @@
 """Remembers the times, speeds and memory sizes that ezpz has just measured.
 
-`History` marks them in its file, under whatever name they are logged, and `ezpz rerun --check`
-then knows that they are no results. They are recognised by identity so that they can stay plain
-floats: `yaml.safe_dump` and `torch.load` refuse a subclass.
+`History` marks them in its file, under whatever name they are logged, so that `ezpz rerun --check`
+does not compare them. They are recognised by identity so that they can stay plain floats:
+`yaml.safe_dump` and `torch.load` refuse a subclass.
 """
 
 import collections
@@ -16,7 +16,7 @@ _recent: collections.OrderedDict[int, float] = collections.OrderedDict()
 
 
 def mark_as_measured(value: float) -> float:
-    """Return a float equal to `value`, which `measured_keys` recognises."""
+    """Return a float equal to `value`, which `History` recognises as a timing or a size."""
     own = float(value) * 1.0  # A new object, since a constant such as 0.0 is shared.
     _recent[id(own)] = own
     if len(_recent) > _KEPT:
@@ -25,4 +25,5 @@ def mark_as_measured(value: float) -> float:
 
 
 def measured_keys(metrics: Mapping[str, Any]) -> list[str]:
+    """Return the keys of the metrics whose values came from `mark_as_measured`."""
     return [key for key, value in metrics.items() if id(value) in _recent] if _recent else []

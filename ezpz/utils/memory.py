@@ -1,4 +1,4 @@
-"""How much of the GPU's memory this rank uses."""
+"""Reports how much of the GPU's memory this rank uses."""
 
 import functools
 import os
@@ -14,7 +14,7 @@ _GIB = 1 << 30
 def get_memory_metrics(
     device: torch.device | int | str | None = None, *, reset_peak: bool = True, prefix: str = ""
 ) -> dict[str, float]:
-    """Return allocated and reserved GiB, now and at their peaks; `{}` without a GPU."""
+    """Return the GPU memory allocated and reserved, now and at peak, in GiB; {} on a CPU."""
     device = as_device(device)
     if device.type not in GPU_DEVICE_TYPES or os.environ.get("EZPZ_TRACK_MEMORY") == "0":
         return {}
@@ -36,7 +36,7 @@ def get_max_memory_allocated(device: torch.device | int | str | None = None) -> 
 
 
 def get_max_memory_reserved(device: torch.device | int | str | None = None) -> float:
-    """Return the most bytes that torch has held on a GPU; 0.0 on other devices."""
+    """Return the most bytes that torch has reserved on a GPU; 0.0 on other devices."""
     return _peak("max_memory_reserved", as_device(device))
 
 
@@ -48,4 +48,5 @@ def _peak(function: str, device: torch.device) -> float:
 
 @functools.cache
 def total_memory_gib() -> float:
+    """Return the size of this rank's GPU memory in GiB, or 0.0 without a GPU."""
     return max(0.0, float(get_device_properties()["total_memory"]) / _GIB)

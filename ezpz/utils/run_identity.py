@@ -1,5 +1,6 @@
-"""Which run this process belongs to. Checkpoints carry that from job to job, and metrics show it.
+"""The identity of the run that this process belongs to, which may span several jobs.
 
+Checkpoints carry it from job to job, and a metrics file is continued only by the run that wrote it.
 A program that uses neither ezpz's checkpoints nor `EZPZ_RUN_ID` has no identity.
 """
 
@@ -13,28 +14,33 @@ _resumed_save_time: float | None = None
 
 
 def run_id_from_env() -> str | None:
-    """Return the name that all jobs of a submitted run have."""
+    """Return `EZPZ_RUN_ID`, which all jobs of a submitted run share, or None."""
     return os.environ.get("EZPZ_RUN_ID") or None
 
 
 def current_run_id() -> str | None:
+    """Return the identity of this training run, or None if it has none yet."""
     return run_id_from_env() or _own_run_id
 
 
 def run_folder_name() -> str | None:
-    """Return what takes the place of the time in default folders, so that all jobs share one."""
+    """Return `EZPZ_RUN_ID` as a file name, for the folder that all jobs of a run share."""
     given = run_id_from_env()
     return safe_file_name(given) if given else None
 
 
 def ensure_run_id() -> str:
+    """Return the identity of this training run, choosing a random one if it has none."""
     global _own_run_id
     _own_run_id = current_run_id() or os.urandom(8).hex()
     return _own_run_id
 
 
 def record_loaded_checkpoint(loaded: str | None, resumes: bool, saved_at: float | None) -> None:
-    """Weights alone may be another run's, such as a teacher's, so only a resume takes its name."""
+    """Note the run that saved a checkpoint just loaded, and take its identity if `resumes`.
+
+    Weights alone may be another run's, such as a teacher's, so loading them is not a resume.
+    """
     global _own_run_id, _resumed_save_time
     if resumes:
         _resumed_save_time = saved_at
@@ -51,5 +57,5 @@ def resumed_checkpoint_time() -> float | None:
 
 
 def may_continue_runs(runs: set[str]) -> bool:
-    """Return whether a file that these runs wrote may be this run's. Without any, it may."""
+    """Return whether this run may continue a metrics file with these run ids, or with none."""
     return not runs or not runs.isdisjoint({current_run_id(), *_loaded_run_ids})

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 
 def live_wandb_run() -> Any | None:
+    """Return the W&B run that this process has started, or None. This never imports wandb."""
     return getattr(sys.modules.get("wandb"), "run", None)
 
 
@@ -32,7 +33,10 @@ def _send(metrics: dict[str, float], commit: bool) -> None:
 def timeitlogit(
     rank: int | None = None, record: bool = True, verbose: bool = False, prefix: str | None = None
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Time each call, as `<prefix or timeit>/<function>`. `rank` is this process's rank."""
+    """Return a decorator that sends each call's seconds to W&B, as `timeit/FUNCTION`.
+
+    `prefix` replaces `timeit`, and `verbose` also logs the time if `rank`, this process's, is 0.
+    """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(function)
@@ -52,7 +56,7 @@ def timeitlogit(
 
 
 class StopWatch(contextlib.ContextDecorator):
-    """Times a block or a function. Afterwards `elapsed` holds the seconds."""
+    """Times a `with` block or a function, and logs it. Afterwards `elapsed` has the seconds."""
 
     def __init__(
         self,

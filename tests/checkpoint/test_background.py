@@ -88,11 +88,17 @@ def test_a_failure_is_logged_at_once_and_raised_by_the_next_call(capsys):
 
 
 ENDS_AT_ONCE = """
-import atexit, resource, sys, torch, ezpz
+import atexit, os, resource, torch, ezpz
+ezpz.save_checkpoint  # Its imports are the slow part, so the two programs share them.
+if os.fork() == 0:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    step = 2
+else:
+    print("status", os.waitstatus_to_exitcode(os.wait()[1]))
+    step = 1
 atexit.register(print, "handlers ran")
 ezpz.setup_torch()
-resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[1]),) * 2)
-ezpz.save_checkpoint("run", torch.nn.Linear(2000, 2000), step=1, wait=False)
+ezpz.save_checkpoint("run", torch.nn.Linear(2000, 2000), step=step, wait=False)
 """
 
 

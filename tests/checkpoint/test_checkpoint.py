@@ -11,11 +11,13 @@ import pytest
 import torch
 from nets import Transformer, loss_on, split_over
 from ranks import on_ranks
+from support import heavy
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import ezpz
 from ezpz.checkpoint_io import folders
+from ezpz.checkpoint_io.weights import open_weights
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +67,7 @@ def train(how, directory, until, noisy, loads_position=True):
     return losses, restored
 
 
-@pytest.mark.parametrize(("how", "ranks"), [("plain", 1), ("ddp", 2), ("fsdp", 2)])
+@pytest.mark.parametrize(("how", "ranks"), [("plain", 1), heavy("ddp", 2), ("fsdp", 2)])
 def test_a_resumed_run_is_bit_identical_to_an_unbroken_one(how, ranks):
     unbroken, _ = on_ranks(ranks, train, how, "run", 6, True)[0]
     resumed = on_ranks(ranks, train, how, "run", 7, True)
@@ -73,9 +75,12 @@ def test_a_resumed_run_is_bit_identical_to_an_unbroken_one(how, ranks):
     assert [position for _, position in resumed] == [f"rank {rank}" for rank in range(ranks)]
 
 
-def test_a_checkpoint_loads_at_other_world_sizes_and_under_other_wrappers():
+@pytest.mark.parametrize(
+    "cases", [[("plain", 1), ("ddp", 2), ("tp", 2)], heavy([("fsdp", 4), ("tp", 4)])]
+)
+def test_a_checkpoint_loads_at_other_world_sizes_and_under_other_wrappers(cases):
     unbroken, _ = on_ranks(2, train, "fsdp", "run", 6, False)[0]
-    for how, ranks in (("plain", 1), ("ddp", 2), ("fsdp", 4), ("tp", 4)):
+    for how, ranks in cases:
         resumed, _ = on_ranks(ranks, train, how, "run", 6, False, ranks == 2)[0]
         assert resumed == pytest.approx({step: unbroken[step] for step in (3, 4, 5)}, rel=1e-4)
 
@@ -185,6 +190,10 @@ def pipeline():
 
 def test_pipeline_stages_with_the_same_names_stay_apart():
     assert on_ranks(2, pipeline) == [1, 2]
+    open_weights(Path("run"), stage=1).read_into({"bias": (bias := torch.zeros(1))})
+    assert bias == 2
+    with pytest.raises(ezpz.EzpzError, match="has 2 pipeline stages"):
+        ezpz.wrap_model(nn.Linear(1, 1), weights="run")
 
 
 def saves_an_average():

@@ -7,7 +7,7 @@ import torch
 from nets import Transformer, loss_on, split_over
 from ranks import on_ranks
 from safetensors.torch import load_file
-from support import ROOT, ezpz as cli, refusal
+from support import ROOT, ezpz as cli, heavy, refusal
 
 import ezpz
 from ezpz.checkpoint.export import export_weights
@@ -28,12 +28,11 @@ def trains():
 
 
 @pytest.mark.slow
-def test_an_exported_file_gives_the_sharded_models_outputs():
-    expected = on_ranks(4, trains)[0]
-    assert (
-        "run/step-1 to w.safetensors" in cli("checkpoint", "export", "run", "w.safetensors").stdout
-    )
-    export_weights(Path("run"), Path("w.pt"), None, "model", None)
+@pytest.mark.parametrize("ranks", [2, heavy(4)])
+def test_an_exported_file_gives_the_sharded_models_outputs(ranks):
+    expected = on_ranks(ranks, trains)[0]
+    for name in ("w.safetensors", "w.pt"):
+        export_weights(Path("run"), Path(name), None, "model", None)
     for state in (load_file("w.safetensors"), torch.load("w.pt", weights_only=True)):
         assert state.pop("count") == 2**40 + 1
         (plain := Transformer()).load_state_dict(state)
@@ -64,9 +63,10 @@ def test_the_list_has_every_state():
     assert lines[1].endswith("1  model") and "cut short" in lines[2]
 
     assert "no folder" in refusal("checkpoint", "list", "lost")
-    assert "cut short" in refusal("checkpoint", "export", "run", "w.pt", "--step", 10)
+    with pytest.raises(ezpz.EzpzError, match="cut short"):
+        export_weights(Path("run"), Path("w.pt"), 10, "model", None)
     exported = cli("checkpoint", "export", "run", "w.pt")
-    assert "step-10 is damaged" in exported.stderr and "of run/step-9" in exported.stdout
+    assert "step-10 is damaged" in exported.stderr and "of run/step-9 to w.pt" in exported.stdout
     assert "names no format" in refusal("checkpoint", "export", "run", "w.onnx", status=2)
     Path("mine.pt").touch()
     assert "add --force" in refusal("checkpoint", "export", "run", "mine.pt", "--step", 9)

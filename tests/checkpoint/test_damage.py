@@ -2,7 +2,6 @@
 
 import errno
 import io
-import json
 import math
 import random
 import shutil
@@ -14,7 +13,7 @@ import pytest
 import torch
 from damage import damage, flip
 from ranks import on_ranks
-from support import ezpz as cli, run
+from support import ezpz as cli, heavy, run
 from torch import nn
 
 import ezpz
@@ -88,10 +87,11 @@ def damaged_at_random(count):
     return touched
 
 
-def test_200_checkpoints_damaged_at_random_never_load_as_wrong_values(capsys):
-    touched, _ = on_ranks(2, damaged_at_random, 200, timeout=400)
+@pytest.mark.parametrize("count", [24, heavy(200)])
+def test_checkpoints_damaged_at_random_never_load_as_wrong_values(count, capsys):
+    touched, _ = on_ranks(2, damaged_at_random, count, timeout=400)
     assert touched == {".complete", ".metadata", "__0_0.distcp", "__1_0.distcp"}
-    assert capsys.readouterr().out.count("using step-1 instead") == 100
+    assert capsys.readouterr().out.count("using step-1 instead") == count // 2
 
 
 def save(*steps, model=None, directory="run", **options):
@@ -326,7 +326,7 @@ def test_a_rollback_holds_and_loses_nothing(later, caplog):
     assert names() == ["abandoned-1", *(f"step-{step}" for step in later[-2:])]
     assert ezpz.load_checkpoint("run", model) == later[-1]
     assert ezpz.load_checkpoint("run/abandoned-1", model) == model.weight.mean() == 300
-    rows = json.loads(cli("checkpoint", "list", "run", "--json").stdout)
+    rows = folders.list_checkpoints(Path("run"))
     assert [row["step"] for row in rows if row["state"] == "abandoned"] == [200, 300]
 
 
@@ -360,19 +360,6 @@ def test_a_kill_while_a_step_is_replaced_leaves_it_loadable():
     model = save(1)
     Path("run/step-1").rename("run/step-1.old")
     assert ezpz.load_checkpoint("run", model) == 1
-
-
-DIVERGES = """
-import sys, torch, ezpz
-ezpz.setup_torch()
-model = torch.nn.Linear(2, 2)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-for step in range(1, 17):
-    (model(torch.ones(2)).sum() * (float("nan") if step == 5 else 1)).backward()
-    optimizer.step()
-    if step % 2 == 0:
-        ezpz.save_checkpoint("run", model, optimizer, step=step, keep=2, wait=False)
-"""
 
 
 def test_a_diverged_run_ends_and_keeps_its_good_checkpoints():

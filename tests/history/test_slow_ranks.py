@@ -17,17 +17,19 @@ from ezpz.history.slow_ranks import BusyTimeReport, SlowRankDetector, SlowRankTa
 
 def simulate(ranks, slowness, updates=100, noise=0.05, seed=0):
     """`slowness(rank, update)` multiplies a rank's time. Nodes have 4 ranks."""
-    chance, findings = random.Random(seed), SlowRankTally()
-    paces = [SlowRankDetector(rank, f"n{rank // 4}", 4) for rank in range(ranks)]
+    chance, tally = random.Random(seed), SlowRankTally()
+    detectors = [SlowRankDetector(rank, f"n{rank // 4}", 4) for rank in range(ranks)]
     warnings = []
     for update in range(updates):
         times = [0.1 * slowness(r, update) * chance.lognormvariate(0, noise) for r in range(ranks)]
-        reports = [pace.report(seconds) for pace, seconds in zip(paces, times, strict=True)]
+        reports = [
+            detector.report(seconds) for detector, seconds in zip(detectors, times, strict=True)
+        ]
         everyone = functools.reduce(BusyTimeReport.merged, reports)
-        warnings += findings.note(everyone.slow)
-        for pace, own in zip(paces, reports, strict=True):
-            pace.compare(own, everyone)
-    return sorted(findings.steady()), warnings
+        warnings += tally.add(everyone.slow)
+        for detector, own in zip(detectors, reports, strict=True):
+            detector.compare(own, everyone)
+    return sorted(tally.steadily_slow()), warnings
 
 
 @pytest.mark.parametrize("seed", range(3))

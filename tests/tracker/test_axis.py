@@ -13,8 +13,8 @@ class Axis(ezpz.TrackerBackend):
 
     def log(self, metrics, step=None, commit=True): ...
 
-    def _log_entries(self, entries):
-        self.xs += [entry.x for entry in entries]
+    def _log_updates(self, updates):
+        self.xs += [update.x for update in updates]
 
 
 def xs_of(rows, path):

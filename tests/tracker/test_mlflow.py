@@ -15,6 +15,7 @@ from ranks import free_port, on_ranks
 from support import run
 
 import ezpz
+from ezpz.mlflow_plugin import ApiKeyHeaderProvider
 
 pytestmark = pytest.mark.slow
 
@@ -136,6 +137,17 @@ def test_settings_files_and_the_api_key(tmp_path):
         run(sys.executable, "-c", code, env=env)
         stand_in.shutdown()
     assert requests[0][0].endswith("experiment_name=near") and requests[0][1] == "shell"
+
+
+def test_the_api_key_is_sent_only_for_ezpzs_tracker_and_never_beside_a_token(monkeypatch):
+    os.environ["AM_SC_API_KEY"] = "key"
+    provider = ApiKeyHeaderProvider()
+    monkeypatch.setattr(ApiKeyHeaderProvider, "is_enabled", False)
+    assert not provider.in_context()
+    monkeypatch.setattr(ApiKeyHeaderProvider, "is_enabled", True)
+    assert provider.in_context() and provider.request_headers() == {"X-Api-Key": "key"}
+    os.environ["MLFLOW_TRACKING_TOKEN"] = "token"
+    assert not provider.in_context()
 
 
 def test_without_a_server_runs_go_to_a_local_store(tmp_path):

@@ -1,0 +1,21 @@
+"""An MLflow plugin that sends `AMSC_API_KEY` to the tracking server.
+
+MLflow imports it through an entry point in any program, so it imports nothing else of ezpz.
+"""
+
+import os
+
+
+class ApiKeyHeaderProvider:
+    """Adds the header `X-Api-Key` to MLflow's requests, once ezpz's MLflow tracker is in use."""
+
+    is_enabled = False
+
+    def in_context(self) -> bool:
+        """Return whether MLflow should ask for the header. A token replaces the key."""
+        return self.is_enabled and not os.environ.get("MLFLOW_TRACKING_TOKEN")
+
+    def request_headers(self) -> dict[str, str]:
+        """Return the header with the API key, if one is set."""
+        key = os.environ.get("AMSC_API_KEY") or os.environ.get("AM_SC_API_KEY")
+        return {"X-Api-Key": key} if key else {}
