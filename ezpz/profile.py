@@ -18,8 +18,9 @@ __all__ = ["get_context_manager", "get_profiling_context", "profiling_context_fr
 
 logger = get_logger(__name__)
 
-_SCHEDULE = {"wait": 1, "warmup": 2, "active": 3, "repeat": 5}
+_SCHEDULE = ("wait", "warmup", "active", "repeat")
 _DETAILS = ("record_shapes", "with_stack", "with_flops", "with_modules", "profile_memory")
+_SWITCHES = (*_DETAILS, "acc_events", "rank_zero_only")
 
 
 def get_profiling_context(
@@ -119,10 +120,6 @@ def profiling_context_from_args(
         kind = "pyinstrument"
     else:
         return contextlib.nullcontext()
-    options: dict[str, Any] = {
-        name: getattr(args, f"pytorch_profiler_{name}", value) for name, value in _SCHEDULE.items()
-    }
-    for name in (*_DETAILS, "acc_events", "rank_zero_only"):
-        if hasattr(args, name):
-            options[name] = getattr(args, name)
+    flags = {name: f"pytorch_profiler_{name}" for name in _SCHEDULE} | {n: n for n in _SWITCHES}
+    options = {name: getattr(args, flag) for name, flag in flags.items() if hasattr(args, flag)}
     return get_profiling_context(kind, outdir=outdir, **options)

@@ -37,7 +37,7 @@ class _HostBuffers:
     """
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self.layouts = _layouts(tensors)
+
         sizes = [math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
         is_pinned = any(tensor.is_cuda for tensor in tensors)
         # Shared, since a fork, as for a DataLoader's workers, copies private pages that are pinned.
@@ -47,15 +47,14 @@ class _HostBuffers:
         offsets = itertools.accumulate(sizes, initial=0)
         self.tensors = list(map(functools.partial(_tensor_at, block), offsets, tensors))
 
+    def fit(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return [(t.shape, t.dtype) for t in tensors] == [(t.shape, t.dtype) for t in self.tensors]
+
     def _pin(self, memory: torch.Tensor) -> None:
         runtime = torch.cuda.cudart()
         torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
         unpin = weakref.finalize(self, lambda: runtime.cudaHostUnregister(memory.data_ptr()))
         unpin.atexit = False  # Unpinning would wait for a GPU that may be stuck in a collective.
-
-
-def _layouts(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
-    return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
 def _tensor_at(block: mmap.mmap, offset: int, like: torch.Tensor) -> torch.Tensor:
@@ -111,7 +110,7 @@ class StateSnapshot:
                 elif name != rank_state.PICKLED_PIECE:  # A pickle is a copy already.
                     places.append((group, name))
         tensors = [group[name] for group, name in places]
-        if _buffers is None or _buffers.layouts != _layouts(tensors):
+        if _buffers is None or not _buffers.fit(tensors):
             _buffers = None  # So that the old and the new are never held together.
             _buffers = _HostBuffers(tensors)
         for (group, name), buffer in zip(places, _buffers.tensors, strict=True):
@@ -134,9 +133,7 @@ class StateSnapshot:
         own, differences = replicas.compare_replicas(collective, digests, self._interchangeable)
         first, per_rank, not_on_all_ranks = differences
         names = {name for name, _ in first}
-        self._differing = {
-            name: self._replicated[name] for name in self._replicated if name in names
-        }
+        self._differing = {name: at for name, at in self._replicated.items() if name in names}
         self._absent = sorted(not_on_all_ranks - self.tensors.keys())
         for name, offsets in self._differing.items():
             if (name, offsets) in first and first[name, offsets] != own[name, offsets]:

@@ -160,7 +160,8 @@ def open_with_checksums(path: Path, table: ChecksumTable) -> Iterator[BinaryIO]:
     """Open a data file. Reads stop at a damaged block, and leaving the `with` then raises."""
     with _open(path) as file:
         file.seek(table["offset"])
-        if xxh3_64_digest(hashes := file.read()).hex() != table["hash"]:
+        hashes = file.read()
+        if xxh3_64_digest(hashes).hex() != table["hash"]:
             raise _mismatch(file)
         reader = _VerifyingReader(file, hashes, table["offset"])
         try:

@@ -203,9 +203,8 @@ def list_checkpoints(directory: Path, reads_data: bool = True) -> list[dict[str,
         }
     rows = []
     for folder, state in states.items():
-        if folder.is_dir() and (
-            name := _STEP_FOLDER.fullmatch(folder.name.removeprefix(".partial-"))
-        ):
+        name = _STEP_FOLDER.fullmatch(folder.name.removeprefix(".partial-"))
+        if name and folder.is_dir():
             row: dict[str, Any] = {"step": int(name[1]), "path": str(folder), "state": state}
             with contextlib.suppress(FileNotFoundError):  # A live job renames and removes them.
                 files = [file.stat() for file in folder.iterdir()]

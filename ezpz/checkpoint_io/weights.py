@@ -147,9 +147,8 @@ class _CheckpointWeights:
         except EzpzError as error:
             failure = error
         except OSError as error:
-            failure = EzpzError(
-                f"cannot read {folder} ({error}); check that every node may read it"
-            )
+            remedy = "check that every node may read it"
+            failure = EzpzError(f"cannot read {folder} ({error}); {remedy}")
         for group in self._groups:
             failures: list[EzpzError | None] = [None] * group.size()
             dist.all_gather_object(failures, failure, group)

@@ -43,8 +43,8 @@ def list_(
     print_result(f"{'STEP':>9}  {'STATE':10}  {'SIZE':>13}  {'SAVED':19}  {'RANKS':>5}  PARTS")
     for row in rows:
         size, detail = row["bytes"] / 1e6, row.get("problem") or ", ".join(row.get("parts", ()))
-        if (parent := Path(row["path"]).parent).name.startswith("abandoned-"):
-            detail += f" (in {parent.name})"
+        parent = Path(row["path"]).parent.name
+        detail += f" (in {parent})" if parent.startswith("abandoned-") else ""
         line = f"{row['step']:9}  {row['state']:10}  {size:10,.1f} MB  {row['saved']}  "
         print_result(f"{line}{row.get('ranks', ''):5}  {detail}".rstrip())
 

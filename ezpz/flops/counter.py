@@ -31,7 +31,8 @@ class FlopCounter(TorchDispatchMode):
         self._settings: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> Self:
-        self._settings.append(settings := contextlib.ExitStack())
+        settings = contextlib.ExitStack()
+        self._settings.append(settings)
         # In evaluation, torch's transformer layers otherwise run as one opaque kernel.
         mha = torch.backends.mha
         settings.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())

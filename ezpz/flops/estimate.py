@@ -133,9 +133,8 @@ def try_estimate(
     try:
         flops = estimate_model_flops(model, input_shape, device=device, backward=backward)
     except Exception as error:
-        if isinstance(error, torch.OutOfMemoryError) and (
-            _has_fsdp1(model) or has_dtensor(list(model.parameters()))
-        ):
+        is_out_of_memory = isinstance(error, torch.OutOfMemoryError)
+        if is_out_of_memory and (_has_fsdp1(model) or has_dtensor(list(model.parameters()))):
             raise  # The other ranks are still in the pass.
         logger.warning("The model's FLOPs could not be estimated, so MFU is 0: %s", error)
         return 0

@@ -41,7 +41,6 @@ if TYPE_CHECKING:
 logger = get_logger(__name__)
 
 _MAX_RANKS_FOR_STATISTICS = 384
-_TIMEOUT_SECONDS = 1800
 _MAX_UPLOADED_ROWS = 200_000  # What a table of W&B holds.
 _NUMBERS = frozenset({float, int, bool})
 
@@ -51,6 +50,10 @@ def _wants_statistics(asked: bool | None) -> bool:
     if size == 1 or os.getenv("EZPZ_NO_DISTRIBUTED_HISTORY") or os.getenv("EZPZ_LOCAL_HISTORY"):
         return False
     return size <= _MAX_RANKS_FOR_STATISTICS if asked is None else asked
+
+
+def _default_timeout() -> float:
+    return read_positive_number(os.environ, "EZPZ_HISTORY_TIMEOUT", 1800)
 
 
 def _to_row(metrics: Mapping[str, Any]) -> MetricsRow:
@@ -97,9 +100,7 @@ class History:
     ) -> None:
         self.keys = list(keys or ())
         self.distributed_history = _wants_statistics(distributed_history)
-        self._timeout = timeout or read_positive_number(
-            os.environ, "EZPZ_HISTORY_TIMEOUT", _TIMEOUT_SECONDS
-        )
+        self._timeout = timeout or _default_timeout()
         self._id = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
         self._report_enabled, self._config = report_enabled, config
         timings = [timings] if isinstance(timings, str) else timings
@@ -342,7 +343,8 @@ class History:
             columns, rows = self._table.as_rows()
             others.log_table("training_history", columns, islice(rows, _MAX_UPLOADED_ROWS))
         self.tracker.finish()
-        if isinstance(backend := self.tracker.get_backend("csv"), CSVBackend):
+        backend = self.tracker.get_backend("csv")
+        if isinstance(backend, CSVBackend):
             backend.move_to(folder)
             backend.log_table("training_history", *self._table.as_rows())
 
@@ -376,5 +378,4 @@ def _log_summary(
 def log_metrics(metrics: Mapping[str, Any], *, logger: logging.Logger | None = None) -> None:
     """Log a summary of `metrics`, with their spread across ranks. Every rank must call it."""
     exchange = _find_exchange() if _wants_statistics(None) else None
-    timeout = read_positive_number(os.environ, "EZPZ_HISTORY_TIMEOUT", _TIMEOUT_SECONDS)
-    _log_summary(exchange, log_metrics, metrics, timeout, logger)
+    _log_summary(exchange, log_metrics, metrics, _default_timeout(), logger)

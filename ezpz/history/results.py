@@ -4,6 +4,7 @@ import collections
 import contextlib
 import importlib
 import itertools
+import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -113,7 +114,7 @@ def _write_text(path: Path, text: str) -> None:
 
 def _curves_to_plot(curves: Sequence[MetricCurve]) -> list[MetricCurve]:
     """Return the first curves of each group, in turns, up to the limit on plots."""
-    limit = int(read_positive_number("EZPZ_MAX_PLOTS", _DEFAULT_MAX_PLOTS))
+    limit = int(read_positive_number(os.environ, "EZPZ_MAX_PLOTS", _DEFAULT_MAX_PLOTS))
     plottable = [curve for curve in curves if curve.is_plottable]
     if len(plottable) > limit:
         logger.warning(
@@ -131,18 +132,14 @@ class _Plotter:
         self._text_files: set[str] = set()
 
     def draw(self, curve: MetricCurve, subfolder: str) -> tuple[Path | None, str | None]:
+        options, folder = self._options, self._folder / "mplot" / subfolder
+        style = (options.title, options.max_lines, options.line_options, options.figure_options)
         try:
-            return self._figure(curve, subfolder), self._text(curve, subfolder)
+            png = self._figures.save_figure(curve, folder, *style) if self._figures else None
+            return png, self._text(curve, subfolder)
         except (ValueError, ArithmeticError) as error:  # Such as an axis up to 1e308.
             logger.warning("%s could not be plotted: %s", curve.label, error)
             return None, None
-
-    def _figure(self, curve: MetricCurve, subfolder: str) -> Path | None:
-        if not self._figures:
-            return None
-        options, folder = self._options, self._folder / "mplot" / subfolder
-        style = (options.title, options.max_lines, options.line_options, options.figure_options)
-        return Path(self._figures.save_figure(curve, folder, *style))
 
     def _text(self, curve: MetricCurve, subfolder: str) -> str | None:
         if not self._text_plots or is_counter(curve.label):

@@ -182,9 +182,7 @@ def _unpack(layout: _RowLayout, count: int) -> Iterator[tuple[str | None, NDArra
 
 def table_from_lists(lists: Mapping[str, Iterable[Any]]) -> MetricsTable:
     """Return a table whose n-th row has the n-th value of each list."""
-    columns = {
-        str(key): [to_metric_value(value) for value in values] for key, values in lists.items()
-    }
+    columns = {str(key): list(map(to_metric_value, values)) for key, values in lists.items()}
     table = MetricsTable()
     for index in range(max(map(len, columns.values()), default=0)):
         table.append({k: v[index] for k, v in columns.items() if index < len(v)}, None, "")

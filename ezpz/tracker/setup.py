@@ -23,7 +23,8 @@ from ezpz.utils.timing import live_wandb_run
 logger = get_logger(__name__)
 
 _Names = str | Sequence[str] | None
-_backends = {backend.name: backend for backend in (WandbBackend, MLflowBackend, CSVBackend)}
+_BUILT_IN = (WandbBackend, MLflowBackend, CSVBackend)
+_backends: dict[str, type[TrackerBackend]] = {backend.name: backend for backend in _BUILT_IN}
 
 
 def register_backend(name: str, cls: type[TrackerBackend]) -> None:

@@ -79,9 +79,8 @@ class WandbBackend(TrackerBackend):
     def _seconds_to_finish(cls) -> float:
         if os.environ.get("WANDB_FINISH_TIMEOUT") in ("0", "0.0"):  # W&B's word for no limit.
             return threading.TIMEOUT_MAX / 2
-        return read_positive_number(
-            os.environ, "WANDB_FINISH_TIMEOUT", backend.tracker_timeout(_FINISH_SECONDS)
-        )
+        default = backend.tracker_timeout(_FINISH_SECONDS)
+        return read_positive_number(os.environ, "WANDB_FINISH_TIMEOUT", default)
 
     def __init__(
         self,

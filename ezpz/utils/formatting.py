@@ -46,9 +46,8 @@ def summarize_dict(
     d: Mapping[str, Any], precision: int = 6, keys_to_skip: Collection[str] | None = None
 ) -> str:
     """Return a dict as one line of `key=value` pairs."""
-    return " ".join(
-        format_pair(k, v, precision) for k, v in d.items() if k not in (keys_to_skip or ())
-    )
+    skipped = keys_to_skip or ()
+    return " ".join(format_pair(k, v, precision) for k, v in d.items() if k not in skipped)
 
 
 def format_compact_summary(

@@ -37,17 +37,12 @@ def ensure_run_id() -> str:
 
 
 def record_loaded_checkpoint(loaded: str | None, resumes: bool, saved_at: float | None) -> None:
-    """Note the run that saved a checkpoint just loaded, and take its identity if `resumes`.
-
-    Weights alone may be another run's, such as a teacher's, so loading them is not a resume.
-    """
+    """Note the run that saved a checkpoint just loaded, and take its identity if `resumes`."""
     global _own_run_id, _resumed_save_time
-    if resumes:
-        _resumed_save_time = saved_at
     if loaded:
         _loaded_run_ids.add(loaded)
-        if resumes:
-            _own_run_id = loaded
+    if resumes:  # Weights alone may be another run's, such as a teacher's.
+        _own_run_id, _resumed_save_time = loaded or _own_run_id, saved_at
     ensure_run_id()
 
 

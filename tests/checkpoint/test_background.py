@@ -103,10 +103,10 @@ ezpz.save_checkpoint("run", torch.nn.Linear(2000, 2000), step=step, wait=False)
 
 
 def test_a_program_that_ends_at_once_finishes_its_save_or_fails():
-    failed = run(sys.executable, "-c", ENDS_AT_ONCE, 100_000, status=1)
-    assert "step 1 was not saved" in failed.stderr and failed.stdout.count("handlers ran") == 1
-    run(sys.executable, "-c", ENDS_AT_ONCE, 10**9)
-    assert list(folders.saved_steps(Path("run"))) == [1]
+    result = run(sys.executable, "-c", ENDS_AT_ONCE)
+    assert "step 2 was not saved" in result.stderr and "status 1" in result.stdout
+    assert result.stdout.count("handlers ran") == 2
+    assert [path.name for path in Path("run").iterdir()] == ["step-1"]
 
 
 def saves_for_ever(rank, port, saving_now):

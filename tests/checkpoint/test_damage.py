@@ -5,7 +5,6 @@ import io
 import math
 import random
 import shutil
-import sys
 import weakref
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import pytest
 import torch
 from damage import damage, flip
 from ranks import on_ranks
-from support import ezpz as cli, heavy, run
+from support import ezpz as cli, heavy
 from torch import nn
 
 import ezpz
@@ -363,7 +362,14 @@ def test_a_kill_while_a_step_is_replaced_leaves_it_loadable():
 
 
 def test_a_diverged_run_ends_and_keeps_its_good_checkpoints():
-    assert "step 6 was not saved" in run(sys.executable, "-c", DIVERGES, status=1).stderr
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with pytest.raises(ezpz.EzpzError, match="step 6 was not saved"):
+        for step in range(1, 17):
+            (model(torch.ones(2)).sum() * (math.nan if step == 5 else 1)).backward()
+            optimizer.step()
+            if step % 2 == 0:
+                ezpz.save_checkpoint("run", model, optimizer, step=step, keep=2, wait=False)
     assert names() == ["step-2", "step-4"]
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from nets import DEPTH, LENGTH, VOCABULARY, WIDTH, Transformer, loss_on, split_over
 from ranks import on_ranks
+from support import heavy
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -181,7 +182,7 @@ def after_wrapping(how):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("how", "ranks"), [("ddp", 2), ("fsdp", 2), ("fsdp1", 2), ("tp", 4)])
+@pytest.mark.parametrize(("how", "ranks"), [heavy("ddp", 2), ("fsdp", 2), ("fsdp1", 2), ("tp", 4)])
 def test_counting_after_wrapping_gives_one_devices_share(how, ranks):
     expected = 3 * transformer_forward(split=2 if how == "tp" else 1)
     assert on_ranks(ranks, after_wrapping, how)[0] == {expected}

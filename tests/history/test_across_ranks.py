@@ -62,16 +62,17 @@ def opens_sockets():
     rank = ezpz.setup_torch()
     ezpz.barrier()
     before, history = sockets(), ezpz.History()
-    history.update({"rank": rank, "infinite": math.inf if rank == 5 else 0})
+    history.update({"rank": rank, "infinite": math.inf if rank == 3 else 0})
     opened = sockets() - before
     ezpz.barrier()
     return opened, history.history
 
 
-def test_no_rank_has_more_than_three_connections():
-    opened, (first, *_) = zip(*on_ranks(9, opens_sockets), strict=True)
+@pytest.mark.parametrize("ranks", [5, heavy(9)])
+def test_no_rank_has_more_than_three_connections(ranks):
+    opened, (first, *_) = zip(*on_ranks(ranks, opens_sockets), strict=True)
     assert max(opened) == 3 and first["infinite/mean"] == [math.inf]
-    assert first["rank/std"] == pytest.approx([np.std(range(9))])
+    assert first["rank/std"] == pytest.approx([np.std(range(ranks))])
 
 
 def logs_sharded_values():
@@ -144,28 +145,26 @@ def test_the_ranks_that_wait_for_a_missing_one_are_not_blamed():
     assert all("but rank 4 skipped it" in message for message in messages[:4] + messages[5:])
 
 
-def finalizes(everywhere):
-    rank = ezpz.setup_torch()
-    history = ezpz.History(backends="csv", outdir=f"trackers{rank}")
-    history.update({"loss": float(rank)})
+def finalizes():
+    rank, results = ezpz.setup_torch(), []
     ezpz.log_metrics({"shown": float(rank)})
-    if everywhere or rank == 0:
-        return history.finalize(f"out{rank}", plot=False)["loss"].item()
+    for everywhere in (True, False):
+        history = ezpz.History(backends="csv", outdir=f"trackers{rank}")
+        history.update({"loss": float(rank)})
+        if everywhere or rank == 0:
+            results.append(history.finalize(f"out{rank}", plot=False)["loss"].item())
+    return results
 
 
-@pytest.mark.parametrize(("everywhere", "results"), [(True, [0, 1]), (False, [0, None])])
-def test_only_rank_0_writes_whoever_finalizes(everywhere, results, capsys):
-    assert on_ranks(2, finalizes, everywhere) == results
+def test_only_rank_0_writes_whoever_finalizes(capsys):
+    assert on_ranks(2, finalizes) == [[0, 0], [1]]
     assert sorted(path.name for path in Path().iterdir()) == ["logs", "out0", "trackers0"]
     assert capsys.readouterr().out.count("shown=0.000000(±0.50)") == 1
 
 
-def local_only():
-    rank = ezpz.setup_torch()
-    history = ezpz.History()
-    return history.distributed_history, history.update({"a": 1}) if rank else None
-
-
 def test_statistics_can_be_turned_off():
-    results = on_ranks(2, local_only, env={"EZPZ_NO_DISTRIBUTED_HISTORY": "1"})
-    assert results == [(False, None), (False, "a=1")]
+    os.environ.update(RANK="1", WORLD_SIZE="2")
+    assert ezpz.History().distributed_history
+    os.environ["EZPZ_NO_DISTRIBUTED_HISTORY"] = "1"
+    history = ezpz.History()
+    assert (history.distributed_history, history.update({"a": 1})) == (False, "a=1")

@@ -9,9 +9,10 @@ import pytest
 import torch
 import xarray as xr
 from ranks import on_ranks
-from support import ezpz as cli, need, refusal, run, wait_for
+from support import ezpz as cli, heavy, need, run, wait_for
 
 import ezpz
+from ezpz.history.results import find_journal, rebuild_results
 
 
 def logged(path, key="loss"):
@@ -90,26 +91,28 @@ os.kill(os.getpid(), 9)"""
     assert (folder / "assets/loss.png").exists() and "## loss" in (folder / "report.md").read_text()
 
 
-@pytest.mark.slow
-def test_report_reads_format_1_and_the_originals_files():
+def test_report_reads_format_1_and_the_originals_files(capsys):
     Path("m.jsonl").write_text(
         '{"format": 1, "timestamp": 1.0, "rank": 0, "step": 0, "metrics": {"a": 1, "a/max": 2.0}, '
         '"aggregated": {"a/max": 2.0}}\r\n\n'
         '{"timestamp": 2.0, "rank": 1, "metrics": {"a": 9}}\n'
         '{"timestamp": 2.0, "rank": 0, "metrics": {"a": NaN}}\n{"timest'
     )
-    assert "Line 5" in cli("report", ".", "--no-plot").stdout
+    rebuild_results(Path(), None, warmup=0, plot=False)
+    assert "Line 5" in capsys.readouterr().out
     with xr.open_dataset("dataset_dataset.h5") as dataset:
         assert dataset["a"].fillna(-1).values.tolist() == [1, -1] and dataset["a_max"][0] == 2
 
 
-@pytest.mark.slow
 def test_report_refuses_what_is_ambiguous_or_absent():
-    assert "does not exist" in refusal("report", "lost")
-    assert "has no metrics" in refusal("report", ".")
+    with pytest.raises(ezpz.EzpzError, match="does not exist"):
+        find_journal(Path("lost"))
+    with pytest.raises(ezpz.EzpzError, match="has no metrics"):
+        find_journal(Path())
     for name in ("a", "b"):
         train([0], 0, jsonl_path=f"runs/{name}/m.jsonl")
-    assert "metrics of 2 runs" in refusal("report", "runs")
+    with pytest.raises(ezpz.EzpzError, match="metrics of 2 runs"):
+        find_journal(Path("runs"))
 
 
 @pytest.mark.parametrize(
@@ -197,7 +200,7 @@ def job(checkpoints, first, value, place):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", [{"jsonl_path": "out/metrics.jsonl"}, {"outdir": "out"}])
+@pytest.mark.parametrize("place", [{"jsonl_path": "out/metrics.jsonl"}, heavy({"outdir": "out"})])
 def test_checkpoints_tell_a_resume_from_another_run(place):
     on_ranks(1, job, "first", 0, 0, place)
     assert on_ranks(1, job, "first", 0, 100, place) == [[0, 101, 102, 103, 104]]

@@ -87,7 +87,7 @@ def loop(how, slow_rank, where):
 @pytest.mark.parametrize(
     ("how", "slow_rank", "where"),
     [
-        *(("ddp", 1, "data"), ("fsdp", 2, "model"), ("fsdp", None, None)),
+        *(("ddp", 1, "data"), ("fsdp", 2, "model"), heavy("fsdp", None, None)),
         *(heavy("own ddp", 0, "model"), heavy("fsdp", 0, "data"), heavy("ddp", None, None)),
     ],
 )

@@ -1,4 +1,4 @@
-"""Against a real `mlflow server` on loopback."""
+"""Against MLflow's local store, and in the heavy tests a real `mlflow server` on loopback."""
 
 import http.server
 import json
@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from mlflow_server import mlflow_server
 from ranks import free_port, on_ranks
-from support import run
+from support import heavy, run
 
 import ezpz
 from ezpz.mlflow_plugin import ApiKeyHeaderProvider
@@ -26,12 +26,23 @@ def server(tmp_path_factory):
         yield process
 
 
-@pytest.fixture
-def client(server, tmp_path):
+@pytest.fixture(scope="module")
+def local_store(tmp_path_factory):
+    return f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/db"
+
+
+def connect(uri, home):
     from mlflow import MlflowClient
 
-    os.environ.update(MLFLOW_TRACKING_URI=server.uri, HOME=str(tmp_path))
-    return MlflowClient(server.uri)
+    os.environ.update(MLFLOW_TRACKING_URI=uri, HOME=str(home))
+    return MlflowClient(uri)
+
+
+@pytest.fixture(params=["local", heavy("server")])
+def client(request, tmp_path):
+    if request.param == "server":
+        return connect(request.getfixturevalue("server").uri, tmp_path)
+    return connect(request.getfixturevalue("local_store"), tmp_path)
 
 
 def only_run(client, experiment):
@@ -94,7 +105,8 @@ raise ValueError("on purpose")"""
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("how", ["frozen midway", "dead from the start"])
-def test_a_server_that_does_not_answer_costs_nothing(client, server, how):
+def test_a_server_that_does_not_answer_costs_nothing(server, how, tmp_path):
+    connect(server.uri, tmp_path)
     freeze = f"history.tracker.mlflow_run; os.killpg({server.pid}, {signal.SIGSTOP:d})"
     code = f"""
 import os, ezpz

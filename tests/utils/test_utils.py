@@ -73,12 +73,12 @@ def test_profilers_run_on_rank_0():
     assert on_ranks(2, profiles, "profile") == [True, False]
     (trace,) = Path("traces").glob("torch-profiler-rank0-step6-*.json")
     assert "aten::mm" in trace.read_text()
-    assert on_ranks(1, profiles, "pyinstrument_profiler") == [True]
+    assert profiles("pyinstrument_profiler")
     assert sorted(file.suffix for file in Path("traces").glob("pyinstrument-*")) == [
         ".html",
         ".txt",
     ]
-    assert on_ranks(1, profiles, "nothing") == [False]
+    assert not profiles("nothing")
 
 
 def compares_weights():
