@@ -15,7 +15,6 @@ import torch
 from torch import nn
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter
-from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.optim import Optimizer
 
@@ -137,11 +136,9 @@ def _nonfinite_names(parts: Parts, tensors: Tensors, allowed: str | Iterable[str
     optimizers = tuple(f"{k}." for k, part in parts.items() if isinstance(part, OptimizerPart))
     untrained = {name for name in tensors.keys() - trainable if not name.startswith(optimizers)}
     patterns = [allowed] if isinstance(allowed, str) else list(allowed)
-    return [
-        name
-        for name in find_nonfinite_tensors(tensors, may_be_infinite=untrained)
-        if name not in patterns and not any(fnmatch.fnmatchcase(name, each) for each in patterns)
-    ]
+    names = find_nonfinite_tensors(tensors, may_be_infinite=untrained)
+    matching = {name for name in names for each in patterns if fnmatch.fnmatchcase(name, each)}
+    return [name for name in names if name not in patterns and name not in matching]
 
 
 class _ChecksumFileSystem(FileSystem):
@@ -178,7 +175,6 @@ class _Save(DefaultSavePlanner):
         self._snapshot, self._root, self._keep, self._model = snapshot, root, keep, model
         self._record, self._step = record, record["step"]
         self._lock: HeldLock | None = None
-        self._metadata: Metadata | None = None
         failure = f"step {self._step} was not saved, and earlier checkpoints in {root} are intact"
         self._collective = CollectiveStep(_CALL, failure)
 
@@ -222,7 +218,6 @@ class _Save(DefaultSavePlanner):
         return self._writer.write_data(plan, self).wait(), self._files.tables
 
     def _finish(self, results: list[tuple[Any, dict[str, ChecksumTable | None]]]) -> None:
-        assert self._metadata
         self._writer.finish(self._metadata, [written for written, _ in results])
         tables = {name: table for _, files in results for name, table in files.items()}
         folders.write_completion_record(self.partial, self._record, tables)

@@ -23,13 +23,8 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 from torch.utils import _pytree as pytree
 
 from ezpz.common.errors import EzpzError
+from ezpz.distributed import model_tensors
 from ezpz.distributed.devices import current_device
-from ezpz.distributed.model_tensors import (
-    TensorSlot,
-    find_tensor_slots,
-    reshard_model,
-    unwrap_model,
-)
 from ezpz.distributed.seeds import preserve_random_state
 from ezpz.flops.counter import FlopCounter
 from ezpz.log import get_logger
@@ -62,7 +57,7 @@ def _with_fake_tensors(model: nn.Module, device: torch.device) -> Iterator[FakeT
                 for key, hook in list(hooks.items()):
                     if getattr(hook, "__module__", "").startswith(_FSDPS_HOOKS):
                         del hooks[key]
-        for slot in find_tensor_slots(model):
+        for slot in model_tensors.find_tensor_slots(model):
             is_sharded = slot.places[0][0] in sharded
             tensor = slot.tensor
             if slot.is_parameter or tensor.is_meta or isinstance(tensor, DTensor):
@@ -101,7 +96,9 @@ def _clear_caches() -> None:
             cache.cache_clear()
 
 
-def _fake(mode: FakeTensorMode, slot: TensorSlot, device: torch.device, is_sharded: bool) -> Any:
+def _fake(
+    mode: FakeTensorMode, slot: model_tensors.TensorSlot, device: torch.device, is_sharded: bool
+) -> Any:
     tensor = slot.tensor
     # FSDP would give all weights one type.
     dtype = torch.float32 if is_sharded and tensor.is_floating_point() else tensor.dtype
@@ -156,7 +153,7 @@ def estimate_model_flops(
     tokens, and any other model an error.
     """
     shape = torch.Size(input_shape)
-    model = unwrap_model(model)
+    model = model_tensors.unwrap_model(model)
     embeddings = [m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)]
     # An embedding usually means token ids, but a vision model may have one for positions.
     vocabularies = [min(embeddings), None] if embeddings else [None]
@@ -167,7 +164,7 @@ def estimate_model_flops(
     device = torch.device(device or (current_device() if weight.is_meta else weight.device))
     failures: list[str] = []
     for kind, vocabulary in itertools.product(passes, vocabularies):
-        reshard_model(model)
+        model_tensors.reshard_model(model)
         try:
             with preserve_random_state(), torch.set_grad_enabled(backward):
                 flops = _count_pass(model, shape, vocabulary, device, is_fake=kind == "fake")
@@ -251,7 +248,7 @@ def _restoring_state(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        reshard_model(model)
+        model_tensors.reshard_model(model)
         if isinstance(model, FullyShardedDataParallel):
             model.zero_grad()
         for parameter, gradient in gradients:

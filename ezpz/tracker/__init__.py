@@ -4,9 +4,20 @@
 call to all its backends, and `setup` makes one from their names.
 """
 
-from ezpz.tracker.backend import TrackerBackend as TrackerBackend
-from ezpz.tracker.csv_backend import CSVBackend as CSVBackend
-from ezpz.tracker.dispatch import NullTracker as NullTracker, Tracker as Tracker
-from ezpz.tracker.mlflow_backend import MLflowBackend as MLflowBackend
-from ezpz.tracker.setup import register_backend as register_backend, setup_tracker as setup_tracker
-from ezpz.tracker.wandb_backend import WandbBackend as WandbBackend
+from ezpz.tracker.backend import TrackerBackend
+from ezpz.tracker.csv_backend import CSVBackend
+from ezpz.tracker.dispatch import NullTracker, Tracker
+from ezpz.tracker.mlflow_backend import MLflowBackend
+from ezpz.tracker.setup import register_backend, setup_tracker
+from ezpz.tracker.wandb_backend import WandbBackend
+
+__all__ = [
+    "CSVBackend",
+    "MLflowBackend",
+    "NullTracker",
+    "Tracker",
+    "TrackerBackend",
+    "WandbBackend",
+    "register_backend",
+    "setup_tracker",
+]

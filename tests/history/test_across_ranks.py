@@ -68,7 +68,7 @@ def opens_sockets():
     return opened, history.history
 
 
-@pytest.mark.parametrize("ranks", [5, heavy(9)])
+@pytest.mark.parametrize("ranks", [6, heavy(9)])
 def test_no_rank_has_more_than_three_connections(ranks):
     opened, (first, *_) = zip(*on_ranks(ranks, opens_sockets), strict=True)
     assert max(opened) == 3 and first["infinite/mean"] == [math.inf]
