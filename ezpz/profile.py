@@ -5,10 +5,12 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from ezpz.cluster.rank_env import get_rank
 from ezpz.common.errors import missing_extra_error
+from ezpz.configs import PathLike
 from ezpz.log import get_logger
 from ezpz.output_paths import get_timestamp
 
@@ -16,8 +18,9 @@ __all__ = ["get_context_manager", "get_profiling_context", "profiling_context_fr
 
 logger = get_logger(__name__)
 
-_SCHEDULE = {"wait": 1, "warmup": 2, "active": 3, "repeat": 5}
+_SCHEDULE = ("wait", "warmup", "active", "repeat")
 _DETAILS = ("record_shapes", "with_stack", "with_flops", "with_modules", "profile_memory")
+_SWITCHES = (*_DETAILS, "acc_events", "rank_zero_only")
 
 
 def get_profiling_context(
@@ -33,12 +36,13 @@ def get_profiling_context(
     with_modules: bool = True,
     acc_events: bool = False,
     profile_memory: bool = False,
-    outdir: str | os.PathLike[str] | None = None,
+    outdir: PathLike | None = None,
     strict: bool | None = None,
 ) -> AbstractContextManager[Any]:
-    """Return a context whose value has `step()`, to call after each step; None on idle ranks.
+    """Return a context that profiles its block. Call its value's `step()` after each step.
 
-    With `strict`, pyinstrument runs only if `PYINSTRUMENT_PROFILER` is set.
+    The value is None on ranks that do not profile. With `strict`, pyinstrument runs only if
+    `PYINSTRUMENT_PROFILER` is set.
     """
     if profiler_type not in ("torch", "pt", "pytorch", "pyinstrument"):
         raise ValueError(f"unknown profiler {profiler_type!r}; use 'torch' or 'pyinstrument'")
@@ -71,14 +75,14 @@ def get_profiling_context(
 
 def get_context_manager(
     rank: int | None = None,
-    outdir: str | os.PathLike[str] | None = None,
+    outdir: PathLike | None = None,
     strict: bool | None = True,
     *,
     profiler_type: str = "pyinstrument",
     rank_zero_only: bool = True,
     **options: Any,
 ) -> AbstractContextManager[Any]:
-    """Like `get_profiling_context`, with other defaults. `rank` is this process's rank."""
+    """Return `get_profiling_context` with pyinstrument as the default. `rank` is the caller's."""
     if rank_zero_only and (get_rank() if rank is None else rank) != 0:
         return contextlib.nullcontext()
     return get_profiling_context(
@@ -86,13 +90,8 @@ def get_context_manager(
     )
 
 
-class _Sampling:
-    def step(self) -> None:
-        """pyinstrument samples the whole block, so steps need no marking."""
-
-
 @contextlib.contextmanager
-def _pyinstrument(folder: Path) -> Iterator[_Sampling]:
+def _pyinstrument(folder: Path) -> Iterator[SimpleNamespace]:
     try:
         from pyinstrument import Profiler
     except ImportError as error:
@@ -100,7 +99,7 @@ def _pyinstrument(folder: Path) -> Iterator[_Sampling]:
     profiler = Profiler()
     profiler.start()
     try:
-        yield _Sampling()
+        yield SimpleNamespace(step=lambda: None)  # pyinstrument samples the whole block.
     finally:
         profiler.stop()
         folder.mkdir(parents=True, exist_ok=True)
@@ -112,19 +111,15 @@ def _pyinstrument(folder: Path) -> Iterator[_Sampling]:
 
 
 def profiling_context_from_args(
-    args: Any, outdir: str | os.PathLike[str] | None = None
+    args: Any, outdir: PathLike | None = None
 ) -> AbstractContextManager[Any]:
-    """Return the context that parsed flags ask for: `--profile` or `--pyinstrument-profiler`."""
+    """Return the profiler that parsed flags ask for: `--profile` or `--pyinstrument-profiler`."""
     if getattr(args, "pytorch_profiler", False) or getattr(args, "profile", False):
         kind = "torch"
     elif getattr(args, "pyinstrument_profiler", False) or os.environ.get("PYINSTRUMENT_PROFILER"):
         kind = "pyinstrument"
     else:
         return contextlib.nullcontext()
-    options: dict[str, Any] = {
-        name: getattr(args, f"pytorch_profiler_{name}", value) for name, value in _SCHEDULE.items()
-    }
-    for name in (*_DETAILS, "acc_events", "rank_zero_only"):
-        if hasattr(args, name):
-            options[name] = getattr(args, name)
+    flags = {name: f"pytorch_profiler_{name}" for name in _SCHEDULE} | {n: n for n in _SWITCHES}
+    options = {name: getattr(args, flag) for name, flag in flags.items() if hasattr(args, flag)}
     return get_profiling_context(kind, outdir=outdir, **options)

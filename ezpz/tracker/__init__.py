@@ -1,4 +1,8 @@
-"""In the ranks: sends metrics to W&B, MLflow, CSV files or the user's backend, several at once."""
+"""Sends metrics from rank 0 to W&B, MLflow, CSV files or a backend of the user's.
+
+`backend` has the base class of the `*_backend` modules. `dispatch` has `Tracker`, which passes each
+call to all its backends, and `setup` makes one from their names.
+"""
 
 from ezpz.tracker.backend import TrackerBackend
 from ezpz.tracker.csv_backend import CSVBackend

@@ -88,19 +88,25 @@ def test_a_failure_is_logged_at_once_and_raised_by_the_next_call(capsys):
 
 
 ENDS_AT_ONCE = """
-import atexit, resource, sys, torch, ezpz
+import atexit, os, resource, torch, ezpz
+ezpz.save_checkpoint  # Its imports are the slow part, so the two programs share them.
+if os.fork() == 0:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    step = 2
+else:
+    print("status", os.waitstatus_to_exitcode(os.wait()[1]))
+    step = 1
 atexit.register(print, "handlers ran")
 ezpz.setup_torch()
-resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[1]),) * 2)
-ezpz.save_checkpoint("run", torch.nn.Linear(2000, 2000), step=1, wait=False)
+ezpz.save_checkpoint("run", torch.nn.Linear(2000, 2000), step=step, wait=False)
 """
 
 
 def test_a_program_that_ends_at_once_finishes_its_save_or_fails():
-    failed = run(sys.executable, "-c", ENDS_AT_ONCE, 100_000, status=1)
-    assert "step 1 was not saved" in failed.stderr and failed.stdout.count("handlers ran") == 1
-    run(sys.executable, "-c", ENDS_AT_ONCE, 10**9)
-    assert list(folders.saved_steps(Path("run"))) == [1]
+    result = run(sys.executable, "-c", ENDS_AT_ONCE)
+    assert "step 2 was not saved" in result.stderr and "status 1" in result.stdout
+    assert result.stdout.count("handlers ran") == 2
+    assert [path.name for path in Path("run").iterdir()] == ["step-1"]
 
 
 def saves_for_ever(rank, port, saving_now):

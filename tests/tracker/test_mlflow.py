@@ -1,4 +1,4 @@
-"""Against a real `mlflow server` on loopback."""
+"""Against MLflow's local store, and in the heavy tests a real `mlflow server` on loopback."""
 
 import http.server
 import json
@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 from mlflow_server import mlflow_server
 from ranks import free_port, on_ranks
-from support import run
+from support import heavy, run
 
 import ezpz
+from ezpz.mlflow_plugin import ApiKeyHeaderProvider
 
 pytestmark = pytest.mark.slow
 
@@ -25,12 +26,23 @@ def server(tmp_path_factory):
         yield process
 
 
-@pytest.fixture
-def client(server, tmp_path):
+@pytest.fixture(scope="module")
+def local_store(tmp_path_factory):
+    return f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/db"
+
+
+def connect(uri, home):
     from mlflow import MlflowClient
 
-    os.environ.update(MLFLOW_TRACKING_URI=server.uri, HOME=str(tmp_path))
-    return MlflowClient(server.uri)
+    os.environ.update(MLFLOW_TRACKING_URI=uri, HOME=str(home))
+    return MlflowClient(uri)
+
+
+@pytest.fixture(params=["local", heavy("server")])
+def client(request, tmp_path):
+    if request.param == "server":
+        return connect(request.getfixturevalue("server").uri, tmp_path)
+    return connect(request.getfixturevalue("local_store"), tmp_path)
 
 
 def only_run(client, experiment):
@@ -93,7 +105,8 @@ raise ValueError("on purpose")"""
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("how", ["frozen midway", "dead from the start"])
-def test_a_server_that_does_not_answer_costs_nothing(client, server, how):
+def test_a_server_that_does_not_answer_costs_nothing(server, how, tmp_path):
+    connect(server.uri, tmp_path)
     freeze = f"history.tracker.mlflow_run; os.killpg({server.pid}, {signal.SIGSTOP:d})"
     code = f"""
 import os, ezpz
@@ -136,6 +149,17 @@ def test_settings_files_and_the_api_key(tmp_path):
         run(sys.executable, "-c", code, env=env)
         stand_in.shutdown()
     assert requests[0][0].endswith("experiment_name=near") and requests[0][1] == "shell"
+
+
+def test_the_api_key_is_sent_only_for_ezpzs_tracker_and_never_beside_a_token(monkeypatch):
+    os.environ["AM_SC_API_KEY"] = "key"
+    provider = ApiKeyHeaderProvider()
+    monkeypatch.setattr(ApiKeyHeaderProvider, "is_enabled", False)
+    assert not provider.in_context()
+    monkeypatch.setattr(ApiKeyHeaderProvider, "is_enabled", True)
+    assert provider.in_context() and provider.request_headers() == {"X-Api-Key": "key"}
+    os.environ["MLFLOW_TRACKING_TOKEN"] = "token"
+    assert not provider.in_context()
 
 
 def test_without_a_server_runs_go_to_a_local_store(tmp_path):
