@@ -183,6 +183,8 @@ END
     cd /mnt/addition
     mkdir "ezpz/ezpz-$2.dist-info"
     printf 'Metadata-Version: 2.1\nName: ezpz\nVersion: %s\n' "$2" >"ezpz/ezpz-$2.dist-info/METADATA"
+    printf '[mlflow.request_header_provider]\nezpz = ezpz.mlflow_plugin:ApiKeyHeaderProvider\n' \
+      >"ezpz/ezpz-$2.dist-info/entry_points.txt"
     for folder in *; do compile_bytecode -d "/$folder" "$folder"; done
     chmod -R u=rwX,go=rX ./*
     ;;
