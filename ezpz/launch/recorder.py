@@ -1,4 +1,4 @@
-"""Writes the run record: one JSON file for each launch."""
+"""Writes the run record of a launch, in the format of `runs.record`."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ import re
 import stat
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -15,63 +15,28 @@ from typing import Any
 from ezpz._version import __version__
 from ezpz.cluster.hosts import compress_hostlist
 from ezpz.cluster.schedulers import active_scheduler
+from ezpz.common import secrets
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import private_write
+from ezpz.common.output import print_log_line
 from ezpz.common.processes import process_start_time
-from ezpz.common.secrets import (
-    HIDDEN,
-    collect_secret_values,
-    declared_secret_names,
-    paths_of_secret_files,
-    redact_command,
-    redact_variables,
-)
 from ezpz.engines.base import Bind
 from ezpz.launch.plan import LaunchPlan
-from ezpz.launch.request import LaunchRequest
-from ezpz.runs import Record, metrics
-from ezpz.runs.inputs import describe_code, describe_inputs, paths_named, without_results
-from ezpz.runs.record import _LONG_PARTS, RECORD_FORMAT, RECORDED
+from ezpz.launch.prepare import PreparedLaunch
+from ezpz.runs import inputs, metrics
+from ezpz.runs.record import RECORD_FORMAT, RECORDED_VARIABLES, Record
 from ezpz.store import Store
 
-_CACHES = re.compile(r"(HF|TORCH)_HOME|\w*CACHE\w*|(PYTHON|LD_LIBRARY_)?PATH|TMPDIR")
+# The folders that these variables name are no inputs of a run.
+_CACHE_VARIABLES = r"(HF|TORCH)_HOME|\w*CACHE\w*|(PYTHON|LD_LIBRARY_)?PATH|TMPDIR"
+_MOST_DIVERGENCES = 20
 
 
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-def _cpu_model() -> str:
-    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-        return next(models, os.uname().machine)
-    return os.uname().machine
-
-
-def _variables(plan: LaunchPlan) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if name not in plan.unset}
-    effective = {**inherited, **plan.env, **plan.fabric.variables}
-    matters = {name: effective[name] for name in sorted(effective) if RECORDED.fullmatch(name)}
-    return {k: v for k, v in redact_variables(matters, plan.secrets).items() if HIDDEN not in v}
-
-
-def _network_in_use(plan: LaunchPlan) -> str | None:
-    """Only a trial can tell, or without an image, a variable that forbids any other."""
-    is_known = plan.fabric.proof or (not plan.container and plan.fabric.variables)
-    return plan.fabric.name if is_known and plan.fabric.name else None
-
-
-def _output_file() -> str | None:
-    with contextlib.suppress(OSError):
-        if stat.S_ISREG(os.fstat(1).st_mode):
-            return str(Path("/proc/self/fd/1").readlink())
-    return None
-
-
-def make_record(plan: LaunchPlan, request: LaunchRequest) -> Record:
-    """All but the code and the inputs, which take a while to look at."""
-    facts, gpus, env = plan.describe(), plan.allocation.gpus, os.environ
-    scheduler = active_scheduler(env)
+def make_record(prepared: PreparedLaunch, plan: LaunchPlan) -> Record:
+    """Return a launch's record, without its outcome, and without the slow code and inputs."""
+    request, env = prepared.request, prepared.here.env
+    facts, gpus, scheduler = plan.describe(), plan.allocation.gpus, active_scheduler(env)
+    pid = os.getpid()
     return {
         "format": RECORD_FORMAT,
         "id": plan.run_id,
@@ -87,15 +52,11 @@ def make_record(plan: LaunchPlan, request: LaunchRequest) -> Record:
         "job": scheduler and scheduler.job_id(env),
         "array": scheduler and scheduler.array_id(env),
         "cluster": scheduler and scheduler.cluster_of_job(env),
-        "process": {
-            "host": os.uname().nodename,
-            "pid": os.getpid(),
-            "start": process_start_time(os.getpid()),
-        },
-        "output": _output_file(),
+        "process": {"host": os.uname().nodename, "pid": pid, "start": process_start_time(pid)},
+        "output": _stdout_file(),
         "machine": {
             **{name: facts[name] for name in ("site", "scheduler", "launcher", "engine")},
-            "fabric": _network_in_use(plan),
+            "fabric": _proven_fabric(plan),
             "gpu_vendor": gpus.vendor if gpus.count else None,
             "gpus_per_node": gpus.count,
             "driver": gpus.driver,
@@ -103,10 +64,10 @@ def make_record(plan: LaunchPlan, request: LaunchRequest) -> Record:
             "cpus": os.cpu_count(),
             "kernel": os.uname().release,
         },
-        "exports": redact_variables(request.exports, plan.secrets),
-        "variables": _variables(plan),
-        "secret_variables": [name for name in env if collect_secret_values({name: env[name]})],
-        "secret_names": list(declared_secret_names()),
+        "exports": secrets.redact_variables(request.exports, plan.secrets),
+        "variables": _recorded_variables(plan, env),
+        "secret_variables": [k for k in env if secrets.collect_secret_values({k: env[k]})],
+        "secret_names": list(secrets.declared_secret_names()),
         "fabric": facts["fabric_recipe"],
         "code": None,
         "inputs": None,
@@ -115,66 +76,103 @@ def make_record(plan: LaunchPlan, request: LaunchRequest) -> Record:
     }
 
 
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _cpu_model() -> str:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return os.uname().machine
+
+
+def _recorded_variables(plan: LaunchPlan, env: Mapping[str, str]) -> dict[str, str]:
+    inherited = {name: value for name, value in env.items() if name not in plan.unset}
+    effective = {**inherited, **plan.env, **plan.fabric.variables}
+    names = sorted(filter(re.compile(RECORDED_VARIABLES).fullmatch, effective))
+    redacted = secrets.redact_variables({name: effective[name] for name in names}, plan.secrets)
+    return {name: value for name, value in redacted.items() if secrets.HIDDEN not in value}
+
+
+def _proven_fabric(plan: LaunchPlan) -> str | None:
+    # Only a trial shows which network is used, or without an image, a variable that forces one.
+    is_known = plan.fabric.proof or (not plan.container and plan.fabric.variables)
+    return plan.fabric.name if is_known and plan.fabric.name else None
+
+
+def _stdout_file() -> str | None:
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG(os.fstat(1).st_mode):
+            return str(Path("/proc/self/fd/1").readlink())
+    return None
+
+
 class RunRecorder:
-    """Writes the record when the job starts, so that a killed one has one too, and when it ends."""
+    """Writes a launch's record as it starts, so that a killed one has one too, and as it ends.
+
+    The record goes to the store, and to `extra_file` from `--record`. `overrides` replace its keys.
+    """
 
     def __init__(
         self,
+        prepared: PreparedLaunch,
         plan: LaunchPlan,
-        request: LaunchRequest,
-        chosen: Path | None,
-        warn: Callable[[str], None],
-        as_submitted: Mapping[str, Any],
+        extra_file: Path | None,
+        overrides: Mapping[str, Any],
     ) -> None:
-        self._record, self._warn = make_record(plan, request) | dict(as_submitted), warn
-        self._secrets = plan.secrets
-        self._saving, self._started, store = threading.Lock(), time.time(), Store()
+        self._record = make_record(prepared, plan) | dict(overrides)
+        self._env, self._secrets = prepared.here.env, plan.secrets
+        self._save_lock, self._started, store = threading.Lock(), time.time(), Store()
         with contextlib.suppress(OSError):  # Saving reports it.
             store.make_folder(store.runs)
             store.make_folder(metrics.metrics_note_path(plan.run_id).parent)
-        stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
-        self._files = [store.runs / f"{stamp}-{plan.run_id}.json"]
+        self._files = [store.runs / f"{time.strftime('%Y%m%d-%H%M%S')}-{plan.run_id}.json"]
         self._failed: set[Path] = set()
-        if chosen:
+        if extra_file:
             try:
-                if chosen.exists() and not chosen.is_file():
+                if extra_file.exists() and not extra_file.is_file():
                     raise OSError(0, "it is no plain file")
-                self._write(chosen := chosen.resolve(), self._record)
+                extra_file = extra_file.resolve()
+                self._write(extra_file)
             except OSError as error:
                 raise EzpzError(
-                    f"cannot write --record {chosen}: {error.strerror}; choose another file"
+                    f"cannot write --record {extra_file}: {error.strerror}; choose another file"
                 ) from None
-            self._files.append(chosen)
-        # Beside the launch, which a large checkout would delay.
-        self._start = threading.Thread(target=self._add_code, args=[plan, request], daemon=True)
-        self._start.start()
+            self._files.append(extra_file)
+        # A large checkout must not delay the ranks' start.
+        self._scan = threading.Thread(target=self._add_files, args=[prepared, plan], daemon=True)
+        self._scan.start()
 
     @property
     def path(self) -> Path | None:
+        """The record's file to show to the user, or None if none could be written."""
         return next((file for file in reversed(self._files) if file not in self._failed), None)
 
-    def _add_code(self, plan: LaunchPlan, request: LaunchRequest) -> None:
-        cwd = Path(plan.cwd)
-        code = self._record["code"] or describe_code(cwd, plan.command, request.exports)
-        words = [
-            *self._record["command"],
-            *(v for k, v in self._record["exports"].items() if not _CACHES.fullmatch(k)),
-        ]
-        words += [
-            bind.source for bind in Bind.parse_all(request.binds) if not request.untrusted_home
-        ]
-        ours = [*map(str, self._files), self._record["output"] or ""]
-        private = [
-            os.path.normpath(cwd / one) for one in paths_of_secret_files(plan.secrets, plan.command)
-        ]
-        known = collect_secret_values(plan.secrets)
-        inputs = describe_inputs(code, paths_named(words, cwd), ours, private, known)
-        self._record.update(code=code, inputs=inputs)
+    def _add_files(self, prepared: PreparedLaunch, plan: LaunchPlan) -> None:
+        record, request, cwd = self._record, prepared.request, Path(plan.cwd)
+        env = {**self._env, **request.exports}
+        code = record["code"] or inputs.describe_code(cwd, plan.command, env)
+        words = list(record["command"])
+        words += (v for k, v in record["exports"].items() if not re.fullmatch(_CACHE_VARIABLES, k))
+        if not request.untrusted_home:
+            words += (bind.source for bind in Bind.parse_all(request.binds))
+        named = inputs.existing_paths_in(words, cwd)
+        outputs = [*map(str, self._files), record["output"] or ""]
+        secret_files = secrets.paths_of_secret_files(plan.secrets, plan.command)
+        private = [os.path.normpath(cwd / file) for file in secret_files]
+        known = secrets.collect_secret_values(plan.secrets)
+        record.update(
+            code=code, inputs=inputs.describe_inputs(code, named, outputs, private, known)
+        )
         self._save()
 
     def note_fabric(self, plan: LaunchPlan) -> None:
-        self._record["machine"]["fabric"] = _network_in_use(plan)
-        self._record.update(fabric=plan.fabric.describe(), variables=_variables(plan))
+        """Update the record with the fabric that a trial has chosen."""
+        self._record["machine"]["fabric"] = _proven_fabric(plan)
+        self._record["fabric"] = plan.fabric.describe()
+        self._record["variables"] = _recorded_variables(plan, self._env)
         self._save()
 
     def finish(
@@ -184,47 +182,51 @@ class RunRecorder:
         tried: Sequence[LaunchPlan],
         cut_short_by: str | None = None,
     ) -> None:
-        self._start.join()
-        failure = failure and redact_command([failure], self._secrets)[0]
-        outcome = {"status": status, "failure": failure, "attempts": len(tried), "ended": _now()}
-        self._record["metrics"] = files = metrics.metrics_files(self._record["id"])
-        self._record.update(metrics_marks=metrics.metrics_marks(files), metrics_since=self._started)
-        if inputs := self._record["inputs"]:
-            inputs = without_results(inputs, self._record["code"]["root"], self._started)
-            self._record["inputs"] = inputs | {"hub": metrics.hub_use(self._record["id"])}
-        more = {"cut_short_by": cut_short_by, "last_step": metrics.last_logged_step(files)}
-        self._record["outcome"] = outcome | more | {"diverged": metrics.diverged(files)}
-        if tried:  # Spares may have come in.
-            self._record["hosts"] = compress_hostlist(tried[-1].layout.hosts)
+        """Add the outcome and the metrics, and save the record. `tried` has each attempt's plan."""
+        self._scan.join()
+        record = self._record
+        files, revisions, _ = metrics.read_launch_notes(record["id"])
+        marks = metrics.metrics_marks(files)
+        record.update(metrics=files, metrics_marks=marks, metrics_since=self._started)
+        if listed := record["inputs"]:
+            listed = inputs.drop_rewritten_inputs(listed, record["code"]["root"], self._started)
+            record["inputs"] = listed | {"hub": revisions}
+        diverged = [one for file in files for one in metrics.find_divergences(Path(file), None)]
+        record["outcome"] = {
+            "status": status,
+            "failure": failure and secrets.redact_command([failure], self._secrets)[0],
+            "attempts": len(tried),
+            "ended": _now(),
+            "cut_short_by": cut_short_by,
+            "last_step": metrics.last_logged_step(files),
+            "diverged": [one._asdict() for one in diverged[:_MOST_DIVERGENCES]],
+        }
+        if tried:  # Spare nodes may have come in.
+            record["hosts"] = compress_hostlist(tried[-1].layout.hosts)
         self._save()
         if not self.path:
-            self._save_in_the_working_directory()
-        metrics.forget_notes(self._record["id"])
+            fallback = Path(record["directory"], f"ezpz-run-{record['id']}.json")
+            with contextlib.suppress(OSError):
+                self._write(fallback)
+                self._files.append(fallback)
+                print_log_line(f"The run record is in {fallback} instead", "W")
+        metrics.delete_launch_notes(record["id"])
 
     def _save(self) -> None:
-        """A file that fails is no reason to lose a job. It is tried again at the next save."""
-        with self._saving:
+        """A file that fails is no reason to lose a job, and is tried again at the next save."""
+        with self._save_lock:
             for file in self._files:
                 try:
-                    self._write(file, self._record)
+                    self._write(file)
                     self._failed.discard(file)
                 except OSError as error:
                     if file not in self._failed:
-                        self._warn(
-                            f"The run record {file} cannot be written: {error.strerror}; "
-                            "see --record"
-                        )
+                        problem = f"The run record {file} cannot be written: {error.strerror}"
+                        print_log_line(f"{problem}; see --record", "W")
                     self._failed.add(file)
 
-    def _save_in_the_working_directory(self) -> None:
-        file = Path(self._record["directory"], f"ezpz-run-{self._record['id']}.json")
-        with contextlib.suppress(OSError):
-            self._write(file, self._record)
-            self._files.append(file)
-            self._warn(f"The run record is in {file} instead")
-
-    @staticmethod
-    def _write(file: Path, record: Record) -> None:
-        brief_first = dict(sorted(record.items(), key=lambda item: item[0] in _LONG_PARTS))
+    def _write(self, file: Path) -> None:
+        # The long parts go last, so that `read_record_head` can stop before them.
+        items = sorted(self._record.items(), key=lambda item: item[0] in ("code", "inputs"))
         with private_write(file) as partial:
-            partial.write_text(json.dumps(brief_first, indent=2) + "\n")
+            partial.write_text(json.dumps(dict(items), indent=2) + "\n")

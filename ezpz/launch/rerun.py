@@ -1,93 +1,224 @@
-"""Someone else's record: what it asks for, what of that needs consent, and how it runs without."""
+"""Turns a run record back into a launch, runs it, and says how it differs from the recorded one.
+
+Someone else's record runs confined unless the user trusts it: its container sees the record's
+folder, and neither the user's home nor their secrets.
+"""
 
 import os
 import re
-import shlex
-from collections.abc import Iterator, Mapping, Sequence
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from pathlib import Path
 
+from ezpz.cluster.allocation import find_hosts
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import is_home_or_above
-from ezpz.common.secrets import HIDDEN, redact_command, redact_variables
-from ezpz.launch.request import LaunchRequest
-from ezpz.runs import hf_revisions
-from ezpz.runs.inputs import paths_named
-from ezpz.runs.rerun import RecordedRun
+from ezpz.common.output import escape_line, list_briefly, print_log_line
+from ezpz.common.secrets import HIDDEN, SecretLikelihood, secret_likelihood
+from ezpz.common.text import get_nested
+from ezpz.engines.base import Bind
+from ezpz.launch.fabric_trial import plan_with_cached_fabric
+from ezpz.launch.plan import LaunchPlan
+from ezpz.launch.prepare import PreparedLaunch, prepare_launch
+from ezpz.launch.recorder import make_record
+from ezpz.launch.request import LaunchRequest, RankCounts, RunOptions
+from ezpz.launch.run import run_planned_launch
+from ezpz.runs import compare, hf_revisions
+from ezpz.runs.inputs import describe_code
+from ezpz.runs.metrics import RecordedMetrics
+from ezpz.runs.record import LIBRARY_VARIABLES, Record, find_stored_record, is_own_record
+from ezpz.runs.rerun import RecordedRun, difference_lines
+from ezpz.store import Store
 
-# They decide what is loaded into every program, or where the reader's requests go.
-_STEERING = re.compile(
-    r"LD_(PRELOAD|AUDIT)|BASH_ENV|ENV|(APPTAINER|SINGULARITY)\w*|NCCL_\w+_PLUGIN|\w+_PROXY",
-    re.IGNORECASE,
-)
-
-
-def asks(again: RecordedRun) -> list[str]:
-    record = again.record
-    image = record["image"]
-    lines = [f"command: {shlex.join(redact_command(record['command'], {}))}"]
-    if not image:
-        lines.append("image: none")
-    else:
-        digest = f"@sha256:{image['sha256'][:12]}" if image["sha256"] else ""
-        lines.append(f"image: {image['name']}{digest}")
-    lines.append(f"folder: {again.imported or again.root}")
-    lines += [f"bind: {bind}" for bind in record["binds"]]
-    variables = redact_variables(again.arithmetic(is_own=False) | record["exports"], {})
-    if variables:
-        lines.append(
-            "variables: " + " ".join(f"{k}={shlex.quote(v)}" for k, v in variables.items())
-        )
-    return lines + [f"download: {hf_revisions.title(name)}" for name in again.hub_use]
+_CLOCK_SKEW_SECONDS = 2
 
 
-def reaches(
-    again: RecordedRun,
-    source: Path,
-    has_command: bool,
-    exports: Mapping[str, str],
-    binds: Sequence[str],
-) -> Iterator[str]:
-    """Yield what goes beyond the image and the code's folder, unless the user typed it."""
-    record, folder = again.record, again.imported or again.root
-    if not record["image"]:
-        yield "it runs on the host, in no image"
-    elif not record["image"]["sha256"]:
-        yield f"its image, {record['image']['name']}, is pinned to no digest"
-    nearby = (Path.cwd(), again.imported or source.resolve().parent)
-    is_near = any(place.is_relative_to(folder) for place in nearby)
-    if is_home_or_above(folder) or not is_near:
-        yield f"it runs in {folder}"
-    for bind in again.binds(binds):
-        if not Path(bind.source).resolve().is_relative_to(folder):
-            yield f"it binds {bind.source}"
-    variables = {name: value for name, value in record["exports"].items() if name not in exports}
-    for name, value in variables.items():
-        if HIDDEN in value and name in os.environ:
-            yield f"it takes your own {name}"
-        elif _STEERING.fullmatch(name):
-            yield f"it sets {name}"
-    words = [*([] if has_command else record["command"]), *variables.values()]
-    shown = [Path(bind.partition(":")[0]).resolve() for bind in binds]
-    for path in paths_named([again.moved(word) for word in words], again.directory()):
-        if not any(path.resolve().is_relative_to(place) for place in (folder, *shown)):
-            yield f"it names {path.resolve()}"
+class Rerun:
+    """One `ezpz rerun`. `typed` is what the user gives now, which wins over the record.
 
+    `env` must be this process's environment, which gets the recorded variables.
+    """
 
-def confine(again: RecordedRun, request: LaunchRequest, is_dry_run: bool) -> LaunchRequest:
-    """The container then sees the guest's folder, and neither the user's home nor their secrets."""
-    folder = again.imported or again.root
-    home, lent = folder / ".ezpz-home", []
-    if not is_dry_run:
+    def __init__(self, source: Path, typed: LaunchRequest, env: MutableMapping[str, str]) -> None:
+        self._source, self._typed, self._env = source, typed, env
+        self._run = RecordedRun.open(source)
+        self._directory = self._run.directory()
+        for name in ("HOSTFILE", "EZPZ_HOME", "EZPZ_SITE"):  # The rerun changes its directory.
+            value = env.get(name, "")
+            if value[:1] not in ("", "~") and (name != "EZPZ_SITE" or value.endswith(".toml")):
+                env[name] = os.path.abspath(value)  # noqa: PTH100
+        self._is_own = not self._run.imported and is_own_record(self._run.record, Store())
+
+    def review(self) -> list[str]:
+        """Show what someone else's record asks for, and return why it needs the user's consent."""
+        if self._is_own:
+            return []
+        for line in self._run.summary_lines():
+            print_log_line(f"The record's {escape_line(line)}")
+        typed = self._typed.command, self._typed.exports, self._typed.binds
+        return list(self._run.reasons_for_consent(self._source, *typed, self._env))
+
+    def prepare(self, is_trusted: bool, dry_run: bool) -> tuple[PreparedLaunch, LaunchPlan]:
+        """Enter the run's directory, plan the launch, and print how it differs from the record."""
+        run, env = self._run, self._env
+        request = request_from_record(run, self._typed, env)
+        if not (self._is_own or is_trusted):
+            print_log_line(
+                "It sees its own folder, but not your home or secrets, unless you add --trust."
+            )
+            home = run.folder / ".ezpz-home"
+            models = [] if dry_run else self._make_home(home)
+            binds = [*(f"{path}:{path}:ro" for path in models), *request.binds]
+            request = request._replace(binds=binds, auto_bind=False, untrusted_home=str(home))
+        self._directory.mkdir(parents=True, exist_ok=True)  # git does not keep an empty one.
+        os.chdir(self._directory)
+        env["PWD"] = str(self._directory)
+        for name, value in run.numerics_variables(with_paths=self._is_own).items():
+            env.setdefault(name, value)
+        available = len(find_hosts(env, request.hostfile).hosts)
+        counts = _rank_counts(run.record, request.counts, available)
+        prepared = prepare_launch(request._replace(counts=counts, may_query_nodes=not dry_run))
+        plan = plan_with_cached_fabric(prepared)
+        differences = self._differences(prepared, plan)
+        _print_differences(differences)
+        if not differences:
+            print_log_line("Nothing differs from the record.")
+        for line in run.uncompared_inputs():
+            print_log_line(line)
+        return prepared, plan
+
+    def _make_home(self, home: Path) -> list[str]:
+        """Make a confined run's home, and return the paths of the models linked into it."""
         try:
             if home.is_symlink():
                 home.unlink()
             home.mkdir(exist_ok=True)
             (home / ".gitignore").unlink(missing_ok=True)
             (home / ".gitignore").write_text("*\n")
-            lent = hf_revisions.link_revisions(again.hub_use, os.environ, home)
+            return hf_revisions.link_revisions(self._run.hf_revisions, self._env, home)
         except OSError as error:
-            raise EzpzError(
-                f"cannot make {home} ({error.strerror}); copy the folder, or add --trust"
-            ) from None
-    binds = [*(f"{path}:{path}:ro" for path in lent), *request.binds]
-    return request._replace(binds=binds, auto_bind=False, untrusted_home=str(home))
+            remedy = "copy the folder, or add --trust"
+            raise EzpzError(f"cannot make {home} ({error.strerror}); {remedy}") from None
+
+    def _differences(self, prepared: PreparedLaunch, plan: LaunchPlan) -> list[str]:
+        run, is_confined = self._run, bool(prepared.request.untrusted_home)
+        old, new = run.record, make_record(prepared, plan)
+        env = {**self._env, **prepared.request.exports}
+        lines = run.code_differences(plan.command, env) + run.input_differences()
+        lines += hf_revisions.cache_differences(run.hf_revisions, env, checks_refs=not is_confined)
+        if not (old["image"] and old["image"]["sha256"]):
+            lines.append("the run was in no pinned image, so its software may differ")
+        if "inputs" not in old:
+            for name in list(filter(re.compile(LIBRARY_VARIABLES).fullmatch, new["variables"])):
+                del new["variables"][name]
+        then, now = _settings(old, run.relocate), _settings(new, str)
+        binds = list(map(str, run.binds(())))
+        if len(binds) == len(Bind.parse_all(old["binds"])):
+            then["binds"] = " ".join(binds)
+        if is_confined:  # The binds for its models are no difference.
+            now["binds"] = " ".join(bind for bind in new["binds"] if bind in binds)
+        return lines + difference_lines(then, now)
+
+    def run_and_compare(
+        self,
+        prepared: PreparedLaunch,
+        plan: LaunchPlan,
+        record_file: Path | None,
+        options: compare.CompareOptions,
+    ) -> tuple[int, bool]:
+        """Run the launch and print the verdict. Return its status, and whether it matches."""
+        run, overrides = self._run, {}
+        if run.imported:  # git must not run in someone else's folder.
+            env = {**self._env, **prepared.request.exports}
+            overrides["code"] = describe_code(self._directory, plan.command, env, run.root)
+        old = RecordedMetrics(run.record, run.folder)
+        with tempfile.TemporaryDirectory(prefix="ezpz-metrics-") as copies:
+            with old.protected(Path(copies)):
+                started = time.time() - _CLOCK_SKEW_SECONDS
+                stale = old.present_line_hashes()  # The rerun may continue these files.
+                outcome = run_planned_launch(
+                    prepared, plan, RunOptions(record=record_file), overrides
+                )
+            record = find_stored_record(Store(), plan.run_id) or {}
+            new = RecordedMetrics(record, run.folder)
+            if why := _why_nothing_to_compare(old, new, record):
+                verdict = compare.nothing_compared(why)
+            else:
+                since, status = run.record.get("metrics_since", 0), _exit_status(run.record)
+                fresh = (line for line in new.lines() if hash(line) not in stale)
+                then = compare.RunMetrics(old.lines(), since, status)
+                now = compare.RunMetrics(fresh, started, outcome.status)
+                verdict = compare.compare_metrics(then, now, options)
+        used = (record.get("inputs") or {}).get("hub", {})
+        _print_differences(hf_revisions.revision_changes(run.hf_revisions, used))
+        for line in verdict.lines:
+            print_log_line(line, "I" if verdict.is_same else "W")
+        return outcome.status, verdict.is_same
+
+
+def request_from_record(
+    run: RecordedRun, typed: LaunchRequest, env: Mapping[str, str]
+) -> LaunchRequest:
+    """Complete a typed request with a record's image, command, `-x` variables and binds."""
+    record, image, exports = run.record, run.image(), {}
+    if not typed.command and any(HIDDEN in word for word in record["command"]):
+        raise EzpzError(
+            "the recorded command held a secret, which was not kept; give it again after --, "
+            "and if it was none, list its option under not_secrets in ezpz.toml"
+        )
+    for name, value in record["exports"].items():
+        if HIDDEN not in value:
+            exports[name] = run.relocate(value)
+        elif name in env:
+            exports[name] = env[name]
+        # A run can often do without a token. Anything else may have been a setting.
+        elif name not in typed.exports and secret_likelihood(name) < SecretLikelihood.SURE:
+            remedy = f"give it with -x {name}=VALUE"
+            raise EzpzError(f"the run's {name} was taken for a secret, and not kept; {remedy}")
+    return typed._replace(
+        command=typed.command or list(map(run.relocate, record["command"])),
+        exports={**exports, **typed.exports},
+        binds=[*map(str, run.binds(typed.binds)), *typed.binds],
+        gpu=typed.gpu or ("none" if record["gpu"] == "none" else None),
+        image=image,
+    )
+
+
+def _rank_counts(record: Record, typed: RankCounts, available_nodes: int) -> RankCounts:
+    """Keep the number of ranks, and also that of nodes if there are enough, unless told not to."""
+    nodes = record["layout"]["nodes"]
+    ranks = nodes * record["layout"]["ranks_per_node"]
+    if typed.ranks or (typed.per_node and typed.nodes):
+        return typed
+    if typed.per_node or typed.nodes:
+        return typed._replace(ranks=ranks)
+    return RankCounts(ranks, nodes=nodes if nodes <= available_nodes else None)
+
+
+def _settings(record: Record, relocate: Callable[[str], str]) -> dict[str, object]:
+    """Return what is compared of two records, apart from their files, as one flat table."""
+    table = {"ezpz": record["ezpz"], "hosts": record["hosts"]}
+    table["directory"] = relocate(record["directory"])
+    table |= {name: " ".join(map(relocate, record[name])) for name in ("command", "binds")}
+    variables = {k: relocate(v) for k, v in (record["variables"] | record["exports"]).items()}
+    return {**table, **record["layout"], **record["machine"], **variables}
+
+
+def _print_differences(lines: Iterable[str]) -> None:
+    for line in lines:
+        print_log_line(f"Differs from the record: {escape_line(line)}", "W")
+
+
+def _why_nothing_to_compare(old: RecordedMetrics, new: RecordedMetrics, record: Record) -> str:
+    if old.lost:
+        return f"the run's metrics in {list_briefly(old.lost)} are gone or overwritten"
+    if not old.files:
+        return "the record has no metrics; ezpz.History logs them"
+    if not record:
+        return "the store could not take the rerun's record; see EZPZ_HOME"
+    return "" if new.files else "the rerun logged no metrics"
+
+
+def _exit_status(record: Record) -> int | None:
+    status = get_nested(record, "outcome", "status")  # The outcome's shape is not checked.
+    return status if isinstance(status, int) else None

@@ -1,7 +1,10 @@
-"""On the head node: what a paper's reader needs to run a job again, its record, code and image."""
+"""What ezpz remembers of runs, so that they can be listed, published and run again.
 
-from typing import Any
+`launch` and `submit` write what is stored here, and this package imports neither.
 
-# MERGED from ezpz.provenance.record
-
-Record = dict[str, Any]
+- `record`, `inputs`, `metrics`, `hf_revisions`: a launch's record, and its parts.
+- `submitted`: the folder of a run from `ezpz submit`.
+- `listing`, `monitor`: the user's runs with their states, and following or cancelling one.
+- `export`, `secret_scan`, `archive`: choosing, checking and packing a run's files.
+- `rerun`, `compare`: a record as seen from this machine, and the verdict on a rerun's metrics.
+"""

@@ -1,36 +1,33 @@
-"""One tar file with an image, and perhaps a run's record, code, metrics and inputs."""
+"""Writes and imports archives: one tar file with an image, and perhaps a run's record and files.
+
+Its manifest has every file's digest. An archive may come from anyone, so an import checks all of
+it before it changes anything.
+"""
 
 import contextlib
 import json
 import os
 import shutil
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ezpz.common import files, secrets
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import (
-    atomic_write,
-    free_bytes,
-    nearest_existing,
-    private_write,
-    remove_abandoned_writes,
-    work_folder,
-)
 from ezpz.common.output import escape_line
-from ezpz.common.secrets import HIDDEN, project_secret_names, using_secret_names
 from ezpz.common.text import JSON_LIMIT, LimitError, format_version, read_json
 from ezpz.images.contents import diff_mappings
-from ezpz.runs import Record, hf_revisions, inputs
-from ezpz.runs.export import CODE, RECORD, ArchiveContents, ExportOptions, entries_in, frozen_files
-from ezpz.runs.record import read_record
+from ezpz.runs.export import CODE, RECORD, ArchiveContents, ExportOptions, walk_files_and_links
+from ezpz.runs.hf_revisions import download_instructions
+from ezpz.runs.inputs import is_named_input
+from ezpz.runs.record import Record, read_record
 from ezpz.store import SifImage, Store, check_image_tag, is_image_tag, sha256_of
 from ezpz.yeet.archive import unpack_tar
 
-ARCHIVE_FORMAT = 1
 MANIFEST = "ezpz-archive.json"
 
+_FORMAT = 1
 _IMAGE = "image.sif"
 _README = """\
 This archive was made by ezpz. image.sif is an Apptainer image with the SHA-256
@@ -38,13 +35,12 @@ This archive was made by ezpz. image.sif is an Apptainer image with the SHA-256
 
     ezpz image import {file}
 """
-_ABOUT_THE_RUN = """\
+_README_OF_A_RUN = """\
     ezpz rerun {folder}
 
 record.json describes one run in that image, and code/ holds that run's code. The rerun compares
 its numbers with those in metrics/, if the run logged any.
-"""
-_NEVER_LISTED = """
+{lacks}
 Unless git tracks them or the command names them, ezpz neither packs nor lists a project's hidden
 files, logs, environments and results, or files elsewhere that the code opens by itself.
 """
@@ -52,92 +48,77 @@ files, logs, environments and results, or files elsewhere that the code opens by
 
 @contextlib.contextmanager
 def collect_archive_contents(
-    image: SifImage, record: Record | None, wishes: ExportOptions
+    image: SifImage, record: Record | None, options: ExportOptions, env: Mapping[str, str]
 ) -> Iterator[ArchiveContents]:
+    """Gather and check what an export packs. Some of the files exist only inside the block."""
     # The project's present names count too, so one that was forgotten can be added after the run.
-    names = [*project_secret_names(record["directory"] if record else str(Path.cwd()))]
+    names = [*secrets.project_secret_names(record["directory"] if record else str(Path.cwd()))]
     names += record.get("secret_names", ()) if record else ()
-    with work_folder("exports") as folder, using_secret_names(names):
-        pack = ArchiveContents(wishes, folder)
+    with files.work_folder("exports") as folder, secrets.using_secret_names(names):
+        contents = ArchiveContents(options, folder, env)
         if record:
-            pack.add_run(record)
-        pack.check(frozen_files(image, folder / "image"))
-        yield pack
+            contents.add_run(record)
+        contents.refuse_secrets(image)
+        yield contents
 
 
-def write_archive(image: SifImage, name: str, pack: ArchiveContents, file: Path) -> None:
-    _require_space(
-        file.absolute().parent, image.size + sum(f.stat().st_size for f in pack.files.values())
-    )
+def write_archive(image: SifImage, name: str, contents: ArchiveContents, file: Path) -> None:
+    """Write the tar file. `name` is the tag that an import gives the image."""
+    size = image.size + sum(path.stat().st_size for path in contents.files.values())
+    _require_space(file.absolute().parent, size)
     if sha256_of(image.path) != image.sha256:
         raise EzpzError(f"{image.path} no longer matches its digest; copy or build it again")
-    text = _README.format(sha256=image.sha256, file=file.name)
-    if RECORD in pack.files:
-        text += _ABOUT_THE_RUN.format(folder=file.name.removesuffix(".tar"))
-        text += _about_what_it_lacks(pack.public)
-    with work_folder("exports") as folder:
-        (readme := folder / "README.txt").write_text(text, encoding="utf-8")
-        files = {readme.name: readme, **dict(sorted(pack.files.items()))}
-        digests = {inside: sha256_of(path) for inside, path in files.items()}
-        digests |= {inside: f"link {target}" for inside, target in pack.links.items()}
+    readme = _README.format(sha256=image.sha256, file=file.name)
+    if contents.public_record:
+        lacks = _describe_lacks(contents.public_record)
+        readme += _README_OF_A_RUN.format(folder=file.name.removesuffix(".tar"), lacks=lacks)
+    with files.work_folder("exports") as folder:
+        (folder / "README.txt").write_text(readme, encoding="utf-8")
+        paths = {"README.txt": folder / "README.txt", **dict(sorted(contents.files.items()))}
+        digests = {inside: sha256_of(path) for inside, path in paths.items()}
+        digests |= {inside: f"link {target}" for inside, target in contents.links.items()}
         manifest = {
-            "format": ARCHIVE_FORMAT,
+            "format": _FORMAT,
             "name": name if is_image_tag(name) else None,
             "sha256": image.sha256,
             "files": dict(sorted(digests.items())),
         }
-        (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
-        if (folder / MANIFEST).stat().st_size > JSON_LIMIT:  # No import would read it.
+        if (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n") > JSON_LIMIT:
             raise EzpzError(f"{file} would have too many files; pack its inputs in a tar file")
-        with atomic_write(file.absolute()) as partial, tarfile.open(partial, "w") as archive:
-            for inside, target in pack.links.items():
+        with files.atomic_write(file.absolute()) as partial, tarfile.open(partial, "w") as archive:
+            for inside, target in contents.links.items():
                 link = tarfile.TarInfo(inside)
                 link.type, link.linkname = tarfile.SYMTYPE, target
                 archive.addfile(link)
-            for inside, path in {MANIFEST: folder / MANIFEST, **files, _IMAGE: image.path}.items():
-                _add_file(archive, inside, path)
+            for inside, path in {MANIFEST: folder / MANIFEST, **paths, _IMAGE: image.path}.items():
+                # An entry names no owner, and has the same mode whatever the author's umask.
+                entry, status = tarfile.TarInfo(inside), path.stat()
+                entry.size, entry.mtime = status.st_size, int(status.st_mtime)
+                entry.mode = 0o755 if status.st_mode & 0o100 else 0o644
+                with path.open("rb") as content:
+                    archive.addfile(entry, content)
 
 
-def _about_what_it_lacks(record: Record) -> str:
-    listed, lines = record.get("inputs") or {"named": []}, []
+def _describe_lacks(record: Record) -> str:
+    listed, lines, hidden = record.get("inputs") or {}, [], secrets.HIDDEN
     for name, why in record["lacks"].items():
-        is_named = inputs.is_named(listed, name) or name in record["command"]
-        lines.append(f"{name}{', which the command names' * is_named}: {why}")
-    lines += hf_revisions.downloads(listed.get("hub", {}))
+        is_named = is_named_input(listed, name) or name in record["command"]
+        lines.append(f"{name}, which the command names: {why}" if is_named else f"{name}: {why}")
+    lines += download_instructions(listed.get("hub", {}))
     lines += [f"{name} as it ran: a secret was taken out" for name in record["packed_as_edited"]]
-    lines += [f"the value of {k}: a secret" for k, v in record["exports"].items() if HIDDEN in v]
-    if any(HIDDEN in word for word in record["command"]):
-        lines.append(f"a secret in the command, where it says {HIDDEN}: give the command after --")
-    if not record.get("inputs"):
+    lines += [f"the value of {k}: a secret" for k, v in record["exports"].items() if hidden in v]
+    if any(hidden in word for word in record["command"]):
+        lines.append(f"a secret in the command, where it says {hidden}: give the command after --")
+    if not listed:
         lines.append("any data and models: the record does not list them")
     items = "".join(f"- {escape_line(line)}\n" for line in lines)
-    return (items and f"\nThe archive lacks:\n{items}") + _NEVER_LISTED
-
-
-def _add_file(archive: tarfile.TarFile, name: str, path: Path) -> None:
-    """It names no owner, and has the same mode whatever the author's umask."""
-    entry, status = tarfile.TarInfo(name), path.stat()
-    entry.size, entry.mtime = status.st_size, int(status.st_mtime)
-    entry.mode = 0o755 if status.st_mode & 0o100 else 0o644
-    with path.open("rb") as content:
-        archive.addfile(entry, content)
-
-
-def _files_in(folder: Path) -> dict[str, str]:
-    """Return each file's digest and each link's target."""
-    files = {}
-    for path in entries_in(folder):
-        name = str(path.relative_to(folder))
-        if path.is_symlink():
-            files[name] = f"link {os.readlink(path)}"  # noqa: PTH115 (verbatim)
-        elif name not in (MANIFEST, _IMAGE):
-            files[name] = sha256_of(path)
-    return files
+    return f"\nThe archive lacks:\n{items}" if items else ""
 
 
 def _require_space(folder: Path, size: int) -> None:
-    remove_abandoned_writes(existing := nearest_existing(folder))
-    if (free := free_bytes(existing)) < size:
+    existing = files.nearest_existing(folder)
+    files.remove_abandoned_writes(existing)
+    if (free := files.free_bytes(existing)) < size:
         raise EzpzError(
             f"{size / 1e6:,.0f} MB are needed and {existing} has {free / 1e6:,.0f} MB free; "
             "clear it, or use a larger disk"
@@ -147,7 +128,7 @@ def _require_space(folder: Path, size: int) -> None:
 def import_archive(
     file: Path, store: Store, tag: str | None, into: Path | None
 ) -> tuple[SifImage, Path | None]:
-    """Return the image and the run's folder. Nothing changes unless the whole archive is sound."""
+    """Add an archive's image to the store, and unpack its run. Return the image and the folder."""
     if not file.is_file():
         raise EzpzError(f"there is no archive {file}; check its path")
     into = into or Path(file.name.removesuffix(".gz").removesuffix(".tar"))
@@ -155,36 +136,52 @@ def import_archive(
     store.remove_abandoned()
     _require_space(store.home, file.stat().st_size)
     store.make_folder(store.cache)
-    with work_folder("imports", parent=store.cache) as folder, file.open("rb") as stream:
+    with files.work_folder("imports", parent=store.cache) as folder:
+        top = folder / "top"
+        manifest = _unpack_and_verify(file, top)
+        tag = tag or manifest["name"] or f"imported:{manifest['sha256'][:12]}"
+        check_image_tag(tag)
+        sif = (top / _IMAGE).rename(folder / _IMAGE)
+        if RECORD not in manifest["files"]:
+            return store.add(sif, tag), None
+        _check_run(top, file)
+        if os.path.lexists(into):
+            raise EzpzError(f"{into} exists; remove it, or choose another with --into")
         try:
-            unpack_tar(stream, top := folder / "top", is_gzip=file.suffix == ".gz")
-        except EzpzError as error:
-            raise _damaged(file, str(error).rpartition("; ")[0]) from None
-        if link := next((path.name for path in top.iterdir() if path.is_symlink()), None):
-            raise _damaged(file, f"its {link} is a link, which may lead out of its folder")
-        manifest = _read_manifest(top, file)
-        if differing := diff_mappings(manifest["files"], _files_in(top)):
-            raise _damaged(file, f"{next(iter(differing))} is not as it was packed")
-        sif = top / _IMAGE
-        if not sif.is_file() or sha256_of(sif) != manifest["sha256"]:
-            raise _damaged(file, "its image does not match its digest")
-        check_image_tag(tag := tag or manifest["name"] or f"imported:{manifest['sha256'][:12]}")
-        has_run = RECORD in manifest["files"]
-        if has_run:
-            _check_run(top, file)
-            if os.path.lexists(into):
-                raise EzpzError(f"{into} exists; remove it, or choose another with --into")
-            sif = sif.rename(folder / _IMAGE)
-            try:
-                shutil.copytree(top, into, symlinks=True)
-            except OSError:
-                shutil.rmtree(into, ignore_errors=True)
-                raise
-            store.make_folder(store.runs)
-            name = f"imported-{manifest['files'][RECORD][:12]}-{os.getuid()}.json"
-            with private_write(store.runs / name) as copy:
-                shutil.copyfile(top / RECORD, copy)
-        return store.add(sif, tag), into if has_run else None
+            shutil.copytree(top, into, symlinks=True)
+        except OSError:
+            shutil.rmtree(into, ignore_errors=True)
+            raise
+        store.make_folder(store.runs)  # A record there keeps the image from `ezpz image rm`.
+        name = f"imported-{manifest['files'][RECORD][:12]}-{os.getuid()}.json"
+        with files.private_write(store.runs / name) as copy:
+            shutil.copyfile(top / RECORD, copy)
+        return store.add(sif, tag), into
+
+
+def _unpack_and_verify(file: Path, top: Path) -> dict[str, Any]:
+    """Unpack an archive into `top`, check every digest, and return the manifest."""
+    try:
+        with file.open("rb") as stream:
+            unpack_tar(stream, top, is_gzip=file.suffix == ".gz")
+    except EzpzError as error:
+        raise _damaged(file, str(error).rpartition("; ")[0]) from None
+    for link in filter(Path.is_symlink, top.iterdir()):
+        raise _damaged(file, f"its {link.name} is a link, which may lead out of its folder")
+    manifest = _read_manifest(top, file)
+    names = {str(path.relative_to(top)) for path in walk_files_and_links(top)} - {MANIFEST, _IMAGE}
+    for name in diff_mappings(manifest["files"], {name: _digest_of(top / name) for name in names}):
+        raise _damaged(file, f"{name} is not as it was packed")
+    if _digest_of(top / _IMAGE) != manifest["sha256"]:
+        raise _damaged(file, "its image does not match its digest")
+    return manifest
+
+
+def _digest_of(path: Path) -> str | None:
+    """Return what the manifest would say of a file or link, or None if there is neither."""
+    if path.is_symlink():
+        return f"link {os.readlink(path)}"  # noqa: PTH115 (verbatim)
+    return sha256_of(path) if path.is_file() else None
 
 
 def _check_run(top: Path, file: Path) -> None:
@@ -195,10 +192,9 @@ def _check_run(top: Path, file: Path) -> None:
     if not Path(os.path.normpath(record["directory"])).is_relative_to(record["code"]["root"]):
         raise _damaged(file, "its record's directory leads out of its code")
     # git runs what a repository's settings name, as soon as a prompt or an editor looks at it.
-    if any(
-        name.lower() == ".git" for _, folders, names in os.walk(top) for name in (*folders, *names)
-    ):
-        raise _damaged(file, "it holds a .git, which no export packs")
+    for _, folders, names in os.walk(top):
+        if ".git" in map(str.lower, [*folders, *names]):
+            raise _damaged(file, "it holds a .git, which no export packs")
     (top / CODE).mkdir(exist_ok=True)
 
 
@@ -209,29 +205,19 @@ def _damaged(file: Path, cause: str) -> EzpzError:
 def _read_manifest(top: Path, file: Path) -> dict[str, Any]:
     try:
         manifest = read_json(top / MANIFEST)
-        if (format_version(manifest) or manifest["format"]) > ARCHIVE_FORMAT:
+        if (format_version(manifest) or manifest["format"]) > _FORMAT:
             raise EzpzError(f"{file} was written by a newer ezpz; upgrade this one")
         if not isinstance(manifest["name"], str | None):
             raise _damaged(file, f"the name in its {MANIFEST} is no text")
-        return {
-            "name": manifest["name"],
-            "sha256": str(manifest["sha256"]),
-            "files": dict(manifest["files"]),
-        }
+        return {**manifest, "sha256": str(manifest["sha256"]), "files": dict(manifest["files"])}
     except LimitError as error:
         raise _damaged(file, str(error).rpartition("/")[2].rpartition(";")[0]) from None
     except (ValueError, KeyError, TypeError):
         raise _damaged(file, f"it has no readable {MANIFEST}") from None
 
 
-def edited_since_import(folder: Path) -> list[str]:
-    """Return the files of the code that were changed or removed. New ones may be results."""
+def code_edited_since_import(folder: Path) -> list[str]:
+    """Return the files of an imported archive's code that have been changed or removed."""
     packed = _read_manifest(folder, folder)["files"]
-
-    def is_intact(name: str) -> bool:
-        path = folder / name
-        if path.is_symlink():
-            return bool(packed[name] == f"link {os.readlink(path)}")  # noqa: PTH115 (verbatim)
-        return path.is_file() and sha256_of(path) == packed[name]
-
-    return [name for name in packed if name.startswith(f"{CODE}/") and not is_intact(name)]
+    code = (name for name in packed if name.startswith(f"{CODE}/"))
+    return [name for name in code if _digest_of(folder / name) != packed[name]]

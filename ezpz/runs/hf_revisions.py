@@ -1,76 +1,77 @@
-"""The models and data sets that a run took from the Hugging Face cache."""
+"""Names, compares and lends the Hugging Face models and data sets that a record lists."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ezpz.common.text import SETTINGS_LIMIT, InputError, read_text
-from ezpz.node.hf_cache import cache_variables_for_home, hf_datasets_cache, hf_hub_cache
-
-Used = Mapping[str, Mapping[str, str | None]]
+from ezpz.node.hf_cache import Revisions, cache_variables_for_home, hf_datasets_cache, hf_hub_cache
 
 
-def title(repository: str) -> str:
+def repository_title(repository: str) -> str:
+    """Turn the name of a cache folder, as models--lab--tiny, into "the model lab/tiny"."""
     kind, _, name = repository.partition("--")
     return f"the {'data set' if kind == 'datasets' else 'model'} {name.replace('--', '/')}"
 
 
-def download_command(repository: str, revision: str) -> str:
+def _download_command(repository: str, revision: str) -> str:
     kind, _, name = repository.partition("--")
-    of_kind = "" if kind == "models" else f" --repo-type {kind.removesuffix('s')}"
-    return f"hf download {name.replace('--', '/')}{of_kind} --revision {revision}"
+    repo_type = "" if kind == "models" else f" --repo-type {kind.removesuffix('s')}"
+    return f"`hf download {name.replace('--', '/')}{repo_type} --revision {revision}`"
 
 
-def downloads(used: Used) -> list[str]:
-    pairs = ((name, revision) for name, revisions in used.items() for revision in revisions)
-    return [f"{title(name)}: `{download_command(name, revision)}`" for name, revision in pairs]
-
-
-def differences(used: Used, env: Mapping[str, str], minds_refs: bool) -> Iterator[str]:
+def download_instructions(used: Revisions) -> Iterator[str]:
+    """Yield a line for each revision, with the command that downloads it."""
     for repository, revisions in used.items():
-        folder = hf_hub_cache(env) / repository
+        for revision in revisions:
+            yield f"{repository_title(repository)}: {_download_command(repository, revision)}"
+
+
+def cache_differences(used: Revisions, env: Mapping[str, str], checks_refs: bool) -> Iterator[str]:
+    """Yield a line for each revision that the user's cache lacks, or whose branch has moved."""
+    for repository, revisions in used.items():
+        folder, title = hf_hub_cache(env) / repository, repository_title(repository)
         for revision, ref in revisions.items():
-            now = revision
-            if ref and minds_refs:
+            present = revision
+            if ref and checks_refs:
                 with contextlib.suppress(InputError):
-                    now = read_text(folder / "refs" / ref, SETTINGS_LIMIT, "replace").strip()
-            if now != revision:
-                yield f"{title(repository)}: was revision {revision}, and your {ref} is {now[:40]}"
-            elif not (
-                (folder / "snapshots" / revision).is_dir()
-                or any(hf_datasets_cache(env).glob(f"*/*/*/{revision}"))
-            ):
-                fetch = download_command(repository, revision)
-                yield f"{title(repository)} is not in your cache as it was; `{fetch}` fetches it"
+                    present = read_text(folder / "refs" / ref, SETTINGS_LIMIT, "replace").strip()
+            tables = hf_datasets_cache(env).glob(f"*/*/*/{revision}")
+            if present != revision:
+                yield f"{title}: was revision {revision}, and your {ref} is {present[:40]}"
+            elif not ((folder / "snapshots" / revision).is_dir() or any(tables)):
+                download = _download_command(repository, revision)
+                yield f"{title} is not in your cache as it was; {download} fetches it"
 
 
-def changes(old: Used, new: Used) -> Iterator[str]:
-    for repository in sorted(old.keys() & new.keys()):
-        if old[repository].keys() != new[repository].keys():
-            then, now = (" and ".join(used[repository]) for used in (old, new))
-            yield f"{title(repository)}: was revision {then}, and the rerun used {now}"
+def revision_changes(recorded: Revisions, rerun: Revisions) -> Iterator[str]:
+    """Yield a line for each repository of which a rerun used other revisions than its record."""
+    for name in sorted(recorded.keys() & rerun.keys()):
+        if recorded[name].keys() != rerun[name].keys():
+            old, new = " and ".join(recorded[name]), " and ".join(rerun[name])
+            yield f"{repository_title(name)}: was revision {old}, and the rerun used {new}"
 
 
-def link_revisions(used: Used, env: Mapping[str, str], home: Path) -> list[str]:
-    """Link the recorded revisions into a guest's cache. Return the paths that it must see."""
-    lent = []
+def link_revisions(used: Revisions, env: Mapping[str, str], home: Path) -> list[str]:
+    """Link revisions from the user's cache into another home's, and return the paths to bind."""
+    paths = []
     for repository, revisions in used.items():
-        theirs = hf_hub_cache(cache_variables_for_home(str(home))) / repository
+        source = hf_hub_cache(env) / repository
+        target = hf_hub_cache(cache_variables_for_home(str(home))) / repository
         for revision, ref in revisions.items():
-            snapshot = hf_hub_cache(env) / repository / "snapshots" / revision
+            snapshot = source / "snapshots" / revision
             for file in filter(Path.is_file, snapshot.rglob("*")):
-                link = theirs / "snapshots" / revision / file.relative_to(snapshot)
-                _make_room(link, home).symlink_to(target := file.resolve())
+                blob = file.resolve()
+                _clear_path(target / file.relative_to(source), home).symlink_to(blob)
                 # Large files may lie in a folder that all repositories share.
-                is_own = target.is_relative_to((hf_hub_cache(env) / repository).resolve())
-                lent.append(str(target.parent if is_own else target))
+                paths.append(str(blob.parent if blob.is_relative_to(source.resolve()) else blob))
             if ref and snapshot.is_dir():
-                _make_room(theirs / "refs" / ref, home).write_text(revision)
-    return list(dict.fromkeys(lent))
+                _clear_path(target / "refs" / ref, home).write_text(revision)
+    return list(dict.fromkeys(paths))
 
 
-def _make_room(file: Path, home: Path) -> Path:
-    """An earlier run of the guest's may have left links that lead out."""
+def _clear_path(file: Path, home: Path) -> Path:
+    """Make a file's folders, and remove any links there, which untrusted code may have left."""
     for folder in reversed(file.parents):
         if folder.is_relative_to(home):
             if folder.is_symlink():

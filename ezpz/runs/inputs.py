@@ -1,6 +1,8 @@
-"""The files that a run may have read and its record does not hold.
+"""Describes the files that a launch reads, for the `code` and `inputs` of its record.
 
-Their names are relative to the code's root, or absolute if they lie outside it.
+The code is kept whole, as a commit and the uncommitted changes. Other files get only a
+fingerprint: their size, time and perhaps SHA-256. Names are relative to the code's root, or
+absolute if they lie outside it.
 """
 
 import collections
@@ -16,39 +18,29 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ezpz.common import secrets
 from ezpz.common.arguments import paths_in_argument
 from ezpz.common.commands import run_git, split_git_names
 from ezpz.common.files import is_home_or_above, owner_only_files
-from ezpz.common.secrets import (
-    MOST_LINES_BELOW,
-    collect_secret_values,
-    contains_access_token,
-    find_known_secret,
-    find_secret_by_name,
-    is_secret_file,
-    paths_of_secret_files,
-)
-from ezpz.project.code import (
-    FOREIGN_FOLDER_MARKERS,
-    SYSTEM_PATH,
-    files_named_under,
-    find_checkout,
-    is_excluded_from_inputs,
-    is_results_folder,
-    list_git_files,
-    repository_commits,
-    untracked_code_files,
-)
+from ezpz.project import code as project
 from ezpz.store import sha256_of
 
-# MERGED ezpz.provenance.code
-# The user's code at the time of a launch: a commit, and what had not been committed.
+Code = dict[str, Any]
+Inputs = dict[str, Any]
+Fingerprint = dict[str, Any]
 
 MAX_CHANGES_BYTES = 1 << 20
 PRIVATE, HOLDS_SECRET = "private", "holds a secret"
-"""Why a record goes without a file's text."""
+"""The reasons why a record goes without a file's text."""
 
-# Whatever the user's settings are, `git apply` must be able to read it.
+# On Lustre each file costs a round trip, and a launch must not wait for a data set.
+MOST_IN_FOLDER = 1000
+_MOST_FILES, _MOST_FOLDERS, _MOST_HASHED = 1500, 100, 300
+_LARGEST_HASHED, _MOST_HASHED_BYTES = 16 << 20, 48 << 20
+_MOST_ENTRIES, _MOST_WORDS = 10_000, 200
+
+_LITTER = r"\.(git|cache|DS_Store|nfs\w+|.*\.swp|ezpz-.*)|__pycache__|.*\.pyc"
+# Whatever the user's git settings are, `git apply` must be able to read the diff.
 _DIFF = (
     *("diff", "--binary", "--no-color", "--no-ext-diff", "--no-textconv", "--no-renames"),
     *("--unified=3", "--ignore-submodules", "HEAD"),
@@ -56,153 +48,144 @@ _DIFF = (
 
 
 def describe_code(
-    cwd: Path, command: Sequence[str], exports: Mapping[str, str] = {}, root: Path | None = None
-) -> dict[str, Any]:
-    """Texts are file names' encoding, so that any bytes survive JSON.
+    cwd: Path, command: Sequence[str], env: Mapping[str, str], root: Path | None = None
+) -> Code:
+    """Return a record's `code`: the commit, and the uncommitted changes that hold no secret.
 
-    `root` is for someone else's folder, where git would run what its settings say.
+    Texts are decoded like file names, so that any bytes survive JSON. Give `root` for someone
+    else's folder, where git must not run, since it would obey that folder's settings.
     """
-    code = find_checkout(cwd, root)
-    root, env = Path(code["root"]), {**os.environ, **exports}
-    changed = list_git_files(code, *_DIFF, "--name-only", "-z")
-    found = untracked_code_files(code, cwd, command)
-    new = found or []
+    code = project.find_checkout(cwd, root)
+    root = Path(code["root"])
+    changed = project.list_git_files(code, *_DIFF, "--name-only", "-z")
+    untracked = project.untracked_code_files(code, cwd, command)
 
-    unstored = [*new, *(changed or ())]
-    private = owner_only_files(root, unstored) | set(filter(is_secret_file, unstored))
-    private |= {*files_named_under(root, cwd, paths_of_secret_files(env, command))} & {*unstored}
-    left_out, known = dict.fromkeys(sorted(private), PRIVATE), collect_secret_values(env, command)
-    changes = None
-    patch = None if found is None or changed is None else _patch(code, changed, left_out, known)
-    if patch is not None:
-        files = _read_files(root, new, MAX_CHANGES_BYTES - len(patch), left_out, known)
-        changes = None if files is None else {"patch": patch, "files": files}
-    code |= {"changes": changes, "left_out": left_out}
-    return code | {"secret_lines": _secret_lines(code, known)}
+    names = [*(untracked or ()), *(changed or ())]
+    given = set(project.files_named_under(root, cwd, secrets.paths_of_secret_files(env, command)))
+    private = owner_only_files(root, names)
+    private |= {name for name in names if name in given or secrets.is_secret_file(name)}
+    code |= {"changes": None, "left_out": dict.fromkeys(sorted(private), PRIVATE)}
+    known = secrets.collect_secret_values(env, command)
+    if changed is not None and untracked is not None:
+        code["changes"] = _read_changes(code, changed, untracked, known)
+    return code | {"secret_lines": _find_secret_lines(code, known)}
 
 
-def _prefix_of(code: dict[str, Any], name: str) -> str:
-    return max(filter(name.startswith, repository_commits(code)), key=len, default="")
+def _read_changes(
+    code: Code, changed: Sequence[str], untracked: Sequence[str], known: Sequence[str]
+) -> dict[str, Any] | None:
+    """Return the patch and the new files, or None if they are too large or git fails.
 
-
-def as_committed(code: dict[str, Any], name: str) -> bytes:
-    if not code["commit"]:
-        return b""
-    prefix = _prefix_of(code, name)
-    blob = f"{repository_commits(code)[prefix]}:{name.removeprefix(prefix)}"
-    return run_git(Path(code["root"], prefix), "cat-file", "blob", blob) or b""
-
-
-def _secret_lines(code: dict[str, Any], known: Sequence[str]) -> dict[str, int]:
-    """Find the known values now, since the export may be typed in a shell that lacks them."""
-    lines = {}
-    patterns = os.fsencode("\n".join(max(secret.splitlines(), key=len) for secret in known))
-    for prefix in repository_commits(code) if known else ():
-        search = ("grep", "--no-color", "--no-recurse-submodules", "-lzFf", "-", "HEAD")
-        for found in split_git_names(run_git(Path(code["root"], prefix), *search, given=patterns)):
-            name = prefix + found.removeprefix("HEAD:")
-            if finding := find_known_secret(os.fsdecode(as_committed(code, name)), known):
-                lines[name] = finding.line
-    for name in (name for name, why in code["left_out"].items() if why == HOLDS_SECRET):
+    Files that show a secret are added to the code's `left_out` instead.
+    """
+    patch, files = "", {}
+    for repository in project.repository_commits(code):
+        own = [name for name in changed if _repository_of(code, name) == repository]
+        part = _patch_without_secrets(code, repository, own, known) if own else ""
+        if part is None or len(patch + part) > MAX_CHANGES_BYTES:
+            return None
+        patch += part
+    room = MAX_CHANGES_BYTES - len(patch)
+    for name in untracked:
+        if name in code["left_out"]:
+            continue
         with contextlib.suppress(OSError):
-            if finding := find_known_secret(
-                os.fsdecode(Path(code["root"], name).read_bytes()), known
-            ):
+            status = Path(code["root"], name).stat()
+            room -= status.st_size
+            if room < 0:
+                return None
+            text = os.fsdecode(Path(code["root"], name).read_bytes())
+            if _holds_secret(text, name, known):
+                code["left_out"][name] = HOLDS_SECRET
+            else:
+                files[name] = {"text": text, "is_executable": bool(status.st_mode & 0o100)}
+    return {"patch": patch, "files": files}
+
+
+def _patch_without_secrets(
+    code: Code, repository: str, changed: Sequence[str], known: Sequence[str]
+) -> str | None:
+    def diff(paths: Iterable[str], *options: str) -> str | None:
+        prefixes = (f"--src-prefix=a/{repository}", f"--dst-prefix=b/{repository}")
+        text = run_git(Path(code["root"], repository), *_DIFF, *prefixes, *options, "--", *paths)
+        return None if text is None else os.fsdecode(text)
+
+    def kept_paths() -> list[str]:
+        left_out = (name.removeprefix(repository) for name in changed if name in code["left_out"])
+        return [".", *(f":(exclude,literal){name}" for name in left_out)]
+
+    def shows_secret(paths: Sequence[str], name: str) -> bool:
+        # A secret's name may stand far above its value, and the diff's signs would part the two.
+        rows = (diff(paths, "--text", f"--unified={secrets.MOST_LINES_BELOW}") or "").split("\n")
+        before = "\n".join(row[1:] for row in rows if not row.startswith("+"))
+        after = "\n".join(row[1:] for row in rows if not row.startswith("-"))
+        return _holds_secret(before, name, known) or _holds_secret(after, name, known)
+
+    patch = diff(kept_paths())
+    if not patch or len(patch) > MAX_CHANGES_BYTES or not shows_secret(kept_paths(), ""):
+        return patch
+    for name in changed:
+        inside = name.removeprefix(repository)
+        if name not in code["left_out"] and shows_secret([f":(literal){inside}"], inside):
+            code["left_out"][name] = HOLDS_SECRET
+    return diff(kept_paths())
+
+
+def _holds_secret(text: str, name: str, known: Sequence[str]) -> bool:
+    text = text.replace("\0", "")  # Without its zeros, UTF-16 reads like ASCII.
+    finding = secrets.find_known_secret(text, known) or secrets.find_secret_by_name(text, name)
+    return bool(finding or secrets.contains_access_token(text))
+
+
+def _find_secret_lines(code: Code, known: Sequence[str]) -> dict[str, int]:
+    """Find the run's secrets in the code now, since the exporting shell may not have them."""
+    if not known:
+        return {}
+    contents = {}
+    patterns = os.fsencode("\n".join(max(secret.splitlines(), key=len) for secret in known))
+    search = ("grep", "--no-color", "--no-recurse-submodules", "-lzFf", "-", "HEAD")
+    for repository in project.repository_commits(code):
+        listing = run_git(Path(code["root"], repository), *search, given=patterns)
+        for match in split_git_names(listing):
+            name = repository + match.removeprefix("HEAD:")
+            contents[name] = [read_committed_file(code, name)]
+    for name, why in code["left_out"].items():
+        if why == HOLDS_SECRET:
+            with contextlib.suppress(OSError):
+                contents.setdefault(name, []).append(Path(code["root"], name).read_bytes())
+    lines = {}
+    for name, versions in contents.items():
+        for content in versions:
+            if finding := secrets.find_known_secret(os.fsdecode(content), known):
                 lines[name] = finding.line
     return lines
 
 
-def _diff(code: dict[str, Any], prefix: str, paths: Iterable[str], *options: str) -> str | None:
-    prefixes = (f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}")
-    text = run_git(Path(code["root"], prefix), *_DIFF, *prefixes, *options, "--", *paths)
-    return None if text is None else os.fsdecode(text)
+def _repository_of(code: Code, name: str) -> str:
+    """Return the folder of the submodule that holds a file, or "" for the top repository."""
+    return max(filter(name.startswith, project.repository_commits(code)), key=len, default="")
 
 
-def _patch(
-    code: dict[str, Any], changed: Sequence[str], left_out: dict[str, str], known: Sequence[str]
-) -> str | None:
-    """Return None if it is too large. Files whose changes show a secret are added to `left_out`."""
-    patch = ""
-    for prefix in repository_commits(code):
-        own = [name.removeprefix(prefix) for name in changed if _prefix_of(code, name) == prefix]
-        part = _patch_of_one(code, prefix, own, left_out, known) if own else ""
-        if part is None or len(patch := patch + part) > MAX_CHANGES_BYTES:
-            return None
-    return patch
+def read_committed_file(code: Code, name: str) -> bytes:
+    """Return a file's content in the recorded commit, or nothing if the commit lacks it."""
+    if not code["commit"]:
+        return b""
+    repository = _repository_of(code, name)
+    blob = f"{project.repository_commits(code)[repository]}:{name.removeprefix(repository)}"
+    return run_git(Path(code["root"], repository), "cat-file", "blob", blob) or b""
 
 
-def _patch_of_one(
-    code: dict[str, Any],
-    prefix: str,
-    changed: Sequence[str],
-    left_out: dict[str, str],
-    known: Sequence[str],
-) -> str | None:
-    def the_rest() -> list[str]:
-        return [".", *(f":(exclude,literal){one}" for one in changed if prefix + one in left_out)]
-
-    def shows_secret(paths: Sequence[str], name: str) -> bool:
-        """A secret's name may stand far above it, and the signs of a diff would part the two."""
-        rows = (_diff(code, prefix, paths, "--text", f"--unified={MOST_LINES_BELOW}") or "").split(
-            "\n"
-        )
-        sides = ("\n".join(row[1:] for row in rows if row[:1] != other) for other in "+-")
-        return any(_holds_secret(text, name, known) for text in sides)
-
-    patch = _diff(code, prefix, the_rest())
-    if not patch or len(patch) > MAX_CHANGES_BYTES or not shows_secret(the_rest(), ""):
-        return patch
-    for name in changed:
-        if prefix + name not in left_out and shows_secret([f":(literal){name}"], name):
-            left_out[prefix + name] = HOLDS_SECRET
-    return _diff(code, prefix, the_rest())
+def changes_by_file(code: Code) -> dict[str, Any]:
+    """Return a record's uncommitted changes, split by the name of the file."""
+    changes = code["changes"] or {"patch": "", "files": {}}
+    parts = re.split(r'(?m)^diff --git (?:"?a/.*) "?b/(.*)\n', changes["patch"])
+    return {**dict(zip(parts[1::2], parts[2::2], strict=True)), **changes["files"]}
 
 
-def _holds_secret(text: str, name: str, known: Sequence[str]) -> bool:
-    text = text.replace("\0", "")  # Then UTF-16 reads like the rest.
-    return bool(
-        find_known_secret(text, known)
-        or find_secret_by_name(text, name)
-        or contains_access_token(text)
-    )
-
-
-def _read_files(
-    root: Path, names: Sequence[str], room: int, left_out: dict[str, str], known: Sequence[str]
-) -> dict[str, Any] | None:
-    files = {}
-    for name in (name for name in names if name not in left_out):
-        try:
-            status = (root / name).stat()
-            if (room := room - status.st_size) < 0:
-                return None
-            text = os.fsdecode((root / name).read_bytes())
-        except OSError:
-            continue
-        if _holds_secret(text, name, known):
-            left_out[name] = HOLDS_SECRET
-        else:
-            files[name] = {"text": text, "is_executable": bool(status.st_mode & 0o100)}
-    return files
-
-
-def changed_files(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """Return the files whose uncommitted changes differ."""
-
-    def by_file(code: dict[str, Any]) -> dict[str, Any]:
-        changes = code["changes"] or {"patch": "", "files": {}}
-        parts = re.split(
-            r"^diff --git (?:\"?a/.*) \"?b/(.*)\n", changes["patch"], flags=re.MULTILINE
-        )
-        return {**dict(zip(parts[1::2], parts[2::2], strict=True)), **changes["files"]}
-
-    then, now = by_file(old), by_file(new)
-    return sorted(name for name in {*then, *now} if then.get(name) != now.get(name))
-
-
-def summarize_code(code: dict[str, Any]) -> dict[str, str]:
+def summarize_code(code: Code) -> dict[str, str]:
+    """Return the commits of a record's code and a short hash of its changes, under labels."""
     changes = code["changes"]
-    if "summary" in code:  # An archive's, whose folder has the changes.
+    if "summary" in code:  # An archive's record has no changes, since its folder has them applied.
         state = str(code["summary"])
     elif changes is None:
         state = "too large to keep"
@@ -214,168 +197,142 @@ def summarize_code(code: dict[str, Any]) -> dict[str, str]:
     return {"git commit": code["commit"] or "none", **commits, "uncommitted changes": state}
 
 
-# MERGED ezpz.provenance.inputs
-# The files that a run may have read and its record does not hold.
-#
-# Their names are relative to the code's root, or absolute if they lie outside it.
-
-Inputs = dict[str, Any]
-Fingerprint = dict[str, Any]
-
-# On Lustre each file costs a round trip, and a launch must not wait for a data set.
-MOST_IN_FOLDER = 1000
-_MOST_FILES, _MOST_FOLDERS, _MOST_HASHED = 1500, 100, 300
-_LARGEST_HASHED, _MOST_HASHED_BYTES = 16 << 20, 48 << 20
-_MOST_ENTRIES, _MOST_WORDS = 10_000, 200
-
-_LITTER = re.compile(r"\.(git|cache|DS_Store|nfs\w+|.*\.swp|ezpz-.*)|__pycache__|.*\.pyc")
-
-
-def paths_named(words: Sequence[str], cwd: Path) -> list[Path]:
-    paths = (
-        os.path.normpath(path)
-        for word in words[:_MOST_WORDS]
-        for path in paths_in_argument(word, cwd)
-    )
-    wanted = (path for path in paths if not SYSTEM_PATH.fullmatch(path) and os.path.exists(path))  # noqa: PTH110 (any text)
-    return [Path(path) for path in dict.fromkeys(wanted)]
+def existing_paths_in(words: Sequence[str], cwd: Path) -> list[Path]:
+    """Return the files and folders that a command's words name, except for the system's."""
+    paths = (path for word in words[:_MOST_WORDS] for path in paths_in_argument(word, cwd))
+    unique = dict.fromkeys(map(os.path.normpath, paths))
+    users = itertools.filterfalse(project.SYSTEM_PATH.fullmatch, unique)
+    return list(map(Path, filter(os.path.exists, users)))
 
 
 def describe_inputs(
-    code: dict[str, Any],
+    code: Code,
     named: Sequence[Path],
-    ours: Collection[str],
-    private: Collection[str] = (),
-    known: Sequence[str] = (),
+    outputs: Collection[str],
+    secret_files: Collection[str] = (),
+    known_secrets: Sequence[str] = (),
 ) -> Inputs:
-    """`named` are the command's paths, and `ours` the files that the launch itself writes.
+    """Return a record's `inputs`: the files at the `named` paths, and the project's other ones.
 
-    `private` are files that were given as those of secrets, and `known` the run's secrets.
+    `outputs` are the files that the launch itself writes. `secret_files` are only named.
     """
-    survey = _Survey(code, ours, private, known)
+    scanner = _InputScanner(code, outputs, secret_files, known_secrets)
     for name, why in code.get("left_out", {}).items():
         if why == HOLDS_SECRET:
-            survey.add_file(name)
-    names = [name for name in map(survey.name_of, named) if survey.is_unstored(name)]
-    names = [name for name in names if not is_results_folder(survey.root / name)]
-    survey.walk(sorted(names, key=lambda name: (survey.root / name).is_dir()), are_named=True)
-    folders = dict(survey.listings)  # So that a file that is added to a named one shows.
-    survey.walk(survey.unstored_tops())
+            scanner.add_file(name)
+    root = scanner.root
+    names = [name for name in map(scanner.name_of, named) if scanner.may_be_untracked(name)]
+    names = [name for name in names if not project.is_results_folder(root / name)]
+    scanner.walk(sorted(names, key=lambda name: (root / name).is_dir()), is_named=True)
+    folders = dict(scanner.listings)  # A rerun reports the files that were added to these.
+    scanner.walk(scanner.untracked_to_scan(), is_named=False)
     return {
-        "named": [name for name in names if name in survey.files or (survey.root / name).is_dir()],
-        "files": dict(sorted(survey.files.items())),
+        "named": [name for name in names if name in scanner.files or (root / name).is_dir()],
+        "files": dict(sorted(scanner.files.items())),
         "folders": folders,
-        "unlisted": sorted(survey.unlisted),
-        "private": sorted(survey.private),
-        "skipped": sorted(survey.skipped),
-        "secret_lines": survey.secret_lines,
+        "unlisted": sorted(scanner.unlisted),
+        "private": sorted(scanner.private),
+        "skipped": sorted(scanner.skipped),
+        "secret_lines": scanner.secret_lines,
     }
 
 
-class _Survey:
-    """It goes breadth first, until its budget is spent."""
+class _InputScanner:
+    """Fingerprints the files that git does not track, breadth first, until a limit is reached."""
 
     def __init__(
-        self,
-        code: dict[str, Any],
-        ours: Collection[str],
-        private: Collection[str],
-        known: Sequence[str],
+        self, code: Code, outputs: Iterable[str], secret_files: Iterable[str], known: Sequence[str]
     ) -> None:
         self.root = Path(code["root"])
         self.files: dict[str, Fingerprint] = {}
         self.listings: dict[str, list[str]] = {}
-        self.unlisted: set[str] = set()
+        self.unlisted: set[str] = set()  # Folders with too many files.
         self.private: set[str] = set()
-        self.skipped: set[str] = set()
-        """The logs, environments and hidden folders among what the command names."""
+        self.skipped: set[str] = set()  # Logs, environments and hidden folders in named ones.
         self.secret_lines: dict[str, int] = {}
-        self._known, self._given_as_secret = known, {self.name_of(Path(one)) for one in private}
-        self._no_inputs = {*(code["changes"] or {"files": {}})["files"], *code.get("left_out", {})}
-        self._no_inputs |= {self.name_of(Path(path)) for path in ours if path}
-        self._tops: set[str] | None = None
-        if code["commit"]:  # With what git ignores. A folder that has nothing tracked is one line.
-            names = list_git_files(code, "ls-files", "-z", "--others", "--directory")
-            self._tops = {name.removesuffix("/") for name in names or ()}
+        self._known_secrets = known
+        self._secret_files = {self.name_of(Path(path)) for path in secret_files}
+        self._excluded = {*(code["changes"] or {"files": {}})["files"], *code.get("left_out", {})}
+        self._excluded |= {self.name_of(Path(path)) for path in outputs if path}
+        self._untracked: set[str] | None = None  # None if there is no commit.
+        if code["commit"]:  # This lists ignored files too, and a wholly untracked folder once.
+            names = project.list_git_files(code, "ls-files", "-z", "--others", "--directory")
+            self._untracked = {name.removesuffix("/") for name in names or ()}
             if names is None:
                 self.unlisted.add(".")
-        self._folders: set[tuple[int, int]] = set()
-        self._hashed = self._hashed_bytes = 0
-        self._entries_left = _MOST_ENTRIES
+        self._visited: set[tuple[int, int]] = set()
+        self._hashed_files = self._hashed_bytes = self._entries = 0
 
     def name_of(self, path: Path) -> str:
         return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)
 
-    def is_unstored(self, name: str) -> bool:
-        path = Path(name)
-        if name == "." or is_home_or_above(self.root / path):
+    def may_be_untracked(self, name: str) -> bool:
+        """Return whether a path that the command names may hold something that is not committed."""
+        path = self.root / name
+        if name == "." or is_home_or_above(path):
             return False
-        if self._tops is None or path.is_absolute() or (self.root / path).is_dir():
+        return self._is_untracked(name) or path.is_dir()
+
+    def _is_untracked(self, name: str) -> bool:
+        if self._untracked is None or name.startswith("/"):
             return True
-        is_behind_link = os.path.realpath(self.root / path) != str(self.root / path)
-        return is_behind_link or not self._tops.isdisjoint(map(str, (path, *path.parents)))
+        if not self._untracked.isdisjoint(_with_parents(name)):
+            return True
+        return os.path.realpath(self.root / name) != str(self.root / name)  # It is behind a link.
 
-    def unstored_tops(self) -> list[str]:
-        if self._tops is None:
-            is_a_project = not (
-                is_home_or_above(self.root) or SYSTEM_PATH.fullmatch(str(self.root))
-            )
-            return ["."] if is_a_project else []
-        counts = collections.Counter(top.rpartition("/")[0] for top in self._tops)
-        wanted = {folder for folder in counts if not self._is_in_no_input(folder)}
-        room = _MOST_FILES
-        for folder in sorted(wanted, key=lambda folder: (counts[folder], folder)):
-            if counts[folder] > min(MOST_IN_FOLDER, room):
-                wanted.remove(folder)
+    def untracked_to_scan(self) -> list[str]:
+        """Return the project's untracked files and folders, without those in crowded folders."""
+        if self._untracked is None:
+            is_shared = is_home_or_above(self.root) or project.SYSTEM_PATH.fullmatch(str(self.root))
+            return [] if is_shared else ["."]
+        by_folder = collections.defaultdict(list)
+        for name in self._untracked:
+            by_folder[name.rpartition("/")[0]].append(name)
+        found, room = [], _MOST_FILES
+        for folder, names in sorted(by_folder.items(), key=lambda item: (len(item[1]), item[0])):
+            if folder and any(map(self._is_excluded, _with_parents(folder))):
+                continue
+            if len(names) > min(MOST_IN_FOLDER, room):
                 self.unlisted.add(folder or ".")
-            room -= counts[folder]
-        if not wanted:
-            return []
-        tops = (top for top in self._tops if top.rpartition("/")[0] in wanted)
-        return sorted(top for top in tops if not is_excluded_from_inputs(self.root / top))
+            else:
+                found += names
+            room -= len(names)
+        return sorted(name for name in found if not self._is_excluded(name))
 
-    def _is_in_no_input(self, folder: str) -> bool:
-        above = itertools.accumulate(folder.split("/"), lambda a, b: f"{a}/{b}") if folder else ()
-        return any(is_excluded_from_inputs(self.root / name) for name in above)
+    def _is_excluded(self, name: str) -> bool:
+        return project.is_excluded_from_inputs(self.root / name)
 
-    def walk(self, tops: Sequence[str], are_named: bool = False) -> None:
+    def walk(self, tops: Sequence[str], is_named: bool) -> None:
         waiting = collections.deque((top, top) for top in tops)
         while waiting:
             name, top = waiting.popleft()
-            if name in self.files or name in self._no_inputs:
+            if name in self.files or name in self._excluded:
                 continue
-            if is_secret_file(name) or name in self._given_as_secret:
-                if self._is_new(name):
+            if secrets.is_secret_file(name) or name in self._secret_files:
+                if self.may_be_untracked(name):
                     self.private.add(name)
                 continue
             with contextlib.suppress(OSError):
                 status = os.stat(os.path.join(self.root, name))  # noqa: PTH116, PTH118 (a Path costs more)
                 if stat.S_ISDIR(status.st_mode):
-                    entries = self._list(name, top, status, len(waiting), are_named)
+                    entries = self._list_folder(name, top, status, len(waiting), is_named)
                     waiting += ((entry, top) for entry in entries)
-                elif stat.S_ISREG(status.st_mode) and self._is_new(name):
+                elif stat.S_ISREG(status.st_mode) and self._is_untracked(name):
                     self.add_file(name, status)
 
-    def _is_new(self, name: str) -> bool:
-        """A named folder may hold committed files."""
-        if self._tops is None or name.startswith("/"):
-            return True
-        above = itertools.accumulate(name.split("/"), lambda a, b: f"{a}/{b}")
-        return not self._tops.isdisjoint(above) or self.is_unstored(name)
-
-    def _list(
+    def _list_folder(
         self, name: str, top: str, status: os.stat_result, waiting: int, is_named: bool
     ) -> list[str]:
-        if (identity := (status.st_dev, status.st_ino)) in self._folders:
+        if (status.st_dev, status.st_ino) in self._visited:
             return []
         room = _MOST_FILES - len(self.files) - waiting
-        if len(self._folders) >= _MOST_FOLDERS or room <= 0 or self._entries_left <= 0:
+        if len(self._visited) >= _MOST_FOLDERS or room <= 0 or self._entries >= _MOST_ENTRIES:
             self.unlisted.add(top)
             return []
-        self._folders.add(identity)
-        entries = _entries_of(self.root / name)
-        self._entries_left -= len(entries)
-        if name != "." and not FOREIGN_FOLDER_MARKERS.isdisjoint(entries):
+        self._visited.add((status.st_dev, status.st_ino))
+        entries = _first_entries(self.root / name)
+        self._entries += len(entries)
+        if name != "." and not project.FOREIGN_FOLDER_MARKERS.isdisjoint(entries):
             if is_named:
                 self.skipped.add(name)
             return []
@@ -383,10 +340,12 @@ class _Survey:
             self.unlisted.add(name if len(entries) > MOST_IN_FOLDER else top)
             return []
         prefix = "" if name == "." else f"{name}/"
-        self.listings[name] = _of_interest(self.root / name, entries)
+        self.listings[name] = _possible_inputs(self.root / name, entries)
         found = [prefix + entry for entry in self.listings[name]]
-        for entry in sorted({*entries} - {*self.listings[name]}) if is_named else ():
-            if _LITTER.fullmatch(entry) or not self._is_new(prefix + entry):
+        if not is_named:
+            return found
+        for entry in sorted({*entries} - {*self.listings[name]}):
+            if re.fullmatch(_LITTER, entry) or not self.may_be_untracked(prefix + entry):
                 continue
             # A checkpoint's .metadata and a zarr array's .zarray are part of the data.
             if entry.startswith(".") and (self.root / name / entry).is_file():
@@ -399,73 +358,76 @@ class _Survey:
         with contextlib.suppress(OSError):
             status = status or (self.root / name).stat()
             self.files[name] = {"size": status.st_size, "mtime": status.st_mtime}
-            is_small = status.st_size <= min(
-                _LARGEST_HASHED, _MOST_HASHED_BYTES - self._hashed_bytes
-            )
-            if is_small and self._hashed < _MOST_HASHED:
-                self._hashed, self._hashed_bytes = (
-                    self._hashed + 1,
-                    self._hashed_bytes + status.st_size,
-                )
-                content = (self.root / name).read_bytes()
-                self.files[name]["sha256"] = hashlib.sha256(content).hexdigest()
-                held = [secret for secret in self._known if os.fsencode(secret) in content]
-                if held and (finding := find_known_secret(os.fsdecode(content), held)):
-                    self.secret_lines[name] = finding.line
+            room = min(_LARGEST_HASHED, _MOST_HASHED_BYTES - self._hashed_bytes)
+            if status.st_size > room or self._hashed_files >= _MOST_HASHED:
+                return
+            self._hashed_files += 1
+            self._hashed_bytes += status.st_size
+            content = (self.root / name).read_bytes()
+            self.files[name]["sha256"] = hashlib.sha256(content).hexdigest()
+            held = [secret for secret in self._known_secrets if os.fsencode(secret) in content]
+            if held and (finding := secrets.find_known_secret(os.fsdecode(content), held)):
+                self.secret_lines[name] = finding.line
 
 
-def without_results(inputs: Inputs, root: str, started: float) -> Inputs:
-    """Drop what the run itself wrote. It may have read those that its command names, too."""
+def _with_parents(name: str) -> Iterable[str]:
+    return itertools.accumulate(name.split("/"), "{}/{}".format)
 
-    def is_untouched(name: str) -> bool:
+
+def _first_entries(folder: Path) -> list[str]:
+    with os.scandir(folder) as listing:
+        return [entry.name for entry in itertools.islice(listing, MOST_IN_FOLDER + 1)]
+
+
+def _possible_inputs(folder: Path, entries: Sequence[str]) -> list[str]:
+    return [name for name in sorted(entries) if not project.is_excluded_from_inputs(folder / name)]
+
+
+def drop_rewritten_inputs(inputs: Inputs, root: str, started: float) -> Inputs:
+    """Return a record's inputs without the files that changed while the run was going."""
+    files = dict(inputs["files"])
+    for name, fingerprint in inputs["files"].items():
         with contextlib.suppress(OSError):
-            now = os.stat(os.path.join(root, name)).st_mtime  # noqa: PTH116, PTH118 (a Path costs more)
-            return bool(now == inputs["files"][name]["mtime"] and not started <= now <= time.time())
-        return True
-
-    files = {name: then for name, then in inputs["files"].items() if is_untouched(name)}
+            modified = os.stat(os.path.join(root, name)).st_mtime  # noqa: PTH116, PTH118 (a Path costs more)
+            if modified != fingerprint["mtime"] or started <= modified <= time.time():
+                del files[name]
+    # The run may have read those that its command names, so their names are kept.
     rewritten = [name for name in inputs["named"] if name in inputs["files"] and name not in files]
     return inputs | {"files": files, "rewritten": rewritten}
 
 
-def how_it_differs(then: Fingerprint, path: Path) -> str | None:
+def describe_file_change(recorded: Fingerprint, path: Path) -> str | None:
+    """Say how a file differs from its recorded fingerprint, as in "is missing", if it does."""
     if not os.path.isfile(path):  # noqa: PTH113 (any text)
         return "is missing"
     if not os.access(path, os.R_OK):
         return "cannot be read"
     status = path.stat()
-    if status.st_size != then["size"]:
-        return f"has changed: it had {then['size']:,} bytes, and has {status.st_size:,}"
-    if "sha256" in then:
-        return None if sha256_of(path) == then["sha256"] else "has changed"
-    is_as_old = status.st_mtime // 1 == then["mtime"] // 1  # Copies keep whole seconds.
+    if status.st_size != recorded["size"]:
+        return f"has changed: it had {recorded['size']:,} bytes, and has {status.st_size:,}"
+    if "sha256" in recorded:
+        return None if sha256_of(path) == recorded["sha256"] else "has changed"
+    is_as_old = status.st_mtime // 1 == recorded["mtime"] // 1  # Copies keep whole seconds.
     return None if is_as_old else "may have changed: it has the same size, but another time"
 
 
-def input_differences(inputs: Inputs, find: Callable[[str], Path]) -> list[str]:
-    """`find` tells where a recorded name is now."""
-    by_interest = sorted(inputs["files"].items(), key=lambda item: not is_named(inputs, item[0]))
-    found = [
-        f"{name} {how}" for name, then in by_interest if (how := how_it_differs(then, find(name)))
-    ]
-    for folder, then in inputs["folders"].items():
+def input_differences(inputs: Inputs, locate: Callable[[str], Path]) -> list[str]:
+    """Return a line for each changed, missing or new input. `locate` gives a name's path."""
+    lines = []
+    for name in sorted(inputs["files"], key=lambda name: not is_named_input(inputs, name)):
+        if change := describe_file_change(inputs["files"][name], locate(name)):
+            lines.append(f"{name} {change}")
+    for folder, recorded in inputs["folders"].items():
         with contextlib.suppress(OSError):
-            now = _of_interest(find(folder), _entries_of(find(folder)))
-            found += [f"{folder}/{name} is new" for name in now if name not in then]
+            present = _possible_inputs(locate(folder), _first_entries(locate(folder)))
+            lines += [f"{folder}/{name} is new" for name in present if name not in recorded]
     compared = {*inputs["files"], *inputs["folders"], *inputs.get("rewritten", ())}
-    others = dict.fromkeys([*inputs["unlisted"], *inputs["named"]])
-    missing = (name for name in others if name not in compared and not os.path.exists(find(name)))  # noqa: PTH110 (any text)
-    return found + [f"{name} is missing" for name in missing]
+    for name in dict.fromkeys([*inputs["unlisted"], *inputs["named"]]):
+        if name not in compared and not os.path.exists(locate(name)):  # noqa: PTH110 (any text)
+            lines.append(f"{name} is missing")
+    return lines
 
 
-def _entries_of(folder: Path) -> list[str]:
-    with os.scandir(folder) as listing:
-        return [entry.name for entry in itertools.islice(listing, MOST_IN_FOLDER + 1)]
-
-
-def _of_interest(folder: Path, entries: Sequence[str]) -> list[str]:
-    return [name for name in sorted(entries) if not is_excluded_from_inputs(folder / name)]
-
-
-def is_named(inputs: Inputs, name: str) -> bool:
-    return any(name == named or name.startswith(f"{named}/") for named in inputs["named"])
+def is_named_input(inputs: Inputs, name: str) -> bool:
+    """Return whether the run's command named this input, or a folder above it."""
+    return any(name == named or name.startswith(f"{named}/") for named in inputs.get("named", ()))

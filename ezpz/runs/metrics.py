@@ -1,112 +1,115 @@
-"""Finds a recorded run's metrics as they were when it ended."""
+"""Finds and reads the metrics files that a launch's `History` wrote, without importing torch.
 
-import collections
+While a launch runs, its first node keeps notes in the store that list those files. The record
+then keeps a *mark* for each: its size and a hash of its end. A mark tells the run's own lines from
+those of a later run that continues or overwrites the file.
+"""
+
 import contextlib
 import hashlib
 import math
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ezpz.common import text
 from ezpz.common.files import private_write
 from ezpz.common.step_counters import find_step_counter
-from ezpz.common.text import (
-    SETTINGS_LIMIT,
-    InputError,
-    parse_json,
-    read_bytes,
-    read_json,
-    read_lines,
-    read_text,
-)
 from ezpz.node import HF_REVISIONS_SUFFIX, SIGNAL_SUFFIX
-from ezpz.runs import Record
+from ezpz.runs.record import Record
 from ezpz.store import Store
-
-# MERGED ezpz.provenance.progress
-# What a launch's first node has noted: where its metrics are, and the models that it used.
 
 _TAIL_BYTES, _LONGEST_TAIL_BYTES = 1 << 18, 1 << 24
 _MARK_BYTES = 4096
-_MOST_KEPT = 20
 _STATISTICS = ("/mean", "/max", "/min", "/std")
 
 
-def metrics_note_path(launch: str) -> Path:
-    return Store().cache / "metrics" / launch
+def metrics_note_path(launch_id: str) -> Path:
+    """Return the file in the store where a running launch lists its metrics files."""
+    return Store().cache / "metrics" / launch_id
 
 
-def metrics_files(launch: str) -> list[str]:
-    """A file that was moved is noted again, in its new place."""
-    with contextlib.suppress(OSError, InputError):
-        paths = os.fsdecode(read_bytes(metrics_note_path(launch))).splitlines()
-        return list(filter(os.path.isfile, dict.fromkeys(paths)))
-    return []
+class LaunchNotes(NamedTuple):
+    """What a launch's first node has noted in the store, and its record gets only at the end."""
+
+    metrics_files: list[str]
+    hf_revisions: dict[str, object]
+    last_signal: str
+    """The name of the signal with which the scheduler ended the job, if it did."""
 
 
-def hub_use(launch: str) -> dict[str, object]:
+def read_launch_notes(launch_id: str) -> LaunchNotes:
+    """Read what a launch's first node has noted so far. Anything missing or damaged is empty."""
+    note, files, revisions, signal = metrics_note_path(launch_id), [], {}, ""
+    with contextlib.suppress(OSError, text.InputError):
+        paths = os.fsdecode(text.read_bytes(note)).splitlines()
+        files = list(filter(os.path.isfile, dict.fromkeys(paths)))  # A moved file is listed twice.
     with contextlib.suppress(ValueError, TypeError):
-        return dict(read_json(metrics_note_path(launch).with_suffix(HF_REVISIONS_SUFFIX)))
-    return {}
+        revisions = dict(text.read_json(note.with_suffix(HF_REVISIONS_SUFFIX)))
+    with contextlib.suppress(text.InputError):
+        signal = text.read_text(note.with_suffix(SIGNAL_SUFFIX), text.SETTINGS_LIMIT)
+    return LaunchNotes(files, revisions, signal)
 
 
-def last_signal(launch: str) -> str:
-    with contextlib.suppress(InputError):
-        return read_text(metrics_note_path(launch).with_suffix(SIGNAL_SUFFIX), SETTINGS_LIMIT)
-    return ""
-
-
-def forget_notes(launch: str) -> None:
+def delete_launch_notes(launch_id: str) -> None:
+    """Delete the first node's notes of a launch, once its record has what they say."""
     for suffix in ("", HF_REVISIONS_SUFFIX, SIGNAL_SUFFIX):
         with contextlib.suppress(OSError):
-            metrics_note_path(launch).with_suffix(suffix).unlink()
+            metrics_note_path(launch_id).with_suffix(suffix).unlink()
 
 
 def metrics_marks(files: list[str]) -> dict[str, str]:
-    """Return what tells each file from that of a later run, which may take its place."""
-    found = {}
+    """Return the present size and hash of each metrics file, by which it is recognized later."""
+    marks = {}
     for file in files:
         with contextlib.suppress(OSError):
-            found[file] = mark_of(Path(file), Path(file).stat().st_size)
-    return found
+            marks[file] = _mark_of(Path(file), Path(file).stat().st_size)
+    return marks
 
 
-def mark_of(file: Path, size: int) -> str:
-    """Its lines have their times, so the last few are enough."""
-    with file.open("rb") as stream:
-        stream.seek(start := max(0, size - _MARK_BYTES))
-        return f"{size}-{hashlib.sha256(stream.read(size - start)).hexdigest()[:32]}"
+def _mark_of(file: Path, size: int) -> str:
+    # Each line has its time, so the last few identify the run.
+    return f"{size}-{hashlib.sha256(_tail(file, size, _MARK_BYTES)).hexdigest()[:32]}"
 
 
-def last_logged_step(files: list[str]) -> int | None:
-    steps = (step for file in files if (step := _last_step_in(Path(file))) is not None)
-    return max(steps, default=None)
+def _size_in(mark: str) -> int:
+    return int(mark.partition("-")[0])
 
 
-def _last_step_in(file: Path) -> int | None:
+def _has_mark(file: Path, mark: str) -> bool:
     with contextlib.suppress(OSError):
-        tail = _tail(file, file.stat().st_size, _TAIL_BYTES)
-        for record in _records(reversed(tail.splitlines())):
-            if found := find_step_counter(record["metrics"], record.get("step")):
-                return int(found[1])
-    return None
+        return file.is_file() and _mark_of(file, _size_in(mark)) == mark
+    return False
 
 
 def _tail(file: Path, size: int, length: int) -> bytes:
+    """Return the last `length` of a file's first `size` bytes."""
     with file.open("rb") as stream:
-        stream.seek(start := max(0, size - length))
-        return stream.read(size - start)
+        stream.seek(max(0, size - length))
+        return stream.read(min(size, length))
 
 
-def _records(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+def _parse_rows(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
     for line in lines:
         with contextlib.suppress(ValueError, LookupError, TypeError, OverflowError):
-            record = parse_json(line, "a line of metrics")
-            if isinstance(record["metrics"], dict) and math.isfinite(record.get("step") or 0):
-                yield record
+            row = text.parse_json(line, "a line of metrics")
+            if isinstance(row["metrics"], dict) and math.isfinite(row.get("step") or 0):
+                yield row
+
+
+def last_logged_step(files: list[str]) -> int | None:
+    """Return the highest step at which one of these metrics files ends."""
+    steps = []
+    for file in map(Path, files):
+        with contextlib.suppress(OSError):
+            lines = _tail(file, file.stat().st_size, _TAIL_BYTES).splitlines()
+            for row in _parse_rows(reversed(lines)):
+                if counter := find_step_counter(row["metrics"], row.get("step")):
+                    steps.append(int(counter[1]))
+                    break
+    return max(steps, default=None)
 
 
 class Divergence(NamedTuple):
@@ -115,144 +118,130 @@ class Divergence(NamedTuple):
     metric: str
     value: str
     since: str
-    """As "step 5". It is empty if the metric has no counter."""
+    """When that began, as "step 5". Empty if the metric has no counter."""
 
     def __str__(self) -> str:
         return f"{self.metric} is {self.value}" + (f" since {self.since}" if self.since else "")
 
 
 def find_divergences(file: Path, mark: str | None) -> list[Divergence]:
-    """Return those among the file's last rows. With a `mark`, only as the file was then."""
+    """Return the metrics of a file that end in NaN or infinity. A `mark` says where it ended."""
     with contextlib.suppress(OSError, ValueError):
-        size = int(mark.partition("-")[0]) if mark else file.stat().st_size
-        tail = _tail(file, size, length := _TAIL_BYTES)
-        if (b"NaN" not in tail and b"Infinity" not in tail) or (
-            mark and mark != mark_of(file, size)
-        ):
+        size, length = _size_in(mark) if mark else file.stat().st_size, _TAIL_BYTES
+        tail = _tail(file, size, length)
+        if (b"NaN" not in tail and b"Infinity" not in tail) or (mark and not _has_mark(file, mark)):
             return []
-        while True:
-            found, without_start = _divergences_in(tail)
-            if not without_start or length >= size:
-                return found
-            if length >= _LONGEST_TAIL_BYTES:  # A listing must stay quick.
-                return [
-                    one._replace(since=f"{one.since} or earlier")
-                    if one.since and one.metric in without_start
-                    else one
-                    for one in found
-                ]
-            tail = _tail(file, size, length := 8 * length)
+        found, never_finite = _divergences_in(tail)
+        # Look further back for where they began, though a listing must stay quick.
+        while never_finite and length < min(size, _LONGEST_TAIL_BYTES):
+            length *= 8
+            found, never_finite = _divergences_in(_tail(file, size, length))
+        for name in never_finite:
+            if length < size and found[name].since:
+                found[name] = found[name]._replace(since=f"{found[name].since} or earlier")
+        return list(found.values())
     return []
 
 
-def diverged(files: list[str]) -> list[dict[str, str]]:
-    """Return what a record's outcome says of the metrics that end in NaN or infinity."""
-    return [one._asdict() for file in files for one in find_divergences(Path(file), None)][
-        :_MOST_KEPT
-    ]
-
-
-def _divergences_in(text: bytes) -> tuple[list[Divergence], set[str]]:
-    """Return them in the order in which they began, and the metrics that are never finite here."""
+def _divergences_in(lines: bytes) -> tuple[dict[str, Divergence], set[str]]:
+    """Return the divergences in the order in which they began, and which were never finite."""
     found: dict[str, Divergence] = {}
     were_finite: set[str] = set()
-    for record in _records(text.splitlines()):
-        metrics = record["metrics"]
-        for name, own in metrics.items():
+    for row in _parse_rows(lines.splitlines()):
+        metrics = row["metrics"]
+        for name in metrics:
+            value = metrics.get(f"{name}/mean", metrics[name])
             is_statistic = name.endswith(_STATISTICS) and name.rpartition("/")[0] in metrics
-            if is_statistic or (value := metrics.get(f"{name}/mean", own)) is None:
+            if is_statistic or value is None:
                 continue
-            if (bad := _not_finite(value)) is None:
+            bad = _non_finite_part(value)
+            if bad is None:
                 found.pop(name, None)
                 were_finite.add(name)
             elif name in found:
                 found[name] = found[name]._replace(value=bad)
             else:
-                step = find_step_counter(metrics, record.get("step"))
+                step = find_step_counter(metrics, row.get("step"))
                 found[name] = Divergence(name, bad, f"{step[0]} {step[1]:.15g}" if step else "")
-    return list(found.values()), found.keys() - were_finite
+    return found, found.keys() - were_finite
 
 
-def _not_finite(value: Any) -> str | None:
+def _non_finite_part(value: Any) -> str | None:
     """Return "nan", "inf" or "-inf" if the number is that, or the vector holds it."""
     if isinstance(value, list):
-        return next(filter(None, map(_not_finite, value)), None)
+        return next(filter(None, map(_non_finite_part, value)), None)
     return str(value) if isinstance(value, float) and not math.isfinite(value) else None
 
 
-# MERGED ezpz.provenance.metrics
-# Finds a recorded run's metrics as they were when it ended.
+class RecordedMetrics:
+    """A recorded run's metrics files, as they were when it ended.
+
+    They may be larger than the memory, so they are only streamed. Relative paths, as in an archive,
+    start from `folder`.
+    """
+
+    def __init__(self, record: Record, folder: Path) -> None:
+        marks = record.get("metrics_marks", {})
+        self._marks = {folder / name: mark for name, mark in marks.items()}
+        self.files: dict[str, Path] = {}  # By their marks. Each may have grown since.
+        self.lost: list[str] = []
+        for file, mark in self._marks.items():
+            if not _size_in(mark):
+                continue
+            if _has_mark(file, mark):
+                self.files[mark] = file
+            elif _has_mark(_backup_path(mark), mark):
+                self.files[mark] = _backup_path(mark)
+            else:
+                self.lost.append(str(file))
+
+    def lines(self) -> Iterator[bytes]:
+        """Yield the lines that the files had when the run ended."""
+        for mark, file in self.files.items():
+            yield from _read_lines(file, _size_in(mark))
+
+    def present_line_hashes(self) -> set[int]:
+        """Return the hashes of the lines that the files hold now, perhaps from a later run."""
+        hashes: set[int] = set()
+        for file in filter(Path.is_file, self._marks):
+            with contextlib.suppress(OSError):
+                hashes.update(map(hash, _read_lines(file, file.stat().st_size)))
+        return hashes
+
+    def copy(self, mark: str, target: Path) -> None:
+        """Copy one of the files, without what was added after the run."""
+        shutil.copyfile(self.files[mark], target)
+        os.truncate(target, _size_in(mark))
+
+    @contextlib.contextmanager
+    def protected(self, folder: Path) -> Iterator[None]:
+        """Keep the metrics readable, from copies in `folder`, though a rerun overwrites the files.
+
+        What was overwritten in the block is then backed up in the store, for the next rerun.
+        """
+        for _ in self.lines():  # A line that is too long is refused now, and not after the job.
+            pass
+        for mark in self.files:
+            self.copy(mark, folder / mark)
+            self.files[mark] = folder / mark
+        try:
+            yield
+        finally:
+            for file, mark in self._marks.items():
+                if mark in self.files and not _has_mark(file, mark):
+                    with contextlib.suppress(OSError), private_write(_backup_path(mark)) as partial:
+                        self.copy(mark, partial)
 
 
-def _kept(mark: str) -> Path:
+def _backup_path(mark: str) -> Path:
     return Store().runs / f"metrics-{mark}.jsonl"
 
 
-def _size(mark: str) -> int:
-    return int(mark.partition("-")[0])
-
-
-def _has(file: Path, mark: str) -> bool:
-    with contextlib.suppress(OSError):
-        return file.is_file() and mark_of(file, _size(mark)) == mark
-    return False
-
-
-def _lines(file: Path, size: int) -> Iterator[bytes]:
-    """Yield the lines of its first `size` bytes, without their ends."""
+def _read_lines(file: Path, size: int) -> Iterator[bytes]:
+    """Yield the lines of a file's first `size` bytes, without their ends."""
     with file.open("rb") as stream:
-        for line in read_lines(stream, file):
+        for line in text.read_lines(stream, file):
             if size <= 0:
                 return
             yield line[:size].rstrip(b"\r\n")
             size -= len(line)
-
-
-class RecordedMetrics:
-    """The files may be larger than the memory, so they are only ever streamed."""
-
-    def __init__(self, record: Record, folder: Path) -> None:
-        """Relative paths, as in an archive, start from `folder`."""
-        self._named = {
-            folder / name: mark for name, mark in record.get("metrics_marks", {}).items()
-        }
-        self.files: dict[str, Path] = {}
-        """By their marks. Each may have grown since."""
-        self.lost: list[str] = []
-        for file, mark in self._named.items():
-            if _size(mark):
-                if found := next((one for one in (file, _kept(mark)) if _has(one, mark)), None):
-                    self.files[mark] = found
-                else:
-                    self.lost.append(str(file))
-
-    def lines(self) -> Iterator[bytes]:
-        for mark, file in self.files.items():
-            yield from _lines(file, _size(mark))
-
-    def hashes_now(self) -> set[int]:
-        """Return the hashes of the lines that its files hold now, perhaps from a later run."""
-        hashes: set[int] = set()
-        for file in filter(Path.is_file, self._named):
-            with contextlib.suppress(OSError):
-                hashes.update(map(hash, _lines(file, file.stat().st_size)))
-        return hashes
-
-    def copy(self, mark: str, target: Path) -> None:
-        shutil.copyfile(self.files[mark], target)
-        os.truncate(target, _size(mark))
-
-    def copy_aside(self) -> None:
-        """Read from temporary copies from now on, since a rerun may write to the same files."""
-        self._copies = tempfile.TemporaryDirectory(prefix="ezpz-metrics-")
-        for mark, file in self.files.items():
-            collections.deque(_lines(file, _size(mark)), 0)  # Refuse it before the job, if at all.
-            self.copy(mark, copy := Path(self._copies.name, mark))
-            self.files[mark] = copy
-
-    def keep_the_overwritten(self) -> None:
-        """After `copy_aside` and a rerun: the next one must still find the record's metrics."""
-        for file, mark in self._named.items():
-            if mark in self.files and not _has(file, mark):
-                with contextlib.suppress(OSError), private_write(_kept(mark)) as partial:
-                    self.copy(mark, partial)

@@ -1,4 +1,7 @@
-"""Reads a run record, which may be damaged, or someone else's."""
+"""The format of a run record, the JSON file that `launch.recorder` writes for each launch.
+
+A record that is read may be damaged or someone else's, so its shape is checked first.
+"""
 
 import contextlib
 import glob
@@ -8,171 +11,164 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ezpz.common import text
 from ezpz.common.errors import EzpzError
-from ezpz.common.text import (
-    JSON_LIMIT,
-    InputError,
-    LimitError,
-    display_path,
-    format_version,
-    open_bytes,
-    parse_json,
-    read_bytes,
-)
-from ezpz.runs import Record
 from ezpz.store import Store
 
-# MERGED ezpz.provenance.variables
-# Which variables a record keeps.
+RECORD_FORMAT = 1
 
-_OF_TORCH = (
-    r"(TORCH|PYTORCH|MKL|CUBLAS|CUDNN|ONEDNN|DNNL|ATEN)_.*|NVIDIA_TF32_OVERRIDE|OMP_NUM_THREADS"
-    r"|PYTHONHASHSEED|NCCL_(ALGO|PROTO)"
-)
-PLACE = re.compile(r".*_(DIR|HOME|CACHE|PATH|FILE|ROOT)")
-OF_LIBRARIES = re.compile(
-    rf"(?!{PLACE.pattern}$)"
+Record = dict[str, Any]
+
+PATH_VARIABLES = r".*_(DIR|HOME|CACHE|PATH|FILE|ROOT)"
+LIBRARY_VARIABLES = (
+    rf"(?!{PATH_VARIABLES}$)"
     r"((ACCELERATE|FSDP|PARALLELISM_CONFIG|MEGATRON_LM|DEEPSPEED|DS|PL|LIGHTNING|TRANSFORMERS|PEFT"
     r"|TRL|BNB|TOKENIZERS|TORCHINDUCTOR|TORCHDYNAMO|TRITON|NVTE|XFORMERS|FLASH_ATTENTION|CUBLASLT"
     r"|MIOPEN|ROCBLAS|IPEX|XLA|JAX|KERAS)_.*|OPENBLAS_NUM_THREADS|CUDA_DEVICE_MAX_CONNECTIONS)"
 )
-"""Records that list no inputs lack these too."""
-CHANGES_RESULTS = re.compile(f"{_OF_TORCH}|{OF_LIBRARIES.pattern}")
-"""A rerun takes these over, since they bear on the arithmetic and not on a machine."""
-RECORDED = re.compile(
-    rf"{CHANGES_RESULTS.pattern}|(NCCL|RCCL|CCL|FI|GLOO|UCX|ZE|SYCL|OMP|KMP|HSA)_.*"
+"""The settings of training libraries. Records from before inputs were listed lack them."""
+NUMERICS_VARIABLES = (
+    r"(TORCH|PYTORCH|MKL|CUBLAS|CUDNN|ONEDNN|DNNL|ATEN)_.*|NVIDIA_TF32_OVERRIDE|OMP_NUM_THREADS"
+    rf"|PYTHONHASHSEED|NCCL_(ALGO|PROTO)|{LIBRARY_VARIABLES}"
+)
+"""The variables that affect results on any machine, which a rerun restores."""
+RECORDED_VARIABLES = (
+    rf"{NUMERICS_VARIABLES}|(NCCL|RCCL|CCL|FI|GLOO|UCX|ZE|SYCL|OMP|KMP|HSA)_.*"
     r"|.*_VISIBLE_DEVICES|CUDA_LAUNCH_BLOCKING"
 )
 
-
-# MERGED ezpz.provenance.reading
-# Reads a run record, which may be damaged, or someone else's.
-
-_NUMBER = (int, float)
-_NAME = re.compile(r"\w[\w.-]{0,200}")
-_VARIABLE = re.compile(r"[^=\0]+")
-_ANY_TEXT = re.compile(".*", re.DOTALL)
-_TEXT = re.compile("[^\0\ud800-\udc7f\udd00-\udfff]*")
+_HEAD_BYTES = 8192
+_NUMBER, _NULL = (int, float), type(None)
+_NAME, _VARIABLE, _COMMIT, _ABSOLUTE = r"\w[\w.-]{0,200}", r"[^=\0]+", "[0-9a-f]{7,64}", r"/[^\0]*"
+_TEXT = "[^\0\ud800-\udc7f\udd00-\udfff]*"
 """What a path or an argument can hold."""
-_NONE = type(None)
-# A type or a pattern is itself, a tuple a choice, a list a list of that, and a dict an object. Its
-# key is a name, which may be absent if it ends in ?, or else the shape of any key.
+# A string is a pattern for `_TEXT`, a tuple is a choice, and a list holds its items' shape. A dict
+# has an object's keys, which may be absent if they end in ?, or under * the shapes of any key and
+# its value.
 _SHAPE = {
     "id": _NAME,
-    "ezpz": str,
-    "command": [str],
-    "directory": re.compile(r"/[^\0]*"),
-    "image": (
-        _NONE,
-        {"name": str, "path": (_NONE, str), "sha256": (_NONE, re.compile("[0-9a-f]{64}"))},
-    ),
-    "binds": [str],
-    "gpu": (_NONE, str),
-    "hosts": str,
+    "ezpz": _TEXT,
+    "command": [_TEXT],
+    "directory": _ABSOLUTE,
+    "image": (_NULL, {"name": _TEXT, "path": (_NULL, _TEXT), "sha256": (_NULL, "[0-9a-f]{64}")}),
+    "binds": [_TEXT],
+    "gpu": (_NULL, _TEXT),
+    "hosts": _TEXT,
     "layout": {"nodes": _NUMBER, "ranks_per_node": _NUMBER},
     "machine": dict,
-    "exports": {_VARIABLE: str},
-    "variables": {_VARIABLE: str},
+    "exports": {"*": (_VARIABLE, _TEXT)},
+    "variables": {"*": (_VARIABLE, _TEXT)},
     "code": {
-        "root": re.compile(r"/[^\0]*"),
-        "commit": (_NONE, re.compile("[0-9a-f]{7,64}")),
+        "root": _ABSOLUTE,
+        "commit": (_NULL, _COMMIT),
         "changes": (
-            _NONE,
-            {"patch": _ANY_TEXT, "files": {str: {"text": _ANY_TEXT, "is_executable": bool}}},
+            _NULL,
+            {"patch": str, "files": {"*": (_TEXT, {"text": str, "is_executable": bool})}},
         ),
-        "submodules?": {str: re.compile("[0-9a-f]{7,64}")},
-        "left_out?": {str: str},
-        "secret_lines?": {str: int},
+        "submodules?": {"*": (_TEXT, _COMMIT)},
+        "left_out?": {"*": (_TEXT, _TEXT)},
+        "secret_lines?": {"*": (_TEXT, int)},
     },
     "inputs?": (
-        _NONE,
+        _NULL,
         {
-            "named": [str],
-            "files": {str: {"size": _NUMBER, "mtime": _NUMBER}},
-            "folders": {str: [str]},
-            "unlisted": [str],
-            "private?": [str],
-            "skipped?": [str],
-            "secret_lines?": {str: int},
-            "rewritten?": [str],
-            "hub?": {_NAME: {re.compile("[0-9a-f]{40}"): (_NONE, _NAME)}},
+            "named": [_TEXT],
+            "files": {"*": (_TEXT, {"size": _NUMBER, "mtime": _NUMBER})},
+            "folders": {"*": (_TEXT, [_TEXT])},
+            "unlisted": [_TEXT],
+            "private?": [_TEXT],
+            "skipped?": [_TEXT],
+            "secret_lines?": {"*": (_TEXT, int)},
+            "rewritten?": [_TEXT],
+            "hub?": {"*": (_NAME, {"*": ("[0-9a-f]{40}", (_NULL, _NAME))})},
         },
     ),
-    "metrics?": [str],
+    "metrics?": [_TEXT],
     "metrics_since?": _NUMBER,
-    "secret_variables?": [str],
-    "secret_names?": [str],
-    "lacks?": {str: str},
-    "packed_as_edited?": [str],
-    "metrics_marks?": {str: re.compile(r"\d{1,15}-[0-9a-f]{32}")},
+    "secret_variables?": [_TEXT],
+    "secret_names?": [_TEXT],
+    "lacks?": {"*": (_TEXT, _TEXT)},
+    "packed_as_edited?": [_TEXT],
+    "metrics_marks?": {"*": (_TEXT, r"\d{1,15}-[0-9a-f]{32}")},
 }
-_WHAT_RUNS = ("command", "directory", "image", "binds", "exports", "variables", "code", "is_guests")
 
 
 def read_record(file: Path) -> Record:
+    """Read a run record, and raise if it is damaged or of a newer format."""
     remedy = "name one that a launch wrote, or first `ezpz image import` an archive"
     try:
-        record = parse_json(read_bytes(file, JSON_LIMIT), display_path(file))
+        record = text.parse_json(text.read_bytes(file, text.JSON_LIMIT), text.display_path(file))
     except OSError as error:
-        raise EzpzError(
-            f"cannot read the record {file}: {error.strerror}; check its path"
-        ) from None
-    except LimitError as error:
+        cause = error.strerror
+        raise EzpzError(f"cannot read the record {file}: {cause}; check its path") from None
+    except text.LimitError as error:
         raise EzpzError(f"{str(error).rpartition(';')[0]}; for a run record, {remedy}") from None
-    except InputError:
+    except text.InputError:
         record = None
-    if (version := format_version(record)) is None:
+    version = text.format_version(record)
+    if version is None:
         raise EzpzError(f"{file} is no run record, or is damaged; {remedy}")
     if version > RECORD_FORMAT:
         raise EzpzError(f"{file} was written by a newer ezpz; upgrade this one")
-    record["format"] = version
     if record.get("code", {}) is None:
         raise EzpzError(f"{file} is of a run that was killed as it started; use another record")
-    fault = _fault(record, _SHAPE, "") or ("" if record["command"] else "its command is empty")
-    for name in () if fault else ("nodes", "ranks_per_node"):
-        if not 1 <= (count := record["layout"][name]) < 1e9 or count % 1:
-            fault = f"its layout.{name} is no count"
-        else:
-            record["layout"][name] = int(count)  # Some JSON tools write 1 as 1.0.
-    if fault:
+    if fault := next(_record_faults(record), None):
         raise EzpzError(f"the record {file} is damaged: {fault}; get it again from who made it")
-    return dict(record)
+    for name in ("nodes", "ranks_per_node"):  # Some JSON tools write 1 as 1.0.
+        record["layout"][name] = int(record["layout"][name])
+    return {**record, "format": version}
 
 
-def _fault(value: Any, shape: Any, where: str) -> str:
-    """Return what is wrong with the value, if anything."""
+def _record_faults(record: Record) -> Iterator[str]:
+    yield from _shape_faults(record, _SHAPE, "")
+    if not record["command"]:
+        yield "its command is empty"
+    for name in ("nodes", "ranks_per_node"):
+        if not 1 <= record["layout"][name] < 1e9 or record["layout"][name] % 1:
+            yield f"its layout.{name} is no count"
+
+
+def _shape_faults(value: Any, shape: Any, where: str) -> Iterator[str]:
+    """Yield what is wrong with a value. `where` is its dotted name in the record."""
     wrong = f"its {where[:100]} is not what a launch writes"
     if isinstance(shape, tuple):
-        faults = [_fault(value, one, where) for one in shape]
-        return faults[-1] if all(faults) else ""
-    if shape is str:
-        shape = _TEXT
-    if isinstance(shape, re.Pattern):
-        is_text = isinstance(value, str) and (shape is _ANY_TEXT or _TEXT.fullmatch(value))
-        return "" if is_text and shape.fullmatch(value) else wrong
-    if isinstance(shape, type):
-        return "" if isinstance(value, shape) else wrong
-    if not isinstance(value, type(shape)):
-        return wrong
-    return next(filter(None, _faults_inside(value, shape, where)), "")
+        faults = [next(_shape_faults(value, choice, where), "") for choice in shape]
+        if all(faults):
+            yield faults[-1]
+    elif not isinstance(value, shape if isinstance(shape, type) else type(shape)):
+        yield wrong
+    elif isinstance(shape, str):
+        if not (re.fullmatch(_TEXT, value) and re.fullmatch(shape, value)):
+            yield wrong
+    elif isinstance(shape, list):
+        for item in value:
+            yield from _shape_faults(item, shape[0], where)
+    elif isinstance(shape, dict) and "*" in shape:
+        for key, item in value.items():
+            yield from _shape_faults(key, shape["*"][0], where)
+            yield from _shape_faults(item, shape["*"][1], where)
+    elif isinstance(shape, dict):
+        for key, inner in shape.items():
+            name = key.rstrip("?")
+            dotted = f"{where}.{name}".lstrip(".")
+            if name in value:
+                yield from _shape_faults(value[name], inner, dotted)
+            elif name == key:
+                yield f"it has no {dotted}"
 
 
-def _faults_inside(value: Any, shape: Any, where: str) -> Iterator[str]:
-    if isinstance(shape, list):
-        yield from (_fault(item, shape[0], where) for item in value)
-        return
-    for key, inner in shape.items():
-        if not isinstance(key, str):
-            yield from (_fault(k, key, where) or _fault(v, inner, where) for k, v in value.items())
-        elif (name := key.rstrip("?")) in value:
-            yield _fault(value[name], inner, f"{where}.{name}".lstrip("."))
-        elif name == key:
-            yield f"it has no {f'{where}.{name}'.lstrip('.')}"
+def read_record_head(file: str) -> Record:
+    """Read a record quickly and unchecked. Its long `code` and `inputs` may be missing."""
+    with text.open_bytes(file) as stream:
+        head, cut, _ = stream.read(_HEAD_BYTES).partition(b',\n  "code": ')
+    if cut and b'\n  "outcome": ' in head:  # Earlier releases wrote the outcome last.
+        return dict(text.parse_json(head + b"}", file))
+    return dict(text.read_json(Path(file)))
 
 
-def stored_record(store: Store, launch: str) -> Record | None:
-    """Return the record that this user's launch of that id left in the store."""
-    for file in store.runs.glob(f"[0-9]*-{glob.escape(launch)}.json"):
+def find_stored_record(store: Store, launch_id: str) -> Record | None:
+    """Return the record that this user's launch left in the store, if it is readable."""
+    for file in store.runs.glob(f"[0-9]*-{glob.escape(launch_id)}.json"):
         with contextlib.suppress(OSError, EzpzError):
             if file.stat().st_uid == os.getuid():
                 return read_record(file)
@@ -180,33 +176,20 @@ def stored_record(store: Store, launch: str) -> Record | None:
 
 
 def is_own_record(record: Record, store: Store) -> bool:
-    """A download belongs to who downloads it, so only the store's copy can vouch for a record."""
-    kept = stored_record(store, record["id"])
-    if not kept or kept.get("is_guests"):
+    """Return whether a record runs the same as one of this user's own launches in the store.
+
+    A file's owner proves nothing, since a download belongs to whoever downloads it.
+    """
+    stored = find_stored_record(store, record["id"])
+    if not stored or stored.get("is_guests"):  # A confined rerun of someone else's record.
         return False
-    return all(record.get(key) == kept.get(key) for key in _WHAT_RUNS)
+    keys = ("command", "directory", "image", "binds", "exports", "variables", "code", "is_guests")
+    return all(record.get(key) == stored.get(key) for key in keys)
 
 
 def records_using_image(store: Store, sha256: str) -> Iterator[Path]:
+    """Yield the files of the stored records that name the image with this digest."""
     for file in sorted(store.runs.glob("*.json")):
-        with contextlib.suppress(OSError, InputError):
-            if f'"sha256": "{sha256}"'.encode() in read_bytes(file, JSON_LIMIT):
+        with contextlib.suppress(OSError, text.InputError):
+            if f'"sha256": "{sha256}"'.encode() in text.read_bytes(file, text.JSON_LIMIT):
                 yield file
-
-
-# MERGED from ezpz.provenance.record
-
-RECORD_FORMAT = 1
-
-_LONG_PARTS, _BRIEF_BYTES = ("code", "inputs"), 8192
-
-
-def read_record_head(file: str) -> Record:
-    """Return at least all but the code and the inputs, which may be a hundred times as long."""
-    with open_bytes(file) as stream:
-        brief, cut, _ = stream.read(_BRIEF_BYTES).partition(b',\n  "code": ')
-    is_whole = cut and b'\n  "outcome": ' in brief  # Earlier releases wrote that last.
-    record: Record = parse_json(
-        brief + b"}" if is_whole else read_bytes(Path(file), JSON_LIMIT), file
-    )
-    return record

@@ -1,88 +1,122 @@
-"""Turns a record back into a launch, and says how that launch differs from the recorded one."""
+"""A recorded run as seen from this machine: where its files are now, and what has changed.
+
+`launch.rerun` turns it into a launch.
+"""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ezpz.common.errors import EzpzError
-from ezpz.common.output import list_briefly
-from ezpz.common.secrets import HIDDEN, SecretLikelihood, secret_likelihood
+from ezpz.common.files import is_home_or_above
+from ezpz.common.output import list_briefly, print_log_line
+from ezpz.common.secrets import HIDDEN, redact_command, redact_variables
 from ezpz.engines.base import Bind
 from ezpz.images.contents import diff_mappings
-from ezpz.launch.plan import LaunchPlan
-from ezpz.launch.recorder import make_record
-from ezpz.launch.request import LaunchRequest, RankCounts
-from ezpz.runs import Record, archive, hf_revisions, inputs
+from ezpz.node.hf_cache import Revisions
+from ezpz.runs import archive, inputs, listing
 from ezpz.runs.export import CODE, INPUTS, KEPT_PRIVATE, RECORD, REWRITTEN
-from ezpz.runs.inputs import changed_files, describe_code, summarize_code
-from ezpz.runs.record import CHANGES_RESULTS, OF_LIBRARIES, PLACE, read_record
+from ezpz.runs.hf_revisions import repository_title
+from ezpz.runs.record import NUMERICS_VARIABLES, PATH_VARIABLES, Record, read_record
+from ezpz.runs.submitted import short_job_id
 from ezpz.store import Store
 
 _MOST_FILES_SHOWN = 12
+# These decide what is loaded into every program, or where the user's requests go.
+_DANGEROUS_VARIABLES = (
+    r"(?i)LD_(PRELOAD|AUDIT)|BASH_ENV|ENV|(APPTAINER|SINGULARITY)\w*|NCCL_\w+_PLUGIN|\w+_PROXY"
+)
+
+
+def find_record_to_rerun(source: Path, env: Mapping[str, str]) -> Path:
+    """Return `source` if it is a path, and else the record of the run or launch that it names."""
+    if os.path.lexists(source) or source.parent != Path():
+        return source
+    name = source.name
+    run = listing.match_run(listing.all_runs(env), name)
+    if not run:
+        raise EzpzError(f"there is no file or run {name}; `ezpz runs` lists the runs")
+    if not run.launches:
+        raise EzpzError(f"the run {run.id} has launched nothing; see `ezpz runs show {run.id}`")
+    of_job = [launch for launch in run.launches if name in (launch.job, short_job_id(launch.job))]
+    launches = of_job or [one for one in run.launches if one.id.startswith(name)] or run.launches
+    if len(launches) > 1:
+        is_array = run.submitted and run.submitted.is_array
+        if is_array or any(launch.command != launches[0].command for launch in launches):
+            ids = list_briefly([launch.id for launch in launches])
+            raise EzpzError(f"{name} has {len(launches)} different launches; name one of {ids}")
+        print_log_line(f"{name} launched its command {len(launches)} times; this reruns the last.")
+    return Path(launches[-1].file)
 
 
 class RecordedRun(NamedTuple):
+    """A run record, with the folder where its code is now."""
+
     record: Record
     root: Path
-    """Where the code is now."""
     imported: Path | None
+    """The folder from `ezpz image import` that the record is in, if it is in one."""
 
     @classmethod
     def open(cls, path: Path) -> "RecordedRun":
-        """The code is that of the archive which the record came in, or else where it was."""
+        """Read a record file or an imported folder. If the code is gone, it is looked for here."""
         file = (path / RECORD if path.is_dir() else path).absolute()
         record = read_record(file)
         if file.name == RECORD and file.with_name(archive.MANIFEST).is_file():
-            if ((folder := file.parent.resolve()) / CODE).is_symlink():
-                raise EzpzError(
-                    f"{folder / CODE} is a link out of its folder; import the archive again"
-                )
-            return cls(record, folder / CODE, folder)
+            code = file.parent.resolve() / CODE
+            if code.is_symlink():
+                raise EzpzError(f"{code} is a link out of its folder; import the archive again")
+            return cls(record, code, code.parent)
         root = Path(record["code"]["root"])
         return cls(record, root.resolve() if os.path.isdir(root) else Path.cwd(), None)  # noqa: PTH112 (any text)
 
     @property
-    def hub_use(self) -> hf_revisions.Used:
+    def folder(self) -> Path:
+        """The folder that holds all of the run's own files: the imported one, or the code's."""
+        return self.imported or self.root
+
+    @property
+    def hf_revisions(self) -> Revisions:
+        """The Hugging Face models and data sets that the run used."""
         return dict((self.record.get("inputs") or {}).get("hub", {}))
 
-    def moved(self, text: str) -> str:
-        """Point a path that was in the code, or that was packed, at where it is now."""
-        name, equals, value = text.partition("=")
-        whole = self._moved_path(text)
-        return name + equals + self._moved_path(value) if equals and whole == text else whole
+    def relocate(self, word: str) -> str:
+        """Point a recorded path, or the one in NAME=PATH, at where its file is now."""
+        name, equals, value = word.partition("=")
+        whole = self._relocate_path(word)
+        return name + equals + self._relocate_path(value) if equals and whole == word else whole
 
-    def _moved_path(self, text: str) -> str:
-        old = self.record["code"]["root"]
+    def _relocate_path(self, text: str) -> str:
+        old, listed = self.record["code"]["root"], self.record.get("inputs")
         if text == old or text.startswith((f"{old}/", f"{old}:")):
             return str(self.root) + text.removeprefix(old)
-        if self.imported and text.startswith(("/", "../")) and (known := self.record.get("inputs")):
+        if self.imported and listed and text.startswith(("/", "../")):
             path = os.path.normpath(Path(self.record["directory"], text))
             packed = f"{self.imported / INPUTS}{path}"
-            if inputs.is_named(known, path) and os.path.exists(packed):  # noqa: PTH110 (any text)
+            if inputs.is_named_input(listed, path) and os.path.exists(packed):  # noqa: PTH110 (any text)
                 return packed
         return text
 
-    def find_input(self, name: str) -> Path:
-        return Path(self._moved_path(name)) if name.startswith("/") else self.root / name
+    def _locate_input(self, name: str) -> Path:
+        return Path(self._relocate_path(name)) if name.startswith("/") else self.root / name
 
     def directory(self) -> Path:
-        directory = Path(os.path.realpath(self.moved(self.record["directory"])))
+        """Return the run's working directory as it is now. Raise if it is outside the code."""
+        directory = Path(os.path.realpath(self.relocate(self.record["directory"])))
         if not directory.is_relative_to(self.root):
             raise EzpzError(
                 f"the record's directory leads out of its code, to {directory}; check the record"
             )
         return directory
 
-    def enter_directory(self) -> None:
-        # Git does not keep an empty one.
-        (directory := self.directory()).mkdir(parents=True, exist_ok=True)
-        os.chdir(directory)
-        os.environ["PWD"] = str(directory)
-
     def image(self) -> str | None:
-        if not (image := self.record["image"]) or not image["sha256"]:
-            return image and str(image["name"])
+        """Return the value of `--image` that gives the recorded image. Raise if it is not here."""
+        image = self.record["image"]
+        if not image or not image["sha256"]:
+            return str(image["name"]) if image else None
         if Store().find(image["sha256"]):
             return f"sha256:{image['sha256']}"
         if os.path.isfile(image["path"] or ""):  # noqa: PTH113 (any text)
@@ -92,153 +126,138 @@ class RecordedRun(NamedTuple):
             "get it with `ezpz image import` or `ezpz image pull`"
         )
 
-    def counts(self, asked: RankCounts, available: int) -> RankCounts:
-        """The same number of ranks, on the same number of nodes if there are that many."""
-        layout = self.record["layout"]
-        ranks = layout["nodes"] * layout["ranks_per_node"]
-        if asked.ranks or asked.per_node or asked.nodes:
-            is_whole = asked.ranks or (asked.per_node and asked.nodes)
-            return asked if is_whole else RankCounts(ranks, asked.per_node, asked.nodes)
-        return RankCounts(ranks, nodes=layout["nodes"] if layout["nodes"] <= available else None)
+    def numerics_variables(self, with_paths: bool) -> dict[str, str]:
+        """Return the recorded variables that affect results, with or without the paths."""
+        return {
+            name: self.relocate(value)
+            for name, value in self.record["variables"].items()
+            if re.fullmatch(NUMERICS_VARIABLES, name)
+            and (with_paths or not re.fullmatch(PATH_VARIABLES, name))
+        }
 
-    def arithmetic(self, is_own: bool) -> dict[str, str]:
-        """Return the variables to take over. Someone else's folders mean nothing here."""
-        names = filter(CHANGES_RESULTS.fullmatch, self.record["variables"])
-        taken = (name for name in names if is_own or not PLACE.fullmatch(name))
-        return {name: self.moved(self.record["variables"][name]) for name in taken}
-
-    def binds(self, given: Sequence[str]) -> list[Bind]:
-        """Return the recorded ones whose sources are here, and that the user does not replace."""
-        here = str(self.directory())
-        taken = {bind.seen_at(here) for bind in Bind.parse_all(given)}
+    def binds(self, typed: Sequence[str]) -> list[Bind]:
+        """Return the recorded binds whose sources exist here, unless `typed` ones replace them."""
+        cwd = str(self.directory())
+        taken = {bind.seen_at(cwd) for bind in Bind.parse_all(typed)}
         binds = []
         for bind in Bind.parse_all(self.record["binds"]):
-            source = self.moved(bind.source)
-            if source != bind.source and not source.startswith(str(self.root)):
-                bind = bind._replace(inside=bind.inside or bind.source)  # Packed.
-            source = os.path.normpath(Path(here, source))
-            if os.path.exists(source) and bind.seen_at(here) not in taken:  # noqa: PTH110 (any text)
+            source = self.relocate(bind.source)
+            if source != bind.source and not source.startswith(str(self.root)):  # It was packed.
+                bind = bind._replace(inside=bind.inside or bind.source)
+            source = os.path.normpath(Path(cwd, source))
+            if os.path.exists(source) and bind.seen_at(cwd) not in taken:  # noqa: PTH110 (any text)
                 binds.append(bind._replace(source=source))
         return binds
 
-    def request(
-        self, command: Sequence[str], exports: dict[str, str], binds: Sequence[str]
-    ) -> LaunchRequest:
-        """The arguments are what the user gives now, which wins."""
-        if not command and any(HIDDEN in word for word in self.record["command"]):
-            raise EzpzError(
-                "the recorded command held a secret, which was not kept; give it again after --, "
-                "and if it was none, list its option under not_secrets in ezpz.toml"
-            )
-        # A run can often do without a token. Anything else may have been a setting.
-        for name, value in self.record["exports"].items():
-            is_given = name in exports or name in os.environ
-            if HIDDEN in value and not is_given and secret_likelihood(name) < SecretLikelihood.SURE:
-                raise EzpzError(
-                    f"the run's {name} was taken for a secret, and not kept; give it with "
-                    f"-x {name}=VALUE"
-                )
-        recorded = {
-            name: os.environ.get(name) if HIDDEN in value else self.moved(value)
-            for name, value in self.record["exports"].items()
-        }
-        return LaunchRequest(
-            command or [self.moved(word) for word in self.record["command"]],
-            {name: value for name, value in recorded.items() if value is not None} | exports,
-            [*map(str, self.binds(binds)), *binds],
-            gpu="none" if self.record["gpu"] == "none" else None,
-        )
+    def summary_lines(self) -> Iterator[str]:
+        """Yield what the record would run, bind, set and download, for its reader to check."""
+        image = self.record["image"] or {"name": "none", "sha256": None}
+        digest = f"@sha256:{image['sha256'][:12]}" if image["sha256"] else ""
+        yield f"command: {shlex.join(redact_command(self.record['command'], {}))}"
+        yield f"image: {image['name']}{digest}"
+        yield f"folder: {self.folder}"
+        yield from (f"bind: {bind}" for bind in self.record["binds"])
+        variables = self.numerics_variables(with_paths=False) | self.record["exports"]
+        if shown := [f"{k}={shlex.quote(v)}" for k, v in redact_variables(variables, {}).items()]:
+            yield f"variables: {' '.join(shown)}"
+        yield from (f"download: {repository_title(name)}" for name in self.hf_revisions)
 
-    def differences(self, plan: LaunchPlan, request: LaunchRequest) -> list[str]:
-        old, new = self.record, make_record(plan, request)
-        found = self._code_differences(plan, request) + self._input_differences()
-        found += hf_revisions.differences(
-            self.hub_use, {**os.environ, **request.exports}, not request.untrusted_home
-        )
-        if not (old["image"] and old["image"]["sha256"]):
-            found.append("the run was in no pinned image, so its software may differ")
-        if "inputs" not in old:
-            new["variables"] = {
-                k: v for k, v in new["variables"].items() if not OF_LIBRARIES.fullmatch(k)
-            }
-        then, now = _flat(old, self.moved), _flat(new, str)
-        found_binds = [*map(str, self.binds(()))]
-        if len(found_binds) == len(Bind.parse_all(old["binds"])):
-            then["binds"] = " ".join(found_binds)
-        if request.untrusted_home:  # Without those that lend it models.
-            now["binds"] = " ".join(bind for bind in new["binds"] if bind in found_binds)
-        return found + _lines(then, now)
+    def reasons_for_consent(
+        self,
+        source: Path,
+        command: Sequence[str],
+        exports: Mapping[str, str],
+        binds: Sequence[str],
+        env: Mapping[str, str],
+    ) -> Iterator[str]:
+        """Yield each way in which the record reaches beyond its image and its own folder.
 
-    def _code_differences(self, plan: LaunchPlan, request: LaunchRequest) -> list[str]:
+        The arguments are what the user has typed, which needs no further consent.
+        """
+        record, folder = self.record, self.folder
+        if not record["image"]:
+            yield "it runs on the host, in no image"
+        elif not record["image"]["sha256"]:
+            yield f"its image, {record['image']['name']}, is pinned to no digest"
+        nearby = (Path.cwd(), self.imported or source.resolve().parent)
+        if is_home_or_above(folder) or not any(path.is_relative_to(folder) for path in nearby):
+            yield f"it runs in {folder}"
+        for bind in self.binds(binds):
+            if not Path(bind.source).resolve().is_relative_to(folder):
+                yield f"it binds {bind.source}"
+        variables = {k: v for k, v in record["exports"].items() if k not in exports}
+        for name, value in variables.items():
+            if HIDDEN in value and name in env:
+                yield f"it takes your own {name}"
+            elif re.fullmatch(_DANGEROUS_VARIABLES, name):
+                yield f"it sets {name}"
+        words = [*([] if command else record["command"]), *variables.values()]
+        allowed = [folder, *(Path(bind.partition(":")[0]).resolve() for bind in binds)]
+        for path in inputs.existing_paths_in(list(map(self.relocate, words)), self.directory()):
+            if not any(map(path.resolve().is_relative_to, allowed)):
+                yield f"it names {path.resolve()}"
+
+    def code_differences(self, command: Sequence[str], env: Mapping[str, str]) -> list[str]:
+        """Return a line for each way in which the code here differs from the recorded code."""
+        recorded = self.record["code"]
         if self.imported:
-            known = (self.record.get("inputs") or {"files": {}})["files"]
-            edited = archive.edited_since_import(self.imported)
-            code = [name for name in edited if name.removeprefix(f"{CODE}/") not in known]
-            cleaned = self.record.get("packed_as_edited", ())
-            return _folded([f"{name} has been edited or removed" for name in code]) + [
-                f"{name} is not as it ran, since its author took a secret out" for name in cleaned
-            ]
-        now = describe_code(Path(plan.cwd), plan.command, request.exports)
-        if "submodules" not in self.record["code"]:
-            del now["submodules"]
-        found = _lines(summarize_code(self.record["code"]), summarize_code(now))
-        if found and (names := changed_files(self.record["code"], now)):
-            found[-1] += f", in {list_briefly(names)}"
-        if self.record["code"]["changes"] is None:
-            found.append("the recorded changes were too large to compare")
-        return found
+            listed = (self.record.get("inputs") or {"files": {}})["files"]
+            edited = archive.code_edited_since_import(self.imported)
+            code = [name for name in edited if name.removeprefix(f"{CODE}/") not in listed]
+            lines = _abridge([f"{name} has been edited or removed" for name in code])
+            for name in self.record.get("packed_as_edited", ()):
+                lines.append(f"{name} is not as it ran, since its author took a secret out")
+            return lines
+        present = inputs.describe_code(self.directory(), command, env)
+        if "submodules" not in recorded:  # Earlier releases did not record them.
+            del present["submodules"]
+        lines = difference_lines(inputs.summarize_code(recorded), inputs.summarize_code(present))
+        names = diff_mappings(inputs.changes_by_file(recorded), inputs.changes_by_file(present))
+        if lines and names:
+            lines[-1] += f", in {list_briefly(names)}"
+        if recorded["changes"] is None:
+            lines.append("the recorded changes were too large to compare")
+        return lines
 
-    def _input_differences(self) -> list[str]:
-        known = self.record.get("inputs")
-        found = inputs.input_differences(known, self.find_input) if known else []
+    def input_differences(self) -> list[str]:
+        """Return a line for each input file that is changed, new or missing here."""
+        listed = self.record.get("inputs") or {}
+        found = inputs.input_differences(listed, self._locate_input) if listed else []
         if not self.imported:
-            return _folded(found)
-        # An archive that does not say what it lacks still names the private files of its code.
+            return _abridge(found)
+        # An old archive does not say what it lacks, but still names its code's private files.
         private = dict.fromkeys(self.record["code"].get("left_out", {}), KEPT_PRIVATE)
-        lacking = {
-            name: why
-            for name, why in self.record.get("lacks", private).items()
-            if why != REWRITTEN and not os.path.exists(self.find_input(name))  # noqa: PTH110 (any text)
-        }
-        names = sorted(lacking, key=lambda name: not (known and inputs.is_named(known, name)))
-        explained = {f"{name} is missing" for name in names}
-        lines = _folded([f"{name} is missing ({lacking[name]})" for name in names])
+        lacks = self.record.get("lacks", private)
+        names = [name for name in lacks if lacks[name] != REWRITTEN]
+        names = [name for name in names if not os.path.exists(self._locate_input(name))]  # noqa: PTH110 (any text)
+        names.sort(key=lambda name: not inputs.is_named_input(listed, name))
+        lines = _abridge([f"{name} is missing ({lacks[name]})" for name in names])
         if len(names) > _MOST_FILES_SHOWN:
             lines[-1] += f", which {self.imported / 'README.txt'} lists"
-        return lines + _folded([line for line in found if line not in explained])
+        explained = {f"{name} is missing" for name in names}
+        return lines + _abridge([line for line in found if line not in explained])
 
-    def blind_spots(self) -> Iterator[str]:
-        """Yield what was not looked at."""
-        if not (known := self.record.get("inputs")):
+    def uncompared_inputs(self) -> Iterator[str]:
+        """Yield a line for each group of inputs of which the record knows too little to compare."""
+        listed = self.record.get("inputs") or {}
+        if not listed:
             yield "The record lists no inputs, so its data files and models were not compared."
-            return
-        if known["unlisted"]:
-            yield f"Not compared, for having too many files: {list_briefly(known['unlisted'])}."
-        if known.get("rewritten"):
-            yield f"Not compared, since it changed during the run: {list_briefly(known['rewritten'])}."
+        if unlisted := listed.get("unlisted"):
+            yield f"Not compared, for having too many files: {list_briefly(unlisted)}."
+        if rewritten := listed.get("rewritten"):
+            yield f"Not compared, since it changed during the run: {list_briefly(rewritten)}."
 
 
-def _flat(record: Record, move: Callable[[str], str]) -> dict[str, object]:
-    plain = {
-        "ezpz": record["ezpz"],
-        "hosts": record["hosts"],
-        "directory": move(record["directory"]),
-    }
-    lists = {name: " ".join(map(move, record[name])) for name in ("command", "binds")}
-    variables = {k: move(v) for k, v in (record["variables"] | record["exports"]).items()}
-    return {**plain, **lists, **record["layout"], **record["machine"], **variables}
+def difference_lines(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
+    """Return a line of the form "NAME: was A, is B" for each value that differs."""
+    lines = []
+    for name, values in diff_mappings(old, new).items():
+        was, now = ("(none)" if value in (None, "") else value for value in values)
+        lines.append(f"{name}: was {was}, is {now}")
+    return lines
 
 
-def _folded(lines: list[str]) -> list[str]:
+def _abridge(lines: list[str]) -> list[str]:
     if len(lines) <= _MOST_FILES_SHOWN:
         return lines
     return [*lines[:_MOST_FILES_SHOWN], f"{len(lines) - _MOST_FILES_SHOWN:,} more files"]
-
-
-def _lines(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
-    def shown(value: object) -> object:
-        return "(none)" if value in (None, "") else value
-
-    return [
-        f"{name}: was {shown(a)}, is {shown(b)}" for name, (a, b) in diff_mappings(old, new).items()
-    ]

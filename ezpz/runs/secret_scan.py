@@ -1,4 +1,8 @@
-"""Searches what is about to be published, also for the shapes of tokens and keys."""
+"""Searches files that are about to be published for secrets.
+
+This is slower and more thorough than `common.secrets`: it adds the detectors of detect-secrets,
+and looks inside compressed files.
+"""
 
 import bz2
 import contextlib
@@ -13,16 +17,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ezpz.common.secrets import (
-    TOKEN_PATTERNS,
-    SecretFinding,
-    find_known_secret,
-    find_secret_by_name,
-    is_allowlisted_at,
-    secret_finding_at,
-)
+from ezpz.common import secrets
+from ezpz.common.secrets import SecretFinding
 
-# Not its tests of entropy and keywords, which take every lock file's hashes for secrets.
+# Its tests of entropy and keywords are left out: they take every lock file's hashes for secrets.
 _DETECTORS = {
     "aws": "AWSKeyDetector",
     "azure_storage_key": "AzureStorageKeyDetector",
@@ -37,50 +35,63 @@ _DETECTORS = {
     "slack": "SlackDetector",
     "stripe": "StripeDetector",
 }
-_SHAPES_THAT_IT_LACKS = TOKEN_PATTERNS | {"a private key": r"BEGIN ENCRYPTED PRIVATE\sKEY"}
-LARGEST_READ = 16 << 20
-"""Beyond this, a file is searched only for known values, which is as quick as reading it."""
-_OVERLAP = 4096
+_OWN_PATTERNS = secrets.TOKEN_PATTERNS | {"a private key": r"BEGIN ENCRYPTED PRIVATE\sKEY"}
+# Past its first block, a file is searched only for known values, which is as quick as reading it.
+_BLOCK_BYTES, _OVERLAP = 16 << 20, 4096
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
+def find_secret(content: bytes, name: str, known: Sequence[str]) -> SecretFinding | None:
+    """Find a `known` value, a token, or a secret setting in the content of the file `name`."""
+    text = _decode(content)
+    finding = secrets.find_known_secret(text, known) or _find_token(text)
+    return finding or secrets.find_secret_by_name(text, name)
+
+
+def find_secret_in_file(file: Path, name: str, known: Sequence[str]) -> SecretFinding | None:
+    """Find a likely secret in a file of any size, or in what it holds compressed."""
+    for inner, content in _compressed_members(file):
+        if finding := find_secret(content, inner, known):
+            return finding._replace(what=f"{finding.what}, in the compressed {inner}")
+    with file.open("rb") as stream:
+        block, tail, lines = stream.read(_BLOCK_BYTES), b"", 0
+        finding = find_secret(block, name, known)
+        while not finding and known and len(block) == _BLOCK_BYTES:
+            lines += (tail + block)[:-_OVERLAP].count(b"\n")
+            tail, block = block[-_OVERLAP:], stream.read(_BLOCK_BYTES)
+            finding = secrets.find_known_secret(_decode(tail + block), known)
+    return finding._replace(line=lines + finding.line) if finding else None
+
+
+def _decode(content: bytes) -> str:
+    return content.replace(b"\0", b"").decode(errors="replace")  # UTF-16 then reads like ASCII.
+
+
 @functools.cache
-def _detectors() -> list[Any]:
-    modules = {
-        name: importlib.import_module(f"detect_secrets.plugins.{name}") for name in _DETECTORS
-    }
-    return [getattr(modules[module], name)() for module, name in _DETECTORS.items()]
+def _detector(module: str) -> Any:
+    plugin = importlib.import_module(f"detect_secrets.plugins.{module}")
+    return getattr(plugin, _DETECTORS[module])()
 
 
-def _find_shape(text: str) -> SecretFinding | None:
-    for what, shape in _SHAPES_THAT_IT_LACKS.items():
-        for found in re.finditer(shape, text):
-            if not is_allowlisted_at(text, found.start()):
-                return secret_finding_at(text, found.start(), what)
-    for detector in _detectors():
-        for found in (found for shape in detector.denylist for found in shape.finditer(text)):
-            # Unlike its analyze_line, this never asks the token's server.
-            if any(detector.analyze_string(found[0])) and not is_allowlisted_at(
-                text, found.start()
-            ):
-                return secret_finding_at(
-                    text, found.start(), f"the shape of: {detector.secret_type}"
-                )
+def _find_token(text: str) -> SecretFinding | None:
+    for what, start in _tokens_in(text):
+        if not secrets.is_allowlisted_at(text, start):
+            return secrets.secret_finding_at(text, start, what)
     return None
 
 
-def _text_of(content: bytes) -> str:
-    """Without its zeros, UTF-16 reads like the rest."""
-    return content.replace(b"\0", b"").decode(errors="replace")
+def _tokens_in(text: str) -> Iterator[tuple[str, int]]:
+    for what, pattern in _OWN_PATTERNS.items():
+        yield from ((what, match.start()) for match in re.finditer(pattern, text))
+    for detector in map(_detector, _DETECTORS):
+        for pattern in detector.denylist:
+            for match in pattern.finditer(text):
+                if any(detector.analyze_string(match[0])):  # analyze_line would ask a server.
+                    yield f"the shape of: {detector.secret_type}", match.start()
 
 
-def find_secret(content: bytes, name: str, known: Sequence[str]) -> SecretFinding | None:
-    text = _text_of(content)
-    return find_known_secret(text, known) or _find_shape(text) or find_secret_by_name(text, name)
-
-
-def _compressed_in(file: Path) -> Iterator[tuple[str, bytes]]:
-    """Yield the names and contents of what it holds compressed, up to `LARGEST_READ` in all."""
+def _compressed_members(file: Path) -> Iterator[tuple[str, bytes]]:
+    """Yield the names and contents of what a file holds compressed, up to one block in all."""
     with file.open("rb") as stream:
         head = stream.read(8)
     # What cannot be unpacked is searched as it is. zipfile's error for a password is RuntimeError.
@@ -89,25 +100,13 @@ def _compressed_in(file: Path) -> Iterator[tuple[str, bytes]]:
         for magic, opener in _OPENERS.items():
             if head.startswith(magic):
                 with opener(file) as stream:
-                    yield file.stem, stream.read(LARGEST_READ)
+                    yield file.stem, stream.read(_BLOCK_BYTES)
         if head.startswith(b"PK\3\4"):
-            room = LARGEST_READ
+            room = _BLOCK_BYTES
             with zipfile.ZipFile(file) as archive:
                 for entry in sorted(archive.infolist(), key=lambda entry: entry.file_size):
                     if entry.compress_type != zipfile.ZIP_STORED and room:
                         with archive.open(entry) as member:
-                            room -= len(content := member.read(room))
+                            content = member.read(room)
+                        room -= len(content)
                         yield entry.filename, content
-
-
-def find_secret_in_file(file: Path, name: str, known: Sequence[str]) -> SecretFinding | None:
-    for inner, content in _compressed_in(file):
-        if finding := find_secret(content, inner, known):
-            return finding._replace(what=f"{finding.what}, in the compressed {inner}")
-    with file.open("rb") as stream:
-        finding, lines, tail = find_secret(block := stream.read(LARGEST_READ), name, known), 0, b""
-        while not finding and known and len(block) == LARGEST_READ:
-            lines += (tail + block)[:-_OVERLAP].count(b"\n")
-            tail, block = block[-_OVERLAP:], stream.read(LARGEST_READ)
-            finding = find_known_secret(_text_of(tail + block), known)
-    return finding and finding._replace(line=lines + finding.line)

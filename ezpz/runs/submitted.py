@@ -1,4 +1,12 @@
-"""The submitter's variables, which every job of a run gets. No secret among them is stored."""
+"""The folder in the store of a run from `ezpz submit`, which all its jobs read and add to.
+
+- `run.json`: what was submitted, called the run's facts.
+- `events`: a line of JSON for each thing that has happened to the run.
+- `job.sh`: the script of its later jobs.
+- `variables.json`: the submitter's environment, with null for each secret.
+- `tags/` and `snapshot/`: the digests of the images, and the copies of the user's files.
+- `reserve`: disk space for the events, which becomes `out-of-space` when the store fills up.
+"""
 
 import base64
 import contextlib
@@ -8,85 +16,91 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ezpz.cluster.schedulers.base import drop_job_variables
+from ezpz.common import secrets, text
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import atomic_write, private_write
-from ezpz.common.secrets import redact_variables, secret_likelihood
-from ezpz.common.text import InputError, parse_json, read_bytes, read_json, read_text
 from ezpz.store import Store, read_pinned_tags
 
-# MERGED ezpz.launch.submit.submitted
-# A submitted run in the store: what was asked, and a line for each thing that happened to it.
-
-FORMAT = 2
-
+_FORMAT = 2
 _RESERVE_BYTES = 64 << 10
-_DIGEST = r"(?:^|sha256:)([0-9a-f]{12,64})$"
+# These lead to a login's agents and tickets, or to the scheduler as one machine reaches it.
+_LOGIN_VARIABLE = re.compile(
+    r"SSH_.*|XDG_(RUNTIME_DIR|SESSION_.*)|DBUS_.*|DISPLAY|KRB5CCNAME|X509_USER_PROXY|HOST(NAME)?"
+    r"|PBS_.*|SLURM_CONF\w*"
+)
 
 Event = dict[str, str]
 
 
-class SubmittedRun:
-    """A run's folder.
+def submitted_folder(run_id: str) -> Path:
+    """Return the folder in the store of the submitted run with this id."""
+    return Store().home / "submitted" / run_id
 
-    It has `run.json`, the `events`, the script of later jobs, the submitter's variables, the
-    digests of the images in `tags`, and the `snapshot`.
+
+def short_job_id(job: str) -> str:
+    """Return a job's id without the server's name, of which PBS gives more or less."""
+    return job.partition(".")[0]
+
+
+class SubmittedRun:
+    """A run from `ezpz submit`, as its folder in the store has it.
+
+    Other processes add events at any time, so each query reads them afresh. With `reads_once`,
+    queries see only the events of the first one, and those that this object adds.
     """
 
-    def __init__(self, folder: Path, facts: dict[str, Any]) -> None:
-        self.folder, self.facts = folder, facts
-
-    @classmethod
-    def folder_for(cls, run_id: str) -> Path:
-        return Store().home.absolute() / "submitted" / run_id
-
-    @classmethod
-    def create(cls, run_id: str, facts: dict[str, Any]) -> "SubmittedRun":
-        folder = cls.folder_for(run_id)
-        Store().make_folder(folder.parent)
-        folder.mkdir(mode=0o700, exist_ok=True)
-        facts = {"format": FORMAT, "id": run_id, "submitted": time.time(), **facts}
-        with atomic_write(folder / "run.json", is_durable=False) as partial:
-            partial.write_text(json.dumps(facts, indent=2) + "\n")
-        (folder / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))  # Zeros would be compressed.
-        return cls(folder, facts)
-
-    @classmethod
-    def open(cls, folder: Path) -> "SubmittedRun":
+    def __init__(self, folder: Path, reads_once: bool = False) -> None:
         try:
-            facts = read_json(folder / "run.json")
-            is_newer = facts["format"] > FORMAT
-        except (InputError, LookupError, TypeError) as error:
+            self.facts: dict[str, Any] = text.read_json(folder / "run.json")
+            is_newer = self.facts["format"] > _FORMAT
+            self.id = str(self.facts["id"])
+        except (text.InputError, LookupError, TypeError) as error:
             cause = str(error).partition(";")[0]
             raise EzpzError(
                 f"cannot read the run in {folder} ({cause}); keep EZPZ_HOME where the nodes see it"
             ) from None
         if is_newer:
             raise EzpzError(f"{folder} was written by a newer ezpz; upgrade this one")
-        return cls(folder, facts)
+        self.folder, self.script, self.snapshot = folder, folder / "job.sh", folder / "snapshot"
+        self.is_chain = "max_jobs" in self.facts
+        self.is_array = bool(self.facts.get("array"))
+        self.is_own_script = "script" in self.facts  # The user wrote the job script.
+        self.resume_hint = f"`ezpz runs resume {self.id}` continues it"
+        self._reads_once = reads_once
+        self._events: list[Event] | None = None
+
+    @classmethod
+    def create(cls, run_id: str, facts: dict[str, Any], env: Mapping[str, str]) -> "SubmittedRun":
+        """Make a new run's folder, with its facts, the submitter's variables and today's tags."""
+        folder = submitted_folder(run_id)
+        Store().make_folder(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        facts = {"format": _FORMAT, "id": run_id, "submitted": time.time(), **facts}
+        with atomic_write(folder / "run.json", is_durable=False) as partial:
+            partial.write_text(json.dumps(facts, indent=2) + "\n")
+        (folder / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))  # Zeros would be compressed.
+        with private_write(folder / "variables.json") as partial:
+            partial.write_text(json.dumps(_without_secrets(env)))
+        Store().pin_tags(folder)
+        return cls(folder)
 
     @property
-    def id(self) -> str:
-        return str(self.facts["id"])
-
-    @property
-    def script(self) -> Path:
-        return self.folder / "job.sh"
-
-    @property
-    def snapshot(self) -> Path:
-        return self.folder / "snapshot"
+    def ran_out_of_space(self) -> bool:
+        """Whether the store has been full since the run was submitted or resumed."""
+        return (self.folder / "out-of-space").exists()
 
     @property
     def has_snapshot(self) -> bool:
+        """Whether the copies of the user's files are in the store."""
         return (self.snapshot / "index").exists()
 
     def discard_snapshot(self) -> None:
-        """Free a finished run's copies. The user's edits that it has replaced stay."""
+        """Delete a finished run's copies, except for the user's edits that the run replaced."""
         with contextlib.suppress(OSError):
             if self.has_snapshot and not any(self.snapshot.glob("mounted/*")):
                 (self.snapshot / "index").unlink()
@@ -95,136 +109,111 @@ class SubmittedRun:
                 for name in ("variables.json", "reserve"):
                     (self.folder / name).unlink()
 
-    @property
-    def is_chain(self) -> bool:
-        return "max_jobs" in self.facts
+    def add_event(self, **event: str) -> None:
+        """Append an event to the run's history, using up the reserve if the store is full.
 
-    def note(self, **event: str) -> None:
-        """Add an event.
-
-        They are `queued` (with `cluster` or `after`), `started`, `dropped`, `problem`, `progress`
-        (with `step`), `failed` (with `how`), `ended` (with `why`), `resumed`, and `unsure`, for a
-        job whose submission of the next got no answer.
+        The kinds are `queued` (with `cluster` or `after`), `started`, `dropped`, `problem`,
+        `progress` (with `step`), `failed` (with `how`), `ended` (with `why`), `resumed`, and
+        `unsure`, for a job that got no answer when it submitted the next.
         """
         line = (json.dumps(event) + "\n").encode()
+        self._events = None
         try:
             self._append(line)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            # The reserve makes room for the run's events. Its new name needs no space at all.
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # Renaming needs no space.
                 os.truncate(self.folder / "reserve", 0)
                 (self.folder / "reserve").rename(self.folder / "out-of-space")
             self._append(b"\n" + line)
+
+    def add_resumed_event(self, how: str, **more: str) -> None:
+        """Note that the run starts afresh. If the store has room again, the reserve is refilled."""
+        if self.ran_out_of_space:
+            with contextlib.suppress(OSError):
+                (self.folder / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))
+                (self.folder / "out-of-space").unlink()
+        self.add_event(resumed=how, **more)
 
     def _append(self, line: bytes) -> None:
         descriptor = os.open(self.folder / "events", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         with os.fdopen(descriptor, "wb") as file:
             file.write(line)
 
-    @property
-    def ran_out_of_space(self) -> bool:
-        return (self.folder / "out-of-space").exists()
-
-    def events(self, kind: str) -> list[Event]:
-        """Return those of a kind since the run was submitted."""
-        return [event for event in self._all_events() if kind in event]
-
-    def recent(self, kind: str) -> list[Event]:
-        """Return those of a kind since the run was last resumed."""
+    def events(self, kind: str, since_resume: bool = False) -> list[Event]:
+        """Return the events of one kind in order, or only those since the run was last resumed."""
+        if self._events is None or not self._reads_once:
+            self._events = self._read_events()
         found: list[Event] = []
-        for event in self._all_events():
-            if "resumed" in event:
+        for event in self._events:
+            if since_resume and "resumed" in event:
                 found = []
             if kind in event:
                 found.append(event)
         return found
 
-    def _all_events(self) -> Iterator[Event]:
+    def _read_events(self) -> list[Event]:
+        events = []
         with contextlib.suppress(FileNotFoundError):
-            for line in read_bytes(self.folder / "events").splitlines():
-                with contextlib.suppress(ValueError):
-                    if isinstance(event := parse_json(line, "an event"), dict):
-                        yield event
+            for line in text.read_bytes(self.folder / "events").splitlines():
+                with contextlib.suppress(ValueError):  # A full disk cuts a line short.
+                    events.append(text.parse_json(line, "an event"))
+        return [event for event in events if isinstance(event, dict)]
 
-    @property
-    def jobs(self) -> list[str]:
-        return list(dict.fromkeys(event["queued"] for event in self.events("queued")))
+    def event_values(self, kind: str, since_resume: bool = False) -> list[str]:
+        """Return what the events of one kind say, such as the ids of the jobs that `started`."""
+        return [event[kind] for event in self.events(kind, since_resume)]
 
     def has_job(self, job: str) -> bool:
-        """PBS may give more of its server's name in one place than in another."""
-        return job.partition(".")[0] in (one.partition(".")[0] for one in self.jobs)
-
-    @property
-    def dropped(self) -> set[str]:
-        return {event["dropped"] for event in self.events("dropped")}
-
-    @property
-    def cluster(self) -> str:
-        return next((event["cluster"] for event in self.events("cluster")), "")
+        """Return whether this job was queued for the run."""
+        return short_job_id(job) in map(short_job_id, self.event_values("queued"))
 
     @property
     def end(self) -> Event | None:
-        return next(iter(self.recent("ended")), None)
+        """The event that ended the run, or None if there has been none since it was resumed."""
+        return next(iter(self.events("ended", since_resume=True)), None)
 
     @property
-    def images(self) -> set[str]:
-        """The digests of the stored images that its jobs use."""
+    def image_digests(self) -> set[str]:
+        """The digests, or their first digits, of the stored images that the run's jobs use."""
         tags, digests = read_pinned_tags(self.folder), set()
         for name in self.facts.get("image_names", ()):
-            if not Path(name.partition("@")[0]).is_file():  # A SIF of the user's is in no store.
-                digests.update(re.findall(_DIGEST, name))
-            digests |= {one for tag, one in tags.items() if name in (tag, tag.partition(":")[0])}
+            if not Path(name.partition("@")[0]).is_file():  # The user's own SIF is in no store.
+                digests.update(re.findall(r"(?:^|sha256:)([0-9a-f]{12,64})$", name))
+            digests |= {tags[tag] for tag in tags if name in (tag, tag.partition(":")[0])}
         if self.facts["format"] == 1 and self.script.exists():  # Only its script has the digest.
-            script = read_text(self.script, errors="replace")
+            script = text.read_text(self.script, errors="replace")
             digests.update(re.findall(r"--image [\w.-]+@sha256:(\w+)", script))
         return digests
 
-    @property
-    def how_to_go_on(self) -> str:
-        return f"`ezpz runs resume {self.id}` continues it"
+    def stored_variables(self) -> dict[str, str | None] | None:
+        """Return the submitter's environment, with None for each secret. Format 1 stored none."""
+        file = self.folder / "variables.json"
+        return text.read_json(file) if file.exists() else None
+
+    def job_environment(self, present: Mapping[str, str]) -> dict[str, str]:
+        """Return the environment for another job: the submitter's, with the `present` secrets."""
+        stored = self.stored_variables()
+        if stored is None:
+            return dict(present)
+        env = {k: v for k, v in present.items() if k in stored or _LOGIN_VARIABLE.fullmatch(k)}
+        return env | {name: value for name, value in stored.items() if value is not None}
+
+    def exported_secrets(self, present: Mapping[str, str]) -> dict[str, str]:
+        """Return the `present` values of the run's `-x` variables that its script does not hold."""
+        variables = {name: present.get(name, "") for name in self.facts.get("variables", ())}
+        for name in self.facts.get("encoded", ()):  # A script of format 1 decodes these.
+            variables[name] = base64.b64encode(os.fsencode(variables[name])).decode()
+        return variables
 
 
-# MERGED ezpz.launch.submit.variables
-# The submitter's variables, which every job of a run gets. No secret among them is stored.
-
-_FILE = "variables.json"
-# These lead to a login's agents and tickets, or to the scheduler as one machine reaches it.
-_OF_A_LOGIN = re.compile(
-    r"SSH_.*|XDG_(RUNTIME_DIR|SESSION_.*)|DBUS_.*|DISPLAY|KRB5CCNAME|X509_USER_PROXY|HOST(NAME)?"
-    r"|PBS_.*|SLURM_CONF\w*"
-)
-
-
-def store_variables(run: SubmittedRun, env: Mapping[str, str]) -> None:
-    own = {k: v for k, v in drop_job_variables(env).items() if not _OF_A_LOGIN.fullmatch(k)}
-    hidden = redact_variables(own, env)
-    # A doubtful one, such as a webhook's address, can as well come from the shell.
-    doubtful = {k for k, v in own.items() if secret_likelihood(k) and len(v) >= 20 and v[:1] != "/"}
-    kept = {k: v if hidden[k] == v and k not in doubtful else None for k, v in own.items()}
-    with private_write(run.folder / _FILE) as partial:
-        partial.write_text(json.dumps(kept))
-
-
-def submitted_variables(run: SubmittedRun, present: Mapping[str, str]) -> dict[str, str]:
-    """Return them, with the `present` values of the secrets. A run of format 1 stored none."""
-    if not (run.folder / _FILE).exists():
-        return dict(present)
-    stored = read_json(run.folder / _FILE)
-    env = {k: v for k, v in present.items() if k in stored or _OF_A_LOGIN.fullmatch(k)}
-    return env | {name: value for name, value in stored.items() if value is not None}
-
-
-def secret_names(run: SubmittedRun) -> list[str]:
-    """Return the submitter's variables whose values were not stored."""
-    stored = read_json(run.folder / _FILE) if (run.folder / _FILE).exists() else {}
-    return [name for name, value in stored.items() if value is None]
-
-
-def exported_variables(run: SubmittedRun, env: Mapping[str, str]) -> dict[str, str]:
-    """Return the values for the run's `-x` options that its script does not hold."""
-    variables = {name: env.get(name, "") for name in run.facts.get("variables", ())}
-    for name in run.facts.get("encoded", ()):  # A stored script that decodes them.
-        variables[name] = base64.b64encode(os.fsencode(variables[name])).decode()
-    return variables
+def _without_secrets(env: Mapping[str, str]) -> dict[str, str | None]:
+    own = {k: v for k, v in drop_job_variables(env).items() if not _LOGIN_VARIABLE.fullmatch(k)}
+    redacted = secrets.redact_variables(own, env)
+    kept: dict[str, str | None] = {}
+    for name, value in own.items():
+        # A doubtful one, such as a webhook's address, can as well come from the shell again.
+        is_doubtful = secrets.secret_likelihood(name) and len(value) >= 20 and value[0] != "/"
+        kept[name] = None if is_doubtful or redacted[name] != value else value
+    return kept

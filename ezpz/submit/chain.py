@@ -1,40 +1,41 @@
-"""A chain: a run that may take several jobs, each of which queues its successor as it starts."""
+"""A chain: a run that may take several jobs, each of which queues its successor as it starts.
+
+A job that ends then either lets its successor run, or cancels it and so ends the run.
+"""
 
 import contextlib
-import os
 import re
 import signal
 import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ezpz.cluster.schedulers.base import Scheduler, SchedulerUnavailable, retry_while_unavailable
 from ezpz.common.errors import EzpzError
+from ezpz.common.output import print_log_line
 from ezpz.common.processes import start_daemon_thread
 from ezpz.launch.diagnosis import LaunchOutcome
 from ezpz.node import rank_errors
-from ezpz.runs.submitted import SubmittedRun, exported_variables, submitted_variables
+from ezpz.runs.submitted import SubmittedRun
 
-_OF_THE_MACHINE = ("lost", "hung", "launcher", "start")
+_MACHINE_CAUSES = ("lost", "hung", "launcher", "start")
 # With no progress to go by, only these errors get a second job. A wrong guess costs one job.
-_OF_NETWORK_OR_DISK = re.compile(r"\b(Dist\w*Error|nccl\w+Error|OSError)\b")
+_NETWORK_OR_DISK_ERROR = r"\b(Dist\w*Error|nccl\w+Error|OSError)\b"
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5, 300
 
 
 class ChainHistory(NamedTuple):
-    """What a run has done, up to the end of the present job."""
+    """Whether a chain's jobs have made progress, and how the one before this failed."""
 
-    has_progressed: bool = False
-    """In any job."""
-    has_just_progressed: bool = False
-    last_failure: str = ""
-    """How the job before this one failed, if it did."""
+    has_progressed: bool = False  # In any job.
+    has_just_progressed: bool = False  # In this job.
+    last_failure: str = ""  # A `failure_signature`, or empty.
 
 
 def failure_signature(outcome: LaunchOutcome) -> str:
-    """Return what two failures share if they are alike, whatever their hosts and numbers."""
-    if outcome.cause in _OF_THE_MACHINE:
+    """Return a short text that two failures share if they differ only in hosts and numbers."""
+    if outcome.cause in _MACHINE_CAUSES:
         return outcome.cause
     error = outcome.rank_error
     text = error.said if error else rank_errors.mask_numbers(outcome.failure or "")
@@ -42,8 +43,8 @@ def failure_signature(outcome: LaunchOutcome) -> str:
     return f"{outcome.status} {zlib.crc32(text.encode(errors='replace')):x}"
 
 
-def chain_ending(outcome: LaunchOutcome, past: ChainHistory) -> tuple[str, str] | None:
-    """Return the run's last state with its reason, or None if it should go on in another job."""
+def chain_ending(outcome: LaunchOutcome, history: ChainHistory) -> tuple[str, str] | None:
+    """Return the state in which a job's outcome ends its chain, and why. None: it goes on."""
     failure = outcome.failure or ""
     if outcome.signal == signal.SIGINT:
         return "cancelled", ""
@@ -51,127 +52,111 @@ def chain_ending(outcome: LaunchOutcome, past: ChainHistory) -> tuple[str, str] 
         return None
     if not outcome.status:
         return "finished", ""
-    is_the_machines = outcome.cause in _OF_THE_MACHINE
-    # On thousands of nodes, most jobs end with the loss of one.
-    is_routine = is_the_machines and past.has_just_progressed
-    if failure_signature(outcome) == past.last_failure and not is_routine:
+    is_machines_fault = outcome.cause in _MACHINE_CAUSES
+    if is_machines_fault and history.has_just_progressed:
+        return None  # On thousands of nodes, most jobs end with the loss of one.
+    if failure_signature(outcome) == history.last_failure:
         return "failed", f"two jobs in a row failed alike: {failure}"
-    is_transient = rank_errors.is_lost_peer_error(failure) or rank_errors.is_collective_timeout(
-        failure
-    )
-    if (
-        is_the_machines
-        or past.has_progressed
-        or is_transient
-        or _OF_NETWORK_OR_DISK.search(failure)
-    ):
+    if is_machines_fault or history.has_progressed or re.search(_NETWORK_OR_DISK_ERROR, failure):
+        return None
+    if rank_errors.is_lost_peer_error(failure) or rank_errors.is_collective_timeout(failure):
         return None
     return "failed", failure
 
 
 class ChainJob:
-    """A chain as its present job sees it."""
+    """The running job of a chain, which queues the next job and later keeps or cancels it."""
 
     def __init__(
-        self, run: SubmittedRun, scheduler: Scheduler, job: str, say: Callable[[str, str], None]
+        self, run: SubmittedRun, scheduler: Scheduler, job: str, env: Mapping[str, str]
     ) -> None:
-        self._run, self._scheduler, self._job, self._say = run, scheduler, job, say
-        self._env = dict(os.environ)  # A launch loads modules into its own.
+        self._run, self._scheduler, self._job, self._env = run, scheduler, job, env
         self._successor: str | None = None
         self._wants_successor = False
-        self._is_unsure = False
-        """Whether a submission got no answer, and so may have queued a job."""
-        self._submitting = threading.Lock()
+        self._is_unsure = False  # A submission got no answer, and so may have queued a job.
+        self._submit_lock = threading.Lock()
         self._is_ending = threading.Event()
 
     def begin(self) -> bool:
-        """Queue the successor. Return whether this job has anything to do."""
+        """Note this job's start and queue its successor. Return False if it has nothing to do."""
         run, most = self._run, self._run.facts["max_jobs"]
-        if not self._belongs_to_the_run():
-            self._say(f"Another job has taken this one's place in the run {run.id}.", "I")
+        if not self._is_next_job():
+            print_log_line(f"Another job has taken this one's place in the run {run.id}.")
             return False
-        for event in run.events("after"):
-            if event["after"] == self._job:  # From before this job was requeued.
-                self._drop(event["queued"])
-        started = [event["started"] for event in run.recent("started")]
+        for job in self._noted_successors(self._job):  # From before this job was requeued.
+            self._drop(job)
+        started = run.event_values("started", since_resume=True)
         if not run.end and started and started[-1] != self._job:
-            self._end_if_cancelled(started[-1])  # It may have had no time to find that out.
+            # The job before may have been killed with no time to find out why.
+            with contextlib.suppress(SchedulerUnavailable):
+                if self._scheduler.was_cancelled(self._env, started[-1]):
+                    run.add_event(ended="cancelled", why=f"its job {started[-1]} was cancelled")
         if not run.end and len(started) >= most:
-            run.note(ended="cut short", why=f"it has had its {most} jobs")
+            run.add_event(ended="cut short", why=f"it has had its {most} jobs")
         if end := run.end:
-            more = "" if end["ended"] == "finished" else f"; {run.how_to_go_on}"
-            self._say(f"The run {run.id} is over ({end.get('why') or end['ended']}){more}.", "I")
+            hint = "" if end["ended"] == "finished" else f"; {run.resume_hint}"
+            print_log_line(f"The run {run.id} is over ({end.get('why') or end['ended']}){hint}.")
             return False
-        run.note(started=self._job)
-        place = f"Job {len(started) + 1} of at most {most} of the run {run.id}"
+        run.add_event(started=self._job)
+        position = f"Job {len(started) + 1} of at most {most} of the run {run.id}"
         if len(started) + 1 == most:
-            self._say(f"{place}, so it is the last.", "I")
+            print_log_line(f"{position}, so it is the last.")
             return True
         self._wants_successor = True
         try:
             self._queue_successor()
-            self._say(f"{place}; the next is queued as {self._successor}.", "I")
+            print_log_line(f"{position}; the next is queued as {self._successor}.")
         except EzpzError as error:
             problem = f"The next job is not queued yet, and ezpz will keep trying: {error}"
-            run.note(problem=problem)
-            self._say(f"{place}. {problem}", "W")
+            run.add_event(problem=problem)
+            print_log_line(f"{position}. {problem}", "W")
             start_daemon_thread(self._keep_trying)
         return not run.end
 
-    def _end_if_cancelled(self, job: str) -> None:
-        with contextlib.suppress(SchedulerUnavailable):
-            if self._scheduler.was_cancelled(self._env, job):
-                self._run.note(ended="cancelled", why=f"its job {job} was cancelled")
-
-    def _belongs_to_the_run(self) -> bool:
-        """Return whether this job is the run's next, and note it if nobody has.
-
-        A submission that got no answer can leave a job that nobody noted, or a second one.
-        """
-        run, started = self._run, self._run.recent("started")
+    def _is_next_job(self) -> bool:
+        """A submission that got no answer can leave a job that nobody noted, or a second one."""
+        run = self._run
+        started = run.event_values("started", since_resume=True)
+        dropped = set(run.event_values("dropped"))
         if not started or run.has_job(self._job):
-            return self._job not in run.dropped or bool(run.end)
-        last = started[-1]["started"]
-        others = {event["queued"] for event in run.events("after") if event["after"] == last}
-        if others - run.dropped or last not in (one["unsure"] for one in run.events("unsure")):
+            return self._job not in dropped or bool(run.end)
+        last = started[-1]
+        if self._noted_successors(last) - dropped or last not in run.event_values("unsure"):
             return last == self._job
-        run.note(queued=self._job, after=last)
+        run.add_event(queued=self._job, after=last)
         return True
 
+    def _noted_successors(self, job: str) -> set[str]:
+        return {event["queued"] for event in self._run.events("after") if event["after"] == job}
+
+    def _unnoted_successors(self) -> list[str]:
+        waiting = self._scheduler.successors(self._env, self._job) if self._is_unsure else []
+        unnoted = [job for job in waiting if not self._run.has_job(job)]
+        # The user may have queued other work to follow this job, which lacks the run's label.
+        return [job for job in unnoted if self._scheduler.job_label(self._env, job) == self._run.id]
+
     def _queue_successor(self) -> None:
-        with self._submitting:
+        with self._submit_lock:
             if self._successor or self._run.end:
                 return
             queued = self._unnoted_successors()
             self._successor = queued[0] if queued else self._submit()
-            self._run.note(queued=self._successor, after=self._job)
+            self._run.add_event(queued=self._successor, after=self._job)
         if self._run.end:  # It was cancelled meanwhile.
             self._drop(self._successor)
 
-    def _unnoted_successors(self) -> list[str]:
-        waiting = self._scheduler.successors(self._env, self._job) if self._is_unsure else []
-        return [job for job in waiting if not self._run.has_job(job) and self._is_ours(job)]
-
-    def _is_ours(self, job: str) -> bool:
-        """Whether a job has this run's label.
-
-        The user may have queued other work to follow this job.
-        """
-        return self._scheduler.job_label(self._env, job) == self._run.id
-
     def _submit(self) -> str:
-        run, scheduler = self._run, self._scheduler
+        run, scheduler, env = self._run, self._scheduler, self._env
         options = scheduler.read_options(" ".join(run.facts.get("options", ())))
         options |= scheduler.dependency_options(self._job, "afterany")
         options |= scheduler.label(run.id, options)
-        env = submitted_variables(run, self._env)
+        job_env, variables = run.job_environment(env), run.exported_secrets(env)
         try:
-            variables = exported_variables(run, self._env)
-            return scheduler.submit(run.script, options, env, variables, self._env).number
+            return scheduler.submit(run.script, options, job_env, variables, env).number
         except SchedulerUnavailable as error:
             if error.is_transient and not self._is_unsure:
                 self._is_unsure = True
-                run.note(unsure=self._job)
+                run.add_event(unsure=self._job)
             raise
 
     def _keep_trying(self) -> None:
@@ -181,39 +166,44 @@ class ChainJob:
                 self._queue_successor()
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         if self._successor:
-            self._run.note(problem="")
-            self._say(f"The next job is queued as {self._successor}.", "I")
+            self._run.add_event(problem="")
+            print_log_line(f"The next job is queued as {self._successor}.")
 
     def _drop(self, job: str | None) -> None:
-        if not job or job in self._run.dropped:
+        if not job or job in self._run.event_values("dropped"):
             return
         try:
             retry_while_unavailable(lambda: self._scheduler.cancel(self._env, [job]))
             with contextlib.suppress(OSError):
-                self._run.note(dropped=job)
+                self._run.add_event(dropped=job)
         except SchedulerUnavailable as error:  # If it starts, it finds the run over, and ends.
-            self._say(f"The next job, {job}, could not be cancelled: {error.cause}.", "W")
+            print_log_line(f"The next job, {job}, could not be cancelled: {error.cause}.", "W")
 
-    def stop(self, state: str, why: str) -> None:
-        """End the run, and cancel the successor."""
+    def _drop_duplicates(self) -> None:
+        with contextlib.suppress(SchedulerUnavailable):
+            for job in self._unnoted_successors():
+                self._drop(job)
+
+    def end_run(self, state: str, why: str) -> None:
+        """End the whole run in this state, and cancel the successor."""
         self._is_ending.set()
-        with self._submitting, contextlib.suppress(OSError):  # A last try may be under way.
+        with self._submit_lock, contextlib.suppress(OSError):  # A last try may be under way.
             if not self._run.end:
-                self._run.note(ended=state, why=why)
+                self._run.add_event(ended=state, why=why)
         self._drop(self._successor)
-        self._drop_twins()
+        self._drop_duplicates()
 
-    def go_on(self) -> None:
-        """See that a job follows this one, or else end the run with the reason."""
+    def hand_over(self) -> None:
+        """Make sure that a job follows this one, or else end the run with the reason."""
         self._is_ending.set()
         with contextlib.suppress(SchedulerUnavailable):
             if self._scheduler.was_requeued(self._env):
                 self._drop(self._successor)
                 return
         if not self._wants_successor:
-            self.stop("cut short", f"it has had its {self._run.facts['max_jobs']} jobs")
+            self.end_run("cut short", f"it has had its {self._run.facts['max_jobs']} jobs")
         elif self._is_successor_gone():
-            self.stop("cancelled", f"its next job, {self._successor}, was cancelled")
+            self.end_run("cancelled", f"its next job, {self._successor}, was cancelled")
         else:
             self._try_a_last_time()
 
@@ -225,22 +215,14 @@ class ChainJob:
 
     def _try_a_last_time(self) -> None:
         try:
-            retry_while_unavailable(self._queue_successor, lambda text: self._say(text, "W"))
+            retry_while_unavailable(self._queue_successor, lambda text: print_log_line(text, "W"))
         except EzpzError as error:
             why = f"the next job could not be queued: {error}"
             if isinstance(error, SchedulerUnavailable) and self._is_unsure:
-                self._run.note(problem=why)
-                self._say(
-                    f"The next job may not be queued, since {error.cause}. If `ezpz runs` shows "
-                    f"that the run has ended, {self._run.how_to_go_on}.",
-                    "E",
-                )
+                self._run.add_event(problem=why)
+                hint = f"If `ezpz runs` shows that the run has ended, {self._run.resume_hint}."
+                print_log_line(f"The next job may not be queued, since {error.cause}. {hint}", "E")
             else:
-                self.stop("cut short", why)
+                self.end_run("cut short", why)
         else:
-            self._drop_twins()
-
-    def _drop_twins(self) -> None:
-        with contextlib.suppress(SchedulerUnavailable):
-            for twin in self._unnoted_successors():
-                self._drop(twin)
+            self._drop_duplicates()

@@ -1,11 +1,15 @@
-"""A job's set-up: the user's `--env`, or `ezpz_setup_env`, which the original ezpz has too."""
+"""What a submitted job does before its command: the user's `--env`, or `ezpz_setup_env`.
+
+With no image, that also gives the job the Python environment that was meant at submission. Job
+scripts for the original ezpz call the same shell functions, which `ezpz shell-init` prints.
+"""
 
 import contextlib
 import hashlib
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from shlex import join, quote
 from typing import Any, NamedTuple
@@ -19,82 +23,8 @@ from ezpz.common.text import get_nested, read_json
 from ezpz.project.code import import_roots
 from ezpz.store import Store
 
-# MERGED ezpz.launch.submit.python
-# The Python of a job that has no image: the environment that was meant at submission.
-
-_EZPZS_ROOT = Path(__file__).resolve().parents[2]
-
-
-def active_environment() -> Path | None:
-    """Of a virtual environment and a conda one, it is the one that comes first on PATH."""
-    prefixes = [Path(os.environ[k]) for k in ("VIRTUAL_ENV", "CONDA_PREFIX") if os.environ.get(k)]
-    folders = list(map(Path, os.environ.get("PATH", "").split(":")))
-    usable = [prefix for prefix in prefixes if (prefix / "bin/python3").exists()]
-    on_path = sorted((folders.index(p / "bin"), p) for p in usable if p / "bin" in folders)
-    return on_path[0][1] if on_path else next(iter(usable), None)
-
-
-def default_environment() -> Path | None:
-    """Return the one that `ezpz_setup_python` would activate here."""
-    prefixes = (Path.cwd() / ".venv", Path.cwd() / "venv", Path(sys.prefix))
-    return next((prefix for prefix in prefixes if (prefix / "bin/activate").is_file()), None)
-
-
-def activation(prefix: Path) -> str:
-    """Return the lines that put an active environment first again, after a login shell's profile.
-
-    Its variables, and what conda's own scripts have set, come with the job.
-    """
-    python = quote(str(prefix / "bin/python3"))
-    complaint = quote(f"ezpz: error: {prefix}, which the run was submitted in, has no Python")
-    return (
-        f"[ -x {python} ] || {{ echo {complaint} >&2; exit 1; }}\n"
-        f'export PATH={quote(str(prefix / "bin"))}:"$PATH"'
-    )
-
-
-def import_folders(prefix: Path | None, words: Sequence[str], has_image: bool) -> list[Path]:
-    """Return the user's own folders on PYTHONPATH, and those of editable installs in `prefix`.
-
-    `words` may set PYTHONPATH too, as `-x` does.
-    """
-    inherits = not has_image or "PYTHONPATH" in words
-    paths = [os.environ.get("PYTHONPATH", "")] if inherits else []
-    paths += [word.partition("=")[2] for word in words if word.startswith("PYTHONPATH=")]
-    folders = [Path(entry) for path in paths for entry in path.split(":") if entry]
-    for file in prefix.glob("lib/python*/site-packages/*/direct_url.json") if prefix else ():
-        with contextlib.suppress(EzpzError, KeyError):
-            if get_nested(origin := read_json(file), "dir_info", "editable"):
-                folders += import_roots(Path(unquote(origin["url"].removeprefix("file://"))))
-    # A site's software does not change, and ezpz's own code is no part of the run.
-    own = (folder.resolve() for folder in folders if os.access(folder, os.W_OK))
-    return [one for one in own if "site-packages" not in one.parts and one != _EZPZS_ROOT]
-
-
-def describe_python(prefix: Path) -> dict[str, Any]:
-    return {"prefix": str(prefix), "packages": _packages(prefix)}
-
-
-def _packages(prefix: Path) -> list[str]:
-    found = prefix.glob("lib/python*/site-packages/*.dist-info")
-    return sorted({folder.stem for folder in found})
-
-
-def missing_packages_warning(then: dict[str, Any] | None) -> str | None:
-    """Return a warning if packages have gone from the environment, of which there is no copy."""
-    if not (then and (gone := sorted({*then["packages"]} - {*_packages(Path(then["prefix"]))}))):
-        return None
-    return (
-        f"{then['prefix']} no longer has {list_briefly(gone)}, as it had at the submission; only an "
-        "image keeps packages as they were."
-    )
-
-
-# MERGED ezpz.launch.submit.job_setup
-# A job's set-up: the user's `--env`, or `ezpz_setup_env`, which the original ezpz has too.
-
 EZPZ_COMMAND = join([sys.executable, "-P", "-m", "ezpz"])
-"""This very ezpz, whatever the job's PATH and working directory hold."""
+"""The shell words for this very ezpz, whatever the job's PATH and working directory hold."""
 
 _FUNCTIONS = """\
 ezpz_setup_python() {{
@@ -150,47 +80,47 @@ log_message() {{
 
 
 class JobSetup(NamedTuple):
-    """What a submitted job does before its command."""
+    """The set-up of a submitted job: a file to source, a shell command, or `ezpz_setup_env`."""
 
     file: Path | None = None
     command: str | None = None
-    python: Path | None = None
-    """The environment of a job with no image."""
-    is_active: bool = False
-    """Whether that was active at the submission."""
-    is_default: bool = False
-    """Whether the job runs `ezpz_setup_env`."""
+    is_default: bool = False  # Whether it is `ezpz_setup_env`.
+    python: Path | None = None  # The virtual or conda environment of a job with no image.
+    is_active: bool = False  # Whether that environment was active at submission.
 
     @classmethod
-    def choose(cls, chosen: str | None, has_image: bool) -> "JobSetup":
-        """`chosen` is the value of --env."""
-        active = None if has_image else active_environment()
-        setup = cls(python=active, is_active=bool(active))
-        if not (chosen := chosen or os.environ.get("EZPZ_SETUP_ENV")):
-            prefix = None if has_image else active or default_environment()
-            return setup._replace(python=prefix, is_default=not has_image)
-        if os.path.isfile(chosen):  # noqa: PTH113 (a long command is no error)
-            return setup._replace(file=Path(chosen).parent.resolve() / Path(chosen).name)
-        if re.fullmatch(r"[\w./-]+\.(sh|bash|env)", chosen):
-            raise EzpzError(f"the set-up file {chosen} does not exist; check its path")
-        return setup._replace(command=chosen)
+    def choose(cls, typed: str | None, has_image: bool, env: Mapping[str, str]) -> "JobSetup":
+        """Return the set-up for the `typed` value of `--env`."""
+        python = None if has_image else active_python_environment(env)
+        setup = cls(python=python, is_active=bool(python))
+        typed = typed or env.get("EZPZ_SETUP_ENV")
+        if not typed:
+            if not (has_image or python):  # `ezpz_setup_python` would choose the same.
+                prefixes = (Path.cwd() / ".venv", Path.cwd() / "venv", Path(sys.prefix))
+                python = next((p for p in prefixes if (p / "bin/activate").is_file()), None)
+            return setup._replace(python=python, is_default=not has_image)
+        if os.path.isfile(typed):  # noqa: PTH113 (a long command is no error)
+            return setup._replace(file=Path(typed).parent.resolve() / Path(typed).name)
+        if re.fullmatch(r"[\w./-]+\.(sh|bash|env)", typed):
+            raise EzpzError(f"the set-up file {typed} does not exist; check its path")
+        return setup._replace(command=typed)
 
-    @property
-    def is_users(self) -> bool:
-        return bool(self.file or self.command)
-
-    def lines(self, copy: Path | None) -> str:
-        """`copy` is the snapshot's copy of the set-up file."""
-        lines = [activation(self.python)] if self.python and self.is_active else []
+    def shell_text(self, copy: str | None) -> str:
+        """Return the set-up's lines for the job script. `copy` is its file in the snapshot."""
+        lines = []
+        if self.python and self.is_active:
+            # Its variables come with the job, but a login shell's profile may have reset PATH.
+            error = f"ezpz: error: {self.python}, which the run was submitted in, has no Python"
+            python = quote(f"{self.python}/bin/python3")
+            lines.append(f"[ -x {python} ] || {{ echo {quote(error)} >&2; exit 1; }}")
+            lines.append(f'export PATH={quote(f"{self.python}/bin")}:"$PATH"')
         if self.file and copy:
-            # It may look for files beside itself, so that is where a copy must be.
+            # The file may look for others beside itself, so that is where the copy must run.
             beside = f'{quote(f"{self.file.parent}/.ezpz-")}"$(uname -n)-$$"'
-            own, then = quote(str(self.file)), quote(str(copy))
-            is_same = f"[ ! -e {then} ] || cmp -s {own} {then}"
-            folder = quote(str(self.file.parent))
+            file, copy, folder = quote(str(self.file)), quote(copy), quote(str(self.file.parent))
             lines += [
-                f"if {is_same}; then . {own} || exit; else",
-                f'  ezpz_copy={beside} && mkdir -p {folder} && cp {then} "$ezpz_copy" || exit',
+                f"if [ ! -e {copy} ] || cmp -s {file} {copy}; then . {file} || exit; else",
+                f'  ezpz_copy={beside} && mkdir -p {folder} && cp {copy} "$ezpz_copy" || exit',
                 '  . "$ezpz_copy" || { rm -f "$ezpz_copy"; exit 1; }',
                 '  rm -f "$ezpz_copy"',
                 "fi",
@@ -201,23 +131,69 @@ class JobSetup(NamedTuple):
             lines.append(f'eval "$({EZPZ_COMMAND} shell-init)"')
             if self.is_default and not self.is_active:
                 lines.append(f"ezpz_submitted_venv={quote(str(self.python or ''))}")
-            lines.append(
-                f"{{ {self.command}\n}} || exit" if self.command else "ezpz_setup_env || exit"
-            )
+            command = f"{{ {self.command}\n}}" if self.command else "ezpz_setup_env"
+            lines.append(f"{command} || exit")
         return "\n".join(lines)
 
 
-def shell_functions() -> str:
-    site = discover_allocation(os.environ).site
-    proxy = site.proxy_variables(os.environ) if site else {}
-    modules = []
+def active_python_environment(env: Mapping[str, str]) -> Path | None:
+    """Return the active virtual or conda environment. Of both, it is the first on PATH."""
+    prefixes = [Path(env[name]) for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if env.get(name)]
+    usable = [prefix for prefix in prefixes if (prefix / "bin/python3").exists()]
+    for folder in map(Path, env.get("PATH", "").split(":")):
+        if folder.name == "bin" and folder.parent in usable:
+            return folder.parent
+    return next(iter(usable), None)
+
+
+def find_import_folders(
+    prefix: Path | None, words: Sequence[str], has_image: bool, env: Mapping[str, str]
+) -> list[Path]:
+    """Return the user's own folders on PYTHONPATH, and those of the editable installs in `prefix`.
+
+    `words` may set PYTHONPATH too, as `-x` does.
+    """
+    paths = [env.get("PYTHONPATH", "")] if not has_image or "PYTHONPATH" in words else []
+    paths += [word.partition("=")[2] for word in words if word.startswith("PYTHONPATH=")]
+    folders = [Path(entry) for entry in ":".join(paths).split(":") if entry]
+    for file in prefix.glob("lib/python*/site-packages/*/direct_url.json") if prefix else ():
+        with contextlib.suppress(EzpzError, KeyError):
+            origin = read_json(file)
+            if get_nested(origin, "dir_info", "editable"):
+                folders += import_roots(Path(unquote(origin["url"].removeprefix("file://"))))
+    # A site's software does not change, and ezpz's own code is no part of the run.
+    own = (folder.resolve() for folder in folders if os.access(folder, os.W_OK))
+    ezpz_root = Path(__file__).resolve().parents[2]
+    return [folder for folder in own if "site-packages" not in folder.parts and folder != ezpz_root]
+
+
+def describe_python(prefix: Path) -> dict[str, Any]:
+    """Return a Python environment's folder and packages, to be stored with a submitted run."""
+    found = prefix.glob("lib/python*/site-packages/*.dist-info")
+    return {"prefix": str(prefix), "packages": sorted({folder.stem for folder in found})}
+
+
+def missing_packages_warning(stored: dict[str, Any]) -> str | None:
+    """Return a warning if an environment from `describe_python` has lost packages since."""
+    gone = sorted({*stored["packages"]} - {*describe_python(Path(stored["prefix"]))["packages"]})
+    if not gone:
+        return None
+    return (
+        f"{stored['prefix']} no longer has {list_briefly(gone)}, as it had at the submission; only "
+        "an image keeps packages as they were."
+    )
+
+
+def shell_functions(env: Mapping[str, str]) -> str:
+    """Return the shell functions of `ezpz shell-init`, with this site's modules and proxy."""
+    site, modules = discover_allocation(env).site, []
     if site and site.python.modules:
-        modules = [f"module use {quote(path)}" for path in site.python.module_paths]
         load = f"module load {join(site.python.modules)}"
         warning = quote(f"ezpz: warning: `{load}` failed, so a virtual environment must do")
-        modules = [DEFINE_MODULE_COMMAND, *modules, f"{load} || echo {warning} >&2"]
+        uses = (f"module use {quote(path)}" for path in site.python.module_paths)
+        modules = [DEFINE_MODULE_COMMAND, *uses, f"{load} || echo {warning} >&2"]
     return _FUNCTIONS.format(
-        proxy="; ".join(_exports(proxy)) or ":",
+        proxy="; ".join(_exports(site.proxy_variables(env) if site else {})) or ":",
         modules="; ".join(modules) or ":",
         own_venv=quote(sys.prefix),
         ezpz=EZPZ_COMMAND,
@@ -225,10 +201,11 @@ def shell_functions() -> str:
     )
 
 
-def job_shell_exports() -> str:
-    allocation = discover_allocation(os.environ)
+def job_shell_exports(env: Mapping[str, str]) -> str:
+    """Return the shell lines with which `ezpz_setup_job` exports HOSTFILE, NGPUS and the like."""
+    allocation = discover_allocation(env)
     hosts, gpus = allocation.hosts, allocation.gpus.count
-    hostfile = allocation.hostfile or os.environ.get("PBS_NODEFILE")
+    hostfile = allocation.hostfile or env.get("PBS_NODEFILE")
     if not hostfile:
         text = "".join(f"{host}\n" * slots for host, slots in allocation.slots.items())
         hostfile = Store().cache / "hostfiles" / hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,263 +1,335 @@
-"""Submits a run: freezes what it needs, writes its job script, and gives that to the scheduler."""
+"""Submits a run: stores what it needs, writes its job script, and gives that to the scheduler."""
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import secrets
+import shlex
 import shutil
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from shlex import quote
 from typing import Any, NamedTuple
 
-from ezpz.cluster.schedulers.base import (
-    JobId,
-    JobRejected,
-    Scheduler,
-    SchedulerUnavailable,
-    retry_while_unavailable,
-)
+from ezpz.cluster.schedulers import base
 from ezpz.cluster.schedulers.request import JobRequest, SchedulerOptions
 from ezpz.cluster.sites.schema import Site
+from ezpz.common.arguments import is_project_image
 from ezpz.common.commands import find_program
-from ezpz.common.errors import EzpzError
-from ezpz.common.output import list_briefly
-from ezpz.common.secrets import redact_command
-from ezpz.common.text import SCRIPT_LIMIT, display_path, read_text
+from ezpz.common.errors import EzpzError, UsageError
+from ezpz.common.output import list_briefly, say, warn
+from ezpz.common.secrets import redact_command, redact_variables
+from ezpz.common.text import display_path
+from ezpz.engines import find_site_engine
+from ezpz.launch.request import RankCounts
+from ezpz.node.hook.snapshot import snapshot_copy_path
 from ezpz.runs.inputs import describe_code
-from ezpz.runs.submitted import SubmittedRun, store_variables
+from ezpz.runs.submitted import SubmittedRun, submitted_folder
 from ezpz.store import RUN_FOLDER_VARIABLE, Store, encode_run_folder
-from ezpz.submit import job_setup, script as batch, snapshot
-from ezpz.submit.job_setup import JobSetup
+from ezpz.submit import job_setup, script, snapshot
 
-Warn = Callable[[str], None]
+_WARNING_SECONDS = 300
 
 
 class LiveFiles(NamedTuple):
-    """What the user wants to be read from the folder, and not from a snapshot."""
+    """The files that jobs read as they are then, and not from the snapshot: `--live[-path]`."""
 
     everything: bool = False
     paths: Sequence[str] = ()
 
 
+class SubmissionUnconfirmed(EzpzError):
+    """The scheduler did not answer a submission, and so may have queued the job or not."""
+
+
 @dataclasses.dataclass
 class Submission:
-    """A command to queue, with all that goes into its job script."""
+    """A command to queue as a new run, with all that goes into its job script."""
 
-    scheduler: Scheduler
+    scheduler: base.Scheduler
     site: Site | None
     request: JobRequest
     command: list[str]
-    setup: JobSetup = dataclasses.field(default_factory=JobSetup)
-    live: LiveFiles = dataclasses.field(default_factory=LiveFiles)
-    first_lines: Sequence[str] = ()
-    launch_words: Sequence[str] | None = None
-    """None: the command runs once, with no launch."""
+    env: Mapping[str, str]
+    live: LiveFiles
+    setup: job_setup.JobSetup = dataclasses.field(default_factory=job_setup.JobSetup)
+    launch_words: Sequence[str] | None = None  # None if the command runs once, with no launch.
     image: str | None = None
+    engine_line: str = ""
     max_jobs: int | None = None
     warn_before: int = 0
-    build: "Submission | None" = None
-    """The submitted job that builds its image, and must succeed first."""
-    job: JobId | None = None
-    """Once it is submitted."""
+    build: "Submission | None" = None  # The job that builds the image, and must succeed first.
+    job: base.JobId | None = None  # It is set by `submit`.
     run_id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(4))
 
-    @property
-    def header(self) -> SchedulerOptions:
-        return batch.make_job_header(
-            self.scheduler, self.site, self.request, self.command, os.environ
-        )
+    def _header(self, command: Sequence[str] | None = None) -> SchedulerOptions:
+        command = command or self.command
+        return script.make_job_header(self.scheduler, self.site, self.request, command, self.env)
 
     @property
     def summary(self) -> JobRequest:
         """The nodes, time, queue, name and array in the header, whatever put them there."""
-        return self.scheduler.summarize(self.header, self.site)
+        return self.scheduler.summarize(self._header(), self.site)
 
-    @property
-    def _folder(self) -> Path:
-        return SubmittedRun.folder_for(self.run_id)
+    def set_walltime_options(self, max_jobs: int | None, warn_before: int | None) -> None:
+        """Apply `--max-jobs` and `--warn-before`. A chain gets a warning by default."""
+        self.max_jobs = max_jobs
+        if max_jobs and self.summary.array:
+            raise UsageError("--max-jobs and --array exclude each other; submit each run by itself")
+        if warn_before == 0 or not (warn_before or max_jobs):
+            return
+        seconds = self.summary.seconds
+        if not seconds:
+            raise UsageError("a warning needs to know the job's time; give --time")
+        if warn_before and warn_before >= seconds:
+            cause = f"--warn-before {warn_before} is all of the job's {seconds} s"
+            raise UsageError(f"{cause}; ask for less")
+        self.warn_before = warn_before or max(1, min(_WARNING_SECONDS, seconds // 4))
 
-    def shown(self) -> str:
-        (setup,) = redact_command([self._setup_lines], os.environ)
-        command = redact_command(self.command, os.environ)
-        header = batch.make_job_header(self.scheduler, self.site, self.request, command, os.environ)
-        return self._text(header, setup, command)
-
-    @property
-    def _setup_lines(self) -> str:
-        is_live = self.live.everything or self.setup.file is None
-        return self.setup.lines(
-            None if is_live else Path(f"{self._folder}/snapshot/files{self.setup.file}")
+    def request_ranks(self, counts: RankCounts, survives_lost_nodes: bool) -> None:
+        """Ask the scheduler for as many ranks on each node as the launch will start."""
+        per_node, nodes = counts.per_node, counts.nodes or self.summary.nodes
+        if counts.ranks and nodes and not per_node and (counts.nodes or not counts.fills_nodes):
+            per_node = (counts.ranks + nodes - 1) // nodes
+        self.request = self.request._replace(
+            ranks_per_node=per_node or None, survives_lost_nodes=survives_lost_nodes
         )
 
-    def _text(self, header: SchedulerOptions, setup: str, command: list[str]) -> str:
-        flags, _ = batch.take_secrets(self.launch_words or ())
-        lines = list(self.first_lines)
+    def add_build_job(self, engine: str | None) -> "Submission":
+        """Return a job of one node that builds the project's image, for which this one waits."""
+        command = [*shlex.split(job_setup.EZPZ_COMMAND), "image", "build"]
+        command += ["--engine", engine] if engine else []
+        small = self.scheduler.single_node_request(self.request, self.site)
+        queue = script.queue_beside(self.site, self.summary.queue) or small.queue
+        small = small._replace(name="ezpz-build", queue=queue)
+        build = Submission(
+            self.scheduler, self.site, small, command, self.env, self.live, self.setup
+        )
+        self.build = build
+        return build
+
+    def set_launch(self, image: str | None, engine: str | None, words: Sequence[str]) -> None:
+        """Have the job run `ezpz launch WORDS`, in the image and engine that it would get now."""
+        self.image, self.launch_words = image or None, words
+        if not image:
+            return
+        self.launch_words = ["--image", image if self.build else self._pin(image), *words]
+        if not (self.site and self.site.container.engine):
+            # The job's login shell resets PATH, on which another engine may then come first.
+            with contextlib.suppress(EzpzError):
+                found = find_site_engine(self.site, engine)
+                folder = shlex.quote(str(Path(found.program).parent))
+                self.engine_line = f'export EZPZ_ENGINE={found.name} PATH="$PATH":{folder}'
+
+    def _pin(self, image: str) -> str:
+        """Add the image's digest, since a build while the job waits would move its tag."""
+        vendor = self.site.gpus.vendor if self.site else None
+        reference = f"ezpz:{vendor}" if image == "ezpz" and vendor else image
+        with contextlib.suppress(EzpzError):
+            if "@sha256:" not in image and (stored := Store().find(reference)):
+                return f"{reference.partition(':')[0]}@sha256:{stored.sha256}"
+            if "@sha256:" not in image and Path(image).is_file():
+                return f"{image}@sha256:{Store().resolve(image).sha256}"
+        return image
+
+    def redacted_script(self) -> str:
+        """Return the text of the job script, with its secrets hidden."""
+        return self._script(self._header(redact_command(self.command, self.env)), redacts=True)
+
+    def _script(self, header: SchedulerOptions, redacts: bool = False) -> str:
+        folder, command = submitted_folder(self.run_id), self.command
+        setup = self.setup.shell_text(self._frozen_path(self.setup.file))
+        if redacts:
+            command, (setup,) = redact_command(command, self.env), redact_command([setup], self.env)
+        words, lines = ["launch", *self._split_secrets()[0]], [self.engine_line]
         if self.warn_before:
-            flags += ["--warn-before", str(self.warn_before)]
-            lines.append(
-                f"export EZPZ_JOB_ENDS=$(($(date +%s) - SECONDS + {self.summary.seconds}))"
-            )
+            words += ["--warn-before", str(self.warn_before)]
+            seconds = self.summary.seconds
+            lines.append(f"export EZPZ_JOB_ENDS=$(($(date +%s) - SECONDS + {seconds}))")
         if self.max_jobs:
-            lines.append(f"export EZPZ_RUN_ID={quote(self.run_id)}")
-        lines += [setup] if setup else []
-        start = ["runs", "in-job"] if self.launch_words is None else ["launch", *flags]
-        return batch.job_script(self.scheduler, header, lines, start, command, self._folder)
+            lines.append(f"export EZPZ_RUN_ID={shlex.quote(self.run_id)}")
+        if self.launch_words is None:
+            words = ["runs", "in-job"]
+        prefix = self.scheduler.directive_prefix
+        directives = [f"{prefix} {option.text}" for option in header.values() if option.text]
+        lines = list(filter(None, [*lines, setup]))
+        return script.format_job_script(directives, lines, words, command, folder, self.env)
 
-    def _typed(self) -> SchedulerOptions:
-        """Return the typed options as the header has them.
+    def _frozen_path(self, file: Path | None) -> str | None:
+        if not file or self.live.everything:
+            return None
+        return snapshot_copy_path(f"{submitted_folder(self.run_id)}/snapshot", str(file))
 
-        They go on the command line too, where sbatch's variables cannot overrule them.
-        """
+    def _split_secrets(self) -> tuple[list[str], dict[str, str]]:
+        """Return the launch's words with no secret in them, and the `-x` values to send along."""
+        words, variables = list(self.launch_words or ()), {}
+        for at, word in enumerate(words):
+            name, equals, value = word.partition("=")
+            is_export = at and words[at - 1] == "-x"
+            if is_export and (
+                not equals or redact_variables({name: value}, self.env)[name] != value
+            ):
+                words[at], variables[name] = name, value if equals else self.env.get(name, "")
+        return words, variables
+
+    def _typed_options(self) -> SchedulerOptions:
+        # These go on the command line too, where sbatch's variables cannot overrule them.
         typed = self.scheduler.typed_options(self.request, self.site)
-        return {name: option for name, option in self.header.items() if name in typed}
+        return {name: option for name, option in self._header().items() if name in typed}
 
-    def submit(self, warn: Warn) -> JobId:
-        """Return the first job's id."""
-        scheduler = self.scheduler
-        cluster = _cluster_name(scheduler, warn)
-        scheduler.check_queue(os.environ, self.header, is_chain=bool(self.max_jobs))
-        own = read_text(file, SCRIPT_LIMIT, errors="replace") if (file := self.setup.file) else None
-        scripts = list(filter(None, [own or self.setup.command]))
-        options = [*(self.launch_words or ()), str(self.setup.file or "")]
-        folders = job_setup.import_folders(
-            self.setup.python, self.launch_words or (), bool(self.image)
+    def submit(self) -> base.JobId:
+        """Store the run and queue its first job."""
+        setup, words, header = self.setup, self.launch_words or (), self._header()
+        facts: dict[str, Any] = {
+            "image": self.image,
+            "image_names": _images_named(words),
+            "variables": list(self._split_secrets()[1]),
+            "python": job_setup.describe_python(setup.python) if setup.python else None,
+            "has_setup": bool(setup.file or setup.command),
+            **({"max_jobs": self.max_jobs} if self.max_jobs else {}),
+        }
+        setup_text = snapshot.read_script(setup.file) if setup.file else setup.command
+        commands = snapshot.JobCommands(
+            self.command,
+            [setup_text] if setup_text else [],
+            [*words, str(setup.file or "")],
+            self.scheduler.has_dependency(header),
+            job_setup.find_import_folders(setup.python, words, bool(self.image), self.env),
         )
-        waits = scheduler.has_dependency(self.header)
-        job = snapshot.JobCommands(self.command, scripts, options, waits, folders)
-        with _new_run(self.run_id, self._facts(), job, self.live) as run:
+        with self._new_run(header, self._typed_options(), facts, commands) as run:
             if self.build:  # That job notes the digest of what it builds.
                 shutil.rmtree(run.folder / "tags")
-                (run.folder / "tags").symlink_to(self.build._folder / "tags")
-            self.job = self._queue(run, warn)
-        run.note(queued=self.job.number, cluster=self.job.cluster or cluster)
+                (run.folder / "tags").symlink_to(submitted_folder(self.build.run_id) / "tags")
+            self.job = self._queue(run)
         return self.job
 
-    def _facts(self) -> dict[str, Any]:
-        facts = plain_facts(self.scheduler, self.header, self.command, self._typed())
-        facts |= {
-            "image": self.image,
-            "image_names": batch.images_named(self.launch_words or ()),
-            "variables": list(batch.take_secrets(self.launch_words or ())[1]),
-            "python": self.setup.python and job_setup.describe_python(self.setup.python),
-            "has_setup": self.setup.is_users,
-        }
-        return facts | ({"max_jobs": self.max_jobs} if self.max_jobs else {})
-
-    def _queue(self, run: SubmittedRun, warn: Warn) -> JobId:
-        _, variables = batch.take_secrets(self.launch_words or ())
-        scheduler, build = self.scheduler, self.build and self.build.job
-        waits = scheduler.dependency_options(build.number) if build else {}
+    def _queue(self, run: SubmittedRun) -> base.JobId:
+        """Queue the job, and again without any default of ezpz's that the scheduler rejects."""
+        scheduler, build = self.scheduler, self.build.job if self.build else None
+        dependency = scheduler.dependency_options(build.number) if build else {}
         while True:
-            text = self._text(self.header, self._setup_lines, self.command)
-            script = _save(text)
+            text = self._script(self._header())
+            file = Path(f".ezpz-submit-{time.strftime('%Y%m%d_%H%M%S')}.sh")
+            if file.exists():
+                file = file.with_stem(f"{file.stem}-{os.getpid()}")
+            _write_script(file, text)
             # A lone job's script is needed only to resume it, which is not worth a secret's copy.
-            if self.max_jobs or text == self.shown():
-                later = _for_later_jobs(scheduler, self.header)
-                _write_script(run.script, self._text(later, self._setup_lines, self.command))
+            if self.max_jobs or text == self.redacted_script():
+                _write_script(run.script, self._script(self._for_later_jobs(self._header())))
+            options, variables = self._typed_options() | dependency, self._split_secrets()[1]
             try:
-                return submit_once(scheduler, script, self._typed() | waits, variables, os.environ)
-            except JobRejected as refusal:
-                if not (refusal.field and self._is_our_guess(refusal.field)):
+                return queue_job(scheduler, file, options, variables, self.env, self.env)
+            except base.JobRejected as rejection:
+                field = rejection.field
+                if not (field and self._is_ezpz_default(field)):
                     raise
-                warn(
-                    f"the scheduler does not know the default --{refusal.field}, so it is left out"
-                )
-                self.request = self.request._replace(**{refusal.field: ""})  # type: ignore[arg-type]
-                script.unlink()
+                warn(f"the scheduler does not know the default --{field}, so it is left out")
+                self.request = self.request._replace(**{field: ""})  # type: ignore[arg-type]
+                file.unlink()
 
-    def _is_our_guess(self, field: str) -> bool:
-        """Whether this field of the request is ezpz's default, and not the user's or a site's."""
+    def _is_ezpz_default(self, field: str) -> bool:
+        """Return whether neither the user nor the site has chosen this field of the request."""
         scheduler, site = self.scheduler, self.site
-        chosen = scheduler.typed_options(scheduler.defaults_from(os.environ, site), site)
+        from_env = scheduler.typed_options(scheduler.defaults_from(self.env, site), site)
         names = scheduler.typed_options(JobRequest(**{field: ""}), site).keys()  # type: ignore[arg-type]
         is_sites = site and (getattr(site.scheduler, field) or (field == "queue" and site.queues))
-        return not (is_sites or names & {*chosen, *self._typed()})
+        return not (is_sites or names & {*from_env, *self._typed_options()})
 
+    def _for_later_jobs(self, options: SchedulerOptions) -> SchedulerOptions:
+        return {k: v for k, v in options.items() if k not in self.scheduler.start_condition_options}
 
-def submit_script(
-    scheduler: Scheduler,
-    script: Path,
-    text: str,
-    options: SchedulerOptions,
-    live: LiveFiles,
-    warn: Warn,
-) -> JobId:
-    """Queue the user's own script, with `options` over its header."""
-    header = scheduler.read_header(text) | options
-    cluster = _cluster_name(scheduler, warn)
-    scheduler.check_queue(os.environ, header, is_chain=False)
-    run_id = secrets.token_hex(4)
-    folder, whole = SubmittedRun.folder_for(run_id), script.parent.resolve() / script.name
-    options = options | scheduler.passing(RUN_FOLDER_VARIABLE, encode_run_folder(folder), header)
-    words = [str(script), *text.replace("\\\n", " ").split()]
-    facts = plain_facts(scheduler, header, [str(script)], options) | {
-        "script": str(whole if live.everything else f"{folder}/snapshot/files{whole}"),
-        "image_names": batch.images_named(words),
-    }
-    folders = job_setup.import_folders(job_setup.active_environment(), words, has_image=False)
-    work = snapshot.JobCommands(
-        [str(script)], [text], (), scheduler.has_dependency(header), folders
-    )
-    with _new_run(run_id, facts, work, live) as run:
-        job = submit_once(scheduler, script, options, None, os.environ)
-    run.note(queued=job.number, cluster=job.cluster or cluster)
-    return job
+    def own_script_options(self, text: str) -> SchedulerOptions:
+        """Return the options of sbatch or qsub that overrule the header of a user's script."""
+        typed = self.scheduler.typed_options(self.request, self.site)
+        header = self.scheduler.read_header(text)
+        return self.scheduler.options_for_script(self.request, typed, header)
 
+    def submit_own_script(self, file: Path, text: str) -> base.JobId:
+        """Store a run of the user's own job script, which has this text, and queue it as it is."""
+        scheduler, env, options = self.scheduler, self.env, self.own_script_options(text)
+        if "launch" not in text and not self.live.everything:
+            say(f"only `ezpz launch` runs the code as it is now, and {file} has none")
+        header = scheduler.read_header(text) | options
+        folder = encode_run_folder(submitted_folder(self.run_id))
+        options |= scheduler.passing(RUN_FOLDER_VARIABLE, folder, header)
+        words = [str(file), *text.replace("\\\n", " ").split()]
+        absolute = file.parent.resolve() / file.name
+        stored = self._frozen_path(absolute) or str(absolute)
+        facts = {"script": stored, "image_names": _images_named(words)}
+        python = job_setup.active_python_environment(env)
+        folders = job_setup.find_import_folders(python, words, False, env)
+        waits = scheduler.has_dependency(header)
+        commands = snapshot.JobCommands([str(file)], [text], (), waits, folders)
+        with self._new_run(header, options, facts, commands):
+            self.job = queue_job(scheduler, file, options, None, env, env)
+        return self.job
 
-@contextlib.contextmanager
-def _new_run(
-    run_id: str, facts: dict[str, Any], job: snapshot.JobCommands, live: LiveFiles
-) -> Iterator[SubmittedRun]:
-    """Store a run with all that it freezes, and remove it if the block fails."""
-    try:
+    @contextlib.contextmanager
+    def _new_run(
+        self,
+        header: SchedulerOptions,
+        typed: SchedulerOptions,
+        more_facts: dict[str, Any],
+        commands: snapshot.JobCommands,
+    ) -> Iterator[SubmittedRun]:
+        """Store the run for a block that queues `self.job`, and remove it if that fails."""
+        scheduler, cluster = self.scheduler, ""
+        with contextlib.suppress(base.SchedulerUnavailable):  # Queueing will say what is wrong.
+            cluster = base.retry_while_unavailable(lambda: scheduler.cluster_name(self.env), warn)
+        scheduler.check_queue(self.env, header, is_chain=bool(self.max_jobs))
+        summary = scheduler.summarize(header, None)
+        submitter = find_program(scheduler.submitter)
+        facts = {
+            "scheduler": scheduler.name,
+            "scheduler_programs": str(Path(submitter).parent) if submitter else "/usr/bin",
+            "name": summary.name,
+            "array": summary.array,
+            "outputs": [header[name].text for name in header if name in scheduler.output_options],
+            "options": [option.text for option in self._for_later_jobs(typed).values()],
+            "directory": str(Path.cwd()),
+            "command": redact_command(commands.command, self.env),
+        }
         try:
-            code = None if live.everything else describe_code(Path.cwd(), job.command)
-            files = code and snapshot.choose_snapshot_files(code, job, live.paths)
-            run = SubmittedRun.create(run_id, facts | ({"code": code} if code else {}))
-            store_variables(run, os.environ)
-            Store().pin_tags(run.folder)
-            if code and files:
-                snapshot.take_snapshot(run.snapshot, Path(code["root"]), files.kinds)
+            run = self._store_run(facts | more_facts, commands)
+            yield run
+        except BaseException as error:
+            if not isinstance(error, SubmissionUnconfirmed):
+                shutil.rmtree(submitted_folder(self.run_id), ignore_errors=True)
+            raise
+        assert self.job
+        run.add_event(queued=self.job.number, cluster=self.job.cluster or cluster)
+
+    def _store_run(self, facts: dict[str, Any], commands: snapshot.JobCommands) -> SubmittedRun:
+        try:
+            if self.live.everything:
+                return SubmittedRun.create(self.run_id, facts, self.env)
+            code = describe_code(Path.cwd(), commands.command, self.env)
+            files = snapshot.choose_snapshot_files(code, commands, self.live.paths, self.env)
+            run = SubmittedRun.create(self.run_id, facts | {"code": code}, self.env)
+            snapshot.take_snapshot(run.snapshot, Path(code["root"]), files.kinds)
         except OSError as error:
             raise EzpzError(
                 f"cannot store the run in {Store().home} ({error}); "
                 "free some space there, or point EZPZ_HOME at another folder that the nodes see"
             ) from None
-        if files and files.too_large:
-            names = list_briefly(list(map(display_path, files.too_large)))
-            print(
-                f"ezpz: too large for the snapshot, so read as it is then: {names}", file=sys.stderr
-            )
-        yield run
-    except BaseException as error:
-        if not isinstance(error, SubmissionUnconfirmed):
-            shutil.rmtree(SubmittedRun.folder_for(run_id), ignore_errors=True)
-        raise
+        if names := list_briefly(list(map(display_path, files.too_large))):
+            say(f"too large for the snapshot, so read as it is then: {names}")
+        return run
 
 
-class SubmissionUnconfirmed(EzpzError):
-    """A submission got no answer, and so may have queued a job."""
-
-
-def _cluster_name(scheduler: Scheduler, warn: Warn) -> str:
-    with contextlib.suppress(SchedulerUnavailable):  # The submitter will say what is wrong.
-        return retry_while_unavailable(lambda: scheduler.cluster_name(os.environ), warn)
-    return ""
-
-
-def submit_once(
-    scheduler: Scheduler,
-    script: Path,
+def queue_job(
+    scheduler: base.Scheduler,
+    file: Path,
     options: SchedulerOptions,
     variables: dict[str, str] | None,
+    job_env: Mapping[str, str],
     env: Mapping[str, str],
-) -> JobId:
+) -> base.JobId:
+    """Call sbatch or qsub just once, since a second try might queue the job twice."""
     try:
-        return scheduler.submit(script, options, env, variables, os.environ)
-    except SchedulerUnavailable as error:
+        return scheduler.submit(file, options, job_env, variables, env)
+    except base.SchedulerUnavailable as error:
         if not error.is_transient:
             raise
         raise SubmissionUnconfirmed(
@@ -265,37 +337,18 @@ def submit_once(
         ) from None
 
 
-def _for_later_jobs(scheduler: Scheduler, options: SchedulerOptions) -> SchedulerOptions:
-    return {k: v for k, v in options.items() if k not in scheduler.start_condition_options}
+def _images_named(words: Sequence[str]) -> list[str]:
+    """Return the values of --image and EZPZ_IMAGE among the words of a script."""
+    parts = [part.strip("\"'") for word in words for part in word.split("=")]
+    names = [name for flag, name in itertools.pairwise(parts) if flag in ("--image", "EZPZ_IMAGE")]
+    if any(map(is_project_image, names)):
+        from ezpz.project.config import find_project
+
+        with contextlib.suppress(EzpzError):  # The script may change to another folder first.
+            names.append(find_project().tag)
+    return list(dict.fromkeys(names))
 
 
-def plain_facts(
-    scheduler: Scheduler, header: SchedulerOptions, command: Sequence[str], typed: SchedulerOptions
-) -> dict[str, Any]:
-    """Return what is noted of any submitted run."""
-    summary = scheduler.summarize(header, None)
-    return {
-        "scheduler": scheduler.name,
-        "scheduler_programs": str(Path(find_program(scheduler.submitter) or "/usr/bin/x").parent),
-        "name": summary.name,
-        "array": summary.array,
-        "outputs": [one.text for k, one in header.items() if k in scheduler.output_options],
-        "options": [one.text for one in _for_later_jobs(scheduler, typed).values()],
-        "directory": str(Path.cwd()),
-        "command": redact_command(command, os.environ),
-    }
-
-
-def _save(text: str) -> Path:
-    stamp = time.strftime("%Y%m%d_%H%M%S")
-    for suffix in ("", f"-{os.getpid()}"):
-        script = Path(f".ezpz-submit-{stamp}{suffix}.sh")
-        if not script.exists():
-            break
-    _write_script(script, text)
-    return script
-
-
-def _write_script(script: Path, text: str) -> None:
-    script.touch(mode=0o700)
-    script.write_bytes(os.fsencode(text))
+def _write_script(file: Path, text: str) -> None:
+    file.touch(mode=0o700)
+    file.write_bytes(os.fsencode(text))

@@ -6,8 +6,10 @@ import re
 import shutil
 from pathlib import Path
 
-from support import ezpz
+from forked import ezpz
 
+from ezpz.launch.request import LaunchRequest
+from ezpz.launch.rerun import request_from_record
 from ezpz.project.config import find_project
 from ezpz.project.lock import locked_recipe, read_lock
 from ezpz.runs.metrics import RecordedMetrics
@@ -34,7 +36,7 @@ def test_the_archive_gives_its_image_code_inputs_and_metrics(tmp_path):
     code = {file.name: file.read_text() for file in again.root.iterdir()}
     assert "History" in code.pop("train.py")
     assert code == {"notes.md": "edited\n", "new.py": "# new\n", "rows.txt": "3\n2\n"}
-    request = again.request((), {}, [])
+    request = request_from_record(again, LaunchRequest(), {})
     assert request.exports == {"MODE": "a"} and request.command[:3] == [
         "python3",
         "train.py",
@@ -45,7 +47,7 @@ def test_the_archive_gives_its_image_code_inputs_and_metrics(tmp_path):
     lines = RecordedMetrics(again.record, again.imported).lines()
     assert [json.loads(line)["metrics"]["loss"] for line in lines] == [3, 2]
     # Its export left these out, and did not say so.
-    assert again._input_differences() == [
+    assert again.input_differences() == [
         "mine.yaml is missing (kept private by the author)",
         "model.safetensors is missing",
     ]

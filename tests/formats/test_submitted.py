@@ -5,7 +5,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from support import ezpz, pbs_on_this_machine, run, run_after, write_program
+from forked import ezpz, run_after
+from support import pbs_on_this_machine, run, write_program
 
 from ezpz.cluster.schedulers import PBS
 from ezpz.runs.listing import all_runs
@@ -21,8 +22,8 @@ def test_it_is_listed_and_its_next_job_gets_the_secret(tmp_path):
     write_program(tmp_path / "bin/qsub", "cat >given; echo 42.head")
     write_program(tmp_path / "bin/qstat", "echo '41.head me workq train -- 1 1 -- 01:00 R 00:01'")
     os.environ.update(PATH=f"{tmp_path}/bin:/bin", PBS_JOBID="41.head", MY_TOKEN="it's made up")
-    assert ChainJob(SubmittedRun.open(folder), PBS, "41.head", print).begin()
-    (listed,) = all_runs()
+    assert ChainJob(SubmittedRun(folder), PBS, "41.head", os.environ).begin()
+    (listed,) = all_runs(os.environ)
     assert (listed.state, listed.jobs) == ("running", ["41.head", "42.head"])
     assert listed.command == ["python3", "train.py"]
 
@@ -48,7 +49,7 @@ def test_it_resumes_with_its_own_copy_of_the_code_and_what_it_wrote_there(tmp_pa
     (copy / "state.yaml").write_text("as submitted")
     os.utime(copy / "state.yaml", (0, 0))
     Path("project/state.yaml").write_text("by job 1")
-    SubmittedRun.open(folder).note(started="41.head")
+    SubmittedRun(folder).add_event(started="41.head")
     Path("project/train.py").write_text("print('edited')")
     pbs_on_this_machine(tmp_path / "pbs")
     ezpz("runs", "resume", "aae642ec", env={"MY_TOKEN": "it's made up"})

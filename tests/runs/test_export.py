@@ -10,8 +10,9 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from forked import ezpz, refusal
 from records import GIT, commit, edit_record, record_in_image, write
-from support import ROOT, ezpz, refusal, run
+from support import ROOT, run
 
 from ezpz.common.commands import run_git, split_git_names
 from ezpz.common.errors import EzpzError
@@ -56,14 +57,17 @@ def test_private_files_stay_out_of_the_record_and_the_archive():
 
 def test_under_umask_077_no_file_is_more_private_than_another(project):
     write({"train.py": "", "model.py": ""}, mode=0o600)
-    assert [*describe_code(project, ["train.py"])["changes"]["files"]] == ["model.py", "train.py"]
+    assert [*describe_code(project, ["train.py"], os.environ)["changes"]["files"]] == [
+        "model.py",
+        "train.py",
+    ]
 
 
 def test_a_home_that_is_a_repository_is_not_the_project(project):
     os.environ["HOME"] = str(project)
     commit({".bashrc": ""})
     write({".config/tool.toml": "", "paper/train.py": ""})
-    code = describe_code(project / "paper", ["python3", "train.py"])
+    code = describe_code(project / "paper", ["python3", "train.py"], os.environ)
     assert (code["commit"], [*code["changes"]["files"]]) == (None, ["train.py"])
 
 
@@ -137,7 +141,7 @@ def test_compressed_files_are_searched(kind):
 
 
 def test_a_known_value_is_found_anywhere_in_a_large_file(monkeypatch):
-    monkeypatch.setattr(secret_scan, "LARGEST_READ", 10_000)
+    monkeypatch.setattr(secret_scan, "_BLOCK_BYTES", 10_000)
     for lines in (999, 1000, 1999, 3500):
         Path("rows").write_text("123456789\n" * lines + f"{MADE_UP}\n" * 2)
         assert secret_scan.find_secret_in_file(Path("rows"), "rows", [MADE_UP]).line == lines + 1
@@ -210,7 +214,7 @@ def as_the_reader(*flags):
     ezpz("image", "import", "paper.tar", cwd="..")
     readme = Path("../paper/README.txt").read_text()
     again = RecordedRun.open(Path("../paper"))
-    missed = [line for line in again._input_differences() if "missing" in line or "more" in line]
+    missed = [line for line in again.input_differences() if "missing" in line or "more" in line]
     return re.findall("^- (.*)", readme, re.MULTILINE), missed
 
 
@@ -259,7 +263,7 @@ def test_the_reader_is_told_of_all_that_is_left_out(project):
     assert missed[0] == "crowd is missing (too many files to list)"
     assert missed[-1] == f"14 more files, which {project.parent}/paper/README.txt lists"
     shutil.copytree("data", "../paper/code/data")
-    missed = RecordedRun.open(Path("../paper"))._input_differences()
+    missed = RecordedRun.open(Path("../paper")).input_differences()
     assert [line.split()[0] for line in missed] == ["crowd", "draft.tex", "pw", "scratch"]
 
 
@@ -277,7 +281,7 @@ def test_a_key_that_is_added_far_below_its_name_stays_out_of_the_record(project)
     listed = "api_keys:\n" + "  - none\n" * 9
     commit({"added.yaml": listed, "removed.yaml": f"{listed}  - {MADE_UP}\n", "plain.yaml": listed})
     write({"added.yaml": f"{listed}  - {MADE_UP}\n", "removed.yaml": listed, "plain.yaml": "a: 1"})
-    code = describe_code(project, [])
+    code = describe_code(project, [], os.environ)
     assert [*code["left_out"]] == ["added.yaml", "removed.yaml"] and MADE_UP not in str(code)
     assert "+a: 1" in code["changes"]["patch"]
 
@@ -287,7 +291,11 @@ def test_a_secret_in_utf_16_or_with_no_name_stays_out_of_the_record(project):
     for name in ("edited.yaml", "new.yaml"):
         Path(name).write_text(f"api_key: {MADE_UP}\n", encoding="utf-16")
     write({"login.py": f"login('hf_{'aB' * 17}')"})
-    assert [*describe_code(project, [])["left_out"]] == ["edited.yaml", "login.py", "new.yaml"]
+    assert [*describe_code(project, [], os.environ)["left_out"]] == [
+        "edited.yaml",
+        "login.py",
+        "new.yaml",
+    ]
 
 
 def test_a_projects_own_secrets_reach_the_ranks_the_record_and_the_export(project):

@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from forked import ezpz
 from records import commit, write
-from support import ezpz, run
+from support import run
 
 from ezpz.node import hook
 from ezpz.node.hf_cache import HfCacheWatcher
@@ -27,7 +28,7 @@ def differences(*flags, **options):
 
 def survey(project, *words):
     return inputs.describe_inputs(
-        describe_code(project, words), inputs.paths_named(words, project), []
+        describe_code(project, words, os.environ), inputs.existing_paths_in(words, project), []
     )
 
 
@@ -144,7 +145,7 @@ def test_pinned_and_prepared_revisions_are_seen_by_their_names_on_the_hub(cache,
         *(f"datasets--lab--{n}" for n in ("TinyStories", "text", "OpenOrca")),
     ]
     assert (used := use.finish()) == {name: {OLD: None} for name in names}
-    assert not [*hf_revisions.differences(used, os.environ, minds_refs=True)]
+    assert not [*hf_revisions.cache_differences(used, os.environ, checks_refs=True)]
 
 
 @pytest.mark.slow
@@ -171,7 +172,7 @@ def test_a_launch_records_a_revision_that_arrives_meanwhile_only_if_it_uses_it(c
     assert used == {"models--lab--mine": {NEW: "main"}}
 
 
-def test_a_guest_is_lent_the_recorded_revision_and_its_links_lead_nowhere(cache, tmp_path):
+def test_an_untrusted_run_is_lent_the_recorded_revision_and_its_links_lead_nowhere(cache, tmp_path):
     cache_model("models--lab--tiny", NEW)
     for name in ("home", "outside"):
         Path(name).mkdir()

@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from forked import ezpz
 from records import commit, record_in_image, write
-from support import ezpz, heavy
+from support import heavy
 
 TRAIN = """
 import argparse, json, os, sys, ezpz

@@ -15,8 +15,8 @@ from ezpz.node.hook import snapshot as rule
 from ezpz.project import code
 from ezpz.project.code import find_checkout
 from ezpz.submit import snapshot
-from ezpz.submit.job_setup import import_folders
-from ezpz.submit.snapshot import files_written
+from ezpz.submit.job_setup import find_import_folders
+from ezpz.submit.snapshot import files_written_by_shell
 
 
 def write(files):
@@ -27,7 +27,10 @@ def write(files):
 
 def chosen(*command, live=(), with_inputs=True):
     choice = snapshot.choose_snapshot_files(
-        find_checkout(Path.cwd()), snapshot.JobCommands(command, waits=not with_inputs), live
+        find_checkout(Path.cwd()),
+        snapshot.JobCommands(command, has_dependency=not with_inputs),
+        live,
+        os.environ,
     )
     return [sorted(os.path.relpath(path) for path in paths) for paths in choice]
 
@@ -47,28 +50,31 @@ class Frozen:
             self.folder,
             Path.cwd(),
             snapshot.choose_snapshot_files(
-                find_checkout(Path.cwd()), snapshot.JobCommands(["sh", "-c", script]), ()
+                find_checkout(Path.cwd()),
+                snapshot.JobCommands(["sh", "-c", script]),
+                (),
+                os.environ,
             ).kinds,
         )
-        self.timeline = rule.new_timeline(rule.Snapshot(str(self.folder)), name)
+        self.timeline = rule.Snapshot(str(self.folder)).new_timeline(name)
         self.env = {
             rule.FOLDER_VARIABLE: self.folder,
             "PYTHONPATH": hook.install_hook(self.folder.parent, False),
         }
 
     def python(self, *words):
-        rule.note_state(self.timeline, rule.PROGRAM)
+        rule.append_to_timeline(self.timeline, rule.PROGRAM)
         words = words if words[0].startswith("-") or words[0].endswith(".py") else ("-c", *words)
         return self._job(sys.executable, *words)
 
     def shell(self, script):
-        rule.note_state(self.timeline, rule.SHELL)
+        rule.append_to_timeline(self.timeline, rule.SHELL)
         script = script.replace("python3", sys.executable)
         return self._job("sh", "-c", script, **{rule.TIMELINE_VARIABLE: self.timeline})
 
     def _job(self, *words, **env):
         self.result = run(*words, env=self.env | env)
-        rule.note_state(self.timeline, rule.OVER)
+        rule.append_to_timeline(self.timeline, rule.OVER)
         time.sleep(0.03)  # A file's time is a few milliseconds coarse.
         return self.result.stdout
 
@@ -247,7 +253,7 @@ def test_which_files_a_script_may_write(freeze, script, written):
     write(dict.fromkeys(["a.yaml", "b.yaml", "saved/state.txt", "train.py"], ""))
     write({"inner.sh": "date >>a.yaml"})
     files = [path.resolve() for path in Path().rglob("*.*")]
-    found = files_written(files, ["bash", "-c", script], [])
+    found = files_written_by_shell(files, ["bash", "-c", script], [])
     assert sorted(map(os.path.relpath, found)) == written.split()
 
 
@@ -302,9 +308,9 @@ def test_code_and_settings_outside_the_project_are_frozen(freeze):
     Path("linked").symlink_to("../shared")
     origin = {"url": Path("../editable").resolve().as_uri(), "dir_info": {"editable": True}}
     write({"../env/lib/python3/site-packages/lab-1.dist-info/direct_url.json": json.dumps(origin)})
-    folders = import_folders(Path("../env"), ["-x", "PYTHONPATH=../lib"], has_image=False)
+    folders = find_import_folders(Path("../env"), ["-x", "PYTHONPATH=../lib"], False, os.environ)
     choice = snapshot.choose_snapshot_files(
-        find_checkout(Path.cwd()), snapshot.JobCommands(import_folders=folders), ()
+        find_checkout(Path.cwd()), snapshot.JobCommands(import_folders=folders), (), os.environ
     )
     assert sorted(map(os.path.relpath, choice.kinds)) == [*outside, "conf/wandb/default.yaml"]
 
@@ -314,9 +320,9 @@ import sys
 from pathlib import Path
 from ezpz.submit.job_snapshot import JobSnapshot
 
-job = JobSnapshot(Path(sys.argv[1]), "1", print)
+job = JobSnapshot(Path(sys.argv[1]), "1")
 with job.in_use(None, is_alone=True):
-    for bind in job.for_command(["sh"], in_image=True).binds:
+    for bind in job.overrides_for(["sh"], in_image=True).binds:
         if bind.inside:
             Path(bind.source).write_text(Path(bind.source).read_text() + "0")
 """

@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import AWKWARD_WORDS, ROOT, STAND_INS, configure_pbs, ezpz, refusal, run, write_program
+from forked import ezpz, refusal
+from support import AWKWARD_WORDS, ROOT, STAND_INS, configure_pbs, run, write_program
 
-from ezpz.cluster.schedulers import PBS
 from ezpz.common.files import current_umask
-from ezpz.submit import script as batch
 from ezpz.submit.job_setup import EZPZ_COMMAND, JobSetup
+from ezpz.submit.script import format_job_script
 
 
 def script(*words, **options):
@@ -194,7 +194,7 @@ def test_any_words_survive_the_job_script():
     for _ in range(40):
         words = ["".join(rng.choices([*AWKWARD_WORDS, *"#!'\"\\", "\r\n"], k=3)) for _ in range(4)]
         command = ["printf", "%s\\0", *words]
-        text = batch.job_script(PBS, {}, [], [], command, Path("run"))
+        text = format_job_script([], [], [], command, Path("run"), {})
         Path("job").write_text(re.sub(r"\nexec .* --part-of run -- ", "\nexec ", text, count=1))
         output = subprocess.run(["bash", "job"], capture_output=True, check=True).stdout
         assert output.decode().split("\0")[:-1] == words and "\r" not in text
@@ -233,7 +233,7 @@ def test_a_job_has_the_python_of_its_submission_whatever_its_login_shell_does(ki
         os.environ["CONDA_PREFIX"] = str(write_program(prefix / "bin/python3", "").parents[1])
     elif kind == "folder":
         run(sys.executable, "-m", "venv", "--without-pip", prefix)
-    lines = JobSetup.choose(None, has_image=False).lines(None)
+    lines = JobSetup.choose(None, has_image=False, env=os.environ).shell_text(None)
     if kind == "none yet":
         run(sys.executable, "-m", "venv", "--without-pip", prefix)
     script = f"PATH=/usr/bin:/bin\n{lines}\ncommand -v python3"

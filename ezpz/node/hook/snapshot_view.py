@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _MOST_REMEMBERED = 10_000
-_SUPPORT_LISTS = (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks)
 _os_open, _listdir = os.open, os.listdir
 
 
@@ -48,13 +47,12 @@ class _Wrapper:
         return self._original.__name__
 
 
-class View:
-    """A process's view of a snapshot. `install` turns it on."""
+class SnapshotView:
+    """Makes this Python read a snapshot's copies in place of the files that the user has edited."""
 
     def __init__(self, snapshot: Snapshot, is_quiet: bool = False) -> None:
         self._snapshot, self._is_quiet = snapshot, is_quiet
-        self._folders: dict[str, set[str]] = {}
-        """The names of the snapshot's files and folders in each folder."""
+        self._folders: dict[str, set[str]] = {}  # The snapshot's names in each folder.
         for path in snapshot.files:
             while path != "/":
                 path, name = os.path.split(path)
@@ -66,11 +64,12 @@ class View:
         self._real_folders: dict[str, str] = {}
 
     def install(self) -> None:
+        """Wrap Python's functions that open, list, import and replace files, for good."""
         for module, names, replacement in (
             (io, "open", self._open),
             (io, "open_code", self._open_code),
             (os, "open", self._open_descriptor),
-            (os, "stat lstat access listxattr getxattr", self._look),
+            (os, "stat lstat access listxattr getxattr", self._stat),
             (os, "listdir", self._listdir),
             (os, "scandir", self._scandir),
             (os, "remove unlink", self._remove),
@@ -80,16 +79,16 @@ class View:
         ):
             for name in filter(vars(module).__contains__, names.split()):
                 original = getattr(module, name)
-                setattr(module, name, wrapper := _Wrapper(original, replacement))
+                wrapper = _Wrapper(original, replacement)
+                setattr(module, name, wrapper)
                 wrapper.__module__ = module.__name__  # Where pickle looks for it.
-                for supported in (one for one in _SUPPORT_LISTS if original in one):
-                    supported.add(wrapper)
+                for supported in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+                    if original in supported:
+                        supported.add(wrapper)
         builtins.open = io.open
         if "tokenize" in sys.modules:  # Tracebacks, TorchScript and Triton read source with it.
             vars(sys.modules["tokenize"])["_builtin_open"] = io.open
         self._wrap_imports()
-
-    # Which file a path means.
 
     def _locate(self, path: Any, dir_fd: int | None = None) -> str | None:
         """Return the snapshot's name for a path, if it has a file or a folder there."""
@@ -103,14 +102,12 @@ class View:
                 folder = f"{here}/{folder}"
         except (TypeError, OSError):  # A descriptor, or a working directory that is gone.
             return None
-        found = os.path.normpath(os.path.join(self._real(folder or "/"), name))
+        found = os.path.normpath(os.path.join(self._real_folder(folder or "/"), name))
         return found if found in self._snapshot.files or found in self._folders else None
 
-    def _behind_link(self, path: Any) -> str | None:
-        return self._locate(os.path.realpath(path)) if _is_link(path) else None
-
-    def _real(self, folder: str) -> str:
-        if (real := self._real_folders.get(folder)) is None:
+    def _real_folder(self, folder: str) -> str:
+        real = self._real_folders.get(folder)
+        if real is None:
             if len(self._real_folders) > _MOST_REMEMBERED:
                 self._real_folders.clear()
             self._real_folders[folder] = folder  # realpath comes back here through os.lstat.
@@ -120,7 +117,7 @@ class View:
     def _locate_folder(self, path: Any) -> str | None:
         """Like `_locate`, but the path's last part may be a link to the folder."""
         try:
-            found = self._real(os.path.join(os.getcwd(), os.fsdecode(path or ".")))
+            found = self._real_folder(os.path.join(os.getcwd(), os.fsdecode(path or ".")))
         except (TypeError, OSError):
             return None
         return found if found in self._folders else None
@@ -149,7 +146,7 @@ class View:
             with contextlib.suppress(OSError):
                 os.mkdir(folder)
 
-    def _removed_from(self, path: Any) -> dict[str, str]:
+    def _removed_files(self, path: Any) -> dict[str, str]:
         """Return the files that the user has removed from a folder, each with its copy."""
         if not (folder := self._locate_folder(path)):
             return {}
@@ -160,31 +157,31 @@ class View:
             return {name: copy for name, copy in copies.items() if copy}
         return {}
 
-    def _will_write(self, found: str | None, flags: int = os.O_TRUNC) -> None:
+    def _before_write(self, found: str | None, flags: int = os.O_TRUNC) -> None:
         for file in self._files_in(found):
             if not flags & os.O_APPEND and self._snapshot.is_edited(file):
                 self._snapshot.keep_edit(file)
                 if not flags & os.O_TRUNC:
                     self._snapshot.put_back(file)
-            self._snapshot.share(file)
+            self._snapshot.mark_shared(file)
             self._snapshot.release(file)
 
     def _share(self, path: Any, dir_fd: int | None) -> None:
-        """A run that is submitted later may have a copy of what this one makes."""
+        """Tell other runs of a write, even to a new file, of which a later run may have a copy."""
         with contextlib.suppress(OSError, TypeError):
             folder, name = os.path.split(os.path.join(os.getcwd(), os.fsdecode(path)))
-            if dir_fd is None and f"{self._real(folder)}/".startswith(f"{self._snapshot.root}/"):
-                self._snapshot.share(f"{self._real(folder)}/{name}")
+            if dir_fd is None and f"{self._real_folder(folder)}/".startswith(
+                f"{self._snapshot.root}/"
+            ):
+                self._snapshot.mark_shared(f"{self._real_folder(folder)}/{name}")
 
     # The wrapped functions. Each gets the original first.
 
     def _open(self, original: Callable[..., Any], /, file: Any, *more: Any, **options: Any) -> Any:
-        writes = {*"wa+"} & {*str(more[0] if more else options.get("mode"))}
+        writes = any(letter in "wa+" for letter in str(more[0] if more else options.get("mode")))
         is_ours = self._locate(file) or (writes and not isinstance(file, int))
         if is_ours and len(more) < 7 and not options.get("opener"):
-            options["opener"] = lambda path, flags: self._open_descriptor(
-                _os_open, path, flags, 0o666
-            )
+            options["opener"] = functools.partial(self._open_descriptor, _os_open, mode=0o666)
         return original(file, *more, **options)
 
     def _open_code(self, original: Callable[..., Any], path: str) -> Any:
@@ -195,8 +192,9 @@ class View:
     ) -> int:
         found = self._locate(path, options.get("dir_fd"))
         if flags & _WRITES:
-            for file in {found, self._behind_link(path)} & self._snapshot.files.keys():
-                self._will_write(file, flags)
+            target = self._locate(os.path.realpath(path)) if _is_link(path) else None
+            for file in {found, target} & self._snapshot.files.keys():
+                self._before_write(file, flags)
             self._share(path, options.get("dir_fd"))
         elif found in self._snapshot.files and (copy := self.copy_to_read(found)):
             if not (self._is_quiet or found.endswith(".py")):
@@ -207,18 +205,18 @@ class View:
             path = copy
         return original(path, flags, *more, **options)
 
-    def _look(self, original: Callable[..., Any], path: Any, *more: Any, **options: Any) -> Any:
+    def _stat(self, original: Callable[..., Any], path: Any, *more: Any, **options: Any) -> Any:
         copy = self.copy_to_read(path, options.get("dir_fd"))
         is_link = copy and original.__name__ == "lstat" and _is_link(path)
         return original(path if is_link or not copy else copy, *more, **options)
 
     def _listdir(self, original: Callable[..., Any], path: Any = None) -> list[Any]:
-        removed = self._removed_from(path)
+        removed = self._removed_files(path)
         names = map(os.fsencode, removed) if isinstance(path, bytes) else removed
         return [*original(path), *names]
 
     def _scandir(self, original: Callable[..., Any], path: Any = None) -> Any:
-        removed = {} if isinstance(path, bytes) else self._removed_from(path)
+        removed = {} if isinstance(path, bytes) else self._removed_files(path)
         if not removed:
             return original(path)
         with original(path) as entries:
@@ -229,15 +227,15 @@ class View:
         found = self._locate(path, options.get("dir_fd"))
         if found in self._snapshot.files:
             is_only_a_copy = self._snapshot.is_edited(found) and not _exists(found)
-            self._will_write(found)
+            self._before_write(found)
             if is_only_a_copy:
                 return
         original(path, **options)
 
     def _rename(self, original: Callable[..., None], src: Any, dst: Any, **options: Any) -> None:
         target = self._locate(dst, options.get("dst_dir_fd"))
-        self._will_write(self._locate(src, options.get("src_dir_fd")))
-        self._will_write(target)
+        self._before_write(self._locate(src, options.get("src_dir_fd")))
+        self._before_write(target)
         self._share(dst, options.get("dst_dir_fd"))
         try:
             original(src, dst, **options)
@@ -251,17 +249,16 @@ class View:
             os.unlink(src)
 
     def _run_command(self, original: Callable[..., Any], *more: Any, **options: Any) -> Any:
-        """A file that a command names, and that changes while it runs, is the run's."""
+        """Release the files that a command names and that change while it runs."""
         text = str(more[0] if more else options.get("args") or options.get("command"))
-        files = () if "python" in text else self._snapshot.files  # A Python tells for itself.
+        files = () if "python" in text else self._snapshot.files  # Python has its own view.
         named = {path: _changed_at(path) for path in files if os.path.basename(path) in text}
         try:
             return original(*more, **options)
         finally:
-            for path in (path for path, then in named.items() if _changed_at(path) != then):
-                self._snapshot.release(path)
-
-    # Imports.
+            for path, before in named.items():
+                if _changed_at(path) != before:
+                    self._snapshot.release(path)
 
     def _wrap_imports(self) -> None:
         get_code, get_data = SourceFileLoader.get_code, SourceFileLoader.get_data
@@ -335,7 +332,7 @@ class _Entries(contextlib.AbstractContextManager):  # type: ignore[type-arg]
         return next(self._entries)
 
     def close(self, *_: object) -> None:
-        pass
+        """There is no descriptor to close."""
 
     __exit__ = close
 
@@ -356,7 +353,7 @@ def _is_link(path: Any) -> bool:
     return False
 
 
-def run_script_as_submitted(view: View) -> None:
+def run_script_as_submitted(view: SnapshotView) -> None:
     """Start this Python again, if the script that it is about to run has been edited.
 
     The interpreter opens its script in C, where the view does not reach.

@@ -9,8 +9,9 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from forked import ezpz, refusal
 from records import edit_record, stand_in_sif
-from support import EZPZ, ROOT, ezpz, need, refusal
+from support import EZPZ, ROOT, need
 
 from ezpz.common.commands import find_program
 from ezpz.launch.retry import FailoverFiles

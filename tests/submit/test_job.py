@@ -8,18 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from forked import ezpz, refusal, run_after
 from records import stand_in_sif
-from support import (
-    EZPZ,
-    configure_pbs,
-    ezpz,
-    pbs_on_this_machine,
-    refusal,
-    run,
-    run_after,
-    wait_for,
-    write_program,
-)
+from support import EZPZ, configure_pbs, pbs_on_this_machine, run, wait_for, write_program
 
 from ezpz.runs.submitted import SubmittedRun
 from ezpz.store import RUN_FOLDER_VARIABLE, Store
@@ -203,19 +194,43 @@ def test_a_folder_that_has_moved_is_named():
     assert "is gone; put it back" in refusal("runs", "resume", job)
 
 
-def test_a_full_store_is_named_and_the_run_can_still_be_cancelled(monkeypatch):
+def test_a_full_store_is_named_until_the_run_is_resumed(monkeypatch):
     def fail(*_):
         raise OSError(errno.EDQUOT, "Disk quota exceeded")
 
-    job = submit(["pass"], "--max-jobs", 2, "--directive=-h")
+    job = submit([WAIT], "--directive=-h")
     (folder,) = (Store().home / "submitted").glob("[!.]*")
-    monkeypatch.setattr(SubmittedRun, "_append", fail)
-    with pytest.raises(OSError, match="quota"):
-        SubmittedRun.open(folder).note(started=job)
-    from ezpz.cli import runs
-
-    runs.cancel(job)
+    with monkeypatch.context() as full:
+        full.setattr(SubmittedRun, "_append", fail)
+        with pytest.raises(OSError, match="quota"):
+            SubmittedRun(folder).add_event(started=job)
+        ezpz("runs", "cancel", job)
     assert not run("qselect").stdout and "was full" in run_after(job)["why"]
+
+    second = ezpz("runs", "resume", job).stdout.split()[2].rstrip(",")
+    wait_for(Path("at-0").exists)
+    run("qdel", "-W", "force", second)
+    facts = run_after(job)
+    assert (facts["state"], facts["why"]) == ("killed", None)
+    assert (folder / "reserve").stat().st_size
+
+
+@pytest.mark.parametrize("how", ["frozen", "live", "rewritten"])
+def test_a_users_own_job_script_is_resumed(how):
+    rewrite = "open('job.sh', 'w').write('echo result of the new script')" * (how == "rewritten")
+    Path("rewrite.py").write_text(rewrite)
+    launch = f"EZPZ_HOME={Store().home} {EZPZ} launch python3 rewrite.py" if rewrite else "true"
+    Path("job.sh").write_text(f"cd $PBS_O_WORKDIR; {launch}; echo result as submitted")
+    job = submit([], *(["--live-path", "job.sh"] if how == "live" else []), command=["job.sh"])
+    run_after(job)
+    if not rewrite:
+        Path("job.sh").write_text("echo result of the new script")
+    ezpz("runs", "resume", job)
+    second = "result as submitted" if how == "frozen" else "result of the new script"
+    assert results(run_after(job)) == ["result as submitted", second]
+    if how == "live":
+        Path("job.sh").unlink()
+        assert f"{Path.cwd()}/job.sh, is gone" in refusal("runs", "resume", job)
 
 
 def test_an_image_is_pinned_and_kept_for_a_queued_job(tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ezpz, refusal
+from forked import ezpz, refusal
 
 from ezpz import History, StopWatch, compute_mfu
 from ezpz.runs.compare import CompareOptions, RunMetrics, compare_metrics
