@@ -131,11 +131,12 @@ def _record_faults(record: Record) -> Iterator[str]:
 def _shape_faults(value: Any, shape: Any, where: str) -> Iterator[str]:
     """Yield what is wrong with a value. `where` is its dotted name in the record."""
     wrong = f"its {where[:100]} is not what a launch writes"
+    kind: Any = shape if isinstance(shape, type) else type(shape)
     if isinstance(shape, tuple):
         faults = [next(_shape_faults(value, choice, where), "") for choice in shape]
         if all(faults):
             yield faults[-1]
-    elif not isinstance(value, shape if isinstance(shape, type) else type(shape)):
+    elif not isinstance(value, kind):
         yield wrong
     elif isinstance(shape, str):
         if not (re.fullmatch(_TEXT, value) and re.fullmatch(shape, value)):

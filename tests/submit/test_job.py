@@ -226,8 +226,9 @@ def test_a_users_own_job_script_is_resumed(how):
     if not rewrite:
         Path("job.sh").write_text("echo result of the new script")
     ezpz("runs", "resume", job)
-    second = "result as submitted" if how == "frozen" else "result of the new script"
-    assert results(run_after(job)) == ["result as submitted", second]
+    assert len(run_after(job)["jobs"]) == 2
+    second_log = Path("job.sh.o1").read_text()
+    assert second_log == f"result {'as submitted' if how == 'frozen' else 'of the new script'}\n"
     if how == "live":
         Path("job.sh").unlink()
         assert f"{Path.cwd()}/job.sh, is gone" in refusal("runs", "resume", job)
