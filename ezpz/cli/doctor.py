@@ -1,7 +1,7 @@
-"""`ezpz doctor`."""
+"""The command `ezpz doctor`."""
 
 import itertools
-import json
+import os
 from typing import Annotated
 
 import typer
@@ -9,9 +9,8 @@ from typer import Option
 
 from ezpz.cli import options
 from ezpz.common.arguments import is_project_image
+from ezpz.common.output import print_json, print_result
 from ezpz.launch.request import LaunchRequest
-
-EXAMPLE = "Example: ezpz doctor --image ezpz --nodes"
 
 
 def doctor(
@@ -36,22 +35,23 @@ def doctor(
     request = LaunchRequest(
         gpu=gpu, image=image, hostfile=hostfile, launcher=launcher, engine=engine, site=site
     )
-    trial = check_by_launching(request, on_nodes=nodes) if image or nodes else iter(())
+    trial = check_by_launching(request, on_nodes=nodes) if image or nodes else ()
     checks, site_file = [], None
-    for check in itertools.chain(check_machine(request), trial):
+    for check in itertools.chain(check_machine(request, os.environ), trial):
         checks.append(check)
         if check.name == SITE_FILE:
             site_file = check.message
         elif not as_json:
-            print(f"{check.status:<8}{check.name:<11}{check.message}", flush=True)
+            print_result(f"{check.status:<8}{check.name:<11}{check.message}")
             if check.remedy:
-                print(f"{'':<19}-> {check.remedy}", flush=True)
+                print_result(f"{'':<19}-> {check.remedy}")
     if as_json:
-        print(json.dumps([check._asdict() for check in checks], indent=2))
+        print_json([check._asdict() for check in checks])
     elif site_file:
-        print(f"\n{site_file}")
+        print_result(f"\n{site_file}")
     raise typer.Exit(int(any(check.status == "error" for check in checks)))
 
 
 def add_to(app: typer.Typer) -> None:
-    app.command(epilog=EXAMPLE)(doctor)
+    """Register `ezpz doctor` with the CLI."""
+    app.command(epilog="Example: ezpz doctor --image ezpz --nodes")(doctor)

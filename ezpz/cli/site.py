@@ -1,7 +1,6 @@
-"""`ezpz site`."""
+"""The commands `ezpz site list` and `ezpz site show`."""
 
 import dataclasses
-import json
 import os
 from typing import Annotated
 
@@ -12,11 +11,12 @@ from ezpz.cli.options import CommandGroup, Json
 from ezpz.cluster.allocation import find_hosts
 from ezpz.cluster.sites import all_sites, choose_site, user_sites_folder
 from ezpz.cluster.sites.schema import Site
-from ezpz.cluster.sites.to_toml import site_to_toml, without_secrets
+from ezpz.cluster.sites.to_toml import redact_site_data, site_to_toml
 from ezpz.common.errors import EzpzError
+from ezpz.common.output import print_json, print_result
 
 app = typer.Typer(
-    help="The machines that ezpz knows.",
+    help="Show the clusters that ezpz knows.",
     epilog="Example: ezpz site list",
     cls=CommandGroup,
     no_args_is_help=True,
@@ -29,7 +29,7 @@ def _site_here(name: str | None = None) -> Site | None:
 
 @app.command("list", epilog="Example: ezpz site list --json")
 def list_sites(as_json: Json = False) -> None:
-    """List the sites. A star marks this one."""
+    """List the known sites. A star marks the one that this machine is in."""
     here = _site_here()
     rows = [
         {
@@ -44,14 +44,14 @@ def list_sites(as_json: Json = False) -> None:
         for site in all_sites(os.environ)
     ]
     if as_json:
-        print(json.dumps(rows, indent=2))
+        print_json(rows)
         return
     columns = [name for name in rows[0] if name != "is_here"]
-    print("  " + "".join(f"{name.upper():<12}" for name in columns).rstrip())
+    print_result("  " + "".join(f"{name.upper():<12}" for name in columns).rstrip())
     for row in rows:
         cells = "".join(f"{row[name] or '-':<11} " for name in columns)
-        print(("* " if row["is_here"] else "  ") + cells.rstrip())
-    print(f"Add or extend one with NAME.toml in {user_sites_folder(os.environ)}")
+        print_result(("* " if row["is_here"] else "  ") + cells.rstrip())
+    print_result(f"Add or extend one with NAME.toml in {user_sites_folder(os.environ)}")
 
 
 @app.command(epilog="Example: ezpz site show aurora")
@@ -65,10 +65,11 @@ def show(
     if not (site := _site_here(name)):
         raise EzpzError("this machine is no known site; name one from `ezpz site list`")
     if as_json:
-        print(json.dumps(without_secrets(dataclasses.asdict(site)), indent=2))
+        print_json(redact_site_data(dataclasses.asdict(site)))
         return
-    print(*(f"# From {file}" for file in site.files), site_to_toml(site), sep="\n")
+    print_result("".join(f"# From {file}\n" for file in site.files) + site_to_toml(site))
 
 
 def add_to(root: typer.Typer) -> None:
+    """Register `ezpz site` with the CLI."""
     root.add_typer(app, name="site")

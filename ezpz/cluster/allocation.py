@@ -1,4 +1,4 @@
-"""The site's folders, and where on a node images are staged and unpacked."""
+"""Finds out what a job has to run on: its hosts, their GPUs and folders, and its launcher."""
 
 import collections
 import functools
@@ -17,27 +17,21 @@ from ezpz.cluster.hosts import (
     merge_host_aliases,
     read_hostfile,
 )
-from ezpz.cluster.launchers import (
-    HydraLauncher,
-    Launcher,
-    LocalLauncher,
-    OpenMpiLauncher,
-    PalsLauncher,
-    find_mpi_launchers,
-)
-from ezpz.cluster.schedulers import SLURM, active_scheduler
-from ezpz.cluster.schedulers.base import JobResources
-from ezpz.cluster.schedulers.slurm import SrunLauncher
+from ezpz.cluster.launchers import MPI_LAUNCHERS, Launcher, LocalLauncher, find_mpi_launchers
+from ezpz.cluster.schedulers import SCHEDULERS, active_scheduler, scheduler_named
+from ezpz.cluster.schedulers.base import Env, JobResources
 from ezpz.cluster.sites import choose_site, detect_site, expand_variables
 from ezpz.cluster.sites.schema import Site
-from ezpz.common.commands import find_program
 from ezpz.common.errors import EzpzError
 
-# MERGED ezpz.cluster.allocation
-# Discovers the nodes at hand.
+_SCHEDULER_BY_LAUNCHER = {one.launcher_name: one for one in SCHEDULERS if one.launcher_name}
+_MPI_NAMES = {kind.name: kind for kind in MPI_LAUNCHERS}
+LAUNCHER_NAMES = (*_SCHEDULER_BY_LAUNCHER, *_MPI_NAMES, LocalLauncher.name)
 
 
 class Allocation(NamedTuple):
+    """The nodes that a launch may use: a job's, a hostfile's, or only this machine."""
+
     slots: Mapping[str, int]
     """The hosts in rank order, each with the tasks that the job or hostfile puts there."""
     scheduler: str | None = None
@@ -47,63 +41,73 @@ class Allocation(NamedTuple):
     gpus: NodeGpus = NodeGpus()
     site: Site | None = None
     local_host: str | None = None
-    """This machine, as it is spelt among the hosts."""
+    """This machine, as it is spelt among the hosts. None if it is not one of them."""
     resources: JobResources = JobResources()
+    env: Mapping[str, str] = {}
+    """The variables from which all this was found."""
 
     @property
     def hosts(self) -> tuple[str, ...]:
+        """The names of the nodes, in rank order."""
         return tuple(self.slots)
 
     @property
     def suffixes(self) -> Sequence[str]:
+        """The site's patterns for the endings of a node's names on its several networks."""
         return self.site.detect.suffixes if self.site else ()
 
     @property
     def is_standalone_machine(self) -> bool:
+        """Whether there is neither a scheduler's job nor a hostfile, as on a laptop."""
         return self.scheduler is None and self.hostfile is None
 
 
 def find_hosts(
-    env: Mapping[str, str],
-    hostfile: Path | None = None,
-    site_of: Callable[[str, Mapping[str, str]], Site | None] = detect_site,
+    env: Env, hostfile: Path | None = None, site_of: Callable[[str, Env], Site | None] = detect_site
 ) -> Allocation:
-    """Take the hosts from `hostfile`, else `HOSTFILE`, else the job, else this machine."""
+    """Find the hosts in `hostfile`, else `HOSTFILE`, else the job, else take this machine.
+
+    The result has no GPUs or resources, so no scheduler command is run.
+    """
     scheduler = active_scheduler(env)
     if hostfile is None and env.get("HOSTFILE"):
         hostfile = Path(env["HOSTFILE"])
-
-    stated = False
+    slots, has_counts = {socket.gethostname(): 1}, False
     if hostfile:
-        listed = read_hostfile(hostfile)
-        slots, stated = listed.slots, listed.has_slot_counts
+        slots, has_counts = read_hostfile(hostfile)
     elif scheduler:
         slots = scheduler.tasks_by_host(env)
-    else:
-        slots = {socket.gethostname(): 1}
 
     site = site_of(next(iter(slots)), env)
     suffixes = site.detect.suffixes if site else ()
     slots = merge_host_aliases(slots, suffixes)
-    if hostfile and scheduler is SLURM:
-        slots = _in_slurm_order(slots, SLURM.tasks_by_host(env), suffixes, hostfile)
-    return Allocation(
-        slots,
-        scheduler=scheduler.name if scheduler else None,
-        hostfile=hostfile,
-        has_slot_counts=stated,
-        site=site,
-        local_host=HostnameMatcher(slots, suffixes).find_local_host(),
-    )
+    if hostfile and scheduler and scheduler.fixes_node_order:
+        slots = _in_job_order(slots, scheduler.tasks_by_host(env), suffixes, hostfile)
+    name = scheduler.name if scheduler else None
+    local_host = HostnameMatcher(slots, suffixes).find_local_host()
+    return Allocation(slots, name, hostfile, has_counts, site=site, local_host=local_host, env=env)
+
+
+def _in_job_order(
+    chosen: Mapping[str, int], job: Mapping[str, int], suffixes: Sequence[str], hostfile: Path
+) -> dict[str, int]:
+    in_job = HostnameMatcher(job, suffixes)
+    slots: collections.Counter[str | None] = collections.Counter()
+    for host, count in chosen.items():
+        slots[in_job.find(host)] += count
+    if None in slots:
+        others = compress_hostlist(host for host in chosen if not in_job.find(host))
+        raise EzpzError(
+            f"{hostfile} names {others}, but this job has {compress_hostlist(job)}; "
+            "list only the job's nodes, or drop --hostfile and HOSTFILE"
+        )
+    return {host: slots[host] for host in job if host in slots}
 
 
 def discover_allocation(
-    env: Mapping[str, str],
-    hostfile: Path | None = None,
-    site_name: str | None = None,
-    gpu: str | None = None,
+    env: Env, hostfile: Path | None = None, site_name: str | None = None, gpu: str | None = None
 ) -> Allocation:
-    """Find the hosts, their site, and what is known here of their GPUs. `gpu` is as --gpu."""
+    """Find a launch's hosts, with their site, CPUs and GPUs. `gpu` is the value of `--gpu`."""
     if gpu not in (None, "none", *VENDOR_NAMES):
         raise EzpzError(f"--gpu {gpu} is no vendor; choose {', '.join(VENDOR_NAMES)} or none")
     found = find_hosts(env, hostfile, functools.partial(choose_site, site_name))
@@ -115,32 +119,16 @@ def discover_allocation(
     return found._replace(gpus=resolve_node_gpus(env, found, seen, gpu))
 
 
-def _in_slurm_order(
-    chosen: Mapping[str, int], job: Mapping[str, int], suffixes: Sequence[str], hostfile: Path
-) -> dict[str, int]:
-    # srun numbers the tasks in its own order of the nodes, whatever order it is given.
-    in_job = HostnameMatcher(job, suffixes)
-    slots: collections.Counter[str | None] = collections.Counter()
-    for host, count in chosen.items():
-        slots[in_job.find(host)] += count
-    if None in slots:
-        strangers = [host for host in chosen if not in_job.find(host)]
-        raise EzpzError(
-            f"{hostfile} names {compress_hostlist(strangers)}, but this job has {compress_hostlist(job)}; "
-            "list only the job's nodes, or drop --hostfile and HOSTFILE"
-        )
-    return {host: slots[host] for host in job if host in slots}
-
-
 def resolve_node_gpus(
-    env: Mapping[str, str], job: Allocation, seen: NodeGpus | None, wanted: str | None
+    env: Env, job: Allocation, seen: NodeGpus | None, wanted: str | None
 ) -> NodeGpus:
-    """Weigh what the user, the scheduler and the site say against what a node has shown.
+    """Decide which GPUs each node has, from what the user, the scheduler, the site and a node say.
 
     `seen` is None if no node has been looked at. `wanted` is the vendor that the user named.
     """
     shown, site, owned = seen or NodeGpus(), job.site, job.resources.fewest_gpus
-    gpus = replace(shown, vendor=wanted or shown.vendor or (site and site.gpus.vendor) or None)
+    site_vendor = site.gpus.vendor if site else None
+    gpus = replace(shown, vendor=wanted or shown.vendor or site_vendor or None)
     # `ezpz_setup_env` exports 0 where it sees none, as on a login node.
     if env.get("NGPU_PER_HOST", "").isdecimal() and int(env["NGPU_PER_HOST"]):
         return replace(gpus, count=int(env["NGPU_PER_HOST"]))
@@ -154,19 +142,50 @@ def resolve_node_gpus(
     return replace(gpus, count=max(shown.count, 1)) if wanted else shown
 
 
-# MERGED ezpz.launch.planning.storage
-# The site's folders, and where on a node images are staged and unpacked.
+def find_launcher(
+    allocation: Allocation, hosts: Sequence[str], wanted: str | None = None, in_image: bool = False
+) -> Launcher:
+    """Return the launcher named `wanted`, or else the scheduler's own, or else an mpiexec."""
+    if wanted not in (None, *LAUNCHER_NAMES):
+        raise EzpzError(f"unknown launcher {wanted!r}; choose {', '.join(LAUNCHER_NAMES)}")
+    active = scheduler_named(allocation.scheduler)
+    owner = _SCHEDULER_BY_LAUNCHER.get(wanted) if wanted else active
+    if owner and owner.launcher_name:
+        return owner.launcher(allocation.env, allocation.resources if owner is active else None)
+    if wanted != LocalLauncher.name and (mpiexec := _find_mpiexec(allocation, wanted, in_image)):
+        return mpiexec
+    if wanted in (None, LocalLauncher.name) and list(hosts) == [allocation.local_host]:
+        return LocalLauncher("")
+    names = abbreviate_hosts(hosts)
+    if wanted == LocalLauncher.name:
+        raise EzpzError(f"the local launcher cannot start ranks on {names}; drop --launcher local")
+    raise EzpzError(
+        f"no {wanted or 'known'} mpiexec is on PATH to start ranks on {names}; "
+        "load your site's MPI module, or install MPICH or Open MPI"
+    )
 
 
-def site_storage_paths(allocation: Allocation, env: Mapping[str, str]) -> list[str]:
-    """Return the site's node-local folder, then its shared ones."""
+def _find_mpiexec(allocation: Allocation, wanted: str | None, in_image: bool) -> Launcher | None:
+    preferred = wanted or (allocation.site.launch.launcher if allocation.site else "")
+    fallback = None
+    for launcher in find_mpi_launchers():
+        # An image's MPICH cannot start under Open MPI, so look further for a Hydra.
+        is_suitable = not (in_image and launcher.name == "openmpi")
+        if launcher.name == preferred or (is_suitable and not preferred):
+            return launcher
+        fallback = fallback or launcher
+    return None if wanted else fallback
+
+
+def site_storage_paths(allocation: Allocation, env: Env) -> list[str]:
+    """Return the site's node-local folder, followed by its shared file systems."""
     site = allocation.site
     paths = [site.storage.local, *site.storage.shared] if site else ["/tmp"]
     return [expand_variables(path, env) for path in paths]
 
 
-def find_missing_site_paths(allocation: Allocation, env: Mapping[str, str]) -> frozenset[str]:
-    """Only a compute node can tell."""
+def find_missing_site_paths(allocation: Allocation, env: Env) -> frozenset[str]:
+    """Return the site's folders, and HOME, that this node lacks. On a login node, return none."""
     if not allocation.local_host:
         return frozenset()
     directives = allocation.site.directives if allocation.site else ()
@@ -175,9 +194,8 @@ def find_missing_site_paths(allocation: Allocation, env: Mapping[str, str]) -> f
     return frozenset(path for path in paths if not os.path.exists(path))  # noqa: PTH110 (never raises)
 
 
-def choose_stage_dir(
-    allocation: Allocation, env: Mapping[str, str], cwd: str, missing: frozenset[str]
-) -> str:
+def choose_stage_dir(allocation: Allocation, env: Env, cwd: str, missing: frozenset[str]) -> str:
+    """Return the node-local folder to which images are copied. `missing` folders are avoided."""
     if chosen := env.get("EZPZ_STAGE_DIR"):
         return str(Path(cwd, chosen))
     local = site_storage_paths(allocation, env)[0]
@@ -185,55 +203,6 @@ def choose_stage_dir(
 
 
 def find_stage_dir(allocation: Allocation) -> str:
-    env = os.environ
-    return choose_stage_dir(
-        allocation, env, str(Path.cwd()), find_missing_site_paths(allocation, env)
-    )
-
-
-# MERGED from ezpz.cluster.launchers
-
-LAUNCHER_NAMES = tuple(
-    dialect.name
-    for dialect in (SrunLauncher, PalsLauncher, HydraLauncher, OpenMpiLauncher, LocalLauncher)
-)
-
-
-def find_launcher(
-    allocation: Allocation, hosts: Sequence[str], wanted: str | None = None, in_image: bool = False
-) -> Launcher:
-    """Return the launcher named `wanted`, or else the one that suits the allocation."""
-    ignores_job = list(hosts) == [allocation.local_host]
-    if wanted not in (None, *LAUNCHER_NAMES):
-        raise EzpzError(f"unknown launcher {wanted!r}; choose {', '.join(LAUNCHER_NAMES)}")
-    if wanted == LocalLauncher.name:
-        if not ignores_job:
-            raise EzpzError(
-                f"the local launcher cannot start ranks on {abbreviate_hosts(hosts)}; drop --launcher local"
-            )
-        return LocalLauncher("")
-    if wanted == SrunLauncher.name or (wanted is None and allocation.scheduler == SLURM.name):
-        if allocation.scheduler != SLURM.name:
-            raise EzpzError("srun needs a Slurm job; run under salloc or sbatch")
-        if not (srun := find_program("srun")):
-            raise EzpzError("this is a Slurm job but srun is not on PATH; load Slurm's module")
-        return SrunLauncher(srun, allocation.resources, dict(os.environ))
-
-    sites = allocation.site.launch.launcher if allocation.site and wanted is None else None
-    fallback = None
-    for launcher in find_mpi_launchers():
-        if launcher.name in (wanted, sites):
-            return launcher
-        if wanted is None:
-            # An image's MPICH cannot start under Open MPI, so look further for a Hydra.
-            if not sites and not (in_image and isinstance(launcher, OpenMpiLauncher)):
-                return launcher
-            fallback = fallback or launcher
-    if fallback:
-        return fallback
-    if wanted is None and ignores_job:
-        return LocalLauncher("")
-    raise EzpzError(
-        f"no {wanted or 'known'} mpiexec is on PATH to start ranks on {abbreviate_hosts(hosts)}; "
-        "load your site's MPI module, or install MPICH or Open MPI"
-    )
+    """Return the node-local folder to which images are copied, after a look at this node."""
+    missing = find_missing_site_paths(allocation, allocation.env)
+    return choose_stage_dir(allocation, allocation.env, str(Path.cwd()), missing)

@@ -1,4 +1,4 @@
-"""`--cpu-bind`, in the spellings of PALS and srun."""
+"""Parses `--cpu-bind`, which pins ranks to CPUs, in the spellings of both PALS and srun."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,37 +6,32 @@ from typing import NamedTuple
 
 from ezpz.common.errors import EzpzError
 
-_KEYWORDS = {
-    **dict.fromkeys(("none", "no"), "none"),
-    **dict.fromkeys(("thread", "threads"), "thread"),
-    **dict.fromkeys(("core", "cores"), "core"),
-    **dict.fromkeys(("numa", "ldoms"), "numa"),
-    **dict.fromkeys(("socket", "sockets"), "socket"),
-    "depth": "depth",
-}
+_KEYWORDS = ("none", "thread", "core", "numa", "socket", "depth")
+_ALIASES = {"no": "none", "ldoms": "numa", **{f"{k}s": k for k in ("thread", "core", "socket")}}
 _MAX_CPUS = 8192
 CPU_BINDING_FORMS = "list:0-7:8-15, mask:0xff,0xff00, depth, thread, core, numa, socket or none"
 
 
 class CpuBinding(NamedTuple):
+    """A parsed `--cpu-bind`. For the kind `list`, `cpus` has the CPUs of each local rank."""
+
     kind: str
     """A keyword, `list`, or `other` for what only the launcher may understand."""
     text: str
-    """As PALS spells it."""
+    """The binding as PALS's mpiexec spells it."""
     cpus: Sequence[Sequence[int]] = ()
     depth: int | None = None
 
 
 def parse_cpu_binding(spec: str, depth: int | None = None) -> CpuBinding:
+    """Parse a value of `--cpu-bind`, such as `core` or `list:0-7:8-15`."""
     spec = spec.strip().removeprefix("--cpu-bind=")
     match = re.fullmatch(r"(?:(verbose|v|quiet|q),)?([^:]*):?(.*)", spec, re.DOTALL)
     assert match
-    prefix, keyword, entries = (
-        "verbose," if match[1] in ("verbose", "v") else "",
-        *match.groups()[1:],
-    )
+    prefix = "verbose," if match[1] in ("verbose", "v") else ""
+    keyword, entries = _ALIASES.get(match[2], match[2]), match[3]
     if keyword in _KEYWORDS and not entries:
-        return CpuBinding(_KEYWORDS[keyword], prefix + _KEYWORDS[keyword], depth=depth)
+        return CpuBinding(keyword, prefix + keyword, depth=depth)
     try:
         if keyword in ("list", "map_cpu"):
             items = entries.split(":") if keyword == "list" else _repeated(entries)
@@ -60,7 +55,7 @@ def _repeated(entries: str) -> list[str]:
 
 
 def parse_cpu_ranges(text: str) -> list[int]:
-    """Expand `0-2,8`."""
+    """Return the CPU numbers in a text such as `0-2,8`."""
     cpus: set[int] = set()
     for item in text.split(","):
         low, dash, high = item.partition("-")
@@ -72,6 +67,7 @@ def parse_cpu_ranges(text: str) -> list[int]:
 
 
 def format_cpu_ranges(numbers: Iterable[int]) -> str:
+    """Return CPU numbers as a text such as `0-2,8`."""
     runs: list[list[int]] = []
     for number in sorted(numbers):
         if runs and runs[-1][1] == number - 1:

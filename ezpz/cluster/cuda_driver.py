@@ -1,7 +1,7 @@
-"""Asks NVIDIA's driver what the kernel's files do not say: its GPUs' generation, and if it works.
+"""Asks NVIDIA's driver for its GPUs' architectures, and whether it works.
 
-The question is put by a process of its own, since a driver that has been started holds its GPUs
-open, reads the mask only once, and may hang.
+The query runs in its own process, since a started driver holds the GPUs open, reads
+CUDA_VISIBLE_DEVICES only once, and may hang.
 """
 
 import dataclasses
@@ -12,10 +12,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ezpz.cluster.gpus import NodeGpus, detect_gpus
-from ezpz.common.commands import node_module_argv
+from ezpz.common.commands import node_module_argv, run_command
 
 # Without persistence mode, eight GPUs can take half a minute to start.
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 # cuda.h's CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR.
 _CAPABILITY = (75, 76)
 # A stub, or a libcuda that is not the kernel module's. A container may well get the right one.
@@ -23,11 +23,11 @@ _ERRORS_OF_THE_LIBRARY = (34, 803, 804)
 
 
 def detect_gpus_with_driver(env: Mapping[str, str], wanted: str | None = None) -> NodeGpus:
-    """Return what `detect_gpus` does, corrected by NVIDIA's driver if this machine has it."""
+    """Return this node's GPUs, with what NVIDIA's driver adds to the kernel's files. It is slow."""
     found = detect_gpus(env, wanted=wanted)
     if (found.vendor or wanted) not in ("cuda", None):
         return found
-    answer = _ask(env)
+    answer = _query_in_subprocess(env)
     if devices := answer.get("architectures"):
         masked, kinds = "CUDA_VISIBLE_DEVICES" in env, tuple(sorted(set(devices)))
         return NodeGpus("cuda", len(devices), masked, found.driver, answer["cuda"], kinds)
@@ -35,32 +35,27 @@ def detect_gpus_with_driver(env: Mapping[str, str], wanted: str | None = None) -
 
 
 def report_node_gpus(wanted: str | None, exports: Mapping[str, str]) -> tuple[Any, ...]:
-    """Return the fields of this node's `NodeGpus`, for a remote call."""
+    """Return this node's `NodeGpus` as a tuple. It is the entry point of a remote call."""
     return dataclasses.astuple(detect_gpus_with_driver({**os.environ, **exports}, wanted))
 
 
-def _ask(env: Mapping[str, str]) -> dict[str, Any]:
+def _query_in_subprocess(env: Mapping[str, str]) -> dict[str, Any]:
     try:
-        result = subprocess.run(
-            node_module_argv(__name__),
-            env=env,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_PATIENCE_SECONDS,
-        )
+        result = run_command(node_module_argv(__name__), env=env, timeout=_TIMEOUT_SECONDS)
         return dict(json.loads(result.stdout.splitlines()[-1]))
     except subprocess.TimeoutExpired:
-        return {"error": f"no answer in {_PATIENCE_SECONDS} s"}
+        return {"error": f"no answer in {_TIMEOUT_SECONDS} s"}
     except (IndexError, ValueError):  # There is no libcuda, or this Python has no ctypes.
         return {}
 
 
 def main(_: list[str]) -> int:
-    print(json.dumps(_question_the_driver()))
+    """Print what NVIDIA's driver says of its GPUs, as JSON."""
+    print(json.dumps(_query_libcuda()))
     return 0
 
 
-def _question_the_driver() -> dict[str, Any]:
+def _query_libcuda() -> dict[str, Any]:
     import ctypes
 
     driver = ctypes.CDLL("libcuda.so.1")

@@ -1,11 +1,13 @@
-"""Finds this machine's GPUs from the kernel's files, and says whether a torch can use them."""
+"""Finds this machine's GPUs from the kernel's files, and checks that a torch can use them."""
 
 import itertools
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from ezpz.cluster.network import read_sysfs
 
 VENDOR_NAMES = {"cuda": "NVIDIA", "rocm": "AMD", "xpu": "Intel"}
 GPU_MASK_VARIABLES = {
@@ -13,7 +15,7 @@ GPU_MASK_VARIABLES = {
     "rocm": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
     "xpu": ("ZE_AFFINITY_MASK",),
 }
-"""The variables that choose among each vendor's GPUs."""
+"""Each vendor's masks: the variables that choose which of its GPUs a process sees."""
 HIDE_ALL_GPUS = {
     "CUDA_VISIBLE_DEVICES": "",
     "HIP_VISIBLE_DEVICES": "-1",
@@ -24,7 +26,7 @@ HIDE_ALL_GPUS = {
 PRINT_TORCH_ARCHITECTURES = (
     "import torch; print('architectures:', torch._C._cuda_getArchFlags() or '')"
 )
-"""A program for a torch of NVIDIA's or AMD's. In older ones, the public call needs a GPU."""
+"""Python code that prints what a torch is compiled for. The public call may need a GPU."""
 
 # From NVIDIA's "CUDA Compatibility": a driver runs every release of its CUDA major version.
 _OLDEST_DRIVERS = {11: 450, 12: 525, 13: 580}
@@ -36,24 +38,27 @@ _INTEL_INTEGRATED_SLOT = "0000:00:02.0"
 
 @dataclass(frozen=True)
 class NodeGpus:
-    """The GPUs of one node."""
+    """What is known about the GPUs of one node."""
 
     vendor: str | None = None
-    """cuda, rocm or xpu."""
     count: int = 0
     masked: bool = False
+    """Whether a variable such as CUDA_VISIBLE_DEVICES is set."""
     driver: str | None = None
     """The version of NVIDIA's kernel module."""
     cuda: str | None = None
     """The newest CUDA that the driver says it runs."""
     architectures: tuple[str, ...] = ()
-    """Their generations, such as sm_90 or gfx90a. Empty if unknown."""
+    """Such as sm_90 or gfx90a. Empty if unknown."""
     error: str | None = None
     """Why the driver does not start."""
 
     @property
     def newest_cuda(self) -> int | None:
-        """The major version. The kernel comes first, since a container may get another libcuda."""
+        """The newest major version of CUDA that NVIDIA's driver runs, or None if unknown.
+
+        The kernel module's version comes first, since a container may get another libcuda.
+        """
         if self.driver:
             number = int(self.driver.partition(".")[0])
             return max((cuda for cuda, at in _OLDEST_DRIVERS.items() if at <= number), default=10)
@@ -61,98 +66,72 @@ class NodeGpus:
 
     @property
     def driver_name(self) -> str:
+        """NVIDIA's driver as a message names it, such as `driver 580.65.06`."""
         return f"driver {self.driver}" if self.driver else f"a driver for CUDA {self.cuda}"
 
 
-def _count_nvidia(root: Path, _: Mapping[str, str]) -> int:
-    # A job's cgroup denies the GPUs of other jobs.
-    return sum(os.access(file, os.R_OK | os.W_OK) for file in root.glob("dev/nvidia[0-9]*"))
-
-
-def _count_amd(root: Path, _: Mapping[str, str]) -> int:
-    return sum(_read(node / "gpu_id") not in ("", "0") for node in root.glob(_AMD_NODES))
-
-
 def _amd_architectures(root: Path) -> tuple[str, ...]:
-    """The kernel writes gfx90a as 90010: two decimal digits for each of the last two parts."""
-    text = "\n".join(_read(node / "properties") for node in root.glob(_AMD_NODES))
+    """Return the AMD GPUs' architectures. The kernel writes gfx90a as 90010."""
+    text = "\n".join(read_sysfs(node / "properties") for node in root.glob(_AMD_NODES))
     versions = {int(number) for number in re.findall(r"gfx_target_version (\d+)", text)} - {0}
     return tuple(f"gfx{n // 10000}{n // 100 % 100:x}{n % 100:x}" for n in sorted(versions))
 
 
 def intel_tiles_are_merged(env: Mapping[str, str]) -> bool:
+    """Return whether each Intel card appears as one device, and not as one for each tile."""
     return env.get("ZE_FLAT_DEVICE_HIERARCHY", "").upper() == "COMPOSITE"
 
 
-def _count_intel(root: Path, env: Mapping[str, str]) -> int:
-    def tiles(card: Path) -> int:
-        return max(1, len(list(card.glob("tile[0-9]*"))), len(list(card.glob("drm/card*/gt/gt*"))))
-
-    return sum(
-        1 if intel_tiles_are_merged(env) else tiles(device)
-        for device in root.glob("sys/class/drm/renderD*/device")
-        if _read(device / "vendor") == _INTEL_PCI_VENDOR
-        and device.resolve().name != _INTEL_INTEGRATED_SLOT
-    )
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:  # A job's cgroup denies the GPUs of other jobs.
-        return ""
-
-
-_COUNTERS: dict[str, Callable[[Path, Mapping[str, str]], int]] = {
-    "cuda": _count_nvidia,
-    "rocm": _count_amd,
-    "xpu": _count_intel,
-}
+def _count_devices(vendor: str, root: Path, env: Mapping[str, str]) -> int:
+    if vendor == "cuda":  # A job's cgroup denies the GPUs of other jobs.
+        return sum(os.access(file, os.R_OK | os.W_OK) for file in root.glob("dev/nvidia[0-9]*"))
+    if vendor == "rocm":
+        return sum(read_sysfs(node / "gpu_id") not in ("", "0") for node in root.glob(_AMD_NODES))
+    count = 0
+    for card in root.glob("sys/class/drm/renderD*/device"):
+        is_intel = read_sysfs(card / "vendor") == _INTEL_PCI_VENDOR
+        if is_intel and card.resolve().name != _INTEL_INTEGRATED_SLOT:
+            tiles = [len(list(card.glob(name))) for name in ("tile[0-9]*", "drm/card*/gt/gt*")]
+            count += 1 if intel_tiles_are_merged(env) else max(1, *tiles)
+    return count
 
 
 def detect_gpus(
     env: Mapping[str, str], root: Path = Path("/"), wanted: str | None = None
 ) -> NodeGpus:
-    """Return the GPUs that a process with these variables gets. `wanted` is a vendor."""
-    for vendor, count_devices in _COUNTERS.items():
-        if wanted in (None, vendor) and (count := count_devices(root, env)):
+    """Return the GPUs that a process with these variables sees. `wanted` limits it to a vendor."""
+    for vendor in VENDOR_NAMES:
+        if wanted in (None, vendor) and (count := _count_devices(vendor, root, env)):
             # HIP's mask picks among the devices that ROCR's leaves.
-            sizes = [
-                len(parse_gpu_mask(env[name])) for name in GPU_MASK_VARIABLES[vendor] if name in env
-            ]
-            driver = _read(root / "sys/module/nvidia/version") if vendor == "cuda" else None
+            masks = [env[name] for name in GPU_MASK_VARIABLES[vendor] if name in env]
+            count = min((len(parse_gpu_mask(mask)) for mask in masks), default=count)
+            driver = read_sysfs(root / "sys/module/nvidia/version") if vendor == "cuda" else None
             # With that variable, AMD's runtime passes its GPUs off as another generation.
             is_plain_amd = vendor == "rocm" and "HSA_OVERRIDE_GFX_VERSION" not in env
-            return NodeGpus(
-                vendor,
-                min(sizes, default=count),
-                masked=bool(sizes),
-                driver=driver or None,
-                architectures=_amd_architectures(root) if is_plain_amd else (),
-            )
+            kinds = _amd_architectures(root) if is_plain_amd else ()
+            return NodeGpus(vendor, count, bool(masks), driver or None, architectures=kinds)
     return NodeGpus()
 
 
 def parse_gpu_mask(mask: str) -> list[str]:
-    """Return the devices that a mask names. Drivers stop at an entry that is none, such as -1."""
+    """Return the devices in a value of CUDA_VISIBLE_DEVICES or the like, up to any invalid one."""
     names_device = re.compile(r"[0-9.]+|(GPU|MIG)-\S+").fullmatch
     return list(itertools.takewhile(names_device, map(str.strip, mask.split(","))))
 
 
 def is_uuid_mask(mask: str) -> bool:
-    """Whether a mask names the very cards, so that it means nothing on another machine."""
+    """Return whether a GPU mask names cards by UUID, so that it is valid on one machine only."""
     return mask.lstrip().startswith(("GPU-", "MIG-"))
 
 
 def gpu_device_files(vendor: str | None, root: Path = Path("/")) -> list[Path]:
-    """Return the files that a process must be allowed to open. NVIDIA's are open to all."""
-    return sorted(
-        file for pattern in _DEVICE_FILES.get(vendor or "", ()) for file in root.glob(pattern)
-    )
+    """Return the device files that a process needs for AMD's or Intel's GPUs."""
+    patterns = _DEVICE_FILES.get(vendor or "", ())
+    return sorted(file for pattern in patterns for file in root.glob(pattern))
 
 
 def explain_gpu_mismatch(vendor: str | None, cuda: str | None, gpus: NodeGpus) -> str | None:
-    """Say why a torch built for `vendor`, with that CUDA version, cannot use these GPUs."""
+    """Return why a torch built for this vendor and CUDA version cannot use these GPUs, or None."""
     if not (gpus.count and gpus.vendor and vendor in VENDOR_NAMES):
         return None
     if vendor != gpus.vendor:
@@ -172,13 +151,13 @@ def explain_gpu_mismatch(vendor: str | None, cuda: str | None, gpus: NodeGpus) -
 
 
 def parse_torch_architectures(output: str) -> list[str]:
-    """Return the list that `PRINT_TORCH_ARCHITECTURES` has printed, among whatever torch warned of."""
+    """Return the GPU architectures in the output of `PRINT_TORCH_ARCHITECTURES`."""
     found = re.search(r"^architectures:(.*)", output, re.MULTILINE)
     return found[1].split() if found else []
 
 
 def supports_gpu_architecture(built: Sequence[str], gpu: str) -> bool:
-    """Whether a torch that was built for these architectures runs on a GPU of that one."""
+    """Return whether a torch compiled for the architectures `built` runs on a GPU such as sm_90."""
     return any(_runs_on(code, gpu) for code in built)
 
 

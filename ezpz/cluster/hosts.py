@@ -1,6 +1,11 @@
-"""PBS nodefiles and MPI hostfiles."""
+"""Reads, writes and compares the names of hosts.
+
+They come as host lists in Slurm's bracket notation (`n[01-04,07],gpu5`) and as hostfiles. A node
+may have a name on each network, and `suffixes` are always a site's patterns for those endings.
+"""
 
 import collections
+import contextlib
 import itertools
 import math
 import os
@@ -13,43 +18,36 @@ from typing import NamedTuple
 from ezpz.common.errors import EzpzError
 from ezpz.common.text import MIB, open_text, read_lines, too_large_error
 
-# MERGED ezpz.cluster.hostlist
-# Slurm's bracket notation for lists of hosts (`n[01-04,07],gpu5`).
-
-MAX_HOSTS = 1_000_000
-
-_LONGEST_BRIEF, _MOST_BRACKETS = 300, 100
+_MAX_HOSTS = 1_000_000
 _ITEM = re.compile(r"(?:[^,\[\]]++|\[[^\[\]]*+\])+")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 _NAME = re.compile(r"\w[\w.@-]*", re.ASCII)
 _NUMBERED = re.compile(r"(.*?)([0-9]+)")
 
 
-def count_hosts(hostlist: str) -> int:
+def _count_hosts(hostlist: str) -> int:
     """Return how many names `hostlist` has, without making them."""
     if _NAME.fullmatch(hostlist):
         return 1
     if _ITEM.sub("", hostlist).strip(","):
         raise EzpzError(f"unbalanced brackets in {hostlist[:80]!r}; write a list as n[1-4,7],gpu5")
-    if any(item.count("[") > _MOST_BRACKETS for item in _ITEM.findall(hostlist)):
-        raise EzpzError(
-            f"{hostlist[:80]!r} has over {_MOST_BRACKETS} ranges in a name, the limit; list it"
-        )
-    return sum(
-        math.prod(sum(len(numbers) for numbers, _ in ranges) for ranges in _split_item(item)[1])
-        for item in _ITEM.findall(hostlist)
-    )
+    total = 0
+    for item in _ITEM.findall(hostlist):
+        if item.count("[") > 100:
+            raise EzpzError(f"{hostlist[:80]!r} has over 100 ranges in a name, the limit; list it")
+        brackets = _split_item(item)[1]
+        total += math.prod(sum(len(numbers) for numbers, _ in ranges) for ranges in brackets)
+    return total
 
 
 def expand_hostlist(hostlist: str) -> list[str]:
-    """Return the names in `hostlist`, in order. Several brackets in one name multiply."""
+    """Return the names in a host list such as `n[1-4],gpu5`. A name may have several brackets."""
     if _NAME.fullmatch(hostlist):
         return [hostlist]
-    if (total := count_hosts(hostlist)) > MAX_HOSTS:
-        raise EzpzError(
-            f"{hostlist[:80]!r} names {total:,} hosts and the limit is {MAX_HOSTS:,}; "
-            "check its ranges"
-        )
+    total = _count_hosts(hostlist)
+    if total > _MAX_HOSTS:
+        cause = f"{hostlist[:80]!r} names {total:,} hosts and the limit is {_MAX_HOSTS:,}"
+        raise EzpzError(f"{cause}; check its ranges")
     names = []
     for literals, brackets in map(_split_item, _ITEM.findall(hostlist)):
         choices = [
@@ -78,24 +76,23 @@ def _parse_range(text: str) -> tuple[range, int]:
 
 
 def compress_hostlist(hosts: Iterable[str]) -> str:
-    """Return a short list that `expand` turns back into `hosts`, order included."""
+    """Return hosts in bracket notation, such as `n[1-4]`, keeping their order."""
     items = []
     for (prefix, numbered), group in itertools.groupby(hosts, key=_prefix):
         names = list(group)
         if numbered and len(names) > 1:
-            items.append(f"{prefix}[{_fold_numbers([name[len(prefix) :] for name in names])}]")
+            items.append(f"{prefix}[{_compress_numbers([name[len(prefix) :] for name in names])}]")
         else:
             items += names
     return ",".join(items)
 
 
 def abbreviate_hosts(hosts: Sequence[str]) -> str:
-    """Fold for a message. Names that do not fold, such as Aurora's, would fill a screen."""
-    if len(folded := compress_hostlist(hosts)) <= _LONGEST_BRIEF:
-        return folded
-    return (
-        f"{compress_hostlist(hosts[:8])} and {len(hosts) - 8:,} more" if len(hosts) > 8 else folded
-    )
+    """Return hosts as a short text for a message: a host list, or the first few and a count."""
+    hostlist = compress_hostlist(hosts)
+    if len(hostlist) <= 300 or len(hosts) <= 8:
+        return hostlist
+    return f"{compress_hostlist(hosts[:8])} and {len(hosts) - 8:,} more"
 
 
 def _prefix(host: str) -> tuple[str, bool]:
@@ -103,7 +100,7 @@ def _prefix(host: str) -> tuple[str, bool]:
     return (match[1], True) if match else (host, False)
 
 
-def _fold_numbers(numbers: Sequence[str]) -> str:
+def _compress_numbers(numbers: Sequence[str]) -> str:
     runs = [[numbers[0], numbers[0]]]
     for number in numbers[1:]:
         first, last = runs[-1]
@@ -114,11 +111,7 @@ def _fold_numbers(numbers: Sequence[str]) -> str:
     return ",".join(first if first == last else f"{first}-{last}" for first, last in runs)
 
 
-# MERGED ezpz.cluster.hostnames
-# Which names mean the same node. `suffixes` are a site's patterns for its networks' names.
-
-
-def normalize_hostname(host: str, suffixes: Sequence[str] = ()) -> str:
+def _normalize(host: str, suffixes: Sequence[str] = ()) -> str:
     name = host.rpartition("@")[2].lower().removesuffix(".")
     for suffix in suffixes:
         name = re.sub(f"(?:{suffix})$", "", name)
@@ -126,35 +119,39 @@ def normalize_hostname(host: str, suffixes: Sequence[str] = ()) -> str:
 
 
 def is_ip_address(name: str) -> bool:
+    """Return whether a host is given as an IPv4 or IPv6 address, and not by name."""
     return ":" in name or name.replace(".", "").isdecimal()
 
 
 def short_hostname(host: str, suffixes: Sequence[str] = ()) -> str:
-    name = normalize_hostname(host, suffixes)
+    """Return a host's name in lower case, without its domain or its network's suffix."""
+    name = _normalize(host, suffixes)
     return name if is_ip_address(name) else name.partition(".")[0]
 
 
 class HostnameMatcher:
-    """Finds a name among hosts: as it is, or else by a short name that only one of them has."""
+    """Finds which of a job's hosts a name means, though it may be spelt differently."""
 
     def __init__(self, hosts: Iterable[str], suffixes: Sequence[str] = ()) -> None:
         self._suffixes = suffixes
-        self._by_name = {normalize_hostname(host, suffixes): host for host in hosts}
+        self._by_name = {_normalize(host, suffixes): host for host in hosts}
         self._by_short_name = collections.defaultdict(list)
         for name, host in self._by_name.items():
             self._by_short_name[short_hostname(name)].append(host)
 
     def find(self, host: str) -> str | None:
-        name = normalize_hostname(host, self._suffixes)
+        """Return the host with this name, or else the only one with the same short name."""
+        name = _normalize(host, self._suffixes)
         if name in self._by_name:
             return self._by_name[name]
         namesakes = self._by_short_name.get(short_hostname(name), [])
         return namesakes[0] if len(namesakes) == 1 else None
 
     def find_local_host(self) -> str | None:
-        own = normalize_hostname(socket.gethostname(), self._suffixes)
+        """Return the host that is this machine, or None if it is not among them."""
+        own = _normalize(socket.gethostname(), self._suffixes)
         if host := self.find(own):
-            name = normalize_hostname(host, self._suffixes)
+            name = _normalize(host, self._suffixes)
             # a.one.example is not a.two.example, unless its address says so.
             if name == own or "." not in name or "." not in own or _has_own_address(name):
                 return host
@@ -162,21 +159,19 @@ class HostnameMatcher:
 
 
 def _has_own_address(name: str) -> bool:
-    with socket.socket() as probe:
-        try:
-            probe.bind((name, 0))
-        except OSError:
-            return False
-    return True
+    with socket.socket() as probe, contextlib.suppress(OSError):
+        probe.bind((name, 0))
+        return True
+    return False
 
 
 def merge_host_aliases(slots: Mapping[str, int], suffixes: Sequence[str] = ()) -> dict[str, int]:
-    """Count each node once, under its first spelling. A bare name is its one longer form."""
-    names = {host: normalize_hostname(host, suffixes) for host in slots}
+    """Add up the slots of names that mean one node, such as `a` and `a.lab`, under the first."""
+    names = {host: _normalize(host, suffixes) for host in slots}
     longer = collections.defaultdict(set)
     for name in names.values():
-        if name != (short := short_hostname(name)):
-            longer[short].add(name)
+        if name != short_hostname(name):
+            longer[short_hostname(name)].add(name)
     first_spelling: dict[str, str] = {}
     merged: dict[str, int] = {}
     for host, name in names.items():
@@ -189,21 +184,17 @@ def merge_host_aliases(slots: Mapping[str, int], suffixes: Sequence[str] = ()) -
 
 
 def local_address_towards(host: str) -> str | None:
-    """Return this machine's address on the route to `host`. No packet is sent."""
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        try:
-            probe.connect((host.rpartition("@")[2], 9))
-        except OSError:
-            return None
+    """Return this machine's IP address on the route to `host`. No packet is sent."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError):
+        probe.connect((host.rpartition("@")[2], 9))
         return str(probe.getsockname()[0])
+    return None
 
 
 def is_loopback(host: str) -> bool:
-    return normalize_hostname(host) in ("localhost", "127.0.0.1")
+    """Return whether a host is `localhost` or 127.0.0.1."""
+    return _normalize(host) in ("localhost", "127.0.0.1")
 
-
-# MERGED ezpz.cluster.hostfile
-# PBS nodefiles and MPI hostfiles.
 
 # All of Aurora, with a line for each of its hardware threads, takes 90 MB.
 _LARGEST_FILE, _MOST_LINES, _LONGEST_LINE = 128 * MIB, 10_000_000, 4 * MIB
@@ -217,13 +208,16 @@ _HOSTFILE_ITEM = re.compile(r"(?:[^,\[]++|\[[0-9,-]*+\]?)++")  # Up to a comma o
 
 
 class Hostfile(NamedTuple):
+    """The hosts in a PBS nodefile or an MPI hostfile."""
+
     slots: dict[str, int]
-    """Each name once, in order. A repeated line adds to its slots."""
+    """The hosts in order, each with its number of ranks. A repeated line adds to that."""
     has_slot_counts: bool
     """Whether the file gives counts, as opposed to only repeating names."""
 
 
 def read_hostfile(path: Path) -> Hostfile:
+    """Parse a PBS nodefile or an MPI hostfile, with lines like `HOST:N` or `HOST slots=N`."""
     if not os.path.exists(path):  # noqa: PTH110 (any text)
         raise EzpzError(f"cannot read the hostfile {path}; name a file with one host per line")
     # A PBS nodefile repeats each host, once per task.
@@ -233,11 +227,11 @@ def read_hostfile(path: Path) -> Hostfile:
     for line, repeats in lines.items():
         try:
             for entry in _parse_line(line.partition("#")[0]):
-                named += 0 if entry in entries else count_hosts(entry[0])
+                named += 0 if entry in entries else _count_hosts(entry[0])
                 entries[entry] += repeats
         except EzpzError as error:
             raise EzpzError(f"{path}, line {numbers[line]}: {error}") from None
-        if named > MAX_HOSTS:
+        if named > _MAX_HOSTS:
             raise _too_many_hosts(path)
     if not entries:
         raise EzpzError(f"the hostfile {path} names no host; list one host per line")
@@ -258,21 +252,25 @@ def _count_lines(path: Path) -> tuple[dict[str, int], dict[str, int]]:
             raise too_large_error(f"the hostfile {path}", _LARGEST_FILE)
         while block := file.read(MIB):
             block += next(read_lines(file, path, _LONGEST_LINE), "")
-            if (size := size + len(block)) > _LARGEST_FILE:
+            size += len(block)
+            if size > _LARGEST_FILE:
                 raise too_large_error(f"the hostfile {path}", _LARGEST_FILE)
-            counts.update(lines := block.splitlines())
-            for number, line in enumerate(lines, total + 1) if len(counts) > len(numbers) else ():
-                if numbers.setdefault(line, number) == number:
-                    commas += line.count(",")
-            if (total := total + len(lines)) > _MOST_LINES:
+            lines = block.splitlines()
+            counts.update(lines)
+            if len(counts) > len(numbers):  # Some lines are new.
+                for number, line in enumerate(lines, total + 1):
+                    if numbers.setdefault(line, number) == number:
+                        commas += line.count(",")
+            total += len(lines)
+            if total > _MOST_LINES:
                 raise EzpzError(f"{path} has over {_MOST_LINES:,} lines, the limit; write HOST:N")
-            if len(counts) + commas > MAX_HOSTS:
+            if len(counts) + commas > _MAX_HOSTS:
                 raise _too_many_hosts(path)
     return counts, numbers
 
 
 def _too_many_hosts(path: Path) -> EzpzError:
-    return EzpzError(f"{path} names over {MAX_HOSTS:,} hosts, the limit; check its ranges")
+    return EzpzError(f"{path} names over {_MAX_HOSTS:,} hosts, the limit; check its ranges")
 
 
 def _parse_line(line: str) -> Iterator[tuple[str, int | None]]:
@@ -286,14 +284,10 @@ def _parse_line(line: str) -> Iterator[tuple[str, int | None]]:
         yield match["hosts"], int(match["slots"]) if match["slots"] else None
 
 
-# MERGED from ezpz.cluster.startup
-
-
 def summarize_host_errors(hosts: Sequence[str], errors: Mapping[str, str]) -> str:
-    """Say each distinct error once, with its hosts."""
+    """Return the errors of several hosts on one line, each distinct one once with its hosts."""
     hosts_by_error = collections.defaultdict(list)
     for host in [*filter(errors.__contains__, hosts), *errors.keys() - {*hosts}]:
         hosts_by_error[errors[host]].append(host)
-    return " | ".join(
-        f"{abbreviate_hosts(names)}: {error}" for error, names in hosts_by_error.items()
-    )
+    parts = (f"{abbreviate_hosts(names)}: {error}" for error, names in hosts_by_error.items())
+    return " | ".join(parts)

@@ -1,122 +1,127 @@
-"""How long nodes may take to answer, and what to say when they do not."""
+"""Builds the command lines of launchers: the programs, like mpiexec, that start tasks on nodes.
+
+Each MPI's mpiexec has its own options, and so its own class. A scheduler's launcher, such as srun,
+is in that scheduler's file. `allocation.find_launcher` chooses among them.
+"""
 
 import os
 import re
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from ezpz.cluster.cpu_binding import CpuBinding
-from ezpz.common.commands import find_programs, node_module_argv
+from ezpz.common.commands import find_programs, node_module_argv, run_command
 from ezpz.common.environment import ADDRESS_VARIABLE, read_positive_number
 
-# MERGED ezpz.cluster.launchers
-# The dialects of srun and mpiexec. Each turns a layout into the words before a command.
+DEFAULT_START_TIMEOUT = 300
+
+
+def start_timeout(env: Mapping[str, str]) -> float:
+    """Return how many seconds the nodes may take to answer once a launcher has been started."""
+    return read_positive_number(env, "EZPZ_START_TIMEOUT", DEFAULT_START_TIMEOUT)
 
 
 class LauncherStep(NamedTuple):
-    """One start of a launcher."""
+    """What one run of srun or mpiexec is to start: `per_node` tasks on each of `hosts`."""
 
     hosts: Sequence[str]
     per_node: int
     hostfile: str | None
-    """Where the caller will write `Launcher.hostfile_text`. None on a lone machine."""
+    """Where the caller will write `Launcher.hostfile_text`. None on a standalone machine."""
     env_names: Sequence[str] = ()
     binding: CpuBinding | None = None
     wants_pmi2: bool = False
     flags: Sequence[str] = ()
-    """The user's own for the launcher, which will follow ours."""
+    """The user's own flags for the launcher, which will follow ours."""
 
     @property
     def tasks(self) -> int:
+        """The number of tasks on all hosts together."""
         return len(self.hosts) * self.per_node
 
 
-@dataclass(frozen=True)
 class Launcher:
-    program: str
+    """A program that starts tasks on a job's nodes, such as srun or mpiexec."""
 
     name: ClassVar[str]
     rank_variable: ClassVar[str]
     banner: ClassVar[str] = ""
+    """A pattern that recognises this mpiexec in the output of `--version`."""
     host_line: ClassVar[str] = "{host}"
 
+    def __init__(self, program: str) -> None:
+        self.program = program
+
     def argv(self, step: LauncherStep) -> list[str]:
+        """Return the launcher's command line, up to the command that the tasks will run."""
         raise NotImplementedError
 
     def variables(self, step: LauncherStep) -> Mapping[str, str]:
-        """Return what the ranks should be told of the step, beyond what the launcher sets."""
+        """Return the variables that the ranks need beyond those that the launcher sets."""
         return {}
 
     def hostfile_text(self, step: LauncherStep) -> str:
+        """Return the contents of a hostfile in this launcher's format."""
         lines = (self.host_line.format(host=host, slots=step.per_node) for host in step.hosts)
         return "\n".join(lines) + "\n"
 
     def binds(self, binding: CpuBinding) -> bool:
-        """Whether the launcher applies this binding. The agents apply any other."""
+        """Return whether the launcher applies this CPU binding. If not, ezpz's agents do."""
         return False
 
     def intercepts_argument(self, word: str) -> bool:
-        """Whether the launcher would act on this word of the command, not pass it on."""
+        """Return whether the launcher would take this word of the user's command for its own."""
         return word in (":", "")
 
 
 class PalsLauncher(Launcher):
-    name = "pals"
-    rank_variable = "PALS_RANKID"
-    banner = r"mpiexec version \d"
+    """The mpiexec of HPE Cray's PALS, as on Aurora and Polaris."""
+
+    name, rank_variable, banner = "pals", "PALS_RANKID", r"mpiexec version \d"
 
     def argv(self, step: LauncherStep) -> list[str]:
         binding = step.binding or CpuBinding("depth", "depth", depth=8)
-        return [
-            # By default PALS copies the executable to the nodes, away from its libraries.
-            *(self.program, "--envall", "--line-buffer", "--no-transfer"),
-            f"--np={step.tasks}",
-            f"--ppn={step.per_node}",
-            *([f"--hostfile={step.hostfile}"] if step.hostfile else []),
-            f"--cpu-bind={binding.text if self.binds(binding) else 'none'}",
-            *([f"--depth={binding.depth}"] if binding.depth else []),
-        ]
+        # By default PALS copies the executable to the nodes, away from its libraries.
+        argv = [self.program, "--envall", "--line-buffer", "--no-transfer"]
+        argv += [f"--np={step.tasks}", f"--ppn={step.per_node}"]
+        if step.hostfile:
+            argv.append(f"--hostfile={step.hostfile}")
+        argv.append(f"--cpu-bind={binding.text if self.binds(binding) else 'none'}")
+        return [*argv, f"--depth={binding.depth}"] if binding.depth else argv
 
     def binds(self, binding: CpuBinding) -> bool:
-        # Its own default depth is 1, where ezpz's is an even share.
+        # PALS's default depth is 1, where ezpz's is an even share.
         return binding.kind != "depth" or binding.depth is not None
 
 
 class HydraLauncher(Launcher):
-    name = "hydra"
-    rank_variable = "PMI_RANK"
-    banner = "HYDRA"
-    host_line = "{host}:{slots}"
+    """The mpiexec of MPICH, which is called Hydra."""
+
+    name, rank_variable, banner, host_line = "hydra", "PMI_RANK", "HYDRA", "{host}:{slots}"
 
     def argv(self, step: LauncherStep) -> list[str]:
-        placement = ["-f", step.hostfile] if step.hostfile else ["-hosts", "localhost"]
-        return [self.program, "-genvall", *placement, "-n", str(step.tasks)]
+        hosts = ["-f", step.hostfile] if step.hostfile else ["-hosts", "localhost"]
+        return [self.program, "-genvall", *hosts, "-n", str(step.tasks)]
 
 
 class IntelMpiLauncher(Launcher):
-    """A Hydra whose hostfile has no counts, and which prefers the scheduler's placement."""
+    """The mpiexec of Intel MPI: a Hydra that would prefer the scheduler's placement to ours."""
 
-    name = "hydra"
-    rank_variable = "PMI_RANK"
-    banner = r"Intel\(R\) MPI"
+    name, rank_variable, banner = "hydra", "PMI_RANK", r"Intel\(R\) MPI"
 
     def argv(self, step: LauncherStep) -> list[str]:
-        return [
-            *("env", "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT=0"),
-            *(["I_MPI_PIN=0"] if step.binding else []),
-            *(self.program, "-genvall"),
-            *(["-f", step.hostfile] if step.hostfile else ["-hosts", "localhost"]),
-            *("-ppn", str(step.per_node), "-n", str(step.tasks)),
-        ]
+        hosts = ["-f", step.hostfile] if step.hostfile else ["-hosts", "localhost"]
+        pinning = ["I_MPI_PIN=0"] if step.binding else []
+        argv = ["env", "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT=0", *pinning, self.program, "-genvall"]
+        return [*argv, *hosts, "-ppn", str(step.per_node), "-n", str(step.tasks)]
 
 
 class OpenMpiLauncher(Launcher):
-    name = "openmpi"
-    rank_variable = "OMPI_COMM_WORLD_RANK"
-    banner = r"OpenRTE|Open MPI"
+    """The mpiexec of Open MPI."""
+
+    name, rank_variable, banner = "openmpi", "OMPI_COMM_WORLD_RANK", r"OpenRTE|Open MPI"
     host_line = "{host} slots={slots}"
 
     def argv(self, step: LauncherStep) -> list[str]:
@@ -132,15 +137,14 @@ class OpenMpiLauncher(Launcher):
         return argv
 
     def intercepts_argument(self, word: str) -> bool:
-        # It takes --mca and its kin from anywhere on the line.
+        # Open MPI takes --mca and the like from anywhere on the line.
         return super().intercepts_argument(word) or bool(re.fullmatch(r"--?(\w*mca|am|tune)", word))
 
 
 class LocalLauncher(Launcher):
-    """Starts the tasks on this machine, with no MPI."""
+    """ezpz's own launcher, which starts the tasks on this machine and needs no MPI."""
 
-    name = "local"
-    rank_variable = "EZPZ_TASK"
+    name, rank_variable = "local", "EZPZ_TASK"
 
     def argv(self, step: LauncherStep) -> list[str]:
         return [*node_module_argv("ezpz.node.local_launcher"), str(step.tasks)]
@@ -149,33 +153,19 @@ class LocalLauncher(Launcher):
         return False
 
 
-_MPI_DIALECTS = (PalsLauncher, HydraLauncher, IntelMpiLauncher, OpenMpiLauncher)
-_MPI_PROGRAMS = ("mpiexec", "mpirun", "mpiexec.hydra", "mpiexec.openmpi")
+MPI_LAUNCHERS = (PalsLauncher, HydraLauncher, IntelMpiLauncher, OpenMpiLauncher)
 
 
 def find_mpi_launchers() -> Iterator[Launcher]:
-    for program in find_programs(*_MPI_PROGRAMS):
+    """Yield a launcher for each known mpiexec on PATH, recognised by its `--version`."""
+    for program in map(
+        Path, find_programs("mpiexec", "mpirun", "mpiexec.hydra", "mpiexec.openmpi")
+    ):
         try:
-            answer = subprocess.run(
-                [program, "--version"],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                errors="replace",
-                timeout=30,
-            )
+            answer = run_command([program, "--version"], timeout=30)
         except (OSError, subprocess.TimeoutExpired):
             continue
-        for dialect in _MPI_DIALECTS:
-            if re.search(dialect.banner, answer.stdout + answer.stderr):
+        for kind in MPI_LAUNCHERS:
+            if re.search(kind.banner, answer.stdout + answer.stderr):
                 # Open MPI takes its prefix from its path, and aborts on `/bin/mpiexec`.
-                yield dialect(str(Path(program).parent.resolve() / Path(program).name))
-
-
-# MERGED ezpz.cluster.startup
-# How long nodes may take to answer, and what to say when they do not.
-
-DEFAULT_START_TIMEOUT = 300
-
-
-def start_timeout() -> float:
-    return read_positive_number(os.environ, "EZPZ_START_TIMEOUT", DEFAULT_START_TIMEOUT)
+                yield kind(str(program.parent.resolve() / program.name))

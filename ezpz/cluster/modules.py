@@ -1,10 +1,11 @@
-"""Loads environment modules (Lmod or Tcl), which only a shell can do."""
+"""Runs `module load` (Lmod or Tcl) in a shell, and takes over the variables that it sets."""
 
 import os
 import subprocess
 from collections.abc import Mapping
 
 from ezpz.cluster.sites.schema import EnvModules
+from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
 
 DEFINE_MODULE_COMMAND = (
@@ -22,25 +23,22 @@ _SHELLS_OWN = ("_", "SHLVL", "PWD", "OLDPWD")
 
 
 def load_env_modules(wanted: EnvModules, env: Mapping[str, str]) -> dict[str, str]:
-    """Return `env` with what the modules add. A value of the user's is only ever extended."""
+    """Return `env` as it is after `module load`. The user's values are extended, never replaced."""
     argv = ["/bin/bash", "-c", _SCRIPT, "bash", *wanted.module_paths, "--", *wanted.modules]
     command = f"`module load {' '.join(wanted.modules)}`"
     try:
-        result = subprocess.run(
-            argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS
-        )
+        result = run_command(argv, env=env, timeout=_SECONDS)
     except subprocess.TimeoutExpired:
         raise EzpzError(f"{command} took over {_SECONDS} s; run it yourself first") from None
     if result.returncode:
-        cause = " ".join(result.stderr.decode(errors="replace").split())[:200]
+        cause = " ".join(result.stderr.split())[:200]
         raise EzpzError(
             f"{command} failed ({cause}); load what replaces it, or correct the site's file"
         )
-    loaded = dict(entry.partition("=")[::2] for entry in os.fsdecode(result.stdout).split("\0"))
-    return dict(env) | {
-        name: value
-        for name, value in loaded.items()
-        if name
-        and name not in _SHELLS_OWN
-        and (name.endswith("PATH") or env.get(name, "") in value)
-    }
+    loaded = dict(env)
+    for entry in os.fsdecode(result.stdout_bytes).split("\0"):
+        name, _, value = entry.partition("=")
+        keeps_users_value = name.endswith("PATH") or env.get(name, "") in value
+        if name and name not in _SHELLS_OWN and keeps_users_value:
+            loaded[name] = value
+    return loaded

@@ -1,17 +1,16 @@
-"""This machine's network interfaces."""
+"""Looks at this machine's network interfaces and adapters."""
 
-import contextlib
 import fcntl
 import socket
 import struct
 from pathlib import Path
 
-_GET_ADDRESS = 0x8915
-_SLINGSHOT = "hsn"
+_GET_ADDRESS = 0x8915  # SIOCGIFADDR
 _INFINIBAND_TYPE = "32"
 
 
 def interface_address(interface: str) -> str | None:
+    """Return the IPv4 address of a network interface such as `eth0`, or None if it has none."""
     with socket.socket() as probe:
         try:
             answer = fcntl.ioctl(probe, _GET_ADDRESS, struct.pack("256s", interface.encode()[:15]))
@@ -21,38 +20,37 @@ def interface_address(interface: str) -> str | None:
 
 
 def interface_with_address(address: str) -> str | None:
-    return next(
-        (name for _, name in socket.if_nameindex() if interface_address(name) == address), None
-    )
+    """Return the name of this machine's network interface that has an IPv4 address."""
+    names = (name for _, name in socket.if_nameindex())
+    return next((name for name in names if interface_address(name) == address), None)
 
 
 def fast_network_address(interfaces: Path = Path("/sys/class/net")) -> str | None:
-    """Return this machine's address on Slingshot or InfiniBand."""
+    """Return this machine's IP address on Slingshot or InfiniBand, if it has one."""
     for _, name in sorted(socket.if_nameindex(), key=lambda pair: pair[1]):
-        with contextlib.suppress(OSError):
-            kind = (interfaces / name / "type").read_text().strip()
-            is_fast = name.startswith(_SLINGSHOT) or kind == _INFINIBAND_TYPE
-            is_down = (interfaces / name / "operstate").read_text().strip() == "down"
-            if is_fast and not is_down and (address := interface_address(name)):
-                return address
+        is_infiniband = read_sysfs(interfaces / name / "type") == _INFINIBAND_TYPE
+        is_up = read_sysfs(interfaces / name / "operstate") not in ("down", "")
+        is_fast = is_infiniband or name.startswith("hsn")  # Slingshot's interfaces.
+        if is_up and is_fast and (address := interface_address(name)):
+            return address
     return None
 
 
 def bulk_transfer_address(chosen_interface: str | None) -> str | None:
-    """Return where large transfers should reach this machine, if not at its usual address."""
+    """Return this machine's IP address for large transfers, or None to use its usual one."""
     return interface_address(chosen_interface) if chosen_interface else fast_network_address()
 
 
-# MERGED from ezpz.cluster.adapters
-
-
 def detect_fast_network(root: Path = Path("/")) -> tuple[str, str]:
-    """Return the fastest one's provider and name. Beside another, RoCE is for management."""
+    """Return the provider and name of this node's fastest network, as ("cxi", "Slingshot").
+
+    Both are empty if it has none. RoCE comes last, since beside another it serves for management.
+    """
     if any(root.glob("dev/cxi[0-9]*")):
         return "cxi", "Slingshot"
     ports = root.glob("sys/class/infiniband/*/ports/*")
-    active = [port for port in ports if "ACTIVE" in _read(port / "state")]
-    layers = {_read(port / "link_layer") for port in active}
+    active = [port for port in ports if "ACTIVE" in read_sysfs(port / "state")]
+    layers = {read_sysfs(port / "link_layer") for port in active}
     if any((port.parents[1] / "device/driver").resolve().name == "efa" for port in active):
         return "efa", "EFA"
     if "InfiniBand" in layers:
@@ -60,7 +58,8 @@ def detect_fast_network(root: Path = Path("/")) -> tuple[str, str]:
     return ("verbs", "RoCE") if "Ethernet" in layers else ("", "")
 
 
-def _read(file: Path) -> str:
+def read_sysfs(file: Path) -> str:
+    """Return the text of a file under /sys, or "" if it is missing or a cgroup denies it."""
     try:
         return file.read_text().strip()
     except OSError:

@@ -1,10 +1,10 @@
-"""Which rank this process is, from whichever launcher started it."""
+"""Reads this process's rank and world size from the variables of torchrun, mpiexec or srun."""
 
 import os
 import re
 import sys
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ezpz.common.errors import EzpzError
 
@@ -25,7 +25,7 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
 class RankInfo(NamedTuple):
-    """None stands for what the launcher did not say."""
+    """A process's rank and world size, globally and on its node. None is not known."""
 
     rank: int | None = None
     size: int | None = None
@@ -34,9 +34,11 @@ class RankInfo(NamedTuple):
 
 
 def read_int_variable(env: Mapping[str, str], *names: str) -> int | None:
+    """Return the whole number in the first of these variables that is set, or None."""
     for name in names:
         # LOCAL_RANK=-1 is a common way to say "not distributed".
-        if (text := env.get(name, "").strip()) not in ("", "-1"):
+        text = env.get(name, "").strip()
+        if text not in ("", "-1"):
             if not text.isdecimal():
                 raise EzpzError(f"{name}={text!r} is not a whole number; correct it or unset it")
             return int(text)
@@ -44,19 +46,25 @@ def read_int_variable(env: Mapping[str, str], *names: str) -> int | None:
 
 
 def started_by_mpi(env: Mapping[str, str]) -> bool:
+    """Return whether an MPI launcher, such as mpiexec, started this process."""
     return any(name in env for name in _MPI_RANK)
 
 
 def started_by_srun(env: Mapping[str, str]) -> bool:
-    """A job's own shell has SLURM_NTASKS too, but is one process; mpiexec's tasks inherit it."""
+    """Return whether srun started this process as a task of a job step.
+
+    SLURM_NTASKS does not tell: the job's shell has it too, and mpiexec's tasks inherit it.
+    """
     if any(name in env for name in ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_RANK", "PALS_RANKID")):
         return False
-    if (step := read_int_variable(env, "SLURM_STEP_ID", "SLURM_STEPID")) is not None:
+    step = read_int_variable(env, "SLURM_STEP_ID", "SLURM_STEPID")
+    if step is not None:
         return step < _FIRST_SPECIAL_STEP
     return "SLURM_JOB_ID" not in env or env.get("SLURM_PROCID", "0") != "0"
 
 
 def read_rank_info(env: Mapping[str, str]) -> RankInfo:
+    """Return this process's ranks and sizes from the environment. torchrun's variables win."""
     if env.get("EZPZ_INDEPENDENT_RANKS") == "1":
         return RankInfo(0, 1, read_int_variable(env, *_LOCAL_RANK), 1)
     in_step = started_by_srun(env)
@@ -73,33 +81,30 @@ def read_rank_info(env: Mapping[str, str]) -> RankInfo:
 
 
 def rank_info_from_launcher(env: Mapping[str, str]) -> RankInfo:
-    """Return what srun or mpiexec says, whatever torchrun's variables claim."""
+    """Return the ranks and sizes that srun or mpiexec gave, ignoring torchrun's variables."""
     overrides = (_RANK[0], _SIZE[0], _LOCAL_RANK[0], _LOCAL_SIZE[0])
     return read_rank_info({name: value for name, value in env.items() if name not in overrides})
 
 
-def _process_group() -> tuple[int, int] | None:
+def _initialized_dist() -> Any:
+    """Return `torch.distributed` if it has a process group. It never imports torch."""
     dist = sys.modules.get("torch.distributed")
-    if dist and hasattr(dist, "is_initialized") and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    return None
+    return dist if dist and hasattr(dist, "is_initialized") and dist.is_initialized() else None
 
 
 def get_rank() -> int:
-    """Return this process's rank. It works before `setup_torch`."""
-    group = _process_group()
-    return group[0] if group else read_rank_info(os.environ).rank or 0
+    """Return this process's global rank, or 0 if it has none. It works before `setup_torch`."""
+    dist = _initialized_dist()
+    return dist.get_rank() if dist else read_rank_info(os.environ).rank or 0
 
 
 def known_world_size() -> int | None:
-    group = _process_group()
-    return group[1] if group else read_rank_info(os.environ).size
-
-
-# MERGED from ezpz.cluster.schedulers.slurm
+    """Return the number of ranks, from torch's process group or else the environment, or None."""
+    dist = _initialized_dist()
+    return dist.get_world_size() if dist else read_rank_info(os.environ).size
 
 
 def parse_task_counts(text: str) -> list[int]:
-    """Expand Slurm's `2(x3),1` into `[2, 2, 2, 1]`."""
+    """Expand Slurm's counts for each node, such as `2(x3),1`, into `[2, 2, 2, 1]`."""
     runs = re.findall(r"(\d+)(?:\(x(\d{1,7})\))?", text)
     return [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]

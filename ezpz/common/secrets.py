@@ -1,7 +1,9 @@
-"""Finds and hides secrets, in all that ezpz prints, records, sends or packs.
+"""Finds and hides secrets in everything that ezpz prints, records, sends or packs.
 
-A secret is a value that `secret_names` takes for one, a password in a URL or in the arguments of
-a known program, a token of a known shape, and any copy of those.
+A secret is a value with a secret's name, a password in a URL or in a known program's arguments, an
+access token of a known form, or a copy of any of those. For names, `secrets` and `not_secrets` in
+ezpz.toml come first. The rest is guessed from the name and also from the value, since training has
+keys, tokens and passes of its own.
 """
 
 import contextlib
@@ -19,19 +21,13 @@ from typing import Any, NamedTuple
 from ezpz.common.errors import EzpzError
 from ezpz.common.text import InputError, decode, parse_toml, read_bytes
 
-# MERGED ezpz.cluster.secret_names
-# Decides whether a named value, such as a variable's or an option's, is a secret.
-#
-# The user's word comes first: `secrets` and `not_secrets` in ezpz.toml. The rest is a guess from
-# the name and, since training has keys, tokens and passes of its own, from the look of the value.
-
 VARIABLE = "EZPZ_SECRET_NAMES"
-"""The user's names, with spaces between them, and `!` before those that are no secrets."""
+"""Lists the names that the user calls secrets, and with `!` before them those that are not."""
 SECRET_NAME_PATTERN = r"[\w.*-]*\w[\w.*-]*"
 
 
 class SecretLikelihood(enum.IntEnum):
-    """What a name says about its value."""
+    """How strongly a variable's or option's name suggests that its value is a secret."""
 
     NONE = 0
     POSSIBLE = 1
@@ -57,7 +53,7 @@ _SURE = (
 )
 _LIKELY = r"\b(\w*(token|key|pass|auth)|pat|cookie)$"
 _POSSIBLE = r"(token|key|pass|auth|cookie)s?\b|\b(pats?|session|sig|signature|dsn|webhook|sas)\b"
-# These say something about a secret, or count them.
+# These name a fact about a secret, or a count, and not the secret itself.
 _ABOUT = (
     r"^(num|n|max|min|no) | (len|length|size|dim|bits|rate|prob|weight|count|number|frac"
     r"|ratio|name|env|var|file|path|dir|stdin|type|mode|method|header|dataset|data"
@@ -87,11 +83,11 @@ TOKEN_PATTERNS = {
     "a Slack token": r"xox[abprs]-\d+-[\w-]{10,}|hooks\.slack\.com/services/T\w+/B\w+/\w{20,}",
     "a JSON web token": r"eyJ[\w-]{10,2000}\.eyJ[\w-]{10,8000}\.[\w-]{10,}",
 }
-"""Tokens that show what they are, under any name or none."""
+"""For each kind of access token that can be recognised without a name, its pattern."""
 
 
 def declared_secret_names() -> Sequence[str]:
-    """Return what `VARIABLE` holds, or else the same from the working directory's project."""
+    """Return the user's patterns for secrets' names, from `EZPZ_SECRET_NAMES` or else ezpz.toml."""
     if VARIABLE in os.environ:
         return os.environ[VARIABLE].replace(",", " ").split()
     try:
@@ -102,7 +98,7 @@ def declared_secret_names() -> Sequence[str]:
 
 @functools.cache
 def project_secret_names(folder: str) -> Sequence[str]:
-    """Read `secrets` and `not_secrets` from the ezpz.toml in that folder or above."""
+    """Return `secrets`, and `not_secrets` with `!`, from the ezpz.toml in a folder or above."""
     files = (one / "ezpz.toml" for one in (Path(folder), *Path(folder).parents))
     text = ""
     if file := next(filter(os.path.isfile, files), None):
@@ -129,7 +125,7 @@ def project_secret_names(folder: str) -> Sequence[str]:
 
 @contextlib.contextmanager
 def using_secret_names(names: Sequence[str]) -> Iterator[None]:
-    """Go by these names, and not by those of the working directory."""
+    """Within the block, take these for the declared names of secrets, in place of ezpz.toml's."""
     before = os.environ.get(VARIABLE)
     os.environ[VARIABLE] = " ".join([*names, before or ""])
     try:
@@ -145,7 +141,10 @@ def _plain(name: str) -> str:
 
 
 def is_declared_secret(name: str) -> bool | None:
-    """Whether the user calls it a secret. `a.b` is also known as `b`, and a secret wins."""
+    """Return whether the user has declared a name secret, or None if they have not said.
+
+    `a.b` is also known as `b`. If a name is declared both ways, it is a secret.
+    """
     if not (patterns := declared_secret_names()):
         return None
     forms = (_plain(name), _plain(name).rpartition(".")[2])
@@ -153,15 +152,15 @@ def is_declared_secret(name: str) -> bool | None:
     return any(not one.startswith("!") for one in fitting) if fitting else None
 
 
-def words_of(name: str) -> str:
-    """`--hfToken` and `HF_TOKEN_2` are both "hf token"."""
+def _words_of(name: str) -> str:
+    """Split a name into lower-case words: `--hfToken` and `HF_TOKEN_2` are both "hf token"."""
     return " ".join(_WORD.findall(name)).lower()
 
 
 @functools.lru_cache(maxsize=4096)
-def guess_secrecy(name: str) -> SecretLikelihood:
+def _guess_secrecy(name: str) -> SecretLikelihood:
     """What the name alone suggests, whatever the user says."""
-    words = words_of(name)
+    words = _words_of(name)
     if not re.search("tok|key|pa[st]|pw|sec|jwt|cred|auth|cook|bea|ses|sig|dsn|hook|sas", words):
         return SecretLikelihood.NONE
     if name == "PWD" or re.search(_OF_TRAINING, words):
@@ -176,29 +175,27 @@ def guess_secrecy(name: str) -> SecretLikelihood:
 
 
 def secret_likelihood(name: str) -> SecretLikelihood:
+    """Return how likely a name is to be a secret's, by the user's word or else by a guess."""
     verdict = is_declared_secret(name)
-    return (
-        guess_secrecy(name)
-        if verdict is None
-        else SecretLikelihood.SURE
-        if verdict
-        else SecretLikelihood.NONE
-    )
+    if verdict is None:
+        return _guess_secrecy(name)
+    return SecretLikelihood.SURE if verdict else SecretLikelihood.NONE
 
 
-def is_password(name: str) -> bool:
+def _is_password(name: str) -> bool:
     """Whether a person chooses the value, so that it may look like anything."""
-    return bool(is_declared_secret(name) or re.search(rf"\b({_PASSWORD}|secret)$", words_of(name)))
+    return bool(is_declared_secret(name) or re.search(rf"\b({_PASSWORD}|secret)$", _words_of(name)))
 
 
 def holds_secret(name: str, value: str) -> bool:
+    """Return whether a named value, such as a variable's or an option's, is a secret."""
     secrecy = secret_likelihood(name)
-    if not secrecy or is_no_value(value):
+    if not secrecy or _is_no_value(value):
         return False
     if is_declared_secret(name):
         return True
-    last = words_of(name).rpartition(" ")[2]
-    if re.fullmatch(_SETTINGS_FILE, value) and not is_password(name):
+    last = _words_of(name).rpartition(" ")[2]
+    if re.fullmatch(_SETTINGS_FILE, value) and not _is_password(name):
         return False
     if last.endswith("pwd") and re.match(r"[/~]|\.\.?(/|$)", value):  # A working directory.
         return False
@@ -207,25 +204,24 @@ def holds_secret(name: str, value: str) -> bool:
     if last == "token" and re.fullmatch(r"\d{1,6}", value):  # Its number in a vocabulary.
         return False
     if secrecy == SecretLikelihood.POSSIBLE:
-        return not value.startswith("/") and looks_generated(value)
+        return not value.startswith("/") and _looks_generated(value)
     if secrecy == SecretLikelihood.LIKELY and last.endswith(("pass", "auth", "cookie")):
-        return not re.fullmatch(r"[a-z_-]{1,20}|\d{1,3}", value) or not reads_as_words(value)
-    return secrecy == SecretLikelihood.SURE or not reads_as_words(value)
+        return not re.fullmatch(r"[a-z_-]{1,20}|\d{1,3}", value) or not _reads_as_words(value)
+    return secrecy == SecretLikelihood.SURE or not _reads_as_words(value)
 
 
-def is_no_value(value: str) -> bool:
-    """Whether it is a switch, a reference to a variable, or a model's special token."""
+def _is_no_value(value: str) -> bool:
+    """Return whether a value is a switch, a reference to a variable, or a model's special token."""
     return bool(re.fullmatch(_NO_VALUE, value))
 
 
-def may_name_secret_file(name: str) -> bool:
-    """As `--credentials` and `--password-file` do, and a vocabulary's `--token_file` does not."""
+def _may_name_secret_file(name: str) -> bool:
+    """Return True for `--credentials` or `--password-file`, but not a vocabulary's `--token_file`."""
     stem = re.sub(r"(?i)[_.-]?(file|path)$", "", name)
-    if stem != name and words_of(stem) == "token":
+    if stem != name and _words_of(stem) == "token":
         return False
-    return (
-        is_declared_secret(name) is not False and secret_likelihood(stem) == SecretLikelihood.SURE
-    )
+    is_sure = secret_likelihood(stem) == SecretLikelihood.SURE
+    return is_sure and is_declared_secret(name) is not False
 
 
 def _is_wordy(piece: str) -> bool:
@@ -246,34 +242,26 @@ def _is_wordy(piece: str) -> bool:
     return is_speakable and len(scraps) + len(numbers) <= most_scraps
 
 
-def reads_as_words(value: str) -> bool:
-    """Whether it is what people call models, columns and tokens: `gpt2`, `X_pca` or `val/loss`."""
+def _reads_as_words(value: str) -> bool:
+    """Return whether a value reads like a name: `gpt2`, `X_pca` or `val/loss`."""
     if re.search(r"(?i)secret|s3cr|passw|(token|key|pass)-?\w{0,3}\d\d", value):
         return False
     if re.fullmatch(r"(?=.*[A-Za-z])(?=.*\d)(?=.*[!#$%&^])\S+|([A-Z\d]{4,6}-){3,}[A-Z\d]+", value):
         return False  # A password, or a licence's key.
-    pieces = re.findall(r"[A-Za-z\d]+", value)
-    return all(map(_is_wordy, pieces))
+    return all(map(_is_wordy, re.findall(r"[A-Za-z\d]+", value)))
 
 
-def looks_generated(value: str) -> bool:
-    """Whether it is as long and as unreadable as the keys that services hand out."""
+def _looks_generated(value: str) -> bool:
+    """Return whether a value is as long and as unreadable as the keys that services hand out."""
     runs = re.findall(r"[A-Za-z\d_+/-]{16,}", value)
-    return any(re.search("[A-Za-z]", run) and not reads_as_words(run) for run in runs)
+    return any(re.search("[A-Za-z]", run) and not _reads_as_words(run) for run in runs)
 
-
-# MERGED ezpz.cluster.secrecy
-# Finds and hides secrets, in all that ezpz prints, records, sends or packs.
-#
-# A secret is a value that `secret_names` takes for one, a password in a URL or in the arguments of
-# a known program, a token of a known shape, and any copy of those.
 
 HIDDEN = "(hidden)"
-ALLOWING_COMMENT = "allowlist secret"
 MOST_LINES_BELOW = 50
 """How far below its name a secret is looked for."""
 
-Span = tuple[int, int]
+_Span = tuple[int, int]
 
 # Shorter values, such as 1 or true, would be found everywhere.
 _SHORTEST, _SHORTEST_NUMBER = 8, 100_000
@@ -284,21 +272,9 @@ _SECRET_FILE = (
     r"|\.git-credentials|id_(rsa|dsa|ecdsa|ed25519)|\.?(secrets?|credentials)(\.(ya?ml|json|toml))?"
     r"|.*\.(p12|pfx|keytab)"
 )
-_SHAPE = "|".join(TOKEN_PATTERNS.values())
-_SHAPE_STARTS = (
-    "hf_",
-    "wandb_",
-    "github_",
-    "gh",
-    "glpat",
-    "sk-",
-    "AIza",
-    "nvapi",
-    "xox",
-    "hooks",
-    "eyJ",
-)
-"""Looking for these is far quicker, and a launch need seldom compile the whole pattern."""
+_ANY_TOKEN = "|".join(TOKEN_PATTERNS.values())
+# Looking for these is far quicker, so a launch need seldom compile the whole pattern.
+_TOKEN_PREFIXES = "hf_ wandb_ github_ gh glpat sk- AIza nvapi xox hooks eyJ".split()  # noqa: SIM905
 
 # A password may hold / and @, so it runs to the last @. A port is no password.
 _URL_USER = (
@@ -365,13 +341,14 @@ _PARTS = {
 
 
 def may_be_secret_variable(name: str, value: str) -> bool:
-    """Whether a variable must be kept from someone else's code, whose ezpz.toml has no say."""
-    is_named_so = guess_secrecy(name) >= SecretLikelihood.LIKELY or is_declared_secret(name)
-    is_near = guess_secrecy(name) and not value.startswith("/") and looks_generated(value)
+    """Return whether to keep a variable from untrusted code. `not_secrets` cannot clear it."""
+    is_named_so = _guess_secrecy(name) >= SecretLikelihood.LIKELY or is_declared_secret(name)
+    is_near = _guess_secrecy(name) and not value.startswith("/") and _looks_generated(value)
     return bool(is_named_so or is_near or any(_unnamed_spans(value)))
 
 
 def is_secret_file(path: str) -> bool:
+    """Return whether a file's name is a usual one for credentials, such as `.env` or `id_rsa`."""
     return bool(re.fullmatch(_SECRET_FILE, path.rpartition("/")[2]))
 
 
@@ -407,33 +384,34 @@ def _values_after(text: str, name: re.Match[str], is_in_query: bool) -> Iterable
     """Return the one value, or a list's items. The last group of each has its text."""
     if items := re.compile(_LIST).match(text, name.end()):
         # A data set has long lists of tokens' numbers.
-        has_words = re.search("[A-Za-z]", items[0]) and not is_no_value(items[0])
+        has_words = re.search("[A-Za-z]", items[0]) and not _is_no_value(items[0])
         return re.compile(_LIST_ITEM).finditer(text, *items.span()) if has_words else ()
     is_in_dict = name["key"] or (name["sign"] or "")[:2] in ('":', "':")
     form = _QUERY_VALUE if is_in_query else _DICT_VALUE if is_in_dict else _VALUE
     values = list(filter(None, [re.compile(form).match(text, name.end())]))
     while values and (name["option"] or "").endswith("s"):  # As --api_keys, it takes several.
         more = re.compile(rf"[ \t]+(?!-)(?:{_VALUE})").match(text, values[-1].end())
-        if not (more and looks_generated(more[0])):
+        if not (more and _looks_generated(more[0])):
             break
         values.append(more)
     return values
 
 
 def _is_prose(name: str, lead: str, value: str) -> bool:
-    """As in "missing key: x" and "token = next(x)". `lead` is the name with its sign."""
+    """Return True for text like "missing key: x" or "token = next(x)". `lead` is name and sign."""
     if not (name.isalpha() and re.search(r"[:=][ \t]+$", lead)):
         return False
     if re.match(r"[A-Za-z_.]+[(\[]", value):
         return True
-    is_a_setting = ":" in lead and (is_password(name) or looks_generated(value))
+    is_a_setting = ":" in lead and (_is_password(name) or _looks_generated(value))
     return not is_a_setting and bool(re.fullmatch(r"[A-Za-z_.]+[,;]?", value))
 
 
 def _settings_below(text: str) -> Iterator[_Setting]:
     """Yield the values on the lines after their name: one, or a list or a table of them."""
     for found in re.finditer(_NAME_AT_LINE_END, text):
-        if not secret_likelihood(name := found["name"]):
+        name = found["name"]
+        if not secret_likelihood(name):
             continue
         before = text[max(0, found.start() - 200) : found.start()].rpartition("\n")[2]
         depth = len(before) - len(before.lstrip())
@@ -456,33 +434,33 @@ def _is_secret_below(name: str, child: str | None, value: str, is_inside: bool) 
     is_in_sure_block = is_inside and secret_likelihood(name) == SecretLikelihood.SURE
     if child and child != "value":  # Kubernetes has `name: NAME`, and then `value: ...`.
         is_no_secret = re.search("hash|sha|integrity|commit|rev|id$|url|name", child)
-        return is_in_sure_block and not is_no_secret and not reads_as_words(value)
+        return is_in_sure_block and not is_no_secret and not _reads_as_words(value)
     if not holds_secret(name, value):
         return False
-    if is_password(name) and (is_inside or child or name.startswith("-")):
+    if _is_password(name) and (is_inside or child or name.startswith("-")):
         return not value.startswith("-")
-    return not reads_as_words(value) if is_in_sure_block else looks_generated(value)
+    return not _reads_as_words(value) if is_in_sure_block else _looks_generated(value)
 
 
-def _program_spans(text: str) -> Iterator[Span]:
+def _program_spans(text: str) -> Iterator[_Span]:
     for pattern in (pattern for word, pattern in _PROGRAMS.items() if word in text):
         for part, meaning in _PARTS.items():
             pattern = pattern.replace(part, meaning)
         for found in re.finditer(rf"\b(?:{pattern})", text):
-            if not is_no_value(found[found.lastindex or 0]):
+            if not _is_no_value(found[found.lastindex or 0]):
                 yield found.span(found.lastindex or 0)
 
 
-def _unnamed_spans(text: str) -> Iterator[Span]:
+def _unnamed_spans(text: str) -> Iterator[_Span]:
     """Yield the passwords of URLs, and the tokens that have a known shape."""
     if "://" in text:
         users = re.finditer(_URL_USER, text)
-        yield from (one.span() for one in users if ":" in one[0] or not reads_as_words(one[0]))
-    if any(start in text for start in _SHAPE_STARTS):
-        yield from (found.span() for found in re.finditer(_SHAPE, text))
+        yield from (one.span() for one in users if ":" in one[0] or not _reads_as_words(one[0]))
+    if any(start in text for start in _TOKEN_PREFIXES):
+        yield from (found.span() for found in re.finditer(_ANY_TOKEN, text))
 
 
-def _spans_in_text(text: str) -> Iterator[Span]:
+def _spans_in_text(text: str) -> Iterator[_Span]:
     yield from _unnamed_spans(text)
     if "=" in text or " " in text or ":" in text:
         yield from ((one.start, one.end) for one in _settings_in(text))
@@ -490,29 +468,25 @@ def _spans_in_text(text: str) -> Iterator[Span]:
 
 
 def _option_named(word: str) -> str:
-    """yacs takes WANDB.API_KEY as an option, with no dash. server.key is a file."""
+    """Return a word if it names an option. yacs's WANDB.API_KEY does, and server.key does not."""
     if not re.fullmatch(r"[\w.-]{3,100}", word):
         return ""
     return word if word.startswith("-") or re.search(r"\.(?!key$)", word) else ""
 
 
-def _spans_in_words(words: Sequence[str]) -> list[list[Span]]:
+def _spans_in_words(words: Sequence[str]) -> list[list[_Span]]:
     """Return where the secrets are in each word of a command. A word may be a whole script."""
-    spans: list[list[Span]] = []
+    spans: list[list[_Span]] = []
     option, is_first = "", False
     for word in words:
         name, equals, value = word.partition("=")
-        is_option = re.match(r"--|-\w{1,6}$", word) and (equals or not looks_generated(word))
+        is_option = re.match(r"--|-\w{1,6}$", word) and (equals or not _looks_generated(word))
         # An option such as --api_keys takes several values.
-        takes_it = is_first or (option.endswith("s") and not equals and not reads_as_words(word))
+        takes_it = is_first or (option.endswith("s") and not equals and not _reads_as_words(word))
+        is_setting = equals and re.fullmatch(r"[\w.+-]+", name) and value[:1] != "["
         if not is_option and takes_it and holds_secret(option, word):
             spans.append([(0, len(word))])
-        elif (
-            equals
-            and re.fullmatch(r"[\w.+-]+", name)
-            and secret_likelihood(name)
-            and value[:1] != "["
-        ):
+        elif is_setting and secret_likelihood(name):
             is_whole = holds_secret(name, value) and (name[0] == "-" or " " not in value)
             spans.append([(len(name) + 1, len(word))] if is_whole else [*_spans_in_text(word)])
         else:
@@ -529,14 +503,14 @@ def _spans_in_words(words: Sequence[str]) -> list[list[Span]]:
 
 
 def paths_of_secret_files(env: Mapping[str, str], words: Sequence[str] = ()) -> list[str]:
-    """Return the paths that variables and options give as those of secrets."""
+    """Return the values of variables and options, like `--credentials`, that name secret files."""
     pairs = [*env.items(), *(word.partition("=")[::2] for word in words if "=" in word)]
     pairs += [(_option_named(name), value) for name, value in itertools.pairwise(words)]
-    return [value for name, value in pairs if value and may_name_secret_file(name)]
+    return [value for name, value in pairs if value and _may_name_secret_file(name)]
 
 
 def collect_secret_values(env: Mapping[str, str], words: Sequence[str] = ()) -> list[str]:
-    """Return the values to hide wherever they turn up, the longest first."""
+    """Return the secrets in an environment and a command, longest first, to hide their copies."""
     values = set()
     for name, value in env.items():
         if holds_secret(name, value):
@@ -546,22 +520,23 @@ def collect_secret_values(env: Mapping[str, str], words: Sequence[str] = ()) -> 
     for word, spans in zip(words, _spans_in_words(words), strict=True):
         values |= {word[start:end] for start, end in spans}
     values |= {value.partition(":")[2] for value in values if "://" not in value}  # USER:PASSWORD
-    values |= {part for value in values for part in value.split(",") if looks_generated(part)}
+    values |= {part for value in values for part in value.split(",") if _looks_generated(part)}
     return sorted(filter(_can_be_searched_for, values), key=len, reverse=True)
 
 
 def _can_be_searched_for(value: str) -> bool:
     is_rare = len(value) >= _SHORTEST or re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z]).{7}", value)
     # A key in base64 may start with a slash too.
-    is_a_file = re.fullmatch(_FILE_NAME, value) and ("." in value or not looks_generated(value))
-    return bool(is_rare) and not (is_a_file or is_no_value(value))
+    is_a_file = re.fullmatch(_FILE_NAME, value) and ("." in value or not _looks_generated(value))
+    return bool(is_rare) and not (is_a_file or _is_no_value(value))
 
 
 def secrets_of_this_process() -> list[str]:
+    """Return the secret values in this process's environment and command line."""
     return collect_secret_values(os.environ, sys.argv)
 
 
-def _hide_spans(text: str, spans: Iterable[Span]) -> str:
+def _hide_spans(text: str, spans: Iterable[_Span]) -> str:
     pieces, done = [], 0
     for start, end in sorted(spans):
         if start >= done:
@@ -571,19 +546,20 @@ def _hide_spans(text: str, spans: Iterable[Span]) -> str:
 
 
 def redact_secret_values(text: str, known: Iterable[str]) -> str:
-    """Hide known values, passwords in URLs and tokens of known shapes. It suits each log line."""
+    """Hide `known` secrets, URL passwords and access tokens in a text, quickly enough for logs."""
     for secret in known:
         text = text.replace(secret, HIDDEN)
     return _hide_spans(text, _unnamed_spans(text))
 
 
 def redact_text(text: str, known: Iterable[str]) -> str:
-    """Hide what has a secret's name too."""
+    """Hide every secret in a text, including values that follow a secret's name."""
     text = redact_secret_values(text, known)
     return _hide_spans(text, _spans_in_text(text))
 
 
 def redact_command(words: Sequence[str], env: Mapping[str, str]) -> list[str]:
+    """Return a command's words with their secrets, and those of `env`, hidden."""
     return _hide_words(words, collect_secret_values(env, words))
 
 
@@ -593,6 +569,7 @@ def _hide_words(words: Sequence[str], known: Sequence[str]) -> list[str]:
 
 
 def redact_variables(variables: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
+    """Return variables with their secrets, and copies of those in `env`, hidden."""
     known = collect_secret_values({**env, **variables})
     return {
         name: HIDDEN if holds_secret(name, value) else redact_text(value, known)
@@ -601,15 +578,14 @@ def redact_variables(variables: Mapping[str, str], env: Mapping[str, str]) -> di
 
 
 def redact_settings(value: Any, known: Sequence[str], under: str = "") -> Any:
-    """`value` is what JSON can hold. `under` is the most secret name that it stands under."""
+    """Hide the secrets in nested dicts and lists. `under` is the most secret key above `value`."""
     if isinstance(value, dict):
         return {k: redact_settings(v, known, _more_secret(under, k)) for k, v in value.items()}
     if isinstance(value, list):
         items = [redact_settings(item, known, under) for item in value]
-        # They may be a command's words.
-        words = _hide_words(
-            [item if isinstance(item, str) else str(item)[:20] for item in items], []
-        )
+        # The items may be a command's words.
+        texts = [item if isinstance(item, str) else str(item)[:20] for item in items]
+        words = _hide_words(texts, [])
         pairs = zip(items, words, strict=True)
         return [word if isinstance(item, str) or word == HIDDEN else item for item, word in pairs]
     if isinstance(value, str):
@@ -619,39 +595,42 @@ def redact_settings(value: Any, known: Sequence[str], under: str = "") -> Any:
 
 
 def _more_secret(outer: str, inner: str) -> str:
-    is_outer = (
-        secret_likelihood(outer) > secret_likelihood(inner) and is_declared_secret(inner) is None
-    )
-    return outer if is_outer else inner
+    is_more_secret = secret_likelihood(outer) > secret_likelihood(inner)
+    return outer if is_more_secret and is_declared_secret(inner) is None else inner
 
 
 class SecretFinding(NamedTuple):
+    """A likely secret in a file: its line number, and what kind it is."""
+
     line: int
     what: str
-    """Never the secret itself."""
+    """A description, and never the secret itself."""
 
 
 def secret_finding_at(text: str, offset: int, what: str) -> SecretFinding:
+    """Return the finding of a secret at a character offset in a text."""
     return SecretFinding(text.count("\n", 0, offset) + 1, what)
 
 
 def is_allowlisted_at(text: str, offset: int) -> bool:
-    return ALLOWING_COMMENT in text[offset : offset + 500].partition("\n")[0]
+    """Return whether the comment `allowlist secret` follows this offset on its line."""
+    return "allowlist secret" in text[offset : offset + 500].partition("\n")[0]
 
 
 def find_known_secret(text: str, known: Iterable[str]) -> SecretFinding | None:
-    if offsets := [offset for secret in known if (offset := text.find(secret)) >= 0]:
-        return secret_finding_at(text, min(offsets), "a secret of your environment or command")
-    return None
+    """Return the first place in a text that has one of the `known` secret values."""
+    offsets = [offset for offset in map(text.find, known) if offset >= 0]
+    what = "a secret of your environment or command"
+    return secret_finding_at(text, min(offsets), what) if offsets else None
 
 
 def contains_access_token(text: str) -> bool:
-    """Whether it holds one of a known shape that no comment allows."""
-    return any(not is_allowlisted_at(text, found.start()) for found in re.finditer(_SHAPE, text))
+    """Return whether a text has an access token of a known form that no comment allows."""
+    return not all(is_allowlisted_at(text, one.start()) for one in re.finditer(_ANY_TOKEN, text))
 
 
 def find_secret_by_name(text: str, file_name: str) -> SecretFinding | None:
-    """Find a secret by what stands beside it, where no comment allows it."""
+    """Return the first value in a file's text whose context marks it as a secret."""
     text = re.sub(r"\r(?!\n)", "\n", text)
     for offset, what in _suspects(text, file_name):
         if not is_allowlisted_at(text, offset):
@@ -660,18 +639,19 @@ def find_secret_by_name(text: str, file_name: str) -> SecretFinding | None:
 
 
 def _suspects(text: str, file_name: str) -> Iterator[tuple[int, str]]:
-    """A file says `token` often and harmlessly, so here the value must look real too."""
+    """Yield likely secrets. Files say `token` often and harmlessly, so values must look real."""
     needs_quotes = re.fullmatch(_PROGRAM_TEXT, file_name)
     for one in _settings_in(text):
         value = text[one.start : one.end].rstrip(",;")
         is_text = one.is_quoted or not needs_quotes or re.fullmatch(r"[\da-f]{32,}", value)
         lists_names = one.is_quoted and one.name in ("secrets", "not_secrets")  # As ezpz.toml does.
-        if is_text and _looks_real(one.name, value) and not (lists_names and reads_as_words(value)):
+        is_listed_name = lists_names and _reads_as_words(value)
+        if is_text and not is_listed_name and _looks_real(one.name, value):
             yield one.start, "a value with a secret's name"
     for found in re.finditer(_NAME_NEAR_NOISE, text):
         is_text = not file_name.endswith(".py") or re.search("[\"']", found["gap"])
         is_named_so = secret_likelihood(found["name"]) >= SecretLikelihood.LIKELY
-        if is_text and is_named_so and looks_generated(found["value"]):
+        if is_text and is_named_so and _looks_generated(found["value"]):
             yield found.start(), "a value with a secret's name"
     for found in re.finditer(_URL_USER, text):
         if _looks_real("password", found[0].partition(":")[2]):
@@ -688,14 +668,12 @@ def _looks_real(name: str, value: str) -> bool:
     if re.search(_PLACEHOLDER, value):
         return False
     # In a file, capitals are a constant's, such as THINK_TOKEN.
-    if (
-        secret_likelihood(name.lower() if name.isupper() else name) == SecretLikelihood.SURE
-        and words_of(name) != "token"
-    ):
+    likelihood = secret_likelihood(name.lower() if name.isupper() else name)
+    if likelihood == SecretLikelihood.SURE and _words_of(name) != "token":
         # As in FIELD = "password", it may only name one.
-        has_such_a_word = re.search("token|key|secret|password|cred|auth", words_of(value))
+        has_such_a_word = re.search("token|key|secret|password|cred|auth", _words_of(value))
         is_a_name = has_such_a_word and (len(value) < 30 or re.fullmatch(r"[a-z_.:]+", value))
         return not is_a_name or any(map(str.isdigit, value))
-    if words_of(name).endswith(("token", "pass", "auth")):
+    if _words_of(name).endswith(("token", "pass", "auth")):
         return bool(re.search(r"\d|[A-Z][a-z]+[A-Z]{2}", value))
-    return looks_generated(value)  # A key is far more often a dictionary's.
+    return _looks_generated(value)  # A key is far more often a dictionary's.

@@ -1,4 +1,4 @@
-"""Checks of this machine, which start no job."""
+"""The checks of `ezpz doctor` that look at this machine and start no job."""
 
 import importlib.metadata
 import netrc
@@ -9,108 +9,89 @@ import subprocess
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ezpz._version import __version__
-from ezpz.cluster.allocation import (
-    Allocation,
-    discover_allocation,
-    find_launcher,
-    find_missing_site_paths,
-    find_stage_dir,
-)
+from ezpz.cluster import allocation as allocations
+from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.gpus import VENDOR_NAMES, NodeGpus, detect_gpus, gpu_device_files
 from ezpz.cluster.hosts import abbreviate_hosts
-from ezpz.cluster.launchers import LocalLauncher
+from ezpz.cluster.network import detect_fast_network
 from ezpz.cluster.schedulers import installed_scheduler
 from ezpz.cluster.sites import job_has_directive
+from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import free_bytes, is_on_network_filesystem, nearest_existing
 from ezpz.common.secrets import redact_command
-from ezpz.doctor import DoctorCheck
+from ezpz.doctor import DoctorCheck as Check
 from ezpz.engines import find_site_engine
 from ezpz.engines.base import Engine
-from ezpz.fabric.default_recipes import fabric_of_this_node
 from ezpz.launch.request import LaunchRequest
 
-# Room for a GPU image.
-_ENOUGH_BYTES = 10e9
-_ENOUGH_LOCKED_BYTES = 1 << 30
 _ANSWER_SECONDS = 10
 
 
-def check_machine(request: LaunchRequest) -> Iterator[DoctorCheck]:
+def check_machine(request: LaunchRequest, env: Mapping[str, str]) -> Iterator[Check]:
+    """Check this machine's scheduler, launcher, engine, GPUs, disk, packages and trackers."""
     versions = f"{__version__}, Python {platform.python_version()}, {platform.platform()}"
-    yield DoctorCheck("ezpz", "ok", versions)
+    yield Check("ezpz", "ok", versions)
     try:
-        allocation = discover_allocation(os.environ, request.hostfile, request.site, request.gpu)
+        job = allocations.discover_allocation(env, request.hostfile, request.site, request.gpu)
     except EzpzError as error:
-        yield DoctorCheck.of(
-            "site" if "site" in str(error) or ".toml" in str(error) else "hostfile", error
-        )
-        allocation = None
-    if allocation:
-        yield from _place(allocation)
-        yield _launcher(allocation, request)
+        is_of_site = "site" in str(error) or ".toml" in str(error)
+        yield Check.from_error("site" if is_of_site else "hostfile", error)
+    else:
+        yield from _site_and_job(job)
+        yield _launcher(job, request)
         try:
-            engine = find_site_engine(allocation.site, request.engine, allocation.gpus.vendor)
+            engine = find_site_engine(job.site, request.engine, job.gpus.vendor)
         except EzpzError as error:
-            yield DoctorCheck.of(
-                "engine", error, "error" if request.image or request.engine else "warning"
-            )
+            is_needed = request.image or request.engine
+            yield Check.from_error("engine", error, "error" if is_needed else "warning")
         else:
             yield from _engine(engine)
-        yield _gpus(allocation)
-        yield from _locked_memory(allocation)
-        yield _staging(allocation)
-    for name, package, extra in (("torch", "torch", "runtime"), ("mpi", "mpi4py", "mpi")):
-        yield _package(name, package, extra, bool(request.image))
-    yield _wandb(bool(request.image))
-    yield _mlflow()
+        yield _gpus(job)
+        yield from _locked_memory(job)
+        yield _staging(job)
+    yield _package("torch", "torch", "runtime", bool(request.image))
+    yield _package("mpi", "mpi4py", "mpi", bool(request.image))
+    yield _wandb(bool(request.image), env)
+    yield _mlflow(env)
 
 
-def _place(allocation: Allocation) -> Iterator[DoctorCheck]:
-    site, missing = allocation.site, find_missing_site_paths(allocation, os.environ)
-    yield DoctorCheck("site", "ok", site.name if site else "no known site, so the defaults apply")
-    directives = site.directives if site and allocation.scheduler else ()
-    lacking = [d.text for d in directives if not job_has_directive(d, os.environ, missing)]
+def _site_and_job(job: Allocation) -> Iterator[Check]:
+    site, missing = job.site, allocations.find_missing_site_paths(job, job.env)
+    yield Check("site", "ok", site.name if site else "no known site, so the defaults apply")
+    directives = site.directives if site and job.scheduler else ()
+    lacking = [d.text for d in directives if not job_has_directive(d, job.env, missing)]
     if lacking:
         remedy = "add that to the job script; `ezpz submit` does"
-        yield DoctorCheck("scheduler", "warning", f"this job lacks {', '.join(lacking)}", remedy)
-    elif allocation.scheduler:
-        yield DoctorCheck("scheduler", "ok", f"in a {allocation.scheduler} job")
+        yield Check("scheduler", "warning", f"this job lacks {', '.join(lacking)}", remedy)
+    elif job.scheduler:
+        yield Check("scheduler", "ok", f"in a {job.scheduler} job")
     elif installed := installed_scheduler():
         message = f"not in a job, though {installed.submitter} is here"
-        yield DoctorCheck("scheduler", "warning", message, "run inside a job, or use `ezpz submit`")
+        yield Check("scheduler", "warning", message, "run inside a job, or use `ezpz submit`")
     else:
-        yield DoctorCheck("scheduler", "ok", "none, so jobs run on this machine")
-    hosts, origin = allocation.hosts, allocation.hostfile or allocation.scheduler or "this machine"
-    yield DoctorCheck("hostfile", "ok", f"{len(hosts)} from {origin}: {abbreviate_hosts(hosts)}")
+        yield Check("scheduler", "ok", "none, so jobs run on this machine")
+    hosts, origin = job.hosts, job.hostfile or job.scheduler or "this machine"
+    yield Check("hostfile", "ok", f"{len(hosts)} from {origin}: {abbreviate_hosts(hosts)}")
 
 
-def _launcher(allocation: Allocation, request: LaunchRequest) -> DoctorCheck:
+def _launcher(job: Allocation, request: LaunchRequest) -> Check:
     try:
-        launcher = find_launcher(
-            allocation, allocation.hosts, request.launcher, bool(request.image)
-        )
+        launcher = allocations.find_launcher(job, job.hosts, request.launcher, bool(request.image))
     except EzpzError as error:
-        return DoctorCheck.of("launcher", error)
-    detail = (
-        "ezpz's own, for one machine" if isinstance(launcher, LocalLauncher) else launcher.program
-    )
-    return DoctorCheck("launcher", "ok", f"{launcher.name} ({detail})")
+        return Check.from_error("launcher", error)
+    program = launcher.program or "ezpz's own, for one machine"
+    return Check("launcher", "ok", f"{launcher.name} ({program})")
 
 
-def _output(*argv: str) -> tuple[bool, str]:
+def _try_command(*argv: str) -> tuple[bool, str]:
+    """Return whether a command succeeds, with its first line of output or else its complaint."""
     try:
-        result = subprocess.run(
-            argv,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_ANSWER_SECONDS,
-        )
+        result = run_command(argv, timeout=_ANSWER_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
         return False, str(error)
     if result.returncode:
@@ -118,83 +99,76 @@ def _output(*argv: str) -> tuple[bool, str]:
     return True, result.stdout.strip().partition("\n")[0]
 
 
-def _engine(engine: Engine) -> Iterator[DoctorCheck]:
-    works, version = _output(engine.program, engine.version_argument)
+def _engine(engine: Engine) -> Iterator[Check]:
+    works, version = _try_command(engine.program, engine.version_argument)
     remedy = None if works else "reinstall it, or choose another with --engine"
-    yield DoctorCheck("engine", "ok" if works else "error", f"{version} ({engine.program})", remedy)
+    yield Check("engine", "ok" if works else "error", f"{version} ({engine.program})", remedy)
     if not engine.needs_user_namespaces:
         return
-    works, complaint = _output("unshare", "--user", "--map-root-user", "--mount", "true")
+    works, complaint = _try_command("unshare", "--user", "--map-root-user", "--mount", "true")
     if works:
-        yield DoctorCheck("userns", "ok", "user namespaces work")
+        yield Check("userns", "ok", "user namespaces work")
     else:
         remedy = (
             "ask for user.max_user_namespaces above 0 (on Ubuntu, an AppArmor profile for the "
             "engine); a setuid Apptainer works without, with a container for each rank"
         )
-        yield DoctorCheck("userns", "warning", f"no user namespaces ({complaint})", remedy)
+        yield Check("userns", "warning", f"no user namespaces ({complaint})", remedy)
     for name, message, advice in engine.findings():
-        yield DoctorCheck(name, "warning" if advice else "ok", message, advice)
+        yield Check(name, "warning" if advice else "ok", message, advice)
 
 
-def _gpus(allocation: Allocation) -> DoctorCheck:
-    gpus = allocation.gpus
-    seen = detect_gpus(os.environ, wanted=gpus.vendor) if allocation.local_host else NodeGpus()
+def _gpus(job: Allocation) -> Check:
+    gpus = job.gpus
+    seen = detect_gpus(job.env, wanted=gpus.vendor) if job.local_host else NodeGpus()
     if not (gpus.count and gpus.vendor):
-        if not allocation.local_host:
-            return DoctorCheck(
-                "gpus", "ok", "only the nodes can show theirs, and --nodes asks them"
-            )
+        if not job.local_host:
+            return Check("gpus", "ok", "only the nodes can show theirs, and --nodes asks them")
         if gpus.count:
             message = f"the job has {gpus.count} per node, but this node shows none"
-            return DoctorCheck("gpus", "warning", message, "check that the driver is loaded")
+            return Check("gpus", "warning", message, "check that the driver is loaded")
         if seen.masked:
             message = f"a mask hides all {VENDOR_NAMES[str(seen.vendor)]} GPUs"
-            return DoctorCheck(
-                "gpus", "warning", message, "unset *_VISIBLE_DEVICES and ZE_AFFINITY_MASK"
-            )
-        return DoctorCheck("gpus", "ok", "none, so jobs run on the CPU")
+            return Check("gpus", "warning", message, "unset *_VISIBLE_DEVICES and ZE_AFFINITY_MASK")
+        return Check("gpus", "ok", "none, so jobs run on the CPU")
     message = f"{gpus.count} {VENDOR_NAMES[gpus.vendor]} per node"
     if gpus.driver:
         message += f", driver {gpus.driver}"
     if gpus.masked:
         message += ", masked"
-    if allocation.local_host and not seen.count:
+    if job.local_host and not seen.count:
         remedy = "ask the scheduler for GPUs, and check that the driver is loaded"
-        return DoctorCheck(
-            "gpus", "warning", f"{message} expected, but this node shows none", remedy
-        )
+        return Check("gpus", "warning", f"{message} expected, but this node shows none", remedy)
     files = gpu_device_files(gpus.vendor)
     if files and not any(os.access(file, os.R_OK | os.W_OK) for file in files):
         remedy = "ask to join its group (render, or video)"
-        return DoctorCheck("gpus", "error", f"{message}, but {files[0]} is closed to you", remedy)
-    return DoctorCheck("gpus", "ok", message)
+        return Check("gpus", "error", f"{message}, but {files[0]} is closed to you", remedy)
+    return Check("gpus", "ok", message)
 
 
-def _locked_memory(allocation: Allocation) -> Iterator[DoctorCheck]:
+def _locked_memory(job: Allocation) -> Iterator[Check]:
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
-    network = fabric_of_this_node(allocation.gpus.vendor).name
-    if network and allocation.local_host and 0 <= limit < _ENOUGH_LOCKED_BYTES:
+    network = detect_fast_network()[1]
+    if network and job.local_host and 0 <= limit < 1 << 30:
         message = f"a process may lock {limit >> 20} MiB, which is too little for {network}"
-        yield DoctorCheck(
-            "memlock", "warning", message, "ask for `ulimit -l unlimited` on the nodes"
-        )
+        yield Check("memlock", "warning", message, "ask for `ulimit -l unlimited` on the nodes")
 
 
-def _staging(allocation: Allocation) -> DoctorCheck:
-    folder = Path(find_stage_dir(allocation))
+def _staging(job: Allocation) -> Check:
+    folder = Path(allocations.find_stage_dir(job))
     existing = nearest_existing(folder)
     remedy = "point EZPZ_STAGE_DIR at a local disk of yours"
-    if not allocation.local_host:
-        return DoctorCheck("staging", "ok", f"{folder}, which only a node of the job can look at")
+    if not job.local_host:
+        return Check("staging", "ok", f"{folder}, which only a node of the job can look at")
     if not existing.is_dir() or not os.access(existing, os.W_OK):
-        return DoctorCheck("staging", "error", f"cannot write to {existing}", remedy)
+        return Check("staging", "error", f"cannot write to {existing}", remedy)
     if is_on_network_filesystem(str(existing)):
-        return DoctorCheck("staging", "warning", f"{folder} is on a shared file system", remedy)
-    message = f"{folder} has {(free := free_bytes(existing)) / 1e9:,.1f} GB free"
-    if free < _ENOUGH_BYTES:
-        return DoctorCheck("staging", "warning", message, f"run `ezpz yeet --clean`, or {remedy}")
-    return DoctorCheck("staging", "ok", message)
+        return Check("staging", "warning", f"{folder} is on a shared file system", remedy)
+    free = free_bytes(existing)
+    message = f"{folder} has {free / 1e9:,.1f} GB free"
+    if free < 10e9:  # Room for a GPU image.
+        return Check("staging", "warning", message, f"run `ezpz yeet --clean`, or {remedy}")
+    return Check("staging", "ok", message)
 
 
 def _version(package: str) -> str | None:
@@ -204,16 +178,16 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _package(name: str, package: str, extra: str, has_image: bool) -> DoctorCheck:
+def _package(name: str, package: str, extra: str, has_image: bool) -> Check:
     if version := _version(package):
-        return DoctorCheck(name, "ok", f"{package} {version} on the host")
+        return Check(name, "ok", f"{package} {version} on the host")
     if has_image:
-        return DoctorCheck(name, "ok", f"no {package} on the host, where an image needs none")
+        return Check(name, "ok", f"no {package} on the host, where an image needs none")
     remedy = f"launch with --image, or install ezpz's `{extra}` extra"
-    return DoctorCheck(name, "warning", f"no {package} on the host", remedy)
+    return Check(name, "warning", f"no {package} on the host", remedy)
 
 
-def _server(name: str, url: str, other_remedy: str) -> DoctorCheck:
+def _server(name: str, url: str, other_remedy: str, env: Mapping[str, str]) -> Check:
     parts = urllib.parse.urlsplit(url)
     bare = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
     try:
@@ -221,25 +195,17 @@ def _server(name: str, url: str, other_remedy: str) -> DoctorCheck:
     except urllib.error.HTTPError:
         pass  # An answer, too.
     except (OSError, ValueError) as error:
-        cause = redact_command([str(getattr(error, "reason", error))], os.environ)[0]
-        return DoctorCheck(
-            name,
-            "warning",
-            f"{bare} does not answer ({cause})",
-            f"set https_proxy, or {other_remedy}",
-        )
-    return DoctorCheck(name, "ok", f"{bare} answers")
+        cause = redact_command([str(getattr(error, "reason", error))], env)[0]
+        remedy = f"set https_proxy, or {other_remedy}"
+        return Check(name, "warning", f"{bare} does not answer ({cause})", remedy)
+    return Check(name, "ok", f"{bare} answers")
 
 
-def _wandb(has_image: bool) -> DoctorCheck:
-    env = os.environ
-    mode = (
-        "disabled"
-        if env.get("WANDB_DISABLED", "").lower() in ("1", "true")
-        else env.get("WANDB_MODE")
-    )
+def _wandb(has_image: bool, env: Mapping[str, str]) -> Check:
+    is_disabled = env.get("WANDB_DISABLED", "").lower() in ("1", "true")
+    mode = "disabled" if is_disabled else env.get("WANDB_MODE")
     if mode in ("offline", "disabled"):
-        return DoctorCheck("wandb", "ok", mode)
+        return Check("wandb", "ok", mode)
     if not has_image and not _version("wandb"):
         return _package("wandb", "wandb", "wandb", has_image)
     url = env.get("WANDB_BASE_URL", "https://api.wandb.ai")
@@ -248,20 +214,17 @@ def _wandb(has_image: bool) -> DoctorCheck:
     except (OSError, netrc.NetrcParseError):
         login = None
     if not (login or env.get("WANDB_API_KEY")):
-        return DoctorCheck(
-            "wandb", "warning", "no credentials", "run `wandb login`, or set WANDB_MODE=offline"
-        )
-    return _server("wandb", url, "WANDB_MODE=offline")
+        remedy = "run `wandb login`, or set WANDB_MODE=offline"
+        return Check("wandb", "warning", "no credentials", remedy)
+    return _server("wandb", url, "WANDB_MODE=offline", env)
 
 
-def _mlflow() -> DoctorCheck:
-    uri = os.environ.get("MLFLOW_TRACKING_URI", "")
+def _mlflow(env: Mapping[str, str]) -> Check:
+    uri = env.get("MLFLOW_TRACKING_URI", "")
     if uri.startswith(("http://", "https://")):
-        return _server("mlflow", uri, "correct MLFLOW_TRACKING_URI")
+        return _server("mlflow", uri, "correct MLFLOW_TRACKING_URI", env)
     if _version("mlflow-skinny") and not (_version("sqlalchemy") and _version("alembic")):
         found = "no server is named, and the host's MLflow can keep no local store"
         remedy = "set MLFLOW_TRACKING_URI, launch with --image, or install ezpz's `mlflow` extra"
-        return DoctorCheck("mlflow", "warning", found, remedy)
-    return DoctorCheck(
-        "mlflow", "ok", "no server is named in MLFLOW_TRACKING_URI, so runs stay local"
-    )
+        return Check("mlflow", "warning", found, remedy)
+    return Check("mlflow", "ok", "no server is named in MLFLOW_TRACKING_URI, so runs stay local")

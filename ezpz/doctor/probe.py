@@ -1,4 +1,7 @@
-"""Runs on every rank, as `python3 -c`, in any image with torch: `[--connect] LIBRARY...`."""
+"""Reports each node's torch, GPUs and libraries for `ezpz doctor`, and times its links.
+
+Every rank runs this file's text as `python3 -c TEXT [--connect] LIBRARY...`, so it needs no ezpz.
+"""
 
 import ctypes
 import datetime
@@ -17,12 +20,12 @@ RANK, SIZE, LOCAL_RANK, PER_NODE = (
 ROUNDS = 3
 
 
-def report(**facts: object) -> None:
+def _report(**facts: object) -> None:
     if LOCAL_RANK == 0:
         print("ezpz-doctor", json.dumps({"node": RANK // PER_NODE, **facts}), flush=True)
 
 
-def load(name: str) -> "str | None":
+def _load(name: str) -> "str | None":
     try:
         ctypes.CDLL(name)
     except OSError as error:
@@ -30,8 +33,8 @@ def load(name: str) -> "str | None":
     return None
 
 
-def transport(backend: str) -> str:
-    """What this process really has open, whatever its variables say."""
+def _transport(backend: str) -> str:
+    """Return the network whose devices this process has open, whatever its variables say."""
     files = " ".join(os.path.realpath(link) for link in Path("/proc/self/fd").glob("*"))
     if SIZE == PER_NODE:
         return f"{backend} within one node"
@@ -41,7 +44,7 @@ def transport(backend: str) -> str:
     return f"{backend} over TCP"
 
 
-def seconds(action: Any, finish: Any) -> float:
+def _seconds(action: Any, finish: Any) -> float:
     times = []
     for _ in range(ROUNDS + 1):  # The first makes the connections.
         started = time.perf_counter()
@@ -51,20 +54,21 @@ def seconds(action: Any, finish: Any) -> float:
     return min(times[1:])
 
 
-def connect(torch: Any, kind: str) -> None:
+def _connect(torch: Any, kind: str) -> None:
     dist, backend = torch.distributed, {"cuda": "nccl", "xpu": "xccl", "cpu": "gloo"}[kind]
     module, device = getattr(torch, kind), torch.device("cpu")
     if kind != "cpu":
-        module.set_device(device := torch.device(kind, LOCAL_RANK % module.device_count()))
+        device = torch.device(kind, LOCAL_RANK % module.device_count())
+        module.set_device(device)
     dist.init_process_group(backend, timeout=datetime.timedelta(minutes=10))
     data = torch.ones((1 if kind == "cpu" else 32) << 20, device=device)
     size = data.numel() * data.element_size()
     dist.all_reduce(data)
     is_right = bool((data == SIZE).all())
-    elapsed = seconds(lambda: dist.all_reduce(data.zero_()), module.synchronize)
+    elapsed = _seconds(lambda: dist.all_reduce(data.zero_()), module.synchronize)
     # As nccl-tests counts it, so that it can be held against the link's speed.
     bandwidth = 2 * (SIZE - 1) / SIZE * size / elapsed
-    report(is_right=is_right, bandwidth=bandwidth, transport=transport(backend))
+    _report(is_right=is_right, bandwidth=bandwidth, transport=_transport(backend))
 
     # Each node with the next, all pairs of a turn at once. A slow node is slow with both partners.
     nodes, node, rates = SIZE // PER_NODE, RANK // PER_NODE, []
@@ -73,21 +77,22 @@ def connect(torch: Any, kind: str) -> None:
         if LOCAL_RANK == 0:
             other = (second if node == first else first) * PER_NODE
             steps = (dist.send, dist.recv) if node == first else (dist.recv, dist.send)
-            elapsed = seconds(lambda: [step(data, other) for step in steps], module.synchronize)  # noqa: B023
+            elapsed = _seconds(lambda: [step(data, other) for step in steps], module.synchronize)  # noqa: B023
             rates.append(2 * size / elapsed)
     if rates:
-        report(link=max(rates))
+        _report(link=max(rates))
     dist.all_reduce(data[:1])
     module.synchronize()
     dist.destroy_process_group()
 
 
 def main() -> None:
+    """Print what this node has, and with `--connect` run an all-reduce."""
     names = [name for name in sys.argv[1:] if name != "--connect"]
     try:
         import torch
     except (ImportError, OSError) as error:
-        return report(no_torch=str(error), libraries={name: load(name) for name in names})
+        return _report(no_torch=str(error), libraries={name: _load(name) for name in names})
     kinds = [kind for kind in ("xpu", "cuda") if hasattr(torch, kind)]
     kinds = [kind for kind in kinds if getattr(torch, kind).is_available()]
     kind = kinds[0] if kinds and os.environ.get("TORCH_DEVICE") != "cpu" else "cpu"
@@ -101,9 +106,9 @@ def main() -> None:
         "CPUs": os.cpu_count(),
     }
     # After torch, whose wheels bring the GPU libraries that a plugin needs.
-    report(host=socket.gethostname(), facts=facts, libraries={name: load(name) for name in names})
+    _report(host=socket.gethostname(), facts=facts, libraries={name: _load(name) for name in names})
     if "--connect" in sys.argv:
-        connect(torch, kind)
+        _connect(torch, kind)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What trials have found, kept in the store's cache under all that could change the result."""
+"""Keeps the results of fabric trials in the store, keyed by everything that could change them."""
 
 import contextlib
 import glob
@@ -12,116 +12,115 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ezpz.cluster.schedulers import active_scheduler
-from ezpz.cluster.sites import job_has_directive
+from ezpz.common.arguments import is_python
 from ezpz.common.text import read_json, read_text
-from ezpz.fabric.choice import FabricCandidate, FabricProof
-from ezpz.fabric.trial import interpreter
-from ezpz.launch.prepare import PreparedLaunch
+from ezpz.fabric.choice import FabricCandidate, FabricContext, FabricProof
 from ezpz.node.binds import nccl_settings_files
 from ezpz.store import Store
 
-_FORMAT = 1
 _FABRIC_VARIABLE = re.compile(r"(NCCL|RCCL|CCL|FI|OFI|I_MPI|UCX|PSM3|GLOO)_.*|TORCH_BACKEND")
-_BESIDE_THE_POINT = re.compile(r".*(DEBUG|LOG_LEVEL|_HYDRA_).*")
+_IRRELEVANT_VARIABLE = re.compile(r".*(DEBUG|LOG_LEVEL|_HYDRA_).*")
 _DEPENDENCY_LAYER = ("vendor", "torch", "base", "base_digest", "lock_sha256", "system_packages")
-# Hosts from a hostfile have no job that ends.
-_WITHOUT_A_JOB_SECONDS = 12 * 3600
-_OF_A_JOB_SECONDS = 30 * 24 * 3600
+# By folder. Hosts from a hostfile have no job that ends, so their results must expire soon.
+_LIFETIME_SECONDS = {"hosts": 12 * 3600, "jobs": 30 * 24 * 3600}
 
 
 class TrialResult(NamedTuple):
+    """The outcome of trying a fabric's recipes in turn."""
+
     recipe: str
     """The winner's name, or "tcp". Empty if the image has no torch."""
     proof: FabricProof | None = None
     reasons: Sequence[str] = ()
-    """Why the recipes before it were passed over."""
+    """Why the recipes before the winner were passed over."""
     had_bad_luck: bool = False
     """Whether one of those may work in another job."""
 
 
 class FabricCache:
+    """The saved results of fabric trials. A cache that cannot be read or written costs a trial."""
+
     def __init__(self) -> None:
-        self._folder = Store().cache / "fabric"
-        self._kept: dict[Path, TrialResult] = {}
-        """For a store that cannot be written."""
+        self._store = Store()
+        self._in_memory: dict[Path, TrialResult] = {}
 
-    def lasting(self, prepared: PreparedLaunch) -> Path:
-        return self._folder / f"{_digest(_circumstances(prepared))}.json"
+    def lasting_file(self, context: FabricContext) -> Path:
+        """Return the file for a result that holds in any job with this image on this machine."""
+        return self._store.cache / "fabric" / _file_name(_cache_key(context))
 
-    def of_this_job(self, prepared: PreparedLaunch, hosts: Sequence[str]) -> Path:
-        """With other hosts, as after a failover, a sick node may be gone."""
-        env = prepared.here.env
-        job = scheduler.job_id(env) if (scheduler := active_scheduler(env)) else None
-        name = _digest([_circumstances(prepared), job, list(hosts)])
-        return self._folder / ("jobs" if job else "hosts") / f"{name}.json"
+    def job_file(self, context: FabricContext, hosts: Sequence[str]) -> Path:
+        """Return the file for a result that holds only in this job and on these very hosts."""
+        scheduler = active_scheduler(context.env)
+        job = scheduler.job_id(context.env) if scheduler else None
+        name = _file_name([_cache_key(context), job, list(hosts)])
+        return self._store.cache / "fabric" / ("jobs" if job else "hosts") / name
 
-    def recall(self, file: Path) -> TrialResult | None:
-        if file in self._kept:
-            return self._kept[file]
-        try:
-            if _is_stale(file):
-                return None
-            saved = read_json(file)
-            proof = FabricProof(**saved["proof"]) if saved["proof"] else None
-            return TrialResult(saved["recipe"], proof, saved["reasons"])
-        except (OSError, ValueError, KeyError, TypeError):  # It costs only a trial.
-            return None
+    def load(self, file: Path) -> TrialResult | None:
+        """Return the trial result in a cache file, or None if it is missing, expired or damaged."""
+        if file in self._in_memory:
+            return self._in_memory[file]
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            if not _is_expired(file):
+                saved = read_json(file)
+                proof = FabricProof(**saved["proof"]) if saved["proof"] else None
+                return TrialResult(saved["recipe"], proof, saved["reasons"])
+        return None
 
-    def keep(self, file: Path, result: TrialResult) -> None:
-        self._kept[file] = result
+    def save(self, file: Path, result: TrialResult) -> None:
+        """Write a trial result to a cache file, and delete the expired ones beside it."""
+        self._in_memory[file] = result
         saved = result._asdict() | {"proof": result.proof and result.proof._asdict()}
         with contextlib.suppress(OSError):
-            with Store().write(file, is_durable=False) as partial:
+            with self._store.write(file, is_durable=False) as partial:
                 partial.write_text(json.dumps(saved, indent=2))
-            for other in filter(_is_stale, file.parent.glob("*.json")):
+            for other in filter(_is_expired, file.parent.glob("*.json")):
                 other.unlink()
 
-    def forget(self, file: Path) -> None:
-        self._kept.pop(file, None)
+    def delete(self, file: Path) -> None:
+        """Remove a trial result from the cache, if it is there."""
+        self._in_memory.pop(file, None)
         with contextlib.suppress(OSError):
             file.unlink()
 
 
-def _is_stale(file: Path) -> bool:
-    limit = {"hosts": _WITHOUT_A_JOB_SECONDS, "jobs": _OF_A_JOB_SECONDS}.get(file.parent.name)
+def trial_python(context: FabricContext) -> str:
+    """Return the Python that runs the probe. In a foreign image, the command may name torch's."""
+    is_foreign = not context.image_metadata.get("vendor")
+    return context.command[0] if is_foreign and is_python(context.command) else "python3"
+
+
+def _is_expired(file: Path) -> bool:
+    limit = _LIFETIME_SECONDS.get(file.parent.name)
     return limit is not None and time.time() - file.stat().st_mtime > limit
 
 
-def _digest(facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+def _file_name(key: object) -> str:
+    return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32] + ".json"
 
 
-def _circumstances(prepared: PreparedLaunch) -> dict[str, object]:
-    image, here = prepared.image, prepared.here
-    assert image and here.engine
-    site = here.allocation.site
-    layer = [image.metadata.get(name) for name in _DEPENDENCY_LAYER] if image.vendor else None
+def _cache_key(context: FabricContext) -> dict[str, object]:
+    site, gpus, metadata = context.allocation.site, context.allocation.gpus, context.image_metadata
+    layer = [metadata.get(name) for name in _DEPENDENCY_LAYER] if metadata.get("vendor") else None
+    nccl_files = nccl_settings_files(context.rank_env)
     return {
-        "format": _FORMAT,
-        "image": layer or image.sha256 or image.name,
-        "recipes": [_describe(prepared, candidate) for candidate in here.fabric.viable],
+        "format": 1,
+        "image": layer or context.image_sha256 or context.image_name,
+        "recipes": [_recipe_key(context, candidate) for candidate in context.offer.viable],
         "site": site and [site.key, vars(site.container)],
-        "variables": [_fabric_variables(here.env), _fabric_variables(prepared.request.exports)],
-        "programs": [here.engine.name, here.launcher.name, interpreter(prepared)],
-        "machine": [here.allocation.gpus.vendor, here.allocation.gpus.driver, os.uname().release],
-        "shares_nodes": prepared.layout.per_node > 1,
-        **_nccl_settings({**here.env, **prepared.request.exports}),
+        "variables": [_fabric_variables(context.env), _fabric_variables(context.exports)],
+        "programs": [context.engine, context.launcher, trial_python(context)],
+        "machine": [gpus.vendor, gpus.driver, os.uname().release],
+        "shares_nodes": context.ranks_per_node > 1,
+        **{file: read_text(Path(file), errors="replace") for file in nccl_files},
     }
-
-
-def _nccl_settings(env: Mapping[str, str]) -> dict[str, str]:
-    return {file: read_text(Path(file), errors="replace") for file in nccl_settings_files(env)}
 
 
 def _fabric_variables(env: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in env.items()
-        if _FABRIC_VARIABLE.fullmatch(name) and not _BESIDE_THE_POINT.fullmatch(name)
-    }
+    names = filter(_FABRIC_VARIABLE.fullmatch, env)
+    return {name: env[name] for name in names if not _IRRELEVANT_VARIABLE.fullmatch(name)}
 
 
-def _describe(prepared: PreparedLaunch, candidate: FabricCandidate) -> list[object]:
+def _recipe_key(context: FabricContext, candidate: FabricCandidate) -> list[object]:
     files = []
     watched = [file for pattern in candidate.recipe.watches for file in glob.glob(pattern)]  # noqa: PTH207
     bound = filter(os.path.isfile, (bind.source for bind in candidate.binds))
@@ -129,7 +128,4 @@ def _describe(prepared: PreparedLaunch, candidate: FabricCandidate) -> list[obje
         with contextlib.suppress(OSError):
             status = Path(file).stat()
             files.append([file, status.st_size, status.st_mtime_ns])
-    site, here = prepared.here.allocation.site, prepared.here
-    directives = site.directives if site else ()
-    given = [d.variables for d in directives if job_has_directive(d, here.env, here.missing_paths)]
-    return [vars(candidate.recipe), files, list(filter(None, given))]
+    return [vars(candidate.recipe), files, context.directive_variables]

@@ -1,24 +1,23 @@
-"""Finds what this machine has of each fabric recipe, and which need not be tried."""
+"""Finds each fabric recipe's libraries on this machine, and rules out those that cannot work."""
 
 import dataclasses
 import glob
 import os
 import re
-import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ezpz.cluster.modules import load_env_modules
 from ezpz.cluster.network import detect_fast_network
 from ezpz.cluster.sites import expand_variables
-from ezpz.cluster.sites.schema import FabricRecipe, SiteFabric
+from ezpz.cluster.sites.schema import ANY_PROVIDER, FabricRecipe, SiteFabric
+from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
-from ezpz.control.node_survey import call_on_first_nodes
 from ezpz.engines.base import Bind
-from ezpz.fabric.choice import FabricCandidate, FabricOffer, variable_forces_tcp
+from ezpz.fabric.choice import TCP, FabricCandidate, FabricContext, FabricOffer, variable_forces_tcp
 from ezpz.fabric.default_recipes import USER_RECIPE, default_fabric
-from ezpz.fabric.plan import find_obstacle
-from ezpz.launch.request import LaunchContext, LaunchRequest
+from ezpz.images.toolkits import TOOLKIT_NAMES, image_toolkit_release, toolkit_release
 from ezpz.node import GPU_RUNTIME_LIBRARIES
 
 # An image has these, and the host's would not match its loader.
@@ -26,47 +25,76 @@ _C_LIBRARY = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|util))\.so")
 
 
 def find_fabric_offer(
-    request: LaunchRequest, here: LaunchContext, metadata: Mapping[str, object] | None
+    context: FabricContext, call_on_nodes: Callable[[Callable[[], Any]], list[Any]] | None = None
 ) -> FabricOffer:
-    """`metadata` is the image's. Without an image, only the user's own library path counts."""
-    site = here.allocation.site
+    """Return a launch's fabric recipes, each with its libraries or the reason why it cannot work.
+
+    From a login node, `call_on_nodes` runs a function on compute nodes, to find their adapters.
+    """
+    allocation, site, env = context.allocation, context.allocation.site, context.env
     is_described = bool(site and (site.fabric.name or site.fabric.recipes))
     if site and is_described:
         fabric = dataclasses.replace(site.fabric, name=site.fabric.name or "the fast network")
     else:
-        is_elsewhere = request.may_query_nodes and not here.allocation.local_host
-        found = (
-            call_on_first_nodes(here.allocation, request, detect_fast_network)
-            if is_elsewhere
-            else []
-        )
-        fabric = default_fabric(here.allocation.gpus.vendor, *(found or [detect_fast_network()])[0])
+        ask = None if allocation.local_host else call_on_nodes
+        answers = ask(detect_fast_network) if ask else []
+        provider, name = answers[0] if answers else detect_fast_network()
+        fabric = default_fabric(allocation.gpus.vendor, provider, name)
 
-    finder = _Finder(here.env)
-    if metadata is None:
-        candidates = [finder.on_users_path(recipe) for recipe in fabric.recipes]
-    else:
-        candidates = [finder.find(recipe) for recipe in fabric.recipes]
-        if own := _users_own(fabric, is_described, candidates, here.env):
+    if context.image_name:
+        finder = _LibraryFinder(env)
+        found = [finder.find(recipe) for recipe in fabric.recipes]
+        if own := _users_own(fabric, is_described, found, env):
             # A site whose engine brings a plugin has made that one for containers.
             is_last = any(recipe.engine_flags for recipe in fabric.recipes)
-            candidates.insert(len(candidates) if is_last else 0, finder.find(own))
-    judged = []
-    for candidate in candidates:
-        obstacle = find_obstacle(candidate, request, here, metadata) or candidate.obstacle
-        judged.append(candidate._replace(obstacle=obstacle))
+            found.insert(len(found) if is_last else 0, finder.find(own))
+    else:  # Only the user's own library path counts.
+        folders = _folders(["$LD_LIBRARY_PATH"], env)
+        found = [FabricCandidate(one, _search(one.needed, folders)) for one in fabric.recipes]
+    judged = [one._replace(obstacle=find_obstacle(one, context) or one.obstacle) for one in found]
     return FabricOffer(fabric.name, judged)
 
 
-class _Finder:
+def find_obstacle(candidate: FabricCandidate, context: FabricContext) -> str | None:
+    """Return why a fabric recipe cannot work for this launch, or None if it is worth a trial."""
+    recipe, env, metadata = candidate.recipe, context.rank_env, context.image_metadata
+    for name in _variables_that_disable(recipe, context.uses_nccl):
+        if variable_forces_tcp(name, env):
+            return f"{name}={env[name]} is set"
+    absent = [name for name in recipe.needed if name not in candidate.libraries]
+    if not context.image_name:
+        is_missing = recipe.plugin in absent and "NCCL_NET_PLUGIN" not in env
+        return f"{recipe.plugin} is not on LD_LIBRARY_PATH" if is_missing else None
+    release = image_toolkit_release(metadata) if recipe.toolkit else None
+    if release and release != toolkit_release(metadata["vendor"], recipe.toolkit):
+        toolkit = TOOLKIT_NAMES[metadata["vendor"]]
+        return f"it is for {toolkit} {recipe.toolkit} and the image has {release}"
+    if context.nested_launcher and recipe.variables.get("CCL_ATL_TRANSPORT") == "mpi":
+        return f"MPI knows nothing of the ranks that {context.nested_launcher} starts"
+    if absent and not (recipe.engine_flags and context.uses_site_engine):
+        places = ", ".join(recipe.library_path) or "any folder that the site's file names"
+        return f"{', '.join(absent)} is not in {places}"
+    return None
+
+
+def _variables_that_disable(recipe: FabricRecipe, uses_nccl: bool) -> list[str]:
+    """Return the variables by which a user can choose TCP over this recipe."""
+    if recipe.provider in (TCP, ANY_PROVIDER):
+        return []
+    if not uses_nccl:
+        return ["FI_PROVIDER", "I_MPI_OFI_PROVIDER"]
+    if recipe.plugin:
+        return ["NCCL_NET", "NCCL_NET_PLUGIN", "FI_PROVIDER"]
+    is_verbs = recipe.provider == "verbs" or recipe.required.get("NCCL_NET") == "IB"
+    return ["NCCL_NET", "NCCL_IB_DISABLE"] if is_verbs else ["NCCL_NET"]
+
+
+class _LibraryFinder:
+    """Looks for recipes' libraries on the host, and loads each set of modules at most once."""
+
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env = env
         self._loaded: dict[tuple[str, ...], Mapping[str, str]] = {}
-
-    def on_users_path(self, recipe: FabricRecipe) -> FabricCandidate:
-        return FabricCandidate(
-            recipe, _search(recipe.needed, _folders(["$LD_LIBRARY_PATH"], self._env))
-        )
 
     def find(self, recipe: FabricRecipe) -> FabricCandidate:
         env, path = self._env, recipe.library_path
@@ -87,7 +115,7 @@ class _Finder:
     def _with_modules(self, recipe: FabricRecipe) -> Mapping[str, str]:
         key = (*recipe.module_paths, *recipe.modules)
         if key not in self._loaded:
-            # `with_modules` would keep what another version of the module has set.
+            # `load_env_modules` would keep what another version of the module has set.
             roots = re.findall(r"\$\{?(\w+)(?<!PATH)\b", " ".join(recipe.library_path))
             others = {name: value for name, value in self._env.items() if name not in roots}
             try:
@@ -105,7 +133,7 @@ def _users_own(
 ) -> FabricRecipe | None:
     """Return a recipe for the plugin or provider that the user's variables choose, if it is new.
 
-    At a known site, a provider among them is only its modules' doing.
+    At a known site, a provider in those variables comes from the site's modules, and is ignored.
     """
     if not fabric.recipes or any(recipe.name == USER_RECIPE for recipe in fabric.recipes):
         return None
@@ -141,15 +169,16 @@ def _users_plugin(usual: str, env: Mapping[str, str]) -> Path | None:
 
 
 def _folders(path: Sequence[str], env: Mapping[str, str]) -> list[str]:
-    def version(folder: str) -> list[int]:
-        return [int(number) for number in re.findall(r"\d+", folder)]
+    """Expand a library path's variables and wildcards, with the highest version first."""
+    folders = []
+    for entry in path:
+        for pattern in expand_variables(entry, env).split(":"):
+            folders += sorted(glob.glob(pattern), key=_version, reverse=True)  # noqa: PTH207
+    return folders
 
-    patterns = (part for entry in path for part in expand_variables(entry, env).split(":"))
-    return [
-        folder
-        for pattern in patterns
-        for folder in sorted(glob.glob(pattern), key=version, reverse=True)  # noqa: PTH207
-    ]
+
+def _version(folder: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", folder)]
 
 
 def _search(names: Sequence[str], folders: Sequence[str]) -> dict[str, str]:
@@ -159,9 +188,7 @@ def _search(names: Sequence[str], folders: Sequence[str]) -> dict[str, str]:
 
 def _dependencies(libraries: Mapping[str, str], folders: Sequence[str]) -> dict[str, str]:
     env = {"PATH": os.defpath, "LD_LIBRARY_PATH": ":".join(folders)}
-    listing = subprocess.run(
-        ["ldd", *libraries.values()], env=env, capture_output=True, errors="replace"
-    )
+    listing = run_command(["ldd", *libraries.values()], env=env)
     return {
         name: str(Path(file).resolve())
         for name, file in re.findall(r"(\S+) => (/.*) \(0x", listing.stdout)

@@ -1,26 +1,17 @@
-"""MERGED"""
+"""The data from which a fabric recipe is chosen, and the choice itself."""
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ezpz.cluster.allocation import Allocation
+from ezpz.cluster.sites import job_has_directive
 from ezpz.cluster.sites.schema import FABRIC_MODES, FabricRecipe
 from ezpz.common.errors import EzpzError, did_you_mean
 from ezpz.engines.base import Bind
 from ezpz.node.container_env import ONLY_TCP
 
-# MERGED from ezpz.launch.planning.fabric
-
 TCP = "tcp"
-
-
-def check_recipe_name(wanted: str, names: Sequence[str]) -> None:
-    if wanted not in (choices := [*FABRIC_MODES, *names]):
-        raise EzpzError(f"--fabric {wanted} is no mode or recipe; {did_you_mean(wanted, choices)}")
-
-
-# MERGED from ezpz.launch.planning.inherited
-
 _MEANS_TCP = {
     "NCCL_NET": "Socket",
     "NCCL_NET_PLUGIN": "none",
@@ -30,58 +21,56 @@ _MEANS_TCP = {
 }
 
 
-def variable_forces_tcp(name: str, env: Mapping[str, str]) -> bool:
-    pattern = _MEANS_TCP.get(name)
-    return bool(pattern and re.fullmatch(pattern, env.get(name, ""), re.IGNORECASE))
-
-
-# MERGED from ezpz.launch.planning.request
-
-
 class FabricCandidate(NamedTuple):
-    """A recipe, with what this machine has of it."""
+    """A fabric recipe, with the files that were found for it on this machine."""
 
     recipe: FabricRecipe
     libraries: Mapping[str, str] = {}
-    """Its libraries and all that they need, by the name that the loader asks for."""
+    """The paths of its libraries and their dependencies, by the name that the loader asks for."""
     obstacle: str | None = None
-    """Why it need not be tried."""
+    """Why the recipe cannot work, so that it need not be tried."""
     binds: Sequence[Bind] = ()
 
 
 class FabricOffer(NamedTuple):
+    """A fast network's name, if one is known, and the recipes to try for it, in order."""
+
     name: str = ""
-    """Empty if no fast network is known."""
     candidates: Sequence[FabricCandidate] = ()
-    """In order. Empty if the job has no use for a fabric."""
 
     @property
     def viable(self) -> list[FabricCandidate]:
+        """The candidates that are worth trying, because no obstacle is known."""
         return [candidate for candidate in self.candidates if not candidate.obstacle]
+
+    @property
+    def obstacles(self) -> str:
+        """The reasons why recipes cannot work, as one text for a message."""
+        reasons = dict.fromkeys(one.obstacle for one in self.candidates if one.obstacle)
+        return ", and ".join(reasons) or "the site's file lists no recipe"
 
 
 class FabricProof(NamedTuple):
-    """What a trial saw, in which all values were right."""
+    """What a successful trial showed: the transport that collectives used, and its bandwidth."""
 
     library: str
     provider: str
     network: str
     """NCCL's own name for what it used."""
     bandwidth: float
-    """An all-reduce's, in bytes a second, as nccl-tests counts it."""
+    """An all-reduce's bus bandwidth, in bytes a second."""
     nodes: int
     date: str
 
     @property
     def transport(self) -> str:
+        """The collective library and its provider, such as `nccl over cxi`."""
         return f"{self.library} over {self.provider}"
 
     @property
-    def is_libfabrics(self) -> bool:
-        """Whether the provider is one of libfabric's, and not the library's own."""
-        if self.network:
-            return self.network != "Socket" and self.provider not in ("verbs", self.network.lower())
-        return self.library != "gloo" and self.provider != "unknown"
+    def is_fast(self) -> bool:
+        """Whether the trial is known to have used something faster than TCP."""
+        return self.provider not in (TCP, "unknown")
 
     def __str__(self) -> str:
         measured = f"{self.bandwidth / 1e9:.3g} GB/s on {self.nodes} nodes"
@@ -89,8 +78,82 @@ class FabricProof(NamedTuple):
 
 
 class FabricChoice(NamedTuple):
+    """The fabric recipe that a launch will use. With no candidate, it uses TCP."""
+
     candidate: FabricCandidate | None
-    """None: TCP."""
     proof: FabricProof | None = None
     announcement: str = ""
-    """To be said once every node has been found to have the recipe's libraries."""
+    """A line to print once every node has been found to have the recipe's libraries."""
+
+
+class FabricContext(NamedTuple):
+    """The facts about a launch on which the choice of a fabric recipe depends."""
+
+    mode: str
+    """The value of `--fabric`."""
+    allocation: Allocation
+    env: Mapping[str, str]
+    exports: Mapping[str, str]
+    """The variables given with `-x`."""
+    missing_paths: frozenset[str]
+    command: Sequence[str]
+    nested_launcher: str
+    """The program with which the command starts ranks itself, such as torchrun, or ""."""
+    ranks_per_node: int
+    launcher: str
+    engine: str
+    image_name: str
+    """Empty if the ranks run on the host."""
+    image_sha256: str
+    image_metadata: Mapping[str, Any]
+    offer: FabricOffer
+
+    @property
+    def rank_env(self) -> dict[str, str]:
+        """The user's variables, with those of `-x` on top."""
+        return {**self.env, **self.exports}
+
+    @property
+    def uses_nccl(self) -> bool:
+        """Whether collectives go through NCCL or RCCL, and not Intel's oneCCL."""
+        return self.allocation.gpus.vendor != "xpu"
+
+    @property
+    def uses_site_engine(self) -> bool:
+        """Whether the container engine is the one for which the site's recipes give flags."""
+        site = self.allocation.site
+        return bool(site and self.engine and site.container.engine in ("", self.engine))
+
+    @property
+    def directive_variables(self) -> list[Mapping[str, str]]:
+        """The fabric's variables for each of the site's directives that this job has."""
+        site = self.allocation.site
+        directives = [one for one in site.directives if one.variables] if site else []
+        missing = self.missing_paths
+        return [one.variables for one in directives if job_has_directive(one, self.env, missing)]
+
+    def tcp_fallback_warning(self, cause: str) -> str:
+        """Return the warning that the job will use TCP, or raise if `--fabric` forbids that."""
+        network = self.offer.name or "a fast network"
+        if self.mode != "auto":
+            raise EzpzError(
+                f"the job cannot use {network}: {cause}; "
+                f"see `ezpz doctor --image IMAGE --nodes`, or drop --fabric {self.mode}"
+            )
+        return (
+            f"The job will use TCP, which is several times slower than {network}: {cause}. "
+            "`--fabric tcp` accepts that, and `--fabric require` refuses it."
+        )
+
+
+def check_recipe_name(wanted: str, names: Sequence[str]) -> None:
+    """Refuse a value of `--fabric` that is neither a mode nor one of these recipes' names."""
+    choices = [*FABRIC_MODES, *names]
+    if wanted not in choices:
+        raise EzpzError(f"--fabric {wanted} is no mode or recipe; {did_you_mean(wanted, choices)}")
+
+
+def variable_forces_tcp(name: str, env: Mapping[str, str]) -> bool:
+    """Return whether a variable's value keeps collectives on TCP, as NCCL_NET=Socket does."""
+    pattern = _MEANS_TCP.get(name)
+    return bool(pattern and re.fullmatch(pattern, env.get(name, ""), re.IGNORECASE))

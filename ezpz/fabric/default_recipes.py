@@ -1,17 +1,19 @@
-"""Makes a fabric's recipes from the network adapters that this node has."""
+"""Makes fabric recipes for a cluster whose site file has none, from its network adapters."""
 
-import dataclasses
-from pathlib import Path
+import functools
+from dataclasses import replace
 
-from ezpz.cluster.network import detect_fast_network
 from ezpz.cluster.sites.schema import ANY_PROVIDER, FabricRecipe, SiteFabric
 
 VERBS_DEVICES = "/dev/infiniband/*"
 IMAGE_RECIPE = "image"
-"""The recipe that adds nothing of the host's."""
+"""The name of the recipe that adds nothing of the host's."""
+USER_RECIPE = "own"
+"""The name of the recipe that is made from the user's own variables."""
 DEFAULT_RECIPE_NAMES = (IMAGE_RECIPE, "cxi", "cxi-auto", "cxi-plain", "efa", "psm3", "verbs")
 
 _SOURCE = "Made by ezpz from this node's devices"
+_recipe = functools.partial(FabricRecipe, _SOURCE)
 _DEVICES = {"cxi": ["/dev/cxi*", "/dev/gdrdrv"], "efa": [VERBS_DEVICES, "/dev/gdrdrv"]}
 # What the sites with Slingshot set for NCCL and RCCL.
 _CXI_TUNING = {
@@ -30,53 +32,35 @@ _USUAL_FOLDERS = [
 ]
 
 
-def fabric_of_this_node(vendor: str | None, root: Path = Path("/")) -> SiteFabric:
-    return default_fabric(vendor, *detect_fast_network(root))
-
-
 def default_fabric(vendor: str | None, provider: str, name: str) -> SiteFabric:
-    """`vendor` is the GPUs', and the rest is what `detect_fast_network` has found."""
+    """Return the recipes for a GPU vendor and the network that `detect_fast_network` found."""
     if provider == "verbs":
         recipes = _on_verbs(vendor)
     elif provider:
-        own = FabricRecipe(
-            _SOURCE, name=IMAGE_RECIPE, provider=provider, devices=_DEVICES[provider]
-        )
         hosts = _on_hosts_libfabric(provider, vendor)
-        recipes = [*(_tuned(hosts) if provider == "cxi" and hosts.plugin else [hosts]), own]
+        recipes = _tuned(hosts) if provider == "cxi" and hosts.plugin else [hosts]
+        recipes.append(_recipe(name=IMAGE_RECIPE, provider=provider, devices=_DEVICES[provider]))
     else:  # Someone else's image may bring a plugin, for a network that ezpz does not know.
-        recipes = [FabricRecipe(_SOURCE, name=IMAGE_RECIPE, provider=ANY_PROVIDER)]
+        recipes = [_recipe(name=IMAGE_RECIPE, provider=ANY_PROVIDER)]
     return SiteFabric(_SOURCE, name=name, recipes=recipes)
 
 
 def _on_verbs(vendor: str | None) -> list[FabricRecipe]:
+    verbs = _recipe(name="verbs", devices=[VERBS_DEVICES])
     if vendor != "xpu":
-        # It names no provider, since an image may bring a vendor's plugin, with a name of its own.
-        required = {"NCCL_NET": "IB"}
-        return [FabricRecipe(_SOURCE, name="verbs", devices=[VERBS_DEVICES], required=required)]
-    # Left to itself, psm3 may run on sockets under its own name.
-    settings = {"verbs": {}, "psm3": {"PSM3_HAL": "verbs"}}
+        # No provider is named, since an image may bring a vendor's plugin with a name of its own.
+        return [replace(verbs, required={"NCCL_NET": "IB"})]
+    # Without PSM3_HAL, psm3 may run on sockets under its own name.
+    psm3 = {"FI_PROVIDER": "psm3", "PSM3_HAL": "verbs"}
     return [
-        FabricRecipe(
-            _SOURCE,
-            name=provider,
-            provider=provider,
-            devices=[VERBS_DEVICES],
-            variables={"FI_PROVIDER": provider, **more},
-        )
-        for provider, more in settings.items()
+        replace(verbs, provider="verbs", variables={"FI_PROVIDER": "verbs"}),
+        replace(verbs, name="psm3", provider="psm3", variables=psm3),
     ]
 
 
 def _on_hosts_libfabric(provider: str, vendor: str | None) -> FabricRecipe:
-    recipe = FabricRecipe(
-        _SOURCE,
-        name=provider,
-        provider=provider,
-        library_path=_USUAL_FOLDERS,
-        devices=_DEVICES[provider],
-        variables={"FI_PROVIDER": provider},
-    )
+    recipe = _recipe(name=provider, provider=provider, devices=_DEVICES[provider])
+    recipe.library_path, recipe.variables = _USUAL_FOLDERS, {"FI_PROVIDER": provider}
     if provider == "cxi":  # Its default monitor can deadlock with a GPU's allocator.
         recipe.variables = {**recipe.variables, "FI_MR_CACHE_MONITOR": "userfaultfd"}
     if vendor == "xpu":
@@ -95,11 +79,6 @@ def _tuned(plain: FabricRecipe) -> list[FabricRecipe]:
         "cxi-plain": {},
     }
     return [
-        dataclasses.replace(plain, name=name, variables={**plain.variables, **more})
+        replace(plain, name=name, variables={**plain.variables, **more})
         for name, more in settings.items()
     ]
-
-
-# MERGED from ezpz.launch.planning.recipes
-
-USER_RECIPE = "own"

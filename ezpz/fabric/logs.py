@@ -1,4 +1,4 @@
-"""Judges one recipe's trial, from what the probe and the collective library have written."""
+"""Judges one fabric recipe's trial, from the output of the probe and the collective library."""
 
 import json
 import re
@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from ezpz.cluster.sites.schema import ANY_PROVIDER
 from ezpz.fabric.choice import TCP, FabricProof
-from ezpz.launch.diagnosis import LaunchOutcome
 
 _NCCL_NETWORK = re.compile(r"NCCL INFO Using network (.*\S)")
 _PLUGINS_PROVIDER = re.compile(r"NET/OFI Selected provider is ([\w;]+)", re.IGNORECASE)
@@ -27,8 +26,12 @@ _LONGEST_COMPLAINT = 160
 
 
 class ProbeRun(NamedTuple):
-    outcome: LaunchOutcome
+    """The output of one run of the fabric's probe, and how that run ended."""
+
     output: str
+    failure: str
+    """How the probe crashed. Empty if it did not."""
+    was_killed: bool
     ranks: int
     nodes: int
     seconds: float
@@ -36,27 +39,28 @@ class ProbeRun(NamedTuple):
 
 
 class ProbeVerdict(NamedTuple):
+    """Whether a fabric recipe passed its trial: a proof if so, and a reason if not."""
+
     proof: FabricProof | None = None
     reason: str = ""
-    """Why there is no proof."""
     gave_wrong_data: bool = False
     is_chance: bool = False
     """Whether it failed before it touched the fabric, so that another job may fare better."""
 
 
 def judge_probe_run(run: ProbeRun, expected: str) -> ProbeVerdict:
-    """`expected` is a recipe's provider."""
+    """Decide whether the probe's collectives were right, and used the provider `expected`."""
     reports = _reports(run.output)
     if wrong := _values(reports, "wrong"):
         return ProbeVerdict(reason=f"it gave wrong data in {wrong[0]}", gave_wrong_data=True)
     steps = _values(reports, "step")
-    if run.outcome.cause == "hung" or _WATCHDOG.search(run.output):
+    if run.was_killed or _WATCHDOG.search(run.output):
         where = f"in {steps[-1]}" if steps else "while torch was loading"
         reason = f"it hung {where}, and was ended after {run.seconds:.0f} s"
         return ProbeVerdict(reason=reason, is_chance=not steps)
-    if run.outcome.status:
+    if run.failure:
         where = f" in {steps[-1]}" if steps else ""
-        cause = f"{run.outcome.failure}{_complaint(run.output, str(run.outcome.failure))}"
+        cause = f"{run.failure}{_complaint(run.output, run.failure)}"
         return ProbeVerdict(reason=f"it crashed{where}: {cause}")
     rates = _values(reports, "bandwidth")
     if len(rates) != run.ranks:
@@ -86,8 +90,10 @@ def _transports(library: str, output: str) -> set[tuple[str, str]]:
     """Return every provider that some rank used between nodes, each with NCCL's network."""
     if library == "gloo":  # It logs nothing, and torch's builds of it have nothing else.
         return {(TCP, "")}
-    transports = {(_core(name), "") for name in _ONE_CCL_PROVIDER.findall(output) if name != "shm"}
-    selected = {_core(name) for name in _PLUGINS_PROVIDER.findall(output)}
+    transports = {
+        (_main_provider(name), "") for name in _ONE_CCL_PROVIDER.findall(output) if name != "shm"
+    }
+    selected = {_main_provider(name) for name in _PLUGINS_PROVIDER.findall(output)}
     # A plugin that has selected a provider may still be passed over.
     for network in _NCCL_NETWORK.findall(output):
         if network == "Socket":
@@ -101,8 +107,8 @@ def _transports(library: str, output: str) -> set[tuple[str, str]]:
     return transports
 
 
-def _core(provider: str) -> str:
-    """Of "tcp;ofi_rxm", the first carries the data."""
+def _main_provider(provider: str) -> str:
+    """Return the provider that carries the data, which in "tcp;ofi_rxm" is the first."""
     name = provider.partition(";")[0].lower()
     return TCP if name in ("sockets", "net", "udp") else name
 
@@ -111,7 +117,7 @@ def _is_as_expected(provider: str, expected: str) -> bool:
     if expected == ANY_PROVIDER:
         return True
     if expected:
-        return provider == _core(expected)
+        return provider == _main_provider(expected)
     return provider != TCP and "libfabric" not in provider and provider != "ofi"
 
 

@@ -1,4 +1,8 @@
-"""Runs on every rank of a trial, as `python3 -c`, in any image with torch: `SECONDS_PER_STEP`."""
+"""Checks that collectives give the right data under one fabric recipe, and times them.
+
+Every rank of a trial runs this file's text as `python3 -c TEXT SECONDS_PER_STEP`. The image may
+have no ezpz, so it imports only torch.
+"""
 
 import faulthandler
 import json
@@ -21,19 +25,19 @@ HALF_COUNT = 1_000_003
 ROUNDS = 3
 
 
-def report(**facts: object) -> None:
+def _report(**facts: object) -> None:
     os.write(1, f"\nezpz-trial {json.dumps(facts)}\n".encode())
 
 
-def begin(step: str, patience: float = 1) -> None:
+def _begin(step: str, patience: float = 1) -> None:
     # This timer needs no interpreter lock, which a hung library may hold.
     faulthandler.dump_traceback_later(patience * float(sys.argv[1]), exit=True)
     if LOCAL_RANK == 0:
-        report(step=step)
+        _report(step=step)
 
 
-class Collectives:
-    """Each rank's values depend on its rank and their place, and are exact in their type."""
+class _Collectives:
+    """Checks collectives on values that depend on rank and position, and are exact in `dtype`."""
 
     def __init__(self, torch: Any, device: Any, dtype: Any, modulus: int) -> None:
         self.torch, self.dist = torch, torch.distributed
@@ -47,7 +51,8 @@ class Collectives:
         return sum(self.values(rank, count) for rank in range(SIZE))
 
     def all_reduce(self, count: int) -> bool:
-        self.dist.all_reduce(data := self.values(RANK, count))
+        data = self.values(RANK, count)
+        self.dist.all_reduce(data)
         return bool(data.equal(self.total(count)))
 
     def all_gather(self, count: int) -> bool:
@@ -77,17 +82,18 @@ class Collectives:
             ("a reduce-scatter", self.reduce_scatter, piece),
             ("a broadcast", self.broadcast, count),
         ):
-            begin(step := f"{name} of {own * self.torch.finfo(self.dtype).bits // 8:,} bytes")
+            step = f"{name} of {own * self.torch.finfo(self.dtype).bits // 8:,} bytes"
+            _begin(step)
             if not check(own):
-                report(wrong=step)
+                _report(wrong=step)
                 os._exit(1)
 
 
-def bandwidth(torch: Any, device: Any) -> float:
-    """As nccl-tests counts it, so that it can be held against the link's speed."""
+def _bandwidth(torch: Any, device: Any) -> float:
+    """Return an all-reduce's bus bandwidth, as nccl-tests counts it, in bytes a second."""
     data, times = torch.zeros(COUNTS[-1], device=device), []
     for _ in range(ROUNDS):
-        begin("the timed all-reduce")
+        _begin("the timed all-reduce")
         started = time.perf_counter()
         torch.distributed.all_reduce(data)
         data[0].item()  # It waits for the device.
@@ -95,43 +101,46 @@ def bandwidth(torch: Any, device: Any) -> float:
     return 2 * (SIZE - 1) / SIZE * 4 * COUNTS[-1] / min(times)
 
 
-def choose_device(torch: Any) -> Any:
+def _choose_device(torch: Any) -> Any:
     for kind in ("xpu", "cuda"):
         module = getattr(torch, kind, None)
         if module and os.environ.get("TORCH_DEVICE") != "cpu" and module.is_available():
-            module.set_device(device := torch.device(kind, LOCAL_RANK % module.device_count()))
+            device = torch.device(kind, LOCAL_RANK % module.device_count())
+            module.set_device(device)
             return device
     return torch.device("cpu")
 
 
 def main() -> None:
+    """Run each collective at each size, and report each step for `logs` to read."""
     os.environ.update(LOGGING)
     for name in ("NCCL_DEBUG_FILE", "I_MPI_DEBUG_OUTPUT"):
         os.environ.pop(name, None)
     warnings.simplefilter("ignore")  # One would pass for the cause of a crash.
     import torch
 
-    device = choose_device(torch)
+    device = _choose_device(torch)
     usual = {"cuda": "nccl", "xpu": "xccl", "cpu": "gloo"}[device.type]
     backend = os.environ.get("TORCH_BACKEND", "").strip().lower().replace("rccl", "nccl") or usual
-    report(library=backend)
+    _report(library=backend)
     # Twice the time: other ranks may still be importing, and the first call makes the connections.
-    begin("its start", patience=2)
+    _begin("its start", patience=2)
     torch.distributed.init_process_group(backend)
-    begin("its start", patience=2)
-    torch.distributed.all_reduce(first := torch.zeros(1, device=device))
+    _begin("its start", patience=2)
+    first = torch.zeros(1, device=device)
+    torch.distributed.all_reduce(first)
     first.item()
 
     for count in COUNTS:
-        Collectives(torch, device, torch.float32, modulus=251).check(count)
+        _Collectives(torch, device, torch.float32, modulus=251).check(count)
     if SIZE <= 128:  # A larger sum is not exact.
-        Collectives(torch, device, torch.bfloat16, modulus=3).check(HALF_COUNT)
-    measured = bandwidth(torch, device)
-    begin("its end")
+        _Collectives(torch, device, torch.bfloat16, modulus=3).check(HALF_COUNT)
+    measured = _bandwidth(torch, device)
+    _begin("its end")
     torch.distributed.all_reduce(first)
     first.item()
     torch.distributed.destroy_process_group()
-    report(bandwidth=measured, rank=RANK)
+    _report(bandwidth=measured, rank=RANK)
 
 
 if __name__ == "__main__":

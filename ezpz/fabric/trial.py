@@ -1,138 +1,187 @@
-"""Runs the probe under each recipe in turn, on a job's first few nodes, within one budget."""
+"""Chooses a launch's fabric recipe: from the cache, or by trying each on the job's first nodes."""
 
-import os
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
+from ezpz.cluster.hosts import abbreviate_hosts
+from ezpz.cluster.sites.schema import ANY_PROVIDER, FABRIC_MODES
 from ezpz.common.environment import read_positive_number
-from ezpz.common.processes import Interrupted
+from ezpz.common.errors import EzpzError
 from ezpz.common.secrets import redact_command
-from ezpz.engines.base import CONTAINER_START_FAILED
-from ezpz.fabric.choice import TCP, FabricCandidate, FabricChoice
-from ezpz.fabric.logs import ProbeRun, ProbeVerdict, judge_probe_run
-from ezpz.launch.attempt import run_attempt
-from ezpz.launch.console import LaunchLog
-from ezpz.launch.diagnosis import FabricLibrariesMissing, LaunchOutcome, NodesFailed
-from ezpz.launch.plan import LaunchPlan
-from ezpz.launch.prepare import PreparedLaunch
-from ezpz.launch.request import RunOptions
-from ezpz.launch.resources import RankLayout
-from ezpz.node.hook import NO_GPU_STATUS
+from ezpz.fabric.cache import FabricCache, TrialResult, trial_python
+from ezpz.fabric.choice import TCP, FabricCandidate, FabricChoice, FabricContext
+from ezpz.fabric.logs import ProbeVerdict
 
-MOST_NODES = 4
+MAX_TRIAL_NODES = 4
 
-_BUDGET_SECONDS = 180
-_STEPS_IN_BUDGET = 6
-# What killing an attempt can take, beyond its deadline.
-_ENDING_SHARE = 1 / 20
-_LEAST_SECONDS = 1
 # A module of the user's in the working directory must not stand in for one of Python's.
 _PRELUDE = "import sys; sys.path[:] = filter(None, sys.path)\n"
-# A rank that sees no GPU ends in the import.
+_IF_INSTALLED = 'command -v "$0" >/dev/null || { echo no-torch; exit; }; exec "$0" -c "$1"'
+# torch is really imported, because a rank that sees no GPU ends in the import.
 _FIND_TORCH = """import importlib.util
 __import__("torch") if importlib.util.find_spec("torch") else print("no-torch")"""
 
 
-def trial_budget() -> float:
-    return read_positive_number(os.environ, "EZPZ_FABRIC_TIMEOUT", _BUDGET_SECONDS)
+class TrialNodes(Protocol):
+    """The few nodes on which a fabric trial runs commands, in the job's container."""
+
+    hosts: Sequence[str]
+
+    def stage_and_run(self, command: Sequence[str], timeout: float) -> str:
+        """Copy the image to the nodes, run a command over TCP, and return its output."""
+
+    def probe(
+        self, candidate: FabricCandidate | None, command: Sequence[str], seconds: float
+    ) -> ProbeVerdict:
+        """Run the probe under a recipe (None is TCP) for at most `seconds`, and judge it."""
 
 
-def interpreter(prepared: PreparedLaunch) -> str:
-    """In someone else's image, the command may name the Python that has torch."""
-    program, image = prepared.request.command[0], prepared.image
-    is_python = re.fullmatch(r"python[\d.]*", Path(program).name)
-    return program if is_python and not (image and image.vendor) else "python3"
+class RecipeSelector:
+    """Settles which fabric recipe a launch in an image uses. `say` takes a line and its level."""
 
+    def __init__(self, context: FabricContext, say: Callable[[str, str], None]) -> None:
+        self.context, self._say, self._cache = context, say, FabricCache()
+        self._budget = read_positive_number(context.env, "EZPZ_FABRIC_TIMEOUT", 180)
+        self._plan_has_warned = not context.offer.viable
 
-class FabricTrial:
-    def __init__(
-        self, prepared: PreparedLaunch, plan: LaunchPlan, say: Callable[[str], None]
-    ) -> None:
-        """`plan` is the job's."""
-        self.hosts = plan.layout.hosts[:MOST_NODES]
-        request, gpus = prepared.request, prepared.here.allocation.gpus.count
-        self._python = interpreter(prepared)
-        self._say = say
-        flags = () if plan.launcher_shows_output else request.launcher_flags
-        self._prepared = prepared._replace(
-            request=request._replace(launcher_flags=flags),
-            layout=RankLayout(prepared.layout.hosts, min(plan.layout.per_node, gpus or 1)),
-            here=prepared.here._replace(nested_in_script=None, is_trial=True),
-        )
+    def cached_choice(self, hosts: Sequence[str]) -> FabricChoice | None:
+        """Return the recipe that the cache or `--fabric` settles, or None if it takes a trial."""
+        result, mode = self._cached_result(hosts), self.context.mode
+        if mode in FABRIC_MODES:
+            return self.choice_from(result) if result else None
+        proof = result.proof if result and result.recipe == mode else None
+        return FabricChoice(self._named(mode), proof)
 
-    def stage_and_find_torch(self) -> bool:
-        """What fails here would fail the job under any recipe, so it is raised as the job's."""
-        script = 'command -v "$0" >/dev/null || { echo no-torch; exit; }; exec "$0" -c "$1"'
-        command = ["/bin/sh", "-c", script, self._python, _PRELUDE + _FIND_TORCH]
-        outcome, output = self._run(None, command, RunOptions(timeout=trial_budget()), self._say)
-        if outcome.status == NO_GPU_STATUS:
-            raise NodesFailed(str(outcome.failure), outcome.blamed or self.hosts, outcome.status)
-        return "no-torch" not in output.split()
+    def choose(self, nodes: TrialNodes) -> FabricChoice:
+        """Return the recipe to use, after a trial if need be. Warn or raise if it is TCP."""
+        context = self.context
+        if context.mode not in FABRIC_MODES and (named := self.cached_choice(nodes.hosts)):
+            return self._announced(named, f"as --fabric {context.mode} asks, with no trial")
+        result = self._cached_result(nodes.hosts) or self.run_trial(nodes)
+        choice = self.choice_from(result)
+        if result.recipe == TCP or not choice.candidate:
+            cause = "; ".join(result.reasons) or context.offer.obstacles
+            warning = context.tcp_fallback_warning(cause)
+            if not self._plan_has_warned:
+                self._say(warning, "W")
+        elif _accepts_tcp(choice.candidate) and not (choice.proof and choice.proof.is_fast):
+            unnamed = context._replace(offer=context.offer._replace(name=""))
+            unnamed.tcp_fallback_warning("the nodes show none, and no site file describes one")
+        why_no_proof = "unproved" if result.recipe else "untried: the image has no torch"
+        return self._announced(choice, why_no_proof)
 
-    def run(self, candidates: Sequence[FabricCandidate | None]) -> Iterator[ProbeVerdict]:
-        """Yield what becomes of each, for as long as the caller asks. None is TCP."""
-        budget = trial_budget()
-        ends_at, step = time.monotonic() + budget * (1 - _ENDING_SHARE), budget / _STEPS_IN_BUDGET
+    def choice_from(self, result: TrialResult) -> FabricChoice:
+        """Return the recipe that won a trial, or a safe guess if the image could not be tried."""
+        if result.recipe:
+            return FabricChoice(self._named(result.recipe), result.proof)
+        viable = self.context.offer.viable
+        # oneCCL may abort on this setting, so only a trial may choose it.
+        safe = [one for one in viable if one.recipe.variables.get("CCL_KVS_MODE") != "mpi"]
+        return FabricChoice(next(iter(safe or viable), None))
+
+    def run_trial(self, nodes: TrialNodes, afresh: bool = False) -> TrialResult:
+        """Try the recipes in turn, and cache the result. Unless `afresh`, skip earlier losers."""
+        cache, context = self._cache, self.context
+        lasting, result = cache.lasting_file(context), TrialResult("")
+        find_torch = ["/bin/sh", "-c", _IF_INSTALLED, trial_python(context), _PRELUDE + _FIND_TORCH]
+        if "no-torch" not in nodes.stage_and_run(find_torch, self._budget).split():
+            names = [candidate.recipe.name for candidate in context.offer.candidates]
+            earlier = None if afresh else cache.load(lasting)
+            first = names.index(earlier.recipe) if earlier and earlier.recipe in names else 0
+            result = self._find_winner(nodes, context.offer.candidates[first:])
+        if self._is_lasting(result):
+            cache.save(lasting, result)
+        else:
+            cache.save(cache.job_file(context, nodes.hosts), result)
+            if afresh:
+                cache.delete(lasting)
+        return result
+
+    def _named(self, name: str) -> FabricCandidate | None:
+        return next((one for one in self.context.offer.viable if one.recipe.name == name), None)
+
+    def _cached_result(self, hosts: Sequence[str]) -> TrialResult | None:
+        lasting = self._cache.load(self._cache.lasting_file(self.context))
+        # Some faults need a third node.
+        if lasting and not (lasting.proof and lasting.proof.nodes < 3 <= len(hosts)):
+            return lasting
+        return self._cache.load(self._cache.job_file(self.context, hosts[:MAX_TRIAL_NODES]))
+
+    def _find_winner(self, nodes: TrialNodes, candidates: Sequence[FabricCandidate]) -> TrialResult:
+        viable: list[FabricCandidate | None] = [one for one in candidates if not one.obstacle]
+        hosts = abbreviate_hosts(nodes.hosts)
+        self._say(f"Trying the fabric on {hosts}.", "I")
+        verdicts = self._probe(nodes, [*viable, None] if self.context.mode == "auto" else viable)
+        reasons: list[str] = []
+        had_bad_luck = False
+        for candidate in candidates:
+            name, reason = candidate.recipe.name, candidate.obstacle
+            if not reason:
+                verdict = next(verdicts)
+                if verdict.proof:
+                    return TrialResult(name, verdict.proof, reasons, had_bad_luck)
+                reason = redact_command([verdict.reason], self.context.rank_env)[0]
+                had_bad_luck = had_bad_luck or verdict.is_chance
+            self._say(f"Recipe {name} is passed over: {reason}", "W" if viable else "I")
+            reasons.append(f"{name}: {reason}")
+        if self.context.mode != "auto":
+            self.context.tcp_fallback_warning("no recipe passed its trial")  # This raises.
+        over_tcp = next(verdicts)
+        reason = redact_command([over_tcp.reason], self.context.rank_env)[0]
+        if over_tcp.gave_wrong_data:
+            raise EzpzError(
+                f"even over TCP {reason} on {hosts}; use other nodes or another image, "
+                "or skip the trial with --fabric tcp"
+            )
+        if not over_tcp.proof:
+            self._say(f"TCP failed its trial too, so the job may fail: {reason}", "W")
+        return TrialResult(TCP, over_tcp.proof, reasons)
+
+    def _probe(
+        self, nodes: TrialNodes, candidates: Sequence[FabricCandidate | None]
+    ) -> Iterator[ProbeVerdict]:
+        """Probe each recipe when its verdict is asked for, sharing one time budget among them."""
+        step = self._budget / 6  # The limit for one collective.
+        ends_at = time.monotonic() + self._budget * 0.95  # Killing the last probe takes time too.
+        probe = _PRELUDE + Path(__file__).with_name("probe.py").read_text()
+        command = [trial_python(self.context), "-c", probe, f"{step:g}"]
         for number, candidate in enumerate(candidates):
             left, later = ends_at - time.monotonic(), len(candidates) - number - 1
             # A large image may be slow to import, so each gets what the later ones can spare.
-            seconds = max(left / (later + 1), min(left - step * later, budget / 2))
-            if seconds < _LEAST_SECONDS:
-                yield ProbeVerdict(
-                    reason="no time was left to try it; see EZPZ_FABRIC_TIMEOUT", is_chance=True
-                )
-                continue
+            seconds = max(left / (later + 1), min(left - step * later, self._budget / 2))
             deadline = time.monotonic() + seconds
-            finding = self._try(candidate, seconds, step)
-            # A launcher that gave up early may well work the next time.
-            if finding.is_chance and (seconds := deadline - time.monotonic()) > step:
-                finding = self._try(candidate, seconds, step)
-            yield finding
+            if seconds < 1:
+                reason = "no time was left to try it; see EZPZ_FABRIC_TIMEOUT"
+                yield ProbeVerdict(reason=reason, is_chance=True)
+                continue
+            verdict = nodes.probe(candidate, command, seconds)
+            seconds = deadline - time.monotonic()
+            if verdict.is_chance and seconds > step:  # A launcher may work the second time.
+                verdict = nodes.probe(candidate, command, seconds)
+            yield verdict
 
-    def _try(self, candidate: FabricCandidate | None, seconds: float, step: float) -> ProbeVerdict:
-        probe = Path(__file__).with_name("probe.py").read_text()
-        command = [self._python, "-c", _PRELUDE + probe, f"{step:g}"]
-        started = time.monotonic()
-        try:
-            outcome, output = self._run(candidate, command, RunOptions(kill_after=seconds))
-        except FabricLibrariesMissing as error:
-            return ProbeVerdict(reason=str(error))
-        except NodesFailed as error:
-            cause = str(error).rpartition("; ")[0] or str(error)
-            return ProbeVerdict(
-                reason=f"it did not start: {cause}", is_chance=CONTAINER_START_FAILED not in cause
-            )
-        run = ProbeRun(
-            outcome,
-            output,
-            ranks=len(self.hosts) * self._prepared.layout.per_node,
-            nodes=len(self.hosts),
-            seconds=time.monotonic() - started,
-            date=time.strftime("%Y-%m-%d"),
-        )
-        finding = judge_probe_run(run, candidate.recipe.provider if candidate else TCP)
-        secrets = {**self._prepared.here.env, **self._prepared.request.exports}
-        return finding._replace(reason=redact_command([finding.reason], secrets)[0])
+    def _is_lasting(self, result: TrialResult) -> bool:
+        context = self.context
+        # A name in Docker or Podman may stand for another image tomorrow.
+        if not (context.image_sha256 or "@sha256:" in context.image_name):
+            return False
+        if not result.recipe:
+            return True
+        if result.recipe == TCP or not result.proof or result.had_bad_luck:
+            return False
+        # From a login node, ezpz cannot know that the nodes have nothing faster.
+        is_by_default = result.proof.provider == TCP and _accepts_tcp(self._named(result.recipe))
+        return not is_by_default or context.allocation.local_host is not None
 
-    def _run(
-        self,
-        candidate: FabricCandidate | None,
-        command: Sequence[str],
-        options: RunOptions,
-        say: Callable[[str], None] | None = None,
-    ) -> tuple[LaunchOutcome, str]:
-        prepared = self._prepared.with_fabric_choice(FabricChoice(candidate))
-        prepared = prepared._replace(request=prepared.request._replace(command=command))
-        written: list[str] = []
-        voice = LaunchLog(capture=lambda _, text: written.append(text), own=say or written.append)
-        try:
-            outcome = run_attempt(prepared.plan(self.hosts), options, voice)
-        except NodesFailed:
-            if say and (launchers := "".join(written).strip()):
-                say(launchers)
-            raise
-        if outcome.signal:
-            raise Interrupted(outcome.signal)
-        return outcome, "".join(written)
+    def _announced(self, choice: FabricChoice, without_proof: str) -> FabricChoice:
+        what = "TCP"
+        if choice.candidate:
+            recipe, network = choice.candidate.recipe.name, self.context.offer.name
+            what = f"recipe {recipe} for {network}" if network else "none that ezpz knows"
+        return choice._replace(announcement=f"Fabric: {what}; {choice.proof or without_proof}.")
+
+
+def _accepts_tcp(candidate: FabricCandidate | None) -> bool:
+    return candidate is not None and candidate.recipe.provider == ANY_PROVIDER

@@ -1,170 +1,118 @@
-"""Settles which recipe a launch uses, from memory or by a trial, and says so."""
+"""Runs the fabric's trial for a launch, with each probe as a small launch attempt of its own."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 
-from ezpz.cluster.hosts import abbreviate_hosts
-from ezpz.cluster.sites.schema import ANY_PROVIDER, FABRIC_MODES
-from ezpz.common.errors import EzpzError
 from ezpz.common.output import print_log_line
-from ezpz.fabric.cache import FabricCache, TrialResult
-from ezpz.fabric.choice import TCP, FabricCandidate, FabricChoice, FabricProof
-from ezpz.fabric.plan import falling_back, why_none_is_viable
-from ezpz.fabric.trial import MOST_NODES, FabricTrial, trial_budget
-from ezpz.launch.plan import LaunchPlan
+from ezpz.common.processes import Interrupted
+from ezpz.engines.base import CONTAINER_START_FAILED
+from ezpz.fabric.choice import TCP, FabricCandidate, FabricChoice
+from ezpz.fabric.logs import ProbeRun, ProbeVerdict, judge_probe_run
+from ezpz.fabric.trial import MAX_TRIAL_NODES, RecipeSelector
+from ezpz.launch.attempt import run_attempt
+from ezpz.launch.console import LaunchLog
+from ezpz.launch.diagnosis import FabricLibrariesMissing, LaunchOutcome, NodesFailed
+from ezpz.launch.plan import LaunchPlan, fabric_context
 from ezpz.launch.prepare import PreparedLaunch
-
-Say = Callable[[str, str], None]
-"""Takes a line and its level."""
+from ezpz.launch.request import RunOptions
+from ezpz.launch.resources import RankLayout
+from ezpz.node.hook import NO_GPU_STATUS
 
 
 class FabricChooser:
-    """For a launch in an image whose surroundings offer recipes."""
+    """Chooses the fabric recipe for each attempt of a launch. `say` takes a line and its level."""
 
-    def __init__(self, prepared: PreparedLaunch, say: Say) -> None:
-        trial_budget()  # A bad value is refused before anything starts.
-        self.prepared, self._say = prepared, say
-        self._mode, self._memory = prepared.request.fabric, FabricCache()
-        self._has_warned = not prepared.here.fabric.viable  # The plan has a note.
-
-    def recall(self, plan: LaunchPlan) -> FabricChoice | None:
-        """Return what needs no trial, if anything."""
-        result = self._recall(plan)
-        if self._mode in FABRIC_MODES:
-            return result and self.choice_of(result)
-        proof = result.proof if result and result.recipe == self._mode else None
-        return FabricChoice(self._named(self._mode), proof)
+    def __init__(self, prepared: PreparedLaunch, say: Callable[[str, str], None]) -> None:
+        self._prepared, self._say = prepared, say
+        self._selector = RecipeSelector(fabric_context(*prepared), say)
 
     def choose(self, plan: LaunchPlan) -> FabricChoice:
-        if self._mode not in FABRIC_MODES:
-            choice = self.recall(plan)
-            assert choice
-            return self._announced(choice, f"as --fabric {self._mode} asks, with no trial")
-        result = self._recall(plan) or self.hold_trial(plan)
-        choice = self.choice_of(result)
-        offer = self.prepared.here.fabric
-        if result.recipe == TCP or not choice.candidate:
-            cause = "; ".join(result.reasons) or why_none_is_viable(offer)
-            warning = falling_back(self._mode, offer.name, cause)
-            if not self._has_warned:
-                self._say(warning, "W")
-        elif _takes_any(choice.candidate) and not _is_fast(choice.proof):
-            falling_back(self._mode, "", "the nodes show none, and no site file describes one")
-        why_no_proof = "unproved" if result.recipe else "untried: the image has no torch"
-        return self._announced(choice, why_no_proof)
+        """Return the recipe for a plan's hosts, from the cache or from a trial on them."""
+        return self._selector.choose(LaunchTrialNodes(self._prepared, plan, self._say))
 
     def rule_out(self, name: str, cause: str) -> None:
-        """The job's own nodes lack what this recipe needs."""
-        self.prepared = self.prepared.without_recipe(name, cause)
-        offer = self.prepared.here.fabric
-        if self._mode == name:
-            falling_back(self._mode, offer.name, cause)
-        if offer.viable:
+        """Give up a recipe because the job's nodes lack its libraries."""
+        self._prepared = self._prepared.without_recipe(name, cause)
+        context = self._selector.context = fabric_context(*self._prepared)
+        if context.mode == name:
+            context.tcp_fallback_warning(cause)  # This raises.
+        if context.offer.viable:
             self._say(f"Recipe {name} is passed over: {cause}", "W")
-
-    def _named(self, name: str) -> FabricCandidate | None:
-        viable = self.prepared.here.fabric.viable
-        return next((one for one in viable if one.recipe.name == name), None)
-
-    def choice_of(self, result: TrialResult) -> FabricChoice:
-        if not result.recipe:
-            # oneCCL may abort on this setting, so it takes a trial.
-            viable = self.prepared.here.fabric.viable
-            safe = [one for one in viable if one.recipe.variables.get("CCL_KVS_MODE") != "mpi"]
-            return FabricChoice(next(iter(safe or viable), None))
-        return FabricChoice(self._named(result.recipe), result.proof)
-
-    def _recall(self, plan: LaunchPlan) -> TrialResult | None:
-        memory, hosts = self._memory, plan.layout.hosts[:MOST_NODES]
-        lasting = memory.recall(memory.lasting(self.prepared))
-        # Some faults need a third node.
-        if lasting and not (lasting.proof and lasting.proof.nodes < 3 <= len(hosts)):
-            return lasting
-        return memory.recall(memory.of_this_job(self.prepared, hosts))
-
-    def hold_trial(self, plan: LaunchPlan, from_the_top: bool = False) -> TrialResult:
-        memory, offer = self._memory, self.prepared.here.fabric
-        trial = FabricTrial(self.prepared, plan, lambda text: self._say(text, "I"))
-        lasting = memory.lasting(self.prepared)
-        if trial.stage_and_find_torch():
-            names = [candidate.recipe.name for candidate in offer.candidates]
-            earlier = None if from_the_top else memory.recall(lasting)
-            first = names.index(earlier.recipe) if earlier and earlier.recipe in names else 0
-            result = self._try_in_turn(trial, list(offer.candidates[first:]))
-        else:
-            result = TrialResult("")
-        if self._is_lasting(result):
-            memory.keep(lasting, result)
-        else:
-            memory.keep(memory.of_this_job(self.prepared, trial.hosts), result)
-            if from_the_top:
-                memory.forget(lasting)
-        return result
-
-    def _try_in_turn(self, trial: FabricTrial, candidates: list[FabricCandidate]) -> TrialResult:
-        viable: list[FabricCandidate | None] = [one for one in candidates if not one.obstacle]
-        self._say(f"Trying the fabric on {abbreviate_hosts(trial.hosts)}.", "I")
-        findings = trial.run([*viable, None] if self._mode == "auto" else viable)
-        reasons: list[str] = []
-        had_bad_luck = False
-        for candidate in candidates:
-            name, reason = candidate.recipe.name, candidate.obstacle
-            if not reason:
-                finding = next(findings)
-                if finding.proof:
-                    return TrialResult(name, finding.proof, reasons, had_bad_luck)
-                reason, had_bad_luck = finding.reason, had_bad_luck or finding.is_chance
-            self._say(f"Recipe {name} is passed over: {reason}", "W" if viable else "I")
-            reasons.append(f"{name}: {reason}")
-        if not (over_tcp := next(findings, None)):
-            falling_back(self._mode, self.prepared.here.fabric.name, "no recipe passed its trial")
-        elif over_tcp.gave_wrong_data:
-            raise EzpzError(
-                f"even over TCP {over_tcp.reason} on {abbreviate_hosts(trial.hosts)}; use other nodes or "
-                "another image, or skip the trial with --fabric tcp"
-            )
-        elif not over_tcp.proof:
-            self._say(f"TCP failed its trial too, so the job may fail: {over_tcp.reason}", "W")
-        return TrialResult(TCP, over_tcp and over_tcp.proof, reasons)
-
-    def _is_lasting(self, result: TrialResult) -> bool:
-        image, here = self.prepared.image, self.prepared.here
-        # A name in Docker or Podman may stand for another image tomorrow.
-        if not (image and (image.sha256 or "@sha256:" in image.name)):
-            return False
-        if not result.recipe:
-            return True
-        if result.recipe == TCP or not result.proof or result.had_bad_luck:
-            return False
-        # From a login node, ezpz cannot know that the nodes have nothing faster.
-        is_by_default = result.proof.provider == TCP and _takes_any(self._named(result.recipe))
-        return not is_by_default or here.allocation.local_host is not None
-
-    def _announced(self, choice: FabricChoice, without_proof: str) -> FabricChoice:
-        name, proof = self.prepared.here.fabric.name, choice.proof
-        if not choice.candidate:
-            what = "TCP"
-        elif not name:
-            what = "none that ezpz knows"
-        else:
-            what = f"recipe {choice.candidate.recipe.name} for {name}"
-        return choice._replace(announcement=f"Fabric: {what}; {proof or without_proof}.")
-
-
-def _is_fast(proof: FabricProof | None) -> bool:
-    return proof is not None and proof.provider not in (TCP, "unknown")
-
-
-def _takes_any(candidate: FabricCandidate | None) -> bool:
-    return candidate is not None and candidate.recipe.provider == ANY_PROVIDER
 
 
 def plan_with_cached_fabric(prepared: PreparedLaunch) -> LaunchPlan:
-    """Return the plan that a launch would end up with, as far as that needs no trial."""
+    """Return a launch's plan with the recipe that an earlier trial chose, and run no new trial."""
     plan = prepared.plan()
-    if prepared.has_fabric_to_choose and (
-        choice := FabricChooser(prepared, print_log_line).recall(plan)
-    ):
-        return (
-            prepared.with_fabric_choice(choice).plan(run_id=plan.run_id)._replace(notes=plan.notes)
-        )
+    if prepared.has_fabric_to_choose:
+        selector = RecipeSelector(fabric_context(*prepared), print_log_line)
+        if choice := selector.cached_choice(plan.layout.hosts):
+            settled = prepared.with_fabric_choice(choice).plan(run_id=plan.run_id)
+            return settled._replace(notes=plan.notes)
     return plan
+
+
+class LaunchTrialNodes:
+    """The first nodes of a launch's plan, as the `TrialNodes` on which fabric recipes are tried."""
+
+    def __init__(self, prepared: PreparedLaunch, plan: LaunchPlan, say: Callable[[str, str], None]):
+        self.hosts: Sequence[str] = plan.layout.hosts[:MAX_TRIAL_NODES]
+        self._say = say
+        per_node = min(plan.layout.per_node, prepared.here.allocation.gpus.count or 1)
+        flags = () if plan.launcher_shows_output else prepared.request.launcher_flags
+        self._prepared = prepared._replace(
+            request=prepared.request._replace(launcher_flags=flags),
+            layout=RankLayout(prepared.layout.hosts, per_node),
+            here=prepared.here._replace(nested_in_script=None, is_trial=True),
+        )
+
+    def stage_and_run(self, command: Sequence[str], timeout: float) -> str:
+        # What fails here would fail the job under any recipe, so it is raised as the job's failure.
+        outcome, output = self._run(None, command, RunOptions(timeout=timeout), is_quiet=False)
+        if outcome.status == NO_GPU_STATUS:
+            raise NodesFailed(str(outcome.failure), outcome.blamed or self.hosts, outcome.status)
+        return output
+
+    def probe(
+        self, candidate: FabricCandidate | None, command: Sequence[str], seconds: float
+    ) -> ProbeVerdict:
+        started = time.monotonic()
+        try:
+            outcome, output = self._run(candidate, command, RunOptions(kill_after=seconds))
+        except FabricLibrariesMissing as error:
+            return ProbeVerdict(reason=str(error))
+        except NodesFailed as error:
+            cause = str(error).rpartition("; ")[0] or str(error)
+            is_chance = CONTAINER_START_FAILED not in cause
+            return ProbeVerdict(reason=f"it did not start: {cause}", is_chance=is_chance)
+        run = ProbeRun(
+            output,
+            failure=str(outcome.failure) if outcome.status else "",
+            was_killed=outcome.cause == "hung",
+            ranks=len(self.hosts) * self._prepared.layout.per_node,
+            nodes=len(self.hosts),
+            seconds=time.monotonic() - started,
+            date=time.strftime("%Y-%m-%d"),
+        )
+        return judge_probe_run(run, candidate.recipe.provider if candidate else TCP)
+
+    def _run(
+        self,
+        candidate: FabricCandidate | None,
+        command: Sequence[str],
+        options: RunOptions,
+        is_quiet: bool = True,
+    ) -> tuple[LaunchOutcome, str]:
+        prepared = self._prepared.with_fabric_choice(FabricChoice(candidate))
+        prepared = prepared._replace(request=prepared.request._replace(command=command))
+        written: list[str] = []
+        own = written.append if is_quiet else lambda text: self._say(text, "I")
+        log = LaunchLog(capture=lambda _, text: written.append(text), own=own)
+        try:
+            outcome = run_attempt(prepared.plan(self.hosts), options, log)
+        except NodesFailed:
+            if not is_quiet and (launcher_output := "".join(written).strip()):
+                self._say(launcher_output, "I")
+            raise
+        if outcome.signal:
+            raise Interrupted(outcome.signal)
+        return outcome, "".join(written)

@@ -1,4 +1,4 @@
-"""Gives a container the fabric's libraries, and finds what they still lack there."""
+"""On a node, links a fabric recipe's host libraries into the container, with what they need."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -35,12 +35,13 @@ _ANY_CUDA_RUNTIME = "libcudart.so.[0-9][0-9]"
 def link_fabric_libraries(
     folder: Path, entrance: ContainerEntry, needed: Sequence[str], bound: Sequence[str]
 ) -> list[str]:
-    """Fill `folder/lib` with the fabric's libraries, and return what they still lack inside.
+    """Link the fabric's libraries into `folder/lib`, and return what they lack in the container.
 
-    Of what they depend on, only what the image lacks is linked: the host's OpenSSL or zlib must not
-    replace the image's.
+    A dependency is linked only if the image lacks it: the host's OpenSSL or zlib must not replace
+    the image's.
     """
-    (links := folder / "lib").mkdir()
+    links = folder / "lib"
+    links.mkdir()
     wanted = {*needed} & {*bound}
     while True:
         for name in wanted:

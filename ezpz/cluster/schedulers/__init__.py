@@ -1,53 +1,58 @@
-"""The batch schedulers, Slurm and PBS, behind one interface.
+"""The batch schedulers, behind one interface.
 
-`base.Scheduler` says what ezpz asks of one: what a running job owns, how a request is spelt, and
-how jobs are submitted, listed and cancelled. No other package tells them apart.
+`base.Scheduler` is all that ezpz asks of a scheduler, and `request` describes a job in terms that
+suit any of them. To add one, subclass `Scheduler` in a file beside `slurm.py` and `pbs.py`, and
+put an instance in `SCHEDULERS`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from ezpz.cluster.rank_env import parse_task_counts
-from ezpz.cluster.schedulers.base import Scheduler
-from ezpz.cluster.schedulers.pbs import PbsScheduler
-from ezpz.cluster.schedulers.slurm import SlurmScheduler
+from ezpz.cluster.schedulers import pbs, slurm
+from ezpz.cluster.schedulers.base import Env, Scheduler
 from ezpz.common.commands import find_program
 from ezpz.common.errors import EzpzError
 
-__all__ = [
-    "PBS",
-    "SCHEDULERS",
-    "SLURM",
-    "active_scheduler",
-    "installed_scheduler",
-    "parse_task_counts",
-    "scheduler_named",
-    "scheduler_with_job",
-]
-
-PBS, SLURM = PbsScheduler(), SlurmScheduler()
-SCHEDULERS = (PBS, SLURM)
+PBS, SLURM = pbs.PbsScheduler(), slurm.SlurmScheduler()
+SCHEDULERS: Sequence[Scheduler] = (PBS, SLURM)
+SCHEDULER_NAMES = [scheduler.name for scheduler in SCHEDULERS]
 
 
 def scheduler_named(name: str | None) -> Scheduler | None:
-    return next((scheduler for scheduler in SCHEDULERS if scheduler.name == name), None)
-
-
-def scheduler_with_job_id(
-    env: Mapping[str, str], among: Sequence[Scheduler] = SCHEDULERS
-) -> Scheduler | None:
-    return next((scheduler for scheduler in among if scheduler.job_id(env)), None)
+    """Return the scheduler with this lower-case name, such as "slurm", or None."""
+    return next((one for one in SCHEDULERS if one.name == name), None)
 
 
 def installed_scheduler() -> Scheduler | None:
-    # Slurm can bring a qsub of its own.
-    return next((one for one in (SLURM, PBS) if find_program(one.submitter)), None)
+    """Return the scheduler whose submit command is on PATH. Slurm wins, as it may bring a qsub."""
+    return next((one for one in reversed(SCHEDULERS) if find_program(one.submitter)), None)
 
 
-def active_scheduler(env: Mapping[str, str]) -> Scheduler | None:
-    """Return the scheduler whose job this is. `EZPZ_SCHEDULER` narrows the choice."""
+def scheduler_with_job_id(env: Env, among: Sequence[Scheduler] = SCHEDULERS) -> Scheduler | None:
+    """Return the scheduler that has put a job id in `env`, whatever `EZPZ_SCHEDULER` says."""
+    return next((one for one in among if any(map(env.get, one.job_id_variables))), None)
+
+
+def active_scheduler(env: Env) -> Scheduler | None:
+    """Return the scheduler whose job this process is in. `EZPZ_SCHEDULER` narrows the choice."""
     wanted = env.get("EZPZ_SCHEDULER", "").lower()
-    if wanted not in ("", PBS.name, SLURM.name, "none", "unknown"):
-        raise EzpzError(f"EZPZ_SCHEDULER={wanted!r} is no scheduler; use pbs, slurm or none")
-    candidates = [scheduler for scheduler in SCHEDULERS if wanted in ("", scheduler.name)]
-    by_nodes = (one for one in candidates if any(map(env.get, one.nodes_variables)))
-    return scheduler_with_job_id(env, candidates) or next(by_nodes, None)
+    if wanted not in ("", *SCHEDULER_NAMES, "none", "unknown"):
+        names = ", ".join(SCHEDULER_NAMES)
+        raise EzpzError(f"EZPZ_SCHEDULER={wanted!r} is no scheduler; use {names} or none")
+    candidates = [one for one in SCHEDULERS if wanted in ("", one.name)]
+    with_nodefile = (one for one in candidates if env.get(one.nodefile_variable))
+    return scheduler_with_job_id(env, candidates) or next(with_nodefile, None)
+
+
+def short_job_id(job: str) -> str:
+    """Return the short form of any scheduler's job id, such as `123` for PBS's `123.server`."""
+    return min((one.short_job_id(job) for one in SCHEDULERS), key=len)
+
+
+def job_nodefile(env: Env) -> str | None:
+    """Return the path of the file in which the scheduler lists this job's nodes, if it has one."""
+    return next(filter(None, (env.get(one.nodefile_variable) for one in SCHEDULERS)), None)
+
+
+def job_submit_dir(env: Env) -> str | None:
+    """Return the directory from which this job was submitted, or None outside a job."""
+    return next(filter(None, (env.get(one.submit_dir_variable) for one in SCHEDULERS)), None)

@@ -1,4 +1,4 @@
-"""What ezpz asks of a scheduler, and how it runs a scheduler's commands."""
+"""The interface that every batch scheduler implements, and the running of its commands."""
 
 import contextlib
 import os
@@ -10,9 +10,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias, TypeVar
 
+from ezpz.cluster.launchers import Launcher
 from ezpz.cluster.schedulers.request import JobRequest, SchedulerOptions, parse_array_indices
+from ezpz.common.commands import CommandResult, run_command
 from ezpz.common.environment import read_positive_number
 from ezpz.common.errors import EzpzError
 
@@ -20,17 +22,15 @@ if TYPE_CHECKING:
     from ezpz.cluster.sites.schema import Site
 
 Env = Mapping[str, str]
-T = TypeVar("T")
+MaybeSite: TypeAlias = "Site | None"
+_T = TypeVar("_T")
 
-_QUESTION_SECONDS, _SUBMISSION_SECONDS = 30, 120
-_DEFAULT_PATIENCE = 120
-_VERDICT_SECONDS = 4
-JOB_DEPENDENCY = r"after(ok|any|notok)?(:\d[\w.\[\]+-]*)+"
+_QUERY_SECONDS, _SUBMIT_SECONDS, _WATCH_NEW_JOB_SECONDS = 30, 120, 4
 
 # These describe one launch or job. The ranks of a job that is submitted from there would obey them.
-_OF_ANY_LAUNCH = r"HOSTFILE|NHOSTS|NGPUS|NGPU_PER_HOST|MASTER_(ADDR|PORT)"
-_OF_THIS_JOB = (
-    r"SLURM_(?!CONF|ACCOUNT$|MPI_TYPE$|JWT$|CLUSTERS$).*|(SLURMD|SRUN|PMIX?|PALS|HYDRA|TORCHELASTIC)_.*"
+_LAUNCH_VARIABLES = r"HOSTFILE|NHOSTS|NGPUS|NGPU_PER_HOST|MASTER_(ADDR|PORT)"
+_JOB_VARIABLES = (
+    r"(PMIX?|PALS|HYDRA|TORCHELASTIC)_.*"
     r"|OMPI_(?!MCA_).*|MPI_LOCAL.*|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|ROLE_NAME|TMPDIR"
     r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|ENVIRONMENT|NCPUS"
     r"|EZPZ_(RUN_\w+|CONTROL|NODE_RUN|TASK|NOTES|DEBUGGER|IMAGE_SHA256|LAUNCH_ID|JOB_ENDS)"
@@ -38,7 +38,7 @@ _OF_THIS_JOB = (
 
 
 class SchedulerUnavailable(EzpzError):
-    """The scheduler could not be asked, so nothing is known. `is_transient`: it may answer later."""
+    """The scheduler gave no usable answer. If `is_transient`, it may answer later."""
 
     def __init__(self, cause: str, remedy: str, is_transient: bool = True) -> None:
         super().__init__(f"{cause}; {remedy}")
@@ -46,7 +46,7 @@ class SchedulerUnavailable(EzpzError):
 
 
 class JobRejected(EzpzError):
-    """The scheduler did not take a job. `field` is the part of the request that it lacks."""
+    """The scheduler refused a job. `field` names the `JobRequest` field that it does not know."""
 
     def __init__(self, message: str, field: str | None) -> None:
         super().__init__(message)
@@ -54,125 +54,157 @@ class JobRejected(EzpzError):
 
 
 class JobResources(NamedTuple):
-    """What a running job owns on each of its nodes. A node that is not listed is not known."""
+    """The CPUs and GPUs that a running job has, by node. A node that is not listed is unknown."""
 
     cpus: Mapping[str, int] = {}
     gpus: Mapping[str, int] = {}
     other_gres: Sequence[str] = ()
-    """Slurm's generic resources other than GPUs, as `NAME:COUNT` for a node."""
+    """Each node's generic resources other than GPUs, as `NAME:COUNT`."""
     threads: int | None = None
-    """For each rank, if the job asked for a number."""
+    """The threads for each rank, if the job asked for a number."""
     survives_lost_nodes: bool | None = None
 
     @property
     def fewest_gpus(self) -> int:
-        """On any of the job's nodes. 0 also if that is not known."""
+        """The smallest number of GPUs that the job has on a node, or 0 if that is unknown."""
         return min(self.gpus.values(), default=0)
 
 
 class JobId(NamedTuple):
+    """A submitted job's id, and the cluster on which that id is valid (empty for this one)."""
+
     number: str
     cluster: str = ""
-    """Where the number is valid, since clusters can share a home. Empty: this one."""
 
 
 class Scheduler(ABC):
+    """A batch scheduler: what it says of a running job, how its options are spelt, and its queue.
+
+    A subclass sets the class variables and implements the abstract methods. The other methods have
+    defaults that suit a scheduler without the quirk in question.
+    """
+
     name: ClassVar[str]
     title: ClassVar[str]
-    submitter: ClassVar[str]
+    submitter: ClassVar[str]  # Such as sbatch.
     directive_prefix: ClassVar[str]
     job_id_variables: ClassVar[tuple[str, ...]]
     array_variable: ClassVar[str]
-    nodes_variables: ClassVar[tuple[str, ...]] = ()
-    """Any of these shows a job, even without its id."""
+    submit_dir_variable: ClassVar[str]
+    nodefile_variable: ClassVar[str] = ""
+    end_time_variable: ClassVar[str] = ""
+    job_variables: ClassVar[str] = ""
+    """A pattern for the variables of a job that a job submitted from there must not inherit."""
+    launcher_name: ClassVar[str] = ""
+    """The name of the scheduler's own launcher. Without one, mpiexec starts the ranks."""
+    fixes_node_order: ClassVar[bool] = False
+    """Whether ranks are numbered in the job's order of nodes, whatever a hostfile says."""
     kill_delay: ClassVar[float | None] = None
-    """How soon after its SIGTERM it may kill a job, if it does not tell the ranks themselves."""
+    """The seconds from its SIGTERM to its SIGKILL, if it does not signal the ranks themselves."""
     tracks_processes: ClassVar[bool]
-    """Whether it ends all that a job has started, on all nodes."""
+    """Whether it ends every process that a job has started, on all nodes."""
     start_condition_options: ClassVar[frozenset[str]]
     """The options that say when a job may start, which a chain's later jobs must not repeat."""
     output_options: ClassVar[frozenset[str]]
     """The options on which the names of a job's output files depend."""
+    _dependency_option: ClassVar[str]
     _sizing_options: ClassVar[frozenset[str]] = frozenset()
-    """Those that may ask for several nodes without giving their number."""
+    """The options that may ask for several nodes without giving their number."""
     _unreachable: ClassVar[str]
-    """What its commands print when its server is down or busy."""
+    """A pattern for what its commands print when its server is down or busy."""
     _refusals: ClassVar[Sequence[tuple[str, str | None, str]]]
-    """What it says, the field of the request that it does not know, and the remedy."""
+    """For each refusal of a job: a pattern for its text, `JobRejected.field`, and the remedy."""
 
     _was_unreachable = False
 
     # A running job.
 
     def job_id(self, env: Env) -> str | None:
+        """Return the id of the job that `env` belongs to, or None outside a job."""
         return next(filter(None, map(env.get, self.job_id_variables)), None)
 
-    @abstractmethod
-    def is_job_script(self, env: Env) -> bool:
-        """Whether this process is the one that it started for a batch job."""
+    def short_job_id(self, job: str) -> str:
+        """Return the part of a job id that users type, and that is the same wherever it appears."""
+        return job
 
     def array_id(self, env: Env) -> str | None:
-        """Return the id that the submitter printed, if this job is a task of an array."""
+        """Return the id of the whole job array, if this job is one of its tasks."""
         return env.get(self.array_variable)
 
     def cluster_of_job(self, env: Env) -> str:
+        """Return the name of the cluster that runs this job."""
         return self.cluster_name(env)
 
     @abstractmethod
-    def tasks_by_host(self, env: Env) -> dict[str, int]:
-        """Return the job's nodes, each with the number of tasks that the job asked for."""
+    def is_job_script(self, env: Env) -> bool:
+        """Return whether this process is the batch script that the scheduler started."""
 
     @abstractmethod
-    def job_resources(self, env: Env) -> JobResources: ...
+    def tasks_by_host(self, env: Env) -> dict[str, int]:
+        """Return this job's nodes in order, each with the number of tasks that were asked for."""
+
+    @abstractmethod
+    def job_resources(self, env: Env) -> JobResources:
+        """Return the CPUs and GPUs that this job has on each of its nodes."""
+
+    def launcher(self, env: Env, job: JobResources | None) -> Launcher:
+        """Return the scheduler's own launcher. `job` is None if this is not one of its jobs."""
+        raise NotImplementedError
+
+    def check_launcher_flags(self, flags: Sequence[str]) -> None:
+        """Refuse flags that the scheduler's own launcher does not know, before a job is queued."""
 
     def user_gpu_masks(self, env: Env) -> dict[str, str]:
-        """Return the GPU masks that the user has set inside the job, if it would replace them."""
+        """Return the user's variables like CUDA_VISIBLE_DEVICES that a job step would overwrite."""
+        return {}
+
+    def node_gpu_masks(self, env: Env) -> dict[str, str]:
+        """Return the job's GPU variables for this node, which a process started by ssh lacks."""
         return {}
 
     def variables_to_drop(self, env: Env) -> list[str]:
-        """Return those that it set for the job's shell, and that would mislead a rank."""
+        """Return the variables that the scheduler set for the job's shell, and no rank needs."""
         return []
 
     def job_warnings(self, env: Env, job: JobResources, has_spares: bool) -> list[str]:
-        """Return what a launch should warn of."""
+        """Return the warnings that a launch should print about the way this job was submitted."""
         return []
 
     @abstractmethod
     def job_end_time(self, env: Env) -> float | None:
-        """Return when this job's time is over, or None if it has no limit."""
+        """Return the Unix time at which this job's wall time ends, or None if it has no limit."""
 
     def was_requeued(self, env: Env) -> bool:
-        """Whether this job is ending in order to start again under the same id."""
+        """Return whether this job is ending in order to start again under the same id."""
         return False
 
     @abstractmethod
     def was_cancelled(self, env: Env, job: str) -> bool:
-        """Whether a job that is ending or has ended was cancelled, as with scancel or qdel.
+        """Return whether a job that is ending or has ended was cancelled, as by scancel or qdel.
 
-        The wall time, a preemption and a lost node are no cancellation. In doubt it is False.
+        The wall time, a preemption and a lost node do not count. In doubt, return False.
         """
 
     def attach(self, env: Env, pid: int) -> bool:
-        """On a node: make a process one of the job's. Return whether it is."""
+        """Make the scheduler count a process on this node as the job's. Return whether it does."""
         return False
 
-    # A job's header.
+    # A job's header: the directives at the top of its script.
 
     @abstractmethod
     def read_options(self, text: str) -> SchedulerOptions:
-        """Parse options as they are typed for the submitter."""
+        """Parse options as they are typed after sbatch or qsub."""
 
     @abstractmethod
     def count_option_words(self, words: Sequence[str]) -> int:
-        """Return how many of the leading words are one option of the submitter's, or 0."""
+        """Return how many of the first words make up one option of the submit command, or 0."""
 
-    def typed_options(self, request: JobRequest, site: "Site | None") -> SchedulerOptions:
-        """Return all that the request says, from its fields and its directives."""
+    def typed_options(self, request: JobRequest, site: MaybeSite) -> SchedulerOptions:
+        """Check what the user asked for, and return it as this scheduler's options."""
         request.check()
         self._check(request)
-        for indices in parse_array_indices(request.array or ""):
-            if not indices:
-                raise EzpzError(f"--array {request.array} does not rise; write 0-9")
+        if not all(parse_array_indices(request.array or "")):
+            raise EzpzError(f"--array {request.array} does not rise; write 0-9")
         directives = self.read_options(" ".join(request.directives))
         fields = self._field_options(request, directives, site)
         for name in fields.keys() & directives.keys():
@@ -184,44 +216,45 @@ class Scheduler(ABC):
         return fields | directives
 
     @abstractmethod
-    def _check(self, request: JobRequest) -> None: ...
+    def _check(self, request: JobRequest) -> None:
+        """Refuse a request whose values this scheduler would not understand."""
+
+    def _check_form(self, flag: str, value: str | None, pattern: str, example: str) -> None:
+        if value is not None and not re.fullmatch(pattern, value, re.ASCII):
+            raise EzpzError(f"--{flag} {value!r} means nothing to {self.title}; write {example}")
 
     @abstractmethod
     def _field_options(
-        self, request: JobRequest, directives: SchedulerOptions, site: "Site | None"
-    ) -> SchedulerOptions: ...
+        self, request: JobRequest, directives: SchedulerOptions, site: MaybeSite
+    ) -> SchedulerOptions:
+        """Translate a request's fields, such as `nodes` and `time`, into options."""
 
     @abstractmethod
-    def summarize(self, options: SchedulerOptions, site: "Site | None") -> JobRequest:
-        """Return the nodes, time, queue, name and array that these options ask for."""
+    def summarize(self, options: SchedulerOptions, site: MaybeSite) -> JobRequest:
+        """Return the nodes, time, queue, name and array that a job's options ask for."""
 
     @abstractmethod
-    def defaults_from(self, env: Env, site: "Site | None") -> JobRequest:
-        """Return the user's standing choices, from the scheduler's variables."""
+    def defaults_from(self, env: Env, site: MaybeSite) -> JobRequest:
+        """Return the user's defaults for new jobs, from variables such as SBATCH_ACCOUNT."""
 
     @abstractmethod
     def complete(
-        self,
-        defaults: SchedulerOptions,
-        typed: SchedulerOptions,
-        request: JobRequest,
-        site: "Site | None",
+        self, defaults: SchedulerOptions, typed: SchedulerOptions, job: JobRequest, site: MaybeSite
     ) -> SchedulerOptions:
-        """Return a whole header: what was typed, and the defaults that do not contradict it."""
+        """Return all of a job's directives: the typed ones, and the defaults that fit with them."""
 
-    def single_node_request(self, request: JobRequest, site: "Site | None") -> JobRequest:
-        """Return the request for one node and the default time, under the same account."""
+    def single_node_request(self, request: JobRequest, site: MaybeSite) -> JobRequest:
+        """Shrink a job request to one node and the default time, under the same account."""
         # The queue of a large job may take no small one.
-        knows_better = site and (site.queues or site.scheduler.queue)
-        sized = JobRequest(
-            nodes=1, time="", array="0-1", name="", queue="" if knows_better else None
-        )
+        site_has_queues = site and (site.queues or site.scheduler.queue)
+        queue = "" if site_has_queues else None
+        sized = JobRequest(nodes=1, time="", array="0-1", name="", queue=queue)
         dropped = {*self.typed_options(sized, site), *self.output_options, *self._sizing_options}
         directives = self.read_options(" ".join(request.directives))
         return request._replace(
             nodes=1,
             time=None,
-            queue=None if knows_better else request.queue,
+            queue=None if site_has_queues else request.queue,
             array=None,
             cpus_per_task=None,
             directives=[one.text for name, one in directives.items() if name not in dropped],
@@ -231,7 +264,7 @@ class Scheduler(ABC):
         )
 
     def read_header(self, script: str) -> SchedulerOptions:
-        """Return a script's directives. One that cannot be read is for the submitter to refuse."""
+        """Return the directives of a job script. Bad ones are left for the scheduler to refuse."""
         options: SchedulerOptions = {}
         for line in map(str.strip, script.splitlines()):
             if line and not line.startswith("#"):
@@ -245,19 +278,20 @@ class Scheduler(ABC):
     def options_for_script(
         self, request: JobRequest, typed: SchedulerOptions, own: SchedulerOptions
     ) -> SchedulerOptions:
-        """Return the options with which to submit the user's script, whose header is `own`."""
+        """Return the options with which to submit a user's job script that has the header `own`."""
         return typed
 
     @abstractmethod
     def label(self, text: str, options: SchedulerOptions) -> SchedulerOptions:
-        """Return the options that mark a job, so that `job_label` can tell whose it is."""
+        """Return the option that marks a new job with a text, which `job_label` reads back."""
 
     @abstractmethod
-    def passing(self, name: str, value: str, options: SchedulerOptions) -> SchedulerOptions:
-        """Return the options that give a job one more variable, which any user may read."""
+    def export_option(self, setting: str, options: SchedulerOptions, env: Env) -> SchedulerOptions:
+        """Return the option that gives a job one more `NAME=VALUE`. Any user may read the value."""
 
-    @abstractmethod
-    def has_dependency(self, options: SchedulerOptions) -> bool: ...
+    def has_dependency(self, options: SchedulerOptions) -> bool:
+        """Return whether a job with these options waits for another job."""
+        return self._dependency_option in options and bool(options[self._dependency_option].value)
 
     @abstractmethod
     def dependency_options(self, job: str, kind: str = "afterok") -> SchedulerOptions:
@@ -265,7 +299,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     def log_patterns(self, job: str, options: SchedulerOptions) -> list[str]:
-        """Return glob patterns for a job's output files."""
+        """Return glob patterns for the files that get a job's stdout and stderr."""
 
     # The queue.
 
@@ -277,24 +311,24 @@ class Scheduler(ABC):
         variables: Env | None = None,
         present: Env | None = None,
     ) -> JobId:
-        """Queue a script with these options over its own.
+        """Queue a job script, with `options` overriding its own directives.
 
-        The job gets `env` and `variables`, and no other user can read them. With `variables` of
-        None, the script is the user's own, and gets what the submitter would give it. If `env` is
-        from another machine, the submitter is looked for on the PATH of `present` too.
+        The job gets `env` and `variables`, and no other user can read them. If `variables` is None,
+        the script is the user's own, and gets only what the submit command gives it. If `env` was
+        saved on another machine, that command is also looked for on the PATH of `present`.
         """
         words = [word for one in options.values() for word in shlex.split(one.text)]
         words, text, env = self._submission(script, words, drop_job_variables(env), variables)
         if not shutil.which(self.submitter, path=env.get("PATH", "")) and present:
             env = {**env, "PATH": f"{env.get('PATH', '')}:{present.get('PATH', '')}"}
-        result = self._run(env, self.submitter, *words, text=text, seconds=_SUBMISSION_SECONDS)
+        result = self._run(env, self.submitter, *words, text=text, seconds=_SUBMIT_SECONDS)
         if result.returncode or not result.stdout.strip():
-            cause = _first_words(result.stderr or result.stdout) or "no message"
+            cause = _one_line(result.stderr or result.stdout) or "no message"
+            message = f"{self.submitter} refused {script} ({cause})"
             for pattern, field, remedy in self._refusals:
                 if match := re.search(pattern, cause):
-                    message = f"{self.submitter} refused {script} ({cause})"
                     raise JobRejected(f"{message}; {match.expand(remedy)}", field)
-            raise JobRejected(f"{self.submitter} refused {script} ({cause}); change that", None)
+            raise JobRejected(f"{message}; change that", None)
         number, _, cluster = result.stdout.split()[-1].partition(";")
         return JobId(number, cluster)
 
@@ -302,96 +336,94 @@ class Scheduler(ABC):
     def _submission(
         self, script: Path, options: list[str], env: Env, variables: Env | None
     ) -> tuple[list[str], str, Env]:
-        """Return the submitter's arguments, its input and its environment."""
+        """Return the submit command's arguments, its input and its environment."""
 
     def check_queue(self, env: Env, header: SchedulerOptions, is_chain: bool) -> None:
-        """Refuse a job that the scheduler would accept, though it cannot go as planned."""
+        """Refuse a job that the scheduler would accept, but that could not run as planned."""
 
     def explain_stuck_job(self, env: Env, job: JobId) -> str | None:
-        """Watch a new job for a moment, since both schedulers accept some that they cannot run."""
-        deadline = time.monotonic() + _VERDICT_SECONDS
-        while time.monotonic() < deadline:
-            try:
-                if (verdict := self._verdict(env, job)) is not None:
-                    return verdict or None
-            except SchedulerUnavailable:
-                return None
-            time.sleep(0.4)
+        """Watch a new job for a few seconds, and return why it can never start, or None."""
+        deadline = time.monotonic() + _WATCH_NEW_JOB_SECONDS
+        with contextlib.suppress(SchedulerUnavailable):
+            while time.monotonic() < deadline:
+                reason = self._why_stuck(env, job)
+                if reason is not None:
+                    return reason or None
+                time.sleep(0.4)
         return None
 
     @abstractmethod
-    def _verdict(self, env: Env, job: JobId) -> str | None:
-        """Return why it never runs, with the remedy; "" if it can; None if it is too early."""
+    def _why_stuck(self, env: Env, job: JobId) -> str | None:
+        """Return why a job can never start, "" if it can, or None if it is too early to tell."""
 
     @abstractmethod
     def cluster_name(self, env: Env) -> str:
-        """Return the name of the cluster that this machine's commands reach."""
+        """Return the name of the cluster to which this machine submits jobs."""
 
     @abstractmethod
     def active_jobs(self, env: Env, jobs: Sequence[str], cluster: str = "") -> dict[str, str]:
-        """Return "running" or "queued" for those that have not ended, from one question."""
+        """Return "running" or "queued" for each of the jobs that has not ended, in one query."""
 
     @abstractmethod
     def successors(self, env: Env, job: str) -> list[str]:
-        """Return the waiting jobs that are to start after this one, however it ends."""
+        """Return the queued jobs that are to start after `job`, however it ends."""
 
     @abstractmethod
-    def job_label(self, env: Env, job: str) -> str | None: ...
+    def job_label(self, env: Env, job: str) -> str | None:
+        """Return the text with which `label` marked a job when it was submitted."""
 
     @abstractmethod
     def cancel(self, env: Env, jobs: Sequence[str], cluster: str = "") -> None:
-        """End these jobs, in this order. One that has ended already is no error."""
+        """Cancel these jobs, in this order. A job that has ended already is no error."""
 
-    # Commands.
+    # The scheduler's commands.
+
+    @abstractmethod
+    def _query_env(self, env: Env) -> Env:
+        """Return the environment in which `_ask` runs a command."""
 
     def _run(
-        self, env: Env, name: str, *arguments: str, text: str = "", seconds: int = _QUESTION_SECONDS
-    ) -> "subprocess.CompletedProcess[str]":
-        """Run one of its commands, with `text` as input. Raise NoAnswer if no server answered."""
+        self, env: Env, name: str, *arguments: str, text: str = "", seconds: int = _QUERY_SECONDS
+    ) -> CommandResult:
+        """Run a command with `text` as input. Raise `SchedulerUnavailable` if no server answers."""
         if not (program := shutil.which(name, path=env.get("PATH", ""))):
-            raise SchedulerUnavailable(
-                f"{name} is not on PATH", "use a login node of its cluster", False
-            )
+            remedy = "use a login node of its cluster"
+            raise SchedulerUnavailable(f"{name} is not on PATH", remedy, is_transient=False)
         try:
-            result = subprocess.run(
-                [program, *arguments],
-                env=env,
-                input=text,
-                capture_output=True,
-                errors="surrogateescape",
-                timeout=seconds,
-            )
+            result = run_command([program, *arguments], os.fsencode(text), env=env, timeout=seconds)
         except subprocess.TimeoutExpired:
             cause = f"{name} said nothing for {seconds} s"
         else:
             # qdel crashes if the server dies under it.
             if result.returncode >= 0 and not re.search(self._unreachable, result.stderr):
                 return result
-            cause = _first_words(result.stderr) or f"{name} was killed"
+            cause = _one_line(result.stderr) or f"{name} was killed"
         self._was_unreachable = True
         raise SchedulerUnavailable(f"{self.title} does not answer ({cause})", "try again later")
 
     def _ask(self, env: Env, name: str, *arguments: str, harmless: str | None = None) -> str:
-        """Return a command's whole output. Any failure but a `harmless` one is no answer."""
-        result = self._run(env, name, *arguments)
-        complaints = [line for line in result.stderr.splitlines() if line.strip()]
-        is_harmless = harmless and complaints and all(re.search(harmless, c) for c in complaints)
+        """Return a command's output. It may fail only with errors that match `harmless`."""
+        result = self._run(self._query_env(env), name, *arguments)
+        errors = [line for line in result.stderr.splitlines() if line.strip()]
+        is_harmless = harmless and errors and all(re.search(harmless, line) for line in errors)
         if result.returncode and not is_harmless:
-            why = _first_words(result.stderr) or f"{name} ended with {result.returncode}"
-            raise SchedulerUnavailable(
-                f"{self.title} does not answer ({why})", "try again later", False
-            )
-        return result.stdout
+            why = _one_line(result.stderr) or f"{name} ended with {result.returncode}"
+            cause = f"{self.title} does not answer ({why})"
+            raise SchedulerUnavailable(cause, "try again later", is_transient=False)
+        return os.fsdecode(result.stdout_bytes)
 
 
-def scheduler_timeout() -> float:
-    """Return how long to wait for a scheduler that does not answer."""
-    return read_positive_number(os.environ, "EZPZ_SCHEDULER_TIMEOUT", _DEFAULT_PATIENCE)
+def scheduler_timeout(env: Env) -> float:
+    """Return how many seconds to wait for a scheduler that does not answer."""
+    return read_positive_number(env, "EZPZ_SCHEDULER_TIMEOUT", 120)
 
 
-def retry_while_unavailable(ask: Callable[[], T], say: Callable[[str], None] | None = None) -> T:
-    """Ask again for as long as `patience` allows, and say once that this takes a while."""
-    deadline, pause = time.monotonic() + scheduler_timeout(), 1.0
+def retry_while_unavailable(
+    ask: Callable[[], _T], env: Env, say: Callable[[str], None] | None = None
+) -> _T:
+    """Call `ask` until the scheduler answers or `scheduler_timeout` is over. Warn once by `say`."""
+    timeout = scheduler_timeout(env)
+    deadline, pause = time.monotonic() + timeout, 1.0
     while True:
         try:
             return ask()
@@ -399,34 +431,24 @@ def retry_while_unavailable(ask: Callable[[], T], say: Callable[[str], None] | N
             if not error.is_transient or time.monotonic() + pause > deadline:
                 raise
             if say and pause == 1:
-                say(f"{error.cause}; trying again for up to {scheduler_timeout():g} s")
+                say(f"{error.cause}; trying again for up to {timeout:g} s")
         time.sleep(pause)
         pause = min(2 * pause, 10)
 
 
-def check_form(flag: str, value: str | None, pattern: str, title: str, example: str) -> None:
-    if value is not None and not re.fullmatch(pattern, value, re.ASCII):
-        raise EzpzError(f"--{flag} {value!r} means nothing to {title}; write {example}")
-
-
-def check_dependency(request: JobRequest, pattern: str) -> None:
-    for one in request.dependencies.split(",") if request.dependencies else ():
-        if not re.fullmatch(pattern, one, re.ASCII):
-            typed = one.removeprefix("afterok:") if one not in str(request.dependency) else one
-            raise EzpzError(f"--dependency {typed} names no job; write afterok:JOB or afterany:JOB")
-
-
 def drop_job_variables(env: Env) -> dict[str, str]:
-    """Return the variables that a new job may inherit."""
-    kept = {name: value for name, value in env.items() if not re.fullmatch(_OF_ANY_LAUNCH, name)}
-    if not {"SLURM_JOB_ID", "PBS_JOBID", "EZPZ_NODE_RUN"} & env.keys():
-        return kept
-    # A rank's share of its node, or the scheduler's own setting.
-    if "EZPZ_NODE_RUN" in env or env.get("OMP_NUM_THREADS") == env.get("NCPUS"):
-        kept.pop("OMP_NUM_THREADS", None)
-    return {name: value for name, value in kept.items() if not re.fullmatch(_OF_THIS_JOB, name)}
+    """Return `env` without what describes the current job or launch, for a new job to inherit."""
+    schedulers = Scheduler.__subclasses__()  # The current job may be another scheduler's.
+    dropped = [_LAUNCH_VARIABLES]
+    is_rank = "EZPZ_NODE_RUN" in env
+    if is_rank or any(env.keys() & one.job_id_variables for one in schedulers):
+        dropped += [_JOB_VARIABLES, *(one.job_variables for one in schedulers)]
+        # A rank's share of its node, or the scheduler's own setting.
+        if is_rank or env.get("OMP_NUM_THREADS") == env.get("NCPUS"):
+            dropped.append("OMP_NUM_THREADS")
+    return {name: value for name, value in env.items() if not re.fullmatch("|".join(dropped), name)}
 
 
-def _first_words(complaint: str) -> str:
-    """Return a complaint on one line, without the usage text that may follow it."""
-    return " ".join(re.split(r"(?m)^(?:usage:|Try \")", complaint)[0].split())[:400]
+def _one_line(error: str) -> str:
+    """Return a command's error on one line, without the usage text that may follow it."""
+    return " ".join(re.split(r"(?m)^(?:usage:|Try \")", error)[0].split())[:400]

@@ -1,4 +1,7 @@
-"""PBS, as OpenPBS and PBS Professional have it: what a job owns, qsub's options, and the queue."""
+"""All that ezpz knows of PBS: its jobs, qsub's options, and its queue.
+
+A chunk, in `-l select=`, is what a job asks for on one node.
+"""
 
 import contextlib
 import glob
@@ -9,53 +12,47 @@ import shlex
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ezpz.cluster.hosts import read_hostfile
 from ezpz.cluster.schedulers.base import (
-    JOB_DEPENDENCY,
     Env,
     JobId,
     JobResources,
+    MaybeSite,
     Scheduler,
     SchedulerUnavailable,
-    check_dependency,
-    check_form,
 )
 from ezpz.cluster.schedulers.request import (
     JobRequest,
     SchedulerOption,
     SchedulerOptions,
+    first_safe_value,
     format_walltime,
-    is_safe_in_directive,
     option_value,
 )
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import current_umask
-
-if TYPE_CHECKING:
-    from ezpz.cluster.sites.schema import Site
+from ezpz.common.text import InputError, read_text
 
 _NODEFILES = Path("/var/spool/pbs/aux")
 _SHELL = str(Path(__file__).with_name("pbs_shell.sh"))
 _LETTERS_WITH_VALUE = "aAcCeJjklmMNopPqrRSuvW"
-_LETTERS_FOR_SUBMIT = "-e -J -j -k -l -M -o -r -W -h"
 # PBS refuses these beside `select` or `place`.
 _OLD_STYLE = frozenset({"-l nodes", "-l ncpus", "-l mem", "-l ngpus", "-l host", "-l mpiprocs"})
 _NEW_STYLE = frozenset({"-l select", "-l place"})
-_GONE = "Unknown Job Id|[Jj]ob has finished"
+_JOB_IS_GONE = "Unknown Job Id|[Jj]ob has finished"
 # These describe the machine or the session that submits, and the job has its own.
-_NOT_CARRIED = (
+_SESSION_VARIABLES = (
     r"PBS_(?!ACCOUNT$).*|SSH_.*|BASH.*|XDG_(RUNTIME_DIR|SESSION_.*)|HOST|HOSTNAME|TMPDIR|NCPUS|_"
     r"|ENVIRONMENT|PWD|OLDPWD|SHLVL|SHELLOPTS|E?UID|PPID|TMOUT|DISPLAY|KRB5CCNAME|DBUS_.*"
     r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|ZE_AFFINITY_MASK"
 )
-# A compute node's profile may add what only compute nodes have.
+# These are prepended, since a compute node's profile may add folders that only it has.
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "MODULEPATH")
 
 
 def _option(name: str, value: object) -> SchedulerOptions:
-    """`name` is a letter, as `-q`, or a letter with a key, as `-l walltime`."""
+    """Return one qsub option. `name` is a letter, as `-q`, or has a key too, as `-l walltime`."""
     if value is None:
         return {}
     text = f"{name}{'=' if ' ' in name else ' '}{value}" if value else ""
@@ -69,7 +66,7 @@ def _parse_time(text: str) -> int | None:
     return sum(int(number) * 60**place for place, number in enumerate(reversed(text.split(":"))))
 
 
-def _amount(text: str) -> int:
+def _parse_amount(text: str) -> int:
     """Read a count, or a size such as 64gb."""
     number, unit = re.findall(r"(\d+)([kmgtp]?)", text.lower())[0]
     return int(number) << 10 * " kmgtp".index(unit or " ")
@@ -80,19 +77,17 @@ def _count_chunks(select: str) -> int:
     return sum(int(count) if count.isdecimal() else 1 for count in counts)
 
 
-def _settings(env: Env) -> dict[str, str]:
+def _pbs_conf(env: Env) -> dict[str, str]:
     """Return pbs.conf, with the variables that overrule it."""
-    lines = []
-    with contextlib.suppress(OSError):
-        lines = Path(env.get("PBS_CONF_FILE", "/etc/pbs.conf")).read_text().splitlines()
-    return {**dict(line.strip().partition("=")[::2] for line in lines), **env}
+    return {**_read_settings(Path(env.get("PBS_CONF_FILE", "/etc/pbs.conf"))), **env}
 
 
-def _with_programs(env: Env) -> dict[str, str]:
-    """A job's PATH need not have PBS's own commands."""
-    if not (folder := _settings(env).get("PBS_EXEC")):
-        return dict(env)
-    return {**env, "PATH": f"{env.get('PATH', os.defpath)}:{folder}/bin"}
+def _read_settings(file: Path) -> dict[str, str]:
+    """Return the NAME=VALUE lines of a file, or nothing if it cannot be read."""
+    try:
+        return dict(line.strip().partition("=")[::2] for line in read_text(file).splitlines())
+    except (OSError, InputError):
+        return {}
 
 
 def _export(name: str, value: str) -> str:
@@ -103,14 +98,18 @@ def _export(name: str, value: str) -> str:
 
 
 class PbsScheduler(Scheduler):
+    """The PBS batch scheduler, as OpenPBS and PBS Professional have it."""
+
     name, title, submitter, directive_prefix = "pbs", "PBS", "qsub", "#PBS"
     job_id_variables = ("PBS_JOBID",)
     array_variable = "PBS_ARRAY_ID"
-    nodes_variables = ("PBS_NODEFILE",)
+    submit_dir_variable = "PBS_O_WORKDIR"
+    nodefile_variable = "PBS_NODEFILE"
     kill_delay = 10
     tracks_processes = False
     start_condition_options = frozenset({"-a", "-h", "-W depend"})
     output_options = frozenset({"-o", "-e"})
+    _dependency_option = "-W depend"
     _unreachable = (
         r"(cannot|Couldn't) connect to|Connection refused|Communication failure"
         r"|Premature end of message|End of File"
@@ -128,12 +127,15 @@ class PbsScheduler(Scheduler):
     )
 
     def __init__(self) -> None:
-        self._own_job: dict[str, dict[str, str]] = {}
+        self._job_attributes: dict[str, dict[str, str]] = {}
 
     # A running job.
 
+    def short_job_id(self, job: str) -> str:
+        return job.partition(".")[0]  # The rest is the server's name, whose length varies.
+
     def is_job_script(self, env: Env) -> bool:
-        """A login shell leads the job's session, and starts the script."""
+        """Check that our parent leads the job's session, as the shell that starts a script does."""
         return env.get("PBS_ENVIRONMENT") == "PBS_BATCH" and os.getppid() == os.getsid(0)
 
     def tasks_by_host(self, env: Env) -> dict[str, int]:
@@ -141,18 +143,18 @@ class PbsScheduler(Scheduler):
 
     def _describe(self, env: Env, *arguments: str) -> dict[str, str]:
         """Return the attributes of a job, a queue or the server; none for a job that is over."""
-        text = self._ask(_with_programs(env), "qstat", "-f", *arguments, harmless=_GONE)
+        text = self._ask(env, "qstat", "-f", *arguments, harmless=_JOB_IS_GONE)
         # A long value goes on in the next line, after a tab.
         return dict(re.findall(r"^ +(\S+) = (.*)", text.replace("\n\t", ""), re.MULTILINE))
 
     def job_resources(self, env: Env) -> JobResources:
-        """A launch does not need the server, so without an answer the variables must do."""
+        """Ask the server once. A launch can do without it, so fall back on the variables."""
         job = self.job_id(env)
-        if job and job not in self._own_job:
-            self._own_job[job] = {}
+        if job and job not in self._job_attributes:
+            self._job_attributes[job] = {}
             with contextlib.suppress(SchedulerUnavailable):
-                self._own_job[job] = self._describe(env, job)
-        if not (facts := self._own_job.get(job or "")):
+                self._job_attributes[job] = self._describe(env, job)
+        if not (facts := self._job_attributes.get(job or "")):
             count = env.get("NCPUS", "")
             hosts = self.tasks_by_host(env) if count.isdecimal() else {}
             return JobResources({host: int(count) for host in hosts})
@@ -170,14 +172,12 @@ class PbsScheduler(Scheduler):
         )
 
     def node_gpu_masks(self, env: Env) -> dict[str, str]:
-        """The cgroups hook sets a GPU mask only for what PBS starts. For ssh, it leaves a file."""
-        with contextlib.suppress(KeyError, OSError):
-            text = (Path(env["PBS_NODEFILE"]).parent / f"{env['PBS_JOBID']}.env").read_text()
-            return dict(line.partition("=")[::2] for line in text.splitlines())
-        return {}
+        """Read the file that PBS's cgroups hook leaves for processes that PBS did not start."""
+        nodefile, job = env.get("PBS_NODEFILE"), self.job_id(env)
+        return _read_settings(Path(nodefile).parent / f"{job}.env") if nodefile and job else {}
 
     def variables_to_drop(self, env: Env) -> list[str]:
-        """PBS sets both of these for a whole chunk, however many ranks share it."""
+        """Drop PBS's OMP_NUM_THREADS, which is for a whole chunk, however many ranks share it."""
         threads = env.get("OMP_NUM_THREADS")
         return ["OMP_NUM_THREADS"] if threads and threads == env.get("NCPUS") else []
 
@@ -197,28 +197,30 @@ class PbsScheduler(Scheduler):
         return None
 
     def was_cancelled(self, env: Env, job: str) -> bool:
-        """The comment names who deleted the job. For a preemption, that is the scheduler."""
+        """Look in the job's comment for who deleted it. For a preemption, PBS itself did."""
         comment = (self._describe(env, job) or self._describe(env, "-x", job)).get("comment", "")
         return f" terminated by {_user()}@" in comment
 
     def attach(self, env: Env, pid: int) -> bool:
         with contextlib.suppress(SchedulerUnavailable):
             words = ["-j", self.job_id(env) or "", "-p", str(pid)]
-            return not self._run(_with_programs(env), "pbs_attach", *words).returncode
+            return not self._run(self._query_env(env), "pbs_attach", *words).returncode
         return False
 
     # A job's header.
 
     def count_option_words(self, words: Sequence[str]) -> int:
-        if words[0][:2] not in _LETTERS_FOR_SUBMIT.split():
-            return 0
-        is_bare = len(words[0]) == 2
-        if words[0][:2] in ("-l", "-W"):  # Alone, -l has mpiexec label the output.
-            setting = "".join(words[1:2]) if is_bare else words[0][2:]
-            return (1 + is_bare) * bool(re.match(r"[\w-]+=", setting))
-        if words[0] != "-h" and is_bare and len(words) < 2:
-            raise EzpzError(f"{words[0]} needs a value; see `man qsub`")
-        return 0 if not is_bare else 1 if words[0] == "-h" else 2
+        letter, value = words[0][:2], words[0][2:]
+        if letter in ("-l", "-W"):  # Without a setting, -l is mpiexec's, and labels the output.
+            if re.match(r"[\w-]+=", value or "".join(words[1:2])):
+                return 1 if value else 2
+        elif words[0] == "-h":
+            return 1
+        elif words[0] in ("-e", "-J", "-j", "-k", "-M", "-o", "-r"):
+            if len(words) < 2:
+                raise EzpzError(f"{words[0]} needs a value; see `man qsub`")
+            return 2
+        return 0
 
     def read_options(self, text: str) -> SchedulerOptions:
         options, rest = {}, shlex.split(text)
@@ -238,19 +240,19 @@ class PbsScheduler(Scheduler):
         return options
 
     def _check(self, request: JobRequest) -> None:
-        check_form("gpus-per-node", request.gpus_per_node, r"\d+", self.title, "4")
+        self._check_form("gpus-per-node", request.gpus_per_node, r"\d+", "4")
         resources, example = r"\w+=[\w.-]+(:\w+=[\w.-]+)*", "KEY=VALUE, a resource of a chunk"
-        check_form("constraint", request.constraint, resources, self.title, example)
+        self._check_form("constraint", request.constraint, resources, example)
         ranges, example = r"\d+-\d+(:[1-9]\d*)?(%\d+)?", "0-9, or 0-9%2 for two at a time"
-        check_form("array", request.array, ranges, self.title, example)
+        self._check_form("array", request.array, ranges, example)
         if request.array and re.match(r"(\d+)-\1\b", request.array):
             raise EzpzError(f"--array {request.array} does not rise; write 0-9")
         if "singleton" in (request.dependency or ""):
             raise EzpzError("PBS has no --dependency singleton; write afterany:JOB")
-        check_dependency(request, JOB_DEPENDENCY)
+        request.check_dependency(takes_singleton=False)
 
     def _field_options(
-        self, request: JobRequest, directives: SchedulerOptions, site: "Site | None"
+        self, request: JobRequest, directives: SchedulerOptions, site: MaybeSite
     ) -> SchedulerOptions:
         usual = site and (site.launch.ranks_per_node or site.gpus.per_node)
         ranks = request.ranks_per_node or int(request.gpus_per_node or 0) or usual or 1
@@ -277,48 +279,44 @@ class PbsScheduler(Scheduler):
             **_option("-J", request.array),
         }
 
-    def summarize(self, options: SchedulerOptions, site: "Site | None") -> JobRequest:
+    def summarize(self, options: SchedulerOptions, site: MaybeSite) -> JobRequest:
         select = option_value(options, "-l select") or option_value(options, "-l nodes")
         limit = option_value(options, "-l walltime")
-        seconds = limit and _parse_time(limit)
+        seconds, no_limit = _parse_time(limit or ""), None if limit is None else ""
         return JobRequest(
             nodes=_count_chunks(select) if select else None,
-            time=None if limit is None else format_walltime(seconds) if seconds else "",
+            time=format_walltime(seconds) if seconds else no_limit,
             queue=option_value(options, "-q"),
             name=option_value(options, "-N"),
             array=option_value(options, "-J"),
         )
 
-    def defaults_from(self, env: Env, site: "Site | None") -> JobRequest:
-        accounts = (env.get(name, "") for name in ("PBS_ACCOUNT", "PROJECT"))
-        return JobRequest(account=next(filter(is_safe_in_directive, accounts), None))
+    def defaults_from(self, env: Env, site: MaybeSite) -> JobRequest:
+        return JobRequest(account=first_safe_value(env, "PBS_ACCOUNT", "PROJECT"))
 
     def complete(
-        self,
-        defaults: SchedulerOptions,
-        typed: SchedulerOptions,
-        request: JobRequest,
-        site: "Site | None",
+        self, defaults: SchedulerOptions, typed: SchedulerOptions, job: JobRequest, site: MaybeSite
     ) -> SchedulerOptions:
         header = defaults | typed
         if typed.keys() & _OLD_STYLE:
             header = {k: v for k, v in header.items() if k in typed or k not in _NEW_STYLE}
         implied = _scatter(header) | _option("-j", None if "-e" in header else "oe")
-        # Without these, no output shows until the job ends. It is then copied to the host that
+        # Without -k and -o, no output shows until the job ends. It is then copied to the host that
         # submitted, which for a chain's later jobs is a compute node that may be gone.
         implied |= _option("-k", "doe")
         for letter in ("-o", "-e"):
             path = option_value(header, letter) or ("./" if letter == "-o" else None)
-            if path and ":" not in path and (whole := str(Path(path).absolute())).isprintable():
+            whole = str(Path(path).absolute()) if path else ""
+            if path and ":" not in path and whole.isprintable():
                 place = f"localhost:{whole}{'/' if path.endswith('/') else ''}"
                 header[letter] = SchedulerOption(place, shlex.join([letter, place]))
-        # PBS's own is 077, which keeps the results from the rest of the project.
+        # PBS's own umask is 077, which keeps the results from the rest of the project.
         implied |= _option("-W umask", f"{current_umask():04o}")
         if re.fullmatch(r"[\w./+-]+", _SHELL) and os.access(_SHELL, os.X_OK):
             implied |= _option("-S", _SHELL)
         if "-J" in header:
             implied |= _option("-r", "y")
-        if request.survives_lost_nodes:
+        if job.survives_lost_nodes:
             implied |= _option("-W tolerate_node_failures", "all")
         return header | {name: option for name, option in implied.items() if name not in header}
 
@@ -331,20 +329,17 @@ class PbsScheduler(Scheduler):
         return typed | rerunnable | ({} if "-l place" in own else _scatter(typed))
 
     def label(self, text: str, options: SchedulerOptions) -> SchedulerOptions:
-        return self.passing("EZPZ_RUN_ID", text, options)
+        return self.export_option(f"EZPZ_RUN_ID={text}", options, {})
 
-    def passing(self, name: str, value: str, options: SchedulerOptions) -> SchedulerOptions:
-        settings = [*filter(None, [option_value(options, "-v")]), f"{name}={value}"]
-        return self.read_options(shlex.join(["-v", ",".join(settings)]))
-
-    def has_dependency(self, options: SchedulerOptions) -> bool:
-        return bool(option_value(options, "-W depend"))
+    def export_option(self, setting: str, options: SchedulerOptions, env: Env) -> SchedulerOptions:
+        others = option_value(options, "-v")
+        return self.read_options(shlex.join(["-v", f"{others},{setting}" if others else setting]))
 
     def dependency_options(self, job: str, kind: str = "afterok") -> SchedulerOptions:
         return _option("-W depend", f"{kind}:{job}")
 
     def log_patterns(self, job: str, options: SchedulerOptions) -> list[str]:
-        number = job.partition(".")[0].removesuffix("[]")
+        number = self.short_job_id(job).removesuffix("[]")
         patterns = [f"*.[oe]{number}", f"*.[oe]{number}.*"]
         for letter, ending in (("-o", "OU"), ("-e", "ER")):
             if path := glob.escape(re.sub(r"^[\w.-]+:", "", option_value(options, letter) or "")):
@@ -357,31 +352,30 @@ class PbsScheduler(Scheduler):
     def _submission(
         self, script: Path, options: list[str], env: Env, variables: Env | None
     ) -> tuple[list[str], str, Env]:
-        """`qstat -f` shows every user what `qsub -v` was given, but not the script.
+        """Put the variables into a copy of the script that only qsub's input has.
 
-        So the variables go into a copy of the script that only qsub's input has.
+        `qstat -f` shows every user what `qsub -v` was given, but not the script.
         """
-        options = ["-f", *options]  # Or a daemon submits it, perhaps long after we gave up.
+        options = ["-f", *options]  # Without -f, a daemon may submit it after we gave up.
         if variables is None:
-            return [*options, str(script.absolute())], "", _with_programs(env)
+            return [*options, str(script.absolute())], "", self._query_env(env)
         carried = {
             name: value
             for name, value in env.items()
-            if name.isascii() and name.isidentifier() and not re.fullmatch(_NOT_CARRIED, name)
+            if name.isascii() and name.isidentifier() and not re.fullmatch(_SESSION_VARIABLES, name)
         }
-        # A profile may have made one of them read-only.
+        # Errors are dropped, since a profile may have made a variable read-only.
         exports = [_export(*pair) for pair in {**carried, **variables}.items()]
         block = "\n".join(["{ :", *exports, "} 2>/dev/null\n"])
         text = os.fsdecode(script.read_bytes())
-        header = re.match(r"(#.*\n)*", text)
-        assert header
-        return options, header[0] + block + text[header.end() :], _with_programs(env)
+        header = re.findall(r"\A(?:#.*\n)*", text)[0]
+        return options, header + block + text.removeprefix(header), self._query_env(env)
 
     def check_queue(self, env: Env, header: SchedulerOptions, is_chain: bool) -> None:
         with contextlib.suppress(SchedulerUnavailable):
             for jobs in re.findall(r"after\w*:([^,]+)", option_value(header, "-W depend") or ""):
                 for job in jobs.split(":"):
-                    if "Unknown Job" in self._run(_with_programs(env), "qstat", job).stderr:
+                    if "Unknown Job" in self._run(self._query_env(env), "qstat", job).stderr:
                         raise EzpzError(
                             f"PBS knows no job {job}, and would delete one that waits for it; "
                             "correct --dependency"
@@ -390,7 +384,8 @@ class PbsScheduler(Scheduler):
                 self._check_room_for_two(env, option_value(header, "-q"))
 
     def _check_room_for_two(self, env: Env, queue: str | None) -> None:
-        self._check_limit(server := self._describe(env, "-B"), "this PBS")
+        server = self._describe(env, "-B")
+        self._check_limit(server, "this PBS")
         # ezpz leaves out a default queue that PBS does not know.
         for name in filter(None, (queue, server.get("default_queue"))):
             with contextlib.suppress(SchedulerUnavailable):
@@ -407,7 +402,7 @@ class PbsScheduler(Scheduler):
                 "choose another --queue, or leave --max-jobs out"
             )
 
-    def _verdict(self, env: Env, job: JobId) -> str | None:
+    def _why_stuck(self, env: Env, job: JobId) -> str | None:
         if not (facts := self._describe(env, job.number)):
             return ""
         comment = facts.get("comment", "")
@@ -422,24 +417,25 @@ class PbsScheduler(Scheduler):
         )
 
     def _exceeds_every_node(self, env: Env, select: str, resource: str) -> bool:
-        """PBS takes such a chunk for an ordinary wait, if the whole cluster has that much."""
-        if not (resource and (asked := re.findall(rf"\b{resource}=(\d+\w*)", select))):
+        """Return whether a chunk needs more than any node has. PBS may take that for a wait."""
+        asked = re.findall(rf"\b{resource}=(\d+\w*)", select)
+        if not (resource and asked):
             return False
-        nodes = self._ask(_with_programs(env), "pbsnodes", "-a")
+        nodes = self._ask(env, "pbsnodes", "-a")
         sizes = re.findall(rf"resources_available\.{resource} = (\d+\w*)$", nodes, re.MULTILINE)
-        return bool(sizes) and max(map(_amount, asked)) > max(map(_amount, sizes))
+        return bool(sizes) and max(map(_parse_amount, asked)) > max(map(_parse_amount, sizes))
 
     def cluster_name(self, env: Env) -> str:
-        settings = _settings(env)
+        settings = _pbs_conf(env)
         return settings.get("PBS_DEFAULT") or settings.get("PBS_SERVER", "")
 
     def active_jobs(self, env: Env, jobs: Sequence[str], cluster: str = "") -> dict[str, str]:
-        """Given ids, qstat would connect once for each, and use up the host's reserved ports."""
+        """List all of the user's jobs. Given ids, qstat would use up a reserved port for each."""
         elsewhere = [f"@{cluster}"] if cluster not in ("", self.cluster_name(env)) else []
-        table = self._ask(_with_programs(env), "qstat", "-w", "-u", _user(), *elsewhere)
+        table = self._ask(env, "qstat", "-w", "-u", _user(), *elsewhere)
         # The table cuts long ids, so only their numbers are compared.
         states = dict(re.findall(r"^(\d+(?:\[\d*\])?)\S* .* ([A-Z]) +\S+ *$", table, re.MULTILINE))
-        found = {job: states.get(job.partition(".")[0], "F") for job in jobs}
+        found = {job: states.get(self.short_job_id(job), "F") for job in jobs}
         return {
             job: "queued" if state in "QHWT" else "running"
             for job, state in found.items()
@@ -456,15 +452,18 @@ class PbsScheduler(Scheduler):
 
     def cancel(self, env: Env, jobs: Sequence[str], cluster: str = "") -> None:
         for job in jobs:
-            self._ask(_with_programs(env), "qdel", job, harmless=f"{_GONE}|invalid for state")
+            self._ask(env, "qdel", job, harmless=f"{_JOB_IS_GONE}|invalid for state")
+
+    def _query_env(self, env: Env) -> Env:
+        """Add PBS's own commands to PATH, which a job's may lack."""
+        folder = _pbs_conf(env).get("PBS_EXEC")
+        return {**env, "PATH": f"{env.get('PATH', os.defpath)}:{folder}/bin"} if folder else env
 
 
 def _scatter(options: SchedulerOptions) -> SchedulerOptions:
-    """Left to itself, PBS puts as many chunks on one node as fit there."""
-    is_needed = (
-        _count_chunks(option_value(options, "-l select") or "") > 1 and "-l place" not in options
-    )
-    return _option("-l place", "scatter" if is_needed else None)
+    """Return the option that puts each chunk on its own node. PBS would pack them together."""
+    has_several = _count_chunks(option_value(options, "-l select") or "") > 1
+    return _option("-l place", "scatter" if has_several and "-l place" not in options else None)
 
 
 def _user() -> str:

@@ -1,15 +1,17 @@
-"""What a user asks of a scheduler, in neither Slurm's words nor PBS's."""
+"""Describes a job to submit, in terms that suit any scheduler."""
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ezpz.common.errors import EzpzError
 
+_JOB_DEPENDENCY = r"after(ok|any|notok)?(:\d[\w.\[\]+-]*)+"
+
 
 class JobRequest(NamedTuple):
-    """The options of `ezpz submit`. None is what was not said, and "" leaves an option out."""
+    """The resources that `ezpz submit` asks for. None is not given, and "" leaves an option out."""
 
     nodes: int | None = None
     time: str | None = None
@@ -24,15 +26,25 @@ class JobRequest(NamedTuple):
     dependency: str | None = None
     array: str | None = None
     directives: Sequence[str] = ()
-    """Options in the scheduler's own words."""
+    """Further options, as sbatch or qsub spells them."""
     ranks_per_node: int | None = None
     survives_lost_nodes: bool = False
     is_chain: bool = False
 
+    def check_dependency(self, takes_singleton: bool) -> None:
+        """Refuse a `--dependency` that names no job."""
+        for one in self.dependencies.split(",") if self.dependencies else ():
+            is_singleton = takes_singleton and one == "singleton"
+            if not (is_singleton or re.fullmatch(_JOB_DEPENDENCY, one, re.ASCII)):
+                typed = one if one in str(self.dependency) else one.removeprefix("afterok:")
+                remedy = "write afterok:JOB or afterany:JOB"
+                raise EzpzError(f"--dependency {typed} names no job; {remedy}")
+
     def check(self) -> None:
-        """Refuse what no scheduler would take."""
+        """Refuse values that no scheduler would take."""
         for field in ("queue", "account", "filesystems", "name"):
-            if (value := getattr(self, field)) and not is_safe_in_directive(value):
+            value = getattr(self, field)
+            if value and not _is_safe_in_directive(value):
                 flag = "job-name" if field == "name" else field
                 raise EzpzError(
                     f"--{flag} {value!r} cannot go into a job script; use letters, digits and _.:-"
@@ -45,7 +57,7 @@ class JobRequest(NamedTuple):
 
     @property
     def walltime(self) -> str | None:
-        """The time as HH:MM:SS, since a shorter form is minutes to Slurm and seconds to PBS."""
+        """The time limit as HH:MM:SS, since Slurm and PBS read shorter forms differently."""
         if not self.time:
             return self.time
         if match := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", self.time):
@@ -56,7 +68,7 @@ class JobRequest(NamedTuple):
 
     @property
     def seconds(self) -> int | None:
-        """None if the time is left to the scheduler."""
+        """The time limit in seconds, or None if it is left to the scheduler."""
         if not (text := self.walltime):
             return None
         hours, minutes, seconds = map(int, text.split(":"))
@@ -64,7 +76,7 @@ class JobRequest(NamedTuple):
 
     @property
     def dependencies(self) -> str | None:
-        """The dependency, with `afterok` before a bare job id."""
+        """The `--dependency` list, with `afterok:` put before each bare job id."""
         if not self.dependency:
             return None
         parts = self.dependency.split(",")
@@ -76,28 +88,35 @@ class SchedulerOption(NamedTuple):
 
     value: str
     text: str
-    """As it stands in a script. Empty: the option is left out."""
+    """The whole option as it stands in a script. If empty, the option is left out."""
 
 
 SchedulerOptions = dict[str, SchedulerOption]
-"""By each option's one name, however it was spelt, so that a header never has it twice."""
+"""Options by their canonical name, however they were spelt, so that none appears twice."""
 
 
 def option_value(options: SchedulerOptions, name: str) -> str | None:
+    """Return the value of one of a job's sbatch or qsub options, or None if it is not given."""
     return options[name].value if name in options else None
 
 
-def is_safe_in_directive(text: str) -> bool:
-    """Whether it can stand in a directive, where no quoting is the same for both schedulers."""
+def _is_safe_in_directive(text: str) -> bool:
+    """Return whether a text needs no quotes, which the schedulers read differently."""
     return bool(re.fullmatch(r"\w[\w.:,@+/-]*", text, re.ASCII))
 
 
+def first_safe_value(env: Mapping[str, str], *names: str) -> str | None:
+    """Return the value of the first of these variables that can go into a job script unquoted."""
+    return next((env[name] for name in names if _is_safe_in_directive(env.get(name, ""))), None)
+
+
 def format_walltime(seconds: int) -> str:
+    """Return a number of seconds as HH:MM:SS."""
     return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
 
 
 def parse_array_indices(text: str) -> list[range]:
-    """Expand `0-9:2,15%4`."""
+    """Return the ranges of indices in a job array's specification, such as `0-9:2,15%4`."""
     found = re.findall(r"(\d+)(?:-(\d+)(?::([1-9]\d*))?)?", text.partition("%")[0])
     return [range(int(a), int(b or a) + 1, int(step or 1)) for a, b, step in found]
 

@@ -1,48 +1,43 @@
-"""Slurm: what a job owns, the step that uses it, sbatch's options, and the queue."""
+"""All that ezpz knows of Slurm: its jobs, srun's steps, sbatch's options, and its queue."""
 
 import contextlib
 import glob
 import os
 import re
 import shlex
+import subprocess
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ezpz.cluster.cpu_binding import CpuBinding
 from ezpz.cluster.hosts import compress_hostlist, expand_hostlist
 from ezpz.cluster.launchers import Launcher, LauncherStep
 from ezpz.cluster.rank_env import parse_task_counts
 from ezpz.cluster.schedulers.base import (
-    JOB_DEPENDENCY,
     Env,
     JobId,
     JobResources,
+    MaybeSite,
     Scheduler,
     SchedulerUnavailable,
-    check_dependency,
-    check_form,
     retry_while_unavailable,
 )
 from ezpz.cluster.schedulers.request import (
     JobRequest,
     SchedulerOption,
     SchedulerOptions,
+    first_safe_value,
     format_walltime,
-    is_safe_in_directive,
     option_value,
 )
-from ezpz.common.errors import EzpzError
-
-if TYPE_CHECKING:
-    from ezpz.cluster.sites.schema import Site
-
+from ezpz.common.commands import find_program, run_command
+from ezpz.common.errors import EzpzError, UsageError
 
 # srun reads these as options. The job's header, or an enclosing step, left them for tasks of
 # another number and size than ours.
-_SHAPES_A_STEP = (
+_STEP_VARIABLES = (
     r"SRUN_(CPUS_PER_TASK|EXPORT_ENV|CONTAINER.*)|SLURM_(NTASKS.*|NPROCS|CPUS_PER_(TASK|GPU)"
     r"|GPUS(_PER_\w+)?|GRES(_FLAGS)?|TRES_PER_TASK|MEM_PER_\w+|N(CORES|SOCKETS)_PER_\w+|HINT"
     r"|OVERCOMMIT|EXACT|EXCLUSIVE|DISTRIBUTION|DIST_PLANESIZE|ARBITRARY_NODELIST|HOSTFILE"
@@ -51,6 +46,7 @@ _SHAPES_A_STEP = (
 # Those among them that stay true, and which programs read to size themselves.
 _STILL_TRUE = r"SLURM_(GPUS|GPUS_PER_NODE|CPUS_PER_GPU|MEM_PER_\w+)"
 _CHOOSES_CPUS = r"-[cO]|--(cpus-per|overcommit|exact|whole|hint|threads-per-core|tres-per-task)"
+_CHANGES_SBATCH = r"(?s)-W|--(test-only|wait|parsable|wrap(=.*)?)"
 _CHOOSES_GPUS = r"-G|--(gpus|gres(=|$)|ntasks-per-gpu|tres-per-task)"
 
 # sbatch's options that ask for something, by whether the next word may be their value.
@@ -74,7 +70,7 @@ _LETTERS = dict(
     s=oversubscribe t=time w=nodelist x=exclude""".split()  # noqa: SIM905
 )
 # The reasons for waiting that no other job's end can lift, with their remedies.
-_HOPELESS = {
+_STUCK_REASONS = {
     "PartitionTimeLimit|.*MaxWall.*": "ask for less --time, or another --queue",
     "PartitionNodeLimit|.*MaxNodePerJob.*|QOSMinNode": "change --nodes, or the --queue",
     "PartitionConfig|BadConstraints|.*Max.*Per(Job|Node).*|QOSMin.*": "keep to the queue's limits",
@@ -85,21 +81,20 @@ _REGISTRATION_SECONDS = 30
 _ARRAY_RANGE = r"\d+(-\d+(:[1-9]\d*)?)?"
 
 
-class StepSize(NamedTuple):
-    """How a step takes its part of the job."""
+class SrunStepSize(NamedTuple):
+    """The srun options and the variables that give a step its share of the job's CPUs and GPUs."""
 
     options: Sequence[str] = ()
-    """For srun."""
     unset: Sequence[str] = ()
     """The variables that srun must not see."""
     variables: Mapping[str, str] = {}
-    """For the ranks."""
+    """The variables to give the ranks."""
     lists_tasks: bool = False
-    """Whether srun must be given each task's node. It would put more where there are more CPUs."""
+    """Whether to name each task's node, as srun would put more tasks where there are more CPUs."""
 
 
-def parse_time(text: str) -> int | None:
-    """Return the seconds in M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
+def parse_slurm_time(text: str) -> int | None:
+    """Return the seconds in a Slurm time: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text.strip())):
         return None
     numbers = list(map(int, match[2].split(":")))
@@ -107,10 +102,10 @@ def parse_time(text: str) -> int | None:
     return int(match[1] or 0) * 86400 + sum(n * u for n, u in zip(numbers, units, strict=False))
 
 
-def size_step(
+def size_srun_step(
     job: JobResources, env: Env, hosts: Sequence[str], tasks: int, flags: Sequence[str] = ()
-) -> StepSize:
-    """Give `tasks` tasks on each host all that the job owns there, unless the user's `flags` do.
+) -> SrunStepSize:
+    """Share the job's CPUs and GPUs among `tasks` tasks on each host, unless `flags` do that.
 
     A step that names no memory gets all of the job's, and one that names no CPUs all of those.
     """
@@ -134,7 +129,7 @@ def size_step(
     lists_tasks = len(cpus) > 1 and min(cpus) < tasks
     if lists_tasks:
         variables["SLURM_NTASKS_PER_NODE"] = str(tasks)
-    return StepSize(options, unset, variables, lists_tasks)
+    return SrunStepSize(options, unset, variables, lists_tasks)
 
 
 def _is_inherited_by_accident(name: str, env: Env) -> bool:
@@ -143,7 +138,7 @@ def _is_inherited_by_accident(name: str, env: Env) -> bool:
     if name == "SLURM_TRES_BIND":  # --gpus-per-task brings a binding that nobody typed.
         per_task = re.search(r"gpu[^,]*[=:](\d+)", env.get("SLURM_TRES_PER_TASK", ""))
         return bool(per_task and env[name] == f"gres/gpu:per_task:{per_task[1]}")
-    return bool(re.fullmatch(_SHAPES_A_STEP, name))
+    return bool(re.fullmatch(_STEP_VARIABLES, name))
 
 
 def _count_gpus(gres: str) -> int:
@@ -158,11 +153,13 @@ def _long_name(word: str) -> str | None:
         return _LETTERS.get(word[1:2]) if word.startswith("-") else None
     name = word[2:].partition("=")[0]
     names = [one for one in (*_WITH_VALUE, *_WITHOUT_VALUE) if one.startswith(name)]
-    return name if name in names else names[0] if len(names) == 1 and len(name) > 3 else None
+    if name in names:
+        return name
+    return names[0] if len(names) == 1 and len(name) > 3 else None  # An abbreviation.
 
 
 def _quote(value: str) -> str:
-    """sbatch reads quotes as a shell does, but gives no other character a meaning."""
+    """Quote a value for sbatch, which reads quotes as a shell does, but expands nothing."""
     return shlex.quote(value) if re.search(r"""[\s"'#\\]""", value) else value
 
 
@@ -171,21 +168,76 @@ def _option(name: str, value: object) -> SchedulerOptions:
     return {} if value is None else {name: SchedulerOption(str(value), text)}
 
 
-def _queue_option(site: "Site | None") -> str:
+def _queue_option(site: MaybeSite) -> str:
     return _long_name((site and site.scheduler.queue_option) or "") or "partition"
+
+
+def _exported(options: SchedulerOptions, env: Env) -> list[str]:
+    """Return sbatch's --export as a list to which more variables can be added."""
+    export = option_value(options, "export") or env.get("SBATCH_EXPORT", "ALL")
+    return [] if export.upper() in ("NONE", "NIL") else [export]
 
 
 def _asks_for_gpus(name: str, option: SchedulerOption) -> bool:
     return name.startswith("gpus") or (name in ("gres", "tres-per-task") and "gpu" in option.value)
 
 
+class SrunLauncher(Launcher):
+    """Starts ranks with Slurm's srun, as a step that takes all that the job has on their nodes."""
+
+    name, rank_variable = "srun", "SLURM_PROCID"
+
+    def __init__(self, program: str, job: JobResources | None = None, env: Env | None = None):
+        super().__init__(program)
+        self._job, self._env = job or JobResources(), dict(env or {})
+
+    def _size(self, step: LauncherStep) -> SrunStepSize:
+        return size_srun_step(self._job, self._env, step.hosts, step.per_node, step.flags)
+
+    def variables(self, step: LauncherStep) -> Mapping[str, str]:
+        return self._size(step).variables
+
+    def hostfile_text(self, step: LauncherStep) -> str:
+        repeats = step.per_node if self._size(step).lists_tasks else 1
+        return "".join(f"{host}\n" * repeats for host in step.hosts)
+
+    def argv(self, step: LauncherStep) -> list[str]:
+        nodes, size = compress_hostlist(step.hosts), self._size(step)
+        argv = ["env", *(f"--unset={name}" for name in size.unset)] if size.unset else []
+        argv.append(self.program)
+        if size.lists_tasks:
+            argv += [f"--nodelist={step.hostfile}", "--distribution=arbitrary"]
+        else:
+            nodelist = nodes if len(nodes) < 4096 else step.hostfile
+            argv += [f"--nodes={len(step.hosts)}", f"--ntasks={step.tasks}"]
+            argv += [f"--ntasks-per-node={step.per_node}", f"--nodelist={nodelist}"]
+            argv.append("--distribution=block")
+        argv += [*size.options, "--export=ALL", "--overlap", "--unbuffered"]
+        argv += ["--kill-on-bad-exit=0", "--wait=0"]  # ezpz ends the ranks itself, gently.
+        if step.wants_pmi2 and "SLURM_MPI_TYPE" not in step.env_names:
+            argv.append("--mpi=pmi2")  # The one PMI that an image's MPICH shares with every Slurm.
+        if step.binding:
+            argv.append(f"--cpu-bind={step.binding.text if self.binds(step.binding) else 'none'}")
+        return argv
+
+    def binds(self, binding: CpuBinding) -> bool:
+        return binding.kind == "other"
+
+
 class SlurmScheduler(Scheduler):
+    """The Slurm batch scheduler."""
+
     name, title, submitter, directive_prefix = "slurm", "Slurm", "sbatch", "#SBATCH"
     job_id_variables = ("SLURM_JOB_ID", "SLURM_JOBID")
     array_variable = "SLURM_ARRAY_JOB_ID"
-    tracks_processes = True
+    submit_dir_variable = "SLURM_SUBMIT_DIR"
+    end_time_variable = "SLURM_JOB_END_TIME"
+    job_variables = r"SLURM_(?!CONF|ACCOUNT$|MPI_TYPE$|JWT$|CLUSTERS$).*|(SLURMD|SRUN)_.*"
+    launcher_name = SrunLauncher.name
+    fixes_node_order = tracks_processes = True
     start_condition_options = frozenset({"begin", "dependency", "hold"})
     output_options = frozenset({"output", "error", "job-name", "array"})
+    _dependency_option = "dependency"
     _sizing_options = frozenset({"gpus", "ntasks", "ntasks-per-gpu", "nodelist", "nodefile"})
     _unreachable = (
         r"Unable to contact slurm controller|Socket timed out|Zero Bytes were transmitted"
@@ -210,6 +262,13 @@ class SlurmScheduler(Scheduler):
 
     # A running job.
 
+    def launcher(self, env: Env, job: JobResources | None) -> Launcher:
+        if job is None:
+            raise EzpzError("srun needs a Slurm job; run under salloc or sbatch")
+        if not (srun := find_program("srun")):
+            raise EzpzError("this is a Slurm job but srun is not on PATH; load Slurm's module")
+        return SrunLauncher(srun, job, env)
+
     def tasks_by_host(self, env: Env) -> dict[str, int]:
         if not (nodelist := env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST")):
             if "SLURM_JOB_NODELIST_HET_GROUP_0" in env:
@@ -230,7 +289,7 @@ class SlurmScheduler(Scheduler):
         return dict(zip(hosts, counts, strict=True))
 
     def job_resources(self, env: Env) -> JobResources:
-        """The variables tell of GPUs only on this node, and under salloc not at all."""
+        """Ask scontrol: the variables show only this node's GPUs, and under salloc none."""
         hosts = list(self.tasks_by_host(env))
         counts = parse_task_counts(env.get("SLURM_JOB_CPUS_PER_NODE", ""))
         cpus = dict(zip(hosts, counts, strict=True)) if len(counts) == len(hosts) else {}
@@ -238,7 +297,7 @@ class SlurmScheduler(Scheduler):
         try:
             if job not in self._descriptions:
                 # srun needs the controller too, and would not wait for it.
-                self._descriptions[job] = retry_while_unavailable(lambda: self._describe(env))
+                self._descriptions[job] = retry_while_unavailable(lambda: self._describe(env), env)
             description = self._descriptions[job]
         except SchedulerUnavailable as error:
             if error.is_transient:
@@ -246,8 +305,9 @@ class SlurmScheduler(Scheduler):
             description = ""
         rows = re.findall(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", description, re.MULTILINE)
         gpus = {host: _count_gpus(gres) for nodes, gres in rows for host in expand_hostlist(nodes)}
-        if not rows and (text := env.get("SLURM_GPUS_ON_NODE") or env.get("SLURM_GPUS_PER_NODE")):
-            gpus = dict.fromkeys(hosts, _count_gpus(f"gpu:{text}"))
+        stated = env.get("SLURM_GPUS_ON_NODE") or env.get("SLURM_GPUS_PER_NODE")
+        if stated and not rows:
+            gpus = dict.fromkeys(hosts, _count_gpus(f"gpu:{stated}"))
         per_node = "".join(re.findall(r"^ +TresPerNode=(\S+)", description, re.MULTILINE))
         others = re.findall(r"gres[/:](?!gpu\b)([^,]+)", per_node)
         owned = JobResources(cpus, {host: gpus[host] for host in hosts if host in gpus}, others)
@@ -257,14 +317,10 @@ class SlurmScheduler(Scheduler):
         return owned
 
     def _wait_for_nodes(self, env: Env, job: JobResources, hosts: Sequence[str]) -> None:
-        """A controller that has just started refuses steps until it has heard from their nodes."""
-        size = size_step(job, env, hosts, 1)
-        step = [
-            f"--nodelist={compress_hostlist(hosts)}",
-            f"--ntasks={len(hosts)}",
-            "--overlap",
-            *size.options,
-        ]
+        """Wait until steps start. A restarted controller refuses them until it hears the nodes."""
+        size = size_srun_step(job, env, hosts, 1)
+        nodes = compress_hostlist(hosts)
+        step = [f"--nodelist={nodes}", f"--ntasks={len(hosts)}", "--overlap", *size.options]
         kept = {name: value for name, value in env.items() if name not in size.unset}
         deadline = time.monotonic() + _REGISTRATION_SECONDS
         with contextlib.suppress(SchedulerUnavailable):
@@ -272,7 +328,7 @@ class SlurmScheduler(Scheduler):
                 time.sleep(1)
 
     def user_gpu_masks(self, env: Env) -> dict[str, str]:
-        """Slurm sets these anew for each step, so one that differs from its own would be lost."""
+        """Take a mask for the user's if it does not name all of the job's GPUs on this node."""
         count = env.get("SLURM_GPUS_ON_NODE")
         names = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
         masks = {name: env[name] for name in names if count and name in env}
@@ -280,7 +336,7 @@ class SlurmScheduler(Scheduler):
 
     def _describe(self, env: Env) -> str:
         job = self.job_id(env) or ""
-        text = self._ask(_plain(env), "scontrol", "show", "job", "--details", job)
+        text = self._ask(env, "scontrol", "show", "job", "--details", job)
         # An array's id also names its other tasks.
         return next((one for one in text.split("\n\n") if one.startswith(f"JobId={job} ")), "")
 
@@ -298,7 +354,7 @@ class SlurmScheduler(Scheduler):
     def job_end_time(self, env: Env) -> float | None:
         job = self.job_id(env) or ""
         left = (row[1] for row in self._queue(env, "%A %L", f"--jobs={job}") if row[0] == job)
-        seconds = parse_time(next(left, ""))
+        seconds = parse_slurm_time(next(left, ""))
         return None if seconds is None else time.time() + seconds
 
     def was_requeued(self, env: Env) -> bool:
@@ -306,24 +362,16 @@ class SlurmScheduler(Scheduler):
         return bool(restarts and restarts[1] != env.get("SLURM_RESTART_COUNT", "0"))
 
     def was_cancelled(self, env: Env, job: str) -> bool:
-        """While a job ends, its state hides the cause, but every other cause leaves a trace."""
-        text = self._ask(_plain(env), "scontrol", "show", "job", job, harmless="Invalid job id")
+        """Rule out the other causes, which leave a trace. An ending job's state hides the cause."""
+        text = self._ask(env, "scontrol", "show", "job", job, harmless="Invalid job id")
         if not text.strip():  # The controller forgets a job after five minutes.
-            words = [
-                "--allocations",
-                "--noheader",
-                "--parsable2",
-                "--format=State",
-                f"--jobs={job}",
-            ]
-            states = self._ask(_plain(env), "sacct", *words).splitlines()
+            flags = ["--allocations", "--noheader", "--parsable2", "--format=State"]
+            states = self._ask(env, "sacct", *flags, f"--jobs={job}").splitlines()
             return states[-1:] == [f"CANCELLED by {os.getuid()}"]
         facts = dict(re.findall(r"\b(JobState|Reason|Restarts|PreemptTime)=(\S+)", text))
-        is_own_and_ending = job == self.job_id(env) and (
-            facts.get("JobState"),
-            facts.get("Reason"),
-            facts.get("Restarts"),
-        ) == ("COMPLETING", "None", env.get("SLURM_RESTART_COUNT", "0"))
+        state = facts.get("JobState"), facts.get("Reason"), facts.get("Restarts")
+        ending = "COMPLETING", "None", env.get("SLURM_RESTART_COUNT", "0")
+        is_own_and_ending = job == self.job_id(env) and state == ending
         is_preempted = facts.get("PreemptTime", "None") != "None"
         return not is_preempted and (is_own_and_ending or facts.get("JobState") == "CANCELLED")
 
@@ -331,9 +379,7 @@ class SlurmScheduler(Scheduler):
 
     def count_option_words(self, words: Sequence[str]) -> int:
         is_qsubs = words[0] == "-W" and "=" in "".join(words[1:2])
-        if not is_qsubs and re.fullmatch(
-            r"-W|--(test-only|wait|parsable|wrap(=.*)?)", words[0], re.DOTALL
-        ):
+        if not is_qsubs and re.fullmatch(_CHANGES_SBATCH, words[0]):
             raise EzpzError(
                 f"{words[0].partition('=')[0]} changes how sbatch itself behaves; leave it out, "
                 "and see --dry-run and `ezpz runs logs -f`"
@@ -351,7 +397,8 @@ class SlurmScheduler(Scheduler):
         options, rest = {}, shlex.split(text)
         while rest:
             # A site's plugins add options of their own.
-            count = self.count_option_words(rest) or 1 + (len(rest) > 1 and rest[1][:1] != "-")
+            has_value = len(rest) > 1 and not rest[1].startswith("-")
+            count = self.count_option_words(rest) or (2 if has_value else 1)
             words, rest = rest[:count], rest[count:]
             first, equals, value = words[0].partition("=")
             if not first.startswith("--"):
@@ -362,18 +409,29 @@ class SlurmScheduler(Scheduler):
             options[_long_name(words[0]) or first] = SchedulerOption(value, spelt)
         return options
 
+    def check_launcher_flags(self, flags: Sequence[str]) -> None:
+        if not (flags and (srun := find_program("srun"))):
+            return
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            answer = run_command([srun, *flags, "--version"], timeout=10).stderr
+            if odd := re.search(r"(unrecognized|invalid) option.*|option .* is ambiguous", answer):
+                raise UsageError(
+                    f"neither ezpz nor srun knows one of {shlex.join(flags)} ({odd[0]}); "
+                    "correct it, or give an option of sbatch with --directive"
+                )
+
     def _check(self, request: JobRequest) -> None:
         if self.read_options(" ".join(request.directives)).keys() & {"--quiet", "-Q"}:
             raise EzpzError("with --quiet, sbatch would not tell the job's id; leave it out")
-        check_form("gpus-per-node", request.gpus_per_node, r"([\w.-]+:)?\d+", self.title, "4")
+        self._check_form("gpus-per-node", request.gpus_per_node, r"([\w.-]+:)?\d+", "4")
         features = r"[\w.&|,*()\[\]-]+"
-        check_form("constraint", request.constraint, features, self.title, "a feature, as a100")
+        self._check_form("constraint", request.constraint, features, "a feature, as a100")
         ranges = rf"{_ARRAY_RANGE}(,{_ARRAY_RANGE})*(%\d+)?"
-        check_form("array", request.array, ranges, self.title, "0-9, or 0-9%2 for two at a time")
-        check_dependency(request, f"{JOB_DEPENDENCY}|singleton")
+        self._check_form("array", request.array, ranges, "0-9, or 0-9%2 for two at a time")
+        request.check_dependency(takes_singleton=True)
 
     def _field_options(
-        self, request: JobRequest, directives: SchedulerOptions, site: "Site | None"
+        self, request: JobRequest, directives: SchedulerOptions, site: MaybeSite
     ) -> SchedulerOptions:
         return {
             **_option("nodes", request.nodes),
@@ -389,39 +447,30 @@ class SlurmScheduler(Scheduler):
             **_option("array", request.array),
         }
 
-    def summarize(self, options: SchedulerOptions, site: "Site | None") -> JobRequest:
+    def summarize(self, options: SchedulerOptions, site: MaybeSite) -> JobRequest:
         nodes = re.match(r"\d+", option_value(options, "nodes") or "")
         limit = option_value(options, "time")
-        seconds = limit and parse_time(limit)
+        seconds, no_limit = parse_slurm_time(limit or ""), None if limit is None else ""
         return JobRequest(
             nodes=int(nodes[0]) if nodes else None,
-            time=None if limit is None else format_walltime(seconds) if seconds else "",
+            time=format_walltime(seconds) if seconds else no_limit,
             queue=option_value(options, _queue_option(site)),
             name=option_value(options, "job-name"),
             array=option_value(options, "array"),
         )
 
-    def defaults_from(self, env: Env, site: "Site | None") -> JobRequest:
-        def plain(*names: str) -> str | None:
-            return next(
-                (env[name] for name in names if is_safe_in_directive(env.get(name, ""))), None
-            )
-
-        limit = plain("SBATCH_TIMELIMIT")
+    def defaults_from(self, env: Env, site: MaybeSite) -> JobRequest:
+        limit = first_safe_value(env, "SBATCH_TIMELIMIT")
         return JobRequest(
             time=self.summarize(_option("time", limit), site).time,
-            queue=plain(f"SBATCH_{_queue_option(site).upper()}"),
-            account=plain("SBATCH_ACCOUNT", "SLURM_ACCOUNT", "PROJECT"),
-            name=plain("SBATCH_JOB_NAME"),
+            queue=first_safe_value(env, f"SBATCH_{_queue_option(site).upper()}"),
+            account=first_safe_value(env, "SBATCH_ACCOUNT", "SLURM_ACCOUNT", "PROJECT"),
+            name=first_safe_value(env, "SBATCH_JOB_NAME"),
             array=env.get("SBATCH_ARRAY_INX") or None,
         )
 
     def complete(
-        self,
-        defaults: SchedulerOptions,
-        typed: SchedulerOptions,
-        request: JobRequest,
-        site: "Site | None",
+        self, defaults: SchedulerOptions, typed: SchedulerOptions, job: JobRequest, site: MaybeSite
     ) -> SchedulerOptions:
         if "chdir" in typed:
             raise EzpzError("a command runs where it was submitted; cd there, and drop --chdir")
@@ -437,20 +486,20 @@ class SlurmScheduler(Scheduler):
         if "constraint" in typed and "constraint" in defaults:
             both = _join_features(defaults["constraint"].value, typed["constraint"].value)
             header |= _option("constraint", both)
-        header = _evenly(header)
-        is_sized = has_gpus or "cpus-per-task" in typed or request.ranks_per_node
+        header = _spread_evenly(header)
+        is_sized = has_gpus or "cpus-per-task" in typed or job.ranks_per_node
         if is_sized and not any(name.startswith("ntasks") for name in header):
-            header = self._one_task_for_each_rank(header, request, site)
-        if request.survives_lost_nodes:  # Or Slurm ends the job with its first lost node.
+            header = self._one_task_for_each_rank(header, job, site)
+        if job.survives_lost_nodes:  # Or Slurm ends the job with its first lost node.
             header.setdefault("no-kill", SchedulerOption("", "--no-kill"))
-        if request.is_chain or "output" not in header:  # Or a requeued job empties its log.
+        if job.is_chain or "output" not in header:  # Or a requeued job empties its log.
             header.setdefault("open-mode", SchedulerOption("append", "--open-mode=append"))
         return header
 
     def _one_task_for_each_rank(
-        self, header: SchedulerOptions, request: JobRequest, site: "Site | None"
+        self, header: SchedulerOptions, request: JobRequest, site: MaybeSite
     ) -> SchedulerOptions:
-        """CPUs and memory come with tasks, and -c is for each rank."""
+        """Add a count of tasks, since CPUs and memory come with tasks, and -c is for each rank."""
         nodes, per_node = self.summarize(header, site).nodes, option_value(header, "gpus-per-node")
         total = _count_gpus(f"gpu:{header['gpus'].value}") if "gpus" in header else 0
         ranks = (
@@ -464,17 +513,11 @@ class SlurmScheduler(Scheduler):
         return header | _option("ntasks-per-gpu", 1)
 
     def label(self, text: str, options: SchedulerOptions) -> SchedulerOptions:
-        return _option(
-            "comment", " ".join([*filter(None, [option_value(options, "comment")]), f"ezpz:{text}"])
-        )
+        comment = option_value(options, "comment")
+        return _option("comment", f"{comment} ezpz:{text}" if comment else f"ezpz:{text}")
 
-    def passing(self, name: str, value: str, options: SchedulerOptions) -> SchedulerOptions:
-        others = option_value(options, "export") or os.environ.get("SBATCH_EXPORT", "ALL")
-        kept = [] if others.upper() in ("NONE", "NIL") else [others]
-        return _option("export", ",".join([*kept, f"{name}={value}"]))
-
-    def has_dependency(self, options: SchedulerOptions) -> bool:
-        return bool(option_value(options, "dependency"))
+    def export_option(self, setting: str, options: SchedulerOptions, env: Env) -> SchedulerOptions:
+        return _option("export", ",".join([*_exported(options, env), setting]))
 
     def dependency_options(self, job: str, kind: str = "afterok") -> SchedulerOptions:
         return _option("dependency", f"{kind}:{job}") | _option("kill-on-invalid-dep", "yes")
@@ -500,16 +543,17 @@ class SlurmScheduler(Scheduler):
         has_gpus = any(_asks_for_gpus(*item) for item in typed.items())
         dropped = r"SBATCH_(WAIT|GPUS.*|GRES)" if has_gpus else "SBATCH_WAIT"
         kept = {name: value for name, value in env.items() if not re.fullmatch(dropped, name)}
-        export = option_value(typed, "export") or env.get("SBATCH_EXPORT", "ALL")
-        if variables and not export.upper().startswith("ALL"):
-            named = [] if export.upper() in ("NONE", "NIL") else [export]
-            options = [*options, f"--export={','.join([*named, *variables])}"]
+        exported = _exported(typed, env)
+        if variables and not "".join(exported).upper().startswith("ALL"):
+            options = [*options, f"--export={','.join([*exported, *variables])}"]
         return ["--parsable", *options, str(script.absolute())], "", {**kept, **(variables or {})}
 
-    def _verdict(self, env: Env, job: JobId) -> str | None:
-        rows = self._queue(env, "%T %r", f"--jobs={job.number}", *self._at(env, job.cluster))
+    def _why_stuck(self, env: Env, job: JobId) -> str | None:
+        rows = self._queue(
+            env, "%T %r", f"--jobs={job.number}", *self._cluster_flags(env, job.cluster)
+        )
         state, reason, *_ = rows[0] if rows else ("", "")
-        for pattern, remedy in _HOPELESS.items():
+        for pattern, remedy in _STUCK_REASONS.items():
             if re.fullmatch(pattern, reason):
                 return (
                     f"Slurm will hold {job.number} for ever ({reason}); "
@@ -518,22 +562,24 @@ class SlurmScheduler(Scheduler):
         return None if (state, reason) == ("PENDING", "None") else ""
 
     def cluster_name(self, env: Env) -> str:
-        config = self._ask(_plain(env), "scontrol", "show", "config")
+        config = self._ask(env, "scontrol", "show", "config")
         return "".join(re.findall(r"^ClusterName\s*=\s*(\S+)", config, re.MULTILINE))
 
-    def _at(self, env: Env, cluster: str) -> list[str]:
-        """--clusters needs an accounting database, so it is given only for another cluster."""
+    def _cluster_flags(self, env: Env, cluster: str) -> list[str]:
+        """Return --clusters for another cluster only, since it needs an accounting database."""
         return [f"--clusters={cluster}"] if cluster and cluster != self.cluster_name(env) else []
 
     def _queue(self, env: Env, columns: str, *flags: str) -> list[list[str]]:
         """Return squeue's rows, those of hidden partitions too."""
         words = ["--all", "--noheader", f"--format={columns}", *flags]
-        text = self._ask(_plain(env), "squeue", *words, harmless="Invalid job id")
+        text = self._ask(env, "squeue", *words, harmless="Invalid job id")
         rows = (line.split() for line in text.splitlines() if not line.startswith("CLUSTER:"))
         return [row for row in rows if len(row) >= len(columns.split())]
 
     def active_jobs(self, env: Env, jobs: Sequence[str], cluster: str = "") -> dict[str, str]:
-        rows = self._queue(env, "%F %A %T", f"--user={os.getuid()}", *self._at(env, cluster))
+        rows = self._queue(
+            env, "%F %A %T", f"--user={os.getuid()}", *self._cluster_flags(env, cluster)
+        )
         # Sorted, so that an array with a running task is running.
         states = sorted((job, row[2] != "PENDING") for row in rows for job in row[:2])
         return {job: "running" if runs else "queued" for job, runs in states if job in jobs}
@@ -549,14 +595,16 @@ class SlurmScheduler(Scheduler):
     def cancel(self, env: Env, jobs: Sequence[str], cluster: str = "") -> None:
         ended = "Invalid job id|already complet"
         for job in jobs:  # Given several, scancel keeps no order.
-            self._ask(_plain(env), "scancel", *self._at(env, cluster), job, harmless=ended)
+            self._ask(env, "scancel", *self._cluster_flags(env, cluster), job, harmless=ended)
+
+    def _query_env(self, env: Env) -> Env:
+        """Drop the user's filters and formats for Slurm's commands."""
+        filters = r"(SQUEUE|SCANCEL|SCONTROL)_.*|SLURM_CLUSTERS"
+        return {name: value for name, value in env.items() if not re.fullmatch(filters, name)}
 
 
-def _evenly(header: SchedulerOptions) -> SchedulerOptions:
-    """Return the header with a count for each node beside a total of tasks or GPUs.
-
-    Slurm would spread a total of tasks or GPUs unevenly, and each node needs as many.
-    """
+def _spread_evenly(header: SchedulerOptions) -> SchedulerOptions:
+    """Add a count for each node to a total of tasks or GPUs, which Slurm would spread unevenly."""
     nodes = option_value(header, "nodes") or ""
     for total in ("gpus", "ntasks"):
         kind, colon, count = (option_value(header, total) or "").rpartition(":")
@@ -567,62 +615,9 @@ def _evenly(header: SchedulerOptions) -> SchedulerOptions:
     return header
 
 
-def _plain(env: Env) -> dict[str, str]:
-    """Return `env` without the user's filters and formats for Slurm's commands."""
-    filters = r"(SQUEUE|SCANCEL|SCONTROL)_.*|SLURM_CLUSTERS"
-    return {name: value for name, value in env.items() if not re.fullmatch(filters, name)}
-
-
 def _join_features(sites: str, typed: str) -> str:
-    """sbatch keeps only the last constraint, and the site's brings the GPUs or the local disk."""
+    """Combine the site's constraint with the user's, since sbatch keeps only the last."""
     words = re.split(r"\W+", typed)
     if sites in words or "cpu" in words:
         return typed
     return f"{sites}&({typed})" if "|" in typed else f"{sites}&{typed}"
-
-
-# MERGED from ezpz.cluster.launchers
-
-
-@dataclass(frozen=True)
-class SrunLauncher(Launcher):
-    job: JobResources = field(default_factory=JobResources)
-    env: Mapping[str, str] = field(default_factory=dict)
-
-    name = "srun"
-    rank_variable = "SLURM_PROCID"
-
-    def _size(self, step: LauncherStep) -> StepSize:
-        return size_step(self.job, self.env, step.hosts, step.per_node, step.flags)
-
-    def variables(self, step: LauncherStep) -> Mapping[str, str]:
-        return self._size(step).variables
-
-    def hostfile_text(self, step: LauncherStep) -> str:
-        repeats = step.per_node if self._size(step).lists_tasks else 1
-        return "".join(f"{host}\n" * repeats for host in step.hosts)
-
-    def argv(self, step: LauncherStep) -> list[str]:
-        nodes, binding, size = compress_hostlist(step.hosts), step.binding, self._size(step)
-        placement = [
-            f"--nodes={len(step.hosts)}",
-            f"--ntasks={step.tasks}",
-            f"--ntasks-per-node={step.per_node}",
-            f"--nodelist={nodes if len(nodes) < 4096 else step.hostfile}",
-            "--distribution=block",
-        ]
-        if size.lists_tasks:
-            placement = [f"--nodelist={step.hostfile}", "--distribution=arbitrary"]
-        return [
-            *(["env", *(f"--unset={name}" for name in size.unset)] if size.unset else []),
-            *(self.program, *placement, *size.options),
-            *("--export=ALL", "--overlap", "--unbuffered"),
-            # ezpz ends the ranks itself, gently.
-            *("--kill-on-bad-exit=0", "--wait=0"),
-            # The one process manager interface that an image's MPICH shares with every Slurm.
-            *(["--mpi=pmi2"] if step.wants_pmi2 and "SLURM_MPI_TYPE" not in step.env_names else []),
-            *([f"--cpu-bind={binding.text if self.binds(binding) else 'none'}"] if binding else []),
-        ]
-
-    def binds(self, binding: CpuBinding) -> bool:
-        return binding.kind == "other"

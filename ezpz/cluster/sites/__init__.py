@@ -1,4 +1,8 @@
-"""Anywhere: facts about known machines, one TOML file each. Users' files add to them."""
+"""Loads the site files: one TOML file of facts for each known cluster.
+
+To add a site, put NAME.toml in this folder, or in `user_sites_folder`, whose files add to these or
+extend them. `schema` has the tables that a file may hold, and `to_toml` writes them back.
+"""
 
 import functools
 import os
@@ -9,68 +13,76 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.sites.schema import (
-    FABRIC_MODES,
-    RECIPE_KEYS,
-    EnvModules,
-    FabricRecipe,
-    Site,
-    SiteContainerSettings,
-    SiteDetection,
-    SiteDirective,
-    SiteFabric,
-    SiteGpus,
-    SiteLaunchSettings,
-    SiteProxy,
-    SiteQueue,
-    SiteScheduler,
-    SiteSection,
-    SiteStorage,
-)
+from ezpz.cluster.schedulers import SCHEDULER_NAMES
+from ezpz.cluster.sites import schema
+from ezpz.cluster.sites.schema import RECIPE_KEYS, FabricRecipe, Site, SiteFabric, SiteSection
 from ezpz.common.errors import EzpzError, did_you_mean
 from ezpz.common.text import SETTINGS_LIMIT, read_toml
 
-_SETTINGS = ("variables", "required", "provider", "toolkit")
+_INHERITED_SETTINGS = ("variables", "required", "provider", "toolkit")
 _BUILT_IN = sorted(Path(__file__).parent.glob("*.toml"))
+_LISTS = {"directives": schema.SiteDirective, "queues": schema.SiteQueue}
+_SECTIONS = {
+    name: kind
+    for name, kind in Site.__annotations__.items()
+    if isinstance(kind, type) and issubclass(kind, SiteSection) and kind is not SiteFabric
+}
+_KINDS = {
+    str: "text in quotes",
+    int: "a whole number",
+    bool: "true or false",
+    tuple: 'a list of texts, as ["a", "b"]',
+    dict: 'a table of variables, as { NAME = "value" }',
+}
+_CHOICES = {"gpus.vendor": ("cuda", "rocm", "xpu"), "scheduler.name": SCHEDULER_NAMES}
 
 
 @functools.cache
 def built_in_sites() -> list[Site]:
-    """All that the runtime knows: a user's file may be newer than the ezpz in an image."""
+    """Return the sites that ship with ezpz.
+
+    The runtime uses only these, since a user's file may be newer than the ezpz in an image.
+    """
     return list(_load(_BUILT_IN).values())
 
 
-def detect_site(
-    host: str, env: Mapping[str, str], sites: Sequence[Site] | None = None
-) -> Site | None:
-    sites = built_in_sites() if sites is None else sites
-    return next((site for site in sites if site.matches(host, env)), None)
+def detect_site(host: str, env: Mapping[str, str]) -> Site | None:
+    """Return the built-in site that a host's name or the variables match, or None."""
+    return next((site for site in built_in_sites() if _is_detected(site, host, env)), None)
+
+
+def _is_detected(site: Site, host: str, env: Mapping[str, str]) -> bool:
+    if site.detect.host and re.match(site.detect.host, host):
+        return True
+    patterns = site.detect.variables.items()
+    return any(name in env and re.search(pattern, env[name]) for name, pattern in patterns)
 
 
 def user_sites_folder(env: Mapping[str, str]) -> Path:
+    """Return the folder for the user's own site files, usually `~/.config/ezpz/sites`."""
     return Path(env.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "ezpz/sites")  # noqa: PTH111
 
 
 def all_sites(env: Mapping[str, str]) -> list[Site]:
     """Return the user's sites, then the built-in ones, which is the order of detection."""
-    sites = _load(_all_files(env)).values()
-    return sorted(sites, key=is_built_in_site)
+    return sorted(_load(_all_files(env)).values(), key=is_built_in_site)
 
 
 def is_built_in_site(site: Site) -> bool:
-    """Whether no file of the user's has a part in it."""
+    """Return whether a site is as ezpz ships it, with no file of the user's extending it."""
     return Path(site.files[-1]) in _BUILT_IN
 
 
 def choose_site(wanted: str | None, host: str, env: Mapping[str, str]) -> Site | None:
-    """Return the site that `wanted` or `EZPZ_SITE` names, or else the one that `host` is in."""
-    if not (wanted := wanted or env.get("EZPZ_SITE")):
-        return detect_site(host, env, all_sites(env))
+    """Return the site that `--site` or `EZPZ_SITE` names, or else the one that `host` is in."""
+    wanted = wanted or env.get("EZPZ_SITE")
+    if not wanted:
+        return next((site for site in all_sites(env) if _is_detected(site, host, env)), None)
     if wanted.lower() == "none":
         return None
     if wanted.endswith(".toml") or "/" in wanted:
         file = Path(wanted).absolute()
-        return _load([*_all_files(env), file])[_key(file)]
+        return _load([*_all_files(env), file])[file.stem.lower()]
     sites = {site.key: site for site in all_sites(env)}
     if wanted.lower() not in sites:
         raise EzpzError(f"unknown site {wanted!r}; {did_you_mean(wanted.lower(), list(sites))}")
@@ -83,25 +95,24 @@ def _all_files(env: Mapping[str, str]) -> list[Path]:
         if not entry.is_dir():
             raise EzpzError(f"EZPZ_SITE_PATH names {entry}, which is no folder; correct it")
         files += sorted(entry.glob("[!.]*.toml"))
-    if os.path.isdir(folder := user_sites_folder(env)):  # noqa: PTH112 (Path's raises if it may not look)
+    folder = user_sites_folder(env)
+    if os.path.isdir(folder):  # noqa: PTH112 (Path's raises if it may not look)
         files += sorted(folder.glob("[!.]*.toml"))
     return files
 
 
-def _key(file: Path) -> str:
-    return file.stem.lower()
-
-
 def _load(files: Sequence[Path]) -> dict[str, Site]:
-    """A file extends an earlier one of the same name, or the site that it names."""
+    """Read site files. Each extends an earlier file of its name, or the site that it `extends`."""
     sites: dict[str, Site] = {}
     tables: dict[str, dict[str, Any]] = {}
 
     def add(file: Path, chain: Sequence[Path] = ()) -> None:
-        own, key = read_toml(file, SETTINGS_LIMIT), _key(file)
+        own, key = read_toml(file, SETTINGS_LIMIT), file.stem.lower()
         parent = str(own.get("extends", key)).lower()
         if parent not in tables and parent != key:
-            later = [other for other in files if _key(other) == parent and other not in chain]
+            later = [
+                other for other in files if other.stem.lower() == parent and other not in chain
+            ]
             if not later:
                 hint = did_you_mean(parent, list(tables))
                 raise EzpzError(f"{file} extends the unknown site {parent!r}; {hint}")
@@ -112,12 +123,12 @@ def _load(files: Sequence[Path]) -> dict[str, Site]:
         tables[key] = _extend(base, own)
         earlier = sites[parent].files if parent in sites else ()
         try:
-            sites[key] = make_site(key, tables[key], [*earlier, str(file)])
+            sites[key] = _make_site(key, tables[key], [*earlier, str(file)])
         except EzpzError as error:
             raise EzpzError(f"{file}: {error}") from None
 
     for file in files:
-        if _key(file) not in sites or str(file) not in sites[_key(file)].files:
+        if file.stem.lower() not in sites or str(file) not in sites[file.stem.lower()].files:
             add(file)
     return sites
 
@@ -131,11 +142,11 @@ def _extend(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _inherited_recipes(base: Mapping[str, Any], own: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """`own` is a [fabric] that lists no recipes.
+    """Return the recipes of a site whose own [fabric] lists none.
 
-    Its settings hold for all that it inherits. Its libraries and flags are a recipe before them.
+    That table's settings hold for the inherited recipes. Its libraries and flags make a first one.
     """
-    settings = {key: own[key] for key in _SETTINGS if key in own}
+    settings = {key: own[key] for key in _INHERITED_SETTINGS if key in own}
     parts = (RECIPE_KEYS & own.keys()) - settings.keys()
     recipes: list[dict[str, Any]] = [{"name": "site"}] if parts else []
     for recipe in base["recipes"]:
@@ -149,36 +160,14 @@ def _inherited_recipes(base: Mapping[str, Any], own: Mapping[str, Any]) -> list[
     return recipes
 
 
-# MERGED from ezpz.cluster.sites.schema
-
-_SECTIONS: dict[str, type[SiteSection]] = {
-    "detect": SiteDetection,
-    "scheduler": SiteScheduler,
-    "launch": SiteLaunchSettings,
-    "gpus": SiteGpus,
-    "storage": SiteStorage,
-    "container": SiteContainerSettings,
-    "python": EnvModules,
-    "proxy": SiteProxy,
-}
-_LISTS: dict[str, type[SiteSection]] = {"directives": SiteDirective, "queues": SiteQueue}
-_KINDS = {
-    str: "text in quotes",
-    int: "a whole number",
-    bool: "true or false",
-    tuple: 'a list of texts, as ["a", "b"]',
-    dict: 'a table of variables, as { NAME = "value" }',
-}
-_CHOICES = {"gpus.vendor": ("cuda", "rocm", "xpu"), "scheduler.name": ("pbs", "slurm")}
-
-
-def make_site(key: str, data: Mapping[str, Any], files: Sequence[str]) -> Site:
+def _make_site(key: str, data: Mapping[str, Any], files: Sequence[str]) -> Site:
     _check_keys(data, ["name", "extends", "departures", "fabric", *_LISTS, *_SECTIONS], "")
     sections: Any = {
         name: _make_section(kind, data.get(name, {}), name) for name, kind in _SECTIONS.items()
     }
     for name, kind in _LISTS.items():
-        if not isinstance(tables := data.get(name, []), list):
+        tables = data.get(name, [])
+        if not isinstance(tables, list):
             raise EzpzError(f"{name} must be a list; head each one with [[{name}]]")
         sections[name] = [_make_section(kind, table, name) for table in tables]
     site = Site(
@@ -199,7 +188,7 @@ def make_site(key: str, data: Mapping[str, Any], files: Sequence[str]) -> Site:
 
 
 def merge(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """Tables merge, and anything else is replaced."""
+    """Return `base` updated with `own`. Nested tables are merged, and other values are replaced."""
     merged = dict(base)
     for key, value in own.items():
         are_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
@@ -219,12 +208,10 @@ def _make_fabric(table: object) -> SiteFabric:
     listed = table.get("recipes", [{"name": "site"}] if fabric.name else [])
     if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
         raise EzpzError("fabric.recipes must be a list; head each one with [[fabric.recipes]]")
-    recipes = [
-        _make_section(FabricRecipe, merge(shared, entry), "fabric.recipes") for entry in listed
-    ]
+    recipes = [_make_section(FabricRecipe, merge(shared, one), "fabric.recipes") for one in listed]
     names = [recipe.name for recipe in recipes]
     for name in names:
-        if name in FABRIC_MODES:
+        if name in schema.FABRIC_MODES:
             raise EzpzError(
                 f"a recipe cannot be named {name}, which is a mode of --fabric (TCP always comes "
                 "last by itself); give it another name"
@@ -252,6 +239,7 @@ def _check_keys(table: Mapping[str, Any], known: Sequence[str], prefix: str) -> 
 
 
 def _checked(value: Any, default: object, name: str) -> Any:
+    """Return a site file's value if it has the type of the key's default, and raise if not."""
     if isinstance(default, dict):
         is_right = isinstance(value, dict) and all(
             key.isidentifier() and type(item) in (str, int) for key, item in value.items()
@@ -268,24 +256,22 @@ def _checked(value: Any, default: object, name: str) -> Any:
     return value
 
 
-# MERGED from ezpz.launch.planning.storage
-
-
 def expand_variables(text: str, env: Mapping[str, str]) -> str:
+    """Replace each `$NAME` in a text with its value in `env`. Unknown names stay as they are."""
     return string.Template(text).safe_substitute(env)
 
 
 def job_has_directive(
-    directive: SiteDirective, env: Mapping[str, str], missing: frozenset[str]
+    directive: schema.SiteDirective, env: Mapping[str, str], missing: frozenset[str]
 ) -> bool:
-    """True also where nothing can tell."""
+    """Return whether this job shows signs of a `#PBS` or `#SBATCH` line. In doubt, it does."""
     name, _, part = directive.gives_variable.partition("=")
     lacks_variable = name and not (name in env and part in env[name])
     return not lacks_variable and expand_variables(directive.gives_path, env) not in missing
 
 
-def find_scratch_dir(site: Site | None) -> Path:
-    """Return where to build, convert or unpack an image. A scheduler's own TMPDIR may be small."""
-    local = expand_variables(site.storage.local, os.environ) if site else ""
+def find_scratch_dir(site: Site | None, env: Mapping[str, str]) -> Path:
+    """Return a folder in which to build or unpack an image. A job's own TMPDIR may be too small."""
+    local = expand_variables(site.storage.local, env) if site else ""
     is_usable = local not in ("", "/tmp") and os.access(local, os.W_OK)
-    return Path(os.getenv("APPTAINER_TMPDIR") or (local if is_usable else tempfile.gettempdir()))
+    return Path(env.get("APPTAINER_TMPDIR") or (local if is_usable else tempfile.gettempdir()))

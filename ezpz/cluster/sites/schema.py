@@ -1,12 +1,13 @@
-"""What a site file can say. docs/reference/sites.md describes each key."""
+"""The tables of a site file, as dataclasses. docs/reference/sites.md describes each key."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 
 @dataclass(eq=False, repr=False)
 class SiteSection:
+    """A table of a site file. Each can say where its facts come from."""
+
     source: str = ""
     has_run: bool = False
     """Whether anyone has run ezpz on the site with these settings."""
@@ -14,6 +15,8 @@ class SiteSection:
 
 @dataclass(eq=False, repr=False)
 class SiteDetection(SiteSection):
+    """A site file's [detect]: the patterns by which the cluster is recognised."""
+
     host: str = ""
     suffixes: Sequence[str] = ()
     """Patterns for what a node's names on the site's networks have after its own."""
@@ -22,6 +25,8 @@ class SiteDetection(SiteSection):
 
 @dataclass(eq=False, repr=False)
 class SiteScheduler(SiteSection):
+    """A site file's [scheduler]: which one the cluster has, and the defaults for new jobs."""
+
     name: str = ""
     queue: str = ""
     queue_option: str = ""
@@ -30,7 +35,7 @@ class SiteScheduler(SiteSection):
 
 @dataclass(eq=False, repr=False)
 class SiteQueue(SiteSection):
-    """A queue and the jobs that it takes. A limit of 0 is none."""
+    """One of a site's queues, and the jobs that it takes. A limit of 0 means no limit."""
 
     name: str = ""
     min_nodes: int = 0
@@ -43,16 +48,20 @@ class SiteQueue(SiteSection):
 
 @dataclass(eq=False, repr=False)
 class SiteDirective(SiteSection):
+    """A `#PBS` or `#SBATCH` line that a site's jobs need, and how to tell that a job has it."""
+
     text: str = ""
     gives_path: str = ""
     gives_variable: str = ""
-    """NAME=PART: the job has the directive if that variable holds that text."""
+    """NAME=PART: a job has the directive if that variable contains that text."""
     variables: Mapping[str, str] = field(default_factory=dict)
-    """Settings of the fabric that depend on it."""
+    """The fabric's variables that depend on the directive."""
 
 
 @dataclass(eq=False, repr=False)
 class SiteLaunchSettings(SiteSection):
+    """A site file's [launch]: the defaults for `ezpz launch`."""
+
     launcher: str = ""
     ranks_per_node: int = 0
     cpu_bind: str = ""
@@ -62,6 +71,8 @@ class SiteLaunchSettings(SiteSection):
 
 @dataclass(eq=False, repr=False)
 class SiteGpus(SiteSection):
+    """A site file's [gpus]: the GPUs of each compute node."""
+
     vendor: str = ""
     per_node: int = 0
     tiles_per_card: int = 1
@@ -71,18 +82,24 @@ class SiteGpus(SiteSection):
 
 @dataclass(eq=False, repr=False)
 class SiteStorage(SiteSection):
+    """A site file's [storage]: each node's own disk, and the shared file systems."""
+
     local: str = "/tmp"
     shared: Sequence[str] = ()
 
 
 @dataclass(eq=False, repr=False)
 class EnvModules(SiteSection):
+    """Environment modules for `module load`, and the folders for `module use`."""
+
     modules: Sequence[str] = ()
     module_paths: Sequence[str] = ()
 
 
 @dataclass(eq=False, repr=False)
 class SiteContainerSettings(EnvModules):
+    """A site file's [container]: the container engine, with its modules and flags."""
+
     engine: str = ""
     flags: Sequence[str] = ()
     gpu_flags: bool = True
@@ -91,17 +108,19 @@ class SiteContainerSettings(EnvModules):
 
 @dataclass(eq=False, repr=False)
 class SiteProxy(SiteSection):
+    """A site file's [proxy]: the HTTP proxy through which compute nodes reach the internet."""
+
     url: str = ""
     no_proxy: str = "localhost,127.0.0.1"
 
 
 @dataclass(eq=False, repr=False)
 class FabricRecipe(EnvModules):
-    """One way to put an image's collectives on the fabric."""
+    """A set of host libraries and variables with which a container may use the fast network."""
 
     name: str = ""
     provider: str = ""
-    """What the library's log must show. Empty: anything but TCP. "any": TCP too."""
+    """What the library's log must show. If empty, anything but TCP passes; if "any", TCP too."""
     toolkit: str = ""
     plugin: str = ""
     libraries: Sequence[str] = ()
@@ -117,19 +136,24 @@ class FabricRecipe(EnvModules):
 
     @property
     def needed(self) -> list[str]:
+        """The names of all host libraries that the recipe needs, each once."""
         return list(dict.fromkeys(filter(None, [self.plugin, *self.libraries, *self.preload])))
 
 
 @dataclass(eq=False, repr=False)
 class SiteFabric(SiteSection):
+    """A site file's [fabric]: the fast network, and the recipes for reaching it."""
+
     name: str = ""
     domain: str = ""
     recipes: Sequence[FabricRecipe] = ()
-    """Each with what the file's [fabric] says for all. TCP, which comes last, is not listed."""
+    """In the order of trial, each with the keys of [fabric] merged in. TCP is not listed."""
 
 
 @dataclass(eq=False, repr=False)
 class Site:
+    """A known cluster: all the settings from its site files."""
+
     key: str
     name: str
     files: Sequence[str]
@@ -146,14 +170,8 @@ class Site:
     proxy: SiteProxy
     fabric: SiteFabric
 
-    def matches(self, host: str, env: Mapping[str, str]) -> bool:
-        if self.detect.host and re.match(self.detect.host, host):
-            return True
-        patterns = self.detect.variables.items()
-        return any(name in env and re.search(text, env[name]) for name, text in patterns)
-
     def proxy_variables(self, env: Mapping[str, str]) -> dict[str, str]:
-        """Return nothing if the user has chosen a proxy, or none."""
+        """Return `https_proxy` and the like for this site, unless the user has set any of them."""
         names = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
         if not self.proxy.url or any(name in env for name in names):
             return {}
@@ -165,4 +183,4 @@ ANY_PROVIDER = "any"
 FABRIC_MODES = ("auto", "tcp", "require")
 """What `--fabric` takes besides a recipe's name."""
 RECIPE_KEYS = frozenset(vars(FabricRecipe()).keys() - vars(SiteFabric()).keys())
-"""In [fabric] itself, these hold for every recipe."""
+"""The keys that hold for every recipe when they stand in [fabric] itself."""

@@ -1,56 +1,55 @@
-"""Writes a site's settings as TOML that reads back, with no secret in it."""
+"""Writes a site's settings as a TOML site file, with secrets hidden and defaults left out."""
 
-import json
-from collections.abc import Iterator
 from typing import Any
+
+import tomlkit
 
 from ezpz.cluster.sites.schema import Site, SiteFabric, SiteSection
 from ezpz.common.secrets import redact_command, redact_variables
 
 
 def site_to_toml(site: Site) -> str:
-    lines = [f"name = {toml(site.name)}", f"departures = {toml(site.departures)}"]
-    for key, section in vars(site).items():
-        if isinstance(section, SiteSection) and not isinstance(section, SiteFabric):
-            lines += table_lines(f"[{key}]", section)
-    lines += fabric_lines(site.fabric)
-    for directive in site.directives:
-        lines += table_lines("[[directives]]", directive)
-    for queue in site.queues:
-        lines += table_lines("[[queues]]", queue)
-    return "\n".join(lines)
+    """Return the text of a site file that has all of a site's settings."""
+    head = tomlkit.dumps({"name": site.name, "departures": _value(site.departures)})
+    sections = {key: value for key, value in vars(site).items() if isinstance(value, SiteSection)}
+    return f"{head}\n{sections_to_toml(**sections, directives=site.directives, queues=site.queues)}"
 
 
-def fabric_lines(fabric: SiteFabric) -> Iterator[str]:
-    yield from table_lines("[fabric]", fabric)
-    if fabric.name and not fabric.recipes:
-        yield "recipes = []"
-    for recipe in fabric.recipes:
-        yield from table_lines("[[fabric.recipes]]", recipe)
+def sections_to_toml(**sections: Any) -> str:
+    """Return some of a site file's tables as TOML. Each is a section, or a list of sections."""
+    tables = {key: _value(section) for key, section in sections.items()}
+    return tomlkit.dumps({key: table for key, table in tables.items() if table}).rstrip()
 
 
-def table_lines(head: str, section: SiteSection) -> Iterator[str]:
-    """Yield nothing for a table that has only defaults."""
-    defaults = vars(type(section)())
-    values = without_secrets(vars(section))
-    if own := {k: v for k, v in values.items() if k != "recipes" and v != defaults[k]}:
-        yield f"\n{head}"
-        for key, value in ({"source": "", "has_run": False} | own).items():
-            yield f"{key} = {toml(value)}"
+def _value(value: Any) -> Any:
+    if isinstance(value, SiteSection):
+        return _table(value)
+    if isinstance(value, dict):
+        table = tomlkit.inline_table()
+        table.update(value)
+        return table
+    if not isinstance(value, list | tuple):
+        return value
+    if value and isinstance(value[0], SiteSection):
+        return list(filter(None, map(_table, value)))
+    return tomlkit.item(list(value)).multiline(len(str(value)) > 80)
 
 
-def without_secrets(value: Any, key: str = "") -> Any:
+def _table(section: SiteSection) -> dict[str, Any]:
+    defaults, values = vars(type(section)()), redact_site_data(vars(section))
+    own = {key: _value(value) for key, value in values.items() if value != defaults[key]}
+    if isinstance(section, SiteFabric) and not section.recipes:
+        own.pop("recipes", None)
+        own |= {"recipes": []} if section.name else {}  # Or reading it back would make one.
+    return {"source": "", "has_run": False, **own} if own else {}
+
+
+def redact_site_data(value: Any, key: str = "") -> Any:
+    """Return a site's settings, as dicts and lists, with secret variables and passwords hidden."""
     if key in ("variables", "required"):
         return redact_variables(value, {})
     if isinstance(value, dict):
-        return {name: without_secrets(item, name) for name, item in value.items()}
+        return {name: redact_site_data(item, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [without_secrets(item) for item in value]
+        return [redact_site_data(item) for item in value]
     return redact_command([value], {})[0] if key == "url" else value
-
-
-def toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{key} = {toml(item)}" for key, item in value.items()) + " }"
-    text = json.dumps(value, ensure_ascii=False)
-    return json.dumps(value, ensure_ascii=False, indent=2) if len(text) > 80 else text
