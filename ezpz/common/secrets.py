@@ -216,7 +216,7 @@ def _is_no_value(value: str) -> bool:
 
 
 def _may_name_secret_file(name: str) -> bool:
-    """Return True for `--credentials` or `--password-file`, but not a vocabulary's `--token_file`."""
+    """Return True for `--credentials` or `--password-file`, but not for `--token_file`."""
     stem = re.sub(r"(?i)[_.-]?(file|path)$", "", name)
     if stem != name and _words_of(stem) == "token":
         return False

@@ -6,10 +6,10 @@ import shlex
 import pytest
 from support import write_program
 
-from ezpz.cluster.schedulers import PBS, SLURM
-from ezpz.cluster.schedulers.base import JobResources, SchedulerUnavailable
+from ezpz.cluster.schedulers import PBS, SLURM, short_job_id
+from ezpz.cluster.schedulers.base import JobResources, SchedulerUnavailable, drop_job_variables
 from ezpz.cluster.schedulers.request import JobRequest
-from ezpz.cluster.schedulers.slurm import SlurmScheduler, parse_time, size_step
+from ezpz.cluster.schedulers.slurm import SlurmScheduler, parse_slurm_time, size_srun_step
 from ezpz.cluster.sites import choose_site
 from ezpz.common.errors import EzpzError
 from ezpz.submit import script
@@ -33,7 +33,7 @@ WHOLE = JobResources({"a": 32, "b": 32}, {"a": 4, "b": 4})
     ],
 )
 def test_a_step_takes_what_the_job_owns(job, hosts, tasks, flags, options, share):
-    size = size_step(job, {}, hosts, tasks, flags.split())
+    size = size_srun_step(job, {}, hosts, tasks, flags.split())
     assert (size.options, size.variables.get("SLURM_CPUS_PER_TASK")) == (options.split(), share)
 
 
@@ -44,12 +44,12 @@ def test_a_step_inherits_only_what_the_user_chose():
         "SLURM_CPU_BIND": "cores",
         "SLURM_NETWORK": "x",
     }
-    size = size_step(WHOLE, per_task | chosen, "a", 4)
+    size = size_srun_step(WHOLE, per_task | chosen, "a", 4)
     assert size.unset == sorted(per_task) and size.variables["SLURM_MEM_PER_NODE"] == "4096"
     implied = {"SLURM_TRES_BIND": "gres/gpu:per_task:1"}
     of_a_step = {"SLURM_CPU_BIND": "quiet,mask_cpu:0x1", "SLURM_CPU_BIND_TYPE": "mask_cpu:"}
     env = per_task | implied | of_a_step
-    assert size_step(WHOLE, env, "a", 4).unset == sorted(env)
+    assert size_srun_step(WHOLE, env, "a", 4).unset == sorted(env)
 
 
 @pytest.fixture
@@ -114,7 +114,7 @@ def test_a_mask_is_the_users_if_it_is_not_all_of_the_nodes_gpus():
 
 def test_slurms_times():
     texts = ["30", "30:10", "1:00:00", "2-0", "2-1:30", "1-00:00:05", "UNLIMITED"]
-    assert list(map(parse_time, texts)) == [1800, 1810, 3600, 172800, 178200, 86405, None]
+    assert list(map(parse_slurm_time, texts)) == [1800, 1810, 3600, 172800, 178200, 86405, None]
 
 
 def header(scheduler, typed="", site=None, env=None, **fields):
@@ -214,3 +214,29 @@ def test_the_job_that_builds_is_small_whatever_the_training_asks_for():
         "debug",
         "debug-scaling",
     ]
+
+
+def test_a_job_id_is_shortened_without_knowing_its_scheduler():
+    ids = ["123.pbs-01.example", "45[].head", "678", "9_1"]
+    assert list(map(short_job_id, ids)) == ["123", "45[]", "678", "9_1"]
+
+
+def test_a_new_job_inherits_nothing_of_the_job_that_submits_it():
+    users = {"SLURM_ACCOUNT": "lab", "RATE": "0.1"}
+    of_job = {"SLURM_JOB_ID": "1", "SRUN_DEBUG": "3", "RANK": "2", "MASTER_ADDR": "n1"}
+    assert drop_job_variables(users | of_job) == users
+    assert drop_job_variables({"RANK": "2", "MASTER_ADDR": "n1"}) == {"RANK": "2"}
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "typed", "env", "expected"),
+    [
+        (SLURM, "", {}, "--export=ALL,A=b"),
+        (SLURM, "", {"SBATCH_EXPORT": "NONE"}, "--export=A=b"),
+        (SLURM, "--export=C", {"SBATCH_EXPORT": "NONE"}, "--export=C,A=b"),
+        (PBS, "-v C=d", {}, "-v C=d,A=b"),
+    ],
+)
+def test_one_more_variable_keeps_those_that_a_job_gets(scheduler, typed, env, expected):
+    (option,) = scheduler.export_option("A=b", scheduler.read_options(typed), env).values()
+    assert option.text == expected

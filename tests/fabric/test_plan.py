@@ -10,13 +10,14 @@ from plans import APPTAINER, TRAIN, at_site, plan, prepared, site_plan, slurm
 from support import need
 
 from ezpz.cluster.gpus import NodeGpus
+from ezpz.cluster.network import detect_fast_network
 from ezpz.common.errors import EzpzError
 from ezpz.engines import engine_class
 from ezpz.engines.oci import expand_devices
 from ezpz.fabric.candidates import find_fabric_offer
 from ezpz.fabric.choice import FabricChoice, FabricProof
-from ezpz.fabric.default_recipes import DEFAULT_RECIPE_NAMES, fabric_of_this_node
-from ezpz.launch.plan import make_plan
+from ezpz.fabric.default_recipes import DEFAULT_RECIPE_NAMES, default_fabric
+from ezpz.launch.plan import fabric_context, make_plan
 from ezpz.launch.request import LaunchRequest, RankCounts
 
 FRAMEWORKS = {
@@ -190,14 +191,14 @@ def test_with_no_site_the_nodes_adapters_give_the_recipes(adapter, vendor, netwo
     else:
         add_adapter("management", "Ethernet")
         Path("dev/cxi0").mkdir(parents=True)
-    fabric = fabric_of_this_node(vendor, Path.cwd())
+    fabric = default_fabric(vendor, *detect_fast_network(Path.cwd()))
     assert (fabric.name, {one.name: one.provider for one in fabric.recipes}) == (network, recipes)
 
 
 @pytest.mark.parametrize("vendor", ["cuda", "rocm"])
 def test_with_no_site_slingshot_is_tried_with_the_sites_settings_first(vendor):
     Path("dev/cxi0").mkdir(parents=True)
-    tuned, auto, plain, images = fabric_of_this_node(vendor, Path.cwd()).recipes
+    tuned, auto, plain, images = default_fabric(vendor, *detect_fast_network(Path.cwd())).recipes
     polaris = at_site("polaris").here.allocation.site.fabric.recipes[0].variables
     assert polaris.keys() - tuned.variables.keys() == {
         "NCCL_COLLNET_ENABLE",
@@ -235,8 +236,10 @@ def test_the_users_own_plugin_is_tried_first(variable, tmp_path):
     (tmp_path / "mine").mkdir()
     plugin = shutil.copy(LIBFABRIC, tmp_path / "mine/libnccl-net.so")
     value = str(plugin if variable == "NCCL_NET_PLUGIN" else plugin.parent)
-    request, _, image, here = at_site("polaris", variables={variable: value, "PATH": os.defpath})
-    own, *sites = find_fabric_offer(request, here, image.metadata).candidates
+    request, layout, image, here = at_site(
+        "polaris", variables={variable: value, "PATH": os.defpath}
+    )
+    own, *sites = find_fabric_offer(fabric_context(request, layout, image, here)).candidates
     assert (own.recipe.name, own.libraries["libnccl-net.so"]) == ("own", str(plugin))
     assert own.recipe.provider == "cxi" and "libibverbs.so.1" in own.libraries and len(sites) == 3
     assert own.recipe.variables["OFI_NCCL_PROGRESS_MODEL"] == "AUTO"
@@ -244,7 +247,7 @@ def test_the_users_own_plugin_is_tried_first(variable, tmp_path):
 
 
 def test_polaris_tries_the_plugin_that_crashes_last_and_asks_only_new_ones_for_progress(tmp_path):
-    request, _, image, here = at_site("polaris", variables={"PATH": os.defpath})
+    request, layout, image, here = at_site("polaris", variables={"PATH": os.defpath})
     here = here._replace(allocation=copy.deepcopy(here.allocation))
     for recipe in here.allocation.site.fabric.recipes:
         recipe.library_path = [f"{tmp_path}{folder}" for folder in recipe.library_path]
@@ -256,6 +259,6 @@ def test_polaris_tries_the_plugin_that_crashes_last_and_asks_only_new_ones_for_p
             Path(one.libraries["libnccl-net.so"]).parts[-3],
             one.recipe.variables.get("OFI_NCCL_PROGRESS_MODEL"),
         )
-        for one in find_fabric_offer(request, here, image.metadata).candidates
+        for one in find_fabric_offer(fabric_context(request, layout, image, here)).candidates
     ]
     assert tried == [("v1.21.1", "AUTO"), ("v1.6.0-libfabric-1.22.0", None), ("v1.9.1-aws", None)]

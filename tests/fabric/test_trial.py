@@ -14,9 +14,9 @@ from ezpz.common.errors import EzpzError
 from ezpz.fabric import trial
 from ezpz.fabric.choice import FabricProof
 from ezpz.fabric.logs import ProbeRun, ProbeVerdict, judge_probe_run
-from ezpz.launch.diagnosis import LaunchOutcome
-from ezpz.launch.fabric_trial import FabricChooser
-from ezpz.launch.request import LaunchRequest, RankCounts
+from ezpz.launch.fabric_trial import FabricChooser, LaunchTrialNodes
+from ezpz.launch.plan import fabric_context
+from ezpz.launch.request import LaunchRequest
 
 NCCL = "n1:7:9 [0] NCCL INFO "
 CXI = f"{NCCL}NET/OFI Selected Provider is cxi (found 2 nics)\n"
@@ -25,12 +25,10 @@ SOCKET = f"{NCCL}Using network Socket\n"
 CCL = "2026:12:29-02:48:08:27688:[0] |CCL_INFO| "
 
 
-def judged(log, expected, library="nccl", outcome=None, ends=2):
+def judged(log, expected, library="nccl", failure="", ends=2):
     output = f'ezpz-trial {{"library": "{library}"}}\n{log}'
     output += 'ezpz-trial {"bandwidth": 18e9}\n' * ends
-    return judge_probe_run(
-        ProbeRun(outcome or LaunchOutcome(0), output, 2, 2, 31, "today"), expected
-    )
+    return judge_probe_run(ProbeRun(output, failure, False, 2, 2, 31, "today"), expected)
 
 
 @pytest.mark.parametrize(
@@ -78,9 +76,7 @@ def test_anything_else_is_a_reason(log, expected, reason):
 
 def test_a_crash_has_the_librarys_first_complaint_and_every_rank_must_end():
     log = "n1:7:9 [0] net.cc:1 NCCL WARN NET/OFI Couldn't open a fabric access domain\n"
-    reason = judged(
-        log, "cxi", outcome=LaunchOutcome(1, "rank 0 on n1 exited with 1", "rank")
-    ).reason
+    reason = judged(log, "cxi", failure="rank 0 on n1 exited with 1").reason
     assert reason == (
         "it crashed: rank 0 on n1 exited with 1 (NET/OFI Couldn't open a fabric access domain)"
     )
@@ -96,8 +92,11 @@ class Machine:
         self.libraries = {name: str(Path(name).absolute()) for name in SLINGSHOT}
         for name in SLINGSHOT:
             Path(name).write_text("version 1")
-        monkeypatch.setattr(trial.FabricTrial, "stage_and_find_torch", lambda _: self.has_torch)
-        monkeypatch.setattr(trial.FabricTrial, "_try", lambda *arguments: self._try(*arguments))
+        monkeypatch.setattr(LaunchTrialNodes, "stage_and_run", self._find_torch)
+        monkeypatch.setattr(LaunchTrialNodes, "probe", lambda *arguments: self._try(*arguments))
+
+    def _find_torch(self, *_):
+        return "" if self.has_torch else "no-torch"
 
     def _try(self, held, candidate, *_):
         name = candidate.recipe.name if candidate else "tcp"
@@ -246,14 +245,32 @@ def test_a_damaged_memory_costs_only_a_trial(machine):
 def test_however_many_recipes_hang_the_trial_ends_in_its_time(recipes, monkeypatch):
     clock, given = [0.0], []
 
-    def hang(_, candidate, seconds, step):
-        given.append(seconds)
-        clock[0] += seconds + 2
-        return ProbeVerdict(reason="it hung")
+    class HangingNodes:
+        hosts = ("a", "b")
+
+        def stage_and_run(self, command, timeout):
+            return ""
+
+        def probe(self, candidate, command, seconds):
+            given.append(seconds)
+            clock[0] += seconds + 2
+            return ProbeVerdict(reason="it hung")
 
     monkeypatch.setattr(trial.time, "monotonic", lambda: clock[0])
-    monkeypatch.setattr(trial.FabricTrial, "_try", hang)
-    ready = at_site("aurora", counts=RankCounts(nodes=2))
-    list(trial.FabricTrial(ready, ready.plan(), print).run([None] * (recipes + 1)))
-    assert clock[0] <= 180 and len(given) == recipes + 1
+    context = fabric_context(*at_site("aurora"))
+    offer = context.offer._replace(candidates=context.offer.viable[:1] * recipes)
+    result = trial.RecipeSelector(context._replace(offer=offer), print).run_trial(HangingNodes())
+    assert result.recipe == "tcp" and clock[0] <= 180 and len(given) == recipes + 1
     assert recipes > 2 or min(given) >= 25
+
+
+def test_a_recipe_that_the_nodes_lack_gives_way_to_the_next_unless_it_was_asked_for(machine):
+    ready = at_site("aurora")
+    chooser = FabricChooser(ready, lambda text, level: machine.said.append(text))
+    chooser.rule_out("mpi-kvs", "no libcxi")
+    assert machine.said == ["Recipe mpi-kvs is passed over: no libcxi"]
+    assert chooser.choose(ready.plan()).candidate.recipe.name == "mpi"
+    with pytest.raises(EzpzError, match="cannot use Slingshot: no libcxi"):
+        FabricChooser(at_site("aurora", TRAIN._replace(fabric="ofi")), print).rule_out(
+            "ofi", "no libcxi"
+        )
