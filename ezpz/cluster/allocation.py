@@ -57,6 +57,11 @@ class Allocation(NamedTuple):
         return self.site.detect.suffixes if self.site else ()
 
     @property
+    def fewest_gpus(self) -> int:
+        """The smallest number of GPUs that the scheduler gave the job on a node. 0 if unknown."""
+        return min(self.resources.gpus.values(), default=0)
+
+    @property
     def is_standalone_machine(self) -> bool:
         """Whether there is neither a scheduler's job nor a hostfile, as on a laptop."""
         return self.scheduler is None and self.hostfile is None
@@ -126,7 +131,7 @@ def resolve_node_gpus(
 
     `seen` is None if no node has been looked at. `wanted` is the vendor that the user named.
     """
-    shown, site, owned = seen or NodeGpus(), job.site, job.resources.fewest_gpus
+    shown, site, owned = seen or NodeGpus(), job.site, job.fewest_gpus
     site_vendor = site.gpus.vendor if site else None
     gpus = replace(shown, vendor=wanted or shown.vendor or site_vendor or None)
     # `ezpz_setup_env` exports 0 where it sees none, as on a login node.

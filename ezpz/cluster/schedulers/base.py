@@ -64,11 +64,6 @@ class JobResources(NamedTuple):
     """The threads for each rank, if the job asked for a number."""
     survives_lost_nodes: bool | None = None
 
-    @property
-    def fewest_gpus(self) -> int:
-        """The smallest number of GPUs that the job has on a node, or 0 if that is unknown."""
-        return min(self.gpus.values(), default=0)
-
 
 class JobId(NamedTuple):
     """A submitted job's id, and the cluster on which that id is valid (empty for this one)."""
