@@ -1,106 +1,49 @@
-"""The image store. Files are named by their SHA-256 and never change; tags point at them."""
+"""The store: the folders of EZPZ_HOME, and the images and tags in it.
 
-import contextlib
+An image's file is named by its SHA-256 and never changes; a tag, such as `ezpz:cpu`, points at one.
+A submitted run pins the tags for its jobs, and a running job leases its file against removal.
+"""
+
 import functools
 import hashlib
 import json
 import os
 import re
 import shutil
-import subprocess
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
+from ezpz.common import files, text
+from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import (
-    atomic_write,
-    clear_work_folders,
-    is_abandoned,
-    make_shared_folder,
-    nearest_existing,
-    process_tag,
-    remove_abandoned_writes,
-    shared_write,
-)
-from ezpz.common.text import (
-    SETTINGS_LIMIT,
-    LimitError,
-    format_version,
-    parse_json,
-    read_bytes,
-    read_text,
-)
-from ezpz.images.recipe import known_vendors
-from ezpz.project.code import find_project_root
+from ezpz.common.text import SETTINGS_LIMIT, LimitError
 from ezpz.sif import read_sif_metadata, squashfs_offset
 
-# MERGED ezpz.images.leases
-# Keeps an image's file in the store while a job may need it for another attempt.
-
-_RENEW_SECONDS, _LAPSE_SECONDS = 60, 600
-
-
-def removal_note(sif: Path) -> Path:
-    """It says that the file is to go with its last lease."""
-    return sif.with_name(f".{sif.stem}.removed")
-
-
-def is_leased(sif: Path) -> bool:
-    for lease in sif.parent.glob(f".{sif.stem}.lease.*"):
-        with contextlib.suppress(OSError, ValueError):
-            if not is_abandoned(lease, lease.suffix[1:], _LAPSE_SECONDS):
-                return True
-            lease.unlink()
-    return False
-
-
-def finish_removal(sif: Path) -> None:
-    with contextlib.suppress(OSError):
-        if removal_note(sif).exists() and not is_leased(sif):
-            sif.unlink(missing_ok=True)
-            removal_note(sif).unlink()
-
-
-@contextlib.contextmanager
-def lease_image_file(sif: Path) -> Iterator[None]:
-    """In a store that this user cannot write, it does nothing."""
-    lease, has_ended = sif.with_name(f".{sif.stem}.lease.{process_tag()}"), threading.Event()
-
-    def renew() -> None:
-        while not has_ended.wait(_RENEW_SECONDS):
-            with contextlib.suppress(OSError):
-                lease.touch()
-
-    with contextlib.suppress(OSError):
-        lease.touch()
-    threading.Thread(target=renew, daemon=True).start()
-    try:
-        yield
-    finally:
-        has_ended.set()
-        with contextlib.suppress(OSError):
-            lease.unlink()
-        finish_removal(sif)
-
-
-# MERGED ezpz.images.store
-# The image store. Files are named by their SHA-256 and never change; tags point at them.
-
 TAG_FORMAT = 1
+REGISTRY_URI = re.compile(r"(docker|oras|library)://(.+)")
 RUN_FOLDER_VARIABLE = "EZPZ_RUN_FOLDER"
 """In a job of a submitted run: that run's folder, whose `tags` overrule the store's."""
 
 _TAG = re.compile(r"([A-Za-z0-9][\w.-]{0,99}):(\w[\w.-]{0,99})", re.ASCII)
 _DIGEST_PREFIX = re.compile(r"(?:sha256:)?([0-9a-f]{12,64})")
+_LEASE_RENEW_SECONDS, _LEASE_EXPIRY_SECONDS = 60, 600
+_SYSTEM_FOLDERS = (
+    *("bin", "boot", "dev", "etc", "lib", "lib32", "lib64", "libx32", "proc", "run", "sbin", "sys"),
+    *("usr", "venv", "env", "ezpz", "python"),
+)
+_USUALLY_FILLED = ("app", "opt", "root", "var", "workspace")  # Assumed if listing an image fails.
+_LISTING_DEPTH = 4
 
 
 @dataclass(frozen=True)
 class SifImage:
+    """A container image in a SIF file, inside or outside the store."""
+
     name: str
     path: Path
     sha256: str
@@ -109,242 +52,130 @@ class SifImage:
 
     @property
     def vendor(self) -> str | None:
+        """The GPU vendor that the image is for, or None if ezpz did not build it."""
         return self.metadata.get("vendor")
 
     @property
     def is_tagged(self) -> bool:
+        """Whether the image has a name other than its digest."""
         return not self.sha256.startswith(self.name)
 
     @property
     def is_stored(self) -> bool:
+        """Whether the image's file is in a store."""
         return self.path.match(f"images/{self.sha256}.sif")
 
+    def verify(self) -> None:
+        """Hash the image's file again, and raise if it has changed."""
+        if (found := sha256_of(self.path)) != self.sha256:
+            raise EzpzError(
+                f"{self.path} has the SHA-256 {found}, not {self.sha256}; "
+                "import or pull it again, or build it with --no-cache"
+            )
+
     def describe(self) -> dict[str, Any]:
+        """Return the facts about the image that `ezpz image inspect` shows."""
         identity = {"name": self.name, "path": str(self.path), "sha256": self.sha256}
         brief = {name: value for name, value in self.metadata.items() if name != "system_packages"}
         return {**identity, "vendor": None, "size": self.size, **brief}
 
 
-def is_image_tag(name: str) -> bool:
-    return (
-        bool(_TAG.fullmatch(name))
-        and not name.endswith(".sif")
-        and not _DIGEST_PREFIX.fullmatch(name)
-    )
-
-
-def check_image_tag(tag: str) -> None:
-    if not is_image_tag(tag):
-        raise EzpzError(f"{tag!r} is not an image name; write NAME:TAG, such as paper:v1")
-
-
-def expand_user(path: str | Path) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def encode_run_folder(folder: Path) -> str:
-    """Return the value for `RUN_FOLDER_VARIABLE`. `qsub -v` takes no commas or quotes."""
-    return quote(os.fsencode(folder))
-
-
-def submitted_run_folder() -> Path | None:
-    value = os.environ.get(RUN_FOLDER_VARIABLE)
-    return Path(unquote(value, errors="surrogateescape")) if value else None
-
-
-def read_pinned_tags(run: Path) -> dict[str, str]:
-    """Return the digest of each tag that the submitted run in this folder has pinned."""
-    return {file.name: read_text(file) for file in (run / "tags").glob("*:*")}
-
-
-def _pin(run: Path, tag: str, digest: str) -> None:
-    (run / "tags").mkdir(exist_ok=True)
-    with atomic_write(run / "tags" / tag, is_durable=False) as partial:
-        partial.write_text(digest)
-
-
-def _closed(path: Path) -> str:
-    return f"{path} cannot be read; ask its owner to open it with `chmod g+rX`"
-
-
 class Store:
-    def __init__(self, home: Path | None = None) -> None:
+    """The folder that holds a user's images, tags, caches and run records."""
+
+    def __init__(self, home: Path | None = None, env: Mapping[str, str] = os.environ) -> None:
+        """Open the store that `env` names, with its shared stores, or else only `home`."""
         import platformdirs
 
-        chosen = home or os.environ.get("EZPZ_HOME") or platformdirs.user_data_dir("ezpz")
+        chosen = home or env.get("EZPZ_HOME") or platformdirs.user_data_dir("ezpz")
         self.home = expand_user(chosen).absolute()
         self.cache = self.home / "cache"
-        shared = [] if home else filter(None, os.environ.get("EZPZ_SHARED_HOMES", "").split(":"))
-        self.shared: list[Store] = []
-        """A group's stores, which are only read."""
+        self.runs = self.home / "runs"
+        self.shared: list[Store] = []  # A group's stores, which are only read.
         self.unreadable_homes: list[Path] = []
-        for other in (Store(Path(folder)) for folder in shared):
+        self._images = self.home / "images"
+        self._tags = self.home / "tags"
+        self._run = None if home else submitted_run_folder(env)
+        for folder in [] if home else filter(None, env.get("EZPZ_SHARED_HOMES", "").split(":")):
+            other = Store(Path(folder))
             if os.access(other.home, os.R_OK | os.X_OK):
                 self.shared.append(other)
             else:
                 self.unreadable_homes.append(other.home)
-        self.runs = self.home / "runs"
-        self._files = self.home / "images"
-        self._tags = self.home / "tags"
-        self._run = None if home else submitted_run_folder()
 
     def resolve(self, reference: str) -> SifImage:
-        """Return the image for a tag, a digest or its first 12 digits, or a SIF's path.
+        """Return the image for a tag, a digest's first 12 or more digits, or a SIF's path.
 
-        Any of them may end in @sha256:DIGEST, which it must then have.
+        Any of them may end in @sha256:DIGEST, which the image must then have.
         """
-        name, pinned, digest = reference.rpartition("@sha256:")
-        if pinned and not expand_user(reference).is_file():
-            return self._pinned(name, digest.lower())
+        path = expand_user(reference)
+        name, has_digest, digest = reference.rpartition("@sha256:")
+        if has_digest and not path.is_file():
+            return self._resolve_with_digest(name, digest.lower())
         if image := self.find(reference):
             return image
-        path = expand_user(reference)
-        if path.is_file():
-            metadata = read_sif_metadata(path)
-            path = path.resolve()
-            return SifImage(reference, path, self._digest(path), path.stat().st_size, metadata)
-        raise self._unknown(reference)
-
-    def _pinned(self, name: str, digest: str) -> SifImage:
-        if not _DIGEST_PREFIX.fullmatch(digest):
-            raise EzpzError(
-                f"{name}@sha256:{digest} has no digest; give at least its first 12 hex digits"
-            )
-        is_bare = ":" not in name and not expand_user(name).is_file()
-        image = self.find(digest) if is_bare else self.resolve(name)
-        if image and image.sha256.startswith(digest):
-            return image
-        cause = f"{name} is sha256:{image.sha256[:12]}, not" if image else "the store lacks"
-        remedy = (
-            f"`--image sha256:{digest[:12]}` runs the pinned one, which is still in the store"
-            if self.find(digest)
-            else "get that one with `ezpz image import` or `ezpz image pull`"
-        )
-        raise EzpzError(f"{cause} the pinned sha256:{digest[:12]}; {remedy}")
-
-    def require_writable(self) -> None:
-        existing = nearest_existing(self.home)
-        if not existing.is_dir() or not os.access(existing, os.W_OK):
-            raise EzpzError(f"cannot write to {existing}; point EZPZ_HOME at a folder of yours")
-
-    def make_folder(self, folder: Path) -> None:
-        make_shared_folder(folder, self.home)
-
-    def write(self, file: Path, is_durable: bool = True) -> AbstractContextManager[Path]:
-        """Whatever the writer's umask, the store's own permissions and group hold."""
-        return shared_write(file, self.home, is_durable)
-
-    def pin_tags(self, run: Path) -> None:
-        """Note in a run's folder what every tag points at now, for all of its jobs."""
-        (run / "tags").mkdir()
-        stores = [*reversed(self.shared), self]
-        tags = {k: v for store in stores for k, v in store._digests(lambda _: None).items()}
-        for tag, digest in (tags | (read_pinned_tags(self._run) if self._run else {})).items():
-            _pin(run, tag, digest)
+        if not path.is_file():
+            raise self._unknown_image_error(reference)
+        metadata = read_sif_metadata(path)
+        path = path.resolve()
+        return SifImage(reference, path, self._cached_sha256(path), path.stat().st_size, metadata)
 
     def find(self, reference: str) -> SifImage | None:
-        """In a submitted run's job, a tag means what it did at the submission or first use."""
+        """Return the stored image with this tag or digest, or None.
+
+        In a submitted run's job, a tag means what it did at the submission, or at its first use.
+        """
         if not (self._run and is_image_tag(reference)):
             return self._find(reference)
         if digest := read_pinned_tags(self._run).get(reference):
-            if not (image := self._find(digest)):
-                raise EzpzError(
-                    f"{reference} was sha256:{digest[:12]} when the run was submitted, and the "
-                    "store now lacks that; get it with `ezpz image import`, or submit the run again"
-                )
-            return replace(image, name=reference)
+            if image := self._find(digest):
+                return replace(image, name=reference)
+            raise EzpzError(
+                f"{reference} was sha256:{digest[:12]} when the run was submitted, and the "
+                "store now lacks that; get it with `ezpz image import`, or submit the run again"
+            )
         if image := self._find(reference):
             self._pin_for_run(reference, image.sha256)
         return image
 
-    def _pin_for_run(self, tag: str, digest: str) -> None:
-        with suppress(OSError):  # The run's folder may be gone.
-            if self._run:
-                _pin(self._run, tag, digest)
-
-    def _find(self, reference: str) -> SifImage | None:
-        if _TAG.fullmatch(reference) and os.path.lexists(self._tag_file(reference)):
-            return self._stored(self._read_tag(reference), reference)
-        if digest := self._complete(reference):
-            return self._stored(digest)
-        return next(filter(None, (store.find(reference) for store in self.shared)), None)
-
-    def _complete(self, prefix: str) -> str:
-        match = _DIGEST_PREFIX.fullmatch(prefix)
-        return (
-            next((file.stem for file in self._files.glob(f"{match[1]}*.sif")), "") if match else ""
-        )
-
     def images(self, on_skip: Callable[[str], None] = lambda _: None) -> list[SifImage]:
-        """Return every tagged image, then the files that rebuilds left without a tag."""
-        digests = self._digests(on_skip)
-        files = {file.stem for file in self._files.glob("*.sif")}
-        named = [(digest, tag) for tag, digest in digests.items() if digest in files]
-        unnamed = [(digest, digest[:12]) for digest in sorted(files - {*digests.values()})]
-        return [self._listed(digest, name) for digest, name in named + unnamed]
-
-    def _digests(self, on_skip: Callable[[str], None]) -> dict[str, str]:
-        """Return what each readable tag points at."""
-        digests = {}
-        for folder in (self._tags, *self._tags.glob("*")):
-            if os.path.lexists(folder) and not os.access(folder, os.R_OK):
-                on_skip(_closed(folder))
-        for tag in self.tags():
-            try:
-                digests[tag] = self._read_tag(tag)
-            except EzpzError as error:
-                on_skip(str(error))
-        return digests
-
-    def _listed(self, digest: str, name: str) -> SifImage:
-        """One damaged file must not hide the rest, or block its own rebuild."""
-        try:
-            return self._stored(digest, name)
-        except (EzpzError, OSError):
-            path = self._files / f"{digest}.sif"
-            state = "(damaged)" if os.access(path, os.R_OK) else "(unreadable)"
-            return SifImage(name, path, digest, path.stat().st_size, {"vendor": state})
+        """Return every tagged image, then the untagged ones. `on_skip` hears of unreadable tags."""
+        digests = self._read_tags(on_skip)
+        stored = {file.stem for file in self._images.glob("*.sif")}
+        tagged = [(digest, tag) for tag, digest in digests.items() if digest in stored]
+        untagged = [(digest, digest[:12]) for digest in sorted(stored - {*digests.values()})]
+        return [self._open_even_if_damaged(digest, name) for digest, name in tagged + untagged]
 
     def tags(self) -> list[str]:
+        """Return the names of all tags in this store, without those of its shared stores."""
         return sorted(f"{file.parent.name}:{file.stem}" for file in self._tags.glob("*/*.json"))
 
-    def remove_abandoned(self) -> None:
-        """Free the space that killed builds and imports took."""
-        for folder in (self._files, self.cache / "layers"):
-            remove_abandoned_writes(folder)
-        clear_work_folders("imports", self.cache)
-        for sif in self._files.glob("*.sif"):
-            finish_removal(sif)
-
     def add(self, sif: Path, tag: str) -> SifImage:
+        """Move a SIF file into the store, and give it a tag."""
         digest = sha256_of(sif)
-        with self.write(self._files / f"{digest}.sif") as partial:
+        with self.write(self._sif(digest)) as partial:
             shutil.move(sif, partial)
         return self.tag(digest, tag)
 
     def tag(self, digest: str, tag: str) -> SifImage:
+        """Point a tag at the stored image with this digest."""
         with self.write(self._tag_file(tag)) as partial:
             partial.write_text(json.dumps({"format": TAG_FORMAT, "sha256": digest}) + "\n")
-        removal_note(self._files / f"{digest}.sif").unlink(missing_ok=True)
+        _removal_marker(self._sif(digest)).unlink(missing_ok=True)
         self._pin_for_run(tag, digest)
-        return self._stored(digest, tag)
+        return self._open(digest, tag)
 
     def remove(self, reference: str, check: Callable[[str], None] = lambda _: None) -> str | None:
-        """Remove a tag, or a digest with all its tags.
+        """Remove a tag, or a digest with all its tags. Return the digest if no tag is left.
 
-        A file goes with its last tag, or later if a job still needs it, and then its digest is
-        returned. `check` gets that digest first, and may raise to keep everything as it is.
+        The file then goes too, or once its leases end. `check` gets that digest first, and may
+        raise to keep everything as it is.
         """
         unreadable: list[str] = []
-        digests = self._digests(unreadable.append)
+        digests = self._read_tags(unreadable.append)
         if reference in digests:
             digest, doomed = digests[reference], {reference}
-        elif digest := self._complete(reference):
+        elif digest := self._complete_digest(reference):
             doomed = {tag for tag in digests if digests[tag] == digest}
         elif reference in self.tags():
             self._tag_file(reference).unlink()
@@ -359,152 +190,317 @@ class Store:
             self._tag_file(tag).unlink()
         if stays:
             return None
-        if is_leased(sif := self._files / f"{digest}.sif"):
-            with self.write(removal_note(sif)) as partial:
+        if _is_leased(self._sif(digest)):
+            with self.write(_removal_marker(self._sif(digest))) as partial:
                 partial.touch()
         else:
-            sif.unlink(missing_ok=True)
-        for memo in self.cache.glob(f"*/{digest}*"):
+            self._sif(digest).unlink(missing_ok=True)
+        for cached in self.cache.glob(f"*/{digest}*"):
             with suppress(OSError):
-                memo.unlink()
+                cached.unlink()
         return digest
+
+    def remove_abandoned(self) -> None:
+        """Free the space that killed builds, imports and jobs left in use."""
+        for folder in (self._images, self.cache / "layers"):
+            files.remove_abandoned_writes(folder)
+        files.clear_work_folders("imports", self.cache)
+        for sif in self._images.glob("*.sif"):
+            _finish_removal(sif)
+
+    def pin_tags(self, run: Path) -> None:
+        """Record in a submitted run's folder what every tag points at now, for all of its jobs."""
+        (run / "tags").mkdir()
+        tags: dict[str, str] = {}
+        for store in (*reversed(self.shared), self):
+            tags |= store._read_tags(lambda _: None)
+        if self._run:
+            tags |= read_pinned_tags(self._run)
+        for tag, digest in tags.items():
+            _pin_tag(run, tag, digest)
+
+    def require_writable(self) -> None:
+        """Raise unless this user can write to the store."""
+        existing = files.nearest_existing(self.home)
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise EzpzError(f"cannot write to {existing}; point EZPZ_HOME at a folder of yours")
+
+    def make_folder(self, folder: Path) -> None:
+        """Create a folder in the store, with the store's permissions and group."""
+        files.make_shared_folder(folder, self.home)
+
+    def write(self, file: Path, is_durable: bool = True) -> AbstractContextManager[Path]:
+        """Write a file in the store atomically, with the store's permissions and group."""
+        return files.shared_write(file, self.home, is_durable)
+
+    def _sif(self, digest: str) -> Path:
+        return self._images / f"{digest}.sif"
 
     def _tag_file(self, tag: str) -> Path:
         name, _, version = tag.partition(":")
         return self._tags / name / f"{version}.json"
 
+    def _find(self, reference: str) -> SifImage | None:
+        if _TAG.fullmatch(reference) and os.path.lexists(self._tag_file(reference)):
+            return self._open(self._read_tag(reference), reference)
+        if digest := self._complete_digest(reference):
+            return self._open(digest)
+        return next(filter(None, (store.find(reference) for store in self.shared)), None)
+
+    def _resolve_with_digest(self, name: str, digest: str) -> SifImage:
+        if not _DIGEST_PREFIX.fullmatch(digest):
+            raise EzpzError(
+                f"{name}@sha256:{digest} has no digest; give at least its first 12 hex digits"
+            )
+        is_bare = ":" not in name and not expand_user(name).is_file()
+        image = self.find(digest) if is_bare else self.resolve(name)
+        if image and image.sha256.startswith(digest):
+            return image
+        cause = f"{name} is sha256:{image.sha256[:12]}, not" if image else "the store lacks"
+        remedy = "get that one with `ezpz image import` or `ezpz image pull`"
+        if self.find(digest):
+            remedy = (
+                f"`--image sha256:{digest[:12]}` runs the pinned one, which is still in the store"
+            )
+        raise EzpzError(f"{cause} the pinned sha256:{digest[:12]}; {remedy}")
+
+    def _complete_digest(self, prefix: str) -> str:
+        if match := _DIGEST_PREFIX.fullmatch(prefix):
+            return next((file.stem for file in self._images.glob(f"{match[1]}*.sif")), "")
+        return ""
+
+    def _pin_for_run(self, tag: str, digest: str) -> None:
+        if self._run:
+            with suppress(OSError):  # The run's folder may be gone.
+                _pin_tag(self._run, tag, digest)
+
+    def _read_tags(self, on_skip: Callable[[str], None]) -> dict[str, str]:
+        digests = {}
+        for folder in (self._tags, *self._tags.glob("*")):
+            if os.path.lexists(folder) and not os.access(folder, os.R_OK):
+                on_skip(_unreadable(folder))
+        for tag in self.tags():
+            try:
+                digests[tag] = self._read_tag(tag)
+            except EzpzError as error:
+                on_skip(str(error))
+        return digests
+
     def _read_tag(self, tag: str) -> str:
         file = self._tag_file(tag)
         try:
-            record = parse_json(read_bytes(file, SETTINGS_LIMIT), file)
-            if (format_version(record) or record["format"]) > TAG_FORMAT:
+            record = text.parse_json(text.read_bytes(file, SETTINGS_LIMIT), file)
+            if (text.format_version(record) or record["format"]) > TAG_FORMAT:
                 raise EzpzError(f"{file} was written by a newer ezpz; upgrade this one")
             return str(record["sha256"])
         except OSError:
-            raise EzpzError(_closed(file)) from None
+            raise EzpzError(_unreadable(file)) from None
         except LimitError:
             raise
         except (ValueError, KeyError, TypeError):
             raise EzpzError(f"{file} is damaged; delete it and build {tag} again") from None
 
-    def _stored(self, digest: str, tag: str | None = None) -> SifImage:
-        path = self._files / f"{digest}.sif"
-        if not path.exists():
-            raise EzpzError(f"the file of {tag} is gone ({path}); build the image again")
-        return SifImage(
-            tag or digest[:12], path, digest, path.stat().st_size, read_sif_metadata(path)
-        )
+    def _open(self, digest: str, tag: str | None = None) -> SifImage:
+        sif = self._sif(digest)
+        if not sif.exists():
+            raise EzpzError(f"the file of {tag} is gone ({sif}); build the image again")
+        return SifImage(tag or digest[:12], sif, digest, sif.stat().st_size, read_sif_metadata(sif))
 
-    def _digest(self, path: Path) -> str:
-        """Hash a SIF outside the store once, not at every launch."""
+    def _open_even_if_damaged(self, digest: str, name: str) -> SifImage:
+        try:
+            return self._open(digest, name)
+        except (EzpzError, OSError):  # One bad file must not hide the rest, or block its rebuild.
+            sif = self._sif(digest)
+            state = "(damaged)" if os.access(sif, os.R_OK) else "(unreadable)"
+            return SifImage(name, sif, digest, sif.stat().st_size, {"vendor": state})
+
+    def _cached_sha256(self, path: Path) -> str:
+        """Hash a SIF outside the store once, and not at every launch."""
         status = path.stat()
         identity = (str(path), status.st_ino, status.st_size, status.st_ctime_ns)
-        memo = self.cache / "digests" / hashlib.sha256(repr(identity).encode()).hexdigest()
+        cached = self.cache / "digests" / hashlib.sha256(repr(identity).encode()).hexdigest()
         with suppress(ValueError):
-            return read_text(memo, SETTINGS_LIMIT)
+            return text.read_text(cached, SETTINGS_LIMIT)
         digest = sha256_of(path)
-        with suppress(OSError), self.write(memo) as partial:  # The home may be read-only.
+        with suppress(OSError), self.write(cached) as partial:  # The store may be read-only.
             partial.write_text(digest)
         return digest
 
-    def _unknown(self, reference: str) -> EzpzError:
+    def _unknown_image_error(self, reference: str) -> EzpzError:
         looks_like_file = reference.endswith(".sif") or "/" in reference
         cause = f"no image file {reference}" if looks_like_file else f"unknown image {reference!r}"
         known = ", ".join(tag for store in (self, *self.shared) for tag in store.tags()) or "none"
         known += "".join(f"; {home} cannot be read" for home in self.unreadable_homes)
         name, _, vendor = reference.partition(":")
-        vendor = vendor if vendor in known_vendors() else "cpu"
+        vendor = vendor if vendor in ("cuda", "rocm", "xpu") else "cpu"
         remedy = f"`ezpz image build {vendor}` builds ezpz:{vendor}"
-        if name != "ezpz" and not looks_like_file and find_project_root(Path.cwd()):
+        in_project = any((top / "ezpz.toml").is_file() for top in (Path.cwd(), *Path.cwd().parents))
+        if in_project and name != "ezpz" and not looks_like_file:
             remedy = "`ezpz lock && ezpz image build` builds this project's"
         return EzpzError(f"{cause} (known images in {self.home}: {known}); {remedy}")
 
 
-# MERGED from ezpz.images.paths
-
-_SYSTEM = (
-    *("bin", "boot", "dev", "etc", "lib", "lib32", "lib64", "libx32", "proc", "run", "sbin", "sys"),
-    *("usr", "venv", "env", "ezpz", "python"),
-)
-_DEPTH = 4
-# Where an image cannot be listed.
-_USUALLY_FILLED = ("app", "opt", "root", "var", "workspace")
-
-
 class ImagePaths:
+    """Tells which paths exist inside an image, so that no bind mount hides them."""
+
     def __init__(self, image: SifImage | None, find_unsquashfs: Callable[[], str]) -> None:
         self._image, self._find_unsquashfs = image, find_unsquashfs
 
     def has(self, path: str) -> bool:
+        """Whether the image has this absolute path. This is a guess if it cannot be listed."""
         parts = Path(path).parts[1:]
-        if not parts or parts[0] in _SYSTEM or parts[:2] in (("var", "run"), ("var", "lock")):
+        if (
+            not parts
+            or parts[0] in _SYSTEM_FOLDERS
+            or parts[:2] in (("var", "run"), ("var", "lock"))
+        ):
             return True
         if self._listing is None:
             return len(parts) == 1 or parts[0] in _USUALLY_FILLED
-        return "/".join(parts[:_DEPTH]) in self._listing
+        return "/".join(parts[:_LISTING_DEPTH]) in self._listing
 
     @functools.cached_property
     def _listing(self) -> frozenset[str] | None:
         if not self._image:
             return None
-        cached = Store().cache / "paths" / self._image.sha256
-        with contextlib.suppress(OSError):
+        store, sif = Store(), self._image.path
+        cached = store.cache / "paths" / self._image.sha256
+        with suppress(OSError):
             return frozenset(cached.read_text(encoding="utf-8").split("\n"))
         try:
-            offset = str(squashfs_offset(self._image.path))
-            argv = [self._find_unsquashfs(), "-offset", offset, "-ls", "-dest", "top", "-excludes"]
-            listed = subprocess.run(
-                [*argv, self._image.path, *_SYSTEM],
-                capture_output=True,
-                errors="replace",
-                check=True,
-            )
-        except (EzpzError, OSError, subprocess.CalledProcessError):
+            argv = [self._find_unsquashfs(), "-offset", str(squashfs_offset(sif)), "-ls"]
+            listed = run_command([*argv, "-dest", "top", "-excludes", sif, *_SYSTEM_FOLDERS])
+        except (EzpzError, OSError):
             return None
-        lines = (line for line in listed.stdout.split("\n") if line.startswith("top/"))
-        paths = sorted(line.removeprefix("top/") for line in lines if line.count("/") <= _DEPTH)
-        with contextlib.suppress(OSError), Store().write(cached, is_durable=False) as partial:
+        if listed.returncode:
+            return None
+        lines = (line for line in listed.stdout.split("\n") if line.count("/") <= _LISTING_DEPTH)
+        paths = sorted(line.removeprefix("top/") for line in lines if line.startswith("top/"))
+        with suppress(OSError), store.write(cached, is_durable=False) as partial:
             partial.write_text("\n".join(paths), encoding="utf-8")
         return frozenset(paths)
 
 
-# MERGED from ezpz.images.sources
+def expand_user(path: str | Path) -> Path:
+    """Expand `~` in a path. Unlike `Path.expanduser`, this leaves an unknown user's as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
-REGISTRY_URI = re.compile(r"(docker|oras|library)://(.+)")
+
+def sha256_of(path: Path) -> str:
+    """Return a file's SHA-256 in hexadecimal."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _unreadable(path: Path) -> str:
+    return f"{path} cannot be read; ask its owner to open it with `chmod g+rX`"
+
+
+def is_image_tag(name: str) -> bool:
+    """Whether an image's name has the form NAME:TAG, and is neither a file nor a digest."""
+    return bool(
+        _TAG.fullmatch(name) and not (name.endswith(".sif") or _DIGEST_PREFIX.fullmatch(name))
+    )
+
+
+def check_image_tag(tag: str) -> None:
+    """Raise unless an image's name has the form NAME:TAG."""
+    if not is_image_tag(tag):
+        raise EzpzError(f"{tag!r} is not an image name; write NAME:TAG, such as paper:v1")
 
 
 def tag_for_registry_image(source: str, store: Store) -> str:
-    """Return a name for the store that no other registry's or project's image has there.
+    """Return the tag under which to store an image that is pulled from a registry.
 
-    org/a_b and org_a/b have the same plain name, so whichever comes second gets a longer one.
+    org/a_b and org_a/b would have the same tag, so whichever comes second gets a longer one.
     """
-    plain = _plain_tag(source)
+    match = re.fullmatch(r"(?:\w+://)?(.*?)(?:[:@]([^/]*))?", source, re.DOTALL)
+    assert match
+    name, version = (
+        re.sub(r"[^\w.-]", "_", part, flags=re.ASCII)[-99:].lstrip("_.-")
+        for part in (match[1], match[2] or "latest")
+    )
     for one in (store, *store.shared):
-        with contextlib.suppress(FileNotFoundError, PermissionError):
-            if _source_file(one, plain).read_text() != _identity(source):
-                name, _, version = plain.partition(":")
-                mark = hashlib.sha256(_identity(source).encode()).hexdigest()[:12]
+        with suppress(FileNotFoundError, PermissionError):
+            if (one.home / "sources" / name / version).read_text() != _registry_name(source):
+                mark = hashlib.sha256(_registry_name(source).encode()).hexdigest()[:12]
                 return f"{name[-80:].lstrip('_.-')}-{mark}:{version}"
-    return plain
+    return f"{name}:{version}"
 
 
 def record_registry_source(source: str, tag: str, store: Store) -> None:
-    with store.write(_source_file(store, tag)) as partial:
-        partial.write_text(_identity(source))
+    """Record which registry image a tag was pulled from, so that no other one takes that tag."""
+    with store.write(store.home / "sources" / tag.replace(":", "/")) as partial:
+        partial.write_text(_registry_name(source))
 
 
-def _source_file(store: Store, tag: str) -> Path:
-    return store.home / "sources" / tag.replace(":", "/")
-
-
-def _identity(source: str) -> str:
+def _registry_name(source: str) -> str:
     return source.rpartition("://")[2].removesuffix(":latest")
 
 
-def _plain_tag(source: str) -> str:
-    match = re.fullmatch(r"(?:\w+://)?(.*?)(?:[:@]([^/]*))?", source, re.DOTALL)
-    assert match
-    parts = (match[1], match[2] or "latest")
-    return ":".join(
-        re.sub(r"[^\w.-]", "_", part, flags=re.ASCII)[-99:].lstrip("_.-") for part in parts
-    )
+def encode_run_folder(folder: Path) -> str:
+    """Encode a run's folder for EZPZ_RUN_FOLDER, since `qsub -v` takes no commas or quotes."""
+    return quote(os.fsencode(folder))
+
+
+def submitted_run_folder(env: Mapping[str, str] = os.environ) -> Path | None:
+    """Return the folder of the submitted run that this job belongs to, if there is one."""
+    value = env.get(RUN_FOLDER_VARIABLE)
+    return Path(unquote(value, errors="surrogateescape")) if value else None
+
+
+def read_pinned_tags(run: Path) -> dict[str, str]:
+    """Return the image digest of each tag that the submitted run in this folder has pinned."""
+    return {file.name: text.read_text(file) for file in (run / "tags").glob("*:*")}
+
+
+def _pin_tag(run: Path, tag: str, digest: str) -> None:
+    (run / "tags").mkdir(exist_ok=True)
+    with files.atomic_write(run / "tags" / tag, is_durable=False) as partial:
+        partial.write_text(digest)
+
+
+@contextmanager
+def lease_image_file(sif: Path) -> Iterator[None]:
+    """Keep `ezpz image rm` from deleting an image's file while a job may need it for a retry.
+
+    In a store that this user cannot write, the lease has no effect.
+    """
+    lease, has_ended = sif.with_name(f".{sif.stem}.lease.{files.process_tag()}"), threading.Event()
+
+    def renew() -> None:
+        while not has_ended.wait(_LEASE_RENEW_SECONDS):
+            with suppress(OSError):
+                lease.touch()
+
+    with suppress(OSError):
+        lease.touch()
+    threading.Thread(target=renew, daemon=True).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        with suppress(OSError):
+            lease.unlink()
+        _finish_removal(sif)
+
+
+def _removal_marker(sif: Path) -> Path:
+    """Return the file whose presence says that the SIF is to go with its last lease."""
+    return sif.with_name(f".{sif.stem}.removed")
+
+
+def _is_leased(sif: Path) -> bool:
+    for lease in sif.parent.glob(f".{sif.stem}.lease.*"):
+        with suppress(OSError, ValueError):
+            if not files.is_abandoned(lease, lease.suffix[1:], _LEASE_EXPIRY_SECONDS):
+                return True
+            lease.unlink()
+    return False
+
+
+def _finish_removal(sif: Path) -> None:
+    with suppress(OSError):
+        if _removal_marker(sif).exists() and not _is_leased(sif):
+            sif.unlink(missing_ok=True)
+            _removal_marker(sif).unlink()

@@ -1,111 +1,123 @@
-"""Shows the steps of a build: a live line on a terminal, plain lines in a log."""
+"""Builds images and locks projects at this site, with its container engine, proxy and GPUs.
+
+The modules that build and lock are slow to import, so each function imports only what it needs.
+"""
 
 import contextlib
 import functools
 import os
-import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from ezpz.cli.options import use_site
 from ezpz.common.errors import EzpzError
-from ezpz.common.output import escape_line, is_level_shown
+from ezpz.common.output import is_level_shown, print_to_stderr, say, warn
 from ezpz.common.processes import unwind_on_signals
 from ezpz.engines.site_tools import find_engine_and_scratch, torch_version_for_site, use_site_proxy
-from ezpz.images.steps import BuildProgress
+from ezpz.images.recipe import ezpz_package_files, load_recipe
 from ezpz.store import SifImage, Store
 
 if TYPE_CHECKING:
     from ezpz.images.build import BuildRequest
+    from ezpz.images.steps import BuildProgress
     from ezpz.project.config import Project
 
 
-# MERGED ezpz.cli.building
-# Runs a build for the commands that need one.
+def ensure_project_image(
+    engine: str | None, site: str | None, dry_run: bool = False, env: Mapping[str, str] = os.environ
+) -> str:
+    """Return the name of the current project's image, after locking and building it if need be."""
+    from ezpz.project.config import find_project
+
+    use_site(site)
+    if dry_run:
+        tag = find_project(env).tag
+        if not Store(env=env).find(tag):
+            raise EzpzError(f"a dry run builds nothing, and {tag} is not built; `ezpz image build`")
+        return tag
+    request = order_of_project(env)
+    if image := current_image(request, env):
+        return image.name
+    say("building this project's image")
+    return build_image(request, engine, env=env)[0].name
 
 
-def warn(text: str) -> None:
-    print(f"ezpz: warning: {escape_line(text)}", file=sys.stderr)
+def order_of_project(env: Mapping[str, str] = os.environ) -> "BuildRequest":
+    """Return the request to build the current project's image, after locking it if need be."""
+    from ezpz.images.build import BuildRequest
+    from ezpz.project.config import find_project
+    from ezpz.project.lock import StaleLockError, check_local_packages, read_lock
+
+    project = find_project(env)
+    try:
+        lock = read_lock(project)
+        check_local_packages(project, lock)
+        if lock.header("format") in ("1", "2") and project.tool not in (None, "pip"):
+            warn(f"ezpz.lock was made without asking {project.tool}; `ezpz lock` asks it")
+    except StaleLockError:
+        say(f"locking {project.name}'s packages")
+        lock_project(project, env)
+    base = None if project.base else env.get("EZPZ_BASE")
+    return BuildRequest(project, base=base, keeps_base=True, keeps_earlier_base=True)
+
+
+def current_image(request: "BuildRequest", env: Mapping[str, str] = os.environ) -> SifImage | None:
+    """Return a project's stored image if it is up to date, whatever its base and engine."""
+    from ezpz.project.config import Project
+    from ezpz.project.lock import hash_image_sources, read_lock
+
+    project = request.what
+    assert isinstance(project, Project) and not request.freeze
+    if image := Store(env=env).find(project.tag):
+        sources = hash_image_sources(project, read_lock(project), ezpz_package_files(), False, env)
+        if image.metadata.get("sources") == sources:
+            return image
+    return None
+
+
+def lock_project(project: "Project", env: Mapping[str, str], upgrade: bool = False) -> bool:
+    """Write a project's ezpz.lock with a torch that suits this site. Return whether it changed."""
+    from ezpz.project.locking import write_lock
+
+    use_site_proxy()
+    return write_lock(project, env, upgrade, site_torch=torch_version_for_site, say=say)
 
 
 def build_image(
-    order: "BuildRequest", engine: str | None, verbose: bool = False
+    request: "BuildRequest",
+    engine: str | None,
+    verbose: bool = False,
+    env: Mapping[str, str] = os.environ,
 ) -> tuple[SifImage, bool]:
-    """Return the image, and whether it had to be built."""
+    """Build an image into the store unless it is up to date. Return it, and whether it is new."""
     from ezpz.images.build import ImageBuild
+    from ezpz.project.config import Project
+    from ezpz.project.image import ProjectImageBuild
     from ezpz.yeet.sources import ImageSource
 
     unwind_on_signals()
-    build = ImageBuild(store := Store(), order)
+    store = Store(env=env)
+    if isinstance(request.what, Project):
+        build: ImageBuild = ProjectImageBuild(store, request, request.what, env, warn)
+    elif request.freeze:
+        remedy = "leave the vendor out, beside an ezpz.toml"
+        raise EzpzError(f"--freeze bakes in a project's code; {remedy}")
+    else:
+        build = ImageBuild(store, request, load_recipe(str(request.what), request.torch), warn)
     found, scratch = find_engine_and_scratch(engine)
     site = use_site_proxy()
     flags = site.container.flags if site and site.container.engine in ("", found.name) else ()
     open_builder = functools.partial(found.open_builder, site_flags=flags)
-    image, is_new = build.run(open_builder, scratch, build_progress(verbose), warn)
-    ImageSource(image.path, image.sha256, store.cache).manifest()
+    image, is_new = build.run(open_builder, scratch, build_progress(verbose))
+    ImageSource(image.path, image.sha256, store.cache).manifest()  # Cached for its first broadcast.
     return image, is_new
 
 
-def say(text: str) -> None:
-    print(f"ezpz: {escape_line(text)}", file=sys.stderr)
+def build_progress(verbose: bool) -> "BuildProgress":
+    """Return the display of a build's steps: a spinner on a terminal, and plain lines in a log."""
 
-
-def lock_project(project: "Project", upgrade: bool = False) -> bool:
-    """Return whether the lock changed."""
-    from ezpz.project.locking import write_lock
-
-    use_site_proxy()
-    return write_lock(project, upgrade, first_torch=torch_version_for_site, say=say)
-
-
-def order_of_project() -> "BuildRequest":
-    """Return the order for the image of the project here, whose lock is then up to date."""
-    from ezpz.images.build import BuildRequest
-    from ezpz.project.config import find_project
-    from ezpz.project.install import check_local_packages
-    from ezpz.project.lock import StaleLockError, read_lock
-
-    project = find_project()
-    try:
-        check_local_packages(project, lock := read_lock(project))
-        is_old = re.search(r"^# format: [12]$", lock.text, re.MULTILINE)
-        if is_old and project.tool not in (None, "pip"):
-            warn(f"ezpz.lock was made without asking {project.tool}; `ezpz lock` asks it")
-    except StaleLockError:
-        say(f"locking {project.name}'s packages")
-        lock_project(project)
-    base = None if project.base else os.environ.get("EZPZ_BASE")
-    return BuildRequest(project, base=base, keeps_base=True, keeps_earlier_base=True)
-
-
-def current_image(order: "BuildRequest") -> SifImage | None:
-    from ezpz.images.build import ImageBuild
-
-    return ImageBuild(Store(), order).current()
-
-
-def ensure_project_image(engine: str | None, site: str | None, dry_run: bool = False) -> str:
-    """Return the name of the project's image, which is built first if need be."""
-    use_site(site)
-    if dry_run:
-        from ezpz.project.config import find_project
-
-        if not Store().find(tag := find_project().tag):
-            raise EzpzError(f"a dry run builds nothing, and {tag} is not built; `ezpz image build`")
-        return tag
-    if image := current_image(order := order_of_project()):
-        return image.name
-    say("building this project's image")
-    return build_image(order, engine)[0].name
-
-
-# MERGED ezpz.cli.render.build
-# Shows the steps of a build: a live line on a terminal, plain lines in a log.
-
-
-def build_progress(verbose: bool) -> BuildProgress:
     @contextlib.contextmanager
     def step(title: str) -> Iterator[Callable[[str], None]]:
         started = time.monotonic()
@@ -114,12 +126,10 @@ def build_progress(verbose: bool) -> BuildProgress:
             with _spinner(title) as show:
                 yield show
         else:
-            print(f"{title} ...", file=sys.stderr, flush=True)
-            yield (lambda line: print(f"  {line}", file=sys.stderr)) if verbose else lambda _: None
+            print_to_stderr(f"{title} ...")
+            yield (lambda line: print_to_stderr(f"  {line}")) if verbose else lambda _: None
         if is_live or verbose or is_level_shown("D"):
-            print(
-                f"{title}: done in {time.monotonic() - started:.1f} s", file=sys.stderr, flush=True
-            )
+            print_to_stderr(f"{title}: done in {time.monotonic() - started:.1f} s")
 
     return step
 

@@ -4,7 +4,6 @@ The argument is a JSON file with the source's folder, its [build-system] and the
 The answer, which replaces that file, also names the unset variables that the source looked for.
 """
 
-import functools
 import importlib
 import inspect
 import json
@@ -23,7 +22,8 @@ def _watch_variables(source: Path) -> set[str]:
         try:
             return str(look_up(environ, name))
         except KeyError:
-            frame = (here := inspect.currentframe()) and here.f_back
+            here = inspect.currentframe()
+            frame = here.f_back if here else None
             while frame and frame.f_globals.get("__name__") in _PASS_LOOKUPS_ON:
                 frame = frame.f_back
             file = frame and frame.f_globals.get("__file__")
@@ -37,13 +37,14 @@ def _watch_variables(source: Path) -> set[str]:
 
 def _main(file: Path) -> None:
     question = json.loads(file.read_bytes())
-    os.chdir(source := Path(question["source"]))
+    source = Path(question["source"])
+    os.chdir(source)
     sys.path[:0] = [str(source / name) for name in question["backend-path"]]
     missed = _watch_variables(source)
     module, _, inside = question["build-backend"].partition(":")
-    backend = functools.reduce(
-        getattr, filter(None, inside.split(".")), importlib.import_module(module)
-    )
+    backend = importlib.import_module(module)
+    for name in filter(None, inside.split(".")):
+        backend = getattr(backend, name)
     hook = getattr(backend, "get_requires_for_build_wheel", None)
     requires = list(hook(question["config-settings"] or None)) if hook else []
     file.write_text(json.dumps({"requires": requires, "unset": sorted(missed)}))

@@ -1,4 +1,4 @@
-"""What is in a finished image, read back from its file."""
+"""Lists the files and packages in a finished image, to verify it or compare it with another."""
 
 import contextlib
 import hashlib
@@ -6,19 +6,19 @@ import json
 import os
 import re
 import stat
-import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import shared_write, work_folder
 from ezpz.common.text import read_json, read_text
 from ezpz.sif import unsquashfs_command
 from ezpz.store import SifImage, sha256_of
 
-_MEMO_FORMAT = 1
-# The engine's own metadata, and the files that it binds the node's over. The manual lists them.
+_CACHE_FORMAT = 1
+# The engine's own metadata, and the files that it replaces with the node's. The manual lists them.
 _LEFT_OUT = re.compile(
     r"/(dev/.*|\.dockerenv|run/\.containerenv|etc/(hostname|hosts|resolv\.conf)"
     r"|\.singularity\.d/(labels\.json|Singularity|bootstrap_history.*))"
@@ -27,12 +27,14 @@ _DIST_INFO = re.compile(r"(?:.*-packages|/env|/ezpz)/([^/-]+)-([^/]+)\.dist-info
 
 
 class ImageContents(NamedTuple):
-    entries: Mapping[str, str]
-    """By path: the kind, the mode, and a file's SHA-256 or a link's target."""
+    """Every file in an image with its hash, and the image's Debian packages."""
+
+    entries: Mapping[str, str]  # By path: kind, mode, and a file's SHA-256 or a link's target.
     system_packages: Mapping[str, str]
 
     @property
     def digest(self) -> str:
+        """One hash of all the image's files, which ignores their times and the compression."""
         whole = hashlib.sha256()
         for path in sorted(self.entries, key=os.fsencode):
             whole.update(os.fsencode(f"{path}\0{self.entries[path]}\0"))
@@ -40,9 +42,18 @@ class ImageContents(NamedTuple):
 
     @property
     def python_packages(self) -> dict[str, str]:
+        """The version of each Python package that is installed in the image."""
         # A project's packages, in /env, hide the image's.
         paths = sorted(self.entries, key=lambda path: (path.startswith("/env/"), path))
         return {found[1].lower(): found[2] for found in map(_DIST_INFO.fullmatch, paths) if found}
+
+    def diff(self, new: "ImageContents") -> dict[str, dict[str, list[object]]]:
+        """Return the Python packages, system packages and files that differ in another image."""
+        return {
+            "python_packages": diff_mappings(self.python_packages, new.python_packages),
+            "system_packages": diff_mappings(self.system_packages, new.system_packages),
+            "files": diff_mappings(self.entries, new.entries),
+        }
 
 
 def read_image_contents(
@@ -50,32 +61,28 @@ def read_image_contents(
     cache: Path,
     scratch: Path,
     unsquashfs: Callable[[], str],
-    trust_memo: bool = True,
+    use_cache: bool = True,
 ) -> ImageContents:
-    """It takes as long as unpacking the image, so the answer is kept."""
-    memo = cache / "contents" / f"{image.sha256}-{_MEMO_FORMAT}.json"
-    if trust_memo:
+    """Unpack an image and hash its files. That is slow, so the result is cached."""
+    cached = cache / "contents" / f"{image.sha256}-{_CACHE_FORMAT}.json"
+    if use_cache:
         with contextlib.suppress(OSError, ValueError, TypeError):
-            return ImageContents(*read_json(memo))
+            return ImageContents(*read_json(cached))
     with work_folder("builds", parent=scratch) as folder:
         argv = unsquashfs_command(unsquashfs(), image.path, str(folder / "root"))
-        result = subprocess.run(argv, capture_output=True, errors="replace", umask=0)
+        result = run_command(argv, umask=0)
         if result.returncode:
             cause = (result.stderr.strip().splitlines() or ["no message"])[0]
             raise EzpzError(
                 f"cannot unpack {image.name} ({cause}); free some space in {scratch}, "
                 "or copy or build the image again"
             )
-        contents = read_tree(folder / "root")
+        entries = {k: v for k, v in _walk(folder / "root", "") if not _LEFT_OUT.fullmatch(k)}
+        contents = ImageContents(entries, read_system_packages(folder / "root"))
     # The store may be read-only.
-    with contextlib.suppress(OSError), shared_write(memo, top=cache.parent) as partial:
+    with contextlib.suppress(OSError), shared_write(cached, top=cache.parent) as partial:
         partial.write_text(json.dumps(contents))
     return contents
-
-
-def read_tree(root: Path) -> ImageContents:
-    entries = {path: entry for path, entry in _walk(root, "") if not _LEFT_OUT.fullmatch(path)}
-    return ImageContents(entries, read_system_packages(root))
 
 
 def _walk(root: Path, folder: str) -> Iterator[tuple[str, str]]:
@@ -96,28 +103,22 @@ def _walk(root: Path, folder: str) -> Iterator[tuple[str, str]]:
 
 
 def read_system_packages(root: Path) -> dict[str, str]:
-    """Return Debian's or Ubuntu's packages, with their versions."""
+    """Return the version of each Debian or Ubuntu package in an unpacked image."""
     status = root / "var/lib/dpkg/status"
-    text = (
-        read_text(status, errors="replace") if status.is_file() and not status.is_symlink() else ""
-    )
-    records = (dict(re.findall(r"^(\S+): (.*)", part, re.MULTILINE)) for part in text.split("\n\n"))
-    return {
-        record["Package"]: record["Version"]
-        for record in records
-        if record.get("Status", "").endswith(" installed")
-    }
+    if not status.is_file() or status.is_symlink():
+        return {}
+    paragraphs = read_text(status, errors="replace").split("\n\n")
+    records = (dict(re.findall(r"^(\S+): (.*)", text, re.MULTILINE)) for text in paragraphs)
+    installed = (record for record in records if record.get("Status", "").endswith(" installed"))
+    return {record["Package"]: record["Version"] for record in installed}
 
 
 def diff_mappings(old: Mapping[str, object], new: Mapping[str, object]) -> dict[str, list[object]]:
-    """Return each name that differs with both its values, of which None means absent."""
-    names = sorted(old.keys() | new.keys())
-    return {
-        name: [old.get(name), new.get(name)] for name in names if old.get(name) != new.get(name)
-    }
+    """Return `[old, new]` for each key whose value differs. None stands for a missing key."""
+    pairs = {name: [old.get(name), new.get(name)] for name in sorted(old.keys() | new.keys())}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def describe_changes(changed: Mapping[str, list[object]]) -> list[str]:
-    return [
-        f"{name}: {old or 'absent'} -> {new or 'absent'}" for name, (old, new) in changed.items()
-    ]
+def describe_changes(diff: Mapping[str, list[object]]) -> list[str]:
+    """Return a line `name: old -> new` for each entry in a result of `diff_mappings`."""
+    return [f"{name}: {old or 'absent'} -> {new or 'absent'}" for name, (old, new) in diff.items()]

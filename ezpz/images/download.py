@@ -1,135 +1,113 @@
-"""Downloads an image's packages with the host's own pip.
+"""Downloads an image's wheels with the host's own pip.
 
-So the host's index, find-links, proxy, CA and credentials apply just as they do for
-`pip install`, and none of them ever enters the container.
+So pip's indexes, proxy, certificates and credentials apply as they do for `pip install`, and none
+of them enters the container. The Dockerfiles import this module, so it needs no other package.
 """
 
+import ast
+import functools
 import json
+import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
-from ezpz.common.errors import EzpzError
+from ezpz.common.commands import run_command
 from ezpz.images.recipe import (
-    Pin,
+    PinnedPackage,
+    Pins,
     Recipe,
     format_pins,
     normalize_package_name,
     parse_pins,
     runtime_pins,
 )
-from ezpz.images.steps import HASH_REMEDY, BuildStepFailed, StepRunner
+from ezpz.images.steps import BuildStepFailed, StepRunner
 from ezpz.store import sha256_of
 
 TARGET_PROBE = (
     "import json, platform, sys; print(json.dumps([sys.version_info[:3],"
     " platform.libc_ver()[1], platform.machine()]))"
 )
-_REMEDY = "check that `pip download` works here (pip's index, proxy and CA settings)"
-ONLY_WHEELS = "--only-binary=:all:"
-# Without -P, a pip.py in the project's folder would be run in the place of pip.
-_PYTHON = (sys.executable, "-P")
+PIP_REMEDY = "check that `pip download` works here (pip's index, proxy and CA settings)"
+_PIP = (sys.executable, "-P", "-m", "pip")  # Without -P, a project's own pip.py would be run.
 _QUIET = ("--no-input", "--progress-bar=off", "--disable-pip-version-check")
 
 
-def download_source_archives(
-    commands: StepRunner,
-    pins: Mapping[str, Pin],
-    from_source: Iterable[str],
-    target: Sequence[str] = (),
-) -> dict[str, Path]:
-    """Download source archives by address and hash, and return them by package. None is run."""
-    folder, listing = commands.folder / "archives", commands.folder / "archives.json"
-    wanted = {k: {"version": v.version, "url": v.url, "hashes": v.hashes} for k, v in pins.items()}
-    listing.write_text(json.dumps(wanted))
-    # The last word wins, so a choice in pip's configuration does not.
-    kinds = ["--only-binary=:none:", "--no-binary=:none:", "--prefer-binary"]
-    kinds += [f"--no-binary={name}" for name in sorted(from_source)]
-    program = Path(__file__).with_name("pip_archives.py")
-    commands.run(
-        [*_PYTHON, program, *_QUIET, *target, *kinds, f"--dest={folder}", listing], _REMEDY
-    )
-    archives = {file.parent.name: file for file in folder.glob("*/*")}
-    for name, file in archives.items():
-        if pins[name].hashes and f"sha256:{sha256_of(file)}" not in pins[name].hashes:
-            raise EzpzError(f"{file.name} does not have the lock's hash; {HASH_REMEDY}")
-    return archives
+def read_pip_config(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the settings that `pip download` takes from pip's files and `PIP_*` variables."""
+    return _ask_pip_for_config(frozenset(env.items()))
+
+
+@functools.cache
+def _ask_pip_for_config(env: frozenset[tuple[str, str]]) -> dict[str, str]:
+    listing = run_command([*_PIP, "config", "list"], env=dict(env)).stdout
+    settings = {}
+    for section in ("global", "download", ":env:"):  # The later ones win.
+        for key, value in re.findall(rf"^{section}\.([\w-]+)=(.*)", listing, re.MULTILINE):
+            settings[key] = ast.literal_eval(value)
+    return settings
 
 
 class WheelDownloader:
-    """Picks the files that suit an image, whatever the host's Python is."""
+    """Downloads the wheels that suit an image's Python and glibc, whatever the host has."""
 
-    def __init__(self, builder: StepRunner, target: str) -> None:
+    def __init__(self, runner: StepRunner, target: str) -> None:
         """`target` is what TARGET_PROBE prints in the image."""
-        self._builder = builder
+        self._runner = runner
         (major, minor, patch), glibc, machine = json.loads(target)
         self.python, self.full_python = f"{major}.{minor}", f"{major}.{minor}.{patch}"
         # pip does not infer older glibc versions from a newer one.
-        minors = range(int(glibc.split(".")[1]), 4, -1)
-        platforms = [*(f"manylinux_2_{minor}" for minor in minors), "manylinux2014", "linux"]
-        self._target = [
-            f"--python-version={self.full_python}",
-            *(f"--platform={name}_{machine}" for name in platforms),
-        ]
+        names = [f"manylinux_2_{minor}" for minor in range(int(glibc.split(".")[1]), 4, -1)]
+        names += ["manylinux2014", "manylinux2010", "manylinux1", "linux"]
+        self.platforms = [f"{name}_{machine}" for name in names]
 
-    def fetch(self, folder: Path, *arguments: str, remedy: str = _REMEDY) -> None:
+    def fetch(self, folder: Path, *arguments: str, remedy: str = PIP_REMEDY) -> None:
+        """Run `pip download` into `folder`. It takes only wheels, so no package's code runs."""
         folder.mkdir(exist_ok=True)
-        pip = [*_PYTHON, "-m", "pip", "download", *_QUIET, *self._target]
-        self._builder.run([*pip, f"--dest={folder}", *arguments], remedy)
+        argv = [*_PIP, "download", *_QUIET, f"--python-version={self.full_python}"]
+        argv += [f"--platform={name}" for name in self.platforms]
+        self._runner.run([*argv, f"--dest={folder}", "--only-binary=:all:", *arguments], remedy)
 
-    def fetch_archives(
-        self, pins: Mapping[str, Pin], from_source: Iterable[str], indexes: Sequence[str] = ()
-    ) -> dict[str, Path]:
-        """Download the source of those in `from_source`, and of those that have no wheel."""
-        if bare := [name for name, pin in pins.items() if not pin.hashes]:
-            raise EzpzError(f"ezpz.lock has no hash for {bare[0]}; run `ezpz lock --upgrade`")
-        return download_source_archives(self._builder, pins, from_source, [*self._target, *indexes])
-
-    def fetch_vendors(self, recipe: Recipe, folder: Path, *arguments: str) -> None:
-        """Fetch wheels from the host's own sources, or else with the vendor's index."""
+    def fetch_with_torch_index(self, recipe: Recipe, folder: Path, *arguments: str) -> None:
+        """Download wheels from pip's own sources, or failing that, also from PyTorch's index."""
         try:
-            self.fetch(folder, ONLY_WHEELS, *arguments)
+            self.fetch(folder, *arguments)
         except BuildStepFailed as error:
-            if error.is_about_hashes:
+            if error.is_hash_mismatch:
                 raise
             remedy = (
                 f"make {recipe.torch_index} reachable, or put its wheels for Python {self.python} "
                 "in a PIP_FIND_LINKS folder"
             )
-            index = f"--extra-index-url={recipe.index_to_use}"
-            self.fetch(folder, ONLY_WHEELS, *arguments, index, remedy=remedy)
+            index = f"--extra-index-url={recipe.torch_index_url(self._runner.env)}"
+            self.fetch(folder, *arguments, index, remedy=remedy)
 
-    def exactly(self, pins: Mapping[str, Pin]) -> list[str]:
-        """Return the arguments that fetch these and check their hashes."""
-        (file := self._builder.folder / "pins.txt").write_text(format_pins(pins))
+    def pinned_arguments(self, pins: Pins) -> list[str]:
+        """Return pip's arguments for downloading exactly these packages and checking hashes."""
+        file = self._runner.folder / "pins.txt"
+        file.write_text(format_pins(pins))
         return ["--no-deps", "--require-hashes", f"--requirement={file}"]
 
     def fetch_layer(self, recipe: Recipe, torch_lock: str, folder: Path) -> tuple[str, str]:
-        """Return the whole layer's lock, and torch's part of it, completed if it was empty."""
-        shared = runtime_pins(recipe)
-        self.fetch(folder, ONLY_WHEELS, *self.exactly(shared))
-        before = {*folder.iterdir()}
-        # With ==, a CUDA version would also match the CPU build.
-        exact = f"torch==={recipe.torch}"
-        if own := parse_pins(torch_lock):
-            wanted: Sequence[str] = self.exactly(own | {"torch": Pin(exact, own["torch"].hashes)})
+        """Download the dependency layer's wheels. Return its whole lock, and torch's part of it.
+
+        If `torch_lock` is empty, pip resolves torch's libraries, and the result pins them.
+        """
+        runtime, torch_pins = runtime_pins(recipe), parse_pins(torch_lock)
+        self.fetch(folder, *self.pinned_arguments(runtime))
+        exact = f"torch==={recipe.torch}"  # With ==, a CUDA version would also match the CPU build.
+        if torch_pins:
+            torch = PinnedPackage(exact, torch_pins["torch"].hashes)
+            arguments = self.pinned_arguments(torch_pins | {"torch": torch})
+            self.fetch_with_torch_index(recipe, folder, *arguments)
         else:
-            versions = self._builder.folder / "versions.txt"
-            versions.write_text("".join(f"{pin.requirement}\n" for pin in shared.values()))
-            wanted = [exact, f"--constraint={versions}", f"--find-links={folder}"]
-        self.fetch_vendors(recipe, folder, *wanted)
-        own = own or pin_wheels({*folder.iterdir()} - before)
-        return format_pins(shared | own), format_pins(own)
-
-
-# MERGED from ezpz.images.pins
-
-
-def pin_wheels(wheels: Iterable[Path]) -> dict[str, Pin]:
-    pins = {}
-    for wheel in wheels:
-        name, version, *_ = wheel.name.split("-")
-        pins[normalize_package_name(name)] = Pin(
-            f"{normalize_package_name(name)}=={version}", (f"sha256:{sha256_of(wheel)}",)
-        )
-    return pins
+            before, versions = {*folder.iterdir()}, self._runner.folder / "versions.txt"
+            versions.write_text("".join(f"{pin.requirement}\n" for pin in runtime.values()))
+            arguments = [exact, f"--constraint={versions}", f"--find-links={folder}"]
+            self.fetch_with_torch_index(recipe, folder, *arguments)
+            for wheel in {*folder.iterdir()} - before:
+                name, version, *_ = wheel.name.split("-")
+                name, digest = normalize_package_name(name), f"sha256:{sha256_of(wheel)}"
+                torch_pins[name] = PinnedPackage(f"{name}=={version}", (digest,))
+        return format_pins(runtime | torch_pins), format_pins(torch_pins)

@@ -25,7 +25,7 @@ def _modules(package: str) -> list[str]:
 
 
 def try_imports(modules: list[str]) -> dict[str, dict[str, str]]:
-    """Return for each module that fails its error, and the program that it missed, if any."""
+    """Import modules, and return each failure's error and the program that it missed, if any."""
     failures = {}
     lacking: list[str] = []
 

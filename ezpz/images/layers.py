@@ -1,41 +1,46 @@
-"""Fetches a Python for an image whose base has another version."""
+"""Builds the dependency layer: a base, system packages, Python, torch and the runtime's packages.
+
+The layer is a squashfs file in the store's cache, and most builds only append to a copy of it.
+"""
 
 import contextlib
 import os
 import re
 import shutil
+import sys
 import time
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import uv
 
-from ezpz.cluster.gpus import PRINT_TORCH_ARCHITECTURES, parse_torch_architectures
 from ezpz.common.commands import find_program
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import shared_write
+from ezpz.common.text import read_text
 from ezpz.images.bases import BaseImage
 from ezpz.images.builder import ImageBuilder
 from ezpz.images.contents import read_system_packages
-from ezpz.images.recipe import Pin, Recipe, parse_pins
+from ezpz.images.download import WheelDownloader
+from ezpz.images.recipe import IMAGE_MACHINE, Pins, Recipe, parse_pins
 from ezpz.images.steps import BuildStepFailed
-
-# MERGED ezpz.images.layer
-# The dependency layer: a base, the system's packages, torch and the runtime's packages.
 
 # zstd at level 3 is as small as gzip, packs 13 times faster, and imports torch sooner.
 COMPRESSIONS = {"zstd": ("-comp", "zstd", "-Xcompression-level", "3"), "gzip": ("-comp", "gzip")}
 _UNUSED_SECONDS = 30 * 24 * 3600
 _APT_REMEDY = "check the packages' names, and this machine's route to their mirrors (http_proxy)"
+_PYTHON_IN_IMAGE = "/python"
 
 
 class LayerInfo(NamedTuple):
-    pins: dict[str, Pin]
+    """The versions of everything that a dependency layer turned out to contain."""
+
+    pins: Pins
     system_packages: dict[str, str]
     cuda: str | None
-    base_digest: str
-    """Of a base that came from a registry."""
+    base_digest: str  # Empty unless the base came from a registry.
     python: str
 
 
@@ -47,53 +52,75 @@ def build_dependency_layer(
     locks: Path,
     layer: Path,
 ) -> None:
-    """`locks` keeps the torch locks that first builds completed."""
+    """Install a recipe's system packages, Python and torch on a base, and pack it as `layer`.
+
+    If ezpz ships no hashes for this torch, the first build records them in the folder `locks`.
+    """
     with builder.step(f"Fetching the base {base.identity[:60]}"):
         digest = builder.open_base(base.fetch(builder, builder.engine_name))
         (builder.context / "base-digest").write_text(digest)
+    *system_steps, python_step = recipe.first_steps
     with builder.step("Installing the compiler and system packages"):
-        *for_system, for_python = recipe.first_steps
-        for arguments in for_system:
+        for arguments in system_steps:
             builder.change(arguments, _APT_REMEDY)
     if recipe.insists_on_python and builder.run_recipe(["base-python"])[-1] != recipe.python:
         with builder.step(f"Fetching Python {recipe.python}"):
-            provide_python(builder, recipe.python.removesuffix(".*"))
+            _provide_python(builder, recipe.python.removesuffix(".*"))
     with builder.step("Downloading packages"):
-        builder.change(for_python)
-        builder.provide_uv(downloader := builder.downloader())
+        builder.change(python_step)
+        downloader = builder.downloader()
+        _provide_uv(builder, downloader)
         name = f"{recipe.vendor}-{recipe.torch}-{downloader.python}-{os.uname().machine}.lock"
-        completed = locks / name
-        known = recipe.torch_lock or (completed.read_text() if completed.exists() else "")
-        whole, torchs = downloader.fetch_layer(recipe, known, builder.context / "wheels")
-        (builder.context / "ezpz.lock").write_text(whole)
+        known = recipe.torch_lock or (read_text(locks / name) if (locks / name).exists() else "")
+        lock, torch_lock = downloader.fetch_layer(recipe, known, builder.context / "wheels")
+        (builder.context / "ezpz.lock").write_text(lock)
     with builder.step("Installing packages"):
         builder.change(["packages"])
         shutil.rmtree(builder.context / "wheels")
     _compress(builder, compression, layer)
     if not known:
-        with shared_write(completed, top=locks.parent) as partial:
-            partial.write_text(torchs)
+        with shared_write(locks / name, top=locks.parent) as partial:
+            partial.write_text(torch_lock)
 
 
 def add_system_packages(
     builder: ImageBuilder, original: Path, packages: Sequence[str], compression: str, layer: Path
 ) -> None:
-    """Add system packages to a copy, which spares installing torch again."""
+    """Make a new layer from `original` and more Debian packages, without reinstalling torch."""
     with builder.step(f"Installing {', '.join(packages)[:60]}"):
         builder.open_copy(original)
         builder.change(["system", *packages], _APT_REMEDY)
     _compress(builder, compression, layer)
 
 
+def read_layer_info(builder: ImageBuilder) -> LayerInfo:
+    """Read the versions of what is installed in the layer that the builder is using."""
+    builder.run_recipe(["facts"])
+    context = builder.context
+    cuda = re.search(r"(?m)^cuda\b.*= ['\"](.+)['\"]", read_text(context / "torch-version"))
+    return LayerInfo(
+        pins=parse_pins(read_text(context / "layer.lock")),
+        system_packages=read_system_packages(context / "root"),
+        cuda=cuda[1] if cuda else None,
+        base_digest=read_text(context / "base-digest"),
+        python=read_text(context / "python-version").split()[-1],
+    )
+
+
+def remove_unused_layers(folder: Path) -> None:
+    """Delete the cached layers that no build has used for a month, to spare the home's quota."""
+    for layer in folder.iterdir():
+        with contextlib.suppress(
+            OSError
+        ):  # Another build got there first, or another user owns it.
+            if time.time() - layer.stat().st_mtime > _UNUSED_SECONDS:
+                layer.unlink()
+
+
 def squashfs_flags(compression: str) -> list[str]:
-    return [
-        *COMPRESSIONS[compression],
-        "-all-root",
-        "-no-xattrs",
-        "-root-mode",
-        "755",
-        "-no-progress",
-    ]
+    """Return the options of mksquashfs for packing an image with zstd or gzip."""
+    flags = ["-all-root", "-no-xattrs", "-root-mode", "755", "-no-progress"]
+    return [*COMPRESSIONS[compression], *flags]
 
 
 def _compress(builder: ImageBuilder, compression: str, layer: Path) -> None:
@@ -103,77 +130,50 @@ def _compress(builder: ImageBuilder, compression: str, layer: Path) -> None:
             shutil.move(squashfs, partial)
 
 
-def remove_unused_layers(layers: Path) -> None:
-    """Free the home quota of the layers that no build has used for a month."""
-    for other in layers.iterdir():
-        with contextlib.suppress(OSError):  # Another build got there first, or another user.
-            if time.time() - other.stat().st_mtime > _UNUSED_SECONDS:
-                other.unlink()
+def _provide_uv(builder: ImageBuilder, downloader: WheelDownloader) -> None:
+    """Put a uv for Linux into the context, where the recipe looks for it."""
+    if sys.platform == "linux":
+        shutil.copy(uv.find_uv_bin(), builder.context / "uv")
+    else:
+        downloader.fetch(builder.folder / "uv", "uv")
+        with zipfile.ZipFile(next((builder.folder / "uv").iterdir())) as wheel:
+            (name,) = (name for name in wheel.namelist() if name.endswith("/scripts/uv"))
+            (builder.context / "uv").write_bytes(wheel.read(name))
+        (builder.context / "uv").chmod(0o755)
 
 
-def read_torch_gpu_architectures(builder: ImageBuilder) -> list[str]:
-    """Return the generations of NVIDIA's or AMD's GPUs for which the layer's torch has code."""
-    return parse_torch_architectures(
-        "\n".join(builder.run_recipe(["run", "-c", PRINT_TORCH_ARCHITECTURES]))
-    )
-
-
-def read_layer_info(builder: ImageBuilder) -> LayerInfo:
-    builder.run_recipe(["facts"])
-    cuda = re.search(
-        r"^cuda\b.*= ['\"](.+)['\"]", (builder.context / "torch-version").read_text(), re.MULTILINE
-    )
-    pins = parse_pins((builder.context / "layer.lock").read_text())
-    base = (builder.context / "base-digest").read_text()
-    python = (builder.context / "python-version").read_text().split()[-1]
-    system = read_system_packages(builder.context / "root")
-    return LayerInfo(pins, system, cuda and cuda[1], base, python)
-
-
-# MERGED ezpz.images.interpreter
-# Fetches a Python for an image whose base has another version.
-
-_IN_IMAGE = "/python"
-
-
-def provide_python(builder: ImageBuilder, version: str) -> None:
-    """Put it into the context, where the recipe's step `python` looks."""
+def _provide_python(builder: ImageBuilder, version: str) -> None:
+    """Put a Python into the context, where the recipe looks for it: uv's, or else conda-forge's."""
+    folder, name = builder.folder / "pythons", f"cpython-{version}-linux-{IMAGE_MACHINE}-gnu"
     try:
-        _from_uv(builder, version)
+        builder.run(
+            [uv.find_uv_bin(), "python", "install", "--no-bin", f"--install-dir={folder}", name]
+        )
     except BuildStepFailed:
-        if not (micromamba := find_program("micromamba")):
-            raise EzpzError(
-                f"the base has no suitable Python {version}, and `uv python install` fetched none; "
-                f"use the base python:{version}-slim-bookworm, set UV_PYTHON_INSTALL_MIRROR, or "
-                "install micromamba, with which ezpz takes conda-forge's"
-            ) from None
-        _from_conda_forge(builder, micromamba, version)
-
-
-def _machine() -> str:
-    return os.uname().machine.replace("arm64", "aarch64")
-
-
-def _from_uv(builder: ImageBuilder, version: str) -> None:
-    folder, name = builder.folder / "pythons", f"cpython-{version}-linux-{_machine()}-gnu"
-    builder.run(
-        [uv.find_uv_bin(), "python", "install", "--no-bin", f"--install-dir={folder}", name]
-    )
+        return _provide_conda_python(builder, version)
     (found,) = (one for one in folder.glob("cpython-*") if not one.is_symlink())
     # uv has written this folder's name into the settings for compiling extensions.
     for file in found.glob("lib/python*/_sysconfigdata*.py"):
-        file.write_text(file.read_text().replace(str(found), _IN_IMAGE))
+        file.write_text(read_text(file).replace(str(found), _PYTHON_IN_IMAGE))
     shutil.move(found, builder.context / "python")
 
 
-def _from_conda_forge(builder: ImageBuilder, micromamba: str, version: str) -> None:
+def _provide_conda_python(builder: ImageBuilder, version: str) -> None:
+    if not (micromamba := find_program("micromamba")):
+        raise EzpzError(
+            f"the base has no suitable Python {version}, and `uv python install` fetched none; "
+            f"use the base python:{version}-slim-bookworm, set UV_PYTHON_INSTALL_MIRROR, or "
+            "install micromamba, with which ezpz takes conda-forge's"
+        )
     target = builder.context / "python"
-    platform = "linux-64" if _machine() == "x86_64" else f"linux-{_machine()}"
-    argv = [
-        *(micromamba, "create", "--yes", "--always-copy", "--no-pyc", f"--platform={platform}"),
-        *(f"--root-prefix={builder.folder}/mamba", f"--prefix={target}"),
-        *(f"--relocate-prefix={_IN_IMAGE}", "--override-channels", "--channel=conda-forge"),
-        f"python={version}",
+    platform = "linux-64" if IMAGE_MACHINE == "x86_64" else f"linux-{IMAGE_MACHINE}"
+    argv = [micromamba, "create", "--yes", "--always-copy", "--no-pyc", f"--platform={platform}"]
+    argv += [f"--root-prefix={builder.folder}/mamba", f"--prefix={target}"]
+    argv += [
+        f"--relocate-prefix={_PYTHON_IN_IMAGE}",
+        "--override-channels",
+        "--channel=conda-forge",
     ]
-    builder.run(argv, f"check the route to conda-forge, or use the base python:{version}-slim")
+    remedy = f"check the route to conda-forge, or use the base python:{version}-slim"
+    builder.run([*argv, f"python={version}"], remedy)
     shutil.rmtree(target / "conda-meta")  # It names this machine's folders and mirrors.

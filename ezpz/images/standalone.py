@@ -1,8 +1,8 @@
-"""The download step of the Dockerfiles and definition files. It runs inside the image."""
+"""The download step of the Dockerfiles and definition files, which runs inside the image."""
 
 import contextlib
+import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,14 +14,12 @@ from ezpz.images.steps import StepRunner
 
 def _download(vendor: str, context: Path) -> None:
     recipe = load_recipe(vendor)
-    commands = StepRunner(context, lambda _: contextlib.nullcontext(print))
-    with commands.step("Downloading packages"):
-        target = subprocess.check_output([sys.executable, "-c", TARGET_PROBE], text=True)
-        lock, _ = WheelDownloader(commands, target).fetch_layer(
-            recipe, recipe.torch_lock, context / "wheels"
-        )
+    runner = StepRunner(context, lambda _: contextlib.nullcontext(print), os.environ)
+    with runner.step("Downloading packages"):
+        downloader = WheelDownloader(runner, runner.run([sys.executable, "-c", TARGET_PROBE])[-1])
+        lock, _ = downloader.fetch_layer(recipe, recipe.torch_lock, context / "wheels")
         (context / "ezpz.lock").write_text(lock)
-        commands.run([sys.executable, "-m", "pip", "install", f"--target={context}/tools", "uv"])
+        runner.run([sys.executable, "-m", "pip", "install", f"--target={context}/tools", "uv"])
         shutil.move(context / "tools/bin/uv", context / "uv")
 
 

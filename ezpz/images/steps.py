@@ -1,4 +1,4 @@
-"""Runs a build's commands in a scratch folder, and shows how far they are."""
+"""Runs the commands of a build step by step, shows their progress, and explains a failure."""
 
 import collections
 import contextlib
@@ -6,7 +6,7 @@ import os
 import re
 import signal
 import subprocess
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.secrets import collect_secret_values, redact_secret_values
 
 BuildProgress = Callable[[str], AbstractContextManager[Callable[[str], None]]]
-"""Given a step's title, a context whose value takes each line that the step prints."""
+"""Shows a build's progress: given a step's title, a context whose value takes each output line."""
 
 VERBOSE_REMEDY = "--verbose shows the whole output"
 HASH_REMEDY = "check pip's index and find-links, or lock again if you trust the new file"
@@ -26,43 +26,50 @@ _ERROR_LINE = re.compile(
 
 
 def no_progress(title: str) -> AbstractContextManager[Callable[[str], None]]:
+    """Show nothing of a build step; this is the silent `BuildProgress`."""
     return contextlib.nullcontext(lambda line: None)
 
 
 class BuildStepFailed(EzpzError):
+    """A command of an image build failed. The message quotes its first line of error."""
+
     def __init__(self, step: str, output: Sequence[str], remedy: str) -> None:
         errors = [line for line in output if _ERROR_LINE.search(line)]
-        cause = (errors or output or ["no output"])[-1 if not errors else 0]
+        cause = errors[0] if errors else (output or ["no output"])[-1]
         if any("No space left" in line for line in output):
             remedy = "free some space, or point TMPDIR at a larger disk"
-        self.is_about_hashes = any("DO NOT MATCH THE HASHES" in line for line in output)
-        if self.is_about_hashes:
+        self.is_hash_mismatch = any("DO NOT MATCH THE HASHES" in line for line in output)
+        if self.is_hash_mismatch:
             named = next((line for line in output if " from " in line and "==" in line), "a file")
-            cause = f"{named.split()[0]} does not have the lock's hash"
-            remedy = HASH_REMEDY
+            cause, remedy = f"{named.split()[0]} does not have the lock's hash", HASH_REMEDY
         super().__init__(f"{step} failed ({cause}); {remedy}")
 
 
 class StepRunner:
-    def __init__(self, folder: Path, progress: BuildProgress) -> None:
-        self.folder = folder
+    """Runs a build's commands on the host, and streams their output with secrets hidden."""
+
+    def __init__(
+        self, folder: Path, progress: BuildProgress, env: Mapping[str, str] = os.environ
+    ) -> None:
+        self.folder = folder  # For scratch files.
+        self.env = dict(env)
+        self.show: Callable[[str], None] = lambda line: None
         self._progress = progress
         self._step = "The build"
-        self.show: Callable[[str], None] = lambda line: None
-        self._env = dict(os.environ)
-        self._secrets = collect_secret_values(os.environ)
+        self._secrets = collect_secret_values(env)
 
     @contextlib.contextmanager
     def step(self, title: str) -> Iterator[None]:
+        """Show the commands run inside this context as one build step with this title."""
         self._step = title
         with self._progress(title) as self.show:
             yield
 
     def run(self, argv: Sequence[str | Path], remedy: str = VERBOSE_REMEDY) -> list[str]:
-        """Run a command to its end, and return its last lines."""
+        """Run a command and return its last lines. If it fails, the error suggests `remedy`."""
         with subprocess.Popen(
             argv,
-            env=self._env,
+            env=self.env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -80,7 +87,7 @@ class StepRunner:
                 raise
 
     def follow(self, lines: Iterable[str], wait: Callable[[], int], remedy: str) -> list[str]:
-        """Show something's output. `wait` returns its exit status."""
+        """Show a running command's output and return its last lines. `wait` gives its status."""
         tail: collections.deque[str] = collections.deque(maxlen=40)
         for line in filter(None, map(str.strip, lines)):
             tail.append(line)
@@ -90,13 +97,13 @@ class StepRunner:
         return list(tail)
 
     def failure(self, output: Sequence[str], remedy: str) -> BuildStepFailed:
-        return BuildStepFailed(
-            self._step, [redact_secret_values(one, self._secrets) for one in output], remedy
-        )
+        """Return the error that says that the current build step failed with this output."""
+        redacted = [redact_secret_values(line, self._secrets) for line in output]
+        return BuildStepFailed(self._step, redacted, remedy)
 
 
 def _stop(process: "subprocess.Popen[str]") -> None:
-    # TERM first, so that bootstrap tools unmount what they mounted.
+    # SIGTERM comes first, so that bootstrap tools unmount what they mounted.
     with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
         os.killpg(process.pid, signal.SIGTERM)
         process.communicate(timeout=_STOP_SECONDS)

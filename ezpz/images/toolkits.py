@@ -1,4 +1,4 @@
-"""Matches a torch to the CUDA, ROCm or oneAPI that a machine and its fabric are built for."""
+"""Matches a torch version to the GPU toolkit (CUDA, ROCm or oneAPI) and the GPUs of a site."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,55 +12,55 @@ TOOLKIT_NAMES = {"cuda": "CUDA", "rocm": "ROCm", "xpu": "oneAPI"}
 
 
 class TorchMatch(NamedTuple):
+    """A torch version that a site needs in place of the default, and the reason."""
+
     torch: str
     why: str
 
 
 def toolkit_release(vendor: str, version: str) -> str:
-    """Return as much of a version as decides what works together."""
+    """Return the part of a CUDA, ROCm or oneAPI version that decides compatibility."""
     return ".".join(version.split(".")[: 1 if vendor == "cuda" else 2])
 
 
 def match_torch_to_site(vendor: str, site: Site | None, gpus: NodeGpus) -> TorchMatch | None:
-    """Return None where the vendor's default will do. `gpus` are those that it will run on."""
+    """Return the torch that a site's toolkit and GPUs need, or None if the default will do."""
     known = torch_by_toolkit(vendor)
     match = None
     if site and site.gpus.vendor == vendor and site.gpus.toolkit:
         toolkit = toolkit_release(vendor, site.gpus.toolkit)
         why = f"{site.name}'s {TOOLKIT_NAMES[vendor]} {toolkit}"
         if toolkit not in known:
-            raise EzpzError(
-                f"ezpz knows no torch for {why}; name one with --torch, or in ezpz.toml"
-            )
+            remedy = "name one with --torch, or in ezpz.toml"
+            raise EzpzError(f"ezpz knows no torch for {why}; {remedy}")
         match = TorchMatch(known[toolkit], why)
     if vendor == "cuda" == gpus.vendor:
         usual = match.torch if match else torch_cuda_builds()[0].torch
-        if (torch := cuda_torch_for_gpus(gpus, usual)) not in (None, usual):
+        torch = cuda_torch_for_gpus(gpus, usual)
+        if torch and torch != usual:
             generations = f"{' and '.join(gpus.architectures)} GPUs" if gpus.architectures else ""
             driver = gpus.driver_name if gpus.newest_cuda else ""
-            match = TorchMatch(str(torch), " with ".join(filter(None, [generations, driver])))
+            match = TorchMatch(torch, " with ".join(filter(None, [generations, driver])))
     return match
 
 
 def cuda_torch_for_gpus(gpus: NodeGpus, preferred: str = "") -> str | None:
-    """Return the torch that the driver runs, with code for most of these GPUs' generations.
+    """Return the CUDA build of torch that suits this driver and most of these GPUs, if any does.
 
-    Of equals, `preferred` or another for its CUDA is taken. None: ezpz knows of none that runs.
+    Among equals, one with the same CUDA as `preferred` wins.
     """
     builds = torch_cuda_builds()
     preferred_cuda = next((build.cuda for build in builds if build.torch == preferred), None)
-    scores = {}
+    scores, wanted = {}, gpus.architectures
     for build in builds:
-        served = sum(
-            supports_gpu_architecture(build.architectures, one) for one in gpus.architectures
-        )
-        if build.cuda <= (gpus.newest_cuda or build.cuda) and (served or not gpus.architectures):
+        served = sum(supports_gpu_architecture(build.architectures, one) for one in wanted)
+        if build.cuda <= (gpus.newest_cuda or build.cuda) and (served or not wanted):
             scores[build.torch] = (served, build.cuda == preferred_cuda)
     return max(scores, key=scores.__getitem__, default=None)
 
 
 def image_toolkit_release(metadata: Mapping[str, Any]) -> str | None:
-    """Return the release in one of ezpz's images."""
+    """Return the release of CUDA, ROCm or oneAPI in one of ezpz's images, given its metadata."""
     vendor, torch = metadata.get("vendor") or "", metadata.get("torch", "")
     if vendor not in TOOLKIT_NAMES:
         return None
@@ -71,7 +71,7 @@ def image_toolkit_release(metadata: Mapping[str, Any]) -> str | None:
 
 
 def describe_toolkit_mismatch(metadata: Mapping[str, Any], site: Site | None) -> str | None:
-    """Say what is wrong with an image's torch at this site."""
+    """Return a warning if an image has another release of CUDA, ROCm or oneAPI than the site."""
     if not (site and site.gpus.toolkit and site.gpus.vendor == metadata.get("vendor")):
         return None
     vendor, has = site.gpus.vendor, image_toolkit_release(metadata)

@@ -1,11 +1,9 @@
-"""The one answer to "which files are the code".
+"""Finds a project's folder, and decides which files are the user's code.
 
-The run record keeps the code, and so an export packs it and a rerun compares it. A submitted run
-copies it, with the small inputs beside it. `--freeze` puts the part that can be imported in an
-image.
-
-In a git repository, the code is what git tracks, and the new source and settings that it does not
-ignore. Elsewhere it is the command's scripts, their neighbours, and a project's modules.
+A run record keeps the code, a submitted run copies it with the small inputs beside it, and
+`--freeze` puts its importable part in an image. In a git repository, the code is what git tracks,
+and the new source and settings that it does not ignore. Elsewhere it is the command's scripts,
+their neighbours, and a project's modules.
 """
 
 import collections
@@ -13,26 +11,46 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ezpz.common.arguments import paths_in_argument
 from ezpz.common.commands import run_git, split_git_names
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import is_home_or_above
 from ezpz.common.text import get_nested, read_text, read_toml
 
-# MERGED ezpz.images.checkout
-# Where a project is, and which folders its modules are imported from.
-
 PROJECT_FILE = "ezpz.toml"
+Checkout = dict[str, Any]  # Where the code is, as in a run record: root, commit and submodules.
+
+PROGRAM_SUFFIXES = (".py", ".pyi", ".sh", ".bash", ".c", ".cc", ".cpp", ".cu", ".h", ".hpp")
+# .json and .txt are missing here, since runs leave such files behind.
+CONFIG_SUFFIXES = (".toml", ".yml", ".yaml", ".cfg", ".ini", "ezpz.lock")
+SYSTEM_PATH = re.compile(
+    r"/|/(var/)?tmp|/(s?bin|dev|env|etc|ezpz|lib(64)?|proc|sys|usr|venv)(/.*)?"
+)
+"""Matches the paths that, in a command, mean the image's own files or scratch space."""
+FOREIGN_FOLDER_MARKERS = frozenset({"pyvenv.cfg", "conda-meta", "ezpz-archive.json"})
+"""A folder with one of these is an environment or someone else's archive."""
+
+LARGEST_INPUT, MOST_INPUTS, MOST_INPUT_BYTES = 4 << 20, 2000, 64 << 20
+_MOST_IN_FOLDER, _MOST_ENTRIES = 5000, 100_000
+_CHECKPOINT_MARKER = ".metadata"
+_LARGEST_JSON = 64 << 10
+_RESULTS = re.compile(r"outputs|multirun|(lightning_)?logs|wandb|mlruns")
+_ENVIRONMENTS = re.compile(r"\.?venv|site-packages|node_modules")
+_LITTER = re.compile(
+    r"\..*|__pycache__|.*\.(egg-info|pyc|log)|(models|datasets)--.*"
+    r"|slurm-.*\.out|.*\.[oe]\d+|\d+[.\[].*\.(OU|ER)"
+)
+_BUILD_OUTPUT = re.compile(r"(.*/)?(\.git|build|dist|__pycache__|[^/]*\.egg-info)(/.*)?")
 
 
 def find_project_root(start: Path) -> Path | None:
-    return next(
-        (folder for folder in (start, *start.parents) if (folder / PROJECT_FILE).is_file()), None
-    )
+    """Return the nearest folder, from `start` upwards, that has an ezpz.toml."""
+    return next((top for top in (start, *start.parents) if (top / PROJECT_FILE).is_file()), None)
 
 
 def import_roots(root: Path) -> list[Path]:
@@ -45,7 +63,7 @@ def import_roots(root: Path) -> list[Path]:
     if not (source / "__init__.py").exists():
         has_python = any(source.glob("*.py")) or any(source.glob("*/*.py"))
         return [source] if has_python else [source, root]
-    # `src` is the package, or else that file is a stray.
+    # `src` itself is the package, unless its __init__.py is there by mistake.
     return [root] if _hides_modules(source, root) else [root, source]
 
 
@@ -56,12 +74,12 @@ def _declared_root(root: Path) -> Path | None:
     except EzpzError:
         return None
     where = get_nested(tools, "setuptools", "packages", "find", "where")
-    hatchs = get_nested(tools, "hatch", "build", "targets", "wheel", "packages")
+    hatch = get_nested(tools, "hatch", "build", "targets", "wheel", "packages")
     names = [
         get_nested(tools, "setuptools", "package-dir", ""),
         get_nested(tools, "uv", "build-backend", "module-root"),
         where[0] if isinstance(where, list) and where else None,
-        Path(str(hatchs[0])).parent.as_posix() if isinstance(hatchs, list) and hatchs else None,
+        Path(str(hatch[0])).parent.as_posix() if isinstance(hatch, list) and hatch else None,
     ]
     folders = (root / name for name in names if isinstance(name, str))
     return next((one for one in folders if one.is_dir() and one not in (root, root / "src")), None)
@@ -74,59 +92,24 @@ def _hides_modules(folder: Path, root: Path) -> bool:
     return any(entry.name.removesuffix(".py") in taken for entry in folder.iterdir())
 
 
-# MERGED ezpz.images.project.code
-# The one answer to "which files are the code".
-#
-# The run record keeps the code, and so an export packs it and a rerun compares it. A submitted run
-# copies it, with the small inputs beside it. `--freeze` puts the part that can be imported in an
-# image.
-#
-# In a git repository, the code is what git tracks, and the new source and settings that it does not
-# ignore. Elsewhere it is the command's scripts, their neighbours, and a project's modules.
-
-Checkout = dict[str, Any]
-"""Where the code is, as a record has it: its `root`, `commit` and `submodules`."""
-
-PROGRAM_SUFFIXES = (".py", ".pyi", ".sh", ".bash", ".c", ".cc", ".cpp", ".cu", ".h", ".hpp")
-# Not .json or .txt, which is what runs leave behind.
-CONFIG_SUFFIXES = (".toml", ".yml", ".yaml", ".cfg", ".ini", "ezpz.lock")
-SYSTEM_PATH = re.compile(
-    r"/|/(var/)?tmp|/(s?bin|dev|env|etc|ezpz|lib(64)?|proc|sys|usr|venv)(/.*)?"
-)
-"""In a command, these mean the image's own, or scratch space."""
-FOREIGN_FOLDER_MARKERS = frozenset({"pyvenv.cfg", "conda-meta", "ezpz-archive.json"})
-"""A folder with one of these is an environment or someone else's archive."""
-
-LARGEST_INPUT, MOST_INPUTS, MOST_INPUT_BYTES = 4 << 20, 2000, 64 << 20
-_MOST_IN_FOLDER, _MOST_ENTRIES = 5000, 100_000
-_OF_A_CHECKPOINT = ".metadata"
-_LARGEST_SETTINGS = 64 << 10
-_RESULTS = re.compile(r"outputs|multirun|(lightning_)?logs|wandb|mlruns")
-_ENVIRONMENTS = re.compile(r"\.?venv|site-packages|node_modules")
-_LITTER = re.compile(
-    r"\..*|__pycache__|.*\.(egg-info|pyc|log)|(models|datasets)--.*"
-    r"|slurm-.*\.out|.*\.[oe]\d+|\d+[.\[].*\.(OU|ER)"
-)
-_BUILD_OUTPUT = re.compile(r"(.*/)?(\.git|build|dist|__pycache__|[^/]*\.egg-info)(/.*)?")
-
-
 def is_source_file(name: str) -> bool:
+    """Whether a file's name ends like source code or a configuration file."""
     return name.endswith((*PROGRAM_SUFFIXES, *CONFIG_SUFFIXES))
 
 
 def is_results_folder(folder: Path) -> bool:
-    """Whether it has a name that runs give their results. A package may well be named `logs`."""
+    """Whether a folder has a name such as `outputs` or `logs`, and is not a Python package."""
     return bool(_RESULTS.fullmatch(folder.name)) and not os.path.lexists(folder / "__init__.py")
 
 
 def is_excluded_from_inputs(path: Path) -> bool:
-    """Whether it is hidden, a log, a cache, an environment or a folder of results."""
+    """Whether a path is no input to a run: hidden, a log, a cache, an environment or results."""
     name = path.name
     return bool(_LITTER.fullmatch(name) or _ENVIRONMENTS.fullmatch(name) or is_results_folder(path))
 
 
 def _entries(folder: Path) -> "list[os.DirEntry[str]]":
-    """Return a folder's entries, but only one more than the most that are of use."""
+    """Return a folder's entries, stopping once there are too many to be of use."""
     try:
         with os.scandir(folder) as listing:
             return list(itertools.islice(listing, _MOST_IN_FOLDER + 1))
@@ -138,14 +121,17 @@ def _entries(folder: Path) -> "list[os.DirEntry[str]]":
 
 
 def find_checkout(cwd: Path, root: Path | None = None) -> Checkout:
-    """`root` is for someone else's folder, where git would run what its settings say."""
+    """Return the top folder of the user's code, with its git commit and submodules if it has any.
+
+    Give `root` for someone else's folder, where git could run programs that its settings name.
+    """
     top, commit = (None, None) if root else _find_commit(cwd)
     root = root or top or find_project_root(cwd) or cwd
     return {"root": str(root), "commit": commit, "submodules": _submodules(root) if commit else {}}
 
 
 def _find_commit(cwd: Path) -> tuple[Path | None, str | None]:
-    """A home that is a repository holds dotfiles, and is not the project."""
+    """Return a repository's top and commit. A repository of a home's dotfiles does not count."""
     if not (head := run_git(cwd, "rev-parse", "--show-toplevel", "HEAD")):
         return None, None
     top, _, commit = os.fsdecode(head).rstrip("\n").rpartition("\n")
@@ -153,7 +139,7 @@ def _find_commit(cwd: Path) -> tuple[Path | None, str | None]:
 
 
 def _submodules(root: Path) -> dict[str, str]:
-    """Return the commit of each one that is checked out, by its path, the outer ones first."""
+    """Return the commit of each checked-out submodule by its path, the outer ones first."""
     if not (root / ".gitmodules").exists():
         return {}
     found = {}
@@ -167,13 +153,13 @@ def _submodules(root: Path) -> dict[str, str]:
 
 
 def repository_commits(checkout: Checkout) -> dict[str, str]:
-    """Return the commits of the code and its submodules, by what their files' names start with."""
+    """Return the commits of a checkout and its submodules, by the prefix of their files' paths."""
     inner = {f"{path}/": commit for path, commit in checkout.get("submodules", {}).items()}
     return {"": checkout["commit"], **inner} if checkout["commit"] else {}
 
 
 def list_git_files(checkout: Checkout, *arguments: str) -> list[str] | None:
-    """Return the names that a git command lists in all the repositories, or None if it fails."""
+    """Run a git listing in a checkout and its submodules. Return the files, or None on failure."""
     names = []
     for prefix in repository_commits(checkout):
         if (listing := run_git(Path(checkout["root"], prefix), *arguments)) is None:
@@ -185,8 +171,8 @@ def list_git_files(checkout: Checkout, *arguments: str) -> list[str] | None:
 # The code.
 
 
-def files_named_under(root: Path, cwd: Path, words: Iterable[str]) -> list[str]:
-    """Return the words that name a file below `root`, as paths from there."""
+def files_named_under(root: Path, cwd: Path, words: Iterable[str | Path]) -> list[str]:
+    """Return those of a command's words that name a file below `root`, as paths relative to it."""
     files = (cwd / word for word in words if os.path.isfile(cwd / word))  # noqa: PTH113 (any text)
     names = (os.path.relpath(file, root) for file in files)
     return [name for name in names if not name.startswith("../")]
@@ -195,35 +181,27 @@ def files_named_under(root: Path, cwd: Path, words: Iterable[str]) -> list[str]:
 def untracked_code_files(checkout: Checkout, cwd: Path, command: Sequence[str]) -> list[str] | None:
     """Return the code's files that git does not track, or None if git fails."""
     root = Path(checkout["root"])
-    named = files_named_under(
-        root, cwd, (v for w in command[:200] for v in (w, w.partition("=")[2]))
-    )
-    named = [name for name in named if is_source_file(name) or _is_settings(root / name)]
+    paths = (path for word in command[:200] for path in paths_in_argument(word, cwd))
+    named = [name for name in files_named_under(root, cwd, paths) if _is_code(root / name)]
     if checkout["commit"]:
-        if (
-            new := list_git_files(checkout, "ls-files", "-z", "--others", "--exclude-standard")
-        ) is None:
+        untracked = list_git_files(checkout, "ls-files", "-z", "--others", "--exclude-standard")
+        if untracked is None:
             return None
-        found = [name for name in new if is_source_file(name) or name in named]
+        found = [name for name in untracked if is_source_file(name) or name in named]
     else:
-        found = _beside(root, named, is_project=find_project_root(cwd) == root)
+        found = _code_without_git(root, named, is_project=find_project_root(cwd) == root)
     folders = {folder for name in found for folder in Path(name).parents[:-1]}
-    others = {folder for folder in folders if _is_no_code(root / folder)}
+    others = {folder for folder in folders if _is_foreign_folder(root / folder)}
     own = (name for name in found if others.isdisjoint(Path(name).parents))
     return sorted({name for name in own if "/.ezpz-" not in f"/{name}"})
 
 
-def _is_no_code(folder: Path) -> bool:
+def _is_foreign_folder(folder: Path) -> bool:
     is_marked = any(os.path.lexists(folder / mark) for mark in FOREIGN_FOLDER_MARKERS)
     return bool(is_marked or _ENVIRONMENTS.fullmatch(folder.name) or is_results_folder(folder))
 
 
-def _is_settings(file: Path) -> bool:
-    """A larger one is data."""
-    return file.suffix == ".json" and file.stat().st_size <= _LARGEST_SETTINGS
-
-
-def _beside(root: Path, named: Sequence[str], is_project: bool) -> list[str]:
+def _code_without_git(root: Path, named: Sequence[str], is_project: bool) -> list[str]:
     folders = {Path(name).parent for name in named if name.endswith(".py")}
     files = [file for folder in folders for file in (root / folder).glob("*.py")]
     if is_project:
@@ -233,24 +211,24 @@ def _beside(root: Path, named: Sequence[str], is_project: bool) -> list[str]:
 
 
 def package_source_files(folder: Path) -> list[Path]:
-    """Return a package's files, without what building it leaves behind."""
+    """Return the relative paths of a package folder's files, without .git and build output."""
     names = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
     return sorted(name for name in names if not _BUILD_OUTPUT.fullmatch(str(name)))
 
 
 def importable_files(root: Path) -> dict[Path, Path]:
-    """Return what `import` finds in a live checkout, by its path in the image."""
+    """Return the files of a project's modules and packages, by their paths on PYTHONPATH."""
     files = {}
-    for top, entry in ((t, e) for t in import_roots(root) for e in sorted(t.iterdir())):
-        is_hidden = entry.name.startswith((".", "__init__.")) or entry.name.endswith(".egg-info")
-        if is_hidden or (
-            top == root and (entry.name in ("tests", "setup.py") or _is_no_code(entry))
-        ):
-            continue
-        if entry.suffix == ".py" and entry.is_file():
-            files[Path(entry.name)] = entry
-        elif entry.is_dir() and (top != root or any(entry.glob("*.py"))):
-            files |= {entry.name / name: entry / name for name in package_source_files(entry)}
+    for top in import_roots(root):
+        for entry in sorted(top.iterdir()):
+            if entry.name.startswith((".", "__init__.")) or entry.name.endswith(".egg-info"):
+                continue
+            if top == root and (entry.name in ("tests", "setup.py") or _is_foreign_folder(entry)):
+                continue
+            if entry.suffix == ".py" and entry.is_file():
+                files[Path(entry.name)] = entry
+            elif entry.is_dir() and (top != root or any(entry.glob("*.py"))):
+                files |= {entry.name / name: entry / name for name in package_source_files(entry)}
     return files
 
 
@@ -258,14 +236,12 @@ def importable_files(root: Path) -> dict[Path, Path]:
 
 
 class RunFiles(NamedTuple):
-    """What a run may read, by absolute paths with no link among their folders."""
+    """The code and small input files that a run may read, as absolute paths without links."""
 
     code: set[Path]
-    tracked: set[Path]
-    """All that git tracks, whether it is small or not."""
+    tracked: set[Path]  # All that git tracks, whatever its size.
     inputs: list[Path]
-    too_large: list[Path]
-    """Files and folders that are over a limit."""
+    too_large: list[Path]  # Files and folders that are over a limit.
 
 
 def collect_run_files(
@@ -297,28 +273,25 @@ def collect_run_files(
         code.update(file for file in found if is_source_file(file.name))
         others = [file for file in found if not is_source_file(file.name)]
         is_top = folder in (root, cwd.resolve())
-        # Half of a data set or a checkpoint, as it once was, would not fit the other half.
+        # A folder goes whole or not at all: half a checkpoint would not match the live other half.
         groups += [[file] for file in others if is_top or file in tracked]
         groups.append([file for file in others if not is_top and file not in tracked])
     groups += [[file] for file in sorted(tracked)]
 
     small = {path for path in code if 0 <= _size(path) <= LARGEST_INPUT}
     inputs = _within_limits(groups, small, too_large)
-    # Nor would the settings or the name of the latest step, which lie beside or above them.
+    # The files beside or above a folder that is too large, such as the name of the latest step,
+    # would not match it either.
     whole = {up for path in too_large for up in (path, *path.parents)} - {*tops, *root.parents}
     sure = {*files, *tracked}
 
-    def is_part(file: Path) -> bool:
-        return (
-            file.parent in whole and file not in sure and not file.name.endswith(PROGRAM_SUFFIXES)
-        )
+    def is_kept(file: Path) -> bool:
+        return file.parent not in whole or file in sure or file.name.endswith(PROGRAM_SUFFIXES)
 
-    return RunFiles(
-        set(itertools.filterfalse(is_part, small)),
-        tracked,
-        list(itertools.filterfalse(is_part, inputs)),
-        [path for path in dict.fromkeys(too_large) if not os.path.lexists(path / _OF_A_CHECKPOINT)],
-    )
+    # A checkpoint is expected to be large, so it is not reported.
+    reported = [path for path in too_large if not os.path.lexists(path / _CHECKPOINT_MARKER)]
+    code, inputs = set(filter(is_kept, small)), list(filter(is_kept, inputs))
+    return RunFiles(code, tracked, inputs, list(dict.fromkeys(reported)))
 
 
 def _walk(
@@ -343,40 +316,38 @@ def _walk(
             too_large += [] if only_source else [folder]
             continue
         room -= len(entries)
-        if not is_top and _OF_A_CHECKPOINT in names:
+        if not is_top and _CHECKPOINT_MARKER in names:
             too_large += [] if only_source else [folder]
             continue
         if not is_top and names & FOREIGN_FOLDER_MARKERS:
             continue
-        kept = sorted(
-            (e for e in entries if not is_excluded_from_inputs(folder / e.name)), key=os.fspath
-        )
-        files = [folder / entry.name for entry in kept if _is(entry.is_file)]
+        kept = [entry for entry in entries if not is_excluded_from_inputs(folder / entry.name)]
+        kept.sort(key=os.fspath)
+        files = [folder / entry.name for entry in kept if _test_entry(entry.is_file)]
         yield folder, [file for file in files if not only_source or _is_code(file)]
-        # One of these may be a package with no __init__.py, or a group of Hydra's settings.
-        waiting += (
-            (folder / name, True) for name in sorted(names) if is_results_folder(folder / name)
-        )
+        # A folder named like results may be a package with no __init__.py, or Hydra's settings.
+        results = filter(is_results_folder, (folder / name for name in sorted(names)))
+        waiting += ((path, True) for path in results)
         if is_top or not only_source or any(map(is_source_file, names)):
-            waiting += ((Path(entry).resolve(), only_source) for entry in kept if _is(entry.is_dir))
+            folders = (Path(entry).resolve() for entry in kept if _test_entry(entry.is_dir))
+            waiting += ((path, only_source) for path in folders)
 
 
 def _is_code(file: Path) -> bool:
-    return is_source_file(file.name) or (
-        file.suffix == ".json" and _size(file) <= _LARGEST_SETTINGS
-    )
+    """Whether a file is source, or JSON that is small enough to be settings and not data."""
+    return is_source_file(file.name) or (file.suffix == ".json" and _size(file) <= _LARGEST_JSON)
 
 
-def _is(test: Any) -> bool:
-    """An entry that is a link into a closed folder, or a loop of links, raises."""
+def _test_entry(test: Callable[[], bool]) -> bool:
+    """Call an entry's is_file or is_dir, which raise for a link into a closed folder or a loop."""
     try:
-        return bool(test())
+        return test()
     except OSError:
         return False
 
 
 def _size(path: Path) -> int:
-    """Return -1 for what is no file."""
+    """Return a file's size, or -1 for what is no file."""
     return path.stat().st_size if os.path.isfile(path) else -1  # noqa: PTH113 (never raises)
 
 
@@ -400,11 +371,8 @@ def _within_limits(
     return list(inputs)
 
 
-# MERGED from ezpz.images.freezing
-
-
 def matches_path_pattern(name: str, pattern: str) -> bool:
-    """A pattern is a path, which may hold *, and a folder's stands for all in it."""
+    """Whether a path, or one of the folders above it, matches a pattern that may hold `*`."""
     pattern = os.path.normpath(pattern)
     paths = (name, *map(str, Path(name).parents[:-1]))
     return any(path == pattern or fnmatchcase(path, pattern) for path in paths)

@@ -1,4 +1,7 @@
-"""What a project says that it requires: by `[project]`, its build backend, or Poetry."""
+"""Finds the dependencies that a package declares: in `[project]`, or by asking its backend.
+
+Asking the build backend runs the project's own code on the host, as pip would.
+"""
 
 import json
 import os
@@ -15,29 +18,19 @@ from typing import Any, NamedTuple
 
 from packaging.dependency_groups import resolve_dependency_groups
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.utils import canonicalize_name
 
+from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError, did_you_mean
 from ezpz.common.text import MIB, get_nested, locate_in_file
-from ezpz.images.recipe import URL_CREDENTIALS
-from ezpz.project import dependencies
-from ezpz.project.dependencies import (
-    PYPROJECT_FILE,
-    check_requirement_list,
-    image_marker_values,
-    marker_applies,
-    parse_requirement,
-    requirement_name,
-    toml_list,
-    toml_table,
-)
+from ezpz.images.recipe import image_marker_values, normalize_package_name, without_credentials
+from ezpz.project import dependencies as deps
+from ezpz.project.dependencies import PYPROJECT_FILE, requirement_name, toml_list, toml_table
 from ezpz.project.uv import UvFailed, UvRunner
 
-# MERGED ezpz.images.project.backend
-# Asks a project's build backend for its metadata. That runs the project's code, as pip would.
-
-# A .pth file, so that it runs in each Python of the backend's environment.
-_WATCHER = (
+SUPPORTED_PYTHONS = ("3.11", "3.12", "3.13", "3.14", "3.15")
+_POETRY_CORE = "poetry-core>=2.2,<3"
+# Logs every file that is opened. As a .pth file, it runs in each Python of the backend's venv.
+_OPEN_LOGGER = (
     "import os, sys; sys.addaudithook(lambda event, args, os=os, "
     "log=os.open({log!r}, os.O_WRONLY | os.O_APPEND): event == 'open' "
     "and isinstance(args[0], (str, bytes, os.PathLike)) "
@@ -45,255 +38,106 @@ _WATCHER = (
 )
 
 
-class BuildBackendFailed(EzpzError):
-    def __init__(self, cause: str, is_projects: bool = False) -> None:
-        self.cause = cause
-        self.is_projects = is_projects
-        """Whether the project's own code failed, and not the network or this machine."""
-        super().__init__(
-            f"cannot tell what the project requires, as {cause}; mend that, or list its "
-            "requirements under packages in ezpz.toml, in place of `pyproject = true` or `-e .`"
-        )
-
-
-class ProjectMetadata(NamedTuple):
-    name: str
-    version: str
-    entry_points: dict[str, dict[str, str]]
-    requires: list[str]
-    extras: Sequence[str] = ()
-    python: str = ""
-    """The versions that it allows."""
-    files_read: Sequence[Path] = ()
-    """Those of the project's that the backend opened."""
-
-
-def _make_venv(uv: UvRunner, python: str | None, packages: Sequence[str]) -> Path:
-    """Return the Python of a new environment. It is the host's, if the host lacks `python`."""
-    folder = Path(tempfile.mkdtemp(dir=uv.folder))
-    is_hosts = python in (None, f"{sys.version_info.major}.{sys.version_info.minor}")
-    try:
-        uv.run(
-            ["venv", "--no-project", f"--python={sys.executable if is_hosts else python}", folder]
-        )
-    except UvFailed:
-        uv.run(["venv", "--no-project", f"--python={sys.executable}", folder])
-    _install(uv, folder / "bin/python", packages)
-    return folder / "bin/python"
-
-
-def _install(uv: UvRunner, python: Path, packages: Sequence[str]) -> None:
-    if packages:
-        uv.run(["pip", "install", f"--python={python}", "--link-mode=copy", "--", *packages])
-
-
-def query_build_backend(root: Path, uv: UvRunner, python: str | None = None) -> ProjectMetadata:
-    import build
-
-    def run_hook(
-        cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None
-    ) -> None:
-        env = {name: value for name, value in uv.backend_env.items() if name != "PYTHONPATH"}
-        env["PATH"] = f"{program.parent}{os.pathsep}{env.get('PATH', os.defpath)}"
-        subprocess.run(
-            cmd,
-            cwd=cwd,
-            env={**env, **(extra_environ or {})},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            check=True,
-        )
-
-    try:
-        program = _make_venv(uv, python, sorted(build.ProjectBuilder(root).build_system_requires))
-        (log := program.parents[1] / "opened").touch()
-        for packages in program.parents[1].glob("lib/*/site-packages"):
-            (packages / "ezpz-watcher.pth").write_text(_WATCHER.format(log=str(log)))
-        builder = build.ProjectBuilder(root, str(program), run_hook)
-        with warnings.catch_warnings(action="ignore"):  # They are for the project's authors.
-            _install(uv, program, sorted(builder.get_requires_for_build("wheel")))
-            found = PathDistribution(Path(builder.metadata_path(program.parents[1] / "metadata")))
-    except UvFailed as error:
-        raise BuildBackendFailed(f"its build backend cannot be installed ({error.cause})") from None
-    except (build.BuildException, build.BuildBackendException) as error:
-        output = getattr(getattr(error, "exception", error), "output", None) or b""
-        last = (output.decode(errors="replace").strip().splitlines() or [error])[-1]
-        cause = f"its build backend failed ({URL_CREDENTIALS.sub('', str(last))})"
-        raise BuildBackendFailed(cause, is_projects=bool(output)) from None
-    points: dict[str, dict[str, str]] = {}
-    for point in found.entry_points:
-        points.setdefault(point.group, {})[point.name] = point.value
-    opened = {Path(os.fsdecode(name)) for name in log.read_bytes().split(b"\0")}
-    top = root.resolve()
-    return ProjectMetadata(
-        found.name,
-        found.version,
-        points,
-        found.requires or [],
-        found.metadata.get_all("Provides-Extra") or [],
-        (found.metadata.get_all("Requires-Python") or [""])[0],
-        sorted(one.relative_to(top) for one in opened if top in one.parents and one.is_file()),
-    )
-
-
-# MERGED ezpz.images.project.declared
-# What a project says that it requires: by `[project]`, its build backend, or Poetry.
-
-SUPPORTED_PYTHONS = ("3.11", "3.12", "3.13", "3.14", "3.15")
-_POETRY_CORE = "poetry-core>=2.2,<3"
-
-
 @dataclass
 class DeclaredDependencies:
+    """The requirements, extras and dependency groups that a project's own package declares."""
+
     name: str
-    version: str
-    """Empty if only a build would tell."""
+    version: str  # Empty if only a build would tell.
     requires: list[str]
     extras: dict[str, list[str]]
-    python: str
-    """The versions that it allows, as written."""
-    pythons: Sequence[str]
-    """Those of PYTHONS that it allows."""
+    python: str  # Its requires-python, as written.
+    pythons: Sequence[str]  # Those of SUPPORTED_PYTHONS that it allows.
     groups: dict[str, list[str]] = field(default_factory=dict)
     default_groups: Sequence[str] = ()
-    sources: Mapping[str, str] = field(default_factory=dict)
-    """The name of the index that Poetry takes a package from."""
-    files_read: Sequence[Path] = ()
-    """Further lists of requirements that the build backend opened."""
+    sources: Mapping[str, str] = field(default_factory=dict)  # Poetry's index for each package.
+    files_read: Sequence[Path] = ()  # Lists of requirements that the build backend opened.
 
     def select(self, extras: Iterable[str], groups: Iterable[str]) -> list[str]:
-        """Return the requirements with these extras and groups, but not the project itself."""
-        waiting = [*self.requires]
+        """Return the requirements with these extras and groups, without the project itself."""
+        waiting, own_name = [*self.requires], self.name or "project"
         for group in groups:
-            waiting += _choose(self.groups, group, "dependency group")
-        waiting += [f"{self.name or 'project'}[{extra}]" for extra in extras]
+            waiting += _look_up(self.groups, group, "dependency group")
+        waiting += [f"{own_name}[{extra}]" for extra in extras]
         lines, taken = [], set[str]()
-        for line in waiting:
-            if not (one := parse_requirement(line)) or requirement_name(line) != (
-                self.name or "project"
-            ):
+        for line in waiting:  # The list grows, since an extra may name other extras.
+            requirement = deps.parse_requirement(line)
+            if not requirement or requirement_name(line) != own_name:
                 lines.append(line)
                 continue
-            for extra in sorted({*map(canonicalize_name, one.extras)} - taken):
+            for extra in sorted({*map(normalize_package_name, requirement.extras)} - taken):
                 taken.add(extra)
-                waiting += _choose(self.extras, extra, "extra")
+                waiting += _look_up(self.extras, extra, "extra")
         return lines
 
 
-def _choose(lists: Mapping[str, list[str]], name: str, kind: str) -> list[str]:
-    if canonicalize_name(name) not in lists:
+def _look_up(lists: Mapping[str, list[str]], name: str, kind: str) -> list[str]:
+    if normalize_package_name(name) not in lists:
         hint = did_you_mean(name, list(lists)) if lists else "leave it out"
         raise EzpzError(f"the project has no {kind} {name}; {hint}")
-    return lists[canonicalize_name(name)]
+    return lists[normalize_package_name(name)]
 
 
 def supported_pythons_in(versions: str) -> list[str]:
+    """Return the Python versions that ezpz supports and that a range such as `>=3.12` allows."""
     allowed = SpecifierSet(versions)
-    return [
-        one for one in SUPPORTED_PYTHONS if any(f"{one}.{patch}" in allowed for patch in range(40))
-    ]
+    return [one for one in SUPPORTED_PYTHONS if any(f"{one}.{n}" in allowed for n in range(40))]
 
 
 def read_declared_dependencies(
     root: Path, python: str, extras: Sequence[str], uv: UvRunner
 ) -> DeclaredDependencies:
-    """Return the requirements that hold in an image with that Python."""
-    data, tool = dependencies.read_pyproject(root), dependencies.detect_packaging_tool(root)
+    """Return what the package in `root` declares that it needs in an image with this Python."""
+    data, tool = deps.read_pyproject(root), deps.detect_packaging_tool(root)
     if tool == "poetry":
         return _from_poetry(root, python, extras, uv)
-    is_static = dependencies.has_static_dependencies(data)
-    found = _from_table(root, data) if is_static else _from_backend(root, python, uv)
-    found.groups = _groups(root, data)
-    if tool == "uv":
-        named = get_nested(data, "tool", "uv", "default-groups")
-        if named is None:
-            found.default_groups = sorted(found.groups.keys() & {"dev"})
-        else:
-            is_all = named == "all"
-            found.default_groups = (
-                [*found.groups] if is_all else toml_list(data, "tool", "uv", "default-groups")
-            )
-    elif tool == "pdm":
+    is_static = deps.has_static_dependencies(data)
+    found = _from_project_table(root, data) if is_static else _from_backend(root, python, uv)
+    found.groups = _read_groups(root, data)
+    uv_groups = get_nested(data, "tool", "uv", "default-groups")
+    if tool == "pdm" or (tool == "uv" and uv_groups == "all"):
         found.default_groups = list(found.groups)
+    elif tool == "uv" and uv_groups is None:
+        found.default_groups = sorted(found.groups.keys() & {"dev"})
+    elif tool == "uv":
+        found.default_groups = toml_list(data, "tool", "uv", "default-groups")
     for lines in (found.requires, *found.extras.values(), *found.groups.values()):
-        lines[:] = _that_hold(lines, python)
+        lines[:] = _applicable(lines, python)
     return found
 
 
-def _that_hold(lines: Iterable[str], python: str, extra: str = "") -> list[str]:
-    """Return those whose conditions are true in an image, without the conditions."""
+def _applicable(lines: Iterable[str], python: str, extras: Sequence[str] = ()) -> list[str]:
+    """Return the requirements whose markers are true in an image, without those markers."""
     kept = []
     for line in lines:
-        if not (one := parse_requirement(line)) or not one.marker:
+        requirement = deps.parse_requirement(line)
+        if not requirement or not requirement.marker:
             kept.append(line)
-        elif marker_applies(one.marker, python, [extra] if extra else []):
-            one.marker = None
-            kept.append(str(one))
+        elif deps.marker_applies(requirement.marker, python, extras):
+            requirement.marker = None
+            kept.append(str(requirement))
     return kept
 
 
-def _from_table(root: Path, data: Mapping[str, Any]) -> DeclaredDependencies:
+def _from_project_table(root: Path, data: Mapping[str, Any]) -> DeclaredDependencies:
     project = toml_table(data, "project")
     versions = str(project.get("requires-python", ""))
     try:
         pythons = supported_pythons_in(versions)
     except InvalidSpecifier:
-        place = locate_in_file(root / PYPROJECT_FILE, "requires-python")
-        raise EzpzError(f'{place}: {versions} is no range; write ">=3.11"') from None
-    return DeclaredDependencies(
-        name=dependencies.read_package_name(root) or "",
-        version=str(project.get("version", "")),
-        requires=check_requirement_list(root, project.get("dependencies", []), "dependencies"),
-        extras={
-            canonicalize_name(extra): check_requirement_list(root, lines, extra)
-            for extra, lines in toml_table(project, "optional-dependencies").items()
-        },
-        python=versions,
-        pythons=pythons,
-    )
+        location = locate_in_file(root / PYPROJECT_FILE, "requires-python")
+        raise EzpzError(f'{location}: {versions} is no range; write ">=3.11"') from None
+    requires = deps.check_requirement_list(root, project.get("dependencies", []), "dependencies")
+    extras = {
+        normalize_package_name(extra): deps.check_requirement_list(root, lines, extra)
+        for extra, lines in toml_table(project, "optional-dependencies").items()
+    }
+    name, version = deps.read_package_name(root) or "", str(project.get("version", ""))
+    return DeclaredDependencies(name, version, requires, extras, versions, pythons)
 
 
-def _from_backend(root: Path, python: str, uv: UvRunner) -> DeclaredDependencies:
-    found = query_build_backend(root, uv, python)
-    requires = _that_hold(found.requires, python)
-    names = {requirement_name(line) for line in found.requires}
-    return DeclaredDependencies(
-        name=canonicalize_name(found.name),
-        version=found.version,
-        requires=requires,
-        extras={
-            canonicalize_name(extra): [
-                line for line in _that_hold(found.requires, python, extra) if line not in requires
-            ]
-            for extra in found.extras
-        },
-        python=found.python,
-        pythons=supported_pythons_in(found.python),
-        files_read=[one for one in found.files_read if _lists_requirements(root / one, names)],
-    )
-
-
-def _lists_requirements(file: Path, names: set[str]) -> bool:
-    """A backend also opens the README and the code, whose edits must not outdate a lock."""
-    is_prose = re.match(r"(?i)readme|licen[cs]e|manifest|version|change|.*\.(md|rst)$", file.name)
-    if (
-        is_prose
-        or file.name in (PYPROJECT_FILE, *dependencies.SETUP_FILES)
-        or file.parent.suffix == ".egg-info"
-    ):
-        return False
-    if file.suffix in (".txt", ".in"):
-        return True
-    with file.open(encoding="utf-8", errors="replace") as stream:
-        text = stream.read(MIB)
-    # In code, only a text such as "numpy>=2" shows a requirement.
-    pattern = r"""["']([\w.-]++) ?[<>=!~]""" if file.suffix == ".py" else r"[\w.-]+"
-    return not names.isdisjoint(map(canonicalize_name, re.findall(pattern, text)))
-
-
-def _groups(root: Path, data: Mapping[str, Any]) -> dict[str, list[str]]:
-    """Return `[dependency-groups]`, with uv's and PDM's older tables for them."""
+def _read_groups(root: Path, data: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Return `[dependency-groups]`, together with uv's and PDM's older tables for them."""
     groups: dict[str, list[Any]] = {}
     tables = [
         toml_table(data, "dependency-groups"),
@@ -301,10 +145,10 @@ def _groups(root: Path, data: Mapping[str, Any]) -> dict[str, list[str]]:
     ]
     if get_nested(data, "tool", "uv", "dev-dependencies") is not None:
         tables.append({"dev": toml_list(data, "tool", "uv", "dev-dependencies")})
-    for one in tables:
-        for name in one:
-            groups.setdefault(canonicalize_name(name), []).extend(toml_list(one, name))
-    # The library follows `include-group`. It gets numbers, as it cannot read PDM's `-e PATH`.
+    for table in tables:
+        for name in table:
+            groups.setdefault(normalize_package_name(name), []).extend(toml_list(table, name))
+    # The library follows `include-group`. It gets line numbers, as it cannot read PDM's `-e PATH`.
     lines = [line for entries in groups.values() for line in entries if isinstance(line, str)]
     numbered = {
         name: [str(lines.index(one)) if isinstance(one, str) else one for one in entries]
@@ -313,12 +157,10 @@ def _groups(root: Path, data: Mapping[str, Any]) -> dict[str, list[str]]:
     try:
         resolved = {name: resolve_dependency_groups(numbered, name) for name in groups}
     except ExceptionGroup as errors:
-        cause = errors.exceptions[0]
-        raise EzpzError(
-            f"{PYPROJECT_FILE}: cannot read its dependency groups ({cause}); correct them"
-        ) from None
+        cause = f"cannot read its dependency groups ({errors.exceptions[0]})"
+        raise EzpzError(f"{PYPROJECT_FILE}: {cause}; correct them") from None
     return {
-        name: check_requirement_list(root, [lines[int(number)] for number in numbers], name)
+        name: deps.check_requirement_list(root, [lines[int(number)] for number in numbers], name)
         for name, numbers in resolved.items()
     }
 
@@ -328,24 +170,136 @@ def _from_poetry(
 ) -> DeclaredDependencies:
     question = {
         "root": str(root),
-        "markers": image_marker_values(python),
-        "extras": [canonicalize_name(extra) for extra in extras],
+        "markers": image_marker_values(f"{python}.99"),
+        "extras": list(map(normalize_package_name, extras)),
         "pythons": SUPPORTED_PYTHONS,
     }
     try:
         program = _make_venv(uv, None, [_POETRY_CORE])
     except UvFailed as error:
-        raise EzpzError(
-            f"cannot install poetry-core, which reads this project ({error.cause}); "
-            "check pip's index"
-        ) from None
+        cause = f"cannot install poetry-core, which reads this project ({error.cause})"
+        raise EzpzError(f"{cause}; check pip's index") from None
     script = Path(__file__).with_name("poetry_query.py")
-    result = subprocess.run(
-        [program, "-I", script, json.dumps(question)], capture_output=True, errors="replace"
-    )
+    result = run_command([program, "-I", script, json.dumps(question)], env=uv.env)
     if result.returncode:
         cause = " ".join(result.stderr.split())[-400:]
         raise EzpzError(f"Poetry cannot read {PYPROJECT_FILE} ({cause}); `poetry check` shows more")
     found = DeclaredDependencies(**json.loads(result.stdout))
-    found.groups = {canonicalize_name(name): lines for name, lines in found.groups.items()}
+    found.groups = {normalize_package_name(name): lines for name, lines in found.groups.items()}
     return found
+
+
+def _from_backend(root: Path, python: str, uv: UvRunner) -> DeclaredDependencies:
+    found = query_build_backend(root, uv, python)
+    requires, extras = _applicable(found.requires, python), {}
+    for extra in found.extras:
+        lines = _applicable(found.requires, python, [extra])
+        extras[normalize_package_name(extra)] = [line for line in lines if line not in requires]
+    names = set(map(requirement_name, found.requires))
+    files = [file for file in found.files_read if _lists_requirements(root / file, names)]
+    name, pythons = normalize_package_name(found.name), supported_pythons_in(found.python)
+    return DeclaredDependencies(
+        name, found.version, requires, extras, found.python, pythons, files_read=files
+    )
+
+
+def _lists_requirements(file: Path, names: set[str]) -> bool:
+    # A backend also opens the README and the code, whose edits must not outdate a lock.
+    is_prose = re.match(r"(?i)readme|licen[cs]e|manifest|version|change|.*\.(md|rst)$", file.name)
+    is_hashed_anyway = file.name in (PYPROJECT_FILE, *deps.SETUP_FILES)
+    if is_prose or is_hashed_anyway or file.parent.suffix == ".egg-info":
+        return False
+    if file.suffix in (".txt", ".in"):
+        return True
+    with file.open(encoding="utf-8", errors="replace") as stream:
+        text = stream.read(MIB)
+    # In code, only a string such as "numpy>=2" shows a requirement.
+    pattern = r"""["']([\w.-]++) ?[<>=!~]""" if file.suffix == ".py" else r"[\w.-]+"
+    return not names.isdisjoint(map(normalize_package_name, re.findall(pattern, text)))
+
+
+class BuildBackendFailed(EzpzError):
+    """A project's build backend, such as setuptools, could not tell the project's metadata."""
+
+    def __init__(self, cause: str, is_project_fault: bool = False) -> None:
+        self.cause = cause
+        self.is_project_fault = is_project_fault  # As opposed to the network's or this machine's.
+        super().__init__(
+            f"cannot tell what the project requires, as {cause}; mend that, or list its "
+            "requirements under packages in ezpz.toml, in place of `pyproject = true` or `-e .`"
+        )
+
+
+class ProjectMetadata(NamedTuple):
+    """The package metadata of the user's own project, as its build backend reports it."""
+
+    name: str
+    version: str
+    entry_points: dict[str, dict[str, str]]
+    requires: list[str]
+    extras: Sequence[str] = ()
+    python: str = ""  # Its Requires-Python.
+    files_read: Sequence[Path] = ()  # The project's files that the backend opened.
+
+
+def query_build_backend(root: Path, uv: UvRunner, python: str | None = None) -> ProjectMetadata:
+    """Run a project's build backend in a new virtual environment, and return its metadata."""
+    import build
+
+    def run_hook(
+        cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None
+    ) -> None:
+        env = {name: value for name, value in uv.backend_env.items() if name != "PYTHONPATH"}
+        env["PATH"] = f"{program.parent}{os.pathsep}{env.get('PATH', os.defpath)}"
+        result = run_command(cmd, cwd=cwd, env={**env, **(extra_environ or {})})
+        if result.returncode:
+            output = result.stderr.strip() or result.stdout
+            raise subprocess.CalledProcessError(result.returncode, cmd, output)
+
+    try:
+        program = _make_venv(uv, python, sorted(build.ProjectBuilder(root).build_system_requires))
+        venv = program.parents[1]
+        (venv / "opened").touch()
+        for packages in venv.glob("lib/*/site-packages"):
+            (packages / "ezpz-watcher.pth").write_text(_OPEN_LOGGER.format(log=f"{venv}/opened"))
+        builder = build.ProjectBuilder(root, str(program), run_hook)
+        with warnings.catch_warnings(action="ignore"):  # They are meant for the project's authors.
+            _install(uv, program, sorted(builder.get_requires_for_build("wheel")))
+            found = PathDistribution(Path(builder.metadata_path(venv / "metadata")))
+    except UvFailed as error:
+        raise BuildBackendFailed(f"its build backend cannot be installed ({error.cause})") from None
+    except (build.BuildException, build.BuildBackendException) as error:
+        output = getattr(getattr(error, "exception", error), "output", None) or ""
+        last = without_credentials((output.strip().splitlines() or [str(error)])[-1])
+        raise BuildBackendFailed(f"its build backend failed ({last})", bool(output)) from None
+    entry_points: dict[str, dict[str, str]] = {}
+    for point in found.entry_points:
+        entry_points.setdefault(point.group, {})[point.name] = point.value
+    opened = {Path(os.fsdecode(name)) for name in (venv / "opened").read_bytes().split(b"\0")}
+    top = root.resolve()
+    return ProjectMetadata(
+        found.name,
+        found.version,
+        entry_points,
+        found.requires or [],
+        found.metadata.get_all("Provides-Extra") or [],
+        (found.metadata.get_all("Requires-Python") or [""])[0],
+        sorted(file.relative_to(top) for file in opened if top in file.parents and file.is_file()),
+    )
+
+
+def _make_venv(uv: UvRunner, python: str | None, packages: Sequence[str]) -> Path:
+    """Return the Python of a new environment, which is ezpz's own if the host lacks `python`."""
+    folder = Path(tempfile.mkdtemp(dir=uv.folder))
+    is_own = python in (None, f"{sys.version_info.major}.{sys.version_info.minor}")
+    try:
+        uv.run(["venv", "--no-project", f"--python={sys.executable if is_own else python}", folder])
+    except UvFailed:
+        uv.run(["venv", "--no-project", f"--python={sys.executable}", folder])
+    _install(uv, folder / "bin/python", packages)
+    return folder / "bin/python"
+
+
+def _install(uv: UvRunner, python: Path, packages: Sequence[str]) -> None:
+    if packages:
+        uv.run(["pip", "install", f"--python={python}", "--link-mode=copy", "--", *packages])

@@ -1,17 +1,28 @@
-"""Writes a first `ezpz.toml` from the files that a project already has."""
+"""Writes `ezpz.toml`: a first one from the files that a project has, and packages added later."""
 
+import os
 import re
-from collections.abc import Callable, Sequence
+import shutil
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import tomlkit
+
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import work_folder
+from ezpz.common.files import atomic_write, work_folder
 from ezpz.common.output import list_briefly
 from ezpz.common.text import get_nested, read_text
-from ezpz.images.recipe import load_recipe
-from ezpz.project import dependencies
-from ezpz.project.config import read_listed_dependencies, sanitize_image_name
+from ezpz.images.recipe import load_recipe, without_credentials
+from ezpz.project import dependencies as deps
+from ezpz.project.code import PROJECT_FILE
+from ezpz.project.config import (
+    Project,
+    find_project,
+    project_from_config,
+    read_listed_dependencies,
+    sanitize_image_name,
+)
 from ezpz.project.declared import (
     SUPPORTED_PYTHONS,
     BuildBackendFailed,
@@ -19,39 +30,103 @@ from ezpz.project.declared import (
     read_declared_dependencies,
     supported_pythons_in,
 )
-from ezpz.project.dependencies import ListedDependencies
 from ezpz.project.uv import UvRunner
 
-_PIPS_FILES = ("requirements.txt", "requirements/base.txt", "requirements.in")
-_CONDAS_FILES = ("environment.yml", "environment.yaml", "env.yml", "env.yaml", "conda.yaml")
+_PIP_FILES = ("requirements.txt", "requirements/base.txt", "requirements.in")
+_CONDA_FILES = ("environment.yml", "environment.yaml", "env.yml", "env.yaml", "conda.yaml")
 _OTHER_FILES = ("*requirements*.txt", "requirements/*", "*env*.y*ml", "Pipfile", "pixi.toml")
 
-Say = Callable[[str], None]
+_Say = Callable[[str], None]
+_Lock = Callable[[Project, Mapping[str, str]], object]
 
 
-def draft_config(root: Path, vendor: str, say: Say, file: str | None = None) -> dict[str, Any]:
-    """Return the settings. They name no torch, which the project's files and the site choose.
+def is_initialized(root: Path, vendor: str | None, env: Mapping[str, str]) -> bool:
+    """Whether a folder has an ezpz.toml. Raise if that is for another vendor, or has got lost."""
+    if not os.path.lexists(root / PROJECT_FILE):
+        if os.path.lexists(root / "ezpz.lock"):
+            raise EzpzError(
+                "there is an ezpz.lock but no ezpz.toml; restore that, or remove the lock"
+            )
+        return False
+    if vendor and vendor != (existing := find_project(env).vendor):
+        raise EzpzError(f"ezpz.toml exists, for {existing}; change `vendor` in it instead")
+    return True
 
-    `file` is the list of packages to take, in place of the usual one.
+
+def create_project(
+    root: Path, config: Mapping[str, Any], env: Mapping[str, str], lock: _Lock
+) -> Project:
+    """Write a new ezpz.toml, and lock the project. The file stays even if locking fails."""
+    project = project_from_config(root, config, env)
+    with (root / PROJECT_FILE).open("x", encoding="utf-8") as file:
+        file.write(tomlkit.dumps(config))
+    try:
+        lock(project, env)
+    except EzpzError as error:
+        raise EzpzError(f"{error}. {PROJECT_FILE} is written, so then run `ezpz lock`") from None
+    return project
+
+
+def add_packages(root: Path, lines: Sequence[str], env: Mapping[str, str], lock: _Lock) -> None:
+    """Add or replace requirements in ezpz.toml, and lock it. Nothing changes if that fails."""
+    file = (root / PROJECT_FILE).resolve()
+    document = tomlkit.parse(read_text(file))
+    listed = document.setdefault("packages", tomlkit.array())
+    for line in lines:
+        if deps.is_path_requirement(line):
+            line = deps.as_path_requirement(os.path.relpath(line, root))
+        name = deps.requirement_name(deps.check_requirement(line, "PACKAGE"))
+        if without_credentials(line) != line:
+            raise EzpzError("that URL holds a password or token; keep it in ~/.netrc instead")
+        if name == "ezpz":
+            raise EzpzError("every image has the ezpz that built it; leave it out")
+        for number, old in enumerate(listed):
+            if old == line or (name and deps.requirement_name(old) == name):
+                listed[number] = line
+                break
+        else:
+            listed.append(line)
+    with atomic_write(file) as partial:
+        partial.write_text(document.as_string(), encoding="utf-8")
+        shutil.copymode(file, partial)
+        lock(project_from_config(root, document.unwrap(), env), env)
+
+
+def draft_config(
+    root: Path, vendor: str, env: Mapping[str, str], say: _Say, file: str | None = None
+) -> dict[str, Any]:
+    """Return the content of a first ezpz.toml. `file` is a list of packages that the user chose.
+
+    The result names no torch, which the project's files and the site choose.
     """
-    default = load_recipe(vendor).python
-    file = file or _choose_file(root)
-    needs = read_listed_dependencies(root, {"requirements": file or []}, default)
-    declared = _ask(root, default, may_fail=bool(file) and not needs.own_mentions, say=say)
+    default_python = load_recipe(vendor).python
+    file = file or _choose_list(root)
+    listed = read_listed_dependencies(root, {"requirements": file or []}, default_python)
+    declared = None
+    if deps.is_python_package(root):
+        try:
+            with work_folder("locks") as folder:
+                declared = read_declared_dependencies(
+                    root, default_python, (), UvRunner(folder, env)
+                )
+        except BuildBackendFailed as error:
+            # If the list does not install the project, pip never runs the backend either.
+            if not file or listed.self_references or not error.is_project_fault:
+                raise
+            say(f"only the list of packages is taken, not the project's own: {error.cause}")
     if not (file or declared):
-        _explain_no_list(root, say)
-    elif unused := _unused_files(root, file, declared):
+        _explain_missing_list(root, say)
+    elif unused := _unused_lists(root, file, declared):
         say(f"{', '.join(unused)} is not used; `requirements` in ezpz.toml would add it")
     if declared:
-        _say_what_is_optional(root, declared, needs, say)
-    own_name = get_nested(
-        dependencies.read_pyproject(root), "project", "name"
-    ) or dependencies.read_package_name(root)
-    name = sanitize_image_name(str(own_name or (needs.name != "base" and needs.name) or root.name))
+        _report_left_out(root, declared, listed, say)
+    name = get_nested(deps.read_pyproject(root), "project", "name") or deps.read_package_name(root)
+    conda_name = None if listed.name == "base" else listed.name
+    name = sanitize_image_name(str(name or conda_name or root.name))
     return {
         "name": "ezpz-project" if name == "ezpz" else name,
         "vendor": vendor,
-        "python": _choose_python(root, needs.python, declared, default, say),
+        "python": _choose_python(root, listed.python, declared, default_python, say),
         **({"pyproject": True} if declared else {}),
         **({"requirements": file} if file else {}),
     }
@@ -61,16 +136,16 @@ def _existing(root: Path, names: Sequence[str]) -> list[str]:
     return [name for name in names if (root / name).is_file()]
 
 
-def _choose_file(root: Path) -> str | None:
-    """Return the list of packages to take, beside what the project itself requires."""
-    pips, condas = _existing(root, _PIPS_FILES), _existing(root, _CONDAS_FILES)
-    if dependencies.is_python_package(root) and dependencies.find_tool_lock(root):
+def _choose_list(root: Path) -> str | None:
+    """Return the list of packages to take, besides what the project itself declares."""
+    for_pip, for_conda = _existing(root, _PIP_FILES), _existing(root, _CONDA_FILES)
+    if deps.is_python_package(root) and deps.find_tool_lock(root):
         return None
     if (root / "pylock.toml").is_file():
         return "pylock.toml"
-    if condas and (not pips or _includes(root / condas[0], pips[0])):
-        return condas[0]
-    return pips[0] if pips else None
+    if for_conda and (not for_pip or _includes(root / for_conda[0], for_pip[0])):
+        return for_conda[0]
+    return for_pip[0] if for_pip else None
 
 
 def _includes(file: Path, name: str) -> bool:
@@ -78,29 +153,15 @@ def _includes(file: Path, name: str) -> bool:
     return re.search(pattern, read_text(file), re.MULTILINE) is not None
 
 
-def _ask(root: Path, python: str, may_fail: bool, say: Say) -> DeclaredDependencies | None:
-    if not dependencies.is_python_package(root):
-        return None
-    try:
-        with work_folder("locks") as folder:
-            return read_declared_dependencies(root, python, (), UvRunner(folder))
-    except BuildBackendFailed as error:
-        if not (may_fail and error.is_projects):
-            raise
-        # The list does not install the project, so its own tool never runs the backend either.
-        say(f"only the list of packages is taken, not the project's own: {error.cause}")
-        return None
-
-
-def _unused_files(root: Path, file: str | None, declared: DeclaredDependencies | None) -> list[str]:
+def _unused_lists(root: Path, file: str | None, declared: DeclaredDependencies | None) -> list[str]:
     used = {file, *map(str, declared.files_read if declared else ())}
-    names = [name for name in _existing(root, (*_PIPS_FILES, *_CONDAS_FILES)) if name not in used]
+    names = [name for name in _existing(root, (*_PIP_FILES, *_CONDA_FILES)) if name not in used]
     return [name for name in names if not (file and _includes(root / file, name))]
 
 
-def _explain_no_list(root: Path, say: Say) -> None:
-    if get_nested(dependencies.read_pyproject(root), "tool", "uv", "workspace"):
-        members = list_briefly(sorted(dependencies.uv_workspace_members(root)))
+def _explain_missing_list(root: Path, say: _Say) -> None:
+    if get_nested(deps.read_pyproject(root), "tool", "uv", "workspace"):
+        members = list_briefly(sorted(deps.uv_workspace_members(root)))
         raise EzpzError(
             f"this uv workspace has no [project]; run `ezpz init` in a member ({members})"
         )
@@ -113,45 +174,39 @@ def _explain_no_list(root: Path, say: Say) -> None:
     say("found no list of packages here; `ezpz add PACKAGE` adds one")
 
 
-def _say_what_is_optional(
-    root: Path, declared: DeclaredDependencies, needs: ListedDependencies, say: Say
+def _report_left_out(
+    root: Path, declared: DeclaredDependencies, listed: deps.ListedDependencies, say: _Say
 ) -> None:
-    tool, lock = dependencies.detect_packaging_tool(root), dependencies.find_tool_lock(root)
-    others = {name for names in dependencies.TOOL_LOCK_FILES.values() for name in names}
-    if lock and (unused := _existing(root, sorted(others - {lock.name}))):
-        say(f"the pins are those of {lock.name}, not of {', '.join(unused)}")
-    if tool == "pdm" and lock:
-        return  # Its lock says which extras and groups are installed.
-    taken = {extra for extras in needs.own_mentions for extra in extras}
-    optional = {
-        "extras": [name for name in declared.extras if name not in taken],
-        "groups": [name for name in declared.groups if name not in declared.default_groups],
-    }
-    for key, names in optional.items():
+    tool, lock = deps.detect_packaging_tool(root), deps.find_tool_lock(root)
+    if lock:
+        others = {name for names in deps.TOOL_LOCK_FILES.values() for name in names} - {lock.name}
+        if unused := _existing(root, sorted(others)):
+            say(f"the pins are those of {lock.name}, not of {', '.join(unused)}")
+        if tool == "pdm":
+            return  # Its lock says which extras and groups are installed.
+    taken = {extra for extras in listed.self_references for extra in extras}
+    extras = ", ".join(name for name in declared.extras if name not in taken)
+    groups = ", ".join(name for name in declared.groups if name not in declared.default_groups)
+    for key, names in (("extras", extras), ("groups", groups)):
         if names:
-            say(
-                f"the {key} {', '.join(names)} are left out, as by {tool}; "
-                f"`{key}` in ezpz.toml adds them"
-            )
+            say(f"the {key} {names} are left out, as by {tool}; `{key}` in ezpz.toml adds them")
 
 
 def _choose_python(
-    root: Path, condas: str | None, declared: DeclaredDependencies | None, default: str, say: Say
+    root: Path, in_conda: str | None, declared: DeclaredDependencies | None, default: str, say: _Say
 ) -> str:
-    wishes = {"the conda file": condas}
-    if (file := root / ".python-version").is_file():
-        version = re.search(r"^[^#\n]*?(\d\.\d{1,3})", read_text(file), re.MULTILINE)
-        wishes = {file.name: version and f"=={version[1]}.*", **wishes}
-    allowed = [one for one in (default, *SUPPORTED_PYTHONS) if declared and one in declared.pythons]
-    allowed = allowed or [default, *SUPPORTED_PYTHONS]
-    for source, versions in wishes.items():
-        if versions:
-            if suitable := [one for one in allowed if one in supported_pythons_in(versions)]:
-                return suitable[0]
-            why = (
-                "the project allows none such"
-                if supported_pythons_in(versions)
-                else "ezpz needs 3.11"
-            )
-            say(f"{source} asks for Python {versions}, which is passed over, as {why}")
+    requests = [("the conda file", in_conda)] if in_conda else []
+    file = root / ".python-version"
+    pinned = re.search(r"(?m)^[^#\n]*?(\d\.\d{1,3})", read_text(file) if file.is_file() else "")
+    if pinned:
+        requests.insert(0, (file.name, f"=={pinned[1]}.*"))
+    allowed = [default, *SUPPORTED_PYTHONS]
+    if declared and declared.pythons:
+        allowed = [one for one in allowed if one in declared.pythons]
+    for source, versions in requests:
+        supported = supported_pythons_in(versions)
+        if suitable := [one for one in allowed if one in supported]:
+            return suitable[0]
+        why = "the project allows none such" if supported else "ezpz needs 3.11"
+        say(f"{source} asks for Python {versions}, which is passed over, as {why}")
     return allowed[0]

@@ -1,82 +1,223 @@
-"""`ezpz.lock`: a project's packages at exact versions, resolved by uv around the vendor's torch."""
+"""Reads `ezpz.lock`, and tells whether it, and the image built from it, are up to date.
+
+The lock is a pip requirements file whose comments record, among other things, a hash of its inputs.
+`ezpz.project.locking` makes a new one.
+"""
 
 import contextlib
 import hashlib
+import json
 import os
 import re
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import atomic_write
 from ezpz.common.text import read_text
-from ezpz.images.recipe import Pin, Recipe, combined_sha256, load_recipe, parse_pins
+from ezpz.images import recipe
+from ezpz.project import dependencies as deps
 from ezpz.project.code import PROJECT_FILE, is_excluded_from_inputs, package_source_files
-from ezpz.project.config import Project, find_project
-from ezpz.project.dependencies import requirement_name
+from ezpz.project.config import Project, find_project, read_uv_build_settings
+from ezpz.project.old_locks import read_format_2_inputs
 from ezpz.store import sha256_of
 
 LOCK_FORMAT = 3
-CUDA_ARCHITECTURES_KEY = "cuda:architectures"
-"""Among what the first build found: the GPUs that it compiled for."""
-_BUILT = "\n# What the first build found:\n"
+CUDA_ARCHITECTURES_KEY = "cuda:architectures"  # In `ProjectLock.built`.
+_BUILT_HEADING = "\n# What the first build found:\n"
+_DEFAULT_ARCHITECTURES = "8.0;9.0+PTX"  # A100, H100, and code that newer GPUs compile as they load.
 
 
 class StaleLockError(EzpzError):
-    """Locking again mends it."""
+    """ezpz.lock is missing or out of date, which `ezpz lock` would mend."""
 
 
 class ProjectLock(NamedTuple):
-    text: str
-    """Without what the first build added, so that it is the same before and after."""
-    built: dict[str, str]
+    """The content of a project's ezpz.lock."""
+
+    text: str  # Without `built`, so that it is the same before and after the first build.
+    built: dict[str, str]  # What the first build recorded, such as system packages' versions.
+
+    @classmethod
+    def parse(cls, whole: str) -> "ProjectLock":
+        """Split the text of an ezpz.lock into the lock itself and what the first build added."""
+        text, _, built = whole.partition(_BUILT_HEADING)
+        return cls(text, dict(re.findall(r"^# (\S+) (\S+)$", built, re.MULTILINE)))
+
+    def write(self, file: Path) -> None:
+        """Write the lock to a file, atomically."""
+        built = "".join(f"# {name} {value}\n" for name, value in sorted(self.built.items()))
+        with atomic_write(file) as partial:
+            partial.write_text(
+                self.text + (_BUILT_HEADING + built if built else ""), encoding="utf-8"
+            )
+
+    def header(self, key: str) -> str:
+        """Return the value of the lock's comment `# KEY: VALUE`, or "" if there is none."""
+        match = re.search(rf"^# {key}: (.*)", self.text, re.MULTILINE)
+        return match[1].strip() if match else ""
 
     @property
     def sha256(self) -> str:
+        """The lock's hash, which an image built from it records."""
         return hashlib.sha256(self.text.encode()).hexdigest()
 
     @property
-    def pins(self) -> dict[str, Pin]:
-        return parse_pins(self.text)
-
-    @property
-    def required(self) -> list[str]:
-        """The names of what the project itself requires, as its tool listed them."""
-        return " ".join(re.findall(r"^# requires: (.*)", self.text, re.MULTILINE)).split()
+    def pins(self) -> recipe.Pins:
+        """The locked packages, by name."""
+        return recipe.parse_pins(self.text)
 
 
 def read_lock(project: Project) -> ProjectLock:
+    """Read a project's ezpz.lock. Raise `StaleLockError` if it is missing or out of date."""
     if not project.lock.exists():
         raise StaleLockError(f"{project.root} has no ezpz.lock; run `ezpz lock`")
-    text = (lock := _split(read_text(project.lock))).text
-    header = dict(re.findall(r"^# (format|inputs): (\w+)", text, re.MULTILINE))
-    if not header.get("format", "").isdecimal() or re.search(r"^(<{7}|-)", text, re.MULTILINE):
+    lock = ProjectLock.parse(read_text(project.lock))
+    if not lock.header("format").isdecimal() or re.search(r"(?m)^(<{7}|-)", lock.text):
         raise EzpzError(f"{project.lock} is damaged; restore it, or run `ezpz lock`")
-    if int(header["format"]) > LOCK_FORMAT:
+    lock_format = int(lock.header("format"))
+    if lock_format > LOCK_FORMAT:
         raise EzpzError(f"{project.lock} was written by a newer ezpz; upgrade this one")
-    is_built_alike = re.findall(r"^# \[build.*", text, re.MULTILINE) == project.build.lock_lines()
-    also = re.findall(r"^# also reads: (.+)", text, re.MULTILINE)
-    if not is_built_alike or header.get("inputs") != project.identity(int(header["format"]), also):
+    has_same_builds = re.findall(r"(?m)^# \[build.*", lock.text) == project.build.lock_lines()
+    inputs = hash_lock_inputs(
+        project, lock_format, re.findall(r"(?m)^# also reads: (.+)", lock.text)
+    )
+    if not has_same_builds or lock.header("inputs") != inputs:
         raise StaleLockError(f"{project.lock} is out of date with {PROJECT_FILE}; run `ezpz lock`")
     return lock
 
 
-def _split(whole: str) -> ProjectLock:
-    text, _, built = whole.partition(_BUILT)
-    return ProjectLock(text, dict(re.findall(r"^# (\S+) (\S+)$", built, re.MULTILINE)))
+def hash_lock_inputs(project: Project, lock_format: int, backend_files: Sequence[str]) -> str:
+    """Return a hash of all that a lock is resolved from, regardless of comments and order.
+
+    `backend_files` are those that the build backend read requirements from. Users' locks hold this
+    hash, so any change to it for an existing format would make them all stale.
+    """
+    listed, python, tool = project.listed, project.python_to_lock, project.tool
+    packages, constraints, tool_lock = project.packages, listed.constraints, project.tool_lock
+    sources: list[tuple[str, str]] = []
+    if lock_format < 3 and tool:
+        old = read_format_2_inputs(project.root, listed.self_references, python)
+        packages, constraints = packages + old.packages, constraints + old.constraints
+        sources, tool_lock = old.sources, old.tool_lock
+    inputs: list[object] = [
+        project.vendor,
+        project.torch,
+        sorted(packages),
+        sorted(project.compile),
+    ]
+    if lock_format > 1 or project.python:
+        tool_lock_text = read_text(tool_lock) if tool_lock else None
+        inputs += [python, sorted(constraints), sorted(sources), tool_lock_text]
+    if lock_format > 2:
+        inputs += [deps.format_index_lines(listed.indexes, project.root), listed.allows_prereleases]
+        if tool:
+            inputs.append([tool, deps.dependency_settings_json(project.root), project.extras])
+            inputs.append(False if project.groups is None else sorted(project.groups))
+        else:
+            inputs += [None, None]
+        files = [*listed.pylocks, *(project.root / name for name in backend_files)]
+        inputs.append([read_text(file) if file.is_file() else None for file in files])
+    return recipe.combined_sha256([json.dumps(inputs).encode()])
+
+
+def locked_recipe(project: Project, lock: ProjectLock) -> recipe.Recipe:
+    """Return the vendor's image recipe with the lock's torch, whatever ezpz's default is now."""
+    return recipe.load_recipe(project.vendor, lock.header("torch") or project.torch)
 
 
 def packages_to_compile(project: Project) -> set[str]:
-    """Return the names of the packages whose wheels the project does not want."""
-    return {*map(requirement_name, project.compile), *project.build.packages} - {""}
+    """Return the names of the packages that ezpz.toml wants built from source."""
+    return {*map(deps.requirement_name, project.compile), *project.build.packages} - {""}
 
 
-def explain_stale_image(name: str, metadata: Mapping[str, Any]) -> str | None:
-    """Say why one of ezpz's images lacks the packages of the project here, if it does."""
+def choose_cuda_architectures(project: Project, lock: ProjectLock, env: Mapping[str, str]) -> str:
+    """Return the GPUs to compile for: ezpz.toml's, the lock's, the shell's, or else a default."""
+    chosen = ";".join(project.cuda_architectures) or lock.built.get(CUDA_ARCHITECTURES_KEY)
+    return chosen or _shell_architectures(env) or _DEFAULT_ARCHITECTURES
+
+
+def explain_cuda_architectures(
+    project: Project, lock: ProjectLock, env: Mapping[str, str]
+) -> str | None:
+    """Return a warning if the shell's TORCH_CUDA_ARCH_LIST is used, or overruled by the lock."""
+    in_shell, in_lock = _shell_architectures(env), lock.built.get(CUDA_ARCHITECTURES_KEY)
+    if project.cuda_architectures or in_shell in ("", in_lock):
+        return None
+    source = "ezpz.lock, and not your" if in_lock else "your"
+    return (
+        f"compiling for the GPUs {in_lock or in_shell}, from {source} shell's "
+        "TORCH_CUDA_ARCH_LIST; cuda_architectures in ezpz.toml chooses others"
+    )
+
+
+def _shell_architectures(env: Mapping[str, str]) -> str:
+    return ";".join(env.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split())
+
+
+def local_package_path(project: Project, pin: recipe.PinnedPackage) -> Path | None:
+    """Return the file or folder that a locked package comes from, or None if it is not local."""
+    if not pin.url.startswith("file:"):
+        return None
+    return project.root / urllib.parse.unquote(pin.url.removeprefix("file:"))
+
+
+def hash_local_package(path: Path, root: Path) -> str:
+    """Return the hash of a wheel, archive or source folder that the project at `root` installs."""
+    if not path.exists():
+        raise EzpzError(f"{path} does not exist; check its path in {PROJECT_FILE}")
+    if path.is_file():
+        return f"sha256:{sha256_of(path)}"
+    path = Path(os.path.normpath(path))
+    files = {name: path / name for name in package_source_files(path)}
+    if path in root.parents:  # The top of a workspace holds the project, and this very lock.
+        skipped = {root, *filter(is_excluded_from_inputs, path.iterdir())}
+        files = {k: file for k, file in files.items() if skipped.isdisjoint((file, *file.parents))}
+    return f"sha256:{recipe.sources_sha256((), files)}"
+
+
+def check_local_packages(project: Project, lock: ProjectLock) -> None:
+    """Raise `StaleLockError` if a local package has changed since it was locked."""
+    for pin in lock.pins.values():
+        if path := local_package_path(project, pin):
+            digest = hash_local_package(path, project.root)
+            if digest not in pin.hashes:
+                raise StaleLockError(
+                    f"{path} has the hash {digest[:19]}, not the lock's; "
+                    "put the locked one back, or run `ezpz lock`"
+                )
+
+
+def hash_image_sources(
+    project: Project,
+    lock: ProjectLock,
+    files: Mapping[Path, Path],
+    is_frozen: bool,
+    env: Mapping[str, str],
+) -> str:
+    """Return a hash of all that decides a project's image, except for its base and engine."""
+    gpus = list(project.cuda_architectures)
+    if project.vendor == "cuda" and (project.compile or project.build.packages):
+        gpus = choose_cuda_architectures(project, lock, env).split(";")
+    base = Path(project.base).name if project.base else None
+    settings = [
+        lock.text,
+        json.dumps({"name": project.name, "is_frozen": is_frozen}),
+        json.dumps([project.python, project.nvcc, gpus, base, project.system]),
+        deps.metadata_settings_json(project.root),
+        json.dumps(read_uv_build_settings(project.root, env)),
+    ]
+    return recipe.sources_sha256(settings, files)
+
+
+def explain_stale_image(
+    name: str, metadata: Mapping[str, Any], env: Mapping[str, str] = os.environ
+) -> str | None:
+    """Return a warning if one of ezpz's images lacks the packages of the current project."""
     try:
-        project = find_project()
+        project = find_project(env)
     except EzpzError:
         return None  # `ezpz lock` says what is wrong with it.
     if not (built_for := metadata.get("project")):
@@ -87,40 +228,3 @@ def explain_stale_image(name: str, metadata: Mapping[str, Any]) -> str | None:
         if read_lock(project).sha256 == metadata["lock_sha256"]:
             return None
     return f"{name} is older than {PROJECT_FILE} or its lock; `--image .` brings it up to date"
-
-
-def locked_recipe(project: Project, lock: ProjectLock) -> Recipe:
-    """The lock's torch stays, even when a later ezpz has another default."""
-    return load_recipe(project.vendor, _torch_in(lock.text) or project.torch)
-
-
-def _torch_in(text: str) -> str | None:
-    match = re.search(r"^# torch: (\S+)", text, re.MULTILINE)
-    return match[1] if match else None
-
-
-def record_build_in_lock(project: Project, lock: ProjectLock, found: Mapping[str, str]) -> None:
-    lines = "".join(f"# {name} {value}\n" for name, value in sorted(found.items()))
-    with atomic_write(project.lock) as partial:
-        partial.write_text(lock.text + _BUILT + lines, encoding="utf-8")
-
-
-def hash_local_package(path: Path, root: Path) -> str:
-    """Return the hash of a local package of the project at `root`."""
-    if not path.exists():
-        raise EzpzError(f"{path} does not exist; check its path in {PROJECT_FILE}")
-    if path.is_file():
-        return f"sha256:{sha256_of(path)}"
-    names = package_source_files(path := Path(os.path.normpath(path)))
-    if path in root.parents:  # The top of a workspace holds the project, and this very lock.
-        skipped = {root, *filter(is_excluded_from_inputs, path.iterdir())}
-        names = [
-            name for name in names if skipped.isdisjoint((path / name, *(path / name).parents))
-        ]
-    parts = (os.fsencode(name) + b"\0" + (path / name).read_bytes() for name in names)
-    return f"sha256:{combined_sha256(parts)}"
-
-
-def local_package_path(project: Project, pin: Pin) -> Path | None:
-    is_local = pin.url.startswith("file:")
-    return project.root / urllib.parse.unquote(pin.url.removeprefix("file:")) if is_local else None

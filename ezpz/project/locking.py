@@ -1,7 +1,7 @@
-"""Locks the packages that are to be built from source, without running their code on the host.
+"""Makes `ezpz.lock`: a project's packages at exact versions, resolved around the vendor's torch.
 
-To learn an sdist's dependencies, uv would run its setup.py, which often imports torch. So uv is
-told them, from the metadata in the sdist.
+To learn the dependencies of a package under `compile`, uv would run its setup.py, which often
+imports torch. So uv is told them instead, from the metadata in the source archive.
 """
 
 import contextlib
@@ -10,289 +10,219 @@ import difflib
 import os
 import re
 import urllib.parse
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import atomic_write, work_folder
+from ezpz.common.files import work_folder
 from ezpz.common.text import read_text
-from ezpz.images import package_sources
-from ezpz.images.download import download_source_archives
-from ezpz.images.package_sources import PackageMetadata
-from ezpz.images.recipe import (
-    URL_CREDENTIALS,
-    Pin,
-    format_pins,
-    load_recipe,
-    normalize_package_name,
-    parse_pins,
-    pinned_package_name,
-)
+from ezpz.images import package_sources, recipe
+from ezpz.images.recipe import PinnedPackage, Pins, normalize_package_name, without_credentials
+from ezpz.images.source_archives import download_source_archives
 from ezpz.images.steps import StepRunner, no_progress
-from ezpz.project.code import PROJECT_FILE
+from ezpz.project import dependencies as deps, lock as locks
 from ezpz.project.config import BuildTable, Project
-from ezpz.project.dependencies import (
-    format_index_lines,
-    is_path_requirement,
-    parse_requirement,
-    pip_index_options,
-    requirement_name,
-)
-from ezpz.project.lock import (
-    _BUILT,
-    CUDA_ARCHITECTURES_KEY,
-    LOCK_FORMAT,
-    ProjectLock,
-    _split,
-    _torch_in,
-    hash_local_package,
-    locked_recipe,
-    packages_to_compile,
-    read_lock,
-    record_build_in_lock,
-)
+from ezpz.project.dependencies import is_path_requirement, requirement_name
+from ezpz.project.lock import CUDA_ARCHITECTURES_KEY, LOCK_FORMAT, ProjectLock
+from ezpz.project.resolve import ProjectResolver
+from ezpz.project.tools import ProjectRequirements, collect_requirements
+from ezpz.project.torch_version import TORCH_COMPANIONS, choose_torch_version, use_vendor_builds
+from ezpz.project.uv import UvResolver, UvRunner
 from ezpz.store import sha256_of
-
-if TYPE_CHECKING:
-    from ezpz.project.tools import ProjectRequirements
-    from ezpz.project.uv import UvResolver
-
-
-def read_remote_sdist(
-    name: str, pin: Pin, indexes: Sequence[str] = ()
-) -> tuple[PackageMetadata, str]:
-    """Download a pin's source archive, and return its metadata and its hash."""
-    with work_folder("locks") as folder:
-        commands = StepRunner(folder, no_progress)
-        with commands.step(f"Downloading the source of {name}"):
-            archive = download_source_archives(commands, {name: pin}, [name], indexes)[name]
-            source = package_sources.unpack_source_archive(
-                commands, archive, folder / "source", pin.url
-            )
-        return package_sources.read_source_metadata(source), f"sha256:{sha256_of(archive)}"
-
-
-def resolve_without_building(
-    resolve: Callable[[dict[str, Any]], dict[str, Pin]],
-    from_index: Collection[str],
-    pinned: Collection[str],
-    indexes: Callable[[], Sequence[str]] = tuple,
-) -> dict[str, Pin]:
-    """Call `resolve` with settings for uv, until they describe every version that it chooses.
-
-    `from_index` are the packages to take as sdists. `pinned` have a source of their own, and are
-    only resolved because something else requires them. `indexes` gives pip's options for those
-    of the project's own that the last resolution used.
-    """
-    # An entry with no version stands for all that have none of their own.
-    entries: list[dict[str, Any]] = [{"name": name} for name in sorted({*from_index, *pinned})]
-    hashes: dict[str, str] = {}
-    while True:
-        settings = {"dependency-metadata": entries, "pip": {"no-binary": sorted(from_index)}}
-        pins = resolve(settings if entries else {})
-        chosen = {name: pins[name] for name in from_index if name in pins and not pins[name].url}
-        new = {name: pin for name, pin in chosen.items() if pin.requirement not in hashes}
-        if not new:
-            # uv has no hash for a file that it never opened, unless the index gave one.
-            return pins | {
-                name: pin._replace(hashes=pin.hashes or (hashes[pin.requirement],))
-                for name, pin in chosen.items()
-            }
-        for name, pin in new.items():
-            metadata, hashes[pin.requirement] = read_remote_sdist(name, pin, indexes())
-            entry = {"name": name, "version": pin.version, "requires-dist": metadata.requires}
-            entry |= {"provides-extras": metadata.extras}
-            entries.append(
-                entry | ({"requires-python": metadata.python} if metadata.python else {})
-            )
-
-
-# MERGED from ezpz.images.lock
-
-_HEADER = "# Made by `ezpz lock`; commit it.\n# format: {format}\n# inputs: {inputs}\n"
-_PINNED_GIT = re.compile(r"git\+.+@[0-9a-f]{40}(#.*)?")
-
-
-def lock_project_for_cpu(project: Project, folder: Path) -> Project:
-    """Return the project as for the CPU, locked to the same versions. That lock is in `folder`."""
-    lock = read_lock(project)
-    if project.vendor == "cpu":
-        return project
-    twin = dataclasses.replace(
-        project,
-        vendor="cpu",
-        torch=locked_recipe(project, lock).torch.partition("+")[0],
-        compile=(),
-        build=BuildTable(),
-        nvcc=False,
-        lock_elsewhere=folder / f"{lock.sha256}.lock",
-    )
-    if not twin.lock.exists():
-        write_lock(twin, preferred=lock.pins)
-    return twin
 
 
 def write_lock(
     project: Project,
+    env: Mapping[str, str],
     upgrade: bool = False,
-    preferred: Mapping[str, Pin] | None = None,
-    first_torch: Callable[[str], str | None] = lambda _: None,
+    preferred: Pins | None = None,
+    site_torch: Callable[[str], str | None] = lambda _: None,
     say: Callable[[str], None] = lambda _: None,
 ) -> bool:
-    """Return whether the lock changed. Versions stay as they were, unless they must move.
+    """Resolve a project's packages into its ezpz.lock, and return whether that file changed.
 
-    `first_torch` chooses a vendor's torch, if neither the project nor its lock names one.
-    `say` is told where the lock differs from what the project's files ask for.
+    Versions stay as in `preferred` or the old lock, unless they must move. `site_torch` gives the
+    torch that this site needs for a vendor. `say` hears where the lock departs from the project.
     """
-    # A launch reads locks, and needs none of these.
-    from ezpz.project.resolve import report_lock_changes
-    from ezpz.project.tools import collect_requirements
-    from ezpz.project.torch_version import TORCH_COMPANIONS, choose_torch_version
-    from ezpz.project.uv import UvResolver, UvRunner
-
-    old = ""
+    old = ProjectLock("", {})
     with contextlib.suppress(EzpzError):  # A lock that is missing or is no text is made anew.
-        old = read_text(project.lock)
+        old = ProjectLock.parse(read_text(project.lock))
     with work_folder("locks") as folder:
-        installs = collect_requirements(project, uv := UvRunner(folder))
-        for note in installs.notes:
+        uv = UvRunner(folder, env)
+        required = collect_requirements(project, uv)
+        for note in required.notes:
             say(note)
-        torch, about_torch = choose_torch_version(project, installs, old, uv, first_torch, say)
-        resolver = UvResolver(load_recipe(project.vendor, torch), project.python_to_lock, uv)
-        kept = {} if upgrade else preferred or parse_pins(old)
-        pins, indexes = _resolve(project, installs, resolver, kept, bool(preferred), say)
+        torch, torch_line = choose_torch_version(project, required, old, uv, site_torch, say)
+        resolver = UvResolver(recipe.load_recipe(project.vendor, torch), project.python_to_lock, uv)
+        kept = {} if upgrade else preferred or old.pins
+        pins, index_lines = _resolve(project, required, resolver, kept, bool(preferred), say)
     _check_build_tables(project, pins)
-    if _torch_in(old) not in (None, torch):
-        say(f"ezpz.lock moves torch {_torch_in(old)} to {torch}")
-    report_lock_changes(parse_pins(old), pins, say)
-    exact = {
-        *installs.pinned,
-        *(requirement_name(line) for line in installs.packages if "==" in line),
-    }
-    for name in sorted(pins.keys() & {*TORCH_COMPANIONS} - exact - parse_pins(old).keys()):
+    if old.header("torch") not in ("", torch):
+        say(f"ezpz.lock moves torch {old.header('torch')} to {torch}")
+    _report_changes(old.pins, pins, say)
+    exact = {*required.locked, *(requirement_name(one) for one in required.packages if "==" in one)}
+    for name in sorted(pins.keys() & {*TORCH_COMPANIONS} - exact - old.pins.keys()):
         say(f"{name} is {pins[name].version}, the one for torch {torch}")
-    also = list(map(str, installs.files_read))
-    text = _HEADER.format(format=LOCK_FORMAT, inputs=project.identity(LOCK_FORMAT, also))
-    text += "".join(f"# also reads: {name}\n" for name in also)
-    text += f"# requires: {' '.join(installs.imported)}\n" if installs.imported else ""
-    text += f"# torch: {torch}\n{about_torch}# python: {project.python_to_lock}\n{indexes}"
-    text += "".join(f"{line}\n" for line in project.build.lock_lines()) + format_pins(pins)
-    if text == old.partition(_BUILT)[0]:
+
+    backend_files = list(map(str, required.files_read))
+    text = f"# Made by `ezpz lock`; commit it.\n# format: {LOCK_FORMAT}\n"
+    text += f"# inputs: {locks.hash_lock_inputs(project, LOCK_FORMAT, backend_files)}\n"
+    text += "".join(f"# also reads: {name}\n" for name in backend_files)
+    text += f"# requires: {' '.join(required.imported)}\n" if required.imported else ""
+    text += f"# torch: {torch}\n{torch_line}# python: {project.python_to_lock}\n{index_lines}"
+    text += "".join(f"{line}\n" for line in project.build.lock_lines()) + recipe.format_pins(pins)
+    if text == old.text:
         return False
-    with atomic_write(project.lock) as partial:
-        partial.write_text(text, encoding="utf-8")
-    if project.vendor == "cuda" and (gpus := _split(old).built.get(CUDA_ARCHITECTURES_KEY)):
-        record_build_in_lock(project, ProjectLock(text, {}), {CUDA_ARCHITECTURES_KEY: gpus})
+    gpus = old.built.get(CUDA_ARCHITECTURES_KEY) if project.vendor == "cuda" else None
+    ProjectLock(text, {CUDA_ARCHITECTURES_KEY: gpus} if gpus else {}).write(project.lock)
     return True
+
+
+def lock_project_for_cpu(
+    project: Project, folder: Path, env: Mapping[str, str] = os.environ
+) -> Project:
+    """Return a CPU variant of a GPU project with the same versions, and lock it in `folder`."""
+    lock = locks.read_lock(project)
+    if project.vendor == "cpu":
+        return project
+    variant = dataclasses.replace(
+        project,
+        vendor="cpu",
+        torch=locks.locked_recipe(project, lock).torch.partition("+")[0],
+        compile=(),
+        build=BuildTable(),
+        nvcc=False,
+        lock_override=folder / f"{lock.sha256}.lock",
+    )
+    if not variant.lock.exists():
+        write_lock(variant, env, preferred=lock.pins)
+    return variant
 
 
 def _resolve(
     project: Project,
-    installs: "ProjectRequirements",
-    resolver: "UvResolver",
-    kept: Mapping[str, Pin],
+    required: ProjectRequirements,
+    resolver: UvResolver,
+    preferred: Pins,
     keeps_commits: bool,
     say: Callable[[str], None],
-) -> tuple[dict[str, Pin], str]:
+) -> tuple[Pins, str]:
     """Return the pins, and the lock's lines for the project's own indexes."""
+    env = resolver.uv.env
+    wanted, own_sources = _pin_own_sources(project, required.packages, env)
+    sdists = sorted(locks.packages_to_compile(project) - own_sources.keys())
+    # An entry with no version stands for every version that has no entry of its own.
+    metadata: list[dict[str, Any]] = [{"name": name} for name in sorted({*sdists, *own_sources})]
+    settings = {"dependency-metadata": metadata, "pip": {"no-binary": sdists}} if metadata else {}
+    hashes: dict[str, str] = {}
+    while True:  # Until uv has been told the dependencies of every sdist that it chooses.
+        attempt = ProjectResolver(project, required, resolver, own_sources)
+        pins = attempt.resolve(wanted, preferred, settings, keeps_commits)
+        index_lines = deps.format_index_lines(attempt.indexes, project.root)
+        chosen = {name: pins[name] for name in sdists if name in pins and not pins[name].url}
+        unread = {name: pin for name, pin in chosen.items() if pin.requirement not in hashes}
+        if not unread:
+            break
+        indexes = deps.pip_index_options(index_lines, project.root)
+        for name, pin in unread.items():
+            found, hashes[pin.requirement] = _read_sdist(name, pin, env, indexes)
+            entry = {"name": name, "version": pin.version, "requires-dist": found.requires}
+            entry["provides-extras"] = found.extras
+            metadata.append(entry | ({"requires-python": found.python} if found.python else {}))
+    for name, pin in chosen.items():  # uv never opened the file, and the index may give no hash.
+        pins[name] = pin._replace(hashes=pin.hashes or (hashes[pin.requirement],))
+    for note in attempt.notes:
+        say(note)
+    pins = {name: _portable(project, name, pin) for name, pin in pins.items()} | own_sources
+    use_vendor_builds(pins, {*sdists, *own_sources}, resolver, say)
+    return pins, index_lines
 
-    from ezpz.project.resolve import ProjectResolver
-    from ezpz.project.torch_version import use_vendor_builds
 
-    unresolved = {}
-    wanted = list(installs.packages)
+def _pin_own_sources(
+    project: Project, lines: Sequence[str], env: Mapping[str, str]
+) -> tuple[list[str], Pins]:
+    """Return what is left for uv to resolve, and pins for the paths and URLs under `compile`."""
+    wanted, pins = list(lines), {}
     for line in project.compile:
-        # Asking these for their dependencies would run their setup.py, which needs torch.
-        if is_path_requirement(line) or "git+" in line:
-            pin = _pin_source(project, line)
-            unresolved[pinned_package_name(pin.requirement)] = pin
-        elif archive := _remote_archive(line):
-            metadata, digest = read_remote_sdist(requirement_name(line), archive)
-            pin = _portable(project, requirement_name(line), archive._replace(hashes=(digest,)))
-            unresolved[requirement_name(line)] = pin
-            wanted += metadata.requires
+        name = requirement_name(line)
+        url = line.partition("@")[2].strip()
+        requirement = deps.parse_requirement(line)
+        archive = (requirement.url or "") if requirement else ""
+        if is_path_requirement(line):
+            path = Path(os.path.normpath(project.root / line))
+            name = normalize_package_name(re.sub(r"[^\w.-]", "_", path.name))
+            pins[recipe.pinned_package_name(name)] = _pin_local(project, name, path)
+        elif "git+" in line:
+            if not (name and re.fullmatch(r"git\+.+@[0-9a-f]{40}(#.*)?", url)):
+                cause = f"{name or 'a git package'} under compile has no whole commit"
+                raise EzpzError(f"{cause}; write NAME @ git+URL@COMMIT")
+            pins[name] = PinnedPackage(f"{name} @ {without_credentials(url)}")
+        elif archive.startswith(("https:", "http:")) and not _is_wheel(archive):
+            stated = tuple(f"sha256:{one}" for one in re.findall(r"[#&]sha256=(\w+)", archive))
+            found, digest = _read_sdist(name, PinnedPackage(f"{name} @ {archive}", stated), env)
+            pins[name] = PinnedPackage(f"{name} @ {without_credentials(archive)}", (digest,))
+            wanted += found.requires
         else:
             wanted.append(line)
     # A requirements file may list them too.
     wanted = [
-        line for line in wanted if line not in project.compile or not is_path_requirement(line)
+        line for line in wanted if not (line in project.compile and is_path_requirement(line))
     ]
-    wanted = [line for line in wanted if requirement_name(line) not in unresolved]
-    notes: list[str] = []
-    indexes = ""
-
-    def resolve(settings: dict[str, Any]) -> dict[str, Pin]:
-        nonlocal indexes
-        notes.clear()  # Only the last round counts.
-        wishes = ProjectResolver(project, installs, resolver, notes.append, unresolved.keys())
-        found = wishes.resolve(wanted, kept, settings, keeps_commits)
-        indexes = format_index_lines(wishes.indexes, project.root)
-        return found
-
-    from_source = packages_to_compile(project) | unresolved.keys()
-    found = resolve_without_building(
-        resolve,
-        from_source - unresolved.keys(),
-        unresolved,
-        lambda: pip_index_options(indexes, project.root),
-    )
-    for note in notes:
-        say(note)
-    pins = {name: _portable(project, name, pin) for name, pin in found.items()} | unresolved
-    use_vendor_builds(pins, from_source, resolver.recipe, resolver, say)
-    return pins, indexes
+    return [line for line in wanted if requirement_name(line) not in pins], pins
 
 
-def _check_build_tables(project: Project, pins: Mapping[str, Pin]) -> None:
-    """Refuse the settings of a package that would never be built."""
-    for name in sorted(project.build.packages.keys() - set(map(requirement_name, project.compile))):
-        if name not in pins:
-            near = difflib.get_close_matches(name, pins, 1)
-            remedy = f"did you mean {near[0]}?" if near else "add it to packages"
-            raise EzpzError(
-                f"{PROJECT_FILE} has [build.{name}], and no such package is locked; {remedy}"
+def _read_sdist(
+    name: str, pin: PinnedPackage, env: Mapping[str, str], indexes: Sequence[str] = ()
+) -> tuple[package_sources.PackageMetadata, str]:
+    """Download a source archive, and return its metadata and its hash."""
+    with work_folder("locks") as folder:
+        runner = StepRunner(folder, no_progress, env)
+        with runner.step(f"Downloading the source of {name}"):
+            archive = download_source_archives(runner, {name: pin}, [name], indexes)[name]
+            source = package_sources.unpack_source_archive(
+                runner, archive, folder / "source", pin.url
             )
-        if _is_wheel(pins[name].url):
-            raise EzpzError(
-                f"{PROJECT_FILE} has [build.{name}], and that package is a finished wheel; name its source"
-            )
+        return package_sources.read_source_metadata(source), f"sha256:{sha256_of(archive)}"
 
 
 def _is_wheel(url: str) -> bool:
     return urllib.parse.urlsplit(url).path.endswith(".whl")
 
 
-def _remote_archive(line: str) -> Pin | None:
-    """Return the pin for a line of `compile` such as NAME @ https://host/source.tar.gz."""
-    requirement = parse_requirement(line)
-    url = requirement and requirement.url
-    if url and url.startswith(("https:", "http:")) and not _is_wheel(url):
-        stated = re.findall(r"[#&]sha256=(\w+)", url)
-        return Pin(f"{requirement_name(line)} @ {url}", tuple(f"sha256:{one}" for one in stated))
-    return None
-
-
-def _portable(project: Project, name: str, pin: Pin) -> Pin:
-    """Return it without this machine's paths and the user's credentials."""
+def _portable(project: Project, name: str, pin: PinnedPackage) -> PinnedPackage:
+    """Return a pin without this machine's paths and the user's credentials."""
     if pin.url.startswith("file://"):
-        return _relative(project, name, Path(urllib.parse.unquote(pin.url.removeprefix("file://"))))
-    return pin._replace(requirement=URL_CREDENTIALS.sub("", pin.requirement))
-
-
-def _relative(project: Project, name: str, path: Path) -> Pin:
-    url = urllib.parse.quote(os.path.relpath(path, project.root))
-    return Pin(f"{name} @ file:{url}", (hash_local_package(path, project.root),))
-
-
-def _pin_source(project: Project, line: str) -> Pin:
-    if is_path_requirement(line):
-        path = Path(os.path.normpath(project.root / line))
-        return _relative(project, normalize_package_name(re.sub(r"[^\w.-]", "_", path.name)), path)
-    name, _, url = (part.strip() for part in line.partition("@"))
-    if not (requirement_name(line) and _PINNED_GIT.fullmatch(url)):
-        raise EzpzError(
-            f"{requirement_name(line) or 'a git package'} under compile has no whole commit; "
-            "write NAME @ git+URL@COMMIT"
+        return _pin_local(
+            project, name, Path(urllib.parse.unquote(pin.url.removeprefix("file://")))
         )
-    return Pin(f"{normalize_package_name(name)} @ {URL_CREDENTIALS.sub('', url)}")
+    return pin._replace(requirement=without_credentials(pin.requirement))
+
+
+def _pin_local(project: Project, name: str, path: Path) -> PinnedPackage:
+    url = urllib.parse.quote(os.path.relpath(path, project.root))
+    return PinnedPackage(f"{name} @ file:{url}", (locks.hash_local_package(path, project.root),))
+
+
+def _check_build_tables(project: Project, pins: Pins) -> None:
+    """Refuse build settings for a package that would never be built."""
+    for name in sorted(project.build.packages.keys() - set(map(requirement_name, project.compile))):
+        cause = f"ezpz.toml has [build.{name}]"
+        if name not in pins:
+            near = difflib.get_close_matches(name, pins, 1)
+            remedy = f"did you mean {near[0]}?" if near else "add it to packages"
+            raise EzpzError(f"{cause}, and no such package is locked; {remedy}")
+        if _is_wheel(pins[name].url):
+            raise EzpzError(f"{cause}, and that package is a finished wheel; name its source")
+
+
+def _report_changes(old: Pins, new: Pins, say: Callable[[str], None]) -> None:
+    moved = [
+        f"{name} {pin.version or pin.url} to {new[name].version or new[name].url}"
+        for name, pin in sorted(old.items())
+        if name in new and pin.requirement != new[name].requirement
+    ]
+    if moved:
+        say(f"ezpz.lock moves {', '.join(moved)}")
+    if dropped := sorted(old.keys() - new.keys() - {""}):
+        say(f"ezpz.lock no longer has {', '.join(dropped)}")

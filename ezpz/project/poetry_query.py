@@ -13,7 +13,7 @@ from poetry.core.constraints.version import VersionRange, parse_constraint
 from poetry.core.factory import Factory
 
 
-def line_of(dependency: Any) -> str:
+def _as_requirement(dependency: Any) -> str:
     name, versions = dependency.complete_name, dependency.constraint
     if dependency.is_directory() or dependency.is_file():
         return f"{name} @ {dependency.full_path.resolve().as_uri()}"
@@ -26,7 +26,7 @@ def line_of(dependency: Any) -> str:
     return str(dependency.base_pep_508_name)
 
 
-def main(root: str, markers: dict[str, str], extras: list[str], pythons: list[str]) -> None:
+def _main(root: str, markers: dict[str, str], extras: list[str], pythons: list[str]) -> None:
     package = Factory().create_poetry(Path(root)).package
     here = {**markers, "extra": set(extras)}
     groups: dict[str, list[str]] = {}
@@ -37,7 +37,7 @@ def main(root: str, markers: dict[str, str], extras: list[str], pythons: list[st
         for dependency in package.dependency_group(name).dependencies_for_locking:
             for extra in dependency.in_extras if dependency.is_optional() else [None]:
                 if dependency.marker.validate(here if extra in (None, *extras) else markers):
-                    (by_extra[extra] if extra else lines).append(line_of(dependency))
+                    (by_extra[extra] if extra else lines).append(_as_requirement(dependency))
                     if dependency.source_name and extra in (None, *extras):
                         sources[dependency.name] = dependency.source_name
     allowed = package.python_constraint
@@ -57,6 +57,6 @@ def main(root: str, markers: dict[str, str], extras: list[str], pythons: list[st
 
 if __name__ == "__main__":
     try:
-        main(**json.loads(sys.argv[1]))
+        _main(**json.loads(sys.argv[1]))
     except Exception as error:  # noqa: BLE001 (Poetry has no base class for bad input)
         sys.exit(str(error))

@@ -1,68 +1,66 @@
-"""Asks uv for the versions and hashes of packages that suit an image."""
+"""Runs uv to resolve the versions and hashes of packages for an image.
 
-import ast
+A build downloads with pip, so uv is set to look in the places where pip does.
+"""
+
 import fcntl
 import functools
-import os
 import re
-import subprocess
 import sys
 import tempfile
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tomlkit
+from uv import find_uv_bin
 
 from ezpz._version import __version__
+from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import make_private_folder, nearest_existing
-from ezpz.common.text import parse_toml
-from ezpz.images.recipe import (
-    ENVS_DIR,
-    URL_CREDENTIALS,
-    Pin,
-    Recipe,
-    format_pins,
-    parse_pins,
-    pinned_package_name,
-    runtime_pins,
-)
-from ezpz.project.code import PROJECT_FILE
+from ezpz.common.text import parse_toml, read_text
+from ezpz.images import recipe as recipes
+from ezpz.images.download import read_pip_config
+from ezpz.images.recipe import PinnedPackage, Pins, Recipe, parse_pins, runtime_pins
 from ezpz.project.dependencies import PackageIndex
 from ezpz.project.tool_locks import read_tool_lock, with_absolute_paths
 
-# MERGED ezpz.images.uv_process
-# Runs uv, set to look where pip does, since a build downloads with pip.
-
+# torch has required these since 2.7.
+TORCH_REQUIREMENTS = (
+    "sympy>=1.13.3",
+    "typing-extensions>=4.10",
+    "networkx>=2.5.1",
+    "fsspec>=0.8.5",
+)
+_UNBOUNDED_TORCH_REQUIREMENTS = {"filelock", "jinja2", "setuptools"}
+_SCRATCH_PROJECT = "ezpz-lock"
+_Attempts = Sequence[Mapping[str, str] | None]
 _NO_ANSWER = re.compile(
     r"Failed to fetch|error sending request|could not be queried|Request failed|\b40[13] [UF]"
 )
-
-
-# They would make uv pass over the files that it is given here.
-_UNSET = (
+# These would make uv pass over the files that it is given here.
+_UNSET_VARIABLES = (
     *("UV_NO_CONFIG", "UV_CONFIG_FILE", "UV_PROJECT", "UV_WORKING_DIR", "UV_NO_SOURCES"),
     *("UV_LOCKED", "UV_FROZEN", "UV_NO_DEV", "UV_NO_GROUP", "UV_TORCH_BACKEND"),
 )
 
 
 class UvFailed(EzpzError):
+    """A uv command failed. `text` is all of its error output, and `cause` a summary for users."""
+
     def __init__(self, status: int, output: str) -> None:
-        self.status = status
-        output = URL_CREDENTIALS.sub("", re.sub(r"[×╰─▶│├]", "", output))
-        self.text = " ".join(output.split())
-        self.is_gits = "Git operation failed" in output
-        self.is_unreachable = self.is_gits or _NO_ANSWER.search(output) is not None
-        """Whether an index or a repository gave no answer, as opposed to lacking a package."""
+        output = recipes.without_credentials(re.sub(r"[×╰─▶│├]", "", output))
+        self.status, self.text = status, " ".join(output.split())
+        self.is_from_git = "Git operation failed" in output
+        # An index or a repository gave no answer, as opposed to lacking a package.
+        self.is_unreachable = self.is_from_git or _NO_ANSWER.search(output) is not None
         # uv's hints name flags of its own, but only a hint tells of a refused login.
         cause, *hints = re.split(r"\bhint:", output)
-        lines = [
-            line.strip().removeprefix("error: ") for line in cause.splitlines() if line.strip()
-        ]
-        if "No solution found" not in cause:  # The first says what failed, and the last why.
+        lines = [one.strip().removeprefix("error: ") for one in cause.splitlines() if one.strip()]
+        if "No solution found" not in cause:  # The first line says what failed, and the last why.
             lines[1:-1] = []
         cause = " ".join(" ".join([*lines, *filter(_NO_ANSWER.search, hints)]).split())
         cause = re.sub(r"No solution found when resolving dependencies:? (cause: )?", "", cause)
@@ -71,309 +69,240 @@ class UvFailed(EzpzError):
 
 
 class UvRunner:
-    """Its cache is the user's, and `folder` takes what build backends leave behind."""
+    """Runs the uv program in a scratch folder, with pip's indexes and the user's uv cache."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, env: Mapping[str, str]) -> None:
+        self.folder, self.env = folder, env
 
     def run(
         self,
         arguments: Sequence[str | Path],
         cwd: Path | None = None,
-        env: Mapping[str, str] | None = None,
+        index_variables: Mapping[str, str] | None = None,
         settings: Mapping[str, object] | None = None,
     ) -> str:
-        """Return its output. By default it searches all of pip's indexes, as pip does.
+        """Run uv and return its output. By default it searches all of pip's indexes, as pip does.
 
-        `settings` are added to those of the project in `cwd`.
+        `settings` are added to the `[tool.uv]` of the project in `cwd`.
         """
-        import uv
-
-        forced = dict(self._cache)
-        if settings:  # They pose as the system's, as uv reads only one file of the project's.
-            (file := self.folder / "system/uv/uv.toml").parent.mkdir(parents=True, exist_ok=True)
+        pip, forced = read_pip_config(self.env), dict(self._cache_variables)
+        if settings:  # They pose as the system's, since uv reads only one file of the project's.
+            file = self.folder / "system/uv/uv.toml"
+            file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(tomlkit.dumps(settings), encoding="utf-8")
             forced["XDG_CONFIG_DIRS"] = str(file.parents[1])
-        defaults = self.pips_indexes() if env is None else env
-        result = subprocess.run(
-            [uv.find_uv_bin(), "--quiet", "--color=never", "--no-python-downloads", *arguments],
-            cwd=cwd or self.folder,
-            env={**self._always, **defaults, **self.backend_env, **forced},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-        )
+        if index_variables is None:
+            index_variables = {
+                "UV_DEFAULT_INDEX": pip.get("index-url", ""),
+                "UV_INDEX": " ".join(pip.get("extra-index-url", "").split()),
+                "UV_INDEX_STRATEGY": "unsafe-best-match",
+            }
+        defaults = {
+            "UV_FIND_LINKS": ",".join(pip.get("find-links", "").split()),
+            "SSL_CERT_FILE": pip.get("cert", ""),
+            "UV_INSECURE_HOST": " ".join(pip.get("trusted-host", "").split()),
+            **index_variables,
+        }
+        env = {name: value for name, value in defaults.items() if value} | self.backend_env | forced
+        argv = [find_uv_bin(), "--quiet", "--color=never", "--no-python-downloads", *arguments]
+        result = run_command(argv, cwd=cwd or self.folder, env=env)
         if result.returncode:
             raise UvFailed(result.returncode, result.stderr)
         return result.stdout
 
-    def pips_indexes(self) -> dict[str, str]:
-        settings = {
-            "UV_DEFAULT_INDEX": self._pips.get("index-url"),
-            "UV_INDEX": " ".join(self._pips.get("extra-index-url", "").split()),
-            "UV_INDEX_STRATEGY": "unsafe-best-match",
-        }
-        return {name: value for name, value in settings.items() if value}
-
-    def pips_indexes_last(self, has_default: bool) -> list[dict[str, str]]:
-        """Return settings to try in turn, under which a project's own indexes come first.
+    def project_first_attempts(self, indexes: Iterable[PackageIndex]) -> list[dict[str, str]]:
+        """Return uv's index variables to try in turn, so that a project's `indexes` come first.
 
         uv takes a package only from the first index that has it. An extra index of pip's
         may hold just a few of its versions, so those are the last resort.
         """
-        default = not has_default and self._pips.get("index-url")
-        first = {"UV_INDEX_URL": default} if default else {}
-        extra = " ".join(self._pips.get("extra-index-url", "").split())
+        pip = read_pip_config(self.env)
+        has_default = any(index.is_default for index in indexes)
+        first = {} if has_default else {"UV_INDEX_URL": pip.get("index-url", "")}
+        extra = " ".join(pip.get("extra-index-url", "").split())
         return [first, first | {"UV_EXTRA_INDEX_URL": extra}] if extra else [first]
-
-    @property
-    def pips_links(self) -> list[str]:
-        return self._pips.get("find-links", "").split()
 
     @functools.cached_property
     def backend_env(self) -> dict[str, str]:
-        """The environment, under which setuptools writes no `.egg-info` into a project."""
-        (eggs := self.folder / "eggs").mkdir(exist_ok=True)
-        (settings := self.folder / "setuptools.cfg").write_text(f"[egg_info]\negg_base={eggs}\n")
-        env = {name: value for name, value in os.environ.items() if name not in _UNSET}
+        """The environment for build backends, in which they write nothing into the project."""
+        eggs, settings = self.folder / "eggs", self.folder / "setuptools.cfg"
+        eggs.mkdir(exist_ok=True)
+        settings.write_text(f"[egg_info]\negg_base={eggs}\n")
+        env = {name: value for name, value in self.env.items() if name not in _UNSET_VARIABLES}
         return {**env, "DIST_EXTRA_CONFIG": str(settings), "PYTHONDONTWRITEBYTECODE": "1"}
 
     @functools.cached_property
-    def _always(self) -> dict[str, str]:
-        settings = {
-            "UV_FIND_LINKS": ",".join(self.pips_links),
-            "SSL_CERT_FILE": self._pips.get("cert"),
-            "UV_INSECURE_HOST": " ".join(self._pips.get("trusted-host", "").split()),
-        }
-        return {name: value for name, value in settings.items() if value}
-
-    @functools.cached_property
-    def _cache(self) -> dict[str, str]:
-        return uv_cache_variables()
-
-    @property
-    def _pips(self) -> dict[str, str]:
-        return _pips_settings(frozenset(os.environ.items()))
-
-
-@functools.cache
-def _pips_settings(env: frozenset[tuple[str, str]]) -> dict[str, str]:
-    argv = [sys.executable, "-Pm", "pip", "config", "list"]
-    listing = subprocess.run(argv, env=dict(env), capture_output=True, text=True).stdout
-    found = re.findall(r"^(global|download|:env:)\.([\w-]+)=(.*)", listing, re.MULTILINE)
-    return {
-        key: ast.literal_eval(value)
-        for _, key, value in sorted(found, key=lambda row: row[0], reverse=True)
-    }
-
-
-def uv_cache_variables() -> dict[str, str]:
-    """Return variables that move uv's cache to /tmp, if it cannot lock files where it is."""
-    import uv
-
-    answer = subprocess.run(
-        [uv.find_uv_bin(), "cache", "dir", "--color=never"], cwd="/", capture_output=True
-    )
-    usual = Path(os.fsdecode(answer.stdout).rstrip("\n")).absolute()
-    try:
-        with tempfile.TemporaryFile(dir=nearest_existing(usual)) as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        return {"UV_CACHE_DIR": str(make_private_folder("/tmp") / "uv")}
-    return {}
-
-
-# MERGED ezpz.images.resolver
-# Asks uv for the versions and hashes of packages that suit an image.
-
-# What torch has required since 2.7.
-TORCH_REQUIREMENTS = (
-    "sympy>=1.13.3",
-    "typing-extensions>=4.10",
-    "networkx>=2.5.1",
-    "fsspec>=0.8.5",
-)
-_ALSO_TORCHS = ("filelock", "jinja2", "setuptools")
-_NAME = "ezpz-lock"
+    def _cache_variables(self) -> dict[str, str]:
+        """Move uv's cache to /tmp if its file system cannot lock files, as NERSC's homes cannot."""
+        answer = run_command(
+            [find_uv_bin(), "cache", "dir", "--color=never"], cwd="/", env=self.env
+        )
+        usual = Path(answer.stdout.rstrip("\n")).absolute()
+        try:
+            with tempfile.TemporaryFile(dir=nearest_existing(usual)) as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return {"UV_CACHE_DIR": str(make_private_folder("/tmp") / "uv")}
+        return {}
 
 
 class ResolutionFailed(EzpzError):
+    """uv could not resolve a set of requirements. The message says what the user can change."""
+
     def __init__(self, failure: UvFailed, recipe: Recipe, python: str) -> None:
         self.text, self.is_unreachable = failure.text, failure.is_unreachable
-        self.cause = cause = re.sub(
-            rf"{_NAME}\S* depends on", "the project or ezpz needs", failure.cause
-        )
-        vendors = "|".join(map(re.escape, ["torch", *parse_pins(recipe.torch_lock)]))
-        if failure.is_gits:
-            text = (
-                f"git cannot fetch a package ({cause}); check the repository's address, the "
-                "network, and that git may read it"
-            )
+        self.is_conflict = not self.is_unreachable and "No solution found" in self.text
+        ours = rf"{_SCRATCH_PROJECT}\S* depends on"
+        self.cause = cause = re.sub(ours, "the project or ezpz needs", failure.cause)
+        fixed = "|".join(map(re.escape, ["torch", *parse_pins(recipe.torch_lock)]))
+        if failure.is_from_git:
+            problem = "git cannot fetch a package"
+            remedy = "check the repository's address, the network, and that git may read it"
         elif self.is_unreachable:
-            text = (
-                f"an index does not answer ({cause}); check its address, the network or proxy, "
-                "and your login in ~/.netrc"
-            )
+            problem = "an index does not answer"
+            remedy = "check its address, the network or proxy, and your login in ~/.netrc"
         elif built := re.search(r"Failed to (?:download and )?build `([\w.-]+)", cause):
-            text = (
-                f"{built[1]} has no wheel, and cannot be built here ({cause}); choose a version "
-                f"that has a wheel for Python {python}, or list it under compile in {PROJECT_FILE}"
-            )
-        elif (
-            re.search(rf"(?<![\w-])({vendors})[=<>!~]", cause)
-            or "URLs for package `torch`" in cause
-        ):
-            text = (
-                f"a requirement would replace the image's torch {recipe.torch} ({cause}); "
-                f"loosen that requirement, or set torch in {PROJECT_FILE}"
-            )
+            problem = f"{built[1]} has no wheel, and cannot be built here"
+            remedy = f"choose a version that has a wheel for Python {python}, "
+            remedy += "or list it under compile in ezpz.toml"
+        elif re.search(rf"(?<![\w-])({fixed})[=<>!~]|URLs for package `torch`", cause):
+            problem = f"a requirement would replace the image's torch {recipe.torch}"
+            remedy = "loosen that requirement, or set torch in ezpz.toml"
         elif re.search(r"Python (version|ABI|implementation)|requires Python", cause):
-            text = (
-                f"the packages do not suit Python {python} ({cause}); set python in {PROJECT_FILE}"
-            )
+            problem, remedy = f"the packages do not suit Python {python}", "set python in ezpz.toml"
         else:
-            text = (
-                f"cannot resolve the packages ({cause}); "
-                "check their names and versions, and pip's index"
-            )
-        super().__init__(text)
+            problem = "cannot resolve the packages"
+            remedy = "check their names and versions, and pip's index"
+        super().__init__(f"{problem} ({cause}); {remedy}")
 
 
 @dataclass
 class ResolutionRules:
-    """What a resolution obeys, beside its requirements."""
+    """The constraints, indexes and uv settings that a resolution of packages must obey."""
 
     constraints: list[str] = field(default_factory=list)
-    settings: dict[str, Any] = field(default_factory=dict)
-    """A `[tool.uv]` table, as with overrides and exclusions."""
+    settings: dict[str, Any] = field(default_factory=dict)  # A `[tool.uv]` table.
     indexes: list[PackageIndex] = field(default_factory=list)
-    ties: dict[str, PackageIndex] = field(default_factory=dict)
-    """Packages that may come only from one index."""
+    ties: dict[str, PackageIndex] = field(default_factory=dict)  # Each package's only index.
     without_sources: list[str] = field(default_factory=list)
     """Packages for which the `[tool.uv.sources]` of local and git packages do not count."""
 
+    def constrained(self, more: Iterable[str]) -> "ResolutionRules":
+        """Return a copy of these rules with more constraints."""
+        return replace(self, constraints=[*self.constraints, *more])
+
 
 class ResolvedPackages(NamedTuple):
-    pins: dict[str, Pin]
+    """The packages that uv chose, and the URL of the index that each came from."""
+
+    pins: Pins
     origins: dict[str, str]
-    """The address of the index that each came from."""
 
 
 class UvResolver:
+    """Resolves requirements with `uv pip compile`, for an image's Python and around its torch."""
+
     def __init__(self, recipe: Recipe, python: str, uv: UvRunner) -> None:
         self.recipe, self.python, self.uv = recipe, python, uv
-        self.vendors = {k: v for k, v in parse_pins(recipe.torch_lock).items() if k != "torch"}
-        """The libraries that come with the image's torch, where ezpz has a list of them."""
-        # The image has these. PyPI's torch may be another vendor's, and its ezpz is not ours.
+        self.torch_libraries = parse_pins(recipe.torch_lock)  # Empty unless ezpz ships their lock.
+        self.torch_libraries.pop("torch", None)
+        # The image has these two. PyPI's torch may be another vendor's, and its ezpz is not ours.
         is_recent = not re.match(r"(1|2\.[0-6])\.", recipe.torch)
         self.torch_stub = self.stub("torch", recipe.torch, TORCH_REQUIREMENTS if is_recent else ())
-        self.ezpz_stub = self.stub("ezpz", __version__, ())
+        self._stubs = [self.torch_stub, self.stub("ezpz", __version__, ())]
 
     def resolve(
-        self, wanted: Sequence[str], rules: ResolutionRules, preferred: Mapping[str, Pin]
+        self, wanted: Sequence[str], rules: ResolutionRules, preferred: Pins
     ) -> ResolvedPackages:
-        """Return these with the runtime's packages, and without torch's."""
-        runtime = (ENVS_DIR / "runtime.in").read_text().splitlines()
-        needed = [
-            *(runtime_pins(self.recipe).keys() & {*_ALSO_TORCHS}),
-            *(line for line in runtime if line not in self.recipe.without),
-        ]
-        needed.sort()
-        fixed = [pin.requirement for pin in self.vendors.values()]
-        options = [
-            *self._write(rules, [*wanted, *needed, self.torch_stub, self.ezpz_stub], fixed),
-            *(f"--no-emit-package={name}" for name in ("torch", "ezpz", *self.vendors)),
-            "--generate-hashes",
-        ]
+        """Resolve requirements together with ezpz's runtime. torch's libraries are left out."""
+        runtime = runtime_pins(self.recipe)
+        needed = read_text(recipes.ENVS_DIR / "runtime.in").splitlines()
+        needed = [line for line in needed if line not in self.recipe.without]
+        needed += runtime.keys() & _UNBOUNDED_TORCH_REQUIREMENTS
+        fixed = rules.constrained(pin.requirement for pin in self.torch_libraries.values())
+        options = self._write_inputs(fixed, [*wanted, *sorted(needed), *self._stubs])
+        options += (f"--no-emit-package={one}" for one in ("torch", "ezpz", *self.torch_libraries))
         # A file of the same name and version from another index may have been locked before.
-        fresh = {k: Pin(v.requirement) for k, v in preferred.items() if k in rules.ties}
-        return self.compile(options, {**runtime_pins(self.recipe), **preferred, **fresh})
+        unhashed = {k: pin._replace(hashes=()) for k, pin in preferred.items() if k in rules.ties}
+        return self.compile([*options, "--generate-hashes"], runtime | preferred | unhashed)
 
-    def newest(
-        self, wanted: Sequence[str], rules: ResolutionRules, preferred: Mapping[str, Pin]
-    ) -> dict[str, Pin]:
-        """Return the versions that pip would choose for these alone, or none if they conflict."""
-        options = self._write(rules, [*wanted, self.torch_stub, self.ezpz_stub])
+    def newest(self, wanted: Sequence[str], rules: ResolutionRules, preferred: Pins) -> Pins:
+        """Return the versions that pip would choose for just these, or `{}` if they conflict."""
         try:
-            found = self.compile(options, preferred).pins
+            found = self.compile(self._write_inputs(rules, [*wanted, *self._stubs]), preferred).pins
         except ResolutionFailed as error:
-            if error.is_unreachable or "No solution found" not in error.text:
+            if not error.is_conflict:
                 raise
             return {}
-        return {name: Pin(pin.requirement) for name, pin in found.items() if pin.version}
+        return {name: pin._replace(hashes=()) for name, pin in found.items() if pin.version}
 
     def search(
-        self, wanted: Sequence[str], rules: ResolutionRules, preferred: Mapping[str, Pin]
+        self, wanted: Sequence[str], rules: ResolutionRules, preferred: Pins
     ) -> ResolvedPackages:
-        """Resolve them alone, each from the first of the rules' indexes that has it."""
-        options = self._write(rules, [*wanted, self.torch_stub, self.ezpz_stub])
-        has_default = any(index.is_default for index in rules.indexes)
-        return self.compile(options, preferred, self.uv.pips_indexes_last(has_default))
+        """Resolve just these requirements, each from the first of the rules' indexes to have it."""
+        options = self._write_inputs(rules, [*wanted, *self._stubs])
+        return self.compile(options, preferred, self.uv.project_first_attempts(rules.indexes))
 
-    def closure(
-        self, wanted: Sequence[str], rules: ResolutionRules | None = None
-    ) -> dict[str, Pin] | None:
-        """Return what pip would install for them, with its torch. None if they conflict."""
-        preferred = {"torch": Pin(f"torch=={self.recipe.torch.partition('+')[0]}")}
-        try:
-            return self.compile(self._write(rules or ResolutionRules(), wanted), preferred).pins
-        except ResolutionFailed as error:
-            if error.is_unreachable:
-                raise
-            return None
+    def closure(self, wanted: Sequence[str], rules: ResolutionRules) -> Pins:
+        """Return all that pip would install for these, torch included, or `{}` if they conflict."""
+        torch = PinnedPackage(f"torch=={self.recipe.torch.partition('+')[0]}")
+        return self._try_compile(self._write_inputs(rules, wanted), {"torch": torch})
 
-    def find(self, requirement: str, index: str | None = None) -> Pin | None:
-        """Return the best match in pip's sources, or else in `index`, whatever it requires.
-
-        An index that does not answer is an error, since it may well have one.
-        """
-        for more in ([], [f"--index={index}"]) if index else ([],):
-            options = [
-                *self._write(ResolutionRules(), [requirement]),
-                "--no-deps",
-                "--generate-hashes",
-            ]
-            try:
-                return next(iter(self.compile([*options, *more], {}).pins.values()), None)
-            except ResolutionFailed as error:
-                # A machine with no network may have the vendor's index as a folder.
-                if error.is_unreachable and (more or not index):
-                    raise
-        return None
-
-    def find_only_in(self, index: str, requirement: str) -> Pin | None:
+    def find(self, requirement: str, index: str | None = None) -> PinnedPackage | None:
+        """Return one package's best match in pip's sources, or else in `index`, if there is one."""
         options = [
-            *self._write(ResolutionRules(), [requirement]),
+            *self._write_inputs(ResolutionRules(), [requirement]),
             "--no-deps",
-            f"--default-index={index}",
+            "--generate-hashes",
         ]
+        found: Pins = {}
         try:
-            return next(iter(self.compile(options, {}, [{}]).pins.values()), None)
-        except ResolutionFailed as error:
-            if error.is_unreachable:
+            found = self._try_compile(options, {})
+        except ResolutionFailed:
+            if not index:  # A machine with no network may have the vendor's index as a folder.
                 raise
-            return None
+        if index and not found:
+            found = self._try_compile([*options, f"--index={index}"], {})
+        return next(iter(found.values()), None)
+
+    def find_only_in(self, index: str, requirement: str) -> PinnedPackage | None:
+        """Return one package's best match in this index alone, if there is one."""
+        options = self._write_inputs(ResolutionRules(), [requirement])
+        found = self._try_compile([*options, "--no-deps", f"--default-index={index}"], {}, [{}])
+        return next(iter(found.values()), None)
+
+    def _try_compile(
+        self, options: Sequence[str], preferred: Pins, attempts: _Attempts = (None,)
+    ) -> Pins:
+        try:
+            return self.compile(options, preferred, attempts).pins
+        except ResolutionFailed as error:
+            if error.is_unreachable:  # An index that does not answer may well have the package.
+                raise
+            return {}
 
     def compile(
         self,
         options: Sequence[str],
-        preferred: Mapping[str, Pin],
-        attempts: Sequence[Mapping[str, str] | None] = (None,),
+        preferred: Pins,
+        attempts: _Attempts = (None,),
         cwd: Path | None = None,
         settings: Mapping[str, Any] | None = None,
     ) -> ResolvedPackages:
-        """Run `uv pip compile`, with each of the settings of indexes until one succeeds."""
+        """Run `uv pip compile` with each of `attempts` as its index variables, until one works."""
         # uv prefers the versions in its output file, and would trust its hashes too.
         output = self.uv.folder / "out.txt"
         output.write_text(
-            format_pins({k: pin for k, pin in preferred.items() if k and not pin.url})
+            recipes.format_pins({k: v for k, v in preferred.items() if k and not v.url})
         )
-        argv = [*self._command, *options, f"--output-file={output}"]
+        argv = ["pip", "compile", "--no-header", f"--python={sys.executable}"]
+        argv.append(f"--python-version={self.python}.99")  # Packages ask for such as >=3.12.1.
+        argv += [f"--python-platform={recipes.IMAGE_MACHINE}-manylinux_2_34", *options]
+        as_pins = [f"--output-file={output}", "--no-annotate", "--emit-index-annotation"]
         failures = []
-        for env in attempts:
+        for variables in attempts:
             try:
-                self.uv.run([*argv, "--no-annotate", "--emit-index-annotation"], cwd, env, settings)
+                self.uv.run([*argv, *as_pins], cwd, variables, settings)
             except UvFailed as failure:
                 plain = [one for one in options if not one.startswith("--no-sources-package")]
                 # Under that option, uv does not find the members of another package's workspace.
@@ -381,62 +310,51 @@ class UvResolver:
                     return self.compile(plain, preferred, attempts, cwd, settings)
                 failures.append(failure)
                 continue
-            text = output.read_text(encoding="utf-8")
-            found = re.findall(r"^(\S.*)\n(?: +--hash.*\n)* +# from (\S+)", text, re.MULTILINE)
+            text = read_text(output)
+            origins = re.findall(r"^(\S.*)\n(?: +--hash.*\n)* +# from (\S+)", text, re.MULTILINE)
             everything = parse_pins(text)
             pins = {k: pin for k, pin in everything.items() if pin.version or "://" in pin.url}
-            if len(pins) < len(everything):  # A folder may have a name only in the other format.
-                exact = (pin.requirement for pin in pins.values() if pin.version)
-                (file := self.uv.folder / "exact.txt").write_text("\n".join(exact))
-                again = [*self._command, *options, f"--constraints={file}", "--format=pylock.toml"]
-                data = parse_toml(self.uv.run(again, cwd, env, settings), "uv's answer")
-                others = with_absolute_paths(
-                    read_tool_lock(data, output, self.python), cwd or self.uv.folder
+            if len(pins) < len(everything):  # uv may name a folder's package only in a pylock.toml.
+                exact = self.uv.folder / "exact.txt"
+                exact.write_text("\n".join(pin.requirement for pin in pins.values() if pin.version))
+                as_pylock = [f"--constraints={exact}", "--format=pylock.toml"]
+                data = parse_toml(
+                    self.uv.run([*argv, *as_pylock], cwd, variables, settings), "uv's answer"
                 )
-                pins = {k: Pin(f"{k} @ {v.place}") for k, v in others.items() if v.place} | pins
-            return ResolvedPackages(pins, {pinned_package_name(line): url for line, url in found})
+                entries = read_tool_lock(data, output, self.python)
+                for name, entry in with_absolute_paths(entries, cwd or self.uv.folder).items():
+                    if entry.url:
+                        pins.setdefault(name, PinnedPackage(f"{name} @ {entry.url}"))
+            return ResolvedPackages(pins, {recipes.pinned_package_name(k): v for k, v in origins})
         raise ResolutionFailed(failures[0], self.recipe, self.python)
 
-    @property
-    def _command(self) -> list[str]:
-        return [
-            *("pip", "compile", "--no-header", f"--python={sys.executable}"),
-            # Any patch release, since packages ask for such as >=3.12.1.
-            f"--python-version={self.python}.99",
-            f"--python-platform={os.uname().machine.replace('arm64', 'aarch64')}-manylinux_2_34",
-        ]
-
-    def _write(
-        self, rules: ResolutionRules, wanted: Sequence[str], fixed: Sequence[str] = ()
-    ) -> list[str]:
-        """Write the input files, and return the options that name them."""
-        indexes = list(dict.fromkeys([*rules.indexes, *rules.ties.values()]))
+    def _write_inputs(self, rules: ResolutionRules, wanted: Sequence[str]) -> list[str]:
+        """Write uv's input files, and return the options that name them."""
+        searched = [index for index in rules.indexes if not index.is_explicit]
         names: dict[PackageIndex, str] = {}
-        for n, one in enumerate(indexes):
-            is_usable = re.fullmatch(r"[\w.-]+", one.name) and one.name not in names.values()
-            names[one] = one.name if is_usable else f"index-{n}"
-        searched = [one for one in rules.indexes if not one.is_explicit]
-        links = [one.url for one in searched if one.is_page]
+        for index in (*rules.indexes, *rules.ties.values()):
+            is_usable = re.fullmatch(r"[\w.-]+", index.name) and index.name not in names.values()
+            names.setdefault(index, index.name if is_usable else f"index-{len(names)}")
         tables = [
             {
-                "name": names[one],
-                "url": one.url,
-                "format": "flat" if one.is_flat else "simple",
-                "explicit": one not in searched or one.is_page,
-                "default": one in searched and one.is_default,
+                "name": name,
+                "url": index.url,
+                "format": "flat" if index.is_flat else "simple",
+                "explicit": index not in searched or index.is_page,
+                "default": index in searched and index.is_default,
             }
-            for one in indexes
+            for index, name in names.items()
         ]
         sources = {name: {"index": names[index]} for name, index in rules.ties.items()}
-        # Only a project's file can tie a package to an index.
-        project = {
-            "project": {"name": _NAME, "version": "0", "dependencies": list(sources)},
+        project = {  # Only a pyproject.toml can tie a package to an index.
+            "project": {"name": _SCRATCH_PROJECT, "version": "0", "dependencies": list(sources)},
             "tool": {"uv": rules.settings | {"index": tables, "sources": sources, "workspace": {}}},
         }
+        links = [f"--find-links {index.url}" for index in searched if index.is_page]
         texts = {
             "pyproject.toml": tomlkit.dumps(project),
-            "in.txt": "\n".join([*(f"--find-links {url}" for url in links), *wanted]),
-            "fixed.txt": "\n".join([*rules.constraints, *fixed]),
+            "in.txt": "\n".join([*links, *wanted]),
+            "fixed.txt": "\n".join(rules.constraints),
         }
         for name, text in texts.items():
             (self.uv.folder / name).write_text(text, encoding="utf-8")
@@ -444,13 +362,14 @@ class UvResolver:
         return ["pyproject.toml", "in.txt", "--constraint=fixed.txt", *ignored]
 
     def stub(self, name: str, version: str, requires: Iterable[str]) -> str:
-        """Return a requirement for an empty wheel, which stands for what the image has already."""
+        """Write an empty wheel that stands in for a package, and return a requirement for it."""
         stem = f"{name.replace('-', '_')}-{version}"
-        with zipfile.ZipFile(path := self.uv.folder / f"{stem}-py3-none-any.whl", "w") as wheel:
-            metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-            metadata += "".join(f"Requires-Dist: {line}\n" for line in requires)
-            files = {"METADATA": metadata, "WHEEL": "Wheel-Version: 1.0\nTag: py3-none-any\n"}
-            files["RECORD"] = "".join(f"{stem}.dist-info/{one},,\n" for one in (*files, "RECORD"))
+        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        metadata += "".join(f"Requires-Dist: {line}\n" for line in requires)
+        files = {"METADATA": metadata, "WHEEL": "Wheel-Version: 1.0\nTag: py3-none-any\n"}
+        files["RECORD"] = "".join(f"{stem}.dist-info/{one},,\n" for one in (*files, "RECORD"))
+        path = self.uv.folder / f"{stem}-py3-none-any.whl"
+        with zipfile.ZipFile(path, "w") as wheel:
             for file, text in files.items():
                 wheel.writestr(f"{stem}.dist-info/{file}", text)
         return f"{name} @ {path.as_uri()}"

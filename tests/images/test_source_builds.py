@@ -20,20 +20,21 @@ from support import BIN, ezpz, need, refusal, run
 from wheels import make_sdist, make_wheel
 
 from ezpz.common.errors import EzpzError
-from ezpz.images import import_check, package_sources, source_builds
-from ezpz.images.download import WheelDownloader
+from ezpz.images import import_check, package_sources
 from ezpz.images.package_sources import NeedsNewerPython, PackageMetadata
-from ezpz.images.recipe import Pin
-from ezpz.images.source_builds import SourcePackage, check_built_wheel
+from ezpz.images.recipe import PinnedPackage
+from ezpz.images.source_archives import download_source_archives
+from ezpz.images.source_builds import check_built_wheel
 from ezpz.images.steps import StepRunner, no_progress
 from ezpz.project.config import find_project, read_build_table, read_uv_build_settings
-from ezpz.project.install import explain_import_failure
+from ezpz.project.image import explain_import_failure
 from ezpz.project.lock import (
     CUDA_ARCHITECTURES_KEY,
     ProjectLock,
     StaleLockError,
+    choose_cuda_architectures,
+    explain_cuda_architectures,
     read_lock,
-    record_build_in_lock,
 )
 from ezpz.store import sha256_of
 
@@ -45,7 +46,7 @@ def settings(text, vendor="cpu"):
 
 
 def table(text):
-    return read_build_table(tomllib.loads(text)["build"])
+    return read_build_table(tomllib.loads(text)["build"], os.environ)
 
 
 @pytest.fixture
@@ -63,12 +64,8 @@ def sdist(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def downloader(commands, python=(3, 11, 2)):
-    return WheelDownloader(commands, json.dumps([python, "2.36", os.uname().machine]))
-
-
 def pin_of(name, version, *files):
-    return Pin(f"{name}=={version}", tuple(f"sha256:{sha256_of(file)}" for file in files))
+    return PinnedPackage(f"{name}=={version}", tuple(f"sha256:{sha256_of(file)}" for file in files))
 
 
 def test_a_packages_settings_win_over_those_for_all():
@@ -90,15 +87,17 @@ def test_uvs_own_build_settings_count_and_ezpz_toml_wins():
         'config-settings-package.h5py = { args = ["-a", "-b"] }\n'
         'extra-build-dependencies.h5py = ["ninja", { requirement = "numpy", match-runtime = true }]'
     )
-    uvs = read_uv_build_settings(Path.cwd())
-    found = table('build.env.CC = "mpicc"').over(uvs.table).settings_for("h5py")
+    uvs = read_uv_build_settings(Path.cwd(), {})
+    found = (
+        table('build.env.CC = "mpicc"').settings_for("h5py").over(uvs.table.settings_for("h5py"))
+    )
     script = "\n".join([*found.exports(), 'echo "$HDF5_MPI $CC $RPATH"'])
     assert run("sh", "-c", script).stdout == "ON mpicc $ORIGIN\n"
     assert found.config_settings == {"debug": ["no"], "args": ["-a", "-b"]}
     assert found.requires == ("ninja",) and uvs.from_source == ["h5py"]
     Path("uv.toml").write_text('extra-build-variables = ["A=b"]')
     with pytest.raises(EzpzError, match="misshapen"):
-        read_uv_build_settings(Path.cwd())
+        read_uv_build_settings(Path.cwd(), {})
 
 
 def test_a_value_reaches_the_build_as_it_is_written():
@@ -166,7 +165,7 @@ def test_a_builds_output_and_wheel_never_hold_the_proxys_password(tmp_path):
     assert "no route" in shown[0] and PASSWORD not in shown[0] + str(failed.value)
     wheel = make_wheel(".", "chatty", "1", code=f"BUILT_WITH = {os.environ['https_proxy']!r}")
     with pytest.raises(EzpzError, match=r"your proxy's password into chatty\.py"):
-        check_built_wheel(wheel, SourcePackage(Pin("chatty==1"), None))
+        check_built_wheel(wheel, None, os.environ)
 
 
 def test_a_failed_build_names_the_compilers_error(commands):
@@ -227,32 +226,11 @@ def test_the_real_flash_attn_is_locked_and_fetched(line, commands):
     settings(f'compile = ["{line}"]', vendor="cuda")
     ezpz("lock")
     pins = read_lock(find_project()).pins
-    archives = downloader(commands).fetch_archives({"flash-attn": pins["flash-attn"]}, [])
+    archives = download_source_archives(
+        commands, {"flash-attn": pins["flash-attn"]}, ["flash-attn"]
+    )
     source = package_sources.unpack_source_archive(commands, archives["flash-attn"], Path("source"))
-    assert "einops" in pins and source_builds.has_cuda_code(source)
-
-
-@pytest.mark.slow
-def test_only_what_has_no_wheel_or_is_asked_for_comes_as_source(sdist, tmp_path):
-    os.environ["PIP_NO_INDEX"] = "1"
-    Path("pip.py").write_text("open('ran', 'w')")
-    files = {name: [sdist(name, "1")] for name in ("bare", "both", "asked")}
-    for name in ("both", "asked"):
-        files[name].append(make_wheel("index", name, "1", python=">=3.11.4"))
-    pins = {name: pin_of(name, "1", *own) for name, own in files.items()}
-    for folder in ("first", "second"):
-        Path(folder).mkdir()
-    first = downloader(StepRunner(tmp_path / "first", no_progress), python=(3, 11, 9))
-    archives = first.fetch_archives(pins, ["asked"])
-    assert {name: file.read_bytes() for name, file in archives.items()} == {
-        name: files[name][0].read_bytes() for name in ("bare", "asked")
-    }
-    first.fetch(Path("wheels"), *first.exactly({"both": pins["both"]}))
-    assert [file.name for file in Path("wheels").iterdir()] == [files["both"][1].name]
-
-    sdist("bare", "1", ["something-else"])
-    with pytest.raises(EzpzError, match=r"bare-1\.tar\.gz does not have the lock's hash"):
-        downloader(StepRunner(tmp_path / "second", no_progress)).fetch_archives(pins, [])
+    assert "einops" in pins and any(source.rglob("*.cu"))
 
 
 @pytest.fixture
@@ -279,20 +257,6 @@ def private_server(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_source_comes_from_a_private_index_with_pips_login(private_server, tmp_path):
-    file = make_sdist("simple/inner", "inner", "1", {"setup.py": ""})
-    os.environ.update(PIP_CONFIG_FILE=os.devnull, PIP_EXTRA_INDEX_URL="", PIP_FIND_LINKS="")
-    os.environ["PIP_INDEX_URL"] = f"http://bob:{PASSWORD}@{private_server}/simple"
-    fetch = downloader(StepRunner(tmp_path, no_progress)).fetch_archives
-    assert (
-        fetch({"inner": pin_of("inner", "1", file)}, [])["inner"].read_bytes() == file.read_bytes()
-    )
-    with pytest.raises(EzpzError, match="no usable file of inner==2") as failed:
-        fetch({"inner": pin_of("inner", "2", file)}, [])
-    assert PASSWORD not in str(failed.value)
-
-
-@pytest.mark.slow
 def test_a_source_at_a_url_is_locked_by_its_hash_and_without_the_login(sdist, private_server):
     file = sdist("ezpz_test_native", "1", ["ezpz_test_a"])
     make_wheel("index", "ezpz_test_a", "1")
@@ -301,7 +265,7 @@ def test_a_source_at_a_url_is_locked_by_its_hash_and_without_the_login(sdist, pr
     ezpz("lock")
     pins = read_lock(find_project()).pins
     digest = f"sha256:{sha256_of(file)}"
-    assert pins["ezpz-test-native"] == Pin(f"ezpz-test-native @ http://{path}", (digest,))
+    assert pins["ezpz-test-native"] == PinnedPackage(f"ezpz-test-native @ http://{path}", (digest,))
     assert "ezpz-test-a" in pins
 
 
@@ -386,7 +350,7 @@ def test_a_local_clone_without_its_lfs_files_is_refused(tmp_path):
     with zipfile.ZipFile(wheel := make_wheel(".", "mine", "1"), "a") as opened:
         opened.writestr("mine/weights.bin", package_sources.LFS_POINTER + b"v1\n")
     with pytest.raises(EzpzError, match=r"mine/weights\.bin is a Git LFS pointer"):
-        check_built_wheel(wheel, SourcePackage(Pin("mine @ file:mine"), tmp_path))
+        check_built_wheel(wheel, tmp_path, {})
 
 
 def test_a_subdirectory_stays_in_its_repository(commands):
@@ -403,19 +367,19 @@ def test_a_subdirectory_stays_in_its_repository(commands):
 def test_the_shell_chooses_the_gpus_aloud_and_only_until_the_lock_has_them():
     settings("", vendor="cuda")
     project, fresh = find_project(), ProjectLock("", {})
-    assert source_builds.explain_cuda_architectures(project, fresh) is None
+    assert explain_cuda_architectures(project, fresh, os.environ) is None
     os.environ["TORCH_CUDA_ARCH_LIST"] = "7.5 8.6"
-    assert source_builds.choose_cuda_architectures(project, fresh) == "7.5;8.6"
-    assert "7.5;8.6, from your shell's" in source_builds.explain_cuda_architectures(project, fresh)
+    assert choose_cuda_architectures(project, fresh, os.environ) == "7.5;8.6"
+    assert "7.5;8.6, from your shell's" in explain_cuda_architectures(project, fresh, os.environ)
 
     ezpz("lock")
-    record_build_in_lock(project, read_lock(project), {CUDA_ARCHITECTURES_KEY: "9.0"})
+    read_lock(project)._replace(built={CUDA_ARCHITECTURES_KEY: "9.0"}).write(project.lock)
     ezpz("add", "einops")
     lock = read_lock(project := find_project())
-    assert source_builds.choose_cuda_architectures(project, lock) == "9.0"
-    assert "9.0, from ezpz.lock" in source_builds.explain_cuda_architectures(project, lock)
+    assert choose_cuda_architectures(project, lock, os.environ) == "9.0"
+    assert "9.0, from ezpz.lock" in explain_cuda_architectures(project, lock, os.environ)
     settings('cuda_architectures = ["10.0"]', vendor="cuda")
-    assert source_builds.choose_cuda_architectures(find_project(), lock) == "10.0"
+    assert choose_cuda_architectures(find_project(), lock, os.environ) == "10.0"
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,13 @@ from records import stand_in_sif
 from support import ezpz, refusal, run
 
 from ezpz.common.errors import EzpzError
-from ezpz.store import Store, lease_image_file
+from ezpz.store import (
+    Store,
+    check_image_tag,
+    lease_image_file,
+    record_registry_source,
+    tag_for_registry_image,
+)
 
 
 def test_a_rebuilt_tag_leaves_its_old_image_usable(tmp_path):
@@ -119,3 +125,23 @@ def test_a_leased_image_goes_with_its_lease_unless_it_is_named_again(tmp_path):
             if is_named_again:
                 ezpz("image", "tag", image.sha256, "a:2")
         assert image.path.exists() == is_named_again
+
+
+def test_two_images_with_one_plain_name_get_distinct_tags_that_last():
+    store, sources = Store(), ["docker://org/a_b:1", "docker://org_a/b:1"]
+    tags = []
+    for source in sources:
+        tags.append(tag_for_registry_image(source, store))
+        check_image_tag(tags[-1])
+        record_registry_source(source, tags[-1], store)
+    assert tags[0] != tags[1] and tags == [
+        tag_for_registry_image(source, store) for source in sources
+    ]
+
+
+def test_a_store_is_the_one_that_its_environment_names(tmp_path):
+    shared = Store(tmp_path / "lab")
+    image = shared.add(stand_in_sif(tmp_path / "a.sif"), "a:1")
+    store = Store(env={"EZPZ_HOME": str(tmp_path / "own"), "EZPZ_SHARED_HOMES": str(shared.home)})
+    assert store.home == tmp_path / "own" and store.find("a:1") == image
+    assert Store().find("a:1") is None

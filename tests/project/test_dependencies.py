@@ -1,5 +1,6 @@
 """The files that projects already have, as people save them."""
 
+import os
 import tomllib
 from pathlib import Path
 
@@ -23,12 +24,12 @@ def write(texts):
 
 
 def project(**settings):
-    return project_from_config(Path.cwd(), {"vendor": "cpu", "name": "p", **settings})
+    return project_from_config(Path.cwd(), {"vendor": "cpu", "name": "p", **settings}, os.environ)
 
 
 def required(**settings):
     """With what the project's `[project]` table requires."""
-    return collect_requirements(project(**settings), UvRunner(Path.cwd())).packages
+    return collect_requirements(project(**settings), UvRunner(Path.cwd(), os.environ)).packages
 
 
 REQUIREMENTS = """# ü
@@ -55,7 +56,9 @@ def test_requirements(encoding, newline):
         *('a[x] >= 1 ; python_version > "3"', "b==2", "git+https://example.test/c.git@v1#egg=c"),
         *("./libs/d", "./libs/d", "numpy"),
     ]
-    assert found.constraints == ["e<3"] and "r.txt, line 12: numpy" in found.refusals[0]
+    assert (
+        found.listed.constraints == ["e<3"] and "r.txt, line 12: numpy" in found.listed.refusals[0]
+    )
 
 
 ENVIRONMENT = """name: lab  # mine
@@ -95,8 +98,11 @@ def test_a_conda_environment(encoding, newline):
         *("librosa", "tqdm==4.66.1", "h5py", "einops==0.7.0", "timm"),
     ]
     assert found.system == ["ffmpeg"]
-    assert "left out _libgcc_mutex, pytorch-cuda, cudatoolkit, libpng, openh264," in found.notes[1]
-    assert found.notes[0].endswith("names: numpy, scipy, pandas, librosa, tqdm, h5py")
+    assert (
+        "left out _libgcc_mutex, pytorch-cuda, cudatoolkit, libpng, openh264,"
+        in found.listed.notes[1]
+    )
+    assert found.listed.notes[0].endswith("names: numpy, scipy, pandas, librosa, tqdm, h5py")
 
 
 @pytest.mark.parametrize(
@@ -142,7 +148,9 @@ def test_a_file_that_cannot_be_used_names_its_line(name, text, message):
 def test_condas_versions(spec, line):
     write({"e.yml": f"dependencies:\n- {spec}"})
     found = project(requirements="e.yml")
-    assert found.packages == [line] and ("several ranges" in found.notes[0]) == (line == "numpy>=2")
+    assert found.packages == [line] and ("several ranges" in found.listed.notes[0]) == (
+        line == "numpy>=2"
+    )
 
 
 PYPROJECT = """
@@ -191,7 +199,7 @@ def test_a_lock_is_read_for_one_python_and_the_chosen_extras_and_groups():
 
     assert "numpy" not in read("3.11", ["a"]) and read("3.12")["numpy"].version == "2.3.0"
     assert read("3.11", ["a", "b"])["numpy"] == read("3.11", [], ["dev"])["numpy"]
-    assert read("3.11")["tool"].place == "git+ssh://git@c.test/tool@abc#subdirectory=py"
+    assert read("3.11")["tool"].url == "git+ssh://git@c.test/tool@abc#subdirectory=py"
 
 
 NAMED = '[project]\nname = "Named"\nrequires-python = ">=3.12.4"'
@@ -228,7 +236,7 @@ CONDA = "name: lab\ndependencies: [python=3.13, pip: [-r requirements.txt]]"
 def test_what_init_takes_from_a_project(texts, expected, said):
     write(texts)
     lines = []
-    assert expected.items() <= draft_config(Path.cwd(), "cpu", lines.append).items()
+    assert expected.items() <= draft_config(Path.cwd(), "cpu", os.environ, lines.append).items()
     assert said in "".join(lines) and bool(lines) == bool(said)
 
 
@@ -255,7 +263,10 @@ def test_binds_and_variables_that_this_machine_lacks_are_skipped_aloud():
     data = {"bind": ["data:/d:ro", "/no/such", "$SCRATCH"], "env": {"A": "$HOME/a", "N": 4}}
     found = project_launch_settings(Path.cwd(), data, {"HOME": "/h"})
     assert found[:2] == ([f"{Path.cwd()}/data:/d:ro"], {"A": "/h/a", "N": "4"})
-    assert "/no/such is skipped" in found.notes[0] and "$SCRATCH is not set" in found.notes[1]
+    assert (
+        "/no/such is skipped" in found.listed.notes[0]
+        and "$SCRATCH is not set" in found.listed.notes[1]
+    )
     with pytest.raises(EzpzError, match="env cannot hold A-B"):
         project_launch_settings(Path.cwd(), {"env": {"A-B": "1"}}, {})
 
@@ -276,14 +287,16 @@ def test_a_freeze_that_names_the_project_itself(line):
 def test_a_member_of_a_workspace_has_its_lock():
     top = '[tool.uv.workspace]\nmembers = ["packages/*"]'
     write({"pyproject.toml": top, "uv.lock": "", "packages/core/pyproject.toml": LAB})
-    member = project_from_config(Path.cwd() / "packages/core", {"vendor": "cpu", "pyproject": True})
-    assert member.own_lock == Path.cwd() / "uv.lock"
+    member = project_from_config(
+        Path.cwd() / "packages/core", {"vendor": "cpu", "pyproject": True}, {}
+    )
+    assert member.tool_lock == Path.cwd() / "uv.lock"
     with pytest.raises(EzpzError, match="in a member"):
-        draft_config(Path.cwd(), "cpu", print)
+        draft_config(Path.cwd(), "cpu", os.environ, print)
 
 
 def test_a_conda_package_is_left_out_on_a_guess_only_aloud():
     write({"e.yml": "dependencies: [sentencepiece=0.2.0=h38be061_10, hiplot, odd=1.0=h1_0]"})
     found = project(requirements="e.yml")
     assert found.packages == ["sentencepiece==0.2.0", "hiplot"]
-    assert "left out odd, whose builds" in found.notes[1]
+    assert "left out odd, whose builds" in found.listed.notes[1]

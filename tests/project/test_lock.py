@@ -58,7 +58,7 @@ def test_every_source_of_requirements_and_files_as_people_save_them(monkeypatch)
     )
     Path("src").mkdir()
     monkeypatch.chdir("src")
-    assert {*collect_requirements(find_project(), UvRunner(Path.cwd())).packages} == {
+    assert {*collect_requirements(find_project(), UvRunner(Path.cwd(), os.environ)).packages} == {
         "a",
         "b>=1",
         "c==2",

@@ -19,12 +19,17 @@ from ezpz.common.errors import EzpzError
 from ezpz.images.download import WheelDownloader
 from ezpz.images.recipe import ENVS_DIR, load_recipe, runtime_pins
 from ezpz.images.steps import StepRunner, no_progress
-from ezpz.project import install
 from ezpz.project.config import find_project
 from ezpz.project.dependencies import pip_index_options
+from ezpz.project.image import read_project_metadata
 from ezpz.project.init import draft_config
-from ezpz.project.install import check_local_packages
-from ezpz.project.lock import StaleLockError, explain_stale_image, locked_recipe, read_lock
+from ezpz.project.lock import (
+    StaleLockError,
+    check_local_packages,
+    explain_stale_image,
+    locked_recipe,
+    read_lock,
+)
 from ezpz.project.locking import lock_project_for_cpu, write_lock
 from ezpz.store import sha256_of
 
@@ -109,7 +114,9 @@ class Locked:
     def __init__(self, settings="pyproject = true", vendor="cpu", sites=None):
         write({"ezpz.toml": f'name = "lab"\nvendor = "{vendor}"\n{settings}'})
         before, lines = files_here(), []
-        write_lock(found := find_project(), say=lines.append, first_torch=lambda _: sites)
+        write_lock(
+            found := find_project(), os.environ, say=lines.append, site_torch=lambda _: sites
+        )
         assert files_here() == before
         self.said, self.lock = "\n".join(lines), read_lock(found)
         check_local_packages(found, self.lock)
@@ -207,7 +214,9 @@ def test_a_package_of_uvs_own_index_comes_from_there(kind, is_locked, tmp_path):
     target = json.dumps([[3, 11, 2], "2.36", os.uname().machine])
     pip = WheelDownloader(StepRunner(scratch, no_progress), target)
     indexes = pip_index_options(found.lock.text, Path.cwd())
-    pip.fetch(scratch / "wheels", *indexes, *pip.exactly({"inner": found.lock.pins["inner"]}))
+    pip.fetch(
+        scratch / "wheels", *indexes, *pip.pinned_arguments({"inner": found.lock.pins["inner"]})
+    )
     assert (scratch / "wheels" / own.name).read_bytes() == own.read_bytes()
 
 
@@ -400,9 +409,9 @@ def test_poetrys_own_table(lock_version, backends):
     found = Locked('extras = ["plot"]')
     assert found.versions == {"a": version, "b": version, "c": version, "inner": "1"}
     assert found.has("inner", old["inner"]) and not found.said
-    assert found.lock.required == ["a", "b", "inner"]
+    assert found.lock.header("requires") == "a b inner"
     if not lock_version:
-        points = install.read_project_metadata(Path.cwd(), pytest.fail).entry_points
+        points = read_project_metadata(Path.cwd(), os.environ, pytest.fail).entry_points
         assert points == {"console_scripts": {"train": "lab:main"}}
 
 
@@ -414,7 +423,7 @@ def test_poetry_2_and_the_pythons_that_it_allows(backends):
     write({"pyproject.toml": text})
     assert Locked().versions == {"inner": "file:wheels/inner-1-py3-none-any.whl", "a": "1"}
     write({"pyproject.toml": text.replace(">=3.11", ">=3.12")})
-    assert draft_config(Path.cwd(), "cpu", print)["python"] == "3.12"
+    assert draft_config(Path.cwd(), "cpu", os.environ, print)["python"] == "3.12"
     write({"pyproject.toml": text.replace(">=3.11", ">=3.8,<3.11"), "poetry.lock": "[metadata]"})
     with pytest.raises(EzpzError, match=r"so is poetry\.lock, but ezpz needs 3\.11"):
         Locked()
@@ -494,8 +503,8 @@ def test_the_build_backend_gives_requirements_and_commands(name, backends):
     write({name: {"setup.cfg": SETUP_CFG, "setup.py": SETUP_PY}[name], "lab.py": ""})
     write({"README.md": "Needs a.", "deps/base": "0 a<2", "pyproject.toml": "[tool.ruff]"})
     before = files_here()
-    assert draft_config(Path.cwd(), "cpu", print)["pyproject"]
-    points = install.read_project_metadata(Path.cwd(), pytest.fail).entry_points
+    assert draft_config(Path.cwd(), "cpu", os.environ, print)["pyproject"]
+    points = read_project_metadata(Path.cwd(), os.environ, pytest.fail).entry_points
     assert points == {"console_scripts": {"train": "lab:main"}} and files_here() == before
     assert Locked('extras = ["plot"]').versions == {"a": "1", "b": "2"}
 
@@ -521,10 +530,10 @@ def test_init_goes_without_the_backend_only_if_the_projects_own_code_fails(real_
     write({"setup.py": "import setuptools, torch", "requirements.txt": ""})
     os.environ["PIP_INDEX_URL"] = closed_port()
     with pytest.raises(EzpzError, match="backend cannot be installed"):
-        draft_config(Path.cwd(), "cpu", print)
+        draft_config(Path.cwd(), "cpu", os.environ, print)
     os.environ.update(PIP_INDEX_URL=url("public"), PIP_FIND_LINKS=str(real_backends))
     lines = []
-    assert "pyproject" not in draft_config(Path.cwd(), "cpu", lines.append)
+    assert "pyproject" not in draft_config(Path.cwd(), "cpu", os.environ, lines.append)
     assert "No module named 'torch'" in lines[0]
 
 

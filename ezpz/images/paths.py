@@ -1,1 +1,0 @@
-"""Which paths an image has, so that no bind covers them."""

@@ -1,1 +1,0 @@
-"""Images in registries, and their names in the store."""
