@@ -3,7 +3,6 @@
 A build downloads with pip, so uv is set to look in the places where pip does.
 """
 
-import fcntl
 import functools
 import re
 import sys
@@ -20,7 +19,7 @@ from uv import find_uv_bin
 from ezpz._version import __version__
 from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import make_private_folder, nearest_existing
+from ezpz.common.files import file_lock, make_private_folder, nearest_existing
 from ezpz.common.text import parse_toml, read_text
 from ezpz.images import recipe as recipes
 from ezpz.images.download import read_pip_config
@@ -139,11 +138,13 @@ class UvRunner:
         )
         usual = Path(answer.stdout.rstrip("\n")).absolute()
         try:
-            with tempfile.TemporaryFile(dir=nearest_existing(usual)) as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with (
+                tempfile.NamedTemporaryFile(dir=nearest_existing(usual)) as file,
+                file_lock(Path(file.name), wait=False),
+            ):
+                return {}
         except OSError:
             return {"UV_CACHE_DIR": str(make_private_folder("/tmp") / "uv")}
-        return {}
 
 
 class ResolutionFailed(EzpzError):

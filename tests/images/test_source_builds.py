@@ -15,8 +15,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from locking import ezpz, publish, refusal, use_local_index
 from records import GIT, commit, write
-from support import BIN, ezpz, need, refusal, run
+from support import BIN, need, run
 from wheels import make_sdist, make_wheel
 
 from ezpz.common.errors import EzpzError
@@ -50,15 +51,20 @@ def table(text):
 
 
 @pytest.fixture
+def local_index(sandbox, monkeypatch):
+    use_local_index(monkeypatch)
+
+
+@pytest.fixture
 def commands(tmp_path):
     (folder := tmp_path / "scratch").mkdir()
     return StepRunner(folder, no_progress)
 
 
 @pytest.fixture
-def sdist(tmp_path):
+def sdist(tmp_path, local_index):
     """Makes an sdist in pip's find-links. The test fails if its setup.py is run."""
-    os.environ["PIP_FIND_LINKS"] = str(tmp_path / "index")
+    os.environ["PIP_FIND_LINKS"] = str(Path("index").absolute())
     files = {"setup.py": f"open({str(tmp_path / 'ran')!r}, 'w'); import torch"}
     yield lambda name, version, requires=(): make_sdist("index", name, version, files, requires)
     assert not (tmp_path / "ran").exists()
@@ -139,6 +145,7 @@ def test_a_bad_table_is_refused(text, message):
         f'config_settings.api-key = "{PASSWORD}"',
         f'requires = ["a @ https://bob:{PASSWORD}@example.invalid/a.whl"]',
     ],
+    ids=lambda text: text.partition(" =")[0],  # Parallel workers must agree on the ids.
 )
 def test_a_secret_is_refused_and_not_shown(text):
     with pytest.raises(EzpzError) as refused:
@@ -196,6 +203,7 @@ def test_the_settings_are_part_of_the_lock(sdist):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("local_index")
 def test_settings_for_a_package_that_is_never_built_are_refused():
     make_wheel(".", "mine", "1")
     settings('packages = ["./mine-1-py3-none-any.whl"]\nbuild.mine.env.A = "b"')
@@ -220,7 +228,7 @@ def test_a_source_is_locked_with_its_dependencies_and_is_not_run(sdist, env):
     assert {"ezpz-test-a", "ezpz-test-b"} <= pins.keys()
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("line", ["flash-attn", "flash-attn==2.6.3"])
 def test_the_real_flash_attn_is_locked_and_fetched(line, commands):
     settings(f'compile = ["{line}"]', vendor="cuda")
@@ -364,6 +372,7 @@ def test_a_subdirectory_stays_in_its_repository(commands):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("local_index")
 def test_the_shell_chooses_the_gpus_aloud_and_only_until_the_lock_has_them():
     settings("", vendor="cuda")
     project, fresh = find_project(), ProjectLock("", {})
@@ -374,6 +383,7 @@ def test_the_shell_chooses_the_gpus_aloud_and_only_until_the_lock_has_them():
 
     ezpz("lock")
     read_lock(project)._replace(built={CUDA_ARCHITECTURES_KEY: "9.0"}).write(project.lock)
+    publish("public", "einops", "1")
     ezpz("add", "einops")
     lock = read_lock(project := find_project())
     assert choose_cuda_architectures(project, lock, os.environ) == "9.0"
@@ -396,7 +406,8 @@ def test_the_shell_chooses_the_gpus_aloud_and_only_until_the_lock_has_them():
 def test_a_failed_import_is_given_its_true_cause(module, code, message):
     if code:
         Path("a.py").write_text(code)
-    check = f"import json, {import_check.__name__} as m; print(json.dumps(m.check([{module!r}])))"
+    check = f"import json, {import_check.__name__} as m"
+    check += f"; print(json.dumps(m.try_imports([{module!r}])))"
     found = json.loads(run(sys.executable, "-c", check, env={"PATH": BIN}).stdout.splitlines()[-1])
     line = explain_import_failure(module, found[module])
     assert message in line and ("GPU" in line) == ("GPU" in message)

@@ -3,8 +3,10 @@ import os
 import sys
 
 import pytest
+import support
+from locking import ezpz, refusal
 from records import stand_in_sif
-from support import ezpz, refusal, run
+from support import run
 
 from ezpz.common.errors import EzpzError
 from ezpz.store import (
@@ -65,9 +67,9 @@ def test_a_file_outside_the_store_is_hashed_again_when_it_changes(tmp_path):
 
 def test_files_that_are_no_whole_image(tmp_path):
     (tmp_path / "text.sif").write_text("hello")
-    assert "not a SIF image" in refusal("launch", "--image", "text.sif", "true")
+    assert "not a SIF image" in support.refusal("launch", "--image", "text.sif", "true")
     os.truncate(stand_in_sif(tmp_path / "short.sif", vendor="cpu"), 720)
-    assert "cut short" in refusal("launch", "--image", "short.sif", "true")
+    assert "cut short" in support.refusal("launch", "--image", "short.sif", "true")
 
 
 def test_a_missing_engine_is_named(tmp_path):

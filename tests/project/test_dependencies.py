@@ -263,10 +263,7 @@ def test_binds_and_variables_that_this_machine_lacks_are_skipped_aloud():
     data = {"bind": ["data:/d:ro", "/no/such", "$SCRATCH"], "env": {"A": "$HOME/a", "N": 4}}
     found = project_launch_settings(Path.cwd(), data, {"HOME": "/h"})
     assert found[:2] == ([f"{Path.cwd()}/data:/d:ro"], {"A": "/h/a", "N": "4"})
-    assert (
-        "/no/such is skipped" in found.listed.notes[0]
-        and "$SCRATCH is not set" in found.listed.notes[1]
-    )
+    assert "/no/such is skipped" in found.notes[0] and "$SCRATCH is not set" in found.notes[1]
     with pytest.raises(EzpzError, match="env cannot hold A-B"):
         project_launch_settings(Path.cwd(), {"env": {"A-B": "1"}}, {})
 

@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 import pytest
-from support import BIN, ezpz, refusal, run
+from locking import ezpz, publish, refusal, use_local_index
+from support import BIN, EZPZ, run
 from wheels import make_wheel
 
 from ezpz.images.recipe import load_recipe, parse_pins
@@ -22,6 +23,12 @@ def index(tmp_path, sandbox):
     (tmp_path / "index").mkdir()
     os.environ["EZPZ_TORCH_INDEX"] = (tmp_path / "vendors").as_uri()
     os.environ["PIP_FIND_LINKS"] = str(tmp_path / "index")
+
+
+@pytest.fixture
+def local_index(index, monkeypatch):
+    use_local_index(monkeypatch)
+    os.environ["PIP_FIND_LINKS"] = str(Path("../index").resolve())
 
 
 def versions():
@@ -82,8 +89,9 @@ def test_torchvision_is_the_vendors_build_or_there_is_no_lock():
     assert sha256_of(wheel) in Path("ezpz.lock").read_text()
 
 
+@pytest.mark.usefixtures("local_index")
 def test_the_lock_is_for_the_images_python():
-    make_wheel("index", "ezpz_test_new", "1", python=">=3.12")
+    make_wheel("../index", "ezpz_test_new", "1", python=">=3.12")
     text = 'vendor = "cpu"\npackages = ["ezpz-test-new"]\n'
     Path("ezpz.toml").write_text(text)
     assert refusal("lock").endswith("set python in ezpz.toml")
@@ -93,8 +101,11 @@ def test_the_lock_is_for_the_images_python():
         assert versions()["ezpz-test-new"] == "1"
 
 
+@pytest.mark.usefixtures("local_index")
 def test_add_keeps_the_rest_of_the_file_and_changes_nothing_if_it_fails():
     Path("ezpz.toml").write_text('# mine\nvendor = "cpu"  # for now\n\n[env]\nA = "1"\n')
+    for version in ("0.7.0", "0.8.0"):
+        publish("public", "einops", version)
     ezpz("add", "einops==0.7.0")
     ezpz("add", "Einops==0.8.0")
     text = Path("ezpz.toml").read_text()
@@ -111,7 +122,7 @@ def test_a_bad_file_leaves_nothing_behind_and_a_launch_on_the_host_names_the_ima
     assert "requirements.txt, line 2" in refusal("init", "--vendor", "cpu")
     assert not Path("ezpz.toml").exists()
     Path("ezpz.toml").write_text('name = "lab"\nvendor = "cpu"')
-    assert ezpz("launch", "true").stderr.count("the project's image, lab:cpu") == 1
+    assert run(EZPZ, "launch", "true").stderr.count("the project's image, lab:cpu") == 1
 
 
 def test_only_the_pins_that_torch_contradicts_move_and_none_vanishes_in_silence():

@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, ezpz, refusal, run
+from locking import ezpz, refusal, use_local_index
+from support import EZPZ, ROOT, run
 from wheels import make_wheel
 
 from ezpz.cluster.gpus import NodeGpus
@@ -19,6 +20,11 @@ from ezpz.project.config import find_project
 from ezpz.project.lock import locked_recipe, read_lock
 from ezpz.project.tools import collect_requirements
 from ezpz.project.uv import UvRunner
+
+
+@pytest.fixture
+def local_index(sandbox, monkeypatch):
+    use_local_index(monkeypatch)
 
 
 def write(text):
@@ -95,6 +101,7 @@ def test_the_torch_matches_the_site_and_the_driver(vendor, site, driver, torch):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("local_index")
 def test_a_first_lock_takes_the_sites_torch_and_later_ones_keep_theirs():
     def locked(*words):
         ezpz("lock", *words)
@@ -136,7 +143,7 @@ def test_a_lock_is_exact_stable_and_free_of_this_machine(tmp_path):
     assert all(pins[name].requirement == pin.requirement for name, pin in runtime.items())
 
     make_wheel("index", "ezpz_test_helper", "2.0")
-    assert "is up to date" in ezpz("lock").stdout
+    assert "is up to date" in run(EZPZ, "lock").stdout
     ezpz("lock", "--upgrade")
     assert "ezpz-test-helper==2.0" in Path("ezpz.lock").read_text()
 
@@ -149,6 +156,7 @@ def test_a_lock_is_exact_stable_and_free_of_this_machine(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("vendor", ["cpu", "cuda", "rocm", "xpu"])
+@pytest.mark.usefixtures("local_index")
 def test_nothing_may_replace_the_vendors_torch(vendor):
     make_wheel(".", "old", "1", ["torch<2"])
     Path("ezpz.toml").write_text(f'vendor = "{vendor}"\npackages = ["./old-1-py3-none-any.whl"]')
@@ -166,5 +174,5 @@ def test_a_login_node_with_no_engine_is_told_how_to_build_in_a_job(tmp_path):
     }
     error = run("bare/bin/python", "-m", "ezpz", "image", "build", "rocm", env=env, status=1).stderr
     submit = shlex.split(error.partition("use a compute node: ezpz ")[2])
-    script = ezpz(submit[0], "--dry-run", *submit[1:], env={"EZPZ_SITE": "frontier"}).stdout
+    script = run(EZPZ, submit[0], "--dry-run", *submit[1:], env={"EZPZ_SITE": "frontier"}).stdout
     assert "#SBATCH -C nvme" in script and script.endswith("python -m ezpz image build rocm\n")

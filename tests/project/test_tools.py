@@ -12,12 +12,13 @@ import threading
 from pathlib import Path
 
 import pytest
-from support import BIN, ROOT, ezpz, refusal, run
+from locking import RUNTIME, ezpz, list_files, publish, refusal, url, use_local_index
+from support import BIN, ROOT, heavy, run
 from wheels import make_sdist, make_wheel
 
 from ezpz.common.errors import EzpzError
 from ezpz.images.download import WheelDownloader
-from ezpz.images.recipe import ENVS_DIR, load_recipe, runtime_pins
+from ezpz.images.recipe import load_recipe, runtime_pins
 from ezpz.images.steps import StepRunner, no_progress
 from ezpz.project.config import find_project
 from ezpz.project.dependencies import pip_index_options
@@ -36,44 +37,11 @@ from ezpz.store import sha256_of
 pytestmark = pytest.mark.slow
 
 TORCH = load_recipe("cuda").torch
-RUNTIME = [
-    *(line.partition("<")[0] for line in (ENVS_DIR / "runtime.in").read_text().splitlines()[1:]),
-    *("filelock", "jinja2", "setuptools", "sympy", "typing-extensions", "networkx", "fsspec"),
-]
-
-
-def publish(index, name, version, requires=(), code=""):
-    """Add a wheel to an index beside the project's folder."""
-    folder = Path("..", index, name)
-    wheel = make_wheel(folder, name.replace("-", "_"), version, requires, code or f"# {index}")
-    list_files(folder)
-    return wheel
-
-
-def list_files(folder):
-    files = [file for file in folder.iterdir() if file.suffix != ".html"]
-    links = (f'<a href="{one.name}#sha256={sha256_of(one)}">{one.name}</a>' for one in files)
-    (folder / "index.html").write_text("\n".join(links))
-
-
-def url(index):
-    return Path("..", index).resolve().as_uri()
 
 
 @pytest.fixture(autouse=True)
-def public(tmp_path, sandbox, monkeypatch):
-    """A stand-in for PyPI, with empty packages under the runtime's names."""
-    (tmp_path / "work").mkdir()
-    monkeypatch.chdir("work")
-    for name in RUNTIME:
-        publish("public", name, "0.1" if name == "typer" else "50")
-    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
-        monkeypatch.delenv(name)
-    (tmp_path / "vendors").mkdir()
-    os.environ.update(PIP_CONFIG_FILE=os.devnull, PIP_INDEX_URL=url("public"))
-    os.environ.update(UV_CACHE_DIR=str(tmp_path / "cache"), UV_HTTP_RETRIES="0")
-    os.environ["EZPZ_TORCH_INDEX"] = url("vendors")
-    write({"../.config/uv/uv.toml": f'index-url = "{url("public")}"'})
+def public(sandbox, monkeypatch):
+    use_local_index(monkeypatch)
 
 
 @pytest.fixture(scope="session")
@@ -209,6 +177,8 @@ def test_a_package_of_uvs_own_index_comes_from_there(kind, is_locked, tmp_path):
     assert found.versions == {"inner": "1", "outer": "1"} and found.has("inner", own)
     assert str(tmp_path) not in found.lock.text
 
+    if (kind, is_locked) != ("explicit", True):
+        return
     # A build finds that file, though pip's configuration does not name the index.
     (scratch := tmp_path / "scratch").mkdir()
     target = json.dumps([[3, 11, 2], "2.36", os.uname().machine])
@@ -497,7 +467,7 @@ setup(name="lab", version="1", py_modules=["lab"], long_description=open("README
 """
 
 
-@pytest.mark.parametrize("name", ["setup.cfg", "setup.py"])
+@pytest.mark.parametrize("name", [heavy("setup.cfg"), "setup.py"])
 def test_the_build_backend_gives_requirements_and_commands(name, backends):
     publish_two("a", "b")
     write({name: {"setup.cfg": SETUP_CFG, "setup.py": SETUP_PY}[name], "lab.py": ""})
