@@ -52,7 +52,8 @@ class StepRunner:
         self, folder: Path, progress: BuildProgress, env: Mapping[str, str] = os.environ
     ) -> None:
         self.folder = folder  # For scratch files.
-        self.env = dict(env)
+        self.env = env  # The user's.
+        self._env = dict(env)  # That of the commands, which an engine's builder may change.
         self.show: Callable[[str], None] = lambda line: None
         self._progress = progress
         self._step = "The build"
@@ -69,7 +70,7 @@ class StepRunner:
         """Run a command and return its last lines. If it fails, the error suggests `remedy`."""
         with subprocess.Popen(
             argv,
-            env=self.env,
+            env=self._env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

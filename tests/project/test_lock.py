@@ -17,7 +17,7 @@ from ezpz.cluster.sites import choose_site
 from ezpz.images.recipe import RUNTIME_LOCK, known_vendors, load_recipe, parse_pins
 from ezpz.images.toolkits import match_torch_to_site
 from ezpz.project.config import find_project
-from ezpz.project.lock import locked_recipe, read_lock
+from ezpz.project.lock import hash_lock_inputs, locked_recipe, read_lock
 from ezpz.project.tools import collect_requirements
 from ezpz.project.uv import UvRunner
 
@@ -114,6 +114,21 @@ def test_a_first_lock_takes_the_sites_torch_and_later_ones_keep_theirs():
     Path("ezpz.toml").write_text('vendor = "cpu"')
     assert locked() == load_recipe("cpu").torch
     assert "no whole version" in refusal("image", "build", "cpu", "--torch", "2.9", status=2)
+
+
+def test_the_hashes_in_existing_locks_of_every_format_still_match():
+    def hashes(config):
+        Path("ezpz.toml").write_text(f'name = "lab"\n{config}')
+        return [hash_lock_inputs(find_project(), number, [])[:12] for number in (1, 2, 3)]
+
+    Path("r.txt").write_text("--pre\n-f wheels\nd==1\n")
+    config = 'vendor = "cpu"\npackages = ["b", "a"]\nrequirements = "r.txt"\ncompile = ["c"]'
+    assert hashes(config) == ["57e4ee7d4508", "fb682433ef04", "55df7a970757"]
+    Path("pyproject.toml").write_text(
+        '[project]\nname = "lab"\ndependencies = ["a"]\noptional-dependencies.x = ["b"]\n[tool.uv]'
+    )
+    config = 'vendor = "cuda"\nextras = ["x"]'
+    assert hashes(config) == ["10bdc6e4da28", "6c1358dc0da9", "ef765f857552"]
 
 
 def test_a_lock_of_format_1_opens():
