@@ -143,7 +143,7 @@ def test_a_private_index_gets_pips_login_and_a_host_that_it_redirects_to_does_no
 def test_an_index_that_refuses_is_named_for_a_source_and_otherwise_left_to_pip(sdist):
     pins = pin("a", sdist("simple/a", "a"))
     with serving(LOGIN) as (address, _):
-        env = {"PIP_INDEX_URL": f"http://bob:not-this-one@{address}/simple"}
+        env = {"PIP_INDEX_URL": f"http://bob:{PASSWORD[:8]}@{address}/simple"}
         assert fetch(pins, **env) == {}
         with pytest.raises(EzpzError, match=f"http://{address}/simple/a/ gave HTTP status 401"):
             fetch(pins, ["a"], **env)
