@@ -3,11 +3,19 @@ import os
 import sys
 
 import pytest
+import support
+from locking import ezpz, refusal
 from records import stand_in_sif
-from support import ezpz, refusal, run
+from support import run
 
 from ezpz.common.errors import EzpzError
-from ezpz.store import Store, lease_image_file
+from ezpz.store import (
+    Store,
+    check_image_tag,
+    lease_image_file,
+    record_registry_source,
+    tag_for_registry_image,
+)
 
 
 def test_a_rebuilt_tag_leaves_its_old_image_usable(tmp_path):
@@ -59,9 +67,9 @@ def test_a_file_outside_the_store_is_hashed_again_when_it_changes(tmp_path):
 
 def test_files_that_are_no_whole_image(tmp_path):
     (tmp_path / "text.sif").write_text("hello")
-    assert "not a SIF image" in refusal("launch", "--image", "text.sif", "true")
+    assert "not a SIF image" in support.refusal("launch", "--image", "text.sif", "true")
     os.truncate(stand_in_sif(tmp_path / "short.sif", vendor="cpu"), 720)
-    assert "cut short" in refusal("launch", "--image", "short.sif", "true")
+    assert "cut short" in support.refusal("launch", "--image", "short.sif", "true")
 
 
 def test_a_missing_engine_is_named(tmp_path):
@@ -119,3 +127,23 @@ def test_a_leased_image_goes_with_its_lease_unless_it_is_named_again(tmp_path):
             if is_named_again:
                 ezpz("image", "tag", image.sha256, "a:2")
         assert image.path.exists() == is_named_again
+
+
+def test_two_images_with_one_plain_name_get_distinct_tags_that_last():
+    store, sources = Store(), ["docker://org/a_b:1", "docker://org_a/b:1"]
+    tags = []
+    for source in sources:
+        tags.append(tag_for_registry_image(source, store))
+        check_image_tag(tags[-1])
+        record_registry_source(source, tags[-1], store)
+    assert tags[0] != tags[1] and tags == [
+        tag_for_registry_image(source, store) for source in sources
+    ]
+
+
+def test_a_store_is_the_one_that_its_environment_names(tmp_path):
+    shared = Store(tmp_path / "lab")
+    image = shared.add(stand_in_sif(tmp_path / "a.sif"), "a:1")
+    store = Store(env={"EZPZ_HOME": str(tmp_path / "own"), "EZPZ_SHARED_HOMES": str(shared.home)})
+    assert store.home == tmp_path / "own" and store.find("a:1") == image
+    assert Store().find("a:1") is None

@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, ezpz, refusal, run
+from locking import ezpz, refusal, use_local_index
+from support import EZPZ, ROOT, run
 from wheels import make_wheel
 
 from ezpz.cluster.gpus import NodeGpus
@@ -16,9 +17,14 @@ from ezpz.cluster.sites import choose_site
 from ezpz.images.recipe import RUNTIME_LOCK, known_vendors, load_recipe, parse_pins
 from ezpz.images.toolkits import match_torch_to_site
 from ezpz.project.config import find_project
-from ezpz.project.lock import locked_recipe, read_lock
+from ezpz.project.lock import hash_lock_inputs, locked_recipe, read_lock
 from ezpz.project.tools import collect_requirements
 from ezpz.project.uv import UvRunner
+
+
+@pytest.fixture
+def local_index(sandbox, monkeypatch):
+    use_local_index(monkeypatch)
 
 
 def write(text):
@@ -58,7 +64,7 @@ def test_every_source_of_requirements_and_files_as_people_save_them(monkeypatch)
     )
     Path("src").mkdir()
     monkeypatch.chdir("src")
-    assert {*collect_requirements(find_project(), UvRunner(Path.cwd())).packages} == {
+    assert {*collect_requirements(find_project(), UvRunner(Path.cwd(), os.environ)).packages} == {
         "a",
         "b>=1",
         "c==2",
@@ -95,6 +101,7 @@ def test_the_torch_matches_the_site_and_the_driver(vendor, site, driver, torch):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("local_index")
 def test_a_first_lock_takes_the_sites_torch_and_later_ones_keep_theirs():
     def locked(*words):
         ezpz("lock", *words)
@@ -107,6 +114,21 @@ def test_a_first_lock_takes_the_sites_torch_and_later_ones_keep_theirs():
     Path("ezpz.toml").write_text('vendor = "cpu"')
     assert locked() == load_recipe("cpu").torch
     assert "no whole version" in refusal("image", "build", "cpu", "--torch", "2.9", status=2)
+
+
+def test_the_hashes_in_existing_locks_of_every_format_still_match():
+    def hashes(config):
+        Path("ezpz.toml").write_text(f'name = "lab"\n{config}')
+        return [hash_lock_inputs(find_project(), number, [])[:12] for number in (1, 2, 3)]
+
+    Path("r.txt").write_text("--pre\n-f wheels\nd==1\n")
+    config = 'vendor = "cpu"\npackages = ["b", "a"]\nrequirements = "r.txt"\ncompile = ["c"]'
+    assert hashes(config) == ["57e4ee7d4508", "fb682433ef04", "55df7a970757"]
+    Path("pyproject.toml").write_text(
+        '[project]\nname = "lab"\ndependencies = ["a"]\noptional-dependencies.x = ["b"]\n[tool.uv]'
+    )
+    config = 'vendor = "cuda"\nextras = ["x"]'
+    assert hashes(config) == ["10bdc6e4da28", "6c1358dc0da9", "ef765f857552"]
 
 
 def test_a_lock_of_format_1_opens():
@@ -136,7 +158,7 @@ def test_a_lock_is_exact_stable_and_free_of_this_machine(tmp_path):
     assert all(pins[name].requirement == pin.requirement for name, pin in runtime.items())
 
     make_wheel("index", "ezpz_test_helper", "2.0")
-    assert "is up to date" in ezpz("lock").stdout
+    assert "is up to date" in run(EZPZ, "lock").stdout
     ezpz("lock", "--upgrade")
     assert "ezpz-test-helper==2.0" in Path("ezpz.lock").read_text()
 
@@ -149,6 +171,7 @@ def test_a_lock_is_exact_stable_and_free_of_this_machine(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("vendor", ["cpu", "cuda", "rocm", "xpu"])
+@pytest.mark.usefixtures("local_index")
 def test_nothing_may_replace_the_vendors_torch(vendor):
     make_wheel(".", "old", "1", ["torch<2"])
     Path("ezpz.toml").write_text(f'vendor = "{vendor}"\npackages = ["./old-1-py3-none-any.whl"]')
@@ -166,5 +189,5 @@ def test_a_login_node_with_no_engine_is_told_how_to_build_in_a_job(tmp_path):
     }
     error = run("bare/bin/python", "-m", "ezpz", "image", "build", "rocm", env=env, status=1).stderr
     submit = shlex.split(error.partition("use a compute node: ezpz ")[2])
-    script = ezpz(submit[0], "--dry-run", *submit[1:], env={"EZPZ_SITE": "frontier"}).stdout
+    script = run(EZPZ, submit[0], "--dry-run", *submit[1:], env={"EZPZ_SITE": "frontier"}).stdout
     assert "#SBATCH -C nvme" in script and script.endswith("python -m ezpz image build rocm\n")

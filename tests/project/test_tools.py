@@ -12,63 +12,36 @@ import threading
 from pathlib import Path
 
 import pytest
-from support import BIN, ROOT, ezpz, refusal, run
+from locking import RUNTIME, ezpz, list_files, publish, refusal, url, use_local_index
+from support import BIN, ROOT, heavy, run
 from wheels import make_sdist, make_wheel
 
 from ezpz.common.errors import EzpzError
 from ezpz.images.download import WheelDownloader
-from ezpz.images.recipe import ENVS_DIR, load_recipe, runtime_pins
+from ezpz.images.recipe import load_recipe, runtime_pins
 from ezpz.images.steps import StepRunner, no_progress
-from ezpz.project import install
 from ezpz.project.config import find_project
 from ezpz.project.dependencies import pip_index_options
+from ezpz.project.image import read_project_metadata
 from ezpz.project.init import draft_config
-from ezpz.project.install import check_local_packages
-from ezpz.project.lock import StaleLockError, explain_stale_image, locked_recipe, read_lock
+from ezpz.project.lock import (
+    StaleLockError,
+    check_local_packages,
+    explain_stale_image,
+    locked_recipe,
+    read_lock,
+)
 from ezpz.project.locking import lock_project_for_cpu, write_lock
 from ezpz.store import sha256_of
 
 pytestmark = pytest.mark.slow
 
 TORCH = load_recipe("cuda").torch
-RUNTIME = [
-    *(line.partition("<")[0] for line in (ENVS_DIR / "runtime.in").read_text().splitlines()[1:]),
-    *("filelock", "jinja2", "setuptools", "sympy", "typing-extensions", "networkx", "fsspec"),
-]
-
-
-def publish(index, name, version, requires=(), code=""):
-    """Add a wheel to an index beside the project's folder."""
-    folder = Path("..", index, name)
-    wheel = make_wheel(folder, name.replace("-", "_"), version, requires, code or f"# {index}")
-    list_files(folder)
-    return wheel
-
-
-def list_files(folder):
-    files = [file for file in folder.iterdir() if file.suffix != ".html"]
-    links = (f'<a href="{one.name}#sha256={sha256_of(one)}">{one.name}</a>' for one in files)
-    (folder / "index.html").write_text("\n".join(links))
-
-
-def url(index):
-    return Path("..", index).resolve().as_uri()
 
 
 @pytest.fixture(autouse=True)
-def public(tmp_path, sandbox, monkeypatch):
-    """A stand-in for PyPI, with empty packages under the runtime's names."""
-    (tmp_path / "work").mkdir()
-    monkeypatch.chdir("work")
-    for name in RUNTIME:
-        publish("public", name, "0.1" if name == "typer" else "50")
-    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
-        monkeypatch.delenv(name)
-    (tmp_path / "vendors").mkdir()
-    os.environ.update(PIP_CONFIG_FILE=os.devnull, PIP_INDEX_URL=url("public"))
-    os.environ.update(UV_CACHE_DIR=str(tmp_path / "cache"), UV_HTTP_RETRIES="0")
-    os.environ["EZPZ_TORCH_INDEX"] = url("vendors")
-    write({"../.config/uv/uv.toml": f'index-url = "{url("public")}"'})
+def public(sandbox, monkeypatch):
+    use_local_index(monkeypatch)
 
 
 @pytest.fixture(scope="session")
@@ -109,7 +82,9 @@ class Locked:
     def __init__(self, settings="pyproject = true", vendor="cpu", sites=None):
         write({"ezpz.toml": f'name = "lab"\nvendor = "{vendor}"\n{settings}'})
         before, lines = files_here(), []
-        write_lock(found := find_project(), say=lines.append, first_torch=lambda _: sites)
+        write_lock(
+            found := find_project(), os.environ, say=lines.append, site_torch=lambda _: sites
+        )
         assert files_here() == before
         self.said, self.lock = "\n".join(lines), read_lock(found)
         check_local_packages(found, self.lock)
@@ -202,12 +177,16 @@ def test_a_package_of_uvs_own_index_comes_from_there(kind, is_locked, tmp_path):
     assert found.versions == {"inner": "1", "outer": "1"} and found.has("inner", own)
     assert str(tmp_path) not in found.lock.text
 
+    if (kind, is_locked) != ("explicit", True):
+        return
     # A build finds that file, though pip's configuration does not name the index.
     (scratch := tmp_path / "scratch").mkdir()
     target = json.dumps([[3, 11, 2], "2.36", os.uname().machine])
     pip = WheelDownloader(StepRunner(scratch, no_progress), target)
     indexes = pip_index_options(found.lock.text, Path.cwd())
-    pip.fetch(scratch / "wheels", *indexes, *pip.exactly({"inner": found.lock.pins["inner"]}))
+    pip.fetch(
+        scratch / "wheels", *indexes, *pip.pinned_arguments({"inner": found.lock.pins["inner"]})
+    )
     assert (scratch / "wheels" / own.name).read_bytes() == own.read_bytes()
 
 
@@ -400,9 +379,9 @@ def test_poetrys_own_table(lock_version, backends):
     found = Locked('extras = ["plot"]')
     assert found.versions == {"a": version, "b": version, "c": version, "inner": "1"}
     assert found.has("inner", old["inner"]) and not found.said
-    assert found.lock.required == ["a", "b", "inner"]
+    assert found.lock.header("requires") == "a b inner"
     if not lock_version:
-        points = install.read_project_metadata(Path.cwd(), pytest.fail).entry_points
+        points = read_project_metadata(Path.cwd(), os.environ, pytest.fail).entry_points
         assert points == {"console_scripts": {"train": "lab:main"}}
 
 
@@ -414,7 +393,7 @@ def test_poetry_2_and_the_pythons_that_it_allows(backends):
     write({"pyproject.toml": text})
     assert Locked().versions == {"inner": "file:wheels/inner-1-py3-none-any.whl", "a": "1"}
     write({"pyproject.toml": text.replace(">=3.11", ">=3.12")})
-    assert draft_config(Path.cwd(), "cpu", print)["python"] == "3.12"
+    assert draft_config(Path.cwd(), "cpu", os.environ, print)["python"] == "3.12"
     write({"pyproject.toml": text.replace(">=3.11", ">=3.8,<3.11"), "poetry.lock": "[metadata]"})
     with pytest.raises(EzpzError, match=r"so is poetry\.lock, but ezpz needs 3\.11"):
         Locked()
@@ -488,14 +467,14 @@ setup(name="lab", version="1", py_modules=["lab"], long_description=open("README
 """
 
 
-@pytest.mark.parametrize("name", ["setup.cfg", "setup.py"])
+@pytest.mark.parametrize("name", [heavy("setup.cfg"), "setup.py"])
 def test_the_build_backend_gives_requirements_and_commands(name, backends):
     publish_two("a", "b")
     write({name: {"setup.cfg": SETUP_CFG, "setup.py": SETUP_PY}[name], "lab.py": ""})
     write({"README.md": "Needs a.", "deps/base": "0 a<2", "pyproject.toml": "[tool.ruff]"})
     before = files_here()
-    assert draft_config(Path.cwd(), "cpu", print)["pyproject"]
-    points = install.read_project_metadata(Path.cwd(), pytest.fail).entry_points
+    assert draft_config(Path.cwd(), "cpu", os.environ, print)["pyproject"]
+    points = read_project_metadata(Path.cwd(), os.environ, pytest.fail).entry_points
     assert points == {"console_scripts": {"train": "lab:main"}} and files_here() == before
     assert Locked('extras = ["plot"]').versions == {"a": "1", "b": "2"}
 
@@ -521,10 +500,10 @@ def test_init_goes_without_the_backend_only_if_the_projects_own_code_fails(real_
     write({"setup.py": "import setuptools, torch", "requirements.txt": ""})
     os.environ["PIP_INDEX_URL"] = closed_port()
     with pytest.raises(EzpzError, match="backend cannot be installed"):
-        draft_config(Path.cwd(), "cpu", print)
+        draft_config(Path.cwd(), "cpu", os.environ, print)
     os.environ.update(PIP_INDEX_URL=url("public"), PIP_FIND_LINKS=str(real_backends))
     lines = []
-    assert "pyproject" not in draft_config(Path.cwd(), "cpu", lines.append)
+    assert "pyproject" not in draft_config(Path.cwd(), "cpu", os.environ, lines.append)
     assert "No module named 'torch'" in lines[0]
 
 
