@@ -1,4 +1,4 @@
-"""What goes into the head node's state machines, and the one action that they share."""
+"""The events that `ControlServer` feeds to the CLI's state machines, and the action they share."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,46 +7,60 @@ from ezpz.control.messages import Message
 
 
 class NodeConnected(NamedTuple):
+    """A node's agent has connected to the CLI."""
+
     node: int
 
 
 class NodeMessage(NamedTuple):
+    """A message has come from a node's agent."""
+
     node: int
     message: Message
 
 
 class NodeDisconnected(NamedTuple):
+    """The connection to a node's agent has closed or broken."""
+
     node: int
 
 
 class CliSignalled(NamedTuple):
+    """The CLI's own process has received a signal."""
+
     number: int
 
 
 class WalltimeWarningDue(NamedTuple):
-    """The wall time is as near as `--warn-before` says."""
+    """The end of the job's wall time is as near as `--warn-before` says."""
 
 
 class LauncherExited(NamedTuple):
+    """The launcher, such as srun or mpiexec, has ended."""
+
     status: int
 
 
 class ClockTick(NamedTuple):
-    """All that had arrived by `time` has been handed over. Only now may a deadline be judged."""
+    """All events up to `time` have been delivered, so deadlines up to then can be judged."""
 
     time: float
 
 
 class HostsProbed(NamedTuple):
+    """The result of checking whether the hosts that have not connected are up at all."""
+
     unreachable: Sequence[str]
 
 
 class OutputFailed(NamedTuple):
+    """The CLI could not write the ranks' output."""
+
     error: OSError
 
 
 class OutputBackedUp(NamedTuple):
-    """The ranks may be silent only because their output is not being taken."""
+    """The CLI's output is being read too slowly, so silent ranks may only be waiting to print."""
 
 
 Event = (
@@ -64,6 +78,7 @@ Event = (
 
 
 class SendToNodes(NamedTuple):
+    """The action of sending messages to some nodes' agents, or to all if `nodes` is None."""
+
     nodes: Sequence[int] | None
-    """None: all."""
     messages: Sequence[Message]

@@ -1,35 +1,40 @@
-"""What the CLI and a node's agent say to each other. Fields hold only Python's plain types."""
+"""The messages between the CLI and a node's agent.
+
+To add one, define a NamedTuple here whose fields hold only Python's plain types. An agent handles
+messages in `node/agent.py` at first, in `node/job.py` while it prepares a job, and in
+`node/ranks.py` while the ranks run.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+Message = tuple[Any, ...]
+"""Any of the NamedTuples in this file."""
 Address = tuple[str, int]
 
 
-# Any order.
-
-
 class AgentHello(NamedTuple):
+    """An agent's first message, with its node's index in the job."""
+
     node: int
 
 
 class Heartbeat(NamedTuple):
-    """Up, while a call or a broadcast lasts."""
+    """Tells the CLI that an agent is still working on a function call or a broadcast."""
 
     bytes_held: int
 
 
 class RequestFailed(NamedTuple):
-    """Up, in place of an order's answer."""
+    """An agent's reply when it could not do what the CLI asked."""
 
     reason: str
     status: int = 1
 
 
-# A remote call.
-
-
 class CallFunction(NamedTuple):
+    """Asks an agent to import one of ezpz's functions and call it."""
+
     module: str
     function: str
     arguments: Sequence[Any]
@@ -37,16 +42,20 @@ class CallFunction(NamedTuple):
 
 
 class CallResult(NamedTuple):
+    """An agent's reply to `CallFunction`, with the function's return value."""
+
     value: Any
 
 
-# A broadcast: Receive, then Received if the node is warm. Otherwise Listening, any number of Route,
-# Pace and LostParent, and Received.
-
-
 class ReceiveBroadcast(NamedTuple):
+    """Asks an agent to receive a file or folder that is being broadcast to the nodes.
+
+    A node that has it already replies at once. Any other sends `BroadcastListening`, follows the
+    routes that it is given, and ends with `BroadcastReceived`.
+    """
+
     task: Mapping[str, Any]
-    """The fields of a `yeet.destination.Task`."""
+    """The fields of a `yeet.destination.CopyTask`."""
     interface: str | None
     source_port: int
     fast_source: str | None
@@ -56,6 +65,8 @@ class ReceiveBroadcast(NamedTuple):
 
 
 class BroadcastListening(NamedTuple):
+    """Tells the CLI the address at which a node passes a broadcast's data on to others."""
+
     address: Address
 
 
@@ -63,83 +74,94 @@ BROADCAST_SOURCE: Address = ("", 0)
 
 
 class BroadcastRoute(NamedTuple):
+    """Tells a node from which parent to fetch each stripe of a broadcast."""
+
     number: int
-    """It grows with each of a node's routes."""
+    """Counts the routes that this node has been given."""
     parents: Sequence[Address | None]
-    """For each stripe. None: wait."""
+    """One for each stripe. None means to wait."""
     mpi_parents: Sequence[int | None] = ()
     mpi_children: Sequence[tuple[int, int]] = ()
-    """Each with its stripe."""
+    """Each child, with its stripe."""
 
 
 class BroadcastRates(NamedTuple):
+    """Tells the CLI how fast a node receives each stripe of a broadcast, in bytes a second."""
+
     route: int
     rates: Sequence[float]
-    """For each stripe, in bytes a second."""
     is_busy: Sequence[bool]
-    """Whether the parent had more than the connection carried."""
+    """Whether the parent had more data than the connection carried."""
 
 
 class BroadcastParentLost(NamedTuple):
+    """Tells the CLI that a node can no longer fetch a stripe of a broadcast from its parent."""
+
     route: int
     stripe: int
     corrupt_from: Address | None = None
-    """Who sent a damaged chunk, if that is why."""
+    """The sender of a damaged chunk, if that is the cause."""
 
 
 class MpiFailed(NamedTuple):
+    """Tells the CLI that a node cannot use MPI for a broadcast."""
+
     reason: str
 
 
 class BroadcastReceived(NamedTuple):
+    """An agent's reply once its node has the whole of a broadcast."""
+
     size: int
     was_warm: bool = False
     address: Address | None = None
-    """Where a warm node serves its copy."""
+    """Where the node serves its copy."""
     reused: int = 0
-    """The bytes that it took from another image of its own."""
-
-
-# The start of a job: HoldContainer, KeepKernels, UseGpus and RelayOutput if they apply, then Job,
-# Ready, and Go.
+    """The bytes that the node took from another image that it had."""
 
 
 class OpenContainer(NamedTuple):
+    """Tells an agent which container to open for the job. It comes before `PrepareJob`."""
+
     engine: str
     program: str
     argv: Sequence[str]
     name: str
     scratch: str
     cache_name: str
-    """Of its folder of compiled kernels."""
+    """The name of the image's folder of compiled kernels."""
     checks_torch: bool
     optional_binds: Sequence[str] = ()
     shown: Sequence[str] | None = None
-    """The paths that the container sees already. None forbids the node to add any."""
+    """The host paths that are bound already. None forbids the node to add any."""
 
 
 class SaveKernelCache(NamedTuple):
+    """Asks the first node to save the job's compiled kernels in the store."""
+
     stem: str
-    """The pack's path in the store, up to the node's key."""
+    """The archive's path, to which the node adds a key for its hardware."""
     most_bytes: int
 
 
 class UseGpus(NamedTuple):
-    """The job is planned for GPUs: report this node's, and end a rank that sees none."""
+    """Tells an agent that the job needs GPUs: it reports its own, and ends ranks that see none."""
 
     vendor: str | None
     masks: Mapping[str, str]
-    """Those of the CLI's machine, for a node that has none of its own."""
+    """The GPU masks of the CLI's machine, for a node that has none of its own."""
     cli_host: str
     claimed: Sequence[int]
-    """Which of the node's GPUs to use. Empty: all."""
+    """Which of the node's GPUs to use. Empty means all."""
     asks_torch: bool
-    """Whether the first node is to ask the image's torch for its architectures."""
+    """Whether the first node asks the image's torch for its GPU architectures."""
 
 
 class RelayOutput(NamedTuple):
+    """Asks an agent to send its ranks' output to the CLI, and gives the rules for that."""
+
     window: int = 1 << 20
-    """How many bytes a node may have on their way."""
+    """How many bytes a node may send before the CLI returns an `OutputCredit`."""
     interval: float = 0
     """The least time between two small messages."""
     unwanted: Sequence[bytes] = ()
@@ -149,13 +171,10 @@ class RelayOutput(NamedTuple):
     looks_for_progress: bool = False
     uses_launcher_stdio: bool = False
 
-    @property
-    def portion(self) -> int:
-        """So many bytes are sent, and credited, without waiting for more. Both ends then work."""
-        return min(self.window // 2, 1 << 17)
-
 
 class PrepareJob(NamedTuple):
+    """Asks an agent to get its node ready to start the ranks, and to reply with `NodeReady`."""
+
     cwd: str
     env: Mapping[str, str]
     unset: Sequence[str]
@@ -165,7 +184,7 @@ class PrepareJob(NamedTuple):
     per_node: int
     tasks: int
     nested: tuple[str, int | None, str] | None
-    """The fields of a `node.nested.Nested`."""
+    """The fields of a `node.nested.NestedLauncher`."""
     binding: str | None
     depth: int | None
     wants_stacks: bool
@@ -179,189 +198,163 @@ class PrepareJob(NamedTuple):
     shows_slurm: bool = False
     """Whether to leave out the variable by which Lightning would take this for torchrun."""
     scheduler_grace: float = 0
-    """In place of `grace`, for a signal that the scheduler sent."""
+    """Replaces `grace` for a signal that the scheduler sent."""
     untracked_by: str = ""
     """The job's scheduler, if it would not end or suspend the ranks by itself."""
     max_threads: int | None = None
     umask: int = 0o022
     warn_signal: int = 0
-    """The signal to warn a program with. 0: the one that it has a handler for."""
+    """The signal that warns of the wall time. 0 means whichever the program handles."""
 
 
 class NodeReady(NamedTuple):
+    """An agent's reply to `PrepareJob`: its ranks can start, and this is what its checks found."""
+
     host: str
     notes: Sequence[str] = ()
     missing_fabric_libraries: Sequence[str] = ()
     rendezvous: Address | None = None
-    """On the first node: its address, and a free port."""
+    """From the first node: its address, and a free port."""
     hidden: Mapping[str, str | None] = {}
-    """On the first node: the variables that name what the container lacks, with what is left."""
+    """From the first node: new values for the variables that name what the container lacks."""
     gpus: Sequence[Any] = ()
-    """After UseGpus: the fields of a `cluster.gpus.Gpus`."""
+    """After `UseGpus`: the fields of a `cluster.gpus.NodeGpus`."""
     architectures: Sequence[str] = ()
-    """Those of the image's torch, if it was asked."""
+    """The GPU architectures of the image's torch, if it was asked."""
     unbound: Sequence[str] = ()
-    """On the first node: a complaint about each argument whose path the container lacks."""
+    """From the first node: a complaint about each argument whose path the container lacks."""
 
 
 class TryMasterAddresses(NamedTuple):
+    """Asks an agent which of these candidates for MASTER_ADDR it can connect to."""
+
     addresses: Sequence[str]
     port: int
 
 
 class MasterAddressReached(NamedTuple):
+    """An agent's reply with the first candidate for MASTER_ADDR that it could connect to."""
+
     address: str | None
 
 
 class StartRanks(NamedTuple):
+    """Tells an agent to start its ranks, once every node is ready."""
+
     host: str
     """The node's name, as the user spells it."""
     env: Mapping[str, str | None]
-    """None unsets."""
+    """The last changes to the ranks' variables. None unsets one."""
 
-
-# A running job.
 
 StderrPiece = tuple[bytes, bytes, bool, int, int]
-"""Of stderr: the text, its key, whether it is a traceback, a bit for each of the node's ranks that
-printed it, and which of their copies it is. Copy 0 is never folded. The key of plain text has a
-line for each of its lines."""
+"""Text that some of a node's ranks printed alike: the text, the key by which it is compared,
+whether it is a traceback, a bit for each local rank, and how often each has now printed it. A count
+of 0 means never to fold it. The key of plain text has a line for each line of the text."""
 
 
 class RankOutput(NamedTuple):
+    """A batch of what a node's ranks have printed, sent to the CLI."""
+
     stdout: bytes
     stderr: Sequence[StderrPiece]
     log: bytes
     size: int
-    """What it takes of the node's window."""
+    """How much of the node's window the batch takes."""
     shows_progress: bool
     log_is_compressed: bool = False
 
 
 class OutputCredit(NamedTuple):
+    """Lets a node send this many more bytes of output, since the CLI has printed as many."""
+
     size: int
 
 
 class RanksExited(NamedTuple):
-    """Ranks of one node that ended alike."""
+    """Tells the CLI of a node's ranks that ended with the same status and error."""
 
     local_ranks: Sequence[int]
     status: int
     error: str = ""
-    """The first one's."""
     error_without_numbers: str = ""
     hidden_lines: bytes = b""
-    """The end of the first one's stderr, if filters left it out."""
+    """The end of the first rank's stderr, if filters kept it from being shown."""
 
 
 class SignalRanks(NamedTuple):
+    """Asks an agent to send a signal to its ranks."""
+
     number: int
     is_echo: bool = False
-    """Whether it came from outside, so that the ranks may have it already."""
+    """Whether the signal came to the CLI from outside, so that the ranks may have it already."""
 
 
 class NodeSignalled(NamedTuple):
-    """Up: the node got this signal itself."""
+    """Tells the CLI that an agent has itself received a signal."""
 
     number: int
     is_schedulers: bool = False
 
 
 class WarnOfWalltime(NamedTuple):
-    """Down: warn the programs that the wall time is near."""
+    """Asks an agent to warn its ranks, with a signal, that the job's wall time is near."""
 
 
 class NoticeReport(NamedTuple):
-    """Up, whenever it changes: how far a notice has got on this node."""
+    """Tells the CLI how many of a node's ranks still wait for a warning signal (a notice)."""
 
     notice: int
-    """The signal from outside, or 0 for `WarnOfWalltime`."""
+    """The signal that came from outside, or 0 for `WarnOfWalltime`."""
     sent: Sequence[int]
-    """The signals that programs have got for it."""
+    """The signals that ranks have been sent for it."""
     held: int = 0
     """How many ranks have a handler, and wait for `ReleaseNotice`."""
     unready: int = 0
-    """How many have no handler."""
+    """How many ranks have no handler."""
 
 
 class ReleaseNotice(NamedTuple):
-    """Down: deliver this notice to the ranks that are held, and to later ones at once."""
+    """Tells an agent to deliver a warning signal that it held back until all nodes were ready."""
 
     notice: int
 
 
 class NodeWarning(NamedTuple):
+    """A warning from an agent, for the CLI to print."""
+
     text: str
 
 
 class CollectStacks(NamedTuple):
-    pass
+    """Asks an agent for the Python stacks of its ranks."""
 
 
 class RankStacks(NamedTuple):
+    """An agent's reply with each distinct Python stack, and the ranks that are in it."""
+
     ranks_by_stack: Mapping[str, Sequence[int]]
 
 
 class StdinData(NamedTuple):
-    """Down to the first node, which answers each with TookInput. No data is the end."""
+    """A block of the job's standard input, sent to the first node. An empty block ends it."""
 
     data: bytes
 
 
 class StdinAcknowledged(NamedTuple):
-    pass
+    """Tells the CLI that the first node has taken a block of standard input."""
 
 
 class RequestDebuggerLine(NamedTuple):
-    """Up from a node with a debugger, and down to the first node, which holds the input."""
+    """Asks for one line of input for a rank's debugger. The CLI passes it to the first node."""
 
 
 class DebuggerLine(NamedTuple):
-    """The way back."""
+    """One line of input for a rank's debugger, from the first node by way of the CLI."""
 
     data: bytes
 
 
 class ReleaseStdin(NamedTuple):
-    """Down to the first node: no rank is left to want input."""
-
-
-Message = (
-    AgentHello
-    | Heartbeat
-    | RequestFailed
-    | CallFunction
-    | CallResult
-    | ReceiveBroadcast
-    | BroadcastListening
-    | BroadcastRoute
-    | BroadcastRates
-    | BroadcastParentLost
-    | MpiFailed
-    | BroadcastReceived
-    | OpenContainer
-    | SaveKernelCache
-    | UseGpus
-    | RelayOutput
-    | PrepareJob
-    | NodeReady
-    | TryMasterAddresses
-    | MasterAddressReached
-    | StartRanks
-    | RankOutput
-    | OutputCredit
-    | RanksExited
-    | SignalRanks
-    | NodeSignalled
-    | WarnOfWalltime
-    | NoticeReport
-    | ReleaseNotice
-    | NodeWarning
-    | CollectStacks
-    | RankStacks
-    | StdinData
-    | StdinAcknowledged
-    | RequestDebuggerLine
-    | DebuggerLine
-    | ReleaseStdin
-)
+    """Tells the first node that no rank is left to want standard input, so its agent may end."""

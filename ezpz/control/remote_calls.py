@@ -1,8 +1,9 @@
-"""Work on every host outside a launch. The agents start again for as long as that helps."""
+"""Runs work on many hosts outside a launch, as `ezpz yeet` and `ezpz kill` do."""
 
+import contextlib
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from ezpz.cluster.allocation import Allocation, find_launcher
 from ezpz.cluster.hosts import compress_hostlist
@@ -17,103 +18,112 @@ from ezpz.control.server import AgentGroup, ControlServer
 from ezpz.control.ssh_launcher import SshLauncher
 
 # A launcher must not take one agent's death for the end of all.
-_SHIELD = ["/bin/sh", "-c", '"$@"; exit 0', "sh"]
+_IGNORE_EXIT_STATUS = ["/bin/sh", "-c", '"$@"; exit 0', "sh"]
 _MAX_ROUNDS = 5
 
 AgentWork = Callable[[AgentGroup], None]
-"""Gives all of a crew an order, and puts the results into a tally."""
+"""A function that sends one request to all the agents of a group, and records their replies."""
 
 
 @dataclass(frozen=True)
 class HostGroup:
+    """Some hosts to do work on outside a launch, and the launcher that starts agents there."""
+
     hosts: Sequence[str]
     local_host: str | None
     say: Callable[[str], None]
     launcher: Launcher | None = None
-    """None: ssh."""
+    """None means ssh."""
     needs_pmi2: bool = False
+    env: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
 
     @property
     def is_only_local_host(self) -> bool:
+        """Whether this machine is the only host, so that no agent is needed."""
         return list(self.hosts) == [self.local_host]
 
 
 def find_host_group(
     allocation: Allocation, launcher: str | None, say: Callable[[str], None]
 ) -> HostGroup:
+    """Return an allocation's hosts with the launcher to reach them. ssh is the last resort."""
     start_timeout()  # A bad value is refused before anything starts.
     # On the known sites, the default PMI is the one that the host's MPI speaks.
-    fleet = HostGroup(
-        allocation.hosts, allocation.local_host, say, needs_pmi2=allocation.site is None
-    )
-    if launcher == "ssh" or fleet.is_only_local_host:
-        return fleet
+    needs_pmi2 = allocation.site is None
+    group = HostGroup(allocation.hosts, allocation.local_host, say, needs_pmi2=needs_pmi2)
+    if launcher == "ssh" or group.is_only_local_host:
+        return group
     try:
-        return replace(fleet, launcher=find_launcher(allocation, fleet.hosts, launcher))
+        return replace(group, launcher=find_launcher(allocation, group.hosts, launcher))
     except EzpzError:
         if launcher:
             raise
         say("there is no srun or mpiexec, so the agents start through ssh")
-        return fleet
+        return group
 
 
 def call_on_hosts(
-    fleet: HostGroup, function: Callable[..., object], *arguments: object
+    group: HostGroup, function: Callable[..., object], *arguments: object
 ) -> HostResults:
-    """Call a function on every host that is up. Arguments and results are of plain types."""
-    tally = HostResults()
-    if fleet.is_only_local_host:
-        tally.done[fleet.hosts[0]] = CallResult(function(*arguments))
+    """Call a function on every host that is up. Its arguments and result must be plain types."""
+    results = HostResults()
+
+    def call(agents: AgentGroup) -> None:
+        agents.call(agents.hosts, results, function, *arguments)
+
+    if group.is_only_local_host:
+        results.done[group.hosts[0]] = CallResult(function(*arguments))
     else:
-        run_with_agent_restarts(
-            fleet, tally, lambda crew: crew.call(crew.hosts, tally, function, *arguments)
-        )
-    return tally
+        run_with_agent_restarts(group, results, call)
+    return results
 
 
 def run_with_agent_restarts(
-    fleet: HostGroup, tally: HostResults, work: AgentWork, with_mpi: AgentWork | None = None
+    group: HostGroup, results: HostResults, work: AgentWork, with_mpi: AgentWork | None = None
 ) -> None:
-    """`with_mpi` takes the place of `work` in the first round, whose agents can use MPI."""
-    launcher = fleet.launcher or _ssh()
+    """Start agents and do `work`, again and again, until each host has replied or failed.
+
+    `with_mpi` replaces `work` in the first round, whose agents can then use MPI.
+    """
+    launcher = group.launcher or _find_ssh()
     why = "no launcher could start ezpz there; install MPI or ssh"
     for _ in range(_MAX_ROUNDS):
         if not launcher:
             break
-        progress = tally.progress
-        _run_round(fleet, launcher, tally, with_mpi or work, uses_mpi=bool(with_mpi))
-        if not (rest := tally.unsettled(fleet.hosts)):
+        progress, hosts = results.progress, results.unsettled(group.hosts)
+        with _start_agents(group, launcher, hosts, uses_mpi=bool(with_mpi)) as server:
+            (with_mpi or work)(AgentGroup(server))
+            if any(host not in results.done for host in hosts):
+                server.patience = 0.5  # The launcher would wait for the nodes that are gone.
+        if server.late_signal:
+            raise Interrupted(server.late_signal)
+        if not (rest := results.unsettled(group.hosts)):
             break
         why = f"{launcher.name} kept losing its agent; see its messages above"
         if with_mpi:
             with_mpi = None
-        elif tally.progress <= progress:
-            launcher = None if isinstance(launcher, SshLauncher) else _ssh()
+        elif results.progress <= progress:
+            launcher = None if isinstance(launcher, SshLauncher) else _find_ssh()
         if launcher:
-            fleet.say(f"Starting again on {compress_hostlist(rest)}, with {launcher.name}.")
-    tally.failures.update(dict.fromkeys(tally.unsettled(fleet.hosts), RequestFailed(why)))
+            group.say(f"Starting again on {compress_hostlist(rest)}, with {launcher.name}.")
+    for host in results.unsettled(group.hosts):
+        results.failures[host] = RequestFailed(why)
 
 
-def _ssh() -> Launcher | None:
-    return SshLauncher(program) if (program := find_program("ssh")) else None
+def _find_ssh() -> Launcher | None:
+    program = find_program("ssh")
+    return SshLauncher(program) if program else None
 
 
-def _run_round(
-    fleet: HostGroup, launcher: Launcher, tally: HostResults, work: AgentWork, uses_mpi: bool
-) -> None:
-    hosts = tally.unsettled(fleet.hosts)
+@contextlib.contextmanager
+def _start_agents(
+    group: HostGroup, launcher: Launcher, hosts: Sequence[str], uses_mpi: bool
+) -> Iterator[ControlServer]:
     agent = [*node_module_argv("ezpz.node.agent", needs_packages=uses_mpi), launcher.rank_variable]
     with work_folder("runs") as folder:
-        wants_pmi2 = uses_mpi and fleet.needs_pmi2
-        step = LauncherStep(
-            hosts, 1, str(folder / "hosts"), list(os.environ), wants_pmi2=wants_pmi2
-        )
-        (folder / "hosts").write_text(launcher.hostfile_text(step))
-        with ControlServer(
-            hosts, fleet.local_host, [*launcher.argv(step), *_SHIELD, *agent]
-        ) as hub:
-            work(AgentGroup(hub))
-            if any(host not in tally.done for host in hosts):
-                hub.patience = 0.5  # It would wait for the nodes that are gone.
-    if hub.late_signal:
-        raise Interrupted(hub.late_signal)
+        hostfile, wants_pmi2 = folder / "hosts", uses_mpi and group.needs_pmi2
+        step = LauncherStep(hosts, 1, str(hostfile), list(group.env), wants_pmi2=wants_pmi2)
+        hostfile.write_text(launcher.hostfile_text(step))
+        argv = [*launcher.argv(step), *_IGNORE_EXIT_STATUS, *agent]
+        with ControlServer(hosts, group.local_host, argv, env=group.env) as server:
+            yield server

@@ -1,4 +1,8 @@
-"""The agents of one start of a launcher: runs a `ReplyGatherer` on a hub, and keeps the results."""
+"""The CLI's end of the control connection: starts a launcher, and talks to the agents it starts.
+
+`ControlServer` serves all nodes from one thread that never blocks, and turns what happens into
+events. `AgentGroup` builds on it to send a request and wait for every reply.
+"""
 
 import collections
 import contextlib
@@ -11,7 +15,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Self
 
 from ezpz.cluster.hosts import abbreviate_hosts, is_loopback, local_address_towards
@@ -19,51 +23,36 @@ from ezpz.cluster.launchers import start_timeout
 from ezpz.common import processes
 from ezpz.common.environment import ADDRESS_VARIABLE
 from ezpz.common.errors import EzpzError
-from ezpz.common.processes import (
-    ENDING_SIGNALS,
-    JOB_SIGNALS,
-    USER_SIGNALS,
-    Interrupted,
-    allow_open_files,
-    deferred_signals,
-    open_files_needed,
-    shell_status,
-    start_daemon_thread,
-)
-from ezpz.control import channel
-from ezpz.control.channel import (
-    CONTROL_SERVICE,
-    ControlAddress,
-    decode_messages,
-    enable_keepalive,
-    encode_message,
-    node_timeout,
-)
-from ezpz.control.events import (
-    CliSignalled,
-    ClockTick,
-    Event,
-    HostsProbed,
-    LauncherExited,
-    NodeConnected,
-    NodeDisconnected,
-    NodeMessage,
-    SendToNodes,
-)
+from ezpz.common.processes import ENDING_SIGNALS, USER_SIGNALS, deferred_signals
+from ezpz.control import channel, events
+from ezpz.control.events import Event, SendToNodes
 from ezpz.control.gathering import UNREACHABLE, AgentRequest, HostResults, ProbeHosts, ReplyGatherer
 from ezpz.control.messages import AgentHello, CallFunction, Message, NodeSignalled, RequestFailed
 
-# MERGED ezpz.control.clock
-# The head node's clock, which counts only the time in which the CLI could run.
-
+_BLOCK = 1 << 16
+# More than a node's window of output, so one read takes all that it has sent.
+_MAX_BLOCKS = 64
+_HANDSHAKE_SECONDS = 30
+_TICK_SECONDS = 0.1
 _WAKING_SECONDS = 0.01
+# With this many nodes, a pause before each poll lets it read many, where each would wake the CLI.
+_PAUSE_SECONDS, _PAUSING_NODES = 0.04, 256
+_OWN_FILES = 256
+# A launcher holds some pipes for each task on its own machine, and inherits our limit.
+_FILES_PER_TASK = 4
+_SILENCE_SECONDS = 8
+_LATE_SECONDS = 20
+_HEARTBEATS_PER_SECOND = 2000
+# If more hosts are missing, the launcher or the network is at fault, and probing takes minutes.
+_MAX_PROBED_HOSTS = 512
+_PROBE_SECONDS, _PROBE_THREADS = 2, 64
 
 
-class RunningClock:
-    """It counts waits, up to their planned length, and between them CPU time.
+class _RunningClock:
+    """A clock that counts only waits, up to their planned length, and CPU time between them.
 
-    So it stands still while the CLI is stopped, and slows down when it is starved. Nodes wait for
-    the CLI then, and must not be blamed for it.
+    So it stands still while the CLI is stopped, and slows down when the CLI is starved. Nodes wait
+    for the CLI then, and must not be blamed for it.
     """
 
     def __init__(self) -> None:
@@ -85,16 +74,7 @@ class RunningClock:
         self._wall, self._cpu = wall, time.process_time()
 
 
-# MERGED ezpz.control.connections
-# The hub's sockets: admits nodes, drops strangers, and reads and writes without ever waiting.
-
-_BLOCK = 1 << 16
-# More than a node's window, so one read takes all that it has sent.
-_MOST_BLOCKS = 64
-_STRANGER_SECONDS = 30
-
-
-class Peer:
+class _Peer:
     __slots__ = ("expected_proof", "is_proved", "node", "socket", "unread", "unsent")
 
     def __init__(self, connection: socket.socket) -> None:
@@ -104,18 +84,19 @@ class Peer:
         self.node: int | None = None
 
 
-class Connections:
+class _Connections:
+    """The server's sockets. A peer is a stranger until it has proved itself and named its node."""
+
     def __init__(
-        self, selector: selectors.BaseSelector, interface: str, nodes: int, most_sockets: int
+        self, selector: selectors.BaseSelector, interface: str, nodes: int, max_sockets: int
     ) -> None:
         self.secret = secrets.token_hex(16)
-        self.nodes: dict[int, Peer] = {}
-        self._selector, self._count, self._most_sockets = selector, nodes, most_sockets
-        self._strangers: dict[Peer, float] = {}
-        """Each with its deadline, the oldest first."""
+        self.nodes: dict[int, _Peer] = {}
+        self._selector, self._count, self._max_sockets = selector, nodes, max_sockets
+        self._strangers: dict[_Peer, float] = {}
+        """Each stranger's deadline, the oldest first."""
         self.listener = socket.create_server((interface, 0), backlog=nodes + 128)
         self.listener.setblocking(False)
-        enable_keepalive(self.listener, even_while_sending=True)  # Its connections inherit this.
         selector.register(self.listener, selectors.EVENT_READ)
 
     def close(self) -> None:
@@ -124,52 +105,52 @@ class Connections:
             peer.socket.close()
 
     def accept(self, now: float) -> None:
-        # Not without end, since those that have come need reading too.
+        # The loop has an end, since the peers that have come need reading too.
         for _ in range(self._count + 128):
             try:
-                peer = Peer(self.listener.accept()[0])
+                peer = _Peer(self.listener.accept()[0])
             except OSError as error:
                 if error.errno == errno.EMFILE and self._strangers:
                     self._drop(next(iter(self._strangers)))
                 return
             self._selector.register(peer.socket, selectors.EVENT_READ, peer)
-            self._strangers[peer] = now + _STRANGER_SECONDS
-            if len(self._strangers) + len(self.nodes) > self._most_sockets:
+            self._strangers[peer] = now + _HANDSHAKE_SECONDS
+            if len(self._strangers) + len(self.nodes) > self._max_sockets:
                 self._drop(next(iter(self._strangers)))
 
-    def drop_strangers(self, now: float) -> None:
+    def drop_late_strangers(self, now: float) -> None:
         while self._strangers and next(iter(self._strangers.values())) < now:
             self._drop(next(iter(self._strangers)))
 
-    def read(self, peer: Peer) -> list[Event]:
-        if peer.node is None and peer not in self._strangers:  # It was dropped in this sweep.
+    def read(self, peer: _Peer) -> list[Event]:
+        if peer.node is None and peer not in self._strangers:  # It was dropped since the poll.
             return []
-        events: list[Event] = []
+        found: list[Event] = []
         is_open = self._receive(peer)
         try:
             if peer.is_proved or self._shake_hands(peer):
-                messages, peer.unread = decode_messages(peer.unread)
+                messages, peer.unread = channel.decode_messages(peer.unread)
                 for message in messages:
                     if peer.node is not None:
-                        events.append(NodeMessage(peer.node, message))
+                        found.append(events.NodeMessage(peer.node, message))
                     else:
-                        events.append(self._admit(peer, message))
+                        found.append(self._admit(peer, message))
         except (PermissionError, ValueError):
             is_open = False
         if not is_open:
             self._drop(peer)
             if peer.node is not None:
-                events.append(NodeDisconnected(peer.node))
-        return events
+                found.append(events.NodeDisconnected(peer.node))
+        return found
 
-    def _receive(self, peer: Peer) -> bool:
-        """Return whether the connection is still open."""
+    def _receive(self, peer: _Peer) -> bool:
+        """Read what has arrived, and return whether the connection is still open."""
         blocks, is_open = [peer.unread], True
         try:
-            for _ in range(_MOST_BLOCKS if peer.is_proved else 1):
-                blocks.append(block := peer.socket.recv(_BLOCK, socket.MSG_DONTWAIT))
-                if len(block) < _BLOCK:
-                    is_open = bool(block)
+            for _ in range(_MAX_BLOCKS if peer.is_proved else 1):
+                blocks.append(peer.socket.recv(_BLOCK, socket.MSG_DONTWAIT))
+                if len(blocks[-1]) < _BLOCK:
+                    is_open = bool(blocks[-1])
                     break
         except BlockingIOError:
             pass
@@ -178,30 +159,28 @@ class Connections:
         peer.unread = b"".join(blocks)
         return is_open
 
-    def _shake_hands(self, peer: Peer) -> bool:
-        """Return whether the peer has now proved itself."""
+    def _shake_hands(self, peer: _Peer) -> bool:
+        """Take the handshake as far as the data allows, and return whether it has succeeded."""
         if not peer.expected_proof and len(peer.unread) >= channel.CHALLENGE_BYTES:
             challenge = peer.unread[: channel.CHALLENGE_BYTES]
             peer.unread = peer.unread[channel.CHALLENGE_BYTES :]
-            reply, peer.expected_proof = channel.answer_challenge(
-                self.secret, CONTROL_SERVICE, challenge
-            )
+            service = channel.CONTROL_SERVICE
+            reply, peer.expected_proof = channel.answer_challenge(self.secret, service, challenge)
             self.send(peer, reply)
         if peer.expected_proof and len(peer.unread) >= channel.PROOF_BYTES:
             channel.check_proof(peer.unread[: channel.PROOF_BYTES], peer.expected_proof)
             peer.unread, peer.is_proved = peer.unread[channel.PROOF_BYTES :], True
         return peer.is_proved
 
-    def _admit(self, peer: Peer, hello: object) -> NodeConnected:
-        if not isinstance(hello, AgentHello) or hello.node in self.nodes:
-            raise ValueError("no new node")
-        if hello.node not in range(self._count):
-            raise ValueError("no node of this job")
+    def _admit(self, peer: _Peer, hello: Message) -> Event:
+        node = hello.node if isinstance(hello, AgentHello) else -1
+        if node in self.nodes or node not in range(self._count):
+            raise ValueError("no new node of this job")
         del self._strangers[peer]
-        peer.node, self.nodes[hello.node] = hello.node, peer
-        return NodeConnected(hello.node)
+        peer.node, self.nodes[node] = node, peer
+        return events.NodeConnected(node)
 
-    def send(self, peer: Peer, data: bytes) -> None:
+    def send(self, peer: _Peer, data: bytes) -> None:
         if peer.unsent:
             peer.unsent += data
             return
@@ -209,13 +188,13 @@ class Connections:
         if peer.unsent:
             self._selector.modify(peer.socket, selectors.EVENT_READ | selectors.EVENT_WRITE, peer)
 
-    def send_more(self, peer: Peer) -> None:
+    def send_more(self, peer: _Peer) -> None:
         if peer.unsent:
             peer.unsent = _send_some(peer.socket, peer.unsent)
             if not peer.unsent:
                 self._selector.modify(peer.socket, selectors.EVENT_READ, peer)
 
-    def _drop(self, peer: Peer) -> None:
+    def _drop(self, peer: _Peer) -> None:
         self._selector.unregister(peer.socket)
         peer.socket.close()
         peer.unsent = b""
@@ -226,7 +205,7 @@ class Connections:
 
 
 def _send_some(connection: socket.socket, data: bytes) -> bytes:
-    """Return what is left to send."""
+    """Send what fits without waiting, and return the rest."""
     try:
         return data[connection.send(data, socket.MSG_DONTWAIT) :]
     except BlockingIOError:
@@ -235,54 +214,48 @@ def _send_some(connection: socket.socket, data: bytes) -> bytes:
         return b""
 
 
-# MERGED ezpz.control.hub
-# The CLI's end of the control connection: one launcher, its nodes and our signals, as events.
-
-_TICK_SECONDS = 0.1
-# A pause before each sweep lets it read many nodes, where otherwise each would wake the CLI.
-_PAUSE_SECONDS, _PAUSING_NODES = 0.04, 256
-_EXIT_SECONDS = 5
-_OWN_FILES = 256
-# A launcher holds some pipes for each task on its own machine, and inherits our limit.
-_FILES_PER_TASK = 4
-_NO_PROGRAM = (subprocess.DEVNULL, 2, None)
-
-
 class ControlServer:
-    """Starts a launcher on entry. On exit it hangs up, which makes every node clean itself."""
+    """Runs a launcher for the length of a `with` block, and serves the agents that it starts.
+
+    On exit it hangs up, which makes every agent clean its node. `stdio` are the launcher's stdin,
+    stdout and stderr, where None inherits ours.
+    """
 
     def __init__(
         self,
         hosts: Sequence[str],
         local_host: str | None,
         argv: Sequence[str],
-        stdio: Sequence[int | None] = _NO_PROGRAM,
+        stdio: Sequence[int | None] = (subprocess.DEVNULL, 2, None),
         tasks_per_node: int = 1,
+        env: Mapping[str, str] = os.environ,
     ) -> None:
-        """`stdio` are the launcher's stdin, stdout and stderr; None inherits."""
-        node_timeout()  # A bad value is refused before anything starts.
         self.hosts, self.local_host = hosts, local_host
         self._argv, self._stdio, self._tasks_per_node = argv, stdio, tasks_per_node
-        self._clock = RunningClock()
+        self._env, self._node_timeout = env, channel.node_timeout(env)
+        self._clock = _RunningClock()
         self._posted: collections.deque[Event | SendToNodes] = collections.deque()
-        self.events = self._sweep_for_ever()
-        """A loop over these may break, and another go on where it stopped."""
-        self.patience: float = _EXIT_SECONDS
-        """How long the launcher may take to end, and then to heed each signal."""
+        self.events = self._poll_for_ever()
+        """The endless stream of events. One loop over it may break, and another go on."""
+        self.patience: float = 5
+        """The seconds that the launcher may take to end, and then to heed each signal."""
         self.late_signal = 0
         """After the exit: an ending signal that came too late to be an event."""
 
     @property
     def now(self) -> float:
+        """The server's time in seconds, which stands still while the CLI is stopped."""
         return self._clock.now
 
     @property
     def secret(self) -> str:
+        """The run's secret, with which the CLI and the nodes authenticate each other."""
         return self._connections.secret
 
     def __enter__(self) -> Self:
         nodes = len(self.hosts)
-        files = allow_open_files(open_files_needed(nodes + _FILES_PER_TASK * self._tasks_per_node))
+        needed = processes.open_files_needed(nodes + _FILES_PER_TASK * self._tasks_per_node)
+        files = processes.allow_open_files(needed)
         if files < nodes + _OWN_FILES:
             raise EzpzError(
                 f"this many nodes need {nodes + _OWN_FILES} open files and the limit is {files}; "
@@ -296,14 +269,16 @@ class ControlServer:
             self._waker.setblocking(False)
             self._selector.register(self._wakings, selectors.EVENT_READ)
             self._catch_signals(stack)
-            most_sockets = files - _OWN_FILES // 2
-            self._connections = Connections(self._selector, self.interface, nodes, most_sockets)
-            stack.callback(self._connections.listener.close)
-            port = self._connections.listener.getsockname()[1]
-            address = ControlAddress(self.secret, port, nodes, addresses)
+            max_sockets = files - _OWN_FILES // 2
+            self._connections = _Connections(self._selector, self.interface, nodes, max_sockets)
+            listener = stack.enter_context(self._connections.listener)
+            # The accepted connections inherit this.
+            channel.enable_keepalive(listener, self._node_timeout, while_sending=True)
+            port = listener.getsockname()[1]
+            address = channel.ControlAddress(self.secret, port, nodes, addresses)
             self._launcher = subprocess.Popen(
                 self._argv,
-                env={**os.environ, ADDRESS_VARIABLE: str(address)},
+                env={**self._env, ADDRESS_VARIABLE: str(address)},
                 stdin=self._stdio[0],
                 stdout=self._stdio[1],
                 stderr=self._stdio[2],
@@ -327,6 +302,20 @@ class ControlServer:
                 # Open MPI's ssh to a node that is cut off would hold the user's pipe for ever.
                 processes.send_signal(processes.session_members(self._launcher.pid), signal.SIGKILL)
 
+    def post(self, *items: Event | SendToNodes) -> None:
+        """Add events to the stream, or send messages to nodes, from another thread."""
+        self._posted.extend(items)
+        with contextlib.suppress(OSError):  # If the socket is full, the server is awake anyway.
+            self._waker.send(b"!")
+
+    def send(self, action: SendToNodes) -> None:
+        """Send messages to agents without waiting. Nodes that are not connected are skipped."""
+        data = b"".join(map(channel.encode_message, action.messages))
+        peers = self._connections.nodes
+        for node in peers if action.nodes is None else action.nodes:
+            if node in peers:
+                self._connections.send(peers[node], data)
+
     def _own_addresses(self) -> list[str]:
         for host in self.hosts:
             if host != self.local_host and not is_loopback(host):
@@ -334,7 +323,7 @@ class ControlServer:
         return ["127.0.0.1"]
 
     def _catch_signals(self, stack: contextlib.ExitStack) -> None:
-        # A pipe that nothing else writes to, and which holds 65,536 signals.
+        # Signals get a pipe of their own, so that `post` cannot fill it. It holds 65,536.
         self._signals, sink = os.pipe()
         for end in (self._signals, sink):
             os.set_blocking(end, False)
@@ -343,7 +332,7 @@ class ControlServer:
         self._unread_signals: collections.deque[int] = collections.deque()
         stack.callback(self._note_late_signal)
         stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(sink))
-        for number in (*JOB_SIGNALS, signal.SIGCHLD):
+        for number in (*processes.JOB_SIGNALS, signal.SIGCHLD):
             under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
             if not under_nohup:
                 stack.callback(signal.signal, number, signal.signal(number, lambda *_: None))
@@ -358,19 +347,7 @@ class ControlServer:
         self.late_signal = next((n for n in self._unread_signals if n in ENDING_SIGNALS), 0)
         deferred_signals.update(n for n in self._unread_signals if n in USER_SIGNALS)
 
-    def post(self, *items: Event | SendToNodes) -> None:
-        """From another thread: add events, or send."""
-        self._posted.extend(items)
-        with contextlib.suppress(OSError):  # If it is full, the hub is awake.
-            self._waker.send(b"!")
-
-    def send(self, action: SendToNodes) -> None:
-        data, peers = b"".join(map(encode_message, action.messages)), self._connections.nodes
-        for node in peers if action.nodes is None else action.nodes:
-            if node in peers:
-                self._connections.send(peers[node], data)
-
-    def _sweep_for_ever(self) -> Iterator[Event]:
+    def _poll_for_ever(self) -> Iterator[Event]:
         has_reported_exit = False
         while True:
             is_exit_due = not has_reported_exit and self._launcher.poll() is not None
@@ -381,17 +358,17 @@ class ControlServer:
             with self._clock.waiting(wait):
                 ready = self._selector.select(wait)
             yield from self._read_all(ready)
-            if is_exit_due:  # The nodes' last words have come before it.
+            if is_exit_due:  # Only now, after the nodes' last messages.
                 has_reported_exit = True
-                yield LauncherExited(shell_status(self._launcher.returncode))
-            self._connections.drop_strangers(began)
-            yield ClockTick(began)
+                yield events.LauncherExited(processes.shell_status(self._launcher.returncode))
+            self._connections.drop_late_strangers(began)
+            yield events.ClockTick(began)
 
     def _read_all(self, ready: list[tuple[selectors.SelectorKey, int]]) -> Iterator[Event]:
-        """Each socket is read only when the last one's events have been dealt with."""
+        """Yield one poll's events. A socket is read only once the last one's have been handled."""
         self._read_signals()
         while self._unread_signals:
-            yield CliSignalled(self._unread_signals.popleft())
+            yield events.CliSignalled(self._unread_signals.popleft())
         for number, (key, readiness) in enumerate(ready, start=1):
             if key.data:
                 if readiness & selectors.EVENT_WRITE:
@@ -405,155 +382,137 @@ class ControlServer:
             if number % 256 == 0:
                 self._clock.count_work()
         for _ in range(len(self._posted)):
-            if isinstance(item := self._posted.popleft(), SendToNodes):
+            item = self._posted.popleft()
+            if isinstance(item, SendToNodes):
                 self.send(item)
             else:
                 yield item
 
 
-# MERGED ezpz.control.probe
-# Asks hosts whether they are up at all, by knocking at their ssh port.
-
-# If more are missing, the launcher or the network is at fault, and asking would take minutes.
-MOST_HOSTS = 512
-
-_PROBE_SECONDS = 2
-_THREADS = 64
+def signal_of_event(event: Event) -> int:
+    """Return the number of the signal that the CLI or an agent got in this event, or else 0."""
+    match event:
+        case events.CliSignalled(number) | events.NodeMessage(_, NodeSignalled(number)):
+            return number
+    return 0
 
 
-def find_unreachable_hosts(hosts: Sequence[str], witness: str | None) -> list[str]:
-    """Return the hosts that do not answer, unless `witness`, which is up, does not either."""
-    if len(hosts) > MOST_HOSTS:
-        return []
-    waiting, silent = iter([*filter(None, [witness]), *hosts]), set()
+class AgentGroup:
+    """The agents that one launcher has started. It sends them requests and waits for the replies.
 
-    def knock() -> None:
-        silent.update([host for host in waiting if not _answers(host)])
+    `patience` is the time that they have to connect, or 0 for the user's start timeout. `check` is
+    called at every event, and may raise to give up.
+    """
 
-    count = min(_THREADS, len(hosts) + 1)
-    threads = [threading.Thread(target=knock, daemon=True) for _ in range(count)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    down = [host for host in hosts if host in silent]
-    is_credible = witness not in silent if witness else len(down) < max(2, len(hosts) / 2)
-    return down if is_credible else []
+    def __init__(
+        self,
+        server: ControlServer,
+        patience: float = 0,
+        say: Callable[[str], None] | None = None,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.server, self.hosts, self._check = server, server.hosts, check
+        self._patience, self._began, self._say = patience or start_timeout(), server.now, say
+        self.gathering = ReplyGatherer(server.hosts, self._patience, server.now)
+        self.heartbeat_seconds = max(0.5, len(server.hosts) / _HEARTBEATS_PER_SECOND)
+
+    def watched(self, message: Message) -> AgentRequest:
+        """Return a request that may take any time, as long as the agent sends heartbeats."""
+        patience = _SILENCE_SECONDS + 2 * self.heartbeat_seconds
+        reason = "it stopped answering; check the node and its network"
+        return AgentRequest([message], patience, reason)
+
+    def call(
+        self,
+        hosts: Sequence[str],
+        results: HostResults,
+        function: Callable[..., object],
+        *arguments: object,
+    ) -> None:
+        """Call one of ezpz's functions on each of these hosts, and add the replies to `results`."""
+        module, name = function.__module__, function.__name__
+        call = CallFunction(module, name, arguments, self.heartbeat_seconds)
+        self.gather(self.watched(call), hosts, results)
+
+    def gather(
+        self,
+        request: AgentRequest,
+        hosts: Sequence[str],
+        results: HostResults,
+        listener: Callable[[Event, float], Iterable[SendToNodes]] = lambda *_: (),
+    ) -> None:
+        """Send a request to these hosts' agents, and add their replies and failures to `results`.
+
+        Some hosts get neither if the launcher is lost, or if one failure ends the request.
+        """
+        server, gathering, wanted = self.server, self.gathering, set(hosts)
+        nodes = [node for node, host in enumerate(self.hosts) if host in wanted]
+        server.send(gathering.give(request, nodes, server.now))
+        while not gathering.is_over:
+            event = next(server.events)
+            number = signal_of_event(event)
+            if number in ENDING_SIGNALS:
+                raise processes.Interrupted(number)
+            if number:
+                deferred_signals.add(number)
+            self._check()
+            for action in gathering.handle(event, server.now):
+                if isinstance(action, ProbeHosts):
+                    processes.start_daemon_thread(self._probe, action.hosts, self._witness())
+                    self._name_late_hosts(action.hosts)
+                else:
+                    server.send(action)
+            for action in listener(event, server.now):
+                server.send(action)
+        for node, reply in gathering.answers.items():
+            results.done[self.hosts[node]] = reply
+        for node, failure in sorted(gathering.failures.items()):
+            results.failures[self.hosts[node]] = failure
+        if gathering.launcher_status is not None and (rest := results.unsettled(hosts)):
+            for host in self._find_unreachable(rest, self._witness()):
+                results.failures[host] = RequestFailed(UNREACHABLE)
+
+    def _name_late_hosts(self, hosts: Sequence[str]) -> None:
+        """Say once whom the launch waits for, since the job's time may end before the wait does."""
+        if self._say and self.server.now - self._began > _LATE_SECONDS:
+            late = abbreviate_hosts(hosts)
+            self._say(f"Still waiting for {late} to start, for up to {self._patience:g} s.")
+            self._say = None
+
+    def _probe(self, hosts: Sequence[str], witness: str | None) -> None:
+        self.server.post(events.HostsProbed(self._find_unreachable(hosts, witness)))
+
+    def _witness(self) -> str | None:
+        """Return another machine that is known to be up, at best one that has replied."""
+        for node in (*self.gathering.answers, *self.gathering.heard):
+            if self.hosts[node] != self.server.local_host and not is_loopback(self.hosts[node]):
+                return self.hosts[node]
+        return None
+
+    def _find_unreachable(self, hosts: Sequence[str], witness: str | None) -> list[str]:
+        """Return the hosts whose ssh port is silent, unless the witness's is too: a firewall."""
+        hosts = [host for host in hosts if host != self.server.local_host]
+        if len(hosts) > _MAX_PROBED_HOSTS:
+            return []
+        waiting, silent = iter([witness, *hosts] if witness else hosts), set()
+
+        def knock() -> None:
+            silent.update([host for host in waiting if not _ssh_port_answers(host)])
+
+        count = min(_PROBE_THREADS, len(hosts) + 1)
+        threads = [threading.Thread(target=knock, daemon=True) for _ in range(count)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        down = [host for host in hosts if host in silent]
+        is_credible = witness not in silent if witness else len(down) < max(2, len(hosts) / 2)
+        return down if is_credible else []
 
 
-def _answers(host: str) -> bool:
+def _ssh_port_answers(host: str) -> bool:
     try:
         socket.create_connection((host.rpartition("@")[2], 22), _PROBE_SECONDS).close()
     except OSError as error:
         return isinstance(error, ConnectionRefusedError)
     return True
-
-
-# MERGED ezpz.control.crew
-# The agents of one start of a launcher: runs a `ReplyGatherer` on a hub, and keeps the results.
-
-_SILENCE_SECONDS = 8
-_LATE_SECONDS = 20
-_HEARTBEATS_PER_SECOND = 2000
-
-EventListener = Callable[[Event, float], Iterable[SendToNodes]]
-
-
-class AgentGroup:
-    def __init__(
-        self,
-        hub: ControlServer,
-        patience: float = 0,
-        say: Callable[[str], None] | None = None,
-        check: Callable[[], None] = lambda: None,
-    ) -> None:
-        """`patience` is for the nodes' arrival. 0: the user's start timeout.
-
-        `check` is called at every event, and may raise to give up.
-        """
-        self.hub, self.hosts, self._check = hub, hub.hosts, check
-        self._patience, self._began, self._say = patience or start_timeout(), hub.now, say
-        self.gathering = ReplyGatherer(hub.hosts, self._patience, hub.now)
-        self.heartbeat_seconds = max(0.5, len(hub.hosts) / _HEARTBEATS_PER_SECOND)
-
-    def watched(self, message: Message) -> AgentRequest:
-        """Return an order that may take any time, for as long as the node's heart beats."""
-        patience = _SILENCE_SECONDS + 2 * self.heartbeat_seconds
-        return AgentRequest(
-            [message], patience, "it stopped answering; check the node and its network"
-        )
-
-    def call(
-        self,
-        hosts: Sequence[str],
-        tally: HostResults,
-        function: Callable[..., object],
-        *arguments: object,
-    ) -> None:
-        call = CallFunction(
-            function.__module__, function.__name__, arguments, self.heartbeat_seconds
-        )
-        self.gather(self.watched(call), hosts, tally)
-
-    def gather(
-        self,
-        order: AgentRequest,
-        hosts: Sequence[str],
-        tally: HostResults,
-        listener: EventListener | None = None,
-    ) -> None:
-        """Hosts stay unsettled if the launcher is lost, or if a failure ends the order."""
-        hub, gathering, wanted = self.hub, self.gathering, set(hosts)
-        nodes = [node for node, host in enumerate(self.hosts) if host in wanted]
-        hub.send(gathering.give(order, nodes, hub.now))
-        while not gathering.is_over:
-            event = next(hub.events)
-            if (number := signal_of_event(event)) in ENDING_SIGNALS:
-                raise Interrupted(number)
-            if number:
-                deferred_signals.add(number)
-            self._check()
-            for action in gathering.handle(event, hub.now):
-                if isinstance(action, ProbeHosts):
-                    start_daemon_thread(self._probe, action.hosts, self._witness())
-                    self._name_the_late(action.hosts)
-                else:
-                    hub.send(action)
-            for action in listener(event, hub.now) if listener else ():
-                hub.send(action)
-        tally.done.update({self.hosts[node]: one for node, one in gathering.answers.items()})
-        tally.failures.update({self.hosts[n]: one for n, one in sorted(gathering.failures.items())})
-        if gathering.launcher_status is not None and (rest := tally.unsettled(hosts)):
-            suspects = [host for host in rest if host != hub.local_host]
-            down = find_unreachable_hosts(suspects, self._witness())
-            tally.failures.update(dict.fromkeys(down, RequestFailed(UNREACHABLE)))
-
-    def _name_the_late(self, hosts: Sequence[str]) -> None:
-        """Once, since the job's time may be over before the wait is."""
-        if self._say and self.hub.now - self._began > _LATE_SECONDS:
-            self._say(
-                f"Still waiting for {abbreviate_hosts(hosts)} to start, for up to {self._patience:g} s."
-            )
-            self._say = None
-
-    def _probe(self, hosts: Sequence[str], witness: str | None) -> None:
-        others = [host for host in hosts if host != self.hub.local_host]
-        self.hub.post(HostsProbed(find_unreachable_hosts(others, witness)))
-
-    def _witness(self) -> str | None:
-        """Return another machine that has been heard from, at best one that has answered."""
-        for node in (*self.gathering.answers, *self.gathering.heard):
-            if self.hosts[node] != self.hub.local_host and not is_loopback(self.hosts[node]):
-                return self.hosts[node]
-        return None
-
-
-# MERGED from ezpz.control.events
-
-
-def signal_of_event(event: Event) -> int:
-    """Return the signal from outside that this event tells of, or 0."""
-    match event:
-        case CliSignalled(number) | NodeMessage(_, NodeSignalled(number)):
-            return number
-    return 0

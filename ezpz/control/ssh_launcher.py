@@ -1,4 +1,4 @@
-"""The launcher of last resort: one ssh per host, so that one host's failure is its own."""
+"""The launcher of last resort, which runs one ssh per host so that each fails on its own."""
 
 import contextlib
 import os
@@ -20,6 +20,8 @@ _LOGGED_IN = "ezpz-has-logged-in"
 
 
 class SshLauncher(Launcher):
+    """Starts one agent on each host through ssh, by running this module as a program."""
+
     name = "ssh"
     rank_variable = "EZPZ_TASK"
 
@@ -28,18 +30,20 @@ class SshLauncher(Launcher):
 
 
 def main(arguments: list[str]) -> int:
+    """Run a command on every host of a hostfile: `SSH HOSTFILE COMMAND...`."""
     ssh, hostfile, *command = arguments
-    control, hosts = os.environ[ADDRESS_VARIABLE], Path(hostfile).read_text().split()
+    address, hosts = os.environ[ADDRESS_VARIABLE], Path(hostfile).read_text().split()
     allow_open_files(open_files_needed(len(hosts)))
     logins = threading.Semaphore(_LOGINS_AT_ONCE)
     for node, host in enumerate(hosts):
         logins.acquire()
-        threading.Thread(target=_start, args=(ssh, host, node, command, control, logins)).start()
+        work = (ssh, host, node, command, address, logins)
+        threading.Thread(target=_start_agent, args=work).start()
     return 0
 
 
-def _last_words(argv: list[str], script: str, logins: threading.Semaphore) -> str:
-    """Run one ssh, which holds one descriptor, and a place in `logins` until it has logged in."""
+def _run_ssh(argv: list[str], script: str, logins: threading.Semaphore) -> str:
+    """Run one ssh and return its last line. It holds a place in `logins` until it has logged in."""
     last, pipe = "no message", subprocess.PIPE
     with contextlib.ExitStack() as login:
         login.callback(logins.release)
@@ -57,23 +61,23 @@ def _last_words(argv: list[str], script: str, logins: threading.Semaphore) -> st
     return last
 
 
-def _start(
-    ssh: str, host: str, node: int, command: list[str], control: str, logins: threading.Semaphore
+def _start_agent(
+    ssh: str, host: str, node: int, command: list[str], address: str, logins: threading.Semaphore
 ) -> None:
     # The secret goes through stdin, so it is on no command line.
-    script = f"export {ADDRESS_VARIABLE}={shlex.quote(control)} EZPZ_TASK={node}\n"
+    script = f"export {ADDRESS_VARIABLE}={shlex.quote(address)} EZPZ_TASK={node}\n"
     argv = [ssh, "-oBatchMode=yes", "-oConnectTimeout=10", "--", host, "/bin/sh"]
     try:
-        cause = _last_words(argv, f"{script}exec {shlex.join(command)}\n", logins)
+        cause = _run_ssh(argv, f"{script}exec {shlex.join(command)}\n", logins)
     except OSError as error:
         cause = str(error)
     cause = cause.replace(host, "the node")
     try:
-        link = ControlClient(ControlAddress.parse(control), node)
+        client = ControlClient(ControlAddress.parse(address), node, os.environ)
     except EzpzError:  # The run is over.
         return
-    # In the agent's place. The CLI ignores this if the agent has had its say.
-    link.send(RequestFailed(f"ssh could not start ezpz ({cause}); check the node"))
-    link.finish_sending()
-    while link.receive() is not None:
+    # Report in the agent's place. The CLI ignores this once the agent has replied.
+    client.send(RequestFailed(f"ssh could not start ezpz ({cause}); check the node"))
+    client.finish_sending()
+    while client.receive() is not None:
         pass

@@ -1,4 +1,11 @@
-"""What runs on a compute node: the agent, and the tasks of a launch. Standard library only."""
+"""What runs on a compute node. It needs only the standard library, and must start quickly.
+
+The launcher runs `task.sh` once for each rank. A node's first task becomes its `agent`, which takes
+requests from the CLI. In a launch, `job` opens the `container` (with `binds` and `container_env`),
+and `ranks` starts the ranks and passes `signals` to them. `stdio` carries their input and output,
+which `output_folding` batches. `hook/` runs inside the ranks' own Pythons. Each other file has one
+smaller feature, and most are imported only by a job that uses them.
+"""
 
 from pathlib import Path
 
@@ -12,9 +19,7 @@ GPU_RUNTIME_LIBRARIES = (
     *("librocprofiler", "librocm", "libdrm", "libze_"),
 )
 """Libraries that torch loads from its own wheels or the engine brings, never the fabric."""
-
-
 HF_REVISIONS_SUFFIX = ".hub"
-"""Of the note, beside that of a launch's metrics, which lists the revisions that it used."""
+"""The suffix of the file in the store that lists the Hugging Face revisions a launch used."""
 SIGNAL_SUFFIX = ".signal"
-"""Of the note that names the signal which ended a job, for a CLI that did not live to record it."""
+"""The suffix of the file in the store that names the signal which ended a launch."""

@@ -1,4 +1,8 @@
-"""Finds the binds that only a node can know: its scratch folders, and files of settings."""
+"""Finds which of the host's paths must be bound into a container.
+
+The CLI uses `BindFinder` for the project and its data. Each node then adds what only it can know:
+its scratch folders, and its files of settings.
+"""
 
 import collections
 import os
@@ -6,11 +10,9 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from ezpz.common.text import read_bytes
 from ezpz.engines.base import Bind
-from ezpz.node.container_env import selects_host_library
-
-# MERGED ezpz.node.path_variables
-# The kinds of variable whose paths mean the same in a container as on the host.
+from ezpz.node.container_env import is_readable_file, selects_host_library
 
 DATA_VARIABLES = re.compile(
     r"HF_\w*(HOME|CACHE|PATH)|(HUGGINGFACE_HUB|TRANSFORMERS|KAGGLEHUB)_CACHE"
@@ -20,21 +22,21 @@ DATA_VARIABLES = re.compile(
     r"|NCCL_(DEBUG|\w+_DUMP)_FILE|TORCH_TRACE"
     r"|(DATA(SETS?)?|MODELS?|CHECKPOINTS?|CKPT|OUTPUT|CACHE)_(DIR|ROOT|PATH|HOME)"
 )
-"""Data, caches and logs, which may not exist yet. The launch looks for them, once."""
+"""Variables that name data, caches and logs, which may not exist yet. The CLI binds them."""
 
-JOB_FOLDER_VARIABLES = re.compile(
+_JOB_FOLDER_VARIABLES = re.compile(
     r"(?!APPTAINER|SINGULARITY|TMUX|_)\w*(SCRATCH|TMP_?DIR|TEMP_?DIR|JOBFS)\w*|(SNIC_|NAISS_)?TMP|TEMP"
     r"|LOCAL(_?DIR)?|MEMFS|PFSDIR|SLURM_SUBMIT_DIR|PBS_O_WORKDIR"
 )
-"""The folders that schedulers and sites give a job. They may differ by node, so each node looks."""
+"""Variables that name a job's scratch folders. Each node binds its own, as they may differ."""
 
-FILE_VARIABLES = re.compile(
+_FILE_VARIABLES = re.compile(
     r"[NR]CCL_(CONF|TOPO|GRAPH|TUNER_CONFIG)_FILE|(PBS_NODE|(SLURM_)?HOST)FILE"
     r"|\w+_(CREDENTIALS|TOKEN|KEY|SECRET)_FILE|GOOGLE_APPLICATION_CREDENTIALS|AWS_CONFIG_FILE"
     r"|BOTO_CONFIG|RCLONE_CONFIG|KUBECONFIG|NETRC|KRB5CCNAME|KRB5_CONFIG|X509_USER_(PROXY|CERT|KEY)"
     r"|MLFLOW_TRACKING_(CLIENT|SERVER)_CERT_PATH"
 )
-"""Single files of settings or credentials. Each node looks, and shows the file alone."""
+"""Variables that name a file of settings or credentials. Each node binds the file alone."""
 
 SOFTWARE_VARIABLES = re.compile(
     r"(EZPZ|SLURMD?|SRUN|PBS|PALS|PMIX?|OMPI|HYDRA|APPTAINER\w*|SINGULARITY\w*|XDG|SSL|LD)_.*"
@@ -42,28 +44,34 @@ SOFTWARE_VARIABLES = re.compile(
     r"|(_|LMOD|MODULE|CONDA|MAMBA|SPACK|EBROOT|EBDEVEL|PYTHON).*|(C|F|MAN|INFO|NLS|LOC|OLD)?(PATH|PWD)"
     r"|(BASH_|VIRTUAL_)?ENV|CC|CXX|FC|F77|F90|HOME|SHELL|MAIL|TZDIR|TERMINFO\w*"
 )
-"""Those of the host's shell, scheduler, package managers and compilers. They never name data."""
+"""Variables of the host's shell, scheduler, package managers and compilers. None names data."""
 
 SYSTEM_PATH = re.compile(r":*/(bin|etc|lib|opt|run|sbin|snap|soft|sw|usr|var(?!/tmp))\b")
-"""How a value begins if it names a place of the system's or of the site's software."""
+"""Matches the start of a value that names a folder of the system or of the site's software."""
+
+_MAX_LINKS = 40
+# With more binds than this in one folder, the folder is bound instead.
+_MAX_SIBLINGS = 8
+_SYSTEM_NCCL_FILES = ("/etc/nccl.conf", "/etc/rccl.conf")
+_DEFAULT_TOPOLOGY = "/var/run/nvidia-topologyd/virtualTopology.xml"
+_BOUND_BY_ENGINE = ("/dev", "/proc", "/sys")
+# To bind these would hide the image's own programs.
+_SYSTEM_TREES = ("/bin", "/etc", "/lib", "/lib64", "/sbin", "/usr", "/venv", "/env", "/ezpz")
+_SYSTEM_FOLDERS = ("/", "/opt", "/run", "/var", "/var/lib", "/var/run")
 
 
 def is_user_path_variable(name: str) -> bool:
-    """Whether the user's value beats one that the image sets."""
-    return any(
-        kind.fullmatch(name) for kind in (DATA_VARIABLES, JOB_FOLDER_VARIABLES, FILE_VARIABLES)
-    )
-
-
-# MERGED ezpz.node.sight
-# Which of the host's paths a container sees, and what to bind so that it sees one more.
-
-_MOST_LINKS = 40
-_MOST_SIBLINGS = 8
+    """Whether a variable names the user's own data, so that it beats the image's value."""
+    kinds = (DATA_VARIABLES, _JOB_FOLDER_VARIABLES, _FILE_VARIABLES)
+    return any(kind.fullmatch(name) for kind in kinds)
 
 
 class BindFinder:
-    """`roots` are bound at their own paths. `image_has` tells what must not be covered."""
+    """Collects the host folders to bind so that a container can see given paths.
+
+    `roots` are bound already, at their own paths. `image_has` tells which paths must not be
+    covered.
+    """
 
     def __init__(self, roots: Iterable[str], image_has: Callable[[str], bool]) -> None:
         self._roots = {Path(root) for root in roots}
@@ -73,11 +81,12 @@ class BindFinder:
 
     @property
     def added(self) -> list[str]:
+        """The paths that must be bound, without those inside another of them."""
         return [str(path) for path in self._added if self._added.keys().isdisjoint(path.parents)]
 
     def first_unbound_path(self, path: Path) -> Path | None:
         """Follow links as the container would, and return the first path that it cannot see."""
-        for _ in range(_MOST_LINKS):
+        for _ in range(_MAX_LINKS):
             path = Path(os.path.normpath(path))
             below = []
             for step in (path, *path.parents):
@@ -93,12 +102,13 @@ class BindFinder:
         return None
 
     def show(self, path: Path, may_be_new: bool = False) -> None:
-        """Add what it takes to see `path`. For one that may be new, that is its nearest folder."""
-        while (unseen := self.first_unbound_path(path)) and (
-            bind := self._bind_for(unseen, may_be_new)
-        ):
+        """Add the binds that make a path visible. If it `may_be_new`, its nearest folder does."""
+        while unbound := self.first_unbound_path(path):
+            bind = self._bind_for(unbound, may_be_new)
+            if not bind:
+                return
             self._siblings[bind.parent] += 1
-            if self._siblings[bind.parent] > _MOST_SIBLINGS and self._may_bind(bind.parent):
+            if self._siblings[bind.parent] > _MAX_SIBLINGS and self._may_bind(bind.parent):
                 bind = bind.parent
             self._roots.add(bind)
             self._added[bind] = None
@@ -116,74 +126,61 @@ class BindFinder:
         return os.access(path, os.R_OK) and not self._image_has(str(path))
 
 
-# MERGED ezpz.node.job_paths
-# Finds the binds that only a node can know: its scratch folders, and files of settings.
-
-SYSTEMS_NCCL_SETTINGS = ("/etc/nccl.conf", "/etc/rccl.conf")
-
-_DEFAULT_TOPOLOGY = "/var/run/nvidia-topologyd/virtualTopology.xml"
-_ENGINES_OWN = ("/dev", "/proc", "/sys")
-# The host's would hide the image's programs.
-_SYSTEM_TREES = ("/bin", "/etc", "/lib", "/lib64", "/sbin", "/usr", "/venv", "/env", "/ezpz")
-_SYSTEM_FOLDERS = ("/", "/opt", "/run", "/var", "/var/lib", "/var/run")
-
-
 def find_node_binds(
-    env: Mapping[str, str], shown: Sequence[str], folder: Path, notes: list[str]
+    env: Mapping[str, str], shown: Sequence[str], folder: Path, warnings: list[str]
 ) -> list[Bind]:
-    """`shown` are the paths that the container sees already. `folder` takes the copies."""
-    sight = BindFinder([*shown, *_ENGINES_OWN], _is_images_own)
+    """Return the binds for the scratch folders and settings files that a node's variables name.
+
+    `shown` are the paths that are bound already. Edited copies of NCCL's settings go to `folder`.
+    """
+    finder = BindFinder([*shown, *_BOUND_BY_ENGINE], _is_system_path)
     files = [_DEFAULT_TOPOLOGY]
     for name, value in sorted(env.items()):
-        if FILE_VARIABLES.fullmatch(name):
+        if _FILE_VARIABLES.fullmatch(name):
             files.append(value.removeprefix("FILE:"))  # As Kerberos writes it.
-        elif JOB_FOLDER_VARIABLES.fullmatch(name) and _is_folder(value):
-            sight.show(Path(value))
+        elif _JOB_FOLDER_VARIABLES.fullmatch(name) and value[:1] == "/" and os.path.isdir(value):  # noqa: PTH112 (never raises)
+            finder.show(Path(value))
 
     copies = {}
     for number, file in enumerate(nccl_settings_files(env)):
         settings = list(_read_settings(file))
-        files += [file, *(v for k, v in settings if FILE_VARIABLES.fullmatch(k))]
+        files += [file, *(v for k, v in settings if _FILE_VARIABLES.fullmatch(k))]
         if left_out := [name for name, value in settings if selects_host_library(name, value)]:
             copies[file] = folder / f"nccl-{number}.conf"
             kept = (f"{name}={value}\n" for name, value in settings if name not in left_out)
             copies[file].write_bytes(os.fsencode("".join(kept)))
-            notes.append(
+            warnings.append(
                 f"The ranks read {file} without {', '.join(left_out)}, since the image lacks the "
                 "host's plugins. `-x NAME=VALUE` passes a setting."
             )
 
     by_target: dict[str, str] = {}
-    for file in filter(_is_readable_file, files):
-        unseen = sight.first_unbound_path(Path(file))
-        if unseen or file in copies:
+    for file in filter(_is_bindable_file, files):
+        unbound = finder.first_unbound_path(Path(file))
+        if unbound or file in copies:
             source = copies.get(file) or Path(file).resolve()
-            by_target.setdefault(str(unseen or file), str(source))
-    folders = [Bind(path) for path in sight.added]
+            by_target.setdefault(str(unbound or file), str(source))
+    folders = [Bind(path) for path in finder.added]
     return folders + [Bind(source, target, "ro") for target, source in by_target.items()]
 
 
 def nccl_settings_files(env: Mapping[str, str]) -> list[str]:
-    """Return the files that NCCL and RCCL would read on the host."""
+    """Return the files of settings that NCCL and RCCL would read on the host."""
     in_home = [f"{env.get('HOME', '')}/.{name}.conf" for name in ("nccl", "rccl")]
     users = [env["NCCL_CONF_FILE"]] if env.get("NCCL_CONF_FILE") else in_home
-    return list(filter(_is_readable_file, dict.fromkeys([*users, *SYSTEMS_NCCL_SETTINGS])))
+    return list(filter(_is_bindable_file, dict.fromkeys([*users, *_SYSTEM_NCCL_FILES])))
 
 
 def _read_settings(file: str) -> Iterator[tuple[str, str]]:
-    for line in os.fsdecode(Path(file).read_bytes()).splitlines():
+    for line in os.fsdecode(read_bytes(Path(file))).splitlines():
         name, sign, value = line.partition("=")
         if sign and not name.startswith("#"):
             yield name, value
 
 
-def _is_folder(path: str) -> bool:
-    return path.startswith("/") and os.path.isdir(path)  # noqa: PTH112 (never raises)
+def _is_bindable_file(path: str) -> bool:
+    return path.startswith("/") and is_readable_file(path)
 
 
-def _is_readable_file(path: str) -> bool:
-    return path.startswith("/") and os.path.isfile(path) and os.access(path, os.R_OK)  # noqa: PTH113 (never raises)
-
-
-def _is_images_own(path: str) -> bool:
+def _is_system_path(path: str) -> bool:
     return path in _SYSTEM_FOLDERS or any(map(Path(path).is_relative_to, _SYSTEM_TREES))

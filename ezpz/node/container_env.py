@@ -1,30 +1,35 @@
-"""Lets a container trust the certificate authorities that the host trusts.
+"""Makes the user's environment variables mean the same in a container as on the host.
 
-Inside, a host's path is missing or holds the image's bundle, which lacks the site's authority. So
-the variables name copies.
+Many name files that images lack, such as locales, time zones and certificates. The host's are
+copied before the container starts, and used if the image turns out to have none. Others would break
+the image's libraries, and must stay outside.
+
+`host_env` is the node's own environment. `env` adds the plan's variables, which may come from
+someone else's record, and so never choose the folders that files are copied from.
 """
 
 import contextlib
 import functools
-import mmap
 import os
+import pwd
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from shlex import join, quote
 
-from ezpz.common.files import atomic_write
+from ezpz.common.files import atomic_write, make_private_folder
 from ezpz.engines.base import HOST_ONLY_VARIABLES, STARTUP_SCRIPT
 
-# MERGED ezpz.node.choosers
-# The variables that choose a provider, plugin, launcher or installation for the collectives.
-#
-# A site sets them for the host's libraries, and an image's libraries abort on most of their values.
-
+CA_BUNDLE_VARIABLES = re.compile(
+    r"\w*(CA_BUNDLE|CA_CERTS(_FILE)?|SSL_CERT_FILE|SSL_CAINFO|SSL_ROOTS_FILE_PATH)|PIP_CERT"
+)
+"""Variables that name a file of certificate authorities. The image often has another there."""
 ONLY_TCP = r"(tcp|sockets)(;\w+)?(,(tcp|sockets|shm)(;\w+)?)*"
-# Each with the values that any image honours.
-_CHOOSERS = {
+
+# Most patterns here are left uncompiled, since a launch without an image needs none of them.
+# The variables that select a part of the collectives, each with the values that any image honours.
+_FABRIC_SELECTORS = {
     "NCCL_NET": "Socket|IB",
     "NCCL_NET_PLUGIN": "none",
     "NCCL_(TUNER|PROFILER|GIN|ENV)_PLUGIN": "none|/.*",
@@ -36,175 +41,37 @@ _CHOOSERS = {
     "(CCL|I_MPI|ONEAPI)_ROOT|(FI_PROVIDER|CCL_KERNEL|CCL_.*_LIBRARY|CCL_CONFIGURATION)_PATH": "",
     "I_MPI_PMI|I_MPI_(OFI|PMI)_LIBRARY.*": "",
 }
-_ANY_CHOOSER = re.compile("|".join(_CHOOSERS))
-
-
-def is_fabric_selector(name: str) -> bool:
-    """A recipe's value for one of these replaces an inherited one. Any other is the user's."""
-    return bool(_ANY_CHOOSER.fullmatch(name))
-
-
-def selects_host_library(name: str, value: str) -> bool:
-    if not (value and is_fabric_selector(name)):
-        return False
-    honoured = next(values for names, values in _CHOOSERS.items() if re.fullmatch(names, name))
-    return not re.fullmatch(honoured, value, re.IGNORECASE)
-
-
-# MERGED ezpz.node.survey
-# Questions for a container, which it answers as it starts.
-#
-# Entering it only to ask would cost a launch up to half a second, under Docker or a setuid Apptainer.
-
-
-class ContainerQueries:
-    def __init__(self, folder: Path) -> None:
-        self._script, self._file = folder / STARTUP_SCRIPT, folder / "answers"
-        self._lines = [f"exec >{quote(str(self._file))}"]
-
-    def run(self, command: str) -> None:
-        self._lines.append(command)
-
-    def ask(self, key: str, command: str) -> None:
-        """The answer is what `command` prints."""
-        self._lines += [f"printf %s= {quote(key)}", command, r"printf '\0'"]
-
-    def write(self) -> None:
-        write_script(self._script, self._lines)
-
-    def answer(self, key: str) -> str:
-        """It is empty if the container gave none."""
-        return self._answers.get(key, "")
-
-    @functools.cached_property
-    def _answers(self) -> dict[str, str]:
-        text = os.fsdecode(self._file.read_bytes()) if self._file.exists() else ""
-        return dict(entry.rstrip("\n").partition("=")[::2] for entry in text.split("\0"))
-
-
-# MERGED ezpz.node.search_paths
-# Adds the search paths that the user gives with `-x` to the container's own.
-#
-# On the host, `LD_LIBRARY_PATH=/mine` leaves the GPU's driver and the system's libraries in reach.
-# In a container the same variable is what leads to them.
-
+# These describe the job or the shell, and a launcher gives each task its own.
+_ALWAYS_KEPT = (
+    r"(EZPZ|SLURMD?|SRUN|PBS|PALS|PMIX?|OMPI|HYDRA|I_MPI_HYDRA|(APPTAINER|SINGULARITY)(ENV)?)_.*"
+    r"|HOME|PWD|OLDPWD|TMPDIR|PATH|_"
+)
+# But a job that cannot see its scratch folder must not go on in silence.
+_JOB_SCRATCH = r"(SLURM|PBS)_\w*(TMPDIR|SCRATCH|JOBFS)"
+_COMPILERS = r"CC|CXX|FC|F77|F90|CUDACXX|CUDAHOSTCXX|NVCC_CCBIN|CMAKE_\w+_COMPILER"
+_LIBRARY_SETTINGS = r"(NCCL|RCCL|CCL|FI|OFI|I_MPI|MPIR|UCX|ONEAPI|SYCL|ROCM|HIP|CUDA)_.*"
+_LONGEST_PATH = 1024
+# A socket's path may have 107 bytes, and multiprocessing adds up to 40.
+_LONGEST_TMPDIR = 64
 _SEARCH_PATHS = (
     *("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "LIBRARY_PATH", "CPATH", "C_INCLUDE_PATH"),
     *("CPLUS_INCLUDE_PATH", "PKG_CONFIG_PATH", "CMAKE_PREFIX_PATH", "LD_PRELOAD"),
 )
-_APPTAINERS_DRIVER = "/.singularity.d/libs"
-
-
-class SearchPaths:
-    def __init__(self, given: Mapping[str, str], survey: ContainerQueries) -> None:
-        self._given, self._survey = given, survey
-        for name in _SEARCH_PATHS:
-            survey.ask(name, f'printf %s "${name}"')
-
-    def variables(self) -> dict[str, str | None]:
-        changes: dict[str, str | None] = {}
-        for name in _SEARCH_PATHS:
-            own = self._survey.answer(name)
-            if name != "PATH" and name not in HOST_ONLY_VARIABLES and own == os.environ.get(name):
-                own = ""  # The engine passed the host's on.
-            if name in self._given:
-                changes[name] = merge_search_paths(self._given[name], own)
-            elif name in HOST_ONLY_VARIABLES:  # The agent may put more in front of it.
-                changes[name] = own or None
-        return changes
-
-
-def merge_search_paths(users: str, containers: str) -> str:
-    """Return the user's entries in their order, and each of the container's where it ranks.
-
-    So the host's /usr/bin, at the end of the user's PATH, does not come before the image's Python.
-    """
-    own = list(dict.fromkeys(filter(None, containers.split(":"))))
-    if not users:
-        return _APPTAINERS_DRIVER if _APPTAINERS_DRIVER in own else ""
-    merged = users.split(":")
-    for number, entry in enumerate(own):
-        if entry not in merged:
-            later = [merged.index(other) for other in own[number:] if other in merged]
-            merged.insert(min(later, default=len(merged)), entry)
-    return ":".join(merged)
-
-
-# MERGED ezpz.node.locales
-# Copies one of the host's compiled locales, in the form that glibc finds through LOCPATH.
-
-SYSTEMS_LOCALES = Path("/usr/lib/locale")
-
-# In the order of glibc's numbers. LC_ALL has a number, and no file.
+_APPTAINER_DRIVER = "/.singularity.d/libs"
+# Names of these forms cannot lead to a file outside the system's folders.
+_SAFE_NAME = r"(?a)\w[\w.@+-]{0,99}"
+_SAFE_ZONE = r"(?a)\w[\w+-]{0,30}(/[\w+-]{1,30}){0,3}"
+_ZONES = "/usr/share/zoneinfo"
+_TERMINFO = ("/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo", "/usr/lib/terminfo")
+_LOCALES = "/usr/lib/locale"
+_BUILT_IN_LOCALES = ("C", "POSIX", "C.UTF-8", "C.utf8")
+# In the order of glibc's numbers. LC_ALL has a number, but no file.
 _CATEGORIES = (
     *("LC_CTYPE", "LC_NUMERIC", "LC_TIME", "LC_COLLATE", "LC_MONETARY", "LC_MESSAGES", None),
     *("LC_PAPER", "LC_NAME", "LC_ADDRESS", "LC_TELEPHONE", "LC_MEASUREMENT", "LC_IDENTIFICATION"),
 )
-LOCALE_VARIABLES = ("LANG", "LC_ALL", *filter(None, _CATEGORIES))
-_ARCHIVE_MAGIC = 0xDE020109
-
-
-def copy_locale(name: str, target: Path) -> bool:
-    """Return whether the host has it, and there was room for the copy."""
-    # glibc stores en_US.UTF-8 as en_US.utf8.
-    normal = re.sub(r"(?<=\.)[^@]*", lambda part: re.sub(r"\W|_", "", part[0]).lower(), name)
-    users = [Path(top) for top in os.environ.get("LOCPATH", "").split(":") if top]
-    folders = (top / one for top in (*users, SYSTEMS_LOCALES) for one in (name, normal))
-    archive = Path(os.environ.get("LOCALE_ARCHIVE") or SYSTEMS_LOCALES / "locale-archive")
-    files = next(filter(None, map(_read_folder, folders)), None) or _read_archive(archive, normal)
-    try:
-        for category, content in files.items():
-            target.mkdir(parents=True, exist_ok=True)
-            (target / category).write_bytes(content)
-    except OSError:
-        return False
-    return bool(files)
-
-
-def _read_folder(folder: Path) -> dict[str, bytes]:
-    files = {category: folder / category for category in filter(None, _CATEGORIES)}
-    try:
-        if files["LC_MESSAGES"].is_dir():
-            files["LC_MESSAGES"] /= "SYS_LC_MESSAGES"
-        return {category: file.read_bytes() for category, file in files.items()}
-    except OSError:
-        return {}
-
-
-def _read_archive(archive: Path, name: str) -> dict[str, bytes]:
-    """The format is that of glibc's locarchive.h. No tool extracts from it."""
-    wanted = name.encode() + b"\0"
-    with (
-        contextlib.suppress(OSError, ValueError, struct.error),
-        archive.open("rb") as file,
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-    ):
-        magic, _, table, _, slots = struct.unpack_from("=5I", data)
-        entries = data[table : table + 12 * slots] if magic == _ARCHIVE_MAGIC else b""
-        for _, text, record in struct.iter_unpack("=3I", entries):
-            if record and data[text : text + len(wanted)] == wanted:
-                spans = data[record + 4 : record + 4 + 8 * len(_CATEGORIES)]
-                parts = zip(_CATEGORIES, struct.iter_unpack("=2I", spans), strict=True)
-                return {
-                    category: data[at : at + size] for category, (at, size) in parts if category
-                }
-    return {}
-
-
-# MERGED ezpz.node.system_data
-# Gives the user's locale, time zone and terminal type the meaning that they have on the host.
-#
-# Each names a file of the system's, which images seldom have. The host's is copied before the
-# container starts, and used if the survey finds that the image has none.
-
-LOCAL_TIME = Path("/etc/localtime")
-
-_ZONES = "/usr/share/zoneinfo"
-_TERMINFO = ("/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo", "/usr/lib/terminfo")
-_BUILT_IN_LOCALES = ("C", "POSIX", "C.UTF-8", "C.utf8")
-# The values may come from someone else's record, and must not lead to another file.
-_NAME = re.compile(r"\w[\w.@+-]{0,99}", re.ASCII)
-_ZONE_NAME = re.compile(r"\w[\w+-]{0,30}(/[\w+-]{1,30}){0,3}", re.ASCII)
+_LOCALE_VARIABLES = ("LANG", "LC_ALL", *filter(None, _CATEGORIES))
+_LOCALE_ARCHIVE_MAGIC = 0xDE020109
 # LOCPATH turns the image's own archive off. A glibc of another age may refuse the host's files.
 _TRY_LOCALE = """
 loads() { [ -z "$(env LC_ALL="$1" LOCPATH="$2" locale 2>&1 >/dev/null)" ]; }
@@ -217,166 +84,361 @@ try_locale() {
   fi
 }
 """
-
-
-class Locale:
-    def __init__(self, env: Mapping[str, str], folder: Path, survey: ContainerQueries) -> None:
-        self._env, self._copies, self._survey = env, folder / "locale", survey
-        self._wanted = {
-            name: value
-            for name in LOCALE_VARIABLES
-            if (value := env.get(name, "")) not in _BUILT_IN_LOCALES and _NAME.fullmatch(value)
-        }
-        self._on_host = {
-            name: copy_locale(name, self._copies / name) for name in {*self._wanted.values()}
-        }
-        survey.run(_TRY_LOCALE)
-        for name, is_copied in self._on_host.items():
-            copies = str(self._copies) if is_copied else ""
-            survey.ask(name, join(["try_locale", name, env.get("LOCPATH", ""), copies]))
-
-    def variables(self, notes: list[str]) -> dict[str, str | None]:
-        found = {name: self._survey.answer(name) for name in self._on_host}
-        changes: dict[str, str | None] = {}
-        if "copy" in found.values():
-            changes["LOCPATH"] = ":".join(
-                filter(None, [str(self._copies), self._env.get("LOCPATH")])
-            )
-        if self._env.get("LANG"):  # An image's LC_ALL would overrule it.
-            changes |= {name: self._env.get(name) for name in LOCALE_VARIABLES}
-        for variable, name in self._wanted.items():
-            if found[name] == "none":
-                changes[variable] = "C.UTF-8" if re.search("utf-?8", name.lower()) else "C"
-                if self._on_host[name]:
-                    notes.append(
-                        f"The image cannot load the host's locale {name}, so {variable} is "
-                        f"{changes[variable]} there, and text may sort differently."
-                    )
-        return changes
-
-
-class TimeZone:
-    def __init__(self, env: Mapping[str, str], folder: Path, survey: ContainerQueries) -> None:
-        self._users, self._copies, self._survey = env.get("TZ"), folder / "zoneinfo", survey
-        zone = str(LOCAL_TIME) if self._users is None else self._users.removeprefix(":")
-        file = Path(os.environ.get("TZDIR") or _ZONES, zone)
-        self._is_path = zone.startswith("/")
-        if self._is_path:
-            link = str(file.readlink()) if os.path.islink(file) else zone  # noqa: PTH114 (never raises)
-            zone = link.rpartition("zoneinfo/")[2]
-        self._name = zone if _ZONE_NAME.fullmatch(zone) else ""
-        self._copy = self._copies / (self._name or "localtime")
-        self._is_file = (self._is_path or bool(self._name)) and _copy(file, self._copy, b"TZif")
-        survey.ask("zone", f"[ -f {_ZONES}/{self._name} ] && echo own")
-        survey.ask("zones", f"[ -f {_ZONES}/UTC ] && echo own")
-        survey.ask("TZ", 'echo "$TZ"')
-
-    def variables(self) -> dict[str, str | None]:
-        survey = self._survey
-        if not self._is_file or (self._users is None and survey.answer("TZ")):
-            return {} if self._users is None else {"TZ": self._users}
-        # A name is best: Java and ICU have tables of their own, and take no path.
-        name = self._name if self._is_path else self._users
-        if survey.answer("zone"):
-            return {"TZ": name}
-        if self._name and not survey.answer("zones"):
-            return {"TZ": name, "TZDIR": str(self._copies)}
-        return {"TZ": f":{self._copy}"}
-
-
-class Terminal:
-    def __init__(self, env: Mapping[str, str], folder: Path, survey: ContainerQueries) -> None:
-        self._copies, self._survey, self._is_copied = folder / "terminfo", survey, False
-        if not _NAME.fullmatch(name := env.get("TERM", "")):
-            return
-        entry = f"{name[0]}/{name}"
-        users = f"{os.getenv('TERMINFO', '')}:{os.getenv('TERMINFO_DIRS', '')}".split(":")
-        self._is_copied = any(
-            _copy(Path(top, entry), self._copies / entry, b"\x1a\x01", b"\x1e\x02")
-            for top in filter(None, [*users, *_TERMINFO])
-        )
-        tests = " || ".join(f"[ -f {quote(f'{top}/{entry}')} ]" for top in _TERMINFO)
-        survey.ask("terminal", f"{tests} && echo own")
-
-    def variables(self) -> dict[str, str | None]:
-        # ncurses goes on to its usual folders for any other terminal.
-        is_needed = self._is_copied and not self._survey.answer("terminal")
-        return {"TERMINFO": str(self._copies)} if is_needed else {}
-
-
-def _copy(file: Path, target: Path, *magic_numbers: bytes) -> bool:
-    """Copy a file of the right format, and return whether there was one."""
-    if not (os.path.isfile(file) and os.access(file, os.R_OK)):  # noqa: PTH113 (never raises)
-        return False
-    with file.open("rb") as source:
-        if not (start := source.read(4)).startswith(magic_numbers):
-            return False
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(start + source.read())
-    return True
-
-
-# MERGED ezpz.node.certificates
-# Lets a container trust the certificate authorities that the host trusts.
-#
-# Inside, a host's path is missing or holds the image's bundle, which lacks the site's authority. So
-# the variables name copies.
-
-_DEBIANS_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
+_DEBIAN_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 # Where administrators add an authority, and the bundle that then has it: Debian, Red Hat, SUSE.
-_SYSTEM_STORES = {
+_CA_STORES = {
     "usr/local/share/ca-certificates": "etc/ssl/certs/ca-certificates.crt",
     "etc/pki/ca-trust/source/anchors": "etc/pki/tls/certs/ca-bundle.crt",
     "etc/pki/trust/anchors": "etc/ssl/ca-bundle.pem",
 }
 
 
-def sites_bundle(root: Path = Path("/")) -> dict[str, str]:
-    """Return a variable that names the host's own bundle, if the site has added to it."""
-    for additions, bundle in _SYSTEM_STORES.items():
+def is_fabric_selector(name: str) -> bool:
+    """Whether a variable selects a network provider, plugin or launcher for the collectives."""
+    return bool(re.fullmatch("|".join(_FABRIC_SELECTORS), name))
+
+
+def selects_host_library(name: str, value: str) -> bool:
+    """Whether a setting selects a network library of the host's, which would break an image's."""
+    if not (value and is_fabric_selector(name)):
+        return False
+    honoured = next(ok for names, ok in _FABRIC_SELECTORS.items() if re.fullmatch(names, name))
+    return not re.fullmatch(honoured, value, re.IGNORECASE)
+
+
+def paths_needed_by(name: str, value: str) -> dict[str, str]:
+    """Map a variable's value, or each item of its list, to the path or program that it needs."""
+    if not value.strip() or (
+        re.fullmatch(_ALWAYS_KEPT, name) and not re.fullmatch(_JOB_SCRATCH, name)
+    ):
+        return {}
+    if re.fullmatch(_COMPILERS, name):
+        program = value.split()[0]
+        return {value: program} if re.fullmatch(r"/.*|[A-Za-z][\w.+-]*", program) else {}
+    items = [value] if os.path.lexists(value) else value.split(":")
+    if not all(item.startswith("/") for item in items if item) and not name.endswith("PATH"):
+        return {}
+    needs = {}
+    for item in items:
+        if not item.startswith("/") or len(item) > _LONGEST_PATH:
+            continue
+        if os.path.exists(item):  # noqa: PTH110 (any text)
+            needs[item] = item
+        elif re.fullmatch(_LIBRARY_SETTINGS, name):
+            # It may be a log that is yet to be written, or a folder of another machine's.
+            needs[item] = str(Path(item).parent)
+    return needs
+
+
+def write_script(path: Path, lines: list[str]) -> None:
+    """Write the lines of a shell script atomically, so that no rank can run half of it."""
+    with atomic_write(path, is_durable=False) as partial:
+        partial.write_bytes(os.fsencode("\n".join(lines) + "\n"))
+
+
+class ContainerQueries:
+    """Shell commands that a container runs as it starts, and what they printed.
+
+    Entering it again only to ask would cost up to half a second with Docker or a setuid Apptainer.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._file = folder, folder / "answers"
+        self._lines = [f"exec >{quote(str(self._file))}"]
+
+    def run(self, command: str) -> None:
+        """Add a command for the container to run as it starts. It must print nothing."""
+        self._lines.append(command)
+
+    def ask(self, key: str, command: str) -> None:
+        """Add a command whose output `answer(key)` returns once the container has started."""
+        self._lines += [f"printf %s= {quote(key)}", command, r"printf '\0'"]
+
+    def write(self) -> None:
+        """Write all the commands into the container's start-up script."""
+        write_script(self.folder / STARTUP_SCRIPT, self._lines)
+
+    def answer(self, key: str) -> str:
+        """Return what the command that was added under `key` printed, or else an empty string."""
+        return self._answers.get(key, "")
+
+    @functools.cached_property
+    def _answers(self) -> dict[str, str]:
+        text = os.fsdecode(self._file.read_bytes()) if self._file.exists() else ""
+        return dict(entry.rstrip("\n").partition("=")[::2] for entry in text.split("\0"))
+
+
+class ContainerSearchPaths:
+    """Adds the search paths that the user gives with `-x` to the container's own.
+
+    To replace them would lose the GPU's driver, which a container finds through LD_LIBRARY_PATH.
+    """
+
+    def __init__(
+        self, given: Mapping[str, str], host_env: Mapping[str, str], queries: ContainerQueries
+    ) -> None:
+        self._given, self._host_env, self._queries = given, host_env, queries
+        for name in _SEARCH_PATHS:
+            queries.ask(name, f'printf %s "${name}"')
+
+    def variables(self) -> dict[str, str | None]:
+        """Return the ranks' search paths, once the container has started."""
+        changes: dict[str, str | None] = {}
+        for name in _SEARCH_PATHS:
+            own = self._queries.answer(name)
+            if name not in ("PATH", *HOST_ONLY_VARIABLES) and own == self._host_env.get(name):
+                own = ""  # The engine passed the host's on.
+            if name in self._given:
+                changes[name] = merge_search_paths(self._given[name], own)
+            elif name in HOST_ONLY_VARIABLES:  # The agent may put more in front of it.
+                changes[name] = own or None
+        return changes
+
+
+def merge_search_paths(users: str, containers: str) -> str:
+    """Merge the user's search path with the container's, keeping the order of each.
+
+    So the host's /usr/bin, at the end of the user's PATH, does not come before the image's Python.
+    """
+    own = list(dict.fromkeys(filter(None, containers.split(":"))))
+    if not users:
+        return _APPTAINER_DRIVER if _APPTAINER_DRIVER in own else ""
+    merged = users.split(":")
+    for number, entry in enumerate(own):
+        if entry not in merged:
+            later = [merged.index(other) for other in own[number:] if other in merged]
+            merged.insert(min(later, default=len(merged)), entry)
+    return ":".join(merged)
+
+
+class ContainerLocale:
+    """Gives a container the user's locales, from the image or else as copies of the host's."""
+
+    def __init__(
+        self, env: Mapping[str, str], host_env: Mapping[str, str], queries: ContainerQueries
+    ) -> None:
+        self._env, self._copies, self._queries = env, queries.folder / "locale", queries
+        self._wanted = {}
+        for variable in _LOCALE_VARIABLES:
+            name = env.get(variable, "")
+            if name not in _BUILT_IN_LOCALES and re.fullmatch(_SAFE_NAME, name):
+                self._wanted[variable] = name
+        self._is_copied = {}
+        queries.run(_TRY_LOCALE)
+        for name in set(self._wanted.values()):
+            self._is_copied[name] = _copy_locale(name, self._copies / name, host_env)
+            copies = str(self._copies) if self._is_copied[name] else ""
+            queries.ask(name, join(["try_locale", name, env.get("LOCPATH", ""), copies]))
+
+    def variables(self, warnings: list[str]) -> dict[str, str | None]:
+        """Return the ranks' locale variables, and add a warning for a locale that is replaced."""
+        found = {name: self._queries.answer(name) for name in self._is_copied}
+        changes: dict[str, str | None] = {}
+        if "copy" in found.values():
+            users = self._env.get("LOCPATH")
+            changes["LOCPATH"] = f"{self._copies}:{users}" if users else str(self._copies)
+        if self._env.get("LANG"):  # An image's LC_ALL would overrule it.
+            changes |= {name: self._env.get(name) for name in _LOCALE_VARIABLES}
+        for variable, name in self._wanted.items():
+            if found[name] == "none":
+                changes[variable] = "C.UTF-8" if re.search("utf-?8", name.lower()) else "C"
+                if self._is_copied[name]:
+                    warnings.append(
+                        f"The image cannot load the host's locale {name}, so {variable} is "
+                        f"{changes[variable]} there, and text may sort differently."
+                    )
+        return changes
+
+
+def _copy_locale(name: str, target: Path, host_env: Mapping[str, str]) -> bool:
+    """Copy a compiled locale in the form that LOCPATH takes, and return whether that worked."""
+    # glibc stores en_US.UTF-8 as en_US.utf8.
+    normal = re.sub(r"(?<=\.)[^@]*", lambda part: re.sub(r"\W|_", "", part[0]).lower(), name)
+    files: dict[str, bytes] = {}
+    for top in filter(None, [*host_env.get("LOCPATH", "").split(":"), _LOCALES]):
+        files = files or _read_locale(Path(top, name)) or _read_locale(Path(top, normal))
+    if not files:
+        archive = host_env.get("LOCALE_ARCHIVE") or f"{_LOCALES}/locale-archive"
+        files = _read_archived_locale(Path(archive), normal)
+    try:
+        for category, content in files.items():
+            target.mkdir(parents=True, exist_ok=True)
+            (target / category).write_bytes(content)
+    except OSError:
+        return False
+    return bool(files)
+
+
+def _read_locale(folder: Path) -> dict[str, bytes]:
+    files = {category: folder / category for category in filter(None, _CATEGORIES)}
+    try:
+        if files["LC_MESSAGES"].is_dir():
+            files["LC_MESSAGES"] /= "SYS_LC_MESSAGES"
+        return {category: file.read_bytes() for category, file in files.items()}
+    except OSError:
+        return {}
+
+
+def _read_archived_locale(archive: Path, name: str) -> dict[str, bytes]:
+    """The format is that of glibc's locarchive.h. No tool extracts from it."""
+    import mmap
+
+    wanted = name.encode() + b"\0"
+    with (
+        contextlib.suppress(OSError, ValueError, struct.error),
+        archive.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        magic, _, table, _, slots = struct.unpack_from("=5I", data)
+        entries = data[table : table + 12 * slots] if magic == _LOCALE_ARCHIVE_MAGIC else b""
+        for _, text, record in struct.iter_unpack("=3I", entries):
+            if record and data[text : text + len(wanted)] == wanted:
+                spans = data[record + 4 : record + 4 + 8 * len(_CATEGORIES)]
+                parts = zip(_CATEGORIES, struct.iter_unpack("=2I", spans), strict=True)
+                return {kind: data[at : at + size] for kind, (at, size) in parts if kind}
+    return {}
+
+
+class ContainerTimeZone:
+    """Gives a container the user's time zone or the node's, as a copy if the image lacks it."""
+
+    def __init__(
+        self, env: Mapping[str, str], host_env: Mapping[str, str], queries: ContainerQueries
+    ) -> None:
+        self._tz, self._copies, self._queries = env.get("TZ"), queries.folder / "zoneinfo", queries
+        zone = "/etc/localtime" if self._tz is None else self._tz.removeprefix(":")
+        file = Path(host_env.get("TZDIR") or _ZONES, zone)
+        self._is_path = zone.startswith("/")
+        if self._is_path:
+            link = str(file.readlink()) if os.path.islink(file) else zone  # noqa: PTH114 (never raises)
+            zone = link.rpartition("zoneinfo/")[2]
+        self._name = zone if re.fullmatch(_SAFE_ZONE, zone) else ""
+        self._copy = self._copies / (self._name or "localtime")
+        self._is_copied = (self._is_path or self._name) and _copy_if_format(
+            file, self._copy, b"TZif"
+        )
+        queries.ask("zone", f"[ -f {_ZONES}/{self._name} ] && echo own")
+        queries.ask("zones", f"[ -f {_ZONES}/UTC ] && echo own")
+        queries.ask("TZ", 'echo "$TZ"')
+
+    def variables(self) -> dict[str, str | None]:
+        """Return the ranks' time zone variables, once the container has started."""
+        if not self._is_copied or (self._tz is None and self._queries.answer("TZ")):
+            return {} if self._tz is None else {"TZ": self._tz}
+        # A name is best: Java and ICU have tables of their own, and take no path.
+        name = self._name if self._is_path else self._tz
+        if self._queries.answer("zone"):
+            return {"TZ": name}
+        if self._name and not self._queries.answer("zones"):
+            return {"TZ": name, "TZDIR": str(self._copies)}
+        return {"TZ": f":{self._copy}"}
+
+
+class ContainerTerminfo:
+    """Gives a container a copy of the terminfo entry for the user's TERM, if the image lacks it."""
+
+    def __init__(
+        self, env: Mapping[str, str], host_env: Mapping[str, str], queries: ContainerQueries
+    ) -> None:
+        self._copies, self._queries, self._is_copied = queries.folder / "terminfo", queries, False
+        name = env.get("TERM", "")
+        if not re.fullmatch(_SAFE_NAME, name):
+            return
+        entry = f"{name[0]}/{name}"
+        users = f"{host_env.get('TERMINFO', '')}:{host_env.get('TERMINFO_DIRS', '')}".split(":")
+        self._is_copied = any(
+            _copy_if_format(Path(top, entry), self._copies / entry, b"\x1a\x01", b"\x1e\x02")
+            for top in filter(None, [*users, *_TERMINFO])
+        )
+        tests = " || ".join(f"[ -f {quote(f'{top}/{entry}')} ]" for top in _TERMINFO)
+        queries.ask("terminal", f"{tests} && echo own")
+
+    def variables(self) -> dict[str, str | None]:
+        """Return TERMINFO if the ranks need the copy. ncurses still searches its usual folders."""
+        is_needed = self._is_copied and not self._queries.answer("terminal")
+        return {"TERMINFO": str(self._copies)} if is_needed else {}
+
+
+def _copy_if_format(file: Path, target: Path, *magic_numbers: bytes) -> bool:
+    if not is_readable_file(file):
+        return False
+    with file.open("rb") as source:
+        start = source.read(4)
+        if not start.startswith(magic_numbers):
+            return False
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(start + source.read())
+    return True
+
+
+def is_readable_file(path: str | Path) -> bool:
+    """Whether a path is a regular file that this user may read. It never raises."""
+    return os.path.isfile(path) and os.access(path, os.R_OK)  # noqa: PTH113
+
+
+def find_site_ca_bundle(root: Path = Path("/")) -> dict[str, str]:
+    """Return SSL_CERT_FILE set to the host's bundle, if the site has added an authority to it."""
+    for additions, bundle in _CA_STORES.items():
         if any((root / additions).glob("*")) and os.access(root / bundle, os.R_OK):
             return {"SSL_CERT_FILE": str(root / bundle)}
     return {}
 
 
 def copy_certificates(env: Mapping[str, str], folder: Path) -> dict[str, str]:
-    """Return the variables that name the copies. A bad path is as bad inside as outside."""
+    """Copy the certificates that `env` names into a folder, and return variables for the copies."""
     copies: dict[str, Path] = {}
     variables = {}
     for name, value in env.items():
-        if CA_BUNDLE_VARIABLES.fullmatch(name) and _can_read(value):
+        if CA_BUNDLE_VARIABLES.fullmatch(name) and is_readable_file(value):
             if value not in copies:
                 copies[value] = folder / f"{name}.pem"
                 copies[value].write_bytes(Path(value).read_bytes())
             variables[name] = str(copies[value])
     # Debian's folder holds the certificates of its bundle again, in a hundred files.
-    has_all = "SSL_CERT_FILE" in variables and env["SSL_CERT_FILE"] == _DEBIANS_BUNDLE
-    skipped = ("", str(Path(_DEBIANS_BUNDLE).parent) if has_all else "")
-    stores = [top for top in env.get("SSL_CERT_DIR", "").split(":") if top not in skipped]
-    # OpenSSL opens only the files that are named by a subject's hash.
-    if hashed := [file for top in stores for file in Path(top).glob("*.[0-9]") if _can_read(file)]:
-        (store := folder / "certs").mkdir()
-        for file in hashed:
-            (store / file.name).write_bytes(file.read_bytes())
-        variables["SSL_CERT_DIR"] = str(store)
+    has_debian_bundle = "SSL_CERT_FILE" in variables and env["SSL_CERT_FILE"] == _DEBIAN_BUNDLE
+    for top in env.get("SSL_CERT_DIR", "").split(":"):
+        if not top or (has_debian_bundle and top == str(Path(_DEBIAN_BUNDLE).parent)):
+            continue
+        # OpenSSL opens only the files that are named by a subject's hash.
+        for file in filter(is_readable_file, Path(top).glob("*.[0-9]")):
+            (folder / "certs").mkdir(exist_ok=True)
+            (folder / "certs" / file.name).write_bytes(file.read_bytes())
+            variables["SSL_CERT_DIR"] = str(folder / "certs")
     return variables
 
 
-def _can_read(file: str | Path) -> bool:
-    return os.path.isfile(file) and os.access(file, os.R_OK)  # noqa: PTH113 (never raises)
+def short_tmpdir(tmpdir: str) -> str:
+    """Return a TMPDIR, through a short link if its own path leaves no room for a socket's name."""
+    if len(tmpdir) <= _LONGEST_TMPDIR:
+        return tmpdir or "/tmp"
+    import hashlib  # Slow to import, and seldom needed.
+
+    # The name is the same on every node, since ranks may tell each other of a shared folder.
+    digest = hashlib.sha256(os.fsencode(tmpdir)).hexdigest()[:12]
+    link = make_private_folder("/tmp") / f"tmp-{digest}"
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(Path(tmpdir).absolute())
+    return str(link)
 
 
-# MERGED from ezpz.node.path_variables
+def rename_root_command(
+    argv: Sequence[str], env: Mapping[str, str], host_env: Mapping[str, str]
+) -> str:
+    """Return a shell command that gives the container's root account the user's name and home.
 
-CA_BUNDLE_VARIABLES = re.compile(
-    r"\w*(CA_BUNDLE|CA_CERTS(_FILE)?|SSL_CERT_FILE|SSL_CAINFO|SSL_ROOTS_FILE_PATH)|PIP_CERT"
-)
-"""Files of certificate authorities. The image often has another file at the same path."""
-
-
-# MERGED from ezpz.node.scripts
-
-
-def write_script(path: Path, lines: list[str]) -> None:
-    with atomic_write(path, is_durable=False) as partial:
-        partial.write_bytes(os.fsencode("\n".join(lines) + "\n"))
+    Rootless Podman and `--fakeroot` make the user root, so `whoami`, NCCL and ssh would answer for
+    root. The command changes the engine's copy of /etc/passwd, so it is empty if that is bound.
+    """
+    bind_variable = r"(APPTAINER|SINGULARITY)_(BIND|MOUNT)"
+    binds = [value for name, value in host_env.items() if re.match(bind_variable, name)]
+    if os.getuid() == 0 or any("/etc/passwd" in word for word in (*argv, *binds)):
+        return ""
+    try:
+        user = pwd.getpwuid(os.getuid())
+    except KeyError:
+        return ""
+    entry = quote(f"{user.pw_name}:x:0:0::{env.get('HOME', user.pw_dir)}:/bin/sh")
+    return (
+        '[ "$(id -u)" = 0 ] && [ -w /etc/passwd ] && others=$(cat /etc/passwd) &&'
+        f""" printf '%s\\n' {entry} "$others" >/etc/passwd"""
+    )

@@ -1,4 +1,4 @@
-"""A node's part in a job that is planned for GPUs: its own masks, and its report to the CLI."""
+"""Sets a node's GPU masks, such as CUDA_VISIBLE_DEVICES, and reports the GPUs that they show."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -10,13 +10,15 @@ from ezpz.cluster.schedulers import PBS
 from ezpz.control.messages import UseGpus
 
 
-def own_masks(order: UseGpus, env: Mapping[str, str], is_cli_node: bool) -> dict[str, str]:
-    """Return the masks to set on this node. `env` is what its launcher gave the agent."""
-    masks, hooks = {}, PBS.node_gpu_masks(env)
-    for name, inherited in order.masks.items():
-        own = env.get(name, hooks.get(name))
-        # Where the scheduler deals in UUIDs, numbers are the user's choice.
-        if is_cli_node if is_uuid_mask(inherited) else (own is None or is_uuid_mask(own)):
+def node_masks(request: UseGpus, env: Mapping[str, str], is_cli_node: bool) -> dict[str, str]:
+    """Return the GPU masks to set on this node. `env` is what the launcher gave its agent."""
+    masks, from_pbs = {}, PBS.node_gpu_masks(env)
+    for name, inherited in request.masks.items():
+        own = env.get(name, from_pbs.get(name))
+        # Where the scheduler deals in UUIDs, a mask of numbers is the user's choice.
+        numbers_apply = own is None or is_uuid_mask(own)
+        applies_here = is_cli_node if is_uuid_mask(inherited) else numbers_apply
+        if applies_here:
             masks[name] = inherited
         elif own is not None and name not in env:
             masks[name] = own
@@ -24,7 +26,7 @@ def own_masks(order: UseGpus, env: Mapping[str, str], is_cli_node: bool) -> dict
 
 
 def claimed_mask(vendor: str, claimed: Sequence[int], env: Mapping[str, str]) -> dict[str, str]:
-    """Return the mask that leaves only these of the GPUs that `env` shows."""
+    """Return the mask that leaves only the claimed ones of the GPUs that `env` shows."""
     # HIP takes CUDA's mask for its own, and counts within ROCR's.
     name, *aliases = (one for one in GPU_MASK_VARIABLES[vendor] if one != "ROCR_VISIBLE_DEVICES")
     shown = next((parse_gpu_mask(env[one]) for one in (name, *aliases) if one in env), None)
@@ -32,8 +34,8 @@ def claimed_mask(vendor: str, claimed: Sequence[int], env: Mapping[str, str]) ->
     return {name: ",".join(chosen)}
 
 
-def report(vendor: str, env: Mapping[str, str], in_image: bool) -> tuple[Any, ...]:
-    """Return the fields of this node's `Gpus`. The driver is slow, so it is asked only at need."""
+def report_gpus(vendor: str, env: Mapping[str, str], in_image: bool) -> tuple[Any, ...]:
+    """Return this node's GPUs as the fields of a `NodeGpus`. The slow driver is asked at need."""
     gpus = detect_gpus(env, wanted=vendor)
     if in_image or not gpus.count:
         gpus = detect_gpus_with_driver(env, vendor)

@@ -1,16 +1,13 @@
-"""What an agent learns beside the ranks' output: their metrics' place, models and last error."""
+"""One node's part of a launch: prepares the node, and starts its ranks when the CLI says so."""
 
 import contextlib
-import fcntl
-import itertools
 import os
-import re
 import shutil
 import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,324 +16,327 @@ from ezpz.cluster.network import interface_with_address
 from ezpz.common import processes
 from ezpz.common.environment import NOTES_VARIABLE
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import make_private_folder, private_write
-from ezpz.common.processes import (
-    RUN_MARKER_VARIABLE,
-    allow_open_files,
-    on_all_cores,
-    open_files_needed,
-    own_cpus,
-    run_marker_entry,
-    start_daemon_thread,
-)
+from ezpz.common.files import file_lock, make_private_folder, private_write
+from ezpz.common.processes import start_daemon_thread
+from ezpz.control import messages
 from ezpz.control.channel import AgentInbox, ControlClient
-from ezpz.control.messages import (
-    MasterAddressReached,
-    Message,
-    NodeReady,
-    NodeWarning,
-    OpenContainer,
-    PrepareJob,
-    RelayOutput,
-    SaveKernelCache,
-    StartRanks,
-    TryMasterAddresses,
-    UseGpus,
-)
 from ezpz.engines.base import ContainerEntry
-from ezpz.node import FABRIC_FOLDER, HF_REVISIONS_SUFFIX, container, hook, nested
+from ezpz.node import FABRIC_FOLDER, HF_REVISIONS_SUFFIX, container, hook, nested_launch
 from ezpz.node.hf_cache import HfCacheWatcher
-from ezpz.node.nested import find_nested_launcher, options_of
 from ezpz.node.ranks import RankRunner, TaskGate
-from ezpz.node.stdio import Debuggers, Keyboard, OutputRelay
-
-# MERGED ezpz.node.job
-# A node's part of a job: opens the container, checks it, and on the CLI's word runs the ranks.
+from ezpz.node.stdio import DebuggerInput, OutputRelay, StdinRelay
 
 _PIPES_PER_RANK = 2
-_STUCK_SECONDS = 2
-
-
-class NodeJob:
-    def __init__(
-        self,
-        command: list[str],
-        folder: Path,
-        tasks: TaskGate,
-        link: ControlClient,
-        orders: AgentInbox,
-        stack: contextlib.ExitStack,
-    ) -> None:
-        """The container stays open until `stack` ends."""
-        self._command, self._folder, self._tasks = command, folder, tasks
-        self._link, self._orders, self._stack = link, orders, stack
-        self._index = int(os.environ["GROUP_RANK"])
-        self._container: OpenContainer | None = None
-        self._kernels: SaveKernelCache | None = None
-        self._gpus: UseGpus | None = None
-        self._output: RelayOutput | None = None
-        self._entrance = ContainerEntry()
-        self._env: dict[str, str | None] = {}
-        self._notes: list[str] = []
-        self._keyboard: Keyboard | None = None
-
-    def run(self, order: Message | None) -> None:
-        with contextlib.ExitStack() as until_go:
-            while order is not None and not isinstance(order, StartRanks):
-                match order:
-                    case OpenContainer():
-                        self._container = order
-                    case SaveKernelCache() if self._index == 0:
-                        self._kernels = order
-                    case UseGpus():
-                        self._gpus = order
-                    case RelayOutput():
-                        self._output = order
-                    case PrepareJob():
-                        self._job = order
-                        self._link.send(self._prepare(until_go))
-                    case TryMasterAddresses(addresses, port):
-                        self._link.send(MasterAddressReached(first_reachable(addresses, port)))
-                order = self._orders.take()
-        if order is not None:
-            self._go(order)
-
-    def wait_until_dismissed(self) -> None:
-        """The first node holds the job's input, which a debugger on another may yet want."""
-        if self._keyboard:
-            self._keyboard.dismissed.wait()
-
-    def _prepare(self, until_go: contextlib.ExitStack) -> NodeReady:
-        job, folder = self._job, self._folder
-        if self._output and not self._output.uses_launcher_stdio:
-            _let_go_of_the_launcher()
-        # Rank 0 inherits the limit, and its store holds a connection from every rank.
-        connections = job.nodes * job.per_node if self._index == 0 else 0
-        allow_open_files(open_files_needed(connections + _PIPES_PER_RANK * job.tasks))
-        with contextlib.suppress(OSError):  # check_command explains a missing folder.
-            os.chdir(job.cwd)
-        for name in job.unset:  # The image's own value, if it has one, then applies.
-            os.environ.pop(name, None)
-        masks, report_gpus = self._look_at_gpus()
-        if self._container:
-            self._open_container(self._container)
-        entrance = self._entrance
-        self._env = {**dict.fromkeys(job.unset), **job.env, **entrance.env}
-        container.write_command_script(folder, job.cwd, self._env)
-        self._notes += entrance.notes
-        unbound = container.check_command(folder, entrance, job.cwd, self._command)
-        if self._container and self._container.shown is None:  # The user has chosen the binds.
-            self._notes, unbound = [*self._notes, *unbound], []
-        if self._container and self._container.checks_torch:
-            self._notes += container.check_torch(folder, entrance)
-        self._write_rank_script()
-        self._env |= masks
-        gpus, architectures = report_gpus(), []
-        if self._gpus and self._gpus.asks_torch and self._index == 0:
-            architectures = container.torchs_architectures(folder, entrance, self._command, gpus)
-        if job.nodes > 1 and self._is_unset("GLOO_SOCKET_IFNAME") and has_loopback_name():
-            self._env["GLOO_SOCKET_IFNAME"] = interface_with_address(self._link.own_address)
-        lacking = []
-        if job.fabric_needs:
-            from ezpz.node.fabric_libraries import link_fabric_libraries
-
-            lacking = link_fabric_libraries(folder, entrance, job.fabric_needs, job.fabric_binds)
-        hidden = {}
-        if self._container and self._index == 0:  # All nodes have the same image and binds.
-            from ezpz.node.container import find_dangling_variables
-
-            hidden = find_dangling_variables(folder, entrance, os.environ, settled=self._env)
-        place = None
-        if self._index == 0:
-            port = int(job.env["MASTER_PORT"])
-            listener = until_go.enter_context(listen(port, job.port_is_fixed, self._stack))
-            place = (self._link.own_address, listener.getsockname()[1])
-        self._tasks.wait_for(job.tasks - 1, self._orders.hung_up)
-        host = socket.gethostname()
-        return NodeReady(host, self._notes, lacking, place, hidden, gpus, architectures, unbound)
-
-    def _look_at_gpus(self) -> tuple[dict[str, str], Callable[[], Sequence[Any]]]:
-        """Return this node's masks, and what waits for its report, which is made meanwhile."""
-        if not (order := self._gpus):
-            return {}, tuple
-        from concurrent.futures import ThreadPoolExecutor
-
-        from ezpz.node import gpu_masks
-
-        masks = gpu_masks.own_masks(order, os.environ, order.cli_host == socket.gethostname())
-        env = {**os.environ, **masks, **self._job.env}
-        if order.claimed and order.vendor:
-            masks |= gpu_masks.claimed_mask(order.vendor, order.claimed, env)
-        if not order.vendor:
-            return masks, tuple
-        in_image = bool(self._container)
-        report = ThreadPoolExecutor().submit(gpu_masks.report, order.vendor, env | masks, in_image)
-        return masks, report.result
-
-    def _open_container(self, order: OpenContainer) -> None:
-        from ezpz.node.container import open_container
-
-        has_ended = threading.Event()
-
-        def end_a_stuck_engine() -> None:
-            self._orders.hung_up.wait()
-            if not has_ended.wait(_STUCK_SECONDS):
-                engine = processes.process_family([os.getpid()]) - {os.getpid()}
-                processes.send_signal(engine, signal.SIGKILL)
-
-        start_daemon_thread(end_a_stuck_engine)
-        try:
-            opening = open_container(order, self._folder, self._job.tasks, self._job.env)
-            self._entrance = self._stack.enter_context(opening)
-        finally:
-            has_ended.set()
-
-    def _is_unset(self, name: str) -> bool:
-        return self._env.get(name, os.environ.get(name)) is None
-
-    def _prepend(self, name: str, entry: str) -> None:
-        rest = self._env.get(name, os.environ.get(name))
-        self._env[name] = f"{entry}:{rest}" if rest else entry
-
-    def _write_rank_script(self) -> None:
-        job = self._job
-        cpus: list[Sequence[int]] = []
-        if job.binding:
-            try:
-                cpus = assign_cpus(parse_cpu_binding(job.binding, job.depth), job.tasks)
-            except EzpzError as error:
-                self._notes.append(str(error))
-        threads: list[int] = []
-        if self._is_unset("OMP_NUM_THREADS") and cpus:
-            threads = [threads_per_rank(job.per_node, own) for own in cpus]
-        elif self._is_unset("OMP_NUM_THREADS"):
-            threads = [threads_per_rank(job.per_node, own_cpus())] * job.tasks
-        if threads:  # It would undo them.
-            self._env.pop("OMP_NUM_THREADS", None)
-        threads = [min(count, job.max_threads or count) for count in threads]
-        container.write_rank_script(
-            self._folder, self._entrance, bool(self._output), cpus, threads, job.umask
-        )
-
-    def _go(self, go: StartRanks) -> None:
-        job, folder, link = self._job, self._folder, self._link
-        if "=" not in self._command[0]:  # `env`, which sets them, would take it for a variable.
-            self._env = {**job.non_shell_env, **self._env}
-        self._env.update({**go.env, RUN_MARKER_VARIABLE: folder.name, NOTES_VARIABLE: str(folder)})
-        self._env["EZPZ_LAUNCH_ID"] = job.env.get("TORCHELASTIC_RUN_ID")
-        if job.shows_slurm:
-            self._env["TORCHELASTIC_RUN_ID"] = None
-        if job.fabric_needs:
-            self._prepend("LD_LIBRARY_PATH", str(folder / "lib"))
-        for name in reversed(job.fabric_preload):
-            # By its name alone, a program's own RPATH would find the image's first.
-            is_bound = name in job.fabric_binds
-            self._prepend("LD_PRELOAD", f"{FABRIC_FOLDER}/{name}" if is_bound else name)
-        starter = nested.NestedLauncher(*job.nested) if job.nested else None
-        command = self._join_up(starter, go) if starter else self._command
-        # A launch from within a rank must not inherit it.
-        self._env[hook.GPU_VARIABLE] = (self._gpus.vendor or "any") if self._gpus else None
-        self._prepend("PYTHONPATH", hook.install_hook(folder, job.wants_stacks))
-
-        relay = debuggers = None
-        if self._output:
-            relay = OutputRelay(
-                folder, self._output, go.host, self._index * job.tasks, job.tasks, link
-            )
-            debuggers = Debuggers(folder, link)
-            self._env.update(debuggers.variables)
-        container.write_command_script(folder, job.cwd, self._env, command, self._offer_scontrol())
-        keyboard = Keyboard(link) if self._output and self._index == 0 else None
-        ranks = RankRunner(
-            folder, job, self._tasks, self._entrance, link, self._orders, relay, keyboard, debuggers
-        )
-        if self._index == 0 and job.nodes > 1:
-            start_daemon_thread(watch_for_loners, folder, link)
-        run_notes = None
-        if self._index == 0 and job.metrics_note:
-            run_notes = RunNotes(folder, job.metrics_note, {**os.environ, **job.env})
-            start_daemon_thread(run_notes.copy_now_and_then)
-        ranks.run(on_success=self._keep_kernels())
-        if run_notes:
-            run_notes.finish()
-        self._keyboard = keyboard
-
-    def _offer_scontrol(self) -> Path | None:
-        if not (self._container and os.environ.get("ENVIRONMENT") == "BATCH"):
-            return None
-        from ezpz.node import scontrol_proxy
-
-        if not scontrol_proxy.is_offered():
-            return None
-        start_daemon_thread(scontrol_proxy.serve, programs := scontrol_proxy.install(self._folder))
-        return programs
-
-    def _keep_kernels(self) -> Callable[[], None]:
-        """Return what saves them a last time."""
-        if not (self._kernels and self._container):
-            return lambda: None
-        from ezpz.node.kernel_cache import Keeper, kernel_cache_folder
-
-        folder = kernel_cache_folder(self._container.scratch, self._container.cache_name)
-        keeper = Keeper(self._kernels, folder)
-        start_daemon_thread(keeper.save_now_and_then)
-        return keeper.save_at_the_end
-
-    def _join_up(self, starter: nested.NestedLauncher, go: StartRanks) -> list[str]:
-        """Tell torchrun or Accelerate of the other nodes. Return the command to run."""
-        job, address, port = self._job, str(go.env["MASTER_ADDR"]), str(go.env["MASTER_PORT"])
-        world = nested.World(job.nodes, job.per_node, self._index, address, port)
-        if starter.name == "torchrun" or starter.options_at is None:
-            variables = nested.torchrun_variables(world)
-            self._env.update({k: v for k, v in variables.items() if self._is_unset(k)})
-        if (at := starter.options_at) is None:
-            self._env[hook.WORLD_VARIABLE] = " ".join(map(str, world))
-            return self._command
-        words, env = self._command[at:], {**os.environ, **self._env}
-        variables, words = nested.with_world(starter.name, words, world, env)
-        self._env.update(variables)
-        return [*self._command[:at], *words]
-
-
-def _let_go_of_the_launcher() -> None:
-    """A launcher waits for its pipes to close, even after it has killed its tasks."""
-    null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in (0, 1, 2):
-        os.dup2(null, descriptor)
-    os.close(null)
-
-
-# MERGED ezpz.node.cores
-# The cores of a node, of which a launcher may have given this task only a few.
-
-_CPUS = Path("/sys/devices/system/cpu")
-_GROUP_FILES = {
+_STUCK_ENGINE_SECONDS = 2
+_CONNECT_SECONDS = 5
+_COPY_NOTE_SECONDS = 2
+_CPU_GROUP_FILES = {
     "core": "topology/thread_siblings_list",
     "socket": "topology/core_siblings_list",
     "numa": "node[0-9]*/cpulist",
 }
 
 
-def _groups(cpus: Collection[int], kind: str) -> list[list[int]]:
-    """Return `cpus` by core, socket or NUMA domain. Where Linux does not tell, each is alone."""
+class NodeJob:
+    """One node's part of a job, from opening its container to the end of its ranks.
+
+    The container stays open until `stack` ends. `host_env` is the environment that the engine and
+    the ranks inherit, from which the job's unwanted variables are removed.
+    """
+
+    def __init__(
+        self,
+        command: list[str],
+        folder: Path,
+        gate: TaskGate,
+        client: ControlClient,
+        inbox: AgentInbox,
+        stack: contextlib.ExitStack,
+        host_env: MutableMapping[str, str],
+    ) -> None:
+        self._command, self._folder, self._gate, self._host_env = command, folder, gate, host_env
+        self._client, self._inbox, self._stack = client, inbox, stack
+        self._node = int(host_env["GROUP_RANK"])
+        self._container: messages.OpenContainer | None = None
+        self._kernels: messages.SaveKernelCache | None = None
+        self._gpus: messages.UseGpus | None = None
+        self._output: messages.RelayOutput | None = None
+        self._entry = ContainerEntry()
+        self._env: dict[str, str | None] = {}
+        """What the ranks' environment changes in the host's. None unsets a variable."""
+        self._warnings: list[str] = []
+        self.stdin: StdinRelay | None = None
+        """On the first node, once its ranks have ended: what still holds the job's input."""
+
+    def run(self, message: messages.Message | None) -> None:
+        """Follow the CLI's messages, beginning with this one, until the ranks have ended."""
+        with contextlib.ExitStack() as until_start:
+            while message is not None and not isinstance(message, messages.StartRanks):
+                match message:
+                    case messages.OpenContainer():
+                        self._container = message
+                    case messages.SaveKernelCache() if self._node == 0:
+                        self._kernels = message
+                    case messages.UseGpus():
+                        self._gpus = message
+                    case messages.RelayOutput():
+                        self._output = message
+                    case messages.PrepareJob():
+                        self._job = message
+                        self._client.send(self._prepare(until_start))
+                    case messages.TryMasterAddresses(addresses, port):
+                        reached = _first_reachable(addresses, port)
+                        self._client.send(messages.MasterAddressReached(reached))
+                message = self._inbox.take()
+        if message is not None:
+            self._run_ranks(message)
+
+    def _prepare(self, until_start: contextlib.ExitStack) -> messages.NodeReady:
+        job, folder, is_first = self._job, self._folder, self._node == 0
+        self._set_up_process()
+        masks, report_gpus = self._start_gpu_report()
+        if self._container:
+            self._open_container(self._container)
+        entry = self._entry
+        self._env = {**dict.fromkeys(job.unset), **job.env, **entry.env}
+        container.write_command_script(folder, job.cwd, self._env)
+        self._warnings += entry.notes
+        unbound = container.check_command(folder, entry, job.cwd, self._command, is_first)
+        if self._container and self._container.shown is None:  # The user has chosen the binds.
+            self._warnings += unbound
+            unbound = []
+        if self._container and self._container.checks_torch:
+            self._warnings += container.check_image_torch(folder, entry, self._host_env)
+        self._write_rank_script()
+        self._env |= masks
+        gpus, architectures = report_gpus(), []
+        if self._gpus and self._gpus.asks_torch and is_first:
+            architectures = container.query_torch_architectures(folder, entry, self._command, gpus)
+        if job.nodes > 1 and self._get("GLOO_SOCKET_IFNAME") is None and _has_loopback_name():
+            self._env["GLOO_SOCKET_IFNAME"] = interface_with_address(self._client.own_address)
+        lacking = []
+        if job.fabric_needs:
+            from ezpz.node.fabric_libraries import link_fabric_libraries
+
+            lacking = link_fabric_libraries(folder, entry, job.fabric_needs, job.fabric_binds)
+        dangling = {}
+        if self._container and is_first:  # All nodes have the same image and binds.
+            dangling = container.find_dangling_variables(folder, entry, self._host_env, self._env)
+        master = None
+        if is_first:
+            port = int(job.env["MASTER_PORT"])
+            listener = _reserve_master_port(port, job.port_is_fixed, self._stack)
+            until_start.enter_context(listener)
+            master = (self._client.own_address, listener.getsockname()[1])
+        self._gate.wait_for(job.tasks - 1, self._inbox.hung_up)
+        host = socket.gethostname()
+        return messages.NodeReady(
+            host, self._warnings, lacking, master, dangling, gpus, architectures, unbound
+        )
+
+    def _set_up_process(self) -> None:
+        """Set what the ranks inherit from the agent: its streams, limits, folder and variables."""
+        job = self._job
+        if self._output and not self._output.uses_launcher_stdio:
+            # A launcher waits for its pipes to close, even after it has killed its tasks.
+            null = os.open(os.devnull, os.O_RDWR)
+            for descriptor in (0, 1, 2):
+                os.dup2(null, descriptor)
+            os.close(null)
+        # Rank 0's TCP store holds a connection from every rank.
+        connections = job.nodes * job.per_node if self._node == 0 else 0
+        files = processes.open_files_needed(connections + _PIPES_PER_RANK * job.tasks)
+        processes.allow_open_files(files)
+        with contextlib.suppress(OSError):  # check_command explains a missing folder.
+            os.chdir(job.cwd)
+        for name in job.unset:  # The image's own value, if it has one, then applies.
+            self._host_env.pop(name, None)
+
+    def _start_gpu_report(self) -> tuple[dict[str, str], Callable[[], Sequence[Any]]]:
+        """Return this node's GPU masks, and a function that waits for a thread's report on them."""
+        if not (gpus := self._gpus):
+            return {}, tuple
+        from concurrent.futures import ThreadPoolExecutor
+
+        from ezpz.node import gpu_masks
+
+        masks = gpu_masks.node_masks(gpus, self._host_env, gpus.cli_host == socket.gethostname())
+        if not gpus.vendor:
+            return masks, tuple
+        env = {**self._host_env, **masks, **self._job.env}
+        if gpus.claimed:
+            masks |= gpu_masks.claimed_mask(gpus.vendor, gpus.claimed, env)
+        arguments = (gpus.vendor, env | masks, bool(self._container))
+        return masks, ThreadPoolExecutor().submit(gpu_masks.report_gpus, *arguments).result
+
+    def _open_container(self, request: messages.OpenContainer) -> None:
+        has_ended = threading.Event()
+
+        def kill_a_stuck_engine() -> None:
+            self._inbox.hung_up.wait()
+            if not has_ended.wait(_STUCK_ENGINE_SECONDS):
+                engine = processes.process_family([os.getpid()]) - {os.getpid()}
+                processes.send_signal(engine, signal.SIGKILL)
+
+        start_daemon_thread(kill_a_stuck_engine)
+        job, host_env = self._job, self._host_env
+        try:
+            opening = container.open_container(request, self._folder, job.tasks, job.env, host_env)
+            self._entry = self._stack.enter_context(opening)
+        finally:
+            has_ended.set()
+
+    def _get(self, name: str) -> str | None:
+        return self._env.get(name, self._host_env.get(name))
+
+    def _prepend(self, name: str, path: str) -> None:
+        rest = self._get(name)
+        self._env[name] = f"{path}:{rest}" if rest else path
+
+    def _write_rank_script(self) -> None:
+        job = self._job
+        cpus: list[Sequence[int]] = []
+        if job.binding:
+            try:
+                cpus = _assign_cpus(parse_cpu_binding(job.binding, job.depth), job.tasks)
+            except EzpzError as error:
+                self._warnings.append(str(error))
+        threads = []
+        if self._get("OMP_NUM_THREADS") is None:
+            self._env.pop("OMP_NUM_THREADS", None)  # Or the command script would unset each count.
+            threads = _threads_of_ranks(job, cpus)
+        is_relayed = bool(self._output)
+        container.write_rank_script(self._folder, self._entry, is_relayed, cpus, threads, job.umask)
+
+    def _run_ranks(self, start: messages.StartRanks) -> None:
+        job, folder, client, is_first = self._job, self._folder, self._client, self._node == 0
+        self._finish_environment(start)
+        command = self._command
+        if job.nested:
+            env = {**self._host_env, **self._env}
+            variables, command = nested_launch.join_nodes(job, self._node, command, env)
+            self._env |= variables
+        relay = debugger = stdin = None
+        if self._output:
+            first_rank = self._node * job.tasks
+            relay = OutputRelay(folder, self._output, start.host, first_rank, job.tasks, client)
+            debugger = DebuggerInput(folder, client)
+            self._env |= debugger.variables
+            stdin = StdinRelay(client) if is_first else None
+        container.write_command_script(folder, job.cwd, self._env, command, self._offer_scontrol())
+        if is_first and job.nodes > 1:
+            start_daemon_thread(nested_launch.warn_if_unjoined, folder, client)
+        notes = None
+        if is_first and job.metrics_note:
+            notes = _StoreNotes(folder, job.metrics_note, {**self._host_env, **job.env})
+        runner = RankRunner(
+            folder, job, self._gate, self._entry, client, self._inbox, relay, stdin, debugger
+        )
+        runner.run(self._host_env, on_success=self._start_saving_kernels())
+        if notes:
+            notes.finish()
+        self.stdin = stdin
+
+    def _finish_environment(self, start: messages.StartRanks) -> None:
+        job, folder = self._job, self._folder
+        if "=" not in self._command[0]:  # `env`, which sets these, would take it for a variable.
+            self._env = {**job.non_shell_env, **self._env}
+        self._env |= start.env
+        self._env[processes.RUN_MARKER_VARIABLE] = folder.name
+        self._env[NOTES_VARIABLE] = str(folder)
+        self._env["EZPZ_LAUNCH_ID"] = job.env.get("TORCHELASTIC_RUN_ID")
+        if job.shows_slurm:
+            self._env["TORCHELASTIC_RUN_ID"] = None
+        if job.fabric_needs:
+            self._prepend("LD_LIBRARY_PATH", str(folder / "lib"))
+        for name in reversed(job.fabric_preload):
+            # By its name alone, a program's own RPATH would find the image's library first.
+            is_bound = name in job.fabric_binds
+            self._prepend("LD_PRELOAD", f"{FABRIC_FOLDER}/{name}" if is_bound else name)
+        # It is unset for a CPU job, which may have been launched from a rank of a GPU job.
+        self._env[hook.GPU_VARIABLE] = (self._gpus.vendor or "any") if self._gpus else None
+        self._prepend("PYTHONPATH", hook.install_hook(folder, job.wants_stacks))
+
+    def _offer_scontrol(self) -> Path | None:
+        """In a container of a Slurm batch job, start a proxy for scontrol and return its folder."""
+        env = self._host_env
+        is_batch_job = env.get("ENVIRONMENT") == "BATCH" and "SLURM_JOB_ID" in env
+        if not (self._container and is_batch_job and shutil.which("scontrol")):
+            return None
+        from ezpz.node.scontrol_proxy import start_scontrol_proxy
+
+        return start_scontrol_proxy(self._folder, env)
+
+    def _start_saving_kernels(self) -> Callable[[], None]:
+        """Save the compiled kernels periodically, and return the function for the last save."""
+        if not (self._kernels and self._container):
+            return lambda: None
+        from ezpz.node.kernel_cache import KernelCacheSaver, kernel_cache_folder
+
+        folder = kernel_cache_folder(self._container.scratch, self._container.cache_name)
+        saver = KernelCacheSaver(self._kernels, folder)
+        start_daemon_thread(saver.save_periodically)
+        return saver.finish
+
+
+class _StoreNotes:
+    """Copies what the record needs from the ranks to the store, which the container may not see.
+
+    That is where their metrics are, and which Hugging Face revisions they used.
+    """
+
+    def __init__(self, folder: Path, target: str, env: Mapping[str, str]) -> None:
+        self._source, self._target, self._copied = folder / "metrics", Path(target), b""
+        self._hf_cache = HfCacheWatcher(env, folder)
+        start_daemon_thread(self._copy_periodically)
+
+    def _copy(self) -> None:
+        with contextlib.suppress(OSError):
+            text = self._source.read_bytes()
+            if text != self._copied:
+                with private_write(self._target) as partial:
+                    partial.write_bytes(text)
+                self._copied = text
+
+    def _copy_periodically(self) -> None:
+        while True:
+            time.sleep(_COPY_NOTE_SECONDS)
+            self._copy()
+
+    def finish(self) -> None:
+        self._copy()
+        with contextlib.suppress(OSError):
+            if used := self._hf_cache.finish():
+                import json
+
+                with private_write(self._target.with_suffix(HF_REVISIONS_SUFFIX)) as partial:
+                    partial.write_text(json.dumps(used))
+
+
+def _group_cpus(cpus: Collection[int], kind: str) -> list[list[int]]:
+    """Group CPUs by core, socket or NUMA domain. Where Linux does not tell, each is alone."""
     groups: dict[object, list[int]] = {}
     for cpu in cpus:
-        file = next((_CPUS / f"cpu{cpu}").glob(_GROUP_FILES[kind]), None)
+        file = next(Path(f"/sys/devices/system/cpu/cpu{cpu}").glob(_CPU_GROUP_FILES[kind]), None)
         groups.setdefault(file.read_text() if file else cpu, []).append(cpu)
     return list(groups.values())
 
 
-def threads_per_rank(ranks: int, cpus: Collection[int]) -> int:
-    """Return a rank's share of the node's cores, but no more than it has in `cpus`."""
-    with on_all_cores():
-        share = len(_groups(own_cpus(), "core")) // ranks
-    return max(1, min(share, len(_groups(cpus, "core"))))
+def _threads_of_ranks(job: messages.PrepareJob, cpus: Sequence[Sequence[int]]) -> list[int]:
+    """Return each rank's share of the node's cores, but no more than it is bound to."""
+    with processes.on_all_cores():
+        share = len(_group_cpus(processes.own_cpus(), "core")) // job.per_node
+    limit = min(share, job.max_threads or share)
+    cores = [len(_group_cpus(own, "core")) for own in cpus]
+    if not cores:
+        cores = [len(_group_cpus(processes.own_cpus(), "core"))] * job.tasks
+    return [max(1, min(limit, count)) for count in cores]
 
 
-def assign_cpus(binding: CpuBinding, ranks: int) -> list[Sequence[int]]:
-    """Return each rank's CPUs. The entries are used in turn, and again if there are more ranks."""
-    with on_all_cores():
-        allowed = own_cpus()
+def _assign_cpus(binding: CpuBinding, ranks: int) -> list[Sequence[int]]:
+    """Return each rank's CPUs. The binding's entries are used in turn, and again if too few."""
+    with processes.on_all_cores():
+        allowed = processes.own_cpus()
     entries: Sequence[Sequence[int]]
     if binding.kind == "list":
         entries = binding.cpus[:ranks]
@@ -349,29 +349,26 @@ def assign_cpus(binding: CpuBinding, ranks: int) -> list[Sequence[int]]:
         depth = 1 if binding.kind == "thread" else binding.depth or max(1, len(allowed) // ranks)
         entries = [allowed[start : start + depth] for start in range(0, len(allowed), depth)]
     else:
-        entries = _groups(allowed, binding.kind)
+        entries = _group_cpus(allowed, binding.kind)
     if not shutil.which("taskset"):
         raise EzpzError("The ranks are not bound: --cpu-bind needs taskset, from util-linux.")
     return [entries[rank % len(entries)] for rank in range(ranks)]
 
 
-# MERGED ezpz.node.rendezvous
-# Chooses where the ranks meet: a port that is free, at an address that other nodes reach.
+def _reserve_master_port(port: int, is_fixed: bool, stack: contextlib.ExitStack) -> socket.socket:
+    """Listen on this port or a later free one. The caller closes the socket as the ranks start.
 
-_CONNECT_SECONDS = 5
-
-
-def listen(port: int, is_fixed: bool, stack: contextlib.ExitStack) -> socket.socket:
-    """Return a listener, to close when the ranks go. No other launch takes its port until `stack`
-    ends, though rank 0 may need minutes to open it again."""
-    ports = make_private_folder("/tmp") / "ports"
-    ports.mkdir(exist_ok=True)
+    Rank 0 may need minutes to open the port again, so a lock keeps other launches off it until
+    `stack` ends.
+    """
+    locks = make_private_folder("/tmp") / "ports"
+    locks.mkdir(exist_ok=True)
     for candidate in [port] if is_fixed else [*range(port, port + 100), 0]:
         with contextlib.suppress(OSError), contextlib.ExitStack() as attempt:
             listener = attempt.enter_context(socket.create_server(("", candidate)))
-            claim = ports / str(listener.getsockname()[1])
-            fcntl.flock(attempt.enter_context(claim.open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            attempt.callback(claim.unlink, missing_ok=True)
+            lock = locks / str(listener.getsockname()[1])
+            attempt.enter_context(file_lock(lock, wait=False))
+            attempt.callback(lock.unlink, missing_ok=True)
             stack.enter_context(attempt.pop_all())
             return listener
     raise EzpzError(
@@ -379,7 +376,7 @@ def listen(port: int, is_fixed: bool, stack: contextlib.ExitStack) -> socket.soc
     )
 
 
-def first_reachable(addresses: Sequence[str], port: int) -> str | None:
+def _first_reachable(addresses: Sequence[str], port: int) -> str | None:
     for address in addresses:
         with contextlib.suppress(OSError, UnicodeError):
             socket.create_connection((address, port), _CONNECT_SECONDS).close()
@@ -387,84 +384,9 @@ def first_reachable(addresses: Sequence[str], port: int) -> str | None:
     return None
 
 
-def has_loopback_name() -> bool:
+def _has_loopback_name() -> bool:
     """Debian lists a machine's own name as 127.0.1.1, which gloo would then give to its peers."""
     try:
         return socket.gethostbyname(socket.gethostname()).startswith("127.")
     except OSError:
         return True
-
-
-# MERGED ezpz.node.loners
-# Warns of a torchrun or Accelerate that a rank started and that knows nothing of other nodes.
-
-# Either takes longer than this to import torch.
-_FIRST_LOOK_SECONDS = 0.5
-_FIRST_LOOKS = 120
-_LATER_LOOK_SECONDS = 30
-
-
-def watch_for_loners(folder: Path, link: ControlClient) -> None:
-    for looks in itertools.count():
-        time.sleep(_FIRST_LOOK_SECONDS if looks < _FIRST_LOOKS else _LATER_LOOK_SECONDS)
-        for pid in processes.process_family((), run_marker_entry(folder)):
-            entries = processes.read_proc_list(pid, "environ")
-            env = dict(entry.partition("=")[::2] for entry in entries)
-            if env and (why := why_alone(processes.read_proc_list(pid, "cmdline"), env, folder)):
-                link.send(NodeWarning(why))
-                return
-
-
-def why_alone(words: Sequence[str], env: Mapping[str, str], folder: Path) -> str | None:
-    starter = find_nested_launcher(words)
-    if not starter or starter.name == "deepspeed":
-        return None
-    if starter.confined_by:
-        return starter.warning
-    if starter.name == "torchrun":
-        is_told = "PET_NNODES" in env
-    else:
-        has_hook = str(hook.hook_folder(folder)) in env.get("PYTHONPATH", "").split(":")
-        is_told = has_hook and hook.WORLD_VARIABLE in env
-    options = " ".join(options_of(words[starter.options_at :]))
-    if is_told or re.search(r"--(nnodes|num.machines)", options):
-        return None
-    return (
-        f"the command started {starter.name}, which knows of no other node, so each may train "
-        f"alone; put the {starter.name} line itself after `--`"
-    )
-
-
-# MERGED ezpz.node.notes
-# What an agent learns beside the ranks' output: their metrics' place, models and last error.
-
-_LOOK_SECONDS = 2
-
-
-class RunNotes:
-    """On the first node. It writes them into the store, which the container may not see."""
-
-    def __init__(self, folder: Path, target: str, env: Mapping[str, str]) -> None:
-        self._note, self._target, self._copied = folder / "metrics", Path(target), b""
-        self._hub_use = HfCacheWatcher(env, folder)
-
-    def _copy(self) -> None:
-        with contextlib.suppress(OSError):
-            if (text := self._note.read_bytes()) != self._copied:
-                with private_write(self._target) as partial:
-                    partial.write_bytes(text)
-                self._copied = text
-
-    def copy_now_and_then(self) -> None:
-        while True:
-            time.sleep(_LOOK_SECONDS)
-            self._copy()
-
-    def finish(self) -> None:
-        self._copy()
-        with contextlib.suppress(OSError):
-            if used := self._hub_use.finish():
-                import json
-
-                with private_write(self._target.with_suffix(HF_REVISIONS_SUFFIX)) as partial:
-                    partial.write_text(json.dumps(used))

@@ -1,29 +1,40 @@
-"""Packs a node's compiled kernels for the store, and unpacks those that come from there."""
+"""Keeps compiled kernels on a node's own disk, and carries them to later jobs through the store.
+
+The first node saves its Inductor and Triton caches as a tar archive, called a pack below.
+"""
 
 import contextlib
 import hashlib
+import io
 import os
 import re
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from ezpz.common import files
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import (
-    atomic_write,
-    free_bytes,
-    make_private_folder,
-    make_shared_folder,
-    remove_tree,
-)
+from ezpz.common.processes import is_file_unused
 from ezpz.control.messages import SaveKernelCache
 from ezpz.yeet.destination import state_folder
 
 TOO_LARGE_SUFFIX = ".too-large"
+"""The suffix of the file that holds the size of an archive which was over the limit."""
 
+# Most default to the home directory, where thousands of ranks would fight over locks.
+_CACHE_VARIABLES = {
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TORCH_EXTENSIONS_DIR": "extensions",
+    "CUDA_CACHE_PATH": "cuda",
+    "MIOPEN_USER_DB_PATH": "miopen",
+    "MIOPEN_CUSTOM_CACHE_DIR": "miopen",
+    "SYCL_CACHE_DIR": "sycl",
+    "NEO_CACHE_DIR": "neo",
+}
 _COMPILERS = ("inductor", "triton")
-# Locks, what is still being written, and headers, which are large and made again in seconds.
+# Left out are locks, what is still being written, and large headers that are quick to make.
 _LEFT_OUT = re.compile(r"locks?|.*\.lock|tmp\..*|.*\.tmp|precompiled_headers")
 _SAVE_SECONDS = 120
 _TAR_BYTES_PER_FILE = 2048
@@ -34,21 +45,39 @@ _ELF = struct.Struct("<4s36xQ10xHH")
 
 
 def kernel_cache_folder(scratch: str, cache_name: str) -> Path:
-    return make_private_folder(scratch) / "compiled" / cache_name
+    """Return the folder on this node's disk for an image's compiled kernels."""
+    return files.make_private_folder(scratch) / "compiled" / cache_name
 
 
-def key_of(folder: Path, root: Path = Path("/")) -> str:
-    """Kernels suit one kind of CPU, GPU and driver, and name their own folder."""
-    facts = [str(folder), *_CPU_FACT.findall(_text(root / "proc/cpuinfo").partition("\n\n")[0])]
+def prepare_compiler_caches(scratch: str, name: str, env: Mapping[str, str]) -> dict[str, str]:
+    """Make node-local cache folders for the compilers, and return the variables that name them."""
+    folder = kernel_cache_folder(scratch, name)
+    variables = {key: str(folder / sub) for key, sub in _CACHE_VARIABLES.items() if key not in env}
+    for cache in variables.values():
+        Path(cache).mkdir(parents=True, exist_ok=True)
+    # torch holds a lock file open while it compiles, and waits for ever on one that was left.
+    for lock in folder.glob("extensions/*/lock"):
+        if is_file_unused(lock):
+            lock.unlink(missing_ok=True)
+    return variables
+
+
+def kernel_cache_key(folder: Path, root: Path = Path("/")) -> str:
+    """Return a hash of what compiled kernels depend on: CPU, GPU, driver and their own folder."""
+    first_cpu = _read_or_empty(root / "proc/cpuinfo").partition("\n\n")[0]
+    facts = [str(folder), *_CPU_FACT.findall(first_cpu)]
     for driver in _DRIVERS:
-        facts += [_text(root / "sys/module" / driver / name) for name in ("version", "srcversion")]
+        module = root / "sys/module" / driver
+        facts += [_read_or_empty(module / "version"), _read_or_empty(module / "srcversion")]
     devices = (root / "sys/bus/pci/devices").glob("*")
-    gpus = (device for device in devices if _text(device / "class").startswith(_GPU_CLASSES))
-    facts += sorted({_text(gpu / "vendor") + _text(gpu / "device") for gpu in gpus})
+    gpus = (one for one in devices if _read_or_empty(one / "class").startswith(_GPU_CLASSES))
+    facts += sorted(
+        {_read_or_empty(gpu / "vendor") + _read_or_empty(gpu / "device") for gpu in gpus}
+    )
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-def _text(file: Path) -> str:
+def _read_or_empty(file: Path) -> str:
     try:
         return file.read_text(errors="replace")
     except OSError:
@@ -56,28 +85,39 @@ def _text(file: Path) -> str:
 
 
 def kernel_archive_version(pack: Path) -> str:
+    """Return a string that changes whenever an archive of compiled kernels is saved again."""
     status = pack.stat()
     return f"{status.st_size} {int(status.st_mtime)}"
 
 
 def describe_kernel_cache(scratch: str, cache_name: str, size: int) -> tuple[str, str, str, bool]:
-    """Return this node's key, its folder, its version of the pack, and whether `size` fits."""
+    """Return this node's kernel key, cache folder, archive version, and whether `size` fits."""
     folder = kernel_cache_folder(scratch, cache_name)
     has_kernels = any(_files(folder))  # A site's cleaner may have taken them.
-    held = _text(folder / "pack") if has_kernels else ""
-    return key_of(folder), str(folder), held, free_bytes(folder.parents[1]) > 3 * size
+    held = _read_or_empty(folder / "pack") if has_kernels else ""
+    return (
+        kernel_cache_key(folder),
+        str(folder),
+        held,
+        files.free_bytes(folder.parents[1]) > 3 * size,
+    )
 
 
 def unpack_kernel_archive(pack: str, version: str) -> str:
-    """Return why not, if it fails. Each file comes by a rename, since a job may be running."""
+    """Add an archive's kernels to this node's cache. Return the error, or an empty string.
+
+    Each file arrives by a rename, since another job may be using the cache.
+    """
     from ezpz.yeet import archive
 
     folder, arrived = Path(pack).parent, Path(f"{pack}.unpacked")
     try:
         with Path(pack).open("rb") as stream:
             archive.unpack_tar(stream, arrived, is_gzip=False)
-        for file in (sizes := _sizes(arrived)):
-            if not (target := folder / file.relative_to(arrived)).exists():
+        sizes = _sizes(arrived)
+        for file in sizes:
+            target = folder / file.relative_to(arrived)
+            if not target.exists():
                 target.parent.mkdir(parents=True, exist_ok=True)
                 file.rename(target)
         _note_saved(folder, version, sizes)
@@ -86,7 +126,7 @@ def unpack_kernel_archive(pack: str, version: str) -> str:
     finally:
         Path(pack).unlink(missing_ok=True)
         for leftover in (arrived, state_folder(Path(pack))):
-            remove_tree(leftover)
+            files.remove_tree(leftover)
     return ""
 
 
@@ -122,18 +162,20 @@ def _is_cut_short(file: Path, content: bytes) -> bool:
     return magic != b"\x7fELF" or not 0 < table + entry_size * entries <= len(content)
 
 
-class Keeper:
-    """On the first node. It saves now and then too, since many jobs end by being killed."""
+class KernelCacheSaver:
+    """Saves the first node's compiled kernels as an archive in the store."""
 
-    def __init__(self, order: SaveKernelCache, folder: Path) -> None:
-        self._order, self._folder = order, folder
+    def __init__(self, request: SaveKernelCache, folder: Path) -> None:
+        self._request, self._folder = request, folder
         self._saving, self._is_over = threading.Lock(), threading.Event()
 
-    def save_now_and_then(self) -> None:
+    def save_periodically(self) -> None:
+        """Save new kernels every two minutes, since many jobs end by being killed."""
         while not self._is_over.wait(_SAVE_SECONDS):
             self._save()
 
-    def save_at_the_end(self) -> None:
+    def finish(self) -> None:
+        """Save the kernels a last time, and stop the periodic saves."""
         self._is_over.set()
         self._save()
 
@@ -142,28 +184,28 @@ class Keeper:
         with self._saving, contextlib.suppress(OSError):
             if not (sizes := _sizes(self._folder)):
                 return
-            pack = Path(f"{self._order.stem}{key_of(self._folder)}.tar")
-            if pack.exists() and _text(self._folder / "saved") == _summary(sizes):
+            pack = Path(f"{self._request.stem}{kernel_cache_key(self._folder)}.tar")
+            if pack.exists() and _read_or_empty(self._folder / "saved") == _summary(sizes):
                 return
-            make_shared_folder(pack.parent, top=pack.parent.parent)
+            files.make_shared_folder(pack.parent, top=pack.parent.parent)
             size = sum(sizes.values()) + _TAR_BYTES_PER_FILE * len(sizes)
-            if size > self._order.most_bytes:
+            if size > self._request.most_bytes:
                 pack.with_suffix(TOO_LARGE_SUFFIX).write_text(str(size))
                 return
             self._write(pack, sorted(sizes))
             pack.with_suffix(TOO_LARGE_SUFFIX).unlink(missing_ok=True)
             _note_saved(self._folder, kernel_archive_version(pack), sizes)
-            _evict(pack, self._order.most_bytes)
+            _evict(pack, self._request.most_bytes)
 
-    def _write(self, pack: Path, files: list[Path]) -> None:
-        import io
+    def _write(self, pack: Path, kernels: list[Path]) -> None:
         import tarfile
 
-        with atomic_write(pack) as partial:
+        with files.atomic_write(pack) as partial:
             partial.touch(mode=0o600)
             with tarfile.open(partial, "w") as archive:
-                for file in files:
-                    if file.is_file() and not _is_cut_short(file, content := file.read_bytes()):
+                for file in filter(Path.is_file, kernels):
+                    content = file.read_bytes()
+                    if not _is_cut_short(file, content):
                         entry = tarfile.TarInfo(str(file.relative_to(self._folder)))
                         entry.size, entry.mode = len(content), file.stat().st_mode & 0o700
                         entry.mtime = int(file.stat().st_mtime)
@@ -175,5 +217,6 @@ def _evict(newest: Path, most_bytes: int) -> None:
     packs = newest.parent.glob("*.tar")
     others = (pack for pack in packs if pack != newest and pack.stat().st_uid == os.getuid())
     for pack in sorted(others, key=lambda pack: -pack.stat().st_mtime):
-        if (total := total + pack.stat().st_size) > most_bytes:
+        total += pack.stat().st_size
+        if total > most_bytes:
             pack.unlink()

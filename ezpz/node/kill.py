@@ -1,4 +1,4 @@
-"""Ends what `ezpz shell` started once its input closes, as it does when ezpz is killed."""
+"""Ends the processes of runs on one node, for `ezpz kill` and for a killed `ezpz shell`."""
 
 import contextlib
 import os
@@ -15,33 +15,31 @@ from ezpz.common.files import unclaimed_user_folder
 from ezpz.common.processes import RUN_MARKER_VARIABLE
 from ezpz.common.secrets import redact_command
 
-# MERGED ezpz.node.sweep
-# `ezpz kill` on one node.
-
 _RUN_VARIABLE = "EZPZ_RUN_COMMAND="
 _LAUNCH = re.compile(r"(\S*/)?python[\w.]* (-\w )*(\S.*?/)?ezpz (launch|test)( |$)")
 
 
 def kill_runs(text: str | None, number: int, grace: float, dry_run: bool) -> dict[str, Any]:
     """Signal this user's launches and ranks whose command holds `text`, then kill what is left."""
-    matches = _find(text)
-    if not dry_run and number != signal.SIGKILL:
-        # Told that their ranks have the signal, they do not pass on the launch's copy of it.
-        processes.send_signal(_agents(matches), number)
-    if not dry_run:
-        for signal_number, seconds in ((number, grace), (signal.SIGKILL, 1)):
-            processes.send_signal(filter(processes.is_alive, matches), signal_number)
-            deadline = time.monotonic() + seconds
-            while any(map(processes.is_alive, matches)) and time.monotonic() < deadline:
-                time.sleep(0.05)
-    survivors = [] if dry_run else list(filter(processes.is_alive, matches))
+    matches = _find_processes(text)
+    if dry_run:
+        return {"matches": list(matches.items()), "survivors": []}
+    if number != signal.SIGKILL:
+        # An agent that gets the signal knows that its ranks have it, and drops the CLI's copy.
+        processes.send_signal(_find_agents(matches), number)
+    for signal_number, seconds in ((number, grace), (signal.SIGKILL, 1)):
+        processes.send_signal(filter(processes.is_alive, matches), signal_number)
+        deadline = time.monotonic() + seconds
+        while any(map(processes.is_alive, matches)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    survivors = list(filter(processes.is_alive, matches))
     return {"matches": list(matches.items()), "survivors": survivors}
 
 
-def _find(text: str | None) -> dict[int, str]:
+def _find_processes(text: str | None) -> dict[int, str]:
     table, matches = processes.process_table(), {}
     pid = os.getpid()
-    while pid in table:  # Not the shell that asked.
+    while pid in table:  # Spare this process and its ancestors, such as the user's shell.
         pid = table.pop(pid).parent
     for pid in filter(_is_own, table):
         words, environment = (
@@ -56,7 +54,7 @@ def _find(text: str | None) -> dict[int, str]:
     return matches
 
 
-def _agents(pids: Iterable[int]) -> set[int]:
+def _find_agents(pids: Iterable[int]) -> set[int]:
     entries = (entry for pid in pids for entry in processes.read_proc_list(pid, "environ"))
     runs = {
         entry.partition("=")[2] for entry in entries if entry.startswith(f"{RUN_MARKER_VARIABLE}=")
@@ -77,11 +75,8 @@ def _is_own(pid: int) -> bool:
         return False
 
 
-# MERGED ezpz.node.guard
-# Ends what `ezpz shell` started once its input closes, as it does when ezpz is killed.
-
-
 def main(arguments: list[str]) -> int:
+    """Wait until standard input closes, as it does when ezpz dies, and kill a run's processes."""
     (marker,) = arguments
     sys.stdin.read()
     processes.kill_family(marker)

@@ -1,10 +1,11 @@
-"""The launcher for a machine without MPI: `spawn COUNT COMMAND...`."""
+"""The launcher for one machine without MPI or a scheduler."""
 
 import os
 import subprocess
 
 
 def main(arguments: list[str]) -> int:
+    """Run several copies of a command, numbered in EZPZ_TASK: `COUNT COMMAND...`."""
     count, *command = arguments
     tasks = [
         subprocess.Popen(

@@ -1,6 +1,6 @@
-"""Commands that start ranks themselves, and so run once per node.
+"""Recognizes nested launchers (torchrun, Accelerate, DeepSpeed), which run once per node.
 
-`hook` copies this file to where any Python 3.9 may import it, so it imports nothing of ezpz.
+The hook copies this file to where any Python 3.9 may import it, so it imports nothing of ezpz.
 """
 
 from __future__ import annotations
@@ -16,29 +16,34 @@ _MODULES = {
     "accelerate.commands.launch": "accelerate",
 }
 _PREFIX = r"(?s)python[\d.]*|env|exec|nohup|time|uv|run|-[A-Za-z]|\w+=.*"
-_CHOOSES_ACCELERATES_MODE = r"--(multi.gpu|tpu|use.(fsdp|deepspeed|megatron.lm)|mpirun.hostfile.*)"
-_CONFINES = (
+_ACCELERATE_MODES = r"--(multi.gpu|tpu|use.(fsdp|deepspeed|megatron.lm)|mpirun.hostfile.*)"
+_SINGLE_NODE_OPTIONS = (
     r"(?<!\S)--(standalone|(nnodes|num.machines|num.processes)[= ]1(:1)?"
     r"|rdzv.endpoint[= ](localhost|127\.0\.0\.1)\S*)(?!\S)"
 )
 
 
 class NestedLauncher(NamedTuple):
+    """A launcher in the user's command, such as torchrun, that starts a node's ranks itself."""
+
     name: str
     options_at: int | None
-    """Where its options begin in the command. None if a script calls it."""
+    """Where the launcher's options begin in the command, or None if a script calls it."""
     confined_by: str = ""
-    """The user's option that keeps it to one node."""
+    """The user's option that keeps the launcher to one node, if there is one."""
 
     @property
     def warning(self) -> str:
+        """The warning that an option makes this launcher train alone on each node."""
         return (
             f"with `{self.confined_by}`, {self.name} trains alone on each node; "
             "drop that option, and ezpz joins the nodes into one world"
         )
 
 
-class World(NamedTuple):
+class NestedWorld(NamedTuple):
+    """The job's size, this node's index and the master's address, for a nested launcher."""
+
     nodes: int
     per_node: int
     node: int
@@ -47,8 +52,10 @@ class World(NamedTuple):
 
 
 def find_nested_launcher(command: Sequence[str]) -> NestedLauncher | None:
+    """Return the torchrun, Accelerate or DeepSpeed that a command runs, if it runs one."""
     for index, word in enumerate(command):
-        name, options_at = word if "=" in word else word.rpartition("/")[2], index + 1
+        name = word if "=" in word else word.rpartition("/")[2]
+        options_at = index + 1
         if name == "accelerate" and list(command[options_at : options_at + 1]) == ["launch"]:
             options_at += 1
         elif name in _MODULES:
@@ -57,21 +64,23 @@ def find_nested_launcher(command: Sequence[str]) -> NestedLauncher | None:
             if re.fullmatch(_PREFIX, name):
                 continue
             return None
-        confining = re.search(_CONFINES, " ".join(options_of(command[options_at:])))
+        confining = re.search(
+            _SINGLE_NODE_OPTIONS, " ".join(launcher_options(command[options_at:]))
+        )
         return NestedLauncher(name, options_at, confining[0] if confining else "")
     return None
 
 
-def options_of(words: Sequence[str]) -> list[str]:
-    """Return the words before the script or module."""
+def launcher_options(words: Sequence[str]) -> list[str]:
+    """Return a nested launcher's own options: the words before its script or module."""
     for number, word in enumerate(words):
         if word.endswith(".py") or word in ("-m", "--module"):
             return list(words[:number])
     return list(words)
 
 
-def torchrun_variables(world: World) -> dict[str, str]:
-    """torchrun's own options win over these."""
+def torchrun_variables(world: NestedWorld) -> dict[str, str]:
+    """Return the variables that tell torchrun of the other nodes. Its options win over them."""
     return {
         "PET_NNODES": str(world.nodes),
         "PET_NPROC_PER_NODE": str(world.per_node),
@@ -82,16 +91,16 @@ def torchrun_variables(world: World) -> dict[str, str]:
     }
 
 
-def with_world(
-    name: str, words: Sequence[str], world: World, env: Mapping[str, str | None]
+def add_world_options(
+    name: str, words: Sequence[str], world: NestedWorld, env: Mapping[str, str | None]
 ) -> tuple[dict[str, str], list[str]]:
-    """Return variables, and the words to follow the command's name. The user's win."""
+    """Return variables and arguments that tell a nested launcher of the job. The user's win."""
     if name == "torchrun":
         return {}, list(words)
     if name == "deepspeed":
         return {}, [f"--master_port={world.port}", *words]
     ranks = world.nodes * world.per_node
-    variables, words = with_workers(words, env) if ranks > 1 else ({}, list(words))
+    variables, words = force_accelerate_workers(words, env) if ranks > 1 else ({}, list(words))
     return variables, [
         f"--num_machines={world.nodes}",
         f"--num_processes={ranks}",
@@ -102,20 +111,20 @@ def with_world(
     ]
 
 
-def with_workers(
+def force_accelerate_workers(
     words: Sequence[str], env: Mapping[str, str | None]
 ) -> tuple[dict[str, str], list[str]]:
-    """Return variables and words with which Accelerate starts every rank.
+    """Return variables and arguments with which Accelerate starts a process for every rank.
 
-    With --cpu, one GPU per node or a configuration that is not distributed, it starts one process,
-    which trains alone. Despite its name, --multi_gpu only hands over to torchrun.
+    With --cpu, one GPU per node or a configuration that is not distributed, it would start one
+    process, which trains alone. Despite its name, --multi_gpu only hands over to torchrun.
     """
-    options = options_of(words)
+    options = launcher_options(words)
     rest = words[len(options) :]
     wants_one = re.search(r"--num.processes[= ]1( |$)", " ".join(options))
-    if wants_one or any(re.fullmatch(_CHOOSES_ACCELERATES_MODE, word) for word in options):
+    if wants_one or any(re.fullmatch(_ACCELERATE_MODES, word) for word in options):
         return {}, list(words)
-    if "--cpu" in options:  # It excludes --multi_gpu.
+    if "--cpu" in options:  # Accelerate refuses it together with --multi_gpu.
         options.remove("--cpu")
         return {"ACCELERATE_USE_CPU": "true"}, ["--multi_gpu", *options, *rest]
     configuration = _read_configuration(options, env)

@@ -8,15 +8,15 @@ of an idle shell, and the agent does to the ranks whatever happens to that.
 import os
 import signal
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ezpz.cluster.schedulers import scheduler_named
 from ezpz.engines.base import IGNORE_SIGNALS
 
 
-def attach_sentinel(scheduler_name: str) -> "subprocess.Popen[bytes] | None":
-    """Start one, which ends with the agent. Return None if the scheduler does not take it."""
-    scheduler, pipe = scheduler_named(scheduler_name), subprocess.PIPE
+def attach_sentinel(name: str, env: Mapping[str, str]) -> "subprocess.Popen[bytes] | None":
+    """Start an idle shell and register it with the job. Return None if the scheduler refuses."""
+    scheduler, pipe = scheduler_named(name), subprocess.PIPE
     sentinel = subprocess.Popen(
         ["/bin/sh", "-c", f"{IGNORE_SIGNALS}; echo; read -r _"],
         stdin=pipe,
@@ -26,14 +26,14 @@ def attach_sentinel(scheduler_name: str) -> "subprocess.Popen[bytes] | None":
     )
     assert sentinel.stdout
     sentinel.stdout.readline()  # Now it ignores the job's signals.
-    if scheduler and scheduler.attach(os.environ, sentinel.pid):
+    if scheduler and scheduler.attach(env, sentinel.pid):
         return sentinel
     sentinel.communicate()
     return None
 
 
-def fate_of(sentinel: "subprocess.Popen[bytes]") -> Iterator[int]:
-    """Yield SIGSTOP and SIGCONT as they come, and at last SIGKILL."""
+def watch_sentinel(sentinel: "subprocess.Popen[bytes]") -> Iterator[int]:
+    """Yield SIGSTOP and SIGCONT as the job is suspended and resumed, and SIGKILL when it ends."""
     while True:
         _, status = os.waitpid(sentinel.pid, os.WUNTRACED | os.WCONTINUED)
         if os.WIFSTOPPED(status):

@@ -4,7 +4,7 @@ import itertools
 import re
 
 TAIL_BYTES = 1 << 16
-"""Enough for a dozen workers' tracebacks and torchrun's report on them."""
+"""How much of a rank's stderr to keep: a dozen workers' tracebacks, and torchrun's report."""
 
 # An earlier traceback was handled, and did not end the rank.
 _RECENT_BYTES = 8192
@@ -28,26 +28,27 @@ _NUMBER = re.compile(r"0x[0-9a-f]+|\d[\d.]*( [KMG]iB| bytes)?")
 
 
 def mask_numbers(error: str) -> str:
-    """Ranks with one error still differ in sizes, addresses, pids and times."""
+    """Replace an error's numbers with 0, since ranks with one error differ in sizes and pids."""
     return _NUMBER.sub("0", error)
 
 
 def is_exception_line(error: str) -> bool:
+    """Whether a line begins with the name of a Python exception, such as `ValueError`."""
     return bool(_EXCEPTION.match(error))
 
 
 def is_lost_peer_error(error: str) -> bool:
-    """Whether it only says that another rank is gone."""
+    """Whether a rank's error says only that another rank is gone."""
     return bool(_PEER_IS_GONE.search(error))
 
 
 def is_collective_timeout(error: str) -> bool:
-    """Whether it only says that another rank did not join a collective."""
+    """Whether a rank's error says only that another rank did not join a collective in time."""
     return bool(_PEER_IS_LATE.search(error))
 
 
 def find_last_error(text: str) -> str:
-    """Return the last traceback's exception, which warnings often follow, or else the last line."""
+    """Return the exception of the last traceback in a rank's stderr, or else its last line."""
     text = _CPP_FRAME.sub("", text)
     return (_workers_error(text) or _own_error(text[-_RECENT_BYTES:])).strip()[:300]
 

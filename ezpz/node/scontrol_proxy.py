@@ -1,12 +1,14 @@
 """An `scontrol` for containers, with which a program such as Lightning requeues its own job."""
 
 import os
-import shutil
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 from shlex import quote
 
+from ezpz.common.commands import run_command
 from ezpz.common.files import atomic_write
+from ezpz.common.processes import start_daemon_thread
 
 _SCRIPT = """#!/bin/sh
 folder={folder}
@@ -20,43 +22,34 @@ exit "$status"
 _ANSWER_SECONDS = 120
 
 
-def is_offered() -> bool:
-    return "SLURM_JOB_ID" in os.environ and bool(shutil.which("scontrol"))
+def start_scontrol_proxy(folder: Path, env: Mapping[str, str]) -> Path:
+    """Write an `scontrol` that a thread answers from the host, and return its folder for PATH."""
+    proxy = folder / "scontrol"
+    proxy.mkdir()
+    os.mkfifo(proxy / "requests")
+    (proxy / "scontrol").write_text(_SCRIPT.format(folder=quote(str(proxy))))
+    (proxy / "scontrol").chmod(0o755)
+    start_daemon_thread(_serve, proxy, env)
+    return proxy
 
 
-def install(folder: Path) -> Path:
-    """Return the entry for PATH."""
-    (own := folder / "scontrol").mkdir()
-    os.mkfifo(own / "requests")
-    (own / "scontrol").write_text(_SCRIPT.format(folder=quote(str(own))))
-    (own / "scontrol").chmod(0o755)
-    return own
-
-
-def serve(own: Path) -> None:
-    with (own / "requests").open("r+b", buffering=0) as requests:
+def _serve(proxy: Path, env: Mapping[str, str]) -> None:
+    with (proxy / "requests").open("r+b", buffering=0) as requests:
         while line := requests.readline():
             pid, *words = os.fsdecode(line).split() or [""]
             if pid.isdecimal():
-                status, output = _answer(words)
-                (own / f"{pid}.output").write_bytes(output)
-                with atomic_write(own / f"{pid}.status", is_durable=False) as partial:
+                status, output = _run_scontrol(words, env)
+                (proxy / f"{pid}.output").write_bytes(output)
+                with atomic_write(proxy / f"{pid}.status", is_durable=False) as partial:
                     partial.write_text(f"{status}\n")
 
 
-def _answer(words: list[str]) -> tuple[int, bytes]:
-    env = os.environ
+def _run_scontrol(words: list[str], env: Mapping[str, str]) -> tuple[int, bytes]:
     ids = (env["SLURM_JOB_ID"], f"{env.get('SLURM_ARRAY_JOB_ID')}_{env.get('SLURM_ARRAY_TASK_ID')}")
     if words[:1] != ["show"] and words not in (["requeue", job] for job in ids):
         return 1, b"ezpz: in a container, scontrol only shows things, or requeues this job\n"
     try:
-        result = subprocess.run(
-            ["scontrol", *words],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=_ANSWER_SECONDS,
-        )
+        result = run_command(["scontrol", *words], timeout=_ANSWER_SECONDS)
     except subprocess.TimeoutExpired:
         return 1, b"ezpz: scontrol gave no answer\n"
-    return result.returncode, result.stdout
+    return result.returncode, result.stdout_bytes + result.stderr.encode()

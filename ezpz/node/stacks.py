@@ -1,4 +1,4 @@
-"""Collects the Python stacks of a node's ranks."""
+"""Collects the Python stacks of a node's ranks, which the hook writes when they get SIGURG."""
 
 import re
 import signal
@@ -17,8 +17,8 @@ _HELPERS = re.compile(
 )
 
 
-def collect(folder: Path, signal_all: Callable[[int], None]) -> dict[int, str]:
-    """Return the main thread's stack by rank, innermost call last."""
+def collect_stacks(folder: Path, signal_all: Callable[[int], None]) -> dict[int, str]:
+    """Return the stack of each rank's main thread, with the innermost call last."""
     found = [file for file in hook.hook_folder(folder).glob("stacks/*") if file.stem.isdecimal()]
     files = sorted(found, key=lambda file: int(file.suffix[1:]))
     signal_all(signal.SIGURG)
@@ -39,6 +39,7 @@ def collect(folder: Path, signal_all: Callable[[int], None]) -> dict[int, str]:
 
 
 def group_ranks_by_stack(stacks: Mapping[int, str]) -> RankStacks:
+    """Return the message that lists each distinct stack once, with the ranks that are in it."""
     ranks_by_stack: dict[str, list[int]] = {}
     for rank, stack in sorted(stacks.items()):
         ranks_by_stack.setdefault(stack, []).append(rank)

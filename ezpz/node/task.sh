@@ -1,7 +1,8 @@
 #!/bin/sh
 # task.sh PYTHON RANK_VARIABLE TASKS_PER_NODE START_TIMEOUT FOLDER RUN COMMAND...
-# Every task of the launcher. A node's first task becomes its agent. The others check in with the
-# agent, wait at its gate, and run their ranks. Each keeps its MPI descriptors, cores and GPU mask.
+# The launcher runs this for every rank. A node's first task becomes its agent. The others
+# check in with the agent, wait at its gate, and run their ranks. So each rank keeps its task's MPI
+# descriptors, cores and GPU mask.
 # shellcheck disable=SC3067 # Every sh in use has -O.
 eval "RANK=\${$2:?is not set by the launcher}"
 LOCAL_RANK=$((RANK % $3)) GROUP_RANK=$((RANK / $3))

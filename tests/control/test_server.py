@@ -1,4 +1,4 @@
-"""The hub, with real sockets, signals and launchers."""
+"""The control server, with real sockets, signals and launchers."""
 
 import os
 import signal
@@ -11,7 +11,6 @@ import pytest
 from support import is_running, wait_for, written
 
 from ezpz.common.environment import ADDRESS_VARIABLE
-from ezpz.control import server
 from ezpz.control.channel import ControlAddress
 from ezpz.control.events import (
     CliSignalled,
@@ -28,25 +27,26 @@ from ezpz.control.server import ControlServer
 ECHO = f"""
 import os
 from ezpz.control.channel import ControlAddress, ControlClient
-link = ControlClient(ControlAddress.parse(PREFIX + os.environ["{ADDRESS_VARIABLE}"]), 0)
-link.send(link.receive())
-link.finish_sending()
-link.receive()"""
+address = ControlAddress.parse(PREFIX + os.environ["{ADDRESS_VARIABLE}"])
+client = ControlClient(address, 0, os.environ)
+client.send(client.receive())
+client.finish_sending()
+client.receive()"""
 WAITS = ["sh", "-c", f'echo "${ADDRESS_VARIABLE}" >address; exec sleep 600']
 
 
 def one_node(argv):
-    hub = ControlServer(["localhost"], "localhost", argv)
-    hub.patience = 0.05
-    return hub
+    server = ControlServer(["localhost"], "localhost", argv)
+    server.patience = 0.05
+    return server
 
 
 def echoed(message, prefix=""):
     events = []
-    with one_node([sys.executable, "-c", f"PREFIX = {prefix!r}{ECHO}"]) as hub:
-        while not isinstance(event := next(hub.events), LauncherExited):
+    with one_node([sys.executable, "-c", f"PREFIX = {prefix!r}{ECHO}"]) as server:
+        while not isinstance(event := next(server.events), LauncherExited):
             if isinstance(event, NodeConnected):
-                hub.send(SendToNodes([event.node], [message]))
+                server.send(SendToNodes([event.node], [message]))
             if not isinstance(event, ClockTick):
                 events.append(event)
     return events
@@ -58,10 +58,10 @@ def call_in():
     )
 
 
-def sweep(hub, times=1):
+def poll(server, times=1):
     events = []
     for _ in range(times):
-        while not isinstance(event := next(hub.events), ClockTick):
+        while not isinstance(event := next(server.events), ClockTick):
             events.append(event)
     return events
 
@@ -82,41 +82,41 @@ def test_a_node_without_the_secret_is_turned_away(capfd):
 
 @pytest.mark.parametrize("noise", [b"GET / HTTP/1.1\r\n\r\n" * 3, b"x" * 5000, b""])
 def test_a_stranger_is_dropped_and_makes_no_event(noise, monkeypatch):
-    monkeypatch.setattr(server, "_STRANGER_SECONDS", 60 if noise else 0.1)
-    with one_node(WAITS) as hub, call_in() as stranger:
+    monkeypatch.setattr("ezpz.control.server._HANDSHAKE_SECONDS", 60 if noise else 0.1)
+    with one_node(WAITS) as server, call_in() as stranger:
         stranger.sendall(noise)
-        assert sweep(hub, 5) == []
+        assert poll(server, 5) == []
         assert len(stranger.makefile("rb").read()) <= 48  # At most the handshake's reply.
 
 
 def test_no_signal_is_lost_while_another_thread_posts():
-    with one_node(WAITS) as hub:
+    with one_node(WAITS) as server:
         for _ in range(1000):
-            hub.post(SendToNodes([], []))
+            server.post(SendToNodes([], []))
             signal.raise_signal(signal.SIGUSR1)
-        events = sweep(hub)
+        events = poll(server)
     assert [event.number for event in events if isinstance(event, CliSignalled)] == [10] * 1000
 
 
 def test_a_signal_that_comes_too_late_for_an_event_is_kept():
-    with one_node(WAITS) as hub:
+    with one_node(WAITS) as server:
         signal.raise_signal(signal.SIGTERM)
-    assert hub.late_signal == signal.SIGTERM
+    assert server.late_signal == signal.SIGTERM
 
 
 def test_time_in_which_the_cli_does_not_run_does_not_count():
-    with one_node(WAITS) as hub:
-        sweep(hub)
-        before = hub.now
+    with one_node(WAITS) as server:
+        poll(server)
+        before = server.now
         time.sleep(1)
-        sweep(hub)
-        assert 0 < hub.now - before < 0.5
+        poll(server)
+        assert 0 < server.now - before < 0.5
 
 
 def test_what_a_launcher_leaves_in_other_process_groups_is_killed():
     leave = "import subprocess as s; print(s.Popen(['sleep', '600'], process_group=0).pid); exit(1)"
-    with one_node(["sh", "-c", f'exec {sys.executable} -c "{leave}" >pid']) as hub:
-        while not isinstance(next(hub.events), LauncherExited):
+    with one_node(["sh", "-c", f'exec {sys.executable} -c "{leave}" >pid']) as server:
+        while not isinstance(next(server.events), LauncherExited):
             pass
         pid = int(Path("pid").read_text())
         assert is_running(pid)

@@ -12,8 +12,15 @@ from plans import TRAIN, plan, slurm
 from ezpz.engines import oci
 from ezpz.engines.apptainer_build import flags_for_builds
 from ezpz.engines.base import STARTUP_SCRIPT, Bind, image_env_changes
-from ezpz.node import binds as job_paths, container_env
-from ezpz.node.container_env import ContainerQueries, Locale, Terminal, TimeZone, merge_search_paths
+from ezpz.node import container_env
+from ezpz.node.binds import find_node_binds
+from ezpz.node.container_env import (
+    ContainerLocale,
+    ContainerQueries,
+    ContainerTerminfo,
+    ContainerTimeZone,
+    merge_search_paths,
+)
 
 
 @pytest.mark.parametrize(
@@ -43,14 +50,14 @@ def test_an_images_value_beats_the_users_only_if_it_is_a_path():
 
 @pytest.fixture
 def binds(tmp_path, monkeypatch):
-    monkeypatch.setattr(job_paths, "SYSTEMS_NCCL_SETTINGS", ())
+    monkeypatch.setattr("ezpz.node.binds._SYSTEM_NCCL_FILES", ())
     for name in ("home", "far/job", "far/other"):
         (tmp_path / name).mkdir(parents=True)
     (tmp_path / "far/key").touch()
 
     def binds(**env):
         env = {name: value.replace("TOP", str(tmp_path)) for name, value in env.items()}
-        found = job_paths.find_node_binds(env, [f"{tmp_path}/home"], tmp_path, [])
+        found = find_node_binds(env, [f"{tmp_path}/home"], tmp_path, [])
         return [str(bind).replace(str(tmp_path), "TOP") for bind in found]
 
     return binds
@@ -96,7 +103,7 @@ def test_nodes_add_nothing_for_a_guest_and_nothing_writable_under_a_read_only_bi
     assert {"/local", "/data", "/home/me"} <= {*shown(binds=["/local:/data:ro"])}
 
 
-@pytest.mark.parametrize("kind", [Locale, TimeZone, Terminal])
+@pytest.mark.parametrize("kind", [ContainerLocale, ContainerTimeZone, ContainerTerminfo])
 def test_a_guests_variables_copy_no_file_of_the_users(kind, tmp_path):
     (secret := tmp_path / "s/secret").parent.mkdir()
     secret.write_text("hf_very_secret")
@@ -104,27 +111,27 @@ def test_a_guests_variables_copy_no_file_of_the_users(kind, tmp_path):
     for value in (str(secret), f":{secret}", f"../../..{secret}", "secret"):
         env = dict.fromkeys(("LANG", "TZ", "TERM"), value)
         env |= dict.fromkeys(("LOCPATH", "TERMINFO"), str(tmp_path)) | {"TZDIR": str(secret.parent)}
-        kind(env, folder, ContainerQueries(folder))
+        kind(env, os.environ, ContainerQueries(folder))
     assert not list(folder.iterdir())
 
 
-def test_a_survey_keeps_any_answer_apart(tmp_path):
-    survey = ContainerQueries(tmp_path)
-    survey.ask("odd", r"printf 'a=b\nc\n'")
-    survey.ask("broken", "no-such-program")
-    survey.ask("last", "echo yes")
-    survey.write()
+def test_the_answers_to_queries_stay_apart(tmp_path):
+    queries = ContainerQueries(tmp_path)
+    queries.ask("odd", r"printf 'a=b\nc\n'")
+    queries.ask("broken", "no-such-program")
+    queries.ask("last", "echo yes")
+    queries.write()
     subprocess.run(["sh", STARTUP_SCRIPT], check=True)
-    assert [*map(survey.answer, ("odd", "broken", "last", "unasked"))] == ["a=b\nc", "", "yes", ""]
+    assert [*map(queries.answer, ("odd", "broken", "last", "unasked"))] == ["a=b\nc", "", "yes", ""]
 
 
 def test_certificates_are_copied_once_and_a_sites_own_are_found(tmp_path):
     (store := tmp_path / "etc/ssl/certs").mkdir(parents=True)
     (bundle := store / "ca-certificates.crt").write_text("all")
     (store / "1a2b3c4d.0").symlink_to(bundle)
-    assert not container_env.sites_bundle(tmp_path)
+    assert not container_env.find_site_ca_bundle(tmp_path)
     (tmp_path / "usr/local/share/ca-certificates/site.crt").mkdir(parents=True)
-    env = container_env.sites_bundle(tmp_path) | {"GIT_SSL_CAINFO": str(bundle)}
+    env = container_env.find_site_ca_bundle(tmp_path) | {"GIT_SSL_CAINFO": str(bundle)}
     copies = container_env.copy_certificates(env | {"SSL_CERT_DIR": str(store)}, tmp_path)
     assert copies["GIT_SSL_CAINFO"] == copies["SSL_CERT_FILE"] != str(bundle)
     assert Path(copies["SSL_CERT_FILE"]).read_text() == "all"

@@ -88,18 +88,22 @@ def test_a_gpu_images_python_finds_the_check_without_pythonpath(stand_in_torch):
     assert launch(script, env={"BROKEN": 0}, status=69).stdout == ""
 
 
-def test_the_real_torch_for_the_cpu_is_refused_unless_it_is_wanted():
+def test_the_real_torch_for_the_cpu_is_refused():
     import torch
 
     if torch.version.cuda:
         pytest.skip("this torch is for GPUs")
     show_gpus()
     assert "is built for the CPU" in launch(PYTHON, "-c", TRAIN, status=69).stderr.splitlines()[-1]
-    assert ezpz("launch", "--gpu", "none", PYTHON, "-c", TRAIN).stdout == "trains\n"
 
 
-@pytest.mark.parametrize("starter", ["python3", heavy("python3 -m torch.distributed.run")])
-def test_cudas_torch_on_the_stand_in_gpu_with_one_broken_driver(starter):
+def test_no_rank_is_checked_with_gpu_none(stand_in_torch):
+    line = ["launch", "--gpu", "none", PYTHON, "-c", TRAIN]
+    assert ezpz(*line, env={"BUILT_FOR": ""}).stdout == "trains\n"
+
+
+def cuda_training(starter):
+    """Return the command that trains with CUDA's real torch on two stand-in GPUs."""
     show_gpus()
     Path("train.py").write_text(
         "import os, torch\n"
@@ -108,9 +112,18 @@ def test_cudas_torch_on_the_stand_in_gpu_with_one_broken_driver(starter):
         "torch.distributed.init_process_group('nccl' if torch.cuda.is_available() else 'gloo')\n"
         "torch.distributed.destroy_process_group()\n"
     )
-    line = [STAND_IN_GPU, "ezpz", "launch", "--gpu", "cuda", *starter.split(), "train.py"]
-    assert run(*line, timeout=900).stdout.split() == ["1", "1"]
-    result = run(*line, env={"STAND_IN_GPU_BROKEN_RANK": 1}, status=None)
+    return [STAND_IN_GPU, "ezpz", "launch", "--gpu", "cuda", *starter.split(), "train.py"]
+
+
+@pytest.mark.parametrize("starter", [heavy("python3"), heavy("python3 -m torch.distributed.run")])
+def test_cudas_torch_still_heeds_a_mask_that_is_set_after_the_check(starter):
+    assert run(*cuda_training(starter), timeout=900).stdout.split() == ["1", "1"]
+
+
+@pytest.mark.parametrize("starter", ["python3", heavy("python3 -m torch.distributed.run")])
+def test_cudas_torch_on_the_stand_in_gpu_with_one_broken_driver(starter):
+    env = {"STAND_IN_GPU_BROKEN_RANK": 1}
+    result = run(*cuda_training(starter), env=env, status=None, timeout=900)
     last = result.stderr.splitlines()[-1]
     assert result.returncode and f"rank 1 on {socket.gethostname()} sees no NVIDIA GPU" in last
     assert "(Error 803: " in last

@@ -1,14 +1,14 @@
 import pytest
 
 from ezpz.control.messages import UseGpus
-from ezpz.node.gpu_masks import claimed_mask, own_masks
+from ezpz.node.gpu_masks import claimed_mask, node_masks
 
 CUDA, HIP, ZE = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
 
 
 def ranks_mask(name, inherited, env, is_cli_node=False):
     order = UseGpus("cuda", {name: inherited}, "first", (), False)
-    return {**env, **own_masks(order, env, is_cli_node)}.get(name)
+    return {**env, **node_masks(order, env, is_cli_node)}.get(name)
 
 
 @pytest.mark.parametrize(

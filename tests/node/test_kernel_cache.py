@@ -19,11 +19,13 @@ def write(folder, files):
 
 def run_job(files, image="image", most_bytes=1 << 30):
     folder = kernel_cache.kernel_cache_folder("node", image)
-    keeper = kernel_cache.Keeper(SaveKernelCache(f"store/kernels/{image}-", most_bytes), folder)
+    saver = kernel_cache.KernelCacheSaver(
+        SaveKernelCache(f"store/kernels/{image}-", most_bytes), folder
+    )
     write(folder, files)
     Path("store").mkdir(exist_ok=True)
-    keeper.save_at_the_end()
-    return Path(f"store/kernels/{image}-{kernel_cache.key_of(folder)}.tar")
+    saver.finish()
+    return Path(f"store/kernels/{image}-{kernel_cache.kernel_cache_key(folder)}.tar")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs an ELF file")
@@ -86,7 +88,20 @@ def test_another_cpu_gpu_or_driver_has_another_key(change, matters):
     root, gpu = Path("root"), "sys/bus/pci/devices/0"
     write(root, {"proc/cpuinfo": b"flags\t: sse2\ncpu MHz\t: 2000\n"})
     write(root, {f"{gpu}/class": b"0x030200", f"{gpu}/device": b"0x20b0"})
-    before = kernel_cache.key_of(Path("cache"), root)
-    assert kernel_cache.key_of(Path("elsewhere"), root) != before
+    before = kernel_cache.kernel_cache_key(Path("cache"), root)
+    assert kernel_cache.kernel_cache_key(Path("elsewhere"), root) != before
     write(root, change)
-    assert (kernel_cache.key_of(Path("cache"), root) != before) == matters
+    assert (kernel_cache.kernel_cache_key(Path("cache"), root) != before) == matters
+
+
+def test_a_compile_lock_goes_unless_its_holder_lives():
+    caches = kernel_cache.prepare_compiler_caches("node", "image", {"TRITON_CACHE_DIR": "mine"})
+    assert "TRITON_CACHE_DIR" not in caches
+    dead, alive = (Path(caches["TORCH_EXTENSIONS_DIR"], name, "lock") for name in ("a", "b"))
+    for lock in (dead, alive):
+        lock.parent.mkdir()
+    dead.touch()
+    held = os.open(alive, os.O_CREAT | os.O_EXCL)  # As torch's FileBaton does.
+    kernel_cache.prepare_compiler_caches("node", "image", {})
+    os.close(held)
+    assert alive.exists() and not dead.exists()

@@ -1,14 +1,15 @@
-"""task.sh beside the agent's gate, under the shells that are /bin/sh on the known sites."""
+"""The gate for task.sh, under each shell that is /bin/sh at a known site, and repeated signals."""
 
 import os
 import subprocess
 import sys
 import threading
+from signal import SIGTERM, SIGUSR1
 
 import pytest
 
 from ezpz.node import TASK_SCRIPT
-from ezpz.node.ranks import TaskGate
+from ezpz.node.ranks import SignalDeduplicator, TaskGate
 
 
 @pytest.mark.parametrize("shell", [["sh"], ["bash", "--posix"]], ids=" ".join)
@@ -27,3 +28,18 @@ def test_a_task_runs_its_rank_or_ends_with_the_agent(tmp_path, shell, is_let_go)
         assert task.wait(30) == 0 and (tmp_path / "ran").exists() == is_let_go
     finally:
         task.kill()
+
+
+@pytest.mark.parametrize(
+    ("number", "arrivals", "delivered"),
+    [
+        (SIGUSR1, [("task", 0), ("cli", 1)], [True, False]),
+        (SIGUSR1, [("cli", 0), ("task", 2)], [True, False]),
+        (SIGUSR1, [("task", 0), ("task", 1)], [True, True]),
+        (SIGUSR1, [("task", 0), ("cli", 10)], [True, True]),
+        (SIGTERM, [("task", 0), ("cli", 1), ("task", 60)], [True, False, False]),
+    ],
+)
+def test_a_signal_counts_once_by_however_many_routes(number, arrivals, delivered):
+    copies = SignalDeduplicator()
+    assert [copies.is_new(number, *arrival) for arrival in arrivals] == delivered

@@ -1,9 +1,16 @@
-"""Code that runs inside the ranks' Pythons, which find it first on their PYTHONPATH."""
+"""Code that runs inside the ranks' Pythons, which find a copy of it first on their PYTHONPATH.
+
+Python imports `sitecustomize.py` at its start, and that turns the other files on. To add one, put
+it in this folder, from where it is copied as `_ezpz_NAME`, and call it from `sitecustomize.py`. It
+runs in anyone's Python from 3.9 on, so it must import nothing of ezpz and little else.
+`import_watch` lets it wait for a library's import. It reports through files beside its copy, which
+the agent reads.
+"""
 
 from pathlib import Path
 
 WORLD_VARIABLE = "EZPZ_NESTED_WORLD"
-"""For an Accelerate that a script calls: the fields of a `nested.World`."""
+"""Holds the fields of a `nested.NestedWorld`, for an Accelerate that a script calls."""
 GPU_VARIABLE = "EZPZ_GPU_VENDOR"
 """Names the vendor whose GPU a rank must see, or `any`. It turns `gpu_check` on."""
 NO_GPU_STATUS = 69
@@ -11,21 +18,18 @@ NO_GPU_STATUS = 69
 
 
 def hook_folder(folder: Path) -> Path:
+    """Return where an agent's folder holds the code that is injected into the ranks' Pythons."""
     return folder / "hook"
 
 
 def install_hook(folder: Path, wants_stacks: bool) -> str:
-    """Return the entry for PYTHONPATH."""
-    here, there = Path(__file__).parent, hook_folder(folder)
-    there.mkdir()
-    (there / "sitecustomize.py").write_bytes((here / "sitecustomize.py").read_bytes())
-    (there / "_ezpz_nested.py").write_bytes((here.parent / "nested.py").read_bytes())
-    (there / "_ezpz_gpu_check.py").write_bytes((here / "gpu_check.py").read_bytes())
-    (there / "_ezpz_hub_calls.py").write_bytes((here / "hub_calls.py").read_bytes())
-    (there / "_ezpz_signal_calls.py").write_bytes((here / "signal_calls.py").read_bytes())
-    (there / "_ezpz_snapshot.py").write_bytes((here / "snapshot.py").read_bytes())
-    (there / "_ezpz_snapshot_view.py").write_bytes((here / "snapshot_view.py").read_bytes())
-    (there / "handlers").mkdir()
+    """Copy the code for the ranks' Pythons into an agent's folder. Return its PYTHONPATH entry."""
+    source, target = Path(__file__).parent, hook_folder(folder)
+    (target / "handlers").mkdir(parents=True)
     if wants_stacks:
-        (there / "stacks").mkdir()
-    return str(there)
+        (target / "stacks").mkdir()
+    for file in (*source.iterdir(), source.parent / "nested.py"):
+        if file.suffix == ".py" and not file.name.startswith(("_", ".")):
+            name = file.name if file.stem == "sitecustomize" else f"_ezpz_{file.name}"
+            (target / name).write_bytes(file.read_bytes())
+    return str(target)

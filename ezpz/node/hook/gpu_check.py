@@ -1,7 +1,4 @@
-"""Ends a rank whose torch sees no GPU, in a job that was planned for them, as it imports torch.
-
-`hook` copies this file to where any Python 3.9 may import it, so it imports nothing of ezpz.
-"""
+"""Ends a rank whose torch sees no GPU, in a job that was planned for GPUs."""
 
 from __future__ import annotations
 
@@ -10,14 +7,13 @@ import re
 import signal
 import sys
 import warnings
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
-# `hook` has these two as well.
-VARIABLE = "EZPZ_GPU_VENDOR"
+# The agent knows these two from `hook/__init__.py`.
+_VARIABLE = "EZPZ_GPU_VENDOR"
 """cuda, rocm or xpu; or "any", if the job has GPUs and nobody knows whose."""
-STATUS = 69
+_STATUS = 69
 """The rank's exit status: sysexits.h's "service unavailable"."""
 
 _NAMES = {"cuda": "NVIDIA GPU", "rocm": "AMD GPU", "xpu": "Intel GPU", "any": "GPU"}
@@ -25,32 +21,12 @@ _MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
 _PATIENCE_SECONDS = 120
 
 
-class TorchFinder:
-    """First on `sys.meta_path`. It has the others find torch, and checks once that has loaded."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "torch":
-            return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (one.find_spec(name, path, target) for one in later if hasattr(one, "find_spec"))
-        spec = next(filter(None, specs), None)
-        if spec and spec.loader:
-            load = spec.loader.exec_module
-
-            def load_and_check(module: Any) -> None:
-                load(module)
-                if module.__name__ == "torch":
-                    check(module)
-
-            spec.loader.exec_module = load_and_check  # type: ignore[method-assign]
-        return spec
-
-
-def check(torch: Any) -> None:
-    if VARIABLE not in os.environ or _starts_ranks(os.getpid()):
+def require_gpu(torch: Any) -> None:
+    """End this rank with a clear error unless the torch that it just imported can start a GPU."""
+    if _VARIABLE not in os.environ or _starts_ranks(os.getpid()):
         return
-    # What this process starts, such as a loader's workers, may then do as it likes.
-    vendor = os.environ.pop(VARIABLE)
+    # Without the variable, what this process starts, such as a loader's workers, is not checked.
+    vendor = os.environ.pop(_VARIABLE)
     if os.environ.get("TORCH_DEVICE", "").strip().lower() == "cpu":
         return
     is_for_gpus = any(getattr(torch.version, name, None) for name in ("cuda", "hip", "xpu"))
@@ -58,8 +34,9 @@ def check(torch: Any) -> None:
         why, remedy = f"torch {torch.__version__} is built for the CPU", "use a torch for GPUs"
     else:
         backend = torch.xpu if getattr(torch.version, "xpu", None) else torch.cuda
-        # A child can also fail for being one, as when CuPy has started CUDA. Then ask here.
-        if _a_child_finds_one(backend) or not (why := _why_none(backend)):
+        # A fork can fail just for being one, as when CuPy has started CUDA, so ask again here.
+        why = "" if _starts_in_a_fork(backend) else _start_error(backend)
+        if not why:
             return
         remedy = "check the node's driver and the GPU masks"
     masks = {name: os.environ[name] for name in _MASKS if name in os.environ}
@@ -67,15 +44,15 @@ def check(torch: Any) -> None:
     if hiding and _is_a_helper():
         print(f"ezpz: {sys.argv[0]} runs on the CPU, since it has {hiding[0]}", file=sys.stderr)
         return
-    _end(
+    _exit_with_error(
         f"rank {os.environ.get('RANK', 0)} on {os.uname().nodename} sees no {_NAMES[vendor]} "
         f"({hiding[0] if hiding and is_for_gpus else why}); {remedy}, "
         "or run on the CPU with --gpu none"
     )
 
 
-def _why_none(backend: Any) -> str:
-    """Start torch.cuda or torch.xpu. `is_available` may only count, and gives no reason."""
+def _start_error(backend: Any) -> str:
+    """Start torch.cuda or torch.xpu, and return why that failed. `is_available` gives no reason."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -88,8 +65,8 @@ def _why_none(backend: Any) -> str:
     return ""
 
 
-def _a_child_finds_one(backend: Any) -> bool:
-    """Here, a started driver would ignore a mask that the script sets later, and break forks."""
+def _starts_in_a_fork(backend: Any) -> bool:
+    """In this process, a started driver would ignore a mask that is set later, and break forks."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python warns of a fork beside threads.
@@ -98,7 +75,7 @@ def _a_child_finds_one(backend: Any) -> bool:
             try:
                 signal.signal(signal.SIGALRM, signal.SIG_DFL)
                 signal.alarm(_PATIENCE_SECONDS)
-                os._exit(bool(_why_none(backend)))
+                os._exit(bool(_start_error(backend)))
             finally:
                 os._exit(1)
         return os.waitpid(child, 0)[1] == 0
@@ -106,7 +83,7 @@ def _a_child_finds_one(backend: Any) -> bool:
         return False
 
 
-def _words(pid: int, name: str) -> list[str]:
+def _read_proc_list(pid: int, name: str) -> list[str]:
     try:
         return os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes()).split("\0")
     except OSError:
@@ -115,27 +92,30 @@ def _words(pid: int, name: str) -> list[str]:
 
 def _starts_ranks(pid: int) -> bool:
     """Whether that process is torchrun or its like, whose workers are the ranks."""
-    return bool(sys.modules["_ezpz_nested"].find_nested_launcher(_words(pid, "cmdline")))
+    return bool(sys.modules["_ezpz_nested"].find_nested_launcher(_read_proc_list(pid, "cmdline")))
 
 
 def _is_a_helper() -> bool:
     """Whether the rank's own program has started this process."""
     parent = os.getppid()
-    is_the_programs = any(entry.startswith(f"{VARIABLE}=") for entry in _words(parent, "environ"))
+    is_the_programs = any(
+        entry.startswith(f"{_VARIABLE}=") for entry in _read_proc_list(parent, "environ")
+    )
     return is_the_programs and not _starts_ranks(parent)
 
 
-def _end(message: str) -> None:
-    """An exception could be caught, by a script to which torch is optional."""
+def _exit_with_error(message: str) -> None:
+    """An exception would not do: a script to which torch is optional could catch it."""
     import traceback
 
     line = f"RuntimeError: {message}"
-    stack = [frame for frame in traceback.extract_stack() if "importlib" not in frame.filename]
-    text = "".join(traceback.format_list([one for one in stack if one.filename != __file__]))
+    ours = "importlib|_ezpz_(gpu_check|import_watch)"
+    stack = [frame for frame in traceback.extract_stack() if not re.search(ours, frame.filename)]
+    text = "".join(traceback.format_list(stack))
     try:
         sys.stdout.flush()
         print(f"Traceback (most recent call last):\n{text}{line}", file=sys.stderr, flush=True)
         # The agent does not read the stderr of a lone rank.
         Path(os.environ["EZPZ_NOTES"], "error").write_text(line)
     finally:
-        os._exit(STATUS)
+        os._exit(_STATUS)

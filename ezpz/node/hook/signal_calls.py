@@ -1,8 +1,6 @@
-"""Notes which warning signals a Python program has installed a handler for.
+"""Notes which warning signals a Python program has a handler for, for `node/signals.py` to read.
 
 The kernel cannot tell such a handler from one that MPI or faulthandler installs in C.
-`hook` copies this file to where any Python 3.9 may import it, so it imports nothing of ezpz.
-`node/handlers.py` reads the notes.
 """
 
 from __future__ import annotations
@@ -12,17 +10,15 @@ import atexit
 import os
 import sys
 
-NOTES = "handlers"
-"""A folder beside this file. It has a file for each pid, with the words `PARENT KIND SIGNAL...`."""
-
 _NOTED = (_signal.SIGUSR1, _signal.SIGUSR2, _signal.SIGTERM)
-# Their handlers kill the ranks that they have started.
+# The handlers of these modules kill the ranks that they have started.
 _LAUNCHERS = ("torch.distributed.", "accelerate.commands.", "deepspeed.launcher.")
 
 
-def watch() -> None:
+def watch_handlers() -> None:
+    """Write this process's signal handlers to a note, now and whenever it changes one."""
     owner, install = os.getpid(), _signal.signal
-    path = f"{os.path.dirname(__file__)}/{NOTES}/{owner}"  # noqa: PTH120
+    path = f"{os.path.dirname(__file__)}/handlers/{owner}"  # noqa: PTH120
 
     def signal(number: int, handler: object) -> object:
         earlier = install(number, handler)
@@ -44,6 +40,7 @@ def _kind(handlers: list[object]) -> str:
 
 
 def _write(path: str) -> None:
+    """The note holds the words `PARENT KIND SIGNAL...`."""
     try:
         numbers = [number for number in _NOTED if callable(_signal.getsignal(number))]
         words = [os.getppid(), _kind([_signal.getsignal(number) for number in numbers]), *numbers]

@@ -1,9 +1,4 @@
-"""Lets a hung Python write its stack, tells Accelerate of the other nodes, checks for a GPU, and
-notes the models that are loaded and the signal handlers that are installed.
-
-It runs in anyone's Python, in every program, so it imports little. faulthandler needs no
-interpreter lock, and so answers from inside a collective too.
-"""
+"""Turns the hook on in each Python that a rank starts. It imports only what that rank needs."""
 
 import os
 import sys
@@ -11,25 +6,27 @@ import sys
 _HERE = os.path.dirname(__file__)  # noqa: PTH120
 
 
-def _listen() -> None:
+def _dump_stack_on_request() -> None:
     import atexit
     import faulthandler
     import signal
 
     path = f"{_HERE}/stacks/{os.environ.get('RANK', '0')}.{os.getpid()}"
-    # SIGURG does nothing to a process that does not ask for it.
+    # faulthandler needs no interpreter lock, so it answers from inside a collective too. SIGURG
+    # does nothing to a process that has not asked for it.
     faulthandler.register(signal.SIGURG, os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
     owner = os.getpid()
     os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGURG))
     atexit.register(lambda: os.getpid() == owner and os.access(path, os.F_OK) and os.unlink(path))  # type: ignore[func-returns-value]  # noqa: PTH108
 
 
-def _join_up_accelerate() -> None:
+def _join_accelerate_nodes() -> None:
     nested = __import__("_ezpz_nested")
     nodes, per_node, node, address, port = os.environ.pop("EZPZ_NESTED_WORLD").split()
-    world = nested.World(int(nodes), int(per_node), int(node), address, port)
+    world = nested.NestedWorld(int(nodes), int(per_node), int(node), address, port)
     at = 1 if sys.argv[0] == "-m" else 2
-    variables, sys.argv[at:] = nested.with_world("accelerate", sys.argv[at:], world, os.environ)
+    variables, words = nested.add_world_options("accelerate", sys.argv[at:], world, os.environ)
+    sys.argv[at:] = words
     os.environ.update(variables)
 
 
@@ -47,7 +44,7 @@ def _read_files_as_submitted() -> None:
         sys.exit(f"ezpz: error: cannot read the run's snapshot ({error}); submit it with --live")
     if snapshot.TIMELINE_VARIABLE in os.environ:
         snapshot.note_this_python(files, os.environ[snapshot.TIMELINE_VARIABLE])
-    view = views.View(files)
+    view = views.SnapshotView(files)
     views.run_script_as_submitted(view)
     os.environ.pop(snapshot.TIMELINE_VARIABLE, None)  # Its own children are no steps of the shell.
     view.install()
@@ -56,15 +53,16 @@ def _read_files_as_submitted() -> None:
 if "EZPZ_RUN_SNAPSHOT" in os.environ and sys.version_info >= (3, 8):
     _read_files_as_submitted()
 if os.access(f"{_HERE}/stacks", os.W_OK):
-    _listen()
+    _dump_stack_on_request()
 if "EZPZ_NESTED_WORLD" in os.environ and _is_accelerate():
-    _join_up_accelerate()
-if "EZPZ_GPU_VENDOR" in os.environ:
-    __import__("_ezpz_nested")  # While this folder is still on the path.
-    sys.meta_path.insert(0, __import__("_ezpz_gpu_check").TorchFinder())
+    _join_accelerate_nodes()
 if sys.version_info >= (3, 7):  # noqa: UP036 (a system's own Python may be 3.6)
-    sys.meta_path.insert(0, __import__("_ezpz_hub_calls").HubFinder())
-    __import__("_ezpz_signal_calls").watch()
+    _after_import = __import__("_ezpz_import_watch").after_import
+    if "EZPZ_GPU_VENDOR" in os.environ:
+        __import__("_ezpz_nested")  # The check needs it later, when this folder is off the path.
+        _after_import("torch", __import__("_ezpz_gpu_check").require_gpu)
+    __import__("_ezpz_hf_calls").install(_after_import)
+    __import__("_ezpz_signal_calls").watch_handlers()
 
 # The environment's own sitecustomize, which this one hides, still runs.
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]

@@ -1,0 +1,67 @@
+"""Joins the nodes into one world when torchrun, Accelerate or DeepSpeed starts the ranks."""
+
+import itertools
+import re
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ezpz.common import processes
+from ezpz.control.channel import ControlClient
+from ezpz.control.messages import NodeWarning, PrepareJob
+from ezpz.node import hook, nested
+
+# A nested launcher takes longer than the first interval to import torch.
+_FIRST_POLL_SECONDS, _FIRST_POLLS, _LATER_POLL_SECONDS = 0.5, 120, 30
+
+
+def join_nodes(
+    job: PrepareJob, node: int, command: list[str], env: Mapping[str, str | None]
+) -> tuple[dict[str, str], list[str]]:
+    """Return the variables and the command that tell a nested launcher of the other nodes."""
+    assert job.nested
+    name, options_at, _ = job.nested
+    address, port = str(env["MASTER_ADDR"]), str(env["MASTER_PORT"])
+    world = nested.NestedWorld(job.nodes, job.per_node, node, address, port)
+    variables = {}
+    if name == "torchrun" or options_at is None:
+        defaults = nested.torchrun_variables(world)
+        variables = {key: value for key, value in defaults.items() if env.get(key) is None}
+    if options_at is None:  # A script calls the launcher, so the hook must add the options.
+        return variables | {hook.WORLD_VARIABLE: " ".join(map(str, world))}, command
+    more, words = nested.add_world_options(name, command[options_at:], world, env)
+    return variables | more, [*command[:options_at], *words]
+
+
+def warn_if_unjoined(folder: Path, client: ControlClient) -> None:
+    """Watch the ranks' processes, and warn once of a nested launcher that would train alone."""
+    for polls in itertools.count():
+        time.sleep(_FIRST_POLL_SECONDS if polls < _FIRST_POLLS else _LATER_POLL_SECONDS)
+        for pid in processes.process_family((), processes.run_marker_entry(folder)):
+            entries = processes.read_proc_list(pid, "environ")
+            env = dict(entry.partition("=")[::2] for entry in entries)
+            warning = unjoined_warning(processes.read_proc_list(pid, "cmdline"), env, folder)
+            if env and warning:
+                client.send(NodeWarning(warning))
+                return
+
+
+def unjoined_warning(command: Sequence[str], env: Mapping[str, str], folder: Path) -> str | None:
+    """Return a warning if a process is a torchrun or Accelerate that knows of no other node."""
+    launcher = nested.find_nested_launcher(command)
+    if not launcher or launcher.name == "deepspeed":
+        return None
+    if launcher.confined_by:
+        return launcher.warning
+    if launcher.name == "torchrun":
+        is_told = "PET_NNODES" in env
+    else:
+        has_hook = str(hook.hook_folder(folder)) in env.get("PYTHONPATH", "").split(":")
+        is_told = has_hook and hook.WORLD_VARIABLE in env
+    options = " ".join(nested.launcher_options(command[launcher.options_at :]))
+    if is_told or re.search(r"--(nnodes|num.machines)", options):
+        return None
+    return (
+        f"the command started {launcher.name}, which knows of no other node, so each may train "
+        f"alone; put the {launcher.name} line itself after `--`"
+    )
