@@ -22,6 +22,7 @@ from typing import IO
 from urllib.error import HTTPError
 from urllib.parse import SplitResult, unquote, urljoin, urlsplit
 
+import certifi
 from packaging import tags
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
@@ -245,7 +246,8 @@ class _PipSources(urllib.request.HTTPSHandler):
         """Connect with pip's `cert`, `client-cert` and `trusted-host`."""
         context, parts = ssl.create_default_context(), urlsplit(request.full_url)
         bundle = self._env.get("REQUESTS_CA_BUNDLE") or self._env.get("CURL_CA_BUNDLE")
-        for path in map(expand_user, filter(None, [self._config.get("cert"), bundle])):
+        trusted = [certifi.where(), self._config.get("cert"), bundle]
+        for path in map(expand_user, filter(None, trusted)):
             context.load_verify_locations(*((None, path) if path.is_dir() else (path, None)))
         if client_cert := self._config.get("client-cert"):
             context.load_cert_chain(expand_user(client_cert))
