@@ -1,4 +1,7 @@
-"""Where you type `ezpz`: the command, which parses, calls and prints."""
+"""The `ezpz` command. It parses arguments, calls the package that does the work, and prints.
+
+Each command or group has a module of its name here, and `options.py` has what they share.
+"""
 
 import gc
 import importlib
@@ -8,13 +11,13 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from ezpz.common.errors import EzpzError
-from ezpz.common.output import escape_controls, make_output_lenient
+from ezpz.common.output import make_output_lenient, print_to_stderr
 
 if TYPE_CHECKING:
     import typer
 
-# Each command's file, in the order of `ezpz --help`. A file's `add_to` adds its commands.
-_FILES = {
+# The module of each command, in the order of `ezpz --help`. A module's `add_to` adds its commands.
+_MODULES = {
     **{name: name for name in ("launch", "test", "smoke", "submit", "shell", "doctor", "kill")},
     **dict.fromkeys(("init", "add", "lock"), "project"),
     **{name: name for name in ("yeet", "runs", "rerun", "report", "benchmark", "image", "site")},
@@ -25,20 +28,23 @@ _FILES = {
 }
 
 
-def make_app(files: Collection[str]) -> "typer.Typer":
+def make_app(modules: Collection[str]) -> "typer.Typer":
+    """Return the Typer app with the commands of these modules of `ezpz.cli`."""
     from ezpz.cli.options import make_root_app
 
     app = make_root_app()
-    for file in dict.fromkeys(files):
-        importlib.import_module(f"ezpz.cli.{file}").add_to(app)
+    for module in dict.fromkeys(modules):
+        importlib.import_module(f"ezpz.cli.{module}").add_to(app)
     return app
 
 
 def make_full_app() -> "typer.Typer":
-    return make_app(_FILES.values())
+    """Return the Typer app with every command, as `ezpz --help` lists them."""
+    return make_app(_MODULES.values())
 
 
 def main() -> None:
+    """Run the `ezpz` command, and report an expected error in one line."""
     # A closed stream's number would go to the next pipe that ezpz opens.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
@@ -48,35 +54,35 @@ def main() -> None:
     gc.disable()
     if sys.argv[1:2] == ["yeet-env"]:  # The original's other name for it.
         sys.argv[1] = "yeet"
-    chosen = _FILES.get("".join(sys.argv[1:2]))
+    chosen = _MODULES.get("".join(sys.argv[1:2]))
     app = make_app([chosen]) if chosen else make_full_app()
     gc.freeze()
     gc.enable()
     try:
         app(prog_name="ezpz")
     except EzpzError as error:
-        print(escape_controls(f"ezpz: error: {error}"), file=sys.stderr)
-        sys.exit(error.exit_status)
+        _exit_with(str(error), error.exit_status)
     except OSError as error:
-        print(f"ezpz: error: {error}; check that path and its disk", file=sys.stderr)
-        sys.exit(1)
+        _exit_with(f"{error}; check that path and its disk")
     except UnicodeEncodeError as error:  # In a path, an argument or a variable.
         if error.encoding == "utf-8":
             raise
         letters = error.object[error.start : error.end][:20]
-        print(
-            f"ezpz: error: this locale cannot hold {letters!r}; set PYTHONUTF8=1", file=sys.stderr
-        )
-        sys.exit(1)
+        _exit_with(f"this locale cannot hold {letters!r}; set PYTHONUTF8=1")
+
+
+def _exit_with(error: str, status: int = 1) -> None:
+    print_to_stderr(f"ezpz: error: {error}")
+    sys.exit(status)
 
 
 def launch_main() -> None:
-    """`ezpz-launch`, and `python -m ezpz.launch`."""
+    """Run `ezpz-launch`, which is another name for `ezpz launch`."""
     sys.argv.insert(1, "launch")
     main()
 
 
 def test_main() -> None:
-    """`ezpz-test`."""
+    """Run `ezpz-test`, which is another name for `ezpz test`."""
     sys.argv.insert(1, "test")
     main()

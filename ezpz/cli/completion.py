@@ -1,4 +1,4 @@
-"""Completion scripts. They list every word, so pressing Tab starts no Python."""
+"""Writes the script for Tab completion. It lists every word, so pressing Tab starts no Python."""
 
 from collections.abc import Iterator
 from shlex import quote
@@ -36,6 +36,7 @@ def _walk(command: Any, name: str = "ezpz") -> Iterator[tuple[str, list[str]]]:
 
 
 def completion_script(root: Any, shell: str) -> str:
+    """Return the bash or zsh script that completes the commands and options below `root`."""
     words = dict(_walk(root))
     cases = (f"    {quote(name)}) words={quote(' '.join(own))} ;;" for name, own in words.items())
     text = _BASH.format(commands=" | ".join(map(quote, words)), cases="\n".join(cases))

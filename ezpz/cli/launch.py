@@ -1,16 +1,16 @@
-"""What `--dry-run` prints."""
+"""The command `ezpz launch`.
 
-import contextlib
-import json
+To add a flag, add a parameter to `launch`, and a field of the same name to `LaunchRequest` or
+`RunOptions` in `launch/request.py`. The value is passed on by that name.
+"""
+
 import math
 import os
 import shlex
-import signal
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -23,26 +23,17 @@ from ezpz.cluster.sites.schema import FABRIC_MODES
 from ezpz.common.arguments import is_project_image
 from ezpz.common.environment import read_positive_number
 from ezpz.common.errors import EzpzError, UsageError
-from ezpz.common.output import escape_controls, print_log_line
+from ezpz.common.output import escape_controls, print_json, print_log_line, print_result
 from ezpz.common.processes import defer_user_signals
 from ezpz.engines.base import Bind
 from ezpz.launch.diagnosis import LaunchOutcome
 from ezpz.launch.plan import LaunchPlan
-from ezpz.launch.prepare import PreparedLaunch, prepare_launch
+from ezpz.launch.prepare import prepare_launch
 from ezpz.launch.request import LaunchRequest, RankCounts, RunOptions
-from ezpz.launch.run import run_planned_launch
-from ezpz.launch.walltime import find_job_end_time
+from ezpz.launch.run import run_launch
 from ezpz.store import submitted_run_folder
 
-if TYPE_CHECKING:
-    from ezpz.submit.job import SubmittedJob
-
-
-# MERGED ezpz.cli.commands.launch
-# `ezpz launch`.
-
 _AUTO_RETRY_TIMEOUT_SECONDS = 1800
-_GRACE_SECONDS = 30
 # `scancel --signal=TERM` is followed by no SIGKILL.
 _LONGEST_GRACE_SECONDS = 3600
 _KERNEL_CACHE_MB = 1000
@@ -55,13 +46,14 @@ EXAMPLE = "Example: ezpz launch --image ezpz:cpu -np 4 -- python3 train.py --lr 
 
 
 class LaunchCommand(TyperCommand):
-    """Shows Typer only the options of ezpz, so that it cannot take any of the program's."""
+    """A command that ends in the user's own command line, which Typer must not parse."""
 
     usage_tail = "[--] COMMAND..."
 
     def split_arguments(
         self, words: Sequence[str], takes_value: Mapping[str, bool]
     ) -> SplitArguments:
+        """Separate ezpz's options from the launcher's flags and the user's command."""
         return split_launch_arguments(words, takes_value)
 
     def takes_value(self, ctx: Any) -> dict[str, bool]:
@@ -80,7 +72,7 @@ class LaunchCommand(TyperCommand):
         return ["[OPTIONS]", self.usage_tail]
 
     def check(self, image: str | None) -> None:
-        """Refuse, before anything starts, what is known not to work."""
+        """Raise before anything starts, if the command is known not to work with this image."""
 
 
 def launch(
@@ -121,7 +113,7 @@ def launch(
             min=0,
             max=1e9,
             metavar="S",
-            help="End the job, and show its stacks, after so long with no output. 0: never.",
+            help="End the job, and show its stacks, after this long with no output. 0: never.",
         ),
     ] = None,
     retries: Annotated[
@@ -132,7 +124,7 @@ def launch(
         Option("--auto-retry", help="Replace failed nodes with those that -np or -nh leave over."),
     ] = False,
     spare_nodes: Annotated[
-        str | None, Option(metavar="N|auto", help="How many of them --auto-retry may use.")
+        str | None, Option(metavar="N|auto", help="How many spare nodes --auto-retry may use.")
     ] = None,
     max_failover_retries: Annotated[
         int | None, Option(min=0, metavar="N", help="How often --auto-retry may try again.")
@@ -149,7 +141,7 @@ def launch(
             min=0,
             max=86400,
             metavar="S",
-            help="Seconds to end in after SIGINT or SIGTERM. Default: 30, or the scheduler's own.",
+            help="Time for the ranks to end after SIGINT or SIGTERM. Default: 30, or the scheduler's.",
         ),
     ] = None,
     no_kernel_cache: Annotated[
@@ -166,112 +158,79 @@ def launch(
     # Output is always passed on in whole lines.
     line_buffer: Annotated[bool, Option("--line-buffer", hidden=True)] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and run nothing.")] = False,
-    as_json: Annotated[bool, Option("--json", help="With --dry-run: print it as JSON.")] = False,
+    as_json: Annotated[bool, Option("--json", help="With --dry-run: print JSON.")] = False,
 ) -> None:
+    """Run `ezpz launch` or `ezpz test` with the parsed options."""
+    given = dict(locals())
     defer_user_signals()
-    words: SplitArguments = ctx.obj
-    counts = check_launch_options(ctx.params)
-    command = command_to_launch(words, in_image=bool(image))
+    counts = check_launch_options(given)
+    command = command_to_launch(ctx.obj, in_image=bool(image))
     if isinstance(ctx.command, LaunchCommand) and not dry_run:
         ctx.command.check(image)
-    request = LaunchRequest(
-        command,
+    request = LaunchRequest(**_fields_of(LaunchRequest, given))._replace(
+        command=command,
+        launcher_flags=ctx.obj.launcher,
+        counts=counts,
         exports=options.parse_exports(exports),
         binds=bind or [],
         auto_bind=not no_auto_bind,
-        cpu_bind=cpu_bind,
-        launcher_flags=words.launcher,
-        depth=depth,
-        gpu=gpu,
-        fabric=fabric,
-        counts=counts,
-        image=image,
-        hostfile=hostfile,
-        launcher=launcher,
-        engine=engine,
-        site=site,
         has_spares=auto_retry,
         may_query_nodes=not dry_run,
     )
     if dry_run:
         from ezpz.launch.fabric_trial import plan_with_cached_fabric
 
-        plan = plan_with_cached_fabric(_prepare(request, dry_run=True))
+        plan = plan_with_cached_fabric(prepare_launch(_with_project_image(request), os.environ))
         if as_json:
-            print(json.dumps(plan.describe(), indent=2))
+            print_json(plan.describe())
         else:
             print_plan(plan)
         return
-    if timeout is None:
-        timeout = _AUTO_RETRY_TIMEOUT_SECONDS if auto_retry else 0
+    if timeout is None and auto_retry:
+        given["timeout"] = _AUTO_RETRY_TIMEOUT_SECONDS
     scheduler = active_scheduler(os.environ)
-    run_options = RunOptions(
-        grace=_GRACE_SECONDS if grace is None else grace,
+    run_options = RunOptions(**_fields_of(RunOptions, given))._replace(
         scheduler_grace=_LONGEST_GRACE_SECONDS if grace is None else 0,
         is_job_script=bool(scheduler and scheduler.is_job_script(os.environ)),
-        timeout=timeout,
-        filters=filters or (),
-        log_dir=log_dir,
-        record=record,
-        retries=retries,
-        auto_retry=auto_retry,
         spare_nodes=int(spare_nodes) if spare_nodes and spare_nodes != "auto" else None,
-        max_failover_retries=max_failover_retries,
         kernel_bytes=0 if no_kernel_cache else _kernel_bytes(),
-        warn_before=warn_before or 0,
         warn_signal=options.parse_warn_signal(warn_signal),
     )
+    job = None
     if part_of or submitted_run_folder():
         from ezpz.submit.job import SubmittedJob
 
-        if job := SubmittedJob.find(part_of, print_log_line):
-            told = run_options._replace(on_start=job.on_start, on_end_signal=job.on_end_signal)
-            raise typer.Exit(job.run(lambda: _run(request, told, claim, job), timeout))
-    raise typer.Exit(_run(request, run_options, claim, None).status)
+        job = SubmittedJob.find(part_of, print_log_line)
+    if job:
+        run_options = run_options._replace(on_start=job.on_start, on_end_signal=job.on_end_signal)
+
+    def run() -> LaunchOutcome:
+        return run_launch(_with_project_image(request), run_options, os.environ, job)
+
+    raise typer.Exit(job.run(run, run_options.timeout) if job else run().status)
 
 
-def _prepare(request: LaunchRequest, dry_run: bool = False) -> PreparedLaunch:
-    if is_project_image(request.image):
-        from ezpz.cli.building import ensure_project_image
-
-        request = request._replace(
-            image=ensure_project_image(request.engine, request.site, dry_run)
-        )
-    return prepare_launch(request)
+def _fields_of(kind: type[LaunchRequest | RunOptions], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that the user gave and that are named like a field of `kind`."""
+    return {name: given[name] for name in kind._fields if given.get(name) is not None}
 
 
-def _run(
-    request: LaunchRequest, run_options: RunOptions, claims: bool, job: "SubmittedJob | None"
-) -> LaunchOutcome:
-    prepared = _prepare(request)
-    if warn_before := run_options.warn_before:
-        if (warn_at := find_job_end_time(os.environ, print_log_line) - warn_before) <= time.time():
-            print_log_line(
-                f"The job has less than {warn_before:g} s left, so nothing is started.", "W"
-            )
-            return LaunchOutcome(128 + signal.SIGUSR1, notice=signal.SIGUSR1)
-        run_options = run_options._replace(warn_at=warn_at)
-    with contextlib.ExitStack() as stack:
-        if claims or len(prepared.layout.hosts) < len(prepared.here.allocation.hosts):
-            from ezpz.launch.claims import claim_resources, warn_if_node_is_shared
+def _with_project_image(request: LaunchRequest) -> LaunchRequest:
+    if not is_project_image(request.image):
+        return request
+    from ezpz.cli.building import ensure_project_image
 
-            if claims:
-                prepared = claim_resources(prepared, stack)
-            else:
-                warn_if_node_is_shared(prepared, stack)
-        if job:
-            prepared = job.adapt(prepared)
-        return run_planned_launch(prepared, prepared.plan(), run_options, job.record if job else {})
+    dry_run = not request.may_query_nodes
+    return request._replace(image=ensure_project_image(request.engine, request.site, dry_run))
 
 
 def _kernel_bytes() -> int:
-    return math.ceil(
-        read_positive_number(os.environ, "EZPZ_KERNEL_CACHE_MB", _KERNEL_CACHE_MB) * 1e6
-    )
+    megabytes = read_positive_number(os.environ, "EZPZ_KERNEL_CACHE_MB", _KERNEL_CACHE_MB)
+    return math.ceil(megabytes * 1e6)
 
 
 def check_launch_options(given: Mapping[str, Any]) -> RankCounts:
-    """Refuse what is wrong on any machine."""
+    """Refuse the options of `ezpz launch` that conflict, and return the rank counts."""
     options.parse_warn_signal(given["warn_signal"])
     if given["as_json"] and not given["dry_run"]:
         raise UsageError("--json prints the plan; add --dry-run")
@@ -306,6 +265,7 @@ def check_launch_options(given: Mapping[str, Any]) -> RankCounts:
 
 
 def command_to_launch(words: SplitArguments, in_image: bool) -> list[str]:
+    """Return the command that the ranks run. `-m MODULE` gets a Python put before it."""
     if not words.command:
         flags = f" ({shlex.join(words.launcher)} went to the launcher)" if words.launcher else ""
         raise EzpzError(f"no command to launch{flags}; try `ezpz launch -- python3 train.py`")
@@ -314,15 +274,8 @@ def command_to_launch(words: SplitArguments, in_image: bool) -> list[str]:
     return words.command
 
 
-def add_to(app: typer.Typer) -> None:
-    app.command(cls=LaunchCommand, help=HELP, epilog=EXAMPLE)(launch)
-
-
-# MERGED ezpz.cli.render.plan
-# What `--dry-run` prints.
-
-
 def print_plan(plan: LaunchPlan) -> None:
+    """Print a launch's plan as the table that `--dry-run` shows."""
     facts = plan.describe()
     rows = [("layout", plan.summary)]
     if plan.nested:
@@ -351,4 +304,9 @@ def print_plan(plan: LaunchPlan) -> None:
         rows.append(("unset", " ".join(plan.unset)))
     rows += [("note", note) for note in plan.notes]
     for label, text in rows:
-        print(f"{label:<10} {escape_controls(text)}")
+        print_result(f"{label:<10} {escape_controls(text)}")
+
+
+def add_to(app: typer.Typer) -> None:
+    """Add `ezpz launch` to the app."""
+    app.command(cls=LaunchCommand, help=HELP, epilog=EXAMPLE)(launch)

@@ -1,4 +1,4 @@
-"""`ezpz` with no command."""
+"""The parts of the parser that commands share: options, command groups and argument splitting."""
 
 import difflib
 import os
@@ -17,10 +17,8 @@ from typer.core import TyperGroup
 from ezpz._version import __version__
 from ezpz.cluster.allocation import LAUNCHER_NAMES
 from ezpz.common.errors import UsageError
+from ezpz.common.output import print_result
 from ezpz.engines import engine_names
-
-# MERGED ezpz.cli.options
-# Options that several commands share.
 
 Image = Annotated[
     str | None,
@@ -36,18 +34,13 @@ Ranks = Annotated[
     Option(
         *("-n", "-np", "--n", "--np", "--nproc", "--nprocs", "--world_size"),
         metavar="N",
-        help="Ranks in all. A launch defaults to one per GPU, else one per node.",
+        help="The total number of ranks. A launch defaults to one per GPU, else one per node.",
     ),
 ]
 PerNode = Annotated[
     int | None,
     Option(
-        "-ppn",
-        "--ppn",
-        "--nproc_per_node",
-        "--nproc-per-node",
-        metavar="N",
-        help="Ranks per node.",
+        "-ppn", "--ppn", "--nproc_per_node", "--nproc-per-node", metavar="N", help="Ranks per node."
     ),
 ]
 Nodes = Annotated[
@@ -91,7 +84,7 @@ NoAutoBind = Annotated[
 ]
 WarnBefore = Annotated[
     int | None,
-    Option(min=0, metavar="S", help="Warn the ranks so many seconds before the job ends."),
+    Option(min=0, metavar="S", help="Warn the ranks this many seconds before the job ends."),
 ]
 WarnSignal = Annotated[
     str | None,
@@ -124,12 +117,13 @@ _WARN_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "ALRM", "XCPU")
 
 
 def parse_warn_signal(name: str | None) -> int:
-    """Return the signal's number, or 0 if none is named."""
+    """Return the number of the signal that `--warn-signal` names, or 0 if it was not given."""
     if name is None:
         return 0
     wanted = name.strip().upper().removeprefix("SIG")
     for short in _WARN_SIGNALS:
-        if wanted in (short, str(number := signal.Signals[f"SIG{short}"].value)):
+        number = signal.Signals[f"SIG{short}"].value
+        if wanted in (short, str(number)):
             return number
     raise UsageError(
         f"--warn-signal {name!r} is no signal to warn with; choose from {', '.join(_WARN_SIGNALS)}"
@@ -137,6 +131,7 @@ def parse_warn_signal(name: str | None) -> int:
 
 
 def parse_exports(settings: Sequence[str] | None) -> dict[str, str]:
+    """Return the variables of `-x NAME[=VALUE]`. A bare name takes its value from this shell."""
     exports = {}
     for setting in settings or ():
         name, equals, value = setting.partition("=")
@@ -148,19 +143,16 @@ def parse_exports(settings: Sequence[str] | None) -> dict[str, str]:
     return exports
 
 
-# MERGED ezpz.cli.words
-# Sorts the words after `ezpz launch` into its own options, the launcher's, and the command.
-
-_DISTINCT = (
+_DISTINCTIVE_OPTIONS = (
     *("--image", "--dry-run", "--hostfile", "--engine", "--fabric", "--retries"),
     *("--auto-retry", "--spare-nodes", "--log-dir"),
 )
-_ATTACHED = re.compile(r"(-np?|-ppn|-nh|-N)([0-9]+)|(-x)=?([A-Z_]\w*=.*)", re.DOTALL)
+_ATTACHED_VALUE = re.compile(r"(-np?|-ppn|-nh|-N)([0-9]+)|(-x)=?([A-Z_]\w*=.*)", re.DOTALL)
 _PLACES_RANKS = re.compile(
     r"-N[0-9]*|-[wfH]|--?(nodes|ntasks(-per-node)?|distribution|nodelist|exclude|hosts?"
     r"|machinefile|map-by|npernode|perhost)"
 )
-_OF_TORCHRUN = {
+_TORCHRUN_OPTIONS = {
     r"--(master[-_](addr|port)|rdzv[-_]\w+|node[-_]rank|standalone)": "leave it out",
     r"--max[-_]restarts": "write --retries",
 }
@@ -168,6 +160,8 @@ _OF_TORCHRUN = {
 
 @dataclass
 class SplitArguments:
+    """A command line split into ezpz's own options, the launcher's flags and the user's command."""
+
     own: list[str] = field(default_factory=list)
     launcher: list[str] = field(default_factory=list)
     command: list[str] = field(default_factory=list)
@@ -176,15 +170,15 @@ class SplitArguments:
 def split_launch_arguments(
     words: Sequence[str], takes_value: Mapping[str, bool], refuses_placement: bool = True
 ) -> SplitArguments:
-    """`takes_value` has each option of ezpz, and says whether a value follows it."""
+    """Split the arguments of `ezpz launch`. `takes_value` says which options need a value."""
     result, rest = SplitArguments(), list(words)
     after_unknown_flag = False
     while rest and rest[0] not in ("--", "-m"):
-        if _take_own(rest, takes_value, result.own):
+        if _take_ezpz_option(rest, takes_value, result.own):
             after_unknown_flag = False
         elif rest[0].startswith("-"):
             _refuse_misspelling(rest[0], takes_value)
-            _refuse_torchruns(rest[0])
+            _refuse_torchrun_option(rest[0])
             if refuses_placement:
                 _refuse_placement(rest[0])
             after_unknown_flag = "=" not in rest[0]
@@ -208,10 +202,10 @@ def split_launch_arguments(
 
 
 def split_test_arguments(words: Sequence[str], takes_value: Mapping[str, bool]) -> SplitArguments:
-    """Everything that is not an option of ezpz is for the training script."""
+    """Split the arguments of `ezpz test`, where all that ezpz does not know is for the script."""
     result, rest = SplitArguments(), list(words)
     while rest and rest[0] != "--":
-        if not _take_own(rest, takes_value, result.own):
+        if not _take_ezpz_option(rest, takes_value, result.own):
             _refuse_misspelling(rest[0], takes_value)
             _refuse_placement(rest[0])
             result.command.append(rest.pop(0))
@@ -219,8 +213,8 @@ def split_test_arguments(words: Sequence[str], takes_value: Mapping[str, bool]) 
     return result
 
 
-def _take_own(rest: list[str], takes_value: Mapping[str, bool], own: list[str]) -> bool:
-    if attached := _ATTACHED.fullmatch(rest[0]):
+def _take_ezpz_option(rest: list[str], takes_value: Mapping[str, bool], own: list[str]) -> bool:
+    if attached := _ATTACHED_VALUE.fullmatch(rest[0]):
         rest[:1] = filter(None, attached.groups())
     name, equals, _ = rest[0].partition("=")
     if name == "--print-source":
@@ -244,33 +238,33 @@ def _has_more_values(rest: Sequence[str]) -> bool:
 
 def _refuse_misspelling(word: str, options: Mapping[str, bool]) -> None:
     # Only options that no launcher has a look-alike of.
-    distinct = [name for name in _DISTINCT if name in options]
+    distinct = [name for name in _DISTINCTIVE_OPTIONS if name in options]
     name = word.partition("=")[0]
-    if name.startswith("--") and (near := difflib.get_close_matches(name, distinct, 1, 0.83)):
+    near = difflib.get_close_matches(name, distinct, 1, 0.83) if name.startswith("--") else []
+    if near:
         raise UsageError(f"unknown option {name}; did you mean {near[0]}?")
 
 
 def _refuse_placement(word: str) -> None:
-    if _PLACES_RANKS.fullmatch(name := word.partition("=")[0]):
+    name = word.partition("=")[0]
+    if _PLACES_RANKS.fullmatch(name):
         raise UsageError(
             f"{name} would move the ranks behind ezpz's back; use -np, -ppn, --nhosts or --hostfile"
         )
 
 
-def _refuse_torchruns(word: str) -> None:
+def _refuse_torchrun_option(word: str) -> None:
     name = word.partition("=")[0]
-    for pattern, remedy in _OF_TORCHRUN.items():
+    for pattern, remedy in _TORCHRUN_OPTIONS.items():
         if re.fullmatch(pattern, name):
             raise UsageError(f"{name} is torchrun's, and ezpz starts the ranks itself; {remedy}")
 
 
-# MERGED ezpz.cli.root
-# `ezpz` with no command.
-
-
 class CommandGroup(TyperGroup):
+    """A group of commands, with whole summaries in its help and a hint for a missing group name."""
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        """Wrap each summary, where Typer would cut it short."""
+        """List the commands in `--help`, wrapping each summary where Typer would cut it short."""
         shown = {name: command for name, command in self.commands.items() if not command.hidden}
         rows = [(name, command.get_short_help_str(200)) for name, command in shown.items()]
         with formatter.section("Commands"):
@@ -288,11 +282,12 @@ class CommandGroup(TyperGroup):
 
 
 def make_root_app() -> typer.Typer:
+    """Return the Typer app for `ezpz` itself, with `--version` and no commands yet."""
     return typer.Typer(
         help="Distributed PyTorch in pinned containers, with one launch line on every machine.",
         epilog="Example: ezpz launch --image ezpz:cpu -np 2 -- python3 train.py",
         cls=CommandGroup,
-        callback=_options,
+        callback=_root_options,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
         no_args_is_help=True,
         add_completion=False,
@@ -303,11 +298,11 @@ def make_root_app() -> typer.Typer:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"ezpz {__version__}")
+        print_result(f"ezpz {__version__}")
         raise typer.Exit
 
 
-def _options(
+def _root_options(
     version: Annotated[
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
@@ -316,10 +311,7 @@ def _options(
     pass
 
 
-# MERGED from ezpz.cli.site_tools
-
-
 def use_site(name: str | None) -> None:
-    """Make all that follows take this site for the one it is at."""
+    """Make this process, and all that it starts, use the site that `--site` names."""
     if name:
         os.environ["EZPZ_SITE"] = name

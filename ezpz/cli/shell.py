@@ -1,5 +1,6 @@
-"""`ezpz shell` and `ezpz shell-init`."""
+"""The commands `ezpz shell`, `ezpz shell-init` and `ezpz completion`."""
 
+import os
 from typing import Annotated, Literal
 
 import typer
@@ -7,15 +8,11 @@ from typer import Argument, Option
 
 from ezpz.cli import options
 from ezpz.common.arguments import is_project_image
-from ezpz.common.output import print_log_line
-from ezpz.launch.console import LaunchLog
-from ezpz.launch.prepare import prepare_launch
+from ezpz.common.output import print_result
 from ezpz.launch.request import LaunchRequest, RankCounts
 
 EXAMPLE = "Example: ezpz shell --image ezpz:cpu"
 INIT_EXAMPLE = 'Example: eval "$(ezpz shell-init)" && ezpz_setup_env'
-# Without the user's rc files, which would activate the host's Python.
-_SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash --norc; exec /bin/sh"]
 
 
 def shell(
@@ -33,10 +30,9 @@ def shell(
     """Open a shell in an image on this machine, with the files and GPUs that a rank would see."""
     from ezpz.cli.building import ensure_project_image
     from ezpz.launch.shell import run_shell
-    from ezpz.launch.staging import try_staging_locally
 
     request = LaunchRequest(
-        command or _SHELL,
+        command or (),
         exports=options.parse_exports(exports),
         binds=bind or [],
         auto_bind=not no_auto_bind,
@@ -47,23 +43,14 @@ def shell(
         site=site,
         ignores_job=True,
     )
-    prepared = prepare_launch(request)
-    plan = prepared.plan()
-    for note in plan.notes:
-        print_log_line(note, "W")
-    if plan.auto_bind_message:
-        print_log_line(plan.auto_bind_message)
-    try_staging_locally(plan, LaunchLog())
-    raise typer.Exit(
-        run_shell(plan, request.exports, not command, lambda note: print_log_line(note, "W"))
-    )
+    raise typer.Exit(run_shell(request, os.environ))
 
 
 def shell_init(job: Annotated[bool, Option("--job", hidden=True)] = False) -> None:
     """Print shell functions for job scripts that call ezpz_setup_env."""
     from ezpz.submit import job_setup
 
-    print(job_setup.job_shell_exports() if job else job_setup.shell_functions())
+    print_result(job_setup.job_shell_exports() if job else job_setup.shell_functions())
 
 
 def completion(
@@ -73,10 +60,11 @@ def completion(
     from ezpz.cli import make_full_app
     from ezpz.cli.completion import completion_script
 
-    print(completion_script(typer.main.get_command(make_full_app()), shell), end="")
+    print_result(completion_script(typer.main.get_command(make_full_app()), shell).rstrip())
 
 
 def add_to(app: typer.Typer) -> None:
+    """Add `ezpz shell`, `ezpz shell-init` and `ezpz completion` to the app."""
     app.command(epilog=EXAMPLE, context_settings={"allow_interspersed_args": False})(shell)
     app.command(epilog=INIT_EXAMPLE)(shell_init)
     app.command(epilog="Example: ezpz completion bash >>~/.bash_completion")(completion)

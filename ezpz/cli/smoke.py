@@ -1,4 +1,4 @@
-"""`ezpz smoke`."""
+"""The command `ezpz smoke`."""
 
 import os
 from pathlib import Path
@@ -8,13 +8,13 @@ import typer
 from typer import Option
 
 from ezpz.cli import options
-from ezpz.cli.building import build_image, warn
+from ezpz.cli.building import build_image
 from ezpz.cli.launch import LaunchCommand, command_to_launch
 from ezpz.common.arguments import is_project_image
 from ezpz.common.errors import UsageError
-from ezpz.launch.prepare import prepare_launch
+from ezpz.common.output import warn
 from ezpz.launch.request import LaunchRequest, RankCounts, RunOptions
-from ezpz.launch.run import run_job
+from ezpz.launch.run import run_launch
 from ezpz.project.code import find_project_root
 from ezpz.store import Store
 
@@ -52,6 +52,7 @@ def smoke(
     bind: options.Binds = None,
     log_dir: options.LogDir = None,
 ) -> None:
+    """Run `ezpz smoke` with the parsed options."""
     if ctx.obj.launcher:
         raise UsageError(f"unknown option {ctx.obj.launcher[0]}; see `ezpz smoke --help`")
     command = command_to_launch(ctx.obj, in_image=True)
@@ -65,9 +66,8 @@ def smoke(
         engine=engine,
         ignores_job=True,
     )
-    prepared = prepare_launch(request)
     run_options = RunOptions(time_limit=time_limit, log_dir=log_dir)
-    raise typer.Exit(run_job(prepared, prepared.plan(), run_options))
+    raise typer.Exit(run_launch(request, run_options, os.environ).status)
 
 
 def _build(base: str | None, engine: str | None) -> str:
@@ -78,8 +78,9 @@ def _build(base: str | None, engine: str | None) -> str:
     if not find_project_root(Path.cwd()):
         return build_image(BuildRequest("cpu", base=base, keeps_base=True), engine)[0].name
     project = find_project()
-    # Each user's own, since a lock is written like any file of a project.
-    (store := Store()).make_folder(locks := store.cache / f"locks-{os.getuid()}")
+    store = Store()
+    locks = store.cache / f"locks-{os.getuid()}"  # Each user's own, like any project's lock.
+    store.make_folder(locks)
     twin = lock_project_for_cpu(project, locks)
     if len(twin.compile) < len(project.compile):
         warn(
@@ -89,4 +90,5 @@ def _build(base: str | None, engine: str | None) -> str:
 
 
 def add_to(app: typer.Typer) -> None:
+    """Add `ezpz smoke` to the app."""
     app.command(cls=LaunchCommand, help=HELP, epilog=EXAMPLE)(smoke)

@@ -1,4 +1,4 @@
-"""`ezpz test`: `ezpz launch` with the command already chosen."""
+"""The command `ezpz test`, which is `ezpz launch` of a small bundled training."""
 
 import importlib.util
 from collections.abc import Mapping, Sequence
@@ -17,6 +17,8 @@ EXAMPLE = "Example: ezpz test --image ezpz:cpu -np 2"
 
 
 class TestCommand(LaunchCommand):
+    """Parses `ezpz test`, whose unknown options go to the bundled training script."""
+
     usage_tail = "[SCRIPT OPTIONS]"
 
     def split_arguments(
@@ -36,4 +38,5 @@ class TestCommand(LaunchCommand):
 
 
 def add_to(app: typer.Typer) -> None:
+    """Add `ezpz test` to the app."""
     app.command("test", cls=TestCommand, help=HELP, epilog=EXAMPLE)(launch)

@@ -1,59 +1,55 @@
-"""MERGED"""
+"""Asks the first few nodes of a job about their hardware, before anything runs on them."""
 
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ezpz.cluster.allocation import Allocation, find_launcher
 from ezpz.cluster.gpus import NodeGpus
-from ezpz.launch.request import LaunchRequest
-
-# MERGED from ezpz.launch.planning.gpu_survey
+from ezpz.common.output import say
 
 # A job's nodes are alike as a rule, and each reports again before its ranks start.
 MAX_QUERIED_NODES = 8
 
 
-def query_node_gpus(allocation: Allocation, request: LaunchRequest) -> NodeGpus | None:
-    """Return the GPUs that the first nodes have in common, or None if none of them answers."""
-    from ezpz.cluster.cuda_driver import report_node_gpus
-
-    answers = call_on_first_nodes(
-        allocation, request, report_node_gpus, request.gpu, dict(request.exports)
-    )
-    return _in_common([NodeGpus(*fields) for fields in answers]) if answers else None
-
-
 def call_on_first_nodes(
     allocation: Allocation,
-    request: LaunchRequest,
+    hosts: Sequence[str],
+    launcher_name: str | None,
     function: Callable[..., object],
     *arguments: object,
 ) -> list[Any]:
-    """Return what a function gives on each of the job's first nodes that answers."""
+    """Call a function on the first few of `hosts`, and return the results of those that answer."""
     from ezpz.control.remote_calls import HostGroup, call_on_hosts
 
-    hosts = (request.claimed_hosts or allocation.hosts)[:MAX_QUERIED_NODES]
-    fleet = HostGroup(hosts, allocation.local_host, _say)
-    if not fleet.is_only_local_host:
-        fleet = replace(fleet, launcher=find_launcher(allocation, hosts, request.launcher))
-    return list(call_on_hosts(fleet, function, *arguments).values_of(hosts).values())
+    hosts = hosts[:MAX_QUERIED_NODES]
+    group = HostGroup(hosts, allocation.local_host, say)
+    if not group.is_only_local_host:
+        group = replace(group, launcher=find_launcher(allocation, hosts, launcher_name))
+    return list(call_on_hosts(group, function, *arguments).values_of(hosts).values())
 
 
-def _say(text: str) -> None:
-    print(f"ezpz: {text}", file=sys.stderr)
+def query_node_gpus(
+    allocation: Allocation,
+    hosts: Sequence[str],
+    launcher_name: str | None = None,
+    vendor: str | None = None,
+    exports: Mapping[str, str] = {},
+) -> NodeGpus | None:
+    """Return the GPUs that the first few of `hosts` have in common, or None if none answers."""
+    from ezpz.cluster.cuda_driver import report_node_gpus
+
+    arguments = (vendor, dict(exports))
+    answers = call_on_first_nodes(allocation, hosts, launcher_name, report_node_gpus, *arguments)
+    return _in_common([NodeGpus(*fields) for fields in answers]) if answers else None
 
 
 def _in_common(reports: Sequence[NodeGpus]) -> NodeGpus:
-    """Return the GPUs that all the reporting nodes have.
-
-    A node that shows none is left out, so that it fails by name and does not change the plan.
-    """
-    having = [one for one in reports if one.count]
-    if not having:
+    # A node that shows no GPU is left out, so that it fails by name and does not change the plan.
+    with_gpus = [report for report in reports if report.count]
+    if not with_gpus:
         return reports[0]
-    alike = [one for one in having if one.vendor == having[0].vendor]
-    architectures = tuple(sorted({name for one in alike for name in one.architectures}))
-    count = min(one.count for one in alike)
+    alike = [report for report in with_gpus if report.vendor == with_gpus[0].vendor]
+    architectures = tuple(sorted({name for report in alike for name in report.architectures}))
+    count = min(report.count for report in alike)
     return replace(alike[0], count=count, architectures=architectures, error=None)

@@ -1,4 +1,7 @@
-"""What a site gives to the commands that build, download and unpack."""
+"""Finds what this site offers for building or pulling an image: engine, proxy, scratch and GPUs.
+
+These work on the process's own environment, since the tools that a build starts inherit it.
+"""
 
 import os
 import shlex
@@ -12,10 +15,10 @@ from ezpz.cluster.schedulers import active_scheduler, installed_scheduler
 from ezpz.cluster.sites import choose_site, find_scratch_dir
 from ezpz.cluster.sites.schema import Site
 from ezpz.common.errors import EzpzError
+from ezpz.common.output import say
 from ezpz.control.node_survey import query_node_gpus
 from ezpz.engines import NoEngineError, find_site_engine
 from ezpz.engines.base import Engine
-from ezpz.launch.request import LaunchRequest
 
 
 def _this_site() -> Site | None:
@@ -28,48 +31,50 @@ def _target_gpus() -> NodeGpus | None:
     is_login_node = installed_scheduler() and os.environ.get("EZPZ_SCHEDULER") != "none"
     if allocation.is_standalone_machine and is_login_node:
         return None
-    if allocation.local_host:
-        allocation = allocation._replace(slots={allocation.local_host: 1})
-    return query_node_gpus(allocation, LaunchRequest())
-
-
-def _say(text: str) -> None:
-    print(f"ezpz: {text}", file=sys.stderr)
+    hosts = [allocation.local_host] if allocation.local_host else allocation.hosts
+    return query_node_gpus(allocation, hosts)
 
 
 def default_gpu_vendor() -> str:
-    if (site := _this_site()) and site.gpus.vendor:
+    """Return the GPU vendor to build for: the site's, or the compute nodes', or else `cpu`."""
+    site = _this_site()
+    if site and site.gpus.vendor:
         return site.gpus.vendor
-    if (gpus := _target_gpus()) and gpus.vendor:
+    gpus = _target_gpus()
+    if gpus and gpus.vendor:
         return gpus.vendor
     why = "there is no GPU here" if gpus else "the compute nodes' GPUs do not show from here"
-    _say(f"{why}, so the vendor is cpu; see --vendor")
+    say(f"{why}, so the vendor is cpu; see --vendor")
     return "cpu"
 
 
 def torch_version_for_site(vendor: str) -> str | None:
-    """Return the torch that suits this site and its GPUs, and say so. None: the default."""
+    """Return and announce the torch version that suits this site's GPUs, or None for any."""
     from ezpz.images.toolkits import match_torch_to_site
 
     gpus = _target_gpus() if vendor == "cuda" else None
-    if not (match := match_torch_to_site(vendor, _this_site(), gpus or NodeGpus())):
+    match = match_torch_to_site(vendor, _this_site(), gpus or NodeGpus())
+    if not match:
         return None
-    _say(f"taking torch {match.torch}, for {match.why}")
+    say(f"taking torch {match.torch}, for {match.why}")
     return match.torch
 
 
 def use_site_proxy() -> Site | None:
-    """It is for compute nodes. Login nodes reach the internet without it."""
-    if (site := _this_site()) and active_scheduler(os.environ):
+    """Export the site's HTTP proxy inside a job, since compute nodes need it. Return the site."""
+    site = _this_site()
+    if site and active_scheduler(os.environ):
         os.environ.update(site.proxy_variables(os.environ))
     return site
 
 
 def site_scratch_folder() -> Path:
+    """Return the folder in which to build, convert or unpack an image at this site."""
     return find_scratch_dir(_this_site())
 
 
 def has_container_engine(wanted: str | None) -> bool:
+    """Return whether this machine has a container engine, or the one named `wanted`."""
     try:
         find_site_engine(_this_site(), wanted)
     except EzpzError:
@@ -78,7 +83,7 @@ def has_container_engine(wanted: str | None) -> bool:
 
 
 def find_engine_and_scratch(wanted: str | None) -> tuple[Engine, Path]:
-    """Return the engine, and a folder for scratch files."""
+    """Return the container engine for a build or a download, and a folder for scratch files."""
     site = use_site_proxy()
     try:
         return find_site_engine(site, wanted), find_scratch_dir(site)

@@ -1,4 +1,8 @@
-from ezpz.cli import launch_main
+"""`python -m ezpz.launch`, which is `python -m ezpz launch`."""
+
+import runpy
+import sys
 
 if __name__ == "__main__":
-    launch_main()
+    sys.argv.insert(1, "launch")
+    runpy.run_module("ezpz", run_name="__main__")

@@ -1,12 +1,17 @@
-"""Prepares a launch beside others in the same job."""
+"""Shares the nodes and GPUs of one job among several launches, for `--claim`.
+
+A claim is a lock on a range of bytes in one file, so it ends with the process that holds it.
+"""
 
 import contextlib
 import fcntl
+import functools
 import hashlib
+import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,32 +25,33 @@ from ezpz.launch.prepare import PreparedLaunch, prepare_launch
 from ezpz.launch.resources import wants_gpus
 from ezpz.store import Store
 
-# MERGED ezpz.launch.planning.claims
-# Shares a job's nodes and GPUs among launches. The shares are locks, which end with a process.
-
 # Each host has a range of bytes in one file: one for each GPU, and the last for "someone is here".
-_RANGE = 256
-_TURN = 0
-_LOOK_SECONDS = 0.25
+_BYTES_PER_HOST = 256
+_TURN_BYTE = 0
+_POLL_SECONDS = 0.25
 # A killed launch's agents take a moment to end its ranks.
 _SETTLE_SECONDS = 6
 
 
 class ClaimedResources(NamedTuple):
+    """The nodes, or the GPUs on them, that one launch has claimed for itself."""
+
     hosts: list[str]
     gpus: list[int] | None
-    """Their places among those that each of the hosts shows. None: whole nodes."""
+    """The indices of the GPUs on each host, or None for whole nodes."""
 
 
 class ResourceClaims:
-    def __init__(self, allocation: Allocation) -> None:
+    """One launch's locks on the nodes and GPUs of its job, which other launches respect."""
+
+    def __init__(self, allocation: Allocation, env: Mapping[str, str]) -> None:
         self._allocation = allocation
-        scheduler = active_scheduler(os.environ)
-        job = (scheduler and scheduler.job_id(os.environ)) or "no job"
+        scheduler, store = active_scheduler(env), Store()
+        job = (scheduler and scheduler.job_id(env)) or "no job"
         name = hashlib.sha256(job.encode()).hexdigest()[:16]
         # In the store, launches on other nodes see them too, but not every home has locks.
         try:
-            (store := Store()).make_folder(store.cache / "claims")
+            store.make_folder(store.cache / "claims")
             self._open(store.cache / "claims" / name)
         except OSError:
             self._open(make_private_folder("/tmp") / "claims" / name)
@@ -54,10 +60,12 @@ class ResourceClaims:
     def _open(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._file = folder, os.open(folder / "locks", os.O_RDWR | os.O_CREAT, 0o600)
-        fcntl.lockf(self._file, fcntl.LOCK_SH, 1, _TURN + 1)
+        fcntl.lockf(self._file, fcntl.LOCK_SH, 1, _TURN_BYTE + 1)
 
     def _lock(self, operation: int, host: str, first: int, count: int = 1) -> bool:
-        start = (1 + int(hashlib.sha256(host.encode()).hexdigest()[:12], 16)) * _RANGE + first
+        start = (
+            1 + int(hashlib.sha256(host.encode()).hexdigest()[:12], 16)
+        ) * _BYTES_PER_HOST + first
         flags = operation if operation == fcntl.LOCK_UN else operation | fcntl.LOCK_NB
         try:
             fcntl.lockf(self._file, flags, count, start)
@@ -65,21 +73,24 @@ class ResourceClaims:
             return False
         return True
 
-    def has_company(self, host: str) -> bool:
-        """Return whether another launch of this job began on that host and is still there."""
-        return not self._lock(fcntl.LOCK_EX, host, _RANGE - 1)
+    def mark_first_host(self, host: str) -> bool:
+        """Mark a launch's first host as in use. Return False if another launch has marked it."""
+        return self._lock(fcntl.LOCK_EX, host, _BYTES_PER_HOST - 1)
 
     def take(self, nodes: int, gpus: int | None, on_wait: Callable[[], None]) -> ClaimedResources:
-        """Wait for a share. Launches take turns at waiting, so a large one is not passed over."""
+        """Wait for free nodes or GPUs and claim them. Launches queue, so a large one gets in."""
         has_waited = False
-        while not self._take_turn() or not (share := self._try(nodes, gpus)):
+        while True:
+            share = self._try_to_claim(nodes, gpus) if self._take_turn() else None
+            if share:
+                break
             if not has_waited:
                 on_wait()
             has_waited = True
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
         dead = [note for note in self._folder.glob("*.json") if _overlaps(note, share)]
         self._note.write_text(json.dumps(share))
-        fcntl.lockf(self._file, fcntl.LOCK_UN, 1, _TURN)
+        fcntl.lockf(self._file, fcntl.LOCK_UN, 1, _TURN_BYTE)
         if dead:
             time.sleep(_SETTLE_SECONDS)
         for note in dead:
@@ -88,23 +99,23 @@ class ResourceClaims:
 
     def _take_turn(self) -> bool:
         with contextlib.suppress(BlockingIOError, PermissionError):
-            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _TURN)
+            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _TURN_BYTE)
             return True
         return False
 
-    def _try(self, nodes: int, gpus: int | None) -> ClaimedResources | None:
+    def _try_to_claim(self, nodes: int, gpus: int | None) -> ClaimedResources | None:
         if gpus is None:
-            hosts = self._free_hosts(nodes, 0, _RANGE - 1)
+            hosts = self._lock_free_hosts(nodes, 0, _BYTES_PER_HOST - 1)
             return ClaimedResources(hosts, None) if hosts else None
         firsts = range(self._allocation.gpus.count - gpus + 1)
         # One node is filled before the next is begun, which leaves whole ones for others.
         groups = [[host] for host in self._allocation.hosts] if nodes == 1 else [None]
-        for among, first in ((among, first) for among in groups for first in firsts):
-            if hosts := self._free_hosts(nodes, first, gpus, among):
+        for among, first in itertools.product(groups, firsts):
+            if hosts := self._lock_free_hosts(nodes, first, gpus, among):
                 return ClaimedResources(hosts, list(range(first, first + gpus)))
         return None
 
-    def _free_hosts(
+    def _lock_free_hosts(
         self, nodes: int, first: int, count: int, among: Sequence[str] | None = None
     ) -> list[str]:
         hosts = []
@@ -118,12 +129,13 @@ class ResourceClaims:
         return []
 
     def release(self) -> None:
+        """Give back the nodes and GPUs that this launch has claimed."""
         self._note.unlink(missing_ok=True)
         os.close(self._file)
 
 
 def _overlaps(note: Path, share: ClaimedResources) -> bool:
-    """Whoever wrote such a note has lost its locks without giving them back."""
+    """Return whether a note left by a killed launch names some of the same nodes or GPUs."""
     with contextlib.suppress(OSError, ValueError):
         hosts, gpus = read_json(note)
         has_same_gpus = gpus is None or share.gpus is None or bool({*gpus} & {*share.gpus})
@@ -131,34 +143,30 @@ def _overlaps(note: Path, share: ClaimedResources) -> bool:
     return False
 
 
-# MERGED ezpz.launch.sharing
-# Prepares a launch beside others in the same job.
-
-
-def claim_resources(prepared: PreparedLaunch, stack: contextlib.ExitStack) -> PreparedLaunch:
-    """Return the launch on nodes and GPUs that it has to itself until `stack` ends."""
-    allocation, layout, request = prepared.here.allocation, prepared.layout, prepared.request
-    uses_gpus = wants_gpus(request, prepared.image, os.environ)
-    gpus = layout.per_node if uses_gpus and layout.per_node < allocation.gpus.count else None
-    claims = ResourceClaims(allocation)
+def claim_resources(
+    prepared: PreparedLaunch, stack: contextlib.ExitStack, env: MutableMapping[str, str]
+) -> PreparedLaunch:
+    """Return the launch on nodes and GPUs that it has to itself until `stack` is closed."""
+    request, layout, image, context = prepared
+    uses_gpus = wants_gpus(request, image, env)
+    shares_node = uses_gpus and layout.per_node < context.allocation.gpus.count
+    claims = ResourceClaims(context.allocation, env)
     stack.callback(claims.release)
-    share = claims.take(
-        len(layout.hosts), gpus, lambda: print_log_line("Waiting for free nodes or GPUs.")
-    )
-    part = f" with GPUs {','.join(map(str, share.gpus))}" if share.gpus else ""
-    print_log_line(f"Claimed {abbreviate_hosts(share.hosts)}{part}")
+    on_wait = functools.partial(print_log_line, "Waiting for free nodes or GPUs.")
+    hosts, gpus = claims.take(len(layout.hosts), layout.per_node if shares_node else None, on_wait)
+    with_gpus = f" with GPUs {','.join(map(str, gpus))}" if gpus else ""
+    print_log_line(f"Claimed {abbreviate_hosts(hosts)}{with_gpus}")
     for name in ("MASTER_ADDR", "MASTER_PORT"):  # The job script's would be every launch's.
-        os.environ.pop(name, None)
-    return prepare_launch(
-        request._replace(claimed_hosts=share.hosts, claimed_gpus=share.gpus or ())
-    )
+        env.pop(name, None)
+    return prepare_launch(request._replace(claimed_hosts=hosts, claimed_gpus=gpus or ()), env)
 
 
 def warn_if_node_is_shared(prepared: PreparedLaunch, stack: contextlib.ExitStack) -> None:
+    """Warn if another launch of the same job is already running on this one's first node."""
+    context, host = prepared.context, prepared.layout.hosts[0]
     with contextlib.suppress(OSError):
-        claims, host = ResourceClaims(prepared.here.allocation), prepared.layout.hosts[0]
+        claims = ResourceClaims(context.allocation, context.env)
         stack.callback(claims.release)
-        if claims.has_company(host):
-            print_log_line(
-                f"Another launch is on {host} too; with --claim, each takes free nodes.", "W"
-            )
+        if not claims.mark_first_host(host):
+            remedy = "with --claim, each takes free nodes"
+            print_log_line(f"Another launch is on {host} too; {remedy}.", "W")

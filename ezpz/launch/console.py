@@ -1,6 +1,7 @@
-"""Sends the user's standard input to the first node, a block at a time.
+"""Connects a job to the user's stdin, stdout and stderr, and writes its log files.
 
-Given it directly, Hydra aborts on a large input, and srun copies it to every task.
+The ranks' output comes over the control connection, so it outlives the launcher. Given the user's
+streams directly, srun runs on when its reader is gone, and Open MPI crashes then.
 """
 
 import collections
@@ -22,17 +23,25 @@ from ezpz.common.processes import start_daemon_thread
 from ezpz.control.events import OutputFailed, SendToNodes
 from ezpz.control.messages import OutputCredit, RankOutput, RelayOutput, StdinData
 from ezpz.control.server import ControlServer
+from ezpz.launch.plan import LaunchPlan
 from ezpz.launch.stderr_dedup import StderrDeduplicator
 from ezpz.node.output_folding import LineFilter, label_lines
 
-# MERGED ezpz.launch.output.log_file
-# A launch's log file, which neither ends the job nor loses lines when its disk fills up.
+_READ_BYTES = 1 << 16
+_BATCH_BYTES = 1 << 17
+_MAX_WAITING_BYTES = 32 << 20
+_DRAIN_SECONDS, _HURRIED_SECONDS = 1, 3
+_COUNT_SECONDS, _STDIN_POLL_SECONDS = 0.5, 0.1
+_LAUNCHER = 0
 
-_MOST_WAITING = 32 << 20
+
+def log_warning(text: str) -> None:
+    """Print a launch's warning on stderr, with a timestamp."""
+    print_log_line(text, "W")
 
 
 class LogFile:
-    """Appends to an unbuffered file. What the disk refuses waits in memory for the next write."""
+    """A launch's log file. If its disk is full, lines wait in memory and the job goes on."""
 
     def __init__(self, file: BinaryIO, warn: Callable[[str], None]) -> None:
         self.name = file.name
@@ -51,9 +60,10 @@ class LogFile:
                 self._warn(f"{self.name} lacks its last {lost:,} bytes. Check its disk.")
 
     def write(self, data: bytes) -> None:
+        """Append to the log. Once too much is waiting, drop the data and mark the gap later."""
         if self._file.closed:  # After Ctrl-C, the console's thread may outlast the launch.
             return
-        if self._is_failing and not self._catch_up() and len(self._waiting) >= _MOST_WAITING:
+        if self._is_failing and not self._catch_up() and len(self._waiting) >= _MAX_WAITING_BYTES:
             self._dropped += len(data)
             return
         if self._dropped:  # The disk took only a part, and the gap comes before this.
@@ -81,121 +91,120 @@ class LogFile:
         return not self._is_failing
 
 
-# MERGED ezpz.launch.output.voice
-# What ezpz itself says: on stderr, which leaves stdout to the program, and in the logs.
-
-
 class LaunchLog(NamedTuple):
-    logs: Sequence[LogFile] = ()
+    """Where the messages of a launch go: to stderr and its log files, or to a probe's callbacks."""
+
+    files: Sequence[LogFile] = ()
     capture: Callable[[int, str], None] | None = None
-    """Takes the ranks' output in place of streams 1 and 2, and as stream 0 the job's warnings."""
-    own: Callable[[str], None] | None = None
-    """Takes what `say` would write."""
+    """Gets the ranks' stdout and stderr as streams 1 and 2, and the job's warnings as stream 0."""
+    on_message: Callable[[str], None] | None = None
+    """Gets the lines that `say` would print."""
 
     def say(self, text: str, level: str = "I") -> None:
-        """Between attempts. During one, the console does the writing."""
-        if self.own:
-            if is_level_shown(level):
-                self.own(text)
-            return
-        print_log_line(text, level)
-        self.log(text)
+        """Print and log one of ezpz's own lines. While ranks run, use `JobConsole.say` instead."""
+        if not self.on_message:
+            print_log_line(text, level)
+            self.write_to_files(text)
+        elif is_level_shown(level):
+            self.on_message(text)
 
-    def log(self, text: str) -> None:
-        for log in self.logs:
-            log.write(f"[ezpz] {text}\n".encode(errors="replace"))
+    def say_notes(self, plan: LaunchPlan) -> None:
+        """Print and log a plan's warnings, and the paths that it binds automatically."""
+        for note in plan.notes:
+            self.say(note, "W")
+        if plan.auto_bind_message:
+            self.say(plan.auto_bind_message)
 
-
-# MERGED ezpz.launch.output.console
-# Stands between the job and the user's stdout and stderr, and writes the logs.
-#
-# The ranks' output comes over the control connection, so it outlives the launcher. Given the user's
-# streams directly, srun runs on when its reader is gone, and Open MPI crashes then.
-
-_BLOCK = 1 << 16
-_BATCH_BYTES = 1 << 17
-_DRAIN_SECONDS = 1
-_IMPATIENT_SECONDS = 3
-_COUNT_SECONDS = 0.5
-_LAUNCHER = 0
+    def write_to_files(self, text: str) -> None:
+        """Add one of ezpz's own lines to the log files, without printing it."""
+        for file in self.files:
+            file.write(f"[ezpz] {text}\n".encode(errors="replace"))
 
 
 class JobConsole:
-    """One thread does all the writing, so a reader as slow as a pager delays no signal."""
+    """Writes a running job's output to the user's stdout, stderr and log files.
+
+    One thread does all the writing, so a slow pager delays no signal. With no `relay`, the job is a
+    single local rank that keeps the terminal.
+    """
 
     def __init__(
-        self, rules: RelayOutput | None, nodes: int, per_node: int, voice: LaunchLog
+        self, relay: RelayOutput | None, nodes: int, per_node: int, log: LaunchLog
     ) -> None:
-        """With no rules, the job is one rank on this machine, which keeps the terminal."""
-        self._pipes = {sink: os.pipe() for sink in (1, 2)} if rules else {}
-        self._rules = rules or RelayOutput()
-        self._transcript = StderrDeduplicator(nodes, per_node, self._rules.interval)
-        self._sieve = LineFilter(self._rules.unwanted)
-        self._logs = voice.logs
-        self._capture = voice.capture
+        self._pipes = {sink: os.pipe() for sink in (1, 2)} if relay else {}
+        self._relay = relay or RelayOutput()
+        self._deduplicator = StderrDeduplicator(nodes, per_node, self._relay.interval)
+        self._filter = LineFilter(self._relay.unwanted)
+        self._files, self._capture = log.files, log.capture
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._readers: list[threading.Thread] = []
         self._writer = threading.Thread(target=self._write_all, daemon=True)
         self._batch: list[tuple[int, RankOutput]] = []
         self._batch_bytes = self._batches_queued = self._batches_written = 0
-        self._owed: collections.Counter[int] = collections.Counter()
+        self._unacknowledged: collections.Counter[int] = collections.Counter()
         self._closed: set[int] = set()
-        self.failure: OSError | None = None
+        self.write_error: OSError | None = None
 
     @property
     def launcher_streams(self) -> list[int | None]:
+        """The file descriptors to give the launcher as its stdout and stderr."""
         return [self._pipes[sink][1] if self._pipes else None for sink in (1, 2)]
 
     @property
     def is_behind(self) -> bool:
+        """Whether some of the ranks' output is still waiting for a slow reader."""
         return self._batches_written < self._batches_queued
 
-    def start(self, hub: ControlServer) -> None:
-        self._hub = hub
+    def start(self, server: ControlServer) -> None:
+        """Start the threads that write the job's output and read the launcher's."""
+        self._server = server
         self._writer.start()
-        for sink, (source, launchers_end) in self._pipes.items():
-            os.close(launchers_end)
+        for sink, (source, write_end) in self._pipes.items():
+            os.close(write_end)
             reader = threading.Thread(target=self._read_launcher, args=(source, sink), daemon=True)
             self._readers.append(reader)
             reader.start()
 
     def show(self, node: int, output: RankOutput) -> None:
-        """It is written after the next `flush`."""
+        """Queue a node's output, to be written at the next `flush`."""
         self._batch.append((node, output))
         self._batch_bytes += output.size
         if self._batch_bytes >= _BATCH_BYTES:
             self.flush()
 
     def flush(self) -> None:
+        """Hand the queued output of the ranks to the writing thread."""
         if self._batch:
             self._batches_queued += 1
             self._work.put(partial(self._write_batch, self._batch))
             self._batch, self._batch_bytes = [], 0
 
     def say(self, text: str, level: str = "I", details: str = "") -> None:
+        """Print one of ezpz's own lines, after all the ranks' output that has arrived so far."""
         self.flush()
-        self._work.put(partial(self._write_own, text, level, details))
+        self._work.put(partial(self._write_message, text, level, details))
 
-    def show_hidden(self, lines: bytes | None) -> None:
-        """Show the last lines that filters took from a failed rank, or with None the launcher."""
+    def show_filtered(self, lines: bytes | None) -> None:
+        """Show a failed rank's last lines that a filter hid, or with None the launcher's."""
         self.flush()
-        self._work.put(lambda: self._write(2, lines or self._sieve.take_hidden(_LAUNCHER)))
+        self._work.put(lambda: self._write(2, lines or self._filter.take_hidden(_LAUNCHER)))
 
-    def finish(self, has_started: bool, is_impatient: bool) -> None:
+    def finish(self, has_started: bool, in_a_hurry: bool) -> None:
+        """Write the rest of the job's output. In a hurry, wait only briefly for the reader."""
         deadline = time.monotonic() + _DRAIN_SECONDS
         for reader in self._readers:
             reader.join(max(0, deadline - time.monotonic()))
         self.flush()
         if not has_started:
-            self.show_hidden(None)
+            self.show_filtered(None)
         if self._writer.is_alive():
             self._work.put(None)
-            self._writer.join(_IMPATIENT_SECONDS if is_impatient else None)
+            self._writer.join(_HURRIED_SECONDS if in_a_hurry else None)
 
     def _read_launcher(self, source: int, sink: int) -> None:
         with open(source, "rb") as lines:
-            while line := lines.readline(_BLOCK):
-                self._work.put(partial(self._write_launchers, sink, line))
+            while line := lines.readline(_READ_BYTES):
+                self._work.put(partial(self._write_launcher_line, sink, line))
 
     # All below runs in the writer's thread.
 
@@ -203,46 +212,47 @@ class JobConsole:
         next_count = 0.0
         while True:
             with contextlib.suppress(queue.Empty):
-                if not (work := self._work.get(timeout=_COUNT_SECONDS)):
+                work = self._work.get(timeout=_COUNT_SECONDS)
+                if not work:
                     break
                 work()
-                del work
-            if self._hub.now >= next_count:
-                self._write_counts(self._hub.now)
-                next_count = self._hub.now + _COUNT_SECONDS
+                del work  # Free its batch of output now, not after the next wait.
+            if self._server.now >= next_count:
+                self._write_counts(self._server.now)
+                next_count = self._server.now + _COUNT_SECONDS
         self._write_counts(math.inf)
 
     def _write_counts(self, now: float) -> None:
-        lines = "".join(map(format_log_line, self._transcript.counts(now)))
+        lines = "".join(map(format_log_line, self._deduplicator.counts(now)))
         self._write(2, lines.encode(errors="replace"))
 
     def _write_batch(self, batch: list[tuple[int, RankOutput]]) -> None:
-        fold, now = self._transcript.fold, self._hub.now
+        fold, now = self._deduplicator.fold, self._server.now
         self._log_batch([output for _, output in batch])
         self._write(1, b"".join([output.stdout for _, output in batch]))
         self._write(2, b"".join([fold(node, one.stderr, now) for node, one in batch if one.stderr]))
         credits = []
         for node, output in batch:
-            self._owed[node] += output.size
-            if self._owed[node] >= self._rules.portion:
-                credits.append(SendToNodes([node], [OutputCredit(self._owed.pop(node))]))
+            self._unacknowledged[node] += output.size
+            if self._unacknowledged[node] >= self._relay.portion:
+                credits.append(SendToNodes([node], [OutputCredit(self._unacknowledged.pop(node))]))
         self._batches_written += 1
         if credits:
-            self._hub.post(*credits)
+            self._server.post(*credits)
 
     def _log_batch(self, outputs: list[RankOutput]) -> None:
         for is_compressed, alike in itertools.groupby(outputs, lambda one: one.log_is_compressed):
             if is_compressed:
                 for output in alike:
-                    self._log(zlib.decompress(output.log, bufsize=_BLOCK))
+                    self._log(zlib.decompress(output.log, bufsize=_READ_BYTES))
             else:
                 self._log(b"".join([output.log for output in alike]))
 
-    def _write_launchers(self, sink: int, line: bytes) -> None:
+    def _write_launcher_line(self, sink: int, line: bytes) -> None:
         self._log(label_lines("launcher", line))
-        self._write(sink, self._sieve.filter_lines(_LAUNCHER, line, is_stderr=sink == 2))
+        self._write(sink, self._filter.filter_lines(_LAUNCHER, line, is_stderr=sink == 2))
 
-    def _write_own(self, text: str, level: str, details: str) -> None:
+    def _write_message(self, text: str, level: str, details: str) -> None:
         if self._capture:
             if level != "D":
                 self._capture(0, f"{text}\n{details}")
@@ -252,8 +262,8 @@ class JobConsole:
             self._write(2, (format_log_line(text, level) + details).encode(errors="replace"))
 
     def _log(self, data: bytes) -> None:
-        for log in self._logs:
-            log.write(data)
+        for file in self._files:
+            file.write(data)
 
     def _write(self, sink: int, data: bytes) -> None:
         if self._capture:
@@ -268,56 +278,50 @@ class JobConsole:
                     select.select([], [sink], [])
         except OSError as error:
             self._closed.add(sink)
-            self.failure = self.failure or error
-            self._hub.post(OutputFailed(error))
-
-
-# MERGED ezpz.launch.running.stdin
-# Sends the user's standard input to the first node, a block at a time.
-#
-# Given it directly, Hydra aborts on a large input, and srun copies it to every task.
-
-_STDIN_BLOCK = 1 << 16
-_LOOK_SECONDS = 0.1
-
-
-def may_read_stdin() -> bool:
-    """A background job must leave the terminal's keys to the shell."""
-    try:
-        return os.tcgetpgrp(0) == os.getpgrp()
-    except OSError:
-        return True
+            self.write_error = self.write_error or error
+            self._server.post(OutputFailed(error))
 
 
 class StdinForwarder:
-    def __init__(self) -> None:
-        self._may_send = threading.Semaphore()
-        self._is_over = False
+    """Sends the user's standard input to rank 0's node, one block at a time.
 
-    def start(self, hub: ControlServer, has_input: bool) -> None:
-        if has_input:
-            start_daemon_thread(self._send_all, hub)
+    Given it directly, Hydra aborts on a large input, and srun copies it to every task.
+    """
+
+    def __init__(self, is_enabled: bool) -> None:
+        self._may_send, self._is_over = threading.Semaphore(), False
+        self.has_input = is_enabled
+        with contextlib.suppress(OSError):  # A background job must leave the keys to the shell.
+            self.has_input &= os.tcgetpgrp(0) == os.getpgrp()
+
+    def start(self, server: ControlServer) -> None:
+        """Start forwarding stdin in a thread, or tell rank 0's node that there is no input."""
+        if self.has_input:
+            start_daemon_thread(self._send_all, server)
         else:
-            hub.send(SendToNodes([0], [StdinData(b"")]))
+            server.send(SendToNodes([0], [StdinData(b"")]))
 
-    def was_taken(self) -> None:
+    def acknowledge(self) -> None:
+        """Allow the next block of stdin to be sent, since the node has taken the last."""
         self._may_send.release()
 
     def stop(self) -> None:
-        """What is typed next is for the next attempt."""
+        """Stop reading stdin, so that what is typed next is left for the next attempt."""
         self._is_over = True
 
-    def _send_all(self, hub: ControlServer) -> None:
-        while self._may_send.acquire() and (data := self._read()) is not None:
-            hub.post(SendToNodes([0], [StdinData(data)]))
+    def _send_all(self, server: ControlServer) -> None:
+        while self._may_send.acquire():
+            data = self._read()
+            if data is not None:
+                server.post(SendToNodes([0], [StdinData(data)]))
             if not data:
                 return
 
     def _read(self) -> bytes | None:
         try:
             while not self._is_over:
-                if select.select([0], [], [], _LOOK_SECONDS)[0] and not self._is_over:
-                    return os.read(0, _STDIN_BLOCK)
+                if select.select([0], [], [], _STDIN_POLL_SECONDS)[0] and not self._is_over:
+                    return os.read(0, _READ_BYTES)
         except OSError:
             return b""
         return None

@@ -1,4 +1,9 @@
-"""`--auto-retry`'s decisions: which nodes work, and when to stop. A pure state machine."""
+"""Decides why an attempt failed, and which nodes are bad. Nothing here does I/O.
+
+`diagnose_failure` blames nodes for a failed or lost rank, `HangInvestigation` for a hang, and
+`launcher_start_failure` for a start that did not happen. `FailoverPolicy` then replaces the blamed
+nodes with spares, and clears them again if the failure turns out to be the program's own.
+"""
 
 import collections
 import re
@@ -7,36 +12,54 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from ezpz.cluster.hosts import abbreviate_hosts, summarize_host_errors
+from ezpz.cluster.hosts import abbreviate_hosts
 from ezpz.common.errors import EzpzError
 from ezpz.common.processes import USER_SIGNALS
 from ezpz.common.secrets import redact_command
-from ezpz.control.gathering import HostResults
+from ezpz.control.gathering import ReplyGatherer
 from ezpz.control.messages import RanksExited, RankStacks
-from ezpz.control.server import AgentGroup
-from ezpz.launch.plan import LaunchPlan
 from ezpz.launch.stderr_dedup import format_rank_bitmask, ranks_to_bitmask
-from ezpz.node import rank_errors
-from ezpz.node.rank_errors import is_exception_line
+from ezpz.node.rank_errors import is_collective_timeout, is_exception_line
 
-# MERGED ezpz.launch.running.blame
-# Tells the fault of a node from that of the program, which most nodes have or a spare repeats.
+HUNG_STATUS = 124
+
+_NO_STACK = "  (no stack: it is not Python, or is stopped, or its node did not answer)\n"
+_COLLECTIVE_FRAME = re.compile(r"torch/distributed/|torch/nn/parallel/|ezpz/distributed/")
+_MAX_STACKS_SHOWN = 8
+# Not two: a spare may be broken too, and giving up costs the job its place in the queue.
+_MAX_ALIKE_ATTEMPTS = 3
+
+
+class RunningJob(NamedTuple):
+    """The hosts and launcher of a job whose ranks have started, for naming them in messages."""
+
+    hosts: Sequence[str]
+    """The hosts in the launcher's order."""
+    tasks_per_node: int
+    ranks_per_node: int
+    nested: str | None = None
+    """The name of the launcher, such as torchrun, that is each node's only task."""
+    launcher: str = "the launcher"
+    user_env: Mapping[str, str] = {}
+    kill_delay: float | None = None
+    """How soon after its SIGTERM the scheduler may kill the job."""
 
 
 class RankError(NamedTuple):
+    """How a rank failed, in a form that can be compared with the failures of other ranks."""
+
     status: int | None
-    """None if ezpz ended the rank, which says nothing about its own state."""
-    said: str
-    """Without its numbers."""
+    """The exit status. None if ezpz ended the rank, which says nothing about its own state."""
+    message: str
+    """The rank's last error, without its numbers."""
 
     def is_repeated_by(self, other: "RankError") -> bool:
-        # With stderr sent elsewhere, a rank's error and those that it causes all look like this.
-        if self == (1, ""):
-            return False
-        if self.said != other.said:
+        """Return whether another rank failed in the same way as this one."""
+        # With stderr sent elsewhere, an error and those that it causes are all a silent status 1.
+        if self == (1, "") or self.message != other.message:
             return False
         # A rank can take long to get from its traceback to its exit.
-        has_raised = is_exception_line(self.said) and self.status in range(128)
+        has_raised = is_exception_line(self.message) and self.status in range(128)
         return has_raised or self.status == other.status
 
 
@@ -48,104 +71,90 @@ class FailureSymptom(NamedTuple):
     what: str
 
 
-def symptom_of(
-    error: RankError, node: int, by_node: Mapping[int, set[RankError]]
-) -> FailureSymptom:
-    alike = set(filter(error.is_repeated_by, set().union(*by_node.values())))
-    places = (at for at, errors in by_node.items() if not errors.isdisjoint(alike))
-    return FailureSymptom(frozenset({node, *places}), f"{error.status} {error.said}")
-
-
-def is_on_most_nodes(symptom: FailureSymptom, nodes: int) -> bool:
-    return len(symptom.places) > max(1, nodes / 2)
-
-
-# MERGED ezpz.launch.running.verdict
-# Says why a job failed, and which nodes are to blame, from what the supervisor has seen.
-
-HUNG_STATUS = 124
-
-
-class RunningJob(NamedTuple):
-    """Who runs the job."""
-
-    hosts: Sequence[str]
-    """In the launcher's order."""
-    tasks_per_node: int
-    ranks_per_node: int
-    nested: str | None = None
-    """What starts the ranks, if each node has only that as its task."""
-    launcher: str = "the launcher"
-    secrets: Mapping[str, str] = {}
-    kill_delay: float | None = None
-    """How soon after its SIGTERM the scheduler may kill the job."""
-
-
 class LaunchOutcome(NamedTuple):
+    """How a launch or one of its attempts ended: the exit status, the cause and the bad nodes."""
+
     status: int
     failure: str | None = None
     cause: Literal["", "start", "rank", "lost", "hung", "launcher", "output"] = ""
     blamed: Sequence[str] = ()
     signal: int = 0
-    """What came from outside to end the job."""
+    """The signal that came from outside to end the job."""
     made_progress: bool = False
     rank_error: RankError | None = None
     symptom: FailureSymptom | None = None
     notice: int = 0
-    """The signal with which a program was warned, by ezpz or shortly before the end from outside.
-
-    It is also set if the warning kept the ranks from starting, and not if no program could take it.
-    """
+    """The signal that asked the program to save, if it got one or the warning prevented a start."""
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether it was told to end. Then exit status 0 only means that it saved in time."""
+        """Whether the job was told to end. Exit status 0 then only means that it saved in time."""
         return bool(self.signal or self.notice)
 
     @property
     def ended_after_notice(self) -> bool:
-        """Whether the ranks ended by themselves after one, so that no retry should undo that."""
+        """Whether the ranks exited by themselves after being asked to save, so none is retried."""
         return bool(self.notice) and self.cause in ("", "rank")
+
+    @property
+    def signal_stop_reason(self) -> str:
+        """The word after `FAILOVER STOP` for an attempt that a signal ended."""
+        return "interrupted" if self.signal == signal.SIGINT else "walltime"
+
+
+# Failures before the ranks start.
+
+
+class NodesFailed(EzpzError):
+    """The error for nodes that could not start the job. Other nodes may be able to."""
+
+    def __init__(self, message: str, hosts: Sequence[str], status: int = 1) -> None:
+        super().__init__(message)
+        self.hosts, self.exit_status = hosts, status
+
+
+class LauncherAborted(NodesFailed):
+    """srun or mpiexec gave up after it reached some nodes. `hosts` are those that it did not."""
+
+
+class FabricLibrariesMissing(NodesFailed):
+    """The fabric recipe's libraries cannot be loaded in the containers of some nodes."""
+
+
+def launcher_start_failure(
+    launcher: str, hosts: Sequence[str], replies: ReplyGatherer, waiting: Sequence[str]
+) -> NodesFailed:
+    """Return the error for a launcher that ended while ezpz was still waiting for some hosts."""
+    absent = [host for node, host in enumerate(hosts) if node not in replies.heard]
+    status = replies.launcher_status
+    ended = "lost its agents" if status is None else f"exited with {status}"
+    message = (
+        f"{launcher} {ended} before ezpz was ready on {abbreviate_hosts(absent or waiting)}; see "
+        "its message above, and check that those nodes are up and share the folder where ezpz is "
+        "installed"
+    )
+    return LauncherAborted(message, absent) if replies.heard else NodesFailed(message, absent)
+
+
+# Failures of running ranks.
 
 
 @dataclass
 class FailureEvidence:
+    """All that the supervisor has seen go wrong during one attempt."""
+
     failure: LaunchOutcome | None = None
-    """The first, unless that was only an effect of another."""
+    """The first failure that was not merely the effect of another."""
     lost: list[str] = field(default_factory=list)
-    errors: dict[int, set[RankError]] = field(default_factory=dict)
-    """By node."""
+    errors_by_node: dict[int, set[RankError]] = field(default_factory=dict)
     launcher_status: int | None = None
 
 
-def rank_failure(
-    roster: RunningJob, node: int, exited: RanksExited, error: RankError
-) -> LaunchOutcome:
-    who = roster.nested or f"rank {node * roster.tasks_per_node + exited.local_ranks[0]}"
-    failure = f"{who} on {roster.hosts[node]} {_how_it_ended(exited.status)}"
-    if exited.status - 128 in USER_SIGNALS:  # What it printed last has nothing to do with that.
-        failure += ", for which it has no handler; see ezpz.should_stop()"
-    elif exited.error:
-        failure += f": {redact_command([exited.error], roster.secrets)[0]}"
-    return LaunchOutcome(exited.status, failure, "rank", [roster.hosts[node]], rank_error=error)
-
-
-def launcher_failure(roster: RunningJob, status: int | None) -> LaunchOutcome:
-    return LaunchOutcome(status or 1, f"{roster.launcher} exited with {status}", "launcher")
-
-
-def output_failure(error: OSError) -> LaunchOutcome:
-    if isinstance(error, BrokenPipeError):
-        return LaunchOutcome(128 + signal.SIGPIPE, cause="output")
-    why = f"the ranks' output could not be written ({error.strerror}); check its disk"
-    return LaunchOutcome(1, why, "output")
-
-
-def diagnose_failure(roster: RunningJob, evidence: FailureEvidence) -> LaunchOutcome:
-    failure, lost, nodes = evidence.failure, evidence.lost, len(roster.hosts)
+def diagnose_failure(job: RunningJob, evidence: FailureEvidence) -> LaunchOutcome:
+    """Return the outcome of a failed attempt, with the nodes that are to blame for it."""
+    failure, lost, nodes = evidence.failure, evidence.lost, len(job.hosts)
     if not failure:
-        status = evidence.launcher_status
-        return launcher_failure(roster, status) if status else LaunchOutcome(0)
+        return launcher_failure(job, evidence.launcher_status)
     if failure.cause == "lost":
         why = f"lost {abbreviate_hosts(lost)}: the node failed, or its ranks were killed at once"
         # After MPI_Abort srun kills every agent, and only it knows the status.
@@ -157,125 +166,134 @@ def diagnose_failure(roster: RunningJob, evidence: FailureEvidence) -> LaunchOut
         return failure._replace(blamed=lost, symptom=None)
     if not failure.rank_error:
         return failure
-    if rank_errors.is_collective_timeout(failure.rank_error.said):
+    if is_collective_timeout(failure.rank_error.message):
         hint = "it was waiting for another rank, which a --timeout below that limit would name"
         return failure._replace(failure=f"{str(failure.failure).rstrip('.')}; {hint}", blamed=())
-    node = roster.hosts.index(failure.blamed[0])
-    symptom = symptom_of(failure.rank_error, node, evidence.errors)
-    if is_on_most_nodes(symptom, nodes):
+    node = job.hosts.index(failure.blamed[0])
+    symptom = _symptom_of(failure.rank_error, node, evidence.errors_by_node)
+    if len(symptom.places) > max(1, nodes / 2):  # An error on most nodes is the program's own.
         return failure._replace(blamed=())
     return failure._replace(symptom=symptom)
 
 
-def _how_it_ended(status: int) -> str:
-    if status - 128 in range(1, 32):
-        hint = ", often a sign of no memory left" if status - 128 == signal.SIGKILL else ""
-        return f"ended with {status} ({signal.Signals(status - 128).name}{hint})"
-    return f"exited with {status}"
+def _symptom_of(
+    error: RankError, node: int, by_node: Mapping[int, set[RankError]]
+) -> FailureSymptom:
+    alike = set(filter(error.is_repeated_by, set().union(*by_node.values())))
+    places = (other for other, errors in by_node.items() if not errors.isdisjoint(alike))
+    return FailureSymptom(frozenset({node, *places}), f"{error.status} {error.message}")
 
 
-# MERGED ezpz.launch.running.hangs
-# Reads the stacks of a hung job: folds the identical ones, and finds the rank that is behind.
+def rank_failure(
+    job: RunningJob, node: int, exited: RanksExited, error: RankError
+) -> LaunchOutcome:
+    """Describe a rank that exited with an error, and blame its node for now."""
+    who = job.nested or f"rank {node * job.tasks_per_node + exited.local_ranks[0]}"
+    number, how = exited.status - 128, f"exited with {exited.status}"
+    if number in range(1, 32):
+        hint = ", often a sign of no memory left" if number == signal.SIGKILL else ""
+        how = f"ended with {exited.status} ({signal.Signals(number).name}{hint})"
+    failure = f"{who} on {job.hosts[node]} {how}"
+    if number in USER_SIGNALS:  # What it printed last has nothing to do with that.
+        failure += ", for which it has no handler; see ezpz.should_stop()"
+    elif exited.error:
+        failure += f": {redact_command([exited.error], job.user_env)[0]}"
+    return LaunchOutcome(exited.status, failure, "rank", [job.hosts[node]], rank_error=error)
 
-_NO_STACK = "  (no stack: it is not Python, or is stopped, or its node did not answer)\n"
-_WAITS_FOR_OTHERS = re.compile(r"torch/distributed/|torch/nn/parallel/|ezpz/distributed/")
-_MAX_SHOWN = 8
+
+def launcher_failure(job: RunningJob, status: int | None) -> LaunchOutcome:
+    """Describe srun or mpiexec failing after the ranks have started. No node is blamed."""
+    return LaunchOutcome(status or 1, f"{job.launcher} exited with {status}", "launcher")
 
 
-class HangReport(NamedTuple):
-    report: str
-    odd_ranks: Sequence[int]
+def output_failure(error: OSError) -> LaunchOutcome:
+    """Describe a failure to write the ranks' output. A closed pipe gets no message."""
+    if isinstance(error, BrokenPipeError):
+        return LaunchOutcome(128 + signal.SIGPIPE, cause="output")
+    why = f"the ranks' output could not be written ({error.strerror}); check its disk"
+    return LaunchOutcome(1, why, "output")
 
 
 class HangInvestigation:
-    """Collects the nodes' answers to one call for stacks."""
+    """Collects the stacks of a hung job's ranks, and finds the ranks that the others wait for."""
 
-    def __init__(self, roster: RunningJob, why: str) -> None:
-        self._roster, self.why = roster, why
-        self._stacks: dict[int, dict[int, str]] = {}
-        """By node and rank."""
-        self._texts: dict[str, str] = {}
+    def __init__(self, job: RunningJob, why: str) -> None:
+        self._job, self.why = job, why
+        self.stacks_by_node: dict[int, dict[int, str]] = {}
+        self._interned: dict[str, str] = {}
 
     def add(self, node: int, answer: RankStacks) -> None:
-        own = self._stacks[node] = {}
+        """Store the stacks that one node has sent, by rank."""
+        by_rank = self.stacks_by_node[node] = {}
         for stack, ranks in answer.ranks_by_stack.items():
-            own.update(dict.fromkeys(ranks, self._texts.setdefault(stack, stack)))
-
-    def has_all(self, running: Mapping[int, int]) -> bool:
-        return self._stacks.keys() >= running.keys()
+            by_rank.update(dict.fromkeys(ranks, self._interned.setdefault(stack, stack)))
 
     def conclude(self, running: Mapping[int, int]) -> tuple[LaunchOutcome, str]:
-        """Return the failure and its report. `running` has a bit for each of a node's tasks."""
-        hosts, nested = self._roster.hosts, self._roster.nested
-        tasks, per_node = self._roster.tasks_per_node, self._roster.ranks_per_node
-        stacks: dict[int, str | None] = {}
+        """Return the hang's outcome and its stacks as text. `running` has each node's task bits."""
+        job, tasks = self._job, self._job.tasks_per_node
+        stacks: dict[int, str] = {}
         for node, bits in running.items():
-            answer = self._stacks.get(node, {})
-            if nested and answer:
+            answer = self.stacks_by_node.get(node, {})
+            if job.nested and answer:
                 stacks.update(answer)
-            else:
-                ranks = (node * per_node + task for task in range(tasks) if bits >> task & 1)
-                stacks.update({rank: answer.get(rank) for rank in ranks})
-        report, odd_ranks = analyze_hung_stacks(stacks, hosts, per_node)
+                continue
+            ranks = (node * job.ranks_per_node + task for task in range(tasks) if bits >> task & 1)
+            stacks.update({rank: answer.get(rank, "") for rank in ranks})
+        report, odd_ranks = self._compare(stacks)
+        ended = len(job.hosts) * tasks - sum(bits.bit_count() for bits in running.values())
         why, symptom = self.why, None
         if odd_ranks:
-            why += f"; the odd one out is {where(odd_ranks, hosts, per_node)}"
+            why += f"; the odd one out is {self._where(odd_ranks)}"
             symptom = FailureSymptom(frozenset(odd_ranks), "hung")
-        elif ended := len(hosts) * tasks - sum(bits.bit_count() for bits in running.values()):
+        elif ended:
             why += f"; {ended} of the ranks had already ended, with 0"
-        blamed = hosts_of(odd_ranks, hosts, per_node)
+        blamed = self._hosts_of(odd_ranks)
         return LaunchOutcome(HUNG_STATUS, why, "hung", blamed, symptom=symptom), report
 
+    def _compare(self, stacks: Mapping[int, str]) -> tuple[str, list[int]]:
+        """Return each distinct stack with its ranks, as text, and the ranks that stand out."""
+        by_stack = collections.defaultdict(list)
+        for rank in sorted(stacks):
+            by_stack[stacks[rank] or _NO_STACK].append(rank)
+        groups = sorted(by_stack.items(), key=lambda group: -len(group[1]))
+        # Ranks in a collective wait for the rest. Where that does not tell, the few are odd.
+        odd = [ranks for stack, ranks in groups if not _is_in_collective(stack)]
+        if len(odd) in (0, len(groups)):
+            odd = [ranks for _, ranks in groups if len(ranks) < len(groups[0][1])]
+        if len(groups) > _MAX_STACKS_SHOWN:
+            odd_firsts = {ranks[0] for ranks in odd}
+            odd_last = sorted(groups[1:], key=lambda group: group[1][0] in odd_firsts)
+            groups = [groups[0], *odd_last[1 - _MAX_STACKS_SHOWN :]]
+        report = "".join(f"{self._where(ranks)}:\n{stack}" for stack, ranks in groups)
+        if len(groups) < len(by_stack):
+            report += f"and {len(by_stack) - len(groups)} other stacks\n"
+        return report, sorted(rank for ranks in odd for rank in ranks)
 
-def analyze_hung_stacks(
-    stacks: Mapping[int, str | None], hosts: Sequence[str], per_node: int
-) -> HangReport:
-    """`stacks` has every rank that is still running."""
-    by_stack = collections.defaultdict(list)
-    for rank in sorted(stacks):
-        by_stack[stacks[rank] or _NO_STACK].append(rank)
-    groups = sorted(by_stack.items(), key=lambda group: -len(group[1]))
+    def _hosts_of(self, ranks: Sequence[int]) -> list[str]:
+        hosts, per_node = self._job.hosts, self._job.ranks_per_node
+        return list(dict.fromkeys(hosts[min(rank // per_node, len(hosts) - 1)] for rank in ranks))
 
-    def waits(stack: str) -> bool:
-        return bool(_WAITS_FOR_OTHERS.search("".join(stack.splitlines()[-3:])))
-
-    # Those in a collective wait for the rest. Where that does not tell, the few are the odd ones.
-    odd = [ranks for stack, ranks in groups if not waits(stack)]
-    if len(odd) in (0, len(groups)):
-        odd = [ranks for _, ranks in groups if len(ranks) < len(groups[0][1])]
-    if len(groups) > _MAX_SHOWN:
-        odd_firsts = {ranks[0] for ranks in odd}
-        odd_last = sorted(groups[1:], key=lambda group: group[1][0] in odd_firsts)
-        groups = [groups[0], *odd_last[1 - _MAX_SHOWN :]]
-    report = "".join(f"{where(ranks, hosts, per_node)}:\n{stack}" for stack, ranks in groups)
-    if hidden := len(by_stack) - len(groups):
-        report += f"and {hidden} other stacks\n"
-    return HangReport(report, sorted(rank for ranks in odd for rank in ranks))
-
-
-def hosts_of(ranks: Sequence[int], hosts: Sequence[str], per_node: int) -> list[str]:
-    return list(dict.fromkeys(hosts[min(rank // per_node, len(hosts) - 1)] for rank in ranks))
+    def _where(self, ranks: Sequence[int]) -> str:
+        hosts = abbreviate_hosts(self._hosts_of(ranks))
+        return f"{format_rank_bitmask(ranks_to_bitmask(ranks))} on {hosts}"
 
 
-def where(ranks: Sequence[int], hosts: Sequence[str], per_node: int) -> str:
-    return f"{format_rank_bitmask(ranks_to_bitmask(ranks))} on {abbreviate_hosts(hosts_of(ranks, hosts, per_node))}"
+def _is_in_collective(stack: str) -> bool:
+    return bool(_COLLECTIVE_FRAME.search("".join(stack.splitlines()[-3:])))
 
 
-# MERGED ezpz.launch.recovery.failover
-# `--auto-retry`'s decisions: which nodes work, and when to stop. A pure state machine.
-
-# Not two: a spare may be broken too, and giving up costs the job its place in the queue.
-_ALIKE_ATTEMPTS = 3
+# What `--auto-retry` does about a failure.
 
 
 class FailoverDecision(NamedTuple):
+    """Whether `--auto-retry` stops, and why, with the lines to log and their levels."""
+
     stop_reason: str | None
     lines: Sequence[tuple[str, str]] = ()
-    """What to say, each with its level."""
 
 
 class FailoverPolicy:
-    """The leading hosts work and the rest are spares, which replace the hosts that get blamed."""
+    """Replaces blamed nodes with spares for `--auto-retry`, and decides when to give up."""
 
     def __init__(
         self, hosts: Sequence[str], working: int, spares: int | None, max_retries: int | None
@@ -287,135 +305,76 @@ class FailoverPolicy:
             )
         self._healthy = list(hosts if spares is None else hosts[: working + spares])
         self._working, self._max_retries = working, max_retries
-        self.attempt = 0
+        self.attempt = self._attempts_without_progress = 0
         self.bad_nodes: list[str] = []
-        self._without_progress = 0
         self._unblamed_cause: str | None = None
         self._symptom: FailureSymptom | None = None
         self._blamed_for_symptom: list[Sequence[str]] = []
 
     @property
     def active(self) -> list[str]:
+        """The hosts on which the next attempt runs."""
         return self._healthy[: self._working]
 
     @property
     def spares_left(self) -> int:
+        """The number of healthy nodes that are not in use."""
         return len(self._healthy) - self._working
 
     def after_failed_start(self, hosts: Sequence[str]) -> FailoverDecision:
-        """They are replaced at once, and cost no attempt."""
-        return self._replace(hosts)
+        """Replace the hosts that could not start the job. That does not count as an attempt."""
+        reason, line = self._replace(hosts)
+        return FailoverDecision(reason, [(line, "I")])
 
     def after_attempt(self, outcome: LaunchOutcome) -> FailoverDecision:
-        if why := self._reason_to_stop(outcome):
-            return FailoverDecision(why)
-        if self._outlasts_its_nodes(outcome):
-            return self._acquit([host for hosts in self._blamed_for_symptom for host in hosts])
+        """Decide whether to try again after an attempt, and if so replace the blamed nodes."""
+        if reason := self._reason_to_stop(outcome):
+            return FailoverDecision(reason)
+        if not outcome.symptom or outcome.symptom != self._symptom:
+            self._symptom, self._blamed_for_symptom = outcome.symptom, []
+        self._blamed_for_symptom.append(outcome.blamed)
+        if len(self._blamed_for_symptom) == _MAX_ALIKE_ATTEMPTS:
+            innocent = [host for hosts in self._blamed_for_symptom for host in hosts]
+            self.bad_nodes = [host for host in self.bad_nodes if host not in innocent]
+            line = f"the failure followed its rank through {abbreviate_hosts(innocent)}"
+            return FailoverDecision(
+                "no_node_to_blame", [(f"{line}, so they are not at fault", "I")]
+            )
         if self.attempt == self._max_retries:
             return FailoverDecision("max_failover_retries")
         self.attempt += 1
-        why, lines = self._replace(outcome.blamed)
-        return FailoverDecision(
-            why, [(f"attempt {self.attempt} failed: {outcome.failure}", "E"), *lines]
-        )
+        reason, line = self._replace(outcome.blamed)
+        failed = f"attempt {self.attempt} failed: {outcome.failure}"
+        return FailoverDecision(reason, [(failed, "E"), (line, "I")])
 
     def _reason_to_stop(self, outcome: LaunchOutcome) -> str | None:
         # A lost node explains a failure, however early it came.
         is_stuck = not outcome.made_progress and outcome.cause != "lost"
-        self._without_progress = self._without_progress + 1 if is_stuck else 0
+        self._attempts_without_progress = self._attempts_without_progress + 1 if is_stuck else 0
         earlier_cause = self._unblamed_cause
         self._unblamed_cause = None if outcome.blamed else outcome.cause
         if outcome.signal:
-            return why_signalled(outcome.signal)
+            return outcome.signal_stop_reason
         if outcome.ended_after_notice:
             return "walltime"
         if not outcome.status:
             return "success"
         if outcome.cause == "output":
             return "output_failed"
-        if self._without_progress == 2:
+        if self._attempts_without_progress == 2:
             return "stuck_pre_training"
         if earlier_cause and earlier_cause == self._unblamed_cause:
             return "no_node_to_blame"
         return None
 
-    def _outlasts_its_nodes(self, outcome: LaunchOutcome) -> bool:
-        if not outcome.symptom or outcome.symptom != self._symptom:
-            self._symptom, self._blamed_for_symptom = outcome.symptom, []
-        self._blamed_for_symptom.append(outcome.blamed)
-        return len(self._blamed_for_symptom) == _ALIKE_ATTEMPTS
-
-    def _acquit(self, hosts: Sequence[str]) -> FailoverDecision:
-        innocent = set(hosts)
-        self.bad_nodes = [host for host in self.bad_nodes if host not in innocent]
-        line = f"the failure followed its rank through {abbreviate_hosts(hosts)}, so they are not at fault"
-        return FailoverDecision("no_node_to_blame", [(line, "I")])
-
-    def _replace(self, blamed: Sequence[str]) -> FailoverDecision:
+    def _replace(self, blamed: Sequence[str]) -> tuple[str | None, str]:
+        """Swap in spares. Return the reason to stop, if there is one, and a line for the log."""
         if not blamed:
-            return FailoverDecision(
-                None, [("no node is to blame, so the same ones try again", "I")]
-            )
+            return None, "no node is to blame, so the same ones try again"
         self.bad_nodes += blamed
         before, bad = set(self.active), set(blamed)
         self._healthy = [host for host in self._healthy if host not in bad]
-        if len(self._healthy) < self._working:
-            return FailoverDecision(
-                "exhausted", [(f"no spare is left for {abbreviate_hosts(blamed)}", "I")]
-            )
+        if self.spares_left < 0:
+            return "exhausted", f"no spare is left for {abbreviate_hosts(blamed)}"
         spares = [host for host in self.active if host not in before]
-        return FailoverDecision(
-            None, [(f"replacing {abbreviate_hosts(blamed)} with {abbreviate_hosts(spares)}", "I")]
-        )
-
-
-def why_signalled(number: int) -> str:
-    return "interrupted" if number == signal.SIGINT else "walltime"
-
-
-# MERGED from ezpz.launch.running.start
-
-
-class NodesFailed(EzpzError):
-    """Some nodes could not start the job. Others may be able to."""
-
-    def __init__(self, message: str, hosts: Sequence[str], status: int = 1) -> None:
-        super().__init__(message)
-        self.hosts, self.exit_status = hosts, status
-
-
-class LauncherAborted(NodesFailed):
-    """It had started some agents, so it may work again. `hosts` are those that it had not."""
-
-
-class FabricLibrariesMissing(NodesFailed):
-    """The recipe's libraries do not resolve in these nodes' containers."""
-
-
-def require_all(
-    crew: AgentGroup, plan: LaunchPlan, tally: HostResults, hosts: Sequence[str], doing: str = ""
-) -> None:
-    """Raise unless each of `hosts` has done its order."""
-    if tally.failures:
-        status = next(iter(tally.failures.values())).status
-        raise NodesFailed(
-            doing + summarize_host_errors(crew.hosts, tally.failed), list(tally.failures), status
-        )
-    if unsettled := tally.unsettled(hosts):
-        raise launcher_start_failure(crew, plan, unsettled)
-
-
-def launcher_start_failure(
-    crew: AgentGroup, plan: LaunchPlan, unsettled: Sequence[str]
-) -> NodesFailed:
-    gathering = crew.gathering
-    absent = [host for node, host in enumerate(crew.hosts) if node not in gathering.heard]
-    status = gathering.launcher_status
-    ended = "lost its agents" if status is None else f"exited with {status}"
-    kind = LauncherAborted if gathering.heard else NodesFailed
-    return kind(
-        f"{plan.launcher.name} {ended} before ezpz was ready on {abbreviate_hosts(absent or unsettled)}; see "
-        "its message above, and check that those nodes are up and share the folder where ezpz is "
-        "installed",
-        absent,
-    )
+        return None, f"replacing {abbreviate_hosts(blamed)} with {abbreviate_hosts(spares)}"

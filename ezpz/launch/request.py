@@ -1,4 +1,8 @@
-"""How a job is run, as opposed to what runs where."""
+"""The inputs of a launch, as plain data: what the user asked for, and what ezpz found out.
+
+To add a flag to `ezpz launch`, add a field to `LaunchRequest` if it changes the plan, or else to
+`RunOptions`. Then add a parameter of the same name to `launch` in `cli/launch.py`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,13 +14,11 @@ from ezpz.common.files import user_folder
 from ezpz.engines.base import Bind, Engine
 from ezpz.fabric.choice import FabricChoice, FabricOffer
 from ezpz.node.nested import NestedLauncher
-
-# MERGED ezpz.launch.planning.layout
-# Chooses how many ranks run on which hosts.
+from ezpz.store import SifImage
 
 
 class RankCounts(NamedTuple):
-    """What the user asked for."""
+    """The numbers of ranks and nodes that the user gave with -np, -ppn and --nhosts."""
 
     ranks: int | None = None
     per_node: int | None = None
@@ -29,12 +31,8 @@ class RankCounts(NamedTuple):
         return " ".join(f"{flag} {count}" for flag, count in flags.items() if count is not None)
 
 
-# MERGED ezpz.launch.planning.request
-# What a plan is made from: the user's wishes, and what was found out about the machine.
-
-
 class LaunchRequest(NamedTuple):
-    """What the user asked for. None is for ezpz to detect."""
+    """What the user asked to run, and where. ezpz detects whatever is None."""
 
     command: Sequence[str] = ()
     exports: Mapping[str, str] = {}
@@ -45,9 +43,8 @@ class LaunchRequest(NamedTuple):
     depth: int | None = None
     gpu: str | None = None
     fabric: str = "auto"
-    """auto, tcp, require, or a recipe's name."""
     always_sets_up_fabric: bool = False
-    """Whether to set the fabric up even for a job that would not use it."""
+    """Whether to set up the fast network even for a job that would not use it."""
     counts: RankCounts = RankCounts()
     image: str | None = None
     hostfile: Path | None = None
@@ -58,104 +55,56 @@ class LaunchRequest(NamedTuple):
     """Whether to use this machine alone, even inside a job."""
     has_spares: bool = False
     claimed_hosts: Sequence[str] = ()
-    """In place of the job's first hosts."""
+    """The hosts that `--claim` took, to be used in place of the job's first ones."""
     claimed_gpus: Sequence[int] = ()
-    """Which of each node's GPUs to use. Empty: all."""
+    """Which of each node's GPUs `--claim` took. Empty means all."""
     may_query_nodes: bool = True
-    """Whether preparing may start something on the nodes, to learn their GPUs. No dry run does."""
+    """Whether ezpz may start a process on the nodes to learn their GPUs. A dry run may not."""
     untrusted_home: str | None = None
-    """For someone else's code, which sees this home's parent and the binds, and no secrets."""
-
-
-class SnapshotOverrides(NamedTuple):
-    """What lets the ranks of a submitted run read its snapshot."""
-
-    command: Sequence[str] = ()
-    """In place of the user's, whose script may have been edited."""
-    variables: Mapping[str, str] = {}
-    binds: Sequence[Bind] = ()
-
-
-class LaunchContext(NamedTuple):
-    """What was found out about this machine, or drawn at random, before planning."""
-
-    allocation: Allocation
-    launcher: Launcher
-    env: Mapping[str, str]
-    cwd: str
-    run_id: str
-    port: int
-    engine: Engine | None = None
-    missing_paths: frozenset[str] = frozenset()
-    """The site's folders that are known not to exist on the nodes."""
-    hostname: str = "localhost"
-    fabric: FabricOffer = FabricOffer()
-    choice: FabricChoice | None = None
-    """Until there is one, a plan takes the first recipe that has no obstacle."""
-    is_trial: bool = False
-    attempt: int = 0
-    checkout: tuple[str, str] | None = None
-    """The root of a project whose code is imported live, and the PYTHONPATH for that."""
-    project_notes: Sequence[str] = ()
-    """Such as why the image lacks that project's packages."""
-    assumes_gpus: bool = False
-    """Whether no node has shown its GPUs, and nobody has counted them."""
-    found_binds: Sequence[str] = ()
-    uses_lightning: bool = False
-    """In a batch job of Slurm's."""
-    nested_in_script: NestedLauncher | None = None
-    private_folder: str = str(user_folder("/tmp"))
-    """This user's own on this machine, where the launcher's hostfile goes."""
-    start_timeout: float = DEFAULT_START_TIMEOUT
-    as_submitted: SnapshotOverrides = SnapshotOverrides()
-
-
-# MERGED ezpz.launch.options
-# How a job is run, as opposed to what runs where.
+    """The HOME for someone else's code, which sees only its parent and the binds, and no secrets."""
 
 
 class RunOptions(NamedTuple):
+    """How a launch is supervised, logged and retried. Times are in seconds, and 0 is no limit."""
+
     grace: float = 30
-    """How long the ranks may go on after an ending signal from outside."""
+    """How long the ranks have to end after SIGINT or SIGTERM."""
     scheduler_grace: float = 0
-    """The same if the scheduler sent it, which then sets the time itself. 0: `grace`."""
+    """How long they have if the scheduler sent the signal. 0 means `grace`."""
     is_job_script: bool = False
     """Whether this process is the job's script, so that a SIGTERM is the scheduler's."""
     timeout: float = 0
-    """How long they may print nothing. 0: for ever."""
+    """How long the ranks may print nothing."""
     time_limit: float = 0
-    """How long they may run. 0: for ever."""
     kill_after: float = 0
-    """For a trial: how long the attempt may take from its start, with no stacks and no grace."""
+    """How long a fabric trial may take. It is then killed, with no stacks and no grace."""
     filters: Sequence[str] = ()
     log_dir: Path | None = None
     record: Path | None = None
+    claim: bool = False
     retries: int = 0
     auto_retry: bool = False
     spare_nodes: int | None = None
     max_failover_retries: int | None = None
     spares_left: int = 0
-    """For one attempt: how many nodes could still be replaced."""
+    """How many nodes could still be replaced, if the current attempt fails."""
     kernel_bytes: int = 0
-    """How much of compiled kernels the store may keep. 0: none are kept or sent."""
-    warn_at: float = 0
-    """The time at which the ranks are warned that the job is about to end. 0: never."""
+    """How many bytes of compiled kernels the store may keep. With 0, none are kept or sent."""
     warn_before: float = 0
-    """How long the job then has left."""
+    warn_at: float = 0
+    """The Unix time of the walltime warning, `warn_before` seconds before the job ends."""
     warn_signal: int = 0
-    """The signal to warn them with. 0: the one that each has a handler for."""
+    """The warning's signal. With 0, each rank gets the one that it has a handler for."""
     metrics_note: str = ""
-    on_start: Callable[[], None] = lambda: None
-    """Hears that the program's ranks are about to start."""
-    on_end_signal: Callable[[], None] = lambda: None
-    """Hears at once of a signal from outside that ends the launch."""
-
-
-# MERGED from ezpz.launch.planning.references
+    """The file in which the first node lists the run's metrics files."""
+    on_start: Callable[[], None] | None = None
+    """Called just before the ranks start."""
+    on_end_signal: Callable[[], None] | None = None
+    """Called as soon as a signal from outside ends the launch."""
 
 
 class EngineImage(NamedTuple):
-    """An image that Docker or Podman has, or will pull."""
+    """A container image that Docker or Podman has or will pull, as opposed to a SIF file."""
 
     name: str
     sha256: str = ""
@@ -163,4 +112,49 @@ class EngineImage(NamedTuple):
     metadata: Mapping[str, Any] = {}
 
     def describe(self) -> dict[str, Any]:
+        """Return the image's entry for a JSON plan or a run record."""
         return {"name": self.name, "path": None, "sha256": None, "vendor": None, "size": None}
+
+
+AnyImage = SifImage | EngineImage
+
+
+class SnapshotOverrides(NamedTuple):
+    """The changes to a launch that make its ranks read the code as `ezpz submit` copied it."""
+
+    command: Sequence[str] = ()
+    variables: Mapping[str, str] = {}
+    binds: Sequence[Bind] = ()
+
+
+class LaunchContext(NamedTuple):
+    """What ezpz found out about the machine and the job, or drew at random, to plan a launch."""
+
+    allocation: Allocation
+    launcher: Launcher
+    env: Mapping[str, str]
+    cwd: str
+    run_id: str = ""
+    port: int = 0
+    engine: Engine | None = None
+    missing_paths: frozenset[str] = frozenset()
+    """The site's folders that are known not to exist on the nodes."""
+    hostname: str = "localhost"
+    fabric: FabricOffer = FabricOffer()
+    choice: FabricChoice | None = None
+    """The fabric recipe to use. Until there is one, a plan takes the first with no obstacle."""
+    is_trial: bool = False
+    attempt: int = 0
+    checkout: str | None = None
+    """The root of the project, if the ranks import its code from there and not from the image."""
+    import_roots: Sequence[str] = ()
+    project_notes: Sequence[str] = ()
+    assumes_gpus: bool = False
+    """Whether the number of GPUs is a guess, since no node has shown them."""
+    found_binds: Sequence[str] = ()
+    uses_lightning: bool = False
+    nested_in_script: NestedLauncher | None = None
+    private_folder: str = str(user_folder("/tmp"))
+    """The user's own folder on this machine, where the launcher's hostfile goes."""
+    start_timeout: float = DEFAULT_START_TIMEOUT
+    as_submitted: SnapshotOverrides = SnapshotOverrides()

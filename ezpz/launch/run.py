@@ -1,99 +1,203 @@
-"""Runs a launch from its first line to its last: the log, the record, and the attempts between."""
+"""Drives a launch from its request to its exit status: the log, the record, and the attempts."""
 
 import contextlib
 import os
+import shlex
 import signal
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import print_log_line
 from ezpz.common.processes import Interrupted, unwind_on_signals
-from ezpz.launch.console import LaunchLog, LogFile
-from ezpz.launch.diagnosis import LaunchOutcome
+from ezpz.launch.attempt import run_attempt
+from ezpz.launch.console import LaunchLog, LogFile, log_warning
+from ezpz.launch.diagnosis import (
+    FabricLibrariesMissing,
+    LauncherAborted,
+    LaunchOutcome,
+    NodesFailed,
+)
 from ezpz.launch.plan import LaunchPlan
-from ezpz.launch.prepare import PreparedLaunch
+from ezpz.launch.prepare import PreparedLaunch, prepare_launch
 from ezpz.launch.recorder import RunRecorder
-from ezpz.launch.request import RunOptions
-from ezpz.launch.retry import Attempts
-from ezpz.launch.walltime import WalltimeWarning
+from ezpz.launch.request import LaunchRequest, RunOptions
+from ezpz.launch.walltime import WalltimeNearlyOver, WalltimeWarning, find_job_end_time
 from ezpz.runs.metrics import metrics_note_path
 from ezpz.store import SifImage, lease_image_file
 
+_MAX_LAUNCHER_STARTS = 3
 
-def run_job(prepared: PreparedLaunch, plan: LaunchPlan, options: RunOptions) -> int:
-    """Return the exit status."""
-    return run_planned_launch(prepared, plan, options, {}).status
+
+class SubmittedJobHooks(Protocol):
+    """What a launch needs from the `ezpz submit` job that it runs in."""
+
+    @property
+    def record(self) -> Mapping[str, Any]:
+        """The parts of the run record that describe the submitted code."""
+
+    def adapt(self, prepared: PreparedLaunch) -> PreparedLaunch:
+        """Return the launch, changed so that its ranks read the submitted files."""
+
+
+def run_launch(
+    request: LaunchRequest,
+    options: RunOptions,
+    env: MutableMapping[str, str],
+    job: SubmittedJobHooks | None = None,
+) -> LaunchOutcome:
+    """Prepare, plan and run a launch. `env` is the process's own, which the launcher inherits."""
+    prepared = prepare_launch(request, env)
+    if options.warn_before:
+        warn_at = find_job_end_time(env, print_log_line) - options.warn_before
+        if warn_at <= time.time():
+            left = f"{options.warn_before:g} s"
+            log_warning(f"The job has less than {left} left, so nothing is started.")
+            return LaunchOutcome(128 + signal.SIGUSR1, notice=signal.SIGUSR1)
+        options = options._replace(warn_at=warn_at)
+    with contextlib.ExitStack() as stack:
+        if options.claim or len(prepared.layout.hosts) < len(prepared.context.allocation.hosts):
+            from ezpz.launch.claims import claim_resources, warn_if_node_is_shared
+
+            if options.claim:
+                prepared = claim_resources(prepared, stack, env)
+            else:
+                warn_if_node_is_shared(prepared, stack)
+        if job:
+            prepared = job.adapt(prepared)
+        return run_planned_launch(prepared, prepared.plan(), options, job.record if job else {})
 
 
 def run_planned_launch(
     prepared: PreparedLaunch, plan: LaunchPlan, options: RunOptions, as_submitted: Mapping[str, Any]
 ) -> LaunchOutcome:
-    """`as_submitted` replaces parts of the record."""
+    """Run a plan, with its retries, and record it. `as_submitted` replaces parts of the record."""
     options = options._replace(metrics_note=str(metrics_note_path(plan.run_id)))
     started = time.monotonic()
     unwind_on_signals()
-    with _open_voice(options.log_dir, plan.run_id) as voice, _keeping_image(prepared, options):
-        warning = WalltimeWarning(options.warn_at)
-        attempts = Attempts(
-            prepared, options, voice, warning, lambda plan: recorder.note_fabric(plan)
-        )
-        known = {"output": os.path.realpath(voice.logs[0].name)} if voice.logs else {}
-        recorder = RunRecorder(
-            plan,
-            prepared.request,
-            options.record,
-            lambda text: print_log_line(text, "W"),
-            {**known, **as_submitted},
-        )
-        voice.say(_banner("started"))
-        for note in plan.notes:
-            voice.say(note, "W")
-        if plan.auto_bind_message:
-            voice.say(plan.auto_bind_message)
+    with _open_log(options.log_dir, plan.run_id) as log, _image_lease(prepared, options):
+        attempts = _Attempts(prepared, plan, options, log, lambda new: recorder.note_fabric(new))
+        known = {"output": os.path.realpath(log.files[0].name)} if log.files else {}
+        known |= as_submitted
+        recorder = RunRecorder(plan, prepared.request, options.record, log_warning, known)
+        log.say(_banner("started"))
+        log.say_notes(plan)
         try:
-            with warning:
-                outcome = attempts.run(plan)
-        except Interrupted as interrupted:
-            number = interrupted.number
-            outcome = LaunchOutcome(
-                128 + number, f"ended by {signal.Signals(number).name}", signal=number
-            )
-            if warning.is_due():
-                outcome = outcome._replace(notice=attempts.notice)
+            outcome = attempts.run()
         except EzpzError as error:
-            voice.log(f"error: {error}")
+            log.write_to_files(f"error: {error}")
             recorder.finish(error.exit_status, str(error), attempts.tried)
             raise
         if outcome.failure and outcome.rank_error and prepared.image:
             from ezpz.launch.binds import missing_bind_hint
 
-            advice = missing_bind_hint(
-                outcome.failure, prepared.request, prepared.image, prepared.here
-            )
-            outcome = outcome._replace(failure=outcome.failure + advice)
+            request, context = prepared.request, prepared.context
+            hint = missing_bind_hint(outcome.failure, request, prepared.image, context)
+            outcome = outcome._replace(failure=outcome.failure + hint)
         number = outcome.signal or outcome.notice
         cut_short_by = signal.Signals(number).name if number else None
         recorder.finish(outcome.status, outcome.failure, attempts.tried, cut_short_by)
         if recorder.path:
-            voice.say(f"Run record: {recorder.path}")
-        voice.say(_banner("stop"))
-        voice.say(f"Execution finished with {outcome.status}.")
-        voice.say(f"Executing finished in {time.monotonic() - started:.2f} seconds.")
-        if outcome.notice and not outcome.signal and warning.is_due():
-            voice.say("The run ended after the warning, so it is recorded as cut short.")
-        elif cut_short_by:
-            voice.say(f"The run ended after {cut_short_by}, so it is recorded as cut short.")
+            log.say(f"Run record: {recorder.path}")
+        log.say(_banner("stop"))
+        log.say(f"Execution finished with {outcome.status}.")
+        log.say(f"Executing finished in {time.monotonic() - started:.2f} seconds.")
+        if cut_short_by:
+            after = "the warning" if not outcome.signal and attempts.due_notice() else cut_short_by
+            log.say(f"The run ended after {after}, so it is recorded as cut short.")
         if outcome.failure:
-            voice.say(outcome.failure, "E")
+            log.say(outcome.failure, "E")
     return outcome
 
 
-def _keeping_image(
+class _Attempts:
+    """Runs the attempts of one launch. `on_fabric` gets each plan once its fabric is chosen."""
+
+    def __init__(
+        self,
+        prepared: PreparedLaunch,
+        first_plan: LaunchPlan,
+        options: RunOptions,
+        log: LaunchLog,
+        on_fabric: Callable[[LaunchPlan], None],
+    ) -> None:
+        self._prepared, self._first_plan, self._options = prepared, first_plan, options
+        self._log, self._on_fabric = log, on_fabric
+        self.tried: list[LaunchPlan] = []
+        self._warning = self._chooser = self._retrier = None
+        if options.warn_at:
+            self._warning = WalltimeWarning(options.warn_at, prepared.context.env)
+        if prepared.has_fabric_to_choose:
+            from ezpz.launch.fabric_trial import FabricChooser
+
+            self._chooser = FabricChooser(prepared, log.say)
+        if options.retries or options.auto_retry:
+            from ezpz.launch.retry import LaunchRetrier
+
+            self._retrier = LaunchRetrier(self._run_once, self.due_notice, prepared, options, log)
+
+    def due_notice(self) -> int:
+        """Return the walltime warning's signal if its time has come, and otherwise 0."""
+        is_due = self._warning and self._warning.is_due()
+        return (self._options.warn_signal or signal.SIGUSR1) if is_due else 0
+
+    def run(self) -> LaunchOutcome:
+        try:
+            with self._warning or contextlib.nullcontext():
+                return self._retrier.run() if self._retrier else self._run_once(0, self._log, (), 0)
+        except Interrupted as interrupted:
+            number = interrupted.number
+            failure = f"ended by {signal.Signals(number).name}"
+            return LaunchOutcome(128 + number, failure, signal=number, notice=self.due_notice())
+
+    def _run_once(
+        self, attempt: int, log: LaunchLog, hosts: Sequence[str], spares_left: int
+    ) -> LaunchOutcome:
+        """Run one attempt. Only `--auto-retry` gives `hosts`. A failed start may be repeated."""
+        plan = self._prepared.plan(hosts, attempt) if hosts or attempt else self._first_plan
+        self._log.say(f"{plan.summary}: {shlex.join(plan.redact(plan.command))}")
+        self._log.say(f"Launcher: {shlex.join(plan.redact(plan.argv))}", "D")
+        if container := plan.container:
+            self._log.say(f"Container: {shlex.join([*container.argv, container.name])}", "D")
+        self.tried.append(plan)
+        options = self._options._replace(spares_left=spares_left)
+        may_replace_nodes, hosts = bool(hosts), plan.layout.hosts
+        starts, never_came, needs_fabric = 0, set(hosts), True
+        while True:
+            try:
+                if self._warning:
+                    self._warning.require_time()
+                if self._chooser and needs_fabric:
+                    self._prepared = self._prepared.with_fabric_choice(self._chooser.choose(plan))
+                    plan, needs_fabric = self._prepared.plan(hosts, attempt, plan.run_id), False
+                    self._on_fabric(plan)
+                return run_attempt(plan, options, log, self._warning)
+            except WalltimeNearlyOver:
+                self._log.say("The warning has come, so the ranks are not started.", "W")
+                notice = options.warn_signal or signal.SIGUSR1
+                return LaunchOutcome(128 + notice, notice=notice)
+            except FabricLibrariesMissing as error:
+                if not self._chooser or (may_replace_nodes and len(error.hosts) < len(hosts)):
+                    raise
+                self._chooser.rule_out(plan.fabric.recipe, str(error))
+                needs_fabric = True
+            except LauncherAborted as error:
+                # An abort cuts off whoever is late. Only a node that never comes can be its cause.
+                never_came &= set(error.hosts)
+                starts += 1
+                if starts == _MAX_LAUNCHER_STARTS:
+                    suspects = [host for host in hosts if host in never_came]
+                    raise NodesFailed(str(error), suspects or hosts) from None
+                self._log.say(f"{plan.launcher.name} gave up early. Starting it again.", "W")
+            plan = self._prepared.plan(hosts, attempt)
+
+
+def _image_lease(
     prepared: PreparedLaunch, options: RunOptions
 ) -> contextlib.AbstractContextManager[None]:
+    """Keep the image in the store for as long as a retry may need to copy it again."""
     image, may_retry = prepared.image, options.retries or options.auto_retry
     if may_retry and isinstance(image, SifImage) and image.is_stored:
         return lease_image_file(image.path)
@@ -105,17 +209,16 @@ def _banner(event: str) -> str:
 
 
 @contextlib.contextmanager
-def _open_voice(log_dir: Path | None, run_id: str) -> Iterator[LaunchLog]:
+def _open_log(log_dir: Path | None, run_id: str) -> Iterator[LaunchLog]:
     if log_dir is None:
         yield LaunchLog()
         return
     try:
         log_dir.mkdir(parents=True, exist_ok=True)
         path = log_dir / f"ezpz-{time.strftime('%Y-%m-%d-%H%M%S')}-{run_id}.log"
-        log = LogFile(path.open("ab", buffering=0), lambda text: print_log_line(text, "W"))
+        file = LogFile(path.open("ab", buffering=0), log_warning)
     except OSError as error:
-        raise EzpzError(
-            f"cannot write to --log-dir {log_dir}: {error.strerror}; choose another"
-        ) from None
-    with log:
-        yield LaunchLog([log])
+        cause = f"cannot write to --log-dir {log_dir}: {error.strerror}"
+        raise EzpzError(f"{cause}; choose another") from None
+    with file:
+        yield LaunchLog([file])

@@ -1,41 +1,50 @@
-"""Runs one command in a plan's container, on the user's terminal."""
+"""Runs one command in a launch's container on the user's terminal, for `ezpz shell`."""
 
 import os
 import re
 import signal
 import subprocess
-from collections.abc import Callable, Collection
+from collections.abc import MutableMapping
 
 from ezpz.common.commands import node_module_argv
 from ezpz.common.files import work_folder
-from ezpz.common.output import print_log_line
 from ezpz.common.processes import RUN_MARKER_VARIABLE, run_marker_entry, shell_status
-from ezpz.launch.plan import LaunchPlan, dropped_variables_message
+from ezpz.launch.console import LaunchLog
+from ezpz.launch.plan import dropped_variables_message
+from ezpz.launch.prepare import prepare_launch
+from ezpz.launch.request import LaunchRequest
+from ezpz.launch.staging import try_staging_locally
 from ezpz.node import container
 from ezpz.node.container import find_dangling_variables, open_container
 from ezpz.node.container_env import write_script
 
+# It reads none of the user's rc files, which would activate the host's Python.
+_SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash --norc; exec /bin/sh"]
 _FOR_RANKS = re.compile(r".*WORLD_SIZE|(ROLE|TORCHELASTIC|MASTER)_.*|EZPZ_RUN_COMMAND")
 
 
-def run_shell(
-    plan: LaunchPlan, exported: Collection[str], is_interactive: bool, warn: Callable[[str], None]
-) -> int:
+def run_shell(request: LaunchRequest, user_env: MutableMapping[str, str]) -> int:
+    """Run a request's command, or else a shell, in its container here. Return the exit status."""
+    is_interactive = not request.command
+    plan = prepare_launch(request._replace(command=request.command or _SHELL), user_env).plan()
     assert plan.container
+    log = LaunchLog()
+    log.say_notes(plan)
+    try_staging_locally(plan, log)
     for name in plan.unset:
-        os.environ.pop(name, None)
-    own = {k: v for k, v in plan.env.items() if k in exported or not _FOR_RANKS.fullmatch(k)}
+        user_env.pop(name, None)
+    own = {k: v for k, v in plan.env.items() if k in request.exports or not _FOR_RANKS.fullmatch(k)}
     with (
         work_folder("runs", plan.run_id) as folder,
-        open_container(plan.container.order(), folder, ranks=1, given=own) as entrance,
+        open_container(plan.container.open_message(), folder, ranks=1, given=own) as entrance,
     ):
         env: dict[str, str | None] = {**entrance.env, RUN_MARKER_VARIABLE: folder.name}
         container.write_command_script(folder, plan.cwd, env)
         for note in container.check_command(folder, entrance, plan.cwd, plan.command):
-            warn(note)
-        hidden = find_dangling_variables(folder, entrance, os.environ, settled=env)
-        if plan.unseen or hidden:
-            print_log_line(*dropped_variables_message(plan.unseen, hidden, plan.secrets))
+            log.say(note, "W")
+        hidden = find_dangling_variables(folder, entrance, user_env, settled=env)
+        if plan.host_only_variables or hidden:
+            log.say(*dropped_variables_message(plan.host_only_variables, hidden, plan.user_env))
         env |= hidden
         container.write_command_script(folder, plan.cwd, env, plan.command)
         if entrance.is_remote and os.isatty(0) and os.isatty(1):

@@ -1,4 +1,4 @@
-"""Gets the kernels that an earlier job of this image compiled to the nodes that lack them."""
+"""Copies a launch's image, and the kernels that earlier jobs compiled in it, to the nodes."""
 
 import collections
 import contextlib
@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from ezpz.cluster.hosts import abbreviate_hosts, summarize_host_errors
 from ezpz.control.gathering import HostResults
@@ -15,7 +16,7 @@ from ezpz.control.messages import BroadcastReceived, CallResult
 from ezpz.control.server import AgentGroup
 from ezpz.engines import find_unsquashfs
 from ezpz.launch.console import LaunchLog
-from ezpz.launch.diagnosis import NodesFailed, require_all
+from ezpz.launch.diagnosis import NodesFailed
 from ezpz.launch.plan import LaunchPlan
 from ezpz.node.container import engine_has_image, load_image_into_engine
 from ezpz.node.kernel_cache import (
@@ -30,161 +31,154 @@ from ezpz.yeet.broadcast import broadcast_progress, broadcast_with_agents, copy_
 from ezpz.yeet.destination import CopyTask
 from ezpz.yeet.sources import FileSource, prepare_image_copy
 
-# MERGED ezpz.launch.running.staging
-# Gets a plan's image to its nodes, in the form that the engine needs.
+_KERNELS_FAILED = "cannot send the compiled kernels (--no-kernel-cache does without) to "
 
 
-def try_staging_locally(plan: LaunchPlan, voice: LaunchLog) -> bool:
-    """Return whether that serves all nodes: this is the only one, or they share the store."""
+def try_staging_locally(plan: LaunchPlan, log: LaunchLog) -> bool:
+    """Stage the image from this process if that serves every node, and return whether it does."""
     assert plan.container
-    is_only_local_host = list(plan.layout.hosts) == [plan.allocation.local_host]
-    if is_enough := is_only_local_host or plan.container.engine.store_is_shared:
-        _Staging(plan, None, voice).run([plan.allocation.local_host or socket.gethostname()])
-    return is_enough
+    local_host = plan.allocation.local_host
+    if plan.layout.hosts != (local_host,) and not plan.container.engine.store_is_shared:
+        return False
+    NodeStager(plan, log).stage_image([local_host or socket.gethostname()])
+    return True
 
 
-def stage_image_on_nodes(plan: LaunchPlan, crew: AgentGroup, voice: LaunchLog, spares: int) -> None:
-    _Staging(plan, crew, voice, spares).run(crew.hosts)
+def _require_local_success(results: HostResults, hosts: Sequence[str], prefix: str) -> None:
+    if results.failures:
+        raise NodesFailed(f"{prefix}{hosts[0]}: {results.failed[hosts[0]]}", hosts)
 
 
-class _Staging:
-    """Through a crew's agents, or with none in this process."""
+class NodeStager:
+    """Brings a plan's image and compiled kernels to the nodes, or with no agents to this machine.
+
+    `require_success` raises if a host has failed. It takes the results, hosts and error's prefix.
+    """
 
     def __init__(
-        self, plan: LaunchPlan, crew: AgentGroup | None, voice: LaunchLog, spares: int = 0
+        self,
+        plan: LaunchPlan,
+        log: LaunchLog,
+        agents: AgentGroup | None = None,
+        require_success: Callable[[HostResults, Sequence[str], str], None] = _require_local_success,
     ) -> None:
         assert plan.container
-        self._spares = spares
-        self._plan, self._container, self._crew = plan, plan.container, crew
-        self._say = voice.say
+        self._container, self._say, self._agents = plan.container, log.say, agents
+        self._require_success = require_success
+        self._image_failed = f"cannot stage {plan.container.image.name} on "
 
-    def run(self, hosts: Sequence[str]) -> None:
-        started, container = time.monotonic(), self._container
-        copies = [] if container.engine.has_store else self._copy(hosts)
-        was_needed = bool(copies or (container.engine.has_store and self._load(hosts)))
-        if container.engine.has_store:
-            how = f"{'loaded into' if was_needed else 'already in'} {container.engine.name}"
-        elif copies:
-            how = f"copied to {len(copies)} of {len(hosts)} nodes"
+    def stage_image(self, hosts: Sequence[str], spares: int = 0) -> None:
+        """Make the image ready on these hosts: as a local file, or in the engine's own store."""
+        started, image, engine = time.monotonic(), self._container.image, self._container.engine
+        if engine.has_store:
+            was_needed = self._load_into_engine(hosts, spares)
+            how = f"{'loaded into' if was_needed else 'already in'} {engine.name}"
+        else:
+            copies = self._copy_image(hosts, spares)
+            was_needed = bool(copies)
+            how = f"copied to {len(copies)} of {len(hosts)} nodes" if copies else "already staged"
             if reused := sum(copy.reused for copy in copies):
                 share = reused / sum(copy.reused + copy.size for copy in copies)
                 how += f", which had {share:.0%} of it in other images"
-        else:
-            how = "already staged"
         seconds = time.monotonic() - started
-        self._say(f"{container.image.name}: {how} ({seconds:.1f} s)", "I" if was_needed else "D")
+        self._say(f"{image.name}: {how} ({seconds:.1f} s)", "I" if was_needed else "D")
 
-    def _copy(self, hosts: Sequence[str]) -> list[BroadcastReceived]:
+    def _copy_image(self, hosts: Sequence[str], spares: int) -> list[BroadcastReceived]:
         """Return the receipts of the hosts that lacked the file."""
-        image, stage_dir = self._container.image, self._container.stage_dir
+        image, stage_dir, agents = self._container.image, self._container.stage_dir, self._agents
         assert isinstance(image, SifImage)
         source, task = prepare_image_copy(image.path, image.sha256, Store().cache, stage_dir)
         with broadcast_progress(image.size, len(hosts)) as show:
-            if self._crew:
-                delivery = broadcast_with_agents(
-                    self._crew, hosts, source, task, self._say, show, self._spares
-                )
+            if agents:
+                sent = broadcast_with_agents(agents, hosts, source, task, self._say, show, spares)
             else:
-                delivery = copy_to_this_node(source, task, hosts[0], show)
-        self._require_all(delivery, hosts)
-        return [receipt for receipt in delivery.receipts.values() if not receipt.was_warm]
+                sent = copy_to_this_node(source, task, hosts[0], show)
+        self._require_success(sent, hosts, self._image_failed)
+        return [receipt for receipt in sent.receipts.values() if not receipt.was_warm]
 
-    def _load(self, hosts: Sequence[str]) -> int:
-        """Return how many hosts' engines lacked the image."""
-        container = self._container
+    def _load_into_engine(self, hosts: Sequence[str], spares: int) -> bool:
+        """Return whether the engine on any host lacked the image."""
+        container, prefix = self._container, self._image_failed
         engine, image = container.engine, container.image
         which = (engine.name, engine.program, container.name)
-        answers = self._call(hosts, engine_has_image, *which).values_of(hosts)
-        if not (lacking := [host for host, is_there in answers.items() if not is_there]):
-            return 0
+        answers = self._call(hosts, prefix, engine_has_image, *which)
+        lacking = [host for host, has_image in answers.items() if not has_image]
+        if not lacking:
+            return False
         unpack = staged = None
         if isinstance(image, SifImage):
-            if self._crew:
-                self._copy(lacking)
+            if self._agents:
+                self._copy_image(lacking, spares)
                 staged = container.staged_path
             unpack = unsquashfs_command(find_unsquashfs(), image.path, "root", staged)
         self._say(f"{'Converting' if unpack else 'Pulling'} {image.name} for {engine.name}, once.")
-        self._call(lacking, load_image_into_engine, *which, unpack, staged, container.stage_dir)
-        return len(lacking)
+        source = (unpack, staged, container.stage_dir)
+        self._call(lacking, prefix, load_image_into_engine, *which, *source)
+        return True
 
     def _call(
-        self, hosts: Sequence[str], function: Callable[..., object], *words: object
-    ) -> HostResults:
-        tally = HostResults()
-        if self._crew:
-            self._crew.call(hosts, tally, function, *words)
+        self, hosts: Sequence[str], prefix: str, function: Callable[..., object], *arguments: object
+    ) -> dict[str, Any]:
+        results = HostResults()
+        if self._agents:
+            self._agents.call(hosts, results, function, *arguments)
         else:
-            tally.done[hosts[0]] = CallResult(function(*words))
-        self._require_all(tally, hosts)
-        return tally
+            results.done[hosts[0]] = CallResult(function(*arguments))
+        self._require_success(results, hosts, prefix)
+        return results.values_of(hosts)
 
-    def _require_all(self, tally: HostResults, hosts: Sequence[str]) -> None:
-        doing = f"cannot stage {self._container.image.name} on "
-        if self._crew:
-            require_all(self._crew, self._plan, tally, hosts, doing)
-        elif tally.failures:
-            raise NodesFailed(f"{doing}{hosts[0]}: {tally.failed[hosts[0]]}", hosts)
+    def send_compiled_kernels(self, scratch: Path) -> None:
+        """Send the kernels that an earlier job compiled in this image to the nodes that lack them.
 
-
-# MERGED ezpz.launch.running.kernels
-# Gets the kernels that an earlier job of this image compiled to the nodes that lack them.
-
-Say = Callable[[str], None]
-
-_DOING = "cannot send the compiled kernels (--no-kernel-cache does without) to "
-
-
-def send_compiled_kernels(plan: LaunchPlan, crew: AgentGroup, work: Path, say: Say) -> None:
-    """A job can do without them, but not with a node that fails while they are sent."""
-    container, sizes = plan.container, []
-    assert container
-    stem = container.kernel_stem(Store())
-    for file in stem.parent.glob(f"{stem.name}*"):
-        with contextlib.suppress(OSError, ValueError):  # Another job may be writing it.
-            if file.suffix != TOO_LARGE_SUFFIX:
-                sizes.append(file.stat().st_size)
-                continue
-            say(
-                f"This image's compiled kernels took {int(file.read_text()) / 1e6:,.0f} MB, too "
-                "much to keep; raise EZPZ_KERNEL_CACHE_MB, or use --no-kernel-cache."
-            )
-    if not sizes:
-        return
-    tally, groups = HostResults(), collections.defaultdict(list)
-    place = (container.stage_dir, container.order().cache_name)
-    crew.call(crew.hosts, tally, describe_kernel_cache, *place, max(sizes))
-    require_all(crew, plan, tally, crew.hosts, _DOING)
-    for host, description in tally.values_of(crew.hosts).items():
-        groups[tuple(description)].append(host)
-    for (key, folder, held, has_room), hosts in groups.items():
-        pack, copy = Path(f"{stem}{key}.tar"), work / f"{work.name}.tar"
-        try:
-            if (
-                version := kernel_archive_version(pack)
-            ) == held or pack.stat().st_uid != os.getuid():
-                continue
-            if not has_room:
-                say(
-                    f"{abbreviate_hosts(hosts)}: there is no room for the compiled kernels in {folder}."
+        A job can do without them, but not with a node that fails while they are sent.
+        """
+        assert self._agents
+        container, sizes = self._container, []
+        stem = container.kernel_stem(Store())
+        for file in stem.parent.glob(f"{stem.name}*"):
+            with contextlib.suppress(OSError, ValueError):  # Another job may be writing it.
+                if file.suffix != TOO_LARGE_SUFFIX:
+                    sizes.append(file.stat().st_size)
+                    continue
+                self._say(
+                    f"This image's compiled kernels took {int(file.read_text()) / 1e6:,.0f} MB, "
+                    "too much to keep; raise EZPZ_KERNEL_CACHE_MB, or use --no-kernel-cache."
                 )
+        if not sizes:
+            return
+        query = (container.stage_dir, container.open_message().cache_name, max(sizes))
+        caches = self._call(self._agents.hosts, _KERNELS_FAILED, describe_kernel_cache, *query)
+        hosts_by_cache = collections.defaultdict(list)
+        for host, cache in caches.items():
+            hosts_by_cache[tuple(cache)].append(host)
+        for (key, folder, their_version, has_room), hosts in hosts_by_cache.items():
+            archive, copy = Path(f"{stem}{key}.tar"), scratch / f"{scratch.name}.tar"
+            try:
+                version = kernel_archive_version(archive)
+                if version == their_version or archive.stat().st_uid != os.getuid():
+                    continue
+                if not has_room:
+                    where = abbreviate_hosts(hosts)
+                    self._say(f"{where}: there is no room for the compiled kernels in {folder}.")
+                    continue
+                shutil.copyfile(archive, copy)  # Another job may replace the archive at any time.
+            except FileNotFoundError:
                 continue
-            shutil.copyfile(pack, copy)  # Another job may replace the pack at any time.
-        except FileNotFoundError:
-            continue
-        except OSError as error:
-            say(f"The compiled kernels cannot be sent ({error}), so they are compiled again.")
-            continue
-        source, unpacked = FileSource(copy), HostResults()
-        task = CopyTask("file", f"{folder}/{copy.name}", source.size, source.identity)
-        delivery = broadcast_with_agents(crew, hosts, source, task, say, show=lambda _: None)
-        require_all(crew, plan, delivery, hosts, _DOING)
-        crew.call(hosts, unpacked, unpack_kernel_archive, task.target, version)
-        require_all(crew, plan, unpacked, hosts, _DOING)
-        copy.unlink()
-        if errors := {host: why for host, why in unpacked.values_of(hosts).items() if why}:
-            say(
-                f"The kernels in {pack} are compiled again on {summarize_host_errors(hosts, errors)}"
+            except OSError as error:
+                cause = f"The compiled kernels cannot be sent ({error})"
+                self._say(f"{cause}, so they are compiled again.")
+                continue
+            source = FileSource(copy)
+            task = CopyTask("file", f"{folder}/{copy.name}", source.size, source.identity)
+            sent = broadcast_with_agents(
+                self._agents, hosts, source, task, self._say, lambda _: None
             )
-        else:
-            nodes = f"{len(hosts)} of {len(crew.hosts)} nodes"
-            say(f"Compiled kernels: {source.size / 1e6:,.1f} MB copied to {nodes}.")
+            self._require_success(sent, hosts, _KERNELS_FAILED)
+            whys = self._call(hosts, _KERNELS_FAILED, unpack_kernel_archive, task.target, version)
+            copy.unlink()
+            if errors := {host: why for host, why in whys.items() if why}:
+                where = summarize_host_errors(hosts, errors)
+                self._say(f"The kernels in {archive} are compiled again on {where}")
+            else:
+                nodes = f"{len(hosts)} of {len(caches)} nodes"
+                self._say(f"Compiled kernels: {source.size / 1e6:,.1f} MB copied to {nodes}.")

@@ -1,4 +1,4 @@
-"""Shows once what many nodes write alike to stderr, and counts the ranks that wrote it."""
+"""Shows only once what many nodes write alike to stderr, and counts the ranks that wrote it."""
 
 import collections
 import re
@@ -10,12 +10,12 @@ from ezpz.node.output_folding import RANK_LABEL, split_lines
 _QUIET_SECONDS = 1
 _MEMORY_SECONDS = 60
 _MAX_REPEATS = 2000
-_FEWEST_SINGLES, _MOST_SINGLES = 4000, 40_000
-_LONGEST_RANGES = 60
+_MIN_SINGLES, _MAX_SINGLES = 4000, 40_000
+_MAX_RANGES_LENGTH = 60
 
 
 def ranks_to_bitmask(ranks: Iterable[int]) -> int:
-    """Return a number with a bit for each rank."""
+    """Return an integer in which the bit of each of these ranks is set."""
     ranks = list(ranks)
     digits = bytearray(b"0") * (max(ranks) + 1)
     for rank in ranks:
@@ -24,42 +24,46 @@ def ranks_to_bitmask(ranks: Iterable[int]) -> int:
 
 
 def format_rank_bitmask(mask: int) -> str:
+    """Describe the ranks in a bitmask, as in `rank 3` or `4 ranks (0-2,7)`."""
     ranges: list[str] = []
     for run in re.finditer("1+", f"{mask:b}"[::-1]):
         first, last = run.start(), run.end() - 1
         ranges.append(f"{first}-{last}" if last > first else str(first))
-        if len(",".join(ranges)) >= _LONGEST_RANGES:
+        if len(",".join(ranges)) >= _MAX_RANGES_LENGTH:
             ranges[-1] = "..."
             break
     count = mask.bit_count()
     return f"rank {ranges[0]}" if count == 1 else f"{count:,} ranks ({','.join(ranges)})"
 
 
-class _Repeat:
-    __slots__ = ("copies_shown", "heard", "last_line", "ranks", "ranks_told")
+class _RepeatedText:
+    __slots__ = ("copies_shown", "last_seen", "last_line", "ranks", "ranks_reported")
 
     def __init__(self, text: bytes) -> None:
         self.last_line = RANK_LABEL.sub(b"", text.strip().rpartition(b"\n")[2])[:800]
         self.ranks = self.copies_shown = 0
-        self.ranks_told = 1
-        self.heard = 0.0
+        self.ranks_reported = 1
+        self.last_seen = 0.0
 
 
 class StderrDeduplicator:
-    """Texts are remembered by their keys' hashes. One that was written once costs little."""
+    """Drops the lines and tracebacks on stderr that another rank has already printed.
+
+    A text seen once is a "single", and costs only its hash and rank. `interval` is how long a node
+    may hold back its output.
+    """
 
     def __init__(self, nodes: int, per_node: int, interval: float = 0) -> None:
-        """`interval` is how long a node may hold its output."""
         self._per_node, self._quiet_seconds = per_node, _QUIET_SECONDS + 2 * interval
-        self._max_singles = min(_FEWEST_SINGLES + nodes * per_node, _MOST_SINGLES)
+        self._max_singles = min(_MIN_SINGLES + nodes * per_node, _MAX_SINGLES)
         self._singles: dict[int, int] = {}
         self._older_singles: dict[int, int] = {}
         self._singles_since = 0.0
-        self._repeats: collections.OrderedDict[int, _Repeat] = collections.OrderedDict()
-        self._forgotten: list[_Repeat] = []
+        self._repeats: collections.OrderedDict[int, _RepeatedText] = collections.OrderedDict()
+        self._forgotten: list[_RepeatedText] = []
 
     def fold(self, node: int, pieces: Sequence[StderrPiece], now: float) -> bytes:
-        """Return what to show."""
+        """Return the part of a node's stderr that has not been shown before."""
         if len(self._singles) > self._max_singles or now - self._singles_since > _MEMORY_SECONDS:
             self._older_singles, self._singles, self._singles_since = self._singles, {}, now
         first_rank, shown = node * self._per_node, []
@@ -101,7 +105,7 @@ class StderrDeduplicator:
         if repeat := self._repeats.get(key):
             self._repeats.move_to_end(key)
         else:
-            repeat = self._repeats[key] = _Repeat(text)
+            repeat = self._repeats[key] = _RepeatedText(text)
             for singles in (self._singles, self._older_singles):
                 if key in singles:
                     repeat.ranks, repeat.copies_shown = 1 << singles.pop(key), 1
@@ -110,26 +114,29 @@ class StderrDeduplicator:
         if copy == 1 and repeat.ranks & ranks:  # Their node has forgotten it, and counts anew.
             repeat.ranks, repeat.copies_shown = 0, 0
         repeat.ranks |= ranks
-        repeat.heard = now
+        repeat.last_seen = now
         is_new = copy > repeat.copies_shown
         repeat.copies_shown = max(copy, repeat.copies_shown)
         return is_new
 
     def _forget_oldest(self) -> None:
         repeat = self._repeats.popitem(last=False)[1]
-        if repeat.ranks.bit_count() > repeat.ranks_told:
+        if repeat.ranks.bit_count() > repeat.ranks_reported:
             self._forgotten.append(repeat)
 
     def counts(self, now: float) -> list[str]:
-        """Return a line for each set of ranks whose copies were left out, once they are quiet."""
-        while self._repeats and now - next(iter(self._repeats.values())).heard > _MEMORY_SECONDS:
+        """Return lines like `3 ranks (0-2) printed this`, for repeats that have stopped coming."""
+        while (
+            self._repeats and now - next(iter(self._repeats.values())).last_seen > _MEMORY_SECONDS
+        ):
             self._forget_oldest()
-        quiet = [one for one in self._repeats.values() if now - one.heard > self._quiet_seconds]
+        quiet = [one for one in self._repeats.values() if now - one.last_seen > self._quiet_seconds]
         due, self._forgotten = self._forgotten + quiet, []
         lines_by_ranks = collections.defaultdict(list)
         for repeat in due:
-            if (count := repeat.ranks.bit_count()) > repeat.ranks_told and repeat.last_line:
-                repeat.ranks_told = count
+            count = repeat.ranks.bit_count()
+            if count > repeat.ranks_reported and repeat.last_line:
+                repeat.ranks_reported = count
                 lines_by_ranks[repeat.ranks].append(repeat.last_line)
         return [_count_line(ranks, lines) for ranks, lines in lines_by_ranks.items()]
 

@@ -1,7 +1,8 @@
-"""Watches over running ranks, and ends them. A pure state machine: events in, actions out.
+"""Follows the running ranks, and decides when to end them. Events go in, and actions come out.
 
-Deadlines are judged only at a `ClockTick`, when all that had arrived has been handled. A wait for nodes
-starts again whenever one of them answers, so it holds for any number of nodes.
+This state machine does no I/O. It checks deadlines only at a `ClockTick`, when all that had arrived
+has been handled. A wait for nodes starts again whenever one of them answers, so it holds for any
+number of nodes. A "notice" is a signal that asks the program to save, without ending it.
 """
 
 import collections
@@ -41,157 +42,91 @@ from ezpz.control.messages import (
     WarnOfWalltime,
 )
 from ezpz.launch import diagnosis
-from ezpz.launch.diagnosis import FailureEvidence, LaunchOutcome, RankError, RunningJob
+from ezpz.launch.diagnosis import HUNG_STATUS, FailureEvidence, LaunchOutcome, RankError, RunningJob
 from ezpz.launch.request import RunOptions
-from ezpz.node import rank_errors
-
-# MERGED ezpz.launch.running.notices
-# Follows a notice's delivery on all nodes, for the supervisor. See `node/notices.py`.
-
-
-class _NoticeTracker:
-    """What the nodes have reported of one notice."""
-
-    def __init__(self, number: int, warn_signal: int, ranks_per_node: int) -> None:
-        """`number` came from outside, and is 0 for ezpz's own warning."""
-        self.number, self._warn_signal, self._ranks_per_node = number, warn_signal, ranks_per_node
-        self._reports: dict[int, NoticeReport] = {}
-        self._had_handlers = False
-        self.sent: set[int] = set()
-        """The signals that some program has got for it."""
-        self._last_line: tuple[str, str] | None = None
-
-    def add(self, node: int, report: NoticeReport) -> None:
-        self._had_handlers |= bool(report.held) and node not in self._reports
-        self._reports[node] = report
-        self.sent.update(report.sent)
-
-    def may_be_released(self, nodes: Collection[int]) -> bool:
-        """Whether all have reported, and no rank is expected to install a handler soon.
-
-        If some ranks had theirs when the notice came, the others are taken to have none.
-        """
-        reports = self._reports
-        return all(
-            node in reports and (self._had_handlers or not reports[node].unready) for node in nodes
-        )
-
-    def news(self) -> tuple[str, str] | None:
-        """Return a line for the user and its level, unless the last one still holds."""
-        if not self._reports or (line := self._describe()) == self._last_line:
-            return None
-        self._last_line = line
-        return line
-
-    def _describe(self) -> tuple[str, str]:
-        ranks = len(self._reports) * self._ranks_per_node
-        unready = sum(report.unready for report in self._reports.values())
-        if self.sent and unready in (0, ranks):
-            return f"The ranks got {_names(sorted(self.sent), 'and')}.", "I"
-        if self.sent:
-            return (
-                f"{ranks - unready} of {ranks} ranks got {_names(sorted(self.sent), 'and')}. "
-                "The others have no handler, and go on.",
-                "I",
-            )
-        if self.number not in (0, signal.SIGUSR1):
-            wanted = [self.number]
-        else:
-            wanted = [self.number, *([self._warn_signal] if self._warn_signal else WARNING_SIGNALS)]
-        return (
-            f"The program has no handler for {_names(filter(None, wanted), 'or')}, so it goes on"
-            f"{'' if self.number else ' until the wall time'}. It gets the signal if it installs "
-            "one; see ezpz.should_stop() and --warn-signal.",
-            "W",
-        )
-
-
-def _names(numbers: Iterable[int], joint: str) -> str:
-    *first, last = (signal.Signals(number).name for number in dict.fromkeys(numbers))
-    return f"{', '.join(first)} {joint} {last}" if first else last
-
-
-# MERGED ezpz.launch.running.supervisor
-# Watches over running ranks, and ends them. A pure state machine: events in, actions out.
-#
-# Deadlines are judged only at a `ClockTick`, when all that had arrived has been handled. A wait for nodes
-# starts again whenever one of them answers, so it holds for any number of nodes.
+from ezpz.node.rank_errors import is_lost_peer_error
 
 _FAILURE_GRACE_SECONDS = 5
 _HUNG_GRACE_SECONDS = 10
 _STACKS_SECONDS = 6
 _KILL_SECONDS = 5
 _CLEANUP_SECONDS = 60
-# How long an effect waits for its cause, which another connection may bring.
+# How long an error about a lost peer waits for its cause, which another node may report.
 _CAUSE_SECONDS = 1.5
-# Before a node is replaced, the others may show for so long that they fail alike.
+# Before a node is blamed, the others get this long to fail in the same way.
 _ALIKE_SECONDS = 2
-_MOST_ALIKE_SECONDS = 30
+_MAX_ALIKE_SECONDS = 30
 # A terminal that closes fails the output, and sends its signal a moment later.
 _HANG_UP_SECONDS = 0.5
 # A launcher that ends this soon after a signal died of it.
-_CASUALTY_SECONDS = 10
-# A program that goes on for longer took the signal for something else than a warning.
+_SIGNAL_DEATH_SECONDS = 10
+# A program that runs on for longer than this did not take a notice as a request to stop.
 _NOTICE_SECONDS = 900
-# After a notice from outside, a rank's end or silence leaves the others so long to save.
+# After a notice from outside, a rank's end or silence leaves the others this long to save.
 _SAVE_SECONDS = 300
 # Ranks that get a notice at different times may save at different steps. So one that has just
-# installed its handler waits so long for the others to do so.
+# installed its handler waits this long for the others to do so.
 _HANDLERS_SECONDS = 10
 _REPORTS_SECONDS = 0.5
 
 
 class PrintMessage(NamedTuple):
+    """The supervisor's request to print one of ezpz's own log lines."""
+
     text: str
     level: str = "I"
     details: str = ""
 
 
 class ShowFilteredLines(NamedTuple):
+    """The supervisor's request to show lines that `--filter` hid. None means the launcher's."""
+
     lines: bytes | None
-    """None: the launcher's."""
 
 
 SupervisorAction = SendToNodes | PrintMessage | ShowFilteredLines
 
 
 class RankSupervisor:
-    def __init__(self, roster: RunningJob, options: RunOptions, now: float) -> None:
+    """Tracks the ranks of one attempt, and ends them after a failure, a signal or a hang."""
+
+    def __init__(self, job: RunningJob, options: RunOptions, now: float) -> None:
         self.outcome: LaunchOutcome | None = None
-        """Set when the job is over."""
-        self._roster, self._options, self._now = roster, options, now
-        nodes = range(len(roster.hosts))
+        """How the job ended. None until it has."""
+        self._job, self._options, self._now = job, options, now
+        nodes = range(len(job.hosts))
         self._connected = set(nodes)
-        self._running = dict.fromkeys(nodes, (1 << roster.tasks_per_node) - 1)
+        self._running = dict.fromkeys(nodes, (1 << job.tasks_per_node) - 1)
         """A bit for each of a node's tasks that has not ended. A node with none is left out."""
         self._evidence = FailureEvidence()
         self._timers: dict[Callable[[], None], float] = {}
-        self._judged_time = now
+        self._last_tick = now
         self._actions: list[SupervisorAction] = []
         self._last_output, self._made_progress = now, False
-        self._wanting_lines: collections.deque[int] = collections.deque()
+        self._debugger_queue: collections.deque[int] = collections.deque()
         self._hang: diagnosis.HangInvestigation | None = None
-        self._failed_at, self._failure_is_an_effect = now, False
-        self._signal, self._signalled_at, self._was_told = 0, -float("inf"), False
+        self._failed_at, self._failure_is_secondary = now, False
+        self._signal, self._signalled_at, self._cli_was_signalled = 0, -math.inf, False
         self._notices: dict[int, _NoticeTracker] = {}
-        """The latest of each kind, by its signal. 0 is the warning before the wall time."""
+        """Each kind of notice by its signal, with 0 for the walltime warning."""
         self._notice, self._notice_counts_until, self._may_save_until = 0, now, now
-        self._held: set[int] = set()
-        """The notices that some ranks wait with for the others."""
+        self._held_notices: set[int] = set()
+        """The notices that some nodes hold back until the other ranks have handlers too."""
         self._is_stopping, self._grace = False, options.grace
         if options.timeout:
             self._after(options.timeout, self._check_silence)
         if options.time_limit:
-            self._after(options.time_limit, self._end_of_time)
+            self._after(options.time_limit, self._time_limit_reached)
         if options.kill_after:
-            self._after(options.kill_after, self._cut_short)
+            self._after(options.kill_after, self._kill_trial)
 
     @property
     def undelivered(self) -> list[int]:
-        """The notices from outside that no program has got."""
+        """The signals from outside, such as SIGUSR1, that no rank has had a handler for yet."""
         return [number for number, notice in self._notices.items() if number and not notice.sent]
 
     def handle(self, event: Event, now: float) -> Sequence[SupervisorAction]:
+        """Take in one event at the time `now`, and return what the caller is to send or print."""
         self._now = now
         match event:
             case NodeMessage(_, RankOutput() as output):
@@ -199,18 +134,18 @@ class RankSupervisor:
                 self._made_progress |= output.shows_progress
                 return ()
             case NodeMessage(node, message) if node in self._connected:
-                self._hear(node, message)
+                self._handle_message(node, message)
             case ClockTick(time):
-                self._judge_deadlines(time)
+                self._run_due_timers(time)
             case OutputBackedUp():
                 self._last_output = now
             case NodeDisconnected(node) if node in self._connected:
                 self._node_left(node)
             case CliSignalled(number):
-                self._signalled(number, is_ours=True, is_schedulers=self._options.is_job_script)
+                self._signalled(number, reached_cli=True, is_schedulers=self._options.is_job_script)
             case WalltimeWarningDue() if self._running and not self._is_stopping:
                 self._actions.append(PrintMessage("The job's time is nearly over."))
-                self._follow(0)
+                self._tracker_for(0)
                 self._send_all(WarnOfWalltime())
             case OutputFailed(error) if not self._is_stopping:
                 self._after(_HANG_UP_SECONDS, lambda: self._output_failed(error))
@@ -222,7 +157,7 @@ class RankSupervisor:
         actions, self._actions = self._actions, []
         return actions
 
-    def _hear(self, node: int, message: Message) -> None:
+    def _handle_message(self, node: int, message: Message) -> None:
         match message:
             case RanksExited() if node in self._running:
                 self._ranks_ended(node, message)
@@ -230,27 +165,28 @@ class RankSupervisor:
                 self._hang.add(node, message)
                 self._after(_STACKS_SECONDS, self._report_hang)
             case NodeSignalled(number, is_schedulers):
-                self._signalled(number, is_ours=False, is_schedulers=is_schedulers)
+                self._signalled(number, reached_cli=False, is_schedulers=is_schedulers)
             case NoticeReport():
-                self._notified(node, message)
+                self._notice_reported(node, message)
             case RequestFailed(reason):
-                host = self._roster.hosts[node]
+                host = self._job.hosts[node]
                 self._fail(LaunchOutcome(1, f"{host}: {reason}", "rank", [host]))
             case NodeWarning(text):
                 self._actions.append(PrintMessage(text, "W"))
             case RequestDebuggerLine():
-                self._wanting_lines.append(node)
+                self._debugger_queue.append(node)
                 self._actions.append(SendToNodes([0], [message]))
-            case DebuggerLine() if self._wanting_lines:
+            case DebuggerLine() if self._debugger_queue:
                 self._last_output = self._now
-                self._actions.append(SendToNodes([self._wanting_lines.popleft()], [message]))
+                self._actions.append(SendToNodes([self._debugger_queue.popleft()], [message]))
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
         self._timers[action] = self._now + seconds
 
-    def _judge_deadlines(self, time: float) -> None:
-        self._judged_time = time
-        if self._hang and self._report_hang in self._timers and self._hang.has_all(self._running):
+    def _run_due_timers(self, time: float) -> None:
+        self._last_tick = time
+        answered = self._hang.stacks_by_node if self._hang else {}
+        if self._report_hang in self._timers and answered.keys() >= self._running.keys():
             self._timers[self._report_hang] = time
         for action in sorted(self._timers, key=self._timers.__getitem__):
             if self._timers[action] <= time:
@@ -271,11 +207,11 @@ class RankSupervisor:
             return
         was_ended = self._is_stopping and exited.status - 128 in (signal.SIGTERM, signal.SIGKILL)
         error = RankError(None if was_ended else exited.status, exited.error_without_numbers)
-        is_first_there = node not in self._evidence.errors
-        self._evidence.errors.setdefault(node, set()).add(error)
+        is_first_there = node not in self._evidence.errors_by_node
+        self._evidence.errors_by_node.setdefault(node, set()).add(error)
         if self._would_be_the_cause(exited.error):
-            failure = diagnosis.rank_failure(self._roster, node, exited, error)
-            self._fail(failure, is_an_effect=rank_errors.is_lost_peer_error(exited.error))
+            failure = diagnosis.rank_failure(self._job, node, exited, error)
+            self._fail(failure, is_secondary=is_lost_peer_error(exited.error))
             if exited.hidden_lines:
                 self._actions.append(ShowFilteredLines(exited.hidden_lines))
         elif is_first_there and self._options.auto_retry and not self._is_stopping:
@@ -283,7 +219,7 @@ class RankSupervisor:
 
     def _wait_for_more_alike(self, error: RankError) -> None:
         first = self._evidence.failure and self._evidence.failure.rank_error
-        is_early = self._now - self._failed_at < _MOST_ALIKE_SECONDS
+        is_early = self._now - self._failed_at < _MAX_ALIKE_SECONDS
         if first and is_early and first.is_repeated_by(error):
             self._after(_ALIKE_SECONDS, self._stop_after_failure)
 
@@ -300,7 +236,7 @@ class RankSupervisor:
     def _node_left(self, node: int) -> None:
         self._connected.remove(node)
         if node in self._running:
-            self._lose(node)
+            self._mark_lost(node)
         elif self._give_up in self._timers:
             self._after(_KILL_SECONDS, self._give_up)
         elif self._end in self._timers:
@@ -309,10 +245,10 @@ class RankSupervisor:
             # A launcher would wait for a node that is gone.
             self._after(_CAUSE_SECONDS if self._evidence.failure else _CLEANUP_SECONDS, self._end)
 
-    def _lose(self, node: int) -> None:
+    def _mark_lost(self, node: int) -> None:
         self._stop_waiting_for(node)
-        self._evidence.lost.append(self._roster.hosts[node])
-        if self._failure_is_an_effect:
+        self._evidence.lost.append(self._job.hosts[node])
+        if self._failure_is_secondary:
             self._evidence.failure = None
         self._fail(LaunchOutcome(1, cause="lost"))
         if self._seconds_to_save > 0:
@@ -323,76 +259,73 @@ class RankSupervisor:
     def _would_be_the_cause(self, error: str) -> bool:
         if not self._evidence.failure:
             return True
-        is_open = self._failure_is_an_effect and not self._is_stopping
-        return is_open and not rank_errors.is_lost_peer_error(error)
+        is_open = self._failure_is_secondary and not self._is_stopping
+        return is_open and not is_lost_peer_error(error)
 
-    def _fail(self, failure: LaunchOutcome, is_an_effect: bool = False) -> None:
-        """An effect only says that another rank is gone."""
+    def _fail(self, failure: LaunchOutcome, is_secondary: bool = False) -> None:
+        """Record a failure, if it is the first. A secondary one only says that a peer is gone."""
         if not self._would_be_the_cause(""):
             return
-        self._evidence.failure, self._failure_is_an_effect = failure, is_an_effect
-        self._failed_at, wait = self._now, _CAUSE_SECONDS if is_an_effect else 0
+        self._evidence.failure, self._failure_is_secondary = failure, is_secondary
+        self._failed_at, wait = self._now, _CAUSE_SECONDS if is_secondary else 0
         if failure.rank_error and self._options.auto_retry:
             wait = _ALIKE_SECONDS
         self._after(wait, self._stop_after_failure)
 
     def _stop_after_failure(self) -> None:
-        is_a_ranks = self._evidence.failure and self._evidence.failure.rank_error
-        if is_a_ranks and not self._evidence.lost and self._seconds_to_save > 0:
+        rank_failed = self._evidence.failure and self._evidence.failure.rank_error
+        if rank_failed and not self._evidence.lost and self._seconds_to_save > 0:
             # A rank that has saved may exit with any status, while others are still saving.
             self._after(self._seconds_to_save, self._stop_after_failure)
         elif not self._is_stopping:
-            grace = 0 if self._options.kill_after else _FAILURE_GRACE_SECONDS
-            self._stop(grace, SignalRanks(signal.SIGTERM.value))
+            self._stop(0 if self._options.kill_after else _FAILURE_GRACE_SECONDS)
 
     def _output_failed(self, error: OSError) -> None:
         if self._running and not self._is_stopping and not self._evidence.failure:
             self._evidence.failure = diagnosis.output_failure(error)
-            self._stop(self._options.grace, SignalRanks(signal.SIGTERM.value))
+            self._stop(self._options.grace)
 
     def _launcher_ended_early(self) -> None:
-        """The ranks need it only for MPI, so they go on if it died of a signal meant for them."""
-        self._excuse_launcher()
+        """Fail the job, unless the launcher died of a signal for the ranks. Only MPI needs it."""
+        self._ignore_signalled_launcher()
         if self._running and not self._signal and not self._follows_a_signal():
-            self._fail(diagnosis.launcher_failure(self._roster, self._evidence.launcher_status))
+            self._fail(diagnosis.launcher_failure(self._job, self._evidence.launcher_status))
 
     def _follows_a_signal(self) -> bool:
-        return self._now - self._signalled_at < _CASUALTY_SECONDS
+        return self._now - self._signalled_at < _SIGNAL_DEATH_SECONDS
 
-    def _excuse_launcher(self) -> None:
+    def _ignore_signalled_launcher(self) -> None:
         if self._evidence.launcher_status and (self._signal or self._follows_a_signal()):
             self._evidence.launcher_status = 0
 
     # Signals from outside.
 
-    def _signalled(self, number: int, is_ours: bool, is_schedulers: bool) -> None:
-        """A node that heard a signal itself has it already; the scheduler sent it to all."""
+    def _signalled(self, number: int, reached_cli: bool, is_schedulers: bool) -> None:
+        """Handle a signal that reached the CLI, or that the scheduler sent to the nodes."""
         self._signalled_at, grace = self._now, self._options.grace
         if is_schedulers and number == signal.SIGTERM:
             grace = self._options.scheduler_grace or grace
         if number not in ENDING_SIGNALS:
-            self._follow(number)
-            if is_ours:
+            self._tracker_for(number)
+            if reached_cli:
                 self._send_all(SignalRanks(number, is_echo=True))
         elif not self._is_stopping:
-            self._signal, self._was_told, self._grace = number, is_ours, grace
-            self._stop(grace + ECHO_WAIT_SECONDS, SignalRanks(number, is_echo=True))
-            self._actions.append(PrintMessage(self._about_grace(number)))
+            self._signal, self._cli_was_signalled, self._grace = number, reached_cli, grace
+            self._stop(grace + ECHO_WAIT_SECONDS, number, is_echo=True)
+            self._actions.append(PrintMessage(self._grace_message(number)))
         elif self._signal == number and grace > self._grace and self._kill in self._timers:
             self._grace = grace  # The first copy did not show that the scheduler sent it.
             self._after(grace, self._kill)
-            self._actions.append(PrintMessage(self._about_grace(number)))
-        elif is_ours and number == signal.SIGINT and self._was_told:
+            self._actions.append(PrintMessage(self._grace_message(number)))
+        elif reached_cli and number == signal.SIGINT and self._cli_was_signalled:
             self._kill()
         else:
             self._signal = self._signal or number
-            self._was_told |= is_ours
+            self._cli_was_signalled |= reached_cli
 
-    def _about_grace(self, number: int) -> str:
-        passing, delay = (
-            f"Passing {signal.Signals(number).name} to the ranks",
-            self._roster.kill_delay,
-        )
+    def _grace_message(self, number: int) -> str:
+        passing = f"Passing {signal.Signals(number).name} to the ranks"
+        delay = self._job.kill_delay
         if number == signal.SIGTERM and delay and delay < self._grace:
             return f"{passing}. The scheduler may kill them in {delay:g} s."
         if self._grace > self._options.grace:
@@ -405,14 +338,14 @@ class RankSupervisor:
     def _seconds_to_save(self) -> float:
         return self._may_save_until - self._now
 
-    def _follow(self, number: int) -> _NoticeTracker:
+    def _tracker_for(self, number: int) -> _NoticeTracker:
         if number not in self._notices:
-            ranks = self._roster.ranks_per_node
+            ranks = self._job.ranks_per_node
             self._notices[number] = _NoticeTracker(number, self._options.warn_signal, ranks)
         return self._notices[number]
 
-    def _notified(self, node: int, report: NoticeReport) -> None:
-        notice = self._follow(report.notice)
+    def _notice_reported(self, node: int, report: NoticeReport) -> None:
+        notice = self._tracker_for(report.notice)
         notice.add(node, report)
         if report.sent:
             is_warning = not report.notice
@@ -422,43 +355,42 @@ class RankSupervisor:
             self._notice_counts_until = max(self._notice_counts_until, self._now + counts)
             self._may_save_until = max(self._may_save_until, self._now + saves)
         if report.held:
-            self._held.add(report.notice)
-            self._timers.setdefault(self._release, self._now + _HANDLERS_SECONDS)
-        if report.notice in self._held and notice.may_be_released(self._running):
-            self._after(0, self._release)
+            self._held_notices.add(report.notice)
+            self._timers.setdefault(self._release_notices, self._now + _HANDLERS_SECONDS)
+        if report.notice in self._held_notices and notice.may_be_released(self._running):
+            self._after(0, self._release_notices)
         self._timers.setdefault(self._describe_notices, self._now + _REPORTS_SECONDS)
 
-    def _release(self) -> None:
-        while self._held:
-            self._send_all(ReleaseNotice(self._held.pop()))
+    def _release_notices(self) -> None:
+        while self._held_notices:
+            self._send_all(ReleaseNotice(self._held_notices.pop()))
 
     def _describe_notices(self) -> None:
         for notice in self._notices.values():
-            if notice.number not in self._held and (line := notice.news()):
+            line = None if notice.number in self._held_notices else notice.new_message()
+            if line:
                 self._actions.append(PrintMessage(*line))
 
     # Hangs.
 
     def _check_silence(self) -> None:
-        if self._wanting_lines:  # Someone is thinking at a debugger's prompt.
+        if self._debugger_queue:  # Someone is thinking at a debugger's prompt.
             self._last_output = self._now
         deadline = max(self._last_output + self._options.timeout, self._may_save_until)
-        if deadline > self._judged_time:
+        if deadline > self._last_tick:
             self._timers[self._check_silence] = deadline
         else:
             self._ask_for_stacks(f"no output for {self._options.timeout:g} s (--timeout)")
 
-    def _end_of_time(self) -> None:
+    def _time_limit_reached(self) -> None:
         self._ask_for_stacks(f"no end after {self._options.time_limit:g} s (--time-limit)")
 
-    def _cut_short(self) -> None:
+    def _kill_trial(self) -> None:
         if not self._running:
             self._end()
             return
         if not self._evidence.failure:
-            self._evidence.failure = LaunchOutcome(
-                diagnosis.HUNG_STATUS, "it did not end in time", "hung"
-            )
+            self._evidence.failure = LaunchOutcome(HUNG_STATUS, "it did not end in time", "hung")
         self._is_stopping = True
         self._kill()
 
@@ -467,23 +399,22 @@ class RankSupervisor:
 
     def _ask_for_stacks(self, why: str) -> None:
         if self._is_undisturbed() and not self._hang:
-            self._hang = diagnosis.HangInvestigation(self._roster, why)
+            self._hang = diagnosis.HangInvestigation(self._job, why)
             self._send_all(CollectStacks())
             self._after(_STACKS_SECONDS, self._report_hang)
 
     def _report_hang(self) -> None:
         if self._hang and self._is_undisturbed():
             self._evidence.failure, report = self._hang.conclude(self._running)
-            self._actions.append(
-                PrintMessage(f"There was {self._hang.why}. The ranks are here:", "W", report)
-            )
-            self._stop(_HUNG_GRACE_SECONDS, SignalRanks(signal.SIGTERM.value))
+            text = f"There was {self._hang.why}. The ranks are here:"
+            self._actions.append(PrintMessage(text, "W", report))
+            self._stop(_HUNG_GRACE_SECONDS)
 
     # The end.
 
-    def _stop(self, grace: float, order: SignalRanks) -> None:
+    def _stop(self, grace: float, number: int = signal.SIGTERM, is_echo: bool = False) -> None:
         self._is_stopping = True
-        self._send_all(order)
+        self._send_all(SignalRanks(int(number), is_echo=is_echo))
         self._after(grace, self._kill)
 
     def _kill(self) -> None:
@@ -495,15 +426,17 @@ class RankSupervisor:
 
     def _give_up(self) -> None:
         for node in list(self._running):
-            self._lose(node)
+            self._mark_lost(node)
         self._end()
 
     def _end(self) -> None:
         if self.outcome:
             return
-        if not self._evidence.failure:
-            self._excuse_launcher()
-        outcome = diagnosis.diagnose_failure(self._roster, self._evidence)
+        evidence, outcome = self._evidence, LaunchOutcome(0)
+        if not evidence.failure:
+            self._ignore_signalled_launcher()
+        if evidence.failure or evidence.launcher_status:
+            outcome = diagnosis.diagnose_failure(self._job, evidence)
         if outcome.cause == "launcher":
             self._actions.append(ShowFilteredLines(None))
         self._describe_notices()
@@ -511,3 +444,62 @@ class RankSupervisor:
         self.outcome = outcome._replace(
             signal=self._signal, notice=notice, made_progress=self._made_progress
         )
+
+
+class _NoticeTracker:
+    """Sums up the nodes' reports of one notice. `number` is 0 for the walltime warning."""
+
+    def __init__(self, number: int, warn_signal: int, ranks_per_node: int) -> None:
+        self.number, self._warn_signal, self._ranks_per_node = number, warn_signal, ranks_per_node
+        self._reports: dict[int, NoticeReport] = {}
+        self._had_handlers = False
+        self.sent: set[int] = set()
+        """The signals that ranks have received for this notice."""
+        self._last_line: tuple[str, str] | None = None
+
+    def add(self, node: int, report: NoticeReport) -> None:
+        self._had_handlers |= bool(report.held) and node not in self._reports
+        self._reports[node] = report
+        self.sent.update(report.sent)
+
+    def may_be_released(self, nodes: Collection[int]) -> bool:
+        """Return whether all nodes have reported, and no rank is about to install a handler.
+
+        If some ranks had theirs when the notice came, the others are taken to have none.
+        """
+        reports = self._reports
+        return all(
+            node in reports and (self._had_handlers or not reports[node].unready) for node in nodes
+        )
+
+    def new_message(self) -> tuple[str, str] | None:
+        """Return a line for the user and its level, unless the last one still holds."""
+        line = self._describe() if self._reports else None
+        if line == self._last_line:
+            return None
+        self._last_line = line
+        return line
+
+    def _describe(self) -> tuple[str, str]:
+        ranks = len(self._reports) * self._ranks_per_node
+        unready = sum(report.unready for report in self._reports.values())
+        if self.sent:
+            got = f"got {_signal_names(sorted(self.sent), 'and')}"
+            if unready in (0, ranks):
+                return f"The ranks {got}.", "I"
+            others = "The others have no handler, and go on."
+            return f"{ranks - unready} of {ranks} ranks {got}. {others}", "I"
+        wanted = [self.number] if self.number else []
+        if self.number in (0, signal.SIGUSR1):
+            wanted += [self._warn_signal] if self._warn_signal else WARNING_SIGNALS
+        return (
+            f"The program has no handler for {_signal_names(wanted, 'or')}, so it goes on"
+            f"{'' if self.number else ' until the wall time'}. It gets the signal if it installs "
+            "one; see ezpz.should_stop() and --warn-signal.",
+            "W",
+        )
+
+
+def _signal_names(numbers: Iterable[int], conjunction: str) -> str:
+    *first, last = (signal.Signals(number).name for number in dict.fromkeys(numbers))
+    return f"{', '.join(first)} {conjunction} {last}" if first else last

@@ -1,8 +1,7 @@
-"""When this job ends, and the warning before that, which PBS does not give."""
+"""Times the warning of `--warn-before`, which asks the ranks to save before the job's time ends."""
 
 import contextlib
 import functools
-import os
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -12,19 +11,15 @@ from ezpz.cluster.schedulers import active_scheduler
 from ezpz.cluster.schedulers.base import SchedulerUnavailable, retry_while_unavailable
 from ezpz.common.errors import EzpzError
 
-_LAST_LOOK_SECONDS = 10
-
-
-def _stated_end(env: Mapping[str, str]) -> float | None:
-    """Return when the job ends, if its variables say so."""
-    names = ("EZPZ_JOB_ENDS", "SLURM_JOB_END_TIME")
-    return min((float(env[name]) for name in names if env.get(name, "").isdecimal()), default=None)
+_LAST_CHECK_SECONDS = 10
 
 
 def find_job_end_time(env: Mapping[str, str], say: Callable[[str], None]) -> float:
-    """Take the earliest of what the scheduler and the job's variables say."""
-    ends, cause = list(filter(None, [_stated_end(env)])), ""
-    if (scheduler := active_scheduler(env)) and scheduler.job_id(env):
+    """Return the Unix time when the job ends: the earliest that the scheduler or `env` states."""
+    stated = [env.get(name, "") for name in ("EZPZ_JOB_ENDS", "SLURM_JOB_END_TIME")]
+    first = min((float(text) for text in stated if text.isdecimal()), default=0)
+    ends, cause, scheduler = [first] if first else [], "", active_scheduler(env)
+    if scheduler and scheduler.job_id(env):
         ask = functools.partial(scheduler.job_end_time, env)
         try:
             ends += filter(None, [ask() if ends else retry_while_unavailable(ask, say)])
@@ -38,47 +33,48 @@ def find_job_end_time(env: Mapping[str, str], say: Callable[[str], None]) -> flo
     return min(ends)
 
 
-def _schedulers_end() -> float | None:
-    with contextlib.suppress(SchedulerUnavailable):
-        if (scheduler := active_scheduler(os.environ)) and scheduler.job_id(os.environ):
-            return scheduler.job_end_time(os.environ)
-    return None
-
-
 class WalltimeNearlyOver(Exception):
-    """The warning came before the ranks had started."""
+    """Raised if the walltime warning is due before the ranks have started."""
 
 
 class WalltimeWarning:
-    """When the ranks are to be warned. If the job is given more time, that comes as much later."""
+    """The Unix time at which to warn the ranks. Inside `with`, it moves if the job is extended."""
 
-    def __init__(self, moment: float) -> None:
-        """`moment` is in seconds since 1970. 0: never."""
-        self._moment, self._extension = moment, 0.0
+    def __init__(self, warn_at: float, env: Mapping[str, str]) -> None:
+        self._warn_at, self._extension, self._env = warn_at, 0.0, env
         self._is_over = threading.Event()
 
     def __enter__(self) -> Self:
-        if self._moment:  # In a thread, so that a slow scheduler cannot delay the warning.
-            threading.Thread(target=self._follow_the_limit, daemon=True).start()
+        # In a thread, so that a slow scheduler cannot delay the warning.
+        threading.Thread(target=self._follow_time_limit, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._is_over.set()
 
     def is_due(self) -> bool:
-        return bool(self._moment) and self._seconds_left() <= 0
+        """Return whether the time for the walltime warning has come."""
+        return self._seconds_left() <= 0
 
     def require_time(self) -> None:
+        """Raise `WalltimeNearlyOver` if it is too late in the job to start the ranks."""
         if self.is_due():
             raise WalltimeNearlyOver
 
     def _seconds_left(self) -> float:
-        return self._moment + self._extension - time.time()
+        return self._warn_at + self._extension - time.time()
 
-    def _follow_the_limit(self) -> None:
-        first = _schedulers_end()
-        while first and not self._is_over.wait(self._seconds_left() - _LAST_LOOK_SECONDS):
-            more = (_schedulers_end() or first) - first
-            if more < self._extension + _LAST_LOOK_SECONDS or self.is_due():
+    def _follow_time_limit(self) -> None:
+        first_end = self._ask_scheduler()
+        while first_end and not self._is_over.wait(self._seconds_left() - _LAST_CHECK_SECONDS):
+            extension = (self._ask_scheduler() or first_end) - first_end
+            if extension < self._extension + _LAST_CHECK_SECONDS or self.is_due():
                 return
-            self._extension = more
+            self._extension = extension
+
+    def _ask_scheduler(self) -> float | None:
+        with contextlib.suppress(SchedulerUnavailable):
+            scheduler = active_scheduler(self._env)
+            if scheduler and scheduler.job_id(self._env):
+                return scheduler.job_end_time(self._env)
+        return None
