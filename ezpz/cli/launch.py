@@ -141,7 +141,7 @@ def launch(
             min=0,
             max=86400,
             metavar="S",
-            help="Time for the ranks to end after SIGINT or SIGTERM. Default: 30, or the scheduler's.",
+            help="How long ranks get after SIGINT or SIGTERM. Default: 30, or the scheduler's own.",
         ),
     ] = None,
     no_kernel_cache: Annotated[

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ezpz.cluster.gpus import NodeGpus
 from ezpz.cluster.hosts import HostnameMatcher, abbreviate_hosts, summarize_host_errors
-from ezpz.cluster.launchers import LocalLauncher, start_timeout
+from ezpz.cluster.launchers import LocalLauncher
 from ezpz.cluster.schedulers import scheduler_named
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import current_umask, work_folder
@@ -160,7 +160,7 @@ class _Attempt:
     def _start_ranks(self) -> RunningJob:
         """Wait until every node is ready, agree on MASTER_ADDR, and tell the ranks to start."""
         plan, agents, say = self._plan, self._agents, self._console.say
-        timeout = self._options.kill_after or start_timeout()
+        timeout = self._options.kill_after or plan.start_timeout
         reason = start_timeout_reason(timeout)
         request = AgentRequest(self._setup_messages(), timeout, reason, ends_on_failure=True)
         answers = [one for one in self._ask(request, agents.hosts) if isinstance(one, NodeReady)]

@@ -21,7 +21,7 @@ def kill_launches(
     hostfile: Path | None,
     env: Mapping[str, str],
 ) -> tuple[list[str], str]:
-    """Signal the runs whose command holds `text`. Return a line for each process, and any errors."""
+    """Signal the runs whose command holds `text`. Return a line per process, and any errors."""
     if not Path("/proc/self").exists():
         raise EzpzError("finding runs needs Linux's /proc; end the `ezpz launch` process instead")
     arguments, answers, errors = (text, signal_number, grace, dry_run), {}, {}

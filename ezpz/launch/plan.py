@@ -123,6 +123,7 @@ class LaunchPlan(NamedTuple):
     nested: NestedLauncher | None
     notes: Sequence[str]
     launcher_flags: Sequence[str]
+    start_timeout: float
     shows_slurm: bool = False
     """Lightning saves and requeues on a signal only if it sees Slurm, and not torchrun."""
     gpus: GpuPlan | None = None
@@ -269,6 +270,7 @@ class _Planner:
             nested=nested,
             notes=self.notes,
             launcher_flags=request.launcher_flags,
+            start_timeout=context.start_timeout,
             shows_slurm=context.uses_lightning and launcher.name == "srun" and not nested,
             gpus=gpus,
         )

@@ -61,7 +61,7 @@ class LaunchRequest(NamedTuple):
     may_query_nodes: bool = True
     """Whether ezpz may start a process on the nodes to learn their GPUs. A dry run may not."""
     untrusted_home: str | None = None
-    """The HOME for someone else's code, which sees only its parent and the binds, and no secrets."""
+    """The HOME for someone else's code, which sees only its parent, the binds, and no secrets."""
 
 
 class RunOptions(NamedTuple):

@@ -37,7 +37,7 @@ def format_rank_bitmask(mask: int) -> str:
 
 
 class _RepeatedText:
-    __slots__ = ("copies_shown", "last_seen", "last_line", "ranks", "ranks_reported")
+    __slots__ = ("copies_shown", "last_line", "last_seen", "ranks", "ranks_reported")
 
     def __init__(self, text: bytes) -> None:
         self.last_line = RANK_LABEL.sub(b"", text.strip().rpartition(b"\n")[2])[:800]

@@ -338,7 +338,7 @@ class RankSupervisor:
     def _seconds_to_save(self) -> float:
         return self._may_save_until - self._now
 
-    def _tracker_for(self, number: int) -> _NoticeTracker:
+    def _tracker_for(self, number: int) -> "_NoticeTracker":
         if number not in self._notices:
             ranks = self._job.ranks_per_node
             self._notices[number] = _NoticeTracker(number, self._options.warn_signal, ranks)

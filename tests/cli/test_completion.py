@@ -1,9 +1,15 @@
 """The completion script, in a real bash."""
 
+import functools
 from pathlib import Path
 
 import pytest
 from support import ezpz, run
+
+
+@functools.cache
+def script():
+    return ezpz("completion", "bash").stdout
 
 
 @pytest.mark.parametrize(
@@ -18,7 +24,7 @@ from support import ezpz, run
     ],
 )
 def test_what_tab_offers(line, offered):
-    Path("script").write_text(ezpz("completion", "bash").stdout)
+    Path("script").write_text(script())
     press = 'COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _ezpz; echo "${COMPREPLY[@]}"'
     assert (
         run("bash", "-c", f". ./script; {press}", "bash", *line.split()).stdout.split() == offered

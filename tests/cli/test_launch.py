@@ -1,12 +1,16 @@
+import inspect
 import json
 import os
+import re
 import sys
 
 import pytest
 from records import stand_in_sif
 from support import ezpz, refusal, run, write_program
 
+from ezpz.cli.launch import launch
 from ezpz.cli.options import split_launch_arguments, split_test_arguments
+from ezpz.launch.request import LaunchRequest, RunOptions
 from ezpz.store import Store
 
 OPTIONS = {"-np": True, "-x": True, "--image": True, "--filter": True, "--dry-run": False}
@@ -37,6 +41,14 @@ def test_the_forms_of_a_launch_line(line, own, launcher, command):
 def test_other_options_of_ezpz_test_are_the_scripts():
     words = split_test_arguments(["--train-iters", "5", "-np", "2", "--", "--help"], OPTIONS)
     assert (words.own, words.command) == (["-np", "2"], ["--train-iters", "5", "--help"])
+
+
+def test_every_flag_of_launch_is_passed_on_by_its_name_or_used_by_hand():
+    flags = set(inspect.signature(launch).parameters)
+    body = inspect.getsource(launch).partition("given = ")[2]
+    unnamed = flags - {*LaunchRequest._fields, *RunOptions._fields}
+    counted, ignored = {"ranks", "per_node", "nodes"}, {"line_buffer"}
+    assert {flag for flag in unnamed if not re.search(rf"\b{flag}\b", body)} == counted | ignored
 
 
 def test_a_dry_run_prints_the_plan_and_runs_nothing(tmp_path):
@@ -104,7 +116,7 @@ def test_bad_input_gets_one_line(line, env, status, message):
 
 
 def test_the_cli_loads_nothing_heavy():
-    code = "import sys, ezpz.cli as c; c.make_app(c._FILES.values())\n"
+    code = "import sys, ezpz.cli as c; c.make_full_app()\n"
     code += "print({'torch', 'numpy', 'mpi4py', 'rich'} & set(sys.modules))"
     assert run(sys.executable, "-c", code).stdout == "set()\n"
 

@@ -1,153 +1,127 @@
-"""Whatever the order and delay of events, and however slow the CLI, the verdict is the same."""
+"""Which nodes are blamed for a failure, and what `--auto-retry` then decides."""
 
-import errno
+import os
+import random
 import signal
+from pathlib import Path
 
 import pytest
-from simulated_job import SimulatedJob, traceback
 
-from ezpz.control.events import (
-    CliSignalled,
-    LauncherExited,
-    NodeMessage,
-    OutputBackedUp,
-    OutputFailed,
+from ezpz.common.errors import EzpzError
+from ezpz.control.messages import RankStacks
+from ezpz.launch.diagnosis import (
+    FailoverPolicy,
+    FailureEvidence,
+    FailureSymptom,
+    HangInvestigation,
+    LaunchOutcome,
+    RankError,
+    RunningJob,
+    diagnose_failure,
 )
-from ezpz.control.messages import DebuggerLine, RequestDebuggerLine
+from ezpz.launch.retry import FailoverFiles
 
-pytestmark = pytest.mark.parametrize("seed", range(25))
-
-EFFECT = traceback("RuntimeError: Connection closed by peer")
+HOSTS = ["n1", "n2", "n3", "n4"]
 
 
-def end_all(job, time, status=0, last_words=lambda rank: "", spread=1.0):
-    for rank in job.ranks:
-        job.at(time + job.rng.uniform(0, spread), job.exit, rank, status, last_words(rank))
+def diagnose(failing, message="RuntimeError: ECC error", nodes=8):
+    """Diagnose a job in which the first of these nodes failed, and the rest of them alike."""
+    hosts, error = [f"n{node}" for node in range(nodes)], RankError(1, message)
+    errors = {node: {error if node in failing else RankError(None, "")} for node in range(nodes)}
+    first = LaunchOutcome(1, "why", "rank", [hosts[failing[0]]], rank_error=error)
+    return diagnose_failure(RunningJob(hosts, 1, 1), FailureEvidence(first, [], errors))
 
 
-def test_a_clean_run_blames_nobody(seed):
-    job = SimulatedJob(seed, timeout=4, auto_retry=True)
-    job.print_every_second(until=12)
-    end_all(job, 12)
-    outcome = job.run()
-    assert (outcome.status, outcome.blamed, outcome.made_progress) == (0, (), True)
-    assert not job.signals_received
+def test_a_symptom_is_the_same_whichever_of_its_nodes_fails_first():
+    assert diagnose([6, 7]).symptom == diagnose([7, 6]).symptom
+    assert diagnose([6, 7]).symptom != diagnose([6, 7], "KeyError: 'loss'").symptom
 
 
-def test_an_error_of_every_rank_is_no_nodes_fault(seed):
-    job = SimulatedJob(seed, auto_retry=True)
-    end_all(job, 1, 1, lambda rank: traceback(f"MemoryError: {rank * 7} MiB free"), spread=1.5)
-    outcome = job.run()
-    assert (outcome.status, outcome.cause, outcome.blamed) == (1, "rank", ())
-    assert not outcome.made_progress
+def test_bad_neighbours_that_move_up_into_one_place_are_not_one_symptom():
+    assert len({diagnose(failing).symptom for failing in ([2, 3, 4], [2, 3], [2])}) == 3
 
 
-def test_nor_is_it_when_it_reaches_the_nodes_one_by_one(seed):
-    job = SimulatedJob(seed, auto_retry=True)
-    for rank in job.ranks:
-        job.at(1 + rank // job.per_node, job.exit, rank, 1, traceback("KeyError: 'loss'"))
-    assert job.run().blamed == ()
+def test_no_node_is_blamed_if_more_than_half_and_more_than_one_fail_alike():
+    assert diagnose(range(5)).blamed == ()
+    assert diagnose(range(4)).blamed == diagnose([0], nodes=1).blamed == ["n0"]
 
 
-def test_a_rank_that_fails_while_all_print_is_named_not_those_that_noticed(seed):
-    job = SimulatedJob(seed, timeout=4, auto_retry=seed % 2 == 0)
-    job.print_every_second(until=20)
-    guilty = job.rng.choice(job.ranks)
-    job.at(3.5, job.exit, guilty, 7, "ECC error\n")
-    for rank in set(job.rng.sample(job.ranks, 3)) - {guilty}:
-        job.at(3 + job.rng.random(), job.exit, rank, 1, EFFECT)
-    job.deaf_ranks = {job.rng.choice(job.ranks)}
-    outcome = job.run()
-    assert (outcome.status, outcome.blamed) == (7, [job.host_of(guilty)])
-    assert outcome.failure == f"rank {guilty} on {job.host_of(guilty)} exited with 7: ECC error"
+def test_a_rank_with_no_stack_is_the_odd_one():
+    hang = HangInvestigation(RunningJob(["n1", "n2"], 2, 2), "no output")
+    hang.add(0, RankStacks({"  a\n": [0, 1]}))
+    hang.add(1, RankStacks({"  a\n": [3]}))
+    outcome, report = hang.conclude({0: 0b11, 1: 0b11})
+    assert outcome.blamed == ["n2"] and "rank 2 on n2:\n  (no stack" in report
+    outcome, _ = hang.conclude({0: 0b11})
+    assert not outcome.blamed and outcome.failure.endswith("had already ended, with 0")
 
 
-def test_a_lost_node_is_the_only_one_blamed(seed):
-    job = SimulatedJob(seed, timeout=4, auto_retry=True)
-    job.print_every_second(until=20)
-    lost = job.rng.randrange(job.nodes)
-    job.at(3.5, job.lose, lost)
-    for rank in job.rng.sample(job.ranks, 3):
-        if job.host_of(rank) != job.hosts[lost]:
-            job.at(3 + job.rng.random(), job.exit, rank, 1, EFFECT)
-    outcome = job.run()
-    assert (outcome.status, outcome.cause, outcome.blamed) == (1, "lost", [job.hosts[lost]])
-
-
-def test_the_rank_that_the_others_wait_for_is_blamed_for_a_hang(seed):
-    job = SimulatedJob(seed, timeout=4, auto_retry=True)
-    job.print_every_second(until=3)
-    job.stuck_ranks = job.deaf_ranks = {stuck := job.rng.choice(job.ranks)}
-    outcome = job.run()
-    assert (outcome.status, outcome.blamed) == (124, [job.host_of(stuck)])
-    assert outcome.failure.endswith(f"the odd one out is rank {stuck} on {job.host_of(stuck)}")
-    assert job.said[0].count("all_reduce") == job.said[0].count("load_batch") == 1
-
-
-def test_a_node_that_is_up_but_answers_nothing_is_blamed(seed):
-    job = SimulatedJob(seed, timeout=4, auto_retry=True)
-    job.frozen_nodes = {frozen := job.rng.randrange(job.nodes)}
-    outcome = job.run()
-    assert (outcome.status, outcome.blamed) == (124, [job.hosts[frozen]])
-
-
-def test_a_rank_that_waited_in_vain_is_not_blamed(seed):
-    job = SimulatedJob(seed, auto_retry=True)
-    job.at(1, job.exit, 0, 1, traceback("RuntimeError: Timed out waiting 600ms for recv"))
-    outcome = job.run()
-    assert outcome.blamed == () and "it was waiting for another rank" in outcome.failure
+def failed(*blamed, cause="rank", what=None, made_progress=True, **more):
+    symptom = FailureSymptom(frozenset({0}), what) if what else None
+    return LaunchOutcome(
+        1, "why", cause, blamed, made_progress=made_progress, symptom=symptom, **more
+    )
 
 
 @pytest.mark.parametrize(
-    ("others_end_with", "last_words"), [(3, "lost it\n"), (1, "")], ids=["another error", "no word"]
+    ("outcomes", "why", "bad", "limits"),
+    [
+        ([failed("n2"), LaunchOutcome(0)], "success", "n2", {}),
+        ([failed("n2"), failed("n3")], "exhausted", "n2 n3", {"spares": 1}),
+        ([failed("n2")], "max_failover_retries", "", {"max_retries": 0}),
+        ([failed(h, made_progress=False) for h in ("n2", "n3")], "stuck_pre_training", "n2", {}),
+        ([failed(), failed()], "no_node_to_blame", "", {}),
+        ([failed(), failed(cause="hung"), LaunchOutcome(0)], "success", "", {}),
+        ([failed(host, what="quota") for host in HOSTS[:3]], "no_node_to_blame", "", {}),
+        ([failed(host, what=host) for host in HOSTS[:3]], "exhausted", "n1 n2 n3", {}),
+        (
+            [failed("n1", what="ECC"), failed("n2", what="ECC"), LaunchOutcome(0)],
+            "success",
+            "n1 n2",
+            {},
+        ),
+        ([failed("n2", signal=signal.SIGTERM)], "walltime", "", {}),
+        ([failed("n2", signal=signal.SIGINT)], "interrupted", "", {}),
+        ([failed(cause="output")], "output_failed", "", {}),
+    ],
 )
-def test_ranks_that_ezpz_ended_do_not_acquit_the_first(seed, others_end_with, last_words):
-    job = SimulatedJob(seed, auto_retry=True)
-    job.status_when_signalled = others_end_with
-    job.at(1, job.exit, job.ranks[-1], others_end_with, last_words and "bug\n")
-    assert job.run().blamed == [job.hosts[-1]]
+def test_why_it_stops(outcomes, why, bad, limits):
+    failover = FailoverPolicy(HOSTS, 2, **{"spares": None, "max_retries": None, **limits})
+    reasons = [failover.after_attempt(outcome).stop_reason for outcome in outcomes]
+    assert reasons == [None] * (len(outcomes) - 1) + [why] and failover.bad_nodes == bad.split()
 
 
-def test_every_notice_reaches_every_rank(seed):
-    job = SimulatedJob(seed)
-    for _ in range(20):
-        job.at(job.rng.uniform(0, 3), job.happen, CliSignalled(signal.SIGUSR1))
-    job.at(3, job.happen, CliSignalled(signal.SIGTERM))
-    job.status_when_signalled = 0
-    outcome = job.run()
-    assert (outcome.status, outcome.signal) == (0, signal.SIGTERM)
-    assert {job.signals_received[rank, signal.SIGUSR1] for rank in job.ranks} == {20}
+@pytest.mark.parametrize("seed", range(50))
+def test_it_finds_good_nodes_if_there_are_enough_and_blames_only_bad_ones(seed):
+    rng = random.Random(seed)
+    hosts = [f"n{number}" for number in range(rng.randint(4, 30))]
+    working, broken = rng.randint(1, len(hosts)), set(rng.sample(hosts, rng.randint(0, 4)))
+    failover, why = FailoverPolicy(hosts, working, None, None), None
+    while not why:
+        assert len(set(failover.active)) == working
+        guilty = [host for host in failover.active if host in broken]
+        seen = rng.sample(guilty, rng.randint(1, len(guilty))) if guilty else []
+        if not seen:
+            why = failover.after_attempt(LaunchOutcome(0)).stop_reason
+        elif rng.random() < 0.5:
+            why = failover.after_failed_start(seen).stop_reason
+        else:
+            outcome = failed(*seen, cause="lost", made_progress=False)
+            why = failover.after_attempt(outcome).stop_reason
+    assert why == ("success" if len(hosts) - len(broken) >= working else "exhausted")
+    assert broken >= set(failover.bad_nodes)
 
 
-def test_a_closed_terminal_leaves_the_whole_grace_whichever_shows_first(seed):
-    job = SimulatedJob(seed, grace=30)
-    job.seconds_to_end, job.status_when_signalled = lambda: job.rng.uniform(20, 28), 0
-    job.at(1 + job.rng.random(), job.happen, OutputFailed(OSError(errno.EIO, "I/O error")))
-    job.at(1 + job.rng.random(), job.happen, CliSignalled(signal.SIGHUP))
-    job.at(2 + job.rng.random(), job.happen, LauncherExited(129))
-    assert job.run().signal == signal.SIGHUP and not job.killed
+def test_more_spares_than_the_job_has_are_refused():
+    with pytest.raises(EzpzError, match="lower --spare-nodes"):
+        FailoverPolicy(HOSTS, 2, 3, None)
 
 
-def test_ranks_that_outlast_the_grace_are_killed(seed):
-    job = SimulatedJob(seed, grace=3)
-    job.deaf_ranks = set(job.ranks)
-    job.at(1, job.happen, CliSignalled(signal.SIGTERM))
-    outcome = job.run()
-    assert (outcome.status, outcome.blamed) == (137, ()) and job.killed == set(job.ranks)
-
-
-def test_a_slow_reader_or_a_debuggers_prompt_is_no_hang(seed):
-    job = SimulatedJob(seed, timeout=4)
-    for second in range(20):
-        job.at(second, job.happen, OutputBackedUp())
-    job.at(20, job.happen, NodeMessage(job.nodes - 1, RequestDebuggerLine()))
-    job.at(60, job.happen, NodeMessage(0, DebuggerLine(b"continue\n")))
-    end_all(job, 60.5)
-    assert job.run().status == 0
-
-
-def test_a_job_ends_though_an_agent_sticks_after_its_ranks_have(seed):
-    job = SimulatedJob(seed)
-    job.lingering_nodes = {job.rng.randrange(job.nodes)}
-    end_all(job, 1)
-    assert job.run().status == 0
+def test_its_files_move_when_the_working_directory_cannot_take_them():
+    Path("logs").touch()
+    warnings = []
+    FailoverFiles(Path("kept"), warnings.append, os.environ).write_bad(["n2"])
+    assert next(Path("kept").glob("*/bad_nodes.txt")).read_text() == "n2\n"
+    assert "its files go to kept/failover-" in warnings[0]
+    with pytest.raises(EzpzError, match="give --log-dir a folder"):
+        FailoverFiles(Path("logs"), warnings.append, os.environ)

@@ -1,4 +1,4 @@
-"""What a launch plans for GPUs. The nodes' answers are given; tests/e2e/test_gpu_nodes.py asks."""
+"""The nodes and GPUs that a launch takes. tests/e2e/test_gpu_nodes.py asks real nodes."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from plans import APPTAINER, TRAIN, plan, slurm
 from stand_in_driver import show_gpus
 from support import write_program
 
+from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.gpus import NodeGpus
 from ezpz.cluster.launchers import OpenMpiLauncher
 from ezpz.common.errors import EzpzError
@@ -17,7 +18,12 @@ from ezpz.control.node_survey import _in_common
 from ezpz.engines import site_tools
 from ezpz.launch import prepare, resources
 from ezpz.launch.request import RankCounts
-from ezpz.launch.resources import GpuPlan, explain_image_gpu_mismatch, explain_missing_gpus
+from ezpz.launch.resources import (
+    GpuPlan,
+    choose_layout,
+    explain_image_gpu_mismatch,
+    explain_missing_gpus,
+)
 from ezpz.store import SifImage
 
 FOUR = NodeGpus("cuda", 4, driver="580.65", architectures=("sm_90",))
@@ -32,8 +38,7 @@ def image_for(vendor, **metadata):
 def from_login(monkeypatch):
     """Plan a job of two nodes, which report `gpus`, on a login node with an AMD GPU."""
 
-    def find_image(name, vendor, *_):
-        name = f"ezpz:{vendor or 'cpu'}" if name == "ezpz" else name
+    def find_image(name, *_):
         return image_for(name.partition(":")[2] or None)
 
     show_gpus()
@@ -42,14 +47,14 @@ def from_login(monkeypatch):
     os.environ.update(slurm("a[1-2]"), PATH=f"{Path('bin').absolute()}:{os.environ['PATH']}")
     for module in ("ezpz.cluster.allocation", "ezpz.launch.resources"):
         monkeypatch.setattr(f"{module}.detect_gpus", lambda *_, **__: NodeGpus("rocm", 1))
-    monkeypatch.setattr(prepare, "find_image", find_image)
+    monkeypatch.setattr(prepare, "_find_image", find_image)
     monkeypatch.setattr(prepare, "find_site_engine", lambda *_: APPTAINER)
 
     def from_login(gpus, **request):
         monkeypatch.setattr(
             resources, "query_node_gpus", gpus if callable(gpus) else lambda *_: gpus
         )
-        return prepare.prepare_launch(TRAIN._replace(auto_bind=False, **request)).plan()
+        return prepare.prepare_launch(TRAIN._replace(auto_bind=False, **request), os.environ).plan()
 
     return from_login
 
@@ -91,7 +96,7 @@ def test_a_dry_run_asks_no_node_and_says_what_it_assumes(from_login):
 @pytest.mark.parametrize("wish", [{"image": "ezpz:cuda"}, {"site": "perlmutter"}])
 def test_a_first_node_that_has_lost_its_gpus_does_not_speak_for_all(from_login, monkeypatch, wish):
     os.environ.update(slurm(f"{socket.gethostname()},a2"))
-    for name in ("allocation.detect_gpus", "cuda_driver.probe_gpus"):
+    for name in ("allocation.detect_gpus", "cuda_driver.detect_gpus_with_driver"):
         monkeypatch.setattr(f"ezpz.cluster.{name}", lambda *_, **__: NodeGpus())
     monkeypatch.setattr(resources, "detect_gpus", lambda *_, **__: NodeGpus())
     assert from_login(FOUR, fabric="tcp", **wish).gpus.needed == 4
@@ -166,8 +171,8 @@ def test_a_build_goes_by_the_machines_that_will_run_it(
 ):
     hosts = set()
 
-    def ask_nodes(allocation, _):
-        hosts.update(allocation.hosts)
+    def ask_nodes(_, queried):
+        hosts.update(queried)
         return NodeGpus("cuda", 1, driver="580.65", architectures=("sm_70",))
 
     os.environ.update(job)
@@ -178,3 +183,52 @@ def test_a_build_goes_by_the_machines_that_will_run_it(
         torch,
     )
     assert sorted(hosts) == asked
+
+
+LAPTOP = Allocation({"me": 1})
+WORKSTATION = Allocation({"me": 1}, gpus=NodeGpus("cuda", 2))
+JOB = Allocation(dict.fromkeys("abcd", 1), "pbs", gpus=NodeGpus("cuda", 4))
+SLOTS = Allocation({"a": 2, "b": 2}, None, Path("hosts"), True, NodeGpus("cuda", 4))
+UNEVEN = Allocation({"a": 4, "b": 2}, None, Path("hosts"), True)
+
+
+@pytest.mark.parametrize(
+    ("allocation", "counts", "env", "nodes", "per_node"),
+    [
+        (LAPTOP, RankCounts(), {}, 1, 1),
+        (LAPTOP, RankCounts(per_node=3), {}, 1, 3),
+        (WORKSTATION, RankCounts(), {}, 1, 2),
+        (WORKSTATION, RankCounts(), {"WORLD_SIZE": "3"}, 1, 3),
+        (WORKSTATION, RankCounts(4), {"WORLD_SIZE": "3"}, 1, 4),
+        (JOB, RankCounts(), {"WORLD_SIZE": "3"}, 4, 4),
+        (JOB, RankCounts(8), {}, 4, 2),
+        (JOB, RankCounts(1), {}, 1, 1),
+        (JOB, RankCounts(8, 4), {}, 2, 4),
+        (JOB, RankCounts(nodes=3), {}, 3, 4),
+        (SLOTS, RankCounts(), {}, 2, 2),
+        (UNEVEN, RankCounts(per_node=2), {}, 2, 2),
+    ],
+)
+def test_layouts(allocation, counts, env, nodes, per_node):
+    layout = choose_layout(allocation, counts, env)
+    assert (layout.hosts, layout.per_node) == (allocation.hosts[:nodes], per_node)
+
+
+@pytest.mark.parametrize(
+    ("allocation", "counts", "message"),
+    [
+        (JOB, RankCounts(0), "1 or more"),
+        (JOB, RankCounts(6), "do not spread evenly over 4 nodes"),
+        (JOB, RankCounts(7, 2), "multiple of -ppn"),
+        (JOB, RankCounts(8, 2, 2), "2 x 2 is not 8"),
+        (JOB, RankCounts(nodes=5), "needs 5 nodes but there are 4"),
+        (JOB, RankCounts(per_node=5), "exceed a node's 4 GPUs"),
+        (SLOTS, RankCounts(6), "exceed the 2 slots in hosts"),
+        (UNEVEN, RankCounts(), "from 2 to 4 slots"),
+        (LAPTOP, RankCounts(4, 2), "this machine is the only one"),
+        (LAPTOP, RankCounts(10**9), "limit of 1024"),
+    ],
+)
+def test_counts_that_do_not_fit(allocation, counts, message):
+    with pytest.raises(EzpzError, match=message):
+        choose_layout(allocation, counts, {})

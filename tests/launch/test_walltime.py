@@ -8,20 +8,20 @@ import time
 from pathlib import Path
 
 import pytest
-from support import BIN, ezpz, refusal, started, wait_for, written
+from support import BIN, ezpz, heavy, refusal, started, wait_for, written
 
 pytestmark = pytest.mark.slow
 
 # The test decides when the job's time is nearly over, by making the file `due`.
 CLI = """
 import os
-from ezpz.launch import walltime as wall_time
-wall_time.WallTimeWarning.is_due = lambda _: os.path.exists("due")
+from ezpz.launch import walltime
+walltime.WalltimeWarning.is_due = lambda _: os.path.exists("due")
 if "SLOW_START" in os.environ:  # No node reports until the file `start` exists.
     from ezpz.launch import attempt
     gate = 'echo up >starting; until [ -e start ]; do sleep 0.05; done; exec "$@"'
-    hub = attempt.Hub
-    attempt.Hub = lambda *a: hub(*a[:2], ["sh", "-c", gate, "sh", *a[2]], *a[3:])
+    server = attempt.ControlServer
+    attempt.ControlServer = lambda *a: server(*a[:2], ["sh", "-c", gate, "sh", *a[2]], *a[3:])
 from ezpz.cli import main
 main()
 """
@@ -97,7 +97,7 @@ def test_the_real_clock_brings_the_warning_and_warn_signal_overrules():
     assert "USR1, USR2, TERM" in refusal("launch", "--warn-signal", "KILL", "true", status=2)
 
 
-@pytest.mark.parametrize(("status", "wanted"), [(0, "finished"), (3, "failed")])
+@pytest.mark.parametrize(("status", "wanted"), [(0, "finished"), heavy(3, "failed")])
 def test_a_program_with_no_handler_goes_on(status, wanted):
     with launch(*TRAIN, env={"STATUS": str(status)}) as job:
         written("up0", "up1")

@@ -1,13 +1,13 @@
-"""What the user sees of many ranks' output, and of a hang."""
+"""What the user sees of many ranks' output, on the terminal and in the log."""
 
 import sys
 from pathlib import Path
 
 import pytest
-from support import EZPZ, ezpz, run
+from support import EZPZ, ezpz, no_file_beyond, run
 
 from ezpz.common.files import is_on_network_filesystem
-from ezpz.launch.diagnosis import analyze_hung_stacks
+from ezpz.launch import console
 from ezpz.node.container import parse_torch_version_file
 from ezpz.node.rank_errors import find_last_error
 
@@ -121,12 +121,6 @@ while not os.path.exists("up"):
     assert errors.splitlines()[-1].endswith(f"exited with 1: {named}")
 
 
-def test_a_rank_with_no_stack_is_the_odd_one():
-    hang = analyze_hung_stacks({0: "  a\n", 1: "  a\n", 2: None, 3: "  a\n"}, ["n1", "n2"], 2)
-    assert hang.odd_ranks == [2] and "rank 2 on n2:\n  (no stack" in hang.report
-    assert analyze_hung_stacks({0: "  a\n", 1: "  a\n"}, ["n1"], 2).odd_ranks == []
-
-
 def test_a_torchs_build_is_read_from_its_version_file():
     file = "cuda: Optional[str] = {}\nhip: Optional[str] = {}\nxpu: Optional[str] = None\n"
     assert parse_torch_version_file(file.format("'12.8'", None)) == ("cuda", "12.8")
@@ -140,3 +134,37 @@ def test_shared_file_systems_are_told_from_local_ones(tmp_path):
     )
     paths = ["/lus/me/tmp", "/lus/local/tmp", "/lustre"]
     assert [is_on_network_filesystem(path, mounts) for path in paths] == [True, False, False]
+
+
+# A limit on the size of files stands for a full disk.
+
+
+def open_log(warnings):
+    return console.LogFile(Path("log").open("ab", buffering=0), warnings.append)
+
+
+def test_a_disk_that_is_full_for_a_while_costs_no_line():
+    lines = [f"step {step}\n".encode() for step in range(10)]
+    with open_log(warnings := []) as log:
+        with no_file_beyond(10):
+            for line in lines[:5]:
+                log.write(line)
+        for line in lines[5:]:
+            log.write(line)
+    assert Path("log").read_bytes() == b"".join(lines) and len(warnings) == 1
+
+
+def test_what_waits_is_limited_and_the_gap_is_marked(monkeypatch):
+    monkeypatch.setattr(console, "_MAX_WAITING_BYTES", 4)
+    with open_log([]) as log:
+        with no_file_beyond(0):
+            for line in (b"a\n", b"b\n", b"c\n", b"d\n"):
+                log.write(line)
+        log.write(b"e\n")
+    assert Path("log").read_text() == "a\nb\n[ezpz] 4 bytes are missing here.\ne\n"
+
+
+def test_a_log_that_never_gets_room_says_what_it_lacks():
+    with no_file_beyond(3), open_log(warnings := []) as log:
+        log.write(b"12345")
+    assert "lacks its last 2 bytes" in warnings[-1]

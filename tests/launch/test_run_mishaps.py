@@ -140,10 +140,11 @@ def test_only_the_first_of_several_tasks_may_launch():
 def test_a_launcher_that_aborts_before_the_ranks_go_is_started_again():
     # With its second task gone, the agent is never ready.
     abort = """[ -e aborted ] || {
-          kill $!; PMI_RANK=0 "$@" &
+          kill $!; echo "$8" >run_id; PMI_RANK=0 "$@" &
           until [ -e go ]; do sleep 0.05; done; touch aborted; exit 1; }"""
     with started(EZPZ, "launch", "-np", 2, "echo", "ran", env=with_stand_in_mpiexec(abort)) as job:
-        wait_for(lambda: list(unclaimed_user_folder("/tmp").glob("runs/*/rank")))
+        (run_id,) = written("run_id")
+        wait_for(lambda: list(unclaimed_user_folder("/tmp").glob(f"runs/{run_id}*/rank")))
         Path("go").touch()
         assert job.wait(60) == 0
     output = Path("output").read_text()
