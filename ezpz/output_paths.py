@@ -8,10 +8,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from ezpz.cluster.schedulers import job_submit_dir
+
 
 def work_dir() -> Path:
     """Return the directory from which the job was submitted, or else the current one."""
-    return Path(os.environ.get("PBS_O_WORKDIR") or os.environ.get("SLURM_SUBMIT_DIR") or Path.cwd())
+    return Path(job_submit_dir(os.environ) or Path.cwd())
 
 
 def script_path() -> Path:

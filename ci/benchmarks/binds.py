@@ -28,14 +28,16 @@ for shape, folders in SHAPES.items():
         Path(f"folder{number % folders}/{number}").touch()
     Path("ezpz.toml").write_text('vendor = "cpu"')
     Path("data").symlink_to(data)
-    prepared = prepare_launch(LaunchRequest(["true"], image=image.name, auto_bind=False))
+    prepared = prepare_launch(
+        LaunchRequest(["true"], image=image.name, auto_bind=False), os.environ
+    )
     seconds = []
     for _ in range(5):
         (Store().cache / "paths" / image.sha256).unlink(missing_ok=True)
         started = time.perf_counter()
-        first = find_automatic_binds(prepared.request, image, prepared.here, project)
+        first = find_automatic_binds(prepared.request, image, prepared.context, project)
         middle = time.perf_counter()
-        find_automatic_binds(prepared.request, image, prepared.here, project)
+        find_automatic_binds(prepared.request, image, prepared.context, project)
         seconds.append((middle - started, time.perf_counter() - middle))
     cold, warm = map(statistics.median, zip(*seconds, strict=True))
     assert first == [str(data)], first

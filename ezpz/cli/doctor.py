@@ -26,16 +26,16 @@ def doctor(
     as_json: options.Json = False,
 ) -> None:
     """Check what a job needs here, and say how to mend what is missing. Fails only on an error."""
-    from ezpz.cli.building import ensure_project_image
     from ezpz.doctor.launch_checks import SITE_FILE, check_by_launching
     from ezpz.doctor.machine_checks import check_machine
+    from ezpz.engines.building import ensure_project_image
 
     if is_project_image(image):
         image = ensure_project_image(engine, site)
     request = LaunchRequest(
         gpu=gpu, image=image, hostfile=hostfile, launcher=launcher, engine=engine, site=site
     )
-    trial = check_by_launching(request, on_nodes=nodes) if image or nodes else ()
+    trial = check_by_launching(request, nodes, os.environ) if image or nodes else ()
     checks, site_file = [], None
     for check in itertools.chain(check_machine(request, os.environ), trial):
         checks.append(check)

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from ezpz.cli.building import build_image, build_progress
-from ezpz.cli.options import Base, CommandGroup, Engine, Json, Reference, Site, Tag, use_site
+from ezpz.cli.options import Base, CommandGroup, Engine, Json, Reference, Site, Tag
 from ezpz.common.errors import EzpzError, UsageError
 from ezpz.common.output import escape_line, print_json, print_result, warn
 from ezpz.engines import find_unsquashfs, site_tools
 from ezpz.engines.base import RegistryTransfer
+from ezpz.engines.building import build_image, build_progress
+from ezpz.engines.site_tools import use_site
 from ezpz.images import contents
 from ezpz.images.recipe import TORCH_VERSION
 from ezpz.store import (
@@ -157,7 +158,7 @@ def rm(
     """Remove an image from the store, unless a queued or running job needs it."""
     from ezpz.runs.image_use import remove_image
 
-    is_leased = remove_image(Store(env=os.environ), reference, force)
+    is_leased = remove_image(Store(env=os.environ), reference, force, os.environ)
     note = "; its file goes when the job that uses it ends" if is_leased else ""
     print_result(f"Removed {reference}{note}")
 
@@ -250,7 +251,7 @@ def export(
     if output.exists() and not dry_run:
         raise EzpzError(f"{output} exists; remove it, or choose another --output")
     options = ExportOptions(leave_out or (), allow or (), with_inputs)
-    with collect_archive_contents(image, run, options) as pack:
+    with collect_archive_contents(image, run, options, os.environ) as pack:
         if not dry_run:
             write_archive(image, name, pack, output)
         _list_pack(f"image.sif ({escape_line(name)})", image.size, pack, is_brief=not dry_run)

@@ -20,10 +20,9 @@ from ezpz.cli import options
 from ezpz.cli.options import SplitArguments, split_launch_arguments
 from ezpz.cluster.schedulers import active_scheduler
 from ezpz.cluster.sites.schema import FABRIC_MODES
-from ezpz.common.arguments import is_project_image
 from ezpz.common.environment import read_positive_number
 from ezpz.common.errors import EzpzError, UsageError
-from ezpz.common.output import escape_controls, print_json, print_log_line, print_result
+from ezpz.common.output import escape_controls, print_json, print_result
 from ezpz.common.processes import defer_user_signals
 from ezpz.engines.base import Bind
 from ezpz.launch.diagnosis import LaunchOutcome
@@ -180,7 +179,7 @@ def launch(
     if dry_run:
         from ezpz.launch.fabric_trial import plan_with_cached_fabric
 
-        plan = plan_with_cached_fabric(prepare_launch(_with_project_image(request), os.environ))
+        plan = plan_with_cached_fabric(prepare_launch(request, os.environ))
         if as_json:
             print_json(plan.describe())
         else:
@@ -200,12 +199,12 @@ def launch(
     if part_of or submitted_run_folder():
         from ezpz.submit.job import SubmittedJob
 
-        job = SubmittedJob.find(part_of, print_log_line)
+        job = SubmittedJob.find(part_of, os.environ)
     if job:
         run_options = run_options._replace(on_start=job.on_start, on_end_signal=job.on_end_signal)
 
     def run() -> LaunchOutcome:
-        return run_launch(_with_project_image(request), run_options, os.environ, job)
+        return run_launch(request, run_options, os.environ, job)
 
     raise typer.Exit(job.run(run, run_options.timeout) if job else run().status)
 
@@ -213,15 +212,6 @@ def launch(
 def _fields_of(kind: type[LaunchRequest | RunOptions], given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options that the user gave and that are named like a field of `kind`."""
     return {name: given[name] for name in kind._fields if given.get(name) is not None}
-
-
-def _with_project_image(request: LaunchRequest) -> LaunchRequest:
-    if not is_project_image(request.image):
-        return request
-    from ezpz.cli.building import ensure_project_image
-
-    dry_run = not request.may_query_nodes
-    return request._replace(image=ensure_project_image(request.engine, request.site, dry_run))
 
 
 def _kernel_bytes() -> int:

@@ -309,9 +309,3 @@ def _root_options(
     ] = False,
 ) -> None:
     pass
-
-
-def use_site(name: str | None) -> None:
-    """Make this process, and all that it starts, use the site that `--site` names."""
-    if name:
-        os.environ["EZPZ_SITE"] = name

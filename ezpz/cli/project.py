@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from ezpz.cli.building import lock_project
-from ezpz.cli.options import Site, use_site
+from ezpz.cli.options import Site
 from ezpz.common.errors import UsageError, did_you_mean
 from ezpz.common.output import print_result, say
-from ezpz.engines.site_tools import default_gpu_vendor, use_site_proxy
+from ezpz.engines.building import lock_project
+from ezpz.engines.site_tools import default_gpu_vendor, use_site, use_site_proxy
 from ezpz.images.recipe import known_vendors
 
 _NEXT = "ezpz launch --image . -- python3 train.py"

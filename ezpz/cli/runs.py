@@ -13,11 +13,11 @@ import typer
 from typer import Argument, Option
 
 from ezpz.cli.options import CommandGroup, Json
+from ezpz.cluster.schedulers import short_job_id
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import print_json, print_result
 from ezpz.runs import monitor
 from ezpz.runs.listing import RunSummary, all_runs
-from ezpz.runs.submitted import short_job_id
 
 _WIDEST_COMMAND = 60
 

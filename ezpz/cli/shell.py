@@ -7,7 +7,6 @@ import typer
 from typer import Argument, Option
 
 from ezpz.cli import options
-from ezpz.common.arguments import is_project_image
 from ezpz.common.output import print_result
 from ezpz.launch.request import LaunchRequest, RankCounts
 
@@ -28,7 +27,6 @@ def shell(
     gpu: options.Gpu = None,
 ) -> None:
     """Open a shell in an image on this machine, with the files and GPUs that a rank would see."""
-    from ezpz.cli.building import ensure_project_image
     from ezpz.launch.shell import run_shell
 
     request = LaunchRequest(
@@ -38,7 +36,7 @@ def shell(
         auto_bind=not no_auto_bind,
         gpu=gpu,
         counts=RankCounts(1),
-        image=ensure_project_image(engine, site) if is_project_image(image) else image or "ezpz",
+        image=image or "ezpz",
         engine=engine,
         site=site,
         ignores_job=True,
@@ -50,7 +48,8 @@ def shell_init(job: Annotated[bool, Option("--job", hidden=True)] = False) -> No
     """Print shell functions for job scripts that call ezpz_setup_env."""
     from ezpz.submit import job_setup
 
-    print_result(job_setup.job_shell_exports() if job else job_setup.shell_functions())
+    make_text = job_setup.job_shell_exports if job else job_setup.shell_functions
+    print_result(make_text(os.environ))
 
 
 def completion(

@@ -1,22 +1,18 @@
 """The command `ezpz smoke`."""
 
 import os
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
 from ezpz.cli import options
-from ezpz.cli.building import build_image
 from ezpz.cli.launch import LaunchCommand, command_to_launch
 from ezpz.common.arguments import is_project_image
 from ezpz.common.errors import UsageError
-from ezpz.common.output import warn
+from ezpz.engines.building import build_cpu_image
 from ezpz.launch.request import LaunchRequest, RankCounts, RunOptions
 from ezpz.launch.run import run_launch
-from ezpz.project.code import find_project_root
-from ezpz.store import Store
 
 HELP = """Try a script on this machine's CPU, in a container, as a test for CI.
 
@@ -62,31 +58,12 @@ def smoke(
         binds=bind or [],
         gpu="none",
         counts=RankCounts(ranks),
-        image=_build(base, engine) if not image or is_project_image(image) else image,
+        image=build_cpu_image(base, engine) if not image or is_project_image(image) else image,
         engine=engine,
         ignores_job=True,
     )
     run_options = RunOptions(time_limit=time_limit, log_dir=log_dir)
     raise typer.Exit(run_launch(request, run_options, os.environ).status)
-
-
-def _build(base: str | None, engine: str | None) -> str:
-    from ezpz.images.build import BuildRequest
-    from ezpz.project.config import find_project
-    from ezpz.project.locking import lock_project_for_cpu
-
-    if not find_project_root(Path.cwd()):
-        return build_image(BuildRequest("cpu", base=base, keeps_base=True), engine)[0].name
-    project = find_project()
-    store = Store()
-    locks = store.cache / f"locks-{os.getuid()}"  # Each user's own, like any project's lock.
-    store.make_folder(locks)
-    twin = lock_project_for_cpu(project, locks)
-    if len(twin.compile) < len(project.compile):
-        warn(
-            f"the CPU image leaves out {', '.join(project.compile)}, compiled for {project.vendor}"
-        )
-    return build_image(BuildRequest(twin, base=base, keeps_base=True), engine)[0].name
 
 
 def add_to(app: typer.Typer) -> None:

@@ -10,15 +10,16 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from ezpz.cli import building, launch, options
-from ezpz.cli.options import SplitArguments, split_launch_arguments, use_site
+from ezpz.cli import launch, options
+from ezpz.cli.options import SplitArguments, split_launch_arguments
 from ezpz.cluster.schedulers.base import JobId
 from ezpz.cluster.schedulers.request import JobRequest
 from ezpz.cluster.sites import choose_site
 from ezpz.common.arguments import is_project_image
 from ezpz.common.errors import EzpzError, UsageError
 from ezpz.common.output import print_result, say, warn
-from ezpz.engines.site_tools import has_container_engine
+from ezpz.engines import building
+from ezpz.engines.site_tools import has_container_engine, use_site
 from ezpz.submit.checks import check_submitted_launch
 from ezpz.submit.job_setup import JobSetup
 from ezpz.submit.script import choose_scheduler, split_directives

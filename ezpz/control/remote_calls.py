@@ -47,7 +47,7 @@ def find_host_group(
     allocation: Allocation, launcher: str | None, say: Callable[[str], None]
 ) -> HostGroup:
     """Return an allocation's hosts with the launcher to reach them. ssh is the last resort."""
-    start_timeout()  # A bad value is refused before anything starts.
+    start_timeout(allocation.env)  # A bad value is refused before anything starts.
     # On the known sites, the default PMI is the one that the host's MPI speaks.
     needs_pmi2 = allocation.site is None
     group = HostGroup(allocation.hosts, allocation.local_host, say, needs_pmi2=needs_pmi2)

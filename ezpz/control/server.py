@@ -412,7 +412,8 @@ class AgentGroup:
         check: Callable[[], None] = lambda: None,
     ) -> None:
         self.server, self.hosts, self._check = server, server.hosts, check
-        self._patience, self._began, self._say = patience or start_timeout(), server.now, say
+        self._patience = patience or start_timeout(os.environ)
+        self._began, self._say = server.now, say
         self.gathering = ReplyGatherer(server.hosts, self._patience, server.now)
         self.heartbeat_seconds = max(0.5, len(server.hosts) / _HEARTBEATS_PER_SECOND)
 

@@ -36,12 +36,14 @@ _Reports = Mapping[str, Mapping[str, Any]]
 """What the probe said, by host."""
 
 
-def check_by_launching(request: LaunchRequest, on_nodes: bool) -> Iterator[Check]:
+def check_by_launching(
+    request: LaunchRequest, on_nodes: bool, env: Mapping[str, str]
+) -> Iterator[Check]:
     """Launch a probe in the image, and check what it reports. `on_nodes` tests the network too."""
     name = "nodes" if on_nodes else "image"
     streams: dict[int, list[str]] = collections.defaultdict(list)
     try:
-        prepared = _prepare_probe(request, on_nodes)
+        prepared = _prepare_probe(request, on_nodes, env)
         if prepared.has_fabric_to_choose and len(prepared.layout.hosts) > 1:
             prepared = yield from _try_recipes(prepared)
         log = LaunchLog(capture=lambda sink, text: streams[sink].append(text))
@@ -91,7 +93,7 @@ def _try_recipes(prepared: PreparedLaunch) -> Generator[Check, None, PreparedLau
     selector = RecipeSelector(fabric_context(*prepared), print_log_line)
     nodes = LaunchTrialNodes(prepared, prepared.plan(), print_log_line)
     result = selector.run_trial(nodes, afresh=True)
-    choice, offer = selector.choice_from(result), prepared.here.fabric
+    choice, offer = selector.choice_from(result), prepared.context.fabric
     for reason in result.reasons:
         yield Check("recipe", "warning", reason)
     if not result.recipe:
@@ -112,7 +114,7 @@ def _try_recipes(prepared: PreparedLaunch) -> Generator[Check, None, PreparedLau
 
 def _site_file(prepared: PreparedLaunch, winner: str, proof: FabricProof | None) -> str:
     """Return a site file with the recipes that were tried, the winner first."""
-    site, offer = prepared.here.allocation.site, prepared.here.fabric
+    site, offer = prepared.context.allocation.site, prepared.context.fabric
     recipes: list[FabricRecipe] = []
     for recipe in (candidate.recipe for candidate in offer.candidates):
         if proof and recipe.name == winner:
@@ -126,7 +128,7 @@ def _site_file(prepared: PreparedLaunch, winner: str, proof: FabricProof | None)
     described = site.fabric if site else SiteFabric()
     fabric = dataclasses.replace(described, name=offer.name, recipes=recipes)
 
-    folder, detect = user_sites_folder(prepared.here.env), SiteDetection()
+    folder, detect = user_sites_folder(prepared.context.env), SiteDetection()
     heading = f"Save as {folder / (site.key if site else 'cluster')}.toml"
     if not site:
         detect.host = r"\d+".join(map(re.escape, re.split(r"\d+", prepared.layout.hosts[0]))) + "$"
@@ -135,7 +137,9 @@ def _site_file(prepared: PreparedLaunch, winner: str, proof: FabricProof | None)
     return f"# {heading}\n\n{sections_to_toml(detect=detect, fabric=fabric)}"
 
 
-def _prepare_probe(request: LaunchRequest, on_nodes: bool) -> PreparedLaunch:
+def _prepare_probe(
+    request: LaunchRequest, on_nodes: bool, env: Mapping[str, str]
+) -> PreparedLaunch:
     python = "python3" if request.image else sys.executable
     command = [python, "-c", Path(__file__).with_name("probe.py").read_text()]
     request = request._replace(
@@ -145,7 +149,7 @@ def _prepare_probe(request: LaunchRequest, on_nodes: bool) -> PreparedLaunch:
         engine=request.engine if request.image else None,
         ignores_job=not on_nodes,
     )
-    return prepare_launch(request)
+    return prepare_launch(request, env)
 
 
 def _plan_probe(prepared: PreparedLaunch) -> LaunchPlan:

@@ -25,6 +25,12 @@ def _this_site() -> Site | None:
     return choose_site(None, socket.gethostname(), os.environ)
 
 
+def use_site(name: str | None) -> None:
+    """Make this process, and all that it starts, use the site that `--site` names."""
+    if name:
+        os.environ["EZPZ_SITE"] = name
+
+
 def _target_gpus() -> NodeGpus | None:
     """Return the GPUs that an image will run on. None on a login node, outside a job."""
     allocation = find_hosts(os.environ)
@@ -70,7 +76,7 @@ def use_site_proxy() -> Site | None:
 
 def site_scratch_folder() -> Path:
     """Return the folder in which to build, convert or unpack an image at this site."""
-    return find_scratch_dir(_this_site())
+    return find_scratch_dir(_this_site(), os.environ)
 
 
 def has_container_engine(wanted: str | None) -> bool:
@@ -86,7 +92,7 @@ def find_engine_and_scratch(wanted: str | None) -> tuple[Engine, Path]:
     """Return the container engine for a build or a download, and a folder for scratch files."""
     site = use_site_proxy()
     try:
-        return find_site_engine(site, wanted), find_scratch_dir(site)
+        return find_site_engine(site, wanted), find_scratch_dir(site, os.environ)
     except NoEngineError as error:
         has_scheduler = (site and site.scheduler.name) or installed_scheduler()
         if active_scheduler(os.environ) or not has_scheduler:

@@ -25,7 +25,7 @@ from ezpz.control.messages import OutputCredit, RankOutput, RelayOutput, StdinDa
 from ezpz.control.server import ControlServer
 from ezpz.launch.plan import LaunchPlan
 from ezpz.launch.stderr_dedup import StderrDeduplicator
-from ezpz.node.output_folding import LineFilter, label_lines
+from ezpz.node.output_folding import LineFilter, label_lines, output_batch_size
 
 _READ_BYTES = 1 << 16
 _BATCH_BYTES = 1 << 17
@@ -234,7 +234,7 @@ class JobConsole:
         credits = []
         for node, output in batch:
             self._unacknowledged[node] += output.size
-            if self._unacknowledged[node] >= self._relay.portion:
+            if self._unacknowledged[node] >= output_batch_size(self._relay):
                 credits.append(SendToNodes([node], [OutputCredit(self._unacknowledged.pop(node))]))
         self._batches_written += 1
         if credits:

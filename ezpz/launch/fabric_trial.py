@@ -57,12 +57,12 @@ class LaunchTrialNodes:
     def __init__(self, prepared: PreparedLaunch, plan: LaunchPlan, say: Callable[[str, str], None]):
         self.hosts: Sequence[str] = plan.layout.hosts[:MAX_TRIAL_NODES]
         self._say = say
-        per_node = min(plan.layout.per_node, prepared.here.allocation.gpus.count or 1)
+        per_node = min(plan.layout.per_node, prepared.context.allocation.gpus.count or 1)
         flags = () if plan.launcher_shows_output else prepared.request.launcher_flags
         self._prepared = prepared._replace(
             request=prepared.request._replace(launcher_flags=flags),
             layout=RankLayout(prepared.layout.hosts, per_node),
-            here=prepared.here._replace(nested_in_script=None, is_trial=True),
+            context=prepared.context._replace(nested_in_script=None, is_trial=True),
         )
 
     def stage_and_run(self, command: Sequence[str], timeout: float) -> str:
@@ -106,7 +106,7 @@ class LaunchTrialNodes:
         prepared = prepared._replace(request=prepared.request._replace(command=command))
         written: list[str] = []
         own = written.append if is_quiet else lambda text: self._say(text, "I")
-        log = LaunchLog(capture=lambda _, text: written.append(text), own=own)
+        log = LaunchLog(capture=lambda _, text: written.append(text), on_message=own)
         try:
             outcome = run_attempt(prepared.plan(self.hosts), options, log)
         except NodesFailed:

@@ -24,6 +24,7 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.files import user_folder
 from ezpz.control.messages import OpenContainer
 from ezpz.engines.base import Bind, ContainerSpec, Engine
+from ezpz.fabric.choice import TCP, FabricContext
 from ezpz.fabric.default_recipes import VERBS_DEVICES
 from ezpz.fabric.plan import FabricPlan, plan_fabric
 from ezpz.images.toolkits import describe_toolkit_mismatch
@@ -187,7 +188,7 @@ class LaunchPlan(NamedTuple):
             "staged_path": container and container.staged_path,
             "container_argv": container and [*container.argv, container.name],
             "fabric": self.fabric.name or None,
-            "fabric_recipe": self.fabric.describe(),
+            "fabric_recipe": self.fabric.describe() if self.fabric.recipe else None,
             "notes": list(self.notes),
         }
 
@@ -197,6 +198,29 @@ def make_plan(
 ) -> LaunchPlan:
     """Work out the launcher's and the container's command lines, and the ranks' variables."""
     return _Planner(request, layout, image, context).plan()
+
+
+def fabric_context(
+    request: LaunchRequest, layout: RankLayout, image: AnyImage | None, context: LaunchContext
+) -> FabricContext:
+    """Return the facts about a launch that `ezpz.fabric` needs, as plain data."""
+    nested = find_nested_launcher(request.command) or context.nested_in_script
+    return FabricContext(
+        mode=request.fabric,
+        allocation=context.allocation,
+        env=context.env,
+        exports=request.exports,
+        missing_paths=context.missing_paths,
+        command=request.command,
+        nested_launcher=nested.name if nested else "",
+        ranks_per_node=layout.per_node,
+        launcher=context.launcher.name,
+        engine=context.engine.name if context.engine else "",
+        image_name=image.name if image else "",
+        image_sha256=image.sha256 if image else "",
+        image_metadata=image.metadata if image else {},
+        offer=context.fabric,
+    )
 
 
 class _Planner:
@@ -243,7 +267,10 @@ class _Planner:
             flags=request.launcher_flags,
         )
         argv = self._launcher_argv(step, tasks, masks)
-        fabric = plan_fabric(request, context, bool(image), self.notes)
+        fabric = FabricPlan()
+        if context.fabric.name or context.fabric.candidates or request.fabric == TCP:
+            facts = fabric_context(request, layout, image, context)
+            fabric = plan_fabric(facts, context.choice, context.is_trial, self.notes)
         host_only = self._host_only_variables()
         unset = [*host_only, *self._other_unset_variables()]
         kept = {name: value for name, value in self.user_env.items() if name not in unset}

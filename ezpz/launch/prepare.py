@@ -1,6 +1,7 @@
 """Inspects the machine, the image and the command before a launch, so bad input starts nothing."""
 
 import contextlib
+import functools
 import itertools
 import os
 import random
@@ -24,16 +25,17 @@ from ezpz.cluster.rank_env import rank_info_from_launcher, started_by_srun
 from ezpz.cluster.schedulers import active_scheduler
 from ezpz.cluster.sites import find_scratch_dir
 from ezpz.cluster.sites.schema import FABRIC_MODES
-from ezpz.common.arguments import SHELL_PATTERN, split_shell_commands
+from ezpz.common.arguments import SHELL_PATTERN, is_project_image, split_shell_commands
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import unclaimed_user_folder
 from ezpz.common.output import say
 from ezpz.common.text import InputError, read_text, read_toml
+from ezpz.control.node_survey import call_on_first_nodes
 from ezpz.engines import find_site_engine
 from ezpz.engines.base import Bind, RegistryTransfer
 from ezpz.fabric.choice import FabricChoice
 from ezpz.images.steps import no_progress
-from ezpz.launch.plan import LaunchPlan, make_plan
+from ezpz.launch.plan import LaunchPlan, fabric_context, make_plan
 from ezpz.launch.request import AnyImage, EngineImage, LaunchContext, LaunchRequest
 from ezpz.launch.resources import RankLayout, choose_layout, find_gpus, wants_gpus
 from ezpz.node.nested import NestedLauncher, find_nested_launcher
@@ -98,7 +100,14 @@ def prepare_launch(request: LaunchRequest, env: Mapping[str, str]) -> PreparedLa
 
     `env` must be the process's live environment, to which a site's engine module may add.
     """
-    timeout = start_timeout()
+    if is_project_image(request.image):
+        from ezpz.engines.building import ensure_project_image
+
+        dry_run = not request.may_query_nodes
+        request = request._replace(
+            image=ensure_project_image(request.engine, request.site, dry_run, env)
+        )
+    timeout = start_timeout(env)
     job_env = {**env, "EZPZ_SCHEDULER": "none", "HOSTFILE": ""} if request.ignores_job else {**env}
     if scheduler := active_scheduler(job_env):
         request = request._replace(exports={**scheduler.user_gpu_masks(job_env), **request.exports})
@@ -150,7 +159,10 @@ def prepare_launch(request: LaunchRequest, env: Mapping[str, str]) -> PreparedLa
     if wants_fabric and request.fabric != "tcp":
         from ezpz.fabric.candidates import find_fabric_offer
 
-        offer = find_fabric_offer(request, context, image.metadata if image else None)
+        hosts = request.claimed_hosts or allocation.hosts
+        ask = functools.partial(call_on_first_nodes, allocation, hosts, request.launcher)
+        facts = fabric_context(request, layout, image, context)
+        offer = find_fabric_offer(facts, ask if request.may_query_nodes else None)
         context = context._replace(fabric=offer)
     if root and image:
         request, context = _apply_project_settings(request, context, image, root)
@@ -233,7 +245,7 @@ def _find_image(
         return image
     say(f"fetching {reference} into the store as {tag}")
     proxy = site.proxy_variables(env) if site else {}
-    transfer = RegistryTransfer(find_scratch_dir(site), {**env, **proxy}, no_progress)
+    transfer = RegistryTransfer(find_scratch_dir(site, env), {**env, **proxy}, no_progress)
     image = engine.pull(store, reference, tag, transfer)
     record_registry_source(reference, tag, store)
     return image

@@ -34,7 +34,7 @@ _MOST_DIVERGENCES = 20
 
 def make_record(prepared: PreparedLaunch, plan: LaunchPlan) -> Record:
     """Return a launch's record, without its outcome, and without the slow code and inputs."""
-    request, env = prepared.request, prepared.here.env
+    request, env = prepared.request, prepared.context.env
     facts, gpus, scheduler = plan.describe(), plan.allocation.gpus, active_scheduler(env)
     pid = os.getpid()
     return {
@@ -64,7 +64,7 @@ def make_record(prepared: PreparedLaunch, plan: LaunchPlan) -> Record:
             "cpus": os.cpu_count(),
             "kernel": os.uname().release,
         },
-        "exports": secrets.redact_variables(request.exports, plan.secrets),
+        "exports": secrets.redact_variables(request.exports, plan.user_env),
         "variables": _recorded_variables(plan, env),
         "secret_variables": [k for k in env if secrets.collect_secret_values({k: env[k]})],
         "secret_names": list(secrets.declared_secret_names()),
@@ -92,7 +92,7 @@ def _recorded_variables(plan: LaunchPlan, env: Mapping[str, str]) -> dict[str, s
     inherited = {name: value for name, value in env.items() if name not in plan.unset}
     effective = {**inherited, **plan.env, **plan.fabric.variables}
     names = sorted(filter(re.compile(RECORDED_VARIABLES).fullmatch, effective))
-    redacted = secrets.redact_variables({name: effective[name] for name in names}, plan.secrets)
+    redacted = secrets.redact_variables({name: effective[name] for name in names}, plan.user_env)
     return {name: value for name, value in redacted.items() if secrets.HIDDEN not in value}
 
 
@@ -123,7 +123,7 @@ class RunRecorder:
         overrides: Mapping[str, Any],
     ) -> None:
         self._record = make_record(prepared, plan) | dict(overrides)
-        self._env, self._secrets = prepared.here.env, plan.secrets
+        self._env, self._secrets = prepared.context.env, plan.user_env
         self._save_lock, self._started, store = threading.Lock(), time.time(), Store()
         with contextlib.suppress(OSError):  # Saving reports it.
             store.make_folder(store.runs)
@@ -160,9 +160,9 @@ class RunRecorder:
             words += (bind.source for bind in Bind.parse_all(request.binds))
         named = inputs.existing_paths_in(words, cwd)
         outputs = [*map(str, self._files), record["output"] or ""]
-        secret_files = secrets.paths_of_secret_files(plan.secrets, plan.command)
+        secret_files = secrets.paths_of_secret_files(plan.user_env, plan.command)
         private = [os.path.normpath(cwd / file) for file in secret_files]
-        known = secrets.collect_secret_values(plan.secrets)
+        known = secrets.collect_secret_values(plan.user_env)
         record.update(
             code=code, inputs=inputs.describe_inputs(code, named, outputs, private, known)
         )

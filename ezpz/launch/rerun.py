@@ -77,7 +77,9 @@ class Rerun:
             env.setdefault(name, value)
         available = len(find_hosts(env, request.hostfile).hosts)
         counts = _rank_counts(run.record, request.counts, available)
-        prepared = prepare_launch(request._replace(counts=counts, may_query_nodes=not dry_run))
+        prepared = prepare_launch(
+            request._replace(counts=counts, may_query_nodes=not dry_run), os.environ
+        )
         plan = plan_with_cached_fabric(prepared)
         differences = self._differences(prepared, plan)
         _print_differences(differences)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from ezpz.cluster.schedulers import active_scheduler
+from ezpz.cluster.schedulers import active_scheduler, short_job_id
 from ezpz.common.environment import read_positive_number
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import atomic_write
@@ -172,7 +172,7 @@ def _open_without_symlink(path: str, flags: int) -> int:
 def _make_folder(log_dir: Path | None, warn: Callable[[str], None], env: Mapping[str, str]) -> Path:
     scheduler = active_scheduler(env)
     job_id = (scheduler and scheduler.job_id(env)) or str(os.getpid())
-    name = "failover-" + re.sub(r"[^\w\[\]-]", "_", job_id.partition(".")[0])
+    name = "failover-" + re.sub(r"[^\w\[\]-]", "_", short_job_id(job_id))
     refusal = None
     for parent in (Path("logs"), log_dir or Store().home / f"logs-{os.getuid()}"):
         try:

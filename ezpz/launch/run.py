@@ -80,8 +80,7 @@ def run_planned_launch(
     with _open_log(options.log_dir, plan.run_id) as log, _image_lease(prepared, options):
         attempts = _Attempts(prepared, plan, options, log, lambda new: recorder.note_fabric(new))
         known = {"output": os.path.realpath(log.files[0].name)} if log.files else {}
-        known |= as_submitted
-        recorder = RunRecorder(plan, prepared.request, options.record, log_warning, known)
+        recorder = RunRecorder(prepared, plan, options.record, {**known, **as_submitted})
         log.say(_banner("started"))
         log.say_notes(plan)
         try:

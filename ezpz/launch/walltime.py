@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Self
 
-from ezpz.cluster.schedulers import active_scheduler
+from ezpz.cluster.schedulers import SCHEDULERS, active_scheduler
 from ezpz.cluster.schedulers.base import SchedulerUnavailable, retry_while_unavailable
 from ezpz.common.errors import EzpzError
 
@@ -16,13 +16,14 @@ _LAST_CHECK_SECONDS = 10
 
 def find_job_end_time(env: Mapping[str, str], say: Callable[[str], None]) -> float:
     """Return the Unix time when the job ends: the earliest that the scheduler or `env` states."""
-    stated = [env.get(name, "") for name in ("EZPZ_JOB_ENDS", "SLURM_JOB_END_TIME")]
+    names = ["EZPZ_JOB_ENDS", *(one.end_time_variable for one in SCHEDULERS)]
+    stated = [env.get(name, "") for name in names]
     first = min((float(text) for text in stated if text.isdecimal()), default=0)
     ends, cause, scheduler = [first] if first else [], "", active_scheduler(env)
     if scheduler and scheduler.job_id(env):
         ask = functools.partial(scheduler.job_end_time, env)
         try:
-            ends += filter(None, [ask() if ends else retry_while_unavailable(ask, say)])
+            ends += filter(None, [ask() if ends else retry_while_unavailable(ask, env, say)])
         except SchedulerUnavailable as error:
             cause = f", since {error.cause}"
     if not ends:

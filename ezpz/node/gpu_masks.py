@@ -6,15 +6,17 @@ from typing import Any
 
 from ezpz.cluster.cuda_driver import detect_gpus_with_driver
 from ezpz.cluster.gpus import GPU_MASK_VARIABLES, detect_gpus, is_uuid_mask, parse_gpu_mask
-from ezpz.cluster.schedulers import PBS
+from ezpz.cluster.schedulers import SCHEDULERS
 from ezpz.control.messages import UseGpus
 
 
 def node_masks(request: UseGpus, env: Mapping[str, str], is_cli_node: bool) -> dict[str, str]:
     """Return the GPU masks to set on this node. `env` is what the launcher gave its agent."""
-    masks, from_pbs = {}, PBS.node_gpu_masks(env)
+    masks, from_scheduler = {}, {}
+    for scheduler in SCHEDULERS:
+        from_scheduler.update(scheduler.node_gpu_masks(env))
     for name, inherited in request.masks.items():
-        own = env.get(name, from_pbs.get(name))
+        own = env.get(name, from_scheduler.get(name))
         # Where the scheduler deals in UUIDs, a mask of numbers is the user's choice.
         numbers_apply = own is None or is_uuid_mask(own)
         applies_here = is_cli_node if is_uuid_mask(inherited) else numbers_apply

@@ -1,5 +1,6 @@
 """What recorded and submitted runs need of stored images, when one is removed or exported."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,14 @@ from ezpz.runs.rerun import RecordedRun
 from ezpz.store import SifImage, Store
 
 
-def remove_image(store: Store, reference: str, force: bool) -> bool:
+def remove_image(store: Store, reference: str, force: bool, env: Mapping[str, str]) -> bool:
     """Remove an image from the store and the engines, unless a job or a run record needs it.
 
     `force` overrules the records. Return whether the file stays until another user's job ends.
     """
 
     def refuse_if_needed(digest: str) -> None:
-        for run in active_runs_using_image(digest):
+        for run in active_runs_using_image(digest, env):
             if not (force and run.state == "unknown"):
                 state = "may be running" if run.state == "unknown" else f"is {run.state}"
                 raise EzpzError(

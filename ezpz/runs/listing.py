@@ -16,7 +16,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ezpz.cluster.schedulers import scheduler_named
+from ezpz.cluster.schedulers import scheduler_named, short_job_id
 from ezpz.cluster.schedulers.base import SchedulerUnavailable
 from ezpz.cluster.schedulers.request import parse_array_indices
 from ezpz.common.errors import EzpzError
@@ -26,7 +26,7 @@ from ezpz.common.text import read_json
 from ezpz.runs.inputs import summarize_code
 from ezpz.runs.metrics import Divergence, find_divergences, last_logged_step, read_launch_notes
 from ezpz.runs.record import read_record_head
-from ezpz.runs.submitted import SubmittedRun, short_job_id
+from ezpz.runs.submitted import SubmittedRun
 from ezpz.store import Store
 
 ACTIVE_STATES = ("running", "queued")

@@ -96,7 +96,7 @@ def cancel_run(run: RunSummary, env: Mapping[str, str]) -> None:
         if run.submitted:  # A job may have queued another meanwhile.
             _cancel_jobs(run, run.submitted, cancelled, env)
         waited, error = time.monotonic() - began, run.scheduler_error
-        if error and (waited > base.scheduler_timeout() or not error.is_transient):
+        if error and (waited > base.scheduler_timeout(env) or not error.is_transient):
             raise EzpzError(
                 f"the jobs of the run {run.id} were cancelled, but may not have ended: "
                 f"{error.cause}; look again with `ezpz runs`"
@@ -121,7 +121,7 @@ def _cancel_jobs(
     # The last job goes first, or the end of one would start the next.
     jobs = [job for job in reversed(run.jobs) if job not in cancelled]
     try:
-        base.retry_while_unavailable(lambda: scheduler.cancel(env, jobs, run.cluster), warn)
+        base.retry_while_unavailable(lambda: scheduler.cancel(env, jobs, run.cluster), env, warn)
     except base.SchedulerUnavailable as error:
         elsewhere = "cancel it on a login node of its cluster"
         remedy = "try again later" if error.is_transient else elsewhere

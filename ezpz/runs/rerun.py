@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ezpz.cluster.schedulers import short_job_id
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import is_home_or_above
 from ezpz.common.output import list_briefly, print_log_line
@@ -21,7 +22,6 @@ from ezpz.runs import archive, inputs, listing
 from ezpz.runs.export import CODE, INPUTS, KEPT_PRIVATE, RECORD, REWRITTEN
 from ezpz.runs.hf_revisions import repository_title
 from ezpz.runs.record import NUMERICS_VARIABLES, PATH_VARIABLES, Record, read_record
-from ezpz.runs.submitted import short_job_id
 from ezpz.store import Store
 
 _MOST_FILES_SHOWN = 12

@@ -20,6 +20,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ezpz.cluster.schedulers import short_job_id
 from ezpz.cluster.schedulers.base import drop_job_variables
 from ezpz.common import secrets, text
 from ezpz.common.errors import EzpzError
@@ -40,11 +41,6 @@ Event = dict[str, str]
 def submitted_folder(run_id: str) -> Path:
     """Return the folder in the store of the submitted run with this id."""
     return Store().home / "submitted" / run_id
-
-
-def short_job_id(job: str) -> str:
-    """Return a job's id without the server's name, of which PBS gives more or less."""
-    return job.partition(".")[0]
 
 
 class SubmittedRun:

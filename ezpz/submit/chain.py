@@ -38,7 +38,7 @@ def failure_signature(outcome: LaunchOutcome) -> str:
     if outcome.cause in _MACHINE_CAUSES:
         return outcome.cause
     error = outcome.rank_error
-    text = error.said if error else rank_errors.mask_numbers(outcome.failure or "")
+    text = error.message if error else rank_errors.mask_numbers(outcome.failure or "")
     # It is stored, and a program's message may hold a secret.
     return f"{outcome.status} {zlib.crc32(text.encode(errors='replace')):x}"
 
@@ -173,7 +173,7 @@ class ChainJob:
         if not job or job in self._run.event_values("dropped"):
             return
         try:
-            retry_while_unavailable(lambda: self._scheduler.cancel(self._env, [job]))
+            retry_while_unavailable(lambda: self._scheduler.cancel(self._env, [job]), self._env)
             with contextlib.suppress(OSError):
                 self._run.add_event(dropped=job)
         except SchedulerUnavailable as error:  # If it starts, it finds the run over, and ends.
@@ -215,7 +215,9 @@ class ChainJob:
 
     def _try_a_last_time(self) -> None:
         try:
-            retry_while_unavailable(self._queue_successor, lambda text: print_log_line(text, "W"))
+            retry_while_unavailable(
+                self._queue_successor, self._env, lambda text: print_log_line(text, "W")
+            )
         except EzpzError as error:
             why = f"the next job could not be queued: {error}"
             if isinstance(error, SchedulerUnavailable) and self._is_unsure:

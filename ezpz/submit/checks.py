@@ -1,18 +1,12 @@
 """Refuses, at submission, a launch that would otherwise fail after hours in the queue."""
 
-import contextlib
-import re
-import shlex
-import subprocess
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ezpz.cluster.allocation import LAUNCHER_NAMES, Allocation
 from ezpz.cluster.cpu_binding import parse_cpu_binding
 from ezpz.cluster.gpus import VENDOR_NAMES
-from ezpz.cluster.schedulers import SLURM
 from ezpz.common.arguments import is_project_image
-from ezpz.common.commands import find_program, run_command
 from ezpz.common.errors import UsageError, did_you_mean
 from ezpz.engines import engine_class, engine_names
 from ezpz.fabric.choice import check_recipe_name
@@ -31,8 +25,8 @@ def check_submitted_launch(
 ) -> None:
     """Raise if a job's launch cannot work. `given` has the parsed options of `ezpz launch`."""
     site, nodes, command = job.site, job.summary.nodes, job.command
-    if launcher_flags and job.scheduler is SLURM and given["launcher"] in (None, "srun"):
-        _check_with_srun(launcher_flags)
+    if given["launcher"] in (None, job.scheduler.launcher_name):
+        job.scheduler.check_launcher_flags(launcher_flags)
     recipes = [recipe.name for recipe in site.fabric.recipes] if site else []
     check_recipe_name(given["fabric"], [USER_RECIPE, *(recipes or DEFAULT_RECIPE_NAMES)])
     parse_cpu_binding(given["cpu_bind"] or "none")
@@ -54,14 +48,3 @@ def check_submitted_launch(
             Store().resolve(image)
     if job.max_jobs and given["claim"]:
         raise UsageError("--claim is for launches that share a job; drop it")
-
-
-def _check_with_srun(flags: Sequence[str]) -> None:
-    srun, complaint = find_program("srun"), ""
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        complaint = run_command([srun, *flags, "--version"], timeout=10).stderr if srun else ""
-    if unknown := re.search(r"(unrecognized|invalid) option.*|option .* is ambiguous", complaint):
-        raise UsageError(
-            f"neither ezpz nor srun knows one of {shlex.join(flags)} ({unknown[0]}); correct it, "
-            "or give an option of sbatch with --directive"
-        )

@@ -138,7 +138,7 @@ class SubmittedJob:
         if not self._snapshot:
             return prepared
         overrides = self._snapshot.overrides_for(prepared.request.command, bool(prepared.image))
-        return prepared._replace(here=prepared.here._replace(as_submitted=overrides))
+        return prepared._replace(context=prepared.context._replace(as_submitted=overrides))
 
     @property
     def record(self) -> dict[str, Any]:

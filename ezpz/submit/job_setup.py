@@ -17,6 +17,7 @@ from urllib.parse import unquote
 
 from ezpz.cluster.allocation import discover_allocation
 from ezpz.cluster.modules import DEFINE_MODULE_COMMAND
+from ezpz.cluster.schedulers import job_nodefile
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import list_briefly
 from ezpz.common.text import get_nested, read_json
@@ -205,7 +206,7 @@ def job_shell_exports(env: Mapping[str, str]) -> str:
     """Return the shell lines with which `ezpz_setup_job` exports HOSTFILE, NGPUS and the like."""
     allocation = discover_allocation(env)
     hosts, gpus = allocation.hosts, allocation.gpus.count
-    hostfile = allocation.hostfile or env.get("PBS_NODEFILE")
+    hostfile = allocation.hostfile or job_nodefile(env)
     if not hostfile:
         text = "".join(f"{host}\n" * slots for host, slots in allocation.slots.items())
         hostfile = Store().cache / "hostfiles" / hashlib.sha256(text.encode()).hexdigest()[:16]

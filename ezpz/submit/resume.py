@@ -21,7 +21,7 @@ def resume_run(summary: RunSummary, env: Mapping[str, str]) -> JobId:
     run = _require_resumable(summary)
     script, scheduler = _find_job_script(run), scheduler_of_run(summary)
     typed = " ".join(run.facts.get("options", ()))
-    here = retry_while_unavailable(lambda: scheduler.cluster_name(env), warn)
+    here = retry_while_unavailable(lambda: scheduler.cluster_name(env), env, warn)
     if summary.cluster not in ("", here) and "--clusters" not in typed:
         remedy = "resume it from a login node there"
         raise EzpzError(f"the run {run.id} is on {summary.cluster}; {remedy}")

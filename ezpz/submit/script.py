@@ -28,11 +28,13 @@ def choose_scheduler(wanted: str | None, site: Site | None, env: Mapping[str, st
     """Return the scheduler to submit to: the one asked for, the site's, or the one on PATH."""
     wanted = (wanted or env.get("EZPZ_SCHEDULER") or "").lower()
     if wanted and not scheduler_named(wanted):
-        raise EzpzError(f"{wanted!r} is no scheduler to submit to; use --scheduler PBS or SLURM")
+        names = " or ".join(one.name.upper() for one in SCHEDULERS)
+        raise EzpzError(f"{wanted!r} is no scheduler to submit to; use --scheduler {names}")
     name = wanted or (site.scheduler.name if site else None)
     if scheduler := scheduler_named(name) or installed_scheduler():
         return scheduler
-    raise EzpzError("neither qsub nor sbatch is on PATH; use a login node, or `ezpz launch`")
+    names = " nor ".join(one.submitter for one in SCHEDULERS)
+    raise EzpzError(f"neither {names} is on PATH; use a login node, or `ezpz launch`")
 
 
 def split_directives(

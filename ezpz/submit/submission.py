@@ -252,7 +252,7 @@ class Submission:
             say(f"only `ezpz launch` runs the code as it is now, and {file} has none")
         header = scheduler.read_header(text) | options
         folder = encode_run_folder(submitted_folder(self.run_id))
-        options |= scheduler.passing(RUN_FOLDER_VARIABLE, folder, header)
+        options |= scheduler.export_option(f"{RUN_FOLDER_VARIABLE}={folder}", header, self.env)
         words = [str(file), *text.replace("\\\n", " ").split()]
         absolute = file.parent.resolve() / file.name
         stored = self._frozen_path(absolute) or str(absolute)
@@ -276,7 +276,9 @@ class Submission:
         """Store the run for a block that queues `self.job`, and remove it if that fails."""
         scheduler, cluster = self.scheduler, ""
         with contextlib.suppress(base.SchedulerUnavailable):  # Queueing will say what is wrong.
-            cluster = base.retry_while_unavailable(lambda: scheduler.cluster_name(self.env), warn)
+            cluster = base.retry_while_unavailable(
+                lambda: scheduler.cluster_name(self.env), self.env, warn
+            )
         scheduler.check_queue(self.env, header, is_chain=bool(self.max_jobs))
         summary = scheduler.summarize(header, None)
         submitter = find_program(scheduler.submitter)

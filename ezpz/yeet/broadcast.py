@@ -95,7 +95,7 @@ class _Sender:
         self, agents: AgentGroup, hosts: Sequence[str], uses_mpi: bool = False, verify: bool = False
     ) -> None:
         """Run one round. With `verify`, nodes hash the copies that they already have."""
-        server, source, status = agents.hub, self._source, self.status
+        server, source, status = agents.server, self._source, self.status
         chunk_server = tcp.ChunkServer(source, server.secret, server.interface)
         interface = os.environ.get("EZPZ_YEET_INTERFACE")
         request = ReceiveBroadcast(

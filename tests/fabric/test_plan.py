@@ -33,7 +33,7 @@ LIBFABRIC = next(Path("/usr/lib").glob("*/libfabric.so.1"), None)
 
 
 def seen_by_ranks(result):
-    inherited = {k: v for k, v in result.secrets.items() if k not in result.unset}
+    inherited = {k: v for k, v in result.user_env.items() if k not in result.unset}
     return {**inherited, **result.env, **result.fabric.variables}
 
 
@@ -64,7 +64,7 @@ def test_what_auroras_module_chooses_stays_outside(change, transport, provider):
         "FI_PROVIDER": provider,
         **({"CCL_KVS_MODE": "mpi"} if transport == "mpi" else {}),
     }
-    assert {*result.unseen} == {*FRAMEWORKS}
+    assert {*result.host_only_variables} == {*FRAMEWORKS}
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_a_recipe_by_name_is_pinned_and_has_no_fallback():
 )
 def test_a_winner_is_pinned_to_what_its_log_showed(proof, pins):
     job = prepared(slurm("a,b"), gpus=NodeGpus("cuda", 4))
-    choice = FabricChoice(job.here.fabric.viable[0], FabricProof(*proof, 1e9, 2, "2026-01-01"))
+    choice = FabricChoice(job.context.fabric.viable[0], FabricProof(*proof, 1e9, 2, "2026-01-01"))
     assert make_plan(*job.with_fabric_choice(choice)).fabric.variables == pins
 
 
@@ -163,7 +163,7 @@ def test_a_winner_is_pinned_to_what_its_log_showed(proof, pins):
     ],
 )
 def test_recipes_that_cannot_suit_are_not_tried(site, more, viable):
-    assert [one.recipe.name for one in at_site(site, **more).here.fabric.viable] == viable
+    assert [one.recipe.name for one in at_site(site, **more).context.fabric.viable] == viable
 
 
 def add_adapter(name, layer, state="4: ACTIVE", driver="mlx5_core"):
@@ -199,7 +199,7 @@ def test_with_no_site_the_nodes_adapters_give_the_recipes(adapter, vendor, netwo
 def test_with_no_site_slingshot_is_tried_with_the_sites_settings_first(vendor):
     Path("dev/cxi0").mkdir(parents=True)
     tuned, auto, plain, images = default_fabric(vendor, *detect_fast_network(Path.cwd())).recipes
-    polaris = at_site("polaris").here.allocation.site.fabric.recipes[0].variables
+    polaris = at_site("polaris").context.allocation.site.fabric.recipes[0].variables
     assert polaris.keys() - tuned.variables.keys() == {
         "NCCL_COLLNET_ENABLE",
         "OFI_NCCL_PROGRESS_MODEL",

@@ -116,9 +116,11 @@ class Machine:
             metadata={"vendor": "xpu", "lock_sha256": "a", **metadata},
             gpus=NodeGpus("xpu", 12),
         )
-        offer = ready.here.fabric
+        offer = ready.context.fabric
         kept = [one for one in offer.candidates if one.recipe.name != self.left_out]
-        ready = ready._replace(here=ready.here._replace(fabric=offer._replace(candidates=kept)))
+        ready = ready._replace(
+            context=ready.context._replace(fabric=offer._replace(candidates=kept))
+        )
         self.tried, self.said = [], []
         chooser = FabricChooser(ready, lambda text, level: self.said.append(f"{level} {text}"))
         fabric = ready.with_fabric_choice(chooser.choose(ready.plan())).plan().fabric

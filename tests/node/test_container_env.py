@@ -97,7 +97,7 @@ def test_the_users_settings_for_nccl_lose_only_the_hosts_plugins(binds, tmp_path
 
 def test_nodes_add_nothing_for_a_guest_and_nothing_writable_under_a_read_only_bind():
     def shown(**changes):
-        return plan(slurm("a"), TRAIN._replace(**changes)).container.order().shown
+        return plan(slurm("a"), TRAIN._replace(**changes)).container.open_message().shown
 
     assert shown(untrusted_home="/guest/home") is None and shown(auto_bind=False) is None
     assert {"/local", "/data", "/home/me"} <= {*shown(binds=["/local:/data:ro"])}

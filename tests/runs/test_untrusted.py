@@ -131,7 +131,7 @@ def test_lists_of_nodes_are_not_written_through_a_link():
     (folder := Path(f"logs/failover-{os.getpid()}")).mkdir(parents=True)
     for name in ("active.hostfile", "bad_nodes.txt"):
         (folder / name).symlink_to("../../precious")
-    files = FailoverFiles(None, print)
+    files = FailoverFiles(None, print, os.environ)
     files.write_active(["n1"]), files.write_bad(["n2"])
     assert Path("precious").read_text() == "kept"
 

@@ -9,13 +9,18 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ezpz.cli.options import use_site
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import is_level_shown, print_to_stderr, say, warn
 from ezpz.common.processes import unwind_on_signals
-from ezpz.engines.site_tools import find_engine_and_scratch, torch_version_for_site, use_site_proxy
+from ezpz.engines.site_tools import (
+    find_engine_and_scratch,
+    torch_version_for_site,
+    use_site,
+    use_site_proxy,
+)
 from ezpz.images.recipe import ezpz_package_files, load_recipe
 from ezpz.store import SifImage, Store
 
@@ -31,7 +36,8 @@ def ensure_project_image(
     """Return the name of the current project's image, after locking and building it if need be."""
     from ezpz.project.config import find_project
 
-    use_site(site)
+    if site:
+        use_site(site)
     if dry_run:
         tag = find_project(env).tag
         if not Store(env=env).find(tag):
@@ -113,6 +119,27 @@ def build_image(
     image, is_new = build.run(open_builder, scratch, build_progress(verbose))
     ImageSource(image.path, image.sha256, store.cache).manifest()  # Cached for its first broadcast.
     return image, is_new
+
+
+def build_cpu_image(base: str | None, engine: str | None) -> str:
+    """Build the current project's image for the CPU, or else `ezpz:cpu`. Return its name."""
+    from ezpz.images.build import BuildRequest
+    from ezpz.project.code import find_project_root
+    from ezpz.project.config import find_project
+    from ezpz.project.locking import lock_project_for_cpu
+
+    if not find_project_root(Path.cwd()):
+        return build_image(BuildRequest("cpu", base=base, keeps_base=True), engine)[0].name
+    project = find_project()
+    store = Store()
+    locks = store.cache / f"locks-{os.getuid()}"  # Each user's own, like any project's lock.
+    store.make_folder(locks)
+    twin = lock_project_for_cpu(project, locks)
+    if len(twin.compile) < len(project.compile):
+        warn(
+            f"the CPU image leaves out {', '.join(project.compile)}, compiled for {project.vendor}"
+        )
+    return build_image(BuildRequest(twin, base=base, keeps_base=True), engine)[0].name
 
 
 def build_progress(verbose: bool) -> "BuildProgress":
