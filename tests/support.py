@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from ezpz.cluster.sites import choose_site, merge
+from ezpz.cluster.sites import choose_site, merge_tables
 from ezpz.cluster.sites.to_toml import fabric_lines
 
 ROOT = Path(__file__).parents[1]
@@ -181,7 +181,7 @@ def recipes_of(site, **changes):
     fabric = choose_site(site, "", {}).fabric
     fabric.domain = ""
     for recipe in fabric.recipes:
-        vars(recipe).update(merge(vars(recipe), changes))
+        vars(recipe).update(merge_tables(vars(recipe), changes))
     return "\n".join(fabric_lines(fabric)).replace("[fabric]", '[fabric]\ndomain = ""') + "\n"
 
 

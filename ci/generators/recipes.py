@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
-from ezpz.images.recipe import Recipe, known_vendors, load_recipe
+from ezpz.images.recipe import ImageRecipe, known_vendors, load_recipe
 
 HEADER = """\
 # ezpz:{vendor}, with torch {torch}. Written by ci/generate from envs/{vendor}.toml; do not edit.
@@ -19,7 +19,7 @@ COPIES = [
 VARIABLES = "PATH=/env/bin:/venv/bin:$PATH VIRTUAL_ENV=/venv"
 
 
-def steps(recipe: Recipe) -> list[str]:
+def steps(recipe: ImageRecipe) -> list[str]:
     first = [f"sh /mnt/recipe.sh {shlex.join(step)}" for step in recipe.first_steps]
     return [
         *first,
@@ -27,7 +27,7 @@ def steps(recipe: Recipe) -> list[str]:
     ]
 
 
-def dockerfile(recipe: Recipe) -> list[str]:
+def dockerfile(recipe: ImageRecipe) -> list[str]:
     command = f"docker build -f containers/{recipe.vendor}.Dockerfile -t ezpz:{recipe.vendor} ."
     return [
         HEADER.format(command=command, **recipe._asdict()),
@@ -40,7 +40,7 @@ def dockerfile(recipe: Recipe) -> list[str]:
     ]
 
 
-def definition(recipe: Recipe) -> list[str]:
+def definition(recipe: ImageRecipe) -> list[str]:
     command = f"apptainer build --fakeroot ezpz.sif containers/{recipe.vendor}.def"
     return [
         HEADER.format(command=command, **recipe._asdict()),

@@ -217,8 +217,8 @@ def _project_image(job: Submission, engine: str | None, dry_run: bool) -> str:
     from ezpz.project.config import find_project
 
     if not dry_run:
-        order = building.order_of_project()
-        if image := building.current_image(order):
+        order = building.project_build_request()
+        if image := building.find_current_project_image(order):
             return image.name
         if has_container_engine(engine):
             return building.build_image(order, engine)[0].name

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from ezpz.common.errors import EzpzError
 from ezpz.common.text import InputError, decode, parse_toml, read_bytes
 
-VARIABLE = "EZPZ_SECRET_NAMES"
+SECRET_NAMES_VARIABLE = "EZPZ_SECRET_NAMES"
 """Lists the names that the user calls secrets, and with `!` before them those that are not."""
 SECRET_NAME_PATTERN = r"[\w.*-]*\w[\w.*-]*"
 
@@ -88,8 +88,8 @@ TOKEN_PATTERNS = {
 
 def declared_secret_names() -> Sequence[str]:
     """Return the user's patterns for secrets' names, from `EZPZ_SECRET_NAMES` or else ezpz.toml."""
-    if VARIABLE in os.environ:
-        return os.environ[VARIABLE].replace(",", " ").split()
+    if SECRET_NAMES_VARIABLE in os.environ:
+        return os.environ[SECRET_NAMES_VARIABLE].replace(",", " ").split()
     try:
         return project_secret_names(os.getcwd())  # noqa: PTH109 (a Path costs more)
     except FileNotFoundError:
@@ -126,14 +126,14 @@ def project_secret_names(folder: str) -> Sequence[str]:
 @contextlib.contextmanager
 def using_secret_names(names: Sequence[str]) -> Iterator[None]:
     """Within the block, take these for the declared names of secrets, in place of ezpz.toml's."""
-    before = os.environ.get(VARIABLE)
-    os.environ[VARIABLE] = " ".join([*names, before or ""])
+    before = os.environ.get(SECRET_NAMES_VARIABLE)
+    os.environ[SECRET_NAMES_VARIABLE] = " ".join([*names, before or ""])
     try:
         yield
     finally:
-        del os.environ[VARIABLE]
+        del os.environ[SECRET_NAMES_VARIABLE]
         if before is not None:
-            os.environ[VARIABLE] = before
+            os.environ[SECRET_NAMES_VARIABLE] = before
 
 
 def _plain(name: str) -> str:

@@ -43,14 +43,14 @@ def ensure_project_image(
         if not Store(env=env).find(tag):
             raise EzpzError(f"a dry run builds nothing, and {tag} is not built; `ezpz image build`")
         return tag
-    request = order_of_project(env)
-    if image := current_image(request, env):
+    request = project_build_request(env)
+    if image := find_current_project_image(request, env):
         return image.name
     say("building this project's image")
     return build_image(request, engine, env=env)[0].name
 
 
-def order_of_project(env: Mapping[str, str] = os.environ) -> "BuildRequest":
+def project_build_request(env: Mapping[str, str] = os.environ) -> "BuildRequest":
     """Return the request to build the current project's image, after locking it if need be."""
     from ezpz.images.build import BuildRequest
     from ezpz.project.config import find_project
@@ -69,7 +69,9 @@ def order_of_project(env: Mapping[str, str] = os.environ) -> "BuildRequest":
     return BuildRequest(project, base=base, keeps_base=True, keeps_earlier_base=True)
 
 
-def current_image(request: "BuildRequest", env: Mapping[str, str] = os.environ) -> SifImage | None:
+def find_current_project_image(
+    request: "BuildRequest", env: Mapping[str, str] = os.environ
+) -> SifImage | None:
     """Return a project's stored image if it is up to date, whatever its base and engine."""
     from ezpz.project.config import Project
     from ezpz.project.lock import hash_image_sources, read_lock

@@ -24,7 +24,7 @@ from ezpz.images.builder import ImageBuilder, OpenBuilder
 from ezpz.images.contents import describe_changes, diff_mappings
 from ezpz.images.layers import LayerInfo
 from ezpz.images.package_sources import NeedsNewerPython
-from ezpz.images.recipe import Recipe, combined_sha256
+from ezpz.images.recipe import ImageRecipe, combined_sha256
 from ezpz.images.steps import BuildProgress
 from ezpz.sif import METADATA_FORMAT, write_sif
 from ezpz.store import SifImage, Store, check_image_tag
@@ -57,7 +57,7 @@ class ImageBuild:
         self,
         store: Store,
         request: BuildRequest,
-        recipe: Recipe,
+        recipe: ImageRecipe,
         warn: Callable[[str], None],
         name: str = "ezpz",
     ) -> None:

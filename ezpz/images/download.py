@@ -14,9 +14,9 @@ from pathlib import Path
 
 from ezpz.common.commands import run_command
 from ezpz.images.recipe import (
+    ImageRecipe,
     PinnedPackage,
     Pins,
-    Recipe,
     format_pins,
     normalize_package_name,
     parse_pins,
@@ -69,7 +69,7 @@ class WheelDownloader:
         argv += [f"--platform={name}" for name in self.platforms]
         self._runner.run([*argv, f"--dest={folder}", "--only-binary=:all:", *arguments], remedy)
 
-    def fetch_with_torch_index(self, recipe: Recipe, folder: Path, *arguments: str) -> None:
+    def fetch_with_torch_index(self, recipe: ImageRecipe, folder: Path, *arguments: str) -> None:
         """Download wheels from pip's own sources, or failing that, also from PyTorch's index."""
         try:
             self.fetch(folder, *arguments)
@@ -89,7 +89,7 @@ class WheelDownloader:
         file.write_text(format_pins(pins))
         return ["--no-deps", "--require-hashes", f"--requirement={file}"]
 
-    def fetch_layer(self, recipe: Recipe, torch_lock: str, folder: Path) -> tuple[str, str]:
+    def fetch_layer(self, recipe: ImageRecipe, torch_lock: str, folder: Path) -> tuple[str, str]:
         """Download the dependency layer's wheels. Return its whole lock, and torch's part of it.
 
         If `torch_lock` is empty, pip resolves torch's libraries, and the result pins them.

@@ -24,7 +24,7 @@ from ezpz.images.bases import BaseImage
 from ezpz.images.builder import ImageBuilder
 from ezpz.images.contents import read_system_packages
 from ezpz.images.download import WheelDownloader
-from ezpz.images.recipe import IMAGE_MACHINE, Pins, Recipe, parse_pins
+from ezpz.images.recipe import IMAGE_MACHINE, ImageRecipe, Pins, parse_pins
 from ezpz.images.steps import BuildStepFailed
 
 # zstd at level 3 is as small as gzip, packs 13 times faster, and imports torch sooner.
@@ -46,7 +46,7 @@ class LayerInfo(NamedTuple):
 
 def build_dependency_layer(
     builder: ImageBuilder,
-    recipe: Recipe,
+    recipe: ImageRecipe,
     base: BaseImage,
     compression: str,
     locks: Path,

@@ -40,7 +40,7 @@ _DISTRIBUTION_PYTHONS = {
 }
 
 
-class Recipe(NamedTuple):
+class ImageRecipe(NamedTuple):
     """How to build the plain image for one GPU vendor: its base, torch and system packages.
 
     The fields' names and order are hashed into the key of every cached layer.
@@ -98,10 +98,10 @@ def _read_vendor_file(vendor: str) -> dict[str, Any]:
     return read_toml(ENVS_DIR / f"{vendor}.toml")
 
 
-def load_recipe(vendor: str, torch: str | None = None) -> Recipe:
+def load_recipe(vendor: str, torch: str | None = None) -> ImageRecipe:
     """Read a vendor's image recipe. Another `torch` gets the vendor's suffix, unless it has one."""
     settings = _read_vendor_file(vendor)
-    recipe = Recipe(vendor, **{k: v for k, v in settings.items() if k in Recipe._fields})
+    recipe = ImageRecipe(vendor, **{k: v for k, v in settings.items() if k in ImageRecipe._fields})
     version, _, suffix = (torch or recipe.torch).partition("+")
     if suffix:
         recipe = recipe._replace(torch_index=f"{recipe.torch_index.rpartition('/')[0]}/{suffix}")
@@ -195,7 +195,7 @@ def format_pins(pins: Pins) -> str:
     return "".join(" \\\n    --hash=".join(parts) + "\n" for parts in lines)
 
 
-def runtime_pins(recipe: Recipe) -> Pins:
+def runtime_pins(recipe: ImageRecipe) -> Pins:
     """Return the packages that a vendor's plain image has besides torch and its libraries."""
     pins = parse_pins(read_text(RUNTIME_LOCK))
     return {name: pin for name, pin in pins.items() if name not in recipe.without}

@@ -441,7 +441,7 @@ class _Planner:
             "EZPZ_RUN_COMMAND": shlex.join(secrets.redact_command(command, self.user_env))[:10_000],
         }
         if names := secrets.declared_secret_names():  # The ranks may leave the project's folder.
-            env[secrets.VARIABLE] = " ".join(names)
+            env[secrets.SECRET_NAMES_VARIABLE] = " ".join(names)
         if image and image.sha256:
             env["EZPZ_IMAGE_SHA256"] = image.sha256
         if image and image.metadata.get("cuda_home"):

@@ -123,7 +123,7 @@ def hash_lock_inputs(project: Project, lock_format: int, backend_files: Sequence
     return recipe.combined_sha256([json.dumps(inputs).encode()])
 
 
-def locked_recipe(project: Project, lock: ProjectLock) -> recipe.Recipe:
+def locked_recipe(project: Project, lock: ProjectLock) -> recipe.ImageRecipe:
     """Return the vendor's image recipe with the lock's torch, whatever ezpz's default is now."""
     return recipe.load_recipe(project.vendor, lock.header("torch") or project.torch)
 

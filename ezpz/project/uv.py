@@ -23,7 +23,7 @@ from ezpz.common.files import file_lock, make_private_folder, nearest_existing
 from ezpz.common.text import parse_toml, read_text
 from ezpz.images import recipe as recipes
 from ezpz.images.download import read_pip_config
-from ezpz.images.recipe import PinnedPackage, Pins, Recipe, parse_pins, runtime_pins
+from ezpz.images.recipe import ImageRecipe, PinnedPackage, Pins, parse_pins, runtime_pins
 from ezpz.project.dependencies import PackageIndex
 from ezpz.project.tool_locks import read_tool_lock, with_absolute_paths
 
@@ -150,7 +150,7 @@ class UvRunner:
 class ResolutionFailed(EzpzError):
     """uv could not resolve a set of requirements. The message says what the user can change."""
 
-    def __init__(self, failure: UvFailed, recipe: Recipe, python: str) -> None:
+    def __init__(self, failure: UvFailed, recipe: ImageRecipe, python: str) -> None:
         self.text, self.is_unreachable = failure.text, failure.is_unreachable
         self.is_conflict = not self.is_unreachable and "No solution found" in self.text
         ours = rf"{_SCRATCH_PROJECT}\S* depends on"
@@ -203,7 +203,7 @@ class ResolvedPackages(NamedTuple):
 class UvResolver:
     """Resolves requirements with `uv pip compile`, for an image's Python and around its torch."""
 
-    def __init__(self, recipe: Recipe, python: str, uv: UvRunner) -> None:
+    def __init__(self, recipe: ImageRecipe, python: str, uv: UvRunner) -> None:
         self.recipe, self.python, self.uv = recipe, python, uv
         self.torch_libraries = parse_pins(recipe.torch_lock)  # Empty unless ezpz ships their lock.
         self.torch_libraries.pop("torch", None)

@@ -134,7 +134,7 @@ def _load(files: Sequence[Path]) -> dict[str, Site]:
 
 
 def _extend(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    merged = merge(base, own)
+    merged = merge_tables(base, own)
     fabric, inherited = own.get("fabric"), base.get("fabric", {})
     if isinstance(fabric, dict) and "recipes" not in fabric and "recipes" in inherited:
         merged["fabric"] = {**merged["fabric"], "recipes": _inherited_recipes(inherited, fabric)}
@@ -153,7 +153,7 @@ def _inherited_recipes(base: Mapping[str, Any], own: Mapping[str, Any]) -> list[
         if parts and recipe.get("name") == "site":
             continue
         kept = {key: base.get(key, "" if key == "plugin" else []) for key in parts}
-        whole = merge(kept | recipe, settings)
+        whole = merge_tables(kept | recipe, settings)
         if isinstance(own.get("library_path"), list):
             whole["library_path"] = [*whole["library_path"], *own["library_path"]]
         recipes.append(whole)
@@ -187,12 +187,12 @@ def _make_site(key: str, data: Mapping[str, Any], files: Sequence[str]) -> Site:
     return site
 
 
-def merge(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+def merge_tables(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """Return `base` updated with `own`. Nested tables are merged, and other values are replaced."""
     merged = dict(base)
     for key, value in own.items():
         are_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = merge(base[key], value) if are_tables else value
+        merged[key] = merge_tables(base[key], value) if are_tables else value
     return merged
 
 
@@ -208,7 +208,9 @@ def _make_fabric(table: object) -> SiteFabric:
     listed = table.get("recipes", [{"name": "site"}] if fabric.name else [])
     if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
         raise EzpzError("fabric.recipes must be a list; head each one with [[fabric.recipes]]")
-    recipes = [_make_section(FabricRecipe, merge(shared, one), "fabric.recipes") for one in listed]
+    recipes = [
+        _make_section(FabricRecipe, merge_tables(shared, one), "fabric.recipes") for one in listed
+    ]
     names = [recipe.name for recipe in recipes]
     for name in names:
         if name in schema.FABRIC_MODES:
