@@ -1,4 +1,4 @@
-"""The older name of `ezpz.distributed`."""
+"""The original ezpz's older name for `ezpz.distributed`, which its programs may still import."""
 
 import warnings
 from typing import Any

@@ -10,7 +10,6 @@ from ezpz.distributed.devices import (
     get_torch_backend as get_torch_backend,
     get_torch_device as get_torch_device,
     get_torch_device_type as get_torch_device_type,
-    seed_everything as seed_everything,
     synchronize as synchronize,
 )
 from ezpz.distributed.job_info import (
@@ -18,6 +17,7 @@ from ezpz.distributed.job_info import (
     print_dist_setup as print_dist_setup,
 )
 from ezpz.distributed.process_groups import init_device_mesh_safe as init_device_mesh_safe
+from ezpz.distributed.seeds import seed_everything as seed_everything
 from ezpz.distributed.setup import cleanup as cleanup, setup_torch as setup_torch
 from ezpz.distributed.stop_signals import should_stop as should_stop
 from ezpz.distributed.world import (

@@ -1,4 +1,4 @@
-"""Collectives on Python objects, over torch or MPI."""
+"""Barrier, broadcast and all-reduce on Python objects, over torch's process group or MPI."""
 
 import functools
 import io
@@ -18,34 +18,6 @@ from ezpz.distributed.collective_schedule import called_on_all_ranks, join_pendi
 from ezpz.distributed.devices import GPU_DEVICE_TYPES, current_device
 from ezpz.distributed.setup import setup_torch
 from ezpz.distributed.world import get_world_size
-
-# MERGED ezpz.distributed.pickling
-# Pickles objects for other ranks. A tensor on the sender's GPU arrives on the receiver's.
-
-
-def pickle_for_ranks(obj: Any) -> bytes:
-    """Return what `pickle.loads` reads.
-
-    A plain pickle names the sender's GPU, so every rank of a node would allocate on that one.
-    """
-    _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(obj)
-    return buffer.getvalue()
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        # A parameter or a DTensor pickles the plain tensor in it, which then comes here.
-        if type(obj) is torch.Tensor and obj.device.type in GPU_DEVICE_TYPES:
-            return _on_own_device, (obj.detach().cpu(), obj.requires_grad)
-        return NotImplemented
-
-
-def _on_own_device(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-    return tensor.to(current_device()).requires_grad_(requires_grad)
-
-
-# MERGED ezpz.distributed.objects
-# Collectives on Python objects, over torch or MPI.
 
 T = TypeVar("T")
 
@@ -68,19 +40,8 @@ _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
 _ALIASES = {"PROD": "PRODUCT", "MEAN": "AVG"}
 
 
-def _mpi_for(implementation: str | None) -> Any | None:
-    """Return the MPI communicator to use; or None, with torch's group ready if one is needed."""
-    name = implementation and implementation.lower()
-    if name not in (None, "mpi", "mpi4py", "torch", "pt", "pytorch"):
-        raise ValueError(f"unknown implementation {implementation!r}; use 'mpi' or 'torch'")
-    wants_mpi = name.startswith("mpi") if name else not dist.is_initialized()
-    world = mpi.mpi_world_communicator() if wants_mpi else None
-    if world is None and not dist.is_initialized() and get_world_size() > 1:
-        setup_torch()
-    return world
-
-
 def collective_device() -> torch.device:
+    """Return the device on which the default process group takes its tensors."""
     return torch.device("cpu") if "gloo" in dist.get_backend() else current_device()
 
 
@@ -91,8 +52,10 @@ def barrier(group: Any = None, implementation: str | None = None) -> None:
         join_pending_collectives("ezpz.barrier()")
     if hasattr(group, "Barrier"):
         group.Barrier()
-    elif (world := _mpi_for(implementation)) is not None and group is None:
-        world.Barrier()
+        return
+    mpi_world = _choose_transport(implementation)
+    if mpi_world is not None and group is None:
+        mpi_world.Barrier()
     elif dist.is_initialized():
         dist.barrier(group)
 
@@ -102,13 +65,13 @@ def broadcast(obj: T, root: int = 0) -> T:
     """Return `root`'s object on every rank, with its GPU tensors on that rank's own GPU."""
     if not 0 <= root < get_world_size():
         raise ValueError(f"root={root} is not a rank in a world of {get_world_size()}")
-    world = _mpi_for(None)
+    mpi_world = _choose_transport(None)
     if get_world_size() == 1:
         return obj
-    is_root = (dist.get_rank() if world is None else world.Get_rank()) == root
-    box = [pickle_for_ranks(obj) if is_root else b""]
-    if world is not None:
-        box = world.bcast(box, root)
+    is_root = (dist.get_rank() if mpi_world is None else mpi_world.Get_rank()) == root
+    box = [_pickle(obj) if is_root else b""]
+    if mpi_world is not None:
+        box = mpi_world.bcast(box, root)
     else:
         dist.broadcast_object_list(box, root)
     return obj if is_root else pickle.loads(box[0])
@@ -116,33 +79,39 @@ def broadcast(obj: T, root: int = 0) -> T:
 
 @called_on_all_ranks
 def all_reduce(obj: Any, op: Any = None, implementation: str | None = None) -> Any:
-    """Return the sum over all ranks. `op` is an MPI or torch operation, or a name like "max"."""
+    """Return the sum over all ranks. `op` is another MPI or torch operation, or its name."""
     name = _operation_name(op)
-    world, size = _mpi_for(implementation), get_world_size()
+    mpi_world, size = _choose_transport(implementation), get_world_size()
     if size == 1:
         return obj
-    result: Any
-    if isinstance(obj, torch.Tensor) and dist.is_initialized() and world is None:
-        result = obj.detach().to(collective_device(), copy=True)
-        if name in ("LAND", "LOR"):  # The minimum and the maximum serve only for 0 and 1.
-            result = result.ne(0).to(result.dtype)
-        torch_name = {"AVG": "SUM", "LAND": "MIN", "LOR": "MAX"}.get(name, name)
-        dist.all_reduce(result, getattr(dist.ReduceOp, torch_name))
-        result = result.to(obj.device)
-    elif world is not None or (result := _reduce_number(obj, name, size)) is None:
-        pickles = [b""] * size
-        if world is not None:
-            pickles = world.allgather(pickle_for_ranks(obj))
-        else:
-            dist.all_gather_object(pickles, pickle_for_ranks(obj))
-        values = list(map(pickle.loads, pickles))
-        if name in ("MAX", "MIN") and isinstance(obj, torch.Tensor):
-            result = functools.reduce(getattr(torch, f"{name.lower()}imum"), values)
-        elif any(isinstance(value, float) and math.isnan(value) for value in values):
-            result = math.nan  # max() would keep or drop it by position.
-        else:
-            result = functools.reduce(_OPERATIONS[name], values)
+    result = None
+    if mpi_world is None:
+        is_tensor = isinstance(obj, torch.Tensor)
+        result = _reduce_tensor(obj, name) if is_tensor else _reduce_number(obj, name, size)
+    if result is None:
+        result = _reduce_objects(obj, name, size, mpi_world)
     return result / size if name == "AVG" else result
+
+
+def _choose_transport(implementation: str | None) -> Any | None:
+    """Return the MPI communicator to use; or None, with torch's group ready if one is needed."""
+    name = implementation and implementation.lower()
+    if name not in (None, "mpi", "mpi4py", "torch", "pt", "pytorch"):
+        raise ValueError(f"unknown implementation {implementation!r}; use 'mpi' or 'torch'")
+    wants_mpi = name.startswith("mpi") if name else not dist.is_initialized()
+    mpi_world = mpi.mpi_world_communicator() if wants_mpi else None
+    if mpi_world is None and not dist.is_initialized() and get_world_size() > 1:
+        setup_torch()
+    return mpi_world
+
+
+def _reduce_tensor(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    result = tensor.detach().to(collective_device(), copy=True)
+    if name in ("LAND", "LOR"):  # The minimum and the maximum do that only for 0 and 1.
+        result = result.ne(0).to(result.dtype)
+    torch_name = {"AVG": "SUM", "LAND": "MIN", "LOR": "MAX"}.get(name, name)
+    dist.all_reduce(result, getattr(dist.ReduceOp, torch_name))
+    return result.to(tensor.device)
 
 
 def _reduce_number(obj: Any, name: str, size: int) -> Any | None:
@@ -173,16 +142,50 @@ def _reduce_number(obj: Any, name: str, size: int) -> Any | None:
     return int(value) if any_but_bool or is_sum else bool(value)
 
 
+def _reduce_objects(obj: Any, name: str, size: int, mpi_world: Any | None) -> Any:
+    pickles = [b""] * size
+    if mpi_world is not None:
+        pickles = mpi_world.allgather(_pickle(obj))
+    else:
+        dist.all_gather_object(pickles, _pickle(obj))
+    values = [pickle.loads(data) for data in pickles]
+    if name in ("MAX", "MIN") and isinstance(obj, torch.Tensor):
+        return functools.reduce(torch.maximum if name == "MAX" else torch.minimum, values)
+    if any(isinstance(value, float) and math.isnan(value) for value in values):
+        return math.nan  # max() would keep or drop it by position.
+    return functools.reduce(_OPERATIONS[name], values)
+
+
 def _operation_name(op: Any) -> str:
     if op is None:
         return "SUM"
-    if hasattr(op, "py2f"):
+    if hasattr(op, "py2f"):  # Only mpi4py's objects have this method.
         from mpi4py import MPI
 
         names = (n for n in (*_OPERATIONS, *_ALIASES) if getattr(MPI, n, None) == op)
         name = next(names, repr(op))
     else:
         name = str(getattr(op, "name", op)).upper()
-    if (name := _ALIASES.get(name, name)) not in _OPERATIONS:
+    name = _ALIASES.get(name, name)
+    if name not in _OPERATIONS:
         raise ValueError(f"unknown operation {op!r}; use one of {', '.join(_OPERATIONS).lower()}")
     return name
+
+
+def _pickle(obj: Any) -> bytes:
+    """A plain pickle names the sender's GPU, so every rank of a node would allocate on that one."""
+    buffer = io.BytesIO()
+    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(obj)
+    return buffer.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        # A parameter or a DTensor pickles the plain tensor in it, which then comes here.
+        if type(obj) is torch.Tensor and obj.device.type in GPU_DEVICE_TYPES:
+            return _on_own_device, (obj.detach().cpu(), obj.requires_grad)
+        return NotImplemented
+
+
+def _on_own_device(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    return tensor.to(current_device()).requires_grad_(requires_grad)

@@ -1,6 +1,6 @@
-"""Notices that one rank waits in a collective of the program's while another needs it for a model.
+"""Notices that one rank is stuck in a collective of torch's while another needs it for a model.
 
-That is a deadlock, as when rank 0 alone evaluates a sharded model and the others go on to
+That happens when rank 0 alone evaluates a sharded model and the others go on to
 `torch.distributed.barrier()`. The blocked rank cannot speak, so a thread tells its neighbours how
 many collectives it has begun. A neighbour that waits for it, and has begun fewer, raises an error.
 """
@@ -10,27 +10,26 @@ import contextlib
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch.distributed as dist
 
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.tcp_tree import TcpTree
+from ezpz.torch_private import collectives_begun
 
 _TICK_SECONDS = 1.0
 # A notice that arrives sooner may have been sent before this rank began to wait.
 _FRESH_AFTER_SECONDS = 1.5
-# So that they fit into a socket's buffer, should the ranks never meet again.
-_MOST_NOTICES = 1000
+# Notices must fit into a socket's buffer, should the ranks never meet again.
+_MAX_NOTICES = 1000
 
 
 class DeadlockDetector:
-    """Counts the collectives that this rank has begun since the ranks last met on `tree`."""
+    """Compares with other ranks how many of torch's collectives each has begun since they met."""
 
     def __init__(self, groups: Sequence[dist.ProcessGroup], tree: TcpTree) -> None:
-        self._groups: list[Any] = list(filter(_has_count, {*groups, dist.group.WORLD}))
+        self._groups = [group for group in {*groups, dist.group.WORLD} if _has_count(group)]
         self._tree = tree
         self._total_when_met = self._total()
         self._meetings = 0
@@ -43,56 +42,59 @@ class DeadlockDetector:
         atexit.register(self.close)
 
     def _total(self) -> int:
-        return sum(group._get_sequence_number_for_group() for group in self._groups)
+        return sum(map(collectives_begun, self._groups))
 
     def count(self) -> int:
+        """Return how many collectives this rank has begun since the last exchange on the tree."""
         return self._total() - self._total_when_met
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[Callable[[int, int], None]]:
-        """Put this around an exchange, and give the tree's notices to the function."""
+        """Watch one exchange on the tree for a deadlock. Yields the exchange's `on_notice`."""
         began = time.monotonic()
 
         def on_notice(rank: int, count: int) -> None:
             if count > self.count() and time.monotonic() - began > _FRESH_AFTER_SECONDS:
                 self._tree.close()  # The ranks that wait for this one then fail too.
-                raise EzpzError(self.explain(self._tree.rank, rank))
+                raise EzpzError(deadlock_message(self._tree.rank, rank))
 
         yield on_notice
         self._total_when_met = self._total()
         self._meetings += 1
 
-    @staticmethod
-    def explain(rank: int, other: int) -> str:
-        return (
-            f"rank {rank} needs all ranks for its wrapped model, but rank {other} is in one of "
-            "torch's collectives; run the model and take its state_dict on every rank, equally "
-            "often, or let the others wait in ezpz.barrier(), where they can help"
-        )
-
     def _tell_neighbours(self) -> None:
-        last, notices = (0, 0), 0
+        last_meetings = last_count = notices = 0
         while not self._closed.wait(_TICK_SECONDS) and dist.group.WORLD is self._tree.world:
-            now = (self._meetings, self.count())
-            if now[0] != last[0]:
+            meetings, count = self._meetings, self.count()
+            if meetings != last_meetings:
                 notices = 0
-            is_stuck = now == last and now[1] and (self.is_exact or _is_in_collective())
-            if is_stuck and notices < _MOST_NOTICES:
-                self._tree.notify(now[1])
+            is_stuck = count and (meetings, count) == (last_meetings, last_count)
+            if is_stuck and (self.is_exact or _is_in_collective()) and notices < _MAX_NOTICES:
+                self._tree.notify(count)
                 notices += 1
-            last = now
+            last_meetings, last_count = meetings, count
         self._groups = []
 
     def close(self) -> None:
+        """End the watching thread, and let go of the process groups."""
         atexit.unregister(self.close)
         self._closed.set()
         self._thread.join()
         self._groups = []
 
 
-def _has_count(group: Any) -> bool:
+def deadlock_message(rank: int, other: int) -> str:
+    """Return the error for a `rank` whose model needs `other`, which is in another collective."""
+    return (
+        f"rank {rank} needs all ranks for its wrapped model, but rank {other} is in one of "
+        "torch's collectives; run the model and take its state_dict on every rank, equally "
+        "often, or let the others wait in ezpz.barrier(), where they can help"
+    )
+
+
+def _has_count(group: dist.ProcessGroup | None) -> bool:
     try:
-        return bool(group._get_sequence_number_for_group() >= 0)
+        return collectives_begun(group) >= 0
     except RuntimeError:  # Not every backend keeps one.
         return False
 
@@ -100,9 +102,5 @@ def _has_count(group: Any) -> bool:
 def _is_in_collective() -> bool:
     """Say whether the main thread is inside torch.distributed, and not in a send or a receive."""
     frame = sys._current_frames()[threading.main_thread().ident or 0]
-    innermost, _ = next(traceback.walk_stack(frame))
-    module = innermost.f_globals.get("__name__", "")
-    return module.startswith("torch.distributed") and innermost.f_code.co_name not in (
-        "send",
-        "recv",
-    )
+    is_in_torch = frame.f_globals.get("__name__", "").startswith("torch.distributed")
+    return is_in_torch and frame.f_code.co_name not in ("send", "recv")

@@ -1,10 +1,8 @@
-"""The device and the collectives backend of this rank."""
+"""Chooses this rank's device (CUDA, XPU, MPS or CPU) and the collectives backend that suits it."""
 
 import os
-import random
 from typing import Any, Literal, overload
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -21,6 +19,7 @@ _DEVICE_TYPES = (*GPU_DEVICE_TYPES, "mps", "cpu")
 
 
 def to_dtype(dtype: str | torch.dtype) -> torch.dtype:
+    """Return the torch dtype for a name such as "bf16", or the dtype that was given."""
     if isinstance(dtype, torch.dtype):
         return dtype
     try:
@@ -40,7 +39,7 @@ def get_torch_device(
 def get_torch_device(
     *, device_type: str | None = None, as_torch_device: bool | None = None
 ) -> str | torch.device:
-    """Return `device_type`, else `TORCH_DEVICE`, else the first of xpu, cuda, mps and cpu here."""
+    """Return the device to use: `device_type`, `TORCH_DEVICE`, or the best that this node has."""
     name = (device_type or os.environ.get("TORCH_DEVICE", "")).strip().lower()
     if not name:
         name = next(kind for kind in _DEVICE_TYPES if getattr(torch, kind).is_available())
@@ -56,11 +55,12 @@ def get_torch_device(
 
 
 def get_torch_device_type(device_type: str | None = None) -> str:
+    """Return the kind of device that this rank uses, such as "cuda", without its index."""
     return get_torch_device(device_type=device_type).partition(":")[0]
 
 
 def get_torch_backend() -> str:
-    """Return `TORCH_BACKEND`, else the device's own: nccl (RCCL on AMD), xccl or ccl, or gloo."""
+    """Return the collectives backend: `TORCH_BACKEND`, or by device nccl, xccl, ccl or gloo."""
     if chosen := os.environ.get("TORCH_BACKEND", "").strip().lower():
         return "nccl" if chosen == "rccl" else chosen
     kind = get_torch_device_type()
@@ -70,6 +70,7 @@ def get_torch_backend() -> str:
 
 
 def choose_device_index(wanted: int | None, local_rank: int, visible: int, backend: str) -> int:
+    """Return the index of this rank's GPU among those it sees: `wanted`, or else its local rank."""
     if wanted is not None:
         if not 0 <= wanted < visible:
             raise EzpzError(f"device {wanted} was asked for, but this rank sees {visible} devices")
@@ -84,7 +85,7 @@ def choose_device_index(wanted: int | None, local_rank: int, visible: int, backe
 
 
 def select_device(device_id: int | torch.device | None) -> torch.device:
-    """Make this rank's device the current one, and return it."""
+    """Make this rank's GPU torch's current device, and return the rank's device."""
     device = get_torch_device(as_torch_device=True)
     module = getattr(torch, device.type)
     if not module.is_available():
@@ -103,12 +104,14 @@ def select_device(device_id: int | torch.device | None) -> torch.device:
 
 
 def current_device() -> torch.device:
+    """Return this rank's device, with the index of the current GPU if it has one."""
     kind = get_torch_device_type()
     index = getattr(torch, kind).current_device() if kind in GPU_DEVICE_TYPES else None
     return torch.device(kind) if index is None else torch.device(kind, index)
 
 
 def as_device(device: torch.device | int | str | None) -> torch.device:
+    """Return the `torch.device` for a GPU's index or a name. None means this rank's device."""
     if isinstance(device, int):
         kind = get_torch_device_type()
         return torch.device(kind, device) if kind in GPU_DEVICE_TYPES else torch.device(kind)
@@ -131,10 +134,3 @@ def get_device_properties(device: torch.device | int | str | None = None) -> dic
         return {"name": device.type, "total_memory": -1}
     properties = getattr(torch, device.type).get_device_properties(device)
     return {"name": properties.name, "total_memory": properties.total_memory}
-
-
-def seed_everything(seed: int) -> None:
-    """Seed Python, NumPy and torch on every device."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed % 2**64)

@@ -1,4 +1,4 @@
-"""Describes the job, for logs and reports."""
+"""Describes the job and this rank's place in it, for logs and reports."""
 
 import json
 import os
@@ -8,7 +8,6 @@ from ezpz.cluster.rank_env import get_rank
 from ezpz.common.errors import EzpzError
 from ezpz.distributed import world
 from ezpz.distributed.devices import get_torch_backend, get_torch_device_type
-from ezpz.distributed.world import get_scheduler
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)
@@ -17,6 +16,7 @@ logger = get_logger(__name__)
 def get_dist_info(
     verbose: bool | None = None, hostfile: world.StrPath | None = None
 ) -> dict[str, Any]:
+    """Return the job's hosts, sizes, device and backend as a dict. `verbose` also logs it."""
     try:
         hosts = list(world.job_hosts(hostfile))
     except EzpzError:
@@ -39,7 +39,7 @@ def get_dist_info(
         "NGPUS_AVAILABLE": world.get_world_size_total(),
         "NODE_ID": world.get_node_index(),
         "RANK": get_rank(),
-        "SCHEDULER": get_scheduler(),
+        "SCHEDULER": world.get_scheduler(),
         "WORLD_SIZE_TOTAL": world.get_world_size_total(),
         "WORLD_SIZE_IN_USE": size,
         "world_size": size,
@@ -60,5 +60,5 @@ def print_dist_setup(hostfile: world.StrPath | None = None, display: bool = True
         f"[local_rank={world.get_local_rank()}/{world.ranks_per_node() - 1}]"
     )
     if display:
-        print(line + "\n", end="", flush=True)
+        print(line + "\n", end="", flush=True)  # One write, so that ranks' lines do not mix.
     return line

@@ -1,18 +1,26 @@
-"""A model's tensors with the places that hold them, so that replacing one keeps its ties."""
+"""Reaches a model's own tensors, classes and hooks, through whatever has wrapped it."""
 
 import contextlib
+import copyreg
+import functools
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-_WRAPPER_NAMES = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\.")
+from ezpz import torch_private
+from ezpz.torch_private import own_buffers, own_parameters
+
+_WRAPPER_PREFIX = re.compile(rf"({'|'.join(torch_private.WRAPPER_MODULE_NAMES)})\.")
 
 
 class TensorSlot:
+    """A parameter or buffer with all the places that hold it, so that replacing it keeps ties."""
+
     def __init__(self, is_parameter: bool) -> None:
         self.is_parameter = is_parameter
         self.names: list[str] = []
@@ -20,29 +28,37 @@ class TensorSlot:
 
     @property
     def name(self) -> str:
+        """The tensor's first dotted name in the model."""
         return self.names[0]
 
     @property
+    def module(self) -> nn.Module:
+        """The first module that holds the tensor."""
+        return self.places[0][0]
+
+    @property
     def tensor(self) -> torch.Tensor:
+        """The tensor that the model holds in this slot now."""
         module, key = self.places[0]
-        tensor = (module._parameters if self.is_parameter else module._buffers)[key]
-        assert tensor is not None
-        return tensor
+        holder = own_parameters(module) if self.is_parameter else own_buffers(module)
+        return holder[key]  # type: ignore[no-any-return]
 
     @property
     def is_saved(self) -> bool:
-        module, key = self.places[0]
-        return key not in module._non_persistent_buffers_set
+        """Whether the model's `state_dict` includes the tensor."""
+        return torch_private.is_in_state_dict(*self.places[0])
 
     def put(self, tensor: torch.Tensor) -> None:
+        """Put another tensor into every place that holds this one."""
         if self.is_parameter and not isinstance(tensor, nn.Parameter):
             tensor = nn.Parameter(tensor, self.tensor.requires_grad)
         for module, key in self.places:
-            holder = module._parameters if key in module._parameters else module._buffers
-            holder[key] = tensor  # type: ignore[assignment]
+            is_parameter = key in own_parameters(module)
+            holder = own_parameters(module) if is_parameter else own_buffers(module)
+            holder[key] = tensor
 
-    def become(self, values: torch.Tensor) -> None:
-        """Like `put`, but an optimizer that holds the parameter already goes on holding it."""
+    def swap_in(self, values: torch.Tensor) -> None:
+        """Give the tensor new contents, but keep the object, which an optimizer may hold."""
         old = self.tensor
         new = nn.Parameter(values, old.requires_grad) if self.is_parameter else values
         vars(new).update(vars(old))
@@ -53,21 +69,24 @@ class TensorSlot:
 
 
 def find_tensor_slots(model: nn.Module) -> list[TensorSlot]:
+    """Return one slot for each distinct parameter and buffer of a model."""
     slots: dict[int, TensorSlot] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+        parameters = own_parameters(module)
+        for key, tensor in (*parameters.items(), *own_buffers(module).items()):
             if tensor is not None:
-                slot = slots.setdefault(id(tensor), TensorSlot(key in module._parameters))
+                slot = slots.setdefault(id(tensor), TensorSlot(key in parameters))
                 slot.names.append(f"{path}.{key}" if path else key)
                 slot.places.append((module, key))
     return list(slots.values())
 
 
 @contextlib.contextmanager
-def temporarily_replace_tensors(stand_ins: Mapping[TensorSlot, torch.Tensor]) -> Iterator[None]:
-    originals = {slot: slot.tensor for slot in stand_ins}
+def temporarily_replace_tensors(replacements: Mapping[TensorSlot, torch.Tensor]) -> Iterator[None]:
+    """Put other tensors into a model's slots for the length of a block."""
+    originals = {slot: slot.tensor for slot in replacements}
     try:
-        for slot, tensor in stand_ins.items():
+        for slot, tensor in replacements.items():
             slot.put(tensor)
         yield
     finally:
@@ -76,18 +95,50 @@ def temporarily_replace_tensors(stand_ins: Mapping[TensorSlot, torch.Tensor]) ->
 
 
 def strip_wrapper_prefixes(name: str) -> str:
-    return _WRAPPER_NAMES.sub("", name)
+    """Return a tensor's name without what torch.compile and activation checkpointing add."""
+    return _WRAPPER_PREFIX.sub("", name)
 
 
 def unwrap_model(model: nn.Module) -> nn.Module:
     """Return the model inside torch.compile's and DDP's wrappers."""
-    if (inner := model._modules.get("_orig_mod")) is not None:
+    if (inner := torch_private.module_inside_compiled(model)) is not None:
         model = inner
     return unwrap_model(model.module) if isinstance(model, DistributedDataParallel) else model
 
 
 def reshard_model(model: nn.Module) -> None:
-    """After a forward pass, FSDP2 may still hold gathered stand-ins for the parameters."""
+    """Give a model its sharded parameters again: after a forward pass it may hold gathered ones."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+def original_class(module: nn.Module) -> type:
+    """Return the class that a module had before FSDP or `wrap_model` gave it a subclass."""
+    if recorded := getattr(module, "_ezpz_plain_class", None):
+        return recorded  # type: ignore[no-any-return]
+    return next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
+
+
+def view_as_original_class(module: nn.Module) -> Any:
+    """Return an object of a wrapped module's original class that shares all its attributes."""
+    view: Any = object.__new__(original_class(module))
+    object.__setattr__(view, "__dict__", module.__dict__)
+    return view
+
+
+def pickle_as_original_class(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+    """Do a wrapped module's `__reduce_ex__`, so that it is loaded with its original class."""
+    rebuild = copyreg._reconstructor  # type: ignore[attr-defined]
+    return rebuild, (original_class(module), object, None), module.__getstate__()
+
+
+def is_defined_in(hook: object, *packages: str) -> bool:
+    """Say whether a hook, or another callable, comes from one of these packages."""
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return str(getattr(function, "__module__", "")).startswith(packages)
+
+
+def is_added_by_wrapping(hook: object) -> bool:
+    """Say whether FSDP or `wrap_model` has put this hook or method on a module."""
+    return is_defined_in(hook, "torch.distributed.fsdp", "ezpz.distributed")

@@ -1,4 +1,4 @@
-"""MPI, where it is installed and works with the launcher. Nothing depends on it."""
+"""Starts and ends MPI through mpi4py, where that is installed and works with the launcher."""
 
 import atexit
 import functools
@@ -12,7 +12,10 @@ from ezpz.common.errors import has_crashed
 
 @functools.cache
 def mpi_world_communicator() -> Any | None:
-    """Return COMM_WORLD if it spans exactly this job's ranks. Starting MPI is collective."""
+    """Return MPI's COMM_WORLD if it spans exactly this job's ranks, and otherwise None.
+
+    The first call may start MPI, which waits for all ranks.
+    """
     size, launched = read_rank_info(os.environ).size, rank_info_from_launcher(os.environ).size
     if not started_by_mpi(os.environ) or size == 1 or (size and launched and size != launched):
         return None
@@ -48,7 +51,10 @@ def _finalize() -> None:
 
 
 def abort_if_crashed() -> None:
-    """Do the same for a program that started MPI itself. mpi4py finalizes after `atexit`."""
+    """After a crash, have mpi4py abort at exit instead of waiting for the other ranks.
+
+    This is for a program that started MPI itself, which mpi4py finalizes after `atexit`.
+    """
     if "mpi4py.MPI" in sys.modules and sys.modules["mpi4py"].rc.finalize is not False:
         from mpi4py.run import set_abort_status
 

@@ -1,4 +1,4 @@
-"""Finds MASTER_ADDR and MASTER_PORT under a launcher that does not export them."""
+"""Agrees on MASTER_ADDR and MASTER_PORT under a launcher that does not export them."""
 
 import contextlib
 import hashlib
@@ -14,6 +14,7 @@ from ezpz.cluster.rank_env import started_by_mpi, started_by_srun
 from ezpz.cluster.sites import detect_site
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import atomic_write, make_private_folder
+from ezpz.common.text import read_text
 from ezpz.distributed import mpi
 
 _FILE_WAIT_SECONDS = 300
@@ -24,24 +25,27 @@ _REMEDY = "start the program with `ezpz launch`, or export MASTER_ADDR and MASTE
 def agree_on_master_address(
     rank: int, size: int, local_size: int, port: int | str | None, timeout: float
 ) -> Iterator[tuple[str, str]]:
-    """Yield rank 0's address and port. The block must connect the ranks."""
+    """Yield rank 0's address and port, the same on every rank. The block must connect the ranks."""
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT") or port
     one_node = local_size == size
+    step_nodes = os.environ.get("SLURM_STEP_NODELIST") if started_by_srun(os.environ) else None
     if port and (host or one_node):
         yield host or "127.0.0.1", str(port)
-    elif started_by_srun(os.environ) and (nodes := os.environ.get("SLURM_STEP_NODELIST")):
+    elif step_nodes:
         job, step = int(os.environ["SLURM_JOB_ID"]), int(os.environ["SLURM_STEP_ID"])
-        yield host or expand_hostlist(nodes)[0], str(port or 20000 + (job * 97 + step) % 12000)
+        yield host or expand_hostlist(step_nodes)[0], str(port or 20000 + (job * 97 + step) % 12000)
     else:
         offer = host or ("127.0.0.1" if one_node else _own_address()), str(port or free_port())
-        if not one_node and (world := mpi.mpi_world_communicator()) is not None:
-            yield world.bcast(offer)
+        mpi_world = None if one_node else mpi.mpi_world_communicator()
+        if mpi_world is not None:
+            yield mpi_world.bcast(offer)
         else:
             with _through_file(offer, rank, one_node, min(timeout, _FILE_WAIT_SECONDS)) as agreed:
                 yield agreed
 
 
 def free_port() -> int:
+    """Return a TCP port that nothing on this machine uses now."""
     with socket.create_server(("", 0)) as probe:
         return int(probe.getsockname()[1])
 
@@ -72,7 +76,7 @@ def _through_file(
         if time.monotonic() > deadline:
             raise EzpzError(f"rank 0 wrote no address to {file} in {timeout:g} s; {_REMEDY}")
         time.sleep(0.05)
-    host, port = file.read_text().split()
+    host, port = read_text(file).split()
     yield host, port
 
 

@@ -1,7 +1,6 @@
-"""Each rank's random numbers."""
+"""Seeds, saves and restores this rank's random number generators: Python's, NumPy's and torch's."""
 
 import contextlib
-import os
 import random
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,21 +8,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from ezpz.distributed.devices import GPU_DEVICE_TYPES, get_torch_device_type
+from ezpz.distributed.devices import get_torch_device_type
 
 # Odd, so that no two ranks agree in the low 32 bits, which are all that some generators use.
 # Large, so that runs with neighbouring seeds share no stream.
 _STRIDE = 0x9E3779B1
 
 
-def seed_for_rank(seed: int, rank: int, local_rank: int) -> int:
-    if os.environ.get("EZPZ_LEGACY_SEEDS") == "1":
-        return seed * (rank + 1) * (local_rank + 1)
+def seed_for_rank(seed: int, rank: int) -> int:
+    """Return a rank's own random seed. Rank 0 gets `seed` itself."""
     return (seed + rank * _STRIDE) % 2**32 if rank else seed
 
 
+def seed_everything(seed: int) -> None:
+    """Seed Python, NumPy and torch on every device."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed % 2**64)
+
+
 def seed_this_device(seed: int) -> None:
-    """Unlike `seed_everything`, this changes only what `get_random_state` holds."""
+    """Seed Python, NumPy, and torch on the CPU and this rank's device, but on no other GPU."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     for kind, module in _generators().items():
@@ -32,12 +37,11 @@ def seed_this_device(seed: int) -> None:
 
 def _generators() -> dict[str, Any]:
     kind = get_torch_device_type()
-    return {"cpu": torch} | (
-        {kind: getattr(torch, kind)} if kind in (*GPU_DEVICE_TYPES, "mps") else {}
-    )
+    return {"cpu": torch} if kind == "cpu" else {"cpu": torch, kind: getattr(torch, kind)}
 
 
 def get_random_state() -> dict[str, Any]:
+    """Return the state of this rank's random number generators, for `restore_random_state`."""
     devices = {kind: module.get_rng_state() for kind, module in _generators().items()}
     # As plain values, which any later NumPy can read.
     algorithm, keys, *rest = np.random.get_state()
@@ -46,6 +50,7 @@ def get_random_state() -> dict[str, Any]:
 
 
 def restore_random_state(state: Mapping[str, Any]) -> None:
+    """Set this rank's random number generators to a state from `get_random_state`."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     for kind, module in _generators().items():
@@ -55,6 +60,7 @@ def restore_random_state(state: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def preserve_random_state() -> Iterator[None]:
+    """Undo, as a block ends, whatever it has drawn from this rank's random number generators."""
     state = get_random_state()
     try:
         yield

@@ -1,4 +1,4 @@
-"""Starts and ends the process group."""
+"""Starts and ends torch's process group: `setup_torch` and `cleanup`."""
 
 import atexit
 import contextlib
@@ -12,15 +12,14 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, PrefixStore, Store
+from torch.distributed import HashStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from ezpz import tp
 from ezpz.checkpoint_io.background import wait_for_checkpoint
 from ezpz.cluster.rank_env import get_rank, rank_info_from_launcher
 from ezpz.common.errors import EzpzError, has_crashed, missing_extra_error
 from ezpz.common.processes import allow_open_files, open_files_needed
-from ezpz.distributed import mpi, tcp_tree, world
+from ezpz.distributed import mpi, parallel_mesh, tcp_tree, world
 from ezpz.distributed.collective_schedule import (
     close_collective_schedules,
     join_pending_collectives,
@@ -28,20 +27,19 @@ from ezpz.distributed.collective_schedule import (
 from ezpz.distributed.devices import (
     GPU_DEVICE_TYPES,
     get_torch_backend,
-    seed_everything,
     select_device,
 )
 from ezpz.distributed.job_info import get_dist_info, print_dist_setup
 from ezpz.distributed.process_groups import get_collective_timeout, set_collective_timeout
 from ezpz.distributed.rendezvous import agree_on_master_address, free_port
-from ezpz.distributed.seeds import seed_for_rank
+from ezpz.distributed.seeds import seed_everything, seed_for_rank
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)
 
 _SETTLE_SECONDS = 0.1
 _FRAMEWORKS = ("ddp", "deepspeed", "ds")
-# NCCL's words before 2.30, and since.
+# How NCCL says that ranks share a GPU: before 2.30, and since.
 _SHARED_GPU = ("duplicate gpu", "multiple ranks are using the same gpu")
 
 _stores: list[Store] = []
@@ -77,7 +75,7 @@ def setup_torch(
     local_rank, local_size = world.get_local_rank(), world.ranks_per_node()
     # On XPU, FSDP2 deadlocks unless the device is selected before the group is made.
     device = select_device(device_id)
-    _shield_workers()
+    _make_workers_ignore_sigusr1()
     if timeout or not dist.is_initialized():
         set_collective_timeout(timeout)
     if not dist.is_initialized():
@@ -91,7 +89,7 @@ def setup_torch(
 
     sizes = (tensor_parallel_size, pipeline_parallel_size, context_parallel_size)
     if sizes != (1, 1, 1):
-        tp.initialize_tensor_parallel(
+        parallel_mesh.initialize_tensor_parallel(
             *sizes,
             tensor_parallel_backend=tensor_parallel_backend,
             pipeline_parallel_backend=pipeline_parallel_backend,
@@ -99,7 +97,7 @@ def setup_torch(
             data_parallel_backend=data_parallel_backend,
         )
     if seed is not None:
-        seed_everything(seed_for_rank(seed, rank, local_rank))
+        seed_everything(seed_for_rank(seed, rank))
     available = max(size, world.get_world_size_total())
     logger.info('Using [%d / %d] available "%s" devices !!', size, available, device.type)
     if device.type == "cpu" and torch.mps.is_available() and not os.environ.get("TORCH_DEVICE"):
@@ -111,8 +109,8 @@ def setup_torch(
 
 
 @functools.cache
-def _shield_workers() -> None:
-    """Let processes that are forked from now on outlive a warning to the whole job.
+def _make_workers_ignore_sigusr1() -> None:
+    """Let processes that are forked from now on outlive the scheduler's warning to the whole job.
 
     A DataLoader whose worker died has no further batch, and may hang on a lock that it held.
     SIGTERM cannot be treated alike, since that is how Python ends its workers.
@@ -134,11 +132,12 @@ def _start_deepspeed() -> None:
 
 
 def _check_one_world(rank: int, size: int) -> None:
+    """Refuse an environment in which the ranks would train apart, or wait for ever."""
     launched = rank_info_from_launcher(os.environ)
-    has_company = max(launched.size or 1, launched.local_size or 1) > 1 or launched.rank
+    has_other_ranks = max(launched.size or 1, launched.local_size or 1) > 1 or launched.rank
     # `srun torchrun` starts a world of torchrun's own in each task.
     is_torchruns = "TORCHELASTIC_RUN_ID" in os.environ
-    if size == 1 and has_company and not is_torchruns:
+    if size == 1 and has_other_ranks and not is_torchruns:
         cause, remedy = (
             ("WORLD_SIZE=1 is set", "unset WORLD_SIZE and RANK")
             if os.environ.get("WORLD_SIZE")
@@ -178,9 +177,8 @@ def _start_group(
     bound = device if device.type in GPU_DEVICE_TYPES and backend in ("nccl", "xccl") else None
     if size == 1:
         # No socket, so that any number of single runs share a machine.
-        store = HashStore()
         dist.init_process_group(
-            backend, store=store, rank=0, world_size=1, timeout=timeout, device_id=bound
+            backend, store=HashStore(), rank=0, world_size=1, timeout=timeout, device_id=bound
         )
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.setdefault("MASTER_PORT", str(port or free_port()))
@@ -233,7 +231,7 @@ def cleanup() -> None:
     # A GPU backend would first wait for collectives that the other ranks may never finish.
     if not dist.is_initialized() or (has_failed and dist.get_backend() != "gloo"):
         return
-    tp.destroy_tensor_parallel()
+    parallel_mesh.destroy_tensor_parallel()
     close_collective_schedules()
     if not has_failed:  # A background save may yet need them.
         tcp_tree.close_tcp_trees()

@@ -1,4 +1,4 @@
-"""Lets all ranks end at the same step when the scheduler warns any of them."""
+"""Lets all ranks end at the same step when the scheduler signals that the job's time is up."""
 
 import os
 import signal
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.collective_schedule import called_on_all_ranks
 from ezpz.distributed.collectives import collective_device
+from ezpz.torch_private import is_dataloader_signal_handler
 
 _listening = False
 _signalled = False
@@ -23,14 +24,13 @@ def should_stop() -> bool:
     Every rank must call it. The first call installs the handlers, and `ezpz launch` holds a
     warning until then.
     """
-    global _signalled
     if not _listening:
         _listen()
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return _signalled
     flag = torch.tensor([int(_signalled)], device=collective_device())
     dist.all_reduce(flag, dist.ReduceOp.MAX)
-    # Not `_signalled`, which a signal may have set since the ranks compared notes.
+    # Not `_signalled`, which a signal may have set since the all-reduce.
     return bool(flag.item())
 
 
@@ -40,17 +40,18 @@ def _listen() -> None:
         raise EzpzError("call ezpz.should_stop() from the main thread first: it handles signals")
     earlier = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
 
-    def note(number: int, frame: FrameType | None) -> None:
+    def on_signal(number: int, frame: FrameType | None) -> None:
         global _signalled
         _signalled = True
         # A signal to the whole job may end DataLoader workers, and torch would raise at once.
-        if "signal_handling" in getattr(signal.getsignal(signal.SIGCHLD), "__module__", ""):
+        if is_dataloader_signal_handler(signal.getsignal(signal.SIGCHLD)):
             signal.signal(signal.SIGCHLD, lambda *_: None)
-        if callable(handler := earlier[signal.Signals(number)]):
+        handler = earlier[signal.Signals(number)]
+        if callable(handler):
             handler(number, frame)
 
     for number in earlier:
-        signal.signal(number, note)
+        signal.signal(number, on_signal)
     # So that `terminate()` still ends a forked child.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     _listening = True

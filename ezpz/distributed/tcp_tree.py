@@ -21,11 +21,11 @@ from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 
 from ezpz.cluster.hosts import compress_hostlist
 from ezpz.cluster.network import interface_address
 from ezpz.common.errors import EzpzError
+from ezpz.torch_private import default_store
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -35,13 +35,13 @@ _HELLO = struct.Struct("<32sQ")
 _HELLO_SECONDS = 10
 _ROLL_CALL_SECONDS = 1.5
 
-_open: dict[str, "TcpTree"] = {}
+_trees: dict[str, "TcpTree"] = {}
 _generations: collections.Counter[str] = collections.Counter()
-_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+_all_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
 class RankMissing(EzpzError):
-    """A rank did not make a call that all ranks must make."""
+    """Raised when some rank did not make a call that all ranks must make."""
 
 
 class _Notice(NamedTuple):
@@ -49,7 +49,10 @@ class _Notice(NamedTuple):
 
 
 def tree_neighbours(rank: int, size: int) -> tuple[int | None, dict[int, range]]:
-    """Return the parent, and the ranks under each child: consecutive ones, which share nodes."""
+    """Return a rank's parent in the binary tree of ranks, and the ranks under each of its children.
+
+    Those are consecutive ranks, which tend to share a node.
+    """
     parent, below = None, range(size)
     while True:
         middle = below.start + 1 + len(below) // 2
@@ -60,7 +63,10 @@ def tree_neighbours(rank: int, size: int) -> tuple[int | None, dict[int, range]]
 
 
 class TcpTree:
-    """One series of exchanges, for the call named `purpose`, among `ranks` or else all ranks."""
+    """A binary tree of TCP connections over which ranks combine values and share the result.
+
+    It joins `ranks`, or else all ranks. `purpose` names the user's call in error messages.
+    """
 
     def __init__(self, purpose: str, ranks: Sequence[int] | None = None) -> None:
         self.world = dist.group.WORLD
@@ -72,7 +78,7 @@ class TcpTree:
         self._parent = None if parent is None else members[parent]
         self._children = {members[child]: below for child, below in children.items()}
         self._in_use = threading.Lock()
-        self._links: dict[int, socket.socket] = {}
+        self._sockets: dict[int, socket.socket] = {}
         self._selector = selectors.PollSelector()
         self._failure: RankMissing | None = None
         self._has_met = False
@@ -81,7 +87,7 @@ class TcpTree:
             name = f"{purpose}/{hash(tuple(ranks))}" if ranks else purpose
             _generations[name] += 1
             prefix = f"ezpz/{name}/{_generations[name]}"
-            self._store: Any = PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+            self._store: Any = dist.PrefixStore(prefix, default_store())
 
     def exchange(
         self,
@@ -92,7 +98,8 @@ class TcpTree:
         narrow: Callable[[R, range], R] = lambda result, _: result,
         on_notice: Callable[[int, Any], None] = lambda rank, value: None,
     ) -> R:
-        """Combine all ranks' values in rank order, and return what the first decides from that.
+        """Combine all ranks' values in rank order, and return what the first rank decides from
+        that.
 
         `narrow` cuts the result down to what a range of ranks needs. `on_notice` gets what a
         neighbour has sent with `notify` since the last exchange.
@@ -122,10 +129,12 @@ class TcpTree:
         return result
 
     def notify(self, value: Any) -> None:
-        """Send a value to this rank's neighbours from another thread, unless in an exchange."""
+        """Send a value to this rank's neighbours from another thread, unless an exchange is
+        running.
+        """
         if self._in_use.acquire(blocking=False):
-            with contextlib.suppress(OSError):  # The next exchange reports a broken link.
-                for rank in self._links:
+            with contextlib.suppress(OSError):  # The next exchange reports a broken connection.
+                for rank in self._sockets:
                     self._send(rank, _Notice(value), time.monotonic() + _HELLO_SECONDS)
             self._in_use.release()
 
@@ -139,60 +148,61 @@ class TcpTree:
             self._store.set(f"address/{self.rank}", json.dumps(place))
             if self._parent is not None:
                 self._join(self._parent, deadline)
-            while absent := [child for child in self._children if child not in self._links]:
+            while absent := [child for child in self._children if child not in self._sockets]:
                 self._awaited = absent
-                listener.settimeout(_left(deadline))
+                listener.settimeout(_time_left(deadline))
                 self._admit(listener.accept()[0], token, absent)
 
     def _join(self, parent: int, deadline: float) -> None:
         self._awaited = [parent]
-        self._store.wait([f"address/{parent}"], timedelta(seconds=_left(deadline)))
+        self._store.wait([f"address/{parent}"], timedelta(seconds=_time_left(deadline)))
         host, port, token = json.loads(self._store.get(f"address/{parent}"))
         try:
-            link = socket.create_connection((host, port), _left(deadline))
+            sock = socket.create_connection((host, port), _time_left(deadline))
         except OSError as error:
             raise EzpzError(
                 f"in {self._purpose}, rank {self.rank} cannot reach rank {parent} at {host} "
                 f"({error}); set GLOO_SOCKET_IFNAME to an interface that joins the nodes"
             ) from None
-        link.sendall(_HELLO.pack(token.encode(), self.rank))
-        self._keep(parent, link)
+        sock.sendall(_HELLO.pack(token.encode(), self.rank))
+        self._keep(parent, sock)
 
-    def _admit(self, link: socket.socket, token: str, expected: list[int]) -> None:
-        link.settimeout(_HELLO_SECONDS)
+    def _admit(self, sock: socket.socket, token: str, expected: list[int]) -> None:
+        sock.settimeout(_HELLO_SECONDS)
         with contextlib.suppress(OSError):
-            given, rank = _HELLO.unpack(_read(link, _HELLO.size))
+            given, rank = _HELLO.unpack(_read(sock, _HELLO.size))
             if secrets.compare_digest(given, token.encode()) and rank in expected:
-                self._keep(rank, link)
+                self._keep(rank, sock)
                 return
-        link.close()
+        sock.close()
 
-    def _keep(self, rank: int, link: socket.socket) -> None:
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._links[rank] = link
-        self._selector.register(link, selectors.EVENT_READ, rank)
-        _sockets.add(link)
+    def _keep(self, rank: int, sock: socket.socket) -> None:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._sockets[rank] = sock
+        self._selector.register(sock, selectors.EVENT_READ, rank)
+        _all_sockets.add(sock)
 
     def _send(self, rank: int, value: Any, deadline: float) -> None:
         self._awaited = [rank]
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        self._links[rank].settimeout(_left(deadline))
-        self._links[rank].sendall(_LENGTH.pack(len(data)) + data)
+        self._sockets[rank].settimeout(_time_left(deadline))
+        self._sockets[rank].sendall(_LENGTH.pack(len(data)) + data)
 
     def _receive(
         self, ranks: Iterable[int], deadline: float, on_notice: Callable[[int, Any], None]
     ) -> list[Any]:
-        """Watches the other links too, so that a failure anywhere reaches every rank at once."""
+        """Return a value from each rank. All sockets are watched, so a failure spreads at once."""
         values: dict[int, Any] = {}
         while absent := [rank for rank in ranks if rank not in values]:
             self._awaited = absent
-            if not (ready := self._selector.select(_left(deadline))):
+            ready = self._selector.select(_time_left(deadline))
+            if not ready:
                 raise TimeoutError
             for key, _ in ready:
-                self._awaited, link = [key.data], self._links[key.data]
-                link.settimeout(_left(deadline))
-                (length,) = _LENGTH.unpack(_read(link, _LENGTH.size))
-                value = pickle.loads(_read(link, length))
+                self._awaited, sock = [key.data], self._sockets[key.data]
+                sock.settimeout(_time_left(deadline))
+                (length,) = _LENGTH.unpack(_read(sock, _LENGTH.size))
+                value = pickle.loads(_read(sock, length))
                 if isinstance(value, _Notice):
                     on_notice(key.data, value.value)
                 else:
@@ -200,7 +210,7 @@ class TcpTree:
         return [values[rank] for rank in ranks]
 
     def _explain(self, timeout: float | None) -> RankMissing:
-        """A silent neighbour may itself be waiting, so those that wait say so in the store."""
+        """Name the ranks at fault. A silent one may itself be waiting, and says so in the store."""
         self.close()
         absent = self._awaited
         with contextlib.suppress(RuntimeError):  # The store ends with rank 0.
@@ -217,19 +227,21 @@ class TcpTree:
         return RankMissing(f"every rank must call {self._purpose}, but {who} skipped it: {what}")
 
     def close(self) -> None:
-        for link in self._links.values():
-            link.close()
+        """Close this rank's connections, which makes its neighbours' exchanges fail."""
+        for sock in self._sockets.values():
+            sock.close()
 
 
-def _left(deadline: float) -> float:
+def _time_left(deadline: float) -> float:
     return max(deadline - time.monotonic(), 0.01)
 
 
-def _read(link: socket.socket, size: int) -> bytearray:
+def _read(sock: socket.socket, size: int) -> bytearray:
     data = bytearray(size)
     rest = memoryview(data)
     while rest:
-        if not (count := link.recv_into(rest)):
+        count = sock.recv_into(rest)
+        if not count:
             raise ConnectionResetError
         rest = rest[count:]
     return data
@@ -238,7 +250,8 @@ def _read(link: socket.socket, size: int) -> bytearray:
 def _own_address() -> tuple[socket.AddressFamily, str, str]:
     """Return the family and address to listen on, and the name by which others reach it."""
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
-    if interface and (address := interface_address(interface)):
+    address = interface_address(interface) if interface else None
+    if address:
         return socket.AF_INET, address, address
     master = os.environ.get("MASTER_ADDR") or socket.gethostname()
     family, kind, _, _, target = min(socket.getaddrinfo(master, 9, type=socket.SOCK_DGRAM))
@@ -252,21 +265,23 @@ def _own_address() -> tuple[socket.AddressFamily, str, str]:
 
 
 def get_tcp_tree(purpose: str) -> TcpTree:
-    tree = _open.get(purpose)
+    """Return the tree of all ranks that is kept for one purpose, making it at first use."""
+    tree = _trees.get(purpose)
     if tree is None or tree.world is not dist.group.WORLD:
-        tree = _open[purpose] = TcpTree(purpose)
+        tree = _trees[purpose] = TcpTree(purpose)
     return tree
 
 
 def close_tcp_trees() -> None:
-    while _open:
-        _open.popitem()[1].close()
+    """Close every tree that `get_tcp_tree` has made."""
+    while _trees:
+        _trees.popitem()[1].close()
 
 
-def _close_copies() -> None:
+def _close_sockets_in_child() -> None:
     """A DataLoader's worker would otherwise hide that its rank has died."""
-    for link in _sockets:
-        link.close()
+    for sock in _all_sockets:
+        sock.close()
 
 
-os.register_at_fork(after_in_child=_close_copies)
+os.register_at_fork(after_in_child=_close_sockets_in_child)

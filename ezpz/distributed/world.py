@@ -1,4 +1,7 @@
-"""Hostfiles for programs that start their own launchers. Rank 0 writes them."""
+"""Tells where the job runs and how large it is: its ranks, nodes, hosts and scheduler.
+
+All of it works before `setup_torch`, and without importing torch.
+"""
 
 import os
 import socket
@@ -22,9 +25,6 @@ from ezpz.cluster.sites import built_in_sites, detect_site
 from ezpz.common.files import atomic_write
 from ezpz.distributed import mpi
 
-# MERGED ezpz.distributed.world
-# The size and shape of the job. All of it works before `setup_torch`.
-
 StrPath = str | os.PathLike[str]
 
 # The original ezpz's guesses, which are too loose to choose a site's settings by.
@@ -36,13 +36,15 @@ _HOST_PREFIXES = {
     "sophia": "Sophia",
     "nid": "Perlmutter",
 }
+_SCHEDULERS_WITHOUT_SITE_FILE = {"Sirius": "PBS", "Sophia": "PBS"}
 
 
 def get_world_size(*, total: bool = False, in_use: bool = False) -> int:
     """Return the number of ranks; with `total`, the number that the job has room for."""
     if total:
         return get_world_size_total()
-    if (size := known_world_size()) is not None:
+    size = known_world_size()
+    if size is not None:
         return size
     # PALS exports no world size.
     world = mpi.mpi_world_communicator() if started_by_mpi(os.environ) else None
@@ -50,10 +52,12 @@ def get_world_size(*, total: bool = False, in_use: bool = False) -> int:
 
 
 def get_world_size_total() -> int:
+    """Return the number of ranks that the job has room for: its nodes times the GPUs on each."""
     return get_num_nodes() * max(get_gpus_per_node(), 1)
 
 
 def get_world_size_in_use() -> int:
+    """Return the number of ranks that are running, as `get_world_size` does."""
     return get_world_size()
 
 
@@ -64,6 +68,7 @@ def get_local_rank() -> int:
 
 
 def ranks_per_node() -> int:
+    """Return the number of ranks on this node, or an estimate if the launcher does not say."""
     return (
         read_rank_info(os.environ).local_size
         or min(get_gpus_per_node(), get_world_size())
@@ -72,7 +77,7 @@ def ranks_per_node() -> int:
 
 
 def get_gpus_per_node() -> int:
-    """Return `NGPU_PER_HOST`, else the ranks per node, else the number of devices."""
+    """Return the GPUs on each node: `NGPU_PER_HOST`, else the ranks per node, else the devices."""
     return (
         read_int_variable(os.environ, "NGPU_PER_HOST")
         or read_rank_info(os.environ).local_size
@@ -88,6 +93,7 @@ def _device_count() -> int:
 
 
 def job_hosts(hostfile: StrPath | None = None) -> tuple[str, ...]:
+    """Return the host names in `hostfile`, or else those of the scheduler's job."""
     return find_hosts(os.environ, Path(hostfile) if hostfile else None).hosts
 
 
@@ -104,16 +110,19 @@ def get_num_nodes(hostfile: StrPath | None = None) -> int:
 
 
 def get_node_index() -> int:
+    """Return the number of this rank's node among the job's nodes, from 0."""
     in_step = ["SLURM_NODEID"] if started_by_srun(os.environ) else []
     index = read_int_variable(os.environ, "GROUP_RANK", *in_step)
     return get_rank() // ranks_per_node() if index is None else index
 
 
 def get_cpus_per_node() -> int:
+    """Return the number of logical CPUs on this node."""
     return os.cpu_count() or 1
 
 
 def get_hostname() -> str:
+    """Return this node's host name."""
     return socket.gethostname()
 
 
@@ -129,25 +138,24 @@ def get_machine(hostname: str | None = None) -> str:
 
 
 def get_active_jobid() -> str | None:
+    """Return the id of the Slurm or PBS job that this process runs in, or None outside a job."""
     scheduler = active_scheduler(os.environ)
     job_id = scheduler.job_id(os.environ) if scheduler else None
     return job_id.partition(".")[0] if job_id else None
 
 
 def query_environment() -> dict[str, int]:
+    """Return this process's `world_size`, `rank` and `local_rank` as a dict."""
     return {"world_size": get_world_size(), "rank": get_rank(), "local_rank": get_local_rank()}
 
 
-# MERGED ezpz.distributed.hostfiles
-# Hostfiles for programs that start their own launchers. Rank 0 writes them.
-
-
 def get_nodes_from_hostfile(hostfile: StrPath) -> list[str]:
-    """Return each host once, in the file's order."""
+    """Return the host names in a hostfile, each once and in the file's order."""
     return list(read_hostfile(Path(hostfile)).slots)
 
 
 def write_hostfile_from_list_of_hosts(hosts: Iterable[str], hostfile: StrPath = "hostfile") -> Path:
+    """Write a hostfile with one host on each line, and return its path. Only rank 0 writes."""
     if get_rank() == 0:
         with atomic_write(Path(hostfile), is_durable=False) as partial:
             partial.write_text("".join(f"{host}\n" for host in hosts))
@@ -155,17 +163,12 @@ def write_hostfile_from_list_of_hosts(hosts: Iterable[str], hostfile: StrPath = 
 
 
 def write_localhost_to_hostfile(hostfile: StrPath) -> Path:
-    """Write this machine's name."""
+    """Write a hostfile that names only this machine, and return its path. Only rank 0 writes."""
     return write_hostfile_from_list_of_hosts([get_hostname()], hostfile)
 
 
-# MERGED from ezpz.configs
-
-_WITHOUT_SITE_FILE = {"Sirius": "PBS", "Sophia": "PBS"}
-
-
 def get_scheduler() -> str:
-    """Return "PBS", "SLURM" or "UNKNOWN", inside a job or not."""
+    """Return this machine's batch scheduler, inside a job or not: "PBS", "SLURM" or "UNKNOWN"."""
     if chosen := os.environ.get("EZPZ_SCHEDULER", "").upper():
         return chosen if chosen in ("PBS", "SLURM") else "UNKNOWN"
     if scheduler := scheduler_with_job_id(os.environ):
@@ -173,4 +176,4 @@ def get_scheduler() -> str:
     installed = installed_scheduler()
     on_path = installed.name.upper() if installed else "UNKNOWN"
     by_machine = {site.name: site.scheduler.name.upper() for site in built_in_sites()}
-    return (by_machine | _WITHOUT_SITE_FILE).get(get_machine(), on_path)
+    return (by_machine | _SCHEDULERS_WITHOUT_SITE_FILE).get(get_machine(), on_path)

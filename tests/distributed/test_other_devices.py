@@ -57,7 +57,7 @@ def gradient_on_xccl(how):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["sharded", "hybrid"])
+@pytest.mark.parametrize("how", [pytest.param("sharded", marks=pytest.mark.heavy), "hybrid"])
 def test_on_xpu_gradients_are_the_mean_without_an_average_or_a_split(how):
     torch.manual_seed(0)
     loss_on(model := Transformer(), 0).backward()

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
+from shared_launch import SharedLaunch
 from support import BIN, EZPZ, is_running, need, run, wait_for
 
 import ezpz
@@ -37,6 +38,8 @@ ezpz.cleanup()
 """
 HYDRA = [BIN / "mpiexec", "-n", 2, sys.executable]
 OPEN_MPI = ["mpiexec.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", 2, sys.executable]
+
+TWO_RANKS = SharedLaunch(2)
 
 
 @pytest.mark.slow
@@ -194,18 +197,17 @@ def collectives():
 def test_collectives_on_objects():
     for rank, (shared, own) in enumerate(on_ranks(3, collectives)):
         assert shared == [[0, 1, 2], 2.5, 1.0, [0, -2], [2, 0], {"from": 2}]
-        assert own == ([rank, -rank], seed_for_rank(5, rank, rank))
+        assert own == ([rank, -rank], seed_for_rank(5, rank))
 
 
 @pytest.mark.parametrize("seed", [0, 1, 42, 2**40])
 def test_every_rank_has_its_own_seed(seed):
-    seeds = [seed_for_rank(seed, rank, rank % 4) for rank in range(100_000)]
+    seeds = [seed_for_rank(seed, rank) for rank in range(100_000)]
     assert seeds[0] == seed and len({each % 2**32 for each in seeds}) == len(seeds)
-    assert seed_for_rank(seed, 8, 0) == seed_for_rank(seed, 8, 3) != seed_for_rank(seed + 1, 7, 0)
-    os.environ["EZPZ_LEGACY_SEEDS"] = "1"
-    assert seed_for_rank(seed, 6, 2) == seed * 21
+    assert seed_for_rank(seed, 8) != seed_for_rank(seed + 1, 7)
 
 
+@TWO_RANKS.case()
 def reduces_numbers():
     rank = ezpz.setup_torch()
     with torch.profiler.profile() as profile:
@@ -231,7 +233,7 @@ def reduces_numbers():
 def test_a_number_is_reduced_as_one_tensor_and_keeps_its_type():
     expected = [3, 1.5, -3, True, False, 2, float("nan"), np.float32(0.5), 2**60 + 1, [1.0, 1.0]]
     expected += [[0, 1], [1, 1]]
-    assert on_ranks(2, reduces_numbers) == [repr(expected)] * 2
+    assert TWO_RANKS.run(reduces_numbers) == [repr(expected)] * 2
 
 
 def subgroup_timeouts():
@@ -282,6 +284,7 @@ def test_one_ranks_signal_stops_all_at_the_same_step(name):
     assert on_ranks(3, stops, signal.Signals[name]) == [(7, True)] * 3
 
 
+@TWO_RANKS.case()
 def sets_up_twice():
     totals = []
     for _ in range(2):
@@ -294,7 +297,7 @@ def sets_up_twice():
 
 @pytest.mark.slow
 def test_setup_works_again_after_cleanup():
-    assert on_ranks(2, sets_up_twice) == [[2, 2]] * 2
+    assert TWO_RANKS.run(sets_up_twice) == [[2, 2]] * 2
 
 
 def loader(length):

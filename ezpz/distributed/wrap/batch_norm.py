@@ -11,17 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._compile import _disable_dynamo
 from torch.overrides import TorchFunctionMode
 
 from ezpz.distributed.busy_time import waiting_for_ranks
-from ezpz.distributed.collective_schedule import (
-    ScheduledCollective,
-    ScheduleParticipant,
-    is_autograd_running,
-)
+from ezpz.distributed.collective_schedule import ScheduledCollective, ScheduleParticipant
+from ezpz.distributed.process_groups import all_reduce_over_groups
 from ezpz.distributed.replica_check import ReplicaCheck
-from ezpz.distributed.wrap.precision import BATCH_NORM
+from ezpz.torch_private import BatchNormBase, disable_dynamo, is_autograd_running, tensor_version
 
 # Backward passes come to the latest call first.
 _LATEST_FIRST = 2**30
@@ -31,26 +27,23 @@ _UNWRAPPED = (
     "alone; give that model to wrap_model too, or call its eval()"
 )
 
-with_rule = weakref.WeakSet[nn.Module]()
-"""The wrapped layers whose buffers have a rule of the user's."""
+layers_with_buffer_rule = weakref.WeakSet[nn.Module]()
+"""The wrapped layers whose buffers have a rule of the user's, and so use one rank's batch."""
 
 
 class JoinedBatchNorm(ScheduleParticipant):
-    """Makes a batch norm layer, or a subclass of one, use the statistics of all ranks."""
+    """Makes one batch norm layer use the statistics of all ranks' batches, like SyncBatchNorm."""
 
-    def __init__(self, layer: Any, name: str, parallelism: Any) -> None:
+    def __init__(self, layer: Any, name: str, manager: Any) -> None:
         """With a `layer` of None, it stands for all copies of wrapped layers."""
-        super().__init__(parallelism.schedule, None if layer is None else parallelism)
+        super().__init__(manager.schedule, None if layer is None else manager)
         self.layer, self._name = layer, name
-        self._groups, self.device = parallelism.groups, parallelism.device
+        self._groups, self.device = manager.groups, manager.device
         self._calls_with_gradient: set[int] = set()
         if layer is not None:
-            if self.schedule.for_copies is None:
-                self.schedule.for_copies = JoinedBatchNorm(None, "of a copy", parallelism)
+            if self.schedule.copied_batch_norms is None:
+                self.schedule.copied_batch_norms = JoinedBatchNorm(None, "of a copy", manager)
             vars(layer)["forward"] = _Forward(layer, self)
-
-    def detach(self) -> None:
-        vars(self.layer).pop("forward", None)
 
     def normalise(
         self,
@@ -63,7 +56,7 @@ class JoinedBatchNorm(ScheduleParticipant):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> torch.Tensor:
-        """`torch.nn.functional.batch_norm` in training."""
+        """Compute `torch.nn.functional.batch_norm` in training mode, over all ranks' batches."""
         sums = _AllReduce.apply(_LocalSums.apply(input), self, None)
         count, mean, variance = _moments(sums)
         _update(running_mean, running_var, count, mean, variance, momentum)
@@ -75,42 +68,39 @@ class JoinedBatchNorm(ScheduleParticipant):
         return torch.addcmul(shift, input, scale).to(input.dtype)
 
     def all_reduce(self, sums: torch.Tensor, gradient_of: int | None, needs_grad: bool) -> int:
-        """Add up `sums` in place, and return a number for this call."""
-        self.schedule.reach(self._operation(len(sums[0]), gradient_of))
-        self._calls_with_gradient.discard(-1 if gradient_of is None else gradient_of)
+        """Add up statistics, or the gradients of call `gradient_of`. Return this call's number."""
+        kind, order = "statistics", 1
+        if gradient_of is not None:
+            kind, order = "slopes", _LATEST_FIRST - gradient_of
+        self.schedule.wait_for_turn(ScheduledCollective(self.number, kind, (len(sums[0]),), order))
+        if gradient_of is not None:
+            self._calls_with_gradient.discard(gradient_of)
         call = self._add_up(sums)
         if needs_grad:
             self._calls_with_gradient.add(call)
         return call
 
-    def _operation(self, channels: int, gradient_of: int | None) -> ScheduledCollective:
-        if gradient_of is None:
-            return ScheduledCollective(self.number, "statistics", (channels,), order=1)
-        return ScheduledCollective(self.number, "slopes", (channels,), _LATEST_FIRST - gradient_of)
-
     @waiting_for_ranks
     def _add_up(self, sums: torch.Tensor) -> int:
-        for group in self._groups:
-            dist.all_reduce(sums, group=group)
+        all_reduce_over_groups(sums, self._groups)
         return self.schedule.next_serial()
 
-    def serve(self, operation: ScheduledCollective) -> bool:
-        sums = torch.zeros(3, *operation.detail, dtype=_widest(self.device), device=self.device)
+    def join(self, collective: ScheduledCollective) -> bool:
+        sums = torch.zeros(3, *collective.detail, dtype=_widest(self.device), device=self.device)
         self._calls_with_gradient.discard(self._add_up(sums))
-        if operation.kind == "slopes":
-            return _LATEST_FIRST - operation.order not in self._calls_with_gradient
-        layer: Any = self.layer
-        if isinstance(layer, BATCH_NORM) and layer.track_running_stats:
+        if collective.kind == "slopes":
+            return _LATEST_FIRST - collective.order not in self._calls_with_gradient
+        layer = self.layer
+        if isinstance(layer, BatchNormBase) and layer.track_running_stats:
             count, mean, variance = _moments(sums)
-            batches: Any = layer.num_batches_tracked
-            batches += count[0] > 0
+            layer.num_batches_tracked.add_(count[0] > 0)
             momentum = layer.momentum
             if momentum is None:
-                momentum = 1 / max(int(batches), 1)
+                momentum = 1 / max(int(layer.num_batches_tracked), 1)
             _update(layer.running_mean, layer.running_var, count, mean, variance, momentum)
         return True
 
-    def explain_spoilt(self, operation: ScheduledCollective) -> str:
+    def explain_invalid(self, collective: ScheduledCollective) -> str:
         return (
             f"the ranks use the batch norm {self._name} in different orders, or only some train "
             "through it; use it alike on all ranks, or give wrap_model buffers='first' to "
@@ -130,22 +120,22 @@ class _Forward:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Forward":
         """A copy that runs in training mode, as a mean teacher does, needs the joined batch too."""
-        return _Forward(copy.deepcopy(self._layer, memo), self.joined.schedule.for_copies)
+        return _Forward(copy.deepcopy(self._layer, memo), self.joined.schedule.copied_batch_norms)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._layer.training:
             return self._call_joined(*args, **kwargs)
         return self.__wrapped__(*args, **kwargs)
 
-    @_disable_dynamo
+    @disable_dynamo
     def _call_joined(self, *args: Any, **kwargs: Any) -> Any:
-        if torch._C._is_tracing() or self.joined.schedule.world is not dist.group.WORLD:
+        if torch.jit.is_tracing() or self.joined.schedule.world is not dist.group.WORLD:
             return self.__wrapped__(*args, **kwargs)
-        with _Intercept(self.joined, isinstance(self._layer, BATCH_NORM)):
+        with _InterceptBatchNorm(self.joined, isinstance(self._layer, BatchNormBase)):
             return self.__wrapped__(*args, **kwargs)
 
 
-class _Intercept(TorchFunctionMode):
+class _InterceptBatchNorm(TorchFunctionMode):
     def __init__(self, joined: JoinedBatchNorm, is_torchs_layer: bool) -> None:
         super().__init__()
         self._joined, self._is_torchs_layer = joined, is_torchs_layer
@@ -236,41 +226,40 @@ def _widest(device: torch.device) -> torch.dtype:
     return torch.float32 if lacks_double else torch.float64
 
 
-class UnwrappedBatchNorms:
+class UnwrappedBatchNormCheck:
     """Notices a batch norm in training outside any wrapped model, as a mean teacher may have."""
 
     def __init__(self) -> None:
-        self._versions: weakref.WeakKeyDictionary[Any, int] | None = None
+        self._versions = weakref.WeakKeyDictionary[Any, int]()
+        self._has_searched = False
 
-    def note(self, check: ReplicaCheck) -> None:
-        """Have the statistics compared of those that have run since the last call."""
-        if self._versions is None:  # By the first backward pass, a program has built its models.
-            layers = (thing for thing in gc.get_objects() if issubclass(type(thing), BATCH_NORM))
-            self._versions = weakref.WeakKeyDictionary(
-                (layer, layer.num_batches_tracked._version)
-                for layer in layers
-                if layer.num_batches_tracked is not None
-                if not layer.num_batches_tracked.is_inference()
-            )
+    def sample(self, check: ReplicaCheck) -> None:
+        """Have the ranks compare the statistics of such layers as have run since the last call."""
+        if not self._has_searched:  # By the first backward pass, a program has built its models.
+            self._has_searched = True
+            for layer in gc.get_objects():
+                is_batch_norm = issubclass(type(layer), BatchNormBase)
+                batches = layer.num_batches_tracked if is_batch_norm else None
+                if batches is not None and not batches.is_inference():
+                    self._versions[layer] = tensor_version(batches)
         totals = []
         for layer, version in list(self._versions.items()):
-            self._versions[layer] = layer.num_batches_tracked._version
-            is_unwrapped = layer not in with_rule and not isinstance(
-                vars(layer).get("forward"), _Forward
-            )
-            if is_unwrapped and self._versions[layer] != version:
+            self._versions[layer] = tensor_version(layer.num_batches_tracked)
+            is_joined = isinstance(vars(layer).get("forward"), _Forward)
+            is_wrapped = is_joined or layer in layers_with_buffer_rule
+            if not is_wrapped and self._versions[layer] != version:
                 totals.append((layer.running_mean.abs() + layer.running_var).float().sum())
         if totals:  # A sum, as the ranks may have found them in another order.
             total = torch.stack([each.to(totals[0].device) for each in totals]).sum()
-            check.note(("unwrapped batch norms", len(totals)), [total], lambda _: _UNWRAPPED)
+            check.sample(("unwrapped batch norms", len(totals)), [total], lambda _: _UNWRAPPED)
 
 
-def is_joinable(module: nn.Module) -> bool:
-    """Say whether a layer may call `batch_norm`, and does not yet use the joined batch."""
+def needs_joined_batch_norm(module: nn.Module) -> bool:
+    """Say whether a layer may call `batch_norm`, and does not yet use all ranks' statistics."""
     own_forward = vars(module).get("forward")
     if isinstance(own_forward, _Forward) and own_forward.joined.layer is not None:
         return False
-    if isinstance(module, BATCH_NORM):
+    if isinstance(module, BatchNormBase):
         return not isinstance(module, nn.SyncBatchNorm)
     # A layer that is wrongly taken for one only runs a little slower.
     code = getattr(type(module).forward, "__code__", None)

@@ -1,4 +1,4 @@
-"""Combines the buffers that ranks update from their own batches, in the way that the user names."""
+"""Combines the buffers that ranks update from their own batches, by the rule the user names."""
 
 import dataclasses
 import fnmatch
@@ -13,38 +13,42 @@ from ezpz.common.errors import EzpzError
 from ezpz.distributed.busy_time import waiting_for_ranks
 from ezpz.distributed.collective_schedule import ScheduledCollective, ScheduleParticipant
 from ezpz.distributed.model_tensors import TensorSlot, find_tensor_slots, strip_wrapper_prefixes
+from ezpz.distributed.process_groups import (
+    MeshGroups,
+    all_reduce_over_groups,
+    broadcast_over_groups,
+    count_ranks,
+)
+from ezpz.torch_private import InstanceNormBase
 
 BufferRules = str | Mapping[str, str] | None
 
 _RULES = ("mean", "sum", "max", "min", "first", "local")
 
 
-def choose_rules(model: nn.Module, rules: BufferRules) -> dict[TensorSlot, str]:
-    """Return the rule of each buffer that has one."""
+def choose_buffer_rules(model: nn.Module, rules: BufferRules) -> dict[TensorSlot, str]:
+    """Match `wrap_model`'s `buffers` argument to a model's buffers, and return each one's rule."""
     patterns = {"*": rules} if isinstance(rules, str) else dict(rules or {})
     buffers = [slot for slot in find_tensor_slots(model) if not slot.is_parameter]
-    # Its running statistics are means over the batch.
-    instance_norm = nn.modules.instancenorm._InstanceNorm
-    chosen = {slot: "mean" for slot in buffers if isinstance(slot.places[0][0], instance_norm)}
+    # An instance norm's running statistics are means over the batch.
+    chosen = {slot: "mean" for slot in buffers if isinstance(slot.module, InstanceNormBase)}
     for pattern, rule in patterns.items():
         if rule not in _RULES:
             raise EzpzError(f"buffers has the rule {rule!r}; use one of {', '.join(_RULES)}")
-        matches = [
-            slot
-            for slot in buffers
-            if any(
-                fnmatch.fnmatchcase(strip_wrapper_prefixes(name), pattern) for name in slot.names
-            )
-            # One that is never saved is usually a cache, whose size may differ by rank.
-            and (slot.is_saved or pattern != "*")
-        ]
+        matches = {slot: rule for slot in buffers if _matches(slot, pattern)}
         if not matches and pattern != "*":
             raise EzpzError(
                 f"buffers has {pattern!r}, which is no buffer of this model; give a name from "
                 "model.named_buffers(), or a pattern such as 'layers.*.count'"
             )
-        chosen.update(dict.fromkeys(matches, rule))
+        chosen |= matches
     return chosen
+
+
+def _matches(slot: TensorSlot, pattern: str) -> bool:
+    if pattern == "*":  # A buffer that is never saved is usually a cache, of any size.
+        return slot.is_saved
+    return any(fnmatch.fnmatchcase(strip_wrapper_prefixes(name), pattern) for name in slot.names)
 
 
 @dataclasses.dataclass
@@ -59,36 +63,34 @@ class BufferCombiner(ScheduleParticipant):
     """Gives all ranks the same buffers again, after each has run its own batch."""
 
     def __init__(
-        self,
-        owner: ScheduleParticipant,
-        groups: Sequence[dist.ProcessGroup],
-        rules: Mapping[TensorSlot, str],
+        self, owner: ScheduleParticipant, groups: MeshGroups, rules: Mapping[TensorSlot, str]
     ) -> None:
         super().__init__(owner.schedule, owner)
         self._groups = groups
         self.buffers = [_Buffer(slot, rule) for slot, rule in rules.items() if rule != "local"]
 
     def before_forward(self) -> None:
-        """The program may have updated, loaded or reset them since the last call."""
+        """Combine what the program may have updated, loaded or reset since the last call."""
         self._combine("mean", "max", "min")
         for buffer in self.buffers:
             if buffer.rule == "sum":
                 buffer.before = buffer.slot.tensor.detach().clone()
 
     def after_forward(self) -> None:
+        """Combine the changes that the ranks' forward passes have made to the buffers."""
         self._combine(*_RULES)
 
     def _combine(self, *rules: str) -> None:
         if any(buffer.rule in rules for buffer in self.buffers):
-            operation = ScheduledCollective(self.number, "combine", rules, order=2)
-            self.schedule.reach(operation)
-            self.serve(operation)
+            collective = ScheduledCollective(self.number, "combine", rules, order=2)
+            self.schedule.wait_for_turn(collective)
+            self.join(collective)
 
     @torch.no_grad()
-    def serve(self, operation: ScheduledCollective) -> bool:
+    def join(self, collective: ScheduledCollective) -> bool:
         alike: dict[tuple[str, torch.dtype], list[_Buffer]] = {}
         for buffer in self.buffers:
-            if buffer.rule in operation.detail:
+            if buffer.rule in collective.detail:
                 alike.setdefault((buffer.rule, buffer.slot.tensor.dtype), []).append(buffer)
         for (rule, _), buffers in alike.items():
             tensors = [buffer.slot.tensor for buffer in buffers]
@@ -99,9 +101,8 @@ class BufferCombiner(ScheduleParticipant):
                 flat = base + self._combined(flat - base, rule)
             else:
                 flat = self._combined(flat, rule)
-            for tensor, values in zip(
-                tensors, flat.split([t.numel() for t in tensors]), strict=True
-            ):
+            parts = flat.split([tensor.numel() for tensor in tensors])
+            for tensor, values in zip(tensors, parts, strict=True):
                 if all(tensor.stride()):  # An expanded tensor cannot be written to.
                     tensor.data.copy_(values.view(tensor.shape))  # Autograd may have saved it.
         for buffer in self.buffers:
@@ -110,18 +111,14 @@ class BufferCombiner(ScheduleParticipant):
 
     @waiting_for_ranks
     def _combined(self, flat: torch.Tensor, rule: str) -> torch.Tensor:
-        for group in self._groups:
-            if rule == "first":
-                dist.broadcast(flat, dist.get_global_rank(group, 0), group)
-            else:
-                dist.all_reduce(
-                    flat, getattr(dist.ReduceOp, rule.replace("mean", "sum").upper()), group
-                )
-            if rule == "mean":
-                flat = flat / group.size() if flat.is_floating_point() else flat // group.size()
-        return flat
+        if rule == "first":
+            return broadcast_over_groups(flat, self._groups)
+        if rule != "mean":
+            return all_reduce_over_groups(flat, self._groups, getattr(dist.ReduceOp, rule.upper()))
+        total, ranks = all_reduce_over_groups(flat, self._groups), count_ranks(self._groups)
+        return total / ranks if total.is_floating_point() else total // ranks
 
-    def explain_spoilt(self, operation: ScheduledCollective) -> str:
+    def explain_invalid(self, collective: ScheduledCollective) -> str:
         return "the ranks call a model with rules for its buffers unequally often; call it alike"
 
 

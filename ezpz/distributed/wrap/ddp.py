@@ -1,7 +1,10 @@
-"""Gives `.module` and `no_sync()` to a model that is wrapped in place, or not at all."""
+"""Gives a wrapped model the interface of torch's DistributedDataParallel.
+
+Files from `torch.save(model)` name `ReplicatedModel` and `_accept_plain_names` in this module, and
+the attribute `parallelism`, so those names must stay.
+"""
 
 import contextlib
-import copyreg
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -9,22 +12,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._compile import _disable_dynamo
-from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _pytree as pytree
 
+from ezpz import torch_private
+from ezpz.distributed.model_tensors import pickle_as_original_class, view_as_original_class
 from ezpz.distributed.wrap.gradient_reducer import BUCKET_BYTES
 from ezpz.log import get_logger
-
-# MERGED ezpz.distributed.wrap.ddp
-# The wrapper of a replicated model, with the surface of torch's DistributedDataParallel.
 
 logger = get_logger(__name__)
 
 
-class ReplicatedModel(DistributedDataParallel):
-    """A DistributedDataParallel whose gradients are averaged by a `GradientReducer`.
+class ReplicatedModel(torch_private.DdpWithoutStaticGraph, DistributedDataParallel):
+    """A DistributedDataParallel whose gradients are averaged by ezpz's `GradientReducer`.
 
     Attributes that it lacks are the model's own, as they are on one rank.
     """
@@ -39,36 +38,36 @@ class ReplicatedModel(DistributedDataParallel):
         self.bucket_bytes_cap = BUCKET_BYTES  # torch.compile splits its graphs by this.
         self.require_backward_grad_sync = True
         self.parallelism: Any = None
-        """The model's `DataParallelism`. A copy of this wrapper has none."""
-        self._register_load_state_dict_pre_hook(_accept_plain_names)
+        """The model's `DataParallelManager`. A copy of this wrapper has none."""
+        torch_private.add_load_state_dict_pre_hook(self, _accept_plain_names)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.device_ids and (args or kwargs):
-            (args,), (kwargs,) = _to_kwargs(args, kwargs, self.device, False)
+            args, kwargs = torch_private.inputs_to_device(args, kwargs, self.device)
         output = None
         try:
             self._enter()
-            with self._inside_ddp_forward():
+            with torch_private.inside_ddp_forward(self):
                 output = self.module(*args, **kwargs)
         finally:
             self._leave(output)
         return output
 
-    @_disable_dynamo
+    @torch_private.disable_dynamo
     def _enter(self) -> None:
         if self.parallelism:
             if torch.is_grad_enabled():
                 self.parallelism.reducer.is_deferring = not self.require_backward_grad_sync
             self.parallelism.enter_forward(self.module, 0, self.require_backward_grad_sync)
 
-    @_disable_dynamo
+    @torch_private.disable_dynamo
     def _leave(self, output: Any) -> None:
         if not self.parallelism:
             return
         self.parallelism.leave_forward()
         reducer = self.parallelism.reducer
         # A reentrant checkpoint runs backward passes of its own, which must count as one.
-        for leaf in pytree.tree_leaves(output):
+        for leaf in torch_private.pytree.tree_leaves(output):
             if isinstance(leaf, torch.Tensor) and leaf.grad_fn:
                 leaf.register_hook(lambda _: reducer.schedule.enter_backward(reducer))
 
@@ -87,7 +86,7 @@ class ReplicatedModel(DistributedDataParallel):
         return nn.Module.train(self, mode)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("reducer", "logger", "_join_config") and vars(self).get("parallelism"):
+        if name in torch_private.DDP_REDUCER_ATTRIBUTES and vars(self).get("parallelism"):
             return getattr(self._use_torchs_reducer(), name)
         try:
             return nn.Module.__getattr__(self, name)
@@ -108,9 +107,6 @@ class ReplicatedModel(DistributedDataParallel):
     def join_hook(self, **options: Any) -> Any:
         return self._use_torchs_reducer().join_hook(**options)
 
-    def _set_static_graph(self) -> None:
-        """Nothing here depends on it."""
-
     def _use_torchs_reducer(self) -> DistributedDataParallel:
         """Become torch's own DistributedDataParallel, for what only its reducer can do."""
         logger.info("This program uses torch's own DDP reducer, so torch's rules apply to it.")
@@ -130,12 +126,8 @@ def _accept_plain_names(state: dict[str, Any], prefix: str, *_: Any) -> None:
             state[f"{prefix}module.{name.removeprefix(prefix)}"] = state.pop(name)
 
 
-# MERGED ezpz.distributed.wrap.surface
-# Gives `.module` and `no_sync()` to a model that is wrapped in place, or not at all.
-
-
-def add_ddp_surface(model: nn.Module) -> None:
-    """Names that the model already uses stay its own."""
+def add_ddp_interface(model: nn.Module) -> None:
+    """Give `.module` and `no_sync()` to a model that has no wrapper, unless it has such names."""
     if not hasattr(model, "_ezpz_plain_class"):
         missing = tuple(name for name in ("module", "no_sync") if not hasattr(model, name))
         model.__class__ = _subclass(type(model), missing)  # type: ignore[arg-type]
@@ -143,27 +135,16 @@ def add_ddp_surface(model: nn.Module) -> None:
 
 @functools.cache
 def _subclass(plain: type[nn.Module], names: tuple[str, ...]) -> type[nn.Module]:
-    members = {"module": property(_plain_view), "no_sync": _no_sync}
+    # `.module` is not the model itself: libraries unwrap with `while hasattr(model, "module")`.
+    members = {"module": property(view_as_original_class), "no_sync": _no_sync}
     namespace = {
         **{name: members[name] for name in names},
         "_ezpz_plain_class": plain,
         "__module__": plain.__module__,
-        "__reduce_ex__": _pickle_as_plain,
+        "__reduce_ex__": pickle_as_original_class,
         "__jit_unused_properties__": [*getattr(plain, "__jit_unused_properties__", ()), "module"],
     }
     return type(plain.__name__, (plain,), namespace)
-
-
-def _plain_view(model: Any) -> Any:
-    # Not the model itself: libraries unwrap with `while hasattr(model, "module")`.
-    view: Any = object.__new__(model._ezpz_plain_class)
-    object.__setattr__(view, "__dict__", model.__dict__)
-    return view
-
-
-def _pickle_as_plain(model: Any, protocol: int) -> tuple[Any, ...]:
-    rebuild = copyreg._reconstructor  # type: ignore[attr-defined]
-    return rebuild, (model._ezpz_plain_class, object, None), model.__getstate__()
 
 
 @contextlib.contextmanager

@@ -1,115 +1,73 @@
 """Puts the gathers and reductions of FSDP2's units under a `CollectiveSchedule`.
 
-This is the one file that depends on FSDP2's private classes. FSDP2 still moves the data, on its
-own streams. Here it is decided when a unit's weights are whole, in which types they are gathered,
-and which gradients are reduced together.
+A unit is a set of parameters that FSDP gathers at once. FSDP2 still moves the data, on its own
+streams. Here it is decided when a unit's weights are whole, in which types they are gathered, and
+which gradients are reduced together.
 """
 
-import contextlib
 import types
-from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from torch._C import DisableTorchFunctionSubclass
-from torch._compile import _disable_dynamo
-from torch._dynamo.utils import counters as dynamo_counters
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
-from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ParamModuleInfo, ShardedState
-from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor import DTensor
 
+from ezpz import torch_private
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.busy_time import waiting_for_ranks
-from ezpz.distributed.collective_schedule import (
-    ScheduledCollective,
-    ScheduleParticipant,
+from ezpz.distributed.collective_schedule import ScheduledCollective, ScheduleParticipant
+from ezpz.distributed.wrap.gradient_reducer import add_post_accumulate_hook
+from ezpz.distributed.wrap.precision import HALF_DTYPES, may_gather_in_half
+from ezpz.distributed.wrap.shard_origin import dtensor_like
+from ezpz.torch_private import (
+    DisableTorchFunctionSubclass,
+    FSDPParam,
+    FSDPParamGroup,
+    TrainingState,
+    disable_dynamo,
     is_autograd_running,
+    local_shard_and_slices,
+    local_tensor,
+    own_parameters,
+    tensor_version,
 )
-from ezpz.distributed.wrap import precision
-from ezpz.distributed.wrap.gradient_reducer import weak_hook
-from ezpz.torch_private import local_shard_and_slices
 
 _CHECKED_CALLS, _CALLS_BETWEEN_CHECKS = 8, 64
 
 
-def parameter_groups(module: Any) -> list[Any]:
-    """Return the groups of parameters that `fully_shard` has given to this very module."""
-    state = module._get_fsdp_state()
-    return list(
-        filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group])
-    )
+def unclaimed_param_groups(module: nn.Module, mesh: Any) -> list[Any]:
+    """Return a sharded module's FSDP parameter groups on `mesh` that have no `FsdpUnit` yet."""
+    groups = torch_private.fsdp_param_groups(module)
+    return [g for g in groups if type(g) is FSDPParamGroup and g.mesh_info.mesh == mesh]
 
 
-def is_unclaimed(group: Any, mesh: Any) -> bool:
-    """Say whether a group is sharded over `mesh`, and no `FsdpUnit` has it yet."""
-    return type(group) is FSDPParamGroup and group.mesh_info.mesh == mesh
-
-
-def initialise_as_root(model: Any, foreign: Collection[nn.Module]) -> None:
-    """FSDP would otherwise take the first unit that runs for the root.
-
-    The `foreign` modules belong to another wrapped model, and stay under its root.
-    """
-    state = model._get_fsdp_state()
-    if state._is_root is None:
-        own = [(name, module) for name, module in model.named_modules() if module not in foreign]
-        vars(model)["named_modules"] = lambda *_, **__: iter(own)
-        try:
-            with DisableTorchFunctionSubclass(), torch.inference_mode(False):
-                state._lazy_init()
-        finally:
-            del vars(model)["named_modules"]
-
-
-def is_claimed(module: nn.Module) -> bool:
-    """Say whether a module is a unit, or the root, of a model that is wrapped already."""
-    groups = parameter_groups(module) if isinstance(module, FSDPModule) else ()
+def has_fsdp_unit(module: nn.Module) -> bool:
+    """Say whether a module is a unit, or the root, of a model that `wrap_model` has sharded."""
+    groups = torch_private.fsdp_param_groups(module) if isinstance(module, FSDPModule) else ()
     return any(isinstance(group, _ScheduledGroup) for group in groups)
 
 
-def backward_hook(module: Any) -> Any:
-    """Return the hook by which FSDP gathers a unit as the gradient of its output arrives."""
-    state = module._get_fsdp_state()
-    return lambda gradient: state._pre_backward(gradient)
-
-
-def forget_failed_forward(model: Any) -> None:
-    context = model._get_fsdp_state()._state_ctx
-    context.iter_forward_root = None
-    for state in context.all_states:
-        state._training_state = TrainingState.IDLE
-
-
-def forget_failed_backward(model: Any) -> None:
-    context = model._get_fsdp_state()._state_ctx
-    if context.post_backward_final_callback_queued:
-        context.post_backward_final_callback_queued = False
-        forget_failed_forward(model)
-
-
 def _compiled_modules(model: nn.Module) -> set[nn.Module]:
-    """torch.compile's CUDA graphs fail on a subclass of Parameter."""
-    parts = (m for m in model.modules() if m._compiled_call_impl or "_orig_mod" in m._modules)
+    parts = filter(torch_private.is_compiled, model.modules())
     return {module for part in parts for module in part.modules()}
 
 
 class GatheredParameter(nn.Parameter):
-    """A whole weight during a forward pass. Writes through `.data` leave no other trace."""
+    """A sharded parameter's whole form during a forward pass, which notices writes to `.data`."""
 
     before_data: torch.Tensor | None = None
 
     @property
     def data(self) -> torch.Tensor:
+        """The values. A write through them leaves no trace, so a copy is kept to compare with."""
         return self._watched_data()
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
         self.data.copy_(values.detach())  # FSDP gathers into this very storage.
 
-    @_disable_dynamo  # It would take torch's own `data` for this one, and recurse.
+    @disable_dynamo  # The compiler would take torch's own `data` for this one, and recurse.
     def _watched_data(self) -> torch.Tensor:
         values: torch.Tensor = torch.Tensor.data.__get__(self)  # type: ignore[attr-defined]
         if self.before_data is None:
@@ -117,246 +75,262 @@ class GatheredParameter(nn.Parameter):
         return values
 
 
-class FsdpWeight(FSDPParam):
-    """FSDP's record of one parameter."""
+class FsdpWeight(torch_private.FsdpParamMixin, FSDPParam):  # type: ignore[misc]
+    """FSDP2's record of one sharded parameter, extended to let the program move or replace it."""
 
     unit: "FsdpUnit"
     index: int
-    """Its place in its unit."""
+    """The weight's place in its unit."""
     number: int
-    """Its place in the model."""
+    """The weight's place in the model."""
     name: str
-    may_be_narrow: bool
+    may_be_half: bool
     seen_version: int
+    last_set: nn.Parameter | None = None
 
-    def _setattr_on_modules(self, param: nn.Parameter) -> None:
-        """Leave alone what the program has put in its place, as `functional_call` does."""
-        info = self._module_info
-        current = info.module._parameters.get(info.param_name)
-        if current is self.sharded_param or self._is_stand_in(current):
-            super()._setattr_on_modules(param)
-            self._last_set = param
-
-    def _is_stand_in(self, tensor: torch.Tensor | None) -> bool:
-        return tensor is not None and tensor is getattr(self, "_last_set", None)
+    def set_on_modules(self, param: nn.Parameter) -> None:
+        # Leave alone what the program has put in the weight's place, as `functional_call` does.
+        current = own_parameters(self.home.module).get(self.home.param_name)
+        if current is self.sharded_param or (current is not None and current is self.last_set):
+            super().set_on_modules(param)
+            self.last_set = param
 
     def reset_sharded_param(self) -> None:
-        """The program may have moved the parameter, as pruning does, or replaced it."""
-        info = self._module_info
-        current = info.module._parameters.get(info.param_name)
-        if not isinstance(current, DTensor) or self.unit.sharding.belongs_elsewhere(current, self):
-            holder: Any = types.SimpleNamespace(parameter=self.sharded_param)
-            self._module_info = ParamModuleInfo(holder, "parameter")
+        """Catch up with a parameter that the program has replaced, or moved as pruning does."""
+        home, registry = self.home, self.unit.registry
+        current = own_parameters(home.module).get(home.param_name)
+        is_tied_to_another = current is not self.sharded_param and any(
+            current is other.sharded_param for other in registry.weights
+        )
+        if not isinstance(current, DTensor) or is_tied_to_another:
+            holder = types.SimpleNamespace(parameter=self.sharded_param)
+            self.home = torch_private.ParamModuleInfo(holder, "parameter")
         try:
             with DisableTorchFunctionSubclass():
                 super().reset_sharded_param()
         finally:
-            self._module_info = info
-        self.unit.sharding.tag(self)
+            self.home = home
+        registry.wrap_parameter(self)
         self.unit.is_prepared = False
 
-    def rebind(self, local: torch.Tensor) -> None:
+    def replace_shard(self, local: torch.Tensor) -> None:
         """Give the shard new storage, as `parameter.data = ...` does. Its type may change."""
-        self.unit.release()
-        old: Any = self.sharded_param
-        new = DTensor.from_local(
-            local, old.device_mesh, old.placements, shape=old.shape, stride=old.stride()
-        )
-        old.data = new
-        old._local_tensor, old._spec = new._local_tensor, new._spec
+        self.unit.free()
+        new = dtensor_like(self.sharded_param, local)
+        torch_private.set_dtensor_data(self.sharded_param, new, local_tensor(new))
         self.reset_sharded_param()
 
-    @property
-    def gathered(self) -> torch.Tensor:
-        """The leaf that autograd knows. It has values only while the unit is whole."""
+    def autograd_leaf(self) -> torch.Tensor:
+        """Return the weight's leaf in autograd's graph, which has values only while gathered."""
         self.unit.prepare()
-        leaf: torch.Tensor = self._unsharded_param
+        leaf: torch.Tensor = self.whole_param
         leaf.requires_grad_(self.sharded_param.requires_grad)
         self.unit.watch_leaves()
         return leaf
 
 
 class FsdpUnit(ScheduleParticipant):
-    """The parameters that FSDP gathers at once."""
+    """A set of parameters that FSDP gathers at once, with the state of its gather and gradients."""
 
     def __init__(
-        self, group: Any, name: str, sharding: Any, dtype: torch.dtype | None, is_root: bool
+        self, group: Any, name: str, manager: Any, dtype: torch.dtype | None, is_root: bool
     ) -> None:
-        """`dtype` is what it computes in, or None if the user's own policy says so."""
-        super().__init__(sharding.schedule, sharding)
-        self.group, self.name, self.sharding, self.is_root = group, name, sharding, is_root
-        self._dtype = dtype
+        """`dtype` is what the unit computes in, or None if the user's own policy says so."""
+        super().__init__(manager.schedule, manager)
+        self.group, self.name, self.is_root, self._dtype = group, name, is_root, dtype
+        self.manager, self.registry = manager, manager.registry
         self.weights: list[FsdpWeight] = group.fsdp_params
-        self.is_prepared = self.is_running = self.awaits_backward = self.is_kept = False
+        self.is_prepared = self.is_running = self.awaits_backward = False
+        self.is_kept = False
+        """Whether it stays whole after its forward pass, as the backward pass begins with it."""
         self.is_pinned = False
         """Whether it stays whole until it is stale, as no hook could say when it is needed."""
         self.first_node = 0
         """The number of the first autograd node that its latest call could make."""
-        self._is_hidden = False
-        self._gathered_at = (-1, -1)
-        self._wide = self._wanted_wide = self._widen_after = 0
-        """Masks of the weights that are gathered in their own type, as the forward pass writes."""
-        self._local: dict[int, torch.Tensor] = {}
+        self.local_gradients: dict[int, torch.Tensor] = {}
         """This rank's gradients that are not yet reduced."""
-        self._had_no_gradient = 0
-        self._is_watched = False
-        self._graphs = self._calls_since_compiling = 0
-        group.__class__, group.unit = _ScheduledGroup, self
+        self._exposes_shards = self._is_watched = False
+        self._gathered_at = (-1, -1)
+        self._wide = self._wanted_wide = 0
+        """Masks of the weights that are gathered in their own type, as the forward pass writes."""
+        self._widen_after = self._had_no_gradient = self._graphs = self._calls_since_compiling = 0
+        _ScheduledGroup.take_over(group)
+        group.unit = self
         for index, weight in enumerate(self.weights):
-            weight.__class__, weight.unit, weight.index = FsdpWeight, self, index
-            info = weight._module_info
-            weight.may_be_narrow = precision.may_compute_narrow(
-                info.module, info.param_name, weight.sharded_param
-            )
+            FsdpWeight.take_over(weight)
+            weight.unit, weight.index = self, index
+            module, param_name = weight.home.module, weight.home.param_name
+            weight.may_be_half = may_gather_in_half(module, param_name, weight.sharded_param)
 
     @property
-    def is_free(self) -> bool:
-        """Whether it takes no more memory than its shards."""
-        return bool(self.group.is_sharded) and self.group._all_gather_result is None
+    def is_freed(self) -> bool:
+        """Whether the unit takes no more memory than its shards."""
+        return bool(self.group.is_sharded) and self.group.pending_gather is None
 
     @property
     def reshards_after_forward(self) -> bool:
+        """Whether FSDP frees the gathered weights after the forward pass, as ZeRO-3 does."""
         return self.group.post_forward_mesh_info is not None
 
     def prepare(self) -> None:
-        """Make the leaves that hold the gathered weights. This needs no other rank."""
+        """Make the parameters that will hold the gathered weights. This needs no other rank."""
         if self.is_prepared:
             return
-        initialise_as_root(self.sharding.model, self.sharding.foreign)
+        self.manager.initialise_fsdp()
         self.is_prepared = True
         size = self.group.mesh_info.shard_mesh_size
-        compiled = _compiled_modules(self.sharding.model)
+        compiled = _compiled_modules(self.manager.model)
         for weight in self.weights:
             weight.orig_dtype = weight.sharded_param.dtype
-            weight.param_dtype = self._gathered_type(weight, self._wide)
+            weight.param_dtype = self._gathered_dtype(weight, self._wide)
             dtype = weight.param_dtype or weight.orig_dtype
-            if hasattr(weight._sharded_local_tensor, "fsdp_pre_all_gather"):
+            if hasattr(weight.local_shard, "fsdp_pre_all_gather"):
                 continue
-            if hasattr(weight, "_unsharded_param"):
-                if weight._unsharded_param.dtype == dtype:
+            if hasattr(weight, "whole_param"):
+                if weight.whole_param.dtype == dtype:
                     continue
-                self.release()
-                del weight._unsharded_param
+                self.free()
+                del weight.whole_param
             weight.all_gather_outputs = []
             with torch.inference_mode(False):  # A first call in that mode must not mark them.
-                numel = weight._sharded_param_data.numel()
+                numel = weight.padded_shard.numel()
                 weight.init_all_gather_outputs([numel], [dtype], size, self.group.device)
                 weight.init_unsharded_param()
             weight.free_unsharded_param()
-            is_compiled = weight._module_info.module in compiled
-            if type(weight._unsharded_param) is nn.Parameter and not is_compiled:
-                weight._unsharded_param.__class__ = GatheredParameter
+            # torch.compile's CUDA graphs fail on a subclass of Parameter.
+            if type(weight.whole_param) is nn.Parameter and weight.home.module not in compiled:
+                weight.whole_param.__class__ = GatheredParameter
             self._is_watched = False
 
-    def _gathered_type(self, weight: FsdpWeight, wide: int) -> torch.dtype | None:
+    def _gathered_dtype(self, weight: FsdpWeight, wide: int) -> torch.dtype | None:
         """Return None for the weight's own type."""
         own = weight.orig_dtype
         if self._dtype is None:
             wanted = self.group.mp_policy.param_dtype if own.is_floating_point else None
-        elif own not in (torch.float32, *precision.NARROW):
+        elif own not in (torch.float32, *HALF_DTYPES):
             wanted = None
-        elif self._dtype not in precision.NARROW:
+        elif self._dtype not in HALF_DTYPES:
             wanted = self._dtype
         else:
-            wanted = self._dtype if weight.may_be_narrow and not wide >> weight.index & 1 else None
+            wanted = self._dtype if weight.may_be_half and not wide >> weight.index & 1 else None
         return None if wanted == own else wanted
 
     def _shards_version(self) -> tuple[int, int]:
-        return self.sharding.weight_version, self.sharding.shards_lent
+        return self.registry.weight_version, self.registry.shards_lent
 
     def before_call(self) -> None:
-        """Make the unit ready for a forward pass, which gathers it unless it is whole and fresh."""
+        """Get ready for a forward pass, which gathers the unit unless it is whole and fresh."""
         if not is_autograd_running():
             # A kept unit is gathered again, so that every forward pass has the same plan.
             is_spare = self.is_kept and self.reshards_after_forward and not self.is_pinned
             if (is_spare or self._gathered_at != self._shards_version()) and not self.is_running:
-                self.release()
-            if (
-                self._wanted_wide != self._wide
-                and self._widen_after != self.schedule.backward_passes
-            ):
+                self.free()
+            has_had_backward = self._widen_after != self.schedule.backward_passes
+            if self._wanted_wide != self._wide and has_had_backward:
                 self._wide, self.is_prepared = self._wanted_wide, False
-        self.show()
+        self.expose_whole_weights()
 
-    @waiting_for_ranks
-    def gather_for_call(self) -> None:
-        """Make the weights whole for a call of one of their modules that goes round the unit."""
-        self.before_call()
-        self.group.unshard()
-        self.group.wait_for_unshard()
+    def gather_and_pin(self) -> None:
+        """Make the weights whole for a direct call of a submodule, which FSDP's hooks miss."""
+        with waiting_for_ranks:
+            self.before_call()
+            self.group.unshard()
+            self.group.wait_for_unshard()
         self.is_running = True
+        self.pin()
 
-    def reach_gather(self) -> None:
+    def wait_for_turn_to_gather(self) -> None:
+        """Announce this unit's all-gather to the schedule, and return when FSDP may start it."""
         group = self.group
         self.prepare()
-        self.sharding.resident.add(self)
+        self.manager.gathered_units.add(self)
         if group.is_sharded:
             self._gathered_at = self._shards_version()
-        if group._all_gather_process_group.size() > 1:
+        if group.gather_group.size() > 1:
             detail = (self._wide, group.is_sharded_post_forward)
-            self.schedule.reach(ScheduledCollective(self.number, "gather", detail))
+            self.schedule.wait_for_turn(ScheduledCollective(self.number, "gather", detail))
 
-    def note_versions(self) -> None:
-        self._is_hidden = False
+    def record_versions(self) -> None:
+        """Record the versions of the whole weights that the modules now hold, to notice writes."""
+        self._exposes_shards = False
         for weight in self.weights:
-            weight.seen_version = weight._unsharded_param._version
+            weight.seen_version = tensor_version(weight.whole_param)
 
-    def show(self) -> None:
-        if self._is_hidden and self.group.is_unsharded:
+    def expose_whole_weights(self) -> None:
+        """Put the gathered weights back into their modules, if they are still in memory."""
+        if self._exposes_shards and self.group.is_unsharded:
             with DisableTorchFunctionSubclass():
                 for weight in self.weights:
                     weight.to_unsharded()
-            self.note_versions()
+            self.record_versions()
 
-    def hide(self) -> None:
-        """Let the modules have their shards again, as the program knows only those."""
-        if not self._is_hidden and not self.group.is_sharded:
-            self.keep_writes()
+    def expose_shards(self) -> None:
+        """Put the sharded parameters back into their modules, without freeing the gathered ones."""
+        if not self._exposes_shards and not self.group.is_sharded:
+            self.copy_writes_to_shards()
             for weight in self.weights:
-                weight._setattr_on_modules(weight.sharded_param)
-            self._is_hidden = True
+                weight.set_on_modules(weight.sharded_param)
+            self._exposes_shards = True
 
-    def release(self) -> None:
-        """Free the gathered weights."""
+    def free(self) -> None:
+        """Free the gathered weights, whatever they were being kept for."""
         self.is_pinned = self.is_running = self.awaits_backward = self.is_kept = False
-        self.group._to_sharded()
+        self.group.free_whole_params()
 
     def pin(self) -> None:
+        """Keep the weights gathered, if they are, until the shards change."""
         self.is_pinned = self.group.is_unsharded
         if self.is_pinned:
             self.watch_leaves()
 
     def watch_leaves(self) -> None:
-        """Hear of gradients that come by a way that FSDP's hooks do not see."""
+        """Hook the gathered weights, to hear of gradients that FSDP's own hooks do not see."""
         if self._is_watched:
             return
         self._is_watched = True
         for weight in self.weights:
-            leaf = weight._unsharded_param
-            if leaf.is_floating_point() and not leaf._post_accumulate_grad_hooks:
-                is_trainable = leaf.requires_grad
-                leaf.requires_grad_(True).register_post_accumulate_grad_hook(
-                    weak_hook(self._on_gradient)
-                )
-                leaf.requires_grad_(is_trainable)
-                self.sharding.autograd_grad.watch(leaf, weight.number, weight.name)
+            leaf = weight.whole_param
+            if leaf.is_floating_point() and not torch_private.has_post_accumulate_hooks(leaf):
+                add_post_accumulate_hook(leaf, self._on_gradient)
+                self.manager.autograd_grad.watch(leaf, weight.number, weight.name)
 
-    def _on_gradient(self, _: torch.Tensor) -> None:
-        self.sharding.enter_backward(self)
+    def _on_gradient(self) -> None:
+        self.manager.enter_backward(self)
 
-    def keep_writes(self) -> None:
+    def copy_writes_to_shards(self) -> None:
         """Copy into the shards what the program has written to the gathered weights."""
-        if self._is_hidden or not self.group.is_unsharded:
+        if self._exposes_shards or not self.group.is_unsharded:
             return
         for weight in self.weights:
-            whole = weight._unsharded_param
+            whole = weight.whole_param
             before = getattr(whole, "before_data", None)
-            if before is None and whole._version == weight.seen_version:
+            if before is None and tensor_version(whole) == weight.seen_version:
                 continue
             with torch.no_grad(), DisableTorchFunctionSubclass():
-                self._keep_write(weight, whole, before)
-            weight.seen_version = whole._version
+                self._copy_write(weight, whole, before)
+            weight.seen_version = tensor_version(whole)
             vars(whole).pop("before_data", None)
+
+    def _copy_write(self, weight: FsdpWeight, whole: Any, before: Any) -> None:
+        if weight.param_dtype in HALF_DTYPES and not self._wanted_wide >> weight.index & 1:
+            # A slow average would be rounded away. Autograd may need the present leaf until then.
+            self._wanted_wide |= 1 << weight.index
+            self._widen_after = self.schedule.backward_passes
+        if tensor_version(whole) == weight.seen_version and torch.equal(whole, before):
+            return
+        if isinstance(whole, DTensor):
+            shard = weight.local_shard.detach()
+            chunks = local_tensor(whole).chunk(weight.mesh_info.shard_mesh_size)
+            new = chunks[weight.mesh_info.shard_mesh_rank] if len(shard) else shard
+        else:
+            shard, slices = local_shard_and_slices(weight.sharded_param)
+            new = whole.detach()[slices].reshape(shard.shape).to(shard.device)
+            self.registry.compare_written(weight.name, [whole.detach()])
+        shard.copy_(torch.where(new == shard.to(new.dtype), shard, new))
+        is_fresh = self._gathered_at == self._shards_version()
+        self.registry.count_write()
+        if is_fresh:
+            self._gathered_at = self._shards_version()
 
     def check_compiled_writes(self) -> None:
         """Refuse writes through `.data` in compiled code, if the backend left no trace of them.
@@ -364,7 +338,8 @@ class FsdpUnit(ScheduleParticipant):
         Comparing the values makes the host wait for a GPU. So it is done in the first calls after
         anything was compiled, and then now and again.
         """
-        if not (graphs := dynamo_counters["stats"].get("unique_graphs", 0)):
+        graphs = torch_private.compiled_graph_count()
+        if not graphs:
             return
         self._calls_since_compiling += 1
         if graphs != self._graphs:
@@ -372,13 +347,15 @@ class FsdpUnit(ScheduleParticipant):
         calls = self._calls_since_compiling
         is_due = calls < _CHECKED_CALLS or not calls % _CALLS_BETWEEN_CHECKS
         is_fresh = self._gathered_at == self._shards_version() and self.group.is_unsharded
-        for weight in self.weights if is_due and is_fresh and not self._is_hidden else ():
-            whole = weight._unsharded_param
+        if not is_due or not is_fresh or self._exposes_shards:
+            return
+        for weight in self.weights:
+            whole = weight.whole_param
             if type(whole) is not nn.Parameter:  # Only compiled parts have plain ones.
                 continue
             with torch.no_grad(), DisableTorchFunctionSubclass():
-                shard, box = local_shard_and_slices(weight.sharded_param)
-                new, old = whole[box].reshape(shard.shape), shard.to(whole.device, whole.dtype)
+                shard, slices = local_shard_and_slices(weight.sharded_param)
+                new, old = whole[slices].reshape(shard.shape), shard.to(whole.device, whole.dtype)
                 if ((new != old) & (old == old)).any():
                     raise EzpzError(
                         f"a compiled forward pass wrote to {weight.name} through .data, which "
@@ -386,117 +363,71 @@ class FsdpUnit(ScheduleParticipant):
                         "torch.no_grad()"
                     )
 
-    def _keep_write(self, weight: FsdpWeight, whole: Any, before: torch.Tensor | None) -> None:
-        if weight.param_dtype in precision.NARROW and not self._wanted_wide >> weight.index & 1:
-            # A slow average would be rounded away. Autograd may need the present leaf until then.
-            self._wanted_wide |= 1 << weight.index
-            self._widen_after = self.schedule.backward_passes
-        if whole._version == weight.seen_version and torch.equal(whole, before):  # type: ignore[arg-type]
-            return
-        if isinstance(whole, DTensor):
-            shard = weight._sharded_local_tensor.detach()
-            chunks = whole._local_tensor.chunk(weight.mesh_info.shard_mesh_size)
-            new = chunks[weight.mesh_info.shard_mesh_rank] if len(shard) else shard
-        else:
-            shard, box = local_shard_and_slices(weight.sharded_param)
-            new = whole.detach()[box].reshape(shard.shape).to(shard.device)
-            self.sharding.note_write(weight.name, [whole.detach()])
-        shard.copy_(torch.where(new == shard.to(new.dtype), shard, new))
-        is_fresh = self._gathered_at == self._shards_version()
-        self.sharding.count_write()
-        if is_fresh:
-            self._gathered_at = self._shards_version()
-
     def collect_gradients(self) -> None:
         """Take over the gradients that autograd has left on the gathered weights."""
+        local = self.local_gradients
         for weight in self.weights:
-            leaf = getattr(weight, "_unsharded_param", None)
-            if leaf is None or (gradient := leaf.grad) is None:
+            leaf = getattr(weight, "whole_param", None)
+            if leaf is None or leaf.grad is None:
                 continue
-            leaf.grad = None
-            for hook in (weight.sharded_param._backward_hooks or {}).values():
+            gradient, leaf.grad = leaf.grad, None
+            for hook in torch_private.gradient_hooks(weight.sharded_param):
                 changed = hook(gradient.to(weight.orig_dtype))
                 gradient = gradient if changed is None else changed
             gradient = gradient.to_dense() if gradient.is_sparse else gradient
-            if weight.index in self._local or not self.group.reduce_grads:
+            if weight.index in local or not self.group.reduce_grads:
                 gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
-            if weight.index in self._local:
-                gradient = self._local[weight.index].add(gradient)
-            self._local[weight.index] = gradient
-
-    @property
-    def has_local_gradients(self) -> bool:
-        return bool(self._local)
+            if weight.index in local:
+                gradient = local[weight.index].add(gradient)
+            local[weight.index] = gradient
 
     @waiting_for_ranks
-    def reduce(self) -> None:
+    def reduce_gradients(self) -> None:
         """Reduce this rank's gradients, with zeros for trainable weights that it did not use."""
-        while self._local:
-            dtype = self.weights[next(iter(self._local))].orig_dtype
+        while self.local_gradients:
+            dtype = self.weights[next(iter(self.local_gradients))].orig_dtype
             indices = tuple(
                 weight.index
                 for weight in self.weights
                 if weight.orig_dtype == dtype
-                if weight.index in self._local or weight.sharded_param.requires_grad
+                if weight.index in self.local_gradients or weight.sharded_param.requires_grad
             )
-            self.schedule.reach(ScheduledCollective(self.number, "reduce", indices))
+            self.schedule.wait_for_turn(ScheduledCollective(self.number, "reduce", indices))
             self._reduce(indices)
 
     def _reduce(self, indices: tuple[int, ...]) -> None:
-        group, weights = self.group, [self.weights[index] for index in indices]
-        own_type = weights[0].orig_dtype
+        local, weights = self.local_gradients, [self.weights[index] for index in indices]
+        own_dtype = weights[0].orig_dtype
         # FSDP wants one type. The matrices decide it, as converting them would cost the most.
-        types = [
-            self._local[weight.index].dtype
-            for weight in weights
-            if weight.index in self._local and weight.may_be_narrow
-        ]
-        dtype = max(types, key=lambda dtype: dtype.itemsize, default=own_type)
+        dtypes = [local[w.index].dtype for w in weights if w.index in local and w.may_be_half]
+        dtype = max(dtypes, key=lambda dtype: dtype.itemsize, default=own_dtype)
         for weight in weights:
-            if (gradient := self._local.pop(weight.index, None)) is None:
-                gradient = torch.zeros_like(weight._unsharded_param, dtype=dtype)
+            gradient = local.pop(weight.index, None)
+            if gradient is None:
+                gradient = torch.zeros_like(weight.whole_param, dtype=dtype)
             else:
                 self.gradients_made |= 1 << weight.index
             weight.unsharded_accumulated_grad = gradient.to(dtype)
             if weight.sharded_param.grad is None:
                 self._had_no_gradient |= 1 << weight.index
         del gradient
-        reduce_type = group.mp_policy.reduce_dtype
+        reduce_dtype = self.group.mp_policy.reduce_dtype
         if self._dtype is not None:
-            reduce_type = torch.promote_types(own_type, torch.float32)
-        group._orig_dtype, group._reduce_dtype = own_type, reduce_type or dtype
-        with self._only_reducing(weights):
-            FSDPParamGroup.post_backward(group)
+            reduce_dtype = torch.promote_types(own_dtype, torch.float32)
+        self.group.gradient_dtype, self.group.reduction_dtype = own_dtype, reduce_dtype or dtype
+        self.group.reduce_only(weights)
 
-    @contextlib.contextmanager
-    def _only_reducing(self, weights: list[FsdpWeight]) -> Iterator[None]:
-        group = self.group
-        wanted = {
-            "fsdp_params": weights,
-            "reduce_grads": True,
-            # `no_sync` turns both off, and another rank may have left it.
-            "all_reduce_grads": group.all_reduce_grads or not group.reduce_grads,
-            "reshard_after_backward": False,
-            "_training_state": group._training_state,
-        }
-        saved = {name: getattr(group, name) for name in wanted}
-        vars(group).update(wanted)
-        try:
-            yield
-        finally:
-            vars(group).update(saved)
-
-    def serve(self, operation: ScheduledCollective) -> bool:
+    def join(self, collective: ScheduledCollective) -> bool:
         with DisableTorchFunctionSubclass():
             self.prepare()
-            if operation.kind == "gather":
-                self.sharding.follow_assigned(self.weights)
-                return self._serve_gather(*operation.detail)
+            if collective.kind == "gather":
+                self.registry.follow_assigned(self.weights)
+                return self._join_gather(*collective.detail)
             self.collect_gradients()
-            self._reduce(operation.detail)
+            self._reduce(collective.detail)
             return True
 
-    def _serve_gather(self, wide: int, is_among_fewer: bool) -> bool:
+    def _join_gather(self, wide: int, is_among_fewer: bool) -> bool:
         """Send this rank's shards as FSDP lays them out, and drop the result."""
         group = self.group
         info = group.post_forward_mesh_info if is_among_fewer else group.mesh_info
@@ -504,9 +435,9 @@ class FsdpUnit(ScheduleParticipant):
         parts = []
         for weight in self.weights:
             saved = weight.sharded_state, weight.param_dtype
-            weight.param_dtype = self._gathered_type(weight, wide)
+            weight.param_dtype = self._gathered_dtype(weight, wide)
             if not (is_among_fewer and has_part):
-                weight.sharded_state = ShardedState.SHARDED
+                weight.sharded_state = torch_private.ShardedState.SHARDED
             parts += weight.all_gather_inputs
             weight.sharded_state, weight.param_dtype = saved
         if len({part.dtype for part in parts}) > 1:
@@ -515,10 +446,10 @@ class FsdpUnit(ScheduleParticipant):
         if not has_part:
             flat = flat.repeat(group.mesh_info.shard_mesh_size // info.shard_mesh_size)
         whole = flat.new_empty(len(flat) * info.shard_mesh_size)
-        group._all_gather_comm(whole, flat, info.shard_process_group)
+        group.gather_function(whole, flat, info.shard_process_group)
         return has_part
 
-    def explain_spoilt(self, operation: ScheduledCollective) -> str:
+    def explain_invalid(self, collective: ScheduledCollective) -> str:
         return (
             f"only some ranks called {self.name or 'the model'}, which a number for "
             "reshard_after_forward does not allow; give True or False"
@@ -528,56 +459,53 @@ class FsdpUnit(ScheduleParticipant):
         with DisableTorchFunctionSubclass():
             self.collect_gradients()
             if self.group.reduce_grads:
-                self.reduce()
+                self.reduce_gradients()
 
     def abandon_backward(self) -> None:
         with DisableTorchFunctionSubclass():
             self.collect_gradients()
-        self._local.clear()
+        self.local_gradients.clear()
 
     def finish_backward(self, gradients: int) -> None:
-        """A weight that no rank used has no gradient, so that weight decay leaves it alone."""
-        group = self.group
         with DisableTorchFunctionSubclass():
-            if self.sharding.model._get_fsdp_state()._state_ctx.is_last_backward:
-                group.finalize_backward()
+            if torch_private.is_last_fsdp_backward(self.manager.model):
+                self.group.finalize_backward()
+            # A weight that no rank used has no gradient, so that weight decay leaves it alone.
             if unused := self._had_no_gradient & ~gradients:
                 for weight in self.weights:
                     if unused >> weight.index & 1:
                         weight.sharded_param.grad = None
-        group._training_state = TrainingState.IDLE
+        self.group.pass_state = TrainingState.IDLE
         self.gradients_made = self._had_no_gradient = 0
-        if self._local:
-            self.sharding.deferring.add(self)
+        if self.local_gradients:
+            self.manager.deferring_units.add(self)
 
 
-class _ScheduledGroup(FSDPParamGroup):
+class _ScheduledGroup(torch_private.FsdpGroupMixin, FSDPParamGroup):  # type: ignore[misc]
     """FSDP's record of a unit, with each collective announced to the schedule first."""
 
     unit: FsdpUnit
 
-    def _init_mp_dtypes(self) -> None:
-        """FSDP would fix the types here, from what is trainable at the first call."""
+    def choose_dtypes(self) -> None:
+        # FSDP would fix the types here, from what is trainable at the first call.
         if not self.unit.is_prepared:
             for weight in self.fsdp_params:
                 weight.init_dtype_attrs(self.mp_policy)
 
     def unshard(self, async_op: bool = False) -> None:
-        is_skipped = (
-            not self.unshard_in_backward and self._training_state == TrainingState.PRE_BACKWARD
-        )
-        if self._all_gather_result is None and not self.is_unsharded and not is_skipped:
+        is_skipped = not self.unshard_in_backward and self.pass_state == TrainingState.PRE_BACKWARD
+        if self.pending_gather is None and not self.is_unsharded and not is_skipped:
             with DisableTorchFunctionSubclass():
-                self.unit.reach_gather()
+                self.unit.wait_for_turn_to_gather()
                 super().unshard(async_op)
 
     def wait_for_unshard(self) -> None:
-        if not self._all_gather_result:
-            self.unit.show()
+        if not self.pending_gather:
+            self.unit.expose_whole_weights()
             return
         with DisableTorchFunctionSubclass():
             super().wait_for_unshard()
-        self.unit.note_versions()
+        self.unit.record_versions()
 
     def pre_forward(self, *args: Any) -> Any:
         inputs = super().pre_forward(*args)
@@ -586,7 +514,7 @@ class _ScheduledGroup(FSDPParamGroup):
 
     def post_forward(self, *args: Any) -> Any:
         self.unit.is_running = False
-        self.unit.keep_writes()
+        self.unit.copy_writes_to_shards()
         if not is_autograd_running():
             self.unit.check_compiled_writes()
         # The backward pass begins with the last unit, and would gather it again at once.
@@ -595,44 +523,43 @@ class _ScheduledGroup(FSDPParamGroup):
         return super().post_forward(*args)
 
     def reshard(self) -> None:
-        unit, schedule = self.unit, self.unit.schedule
-        if not schedule.is_in_forward and not is_autograd_running():
-            unit.release()
-        elif not (
-            unit.is_running or unit.is_pinned or (unit.is_kept and not is_autograd_running())
-        ):
+        unit, is_in_backward = self.unit, is_autograd_running()
+        if not unit.schedule.is_in_forward and not is_in_backward:
+            unit.free()
+        elif not (unit.is_running or unit.is_pinned or (unit.is_kept and not is_in_backward)):
             unit.is_kept = False
             super().reshard()
 
-    def _to_sharded(self) -> None:
-        if not self.is_sharded:
-            if self.unit.is_pinned or self.unit.is_running:  # For a state dict.
-                self.unit.hide()
-                return
-            self.unit.keep_writes()
-            try:
-                super()._to_sharded()
-            except RuntimeError as error:
-                if "not resizable" not in str(error):
-                    raise
-                raise EzpzError(
-                    f"the forward pass of {self.unit.name or 'the model'} called numpy() on a "
-                    "weight, whose memory FSDP then cannot free; call it on a .clone()"
-                ) from error
+    def free_whole_params(self) -> None:
+        if self.is_sharded:
+            return
+        if self.unit.is_pinned or self.unit.is_running:  # FSDP asks for a state dict's sake.
+            self.unit.expose_shards()
+            return
+        self.unit.copy_writes_to_shards()
+        try:
+            super().free_whole_params()
+        except RuntimeError as error:
+            if "not resizable" not in str(error):
+                raise
+            raise EzpzError(
+                f"the forward pass of {self.unit.name or 'the model'} called numpy() on a "
+                "weight, whose memory FSDP then cannot free; call it on a .clone()"
+            ) from error
 
-    @_disable_dynamo
+    @disable_dynamo
     def pre_backward(self, *args: Any) -> None:
-        self.unit.sharding.enter_backward(self.unit)
+        self.unit.manager.enter_backward(self.unit)
         super().pre_backward(*args)
 
-    @_disable_dynamo
+    @disable_dynamo
     def post_backward(self, *unused: Any) -> None:
         unit = self.unit
-        self._training_state = TrainingState.POST_BACKWARD
+        self.pass_state = TrainingState.POST_BACKWARD
         if not is_autograd_running():  # As torch's pipeline schedules call it.
-            unit.sharding.reduce_deferred()
+            unit.manager.reduce_deferred()
             return
-        unit.sharding.enter_backward(unit)
+        unit.manager.enter_backward(unit)
         if torch.is_grad_enabled():  # With create_graph, whose new nodes have no hooks of FSDP's.
             unit.pin()
         with DisableTorchFunctionSubclass(), torch.no_grad():
@@ -640,4 +567,21 @@ class _ScheduledGroup(FSDPParamGroup):
             if self.reshard_after_backward:
                 self.reshard()
             if self.reduce_grads:
-                unit.reduce()
+                unit.reduce_gradients()
+
+    def reduce_only(self, weights: list[FsdpWeight]) -> None:
+        """Run FSDP's own `post_backward` so that it reduces these weights, and does no more."""
+        wanted = {
+            "fsdp_params": weights,
+            "reduce_grads": True,
+            # `no_sync` turns both off, and another rank may have left it.
+            "all_reduce_grads": self.all_reduce_grads or not self.reduce_grads,
+            "reshard_after_backward": False,
+        }
+        saved, pass_state = {name: getattr(self, name) for name in wanted}, self.pass_state
+        vars(self).update(wanted)
+        try:
+            super().post_backward()
+        finally:
+            vars(self).update(saved)
+            self.pass_state = pass_state

@@ -1,4 +1,8 @@
-"""Applies torch's `fully_shard` to a model, unit by unit."""
+"""Shards a model with torch's `fully_shard`, in units that FSDP gathers one at a time.
+
+Units are the repeated blocks and other large parts. The rest stays with the root, which is whole
+throughout a call. The choice bears on memory and speed, and never on the result.
+"""
 
 import collections
 import fnmatch
@@ -20,25 +24,25 @@ from ezpz.distributed.model_tensors import find_tensor_slots
 from ezpz.distributed.process_groups import creating_process_groups
 from ezpz.distributed.wrap import precision
 from ezpz.distributed.wrap.fsdp_units import GatheredParameter
-from ezpz.distributed.wrap.replaced_parameters import leave_forwarding_address
+from ezpz.distributed.wrap.replaced_parameters import redirect_old_parameter
 from ezpz.distributed.wrap.sharded_tensor import is_sharded
 from ezpz.log import get_logger
+from ezpz.torch_private import own_parameters
 
-# MERGED ezpz.distributed.wrap.units
-# Chooses the parts of a model that FSDP gathers one at a time.
-#
-# Units are the repeated blocks and other large parts. The rest stays with the root, which is whole
-# throughout a call. The choice bears on memory and speed, and never on the result.
+logger = get_logger(__name__)
 
 UnitSelector = type | str | nn.Module
+"""Names FSDP units: by their class, its name, their path in the model, or as a module."""
 
 _LARGE_PARAMETER_COUNT = 1 << 20
+# oneCCL lacks the average in some of its algorithms.
+_SUMS_ONLY = ("xccl", "ccl")
 
 
 def choose_fsdp_units(
     model: nn.Module, chosen: Iterable[UnitSelector] | UnitSelector | None = None
 ) -> list[nn.Module]:
-    """Return the units below the root, each before any that contains it."""
+    """Return the submodules that FSDP should gather one at a time, inner ones first."""
     uses = _parameter_uses(model)
 
     def is_tied_outside(unit: nn.Module) -> bool:
@@ -53,7 +57,8 @@ def choose_fsdp_units(
     # Beside blocks, a small child is not worth collectives of its own.
     has_blocks = bool(list(_units_below(model, blocks, smallest=None)))
     found = _units_below(model, blocks, _LARGE_PARAMETER_COUNT if has_blocks else 1)
-    return [unit for unit in dict.fromkeys(found) if not is_tied_outside(unit)]
+    distinct = dict.fromkeys(found)  # In order. A block may be in the model twice.
+    return [unit for unit in distinct if not is_tied_outside(unit)]
 
 
 def _named_blocks(model: nn.Module) -> set[str]:
@@ -65,14 +70,15 @@ def _chosen_units(
     model: nn.Module, chosen: Iterable[UnitSelector] | UnitSelector
 ) -> dict[str, nn.Module]:
     is_one = isinstance(chosen, str | type) or (
-        isinstance(chosen, nn.Module) and _is_called(chosen)
+        isinstance(chosen, nn.Module) and _has_forward(chosen)
     )
     modules = {
-        name: module for name, module in model.named_modules() if name and _is_called(module)
+        name: module for name, module in model.named_modules() if name and _has_forward(module)
     }
     names = set()
     for wanted in [chosen] if is_one else chosen:  # type: ignore[union-attr]
-        if not (matches := {name for name in modules if _matches(wanted, name, modules[name])}):
+        matches = {name for name in modules if _matches(wanted, name, modules[name])}
+        if not matches:
             shown = wanted if isinstance(wanted, str | type) else type(wanted)
             raise EzpzError(
                 f"units has {shown!r}, which is no module of this model that has a forward; "
@@ -108,12 +114,12 @@ def _units_below(module: nn.Module, named: set[str], smallest: int | None) -> It
         # Removing a parametrization needs the class that FSDP would replace.
         if not _size(child) or parametrize.is_parametrized(child):
             continue
-        is_named = _is_called(child) and not named.isdisjoint(_class_names(child))
+        is_named = _has_forward(child) and not named.isdisjoint(_class_names(child))
         if is_named or (in_stack and _is_block(child)):
             yield child
         elif blocks := list(_units_below(child, named, None)):
             yield from blocks
-        elif smallest and _is_called(child) and (is_sequence or _size(child) >= smallest):
+        elif smallest and _has_forward(child) and (is_sequence or _size(child) >= smallest):
             yield child
 
 
@@ -126,21 +132,12 @@ def _is_stack(module: nn.Module) -> bool:
     return isinstance(module, nn.ModuleList)
 
 
-def _is_called(module: nn.Module) -> bool:
+def _has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
 def _is_block(module: nn.Module) -> bool:
-    return _is_called(module) and any(map(_size, module.children()))
-
-
-# MERGED ezpz.distributed.wrap.fully_shard
-# Applies torch's `fully_shard` to a model, unit by unit.
-
-logger = get_logger(__name__)
-
-# oneCCL lacks the average in some of its algorithms.
-_SUMS_ONLY = ("xccl", "ccl")
+    return _has_forward(module) and any(map(_size, module.children()))
 
 
 def shard_in_place(
@@ -148,33 +145,18 @@ def shard_in_place(
     mesh: DeviceMesh,
     units: Sequence[nn.Module],
     policy: MixedPrecisionPolicy,
-    widens: bool,
+    upcasts: bool,
     options: Mapping[str, Any],
 ) -> None:
-    """Apply `fully_shard`, with `options`, to each unit and then to the model."""
-    for name, layer in model.named_modules():
-        if getattr(layer, "sparse", None) is True and isinstance(
-            layer, nn.Embedding | nn.EmbeddingBag
-        ):
-            raise EzpzError(
-                f"FSDP cannot shard the sparse gradient of {name or 'the model'}; make it with "
-                "sparse=False, or give wrap_model use_fsdp=False"
-            )
+    """Shard a model: apply `fully_shard`, with `options`, to each unit and then to the root."""
+    _check_shardable(model)
+    for layer in model.modules():
         if isinstance(layer, nn.RNNBase):  # cuDNN would move the weights out of FSDP's storage.
             vars(layer)["flatten_parameters"] = _do_nothing
-    places: dict[tuple[int, torch.device], str] = {}
-    for name, parameter in model.named_parameters():
-        is_plain = type(parameter) is nn.Parameter and not parameter.is_meta and parameter.numel()
-        place = (parameter.data_ptr(), parameter.device) if is_plain else None
-        if place and places.setdefault(place, name) != name:
-            raise EzpzError(
-                f"{name} shares its memory with {places[place]}, which FSDP cannot keep so; give "
-                "both modules the same Parameter, or give wrap_model use_fsdp=False"
-            )
     needs_sums = dist.get_backend(mesh.get_group(0)).rpartition(":")[2] in _SUMS_ONLY
     for module in (*units, model):
-        if widens:  # One unit at a time, so that the whole never takes twice its size.
-            precision.widen(module)
+        if upcasts:  # One unit at a time, so that the whole never takes twice its size.
+            precision.upcast_trainable_weights(module)
         # FSDP cannot split a parameter with no dimension, nor a complex one.
         ignored = {p for p in module.parameters() if not p.ndim or p.is_complex()}
         ignored |= {p for p in module.parameters() if is_sharded(p)}  # Another model's.
@@ -192,9 +174,10 @@ def shard_in_place(
         if needs_sums:
             sharded.set_force_sum_reduction_for_comms(True)
         for slot, old in before.items():
-            if (new := slot.tensor) is not old:
+            new = slot.tensor
+            if new is not old:
                 find = functools.partial(_present_parameter, *slot.places[0], new)
-                leave_forwarding_address(old, new, find)
+                redirect_old_parameter(old, new, find)
     names = [name for name, part in model.named_modules() if name and isinstance(part, FSDPModule)]
     logger.info(
         "FSDP's units: %s.",
@@ -202,10 +185,28 @@ def shard_in_place(
     )
 
 
+def _check_shardable(model: nn.Module) -> None:
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
+            raise EzpzError(
+                f"FSDP cannot shard the sparse gradient of {name or 'the model'}; make it with "
+                "sparse=False, or give wrap_model use_fsdp=False"
+            )
+    names_by_address: dict[tuple[int, torch.device], str] = {}
+    for name, parameter in model.named_parameters():
+        if type(parameter) is nn.Parameter and not parameter.is_meta and parameter.numel():
+            first = names_by_address.setdefault((parameter.data_ptr(), parameter.device), name)
+            if first != name:
+                raise EzpzError(
+                    f"{name} shares its memory with {first}, which FSDP cannot keep so; give "
+                    "both modules the same Parameter, or give wrap_model use_fsdp=False"
+                )
+
+
 def _do_nothing() -> None:
     pass
 
 
 def _present_parameter(module: nn.Module, name: str, sharded: torch.Tensor) -> torch.Tensor:
-    present = module._parameters.get(name)
+    present = own_parameters(module).get(name)
     return present if isinstance(present, DTensor | GatheredParameter) else sharded

@@ -1,4 +1,4 @@
-"""Keeps the parameters from before sharding usable. FSDP2 replaces each with a new object."""
+"""Keeps the parameters from before sharding usable, as FSDP2 replaces each with a new object."""
 
 import copy
 from collections.abc import Callable
@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from ezpz.distributed.wrap.sharded_tensor import map_tensors
+from ezpz.torch_private import copy_gradient_hooks
 
 
-class _MovedParameter(nn.Parameter):
+class _ReplacedParameter(nn.Parameter):
     """A parameter from before sharding, which an optimizer or a list may still hold."""
 
     _find: Callable[[], torch.Tensor]
@@ -29,19 +30,16 @@ class _MovedParameter(nn.Parameter):
 
 
 def _current(tensor: Any) -> Any:
-    return tensor._find() if type(tensor) is _MovedParameter else tensor
+    return tensor._find() if type(tensor) is _ReplacedParameter else tensor
 
 
-def leave_forwarding_address(old: Any, new: Any, find: Callable[[], torch.Tensor]) -> None:
+def redirect_old_parameter(old: Any, new: Any, find: Callable[[], torch.Tensor]) -> None:
     """Free a parameter that sharding has replaced, and have it act as what `find` returns."""
     vars(new).update(vars(old))
-    if old._backward_hooks is not None:
-        new._backward_hooks = old._backward_hooks
-    if old._post_accumulate_grad_hooks is not None:
-        new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
+    copy_gradient_hooks(old, new)
     if type(old) is nn.Parameter:
         old.grad, old.data = None, old.new_empty(0)
-        old.__class__ = _MovedParameter
+        old.__class__ = _ReplacedParameter
         vars(old)["_find"] = find
 
 
@@ -49,7 +47,7 @@ def point_optimizer_at_sharded_parameters(optimizer: torch.optim.Optimizer) -> N
     """Give an optimizer that was made before sharding the model's present parameters."""
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):
-            if type(old) is _MovedParameter:
+            if type(old) is _ReplacedParameter:
                 new = group["params"][index] = old._find()
                 if old in optimizer.state:
                     optimizer.state[new] = optimizer.state.pop(old)

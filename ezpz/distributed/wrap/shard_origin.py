@@ -1,8 +1,8 @@
-"""Where a sharded tensor comes from, so that one rank alone can have the whole of it.
+"""Records where a sharded tensor comes from, so that one rank alone can gather the whole of it.
 
 The other ranks must then find their shards of the same tensor. A weight, its gradient and its
-optimizer's state have a key. A short computation on those is repeated on their wholes. Anything
-else is found by its identity, a hash of how it came about, if the other ranks have kept theirs.
+optimizer's state have a *key*. A short computation on those is repeated on the gathered tensors.
+Anything else is found by its *identity*, a hash of how it came about, if the others have kept it.
 """
 
 import dataclasses
@@ -13,73 +13,74 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C import DisableTorchFunctionSubclass
 from torch.distributed.tensor import DTensor
 
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.busy_time import waiting_for_ranks
 from ezpz.distributed.collective_schedule import ScheduledCollective, StepPhase
+from ezpz.torch_private import (
+    DisableTorchFunctionSubclass,
+    dtensor_from_spec,
+    dtensor_spec,
+    local_tensor,
+)
 
-Key = tuple[Any, ...]
+ShardKey = tuple[Any, ...]
 """Names a tensor that every rank has a shard of: a `weight`, `gradient` or `state`, and which."""
 
 # An operand that is used twice is computed twice.
-_MOST_OPERATIONS = 8
+_MAX_OPERATIONS = 8
 
 
 @dataclasses.dataclass(eq=False)
 class ShardOrigin:
-    """The origin of one tensor and of its aliases."""
+    """Tells how any rank can find or recompute its shard of one sharded tensor and its aliases."""
 
-    sharding: Any
-    key: Key | None = None
+    registry: Any
+    """The model's `ShardRegistry`."""
+    key: ShardKey | None = None
     shard: torch.Tensor | None = None
-    """Its storage. If the tensor of `key` has that too, this is that tensor or an alias."""
+    """If the tensor that `key` names has this very shard, the two are aliases."""
     compute: Callable[[], torch.Tensor] | None = None
     """For a result, what computes it again from gathered tensors."""
     operations: int = 0
-    sources: dict[Key, Any] = dataclasses.field(default_factory=dict)
-    """The versions of those tensors, when it was computed."""
+    sources: dict[ShardKey, Any] = dataclasses.field(default_factory=dict)
+    """The versions that those tensors had when the result was computed."""
     identity: str | None = None
-    layout: Any = None
-    """The spec of its DTensor, if it has an identity."""
+    spec: Any = None
+    """The layout of the DTensor, if it has an identity."""
 
     @property
     def is_alias(self) -> bool:
-        original = self.key and self.sharding.look_up(self.key)
-        return isinstance(original, DTensor) and original._local_tensor is self.shard
+        """Whether the tensor shares its memory with the live one that `key` names."""
+        original = self.key and self.registry.look_up(self.key)
+        return isinstance(original, DTensor) and local_tensor(original) is self.shard
 
     @property
     def version(self) -> Any:
-        """What changes whenever its values do."""
-        return self.sharding.version_of(self.key) if self.is_alias else self.identity
+        """A value that changes whenever the tensor's values do."""
+        return self.registry.version_of(self.key) if self.is_alias else self.identity
 
     def snapshot(self) -> "ShardOrigin":
-        """Return the origin of its present values."""
-        sharding = self.sharding
+        """Return an origin for the tensor's present values, which later writes do not change."""
+        registry = self.registry
         if self.key and self.is_alias:
-            compute = functools.partial(_gather_by_key, sharding, self.key)
-            sources = {self.key: sharding.version_of(self.key)}
-            return ShardOrigin(sharding, None, None, compute, 1, sources, _hash(sources))
-        is_current = all(sharding.version_of(key) == then for key, then in self.sources.items())
+            compute = functools.partial(_gather_by_key, registry, self.key)
+            sources = {self.key: registry.version_of(self.key)}
+            return ShardOrigin(registry, None, None, compute, 1, sources, _hash(sources))
+        is_current = all(registry.version_of(key) == then for key, then in self.sources.items())
         own = self.compute if is_current else None
-        return ShardOrigin(sharding, None, None, own, self.operations, self.sources, self.identity)
+        return ShardOrigin(registry, None, None, own, self.operations, self.sources, self.identity)
 
-    def keep(self, tensor: DTensor, identity: str | None) -> "ShardOrigin":
-        self.shard, self.layout, self.identity = tensor._local_tensor, tensor._spec, identity
-        if identity:
-            self.sharding.kept.add(self)
-        return self
+    def identify(self, tensor: DTensor, identity: str) -> None:
+        """Let other ranks ask for this tensor by an identity that it has on all of them."""
+        self.shard, self.spec, self.identity = local_tensor(tensor), dtensor_spec(tensor), identity
+        self.registry.identified.add(self)
 
-    def become(self, other: "ShardOrigin") -> None:
-        """Follow a change in place that `other` can compute."""
-        self.compute, self.operations, self.sources = other.compute, other.operations, other.sources
-        self.identity = other.identity
-
-    def rewrite(self, tensor: DTensor, count: int) -> None:
-        """Note the `count`-th change in place of any such tensor, which all ranks make alike."""
+    def record_write(self, tensor: DTensor) -> None:
+        """Record an in-place change that all ranks make alike, and that cannot be recomputed."""
         self.compute = None
-        self.keep(tensor, f"write {count}")
+        self.identify(tensor, f"write {self.registry.other_writes}")
 
 
 def _hash(*facts: Any) -> str:
@@ -87,13 +88,16 @@ def _hash(*facts: Any) -> str:
 
 
 def origin_of_result(
-    sharding: Any, result: DTensor, func: Any, args: list[Any], kwargs: dict[str, Any]
+    registry: Any, result: DTensor, func: Any, args: list[Any], kwargs: dict[str, Any]
 ) -> ShardOrigin:
-    """In `args` and `kwargs`, a snapshot stands for each sharded operand, which may be freed."""
+    """Return the origin of the sharded tensor that `func(*args, **kwargs)` gave.
+
+    In `args` and `kwargs`, a snapshot stands for each sharded operand, which may be freed.
+    """
     values = (*args, *kwargs.values())
     origins = [value for value in values if isinstance(value, ShardOrigin)]
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    origin = ShardOrigin(sharding, operations=1 + sum(each.operations for each in origins))
+    origin = ShardOrigin(registry, operations=1 + sum(each.operations for each in origins))
 
     def compute() -> Any:
         def whole(value: Any) -> Any:
@@ -102,76 +106,74 @@ def origin_of_result(
         return func(*map(whole, args), **{name: whole(value) for name, value in kwargs.items()})
 
     is_known = all(each.compute for each in origins) and DTensor not in map(type, tensors)
-    if is_known and origin.operations <= _MOST_OPERATIONS:
+    if is_known and origin.operations <= _MAX_OPERATIONS:
         origin.compute = compute
         origin.sources = {key: then for each in origins for key, then in each.sources.items()}
     if tensors or not all(each.identity for each in origins):
         return origin
-    # Not the device, whose number differs by rank.
+    # The device is left out, as its number differs by rank.
     facts = [
         value.identity if isinstance(value, ShardOrigin) else value
         for value in values
         if not isinstance(value, torch.device | str) and func.__name__ not in ("to", "cuda", "xpu")
     ]
-    return origin.keep(result, _hash(func.__name__, origins[0].identity, facts, result.dtype))
+    origin.identify(result, _hash(func.__name__, origins[0].identity, facts, result.dtype))
+    return origin
 
 
-def operation_for(sharding: Any, key: Key, name: str = "") -> ScheduledCollective:
-    """Return the gather of a tensor. With a `name`, ranks that all ask may do that in its place."""
-    kind, *which = key
-    return ScheduledCollective(sharding.number, kind, (name, *which))
-
-
-def like(model: Any, local: torch.Tensor) -> DTensor:
-    """Return a DTensor that is laid out as `model` is."""
+def dtensor_like(template: Any, local: torch.Tensor) -> DTensor:
+    """Return a DTensor with the shard `local`, and the shape and placements of `template`."""
+    mesh, placements = template.device_mesh, template.placements
     return DTensor.from_local(
-        local, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
+        local, mesh, placements, shape=template.shape, stride=template.stride()
     )
 
 
 @waiting_for_ranks
 @torch.no_grad()
-def gather_now(tensor: Any, device: torch.device) -> torch.Tensor:
+def all_gather_dtensor(tensor: Any, device: torch.device) -> torch.Tensor:
     """Return the whole of a DTensor. The ranks must have agreed on this collective."""
     with DisableTorchFunctionSubclass():
-        whole = like(tensor, tensor._local_tensor.detach().to(device)).full_tensor()
+        whole = dtensor_like(tensor, local_tensor(tensor).detach().to(device)).full_tensor()
         whole = whole.wait() if hasattr(whole, "wait") else whole
         # With one shard, it may be that very tensor.
         return whole.clone() if tensor.device_mesh.size(-1) == 1 else whole.detach()
 
 
-def _gather_by_key(sharding: Any, key: Key) -> torch.Tensor:
-    sharding.schedule.reach(operation_for(sharding, key))
-    tensor = sharding.look_up(key)
-    return gather_now(tensor, sharding.device).to(tensor._local_tensor.device)
+def _gather_by_key(registry: Any, key: ShardKey) -> torch.Tensor:
+    registry.schedule.wait_for_turn(registry.gather_collective(key))
+    tensor = registry.look_up(key)
+    return all_gather_dtensor(tensor, registry.device).to(local_tensor(tensor).device)
 
 
 def gather_by_identity(
-    sharding: Any, identity: str, own: ShardOrigin | None
+    registry: Any, identity: str, own: ShardOrigin | None
 ) -> torch.Tensor | None:
     """Return the whole of a tensor, such as the best weights so far, if all ranks have kept it."""
-    own = own or next((kept for kept in sharding.kept if kept.identity == identity), None)
-    is_everywhere = torch.tensor(int(own is not None), device=sharding.device)
-    dist.all_reduce(is_everywhere, dist.ReduceOp.MIN, sharding.groups[-1])
+    own = own or next((kept for kept in registry.identified if kept.identity == identity), None)
+    is_everywhere = torch.tensor(int(own is not None), device=registry.device)
+    dist.all_reduce(is_everywhere, dist.ReduceOp.MIN, registry.shard_group)
     if own is None or own.shard is None or not is_everywhere:
         return None
-    return gather_now(DTensor(own.shard, own.layout, requires_grad=False), sharding.device)
+    return all_gather_dtensor(dtensor_from_spec(own.shard, own.spec), registry.device)
 
 
-def gather_values(tensor: Any, origin: ShardOrigin, name: str) -> torch.Tensor:
-    """Return all the values of a tensor, for the function `name`."""
-    sharding, compute = origin.sharding, origin.snapshot().compute
-    sharding.schedule.check_thread()
+def gather_by_origin(tensor: Any, origin: ShardOrigin, name: str) -> torch.Tensor:
+    """Return the whole of a sharded tensor, with the other ranks' help. `name` is who needs it."""
+    registry, compute = origin.registry, origin.snapshot().compute
+    registry.schedule.check_thread()
     if compute:
         return compute()
     if origin.identity:
-        sharding.schedule.reach(ScheduledCollective(sharding.number, "copy", (origin.identity,)))
-        if (whole := gather_by_identity(sharding, origin.identity, origin)) is None:
+        collective = ScheduledCollective(registry.number, "copy", (origin.identity,))
+        registry.schedule.wait_for_turn(collective)
+        whole = gather_by_identity(registry, origin.identity, origin)
+        if whole is None:
             raise EzpzError(
                 f"this rank calls {name} on a sharded tensor that other ranks do not have; compute "
                 "and keep it on every rank, or take a state_dict on this rank alone, which is whole"
             )
     else:
-        sharding.schedule.meet(StepPhase.SHARD_ARITHMETIC, name, tensor.numel())
-        whole = gather_now(tensor, sharding.device)
-    return whole.to(tensor._local_tensor.device)
+        registry.schedule.meet(StepPhase.SHARD_ARITHMETIC, name, tensor.numel())
+        whole = all_gather_dtensor(tensor, registry.device)
+    return whole.to(local_tensor(tensor).device)

@@ -14,24 +14,28 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._C import DisableTorchFunctionSubclass
-from torch._compile import _disable_dynamo
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.optim import optimizer as torch_optimizer
-from torch.utils import _foreach_utils
 
+from ezpz import torch_private
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.busy_time import waiting_for_ranks
 from ezpz.distributed.collective_schedule import StepPhase
 from ezpz.distributed.wrap.shard_origin import (
     ShardOrigin,
-    gather_now,
-    gather_values,
-    like,
-    operation_for,
+    all_gather_dtensor,
+    dtensor_like,
+    gather_by_origin,
     origin_of_result,
 )
-from ezpz.torch_private import local_shard_and_slices
+from ezpz.torch_private import (
+    FOREACH_PREFIX,
+    DisableTorchFunctionSubclass,
+    dtensor_from_spec,
+    dtensor_spec,
+    local_tensor,
+    tensor_version,
+)
 
 
 def _names(text: str) -> frozenset[str]:
@@ -39,18 +43,16 @@ def _names(text: str) -> frozenset[str]:
 
 
 # These ask about the tensor and not its values, or DTensor handles them across the ranks.
-_UNCHANGED = _names("""
+_PASSED_THROUGH = _names("""
     __hash__ __len__ __dir__ size dim ndimension numel nelement stride storage_offset element_size
     is_floating_point is_complex is_contiguous is_inference is_conj is_neg is_pinned is_shared
     is_signed is_same_size get_device data_ptr untyped_storage storage record_stream dim_order
-    requires_grad_ detach_ retain_grad register_hook register_post_accumulate_grad_hook _is_view
-    _has_compatible_shallow_copy_type _is_zerotensor has_names result_type
-    _amp_foreach_non_finite_check_and_unscale_ _fused_adam_ _fused_adamw_ _fused_sgd_
-    _fused_adagrad_
-""")
+    requires_grad_ detach_ retain_grad register_hook register_post_accumulate_grad_hook has_names
+    result_type
+""").union(torch_private.PRIVATE_FUNCTIONS_SAFE_ON_SHARDS)
 _COPIES = _names("clone contiguous to cpu cuda xpu float double half bfloat16 to_dense")
 _BLANKS = _names("zeros_like ones_like empty_like full_like")
-_CLEARS = _names("zero_ _foreach_zero_")
+_CLEARS = _names(f"zero_ {FOREACH_PREFIX}zero_")
 # aten has no `pointwise` tag for these.
 _ALSO_POINTWISE = _names("copy fill zero rsub rdiv rpow truediv itruediv ipow invert")
 _REDUCTIONS = _names("norm linalg_norm linalg_vector_norm sum any all")
@@ -61,7 +63,7 @@ _GRAD: Any = torch.Tensor.grad
 
 
 class ShardedTensor(DTensor):
-    """A DTensor that gives the results of the whole tensor."""
+    """A DTensor, as of a parameter that FSDP has sharded, that gives the whole tensor's results."""
 
     __slots__ = ()
     _origin: ShardOrigin
@@ -69,67 +71,81 @@ class ShardedTensor(DTensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with DisableTorchFunctionSubclass():
-            if func.__name__ in _UNCHANGED or _is_plain_attribute(func):
+            if func.__name__ in _PASSED_THROUGH or _is_plain_attribute(func):
                 return func(*args, **(kwargs or {}))
         return _dispatch(func, args, kwargs or {})
 
-    # Every step reads and clears each gradient, which through `__torch_function__` is slow.
     @property
     def grad(self) -> Any:
-        is_programs = torch._C._is_torch_function_enabled()
+        """The gradient. Every step reads it, which through `__torch_function__` would be slow."""
+        is_users_code = torch_private.is_torch_function_enabled()
         with DisableTorchFunctionSubclass():
-            return _get_gradient(self) if is_programs else _GRAD.__get__(self)
+            return _get_gradient(self) if is_users_code else _GRAD.__get__(self)
 
     @grad.setter
     def grad(self, values: torch.Tensor | None) -> None:
-        is_programs = torch._C._is_torch_function_enabled()
+        is_users_code = torch_private.is_torch_function_enabled()
         with DisableTorchFunctionSubclass():
-            (_set_gradient if is_programs else _GRAD.__set__)(self, values)
+            (_set_gradient if is_users_code else _GRAD.__set__)(self, values)
 
     def full_tensor(self, **_: Any) -> torch.Tensor:
         with DisableTorchFunctionSubclass():
             return _gather(self, self._origin, "full_tensor")
 
     def to_local(self, **options: Any) -> torch.Tensor:
-        self._origin.sharding.shards_lent += 1
+        self._origin.registry.shards_lent += 1
         with DisableTorchFunctionSubclass():
             return super().to_local(**options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        twin = self.detach().clone()
-        return nn.Parameter(twin, self.requires_grad) if isinstance(self, nn.Parameter) else twin
+        clone = self.detach().clone()
+        return nn.Parameter(clone, self.requires_grad) if isinstance(self, nn.Parameter) else clone
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """It is saved whole."""
-        whole = whole_of(self).cpu()
+        """Pickle the whole tensor, as an ordinary one."""
+        whole = gather_detached(self).cpu()
         if isinstance(self, nn.Parameter):
             whole = nn.Parameter(whole, self.requires_grad)
         return whole.__reduce_ex__(protocol)
 
 
-# Or torch's optimizers and clip_grad_norm_ would take one tensor at a time.
-torch_optimizer._foreach_supported_types.append(ShardedTensor)
-_foreach_utils._foreach_supported_types.append(ShardedTensor)
+torch_private.allow_foreach_on(ShardedTensor)
 
 
-def plain_alias(tensor: Any) -> DTensor:
+def detach_as_dtensor(tensor: Any) -> DTensor:
     """Return `tensor.detach()` as a plain DTensor, which torch 2.9 refuses to do for a subclass."""
-    return DTensor(tensor._local_tensor.detach(), tensor._spec, requires_grad=False)
+    return dtensor_from_spec(local_tensor(tensor).detach(), dtensor_spec(tensor))
 
 
-def whole_of(tensor: Any) -> torch.Tensor:
-    """Return all the values of a sharded tensor, with no gradient."""
+def gather_detached(tensor: Any) -> torch.Tensor:
+    """Return the whole of a sharded tensor, with no gradient."""
     whole: torch.Tensor = tensor.detach().full_tensor()
     return whole
 
 
 def is_sharded(tensor: object) -> bool:
+    """Say whether this is a tensor of a model that `wrap_model` has sharded."""
     return type(tensor) is ShardedTensor
 
 
-def tag(tensor: Any, origin: ShardOrigin) -> Any:
+def sharded_parameter_ids(model: nn.Module) -> set[int]:
+    """Return the ids of the parameters that are sharded already, by the user or another model."""
+    ids = {id(parameter) for parameter in model.parameters() if is_sharded(parameter)}
+    for part in model.modules():
+        if isinstance(part, FSDPModule):
+            ids.update(map(id, part.parameters()))
+    return ids
+
+
+def make_sharded_tensor(tensor: Any, origin: ShardOrigin) -> Any:
+    """Turn a plain DTensor into a `ShardedTensor` in place, and return it."""
     tensor.__class__, tensor._origin = ShardedTensor, origin
     return tensor
+
+
+def as_sharded_state(tensor: DTensor, parameter: Any) -> DTensor:
+    """Make optimizer state that is split as a sharded `parameter` is act as a whole tensor."""
+    return make_sharded_tensor(detach_as_dtensor(tensor), ShardOrigin(parameter._origin.registry))
 
 
 @dataclasses.dataclass
@@ -142,7 +158,7 @@ class _Gathered:
     version: Any
 
 
-class _View(torch.Tensor):
+class _GatheredView(torch.Tensor):
     """A view, such as `weight[0]`, of a gathered tensor. Writes to it reach the shards."""
 
     _gathered: _Gathered
@@ -150,7 +166,7 @@ class _View(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with DisableTorchFunctionSubclass():
-            if func.__name__ in _UNCHANGED or _is_plain_attribute(func):
+            if func.__name__ in _PASSED_THROUGH or _is_plain_attribute(func):
                 return func(*args, **(kwargs or {}))
             return _on_wholes(func, args, kwargs or {})
 
@@ -199,8 +215,9 @@ def _is_plain_attribute(func: Any) -> bool:
     return name not in ("data", "grad") and name not in _VIEW_ATTRIBUTES
 
 
-@_disable_dynamo
+@torch_private.disable_dynamo
 def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a torch function on the shards if that gives the right result, and else on the wholes."""
     name = func.__name__
     with DisableTorchFunctionSubclass():
         if name in ("__get__", "__set__") and func.__self__.__name__ in ("data", "grad"):
@@ -211,8 +228,9 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         first = next((tensor for tensor in tensors if type(tensor) is ShardedTensor), None)
         if first is None or any(_is_foreign(tensor, first) for tensor in tensors):
             return func(*args, **kwargs)
-        if (key := first._origin.key) and key[0] == "weight":
-            first._origin.sharding.look_up(key)  # This brings the shard up to date.
+        key = first._origin.key
+        if key and key[0] == "weight":
+            first._origin.registry.look_up(key)  # This brings the shard up to date.
         if args and args[0] is first:
             if name == "detach":
                 return _get_data(first)
@@ -220,15 +238,21 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 _set_data(*args)
                 return first
             if name in _BLANKS:
-                return tag(func(*args, **kwargs), ShardOrigin(first._origin.sharding))
+                return make_sharded_tensor(
+                    func(*args, **kwargs), ShardOrigin(first._origin.registry)
+                )
             if name.startswith("new_") or name == "new" or (name == "type" and len(args) == 1):
-                return func(first._local_tensor, *args[1:], **kwargs)
+                return func(local_tensor(first), *args[1:], **kwargs)
         is_differentiable = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-        if not is_differentiable and _View not in map(type, tensors) and "out" not in kwargs:
+        if (
+            not is_differentiable
+            and _GatheredView not in map(type, tensors)
+            and "out" not in kwargs
+        ):
             try:
                 if name in _COPIES and len(tensors) == 1:
                     return _copy(func, args, kwargs)
-                if name == "_foreach_norm":
+                if name == f"{FOREACH_PREFIX}norm":
                     return _norms(first._origin, *args, **kwargs)
                 if name in _REDUCTIONS and len(tensors) == 1:
                     return _reduce(func, args, kwargs)
@@ -244,7 +268,7 @@ class _NeedsWhole(Exception):
 
 
 def _is_foreign(tensor: torch.Tensor, sharded: ShardedTensor) -> bool:
-    """Say whether the program has distributed it in its own way, as for tensor parallelism."""
+    """Say whether the program has split `tensor` in its own way, as for tensor parallelism."""
     if type(tensor) is not DTensor:
         return False
     return tensor.device_mesh != sharded.device_mesh or tensor.placements != sharded.placements
@@ -270,13 +294,13 @@ def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _get_data(tensor: ShardedTensor) -> Any:
-    return tag(plain_alias(tensor), tensor._origin)
+    return make_sharded_tensor(detach_as_dtensor(tensor), tensor._origin)
 
 
 def _set_data(tensor: Any, values: torch.Tensor) -> None:
-    """The old storage stays as it is, since the program may hold it, to put it back later."""
+    """Do `tensor.data = values`. The program may hold the old storage, so that stays as it is."""
     if type(tensor) is not ShardedTensor:  # An ordinary parameter is given a sharded one's values.
-        tensor.data = _gather(plain_alias(values), values._origin, "data")  # type: ignore[attr-defined]
+        tensor.data = _gather(detach_as_dtensor(values), values._origin, "data")  # type: ignore[attr-defined]
         return
     origin = tensor._origin
     if values.shape != tensor.shape:
@@ -285,43 +309,44 @@ def _set_data(tensor: Any, values: torch.Tensor) -> None:
             f"{list(values.shape)}; give its module a new nn.Parameter, or resize before wrap_model"
         )
     # The old storage is not written to, so its other aliases keep their origin.
-    _before_write(tensor, origin if origin.is_alias else ShardOrigin(origin.sharding), [values])
-    sharding, part = origin.sharding, _part_for(tensor, values)
+    _before_write(tensor, origin if origin.is_alias else ShardOrigin(origin.registry), [values])
+    registry, part = origin.registry, _part_for(tensor, values)
     local = part.clone(memory_format=torch.contiguous_format)
-    key = origin.key if origin.key and sharding.look_up(origin.key) is tensor else None
+    key = origin.key if origin.key and registry.look_up(origin.key) is tensor else None
     if key and key[0] == "weight":
-        sharding.rebind(sharding.weights[key[1]], local, part)
+        registry.assign_data(registry.weights[key[1]], local, part)
         return
-    new = like(tensor, local)
-    tensor.data, tensor._local_tensor, tensor._spec = new, local, new._spec
-    tensor._origin = ShardOrigin(sharding, key, local)
+    torch_private.set_dtensor_data(tensor, dtensor_like(tensor, local), local)
+    tensor._origin = ShardOrigin(registry, key, local)
     if not key:
-        tensor._origin.rewrite(tensor, sharding.other_writes)
+        tensor._origin.record_write(tensor)
 
 
 def _get_gradient(tensor: ShardedTensor) -> Any:
     origin = tensor._origin
-    origin.sharding.reduce_deferred()
-    if (gradient := _GRAD.__get__(tensor)) is None or type(gradient) is ShardedTensor:
+    origin.registry.manager.reduce_deferred()
+    gradient = _GRAD.__get__(tensor)
+    if gradient is None or type(gradient) is ShardedTensor:
         return gradient
-    is_models = origin.key and origin.sharding.weights[origin.key[1]].sharded_param is tensor
-    key = ("gradient", origin.key[1]) if origin.key and is_models else None
-    return tag(gradient, ShardOrigin(origin.sharding, key, gradient._local_tensor))
+    is_parameter = origin.key and origin.registry.weights[origin.key[1]].sharded_param is tensor
+    key = ("gradient", origin.key[1]) if origin.key and is_parameter else None
+    return make_sharded_tensor(gradient, ShardOrigin(origin.registry, key, local_tensor(gradient)))
 
 
 def _set_gradient(tensor: Any, values: torch.Tensor | None) -> None:
     if type(tensor) is not ShardedTensor:
         tensor.grad = _gather(values, values._origin, "grad")  # type: ignore[union-attr]
         return
-    sharding = tensor._origin.sharding
-    sharding.reduce_deferred()
+    registry = tensor._origin.registry
+    registry.manager.reduce_deferred()
     if values is None:
-        if (gradient := _GRAD.__get__(tensor)) is not None:
-            sharding.drop_gradient(tensor._origin.key, gradient)
+        gradient = _GRAD.__get__(tensor)
+        if gradient is not None:
+            registry.drop_gradient(tensor._origin.key, gradient)
         _GRAD.__set__(tensor, None)
     elif values is not tensor.grad:
         _before_write(tensor, tensor._origin, [values])
-        tensor.grad = like(tensor, _part_for(tensor, values).contiguous())
+        tensor.grad = dtensor_like(tensor, _part_for(tensor, values).contiguous())
 
 
 _ATTRIBUTES: dict[tuple[str, str], Callable[..., Any]] = {
@@ -344,7 +369,7 @@ def _autograd_grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
 def _leaf_of(tensor: Any) -> Any:
     """Return what stands for a parameter in autograd's graph."""
     weight = _weight_of(tensor)
-    return weight.gathered if weight else tensor
+    return weight.autograd_leaf() if weight else tensor
 
 
 def _part_for(sharded: Any, values: torch.Tensor) -> torch.Tensor:
@@ -352,138 +377,147 @@ def _part_for(sharded: Any, values: torch.Tensor) -> torch.Tensor:
     if isinstance(values, DTensor):
         if values.shape != sharded.shape or values.placements != sharded.placements:
             raise _NeedsWhole
-        return values._local_tensor.detach()
-    local, box = local_shard_and_slices(sharded)
-    return values.detach().expand(sharded.shape)[box].reshape(local.shape)
+        return local_tensor(values).detach()
+    local, slices = torch_private.local_shard_and_slices(sharded)
+    return values.detach().expand(sharded.shape)[slices].reshape(local.shape)
 
 
 def shard_like(parameter: torch.Tensor, whole: torch.Tensor) -> DTensor:
+    """Return this rank's shard of a whole tensor, as a DTensor that is split as `parameter` is."""
     with DisableTorchFunctionSubclass():
-        return like(parameter, _part_for(parameter, whole).clone())
+        return dtensor_like(parameter, _part_for(parameter, whole).clone())
 
 
 def _before_write(tensor: Any, origin: ShardOrigin, operands: list[Any], name: str = "") -> None:
-    """`operands` must be the same on all ranks, or each shard would get another's change."""
-    key, sharding = origin.key if origin.is_alias else None, origin.sharding
+    """Record a write. Its `operands` must be the same on all ranks, or the shards disagree."""
+    key, registry = origin.key if origin.is_alias else None, origin.registry
     if key and key[0] == "gradient" and name in _CLEARS:
-        sharding.before_clearing_gradient()
+        registry.before_clearing_gradient()
         return
     numbers = [value for value in operands if isinstance(value, int | float)]
     wholes = [t for t in _tensors_in(operands) if not isinstance(t, DTensor)]
-    sharding.before_write(key, numbers, wholes)
+    registry.before_write(key, numbers, wholes)
     if not key:
-        origin.rewrite(tensor, sharding.other_writes)
+        origin.record_write(tensor)
 
 
-def _tag_result(sharding: Any, result: DTensor, func: Any, args: Any, kwargs: Any) -> Any:
-    return tag(result, _origin_of(sharding, result, func, args, kwargs))
+def _sharded_result(registry: Any, result: DTensor, func: Any, args: Any, kwargs: Any) -> Any:
+    return make_sharded_tensor(result, _origin_of(registry, result, func, args, kwargs))
 
 
-def _follow_change(func: Any, args: Any, kwargs: Any) -> bool:
-    """Return whether it changes a temporary that can still be computed, as one rank alone may."""
+def _record_recomputable_write(func: Any, args: Any, kwargs: Any) -> bool:
+    """Record a write to a temporary that can still be recomputed, as one rank alone may make.
+
+    Return False for any other write.
+    """
     origin = getattr(args[0], "_origin", None)
     if origin is None or origin.key or not origin.identity or not origin.snapshot().compute:
         return False
-    changed = _origin_of(origin.sharding, args[0], func, args, kwargs)
+    changed = _origin_of(origin.registry, args[0], func, args, kwargs)
     if not changed.compute or not changed.identity:
         return False
-    origin.become(changed)
+    origin.compute, origin.operations = changed.compute, changed.operations
+    origin.sources, origin.identity = changed.sources, changed.identity
     return True
 
 
-def _origin_of(sharding: Any, result: DTensor, func: Any, args: Any, kwargs: Any) -> ShardOrigin:
+def _origin_of(registry: Any, result: DTensor, func: Any, args: Any, kwargs: Any) -> ShardOrigin:
     own_args, own_kwargs = map_tensors(
         lambda t: t._origin.snapshot() if type(t) is ShardedTensor else t, [list(args), kwargs]
     )
-    return origin_of_result(sharding, result, func, own_args, own_kwargs)
+    return origin_of_result(registry, result, func, own_args, own_kwargs)
 
 
 def _copy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensor, *rest = args
-    local = func(tensor._local_tensor.detach(), *rest, **kwargs)
-    if local.untyped_storage() is tensor._local_tensor.untyped_storage():
+    local = func(local_tensor(tensor).detach(), *rest, **kwargs)
+    if local.untyped_storage() is local_tensor(tensor).untyped_storage():
         return tensor
     # `from_local` would move it back to the mesh's device.
-    result = DTensor(local, like(tensor, local.to("meta"))._spec, requires_grad=False)
-    return _tag_result(tensor._origin.sharding, result, func, args, kwargs)
+    result = dtensor_from_spec(local, dtensor_spec(dtensor_like(tensor, local.to("meta"))))
+    return _sharded_result(tensor._origin.registry, result, func, args, kwargs)
 
 
 @functools.cache
 def _is_pointwise(name: str) -> bool:
-    name = name.removeprefix("_foreach_").strip("_")
+    name = name.removeprefix(FOREACH_PREFIX).strip("_")
     if name in _ALSO_POINTWISE:
         return True
-    packet = (
-        None if name in ("max", "min", "where", "equal") else getattr(torch.ops.aten, name, None)
-    )
-    overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
-    return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)
+    packet: Any = getattr(torch.ops.aten, name, None)
+    if name in ("max", "min", "where", "equal") or not hasattr(packet, "overloads"):
+        return False
+    return any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())
 
 
 @torch.no_grad()
 def _on_shards(func: Any, first: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Apply a function that works value by value, or its `_foreach_` form, to the shards alone."""
+    """Apply a function that works value by value, or its form for lists, to the shards alone."""
     name = func.__name__
-    is_foreach = name.startswith("_foreach_")
-    in_place = (
-        name.startswith("__i") and name != "__invert__" if name[:2] == "__" else name[-1] == "_"
-    )
-    models = list(args[0]) if is_foreach else [args[0] if in_place else first]
+    is_foreach = name.startswith(FOREACH_PREFIX)
+    in_place = name.endswith("_")
+    if name.startswith("__"):
+        in_place = name.startswith("__i") and name != "__invert__"
+    templates = list(args[0]) if is_foreach else [args[0] if in_place else first]
 
-    def part(model: torch.Tensor, value: Any) -> Any:
+    def part(template: torch.Tensor, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or not (value.ndim or isinstance(value, DTensor)):
             return value
         is_part = isinstance(value, DTensor)
-        if isinstance(model, DTensor) and (is_part or in_place):
-            return _part_for(model, value)
-        if is_part or isinstance(model, DTensor):
+        if isinstance(template, DTensor) and (is_part or in_place):
+            return _part_for(template, value)
+        if is_part or isinstance(template, DTensor):
             raise _NeedsWhole
         return value
 
     def parts(value: Any) -> Any:
         if is_foreach and isinstance(value, list | tuple):
-            return [part(*pair) for pair in zip(models, value, strict=True)]
-        return value if is_foreach else part(models[0], value)
+            return [part(*pair) for pair in zip(templates, value, strict=True)]
+        return value if is_foreach else part(templates[0], value)
 
     own_args, own_kwargs = list(map(parts, args)), {k: parts(v) for k, v in kwargs.items()}
-    if in_place and not is_foreach and _follow_change(func, args, kwargs):
+    if in_place and not is_foreach and _record_recomputable_write(func, args, kwargs):
         func(*own_args, **own_kwargs)
         return args[0]
     if in_place:
         operands = [*args[1:], *kwargs.values()]
-        for index, model in enumerate(models):
-            if type(model) is ShardedTensor:
-                own = [v[index] if isinstance(v, list | tuple) else v for v in operands]
-                # What all share is noted once.
-                own = [v for v, o in zip(own, operands, strict=True) if not index or v is not o]
-                _before_write(model, model._origin, own, name)
+        for index, template in enumerate(templates):
+            if type(template) is ShardedTensor:
+                own = []
+                for operand in operands:
+                    if isinstance(operand, list | tuple):
+                        own.append(operand[index])
+                    elif index == 0:  # What all share is recorded once.
+                        own.append(operand)
+                _before_write(template, template._origin, own, name)
         func(*own_args, **own_kwargs)
         return args[0]
     result = func(*own_args, **own_kwargs)
     if result is NotImplemented:
         return result
-    sharding = first._origin.sharding
+    registry = first._origin.registry
     if not is_foreach:
-        return _tag_result(sharding, like(first, result), func, args, kwargs)
+        return _sharded_result(registry, dtensor_like(first, result), func, args, kwargs)
     return tuple(
-        tag(like(model, local), ShardOrigin(sharding)) if isinstance(model, DTensor) else local
-        for model, local in zip(models, result, strict=True)
+        make_sharded_tensor(dtensor_like(template, local), ShardOrigin(registry))
+        if isinstance(template, DTensor)
+        else local
+        for template, local in zip(templates, result, strict=True)
     )
 
 
 @waiting_for_ranks
 def _of_all_shards(origin: ShardOrigin, own: torch.Tensor) -> torch.Tensor:
     """Return each shard's result, along a new first dimension."""
-    group = origin.sharding.groups[-1]
-    travelling = own.to(origin.sharding.device).contiguous()
-    results = [torch.empty_like(travelling) for _ in range(group.size())]
-    dist.all_gather(results, travelling, group)
+    group = origin.registry.shard_group
+    sent = own.to(origin.registry.device).contiguous()
+    results = [torch.empty_like(sent) for _ in range(group.size())]
+    dist.all_gather(results, sent, group)
     return torch.stack(results).to(own.device)
 
 
 def _flat_shard(tensor: DTensor) -> torch.Tensor:
-    """An empty shard has no greatest value, which the infinity norm needs."""
-    local = tensor._local_tensor
+    """Return the shard in 1-D, and a zero for an empty one, which has no infinity norm."""
+    local = local_tensor(tensor)
     return local.reshape(-1) if local.numel() else local.new_zeros(1)
 
 
@@ -503,27 +537,28 @@ def _reduce(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if tensor is None or options or len(orders) > is_norm or is_of_matrix or not is_simple:
         raise _NeedsWhole
     origin, name = tensor._origin, f"{func.__name__}{orders or ''}"
-    sharding, snapshot = origin.sharding, origin.snapshot()
-    sharding.schedule.check_thread()
-    if not snapshot.compute:
-        sharding.schedule.meet(StepPhase.SHARD_ARITHMETIC, name)
-    elif not sharding.schedule.reach_together(
-        operation_for(sharding, key := next(iter(snapshot.sources)), name)
-    ):
-        whole = gather_now(sharding.look_up(key), sharding.device)  # The others serve this.
-        return func(whole if origin.is_alias else snapshot.compute(), *rest, **kwargs)
-    shard = _flat_shard(tensor) if is_norm else tensor._local_tensor
+    registry, snapshot = origin.registry, origin.snapshot()
+    registry.schedule.check_thread()
+    if snapshot.compute:
+        key = next(iter(snapshot.sources))
+        if not registry.schedule.wait_for_shared_turn(registry.gather_collective(key, name)):
+            # The ranks that did not ask for this reduction join a plain gather.
+            whole = all_gather_dtensor(registry.look_up(key), registry.device)
+            return func(whole if origin.is_alias else snapshot.compute(), *rest, **kwargs)
+    else:
+        registry.schedule.meet(StepPhase.SHARD_ARITHMETIC, name)
+    shard = _flat_shard(tensor) if is_norm else local_tensor(tensor)
     return func(_of_all_shards(origin, func(shard, *rest, **kwargs)), *rest, **kwargs)
 
 
 def _norms(origin: ShardOrigin, tensors: list[Any], ord: float = 2, dtype: Any = None) -> Any:
-    """`torch._foreach_norm`, with one collective for all."""
+    """Return the norm of each tensor in a list, with one collective for all."""
     if ord <= 0:
         raise _NeedsWhole
     are_parts = [isinstance(tensor, DTensor) for tensor in tensors]
     own = [_flat_shard(t) if sharded else t for t, sharded in zip(tensors, are_parts, strict=True)]
-    norms = torch._foreach_norm(own, ord, dtype=dtype)
-    origin.sharding.schedule.meet(StepPhase.SHARD_ARITHMETIC, "the norms of a list", len(tensors))
+    norms = torch_private.foreach_norm(own, ord, dtype)
+    origin.registry.schedule.meet(StepPhase.SHARD_ARITHMETIC, "the norms of a list", len(tensors))
     wholes = torch.linalg.vector_norm(_of_all_shards(origin, torch.stack(norms)), ord, dim=0)
     triples = zip(norms, wholes, are_parts, strict=True)
     return tuple(whole if sharded else norm for norm, whole, sharded in triples)
@@ -534,11 +569,11 @@ def _weight_of(tensor: Any) -> Any:
     origin = getattr(tensor, "_origin", None)
     if origin is None or not tensor.requires_grad:
         return None
-    if origin.key and origin.sharding.look_up(origin.key) is tensor:
-        return origin.sharding.weights[origin.key[1]]
+    if origin.key and origin.registry.look_up(origin.key) is tensor:
+        return origin.registry.weights[origin.key[1]]
     origin.compute = origin.identity = None  # It is trained, and no longer what it was made from.
     # `swap_tensors` gives a parameter another's contents, and with them the other's origin.
-    weight = next((w for w in origin.sharding.weights if w.sharded_param is tensor), None)
+    weight = next((w for w in origin.registry.weights if w.sharded_param is tensor), None)
     if weight:
         weight.reset_sharded_param()
     return weight
@@ -547,28 +582,28 @@ def _weight_of(tensor: Any) -> Any:
 def _gather(tensor: Any, origin: ShardOrigin, name: str) -> torch.Tensor:
     """Return the whole tensor, through which gradients flow back to the shards."""
     weight = _weight_of(tensor)
-    whole = gather_values(tensor, tensor._origin if weight else origin, name)
+    whole = gather_by_origin(tensor, tensor._origin if weight else origin, name)
     if not tensor.requires_grad or not torch.is_grad_enabled():
         return whole
     if weight:
-        return _StandsFor.apply(weight.gathered, [whole], weight.unit)  # type: ignore[no-any-return]
-    return _StandsForNew.apply(tensor, [whole], origin.sharding)  # type: ignore[no-any-return]
+        return _GatheredWeight.apply(weight.autograd_leaf(), [whole], weight.unit)  # type: ignore[no-any-return]
+    return _GatheredCopy.apply(tensor, [whole], origin.registry)  # type: ignore[no-any-return]
 
 
-class _StandsForNew(torch.autograd.Function):
+class _GatheredCopy(torch.autograd.Function):
     """Averages the gradient of a tensor that the program has made from a sharded one."""
 
     @staticmethod
-    def forward(ctx: Any, sharded: Any, whole: list[torch.Tensor], sharding: Any) -> torch.Tensor:
-        ctx.sharded, ctx.sharding = plain_alias(sharded), sharding
+    def forward(ctx: Any, sharded: Any, whole: list[torch.Tensor], registry: Any) -> torch.Tensor:
+        ctx.sharded, ctx.manager = detach_as_dtensor(sharded), registry.manager
         return whole[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return shard_like(ctx.sharded, ctx.sharding.autograd_grad.mean(gradient)), None, None
+        return shard_like(ctx.sharded, ctx.manager.autograd_grad.mean(gradient)), None, None
 
 
-class _StandsFor(torch.autograd.Function):
+class _GatheredWeight(torch.autograd.Function):
     """Gives a gathered weight's gradient to its unit, which reduces it with the others."""
 
     @staticmethod
@@ -578,27 +613,27 @@ class _StandsFor(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        ctx.unit.sharding.enter_backward(ctx.unit)
+        ctx.unit.manager.enter_backward(ctx.unit)
         return gradient.to(ctx.device), None, None
 
 
-@_disable_dynamo
+@torch_private.disable_dynamo
 def _on_wholes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Apply any function to gathered tensors, and copy back what it has changed."""
     name = func.__name__
     tensors = {id(tensor): tensor for tensor in _tensors_in((args, kwargs))}
-    sharding = next(
-        (t._gathered.origin if type(t) is _View else t._origin).sharding  # type: ignore[attr-defined]
+    registry = next(
+        (t._gathered.origin if type(t) is _GatheredView else t._origin).registry  # type: ignore[attr-defined]
         for t in tensors.values()
-        if type(t) in (ShardedTensor, _View)
+        if type(t) in (ShardedTensor, _GatheredView)
     )
     stand_ins: dict[int, tuple[torch.Tensor, _Gathered, int]] = {}
     for key, tensor in tensors.items():
-        if type(tensor) is _View:
+        if type(tensor) is _GatheredView:
             gathered, plain = tensor._gathered, tensor.as_subclass(torch.Tensor)
             _refresh(gathered)
         elif isinstance(tensor, DTensor):
-            origin = getattr(tensor, "_origin", None) or ShardOrigin(sharding)
+            origin = getattr(tensor, "_origin", None) or ShardOrigin(registry)
             is_recording = torch.is_grad_enabled()
             # An inference tensor has no version, by which a write is seen.
             with torch.inference_mode(False), torch.set_grad_enabled(is_recording):
@@ -606,7 +641,7 @@ def _on_wholes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             gathered = _Gathered(tensor, origin, plain, origin.version)
         else:
             continue
-        stand_ins[key] = plain, gathered, plain._version
+        stand_ins[key] = plain, gathered, tensor_version(plain)
 
     def stand_in(tensor: torch.Tensor) -> torch.Tensor:
         return stand_ins[id(tensor)][0] if id(tensor) in stand_ins else tensor
@@ -616,11 +651,11 @@ def _on_wholes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if is_collective and result is not None:
         result.wait()
     for plain, gathered, version in stand_ins.values():
-        if is_collective or plain._version != version:
+        if is_collective or tensor_version(plain) != version:
             whole = gathered.whole.detach()
             operands = [] if name in _RANDOM_FILLS else [whole]
             _before_write(gathered.sharded, gathered.origin, operands)
-            gathered.sharded._local_tensor.detach().copy_(_part_for(gathered.sharded, whole))
+            local_tensor(gathered.sharded).detach().copy_(_part_for(gathered.sharded, whole))
             gathered.version = gathered.origin.version
 
     def restore(tensor: Any) -> Any:
@@ -628,7 +663,7 @@ def _on_wholes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if tensor is plain and name.endswith("_"):
                 return tensors[key]
             if not plain.requires_grad and _shares_storage(tensor, gathered.whole):
-                view = tensor.as_subclass(_View)
+                view = tensor.as_subclass(_GatheredView)
                 view._gathered = gathered
                 return view
         return tensor

@@ -1,4 +1,4 @@
-"""Matches a model's tensors to a file's, and loads each rank's part."""
+"""Loads `wrap_model`'s `weights`: matches a model's tensors to a file's, and reads the shards."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ from ezpz.log import get_logger
 
 logger = get_logger(__name__)
 
-# What adapters put around a layer.
+# What PEFT's adapters add to the name of a layer's weight.
 _ADAPTER_NAMES = re.compile(
     r"\.base(_layer)?(?=\.[^.]+$)|\.(original_module|token_adapter|modules_to_save\.[^.]+)(?=\.)"
 )
@@ -30,13 +30,13 @@ def load_weights(
     strict: bool,
     groups: Sequence[ProcessGroup],
 ) -> set[TensorSlot]:
-    """Return the slots that were loaded."""
+    """Read this rank's part of each tensor from the weights at `path`. Return the loaded slots."""
     weights = open_weights(path, groups)
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
     found: dict[TensorSlot, str] = {}
     known = set()
     for slot in slots:
-        names = [name for name in _spellings(slot, prefix) if name in weights.layouts]
+        names = [name for name in _possible_names(slot, prefix) if name in weights.layouts]
         known.update(names)
         if names and slot.is_saved:
             found[slot] = names[0]
@@ -45,21 +45,24 @@ def load_weights(
     # A trainable copy of a tied layer is in the file only under the name that it is tied to.
     sources = {_ADAPTER_NAMES.sub("", name): found[slot] for slot in found for name in slot.names}
     for slot in slots:
-        if slot not in found and (source := sources.get(_ADAPTER_NAMES.sub("", slot.name))):
+        source = sources.get(_ADAPTER_NAMES.sub("", slot.name))
+        if source and slot not in found:
             found[slot] = source
     absent = [s.name for s in slots if s.is_saved and s not in found and ".lora_" not in s.name]
     if absent and (strict or not found):
         raise EzpzError(
-            f"{path} has no {_some(absent)}; pass strict=False if that is new. If the file names "
-            "it otherwise, load the model on rank 0, and make it on the meta device on the others"
+            f"{path} has no {_first_of(absent)}; pass strict=False if that is new. If the file "
+            "names it otherwise, load the model on rank 0, and make it on the meta device on the "
+            "others"
         )
     if absent:
-        logger.warning("%s has no %s, which therefore starts afresh.", path, _some(absent))
+        logger.warning("%s has no %s, which therefore starts afresh.", path, _first_of(absent))
     if unused := [name for name in weights.layouts if name not in known]:
-        logger.warning("The model has no place for %s of %s.", _some(unused), path)
+        logger.warning("The model has no place for %s of %s.", _first_of(unused), path)
     # PEFT's copy of a layer has its original's name in the file, so such slots take turns.
     unread = dict(found)
-    while turn := {name: slot for slot, name in unread.items()}:
+    while unread:
+        turn = {name: slot for slot, name in unread.items()}
         weights.read_into({name: slot.tensor for name, slot in turn.items()})
         for slot in turn.values():
             del unread[slot]
@@ -67,8 +70,8 @@ def load_weights(
     return set(found)
 
 
-def _spellings(slot: TensorSlot, prefix: str) -> Iterator[str]:
-    """Hugging Face saves a model with or without the prefix of its base."""
+def _possible_names(slot: TensorSlot, prefix: str) -> Iterator[str]:
+    """Yield the names that a file may have for a slot, with or without Hugging Face's prefixes."""
     names = [strip_wrapper_prefixes(name) for name in slot.names]
     yield from names
     for name in (_ADAPTER_NAMES.sub("", name) for name in names):
@@ -87,5 +90,5 @@ def _check_fit(path: Path, name: str, layout: TensorLayout, tensor: torch.Tensor
         raise EzpzError(f"{name} is {layout.dtype} in {path}; use weights that are not quantised")
 
 
-def _some(names: Sequence[str]) -> str:
+def _first_of(names: Sequence[str]) -> str:
     return f"{names[0]} (and {len(names) - 1} more)" if len(names) > 1 else names[0]

@@ -1,4 +1,4 @@
-"""Data parallelism for a plain model: FSDP2, DDP or FSDP1."""
+"""`wrap_model` and its variants, which make a plain model data parallel: FSDP2, DDP or FSDP1."""
 
 import os
 from collections.abc import Iterable
@@ -17,23 +17,24 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ezpz import tp
 from ezpz.common.errors import EzpzError
+from ezpz.distributed import parallel_mesh
 from ezpz.distributed.collective_schedule import get_collective_schedule
 from ezpz.distributed.collectives import collective_device
 from ezpz.distributed.devices import GPU_DEVICE_TYPES, as_device, get_torch_device_type, to_dtype
 from ezpz.distributed.process_groups import init_device_mesh_safe
 from ezpz.distributed.world import get_world_size
-from ezpz.distributed.wrap import guards, optimizer_hooks, precision
-from ezpz.distributed.wrap.autograd_grad import RULES as AUTOGRAD_GRAD_RULES
-from ezpz.distributed.wrap.buffers import BufferRules, choose_rules
+from ezpz.distributed.wrap import optimizer_hooks, precision
+from ezpz.distributed.wrap.buffers import BufferRules, choose_buffer_rules
 from ezpz.distributed.wrap.data_parallel import DataParallelManager, WrapOptions, wrapped_models
-from ezpz.distributed.wrap.ddp import ReplicatedModel, add_ddp_surface
+from ezpz.distributed.wrap.ddp import ReplicatedModel, add_ddp_interface
 from ezpz.distributed.wrap.fsdp import FsdpModelManager
-from ezpz.distributed.wrap.fsdp1 import Fsdp1
+from ezpz.distributed.wrap.fsdp1 import Fsdp1, refuse_state_dict_type
 from ezpz.distributed.wrap.fully_shard import UnitSelector, choose_fsdp_units, shard_in_place
-from ezpz.distributed.wrap.initial_weights import Initialiser, WeightInitializer, WeightSources
+from ezpz.distributed.wrap.hugging_face import gather_in_save_pretrained
+from ezpz.distributed.wrap.initial_weights import InitFunction, WeightInitializer, WeightSources
 from ezpz.log import get_logger
+from ezpz.torch_private import ddp_ignored_names
 
 logger = get_logger(__name__)
 
@@ -53,13 +54,13 @@ def wrap_model(
     units: Iterable[UnitSelector] | UnitSelector | None = None,
     weights: str | os.PathLike[str] | None = None,
     strict: bool = True,
-    init: Initialiser | None = None,
+    init: InitFunction | None = None,
     keep_dtype: bool = False,
     buffers: BufferRules = None,
     autograd_grad: str | None = None,
     check_replicas: bool = True,
 ) -> nn.Module:
-    """Shard the model with FSDP2, computing in `dtype`; or replicate it with DDP.
+    """Make a model data parallel: sharded with FSDP2 and computing in `dtype`, or with DDP.
 
     The program then trains as one plain process would on the joined batch of all ranks, or gets an
     `EzpzError` within two steps.
@@ -81,41 +82,43 @@ def wrap_model(
     if use_fsdp:
         to_dtype(dtype)  # A misspelling should fail on a laptop too.
     sources = WeightSources(weights, init, strict)
-    options = _options(model, keep_dtype, buffers, autograd_grad, check_replicas)
+    options = _checked_options(model, keep_dtype, buffers, autograd_grad, check_replicas)
     is_alone = get_world_size() == 1
     if use_fsdp and not is_alone and get_torch_device_type() == "mps":
         logger.warning("FSDP is not supported on mps devices; falling back to DDP.")
     elif use_fsdp and not is_alone:
-        for_torch = {"reshard_after_forward": reshard_after_forward}
-        return _shard(model, dtype, device_mesh, units, sources, options, for_torch)
+        fsdp_options = {"reshard_after_forward": reshard_after_forward}
+        return _shard(model, dtype, device_mesh, units, sources, options, fsdp_options)
     if not is_alone:
         return _replicate(model, device_mesh, device_id, units, sources, options)
     logger.warning("The world size is 1, so the model is not wrapped.")
     device = as_device(device_id)
-    start = WeightInitializer(model, sources, [], device)
-    _fill_whole(model, start, units)
-    if start.is_hollow or _belongs_on(model, device):
+    initializer = WeightInitializer(model, sources, [], device)
+    _fill_unsharded(model, initializer, units)
+    if initializer.meta_slots or _belongs_on(model, device):
         model.to(device)
     if not keep_dtype:
-        _widen_whole(model)
-    add_ddp_surface(model)
-    guards.refuse_state_dict_type(model)
+        _upcast_unsharded(model)
+    add_ddp_interface(model)
+    refuse_state_dict_type(model)
     return model
 
 
-def _options(
+def _checked_options(
     model: nn.Module,
     keep_dtype: bool,
     buffers: BufferRules,
     autograd_grad: str | None,
     checks: bool,
 ) -> WrapOptions:
-    """Check them before anything is changed, and on one rank too."""
-    choose_rules(model, buffers)
-    if autograd_grad not in AUTOGRAD_GRAD_RULES:
+    """Check the options before anything is changed, and on one rank too."""
+    choose_buffer_rules(model, buffers)
+    if autograd_grad not in (None, "mean", "local"):
         raise EzpzError(f"autograd_grad is {autograd_grad!r}; use 'mean' or 'local'")
-    for name, layer in model.named_modules() if checks and get_world_size() > 1 else ():
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+    is_compared = checks and get_world_size() > 1
+    for name, layer in model.named_modules():
+        is_embedding = isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+        if is_compared and is_embedding and layer.max_norm is not None:
             raise EzpzError(
                 f"{name or 'the model'} has max_norm, by which each rank would change the rows of "
                 "its own batch; leave it out, and after each step call weight.data.renorm_(2, 0, N)"
@@ -123,34 +126,38 @@ def _options(
     return WrapOptions(keep_dtype, buffers, checks, autograd_grad)
 
 
-def _trainable_narrow_type(model: nn.Module) -> torch.dtype | None:
-    return precision.narrow_type(p for p in model.parameters() if p.requires_grad)
+def _trainable_half_dtype(model: nn.Module) -> torch.dtype | None:
+    return precision.find_half_dtype(p for p in model.parameters() if p.requires_grad)
 
 
-def _widen_whole(model: nn.Module) -> None:
-    if dtype := _trainable_narrow_type(model):
-        precision.say_widened(dtype)
-        precision.widen(model)
+def _upcast_unsharded(model: nn.Module) -> None:
+    if dtype := _trainable_half_dtype(model):
+        precision.log_upcast(dtype)
+        precision.upcast_trainable_weights(model)
         precision.compute_under_autocast(model, dtype)
-    optimizer_hooks.widen_when_unfrozen(model)
+    optimizer_hooks.upcast_when_unfrozen(model)
 
 
 def _belongs_on(model: nn.Module, device: torch.device) -> bool:
-    """Say whether to move it there. A model that its user has spread over several GPUs stays."""
+    """Say whether to move a model to `device`. One that is spread over several GPUs stays."""
     places = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
     is_spread = len(places - {_CPU}) > 1
     return device != _CPU and places != {device} and not is_spread
 
 
-def _fill_whole(
-    model: nn.Module, start: WeightInitializer, units: Iterable[UnitSelector] | UnitSelector | None
+def _fill_unsharded(
+    model: nn.Module,
+    initializer: WeightInitializer,
+    units: Iterable[UnitSelector] | UnitSelector | None,
 ) -> None:
     # The units decide the order of the random numbers, which is then the same as under FSDP.
-    start.fill(choose_fsdp_units(model, units) if units is not None or start.is_hollow else [])
+    initializer.fill(
+        choose_fsdp_units(model, units) if units is not None or initializer.meta_slots else []
+    )
 
 
 def wrap_model_for_ddp(model: nn.Module) -> DistributedDataParallel:
-    """Replicate the model as `wrap_model` does with `use_fsdp=False`, at any world size."""
+    """Wrap a model in DDP, as `wrap_model` does with `use_fsdp=False`, but at any world size."""
     return _replicate(model, None, None, None, WeightSources(), WrapOptions())
 
 
@@ -170,27 +177,25 @@ def _replicate(
         raise EzpzError("DDP needs a 1-D device_mesh; pass its data parallel dimension")
     device = as_device(device_id)
     device = device if device.type in GPU_DEVICE_TYPES else _CPU
-    group = mesh.get_group() if mesh else dist.distributed_c10d._get_default_group()
+    group = mesh.get_group() if mesh else _world_group()
     schedule = get_collective_schedule([group], dist.get_process_group_ranks(group))
-    ignored_names = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-    start = WeightInitializer(model, sources, [group], device, ignored_names)
-    start.copy_from_first_rank()
-    if options.check_replicas:
-        start.copy_attributes_from_first_rank()
-    _fill_whole(model, start, units)
+    ignored_names = ddp_ignored_names(model)
+    initializer = WeightInitializer(model, sources, [group], device, ignored_names)
+    initializer.copy_from_first_rank(with_attributes=options.check_replicas)
+    _fill_unsharded(model, initializer, units)
     if device != _CPU:
         model.to(device)
     if not options.keep_dtype:
-        _widen_whole(model)
+        _upcast_unsharded(model)
     for earlier in [earlier for earlier in wrapped_models if earlier.model is model]:
         earlier.detach()
     tensors = (*model.named_parameters(), *model.named_buffers())
     ignored = [tensor for name, tensor in tensors if name in ignored_names]
     wrapped = ReplicatedModel(model, group, device)
     wrapped.parallelism = DataParallelManager(model, schedule, [group], device, options, ignored)
-    wrapped.parallelism.take_stock()
-    optimizer_hooks.watch_optimizers()
-    guards.refuse_state_dict_type(wrapped)
+    wrapped.parallelism.scan_model()
+    optimizer_hooks.watch_optimizer_steps()
+    refuse_state_dict_type(wrapped)
     return wrapped
 
 
@@ -202,16 +207,16 @@ def wrap_model_for_fsdp2(
     units: Iterable[UnitSelector] | UnitSelector | None = None,
     weights: str | os.PathLike[str] | None = None,
     strict: bool = True,
-    init: Initialiser | None = None,
+    init: InitFunction | None = None,
     keep_dtype: bool = False,
     buffers: BufferRules = None,
     autograd_grad: str | None = None,
     check_replicas: bool = True,
     **options: Any,
 ) -> Model:
-    """Shard the model in place, as `wrap_model` does. `options` go to torch's `fully_shard`."""
+    """Shard a model in place with FSDP2, at any world size. `options` go to `fully_shard`."""
     sources = WeightSources(weights, init, strict)
-    own = _options(model, keep_dtype, buffers, autograd_grad, check_replicas)
+    own = _checked_options(model, keep_dtype, buffers, autograd_grad, check_replicas)
     return _shard(model, dtype, device_mesh, units, sources, own, options)
 
 
@@ -222,7 +227,7 @@ def _shard(
     chosen_units: Iterable[UnitSelector] | UnitSelector | None,
     sources: WeightSources,
     options: WrapOptions,
-    for_torch: dict[str, Any],
+    fsdp_options: dict[str, Any],
 ) -> Model:
     _check_wrappable(model)
     mesh = (
@@ -235,38 +240,37 @@ def _shard(
     device = _CPU if mesh.device_type == "cpu" else as_device(None)
     all_units = choose_fsdp_units(model, chosen_units)
     units = [unit for unit in all_units if not isinstance(unit, FSDPModule)]
-    start = WeightInitializer(model, sources, groups, device)
-    start.copy_from_first_rank()
-    if options.check_replicas:
-        start.copy_attributes_from_first_rank()
-    add_ddp_surface(model)
+    initializer = WeightInitializer(model, sources, groups, device)
+    initializer.copy_from_first_rank(with_attributes=options.check_replicas)
+    add_ddp_interface(model)
 
-    loaded_dtype = precision.narrow_type(model.parameters())
-    own_policy = for_torch.pop("mp_policy", None)
+    loaded_dtype = precision.find_half_dtype(model.parameters())
+    own_policy = fsdp_options.pop("mp_policy", None)
     computes_in = None if own_policy else to_dtype(dtype)
     # Under autocast an input keeps its digits. Without it, a 16-bit one must suit wider weights.
-    casts_inputs = loaded_dtype is not None and computes_in not in precision.NARROW
+    casts_inputs = loaded_dtype is not None and computes_in not in precision.HALF_DTYPES
     policy = own_policy or MixedPrecisionPolicy(computes_in, cast_forward_inputs=casts_inputs)
     # With no type to compute in, wider weights would change the computation.
-    widens = not options.keep_dtype and policy.param_dtype is not None
-    if not options.keep_dtype and (narrow := _trainable_narrow_type(model)):
-        if not widens:
+    upcasts = not options.keep_dtype and policy.param_dtype is not None
+    half = _trainable_half_dtype(model)
+    if half and not options.keep_dtype:
+        if not upcasts:
             raise EzpzError(
                 "the trainable weights have 16 bits, in which small updates are rounded away; "
                 "give mp_policy a param_dtype, or pass keep_dtype=True"
             )
-        precision.say_widened(narrow)
-    shard_in_place(model, mesh, units, policy, widens, for_torch)
-    start.fill(all_units)
-    ignored = list(for_torch.get("ignored_params") or ())
+        precision.log_upcast(half)
+    shard_in_place(model, mesh, units, policy, upcasts, fsdp_options)
+    initializer.fill(all_units)
+    ignored = list(fsdp_options.get("ignored_params") or ())
     FsdpModelManager(
         model, schedule, mesh, device, options, ignored, units, computes_in, loaded_dtype
     )
-    optimizer_hooks.watch_optimizers()
-    if widens:
-        optimizer_hooks.widen_when_unfrozen(model)
-    guards.refuse_state_dict_type(model)
-    guards.gather_for_save_pretrained(model)
+    optimizer_hooks.watch_optimizer_steps()
+    if upcasts:
+        optimizer_hooks.upcast_when_unfrozen(model)
+    refuse_state_dict_type(model)
+    gather_in_save_pretrained(model)
     return model
 
 
@@ -276,20 +280,27 @@ def wrap_model_for_fsdp(
     device_id: int | torch.device | None = None,
     **options: Any,
 ) -> FullyShardedDataParallel:
-    """Wrap the model in FSDP1. `options` go to `FullyShardedDataParallel`."""
+    """Wrap a model in FSDP1, torch's `FullyShardedDataParallel`, to which `options` go."""
     _check_wrappable(model)
     if "device_mesh" not in options and "process_group" not in options:
-        world = dist.distributed_c10d._get_default_group()
-        start = WeightInitializer(model, WeightSources(), [world], collective_device())
-        start.copy_from_first_rank()
-        if not start.is_all_meta:  # FSDP1 initialises such a model itself.
-            _fill_whole(model, start, None)
-    if "mixed_precision" not in options and (narrow := _trainable_narrow_type(model)):
-        precision.say_widened(narrow)
+        initializer = WeightInitializer(
+            model, WeightSources(), [_world_group()], collective_device()
+        )
+        initializer.copy_from_first_rank(with_attributes=False)
+        if not initializer.is_all_meta:  # FSDP1 initialises such a model itself.
+            _fill_unsharded(model, initializer, None)
+    half = _trainable_half_dtype(model)
+    if half and "mixed_precision" not in options:
+        precision.log_upcast(half)
         model.float()  # FSDP1 wants one type, for frozen weights too.
     mixed = MixedPrecision(to_dtype(dtype), torch.float32, cast_forward_inputs=True)
     options.setdefault("mixed_precision", mixed)
     return Fsdp1(model, device_id=as_device(device_id), **options)
+
+
+def _world_group() -> dist.ProcessGroup:
+    assert dist.group.WORLD
+    return dist.group.WORLD
 
 
 def _check_wrappable(model: nn.Module) -> None:
@@ -308,9 +319,9 @@ def _parallel_mesh(model: nn.Module) -> DeviceMesh | None:
         isinstance(parameter, DTensor) and "tp" in (parameter.device_mesh.mesh_dim_names or ())
         for parameter in model.parameters()
     )
-    if tp.tensor_parallel_is_initialized():
-        has_stages = tp.get_pipeline_parallel_world_size() > 1
-        return tp.replica_mesh() if is_split or has_stages else None
+    if parallel_mesh.tensor_parallel_is_initialized():
+        has_stages = parallel_mesh.get_device_mesh().get_group("pp").size() > 1
+        return parallel_mesh.data_parallel_mesh() if is_split or has_stages else None
     if is_split:
         raise EzpzError("the model is tensor parallel; pass the data parallel mesh as device_mesh")
     return None

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from nets import Transformer, loss_on
 from ranks import on_ranks
+from shared_launch import SharedLaunch
 from support import ezpz as command
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -26,6 +27,8 @@ import ezpz
 from ezpz.distributed.tcp_tree import TcpTree
 
 pytestmark = pytest.mark.slow
+
+TWO_RANKS = SharedLaunch(2)
 
 
 def saves_while_the_others_wait_in_torch():
@@ -57,6 +60,7 @@ def test_a_gather_in_another_thread_ends_the_training_too():
     on_ranks(2, saves_in_a_thread)
 
 
+@TWO_RANKS.case()
 def helps_until_the_end():
     rank = ezpz.setup_torch(timeout=60)
     torch.manual_seed(0)
@@ -70,7 +74,7 @@ def helps_until_the_end():
 
 
 def test_ranks_help_one_that_evaluates_wherever_ezpz_waits():
-    on_ranks(3, helps_until_the_end)
+    TWO_RANKS.run(helps_until_the_end)
 
 
 def exchanges_in_each_step(use_fsdp, depth):
@@ -93,12 +97,13 @@ def exchanges_in_each_step(use_fsdp, depth):
     return counts
 
 
+@TWO_RANKS.case()
 def plans():
     return [exchanges_in_each_step(*how) for how in ((True, 2), (True, 9), (False, 9))]
 
 
 def test_once_a_step_repeats_the_ranks_talk_a_few_times_whatever_the_depth():
-    shallow, deep, replicated = on_ranks(2, plans)[0]
+    shallow, deep, replicated = TWO_RANKS.run(plans)[0]
     assert deep[0] > shallow[0] > shallow[-1] == deep[-1] == 5 and replicated[-1] == 3
 
 
@@ -114,6 +119,7 @@ class Tower(nn.ModuleList):
         return x
 
 
+@TWO_RANKS.case()
 def gathered_after_forward():
     ezpz.setup_torch()
     model = Tower(Pair(nn.Linear(4, 4)) for _ in range(4))
@@ -126,9 +132,10 @@ def gathered_after_forward():
 
 
 def test_frozen_and_trained_units_are_freed_after_their_forward_pass():
-    assert on_ranks(2, gathered_after_forward)[0] == (True, [0] * 4)
+    assert TWO_RANKS.run(gathered_after_forward)[0] == (True, [0] * 4)
 
 
+@TWO_RANKS.case()
 def uses_torchs_extras():
     rank = ezpz.setup_torch(seed=0)
     results = []
@@ -152,9 +159,10 @@ def uses_torchs_extras():
 
 
 def test_what_needs_torchs_own_ddp_still_works():
-    on_ranks(2, uses_torchs_extras)
+    TWO_RANKS.run(uses_torchs_extras)
 
 
+@TWO_RANKS.case()
 def meant_to_differ():
     rank = ezpz.setup_torch(seed=0)
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
@@ -167,7 +175,7 @@ def meant_to_differ():
 
 
 def test_ranks_may_differ_if_the_user_says_so():
-    first, second = on_ranks(2, meant_to_differ)
+    first, second = TWO_RANKS.run(meant_to_differ)
     assert first[0] != second[0] and first[1] != second[1]
 
 
@@ -226,6 +234,7 @@ def weights_after_writes(write, first=0, compiles=None, backend="aot_eager"):
     return model[0][0].weight.full_tensor(), plain[0][0].weight
 
 
+@TWO_RANKS.case()
 def writes_through_numpy():
     ezpz.setup_torch(timeout=60)
     weight = ezpz.wrap_model(Transformer(), dtype="fp32").head.weight
@@ -247,7 +256,7 @@ def writes_through_numpy():
 
 
 def test_a_write_through_numpy_is_kept_or_refused():
-    on_ranks(2, writes_through_numpy)
+    TWO_RANKS.run(writes_through_numpy)
 
 
 def writes_in_a_compiled_part(compiles):
@@ -262,6 +271,7 @@ def test_a_write_in_a_compiled_part_is_kept(compiles):
     on_ranks(2, writes_in_a_compiled_part, compiles)
 
 
+@TWO_RANKS.case()
 def writes_where_the_compiler_leaves_no_trace():
     ezpz.setup_torch(timeout=60)
     with pytest.raises(ezpz.EzpzError, match=r"wrote to 0\.0\.weight .*torch\.no_grad\(\)"):
@@ -269,9 +279,10 @@ def writes_where_the_compiler_leaves_no_trace():
 
 
 def test_a_compiled_write_that_would_be_lost_is_an_error():
-    on_ranks(2, writes_where_the_compiler_leaves_no_trace)
+    TWO_RANKS.run(writes_where_the_compiler_leaves_no_trace)
 
 
+@TWO_RANKS.case()
 def drops_a_model_that_holds_its_optimizer():
     ezpz.setup_torch(timeout=60)
     alive = []
@@ -291,6 +302,7 @@ def drops_a_model_that_holds_its_optimizer():
     return [model() is not None for model in alive[:2]]
 
 
+@TWO_RANKS.case()
 def trains_after_a_model_that_only_one_rank_has_freed():
     rank = ezpz.setup_torch(timeout=20)
     gc.disable()
@@ -301,11 +313,12 @@ def trains_after_a_model_that_only_one_rank_has_freed():
         for _ in range(3):
             x = torch.full((1, 2), rank + 1.0)
             (model(x) if is_first else x @ model.module.weight).sum().backward()
+    gc.enable()
     return model.module.weight.grad.tolist()
 
 
 def test_the_ranks_need_not_free_a_model_at_the_same_moment():
-    assert on_ranks(2, trains_after_a_model_that_only_one_rank_has_freed) == [[[4.5] * 2] * 2] * 2
+    assert TWO_RANKS.run(trains_after_a_model_that_only_one_rank_has_freed) == [[[4.5] * 2] * 2] * 2
 
 
 CRASHES = """
@@ -324,4 +337,4 @@ def test_a_rank_that_crashes_is_blamed_for_its_own_error():
 
 
 def test_a_model_that_holds_its_optimizer_is_freed():
-    assert on_ranks(2, drops_a_model_that_holds_its_optimizer) == [[False, False]] * 2
+    assert TWO_RANKS.run(drops_a_model_that_holds_its_optimizer) == [[False, False]] * 2

@@ -8,11 +8,14 @@ import torch
 from nets import Block, Transformer, loss_on, split_over
 from ranks import on_ranks
 from safetensors.torch import save_file
+from shared_launch import SharedLaunch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, StateDictType
 from torch.distributed.tensor import DTensor
 
 import ezpz
+
+TWO_RANKS = SharedLaunch(2)
 
 
 def meta(make=Transformer):
@@ -78,7 +81,10 @@ def scale_last_layers(module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("how", "ranks"), [("ddp", 2), ("fsdp", 3), ("hybrid", 4), ("tp", 4)])
+@pytest.mark.parametrize(
+    ("how", "ranks"),
+    [("ddp", 2), ("fsdp", 3), ("tp", 4), pytest.param("hybrid", 4, marks=pytest.mark.heavy)],
+)
 def test_a_meta_model_trains_as_one_plain_process_does(how, ranks):
     write_weights()
     expected = losses(reference())
@@ -151,6 +157,7 @@ def test_weights_that_do_not_fit(capsys):
             ezpz.wrap_model(layer, weights=path, strict=False)
 
 
+@TWO_RANKS.case()
 def disagree():
     rank = ezpz.setup_torch()
     with pytest.raises(ezpz.EzpzError, match="models differ"):
@@ -168,10 +175,15 @@ def disagree():
 
 @pytest.mark.slow
 def test_ranks_that_disagree_get_an_error_not_a_hang():
-    first, second = on_ranks(2, disagree)
+    first, second = TWO_RANKS.run(disagree)
     assert first == second
 
 
+@TWO_RANKS.case({})
+@TWO_RANKS.case({"dtype": "fp32"})
+@TWO_RANKS.case({"keep_dtype": True})
+@TWO_RANKS.case({"use_fsdp": False})
+@TWO_RANKS.case({"use_fsdp": False, "keep_dtype": True})
 def share_that_moves(options):
     ezpz.setup_torch(seed=0)
     model = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Linear(32, 32)).bfloat16()
@@ -199,7 +211,7 @@ def share_that_moves(options):
     ],
 )
 def test_a_model_that_was_loaded_in_16_bits(options, moves, line, capsys):
-    share = on_ranks(2, share_that_moves, options)[0]
+    share = TWO_RANKS.run(share_that_moves, options)[0]
     assert share > 0.99 if moves else share < 0.1
     output = capsys.readouterr().out
     assert output.count("trainable weights") == bool(line) and (line or "") in output
@@ -216,6 +228,7 @@ class Scaled(Transformer):
         return super().forward(tokens) * self.scale
 
 
+@TWO_RANKS.case()
 def with_scalars():
     rank, ranks = ezpz.setup_torch(seed=0), ezpz.get_world_size()
     model = ezpz.wrap_model(Scaled(), dtype="fp32")
@@ -237,16 +250,18 @@ def with_scalars():
 
 @pytest.mark.slow
 def test_scalar_parameters_stay_in_step_while_the_rest_is_sharded():
-    (alone,), (first, second) = on_ranks(1, with_scalars), on_ranks(2, with_scalars)
+    (alone,), (first, second) = on_ranks(1, with_scalars), TWO_RANKS.run(with_scalars)
     assert first == second == pytest.approx(alone, rel=1e-4) and first[0] != 0.5
 
 
+@TWO_RANKS.case()
 def chosen_units():
     ezpz.setup_torch()
     model = ezpz.wrap_model(Transformer(), units=[Block, "blocks.*.up"])
     loss_on(model, 0).backward()
     for how in ({}, {"use_fsdp": False}):
         refuses_fsdp1s_recipe(ezpz.wrap_model(Transformer(), **how))
+    refuses_fsdp1s_recipe(model.module)
     return [name for name, module in model.named_modules() if isinstance(module, FSDPModule)]
 
 
@@ -261,7 +276,7 @@ def refuses_fsdp1s_recipe(model):
 @pytest.mark.slow
 def test_units_can_be_named_and_fsdp1s_recipe_is_refused(capsys):
     expected = ["", "blocks.0", "blocks.0.up", "blocks.1", "blocks.1.up"]
-    assert on_ranks(2, chosen_units) == [expected] * 2
+    assert TWO_RANKS.run(chosen_units) == [expected] * 2
     assert "FSDP's units: blocks.[0-1], and the rest" in capsys.readouterr().out
     refuses_fsdp1s_recipe(ezpz.wrap_model(Transformer()))
     for units, message in (("Blok", "no module of this model"), ("head", "shares weights")):
@@ -306,6 +321,7 @@ class Mixture(nn.Module):
         return weight * self.choices[choice](self.frozen(x))
 
 
+@TWO_RANKS.case()
 def routes():
     rank = ezpz.setup_torch(seed=0)
     model = meta(Mixture) if rank else Mixture()
@@ -321,4 +337,4 @@ def test_each_expert_gets_its_own_gradient_and_rank_0_says_what_is_frozen():
     (model := Mixture()).frozen.requires_grad_(False)
     (sum(model(torch.ones(4), choice).sum() for choice in (0, 1)) / 2).backward()
     expected = [p.grad.numpy() for p in model.parameters() if p.requires_grad]
-    torch.testing.assert_close(on_ranks(2, routes, timeout=30)[1], expected)
+    torch.testing.assert_close(TWO_RANKS.run(routes)[1], expected)

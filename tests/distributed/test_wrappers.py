@@ -1,12 +1,14 @@
 import contextlib
 import copy
 import io
+import pickle
+import re
 import time
 
 import pytest
 import torch
 from nets import Transformer, loss_on, split_over
-from ranks import on_ranks
+from shared_launch import SharedLaunch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, StateDictType
 from torch.distributed.tensor import DTensor
@@ -16,7 +18,21 @@ from ezpz.distributed.wrap.fully_shard import choose_fsdp_units
 
 pytestmark = pytest.mark.slow
 
+ONE_RANK = SharedLaunch(1)
+TWO_RANKS = SharedLaunch(2)
+FOUR_RANKS = SharedLaunch(4)
 
+
+@ONE_RANK.case("by hand")
+@ONE_RANK.case("zero3")
+@ONE_RANK.case("ddp")
+@TWO_RANKS.case("ddp")
+@TWO_RANKS.case("zero3")
+@TWO_RANKS.case("zero2")
+@TWO_RANKS.case("fsdp1")
+@FOUR_RANKS.case("to pairs")
+@FOUR_RANKS.case("hybrid")
+@FOUR_RANKS.case("tp")
 def train(how):
     """Return each step's loss on the global batch, accumulated over two micro-batches."""
     rank = ezpz.setup_torch(tensor_parallel_size=2 if how == "tp" else 1)
@@ -50,15 +66,6 @@ def train(how):
     return losses
 
 
-@pytest.fixture(scope="module")
-def single_process():
-    (losses,) = on_ranks(
-        1, train, "by hand", env={"TORCH_DEVICE": "cpu", "PBS_O_WORKDIR": "/dev/null"}
-    )
-    assert losses[-1] < losses[0] / 2
-    return losses
-
-
 @pytest.mark.parametrize(
     ("how", "ranks"),
     [
@@ -66,10 +73,14 @@ def single_process():
         *(("to pairs", 4), ("hybrid", 4), ("tp", 4)),
     ],
 )
-def test_the_loss_is_the_single_processs(single_process, how, ranks):
-    assert on_ranks(ranks, train, how)[0] == pytest.approx(single_process, rel=1e-5)
+def test_the_loss_is_the_single_processs(how, ranks):
+    (single_process,) = ONE_RANK.run(train, "by hand")
+    assert single_process[-1] < single_process[0] / 2
+    launch = {1: ONE_RANK, 2: TWO_RANKS, 4: FOUR_RANKS}[ranks]
+    assert launch.run(train, how)[0] == pytest.approx(single_process, rel=1e-5)
 
 
+@TWO_RANKS.case()
 def sharding():
     ezpz.setup_torch()
     model = Transformer()
@@ -100,7 +111,7 @@ def sharding():
 
 
 def test_a_transformer_is_sharded_block_by_block_in_mixed_precision():
-    on_ranks(2, sharding)
+    TWO_RANKS.run(sharding)
 
 
 class Awkward(nn.Module):
@@ -114,6 +125,7 @@ class Awkward(nn.Module):
         return self.head(self.features(x) + self.offset) @ self.tied.weight
 
 
+@TWO_RANKS.case()
 def awkward_models():
     ezpz.setup_torch()
     model = ezpz.wrap_model(Awkward())
@@ -132,9 +144,11 @@ def awkward_models():
 
 
 def test_models_that_ran_under_ddp_run_under_the_default():
-    on_ranks(2, awkward_models)
+    TWO_RANKS.run(awkward_models)
 
 
+@ONE_RANK.case()
+@TWO_RANKS.case()
 def full_state_dict():
     rank = ezpz.setup_torch()
     model = ezpz.wrap_model_for_fsdp(nn.Linear(32, 10))
@@ -150,7 +164,7 @@ def full_state_dict():
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_fsdp1_gathers_a_full_state_dict(ranks):
-    weights = on_ranks(ranks, full_state_dict)
+    weights = {1: ONE_RANK, 2: TWO_RANKS}[ranks].run(full_state_dict)
     assert torch.tensor(weights).shape == (ranks, 10, 32) and weights[0] == weights[-1]
 
 
@@ -164,6 +178,23 @@ def test_a_model_that_is_not_wrapped_stays_an_ordinary_model():
         assert type(twin) is nn.Linear and torch.equal(twin.weight, model.weight)
     with pytest.raises(ValueError, match="unknown dtype 'bf61'"):
         ezpz.wrap_model(model, dtype="bf61")
+
+
+@TWO_RANKS.case()
+def pickles_replicated_models():
+    ezpz.setup_torch()
+    model = ezpz.wrap_model(nn.Linear(2, 2).bfloat16(), use_fsdp=False)
+    return pickle.dumps(model, protocol=0)
+
+
+def test_the_names_that_saved_models_hold_stay_where_they_are():
+    data = TWO_RANKS.run(pickles_replicated_models)[0]
+    names = re.findall(rb"cezpz\.distributed\.wrap\.(\w+)\n(\w+)", data)
+    assert {b".".join(name).decode() for name in names} == {
+        *("ddp.ReplicatedModel", "ddp._accept_plain_names"),
+        *("precision._AutocastForward", "precision._promote", "precision._restore"),
+    }
+    assert pickle.loads(data)(torch.ones(2)).dtype == torch.bfloat16
 
 
 def unit_names(model):
