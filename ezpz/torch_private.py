@@ -7,6 +7,7 @@ Code that a metric depends on catches the error and calls `warn_metric_dropped`.
 
 import importlib
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from types import FrameType
@@ -291,6 +292,11 @@ def module_inside_compiled(module: nn.Module) -> nn.Module | None:
 def is_compiled(module: nn.Module) -> bool:
     """Say whether a module is torch.compile's wrapper, or had its `compile()` called."""
     return bool(module._compiled_call_impl) or "_orig_mod" in module._modules
+
+
+def is_compiler_imported() -> bool:
+    """Say whether torch.compile has been imported, without which nothing can be compiled."""
+    return "torch._dynamo" in sys.modules
 
 
 def compiled_graph_count() -> int:

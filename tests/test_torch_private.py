@@ -294,7 +294,7 @@ def compiles():
     is_compiling = private.disable_dynamo(lambda: torch.compiler.is_compiling())
     graphs, function = private.compiled_graph_count(), lambda x: (x + 1, is_compiling())
     assert not torch.compile(function, backend="eager")(torch.ones(1))[1]
-    assert private.compiled_graph_count() > graphs
+    assert private.compiled_graph_count() > graphs and private.is_compiler_imported()
 
     layer = nn.Linear(1, 1)
     wrapper = torch.compile(layer, backend="eager")

@@ -67,6 +67,11 @@ def get_device_mesh() -> DeviceMesh:
     return _mesh
 
 
+def pipeline_rank_if_any() -> int | None:
+    """Return this rank's pipeline stage, or None if there are no parallel groups."""
+    return None if _mesh is None else _mesh.get_local_rank("pp")
+
+
 def data_parallel_mesh() -> DeviceMesh:
     """Return the mesh of the ranks that hold the same part of the model as this one."""
     mesh = get_device_mesh()
