@@ -153,7 +153,7 @@ def foreach_copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> No
     torch._foreach_copy_(targets, sources)
 
 
-def foreach_norm(tensors: list[torch.Tensor], order: float, dtype: Any) -> Sequence[torch.Tensor]:
+def foreach_norm(tensors: list[torch.Tensor], order: float, dtype: Any) -> Any:
     """Return each tensor's vector norm, with few kernels."""
     return torch._foreach_norm(tensors, order, dtype=dtype)
 
@@ -347,12 +347,12 @@ def is_recomputing_forward(frame: FrameType | None) -> bool:
 # Process groups
 
 
-def default_store() -> dist.Store:
+def default_store() -> Any:
     """Return the key-value store of the default process group."""
     if hasattr(dist.distributed_c10d, "_get_default_store"):
         return dist.distributed_c10d._get_default_store()
     world: Any = dist.group.WORLD
-    return world.get_group_store()  # type: ignore[no-any-return]
+    return world.get_group_store()
 
 
 def all_process_groups() -> set[dist.ProcessGroup]:

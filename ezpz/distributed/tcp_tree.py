@@ -87,7 +87,7 @@ class TcpTree:
             name = f"{purpose}/{hash(tuple(ranks))}" if ranks else purpose
             _generations[name] += 1
             prefix = f"ezpz/{name}/{_generations[name]}"
-            self._store: Any = dist.PrefixStore(prefix, default_store())
+            self._store: Any = dist.PrefixStore(prefix, default_store())  # type: ignore[attr-defined]
 
     def exchange(
         self,

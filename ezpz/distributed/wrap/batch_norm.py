@@ -129,7 +129,8 @@ class _Forward:
 
     @disable_dynamo
     def _call_joined(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.jit.is_tracing() or self.joined.schedule.world is not dist.group.WORLD:
+        is_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined]
+        if is_tracing or self.joined.schedule.world is not dist.group.WORLD:
             return self.__wrapped__(*args, **kwargs)
         with _InterceptBatchNorm(self.joined, isinstance(self._layer, BatchNormBase)):
             return self.__wrapped__(*args, **kwargs)

@@ -63,8 +63,10 @@ class FsdpModelManager(DataParallelManager):
     ) -> dict[nn.Module, list[FsdpUnit]]:
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
         units: dict[nn.Module, list[FsdpUnit]] = {}
+        module: Any
         for name, module in self.model.named_modules():
-            if isinstance(module, FSDPModule):
+            is_sharded = isinstance(module, FSDPModule)
+            if is_sharded:
                 own_dtype, is_root = dtype if module in own_modules else None, module is self.model
                 groups = unclaimed_param_groups(module, mesh)
                 units[module] = [FsdpUnit(g, name, self, own_dtype, is_root) for g in groups]

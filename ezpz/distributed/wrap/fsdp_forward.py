@@ -138,7 +138,7 @@ class FsdpForwardHooks:
             if self._outermost.part == part:
                 self._recursion += 1
             return
-        if torch.jit.is_tracing():
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
             raise EzpzError("a sharded model cannot be traced; trace copy.deepcopy(model)")
         manager, is_recomputing = self._manager, is_autograd_running()
         kind = manager.device.type

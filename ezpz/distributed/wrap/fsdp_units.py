@@ -579,9 +579,9 @@ class _ScheduledGroup(torch_private.FsdpGroupMixin, FSDPParamGroup):  # type: ig
             "reshard_after_backward": False,
         }
         saved, pass_state = {name: getattr(self, name) for name in wanted}, self.pass_state
-        vars(self).update(wanted)
+        self.__dict__.update(wanted)
         try:
             super().post_backward()
         finally:
-            vars(self).update(saved)
+            self.__dict__.update(saved)
             self.pass_state = pass_state

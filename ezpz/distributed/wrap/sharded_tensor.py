@@ -145,7 +145,9 @@ def make_sharded_tensor(tensor: Any, origin: ShardOrigin) -> Any:
 
 def as_sharded_state(tensor: DTensor, parameter: Any) -> DTensor:
     """Make optimizer state that is split as a sharded `parameter` is act as a whole tensor."""
-    return make_sharded_tensor(detach_as_dtensor(tensor), ShardOrigin(parameter._origin.registry))
+    state = detach_as_dtensor(tensor)
+    make_sharded_tensor(state, ShardOrigin(parameter._origin.registry))
+    return state
 
 
 @dataclasses.dataclass
