@@ -1,12 +1,36 @@
+"""Keeps the caller's environment out of the tests, and orders them for parallel workers."""
+
+import functools
 import os
 import re
 import signal
+from pathlib import Path
 
 import pytest
 
 _OUTSIDE = re.compile(
     r"SLURM|PBS|PALS|PMI|OMPI|EZPZ_(?!BASE)|WANDB|MLFLOW|AMSC|MASTER_|LOCAL_|WB_|TORCH_|NGPU|LOG_"
     r"|(RANK|WORLD_SIZE|HOSTFILE|CPU_BIND|NERSC_HOST|LMOD_SYSTEM_NAME|OMP_NUM_THREADS|PYTHONPATH)$"
+)
+
+# The order in which parallel workers take the tests; whatever is not listed comes last. The first
+# worker builds the image, while the others run the long tests that do not need it. Short tests at
+# the end let all workers finish together.
+_LONGEST_FIRST = (
+    "e2e/test_build.py",
+    "conformance",
+    "distributed",
+    "checkpoint",
+    "cli",
+    "launch",
+    "history",
+    "e2e/test_yeet.py",
+    "e2e/test_engines.py",
+    "e2e/test_slurm.py",
+    "e2e/test_long_runs.py",
+    "e2e/test_source_builds.py",
+    "e2e/test_failures.py",
+    "e2e",
 )
 
 
@@ -24,6 +48,19 @@ def pytest_configure():
         # With no configuration, Slurm's commands would look for a controller in DNS.
         SLURM_CONF=os.devnull,
     )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not hasattr(config, "workerinput"):  # pytest-xdist sets it in its workers.
+        return
+    paths = [Path(__file__).parent / name for name in _LONGEST_FIRST]
+
+    @functools.cache
+    def position(file):
+        matches = (index for index, path in enumerate(paths) if file.is_relative_to(path))
+        return next(matches, len(paths))
+
+    items.sort(key=lambda item: position(item.path))
 
 
 @pytest.fixture(autouse=True)

@@ -1,10 +1,13 @@
 """Runs a test's function as real ranks, forked from a server that has already imported torch."""
 
+import collections
+import errno
 import faulthandler
 import inspect
 import multiprocessing
 import os
 import pickle
+import random
 import runpy
 import signal
 import socket
@@ -26,10 +29,29 @@ _context.set_forkserver_preload(
     ]
 )
 
+# Below the range from which the kernel gives ports to sockets that ask for any.
+_PORTS = range(10_000, 15_000)
+_reservations = collections.deque()
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Return a port that no other test or program will take before the caller listens on it."""
+    while True:
+        port = random.SystemRandom().choice(_PORTS)
+        reservation = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        try:
+            # Other workers pass over a TCP port while its twin under UDP is taken.
+            reservation.bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError as error:
+            reservation.close()
+            if error.errno != errno.EADDRINUSE:
+                raise
+            continue
+        _reservations.append(reservation)
+        if len(_reservations) > 8:
+            _reservations.popleft().close()
+        return port
 
 
 def _rank_main(file, name, arguments, env, result):
@@ -52,7 +74,7 @@ def _rank_main(file, name, arguments, env, result):
     os._exit(0)
 
 
-def on_ranks(count, function, *arguments, env=None, timeout=120):
+def on_ranks(count, function, *arguments, env=None, timeout=300):
     """Return what the module-level `function` returned on each rank. Their output is printed."""
     job = {
         **os.environ,

@@ -19,7 +19,9 @@ from ezpz.cluster.sites.writing import fabric_lines
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 EZPZ = str(BIN / "ezpz")
-CLUSTER = os.environ.get("TESTCLUSTER_NAME", "ezpz-test-cluster")
+WORKER = os.environ.get("PYTEST_XDIST_WORKER", "main")
+"""Tells apart the processes that run tests side by side. Each has its own cluster and store."""
+CLUSTER = f"{os.environ.get('TESTCLUSTER_NAME', 'ezpz-test-cluster')}-{WORKER}"
 TRAINEE = 4242
 """The ordinary user of the test cluster's nodes."""
 STAND_INS = Path(__file__).with_name("stand_ins")
@@ -37,7 +39,7 @@ def need(condition, what):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
-def run(*argv, env=None, status=0, timeout=180, **options):
+def run(*argv, env=None, status=0, timeout=300, **options):
     if "input" not in options:
         options["stdin"] = subprocess.DEVNULL
     result = subprocess.run(
@@ -72,12 +74,16 @@ def unpack_first_release(folder):
     run("sh", "-c", 'git -C "$0" archive "$1" | tar -x -C "$2"', ROOT, FORMAT_1_COMMIT, folder)
 
 
-def wait_for(condition, seconds=60):
+def wait_for(condition, seconds=120):
+    """Call `condition` until its value is true, and return that value."""
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
-    return value
+    while True:
+        asked_at = time.monotonic()
+        if value := condition():
+            return value
+        assert asked_at < deadline, "waited in vain"
+        # A condition that starts a program would otherwise take a core from what it waits for.
+        time.sleep(min(0.05 + 2 * (time.monotonic() - asked_at), 1))
 
 
 def is_running(pid):
@@ -85,6 +91,14 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def descends_from(pid, ancestor):
+    """Whether a process is the ancestor's. A search of /proc also finds those of other workers."""
+    with contextlib.suppress(OSError):
+        while pid not in (0, ancestor):
+            pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+    return pid == ancestor
 
 
 def write_program(path, body):

@@ -114,7 +114,7 @@ def outcome_of(program, parts, options, tolerance):
 def run_programs(dtypes, names=None, hybrid=False, **options):
     """Run in each rank. Return the outcome of each program in each type."""
     os.environ["EZPZ_LOG_LEVEL"] = "ERROR"
-    ezpz.setup_torch(timeout=60)
+    ezpz.setup_torch(timeout=120)
     device = ezpz.get_torch_device_type()
     if hybrid:
         names_of_mesh = {"mesh_dim_names": ("replicate", "shard")}

@@ -1,4 +1,5 @@
 import contextlib
+import fcntl
 import os
 import re
 import shutil
@@ -33,6 +34,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.e2e)
+            if not item.get_closest_marker("timeout"):  # Any test may have to wait for the image.
+                item.add_marker(pytest.mark.timeout(1800))
             launcher = item.callspec.params.get("launcher") if hasattr(item, "callspec") else None
             if launcher in ("hydra", "openmpi") and not item.get_closest_marker("every_launcher"):
                 item.add_marker(pytest.mark.heavy)
@@ -53,11 +56,8 @@ def base_flags():
     return ["--base", base] if base else []
 
 
-@pytest.fixture(scope="session")
-def store(base_flags):
-    """Built once. It outlasts the run, so that the next one reuses the dependency layer."""
-    need(find_program("apptainer", "singularity"), "Apptainer")
-    store = Store(platformdirs.user_cache_path("ezpz-tests"))
+def build_cpu_image(store, base_flags):
+    """Bring the store's CPU image up to date, and drop its older images and layers."""
     ezpz("image", "build", "cpu", *base_flags, env={"EZPZ_HOME": store.home}, timeout=1500)
     for image in store.images():
         if not image.is_tagged:
@@ -65,7 +65,28 @@ def store(base_flags):
     layers = sorted((store.cache / "layers").iterdir(), key=lambda file: file.stat().st_mtime)
     for old in layers[:-2]:
         old.unlink()
-    return store
+
+
+@pytest.fixture(scope="session")
+def store(base_flags):
+    """This worker's own store, with a copy of the CPU image.
+
+    The first worker builds the image in a store that outlasts the run, so that the next run reuses
+    the dependency layer.
+    """
+    need(find_program("apptainer", "singularity"), "Apptainer")
+    lasting = Store(platformdirs.user_cache_path("ezpz-tests", ensure_exists=True))
+    own = Store(lasting.home / "workers" / CLUSTER)
+    shutil.rmtree(own.home, ignore_errors=True)
+    with (lasting.home / "build.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        build_cpu_image(lasting, base_flags)
+        for folder in ("images", "tags", "locks"):
+            shutil.copytree(lasting.home / folder, own.home / folder)
+    own.cache.mkdir()
+    (own.cache / "layers").symlink_to(lasting.cache / "layers")
+    yield own
+    shutil.rmtree(own.home, ignore_errors=True)
 
 
 @pytest.fixture
@@ -97,7 +118,7 @@ def cluster_script(store):
 
 @pytest.fixture
 def job_folder(image, store, shared, monkeypatch):
-    # Each cluster numbers its jobs anew, and the store outlasts them.
+    # Each cluster numbers its jobs anew, so an earlier test's run could have this one's number.
     for runs in (store.runs, store.home / "submitted"):
         shutil.rmtree(runs, ignore_errors=True)
     del os.environ["EZPZ_STAGE_DIR"]
@@ -181,9 +202,9 @@ def docker(docker_host, sandbox):
 @pytest.fixture(scope="session")
 def podman_settings(shared):
     need(os.getuid() == 0 and shutil.which("podman"), "root and Podman")
+    runtime = Path("/run", shared.name)
     (shared / "storage.conf").write_text(
-        f'[storage]\ndriver = "overlay"\ngraphroot = "{shared}/podman"\n'
-        'runroot = "/run/ezpz-tests"\n'
+        f'[storage]\ndriver = "overlay"\ngraphroot = "{shared}/podman"\nrunroot = "{runtime}"\n'
     )
     (shared / "containers.conf").write_text(
         '[engine]\nruntime = "runc"\ncgroup_manager = "cgroupfs"\nevents_logger = "none"\n'
@@ -193,7 +214,7 @@ def podman_settings(shared):
         "CONTAINERS_CONF": f"{shared}/containers.conf",
     }
     run("umount", shared / "podman/overlay", status=None)
-    shutil.rmtree("/run/ezpz-tests", ignore_errors=True)
+    shutil.rmtree(runtime, ignore_errors=True)
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from support import BIN, EZPZ, ROOT, ezpz, need, refusal, run
+from support import BIN, EZPZ, ROOT, ezpz, heavy, need, refusal, run
+from wheels import make_wheel
 
 
 def test_inspect_and_list(image):
@@ -56,17 +57,31 @@ def test_nothing_of_the_hosts_settings_is_in_the_image(image):
     assert socket.gethostname() not in found.split()
 
 
-def test_the_hosts_pip_settings_decide_where_packages_come_from(image, second_home, tmp_path):
-    (tmp_path / "pip.conf").write_text(
-        "[global]\nindex-url = http://127.0.0.1:9/simple\nretries = 0\n"
-    )
-    env = {"PIP_CONFIG_FILE": tmp_path / "pip.conf", "PIP_NO_INDEX": "", "PIP_FIND_LINKS": tmp_path}
-    result = ezpz("image", "build", "cpu", "-v", "--base", image["path"], env=env, status=1)
-    assert "127.0.0.1:9" in result.stderr
-    assert "Downloading packages failed" in result.stderr.splitlines()[-1]
+def build_with_a_dead_index(*arguments):
+    """Run a build whose pip.conf names an index that does not answer, and return its log."""
+    conf = Path("pip.conf").absolute()
+    conf.write_text("[global]\nindex-url = http://127.0.0.1:9/simple\nretries = 0\n")
+    env = {"PIP_CONFIG_FILE": conf, "PIP_NO_INDEX": "", "PIP_FIND_LINKS": conf.parent}
+    return ezpz("image", "build", "-v", *arguments, env=env, status=1).stderr
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_the_hosts_pip_settings_decide_where_packages_come_from(second_home, base_flags):
+    index = make_wheel("index", "ezpz_test_helper", "1.0").parent.absolute()
+    Path("ezpz.toml").write_text('vendor = "cpu"\npackages = ["ezpz-test-helper==1.0"]')
+    ezpz("lock", env={"PIP_FIND_LINKS": index})
+    log = build_with_a_dead_index(*base_flags)
+    assert "127.0.0.1:9" in log
+    assert "Downloading the project's packages failed" in log.splitlines()[-1]
+
+
+@pytest.mark.heavy
+def test_the_hosts_pip_settings_decide_where_torch_comes_from(image, second_home):
+    log = build_with_a_dead_index("cpu", "--base", image["path"])
+    assert "127.0.0.1:9" in log
+    assert "Downloading packages failed" in log.splitlines()[-1]
+
+
+@pytest.mark.parametrize("number", [heavy(signal.SIGINT), signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_build_leaves_the_store_as_it_was(
     image, base_flags, store, tmp_path, number
 ):

@@ -80,7 +80,7 @@ def wait_for_the_others():
     time.sleep(600)
 load_batch() if os.environ["RANK"] == "3" else wait_for_the_others()"""
     )
-    errors = run(*launch, "--timeout", 2, "python3", "train.py", status=124).stderr
+    errors = run(*launch, "--timeout", 6, "python3", "train.py", status=124).stderr
     assert errors.count("line 5 in wait_for_the_others") == errors.count("in load_batch") == 1
     assert "3 ranks (0-2) on n[1-2]:" in errors
     assert errors.splitlines()[-1].endswith("the odd one out is rank 3 on n2")
@@ -184,7 +184,7 @@ def test_a_spare_replaces_a_lost_node_and_training_resumes(launch_in, on_node):
     Path("train.py").write_text(TRAIN)
     port = ["ip", "-n", f"{CLUSTER}-switch", "link", "set", "port2"]
     line = [*launch_in(3), "-nh", 2, "--auto-retry", "python3", "train.py"]
-    with started(*line, env={"EZPZ_RETRY_DELAY": "0.1", "EZPZ_NODE_TIMEOUT": "5"}) as job:
+    with started(*line, env={"EZPZ_RETRY_DELAY": "0.1", "EZPZ_NODE_TIMEOUT": "10"}) as job:
         written("up0", "up1")
         try:
             # As when its power fails: nobody is told.

@@ -14,7 +14,18 @@ import pytest
 from example_runs import Results
 from mlflow_server import mlflow_server
 from records import stand_in_sif
-from support import BIN, CLUSTER, EZPZ, ROOT, ezpz, pbs_on_this_machine, run, running, wait_for
+from support import (
+    BIN,
+    CLUSTER,
+    EZPZ,
+    ROOT,
+    ezpz,
+    heavy,
+    pbs_on_this_machine,
+    run,
+    running,
+    wait_for,
+)
 
 pytestmark = pytest.mark.timeout(1500)
 
@@ -201,8 +212,8 @@ def test_without_claim_a_line_suggests_it(job):
     assert run(*job("slurm"), "sh", "-c", script).stderr.count("with --claim") == 1
 
 
-# Its loss depends on every kind of file that a project has. It stops at the steps in `pauses`.
-SUBMITTED = {
+# With either program below, the loss depends on every one of these files.
+PROJECT = {
     "ezpz.toml": 'vendor = "cpu"\nenv = { SCALE = "2" }\n',
     "run.sh": '. ./steps.sh\ncd "$(dirname "$0")"\nexec python3 train.py "$STEPS"\n',
     "steps.sh": "STEPS=30\n",
@@ -210,7 +221,39 @@ SUBMITTED = {
     "data/rows.csv": "1,2\n3,4\n5,7\n",
     "logs/__init__.py": "WIDTH = 8\n",
     "checkpoints/state.yaml": "jobs: 0",
-    "train.py": """
+}
+# Each of the two waits for a signal at the steps in PAUSES, and then saves and ends.
+WITH_NUMPY = """
+import json, os, signal, sys, time
+from pathlib import Path
+import logs, numpy
+
+rank, signals = int(os.environ["RANK"]), []
+for number in (signal.SIGTERM, signal.SIGUSR1):
+    signal.signal(number, lambda number, _: signals.append(number))
+lr, saved = json.load(open("config.json"))["lr"], Path(f"checkpoints/{rank}.json")
+start, weight = json.loads(saved.read_text()) if saved.exists() else (0, 1 / logs.WIDTH)
+if rank == 0:
+    state = Path("checkpoints/state.yaml")
+    Path("new").write_text(f"jobs: {int(state.read_text().split()[1]) + 1}")
+    os.replace("new", state)
+for step in range(start, int(sys.argv[1])):
+    x, y = numpy.loadtxt("data/rows.csv", delimiter=",").T
+    error = weight * (x + rank) * int(os.environ["SCALE"]) - y
+    weight -= lr * (error * x).mean()
+    if str(step) in os.environ.get("PAUSES", "").split():
+        Path(f"at-{step}-{rank}").touch()
+        while not Path(f"at-{step}-{1 - rank}").exists():
+            time.sleep(0.1)
+        Path(f"paused-{step}").touch()
+        while not signals:
+            time.sleep(0.1)
+        saved.write_text(json.dumps([step + 1, weight]))
+        break
+else:
+    print("loss", rank, repr((error**2).mean()), os.environ["EZPZ_IMAGE_SHA256"], flush=True)
+"""
+WITH_TORCH = """
 import json, os, sys, time
 from pathlib import Path
 import ezpz, logs, numpy, torch
@@ -240,11 +283,13 @@ for step in range(start, int(sys.argv[1])):
 else:
     print("loss", rank, repr(loss.item()), os.environ["EZPZ_IMAGE_SHA256"], flush=True)
 ezpz.cleanup()
-""",
-}
+"""
 
 
-def test_a_run_outlives_edits_a_rebuild_a_preemption_and_scancel(on_node, job, store, request):
+@pytest.mark.parametrize("train", [WITH_NUMPY, heavy(WITH_TORCH)], ids=["numpy", "torch"])
+def test_a_run_outlives_edits_a_rebuild_a_preemption_and_scancel(
+    train, on_node, job, store, request
+):
     def write(files):
         for name, text in files.items():
             Path(name).parent.mkdir(exist_ok=True)
@@ -260,15 +305,16 @@ def test_a_run_outlives_edits_a_rebuild_a_preemption_and_scancel(on_node, job, s
 
     login, image = on_node("n1"), store.resolve("ezpz:cpu")
     line = ["--image", "ezpz", "--", "bash", "run.sh"]
-    write(SUBMITTED)
+    submitted = PROJECT | {"train.py": train}
+    write(submitted)
     unbroken = losses(run(*job("slurm"), EZPZ, "launch", "-ppn", 1, *line).stdout)
-    write(SUBMITTED)
+    write(submitted)
     chain = Chain(login, "-N2", "-w", "n[1-2]", "--max-jobs", 3, "--hold", "-xPAUSES=9 19", *line)
     request.addfinalizer(lambda: chain.ask("cancel"))
     request.addfinalizer(lambda: store.tag(image.sha256, "ezpz:cpu"))
     rebuilt = store.add(stand_in_sif(Path("new.sif"), vendor="cpu"), "ezpz:cpu")
     request.addfinalizer(lambda: store.remove(rebuilt.sha256))
-    write(dict.fromkeys(SUBMITTED.keys() - {"data/rows.csv"}, "edited"))
+    write(dict.fromkeys(submitted.keys() - {"data/rows.csv"}, "edited"))
     run(*login, "scontrol", "release", *chain.facts()["jobs"])
 
     pause_at(9)

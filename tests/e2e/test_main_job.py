@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import xarray as xr
-from support import EZPZ, ezpz, heavy, is_running, need, run, wait_for
+from support import EZPZ, descends_from, ezpz, heavy, is_running, need, run, wait_for
 
 LAUNCH = [EZPZ, "launch", "--image", "ezpz:cpu"]
 WHERE = """
@@ -54,15 +54,21 @@ def test_the_classifier_learns_and_leaves_its_results(place, flags, image):
     assert image["sha256"] in (outdir / "report.md").read_text()
 
 
-def image_servers(digest):
-    """Return the pids that serve the image, by host name, with the file that each has open."""
+def uts_namespace(pid):
+    """Each node of each test cluster has its own."""
+    return Path(f"/proc/{pid}/ns/uts").readlink()
+
+
+def image_servers(digest, is_ours):
+    """Return the pids that serve the image, by node, with the file that each has open."""
     servers = collections.defaultdict(list)
     for process in Path("/proc").glob("[0-9]*"):
         try:
-            if (process / "comm").read_text().startswith("squashfuse"):
+            pid = int(process.name)
+            if (process / "comm").read_text().startswith("squashfuse") and is_ours(pid):
                 files = {str(link.readlink()) for link in (process / "fd").iterdir()}
                 for file in (file for file in files if digest in file):
-                    servers[(process / "ns/uts").readlink()].append((int(process.name), file))
+                    servers[uts_namespace(pid)].append((pid, file))
         except OSError:
             continue
     return servers
@@ -74,7 +80,11 @@ def test_each_node_has_one_namespace_and_one_mount_of_its_own_copy(place, image)
     with subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as job:
         try:
             ranks = [json.loads(job.stdout.readline()) for _ in range(2 * nodes)]
-            servers = image_servers(image["sha256"])
+            if nodes == 1:
+                servers = image_servers(image["sha256"], lambda pid: descends_from(pid, job.pid))
+            else:
+                ours = {uts_namespace(pid) for _, pid, *_ in ranks}
+                servers = image_servers(image["sha256"], lambda pid: uts_namespace(pid) in ours)
         finally:
             Path("seen").touch()
     assert job.returncode == 0

@@ -171,6 +171,7 @@ ezpz.cleanup()
 """
 
 
+@pytest.mark.heavy
 def test_the_cpu_image_trains_under_torchruns_header(login):
     Path("train.py").write_text(TRAIN)
     job = start(login, USUAL, f"{EZPZ} launch --image ezpz:cpu -- python3 train.py")

@@ -27,8 +27,8 @@ def test_the_status_is_the_failed_ranks_and_a_job_around_it_is_ignored(image):
 
 def test_the_time_limit_ends_a_script_that_keeps_printing(image):
     Path("train.py").write_text("import time\nwhile True:\n    print(1); time.sleep(0.1)")
-    error = ezpz(*GIVEN, "--time-limit", 3, "python3", "train.py", status=124).stderr
-    assert 'train.py", line 3' in error and "no end after 3 s" in error.splitlines()[-1]
+    error = ezpz(*GIVEN, "--time-limit", 8, "python3", "train.py", status=124).stderr
+    assert 'train.py", line 3' in error and "no end after 8 s" in error.splitlines()[-1]
 
 
 @pytest.mark.heavy

@@ -4,21 +4,24 @@ import contextlib
 import gzip
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 from records import commit, write
-from support import ROOT, ezpz, run
+from support import EZPZ, ROOT, ezpz, run
 from wheels import make_sdist, make_wheel
 
 pytestmark = pytest.mark.timeout(1500)
 
 # As flash-attn's, it imports torch and a tool that only its backend names.
 SETUP = """
-import os, sys, torch
+import os, sys
 from setuptools import Extension, setup
 if "egg_info" not in sys.argv:
     import ezpz_test_tool, ezpz_test_undeclared
+if os.environ.get("NATIVE_MPI") != "without torch":
+    import torch
 word = os.environ.get("NATIVE_MPI", "off") + " " + os.environ.get("NATIVE_SHELLS", "unset")
 native = Extension("ezpz_test_native", ["n.c"], extra_compile_args=[f'-DWORD="{word}"'])
 setup(name="ezpz_test_native", version="1", ext_modules=[native], setup_requires=["ezpz_test_tool"])
@@ -54,6 +57,19 @@ def python(code, **options):
     return ezpz("launch", "--image", ".", "python3", "-c", code, timeout=1200, **options)
 
 
+def install_packages():
+    """Build the project's image until its packages are in, which is quicker. Return the log."""
+    ezpz("lock")
+    log = ""
+    with subprocess.Popen([EZPZ, "image", "build"], stderr=subprocess.PIPE, text=True) as build:
+        for line in build.stderr:
+            log += line
+            if line.startswith("Adding ezpz"):
+                build.terminate()
+    assert "Adding ezpz" in log, log
+    return log
+
+
 def test_a_source_build_gets_the_locks_settings_and_not_the_shells(index):
     make_sdist(index, "ezpz_test_native", "1", {"setup.py": SETUP, "n.c": NATIVE})
     for name in ("ezpz_test_native", "ezpz_test_tool", "ezpz_test_undeclared"):
@@ -63,18 +79,16 @@ def test_a_source_build_gets_the_locks_settings_and_not_the_shells(index):
     show = "import ezpz_test_native as native; print(native.__doc__)"
     os.environ.update(NATIVE_MPI="shell", NATIVE_SHELLS="shell")
 
-    settings(table + 'env = { NATIVE_MPI = "it\'s $$ON" }')
-    first = python(show)
-    assert first.stdout == "it's $ON unset\n"
-    assert "is built without your shell's NATIVE_SHELLS, which" in first.stderr
+    settings(table + 'env = { NATIVE_MPI = "without torch" }')
+    assert "is built without your shell's NATIVE_SHELLS, which" in install_packages()
 
-    table += 'env = { NATIVE_MPI = "ON" }\n'
+    table += 'env = { NATIVE_MPI = "it\'s $$ON" }\n'
     settings(table + 'config_settings = { "--build-option" = ["build_ext", "-DEXTRA"] }')
-    assert python(show).stdout == "ON unset extra\n"
+    assert "Compiling" in install_packages()
 
     ezpz("add", "ezpz-test-tool")
     cached = python(show)
-    assert cached.stdout == "ON unset extra\n" and "Compiling" not in cached.stderr
+    assert cached.stdout == "it's $ON unset extra\n" and "Compiling" not in cached.stderr
 
 
 @pytest.mark.heavy

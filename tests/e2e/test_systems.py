@@ -16,6 +16,7 @@ from support import (
     STAND_INS,
     TRAINEE,
     command_line,
+    descends_from,
     ezpz,
     heavy,
     is_running,
@@ -208,7 +209,8 @@ def test_an_apptainer_that_bundles_its_file_server_is_shielded_too(image, tmp_pa
     line = [EZPZ, "launch", "--image", "ezpz:cpu", "sh", "-c", rank]
     with started("unshare", "--mount", "sh", "-c", script, "sh", *line) as job:
         written("up")
-        processes = (int(path.name) for path in Path("/proc").glob("[0-9]*"))
+        pids = (int(path.name) for path in Path("/proc").glob("[0-9]*"))
+        processes = (pid for pid in pids if descends_from(pid, job.pid))
         (server,) = (
             p for p in processes if f"{libexec}/apptainer/bin/squashfuse_ll" in command_line(p)
         )

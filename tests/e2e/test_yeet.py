@@ -11,11 +11,11 @@ import time
 from pathlib import Path
 
 import pytest
-from support import EZPZ, ROOT, command_line, heavy, need, run, wait_for
+from support import CLUSTER, EZPZ, ROOT, command_line, heavy, need, run, wait_for
 
 from ezpz.cluster.programs import find_program
 
-NAME, NODES = "ezpz-test-yeet", 7
+NAME, NODES = f"{CLUSTER}-yeet", 7
 HOSTS = [f"n{number + 1}" for number in range(NODES)]
 DATA = os.urandom(24 << 20)
 STATE = "/tmp/to/.ezpz-yeet-0/blob"
