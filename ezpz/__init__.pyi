@@ -15,9 +15,9 @@ from ezpz import (
 )
 from ezpz._version import __version__ as __version__
 from ezpz.checkpoint import *
+from ezpz.common.errors import EzpzError as EzpzError
 from ezpz.configs import PathLike as PathLike, load_ds_config as load_ds_config
 from ezpz.distributed import *
-from ezpz.errors import EzpzError as EzpzError
 from ezpz.examples import get_example_outdir as get_example_outdir
 from ezpz.flops import (
     FlopCounter as FlopCounter,
@@ -64,11 +64,10 @@ from ezpz.tp import (
 from ezpz.tracker import (
     CSVBackend as CSVBackend,
     MLflowBackend as MLflowBackend,
-    NullTracker as NullTracker,
-    Tracker as Tracker,
     TrackerBackend as TrackerBackend,
     WandbBackend as WandbBackend,
     register_backend as register_backend,
     setup_tracker as setup_tracker,
 )
+from ezpz.tracker.dispatch import NullTracker as NullTracker, Tracker as Tracker
 from ezpz.utils import *

@@ -1,6 +1,7 @@
 """What a device could do at best, and the share of it that a step reached."""
 
 import functools
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -8,10 +9,10 @@ from typing import Any
 
 import torch
 
-from ezpz.cluster.settings import read_positive
+from ezpz.common.environment import read_positive_number
 from ezpz.distributed.devices import get_device_properties, get_torch_device_type
 from ezpz.log import get_logger
-from ezpz.utils.measured import measured
+from ezpz.utils.measured_values import mark_as_measured
 
 logger = get_logger(__name__)
 
@@ -29,7 +30,7 @@ def _known_devices() -> list[dict[str, Any]]:
 
 def get_peak_flops(device_name: str | None = None) -> float:
     """Return one device's dense BF16 FLOPS: `EZPZ_PEAK_TFLOPS`, else the table's, else 0.0."""
-    given = read_positive("EZPZ_PEAK_TFLOPS", 0) * 1e12
+    given = read_positive_number(os.environ, "EZPZ_PEAK_TFLOPS", 0) * 1e12
     return given or _peak_of(device_name or get_device_properties()["name"])
 
 
@@ -61,4 +62,4 @@ def compute_mfu(
     if model_flops <= 0 or step_duration <= 0:
         return 0.0
     peak = get_peak_flops(device_name) if peak_flops is None else peak_flops
-    return measured(100 * model_flops / step_duration / peak if peak > 0 else 0.0)
+    return mark_as_measured(100 * model_flops / step_duration / peak if peak > 0 else 0.0)

@@ -5,11 +5,11 @@ import threading
 import time
 from typing import Any
 
-from ezpz.control.link import in_background
-from ezpz.control.messages import MpiFailed, Route
-from ezpz.yeet import topology
-from ezpz.yeet.chunks import DIGEST_BYTES, Abandoned, Chunk, ChunkStore
-from ezpz.yeet.transport import TcpTransport
+from ezpz.common.processes import start_daemon_thread
+from ezpz.control.messages import BroadcastRoute, MpiFailed
+from ezpz.yeet import chunks
+from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkStore, CopyAbandoned
+from ezpz.yeet.tcp import TcpTransport
 
 _STALL_SECONDS = 10
 _IN_FLIGHT = 2
@@ -17,7 +17,7 @@ _IN_FLIGHT = 2
 _POLL_SECONDS = 0.002
 
 
-def start(nodes: int) -> Any:
+def start_mpi(nodes: int) -> Any:
     from mpi4py import MPI
 
     if MPI.COMM_WORLD.Get_size() != nodes:
@@ -31,23 +31,23 @@ class MpiTransport:
     def __init__(self, world: Any, tcp: TcpTransport) -> None:
         self._world, self._tcp = world, tcp
         self._turning = threading.Lock()
-        self._latest: Route | None = None
+        self._latest: BroadcastRoute | None = None
         self._carried: set[int] = set()
 
-    def follow(self, route: Route) -> None:
+    def follow(self, route: BroadcastRoute) -> None:
         with self._turning:
             if not self._latest and route.mpi_parents:
                 # The top of a tree reads from the CLI, which is no MPI process.
                 self._carried = {n for n, one in enumerate(route.mpi_parents) if one is not None}
-                in_background(self._relay, route)
+                start_daemon_thread(self._relay, route)
             self._latest = route
             parents = [None if n in self._carried else one for n, one in enumerate(route.parents)]
             self._tcp.follow(route._replace(parents=parents))
 
-    def _relay(self, route: Route) -> None:
+    def _relay(self, route: BroadcastRoute) -> None:
         try:
             _relay(self._world, self._tcp.store, route)
-        except Abandoned:
+        except CopyAbandoned:
             pass
         except (OSError, RuntimeError) as error:
             self._tcp.tell(MpiFailed(str(error)))
@@ -56,11 +56,11 @@ class MpiTransport:
                 self._tcp.follow(self._latest or route)
 
 
-def _relay(world: Any, store: ChunkStore, route: Route) -> None:
+def _relay(world: Any, store: ChunkStore, route: BroadcastRoute) -> None:
     """Every chunk is sent, since a parent does not know what its children already have."""
 
     def chunks_of(stripe: int) -> range:
-        return range(stripe, topology.chunk_count(store.size), topology.STRIPES)
+        return range(stripe, chunks.chunk_count(store.size), chunks.STRIPES)
 
     streams: list[_Inflow | _Outflow] = [
         _Inflow(world, store, parent, stripe, chunks_of(stripe))
@@ -95,7 +95,7 @@ class _Inflow(_Stream):
     def advance(self) -> bool:
         while self.waiting and len(self.requests) < _IN_FLIGHT:
             index = self.waiting.popleft()
-            buffer = bytearray(DIGEST_BYTES + topology.chunk_span(self.store.size, index)[1])
+            buffer = bytearray(DIGEST_BYTES + chunks.chunk_span(self.store.size, index)[1])
             self.requests.append((self.world.Irecv(buffer, self.peer, self.tag), index, buffer))
         if not self.requests[0][0].Test():
             return False

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from ezpz.cluster.hostfile import read_hostfile
-from ezpz.errors import EzpzError
+from ezpz.cluster.hosts import read_hostfile
+from ezpz.common.errors import EzpzError
 
 
 def read(tmp_path, content):

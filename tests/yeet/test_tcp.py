@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from support import wait_for
 
-from ezpz.control import handshake
-from ezpz.control.messages import THE_SOURCE, LostParent, Route
-from ezpz.errors import EzpzError
-from ezpz.yeet import tcp, topology
+from ezpz.common.errors import EzpzError
+from ezpz.control import channel
+from ezpz.control.messages import BROADCAST_SOURCE, BroadcastParentLost, BroadcastRoute
+from ezpz.yeet import chunks, tcp
 from ezpz.yeet.chunks import ChunkStore
 from ezpz.yeet.sources import FileSource
-from ezpz.yeet.transport import TcpTransport
+from ezpz.yeet.tcp import TcpTransport
 
 DATA = os.urandom(500_000)
 
@@ -22,37 +22,37 @@ DATA = os.urandom(500_000)
 @pytest.fixture
 def source():
     Path("source").write_bytes(DATA)
-    server = tcp.Server(source := FileSource(Path("source")), "secret", "127.0.0.1")
+    server = tcp.ChunkServer(source := FileSource(Path("source")), "secret", "127.0.0.1")
     source.address = ("127.0.0.1", server.port)
     yield source
     server.close()
 
 
-def pull(source, secret="secret", parents=(THE_SOURCE, THE_SOURCE), addresses=()):
+def pull(source, secret="secret", parents=(BROADCAST_SOURCE, BROADCAST_SOURCE), addresses=()):
     """Like the CLI, this names the source again whenever a parent is lost."""
     store = ChunkStore(Path("data"), Path("digests"), len(DATA))
     store.recover()
     store.lost = []
 
     def tell(message):
-        if isinstance(message, LostParent):
+        if isinstance(message, BroadcastParentLost):
             store.lost.append(message)
-            transport.follow(Route(2, [THE_SOURCE, THE_SOURCE]))
+            transport.follow(BroadcastRoute(2, [BROADCAST_SOURCE, BROADCAST_SOURCE]))
 
     transport = TcpTransport(store, secret, [*addresses, source.address], tell)
-    transport.follow(Route(1, parents))
+    transport.follow(BroadcastRoute(1, parents))
     return store
 
 
 def test_a_second_run_fetches_only_what_is_missing_or_damaged(source):
-    first = pull(source, parents=[THE_SOURCE, None])
-    wait_for(lambda: not first.missing(topology.lanes(len(DATA))[0]))
+    first = pull(source, parents=[BROADCAST_SOURCE, None])
+    wait_for(lambda: not first.missing(chunks.split_into_lanes(len(DATA))[0]))
     with Path("data").open("r+b") as file:
         file.write(b"damage")
     second = pull(source)
     second.wait()
     assert Path("data").read_bytes() == DATA
-    assert first.received + second.received == len(DATA) + topology.chunk_size(len(DATA))
+    assert first.received + second.received == len(DATA) + chunks.chunk_size(len(DATA))
 
 
 def test_a_peer_without_the_secret_gets_nothing(source):
@@ -72,7 +72,7 @@ def test_a_copy_that_has_rotted_is_reported_and_its_chunk_taken_elsewhere(source
     pull(source).wait()
     Path("data").rename("rotten").write_bytes(DATA[:-1] + bytes([DATA[-1] ^ 1]))
     copy = ChunkStore(Path("rotten"), Path("digests").rename("its"), len(DATA), is_whole=True)
-    server = tcp.Server(copy, "secret", "127.0.0.1")
+    server = tcp.ChunkServer(copy, "secret", "127.0.0.1")
     store = pull(source, parents=[("127.0.0.1", server.port)] * 2)
     store.wait()
     server.close()
@@ -98,6 +98,6 @@ def test_a_server_that_ran_out_of_descriptors_accepts_again(source):
 @pytest.mark.parametrize("request_", [struct.pack("!I", 2**31 - 1), struct.pack("!II", 1, 999)])
 def test_a_request_beyond_the_limits_is_dropped(source, request_):
     with socket.create_connection(source.address, 2) as connection:
-        handshake.as_caller(connection, "secret", "chunks")
+        channel.handshake_as_caller(connection, "secret", "chunks")
         connection.sendall(request_)
         assert connection.recv(1) == b""

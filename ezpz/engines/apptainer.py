@@ -1,0 +1,228 @@
+"""The Apptainer engine and its sibling SingularityCE, which run a SIF file as it is."""
+
+import contextlib
+import functools
+import os
+import re
+import shutil
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from shlex import quote
+from typing import TYPE_CHECKING, ClassVar
+
+from ezpz.common import processes
+from ezpz.common.commands import run_command
+from ezpz.common.errors import EzpzError
+from ezpz.engines.base import (
+    HOST_ONLY_VARIABLES,
+    IGNORE_SIGNALS,
+    Bind,
+    ContainerEntry,
+    ContainerSpec,
+    Engine,
+    EngineCheck,
+    RegistryTransfer,
+    idle_container,
+    idle_shell_command,
+    image_env_changes,
+    nsenter_argv,
+)
+
+if TYPE_CHECKING:
+    from ezpz.images.builder import ImageBuilder
+    from ezpz.images.steps import BuildProgress
+    from ezpz.store import SifImage, Store
+
+
+# Intel GPUs need only /dev/dri, which Apptainer leaves visible.
+_GPU_FLAGS = {"cuda": ["--nv"], "rocm": ["--rocm"]}
+_BIND_SYNTAX = frozenset(',:"\n')
+_FILE_SERVERS = ("squashfuse_ll", "squashfuse", "fuse-overlayfs")
+_REMEDY = "run `ezpz doctor` on the node, which needs user namespaces"
+_UNSHIELDED = (
+    "A signal to every process would unmount the image under the ranks: this Apptainer does not "
+    "let ezpz shield its squashfuse. Have the scheduler signal ezpz alone (--signal=B:USR1@300)."
+)
+_UNPACKED = (
+    "The engine unpacked the image, as it will at every launch. To mount it, it needs squashfuse, "
+    "an open /dev/fuse, and to be Apptainer 1.1 or SingularityCE 4.1 at least."
+)
+_UNSHARED = "Each rank gets its own container: this Apptainer is setuid, or nsenter is missing."
+
+
+class Apptainer(Engine):
+    """Apptainer, the usual container engine of HPC sites."""
+
+    name = "apptainer"
+    substitutes: ClassVar[tuple[str, ...]] = ("singularity",)
+
+    def __init__(self, program: str, as_root: bool | None = None) -> None:
+        super().__init__(program)
+        self.as_root = os.getuid() == 0 if as_root is None else as_root
+
+    @property
+    def helper_dir(self) -> str:
+        """The folder in which a conda install of Apptainer keeps squashfuse and mksquashfs."""
+        return str(Path(self.program).resolve().parent)
+
+    @property
+    def namespace_flags(self) -> list[str]:
+        """The flags that give root a user namespace. Other users get one anyway."""
+        # Without --userns, root needs capabilities that CI machines and VMs often withhold.
+        return ["--userns"] if self.as_root else []
+
+    @functools.cached_property
+    def build_settings(self) -> dict[str, str]:
+        """The settings with which Apptainer was compiled, as `apptainer buildcfg` prints them."""
+        answer = run_command([self.program, "buildcfg"])
+        return dict(line.partition("=")[::2] for line in answer.stdout.splitlines())
+
+    @property
+    def bundle_dir(self) -> str:
+        """The folder in which a packaged install of Apptainer keeps its helper programs."""
+        settings = self.build_settings
+        return f"{settings.get('LIBEXECDIR')}/{settings.get('PACKAGE_NAME')}/bin"
+
+    def argv(self, spec: ContainerSpec) -> list[str]:
+        argv = [self.program, "exec", *self.namespace_flags]
+        argv += [*_GPU_FLAGS.get(spec.gpu_vendor or "", []), *spec.flags]
+        argv += ["--no-home"] if spec.hides_home else []
+        binds = list(spec.binds)
+        if spec.home and {"--fakeroot", "-f"} & {*spec.flags}:  # It mounts home at /root.
+            binds.insert(0, Bind(spec.home))
+        return argv + [word for bind in binds for word in self.bind_flags(bind)]
+
+    def bind_flags(self, bind: Bind) -> list[str]:
+        is_awkward = _BIND_SYNTAX & {*bind.source, *bind.inside}
+        return [bind.mount_flag()] if is_awkward else ["--bind", str(bind)]
+
+    @contextlib.contextmanager
+    def open_container(
+        self, argv: Sequence[str], image: str, folder: Path, ranks: int
+    ) -> Iterator[ContainerEntry]:
+        argv = [*argv, image]
+        settings = _shield_file_servers(self, folder) | _keep_time_zones(self.env)
+        # Apptainer leaves out the libraries' path by itself, and may need it.
+        dropped = sorted(HOST_ONLY_VARIABLES - {"LD_LIBRARY_PATH"})
+        env = {name: value for name, value in self.env.items() if name not in dropped} | settings
+        idle = [*argv, "/bin/sh", "-c", idle_shell_command(folder)]
+        with idle_container(idle, env, folder / "log", _REMEDY) as pid:
+            notes = [] if _is_shielded(pid) else [_UNSHIELDED]
+            if b"to temporary sandbox" in (folder / "log").read_bytes():
+                notes.append(_UNPACKED)
+            if join := nsenter_argv(pid):
+                changes = image_env_changes(Path(f"/proc/{pid}/environ"), self.env)
+                yield ContainerEntry(join, changes, notes=notes)
+            else:
+                # A setuid Apptainer makes no user namespace, and only root may enter its mounts.
+                unset = [word for name in dropped for word in ("-u", name)]
+                own = ["env", *unset, *(f"{k}={v}" for k, v in settings.items()), *argv]
+                if ranks > 1:
+                    notes.append(_UNSHARED)
+                yield ContainerEntry(own, {"PYTHONNOUSERSITE": "1"}, notes=notes)
+
+    def open_builder(
+        self, folder: Path, progress: "BuildProgress", site_flags: Sequence[str] = ()
+    ) -> "ImageBuilder":
+        from ezpz.engines.apptainer_build import SandboxBuilder
+
+        return SandboxBuilder(folder, self, progress, site_flags)
+
+    def pull(self, store: "Store", source: str, tag: str, transfer: RegistryTransfer) -> "SifImage":
+        from ezpz.engines import apptainer_build
+
+        return apptainer_build.pull_sif(store, self, source, tag, transfer.scratch, transfer.env)
+
+    def push(self, image: "SifImage", target: str, transfer: RegistryTransfer) -> str:
+        from ezpz.engines import apptainer_build
+
+        return f"{apptainer_build.push_sif(self, image, target, transfer.env)} has sha256:{image.sha256}"
+
+    def bundled(self, tool: str) -> str | None:
+        folders = [self.bundle_dir, self.helper_dir, *os.get_exec_path(self.env), "/usr/sbin"]
+        return shutil.which(tool, path=os.pathsep.join(folders))
+
+    def helper(self, tool: str) -> str:
+        """Return the path of mksquashfs or unsquashfs, or raise if it is missing."""
+        if not (program := self.bundled(tool)):
+            raise EzpzError(f"building an image needs {tool}; install squashfs-tools")
+        return program
+
+    def findings(self) -> Iterator[EngineCheck]:
+        prefix = Path(self.helper_dir).parent
+        if any(prefix.glob("conda-meta/libfuse3-3.18.[0-2]-*")):
+            message = "conda-forge's libfuse 3.18 hangs programs that call statx in an image"
+            remedy = f"run `conda install -p {prefix} --no-deps 'libfuse3<3.18'`"
+            yield EngineCheck("fuse", message, remedy)
+        elif os.access("/dev/fuse", os.R_OK | os.W_OK):
+            yield EngineCheck("fuse", "/dev/fuse is open")
+        else:
+            message = "/dev/fuse is closed to you, so every launch unpacks the image"
+            yield EngineCheck("fuse", message, "ask for /dev/fuse with mode 666")
+
+
+class Singularity(Apptainer):
+    """SingularityCE, which takes Apptainer's commands."""
+
+    name = "singularity"
+    substitutes = ()
+
+    def argv(self, spec: ContainerSpec) -> list[str]:
+        # It shows the working directory only if the image has a folder of that name.
+        shown = {"/tmp", "/var/tmp", *(bind.inside or bind.source for bind in spec.binds)}
+        usual = [Bind(path) for path in spec.usual_folders if path not in shown]
+        return super().argv(spec._replace(binds=[*usual, *spec.binds]))
+
+
+def _keep_time_zones(env: Mapping[str, str]) -> dict[str, str]:
+    """Return variables under which Apptainer does not bind the host's /etc/localtime.
+
+    The image's is a link to its file for UTC, which the bind would cover. The ranks get TZ.
+    """
+    names = ("APPTAINER_NO_MOUNT", "SINGULARITY_NO_MOUNT")
+    users = next(filter(None, map(env.get, names)), None)
+    value = ",".join(filter(None, [users, "/etc/localtime"]))
+    return dict.fromkeys(names, value)
+
+
+def _shield_file_servers(engine: Apptainer, folder: Path) -> dict[str, str]:
+    """Return variables under which Apptainer starts its FUSE servers with signals ignored.
+
+    Ignoring them beforehand does not help, since Apptainer resets them for its children.
+    """
+    build, bundled = engine.build_settings, engine.bundle_dir
+    path = f"{engine.env.get('PATH', os.defpath)}:{engine.helper_dir}"
+    wrappers = folder / "bin"
+    wrappers.mkdir()
+    for name in _FILE_SERVERS:
+        if server := shutil.which(name, path=f"{bundled}:{engine.helper_dir}:{path}"):
+            (wrappers / name).write_text(
+                f'#!/bin/sh\n{IGNORE_SIGNALS}\nexec {quote(server)} "$@"\n'
+            )
+            (wrappers / name).chmod(0o700)
+    settings = {"PATH": f"{wrappers}:{path}"}
+    # Bundled servers come before PATH, unless the configuration puts a folder before them. Only an
+    # unprivileged install takes a configuration from its user.
+    is_bundled = any(Path(bundled, name).exists() for name in _FILE_SERVERS)
+    if is_bundled and build.get("APPTAINER_SUID_INSTALL") == "0":
+        with contextlib.suppress(OSError):
+            text = Path(
+                engine.env.get("APPTAINER_CONFIG_FILE") or build["APPTAINER_CONF_FILE"]
+            ).read_text()
+            line = re.compile(r"^binary path\s*=\s*(.*)", re.MULTILINE)
+            configured = line.search(text)
+            rest = configured[1] if configured else "$PATH:/usr/sbin:/usr/bin:/sbin:/bin"
+            rest = rest if "$PATH:" in rest else f"{bundled}:{rest}"
+            config = folder / "apptainer.conf"
+            config.write_text(f"{line.sub('', text)}\nbinary path = {wrappers}:{rest}\n")
+            settings["APPTAINER_CONFIG_FILE"] = str(config)
+    return settings
+
+
+def _is_shielded(holder: int) -> bool:
+    """Whether the FUSE servers of the container with this idle shell ignore SIGTERM."""
+    table = processes.process_table()
+    parent = table[holder].parent if holder in table else None
+    servers = [p.pid for p in table.values() if p.parent == parent and p.name in _FILE_SERVERS]
+    return all(processes.has_signal_in_mask(pid, "SigIgn", signal.SIGTERM) for pid in servers)
