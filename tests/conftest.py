@@ -21,7 +21,7 @@ _LONGEST_FIRST = (
     "conformance",
     "distributed",
     "checkpoint",
-    "cli",
+    "submit",
     "launch",
     "history",
     "e2e/test_yeet.py",
