@@ -1,10 +1,11 @@
 """Runs a test's function as real ranks, forked from a server that has already imported torch."""
 
 import collections
+import contextlib
 import errno
 import faulthandler
 import inspect
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import random
@@ -18,16 +19,7 @@ import traceback
 from pathlib import Path
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "pytest",
-        "torch._dynamo",
-        "torch.distributed.checkpoint",
-        "torch.distributed.fsdp",
-        "torch.distributed.tensor.parallel",
-        "xarray",
-    ]
-)
+_context.set_forkserver_preload(["rank_server"])
 
 # Below the range from which the kernel gives ports to sockets that ask for any.
 _PORTS = range(10_000, 15_000)
@@ -76,6 +68,9 @@ def _rank_main(file, name, arguments, env, result):
 
 def on_ranks(count, function, *arguments, env=None, timeout=300):
     """Return what the module-level `function` returned on each rank. Their output is printed."""
+    # The server is given no search path, and finds its module in the working directory.
+    with contextlib.chdir(Path(__file__).parent):
+        multiprocessing.forkserver.ensure_running()
     job = {
         **os.environ,
         **(env or {}),
