@@ -79,7 +79,7 @@ def on_ranks(count, function, *arguments, env=None, timeout=300):
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
     }
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         results = [Path(folder, str(rank)) for rank in range(count)]
         processes = []
         for rank, result in enumerate(results):
@@ -87,6 +87,7 @@ def on_ranks(count, function, *arguments, env=None, timeout=300):
             task = (inspect.getfile(function), function.__name__, arguments, own, result)
             processes.append(_context.Process(target=_rank_main, args=task))
             processes[-1].start()
+            stack.callback(processes[-1].kill)  # Also if the test is interrupted.
         deadline = time.monotonic() + timeout
         for process in processes:
             process.join(max(0, deadline - time.monotonic()))
