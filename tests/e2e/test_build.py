@@ -57,11 +57,13 @@ def test_nothing_of_the_hosts_settings_is_in_the_image(image):
     assert socket.gethostname() not in found.split()
 
 
-def build_with_a_dead_index(*arguments):
+def build_with_a_dead_index(port, *arguments):
     """Run a build whose pip.conf names an index that does not answer, and return its log."""
     conf = Path("pip.conf").absolute()
-    conf.write_text("[global]\nindex-url = http://127.0.0.1:9/simple\nretries = 0\n")
+    url = f"http://127.0.0.1:{port}/simple"
+    conf.write_text(f"[global]\nindex-url = {url}\nretries = 0\n")
     env = {"PIP_CONFIG_FILE": conf, "PIP_NO_INDEX": "", "PIP_FIND_LINKS": conf.parent}
+    env["PIP_DEFAULT_TIMEOUT"] = 1
     return ezpz("image", "build", "-v", *arguments, env=env, status=1).stderr
 
 
@@ -69,14 +71,17 @@ def test_the_hosts_pip_settings_decide_where_packages_come_from(second_home, bas
     index = make_wheel("index", "ezpz_test_helper", "1.0").parent.absolute()
     Path("ezpz.toml").write_text('vendor = "cpu"\npackages = ["ezpz-test-helper==1.0"]')
     ezpz("lock", env={"PIP_FIND_LINKS": index})
-    log = build_with_a_dead_index(*base_flags)
-    assert "127.0.0.1:9" in log
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        log = build_with_a_dead_index(server.getsockname()[1], *base_flags)
+        server.settimeout(1)
+        with server.accept()[0] as connection:
+            assert connection.recv(100).startswith(b"GET /simple/ezpz-test-helper/")
     assert "Downloading the project's packages failed" in log.splitlines()[-1]
 
 
 @pytest.mark.heavy
 def test_the_hosts_pip_settings_decide_where_torch_comes_from(image, second_home):
-    log = build_with_a_dead_index("cpu", "--base", image["path"])
+    log = build_with_a_dead_index(9, "cpu", "--base", image["path"])
     assert "127.0.0.1:9" in log
     assert "Downloading packages failed" in log.splitlines()[-1]
 
@@ -136,7 +141,8 @@ def test_debootstrap_without_a_subuid_range_suggests_another_base(store):
 import os, pathlib, pwd, types, ezpz.images.bases as bases
 os.environ["LOGNAME"] = "nobody"
 os.setuid(65534)
-bases.parse_base("debootstrap", None).fetch(types.SimpleNamespace(folder=pathlib.Path()), "")"""
+base = bases.parse_base_image("debootstrap", None)
+base.fetch(types.SimpleNamespace(folder=pathlib.Path()), "")"""
     error = run(sys.executable, "-c", code, status=1).stderr.splitlines()[-1]
     assert "needs root or a subuid range" in error and "another base" in error
 
