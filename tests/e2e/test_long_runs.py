@@ -366,7 +366,7 @@ def test_only_a_cancellation_is_taken_for_one(cause, on_node, request):
 
 WITH_NO_ENGINE = """
 import ezpz.cli, ezpz.cli.submit as submit
-submit.has_engine = lambda _: False
+submit.has_container_engine = lambda _: False
 ezpz.cli.main()
 """
 

@@ -137,7 +137,7 @@ def test_submit_builds_before_the_job(login_node_builds, on_node, builds_here):
     # The engine's absence on the login node alone is a stand-in.
     code = (
         "import sys, ezpz.cli, ezpz.cli.submit as submit\n"
-        f"if not {login_node_builds}: submit.has_engine = lambda _: False\n"
+        f"if not {login_node_builds}: submit.has_container_engine = lambda _: False\n"
         "ezpz.cli.main()"
     )
     line = ["submit", "-N", 2, "-q", "", "--image", ".", "--", "sh", "-c", "touch ran$RANK"]
