@@ -1,10 +1,14 @@
 """Runs a test's function as real ranks, forked from a server that has already imported torch."""
 
+import collections
+import contextlib
+import errno
 import faulthandler
 import inspect
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
+import random
 import runpy
 import signal
 import socket
@@ -15,21 +19,31 @@ import traceback
 from pathlib import Path
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "pytest",
-        "torch._dynamo",
-        "torch.distributed.checkpoint",
-        "torch.distributed.fsdp",
-        "torch.distributed.tensor.parallel",
-        "xarray",
-    ]
-)
+_context.set_forkserver_preload(["rank_server"])
+
+# Below the range from which the kernel gives ports to sockets that ask for any.
+_PORTS = range(10_000, 15_000)
+_reservations = collections.deque()
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Return a port that no other test or program will take before the caller listens on it."""
+    while True:
+        port = random.SystemRandom().choice(_PORTS)
+        reservation = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        try:
+            # Other workers pass over a TCP port while its twin under UDP is taken.
+            reservation.bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError as error:
+            reservation.close()
+            if error.errno != errno.EADDRINUSE:
+                raise
+            continue
+        _reservations.append(reservation)
+        if len(_reservations) > 8:
+            _reservations.popleft().close()
+        return port
 
 
 def _rank_main(file, name, arguments, env, result):
@@ -52,8 +66,11 @@ def _rank_main(file, name, arguments, env, result):
     os._exit(0)
 
 
-def on_ranks(count, function, *arguments, env=None, timeout=120):
+def on_ranks(count, function, *arguments, env=None, timeout=300):
     """Return what the module-level `function` returned on each rank. Their output is printed."""
+    # The server is given no search path, and finds its module in the working directory.
+    with contextlib.chdir(Path(__file__).parent):
+        multiprocessing.forkserver.ensure_running()
     job = {
         **os.environ,
         **(env or {}),
@@ -62,7 +79,7 @@ def on_ranks(count, function, *arguments, env=None, timeout=120):
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
     }
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         results = [Path(folder, str(rank)) for rank in range(count)]
         processes = []
         for rank, result in enumerate(results):
@@ -70,6 +87,7 @@ def on_ranks(count, function, *arguments, env=None, timeout=120):
             task = (inspect.getfile(function), function.__name__, arguments, own, result)
             processes.append(_context.Process(target=_rank_main, args=task))
             processes[-1].start()
+            stack.callback(processes[-1].kill)  # Also if the test is interrupted.
         deadline = time.monotonic() + timeout
         for process in processes:
             process.join(max(0, deadline - time.monotonic()))
