@@ -4,7 +4,8 @@ import json
 import struct
 from pathlib import Path
 
-from support import ezpz, run
+from forked import ezpz
+from support import run
 
 from ezpz.store import Store
 

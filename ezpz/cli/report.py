@@ -69,7 +69,9 @@ def _metrics_path(source: str) -> Path:
     """Return the path that an argument names, or the metrics file of the run with that id."""
     from ezpz.runs import listing
 
-    run = None if os.path.lexists(source) else listing.match_run(listing.all_runs(os.environ), source)
+    run = (
+        None if os.path.lexists(source) else listing.match_run(listing.all_runs(os.environ), source)
+    )
     if not run:
         return Path(source)
     files = [file for file in run.metrics if Path(file).is_file()]

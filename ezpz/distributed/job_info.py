@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from ezpz.cluster.rank_env import get_rank
+from ezpz.cluster.schedulers import job_nodefile
 from ezpz.common.errors import EzpzError
 from ezpz.distributed import world
 from ezpz.distributed.devices import get_torch_backend, get_torch_device_type
@@ -30,7 +31,7 @@ def get_dist_info(
         "DISTRIBUTED_BACKEND": get_torch_backend(),
         "GPUS_PER_NODE": world.get_gpus_per_node(),
         "HOSTS": str(hosts),
-        "HOSTFILE": str(hostfile or os.getenv("HOSTFILE") or os.getenv("PBS_NODEFILE", "")),
+        "HOSTFILE": str(hostfile or os.getenv("HOSTFILE") or job_nodefile(os.environ) or ""),
         "HOSTNAME": world.get_hostname(),
         "LOCAL_RANK": world.get_local_rank(),
         "MACHINE": world.get_machine(),

@@ -20,7 +20,13 @@ from ezpz.cluster.rank_env import (
     started_by_mpi,
     started_by_srun,
 )
-from ezpz.cluster.schedulers import active_scheduler, installed_scheduler, scheduler_with_job_id
+from ezpz.cluster.schedulers import (
+    active_scheduler,
+    installed_scheduler,
+    scheduler_named,
+    scheduler_with_job_id,
+    short_job_id,
+)
 from ezpz.cluster.sites import built_in_sites, detect_site
 from ezpz.common.files import atomic_write
 from ezpz.distributed import mpi
@@ -141,7 +147,7 @@ def get_active_jobid() -> str | None:
     """Return the id of the Slurm or PBS job that this process runs in, or None outside a job."""
     scheduler = active_scheduler(os.environ)
     job_id = scheduler.job_id(os.environ) if scheduler else None
-    return job_id.partition(".")[0] if job_id else None
+    return short_job_id(job_id) if job_id else None
 
 
 def query_environment() -> dict[str, int]:
@@ -170,7 +176,7 @@ def write_localhost_to_hostfile(hostfile: StrPath) -> Path:
 def get_scheduler() -> str:
     """Return this machine's batch scheduler, inside a job or not: "PBS", "SLURM" or "UNKNOWN"."""
     if chosen := os.environ.get("EZPZ_SCHEDULER", "").upper():
-        return chosen if chosen in ("PBS", "SLURM") else "UNKNOWN"
+        return chosen if scheduler_named(chosen.lower()) else "UNKNOWN"
     if scheduler := scheduler_with_job_id(os.environ):
         return scheduler.name.upper()
     installed = installed_scheduler()
