@@ -5,13 +5,14 @@ from pathlib import Path
 
 from ezpz.cluster.allocation import discover_allocation
 from ezpz.cluster.launchers import PalsLauncher
+from ezpz.cluster.network import detect_fast_network
 from ezpz.cluster.schedulers.slurm import SrunLauncher
 from ezpz.engines import engine_class
 from ezpz.engines.apptainer import Apptainer
+from ezpz.fabric.candidates import find_obstacle
 from ezpz.fabric.choice import FabricCandidate, FabricOffer
-from ezpz.fabric.default_recipes import fabric_of_this_node
-from ezpz.fabric.plan import find_obstacle
-from ezpz.launch.plan import make_plan
+from ezpz.fabric.default_recipes import default_fabric
+from ezpz.launch.plan import fabric_context, make_plan
 from ezpz.launch.prepare import PreparedLaunch
 from ezpz.launch.request import LaunchContext, LaunchRequest, RankCounts
 from ezpz.launch.resources import choose_layout
@@ -69,14 +70,12 @@ def prepared(job, request=TRAIN, *, launcher=None, engine=None, libraries=None, 
     layout = choose_layout(allocation, more.pop("counts", RankCounts()), env)
     here = LaunchContext(allocation, launcher, env, "/cwd", "ID", 29400, engine or APPTAINER)
     if allocation.gpus.count and len(layout.hosts) > 1 and not (image and image.vendor == "cpu"):
-        fabric = site.fabric if site else fabric_of_this_node(vendor, Path.cwd())
-        candidates = []
+        fabric = site.fabric if site else default_fabric(vendor, *detect_fast_network(Path.cwd()))
+        candidates, context = [], fabric_context(request, layout, image, here)
         for recipe in fabric.recipes:
             has = {k: v for k, v in (libraries or {}).items() if k in recipe.needed}
             found = FabricCandidate(recipe, has)
-            candidates.append(
-                found._replace(obstacle=find_obstacle(found, request, here, metadata))
-            )
+            candidates.append(found._replace(obstacle=find_obstacle(found, context)))
         here = here._replace(fabric=FabricOffer(fabric.name, candidates))
     return PreparedLaunch(request, layout, image, here._replace(**more))
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from ezpz.cluster.sites import choose_site, merge_tables
-from ezpz.cluster.sites.to_toml import fabric_lines
+from ezpz.cluster.sites.to_toml import sections_to_toml
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -196,7 +196,7 @@ def recipes_of(site, **changes):
     fabric.domain = ""
     for recipe in fabric.recipes:
         vars(recipe).update(merge_tables(vars(recipe), changes))
-    return "\n".join(fabric_lines(fabric)).replace("[fabric]", '[fabric]\ndomain = ""') + "\n"
+    return sections_to_toml(fabric=fabric).replace("[fabric]", '[fabric]\ndomain = ""') + "\n"
 
 
 @contextlib.contextmanager

@@ -11,7 +11,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ezpz.checkpoint import rank_state
-from ezpz.checkpoint.collective_step import CollectiveStep
 from ezpz.checkpoint.parts import ModelPart, Parts, make_checkpoint_parts
 from ezpz.checkpoint.replicas import pipeline_stage, pipeline_stage_count
 from ezpz.checkpoint_io import background, folders
@@ -20,6 +19,7 @@ from ezpz.checkpoint_io.reader import CheckpointPartReader, CheckpointReader, St
 from ezpz.checkpoint_io.tensors import NAN_FILLED_MESSAGE, Tensors, fill_with_nan
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.collective_schedule import called_on_all_ranks
+from ezpz.distributed.collective_step import CollectiveStep
 from ezpz.distributed.devices import current_device
 from ezpz.distributed.model_tensors import unwrap_model
 from ezpz.distributed.seeds import restore_random_state

@@ -23,7 +23,6 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, empty
 from torch.optim import Optimizer
-from torch.utils import _pytree as pytree
 
 from ezpz.checkpoint_io.reader import CheckpointPartReader
 from ezpz.checkpoint_io.tensors import (
@@ -36,8 +35,8 @@ from ezpz.checkpoint_io.tensors import (
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.devices import current_device
 from ezpz.distributed.wrap.replaced_parameters import point_optimizer_at_sharded_parameters
-from ezpz.distributed.wrap.shard_origin import ShardOrigin
-from ezpz.distributed.wrap.sharded_tensor import is_sharded, plain_alias, tag
+from ezpz.distributed.wrap.sharded_tensor import as_sharded_state, is_sharded
+from ezpz.torch_private import accepts_load_hooks, local_tensor, pytree
 
 _Spec = dict[str, Any]
 
@@ -103,7 +102,7 @@ class OptimizerPart:
                 spec["placements"] = list(map(_encode_placement, tensor.placements))
             if self.keeps_shards_local:
                 spec["shard"] = tuple(tensor.shape), tensor.stride(), shard_offsets(tensor)
-                tensor = tensor._local_tensor
+                tensor = local_tensor(tensor)
         elif isinstance(parameter, DTensor) and _is_dtensor_by_default(tensor.shape, parameter):
             spec["plain"] = True
 
@@ -232,7 +231,7 @@ class OptimizerPart:
             # A wrapper passes the state on to an optimizer that it holds.
             held = [x for x in vars(self._optimizer).values() if isinstance(x, Optimizer)]
             for each in {self._optimizer, *held}:
-                if "_optimizer_load_state_dict_pre_hooks" in vars(each):
+                if accepts_load_hooks(each):
                     stack.enter_context(_without_casts(each))
             self._optimizer.load_state_dict(packed)
 
@@ -265,7 +264,7 @@ def _like_fresh_state(tensor: torch.Tensor, parameters: Iterable[Any]) -> torch.
     if isinstance(tensor, DTensor) and not _has_opaque_shard(tensor):
         for parameter in filter(is_sharded, parameters):
             if _is_sharded_like(tensor, parameter):
-                return tag(plain_alias(tensor), ShardOrigin(parameter._origin.sharding))  # type: ignore[no-any-return]
+                return as_sharded_state(tensor, parameter)
     return tensor
 
 
@@ -299,7 +298,8 @@ def _without_casts(optimizer: Optimizer) -> Iterator[None]:
 def _path_to_key(path: pytree.KeyPath) -> str:
     """Return `exp_avg` for `state["exp_avg"]`, and `factors[0]` for `state["factors"][0]`."""
     first = getattr(path[0], "key", None) if path else None
-    return first + pytree.keystr(path[1:]) if isinstance(first, str) else pytree.keystr(path)
+    key: str = first + pytree.keystr(path[1:]) if isinstance(first, str) else pytree.keystr(path)
+    return key
 
 
 def _is_stored_apart(leaf: Any) -> bool:
@@ -310,7 +310,7 @@ def _is_stored_apart(leaf: Any) -> bool:
 
 
 def _has_opaque_shard(leaf: Any) -> bool:
-    return isinstance(leaf, DTensor) and bool(inner_tensors(leaf._local_tensor))
+    return isinstance(leaf, DTensor) and bool(inner_tensors(local_tensor(leaf)))
 
 
 def _is_sharded_like(tensor: DTensor, parameter: Any) -> bool:

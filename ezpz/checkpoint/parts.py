@@ -10,7 +10,6 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader
 
 from ezpz.checkpoint.optimizer_state import OptimizerPart
@@ -18,6 +17,7 @@ from ezpz.checkpoint_io.reader import CheckpointPartReader
 from ezpz.checkpoint_io.tensors import Tensors
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.model_tensors import reshard_model, strip_wrapper_prefixes, unwrap_model
+from ezpz.torch_private import module_inside_compiled, pytree
 
 
 class CheckpointPart(Protocol):
@@ -62,7 +62,7 @@ class ModelPart(CheckpointPart):
         """Return the buffers that torch's DDP replaces with rank 0's at the next forward pass."""
         return {
             strip_wrapper_prefixes(name)
-            for wrapper in (self._model, self._model._modules.get("_orig_mod"))
+            for wrapper in (self._model, module_inside_compiled(self._model))
             if isinstance(wrapper, DistributedDataParallel)
             and getattr(wrapper, "broadcast_buffers", False)  # wrap_model's subclass has none.
             for name, _ in wrapper.module.named_buffers(remove_duplicate=False)

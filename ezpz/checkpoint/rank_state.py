@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from ezpz.checkpoint_io.tensors import (
     Tensors,
@@ -16,6 +15,7 @@ from ezpz.checkpoint_io.tensors import (
     unpickle_from_tensor,
 )
 from ezpz.distributed.devices import current_device
+from ezpz.torch_private import pytree
 
 PICKLED_PIECE = ""  # The path of the piece that holds all but the large tensors.
 _LARGE_BYTES = 1 << 16

@@ -13,8 +13,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ezpz import tp
-from ezpz.checkpoint.collective_step import CollectiveStep
 from ezpz.checkpoint_io.tensors import ShardOffsets
+from ezpz.distributed.collective_step import CollectiveStep
 
 ShardKey = tuple[str, ShardOffsets]
 _AllCopies = dict[ShardKey, "_Copies"]

@@ -19,7 +19,6 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.optim import Optimizer
 
 from ezpz.checkpoint import replicas
-from ezpz.checkpoint.collective_step import CollectiveStep
 from ezpz.checkpoint.loading import resumed_steps
 from ezpz.checkpoint.optimizer_state import OptimizerPart
 from ezpz.checkpoint.parts import ModelPart, Parts, make_checkpoint_parts
@@ -31,6 +30,7 @@ from ezpz.checkpoint_io.tensors import Tensors, find_nonfinite_tensors
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import HeldLock
 from ezpz.distributed.collective_schedule import called_on_all_ranks
+from ezpz.distributed.collective_step import CollectiveStep
 from ezpz.distributed.model_tensors import unwrap_model
 from ezpz.log import get_logger
 from ezpz.utils.run_identity import ensure_run_id

@@ -14,7 +14,6 @@ from torch.distributed.checkpoint.planner import SavePlan
 from torch.distributed.tensor import DTensor
 
 from ezpz.checkpoint import rank_state, replicas
-from ezpz.checkpoint.collective_step import CollectiveStep
 from ezpz.checkpoint_io.reader import per_rank_key
 from ezpz.checkpoint_io.tensors import (
     Tensors,
@@ -23,6 +22,7 @@ from ezpz.checkpoint_io.tensors import (
     shard_offsets,
     tensor_digest,
 )
+from ezpz.distributed.collective_step import CollectiveStep
 from ezpz.distributed.devices import synchronize
 from ezpz.distributed.seeds import get_random_state
 

@@ -23,6 +23,7 @@ from ezpz.checkpoint_io.checksums import CheckpointDamaged, ChecksumTable, open_
 from ezpz.checkpoint_io.folders import CheckpointFiles
 from ezpz.checkpoint_io.tensors import ShardOffsets, Tensors, shard_offsets, unpickle_from_tensor
 from ezpz.common.errors import EzpzError
+from ezpz.torch_private import local_tensor
 
 StoredLayouts = dict[str, TensorStorageMetadata]
 
@@ -143,7 +144,7 @@ class CheckpointReader(FileSystemReader):
         for name, tensor in targets.items():
             key = self._key(name) if self._is_split_as_saved(name, tensor) else name
             if key != name and isinstance(tensor, DTensor):
-                tensor = tensor._local_tensor
+                tensor = local_tensor(tensor)
             by_key[key] = tensor
         if not by_key:
             return

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ezpz.checkpoint_io.checksums import xxh3_64
-from ezpz.torch_private import local_shard_and_slices
+from ezpz.torch_private import local_shard_and_slices, local_tensor
 
 Tensors = dict[str, torch.Tensor]
 
@@ -56,7 +56,7 @@ def inner_tensors(tensor: Any) -> Tensors:
 
 def _plain_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     if isinstance(tensor, DTensor):
-        yield from _plain_tensors(tensor._local_tensor)
+        yield from _plain_tensors(local_tensor(tensor))
     elif inner := inner_tensors(tensor):
         for each in inner.values():
             yield from _plain_tensors(each)

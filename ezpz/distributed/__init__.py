@@ -7,6 +7,7 @@ which are imported at first use.
 - `world` and `job_info` describe the job. `process_groups` and `parallel_mesh` divide its ranks.
 - `collectives` and `stop_signals` are calls that all ranks make together.
 - `tcp_tree` carries ezpz's own messages between ranks, apart from torch's groups.
+  `collective_step` uses it to make an error on one rank an error on all.
 - `wrap` is data parallelism. It rests on `collective_schedule`, `deadlock_detector`,
   `replica_check` and `model_tensors`.
 - `busy_time` measures how long a rank computes, by which slow ranks are found.

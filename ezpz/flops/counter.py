@@ -3,24 +3,28 @@
 import contextlib
 import math
 import sys
-import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-# These kernels take the input and then the weights, and apply each matrix to each token once.
-_FUSED_RECURRENT = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn")
+from ezpz import torch_private
+
+try:
+    _DispatchMode: Any = torch_private.TorchDispatchMode
+except (ImportError, AttributeError) as error:
+    _DispatchMode = contextlib.nullcontext
+    torch_private.warn_metric_dropped("FLOPs", error)
 
 
-class FlopCounter(TorchDispatchMode):
+class FlopCounter(_DispatchMode):  # type: ignore[misc]
     """Counts this rank's FLOPs in a `with` block; read `total` afterwards.
 
     Under tensor parallelism that is this rank's share, which is what `compute_mfu` takes. What
-    activation checkpointing computes again is left out.
+    activation checkpointing computes again is left out. If torch's internals are not as
+    expected, the step runs all the same, with one warning, and `total` is 0.
     """
 
     supports_higher_order_operators = True
@@ -28,6 +32,7 @@ class FlopCounter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.total = 0
+        self._has_failed = False
         self._settings: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> Self:
@@ -38,7 +43,7 @@ class FlopCounter(TorchDispatchMode):
         settings.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
         # Code that meets the compiler under a dispatch mode is never compiled again.
-        if len(self._settings) == 1 and "torch._dynamo" in sys.modules:
+        if len(self._settings) == 1 and torch_private.is_compiler_imported():
             settings.enter_context(torch.compiler.set_stance("force_eager"))
         super().__enter__()
         return self
@@ -55,44 +60,45 @@ class FlopCounter(TorchDispatchMode):
             return NotImplemented  # It comes back as operations on the local shards.
         operation = getattr(func, "overloadpacket", func)
         # In inference mode, `linear` and the like arrive whole.
-        if torch.is_inference_mode_enabled() and _is_composite(func, operation):
+        if torch.is_inference_mode_enabled() and self._try(_is_composite, func, operation):
             with self:
                 return func.decompose(*args, **kwargs)
         result = func(*args, **kwargs)
-        # DTensor works out shapes by running each new operation once on fake tensors.
-        if torch._guards.active_fake_mode() is None:
-            flops = _count(operation, args, kwargs, result)
-            if flops and not _is_recomputing():
-                self.total += flops
+        flops = self._try(_count_if_real, operation, args, kwargs, result)
+        self.total += flops
         return result
 
-
-def _is_recomputing() -> bool:
-    """Return whether a backward pass has called the model's forward code."""
-    if torch._C._current_graph_task_id() == -1:
-        return False
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
-        if function == "_engine_run_backward":
-            break
-        if module == "torch.utils.checkpoint" or function == "_call_impl":
-            return True
-    return False
+    def _try(self, function: Callable[..., int], *arguments: Any) -> int:
+        """Return what a part of the counting does, or 0 once any part has failed."""
+        try:
+            return 0 if self._has_failed else function(*arguments)
+        except Exception as error:  # noqa: BLE001 (no metric is worth a training)
+            self._has_failed, self.total = True, 0
+            torch_private.warn_metric_dropped("FLOPs", error)
+            return 0
 
 
 def _is_composite(func: Any, operation: Any) -> bool:
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
     is_aten = getattr(func, "namespace", None) == "aten" and operation not in flop_registry
-    return is_aten and bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
+    return is_aten and torch_private.is_composite_operator(func)
+
+
+def _count_if_real(operation: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
+    # DTensor works out shapes by running each new operation once on fake tensors.
+    if torch_private.is_fake_mode_active():
+        return 0
+    flops = _count(operation, args, kwargs, result)
+    return 0 if flops and torch_private.is_recomputing_forward(sys._getframe()) else flops
 
 
 def _count(operation: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
     name = operation.__name__
     # One formula for every device's kernel. torch's own counter misses the CPU's, Intel's and
     # Apple's, and adds the flash kernel's recomputation, which is no work of the model's.
-    if name.startswith("_scaled_dot_product"):
+    if name.startswith(torch_private.ATTENTION_KERNEL_PREFIX):
         return 2 * _attention(*args[1:4]) if name.endswith("backward") else _attention(*args[:3])
-    if name.removesuffix("_backward") in _FUSED_RECURRENT:
+    if name.removesuffix("_backward") in torch_private.FUSED_RECURRENT_KERNELS:
+        # These take the input and then the weights, and apply each matrix to each token once.
         weights = args[1:3] if name.startswith("mkldnn") else args[1]
         forward = 2 * math.prod(args[0].shape[:-1]) * sum(w.numel() for w in weights if w.ndim == 2)
         return 2 * forward if name.endswith("_backward") else forward

@@ -14,51 +14,47 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import torch._functorch.config
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-from torch.utils import _pytree as pytree
 
+from ezpz import torch_private
 from ezpz.common.errors import EzpzError
 from ezpz.distributed import model_tensors
 from ezpz.distributed.devices import current_device
 from ezpz.distributed.seeds import preserve_random_state
 from ezpz.flops.counter import FlopCounter
 from ezpz.log import get_logger
+from ezpz.torch_private import forward_hooks, forward_pre_hooks
 from ezpz.utils.conversion import has_dtensor
 
 logger = get_logger(__name__)
 
-_FSDPS_HOOKS = ("torch.distributed.fsdp", "ezpz.distributed")
 _CACHE = type(functools.cache(int))
 
 
 @contextlib.contextmanager
-def _with_fake_tensors(model: nn.Module, device: torch.device) -> Iterator[FakeTensorMode]:
+def _with_fake_tensors(model: nn.Module, device: torch.device) -> Iterator[Any]:
     """Give the model fake tensors and no FSDP hooks within the block, and then restore it.
 
     The mode is not entered, so what the model makes from shapes alone, and may cache, is real.
     """
-    # A kernel that is launched from Python must fail, and not get a null pointer.
-    with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-        mode = FakeTensorMode(allow_non_fake_inputs=True)
+    mode = torch_private.new_fake_tensor_mode()
     attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
     units = [module for module in model.modules() if isinstance(module, FSDPModule)]
     sharded = {module for unit in units for module in unit.modules()}
     try:
-        for own, _ in attributes:
+        for module in model.modules():
+            own = vars(module)
             own.update(_copy_containers(own, depth=4))
-            if type(own.get("forward")).__module__.startswith(_FSDPS_HOOKS):
+            if model_tensors.is_added_by_wrapping(own.get("forward")):
                 del own["forward"]
-            for hooks in (own["_forward_pre_hooks"], own["_forward_hooks"]):
+            for hooks in (forward_pre_hooks(module), forward_hooks(module)):
                 for key, hook in list(hooks.items()):
-                    if getattr(hook, "__module__", "").startswith(_FSDPS_HOOKS):
+                    if model_tensors.is_added_by_wrapping(hook):
                         del hooks[key]
         for slot in model_tensors.find_tensor_slots(model):
-            is_sharded = slot.places[0][0] in sharded
+            is_sharded = slot.module in sharded
             tensor = slot.tensor
             if slot.is_parameter or tensor.is_meta or isinstance(tensor, DTensor):
                 slot.put(_fake(mode, slot, device, is_sharded))
@@ -92,13 +88,11 @@ def _clear_caches() -> None:
         held = gc.get_referents(cache)
         for _ in range(2):  # Its table, and a tuple of results in that.
             held += gc.get_referents(*(one for one in held if type(one) in (dict, tuple, list)))
-        if any(type(one) is FakeTensor for one in held):
+        if any(type(one) is torch_private.FakeTensor for one in held):
             cache.cache_clear()
 
 
-def _fake(
-    mode: FakeTensorMode, slot: model_tensors.TensorSlot, device: torch.device, is_sharded: bool
-) -> Any:
+def _fake(mode: Any, slot: model_tensors.TensorSlot, device: torch.device, is_sharded: bool) -> Any:
     tensor = slot.tensor
     # FSDP would give all weights one type.
     dtype = torch.float32 if is_sharded and tensor.is_floating_point() else tensor.dtype
@@ -113,7 +107,8 @@ def _fake(
     mesh = tensor.device_mesh
     if len(placements) < mesh.ndim:
         mesh = mesh[tuple(mesh.mesh_dim_names or ())[-len(placements) :]]
-    shape, _ = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
+    slices = torch_private.local_slices(tensor.shape, mesh, placements)
+    shape = [each.stop - each.start for each in slices]
     with mode:
         local = torch.empty(shape, dtype=dtype, device=device)
     return DTensor.from_local(local, mesh, placements, shape=tensor.shape, stride=tensor.stride())
@@ -218,7 +213,7 @@ def _count_pass(
             with mode:
                 sample = torch.randn(shape, device=device, dtype=_first_weight(model).dtype)
         with FlopCounter() as counter:
-            outputs = pytree.tree_leaves(model(sample))
+            outputs = torch_private.pytree.tree_leaves(model(sample))
             if losses := [y.sum() for y in outputs if torch.is_tensor(y) and y.requires_grad]:
                 torch.autograd.backward(losses)
     return counter.total
@@ -227,7 +222,7 @@ def _count_pass(
 @contextlib.contextmanager
 def _without_fake_tensor_logs() -> Iterator[None]:
     """Silence the traceback that torch logs for each operation that fails on fake tensors."""
-    log = logging.getLogger("torch._subclasses.fake_tensor")
+    log = logging.getLogger(torch_private.FAKE_TENSOR_LOGGER)
     was_disabled, log.disabled = log.disabled, True
     try:
         yield
@@ -256,4 +251,4 @@ def _restoring_state(model: nn.Module) -> Iterator[None]:
         for module, name, buffer, values in buffers:
             if not buffer.is_meta and not torch.equal(buffer, values):
                 buffer.data.copy_(values)
-            module._buffers[name] = buffer
+            torch_private.own_buffers(module)[name] = buffer

@@ -12,6 +12,7 @@ from ezpz.checkpoint_io.safetensors_format import TensorLayout
 from ezpz.checkpoint_io.weights import open_weights
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.model_tensors import TensorSlot, strip_wrapper_prefixes
+from ezpz.distributed.parallel_mesh import pipeline_rank_if_any
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)
@@ -31,7 +32,7 @@ def load_weights(
     groups: Sequence[ProcessGroup],
 ) -> set[TensorSlot]:
     """Read this rank's part of each tensor from the weights at `path`. Return the loaded slots."""
-    weights = open_weights(path, groups)
+    weights = open_weights(path, groups, pipeline_rank_if_any())
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
     found: dict[TensorSlot, str] = {}
     known = set()
