@@ -31,7 +31,9 @@ def result(output):
         heavy("lightning", ["python3", "train.py"], ["1.3.2"]),
     ],
 )
-def test_a_project_trains_on_two_nodes(name, command, versions, job, builds_here, elsewhere):
+def test_a_project_trains_on_two_nodes(
+    name, command, versions, job, builds_here, elsewhere, shared
+):
     copy_project(name)
     if name == "uv":
         run(BIN / "uv", "lock", "--python", BIN / "python", "-Peinops==0.7.0", "-Ptorch==2.13.0")
@@ -40,7 +42,8 @@ def test_a_project_trains_on_two_nodes(name, command, versions, job, builds_here
         Path("data").symlink_to(elsewhere)
     print(ezpz("init", "--vendor", "cpu").stderr)
     # The nodes have no route to an index, so the build is here.
-    alone = ezpz("launch", "--image", ".", "--", *command, timeout=900)
+    stage = {"EZPZ_STAGE_DIR": shared / "stage"}  # A copy in this machine's /tmp would stay there.
+    alone = ezpz("launch", "--image", ".", "--", *command, env=stage, timeout=900)
     assert "Installing packages" not in alone.stderr and "warning" not in alone.stderr
     more = ["nodes=2"] if name == "lightning" else []
     both = run(*job("slurm"), EZPZ, "launch", "--image", ".", "--", *command, *more)
