@@ -25,7 +25,7 @@ def _origins(package: str) -> dict[str, str]:
 
 
 def attach(package: str) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
-    """Return a package's `__getattr__` and `__dir__`, which import its public names at first use."""
+    """Return a package's `__getattr__` and `__dir__`, which import its public names on use."""
 
     def get(name: str) -> object:
         if name == "__all__":

@@ -1,1 +1,3 @@
+"""The version of ezpz."""
+
 __version__ = "0.1.0"

@@ -12,8 +12,8 @@ TREES = {
     )
     for file in (ROOT / "ezpz").rglob("*.py")
 }
-# They implement a method of torch's or of the standard library's, which documents it.
-OTHERS_METHODS = {"forward", "backward"}
+# torch or Click documents these, and we only implement them.
+OTHERS_METHODS = {"forward", "backward", "collect_usage_pieces", "parse_args", "resolve_command"}
 
 
 def public(body, kind):

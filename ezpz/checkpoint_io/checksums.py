@@ -61,6 +61,7 @@ class ChecksumWriter(io.BufferedWriter):
         self.table: ChecksumTable | None = None
 
     def write(self, data: Any) -> int:
+        """Write bytes to the file, and hash each block that they complete."""
         view = memoryview(data).cast("B")
         room = BLOCK_BYTES - len(self._last_block)
         self._last_block += view[:room]
@@ -72,6 +73,7 @@ class ChecksumWriter(io.BufferedWriter):
         return super().write(data)
 
     def close(self) -> None:
+        """Hash the last block, and close the file."""
         if self.closed:
             return
         try:

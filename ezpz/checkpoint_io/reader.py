@@ -45,6 +45,7 @@ class VerifyingFileSystem(FileSystem):
         self._tables = tables
 
     def create_stream(self, path: str | os.PathLike[str], mode: str) -> Any:
+        """Open a checkpoint's data file so that each block is verified as it is read."""
         return open_with_checksums(Path(path), self._tables[Path(path).name])
 
 
@@ -75,9 +76,11 @@ class CheckpointReader(FileSystemReader):
         self.absent_names: set[str] = set()  # Tensors that other ranks had, but not the chosen one.
 
     def read_metadata(self, *_: Any, **__: Any) -> Metadata:
+        """Return the checkpoint's index, which was read and verified at the start."""
         return self._metadata
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
+        """Read this rank's part of the checkpoint, verifying its checksums."""
         if self._uses_crcs:
             self.verify({item.storage_index for item in plan.items})
         return super().read_data(plan, planner)

@@ -83,6 +83,7 @@ class ReplicatedModel(torch_private.DdpWithoutStaticGraph, DistributedDataParall
                 self.parallelism.reducer.is_deferring = not was_syncing
 
     def train(self, mode: bool = True) -> Any:
+        """Set training or evaluation mode, as for any module."""
         return nn.Module.train(self, mode)
 
     def __getattr__(self, name: str) -> Any:
@@ -102,9 +103,11 @@ class ReplicatedModel(torch_private.DdpWithoutStaticGraph, DistributedDataParall
         nn.Module.__setstate__(self, state)
 
     def register_comm_hook(self, state: object, hook: Any) -> None:
+        """Register a DDP communication hook, and from now on use torch's own reducer."""
         self._use_torchs_reducer().register_comm_hook(state, hook)
 
     def join_hook(self, **options: Any) -> Any:
+        """Return DDP's hook for uneven inputs, and from now on use torch's own reducer."""
         return self._use_torchs_reducer().join_hook(**options)
 
     def _use_torchs_reducer(self) -> DistributedDataParallel:

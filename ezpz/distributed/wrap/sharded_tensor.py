@@ -89,10 +89,12 @@ class ShardedTensor(DTensor):
             (_set_gradient if is_users_code else _GRAD.__set__)(self, values)
 
     def full_tensor(self, **_: Any) -> torch.Tensor:
+        """Gather the shards of all ranks, and return the whole tensor."""
         with DisableTorchFunctionSubclass():
             return _gather(self, self._origin, "full_tensor")
 
     def to_local(self, **options: Any) -> torch.Tensor:
+        """Return this rank's shard as a plain tensor."""
         self._origin.registry.shards_lent += 1
         with DisableTorchFunctionSubclass():
             return super().to_local(**options)
