@@ -9,13 +9,11 @@ import typer
 from typer import Option
 
 from ezpz.benchmark.runner import BenchmarkRequest, ExampleLauncher, run_benchmark
-from ezpz.benchmark.suite import EXAMPLES, BenchmarkExample
+from ezpz.benchmark.suite import EXAMPLES
 from ezpz.cli import options
 from ezpz.common.errors import EzpzError, UsageError, did_you_mean
 from ezpz.common.output import print_log_line
 from ezpz.model_sizes import SIZE_NAMES, short_size_name
-
-EXAMPLE = "Example: ezpz benchmark --image ezpz:cpu -np 2 --run fsdp,fsdp_tp"
 
 _DEFAULTS = [name for name, example in EXAMPLES.items() if example.is_default]
 
@@ -56,7 +54,12 @@ def benchmark(
 
     It prints the report's path, and fails if any example does.
     """
-    examples, size = _choose(names), short_size_name(model or "small")
+    wanted = _DEFAULTS if names is None else [name.strip() for name in names.split(",")]
+    for name in wanted:
+        if name not in EXAMPLES:
+            raise UsageError(f"there is no example {name!r}; {did_you_mean(name, list(EXAMPLES))}")
+    examples = [EXAMPLES[name] for name in dict.fromkeys(wanted)]
+    size = short_size_name(model or "small")
     if size not in SIZE_NAMES:
         raise UsageError(f"--model {model} is no size; choose from {', '.join(SIZE_NAMES)}")
     if model and not any(example.has_sizes for example in examples):
@@ -82,18 +85,11 @@ def benchmark(
             folder.rmdir()
 
 
-def _choose(names: str | None) -> list[BenchmarkExample]:
-    wanted = _DEFAULTS if names is None else [name.strip() for name in names.split(",")]
-    for name in wanted:
-        if name not in EXAMPLES:
-            raise UsageError(f"there is no example {name!r}; {did_you_mean(name, list(EXAMPLES))}")
-    return [EXAMPLES[name] for name in dict.fromkeys(wanted)]
-
-
 def _words(given: dict[str, object]) -> list[str]:
     return [str(word) for pair in given.items() if pair[1] is not None for word in pair]
 
 
 def add_to(app: typer.Typer) -> None:
     """Add this file's command to the app."""
-    app.command(epilog=EXAMPLE)(benchmark)
+    example = "Example: ezpz benchmark --image ezpz:cpu -np 2 --run fsdp,fsdp_tp"
+    app.command(epilog=example)(benchmark)

@@ -11,7 +11,6 @@ from ezpz.cli import options
 from ezpz.common.errors import EzpzError, UsageError
 from ezpz.common.output import print_result
 
-EXAMPLE = "Example: ezpz kill train.py --all-nodes"
 _SIGNALS = ("TERM", "KILL", "INT", "HUP", "QUIT")
 _MAX_LINES = 40
 
@@ -48,4 +47,4 @@ def kill(
 
 def add_to(app: typer.Typer) -> None:
     """Add `ezpz kill` to the app."""
-    app.command(epilog=EXAMPLE)(kill)
+    app.command(epilog="Example: ezpz kill train.py --all-nodes")(kill)

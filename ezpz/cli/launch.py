@@ -4,6 +4,7 @@ To add a flag, add a parameter to `launch`, and a field of the same name to `Lau
 `RunOptions` in `launch/request.py`. The value is passed on by that name.
 """
 
+import functools
 import math
 import os
 import shlex
@@ -25,7 +26,6 @@ from ezpz.common.errors import EzpzError, UsageError
 from ezpz.common.output import escape_controls, print_json, print_result
 from ezpz.common.processes import defer_user_signals
 from ezpz.engines.base import Bind
-from ezpz.launch.diagnosis import LaunchOutcome
 from ezpz.launch.plan import LaunchPlan
 from ezpz.launch.prepare import prepare_launch
 from ezpz.launch.request import LaunchRequest, RankCounts, RunOptions
@@ -33,15 +33,9 @@ from ezpz.launch.run import run_launch
 from ezpz.store import submitted_run_folder
 
 _AUTO_RETRY_TIMEOUT_SECONDS = 1800
-# `scancel --signal=TERM` is followed by no SIGKILL.
+# The scheduler's SIGTERM needs a limit too, since no SIGKILL follows `scancel --signal=TERM`.
 _LONGEST_GRACE_SECONDS = 3600
-_KERNEL_CACHE_MB = 1000
-
-HELP = """Run a command on every rank of this job or machine.
-
-Without --image it runs on the host. Everything after -- reaches the program untouched. Options
-that ezpz does not know go to srun or mpiexec. `-m MODULE` runs a Python module."""
-EXAMPLE = "Example: ezpz launch --image ezpz:cpu -np 4 -- python3 train.py --lr 1e-3"
+_CPU_BIND_HELP = "list:0-7:8-15, depth, core, numa, socket or none. Default: the site's."
 
 
 class LaunchCommand(TyperCommand):
@@ -96,13 +90,7 @@ def launch(
             "require refuses TCP; tcp, or a recipe's name, is used with no trial.",
         ),
     ] = "auto",
-    cpu_bind: Annotated[
-        str | None,
-        Option(
-            metavar="SPEC",
-            help="list:0-7:8-15, depth, core, numa, socket or none. Default: the site's.",
-        ),
-    ] = None,
+    cpu_bind: Annotated[str | None, Option(metavar="SPEC", help=_CPU_BIND_HELP)] = None,
     depth: Annotated[
         int | None, Option(min=1, metavar="N", help="CPUs per rank for --cpu-bind depth.")
     ] = None,
@@ -159,7 +147,11 @@ def launch(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and run nothing.")] = False,
     as_json: Annotated[bool, Option("--json", help="With --dry-run: print JSON.")] = False,
 ) -> None:
-    """Run `ezpz launch` or `ezpz test` with the parsed options."""
+    """Run a command on every rank of this job or machine.
+
+    Without --image it runs on the host. Everything after -- reaches the program untouched. Options
+    that ezpz does not know go to srun or mpiexec. `-m MODULE` runs a Python module.
+    """
     given = dict(locals())
     defer_user_signals()
     counts = check_launch_options(given)
@@ -187,12 +179,14 @@ def launch(
         return
     if timeout is None and auto_retry:
         given["timeout"] = _AUTO_RETRY_TIMEOUT_SECONDS
-    scheduler = active_scheduler(os.environ)
+    scheduler, kernel_mb = active_scheduler(os.environ), 0.0
+    if not no_kernel_cache:
+        kernel_mb = read_positive_number(os.environ, "EZPZ_KERNEL_CACHE_MB", 1000)
     run_options = RunOptions(**_fields_of(RunOptions, given))._replace(
         scheduler_grace=_LONGEST_GRACE_SECONDS if grace is None else 0,
         is_job_script=bool(scheduler and scheduler.is_job_script(os.environ)),
         spare_nodes=int(spare_nodes) if spare_nodes and spare_nodes != "auto" else None,
-        kernel_bytes=0 if no_kernel_cache else _kernel_bytes(),
+        kernel_bytes=math.ceil(kernel_mb * 1e6),
         warn_signal=options.parse_warn_signal(warn_signal),
     )
     job = None
@@ -202,21 +196,13 @@ def launch(
         job = SubmittedJob.find(part_of, os.environ)
     if job:
         run_options = run_options._replace(on_start=job.on_start, on_end_signal=job.on_end_signal)
-
-    def run() -> LaunchOutcome:
-        return run_launch(request, run_options, os.environ, job)
-
+    run = functools.partial(run_launch, request, run_options, os.environ, job)
     raise typer.Exit(job.run(run, run_options.timeout) if job else run().status)
 
 
 def _fields_of(kind: type[LaunchRequest | RunOptions], given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options that the user gave and that are named like a field of `kind`."""
     return {name: given[name] for name in kind._fields if given.get(name) is not None}
-
-
-def _kernel_bytes() -> int:
-    megabytes = read_positive_number(os.environ, "EZPZ_KERNEL_CACHE_MB", _KERNEL_CACHE_MB)
-    return math.ceil(megabytes * 1e6)
 
 
 def check_launch_options(given: Mapping[str, Any]) -> RankCounts:
@@ -299,4 +285,5 @@ def print_plan(plan: LaunchPlan) -> None:
 
 def add_to(app: typer.Typer) -> None:
     """Add `ezpz launch` to the app."""
-    app.command(cls=LaunchCommand, help=HELP, epilog=EXAMPLE)(launch)
+    example = "Example: ezpz launch --image ezpz:cpu -np 4 -- python3 train.py --lr 1e-3"
+    app.command(cls=LaunchCommand, epilog=example)(launch)

@@ -3,11 +3,11 @@
 import difflib
 import os
 import re
-import shutil
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from shutil import which
 from typing import Annotated, Any
 
 import typer
@@ -61,13 +61,8 @@ Engine = Annotated[
     str | None,
     Option(metavar="NAME", help=f"{', '.join(engine_names())}. Default: EZPZ_ENGINE, or detected."),
 ]
-Site = Annotated[
-    str | None,
-    Option(
-        metavar="NAME",
-        help="A name from `ezpz site list`, a .toml file, or none. Default: detected.",
-    ),
-]
+_SITE_HELP = "A name from `ezpz site list`, a .toml file, or none. Default: detected."
+Site = Annotated[str | None, Option(metavar="NAME", help=_SITE_HELP)]
 Gpu = Annotated[
     str | None, Option(metavar="VENDOR", help="cuda, rocm, xpu or none. Default: detected.")
 ]
@@ -93,14 +88,8 @@ WarnSignal = Annotated[
         help="The warning's signal. Default: the first of USR1, TERM and USR2 that a rank handles.",
     ),
 ]
-Base = Annotated[
-    str | None,
-    Option(
-        envvar="EZPZ_BASE",
-        metavar="SOURCE",
-        help="What to build on: a registry reference, a local image, a tarball, or `debootstrap`.",
-    ),
-]
+_BASE_HELP = "What to build on: a registry reference, a local image, a tarball, or `debootstrap`."
+Base = Annotated[str | None, Option(envvar="EZPZ_BASE", metavar="SOURCE", help=_BASE_HELP)]
 LogDir = Annotated[
     Path | None, Option(metavar="DIR", help="Keep all output here, labelled by rank.")
 ]
@@ -177,13 +166,15 @@ def split_launch_arguments(
         if _take_ezpz_option(rest, takes_value, result.own):
             after_unknown_flag = False
         elif rest[0].startswith("-"):
-            _refuse_misspelling(rest[0], takes_value)
-            _refuse_torchrun_option(rest[0])
-            if refuses_placement:
-                _refuse_placement(rest[0])
+            _check_unknown_option(rest[0], takes_value, refuses_placement)
+            name = rest[0].partition("=")[0]
+            for pattern, remedy in _TORCHRUN_OPTIONS.items():
+                if re.fullmatch(pattern, name):
+                    cause = f"{name} is torchrun's, and ezpz starts the ranks itself"
+                    raise UsageError(f"{cause}; {remedy}")
             after_unknown_flag = "=" not in rest[0]
             result.launcher.append(rest.pop(0))
-        elif after_unknown_flag and ("--" in rest or not shutil.which(rest[0])):
+        elif after_unknown_flag and ("--" in rest or not which(rest[0])):
             result.launcher.append(rest.pop(0))
         else:
             break
@@ -206,8 +197,7 @@ def split_test_arguments(words: Sequence[str], takes_value: Mapping[str, bool]) 
     result, rest = SplitArguments(), list(words)
     while rest and rest[0] != "--":
         if not _take_ezpz_option(rest, takes_value, result.own):
-            _refuse_misspelling(rest[0], takes_value)
-            _refuse_placement(rest[0])
+            _check_unknown_option(rest[0], takes_value, refuses_placement=True)
             result.command.append(rest.pop(0))
     result.command += rest[1:]
     return result
@@ -227,37 +217,22 @@ def _take_ezpz_option(rest: list[str], takes_value: Mapping[str, bool], own: lis
     own += rest[:count]
     del rest[:count]
     # The original's `--filter A B -- command`.
-    while name == "--filter" and _has_more_values(rest):
+    while name == "--filter" and "--" in rest and not (rest[0].startswith("-") or which(rest[0])):
         own += [name, rest.pop(0)]
     return True
 
 
-def _has_more_values(rest: Sequence[str]) -> bool:
-    return "--" in rest and not rest[0].startswith("-") and not shutil.which(rest[0])
-
-
-def _refuse_misspelling(word: str, options: Mapping[str, bool]) -> None:
-    # Only options that no launcher has a look-alike of.
+def _check_unknown_option(word: str, options: Mapping[str, bool], refuses_placement: bool) -> None:
+    # No launcher has an option that resembles one of these, so a near miss is a typo.
     distinct = [name for name in _DISTINCTIVE_OPTIONS if name in options]
     name = word.partition("=")[0]
     near = difflib.get_close_matches(name, distinct, 1, 0.83) if name.startswith("--") else []
     if near:
         raise UsageError(f"unknown option {name}; did you mean {near[0]}?")
-
-
-def _refuse_placement(word: str) -> None:
-    name = word.partition("=")[0]
-    if _PLACES_RANKS.fullmatch(name):
+    if refuses_placement and _PLACES_RANKS.fullmatch(name):
         raise UsageError(
             f"{name} would move the ranks behind ezpz's back; use -np, -ppn, --nhosts or --hostfile"
         )
-
-
-def _refuse_torchrun_option(word: str) -> None:
-    name = word.partition("=")[0]
-    for pattern, remedy in _TORCHRUN_OPTIONS.items():
-        if re.fullmatch(pattern, name):
-            raise UsageError(f"{name} is torchrun's, and ezpz starts the ranks itself; {remedy}")
 
 
 class CommandGroup(TyperGroup):
@@ -302,10 +277,8 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def _root_options(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
+_VERSION = Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+
+
+def _root_options(version: Annotated[bool, _VERSION] = False) -> None:
     pass

@@ -11,7 +11,6 @@ from ezpz.common.output import print_result
 from ezpz.launch.request import LaunchRequest, RankCounts
 
 EXAMPLE = "Example: ezpz shell --image ezpz:cpu"
-INIT_EXAMPLE = 'Example: eval "$(ezpz shell-init)" && ezpz_setup_env'
 
 
 def shell(
@@ -52,9 +51,7 @@ def shell_init(job: Annotated[bool, Option("--job", hidden=True)] = False) -> No
     print_result(make_text(os.environ))
 
 
-def completion(
-    shell: Annotated[Literal["bash", "zsh"], typer.Argument(metavar="bash|zsh")],
-) -> None:
+def completion(shell: Annotated[Literal["bash", "zsh"], Argument(metavar="bash|zsh")]) -> None:
     """Print a script that lets Tab complete ezpz's commands and options."""
     from ezpz.cli import make_full_app
     from ezpz.cli.completion import completion_script
@@ -65,5 +62,5 @@ def completion(
 def add_to(app: typer.Typer) -> None:
     """Add `ezpz shell`, `ezpz shell-init` and `ezpz completion` to the app."""
     app.command(epilog=EXAMPLE, context_settings={"allow_interspersed_args": False})(shell)
-    app.command(epilog=INIT_EXAMPLE)(shell_init)
+    app.command(epilog='Example: eval "$(ezpz shell-init)" && ezpz_setup_env')(shell_init)
     app.command(epilog="Example: ezpz completion bash >>~/.bash_completion")(completion)

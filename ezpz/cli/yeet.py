@@ -11,25 +11,14 @@ from ezpz.cli.options import Site
 from ezpz.cluster.allocation import LAUNCHER_NAMES
 from ezpz.common.errors import UsageError
 
-EXAMPLE = "Example: ezpz yeet ezpz:cpu    or    ezpz yeet .venv --dst /tmp/venv"
-TAR_ENV_EXAMPLE = "Example: ezpz tar-env"
+_SOURCE_HELP = "An image, a file, a folder or a .tar.gz. Default: the active environment."
+_DST_HELP = "What a folder becomes, or where a file goes. Default: in /tmp."
 
 
 def yeet(
-    source: Annotated[
-        str | None,
-        Argument(
-            metavar="[SOURCE]",
-            help="An image, a file, a folder or a .tar.gz. Default: the active environment.",
-        ),
-    ] = None,
+    source: Annotated[str | None, Argument(metavar="[SOURCE]", help=_SOURCE_HELP)] = None,
     src: Annotated[str | None, Option(hidden=True)] = None,
-    dst: Annotated[
-        Path | None,
-        Option(
-            metavar="DIR", help="What a folder becomes, or where a file goes. Default: in /tmp."
-        ),
-    ] = None,
+    dst: Annotated[Path | None, Option(metavar="DIR", help=_DST_HELP)] = None,
     hostfile: Annotated[
         Path | None, Option(metavar="FILE", help="The hosts. Default: HOSTFILE, or the job's.")
     ] = None,
@@ -90,5 +79,5 @@ def tar_env() -> None:
 
 def add_to(app: typer.Typer) -> None:
     """Add this file's commands to the app."""
-    app.command(epilog=EXAMPLE)(yeet)
-    app.command(epilog=TAR_ENV_EXAMPLE)(tar_env)
+    app.command(epilog="Example: ezpz yeet ezpz:cpu    or    ezpz yeet .venv --dst /tmp/venv")(yeet)
+    app.command(epilog="Example: ezpz tar-env")(tar_env)

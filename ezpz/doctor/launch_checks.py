@@ -19,7 +19,7 @@ from ezpz.common.output import print_log_line
 from ezpz.doctor import DoctorCheck as Check
 from ezpz.fabric.choice import TCP, FabricProof
 from ezpz.fabric.trial import RecipeSelector
-from ezpz.launch.attempt import run_attempt
+from ezpz.launch.attempt import LaunchAttempt
 from ezpz.launch.console import LaunchLog
 from ezpz.launch.diagnosis import FabricLibrariesMissing
 from ezpz.launch.fabric_trial import LaunchTrialNodes
@@ -42,16 +42,26 @@ def check_by_launching(
     """Launch a probe in the image, and check what it reports. `on_nodes` tests the network too."""
     name = "nodes" if on_nodes else "image"
     streams: dict[int, list[str]] = collections.defaultdict(list)
+    python = "python3" if request.image else sys.executable
+    command = [python, "-c", Path(__file__).with_name("probe.py").read_text()]
+    request = request._replace(
+        command=[*command, "--connect"] if on_nodes else command,
+        always_sets_up_fabric=True,
+        counts=RankCounts() if on_nodes else RankCounts(1),
+        engine=request.engine if request.image else None,
+        ignores_job=not on_nodes,
+    )
     try:
-        prepared = _prepare_probe(request, on_nodes, env)
+        prepared = prepare_launch(request, env)
         if prepared.has_fabric_to_choose and len(prepared.layout.hosts) > 1:
             prepared = yield from _try_recipes(prepared)
         log = LaunchLog(capture=lambda sink, text: streams[sink].append(text))
         while True:
-            plan = _plan_probe(prepared)
+            command = [*request.command, *prepared.plan().fabric.needed]
+            plan = prepared._replace(request=prepared.request._replace(command=command)).plan()
             log.say(f"Trying {plan.summary}")
             try:
-                outcome = run_attempt(plan, RunOptions(timeout=180), log)
+                outcome = LaunchAttempt(plan, RunOptions(timeout=180), log, None).run()
                 break
             except FabricLibrariesMissing as error:
                 message = f"recipe {plan.fabric.recipe}: {error}"
@@ -71,7 +81,7 @@ def check_by_launching(
     reports = {host: reports[host] for host in plan.layout.hosts if host in reports}
     notes = [note.strip() for note in (*plan.notes, *streams[0])]
     if reports:
-        yield _contents(plan, reports, name)
+        yield _torch_and_gpus(plan, reports, name)
     yield from _fabric(plan, reports, [note for note in notes if "--fabric" in note])
     for note in notes:
         if note.startswith(DROPPED_VARIABLES_PREFIX):
@@ -137,27 +147,7 @@ def _site_file(prepared: PreparedLaunch, winner: str, proof: FabricProof | None)
     return f"# {heading}\n\n{sections_to_toml(detect=detect, fabric=fabric)}"
 
 
-def _prepare_probe(
-    request: LaunchRequest, on_nodes: bool, env: Mapping[str, str]
-) -> PreparedLaunch:
-    python = "python3" if request.image else sys.executable
-    command = [python, "-c", Path(__file__).with_name("probe.py").read_text()]
-    request = request._replace(
-        command=[*command, "--connect"] if on_nodes else command,
-        always_sets_up_fabric=True,
-        counts=RankCounts() if on_nodes else RankCounts(1),
-        engine=request.engine if request.image else None,
-        ignores_job=not on_nodes,
-    )
-    return prepare_launch(request, env)
-
-
-def _plan_probe(prepared: PreparedLaunch) -> LaunchPlan:
-    command = [*prepared.request.command, *prepared.plan().fabric.needed]
-    return prepared._replace(request=prepared.request._replace(command=command)).plan()
-
-
-def _contents(plan: LaunchPlan, reports: _Reports, name: str) -> Check:
+def _torch_and_gpus(plan: LaunchPlan, reports: _Reports, name: str) -> Check:
     what = plan.container.image.name if plan.container else "the host's Python"
     report = next(iter(reports.values()))
     if "no_torch" in report:

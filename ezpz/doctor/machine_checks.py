@@ -193,7 +193,7 @@ def _server(name: str, url: str, other_remedy: str, env: Mapping[str, str]) -> C
     try:
         urllib.request.urlopen(bare, timeout=_ANSWER_SECONDS).close()
     except urllib.error.HTTPError:
-        pass  # An answer, too.
+        pass  # Even an error status shows that the server answers.
     except (OSError, ValueError) as error:
         cause = redact_command([str(getattr(error, "reason", error))], env)[0]
         remedy = f"set https_proxy, or {other_remedy}"

@@ -44,7 +44,7 @@ def find_fabric_offer(
     if context.image_name:
         finder = _LibraryFinder(env)
         found = [finder.find(recipe) for recipe in fabric.recipes]
-        if own := _users_own(fabric, is_described, found, env):
+        if own := _recipe_from_variables(fabric, is_described, found, env):
             # A site whose engine brings a plugin has made that one for containers.
             is_last = any(recipe.engine_flags for recipe in fabric.recipes)
             found.insert(len(found) if is_last else 0, finder.find(own))
@@ -125,11 +125,8 @@ class _LibraryFinder:
         return self._loaded[key]
 
 
-def _users_own(
-    fabric: SiteFabric,
-    is_described: bool,
-    candidates: Sequence[FabricCandidate],
-    env: Mapping[str, str],
+def _recipe_from_variables(
+    fabric: SiteFabric, is_described: bool, found: Sequence[FabricCandidate], env: Mapping[str, str]
 ) -> FabricRecipe | None:
     """Return a recipe for the plugin or provider that the user's variables choose, if it is new.
 
@@ -141,7 +138,7 @@ def _users_own(
     own = dataclasses.replace(
         first, name=USER_RECIPE, source="Made by ezpz from your variables", has_run=False
     )
-    known = {file for candidate in candidates for file in candidate.libraries.values()}
+    known = {file for candidate in found for file in candidate.libraries.values()}
     plugin = _users_plugin(first.plugin, env)
     if plugin and str(plugin.resolve()) not in known:
         own.plugin, own.modules, own.engine_flags, own.toolkit = plugin.name, (), (), ""
@@ -150,9 +147,7 @@ def _users_own(
         own.variables = {**first.variables, "NCCL_NET_PLUGIN": f"$EZPZ_FABRIC/{plugin.name}"}
         return own
     names = () if is_described or plugin else ("NCCL_NET", "NCCL_NET_PLUGIN", "FI_PROVIDER")
-    chosen = {
-        name: env[name] for name in names if env.get(name) and not variable_forces_tcp(name, env)
-    }
+    chosen = {k: env[k] for k in names if env.get(k) and not variable_forces_tcp(k, env)}
     if not chosen:
         return None
     return FabricRecipe(own.source, name=USER_RECIPE, devices=first.devices, variables=chosen)

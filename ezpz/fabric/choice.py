@@ -132,6 +132,17 @@ class FabricContext(NamedTuple):
         missing = self.missing_paths
         return [one.variables for one in directives if job_has_directive(one, self.env, missing)]
 
+    def first_choice(self, notes: list[str]) -> FabricChoice:
+        """Return the first viable recipe that `--fabric` allows, or TCP with a note of why."""
+        offer, mode = self.offer, self.mode
+        if mode not in FABRIC_MODES:
+            check_recipe_name(mode, [candidate.recipe.name for candidate in offer.candidates])
+            offer = FabricOffer(offer.name, [c for c in offer.candidates if c.recipe.name == mode])
+        if offer.viable:
+            return FabricChoice(offer.viable[0])
+        notes.append(self.tcp_fallback_warning(offer.obstacles))
+        return FabricChoice(None)
+
     def tcp_fallback_warning(self, cause: str) -> str:
         """Return the warning that the job will use TCP, or raise if `--fabric` forbids that."""
         network = self.offer.name or "a fast network"

@@ -1,9 +1,9 @@
 """Judges one fabric recipe's trial, from the output of the probe and the collective library."""
 
+import collections
 import json
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ezpz.cluster.sites.schema import ANY_PROVIDER
 from ezpz.fabric.choice import TCP, FabricProof
@@ -50,10 +50,13 @@ class ProbeVerdict(NamedTuple):
 
 def judge_probe_run(run: ProbeRun, expected: str) -> ProbeVerdict:
     """Decide whether the probe's collectives were right, and used the provider `expected`."""
-    reports = _reports(run.output)
-    if wrong := _values(reports, "wrong"):
+    reported = collections.defaultdict(list)
+    for text in re.findall(r"^ezpz-trial (\{.*\})$", run.output, re.MULTILINE):
+        for key, value in json.loads(text).items():
+            reported[key].append(value)
+    steps, rates = reported["step"], reported["bandwidth"]
+    if wrong := reported["wrong"]:
         return ProbeVerdict(reason=f"it gave wrong data in {wrong[0]}", gave_wrong_data=True)
-    steps = _values(reports, "step")
     if run.was_killed or _WATCHDOG.search(run.output):
         where = f"in {steps[-1]}" if steps else "while torch was loading"
         reason = f"it hung {where}, and was ended after {run.seconds:.0f} s"
@@ -62,11 +65,10 @@ def judge_probe_run(run: ProbeRun, expected: str) -> ProbeVerdict:
         where = f" in {steps[-1]}" if steps else ""
         cause = f"{run.failure}{_complaint(run.output, run.failure)}"
         return ProbeVerdict(reason=f"it crashed{where}: {cause}")
-    rates = _values(reports, "bandwidth")
     if len(rates) != run.ranks:
         return ProbeVerdict(reason=f"only {len(rates)} of its {run.ranks} ranks came to the end")
 
-    library = _values(reports, "library")[0]
+    library = reported["library"][0]
     transports = _transports(library, run.output)
     if unwanted := sorted({p for p, _ in transports if not _is_as_expected(p, expected)}):
         wanted = f", not {expected}" if expected else ""
@@ -78,21 +80,12 @@ def judge_probe_run(run: ProbeRun, expected: str) -> ProbeVerdict:
     return ProbeVerdict(FabricProof(library, provider, network, min(rates), run.nodes, run.date))
 
 
-def _reports(output: str) -> list[dict[str, Any]]:
-    return [json.loads(text) for text in re.findall(r"^ezpz-trial (\{.*\})$", output, re.MULTILINE)]
-
-
-def _values(reports: Sequence[dict[str, Any]], key: str) -> list[Any]:
-    return [report[key] for report in reports if key in report]
-
-
 def _transports(library: str, output: str) -> set[tuple[str, str]]:
     """Return every provider that some rank used between nodes, each with NCCL's network."""
     if library == "gloo":  # It logs nothing, and torch's builds of it have nothing else.
         return {(TCP, "")}
-    transports = {
-        (_main_provider(name), "") for name in _ONE_CCL_PROVIDER.findall(output) if name != "shm"
-    }
+    of_ccl = _ONE_CCL_PROVIDER.findall(output)
+    transports = {(_main_provider(name), "") for name in of_ccl if name != "shm"}
     selected = {_main_provider(name) for name in _PLUGINS_PROVIDER.findall(output)}
     # A plugin that has selected a provider may still be passed over.
     for network in _NCCL_NETWORK.findall(output):

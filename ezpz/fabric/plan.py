@@ -5,16 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ezpz.cluster.sites import expand_variables
-from ezpz.cluster.sites.schema import ANY_PROVIDER, FABRIC_MODES, FabricRecipe
+from ezpz.cluster.sites.schema import ANY_PROVIDER, FabricRecipe
 from ezpz.engines.base import Bind
-from ezpz.fabric.choice import (
-    TCP,
-    FabricChoice,
-    FabricContext,
-    FabricProof,
-    check_recipe_name,
-    variable_forces_tcp,
-)
+from ezpz.fabric.choice import TCP, FabricChoice, FabricContext, FabricProof, variable_forces_tcp
 from ezpz.fabric.default_recipes import IMAGE_RECIPE
 from ezpz.node import FABRIC_FOLDER
 from ezpz.node.container_env import is_fabric_selector
@@ -63,7 +56,7 @@ def plan_fabric(
         return _over_tcp(context, FabricChoice(None))
     if not context.image_name:
         return _on_the_host(context, notes)
-    choice = choice or _first_choice(context, notes)
+    choice = choice or context.first_choice(notes)
     if not choice.candidate:
         return _over_tcp(context, choice)
 
@@ -89,17 +82,6 @@ def plan_fabric(
         devices=recipe.devices,
         engine_flags=recipe.engine_flags if context.uses_site_engine else (),
     )
-
-
-def _first_choice(context: FabricContext, notes: list[str]) -> FabricChoice:
-    offer, mode = context.offer, context.mode
-    if mode not in FABRIC_MODES:
-        check_recipe_name(mode, [candidate.recipe.name for candidate in offer.candidates])
-        offer = offer._replace(candidates=[c for c in offer.candidates if c.recipe.name == mode])
-    if offer.viable:
-        return FabricChoice(offer.viable[0])
-    notes.append(context.tcp_fallback_warning(offer.obstacles))
-    return FabricChoice(None)
 
 
 def _on_the_host(context: FabricContext, notes: list[str]) -> FabricPlan:

@@ -4,12 +4,12 @@ This file does the I/O. While the ranks run, `supervisor.py` makes the decisions
 """
 
 import collections
+import itertools
 import os
 import re
 import socket
 import subprocess
 from collections.abc import Sequence
-from pathlib import Path
 
 from ezpz.cluster.gpus import NodeGpus
 from ezpz.cluster.hosts import HostnameMatcher, abbreviate_hosts, summarize_host_errors
@@ -18,39 +18,13 @@ from ezpz.cluster.schedulers import scheduler_named
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import current_umask, work_folder
 from ezpz.common.processes import ENDING_SIGNALS, Interrupted, deferred_signals
-from ezpz.control.events import (
-    CliSignalled,
-    ClockTick,
-    Event,
-    NodeMessage,
-    OutputBackedUp,
-    SendToNodes,
-    WalltimeWarningDue,
-)
+from ezpz.control import events, messages
 from ezpz.control.gathering import AGENT_DIED, AgentRequest, HostResults, start_timeout_reason
-from ezpz.control.messages import (
-    MasterAddressReached,
-    Message,
-    NodeReady,
-    PrepareJob,
-    RankOutput,
-    RelayOutput,
-    SaveKernelCache,
-    StartRanks,
-    StdinAcknowledged,
-    TryMasterAddresses,
-    UseGpus,
-)
+from ezpz.control.messages import Message, NodeReady, RelayOutput
 from ezpz.control.server import AgentGroup, ControlServer, signal_of_event
+from ezpz.launch import diagnosis
 from ezpz.launch.console import JobConsole, LaunchLog, StdinForwarder
-from ezpz.launch.diagnosis import (
-    FabricLibrariesMissing,
-    LaunchOutcome,
-    NodesFailed,
-    RunningJob,
-    launcher_start_failure,
-    output_failure,
-)
+from ezpz.launch.diagnosis import LaunchOutcome, NodesFailed
 from ezpz.launch.plan import LaunchPlan, dropped_variables_message
 from ezpz.launch.request import RunOptions
 from ezpz.launch.resources import explain_image_gpu_mismatch, explain_missing_gpus
@@ -66,17 +40,9 @@ _MIN_TRIAL_SECONDS = 0.1
 _CONNECT_SECONDS = 30
 
 
-def run_attempt(
-    plan: LaunchPlan, options: RunOptions, log: LaunchLog, warning: WalltimeWarning | None = None
-) -> LaunchOutcome:
-    """Run a plan once, and return how its ranks ended.
+class LaunchAttempt:
+    """One start of a plan's launcher and ranks. `warning` is None without `--warn-before`."""
 
-    If they do not start, this raises `NodesFailed`, or `WalltimeNearlyOver` after the warning.
-    """
-    return _Attempt(plan, options, log, warning).run()
-
-
-class _Attempt:
     def __init__(
         self, plan: LaunchPlan, options: RunOptions, log: LaunchLog, warning: WalltimeWarning | None
     ) -> None:
@@ -87,10 +53,11 @@ class _Attempt:
         self._relay = self._output_relay()
 
     def run(self) -> LaunchOutcome:
+        """Return how the ranks ended, or raise `NodesFailed` or `WalltimeNearlyOver`."""
         plan, options, log = self._plan, self._options, self._log
         is_staged = True
         if plan.container:
-            from ezpz.launch.staging import try_staging_locally
+            from ezpz.launch.staging import NodeStager, try_staging_locally
 
             is_staged = try_staging_locally(plan, log)
         hosts, tasks = plan.layout.hosts, plan.tasks_per_node
@@ -109,8 +76,10 @@ class _Attempt:
                     check = self._warning.require_time if self._warning else lambda: None
                     self._agents = AgentGroup(server, options.kill_after, log.say, check)
                     began = server.now
-                    if not is_staged or options.kernel_bytes:
-                        self._stage(folder, is_staged)
+                    if not is_staged:
+                        NodeStager(plan, log, self._agents).stage_image(hosts, options.spares_left)
+                    if options.kernel_bytes:
+                        NodeStager(plan, log, self._agents).send_compiled_kernels(folder)
                     job = self._start_ranks()
                     if self._relay:
                         stdin.start(server)
@@ -125,7 +94,7 @@ class _Attempt:
                 raise Interrupted(server.late_signal)
         error = console.write_error
         if not outcome.status and error and not isinstance(error, BrokenPipeError):
-            outcome = output_failure(error)._replace(signal=outcome.signal)
+            outcome = diagnosis.output_failure(error)._replace(signal=outcome.signal)
         return outcome._replace(signal=outcome.signal or server.late_signal)
 
     def _output_relay(self) -> RelayOutput | None:
@@ -148,16 +117,7 @@ class _Attempt:
             uses_launcher_stdio=plan.launcher_shows_output,
         )
 
-    def _stage(self, folder: Path, has_image: bool) -> None:
-        from ezpz.launch.staging import NodeStager
-
-        stager = NodeStager(self._plan, self._log, self._agents, self._require_success)
-        if not has_image:
-            stager.stage_image(self._agents.hosts, self._options.spares_left)
-        if self._options.kernel_bytes:
-            stager.send_compiled_kernels(folder)
-
-    def _start_ranks(self) -> RunningJob:
+    def _start_ranks(self) -> diagnosis.RunningJob:
         """Wait until every node is ready, agree on MASTER_ADDR, and tell the ranks to start."""
         plan, agents, say = self._plan, self._agents, self._console.say
         timeout = self._options.kill_after or plan.start_timeout
@@ -177,7 +137,11 @@ class _Attempt:
         for note, where in hosts_by_note.items():
             is_general = len(where) == len(hosts) or where == hosts[:1]
             say(note if is_general else f"{abbreviate_hosts(where)}: {note}", "W")
-        _require_fabric_libraries(hosts, answers)
+        lacking = [answer.missing_fabric_libraries for answer in answers]
+        if nodes := list(itertools.compress(hosts, lacking)):
+            names = ", ".join(dict.fromkeys(itertools.chain(*lacking)))
+            cause = f"its libraries lack {names} in the container on {abbreviate_hosts(nodes)}"
+            raise diagnosis.FabricLibrariesMissing(cause, nodes)
         if plan.fabric.announcement:
             say(plan.fabric.announcement)
         if plan.host_only_variables or first.hidden:
@@ -186,14 +150,14 @@ class _Attempt:
         if gone := [agents.hosts[node] for node in sorted(agents.gathering.left)]:
             raise NodesFailed(f"{abbreviate_hosts(gone)}: {AGENT_DIED}", gone)
         if agents.gathering.is_launcher_lost:
-            raise self._launcher_failure(agents.hosts)
+            raise diagnosis.launcher_start_failure(plan.launcher.name, agents, agents.hosts)
 
         env = {**first.hidden, **plan.fabric.variables, **master}
         if self._options.on_start:
             self._options.on_start()
         for node, host in enumerate(hosts):
-            self._server.send(SendToNodes([node], [StartRanks(host, env)]))
-        return RunningJob(
+            self._server.send(events.SendToNodes([node], [messages.StartRanks(host, env)]))
+        return diagnosis.RunningJob(
             hosts,
             plan.tasks_per_node,
             plan.layout.per_node,
@@ -206,21 +170,21 @@ class _Attempt:
     def _setup_messages(self) -> list[Message]:
         plan, options, scheduler = self._plan, self._options, self._scheduler
         container, gpus, binding, nested = plan.container, plan.gpus, plan.binding, plan.nested
-        messages: list[Message] = []
+        setup: list[Message] = []
         if container:
-            messages.append(container.open_message())
+            setup.append(container.open_message())
             if options.kernel_bytes:
                 stem = container.kernel_stem(Store())
-                messages.append(SaveKernelCache(str(stem), options.kernel_bytes))
+                setup.append(messages.SaveKernelCache(str(stem), options.kernel_bytes))
         if gpus:
             knows_architectures = not container or container.image.metadata.get("architectures")
             # Asking takes an import of torch, for which the fabric's timed trials have no time.
             asks_torch = not (knows_architectures or options.kill_after)
-            head_node = socket.gethostname()
-            messages.append(UseGpus(gpus.vendor, gpus.masks, head_node, gpus.claimed, asks_torch))
+            here = socket.gethostname()
+            setup.append(messages.UseGpus(gpus.vendor, gpus.masks, here, gpus.claimed, asks_torch))
         if self._relay:
-            messages.append(self._relay)
-        job = PrepareJob(
+            setup.append(self._relay)
+        job = messages.PrepareJob(
             cwd=plan.cwd,
             env=dict(plan.env),
             unset=list(plan.unset),
@@ -245,7 +209,7 @@ class _Attempt:
             umask=current_umask(),
             warn_signal=int(options.warn_signal),
         )
-        return [*messages, job]
+        return [*setup, job]
 
     def _choose_master(self, hosts: Sequence[str], first: NodeReady) -> dict[str, str]:
         """Return MASTER_PORT, and as MASTER_ADDR a name of rank 0 that the last node reaches."""
@@ -261,9 +225,10 @@ class _Attempt:
             candidates = list(dict.fromkeys([named, first.host, own_address]))
             remedy = "check their firewalls, or set MASTER_PORT to an open port"
         reason = f"it did not try rank 0's address within {_CONNECT_SECONDS} s; check the node"
-        request = AgentRequest([TryMasterAddresses(candidates, port)], _CONNECT_SECONDS, reason)
+        probe = messages.TryMasterAddresses(candidates, port)
+        request = AgentRequest([probe], _CONNECT_SECONDS, reason)
         (answer,) = self._ask(request, self._agents.hosts[-1:])
-        if isinstance(answer, MasterAddressReached) and answer.address:
+        if isinstance(answer, messages.MasterAddressReached) and answer.address:
             return {"MASTER_ADDR": answer.address, "MASTER_PORT": str(port)}
         raise EzpzError(
             f"{hosts[-1]} cannot connect to rank 0 on {hosts[0]} at {' or '.join(candidates)}, "
@@ -273,28 +238,16 @@ class _Attempt:
     def _ask(self, request: AgentRequest, hosts: Sequence[str]) -> list[Message]:
         results = HostResults()
         self._agents.gather(request, hosts, results)
-        self._require_success(results, hosts, "")
+        diagnosis.require_success(self._plan.launcher.name, self._agents, results, hosts)
         return [results.done[host] for host in hosts]
-
-    def _require_success(self, results: HostResults, hosts: Sequence[str], prefix: str) -> None:
-        if results.failures:
-            errors = summarize_host_errors(self._agents.hosts, results.failed)
-            status = next(iter(results.failures.values())).status
-            raise NodesFailed(prefix + errors, list(results.failures), status)
-        if waiting := results.unsettled(hosts):
-            raise self._launcher_failure(waiting)
-
-    def _launcher_failure(self, waiting: Sequence[str]) -> NodesFailed:
-        launcher, agents = self._plan.launcher.name, self._agents
-        return launcher_start_failure(launcher, agents.hosts, agents.gathering, waiting)
 
     def _supervise(self, supervisor: RankSupervisor, stdin: StdinForwarder) -> LaunchOutcome:
         server, console, warning = self._server, self._console, self._warning
 
-        def handle(event: Event) -> None:
+        def handle(event: events.Event) -> None:
             for action in supervisor.handle(event, server.now):
                 match action:
-                    case SendToNodes():
+                    case events.SendToNodes():
                         server.send(action)
                     case PrintMessage(text, level, details):
                         console.say(text, level, details)
@@ -304,21 +257,21 @@ class _Attempt:
         # A probe, whose output is captured, leaves signals like SIGUSR1 to the user's program.
         is_probe = self._log.capture is not None
         while deferred_signals and not is_probe:
-            handle(CliSignalled(deferred_signals.pop()))
+            handle(events.CliSignalled(deferred_signals.pop()))
         while not supervisor.outcome:
             event = next(server.events)
             match event:
-                case NodeMessage(node, RankOutput() as output):
+                case events.NodeMessage(node, messages.RankOutput() as output):
                     console.show(node, output)
-                case NodeMessage(_, StdinAcknowledged()):
+                case events.NodeMessage(_, messages.StdinAcknowledged()):
                     stdin.acknowledge()
-                case ClockTick():
+                case events.ClockTick():
                     console.flush()
                     if console.is_behind:
-                        handle(OutputBackedUp())
+                        handle(events.OutputBackedUp())
                     if warning and warning.is_due():
                         warning = None  # It is given only once.
-                        handle(WalltimeWarningDue())
+                        handle(events.WalltimeWarningDue())
                 case _ if signal_of_event(event) in ENDING_SIGNALS:
                     if self._options.on_end_signal:
                         self._options.on_end_signal()
@@ -340,11 +293,9 @@ def _hosts_in_use(plan: LaunchPlan, reported: Sequence[str]) -> list[str]:
     if used == chosen:
         return known
     if used - chosen or len(known) == len(reported):
-        raise EzpzError(
-            f"{plan.launcher.name} started the ranks on {abbreviate_hosts(reported)}, not on "
-            f"{abbreviate_hosts(plan.layout.hosts)}; "
-            "drop the launcher's flags and variables that place ranks"
-        )
+        where = f"on {abbreviate_hosts(reported)}, not on {abbreviate_hosts(plan.layout.hosts)}"
+        remedy = "drop the launcher's flags and variables that place ranks"
+        raise EzpzError(f"{plan.launcher.name} started the ranks {where}; {remedy}")
     return list(plan.layout.hosts)
 
 
@@ -364,11 +315,3 @@ def _require_gpus(plan: LaunchPlan, hosts: Sequence[str], answers: Sequence[Node
         raise EzpzError(summarize_host_errors(hosts, errors))
     if errors:
         raise NodesFailed(summarize_host_errors(hosts, errors), list(errors))
-
-
-def _require_fabric_libraries(hosts: Sequence[str], answers: Sequence[NodeReady]) -> None:
-    missing = {h: one.missing_fabric_libraries for h, one in zip(hosts, answers, strict=True)}
-    if nodes := [host for host in hosts if missing[host]]:
-        names = ", ".join(dict.fromkeys(name for host in nodes for name in missing[host]))
-        cause = f"its libraries lack {names} in the container on {abbreviate_hosts(nodes)}"
-        raise FabricLibrariesMissing(cause, nodes)

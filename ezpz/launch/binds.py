@@ -14,7 +14,7 @@ from ezpz.engines.base import Bind
 from ezpz.launch.plan import IMAGE_SYSTEM_FOLDERS
 from ezpz.launch.request import AnyImage, LaunchContext, LaunchRequest
 from ezpz.node import binds as node_binds
-from ezpz.node.binds import BindFinder
+from ezpz.node.binds import SOFTWARE_VARIABLES, BindFinder
 from ezpz.node.container_env import CA_BUNDLE_VARIABLES
 from ezpz.store import ImagePaths, SifImage
 
@@ -118,9 +118,7 @@ def _paths_in_other_variables(env: Mapping[str, str]) -> Iterator[Path]:
     for name, value in sorted(env.items()):
         if not value.startswith("/") or node_binds.is_user_path_variable(name):
             continue
-        if not (
-            node_binds.SOFTWARE_VARIABLES.fullmatch(name) or CA_BUNDLE_VARIABLES.fullmatch(name)
-        ):
+        if not (SOFTWARE_VARIABLES.fullmatch(name) or CA_BUNDLE_VARIABLES.fullmatch(name)):
             paths = paths_in_argument(value, Path("/"))
             yield from (path for path in paths if not node_binds.SYSTEM_PATH.match(str(path)))
 

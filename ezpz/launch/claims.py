@@ -27,7 +27,7 @@ from ezpz.store import Store
 
 # Each host has a range of bytes in one file: one for each GPU, and the last for "someone is here".
 _BYTES_PER_HOST = 256
-_TURN_BYTE = 0
+_TURN_BYTE = 0  # Locked by the launch at the head of the queue.
 _POLL_SECONDS = 0.25
 # A killed launch's agents take a moment to end its ranks.
 _SETTLE_SECONDS = 6
@@ -60,34 +60,27 @@ class ResourceClaims:
     def _open(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._file = folder, os.open(folder / "locks", os.O_RDWR | os.O_CREAT, 0o600)
-        fcntl.lockf(self._file, fcntl.LOCK_SH, 1, _TURN_BYTE + 1)
+        fcntl.lockf(self._file, fcntl.LOCK_SH, 1, _TURN_BYTE + 1)  # Raises if there are no locks.
 
-    def _lock(self, operation: int, host: str, first: int, count: int = 1) -> bool:
-        start = (
-            1 + int(hashlib.sha256(host.encode()).hexdigest()[:12], 16)
-        ) * _BYTES_PER_HOST + first
-        flags = operation if operation == fcntl.LOCK_UN else operation | fcntl.LOCK_NB
+    def _try_lock(self, start: int, count: int = 1) -> bool:
         try:
-            fcntl.lockf(self._file, flags, count, start)
+            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, count, start)
         except (BlockingIOError, PermissionError):
             return False
         return True
 
     def mark_first_host(self, host: str) -> bool:
         """Mark a launch's first host as in use. Return False if another launch has marked it."""
-        return self._lock(fcntl.LOCK_EX, host, _BYTES_PER_HOST - 1)
+        return self._try_lock(_first_byte(host) + _BYTES_PER_HOST - 1)
 
     def take(self, nodes: int, gpus: int | None, on_wait: Callable[[], None]) -> ClaimedResources:
         """Wait for free nodes or GPUs and claim them. Launches queue, so a large one gets in."""
-        has_waited = False
-        while True:
-            share = self._try_to_claim(nodes, gpus) if self._take_turn() else None
-            if share:
-                break
-            if not has_waited:
-                on_wait()
-            has_waited = True
+        share = self._try_to_claim(nodes, gpus)
+        if not share:
+            on_wait()
+        while not share:
             time.sleep(_POLL_SECONDS)
+            share = self._try_to_claim(nodes, gpus)
         dead = [note for note in self._folder.glob("*.json") if _overlaps(note, share)]
         self._note.write_text(json.dumps(share))
         fcntl.lockf(self._file, fcntl.LOCK_UN, 1, _TURN_BYTE)
@@ -97,13 +90,9 @@ class ResourceClaims:
             note.unlink(missing_ok=True)
         return share
 
-    def _take_turn(self) -> bool:
-        with contextlib.suppress(BlockingIOError, PermissionError):
-            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _TURN_BYTE)
-            return True
-        return False
-
     def _try_to_claim(self, nodes: int, gpus: int | None) -> ClaimedResources | None:
+        if not self._try_lock(_TURN_BYTE):
+            return None
         if gpus is None:
             hosts = self._lock_free_hosts(nodes, 0, _BYTES_PER_HOST - 1)
             return ClaimedResources(hosts, None) if hosts else None
@@ -120,18 +109,22 @@ class ResourceClaims:
     ) -> list[str]:
         hosts = []
         for host in among or self._allocation.hosts:
-            if self._lock(fcntl.LOCK_EX, host, first, count):
+            if self._try_lock(_first_byte(host) + first, count):
                 hosts.append(host)
             if len(hosts) == nodes:
                 return hosts
         for host in hosts:
-            self._lock(fcntl.LOCK_UN, host, first, count)
+            fcntl.lockf(self._file, fcntl.LOCK_UN, count, _first_byte(host) + first)
         return []
 
     def release(self) -> None:
         """Give back the nodes and GPUs that this launch has claimed."""
         self._note.unlink(missing_ok=True)
         os.close(self._file)
+
+
+def _first_byte(host: str) -> int:
+    return (1 + int(hashlib.sha256(host.encode()).hexdigest()[:12], 16)) * _BYTES_PER_HOST
 
 
 def _overlaps(note: Path, share: ClaimedResources) -> bool:

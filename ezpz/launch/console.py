@@ -16,7 +16,7 @@ import time
 import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import BinaryIO, NamedTuple, Self
+from typing import BinaryIO, NamedTuple
 
 from ezpz.common.output import format_log_line, is_level_shown, print_log_line
 from ezpz.common.processes import start_daemon_thread
@@ -32,26 +32,19 @@ _BATCH_BYTES = 1 << 17
 _MAX_WAITING_BYTES = 32 << 20
 _DRAIN_SECONDS, _HURRIED_SECONDS = 1, 3
 _COUNT_SECONDS, _STDIN_POLL_SECONDS = 0.5, 0.1
-_LAUNCHER = 0
+_LAUNCHER = 0  # The key under which the line filter keeps the launcher's hidden lines.
+_log_warning = partial(print_log_line, level="W")
 
 
-def log_warning(text: str) -> None:
-    """Print a launch's warning on stderr, with a timestamp."""
-    print_log_line(text, "W")
-
-
-class LogFile:
+class LogFile(contextlib.AbstractContextManager["LogFile"]):
     """A launch's log file. If its disk is full, lines wait in memory and the job goes on."""
 
-    def __init__(self, file: BinaryIO, warn: Callable[[str], None]) -> None:
+    def __init__(self, file: BinaryIO, warn: Callable[[str], None] = _log_warning) -> None:
         self.name = file.name
         self._file, self._warn = file, warn
         self._waiting = bytearray()
         self._dropped = 0
         self._is_failing = False
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         with self._file:
@@ -132,6 +125,8 @@ class JobConsole:
         self, relay: RelayOutput | None, nodes: int, per_node: int, log: LaunchLog
     ) -> None:
         self._pipes = {sink: os.pipe() for sink in (1, 2)} if relay else {}
+        self.launcher_streams = [self._pipes[sink][1] if relay else None for sink in (1, 2)]
+        """The file descriptors to give the launcher as its stdout and stderr."""
         self._relay = relay or RelayOutput()
         self._deduplicator = StderrDeduplicator(nodes, per_node, self._relay.interval)
         self._filter = LineFilter(self._relay.unwanted)
@@ -144,11 +139,6 @@ class JobConsole:
         self._unacknowledged: collections.Counter[int] = collections.Counter()
         self._closed: set[int] = set()
         self.write_error: OSError | None = None
-
-    @property
-    def launcher_streams(self) -> list[int | None]:
-        """The file descriptors to give the launcher as its stdout and stderr."""
-        return [self._pipes[sink][1] if self._pipes else None for sink in (1, 2)]
 
     @property
     def is_behind(self) -> bool:
@@ -318,6 +308,7 @@ class StdinForwarder:
                 return
 
     def _read(self) -> bytes | None:
+        """Wait for the next block of stdin. It is empty at the end, and None after `stop`."""
         try:
             while not self._is_over:
                 if select.select([0], [], [], _STDIN_POLL_SECONDS)[0] and not self._is_over:

@@ -12,12 +12,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from ezpz.cluster.hosts import abbreviate_hosts
+from ezpz.cluster.hosts import abbreviate_hosts, summarize_host_errors
 from ezpz.common.errors import EzpzError
 from ezpz.common.processes import USER_SIGNALS
 from ezpz.common.secrets import redact_command
-from ezpz.control.gathering import ReplyGatherer
+from ezpz.control.gathering import HostResults
 from ezpz.control.messages import RanksExited, RankStacks
+from ezpz.control.server import AgentGroup
 from ezpz.launch.stderr_dedup import format_rank_bitmask, ranks_to_bitmask
 from ezpz.node.rank_errors import is_collective_timeout, is_exception_line
 
@@ -92,6 +93,11 @@ class LaunchOutcome(NamedTuple):
         return bool(self.signal or self.notice)
 
     @property
+    def cut_short_by(self) -> str | None:
+        """The name of the signal that told the job to end or to save, or None if none did."""
+        return signal.Signals(self.signal or self.notice).name if self.is_cut_short else None
+
+    @property
     def ended_after_notice(self) -> bool:
         """Whether the ranks exited by themselves after being asked to save, so none is retried."""
         return bool(self.notice) and self.cause in ("", "rank")
@@ -121,19 +127,29 @@ class FabricLibrariesMissing(NodesFailed):
     """The fabric recipe's libraries cannot be loaded in the containers of some nodes."""
 
 
-def launcher_start_failure(
-    launcher: str, hosts: Sequence[str], replies: ReplyGatherer, waiting: Sequence[str]
-) -> NodesFailed:
+def require_success(
+    launcher: str, agents: AgentGroup, results: HostResults, hosts: Sequence[str], prefix: str = ""
+) -> None:
+    """Raise `NodesFailed` unless the agent on each of `hosts` has carried out its request."""
+    if results.failures:
+        errors = summarize_host_errors(agents.hosts, results.failed)
+        status = next(iter(results.failures.values())).status
+        raise NodesFailed(prefix + errors, list(results.failures), status)
+    if waiting := results.unsettled(hosts):
+        raise launcher_start_failure(launcher, agents, waiting)
+
+
+def launcher_start_failure(name: str, agents: AgentGroup, waiting: Sequence[str]) -> NodesFailed:
     """Return the error for a launcher that ended while ezpz was still waiting for some hosts."""
-    absent = [host for node, host in enumerate(hosts) if node not in replies.heard]
-    status = replies.launcher_status
+    heard, status = agents.gathering.heard, agents.gathering.launcher_status
+    absent = [host for node, host in enumerate(agents.hosts) if node not in heard]
     ended = "lost its agents" if status is None else f"exited with {status}"
     message = (
-        f"{launcher} {ended} before ezpz was ready on {abbreviate_hosts(absent or waiting)}; see "
+        f"{name} {ended} before ezpz was ready on {abbreviate_hosts(absent or waiting)}; see "
         "its message above, and check that those nodes are up and share the folder where ezpz is "
         "installed"
     )
-    return LauncherAborted(message, absent) if replies.heard else NodesFailed(message, absent)
+    return LauncherAborted(message, absent) if heard else NodesFailed(message, absent)
 
 
 # Failures of running ranks.
@@ -169,19 +185,13 @@ def diagnose_failure(job: RunningJob, evidence: FailureEvidence) -> LaunchOutcom
     if is_collective_timeout(failure.rank_error.message):
         hint = "it was waiting for another rank, which a --timeout below that limit would name"
         return failure._replace(failure=f"{str(failure.failure).rstrip('.')}; {hint}", blamed=())
-    node = job.hosts.index(failure.blamed[0])
-    symptom = _symptom_of(failure.rank_error, node, evidence.errors_by_node)
-    if len(symptom.places) > max(1, nodes / 2):  # An error on most nodes is the program's own.
-        return failure._replace(blamed=())
-    return failure._replace(symptom=symptom)
-
-
-def _symptom_of(
-    error: RankError, node: int, by_node: Mapping[int, set[RankError]]
-) -> FailureSymptom:
+    error, by_node = failure.rank_error, evidence.errors_by_node
     alike = set(filter(error.is_repeated_by, set().union(*by_node.values())))
-    places = (other for other, errors in by_node.items() if not errors.isdisjoint(alike))
-    return FailureSymptom(frozenset({node, *places}), f"{error.status} {error.message}")
+    others = (node for node, errors in by_node.items() if not errors.isdisjoint(alike))
+    places = frozenset({job.hosts.index(failure.blamed[0]), *others})
+    if len(places) > max(1, nodes / 2):  # An error on most nodes is the program's own.
+        return failure._replace(blamed=())
+    return failure._replace(symptom=FailureSymptom(places, f"{error.status} {error.message}"))
 
 
 def rank_failure(
@@ -286,10 +296,11 @@ def _is_in_collective(stack: str) -> bool:
 
 
 class FailoverDecision(NamedTuple):
-    """Whether `--auto-retry` stops, and why, with the lines to log and their levels."""
+    """Why `--auto-retry` stops (None if it goes on), with a note and an error for the log."""
 
     stop_reason: str | None
-    lines: Sequence[tuple[str, str]] = ()
+    note: str = ""
+    error: str = ""
 
 
 class FailoverPolicy:
@@ -321,11 +332,6 @@ class FailoverPolicy:
         """The number of healthy nodes that are not in use."""
         return len(self._healthy) - self._working
 
-    def after_failed_start(self, hosts: Sequence[str]) -> FailoverDecision:
-        """Replace the hosts that could not start the job. That does not count as an attempt."""
-        reason, line = self._replace(hosts)
-        return FailoverDecision(reason, [(line, "I")])
-
     def after_attempt(self, outcome: LaunchOutcome) -> FailoverDecision:
         """Decide whether to try again after an attempt, and if so replace the blamed nodes."""
         if reason := self._reason_to_stop(outcome):
@@ -336,16 +342,14 @@ class FailoverPolicy:
         if len(self._blamed_for_symptom) == _MAX_ALIKE_ATTEMPTS:
             innocent = [host for hosts in self._blamed_for_symptom for host in hosts]
             self.bad_nodes = [host for host in self.bad_nodes if host not in innocent]
-            line = f"the failure followed its rank through {abbreviate_hosts(innocent)}"
-            return FailoverDecision(
-                "no_node_to_blame", [(f"{line}, so they are not at fault", "I")]
-            )
+            where = abbreviate_hosts(innocent)
+            line = f"the failure followed its rank through {where}, so they are not at fault"
+            return FailoverDecision("no_node_to_blame", line)
         if self.attempt == self._max_retries:
             return FailoverDecision("max_failover_retries")
         self.attempt += 1
-        reason, line = self._replace(outcome.blamed)
         failed = f"attempt {self.attempt} failed: {outcome.failure}"
-        return FailoverDecision(reason, [(failed, "E"), (line, "I")])
+        return self.replace_nodes(outcome.blamed)._replace(error=failed)
 
     def _reason_to_stop(self, outcome: LaunchOutcome) -> str | None:
         # A lost node explains a failure, however early it came.
@@ -367,14 +371,14 @@ class FailoverPolicy:
             return "no_node_to_blame"
         return None
 
-    def _replace(self, blamed: Sequence[str]) -> tuple[str | None, str]:
-        """Swap in spares. Return the reason to stop, if there is one, and a line for the log."""
+    def replace_nodes(self, blamed: Sequence[str]) -> FailoverDecision:
+        """Swap spares in for bad nodes. On its own, as after a failed start, this is no attempt."""
         if not blamed:
-            return None, "no node is to blame, so the same ones try again"
+            return FailoverDecision(None, "no node is to blame, so the same ones try again")
         self.bad_nodes += blamed
-        before, bad = set(self.active), set(blamed)
+        before, bad, names = set(self.active), set(blamed), abbreviate_hosts(blamed)
         self._healthy = [host for host in self._healthy if host not in bad]
         if self.spares_left < 0:
-            return "exhausted", f"no spare is left for {abbreviate_hosts(blamed)}"
-        spares = [host for host in self.active if host not in before]
-        return None, f"replacing {abbreviate_hosts(blamed)} with {abbreviate_hosts(spares)}"
+            return FailoverDecision("exhausted", f"no spare is left for {names}")
+        spares = abbreviate_hosts([host for host in self.active if host not in before])
+        return FailoverDecision(None, f"replacing {names} with {spares}")

@@ -9,7 +9,7 @@ from ezpz.engines.base import CONTAINER_START_FAILED
 from ezpz.fabric.choice import TCP, FabricCandidate, FabricChoice
 from ezpz.fabric.logs import ProbeRun, ProbeVerdict, judge_probe_run
 from ezpz.fabric.trial import MAX_TRIAL_NODES, RecipeSelector
-from ezpz.launch.attempt import run_attempt
+from ezpz.launch.attempt import LaunchAttempt
 from ezpz.launch.console import LaunchLog
 from ezpz.launch.diagnosis import FabricLibrariesMissing, LaunchOutcome, NodesFailed
 from ezpz.launch.plan import LaunchPlan, fabric_context
@@ -67,7 +67,7 @@ class LaunchTrialNodes:
 
     def stage_and_run(self, command: Sequence[str], timeout: float) -> str:
         # What fails here would fail the job under any recipe, so it is raised as the job's failure.
-        outcome, output = self._run(None, command, RunOptions(timeout=timeout), is_quiet=False)
+        outcome, output = self._run(None, command, RunOptions(timeout=timeout))
         if outcome.status == NO_GPU_STATUS:
             raise NodesFailed(str(outcome.failure), outcome.blamed or self.hosts, outcome.status)
         return output
@@ -96,19 +96,16 @@ class LaunchTrialNodes:
         return judge_probe_run(run, candidate.recipe.provider if candidate else TCP)
 
     def _run(
-        self,
-        candidate: FabricCandidate | None,
-        command: Sequence[str],
-        options: RunOptions,
-        is_quiet: bool = True,
+        self, candidate: FabricCandidate | None, command: Sequence[str], options: RunOptions
     ) -> tuple[LaunchOutcome, str]:
+        is_quiet = bool(options.kill_after)  # A timed probe's messages go to the judge.
         prepared = self._prepared.with_fabric_choice(FabricChoice(candidate))
         prepared = prepared._replace(request=prepared.request._replace(command=command))
         written: list[str] = []
         own = written.append if is_quiet else lambda text: self._say(text, "I")
         log = LaunchLog(capture=lambda _, text: written.append(text), on_message=own)
         try:
-            outcome = run_attempt(prepared.plan(self.hosts), options, log)
+            outcome = LaunchAttempt(prepared.plan(self.hosts), options, log, None).run()
         except NodesFailed:
             if not is_quiet and (launcher_output := "".join(written).strip()):
                 self._say(launcher_output, "I")

@@ -28,14 +28,9 @@ from ezpz.fabric.choice import TCP, FabricContext
 from ezpz.fabric.default_recipes import VERBS_DEVICES
 from ezpz.fabric.plan import FabricPlan, plan_fabric
 from ezpz.images.toolkits import describe_toolkit_mismatch
+from ezpz.launch import resources
 from ezpz.launch.request import AnyImage, EngineImage, LaunchContext, LaunchRequest
-from ezpz.launch.resources import (
-    GpuPlan,
-    RankLayout,
-    explain_image_gpu_mismatch,
-    plan_gpus,
-    wants_gpus,
-)
+from ezpz.launch.resources import GpuPlan, RankLayout, wants_gpus
 from ezpz.node import FABRIC_FOLDER, LITERAL_PREFIX, TASK_SCRIPT
 from ezpz.node.binds import SYSTEM_PATH, is_user_path_variable
 from ezpz.node.container_env import selects_host_library
@@ -104,6 +99,8 @@ class LaunchPlan(NamedTuple):
     run_id: str
     allocation: Allocation
     layout: RankLayout
+    tasks_per_node: int
+    """The number of processes that the launcher starts on a node. For torchrun it is 1."""
     launcher: Launcher
     command: Sequence[str]
     cwd: str
@@ -123,27 +120,14 @@ class LaunchPlan(NamedTuple):
     """The CPU binding that the agents apply, if the launcher does not."""
     nested: NestedLauncher | None
     notes: Sequence[str]
-    launcher_flags: Sequence[str]
+    launcher_shows_output: bool
+    """Whether the user told srun or mpiexec to label or redirect the ranks' output."""
+    max_threads: int | None
+    """A rank's share of the job's CPUs. Without cgroups, a node cannot see that limit."""
     start_timeout: float
-    shows_slurm: bool = False
-    """Lightning saves and requeues on a signal only if it sees Slurm, and not torchrun."""
-    gpus: GpuPlan | None = None
-
-    @property
-    def tasks_per_node(self) -> int:
-        """The number of processes that the launcher starts on a node. For torchrun it is 1."""
-        return 1 if self.nested else self.layout.per_node
-
-    @property
-    def max_threads(self) -> int | None:
-        """A rank's share of the job's CPUs. Without cgroups, a node cannot see that limit."""
-        cpus = _fewest_cpus(self.allocation, self.layout)
-        return max(1, cpus // self.layout.per_node) if cpus else None
-
-    @property
-    def launcher_shows_output(self) -> bool:
-        """Whether the user told srun or mpiexec to label or redirect the ranks' output."""
-        return any(map(_LAUNCHER_OUTPUT_FLAG.match, self.launcher_flags))
+    shows_slurm: bool
+    """Whether ranks see Slurm, and not torchrun. Only then does Lightning save and requeue."""
+    gpus: GpuPlan | None
 
     @property
     def summary(self) -> str:
@@ -244,7 +228,9 @@ class _Planner:
                 f"{shlex.join(request.launcher_flags)} is not an option of ezpz, and there is no "
                 "mpiexec to pass it to; see `ezpz launch --help`"
             )
-        self._check_job()
+        cpus = self.allocation.resources.cpus
+        fewest_cpus = min((cpus[host] for host in layout.hosts if host in cpus), default=0)
+        self._check_job(fewest_cpus)
         self._check_image()
         nested = find_nested_launcher(request.command) or context.nested_in_script
         if nested and nested.options_at is None:
@@ -253,7 +239,7 @@ class _Planner:
         tasks = 1 if nested else layout.per_node
         binding = self._cpu_binding(nested)
         uses_gpus = wants_gpus(request, image, context.env) and self.allocation.gpus.count > 0
-        gpus = plan_gpus(request, layout, context) if uses_gpus else None
+        gpus = resources.plan_gpus(request, layout, context) if uses_gpus else None
         masks = gpus.masks if gpus else {}
 
         hostfile = f"{context.private_folder}/runs/{context.run_id}/hosts"
@@ -282,6 +268,7 @@ class _Planner:
             run_id=context.run_id,
             allocation=self.allocation,
             layout=layout,
+            tasks_per_node=tasks,
             launcher=launcher,
             command=request.command,
             cwd=context.cwd,
@@ -296,18 +283,18 @@ class _Planner:
             binding=None if not binding or launcher.binds(binding) else binding,
             nested=nested,
             notes=self.notes,
-            launcher_flags=request.launcher_flags,
+            launcher_shows_output=any(map(_LAUNCHER_OUTPUT_FLAG.match, request.launcher_flags)),
+            max_threads=max(1, fewest_cpus // layout.per_node) if fewest_cpus else None,
             start_timeout=context.start_timeout,
             shows_slurm=context.uses_lightning and launcher.name == "srun" and not nested,
             gpus=gpus,
         )
 
-    def _check_job(self) -> None:
+    def _check_job(self, cpus: int) -> None:
         allocation, context, per_node = self.allocation, self.context, self.layout.per_node
         if scheduler := scheduler_named(allocation.scheduler):
             has_spares = self.request.has_spares
             self.notes += scheduler.job_warnings(context.env, allocation.resources, has_spares)
-        cpus = _fewest_cpus(allocation, self.layout)
         if 0 < cpus < per_node:
             self.notes.append(
                 f"a node's {per_node} ranks share the job's {cpus} CPU{'s' * (cpus > 1)} there, "
@@ -333,7 +320,7 @@ class _Planner:
             return
         if wants_gpus(request, image, env):
             # The GPUs' architecture is checked later, against the nodes' own reports.
-            if why := explain_image_gpu_mismatch(image, (), gpus):
+            if why := resources.explain_image_gpu_mismatch(image, (), gpus):
                 raise EzpzError(why)
             if why := describe_toolkit_mismatch(image.metadata, self.site):
                 note(f"{image.name} {why}")
@@ -484,11 +471,8 @@ class _Planner:
         stage_dir = choose_stage_dir(self.allocation, context.env, cwd, missing)
         binds = self._binds(stage_dir, fabric)
         home = request.untrusted_home or context.env.get("HOME", "/")
-        usual = [
-            folder
-            for folder in dict.fromkeys(["/tmp", "/var/tmp", home, cwd])
-            if folder.startswith("/") and folder not in IMAGE_SYSTEM_FOLDERS | missing
-        ]
+        folders, barred = ["/tmp", "/var/tmp", home, cwd], IMAGE_SYSTEM_FOLDERS | missing
+        usual = [one for one in dict.fromkeys(folders) if one.startswith("/") and one not in barred]
         settings = site.container if site and site.container.engine in ("", engine.name) else None
         wants_gpu_flags = uses_gpus and (not settings or settings.gpu_flags)
         spec = ContainerSpec(
@@ -533,12 +517,6 @@ class _Planner:
         for bind in Bind.parse_all(request.binds):
             binds.append(bind._replace(source=os.path.normpath(Path(context.cwd, bind.source))))
         return [*binds, *context.as_submitted.binds]
-
-
-def _fewest_cpus(allocation: Allocation, layout: RankLayout) -> int:
-    """Return how many CPUs the job has on the poorest of these nodes, or 0 if that is not known."""
-    cpus = allocation.resources.cpus
-    return min((cpus[host] for host in layout.hosts if host in cpus), default=0)
 
 
 def require_one_world(nested: NestedLauncher | None, nodes: int) -> None:

@@ -13,12 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ezpz.cluster.allocation import (
-    Allocation,
-    discover_allocation,
-    find_launcher,
-    find_missing_site_paths,
-)
+from ezpz.cluster import allocation as allocations
+from ezpz.cluster.allocation import Allocation, discover_allocation, find_launcher
 from ezpz.cluster.hosts import HostnameMatcher
 from ezpz.cluster.launchers import LocalLauncher, start_timeout
 from ezpz.cluster.rank_env import rank_info_from_launcher, started_by_srun
@@ -104,9 +100,8 @@ def prepare_launch(request: LaunchRequest, env: Mapping[str, str]) -> PreparedLa
         from ezpz.engines.building import ensure_project_image
 
         dry_run = not request.may_query_nodes
-        request = request._replace(
-            image=ensure_project_image(request.engine, request.site, dry_run, env)
-        )
+        name = ensure_project_image(request.engine, request.site, dry_run, env)
+        request = request._replace(image=name)
     timeout = start_timeout(env)
     job_env = {**env, "EZPZ_SCHEDULER": "none", "HOSTFILE": ""} if request.ignores_job else {**env}
     if scheduler := active_scheduler(job_env):
@@ -146,7 +141,7 @@ def prepare_launch(request: LaunchRequest, env: Mapping[str, str]) -> PreparedLa
         dict(env),
         str(cwd),
         engine=engine,
-        missing_paths=find_missing_site_paths(allocation, env),
+        missing_paths=allocations.find_missing_site_paths(allocation, env),
         hostname=socket.gethostname(),
         assumes_gpus=assumes_gpus,
         uses_lightning=_uses_lightning(request.command, root, env),
@@ -274,10 +269,9 @@ def _apply_project_settings(
 
 
 def _runs_on_host_note(root: Path) -> str:
-    try:
+    data = {}
+    with contextlib.suppress(EzpzError):
         data = read_toml(root / PROJECT_FILE)
-    except EzpzError:
-        data = {}
     name = f"{data.get('name', root.name)}:{data.get('vendor', 'cpu')}"
     return f"this runs on the host; `--image .` would run it in the project's image, {name}"
 

@@ -10,7 +10,6 @@ import time
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from ezpz._version import __version__
 from ezpz.cluster.hosts import compress_hostlist
@@ -21,6 +20,7 @@ from ezpz.common.files import private_write
 from ezpz.common.output import print_log_line
 from ezpz.common.processes import process_start_time
 from ezpz.engines.base import Bind
+from ezpz.launch.diagnosis import LaunchOutcome
 from ezpz.launch.plan import LaunchPlan
 from ezpz.launch.prepare import PreparedLaunch
 from ezpz.runs import inputs, metrics
@@ -33,7 +33,7 @@ _MOST_DIVERGENCES = 20
 
 
 def make_record(prepared: PreparedLaunch, plan: LaunchPlan) -> Record:
-    """Return a launch's record, without its outcome, and without the slow code and inputs."""
+    """Return a launch's record, without its outcome, or its code and inputs, which take time."""
     request, env = prepared.request, prepared.context.env
     facts, gpus, scheduler = plan.describe(), plan.allocation.gpus, active_scheduler(env)
     pid = os.getpid()
@@ -116,13 +116,9 @@ class RunRecorder:
     """
 
     def __init__(
-        self,
-        prepared: PreparedLaunch,
-        plan: LaunchPlan,
-        extra_file: Path | None,
-        overrides: Mapping[str, Any],
+        self, prepared: PreparedLaunch, plan: LaunchPlan, extra_file: Path | None, overrides: Record
     ) -> None:
-        self._record = make_record(prepared, plan) | dict(overrides)
+        self._record = make_record(prepared, plan) | overrides
         self._env, self._secrets = prepared.context.env, plan.user_env
         self._save_lock, self._started, store = threading.Lock(), time.time(), Store()
         with contextlib.suppress(OSError):  # Saving reports it.
@@ -137,9 +133,8 @@ class RunRecorder:
                 extra_file = extra_file.resolve()
                 self._write(extra_file)
             except OSError as error:
-                raise EzpzError(
-                    f"cannot write --record {extra_file}: {error.strerror}; choose another file"
-                ) from None
+                cause = f"cannot write --record {extra_file}: {error.strerror}"
+                raise EzpzError(f"{cause}; choose another file") from None
             self._files.append(extra_file)
         # A large checkout must not delay the ranks' start.
         self._scan = threading.Thread(target=self._add_files, args=[prepared, plan], daemon=True)
@@ -163,9 +158,8 @@ class RunRecorder:
         secret_files = secrets.paths_of_secret_files(plan.user_env, plan.command)
         private = [os.path.normpath(cwd / file) for file in secret_files]
         known = secrets.collect_secret_values(plan.user_env)
-        record.update(
-            code=code, inputs=inputs.describe_inputs(code, named, outputs, private, known)
-        )
+        listed = inputs.describe_inputs(code, named, outputs, private, known)
+        record.update(code=code, inputs=listed)
         self._save()
 
     def note_fabric(self, plan: LaunchPlan) -> None:
@@ -175,16 +169,10 @@ class RunRecorder:
         self._record["variables"] = _recorded_variables(plan, self._env)
         self._save()
 
-    def finish(
-        self,
-        status: int,
-        failure: str | None,
-        tried: Sequence[LaunchPlan],
-        cut_short_by: str | None = None,
-    ) -> None:
+    def finish(self, outcome: LaunchOutcome, tried: Sequence[LaunchPlan]) -> None:
         """Add the outcome and the metrics, and save the record. `tried` has each attempt's plan."""
         self._scan.join()
-        record = self._record
+        record, failure = self._record, outcome.failure
         files, revisions, _ = metrics.read_launch_notes(record["id"])
         marks = metrics.metrics_marks(files)
         record.update(metrics=files, metrics_marks=marks, metrics_since=self._started)
@@ -193,11 +181,11 @@ class RunRecorder:
             record["inputs"] = listed | {"hub": revisions}
         diverged = [one for file in files for one in metrics.find_divergences(Path(file), None)]
         record["outcome"] = {
-            "status": status,
+            "status": outcome.status,
             "failure": failure and secrets.redact_command([failure], self._secrets)[0],
             "attempts": len(tried),
             "ended": _now(),
-            "cut_short_by": cut_short_by,
+            "cut_short_by": outcome.cut_short_by,
             "last_step": metrics.last_logged_step(files),
             "diverged": [one._asdict() for one in diverged[:_MOST_DIVERGENCES]],
         }
@@ -213,7 +201,7 @@ class RunRecorder:
         metrics.delete_launch_notes(record["id"])
 
     def _save(self) -> None:
-        """A file that fails is no reason to lose a job, and is tried again at the next save."""
+        """Write the record's files. One that fails only gets a warning, and is tried next time."""
         with self._save_lock:
             for file in self._files:
                 try:

@@ -63,9 +63,8 @@ class Rerun:
         run, env = self._run, self._env
         request = request_from_record(run, self._typed, env)
         if not (self._is_own or is_trusted):
-            print_log_line(
-                "It sees its own folder, but not your home or secrets, unless you add --trust."
-            )
+            note = "It sees its own folder, but not your home or secrets, unless you add --trust."
+            print_log_line(note)
             home = run.folder / ".ezpz-home"
             models = [] if dry_run else self._make_home(home)
             binds = [*(f"{path}:{path}:ro" for path in models), *request.binds]
@@ -77,9 +76,7 @@ class Rerun:
             env.setdefault(name, value)
         available = len(find_hosts(env, request.hostfile).hosts)
         counts = _rank_counts(run.record, request.counts, available)
-        prepared = prepare_launch(
-            request._replace(counts=counts, may_query_nodes=not dry_run), os.environ
-        )
+        prepared = prepare_launch(request._replace(counts=counts, may_query_nodes=not dry_run), env)
         plan = plan_with_cached_fabric(prepared)
         differences = self._differences(prepared, plan)
         _print_differences(differences)
@@ -133,21 +130,21 @@ class Rerun:
         if run.imported:  # git must not run in someone else's folder.
             env = {**self._env, **prepared.request.exports}
             overrides["code"] = describe_code(self._directory, plan.command, env, run.root)
-        old = RecordedMetrics(run.record, run.folder)
+        old, run_options = RecordedMetrics(run.record, run.folder), RunOptions(record=record_file)
         with tempfile.TemporaryDirectory(prefix="ezpz-metrics-") as copies:
             with old.protected(Path(copies)):
                 started = time.time() - _CLOCK_SKEW_SECONDS
                 stale = old.present_line_hashes()  # The rerun may continue these files.
-                outcome = run_planned_launch(
-                    prepared, plan, RunOptions(record=record_file), overrides
-                )
+                outcome = run_planned_launch(prepared, plan, run_options, overrides)
             record = find_stored_record(Store(), plan.run_id) or {}
             new = RecordedMetrics(record, run.folder)
             if why := _why_nothing_to_compare(old, new, record):
                 verdict = compare.nothing_compared(why)
             else:
-                since, status = run.record.get("metrics_since", 0), _exit_status(run.record)
+                since = run.record.get("metrics_since", 0)
+                saved = get_nested(run.record, "outcome", "status")  # Its type is not checked.
                 fresh = (line for line in new.lines() if hash(line) not in stale)
+                status = saved if isinstance(saved, int) else None
                 then = compare.RunMetrics(old.lines(), since, status)
                 now = compare.RunMetrics(fresh, started, outcome.status)
                 verdict = compare.compare_metrics(then, now, options)
@@ -219,8 +216,3 @@ def _why_nothing_to_compare(old: RecordedMetrics, new: RecordedMetrics, record: 
     if not record:
         return "the store could not take the rerun's record; see EZPZ_HOME"
     return "" if new.files else "the rerun logged no metrics"
-
-
-def _exit_status(record: Record) -> int | None:
-    status = get_nested(record, "outcome", "status")  # The outcome's shape is not checked.
-    return status if isinstance(status, int) else None

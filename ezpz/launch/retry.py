@@ -18,7 +18,7 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.files import atomic_write
 from ezpz.common.processes import Interrupted
 from ezpz.common.text import read_text
-from ezpz.launch.console import LaunchLog, LogFile, log_warning
+from ezpz.launch.console import LaunchLog, LogFile
 from ezpz.launch.diagnosis import FailoverDecision, FailoverPolicy, LaunchOutcome, NodesFailed
 from ezpz.launch.prepare import PreparedLaunch
 from ezpz.launch.request import RunOptions
@@ -86,8 +86,10 @@ class LaunchRetrier:
         while True:
             outcome, decision = self._try_active_hosts(policy, files)
             files.write_bad(policy.bad_nodes)
-            for text, level in decision.lines:
-                self._say(text, level)
+            if decision.error:
+                self._say(decision.error, "E")
+            if decision.note:
+                self._say(decision.note)
             reason, notice = decision.stop_reason, self._due_notice()
             if not reason and notice:
                 reason, outcome = "walltime", outcome._replace(notice=outcome.notice or notice)
@@ -106,16 +108,15 @@ class LaunchRetrier:
         hosts = policy.active
         files.write_active(hosts)
         self._rewind_stdin()
-        with LogFile(files.open_log(policy.attempt), log_warning) as file:
+        with LogFile(files.open_log(policy.attempt)) as file:
             log = LaunchLog([*self._log.files, file])
             try:
                 outcome = self._run_once(policy.attempt, log, hosts, policy.spares_left)
             except NodesFailed as error:
                 if len(error.hosts) == len(hosts) > 1 or error.exit_status == _NO_SUCH_PROGRAM:
                     raise
-                self._say(str(error), "E")
                 outcome = LaunchOutcome(error.exit_status, str(error), "start")
-                return outcome, policy.after_failed_start(error.hosts)
+                return outcome, policy.replace_nodes(error.hosts)._replace(error=str(error))
         return outcome, policy.after_attempt(outcome)
 
     def _rewind_stdin(self) -> None:
@@ -143,7 +144,21 @@ class FailoverFiles:
     def __init__(
         self, log_dir: Path | None, warn: Callable[[str], None], env: Mapping[str, str]
     ) -> None:
-        self._folder = _make_folder(log_dir, warn, env)
+        scheduler, refusal = active_scheduler(env), None
+        job_id = (scheduler and scheduler.job_id(env)) or str(os.getpid())
+        name = "failover-" + re.sub(r"[^\w\[\]-]", "_", short_job_id(job_id))
+        for parent in (Path("logs"), log_dir or Store().home / f"logs-{os.getuid()}"):
+            self._folder = parent / name
+            try:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                open(self._folder / "bad_nodes.txt", "ab", opener=_open_without_symlink).close()
+                break
+            except OSError as error:
+                refusal = f"cannot write to {parent}: {error.strerror}"
+        else:
+            raise EzpzError(f"--auto-retry {refusal}; give --log-dir a folder for its files")
+        if refusal:
+            warn(f"{refusal}, so its files go to {self._folder}")
         self._earlier_logs = len(list(self._folder.glob("attempt-*.log")))
         self._earlier_bad = read_text(self._folder / "bad_nodes.txt").split()
 
@@ -167,21 +182,3 @@ class FailoverFiles:
 
 def _open_without_symlink(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o666)
-
-
-def _make_folder(log_dir: Path | None, warn: Callable[[str], None], env: Mapping[str, str]) -> Path:
-    scheduler = active_scheduler(env)
-    job_id = (scheduler and scheduler.job_id(env)) or str(os.getpid())
-    name = "failover-" + re.sub(r"[^\w\[\]-]", "_", short_job_id(job_id))
-    refusal = None
-    for parent in (Path("logs"), log_dir or Store().home / f"logs-{os.getuid()}"):
-        try:
-            (parent / name).mkdir(parents=True, exist_ok=True)
-            open(parent / name / "bad_nodes.txt", "ab", opener=_open_without_symlink).close()
-        except OSError as error:
-            refusal = f"cannot write to {parent}: {error.strerror}"
-        else:
-            if refusal:
-                warn(f"{refusal}, so its files go to {parent / name}")
-            return parent / name
-    raise EzpzError(f"--auto-retry {refusal}; give --log-dir a folder for its files")

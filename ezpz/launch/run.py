@@ -5,21 +5,17 @@ import os
 import shlex
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import print_log_line
 from ezpz.common.processes import Interrupted, unwind_on_signals
-from ezpz.launch.attempt import run_attempt
-from ezpz.launch.console import LaunchLog, LogFile, log_warning
-from ezpz.launch.diagnosis import (
-    FabricLibrariesMissing,
-    LauncherAborted,
-    LaunchOutcome,
-    NodesFailed,
-)
+from ezpz.launch import diagnosis
+from ezpz.launch.attempt import LaunchAttempt
+from ezpz.launch.console import LaunchLog, LogFile
+from ezpz.launch.diagnosis import LaunchOutcome, NodesFailed
 from ezpz.launch.plan import LaunchPlan
 from ezpz.launch.prepare import PreparedLaunch, prepare_launch
 from ezpz.launch.recorder import RunRecorder
@@ -54,7 +50,7 @@ def run_launch(
         warn_at = find_job_end_time(env, print_log_line) - options.warn_before
         if warn_at <= time.time():
             left = f"{options.warn_before:g} s"
-            log_warning(f"The job has less than {left} left, so nothing is started.")
+            print_log_line(f"The job has less than {left} left, so nothing is started.", "W")
             return LaunchOutcome(128 + signal.SIGUSR1, notice=signal.SIGUSR1)
         options = options._replace(warn_at=warn_at)
     with contextlib.ExitStack() as stack:
@@ -71,40 +67,43 @@ def run_launch(
 
 
 def run_planned_launch(
-    prepared: PreparedLaunch, plan: LaunchPlan, options: RunOptions, as_submitted: Mapping[str, Any]
+    prepared: PreparedLaunch, plan: LaunchPlan, options: RunOptions, overrides: Mapping[str, Any]
 ) -> LaunchOutcome:
-    """Run a plan, with its retries, and record it. `as_submitted` replaces parts of the record."""
+    """Run a plan, with its retries, and record it. `overrides` replace parts of the record."""
     options = options._replace(metrics_note=str(metrics_note_path(plan.run_id)))
-    started = time.monotonic()
+    started, image, log = time.monotonic(), prepared.image, LaunchLog()
     unwind_on_signals()
-    with _open_log(options.log_dir, plan.run_id) as log, _image_lease(prepared, options):
-        attempts = _Attempts(prepared, plan, options, log, lambda new: recorder.note_fabric(new))
+    with contextlib.ExitStack() as stack:
+        if options.log_dir:
+            log = LaunchLog([stack.enter_context(_open_log(options.log_dir, plan.run_id))])
+        may_retry = options.retries or options.auto_retry
+        if may_retry and isinstance(image, SifImage) and image.is_stored:
+            stack.enter_context(lease_image_file(image.path))  # A retry may copy it again.
+        attempts = _Attempts(prepared, plan, options, log)
         known = {"output": os.path.realpath(log.files[0].name)} if log.files else {}
-        recorder = RunRecorder(prepared, plan, options.record, {**known, **as_submitted})
+        recorder = RunRecorder(prepared, plan, options.record, {**known, **overrides})
         log.say(_banner("started"))
         log.say_notes(plan)
         try:
-            outcome = attempts.run()
+            outcome = attempts.run(recorder)
         except EzpzError as error:
             log.write_to_files(f"error: {error}")
-            recorder.finish(error.exit_status, str(error), attempts.tried)
+            recorder.finish(LaunchOutcome(error.exit_status, str(error)), attempts.tried)
             raise
-        if outcome.failure and outcome.rank_error and prepared.image:
+        if outcome.failure and outcome.rank_error and image:
             from ezpz.launch.binds import missing_bind_hint
 
-            request, context = prepared.request, prepared.context
-            hint = missing_bind_hint(outcome.failure, request, prepared.image, context)
+            hint = missing_bind_hint(outcome.failure, prepared.request, image, prepared.context)
             outcome = outcome._replace(failure=outcome.failure + hint)
-        number = outcome.signal or outcome.notice
-        cut_short_by = signal.Signals(number).name if number else None
-        recorder.finish(outcome.status, outcome.failure, attempts.tried, cut_short_by)
+        recorder.finish(outcome, attempts.tried)
         if recorder.path:
             log.say(f"Run record: {recorder.path}")
         log.say(_banner("stop"))
         log.say(f"Execution finished with {outcome.status}.")
         log.say(f"Executing finished in {time.monotonic() - started:.2f} seconds.")
-        if cut_short_by:
-            after = "the warning" if not outcome.signal and attempts.due_notice() else cut_short_by
+        if outcome.is_cut_short:
+            is_warned = not outcome.signal and attempts.due_notice()
+            after = "the warning" if is_warned else outcome.cut_short_by
             log.say(f"The run ended after {after}, so it is recorded as cut short.")
         if outcome.failure:
             log.say(outcome.failure, "E")
@@ -112,18 +111,12 @@ def run_planned_launch(
 
 
 class _Attempts:
-    """Runs the attempts of one launch. `on_fabric` gets each plan once its fabric is chosen."""
+    """Runs the attempts of one launch, and chooses the fabric before each."""
 
     def __init__(
-        self,
-        prepared: PreparedLaunch,
-        first_plan: LaunchPlan,
-        options: RunOptions,
-        log: LaunchLog,
-        on_fabric: Callable[[LaunchPlan], None],
+        self, prepared: PreparedLaunch, plan: LaunchPlan, options: RunOptions, log: LaunchLog
     ) -> None:
-        self._prepared, self._first_plan, self._options = prepared, first_plan, options
-        self._log, self._on_fabric = log, on_fabric
+        self._prepared, self._first_plan, self._options, self._log = prepared, plan, options, log
         self.tried: list[LaunchPlan] = []
         self._warning = self._chooser = self._retrier = None
         if options.warn_at:
@@ -142,7 +135,9 @@ class _Attempts:
         is_due = self._warning and self._warning.is_due()
         return (self._options.warn_signal or signal.SIGUSR1) if is_due else 0
 
-    def run(self) -> LaunchOutcome:
+    def run(self, recorder: RunRecorder) -> LaunchOutcome:
+        """Return the last attempt's outcome. `recorder` is told of each choice of a fabric."""
+        self._recorder = recorder
         try:
             with self._warning or contextlib.nullcontext():
                 return self._retrier.run() if self._retrier else self._run_once(0, self._log, (), 0)
@@ -171,18 +166,18 @@ class _Attempts:
                 if self._chooser and needs_fabric:
                     self._prepared = self._prepared.with_fabric_choice(self._chooser.choose(plan))
                     plan, needs_fabric = self._prepared.plan(hosts, attempt, plan.run_id), False
-                    self._on_fabric(plan)
-                return run_attempt(plan, options, log, self._warning)
+                    self._recorder.note_fabric(plan)
+                return LaunchAttempt(plan, options, log, self._warning).run()
             except WalltimeNearlyOver:
                 self._log.say("The warning has come, so the ranks are not started.", "W")
                 notice = options.warn_signal or signal.SIGUSR1
                 return LaunchOutcome(128 + notice, notice=notice)
-            except FabricLibrariesMissing as error:
+            except diagnosis.FabricLibrariesMissing as error:
                 if not self._chooser or (may_replace_nodes and len(error.hosts) < len(hosts)):
                     raise
                 self._chooser.rule_out(plan.fabric.recipe, str(error))
                 needs_fabric = True
-            except LauncherAborted as error:
+            except diagnosis.LauncherAborted as error:
                 # An abort cuts off whoever is late. Only a node that never comes can be its cause.
                 never_came &= set(error.hosts)
                 starts += 1
@@ -193,31 +188,15 @@ class _Attempts:
             plan = self._prepared.plan(hosts, attempt)
 
 
-def _image_lease(
-    prepared: PreparedLaunch, options: RunOptions
-) -> contextlib.AbstractContextManager[None]:
-    """Keep the image in the store for as long as a retry may need to copy it again."""
-    image, may_retry = prepared.image, options.retries or options.auto_retry
-    if may_retry and isinstance(image, SifImage) and image.is_stored:
-        return lease_image_file(image.path)
-    return contextlib.nullcontext()
-
-
 def _banner(event: str) -> str:
     return f"----[🍋 ezpz.launch][{event}][{time.strftime('%Y-%m-%d-%H%M%S')}]----"
 
 
-@contextlib.contextmanager
-def _open_log(log_dir: Path | None, run_id: str) -> Iterator[LaunchLog]:
-    if log_dir is None:
-        yield LaunchLog()
-        return
+def _open_log(log_dir: Path, run_id: str) -> LogFile:
     try:
         log_dir.mkdir(parents=True, exist_ok=True)
         path = log_dir / f"ezpz-{time.strftime('%Y-%m-%d-%H%M%S')}-{run_id}.log"
-        file = LogFile(path.open("ab", buffering=0), log_warning)
+        return LogFile(path.open("ab", buffering=0))
     except OSError as error:
         cause = f"cannot write to --log-dir {log_dir}: {error.strerror}"
         raise EzpzError(f"{cause}; choose another") from None
-    with file:
-        yield LaunchLog([file])

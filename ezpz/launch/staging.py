@@ -16,15 +16,11 @@ from ezpz.control.messages import BroadcastReceived, CallResult
 from ezpz.control.server import AgentGroup
 from ezpz.engines import find_unsquashfs
 from ezpz.launch.console import LaunchLog
-from ezpz.launch.diagnosis import NodesFailed
+from ezpz.launch.diagnosis import NodesFailed, require_success
 from ezpz.launch.plan import LaunchPlan
+from ezpz.node import kernel_cache
 from ezpz.node.container import engine_has_image, load_image_into_engine
-from ezpz.node.kernel_cache import (
-    TOO_LARGE_SUFFIX,
-    describe_kernel_cache,
-    kernel_archive_version,
-    unpack_kernel_archive,
-)
+from ezpz.node.kernel_cache import describe_kernel_cache, unpack_kernel_archive
 from ezpz.sif import unsquashfs_command
 from ezpz.store import SifImage, Store
 from ezpz.yeet.broadcast import broadcast_progress, broadcast_with_agents, copy_to_this_node
@@ -44,28 +40,20 @@ def try_staging_locally(plan: LaunchPlan, log: LaunchLog) -> bool:
     return True
 
 
-def _require_local_success(results: HostResults, hosts: Sequence[str], prefix: str) -> None:
-    if results.failures:
-        raise NodesFailed(f"{prefix}{hosts[0]}: {results.failed[hosts[0]]}", hosts)
-
-
 class NodeStager:
-    """Brings a plan's image and compiled kernels to the nodes, or with no agents to this machine.
+    """Brings a plan's image and compiled kernels to the nodes, or with no agents to this one."""
 
-    `require_success` raises if a host has failed. It takes the results, hosts and error's prefix.
-    """
-
-    def __init__(
-        self,
-        plan: LaunchPlan,
-        log: LaunchLog,
-        agents: AgentGroup | None = None,
-        require_success: Callable[[HostResults, Sequence[str], str], None] = _require_local_success,
-    ) -> None:
+    def __init__(self, plan: LaunchPlan, log: LaunchLog, agents: AgentGroup | None = None) -> None:
         assert plan.container
         self._container, self._say, self._agents = plan.container, log.say, agents
-        self._require_success = require_success
+        self._launcher = plan.launcher.name
         self._image_failed = f"cannot stage {plan.container.image.name} on "
+
+    def _require_success(self, results: HostResults, hosts: Sequence[str], prefix: str) -> None:
+        if self._agents:
+            require_success(self._launcher, self._agents, results, hosts, prefix)
+        elif results.failures:
+            raise NodesFailed(f"{prefix}{hosts[0]}: {results.failed[hosts[0]]}", hosts)
 
     def stage_image(self, hosts: Sequence[str], spares: int = 0) -> None:
         """Make the image ready on these hosts: as a local file, or in the engine's own store."""
@@ -132,12 +120,12 @@ class NodeStager:
 
         A job can do without them, but not with a node that fails while they are sent.
         """
-        assert self._agents
-        container, sizes = self._container, []
+        container, agents, sizes = self._container, self._agents, []
+        assert agents
         stem = container.kernel_stem(Store())
         for file in stem.parent.glob(f"{stem.name}*"):
             with contextlib.suppress(OSError, ValueError):  # Another job may be writing it.
-                if file.suffix != TOO_LARGE_SUFFIX:
+                if file.suffix != kernel_cache.TOO_LARGE_SUFFIX:
                     sizes.append(file.stat().st_size)
                     continue
                 self._say(
@@ -147,14 +135,14 @@ class NodeStager:
         if not sizes:
             return
         query = (container.stage_dir, container.open_message().cache_name, max(sizes))
-        caches = self._call(self._agents.hosts, _KERNELS_FAILED, describe_kernel_cache, *query)
+        caches = self._call(agents.hosts, _KERNELS_FAILED, describe_kernel_cache, *query)
         hosts_by_cache = collections.defaultdict(list)
         for host, cache in caches.items():
             hosts_by_cache[tuple(cache)].append(host)
         for (key, folder, their_version, has_room), hosts in hosts_by_cache.items():
             archive, copy = Path(f"{stem}{key}.tar"), scratch / f"{scratch.name}.tar"
             try:
-                version = kernel_archive_version(archive)
+                version = kernel_cache.kernel_archive_version(archive)
                 if version == their_version or archive.stat().st_uid != os.getuid():
                     continue
                 if not has_room:
@@ -170,9 +158,7 @@ class NodeStager:
                 continue
             source = FileSource(copy)
             task = CopyTask("file", f"{folder}/{copy.name}", source.size, source.identity)
-            sent = broadcast_with_agents(
-                self._agents, hosts, source, task, self._say, lambda _: None
-            )
+            sent = broadcast_with_agents(agents, hosts, source, task, self._say, lambda _: None)
             self._require_success(sent, hosts, _KERNELS_FAILED)
             whys = self._call(hosts, _KERNELS_FAILED, unpack_kernel_archive, task.target, version)
             copy.unlink()

@@ -87,9 +87,8 @@ class StderrDeduplicator:
                     self._singles.update(singles)
                     shown.append(text)
                     continue
-            for own_key, part in zip(
-                keys, [text] if is_traceback else split_lines(text), strict=True
-            ):
+            parts = [text] if is_traceback else split_lines(text)
+            for own_key, part in zip(keys, parts, strict=True):
                 if self._is_new(own_key, part, ranks << first_rank, copy, now):
                     shown.append(part)
         return b"".join(shown)
@@ -126,11 +125,10 @@ class StderrDeduplicator:
 
     def counts(self, now: float) -> list[str]:
         """Return lines like `3 ranks (0-2) printed this`, for repeats that have stopped coming."""
-        while (
-            self._repeats and now - next(iter(self._repeats.values())).last_seen > _MEMORY_SECONDS
-        ):
+        repeats = self._repeats.values()
+        while repeats and now - next(iter(repeats)).last_seen > _MEMORY_SECONDS:
             self._forget_oldest()
-        quiet = [one for one in self._repeats.values() if now - one.last_seen > self._quiet_seconds]
+        quiet = [one for one in repeats if now - one.last_seen > self._quiet_seconds]
         due, self._forgotten = self._forgotten + quiet, []
         lines_by_ranks = collections.defaultdict(list)
         for repeat in due:

@@ -12,35 +12,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from ezpz.common.processes import ECHO_WAIT_SECONDS, ENDING_SIGNALS, WARNING_SIGNALS
-from ezpz.control.events import (
-    CliSignalled,
-    ClockTick,
-    Event,
-    LauncherExited,
-    NodeDisconnected,
-    NodeMessage,
-    OutputBackedUp,
-    OutputFailed,
-    SendToNodes,
-    WalltimeWarningDue,
-)
-from ezpz.control.messages import (
-    CollectStacks,
-    DebuggerLine,
-    Message,
-    NodeSignalled,
-    NodeWarning,
-    NoticeReport,
-    RankOutput,
-    RanksExited,
-    RankStacks,
-    ReleaseNotice,
-    ReleaseStdin,
-    RequestDebuggerLine,
-    RequestFailed,
-    SignalRanks,
-    WarnOfWalltime,
-)
+from ezpz.control import events, messages
+from ezpz.control.events import SendToNodes
 from ezpz.launch import diagnosis
 from ezpz.launch.diagnosis import HUNG_STATUS, FailureEvidence, LaunchOutcome, RankError, RunningJob
 from ezpz.launch.request import RunOptions
@@ -116,7 +89,8 @@ class RankSupervisor:
         if options.timeout:
             self._after(options.timeout, self._check_silence)
         if options.time_limit:
-            self._after(options.time_limit, self._time_limit_reached)
+            why = f"no end after {options.time_limit:g} s (--time-limit)"
+            self._after(options.time_limit, lambda: self._ask_for_stacks(why))
         if options.kill_after:
             self._after(options.kill_after, self._kill_trial)
 
@@ -125,31 +99,31 @@ class RankSupervisor:
         """The signals from outside, such as SIGUSR1, that no rank has had a handler for yet."""
         return [number for number, notice in self._notices.items() if number and not notice.sent]
 
-    def handle(self, event: Event, now: float) -> Sequence[SupervisorAction]:
+    def handle(self, event: events.Event, now: float) -> Sequence[SupervisorAction]:
         """Take in one event at the time `now`, and return what the caller is to send or print."""
         self._now = now
         match event:
-            case NodeMessage(_, RankOutput() as output):
+            case events.NodeMessage(_, messages.RankOutput() as output):
                 self._last_output = now
                 self._made_progress |= output.shows_progress
                 return ()
-            case NodeMessage(node, message) if node in self._connected:
+            case events.NodeMessage(node, message) if node in self._connected:
                 self._handle_message(node, message)
-            case ClockTick(time):
+            case events.ClockTick(time):
                 self._run_due_timers(time)
-            case OutputBackedUp():
+            case events.OutputBackedUp():
                 self._last_output = now
-            case NodeDisconnected(node) if node in self._connected:
+            case events.NodeDisconnected(node) if node in self._connected:
                 self._node_left(node)
-            case CliSignalled(number):
+            case events.CliSignalled(number):
                 self._signalled(number, reached_cli=True, is_schedulers=self._options.is_job_script)
-            case WalltimeWarningDue() if self._running and not self._is_stopping:
+            case events.WalltimeWarningDue() if self._running and not self._is_stopping:
                 self._actions.append(PrintMessage("The job's time is nearly over."))
                 self._tracker_for(0)
-                self._send_all(WarnOfWalltime())
-            case OutputFailed(error) if not self._is_stopping:
+                self._send_all(messages.WarnOfWalltime())
+            case events.OutputFailed(error) if not self._is_stopping:
                 self._after(_HANG_UP_SECONDS, lambda: self._output_failed(error))
-            case LauncherExited(status):
+            case events.LauncherExited(status):
                 self._evidence.launcher_status = status
                 self._after(_CAUSE_SECONDS, self._launcher_ended_early)
         if not self._connected and self._evidence.launcher_status is not None:
@@ -157,26 +131,26 @@ class RankSupervisor:
         actions, self._actions = self._actions, []
         return actions
 
-    def _handle_message(self, node: int, message: Message) -> None:
+    def _handle_message(self, node: int, message: messages.Message) -> None:
         match message:
-            case RanksExited() if node in self._running:
+            case messages.RanksExited() if node in self._running:
                 self._ranks_ended(node, message)
-            case RankStacks() if self._hang and self._report_hang in self._timers:
+            case messages.RankStacks() if self._hang and self._report_hang in self._timers:
                 self._hang.add(node, message)
                 self._after(_STACKS_SECONDS, self._report_hang)
-            case NodeSignalled(number, is_schedulers):
+            case messages.NodeSignalled(number, is_schedulers):
                 self._signalled(number, reached_cli=False, is_schedulers=is_schedulers)
-            case NoticeReport():
+            case messages.NoticeReport():
                 self._notice_reported(node, message)
-            case RequestFailed(reason):
+            case messages.RequestFailed(reason):
                 host = self._job.hosts[node]
                 self._fail(LaunchOutcome(1, f"{host}: {reason}", "rank", [host]))
-            case NodeWarning(text):
+            case messages.NodeWarning(text):
                 self._actions.append(PrintMessage(text, "W"))
-            case RequestDebuggerLine():
+            case messages.RequestDebuggerLine():
                 self._debugger_queue.append(node)
                 self._actions.append(SendToNodes([0], [message]))
-            case DebuggerLine() if self._debugger_queue:
+            case messages.DebuggerLine() if self._debugger_queue:
                 self._last_output = self._now
                 self._actions.append(SendToNodes([self._debugger_queue.popleft()], [message]))
 
@@ -193,12 +167,12 @@ class RankSupervisor:
                 del self._timers[action]
                 action()
 
-    def _send_all(self, message: Message) -> None:
+    def _send_all(self, message: messages.Message) -> None:
         self._actions.append(SendToNodes(None, [message]))
 
     # Ranks and nodes that end.
 
-    def _ranks_ended(self, node: int, exited: RanksExited) -> None:
+    def _ranks_ended(self, node: int, exited: messages.RanksExited) -> None:
         for rank in exited.local_ranks:
             self._running[node] &= ~(1 << rank)
         if not self._running[node]:
@@ -228,7 +202,7 @@ class RankSupervisor:
         if self._give_up in self._timers:
             self._after(_KILL_SECONDS, self._give_up)
         if not self._running:
-            self._actions.append(SendToNodes([0], [ReleaseStdin()]))
+            self._actions.append(SendToNodes([0], [messages.ReleaseStdin()]))
             if not self._is_stopping:
                 # A program may still be saving after its wrapper has ended.
                 self._after(max(_CLEANUP_SECONDS, self._seconds_to_save), self._end)
@@ -281,21 +255,22 @@ class RankSupervisor:
             self._stop(0 if self._options.kill_after else _FAILURE_GRACE_SECONDS)
 
     def _output_failed(self, error: OSError) -> None:
-        if self._running and not self._is_stopping and not self._evidence.failure:
+        if self._is_undisturbed():
             self._evidence.failure = diagnosis.output_failure(error)
             self._stop(self._options.grace)
 
     def _launcher_ended_early(self) -> None:
-        """Fail the job, unless the launcher died of a signal for the ranks. Only MPI needs it."""
+        """Fail the job, unless the launcher only died of a signal that was meant for the ranks."""
+        # The ranks can finish without their launcher, unless they use MPI.
         self._ignore_signalled_launcher()
-        if self._running and not self._signal and not self._follows_a_signal():
+        if self._running and not self._follows_a_signal():
             self._fail(diagnosis.launcher_failure(self._job, self._evidence.launcher_status))
 
     def _follows_a_signal(self) -> bool:
-        return self._now - self._signalled_at < _SIGNAL_DEATH_SECONDS
+        return bool(self._signal) or self._now - self._signalled_at < _SIGNAL_DEATH_SECONDS
 
     def _ignore_signalled_launcher(self) -> None:
-        if self._evidence.launcher_status and (self._signal or self._follows_a_signal()):
+        if self._evidence.launcher_status and self._follows_a_signal():
             self._evidence.launcher_status = 0
 
     # Signals from outside.
@@ -308,7 +283,7 @@ class RankSupervisor:
         if number not in ENDING_SIGNALS:
             self._tracker_for(number)
             if reached_cli:
-                self._send_all(SignalRanks(number, is_echo=True))
+                self._send_all(messages.SignalRanks(number, is_echo=True))
         elif not self._is_stopping:
             self._signal, self._cli_was_signalled, self._grace = number, reached_cli, grace
             self._stop(grace + ECHO_WAIT_SECONDS, number, is_echo=True)
@@ -344,7 +319,7 @@ class RankSupervisor:
             self._notices[number] = _NoticeTracker(number, self._options.warn_signal, ranks)
         return self._notices[number]
 
-    def _notice_reported(self, node: int, report: NoticeReport) -> None:
+    def _notice_reported(self, node: int, report: messages.NoticeReport) -> None:
         notice = self._tracker_for(report.notice)
         notice.add(node, report)
         if report.sent:
@@ -363,7 +338,7 @@ class RankSupervisor:
 
     def _release_notices(self) -> None:
         while self._held_notices:
-            self._send_all(ReleaseNotice(self._held_notices.pop()))
+            self._send_all(messages.ReleaseNotice(self._held_notices.pop()))
 
     def _describe_notices(self) -> None:
         for notice in self._notices.values():
@@ -382,9 +357,6 @@ class RankSupervisor:
         else:
             self._ask_for_stacks(f"no output for {self._options.timeout:g} s (--timeout)")
 
-    def _time_limit_reached(self) -> None:
-        self._ask_for_stacks(f"no end after {self._options.time_limit:g} s (--time-limit)")
-
     def _kill_trial(self) -> None:
         if not self._running:
             self._end()
@@ -400,7 +372,7 @@ class RankSupervisor:
     def _ask_for_stacks(self, why: str) -> None:
         if self._is_undisturbed() and not self._hang:
             self._hang = diagnosis.HangInvestigation(self._job, why)
-            self._send_all(CollectStacks())
+            self._send_all(messages.CollectStacks())
             self._after(_STACKS_SECONDS, self._report_hang)
 
     def _report_hang(self) -> None:
@@ -414,14 +386,14 @@ class RankSupervisor:
 
     def _stop(self, grace: float, number: int = signal.SIGTERM, is_echo: bool = False) -> None:
         self._is_stopping = True
-        self._send_all(SignalRanks(int(number), is_echo=is_echo))
+        self._send_all(messages.SignalRanks(int(number), is_echo=is_echo))
         self._after(grace, self._kill)
 
     def _kill(self) -> None:
         if self._running and not self._evidence.failure:
             too_slow = "the ranks did not end in time and were killed; see --grace"
             self._evidence.failure = LaunchOutcome(128 + signal.SIGKILL, too_slow, "rank")
-        self._send_all(SignalRanks(signal.SIGKILL.value))
+        self._send_all(messages.SignalRanks(signal.SIGKILL.value))
         self._after(_KILL_SECONDS, self._give_up)
 
     def _give_up(self) -> None:
@@ -451,13 +423,13 @@ class _NoticeTracker:
 
     def __init__(self, number: int, warn_signal: int, ranks_per_node: int) -> None:
         self.number, self._warn_signal, self._ranks_per_node = number, warn_signal, ranks_per_node
-        self._reports: dict[int, NoticeReport] = {}
+        self._reports: dict[int, messages.NoticeReport] = {}
         self._had_handlers = False
         self.sent: set[int] = set()
         """The signals that ranks have received for this notice."""
         self._last_line: tuple[str, str] | None = None
 
-    def add(self, node: int, report: NoticeReport) -> None:
+    def add(self, node: int, report: messages.NoticeReport) -> None:
         self._had_handlers |= bool(report.held) and node not in self._reports
         self._reports[node] = report
         self.sent.update(report.sent)
@@ -467,10 +439,8 @@ class _NoticeTracker:
 
         If some ranks had theirs when the notice came, the others are taken to have none.
         """
-        reports = self._reports
-        return all(
-            node in reports and (self._had_handlers or not reports[node].unready) for node in nodes
-        )
+        reports, is_settled = self._reports, self._had_handlers
+        return all(node in reports and (is_settled or not reports[node].unready) for node in nodes)
 
     def new_message(self) -> tuple[str, str] | None:
         """Return a line for the user and its level, unless the last one still holds."""
@@ -492,12 +462,9 @@ class _NoticeTracker:
         wanted = [self.number] if self.number else []
         if self.number in (0, signal.SIGUSR1):
             wanted += [self._warn_signal] if self._warn_signal else WARNING_SIGNALS
-        return (
-            f"The program has no handler for {_signal_names(wanted, 'or')}, so it goes on"
-            f"{'' if self.number else ' until the wall time'}. It gets the signal if it installs "
-            "one; see ezpz.should_stop() and --warn-signal.",
-            "W",
-        )
+        names, until = _signal_names(wanted, "or"), "" if self.number else " until the wall time"
+        remedy = "It gets the signal if it installs one; see ezpz.should_stop() and --warn-signal."
+        return f"The program has no handler for {names}, so it goes on{until}. {remedy}", "W"
 
 
 def _signal_names(numbers: Iterable[int], conjunction: str) -> str:

@@ -104,7 +104,7 @@ def test_it_finds_good_nodes_if_there_are_enough_and_blames_only_bad_ones(seed):
         if not seen:
             why = failover.after_attempt(LaunchOutcome(0)).stop_reason
         elif rng.random() < 0.5:
-            why = failover.after_failed_start(seen).stop_reason
+            why = failover.replace_nodes(seen).stop_reason
         else:
             outcome = failed(*seen, cause="lost", made_progress=False)
             why = failover.after_attempt(outcome).stop_reason
