@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from pathlib import Path
 
 from ezpz.cluster.allocation import find_hosts
+from ezpz.common.arguments import is_project_image
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import escape_line, list_briefly, print_log_line
 from ezpz.common.secrets import HIDDEN, SecretLikelihood, secret_likelihood
@@ -160,6 +161,9 @@ def request_from_record(
 ) -> LaunchRequest:
     """Complete a typed request with a record's image, command, `-x` variables and binds."""
     record, image, exports = run.record, run.image(), {}
+    if image and is_project_image(image):
+        # A launch would build it, and so run the record's code on the host. No image has this name.
+        Store().resolve(image)  # This raises.
     if not typed.command and any(HIDDEN in word for word in record["command"]):
         raise EzpzError(
             "the recorded command held a secret, which was not kept; give it again after --, "
