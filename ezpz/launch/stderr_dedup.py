@@ -136,10 +136,9 @@ class StderrDeduplicator:
             if count > repeat.ranks_reported and repeat.last_line:
                 repeat.ranks_reported = count
                 lines_by_ranks[repeat.ranks].append(repeat.last_line)
-        return [_count_line(ranks, lines) for ranks, lines in lines_by_ranks.items()]
-
-
-def _count_line(ranks: int, lines: list[bytes]) -> str:
-    more = f" (and {len(lines) - 1} more)" if len(lines) > 1 else ""
-    first = lines[0].decode(errors="replace")[:200]
-    return f"{format_rank_bitmask(ranks)} printed this, shown once: {first}{more}"
+        counts = []
+        for ranks, lines in lines_by_ranks.items():
+            more = f" (and {len(lines) - 1} more)" if len(lines) > 1 else ""
+            first = lines[0].decode(errors="replace")[:200]
+            counts.append(f"{format_rank_bitmask(ranks)} printed this, shown once: {first}{more}")
+        return counts
