@@ -87,9 +87,8 @@ class StderrDeduplicator:
                     self._singles.update(singles)
                     shown.append(text)
                     continue
-            for own_key, part in zip(
-                keys, [text] if is_traceback else split_lines(text), strict=True
-            ):
+            parts = [text] if is_traceback else split_lines(text)
+            for own_key, part in zip(keys, parts, strict=True):
                 if self._is_new(own_key, part, ranks << first_rank, copy, now):
                     shown.append(part)
         return b"".join(shown)
@@ -126,11 +125,10 @@ class StderrDeduplicator:
 
     def counts(self, now: float) -> list[str]:
         """Return lines like `3 ranks (0-2) printed this`, for repeats that have stopped coming."""
-        while (
-            self._repeats and now - next(iter(self._repeats.values())).last_seen > _MEMORY_SECONDS
-        ):
+        repeats = self._repeats.values()
+        while repeats and now - next(iter(repeats)).last_seen > _MEMORY_SECONDS:
             self._forget_oldest()
-        quiet = [one for one in self._repeats.values() if now - one.last_seen > self._quiet_seconds]
+        quiet = [one for one in repeats if now - one.last_seen > self._quiet_seconds]
         due, self._forgotten = self._forgotten + quiet, []
         lines_by_ranks = collections.defaultdict(list)
         for repeat in due:
@@ -138,10 +136,9 @@ class StderrDeduplicator:
             if count > repeat.ranks_reported and repeat.last_line:
                 repeat.ranks_reported = count
                 lines_by_ranks[repeat.ranks].append(repeat.last_line)
-        return [_count_line(ranks, lines) for ranks, lines in lines_by_ranks.items()]
-
-
-def _count_line(ranks: int, lines: list[bytes]) -> str:
-    more = f" (and {len(lines) - 1} more)" if len(lines) > 1 else ""
-    first = lines[0].decode(errors="replace")[:200]
-    return f"{format_rank_bitmask(ranks)} printed this, shown once: {first}{more}"
+        counts = []
+        for ranks, lines in lines_by_ranks.items():
+            more = f" (and {len(lines) - 1} more)" if len(lines) > 1 else ""
+            first = lines[0].decode(errors="replace")[:200]
+            counts.append(f"{format_rank_bitmask(ranks)} printed this, shown once: {first}{more}")
+        return counts
