@@ -46,8 +46,7 @@ class ExampleLauncher:
 
     def ask(self, *words: str) -> dict[str, Any]:
         """Run a launch, and return the JSON that it prints."""
-        argv = [*_LAUNCH, *self._counts, *self._flags, *words]
-        result = run_command(argv)
+        result = run_command([*_LAUNCH, *self._counts, *self._flags, *words])
         if result.returncode == 0:
             return dict(json.loads(result.stdout[result.stdout.find("{") :]))
         *details, last = result.stderr.splitlines() or [""]
@@ -73,9 +72,6 @@ class ExampleLauncher:
         return status
 
 
-ENV_FORMAT = 1
-
-
 class BenchmarkRequest(NamedTuple):
     """What `ezpz benchmark` was asked to run: the examples, their size, and the folder."""
 
@@ -91,7 +87,7 @@ def run_benchmark(
     chosen: BenchmarkRequest, launches: ExampleLauncher, say: Callable[[str], None]
 ) -> int:
     """Run the examples, and return the exit status. The report is rewritten after each one."""
-    folder, env = chosen.folder, _describe(chosen, launches)
+    folder, env = chosen.folder, _describe_environment(chosen, launches)
     skipped = _skipped(chosen, env["packages"])
     (folder / "env.json").write_text(json.dumps(env, indent=2) + "\n")
     for name, reason in skipped.items():
@@ -123,10 +119,10 @@ def run_benchmark(
     return 128 + launches.signal if launches.signal else int(has_failed)
 
 
-def _describe(chosen: BenchmarkRequest, launches: ExampleLauncher) -> dict[str, Any]:
+def _describe_environment(chosen: BenchmarkRequest, launches: ExampleLauncher) -> dict[str, Any]:
     plan = launches.ask("--dry-run", "--json", "true")
     return {
-        "format": ENV_FORMAT,
+        "format": 1,
         "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "ezpz": __version__,
         "model": chosen.size,
@@ -134,7 +130,7 @@ def _describe(chosen: BenchmarkRequest, launches: ExampleLauncher) -> dict[str, 
         "hosts": compress_hostlist(plan["hosts"]),
         **{key: plan[key] for key in ("ranks", "ranks_per_node", "site", "scheduler", "launcher")},
         "image": plan["image"] and {key: plan["image"].get(key) for key in ("name", "sha256")},
-        # On all nodes, which also stages the image, so that the first example is not charged.
+        # This runs on all nodes and stages the image, which would else slow the first example.
         "packages": launches.ask("-m", "ezpz.benchmark.packages"),
     }
 

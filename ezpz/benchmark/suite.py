@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 RUNTIME_PACKAGES = ("torch", "xarray", "h5py", "matplotlib")
-_HUGGING_FACE = ("accelerate", "transformers")
 
 
 class BenchmarkExample(NamedTuple):
@@ -22,6 +21,9 @@ class BenchmarkExample(NamedTuple):
         return words + ([self.hf_model_flag, hf_model] if self.hf_model_flag and hf_model else [])
 
 
+_HF = BenchmarkExample(
+    "hf", "--max_steps 20", ("accelerate", "transformers"), hf_model_flag="--model_name_or_path"
+)
 EXAMPLES = {
     example.name: example
     for example in (
@@ -32,12 +34,8 @@ EXAMPLES = {
         BenchmarkExample("vit", "--fsdp", has_sizes=True),
         BenchmarkExample("fsdp_tp", "--train-iters 100", has_sizes=True),
         BenchmarkExample("diffusion", has_sizes=True),
-        BenchmarkExample(
-            "hf", "--max_steps 20", _HUGGING_FACE, hf_model_flag="--model_name_or_path"
-        ),
-        BenchmarkExample(
-            "hf_trainer", "--max_steps 20", _HUGGING_FACE, hf_model_flag="--model_name_or_path"
-        ),
+        _HF,
+        _HF._replace(name="hf_trainer"),
         BenchmarkExample(
             "inference", "", ("transformers",), hf_model_flag="--model", is_default=False
         ),

@@ -24,7 +24,7 @@ from ezpz.submit.checks import check_submitted_launch
 from ezpz.submit.job_setup import JobSetup
 from ezpz.submit.script import choose_scheduler, split_directives
 from ezpz.submit.snapshot import read_script
-from ezpz.submit.submission import LiveFiles, Submission
+from ezpz.submit.submission import Submission
 
 _ACCOUNT_HELP = "Default: PBS_ACCOUNT, SLURM_ACCOUNT, PROJECT."
 _ENV_HELP = "Set-up for the job. Default: EZPZ_SETUP_ENV, else with no image ezpz_setup_env."
@@ -129,8 +129,7 @@ def submit(
     )
     chosen.typed_options(request, found_site)  # Refuse a bad value before anything is built.
     command = ["python3", *words.command] if words.command[0] == "-m" else words.command
-    live_files = LiveFiles(live, live_paths or ())
-    job = Submission(chosen, found_site, request, command, os.environ, live_files)
+    job = Submission(chosen, found_site, request, command, os.environ, live, live_paths or ())
     is_image_typed = image and image != os.environ.get("EZPZ_IMAGE")
     has_launch_options = bool(launch_words or is_image_typed or max_jobs or warn_before)
     if _is_job_script(command[0]):

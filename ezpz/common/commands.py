@@ -61,16 +61,13 @@ def node_module_argv(module: str, needs_packages: bool = False) -> list[str]:
     return [sys.executable, *flags, str(Path(__file__).parents[1] / "node/entry.py"), module]
 
 
-_GIT_SECONDS = 30
-
-
 def run_git(folder: Path, *arguments: str, given: bytes = b"") -> bytes | None:
     """Run git in a folder, and return its output. Return None if git is missing or fails."""
     if not (program := find_program("git")):
         return None
     argv = [program, "--no-optional-locks", "-C", str(folder), *arguments]
     try:
-        result = run_command(argv, input=given, timeout=_GIT_SECONDS)
+        result = run_command(argv, input=given, timeout=30)
     except subprocess.TimeoutExpired:
         return None
     return None if result.returncode else result.stdout_bytes

@@ -110,9 +110,13 @@ def is_abandoned(file: Path, mark: str, seconds: float) -> bool:
     A writer on another machine counts as gone once it has not touched the file for `seconds`.
     """
     place, _, pid = mark.partition("-")
-    if place == _pid_namespace():
-        return _is_gone(int(pid))
-    return time.time() - file.stat().st_ctime > seconds
+    if place != _pid_namespace():
+        return time.time() - file.stat().st_ctime > seconds
+    try:
+        os.kill(int(pid), 0)
+    except OSError as error:  # Another user's process gives a PermissionError.
+        return isinstance(error, ProcessLookupError)
+    return False
 
 
 def _pid_namespace() -> str:
@@ -120,16 +124,6 @@ def _pid_namespace() -> str:
     namespace = Path("/proc/self/ns/pid")
     place = (os.uname().nodename, namespace.stat().st_ino if namespace.exists() else 0)
     return f"{zlib.crc32(repr(place).encode()):x}"
-
-
-def _is_gone(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return True
-    except PermissionError:  # Another user's.
-        pass
-    return False
 
 
 def append_whole(descriptor: int, data: bytes) -> None:
@@ -205,10 +199,6 @@ def _release_copies() -> None:
 
 
 os.register_at_fork(after_in_child=_release_copies)
-
-
-# A process that is ending can still create a file in a folder that has just been emptied.
-_REMOVAL_PASSES = 5
 
 
 def user_folder(parent: str | Path, stem: str = "ezpz") -> Path:
@@ -289,22 +279,18 @@ def free_bytes(folder: Path) -> int:
 
 def remove_tree(folder: Path) -> None:
     """Remove a folder with all that is in it, even read-only folders. Errors are ignored."""
-    for _ in range(_REMOVAL_PASSES):
+    # A process that is ending can still create a file in a folder that has just been emptied.
+    for _attempt in range(5):
         if not folder.exists():
             return
-        _remove_what_is_there(folder)
+        import shutil  # Slow to import, on thousands of nodes that seldom need it.
 
-
-def _remove_what_is_there(folder: Path) -> None:
-    import shutil  # Slow to import, on thousands of nodes that seldom need it.
-
-    # Unpacked root file systems hold read-only folders.
-    for parent, children, _ in os.walk(folder):
-        for child in (Path(parent, name) for name in children):
-            if not child.is_symlink():
-                with contextlib.suppress(OSError):
-                    child.chmod(0o700)
-    shutil.rmtree(folder, ignore_errors=True)
+        for parent, children, _ in os.walk(folder):
+            for child in (Path(parent, name) for name in children):
+                if not child.is_symlink():
+                    with contextlib.suppress(OSError):
+                        child.chmod(0o700)  # Unpacked root file systems hold read-only folders.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 _OTHERS_READ, _OTHERS_ENTER = 0o044, 0o011

@@ -17,14 +17,9 @@ from typing import IO
 
 from ezpz.common.text import LENIENT_ERRORS
 
-_CONTROLS = (
-    *range(9),
-    *range(10, 32),
-    *range(127, 160),
-    *range(0x202A, 0x202F),
-    *range(0x2066, 0x206A),
-)
-_IN_A_LINE = {code: ascii(chr(code))[1:-1] for code in _CONTROLS}
+_CONTROLS = (*range(9), *range(10, 32), *range(127, 160))
+_DIRECTION_MARKS = (*range(0x202A, 0x202F), *range(0x2066, 0x206A))
+_IN_A_LINE = {code: ascii(chr(code))[1:-1] for code in (*_CONTROLS, *_DIRECTION_MARKS)}
 _IN_LINES = _IN_A_LINE | {ord("\n"): "\n"}
 
 

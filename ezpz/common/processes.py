@@ -21,7 +21,7 @@ class Process(NamedTuple):
 
 
 def _read(pid: int, name: str) -> str:
-    # Without pathlib, which would be most of the time of a look at thousands of processes.
+    # Without pathlib, which would take most of the time when there are thousands of processes.
     with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
         return os.fsdecode(file.read())
 
@@ -143,12 +143,9 @@ def kill_family(marker: str) -> None:
         time.sleep(0.01)
 
 
-_FOR_EVERYTHING_ELSE = 1024
-
-
 def open_files_needed(connections: int) -> int:
     """Return the limit on open files that a process needs for so many connections."""
-    return connections + _FOR_EVERYTHING_ELSE
+    return connections + 1024  # The usual limit stays for everything else.
 
 
 def allow_open_files(count: int) -> int:

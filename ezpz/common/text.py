@@ -34,6 +34,7 @@ LENIENT_ERRORS = "ezpz-lenient"
 MAX_DEPTH = 100
 MAX_JSON_VALUES, MAX_TOML_VALUES, MAX_YAML_VALUES = 2_000_000, 1_000_000, 50_000
 
+_RIGHT_FILE = "check that it is the right file"
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 # All up to the next bracket, comma or colon that is in no string.
 _JSON_VALUE = rf'(?:[^"\[{{,:]++|{_STRING})*+[\[{{,:]'
@@ -70,9 +71,8 @@ def open_bytes(file: Path | str) -> io.BufferedReader:
     os.set_blocking(stream.fileno(), True)
     if stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode) and not stream.peek(1):
         stream.close()
-        raise InputError(
-            f"{display_path(Path(file))} is a pipe that nothing writes to; name a file"
-        )
+        name = display_path(Path(file))
+        raise InputError(f"{name} is a pipe that nothing writes to; name a file")
     return stream
 
 
@@ -173,12 +173,8 @@ def _has_too_many_values(text: str) -> bool:
 def _check_depth(value: Any, name: object) -> None:
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_DEPTH):
-        level = [
-            item
-            for outer in level
-            for item in (outer.values() if type(outer) is dict else outer)
-            if type(item) in (dict, list)
-        ]
+        contents = (outer.values() if type(outer) is dict else outer for outer in level)
+        level = [item for items in contents for item in items if type(item) in (dict, list)]
     if level:
         raise _too_deep(name)
 
@@ -331,13 +327,11 @@ def _explaining(file: Path) -> Iterator[None]:
 def too_large_error(name: object, limit: int) -> LimitError:
     """Return the error for an input that is over `limit` bytes."""
     size = f"{limit // MIB} MiB" if limit >= MIB else f"{limit:,} bytes"
-    return LimitError(f"{name} is over {size}, the limit; check that it is the right file")
+    return LimitError(f"{name} is over {size}, the limit; {_RIGHT_FILE}")
 
 
 def _too_many(name: object, limit: int) -> LimitError:
-    return LimitError(
-        f"{name} has over {limit:,} values, the limit; check that it is the right file"
-    )
+    return LimitError(f"{name} has over {limit:,} values, the limit; {_RIGHT_FILE}")
 
 
 def _too_deep(name: object) -> LimitError:

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ezpz.common.commands import find_program
@@ -62,17 +61,17 @@ def installed_engines() -> list[Engine]:
 
 
 def find_engine(
-    wanted: str | None,
-    gpu_vendor: str | None = None,
-    load_modules: Callable[[], None] = lambda: None,
+    wanted: str | None, gpu_vendor: str | None = None, site: Site | None = None
 ) -> Engine:
     """Return the container engine named `wanted`, or else the first one that is installed.
 
-    `load_modules` is called if there is none, since a site may keep its engine in a module.
+    If there is none, the site's container modules are loaded, since one of them may hold it.
     """
     names = [wanted, *engine_class(wanted).substitutes] if wanted else list(ENGINES)
-    if not find_program(*names):
-        load_modules()
+    if site and site.container.modules and not find_program(*names):
+        from ezpz.cluster.modules import load_env_modules
+
+        os.environ.update(load_env_modules(site.container, os.environ))
     for name in names:
         if program := find_program(name):
             return engine_class(name).inspect(program, gpu_vendor)
@@ -97,12 +96,5 @@ def find_site_engine(
     site: Site | None, wanted: str | None, gpu_vendor: str | None = None
 ) -> Engine:
     """Return the engine that the user or the site names, loading the site's modules if need be."""
-
-    def load_modules() -> None:
-        if site and site.container.modules:
-            from ezpz.cluster.modules import load_env_modules
-
-            os.environ.update(load_env_modules(site.container, os.environ))
-
     wanted = wanted or os.environ.get("EZPZ_ENGINE") or (site.container.engine if site else None)
-    return find_engine(wanted, gpu_vendor, load_modules)
+    return find_engine(wanted, gpu_vendor, site)

@@ -14,20 +14,8 @@ from typing import TYPE_CHECKING, ClassVar
 from ezpz.common import processes
 from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
-from ezpz.engines.base import (
-    HOST_ONLY_VARIABLES,
-    IGNORE_SIGNALS,
-    Bind,
-    ContainerEntry,
-    ContainerSpec,
-    Engine,
-    EngineCheck,
-    RegistryTransfer,
-    idle_container,
-    idle_shell_command,
-    image_env_changes,
-    nsenter_argv,
-)
+from ezpz.engines import base
+from ezpz.engines.base import Bind, ContainerEntry, ContainerSpec, Engine, RegistryTransfer
 
 if TYPE_CHECKING:
     from ezpz.images.builder import ImageBuilder
@@ -89,7 +77,7 @@ class Apptainer(Engine):
         argv += [*_GPU_FLAGS.get(spec.gpu_vendor or "", []), *spec.flags]
         argv += ["--no-home"] if spec.hides_home else []
         binds = list(spec.binds)
-        if spec.home and {"--fakeroot", "-f"} & {*spec.flags}:  # It mounts home at /root.
+        if spec.home and {"--fakeroot", "-f"} & {*spec.flags}:  # These mount home at /root.
             binds.insert(0, Bind(spec.home))
         return argv + [word for bind in binds for word in self.bind_flags(bind)]
 
@@ -104,15 +92,15 @@ class Apptainer(Engine):
         argv = [*argv, image]
         settings = _shield_file_servers(self, folder) | _keep_time_zones(self.env)
         # Apptainer leaves out the libraries' path by itself, and may need it.
-        dropped = sorted(HOST_ONLY_VARIABLES - {"LD_LIBRARY_PATH"})
+        dropped = sorted(base.HOST_ONLY_VARIABLES - {"LD_LIBRARY_PATH"})
         env = {name: value for name, value in self.env.items() if name not in dropped} | settings
-        idle = [*argv, "/bin/sh", "-c", idle_shell_command(folder)]
-        with idle_container(idle, env, folder / "log", _REMEDY) as pid:
+        idle = [*argv, "/bin/sh", "-c", base.idle_shell_command(folder)]
+        with base.idle_container(idle, env, folder / "log", _REMEDY) as pid:
             notes = [] if _is_shielded(pid) else [_UNSHIELDED]
             if b"to temporary sandbox" in (folder / "log").read_bytes():
                 notes.append(_UNPACKED)
-            if join := nsenter_argv(pid):
-                changes = image_env_changes(Path(f"/proc/{pid}/environ"), self.env)
+            if join := base.nsenter_argv(pid):
+                changes = base.image_env_changes(Path(f"/proc/{pid}/environ"), self.env)
                 yield ContainerEntry(join, changes, notes=notes)
             else:
                 # A setuid Apptainer makes no user namespace, and only root may enter its mounts.
@@ -132,13 +120,12 @@ class Apptainer(Engine):
     def pull(self, store: "Store", source: str, tag: str, transfer: RegistryTransfer) -> "SifImage":
         from ezpz.engines import apptainer_build
 
-        return apptainer_build.pull_sif(store, self, source, tag, transfer.scratch, transfer.env)
+        return apptainer_build.pull_sif(store, self, source, tag, transfer)
 
     def push(self, image: "SifImage", target: str, transfer: RegistryTransfer) -> str:
         from ezpz.engines import apptainer_build
 
-        address = apptainer_build.push_sif(self, image, target, transfer.env)
-        return f"{address} has sha256:{image.sha256}"
+        return apptainer_build.push_sif(self, image, target, transfer.env)
 
     def bundled(self, tool: str) -> str | None:
         folders = [self.bundle_dir, self.helper_dir, *os.get_exec_path(self.env), "/usr/sbin"]
@@ -150,17 +137,17 @@ class Apptainer(Engine):
             raise EzpzError(f"building an image needs {tool}; install squashfs-tools")
         return program
 
-    def findings(self) -> Iterator[EngineCheck]:
+    def findings(self) -> Iterator[base.EngineCheck]:
         prefix = Path(self.helper_dir).parent
         if any(prefix.glob("conda-meta/libfuse3-3.18.[0-2]-*")):
             message = "conda-forge's libfuse 3.18 hangs programs that call statx in an image"
             remedy = f"run `conda install -p {prefix} --no-deps 'libfuse3<3.18'`"
-            yield EngineCheck("fuse", message, remedy)
+            yield base.EngineCheck("fuse", message, remedy)
         elif os.access("/dev/fuse", os.R_OK | os.W_OK):
-            yield EngineCheck("fuse", "/dev/fuse is open")
+            yield base.EngineCheck("fuse", "/dev/fuse is open")
         else:
             message = "/dev/fuse is closed to you, so every launch unpacks the image"
-            yield EngineCheck("fuse", message, "ask for /dev/fuse with mode 666")
+            yield base.EngineCheck("fuse", message, "ask for /dev/fuse with mode 666")
 
 
 class Singularity(Apptainer):
@@ -170,7 +157,7 @@ class Singularity(Apptainer):
     substitutes = ()
 
     def argv(self, spec: ContainerSpec) -> list[str]:
-        # It shows the working directory only if the image has a folder of that name.
+        # SingularityCE shows the working directory only if the image has a folder of that name.
         shown = {"/tmp", "/var/tmp", *(bind.inside or bind.source for bind in spec.binds)}
         usual = [Bind(path) for path in spec.usual_folders if path not in shown]
         return super().argv(spec._replace(binds=[*usual, *spec.binds]))
@@ -183,8 +170,7 @@ def _keep_time_zones(env: Mapping[str, str]) -> dict[str, str]:
     """
     names = ("APPTAINER_NO_MOUNT", "SINGULARITY_NO_MOUNT")
     users = next(filter(None, map(env.get, names)), None)
-    value = ",".join(filter(None, [users, "/etc/localtime"]))
-    return dict.fromkeys(names, value)
+    return dict.fromkeys(names, f"{users},/etc/localtime" if users else "/etc/localtime")
 
 
 def _shield_file_servers(engine: Apptainer, folder: Path) -> dict[str, str]:
@@ -198,9 +184,8 @@ def _shield_file_servers(engine: Apptainer, folder: Path) -> dict[str, str]:
     wrappers.mkdir()
     for name in _FILE_SERVERS:
         if server := shutil.which(name, path=f"{bundled}:{engine.helper_dir}:{path}"):
-            (wrappers / name).write_text(
-                f'#!/bin/sh\n{IGNORE_SIGNALS}\nexec {quote(server)} "$@"\n'
-            )
+            script = f'#!/bin/sh\n{base.IGNORE_SIGNALS}\nexec {quote(server)} "$@"\n'
+            (wrappers / name).write_text(script)
             (wrappers / name).chmod(0o700)
     settings = {"PATH": f"{wrappers}:{path}"}
     # Bundled servers come before PATH, unless the configuration puts a folder before them. Only an
@@ -208,9 +193,8 @@ def _shield_file_servers(engine: Apptainer, folder: Path) -> dict[str, str]:
     is_bundled = any(Path(bundled, name).exists() for name in _FILE_SERVERS)
     if is_bundled and build.get("APPTAINER_SUID_INSTALL") == "0":
         with contextlib.suppress(OSError):
-            text = Path(
-                engine.env.get("APPTAINER_CONFIG_FILE") or build["APPTAINER_CONF_FILE"]
-            ).read_text()
+            original = engine.env.get("APPTAINER_CONFIG_FILE") or build["APPTAINER_CONF_FILE"]
+            text = Path(original).read_text()
             line = re.compile(r"^binary path\s*=\s*(.*)", re.MULTILINE)
             configured = line.search(text)
             rest = configured[1] if configured else "$PATH:/usr/sbin:/usr/bin:/sbin:/bin"

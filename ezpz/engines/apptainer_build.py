@@ -1,6 +1,4 @@
-"""Makes images with Apptainer alone and no root: builds them, and moves them to and from
-registries.
-"""
+"""Builds, pulls and pushes images with Apptainer alone, and without root."""
 
 from __future__ import annotations
 
@@ -17,7 +15,7 @@ from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError, is_zstd_error
 from ezpz.common.files import remove_tree, work_folder
 from ezpz.engines import spython_call
-from ezpz.engines.base import ContainerSpec
+from ezpz.engines.base import ContainerSpec, RegistryTransfer
 from ezpz.images.bases import REGISTRY_REMEDY, BaseImage
 from ezpz.images.builder import RECIPE_COMMAND, ImageBuilder
 from ezpz.images.steps import VERBOSE_REMEDY, BuildProgress
@@ -38,6 +36,7 @@ _JOB_OPTIONS = (
 _JOB_SWITCHES = ("--nv", "--nvccli", "--rocm", "--writable-tmpfs")
 # The flags of `apptainer exec` that `apptainer build` has too.
 _BUILD_TAKES = ("--fakeroot", "-f", "--ignore-subuid", "--ignore-fakeroot-command")
+_LOGIN_REMEDY = "check the name and https_proxy, or run `apptainer registry login`"
 
 
 def flags_for_builds(site_flags: Sequence[str]) -> list[str]:
@@ -56,39 +55,29 @@ class SandboxBuilder(ImageBuilder):
     """A builder that changes an image's files in a writable folder, Apptainer's sandbox."""
 
     def __init__(
-        self,
-        folder: Path,
-        engine: Apptainer,
-        progress: BuildProgress,
-        site_flags: Sequence[str] = (),
+        self, folder: Path, engine: Apptainer, progress: BuildProgress, site_flags: Sequence[str]
     ) -> None:
         super().__init__(folder, "apptainer", progress)
         self._site_flags = flags_for_builds(site_flags)
         self._engine, self._mksquashfs = engine, engine.helper("mksquashfs")
         self._root = self._current = folder / "root"
         (folder / "tmp").mkdir()
-        self._env = {k: v for k, v in engine.env.items() if not _FOR_JOBS.match(k)} | {
-            "PATH": os.pathsep.join(
-                [*os.get_exec_path(engine.env), engine.helper_dir, "/usr/sbin"]
-            ),
-            # Not in a small home.
-            **dict.fromkeys(("APPTAINER_TMPDIR", "SINGULARITY_TMPDIR"), str(folder / "tmp")),
-            **dict.fromkeys(("APPTAINER_CACHEDIR", "SINGULARITY_CACHEDIR"), str(folder / "cache")),
-        }
-        self._env["PATH"] = f"{_name_it_singularity(engine, folder)}:{self._env['PATH']}"
+        path = [*os.get_exec_path(engine.env), engine.helper_dir, "/usr/sbin"]
+        self._env = {k: v for k, v in engine.env.items() if not _FOR_JOBS.match(k)}
+        self._env["PATH"] = os.pathsep.join([str(_name_it_singularity(engine, folder)), *path])
+        for tool in ("APPTAINER", "SINGULARITY"):  # The defaults are in home, which may be small.
+            self._env |= {f"{tool}_TMPDIR": f"{folder}/tmp", f"{tool}_CACHEDIR": f"{folder}/cache"}
 
     def reads_zstd(self) -> bool:
         """Whether Apptainer can run a zstd image. It tries one, since its helpers matter too."""
         empty = self.folder / "empty"
         empty.mkdir()
         image = self.folder / "empty.sqfs"
-        pack = [self._mksquashfs, str(empty), str(image), "-comp", "zstd"]
-        packed = run_command(pack)
+        packed = run_command([self._mksquashfs, empty, image, "-comp", "zstd"])
         if packed.returncode:
             return "not supported" not in packed.stderr
         argv = [*self._engine.argv(ContainerSpec(flags=self._site_flags)), str(image), "true"]
-        tried = run_command(argv, env=self._env)
-        return not is_zstd_error(tried.stderr)
+        return not is_zstd_error(run_command(argv, env=self._env).stderr)
 
     def _spython(self, method: str, remedy: str, **arguments: object) -> list[str]:
         call = [sys.executable, "-P", spython_call.__file__, method, json.dumps(arguments)]
@@ -105,9 +94,9 @@ class SandboxBuilder(ImageBuilder):
             self._convert(base.source, REGISTRY_REMEDY)
         else:
             self._convert(f"{base.kind}:{base.source}")
-        for mount_point in ("mnt", "etc/hosts", "etc/resolv.conf"):
-            if not os.path.lexists(path := self._root / mount_point):
-                if mount_point == "mnt":
+        for name in ("mnt", "etc/hosts", "etc/resolv.conf"):  # The steps' binds cover these.
+            if not os.path.lexists(path := self._root / name):
+                if name == "mnt":
                     path.mkdir()
                 else:
                     path.touch()
@@ -126,10 +115,8 @@ class SandboxBuilder(ImageBuilder):
         plain.mkdir()
         # Only root can make device nodes, and the engine brings its own /dev.
         skip_devices = ["--anchored", "--exclude=./dev/*", "--exclude=dev/*"]
-        self.run(
-            ["tar", "-xpf", tarball, "-C", plain, "--no-same-owner", *skip_devices],
-            "name a whole tarball of a root file system",
-        )
+        argv = ["tar", "-xpf", tarball, "-C", str(plain), "--no-same-owner", *skip_devices]
+        self.run(argv, "name a whole tarball of a root file system")
         if not (plain / "etc").is_dir():
             raise EzpzError(f"{tarball} has no /etc; name a tarball of a root file system")
         return str(plain)
@@ -182,7 +169,7 @@ class SandboxBuilder(ImageBuilder):
 
 
 def _name_it_singularity(engine: Apptainer, folder: Path) -> Path:
-    """Return a folder for PATH, since spython runs whatever has that name.
+    """Return a folder for PATH in which the engine is called `singularity`, as spython needs.
 
     The engine writes to spython's own output: spython would hold back a build's messages until
     its end, and fail on a byte that is not UTF-8.
@@ -199,41 +186,29 @@ def _name_it_singularity(engine: Apptainer, folder: Path) -> Path:
 
 
 def pull_sif(
-    store: Store, engine: Apptainer, source: str, tag: str, scratch: Path, env: Mapping[str, str]
+    store: Store, engine: Apptainer, source: str, tag: str, transfer: RegistryTransfer
 ) -> SifImage:
-    """Pull an image into the store. A name with no scheme is tried as a SIF, then as a Docker
-    image.
-    """
-    sources = (
-        [source] if REGISTRY_URI.fullmatch(source) else [f"oras://{source}", f"docker://{source}"]
-    )
-    with work_folder("builds", parent=scratch) as folder:
-        # Its cache would keep a second copy in the home directory.
+    """Pull an image into the store. A plain name is tried as a SIF, then as a Docker image."""
+    has_scheme = REGISTRY_URI.fullmatch(source)
+    with work_folder("builds", parent=transfer.scratch) as folder:
+        # Apptainer's cache would keep a second copy in the home directory.
         argv = ["pull", "--force", "--disable-cache", str(folder / "image.sif")]
-        env = {**env, "APPTAINER_TMPDIR": str(folder), "SINGULARITY_TMPDIR": str(folder)}
-        for uri in sources:
+        env = {**transfer.env, "APPTAINER_TMPDIR": str(folder), "SINGULARITY_TMPDIR": str(folder)}
+        for uri in [source] if has_scheme else [f"oras://{source}", f"docker://{source}"]:
             if not (complaint := _run(engine, [*argv, uri], env)):
                 return store.add(folder / "image.sif", tag)
-    raise EzpzError(
-        f"cannot fetch {source} ({complaint}); check the name and https_proxy, "
-        "or run `apptainer registry login`"
-    )
+    raise EzpzError(f"cannot fetch {source} ({complaint}); {_LOGIN_REMEDY}")
 
 
 def push_sif(engine: Apptainer, image: SifImage, target: str, env: Mapping[str, str]) -> str:
-    """Push a SIF to a registry unchanged, so that it keeps its digest. Return its address."""
+    """Push a SIF unchanged, so that it keeps its digest. Return a line that says where it went."""
     if (match := REGISTRY_URI.fullmatch(target)) and match[1] != "oras":
-        raise EzpzError(
-            f"a SIF cannot be pushed as {match[1]}://; "
-            f"write oras://{match[2]}, or add --engine docker"
-        )
+        remedy = f"write oras://{match[2]}, or add --engine docker"
+        raise EzpzError(f"a SIF cannot be pushed as {match[1]}://; {remedy}")
     uri = target if match else f"oras://{target}"
     if complaint := _run(engine, ["push", str(image.path), uri], env):
-        raise EzpzError(
-            f"cannot push to {uri} ({complaint}); check the name and https_proxy, "
-            "or run `apptainer registry login`"
-        )
-    return uri
+        raise EzpzError(f"cannot push to {uri} ({complaint}); {_LOGIN_REMEDY}")
+    return f"{uri} has sha256:{image.sha256}"
 
 
 def _run(engine: Apptainer, arguments: list[str], env: Mapping[str, str]) -> str | None:

@@ -10,12 +10,12 @@ Compute nodes import this file and each engine's, so what only builds need is im
 import contextlib
 import os
 import re
-import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from shlex import quote
+from subprocess import PIPE, Popen, TimeoutExpired
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 from ezpz.common.commands import run_command
@@ -123,19 +123,13 @@ def idle_container(
     """Start a container that runs `idle_shell_command`, and yield that shell's pid."""
     with log.open("w+b") as complaints:
         try:
-            # It ends when its input closes, even if the agent is killed.
-            holder = subprocess.Popen(
-                argv,
-                env=env,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=complaints,
-                start_new_session=True,
+            # The shell ends when its input closes, even if the agent is killed.
+            holder = Popen(
+                argv, env=env, stdin=PIPE, stdout=PIPE, stderr=complaints, start_new_session=True
             )
         except OSError as error:
-            raise EzpzError(
-                f"cannot run {argv[0]} ({error.strerror}); install it on every node"
-            ) from None
+            cause = f"cannot run {argv[0]} ({error.strerror})"
+            raise EzpzError(f"{cause}; install it on every node") from None
         assert holder.stdin and holder.stdout
         try:
             pid = next((int(line) for line in holder.stdout if line.strip().isdigit()), None)
@@ -149,17 +143,15 @@ def idle_container(
             holder.stdin.close()
             try:
                 holder.wait(_UNMOUNT_SECONDS)
-            except subprocess.TimeoutExpired:
+            except TimeoutExpired:
                 holder.kill()
 
 
 def main_error_line(output: str) -> str:
     """Return the line of an engine's error output that best explains a failure."""
     lines = [" ".join(line.split()) for line in output.splitlines() if line.strip()]
-    for line in lines:
-        if re.search("FATAL|ERROR|Error", line):
-            return line
-    return lines[-1] if lines else "no message"
+    errors = (line for line in lines if re.search("FATAL|ERROR|Error", line))
+    return next(errors, lines[-1] if lines else "no message")
 
 
 def nsenter_argv(pid: int) -> list[str] | None:
@@ -187,11 +179,9 @@ def image_env_changes(environ: Path, env: Mapping[str, str]) -> dict[str, str | 
     changes: dict[str, str | None] = dict.fromkeys(HOST_ONLY_VARIABLES)
     for name, value in (entry.partition("=")[::2] for entry in entries):
         own = None if name in HOST_ONLY_VARIABLES else env.get(name)
-        is_images = (
-            own is None
-            or has_apptainer_override(name, env)
-            or (_has_path(value) and name != "HOME")
-        )
+        # A URL, or a time zone such as Etc/UTC, is no path.
+        has_path = name != "HOME" and re.search(r"(^|[:=, ]|-[A-Z])/(?!/)", value)
+        is_images = own is None or has_path or has_apptainer_override(name, env)
         if name.isidentifier() and name not in _SHELLS_OWN and value != own and is_images:
             changes[name] = value
     return changes | {"PYTHONNOUSERSITE": "1"}
@@ -200,11 +190,6 @@ def image_env_changes(environ: Path, env: Mapping[str, str]) -> dict[str, str | 
 def has_apptainer_override(name: str, env: Mapping[str, str]) -> bool:
     """Whether the user sets a variable inside the container through `APPTAINERENV_NAME`."""
     return any(f"{tool}ENV_{name}" in env for tool in ("APPTAINER", "SINGULARITY"))
-
-
-def _has_path(value: str) -> bool:
-    """Whether a value holds an absolute path. A URL, or a time zone such as Etc/UTC, is none."""
-    return bool(re.search(r"(^|[:=, ]|-[A-Z])/(?!/)", value))
 
 
 class EngineCheck(NamedTuple):

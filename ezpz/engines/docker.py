@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from ezpz.cluster.gpus import gpu_device_files
 from ezpz.common.commands import run_command
@@ -12,11 +12,6 @@ from ezpz.common.errors import EzpzError
 from ezpz.engines import oci
 from ezpz.engines.base import Bind
 from ezpz.engines.oci import OciEngine
-
-if TYPE_CHECKING:
-    from ezpz.engines.oci_clients import OciClient
-    from ezpz.images.steps import StepRunner
-
 
 _ANSWER_SECONDS = 30
 
@@ -28,6 +23,7 @@ class Docker(OciEngine):
     nvidia_flag = "--gpus=all"
     can_be_joined = False
     needs_user_namespaces = False
+    builds_with_sdk = True
 
     groups: Sequence[int] = ()
 
@@ -48,11 +44,6 @@ class Docker(OciEngine):
         if self.user == "0:0" and os.getuid():  # So that a rootless root can get the user's name.
             flags.append(Bind(oci.PASSWD_FILE, oci.PASSWD_FILE, "ro").mount_flag())
         return flags
-
-    def connect(self, commands: "StepRunner") -> "OciClient":
-        from ezpz.engines.oci_clients import DockerClient
-
-        return DockerClient(commands)
 
 
 def _is_rootless(docker: str) -> bool:

@@ -18,23 +18,13 @@ from typing import TYPE_CHECKING, ClassVar, Self
 from ezpz.common.commands import CommandResult, node_module_argv, run_command
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import file_lock, make_private_folder, work_folder
-from ezpz.engines.base import (
-    Bind,
-    ContainerEntry,
-    ContainerSpec,
-    Engine,
-    RegistryTransfer,
-    idle_container,
-    idle_shell_command,
-    image_env_changes,
-    main_error_line,
-    nsenter_argv,
-)
+from ezpz.common.processes import read_proc_list
+from ezpz.engines import base
+from ezpz.engines.base import Bind, ContainerEntry, ContainerSpec, Engine, RegistryTransfer
 
 if TYPE_CHECKING:
-    from ezpz.engines.oci_clients import OciClient
     from ezpz.images.builder import ImageBuilder
-    from ezpz.images.steps import BuildProgress, StepRunner
+    from ezpz.images.steps import BuildProgress
     from ezpz.store import SifImage, Store
 
 
@@ -66,11 +56,13 @@ class OciEngine(Engine):
     nvidia_flag: ClassVar[str]
     can_be_joined: ClassVar[bool] = True
     """Whether ranks may enter with nsenter, and so keep their launcher's descriptors."""
+    builds_with_sdk: ClassVar[bool] = False
+    """Whether builds drive the engine through Docker's Python SDK, and not its command line."""
 
     def __init__(self, program: str, limits: Sequence[str] = ()) -> None:
         super().__init__(program)
         self.limits = limits
-        """The user's own. An engine's defaults are too low for RDMA, or more than it may grant."""
+        """The user's ulimits. The engine's defaults are too low for RDMA, or too high to grant."""
         self.user = "0:0"
         """Whom to be inside, so that new files are the user's. A rootless root is the user."""
         self.ipc_flag = "--ipc=host"
@@ -82,10 +74,6 @@ class OciEngine(Engine):
     @abstractmethod
     def own_flags(self) -> list[str]:
         """Return the flags of `run` that only this engine needs."""
-
-    @abstractmethod
-    def connect(self, commands: "StepRunner") -> "OciClient":
-        """Return the client through which a build drives this engine."""
 
     def argv(self, spec: ContainerSpec) -> list[str]:
         binds = [*map(Bind, spec.usual_folders), *spec.binds]
@@ -100,7 +88,8 @@ class OciEngine(Engine):
             f"--user={self.user}",
             *(f"--ulimit={limit}" for limit in self.limits),
             *gpu_flags.get(spec.gpu_vendor or "", []),
-            *map(_device_flag, spec.devices),
+            # Nodes differ, so each one expands these globs for itself.
+            *(f"--device={path}" if "*" in path else f"--device={path}*" for path in spec.devices),
             *spec.flags,
             # Unlike --volume, --mount does not create a missing source.
             *(bind.mount_flag() for bind in by_target.values()),
@@ -112,15 +101,16 @@ class OciEngine(Engine):
         self, argv: Sequence[str], image: str, folder: Path, ranks: int
     ) -> Iterator[ContainerEntry]:
         program, name, environ = argv[0], f"ezpz-{folder.name}", folder / "environ"
-        idle = f'cat /proc/$$/environ >"$0" && {{ {idle_shell_command(folder)}; }}'
+        idle = f'cat /proc/$$/environ >"$0" && {{ {base.idle_shell_command(folder)}; }}'
         flags = with_user_accounts(expand_devices(argv[2:]), folder)
         whole = [*argv[:2], f"--name={name}", *flags, image, "-c", _ENTER, idle, str(environ)]
         remedy = f"check that `{self.name} run` works on the node, and that the image has /bin/sh"
         try:
-            with idle_container(whole, self._client_env(), folder / "log", remedy) as pid:
-                env = image_env_changes(environ, self.env)
-                can_join = self.can_be_joined and _is_on_this_kernel(pid, environ)
-                join = nsenter_argv(pid) if can_join else None
+            with base.idle_container(whole, self._client_env(), folder / "log", remedy) as pid:
+                env = base.image_env_changes(environ, self.env)
+                # On a laptop the engine may run in a virtual machine, whose pids mean nothing here.
+                is_here = str(environ) in read_proc_list(pid, "cmdline")
+                join = base.nsenter_argv(pid) if self.can_be_joined and is_here else None
                 if join:
                     yield ContainerEntry(join, env, notes=_make_read_only(pid, join))
                 else:
@@ -145,7 +135,7 @@ class OciEngine(Engine):
         result = run_command(argv, cwd=cwd, env=self._client_env(), umask=0o022)
         if result.returncode:
             raise EzpzError(
-                f"`{Path(argv[0]).name} {argv[1]}` failed ({main_error_line(result.stderr)}); "
+                f"`{Path(argv[0]).name} {argv[1]}` failed ({base.main_error_line(result.stderr)}); "
                 "check the image's name, the route to its registry, "
                 "and the free space of the engine's store"
             )
@@ -175,9 +165,7 @@ class OciEngine(Engine):
             self._run([self.program, "import", str(folder / "root.tar"), name])
 
     def share(self, name: str) -> None:
-        """Make an image that was loaded here visible on all nodes, if they share the engine's
-        store.
-        """
+        """Make an image that was loaded here visible on all nodes, if `store_is_shared`."""
 
     def forget(self, sha256: str, tags: Collection[str]) -> None:
         # Podman lists a name that has no registry under localhost/.
@@ -250,11 +238,6 @@ def _group_entries() -> Iterator[str]:
             yield f"{grp.getgrgid(number).gr_name}:x:{number}:"
 
 
-def _device_flag(device: str) -> str:
-    """Return a `--device` flag with a glob, which each node expands, since nodes differ."""
-    return f"--device={device}" if "*" in device else f"--device={device}*"
-
-
 def _is_device(path: Path) -> bool:
     """Whether a path is a device, or a folder of them. udev's folders of links do not count."""
     files = list(path.iterdir()) if path.is_dir() else [path]
@@ -276,17 +259,9 @@ def expand_devices(argv: Sequence[str]) -> list[str]:
 def _make_read_only(pid: int, join: Sequence[str]) -> list[str]:
     """Remount the container's root, where a result would vanish with it. Return any warning.
 
-    Podman's own `--read-only` is no use: a site's hooks, and `FIRST_SCRIPT`, write there first.
+    Podman's own `--read-only` is no use: a site's hooks, and `STARTUP_SCRIPT`, write there first.
     """
     as_its_owner = [word for word in join if word not in ("--mount", "--root")]
     remount = [*node_module_argv("ezpz.engines.remount_read_only"), str(pid)]
     result = run_command([*as_its_owner, *remount])
-    return [_WRITABLE.format(main_error_line(result.stderr))] if result.returncode else []
-
-
-def _is_on_this_kernel(pid: int, environ: Path) -> bool:
-    """Whether the pid is the container's. On a laptop the engine may run in a virtual machine."""
-    try:
-        return os.fsencode(environ) in Path(f"/proc/{pid}/cmdline").read_bytes()
-    except OSError:
-        return False
+    return [_WRITABLE.format(base.main_error_line(result.stderr))] if result.returncode else []

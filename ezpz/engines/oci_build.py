@@ -17,7 +17,7 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.files import work_folder
 from ezpz.engines import find_unsquashfs
 from ezpz.engines.base import RegistryTransfer
-from ezpz.engines.oci_clients import BuildContainer
+from ezpz.engines.oci_clients import BuildContainer, DockerClient, OciClient
 from ezpz.images.bases import REGISTRY_REMEDY, BaseImage
 from ezpz.images.builder import RECIPE_COMMAND, ImageBuilder
 from ezpz.images.layers import squashfs_flags
@@ -42,7 +42,8 @@ class CommitBuilder(ImageBuilder):
 
     def __init__(self, folder: Path, engine: OciEngine, progress: BuildProgress) -> None:
         super().__init__(folder, engine.name, progress)
-        self._engine, self.client = engine, engine.connect(self)
+        client_class = DockerClient if engine.builds_with_sdk else OciClient
+        self._engine, self.client = engine, client_class(engine.program, self)
         self._current = ""
         self._temporary: list[str] = []
 
@@ -74,9 +75,8 @@ class CommitBuilder(ImageBuilder):
     def _repack(self, sif: str) -> Path:
         root, tarball = self.folder / "root", self.folder / "base.tar"
         self.run(unsquashfs_command(find_unsquashfs(), Path(sif), str(root)))
-        self.run(
-            ["tar", "-cf", tarball, "--numeric-owner", "--owner=0", "--group=0", "-C", root, "."]
-        )
+        as_root = ("--numeric-owner", "--owner=0", "--group=0")
+        self.run(["tar", "-cf", tarball, *as_root, "-C", root, "."])
         return tarball
 
     def _facts(self) -> Mapping[str, Any]:
@@ -96,11 +96,10 @@ class CommitBuilder(ImageBuilder):
         self.client.tag(self._current, name)
         self.client.push(name, remedy)
 
-    def open_copy(self, layer: Path) -> None:
-        self.use_layer(layer)
-
     def use_layer(self, layer: Path) -> None:
         self._current = _layer_name(layer)
+
+    open_copy = use_layer  # A step's changes go into a new image, so the layer needs no copy.
 
     def has_layer(self, layer: Path) -> bool:
         return layer.exists() and bool(self.client.inspect(_layer_name(layer)))
@@ -117,9 +116,8 @@ class CommitBuilder(ImageBuilder):
         self._commit(self._step_of([*RECIPE_COMMAND, *arguments]), remedy)
 
     def run_recipe(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> list[str]:
-        return self.client.run(
-            self._step_of([*RECIPE_COMMAND, *arguments], self._engine.user), remedy
-        )
+        step = self._step_of([*RECIPE_COMMAND, *arguments], self._engine.user)
+        return self.client.run(step, remedy)
 
     def compress(self, flags: Sequence[str], layer: Path) -> Path:
         squashfs = self.squash(flags)
@@ -142,20 +140,16 @@ class CommitBuilder(ImageBuilder):
 
     def append(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
         inside = [f"/mnt/{path.relative_to(self.context)}" for path in (addition, squashfs)]
-        self.client.run(
-            self._step_of(["mksquashfs", *inside, *flags], self._engine.user), VERBOSE_REMEDY
-        )
+        step = self._step_of(["mksquashfs", *inside, *flags], self._engine.user)
+        self.client.run(step, VERBOSE_REMEDY)
         self._commit(self._step_of(["cp", "-dR", "--preserve=mode", f"{inside[0]}/.", "/"]))
 
     def use_image(self, sif: Path, metadata: Mapping[str, object]) -> None:
         """Give the engine's image the variables and the metadata that a SIF keeps elsewhere."""
         path = self._variables().get("PATH", _USUAL_PATH).removeprefix("/env/bin:/venv/bin:")
-        self._commit(
-            self._step_of(["/bin/sh", "-c", ":"])._replace(
-                variables={"PATH": f"/env/bin:/venv/bin:{path}", "VIRTUAL_ENV": "/venv"},
-                labels={METADATA_NAME: json.dumps(metadata)},
-            )
-        )
+        variables = {"PATH": f"/env/bin:/venv/bin:{path}", "VIRTUAL_ENV": "/venv"}
+        step, labels = self._step_of(["/bin/sh", "-c", ":"]), {METADATA_NAME: json.dumps(metadata)}
+        self._commit(step._replace(variables=variables, labels=labels))
 
     def restore(self, image: SifImage) -> None:
         if not self.client.inspect(self._engine.stored_name(image.sha256)):
@@ -223,9 +217,8 @@ def pull_image(
             )
         with builder.step("Storing the image"):
             metadata, sif = json.loads(labels[METADATA_NAME]), folder / "image.sif"
-            write_sif(
-                sif, builder.squash(squashfs_flags(metadata.get("compression", "zstd"))), metadata
-            )
+            squashfs = builder.squash(squashfs_flags(metadata.get("compression", "zstd")))
+            write_sif(sif, squashfs, metadata)
             image = store.add(sif, tag)
             builder.name_image(image)
     return image

@@ -5,7 +5,7 @@ import json
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from ezpz.common.commands import run_command
 from ezpz.images.steps import VERBOSE_REMEDY, StepRunner
@@ -26,32 +26,65 @@ class BuildContainer(NamedTuple):
     labels: Mapping[str, str] = {}
 
 
-class OciClient(Protocol):
-    """The operations on images and containers that a build needs of Docker or Podman."""
+class OciClient:
+    """The operations on images and containers that a build needs, through Podman's command line."""
+
+    def __init__(self, program: str, commands: StepRunner) -> None:
+        self._program, self._commands = program, commands
+
+    def _quietly(self, *arguments: str) -> str:
+        result = run_command([self._program, *arguments])
+        return "" if result.returncode else result.stdout
 
     def run(self, step: BuildContainer, remedy: str, commit_as: str | None = None) -> list[str]:
         """Run a container and return its last lines. `commit_as` saves its files as that image."""
+        name = f"ezpz-build-{secrets.token_hex(6)}"
+        flags = [
+            *(f"--name={name}", "--network=host", "--security-opt=label=disable", "--entrypoint="),
+            *("--http-proxy=false", f"--user={step.user}", f"--volume={step.context}:/mnt"),
+            *(f"--ulimit={limit}" for limit in step.limits),
+            *(f"--env={key}={value}" for key, value in step.variables.items()),
+            *(f"--label={key}={value}" for key, value in step.labels.items()),
+        ]
+        try:
+            argv = [self._program, "run", *flags, step.image, *step.argv]
+            lines = self._commands.run(argv, remedy)
+            if commit_as:
+                commit = ["commit", "--quiet", f"--change={DEFAULT_COMMAND}", name, commit_as]
+                self._commands.run([self._program, *commit])
+        finally:
+            self._quietly("rm", "--force", "--time=0", "--volumes", name)
+        return lines
 
     def inspect(self, name: str) -> Mapping[str, Any] | None:
         """Return the engine's description of an image, or None if it has no such image."""
+        answer = self._quietly("image", "inspect", "--", name)
+        return json.loads(answer)[0] if answer else None
 
     def pull(self, name: str, remedy: str) -> None:
         """Pull an image from a registry. `remedy` goes into the error if that fails."""
+        self._commands.run([self._program, "pull", f"docker://{name}"], remedy)
 
     def push(self, name: str, remedy: str) -> None:
         """Push an image to a registry. `remedy` goes into the error if that fails."""
+        self._commands.run([self._program, "push", "--", name], remedy)
 
     def load(self, archive: Path) -> str:
         """Load an archive from `docker save`, and return the name of its image."""
+        argv = [self._program, "load", "--quiet", f"--input={archive}"]
+        return _loaded_name(self._commands.run(argv, WHOLE_IMAGE))
 
     def import_tarball(self, tarball: Path, name: str) -> None:
         """Make an image from a tarball of a root file system."""
+        self._commands.run([self._program, "import", tarball, name], WHOLE_IMAGE)
 
     def tag(self, image: str, name: str) -> None:
         """Give an image another name."""
+        self._commands.run([self._program, "tag", "--", image, name], "choose another --tag")
 
     def remove(self, name: str) -> None:
         """Remove an image, if it exists."""
+        self._quietly("rmi", "--", name)
 
 
 def _loaded_name(lines: Sequence[str]) -> str:
@@ -60,12 +93,12 @@ def _loaded_name(lines: Sequence[str]) -> str:
 
 
 class DockerClient(OciClient):
-    """Drives Docker through its Python SDK."""
+    """The same operations for Docker, through its Python SDK."""
 
-    def __init__(self, commands: StepRunner) -> None:
+    def __init__(self, program: str, commands: StepRunner) -> None:
         import docker
 
-        self._commands = commands
+        super().__init__(program, commands)
         with self._calling("check that `docker ps` works"):
             # Committing gigabytes takes minutes.
             self._api = docker.from_env(timeout=3600).api
@@ -152,61 +185,3 @@ class DockerClient(OciClient):
     def remove(self, name: str) -> None:
         with contextlib.suppress(OSError):  # The SDK's errors. It may never have been made.
             self._api.remove_image(name)
-
-
-class PodmanClient(OciClient):
-    """Drives Podman through its command line."""
-
-    def __init__(self, program: str, commands: StepRunner) -> None:
-        self._program, self._commands = program, commands
-
-    def _quietly(self, *arguments: str) -> str:
-        argv = [self._program, *arguments]
-        result = run_command(argv)
-        return "" if result.returncode else result.stdout
-
-    def run(self, step: BuildContainer, remedy: str, commit_as: str | None = None) -> list[str]:
-        name = f"ezpz-build-{secrets.token_hex(6)}"
-        flags = [
-            *(f"--name={name}", "--network=host", "--security-opt=label=disable", "--entrypoint="),
-            *(
-                "--http-proxy=false",
-                f"--user={step.user}",
-                f"--volume={step.context}:/mnt",
-            ),
-            *(f"--ulimit={limit}" for limit in step.limits),
-            *(f"--env={key}={value}" for key, value in step.variables.items()),
-            *(f"--label={key}={value}" for key, value in step.labels.items()),
-        ]
-        try:
-            argv = [self._program, "run", *flags, step.image, *step.argv]
-            lines = self._commands.run(argv, remedy)
-            if commit_as:
-                commit = ["commit", "--quiet", f"--change={DEFAULT_COMMAND}", name, commit_as]
-                self._commands.run([self._program, *commit])
-        finally:
-            self._quietly("rm", "--force", "--time=0", "--volumes", name)
-        return lines
-
-    def inspect(self, name: str) -> Mapping[str, Any] | None:
-        answer = self._quietly("image", "inspect", "--", name)
-        return json.loads(answer)[0] if answer else None
-
-    def pull(self, name: str, remedy: str) -> None:
-        self._commands.run([self._program, "pull", f"docker://{name}"], remedy)
-
-    def push(self, name: str, remedy: str) -> None:
-        self._commands.run([self._program, "push", "--", name], remedy)
-
-    def load(self, archive: Path) -> str:
-        argv = [self._program, "load", "--quiet", f"--input={archive}"]
-        return _loaded_name(self._commands.run(argv, WHOLE_IMAGE))
-
-    def import_tarball(self, tarball: Path, name: str) -> None:
-        self._commands.run([self._program, "import", tarball, name], WHOLE_IMAGE)
-
-    def tag(self, image: str, name: str) -> None:
-        self._commands.run([self._program, "tag", "--", image, name], "choose another --tag")
-
-    def remove(self, name: str) -> None:
-        self._quietly("rmi", "--", name)

@@ -2,14 +2,9 @@
 
 import json
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 from ezpz.common.errors import EzpzError
 from ezpz.engines.oci import OciEngine
-
-if TYPE_CHECKING:
-    from ezpz.engines.oci_clients import OciClient
-    from ezpz.images.steps import StepRunner
 
 
 class Podman(OciEngine):
@@ -21,11 +16,6 @@ class Podman(OciEngine):
     def own_flags(self) -> list[str]:
         # Ranks join its namespaces directly, and then need the host's /proc.
         return ["--pid=host", "--group-add=keep-groups"]
-
-    def connect(self, commands: "StepRunner") -> "OciClient":
-        from ezpz.engines.oci_clients import PodmanClient
-
-        return PodmanClient(self.program, commands)
 
 
 class PodmanHpc(Podman):
@@ -39,20 +29,17 @@ class PodmanHpc(Podman):
     def has_image(self, name: str) -> bool:
         # Only a migrated image, which is read-only, is on every node.
         listing = self._run([self.program, "images", "--format=json", "--filter=readonly=true"])
-        images = json.loads(listing.stdout or "[]")
-        spellings = _spellings(name)
-        return any(
-            spellings & {*(image.get("Names") or ()), *(image.get("RepoDigests") or ())}
-            for image in images
-        )
+        present = set()
+        for image in json.loads(listing.stdout or "[]"):
+            present |= {*(image.get("Names") or ()), *(image.get("RepoDigests") or ())}
+        return bool(present & _spellings(name))
 
     def share(self, name: str) -> None:
-        # It exits with 0 even if it fails.
+        # `migrate` exits with 0 even if it fails.
         result = self._run([self.program, "migrate", name])
         if not self.has_image(name):
-            cause = (
-                " ".join(result.stderr.replace("ERROR:root:", " ").split())[-200:] or "no message"
-            )
+            words = result.stderr.replace("ERROR:root:", " ").split()
+            cause = " ".join(words)[-200:] or "no message"
             raise EzpzError(
                 f"`podman-hpc migrate` failed ({cause}), so no other node has the image; "
                 "check the quota of $SCRATCH, and try again"

@@ -253,11 +253,10 @@ def _describe_differences(metrics: _Metrics) -> dict[str, str]:
                 gap = f", by up to {tally.largest_gap:.2g}" if tally.largest_gap < math.inf else ""
                 unequal.append(f"{key} first differs at {tally.first_difference}; {count}{gap}.")
             elif tally.only_recorded or tally.only_new:
-                unmatched.append(
-                    f"{key} has {tally.only_recorded:,} values only in the record and "
-                    f"{tally.only_new:,} only in the rerun, such as that of "
-                    f"{tally.first_unmatched}."
-                )
+                old = f"{tally.only_recorded:,} values only in the record"
+                new = f"{tally.only_new:,} only in the rerun"
+                example = f"such as that of {tally.first_unmatched}"
+                unmatched.append(f"{key} has {old} and {new}, {example}.")
         if unequal or unmatched:
             lines[name] = (unequal or unmatched)[0]
     return lines

@@ -72,9 +72,8 @@ class ArchiveContents:
     def _matches(self, packed: str, patterns: Sequence[str]) -> bool:
         """A pattern may name a file as in the archive, or as on the author's machine."""
         prefix = INPUTS if packed.startswith(f"{INPUTS}/") else f"{CODE}/"
-        matching = set()
-        for name in (packed, packed.removeprefix(prefix)):
-            matching |= {pattern for pattern in patterns if matches_path_pattern(name, pattern)}
+        names = (packed, packed.removeprefix(prefix))
+        matching = {one for one in patterns for name in names if matches_path_pattern(name, one)}
         self._used_patterns |= matching
         return bool(matching)
 
@@ -153,11 +152,7 @@ class ArchiveContents:
         listed, root = record["inputs"], Path(record["code"]["root"])
         names = [name for name in listed["files"] if name not in record["code"].get("left_out", {})]
         private = _private_files(record, names, self._options.with_inputs)
-        for key, why in {
-            "unlisted": _TOO_MANY,
-            "skipped": _SKIPPED,
-            "rewritten": REWRITTEN,
-        }.items():
+        for key, why in (("unlisted", _TOO_MANY), ("skipped", _SKIPPED), ("rewritten", REWRITTEN)):
             self._lacks |= dict.fromkeys(listed.get(key, ()), why)
         for name in listed.get("private", ()):  # The record has no fingerprints to check these by.
             self._lacks[name] = KEPT_PRIVATE
@@ -206,9 +201,8 @@ class ArchiveContents:
 
     def _add_public_record(self, record: Record, marks: dict[str, str]) -> None:
         env, code = self._env, record["code"]
-        public = {
-            k: record[k] for k in record if k not in ("process", "output", "secret_variables")
-        }
+        local_keys = ("process", "output", "secret_variables")
+        public = {key: record[key] for key in record if key not in local_keys}
         summary = inputs.summarize_code(code)["uncommitted changes"]
         public |= {
             "command": secrets.redact_command(record["command"], {**env, **record["exports"]}),
@@ -248,9 +242,8 @@ class ArchiveContents:
                 "--allow FILE packs one"
             )
         for name in self._packed_as_edited:
-            self.warnings.append(
-                f"{name} held a secret and has changed since, so it is packed as it is now"
-            )
+            warning = f"{name} held a secret and has changed since, so it is packed as it is now"
+            self.warnings.append(warning)
         # The launch searched only the inputs that it hashed, and an old one searched none.
         unhashed = (name for name, found in listed["files"].items() if "sha256" not in found)
         unsearched = list_briefly([name for name in unhashed if _packed_name(name) in self.files])
@@ -258,10 +251,8 @@ class ArchiveContents:
             unsearched = "the files"
         unknown = [name for name in record.get("secret_variables", ()) if name not in self._env]
         if unknown and unsearched:
-            self.warnings.append(
-                f"the run had {list_briefly(unknown)}; set that here too, to have "
-                f"{unsearched} searched for it"
-            )
+            remedy = f"set that here too, to have {unsearched} searched for it"
+            self.warnings.append(f"the run had {list_briefly(unknown)}; {remedy}")
 
     def refuse_secrets(self, image: SifImage) -> None:
         """Raise if the files or the image's frozen project may hold a secret, unless allowed."""
@@ -395,9 +386,8 @@ def _unpack_frozen_files(image: SifImage, folder: Path) -> dict[str, Path]:
         return {}
     options = ["-no-xattrs", "-no-progress", "-offset", str(squashfs_offset(image.path))]
     if run_command([find_unsquashfs(), *options, "-dest", folder, image.path, "env"]).returncode:
-        raise EzpzError(
-            f"cannot unpack {image.name} to search it for secrets; free some space in /tmp"
-        )
+        remedy = "free some space in /tmp"
+        raise EzpzError(f"cannot unpack {image.name} to search it for secrets; {remedy}")
     top, installed, frozen = folder / "env", set(), {}
     for listing in top.glob("*.dist-info/RECORD"):
         rows = csv.reader(read_text(listing, errors="replace").splitlines())

@@ -141,23 +141,22 @@ def _find_secret_lines(code: Code, known: Sequence[str]) -> dict[str, int]:
     """Find the run's secrets in the code now, since the exporting shell may not have them."""
     if not known:
         return {}
-    contents = {}
+    contents = []
     patterns = os.fsencode("\n".join(max(secret.splitlines(), key=len) for secret in known))
     search = ("grep", "--no-color", "--no-recurse-submodules", "-lzFf", "-", "HEAD")
     for repository in project.repository_commits(code):
         listing = run_git(Path(code["root"], repository), *search, given=patterns)
         for match in split_git_names(listing):
             name = repository + match.removeprefix("HEAD:")
-            contents[name] = [read_committed_file(code, name)]
+            contents.append((name, read_committed_file(code, name)))
     for name, why in code["left_out"].items():
         if why == HOLDS_SECRET:
             with contextlib.suppress(OSError):
-                contents.setdefault(name, []).append(Path(code["root"], name).read_bytes())
+                contents.append((name, Path(code["root"], name).read_bytes()))
     lines = {}
-    for name, versions in contents.items():
-        for content in versions:
-            if finding := secrets.find_known_secret(os.fsdecode(content), known):
-                lines[name] = finding.line
+    for name, content in contents:
+        if finding := secrets.find_known_secret(os.fsdecode(content), known):
+            lines[name] = finding.line
     return lines
 
 

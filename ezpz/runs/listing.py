@@ -137,12 +137,13 @@ def all_runs(env: Mapping[str, str]) -> list[RunSummary]:
     runs = sorted(_submitted_runs(store), key=lambda run: run.started)
     by_job = collections.defaultdict(list)
     for run in runs:
+        since = (datetime.fromisoformat(run.started) - _CLOCK_SKEW).isoformat()
         for job in run.jobs:
-            by_job[job, run.scheduler].append(run)
+            by_job[job, run.scheduler].append((run, since))
     for launch in _all_launches(store):
         # Another cluster's job, or one from before the counter wrapped, may have the same number.
         candidates = by_job.get((launch.submitted_as, launch.scheduler), ())
-        if earlier := [run for run in candidates if _was_submitted_before(run, launch)]:
+        if earlier := [run for run, since in candidates if launch.started >= since]:
             earlier[-1].launches.append(launch)
             earlier[-1].image = earlier[-1].image or launch.image
         else:
@@ -217,10 +218,6 @@ def _submitted_runs(store: Store) -> Iterator[RunSummary]:
                 launches=[],
                 submitted=run,
             )
-
-
-def _was_submitted_before(run: RunSummary, launch: LaunchSummary) -> bool:
-    return launch.started >= (datetime.fromisoformat(run.started) - _CLOCK_SKEW).isoformat()
 
 
 def _all_launches(store: Store) -> list[LaunchSummary]:
@@ -317,12 +314,11 @@ def _set_states(runs: Sequence[RunSummary], store: Store, env: Mapping[str, str]
             if run.state == "unknown" and failure:
                 run.why = failure.cause
             if active is not None and active.keys().isdisjoint(run.jobs):
-                newly_over.append(run)
-    for run in newly_over:
-        if run.state == "finished" and run.submitted and not run.submitted.is_own_script:
-            run.submitted.discard_snapshot()
+                newly_over.append(key(run))
+                if run.state == "finished" and run.submitted and not run.submitted.is_own_script:
+                    run.submitted.discard_snapshot()
     if newly_over:
-        _save_index(store, index, [*over, *map(key, newly_over)])
+        _save_index(store, index, [*over, *newly_over])
 
 
 def _state(run: RunSummary, active: Mapping[str, str] | None) -> tuple[str, str]:

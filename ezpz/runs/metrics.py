@@ -31,17 +31,11 @@ def metrics_note_path(launch_id: str) -> Path:
     return Store().cache / "metrics" / launch_id
 
 
-class LaunchNotes(NamedTuple):
-    """What a launch's first node has noted in the store, and its record gets only at the end."""
+def read_launch_notes(launch_id: str) -> tuple[list[str], dict[str, object], str]:
+    """Read what a launch's first node has noted so far. Anything missing or damaged is empty.
 
-    metrics_files: list[str]
-    hf_revisions: dict[str, object]
-    last_signal: str
-    """The name of the signal with which the scheduler ended the job, if it did."""
-
-
-def read_launch_notes(launch_id: str) -> LaunchNotes:
-    """Read what a launch's first node has noted so far. Anything missing or damaged is empty."""
+    That is the metrics files, the Hugging Face revisions, and the signal that ended the job.
+    """
     note, files, revisions, signal = metrics_note_path(launch_id), [], {}, ""
     with contextlib.suppress(OSError, text.InputError):
         paths = os.fsdecode(text.read_bytes(note)).splitlines()
@@ -50,7 +44,7 @@ def read_launch_notes(launch_id: str) -> LaunchNotes:
         revisions = dict(text.read_json(note.with_suffix(HF_REVISIONS_SUFFIX)))
     with contextlib.suppress(text.InputError):
         signal = text.read_text(note.with_suffix(SIGNAL_SUFFIX), text.SETTINGS_LIMIT)
-    return LaunchNotes(files, revisions, signal)
+    return files, revisions, signal
 
 
 def delete_launch_notes(launch_id: str) -> None:

@@ -42,9 +42,21 @@ _NUMBER, _NULL = (int, float), type(None)
 _NAME, _VARIABLE, _COMMIT, _ABSOLUTE = r"\w[\w.-]{0,200}", r"[^=\0]+", "[0-9a-f]{7,64}", r"/[^\0]*"
 _TEXT = "[^\0\ud800-\udc7f\udd00-\udfff]*"
 """What a path or an argument can hold."""
-# A string is a pattern for `_TEXT`, a tuple is a choice, and a list holds its items' shape. A dict
-# has an object's keys, which may be absent if they end in ?, or under * the shapes of any key and
-# its value.
+# In these shapes a string is a pattern for `_TEXT`, a tuple is a choice, and a list holds its
+# items' shape. A dict has an object's keys, which may be absent if they end in ?, or under * the
+# shapes of any key and its value.
+_CHANGES = {"patch": str, "files": {"*": (_TEXT, {"text": str, "is_executable": bool})}}
+_INPUTS = {
+    "named": [_TEXT],
+    "files": {"*": (_TEXT, {"size": _NUMBER, "mtime": _NUMBER})},
+    "folders": {"*": (_TEXT, [_TEXT])},
+    "unlisted": [_TEXT],
+    "private?": [_TEXT],
+    "skipped?": [_TEXT],
+    "secret_lines?": {"*": (_TEXT, int)},
+    "rewritten?": [_TEXT],
+    "hub?": {"*": (_NAME, {"*": ("[0-9a-f]{40}", (_NULL, _NAME))})},
+}
 _SHAPE = {
     "id": _NAME,
     "ezpz": _TEXT,
@@ -61,28 +73,12 @@ _SHAPE = {
     "code": {
         "root": _ABSOLUTE,
         "commit": (_NULL, _COMMIT),
-        "changes": (
-            _NULL,
-            {"patch": str, "files": {"*": (_TEXT, {"text": str, "is_executable": bool})}},
-        ),
+        "changes": (_NULL, _CHANGES),
         "submodules?": {"*": (_TEXT, _COMMIT)},
         "left_out?": {"*": (_TEXT, _TEXT)},
         "secret_lines?": {"*": (_TEXT, int)},
     },
-    "inputs?": (
-        _NULL,
-        {
-            "named": [_TEXT],
-            "files": {"*": (_TEXT, {"size": _NUMBER, "mtime": _NUMBER})},
-            "folders": {"*": (_TEXT, [_TEXT])},
-            "unlisted": [_TEXT],
-            "private?": [_TEXT],
-            "skipped?": [_TEXT],
-            "secret_lines?": {"*": (_TEXT, int)},
-            "rewritten?": [_TEXT],
-            "hub?": {"*": (_NAME, {"*": ("[0-9a-f]{40}", (_NULL, _NAME))})},
-        },
-    ),
+    "inputs?": (_NULL, _INPUTS),
     "metrics?": [_TEXT],
     "metrics_since?": _NUMBER,
     "secret_variables?": [_TEXT],

@@ -20,7 +20,7 @@ from typing import Any
 from ezpz.common import secrets
 from ezpz.common.secrets import SecretFinding
 
-# Its tests of entropy and keywords are left out: they take every lock file's hashes for secrets.
+# The detectors of entropy and keywords are left out: they take lock files' hashes for secrets.
 _DETECTORS = {
     "aws": "AWSKeyDetector",
     "azure_storage_key": "AzureStorageKeyDetector",
@@ -44,8 +44,12 @@ _OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7z
 def find_secret(content: bytes, name: str, known: Sequence[str]) -> SecretFinding | None:
     """Find a `known` value, a token, or a secret setting in the content of the file `name`."""
     text = _decode(content)
-    finding = secrets.find_known_secret(text, known) or _find_token(text)
-    return finding or secrets.find_secret_by_name(text, name)
+    if finding := secrets.find_known_secret(text, known):
+        return finding
+    for what, start in _tokens_in(text):
+        if not secrets.is_allowlisted_at(text, start):
+            return secrets.secret_finding_at(text, start, what)
+    return secrets.find_secret_by_name(text, name)
 
 
 def find_secret_in_file(file: Path, name: str, known: Sequence[str]) -> SecretFinding | None:
@@ -71,13 +75,6 @@ def _decode(content: bytes) -> str:
 def _detector(module: str) -> Any:
     plugin = importlib.import_module(f"detect_secrets.plugins.{module}")
     return getattr(plugin, _DETECTORS[module])()
-
-
-def _find_token(text: str) -> SecretFinding | None:
-    for what, start in _tokens_in(text):
-        if not secrets.is_allowlisted_at(text, start):
-            return secrets.secret_finding_at(text, start, what)
-    return None
 
 
 def _tokens_in(text: str) -> Iterator[tuple[str, int]]:

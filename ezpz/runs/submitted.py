@@ -10,7 +10,6 @@
 
 import base64
 import contextlib
-import errno
 import json
 import os
 import re
@@ -23,7 +22,7 @@ from typing import Any
 from ezpz.cluster.schedulers import short_job_id
 from ezpz.cluster.schedulers.base import drop_job_variables
 from ezpz.common import secrets, text
-from ezpz.common.errors import EzpzError
+from ezpz.common.errors import EzpzError, is_disk_full
 from ezpz.common.files import atomic_write, private_write
 from ezpz.store import Store, read_pinned_tags
 
@@ -117,7 +116,7 @@ class SubmittedRun:
         try:
             self._append(line)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if not is_disk_full(error):
                 raise
             with contextlib.suppress(OSError):  # Renaming needs no space.
                 os.truncate(self.folder / "reserve", 0)

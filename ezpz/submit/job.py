@@ -59,12 +59,12 @@ class SubmittedJob:
 
     @classmethod
     def find(cls, part_of: Path | None, env: MutableMapping[str, str]) -> "SubmittedJob | None":
-        """Return the submitted job that this process is in, if any. `part_of` is its run."""
+        """Return the submitted job that this process is in. `part_of` is its run's folder."""
         scheduler = active_scheduler(env)
         job = (scheduler.array_id(env) or scheduler.job_id(env)) if scheduler else None
         if part_of and not job:
             raise EzpzError("this line is for the jobs of a submitted run; use `ezpz submit`")
-        folder = part_of or submitted_run_folder()
+        folder = part_of or submitted_run_folder(env)
         is_inside_a_rank = processes.RUN_MARKER_VARIABLE in env and not part_of
         if is_inside_a_rank or not (folder and scheduler and job):
             return None
@@ -263,9 +263,7 @@ class SubmittedJob:
             has_progressed = step > max((int(event["step"]) for event in earlier), default=-1)
         if has_progressed:
             run.add_event(progress=self._job, step=str(-1 if step is None else step))
-        failures = {
-            event["failed"]: event["how"] for event in run.events("failed", since_resume=True)
-        }
+        failures = {one["failed"]: one["how"] for one in run.events("failed", since_resume=True)}
         started = run.event_values("started", since_resume=True)
         last_failure = failures.get(started[-2], "") if len(started) > 1 else ""
         if outcome.status and not outcome.is_cut_short:

@@ -69,9 +69,8 @@ class JobSnapshot:
                 if kind != hook.TEXT and path not in self._edited:
                     snapshot.release(path)
         if names := _list_paths(self._edited):
-            print_log_line(
-                f"{names} changed since the submission; its Python reads the earlier files."
-            )
+            text = f"{names} changed since the submission; its Python reads the earlier files."
+            print_log_line(text)
         SnapshotView(snapshot, is_quiet=True).install()
         try:
             yield
@@ -121,9 +120,8 @@ class JobSnapshot:
         binds += [Bind(copy, path) for path, copy in mounted.items()]
         self._unmounted = [path for path in self._edited if path not in mounted]
         if self._is_shell and (names := _list_paths(self._unmounted)):
-            print_log_line(
-                f"Only Python and the command's own script read the earlier {names}.", "W"
-            )
+            text = f"Only Python and the command's own script read the earlier {names}."
+            print_log_line(text, "W")
         return SnapshotOverrides(self._with_submitted_script(command), variables, binds)
 
     def _copies_to_mount(self) -> dict[str, str]:
@@ -184,11 +182,8 @@ class JobSnapshot:
         self._write_back(self._folder / "mounted" / self._name)
         self._snapshot.classify_changes()
         states = {state for _, state in hook.read_timeline(self._timeline)}
-        if (
-            self._unmounted
-            and self._is_shell
-            and states & {hook.SHELL, hook.PYTHON} == {hook.SHELL}
-        ):
+        saw_no_python = hook.SHELL in states and hook.PYTHON not in states
+        if self._unmounted and self._is_shell and saw_no_python:
             print_log_line(
                 f"No Python of this job had ezpz's hook, so any that ran has read the edited "
                 f"{_list_paths(self._unmounted)}; keep $PYTHONPATH in what a script sets it to.",

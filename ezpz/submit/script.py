@@ -55,21 +55,17 @@ def split_directives(
             directives.append(shlex.join(rest[:count]))
         else:
             # Most single letters mean something to some launcher, and so does --oversubscribe.
-            if not is_mpiexecs and re.fullmatch(r"--(?!oversubscribe$).*|-l|-W", name):
-                _refuse_other_schedulers_option(name, rest, scheduler)
+            is_foreign = not is_mpiexecs and re.fullmatch(r"--(?!oversubscribe$).*|-l|-W", name)
+            for other in SCHEDULERS:
+                if is_foreign and other.count_option_words(rest):
+                    raise EzpzError(
+                        f"{name} is an option of {other.name}, and this job is for {scheduler.name}"
+                        "; see `ezpz submit --help`, and --directive for the scheduler's own"
+                    )
             count = 1
             kept.append(rest[0])
         del rest[:count]
     return kept, directives
-
-
-def _refuse_other_schedulers_option(name: str, words: Sequence[str], scheduler: Scheduler) -> None:
-    for other in SCHEDULERS:
-        if other.count_option_words(words):
-            raise EzpzError(
-                f"{name} is an option of {other.name}, and this job is for {scheduler.name}; "
-                "see `ezpz submit --help`, and --directive for the scheduler's own"
-            )
 
 
 def make_job_header(

@@ -193,9 +193,7 @@ def _write_targets(
     for text in texts:
         for words in split_shell_commands(text):
             for target in _written_by(words, python_writes):
-                path = re.sub(
-                    _EXPANSION, lambda match: values.get(match[1] or match[2], "*"), target
-                )
+                path = re.sub(_EXPANSION, lambda one: values.get(one[1] or one[2], "*"), target)
                 if not path.startswith("/dev/"):
                     yield Path(re.sub(_EXPANSION, "*", path)).name or "*"
 

@@ -10,7 +10,7 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ezpz.cluster.schedulers import base
 from ezpz.cluster.schedulers.request import JobRequest, SchedulerOptions
@@ -32,13 +32,6 @@ from ezpz.submit import job_setup, script, snapshot
 _WARNING_SECONDS = 300
 
 
-class LiveFiles(NamedTuple):
-    """The files that jobs read as they are then, and not from the snapshot: `--live[-path]`."""
-
-    everything: bool = False
-    paths: Sequence[str] = ()
-
-
 class SubmissionUnconfirmed(EzpzError):
     """The scheduler did not answer a submission, and so may have queued the job or not."""
 
@@ -52,7 +45,8 @@ class Submission:
     request: JobRequest
     command: list[str]
     env: Mapping[str, str]
-    live: LiveFiles
+    is_live: bool  # Whether jobs read all files as they are then, so that there is no snapshot.
+    live_paths: Sequence[str]  # The files that stay out of the snapshot.
     setup: job_setup.JobSetup = dataclasses.field(default_factory=job_setup.JobSetup)
     launch_words: Sequence[str] | None = None  # None if the command runs once, with no launch.
     image: str | None = None
@@ -103,18 +97,17 @@ class Submission:
         small = self.scheduler.single_node_request(self.request, self.site)
         queue = script.queue_beside(self.site, self.summary.queue) or small.queue
         small = small._replace(name="ezpz-build", queue=queue)
-        build = Submission(
-            self.scheduler, self.site, small, command, self.env, self.live, self.setup
-        )
-        self.build = build
-        return build
+        shared = (self.env, self.is_live, self.live_paths, self.setup)
+        self.build = Submission(self.scheduler, self.site, small, command, *shared)
+        return self.build
 
     def set_launch(self, image: str | None, engine: str | None, words: Sequence[str]) -> None:
         """Have the job run `ezpz launch WORDS`, in the image and engine that it would get now."""
         self.image, self.launch_words = image or None, words
         if not image:
             return
-        self.launch_words = ["--image", image if self.build else self._pin(image), *words]
+        needs_pin = not self.build and "@sha256:" not in image
+        self.launch_words = ["--image", self._pin(image) if needs_pin else image, *words]
         if not (self.site and self.site.container.engine):
             # The job's login shell resets PATH, on which another engine may then come first.
             with contextlib.suppress(EzpzError):
@@ -127,9 +120,9 @@ class Submission:
         vendor = self.site.gpus.vendor if self.site else None
         reference = f"ezpz:{vendor}" if image == "ezpz" and vendor else image
         with contextlib.suppress(EzpzError):
-            if "@sha256:" not in image and (stored := Store().find(reference)):
+            if stored := Store().find(reference):
                 return f"{reference.partition(':')[0]}@sha256:{stored.sha256}"
-            if "@sha256:" not in image and Path(image).is_file():
+            if Path(image).is_file():
                 return f"{image}@sha256:{Store().resolve(image).sha256}"
         return image
 
@@ -157,7 +150,7 @@ class Submission:
         return script.format_job_script(directives, lines, words, command, folder, self.env)
 
     def _frozen_path(self, file: Path | None) -> str | None:
-        if not file or self.live.everything:
+        if not file or self.is_live:
             return None
         return snapshot_copy_path(f"{submitted_folder(self.run_id)}/snapshot", str(file))
 
@@ -166,10 +159,9 @@ class Submission:
         words, variables = list(self.launch_words or ()), {}
         for at, word in enumerate(words):
             name, equals, value = word.partition("=")
-            is_export = at and words[at - 1] == "-x"
-            if is_export and (
-                not equals or redact_variables({name: value}, self.env)[name] != value
-            ):
+            if not at or words[at - 1] != "-x":
+                continue
+            if not equals or redact_variables({name: value}, self.env)[name] != value:
                 words[at], variables[name] = name, value if equals else self.env.get(name, "")
         return words, variables
 
@@ -248,7 +240,7 @@ class Submission:
     def submit_own_script(self, file: Path, text: str) -> base.JobId:
         """Store a run of the user's own job script, which has this text, and queue it as it is."""
         scheduler, env, options = self.scheduler, self.env, self.own_script_options(text)
-        if "launch" not in text and not self.live.everything:
+        if "launch" not in text and not self.is_live:
             say(f"only `ezpz launch` runs the code as it is now, and {file} has none")
         header = scheduler.read_header(text) | options
         folder = encode_run_folder(submitted_folder(self.run_id))
@@ -304,10 +296,10 @@ class Submission:
 
     def _store_run(self, facts: dict[str, Any], commands: snapshot.JobCommands) -> SubmittedRun:
         try:
-            if self.live.everything:
+            if self.is_live:
                 return SubmittedRun.create(self.run_id, facts, self.env)
             code = describe_code(Path.cwd(), commands.command, self.env)
-            files = snapshot.choose_snapshot_files(code, commands, self.live.paths, self.env)
+            files = snapshot.choose_snapshot_files(code, commands, self.live_paths, self.env)
             run = SubmittedRun.create(self.run_id, facts | {"code": code}, self.env)
             snapshot.take_snapshot(run.snapshot, Path(code["root"]), files.kinds)
         except OSError as error:

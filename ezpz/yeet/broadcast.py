@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -11,6 +10,7 @@ from ezpz.cluster.hosts import compress_hostlist
 from ezpz.cluster.network import bulk_transfer_address
 from ezpz.common import output
 from ezpz.common.errors import EzpzError
+from ezpz.common.processes import start_daemon_thread
 from ezpz.control.events import ClockTick, Event, SendToNodes
 from ezpz.control.gathering import HostResults
 from ezpz.control.messages import BroadcastReceived, ReceiveBroadcast, RequestFailed
@@ -42,21 +42,16 @@ def broadcast(
     sender = _Sender(source, task, show, group.say)
     status = sender.status
 
-    def by_tcp(agents: AgentGroup) -> None:
-        sender.run(agents, agents.hosts)
-
     def by_mpi(agents: AgentGroup) -> None:
-        sender.run(agents, agents.hosts, uses_mpi=True)
+        sender.run(agents, uses_mpi=True)
         if status.unsettled(agents.hosts):
             status.mpi_failure = status.mpi_failure or "its agents were lost"
 
-    run_with_agent_restarts(group, status, by_tcp, by_mpi if use_mpi else None)
+    run_with_agent_restarts(group, status, sender.run, by_mpi if use_mpi else None)
     if status.mpi_failure:
         group.say(f"MPI failed ({status.mpi_failure}), so TCP did the rest.")
     if sender.reopen_suspects(group.hosts):
-        run_with_agent_restarts(
-            group, status, lambda agents: sender.run(agents, agents.hosts, verify=True)
-        )
+        run_with_agent_restarts(group, status, sender.run)
     return status
 
 
@@ -76,7 +71,7 @@ def broadcast_with_agents(
     sender = _Sender(source, task, show, say, spares)
     sender.run(agents, hosts)
     if suspects := sender.reopen_suspects(hosts):
-        sender.run(agents, suspects, verify=True)
+        sender.run(agents, suspects)
     return sender.status
 
 
@@ -92,14 +87,15 @@ class _Sender:
         self._reported: set[str] = set()
 
     def run(
-        self, agents: AgentGroup, hosts: Sequence[str], uses_mpi: bool = False, verify: bool = False
+        self, agents: AgentGroup, hosts: Sequence[str] | None = None, uses_mpi: bool = False
     ) -> None:
-        """Run one round. With `verify`, nodes hash the copies that they already have."""
+        """Run one round on `hosts`, or else on all that have agents."""
+        hosts = agents.hosts if hosts is None else hosts
         server, source, status = agents.server, self._source, self.status
         chunk_server = tcp.ChunkServer(source, server.secret, server.interface)
         interface = os.environ.get("EZPZ_YEET_INTERFACE")
         request = ReceiveBroadcast(
-            task=self._task._replace(verify=verify or self._task.verify)._asdict(),
+            task=self._task._asdict(),
             interface=interface,
             source_port=chunk_server.port,
             fast_source=None if server.interface else bulk_transfer_address(interface),
@@ -133,9 +129,8 @@ class _Sender:
 
     def _replace_or_report_slow(self, agents: AgentGroup, left: dict[int, RequestFailed]) -> None:
         if len(left) + len(agents.gathering.failures) > self._spares:
-            self._report_slow(
-                [agents.hosts[node] for node in left], " Only slow nodes are still receiving."
-            )
+            hosts = [agents.hosts[node] for node in left]
+            self._report_slow(hosts, " Only slow nodes are still receiving.")
             return
         for node, failure in left.items():
             agents.gathering.fail(node, failure)
@@ -145,9 +140,8 @@ class _Sender:
             self._reported.update(new)
             example = f" For example, {new[0]}:" if len(new) > 1 else ""
             verb = "are slow." if len(new) > 1 else "is slow:"
-            self._say(
-                f"{compress_hostlist(new)} {verb}{example} {self.status.slow[new[0]]}.{ending}"
-            )
+            how_slow = self.status.slow[new[0]]
+            self._say(f"{compress_hostlist(new)} {verb}{example} {how_slow}.{ending}")
 
     def _confirm(self, agents: AgentGroup, hosts: Sequence[str]) -> None:
         """Fail the hosts on which another broadcast to the same path came later."""
@@ -159,13 +153,12 @@ class _Sender:
                 self.status.failures[host] = _REPLACED
 
     def reopen_suspects(self, hosts: Sequence[str]) -> list[str]:
-        """Mark the hosts that relayed a damaged chunk as not done, and return them."""
+        """Return the hosts that relayed a damaged chunk. The next round checks their copies."""
         status = self.status
         suspects = [host for host in hosts if host in status.suspects and host in status.done]
         if suspects:
-            self._say(
-                f"A damaged chunk came from {compress_hostlist(suspects)}; checking that copy."
-            )
+            self._task, names = self._task._replace(verify=True), compress_hostlist(suspects)
+            self._say(f"A damaged chunk came from {names}; checking that copy.")
         for host in suspects:
             del status.done[host]
         return suspects
@@ -194,7 +187,7 @@ def copy_to_this_node(
             status.done[host] = BroadcastReceived(0, was_warm=True)
             return status
         for lane in chunks.split_into_lanes(task.size):
-            threading.Thread(target=fill, args=(store, lane), daemon=True).start()
+            start_daemon_thread(fill, store, lane)
         destination.finish(store)
         status.done[host] = BroadcastReceived(store.received)
     except (EzpzError, OSError) as error:
@@ -209,7 +202,7 @@ def copy_to_this_node(
 
 
 @contextlib.contextmanager
-def broadcast_progress(size: int, nodes: int) -> Iterator[Callable[[BroadcastStatus], None]]:
+def broadcast_progress(size: int, nodes: int) -> Iterator[Show]:
     """Yield a function that shows a broadcast's progress: as a bar, or as lines in a log."""
     started = last_shown = time.monotonic()
     with contextlib.ExitStack() as stack:

@@ -90,6 +90,7 @@ class ChunkProvider(Protocol):
 
     def manifest(self) -> bytes:
         """Return the digests of all chunks, joined, or nothing if they are not known beforehand."""
+        return b""
 
 
 class CopyAbandoned(Exception):
@@ -187,9 +188,6 @@ class ChunkStore(ChunkProvider):
         if self.failure:
             raise CopyAbandoned
         return None
-
-    def manifest(self) -> bytes:
-        return b""
 
     def wait(self) -> None:
         """Wait until the copy is whole, or raise the error that stopped it."""

@@ -53,7 +53,7 @@ def yeet_source(name: str | None, options: YeetOptions) -> None:
     started = time.monotonic()
     allocation = discover_allocation(options.env, options.hostfile, options.site)
     hosts, group = allocation.hosts, find_host_group(allocation, options.launcher, _say)
-    needed = _needed(len(hosts), options)
+    needed = _nodes_needed(len(hosts), options)
     destination = options.destination and expand_user(options.destination)
     name = name or str(sources.active_environment(options.env))
     path, store, stage_dir = expand_user(name), Store(), find_stage_dir(allocation)
@@ -104,7 +104,7 @@ def yeet_source(name: str | None, options: YeetOptions) -> None:
     _conclude(hosts, results, needed, target if task.kind == "folder" else target.parent)
 
 
-def _needed(hosts: int, options: YeetOptions) -> int:
+def _nodes_needed(hosts: int, options: YeetOptions) -> int:
     share = 1 if options.min_fraction is None else options.min_fraction
     needed = options.min_nodes or max(1, math.ceil(round(share * hosts, 9)))
     if needed > hosts:
@@ -145,9 +145,8 @@ def show_node_caches(clean: bool, options: YeetOptions) -> None:
     """Print the images that are staged on the nodes. `clean` removes those not in use."""
     allocation = discover_allocation(options.env, options.hostfile, options.site)
     group = find_host_group(allocation, options.launcher, _say)
-    results = call_on_hosts(
-        group, inspect_image_cache, find_stage_dir(allocation), clean and not options.dry_run
-    )
+    stage_dir = find_stage_dir(allocation)
+    results = call_on_hosts(group, inspect_image_cache, stage_dir, clean and not options.dry_run)
     caches = results.values_of(group.hosts)
     if options.as_json:
         print_json({"images": caches, "failed": results.failed})

@@ -15,53 +15,42 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ezpz.common import files
 from ezpz.common.errors import EzpzError, is_disk_full
-from ezpz.common.files import (
-    clear_work_folders,
-    file_lock,
-    free_bytes,
-    make_private_folder,
-    remove_tree,
-    unclaimed_user_folder,
-    user_folder,
-)
 from ezpz.yeet import chunks
 from ezpz.yeet.chunks import DIGEST_BYTES, ChunkReader, ChunkStore, CopyAbandoned
 
 # A job that has just staged an image has not opened it yet.
 _RECENT_SECONDS = 600
 STATE_STEM = ".ezpz-yeet"
-STAMP_FORMAT = 1
 FAILED_NODES_FILE = ".ezpz-yeet-failed-nodes.txt"
 
 
 def staged_path(stage_dir: str, sha256: str) -> Path:
     """Return the usual path of an image in the nodes' cache under `stage_dir`."""
-    return user_folder(stage_dir) / "images" / f"{sha256}.sif"
+    return files.user_folder(stage_dir) / "images" / f"{sha256}.sif"
 
 
 def local_staged_path(staged: Path) -> Path:
     """Return a staged image's path on this node, where another user may hold the usual name."""
-    return make_private_folder(staged.parents[2]) / "images" / staged.name
+    return files.make_private_folder(staged.parents[2]) / "images" / staged.name
 
 
 def state_folder(target: Path) -> Path:
     """Return the folder for the lock, stamp and partial copy of `target`, on the same disk."""
-    return unclaimed_user_folder(target.parent, STATE_STEM) / target.name
+    return files.unclaimed_user_folder(target.parent, STATE_STEM) / target.name
 
 
-@contextlib.contextmanager
-def lock_staged_image(image: Path) -> Iterator[None]:
+def lock_staged_image(image: Path) -> contextlib.AbstractContextManager[None]:
     """Keep a staged image from being evicted from the node's cache, for the length of a block."""
-    with file_lock(image, shared=True, flags=os.O_RDONLY):
-        yield
+    return files.file_lock(image, shared=True, flags=os.O_RDONLY)
 
 
 def inspect_image_cache(stage_dir: str, clean: bool) -> list[dict[str, Any]]:
     """List the images staged on this node. `clean` removes those that no job is using."""
     if clean:
-        clear_work_folders("imports", stage_dir)
-    return list_cached_images(unclaimed_user_folder(stage_dir) / "images", clean)
+        files.clear_work_folders("imports", stage_dir)
+    return list_cached_images(files.unclaimed_user_folder(stage_dir) / "images", clean)
 
 
 def list_cached_images(
@@ -73,8 +62,8 @@ def list_cached_images(
     takes to have that many bytes free, and none that was used in the last minutes.
     """
     # A site's cleaner may have taken the stamps, which are older than the last use of the image.
-    files = (*folder.glob("*.sif"), *unclaimed_user_folder(folder, STATE_STEM).glob("*.sif"))
-    images = {folder / file.name for file in files}
+    found = (*folder.glob("*.sif"), *files.unclaimed_user_folder(folder, STATE_STEM).glob("*.sif"))
+    images = {folder / file.name for file in found}
     entries = []
     for used, image in sorted((_last_use(image), image) for image in images):
         state = state_folder(image)
@@ -83,7 +72,7 @@ def list_cached_images(
             continue
         entry = {"sha256": image.stem, "bytes": sum(file.stat().st_size for file in copies)}
         is_spare = until_free is not None and time.time() - used > _RECENT_SECONDS
-        is_wanted = clean or (is_spare and free_bytes(folder) < (until_free or 0))
+        is_wanted = clean or (is_spare and files.free_bytes(folder) < (until_free or 0))
         try:
             with _undisturbed(state / "lock", copies[0]):
                 status = "ready" if copies[0] == image else "partial"
@@ -107,8 +96,8 @@ def _undisturbed(lock: Path, copy: Path) -> Iterator[None]:
     """Raise BlockingIOError if a job stages or uses the copy. It needs no free space."""
     with contextlib.ExitStack() as stack:
         if lock.exists():
-            stack.enter_context(file_lock(lock, wait=False, flags=os.O_RDWR))
-        stack.enter_context(file_lock(copy, wait=False, flags=os.O_RDONLY))
+            stack.enter_context(files.file_lock(lock, wait=False, flags=os.O_RDWR))
+        stack.enter_context(files.file_lock(copy, wait=False, flags=os.O_RDONLY))
         yield
 
 
@@ -151,6 +140,7 @@ class CopyDestination:
 
     def __init__(self, task: CopyTask) -> None:
         self.task, self._target = task, Path(task.target)
+        self._header = {"format": 1, "identity": task.identity}  # The first line of the stamp.
         self._state = Path()
         self._lock = contextlib.ExitStack()
 
@@ -166,9 +156,9 @@ class CopyDestination:
                 )
         if self.task.kind == "image":
             self._target = local_staged_path(self._target)
-        self._state = make_private_folder(self._target.parent, STATE_STEM) / self._target.name
+        self._state = files.make_private_folder(self._target.parent, STATE_STEM) / self._target.name
         self._state.mkdir(exist_ok=True)
-        self._lock.enter_context(file_lock(self._state / "lock"))
+        self._lock.enter_context(files.file_lock(self._state / "lock"))
         os.utime(self._state)  # This records the copy's last use.
         if self._is_current():
             return None
@@ -179,7 +169,7 @@ class CopyDestination:
             partial.unlink(missing_ok=True)
             digests.unlink(missing_ok=True)
         for leftover in ("unpacked", "replaced"):
-            remove_tree(self._state / leftover)
+            files.remove_tree(self._state / leftover)
         self._check_space(partial.stat().st_blocks * 512 if partial.exists() else 0)
         note.write_text(f"{self.task.identity} {self.task.size}")
         store = ChunkStore(partial, digests, self.task.size)
@@ -191,9 +181,7 @@ class CopyDestination:
         return note.exists() and note.read_text() == f"{self.task.identity} {self.task.size}"
 
     def current_copy(self) -> ChunkStore | None:
-        """Return a target that was already current as a store, if other nodes can be served from
-        it.
-        """
+        """Return an up-to-date target as a store, if other nodes can be served from it."""
         digests = self._state / "digests"
         if self._state == Path() or not digests.exists() or not self._are_digests_ours():
             return None
@@ -213,7 +201,7 @@ class CopyDestination:
     def was_replaced(self) -> bool:
         """Whether another broadcast has put something else at the target."""
         self._state = state_folder(self._target)
-        return not self._is_the_source() and next(self._stamp(), {}) != self._header()
+        return not self._is_the_source() and next(self._stamp(), {}) != self._header
 
     def release(self) -> None:
         """Release the target's lock."""
@@ -235,20 +223,16 @@ class CopyDestination:
     def _is_current(self) -> bool:
         entries = self._stamp()
         try:
-            if next(entries, {}) != self._header():
+            if next(entries, {}) != self._header:
                 return False
             for name, times, digest in entries:
                 path = f"{self._target}{name}"
-                if _times(path) != times or (
-                    self.task.verify and digest and _sha256(path) != digest
-                ):
+                should_hash = self.task.verify and digest
+                if _times(path) != times or (should_hash and _sha256(path) != digest):
                     return False
         except (OSError, ValueError):
             return False
         return self.task.kind == "folder" or not self.task.verify or self._chunks_match()
-
-    def _header(self) -> dict[str, Any]:
-        return {"format": STAMP_FORMAT, "identity": self.task.identity}
 
     def _chunks_match(self) -> bool:
         with self._target.open("rb") as file:
@@ -277,9 +261,9 @@ class CopyDestination:
     def _check_space(self, held: int) -> None:
         # A folder's archive is kept for relaying while it is unpacked.
         needed = self.task.size * (2 if self.task.kind == "folder" else 1) - held
-        if self.task.kind == "image" and free_bytes(self._state) < needed:
+        if self.task.kind == "image" and files.free_bytes(self._state) < needed:
             list_cached_images(self._target.parent, until_free=needed)
-        free = free_bytes(self._state)
+        free = files.free_bytes(self._state)
         if free < needed:
             raise EzpzError(
                 f"{needed / 1e6:,.0f} MB are needed and {self._target.parent} has "
@@ -296,12 +280,12 @@ class CopyDestination:
             (self._state / "partial").replace(self._target)
             self._draft_stamp([("", _times(self._target), "")])
         (self._state / "stamp.partial").replace(self._state / "stamp")
-        remove_tree(self._state / "replaced")
+        files.remove_tree(self._state / "replaced")
         self.release()
 
     def _draft_stamp(self, entries: Iterable[tuple[str, list[int], str]]) -> None:
         with (self._state / "stamp.partial").open("w") as stamp:
-            stamp.write(json.dumps(self._header()) + "\n")
+            stamp.write(json.dumps(self._header) + "\n")
             stamp.writelines(json.dumps(entry) + "\n" for entry in entries)
 
     def _unpack(self, store: ChunkStore) -> None:
@@ -331,7 +315,7 @@ class CopyDestination:
                 self._target.rename(self._state / "replaced")
             content.rename(self._target)
         finally:
-            remove_tree(root)
+            files.remove_tree(root)
         for name in ("partial", "digests"):
             (self._state / name).unlink()
 
@@ -359,9 +343,9 @@ class CopyDestination:
 
 def _entries(root: str) -> Iterator[str]:
     """Yield the paths below `root`, except bytecode, which Python adds and rewrites."""
-    for folder, subfolders, files in os.walk(root):
+    for folder, subfolders, names in os.walk(root):
         subfolders[:] = (name for name in subfolders if name != "__pycache__")
-        yield from (f"{folder.removeprefix(root)}/{name}" for name in subfolders + files)
+        yield from (f"{folder.removeprefix(root)}/{name}" for name in subfolders + names)
 
 
 def was_replaced(task: dict[str, Any]) -> bool:

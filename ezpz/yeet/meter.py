@@ -19,7 +19,7 @@ class StripeCount(NamedTuple):
 
     received: int
     waited: float
-    """The seconds for which it had all that its parent had."""
+    """The seconds for which the node had all that its parent had."""
 
 
 class RateMeter:
@@ -46,11 +46,8 @@ class RateMeter:
             return None
         self._start = (now, counts)
         waits = [new.waited - old.waited for new, old in zip(counts, before, strict=True)]
-        report = BroadcastRates(
-            route,
-            [count / seconds for count in gained],
-            [1 - waited / seconds > _BUSY_SHARE for waited in waits],
-        )
+        is_busy = [1 - waited / seconds > _BUSY_SHARE for waited in waits]
+        report = BroadcastRates(route, [count / seconds for count in gained], is_busy)
         if self._told and not _is_news(report, self._told):
             return None
         self._told = report

@@ -59,17 +59,11 @@ class MpiTransport(ChunkTransport):
 
 def _relay(world: Any, store: ChunkStore, route: BroadcastRoute) -> None:
     """Every chunk is sent, since a parent does not know what its children already have."""
-
-    def chunks_of(stripe: int) -> range:
-        return range(stripe, chunks.chunk_count(store.size), chunks.STRIPES)
-
-    streams: list[_Inflow | _Outflow] = [
-        _Inflow(world, store, parent, stripe, chunks_of(stripe))
-        for stripe, parent in enumerate(route.mpi_parents)
-        if parent is not None
-    ]
-    for child, stripe in route.mpi_children:
-        streams.append(_Outflow(world, store, child, stripe, chunks_of(stripe)))
+    streams: list[_Inflow | _Outflow] = []
+    for stripe, parent in enumerate(route.mpi_parents):
+        if parent is not None:
+            streams.append(_Inflow(world, store, parent, stripe))
+    streams += [_Outflow(world, store, child, stripe) for child, stripe in route.mpi_children]
     last_progress = time.monotonic()
     while streams := [stream for stream in streams if stream.requests or stream.waiting]:
         if any([stream.advance() for stream in streams]):  # noqa: C419 (all must advance)
@@ -86,8 +80,9 @@ _unfinished: list[object] = []
 
 
 class _Stream:
-    def __init__(self, world: Any, store: ChunkStore, peer: int, tag: int, indexes: range) -> None:
-        self.world, self.store, self.peer, self.tag = world, store, peer, tag
+    def __init__(self, world: Any, store: ChunkStore, peer: int, stripe: int) -> None:
+        self.world, self.store, self.peer, self.tag = world, store, peer, stripe
+        indexes = range(stripe, chunks.chunk_count(store.size), chunks.STRIPES)
         self.waiting = collections.deque(indexes)
         self.requests: collections.deque[tuple[Any, int, Any]] = collections.deque()
 

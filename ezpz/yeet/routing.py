@@ -39,11 +39,8 @@ class BroadcastStatus(HostResults):
     @property
     def receipts(self) -> dict[str, messages.BroadcastReceived]:
         """The final report of each host that has the whole copy."""
-        return {
-            host: one
-            for host, one in self.done.items()
-            if isinstance(one, messages.BroadcastReceived)
-        }
+        replies = self.done.items()
+        return {host: one for host, one in replies if isinstance(one, messages.BroadcastReceived)}
 
     @property
     def progress(self) -> int:
@@ -99,10 +96,8 @@ class BroadcastRouter:
                 if time >= self._next_judging:
                     self._next_judging = time + _JUDGING_SECONDS
                     self._judge(time)
-                return [
-                    events.SendToNodes([node], [route])
-                    for node, route in self._new_routes().items()
-                ]
+                routes = self._new_routes()
+                return [events.SendToNodes([node], [route]) for node, route in routes.items()]
         return []
 
     def _hear(self, node: int, message: messages.Message, now: float) -> None:
@@ -199,11 +194,9 @@ class BroadcastRouter:
             self._failures_seen = len(failures)
             for node in failures:
                 self._remove(node)
+        most_slow = max(_FEW_SLOW, _MOST_SLOW_SHARE * len(self._addresses))
         for suspect in self._detector.find(time):
-            has_room = len(self._slow_nodes) <= max(
-                _FEW_SLOW, _MOST_SLOW_SHARE * len(self._addresses)
-            )
-            if has_room and suspect.node not in self._slow_nodes:
+            if len(self._slow_nodes) <= most_slow and suspect.node not in self._slow_nodes:
                 self._slow_nodes[suspect.node] = (suspect, time)
                 self._demote(suspect.node)
         self._review_slow_nodes(time)
@@ -239,10 +232,8 @@ class BroadcastRouter:
         pending, slow = self._gathering.pending, self._status.slow
         if len(pending) > len(slow) or any(self._hosts[node] not in slow for node in pending):
             return {}
-        return {
-            node: messages.RequestFailed(f"{slow[self._hosts[node]]}; check the node")
-            for node in pending
-        }
+        reasons = {node: f"{slow[self._hosts[node]]}; check the node" for node in pending}
+        return {node: messages.RequestFailed(reason) for node, reason in reasons.items()}
 
     def _new_routes(self) -> dict[int, messages.BroadcastRoute]:
         trees, routes = self._trees, {}
@@ -256,15 +247,12 @@ class BroadcastRouter:
             if parents != earlier:
                 self._sent[node] = (number + 1, parents)
                 self._detector.forget(node)
-                routes[node] = messages.BroadcastRoute(
-                    number + 1, [self._address_of(one) for one in parents]
-                )
+                addresses = [None if one is None else self._address_of(one) for one in parents]
+                routes[node] = messages.BroadcastRoute(number + 1, addresses)
         trees.changed.clear()
         return routes
 
-    def _address_of(self, parent: int | None) -> messages.Address | None:
-        if parent is None:
-            return None
+    def _address_of(self, parent: int) -> messages.Address:
         return messages.BROADCAST_SOURCE if parent == SOURCE else self._addresses[parent]
 
     def _start_mpi_if_due(self, time: float) -> list[events.SendToNodes]:

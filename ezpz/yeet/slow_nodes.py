@@ -76,13 +76,19 @@ class SlowNodeDetector:
         self.reports.pop(node, None)
         self._busy.discard(node)
 
+    def rate(self, edge: Edge) -> float:
+        """Return a connection's latest rate in bytes a second, or 0 if it has no report."""
+        node, stripe = edge
+        return self.reports[node].rates[stripe] if node in self.reports else 0
+
+    def is_busy(self, edge: Edge) -> bool:
+        """Whether a connection has had chunks to carry for most of the time."""
+        node, stripe = edge
+        return node in self.reports and self.reports[node].is_busy[stripe]
+
     def is_lagging(self, edge: Edge) -> bool:
         """Whether a connection has chunks to carry, and carries them far below the usual rate."""
-        node, stripe = edge
-        report = self.reports.get(node)
-        return bool(
-            report and report.is_busy[stripe] and report.rates[stripe] < _LAGGING * self.usual
-        )
+        return self.is_busy(edge) and self.rate(edge) < _LAGGING * self.usual
 
     def is_healthy(self, node: int) -> bool:
         """Whether a node receives at a good share of the usual rate."""
@@ -102,38 +108,27 @@ class SlowNodeDetector:
             self._common, self._has_new_peaks = peaks[len(peaks) // _ONE_IN], False
         top = [edge for edge in self._trees.fed_by([SOURCE, self._root]) if edge[0] in self.reports]
         if len(top) == STRIPES:  # Those few may be all that have had a chance.
-            self._from_top = sum(self.reports[node].rates[stripe] for node, stripe in top)
-        settled = (
-            node for node in self._busy if now - self._heard_at[node] >= self._patience(node)
-        )
-        edges = (
-            (node, stripe)
-            for node in settled
-            if node not in self._trees.demoted
-            for stripe in range(STRIPES)
-        )
-        blames = [self._blame(edge, now) for edge in edges if self.is_lagging(edge)]
+            self._from_top = sum(map(self.rate, top))
+        blames = []
+        for node in self._busy:
+            was_healthy = self._peaks.get(node, 0) >= _HEALTHY * self.usual
+            patience = _DIP_SECONDS if was_healthy else _SETTLE_SECONDS
+            if now - self._heard_at[node] >= patience and node not in self._trees.demoted:
+                edges = ((node, stripe) for stripe in range(STRIPES))
+                blames += [self._blame(edge, now) for edge in edges if self.is_lagging(edge)]
         for node in self._acquitted & self._other_ends.keys():
             blames += self._other_ends.pop(node)
         present = (blame for blame in blames if blame and blame.node in self._trees.members)
         return list({blame.node: blame for blame in present}.values())
 
-    def _patience(self, node: int) -> float:
-        was_healthy = self._peaks.get(node, 0) >= _HEALTHY * self.usual
-        return _DIP_SECONDS if was_healthy else _SETTLE_SECONDS
-
-    def _has_more_to_give(self, parent: int, edge: Edge) -> bool | None:
-        """Whether the stripe reaches it much faster than it goes on. None: it has not said yet."""
-        node, stripe = edge
+    def _has_more_to_give(self, parent: int, edge: Edge) -> bool:
+        """Whether a parent is known to have a stripe, or to get it much faster than `edge` does."""
         if self._trees.members[parent].is_whole:
             return True
-        if parent not in self.reports:
-            return None
-        report = self.reports[parent]
-        is_complete = (
-            not report.rates[stripe] and not report.is_busy[stripe] and self.is_healthy(parent)
-        )
-        return is_complete or report.rates[stripe] > _CLEARLY * self.reports[node].rates[stripe]
+        inflow = (parent, edge[1])
+        is_idle = not self.rate(inflow) and not self.is_busy(inflow)
+        is_complete = is_idle and self.is_healthy(parent)
+        return is_complete or self.rate(inflow) > _CLEARLY * self.rate(edge)
 
     def _blame(self, edge: Edge, now: float) -> SlowNode | None:
         node, stripe = edge
@@ -145,28 +140,23 @@ class SlowNodeDetector:
         if parent == SOURCE:  # It cannot be replaced, and its file system may be slow.
             is_at_fault = not self.is_healthy(node) and self._is_source_fast(siblings, now)
             return receiver if is_at_fault else None
-        is_clear = self._has_more_to_give(parent, edge) and all(
-            n in self.reports for n, _ in siblings
-        )
+        have_reported = all(sibling in self.reports for sibling, _ in siblings)
+        is_clear = have_reported and self._has_more_to_give(parent, edge)
         if not is_clear and now - self._heard_at[node] < _EVIDENCE_SECONDS:
             return None
 
-        served = (*above.children, *above.demoted)
-        sent = sum(self.reports[one].rates[own] for one, own in served if one in self.reports)
+        sent = sum(map(self.rate, (*above.children, *above.demoted)))
         if sent < _HEALTHY * self.usual and all(map(self.is_lagging, siblings)):
             sender = SlowNode(parent, sent, is_sending=True)
-            is_only_this = not self.is_lagging((node, 1 - stripe)) and (
-                siblings or not rates[stripe]
-            )
+            is_other_fine = not self.is_lagging((node, 1 - stripe))
+            is_only_this = is_other_fine and (siblings or not rates[stripe])
             if self.is_healthy(node) or node in self._acquitted or is_only_this:
                 return sender
             self._other_ends[node].append(sender)
         return None if self.is_healthy(node) else receiver
 
     def _is_source_fast(self, others: set[Edge], now: float) -> bool:
-        rates = [
-            self.reports[node].rates[stripe] for node, stripe in others if node in self.reports
-        ]
+        rates = list(map(self.rate, others))
         if now - self._from_source_at < _EVIDENCE_SECONDS:
             rates.append(self._from_source)
         return max(rates, default=0) >= _HEALTHY * self.usual
@@ -225,16 +215,12 @@ class SourceSpeedCheck:
             if now - self._began > _LONGEST_CHECK_SECONDS:
                 self._end()
             return
-        detector, reports = self._detector, self._detector.reports
+        detector = self._detector
         top = self._trees.fed_by([SOURCE, self._root])
         if self._root in self._trees.unfinished and self._root is not None:
             top += [(self._root, stripe) for stripe in range(STRIPES)]
-        busy = [
-            (node, stripe)
-            for node, stripe in top
-            if node in reports and reports[node].is_busy[stripe]
-        ]
-        rates = [reports[node].rates[stripe] for node, stripe in busy]
+        busy = list(filter(detector.is_busy, top))
+        rates = list(map(detector.rate, busy))
         is_in_doubt = now - self._began > _AGAIN_SECONDS and any(map(detector.is_lagging, top))
         if any(rates) and (is_in_doubt or (self._checks_left > 0 and self._is_worth_it(busy))):
             self._edge = self._choose(top)
@@ -245,7 +231,7 @@ class SourceSpeedCheck:
             self._trees.changed.add(self._edge[0])
 
     def _is_worth_it(self, busy: list[Edge]) -> bool:
-        slowest = min(self._detector.reports[node].rates[stripe] for node, stripe in busy)
+        slowest = min(map(self._detector.rate, busy))
         hangs_on_one = len(busy) == STRIPES and len({node for node, _ in busy}) == 1
         return hangs_on_one or self._size / STRIPES > _LONG_SECONDS * slowest
 

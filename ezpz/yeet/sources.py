@@ -62,7 +62,7 @@ class FolderWalker:
     def _visit(
         self, path: str, name: str, status: os.stat_result, top: str
     ) -> Iterator[FolderEntry]:
-        """`top` names the innermost of the placed folders that it lies in."""
+        """`top` is the name in the copy of the root, or of the linked folder that `path` is in."""
         if stat.S_ISLNK(status.st_mode):
             if (target := self._target_in_the_copy(path, name, top)) is not None:
                 yield FolderEntry(path, name, status, target)
@@ -94,7 +94,8 @@ class FolderWalker:
             if real.is_relative_to(place):
                 return os.path.relpath(placed_as / real.relative_to(place), folder)
         outside = text if is_absolute else str(real)
-        if re.search(r"/bin/(python|pypy)[^/]*$", path) and _is_in_venv(path):
+        is_python = re.search(r"/bin/(python|pypy)[^/]*$", path)
+        if is_python and (Path(path).parents[1] / "pyvenv.cfg").is_file():
             self.needed[name.removeprefix(f"{self._top}/")] = outside
             return outside
         is_the_systems = _EACH_NODES_OWN.fullmatch(str(real))
@@ -104,10 +105,6 @@ class FolderWalker:
             self.needed[name.removeprefix(f"{self._top}/")] = outside
             return outside
         return None
-
-
-def _is_in_venv(program: str) -> bool:
-    return (Path(program).parents[1] / "pyvenv.cfg").is_file()
 
 
 _MANIFEST_HEADER = b"ezpz chunk digests, format 1\n"
@@ -131,17 +128,9 @@ class BroadcastSource(ChunkProvider):
     def _read(self, offset: int, length: int) -> bytes:
         raise NotImplementedError
 
-    def _check(self, index: int, digest: bytes) -> None:
-        pass
-
-    def manifest(self) -> bytes:
-        return b""
-
     def _chunk(self, index: int) -> Chunk:
         data = self._read(*chunks.chunk_span(self.size, index))
-        digest = hashlib.sha256(data).digest()
-        self._check(index, digest)
-        return Chunk(data, digest)
+        return Chunk(data, hashlib.sha256(data).digest())
 
     def get(self, index: int, patience: float = 0) -> Chunk:
         try:
@@ -185,9 +174,8 @@ class FileSource(BroadcastSource):
         if not self.is_suspect:
             digest = self._digest(index)
             if _version(os.fstat(self._descriptor)) == self._version:
-                return Chunk(
-                    FileSpan(self._descriptor, *chunks.chunk_span(self.size, index)), digest
-                )
+                span = FileSpan(self._descriptor, *chunks.chunk_span(self.size, index))
+                return Chunk(span, digest)
         return super()._chunk(index)
 
     def _digest(self, index: int) -> bytes:
@@ -237,17 +225,16 @@ class ImageSource(FileSource):
             digests += hashlib.sha256(data).digest()
         if whole.hexdigest() != self.identity:
             raise self._damaged()
-        # The store may be read-only.
-        with (
-            contextlib.suppress(OSError),
-            shared_write(self._file, self._store, is_durable=False) as partial,
-        ):
+        writing = shared_write(self._file, self._store, is_durable=False)
+        with contextlib.suppress(OSError), writing as partial:  # The store may be read-only.
             partial.write_bytes(_MANIFEST_HEADER + digests)
         return bytes(digests)
 
-    def _check(self, index: int, digest: bytes) -> None:
-        if not self.manifest().startswith(digest, index * DIGEST_BYTES):
+    def _chunk(self, index: int) -> Chunk:
+        chunk = super()._chunk(index)
+        if chunk.digest != self._digest(index):  # Only a chunk that was hashed afresh can differ.
             raise self._damaged()
+        return chunk
 
     def _damaged(self) -> EzpzError:
         return EzpzError(
@@ -313,10 +300,6 @@ def _tar_header(entry: FolderEntry) -> bytes:
     return header.tobuf(tarfile.GNU_FORMAT)
 
 
-_ARCHIVE_ENDINGS = (".tar.gz", ".tgz")
-_NODE_LOCAL = (Path("/usr"), Path("/bin"))
-
-
 def active_environment(env: Mapping[str, str]) -> Path:
     """Return the folder of the active venv or conda environment, or raise if there is none."""
     in_venv = sys.prefix if sys.prefix != sys.base_prefix else None
@@ -330,7 +313,7 @@ def shared_interpreter(path: Path) -> Path | None:
     if not (path / "pyvenv.cfg").is_file():
         return None
     python = (path / "bin/python").resolve()
-    is_local = any(python.is_relative_to(top) for top in (path.resolve(), *_NODE_LOCAL))
+    is_local = any(python.is_relative_to(top) for top in (path.resolve(), "/usr", "/bin"))
     return None if is_local else python
 
 
@@ -360,7 +343,7 @@ def target_of(path: Path, destination: Path | None) -> tuple[str, Path]:
     if not (path.is_dir() or path.is_file()):
         raise EzpzError(f"{path} is no file or folder; check the path")
     name = Path(os.path.abspath(path)).name  # noqa: PTH100 (a link keeps its own name)
-    ending = next((ending for ending in _ARCHIVE_ENDINGS if name.endswith(ending)), "")
+    ending = next((ending for ending in (".tar.gz", ".tgz") if name.endswith(ending)), "")
     folder = Path(os.path.abspath(destination or "/tmp"))  # noqa: PTH100 (links are per node)
     if path.is_file() and not ending:
         return "file", folder / name

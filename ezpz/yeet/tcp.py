@@ -18,14 +18,8 @@ from typing import Protocol
 
 from ezpz.common.errors import EzpzError
 from ezpz.common.processes import start_daemon_thread
-from ezpz.control import channel
-from ezpz.control.messages import (
-    BROADCAST_SOURCE,
-    Address,
-    BroadcastParentLost,
-    BroadcastRoute,
-    Message,
-)
+from ezpz.control import channel, messages
+from ezpz.control.messages import Address, BroadcastRoute, Message
 from ezpz.yeet import chunks
 from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkProvider, ChunkStore, CopyAbandoned, FileSpan
 from ezpz.yeet.meter import SAMPLE_SECONDS, RateMeter, StripeCount
@@ -45,7 +39,6 @@ _MANIFEST = -1
 _MORE_FOLLOWS = getattr(socket, "MSG_MORE", 0)
 _OUT_OF_FILES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.ECONNABORTED)
 _UNREADABLE = (errno.EIO, errno.ESTALE)
-_OUT_OF_FILES_SECONDS = 0.1
 
 
 def _set_timeout(connection: socket.socket, seconds: int) -> None:
@@ -96,7 +89,7 @@ class ChunkServer:
         self.port: int = self._listener.getsockname()[1]
         self.has_failed_to_read = False
         self._connections: set[socket.socket] = set()
-        threading.Thread(target=self._accept, daemon=True).start()
+        start_daemon_thread(self._accept)
 
     def close(self) -> bool:
         """Stop serving. Return whether no child was connected, so the provider may be closed."""
@@ -113,10 +106,10 @@ class ChunkServer:
             except OSError as error:
                 if error.errno not in _OUT_OF_FILES:
                     return
-                time.sleep(_OUT_OF_FILES_SECONDS)  # Until a child is done.
+                time.sleep(0.1)  # Until a child is done.
                 continue
             self._connections.add(connection)
-            threading.Thread(target=self._serve, args=[connection], daemon=True).start()
+            start_daemon_thread(self._serve, connection)
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError, CopyAbandoned, EzpzError):
@@ -205,20 +198,17 @@ class TcpTransport(ChunkTransport):
         stripes = [self._lanes[stripe :: chunks.STRIPES] for stripe in range(chunks.STRIPES)]
         while store.held < store.size and not store.failure:
             now = time.monotonic()
-            counts = [
-                StripeCount(
-                    sum(lane.received for lane in lanes),
-                    sum(lane.waited(now) for lane in lanes) / len(lanes),
-                )
-                for lanes in stripes
-            ]
+            counts = []
+            for lanes in stripes:
+                waited = sum(lane.waited(now) for lane in lanes) / len(lanes)
+                counts.append(StripeCount(sum(lane.received for lane in lanes), waited))
             if report := meter.sample(now, self.route, counts):
                 self.tell(report)
             time.sleep(SAMPLE_SECONDS)
 
 
 class _Corrupt(ConnectionError):
-    pass
+    """A chunk has arrived that does not match its digest."""
 
 
 class _Lane:
@@ -239,11 +229,11 @@ class _Lane:
         before, since, longest = self._waits
         return before if since is None else before + min(now - since, longest)
 
-    def _wait(self, longest: float) -> None:
+    def _start_waiting(self, longest: float) -> None:
         now = time.monotonic()
         self._waits = (self.waited(now), now, longest)
 
-    def _work(self) -> None:
+    def _stop_waiting(self) -> None:
         self._waits = (self.waited(time.monotonic()), None, 0)
 
     def turn_to(self, parent: Address | None, route: int) -> None:
@@ -256,15 +246,14 @@ class _Lane:
             self._turning.notify()
 
     def fill(self) -> None:
-        buffer = memoryview(bytearray(chunks.piece_size(self._store.size)))
         source, failures = self._transport.source, 0
         while wanted := self._store.missing(self._indexes):
             parent, connection = self._next_parent()
-            is_source = parent == BROADCAST_SOURCE
+            is_source = parent == messages.BROADCAST_SOURCE
             address = source[failures % len(source)] if is_source else parent
             try:
                 with connection:
-                    self._pull(connection, address, is_source, wanted, buffer)
+                    self._pull(connection, address, is_source, wanted)
             except CopyAbandoned:
                 return
             except OSError as error:
@@ -273,17 +262,15 @@ class _Lane:
                 failures += 1
                 if failures == _SOURCE_ATTEMPTS * len(source):
                     cause = "timed out" if isinstance(error, BlockingIOError) else error
-                    remedy = "check the node's network"
-                    self._store.abandon(
-                        EzpzError(f"no peer could send the data ({cause}); {remedy}")
-                    )
+                    why = f"no peer could send the data ({cause}); check the node's network"
+                    self._store.abandon(EzpzError(why))
                     return
-        self._wait(float("inf"))
+        self._start_waiting(float("inf"))
 
     def _next_parent(self) -> tuple[Address, socket.socket]:
         with self._turning:
             while self._parent is None:
-                self._wait(float("inf"))
+                self._start_waiting(float("inf"))
                 self._store.last_active = time.monotonic()
                 self._turning.wait(STALL_SECONDS)
             self._connection = socket.socket()
@@ -298,21 +285,17 @@ class _Lane:
                 self._parent = None
             if has_lost or corrupt_from:
                 route = self._route if has_lost else _NO_ROUTE
-                self._transport.tell(BroadcastParentLost(route, self.stripe, corrupt_from))
+                self._transport.tell(messages.BroadcastParentLost(route, self.stripe, corrupt_from))
         return has_lost
 
     def _pull(
-        self,
-        connection: socket.socket,
-        address: Address,
-        is_source: bool,
-        wanted: list[int],
-        buffer: memoryview,
+        self, connection: socket.socket, address: Address, is_source: bool, wanted: list[int]
     ) -> None:
         store, frame = self._store, memoryview(bytearray(FRAME.size))
+        buffer = memoryview(bytearray(chunks.piece_size(store.size)))
         # A parent that has been left must not go on sending what it has queued.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-        self._wait(SILENCE_SECONDS)
+        self._start_waiting(SILENCE_SECONDS)
         _connect(connection, address, self._transport.secret, STALL_SECONDS)
         if self._connection is not connection:  # A shutdown before the connect does nothing.
             raise ConnectionError("it has another parent")
@@ -320,12 +303,12 @@ class _Lane:
         for index in wanted:
             sent = BEAT
             while sent == BEAT:
-                self._wait(float("inf") if is_source else SILENCE_SECONDS)
+                self._start_waiting(float("inf") if is_source else SILENCE_SECONDS)
                 if is_source:
                     self._wait_for_source(connection)
                 sent, digest = FRAME.unpack(_read_into(connection, frame))
                 store.last_active = time.monotonic()
-            self._work()
+            self._stop_waiting()
             (offset, length), found = chunks.chunk_span(store.size, index), hashlib.sha256()
             for start in range(0, length, len(buffer)):
                 piece = _read_into(connection, buffer[: length - start])

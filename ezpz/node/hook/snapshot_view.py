@@ -170,10 +170,9 @@ class SnapshotView:
         """Tell other runs of a write, even to a new file, of which a later run may have a copy."""
         with contextlib.suppress(OSError, TypeError):
             folder, name = os.path.split(os.path.join(os.getcwd(), os.fsdecode(path)))
-            if dir_fd is None and f"{self._real_folder(folder)}/".startswith(
-                f"{self._snapshot.root}/"
-            ):
-                self._snapshot.mark_shared(f"{self._real_folder(folder)}/{name}")
+            real = f"{self._real_folder(folder)}/{name}" if dir_fd is None else ""
+            if real.startswith(f"{self._snapshot.root}/"):
+                self._snapshot.mark_shared(real)
 
     # The wrapped functions. Each gets the original first.
 
