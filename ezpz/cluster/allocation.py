@@ -25,7 +25,7 @@ from ezpz.cluster.sites.schema import Site
 from ezpz.common.errors import EzpzError
 
 _SCHEDULER_BY_LAUNCHER = {one.launcher_name: one for one in SCHEDULERS if one.launcher_name}
-_MPI_NAMES = {kind.name: kind for kind in MPI_LAUNCHERS}
+_MPI_NAMES = dict.fromkeys(kind.name for kind in MPI_LAUNCHERS)  # Two kinds are called hydra.
 LAUNCHER_NAMES = (*_SCHEDULER_BY_LAUNCHER, *_MPI_NAMES, LocalLauncher.name)
 
 

@@ -68,10 +68,15 @@ def parse_cpu_ranges(text: str) -> list[int]:
 
 def format_cpu_ranges(numbers: Iterable[int]) -> str:
     """Return CPU numbers as a text such as `0-2,8`."""
-    runs: list[list[int]] = []
-    for number in sorted(numbers):
-        if runs and runs[-1][1] == number - 1:
+    return join_into_ranges(map(str, sorted(numbers)))
+
+
+def join_into_ranges(numbers: Iterable[str]) -> str:
+    """Return numbers as a text such as `08-10,3`, keeping their order and their leading zeros."""
+    runs: list[list[str]] = []
+    for number in numbers:
+        if runs and number == str(int(runs[-1][1]) + 1).zfill(len(runs[-1][0])):
             runs[-1][1] = number
         else:
             runs.append([number, number])
-    return ",".join(f"{first}-{last}" if last > first else str(first) for first, last in runs)
+    return ",".join(first if first == last else f"{first}-{last}" for first, last in runs)

@@ -27,7 +27,13 @@ def detect_gpus_with_driver(env: Mapping[str, str], wanted: str | None = None) -
     found = detect_gpus(env, wanted=wanted)
     if (found.vendor or wanted) not in ("cuda", None):
         return found
-    answer = _query_in_subprocess(env)
+    try:
+        result = run_command(node_module_argv(__name__), env=env, timeout=_TIMEOUT_SECONDS)
+        answer = dict(json.loads(result.stdout.splitlines()[-1]))
+    except subprocess.TimeoutExpired:
+        answer = {"error": f"no answer in {_TIMEOUT_SECONDS} s"}
+    except (IndexError, ValueError):  # There is no libcuda, or this Python has no ctypes.
+        return found
     if devices := answer.get("architectures"):
         masked, kinds = "CUDA_VISIBLE_DEVICES" in env, tuple(sorted(set(devices)))
         return NodeGpus("cuda", len(devices), masked, found.driver, answer["cuda"], kinds)
@@ -37,16 +43,6 @@ def detect_gpus_with_driver(env: Mapping[str, str], wanted: str | None = None) -
 def report_node_gpus(wanted: str | None, exports: Mapping[str, str]) -> tuple[Any, ...]:
     """Return this node's `NodeGpus` as a tuple. It is the entry point of a remote call."""
     return dataclasses.astuple(detect_gpus_with_driver({**os.environ, **exports}, wanted))
-
-
-def _query_in_subprocess(env: Mapping[str, str]) -> dict[str, Any]:
-    try:
-        result = run_command(node_module_argv(__name__), env=env, timeout=_TIMEOUT_SECONDS)
-        return dict(json.loads(result.stdout.splitlines()[-1]))
-    except subprocess.TimeoutExpired:
-        return {"error": f"no answer in {_TIMEOUT_SECONDS} s"}
-    except (IndexError, ValueError):  # There is no libcuda, or this Python has no ctypes.
-        return {}
 
 
 def main(_: list[str]) -> int:

@@ -32,7 +32,6 @@ PRINT_TORCH_ARCHITECTURES = (
 _OLDEST_DRIVERS = {11: 450, 12: 525, 13: 580}
 _DEVICE_FILES = {"rocm": ("dev/kfd", "dev/dri/renderD*"), "xpu": ("dev/dri/renderD*",)}
 _AMD_NODES = "sys/class/kfd/kfd/topology/nodes/*"
-_INTEL_PCI_VENDOR = "0x8086"
 _INTEL_INTEGRATED_SLOT = "0000:00:02.0"
 
 
@@ -89,7 +88,7 @@ def _count_devices(vendor: str, root: Path, env: Mapping[str, str]) -> int:
         return sum(read_sysfs(node / "gpu_id") not in ("", "0") for node in root.glob(_AMD_NODES))
     count = 0
     for card in root.glob("sys/class/drm/renderD*/device"):
-        is_intel = read_sysfs(card / "vendor") == _INTEL_PCI_VENDOR
+        is_intel = read_sysfs(card / "vendor") == "0x8086"
         if is_intel and card.resolve().name != _INTEL_INTEGRATED_SLOT:
             tiles = [len(list(card.glob(name))) for name in ("tile[0-9]*", "drm/card*/gt/gt*")]
             count += 1 if intel_tiles_are_merged(env) else max(1, *tiles)

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ezpz.cluster.cpu_binding import join_into_ranges
 from ezpz.common.errors import EzpzError
 from ezpz.common.text import MIB, open_text, read_lines, too_large_error
 
@@ -81,7 +82,7 @@ def compress_hostlist(hosts: Iterable[str]) -> str:
     for (prefix, numbered), group in itertools.groupby(hosts, key=_prefix):
         names = list(group)
         if numbered and len(names) > 1:
-            items.append(f"{prefix}[{_compress_numbers([name[len(prefix) :] for name in names])}]")
+            items.append(f"{prefix}[{join_into_ranges(name[len(prefix) :] for name in names)}]")
         else:
             items += names
     return ",".join(items)
@@ -98,17 +99,6 @@ def abbreviate_hosts(hosts: Sequence[str]) -> str:
 def _prefix(host: str) -> tuple[str, bool]:
     match = _NUMBERED.fullmatch(host)
     return (match[1], True) if match else (host, False)
-
-
-def _compress_numbers(numbers: Sequence[str]) -> str:
-    runs = [[numbers[0], numbers[0]]]
-    for number in numbers[1:]:
-        first, last = runs[-1]
-        if number == f"{int(last) + 1:0{len(first)}}":
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    return ",".join(first if first == last else f"{first}-{last}" for first, last in runs)
 
 
 def _normalize(host: str, suffixes: Sequence[str] = ()) -> str:

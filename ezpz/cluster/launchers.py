@@ -158,9 +158,8 @@ MPI_LAUNCHERS = (PalsLauncher, HydraLauncher, IntelMpiLauncher, OpenMpiLauncher)
 
 def find_mpi_launchers() -> Iterator[Launcher]:
     """Yield a launcher for each known mpiexec on PATH, recognised by its `--version`."""
-    for program in map(
-        Path, find_programs("mpiexec", "mpirun", "mpiexec.hydra", "mpiexec.openmpi")
-    ):
+    found = find_programs("mpiexec", "mpirun", "mpiexec.hydra", "mpiexec.openmpi")
+    for program in map(Path, found):
         try:
             answer = run_command([program, "--version"], timeout=30)
         except (OSError, subprocess.TimeoutExpired):

@@ -5,15 +5,14 @@ import socket
 import struct
 from pathlib import Path
 
-_GET_ADDRESS = 0x8915  # SIOCGIFADDR
-_INFINIBAND_TYPE = "32"
+_SIOCGIFADDR = 0x8915
 
 
 def interface_address(interface: str) -> str | None:
     """Return the IPv4 address of a network interface such as `eth0`, or None if it has none."""
     with socket.socket() as probe:
         try:
-            answer = fcntl.ioctl(probe, _GET_ADDRESS, struct.pack("256s", interface.encode()[:15]))
+            answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()[:15]))
         except OSError:
             return None
     return socket.inet_ntoa(answer[20:24])
@@ -25,20 +24,18 @@ def interface_with_address(address: str) -> str | None:
     return next((name for name in names if interface_address(name) == address), None)
 
 
-def fast_network_address(interfaces: Path = Path("/sys/class/net")) -> str | None:
-    """Return this machine's IP address on Slingshot or InfiniBand, if it has one."""
+def bulk_transfer_address(chosen_interface: str | None, root: Path = Path("/")) -> str | None:
+    """Return this machine's IP address on the chosen interface, else on Slingshot or InfiniBand."""
+    if chosen_interface:
+        return interface_address(chosen_interface)
+    interfaces = root / "sys/class/net"
     for _, name in sorted(socket.if_nameindex(), key=lambda pair: pair[1]):
-        is_infiniband = read_sysfs(interfaces / name / "type") == _INFINIBAND_TYPE
+        is_infiniband = read_sysfs(interfaces / name / "type") == "32"
         is_up = read_sysfs(interfaces / name / "operstate") not in ("down", "")
         is_fast = is_infiniband or name.startswith("hsn")  # Slingshot's interfaces.
         if is_up and is_fast and (address := interface_address(name)):
             return address
     return None
-
-
-def bulk_transfer_address(chosen_interface: str | None) -> str | None:
-    """Return this machine's IP address for large transfers, or None to use its usual one."""
-    return interface_address(chosen_interface) if chosen_interface else fast_network_address()
 
 
 def detect_fast_network(root: Path = Path("/")) -> tuple[str, str]:

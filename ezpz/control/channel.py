@@ -8,7 +8,6 @@ Each message is then a length, the number of its kind, and its marshalled fields
 same ezpz, and nothing is decoded before the handshake has succeeded.
 """
 
-import collections
 import contextlib
 import hmac
 import marshal
@@ -158,27 +157,21 @@ class ControlClient:
         self.own_address: str = self._socket.getsockname()[0]
         self.server_address: str = self._socket.getpeername()[0]
         self._sending = threading.Lock()
-        self._arrived: collections.deque[Message] = collections.deque()
-        self._undecoded = b""
         self.send(messages.AgentHello(node))
 
     def send(self, *batch: Message) -> None:
-        """Send messages to the CLI. A lost connection shows only in `receive`."""
+        """Send messages to the CLI. A lost connection shows only in `incoming`."""
         data = b"".join(map(encode_message, batch))
         with self._sending, contextlib.suppress(OSError):
             self._socket.sendall(data)
 
-    def receive(self) -> Message | None:
-        """Return the CLI's next message, or None once the CLI is gone."""
-        try:
-            while not self._arrived:
-                if not (data := self._socket.recv(1 << 16)):
-                    return None
-                decoded, self._undecoded = decode_messages(self._undecoded + data)
-                self._arrived.extend(decoded)
-        except (OSError, ValueError):
-            return None
-        return self._arrived.popleft()
+    def incoming(self) -> Iterator[Message]:
+        """Yield the CLI's messages until it is gone. Call this only once."""
+        undecoded = b""
+        with contextlib.suppress(OSError, ValueError):
+            while data := self._socket.recv(1 << 16):
+                decoded, undecoded = decode_messages(undecoded + data)
+                yield from decoded
 
     def finish_sending(self) -> None:
         """Tell the CLI that no more messages follow. Closing instead could discard unread ones."""
@@ -216,7 +209,7 @@ class AgentInbox:
     """The queue of messages that an agent has from the CLI, which a thread keeps filled."""
 
     def __init__(self, client: ControlClient) -> None:
-        self._client = client
+        self.client = client
         self._waiting: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._is_working = False
         self.on_route: Callable[[messages.BroadcastRoute], None] | None = None
@@ -240,7 +233,7 @@ class AgentInbox:
 
         def beat() -> None:
             while not done.wait(interval):
-                self._client.send(heartbeat())
+                self.client.send(heartbeat())
 
         start_daemon_thread(beat)
         self._is_working = True
@@ -251,7 +244,7 @@ class AgentInbox:
             done.set()
 
     def _listen(self) -> None:
-        for message in iter(self._client.receive, None):
+        for message in self.client.incoming():
             if not isinstance(message, messages.BroadcastRoute):
                 self._waiting.put(message)
             elif follow := self.on_route:

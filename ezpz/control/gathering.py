@@ -11,7 +11,7 @@ from ezpz.control.messages import CallResult, Message, RequestFailed
 AGENT_DIED = "its agent died; check the node"
 UNREACHABLE = "unreachable; check the node, or leave it out"
 
-_REPLIES = (
+_REPLIES = RequestFailed | (
     CallResult | messages.BroadcastReceived | messages.NodeReady | messages.MasterAddressReached
 )
 # If the other agents are still there this long after one went, the launcher did not abort.
@@ -19,8 +19,6 @@ _ABORT_SECONDS = 2
 # After so long with no news, absent nodes are probed, and a failure need wait for no others.
 _QUIET_SECONDS = 2
 _PROBE_ALONE_SECONDS = 10
-_PROBE_AGAIN_SECONDS = 30
-_JUDGING_SECONDS = 0.2
 
 
 class AgentRequest(NamedTuple):
@@ -110,8 +108,13 @@ class ReplyGatherer:
         match event:
             case events.NodeMessage(node, message) if node not in self.left:
                 self.heard[node] = now
-                if node in self.pending:
-                    self._note_reply(node, message, now)
+                if node in self.pending and isinstance(message, _REPLIES):
+                    self._last_news = now
+                    self.pending.remove(node)
+                    if isinstance(message, RequestFailed):
+                        self.failures[node] = message
+                    else:
+                        self.answers[node] = message
             case events.NodeConnected(node) if node not in self.heard:
                 self.heard[node] = self._last_arrival = self._last_news = now
                 if node in self.pending:
@@ -121,13 +124,13 @@ class ReplyGatherer:
             case events.LauncherExited(status):
                 self.launcher_status, self.is_launcher_lost = status, True
             case events.HostsProbed(unreachable):
-                self._next_probe = now + _PROBE_AGAIN_SECONDS
+                self._next_probe = now + 30
                 for node in self._absent():
                     if self._hosts[node] in unreachable:
                         self.fail(node, RequestFailed(UNREACHABLE))
                         self.is_launcher_lost = True
             case events.ClockTick(time) if time >= self._next_judging:
-                self._next_judging = time + _JUDGING_SECONDS
+                self._next_judging = time + 0.2
                 return self._judge(time)
         return ()
 
@@ -136,24 +139,14 @@ class ReplyGatherer:
         self.failures[node] = failure
         self.pending.remove(node)
 
-    def _note_reply(self, node: int, message: Message, now: float) -> None:
-        if isinstance(message, RequestFailed):
-            self.fail(node, message)
-            self._last_news = now
-        elif isinstance(message, _REPLIES):
-            self.answers[node] = message
-            self.pending.remove(node)
-            self._last_news = now
-
     def _absent(self) -> list[int]:
         return sorted(node for node in self.pending if node not in self.heard)
 
     def _judge(self, time: float) -> Sequence[ProbeHosts]:
         self._judge_disconnected(time)
         overdue = time - self._request.patience
-        silent = [node for node in self.pending if self.heard.get(node, time) < overdue]
-        for node in silent:
-            if node not in self.left:
+        for node in self.pending - self.left.keys():
+            if self.heard.get(node, time) < overdue:
                 self.fail(node, RequestFailed(self._request.silence_reason))
         if time - self._last_news < _QUIET_SECONDS:
             return ()

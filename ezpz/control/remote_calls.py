@@ -14,7 +14,7 @@ from ezpz.common.files import work_folder
 from ezpz.common.processes import Interrupted
 from ezpz.control.gathering import HostResults
 from ezpz.control.messages import CallResult, RequestFailed
-from ezpz.control.server import AgentGroup, ControlServer
+from ezpz.control.server import AgentGroup, ControlServer, RemoteFunction
 from ezpz.control.ssh_launcher import SshLauncher
 
 # A launcher must not take one agent's death for the end of all.
@@ -62,19 +62,16 @@ def find_host_group(
         return group
 
 
-def call_on_hosts(
-    group: HostGroup, function: Callable[..., object], *arguments: object
-) -> HostResults:
-    """Call a function on every host that is up. Its arguments and result must be plain types."""
+def call_on_hosts(group: HostGroup, function: RemoteFunction, *arguments: object) -> HostResults:
+    """Call a function on every host that is up, and return the results and the failures."""
+    if group.is_only_local_host:
+        return HostResults({group.hosts[0]: CallResult(function(*arguments))})
     results = HostResults()
 
     def call(agents: AgentGroup) -> None:
         agents.call(agents.hosts, results, function, *arguments)
 
-    if group.is_only_local_host:
-        results.done[group.hosts[0]] = CallResult(function(*arguments))
-    else:
-        run_with_agent_restarts(group, results, call)
+    run_with_agent_restarts(group, results, call)
     return results
 
 

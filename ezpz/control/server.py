@@ -29,6 +29,9 @@ from ezpz.control.events import Event, SendToNodes
 from ezpz.control.gathering import UNREACHABLE, AgentRequest, HostResults, ProbeHosts, ReplyGatherer
 from ezpz.control.messages import AgentHello, CallFunction, Message, NodeSignalled, RequestFailed
 
+RemoteFunction = Callable[..., object]
+"""A top-level function of ezpz's whose arguments and result are Python's plain types."""
+
 _BLOCK = 1 << 16
 # More than a node's window of output, so one read takes all that it has sent.
 _MAX_BLOCKS = 64
@@ -181,18 +184,23 @@ class _Connections:
         return events.NodeConnected(node)
 
     def send(self, peer: _Peer, data: bytes) -> None:
-        if peer.unsent:
-            peer.unsent += data
-            return
-        peer.unsent = _send_some(peer.socket, data)
-        if peer.unsent:
-            self._selector.modify(peer.socket, selectors.EVENT_READ | selectors.EVENT_WRITE, peer)
+        is_backed_up = bool(peer.unsent)
+        peer.unsent += data
+        if not is_backed_up:
+            self.flush(peer)
 
-    def send_more(self, peer: _Peer) -> None:
-        if peer.unsent:
-            peer.unsent = _send_some(peer.socket, peer.unsent)
-            if not peer.unsent:
-                self._selector.modify(peer.socket, selectors.EVENT_READ, peer)
+    def flush(self, peer: _Peer) -> None:
+        """Send what fits without waiting, and have the selector tell when more does."""
+        if not peer.unsent:  # It may have been dropped since the poll.
+            return
+        try:
+            peer.unsent = peer.unsent[peer.socket.send(peer.unsent, socket.MSG_DONTWAIT) :]
+        except BlockingIOError:
+            pass
+        except OSError:  # The next read finds the connection broken.
+            peer.unsent = b""
+        writing = selectors.EVENT_WRITE if peer.unsent else 0
+        self._selector.modify(peer.socket, selectors.EVENT_READ | writing, peer)
 
     def _drop(self, peer: _Peer) -> None:
         self._selector.unregister(peer.socket)
@@ -202,16 +210,6 @@ class _Connections:
             del self._strangers[peer]
         else:
             del self.nodes[peer.node]
-
-
-def _send_some(connection: socket.socket, data: bytes) -> bytes:
-    """Send what fits without waiting, and return the rest."""
-    try:
-        return data[connection.send(data, socket.MSG_DONTWAIT) :]
-    except BlockingIOError:
-        return data
-    except OSError:  # The next read finds the connection broken.
-        return b""
 
 
 class ControlServer:
@@ -232,7 +230,7 @@ class ControlServer:
     ) -> None:
         self.hosts, self.local_host = hosts, local_host
         self._argv, self._stdio, self._tasks_per_node = argv, stdio, tasks_per_node
-        self._env, self._node_timeout = env, channel.node_timeout(env)
+        self.env, self._node_timeout = env, channel.node_timeout(env)
         self._clock = _RunningClock()
         self._posted: collections.deque[Event | SendToNodes] = collections.deque()
         self.events = self._poll_for_ever()
@@ -246,11 +244,6 @@ class ControlServer:
     def now(self) -> float:
         """The server's time in seconds, which stands still while the CLI is stopped."""
         return self._clock.now
-
-    @property
-    def secret(self) -> str:
-        """The run's secret, with which the CLI and the nodes authenticate each other."""
-        return self._connections.secret
 
     def __enter__(self) -> Self:
         nodes = len(self.hosts)
@@ -271,6 +264,8 @@ class ControlServer:
             self._catch_signals(stack)
             max_sockets = files - _OWN_FILES // 2
             self._connections = _Connections(self._selector, self.interface, nodes, max_sockets)
+            self.secret = self._connections.secret
+            """The run's secret, with which the CLI and the nodes authenticate each other."""
             listener = stack.enter_context(self._connections.listener)
             # The accepted connections inherit this.
             channel.enable_keepalive(listener, self._node_timeout, while_sending=True)
@@ -278,7 +273,7 @@ class ControlServer:
             address = channel.ControlAddress(self.secret, port, nodes, addresses)
             self._launcher = subprocess.Popen(
                 self._argv,
-                env={**self._env, ADDRESS_VARIABLE: str(address)},
+                env={**self.env, ADDRESS_VARIABLE: str(address)},
                 stdin=self._stdio[0],
                 stdout=self._stdio[1],
                 stderr=self._stdio[2],
@@ -372,7 +367,7 @@ class ControlServer:
         for number, (key, readiness) in enumerate(ready, start=1):
             if key.data:
                 if readiness & selectors.EVENT_WRITE:
-                    self._connections.send_more(key.data)
+                    self._connections.flush(key.data)
                 if readiness & selectors.EVENT_READ:
                     yield from self._connections.read(key.data)
             elif key.fileobj is self._connections.listener:
@@ -412,27 +407,23 @@ class AgentGroup:
         check: Callable[[], None] = lambda: None,
     ) -> None:
         self.server, self.hosts, self._check = server, server.hosts, check
-        self._patience = patience or start_timeout(os.environ)
+        self._patience = patience or start_timeout(server.env)
         self._began, self._say = server.now, say
         self.gathering = ReplyGatherer(server.hosts, self._patience, server.now)
         self.heartbeat_seconds = max(0.5, len(server.hosts) / _HEARTBEATS_PER_SECOND)
 
     def watched(self, message: Message) -> AgentRequest:
-        """Return a request that may take any time, as long as the agent sends heartbeats."""
+        """Make a message a request that may take any time, while its agent sends heartbeats."""
         patience = _SILENCE_SECONDS + 2 * self.heartbeat_seconds
         reason = "it stopped answering; check the node and its network"
         return AgentRequest([message], patience, reason)
 
     def call(
-        self,
-        hosts: Sequence[str],
-        results: HostResults,
-        function: Callable[..., object],
-        *arguments: object,
+        self, hosts: Sequence[str], results: HostResults, function: RemoteFunction, *args: object
     ) -> None:
         """Call one of ezpz's functions on each of these hosts, and add the replies to `results`."""
         module, name = function.__module__, function.__name__
-        call = CallFunction(module, name, arguments, self.heartbeat_seconds)
+        call = CallFunction(module, name, args, self.heartbeat_seconds)
         self.gather(self.watched(call), hosts, results)
 
     def gather(
@@ -497,11 +488,11 @@ class AgentGroup:
             return []
         waiting, silent = iter([witness, *hosts] if witness else hosts), set()
 
-        def knock() -> None:
+        def try_hosts() -> None:
             silent.update([host for host in waiting if not _ssh_port_answers(host)])
 
         count = min(_PROBE_THREADS, len(hosts) + 1)
-        threads = [threading.Thread(target=knock, daemon=True) for _ in range(count)]
+        threads = [threading.Thread(target=try_hosts, daemon=True) for _ in range(count)]
         for thread in threads:
             thread.start()
         for thread in threads:

@@ -3,9 +3,9 @@
 import contextlib
 import os
 import shlex
-import subprocess
 import threading
 from pathlib import Path
+from subprocess import PIPE, STDOUT, Popen
 
 from ezpz.cluster.launchers import Launcher, LauncherStep
 from ezpz.common.commands import node_module_argv
@@ -22,8 +22,7 @@ _LOGGED_IN = "ezpz-has-logged-in"
 class SshLauncher(Launcher):
     """Starts one agent on each host through ssh, by running this module as a program."""
 
-    name = "ssh"
-    rank_variable = "EZPZ_TASK"
+    name, rank_variable = "ssh", "EZPZ_TASK"
 
     def argv(self, step: LauncherStep) -> list[str]:
         return [*node_module_argv(__name__), self.program, str(step.hostfile)]
@@ -44,16 +43,14 @@ def main(arguments: list[str]) -> int:
 
 def _run_ssh(argv: list[str], script: str, logins: threading.Semaphore) -> str:
     """Run one ssh and return its last line. It holds a place in `logins` until it has logged in."""
-    last, pipe = "no message", subprocess.PIPE
+    last = "no message"
     with contextlib.ExitStack() as login:
         login.callback(logins.release)
-        with subprocess.Popen(
-            argv, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, errors="replace"
-        ) as process:
-            assert process.stdin and process.stdout
-            with contextlib.suppress(BrokenPipeError), process.stdin:
-                process.stdin.write(f"echo {_LOGGED_IN}\n{script}")
-            for line in filter(None, map(str.strip, process.stdout)):
+        with Popen(argv, stdin=PIPE, stdout=PIPE, stderr=STDOUT, errors="replace") as ssh:
+            assert ssh.stdin and ssh.stdout
+            with contextlib.suppress(BrokenPipeError), ssh.stdin:
+                ssh.stdin.write(f"echo {_LOGGED_IN}\n{script}")
+            for line in filter(None, map(str.strip, ssh.stdout)):
                 if line.endswith(_LOGGED_IN):
                     login.close()
                 else:
@@ -79,5 +76,5 @@ def _start_agent(
     # Report in the agent's place. The CLI ignores this once the agent has replied.
     client.send(RequestFailed(f"ssh could not start ezpz ({cause}); check the node"))
     client.finish_sending()
-    while client.receive() is not None:
+    for _ in client.incoming():  # Wait until the CLI hangs up.
         pass

@@ -38,9 +38,9 @@ def main(arguments: list[str]) -> int:
     sys.excepthook = lambda _, error, __: client.send(RequestFailed(f"ezpz failed: {error!r}"))
     inbox = AgentInbox(client)
     if launch:
-        _serve_launch(client, inbox, task_signals, run=launch[0], command=launch[1:])
+        _serve_launch(inbox, task_signals, run=launch[0], command=launch[1:])
     else:
-        _serve_calls_and_broadcasts(client, inbox)
+        _serve_calls_and_broadcasts(inbox)
     client.finish_sending()
     inbox.hung_up.wait()
     if "mpi4py" not in sys.modules:
@@ -79,23 +79,21 @@ def _fork_from_task(run: str) -> int:
     os._exit(max(status, 0))
 
 
-def _serve_launch(
-    client: ControlClient, inbox: AgentInbox, task_signals: int, run: str, command: list[str]
-) -> None:
+def _serve_launch(inbox: AgentInbox, task_signals: int, run: str, command: list[str]) -> None:
     from ezpz.node.job import NodeJob
     from ezpz.node.ranks import TaskGate
 
-    job = None
+    client, job = inbox.client, None
     with contextlib.ExitStack() as stack:
         try:
             folder = stack.enter_context(work_folder("runs", run))
             Path(folder, "agent").write_text(f"{os.getpid()}\n")
-            gate = stack.enter_context(TaskGate(folder))
+            gate = stack.enter_context(contextlib.closing(TaskGate(folder)))
             processes.start_daemon_thread(gate.report_signals, task_signals, client)
-            first_message = _serve_calls_and_broadcasts(client, inbox)
+            first_message = _serve_calls_and_broadcasts(inbox)
             if first_message is not None:
-                job = NodeJob(command, folder, gate, client, inbox, stack, os.environ)
-                job.run(first_message)
+                job = NodeJob(command, gate, inbox, os.environ)
+                job.run(first_message, stack)
         except (EzpzError, OSError) as error:
             client.send(RequestFailed(_explain(error), getattr(error, "exit_status", 1)))
             processes.kill_family(processes.run_marker_entry(Path(run)))  # Ranks may have started.
@@ -103,7 +101,7 @@ def _serve_launch(
         job.stdin.released.wait()
 
 
-def _serve_calls_and_broadcasts(client: ControlClient, inbox: AgentInbox) -> Message | None:
+def _serve_calls_and_broadcasts(inbox: AgentInbox) -> Message | None:
     """Return the first message of another kind, or None once the CLI is gone."""
     # The launcher may have given this task only its rank's cores.
     with processes.on_all_cores():
@@ -118,11 +116,11 @@ def _serve_calls_and_broadcasts(client: ControlClient, inbox: AgentInbox) -> Mes
                     with inbox.heartbeats(request.heartbeat_seconds):
                         from ezpz.node.broadcast_receiver import BroadcastReceiver
 
-                    receiver = BroadcastReceiver(client, inbox)
+                    receiver = BroadcastReceiver(inbox)
                     until_next_request.callback(receiver.close)
                     with inbox.heartbeats(request.heartbeat_seconds, receiver.heartbeat):
                         reply = receiver.receive(request)
-                client.send(reply)
+                inbox.client.send(reply)
                 request = inbox.take()
     return request
 

@@ -7,12 +7,12 @@ its scratch folders, and its files of settings.
 import collections
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ezpz.common.text import read_bytes
 from ezpz.engines.base import Bind
-from ezpz.node.container_env import is_readable_file, selects_host_library
+from ezpz.node.container_env import Env, is_readable_file, selects_host_library
 
 DATA_VARIABLES = re.compile(
     r"HF_\w*(HOME|CACHE|PATH)|(HUGGINGFACE_HUB|TRANSFORMERS|KAGGLEHUB)_CACHE"
@@ -127,7 +127,7 @@ class BindFinder:
 
 
 def find_node_binds(
-    env: Mapping[str, str], shown: Sequence[str], folder: Path, warnings: list[str]
+    env: Env, shown: Sequence[str], folder: Path, warnings: list[str]
 ) -> list[Bind]:
     """Return the binds for the scratch folders and settings files that a node's variables name.
 
@@ -143,7 +143,8 @@ def find_node_binds(
 
     copies = {}
     for number, file in enumerate(nccl_settings_files(env)):
-        settings = list(_read_settings(file))
+        lines = os.fsdecode(read_bytes(Path(file))).splitlines()
+        settings = [line.split("=", 1) for line in lines if "=" in line and line[0] != "#"]
         files += [file, *(v for k, v in settings if _FILE_VARIABLES.fullmatch(k))]
         if left_out := [name for name, value in settings if selects_host_library(name, value)]:
             copies[file] = folder / f"nccl-{number}.conf"
@@ -164,18 +165,11 @@ def find_node_binds(
     return folders + [Bind(source, target, "ro") for target, source in by_target.items()]
 
 
-def nccl_settings_files(env: Mapping[str, str]) -> list[str]:
+def nccl_settings_files(env: Env) -> list[str]:
     """Return the files of settings that NCCL and RCCL would read on the host."""
     in_home = [f"{env.get('HOME', '')}/.{name}.conf" for name in ("nccl", "rccl")]
     users = [env["NCCL_CONF_FILE"]] if env.get("NCCL_CONF_FILE") else in_home
     return list(filter(_is_bindable_file, dict.fromkeys([*users, *_SYSTEM_NCCL_FILES])))
-
-
-def _read_settings(file: str) -> Iterator[tuple[str, str]]:
-    for line in os.fsdecode(read_bytes(Path(file))).splitlines():
-        name, sign, value = line.partition("=")
-        if sign and not name.startswith("#"):
-            yield name, value
 
 
 def _is_bindable_file(path: str) -> bool:

@@ -8,12 +8,11 @@ from typing import Any
 from ezpz.cluster.network import bulk_transfer_address
 from ezpz.common.errors import EzpzError
 from ezpz.control import messages
-from ezpz.control.channel import AgentInbox, ControlClient
+from ezpz.control.channel import AgentInbox
 from ezpz.control.messages import Address, Message, ReceiveBroadcast
 from ezpz.yeet import tcp
 from ezpz.yeet.chunks import ChunkStore, CopyAbandoned
 from ezpz.yeet.destination import CopyDestination, CopyTask, explain_copy_error
-from ezpz.yeet.tcp import ChunkTransport, TcpTransport
 
 _MPI_END_SECONDS = 2
 _DISK_SECONDS = 60
@@ -22,11 +21,11 @@ _DISK_SECONDS = 60
 class BroadcastReceiver:
     """Receives one broadcast on a node, and serves its data to other nodes until it is closed."""
 
-    def __init__(self, client: ControlClient, inbox: AgentInbox) -> None:
-        self._client, self._inbox = client, inbox
+    def __init__(self, inbox: AgentInbox) -> None:
+        self._client, self._inbox = inbox.client, inbox
         self._store: ChunkStore | None = None
         self._server: tcp.ChunkServer | None = None
-        self._tcp: TcpTransport | None = None
+        self._tcp: tcp.TcpTransport | None = None
         self._world: Any = None
 
     def receive(self, request: ReceiveBroadcast) -> Message:
@@ -86,7 +85,13 @@ class BroadcastReceiver:
         address = self._serve(store, request.interface)
         is_on_fast = request.fast_source and address[0] != self._client.own_address
         fast = [(str(request.fast_source), request.source_port)] if is_on_fast else []
-        self._inbox.on_route = self._transport(store, [*fast, source]).follow
+        self._tcp = tcp.TcpTransport(store, self._client.secret, [*fast, source], self._client.send)
+        transport: tcp.ChunkTransport = self._tcp
+        if self._world:
+            from ezpz.yeet.mpi import MpiTransport
+
+            transport = MpiTransport(self._world, self._tcp)
+        self._inbox.on_route = transport.follow
         self._client.send(messages.BroadcastListening(address))
         destination.finish(store)
         return messages.BroadcastReceived(store.received - reused, address=address, reused=reused)
@@ -114,11 +119,3 @@ class BroadcastReceiver:
         address = address or self._client.own_address
         self._server = tcp.ChunkServer(store, self._client.secret, address)
         return address, self._server.port
-
-    def _transport(self, store: ChunkStore, source: list[Address]) -> ChunkTransport:
-        self._tcp = TcpTransport(store, self._client.secret, source, self._client.send)
-        if not self._world:
-            return self._tcp
-        from ezpz.yeet.mpi import MpiTransport
-
-        return MpiTransport(self._world, self._tcp)

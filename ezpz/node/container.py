@@ -9,7 +9,7 @@ import contextlib
 import os
 import re
 import resource
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from shlex import join, quote
 from typing import Any
@@ -22,7 +22,7 @@ from ezpz.control.messages import OpenContainer
 from ezpz.engines import engine_class
 from ezpz.engines.base import ContainerEntry, has_apptainer_override, without_bind
 from ezpz.node import container_env
-from ezpz.node.container_env import write_script
+from ezpz.node.container_env import Changes, Env, write_script
 
 _SHELL_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 # With the units of sh's `ulimit`. The engine's own flags set locked memory and processes.
@@ -69,11 +69,7 @@ class CommandNotFound(EzpzError):
 
 @contextlib.contextmanager
 def open_container(
-    request: OpenContainer,
-    folder: Path,
-    ranks: int,
-    given: Mapping[str, str],
-    host_env: Mapping[str, str] = os.environ,
+    request: OpenContainer, folder: Path, ranks: int, given: Env, host_env: Env = os.environ
 ) -> Iterator[ContainerEntry]:
     """Keep this node's container open for a block, and yield how ranks enter it.
 
@@ -99,10 +95,9 @@ def open_container(
     certificates = container_env.copy_certificates(trusted, folder)
 
     queries = container_env.ContainerQueries(folder)
-    search_paths = container_env.ContainerSearchPaths(given, host_env, queries)
-    locale = container_env.ContainerLocale(env, host_env, queries)
-    zone = container_env.ContainerTimeZone(env, host_env, queries)
-    terminal = container_env.ContainerTerminfo(env, host_env, queries)
+    locale = container_env.prepare_locale(env, host_env, queries, warnings)
+    zone = container_env.prepare_zone(env, host_env, queries)
+    terminal = container_env.prepare_terminfo(env, host_env, queries)
     queries.run(container_env.rename_root_command(argv, env, host_env))
     queries.write()
 
@@ -119,9 +114,9 @@ def open_container(
             # Red Hat's function passes options that other systems' `which` refuses.
             "BASH_FUNC_which%%": None,
             **given,
-            **locale.variables(warnings),
-            **zone.variables(),
-            **terminal.variables(),
+            **locale(),
+            **zone(),
+            **terminal(),
         }
         changes = {}
         for key, value in entry.env.items():
@@ -131,7 +126,7 @@ def open_container(
         for key, value in ours.items():
             if key in given or not has_apptainer_override(key, host_env):
                 changes[key] = value
-        changes |= search_paths.variables()
+        changes |= container_env.search_path_variables(given, host_env, queries)
         yield entry._replace(env=changes, notes=[*entry.notes, *warnings])
 
 
@@ -155,11 +150,7 @@ def load_image_into_engine(
 
 
 def write_command_script(
-    folder: Path,
-    cwd: str,
-    env: Mapping[str, str | None],
-    command: Sequence[str] = (),
-    programs: Path | None = None,
+    folder: Path, cwd: str, env: Changes, command: Sequence[str] = (), programs: Path | None = None
 ) -> None:
     """Write the script that sets the directory and variables in the container, and runs a command.
 
@@ -302,8 +293,8 @@ def _bind_flag(path: str) -> str:
 
 
 def find_dangling_variables(
-    folder: Path, entry: ContainerEntry, env: Mapping[str, str], settled: Collection[str]
-) -> dict[str, str | None]:
+    folder: Path, entry: ContainerEntry, env: Env, settled: Collection[str]
+) -> Changes:
     """Find the variables that name a path or program which the container lacks.
 
     Each comes with what is left of its list of paths, or None. Those in `settled` are skipped.
@@ -315,7 +306,7 @@ def find_dangling_variables(
         return {}
     answers = run_in_container(folder, entry, _CHECK_WORDS, *words).stdout.split()
     missing = {word for word, answer in zip(words, answers, strict=False) if answer == "hidden"}
-    changes: dict[str, str | None] = {}
+    changes: Changes = {}
     for name, own in needs.items():
         if lost := {item for item, word in own.items() if word in missing}:
             items = [] if env[name] in lost else env[name].split(":")
@@ -324,7 +315,7 @@ def find_dangling_variables(
     return changes
 
 
-def check_image_torch(folder: Path, entry: ContainerEntry, env: Mapping[str, str]) -> list[str]:
+def check_image_torch(folder: Path, entry: ContainerEntry, env: Env) -> list[str]:
     """Return a warning if the torch in someone else's image cannot use this node's GPUs."""
     from ezpz.cluster.gpus import detect_gpus, explain_gpu_mismatch  # Slow, and seldom needed.
 

@@ -5,21 +5,27 @@ copied before the container starts, and used if the image turns out to have none
 the image's libraries, and must stay outside.
 
 `host_env` is the node's own environment. `env` adds the plan's variables, which may come from
-someone else's record, and so never choose the folders that files are copied from.
+someone else's record, and so never choose the folders that files are copied from. Each `prepare_`
+function returns another, which gives the ranks' variables once the container has started.
 """
 
+import collections
 import contextlib
 import functools
 import os
 import pwd
 import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from shlex import join, quote
 
 from ezpz.common.files import atomic_write, make_private_folder
 from ezpz.engines.base import HOST_ONLY_VARIABLES, STARTUP_SCRIPT
+
+Env = Mapping[str, str]
+Changes = dict[str, str | None]
+"""New values for environment variables. None unsets one."""
 
 CA_BUNDLE_VARIABLES = re.compile(
     r"\w*(CA_BUNDLE|CA_CERTS(_FILE)?|SSL_CERT_FILE|SSL_CAINFO|SSL_ROOTS_FILE_PATH)|PIP_CERT"
@@ -108,9 +114,8 @@ def selects_host_library(name: str, value: str) -> bool:
 
 def paths_needed_by(name: str, value: str) -> dict[str, str]:
     """Map a variable's value, or each item of its list, to the path or program that it needs."""
-    if not value.strip() or (
-        re.fullmatch(_ALWAYS_KEPT, name) and not re.fullmatch(_JOB_SCRATCH, name)
-    ):
+    is_kept = re.fullmatch(_ALWAYS_KEPT, name) and not re.fullmatch(_JOB_SCRATCH, name)
+    if is_kept or not value.strip():
         return {}
     if re.fullmatch(_COMPILERS, name):
         program = value.split()[0]
@@ -137,7 +142,7 @@ def write_script(path: Path, lines: list[str]) -> None:
 
 
 class ContainerQueries:
-    """Shell commands that a container runs as it starts, and what they printed.
+    """Shell commands that a container runs as it starts, such as those that print its search paths.
 
     Entering it again only to ask would cost up to half a second with Docker or a setuid Apptainer.
     """
@@ -145,54 +150,44 @@ class ContainerQueries:
     def __init__(self, folder: Path) -> None:
         self.folder, self._file = folder, folder / "answers"
         self._lines = [f"exec >{quote(str(self._file))}"]
+        for name in _SEARCH_PATHS:
+            self.ask(name, f'printf %s "${name}"')
 
     def run(self, command: str) -> None:
         """Add a command for the container to run as it starts. It must print nothing."""
         self._lines.append(command)
 
     def ask(self, key: str, command: str) -> None:
-        """Add a command whose output `answer(key)` returns once the container has started."""
+        """Add a command whose output is in `answers[key]` once the container has started."""
         self._lines += [f"printf %s= {quote(key)}", command, r"printf '\0'"]
 
     def write(self) -> None:
         """Write all the commands into the container's start-up script."""
         write_script(self.folder / STARTUP_SCRIPT, self._lines)
 
-    def answer(self, key: str) -> str:
-        """Return what the command that was added under `key` printed, or else an empty string."""
-        return self._answers.get(key, "")
-
     @functools.cached_property
-    def _answers(self) -> dict[str, str]:
+    def answers(self) -> dict[str, str]:
+        """What each command printed, by its key. Read this only once the container has started."""
         text = os.fsdecode(self._file.read_bytes()) if self._file.exists() else ""
-        return dict(entry.rstrip("\n").partition("=")[::2] for entry in text.split("\0"))
+        pairs = (entry.rstrip("\n").partition("=")[::2] for entry in text.split("\0"))
+        return collections.defaultdict(str, pairs)
 
 
-class ContainerSearchPaths:
-    """Adds the search paths that the user gives with `-x` to the container's own.
+def search_path_variables(given: Env, host_env: Env, queries: ContainerQueries) -> Changes:
+    """Return the ranks' search paths: those that the user gives with `-x`, and the container's own.
 
     To replace them would lose the GPU's driver, which a container finds through LD_LIBRARY_PATH.
     """
-
-    def __init__(
-        self, given: Mapping[str, str], host_env: Mapping[str, str], queries: ContainerQueries
-    ) -> None:
-        self._given, self._host_env, self._queries = given, host_env, queries
-        for name in _SEARCH_PATHS:
-            queries.ask(name, f'printf %s "${name}"')
-
-    def variables(self) -> dict[str, str | None]:
-        """Return the ranks' search paths, once the container has started."""
-        changes: dict[str, str | None] = {}
-        for name in _SEARCH_PATHS:
-            own = self._queries.answer(name)
-            if name not in ("PATH", *HOST_ONLY_VARIABLES) and own == self._host_env.get(name):
-                own = ""  # The engine passed the host's on.
-            if name in self._given:
-                changes[name] = merge_search_paths(self._given[name], own)
-            elif name in HOST_ONLY_VARIABLES:  # The agent may put more in front of it.
-                changes[name] = own or None
-        return changes
+    changes: Changes = {}
+    for name in _SEARCH_PATHS:
+        own = queries.answers[name]
+        if name not in ("PATH", *HOST_ONLY_VARIABLES) and own == host_env.get(name):
+            own = ""  # The engine passed the host's on.
+        if name in given:
+            changes[name] = merge_search_paths(given[name], own)
+        elif name in HOST_ONLY_VARIABLES:  # The agent may put more in front of it.
+            changes[name] = own or None
+    return changes
 
 
 def merge_search_paths(users: str, containers: str) -> str:
@@ -211,46 +206,41 @@ def merge_search_paths(users: str, containers: str) -> str:
     return ":".join(merged)
 
 
-class ContainerLocale:
-    """Gives a container the user's locales, from the image or else as copies of the host's."""
+def prepare_locale(
+    env: Env, host_env: Env, queries: ContainerQueries, warnings: list[str]
+) -> Callable[[], Changes]:
+    """Give a container the user's locales, from the image or else as copies of the host's."""
+    copies, wanted, is_copied = queries.folder / "locale", {}, {}
+    for variable in _LOCALE_VARIABLES:
+        name = env.get(variable, "")
+        if name not in _BUILT_IN_LOCALES and re.fullmatch(_SAFE_NAME, name):
+            wanted[variable] = name
+    queries.run(_TRY_LOCALE)
+    for name in set(wanted.values()):
+        is_copied[name] = _copy_locale(name, copies / name, host_env)
+        fallback = str(copies) if is_copied[name] else ""
+        queries.ask(name, join(["try_locale", name, env.get("LOCPATH", ""), fallback]))
 
-    def __init__(
-        self, env: Mapping[str, str], host_env: Mapping[str, str], queries: ContainerQueries
-    ) -> None:
-        self._env, self._copies, self._queries = env, queries.folder / "locale", queries
-        self._wanted = {}
-        for variable in _LOCALE_VARIABLES:
-            name = env.get(variable, "")
-            if name not in _BUILT_IN_LOCALES and re.fullmatch(_SAFE_NAME, name):
-                self._wanted[variable] = name
-        self._is_copied = {}
-        queries.run(_TRY_LOCALE)
-        for name in set(self._wanted.values()):
-            self._is_copied[name] = _copy_locale(name, self._copies / name, host_env)
-            copies = str(self._copies) if self._is_copied[name] else ""
-            queries.ask(name, join(["try_locale", name, env.get("LOCPATH", ""), copies]))
-
-    def variables(self, warnings: list[str]) -> dict[str, str | None]:
-        """Return the ranks' locale variables, and add a warning for a locale that is replaced."""
-        found = {name: self._queries.answer(name) for name in self._is_copied}
-        changes: dict[str, str | None] = {}
-        if "copy" in found.values():
-            users = self._env.get("LOCPATH")
-            changes["LOCPATH"] = f"{self._copies}:{users}" if users else str(self._copies)
-        if self._env.get("LANG"):  # An image's LC_ALL would overrule it.
-            changes |= {name: self._env.get(name) for name in _LOCALE_VARIABLES}
-        for variable, name in self._wanted.items():
-            if found[name] == "none":
+    def variables() -> Changes:
+        changes: Changes = {}
+        if any(queries.answers[name] == "copy" for name in is_copied):
+            changes["LOCPATH"] = f"{copies}:{env['LOCPATH']}" if env.get("LOCPATH") else str(copies)
+        if env.get("LANG"):  # An image's LC_ALL would overrule it.
+            changes |= {name: env.get(name) for name in _LOCALE_VARIABLES}
+        for variable, name in wanted.items():
+            if queries.answers[name] == "none":
                 changes[variable] = "C.UTF-8" if re.search("utf-?8", name.lower()) else "C"
-                if self._is_copied[name]:
+                if is_copied[name]:
                     warnings.append(
                         f"The image cannot load the host's locale {name}, so {variable} is "
                         f"{changes[variable]} there, and text may sort differently."
                     )
         return changes
 
+    return variables
 
-def _copy_locale(name: str, target: Path, host_env: Mapping[str, str]) -> bool:
+
+def _copy_locale(name: str, target: Path, host_env: Env) -> bool:
     """Copy a compiled locale in the form that LOCPATH takes, and return whether that worked."""
     # glibc stores en_US.UTF-8 as en_US.utf8.
     normal = re.sub(r"(?<=\.)[^@]*", lambda part: re.sub(r"\W|_", "", part[0]).lower(), name)
@@ -299,64 +289,49 @@ def _read_archived_locale(archive: Path, name: str) -> dict[str, bytes]:
     return {}
 
 
-class ContainerTimeZone:
-    """Gives a container the user's time zone or the node's, as a copy if the image lacks it."""
+def prepare_zone(env: Env, host_env: Env, queries: ContainerQueries) -> Callable[[], Changes]:
+    """Give a container the user's time zone or the node's, as a copy if the image lacks it."""
+    tz, copies = env.get("TZ"), queries.folder / "zoneinfo"
+    zone = "/etc/localtime" if tz is None else tz.removeprefix(":")
+    file, is_path = Path(host_env.get("TZDIR") or _ZONES, zone), zone.startswith("/")
+    if is_path:
+        link = str(file.readlink()) if os.path.islink(file) else zone  # noqa: PTH114 (never raises)
+        zone = link.rpartition("zoneinfo/")[2]
+    name = zone if re.fullmatch(_SAFE_ZONE, zone) else ""
+    copy = copies / (name or "localtime")
+    is_copied = (is_path or name) and _copy_if_format(file, copy, b"TZif")
+    queries.ask("zone", f"[ -f {_ZONES}/{name} ] && echo own")
+    queries.ask("zones", f"[ -f {_ZONES}/UTC ] && echo own")
+    queries.ask("TZ", 'echo "$TZ"')
 
-    def __init__(
-        self, env: Mapping[str, str], host_env: Mapping[str, str], queries: ContainerQueries
-    ) -> None:
-        self._tz, self._copies, self._queries = env.get("TZ"), queries.folder / "zoneinfo", queries
-        zone = "/etc/localtime" if self._tz is None else self._tz.removeprefix(":")
-        file = Path(host_env.get("TZDIR") or _ZONES, zone)
-        self._is_path = zone.startswith("/")
-        if self._is_path:
-            link = str(file.readlink()) if os.path.islink(file) else zone  # noqa: PTH114 (never raises)
-            zone = link.rpartition("zoneinfo/")[2]
-        self._name = zone if re.fullmatch(_SAFE_ZONE, zone) else ""
-        self._copy = self._copies / (self._name or "localtime")
-        self._is_copied = (self._is_path or self._name) and _copy_if_format(
-            file, self._copy, b"TZif"
-        )
-        queries.ask("zone", f"[ -f {_ZONES}/{self._name} ] && echo own")
-        queries.ask("zones", f"[ -f {_ZONES}/UTC ] && echo own")
-        queries.ask("TZ", 'echo "$TZ"')
-
-    def variables(self) -> dict[str, str | None]:
-        """Return the ranks' time zone variables, once the container has started."""
-        if not self._is_copied or (self._tz is None and self._queries.answer("TZ")):
-            return {} if self._tz is None else {"TZ": self._tz}
+    def variables() -> Changes:
+        if not is_copied or (tz is None and queries.answers["TZ"]):
+            return {} if tz is None else {"TZ": tz}
         # A name is best: Java and ICU have tables of their own, and take no path.
-        name = self._name if self._is_path else self._tz
-        if self._queries.answer("zone"):
-            return {"TZ": name}
-        if self._name and not self._queries.answer("zones"):
-            return {"TZ": name, "TZDIR": str(self._copies)}
-        return {"TZ": f":{self._copy}"}
+        by_name: Changes = {"TZ": name if is_path else tz}
+        if queries.answers["zone"]:
+            return by_name
+        if name and not queries.answers["zones"]:
+            return by_name | {"TZDIR": str(copies)}
+        return {"TZ": f":{copy}"}
+
+    return variables
 
 
-class ContainerTerminfo:
-    """Gives a container a copy of the terminfo entry for the user's TERM, if the image lacks it."""
-
-    def __init__(
-        self, env: Mapping[str, str], host_env: Mapping[str, str], queries: ContainerQueries
-    ) -> None:
-        self._copies, self._queries, self._is_copied = queries.folder / "terminfo", queries, False
-        name = env.get("TERM", "")
-        if not re.fullmatch(_SAFE_NAME, name):
-            return
-        entry = f"{name[0]}/{name}"
-        users = f"{host_env.get('TERMINFO', '')}:{host_env.get('TERMINFO_DIRS', '')}".split(":")
-        self._is_copied = any(
-            _copy_if_format(Path(top, entry), self._copies / entry, b"\x1a\x01", b"\x1e\x02")
-            for top in filter(None, [*users, *_TERMINFO])
-        )
-        tests = " || ".join(f"[ -f {quote(f'{top}/{entry}')} ]" for top in _TERMINFO)
-        queries.ask("terminal", f"{tests} && echo own")
-
-    def variables(self) -> dict[str, str | None]:
-        """Return TERMINFO if the ranks need the copy. ncurses still searches its usual folders."""
-        is_needed = self._is_copied and not self._queries.answer("terminal")
-        return {"TERMINFO": str(self._copies)} if is_needed else {}
+def prepare_terminfo(env: Env, host_env: Env, queries: ContainerQueries) -> Callable[[], Changes]:
+    """Give a container a copy of the terminfo entry for the user's TERM, if the image lacks it."""
+    name, copies = env.get("TERM", ""), queries.folder / "terminfo"
+    if not re.fullmatch(_SAFE_NAME, name):
+        return dict
+    entry = f"{name[0]}/{name}"
+    users = f"{host_env.get('TERMINFO', '')}:{host_env.get('TERMINFO_DIRS', '')}".split(":")
+    files = (Path(top, entry) for top in (*users, *_TERMINFO) if top)
+    if not any(_copy_if_format(file, copies / entry, b"\x1a\x01", b"\x1e\x02") for file in files):
+        return dict
+    tests = " || ".join(f"[ -f {quote(f'{top}/{entry}')} ]" for top in _TERMINFO)
+    queries.ask("terminal", f"{tests} && echo own")
+    # With TERMINFO set, ncurses still searches its usual folders.
+    return lambda: {} if queries.answers["terminal"] else {"TERMINFO": str(copies)}
 
 
 def _copy_if_format(file: Path, target: Path, *magic_numbers: bytes) -> bool:
@@ -384,7 +359,7 @@ def find_site_ca_bundle(root: Path = Path("/")) -> dict[str, str]:
     return {}
 
 
-def copy_certificates(env: Mapping[str, str], folder: Path) -> dict[str, str]:
+def copy_certificates(env: Env, folder: Path) -> dict[str, str]:
     """Copy the certificates that `env` names into a folder, and return variables for the copies."""
     copies: dict[str, Path] = {}
     variables = {}
@@ -421,9 +396,7 @@ def short_tmpdir(tmpdir: str) -> str:
     return str(link)
 
 
-def rename_root_command(
-    argv: Sequence[str], env: Mapping[str, str], host_env: Mapping[str, str]
-) -> str:
+def rename_root_command(argv: Sequence[str], env: Env, host_env: Env) -> str:
     """Return a shell command that gives the container's root account the user's name and home.
 
     Rootless Podman and `--fakeroot` make the user root, so `whoami`, NCCL and ssh would answer for

@@ -1,7 +1,7 @@
 """On a node, links a fabric recipe's host libraries into the container, with what they need."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ezpz.engines.base import ContainerEntry
@@ -33,7 +33,7 @@ _ANY_CUDA_RUNTIME = "libcudart.so.[0-9][0-9]"
 
 
 def link_fabric_libraries(
-    folder: Path, entrance: ContainerEntry, needed: Sequence[str], bound: Sequence[str]
+    folder: Path, entry: ContainerEntry, needed: Sequence[str], bound: Sequence[str]
 ) -> list[str]:
     """Link the fabric's libraries into `folder/lib`, and return what they lack in the container.
 
@@ -46,17 +46,17 @@ def link_fabric_libraries(
     while True:
         for name in wanted:
             (links / name).symlink_to(f"{FABRIC_FOLDER}/{name}")
-        output = run_in_container(folder, entrance, _RESOLVE, str(links), *needed).stdout
+        output = run_in_container(folder, entry, _RESOLVE, str(links), *needed).stdout
         lacking = {absent or old: version for absent, old, version in _NOT_FOUND.findall(output)}
         wanted = {name for name in lacking.keys() & {*bound} if not (links / name).is_symlink()}
         if not wanted:
             break
 
     # torch has loaded what its wheels hold before it opens a plugin.
-    runtimes = [
-        name for name in lacking if name.startswith(GPU_RUNTIME_LIBRARIES) and not lacking[name]
-    ]
-    in_wheels = _find_in_wheels(folder, entrance, [*runtimes, _ANY_CUDA_RUNTIME])
+    absent = (name for name, version in lacking.items() if not version)
+    runtimes = [name for name in absent if name.startswith(GPU_RUNTIME_LIBRARIES)]
+    listing = run_in_container(folder, entry, _IN_WHEELS, *runtimes, _ANY_CUDA_RUNTIME).stdout
+    in_wheels = dict(line.partition(" ")[::2] for line in listing.splitlines())
     if _ANY_CUDA_RUNTIME in in_wheels and not (links / "libcudart.so").is_symlink():
         # libfabric opens this name, which someone else's image may lack.
         (links / "libcudart.so").symlink_to(in_wheels[_ANY_CUDA_RUNTIME])
@@ -69,10 +69,3 @@ def link_fabric_libraries(
         for name, version in lacking.items()
         if name not in in_wheels
     )
-
-
-def _find_in_wheels(
-    folder: Path, entrance: ContainerEntry, names: Collection[str]
-) -> dict[str, str]:
-    lines = run_in_container(folder, entrance, _IN_WHEELS, *names).stdout.splitlines()
-    return dict(line.partition(" ")[::2] for line in lines)

@@ -21,7 +21,6 @@ from ezpz.node.hook.hf_calls import NOTES_FILE
 _IN_CLOSE_NOWRITE, _IN_ISDIR = 0x10, 0x40000000
 _INOTIFY_EVENT = struct.Struct("iIII")
 _REVISION, _NAME = r"[0-9a-f]{40}", r"\w[\w.-]{0,200}"
-_READ_SECONDS = 0.5
 
 Revisions = dict[str, dict[str, str | None]]
 """For each repository's folder, its revisions, each with the branch or tag that led to it."""
@@ -77,7 +76,7 @@ class HfCacheWatcher:
                 inotify = self._subscribe()
         self.is_watching.set()
         if inotify >= 0:
-            while not self._has_ended.wait(_READ_SECONDS):
+            while not self._has_ended.wait(0.5):
                 self._read_events(inotify)
             self._read_events(inotify)
             os.close(inotify)
@@ -115,10 +114,9 @@ class HfCacheWatcher:
         for name, revision, ref in self._asked_for():
             used[name][revision] = ref or used[name].get(revision)
         for folder in {snapshot.parents[1] for snapshot in self._snapshots}:
+            known = used.get(folder.name, {})
             with contextlib.suppress(OSError):
-                for revision, ref in self._revisions_read(
-                    folder, used.get(folder.name, {})
-                ).items():
+                for revision, ref in self._revisions_read(folder, known).items():
                     used[folder.name][revision] = used[folder.name].get(revision) or ref
         for name, revisions in used.items():  # A download may have moved a ref to what it fetched.
             for file, revision in _read_refs(self._hub / name).items():

@@ -19,17 +19,15 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.files import file_lock, make_private_folder, private_write
 from ezpz.common.processes import start_daemon_thread
 from ezpz.control import messages
-from ezpz.control.channel import AgentInbox, ControlClient
+from ezpz.control.channel import AgentInbox
 from ezpz.engines.base import ContainerEntry
 from ezpz.node import FABRIC_FOLDER, HF_REVISIONS_SUFFIX, container, hook, nested_launch
 from ezpz.node.hf_cache import HfCacheWatcher
 from ezpz.node.ranks import RankRunner, TaskGate
-from ezpz.node.stdio import DebuggerInput, OutputRelay, StdinRelay
+from ezpz.node.stdio import InputRelay, OutputRelay
 
 _PIPES_PER_RANK = 2
 _STUCK_ENGINE_SECONDS = 2
-_CONNECT_SECONDS = 5
-_COPY_NOTE_SECONDS = 2
 _CPU_GROUP_FILES = {
     "core": "topology/thread_siblings_list",
     "socket": "topology/core_siblings_list",
@@ -40,23 +38,15 @@ _CPU_GROUP_FILES = {
 class NodeJob:
     """One node's part of a job, from opening its container to the end of its ranks.
 
-    The container stays open until `stack` ends. `host_env` is the environment that the engine and
-    the ranks inherit, from which the job's unwanted variables are removed.
+    The engine and the ranks inherit `env`, so the job's unwanted variables are removed from it.
     """
 
     def __init__(
-        self,
-        command: list[str],
-        folder: Path,
-        gate: TaskGate,
-        client: ControlClient,
-        inbox: AgentInbox,
-        stack: contextlib.ExitStack,
-        host_env: MutableMapping[str, str],
+        self, command: list[str], gate: TaskGate, inbox: AgentInbox, env: MutableMapping[str, str]
     ) -> None:
-        self._command, self._folder, self._gate, self._host_env = command, folder, gate, host_env
-        self._client, self._inbox, self._stack = client, inbox, stack
-        self._node = int(host_env["GROUP_RANK"])
+        self._command, self._host_env = command, env
+        self._gate, self._folder, self._inbox, self._client = gate, gate.folder, inbox, inbox.client
+        self._node = int(env["GROUP_RANK"])
         self._container: messages.OpenContainer | None = None
         self._kernels: messages.SaveKernelCache | None = None
         self._gpus: messages.UseGpus | None = None
@@ -65,11 +55,12 @@ class NodeJob:
         self._env: dict[str, str | None] = {}
         """What the ranks' environment changes in the host's. None unsets a variable."""
         self._warnings: list[str] = []
-        self.stdin: StdinRelay | None = None
+        self.stdin: InputRelay | None = None
         """On the first node, once its ranks have ended: what still holds the job's input."""
 
-    def run(self, message: messages.Message | None) -> None:
+    def run(self, message: messages.Message | None, stack: contextlib.ExitStack) -> None:
         """Follow the CLI's messages, beginning with this one, until the ranks have ended."""
+        self._stack = stack  # The container stays open until it ends.
         with contextlib.ExitStack() as until_start:
             while message is not None and not isinstance(message, messages.StartRanks):
                 match message:
@@ -112,7 +103,7 @@ class NodeJob:
         gpus, architectures = report_gpus(), []
         if self._gpus and self._gpus.asks_torch and is_first:
             architectures = container.query_torch_architectures(folder, entry, self._command, gpus)
-        if job.nodes > 1 and self._get("GLOO_SOCKET_IFNAME") is None and _has_loopback_name():
+        if job.nodes > 1 and self._getenv("GLOO_SOCKET_IFNAME") is None and _has_loopback_name():
             self._env["GLOO_SOCKET_IFNAME"] = interface_with_address(self._client.own_address)
         lacking = []
         if job.fabric_needs:
@@ -186,11 +177,11 @@ class NodeJob:
         finally:
             has_ended.set()
 
-    def _get(self, name: str) -> str | None:
+    def _getenv(self, name: str) -> str | None:
         return self._env.get(name, self._host_env.get(name))
 
     def _prepend(self, name: str, path: str) -> None:
-        rest = self._get(name)
+        rest = self._getenv(name)
         self._env[name] = f"{path}:{rest}" if rest else path
 
     def _write_rank_script(self) -> None:
@@ -202,7 +193,7 @@ class NodeJob:
             except EzpzError as error:
                 self._warnings.append(str(error))
         threads = []
-        if self._get("OMP_NUM_THREADS") is None:
+        if self._getenv("OMP_NUM_THREADS") is None:
             self._env.pop("OMP_NUM_THREADS", None)  # Or the command script would unset each count.
             threads = _threads_of_ranks(job, cpus)
         is_relayed = bool(self._output)
@@ -216,26 +207,23 @@ class NodeJob:
             env = {**self._host_env, **self._env}
             variables, command = nested_launch.join_nodes(job, self._node, command, env)
             self._env |= variables
-        relay = debugger = stdin = None
+        relay = stdin = None
         if self._output:
-            first_rank = self._node * job.tasks
-            relay = OutputRelay(folder, self._output, start.host, first_rank, job.tasks, client)
-            debugger = DebuggerInput(folder, client)
-            self._env |= debugger.variables
-            stdin = StdinRelay(client) if is_first else None
+            ranks = range(self._node * job.tasks, (self._node + 1) * job.tasks)
+            relay = OutputRelay(folder, self._output, start.host, ranks, client)
+            stdin = InputRelay(folder, client, is_first)
+            self._env |= stdin.variables
         container.write_command_script(folder, job.cwd, self._env, command, self._offer_scontrol())
         if is_first and job.nodes > 1:
             start_daemon_thread(nested_launch.warn_if_unjoined, folder, client)
         notes = None
         if is_first and job.metrics_note:
             notes = _StoreNotes(folder, job.metrics_note, {**self._host_env, **job.env})
-        runner = RankRunner(
-            folder, job, self._gate, self._entry, client, self._inbox, relay, stdin, debugger
-        )
+        runner = RankRunner(job, self._gate, self._entry, self._inbox, relay, stdin)
         runner.run(self._host_env, on_success=self._start_saving_kernels())
         if notes:
             notes.finish()
-        self.stdin = stdin
+        self.stdin = stdin if is_first else None
 
     def _finish_environment(self, start: messages.StartRanks) -> None:
         job, folder = self._job, self._folder
@@ -274,9 +262,7 @@ class NodeJob:
         from ezpz.node.kernel_cache import KernelCacheSaver, kernel_cache_folder
 
         folder = kernel_cache_folder(self._container.scratch, self._container.cache_name)
-        saver = KernelCacheSaver(self._kernels, folder)
-        start_daemon_thread(saver.save_periodically)
-        return saver.finish
+        return KernelCacheSaver(self._kernels, folder).finish
 
 
 class _StoreNotes:
@@ -300,7 +286,7 @@ class _StoreNotes:
 
     def _copy_periodically(self) -> None:
         while True:
-            time.sleep(_COPY_NOTE_SECONDS)
+            time.sleep(2)
             self._copy()
 
     def finish(self) -> None:
@@ -379,7 +365,7 @@ def _reserve_master_port(port: int, is_fixed: bool, stack: contextlib.ExitStack)
 def _first_reachable(addresses: Sequence[str], port: int) -> str | None:
     for address in addresses:
         with contextlib.suppress(OSError, UnicodeError):
-            socket.create_connection((address, port), _CONNECT_SECONDS).close()
+            socket.create_connection((address, port), timeout=5).close()
             return address
     return None
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ezpz.common import files
 from ezpz.common.errors import EzpzError
-from ezpz.common.processes import is_file_unused
+from ezpz.common.processes import is_file_unused, start_daemon_thread
 from ezpz.control.messages import SaveKernelCache
 from ezpz.yeet.destination import state_folder
 
@@ -36,7 +36,6 @@ _CACHE_VARIABLES = {
 _COMPILERS = ("inductor", "triton")
 # Left out are locks, what is still being written, and large headers that are quick to make.
 _LEFT_OUT = re.compile(r"locks?|.*\.lock|tmp\..*|.*\.tmp|precompiled_headers")
-_SAVE_SECONDS = 120
 _TAR_BYTES_PER_FILE = 2048
 _DRIVERS = ("nvidia", "amdgpu", "i915", "xe")
 _GPU_CLASSES = ("0x03", "0x12")
@@ -71,10 +70,8 @@ def kernel_cache_key(folder: Path, root: Path = Path("/")) -> str:
         facts += [_read_or_empty(module / "version"), _read_or_empty(module / "srcversion")]
     devices = (root / "sys/bus/pci/devices").glob("*")
     gpus = (one for one in devices if _read_or_empty(one / "class").startswith(_GPU_CLASSES))
-    facts += sorted(
-        {_read_or_empty(gpu / "vendor") + _read_or_empty(gpu / "device") for gpu in gpus}
-    )
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    models = {_read_or_empty(gpu / "vendor") + _read_or_empty(gpu / "device") for gpu in gpus}
+    return hashlib.sha256(repr(facts + sorted(models)).encode()).hexdigest()[:16]
 
 
 def _read_or_empty(file: Path) -> str:
@@ -95,12 +92,8 @@ def describe_kernel_cache(scratch: str, cache_name: str, size: int) -> tuple[str
     folder = kernel_cache_folder(scratch, cache_name)
     has_kernels = any(_files(folder))  # A site's cleaner may have taken them.
     held = _read_or_empty(folder / "pack") if has_kernels else ""
-    return (
-        kernel_cache_key(folder),
-        str(folder),
-        held,
-        files.free_bytes(folder.parents[1]) > 3 * size,
-    )
+    fits = files.free_bytes(folder.parents[1]) > 3 * size
+    return kernel_cache_key(folder), str(folder), held, fits
 
 
 def unpack_kernel_archive(pack: str, version: str) -> str:
@@ -163,15 +156,15 @@ def _is_cut_short(file: Path, content: bytes) -> bool:
 
 
 class KernelCacheSaver:
-    """Saves the first node's compiled kernels as an archive in the store."""
+    """Saves the first node's kernels in the store every two minutes, since many jobs get killed."""
 
     def __init__(self, request: SaveKernelCache, folder: Path) -> None:
         self._request, self._folder = request, folder
         self._saving, self._is_over = threading.Lock(), threading.Event()
+        start_daemon_thread(self._save_periodically)
 
-    def save_periodically(self) -> None:
-        """Save new kernels every two minutes, since many jobs end by being killed."""
-        while not self._is_over.wait(_SAVE_SECONDS):
+    def _save_periodically(self) -> None:
+        while not self._is_over.wait(120):
             self._save()
 
     def finish(self) -> None:

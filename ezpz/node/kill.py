@@ -12,10 +12,8 @@ from typing import Any
 
 from ezpz.common import processes
 from ezpz.common.files import unclaimed_user_folder
-from ezpz.common.processes import RUN_MARKER_VARIABLE
 from ezpz.common.secrets import redact_command
 
-_RUN_VARIABLE = "EZPZ_RUN_COMMAND="
 _LAUNCH = re.compile(r"(\S*/)?python[\w.]* (-\w )*(\S.*?/)?ezpz (launch|test)( |$)")
 
 
@@ -42,25 +40,21 @@ def _find_processes(text: str | None) -> dict[int, str]:
     while pid in table:  # Spare this process and its ancestors, such as the user's shell.
         pid = table.pop(pid).parent
     for pid in filter(_is_own, table):
-        words, environment = (
-            processes.read_proc_list(pid, file) for file in ("cmdline", "environ")
-        )
-        line = " ".join(words).strip()
-        runs = [entry for entry in environment if entry.startswith(_RUN_VARIABLE)]
-        commands = [line, *(run.removeprefix(_RUN_VARIABLE) for run in runs)]
-        if (runs or _LAUNCH.match(line)) and any((text or "") in command for command in commands):
-            variables = dict(entry.partition("=")[::2] for entry in environment)
-            matches[pid] = " ".join(" ".join(redact_command(words, variables)).split())[:120]
+        words, env = processes.read_proc_list(pid, "cmdline"), _environment(pid)
+        line, run = " ".join(words).strip(), env.get("EZPZ_RUN_COMMAND")
+        is_ours = run is not None or _LAUNCH.match(line)
+        if is_ours and (not text or text in line or text in (run or "")):
+            matches[pid] = " ".join(" ".join(redact_command(words, env)).split())[:120]
     return matches
 
 
+def _environment(pid: int) -> dict[str, str]:
+    return dict(entry.partition("=")[::2] for entry in processes.read_proc_list(pid, "environ"))
+
+
 def _find_agents(pids: Iterable[int]) -> set[int]:
-    entries = (entry for pid in pids for entry in processes.read_proc_list(pid, "environ"))
-    runs = {
-        entry.partition("=")[2] for entry in entries if entry.startswith(f"{RUN_MARKER_VARIABLE}=")
-    }
     agents = set()
-    for run in runs:
+    for run in filter(None, {_environment(pid).get(processes.RUN_MARKER_VARIABLE) for pid in pids}):
         with contextlib.suppress(OSError, ValueError):
             pid = int((unclaimed_user_folder("/tmp") / "runs" / run / "agent").read_text())
             if "ezpz.node.agent" in processes.read_proc_list(pid, "cmdline"):

@@ -64,9 +64,8 @@ def find_nested_launcher(command: Sequence[str]) -> NestedLauncher | None:
             if re.fullmatch(_PREFIX, name):
                 continue
             return None
-        confining = re.search(
-            _SINGLE_NODE_OPTIONS, " ".join(launcher_options(command[options_at:]))
-        )
+        options = " ".join(launcher_options(command[options_at:]))
+        confining = re.search(_SINGLE_NODE_OPTIONS, options)
         return NestedLauncher(name, options_at, confining[0] if confining else "")
     return None
 

@@ -31,7 +31,6 @@ _ONE = rf"{_HEAD}{_FRAMES}(?:.*\n)?(?:\[rank\d+\]:(?: .*)?\n)*+"
 # Left to `re` to compile when they are first needed, which in most jobs is never.
 _TRACEBACK = rf"(?m)^({_ONE}(?:{_CHAIN}{_ONE})*+)".encode()
 _MAY_CONTINUE = rb"\n?|\n(?:During handling|The above exception).*\n\n?"
-_MAX_HIDDEN_LINES = 10
 _ERROR_WORDS = (b"error", b"exception", b"warn", b"fatal", b"fail", b"abort")
 _TORCH_LEVEL = re.compile(rb"\[[WE]\d{4} ")
 # A time of day, from its first colon, which the search can skip to.
@@ -121,7 +120,7 @@ class LineFilter:
                 if is_stderr:
                     self._hidden.pop(writer, None)
             elif is_stderr:
-                last = self._hidden.setdefault(writer, collections.deque(maxlen=_MAX_HIDDEN_LINES))
+                last = self._hidden.setdefault(writer, collections.deque(maxlen=10))
                 last.append(line)
         return b"".join(shown)
 
@@ -152,28 +151,22 @@ class _CopyCounter:
 
     def __init__(self) -> None:
         self._copies: dict[int, int] = {}
-        self._unsorted: list[set[int]] = []
-        """First copies, which are entered only once something is looked up."""
-
-    def clear(self) -> None:
-        self._copies, self._unsorted = {}, []
-
-    def add_new(self, keys: set[int]) -> None:
-        self._unsorted.append(keys)
+        self.unmerged: list[set[int]] = []
+        """First copies, which enter the counts only once something is looked up."""
 
     def lacks(self, keys: set[int]) -> bool:
-        self._sort()
+        self._merge()
         return self._copies.keys().isdisjoint(keys)
 
     def count(self, key: int) -> int:
         """Count one more copy of a text, and return how many there have been."""
-        self._sort()
+        self._merge()
         copy = self._copies[key] = self._copies.get(key, 0) + 1
         return copy
 
-    def _sort(self) -> None:
-        while self._unsorted:
-            self._copies.update(dict.fromkeys(self._unsorted.pop(), 1))
+    def _merge(self) -> None:
+        while self.unmerged:
+            self._copies.update(dict.fromkeys(self.unmerged.pop(), 1))
 
 
 class _RepeatFolder:
@@ -221,10 +214,10 @@ class _RepeatFolder:
         self.size += len(text) + _PIECE_BYTES
 
     def _add_lines(self, rank: int, text: bytes) -> None:
+        self._make_room()
         key, counter = _key(text), self._counters[rank]
         keys = key[:-1].split(b"\n")
         hashes = set(map(hash, keys))
-        self._make_room()
         known = len(self._recent)
         self._recent |= hashes
         are_new_here = len(self._recent) == known + len(keys)
@@ -233,7 +226,7 @@ class _RepeatFolder:
         )
         # The two usual cases need no loop over the lines.
         if are_new_here or repeats_a_piece:
-            counter.add_new(hashes)
+            counter.unmerged.append(hashes)
             self._add(rank, text, key, is_traceback=False, copy=1)
         else:
             for line, own in zip(split_lines(text), keys, strict=True):
@@ -243,8 +236,7 @@ class _RepeatFolder:
     def _make_room(self) -> None:
         if len(self._recent) > _MAX_REMEMBERED:
             self._recent.clear()
-            for counter in self._counters:
-                counter.clear()
+            self._counters = [_CopyCounter() for _ in self._counters]
 
     def _add(self, rank: int, text: bytes, key: bytes, is_traceback: bool, copy: int) -> None:
         index, bit = self._indexes.get((key, copy)), 1 << rank
@@ -282,11 +274,8 @@ class OutputBatcher:
     ) -> None:
         self._rules, self._host, self._first_rank = rules, host, first_rank
         self._print_here = print_here
-        self._buffers = {
-            (rank, stream): _LineBuffer(stream == STDERR)
-            for rank in range(ranks)
-            for stream in (STDOUT, STDERR)
-        }
+        pipes = itertools.product(range(ranks), (STDOUT, STDERR))
+        self._buffers = {(rank, stream): _LineBuffer(stream == STDERR) for rank, stream in pipes}
         self._unfinished: set[tuple[int, int]] = set()
         self._filter = LineFilter(rules.unwanted)
         self._repeats = _RepeatFolder(ranks, rules.folds_every_line)

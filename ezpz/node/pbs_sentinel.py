@@ -7,39 +7,29 @@ of an idle shell, and the agent does to the ranks whatever happens to that.
 
 import os
 import signal
-import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from subprocess import PIPE, Popen
 
 from ezpz.cluster.schedulers import scheduler_named
 from ezpz.engines.base import IGNORE_SIGNALS
 
 
-def attach_sentinel(name: str, env: Mapping[str, str]) -> "subprocess.Popen[bytes] | None":
-    """Start an idle shell and register it with the job. Return None if the scheduler refuses."""
-    scheduler, pipe = scheduler_named(name), subprocess.PIPE
-    sentinel = subprocess.Popen(
-        ["/bin/sh", "-c", f"{IGNORE_SIGNALS}; echo; read -r _"],
-        stdin=pipe,
-        stdout=pipe,
-        stderr=pipe,
-        start_new_session=True,
-    )
+def watch_job(name: str, env: Mapping[str, str], on_attached: Callable[[], None]) -> Iterator[int]:
+    """Yield SIGSTOP and SIGCONT as the job is suspended and resumed, and SIGKILL when it ends.
+
+    `on_attached` is called once the scheduler `name` knows the shell. If it refuses, nothing comes.
+    """
+    scheduler, argv = scheduler_named(name), ["/bin/sh", "-c", f"{IGNORE_SIGNALS}; echo; read -r _"]
+    sentinel = Popen(argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True)
     assert sentinel.stdout
     sentinel.stdout.readline()  # Now it ignores the job's signals.
-    if scheduler and scheduler.attach(env, sentinel.pid):
-        return sentinel
-    sentinel.communicate()
-    return None
-
-
-def watch_sentinel(sentinel: "subprocess.Popen[bytes]") -> Iterator[int]:
-    """Yield SIGSTOP and SIGCONT as the job is suspended and resumed, and SIGKILL when it ends."""
+    if not (scheduler and scheduler.attach(env, sentinel.pid)):
+        sentinel.communicate()
+        return
+    on_attached()
     while True:
         _, status = os.waitpid(sentinel.pid, os.WUNTRACED | os.WCONTINUED)
-        if os.WIFSTOPPED(status):
-            yield signal.SIGSTOP
-        elif os.WIFCONTINUED(status):
-            yield signal.SIGCONT
-        else:
-            yield signal.SIGKILL
-            return
+        if not (os.WIFSTOPPED(status) or os.WIFCONTINUED(status)):
+            break
+        yield signal.SIGSTOP if os.WIFSTOPPED(status) else signal.SIGCONT
+    yield signal.SIGKILL

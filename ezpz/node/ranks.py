@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from ezpz.common import processes
 from ezpz.common.commands import run_command
@@ -21,7 +21,7 @@ from ezpz.control import messages
 from ezpz.control.channel import AgentInbox, ControlClient
 from ezpz.engines.base import ContainerEntry
 from ezpz.node import SIGNAL_SUFFIX, signals, stacks
-from ezpz.node.stdio import DebuggerInput, OutputRelay, StdinRelay
+from ezpz.node.stdio import InputRelay, OutputRelay
 
 # Longer than task.sh sleeps between two searches for the gate.
 _LINGER_SECONDS = 0.3
@@ -47,6 +47,7 @@ class TaskGate:
     """Holds a node's other launcher tasks in `task.sh` until the agent lets their ranks start."""
 
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.reports: queue.SimpleQueue[object] = queue.SimpleQueue()
         """What the tasks report. `RankRunner` adds its own work, to wait for both in one place."""
         self._checked_in: set[int] = set()
@@ -55,10 +56,8 @@ class TaskGate:
         start_daemon_thread(self._read_reports, _make_open_fifo(folder / "events"))
         self._gate = _make_open_fifo(folder / "gate")
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
+        """End the tasks that still wait at the gate."""
         if not self._is_open:
             time.sleep(_LINGER_SECONDS)  # A task gives up once it has seen the gate come and go.
         os.close(self._gate)
@@ -137,20 +136,16 @@ class RankRunner:
 
     def __init__(
         self,
-        folder: Path,
         job: messages.PrepareJob,
         gate: TaskGate,
         entry: ContainerEntry,
-        client: ControlClient,
         inbox: AgentInbox,
         relay: OutputRelay | None,
-        stdin: StdinRelay | None,
-        debugger: DebuggerInput | None,
+        stdin: InputRelay | None,
     ) -> None:
-        self._folder, self._job, self._gate, self._entry = folder, job, gate, entry
-        self._client, self._inbox = client, inbox
-        self._relay, self._stdin, self._debugger = relay, stdin, debugger
-        self._marker, self._work = processes.run_marker_entry(folder), gate.reports
+        self._folder, self._job, self._gate, self._entry = gate.folder, job, gate, entry
+        self._client, self._inbox, self._relay, self._stdin = inbox.client, inbox, relay, stdin
+        self._marker, self._work = processes.run_marker_entry(gate.folder), gate.reports
         self._running = set(range(job.tasks))
         self._task_pids: dict[int, int] = {}
         self._rank_pids: dict[int, int] = {}
@@ -162,7 +157,8 @@ class RankRunner:
         """Whether the programs' pids are those of an engine's virtual machine."""
         self._notices: dict[int, signals.NoticeDelivery] = {}
         """The latest warning of each kind, by its signal. 0 is the one before the wall time."""
-        self._is_tied_to_job = not job.untracked_by
+        self._attached = threading.Event()
+        """Set once the scheduler `job.untracked_by` can tell this node of the job's end."""
         self._grace_ends: float | None = None
         """Set by the first ending signal from outside."""
 
@@ -206,8 +202,6 @@ class RankRunner:
                     self._work.put(partial(self._release_notice, number))
                 case messages.CollectStacks():
                     start_daemon_thread(self._send_stacks)
-                case messages.DebuggerLine(data) if self._debugger:
-                    self._debugger.give(data)
                 case _ if self._stdin:
                     self._stdin.handle(message)
         self._on_cli_gone()
@@ -217,8 +211,8 @@ class RankRunner:
             self._relay.add_credit(math.inf)
         if self._stdin:
             self._stdin.released.set()
-        if not self._is_tied_to_job:  # The job may be over, and nothing else would end the ranks.
-            grace = 0.0
+        if self._job.untracked_by and not self._attached.is_set():
+            grace = 0.0  # The job may be over, and nothing else would end the ranks.
         elif self._grace_ends is not None:  # The ranks may be saving their work.
             grace = self._grace_ends - time.monotonic()
         else:
@@ -229,17 +223,13 @@ class RankRunner:
 
     def _follow_scheduler(self, env: Mapping[str, str]) -> None:
         """Stop, continue and kill the ranks when the scheduler does so to the job."""
-        from ezpz.node.pbs_sentinel import attach_sentinel, watch_sentinel
+        from ezpz.node.pbs_sentinel import watch_job
 
-        if sentinel := attach_sentinel(self._job.untracked_by, env):
-            self._is_tied_to_job = True
-            for number in watch_sentinel(sentinel):
-                self._work.put(partial(self._signal, number))
+        for number in watch_job(self._job.untracked_by, env, self._attached.set):
+            self._work.put(partial(self._signal, number))
 
     def _send_stacks(self) -> None:
-        found = stacks.collect_stacks(
-            self._folder, lambda number: self._send(self._family(), number)
-        )
+        found = stacks.collect_stacks(self._folder, lambda sig: self._send(self._family(), sig))
         self._client.send(stacks.group_ranks_by_stack(found))
 
     def _later(self, seconds: float, work: Callable[[], None]) -> None:
@@ -371,7 +361,7 @@ class RankRunner:
             self._signalled |= {program.pid for program in self._find_programs()}
             return
         self._notices[number] = signals.NoticeDelivery(number, self._job.warn_signal)
-        self._poll_notice(number, self._notices[number], None, _FIRST_POLL_SECONDS)
+        self._poll_notice(self._notices[number], None, _FIRST_POLL_SECONDS)
 
     def _release_notice(self, number: int) -> None:
         if notice := self._notices.get(number):
@@ -380,26 +370,22 @@ class RankRunner:
             self._deliver(due)
 
     def _poll_notice(
-        self,
-        number: int,
-        notice: signals.NoticeDelivery,
-        last_report: messages.NoticeReport | None,
-        pause: float,
+        self, notice: signals.NoticeDelivery, reported: messages.NoticeReport | None, pause: float
     ) -> None:
         """Deliver a warning now, and again later for as long as it is the latest of its kind."""
-        if self._notices[number] is not notice or (last_report and self._ending_signal):
+        if self._notices[notice.number] is not notice or (reported and self._ending_signal):
             return
         ranks = self._job.per_node - (self._job.tasks - len(self._running))
         due, report = notice.update(self._find_programs(), ranks)
-        if report != last_report:  # This goes first, or a rank's exit could overtake it.
+        if report != reported:  # This goes first, or a rank's exit could overtake it.
             self._client.send(report)
         self._deliver(due)
         is_waiting = report.held or report.unready
         # The wall time's warning also goes to a program that a script starts later.
-        if is_waiting or not number:
+        if is_waiting or not notice.number:
             pause = pause if is_waiting else _LAST_POLL_SECONDS
             longer = min(pause * _SLOWING, _LAST_POLL_SECONDS)
-            self._later(pause, partial(self._poll_notice, number, notice, report, longer))
+            self._later(pause, partial(self._poll_notice, notice, report, longer))
 
     def _deliver(self, due: Sequence[signals.PendingSignal]) -> None:
         for number in {one.number for one in due}:

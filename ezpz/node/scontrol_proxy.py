@@ -19,7 +19,6 @@ while IFS= read -r line; do printf '%s\\n' "$line"; done <"$folder/$$.output"
 rm -f "$folder/$$.status"
 exit "$status"
 """
-_ANSWER_SECONDS = 120
 
 
 def start_scontrol_proxy(folder: Path, env: Mapping[str, str]) -> Path:
@@ -49,7 +48,7 @@ def _run_scontrol(words: list[str], env: Mapping[str, str]) -> tuple[int, bytes]
     if words[:1] != ["show"] and words not in (["requeue", job] for job in ids):
         return 1, b"ezpz: in a container, scontrol only shows things, or requeues this job\n"
     try:
-        result = run_command(["scontrol", *words], timeout=_ANSWER_SECONDS)
+        result = run_command(["scontrol", *words], timeout=120)
     except subprocess.TimeoutExpired:
         return 1, b"ezpz: scontrol gave no answer\n"
     return result.returncode, result.stdout_bytes + result.stderr.encode()

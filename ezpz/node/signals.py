@@ -142,14 +142,11 @@ class ProcessTree:
     def _programs_of_shell(self, pid: int, caught: frozenset[int]) -> list[RankProgram]:
         traps = caught & _traps_in_script(pid) if _CATCH_ALL in caught else caught
         below = {child: self.programs(child) for child in self._children[pid]}
-        pythons, handling = [], []
-        for child, found in below.items():
-            if any(one.is_python for one in found):
-                pythons.append(child)
-            if any(one.handled.intersection(WARNING_SIGNALS) for one in found):
-                handling.append(child)
-        candidates = pythons or handling
-        main = [child for child in candidates if not _is_in_background(child)] or candidates
+        pairs = [(child, one) for child, found in below.items() for one in found]
+        pythons = [child for child, one in pairs if one.is_python]
+        handling = [child for child, one in pairs if one.handled.intersection(WARNING_SIGNALS)]
+        candidates = set(pythons or handling)
+        main = {child for child in candidates if not _is_in_background(child)} or candidates
         programs = [RankProgram(pid, traps, traps, "shell" if main else "main")]
         for child, found in below.items():
             programs += found if child in main else [one._replace(role="helper") for one in found]
@@ -224,7 +221,7 @@ class NoticeDelivery:
     """
 
     def __init__(self, number: int, warn_signal: int) -> None:
-        self._number, self._warn_signal = number, warn_signal
+        self.number, self._warn_signal = number, warn_signal
         self._sent: set[PendingSignal] = set()
         self._held: list[PendingSignal] = []
         self._warned: set[int] = set()
@@ -247,11 +244,9 @@ class NoticeDelivery:
         choices = [self._choose(program) for program in programs if program.pid not in self._warned]
         due = [one for one in choices if one and one not in self._sent]
         is_for_a_main = any(one.pid in self._mains for one in due)
-        if not (self._number or self._warn_signal or is_for_a_main):
+        if not (self.number or self._warn_signal or is_for_a_main):
             due = []  # A shell's trap may pass the signal on to a program that would die of it.
-        goes_now = (
-            self._is_released or (self._is_first_update and self._number) or not is_for_a_main
-        )
+        goes_now = self._is_released or (self._is_first_update and self.number) or not is_for_a_main
         self._is_first_update = False
         self._held = [] if goes_now else [one for one in due if one.is_handled]
         return self._mark_sent([one for one in due if one not in self._held])
@@ -268,10 +263,10 @@ class NoticeDelivery:
         numbers = sorted({int(one.number) for one in self._sent})
         held = sum(one.pid in self._mains for one in self._held)
         unready = max(0, self._ranks - len(self._warned) - held)
-        return due, NoticeReport(self._number, numbers, held, unready)
+        return due, NoticeReport(self.number, numbers, held, unready)
 
     def _choose(self, program: RankProgram) -> PendingSignal | None:
-        pid, number = program.pid, self._number
+        pid, number = program.pid, self.number
         if number in program.caught:
             return PendingSignal(pid, number, number in program.handled)
         # A scheduler's SIGUSR1 is a warning too, and a program may expect that as another signal.

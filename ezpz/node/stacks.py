@@ -9,7 +9,6 @@ from pathlib import Path
 from ezpz.control.messages import RankStacks
 from ezpz.node import hook
 
-_ANSWER_SECONDS = 2
 _MAX_FRAMES = 40
 _HELPERS = re.compile(
     r"torch/distributed/run\.py|accelerate/commands/|deepspeed/launcher/|_inductor/compile_worker"
@@ -22,7 +21,7 @@ def collect_stacks(folder: Path, signal_all: Callable[[int], None]) -> dict[int,
     found = [file for file in hook.hook_folder(folder).glob("stacks/*") if file.stem.isdecimal()]
     files = sorted(found, key=lambda file: int(file.suffix[1:]))
     signal_all(signal.SIGURG)
-    deadline, texts = time.monotonic() + _ANSWER_SECONDS, ["(not yet)"]
+    deadline, texts = time.monotonic() + 2, ["(not yet)"]
     while True:
         time.sleep(0.1)
         earlier, texts = texts, [_read(file) for file in files]

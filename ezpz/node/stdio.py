@@ -27,25 +27,20 @@ class OutputRelay:
     """Reads the stdout and stderr of a node's ranks, and sends them to the CLI in batches.
 
     Only a window of bytes is on its way at a time. So ranks wait for a slow reader, and the CLI's
-    memory stays small.
+    memory stays small. `ranks` are the global ranks, but the methods count from 0 on the node.
     """
 
     def __init__(
-        self,
-        folder: Path,
-        rules: RelayOutput,
-        host: str,
-        first_rank: int,
-        ranks: int,
-        client: ControlClient,
+        self, folder: Path, rules: RelayOutput, host: str, ranks: range, client: ControlClient
     ) -> None:
-        self._client, self._batcher = client, OutputBatcher(rules, host, first_rank, ranks, _print)
+        self._client = client
+        self._batcher = OutputBatcher(rules, host, ranks.start, len(ranks), _print)
         self._credit, self._batch_size = float(rules.window), output_batch_size(rules)
         self._condition = threading.Condition()
         self._selector = selectors.DefaultSelector()
         self._last_read: dict[tuple[int, int], float] = {}
         self._pipes: dict[tuple[int, int], int] = {}
-        for rank in range(ranks):
+        for rank in range(len(ranks)):
             for stream, ending in ((STDOUT, "out"), (STDERR, "err")):
                 path = folder / f"{rank}.{ending}"
                 os.mkfifo(path)
@@ -133,28 +128,36 @@ def _print(stream: int, text: bytes) -> None:
             text = text[os.write(stream, text) :]
 
 
-class StdinRelay:
-    """On the first node, feeds the job's standard input into the pipe that rank 0 reads.
+class InputRelay:
+    """Gives the job's standard input to rank 0, and single lines of it to any rank's debugger.
 
-    The CLI sends input here as it comes, so the line for a debugger on any node is taken from here.
+    The CLI sends all input to the first node, which feeds it into the pipe that rank 0 reads. A
+    debugger connects to its own node's socket once for each line, which is taken from that pipe.
     """
 
-    def __init__(self, client: ControlClient) -> None:
-        self._client = client
-        self.pipe, write_end = os.pipe()
+    def __init__(self, folder: Path, client: ControlClient, is_first_node: bool) -> None:
+        self._client, path = client, str(folder / "debugger")
+        self.variables = {DEBUGGER_VARIABLE: path}
         self.released = threading.Event()
-        """Set once no rank of the job can want more input."""
+        """Set on the first node once no rank of the job can want more input."""
         self._blocks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._taking = threading.Lock()
-        start_daemon_thread(self._feed, write_end)
+        self.pipe: int | None = None
+        if is_first_node:
+            self.pipe, write_end = os.pipe()
+            start_daemon_thread(self._feed, write_end)
+        start_daemon_thread(self._serve, socket.create_server(path, family=socket.AF_UNIX))
 
     def handle(self, message: messages.Message) -> None:
         """Act on a message from the CLI if it is about standard input."""
         match message:
             case messages.StdinData(data):
                 self._blocks.put(data)
-            case messages.RequestDebuggerLine():
-                start_daemon_thread(self._take_line)
+            case messages.RequestDebuggerLine() if self.pipe is not None:
+                start_daemon_thread(self._take_line, self.pipe)
+            case messages.DebuggerLine(data):
+                self._lines.put(data)
             case messages.ReleaseStdin():
                 self.released.set()
 
@@ -165,24 +168,10 @@ class StdinRelay:
                 pipe.flush()
                 self._client.send(messages.StdinAcknowledged())
 
-    def _take_line(self) -> None:
+    def _take_line(self, read_end: int) -> None:
         # Unbuffered, so that what follows the line stays in the pipe.
-        with self._taking, open(self.pipe, "rb", buffering=0, closefd=False) as pipe:
+        with self._taking, open(read_end, "rb", buffering=0, closefd=False) as pipe:
             self._client.send(messages.DebuggerLine(pipe.readline()))
-
-
-class DebuggerInput:
-    """A socket on each node from which a rank's debugger gets one line of input per connection."""
-
-    def __init__(self, folder: Path, client: ControlClient) -> None:
-        self._client, path = client, str(folder / "debugger")
-        self.variables = {DEBUGGER_VARIABLE: path}
-        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        start_daemon_thread(self._serve, socket.create_server(path, family=socket.AF_UNIX))
-
-    def give(self, line: bytes) -> None:
-        """Pass a line of the user's input to the debugger that is waiting for it."""
-        self._lines.put(line)
 
     def _serve(self, listener: socket.socket) -> None:
         while True:

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from ezpz.cluster.network import bulk_transfer_address, fast_network_address
+from ezpz.cluster.network import bulk_transfer_address
 
 
 @pytest.mark.parametrize(
@@ -11,10 +11,10 @@ from ezpz.cluster.network import bulk_transfer_address, fast_network_address
 )
 def test_only_infiniband_that_is_up_counts_as_fast(kind, state, address):
     """Loopback stands in for it, with files in the kernel's layout."""
-    Path("lo").mkdir()
-    Path("lo/type").write_text(f"{kind}\n")
-    Path("lo/operstate").write_text(f"{state}\n")
-    assert fast_network_address(Path()) == address
+    (interface := Path("sys/class/net/lo")).mkdir(parents=True)
+    (interface / "type").write_text(f"{kind}\n")
+    (interface / "operstate").write_text(f"{state}\n")
+    assert bulk_transfer_address(None, Path()) == address
 
 
 def test_a_chosen_interface_is_used_or_nothing_is():

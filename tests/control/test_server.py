@@ -29,9 +29,10 @@ import os
 from ezpz.control.channel import ControlAddress, ControlClient
 address = ControlAddress.parse(PREFIX + os.environ["{ADDRESS_VARIABLE}"])
 client = ControlClient(address, 0, os.environ)
-client.send(client.receive())
+incoming = client.incoming()
+client.send(next(incoming))
 client.finish_sending()
-client.receive()"""
+next(incoming, None)"""
 WAITS = ["sh", "-c", f'echo "${ADDRESS_VARIABLE}" >address; exec sleep 600']
 
 

@@ -14,13 +14,7 @@ from ezpz.engines.apptainer_build import flags_for_builds
 from ezpz.engines.base import STARTUP_SCRIPT, Bind, image_env_changes
 from ezpz.node import container_env
 from ezpz.node.binds import find_node_binds
-from ezpz.node.container_env import (
-    ContainerLocale,
-    ContainerQueries,
-    ContainerTerminfo,
-    ContainerTimeZone,
-    merge_search_paths,
-)
+from ezpz.node.container_env import ContainerQueries, merge_search_paths
 
 
 @pytest.mark.parametrize(
@@ -103,15 +97,17 @@ def test_nodes_add_nothing_for_a_guest_and_nothing_writable_under_a_read_only_bi
     assert {"/local", "/data", "/home/me"} <= {*shown(binds=["/local:/data:ro"])}
 
 
-@pytest.mark.parametrize("kind", [ContainerLocale, ContainerTimeZone, ContainerTerminfo])
-def test_a_guests_variables_copy_no_file_of_the_users(kind, tmp_path):
+def test_a_guests_variables_copy_no_file_of_the_users(tmp_path):
     (secret := tmp_path / "s/secret").parent.mkdir()
     secret.write_text("hf_very_secret")
     (folder := tmp_path / "run").mkdir()
     for value in (str(secret), f":{secret}", f"../../..{secret}", "secret"):
         env = dict.fromkeys(("LANG", "TZ", "TERM"), value)
         env |= dict.fromkeys(("LOCPATH", "TERMINFO"), str(tmp_path)) | {"TZDIR": str(secret.parent)}
-        kind(env, os.environ, ContainerQueries(folder))
+        queries = ContainerQueries(folder)
+        container_env.prepare_locale(env, os.environ, queries, [])
+        container_env.prepare_zone(env, os.environ, queries)
+        container_env.prepare_terminfo(env, os.environ, queries)
     assert not list(folder.iterdir())
 
 
@@ -122,7 +118,28 @@ def test_the_answers_to_queries_stay_apart(tmp_path):
     queries.ask("last", "echo yes")
     queries.write()
     subprocess.run(["sh", STARTUP_SCRIPT], check=True)
-    assert [*map(queries.answer, ("odd", "broken", "last", "unasked"))] == ["a=b\nc", "", "yes", ""]
+    answers = [queries.answers[key] for key in ("odd", "broken", "last", "unasked")]
+    assert answers == ["a=b\nc", "", "yes", ""]
+
+
+def test_a_zone_and_a_terminal_that_the_image_lacks_are_copied(tmp_path):
+    for name, content in (("Mars", b"TZif2"), ("o/odd", b"\x1a\x01..")):
+        (tmp_path / "host" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "host" / name).write_bytes(content)
+    env = {"TZ": "Mars", "TERM": "odd", "LANG": "C"}
+    host_env = dict.fromkeys(("TZDIR", "TERMINFO"), str(tmp_path / "host"))
+    queries = ContainerQueries(tmp_path)
+    locale = container_env.prepare_locale(env, host_env, queries, [])
+    zone = container_env.prepare_zone(env, host_env, queries)
+    terminal = container_env.prepare_terminfo(env, host_env, queries)
+    queries.write()
+    subprocess.run(["sh", STARTUP_SCRIPT], check=True)
+    copies = tmp_path / "zoneinfo"
+    # The first is for an image with zones of its own, and the second for one with none.
+    assert zone() in ({"TZ": f":{copies}/Mars"}, {"TZ": "Mars", "TZDIR": str(copies)})
+    assert (copies / "Mars").read_bytes() == b"TZif2"
+    assert terminal() == {"TERMINFO": str(tmp_path / "terminfo")}
+    assert (locale()["LANG"], locale()["LC_ALL"]) == ("C", None)
 
 
 def test_certificates_are_copied_once_and_a_sites_own_are_found(tmp_path):

@@ -1,5 +1,6 @@
 """The gate for task.sh, under each shell that is /bin/sh at a known site, and repeated signals."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -20,7 +21,7 @@ def test_a_task_runs_its_rank_or_ends_with_the_agent(tmp_path, shell, is_let_go)
     argv = [*shell, TASK_SCRIPT, sys.executable, "TASK", "2", "60", tmp_path, "ID"]
     task = subprocess.Popen(argv, env=os.environ | {"TASK": "1"})
     try:
-        with TaskGate(folder) as tasks:
+        with contextlib.closing(TaskGate(folder)) as tasks:
             tasks.wait_for(1, threading.Event())
             if is_let_go:
                 tasks.open_gate()

@@ -194,14 +194,15 @@ class Scheduler(ABC):
     def count_option_words(self, words: Sequence[str]) -> int:
         """Return how many of the first words make up one option of the submit command, or 0."""
 
-    def typed_options(self, request: JobRequest, site: MaybeSite) -> SchedulerOptions:
+    def typed_options(self, job: JobRequest, site: MaybeSite) -> SchedulerOptions:
         """Check what the user asked for, and return it as this scheduler's options."""
-        request.check()
-        self._check(request)
-        if not all(parse_array_indices(request.array or "")):
-            raise EzpzError(f"--array {request.array} does not rise; write 0-9")
-        directives = self.read_options(" ".join(request.directives))
-        fields = self._field_options(request, directives, site)
+        job.check()
+        self._check(job)
+        job.check_dependency()
+        if not all(parse_array_indices(job.array or "")):
+            raise EzpzError(f"--array {job.array} does not rise; write 0-9")
+        directives = self.read_options(" ".join(job.directives))
+        fields = self._field_options(job, directives, site)
         for name in fields.keys() & directives.keys():
             if fields[name].value != directives[name].value:
                 raise EzpzError(
@@ -211,7 +212,7 @@ class Scheduler(ABC):
         return fields | directives
 
     @abstractmethod
-    def _check(self, request: JobRequest) -> None:
+    def _check(self, job: JobRequest) -> None:
         """Refuse a request whose values this scheduler would not understand."""
 
     def _check_form(self, flag: str, value: str | None, pattern: str, example: str) -> None:
@@ -220,7 +221,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     def _field_options(
-        self, request: JobRequest, directives: SchedulerOptions, site: MaybeSite
+        self, job: JobRequest, directives: SchedulerOptions, site: MaybeSite
     ) -> SchedulerOptions:
         """Translate a request's fields, such as `nodes` and `time`, into options."""
 
@@ -238,18 +239,18 @@ class Scheduler(ABC):
     ) -> SchedulerOptions:
         """Return all of a job's directives: the typed ones, and the defaults that fit with them."""
 
-    def single_node_request(self, request: JobRequest, site: MaybeSite) -> JobRequest:
+    def single_node_request(self, job: JobRequest, site: MaybeSite) -> JobRequest:
         """Shrink a job request to one node and the default time, under the same account."""
         # The queue of a large job may take no small one.
         site_has_queues = site and (site.queues or site.scheduler.queue)
         queue = "" if site_has_queues else None
         sized = JobRequest(nodes=1, time="", array="0-1", name="", queue=queue)
         dropped = {*self.typed_options(sized, site), *self.output_options, *self._sizing_options}
-        directives = self.read_options(" ".join(request.directives))
-        return request._replace(
+        directives = self.read_options(" ".join(job.directives))
+        return job._replace(
             nodes=1,
             time=None,
-            queue=None if site_has_queues else request.queue,
+            queue=None if site_has_queues else job.queue,
             array=None,
             cpus_per_task=None,
             directives=[one.text for name, one in directives.items() if name not in dropped],
@@ -271,7 +272,7 @@ class Scheduler(ABC):
         return options
 
     def options_for_script(
-        self, request: JobRequest, typed: SchedulerOptions, own: SchedulerOptions
+        self, job: JobRequest, typed: SchedulerOptions, own: SchedulerOptions
     ) -> SchedulerOptions:
         """Return the options with which to submit a user's job script that has the header `own`."""
         return typed

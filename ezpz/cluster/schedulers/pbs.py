@@ -14,22 +14,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ezpz.cluster.hosts import read_hostfile
-from ezpz.cluster.schedulers.base import (
-    Env,
-    JobId,
-    JobResources,
-    MaybeSite,
-    Scheduler,
-    SchedulerUnavailable,
-)
-from ezpz.cluster.schedulers.request import (
-    JobRequest,
-    SchedulerOption,
-    SchedulerOptions,
-    first_safe_value,
-    format_walltime,
-    option_value,
-)
+from ezpz.cluster.schedulers import base, request
+from ezpz.cluster.schedulers.base import Env, JobId, JobResources, MaybeSite, Scheduler
+from ezpz.cluster.schedulers.request import JobRequest, SchedulerOptions, option_value
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import current_umask
 from ezpz.common.text import InputError, read_text
@@ -56,14 +43,7 @@ def _option(name: str, value: object) -> SchedulerOptions:
     if value is None:
         return {}
     text = f"{name}{'=' if ' ' in name else ' '}{value}" if value else ""
-    return {name: SchedulerOption(str(value), text)}
-
-
-def _parse_time(text: str) -> int | None:
-    """Return the seconds in [[H:]M:]S."""
-    if not re.fullmatch(r"\d+(:\d+){0,2}", text):
-        return None
-    return sum(int(number) * 60**place for place, number in enumerate(reversed(text.split(":"))))
+    return {name: request.SchedulerOption(str(value), text)}
 
 
 def _parse_amount(text: str) -> int:
@@ -152,7 +132,7 @@ class PbsScheduler(Scheduler):
         job = self.job_id(env)
         if job and job not in self._job_attributes:
             self._job_attributes[job] = {}
-            with contextlib.suppress(SchedulerUnavailable):
+            with contextlib.suppress(base.SchedulerUnavailable):
                 self._job_attributes[job] = self._describe(env, job)
         if not (facts := self._job_attributes.get(job or "")):
             count = env.get("NCPUS", "")
@@ -192,7 +172,7 @@ class PbsScheduler(Scheduler):
     def job_end_time(self, env: Env) -> float | None:
         facts = self._describe(env, self.job_id(env) or "")
         with contextlib.suppress(KeyError, ValueError):
-            if limit := _parse_time(facts["Resource_List.walltime"].strip()):
+            if limit := request.parse_walltime(facts["Resource_List.walltime"].strip()):
                 return time.mktime(time.strptime(facts["stime"].strip())) + limit
         return None
 
@@ -202,7 +182,7 @@ class PbsScheduler(Scheduler):
         return f" terminated by {_user()}@" in comment
 
     def attach(self, env: Env, pid: int) -> bool:
-        with contextlib.suppress(SchedulerUnavailable):
+        with contextlib.suppress(base.SchedulerUnavailable):
             words = ["-j", self.job_id(env) or "", "-p", str(pid)]
             return not self._run(self._query_env(env), "pbs_attach", *words).returncode
         return False
@@ -228,71 +208,71 @@ class PbsScheduler(Scheduler):
             word = rest.pop(0)
             letter, value = word[:2], word[2:]
             if len(letter) < 2 or letter[1] not in _LETTERS_WITH_VALUE:
-                options[word] = SchedulerOption("", shlex.quote(word))
+                options[word] = request.SchedulerOption("", shlex.quote(word))
                 continue
             value = value or (rest.pop(0) if rest else "")
             if letter not in ("-l", "-W"):
-                options[letter] = SchedulerOption(value, shlex.join([letter, value]))
+                options[letter] = request.SchedulerOption(value, shlex.join([letter, value]))
                 continue
             for setting in re.split(r",(?=[\w-]+=)", value):
                 key, _, amount = setting.partition("=")
-                options[f"{letter} {key}"] = SchedulerOption(amount, shlex.join([letter, setting]))
+                spelt = shlex.join([letter, setting])
+                options[f"{letter} {key}"] = request.SchedulerOption(amount, spelt)
         return options
 
-    def _check(self, request: JobRequest) -> None:
-        self._check_form("gpus-per-node", request.gpus_per_node, r"\d+", "4")
+    def _check(self, job: JobRequest) -> None:
+        self._check_form("gpus-per-node", job.gpus_per_node, r"\d+", "4")
         resources, example = r"\w+=[\w.-]+(:\w+=[\w.-]+)*", "KEY=VALUE, a resource of a chunk"
-        self._check_form("constraint", request.constraint, resources, example)
+        self._check_form("constraint", job.constraint, resources, example)
         ranges, example = r"\d+-\d+(:[1-9]\d*)?(%\d+)?", "0-9, or 0-9%2 for two at a time"
-        self._check_form("array", request.array, ranges, example)
-        if request.array and re.match(r"(\d+)-\1\b", request.array):
-            raise EzpzError(f"--array {request.array} does not rise; write 0-9")
-        if "singleton" in (request.dependency or ""):
+        self._check_form("array", job.array, ranges, example)
+        if job.array and re.match(r"(\d+)-\1\b", job.array):
+            raise EzpzError(f"--array {job.array} does not rise; write 0-9")
+        if "singleton" in (job.dependency or ""):
             raise EzpzError("PBS has no --dependency singleton; write afterany:JOB")
-        request.check_dependency(takes_singleton=False)
 
     def _field_options(
-        self, request: JobRequest, directives: SchedulerOptions, site: MaybeSite
+        self, job: JobRequest, directives: SchedulerOptions, site: MaybeSite
     ) -> SchedulerOptions:
         usual = site and (site.launch.ranks_per_node or site.gpus.per_node)
-        ranks = request.ranks_per_node or int(request.gpus_per_node or 0) or usual or 1
+        ranks = job.ranks_per_node or int(job.gpus_per_node or 0) or usual or 1
         amounts = {
-            "ncpus": request.cpus_per_task and request.cpus_per_task * ranks,
-            "ngpus": request.gpus_per_node,
-            "mem": request.memory and request.memory.lower().removesuffix("b") + "b",
+            "ncpus": job.cpus_per_task and job.cpus_per_task * ranks,
+            "ngpus": job.gpus_per_node,
+            "mem": job.memory and job.memory.lower().removesuffix("b") + "b",
         }
         chunk = [f"{name}={amount}" for name, amount in amounts.items() if amount]
-        chunk += filter(None, [request.constraint])
-        select = ":".join([str(request.nodes or 1), *chunk]) if chunk or request.nodes else None
+        chunk += filter(None, [job.constraint])
+        select = ":".join([str(job.nodes or 1), *chunk]) if chunk or job.nodes else None
         typed = option_value(directives, "-l select")
-        if typed and not chunk and _count_chunks(typed) == request.nodes:
+        if typed and not chunk and _count_chunks(typed) == job.nodes:
             select = None
-        filesystems = request.filesystems and request.filesystems.replace(",", ":")
+        filesystems = job.filesystems and job.filesystems.replace(",", ":")
         return {
             **_option("-l select", select),
-            **_option("-l walltime", request.walltime),
-            **_option("-q", request.queue),
-            **_option("-A", request.account),
+            **_option("-l walltime", job.walltime),
+            **_option("-q", job.queue),
+            **_option("-A", job.account),
             **_option("-l filesystems", filesystems),
-            **_option("-N", request.name),
-            **_option("-W depend", request.dependencies),
-            **_option("-J", request.array),
+            **_option("-N", job.name),
+            **_option("-W depend", job.dependencies),
+            **_option("-J", job.array),
         }
 
     def summarize(self, options: SchedulerOptions, site: MaybeSite) -> JobRequest:
         select = option_value(options, "-l select") or option_value(options, "-l nodes")
         limit = option_value(options, "-l walltime")
-        seconds, no_limit = _parse_time(limit or ""), None if limit is None else ""
+        seconds, no_limit = request.parse_walltime(limit or ""), None if limit is None else ""
         return JobRequest(
             nodes=_count_chunks(select) if select else None,
-            time=format_walltime(seconds) if seconds else no_limit,
+            time=request.format_walltime(seconds) if seconds else no_limit,
             queue=option_value(options, "-q"),
             name=option_value(options, "-N"),
             array=option_value(options, "-J"),
         )
 
     def defaults_from(self, env: Env, site: MaybeSite) -> JobRequest:
-        return JobRequest(account=first_safe_value(env, "PBS_ACCOUNT", "PROJECT"))
+        return JobRequest(account=request.first_safe_value(env, "PBS_ACCOUNT", "PROJECT"))
 
     def complete(
         self, defaults: SchedulerOptions, typed: SchedulerOptions, job: JobRequest, site: MaybeSite
@@ -309,7 +289,7 @@ class PbsScheduler(Scheduler):
             whole = str(Path(path).absolute()) if path else ""
             if path and ":" not in path and whole.isprintable():
                 place = f"localhost:{whole}{'/' if path.endswith('/') else ''}"
-                header[letter] = SchedulerOption(place, shlex.join([letter, place]))
+                header[letter] = request.SchedulerOption(place, shlex.join([letter, place]))
         # PBS's own umask is 077, which keeps the results from the rest of the project.
         implied |= _option("-W umask", f"{current_umask():04o}")
         if re.fullmatch(r"[\w./+-]+", _SHELL) and os.access(_SHELL, os.X_OK):
@@ -321,9 +301,9 @@ class PbsScheduler(Scheduler):
         return header | {name: option for name, option in implied.items() if name not in header}
 
     def options_for_script(
-        self, request: JobRequest, typed: SchedulerOptions, own: SchedulerOptions
+        self, job: JobRequest, typed: SchedulerOptions, own: SchedulerOptions
     ) -> SchedulerOptions:
-        if "-l select" in typed and not request.nodes and "select" not in str(request.directives):
+        if "-l select" in typed and not job.nodes and "select" not in str(job.directives):
             raise EzpzError("these options replace the script's `select`; give --nodes too")
         rerunnable = _option("-r", "y" if "-J" in typed and "-r" not in typed else None)
         return typed | rerunnable | ({} if "-l place" in own else _scatter(typed))
@@ -359,11 +339,8 @@ class PbsScheduler(Scheduler):
         options = ["-f", *options]  # Without -f, a daemon may submit it after we gave up.
         if variables is None:
             return [*options, str(script.absolute())], "", self._query_env(env)
-        carried = {
-            name: value
-            for name, value in env.items()
-            if name.isascii() and name.isidentifier() and not re.fullmatch(_SESSION_VARIABLES, name)
-        }
+        names = (name for name in env if name.isascii() and name.isidentifier())
+        carried = {name: env[name] for name in names if not re.fullmatch(_SESSION_VARIABLES, name)}
         # Errors are dropped, since a profile may have made a variable read-only.
         exports = [_export(*pair) for pair in {**carried, **variables}.items()]
         block = "\n".join(["{ :", *exports, "} 2>/dev/null\n"])
@@ -372,7 +349,7 @@ class PbsScheduler(Scheduler):
         return options, header + block + text.removeprefix(header), self._query_env(env)
 
     def check_queue(self, env: Env, header: SchedulerOptions, is_chain: bool) -> None:
-        with contextlib.suppress(SchedulerUnavailable):
+        with contextlib.suppress(base.SchedulerUnavailable):
             for jobs in re.findall(r"after\w*:([^,]+)", option_value(header, "-W depend") or ""):
                 for job in jobs.split(":"):
                     if "Unknown Job" in self._run(self._query_env(env), "qstat", job).stderr:
@@ -388,7 +365,7 @@ class PbsScheduler(Scheduler):
         self._check_limit(server, "this PBS")
         # ezpz leaves out a default queue that PBS does not know.
         for name in filter(None, (queue, server.get("default_queue"))):
-            with contextlib.suppress(SchedulerUnavailable):
+            with contextlib.suppress(base.SchedulerUnavailable):
                 self._check_limit(self._describe(env, "-Q", name), f"the queue {name}")
                 return
 
@@ -436,11 +413,8 @@ class PbsScheduler(Scheduler):
         # The table cuts long ids, so only their numbers are compared.
         states = dict(re.findall(r"^(\d+(?:\[\d*\])?)\S* .* ([A-Z]) +\S+ *$", table, re.MULTILINE))
         found = {job: states.get(self.short_job_id(job), "F") for job in jobs}
-        return {
-            job: "queued" if state in "QHWT" else "running"
-            for job, state in found.items()
-            if state not in "FX"
-        }
+        active = [job for job in found if found[job] not in "FX"]
+        return {job: "queued" if found[job] in "QHWT" else "running" for job in active}
 
     def successors(self, env: Env, job: str) -> list[str]:
         lists = re.findall(r"beforeany:([^,]+)", self._describe(env, job).get("depend", ""))

@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from ezpz.common.errors import EzpzError
 
-_JOB_DEPENDENCY = r"after(ok|any|notok)?(:\d[\w.\[\]+-]*)+"
-
 
 class JobRequest(NamedTuple):
     """The resources that `ezpz submit` asks for. None is not given, and "" leaves an option out."""
@@ -31,11 +29,10 @@ class JobRequest(NamedTuple):
     survives_lost_nodes: bool = False
     is_chain: bool = False
 
-    def check_dependency(self, takes_singleton: bool) -> None:
+    def check_dependency(self) -> None:
         """Refuse a `--dependency` that names no job."""
         for one in self.dependencies.split(",") if self.dependencies else ():
-            is_singleton = takes_singleton and one == "singleton"
-            if not (is_singleton or re.fullmatch(_JOB_DEPENDENCY, one, re.ASCII)):
+            if not re.fullmatch(r"singleton|after(ok|any|notok)?(:\d[\w.\[\]+-]*)+", one, re.ASCII):
                 typed = one if one in str(self.dependency) else one.removeprefix("afterok:")
                 remedy = "write afterok:JOB or afterany:JOB"
                 raise EzpzError(f"--dependency {typed} names no job; {remedy}")
@@ -69,10 +66,7 @@ class JobRequest(NamedTuple):
     @property
     def seconds(self) -> int | None:
         """The time limit in seconds, or None if it is left to the scheduler."""
-        if not (text := self.walltime):
-            return None
-        hours, minutes, seconds = map(int, text.split(":"))
-        return (hours * 60 + minutes) * 60 + seconds
+        return parse_walltime(self.walltime or "")
 
     @property
     def dependencies(self) -> str | None:
@@ -113,6 +107,13 @@ def first_safe_value(env: Mapping[str, str], *names: str) -> str | None:
 def format_walltime(seconds: int) -> str:
     """Return a number of seconds as HH:MM:SS."""
     return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+
+
+def parse_walltime(text: str) -> int | None:
+    """Return the seconds in [[H:]M:]S, or None if the text has another form."""
+    if not re.fullmatch(r"\d+(:\d+){0,2}", text):
+        return None
+    return sum(int(number) * 60**place for place, number in enumerate(reversed(text.split(":"))))
 
 
 def parse_array_indices(text: str) -> list[range]:

@@ -15,23 +15,9 @@ from ezpz.cluster.cpu_binding import CpuBinding
 from ezpz.cluster.hosts import compress_hostlist, expand_hostlist
 from ezpz.cluster.launchers import Launcher, LauncherStep
 from ezpz.cluster.rank_env import parse_task_counts
-from ezpz.cluster.schedulers.base import (
-    Env,
-    JobId,
-    JobResources,
-    MaybeSite,
-    Scheduler,
-    SchedulerUnavailable,
-    retry_while_unavailable,
-)
-from ezpz.cluster.schedulers.request import (
-    JobRequest,
-    SchedulerOption,
-    SchedulerOptions,
-    first_safe_value,
-    format_walltime,
-    option_value,
-)
+from ezpz.cluster.schedulers import base, request
+from ezpz.cluster.schedulers.base import Env, JobId, JobResources, MaybeSite, Scheduler
+from ezpz.cluster.schedulers.request import JobRequest, SchedulerOptions, option_value
 from ezpz.common.commands import find_program, run_command
 from ezpz.common.errors import EzpzError, UsageError
 
@@ -77,7 +63,6 @@ _STUCK_REASONS = {
     "DependencyNeverSatisfied": "correct --dependency",
     "(QOS|Account)NotAllowed|InvalidQOS": "correct --queue or --account",
 }
-_REGISTRATION_SECONDS = 30
 _ARRAY_RANGE = r"\d+(-\d+(:[1-9]\d*)?)?"
 
 
@@ -165,7 +150,7 @@ def _quote(value: str) -> str:
 
 def _option(name: str, value: object) -> SchedulerOptions:
     text = f"--{name}={_quote(str(value))}" if value else ""
-    return {} if value is None else {name: SchedulerOption(str(value), text)}
+    return {} if value is None else {name: request.SchedulerOption(str(value), text)}
 
 
 def _queue_option(site: MaybeSite) -> str:
@@ -178,7 +163,7 @@ def _exported(options: SchedulerOptions, env: Env) -> list[str]:
     return [] if export.upper() in ("NONE", "NIL") else [export]
 
 
-def _asks_for_gpus(name: str, option: SchedulerOption) -> bool:
+def _asks_for_gpus(name: str, option: request.SchedulerOption) -> bool:
     return name.startswith("gpus") or (name in ("gres", "tres-per-task") and "gpu" in option.value)
 
 
@@ -293,16 +278,14 @@ class SlurmScheduler(Scheduler):
         hosts = list(self.tasks_by_host(env))
         counts = parse_task_counts(env.get("SLURM_JOB_CPUS_PER_NODE", ""))
         cpus = dict(zip(hosts, counts, strict=True)) if len(counts) == len(hosts) else {}
-        job = self.job_id(env) or ""
+        job, known = self.job_id(env) or "", self._descriptions
         try:
-            if job not in self._descriptions:
-                # srun needs the controller too, and would not wait for it.
-                self._descriptions[job] = retry_while_unavailable(lambda: self._describe(env), env)
-            description = self._descriptions[job]
-        except SchedulerUnavailable as error:
+            if job not in known:  # srun needs the controller too, and would not wait for it.
+                known[job] = base.retry_while_unavailable(lambda: self._describe(env), env)
+        except base.SchedulerUnavailable as error:
             if error.is_transient:
                 raise
-            description = ""
+        description = known.get(job, "")
         rows = re.findall(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", description, re.MULTILINE)
         gpus = {host: _count_gpus(gres) for nodes, gres in rows for host in expand_hostlist(nodes)}
         stated = env.get("SLURM_GPUS_ON_NODE") or env.get("SLURM_GPUS_PER_NODE")
@@ -322,8 +305,8 @@ class SlurmScheduler(Scheduler):
         nodes = compress_hostlist(hosts)
         step = [f"--nodelist={nodes}", f"--ntasks={len(hosts)}", "--overlap", *size.options]
         kept = {name: value for name, value in env.items() if name not in size.unset}
-        deadline = time.monotonic() + _REGISTRATION_SECONDS
-        with contextlib.suppress(SchedulerUnavailable):
+        deadline = time.monotonic() + 30
+        with contextlib.suppress(base.SchedulerUnavailable):
             while self._run(kept, "srun", *step, "true").returncode and time.monotonic() < deadline:
                 time.sleep(1)
 
@@ -406,7 +389,7 @@ class SlurmScheduler(Scheduler):
             value = words[1] if count == 2 else value
             is_joined = equals and first.startswith("--") and count == 1
             spelt = f"{first}={_quote(value)}" if is_joined else shlex.join(words)
-            options[_long_name(words[0]) or first] = SchedulerOption(value, spelt)
+            options[_long_name(words[0]) or first] = request.SchedulerOption(value, spelt)
         return options
 
     def check_launcher_flags(self, flags: Sequence[str]) -> None:
@@ -420,31 +403,30 @@ class SlurmScheduler(Scheduler):
                     "correct it, or give an option of sbatch with --directive"
                 )
 
-    def _check(self, request: JobRequest) -> None:
-        if self.read_options(" ".join(request.directives)).keys() & {"--quiet", "-Q"}:
+    def _check(self, job: JobRequest) -> None:
+        if self.read_options(" ".join(job.directives)).keys() & {"--quiet", "-Q"}:
             raise EzpzError("with --quiet, sbatch would not tell the job's id; leave it out")
-        self._check_form("gpus-per-node", request.gpus_per_node, r"([\w.-]+:)?\d+", "4")
+        self._check_form("gpus-per-node", job.gpus_per_node, r"([\w.-]+:)?\d+", "4")
         features = r"[\w.&|,*()\[\]-]+"
-        self._check_form("constraint", request.constraint, features, "a feature, as a100")
+        self._check_form("constraint", job.constraint, features, "a feature, as a100")
         ranges = rf"{_ARRAY_RANGE}(,{_ARRAY_RANGE})*(%\d+)?"
-        self._check_form("array", request.array, ranges, "0-9, or 0-9%2 for two at a time")
-        request.check_dependency(takes_singleton=True)
+        self._check_form("array", job.array, ranges, "0-9, or 0-9%2 for two at a time")
 
     def _field_options(
-        self, request: JobRequest, directives: SchedulerOptions, site: MaybeSite
+        self, job: JobRequest, directives: SchedulerOptions, site: MaybeSite
     ) -> SchedulerOptions:
         return {
-            **_option("nodes", request.nodes),
-            **_option("time", request.walltime),
-            **_option(_queue_option(site), request.queue),
-            **_option("account", request.account),
-            **_option("job-name", request.name),
-            **_option("gpus-per-node", request.gpus_per_node),
-            **_option("cpus-per-task", request.cpus_per_task),
-            **_option("mem", request.memory and request.memory.upper().removesuffix("B")),
-            **_option("constraint", request.constraint),
-            **_option("dependency", request.dependencies),
-            **_option("array", request.array),
+            **_option("nodes", job.nodes),
+            **_option("time", job.walltime),
+            **_option(_queue_option(site), job.queue),
+            **_option("account", job.account),
+            **_option("job-name", job.name),
+            **_option("gpus-per-node", job.gpus_per_node),
+            **_option("cpus-per-task", job.cpus_per_task),
+            **_option("mem", job.memory and job.memory.upper().removesuffix("B")),
+            **_option("constraint", job.constraint),
+            **_option("dependency", job.dependencies),
+            **_option("array", job.array),
         }
 
     def summarize(self, options: SchedulerOptions, site: MaybeSite) -> JobRequest:
@@ -453,19 +435,19 @@ class SlurmScheduler(Scheduler):
         seconds, no_limit = parse_slurm_time(limit or ""), None if limit is None else ""
         return JobRequest(
             nodes=int(nodes[0]) if nodes else None,
-            time=format_walltime(seconds) if seconds else no_limit,
+            time=request.format_walltime(seconds) if seconds else no_limit,
             queue=option_value(options, _queue_option(site)),
             name=option_value(options, "job-name"),
             array=option_value(options, "array"),
         )
 
     def defaults_from(self, env: Env, site: MaybeSite) -> JobRequest:
-        limit = first_safe_value(env, "SBATCH_TIMELIMIT")
+        limit = request.first_safe_value(env, "SBATCH_TIMELIMIT")
         return JobRequest(
             time=self.summarize(_option("time", limit), site).time,
-            queue=first_safe_value(env, f"SBATCH_{_queue_option(site).upper()}"),
-            account=first_safe_value(env, "SBATCH_ACCOUNT", "SLURM_ACCOUNT", "PROJECT"),
-            name=first_safe_value(env, "SBATCH_JOB_NAME"),
+            queue=request.first_safe_value(env, f"SBATCH_{_queue_option(site).upper()}"),
+            account=request.first_safe_value(env, "SBATCH_ACCOUNT", "SLURM_ACCOUNT", "PROJECT"),
+            name=request.first_safe_value(env, "SBATCH_JOB_NAME"),
             array=env.get("SBATCH_ARRAY_INX") or None,
         )
 
@@ -491,19 +473,19 @@ class SlurmScheduler(Scheduler):
         if is_sized and not any(name.startswith("ntasks") for name in header):
             header = self._one_task_for_each_rank(header, job, site)
         if job.survives_lost_nodes:  # Or Slurm ends the job with its first lost node.
-            header.setdefault("no-kill", SchedulerOption("", "--no-kill"))
+            header.setdefault("no-kill", request.SchedulerOption("", "--no-kill"))
         if job.is_chain or "output" not in header:  # Or a requeued job empties its log.
-            header.setdefault("open-mode", SchedulerOption("append", "--open-mode=append"))
+            header.setdefault("open-mode", request.SchedulerOption("append", "--open-mode=append"))
         return header
 
     def _one_task_for_each_rank(
-        self, header: SchedulerOptions, request: JobRequest, site: MaybeSite
+        self, header: SchedulerOptions, job: JobRequest, site: MaybeSite
     ) -> SchedulerOptions:
         """Add a count of tasks, since CPUs and memory come with tasks, and -c is for each rank."""
         nodes, per_node = self.summarize(header, site).nodes, option_value(header, "gpus-per-node")
         total = _count_gpus(f"gpu:{header['gpus'].value}") if "gpus" in header else 0
         ranks = (
-            request.ranks_per_node
+            job.ranks_per_node
             or _count_gpus(f"gpu:{per_node}" if per_node else option_value(header, "gres") or "")
             or (total if nodes == 1 else 0)
             or (site and not total and (site.launch.ranks_per_node or site.gpus.per_node))
@@ -549,9 +531,7 @@ class SlurmScheduler(Scheduler):
         return ["--parsable", *options, str(script.absolute())], "", {**kept, **(variables or {})}
 
     def _why_stuck(self, env: Env, job: JobId) -> str | None:
-        rows = self._queue(
-            env, "%T %r", f"--jobs={job.number}", *self._cluster_flags(env, job.cluster)
-        )
+        rows = self._queue(env, "%T %r", f"--jobs={job.number}", cluster=job.cluster)
         state, reason, *_ = rows[0] if rows else ("", "")
         for pattern, remedy in _STUCK_REASONS.items():
             if re.fullmatch(pattern, reason):
@@ -569,17 +549,15 @@ class SlurmScheduler(Scheduler):
         """Return --clusters for another cluster only, since it needs an accounting database."""
         return [f"--clusters={cluster}"] if cluster and cluster != self.cluster_name(env) else []
 
-    def _queue(self, env: Env, columns: str, *flags: str) -> list[list[str]]:
+    def _queue(self, env: Env, columns: str, *flags: str, cluster: str = "") -> list[list[str]]:
         """Return squeue's rows, those of hidden partitions too."""
-        words = ["--all", "--noheader", f"--format={columns}", *flags]
-        text = self._ask(env, "squeue", *words, harmless="Invalid job id")
+        words = [f"--format={columns}", *flags, *self._cluster_flags(env, cluster)]
+        text = self._ask(env, "squeue", "--all", "--noheader", *words, harmless="Invalid job id")
         rows = (line.split() for line in text.splitlines() if not line.startswith("CLUSTER:"))
         return [row for row in rows if len(row) >= len(columns.split())]
 
     def active_jobs(self, env: Env, jobs: Sequence[str], cluster: str = "") -> dict[str, str]:
-        rows = self._queue(
-            env, "%F %A %T", f"--user={os.getuid()}", *self._cluster_flags(env, cluster)
-        )
+        rows = self._queue(env, "%F %A %T", f"--user={os.getuid()}", cluster=cluster)
         # Sorted, so that an array with a running task is running.
         states = sorted((job, row[2] != "PENDING") for row in rows for job in row[:2])
         return {job: "running" if runs else "queued" for job, runs in states if job in jobs}

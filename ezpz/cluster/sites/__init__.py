@@ -90,15 +90,13 @@ def choose_site(wanted: str | None, host: str, env: Mapping[str, str]) -> Site |
 
 
 def _all_files(env: Mapping[str, str]) -> list[Path]:
-    files = list(_BUILT_IN)
-    for entry in map(Path, filter(None, env.get("EZPZ_SITE_PATH", "").split(":"))):
-        if not entry.is_dir():
-            raise EzpzError(f"EZPZ_SITE_PATH names {entry}, which is no folder; correct it")
-        files += sorted(entry.glob("[!.]*.toml"))
-    folder = user_sites_folder(env)
-    if os.path.isdir(folder):  # noqa: PTH112 (Path's raises if it may not look)
-        files += sorted(folder.glob("[!.]*.toml"))
-    return files
+    folders = [Path(entry) for entry in env.get("EZPZ_SITE_PATH", "").split(":") if entry]
+    for folder in folders:
+        if not folder.is_dir():
+            raise EzpzError(f"EZPZ_SITE_PATH names {folder}, which is no folder; correct it")
+    if os.path.isdir(user_sites_folder(env)):  # noqa: PTH112 (Path's raises if it may not look)
+        folders.append(user_sites_folder(env))
+    return [*_BUILT_IN, *(file for one in folders for file in sorted(one.glob("[!.]*.toml")))]
 
 
 def _load(files: Sequence[Path]) -> dict[str, Site]:
@@ -110,9 +108,7 @@ def _load(files: Sequence[Path]) -> dict[str, Site]:
         own, key = read_toml(file, SETTINGS_LIMIT), file.stem.lower()
         parent = str(own.get("extends", key)).lower()
         if parent not in tables and parent != key:
-            later = [
-                other for other in files if other.stem.lower() == parent and other not in chain
-            ]
+            later = [one for one in files if one.stem.lower() == parent and one not in chain]
             if not later:
                 hint = did_you_mean(parent, list(tables))
                 raise EzpzError(f"{file} extends the unknown site {parent!r}; {hint}")
@@ -170,14 +166,10 @@ def _make_site(key: str, data: Mapping[str, Any], files: Sequence[str]) -> Site:
         if not isinstance(tables, list):
             raise EzpzError(f"{name} must be a list; head each one with [[{name}]]")
         sections[name] = [_make_section(kind, table, name) for table in tables]
-    site = Site(
-        key,
-        _checked(data.get("name", key), "", "name"),
-        files,
-        _checked(data.get("departures", []), (), "departures"),
-        fabric=_make_fabric(data.get("fabric", {})),
-        **sections,
-    )
+    name = _checked(data.get("name", key), "", "name")
+    departures = _checked(data.get("departures", []), (), "departures")
+    fabric = _make_fabric(data.get("fabric", {}))
+    site = Site(key, name, files, departures, fabric=fabric, **sections)
     detect = site.detect
     for pattern in (detect.host, *detect.suffixes, *detect.variables.values(), *site.launch.noise):
         try:
@@ -208,10 +200,9 @@ def _make_fabric(table: object) -> SiteFabric:
     listed = table.get("recipes", [{"name": "site"}] if fabric.name else [])
     if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
         raise EzpzError("fabric.recipes must be a list; head each one with [[fabric.recipes]]")
-    recipes = [
-        _make_section(FabricRecipe, merge_tables(shared, one), "fabric.recipes") for one in listed
-    ]
-    names = [recipe.name for recipe in recipes]
+    tables = (merge_tables(shared, one) for one in listed)
+    fabric.recipes = [_make_section(FabricRecipe, one, "fabric.recipes") for one in tables]
+    names = [recipe.name for recipe in fabric.recipes]
     for name in names:
         if name in schema.FABRIC_MODES:
             raise EzpzError(
@@ -223,7 +214,6 @@ def _make_fabric(table: object) -> SiteFabric:
                 f"a recipe cannot be named {name!r}; give each a name of its own, of letters, "
                 "digits and _.+-"
             )
-    fabric.recipes = recipes
     return fabric
 
 

@@ -2,18 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import dataclass_transform
 
 
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
 @dataclass(eq=False, repr=False)
 class SiteSection:
-    """A table of a site file. Each can say where its facts come from."""
+    """A table of a site file, which can name its source. Every subclass is a dataclass."""
 
     source: str = ""
     has_run: bool = False
     """Whether anyone has run ezpz on the site with these settings."""
 
+    def __init_subclass__(cls) -> None:
+        dataclass(eq=False, repr=False)(cls)
 
-@dataclass(eq=False, repr=False)
+
 class SiteDetection(SiteSection):
     """A site file's [detect]: the patterns by which the cluster is recognised."""
 
@@ -23,7 +27,6 @@ class SiteDetection(SiteSection):
     variables: Mapping[str, str] = field(default_factory=dict)
 
 
-@dataclass(eq=False, repr=False)
 class SiteScheduler(SiteSection):
     """A site file's [scheduler]: which one the cluster has, and the defaults for new jobs."""
 
@@ -33,7 +36,6 @@ class SiteScheduler(SiteSection):
     filesystems: str = ""
 
 
-@dataclass(eq=False, repr=False)
 class SiteQueue(SiteSection):
     """One of a site's queues, and the jobs that it takes. A limit of 0 means no limit."""
 
@@ -46,7 +48,6 @@ class SiteQueue(SiteSection):
     """Whether a job that names no queue may go there."""
 
 
-@dataclass(eq=False, repr=False)
 class SiteDirective(SiteSection):
     """A `#PBS` or `#SBATCH` line that a site's jobs need, and how to tell that a job has it."""
 
@@ -58,7 +59,6 @@ class SiteDirective(SiteSection):
     """The fabric's variables that depend on the directive."""
 
 
-@dataclass(eq=False, repr=False)
 class SiteLaunchSettings(SiteSection):
     """A site file's [launch]: the defaults for `ezpz launch`."""
 
@@ -69,7 +69,6 @@ class SiteLaunchSettings(SiteSection):
     variables: Mapping[str, str] = field(default_factory=dict)
 
 
-@dataclass(eq=False, repr=False)
 class SiteGpus(SiteSection):
     """A site file's [gpus]: the GPUs of each compute node."""
 
@@ -80,7 +79,6 @@ class SiteGpus(SiteSection):
     """The release of CUDA, ROCm or oneAPI that an image should have here."""
 
 
-@dataclass(eq=False, repr=False)
 class SiteStorage(SiteSection):
     """A site file's [storage]: each node's own disk, and the shared file systems."""
 
@@ -88,7 +86,6 @@ class SiteStorage(SiteSection):
     shared: Sequence[str] = ()
 
 
-@dataclass(eq=False, repr=False)
 class EnvModules(SiteSection):
     """Environment modules for `module load`, and the folders for `module use`."""
 
@@ -96,7 +93,6 @@ class EnvModules(SiteSection):
     module_paths: Sequence[str] = ()
 
 
-@dataclass(eq=False, repr=False)
 class SiteContainerSettings(EnvModules):
     """A site file's [container]: the container engine, with its modules and flags."""
 
@@ -106,7 +102,6 @@ class SiteContainerSettings(EnvModules):
     variables: Mapping[str, str] = field(default_factory=dict)
 
 
-@dataclass(eq=False, repr=False)
 class SiteProxy(SiteSection):
     """A site file's [proxy]: the HTTP proxy through which compute nodes reach the internet."""
 
@@ -114,7 +109,6 @@ class SiteProxy(SiteSection):
     no_proxy: str = "localhost,127.0.0.1"
 
 
-@dataclass(eq=False, repr=False)
 class FabricRecipe(EnvModules):
     """A set of host libraries and variables with which a container may use the fast network."""
 
@@ -140,7 +134,6 @@ class FabricRecipe(EnvModules):
         return list(dict.fromkeys(filter(None, [self.plugin, *self.libraries, *self.preload])))
 
 
-@dataclass(eq=False, repr=False)
 class SiteFabric(SiteSection):
     """A site file's [fabric]: the fast network, and the recipes for reaching it."""
 

@@ -98,10 +98,8 @@ def _starts_ranks(pid: int) -> bool:
 def _is_a_helper() -> bool:
     """Whether the rank's own program has started this process."""
     parent = os.getppid()
-    is_the_programs = any(
-        entry.startswith(f"{_VARIABLE}=") for entry in _read_proc_list(parent, "environ")
-    )
-    return is_the_programs and not _starts_ranks(parent)
+    names = (entry.partition("=")[0] for entry in _read_proc_list(parent, "environ"))
+    return _VARIABLE in names and not _starts_ranks(parent)
 
 
 def _exit_with_error(message: str) -> None:

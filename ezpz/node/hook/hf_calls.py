@@ -43,7 +43,11 @@ def _wrap_download(module: Any) -> None:
     def call_and_note(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
         with contextlib.suppress(Exception):  # Another release's result must not end a training.
-            _note(f"{_revision_in(result)} {kwargs.get('revision') or 'main'}\n")
+            line = f"{_revision_in(result)} {kwargs.get('revision') or 'main'}\n"
+            if line not in _noted:
+                _noted.add(line)
+                with open(f"{os.path.dirname(__file__)}/{NOTES_FILE}", "ab") as notes:  # noqa: PTH120, PTH123
+                    notes.write(line.encode())
         return result
 
     setattr(module, name, call_and_note)
@@ -56,10 +60,3 @@ def _revision_in(result: Any) -> str:
         at = next(n for n, part in enumerate(parts) if part == "snapshots" and "--" in parts[n - 1])
         return f"{parts[at - 1]} {parts[at + 1]}"
     return f"datasets--{result.repo_id.replace('/', '--')} {result.cache_dir.rpartition('/')[2]}"
-
-
-def _note(line: str) -> None:
-    if line not in _noted:
-        _noted.add(line)
-        with open(f"{os.path.dirname(__file__)}/{NOTES_FILE}", "a", encoding="utf-8") as notes:  # noqa: PTH120, PTH123
-            notes.write(line)
