@@ -84,7 +84,7 @@ class Store:
     """The folder that holds a user's images, tags, caches and run records."""
 
     def __init__(self, home: Path | None = None, env: Mapping[str, str] = os.environ) -> None:
-        """Open the store that `env` names, with its shared stores, or else only `home`."""
+        """Open the store in `home` alone, or else the one in `env` with its shared stores."""
         import platformdirs
 
         chosen = home or env.get("EZPZ_HOME") or platformdirs.user_data_dir("ezpz")
@@ -249,25 +249,22 @@ class Store:
 
     def _resolve_with_digest(self, name: str, digest: str) -> SifImage:
         if not _DIGEST_PREFIX.fullmatch(digest):
-            raise EzpzError(
-                f"{name}@sha256:{digest} has no digest; give at least its first 12 hex digits"
-            )
+            remedy = "give at least its first 12 hex digits"
+            raise EzpzError(f"{name}@sha256:{digest} has no digest; {remedy}")
         is_bare = ":" not in name and not expand_user(name).is_file()
         image = self.find(digest) if is_bare else self.resolve(name)
         if image and image.sha256.startswith(digest):
             return image
         cause = f"{name} is sha256:{image.sha256[:12]}, not" if image else "the store lacks"
+        pinned = f"sha256:{digest[:12]}"
         remedy = "get that one with `ezpz image import` or `ezpz image pull`"
         if self.find(digest):
-            remedy = (
-                f"`--image sha256:{digest[:12]}` runs the pinned one, which is still in the store"
-            )
-        raise EzpzError(f"{cause} the pinned sha256:{digest[:12]}; {remedy}")
+            remedy = f"`--image {pinned}` runs the pinned one, which is still in the store"
+        raise EzpzError(f"{cause} the pinned {pinned}; {remedy}")
 
     def _complete_digest(self, prefix: str) -> str:
-        if match := _DIGEST_PREFIX.fullmatch(prefix):
-            return next((file.stem for file in self._images.glob(f"{match[1]}*.sif")), "")
-        return ""
+        match = _DIGEST_PREFIX.fullmatch(prefix)
+        return next((f.stem for f in self._images.glob(f"{match[1]}*.sif")), "") if match else ""
 
     def _pin_for_run(self, tag: str, digest: str) -> None:
         if self._run:
@@ -349,11 +346,8 @@ class ImagePaths:
     def has(self, path: str) -> bool:
         """Whether the image has this absolute path. This is a guess if it cannot be listed."""
         parts = Path(path).parts[1:]
-        if (
-            not parts
-            or parts[0] in _SYSTEM_FOLDERS
-            or parts[:2] in (("var", "run"), ("var", "lock"))
-        ):
+        is_runtime_state = parts[:2] in (("var", "run"), ("var", "lock"))
+        if not parts or parts[0] in _SYSTEM_FOLDERS or is_runtime_state:
             return True
         if self._listing is None:
             return len(parts) == 1 or parts[0] in _USUALLY_FILLED
@@ -398,9 +392,8 @@ def _unreadable(path: Path) -> str:
 
 def is_image_tag(name: str) -> bool:
     """Whether an image's name has the form NAME:TAG, and is neither a file nor a digest."""
-    return bool(
-        _TAG.fullmatch(name) and not (name.endswith(".sif") or _DIGEST_PREFIX.fullmatch(name))
-    )
+    is_file_or_digest = name.endswith(".sif") or _DIGEST_PREFIX.fullmatch(name)
+    return bool(_TAG.fullmatch(name)) and not is_file_or_digest
 
 
 def check_image_tag(tag: str) -> None:

@@ -10,22 +10,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from ezpz import store as stores
 from ezpz.cli.options import Base, CommandGroup, Engine, Json, Reference, Site, Tag
 from ezpz.common.errors import EzpzError, UsageError
 from ezpz.common.output import escape_line, print_json, print_result, warn
 from ezpz.engines import find_unsquashfs, site_tools
 from ezpz.engines.base import RegistryTransfer
 from ezpz.engines.building import build_image, build_progress
-from ezpz.engines.site_tools import use_site
 from ezpz.images import contents
 from ezpz.images.recipe import TORCH_VERSION
-from ezpz.store import (
-    SifImage,
-    Store,
-    check_image_tag,
-    record_registry_source,
-    tag_for_registry_image,
-)
+from ezpz.store import SifImage, Store, check_image_tag
 
 if TYPE_CHECKING:
     from ezpz.runs.export import ArchiveContents
@@ -77,7 +71,7 @@ def build(
 
     if torch and not re.fullmatch(TORCH_VERSION, torch, re.ASCII):
         raise UsageError(f"--torch {torch} is no whole version; write it as 2.13.0 or 2.13.0+cu126")
-    use_site(site)
+    site_tools.use_site(site)
     what, before = vendor or find_project(os.environ), Store(env=os.environ).images()
     if vendor:
         torch = torch or site_tools.torch_version_for_site(vendor)
@@ -94,8 +88,8 @@ def list_images(as_json: Json = False) -> None:
     store = Store(env=os.environ)
     for home in store.unreadable_homes:
         warn(f"skipped: {home} cannot be read; check EZPZ_SHARED_HOMES")
-    stores = (store, *store.shared)
-    images = [image for one in stores for image in one.images(lambda why: warn(f"skipped: {why}"))]
+    homes = (store, *store.shared)
+    images = [image for one in homes for image in one.images(lambda why: warn(f"skipped: {why}"))]
     if as_json:
         print_json([image.describe() for image in images])
         return
@@ -293,9 +287,8 @@ def import_(
     image, folder = import_archive(file, store, tag, into)
     _report_added(image, before, "imported")
     if folder:
-        print_result(
-            f"The record and the code are in {folder}; `ezpz rerun {folder}` runs it again."
-        )
+        hint = f"`ezpz rerun {folder}` runs it again"
+        print_result(f"The record and the code are in {folder}; {hint}.")
 
 
 def _report_added(image: SifImage, before: list[SifImage], state: str) -> None:
@@ -317,13 +310,13 @@ def pull(
     """Fetch an image from a registry into the store."""
     store = Store(env=os.environ)
     found, scratch = site_tools.find_engine_and_scratch(engine)
-    tag = tag or tag_for_registry_image(source, store)
+    tag = tag or stores.tag_for_registry_image(source, store)
     check_image_tag(tag)
     store.require_writable()
     before = store.images()
     transfer = RegistryTransfer(scratch, os.environ, build_progress(False))
     image = found.pull(store, source, tag, transfer)
-    record_registry_source(source, tag, store)
+    stores.record_registry_source(source, tag, store)
     _report_added(image, before, "pulled")
 
 

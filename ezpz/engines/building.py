@@ -15,13 +15,8 @@ from typing import TYPE_CHECKING
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import is_level_shown, print_to_stderr, say, warn
 from ezpz.common.processes import unwind_on_signals
-from ezpz.engines.site_tools import (
-    find_engine_and_scratch,
-    torch_version_for_site,
-    use_site,
-    use_site_proxy,
-)
-from ezpz.images.recipe import ezpz_package_files, load_recipe
+from ezpz.engines import site_tools
+from ezpz.images.recipe import load_recipe
 from ezpz.store import SifImage, Store
 
 if TYPE_CHECKING:
@@ -36,8 +31,7 @@ def ensure_project_image(
     """Return the name of the current project's image, after locking and building it if need be."""
     from ezpz.project.config import find_project
 
-    if site:
-        use_site(site)
+    site_tools.use_site(site)
     if dry_run:
         tag = find_project(env).tag
         if not Store(env=env).find(tag):
@@ -78,19 +72,18 @@ def find_current_project_image(
 
     project = request.what
     assert isinstance(project, Project) and not request.freeze
-    if image := Store(env=env).find(project.tag):
-        sources = hash_image_sources(project, read_lock(project), ezpz_package_files(), False, env)
-        if image.metadata.get("sources") == sources:
-            return image
-    return None
+    if not (image := Store(env=env).find(project.tag)):
+        return None
+    sources = hash_image_sources(project, read_lock(project), env, frozen=None)
+    return image if image.metadata.get("sources") == sources else None
 
 
 def lock_project(project: "Project", env: Mapping[str, str], upgrade: bool = False) -> bool:
     """Write a project's ezpz.lock with a torch that suits this site. Return whether it changed."""
     from ezpz.project.locking import write_lock
 
-    use_site_proxy()
-    return write_lock(project, env, upgrade, site_torch=torch_version_for_site, say=say)
+    site_tools.use_site_proxy()
+    return write_lock(project, env, upgrade, site_torch=site_tools.torch_version_for_site, say=say)
 
 
 def build_image(
@@ -108,14 +101,14 @@ def build_image(
     unwind_on_signals()
     store = Store(env=env)
     if isinstance(request.what, Project):
-        build: ImageBuild = ProjectImageBuild(store, request, request.what, env, warn)
+        build: ImageBuild = ProjectImageBuild(store, request, request.what, env)
     elif request.freeze:
         remedy = "leave the vendor out, beside an ezpz.toml"
         raise EzpzError(f"--freeze bakes in a project's code; {remedy}")
     else:
-        build = ImageBuild(store, request, load_recipe(str(request.what), request.torch), warn)
-    found, scratch = find_engine_and_scratch(engine)
-    site = use_site_proxy()
+        build = ImageBuild(store, request, load_recipe(str(request.what), request.torch))
+    found, scratch = site_tools.find_engine_and_scratch(engine)
+    site = site_tools.use_site_proxy()
     flags = site.container.flags if site and site.container.engine in ("", found.name) else ()
     open_builder = functools.partial(found.open_builder, site_flags=flags)
     image, is_new = build.run(open_builder, scratch, build_progress(verbose))
@@ -132,15 +125,13 @@ def build_cpu_image(base: str | None, engine: str | None) -> str:
 
     if not find_project_root(Path.cwd()):
         return build_image(BuildRequest("cpu", base=base, keeps_base=True), engine)[0].name
-    project = find_project()
-    store = Store()
+    project, store = find_project(), Store()
     locks = store.cache / f"locks-{os.getuid()}"  # Each user's own, like any project's lock.
     store.make_folder(locks)
-    twin = lock_project_for_cpu(project, locks)
+    twin = lock_project_for_cpu(project, locks, os.environ)
     if len(twin.compile) < len(project.compile):
-        warn(
-            f"the CPU image leaves out {', '.join(project.compile)}, compiled for {project.vendor}"
-        )
+        left_out = ", ".join(project.compile)
+        warn(f"the CPU image leaves out {left_out}, compiled for {project.vendor}")
     return build_image(BuildRequest(twin, base=base, keeps_base=True), engine)[0].name
 
 

@@ -25,17 +25,9 @@ _OTHER_BASES = "or use another base, such as the default registry image or --bas
 _FILE_NAME = re.compile(r"^[./~]|\.(sif|tar|tgz|tar\.\w+)$")
 _TRANSPORT = re.compile(r"\w+://|(docker-daemon|docker-archive|oci-archive|oci):")
 
-_Kind = Literal[
-    "uri",
-    "docker",
-    "podman",
-    "docker-archive",
-    "oci-archive",
-    "sif",
-    "tarball",
-    "debootstrap",
-    "gone",
-]
+_FileKind = Literal["docker-archive", "oci-archive", "sif", "tarball"]
+# "gone" is a file or a local image of which only the hash is known.
+_Kind = _FileKind | Literal["uri", "docker", "podman", "debootstrap", "gone"]
 
 
 class BaseImage(NamedTuple):
@@ -57,9 +49,8 @@ class BaseImage(NamedTuple):
             _bootstrap_debian(runner, file)
             return BaseImage("tarball", str(file), self.identity)
         if self.kind in ("docker", "podman") and not engine.startswith(self.kind):
-            runner.run(
-                [find_program(self.kind) or self.kind, "save", "--output", file, self.source]
-            )
+            program = find_program(self.kind) or self.kind
+            runner.run([program, "save", "--output", file, self.source])
             return BaseImage("docker-archive", str(file), self.identity)
         return self
 
@@ -127,27 +118,20 @@ def _local_image_id(engine: str, name: str) -> str:
 
 
 def _bootstrap_debian(runner: StepRunner, tarball: Path) -> None:
+    def unmet(need: str) -> EzpzError:
+        return EzpzError(f"--base debootstrap needs {need}, {_OTHER_BASES}")
+
     # Ordinary users have no sbin on their PATH.
     tool = find_program("mmdebstrap", "debootstrap") or shutil.which("/usr/sbin/debootstrap")
     if not tool:
-        raise EzpzError(
-            f"--base debootstrap needs mmdebstrap or debootstrap; install one, {_OTHER_BASES}"
-        )
+        raise unmet("mmdebstrap or debootstrap; install one")
     if os.getuid() != 0:
-        _require_subuid_range()
+        user, ranges = getpass.getuser(), Path("/etc/subuid")
+        owners = re.findall(r"^[^:]+", read_text(ranges), re.MULTILINE) if ranges.exists() else []
+        if user not in owners:  # mmdebstrap does not look for the uid.
+            cause = f"root or a subuid range, and /etc/subuid has none for {user}"
+            raise unmet(f"{cause}; ask an administrator for one")
+        if not find_program("newuidmap"):
+            raise unmet("root or newuidmap; install uidmap")
     remedy = f"check this machine's route to Debian's mirrors (http_proxy), {_OTHER_BASES}"
     runner.run(["sh", CONTAINERS_DIR / "bootstrap.sh", tool, _DEBIAN_RELEASE, tarball], remedy)
-
-
-def _require_subuid_range() -> None:
-    user, ranges = getpass.getuser(), Path("/etc/subuid")
-    owners = re.findall(r"^[^:]+", read_text(ranges), re.MULTILINE) if ranges.exists() else []
-    if user not in owners:  # mmdebstrap does not look for the uid.
-        raise EzpzError(
-            f"--base debootstrap needs root or a subuid range, and /etc/subuid has none for "
-            f"{user}; ask an administrator for one, {_OTHER_BASES}"
-        )
-    if not find_program("newuidmap"):
-        raise EzpzError(
-            f"--base debootstrap needs root or newuidmap; install uidmap, {_OTHER_BASES}"
-        )

@@ -8,7 +8,7 @@ import hashlib
 import platform
 import re
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,6 +18,7 @@ from ezpz._version import __version__
 from ezpz.cluster.gpus import PRINT_TORCH_ARCHITECTURES, parse_torch_architectures
 from ezpz.common.errors import ZSTD_REMEDY, EzpzError
 from ezpz.common.files import free_bytes, nearest_existing, work_folder
+from ezpz.common.output import warn
 from ezpz.images import layers, recipe as recipes
 from ezpz.images.bases import BaseImage, base_image_from_identity, parse_base_image
 from ezpz.images.builder import ImageBuilder, OpenBuilder
@@ -54,16 +55,11 @@ class ImageBuild:
     _system: Sequence[str] = ()
 
     def __init__(
-        self,
-        store: Store,
-        request: BuildRequest,
-        recipe: ImageRecipe,
-        warn: Callable[[str], None],
-        name: str = "ezpz",
+        self, store: Store, request: BuildRequest, recipe: ImageRecipe, name: str = "ezpz"
     ) -> None:
         if request.compression not in (None, *layers.COMPRESSIONS):
             raise EzpzError(f"--compression {request.compression} is not offered; use zstd or gzip")
-        self._store, self._request, self._recipe, self._warn = store, request, recipe, warn
+        self._store, self._request, self._recipe = store, request, recipe
         self._compression = request.compression or "zstd"
         self._files = recipes.ezpz_package_files()
         self._tag = request.tag or f"{name}:{recipe.vendor}"
@@ -87,10 +83,7 @@ class ImageBuild:
         sources = self._sources_sha256()
         self._store.require_writable()
         self._store.make_folder(self._store.cache / "layers")
-        with (
-            work_folder("builds", parent=scratch) as folder,
-            open_builder(folder, progress) as builder,
-        ):
+        with work_folder("builds", parent=scratch) as work, open_builder(work, progress) as builder:
             self._choose_compression(builder)
             plain_layer, layer = self._layer_files(base, builder.engine_name)
             inputs = combined_sha256([layer.name.encode(), sources.encode()])
@@ -100,7 +93,7 @@ class ImageBuild:
                 return earlier, False
             self._provide_layer(builder, base, plain_layer, layer, scratch)
             info = layers.read_layer_info(builder)
-            added = self._add_to_layer(builder, layer, info, earlier)
+            added = self._add_to_layer(builder, layer, info)
             metadata = self._metadata(builder, base, info) | added
             sif = self._assemble(builder, layer, metadata | {"inputs": inputs, "sources": sources})
             with builder.step("Testing the image"):
@@ -115,15 +108,12 @@ class ImageBuild:
 
     def _sources_sha256(self) -> str:
         """Return a hash of all that decides the image, except for the base and the engine."""
-        return recipes.sources_sha256(["", "null"], self._files)
+        return recipes.sources_sha256(["", "null"], self._files)  # No lock, and no project.
 
-    def _add_to_layer(
-        self, builder: ImageBuilder, layer: Path, info: LayerInfo, earlier: SifImage | None
-    ) -> dict[str, Any]:
+    def _add_to_layer(self, builder: ImageBuilder, layer: Path, info: LayerInfo) -> dict[str, Any]:
         """Prepare whatever goes on top of the layer besides ezpz, and return its metadata."""
-        self._report_system_changes(
-            info, earlier.metadata.get("system_packages") or {} if earlier else {}
-        )
+        if earlier := self._earlier_image():
+            self._report_system_changes(info, earlier.metadata.get("system_packages") or {})
         lock = recipes.format_pins(info.pins)
         return {"project": None, "lock_sha256": hashlib.sha256(lock.encode()).hexdigest()}
 
@@ -134,7 +124,7 @@ class ImageBuild:
         """Warn of system packages that had other versions before, and return today's versions."""
         now = info.system_packages | ({"(base)": info.base_digest} if info.base_digest else {})
         if moved := {name: pair for name, pair in diff_mappings(before, now).items() if all(pair)}:
-            self._warn(f"system packages have moved on: {', '.join(describe_changes(moved))}")
+            warn(f"system packages have moved on: {', '.join(describe_changes(moved))}")
         return now
 
     def _earlier_image(self) -> SifImage | None:
@@ -145,9 +135,8 @@ class ImageBuild:
         named, default = self._request.base or self._named_base, self._recipe.base
         if self._python and default == recipes.DEFAULT_BASE:
             default = f"python:{self._python}-slim-bookworm"
-        plain = model = self._store.find(f"ezpz:{self._recipe.vendor}")
-        if not plain and self._request.keeps_earlier_base:
-            model = self._earlier_image()
+        plain = self._store.find(f"ezpz:{self._recipe.vendor}")
+        model = plain or (self._earlier_image() if self._request.keeps_earlier_base else None)
         kept = model.metadata.get("base") if model and self._request.keeps_base else None
         is_default = kept and re.fullmatch(r"docker://python:[\d.]+-slim-bookworm", kept)
         if kept and not named and not (self._python and is_default):
@@ -170,7 +159,7 @@ class ImageBuild:
             return
         if self._request.compression:
             raise EzpzError(f"--compression zstd will not do; {ZSTD_REMEDY}")
-        self._warn("this engine cannot read zstd, so the image gets gzip, which packs slower")
+        warn("this engine cannot read zstd, so the image gets gzip, which packs slower")
         self._compression = "gzip"
 
     def _layer_files(self, base: BaseImage, engine: str) -> tuple[Path, Path]:
@@ -187,12 +176,11 @@ class ImageBuild:
         is_cached = has_plain and builder.has_layer(layer)
         self._check_space(scratch, layer if is_cached else None)
         if not has_plain:
-            locks = self._store.home / "locks"
-            layers.build_dependency_layer(
-                builder, self._recipe, base, self._compression, locks, plain
-            )
+            layers.fill_layer(builder, self._recipe, base, self._store.home / "locks")
+            layers.pack_layer(builder, self._compression, plain)
         if self._system and not is_cached:
-            layers.add_system_packages(builder, plain, self._system, self._compression, layer)
+            layers.add_system_packages(builder, plain, self._system)
+            layers.pack_layer(builder, self._compression, layer)
         for used in (plain, layer):
             with contextlib.suppress(PermissionError):  # Another user may own it.
                 used.touch()

@@ -57,11 +57,7 @@ class ImageContents(NamedTuple):
 
 
 def read_image_contents(
-    image: SifImage,
-    cache: Path,
-    scratch: Path,
-    unsquashfs: Callable[[], str],
-    use_cache: bool = True,
+    image: SifImage, cache: Path, scratch: Path, unsquashfs: Callable[[], str], use_cache: bool
 ) -> ImageContents:
     """Unpack an image and hash its files. That is slow, so the result is cached."""
     cached = cache / "contents" / f"{image.sha256}-{_CACHE_FORMAT}.json"

@@ -13,15 +13,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ezpz.common.commands import run_command
-from ezpz.images.recipe import (
-    ImageRecipe,
-    PinnedPackage,
-    Pins,
-    format_pins,
-    normalize_package_name,
-    parse_pins,
-    runtime_pins,
-)
+from ezpz.images import recipe as recipes
+from ezpz.images.recipe import ImageRecipe, PinnedPackage, Pins, format_pins
 from ezpz.images.steps import BuildStepFailed, StepRunner
 from ezpz.store import sha256_of
 
@@ -94,7 +87,7 @@ class WheelDownloader:
 
         If `torch_lock` is empty, pip resolves torch's libraries, and the result pins them.
         """
-        runtime, torch_pins = runtime_pins(recipe), parse_pins(torch_lock)
+        runtime, torch_pins = recipes.runtime_pins(recipe), recipes.parse_pins(torch_lock)
         self.fetch(folder, *self.pinned_arguments(runtime))
         exact = f"torch==={recipe.torch}"  # With ==, a CUDA version would also match the CPU build.
         if torch_pins:
@@ -108,6 +101,6 @@ class WheelDownloader:
             self.fetch_with_torch_index(recipe, folder, *arguments)
             for wheel in {*folder.iterdir()} - before:
                 name, version, *_ = wheel.name.split("-")
-                name, digest = normalize_package_name(name), f"sha256:{sha256_of(wheel)}"
+                name, digest = recipes.normalize_package_name(name), f"sha256:{sha256_of(wheel)}"
                 torch_pins[name] = PinnedPackage(f"{name}=={version}", (digest,))
         return format_pins(runtime | torch_pins), format_pins(torch_pins)

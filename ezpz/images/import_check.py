@@ -50,7 +50,5 @@ def try_imports(modules: list[str]) -> dict[str, dict[str, str]]:
 
 
 if __name__ == "__main__":
-    found = try_imports(
-        ["torch", *(name for package in sys.argv[1:] for name in _modules(package))]
-    )
-    Path("/mnt/imports.json").write_text(json.dumps(found))
+    wanted = ["torch", *(name for package in sys.argv[1:] for name in _modules(package))]
+    Path("/mnt/imports.json").write_text(json.dumps(try_imports(wanted)))

@@ -44,15 +44,8 @@ class LayerInfo(NamedTuple):
     python: str
 
 
-def build_dependency_layer(
-    builder: ImageBuilder,
-    recipe: ImageRecipe,
-    base: BaseImage,
-    compression: str,
-    locks: Path,
-    layer: Path,
-) -> None:
-    """Install a recipe's system packages, Python and torch on a base, and pack it as `layer`.
+def fill_layer(builder: ImageBuilder, recipe: ImageRecipe, base: BaseImage, locks: Path) -> None:
+    """Install a recipe's system packages, Python and torch on a base, ready for `pack_layer`.
 
     If ezpz ships no hashes for this torch, the first build records them in the folder `locks`.
     """
@@ -77,20 +70,16 @@ def build_dependency_layer(
     with builder.step("Installing packages"):
         builder.change(["packages"])
         shutil.rmtree(builder.context / "wheels")
-    _compress(builder, compression, layer)
     if not known:
         with shared_write(locks / name, top=locks.parent) as partial:
             partial.write_text(torch_lock)
 
 
-def add_system_packages(
-    builder: ImageBuilder, original: Path, packages: Sequence[str], compression: str, layer: Path
-) -> None:
-    """Make a new layer from `original` and more Debian packages, without reinstalling torch."""
+def add_system_packages(builder: ImageBuilder, original: Path, packages: Sequence[str]) -> None:
+    """Install more Debian packages in a copy of a cached layer, ready for `pack_layer`."""
     with builder.step(f"Installing {', '.join(packages)[:60]}"):
         builder.open_copy(original)
         builder.change(["system", *packages], _APT_REMEDY)
-    _compress(builder, compression, layer)
 
 
 def read_layer_info(builder: ImageBuilder) -> LayerInfo:
@@ -110,9 +99,7 @@ def read_layer_info(builder: ImageBuilder) -> LayerInfo:
 def remove_unused_layers(folder: Path) -> None:
     """Delete the cached layers that no build has used for a month, to spare the home's quota."""
     for layer in folder.iterdir():
-        with contextlib.suppress(
-            OSError
-        ):  # Another build got there first, or another user owns it.
+        with contextlib.suppress(OSError):  # Another build was quicker, or another user owns it.
             if time.time() - layer.stat().st_mtime > _UNUSED_SECONDS:
                 layer.unlink()
 
@@ -123,7 +110,8 @@ def squashfs_flags(compression: str) -> list[str]:
     return [*COMPRESSIONS[compression], *flags]
 
 
-def _compress(builder: ImageBuilder, compression: str, layer: Path) -> None:
+def pack_layer(builder: ImageBuilder, compression: str, layer: Path) -> None:
+    """Compress the file system that the builder has changed into the cached file `layer`."""
     with builder.step("Compressing"):
         squashfs = builder.compress(squashfs_flags(compression), layer)
         with shared_write(layer, top=layer.parent) as partial:
@@ -145,10 +133,9 @@ def _provide_uv(builder: ImageBuilder, downloader: WheelDownloader) -> None:
 def _provide_python(builder: ImageBuilder, version: str) -> None:
     """Put a Python into the context, where the recipe looks for it: uv's, or else conda-forge's."""
     folder, name = builder.folder / "pythons", f"cpython-{version}-linux-{IMAGE_MACHINE}-gnu"
+    argv = [uv.find_uv_bin(), "python", "install", "--no-bin", f"--install-dir={folder}", name]
     try:
-        builder.run(
-            [uv.find_uv_bin(), "python", "install", "--no-bin", f"--install-dir={folder}", name]
-        )
+        builder.run(argv)
     except BuildStepFailed:
         return _provide_conda_python(builder, version)
     (found,) = (one for one in folder.glob("cpython-*") if not one.is_symlink())
@@ -169,11 +156,8 @@ def _provide_conda_python(builder: ImageBuilder, version: str) -> None:
     platform = "linux-64" if IMAGE_MACHINE == "x86_64" else f"linux-{IMAGE_MACHINE}"
     argv = [micromamba, "create", "--yes", "--always-copy", "--no-pyc", f"--platform={platform}"]
     argv += [f"--root-prefix={builder.folder}/mamba", f"--prefix={target}"]
-    argv += [
-        f"--relocate-prefix={_PYTHON_IN_IMAGE}",
-        "--override-channels",
-        "--channel=conda-forge",
-    ]
+    argv += [f"--relocate-prefix={_PYTHON_IN_IMAGE}"]
+    argv += ["--override-channels", "--channel=conda-forge"]
     remedy = f"check the route to conda-forge, or use the base python:{version}-slim"
     builder.run([*argv, f"python={version}"], remedy)
     shutil.rmtree(target / "conda-meta")  # It names this machine's folders and mirrors.

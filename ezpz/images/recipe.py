@@ -19,7 +19,7 @@ from ezpz.common.text import read_text, read_toml
 
 DEFAULT_BASE = "python:3.11-slim-bookworm"
 TORCH_VERSION = r"\d+\.\d+\.\d+(\+[\w.]+)?"
-URL_CREDENTIALS = re.compile(r"(?<=://)(?!git@)([^/@\s]++|[^/@\s:]++:(?!\d+/)[^@\s]{1,4096}+)@")
+_URL_CREDENTIALS = re.compile(r"(?<=://)(?!git@)([^/@\s]++|[^/@\s:]++:(?!\d+/)[^@\s]{1,4096}+)@")
 IMAGE_MACHINE = os.uname().machine.replace("arm64", "aarch64")  # This CPU, as Linux names it.
 BUILD_VARIABLES = ("PATH", "PYTHONPATH", "CUDA_HOME")  # A source build's settings may use these.
 
@@ -203,7 +203,7 @@ def runtime_pins(recipe: ImageRecipe) -> Pins:
 
 def without_credentials(text: str) -> str:
     """Remove the user and password from every URL in a text."""
-    return URL_CREDENTIALS.sub("", text)
+    return _URL_CREDENTIALS.sub("", text)
 
 
 class SourceBuildSettings(NamedTuple):

@@ -83,11 +83,8 @@ def _is_usable(file: str, name: str, version: str, wheel_tags: Collection[tags.T
             found = (normalize_package_name(archive[1]), Version(archive[2]))
             return found == (name, Version(version))
         found_name, found_version, _, found_tags = parse_wheel_filename(file)
-        is_release = found_name == name and Version(version) in (
-            found_version,
-            Version(found_version.public),
-        )
-        return is_release and not found_tags.isdisjoint(wheel_tags)
+        has_version = Version(version) in (found_version, Version(found_version.public))
+        return found_name == name and has_version and not found_tags.isdisjoint(wheel_tags)
     return False
 
 
@@ -111,43 +108,35 @@ class _PipSources(urllib.request.HTTPSHandler):
         """Return the URL of a release's source archive, or None if `wheels` is to download it."""
         wheel_tags: set[tags.Tag] = set()
         if wheels:
-            python, abi = (
-                [*map(int, wheels.python.split("."))],
-                f"cp{wheels.python.replace('.', '')}",
-            )
+            python = [*map(int, wheels.python.split("."))]
+            abi = f"cp{python[0]}{python[1]}"
             wheel_tags.update(tags.cpython_tags(python, [abi], wheels.platforms))
             wheel_tags.update(tags.compatible_tags(python, abi, wheels.platforms))
-        found, failures = [], []
+        listed, failures = list[str](), []
         for page in (*self._links, *(f"{url.rstrip('/')}/{name}/" for url in self._indexes)):
             try:
-                found += [
-                    u
-                    for u in self._list(page)
-                    if _is_usable(_file_name(u), name, pin.version, wheel_tags)
-                ]
+                listed += list(self._list(page))
             except FileNotFoundError:
                 continue
             except OSError as error:  # Like pip, go on to the other sources.
-                failures.append(f"; {error}")
+                failures.append(str(error))
+        found = [u for u in listed if _is_usable(_file_name(u), name, pin.version, wheel_tags)]
         # An index may have other files of this release than the locked ones.
         locked = [u for u in found if "#sha256=" not in u or f"sha256:{u[-64:]}" in pin.hashes]
         found = locked or found
-        if wheels and (
-            any(_file_name(url).endswith(".whl") for url in found) or (failures and not found)
-        ):
+        has_wheel = any(_file_name(url).endswith(".whl") for url in found)
+        if wheels and (has_wheel or (failures and not found)):
             return None
         if not found:
-            raise LookupError(
-                f"pip's sources have no usable file of {pin.requirement}{''.join(failures)}"
-            )
+            cause = f"pip's sources have no usable file of {pin.requirement}"
+            raise LookupError("; ".join([cause, *failures]))
         return next((url for url in found if "#sha256=" in url), found[0])
 
     def _list(self, location: str) -> Iterator[str]:
         """Yield the URLs of the files in a folder, or on a web page."""
         if not location.startswith(("http://", "https://")):
-            path = expand_user(
-                unquote(urlsplit(location).path) if location.startswith("file:") else location
-            )
+            is_url = location.startswith("file:")
+            path = expand_user(unquote(urlsplit(location).path) if is_url else location)
             page = path / "index.html" if path.is_dir() else path
             if path.is_dir():
                 yield from (file.absolute().as_uri() for file in path.iterdir())
@@ -157,7 +146,8 @@ class _PipSources(urllib.request.HTTPSHandler):
         if _ARCHIVE.fullmatch(_file_name(location)) or location.endswith(".whl"):
             yield location
             return
-        base = self.download(location, text := io.BytesIO())
+        text = io.BytesIO()
+        base = self.download(location, text)
         for tag, link in _LINK.findall(text.getvalue().decode(errors="replace")):
             url = urljoin(base, html.unescape(link))
             if tag.lower() == "base":
@@ -173,7 +163,7 @@ class _PipSources(urllib.request.HTTPSHandler):
             self._logins[host] = unquote(login)
         url = parts._replace(netloc=host, fragment="").geturl()
         timeout = float(self._config.get("timeout") or self._config.get("default-timeout") or 15)
-        for attempt in range(int(self._config.get("retries", 5)) + 2):  # One may go to a login.
+        for attempt in range(int(self._config.get("retries", 5)) + 2):  # One may fetch a login.
             time.sleep(0.25 * attempt)
             try:
                 with self._opener.open(url, timeout=timeout) as response:
@@ -192,7 +182,7 @@ class _PipSources(urllib.request.HTTPSHandler):
         raise OSError(cause)
 
     def _ask_keyring(self, url: str, host: str) -> bool:
-        """Get a host's login from the keyring, if pip is set to use one. Return whether it had."""
+        """Get a host's login from the keyring, if pip is set to use one. Return if that worked."""
         provider = self._config.get("keyring-provider")
         user, _, password = self._logins.get(host, "").partition(":")
         if password or provider not in ("import", "subprocess"):
@@ -236,9 +226,7 @@ class _PipSources(urllib.request.HTTPSHandler):
 
         exempt = [name.strip().lstrip(".") for name in variable("no_proxy").split(",")]
         hosts = (f".{url.hostname}", f".{url.netloc}")
-        is_exempt = "*" in exempt or any(
-            host.endswith(f".{one}") for host in hosts for one in exempt
-        )
+        is_exempt = any(one == "*" or host.endswith(f".{one}") for host in hosts for one in exempt)
         from_env = "" if is_exempt else variable(f"{url.scheme}_proxy") or variable("all_proxy")
         return self._config.get("proxy") or from_env
 

@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 import zipfile
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import remove_tree, shared_write
-from ezpz.common.output import list_briefly
+from ezpz.common.output import list_briefly, warn
 from ezpz.common.secrets import collect_secret_values
 from ezpz.common.text import read_json, read_text, read_toml
 from ezpz.images import package_sources
@@ -22,11 +22,6 @@ from ezpz.images.download import WheelDownloader
 from ezpz.images.recipe import PinnedPackage, Pins, SourceBuildSettings, combined_sha256
 from ezpz.images.steps import BuildStepFailed
 
-_DEFAULT_BUILD_SYSTEM = {
-    "requires": ["setuptools"],
-    "build-backend": "setuptools.build_meta:__legacy__",
-    "backend-path": [],
-}
 _PIP_WHEEL = (
     *("-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir"),
     *("--ignore-requires-python", "--wheel-dir=/mnt/compiled"),
@@ -41,8 +36,8 @@ class SourcePackage(NamedTuple):
 
     pin: PinnedPackage
     path: Path | None  # An archive or a folder. None stands for the pin's git repository.
-    settings: SourceBuildSettings = SourceBuildSettings()
-    files: Sequence[Path] = ()  # If `path` is a folder: the files to take from it.
+    settings: SourceBuildSettings
+    files: Sequence[Path]  # If `path` is a folder: the files to take from it.
 
 
 @dataclass
@@ -57,7 +52,6 @@ class SourceBuilder:
     cuda: str | None
     cuda_architectures: str  # As in TORCH_CUDA_ARCH_LIST.
     cache: Path
-    warn: Callable[[str], None]
     _started: set[str] = field(default_factory=set)
     _built: dict[str, package_sources.PackageMetadata] = field(default_factory=dict)
 
@@ -74,7 +68,7 @@ class SourceBuilder:
                 or (versions[name] and not requirement.specifier.contains(versions[name], True))
             ]
             if unmet:
-                self.warn(
+                warn(
                     f"{metadata.name} requires {list_briefly(unmet)}, which the lock does not "
                     "have; list what it needs under packages in ezpz.toml"
                 )
@@ -84,7 +78,7 @@ class SourceBuilder:
         return package_sources.applicable_requirements(lines, self.downloader.full_python)
 
     def _install_each(self, names: Iterable[str]) -> bool:
-        """Install those that are sources and are still to do. Return whether there were any."""
+        """Install the named sources that have not been started. Return whether there were any."""
         before = len(self._started)
         for name in sorted(self.sources.keys() & names):
             if name not in self._started:
@@ -151,7 +145,7 @@ class SourceBuilder:
         if self._install_each(self._applicable(more_tools)):  # Their builds replaced these tools.
             self._configure(name, folder, system, tools)
         if missed := [one for one in unset if builder.env.get(one) and one not in _OF_LOGIN]:
-            self.warn(
+            warn(
                 f"{name} is built without your shell's {list_briefly(missed)}, which it looks for; "
                 f"a build has only the variables under [build.{name}] in ezpz.toml"
             )
@@ -163,9 +157,8 @@ class SourceBuilder:
                 self._fetch_tools(more_tools, {*self.in_image, *self._applicable(tools)})
             except BuildStepFailed as error:  # Many ask for tools that only their tests use.
                 builder.show(f"Going on without {list_briefly(more_tools)}: {error}")
-            options: list[str] = []
-            for key, values in settings.config_settings.items():
-                options += (f"--config-settings={key}={value}" for value in values)
+            config = settings.config_settings
+            options = [f"--config-settings={key}={item}" for key in config for item in config[key]]
             self._run_python(name, *_PIP_WHEEL, *options, self._in_container(folder))
             (wheel,) = (builder.context / "compiled").iterdir()
             check_built_wheel(wheel, self.sources[name].path, builder.env)
@@ -230,10 +223,12 @@ def _read_build_system(folder: Path) -> dict[str, Any]:
     table = read_toml(file).get("build-system", {}) if file.is_file() else {}
     if not (isinstance(table, dict) and isinstance(table.get("requires", []), list)):
         raise EzpzError(f"[build-system] of {folder.name} has no list `requires`; correct it")
-    system = {key: table.get(key, value) for key, value in _DEFAULT_BUILD_SYSTEM.items()}
-    if "build-backend" not in table:
-        system["requires"] = [*system["requires"], "setuptools"]
-    return system
+    requires = table.get("requires", ["setuptools"])
+    return {
+        "requires": requires if "build-backend" in table else [*requires, "setuptools"],
+        "build-backend": table.get("build-backend", "setuptools.build_meta:__legacy__"),
+        "backend-path": table.get("backend-path", []),
+    }
 
 
 def check_built_wheel(wheel: Path, source: Path | None, env: Mapping[str, str]) -> None:

@@ -18,7 +18,6 @@ BuildProgress = Callable[[str], AbstractContextManager[Callable[[str], None]]]
 
 VERBOSE_REMEDY = "--verbose shows the whole output"
 HASH_REMEDY = "check pip's index and find-links, or lock again if you trust the new file"
-_STOP_SECONDS = 20
 _ERROR_LINE = re.compile(
     r"^(FATAL|fatal:|ERROR|E:|error(?!: subprocess-exited)|ezpz:|\w*Error)|No space left"
     r"|^\S+:\d+(:\d+)?: (fatal )?error:"
@@ -48,9 +47,7 @@ class BuildStepFailed(EzpzError):
 class StepRunner:
     """Runs a build's commands on the host, and streams their output with secrets hidden."""
 
-    def __init__(
-        self, folder: Path, progress: BuildProgress, env: Mapping[str, str] = os.environ
-    ) -> None:
+    def __init__(self, folder: Path, progress: BuildProgress, env: Mapping[str, str]) -> None:
         self.folder = folder  # For scratch files.
         self.env = env  # The user's.
         self._env = dict(env)  # That of the commands, which an engine's builder may change.
@@ -107,6 +104,6 @@ def _stop(process: "subprocess.Popen[str]") -> None:
     # SIGTERM comes first, so that bootstrap tools unmount what they mounted.
     with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
         os.killpg(process.pid, signal.SIGTERM)
-        process.communicate(timeout=_STOP_SECONDS)
+        process.communicate(timeout=20)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)

@@ -37,7 +37,7 @@ FOREIGN_FOLDER_MARKERS = frozenset({"pyvenv.cfg", "conda-meta", "ezpz-archive.js
 
 LARGEST_INPUT, MOST_INPUTS, MOST_INPUT_BYTES = 4 << 20, 2000, 64 << 20
 _MOST_IN_FOLDER, _MOST_ENTRIES = 5000, 100_000
-_CHECKPOINT_MARKER = ".metadata"
+_CHECKPOINT_MARKER = ".metadata"  # torch.distributed.checkpoint writes this file.
 _LARGEST_JSON = 64 << 10
 _RESULTS = re.compile(r"outputs|multirun|(lightning_)?logs|wandb|mlruns")
 _ENVIRONMENTS = re.compile(r"\.?venv|site-packages|node_modules")
@@ -86,6 +86,7 @@ def _declared_root(root: Path) -> Path | None:
 
 
 def _hides_modules(folder: Path, root: Path) -> bool:
+    """Whether a folder on PYTHONPATH would shadow the standard library or a locked package."""
     lock = root / "ezpz.lock"
     text = read_text(lock, errors="replace") if lock.is_file() else ""
     taken = {*sys.stdlib_module_names, "torch", *re.findall(r"^\w+", text.replace("-", "_"), re.M)}
@@ -125,17 +126,13 @@ def find_checkout(cwd: Path, root: Path | None = None) -> Checkout:
 
     Give `root` for someone else's folder, where git could run programs that its settings name.
     """
-    top, commit = (None, None) if root else _find_commit(cwd)
-    root = root or top or find_project_root(cwd) or cwd
+    commit = None
+    if not root and (answer := run_git(cwd, "rev-parse", "--show-toplevel", "HEAD")):
+        top, _, head = os.fsdecode(answer).rstrip("\n").rpartition("\n")
+        if not is_home_or_above(Path(top)):  # A repository of a home's dotfiles does not count.
+            root, commit = Path(top), head
+    root = root or find_project_root(cwd) or cwd
     return {"root": str(root), "commit": commit, "submodules": _submodules(root) if commit else {}}
-
-
-def _find_commit(cwd: Path) -> tuple[Path | None, str | None]:
-    """Return a repository's top and commit. A repository of a home's dotfiles does not count."""
-    if not (head := run_git(cwd, "rev-parse", "--show-toplevel", "HEAD")):
-        return None, None
-    top, _, commit = os.fsdecode(head).rstrip("\n").rpartition("\n")
-    return (None, None) if is_home_or_above(Path(top)) else (Path(top), commit)
 
 
 def _submodules(root: Path) -> dict[str, str]:
@@ -282,11 +279,13 @@ def collect_run_files(
     inputs = _within_limits(groups, small, too_large)
     # The files beside or above a folder that is too large, such as the name of the latest step,
     # would not match it either.
-    whole = {up for path in too_large for up in (path, *path.parents)} - {*tops, *root.parents}
-    sure = {*files, *tracked}
+    incomplete = {up for path in too_large for up in (path, *path.parents)}
+    incomplete -= {*tops, *root.parents}
+    asked_for = {*files, *tracked}
 
     def is_kept(file: Path) -> bool:
-        return file.parent not in whole or file in sure or file.name.endswith(PROGRAM_SUFFIXES)
+        is_program = file.name.endswith(PROGRAM_SUFFIXES)
+        return file.parent not in incomplete or file in asked_for or is_program
 
     # A checkpoint is expected to be large, so it is not reported.
     reported = [path for path in too_large if not os.path.lexists(path / _CHECKPOINT_MARKER)]
@@ -312,11 +311,9 @@ def _walk(
         entries = _entries(folder) if room > 0 else []
         names = {entry.name for entry in entries}
         is_top = folder in tops or folder in code_tops
-        if room <= 0 or len(entries) > _MOST_IN_FOLDER:
-            too_large += [] if only_source else [folder]
-            continue
-        room -= len(entries)
-        if not is_top and _CHECKPOINT_MARKER in names:
+        is_over_limit = room <= 0 or len(entries) > _MOST_IN_FOLDER
+        room -= 0 if is_over_limit else len(entries)
+        if is_over_limit or (not is_top and _CHECKPOINT_MARKER in names):
             too_large += [] if only_source else [folder]
             continue
         if not is_top and names & FOREIGN_FOLDER_MARKERS:

@@ -1,7 +1,6 @@
 """Reads conda's `environment.yml`, and translates its packages into those of PyPI and Debian."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -66,10 +65,9 @@ _COMPILED_PYTHON = ("sentencepiece", "ninja", "cmake", "ruff", "uv", "xgboost", 
 _PYTHON_BUILD = re.compile(r"(^|[_*])(np\d+)?py|.*py3|pypi_0|\*")
 
 
-def read_conda_environment(file: Path, root: Path, found: ListedDependencies) -> None:
+def read_conda_environment(file: Path, found: ListedDependencies) -> None:
     """Add the packages of a conda environment file to `found`, under their PyPI or Debian names."""
-    top = read_yaml_nodes(file)
-    sections = dict(_pairs(top))
+    sections = _entries(read_yaml_nodes(file))
     if not isinstance(sections.get("dependencies"), yaml.SequenceNode):
         raise EzpzError(f"{file.name} has no list of dependencies; name a conda environment file")
     if isinstance(sections.get("name"), yaml.ScalarNode):
@@ -84,8 +82,7 @@ def read_conda_environment(file: Path, root: Path, found: ListedDependencies) ->
     left_out: list[str] = []
     guesses: list[str] = []
     for node in sections["dependencies"].value:
-        entries = dict(_pairs(node)) if isinstance(node, yaml.MappingNode) else {"": node}
-        for key, value in entries.items():
+        for key, value in _entries(node).items():
             location = f"{file.name}, line {value.start_mark.line + 1}"
             items = value.value if isinstance(value, yaml.SequenceNode) else [value]
             is_flat = all(isinstance(item, yaml.ScalarNode) for item in items)
@@ -94,7 +91,7 @@ def read_conda_environment(file: Path, root: Path, found: ListedDependencies) ->
                 raise EzpzError(f"{location}: this is no package; {remedy}")
             if key == "pip":
                 lines = [(item.start_mark.line + 1, item.value) for item in items]
-                add_requirement_lines(lines, file, root, found)
+                add_requirement_lines(lines, file, found)
             elif key in ("", "sel(linux)", "sel(unix)"):
                 for item in items:
                     _add_package(item.value, location, found, guesses, left_out)
@@ -113,9 +110,10 @@ def read_conda_environment(file: Path, root: Path, found: ListedDependencies) ->
         )
 
 
-def _pairs(node: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(node, yaml.MappingNode):
-        yield from ((str(key.value), value) for key, value in node.value)
+def _entries(node: Any) -> dict[str, Any]:
+    """Return a YAML mapping's nodes by their keys. Any other node gets the key ""."""
+    is_mapping = isinstance(node, yaml.MappingNode)
+    return {str(key.value): value for key, value in node.value} if is_mapping else {"": node}
 
 
 def _add_package(
@@ -176,12 +174,9 @@ def _specifier(versions: list[str]) -> str:
     """Translate conda's version clauses for pip. To conda, `=1.2` is any 1.2.x."""
     clauses = []
     for sign, number in (one.groups() for one in map(_CLAUSE.fullmatch, versions) if one):
-        if not (plain := number.rstrip(".*")):
-            continue
-        if sign not in ("", "=", "==", "!="):
-            clauses.append(sign + plain)
-        elif number != plain or (sign in ("", "=") and re.fullmatch(r"\d+(\.\d+)?", plain)):
-            clauses.append(f"{'!=' if sign == '!=' else '=='}{plain}.*")
-        else:
-            clauses.append(f"{'!=' if sign == '!=' else '=='}{plain}")
+        plain, pip_sign = number.rstrip(".*"), "==" if sign in ("", "=") else sign
+        is_prefix = number != plain or (sign in ("", "=") and re.fullmatch(r"\d+(\.\d+)?", plain))
+        if plain:
+            wildcard = ".*" if is_prefix and pip_sign in ("==", "!=") else ""
+            clauses.append(pip_sign + plain + wildcard)
     return ",".join(clauses)

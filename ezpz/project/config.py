@@ -8,7 +8,7 @@ import os
 import re
 import string
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,6 +73,7 @@ class Project:
     root: Path
     name: str
     vendor: str
+    listed: deps.ListedDependencies  # What the files under `requirements` ask for.
     torch: str | None = None
     python: str | None = None
     base: str | None = None
@@ -84,10 +85,9 @@ class Project:
     nvcc: bool = False
     groups: Sequence[str] | None = None  # None stands for those that the tool installs by default.
     toml_packages: Sequence[str] = ()  # Those that ezpz.toml lists itself.
-    listed: deps.ListedDependencies = field(default_factory=deps.ListedDependencies)
     tool: str | None = None  # uv, poetry, pdm or pip, if the project's own requirements count.
     tool_lock: Path | None = None
-    lock_override: Path | None = None
+    lock_override: Path | None = None  # A lock to use in place of the one in `root`.
 
     @property
     def packages(self) -> list[str]:
@@ -180,14 +180,14 @@ def read_listed_dependencies(
     root: Path, config: Mapping[str, Any], python: str
 ) -> deps.ListedDependencies:
     """Read the requirements files, conda files and pylock.toml files that ezpz.toml names."""
-    found, names = deps.ListedDependencies(), config.get("requirements", [])
+    found, names = deps.ListedDependencies(root), config.get("requirements", [])
     for file in (root / name for name in ([names] if isinstance(names, str) else names)):
         if file.name == deps.PYPROJECT_FILE:
             raise EzpzError(f"requirements cannot be {file.name}; write pyproject = true")
         if file.suffix.lower() in (".yml", ".yaml"):
             from ezpz.project.conda import read_conda_environment  # PyYAML is slow to import.
 
-            read_conda_environment(file, root, found)
+            read_conda_environment(file, found)
         elif file.suffix.lower() == ".toml":
             found.pylocks.append(file)
             for name, entry in read_tool_lock(read_toml(file), file, python).items():
@@ -197,7 +197,7 @@ def read_listed_dependencies(
                     is_path = entry.url.startswith((".", "/"))
                     found.packages.append(entry.url if is_path else f"{name} @ {entry.url}")
         else:
-            deps.read_requirements_file(file, root, found)
+            deps.read_requirements_file(file, found)
     if config.get("pyproject") or config.keys() & {"extras", "groups"}:
         found.self_references.append(config.get("extras", []))
         if not deps.is_python_package(root):
@@ -303,44 +303,35 @@ def read_build_table(table: Any, env: Mapping[str, str]) -> BuildTable:
     return BuildTable(_read_build_settings(common, "build", env), packages)
 
 
-class UvBuildSettings(NamedTuple):
-    """What a project's `[tool.uv]` says about source builds, which ezpz's builds follow too."""
+def read_uv_build_settings(root: Path, env: Mapping[str, str]) -> tuple[BuildTable, list[str]]:
+    """Return a project's `[tool.uv]` settings for source builds, and its `no-binary-package`.
 
-    table: BuildTable  # Unlike in ezpz.toml, a package with settings may still come as a wheel.
-    from_source: list[str]
-
-
-def read_uv_build_settings(root: Path, env: Mapping[str, str]) -> UvBuildSettings:
-    """Read uv's settings for source builds from a project's pyproject.toml and uv.toml."""
+    Unlike in ezpz.toml, a package with settings may still come as a wheel.
+    """
     top = deps.find_uv_workspace(root) or root
     settings: dict[str, Any] = {}
     for file, keys in ((top / "pyproject.toml", ("tool", "uv")), (top / "uv.toml", ())):
         table = get_nested(read_toml(file), *keys) if file.is_file() else None
         settings |= table if isinstance(table, dict) else {}
+    packages: dict[str, dict[str, Any]] = {}
     try:
-        return _translate_uv_settings(settings, env)
+        for uv_key, key in _UV_BUILD_KEYS.items():
+            for name, value in settings.get(uv_key, {}).items():
+                if key == "env":  # uv expands nothing.
+                    value = {variable: text.replace("$", "$$") for variable, text in value.items()}
+                elif key == "requires":  # For match-runtime, a build sees the image's own version.
+                    tools = [{"requirement": one} if isinstance(one, str) else one for one in value]
+                    value = [one["requirement"] for one in tools if not one.get("match-runtime")]
+                packages.setdefault(normalize_package_name(name), {})[key] = value
+        common = {"config_settings": settings.get("config-settings", {})}
+        build = BuildTable(
+            _read_build_settings(common, "tool.uv", env),
+            {name: _read_build_settings(own, "tool.uv", env) for name, own in packages.items()},
+        )
+        return build, sorted(map(normalize_package_name, settings.get("no-binary-package", ())))
     except (AttributeError, KeyError, TypeError):
         cause = f"uv's build settings in {top} are misshapen"
         raise EzpzError(f"{cause}; `uv lock` says which") from None
-
-
-def _translate_uv_settings(settings: dict[str, Any], env: Mapping[str, str]) -> UvBuildSettings:
-    packages: dict[str, dict[str, Any]] = {}
-    for uv_key, key in _UV_BUILD_KEYS.items():
-        for name, value in settings.get(uv_key, {}).items():
-            if key == "env":  # uv expands nothing.
-                value = {variable: text.replace("$", "$$") for variable, text in value.items()}
-            elif key == "requires":  # For match-runtime, a build sees the image's own version.
-                tools = [{"requirement": one} if isinstance(one, str) else one for one in value]
-                value = [one["requirement"] for one in tools if not one.get("match-runtime")]
-            packages.setdefault(normalize_package_name(name), {})[key] = value
-    common = {"config_settings": settings.get("config-settings", {})}
-    table = BuildTable(
-        _read_build_settings(common, "tool.uv", env),
-        {name: _read_build_settings(own, "tool.uv", env) for name, own in packages.items()},
-    )
-    from_source = sorted(map(normalize_package_name, settings.get("no-binary-package", ())))
-    return UvBuildSettings(table, from_source)
 
 
 def _unknown_build_key(title: str, key: str) -> EzpzError:

@@ -85,7 +85,7 @@ def supported_pythons_in(versions: str) -> list[str]:
 
 
 def read_declared_dependencies(
-    root: Path, python: str, extras: Sequence[str], uv: UvRunner
+    root: Path, python: str, extras: list[str], uv: UvRunner
 ) -> DeclaredDependencies:
     """Return what the package in `root` declares that it needs in an image with this Python."""
     data, tool = deps.read_pyproject(root), deps.detect_packaging_tool(root)
@@ -139,10 +139,8 @@ def _from_project_table(root: Path, data: Mapping[str, Any]) -> DeclaredDependen
 def _read_groups(root: Path, data: Mapping[str, Any]) -> dict[str, list[str]]:
     """Return `[dependency-groups]`, together with uv's and PDM's older tables for them."""
     groups: dict[str, list[Any]] = {}
-    tables = [
-        toml_table(data, "dependency-groups"),
-        toml_table(data, "tool", "pdm", "dev-dependencies"),
-    ]
+    tables = [toml_table(data, "dependency-groups")]
+    tables.append(toml_table(data, "tool", "pdm", "dev-dependencies"))
     if get_nested(data, "tool", "uv", "dev-dependencies") is not None:
         tables.append({"dev": toml_list(data, "tool", "uv", "dev-dependencies")})
     for table in tables:
@@ -165,9 +163,7 @@ def _read_groups(root: Path, data: Mapping[str, Any]) -> dict[str, list[str]]:
     }
 
 
-def _from_poetry(
-    root: Path, python: str, extras: Sequence[str], uv: UvRunner
-) -> DeclaredDependencies:
+def _from_poetry(root: Path, python: str, extras: list[str], uv: UvRunner) -> DeclaredDependencies:
     question = {
         "root": str(root),
         "markers": image_marker_values(f"{python}.99"),

@@ -31,6 +31,7 @@ TOOL_LOCK_FILES = {
 _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")
 _IGNORED_OPTIONS = ("--prefer-binary", "--only-binary", "--require-hashes", "--trusted-host")
 _MAX_INCLUDE_DEPTH = 50
+_NumberedLines = Iterable[tuple[int, str]]
 
 # Single requirements.
 
@@ -84,10 +85,9 @@ def marker_applies(
     # `packaging` compares `extra` with one name, and Poetry's locks with all that are chosen.
     text = re.sub(r'\bextra ([=!]=) "([^"]*)"', decide, str(marker))
     selection = {"extras": chosen, "dependency_groups": set(groups)}
+    values = image_marker_values(f"{python}.99")
     try:
-        return Marker(text).evaluate(
-            {**image_marker_values(f"{python}.99"), **selection}, "lock_file"
-        )
+        return Marker(text).evaluate({**values, **selection}, "lock_file")
     except (UndefinedComparison, UndefinedEnvironmentName, KeyError) as error:
         raise EzpzError(f"cannot tell whether `{marker}` holds ({error}); correct it") from None
 
@@ -163,6 +163,7 @@ def pip_index_options(lock_text: str, root: Path) -> list[str]:
 class ListedDependencies:
     """What a project's requirements files and conda files ask for, in pip's terms."""
 
+    root: Path  # The project's folder, to which paths are relative.
     packages: list[str] = field(default_factory=list)
     constraints: list[str] = field(default_factory=list)
     system: list[str] = field(default_factory=list)  # Debian's packages.
@@ -176,14 +177,12 @@ class ListedDependencies:
     refusals: list[str] = field(default_factory=list)  # Why no new lock can be made.
 
 
-def read_requirements_file(
-    file: Path, root: Path, found: ListedDependencies, includers: Sequence[Path] = ()
-) -> None:
-    """Add what a pip requirements file lists to `found`. `includers` led here with -r or -c."""
-    add_requirement_lines(_logical_lines(read_text(file)), file, root, found, includers)
+def read_requirements_file(file: Path, found: ListedDependencies, via: Sequence[Path] = ()) -> None:
+    """Add what a pip requirements file lists to `found`. The files `via` included this one."""
+    add_requirement_lines(_logical_lines(read_text(file)), file, found, via)
 
 
-def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+def _logical_lines(text: str) -> _NumberedLines:
     """Join the lines that end in a backslash, and yield each result with its first number."""
     first, joined = 0, ""
     for number, line in enumerate([*text.splitlines(), ""], 1):
@@ -196,11 +195,7 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def add_requirement_lines(
-    lines: Iterable[tuple[int, str]],
-    file: Path,
-    root: Path,
-    found: ListedDependencies,
-    includers: Sequence[Path] = (),
+    lines: _NumberedLines, file: Path, found: ListedDependencies, via: Sequence[Path] = ()
 ) -> None:
     """Add numbered lines in the syntax of pip's requirements files to `found`."""
     for number, line in lines:
@@ -214,31 +209,33 @@ def add_requirement_lines(
             continue
         if option in ("", "-e", "--editable"):
             # os.path, unlike Path, takes any text without raising.
-            if (option or "/" in value) and os.path.isdir(root / value):  # noqa: PTH112
+            if (option or "/" in value) and os.path.isdir(found.root / value):  # noqa: PTH112
                 value = as_path_requirement(value)
-            _add_package(value, location, root, found)
+            _add_package(value, location, found)
         elif option in ("-r", "--requirement", "-c", "--constraint"):
             other = (file.parent / value.strip("'\"")).resolve()
             if not os.path.isfile(other):  # noqa: PTH113
                 raise EzpzError(f"{location}: there is no file {other.name[:80]}; check its path")
-            if len(includers) > _MAX_INCLUDE_DEPTH:
+            if len(via) > _MAX_INCLUDE_DEPTH:
                 cause = f"over {_MAX_INCLUDE_DEPTH} files include each other"
                 raise EzpzError(f"{location}: {cause}; join them")
-            if other not in includers:
-                into = found if option in ("-r", "--requirement") else ListedDependencies()
-                read_requirements_file(other, root, into, [*includers, other])
-                if into is not found:
-                    found.constraints += into.packages + into.constraints
-                    found.indexes += into.indexes
+            if other in via:
+                continue
+            if option in ("-r", "--requirement"):
+                read_requirements_file(other, found, [*via, other])
+            else:
+                limits = ListedDependencies(found.root)
+                read_requirements_file(other, limits, [*via, other])
+                found.constraints += limits.packages + limits.constraints
+                found.indexes += limits.indexes
         elif option in _INDEX_OPTIONS and value:
             found.indexes.append(_parse_index(option, value.strip("'\""), location, file.parent))
         elif option == "--pre":
             found.allows_prereleases = True
         else:
             cause = f"{location} has the option {option}, which a lock cannot hold"
-            if option == "--no-binary":
-                raise EzpzError(f"{cause}; list that package under compile in ezpz.toml")
-            raise EzpzError(f"{cause}; remove it")
+            remedy = "list that package under compile in ezpz.toml"
+            raise EzpzError(f"{cause}; {remedy if option == '--no-binary' else 'remove it'}")
 
 
 def _parse_index(option: str, address: str, location: str, folder: Path) -> PackageIndex:
@@ -252,7 +249,7 @@ def _parse_index(option: str, address: str, location: str, folder: Path) -> Pack
 
 
 def _extras_of_self_reference(line: str, root: Path) -> list[str] | None:
-    """Return None unless the line names the project itself, as `pip freeze` does in three ways."""
+    """Return the extras in a line that names the project itself, such as `.[a]`, or else None."""
     text, _, extras = line.partition("[") if line.endswith("]") else (line, "", "")
     url = urlsplit(text.rpartition(" @ ")[2])
     if is_path_requirement(text) or url.scheme == "file":
@@ -263,8 +260,8 @@ def _extras_of_self_reference(line: str, root: Path) -> list[str] | None:
     return re.findall(r"[\w.-]+", extras) if is_self else None
 
 
-def _add_package(line: str, location: str, root: Path, found: ListedDependencies) -> None:
-    extras = _extras_of_self_reference(line, root)
+def _add_package(line: str, location: str, found: ListedDependencies) -> None:
+    extras = _extras_of_self_reference(line, found.root)
     if extras is not None:  # The project's own code is bound at launch, and not installed.
         found.self_references.append(extras)
         return

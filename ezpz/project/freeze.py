@@ -31,9 +31,7 @@ def choose_files_to_freeze(
     """
     found = importable_files(root)
     names = {os.path.relpath(file, root): inside for inside, file in found.items()}
-    unasked = [
-        name for name in names if not any(matches_path_pattern(name, one) for one in asked_for)
-    ]
+    unasked = [k for k in names if not any(matches_path_pattern(k, one) for one in asked_for)]
     left_out = owner_only_files(root, unasked) | set(filter(secrets.is_secret_file, unasked))
     left_out |= {name for name in _ignored(root, unasked) if not name.endswith(_CODE)}
     known = secrets.collect_secret_values(env)

@@ -8,13 +8,13 @@ import configparser
 import contextlib
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import work_folder
-from ezpz.common.output import list_briefly
+from ezpz.common.output import list_briefly, warn
 from ezpz.common.text import read_json, read_text
 from ezpz.images.build import BuildRequest, ImageBuild
 from ezpz.images.builder import ImageBuilder, OpenBuilder
@@ -57,12 +57,7 @@ class ProjectImageBuild(ImageBuild):
     """Builds the image of a project from its lock, which must be up to date."""
 
     def __init__(
-        self,
-        store: Store,
-        request: BuildRequest,
-        project: Project,
-        env: Mapping[str, str],
-        warn: Callable[[str], None],
+        self, store: Store, request: BuildRequest, project: Project, env: Mapping[str, str]
     ) -> None:
         self._project, self._env, self._lock = project, env, locks.read_lock(project)
         locks.check_local_packages(project, self._lock)
@@ -72,13 +67,15 @@ class ProjectImageBuild(ImageBuild):
                 f"this project's lock has torch {recipe.torch}, which --torch cannot change; "
                 f'write torch = "{request.torch}" in ezpz.toml, and run `ezpz lock`'
             )
-        super().__init__(store, request, recipe, warn, project.name)
+        super().__init__(store, request, recipe, project.name)
         self._named_base, self._python, self._system = project.base, project.python, project.system
         self._for_lock: dict[str, str] = {}  # What a lock cannot choose, and a first build records.
         self._compiled_names: set[str] = set()
+        self._frozen: dict[Path, Path] | None = None
         if request.freeze:
             frozen, left_out = choose_files_to_freeze(project.root, project.freeze_also, env)
-            self._files = {"env" / name: file for name, file in frozen.items()} | self._files
+            self._frozen = {"env" / name: file for name, file in frozen.items()}
+            self._files = self._frozen | self._files
             if left_out:
                 warn(
                     f"the image goes without {list_briefly(left_out)}, which git ignores or you "
@@ -91,21 +88,15 @@ class ProjectImageBuild(ImageBuild):
         """Build the image, and record in ezpz.lock what its first build found."""
         result = super().run(open_builder, scratch, progress)
         if self._for_lock.keys() - self._lock.built.keys():
+            lock = self._lock._replace(built=self._for_lock | self._lock.built)
             with contextlib.suppress(PermissionError):  # The checkout may be someone else's.
-                self._lock._replace(built=self._for_lock | self._lock.built).write(
-                    self._project.lock
-                )
+                lock.write(self._project.lock)
         return result
 
     def _sources_sha256(self) -> str:
-        is_frozen = self._request.freeze
-        return locks.hash_image_sources(
-            self._project, self._lock, self._files, is_frozen, self._env
-        )
+        return locks.hash_image_sources(self._project, self._lock, self._env, self._frozen)
 
-    def _add_to_layer(
-        self, builder: ImageBuilder, layer: Path, info: LayerInfo, earlier: SifImage | None
-    ) -> dict[str, Any]:
+    def _add_to_layer(self, builder: ImageBuilder, layer: Path, info: LayerInfo) -> dict[str, Any]:
         project, downloader = self._project, builder.downloader()
         self._for_lock = self._check_torch_wheels(info)
         self._for_lock |= self._report_system_changes(info, self._lock.built)
@@ -124,7 +115,7 @@ class ProjectImageBuild(ImageBuild):
         gpus = self._choose_gpus() if sources and info.cuda else ""
         cache = (self._store.cache if self._request.use_cache else builder.folder) / "compiled"
         built = SourceBuilder(
-            builder, downloader, sources, in_image, layer.name, info.cuda, gpus, cache, self._warn
+            builder, downloader, sources, in_image, layer.name, info.cuda, gpus, cache
         ).install()
         self._compiled_names = {name for key, name in built.items() if sources[key].pin.url}
         if project.nvcc and info.cuda:
@@ -134,7 +125,7 @@ class ProjectImageBuild(ImageBuild):
         folder = builder.context / "addition/env"
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "ezpz.lock").write_text(self._lock.text, encoding="utf-8")
-        if metadata := read_project_metadata(project.root, self._env, self._warn):
+        if metadata := read_project_metadata(project.root, self._env):
             _install_metadata(metadata, folder)
         about = {"name": project.name, "is_frozen": self._request.freeze}
         return {"project": about, "lock_sha256": self._lock.sha256}
@@ -144,9 +135,8 @@ class ProjectImageBuild(ImageBuild):
         if self._recipe.torch_lock:
             return {}
         runtime = parse_pins(read_text(RUNTIME_LOCK))
-        hashes = {
-            f"wheel:{v.requirement}": v.hashes[0] for k, v in info.pins.items() if k not in runtime
-        }
+        torch_pins = (pin for name, pin in info.pins.items() if name not in runtime)
+        hashes = {f"wheel:{pin.requirement}": pin.hashes[0] for pin in torch_pins}
         for name, digest in hashes.items():
             if self._lock.built.get(name, digest) != digest:
                 raise EzpzError(
@@ -158,7 +148,7 @@ class ProjectImageBuild(ImageBuild):
     def _choose_gpus(self) -> str:
         gpus = locks.choose_cuda_architectures(self._project, self._lock, self._env)
         if note := locks.explain_cuda_architectures(self._project, self._lock, self._env):
-            self._warn(note)
+            warn(note)
         if not self._project.cuda_architectures:
             self._for_lock[locks.CUDA_ARCHITECTURES_KEY] = gpus
         return gpus
@@ -167,24 +157,24 @@ class ProjectImageBuild(ImageBuild):
         self, builder: ImageBuilder, downloader: WheelDownloader, info: LayerInfo, wheels: Path
     ) -> dict[str, SourcePackage]:
         """Put the wheels that the layer lacks into `wheels`, and return what must be built."""
-        project, uv_settings = self._project, read_uv_build_settings(self._project.root, self._env)
-        from_source = locks.packages_to_compile(project) | {*uv_settings.from_source}
+        project = self._project
+        uv_table, uv_from_source = read_uv_build_settings(project.root, self._env)
+        from_source = locks.packages_to_compile(project) | {*uv_from_source}
         in_layer = {pin.requirement for name, pin in info.pins.items() if name not in from_source}
         pins = {k: pin for k, pin in self._lock.pins.items() if pin.requirement not in in_layer}
         wheels.mkdir()
         remote = {k: pin for k, pin in pins.items() if not pin.url.startswith(("file:", "git+"))}
         for_torch = {k: v for k, v in remote.items() if k in TORCH_COMPANIONS and "+" in v.version}
         if for_torch:
-            downloader.fetch_with_torch_index(
-                self._recipe, wheels, *downloader.pinned_arguments(for_torch)
-            )
+            options = downloader.pinned_arguments(for_torch)
+            downloader.fetch_with_torch_index(self._recipe, wheels, *options)
         others = {k: pin for k, pin in remote.items() if k not in for_torch}
         if unhashed := [name for name, pin in others.items() if not pin.hashes]:
             raise EzpzError(f"ezpz.lock has no hash for {unhashed[0]}; run `ezpz lock --upgrade`")
         indexes = deps.pip_index_options(self._lock.text, project.root)
         archives = download_source_archives(builder, others, from_source, indexes, downloader)
         if finished := {k: pin for k, pin in others.items() if k not in archives}:
-            # Their Python is checked afterwards, when a later one can still be fetched.
+            # Requires-Python is checked afterwards, so that a later patch release can be fetched.
             options = ["--ignore-requires-python", *indexes, *downloader.pinned_arguments(finished)]
             downloader.fetch(wheels, *options)
         sources = {}
@@ -193,7 +183,7 @@ class ProjectImageBuild(ImageBuild):
             if path and path.suffix == ".whl":
                 shutil.copy(path, wheels)
                 continue
-            settings = project.build.settings_for(name).over(uv_settings.table.settings_for(name))
+            settings = project.build.settings_for(name).over(uv_table.settings_for(name))
             files = package_source_files(path) if path and path.is_dir() else []
             sources[name] = SourcePackage(pins[name], path, settings, files)
         return sources
@@ -207,7 +197,7 @@ class ProjectImageBuild(ImageBuild):
         names = sorted(direct - {""}, key=lambda name: (name not in TORCH_COMPANIONS, name))
         builder.run_recipe(["run", "-m", "ezpz.images.import_check", *names])
         for module, failure in read_json(builder.context / "imports.json").items():
-            self._warn(explain_import_failure(module, failure))
+            warn(explain_import_failure(module, failure))
 
 
 def explain_import_failure(module: str, failure: Mapping[str, str]) -> str:
@@ -239,9 +229,7 @@ def explain_import_failure(module: str, failure: Mapping[str, str]) -> str:
     return f"{fails}: {error}"
 
 
-def read_project_metadata(
-    root: Path, env: Mapping[str, str], warn: Callable[[str], None]
-) -> ProjectMetadata | None:
+def read_project_metadata(root: Path, env: Mapping[str, str]) -> ProjectMetadata | None:
     """Return the name, version and commands of the project's own package, if it is one.
 
     What pyproject.toml does not state is asked of the build backend.

@@ -14,22 +14,10 @@ from ezpz.common.files import atomic_write, work_folder
 from ezpz.common.output import list_briefly
 from ezpz.common.text import get_nested, read_text
 from ezpz.images.recipe import load_recipe, without_credentials
-from ezpz.project import dependencies as deps
+from ezpz.project import config as configs, declared as declarations, dependencies as deps
 from ezpz.project.code import PROJECT_FILE
-from ezpz.project.config import (
-    Project,
-    find_project,
-    project_from_config,
-    read_listed_dependencies,
-    sanitize_image_name,
-)
-from ezpz.project.declared import (
-    SUPPORTED_PYTHONS,
-    BuildBackendFailed,
-    DeclaredDependencies,
-    read_declared_dependencies,
-    supported_pythons_in,
-)
+from ezpz.project.config import Project
+from ezpz.project.declared import BuildBackendFailed, DeclaredDependencies
 from ezpz.project.uv import UvRunner
 
 _PIP_FILES = ("requirements.txt", "requirements/base.txt", "requirements.in")
@@ -41,14 +29,13 @@ _Lock = Callable[[Project, Mapping[str, str]], object]
 
 
 def is_initialized(root: Path, vendor: str | None, env: Mapping[str, str]) -> bool:
-    """Whether a folder has an ezpz.toml. Raise if that is for another vendor, or has got lost."""
+    """Whether a folder has an ezpz.toml. Raise if it is for another vendor, or has been lost."""
     if not os.path.lexists(root / PROJECT_FILE):
         if os.path.lexists(root / "ezpz.lock"):
-            raise EzpzError(
-                "there is an ezpz.lock but no ezpz.toml; restore that, or remove the lock"
-            )
+            remedy = "restore that, or remove the lock"
+            raise EzpzError(f"there is an ezpz.lock but no ezpz.toml; {remedy}")
         return False
-    if vendor and vendor != (existing := find_project(env).vendor):
+    if vendor and vendor != (existing := configs.find_project(env).vendor):
         raise EzpzError(f"ezpz.toml exists, for {existing}; change `vendor` in it instead")
     return True
 
@@ -57,7 +44,7 @@ def create_project(
     root: Path, config: Mapping[str, Any], env: Mapping[str, str], lock: _Lock
 ) -> Project:
     """Write a new ezpz.toml, and lock the project. The file stays even if locking fails."""
-    project = project_from_config(root, config, env)
+    project = configs.project_from_config(root, config, env)
     with (root / PROJECT_FILE).open("x", encoding="utf-8") as file:
         file.write(tomlkit.dumps(config))
     try:
@@ -89,7 +76,7 @@ def add_packages(root: Path, lines: Sequence[str], env: Mapping[str, str], lock:
     with atomic_write(file) as partial:
         partial.write_text(document.as_string(), encoding="utf-8")
         shutil.copymode(file, partial)
-        lock(project_from_config(root, document.unwrap(), env), env)
+        lock(configs.project_from_config(root, document.unwrap(), env), env)
 
 
 def draft_config(
@@ -101,14 +88,13 @@ def draft_config(
     """
     default_python = load_recipe(vendor).python
     file = file or _choose_list(root)
-    listed = read_listed_dependencies(root, {"requirements": file or []}, default_python)
+    listed = configs.read_listed_dependencies(root, {"requirements": file or []}, default_python)
     declared = None
     if deps.is_python_package(root):
         try:
             with work_folder("locks") as folder:
-                declared = read_declared_dependencies(
-                    root, default_python, (), UvRunner(folder, env)
-                )
+                uv = UvRunner(folder, env)
+                declared = declarations.read_declared_dependencies(root, default_python, [], uv)
         except BuildBackendFailed as error:
             # If the list does not install the project, pip never runs the backend either.
             if not file or listed.self_references or not error.is_project_fault:
@@ -116,13 +102,15 @@ def draft_config(
             say(f"only the list of packages is taken, not the project's own: {error.cause}")
     if not (file or declared):
         _explain_missing_list(root, say)
-    elif unused := _unused_lists(root, file, declared):
+    used = {file, *map(str, declared.files_read if declared else ())}
+    others = [name for name in _existing(root, (*_PIP_FILES, *_CONDA_FILES)) if name not in used]
+    if unused := [name for name in others if not (file and _includes(root / file, name))]:
         say(f"{', '.join(unused)} is not used; `requirements` in ezpz.toml would add it")
     if declared:
         _report_left_out(root, declared, listed, say)
     name = get_nested(deps.read_pyproject(root), "project", "name") or deps.read_package_name(root)
     conda_name = None if listed.name == "base" else listed.name
-    name = sanitize_image_name(str(name or conda_name or root.name))
+    name = configs.sanitize_image_name(str(name or conda_name or root.name))
     return {
         "name": "ezpz-project" if name == "ezpz" else name,
         "vendor": vendor,
@@ -153,18 +141,11 @@ def _includes(file: Path, name: str) -> bool:
     return re.search(pattern, read_text(file), re.MULTILINE) is not None
 
 
-def _unused_lists(root: Path, file: str | None, declared: DeclaredDependencies | None) -> list[str]:
-    used = {file, *map(str, declared.files_read if declared else ())}
-    names = [name for name in _existing(root, (*_PIP_FILES, *_CONDA_FILES)) if name not in used]
-    return [name for name in names if not (file and _includes(root / file, name))]
-
-
 def _explain_missing_list(root: Path, say: _Say) -> None:
     if get_nested(deps.read_pyproject(root), "tool", "uv", "workspace"):
         members = list_briefly(sorted(deps.uv_workspace_members(root)))
-        raise EzpzError(
-            f"this uv workspace has no [project]; run `ezpz init` in a member ({members})"
-        )
+        remedy = f"run `ezpz init` in a member ({members})"
+        raise EzpzError(f"this uv workspace has no [project]; {remedy}")
     if unread := sorted({file for pattern in _OTHER_FILES for file in root.glob(pattern)}):
         names = ", ".join(str(file.relative_to(root)) for file in unread[:8])
         raise EzpzError(
@@ -200,11 +181,11 @@ def _choose_python(
     pinned = re.search(r"(?m)^[^#\n]*?(\d\.\d{1,3})", read_text(file) if file.is_file() else "")
     if pinned:
         requests.insert(0, (file.name, f"=={pinned[1]}.*"))
-    allowed = [default, *SUPPORTED_PYTHONS]
+    allowed = [default, *declarations.SUPPORTED_PYTHONS]
     if declared and declared.pythons:
         allowed = [one for one in allowed if one in declared.pythons]
     for source, versions in requests:
-        supported = supported_pythons_in(versions)
+        supported = declarations.supported_pythons_in(versions)
         if suitable := [one for one in allowed if one in supported]:
             return suitable[0]
         why = "the project allows none such" if supported else "ezpz needs 3.11"

@@ -49,10 +49,9 @@ class ProjectLock(NamedTuple):
     def write(self, file: Path) -> None:
         """Write the lock to a file, atomically."""
         built = "".join(f"# {name} {value}\n" for name, value in sorted(self.built.items()))
+        whole = self.text + _BUILT_HEADING + built if built else self.text
         with atomic_write(file) as partial:
-            partial.write_text(
-                self.text + (_BUILT_HEADING + built if built else ""), encoding="utf-8"
-            )
+            partial.write_text(whole, encoding="utf-8")
 
     def header(self, key: str) -> str:
         """Return the value of the lock's comment `# KEY: VALUE`, or "" if there is none."""
@@ -81,9 +80,8 @@ def read_lock(project: Project) -> ProjectLock:
     if lock_format > LOCK_FORMAT:
         raise EzpzError(f"{project.lock} was written by a newer ezpz; upgrade this one")
     has_same_builds = re.findall(r"(?m)^# \[build.*", lock.text) == project.build.lock_lines()
-    inputs = hash_lock_inputs(
-        project, lock_format, re.findall(r"(?m)^# also reads: (.+)", lock.text)
-    )
+    backend_files = re.findall(r"(?m)^# also reads: (.+)", lock.text)
+    inputs = hash_lock_inputs(project, lock_format, backend_files)
     if not has_same_builds or lock.header("inputs") != inputs:
         raise StaleLockError(f"{project.lock} is out of date with {PROJECT_FILE}; run `ezpz lock`")
     return lock
@@ -100,14 +98,9 @@ def hash_lock_inputs(project: Project, lock_format: int, backend_files: Sequence
     sources: list[tuple[str, str]] = []
     if lock_format < 3 and tool:
         old = read_format_2_inputs(project.root, listed.self_references, python)
-        packages, constraints = packages + old.packages, constraints + old.constraints
-        sources, tool_lock = old.sources, old.tool_lock
-    inputs: list[object] = [
-        project.vendor,
-        project.torch,
-        sorted(packages),
-        sorted(project.compile),
-    ]
+        declared, more_constraints, sources, tool_lock = old
+        packages, constraints = packages + declared, constraints + more_constraints
+    inputs: list[Any] = [project.vendor, project.torch, sorted(packages), sorted(project.compile)]
     if lock_format > 1 or project.python:
         tool_lock_text = read_text(tool_lock) if tool_lock else None
         inputs += [python, sorted(constraints), sorted(sources), tool_lock_text]
@@ -139,13 +132,11 @@ def choose_cuda_architectures(project: Project, lock: ProjectLock, env: Mapping[
     return chosen or _shell_architectures(env) or _DEFAULT_ARCHITECTURES
 
 
-def explain_cuda_architectures(
-    project: Project, lock: ProjectLock, env: Mapping[str, str]
-) -> str | None:
-    """Return a warning if the shell's TORCH_CUDA_ARCH_LIST is used, or overruled by the lock."""
+def explain_cuda_architectures(project: Project, lock: ProjectLock, env: Mapping[str, str]) -> str:
+    """Return a warning if the shell's TORCH_CUDA_ARCH_LIST is used or overruled, or else ""."""
     in_shell, in_lock = _shell_architectures(env), lock.built.get(CUDA_ARCHITECTURES_KEY)
     if project.cuda_architectures or in_shell in ("", in_lock):
-        return None
+        return ""
     source = "ezpz.lock, and not your" if in_lock else "your"
     return (
         f"compiling for the GPUs {in_lock or in_shell}, from {source} shell's "
@@ -159,9 +150,8 @@ def _shell_architectures(env: Mapping[str, str]) -> str:
 
 def local_package_path(project: Project, pin: recipe.PinnedPackage) -> Path | None:
     """Return the file or folder that a locked package comes from, or None if it is not local."""
-    if not pin.url.startswith("file:"):
-        return None
-    return project.root / urllib.parse.unquote(pin.url.removeprefix("file:"))
+    is_local = pin.url.startswith("file:")
+    return project.root / urllib.parse.unquote(pin.url.removeprefix("file:")) if is_local else None
 
 
 def hash_local_package(path: Path, root: Path) -> str:
@@ -191,25 +181,24 @@ def check_local_packages(project: Project, lock: ProjectLock) -> None:
 
 
 def hash_image_sources(
-    project: Project,
-    lock: ProjectLock,
-    files: Mapping[Path, Path],
-    is_frozen: bool,
-    env: Mapping[str, str],
+    project: Project, lock: ProjectLock, env: Mapping[str, str], frozen: Mapping[Path, Path] | None
 ) -> str:
-    """Return a hash of all that decides a project's image, except for its base and engine."""
+    """Return a hash of all that decides a project's image, except for its base and engine.
+
+    `frozen` is the code that `--freeze` copies, by its paths in the image.
+    """
     gpus = list(project.cuda_architectures)
     if project.vendor == "cuda" and (project.compile or project.build.packages):
         gpus = choose_cuda_architectures(project, lock, env).split(";")
     base = Path(project.base).name if project.base else None
     settings = [
         lock.text,
-        json.dumps({"name": project.name, "is_frozen": is_frozen}),
+        json.dumps({"name": project.name, "is_frozen": frozen is not None}),
         json.dumps([project.python, project.nvcc, gpus, base, project.system]),
         deps.metadata_settings_json(project.root),
         json.dumps(read_uv_build_settings(project.root, env)),
     ]
-    return recipe.sources_sha256(settings, files)
+    return recipe.sources_sha256(settings, {**(frozen or {}), **recipe.ezpz_package_files()})
 
 
 def explain_stale_image(

@@ -9,15 +9,16 @@ import dataclasses
 import difflib
 import os
 import re
-import urllib.parse
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote, urlsplit
 
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import work_folder
 from ezpz.common.text import read_text
-from ezpz.images import package_sources, recipe
+from ezpz.images import recipe
+from ezpz.images.package_sources import PackageMetadata, read_source_metadata, unpack_source_archive
 from ezpz.images.recipe import PinnedPackage, Pins, normalize_package_name, without_credentials
 from ezpz.images.source_archives import download_source_archives
 from ezpz.images.steps import StepRunner, no_progress
@@ -31,6 +32,8 @@ from ezpz.project.torch_version import TORCH_COMPANIONS, choose_torch_version, u
 from ezpz.project.uv import UvResolver, UvRunner
 from ezpz.store import sha256_of
 
+_Say = Callable[[str], None]
+
 
 def write_lock(
     project: Project,
@@ -38,7 +41,7 @@ def write_lock(
     upgrade: bool = False,
     preferred: Pins | None = None,
     site_torch: Callable[[str], str | None] = lambda _: None,
-    say: Callable[[str], None] = lambda _: None,
+    say: _Say = lambda _: None,
 ) -> bool:
     """Resolve a project's packages into its ezpz.lock, and return whether that file changed.
 
@@ -53,10 +56,10 @@ def write_lock(
         required = collect_requirements(project, uv)
         for note in required.notes:
             say(note)
-        torch, torch_line = choose_torch_version(project, required, old, uv, site_torch, say)
+        torch, torch_line = choose_torch_version(required, old, site_torch, say)
         resolver = UvResolver(recipe.load_recipe(project.vendor, torch), project.python_to_lock, uv)
         kept = {} if upgrade else preferred or old.pins
-        pins, index_lines = _resolve(project, required, resolver, kept, bool(preferred), say)
+        pins, index_lines = _resolve(required, resolver, kept, bool(preferred), say)
     _check_build_tables(project, pins)
     if old.header("torch") not in ("", torch):
         say(f"ezpz.lock moves torch {old.header('torch')} to {torch}")
@@ -79,9 +82,7 @@ def write_lock(
     return True
 
 
-def lock_project_for_cpu(
-    project: Project, folder: Path, env: Mapping[str, str] = os.environ
-) -> Project:
+def lock_project_for_cpu(project: Project, folder: Path, env: Mapping[str, str]) -> Project:
     """Return a CPU variant of a GPU project with the same versions, and lock it in `folder`."""
     lock = locks.read_lock(project)
     if project.vendor == "cpu":
@@ -101,24 +102,19 @@ def lock_project_for_cpu(
 
 
 def _resolve(
-    project: Project,
-    required: ProjectRequirements,
-    resolver: UvResolver,
-    preferred: Pins,
-    keeps_commits: bool,
-    say: Callable[[str], None],
+    required: ProjectRequirements, resolver: UvResolver, kept: Pins, keeps_commits: bool, say: _Say
 ) -> tuple[Pins, str]:
     """Return the pins, and the lock's lines for the project's own indexes."""
-    env = resolver.uv.env
-    wanted, own_sources = _pin_own_sources(project, required.packages, env)
+    project, env = required.project, resolver.uv.env
+    wanted, own_sources = _pin_own_sources(required)
     sdists = sorted(locks.packages_to_compile(project) - own_sources.keys())
     # An entry with no version stands for every version that has no entry of its own.
     metadata: list[dict[str, Any]] = [{"name": name} for name in sorted({*sdists, *own_sources})]
     settings = {"dependency-metadata": metadata, "pip": {"no-binary": sdists}} if metadata else {}
     hashes: dict[str, str] = {}
     while True:  # Until uv has been told the dependencies of every sdist that it chooses.
-        attempt = ProjectResolver(project, required, resolver, own_sources)
-        pins = attempt.resolve(wanted, preferred, settings, keeps_commits)
+        attempt = ProjectResolver(required, resolver, own_sources)
+        pins = attempt.resolve(wanted, kept, settings, keeps_commits)
         index_lines = deps.format_index_lines(attempt.indexes, project.root)
         chosen = {name: pins[name] for name in sdists if name in pins and not pins[name].url}
         unread = {name: pin for name, pin in chosen.items() if pin.requirement not in hashes}
@@ -134,19 +130,21 @@ def _resolve(
         pins[name] = pin._replace(hashes=pin.hashes or (hashes[pin.requirement],))
     for note in attempt.notes:
         say(note)
-    pins = {name: _portable(project, name, pin) for name, pin in pins.items()} | own_sources
+    for name, pin in pins.items():  # A lock holds no paths of this machine, and no credentials.
+        pins[name] = pin._replace(requirement=without_credentials(pin.requirement))
+        if pin.url.startswith("file://"):
+            pins[name] = _pin_local(project, name, Path(unquote(pin.url.removeprefix("file://"))))
+    pins |= own_sources
     use_vendor_builds(pins, {*sdists, *own_sources}, resolver, say)
     return pins, index_lines
 
 
-def _pin_own_sources(
-    project: Project, lines: Sequence[str], env: Mapping[str, str]
-) -> tuple[list[str], Pins]:
+def _pin_own_sources(required: ProjectRequirements) -> tuple[list[str], Pins]:
     """Return what is left for uv to resolve, and pins for the paths and URLs under `compile`."""
-    wanted, pins = list(lines), {}
+    project, env = required.project, required.uv.env
+    wanted, pins = list(required.packages), {}
     for line in project.compile:
-        name = requirement_name(line)
-        url = line.partition("@")[2].strip()
+        name, url = requirement_name(line), line.partition("@")[2].strip()
         requirement = deps.parse_requirement(line)
         archive = (requirement.url or "") if requirement else ""
         if is_path_requirement(line):
@@ -166,41 +164,28 @@ def _pin_own_sources(
         else:
             wanted.append(line)
     # A requirements file may list them too.
-    wanted = [
-        line for line in wanted if not (line in project.compile and is_path_requirement(line))
-    ]
-    return [line for line in wanted if requirement_name(line) not in pins], pins
+    paths = set(filter(is_path_requirement, project.compile))
+    return [one for one in wanted if one not in paths and requirement_name(one) not in pins], pins
 
 
 def _read_sdist(
     name: str, pin: PinnedPackage, env: Mapping[str, str], indexes: Sequence[str] = ()
-) -> tuple[package_sources.PackageMetadata, str]:
+) -> tuple[PackageMetadata, str]:
     """Download a source archive, and return its metadata and its hash."""
     with work_folder("locks") as folder:
         runner = StepRunner(folder, no_progress, env)
         with runner.step(f"Downloading the source of {name}"):
             archive = download_source_archives(runner, {name: pin}, [name], indexes)[name]
-            source = package_sources.unpack_source_archive(
-                runner, archive, folder / "source", pin.url
-            )
-        return package_sources.read_source_metadata(source), f"sha256:{sha256_of(archive)}"
+            source = unpack_source_archive(runner, archive, folder / "source", pin.url)
+        return read_source_metadata(source), f"sha256:{sha256_of(archive)}"
 
 
 def _is_wheel(url: str) -> bool:
-    return urllib.parse.urlsplit(url).path.endswith(".whl")
-
-
-def _portable(project: Project, name: str, pin: PinnedPackage) -> PinnedPackage:
-    """Return a pin without this machine's paths and the user's credentials."""
-    if pin.url.startswith("file://"):
-        return _pin_local(
-            project, name, Path(urllib.parse.unquote(pin.url.removeprefix("file://")))
-        )
-    return pin._replace(requirement=without_credentials(pin.requirement))
+    return urlsplit(url).path.endswith(".whl")
 
 
 def _pin_local(project: Project, name: str, path: Path) -> PinnedPackage:
-    url = urllib.parse.quote(os.path.relpath(path, project.root))
+    url = quote(os.path.relpath(path, project.root))
     return PinnedPackage(f"{name} @ file:{url}", (locks.hash_local_package(path, project.root),))
 
 
@@ -216,7 +201,7 @@ def _check_build_tables(project: Project, pins: Pins) -> None:
             raise EzpzError(f"{cause}, and that package is a finished wheel; name its source")
 
 
-def _report_changes(old: Pins, new: Pins, say: Callable[[str], None]) -> None:
+def _report_changes(old: Pins, new: Pins, say: _Say) -> None:
     moved = [
         f"{name} {pin.version or pin.url} to {new[name].version or new[name].url}"
         for name, pin in sorted(old.items())

@@ -5,7 +5,7 @@ Nothing is resolved from this, and its result must never change.
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from packaging.markers import Marker
 
@@ -14,12 +14,8 @@ from ezpz.images.recipe import normalize_package_name
 from ezpz.project import dependencies as deps
 from ezpz.project.dependencies import requirement_name
 
-
-class _Inputs(NamedTuple):
-    packages: list[str]
-    constraints: list[str]
-    sources: list[tuple[str, str]]
-    tool_lock: Path | None
+# The requirements, the constraints, each package's own source, and the lock of the project's tool.
+_Inputs = tuple[list[str], list[str], list[tuple[str, str]], Path | None]
 
 
 def read_format_2_inputs(root: Path, references: Sequence[Sequence[str]], python: str) -> _Inputs:
@@ -27,17 +23,17 @@ def read_format_2_inputs(root: Path, references: Sequence[Sequence[str]], python
     try:
         return _read(root, references, python)
     except (AttributeError, KeyError, TypeError, ValueError):  # No lock was made from such a file.
-        return _Inputs(["unreadable"], [], [], None)
+        return ["unreadable"], [], [], None
 
 
 def _read(root: Path, references: Sequence[Sequence[str]], python: str) -> _Inputs:
-    data, found = deps.read_pyproject(root), deps.ListedDependencies()
+    data, found = deps.read_pyproject(root), deps.ListedDependencies(root)
     project, own_name = data.get("project"), deps.read_package_name(root)
     files = get_nested(data, "tool", "setuptools", "dynamic", "dependencies", "file") or []
     if project is None or ("dependencies" in project.get("dynamic", ()) and not files):
-        return _Inputs([], [], [], None)
+        return [], [], [], None
     for name in [files] if isinstance(files, str) else files:
-        deps.read_requirements_file(root / name, root, found)
+        deps.read_requirements_file(root / name, found)
     uv = get_nested(data, "tool", "uv") or {}
     overrides = uv.get("override-dependencies", [])
     overridden = {requirement_name(line): line for line in overrides}
@@ -61,7 +57,7 @@ def _read(root: Path, references: Sequence[Sequence[str]], python: str) -> _Inpu
     locks = [root / name for name in ("uv.lock", "pylock.toml", "poetry.lock")]
     locks.append((deps.find_uv_workspace(root) or root) / "uv.lock")
     lock = next((file for file in locks if file.is_file()), None)
-    return _Inputs(found.packages, found.constraints, [one for one in urls.items() if one[1]], lock)
+    return found.packages, found.constraints, [one for one in urls.items() if one[1]], lock
 
 
 def _source_url(root: Path, uv: Mapping[str, Any], name: str, source: Mapping[str, Any]) -> str:

@@ -17,13 +17,11 @@ def _as_requirement(dependency: Any) -> str:
     name, versions = dependency.complete_name, dependency.constraint
     if dependency.is_directory() or dependency.is_file():
         return f"{name} @ {dependency.full_path.resolve().as_uri()}"
-    if dependency.is_direct_origin():
+    if dependency.is_direct_origin() or "||" not in dependency.base_pep_508_name:
         return str(dependency.base_pep_508_name)
-    if "||" in dependency.base_pep_508_name:  # pip has no "or", so the gaps are closed.
-        first, last = versions.ranges[0], versions.ranges[-1]
-        whole = VersionRange(first.min, last.max, first.include_min, last.include_max)
-        return name if whole.is_any() else f"{name}{whole}"
-    return str(dependency.base_pep_508_name)
+    first, last = versions.ranges[0], versions.ranges[-1]  # pip has no "or", so gaps are closed.
+    whole = VersionRange(first.min, last.max, first.include_min, last.include_max)
+    return name if whole.is_any() else f"{name}{whole}"
 
 
 def _main(root: str, markers: dict[str, str], extras: list[str], pythons: list[str]) -> None:

@@ -4,11 +4,10 @@ The project's pins start as constraints. Those that conflict with the image's to
 own packages are let go one conflict at a time, torch's companions and libraries first.
 """
 
-import dataclasses
 import os
 import re
 import urllib.parse
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,59 +18,37 @@ from packaging.version import Version
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import list_briefly
 from ezpz.images.recipe import PinnedPackage, Pins, normalize_package_name, without_credentials
-from ezpz.project import dependencies as deps
-from ezpz.project.config import Project
+from ezpz.project import dependencies as deps, torch_version, uv
 from ezpz.project.dependencies import PackageIndex, parse_requirement, requirement_name
 from ezpz.project.tool_locks import ToolLock, ToolLockEntry
 from ezpz.project.tools import ProjectRequirements
-from ezpz.project.torch_version import (
-    BUNDLED_WITH_TORCH,
-    TORCH_COMPANIONS,
-    public_version,
-    without_build_suffix,
-)
-from ezpz.project.uv import (
-    TORCH_REQUIREMENTS,
-    ResolutionFailed,
-    ResolutionRules,
-    ResolvedPackages,
-    UvResolver,
-)
+from ezpz.project.torch_version import BUNDLED_WITH_TORCH, TORCH_COMPANIONS, without_build_suffix
+from ezpz.project.uv import ResolutionFailed, ResolutionRules, ResolvedPackages, UvResolver
 
-_TORCH_NEEDS = {requirement_name(line): Requirement(line).specifier for line in TORCH_REQUIREMENTS}
+_TORCH_NEEDS = {one.name: one.specifier for one in map(Requirement, uv.TORCH_NEEDS)}
 # Their first releases name no torch, so a resolver would fall back to those.
 _COMPANION_MINIMUMS = ("torchvision>=0.15", "torchaudio>=2")
 _EZPZ_FROM_GIT = re.compile(r"git\+\S+/ezpz(\.git)?/?([@#]\S*)?")
-_ANY_VERSION = "9999"  # Stands for the project's own version, where only a build would tell it.
 
 
 class ProjectResolver:
     """One resolution of a project's requirements into pinned packages for its image."""
 
-    def __init__(
-        self,
-        project: Project,
-        required: ProjectRequirements,
-        resolver: UvResolver,
-        compiled: Collection[str],
-    ) -> None:
-        """`compiled` names the packages for which ezpz.toml gives a source of their own."""
-        self._project, self._required, self._resolver = project, required, resolver
+    def __init__(self, required: ProjectRequirements, resolver: UvResolver, compiled: Pins) -> None:
+        """`compiled` are the packages for which ezpz.toml gives a source of their own."""
+        self._project, self._required, self._resolver = required.project, required, resolver
         self._compiled = set(compiled)
-        self._python, self._torch = project.python_to_lock, resolver.recipe.torch
+        self._python, self._torch = resolver.python, resolver.recipe.torch
         self._in_image = {"torch", "ezpz", required.name} - {""}
+        self._fixed = self._in_image | {*TORCH_COMPANIONS}  # The project cannot pick their source.
         self._torch_bound: dict[str, SpecifierSet] = {}  # Pins that depend on torch's version.
         self._other_pins: dict[str, SpecifierSet] = {}
-        self._left_to_torch: set[str] = set()
+        self._left_to_torch: set[str] = set()  # Pinned libraries that torch itself chooses.
         self.notes: list[str] = []  # Where the result differs from what the project asks for.
         self.indexes: list[PackageIndex] = []  # The project's indexes that the result comes from.
 
     def resolve(
-        self,
-        lines: Sequence[str],
-        preferred: Pins,
-        settings: Mapping[str, Any],
-        keeps_commits: bool,
+        self, lines: list[str], preferred: Pins, settings: Mapping[str, Any], keeps_commits: bool
     ) -> Pins:
         """Resolve requirement lines with extra uv `settings`, keeping `preferred` where possible.
 
@@ -84,12 +61,9 @@ class ProjectResolver:
         chosen, preferred = required.locked, preferred | _as_pins(required.locked)
         if required.uv_project and not required.is_fully_locked:
             excludes = self._resolver.uv.folder / "excludes.txt"
-            excludes.write_text(
-                "\n".join(sorted({*self._in_image, *TORCH_COMPANIONS, *self._compiled}))
-            )
-            chosen = required.uv_project.resolve(
-                self._resolver, preferred, f"--excludes={excludes}", settings
-            )
+            excludes.write_text("\n".join(sorted(self._fixed | self._compiled)))
+            option = f"--excludes={excludes}"
+            chosen = required.uv_project.resolve(self._resolver, preferred, option, settings)
             for name, pin in _as_pins(chosen).items():
                 if name not in preferred or pin.requirement != preferred[name].requirement:
                     preferred[name] = pin
@@ -129,7 +103,7 @@ class ProjectResolver:
         return deps.marker_applies(requirement.marker, self._python)
 
     def _refuse_list_for_other_python(self, lines: Sequence[str]) -> None:
-        """A list that was exported for one Python has a marker on each line."""
+        """Refuse a list that was exported for another Python, whose markers exclude most of it."""
         requirements = list(filter(None, map(parse_requirement, lines)))
         kept = {one.name for one in requirements if self._applies(one)}
         others = {one.name for one in requirements if "python_" in str(one.marker)} - kept
@@ -143,7 +117,7 @@ class ProjectResolver:
         for name, entry in self._required.locked.items():
             if entry.url or name in self._in_image or name in self._resolver.torch_libraries:
                 continue
-            versions = SpecifierSet(f"=={public_version(entry.version)}")
+            versions = SpecifierSet(f"=={torch_version.public_version(entry.version)}")
             if _must_suit_torch(name, versions) or BUNDLED_WITH_TORCH.fullmatch(name):
                 self._torch_bound[name] = versions
             else:
@@ -152,14 +126,12 @@ class ProjectResolver:
     def _make_rules(self, more: Mapping[str, Any]) -> ResolutionRules:
         required, resolver = self._required, self._resolver
         constraints = [*_COMPANION_MINIMUMS, *filter(None, map(self._adapt, required.constraints))]
-        overrides = []
+        overrides, public_torch = [], torch_version.public_version(self._torch)
         for line in required.overrides:
             name = requirement_name(line) if isinstance(line, str) else ""
             if name == "torch":
                 torch = Requirement(line)
-                is_met = without_build_suffix(torch.specifier).contains(
-                    public_version(self._torch), True
-                )
+                is_met = without_build_suffix(torch.specifier).contains(public_torch, True)
                 if torch.specifier and is_met and self._applies(torch):
                     overrides.append(resolver.torch_stub)
             elif name in (*TORCH_COMPANIONS, "ezpz") or BUNDLED_WITH_TORCH.fullmatch(name):
@@ -176,32 +148,23 @@ class ProjectResolver:
             if not (entry.has_wheels or entry.url or name in described):
                 metadata.append({"name": name, "version": entry.version})
         needed = {"torch", "ezpz", *map(requirement_name, self._project.toml_packages)}
-        excludes = [
-            one for one in required.excludes if normalize_package_name(str(one)) not in needed
-        ]
+        excludes = [k for k in required.excludes if normalize_package_name(str(k)) not in needed]
+        own_metadata = required.uv_settings.get("dependency-metadata", ())
         settings = {
             **required.uv_settings,
             **more,
-            "dependency-metadata": [
-                *required.uv_settings.get("dependency-metadata", ()),
-                *metadata,
-            ],
+            "dependency-metadata": [*own_metadata, *metadata],
             "override-dependencies": overrides,
             "exclude-dependencies": excludes,
         }
-        without_sources = sorted({*self._in_image, *TORCH_COMPANIONS})
-        return ResolutionRules(constraints, settings, without_sources=without_sources)
+        return ResolutionRules(constraints, settings, without_sources=sorted(self._fixed))
 
     def _as_the_tool_installs(self, lines: Sequence[str], chosen: ToolLock) -> list[str]:
         """Drop what the tool skips, such as a workspace member with no code, and add the rest."""
-        only_declared = {*self._required.declared} - {
-            *self._project.packages,
-            *self._project.compile,
-        }
+        listed = {*self._project.packages, *self._project.compile}
         installed = {"", *chosen, *TORCH_COMPANIONS}
-        kept = [
-            one for one in lines if one not in only_declared or requirement_name(one) in installed
-        ]
+        skipped = {one for one in self._required.declared if requirement_name(one) not in installed}
+        kept = [line for line in lines if line in listed or line not in skipped]
         for name, entry in chosen.items():
             is_left_out = name in self._compiled or BUNDLED_WITH_TORCH.fullmatch(name)
             if (self._required.is_fully_locked or entry.url) and not is_left_out:
@@ -238,9 +201,7 @@ class ProjectResolver:
                 )
             rules.without_sources += sorted(unused)
             paths = filter(deps.is_path_requirement, (*project.packages, *project.compile))
-            by_path = {
-                deps.read_package_name(project.root / one.partition("[")[0]) for one in paths
-            }
+            by_path = {deps.read_package_name(project.root / k.partition("[")[0]) for k in paths}
             rules.settings["exclude-dependencies"] += sorted(unused - by_path)
         if self._required.is_fully_locked:  # Another package may name a locked commit's branch.
             rules.settings["override-dependencies"] += lines
@@ -261,9 +222,8 @@ class ProjectResolver:
         # What ezpz.toml lists was meant for this image, unless it names a torch as well.
         may_move = self._project.torch is not None or not is_in_toml
         if name == "torch" and not may_move:
-            return (
-                line if requirement.url else f"torch{without_build_suffix(requirement.specifier)}"
-            )
+            versions = without_build_suffix(requirement.specifier)
+            return line if requirement.url else f"torch{versions}"
         if name in self._in_image:
             if name == self._required.name and urls is not None and line in self._project.packages:
                 self.notes.append(f"{name} is this project, whose own code is used and no other")
@@ -319,13 +279,9 @@ class ProjectResolver:
         special -= {"torch", *TORCH_COMPANIONS}
 
         def needs_tie(name: str, url: str) -> bool:
-            is_fixed = name in (*self._in_image, *TORCH_COMPANIONS) or BUNDLED_WITH_TORCH.fullmatch(
-                name
-            )
-            is_public = deps.is_pypi_url(url) or (
-                deps.is_pytorch_index(url) and name not in special
-            )
-            return not (is_fixed or is_public)
+            is_fixed = name in self._fixed or BUNDLED_WITH_TORCH.fullmatch(name)
+            is_copy_of_pypi = deps.is_pytorch_index(url) and name not in special
+            return not (is_fixed or is_copy_of_pypi or deps.is_pypi_url(url))
 
         def tie(origins: Mapping[str, str], indexes: Sequence[PackageIndex]) -> None:
             for name, origin in origins.items():
@@ -336,15 +292,12 @@ class ProjectResolver:
         rules.ties |= {k: index for k, index in required.ties.items() if needs_tie(k, index.url)}
         if required.uv_project:
             tie({k: entry.index_url for k, entry in chosen.items()}, required.uv_project.indexes)
-        searched = [
-            one for one in required.indexes if not (one.is_explicit or deps.is_pypi_url(one.url))
-        ]
+        searched = [k for k in required.indexes if not (k.is_explicit or deps.is_pypi_url(k.url))]
         if not special:
             searched = [index for index in searched if not deps.is_pytorch_index(index.url)]
         pins = _as_pins(chosen)
         if any(not index.is_page for index in searched):
-            with_indexes = dataclasses.replace(rules, indexes=searched)
-            found, origins = self._resolver.search(wanted, with_indexes, preferred)
+            found, origins = self._resolver.search(wanted, rules, searched, preferred)
             pins = found | pins
             if self._project.tool == "poetry":  # Its lock names the index, which may be PyPI.
                 origins = {k: chosen[k].index_url if k in chosen else v for k, v in origins.items()}
@@ -361,7 +314,7 @@ class ProjectResolver:
                 rules.indexes.append(rules.ties[name]._replace(is_explicit=False, is_default=False))
 
     def _exclude_what_pylock_lacks(self, rules: ResolutionRules, wanted: Sequence[str]) -> None:
-        """An installer adds nothing to a pylock.toml, whose tool may have excluded a package."""
+        """Exclude the dependencies that a pylock.toml lacks, since an installer adds none."""
         if not self._project.listed.pylocks or self._project.tool:
             return
         locked, resolver = self._required.locked, self._resolver
@@ -472,7 +425,7 @@ def _valid_version(version: str) -> str:
     try:
         return str(Version(version))
     except ValueError:
-        return _ANY_VERSION
+        return "9999"  # Only a build would tell the version, and this one meets any lower limit.
 
 
 def _was_locked_from(url: str, entry: ToolLockEntry) -> bool:

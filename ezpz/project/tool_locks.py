@@ -41,9 +41,8 @@ def read_tool_lock(
     `groups` are installed besides the main one. By default they are those that the lock chooses.
     """
     if not {"package", "packages", "lock-version", "metadata"} & data.keys():
-        raise EzpzError(
-            f"{file.name} lists no packages; lock the project again, or remove the file"
-        )
+        remedy = "lock the project again, or remove the file"
+        raise EzpzError(f"{file.name} lists no packages; {remedy}")
     found: ToolLock = {}
     tables = data.get("package") or data.get("packages") or ()
     for table in tables if isinstance(tables, list | tuple) else [tables]:
@@ -75,17 +74,16 @@ def _applies(
     table: Mapping[str, Any], python: str, extras: Collection[str], groups: Collection[str]
 ) -> bool:
     markers = table.get("marker") or table.get("markers") or ""
-    conditions = [markers]
+
+    def holds(marker: Any) -> bool:
+        return not marker or marker_applies(Marker(marker), python, extras, groups)
+
     if "groups" in table:  # Poetry's and PDM's locks have these. PDM counts extras among them.
         chosen = {normalize_package_name(name) for name in (*groups, *extras)}
         listed = [name for name in table["groups"] if normalize_package_name(name) in chosen]
-        conditions = [markers.get(one) if isinstance(markers, dict) else markers for one in listed]
-    if not any(
-        not one or marker_applies(Marker(one), python, extras, groups) for one in conditions
-    ):
+        return any(holds(markers.get(k) if isinstance(markers, dict) else markers) for k in listed)
+    if not holds(markers):
         return False
-    if "groups" in table:
-        return True
     try:
         allowed = SpecifierSet(table.get("python-versions") or table.get("requires_python") or "")
     except InvalidSpecifier:  # Poetry has a syntax of its own.

@@ -73,9 +73,7 @@ class UvProject:
         options = [deps.PYPROJECT_FILE, *self._selection, option]
         attempts = self._uv.project_first_attempts(self.indexes)
         pins, origins = resolver.compile(options, preferred, attempts, self._root, settings)
-        return {
-            k: ToolLockEntry(pin.version, pin.url, origins.get(k, "")) for k, pin in pins.items()
-        }
+        return {k: ToolLockEntry(v.version, v.url, origins.get(k, "")) for k, v in pins.items()}
 
 
 def _uv_indexes(settings: Mapping[str, Any], folder: Path) -> list[PackageIndex]:
@@ -101,6 +99,8 @@ def _uv_indexes(settings: Mapping[str, Any], folder: Path) -> list[PackageIndex]
 class ProjectRequirements:
     """All that goes into resolving a project: its requirements, pins, indexes and overrides."""
 
+    project: Project
+    uv: UvRunner
     packages: list[str]  # From ezpz.toml, its files, and `declared`.
     constraints: list[str]
     indexes: list[PackageIndex]
@@ -118,7 +118,7 @@ class ProjectRequirements:
     uv_project: UvProject | None = None
     files_read: Sequence[Path] = ()  # Lists of requirements that the build backend opened.
     conflicts: dict[str, str] = field(default_factory=dict)
-    """The pins that a resolution had to let go, and why, so that the next need not try them."""
+    """The pins that a resolution had to drop, and why. Later resolutions do not try them again."""
 
 
 def collect_requirements(project: Project, uv: UvRunner) -> ProjectRequirements:
@@ -128,7 +128,7 @@ def collect_requirements(project: Project, uv: UvRunner) -> ProjectRequirements:
         more = len(listed.refusals) - 1
         raise EzpzError(listed.refusals[0] + (f"; {more} more lines are alike" if more else ""))
     found = ProjectRequirements(
-        project.packages, [*listed.constraints], [*listed.indexes], [*listed.notes]
+        project, uv, project.packages, [*listed.constraints], [*listed.indexes], [*listed.notes]
     )
     if listed.allows_prereleases:
         found.uv_settings["prerelease"] = "allow"
@@ -141,7 +141,7 @@ def collect_requirements(project: Project, uv: UvRunner) -> ProjectRequirements:
     declared = read_declared_dependencies(root, python, project.extras, uv)
     found.name, found.version = declared.name, declared.version
     found.files_read = declared.files_read
-    _check_python(project, declared, found)
+    _check_python(found, declared)
     file = project.tool_lock
     has_uv_lock = file is not None and file.name == "uv.lock"
     lock = read_toml(file) if file and not has_uv_lock else {}
@@ -155,31 +155,27 @@ def collect_requirements(project: Project, uv: UvRunner) -> ProjectRequirements:
     if project.tool == "uv":
         _add_uv_settings(found, UvProject(root, python, extras, groups, uv), root, has_uv_lock)
     elif project.tool == "poetry":
-        _add_poetry_sources(found, declared, root)
+        _add_poetry_sources(found, declared.sources, root)
     elif project.tool == "pdm":
         _add_pdm_settings(found, root)
     if project.tool in ("poetry", "pdm") and lock:
         # Their older locks do not say which packages a group or an extra needs.
-        has_groups = "packages" in lock or all(
-            "groups" in one for one in toml_list(lock, "package")
-        )
-        found.is_fully_locked = has_groups and _is_all_locked(found)
+        has_groups = all("groups" in one for one in toml_list(lock, "package"))
+        found.is_fully_locked = ("packages" in lock or has_groups) and _is_all_locked(found)
     return found
 
 
-def _check_python(
-    project: Project, declared: DeclaredDependencies, found: ProjectRequirements
-) -> None:
-    python, cause = project.python_to_lock, f"the project is for Python {declared.python}"
+def _check_python(found: ProjectRequirements, declared: DeclaredDependencies) -> None:
+    python, tool_lock = found.project.python_to_lock, found.project.tool_lock
+    cause = f"the project is for Python {declared.python}"
     if python in declared.pythons:
         return
     if declared.pythons:
+        remedy = f'write python = "{declared.pythons[0]}" in ezpz.toml'
+        raise EzpzError(f"{cause}, not {python}; {remedy}")
+    if tool_lock:
         raise EzpzError(
-            f'{cause}, not {python}; write python = "{declared.pythons[0]}" in ezpz.toml'
-        )
-    if project.tool_lock:
-        raise EzpzError(
-            f"{cause}, and so is {project.tool_lock.name}, but ezpz needs 3.11 or newer; "
+            f"{cause}, and so is {tool_lock.name}, but ezpz needs 3.11 or newer; "
             "allow that in pyproject.toml, and lock the project again"
         )
     found.notes.append(f"{cause}, and gets {python}, since ezpz needs 3.11 or newer")
@@ -226,9 +222,7 @@ def _add_uv_settings(found: ProjectRequirements, uv: UvProject, root: Path, has_
         found.is_fully_locked = _is_all_locked(found) and not uv.is_lock_stale()
 
 
-def _add_poetry_sources(
-    found: ProjectRequirements, declared: DeclaredDependencies, root: Path
-) -> None:
+def _add_poetry_sources(found: ProjectRequirements, sources: Mapping[str, str], root: Path) -> None:
     indexes = {}
     for table in toml_list(deps.read_pyproject(root), "tool", "poetry", "source"):
         if get_nested(table, "url"):
@@ -236,8 +230,8 @@ def _add_poetry_sources(
             is_explicit = table.get("priority") == "explicit"
             indexes[name.lower()] = PackageIndex(url, name, is_explicit=is_explicit)
     found.indexes += indexes.values()
-    for name in {*map(deps.requirement_name, found.declared)} & declared.sources.keys():
-        source = declared.sources[name].lower()
+    for name in {*map(deps.requirement_name, found.declared)} & sources.keys():
+        source = sources[name].lower()
         if source in indexes:
             found.ties[name] = indexes[source]
         elif source != "pypi":

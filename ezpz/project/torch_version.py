@@ -12,18 +12,12 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from ezpz.common.errors import EzpzError
-from ezpz.images.recipe import (
-    PinnedPackage,
-    Pins,
-    load_recipe,
-    torch_cuda_builds,
-    without_credentials,
-)
+from ezpz.images import recipe as recipes
+from ezpz.images.recipe import PinnedPackage, Pins, load_recipe, without_credentials
 from ezpz.project import dependencies as deps
-from ezpz.project.config import Project
 from ezpz.project.lock import ProjectLock
 from ezpz.project.tools import ProjectRequirements
-from ezpz.project.uv import ResolutionFailed, ResolutionRules, UvResolver, UvRunner
+from ezpz.project.uv import ResolutionFailed, ResolutionRules, UvResolver
 
 TORCH_COMPANIONS = ("torchvision", "torchaudio")  # Each release is built for exactly one torch.
 BUNDLED_WITH_TORCH = re.compile(
@@ -32,6 +26,8 @@ BUNDLED_WITH_TORCH = re.compile(
     r"(-cu\d+)?"
 )
 _OLDEST_TORCH = "2.9"
+_AskSite = Callable[[str], str | None]  # Gives the torch that this site needs for a vendor.
+_Say = Callable[[str], None]
 
 
 def public_version(version: str) -> str:
@@ -62,34 +58,28 @@ class _WantedTorch(NamedTuple):
 
 
 def choose_torch_version(
-    project: Project,
-    required: ProjectRequirements,
-    old_lock: ProjectLock,
-    uv: UvRunner,
-    site_torch: Callable[[str], str | None],
-    say: Callable[[str], None],
+    required: ProjectRequirements, old: ProjectLock, site_torch: _AskSite, say: _Say
 ) -> tuple[str, str]:
     """Return the torch to lock, and a line for the lock if the project asks for another.
 
-    With that line, the choice stays when the project is locked again at another site.
+    With that line in the `old` lock, the choice stays when the project is locked at another site.
     """
-    locked = (
-        old_lock.header("torch") if _vendor_of(old_lock.header("torch")) == project.vendor else ""
-    )
-    resolver = UvResolver(load_recipe(project.vendor, locked), project.python_to_lock, uv)
-    wanted = _read_wanted_torch(project, required, resolver, say)
+    project = required.project
+    locked = old.header("torch") if _vendor_of(old.header("torch")) == project.vendor else ""
+    resolver = UvResolver(load_recipe(project.vendor, locked), project.python_to_lock, required.uv)
+    wanted = _wanted_torch(required, resolver, say)
     if wanted.build and _vendor_of(f"+{wanted.build}") != project.vendor:
         say(f"the project's torch is for {wanted.build}, and gets the build for {project.vendor}")
         wanted = wanted._replace(build="")
     line = f"# in place of: {wanted}\n"
     if project.torch:
         torch, why = load_recipe(project.vendor, project.torch).torch, "ezpz.toml sets `torch`"
-    elif locked and (wanted.allows(locked) or line in old_lock.text):
+    elif locked and (wanted.allows(locked) or line in old.text):
         torch, why = locked, "ezpz.lock has that; `torch` in ezpz.toml chooses another"
     elif for_site := site_torch(project.vendor):
         torch, why = load_recipe(project.vendor, for_site).torch, "this site or driver needs that"
     else:
-        torch, why = _find_best_torch(project, wanted, required, uv)
+        torch, why = _find_best_torch(wanted, required)
     if wanted.allows(torch):
         return torch, ""
     say(f"the project asks for {wanted}, and gets {torch}, since {why}")
@@ -106,12 +96,8 @@ def _requirements_for(names: Collection[str], lines: list[str], python: str) -> 
     return [one for one in found if deps.marker_applies(one.marker, python)]
 
 
-def _read_wanted_torch(
-    project: Project,
-    required: ProjectRequirements,
-    resolver: UvResolver,
-    say: Callable[[str], None],
-) -> _WantedTorch:
+def _wanted_torch(required: ProjectRequirements, resolver: UvResolver, say: _Say) -> _WantedTorch:
+    project = required.project
     overrides = [line for line in required.overrides if isinstance(line, str)]
     requirements = _requirements_for(["torch"], overrides, resolver.python)
     if not requirements:
@@ -121,9 +107,8 @@ def _read_wanted_torch(
     for one in requirements:
         wheel = re.search(r"/torch-([\w.+]+)-[^/]*\.whl", urllib.parse.unquote(one.url or ""))
         if one.url and not wheel:
-            cause = (
-                "the project takes torch from a source of its own, and an image has the vendor's"
-            )
+            cause = "the project takes torch from a source of its own"
+            cause += ", and an image has the vendor's"
             if not project.torch:
                 raise EzpzError(f"{cause}; choose its version with `torch` in ezpz.toml")
             say(cause)
@@ -153,20 +138,21 @@ def _build_in_index(url: str) -> str:
     return found[1] if found and deps.is_pytorch_index(url) else ""
 
 
-def _find_best_torch(
-    project: Project, wanted: _WantedTorch, required: ProjectRequirements, uv: UvRunner
-) -> tuple[str, str]:
+def _find_best_torch(wanted: _WantedTorch, required: ProjectRequirements) -> tuple[str, str]:
     """Return the vendor's best torch for the project, and why, if it is not what was wanted."""
-    python, usual = project.python_to_lock, load_recipe(project.vendor)
-    if not _allows_supported_torch(wanted.versions):
+    python, usual = required.project.python_to_lock, load_recipe(required.project.vendor)
+    candidates = [f"2.{minor}.{patch}" for minor in range(50) for patch in range(5)]
+    candidates += (clause.version.rstrip(".*") for clause in wanted.versions)
+    recent = wanted.versions & f">={_OLDEST_TORCH}"
+    if not any(recent.contains(one, True) for one in candidates):
         return usual.torch, f"ezpz needs {_OLDEST_TORCH} or newer"
     companions = [  # An upper limit on torchvision is also one on torch.
         f"{one.name}{without_build_suffix(one.specifier)}"
         for one in _requirements_for(TORCH_COMPANIONS, required.packages, python)
         if any(clause.operator[0] not in ">!" for clause in one.specifier)
     ]
-    version, resolver = public_version(usual.torch), UvResolver(usual, python, uv)
-    supported = f"torch{wanted.versions & f'>={_OLDEST_TORCH}'}"
+    version, resolver = public_version(usual.torch), UvResolver(usual, python, required.uv)
+    supported = f"torch{recent}"
     together = resolver.closure([supported, *companions], ResolutionRules()) if companions else {}
     if together:
         version = public_version(together["torch"].version)
@@ -174,10 +160,10 @@ def _find_best_torch(
         if not (best := resolver.find(supported)):
             return usual.torch, f"pip's sources have no such torch for Python {python}"
         version = public_version(best.version)
-    recipe = load_recipe(project.vendor, f"{version}+{wanted.build}".rstrip("+"))
-    if recipe.torch in (usual.torch, *(build.torch for build in torch_cuda_builds())):
+    recipe = load_recipe(usual.vendor, f"{version}+{wanted.build}".rstrip("+"))
+    if recipe.torch in (usual.torch, *(build.torch for build in recipes.torch_cuda_builds())):
         return recipe.torch, ""
-    index = recipe.torch_index_url(uv.env)
+    index = recipe.torch_index_url(required.uv.env)
     try:
         if resolver.find(f"torch==={recipe.torch}", index):
             return recipe.torch, ""
@@ -193,20 +179,12 @@ def _find_best_torch(
     return usual.torch, f"neither pip's sources nor {without_credentials(index)} has {recipe.torch}"
 
 
-def _allows_supported_torch(versions: SpecifierSet) -> bool:
-    candidates = [f"2.{minor}.{patch}" for minor in range(50) for patch in range(5)]
-    candidates += (clause.version.rstrip(".*") for clause in versions)
-    return any((versions & f">={_OLDEST_TORCH}").contains(one, True) for one in candidates)
-
-
-def use_vendor_builds(
-    pins: Pins, compiled: Collection[str], resolver: UvResolver, say: Callable[[str], None]
-) -> None:
+def use_vendor_builds(pins: Pins, compiled: set[str], resolver: UvResolver, say: _Say) -> None:
     """Replace PyPI's torchvision, torchaudio and triton with the builds for the image's torch."""
     recipe, index = resolver.recipe, resolver.recipe.torch_index_url(resolver.uv.env)
     from_index = {name for name, pin in pins.items() if not pin.url and name not in compiled}
     _, plus, build = recipe.torch.partition("+")
-    for name in filter(from_index.__contains__, TORCH_COMPANIONS):
+    for name in (one for one in TORCH_COMPANIONS if one in from_index):
         version = public_version(pins[name].version) + plus + build
         if version == pins[name].version:
             continue

@@ -27,14 +27,9 @@ from ezpz.images.recipe import ImageRecipe, PinnedPackage, Pins, parse_pins, run
 from ezpz.project.dependencies import PackageIndex
 from ezpz.project.tool_locks import read_tool_lock, with_absolute_paths
 
-# torch has required these since 2.7.
-TORCH_REQUIREMENTS = (
-    "sympy>=1.13.3",
-    "typing-extensions>=4.10",
-    "networkx>=2.5.1",
-    "fsspec>=0.8.5",
-)
-_UNBOUNDED_TORCH_REQUIREMENTS = {"filelock", "jinja2", "setuptools"}
+# torch has required these versions since 2.7.
+TORCH_NEEDS = ("sympy>=1.13.3", "typing-extensions>=4.10", "networkx>=2.5.1", "fsspec>=0.8.5")
+_TORCH_NEEDS_IN_ANY_VERSION = {"filelock", "jinja2", "setuptools"}
 _SCRATCH_PROJECT = "ezpz-lock"
 _Attempts = Sequence[Mapping[str, str] | None]
 _NO_ANSWER = re.compile(
@@ -133,15 +128,11 @@ class UvRunner:
     @functools.cached_property
     def _cache_variables(self) -> dict[str, str]:
         """Move uv's cache to /tmp if its file system cannot lock files, as NERSC's homes cannot."""
-        answer = run_command(
-            [find_uv_bin(), "cache", "dir", "--color=never"], cwd="/", env=self.env
-        )
-        usual = Path(answer.stdout.rstrip("\n")).absolute()
+        argv = [find_uv_bin(), "cache", "dir", "--color=never"]
+        usual = Path(run_command(argv, cwd="/", env=self.env).stdout.rstrip("\n")).absolute()
         try:
-            with (
-                tempfile.NamedTemporaryFile(dir=nearest_existing(usual)) as file,
-                file_lock(Path(file.name), wait=False),
-            ):
+            probe = tempfile.NamedTemporaryFile(dir=nearest_existing(usual))  # noqa: SIM115
+            with probe, file_lock(Path(probe.name), wait=False):
                 return {}
         except OSError:
             return {"UV_CACHE_DIR": str(make_private_folder("/tmp") / "uv")}
@@ -209,7 +200,7 @@ class UvResolver:
         self.torch_libraries.pop("torch", None)
         # The image has these two. PyPI's torch may be another vendor's, and its ezpz is not ours.
         is_recent = not re.match(r"(1|2\.[0-6])\.", recipe.torch)
-        self.torch_stub = self.stub("torch", recipe.torch, TORCH_REQUIREMENTS if is_recent else ())
+        self.torch_stub = self.stub("torch", recipe.torch, TORCH_NEEDS if is_recent else ())
         self._stubs = [self.torch_stub, self.stub("ezpz", __version__, ())]
 
     def resolve(
@@ -219,7 +210,7 @@ class UvResolver:
         runtime = runtime_pins(self.recipe)
         needed = read_text(recipes.ENVS_DIR / "runtime.in").splitlines()
         needed = [line for line in needed if line not in self.recipe.without]
-        needed += runtime.keys() & _UNBOUNDED_TORCH_REQUIREMENTS
+        needed += runtime.keys() & _TORCH_NEEDS_IN_ANY_VERSION
         fixed = rules.constrained(pin.requirement for pin in self.torch_libraries.values())
         options = self._write_inputs(fixed, [*wanted, *sorted(needed), *self._stubs])
         options += (f"--no-emit-package={one}" for one in ("torch", "ezpz", *self.torch_libraries))
@@ -238,11 +229,11 @@ class UvResolver:
         return {name: pin._replace(hashes=()) for name, pin in found.items() if pin.version}
 
     def search(
-        self, wanted: Sequence[str], rules: ResolutionRules, preferred: Pins
+        self, wanted: Sequence[str], rules: ResolutionRules, indexes: list[PackageIndex], kept: Pins
     ) -> ResolvedPackages:
-        """Resolve just these requirements, each from the first of the rules' indexes to have it."""
-        options = self._write_inputs(rules, [*wanted, *self._stubs])
-        return self.compile(options, preferred, self.uv.project_first_attempts(rules.indexes))
+        """Resolve just these requirements, each from the first of `indexes` that has it."""
+        options = self._write_inputs(replace(rules, indexes=indexes), [*wanted, *self._stubs])
+        return self.compile(options, kept, self.uv.project_first_attempts(indexes))
 
     def closure(self, wanted: Sequence[str], rules: ResolutionRules) -> Pins:
         """Return all that pip would install for these, torch included, or `{}` if they conflict."""
@@ -251,11 +242,8 @@ class UvResolver:
 
     def find(self, requirement: str, index: str | None = None) -> PinnedPackage | None:
         """Return one package's best match in pip's sources, or else in `index`, if there is one."""
-        options = [
-            *self._write_inputs(ResolutionRules(), [requirement]),
-            "--no-deps",
-            "--generate-hashes",
-        ]
+        options = self._write_inputs(ResolutionRules(), [requirement])
+        options += ["--no-deps", "--generate-hashes"]
         found: Pins = {}
         try:
             found = self._try_compile(options, {})
@@ -272,11 +260,9 @@ class UvResolver:
         found = self._try_compile([*options, "--no-deps", f"--default-index={index}"], {}, [{}])
         return next(iter(found.values()), None)
 
-    def _try_compile(
-        self, options: Sequence[str], preferred: Pins, attempts: _Attempts = (None,)
-    ) -> Pins:
+    def _try_compile(self, options: list[str], pins: Pins, attempts: _Attempts = (None,)) -> Pins:
         try:
-            return self.compile(options, preferred, attempts).pins
+            return self.compile(options, pins, attempts).pins
         except ResolutionFailed as error:
             if error.is_unreachable:  # An index that does not answer may well have the package.
                 raise
@@ -293,9 +279,8 @@ class UvResolver:
         """Run `uv pip compile` with each of `attempts` as its index variables, until one works."""
         # uv prefers the versions in its output file, and would trust its hashes too.
         output = self.uv.folder / "out.txt"
-        output.write_text(
-            recipes.format_pins({k: v for k, v in preferred.items() if k and not v.url})
-        )
+        from_indexes = {name: pin for name, pin in preferred.items() if name and not pin.url}
+        output.write_text(recipes.format_pins(from_indexes))
         argv = ["pip", "compile", "--no-header", f"--python={sys.executable}"]
         argv.append(f"--python-version={self.python}.99")  # Packages ask for such as >=3.12.1.
         argv += [f"--python-platform={recipes.IMAGE_MACHINE}-manylinux_2_34", *options]
@@ -319,10 +304,8 @@ class UvResolver:
                 exact = self.uv.folder / "exact.txt"
                 exact.write_text("\n".join(pin.requirement for pin in pins.values() if pin.version))
                 as_pylock = [f"--constraints={exact}", "--format=pylock.toml"]
-                data = parse_toml(
-                    self.uv.run([*argv, *as_pylock], cwd, variables, settings), "uv's answer"
-                )
-                entries = read_tool_lock(data, output, self.python)
+                answer = self.uv.run([*argv, *as_pylock], cwd, variables, settings)
+                entries = read_tool_lock(parse_toml(answer, "uv's answer"), output, self.python)
                 for name, entry in with_absolute_paths(entries, cwd or self.uv.folder).items():
                     if entry.url:
                         pins.setdefault(name, PinnedPackage(f"{name} @ {entry.url}"))

@@ -58,7 +58,7 @@ def local_index(sandbox, monkeypatch):
 @pytest.fixture
 def commands(tmp_path):
     (folder := tmp_path / "scratch").mkdir()
-    return StepRunner(folder, no_progress)
+    return StepRunner(folder, no_progress, os.environ)
 
 
 @pytest.fixture
@@ -93,14 +93,12 @@ def test_uvs_own_build_settings_count_and_ezpz_toml_wins():
         'config-settings-package.h5py = { args = ["-a", "-b"] }\n'
         'extra-build-dependencies.h5py = ["ninja", { requirement = "numpy", match-runtime = true }]'
     )
-    uvs = read_uv_build_settings(Path.cwd(), {})
-    found = (
-        table('build.env.CC = "mpicc"').settings_for("h5py").over(uvs.table.settings_for("h5py"))
-    )
+    uvs, from_source = read_uv_build_settings(Path.cwd(), {})
+    found = table('build.env.CC = "mpicc"').settings_for("h5py").over(uvs.settings_for("h5py"))
     script = "\n".join([*found.exports(), 'echo "$HDF5_MPI $CC $RPATH"'])
     assert run("sh", "-c", script).stdout == "ON mpicc $ORIGIN\n"
     assert found.config_settings == {"debug": ["no"], "args": ["-a", "-b"]}
-    assert found.requires == ("ninja",) and uvs.from_source == ["h5py"]
+    assert found.requires == ("ninja",) and from_source == ["h5py"]
     Path("uv.toml").write_text('extra-build-variables = ["A=b"]')
     with pytest.raises(EzpzError, match="misshapen"):
         read_uv_build_settings(Path.cwd(), {})
@@ -165,7 +163,7 @@ def test_the_user_says_what_is_a_secret():
 
 def test_a_builds_output_and_wheel_never_hold_the_proxys_password(tmp_path):
     os.environ["https_proxy"] = f"http://bob:{PASSWORD}@127.0.0.1:9"
-    commands, shown = StepRunner(tmp_path, no_progress), []
+    commands, shown = StepRunner(tmp_path, no_progress, os.environ), []
     commands.show = shown.append
     with pytest.raises(EzpzError) as failed:
         commands.run(["sh", "-c", 'echo "error: no route by $https_proxy"; false'])
@@ -335,7 +333,7 @@ def lfs_repository(tmp_path):
 def test_with_git_lfs_a_repository_has_its_real_files(lfs_repository, tmp_path):
     need(shutil.which("git-lfs"), "git-lfs")
     os.environ["GIT_LFS_SKIP_SMUDGE"] = "1"
-    commands = StepRunner(tmp_path, no_progress)
+    commands = StepRunner(tmp_path, no_progress, os.environ)
     source = package_sources.clone_git_source(
         commands, "outer", lfs_repository, tmp_path / "source"
     )
@@ -349,7 +347,7 @@ def test_without_git_lfs_such_a_repository_is_refused(lfs_repository, tmp_path):
         if program.name != "git-lfs" and not os.path.lexists(folder / program.name):
             (folder / program.name).symlink_to(program)
     os.environ["PATH"] = str(folder)
-    commands = StepRunner(tmp_path, no_progress)
+    commands = StepRunner(tmp_path, no_progress, os.environ)
     with pytest.raises(EzpzError, match=r"outer keeps weights\.bin in Git LFS.*no git-lfs"):
         package_sources.clone_git_source(commands, "outer", lfs_repository, tmp_path / "source")
 
@@ -376,7 +374,7 @@ def test_a_subdirectory_stays_in_its_repository(commands):
 def test_the_shell_chooses_the_gpus_aloud_and_only_until_the_lock_has_them():
     settings("", vendor="cuda")
     project, fresh = find_project(), ProjectLock("", {})
-    assert explain_cuda_architectures(project, fresh, os.environ) is None
+    assert explain_cuda_architectures(project, fresh, os.environ) == ""
     os.environ["TORCH_CUDA_ARCH_LIST"] = "7.5 8.6"
     assert choose_cuda_architectures(project, fresh, os.environ) == "7.5;8.6"
     assert "7.5;8.6, from your shell's" in explain_cuda_architectures(project, fresh, os.environ)

@@ -182,7 +182,7 @@ def test_a_package_of_uvs_own_index_comes_from_there(kind, is_locked, tmp_path):
     # A build finds that file, though pip's configuration does not name the index.
     (scratch := tmp_path / "scratch").mkdir()
     target = json.dumps([[3, 11, 2], "2.36", os.uname().machine])
-    pip = WheelDownloader(StepRunner(scratch, no_progress), target)
+    pip = WheelDownloader(StepRunner(scratch, no_progress, os.environ), target)
     indexes = pip_index_options(found.lock.text, Path.cwd())
     pip.fetch(
         scratch / "wheels", *indexes, *pip.pinned_arguments({"inner": found.lock.pins["inner"]})
@@ -299,7 +299,7 @@ def test_a_locked_commit_stays_when_its_branch_moves(tmp_path):
     assert f"{commit} to git+" in newer.said
     run(*git, "commit", "--allow-empty", "-m", "3")
     assert (
-        read_lock(lock_project_for_cpu(find_project(), tmp_path)).pins["tool"]
+        read_lock(lock_project_for_cpu(find_project(), tmp_path, os.environ)).pins["tool"]
         == newer.lock.pins["tool"]
     )
 
@@ -381,7 +381,7 @@ def test_poetrys_own_table(lock_version, backends):
     assert found.has("inner", old["inner"]) and not found.said
     assert found.lock.header("requires") == "a b inner"
     if not lock_version:
-        points = read_project_metadata(Path.cwd(), os.environ, pytest.fail).entry_points
+        points = read_project_metadata(Path.cwd(), os.environ).entry_points
         assert points == {"console_scripts": {"train": "lab:main"}}
 
 
@@ -474,7 +474,7 @@ def test_the_build_backend_gives_requirements_and_commands(name, backends):
     write({"README.md": "Needs a.", "deps/base": "0 a<2", "pyproject.toml": "[tool.ruff]"})
     before = files_here()
     assert draft_config(Path.cwd(), "cpu", os.environ, print)["pyproject"]
-    points = read_project_metadata(Path.cwd(), os.environ, pytest.fail).entry_points
+    points = read_project_metadata(Path.cwd(), os.environ).entry_points
     assert points == {"console_scripts": {"train": "lab:main"}} and files_here() == before
     assert Locked('extras = ["plot"]').versions == {"a": "1", "b": "2"}
 
