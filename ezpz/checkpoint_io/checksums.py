@@ -73,7 +73,7 @@ class ChecksumWriter(io.BufferedWriter):
         return super().write(data)
 
     def close(self) -> None:
-        """Hash the last block, and close the file."""
+        """Append the blocks' hashes, flush the file to the disk, and close it."""
         if self.closed:
             return
         try:

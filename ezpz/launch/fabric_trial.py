@@ -8,7 +8,7 @@ from ezpz.common.processes import Interrupted
 from ezpz.engines.base import CONTAINER_START_FAILED
 from ezpz.fabric.choice import TCP, FabricCandidate, FabricChoice
 from ezpz.fabric.logs import ProbeRun, ProbeVerdict, judge_probe_run
-from ezpz.fabric.trial import MAX_TRIAL_NODES, RecipeSelector
+from ezpz.fabric.trial import MAX_TRIAL_NODES, RecipeSelector, TrialNodes
 from ezpz.launch.attempt import LaunchAttempt
 from ezpz.launch.console import LaunchLog
 from ezpz.launch.diagnosis import FabricLibrariesMissing, LaunchOutcome, NodesFailed
@@ -51,8 +51,8 @@ def plan_with_cached_fabric(prepared: PreparedLaunch) -> LaunchPlan:
     return plan
 
 
-class LaunchTrialNodes:
-    """The first nodes of a launch's plan, as the `TrialNodes` on which fabric recipes are tried."""
+class LaunchTrialNodes(TrialNodes):
+    """The first nodes of a launch's plan, on which fabric recipes are tried."""
 
     def __init__(self, prepared: PreparedLaunch, plan: LaunchPlan, say: Callable[[str, str], None]):
         self.hosts: Sequence[str] = plan.layout.hosts[:MAX_TRIAL_NODES]

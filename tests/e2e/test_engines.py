@@ -101,10 +101,11 @@ def test_a_failure_ends_the_others_gently(chosen):
 def test_kill_9_leaves_nothing_and_no_command_line_has_a_secret(chosen, victim):
     script = "(setsid sleep 6011 &); echo $EZPZ_NODE_RUN $HF_TOKEN >up$RANK; exec sleep 6011"
     line = [EZPZ, "launch", *chosen, "-np", 2, "-x", "HF_TOKEN", "sh", "-c", script]
-    with started(*line, env={"HF_TOKEN": "hf_never_shown"}) as job:
+    made_up = "hf_never_shown"
+    with started(*line, env={"HF_TOKEN": made_up}) as job:
         name, token = written("up0", "up1")[1].split()
         lines = {int(p.name): " ".join(command_line(p.name)) for p in Path("/proc").glob("[0-9]*")}
-        assert token == "hf_never_shown" and not any(token in line for line in lines.values())
+        assert token == made_up and not any(token in line for line in lines.values())
         agent = int(Path(f"/tmp/ezpz-{os.getuid()}/runs/{name}/agent").read_text())
         os.kill(job.pid if victim == "ezpz" else agent, signal.SIGKILL)
         wait_for(lambda: not running("sleep", "6011"), 15)
