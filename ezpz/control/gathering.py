@@ -67,7 +67,7 @@ class ReplyGatherer:
     """Tracks which agents of one launcher have replied to the current request, or have failed."""
 
     def __init__(self, hosts: Sequence[str], start_timeout: float, now: float) -> None:
-        self._hosts, self._start_timeout = hosts, start_timeout
+        self.hosts, self._start_timeout = hosts, start_timeout
         self.heard: dict[int, float] = {}
         """Every node that has connected, with the time of its last message."""
         self.left: dict[int, float] = {}
@@ -126,7 +126,7 @@ class ReplyGatherer:
             case events.HostsProbed(unreachable):
                 self._next_probe = now + 30
                 for node in self._absent():
-                    if self._hosts[node] in unreachable:
+                    if self.hosts[node] in unreachable:
                         self.fail(node, RequestFailed(UNREACHABLE))
                         self.is_launcher_lost = True
             case events.ClockTick(time) if time >= self._next_judging:
@@ -157,11 +157,11 @@ class ReplyGatherer:
                 self.fail(node, RequestFailed(start_timeout_reason(self._start_timeout)))
         elif absent and self._is_probe_due(time):
             self._next_probe = None
-            return [ProbeHosts([self._hosts[node] for node in absent])]
+            return [ProbeHosts([self.hosts[node] for node in absent])]
         return ()
 
     def _is_probe_due(self, time: float) -> bool:
-        if self._next_probe is None or time < self._next_probe or len(self._hosts) == 1:
+        if self._next_probe is None or time < self._next_probe or len(self.hosts) == 1:
             return False
         # Without another node to compare with, a firewall looks like a node that is down.
         return len(self.heard) > 1 or time - self._last_arrival > _PROBE_ALONE_SECONDS

@@ -150,7 +150,7 @@ class LaunchAttempt:
         if gone := [agents.hosts[node] for node in sorted(agents.gathering.left)]:
             raise NodesFailed(f"{abbreviate_hosts(gone)}: {AGENT_DIED}", gone)
         if agents.gathering.is_launcher_lost:
-            raise diagnosis.launcher_start_failure(plan.launcher.name, agents, agents.hosts)
+            raise diagnosis.launcher_start_failure(plan.launcher.name, agents.gathering, hosts)
 
         env = {**first.hidden, **plan.fabric.variables, **master}
         if self._options.on_start:
@@ -238,7 +238,7 @@ class LaunchAttempt:
     def _ask(self, request: AgentRequest, hosts: Sequence[str]) -> list[Message]:
         results = HostResults()
         self._agents.gather(request, hosts, results)
-        diagnosis.require_success(self._plan.launcher.name, self._agents, results, hosts)
+        diagnosis.require_success(self._plan.launcher.name, self._agents.gathering, results, hosts)
         return [results.done[host] for host in hosts]
 
     def _supervise(self, supervisor: RankSupervisor, stdin: StdinForwarder) -> LaunchOutcome:

@@ -16,9 +16,8 @@ from ezpz.cluster.hosts import abbreviate_hosts, summarize_host_errors
 from ezpz.common.errors import EzpzError
 from ezpz.common.processes import USER_SIGNALS
 from ezpz.common.secrets import redact_command
-from ezpz.control.gathering import HostResults
+from ezpz.control.gathering import HostResults, ReplyGatherer
 from ezpz.control.messages import RanksExited, RankStacks
-from ezpz.control.server import AgentGroup
 from ezpz.launch.stderr_dedup import format_rank_bitmask, ranks_to_bitmask
 from ezpz.node.rank_errors import is_collective_timeout, is_exception_line
 
@@ -128,20 +127,20 @@ class FabricLibrariesMissing(NodesFailed):
 
 
 def require_success(
-    launcher: str, agents: AgentGroup, results: HostResults, hosts: Sequence[str], prefix: str = ""
+    name: str, agents: ReplyGatherer, results: HostResults, hosts: Sequence[str], prefix: str = ""
 ) -> None:
-    """Raise `NodesFailed` unless the agent on each of `hosts` has carried out its request."""
+    """Raise `NodesFailed` unless the agent that launcher `name` put on each host has replied."""
     if results.failures:
         errors = summarize_host_errors(agents.hosts, results.failed)
         status = next(iter(results.failures.values())).status
         raise NodesFailed(prefix + errors, list(results.failures), status)
     if waiting := results.unsettled(hosts):
-        raise launcher_start_failure(launcher, agents, waiting)
+        raise launcher_start_failure(name, agents, waiting)
 
 
-def launcher_start_failure(name: str, agents: AgentGroup, waiting: Sequence[str]) -> NodesFailed:
+def launcher_start_failure(name: str, agents: ReplyGatherer, waiting: Sequence[str]) -> NodesFailed:
     """Return the error for a launcher that ended while ezpz was still waiting for some hosts."""
-    heard, status = agents.gathering.heard, agents.gathering.launcher_status
+    heard, status = agents.heard, agents.launcher_status
     absent = [host for node, host in enumerate(agents.hosts) if node not in heard]
     ended = "lost its agents" if status is None else f"exited with {status}"
     message = (

@@ -51,7 +51,7 @@ class NodeStager:
 
     def _require_success(self, results: HostResults, hosts: Sequence[str], prefix: str) -> None:
         if self._agents:
-            require_success(self._launcher, self._agents, results, hosts, prefix)
+            require_success(self._launcher, self._agents.gathering, results, hosts, prefix)
         elif results.failures:
             raise NodesFailed(f"{prefix}{hosts[0]}: {results.failed[hosts[0]]}", hosts)
 
