@@ -149,7 +149,7 @@ def unflatten_tensors(flat: torch.Tensor, like: Sequence[torch.Tensor]) -> Seque
 
 
 def foreach_copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """Copy each source into its target, with few kernels."""
+    """Copy each source tensor into its target tensor, with `torch._foreach_copy_`."""
     torch._foreach_copy_(targets, sources)
 
 
@@ -159,7 +159,7 @@ def foreach_norm(tensors: list[torch.Tensor], order: float, dtype: Any) -> Any:
 
 
 def allow_foreach_on(subclass: type[torch.Tensor]) -> None:
-    """Let torch's optimizers and `clip_grad_norm_` take a tensor subclass in whole lists."""
+    """Let torch's optimizers and `clip_grad_norm_` use foreach kernels on a tensor subclass."""
     for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
         importlib.import_module(module)._foreach_supported_types.append(subclass)
 
@@ -189,7 +189,7 @@ def set_dtensor_data(dtensor: Any, new: Any, local: torch.Tensor) -> None:
     dtensor.data, dtensor._local_tensor, dtensor._spec = new, local, new._spec
 
 
-def local_slices(shape: Sequence[int], mesh: Any, placements: Any) -> tuple[slice, ...]:
+def local_shard_slices(shape: Sequence[int], mesh: Any, placements: Any) -> tuple[slice, ...]:
     """Return where this rank's shard lies in a whole tensor of this shape."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
@@ -203,7 +203,7 @@ def local_shard_and_slices(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[sl
 
     if not isinstance(tensor, DTensor):
         return tensor.detach(), tuple(slice(0, size) for size in tensor.shape)
-    slices = local_slices(tensor.shape, tensor.device_mesh, tensor.placements)
+    slices = local_shard_slices(tensor.shape, tensor.device_mesh, tensor.placements)
     return tensor._local_tensor.detach(), slices
 
 
@@ -262,8 +262,8 @@ def convert_module_tensors(module: nn.Module, convert: Callable[[Any], Any]) -> 
     module._apply(convert)
 
 
-def accepts_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Say whether an optimizer takes `load_state_dict` hooks, which a mere wrapper may not."""
+def accepts_load_state_dict_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Say whether an optimizer takes `load_state_dict` hooks, which a wrapper of one may not."""
     return "_optimizer_load_state_dict_pre_hooks" in vars(optimizer)
 
 
@@ -279,7 +279,7 @@ WRAPPER_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def disable_dynamo(function: F) -> F:
-    """Keep torch.compile out of a function. Unlike the public form, this imports no compiler."""
+    """Keep torch.compile out of a function, without importing Dynamo as the public API does."""
     disable: Callable[[F], F] = getattr(torch, "_disable_dynamo", torch.compiler.disable)
     return disable(function)
 
@@ -333,7 +333,7 @@ def is_composite_operator(overload: Any) -> bool:
 
 
 def is_recomputing_forward(frame: FrameType | None) -> bool:
-    """Say whether a backward pass has called the model's forward code, on the way to `frame`."""
+    """Say whether the stack `frame` is in a forward pass that activation checkpointing reruns."""
     if not is_autograd_running():
         return False
     while frame and frame.f_code.co_name != "_engine_run_backward":
@@ -347,7 +347,7 @@ def is_recomputing_forward(frame: FrameType | None) -> bool:
 # Process groups
 
 
-def default_store() -> Any:
+def default_rendezvous_store() -> Any:
     """Return the key-value store of the default process group."""
     if hasattr(dist.distributed_c10d, "_get_default_store"):
         return dist.distributed_c10d._get_default_store()
@@ -365,7 +365,7 @@ def set_group_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     dist.distributed_c10d._set_pg_timeout(timeout, group)
 
 
-def collectives_begun(group: Any) -> int:
+def started_collective_count(group: Any) -> int:
     """Return how many collectives a group has begun. Some backends raise a RuntimeError."""
     return group._get_sequence_number_for_group()  # type: ignore[no-any-return]
 
@@ -383,7 +383,7 @@ DDP_BUFFER_SYNC_METHOD = "_sync_buffers"
 
 
 class DdpWithoutStaticGraph:
-    """A mixin for a DistributedDataParallel with its own reducer, which needs no static graph."""
+    """A mixin that makes DistributedDataParallel's `_set_static_graph` do nothing."""
 
     def _set_static_graph(self) -> None:
         pass
@@ -401,7 +401,7 @@ def inputs_to_device(args: Any, kwargs: Any, device: torch.device) -> tuple[Any,
 
 
 def inside_ddp_forward(ddp: Any) -> Any:
-    """Return a context in which torch.compile splits its graphs by this model's buckets."""
+    """Return a context in which torch.compile splits its graphs at DDP's gradient buckets."""
     return ddp._inside_ddp_forward()
 
 
@@ -416,7 +416,7 @@ def fsdp_param_groups(module: Any) -> list[Any]:
 
 
 def fsdp_methods_that_wait(module: Any) -> Iterator[tuple[object, str]]:
-    """Yield the methods in which a sharded module waits for other ranks, as objects and names."""
+    """Yield (object, method name) for each FSDP2 method in which a module waits for other ranks."""
     for name in ("_pre_backward", "_root_post_backward_final_callback"):
         yield module._get_fsdp_state(), name
     for group in fsdp_param_groups(module):
@@ -430,12 +430,12 @@ def fsdp_pre_backward_hook(module: Any) -> Callable[[torch.Tensor], Any]:
 
 
 def is_fsdp_initialised(module: Any) -> bool:
-    """Say whether FSDP2 has decided if a sharded module is a root."""
+    """Say whether FSDP2's lazy initialisation has run for a sharded module."""
     return module._get_fsdp_state()._is_root is not None
 
 
 def initialise_fsdp_root(model: Any, modules: Sequence[tuple[str, nn.Module]]) -> None:
-    """Make a sharded model FSDP2's root of these named modules, and of no others in it."""
+    """Run FSDP2's lazy initialisation with `model` as the root of these submodules only."""
     vars(model)["named_modules"] = lambda *_, **__: iter(modules)
     try:
         model._get_fsdp_state()._lazy_init()
@@ -507,7 +507,7 @@ class _FsdpMixin:
 
 
 class FsdpParamMixin(_FsdpMixin):
-    """Plain names for the private members of FSDPParam, which is FSDP2's record of a parameter."""
+    """Public aliases for the private members of FSDP2's `FSDPParam` class."""
 
     overridden_methods = ("_setattr_on_modules", "reset_sharded_param")
     whole_param = _alias("_unsharded_param")
@@ -526,7 +526,7 @@ class FsdpParamMixin(_FsdpMixin):
 
 
 class FsdpGroupMixin(_FsdpMixin):
-    """Plain names for the private members of FSDPParamGroup, which is FSDP2's record of a unit."""
+    """Public aliases for the private members of FSDP2's `FSDPParamGroup` class."""
 
     overridden_methods = (
         *("_init_mp_dtypes", "_to_sharded", "unshard", "wait_for_unshard", "reshard"),
@@ -543,12 +543,12 @@ class FsdpGroupMixin(_FsdpMixin):
         self.choose_dtypes()
 
     def choose_dtypes(self) -> None:
-        """Fix the types of gathering and reducing. FSDP calls this before the first pass."""
+        """Set the all-gather and reduce-scatter dtypes. FSDP calls this before the first pass."""
         super()._init_mp_dtypes()  # type: ignore[misc]
 
     def _to_sharded(self) -> None:
-        self.free_whole_params()
+        self.free_unsharded()
 
-    def free_whole_params(self) -> None:
+    def free_unsharded(self) -> None:
         """Free the gathered parameters, and give the modules their shards again."""
         super()._to_sharded()  # type: ignore[misc]

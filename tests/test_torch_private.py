@@ -279,8 +279,8 @@ def test_a_modules_hooks():
 
 
 def test_which_optimizers_take_load_hooks():
-    assert private.accepts_load_hooks(torch.optim.SGD([leaf()]))
-    assert not private.accepts_load_hooks(object.__new__(torch.optim.SGD))
+    assert private.accepts_load_state_dict_hooks(torch.optim.SGD([leaf()]))
+    assert not private.accepts_load_state_dict_hooks(object.__new__(torch.optim.SGD))
 
 
 @TWO_RANKS.case()
@@ -356,7 +356,7 @@ def uses_dtensors():
     whole = torch.arange(6.0).view(3, 2)
     tensor = distribute_tensor(whole, mesh, [Shard(0)])
     shard, slices = private.local_shard_and_slices(tensor)
-    assert slices == private.local_slices((3, 2), mesh, [Shard(0)]) and len(shard) == 2 - rank
+    assert slices == private.local_shard_slices((3, 2), mesh, [Shard(0)]) and len(shard) == 2 - rank
     assert torch.equal(whole[slices], shard)
     assert private.local_shard_and_slices(whole)[1] == (slice(0, 3), slice(0, 2))
     assert private.local_tensor(tensor) is private.local_tensor(tensor)
@@ -372,13 +372,13 @@ def uses_dtensors():
 @TWO_RANKS.case()
 def uses_process_groups():
     rank = ezpz.setup_torch()
-    private.default_store().set(f"from {rank}", str(rank))
-    assert private.default_store().get(f"from {1 - rank}") == str(1 - rank).encode()
+    private.default_rendezvous_store().set(f"from {rank}", str(rank))
+    assert private.default_rendezvous_store().get(f"from {1 - rank}") == str(1 - rank).encode()
     earlier, group = private.all_process_groups(), dist.new_group()
     assert private.all_process_groups() - earlier == {group}
-    count = private.collectives_begun(group)
+    count = private.started_collective_count(group)
     dist.all_reduce(torch.ones(1), group=group)
-    assert private.collectives_begun(group) == count + 1
+    assert private.started_collective_count(group) == count + 1
 
     mesh = ezpz.init_device_mesh_safe("cpu", (2, 1), mesh_dim_names=("a", "b"))
     flat = private.flatten_mesh(mesh, "ab")
@@ -500,7 +500,7 @@ def overrides_fsdps_records():
     )
     (group,) = private.fsdp_param_groups(model[0])
     (weight,) = group.fsdp_params
-    of_group = {"choose_dtypes", "free_whole_params", *private.FsdpGroupMixin.overridden_methods}
+    of_group = {"choose_dtypes", "free_unsharded", *private.FsdpGroupMixin.overridden_methods}
     of_weight = {"set_on_modules", *private.FsdpParamMixin.overridden_methods}
     recording_subclass(private.FsdpGroupMixin, private.FSDPParamGroup, of_group, calls).take_over(
         group

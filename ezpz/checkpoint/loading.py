@@ -19,7 +19,7 @@ from ezpz.checkpoint_io.reader import CheckpointPartReader, CheckpointReader, St
 from ezpz.checkpoint_io.tensors import NAN_FILLED_MESSAGE, Tensors, fill_with_nan
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.collective_schedule import called_on_all_ranks
-from ezpz.distributed.collective_step import CollectiveStep
+from ezpz.distributed.collective_step import AllRanksRunner
 from ezpz.distributed.devices import current_device
 from ezpz.distributed.model_tensors import unwrap_model
 from ezpz.distributed.seeds import restore_random_state
@@ -59,7 +59,7 @@ def load_checkpoint(
     root = Path(directory)
     parts = make_checkpoint_parts({"model": model, "optimizer": optimizer, **others})
     background.wait_for_checkpoint()
-    collective = CollectiveStep(_CALL, f"cannot read {root}")
+    collective = AllRanksRunner(_CALL, f"cannot read {root}")
     candidates = collective.on_rank_zero(lambda: folders.find_checkpoints(root, step))
     if not candidates:
         logger.info("No checkpoint in %s; starting from step 0.", root)
@@ -74,7 +74,7 @@ def load_checkpoint(
         nonlocal is_overwritten
         if folder != candidates[0]:
             gc.collect()  # The last attempt's traceback holds the tensors that it allocated.
-        collective = CollectiveStep(_CALL, f"cannot load {folder}")
+        collective = AllRanksRunner(_CALL, f"cannot load {folder}")
         checkpoint = collective.on_rank_zero(lambda: folders.open_checkpoint(folder))
         # Nothing is changed until every rank has found that the checkpoint fits.
         load = collective.on_every_rank(lambda: _prepare(checkpoint, parts, current, collective))
@@ -107,7 +107,7 @@ def load_checkpoint(
 
 
 def _prepare(
-    files: CheckpointFiles, parts: Parts, current: Mapping[str, Tensors], ranks: CollectiveStep
+    files: CheckpointFiles, parts: Parts, current: Mapping[str, Tensors], ranks: AllRanksRunner
 ) -> _PreparedLoad:
     reader = CheckpointReader(files, pipeline_stage(), current_device)
     folder, record = reader.folder, reader.record

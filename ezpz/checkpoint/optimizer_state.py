@@ -35,8 +35,8 @@ from ezpz.checkpoint_io.tensors import (
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.devices import current_device
 from ezpz.distributed.wrap.replaced_parameters import point_optimizer_at_sharded_parameters
-from ezpz.distributed.wrap.sharded_tensor import as_sharded_state, is_sharded
-from ezpz.torch_private import accepts_load_hooks, local_tensor, pytree
+from ezpz.distributed.wrap.sharded_tensor import as_sharded_optimizer_state, is_sharded
+from ezpz.torch_private import accepts_load_state_dict_hooks, local_tensor, pytree
 
 _Spec = dict[str, Any]
 
@@ -231,7 +231,7 @@ class OptimizerPart:
             # A wrapper passes the state on to an optimizer that it holds.
             held = [x for x in vars(self._optimizer).values() if isinstance(x, Optimizer)]
             for each in {self._optimizer, *held}:
-                if accepts_load_hooks(each):
+                if accepts_load_state_dict_hooks(each):
                     stack.enter_context(_without_casts(each))
             self._optimizer.load_state_dict(packed)
 
@@ -264,7 +264,7 @@ def _like_fresh_state(tensor: torch.Tensor, parameters: Iterable[Any]) -> torch.
     if isinstance(tensor, DTensor) and not _has_opaque_shard(tensor):
         for parameter in filter(is_sharded, parameters):
             if _is_sharded_like(tensor, parameter):
-                return as_sharded_state(tensor, parameter)
+                return as_sharded_optimizer_state(tensor, parameter)
     return tensor
 
 

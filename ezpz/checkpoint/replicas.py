@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from ezpz import tp
 from ezpz.checkpoint_io.tensors import ShardOffsets
-from ezpz.distributed.collective_step import CollectiveStep
+from ezpz.distributed.collective_step import AllRanksRunner
 
 ShardKey = tuple[str, ShardOffsets]
 _AllCopies = dict[ShardKey, "_Copies"]
@@ -35,7 +35,7 @@ def rank_of_each_stage() -> list[int]:
     return tp.get_pipeline_parallel_ranks() if pipeline_stage_count() > 1 else [0]
 
 
-def stage_count_if_names_collide(collective: CollectiveStep, names: Iterable[str]) -> int | None:
+def stage_count_if_names_collide(collective: AllRanksRunner, names: Iterable[str]) -> int | None:
     """Return the number of pipeline stages if two of them use the same tensor name, else None."""
     stages = pipeline_stage_count()
     if stages == 1:
@@ -84,7 +84,7 @@ def has_declared_replicas(tensor: torch.Tensor, ranks: int) -> bool:
 
 
 def compare_replicas(
-    collective: CollectiveStep,
+    collective: AllRanksRunner,
     make_digests: Callable[[], dict[ShardKey, bytes]],
     interchangeable: set[str],
 ) -> tuple[dict[ShardKey, bytes], ReplicaDifferences]:

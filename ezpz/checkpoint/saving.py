@@ -30,7 +30,7 @@ from ezpz.checkpoint_io.tensors import Tensors, find_nonfinite_tensors
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import HeldLock
 from ezpz.distributed.collective_schedule import called_on_all_ranks
-from ezpz.distributed.collective_step import CollectiveStep
+from ezpz.distributed.collective_step import AllRanksRunner
 from ezpz.distributed.model_tensors import unwrap_model
 from ezpz.log import get_logger
 from ezpz.utils.run_identity import ensure_run_id
@@ -64,7 +64,7 @@ def save_checkpoint(
         raise ValueError(f"step must be 0 or more and keep 1 or more, not {step} and {keep}")
     parts = make_checkpoint_parts({"model": model, "optimizer": optimizer, **others})
     background.wait_for_checkpoint()
-    collective = CollectiveStep(_CALL, f"cannot write to {root}")
+    collective = AllRanksRunner(_CALL, f"cannot write to {root}")
     _agree_on_opaque_shards(collective, parts)
     shared: Tensors = {}
     own: dict[str, Any] = {}
@@ -113,7 +113,7 @@ def save_checkpoint(
     return root / f"step-{step}"
 
 
-def _agree_on_opaque_shards(collective: CollectiveStep, parts: Parts) -> None:
+def _agree_on_opaque_shards(collective: AllRanksRunner, parts: Parts) -> None:
     """Make all ranks store an optimizer alike, though only some may have quantised shards."""
     optimizers = {label: part for label, part in parts.items() if isinstance(part, OptimizerPart)}
     opaque = collective.reduce(
@@ -176,7 +176,7 @@ class _Save(DefaultSavePlanner):
         self._record, self._step = record, record["step"]
         self._lock: HeldLock | None = None
         failure = f"step {self._step} was not saved, and earlier checkpoints in {root} are intact"
-        self._collective = CollectiveStep(_CALL, failure)
+        self._collective = AllRanksRunner(_CALL, failure)
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
         return self._snapshot.tensors[write_item.index.fqn]

@@ -22,7 +22,7 @@ from ezpz.checkpoint_io.tensors import (
     shard_offsets,
     tensor_digest,
 )
-from ezpz.distributed.collective_step import CollectiveStep
+from ezpz.distributed.collective_step import AllRanksRunner
 from ezpz.distributed.devices import synchronize
 from ezpz.distributed.seeds import get_random_state
 
@@ -118,7 +118,7 @@ class StateSnapshot:
         for device in {tensor.device for tensor in tensors}:
             synchronize(device)
 
-    def find_differences(self, collective: CollectiveStep) -> list[str]:
+    def find_differences(self, collective: AllRanksRunner) -> list[str]:
         """Return the names of what differs by rank. All ranks must call this, before `plan`."""
 
         def digests() -> dict[replicas.ShardKey, bytes]:

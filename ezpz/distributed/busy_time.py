@@ -36,16 +36,16 @@ class _HostEvent:
 
 
 class BusyInterval:
-    """A stretch of time, recorded as the moments at which this rank began and paused its work."""
+    """Measures how long this rank computes in a span of time, without its waits for other ranks."""
 
     def __init__(self) -> None:
         kind = get_torch_device_type()
         self._gpu = getattr(torch, kind) if kind in GPU_DEVICE_TYPES else None
         self._events: list[Any] = []
         self._is_complete = True
-        self.record_switch()
+        self.toggle_busy()
 
-    def record_switch(self) -> None:
+    def toggle_busy(self) -> None:
         """Record that the rank now goes from working to waiting, or back."""
         # An event that is recorded into a CUDA graph has no time.
         is_captured = self._gpu is torch.cuda and torch.cuda.is_current_stream_capturing()
@@ -60,7 +60,7 @@ class BusyInterval:
             self._is_complete = False
 
     def busy_seconds(self) -> float | None:
-        """Return the time spent working; None if it is unknown, or the device is still behind."""
+        """Return the seconds spent computing; None if unknown, or if the GPU has yet to finish."""
         events = self._events
         if not self._is_complete or len(events) % 2 or not all(event.query() for event in events):
             return None
@@ -84,12 +84,12 @@ class _WaitTimer(contextlib.ContextDecorator):
         with self._lock:
             self._depth += 1
             if self._depth == 1 and self._interval:
-                self._interval.record_switch()
+                self._interval.toggle_busy()
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             if self._depth == 1 and self._interval:
-                self._interval.record_switch()
+                self._interval.toggle_busy()
             self._depth = max(0, self._depth - 1)
 
     def begin_interval(self) -> None:
@@ -98,7 +98,7 @@ class _WaitTimer(contextlib.ContextDecorator):
     def end_interval(self) -> BusyInterval | None:
         interval, self._interval = self._interval, None
         if interval:
-            interval.record_switch()
+            interval.toggle_busy()
         return interval
 
     def disable(self, error: Exception) -> None:
@@ -127,10 +127,10 @@ class _TimedMethod:
             return self._method(*args, **kwargs)
 
 
-def time_waits_in_models() -> bool:
-    """Time the waits of every DDP or FSDP2 model, whoever wrapped it. Return whether there is one.
+def time_model_collectives() -> bool:
+    """Time how long every DDP or FSDP2 model waits for other ranks. Return whether a model exists.
 
-    If torch's internals are not as expected, the measurement is dropped with a warning.
+    Any wrapper's model counts. If torch's internals have changed, this warns and measures nothing.
     """
     fsdp = sys.modules.get("torch.distributed.fsdp")
     kinds = (DistributedDataParallel, fsdp.FSDPModule) if fsdp else DistributedDataParallel

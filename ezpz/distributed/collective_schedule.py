@@ -54,7 +54,7 @@ class ScheduledCollective(NamedTuple):
 
 
 class StepPhase(enum.IntEnum):
-    """Where a rank is in a training step. Ranks in a later phase help those in an earlier one."""
+    """Where a rank is in a training step. Ranks that are ahead join the others' collectives."""
 
     EVALUATION = enum.auto()
     COLLECTIVE = enum.auto()
@@ -163,7 +163,7 @@ class _Pass:
 
 
 class ScheduleParticipant:
-    """A part of a wrapped model that has collectives. All ranks make these in the same order."""
+    """A model's part that issues collectives. All ranks create such parts in the same order."""
 
     def __init__(
         self, schedule: "CollectiveSchedule", owner: "ScheduleParticipant | None" = None
@@ -173,32 +173,32 @@ class ScheduleParticipant:
         """The participant that stands for the whole model."""
         self.gradients_made = 0
         """A mask of the gradients that this rank has computed in the present backward pass."""
-        self.number = schedule.register(self)
+        self.number = schedule.add_participant(self)
         self.past_passes: dict[_Position, _PastPass] = {}
 
-    def join(self, collective: ScheduledCollective) -> bool:
-        """Take part in a collective that others need. Return False if this rank's part is wrong."""
+    def join_collective(self, collective: ScheduledCollective) -> bool:
+        """Take part in a collective that other ranks need. Return False if lacking valid data."""
         raise NotImplementedError
 
-    def explain_invalid(self, collective: ScheduledCollective) -> str:
-        """Return the error for a collective to which another rank could give only a wrong part."""
+    def explain_rank_mismatch(self, collective: ScheduledCollective) -> str:
+        """Return the error message for a collective that some rank joined without valid data."""
         raise NotImplementedError
 
     def flush_gradients(self) -> None:
         """Reduce the gradients that are still unreduced as a backward pass ends."""
 
     def abandon_backward(self) -> None:
-        """Drop what a failed backward pass has left. `finish_backward` follows."""
+        """Discard the gradient state of a backward pass that raised. `finish_backward` follows."""
 
-    def sample_replicas(self) -> None:
-        """Give the schedule's `ReplicaCheck` the tensors that must be equal on all ranks."""
+    def sample_replicated_tensors(self) -> None:
+        """Sample the tensors that must be equal on all ranks, for a comparison of checksums."""
 
     def finish_backward(self, gradients: int) -> None:
-        """End a backward pass. `gradients` is a mask of those that any rank computed."""
+        """End a backward pass. `gradients` is a bit mask of the gradients that any rank made."""
 
 
 class CollectiveSchedule:
-    """Agrees on the order of collectives among the ranks that hold the same part of a model."""
+    """Keeps a model's collectives in one order on all its data parallel ranks."""
 
     def __init__(self, groups: MeshGroups, ranks: Sequence[int]) -> None:
         self.world = dist.group.WORLD
@@ -232,37 +232,37 @@ class CollectiveSchedule:
         self._written: set[Hashable] = set()
         self._thread = threading.get_ident()
         self._thread_error: EzpzError | None = None
-        self.meet(StepPhase.WAITING, "wrap_model")
+        self.sync_ranks(StepPhase.WAITING, "wrap_model")
 
-    def register(self, participant: ScheduleParticipant) -> int:
-        """Add a participant to the schedule, and return the number that it has on all ranks."""
+    def add_participant(self, participant: ScheduleParticipant) -> int:
+        """Add a model's part that issues collectives. Return its id, the same on all ranks."""
         number = next(self._numbers)
         self._participants[number] = participant
         return number
 
     @property
     def is_in_forward(self) -> bool:
-        """Whether a call of a wrapped model is under way."""
+        """Whether a forward pass of a model from `wrap_model` is running."""
         return bool(self._forwards)
 
     @property
     def is_in_backward(self) -> bool:
-        """Whether autograd is running, and has come to a wrapped model."""
+        """Whether a backward pass is running, and has reached a model from `wrap_model`."""
         return self._is_in_backward and is_autograd_running()
 
     @property
-    def has_finished_plan(self) -> bool:
-        """Whether the present pass has made all the collectives that it is expected to need."""
+    def ran_expected_collectives(self) -> bool:
+        """Whether this forward or backward pass has run all the collectives of its last run."""
         return bool(self._pass and self._pass.plan and len(self._pass.done) == len(self._pass.plan))
 
     @property
-    def is_models_thread(self) -> bool:
+    def is_training_thread(self) -> bool:
         """Whether the calling thread is the one that runs the model, or autograd's."""
         return threading.get_ident() == self._thread or is_autograd_running()
 
-    def check_thread(self) -> None:
-        """Refuse a gather from another thread, and make the training's own thread fail too."""
-        if not self.is_models_thread:
+    def require_training_thread(self) -> None:
+        """Raise if this is not the training thread, and make that one fail too."""
+        if not self.is_training_thread:
             self._thread_error = EzpzError(
                 "another thread needs the whole of a sharded tensor, whose gather would mix with "
                 "the training's; give it a state_dict that only this rank took, which is whole, or "
@@ -270,8 +270,8 @@ class CollectiveSchedule:
             )
             raise self._thread_error
 
-    def next_serial(self) -> int:
-        """Return a running number for a collective, alike on all ranks and in every step."""
+    def next_collective_number(self) -> int:
+        """Return the next collective's number within a training step, the same on all ranks."""
         self._serial += 1
         return self._serial
 
@@ -293,13 +293,13 @@ class CollectiveSchedule:
         self._forwards.append(_Position(phase, (model.number, part, torch.is_grad_enabled())))
 
     def leave_forward(self) -> None:
-        """Record the end of a call. After the outermost, help the ranks that are still in it."""
+        """End a forward call. After the outermost, join the collectives that other ranks need."""
         self._forwards.pop()
         if not self._forwards and not self._is_in_backward:
             self._end_pass()
 
     def enter_backward(self, participant: ScheduleParticipant) -> None:
-        """Record that the running backward pass has come to `participant`."""
+        """Record that the running backward pass has reached `participant`, a part of a model."""
         if not self._is_in_backward:
             self._end_pass()  # A forward pass may call autograd.
             self._is_in_backward = True
@@ -308,7 +308,7 @@ class CollectiveSchedule:
         self._in_backward[participant.number] = participant
 
     @contextlib.contextmanager
-    def manual_backward(self, *participants: ScheduleParticipant) -> Iterator[None]:
+    def treat_as_backward_pass(self, *participants: ScheduleParticipant) -> Iterator[None]:
         """Treat a block that reduces gradients outside autograd as a backward pass."""
         self._end_failed_backward()
         self._end_pass()
@@ -318,7 +318,7 @@ class CollectiveSchedule:
         self._leave_backward()
 
     def open_pass(self) -> None:
-        """Agree with the other ranks on the present pass now, and not at its first collective."""
+        """Sync with other ranks on this forward or backward pass before its first collective."""
         if self._pass:
             return
         if not self._is_in_backward:
@@ -353,16 +353,16 @@ class CollectiveSchedule:
         current.needed |= 1 << len(current.done)
         current.done.append(collective)
 
-    def wait_for_shared_turn(self, collective: ScheduledCollective) -> bool:
-        """Do `wait_for_turn`, and return whether every rank itself asked for this collective."""
+    def wait_and_check_all_asked(self, collective: ScheduledCollective) -> bool:
+        """Wait until all ranks are ready for a collective. Return whether all asked for it."""
         if self._forwards or self._is_in_backward or is_autograd_running():
             self.wait_for_turn(collective)
             return False
         votes = self._agree(_Position(StepPhase.COLLECTIVE, (), collective))
         return votes.first[0] == votes.last[0]
 
-    def meet(self, phase: StepPhase, *detail: Any) -> bool:
-        """Help the other ranks until they have come as far. Return whether all are just here."""
+    def sync_ranks(self, phase: StepPhase, *detail: Any) -> bool:
+        """Join slower ranks' collectives until they reach `phase`. Return whether all are at it."""
         if self.is_in_backward:
             return True
         self._end_failed_backward()
@@ -371,11 +371,11 @@ class CollectiveSchedule:
         checksums = self.replica_check.checksums(wait=True) if phase == StepPhase.WAITING else {}
         votes = self._agree(_Position(phase, detail), lambda: _Summary(0, 0, {}, checksums))
         if votes.summary and votes.summary.mismatch:
-            raise EzpzError(self.replica_check.explain(votes.summary.mismatch))
+            raise EzpzError(self.replica_check.explain_mismatch(votes.summary.mismatch))
         return votes.first[0] == votes.last[0]
 
     def before_shard_write(self, weight: int | None, is_clearing: bool = False) -> None:
-        """Before a series of changes to shards, help the ranks that still read them.
+        """Before a series of writes to FSDP shards, join the all-gathers of ranks that read them.
 
         A new series begins where a weight is changed again, and where gradients are first cleared.
         """
@@ -383,13 +383,13 @@ class CollectiveSchedule:
         is_idle = not self._forwards and not is_autograd_running()
         is_due = is_new or self._last_chosen != _ABOUT_TO_WRITE
         if is_idle and is_due and self.world is dist.group.WORLD:
-            self.meet(StepPhase.PASSING_BY, *_ABOUT_TO_WRITE.detail)
+            self.sync_ranks(StepPhase.PASSING_BY, *_ABOUT_TO_WRITE.detail)
             self._written.clear()
         if is_clearing or weight is not None:
             self._written.add("gradients" if is_clearing else weight)
 
     def close(self) -> None:
-        """End the schedule's thread and connections."""
+        """Stop the deadlock detector's thread, and close the TCP connections to other ranks."""
         self._deadlocks.close()
         self._tree.close()
 
@@ -429,13 +429,13 @@ class CollectiveSchedule:
             self.training_forwards if self.steps else 0,
             self.zero_grads,
             self.last_model,
-            self._deadlocks.count(),
+            self._deadlocks.collective_count(),
             bool(self._pass and self._pass.has_failed),
         )
         own = (position, self._tree.rank)
         votes = _Votes(own, own, counts, counts, summary)
         seconds = get_collective_timeout().total_seconds()
-        with waiting_for_ranks, self._deadlocks.watching() as on_notice:
+        with waiting_for_ranks, self._deadlocks.watch_for_deadlock() as on_notice:
             return self._tree.exchange(
                 votes, _Votes.merged, _Votes.decided, seconds, on_notice=on_notice
             )
@@ -469,7 +469,7 @@ class CollectiveSchedule:
         if self._is_in_backward:
             self._in_backward[participant.number] = participant
         with waiting_for_ranks, torch.inference_mode(False), torch.no_grad():
-            is_valid = participant.join(collective)
+            is_valid = participant.join_collective(collective)
         if current := self._pass:
             bit = 1 << len(current.done)
             current.invalid |= 0 if is_valid else bit
@@ -499,7 +499,8 @@ class CollectiveSchedule:
         current.past_passes[current.position] = _PastPass(needed, participants, has_repeated)
         if invalid := summary.needed & summary.invalid:
             collective = current.done[invalid.bit_length() - 1]
-            raise EzpzError(self._participants[collective.participant].explain_invalid(collective))
+            participant = self._participants[collective.participant]
+            raise EzpzError(participant.explain_rank_mismatch(collective))
         if _is_evaluation_backward_of_some(current) and any(summary.gradients.values()):
             self.training_forwards = self.zero_grads = 0
             self._modes_with_grad.clear()
@@ -525,10 +526,10 @@ class CollectiveSchedule:
             if self._pass and not _is_evaluation_backward_of_some(self._pass):
                 owners = {participant.owner for participant in participants.values()}
                 for model in {*self._used_models.values(), *owners}:
-                    model.sample_replicas()
+                    model.sample_replicated_tensors()
                 self._used_models.clear()
                 self._pass.checksums = self.replica_check.checksums(wait=False)
-                self.replica_check.next_round()
+                self.replica_check.shift_sampled_elements()
                 self.backward_passes += 1
                 is_counted = True
             summary = self._end_pass()
@@ -542,7 +543,7 @@ class CollectiveSchedule:
         if summary:
             self.training_forwards = self.zero_grads = 0
             if summary.mismatch:
-                raise EzpzError(self.replica_check.explain(summary.mismatch))
+                raise EzpzError(self.replica_check.explain_mismatch(summary.mismatch))
 
     def _end_failed_backward(self) -> None:
         """Autograd runs no callback after an exception, which the program may have caught."""
@@ -615,29 +616,29 @@ _schedules: dict[tuple[Any, ...], CollectiveSchedule] = {}
 
 
 def get_collective_schedule(groups: MeshGroups, ranks: Sequence[int]) -> CollectiveSchedule:
-    """Return the schedule that all models of these ranks share. Each of them must call this."""
+    """Return the object that orders the collectives of these ranks' models. All must call this."""
     key = (dist.group.WORLD, *sorted(ranks))
     if key in _schedules:
-        _schedules[key].meet(StepPhase.WAITING, "wrap_model")
+        _schedules[key].sync_ranks(StepPhase.WAITING, "wrap_model")
     else:
         _schedules[key] = CollectiveSchedule(groups, sorted(ranks))
     return _schedules[key]
 
 
 def join_pending_collectives(call: str, phase: StepPhase = StepPhase.WAITING) -> None:
-    """Help the ranks that still use a wrapped model, before this one waits for them in `call`.
+    """Join the collectives that other ranks' models still need, before blocking in function `call`.
 
-    If they may never come to that call, `phase` is `PASSING_BY`.
+    If the other ranks may never call that function, `phase` is `PASSING_BY`.
     """
     for (world, *_), schedule in list(_schedules.items()):
         is_needed = phase == StepPhase.WAITING or schedule.forward_needs_ranks
-        is_free = schedule.is_models_thread and not schedule.is_in_forward
+        is_free = schedule.is_training_thread and not schedule.is_in_forward
         if is_needed and is_free and world is dist.group.WORLD:
-            schedule.meet(phase, call)
+            schedule.sync_ranks(phase, call)
 
 
 def called_on_all_ranks(function: Callable[P, R]) -> Callable[P, R]:
-    """Decorate a function that all ranks call together, so that an early rank helps the others."""
+    """Decorate a call of all ranks, so that an early one joins the others' model collectives."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -649,6 +650,6 @@ def called_on_all_ranks(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def close_collective_schedules() -> None:
-    """End every schedule's thread and connections."""
+    """Close the threads and TCP connections by which ranks agree on the order of collectives."""
     while _schedules:
         _schedules.popitem()[1].close()

@@ -15,7 +15,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class CollectiveStep:
+class AllRanksRunner:
     """Runs a function on all ranks; if it fails on any, the same error is raised on all.
 
     Errors name `call`, the public function, and begin with `failure`, such as "cannot load X".

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.tcp_tree import TcpTree
-from ezpz.torch_private import collectives_begun
+from ezpz.torch_private import started_collective_count
 
 _TICK_SECONDS = 1.0
 # A notice that arrives sooner may have been sent before this rank began to wait.
@@ -26,7 +26,7 @@ _MAX_NOTICES = 1000
 
 
 class DeadlockDetector:
-    """Compares with other ranks how many of torch's collectives each has begun since they met."""
+    """Detects a rank that is blocked in a torch collective which the other ranks never began."""
 
     def __init__(self, groups: Sequence[dist.ProcessGroup], tree: TcpTree) -> None:
         self._groups = [group for group in {*groups, dist.group.WORLD} if _has_count(group)]
@@ -42,19 +42,19 @@ class DeadlockDetector:
         atexit.register(self.close)
 
     def _total(self) -> int:
-        return sum(map(collectives_begun, self._groups))
+        return sum(map(started_collective_count, self._groups))
 
-    def count(self) -> int:
-        """Return how many collectives this rank has begun since the last exchange on the tree."""
+    def collective_count(self) -> int:
+        """Return how many torch collectives this rank has begun since the ranks last synced."""
         return self._total() - self._total_when_met
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[Callable[[int, int], None]]:
-        """Watch one exchange on the tree for a deadlock. Yields the exchange's `on_notice`."""
+    def watch_for_deadlock(self) -> Iterator[Callable[[int, int], None]]:
+        """Yield a callback that raises if another rank reports being blocked in a collective."""
         began = time.monotonic()
 
         def on_notice(rank: int, count: int) -> None:
-            if count > self.count() and time.monotonic() - began > _FRESH_AFTER_SECONDS:
+            if count > self.collective_count() and time.monotonic() - began > _FRESH_AFTER_SECONDS:
                 self._tree.close()  # The ranks that wait for this one then fail too.
                 raise EzpzError(deadlock_message(self._tree.rank, rank))
 
@@ -65,12 +65,12 @@ class DeadlockDetector:
     def _tell_neighbours(self) -> None:
         last_meetings = last_count = notices = 0
         while not self._closed.wait(_TICK_SECONDS) and dist.group.WORLD is self._tree.world:
-            meetings, count = self._meetings, self.count()
+            meetings, count = self._meetings, self.collective_count()
             if meetings != last_meetings:
                 notices = 0
             is_stuck = count and (meetings, count) == (last_meetings, last_count)
             if is_stuck and (self.is_exact or _is_in_collective()) and notices < _MAX_NOTICES:
-                self._tree.notify(count)
+                self._tree.notify_neighbours(count)
                 notices += 1
             last_meetings, last_count = meetings, count
         self._groups = []
@@ -84,7 +84,7 @@ class DeadlockDetector:
 
 
 def deadlock_message(rank: int, other: int) -> str:
-    """Return the error for a `rank` whose model needs `other`, which is in another collective."""
+    """Return the error text for `rank` waiting on rank `other`, which is in another collective."""
     return (
         f"rank {rank} needs all ranks for its wrapped model, but rank {other} is in one of "
         "torch's collectives; run the model and take its state_dict on every rank, equally "
@@ -94,7 +94,7 @@ def deadlock_message(rank: int, other: int) -> str:
 
 def _has_count(group: dist.ProcessGroup | None) -> bool:
     try:
-        return collectives_begun(group) >= 0
+        return started_collective_count(group) >= 0
     except RuntimeError:  # Not every backend keeps one.
         return False
 

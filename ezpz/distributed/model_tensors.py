@@ -19,7 +19,7 @@ _WRAPPER_PREFIX = re.compile(rf"({'|'.join(torch_private.WRAPPER_MODULE_NAMES)})
 
 
 class TensorSlot:
-    """A parameter or buffer with all the places that hold it, so that replacing it keeps ties."""
+    """A parameter or buffer with every module that holds it, so that replacing it keeps it tied."""
 
     def __init__(self, is_parameter: bool) -> None:
         self.is_parameter = is_parameter
@@ -38,18 +38,18 @@ class TensorSlot:
 
     @property
     def tensor(self) -> torch.Tensor:
-        """The tensor that the model holds in this slot now."""
+        """The parameter or buffer that the model now holds under this name."""
         module, key = self.places[0]
         holder = own_parameters(module) if self.is_parameter else own_buffers(module)
         return holder[key]  # type: ignore[no-any-return]
 
     @property
-    def is_saved(self) -> bool:
+    def in_state_dict(self) -> bool:
         """Whether the model's `state_dict` includes the tensor."""
         return torch_private.is_in_state_dict(*self.places[0])
 
-    def put(self, tensor: torch.Tensor) -> None:
-        """Put another tensor into every place that holds this one."""
+    def replace_tensor(self, tensor: torch.Tensor) -> None:
+        """Replace this parameter or buffer with another tensor, in every module that holds it."""
         if self.is_parameter and not isinstance(tensor, nn.Parameter):
             tensor = nn.Parameter(tensor, self.tensor.requires_grad)
         for module, key in self.places:
@@ -57,7 +57,7 @@ class TensorSlot:
             holder = own_parameters(module) if is_parameter else own_buffers(module)
             holder[key] = tensor
 
-    def swap_in(self, values: torch.Tensor) -> None:
+    def swap_contents(self, values: torch.Tensor) -> None:
         """Give the tensor new contents, but keep the object, which an optimizer may hold."""
         old = self.tensor
         new = nn.Parameter(values, old.requires_grad) if self.is_parameter else values
@@ -65,11 +65,11 @@ class TensorSlot:
         try:
             torch.utils.swap_tensors(old, new)
         except RuntimeError:  # It has weak references, as a recurrent layer's weights do.
-            self.put(new)
+            self.replace_tensor(new)
 
 
 def find_tensor_slots(model: nn.Module) -> list[TensorSlot]:
-    """Return one slot for each distinct parameter and buffer of a model."""
+    """Return each distinct parameter and buffer of a model, with the modules that hold it."""
     slots: dict[int, TensorSlot] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         parameters = own_parameters(module)
@@ -83,15 +83,15 @@ def find_tensor_slots(model: nn.Module) -> list[TensorSlot]:
 
 @contextlib.contextmanager
 def temporarily_replace_tensors(replacements: Mapping[TensorSlot, torch.Tensor]) -> Iterator[None]:
-    """Put other tensors into a model's slots for the length of a block."""
+    """Replace some of a model's parameters and buffers for the length of a `with` block."""
     originals = {slot: slot.tensor for slot in replacements}
     try:
         for slot, tensor in replacements.items():
-            slot.put(tensor)
+            slot.replace_tensor(tensor)
         yield
     finally:
         for slot, tensor in originals.items():
-            slot.put(tensor)
+            slot.replace_tensor(tensor)
 
 
 def strip_wrapper_prefixes(name: str) -> str:
@@ -113,7 +113,7 @@ def reshard_model(model: nn.Module) -> None:
             module.reshard()
 
 
-def original_class(module: nn.Module) -> type:
+def class_before_wrapping(module: nn.Module) -> type:
     """Return the class that a module had before FSDP or `wrap_model` gave it a subclass."""
     if recorded := getattr(module, "_ezpz_plain_class", None):
         return recorded  # type: ignore[no-any-return]
@@ -122,7 +122,7 @@ def original_class(module: nn.Module) -> type:
 
 def view_as_original_class(module: nn.Module) -> Any:
     """Return an object of a wrapped module's original class that shares all its attributes."""
-    view: Any = object.__new__(original_class(module))
+    view: Any = object.__new__(class_before_wrapping(module))
     object.__setattr__(view, "__dict__", module.__dict__)
     return view
 
@@ -130,15 +130,15 @@ def view_as_original_class(module: nn.Module) -> Any:
 def pickle_as_original_class(module: nn.Module, protocol: int) -> tuple[Any, ...]:
     """Do a wrapped module's `__reduce_ex__`, so that it is loaded with its original class."""
     rebuild = copyreg._reconstructor  # type: ignore[attr-defined]
-    return rebuild, (original_class(module), object, None), module.__getstate__()
+    return rebuild, (class_before_wrapping(module), object, None), module.__getstate__()
 
 
-def is_defined_in(hook: object, *packages: str) -> bool:
-    """Say whether a hook, or another callable, comes from one of these packages."""
+def is_from_package(hook: object, *packages: str) -> bool:
+    """Say whether a callable is defined in a module whose name begins with one of `packages`."""
     function = hook.func if isinstance(hook, functools.partial) else hook
     return str(getattr(function, "__module__", "")).startswith(packages)
 
 
 def is_added_by_wrapping(hook: object) -> bool:
     """Say whether FSDP or `wrap_model` has put this hook or method on a module."""
-    return is_defined_in(hook, "torch.distributed.fsdp", "ezpz.distributed")
+    return is_from_package(hook, "torch.distributed.fsdp", "ezpz.distributed")

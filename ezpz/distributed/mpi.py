@@ -50,7 +50,7 @@ def _finalize() -> None:
     MPI.Finalize()
 
 
-def abort_if_crashed() -> None:
+def abort_mpi_if_crashed() -> None:
     """After a crash, have mpi4py abort at exit instead of waiting for the other ranks.
 
     This is for a program that started MPI itself, which mpi4py finalizes after `atexit`.

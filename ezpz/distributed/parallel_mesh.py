@@ -20,7 +20,7 @@ def initialize_tensor_parallel(
     context_parallel_backend: str | None = None,
     data_parallel_backend: str | None = None,
 ) -> None:
-    """Divide the ranks into parallel groups. Data parallelism gets the factor that is left."""
+    """Make tensor, pipeline and context parallel groups. The remaining factor is data parallel."""
     global _mesh
     if not dist.is_initialized():
         raise EzpzError("there is no process group to divide; call ezpz.setup_torch() first")
@@ -47,12 +47,12 @@ def initialize_tensor_parallel(
 
 
 def tensor_parallel_is_initialized() -> bool:
-    """Say whether the ranks have been divided into parallel groups."""
+    """Say whether the tensor, pipeline, context and data parallel groups have been set up."""
     return _mesh is not None
 
 
 def destroy_tensor_parallel() -> None:
-    """Forget the division of the ranks into parallel groups."""
+    """Drop the device mesh of the tensor, pipeline, context and data parallel groups."""
     global _mesh
     _mesh = None
 

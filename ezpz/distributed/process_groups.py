@@ -38,8 +38,8 @@ def get_collective_timeout() -> timedelta:
 
 
 @contextlib.contextmanager
-def unbound_default_group(device_type: str) -> Iterator[None]:
-    """On XPU, unbind the default group from its device in a block: xccl splits no bound group."""
+def unbind_default_group_device(device_type: str) -> Iterator[None]:
+    """On XPU, clear the default group's `bound_device_id` in a block, so that xccl can split it."""
     group = dist.group.WORLD if device_type == "xpu" and dist.is_initialized() else None
     if group is None:
         yield
@@ -53,9 +53,9 @@ def unbound_default_group(device_type: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def creating_process_groups(device_type: str) -> Iterator[None]:
-    """Let a block make process groups on any device, and give them ezpz's timeout."""
+    """Give process groups made in this block ezpz's collective timeout, and let XPU make them."""
     earlier = all_process_groups()
-    with unbound_default_group(device_type):
+    with unbind_default_group_device(device_type):
         yield
     for group in all_process_groups() - earlier:
         backend = dist.get_backend(group)
@@ -78,7 +78,7 @@ def init_device_mesh_safe(
 
 
 def count_ranks(groups: MeshGroups) -> int:
-    """Return the number of ranks in the mesh that these groups span."""
+    """Return the size of a device mesh, given one process group for each of its dimensions."""
     return math.prod(group.size() for group in groups)
 
 

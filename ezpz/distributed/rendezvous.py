@@ -25,7 +25,7 @@ _REMEDY = "start the program with `ezpz launch`, or export MASTER_ADDR and MASTE
 def agree_on_master_address(
     rank: int, size: int, local_size: int, port: int | str | None, timeout: float
 ) -> Iterator[tuple[str, str]]:
-    """Yield rank 0's address and port, the same on every rank. The block must connect the ranks."""
+    """Yield MASTER_ADDR and MASTER_PORT, alike on all ranks, for the block to connect them with."""
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT") or port
     one_node = local_size == size
     step_nodes = os.environ.get("SLURM_STEP_NODELIST") if started_by_srun(os.environ) else None

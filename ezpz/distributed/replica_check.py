@@ -41,7 +41,7 @@ class _Samples:
 
 
 class ReplicaCheck:
-    """Samples this rank's replicated tensors. A key is compared among the ranks that have it."""
+    """Checks by sampled checksums that a replicated tensor is equal on all ranks that have it."""
 
     def __init__(self) -> None:
         self._sampled: dict[Hashable, _Samples] = {}
@@ -50,14 +50,14 @@ class ReplicaCheck:
         self._round = 0
 
     @torch.no_grad()
-    def sample(
+    def sample_tensors(
         self,
         key: Hashable,
         tensors: Sequence[torch.Tensor],
         explain: Callable[[int], str],
         accumulate: bool = False,
     ) -> None:
-        """Sample tensors for the next comparison. `explain` words the error for the n-th one."""
+        """Sample tensors to compare across ranks. `explain(n)` is the error if the n-th differs."""
         if not tensors or _is_capturing():
             return
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
@@ -83,12 +83,12 @@ class ReplicaCheck:
             sample = sample.real + sample.imag if sample.is_complex() else sample.float()
         return sample if sample.device == device else sample.to(device)
 
-    def next_round(self) -> None:
-        """Sample other positions in each tensor from now on. All ranks must call this alike."""
+    def shift_sampled_elements(self) -> None:
+        """Move on to other elements of each tensor for later checksums. All ranks must do so."""
         self._round += 1
 
     def checksums(self, wait: bool) -> ChecksumRanges:
-        """Return the checksums of the samples. Without `wait`, a GPU's come in the next call."""
+        """Return the sampled tensors' checksums. Without `wait`, GPU tensors' come a call later."""
         if _is_capturing():
             return {}
         ready, self._in_transit = self._in_transit, {}
@@ -104,7 +104,7 @@ class ReplicaCheck:
         self._sampled, self._reported = {}, ready
         return {key: _checksums_of(entry) for key, entry in ready.items()}
 
-    def explain(self, mismatch: ReplicaMismatch) -> str:
+    def explain_mismatch(self, mismatch: ReplicaMismatch) -> str:
         """Return the error for a tensor that differs between ranks, and forget all samples."""
         self._sampled, self._in_transit = {}, {}
         key, index = mismatch
@@ -136,7 +136,7 @@ def _weights(count: int) -> np.ndarray:
 
 
 def merge_checksum_ranges(first: ChecksumRanges, second: ChecksumRanges) -> ChecksumRanges:
-    """Return the ranges that cover the checksums of two sets of ranks."""
+    """Merge two sets of ranks' lowest and highest checksums of each replicated tensor."""
     merged = first | second
     for key in first.keys() & second.keys():
         one, other = first[key], second[key]

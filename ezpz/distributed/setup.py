@@ -212,7 +212,7 @@ def _start_group(
 
 
 def _at_exit() -> None:
-    mpi.abort_if_crashed()
+    mpi.abort_mpi_if_crashed()
     # A gloo thread that lets go of its last tensor while Python shuts down aborts the process.
     time.sleep(_SETTLE_SECONDS)
     if dist.is_initialized() and dist.get_backend() == "gloo":
@@ -220,7 +220,7 @@ def _at_exit() -> None:
 
 
 def cleanup() -> None:
-    """End the process group, if there is one, once a background save has ended."""
+    """Destroy the process group, if there is one, once any background checkpoint is saved."""
     has_failed = sys.exception() is not None
     if not has_failed:
         wait_for_checkpoint()

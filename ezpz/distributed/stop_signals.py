@@ -21,8 +21,8 @@ _signalled = False
 def should_stop() -> bool:
     """Return True, on all ranks at the same call, once any has had SIGTERM or SIGUSR1.
 
-    Every rank must call it. The first call installs the handlers, and `ezpz launch` holds a
-    warning until then.
+    Every rank must call it. The first call installs the signal handlers. Until then, `ezpz launch`
+    holds back the signal that warns of the job's wall time.
     """
     if not _listening:
         _listen()

@@ -25,7 +25,7 @@ import torch.distributed as dist
 from ezpz.cluster.hosts import compress_hostlist
 from ezpz.cluster.network import interface_address
 from ezpz.common.errors import EzpzError
-from ezpz.torch_private import default_store
+from ezpz.torch_private import default_rendezvous_store
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -65,7 +65,7 @@ def tree_neighbours(rank: int, size: int) -> tuple[int | None, dict[int, range]]
 class TcpTree:
     """A binary tree of TCP connections over which ranks combine values and share the result.
 
-    It joins `ranks`, or else all ranks. `purpose` names the user's call in error messages.
+    It connects `ranks`, or else all ranks. `purpose` names the user's call in error messages.
     """
 
     def __init__(self, purpose: str, ranks: Sequence[int] | None = None) -> None:
@@ -87,7 +87,7 @@ class TcpTree:
             name = f"{purpose}/{hash(tuple(ranks))}" if ranks else purpose
             _generations[name] += 1
             prefix = f"ezpz/{name}/{_generations[name]}"
-            self._store: Any = dist.PrefixStore(prefix, default_store())  # type: ignore[attr-defined]
+            self._store: Any = dist.PrefixStore(prefix, default_rendezvous_store())  # type: ignore[attr-defined]
 
     def exchange(
         self,
@@ -98,11 +98,10 @@ class TcpTree:
         narrow: Callable[[R, range], R] = lambda result, _: result,
         on_notice: Callable[[int, Any], None] = lambda rank, value: None,
     ) -> R:
-        """Combine all ranks' values in rank order, and return what the first rank decides from
-        that.
+        """Reduce all ranks' values in rank order with `combine`, and return `decide(total)`.
 
-        `narrow` cuts the result down to what a range of ranks needs. `on_notice` gets what a
-        neighbour has sent with `notify` since the last exchange.
+        The first rank runs `decide`. `narrow` cuts the result down to what a range of ranks needs.
+        `on_notice` gets what a neighbour sent with `notify_neighbours` since the last exchange.
         """
         if self._failure:
             raise self._failure
@@ -128,10 +127,8 @@ class TcpTree:
         self._has_met = True
         return result
 
-    def notify(self, value: Any) -> None:
-        """Send a value to this rank's neighbours from another thread, unless an exchange is
-        running.
-        """
+    def notify_neighbours(self, value: Any) -> None:
+        """Send a value to this rank's parent and children, unless `exchange` runs in a thread."""
         if self._in_use.acquire(blocking=False):
             with contextlib.suppress(OSError):  # The next exchange reports a broken connection.
                 for rank in self._sockets:
@@ -265,7 +262,7 @@ def _own_address() -> tuple[socket.AddressFamily, str, str]:
 
 
 def get_tcp_tree(purpose: str) -> TcpTree:
-    """Return the tree of all ranks that is kept for one purpose, making it at first use."""
+    """Return the cached tree of TCP connections among all ranks for `purpose`, or make it."""
     tree = _trees.get(purpose)
     if tree is None or tree.world is not dist.group.WORLD:
         tree = _trees[purpose] = TcpTree(purpose)
@@ -273,7 +270,7 @@ def get_tcp_tree(purpose: str) -> TcpTree:
 
 
 def close_tcp_trees() -> None:
-    """Close every tree that `get_tcp_tree` has made."""
+    """Close the TCP connections between ranks that `get_tcp_tree` has opened."""
     while _trees:
         _trees.popitem()[1].close()
 

@@ -16,7 +16,7 @@ import ezpz
 from ezpz.examples.common import training
 from ezpz.examples.common.flags import ExampleParser, autocast, non_negative_float, positive_int
 from ezpz.examples.common.text import OPTICKS, add_text_flags, documents_from_flags
-from ezpz.models.encoders import Denoiser
+from ezpz.models.encoders import TextDenoiser
 
 logger = ezpz.get_logger(__name__)
 
@@ -108,7 +108,7 @@ def main() -> None:
     table, vocabulary = encode(documents, args.seq_len)
     batches = training.StepBatchSampler(TensorDataset(table), args.batch_size, args.seed)
 
-    model: torch.nn.Module = Denoiser(
+    model: torch.nn.Module = TextDenoiser(
         len(vocabulary), args.seq_len, args.timesteps, args.hidden, args.n_layers, args.n_heads
     ).to(device)
     # try_estimate knows only models with one input, so count a real pass.

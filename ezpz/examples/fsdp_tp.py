@@ -18,7 +18,7 @@ from ezpz.examples.common import training
 from ezpz.examples.common.flags import ExampleParser, autocast, non_negative_float, positive_int
 from ezpz.examples.common.language_models import add_llama_flags, load_text, make_llama
 from ezpz.models.llama import Llama
-from ezpz.models.lora import add_adapters, start_as_identity
+from ezpz.models.lora import add_lora_adapters, zero_init_lora
 
 logger = ezpz.get_logger(__name__)
 
@@ -116,7 +116,7 @@ def main() -> None:
     with torch.device("meta"):  # No rank ever holds the whole model.
         llama = make_llama(args, vocabulary)
         if args.lora_rank:
-            add_adapters(llama, ADAPTED_LAYERS, args.lora_rank)
+            add_lora_adapters(llama, ADAPTED_LAYERS, args.lora_rank)
     if args.ac:
         llama.recompute_activations()
     if tp > 1:
@@ -127,7 +127,7 @@ def main() -> None:
         device_mesh=mesh["replicate", "shard"] if args.dp_replicate > 1 else mesh["shard"],
         weights=args.init_from,
         strict=not args.lora_rank,
-        init=start_as_identity,
+        init=zero_init_lora,
     )
     flops = ezpz.try_estimate(model, (args.batch_size, args.seq_len))
     if args.compile:

@@ -57,10 +57,10 @@ def _with_fake_tensors(model: nn.Module, device: torch.device) -> Iterator[Any]:
             is_sharded = slot.module in sharded
             tensor = slot.tensor
             if slot.is_parameter or tensor.is_meta or isinstance(tensor, DTensor):
-                slot.put(_fake(mode, slot, device, is_sharded))
+                slot.replace_tensor(_fake(mode, slot, device, is_sharded))
             else:  # A buffer may steer the code, or be what a cached table is made from.
                 widens = is_sharded and tensor.is_floating_point()
-                slot.put(tensor.to(torch.float32 if widens else tensor.dtype, copy=True))
+                slot.replace_tensor(tensor.to(torch.float32 if widens else tensor.dtype, copy=True))
         yield mode
     finally:
         for own, original in attributes:
@@ -107,7 +107,7 @@ def _fake(mode: Any, slot: model_tensors.TensorSlot, device: torch.device, is_sh
     mesh = tensor.device_mesh
     if len(placements) < mesh.ndim:
         mesh = mesh[tuple(mesh.mesh_dim_names or ())[-len(placements) :]]
-    slices = torch_private.local_slices(tensor.shape, mesh, placements)
+    slices = torch_private.local_shard_slices(tensor.shape, mesh, placements)
     shape = [each.stop - each.start for each in slices]
     with mode:
         local = torch.empty(shape, dtype=dtype, device=device)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ezpz.distributed import world
-from ezpz.distributed.busy_time import BusyInterval, time_waits_in_models, waiting_for_ranks
+from ezpz.distributed.busy_time import BusyInterval, time_model_collectives, waiting_for_ranks
 from ezpz.distributed.collective_schedule import StepPhase, join_pending_collectives
 from ezpz.distributed.tcp_tree import RankMissing, TcpTree, get_tcp_tree
 from ezpz.history.slow_ranks import BusyTimeReport, SlowRankDetector, SlowRankTally
@@ -127,7 +127,7 @@ class StatisticsExchange:
     def __exit__(self, *_: object) -> None:
         self._updates += 1
         if not self._sees_model and self._updates in _UPDATES_THAT_SEARCH_FOR_MODELS:
-            self._sees_model = time_waits_in_models()
+            self._sees_model = time_model_collectives()
         waiting_for_ranks.begin_interval()
 
     def statistics(

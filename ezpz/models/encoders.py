@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 
 class EncoderBlock(nn.Module):
-    """A transformer block with no causal mask. With `fused`, attention is torch's kernel."""
+    """A transformer block with no causal mask. `fused` selects `scaled_dot_product_attention`."""
 
     def __init__(self, heads: int, head_dim: int, fused: bool = True) -> None:
         super().__init__()
@@ -62,8 +62,8 @@ class VisionTransformer(nn.Module):
         return logits
 
 
-class Denoiser(nn.Module):
-    """A transformer that guesses the words which noise has hidden, at levels 1 to `timesteps`."""
+class TextDenoiser(nn.Module):
+    """A text diffusion model: it predicts the original tokens, at noise levels 1 to `timesteps`."""
 
     def __init__(
         self, vocabulary: int, length: int, timesteps: int, width: int, depth: int, heads: int

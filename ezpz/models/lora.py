@@ -14,21 +14,21 @@ class LoraLinear(nn.Module):
         self.base = base
         self.narrow = nn.Linear(base.in_features, rank, bias=False)
         self.widen = nn.Linear(rank, base.out_features, bias=False)
-        start_as_identity(self)
+        zero_init_lora(self)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         output: torch.Tensor = self.base(x) + self.widen(self.narrow(x))
         return output
 
 
-def start_as_identity(module: nn.Module) -> None:
-    """Zero an adapter's last weights, so that the adapted layer starts out unchanged."""
+def zero_init_lora(module: nn.Module) -> None:
+    """Zero a LoRA layer's up-projection, so that it starts out as its base layer does."""
     if isinstance(module, LoraLinear):
         nn.init.zeros_(module.widen.weight)
 
 
-def add_adapters(model: nn.Module, names: Collection[str], rank: int) -> None:
-    """Freeze the model, and give an adapter to each linear layer that has one of `names`."""
+def add_lora_adapters(model: nn.Module, names: Collection[str], rank: int) -> None:
+    """Freeze the model, and add a LoRA adapter to each linear layer that has one of `names`."""
     model.requires_grad_(False)
     for parent in list(model.modules()):
         for name, child in parent.named_children():

@@ -32,7 +32,7 @@ def stand_in_for_xccl():
     for name in ("all_reduce", "reduce_scatter_tensor", "reduce_scatter_single"):
         if hasattr(dist, name):
             setattr(dist, name, refusing_the_average(getattr(dist, name)))
-    new_group, unbound = device_mesh.new_group, process_groups.unbound_default_group
+    new_group, unbound = device_mesh.new_group, process_groups.unbind_default_group_device
 
     def refusing_to_split(*args, **kwargs):
         assert dist.group.WORLD.bound_device_id is None, "does not support splitting"
@@ -40,7 +40,7 @@ def stand_in_for_xccl():
 
     device_mesh.new_group = refusing_to_split
     dist.group.WORLD.bound_device_id = torch.device("xpu", ezpz.get_rank())
-    process_groups.unbound_default_group = lambda _: unbound("xpu")
+    process_groups.unbind_default_group_device = lambda _: unbound("xpu")
     dist.get_backend = lambda group=None: "xccl"
 
 

@@ -17,7 +17,7 @@ from support import BIN, EZPZ, is_running, need, run, wait_for
 import ezpz
 from ezpz.common.commands import find_program
 from ezpz.distributed.devices import choose_device_index
-from ezpz.distributed.process_groups import unbound_default_group
+from ezpz.distributed.process_groups import unbind_default_group_device
 from ezpz.distributed.seeds import seed_for_rank
 
 HELLO = """
@@ -152,7 +152,7 @@ def test_ranks_on_one_gpu_get_a_remedy_and_other_errors_stay_as_they_are():
 def test_the_default_group_is_unbound_only_while_an_xpu_mesh_is_made(alone):
     ezpz.setup_torch()
     dist.group.WORLD.bound_device_id = torch.device("xpu", 2)
-    with unbound_default_group("xpu"):
+    with unbind_default_group_device("xpu"):
         assert dist.group.WORLD.bound_device_id is None
     assert dist.group.WORLD.bound_device_id == torch.device("xpu", 2)
 

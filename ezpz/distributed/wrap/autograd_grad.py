@@ -18,8 +18,8 @@ from ezpz.torch_private import disable_dynamo, is_inside_autograd_grad
 _NEW_TENSOR = 2**62
 
 
-class AutogradGradRule(ScheduleParticipant):
-    """Makes `torch.autograd.grad` return a weight's "mean" or "local" gradient, or an error."""
+class AutogradGradAverager(ScheduleParticipant):
+    """Makes `torch.autograd.grad` give the ranks' mean gradient, this rank's own, or an error."""
 
     def __init__(
         self, owner: ScheduleParticipant, groups: MeshGroups, device: torch.device, rule: str | None
@@ -28,8 +28,8 @@ class AutogradGradRule(ScheduleParticipant):
         self._groups, self._device, self._rule = groups, device, rule
         self._names: dict[int, str] = {}
 
-    def watch(self, leaf: torch.Tensor, number: int, name: str) -> RemovableHandle:
-        """Apply the rule to a parameter, which has this `number` on all ranks."""
+    def hook_parameter(self, leaf: torch.Tensor, number: int, name: str) -> RemovableHandle:
+        """Hook a parameter to intercept `torch.autograd.grad`. `number` is its id on all ranks."""
         self._names[number] = name
 
         def on_gradient(gradient: torch.Tensor) -> torch.Tensor | None:
@@ -52,9 +52,9 @@ class AutogradGradRule(ScheduleParticipant):
         if self._rule != "mean" or gradient is None or isinstance(gradient, DTensor):
             return None
         # The value is the mean. The rank's own derivative of it is averaged in the end.
-        return self.mean(gradient, number) + (gradient - gradient.detach())
+        return self.mean_over_ranks(gradient, number) + (gradient - gradient.detach())
 
-    def mean(self, gradient: torch.Tensor, number: int = _NEW_TENSOR) -> torch.Tensor:
+    def mean_over_ranks(self, gradient: torch.Tensor, number: int = _NEW_TENSOR) -> torch.Tensor:
         """Return a gradient's mean over the ranks, all of which must ask for it."""
         dtype = torch.promote_types(gradient.dtype, torch.float32)
         detail = (number, tuple(gradient.shape), str(dtype).removeprefix("torch."))
@@ -64,13 +64,13 @@ class AutogradGradRule(ScheduleParticipant):
             all_reduce_over_groups(own, self._groups)
         return own.div_(count_ranks(self._groups)).to(gradient)
 
-    def join(self, collective: ScheduledCollective) -> bool:
+    def join_collective(self, collective: ScheduledCollective) -> bool:
         _, shape, dtype = collective.detail
         zeros = torch.zeros(shape, dtype=getattr(torch, dtype), device=self._device)
         all_reduce_over_groups(zeros, self._groups)
         return False
 
-    def explain_invalid(self, collective: ScheduledCollective) -> str:
+    def explain_rank_mismatch(self, collective: ScheduledCollective) -> str:
         if collective.detail[0] == _NEW_TENSOR:
             return "only some ranks train a copy of a sharded weight; make it before wrap_model"
         return (

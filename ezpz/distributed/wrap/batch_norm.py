@@ -31,7 +31,7 @@ layers_with_buffer_rule = weakref.WeakSet[nn.Module]()
 """The wrapped layers whose buffers have a rule of the user's, and so use one rank's batch."""
 
 
-class JoinedBatchNorm(ScheduleParticipant):
+class CrossRankBatchNorm(ScheduleParticipant):
     """Makes one batch norm layer use the statistics of all ranks' batches, like SyncBatchNorm."""
 
     def __init__(self, layer: Any, name: str, manager: Any) -> None:
@@ -42,7 +42,7 @@ class JoinedBatchNorm(ScheduleParticipant):
         self._calls_with_gradient: set[int] = set()
         if layer is not None:
             if self.schedule.copied_batch_norms is None:
-                self.schedule.copied_batch_norms = JoinedBatchNorm(None, "of a copy", manager)
+                self.schedule.copied_batch_norms = CrossRankBatchNorm(None, "of a copy", manager)
             vars(layer)["forward"] = _Forward(layer, self)
 
     def normalise(
@@ -68,7 +68,10 @@ class JoinedBatchNorm(ScheduleParticipant):
         return torch.addcmul(shift, input, scale).to(input.dtype)
 
     def all_reduce(self, sums: torch.Tensor, gradient_of: int | None, needs_grad: bool) -> int:
-        """Add up statistics, or the gradients of call `gradient_of`. Return this call's number."""
+        """Sum batch norm statistics over the ranks in place, and return this call's number.
+
+        In a backward pass, `sums` holds the gradients of the call whose number is `gradient_of`.
+        """
         kind, order = "statistics", 1
         if gradient_of is not None:
             kind, order = "slopes", _LATEST_FIRST - gradient_of
@@ -83,9 +86,9 @@ class JoinedBatchNorm(ScheduleParticipant):
     @waiting_for_ranks
     def _add_up(self, sums: torch.Tensor) -> int:
         all_reduce_over_groups(sums, self._groups)
-        return self.schedule.next_serial()
+        return self.schedule.next_collective_number()
 
-    def join(self, collective: ScheduledCollective) -> bool:
+    def join_collective(self, collective: ScheduledCollective) -> bool:
         sums = torch.zeros(3, *collective.detail, dtype=_widest(self.device), device=self.device)
         self._calls_with_gradient.discard(self._add_up(sums))
         if collective.kind == "slopes":
@@ -100,7 +103,7 @@ class JoinedBatchNorm(ScheduleParticipant):
             _update(layer.running_mean, layer.running_var, count, mean, variance, momentum)
         return True
 
-    def explain_invalid(self, collective: ScheduledCollective) -> str:
+    def explain_rank_mismatch(self, collective: ScheduledCollective) -> str:
         return (
             f"the ranks use the batch norm {self._name} in different orders, or only some train "
             "through it; use it alike on all ranks, or give wrap_model buffers='first' to "
@@ -111,7 +114,7 @@ class JoinedBatchNorm(ScheduleParticipant):
 class _Forward:
     """Stands in for one layer's `forward`. A pickle of the layer gets the plain method."""
 
-    def __init__(self, layer: nn.Module, joined: JoinedBatchNorm) -> None:
+    def __init__(self, layer: nn.Module, joined: CrossRankBatchNorm) -> None:
         self._layer, self.joined = layer, joined
         self.__wrapped__ = type(layer).forward.__get__(layer)
 
@@ -137,7 +140,7 @@ class _Forward:
 
 
 class _InterceptBatchNorm(TorchFunctionMode):
-    def __init__(self, joined: JoinedBatchNorm, is_torchs_layer: bool) -> None:
+    def __init__(self, joined: CrossRankBatchNorm, is_torchs_layer: bool) -> None:
         super().__init__()
         self._joined, self._is_torchs_layer = joined, is_torchs_layer
 
@@ -178,7 +181,7 @@ class _LocalSums(torch.autograd.Function):
 class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, sums: torch.Tensor, joined: JoinedBatchNorm, gradient_of: int | None
+        ctx: Any, sums: torch.Tensor, joined: CrossRankBatchNorm, gradient_of: int | None
     ) -> torch.Tensor:
         total = sums.clone(memory_format=torch.contiguous_format)
         # A pass that is run again for activation checkpointing may have no gradient of its own.
@@ -228,14 +231,14 @@ def _widest(device: torch.device) -> torch.dtype:
 
 
 class UnwrappedBatchNormCheck:
-    """Notices a batch norm in training outside any wrapped model, as a mean teacher may have."""
+    """Detects a batch norm that trains in a model not given to `wrap_model`, such as a teacher."""
 
     def __init__(self) -> None:
         self._versions = weakref.WeakKeyDictionary[Any, int]()
         self._has_searched = False
 
-    def sample(self, check: ReplicaCheck) -> None:
-        """Have the ranks compare the statistics of such layers as have run since the last call."""
+    def sample_running_stats(self, check: ReplicaCheck) -> None:
+        """Have ranks compare the running statistics of unsynchronised batch norms that just ran."""
         if not self._has_searched:  # By the first backward pass, a program has built its models.
             self._has_searched = True
             for layer in gc.get_objects():
@@ -252,10 +255,11 @@ class UnwrappedBatchNormCheck:
                 totals.append((layer.running_mean.abs() + layer.running_var).float().sum())
         if totals:  # A sum, as the ranks may have found them in another order.
             total = torch.stack([each.to(totals[0].device) for each in totals]).sum()
-            check.sample(("unwrapped batch norms", len(totals)), [total], lambda _: _UNWRAPPED)
+            key = ("unwrapped batch norms", len(totals))
+            check.sample_tensors(key, [total], lambda _: _UNWRAPPED)
 
 
-def needs_joined_batch_norm(module: nn.Module) -> bool:
+def needs_cross_rank_batch_norm(module: nn.Module) -> bool:
     """Say whether a layer may call `batch_norm`, and does not yet use all ranks' statistics."""
     own_forward = vars(module).get("forward")
     if isinstance(own_forward, _Forward) and own_forward.joined.layer is not None:

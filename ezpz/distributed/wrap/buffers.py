@@ -26,8 +26,8 @@ BufferRules = str | Mapping[str, str] | None
 _RULES = ("mean", "sum", "max", "min", "first", "local")
 
 
-def choose_buffer_rules(model: nn.Module, rules: BufferRules) -> dict[TensorSlot, str]:
-    """Match `wrap_model`'s `buffers` argument to a model's buffers, and return each one's rule."""
+def choose_buffer_reductions(model: nn.Module, rules: BufferRules) -> dict[TensorSlot, str]:
+    """Return how each buffer is combined across ranks, from `wrap_model`'s `buffers` argument."""
     patterns = {"*": rules} if isinstance(rules, str) else dict(rules or {})
     buffers = [slot for slot in find_tensor_slots(model) if not slot.is_parameter]
     # An instance norm's running statistics are means over the batch.
@@ -47,7 +47,7 @@ def choose_buffer_rules(model: nn.Module, rules: BufferRules) -> dict[TensorSlot
 
 def _matches(slot: TensorSlot, pattern: str) -> bool:
     if pattern == "*":  # A buffer that is never saved is usually a cache, of any size.
-        return slot.is_saved
+        return slot.in_state_dict
     return any(fnmatch.fnmatchcase(strip_wrapper_prefixes(name), pattern) for name in slot.names)
 
 
@@ -59,8 +59,8 @@ class _Buffer:
     """For a sum, the value that the ranks last had in common."""
 
 
-class BufferCombiner(ScheduleParticipant):
-    """Gives all ranks the same buffers again, after each has run its own batch."""
+class BufferSynchronizer(ScheduleParticipant):
+    """Makes a model's buffers equal on all ranks again, after each has run its own batch."""
 
     def __init__(
         self, owner: ScheduleParticipant, groups: MeshGroups, rules: Mapping[TensorSlot, str]
@@ -70,7 +70,7 @@ class BufferCombiner(ScheduleParticipant):
         self.buffers = [_Buffer(slot, rule) for slot, rule in rules.items() if rule != "local"]
 
     def before_forward(self) -> None:
-        """Combine what the program may have updated, loaded or reset since the last call."""
+        """Reduce across ranks the buffers that may have changed since the last forward pass."""
         self._combine("mean", "max", "min")
         for buffer in self.buffers:
             if buffer.rule == "sum":
@@ -84,10 +84,10 @@ class BufferCombiner(ScheduleParticipant):
         if any(buffer.rule in rules for buffer in self.buffers):
             collective = ScheduledCollective(self.number, "combine", rules, order=2)
             self.schedule.wait_for_turn(collective)
-            self.join(collective)
+            self.join_collective(collective)
 
     @torch.no_grad()
-    def join(self, collective: ScheduledCollective) -> bool:
+    def join_collective(self, collective: ScheduledCollective) -> bool:
         alike: dict[tuple[str, torch.dtype], list[_Buffer]] = {}
         for buffer in self.buffers:
             if buffer.rule in collective.detail:
@@ -118,7 +118,7 @@ class BufferCombiner(ScheduleParticipant):
         total, ranks = all_reduce_over_groups(flat, self._groups), count_ranks(self._groups)
         return total / ranks if total.is_floating_point() else total // ranks
 
-    def explain_invalid(self, collective: ScheduledCollective) -> str:
+    def explain_rank_mismatch(self, collective: ScheduledCollective) -> str:
         return "the ranks call a model with rules for its buffers unequally often; call it alike"
 
 

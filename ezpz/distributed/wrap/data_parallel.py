@@ -21,8 +21,8 @@ from ezpz.distributed.process_groups import (
     count_ranks,
 )
 from ezpz.distributed.wrap import batch_norm
-from ezpz.distributed.wrap.autograd_grad import AutogradGradRule
-from ezpz.distributed.wrap.buffers import BufferCombiner, BufferRules, choose_buffer_rules
+from ezpz.distributed.wrap.autograd_grad import AutogradGradAverager
+from ezpz.distributed.wrap.buffers import BufferRules, BufferSynchronizer, choose_buffer_reductions
 from ezpz.distributed.wrap.gradient_reducer import GradientReducer
 from ezpz.torch_private import BatchNormBase
 
@@ -64,16 +64,16 @@ class DataParallelManager(ScheduleParticipant):
         super().__init__(schedule)
         self.model, self.groups, self.device, self.options = model, groups, device, options
         self.reducer = GradientReducer(self, groups, device)
-        self.autograd_grad = AutogradGradRule(self, groups, device, options.autograd_grad)
+        self.autograd_grad = AutogradGradAverager(self, groups, device, options.autograd_grad)
         self._handles: dict[int, RemovableHandle] = {}
         self._numbers = itertools.count(-1, -1)  # Apart from those of sharded weights.
         self._ids_in_model: set[int] = set()
         self._unwrapped_norms = batch_norm.UnwrappedBatchNormCheck()
-        self._rules = choose_buffer_rules(model, options.buffers)
-        self._combiner = BufferCombiner(self, groups, self._rules)
+        self._rules = choose_buffer_reductions(model, options.buffers)
+        self._combiner = BufferSynchronizer(self, groups, self._rules)
         self._known = {id(tensor): tensor for tensor in ignored}
         self._names: dict[int, str] = {}
-        self._batch_norms: list[batch_norm.JoinedBatchNorm] = []
+        self._batch_norms: list[batch_norm.CrossRankBatchNorm] = []
         self._checked_buffers: list[TensorSlot] = []
         self._registrations_seen = 0
         self._calls: list[bool] = []
@@ -81,8 +81,8 @@ class DataParallelManager(ScheduleParticipant):
         _count_registrations()
         wrapped_models.add(self)
 
-    def scan_model(self) -> None:
-        """Begin to look after the parameters, batch norms and buffers that the model has now."""
+    def register_model_tensors(self) -> None:
+        """Begin to keep the model's present parameters, batch norms and buffers equal on ranks."""
         self._registrations_seen = DataParallelManager.registrations
         added = self._new_parameters()
         self._ids_in_model.update(map(id, added.values()))
@@ -90,14 +90,14 @@ class DataParallelManager(ScheduleParticipant):
         with_rule = {slot.module for slot in self._rules}
         batch_norm.layers_with_buffer_rule.update(with_rule)
         for name, layer in self.model.named_modules():
-            if batch_norm.needs_joined_batch_norm(layer) and layer not in with_rule:
-                self._batch_norms.append(batch_norm.JoinedBatchNorm(layer, name, self))
+            if batch_norm.needs_cross_rank_batch_norm(layer) and layer not in with_rule:
+                self._batch_norms.append(batch_norm.CrossRankBatchNorm(layer, name, self))
         names_with_rule = {slot.name for slot in self._rules}
         joined = {norm.layer for norm in self._batch_norms if isinstance(norm.layer, BatchNormBase)}
         self._checked_buffers = [
             slot
             for slot in find_tensor_slots(self.model)
-            if not slot.is_parameter and slot.is_saved and slot.name not in names_with_rule
+            if not slot.is_parameter and slot.in_state_dict and slot.name not in names_with_rule
             if slot.module not in joined and id(slot.tensor) not in self._known
         ]
         if self._batch_norms or self._combiner.buffers:
@@ -107,10 +107,10 @@ class DataParallelManager(ScheduleParticipant):
         return {
             name: parameter
             for name, parameter in self.model.named_parameters()
-            if isinstance(parameter, nn.Parameter) and not self.is_known(parameter)
+            if isinstance(parameter, nn.Parameter) and not self.manages_parameter(parameter)
         }
 
-    def is_known(self, tensor: torch.Tensor) -> bool:
+    def manages_parameter(self, tensor: torch.Tensor) -> bool:
         """Say whether a parameter is already kept the same on all ranks, or need not be."""
         return id(tensor) in self._known or isinstance(tensor, DTensor)
 
@@ -119,16 +119,16 @@ class DataParallelManager(ScheduleParticipant):
         return {*self._known, *map(id, self.model.parameters())}
 
     def _adopt(self, parameters: dict[str, torch.Tensor]) -> None:
-        self.reducer.add(parameters.values())
+        self.reducer.add_parameters(parameters.values())
         for name, parameter in parameters.items():
             self._known[id(parameter)], self._names[id(parameter)] = parameter, name
             if parameter.is_floating_point() or parameter.is_complex():
-                handle = self.autograd_grad.watch(parameter, next(self._numbers), name)
+                handle = self.autograd_grad.hook_parameter(parameter, next(self._numbers), name)
                 self._handles[id(parameter)] = handle
 
     @torch.no_grad()
-    def adopt_if_equal(self, parameters: Collection[torch.Tensor]) -> None:
-        """Look after further parameters of the model's optimizer. They must equal rank 0's."""
+    def add_extra_parameters(self, parameters: Collection[torch.Tensor]) -> None:
+        """Average the gradients of an optimizer's extra parameters. Raise if ranks differ."""
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
         named = {}
         for number, parameter in enumerate(parameters, 1):
@@ -168,7 +168,7 @@ class DataParallelManager(ScheduleParticipant):
             self._combiner.before_forward()
 
     def leave_forward(self) -> None:
-        """End the call that `enter_forward` began, combining the buffers if it trained."""
+        """End a forward call of the model. In training mode, reduce its buffers across ranks."""
         try:
             if self._calls.pop():
                 self._combiner.after_forward()
@@ -179,29 +179,29 @@ class DataParallelManager(ScheduleParticipant):
     def _adopt_additions(self) -> None:
         """A parameter that was added after wrapping starts from rank 0's values, like the rest."""
         if added := self._new_parameters():
-            self.schedule.meet(StepPhase.STEP, f"the first call with {next(iter(added))}")
+            self.schedule.sync_ranks(StepPhase.STEP, f"the first call with {next(iter(added))}")
             for parameter in added.values():
                 parameter.data.copy_(self._of_first_rank(parameter))
             self._forget_replaced()
-        self.scan_model()
+        self.register_model_tensors()
 
     def _forget_replaced(self) -> None:
         """Let go of the parameters that have left the model. One that is used again comes back."""
         present = set(map(id, self.model.parameters()))
         for key in self._ids_in_model - present:
-            self.reducer.remove(self._known.pop(key))
+            self.reducer.remove_parameter(self._known.pop(key))
             del self._names[key]
             if handle := self._handles.pop(key, None):
                 handle.remove()
             DataParallelManager.ownership_changes += 1
         self._ids_in_model &= present
 
-    def sample_replicas(self) -> None:
+    def sample_replicated_tensors(self) -> None:
         if not self.options.check_replicas:
             return
         check, parameters = self.schedule.replica_check, self.reducer.parameters
         if self._batch_norms:
-            self._unwrapped_norms.sample(check)
+            self._unwrapped_norms.sample_running_stats(check)
         buffers = {}
         for slot in self._checked_buffers:
             tensor = getattr(*slot.places[0], None)
@@ -222,16 +222,16 @@ class DataParallelManager(ScheduleParticipant):
                 f"buffers={{'{name}': 'mean'}}"
             )
 
-        check.sample(self.number, [*parameters, *buffers.values()], explain)
+        check.sample_tensors(self.number, [*parameters, *buffers.values()], explain)
 
-    def averaging_closure(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+    def loss_averaging_closure(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         """Wrap an optimizer's closure to return the mean loss of all ranks, as L-BFGS needs."""
 
         def averaged() -> Any:
             loss = closure()
             if not isinstance(loss, float) and not (torch.is_tensor(loss) and loss.numel() == 1):
                 return loss
-            self.schedule.meet(StepPhase.STEP, "an optimizer's closure", (), ())
+            self.schedule.sync_ranks(StepPhase.STEP, "an optimizer's closure", (), ())
             own = torch.as_tensor(loss).detach().to(self.device, copy=True)
             own = own.to(torch.promote_types(own.dtype, torch.float32))
             mean = all_reduce_over_groups(own, self.groups) / count_ranks(self.groups)
@@ -239,17 +239,17 @@ class DataParallelManager(ScheduleParticipant):
 
         return averaged
 
-    def complete_gradients(self, parameter_ids: set[int]) -> None:
-        """Before an optimizer's step, average whatever of these gradients is still unreduced."""
+    def finish_gradient_reduction(self, parameter_ids: set[int]) -> None:
+        """Before an optimizer's step, average these parameters' still unreduced gradients."""
         self.reducer.reduce_before_step(parameter_ids)
 
-    def begin_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
+    def before_optimizer_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
         """Prepare the model for an optimizer's step, once all ranks have come to it."""
 
-    def end_step(self) -> None:
-        """Undo what `begin_step` did for the length of an optimizer's step."""
+    def after_optimizer_step(self) -> None:
+        """After an optimizer's step, undo the temporary changes made to the model for it."""
 
-    def detach(self) -> None:
+    def remove_hooks(self) -> None:
         """Remove all hooks from the model, so that another wrapper can take it."""
         self.reducer.remove_hooks()
         for handle in self._handles.values():

@@ -23,9 +23,9 @@ logger = get_logger(__name__)
 
 
 class ReplicatedModel(torch_private.DdpWithoutStaticGraph, DistributedDataParallel):
-    """A DistributedDataParallel whose gradients are averaged by ezpz's `GradientReducer`.
+    """A DistributedDataParallel that averages gradients with ezpz's hooks, not DDP's C++ reducer.
 
-    Attributes that it lacks are the model's own, as they are on one rank.
+    An attribute that it lacks is looked up on the wrapped module.
     """
 
     def __init__(self, module: nn.Module, group: dist.ProcessGroup, device: torch.device) -> None:
@@ -103,17 +103,17 @@ class ReplicatedModel(torch_private.DdpWithoutStaticGraph, DistributedDataParall
         nn.Module.__setstate__(self, state)
 
     def register_comm_hook(self, state: object, hook: Any) -> None:
-        """Register a DDP communication hook, and from now on use torch's own reducer."""
+        """Turn into a plain DistributedDataParallel, and register a communication hook on it."""
         self._use_torchs_reducer().register_comm_hook(state, hook)
 
     def join_hook(self, **options: Any) -> Any:
-        """Return DDP's hook for uneven inputs, and from now on use torch's own reducer."""
+        """Turn into a plain DistributedDataParallel, and return its hook for uneven inputs."""
         return self._use_torchs_reducer().join_hook(**options)
 
     def _use_torchs_reducer(self) -> DistributedDataParallel:
         """Become torch's own DistributedDataParallel, for what only its reducer can do."""
         logger.info("This program uses torch's own DDP reducer, so torch's rules apply to it.")
-        self.parallelism.detach()
+        self.parallelism.remove_hooks()
         module, group, device_ids = self.module, self.process_group, self.device_ids
         vars(self).clear()
         self.__class__ = DistributedDataParallel  # type: ignore[assignment]
@@ -130,7 +130,7 @@ def _accept_plain_names(state: dict[str, Any], prefix: str, *_: Any) -> None:
 
 
 def add_ddp_interface(model: nn.Module) -> None:
-    """Give `.module` and `no_sync()` to a model that has no wrapper, unless it has such names."""
+    """Give DDP's `.module` and `no_sync()` to a model outside DDP, unless it has such names."""
     if not hasattr(model, "_ezpz_plain_class"):
         missing = tuple(name for name in ("module", "no_sync") if not hasattr(model, name))
         model.__class__ = _subclass(type(model), missing)  # type: ignore[arg-type]

@@ -14,14 +14,14 @@ from ezpz.distributed.wrap import precision
 from ezpz.distributed.wrap.data_parallel import DataParallelManager, WrapOptions
 from ezpz.distributed.wrap.fsdp_forward import FsdpForwardHooks
 from ezpz.distributed.wrap.fsdp_optimizers import ShardedOptimizerSteps
-from ezpz.distributed.wrap.fsdp_units import FsdpUnit, has_fsdp_unit, unclaimed_param_groups
-from ezpz.distributed.wrap.saving import gather_when_saved
+from ezpz.distributed.wrap.fsdp_units import FsdpUnit, has_fsdp_unit, unmanaged_fsdp_param_groups
+from ezpz.distributed.wrap.saving import add_gather_on_save_hooks
 from ezpz.distributed.wrap.shard_registry import ShardRegistry
 from ezpz.torch_private import DisableTorchFunctionSubclass
 
 
 class FsdpModelManager(DataParallelManager):
-    """Owns a sharded model's FSDP units, and joins them to its hooks, optimizers and schedule."""
+    """Coordinates an FSDP2 model's all-gathers, gradient reductions and optimizer steps."""
 
     def __init__(
         self,
@@ -51,12 +51,12 @@ class FsdpModelManager(DataParallelManager):
         self._steps = ShardedOptimizerSteps(self.registry)
         units = self._make_units(mesh, {model, *own_units}, dtype)
         self._forward = FsdpForwardHooks(self, units, dtype, returns_fp32=loaded_dtype is None)
-        self.scan_model()
+        self.register_model_tensors()
         for parameter in self.reducer.parameters:
             parameter.data = parameter.data.to(device)
         if dtype in precision.HALF_DTYPES:
             precision.promote_mixed_dtypes(model)
-        gather_when_saved(model, self)
+        add_gather_on_save_hooks(model, self)
 
     def _make_units(
         self, mesh: DeviceMesh, own_modules: set[nn.Module], dtype: torch.dtype | None
@@ -68,7 +68,7 @@ class FsdpModelManager(DataParallelManager):
             is_sharded = isinstance(module, FSDPModule)
             if is_sharded:
                 own_dtype, is_root = dtype if module in own_modules else None, module is self.model
-                groups = unclaimed_param_groups(module, mesh)
+                groups = unmanaged_fsdp_param_groups(module, mesh)
                 units[module] = [FsdpUnit(g, name, self, own_dtype, is_root) for g in groups]
                 self._units += units[module]
         for unit in self._units:
@@ -80,7 +80,7 @@ class FsdpModelManager(DataParallelManager):
         return units
 
     def initialise_fsdp(self) -> None:
-        """Make the model FSDP's root, which would otherwise be the first unit that runs."""
+        """Run FSDP2's lazy initialisation with the model as root, not the first layer to run."""
         if not torch_private.is_fsdp_initialised(self.model):
             # Another wrapped model's units stay under that model's root.
             named = self.model.named_modules()
@@ -88,36 +88,36 @@ class FsdpModelManager(DataParallelManager):
             with DisableTorchFunctionSubclass(), torch.inference_mode(False):
                 torch_private.initialise_fsdp_root(self.model, own)
 
-    def is_known(self, tensor: torch.Tensor) -> bool:
+    def manages_parameter(self, tensor: torch.Tensor) -> bool:
         gathered = (getattr(weight, "whole_param", None) for weight in self.registry.weights)
-        return super().is_known(tensor) or any(tensor is whole for whole in gathered)
+        return super().manages_parameter(tensor) or any(tensor is whole for whole in gathered)
 
     def parameter_ids(self) -> set[int]:
         sharded = {id(weight.sharded_param) for weight in self.registry.weights}
         return super().parameter_ids() | sharded
 
-    def join(self, collective: ScheduledCollective) -> bool:
-        return self.registry.join_gather(collective)
+    def join_collective(self, collective: ScheduledCollective) -> bool:
+        return self.registry.join_all_gather(collective)
 
-    def explain_invalid(self, collective: ScheduledCollective) -> str:
+    def explain_rank_mismatch(self, collective: ScheduledCollective) -> str:
         return f"only some ranks have the {collective.kind} that one of them reads; keep it on all"
 
-    def expose_shards(self) -> None:
-        """Give all modules their sharded parameters again, as the program sees between passes."""
+    def use_sharded_params(self) -> None:
+        """Put the sharded parameters back into all modules, in place of the all-gathered ones."""
         for unit in self.gathered_units:
             unit.is_running = False
-            unit.expose_shards()
+            unit.use_sharded_params()
         self.gathered_units = {unit for unit in self.gathered_units if not unit.is_freed}
 
     def enter_backward(self, unit: FsdpUnit) -> None:
-        """Record that the running backward pass has come to one of the model's units."""
+        """Record that the running backward pass has reached one of the model's FSDP units."""
         self.schedule.enter_backward(unit)
         if not self._is_in_backward:
             self._is_in_backward = True
             self.schedule.enter_backward(self)
             self.schedule.open_pass()
             for gathered in self.gathered_units:  # For activation checkpointing.
-                gathered.expose_whole_weights()
+                gathered.use_unsharded_params()
 
     def abandon_backward(self) -> None:
         for unit in self._units:
@@ -125,29 +125,29 @@ class FsdpModelManager(DataParallelManager):
 
     def finish_backward(self, gradients: int) -> None:
         self._is_in_backward = False
-        if not self._forward.is_in_call:
-            self.expose_shards()
+        if not self._forward.is_in_forward:
+            self.use_sharded_params()
 
-    def reduce_deferred(self) -> None:
+    def reduce_no_sync_gradients(self) -> None:
         """Reduce the gradients that `no_sync` has left on this rank, as the program needs them."""
         if self.deferring_units and not torch_private.is_autograd_running():
             units, self.deferring_units = self.deferring_units, set()
             units = {unit for unit in units if unit.local_gradients}
             if units:
-                with self.schedule.manual_backward(*units), DisableTorchFunctionSubclass():
+                with self.schedule.treat_as_backward_pass(*units), DisableTorchFunctionSubclass():
                     for unit in sorted(units, key=lambda unit: -unit.number):
                         unit.reduce_gradients()
 
-    def complete_gradients(self, parameter_ids: set[int]) -> None:
-        self.reduce_deferred()
-        super().complete_gradients(parameter_ids)
+    def finish_gradient_reduction(self, parameter_ids: set[int]) -> None:
+        self.reduce_no_sync_gradients()
+        super().finish_gradient_reduction(parameter_ids)
 
-    def begin_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
+    def before_optimizer_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
         if not self.schedule.is_in_backward:
             for unit in self.gathered_units:
-                unit.free()
+                unit.free_unsharded_params()
         self.registry.before_step()
-        self._steps.begin(optimizer, has_closure)
+        self._steps.before_step(optimizer, has_closure)
 
-    def end_step(self) -> None:
-        self._steps.end()
+    def after_optimizer_step(self) -> None:
+        self._steps.after_step()

@@ -25,7 +25,7 @@ class Fsdp1(FullyShardedDataParallel):
     took_state_dict = False
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Return the state dict, and note that one was taken in the current block."""
+        """Return the state dict, and make the open `state_dict_type` block end in a barrier."""
         self.took_state_dict = True
         return super().state_dict(*args, **kwargs)
 

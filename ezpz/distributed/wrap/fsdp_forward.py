@@ -17,7 +17,7 @@ from torch import nn
 
 from ezpz import torch_private
 from ezpz.common.errors import EzpzError
-from ezpz.distributed.model_tensors import is_defined_in, view_as_original_class
+from ezpz.distributed.model_tensors import is_from_package, view_as_original_class
 from ezpz.distributed.wrap import precision
 from ezpz.distributed.wrap.fsdp_units import FsdpUnit
 from ezpz.torch_private import (
@@ -68,7 +68,7 @@ class FsdpForwardHooks:
                 vars(module)["generate"] = functools.partial(self._generate, module, part)
 
     @property
-    def is_in_call(self) -> bool:
+    def is_in_forward(self) -> bool:
         """Whether a call of the model, or of a part of it, is under way."""
         return self._outermost is not None
 
@@ -79,7 +79,7 @@ class FsdpForwardHooks:
         def enter(_: nn.Module, args: Any) -> None:
             self._enter(module, part, gathers_root=False)
             for unit in units:
-                unit.before_call()
+                unit.before_forward()
                 unit.first_node = next_autograd_node_number()
             if side_outputs and torch.is_grad_enabled():
                 side_outputs.before_forward()
@@ -100,7 +100,7 @@ class FsdpForwardHooks:
         module.register_forward_hook(prepare_backward)
         # FSDP's own hook goes last, so that the program's hooks see the whole weights.
         for key, hook in list(forward_hooks(module).items()):
-            if is_defined_in(hook, "torch.distributed.fsdp"):
+            if is_from_package(hook, "torch.distributed.fsdp"):
                 forward_hooks(module).move_to_end(key)
         module.register_forward_hook(leave, always_call=True)
 
@@ -154,13 +154,13 @@ class FsdpForwardHooks:
         if not is_recomputing:
             manager.initialise_fsdp()
             torch_private.reset_fsdp_backward_state(self._model)
-            manager.end_step()  # The last step may have raised.
-            manager.registry.follow_assigned(manager.registry.weights)
+            manager.after_optimizer_step()  # The last step may have raised.
+            manager.registry.sync_assigned_data(manager.registry.weights)
         if casts:
             stack.enter_context(precision.uncached_autocast(kind, self._dtype))
         if gathers_root:
             for unit in self._root_units:
-                unit.gather_and_pin()
+                unit.unshard_and_keep()
 
     @disable_dynamo
     def _leave(self, part: int, output: Any) -> Any:
@@ -179,7 +179,7 @@ class FsdpForwardHooks:
         with call.stack:
             if not is_autograd_running():
                 torch_private.reset_fsdp_forward_state(self._model)
-                self._manager.expose_shards()
+                self._manager.use_sharded_params()
                 if not torch.is_grad_enabled():
                     self._free_root()
         return _to_fp32(output, self._dtype) if call.has_autocast and self._returns_fp32 else None
@@ -188,7 +188,7 @@ class FsdpForwardHooks:
         if not any(unit.awaits_backward for unit in self._root_units):
             for unit in self._root_units:
                 if unit.reshards_after_forward:
-                    unit.free()
+                    unit.free_unsharded_params()
 
 
 class _SideOutputs:
@@ -206,7 +206,7 @@ class _SideOutputs:
         for index, part in enumerate(self._parts[1:], 1):
             hooks = forward_hooks(part)
             if len(hooks) != self._hook_counts[index]:
-                is_built_in = all(is_defined_in(h, "torch.", "ezpz.") for h in hooks.values())
+                is_built_in = all(is_from_package(h, "torch.", "ezpz.") for h in hooks.values())
                 if not is_built_in and self._follow_call not in hooks.values():
                     part.register_forward_hook(self._follow_call)
                 self._hook_counts[index] = len(hooks)
@@ -245,7 +245,7 @@ def _mark_for_backward(output: Any, units: list[FsdpUnit]) -> Any:
             unit.awaits_backward = True
             # The root is needed first in any case, and a program may use anything it computed.
             if unit.is_root or may_hide_tensors:
-                unit.pin()
+                unit.keep_unsharded()
     newest = max((torch_private.autograd_node_number(leaves[i]) for i in hooked), default=0)
     is_overtaken = newest < next_autograd_node_number() - 1
     copies_all = is_overtaken and any(not unit.is_pinned for unit in units)

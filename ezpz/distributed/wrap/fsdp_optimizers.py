@@ -11,7 +11,7 @@ from torch import optim
 from torch.distributed.tensor import DTensor
 
 from ezpz.common.errors import EzpzError
-from ezpz.distributed.wrap.saving import gather_unless_all_ranks_ask
+from ezpz.distributed.wrap.saving import gather_state_dict_if_needed
 from ezpz.distributed.wrap.shard_origin import ShardOrigin
 from ezpz.distributed.wrap.shard_registry import ShardRegistry
 from ezpz.distributed.wrap.sharded_tensor import (
@@ -32,7 +32,7 @@ _may_have_whole_state: "weakref.WeakSet[optim.Optimizer]" = weakref.WeakSet()
 
 
 class ShardedOptimizerSteps:
-    """Runs optimizers' steps on one sharded model: on plain DTensors, where that is right."""
+    """Lets any optimizer step an FSDP2 model, on plain DTensors if it is known to handle them."""
 
     def __init__(self, registry: ShardRegistry) -> None:
         self._registry = registry
@@ -40,8 +40,8 @@ class ShardedOptimizerSteps:
         self._made_plain: list[torch.Tensor] = []
         self._stepping: tuple[optim.Optimizer, str, list[Any]] | None = None
 
-    def begin(self, optimizer: optim.Optimizer, has_closure: bool) -> None:
-        """Prepare the model's parameters, gradients and state in an optimizer for its step."""
+    def before_step(self, optimizer: optim.Optimizer, has_closure: bool) -> None:
+        """Before an optimizer's step, make its tensors plain DTensors, if it can handle those."""
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         known = {id(weight.sharded_param) for weight in self._registry.weights}
         own = [
@@ -72,8 +72,8 @@ class ShardedOptimizerSteps:
         for tensor in self._made_plain:
             tensor.__class__ = DTensor
 
-    def end(self) -> None:
-        """After a step, make its tensors act as whole ones again, and any new state too."""
+    def after_step(self) -> None:
+        """After an optimizer's step, turn its DTensors, and new state, back into ShardedTensors."""
         for tensor in self._made_plain:
             tensor.__class__ = ShardedTensor
         self._made_plain.clear()
@@ -131,7 +131,7 @@ def _gather_state(
                 state[index, key] = make_sharded_tensor(detach_as_dtensor(value), own)
             elif isinstance(value, DTensor):  # Quantised here, but perhaps not on another rank.
                 state[index, key] = value
-    state |= gather_unless_all_ranks_ask(state, registry.manager, -1, name)
+    state |= gather_state_dict_if_needed(state, registry.manager, -1, name)
     for (index, key), value in state.items():
         # The inner dicts are the optimizer's own.
         packed["state"][index] = {**packed["state"][index], key: value}

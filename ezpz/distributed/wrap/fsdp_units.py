@@ -18,7 +18,7 @@ from ezpz.common.errors import EzpzError
 from ezpz.distributed.busy_time import waiting_for_ranks
 from ezpz.distributed.collective_schedule import ScheduledCollective, ScheduleParticipant
 from ezpz.distributed.wrap.gradient_reducer import add_post_accumulate_hook
-from ezpz.distributed.wrap.precision import HALF_DTYPES, may_gather_in_half
+from ezpz.distributed.wrap.precision import HALF_DTYPES, may_gather_in_16_bits
 from ezpz.distributed.wrap.shard_origin import dtensor_like
 from ezpz.torch_private import (
     DisableTorchFunctionSubclass,
@@ -36,14 +36,14 @@ from ezpz.torch_private import (
 _CHECKED_CALLS, _CALLS_BETWEEN_CHECKS = 8, 64
 
 
-def unclaimed_param_groups(module: nn.Module, mesh: Any) -> list[Any]:
-    """Return a sharded module's FSDP parameter groups on `mesh` that have no `FsdpUnit` yet."""
+def unmanaged_fsdp_param_groups(module: nn.Module, mesh: Any) -> list[Any]:
+    """Return a module's FSDP2 parameter groups on `mesh` that ezpz does not manage yet."""
     groups = torch_private.fsdp_param_groups(module)
     return [g for g in groups if type(g) is FSDPParamGroup and g.mesh_info.mesh == mesh]
 
 
 def has_fsdp_unit(module: nn.Module) -> bool:
-    """Say whether a module is a unit, or the root, of a model that `wrap_model` has sharded."""
+    """Say whether a module has FSDP2 parameter groups of its own that `wrap_model` manages."""
     groups = torch_private.fsdp_param_groups(module) if isinstance(module, FSDPModule) else ()
     return any(isinstance(group, _ScheduledGroup) for group in groups)
 
@@ -54,13 +54,13 @@ def _compiled_modules(model: nn.Module) -> set[nn.Module]:
 
 
 class GatheredParameter(nn.Parameter):
-    """A sharded parameter's whole form during a forward pass, which notices writes to `.data`."""
+    """A parameter that FSDP has all-gathered for a forward pass. It detects writes to `.data`."""
 
     before_data: torch.Tensor | None = None
 
     @property
     def data(self) -> torch.Tensor:
-        """The values. A write through them leaves no trace, so a copy is kept to compare with."""
+        """The parameter's `.data`. Reading it saves a copy, to detect later writes."""
         return self._watched_data()
 
     @data.setter
@@ -76,7 +76,7 @@ class GatheredParameter(nn.Parameter):
 
 
 class FsdpWeight(torch_private.FsdpParamMixin, FSDPParam):  # type: ignore[misc]
-    """FSDP2's record of one sharded parameter, extended to let the program move or replace it."""
+    """FSDP2's `FSDPParam`, extended so that user code may move or replace the parameter."""
 
     unit: "FsdpUnit"
     index: int
@@ -96,7 +96,7 @@ class FsdpWeight(torch_private.FsdpParamMixin, FSDPParam):  # type: ignore[misc]
             self.last_set = param
 
     def reset_sharded_param(self) -> None:
-        """Catch up with a parameter that the program has replaced, or moved as pruning does."""
+        """Update FSDP2's state after user code replaced the parameter, or pruning moved it."""
         home, registry = self.home, self.unit.registry
         current = own_parameters(home.module).get(home.param_name)
         is_tied_to_another = current is not self.sharded_param and any(
@@ -114,18 +114,18 @@ class FsdpWeight(torch_private.FsdpParamMixin, FSDPParam):  # type: ignore[misc]
         self.unit.is_prepared = False
 
     def replace_shard(self, local: torch.Tensor) -> None:
-        """Give the shard new storage, as `parameter.data = ...` does. Its type may change."""
-        self.unit.free()
+        """Give this rank's shard new storage, as `parameter.data = ...` does, of any dtype."""
+        self.unit.free_unsharded_params()
         new = dtensor_like(self.sharded_param, local)
         torch_private.set_dtensor_data(self.sharded_param, new, local_tensor(new))
         self.reset_sharded_param()
 
     def autograd_leaf(self) -> torch.Tensor:
         """Return the weight's leaf in autograd's graph, which has values only while gathered."""
-        self.unit.prepare()
+        self.unit.init_unsharded_params()
         leaf: torch.Tensor = self.whole_param
         leaf.requires_grad_(self.sharded_param.requires_grad)
-        self.unit.watch_leaves()
+        self.unit.add_gradient_hooks()
         return leaf
 
 
@@ -160,11 +160,11 @@ class FsdpUnit(ScheduleParticipant):
             FsdpWeight.take_over(weight)
             weight.unit, weight.index = self, index
             module, param_name = weight.home.module, weight.home.param_name
-            weight.may_be_half = may_gather_in_half(module, param_name, weight.sharded_param)
+            weight.may_be_half = may_gather_in_16_bits(module, param_name, weight.sharded_param)
 
     @property
     def is_freed(self) -> bool:
-        """Whether the unit takes no more memory than its shards."""
+        """Whether the all-gathered weights are freed, and only this rank's shards take memory."""
         return bool(self.group.is_sharded) and self.group.pending_gather is None
 
     @property
@@ -172,8 +172,8 @@ class FsdpUnit(ScheduleParticipant):
         """Whether FSDP frees the gathered weights after the forward pass, as ZeRO-3 does."""
         return self.group.post_forward_mesh_info is not None
 
-    def prepare(self) -> None:
-        """Make the parameters that will hold the gathered weights. This needs no other rank."""
+    def init_unsharded_params(self) -> None:
+        """Create the parameters that will hold the all-gathered weights, without any collective."""
         if self.is_prepared:
             return
         self.manager.initialise_fsdp()
@@ -189,7 +189,7 @@ class FsdpUnit(ScheduleParticipant):
             if hasattr(weight, "whole_param"):
                 if weight.whole_param.dtype == dtype:
                     continue
-                self.free()
+                self.free_unsharded_params()
                 del weight.whole_param
             weight.all_gather_outputs = []
             with torch.inference_mode(False):  # A first call in that mode must not mark them.
@@ -218,31 +218,31 @@ class FsdpUnit(ScheduleParticipant):
     def _shards_version(self) -> tuple[int, int]:
         return self.registry.weight_version, self.registry.shards_lent
 
-    def before_call(self) -> None:
-        """Get ready for a forward pass, which gathers the unit unless it is whole and fresh."""
+    def before_forward(self) -> None:
+        """Before a forward pass, free all-gathered weights that are stale, and reuse the others."""
         if not is_autograd_running():
             # A kept unit is gathered again, so that every forward pass has the same plan.
             is_spare = self.is_kept and self.reshards_after_forward and not self.is_pinned
             if (is_spare or self._gathered_at != self._shards_version()) and not self.is_running:
-                self.free()
+                self.free_unsharded_params()
             has_had_backward = self._widen_after != self.schedule.backward_passes
             if self._wanted_wide != self._wide and has_had_backward:
                 self._wide, self.is_prepared = self._wanted_wide, False
-        self.expose_whole_weights()
+        self.use_unsharded_params()
 
-    def gather_and_pin(self) -> None:
-        """Make the weights whole for a direct call of a submodule, which FSDP's hooks miss."""
+    def unshard_and_keep(self) -> None:
+        """All-gather the weights and keep them, for a submodule's call that skips FSDP's hooks."""
         with waiting_for_ranks:
-            self.before_call()
+            self.before_forward()
             self.group.unshard()
             self.group.wait_for_unshard()
         self.is_running = True
-        self.pin()
+        self.keep_unsharded()
 
     def wait_for_turn_to_gather(self) -> None:
-        """Announce this unit's all-gather to the schedule, and return when FSDP may start it."""
+        """Wait until all ranks are ready for the all-gather of this FSDP unit's weights."""
         group = self.group
-        self.prepare()
+        self.init_unsharded_params()
         self.manager.gathered_units.add(self)
         if group.is_sharded:
             self._gathered_at = self._shards_version()
@@ -250,21 +250,21 @@ class FsdpUnit(ScheduleParticipant):
             detail = (self._wide, group.is_sharded_post_forward)
             self.schedule.wait_for_turn(ScheduledCollective(self.number, "gather", detail))
 
-    def record_versions(self) -> None:
-        """Record the versions of the whole weights that the modules now hold, to notice writes."""
+    def record_weight_versions(self) -> None:
+        """Save the all-gathered weights' version counters, to detect in-place writes later."""
         self._exposes_shards = False
         for weight in self.weights:
             weight.seen_version = tensor_version(weight.whole_param)
 
-    def expose_whole_weights(self) -> None:
+    def use_unsharded_params(self) -> None:
         """Put the gathered weights back into their modules, if they are still in memory."""
         if self._exposes_shards and self.group.is_unsharded:
             with DisableTorchFunctionSubclass():
                 for weight in self.weights:
                     weight.to_unsharded()
-            self.record_versions()
+            self.record_weight_versions()
 
-    def expose_shards(self) -> None:
+    def use_sharded_params(self) -> None:
         """Put the sharded parameters back into their modules, without freeing the gathered ones."""
         if not self._exposes_shards and not self.group.is_sharded:
             self.copy_writes_to_shards()
@@ -272,19 +272,19 @@ class FsdpUnit(ScheduleParticipant):
                 weight.set_on_modules(weight.sharded_param)
             self._exposes_shards = True
 
-    def free(self) -> None:
-        """Free the gathered weights, whatever they were being kept for."""
+    def free_unsharded_params(self) -> None:
+        """Free the all-gathered weights, even if they were being kept for a later pass."""
         self.is_pinned = self.is_running = self.awaits_backward = self.is_kept = False
-        self.group.free_whole_params()
+        self.group.free_unsharded()
 
-    def pin(self) -> None:
-        """Keep the weights gathered, if they are, until the shards change."""
+    def keep_unsharded(self) -> None:
+        """Keep the all-gathered weights in memory, if there are any, until the shards change."""
         self.is_pinned = self.group.is_unsharded
         if self.is_pinned:
-            self.watch_leaves()
+            self.add_gradient_hooks()
 
-    def watch_leaves(self) -> None:
-        """Hook the gathered weights, to hear of gradients that FSDP's own hooks do not see."""
+    def add_gradient_hooks(self) -> None:
+        """Hook the all-gathered weights, to catch gradients that FSDP's own hooks do not see."""
         if self._is_watched:
             return
         self._is_watched = True
@@ -292,7 +292,7 @@ class FsdpUnit(ScheduleParticipant):
             leaf = weight.whole_param
             if leaf.is_floating_point() and not torch_private.has_post_accumulate_hooks(leaf):
                 add_post_accumulate_hook(leaf, self._on_gradient)
-                self.manager.autograd_grad.watch(leaf, weight.number, weight.name)
+                self.manager.autograd_grad.hook_parameter(leaf, weight.number, weight.name)
 
     def _on_gradient(self) -> None:
         self.manager.enter_backward(self)
@@ -325,15 +325,15 @@ class FsdpUnit(ScheduleParticipant):
         else:
             shard, slices = local_shard_and_slices(weight.sharded_param)
             new = whole.detach()[slices].reshape(shard.shape).to(shard.device)
-            self.registry.compare_written(weight.name, [whole.detach()])
+            self.registry.compare_write_across_ranks(weight.name, [whole.detach()])
         shard.copy_(torch.where(new == shard.to(new.dtype), shard, new))
         is_fresh = self._gathered_at == self._shards_version()
         self.registry.count_write()
         if is_fresh:
             self._gathered_at = self._shards_version()
 
-    def check_compiled_writes(self) -> None:
-        """Refuse writes through `.data` in compiled code, if the backend left no trace of them.
+    def refuse_compiled_data_writes(self) -> None:
+        """Raise if compiled code wrote to an all-gathered weight's `.data`, which its shards miss.
 
         Comparing the values makes the host wait for a GPU. So it is done in the first calls after
         anything was compiled, and then now and again.
@@ -364,7 +364,7 @@ class FsdpUnit(ScheduleParticipant):
                     )
 
     def collect_gradients(self) -> None:
-        """Take over the gradients that autograd has left on the gathered weights."""
+        """Move the all-gathered weights' `.grad` to this rank's gradients that await reduction."""
         local = self.local_gradients
         for weight in self.weights:
             leaf = getattr(weight, "whole_param", None)
@@ -417,11 +417,11 @@ class FsdpUnit(ScheduleParticipant):
         self.group.gradient_dtype, self.group.reduction_dtype = own_dtype, reduce_dtype or dtype
         self.group.reduce_only(weights)
 
-    def join(self, collective: ScheduledCollective) -> bool:
+    def join_collective(self, collective: ScheduledCollective) -> bool:
         with DisableTorchFunctionSubclass():
-            self.prepare()
+            self.init_unsharded_params()
             if collective.kind == "gather":
-                self.registry.follow_assigned(self.weights)
+                self.registry.sync_assigned_data(self.weights)
                 return self._join_gather(*collective.detail)
             self.collect_gradients()
             self._reduce(collective.detail)
@@ -449,7 +449,7 @@ class FsdpUnit(ScheduleParticipant):
         group.gather_function(whole, flat, info.shard_process_group)
         return has_part
 
-    def explain_invalid(self, collective: ScheduledCollective) -> str:
+    def explain_rank_mismatch(self, collective: ScheduledCollective) -> str:
         return (
             f"only some ranks called {self.name or 'the model'}, which a number for "
             "reshard_after_forward does not allow; give True or False"
@@ -501,11 +501,11 @@ class _ScheduledGroup(torch_private.FsdpGroupMixin, FSDPParamGroup):  # type: ig
 
     def wait_for_unshard(self) -> None:
         if not self.pending_gather:
-            self.unit.expose_whole_weights()
+            self.unit.use_unsharded_params()
             return
         with DisableTorchFunctionSubclass():
             super().wait_for_unshard()
-        self.unit.record_versions()
+        self.unit.record_weight_versions()
 
     def pre_forward(self, *args: Any) -> Any:
         inputs = super().pre_forward(*args)
@@ -516,29 +516,29 @@ class _ScheduledGroup(torch_private.FsdpGroupMixin, FSDPParamGroup):  # type: ig
         self.unit.is_running = False
         self.unit.copy_writes_to_shards()
         if not is_autograd_running():
-            self.unit.check_compiled_writes()
+            self.unit.refuse_compiled_data_writes()
         # The backward pass begins with the last unit, and would gather it again at once.
-        is_last = self.unit.schedule.has_finished_plan and not is_autograd_running()
+        is_last = self.unit.schedule.ran_expected_collectives and not is_autograd_running()
         self.unit.is_kept = is_last and self.unit.awaits_backward and torch.is_grad_enabled()
         return super().post_forward(*args)
 
     def reshard(self) -> None:
         unit, is_in_backward = self.unit, is_autograd_running()
         if not unit.schedule.is_in_forward and not is_in_backward:
-            unit.free()
+            unit.free_unsharded_params()
         elif not (unit.is_running or unit.is_pinned or (unit.is_kept and not is_in_backward)):
             unit.is_kept = False
             super().reshard()
 
-    def free_whole_params(self) -> None:
+    def free_unsharded(self) -> None:
         if self.is_sharded:
             return
         if self.unit.is_pinned or self.unit.is_running:  # FSDP asks for a state dict's sake.
-            self.unit.expose_shards()
+            self.unit.use_sharded_params()
             return
         self.unit.copy_writes_to_shards()
         try:
-            super().free_whole_params()
+            super().free_unsharded()
         except RuntimeError as error:
             if "not resizable" not in str(error):
                 raise
@@ -557,11 +557,11 @@ class _ScheduledGroup(torch_private.FsdpGroupMixin, FSDPParamGroup):  # type: ig
         unit = self.unit
         self.pass_state = TrainingState.POST_BACKWARD
         if not is_autograd_running():  # As torch's pipeline schedules call it.
-            unit.manager.reduce_deferred()
+            unit.manager.reduce_no_sync_gradients()
             return
         unit.manager.enter_backward(unit)
         if torch.is_grad_enabled():  # With create_graph, whose new nodes have no hooks of FSDP's.
-            unit.pin()
+            unit.keep_unsharded()
         with DisableTorchFunctionSubclass(), torch.no_grad():
             unit.collect_gradients()
             if self.reshard_after_backward:

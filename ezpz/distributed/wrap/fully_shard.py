@@ -24,7 +24,7 @@ from ezpz.distributed.model_tensors import find_tensor_slots
 from ezpz.distributed.process_groups import creating_process_groups
 from ezpz.distributed.wrap import precision
 from ezpz.distributed.wrap.fsdp_units import GatheredParameter
-from ezpz.distributed.wrap.replaced_parameters import redirect_old_parameter
+from ezpz.distributed.wrap.replaced_parameters import redirect_replaced_parameter
 from ezpz.distributed.wrap.sharded_tensor import is_sharded
 from ezpz.log import get_logger
 from ezpz.torch_private import own_parameters
@@ -148,7 +148,7 @@ def shard_in_place(
     upcasts: bool,
     options: Mapping[str, Any],
 ) -> None:
-    """Shard a model: apply `fully_shard`, with `options`, to each unit and then to the root."""
+    """Shard a model: call `fully_shard` with `options` on the given submodules, then the root."""
     _check_shardable(model)
     for layer in model.modules():
         if isinstance(layer, nn.RNNBase):  # cuDNN would move the weights out of FSDP's storage.
@@ -177,7 +177,7 @@ def shard_in_place(
             new = slot.tensor
             if new is not old:
                 find = functools.partial(_present_parameter, *slot.places[0], new)
-                redirect_old_parameter(old, new, find)
+                redirect_replaced_parameter(old, new, find)
     names = [name for name, part in model.named_modules() if name and isinstance(part, FSDPModule)]
     logger.info(
         "FSDP's units: %s.",

@@ -44,7 +44,7 @@ def add_post_accumulate_hook(
     """Have `method(*args)` called whenever a parameter, even a frozen one, gets a gradient.
 
     The method is held weakly: Python's collector cannot see through such a hook, so the model would
-    never be freed. `AutogradGradRule`'s hook keeps its object for as long as the parameter.
+    never be freed. `AutogradGradAverager`'s hook keeps its object for as long as the parameter.
     """
     reference = weakref.WeakMethod(method)
 
@@ -85,7 +85,7 @@ class GradientReducer(ScheduleParticipant):
         self._stepped = 0
         self._has_failed = False
 
-    def add(self, parameters: Iterable[torch.Tensor]) -> None:
+    def add_parameters(self, parameters: Iterable[torch.Tensor]) -> None:
         """Average the gradients of more parameters. One that is frozen now may be trained later."""
         for parameter in parameters:
             if parameter.is_floating_point() or parameter.is_complex():
@@ -96,7 +96,7 @@ class GradientReducer(ScheduleParticipant):
                 self._mark_local(index)
         self._fill_buckets(i for i, p in enumerate(self.parameters) if p.requires_grad)
 
-    def remove(self, parameter: torch.Tensor) -> None:
+    def remove_parameter(self, parameter: torch.Tensor) -> None:
         """Stop averaging a parameter's gradient. An empty tensor keeps its place in its bucket."""
         index = self._indices.pop(id(parameter), None)
         if index is not None:
@@ -155,7 +155,7 @@ class GradientReducer(ScheduleParticipant):
         self.schedule.wait_for_turn(ScheduledCollective(self.number, "average", indices))
         self._begin_average(indices)
 
-    def join(self, collective: ScheduledCollective) -> bool:
+    def join_collective(self, collective: ScheduledCollective) -> bool:
         self._begin_average(collective.detail)
         return True
 
@@ -224,7 +224,7 @@ class GradientReducer(ScheduleParticipant):
             torch_private.foreach_copy(targets, means)
 
     def reduce_before_step(self, parameter_ids: set[int]) -> None:
-        """Average those gradients of the given parameters that are still this rank's own."""
+        """Before an optimizer's step, all-reduce these parameters' still unreduced gradients."""
         if torch_private.is_autograd_running():
             self._reduce_at_once(parameter_ids)
             return
@@ -238,7 +238,7 @@ class GradientReducer(ScheduleParticipant):
                 if (id(gradient), tensor_version(gradient)) != as_computed and gradient.any():
                     raise EzpzError(_UNREDUCED_GRADIENTS)
         if is_left:
-            with self.schedule.manual_backward(self):
+            with self.schedule.treat_as_backward_pass(self):
                 self.is_deferring = False
 
     def _reduce_at_once(self, parameter_ids: set[int]) -> None:

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from ezpz.common.errors import EzpzError
 from ezpz.distributed import model_tensors
 from ezpz.distributed.collective_schedule import called_on_all_ranks
-from ezpz.distributed.collective_step import CollectiveStep
+from ezpz.distributed.collective_step import AllRanksRunner
 from ezpz.distributed.devices import to_dtype
 from ezpz.distributed.wrap.saving import skip_state_dict_gathering
 from ezpz.torch_private import module_inside_compiled, own_children
@@ -39,7 +39,7 @@ def save_pretrained(
             "or use ezpz.save_checkpoint"
         )
     wanted = to_dtype(dtype) if dtype else None
-    collective = CollectiveStep("ezpz.save_pretrained", f"cannot save the model in {directory}")
+    collective = AllRanksRunner("ezpz.save_pretrained", f"cannot save the model in {directory}")
     collective.on_rank_zero(lambda: os.makedirs(directory, exist_ok=True))  # noqa: PTH103 (any path)
     model_tensors.reshard_model(plain)
     slots, whole = _tensors_to_save(plain), {}

@@ -47,7 +47,7 @@ _UNSET_BYTE = 0xA5
 
 
 class WeightSources(NamedTuple):
-    """The arguments of `wrap_model` that say where a model's first values come from."""
+    """The arguments of `wrap_model` that say where a model's initial weights come from."""
 
     weights: str | os.PathLike[str] | None = None
     init: InitFunction | None = None
@@ -63,10 +63,10 @@ class _Layout(NamedTuple):
 
 
 class WeightInitializer:
-    """Gives one model the same first weights on all ranks. Make it before sharding, `fill` after.
+    """Gives a model the same initial weights on all ranks.
 
-    `groups` span the ranks that hold the same part of the model. The tensors named in `ignored`
-    are each rank's own.
+    Create it before sharding, and call `materialize_weights` after. `groups` span the ranks that
+    hold the same part of the model. The tensors named in `ignored` may differ between ranks.
     """
 
     def __init__(
@@ -92,7 +92,7 @@ class WeightInitializer:
             self._compare_with_first_rank()
 
     @property
-    def is_all_meta(self) -> bool:
+    def is_model_on_meta_device(self) -> bool:
         """Whether the model is on the meta device, with no values on rank 0 to send the others."""
         return bool(self.meta_slots) and not self._on_first_rank
 
@@ -128,7 +128,7 @@ class WeightInitializer:
                 raise EzpzError("a split model must be meta on all ranks, or on none")
             elif lacks:
                 self._on_first_rank[slot] = slot.tensor.detach()
-                slot.swap_in(torch.empty(row.shape, dtype=row.dtype, device="meta"))
+                slot.swap_contents(torch.empty(row.shape, dtype=row.dtype, device="meta"))
 
     @torch.no_grad()
     def copy_from_first_rank(self, with_attributes: bool) -> None:
@@ -187,8 +187,8 @@ class WeightInitializer:
         return others
 
     @torch.no_grad()
-    def fill(self, units: Sequence[nn.Module]) -> None:
-        """Give the meta tensors memory and values, and load the weights file if there is one."""
+    def materialize_weights(self, units: Sequence[nn.Module]) -> None:
+        """Allocate and initialise the model's meta tensors, or load them from `weights=`."""
         self._allocate()
         for slot in list(self._on_first_rank):
             whole, dtype = self._on_first_rank.pop(slot), slot.tensor.dtype
@@ -213,7 +213,7 @@ class WeightInitializer:
 
         for slot in self._slots:
             if slot.tensor.is_meta and not isinstance(slot.tensor, DTensor):
-                slot.swap_in(real(slot.tensor.detach()))
+                slot.swap_contents(real(slot.tensor.detach()))
         if any(slot.tensor.is_meta for slot in self._slots):
             torch_private.convert_module_tensors(self._model, real)
 

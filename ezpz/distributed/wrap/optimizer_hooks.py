@@ -61,7 +61,7 @@ class _StepHooks:
         ids = set(map(id, parameters))
         live = sorted(_live_models(), key=lambda model: model.number)
         models = [model for model in live if not ids.isdisjoint(model.parameter_ids())]
-        unknown = [p for p in parameters if not any(model.is_known(p) for model in live)]
+        unknown = [p for p in parameters if not any(model.manages_parameter(p) for model in live)]
         first_seen = known.steps_when_seen if known else self._steps
         contents = _Contents(_version(optimizer), parameters, ids, models, unknown, first_seen)
         if models and "zero_grad" not in vars(optimizer):
@@ -83,12 +83,12 @@ class _StepHooks:
                 self._meet(optimizer, contents)
             self._outermost = id(optimizer), _backward_passes(contents)
             if first.options.check_replicas and _is_live(first):
-                averaging = first.averaging_closure
+                averaging = first.loss_averaging_closure
                 args = (args[0], *(averaging(a) if callable(a) else a for a in args[1:]))
                 kwargs = {k: averaging(v) if callable(v) else v for k, v in kwargs.items()}
         has_closure = any(callable(value) for value in (*args[1:], *kwargs.values()))
         for model in contents.models:
-            model.begin_step(optimizer, has_closure)
+            model.before_optimizer_step(optimizer, has_closure)
         return args, kwargs
 
     @disable_dynamo
@@ -97,7 +97,7 @@ class _StepHooks:
             self._outermost = None
         if contents := vars(optimizer).get(_CONTENTS):
             for model in contents.models:
-                model.end_step()
+                model.after_optimizer_step()
             if not contents.models:
                 self._check_unwrapped(optimizer, contents)
 
@@ -106,8 +106,8 @@ class _StepHooks:
         first = contents.models[0]
         is_checked = all(model.options.check_replicas for model in contents.models)
         for model in contents.models:
-            model.complete_gradients(contents.ids)
-        unknown = [p for p in contents.unknown if is_checked and not first.is_known(p)]
+            model.finish_gradient_reduction(contents.ids)
+        unknown = [p for p in contents.unknown if is_checked and not first.manages_parameter(p)]
         contents.unknown = []
         what = f"the step of {type(optimizer).__name__}"
         settings = _settings(optimizer) if is_checked else ()
@@ -116,17 +116,17 @@ class _StepHooks:
         for model in contents.models:
             numbers.setdefault(model.schedule, []).append(model.number)
         for schedule, own in numbers.items():
-            schedule.meet(StepPhase.STEP, what, tuple(own), settings, shapes)
+            schedule.sync_ranks(StepPhase.STEP, what, tuple(own), settings, shapes)
             schedule.steps += 1
         # Gradients that the program set itself have come through no comparison.
         if first.schedule.backward_passes == contents.passes_at_step and not is_autograd_running():
-            with first.schedule.manual_backward(first):
+            with first.schedule.treat_as_backward_pass(first):
                 first.schedule.open_pass()
         contents.passes_at_step = first.schedule.backward_passes
         self._steps += 1
         if unknown and not first.schedule.is_in_backward:
-            first.adopt_if_equal(unknown)
-            first.complete_gradients(contents.ids)
+            first.add_extra_parameters(unknown)
+            first.finish_gradient_reduction(contents.ids)
 
     def _check_unwrapped(self, optimizer: Optimizer, contents: _Contents) -> None:
         """Compare across ranks what an optimizer outside all wrapped models trains.
@@ -156,7 +156,7 @@ class _StepHooks:
 
         key = (name, *(tuple(tensor.shape) for tensor in tensors))
         for schedule in {model.schedule for model in models}:
-            schedule.replica_check.sample(key, tensors, explain)
+            schedule.replica_check.sample_tensors(key, tensors, explain)
 
     def _upcast_unfrozen(self, optimizer: Optimizer, contents: _Contents) -> None:
         half = precision.HALF_DTYPES
@@ -212,7 +212,7 @@ _step_hooks = functools.cache(_StepHooks)
 
 
 def watch_optimizer_steps() -> None:
-    """Have every optimizer's next step look for a model that has just been wrapped."""
+    """Hook all optimizers' steps, and make each look up again which models it trains."""
     _step_hooks()
     DataParallelManager.ownership_changes += 1
 

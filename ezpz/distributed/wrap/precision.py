@@ -56,7 +56,7 @@ def upcast_trainable_weights(module: nn.Module) -> None:
     for slot in find_tensor_slots(module):
         if slot.tensor.dtype in HALF_DTYPES and is_due(slot):
             if isinstance(slot.tensor, DTensor):
-                slot.put(slot.tensor.detach().float())
+                slot.replace_tensor(slot.tensor.detach().float())
             else:
                 slot.tensor.data = slot.tensor.data.float()
 
@@ -87,10 +87,10 @@ def upcast_unfrozen_weights(
         compute_under_autocast(model, dtype)
 
 
-def may_gather_in_half(module: nn.Module, name: str, parameter: torch.Tensor) -> bool:
-    """Say whether FSDP may gather a parameter in 16 bits.
+def may_gather_in_16_bits(module: nn.Module, name: str, parameter: torch.Tensor) -> bool:
+    """Say whether FSDP may all-gather a parameter in 16 bits, as it may large weight matrices.
 
-    The others are small, and may need their digits: frequencies, decay rates, a norm's weights.
+    Other parameters are small, and may need fp32: frequencies, decay rates, a norm's weights.
     """
     is_torchs_own = type(module).forward.__module__.startswith("torch.nn.")
     if is_torchs_own and isinstance(module, (*_MATRIX_LAYERS, nn.Embedding, nn.RMSNorm)):
@@ -102,7 +102,7 @@ def may_gather_in_half(module: nn.Module, name: str, parameter: torch.Tensor) ->
 
 
 def uncached_autocast(device_type: str, dtype: torch.dtype | None) -> torch.autocast:
-    """Return an autocast with no cache, in which a weight cast under `no_grad` would be reused."""
+    """Return `torch.autocast` without its cache, which would reuse casts made under `no_grad`."""
     return torch.autocast(device_type, dtype, cache_enabled=False)
 
 

@@ -33,7 +33,7 @@ def _current(tensor: Any) -> Any:
     return tensor._find() if type(tensor) is _ReplacedParameter else tensor
 
 
-def redirect_old_parameter(old: Any, new: Any, find: Callable[[], torch.Tensor]) -> None:
+def redirect_replaced_parameter(old: Any, new: Any, find: Callable[[], torch.Tensor]) -> None:
     """Free a parameter that sharding has replaced, and have it act as what `find` returns."""
     vars(new).update(vars(old))
     copy_gradient_hooks(old, new)

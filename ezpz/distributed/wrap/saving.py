@@ -18,8 +18,8 @@ from torch.distributed.tensor import DTensor
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.collective_schedule import ScheduleParticipant, StepPhase
 from ezpz.distributed.model_tensors import (
+    class_before_wrapping,
     is_added_by_wrapping,
-    original_class,
     pickle_as_original_class,
 )
 from ezpz.distributed.wrap.sharded_tensor import gather_detached, is_sharded
@@ -32,7 +32,7 @@ _skips_gathering = contextvars.ContextVar("skips_gathering", default=False)
 
 @contextlib.contextmanager
 def skip_state_dict_gathering() -> Iterator[None]:
-    """Let one rank take a sharded model's state dict alone, when it needs only the names."""
+    """In this block, FSDP's `state_dict` gathers nothing, so that one rank may list its keys."""
     token = _skips_gathering.set(True)
     try:
         yield
@@ -40,8 +40,8 @@ def skip_state_dict_gathering() -> Iterator[None]:
         _skips_gathering.reset(token)
 
 
-def gather_when_saved(model: nn.Module, manager: ScheduleParticipant) -> None:
-    """Hook a sharded model's `state_dict`, pickling and copying, so that they give all of it."""
+def add_gather_on_save_hooks(model: nn.Module, manager: ScheduleParticipant) -> None:
+    """Hook an FSDP model's `state_dict`, pickling and copying, so that they give full tensors."""
     outermost: list[int] = []
 
     def enter(part: int, module: nn.Module, prefix: str, keep_vars: bool) -> None:
@@ -52,7 +52,7 @@ def gather_when_saved(model: nn.Module, manager: ScheduleParticipant) -> None:
         if outermost == [part]:
             outermost.clear()
             own = {name: value for name, value in state.items() if name.startswith(prefix)}
-            state.update(gather_unless_all_ranks_ask(own, manager, part))
+            state.update(gather_state_dict_if_needed(own, manager, part))
 
     for part, module in enumerate(model.modules()):
         if next(module.parameters(), None) is not None:
@@ -62,14 +62,14 @@ def gather_when_saved(model: nn.Module, manager: ScheduleParticipant) -> None:
             vars(module)["__reduce_ex__"] = functools.partial(_pickle_whole, module)
 
 
-def gather_unless_all_ranks_ask(
+def gather_state_dict_if_needed(
     state: dict[Any, Any], manager: ScheduleParticipant, *what: Any
 ) -> dict[Any, Any]:
-    """Return a state dict's sharded entries as whole tensors; nothing if all ranks take it."""
+    """All-gather a state dict's DTensors if only some ranks called `state_dict`; else return {}."""
     sharded: dict[Any, Any] = {k: v for k, v in state.items() if isinstance(v, DTensor)}
     if not sharded or _skips_gathering.get():
         return {}
-    if manager.schedule.meet(StepPhase.STATE_DICT, manager.number, *what):
+    if manager.schedule.sync_ranks(StepPhase.STATE_DICT, manager.number, *what):
         return {}
     if not all(map(is_sharded, sharded.values())):
         raise EzpzError(
@@ -101,7 +101,7 @@ def _unwrapped_copy(model: nn.Module, device: torch.device | None, memo: dict[in
             )
     modules = [module for module in model.modules() if id(module) not in memo]
     for module in modules:
-        memo[id(module)] = object.__new__(original_class(module))
+        memo[id(module)] = object.__new__(class_before_wrapping(module))
     for module in modules:
         state = _attributes_without_wrapping(module)
         memo.setdefault(id(memo), []).append(state)  # Kept alive, so that no id is used again.

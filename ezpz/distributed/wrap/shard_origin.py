@@ -34,7 +34,10 @@ _MAX_OPERATIONS = 8
 
 @dataclasses.dataclass(eq=False)
 class ShardOrigin:
-    """Tells how any rank can find or recompute its shard of one sharded tensor and its aliases."""
+    """Records which weight, gradient, optimizer state or computation a sharded tensor comes from.
+
+    With it, one rank can have the others find or recompute their shards for an all-gather.
+    """
 
     registry: Any
     """The model's `ShardRegistry`."""
@@ -51,48 +54,48 @@ class ShardOrigin:
     """The layout of the DTensor, if it has an identity."""
 
     @property
-    def is_alias(self) -> bool:
-        """Whether the tensor shares its memory with the live one that `key` names."""
-        original = self.key and self.registry.look_up(self.key)
+    def is_model_alias(self) -> bool:
+        """Whether the tensor shares memory with a live weight, gradient or optimizer state."""
+        original = self.key and self.registry.find_tensor(self.key)
         return isinstance(original, DTensor) and local_tensor(original) is self.shard
 
     @property
-    def version(self) -> Any:
-        """A value that changes whenever the tensor's values do."""
-        return self.registry.version_of(self.key) if self.is_alias else self.identity
+    def write_version(self) -> Any:
+        """A token that changes whenever the sharded tensor's values do, to detect stale copies."""
+        return self.registry.write_counters(self.key) if self.is_model_alias else self.identity
 
-    def snapshot(self) -> "ShardOrigin":
-        """Return an origin for the tensor's present values, which later writes do not change."""
+    def frozen_copy(self) -> "ShardOrigin":
+        """Return a record of how to get the tensor's present values, unaffected by later writes."""
         registry = self.registry
-        if self.key and self.is_alias:
+        if self.key and self.is_model_alias:
             compute = functools.partial(_gather_by_key, registry, self.key)
-            sources = {self.key: registry.version_of(self.key)}
+            sources = {self.key: registry.write_counters(self.key)}
             return ShardOrigin(registry, None, None, compute, 1, sources, _hash(sources))
-        is_current = all(registry.version_of(key) == then for key, then in self.sources.items())
+        is_current = all(registry.write_counters(key) == then for key, then in self.sources.items())
         own = self.compute if is_current else None
         return ShardOrigin(registry, None, None, own, self.operations, self.sources, self.identity)
 
-    def identify(self, tensor: DTensor, identity: str) -> None:
-        """Let other ranks ask for this tensor by an identity that it has on all of them."""
+    def set_tensor_id(self, tensor: DTensor, identity: str) -> None:
+        """Register a sharded tensor under an id that all ranks share, so that any can gather it."""
         self.shard, self.spec, self.identity = local_tensor(tensor), dtensor_spec(tensor), identity
         self.registry.identified.add(self)
 
-    def record_write(self, tensor: DTensor) -> None:
-        """Record an in-place change that all ranks make alike, and that cannot be recomputed."""
+    def record_in_place_write(self, tensor: DTensor) -> None:
+        """Record that all ranks changed the tensor in place, so that it cannot be recomputed."""
         self.compute = None
-        self.identify(tensor, f"write {self.registry.other_writes}")
+        self.set_tensor_id(tensor, f"write {self.registry.other_writes}")
 
 
 def _hash(*facts: Any) -> str:
     return hashlib.blake2b(repr(facts).encode(), digest_size=12).hexdigest()
 
 
-def origin_of_result(
+def shard_origin_of_op_result(
     registry: Any, result: DTensor, func: Any, args: list[Any], kwargs: dict[str, Any]
 ) -> ShardOrigin:
-    """Return the origin of the sharded tensor that `func(*args, **kwargs)` gave.
+    """Record how `func(*args, **kwargs)` made a sharded tensor, so that ranks can recompute it.
 
-    In `args` and `kwargs`, a snapshot stands for each sharded operand, which may be freed.
+    In `args` and `kwargs`, a `ShardOrigin` stands for each sharded operand, which may be freed.
     """
     values = (*args, *kwargs.values())
     origins = [value for value in values if isinstance(value, ShardOrigin)]
@@ -117,7 +120,7 @@ def origin_of_result(
         for value in values
         if not isinstance(value, torch.device | str) and func.__name__ not in ("to", "cuda", "xpu")
     ]
-    origin.identify(result, _hash(func.__name__, origins[0].identity, facts, result.dtype))
+    origin.set_tensor_id(result, _hash(func.__name__, origins[0].identity, facts, result.dtype))
     return origin
 
 
@@ -132,7 +135,7 @@ def dtensor_like(template: Any, local: torch.Tensor) -> DTensor:
 @waiting_for_ranks
 @torch.no_grad()
 def all_gather_dtensor(tensor: Any, device: torch.device) -> torch.Tensor:
-    """Return the whole of a DTensor. The ranks must have agreed on this collective."""
+    """All-gather a DTensor into a full plain tensor. All ranks must be ready for the collective."""
     with DisableTorchFunctionSubclass():
         whole = dtensor_like(tensor, local_tensor(tensor).detach().to(device)).full_tensor()
         whole = whole.wait() if hasattr(whole, "wait") else whole
@@ -141,15 +144,15 @@ def all_gather_dtensor(tensor: Any, device: torch.device) -> torch.Tensor:
 
 
 def _gather_by_key(registry: Any, key: ShardKey) -> torch.Tensor:
-    registry.schedule.wait_for_turn(registry.gather_collective(key))
-    tensor = registry.look_up(key)
+    registry.schedule.wait_for_turn(registry.describe_all_gather(key))
+    tensor = registry.find_tensor(key)
     return all_gather_dtensor(tensor, registry.device).to(local_tensor(tensor).device)
 
 
-def gather_by_identity(
+def gather_tensor_by_id(
     registry: Any, identity: str, own: ShardOrigin | None
 ) -> torch.Tensor | None:
-    """Return the whole of a tensor, such as the best weights so far, if all ranks have kept it."""
+    """All-gather the sharded tensor with this id, or return None if some rank has not kept it."""
     own = own or next((kept for kept in registry.identified if kept.identity == identity), None)
     is_everywhere = torch.tensor(int(own is not None), device=registry.device)
     dist.all_reduce(is_everywhere, dist.ReduceOp.MIN, registry.shard_group)
@@ -158,22 +161,22 @@ def gather_by_identity(
     return all_gather_dtensor(dtensor_from_spec(own.shard, own.spec), registry.device)
 
 
-def gather_by_origin(tensor: Any, origin: ShardOrigin, name: str) -> torch.Tensor:
-    """Return the whole of a sharded tensor, with the other ranks' help. `name` is who needs it."""
-    registry, compute = origin.registry, origin.snapshot().compute
-    registry.schedule.check_thread()
+def gather_sharded_tensor(tensor: Any, origin: ShardOrigin, name: str) -> torch.Tensor:
+    """All-gather or recompute a sharded tensor in full. Errors name the torch function `name`."""
+    registry, compute = origin.registry, origin.frozen_copy().compute
+    registry.schedule.require_training_thread()
     if compute:
         return compute()
     if origin.identity:
         collective = ScheduledCollective(registry.number, "copy", (origin.identity,))
         registry.schedule.wait_for_turn(collective)
-        whole = gather_by_identity(registry, origin.identity, origin)
+        whole = gather_tensor_by_id(registry, origin.identity, origin)
         if whole is None:
             raise EzpzError(
                 f"this rank calls {name} on a sharded tensor that other ranks do not have; compute "
                 "and keep it on every rank, or take a state_dict on this rank alone, which is whole"
             )
     else:
-        registry.schedule.meet(StepPhase.SHARD_ARITHMETIC, name, tensor.numel())
+        registry.schedule.sync_ranks(StepPhase.SHARD_ARITHMETIC, name, tensor.numel())
         whole = all_gather_dtensor(tensor, registry.device)
     return whole.to(local_tensor(tensor).device)

@@ -20,7 +20,7 @@ from ezpz.distributed.wrap.shard_origin import (
     ShardKey,
     ShardOrigin,
     all_gather_dtensor,
-    gather_by_identity,
+    gather_tensor_by_id,
 )
 from ezpz.distributed.wrap.sharded_tensor import make_sharded_tensor
 from ezpz.torch_private import DisableTorchFunctionSubclass, local_tensor
@@ -62,34 +62,34 @@ class ShardRegistry:
             origin = ShardOrigin(self, ("weight", weight.number), shard)
             make_sharded_tensor(weight.sharded_param, origin)
 
-    def look_up(self, key: ShardKey) -> torch.Tensor | None:
-        """Return the live weight, gradient or optimizer state that a key names, if it exists."""
+    def find_tensor(self, key: ShardKey) -> torch.Tensor | None:
+        """Return the sharded weight, gradient or optimizer state for a (kind, index, ...) key."""
         parameter: torch.Tensor = self.weights[key[1]].sharded_param
         if self._assigned and key[0] == "weight":
-            self.follow_assigned([self.weights[key[1]]])
+            self.sync_assigned_data([self.weights[key[1]]])
         if key[0] == "state":
             optimizer = self.optimizers.get(key[2])
             return optimizer.state.get(parameter, {}).get(key[3]) if optimizer else None
         with DisableTorchFunctionSubclass():
             return parameter if key[0] == "weight" else parameter.grad
 
-    def version_of(self, key: ShardKey) -> tuple[int, ...]:
-        """Return a value that changes whenever the tensor that a key names may have."""
+    def write_counters(self, key: ShardKey) -> tuple[int, ...]:
+        """Return counters that change when this weight, gradient or optimizer state may have."""
         if key[0] == "gradient":
             return self._gradient_version, self.schedule.backward_passes
         return (self.weight_version,)
 
-    def gather_collective(self, key: ShardKey, shortcut: str = "") -> ScheduledCollective:
-        """Describe the gather of a tensor. Ranks that all name one `shortcut` do that instead."""
+    def describe_all_gather(self, key: ShardKey, shortcut: str = "") -> ScheduledCollective:
+        """Describe a tensor's all-gather. If all ranks name one `shortcut` op, that replaces it."""
         kind, *which = key
         return ScheduledCollective(self.number, kind, (shortcut, *which))
 
-    def join_gather(self, collective: ScheduledCollective) -> bool:
+    def join_all_gather(self, collective: ScheduledCollective) -> bool:
         """Send this rank's shard to a rank that gathers. Return False if it has no such tensor."""
         if collective.kind == "copy":
-            return gather_by_identity(self, collective.detail[0], None) is not None
+            return gather_tensor_by_id(self, collective.detail[0], None) is not None
         _, *which = collective.detail
-        tensor = self.look_up((collective.kind, *which))
+        tensor = self.find_tensor((collective.kind, *which))
         if tensor is None and collective.kind == "gradient":
             tensor = self.schedule.dropped_gradients.get((self.number, which[0]))
         stand_in = self.weights[which[0]].sharded_param
@@ -99,28 +99,28 @@ class ShardRegistry:
     def before_write(
         self, key: ShardKey | None, numbers: list[float], wholes: list[torch.Tensor]
     ) -> None:
-        """Record a coming change to a sharded tensor, with operands that all ranks must share."""
+        """Record a coming in-place write to a sharded tensor, to check that all ranks make it."""
         is_weight = key is not None and key[0] == "weight"
         self.schedule.before_shard_write(id(self.weights[key[1]]) if key and is_weight else None)
         self.count_write(numbers, changes_weights=key is not None and key[0] != "gradient")
         if key is None:
             self.other_writes += 1
-            self.compare_written("a tensor that was computed from sharded ones", wholes)
+            self.compare_write_across_ranks("a tensor that was computed from sharded ones", wholes)
             return
         if key[0] == "gradient":
             self._gradient_version += 1
         name = self.weights[key[1]].name
-        self.compare_written(name if is_weight else f"the {key[0]} of {name}", wholes)
+        self.compare_write_across_ranks(name if is_weight else f"the {key[0]} of {name}", wholes)
 
     def count_write(self, numbers: Sequence[float] = (), changes_weights: bool = True) -> None:
-        """Add a write, with its scalar operands, to the hash that the ranks compare."""
+        """Hash an in-place write's scalar operands, to check later that all ranks wrote alike."""
         if changes_weights:
             self.weight_version += 1
         if self.manager.options.check_replicas:
             comparable = [number for number in numbers if not math.isnan(number)]
             self.schedule.write_hash = hash((self.schedule.write_hash, *comparable))
 
-    def compare_written(self, name: str, wholes: list[torch.Tensor]) -> None:
+    def compare_write_across_ranks(self, name: str, wholes: list[torch.Tensor]) -> None:
         """Have the ranks check that they wrote the same whole tensors to a sharded one."""
 
         def explain(_: int) -> str:
@@ -129,16 +129,16 @@ class ShardRegistry:
 
         if self.manager.options.check_replicas:
             key = (self.number, name, *(tuple(whole.shape) for whole in wholes))
-            self.schedule.replica_check.sample(key, wholes, explain, accumulate=True)
+            self.schedule.replica_check.sample_tensors(key, wholes, explain, accumulate=True)
 
-    def drop_gradient(self, key: ShardKey | None, gradient: torch.Tensor) -> None:
-        """Keep a gradient that was set to None until the ranks meet: one behind may yet read it."""
+    def keep_cleared_gradient(self, key: ShardKey | None, gradient: torch.Tensor) -> None:
+        """Keep a gradient that was set to None until ranks sync, as a slower one may read it."""
         self._gradient_version += 1
         if key:
             self.schedule.dropped_gradients[self.number, key[1]] = gradient
 
     def before_clearing_gradient(self) -> None:
-        """Record that a gradient is about to be zeroed, after helping ranks that still read it."""
+        """Before a sharded gradient is zeroed, join the all-gathers of ranks that still read it."""
         self.schedule.before_shard_write(None, is_clearing=True)
         self.schedule.cleared_gradients += 1
         self._gradient_version += 1
@@ -146,21 +146,21 @@ class ShardRegistry:
     def before_step(self) -> None:
         """Record that an optimizer is about to change the weights."""
         self.weight_version += 1
-        self.follow_assigned(self.weights)
+        self.sync_assigned_data(self.weights)
         for assigned in self._assigned.values():
             assigned.owner = None
 
-    def assign_data(self, weight: FsdpWeight, local: torch.Tensor, source: torch.Tensor) -> None:
-        """Do `weight.data = ...`. `local` is a copy of `source`, the assigned tensor's part."""
+    def set_param_data(self, weight: FsdpWeight, local: torch.Tensor, source: torch.Tensor) -> None:
+        """Do `weight.data = ...` on a shard. `local` copies `source`, this rank's slice of it."""
         weight.replace_shard(local)
         storage = weakref.ref(source.untyped_storage())
         place = int(source.storage_offset()), source.shape, source.stride()
         self._assigned[weight] = _Assigned(storage, place, source.clone(), source)
 
-    def follow_assigned(self, weights: Iterable[FsdpWeight]) -> None:
-        """Copy into weights any change to the tensors that were assigned to their `.data`.
+    def sync_assigned_data(self, weights: Iterable[FsdpWeight]) -> None:
+        """After `weight.data = tensor`, copy later changes of `tensor` into the weight's shard.
 
-        In one process they would share their memory.
+        Without sharding, the two would share their memory.
         """
         if not self._assigned:
             return

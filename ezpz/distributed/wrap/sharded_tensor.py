@@ -25,8 +25,8 @@ from ezpz.distributed.wrap.shard_origin import (
     ShardOrigin,
     all_gather_dtensor,
     dtensor_like,
-    gather_by_origin,
-    origin_of_result,
+    gather_sharded_tensor,
+    shard_origin_of_op_result,
 )
 from ezpz.torch_private import (
     FOREACH_PREFIX,
@@ -63,7 +63,7 @@ _GRAD: Any = torch.Tensor.grad
 
 
 class ShardedTensor(DTensor):
-    """A DTensor, as of a parameter that FSDP has sharded, that gives the whole tensor's results."""
+    """A DTensor, such as an FSDP parameter, on which operations act as on the full tensor."""
 
     __slots__ = ()
     _origin: ShardOrigin
@@ -145,8 +145,8 @@ def make_sharded_tensor(tensor: Any, origin: ShardOrigin) -> Any:
     return tensor
 
 
-def as_sharded_state(tensor: DTensor, parameter: Any) -> DTensor:
-    """Make optimizer state that is split as a sharded `parameter` is act as a whole tensor."""
+def as_sharded_optimizer_state(tensor: DTensor, parameter: Any) -> DTensor:
+    """Return a sharded `parameter`'s DTensor optimizer state, acting as the full tensor would."""
     state = detach_as_dtensor(tensor)
     make_sharded_tensor(state, ShardOrigin(parameter._origin.registry))
     return state
@@ -234,7 +234,7 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return func(*args, **kwargs)
         key = first._origin.key
         if key and key[0] == "weight":
-            first._origin.registry.look_up(key)  # This brings the shard up to date.
+            first._origin.registry.find_tensor(key)  # This brings the shard up to date.
         if args and args[0] is first:
             if name == "detach":
                 return _get_data(first)
@@ -313,22 +313,23 @@ def _set_data(tensor: Any, values: torch.Tensor) -> None:
             f"{list(values.shape)}; give its module a new nn.Parameter, or resize before wrap_model"
         )
     # The old storage is not written to, so its other aliases keep their origin.
-    _before_write(tensor, origin if origin.is_alias else ShardOrigin(origin.registry), [values])
+    written = origin if origin.is_model_alias else ShardOrigin(origin.registry)
+    _before_write(tensor, written, [values])
     registry, part = origin.registry, _part_for(tensor, values)
     local = part.clone(memory_format=torch.contiguous_format)
-    key = origin.key if origin.key and registry.look_up(origin.key) is tensor else None
+    key = origin.key if origin.key and registry.find_tensor(origin.key) is tensor else None
     if key and key[0] == "weight":
-        registry.assign_data(registry.weights[key[1]], local, part)
+        registry.set_param_data(registry.weights[key[1]], local, part)
         return
     torch_private.set_dtensor_data(tensor, dtensor_like(tensor, local), local)
     tensor._origin = ShardOrigin(registry, key, local)
     if not key:
-        tensor._origin.record_write(tensor)
+        tensor._origin.record_in_place_write(tensor)
 
 
 def _get_gradient(tensor: ShardedTensor) -> Any:
     origin = tensor._origin
-    origin.registry.manager.reduce_deferred()
+    origin.registry.manager.reduce_no_sync_gradients()
     gradient = _GRAD.__get__(tensor)
     if gradient is None or type(gradient) is ShardedTensor:
         return gradient
@@ -342,11 +343,11 @@ def _set_gradient(tensor: Any, values: torch.Tensor | None) -> None:
         tensor.grad = _gather(values, values._origin, "grad")  # type: ignore[union-attr]
         return
     registry = tensor._origin.registry
-    registry.manager.reduce_deferred()
+    registry.manager.reduce_no_sync_gradients()
     if values is None:
         gradient = _GRAD.__get__(tensor)
         if gradient is not None:
-            registry.drop_gradient(tensor._origin.key, gradient)
+            registry.keep_cleared_gradient(tensor._origin.key, gradient)
         _GRAD.__set__(tensor, None)
     elif values is not tensor.grad:
         _before_write(tensor, tensor._origin, [values])
@@ -394,7 +395,7 @@ def shard_like(parameter: torch.Tensor, whole: torch.Tensor) -> DTensor:
 
 def _before_write(tensor: Any, origin: ShardOrigin, operands: list[Any], name: str = "") -> None:
     """Record a write. Its `operands` must be the same on all ranks, or the shards disagree."""
-    key, registry = origin.key if origin.is_alias else None, origin.registry
+    key, registry = origin.key if origin.is_model_alias else None, origin.registry
     if key and key[0] == "gradient" and name in _CLEARS:
         registry.before_clearing_gradient()
         return
@@ -402,7 +403,7 @@ def _before_write(tensor: Any, origin: ShardOrigin, operands: list[Any], name: s
     wholes = [t for t in _tensors_in(operands) if not isinstance(t, DTensor)]
     registry.before_write(key, numbers, wholes)
     if not key:
-        origin.record_write(tensor)
+        origin.record_in_place_write(tensor)
 
 
 def _sharded_result(registry: Any, result: DTensor, func: Any, args: Any, kwargs: Any) -> Any:
@@ -415,7 +416,7 @@ def _record_recomputable_write(func: Any, args: Any, kwargs: Any) -> bool:
     Return False for any other write.
     """
     origin = getattr(args[0], "_origin", None)
-    if origin is None or origin.key or not origin.identity or not origin.snapshot().compute:
+    if origin is None or origin.key or not origin.identity or not origin.frozen_copy().compute:
         return False
     changed = _origin_of(origin.registry, args[0], func, args, kwargs)
     if not changed.compute or not changed.identity:
@@ -427,9 +428,9 @@ def _record_recomputable_write(func: Any, args: Any, kwargs: Any) -> bool:
 
 def _origin_of(registry: Any, result: DTensor, func: Any, args: Any, kwargs: Any) -> ShardOrigin:
     own_args, own_kwargs = map_tensors(
-        lambda t: t._origin.snapshot() if type(t) is ShardedTensor else t, [list(args), kwargs]
+        lambda t: t._origin.frozen_copy() if type(t) is ShardedTensor else t, [list(args), kwargs]
     )
-    return origin_of_result(registry, result, func, own_args, own_kwargs)
+    return shard_origin_of_op_result(registry, result, func, own_args, own_kwargs)
 
 
 def _copy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -541,16 +542,16 @@ def _reduce(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if tensor is None or options or len(orders) > is_norm or is_of_matrix or not is_simple:
         raise _NeedsWhole
     origin, name = tensor._origin, f"{func.__name__}{orders or ''}"
-    registry, snapshot = origin.registry, origin.snapshot()
-    registry.schedule.check_thread()
+    registry, snapshot = origin.registry, origin.frozen_copy()
+    registry.schedule.require_training_thread()
     if snapshot.compute:
         key = next(iter(snapshot.sources))
-        if not registry.schedule.wait_for_shared_turn(registry.gather_collective(key, name)):
+        if not registry.schedule.wait_and_check_all_asked(registry.describe_all_gather(key, name)):
             # The ranks that did not ask for this reduction join a plain gather.
-            whole = all_gather_dtensor(registry.look_up(key), registry.device)
-            return func(whole if origin.is_alias else snapshot.compute(), *rest, **kwargs)
+            whole = all_gather_dtensor(registry.find_tensor(key), registry.device)
+            return func(whole if origin.is_model_alias else snapshot.compute(), *rest, **kwargs)
     else:
-        registry.schedule.meet(StepPhase.SHARD_ARITHMETIC, name)
+        registry.schedule.sync_ranks(StepPhase.SHARD_ARITHMETIC, name)
     shard = _flat_shard(tensor) if is_norm else local_tensor(tensor)
     return func(_of_all_shards(origin, func(shard, *rest, **kwargs)), *rest, **kwargs)
 
@@ -562,7 +563,9 @@ def _norms(origin: ShardOrigin, tensors: list[Any], ord: float = 2, dtype: Any =
     are_parts = [isinstance(tensor, DTensor) for tensor in tensors]
     own = [_flat_shard(t) if sharded else t for t, sharded in zip(tensors, are_parts, strict=True)]
     norms = torch_private.foreach_norm(own, ord, dtype)
-    origin.registry.schedule.meet(StepPhase.SHARD_ARITHMETIC, "the norms of a list", len(tensors))
+    origin.registry.schedule.sync_ranks(
+        StepPhase.SHARD_ARITHMETIC, "the norms of a list", len(tensors)
+    )
     wholes = torch.linalg.vector_norm(_of_all_shards(origin, torch.stack(norms)), ord, dim=0)
     triples = zip(norms, wholes, are_parts, strict=True)
     return tuple(whole if sharded else norm for norm, whole, sharded in triples)
@@ -573,7 +576,7 @@ def _weight_of(tensor: Any) -> Any:
     origin = getattr(tensor, "_origin", None)
     if origin is None or not tensor.requires_grad:
         return None
-    if origin.key and origin.registry.look_up(origin.key) is tensor:
+    if origin.key and origin.registry.find_tensor(origin.key) is tensor:
         return origin.registry.weights[origin.key[1]]
     origin.compute = origin.identity = None  # It is trained, and no longer what it was made from.
     # `swap_tensors` gives a parameter another's contents, and with them the other's origin.
@@ -586,7 +589,7 @@ def _weight_of(tensor: Any) -> Any:
 def _gather(tensor: Any, origin: ShardOrigin, name: str) -> torch.Tensor:
     """Return the whole tensor, through which gradients flow back to the shards."""
     weight = _weight_of(tensor)
-    whole = gather_by_origin(tensor, tensor._origin if weight else origin, name)
+    whole = gather_sharded_tensor(tensor, tensor._origin if weight else origin, name)
     if not tensor.requires_grad or not torch.is_grad_enabled():
         return whole
     if weight:
@@ -604,7 +607,8 @@ class _GatheredCopy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return shard_like(ctx.sharded, ctx.manager.autograd_grad.mean(gradient)), None, None
+        mean = ctx.manager.autograd_grad.mean_over_ranks(gradient)
+        return shard_like(ctx.sharded, mean), None, None
 
 
 class _GatheredWeight(torch.autograd.Function):
@@ -642,7 +646,7 @@ def _on_wholes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             # An inference tensor has no version, by which a write is seen.
             with torch.inference_mode(False), torch.set_grad_enabled(is_recording):
                 plain = _gather(tensor, origin, name)
-            gathered = _Gathered(tensor, origin, plain, origin.version)
+            gathered = _Gathered(tensor, origin, plain, origin.write_version)
         else:
             continue
         stand_ins[key] = plain, gathered, tensor_version(plain)
@@ -660,7 +664,7 @@ def _on_wholes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             operands = [] if name in _RANDOM_FILLS else [whole]
             _before_write(gathered.sharded, gathered.origin, operands)
             local_tensor(gathered.sharded).detach().copy_(_part_for(gathered.sharded, whole))
-            gathered.version = gathered.origin.version
+            gathered.version = gathered.origin.write_version
 
     def restore(tensor: Any) -> Any:
         for key, (plain, gathered, _) in stand_ins.items():
@@ -674,7 +678,9 @@ def _on_wholes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
     if isinstance(result, np.ndarray) and not result.flags.owndata:
         sources = (gathered for _, gathered, _ in stand_ins.values())
-        if any(one.origin.is_alias and one.origin.key and one.whole.is_cpu for one in sources):
+        if any(
+            one.origin.is_model_alias and one.origin.key and one.whole.is_cpu for one in sources
+        ):
             result.flags.writeable = False
             return result.view(_GatheredArray)
     return map_tensors(restore, result)
@@ -687,7 +693,7 @@ def _shares_storage(tensor: torch.Tensor, whole: torch.Tensor) -> bool:
 
 def _refresh(gathered: _Gathered) -> None:
     """A program may keep a view while the tensor changes."""
-    if gathered.version != gathered.origin.version:
+    if gathered.version != gathered.origin.write_version:
         with torch.no_grad():
             gathered.whole.data.copy_(_gather(gathered.sharded, gathered.origin, "a view"))
-        gathered.version = gathered.origin.version
+        gathered.version = gathered.origin.write_version

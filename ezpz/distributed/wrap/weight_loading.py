@@ -31,7 +31,7 @@ def load_weights(
     strict: bool,
     groups: Sequence[ProcessGroup],
 ) -> set[TensorSlot]:
-    """Read this rank's part of each tensor from the weights at `path`. Return the loaded slots."""
+    """Load this rank's shards from the weight files at `path`. Return the tensors they filled."""
     weights = open_weights(path, groups, pipeline_rank_if_any())
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
     found: dict[TensorSlot, str] = {}
@@ -39,7 +39,7 @@ def load_weights(
     for slot in slots:
         names = [name for name in _possible_names(slot, prefix) if name in weights.layouts]
         known.update(names)
-        if names and slot.is_saved:
+        if names and slot.in_state_dict:
             found[slot] = names[0]
             _check_fit(path, names[0], weights.layouts[names[0]], slot.tensor)
 
@@ -49,7 +49,9 @@ def load_weights(
         source = sources.get(_ADAPTER_NAMES.sub("", slot.name))
         if source and slot not in found:
             found[slot] = source
-    absent = [s.name for s in slots if s.is_saved and s not in found and ".lora_" not in s.name]
+    absent = [
+        s.name for s in slots if s.in_state_dict and s not in found and ".lora_" not in s.name
+    ]
     if absent and (strict or not found):
         raise EzpzError(
             f"{path} has no {_first_of(absent)}; pass strict=False if that is new. If the file "

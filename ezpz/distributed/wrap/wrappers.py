@@ -25,7 +25,7 @@ from ezpz.distributed.devices import GPU_DEVICE_TYPES, as_device, get_torch_devi
 from ezpz.distributed.process_groups import init_device_mesh_safe
 from ezpz.distributed.world import get_world_size
 from ezpz.distributed.wrap import optimizer_hooks, precision
-from ezpz.distributed.wrap.buffers import BufferRules, choose_buffer_rules
+from ezpz.distributed.wrap.buffers import BufferRules, choose_buffer_reductions
 from ezpz.distributed.wrap.data_parallel import DataParallelManager, WrapOptions, wrapped_models
 from ezpz.distributed.wrap.ddp import ReplicatedModel, add_ddp_interface
 from ezpz.distributed.wrap.fsdp import FsdpModelManager
@@ -112,7 +112,7 @@ def _checked_options(
     checks: bool,
 ) -> WrapOptions:
     """Check the options before anything is changed, and on one rank too."""
-    choose_buffer_rules(model, buffers)
+    choose_buffer_reductions(model, buffers)
     if autograd_grad not in (None, "mean", "local"):
         raise EzpzError(f"autograd_grad is {autograd_grad!r}; use 'mean' or 'local'")
     is_compared = checks and get_world_size() > 1
@@ -151,7 +151,7 @@ def _fill_unsharded(
     units: Iterable[UnitSelector] | UnitSelector | None,
 ) -> None:
     # The units decide the order of the random numbers, which is then the same as under FSDP.
-    initializer.fill(
+    initializer.materialize_weights(
         choose_fsdp_units(model, units) if units is not None or initializer.meta_slots else []
     )
 
@@ -188,12 +188,12 @@ def _replicate(
     if not options.keep_dtype:
         _upcast_unsharded(model)
     for earlier in [earlier for earlier in wrapped_models if earlier.model is model]:
-        earlier.detach()
+        earlier.remove_hooks()
     tensors = (*model.named_parameters(), *model.named_buffers())
     ignored = [tensor for name, tensor in tensors if name in ignored_names]
     wrapped = ReplicatedModel(model, group, device)
     wrapped.parallelism = DataParallelManager(model, schedule, [group], device, options, ignored)
-    wrapped.parallelism.scan_model()
+    wrapped.parallelism.register_model_tensors()
     optimizer_hooks.watch_optimizer_steps()
     refuse_state_dict_type(wrapped)
     return wrapped
@@ -261,7 +261,7 @@ def _shard(
             )
         precision.log_upcast(half)
     shard_in_place(model, mesh, units, policy, upcasts, fsdp_options)
-    initializer.fill(all_units)
+    initializer.materialize_weights(all_units)
     ignored = list(fsdp_options.get("ignored_params") or ())
     FsdpModelManager(
         model, schedule, mesh, device, options, ignored, units, computes_in, loaded_dtype
@@ -287,7 +287,7 @@ def wrap_model_for_fsdp(
             model, WeightSources(), [_world_group()], collective_device()
         )
         initializer.copy_from_first_rank(with_attributes=False)
-        if not initializer.is_all_meta:  # FSDP1 initialises such a model itself.
+        if not initializer.is_model_on_meta_device:  # FSDP1 initialises such a model itself.
             _fill_unsharded(model, initializer, None)
     half = _trainable_half_dtype(model)
     if half and "mixed_precision" not in options:
