@@ -24,7 +24,7 @@ def _origins(package: str) -> dict[str, str]:
     return origins
 
 
-def attach(package: str) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
+def lazy_import_hooks(package: str) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
     """Return a package's `__getattr__` and `__dir__`, which import its public names on use."""
 
     def get(name: str) -> object:

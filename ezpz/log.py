@@ -15,7 +15,7 @@ from ezpz.cluster.rank_env import get_rank
 from ezpz.common.files import append_whole
 from ezpz.common.output import say, write_line
 from ezpz.common.secrets import redact_secret_values, secrets_of_this_process
-from ezpz.output_paths import get_timestamp, safe_file_name, script_path, work_dir
+from ezpz.output_paths import get_timestamp, safe_file_name, script_path, submit_dir
 
 __all__ = ["get_file_logger", "get_logger", "silence_noisy_loggers"]
 
@@ -114,7 +114,7 @@ class _JsonFileHandler(logging.Handler):
         spec = getattr(sys.modules.get("__main__"), "__spec__", None)
         job = os.environ.get("EZPZ_JOB_NAME") or (spec.name if spec else script_path().stem)
         stamp = os.environ.get("EZPZ_LOG_TIMESTAMP") or get_timestamp()
-        folder = work_dir() / "logs" / safe_file_name(job)
+        folder = submit_dir() / "logs" / safe_file_name(job)
         self.path = folder / f"{safe_file_name(stamp)}-rank0.jsonl"
         folder.mkdir(parents=True, exist_ok=True)
         self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
@@ -141,7 +141,7 @@ def json_log_path() -> Path | None:
 
 
 def disable_json_log() -> None:
-    """Stop writing the JSON copy of the log, as a command that is not a training should."""
+    """Stop writing the JSON copy of the log. Commands that do not train call this."""
     _json_file().addFilter(lambda _: False)
 
 
@@ -204,7 +204,7 @@ def silence_noisy_loggers(
     silence_transformers: bool = False,
     silence_datasets: bool = False,
 ) -> None:
-    """Quiet the libraries that log every request or file. The flags leave only their errors."""
+    """Quiet libraries that log every request or file. `silence_*` leaves only one's errors."""
     for name in (*_NOISY, *extra):
         logging.getLogger(name).setLevel(level)
     for name, is_asked in (("transformers", silence_transformers), ("datasets", silence_datasets)):

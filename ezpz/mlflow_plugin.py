@@ -12,10 +12,10 @@ class ApiKeyHeaderProvider:
     is_enabled = False
 
     def in_context(self) -> bool:
-        """Return whether MLflow should ask for the header. A token replaces the key."""
+        """Return whether to send the API key: only under ezpz, and without an MLflow token."""
         return self.is_enabled and not os.environ.get("MLFLOW_TRACKING_TOKEN")
 
     def request_headers(self) -> dict[str, str]:
-        """Return the header with the API key, if one is set."""
+        """Return MLflow's `X-Api-Key` HTTP header with `AMSC_API_KEY`, or {} if that is unset."""
         key = os.environ.get("AMSC_API_KEY") or os.environ.get("AM_SC_API_KEY")
         return {"X-Api-Key": key} if key else {}

@@ -11,7 +11,7 @@ from pathlib import Path
 from ezpz.cluster.schedulers import job_submit_dir
 
 
-def work_dir() -> Path:
+def submit_dir() -> Path:
     """Return the directory from which the job was submitted, or else the current one."""
     return Path(job_submit_dir(os.environ) or Path.cwd())
 
@@ -40,7 +40,7 @@ def safe_file_name(text: str) -> str:
 
 
 def claim_unique_name(name: str, taken: set[str], key: Callable[[str], str] = str.casefold) -> str:
-    """Return `name`, numbered if it is `taken`, and take it. By default case is ignored."""
+    """Return `name`, numbered if the set `taken` has it (by default in any case), and add it."""
     result, number = name, 1
     while key(result) in taken:
         number += 1

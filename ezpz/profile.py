@@ -82,7 +82,7 @@ def get_context_manager(
     rank_zero_only: bool = True,
     **options: Any,
 ) -> AbstractContextManager[Any]:
-    """Return `get_profiling_context` with pyinstrument as the default. `rank` is the caller's."""
+    """Return a context that profiles, by default with pyinstrument. `rank` is the caller's."""
     if rank_zero_only and (get_rank() if rank is None else rank) != 0:
         return contextlib.nullcontext()
     return get_profiling_context(

@@ -13,7 +13,7 @@ _COLUMNS = 4
 _SPEEDS = {"dt": "seconds per step", "tflops": "TFLOPS per rank", "mfu": "MFU (%)"}
 
 
-def draw_losses(runs: Mapping[str, ExampleMetrics]) -> Figure:
+def plot_losses(runs: Mapping[str, ExampleMetrics]) -> Figure:
     """Return a figure with each example's loss curve."""
     columns, rows = min(len(runs), _COLUMNS), -(-len(runs) // _COLUMNS)
     figure = Figure(figsize=(3 * columns, 2.4 * rows), layout="constrained")
@@ -24,9 +24,9 @@ def draw_losses(runs: Mapping[str, ExampleMetrics]) -> Figure:
     return figure
 
 
-def draw_speeds(runs: Mapping[str, ExampleMetrics]) -> Figure:
+def plot_speeds(runs: Mapping[str, ExampleMetrics]) -> Figure:
     """Return a figure with bars for each example's step time, TFLOPS and MFU."""
-    values = {key: [run.typical(key) or 0 for run in runs.values()] for key in _SPEEDS}
+    values = {key: [run.median_after_warmup(key) or 0 for run in runs.values()] for key in _SPEEDS}
     # MFU is 0 on a device whose peak is unknown.
     known = {key: bars for key, bars in values.items() if any(bars)}
     figure = Figure(figsize=(3.6 * len(known), 0.9 + 0.35 * len(runs)), layout="constrained")
@@ -44,8 +44,8 @@ def main(folder: Path, names: list[str]) -> None:
     """Save the figures of these examples in the benchmark's folder."""
     runs = {name: ExampleMetrics(folder / name) for name in names}
     (folder / "plots").mkdir(exist_ok=True)
-    draw_losses(runs).savefig(folder / "plots/loss.png", dpi=150)
-    draw_speeds(runs).savefig(folder / "plots/speed.png", dpi=150)
+    plot_losses(runs).savefig(folder / "plots/loss.png", dpi=150)
+    plot_speeds(runs).savefig(folder / "plots/speed.png", dpi=150)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ _WARMUP_FRACTION = 0.1
 
 
 class ExampleRun(NamedTuple):
-    """How one example ended, and how long it took."""
+    """The exit code and wall time of one example training script in `ezpz benchmark`."""
 
     name: str
     exit_code: int
@@ -21,7 +21,7 @@ class ExampleRun(NamedTuple):
 
 
 class ExampleMetrics:
-    """The metrics and the run information that one example left in its folder."""
+    """The metrics and `run_info.json` that a benchmarked example script left in its folder."""
 
     def __init__(self, folder: Path) -> None:
         self._rows: list[dict[str, Any]] = []
@@ -37,8 +37,8 @@ class ExampleMetrics:
         """Return a metric's value at each step, averaged over the ranks."""
         return [row.get(f"{key}/mean", row[key]) for row in self._rows if key in row]
 
-    def typical(self, key: str) -> float | None:
-        """Return a metric's median, without the first steps, which fill caches."""
+    def median_after_warmup(self, key: str) -> float | None:
+        """Return a metric's median over the steps, without the first tenth, which is warm-up."""
         values = self.series(key)
         return statistics.median(values[int(len(values) * _WARMUP_FRACTION) :]) if values else None
 
@@ -82,7 +82,7 @@ def _row(run: ExampleRun, measured: ExampleMetrics) -> list[str]:
     name = f"[{run.name}]({run.name}/report.md)" if measured.info else run.name
     status = f"failed with {run.exit_code}" if run.exit_code else "ok"
     ends = (losses[0], losses[-1]) if losses else (None, None)
-    values = (len(losses), *ends, *map(measured.typical, ("dt", "tflops", "mfu")))
+    values = (len(losses), *ends, *map(measured.median_after_warmup, ("dt", "tflops", "mfu")))
     cells = [name, f"[{status}]({run.name}.log)", f"{run.wall_seconds:.1f}", *map(_text, values)]
     return [*cells, _text(measured.info.get("Result"))]
 

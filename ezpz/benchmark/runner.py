@@ -22,9 +22,9 @@ _LAUNCH = (sys.executable, "-P", "-m", "ezpz", "launch")
 
 
 class ExampleLauncher:
-    """Runs `ezpz launch` as a child, so that one example's failure cannot end the benchmark.
+    """Runs example scripts in an `ezpz launch` subprocess, so a failure cannot end a benchmark.
 
-    `counts` are the flags that say how many ranks to start, and `flags` all others.
+    `counts` are the launch's flags that say how many ranks to start, and `flags` all its others.
     """
 
     def __init__(self, counts: Sequence[str], flags: Sequence[str]) -> None:
@@ -33,8 +33,8 @@ class ExampleLauncher:
         self.signal: int | None = None
         """The signal that has asked the benchmark to end."""
 
-    def pass_on_signals(self) -> None:
-        """Forward signals such as SIGTERM to the running launch from now on, and remember them."""
+    def forward_signals(self) -> None:
+        """From now on, forward signals such as SIGTERM to `ezpz launch`, and remember the last."""
         for number in ENDING_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._pass_on)
@@ -44,8 +44,8 @@ class ExampleLauncher:
         if self._child:
             self._child.send_signal(number)
 
-    def ask(self, *words: str) -> dict[str, Any]:
-        """Run a launch, and return the JSON that it prints."""
+    def launch_for_json(self, *words: str) -> dict[str, Any]:
+        """Run `ezpz launch` with these arguments, and return the JSON that it prints."""
         result = run_command([*_LAUNCH, *self._counts, *self._flags, *words])
         if result.returncode == 0:
             return dict(json.loads(result.stdout[result.stdout.find("{") :]))
@@ -86,14 +86,14 @@ class BenchmarkRequest(NamedTuple):
 def run_benchmark(
     chosen: BenchmarkRequest, launches: ExampleLauncher, say: Callable[[str], None]
 ) -> int:
-    """Run the examples, and return the exit status. The report is rewritten after each one."""
+    """Run the example training scripts, updating the report after each; return an exit status."""
     folder, env = chosen.folder, _describe_environment(chosen, launches)
     skipped = _skipped(chosen, env["packages"])
     (folder / "env.json").write_text(json.dumps(env, indent=2) + "\n")
     for name, reason in skipped.items():
         say(f"{name} is skipped: {reason}")
 
-    launches.pass_on_signals()
+    launches.forward_signals()
     runs: list[ExampleRun] = []
     for example in chosen.examples:
         if (name := example.name) in skipped or launches.signal:
@@ -120,7 +120,7 @@ def run_benchmark(
 
 
 def _describe_environment(chosen: BenchmarkRequest, launches: ExampleLauncher) -> dict[str, Any]:
-    plan = launches.ask("--dry-run", "--json", "true")
+    plan = launches.launch_for_json("--dry-run", "--json", "true")
     return {
         "format": 1,
         "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
@@ -131,7 +131,7 @@ def _describe_environment(chosen: BenchmarkRequest, launches: ExampleLauncher) -
         **{key: plan[key] for key in ("ranks", "ranks_per_node", "site", "scheduler", "launcher")},
         "image": plan["image"] and {key: plan["image"].get(key) for key in ("name", "sha256")},
         # This runs on all nodes and stages the image, which would else slow the first example.
-        "packages": launches.ask("-m", "ezpz.benchmark.packages"),
+        "packages": launches.launch_for_json("-m", "ezpz.benchmark.packages"),
     }
 
 

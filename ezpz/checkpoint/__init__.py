@@ -6,6 +6,6 @@
 `ezpz.checkpoint_io`.
 """
 
-from ezpz._lazy import attach
+from ezpz._lazy import lazy_import_hooks
 
-__getattr__, __dir__ = attach(__name__)
+__getattr__, __dir__ = lazy_import_hooks(__name__)

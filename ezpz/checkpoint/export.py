@@ -22,9 +22,9 @@ def export_weights(
     dtype: str | None,
     rank: int | None = None,
 ) -> tuple[Path, int]:
-    """Write a checkpoint's weights as one file. Return its folder and the number of tensors."""
+    """Export a checkpoint's weights as one file; return the folder read and the tensor count."""
     export = functools.partial(_export, output=output, part=part, dtype=dtype, rank=rank)
-    return folders.use_first_undamaged(folders.require_checkpoints(directory, step), export, warn)
+    return folders.use_intact_checkpoint(folders.require_checkpoints(directory, step), export, warn)
 
 
 def _export(
@@ -35,8 +35,8 @@ def _export(
     if rank:  # Rank 0's values are those under the plain names.
         if rank >= record["world_size"]:
             raise EzpzError(f"{folder} was saved by {record['world_size']} ranks; name a lower one")
-        with reader.explain_errors():
-            reader.choose_rank(rank)
+        with reader.translate_torch_errors():
+            reader.use_values_of_rank(rank)
     wanted = to_dtype(dtype) if dtype else None
     layouts = {}
     for name, layout in reader.layouts(f"{part}.").items():
@@ -48,7 +48,7 @@ def _export(
         parts = [stage + label for stage in stages for label in record["parts"]]
         there = ", ".join(label for label in parts if reader.layouts(f"{label}."))
         raise EzpzError(f"{folder} has no weights named {part}; choose --part from {there}")
-    differing = reader.names_needing_rank(f"{part}.{name}" for name in layouts)
+    differing = reader.rank_specific_names(f"{part}.{name}" for name in layouts)
     if rank is None and differing:
         raise EzpzError(
             f"{differing[0]} differs from rank to rank in {folder}; choose one's with --rank"
@@ -59,7 +59,7 @@ def _export(
         return tensor.to(layouts[name].dtype)
 
     try:
-        with reader.explain_errors(), atomic_write(output) as partial:
+        with reader.translate_torch_errors(), atomic_write(output) as partial:
             if output.suffix.lower() == ".safetensors":
                 safetensors_format.write_safetensors(partial, layouts, get)
             else:

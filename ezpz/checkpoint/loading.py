@@ -11,11 +11,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ezpz.checkpoint import rank_state
-from ezpz.checkpoint.parts import ModelPart, Parts, make_checkpoint_parts
+from ezpz.checkpoint.parts import ModelCheckpointer, Parts, make_checkpointers
 from ezpz.checkpoint.replicas import pipeline_stage, pipeline_stage_count
 from ezpz.checkpoint_io import background, folders
 from ezpz.checkpoint_io.folders import CheckpointFiles
-from ezpz.checkpoint_io.reader import CheckpointPartReader, CheckpointReader, StoredLayouts
+from ezpz.checkpoint_io.reader import CheckpointReader, SavedObjectReader, StoredLayouts
 from ezpz.checkpoint_io.tensors import NAN_FILLED_MESSAGE, Tensors, fill_with_nan
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.collective_schedule import called_on_all_ranks
@@ -24,7 +24,7 @@ from ezpz.distributed.devices import current_device
 from ezpz.distributed.model_tensors import unwrap_model
 from ezpz.distributed.seeds import restore_random_state
 from ezpz.log import get_logger
-from ezpz.utils.run_identity import ensure_run_id, record_loaded_checkpoint
+from ezpz.utils.run_identity import ensure_run_id, record_checkpoint_run_id
 
 logger = get_logger(__name__)
 
@@ -57,7 +57,7 @@ def load_checkpoint(
     fails after it has begun to overwrite tensors, it leaves them NaN.
     """
     root = Path(directory)
-    parts = make_checkpoint_parts({"model": model, "optimizer": optimizer, **others})
+    parts = make_checkpointers({"model": model, "optimizer": optimizer, **others})
     background.wait_for_checkpoint()
     collective = CollectiveStep(_CALL, f"cannot read {root}")
     candidates = collective.on_rank_zero(lambda: folders.find_checkpoints(root, step))
@@ -66,7 +66,7 @@ def load_checkpoint(
         ensure_run_id()
         return 0
     # A `state_dict` may be a collective, so take them before anything that can fail on one rank.
-    current = {label: part.state()[0] for label, part in parts.items()}
+    current = {label: part.state_to_save()[0] for label, part in parts.items()}
     is_overwritten = False
 
     def read(folder: Path) -> _PreparedLoad:
@@ -88,7 +88,7 @@ def load_checkpoint(
         return load
 
     try:
-        load = folders.use_first_undamaged(candidates, read, logger.warning)
+        load = folders.use_intact_checkpoint(candidates, read, logger.warning)
     except EzpzError as error:
         if is_overwritten:
             raise EzpzError(f"{error}. {NAN_FILLED_MESSAGE}") from error.__cause__
@@ -99,7 +99,7 @@ def load_checkpoint(
     if load.random_state:
         restore_random_state(load.random_state)
     resumed_steps[unwrap_model(model)] = folder.absolute().parent.resolve(), record["step"]
-    record_loaded_checkpoint(record.get("run"), optimizer is not None, record.get("time"))
+    record_checkpoint_run_id(record.get("run"), optimizer is not None, record.get("time"))
     saved_by = record["world_size"]
     resized = f" (saved by {saved_by} ranks)" if saved_by != collective.size else ""
     logger.info("Loaded %s%s.", folder, resized)
@@ -118,15 +118,17 @@ def _prepare(
     if record["stages"] not in (None, pipeline_stage_count()):
         raise EzpzError(f"{folder} has {record['stages']} pipeline stages; load it with as many")
     own, random_state = _read_rank_state(reader, parts, ranks.rank, ranks.size)
-    weights = {label: current[label] for label in parts if isinstance(parts[label], ModelPart)}
+    weights = {
+        label: current[label] for label in parts if isinstance(parts[label], ModelCheckpointer)
+    }
     if not reader.absent_names.isdisjoint(_by_stored_name(reader, weights)):
         reader.absent_names = set()  # This rank now has layers that were another's.
     targets = {}
     for label, part in parts.items():
-        saved = CheckpointPartReader(reader, label)
-        targets[label] = part.targets(current[label], saved, own[label])
+        saved = SavedObjectReader(reader, label)
+        targets[label] = part.tensors_to_load_into(current[label], saved, own[label])
         _check_fit(folder, label, targets[label], saved.layouts)
-    reader.check_sharding(_by_stored_name(reader, targets))
+    reader.require_sharding_as_saved(_by_stored_name(reader, targets))
     return _PreparedLoad(reader, targets, own, random_state)
 
 
@@ -141,7 +143,7 @@ def _read_rank_state(
     """Return each part's unpickled state for this rank, and its random state if it saved one."""
     record = reader.record
     if size == record["world_size"]:
-        entry = reader.choose_rank(rank)
+        entry = reader.use_values_of_rank(rank)
         random_state = entry["random"]
     else:
         for label in parts:
@@ -149,19 +151,19 @@ def _read_rank_state(
         sources = record.get("stage_ranks", ())
         has_stage = len(sources) == pipeline_stage_count()
         source = sources[pipeline_stage()] if has_stage else rank % record["world_size"]
-        entry = reader.rank_entry(source)
+        entry = reader.rank_metadata(source)
         # A new rank keeps its own stream instead of repeating another's.
-        random_state = reader.rank_entry(rank)["random"] if rank < record["world_size"] else None
+        random_state = reader.rank_metadata(rank)["random"] if rank < record["world_size"] else None
     if record["format"] == 1:  # That format has the state itself, not the names of pieces.
         return entry["parts"], random_state
-    own = {label: rank_state.join_pieces(entry["parts"][label], reader.read) for label in parts}
+    own = {label: rank_state.join_state_dict(entry["parts"][label], reader.read) for label in parts}
     return own, random_state
 
 
 def _refuse_per_rank(reader: CheckpointReader, label: str, size: int) -> None:
     prefix = f"{reader.stage_prefix}{label}."
     names = [label, *(prefix + name for name in reader.layouts(prefix))]
-    if differing := reader.names_needing_rank(names):
+    if differing := reader.rank_specific_names(names):
         other_way = f"leave {label}= out"
         if label == "model":
             other_way = "take one rank's weights with `ezpz checkpoint export --rank`"

@@ -24,12 +24,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, empty
 from torch.optim import Optimizer
 
-from ezpz.checkpoint_io.reader import CheckpointPartReader
+from ezpz.checkpoint_io.reader import SavedObjectReader
 from ezpz.checkpoint_io.tensors import (
     Tensors,
-    inner_tensors,
     pickle_to_tensor,
     shard_offsets,
+    subclass_inner_tensors,
     unpickle_from_tensor,
 )
 from ezpz.common.errors import EzpzError
@@ -45,7 +45,7 @@ _VALUE = "__value__"  # The key of a parameter itself, if it is in none of the s
 _NO_PARAMETER = "#rest"  # In place of a parameter's name, for state that belongs to none.
 
 
-class OptimizerPart:
+class OptimizerCheckpointer:
     """Saves and restores an optimizer's state, under the names of its parameters."""
 
     def __init__(self, optimizer: Optimizer, names: Mapping[torch.Tensor, str]) -> None:
@@ -62,11 +62,11 @@ class OptimizerPart:
         self.keeps_shards_local = False
         """Whether each rank's shards are saved as its own. All ranks must agree on this."""
 
-    def has_opaque_shards(self) -> bool:
-        """Return whether a shard of the state is a tensor subclass, which cannot be resharded."""
+    def has_tensor_subclass_shards(self) -> bool:
+        """Return whether the optimizer has shards of a tensor subclass; those cannot reshard."""
         return any(map(_has_opaque_shard, pytree.tree_leaves(self._optimizer.state_dict())))
 
-    def state(self) -> tuple[Tensors, Any]:
+    def state_to_save(self) -> tuple[Tensors, Any]:
         """Return the optimizer's tensors by name, and its parameter groups to pickle."""
         rest = dict(self._optimizer.state_dict())
         groups, states = rest.pop("param_groups", None), {}
@@ -106,7 +106,7 @@ class OptimizerPart:
         elif isinstance(parameter, DTensor) and _is_dtensor_by_default(tensor.shape, parameter):
             spec["plain"] = True
 
-        if not isinstance(tensor, DTensor) and (inner := inner_tensors(tensor)):
+        if not isinstance(tensor, DTensor) and (inner := subclass_inner_tensors(tensor)):
             context = tensor.__tensor_flatten__()[1]
             spec["subclass"] = type(tensor), context, tuple(tensor.shape), tensor.stride()
             spec["inner"] = {
@@ -130,8 +130,8 @@ class OptimizerPart:
             return torch.device("cpu")
         return self._parameters[owner].device
 
-    def targets(self, current: Tensors, saved: CheckpointPartReader, own: Any) -> Tensors:
-        """Return the tensors to load the saved state into, allocating those that are missing."""
+    def tensors_to_load_into(self, current: Tensors, saved: SavedObjectReader, own: Any) -> Tensors:
+        """Return the tensors to load the optimizer's saved state into, allocating missing ones."""
         keys = collections.defaultdict(list)
         for name in saved.layouts:
             owner, _, key = name.rpartition("/")
@@ -179,7 +179,7 @@ class OptimizerPart:
             )
 
     def _allocate_tensor(
-        self, saved: CheckpointPartReader, owner: str, key: str, spec: _Spec, is_inner: bool
+        self, saved: SavedObjectReader, owner: str, key: str, spec: _Spec, is_inner: bool
     ) -> torch.Tensor:
         layout, parameter = saved.layouts[f"{owner}/{key}"], self._parameters.get(owner)
         size, dtype, device = layout.size, layout.properties.dtype, self._default_device(owner, key)
@@ -310,7 +310,7 @@ def _is_stored_apart(leaf: Any) -> bool:
 
 
 def _has_opaque_shard(leaf: Any) -> bool:
-    return isinstance(leaf, DTensor) and bool(inner_tensors(local_tensor(leaf)))
+    return isinstance(leaf, DTensor) and bool(subclass_inner_tensors(local_tensor(leaf)))
 
 
 def _is_sharded_like(tensor: DTensor, parameter: Any) -> bool:

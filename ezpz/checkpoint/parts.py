@@ -12,32 +12,32 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from ezpz.checkpoint.optimizer_state import OptimizerPart
-from ezpz.checkpoint_io.reader import CheckpointPartReader
+from ezpz.checkpoint.optimizer_state import OptimizerCheckpointer
+from ezpz.checkpoint_io.reader import SavedObjectReader
 from ezpz.checkpoint_io.tensors import Tensors
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.model_tensors import reshard_model, strip_wrapper_prefixes, unwrap_model
 from ezpz.torch_private import module_inside_compiled, pytree
 
 
-class CheckpointPart(Protocol):
+class ObjectCheckpointer(Protocol):
     """Saves and restores one object of a checkpoint, such as the model or the optimizer."""
 
-    def state(self) -> tuple[Tensors, Any]:
-        """Return the tensors that torch reshards, and the state that each rank pickles."""
+    def state_to_save(self) -> tuple[Tensors, Any]:
+        """Return the object's state to save: tensors that torch reshards, and a rest to pickle."""
 
-    def targets(self, current: Tensors, saved: CheckpointPartReader, own: Any) -> Tensors:
-        """Return the tensors to load into, given the `current` ones. This changes nothing."""
+    def tensors_to_load_into(self, current: Tensors, saved: SavedObjectReader, own: Any) -> Tensors:
+        """Return the tensors to load a checkpoint into, leaving the `current` ones unchanged."""
         return current
 
     def restore(self, tensors: Tensors, own: Any) -> None:
-        """Give the object its loaded tensors and its unpickled state."""
+        """Put a checkpoint's tensors and unpickled state into the model or other object."""
 
 
-Parts = Mapping[str, CheckpointPart]
+Parts = Mapping[str, ObjectCheckpointer]
 
 
-class ModelPart(CheckpointPart):
+class ModelCheckpointer(ObjectCheckpointer):
     """Saves and restores a model, under names that do not depend on how it is wrapped."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -45,7 +45,7 @@ class ModelPart(CheckpointPart):
             raise EzpzError("FSDP1 models are not supported; use wrap_model, or state_dict_type")
         self._model = model
 
-    def state(self) -> tuple[Tensors, Any]:
+    def state_to_save(self) -> tuple[Tensors, Any]:
         state: dict[str, Any] = get_model_state_dict(self._model)
         tensors = {name: value for name, value in state.items() if torch.is_tensor(value)}
         return tensors, {name: value for name, value in state.items() if name not in tensors}
@@ -53,12 +53,12 @@ class ModelPart(CheckpointPart):
     def restore(self, tensors: Tensors, own: Any) -> None:
         set_model_state_dict(self._model, {**tensors, **own})
 
-    def trainable_names(self) -> set[str]:
+    def trainable_parameter_names(self) -> set[str]:
         """Return the names of the parameters that require gradients."""
         parameters = unwrap_model(self._model).named_parameters(remove_duplicate=False)
         return {strip_wrapper_prefixes(name) for name, p in parameters if p.requires_grad}
 
-    def broadcast_buffers(self) -> set[str]:
+    def ddp_broadcast_buffer_names(self) -> set[str]:
         """Return the buffers that torch's DDP replaces with rank 0's at the next forward pass."""
         return {
             strip_wrapper_prefixes(name)
@@ -70,7 +70,7 @@ class ModelPart(CheckpointPart):
         }
 
 
-class _StatefulPart(CheckpointPart):
+class _StatefulCheckpointer(ObjectCheckpointer):
     """Saves and restores any object with a `state_dict`, such as a scheduler or data loader."""
 
     def __init__(self, label: str, obj: Any) -> None:
@@ -84,7 +84,7 @@ class _StatefulPart(CheckpointPart):
             )
         self._object = obj
 
-    def state(self) -> tuple[Tensors, Any]:
+    def state_to_save(self) -> tuple[Tensors, Any]:
         state = self._object.state_dict()
         leaves, structure = pytree.tree_flatten_with_path(state)
         shards = {pytree.keystr(path): x for path, x in leaves if isinstance(x, DTensor)}
@@ -111,19 +111,19 @@ class _StatefulPart(CheckpointPart):
         self._object.load_state_dict(own)
 
 
-def make_checkpoint_parts(objects: Mapping[str, Any]) -> dict[str, CheckpointPart]:
-    """Return a `CheckpointPart` for each named object that is not None."""
+def make_checkpointers(objects: Mapping[str, Any]) -> dict[str, ObjectCheckpointer]:
+    """Return a saver and loader for each model, optimizer or other named object but None."""
     names: dict[torch.Tensor, str] = {}
-    parts: dict[str, CheckpointPart] = {}
+    parts: dict[str, ObjectCheckpointer] = {}
     for label, obj in objects.items():
         if isinstance(obj, nn.Module):
-            parts[label] = ModelPart(obj)
+            parts[label] = ModelCheckpointer(obj)
             reshard_model(obj)
             for name, parameter in unwrap_model(obj).named_parameters():
                 names.setdefault(parameter, f"{label}.{strip_wrapper_prefixes(name)}")
     for label, obj in objects.items():
         if isinstance(obj, Optimizer):
-            parts[label] = OptimizerPart(obj, names)
+            parts[label] = OptimizerCheckpointer(obj, names)
         elif label not in parts and obj is not None:
-            parts[label] = _StatefulPart(label, obj)
+            parts[label] = _StatefulCheckpointer(label, obj)
     return parts

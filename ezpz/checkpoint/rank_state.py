@@ -31,8 +31,8 @@ class _ComparablePickler(pickle.Pickler):
         return (str, (thing.type,)) if isinstance(thing, torch.device) else NotImplemented
 
 
-def state_fingerprint(state: Any) -> bytes:
-    """Return a hash of a state dict without its large tensors, for ranks to compare."""
+def hash_state_dict(state: Any) -> bytes:
+    """Hash a state dict without its large tensors, to check if ranks hold the same state."""
     state = pytree.tree_map(_sort_sets, _without_large(state))
     buffer = io.BytesIO()
     pickler = _ComparablePickler(buffer)
@@ -50,8 +50,8 @@ def _sort_sets(leaf: Any) -> Any:
     return sorted(leaf, key=repr) if isinstance(leaf, set | frozenset) else leaf
 
 
-def split_into_pieces(state: Any) -> Tensors:
-    """Split a state dict into its large tensors, by their paths, and one pickle of the rest."""
+def split_state_dict(state: Any) -> Tensors:
+    """Split a state dict into its large tensors, by key path, and one pickle of the rest."""
     leaves, _ = pytree.tree_flatten_with_path(state)
     large = {pytree.keystr(path): leaf for path, leaf in leaves if path and _is_large(leaf)}
     return {**large, PICKLED_PIECE: pickle_to_tensor(_without_large(state))}
@@ -70,8 +70,8 @@ def _is_large(leaf: Any) -> bool:
     return is_plain and not leaf.requires_grad and leaf.nbytes >= _LARGE_BYTES
 
 
-def name_pieces_by_content(parts: Mapping[str, Tensors]) -> tuple[dict[str, _Names], Tensors]:
-    """Name each piece by its hash. Return each part's names by path, and the pieces by name."""
+def name_tensors_by_hash(parts: Mapping[str, Tensors]) -> tuple[dict[str, _Names], Tensors]:
+    """Name tensors by hash. Return each object's names by key path, and the tensors by name."""
     names: dict[str, _Names] = {}
     pieces = {}
     for label, tensors in parts.items():
@@ -84,8 +84,8 @@ def name_pieces_by_content(parts: Mapping[str, Tensors]) -> tuple[dict[str, _Nam
     return names, pieces
 
 
-def join_pieces(names: _Names, read: Callable[[Iterable[str]], Tensors]) -> Any:
-    """Rebuild a state dict from its pieces, whose names `name_pieces_by_content` gave."""
+def join_state_dict(names: _Names, read: Callable[[Iterable[str]], Tensors]) -> Any:
+    """Rebuild a saved state dict, fetching its pickle and its large tensors with `read(names)`."""
     # One at a time, so that two equal tensors do not come back as one.
     pieces = {path: read([name])[name] for path, name in names.items()}
     state = unpickle_from_tensor(pieces.pop(PICKLED_PIECE), current_device)

@@ -30,12 +30,12 @@ def pipeline_stage() -> int:
     return tp.get_pipeline_parallel_rank() if pipeline_stage_count() > 1 else 0
 
 
-def rank_of_each_stage() -> list[int]:
+def pipeline_stage_ranks() -> list[int]:
     """Return the global rank of each stage in this rank's pipeline."""
     return tp.get_pipeline_parallel_ranks() if pipeline_stage_count() > 1 else [0]
 
 
-def stage_count_if_names_collide(collective: CollectiveStep, names: Iterable[str]) -> int | None:
+def stage_count_if_keys_collide(collective: CollectiveStep, names: Iterable[str]) -> int | None:
     """Return the number of pipeline stages if two of them use the same tensor name, else None."""
     stages = pipeline_stage_count()
     if stages == 1:
@@ -66,12 +66,12 @@ def has_replicas(tensor: torch.Tensor, ranks: int) -> bool:
         return ranks > 1
     mesh = tensor.device_mesh
     return mesh.get_coordinate() is not None and (
-        not has_declared_replicas(tensor, ranks)
+        not has_replica_placement(tensor, ranks)
         or any(p.is_replicate() and mesh.size(dim) > 1 for dim, p in enumerate(tensor.placements))
     )
 
 
-def has_declared_replicas(tensor: torch.Tensor, ranks: int) -> bool:
+def has_replica_placement(tensor: torch.Tensor, ranks: int) -> bool:
     """Return whether a tensor is a DTensor whose placements say which ranks hold equal values.
 
     Such replicas can still drift apart, through kernels that round differently from run to run.
@@ -88,7 +88,7 @@ def compare_replicas(
     make_digests: Callable[[], dict[ShardKey, bytes]],
     interchangeable: set[str],
 ) -> tuple[dict[ShardKey, bytes], ReplicaDifferences]:
-    """Compare all ranks' digests of their state. Return this rank's, and the differences."""
+    """Compare hashes of replicated state across ranks; return this rank's, and what differs."""
     digests: dict[ShardKey, bytes] = {}
 
     def own() -> _AllCopies:

@@ -20,8 +20,8 @@ from torch.optim import Optimizer
 
 from ezpz.checkpoint import replicas
 from ezpz.checkpoint.loading import resumed_steps
-from ezpz.checkpoint.optimizer_state import OptimizerPart
-from ezpz.checkpoint.parts import ModelPart, Parts, make_checkpoint_parts
+from ezpz.checkpoint.optimizer_state import OptimizerCheckpointer
+from ezpz.checkpoint.parts import ModelCheckpointer, Parts, make_checkpointers
 from ezpz.checkpoint.snapshot import StateSnapshot
 from ezpz.checkpoint_io import background, checksums, folders
 from ezpz.checkpoint_io.checksums import ChecksumTable, ChecksumWriter
@@ -62,7 +62,7 @@ def save_checkpoint(
     step, root = operator.index(step), Path(directory)
     if step < 0 or (keep is not None and keep < 1):
         raise ValueError(f"step must be 0 or more and keep 1 or more, not {step} and {keep}")
-    parts = make_checkpoint_parts({"model": model, "optimizer": optimizer, **others})
+    parts = make_checkpointers({"model": model, "optimizer": optimizer, **others})
     background.wait_for_checkpoint()
     collective = CollectiveStep(_CALL, f"cannot write to {root}")
     _agree_on_opaque_shards(collective, parts)
@@ -71,7 +71,7 @@ def save_checkpoint(
 
     def collect() -> None:
         for label, part in parts.items():
-            tensors, own[label] = part.state()
+            tensors, own[label] = part.state_to_save()
             shared.update({f"{label}.{name}": tensor for name, tensor in tensors.items()})
         if names := _nonfinite_names(parts, shared, allow_nonfinite):
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
@@ -82,13 +82,13 @@ def save_checkpoint(
             )
 
     collective.on_every_rank(collect)
-    stages = replicas.stage_count_if_names_collide(collective, shared)
+    stages = replicas.stage_count_if_keys_collide(collective, shared)
     stage = stage_prefix(stages, replicas.pipeline_stage())
     broadcast = {
         f"{stage}{label}.{name}"
         for label, part in parts.items()
-        if isinstance(part, ModelPart)
-        for name in part.broadcast_buffers()
+        if isinstance(part, ModelCheckpointer)
+        for name in part.ddp_broadcast_buffer_names()
     }
     staged = {stage + name: tensor for name, tensor in shared.items()}
     snapshot = StateSnapshot(staged, own, collective.size, broadcast)
@@ -100,7 +100,7 @@ def save_checkpoint(
         "world_size": collective.size,
         "parts": list(parts),
         "stages": stages,
-        "stage_ranks": replicas.rank_of_each_stage(),
+        "stage_ranks": replicas.pipeline_stage_ranks(),
         "run": ensure_run_id(),
         "time": time.time(),
     }
@@ -115,9 +115,11 @@ def save_checkpoint(
 
 def _agree_on_opaque_shards(collective: CollectiveStep, parts: Parts) -> None:
     """Make all ranks store an optimizer alike, though only some may have quantised shards."""
-    optimizers = {label: part for label, part in parts.items() if isinstance(part, OptimizerPart)}
+    optimizers = {
+        label: part for label, part in parts.items() if isinstance(part, OptimizerCheckpointer)
+    }
     opaque = collective.reduce(
-        lambda: {label for label, part in optimizers.items() if part.has_opaque_shards()},
+        lambda: {label for label, part in optimizers.items() if part.has_tensor_subclass_shards()},
         operator.or_,
         lambda labels: labels,
     )
@@ -130,10 +132,12 @@ def _nonfinite_names(parts: Parts, tensors: Tensors, allowed: str | Iterable[str
     trainable = {
         f"{label}.{name}"
         for label, part in parts.items()
-        if isinstance(part, ModelPart)
-        for name in part.trainable_names()
+        if isinstance(part, ModelCheckpointer)
+        for name in part.trainable_parameter_names()
     }
-    optimizers = tuple(f"{k}." for k, part in parts.items() if isinstance(part, OptimizerPart))
+    optimizers = tuple(
+        f"{k}." for k, part in parts.items() if isinstance(part, OptimizerCheckpointer)
+    )
     untrained = {name for name in tensors.keys() - trainable if not name.startswith(optimizers)}
     patterns = [allowed] if isinstance(allowed, str) else list(allowed)
     names = find_nonfinite_tensors(tensors, may_be_infinite=untrained)
@@ -182,7 +186,7 @@ class _Save(DefaultSavePlanner):
         return self._snapshot.tensors[write_item.index.fqn]
 
     def begin(self) -> Path:
-        partial, self._lock = folders.create_partial_folder(self._root, self._step)
+        partial, self._lock = folders.create_temp_checkpoint_dir(self._root, self._step)
         return partial
 
     def write(self) -> None:
@@ -193,8 +197,10 @@ class _Save(DefaultSavePlanner):
             # Copying ahead uses a stream of the thread's GPU, which in a new thread is GPU 0.
             self._writer.per_thread_copy_ahead = 0
         try:
-            self._record["per_rank"] = snapshot.find_differences(collective)
-            plan = collective.scatter(lambda: snapshot.plan(collective.rank), self._plan_all_ranks)
+            self._record["per_rank"] = snapshot.find_rank_differences(collective)
+            plan = collective.scatter(
+                lambda: snapshot.make_save_plan(collective.rank), self._plan_all_ranks
+            )
             collective.reduce(lambda: [self._write_data(plan)], operator.add, self._finish)
         except EzpzError:
             if collective.rank == 0:
@@ -220,8 +226,8 @@ class _Save(DefaultSavePlanner):
     def _finish(self, results: list[tuple[Any, dict[str, ChecksumTable | None]]]) -> None:
         self._writer.finish(self._metadata, [written for written, _ in results])
         tables = {name: table for _, files in results for name, table in files.items()}
-        folders.write_completion_record(self.partial, self._record, tables)
-        if moved := folders.abandon_later_steps(self._root, self._step, self._resumed_step()):
+        folders.mark_checkpoint_complete(self.partial, self._record, tables)
+        if moved := folders.abandon_later_checkpoints(self._root, self._step, self._resumed_step()):
             logger.warning(
                 "Moved %s to %s, since step %d does not continue from there. No run resumes "
                 "from that folder, and keep= leaves it alone.",
@@ -229,6 +235,6 @@ class _Save(DefaultSavePlanner):
                 moved[0].parent,
                 self._step,
             )
-        folders.publish_checkpoint(self.partial, self._step)
+        folders.commit_checkpoint(self.partial, self._step)
         if self._keep:
             folders.prune_checkpoints(self._root, self._keep)

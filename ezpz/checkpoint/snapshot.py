@@ -14,12 +14,12 @@ from torch.distributed.checkpoint.planner import SavePlan
 from torch.distributed.tensor import DTensor
 
 from ezpz.checkpoint import rank_state, replicas
-from ezpz.checkpoint_io.reader import per_rank_key
+from ezpz.checkpoint_io.reader import per_rank_tensor_key
 from ezpz.checkpoint_io.tensors import (
     Tensors,
-    inner_tensors,
     pickle_to_tensor,
     shard_offsets,
+    subclass_inner_tensors,
     tensor_digest,
 )
 from ezpz.distributed.collective_step import CollectiveStep
@@ -70,10 +70,10 @@ _buffers: _HostBuffers | None = None
 
 
 class StateSnapshot:
-    """One rank's tensors and pickled state at the moment of a save.
+    """One rank's tensors and pickled state at the moment when a checkpoint is saved.
 
-    torch reshards the `shared` tensors, and `own` is each object's state to pickle. `broadcast`
-    names the tensors that the model itself replaces with rank 0's.
+    `shared` has the tensors that torch can reshard, and `own` each object's other state, to pickle.
+    `broadcast` names the buffers that DDP overwrites with rank 0's.
     """
 
     def __init__(
@@ -84,18 +84,18 @@ class StateSnapshot:
             name: tensor.to_local() if isinstance(tensor, DTensor) else tensor
             for name, tensor in shared.items()
         }
-        self._own = {label: rank_state.split_into_pieces(state) for label, state in own.items()}
+        self._own = {label: rank_state.split_state_dict(state) for label, state in own.items()}
         self._random = get_random_state()
         self._stage = replicas.pipeline_stage()
         compared = own if ranks > 1 else {}
-        self._fingerprints = {k: rank_state.state_fingerprint(v) for k, v in compared.items()}
+        self._fingerprints = {k: rank_state.hash_state_dict(v) for k, v in compared.items()}
         self._replicated = {
             name: shard_offsets(tensor)
             for name, tensor in shared.items()
             if replicas.has_replicas(tensor, ranks)
         }
         self._interchangeable = broadcast | {
-            name for name, tensor in shared.items() if replicas.has_declared_replicas(tensor, ranks)
+            name for name, tensor in shared.items() if replicas.has_replica_placement(tensor, ranks)
         }
 
     @torch.no_grad()
@@ -105,7 +105,7 @@ class StateSnapshot:
         places = []
         for group in (self.tensors, *self._own.values()):
             for name, tensor in group.items():
-                if inner_tensors(tensor):  # A quantised weight would lose its form in a buffer.
+                if subclass_inner_tensors(tensor):  # A buffer would lose a quantised weight's form.
                     group[name] = tensor.clone() if tensor.is_cpu else tensor.cpu()
                 elif name != rank_state.PICKLED_PIECE:  # A pickle is a copy already.
                     places.append((group, name))
@@ -118,11 +118,11 @@ class StateSnapshot:
         for device in {tensor.device for tensor in tensors}:
             synchronize(device)
 
-    def find_differences(self, collective: CollectiveStep) -> list[str]:
-        """Return the names of what differs by rank. All ranks must call this, before `plan`."""
+    def find_rank_differences(self, collective: CollectiveStep) -> list[str]:
+        """Name the tensors and objects that differ by rank. All ranks call it before the save."""
 
         def digests() -> dict[replicas.ShardKey, bytes]:
-            self._piece_names, self._pieces = rank_state.name_pieces_by_content(self._own)
+            self._piece_names, self._pieces = rank_state.name_tensors_by_hash(self._own)
             found = {key: tensor_digest(self.tensors[key[0]]) for key in self._replicated.items()}
             for label, fingerprint in self._fingerprints.items():
                 large = [name for path, name in self._piece_names[label].items() if path]
@@ -137,11 +137,11 @@ class StateSnapshot:
         self._absent = sorted(not_on_all_ranks - self.tensors.keys())
         for name, offsets in self._differing.items():
             if (name, offsets) in first and first[name, offsets] != own[name, offsets]:
-                self._pieces[per_rank_key(collective.rank, name)] = self.tensors[name]
+                self._pieces[per_rank_tensor_key(collective.rank, name)] = self.tensors[name]
         return per_rank
 
-    def plan(self, rank: int) -> SavePlan:
-        """Return torch's plan of what this rank could write, and add its pieces to `tensors`."""
+    def make_save_plan(self, rank: int) -> SavePlan:
+        """Return this rank's torch `SavePlan`, and add its per-rank state to `self.tensors`."""
         entry = {
             "parts": self._piece_names,
             "random": self._random,

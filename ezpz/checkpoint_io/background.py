@@ -18,7 +18,7 @@ _failure: Exception | None = None
 
 
 def start_background_save(save: Callable[[], object]) -> None:
-    """Run `save` on a thread. The caller must have waited for the previous one."""
+    """Run `save`, which writes a checkpoint, on a thread. Wait for the previous save first."""
     global _thread
 
     def run() -> None:
@@ -35,7 +35,7 @@ def start_background_save(save: Callable[[], object]) -> None:
 
 
 def wait_for_checkpoint() -> None:
-    """Wait until the background save, if there is one, is complete. Raise if it failed."""
+    """Wait for the checkpoint being saved in the background, if any. Raise if the save failed."""
     global _thread, _failure
     if _thread:
         _thread.join()

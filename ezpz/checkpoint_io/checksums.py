@@ -39,7 +39,7 @@ class CheckpointDamaged(EzpzError):
 
 
 class ChecksumTable(TypedDict):
-    """The offset of the table of hashes that ends a data file, and the hash of that table."""
+    """The offset of the block checksums that end a checkpoint's data file, and their own hash."""
 
     offset: int
     hash: str
@@ -73,7 +73,7 @@ class ChecksumWriter(io.BufferedWriter):
         return super().write(data)
 
     def close(self) -> None:
-        """Append the blocks' hashes, flush the file to the disk, and close it."""
+        """Append a checksum of each block written, flush the file to the disk, and close it."""
         if self.closed:
             return
         try:
@@ -159,7 +159,7 @@ def _open(path: Path) -> Iterator["io.BufferedReader[io.FileIO]"]:
 
 @contextlib.contextmanager
 def open_with_checksums(path: Path, table: ChecksumTable) -> Iterator[BinaryIO]:
-    """Open a data file. Reads stop at a damaged block, and leaving the `with` then raises."""
+    """Open a checkpoint's data file. Reads stop at a bad checksum; leaving the `with` raises."""
     with _open(path) as file:
         file.seek(table["offset"])
         hashes = file.read()
@@ -176,8 +176,8 @@ def open_with_checksums(path: Path, table: ChecksumTable) -> Iterator[BinaryIO]:
                 raise error from None
 
 
-def verify_byte_ranges(path: Path, table: ChecksumTable | None, ranges: Iterable[range]) -> None:
-    """Raise `CheckpointDamaged` unless these ranges of a file, of whole tensors, are intact."""
+def verify_checksums(path: Path, table: ChecksumTable | None, ranges: Iterable[range]) -> None:
+    """Raise `CheckpointDamaged` if byte ranges, of whole tensors, fail a file's checksums."""
     if table and xxh3_64:
         with open_with_checksums(path, table) as file:
             for span in ranges:

@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from ezpz.checkpoint_io.checksums import CheckpointDamaged, ChecksumTable, verify_byte_ranges
+from ezpz.checkpoint_io.checksums import CheckpointDamaged, ChecksumTable, verify_checksums
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import HeldLock, try_hold_lock
 from ezpz.common.text import JSON_LIMIT, LimitError, parse_json, read_bytes
@@ -36,7 +36,7 @@ _STEP_FOLDER = re.compile(r"step-([0-9]+)(\.old)?")
 
 
 class CheckpointFiles(NamedTuple):
-    """A checkpoint's folder, record and index, once they have passed `open_checkpoint`."""
+    """A checkpoint's folder, with its validated `.complete` manifest and torch's `.metadata`."""
 
     folder: Path
     record: dict[str, Any]
@@ -44,16 +44,16 @@ class CheckpointFiles(NamedTuple):
 
     @property
     def checksum_tables(self) -> dict[str, ChecksumTable]:
-        """The checksum table of each data file that has one, by the file's name."""
+        """The offset and hash of the block checksums in each data file that has them, by name."""
         return self.record.get("hashes", {})  # type: ignore[no-any-return]
 
     @property
     def has_checksum_tables(self) -> bool:
-        """Whether every data file has a checksum table."""
+        """Whether every data file of the checkpoint ends with checksums of its blocks."""
         return bool(self.checksum_tables.keys() == self.record["files"].keys() - {_INDEX})
 
     def verify(self, ranges: Mapping[str, Sequence[range]] | None = None) -> None:
-        """Compare byte ranges of the data files, by default all data, with their checksums."""
+        """Verify the checksums of these byte ranges of a checkpoint's files, by default all."""
         tables = self.checksum_tables
         if ranges is None:
             ranges = {
@@ -63,11 +63,11 @@ class CheckpointFiles(NamedTuple):
             }
         paths = [self.folder / name for name in ranges]
         with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(verify_byte_ranges, paths, map(tables.get, ranges), ranges.values()))
+            list(pool.map(verify_checksums, paths, map(tables.get, ranges), ranges.values()))
 
 
 def open_checkpoint(folder: Path) -> CheckpointFiles:
-    """Check a checkpoint's record, index and file sizes, or raise `CheckpointDamaged`."""
+    """Return a checkpoint's manifest and metadata; raise if they or its file sizes are wrong."""
     record = _read_record(folder)
     for name, size in record["files"].items():
         if not (folder / name).exists():
@@ -135,8 +135,8 @@ def _step_folders(directory: Path) -> list[tuple[int, Path]]:
     return []
 
 
-def saved_steps(directory: Path) -> dict[int, Path]:
-    """Return the folder of each step in a directory, damaged or not, the newest first."""
+def checkpoint_dirs_by_step(directory: Path) -> dict[int, Path]:
+    """Return a directory's `step-N` checkpoint folders by step, damaged or not, newest first."""
     return dict(sorted(_step_folders(directory), reverse=True))
 
 
@@ -150,7 +150,7 @@ def find_checkpoints(directory: Path, step: int | None) -> list[Path]:
         raise EzpzError(f"{directory} is not a complete checkpoint; name the folder that has them")
     if _is_checkpoint(directory) and (step is None or directory.name == f"step-{step}"):
         return [directory]
-    steps = saved_steps(directory)
+    steps = checkpoint_dirs_by_step(directory)
     if step is not None:
         if step not in steps:
             there = ", ".join(map(str, sorted(steps))) or "none"
@@ -168,10 +168,10 @@ def require_checkpoints(directory: Path, step: int | None) -> list[Path]:
     return found
 
 
-def use_first_undamaged(
+def use_intact_checkpoint(
     folders: Sequence[Path], use: Callable[[Path], T], warn: Callable[[str], object]
 ) -> T:
-    """Return `use(folder)` for the first folder where it raises no `CheckpointDamaged`."""
+    """Call `use(folder)` on checkpoints in turn, skipping damaged ones, and return its result."""
     damaged: list[str] = []
     for folder in folders:
         try:
@@ -226,8 +226,8 @@ def _inspect(folder: Path, reads_data: bool) -> dict[str, Any]:
     return {"ranks": record["world_size"], "parts": record["parts"], "run": record.get("run")}
 
 
-def create_partial_folder(directory: Path, step: int) -> tuple[Path, HeldLock | None]:
-    """Create the folder that a save writes in, and a lock that keeps other saves out of it.
+def create_temp_checkpoint_dir(directory: Path, step: int) -> tuple[Path, HeldLock | None]:
+    """Create the temporary folder that a checkpoint is saved in, locked against other saves.
 
     This also removes the unlocked folders that killed saves have left.
     """
@@ -243,10 +243,10 @@ def create_partial_folder(directory: Path, step: int) -> tuple[Path, HeldLock | 
     return partial, try_hold_lock(partial / _LOCK)
 
 
-def write_completion_record(
+def mark_checkpoint_complete(
     partial: Path, record: Mapping[str, Any], tables: Mapping[str, ChecksumTable | None]
 ) -> None:
-    """Write a checkpoint's `.complete` file. `tables` has an entry for each data file."""
+    """Write a checkpoint's `.complete` manifest. `tables` locates each data file's checksums."""
     files = {name: (partial / name).stat().st_size for name in (*tables, _INDEX)}
     hashes = {name: table for name, table in tables.items() if table}
     index_crc = zlib.crc32((partial / _INDEX).read_bytes())
@@ -257,10 +257,10 @@ def write_completion_record(
         os.fsync(file.fileno())
 
 
-def abandon_later_steps(directory: Path, step: int, resumed_from: int | None) -> list[Path]:
-    """Move the checkpoints that `step` does not continue into `abandoned-N/`; return their paths.
+def abandon_later_checkpoints(directory: Path, step: int, resumed_from: int | None) -> list[Path]:
+    """Move checkpoints newer than the `step` being saved into `abandoned-N/`; return their paths.
 
-    Those are all later steps, and after a rollback all steps later than `resumed_from`.
+    After a rollback to the older checkpoint `resumed_from`, all that are newer than that one move.
     """
     last_ancestor = step if resumed_from is None else min(step, resumed_from)
     abandoned = [
@@ -277,8 +277,8 @@ def abandon_later_steps(directory: Path, step: int, resumed_from: int | None) ->
     return [folder.rename(target / folder.name) for folder in abandoned]
 
 
-def publish_checkpoint(partial: Path, step: int) -> None:
-    """Rename a finished save's folder to `step-N`, replacing an earlier save of that step."""
+def commit_checkpoint(partial: Path, step: int) -> None:
+    """Rename a fully written checkpoint's folder to `step-N`, replacing one of the same step."""
     final, aside = partial.with_name(f"step-{step}"), partial.with_name(f"step-{step}.old")
     if final.exists():
         _remove(aside)
@@ -291,7 +291,7 @@ def publish_checkpoint(partial: Path, step: int) -> None:
 def prune_checkpoints(directory: Path, keep: int) -> None:
     """Remove the checkpoints that are older than the newest `keep` intact ones."""
     kept = 0
-    for folder in saved_steps(directory).values():
+    for folder in checkpoint_dirs_by_step(directory).values():
         if kept < keep:
             kept += _passes_quick_checks(folder)
         elif (folder / _RECORD).exists():

@@ -28,13 +28,13 @@ from ezpz.torch_private import local_tensor
 StoredLayouts = dict[str, TensorStorageMetadata]
 
 
-def per_rank_key(rank: int, name: str) -> str:
+def per_rank_tensor_key(rank: int, name: str) -> str:
     """Return the key under which a checkpoint stores one rank's own copy of a tensor."""
     return f"rank-{rank}.{name}"
 
 
 def stage_prefix(stages: int | None, stage: int) -> str:
-    """Return how a pipeline stage's keys begin, in a checkpoint that keeps `stages` apart."""
+    """Return `stageN.`, the prefix of a pipeline stage's checkpoint keys; "" without `stages`."""
     return f"stage{stage}." if stages else ""
 
 
@@ -52,8 +52,8 @@ class VerifyingFileSystem(FileSystem):
 class CheckpointReader(FileSystemReader):
     """Reads and verifies a checkpoint's tensors, for a rank in pipeline `stage` on `device()`.
 
-    Where ranks saved different values, it gives the lowest rank's until `choose_rank` is called. A
-    read that meets damage raises `CheckpointDamaged`, and may have filled some of its targets.
+    Where ranks saved different values, it gives the lowest rank's until `use_values_of_rank` picks
+    one. A read that meets damage raises `CheckpointDamaged`, and may have filled some tensors.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class CheckpointReader(FileSystemReader):
         self.absent_names: set[str] = set()  # Tensors that other ranks had, but not the chosen one.
 
     def read_metadata(self, *_: Any, **__: Any) -> Metadata:
-        """Return the checkpoint's index, which was read and verified at the start."""
+        """Return the checkpoint's torch `Metadata`, which was verified when it was opened."""
         return self._metadata
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
@@ -85,37 +85,37 @@ class CheckpointReader(FileSystemReader):
             self.verify({item.storage_index for item in plan.items})
         return super().read_data(plan, planner)
 
-    def chunks(self) -> list[MetadataIndex]:
-        """Return the index of every stored chunk, which is one rank's shard of one tensor."""
+    def stored_shards(self) -> list[MetadataIndex]:
+        """Return torch's `MetadataIndex` of every tensor shard stored in the checkpoint."""
         return list(self._metadata.storage_data)
 
     def verify(self, chunks: Iterable[MetadataIndex]) -> None:
-        """Compare these chunks with their checksums, without loading them."""
+        """Verify the checksums of these stored tensor shards, without loading them as tensors."""
         places = [self._metadata.storage_data[chunk] for chunk in chunks]
         ranges = collections.defaultdict(list)
         for place in sorted(places, key=lambda place: (place.relative_path, place.offset)):
             ranges[place.relative_path].append(range(place.offset, place.offset + place.length))
         self._checkpoint.verify(ranges)
 
-    def rank_entry(self, rank: int) -> dict[str, Any]:
-        """Return what a rank saved about itself: its random state, and the names of its pieces."""
+    def rank_metadata(self, rank: int) -> dict[str, Any]:
+        """Return a rank's saved RNG state, and the checkpoint keys of its other per-rank state."""
         (data,) = self.read([f"rank-{rank}"]).values()
         return unpickle_from_tensor(data, self._device)  # type: ignore[no-any-return]
 
-    def choose_rank(self, rank: int) -> dict[str, Any]:
-        """Read this rank's values from now on, where ranks differed. Return its `rank_entry`."""
-        entry = self.rank_entry(rank)
+    def use_values_of_rank(self, rank: int) -> dict[str, Any]:
+        """Read `rank`'s copy of tensors that differ by rank from now on; return its metadata."""
+        entry = self.rank_metadata(rank)
         self._rank, self._offsets = rank, entry.get("differing", {})
         self.absent_names = set(entry.get("absent", ()))
         return entry
 
-    def names_needing_rank(self, names: Iterable[str]) -> list[str]:
-        """Return those of the names that differ by rank, and so need `choose_rank` first."""
+    def rank_specific_names(self, names: Iterable[str]) -> list[str]:
+        """Return the tensor names whose saved values differ by rank; [] once a rank is chosen."""
         per_rank = set(self.record.get("per_rank", ()) if self._rank is None else ())
         return [name for name in names if name in per_rank]
 
     def _key(self, name: str) -> str:
-        own = name if self._rank is None else per_rank_key(self._rank, name)
+        own = name if self._rank is None else per_rank_tensor_key(self._rank, name)
         return own if own in self._layouts else name
 
     def layout(self, name: str) -> TensorStorageMetadata | None:
@@ -124,14 +124,14 @@ class CheckpointReader(FileSystemReader):
         return self._layouts.get(self._key(name) if is_plain else name)
 
     def layouts(self, prefix: str) -> StoredLayouts:
-        """Return the layouts of the tensors whose names begin with `prefix`, without it."""
+        """Return shape and dtype of the stored tensors under `prefix`, by the rest of the name."""
         found = {name: self.layout(name) for name in self._layouts if name.startswith(prefix)}
         return {name.removeprefix(prefix): layout for name, layout in found.items() if layout}
 
     def _is_split_as_saved(self, name: str, tensor: torch.Tensor) -> bool:
         return name not in self._offsets or self._offsets[name] == shard_offsets(tensor)
 
-    def check_sharding(self, targets: Mapping[str, torch.Tensor]) -> None:
+    def require_sharding_as_saved(self, targets: Mapping[str, torch.Tensor]) -> None:
         """Raise if a tensor that differs by rank is not sharded as it was when it was saved."""
         for name in self.record.get("per_rank", ()):
             if name in targets and not self._is_split_as_saved(name, targets[name]):
@@ -141,8 +141,8 @@ class CheckpointReader(FileSystemReader):
                 )
 
     def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
-        """Fill each target, or this rank's shard of it, from the stored tensor of its name."""
-        self.check_sharding(targets)
+        """Load each tensor in `targets`, or this rank's shard of it, from the checkpoint."""
+        self.require_sharding_as_saved(targets)
         by_key = {}
         for name, tensor in targets.items():
             key = self._key(name) if self._is_split_as_saved(name, tensor) else name
@@ -162,7 +162,7 @@ class CheckpointReader(FileSystemReader):
             raise
 
     def read(self, names: Iterable[str]) -> Tensors:
-        """Return the named tensors whole, on the CPU."""
+        """Load the named tensors from the checkpoint, unsharded, and return them on the CPU."""
         tensors = {}
         for name in names:
             layout = self.layout(name) or self._layouts[name]
@@ -171,7 +171,7 @@ class CheckpointReader(FileSystemReader):
         return tensors
 
     @contextlib.contextmanager
-    def explain_errors(self) -> Iterator[None]:
+    def translate_torch_errors(self) -> Iterator[None]:
         """Turn torch's `CheckpointException` into a one-line `EzpzError`."""
         try:
             yield
@@ -180,8 +180,8 @@ class CheckpointReader(FileSystemReader):
             raise EzpzError(f"cannot read {self.folder} ({cause}); name another step") from None
 
 
-class CheckpointPartReader:
-    """Reads one object's tensors from a checkpoint, by their names within that object."""
+class SavedObjectReader:
+    """Reads the tensors of one object in a checkpoint, such as the optimizer, by their names."""
 
     def __init__(self, reader: CheckpointReader, label: str) -> None:
         self._reader, self._prefix = reader, f"{reader.stage_prefix}{label}."
@@ -189,7 +189,7 @@ class CheckpointPartReader:
         self.layouts = {name: x for name, x in layouts.items() if self._prefix + name not in absent}
 
     def read(self, names: Iterable[str]) -> Tensors:
-        """Return the object's named tensors whole, on the CPU."""
+        """Load the named tensors of this checkpointed object, unsharded, onto the CPU."""
         found = self._reader.read(self._prefix + name for name in names)
         return {name.removeprefix(self._prefix): tensor for name, tensor in found.items()}
 

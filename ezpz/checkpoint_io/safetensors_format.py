@@ -53,8 +53,8 @@ class TensorLayout(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_header(path: Path) -> dict[str, tuple[TensorLayout, int]]:
-    """Return the layout and the byte offset of each tensor in a safetensors file."""
+def read_safetensors_header(path: Path) -> dict[str, tuple[TensorLayout, int]]:
+    """Return the shape, dtype and byte offset of each tensor in a safetensors file."""
     remedy = "download or copy it again"
     with open_bytes(path) as file:
         start = file.read(_LENGTH.size).ljust(_LENGTH.size, b"\xff")
@@ -94,7 +94,7 @@ def _layout(path: Path, name: str, entry: Mapping[str, Any]) -> TensorLayout:
 def read_tensor_slice(
     file: BinaryIO, layout: TensorLayout, offset: int, slices: tuple[slice, ...]
 ) -> torch.Tensor:
-    """Return `tensor[slices]` of the tensor at `offset`, reading only the rows that it needs."""
+    """Return `tensor[slices]` of the tensor at `offset` in a file, reading only those rows."""
     if slices:
         row = TensorLayout(layout.shape[1:], layout.dtype)
         offset += slices[0].start * row.nbytes

@@ -48,7 +48,7 @@ def unpickle_from_tensor(data: torch.Tensor, get_device: Callable[[], object]) -
     return torch.load(io.BytesIO(data.numpy().tobytes()), location, weights_only=False)
 
 
-def inner_tensors(tensor: Any) -> Tensors:
+def subclass_inner_tensors(tensor: Any) -> Tensors:
     """Return the tensors inside a wrapper subclass, such as a quantised tensor, by attribute."""
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
     return {name: getattr(tensor, name) for name in names}
@@ -57,7 +57,7 @@ def inner_tensors(tensor: Any) -> Tensors:
 def _plain_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     if isinstance(tensor, DTensor):
         yield from _plain_tensors(local_tensor(tensor))
-    elif inner := inner_tensors(tensor):
+    elif inner := subclass_inner_tensors(tensor):
         for each in inner.values():
             yield from _plain_tensors(each)
     elif tensor.layout != torch.strided:

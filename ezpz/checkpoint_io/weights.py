@@ -30,12 +30,12 @@ _WEIGHT_KEYS = re.compile(r"(rank-\d+\.)?(stage\d+\.)?model\.|rank-\d+$")
 
 
 class WeightsReader(Protocol):
-    """A model's stored weights, in any format. `layouts` has each one's shape and type."""
+    """Reads a model's saved weights in any file format. `layouts` has their shapes and dtypes."""
 
     layouts: dict[str, TensorLayout]
 
     def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
-        """Fill each target, or this rank's shard of it, from the weight of its name."""
+        """Load each tensor in `targets`, or this rank's shard of it, from the saved weights."""
 
 
 class _SafetensorsWeights:
@@ -43,7 +43,7 @@ class _SafetensorsWeights:
         self.layouts: dict[str, TensorLayout] = {}
         self._places: dict[str, tuple[Path, int]] = {}
         for file in files:
-            for name, (layout, offset) in safetensors_format.read_header(file).items():
+            for name, (layout, offset) in safetensors_format.read_safetensors_header(file).items():
                 if name in self.layouts:
                     other = self._places[name][0]
                     raise EzpzError(f"both {other} and {file.name} have {name}; name one of them")
@@ -95,9 +95,9 @@ class _CheckpointWeights:
         world_size = dist.get_world_size() if dist.is_initialized() else 1
         if len(self._steps) > 1 and math.prod(group.size() for group in groups) < world_size:
             # Ranks outside the groups cannot be told of damage, so all must check all weights.
-            self._steps = [folders.use_first_undamaged(self._steps, self._verify, logger.warning)]
+            self._steps = [folders.use_intact_checkpoint(self._steps, self._verify, logger.warning)]
         # `read_into` warns of the steps that are skipped.
-        self.layouts = folders.use_first_undamaged(self._steps, self._open, lambda _: None)
+        self.layouts = folders.use_intact_checkpoint(self._steps, self._open, lambda _: None)
 
     def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
         def read(folder: Path) -> Path:
@@ -108,13 +108,13 @@ class _CheckpointWeights:
             return folder
 
         try:
-            self._steps = [folders.use_first_undamaged(self._steps, read, logger.warning)]
+            self._steps = [folders.use_intact_checkpoint(self._steps, read, logger.warning)]
         except EzpzError as error:
             fill_with_nan(targets.values())
             raise EzpzError(f"{error}. {NAN_FILLED_MESSAGE}") from None
 
     def _read(self, targets: Mapping[str, torch.Tensor]) -> None:
-        with self._reader.explain_errors():
+        with self._reader.translate_torch_errors():
             self._reader.read_into({self._prefix + name: x for name, x in targets.items()})
 
     def _open(self, folder: Path) -> dict[str, TensorLayout]:
@@ -133,7 +133,7 @@ class _CheckpointWeights:
 
         def verify() -> None:
             reader = CheckpointReader(folders.open_checkpoint(folder))
-            chunks = [chunk for chunk in reader.chunks() if _WEIGHT_KEYS.match(chunk.fqn)]
+            chunks = [chunk for chunk in reader.stored_shards() if _WEIGHT_KEYS.match(chunk.fqn)]
             reader.verify(chunks[share::shares])
 
         self._on_all_ranks(folder, verify)
@@ -165,14 +165,14 @@ def _open_model(folder: Path, stage: int | None) -> CheckpointReader:
     if stages and stage is None:
         raise EzpzError(f"{folder} has {stages} pipeline stages; load it with as many")
     prefix = f"{reader.stage_prefix}model."
-    if differing := reader.names_needing_rank(prefix + name for name in reader.layouts(prefix)):
+    if differing := reader.rank_specific_names(prefix + name for name in reader.layouts(prefix)):
         if not dist.is_initialized() or dist.get_world_size() != saved_by:
             raise EzpzError(
                 f"{differing[0]} differs from rank to rank in {folder}; run on "
                 f"{saved_by} ranks, or take one's with `ezpz checkpoint export --rank`"
             )
-        with reader.explain_errors():
-            reader.choose_rank(dist.get_rank())
+        with reader.translate_torch_errors():
+            reader.use_values_of_rank(dist.get_rank())
     return reader
 
 

@@ -45,24 +45,24 @@ def report(
         raise UsageError(f"there are {len(labels)} labels for {len(sources)} runs; give one each")
     compares = len(sources) > 1 or labels or metrics or log_x or log_y or smooth
     try:
-        from ezpz.history.results import find_journal, rebuild_results
+        from ezpz.history.results import find_metrics_file, rebuild_report
         from ezpz.log import disable_json_log
 
         if compares:
-            from ezpz.history.comparison import ComparedRun, default_run_labels, write_comparison
+            from ezpz.history.comparison import ComparedRun, compare_runs, default_run_labels
             from ezpz.history.figures import ComparisonStyle
     except ImportError as error:
         raise missing_extra_error(error, "runtime") from None
     disable_json_log()
-    journals = [find_journal(_metrics_path(source)) for source in sources]
+    journals = [find_metrics_file(_metrics_path(source)) for source in sources]
     if not compares:
-        rebuild_results(journals[0], outdir, warmup, plot)
+        rebuild_report(journals[0], outdir, warmup, plot)
         return
     launches = listing.launch_facts_for_metrics(journals)
     runs = list(map(ComparedRun, labels or default_run_labels(sources), journals, launches))
     style = ComparisonStyle(log_x, log_y, smooth) if plot else None
     folder = outdir or Path("comparison")
-    print_result(f"Wrote {write_comparison(runs, folder, warmup, style, metrics or ())}")
+    print_result(f"Wrote {compare_runs(runs, folder, warmup, style, metrics or ())}")
 
 
 def _metrics_path(source: str) -> Path:

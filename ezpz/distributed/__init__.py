@@ -13,6 +13,6 @@ which are imported at first use.
 - `busy_time` measures how long a rank computes, by which slow ranks are found.
 """
 
-from ezpz._lazy import attach
+from ezpz._lazy import lazy_import_hooks
 
-__getattr__, __dir__ = attach(__name__)
+__getattr__, __dir__ = lazy_import_hooks(__name__)

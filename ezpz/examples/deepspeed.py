@@ -12,7 +12,7 @@ import torch
 import ezpz
 from ezpz.examples.common import training
 from ezpz.examples.common.flags import ExampleParser, non_negative_float, positive_int
-from ezpz.examples.common.language_models import add_llama_flags, load_text, make_llama
+from ezpz.examples.common.language_models import add_llama_flags, load_text_datasets, make_llama
 from ezpz.examples.common.pretrained import require_packages
 
 logger = ezpz.get_logger(__name__)
@@ -28,15 +28,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add("--train-iters", type=positive_int, help="steps, instead of epochs")
     parser.add("--lr", type=non_negative_float, default=1e-3)
     parser.add("--seed", type=int, default=0)
-    parser.add_dtype()
+    parser.add_dtype_flag()
     args = parser.parse()
     if args.epochs and args.train_iters:
         parser.error("--epochs and --train-iters exclude each other; give one")
     return args
 
 
-def make_config(args: argparse.Namespace, steps: int, outdir: Path) -> dict[str, Any]:
-    """Return DeepSpeed's configuration, with numbers for "auto", which only Trainer fills in."""
+def make_ds_config(args: argparse.Namespace, steps: int, outdir: Path) -> dict[str, Any]:
+    """Return a DeepSpeed config with real numbers, as only Hugging Face's Trainer fills "auto"."""
     dtype = ezpz.TORCH_DTYPES_MAP[args.dtype]
     rates = {"warmup_max_lr": args.lr, "warmup_num_steps": 10, "total_num_steps": max(steps, 11)}
     return ezpz.get_deepspeed_config_json(
@@ -64,18 +64,18 @@ def main() -> None:
     # On a CPU it would first spend minutes on compiling this, which only inference uses.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     ezpz.setup_torch()
-    train, held_out, vocabulary = load_text(args)
+    train, held_out, vocabulary = load_text_datasets(args)
     batches = training.StepBatchSampler(train, args.batch_size, args.seed)
     steps = args.train_iters or (args.epochs or 5) * batches.per_epoch
 
     model = make_llama(args, vocabulary).to(ezpz.get_torch_device_type())
     flops = ezpz.try_estimate(model, (args.batch_size, args.seq_len))
-    history, outdir = training.open_history("deepspeed", args.outdir, vars(args))
+    history, outdir = training.make_history("deepspeed", args.outdir, vars(args))
     engine, *_ = deepspeed.initialize(
-        model=model, model_parameters=model.parameters(), config=make_config(args, steps, outdir)
+        model=model, model_parameters=model.parameters(), config=make_ds_config(args, steps, outdir)
     )
 
-    for step, (tokens, targets) in batches.between(0, steps):
+    for step, (tokens, targets) in batches.iter_steps(0, steps):
         started = training.synchronized_time()
         loss = training.token_loss(engine(tokens), targets).mean()
         engine.backward(loss)

@@ -44,7 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add("--n-layers", type=positive_int, default=2)
     parser.add("--n-heads", type=positive_int, default=4)
-    parser.add_sizes(
+    parser.add_model_size_flag(
         *("hidden", "n_layers", "n_heads"),
         debug=(64, 2, 2),
         s=(128, 2, 4),
@@ -55,16 +55,16 @@ def parse_arguments() -> argparse.Namespace:
         xxxl=(4096, 32, 32),
     )
     parser.add("--fsdp", action="store_true", help="shard the model, instead of using DDP")
-    parser.add_dtype()
-    parser.add_compiling_and_profiling()
+    parser.add_dtype_flag()
+    parser.add_compile_and_profile_flags()
     args = parser.parse()
     if args.hidden % args.n_heads:
         parser.error(f"--n-heads {args.n_heads} does not divide --hidden {args.hidden}; change one")
     return args
 
 
-def encode(documents: Iterable[str], length: int) -> tuple[torch.Tensor, list[str]]:
-    """Return the numbers of each document's first words, and the vocabulary."""
+def tokenize_words(documents: Iterable[str], length: int) -> tuple[torch.Tensor, list[str]]:
+    """Return the token ids of each document's first `length` words, and the vocabulary."""
     rows = [document.lower().split()[:length] for document in documents]
     if not rows:
         raise ezpz.EzpzError("the data set has no text; give another --dataset")
@@ -76,7 +76,7 @@ def encode(documents: Iterable[str], length: int) -> tuple[torch.Tensor, list[st
 
 
 def denoising_loss(model: torch.nn.Module, words: torch.Tensor, timesteps: int) -> torch.Tensor:
-    """Hide a random share of the words, and return the loss of guessing them."""
+    """Mask a random share of the words, and return the model's cross entropy on those."""
     level = torch.randint(1, timesteps + 1, (len(words),), device=words.device)
     hidden = torch.rand(words.shape, device=words.device) < level[:, None] / timesteps
     logits = model(words.masked_fill(hidden, HIDDEN), level)
@@ -85,8 +85,8 @@ def denoising_loss(model: torch.nn.Module, words: torch.Tensor, timesteps: int) 
 
 
 @torch.no_grad()
-def sample(model: torch.nn.Module, args: argparse.Namespace) -> torch.Tensor:
-    """Generate text by revealing hidden words, one noise level at a time."""
+def generate_text(model: torch.nn.Module, args: argparse.Namespace) -> torch.Tensor:
+    """Generate text with a masked diffusion model, unmasking words one noise level at a time."""
     device = ezpz.get_torch_device_type()
     words = torch.full((args.samples, args.seq_len), HIDDEN, device=device)
     for level in range(args.timesteps, 0, -1):
@@ -105,7 +105,7 @@ def main() -> None:
     ezpz.seed_everything(args.seed + rank)  # Each rank draws its own noise.
     device = ezpz.get_torch_device_type()
     documents = documents_from_flags(args, default=OPTICKS.with_name("sentences.txt"))
-    table, vocabulary = encode(documents, args.seq_len)
+    table, vocabulary = tokenize_words(documents, args.seq_len)
     batches = training.StepBatchSampler(TensorDataset(table), args.batch_size, args.seed)
 
     model: torch.nn.Module = Denoiser(
@@ -121,9 +121,9 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.train_steps)
 
-    history, outdir = training.open_history("diffusion", args.outdir, vars(args))
+    history, outdir = training.make_history("diffusion", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:
-        for step, (words,) in batches.between(0, args.train_steps):
+        for step, (words,) in batches.iter_steps(0, args.train_steps):
             started = training.synchronized_time()
             with autocast(args.dtype):
                 loss = denoising_loss(model, words, args.timesteps)
@@ -142,7 +142,7 @@ def main() -> None:
 
     # On every rank, since each holds a part of a sharded model.
     with autocast(args.dtype):
-        for row in sample(model, args).tolist():
+        for row in generate_text(model, args).tolist():
             logger.info("sample: %s", " ".join(vocabulary[word] for word in row if word != PADDING))
     training.finish_run(history, outdir, {"last_loss": ezpz.all_reduce(loss.item(), "mean")})
 

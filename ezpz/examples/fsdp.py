@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add("--save-model", action="store_true", help="write the whole model as model.pt")
     parser.add("--channels", type=positive_int, default=32, help="of the first convolution")
     parser.add("--hidden", type=positive_int, default=512, help="the width of the classifier")
-    parser.add_sizes(
+    parser.add_model_size_flag(
         *("channels", "hidden"),
         debug=(16, 128),
         s=(32, 512),
@@ -40,8 +40,8 @@ def parse_arguments() -> argparse.Namespace:
         xxl=(512, 8192),
         xxxl=(1024, 16384),
     )
-    parser.add_dtype()
-    parser.add_compiling_and_profiling()
+    parser.add_dtype_flag()
+    parser.add_compile_and_profile_flags()
     return parser.parse()
 
 
@@ -64,9 +64,9 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, args.gamma)
 
-    history, outdir = training.open_history("fsdp", args.outdir, vars(args))
+    history, outdir = training.make_history("fsdp", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:
-        for step, (images, labels) in batches.between(0, args.epochs * batches.per_epoch):
+        for step, (images, labels) in batches.iter_steps(0, args.epochs * batches.per_epoch):
             started = training.synchronized_time()
             with autocast(args.dtype):
                 loss = cross_entropy(model(images), labels)
@@ -81,7 +81,7 @@ def main() -> None:
             if ends_epoch := (step + 1) % batches.per_epoch == 0:
                 schedule.step()
                 accuracy = training.evaluate(
-                    model, data.held_out, training.is_correct, args.batch_size, args.dtype
+                    model, data.held_out, training.is_top1_correct, args.batch_size, args.dtype
                 )
                 metrics["held_out_accuracy"] = accuracy
             line = history.update(metrics)

@@ -16,7 +16,7 @@ from torch.distributed.tensor.parallel import (
 import ezpz
 from ezpz.examples.common import training
 from ezpz.examples.common.flags import ExampleParser, autocast, non_negative_float, positive_int
-from ezpz.examples.common.language_models import add_llama_flags, load_text, make_llama
+from ezpz.examples.common.language_models import add_llama_flags, load_text_datasets, make_llama
 from ezpz.models.llama import Llama
 from ezpz.models.lora import add_adapters, start_as_identity
 
@@ -47,8 +47,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add("--ckpt-dir", help="save checkpoints here, and resume from the latest")
     parser.add("--save-interval", type=positive_int, help="steps between checkpoints; default: 100")
     parser.add("--no-resume", action="store_true", help="start again, whatever --ckpt-dir holds")
-    parser.add_dtype()
-    parser.add_compiling_and_profiling()
+    parser.add_dtype_flag()
+    parser.add_compile_and_profile_flags()
     args = parser.parse()
     if (args.save_interval or args.no_resume) and not args.ckpt_dir:
         parser.error("--save-interval and --no-resume need --ckpt-dir; add it")
@@ -76,7 +76,7 @@ def make_mesh(args: argparse.Namespace) -> DeviceMesh:
     return ezpz.init_device_mesh_safe(ezpz.get_torch_device_type(), shape, mesh_dim_names=names)
 
 
-def split_layers(model: Llama, mesh: DeviceMesh, has_adapters: bool) -> None:
+def apply_tensor_parallelism(model: Llama, mesh: DeviceMesh, has_adapters: bool) -> None:
     """Apply tensor parallelism, so that each rank computes its own heads and hidden units."""
     # Not the embedding: a compiled block mishandles an input whose all-reduce is still pending.
     plan: dict[str, ParallelStyle] = {
@@ -109,7 +109,7 @@ def main() -> None:
     ezpz.setup_torch()
     mesh = make_mesh(args)
     tp = mesh["tp"].size()
-    train, held_out, vocabulary = load_text(args)
+    train, held_out, vocabulary = load_text_datasets(args)
     batches = training.StepBatchSampler(train, args.batch_size, args.seed, tp)
     steps = args.train_iters or (args.epochs or 5) * batches.per_epoch
 
@@ -120,7 +120,7 @@ def main() -> None:
     if args.ac:
         llama.recompute_activations()
     if tp > 1:
-        split_layers(llama, mesh["tp"], bool(args.lora_rank))
+        apply_tensor_parallelism(llama, mesh["tp"], bool(args.lora_rank))
     model = ezpz.wrap_model(
         llama,
         dtype=args.dtype,
@@ -140,9 +140,9 @@ def main() -> None:
     done = 0
     if args.ckpt_dir and not args.no_resume:
         done = ezpz.load_checkpoint(args.ckpt_dir, model, optimizer, schedule=schedule)
-    history, outdir = training.open_history("fsdp_tp", args.outdir, vars(args))
+    history, outdir = training.make_history("fsdp_tp", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:
-        for step, (tokens, targets) in batches.between(done, steps):
+        for step, (tokens, targets) in batches.iter_steps(done, steps):
             started = training.synchronized_time()
             with autocast(args.dtype):
                 loss = training.token_loss(model(tokens), targets).mean()

@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader, TensorDataset
 import ezpz
 from ezpz.examples.common import training
 from ezpz.examples.common.flags import ExampleParser, non_negative_float, positive_int
-from ezpz.examples.common.language_models import add_finetuning_flags, load_sequences
+from ezpz.examples.common.language_models import add_finetuning_flags, load_token_data
 from ezpz.examples.common.pretrained import (
-    check_length,
+    check_context_length,
     load_language_model,
     load_tokenizer,
     require_packages,
@@ -44,7 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add("--logging_steps", type=positive_int, default=10, help="steps between printed lines")
     parser.add("--report_to", help="History's trackers, as wandb,csv")
     parser.add("--seed", type=int, default=42)
-    parser.add_dtype()
+    parser.add_dtype_flag()
     parser.add("--bf16", dest="dtype", action="store_const", const="bf16", help="--dtype bf16")
     args = parser.parse()
     if args.num_train_epochs is not None and args.max_steps:
@@ -80,12 +80,12 @@ def main() -> None:
     )
     tokenizer = load_tokenizer(args.tokenizer_name or args.model_name_or_path)
     per_step = batch_size * accumulated * accelerator.num_processes
-    train, held_out = load_sequences(args, tokenizer, args.max_steps and args.max_steps * per_step)
+    train, held_out = load_token_data(args, tokenizer, args.max_steps and args.max_steps * per_step)
     epochs = 3 if args.num_train_epochs is None else args.num_train_epochs
     steps = args.max_steps or math.ceil(epochs * len(train) / per_step)
 
     model = load_language_model(args.model_name_or_path).to(accelerator.device)
-    check_length(model, args.block_size, "--block_size")
+    check_context_length(model, args.block_size, "--block_size")
     model.config.use_cache = False
     flops_per_sequence = ezpz.try_estimate(model, (1, args.block_size))
     if args.gradient_checkpointing:
@@ -103,7 +103,7 @@ def main() -> None:
     )
     batches = (tokens for _ in range(steps * accumulated) for (tokens,) in loader)
 
-    history, outdir = training.open_history("hf", args.outdir, vars(args), backends=args.report_to)
+    history, outdir = training.make_history("hf", args.outdir, vars(args), backends=args.report_to)
     result = {"held_out_loss_before": held_out_loss(model, held_out_loader, accelerator)}
     for step in range(steps):
         started, loss, flops = training.synchronized_time(), 0, 0

@@ -4,16 +4,16 @@ from typing import Any
 
 import ezpz
 from ezpz.examples.common.flags import default_dtype
-from ezpz.examples.common.language_models import add_finetuning_flags, load_sequences
+from ezpz.examples.common.language_models import add_finetuning_flags, load_token_data
 from ezpz.examples.common.pretrained import (
-    check_length,
+    check_context_length,
     load_language_model,
     load_tokenizer,
     require_packages,
 )
 from ezpz.examples.common.training import (
     finish_run,
-    open_history,
+    make_history,
     run_example,
     speed_metrics,
     synchronized_time,
@@ -48,7 +48,7 @@ def parse_arguments() -> Any:
     return parser.parse_args_into_dataclasses(look_for_args_file=False)
 
 
-def make_recorder(history: ezpz.History, flops: int) -> Any:
+def make_metrics_callback(history: ezpz.History, flops: int) -> Any:
     """Return a Trainer callback that records each step's loss and speed in `history`."""
     from transformers import TrainerCallback
 
@@ -84,13 +84,13 @@ def main() -> None:
     needed = max(0, training.max_steps) * per_rank * training.world_size
     train, held_out = (
         [{"input_ids": row, "labels": row} for row in rows]
-        for rows in load_sequences(args, tokenizer, needed)
+        for rows in load_token_data(args, tokenizer, needed)
     )
 
     model = load_language_model(args.model_name_or_path)
-    check_length(model, args.block_size, "--block_size")
+    check_context_length(model, args.block_size, "--block_size")
     flops = per_rank * ezpz.try_estimate(model, (1, args.block_size))
-    history, outdir = open_history(
+    history, outdir = make_history(
         "hf_trainer", training.output_dir, training.to_dict() | vars(args)
     )
     trainer: Any = Trainer(
@@ -100,7 +100,7 @@ def main() -> None:
         train_dataset=train,
         eval_dataset=held_out,
         processing_class=tokenizer,
-        callbacks=[make_recorder(history, flops)],
+        callbacks=[make_metrics_callback(history, flops)],
     )
     trainer.remove_callback(PrinterCallback)
 

@@ -16,7 +16,7 @@ from ezpz.examples.common import training
 from ezpz.examples.common.flags import ExampleParser, positive_int
 from ezpz.examples.common.pretrained import (
     DEFAULT_MODEL,
-    check_length,
+    check_context_length,
     load_language_model,
     load_tokenizer,
 )
@@ -48,7 +48,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add(
         "--flops-every-n-steps", type=positive_int, help="a counted batch runs twice; default: 1"
     )
-    parser.add_dtype()
+    parser.add_dtype_flag()
     args = parser.parse()
     if args.flops_every_n_steps and not args.flops:
         parser.error("--flops-every-n-steps needs --flops; add it")
@@ -109,9 +109,9 @@ def main() -> None:
     model = load_language_model(args.model, ezpz.TORCH_DTYPES_MAP[args.dtype])
     model.to(ezpz.get_torch_device_type())
     model.generation_config.pad_token_id = tokenizer.pad_token_id
-    check_length(model, args.max_input_tokens + args.max_new_tokens, "--max-input-tokens")
+    check_context_length(model, args.max_input_tokens + args.max_new_tokens, "--max-input-tokens")
 
-    history, outdir = training.open_history("inference", args.outdir, vars(args))
+    history, outdir = training.make_history("inference", args.outdir, vars(args))
     if (outdir / f"predictions-rank{ranks}.jsonl").exists():
         raise ezpz.EzpzError(f"{outdir} has predictions from more ranks; choose another --outdir")
     flops_per_token = 2.0 * model.num_parameters()

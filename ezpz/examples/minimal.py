@@ -46,11 +46,11 @@ def parse_arguments() -> argparse.Namespace:
         help="rows not plotted",
     )
     parser.add("--project-name", variable="PROJECT_NAME", help="track the run under this name")
-    parser.add_dtype(variable="DTYPE")
+    parser.add_dtype_flag(variable="DTYPE")
     return parser.parse()
 
 
-def load_rows(file: str | None, width: int | None) -> torch.Tensor:
+def load_training_data(file: str | None, width: int | None) -> torch.Tensor:
     """Return the training data from a file, or random rows if there is none."""
     if not file:
         # Mixtures of a few factors, so that there is something to find.
@@ -70,7 +70,7 @@ def main() -> None:
     rank = ezpz.setup_torch()
     device = ezpz.get_torch_device_type()
     ezpz.seed_everything(args.seed)
-    rows = load_rows(args.data_file, args.input_size).to(device)
+    rows = load_training_data(args.data_file, args.input_size).to(device)
     width = rows.shape[1]
     columns = torch.arange(args.output_size or width, device=device) % width
 
@@ -79,7 +79,7 @@ def main() -> None:
     model = ezpz.wrap_model(model, use_fsdp=False)
     optimizer = torch.optim.Adam(model.parameters(), lr=args.lr)
 
-    history, outdir = training.open_history(
+    history, outdir = training.make_history(
         "minimal", args.outdir, vars(args), project_name=args.project_name
     )
     ezpz.seed_everything(args.seed + 1 + rank)  # Each rank draws its own batches.

@@ -36,7 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add("--batch-size", type=positive_int, default=128, help="per rank")
     parser.add("--lr", type=float, default=3e-3)
     parser.add("--layer-sizes", type=positive_ints, default="512,256,128")
-    parser.add_sizes(
+    parser.add_model_size_flag(
         "layer_sizes",
         debug=("128,64",),
         s=("512,256,128",),
@@ -58,13 +58,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add("--print-freq", type=positive_int, default=10)
     parser.add("--save-datasets", action=argparse.BooleanOptionalAction, default=True)
     parser.add("--no-distributed-history", action="store_true")
-    parser.add_dtype()
-    parser.add_compiling_and_profiling()
+    parser.add_dtype_flag()
+    parser.add_compile_and_profile_flags()
     return parser.parse()
 
 
 def check_parallel_groups(args: argparse.Namespace) -> None:
-    """Make the groups, and fail unless a sum in each comes out right."""
+    """Create the TP, PP, CP and DP process groups, and exit if an all-reduce in one is wrong."""
     ezpz.initialize_tensor_parallel(args.tp, args.pp, args.cp)
     mesh = ezpz.get_device_mesh()
     for name in ("tp", "pp", "cp", "dp"):
@@ -77,7 +77,7 @@ def check_parallel_groups(args: argparse.Namespace) -> None:
         logger.info("The %s group of ranks %s works.", name, members)
 
 
-def ranks_unlike_the_first(model: torch.nn.Module) -> list[int]:
+def ranks_with_diverged_weights(model: torch.nn.Module) -> list[int]:
     """Return the ranks whose weights differ from rank 0's."""
     weights = torch.nn.utils.parameters_to_vector(model.parameters())
     digests = [""] * ezpz.get_world_size()
@@ -106,7 +106,7 @@ def main() -> None:
         check_parallel_groups(args)
 
     statistics = False if args.no_distributed_history else None
-    history, outdir = training.open_history(
+    history, outdir = training.make_history(
         "test", args.outdir, vars(args), distributed_history=statistics
     )
     with ezpz.profiling_context_from_args(args, outdir) as profiler:
@@ -128,7 +128,7 @@ def main() -> None:
                 metrics = {
                     "iter": step,
                     "loss": loss,
-                    "accuracy": training.is_correct(logits, labels).float().mean(),
+                    "accuracy": training.is_top1_correct(logits, labels).float().mean(),
                     "dtf": forward_done - started,
                     "dtb": done - forward_done,
                 }
@@ -141,11 +141,11 @@ def main() -> None:
     accuracy = training.evaluate(
         lambda images: model(images.flatten(1)),
         data.held_out,
-        training.is_correct,
+        training.is_top1_correct,
         args.batch_size,
         "fp32",
     )
-    different = ranks_unlike_the_first(model)
+    different = ranks_with_diverged_weights(model)
     result = {"held_out_accuracy": accuracy, "ranks_agree": not different}
     history.finalize(
         outdir, warmup=args.warmup, save=args.save_datasets, env_info={"Result": result}

@@ -33,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add("--depth", type=positive_int, default=4)
     parser.add("--num-heads", type=positive_int, default=4)
     parser.add("--head-dim", type=positive_int, default=32)
-    parser.add_sizes(
+    parser.add_model_size_flag(
         *("depth", "num_heads", "head_dim"),
         debug=(2, 2, 16),
         s=(4, 4, 32),
@@ -47,15 +47,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add("--fsdp", action="store_true", help="shard the model, instead of using DDP")
     strategies = ("full-shard", "shard-grad-op", "no-shard", "hybrid-shard")
     parser.add("--fsdp-sharding-strategy", choices=strategies, help="default: full-shard")
-    parser.add_dtype()
-    parser.add_compiling_and_profiling()
+    parser.add_dtype_flag()
+    parser.add_compile_and_profile_flags()
     args = parser.parse()
     if args.fsdp_sharding_strategy and not args.fsdp:
         parser.error("--fsdp-sharding-strategy needs --fsdp; add it")
     return args
 
 
-def wrap(model: torch.nn.Module, args: argparse.Namespace) -> torch.nn.Module:
+def wrap_in_ddp_or_fsdp(model: torch.nn.Module, args: argparse.Namespace) -> torch.nn.Module:
     """Wrap the model in DDP or FSDP, as the flags ask."""
     strategy, mesh = args.fsdp_sharding_strategy, None
     if strategy in ("no-shard", "hybrid-shard"):
@@ -93,14 +93,14 @@ def main() -> None:
         data.shape, data.classes, patch, *shape, fused_attention=args.attn_type == "sdpa"
     ).to(ezpz.get_torch_device_type())
     flops = ezpz.try_estimate(model, (args.batch_size, *data.shape))
-    model = wrap(model, args)
+    model = wrap_in_ddp_or_fsdp(model, args)
     if args.compile:
         model.compile(mode=args.compile_mode)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
 
-    history, outdir = training.open_history("vit", args.outdir, vars(args))
+    history, outdir = training.make_history("vit", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:
-        for step, (images, labels) in batches.between(0, args.max_iters):
+        for step, (images, labels) in batches.iter_steps(0, args.max_iters):
             started = training.synchronized_time()
             with autocast(args.dtype):
                 loss = cross_entropy(model(images), labels)
@@ -120,7 +120,7 @@ def main() -> None:
                 profiler.step()
 
     accuracy = training.evaluate(
-        model, data.held_out, training.is_correct, args.batch_size, args.dtype
+        model, data.held_out, training.is_top1_correct, args.batch_size, args.dtype
     )
     training.finish_run(history, outdir, {"held_out_accuracy": accuracy}, args.warmup)
 

@@ -12,7 +12,7 @@ import torch
 from ezpz.common.environment import read_positive_number
 from ezpz.distributed.devices import get_device_properties, get_torch_device_type
 from ezpz.log import get_logger
-from ezpz.utils.measured_values import mark_as_measured
+from ezpz.utils.measured_values import mark_as_perf_metric
 
 logger = get_logger(__name__)
 
@@ -62,4 +62,4 @@ def compute_mfu(
     if model_flops <= 0 or step_duration <= 0:
         return 0.0
     peak = get_peak_flops(device_name) if peak_flops is None else peak_flops
-    return mark_as_measured(100 * model_flops / step_duration / peak if peak > 0 else 0.0)
+    return mark_as_perf_metric(100 * model_flops / step_duration / peak if peak > 0 else 0.0)

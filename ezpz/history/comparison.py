@@ -12,15 +12,15 @@ import numpy as np
 
 from ezpz.common.errors import EzpzError, did_you_mean
 from ezpz.history import journal_lines
-from ezpz.history.curves import MetricCurve, make_curves
-from ezpz.history.dataset import make_datasets
+from ezpz.history.curves import MetricCurve, make_metric_curves
+from ezpz.history.dataset import datasets_by_group
 from ezpz.history.figures import ComparisonStyle, save_comparison_figure
 from ezpz.history.markdown import describe_divergence, escape_markdown, markdown_table
 from ezpz.history.run_info import read_run_info
 from ezpz.log import get_logger
 from ezpz.output_paths import claim_unique_name, safe_file_name
 from ezpz.utils.conversion import flatten_dict
-from ezpz.utils.formatting import is_counter
+from ezpz.utils.formatting import is_step_counter
 
 logger = get_logger(__name__)
 
@@ -37,14 +37,14 @@ class ComparedRun(NamedTuple):
     launch: Mapping[str, str]  # What its record says of the image, the code and the command.
 
 
-def write_comparison(
+def compare_runs(
     runs: Sequence[ComparedRun],
     folder: Path,
     warmup: float,
     style: ComparisonStyle | None,
     chosen: Sequence[str],
 ) -> Path:
-    """Write `comparison.md`, and return it. With a `style`, it has the `chosen` metrics' plots."""
+    """Compare runs in `comparison.md`; return its path. With `style`, plot `chosen` metrics."""
     curves_by_run = [_read_curves(run.journal, warmup) for run in runs]
     metrics: dict[str, dict[int, MetricCurve]] = {}  # Each metric's curves, by the run's number.
     for number, own in enumerate(curves_by_run):
@@ -98,8 +98,10 @@ def default_run_labels(sources: Sequence[str]) -> list[str]:
 
 
 def _read_curves(journal: Path, warmup: float) -> list[MetricCurve]:
-    curves = make_curves(make_datasets(journal_lines.read_metrics_table(journal), warmup), None)
-    return [curve for curve in curves if curve.is_plottable and not is_counter(curve.label)]
+    curves = make_metric_curves(
+        datasets_by_group(journal_lines.read_metrics_table(journal), warmup), None
+    )
+    return [curve for curve in curves if curve.is_plottable and not is_step_counter(curve.label)]
 
 
 def _median(curve: MetricCurve) -> str:
@@ -111,7 +113,7 @@ def _last_value_format(curves: Iterable[MetricCurve]) -> Callable[[MetricCurve],
     """Return a function that shows a last value, with its step if the runs' ends differ."""
 
     def end(curve: MetricCurve) -> str:
-        return curve.describe_x(int(np.flatnonzero(curve.present)[-1]))
+        return curve.format_x_position(int(np.flatnonzero(curve.present)[-1]))
 
     if len(set(map(end, curves))) == 1:
         return MetricCurve.describe_last
@@ -121,8 +123,8 @@ def _last_value_format(curves: Iterable[MetricCurve]) -> Callable[[MetricCurve],
 def _seconds_per_step(journal: Path) -> str:
     """Return the median, which leaves out the waits between jobs."""
     starts: list[tuple[float, float]] = []  # Each step, and when it was first logged.
-    for record in journal_lines.read_records(journal):
-        position = journal_lines.record_position(record)
+    for record in journal_lines.read_metrics_records(journal):
+        position = journal_lines.training_step_of_record(record)
         if position and "timestamp" in record and not (starts and starts[-1][0] == position[-1]):
             starts.append((position[-1], record["timestamp"]))
     paces = [(t1 - t0) / (s1 - s0) for (s0, t0), (s1, t1) in itertools.pairwise(starts) if s1 > s0]

@@ -37,7 +37,7 @@ class MetricCurve:
 
     @property
     def title(self) -> str:
-        """The metric's full name, with its group."""
+        """The metric's full name with its group prefix, such as `train/loss`."""
         return f"{self.group}/{self.label}" if self.group else self.label
 
     @property
@@ -46,17 +46,17 @@ class MetricCurve:
         return bool(self.present.any())
 
     @functools.cached_property
-    def not_finite(self) -> Flags:
-        """A mask of the updates in which the metric was logged as NaN or infinite."""
+    def nonfinite_mask(self) -> Flags:
+        """A boolean mask of the points at which the metric was logged as NaN or infinite."""
         return self.present & ~np.isfinite(self.central)
 
     @property
     def has_diverged(self) -> bool:
         """Whether the metric's last value is NaN or infinite."""
-        return bool(self.not_finite[self.present][-1:].any())
+        return bool(self.nonfinite_mask[self.present][-1:].any())
 
-    def describe_x(self, draw: int) -> str:
-        """Return an update's place on the x axis as text, such as "step 20"."""
+    def format_x_position(self, draw: int) -> str:
+        """Return the x position of the curve's point number `draw` as text, such as "step 20"."""
         return f"{self.x_label} {self.x[draw]:.15g}"
 
     def describe_last(self) -> str:
@@ -67,8 +67,8 @@ class MetricCurve:
         value = f"{self.central[draws[-1]]:.6g}"
         if not self.has_diverged:
             return value
-        finite = np.flatnonzero(~self.not_finite[draws])
-        since = self.describe_x(draws[finite[-1] + 1 if len(finite) else 0])
+        finite = np.flatnonzero(~self.nonfinite_mask[draws])
+        since = self.format_x_position(draws[finite[-1] + 1 if len(finite) else 0])
         may_be_earlier = self.warmup_rows and not len(finite)
         return f"{value} since {since}" + (" or earlier" if may_be_earlier else "")
 
@@ -76,14 +76,14 @@ class MetricCurve:
         """Return a few words on where the metric is NaN or infinite, or "" if it never is."""
         if self.has_diverged:
             return self.describe_last()
-        if count := int(self.not_finite.sum()):
-            first = self.describe_x(int(self.not_finite.argmax()))
+        if count := int(self.nonfinite_mask.sum()):
+            first = self.format_x_position(int(self.nonfinite_mask.argmax()))
             return f"not finite at {first}" + (f" and {count - 1:,} more" if count > 1 else "")
         return ""
 
 
-def make_curves(datasets: Mapping[str, xr.Dataset], xkey: str | None) -> list[MetricCurve]:
-    """Return a curve for each metric of each group. Its x axis is `xkey`, or a rising counter."""
+def make_metric_curves(datasets: Mapping[str, xr.Dataset], xkey: str | None) -> list[MetricCurve]:
+    """Return a curve for each metric in xarray data sets, against `xkey` or a step counter."""
     return [curve for group in datasets for curve in _curves_of(group, datasets[group], xkey)]
 
 

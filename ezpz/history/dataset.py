@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ezpz._version import __version__
 from ezpz.common.errors import missing_extra_error
 from ezpz.common.files import atomic_write
-from ezpz.history.table import ColumnChunk, MetricsTable, strip_group_prefix
+from ezpz.history.table import MetricColumnChunk, MetricsTable, strip_group_prefix
 from ezpz.output_paths import claim_unique_name
 
 try:
@@ -28,10 +28,10 @@ _CLASSIC_NAME = re.compile(  # ASCII, and not the name of a type.
 )
 
 
-def make_dataset(table: MetricsTable, warmup: float | None, group: str | None = None) -> xr.Dataset:
-    """Return the metrics as a data set with one `draw` per update, and NaN for gaps.
+def to_xarray(table: MetricsTable, warmup: float | None, group: str | None = None) -> xr.Dataset:
+    """Return logged metrics as an xarray data set, with one `draw` per row and NaN for gaps.
 
-    With `group`, it has only that group's rows, without the prefix. If NaN was logged as a value,
+    A `group`, such as "train", picks its rows and drops its prefix. If NaN was logged as a value,
     the variable's `ancillary_variables` attribute names a coordinate that is true for those draws.
     """
     count, columns, steps = table.columns(group)
@@ -66,12 +66,12 @@ def make_dataset(table: MetricsTable, warmup: float | None, group: str | None = 
     return xr.Dataset(variables, coordinates, attributes)
 
 
-def make_datasets(table: MetricsTable, warmup: float | None) -> dict[str, xr.Dataset]:
-    """Return a data set for each group of metrics, or a single one under "" if there is one."""
+def datasets_by_group(table: MetricsTable, warmup: float | None) -> dict[str, xr.Dataset]:
+    """Return an xarray data set per metric prefix, such as "train"; a lone one is under ""."""
     groups = table.groups()
     if len(groups) < 2:
-        return {"": make_dataset(table, warmup)}
-    return {group: make_dataset(table, warmup, group) for group in groups}
+        return {"": to_xarray(table, warmup)}
+    return {group: to_xarray(table, warmup, group) for group in groups}
 
 
 def _warmup_rows(warmup: float, count: int) -> int:
@@ -86,7 +86,7 @@ def _valid_text(text: str) -> str:
     return re.sub(r"[\x00\ud800-\udfff]", "\ufffd", text)
 
 
-def _logged_nan(chunks: list[ColumnChunk], count: int) -> NDArray[np.bool_]:
+def _logged_nan(chunks: list[MetricColumnChunk], count: int) -> NDArray[np.bool_]:
     flags = np.zeros(count, bool)
     for chunk in chunks:
         if chunk.values.dtype.kind == "f":  # Not None, which says that there is no value.
@@ -94,7 +94,7 @@ def _logged_nan(chunks: list[ColumnChunk], count: int) -> NDArray[np.bool_]:
     return flags
 
 
-def _to_array(chunks: list[ColumnChunk], count: int) -> NDArray[Any]:
+def _to_array(chunks: list[MetricColumnChunk], count: int) -> NDArray[Any]:
     if any(isinstance(x, str) for c in chunks if c.values.dtype == object for x in c.values):
         texts = np.full(count, "", object)
         for rows, values in chunks:

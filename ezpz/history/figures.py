@@ -49,7 +49,7 @@ def save_figure(
     line_options: Mapping[str, Any],
     figure_options: Mapping[str, Any],
 ) -> Path:
-    """Draw one metric into `pngs/` and `svgs/`, and return the PNG. pyplot is left alone."""
+    """Plot one metric into `pngs/` and `svgs/` without pyplot, and return the PNG's path."""
     with mpl.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(**{k: v for k, v in figure_options.items() if k in _FIGURES_OPTIONS})
@@ -105,7 +105,7 @@ def _draw_scalar(axes: Axes, curve: MetricCurve, options: Mapping[str, Any]) -> 
 
 def _mark_not_finite(axes: Axes, curve: MetricCurve, color: str) -> None:
     """Put a cross on the upper edge for NaN and infinity, which a line would just leave out."""
-    if len(x := curve.x[curve.not_finite & np.isfinite(curve.x)]):
+    if len(x := curve.x[curve.nonfinite_mask & np.isfinite(curve.x)]):
         x = x[np.unique(np.linspace(0, len(x) - 1, _MOST_CROSSES, dtype=int))]
         at_top = axes.get_xaxis_transform()
         axes.plot(x, [1] * len(x), "x", color=color, transform=at_top, clip_on=False)

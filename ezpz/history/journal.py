@@ -23,10 +23,10 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.step_counters import StepAxis
 from ezpz.common.text import MIB, open_bytes, read_lines
 from ezpz.history import journal_index, journal_lines, superseded
-from ezpz.history.journal_index import IndexBlock
+from ezpz.history.journal_index import JsonlBlock
 from ezpz.history.journal_lines import JournalRecord, MetricsUpdate, SeriesKey, StepPosition
 from ezpz.log import get_logger
-from ezpz.utils.run_identity import may_continue_runs
+from ezpz.utils.run_identity import run_id_matches
 
 logger = get_logger(__name__)
 
@@ -55,11 +55,11 @@ class _InheritedRows:
     @classmethod
     def read(cls, path: Path) -> "_InheritedRows":
         size = path.stat().st_size
-        blocks = journal_index.read_index(path, size)
-        ranges = journal_index.step_ranges_in_blocks(blocks)
+        blocks = journal_index.read_metrics_index(path, size)
+        ranges = journal_index.step_ranges_by_metric(blocks)
         reached = {key: steps.last for key, steps in ranges.items()}
         rows = collections.Counter({key: steps.rows for key, steps in ranges.items()})
-        return cls(size, journal_index.run_ids_in_blocks(blocks), reached, rows)
+        return cls(size, journal_index.run_ids_in_metrics_blocks(blocks), reached, rows)
 
     def switch_to(self, file: IO[bytes]) -> None:
         """Read the rows from this file from now on, since it has replaced the last one."""
@@ -83,10 +83,10 @@ class _InheritedRows:
 
 
 class MetricsJournal:
-    """Appends each update to a JSONL file, continuing an earlier job's file after a resume.
+    """Appends logged metrics to a JSONL file, continuing an earlier job's file after a resume.
 
-    Nothing is created before the first update. While the disk fails, updates wait in memory. Each
-    step of a write changes this object only after its files, so a failed step is simply repeated.
+    Nothing is created before the first row. While the disk fails, rows wait in memory. Each step
+    of a write changes this object only after its files, so a failed step is simply repeated.
     """
 
     def __init__(self, path: Path, is_named: bool, overwrite: bool) -> None:
@@ -108,12 +108,12 @@ class MetricsJournal:
         _journals.add(self)
 
     @property
-    def unwritten(self) -> int:
-        """The number of updates that wait in memory because the disk fails."""
+    def unwritten_count(self) -> int:
+        """The number of metric rows that wait in memory because writing to the disk fails."""
         return len(self._waiting)
 
     def write(self, update: MetricsUpdate) -> None:
-        """Append an update, after those that are waiting. A failing disk raises nothing."""
+        """Append a row of metrics to the file. If the disk fails, queue it without raising."""
         self._waiting.append(update)
         started = time.monotonic()
         if started < self._next_try:
@@ -131,17 +131,17 @@ class MetricsJournal:
             if seconds > _SLOW_TRY_SECONDS:
                 self._next_try = time.monotonic() + _PAUSE_FACTOR * seconds
 
-    def earlier_records(self) -> Iterator[JournalRecord]:
-        """Yield the rows of earlier jobs that this one has not superseded."""
-        return journal_lines.decode_lines(self._inherited.lines(self.path), self.path)
+    def earlier_job_records(self) -> Iterator[JournalRecord]:
+        """Yield the metrics that a resumed run's earlier jobs logged, less the repeated steps."""
+        return journal_lines.decode_metrics_lines(self._inherited.lines(self.path), self.path)
 
-    def axis(self, with_last: bool) -> StepAxis:
-        """Return the trackers' x axis after all of the run's updates, or all but the last."""
+    def tracker_step_axis(self, with_last: bool) -> StepAxis:
+        """Return the x axis for W&B or MLflow after all logged metrics, or all but the last row."""
         size, waiting = self.path.stat().st_size, list(self._waiting)
         if not with_last:
             size -= 0 if waiting else self._last_length
             waiting = waiting[:-1]
-        blocks = journal_index.read_index(self.path, size)
+        blocks = journal_index.read_metrics_index(self.path, size)
         axis = StepAxis(blocks[-1].axis if blocks else ())
         for update in waiting:
             if update.step is None:
@@ -176,14 +176,14 @@ class MetricsJournal:
             self._file = file = self.path.open("a+b", buffering=0)
             if _ends_mid_line(file, file.tell()):
                 files.append_whole(file.fileno(), b"\n")
-        line = journal_lines.encode_line(update)
+        line = journal_lines.encode_metrics_line(update)
         files.append_whole(self._file.fileno(), line)
         self._last_length = len(line)
         self._unindexed_bytes += len(line)
         if self._unindexed_bytes > _BLOCKS_AT_ONCE * journal_index.BLOCK_BYTES:
             self._unindexed_bytes = 0
             with contextlib.suppress(OSError, EzpzError):  # It only saves the next job time.
-                journal_index.read_index(self.path)
+                journal_index.read_metrics_index(self.path)
 
     def _others(self) -> list["MetricsJournal"]:
         return [j for j in _journals if j is not self and j._has_started and not j._has_moved]
@@ -220,13 +220,13 @@ class MetricsJournal:
 
     def _join_earlier(self, update: MetricsUpdate) -> None:
         """Switch to the file of the run that this one continues, if there is one."""
-        updates, keys = self._first_updates or [], journal_lines.series_keys(update.metrics)
+        updates, keys = self._first_updates or [], journal_lines.metric_keys(update.metrics)
         if len(updates) > _MOST_EARLY_UPDATES:
             self._first_updates = None
             return
         for written in updates:
-            keys -= journal_lines.series_keys(written.metrics)
-        start = journal_lines.step_position(update.metrics, update.step)
+            keys -= journal_lines.metric_keys(written.metrics)
+        start = journal_lines.training_step_of_metrics(update.metrics, update.step)
         earlier = self._find_earlier(keys, start) if keys and start else None
         if not earlier:
             return
@@ -236,7 +236,7 @@ class MetricsJournal:
             with files.atomic_write(self.path, is_durable=False) as partial:
                 shutil.copyfile(earlier, partial)
                 inherited.switch_to(open_bytes(partial))
-            journal_index.copy_index(earlier, self.path)
+            journal_index.copy_metrics_index(earlier, self.path)
             self._lock = files.try_hold_lock(self.path)
         elif lock := files.try_hold_lock(earlier):
             inherited.switch_to(open_bytes(earlier))
@@ -256,33 +256,33 @@ class MetricsJournal:
         in_use = {self.path, *(other.path for other in self._others())}
         existing = filter(Path.is_file, {*self._first_folder.glob(pattern), *moved} - in_use)
         for path in sorted(existing, key=lambda file: file.stat().st_mtime, reverse=True):
-            blocks = journal_index.read_index(path)
-            runs = journal_index.run_ids_in_blocks(blocks)
-            if may_continue_runs(runs) and (first := _first_with(keys, path, blocks)):
-                began = journal_lines.record_position(first)
+            blocks = journal_index.read_metrics_index(path)
+            runs = journal_index.run_ids_in_metrics_blocks(blocks)
+            if run_id_matches(runs) and (first := _first_with(keys, path, blocks)):
+                began = journal_lines.training_step_of_record(first)
                 if began is None or began >= start:
                     return None
-                reached = max(steps.last for block in blocks for steps in block.ranges_of(keys))
+                reached = max(steps.last for block in blocks for steps in block.step_ranges(keys))
                 return None if not runs and _starts_over(start, reached) else path
         return None
 
     def _resume(self, update: MetricsUpdate) -> None:
         """Move the inherited rows that this update repeats to `*.superseded`."""
         inherited = self._inherited
-        if not inherited.reached and may_continue_runs(inherited.runs):
+        if not inherited.reached and run_id_matches(inherited.runs):
             return
         # Key by key, so that an evaluation at step 0 does not supersede the training so far.
-        keys = journal_lines.series_keys(update.metrics) & inherited.reached.keys()
-        start = journal_lines.step_position(update.metrics, update.step)
+        keys = journal_lines.metric_keys(update.metrics) & inherited.reached.keys()
+        start = journal_lines.training_step_of_metrics(update.metrics, update.step)
         if not keys or start is None:
             # At first the run may still load a checkpoint, which gives it the file's identity.
-            if self._written >= _MOST_EARLY_UPDATES and not may_continue_runs(inherited.runs):
+            if self._written >= _MOST_EARLY_UPDATES and not run_id_matches(inherited.runs):
                 self._supersede_all()
             return
         reached = max(inherited.reached[key] for key in keys)
         starts_over = not inherited.runs and _starts_over(start, reached)
         is_training = max(inherited.rows[key] for key in keys) == max(inherited.rows.values())
-        if not may_continue_runs(inherited.runs) or (starts_over and is_training):
+        if not run_id_matches(inherited.runs) or (starts_over and is_training):
             self._supersede_all()
             return
         if reached >= start:
@@ -302,7 +302,7 @@ class MetricsJournal:
     ) -> None:
         """Take back the rows that a job set aside, if it rolled back and died before it saved."""
         aside = _superseded_path(self.path)
-        lines = superseded.find_lines_to_restore(self.path, aside, keys, reached, start)
+        lines = superseded.find_rolled_back_metrics(self.path, aside, keys, reached, start)
         if not lines:
             return
         first, _ = lines[0]
@@ -332,7 +332,7 @@ class MetricsJournal:
             if keys is None:
                 leaving = [range(end)] if end else []
             else:
-                leaving = journal_index.find_repeated_lines(self.path, end, keys, start)
+                leaving = journal_index.find_metric_lines_from_step(self.path, end, keys, start)
             for part in leaving:
                 _copy(old, aside, part.start, part.stop)
                 if _ends_mid_line(old, part.stop):
@@ -376,7 +376,7 @@ class MetricsJournal:
                 journal._lock = lock
 
     def move_to(self, folder: Path) -> Path | None:
-        """Move the file into `folder` with every waiting update. Return its path, if it exists."""
+        """Flush the metrics file and move it into `folder`. Return its new path, if it exists."""
         with contextlib.suppress(OSError):  # The new folder may have the room.
             self._flush()
         self.close()
@@ -386,7 +386,7 @@ class MetricsJournal:
         elif self.path.is_file() and not folder.samefile(self.path.parent):
             self._move_file(folder.absolute() / self.path.name)
         self._flush()
-        if self._inherited.size and not may_continue_runs(self._inherited.runs):
+        if self._inherited.size and not run_id_matches(self._inherited.runs):
             self._supersede_all()
         self.close()
         self._lock = None
@@ -404,13 +404,13 @@ class MetricsJournal:
         with files.atomic_write(target, is_durable=False) as partial:
             shutil.copyfile(self.path, partial)
         source, self.path = self.path, target
-        journal_index.copy_index(source, target)
+        journal_index.copy_metrics_index(source, target)
         if self._inherited.size:
             self._inherited.switch_to(open_bytes(target))
         _report_path_to_launch(target)
         if not self._has_moved:  # An earlier `finalize` keeps its copy.
             source.unlink()
-            journal_index.remove_index(source)
+            journal_index.remove_metrics_index(source)
         if not self._is_named and source.stem.startswith(source.parent.name):
             with contextlib.suppress(OSError):  # The folder that was made for it, if empty.
                 source.parent.rmdir()
@@ -422,14 +422,14 @@ class MetricsJournal:
                 logger.warning("To resume these metrics, give jsonl_path=%s (%s).", target, error)
 
     def close(self) -> None:
-        """Close the file. The next update opens it again."""
+        """Close the metrics file. The next write opens it again."""
         file, self._file = self._file, None
         if file:
             with contextlib.suppress(OSError):
                 file.close()
 
-    def flush_or_rescue(self) -> None:
-        """Write the waiting updates, or else save them in the temporary folder or the log."""
+    def flush_or_save_elsewhere(self) -> None:
+        """Write the queued metrics to their file, or else to a temporary file or the log."""
         if not self._waiting or os.getpid() != self._process:
             return
         try:
@@ -438,22 +438,22 @@ class MetricsJournal:
             lost = f"{len(self._waiting)} updates could not be written to {self.path} ({error})"
             try:
                 with tempfile.NamedTemporaryFile(suffix=f"-{self.path.name}", delete=False) as file:
-                    file.writelines(map(journal_lines.encode_line, self._waiting))
+                    file.writelines(map(journal_lines.encode_metrics_line, self._waiting))
                 logger.error("%s; they are in %s:%s", lost, os.uname().nodename, file.name)
             except OSError:
-                lines = b"".join(map(journal_lines.encode_line, self._waiting)).decode()
+                lines = b"".join(map(journal_lines.encode_metrics_line, self._waiting)).decode()
                 logger.error("%s; here they are:\n%s", lost, lines)
             self._waiting.clear()
 
     def __del__(self) -> None:
-        self.flush_or_rescue()
+        self.flush_or_save_elsewhere()
         self.close()
 
 
 @atexit.register
 def _flush_or_rescue_all() -> None:
     for journal in list(_journals):
-        journal.flush_or_rescue()
+        journal.flush_or_save_elsewhere()
 
 
 def _report_path_to_launch(path: Path) -> None:
@@ -477,11 +477,11 @@ def _ends_mid_line(file: BinaryIO, end: int) -> bool:
     return end > 0 and os.pread(file.fileno(), 1, end - 1) != b"\n"
 
 
-def _first_with(keys: set[SeriesKey], path: Path, blocks: list[IndexBlock]) -> JournalRecord | None:
+def _first_with(keys: set[SeriesKey], path: Path, blocks: list[JsonlBlock]) -> JournalRecord | None:
     block = next((block for block in blocks if not keys.isdisjoint(block.ranges)), None)
     with path.open("rb") as file:
-        records = journal_lines.decode_lines(block.lines(file) if block else (), path)
-    return next((one for one in records if keys & journal_lines.series_keys(one["metrics"])), None)
+        records = journal_lines.decode_metrics_lines(block.lines(file) if block else (), path)
+    return next((one for one in records if keys & journal_lines.metric_keys(one["metrics"])), None)
 
 
 def _cut_from_tail(path: Path, parts: list[range]) -> None:

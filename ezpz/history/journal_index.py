@@ -45,7 +45,7 @@ class _LineLayout:
         metrics = record["metrics"]
         self.run = str(record["run"]) if "run" in record else None
         self.is_rank_zero = record.get("rank", 0) == 0
-        self.series = journal_lines.series_keys(metrics)
+        self.series = journal_lines.metric_keys(metrics)
         self.has_step = record.get("step") is not None
         self.counter_keys = [key for key in metrics if key in counters.values()]
         self.types = list(map(type, self.counters_of(record)))
@@ -103,7 +103,7 @@ class _ScannedLines(NamedTuple):
         return None if place is None else self.counters[place]
 
     def positions(self) -> Iterable[StepPosition]:
-        """Yield each line's `record_position`, or nothing if these lines have none."""
+        """Yield each line's `training_step_of_record`, or nothing if these lines have none."""
         by_name = map(self.column, step_counters.COUNTER_NAMES)
         return zip(*filter(None, self.counters if self.layout.has_step else by_name), strict=True)
 
@@ -128,7 +128,7 @@ class _Scanner:
                 last.successor = layout
             else:
                 damaged.append(place)
-                journal_lines.check_damaged_line_count(len(damaged), self._name)
+                journal_lines.reject_too_many_corrupt_lines(len(damaged), self._name)
                 continue
             if layout not in found:
                 found[layout] = [], []
@@ -147,7 +147,7 @@ class _Scanner:
         for layout in self._with_patterns:
             if match := layout.match(line):
                 return layout, match.groups()
-        record = journal_lines.decode_line(line, self._name)
+        record = journal_lines.decode_metrics_line(line, self._name)
         if not record:
             return None
         metrics, step = record["metrics"], record.get("step")
@@ -167,22 +167,22 @@ class _Scanner:
 
 
 class StepRange(NamedTuple):
-    """The lowest and highest step of one metric in part of a file, and its number of rows."""
+    """The lowest and highest step of one metric in part of a metrics file, and its row count."""
 
     first: StepPosition
     last: StepPosition
     rows: int
 
     def join(self, other: "StepRange | None") -> "StepRange":
-        """Return the range that covers this one and `other`."""
+        """Return the range of training steps that covers this one and `other`."""
         if other is None:
             return self
         first, last = min(self.first, other.first), max(self.last, other.last)
         return StepRange(first, last, self.rows + other.rows)
 
 
-class IndexBlock(NamedTuple):
-    """A summary of the lines between two byte offsets of a metrics file."""
+class JsonlBlock(NamedTuple):
+    """The run ids and each metric's step range between two byte offsets of a metrics file."""
 
     start: int
     end: int
@@ -192,18 +192,18 @@ class IndexBlock(NamedTuple):
     ranges: dict[SeriesKey, StepRange | None]
     axis: list[list[Any]]  # The state of the trackers' x axis at the block's end.
 
-    def ranges_of(self, keys: Iterable[SeriesKey]) -> list[StepRange]:
-        """Return the step ranges of those of the metrics that the block has."""
+    def step_ranges(self, keys: Iterable[SeriesKey]) -> list[StepRange]:
+        """Return the first and last step of each named metric in this part of a metrics file."""
         return list(filter(None, map(self.ranges.get, keys)))
 
     def lines(self, journal: IO[bytes]) -> list[bytes]:
-        """Read the block's lines from the open metrics file."""
+        """Read this block's byte range from the open JSONL metrics file, and return its lines."""
         journal.seek(self.start)
         return io.BytesIO(journal.read(self.end - self.start)).readlines()
 
 
-def read_index(path: Path, size: int | None = None) -> list[IndexBlock]:
-    """Return the blocks of a metrics file, or of its first `size` bytes, and update the cache."""
+def read_metrics_index(path: Path, size: int | None = None) -> list[JsonlBlock]:
+    """Summarise a metrics file, or its first `size` bytes, in blocks, and cache that on disk."""
     with open_bytes(path) as journal:
         size = path.stat().st_size if size is None else size
         stored = list(_read_stored(path))
@@ -212,7 +212,7 @@ def read_index(path: Path, size: int | None = None) -> list[IndexBlock]:
         blocks, scanner = [block for block, _ in stored], _Scanner(path)
         start = journal.seek(blocks[-1].end if blocks else 0)
         axis = StepAxis(blocks[-1].axis if blocks else ())
-        new: list[IndexBlock] = []
+        new: list[JsonlBlock] = []
         while data := journal.read(min(BLOCK_BYTES, size - start)):
             if not data.endswith(b"\n"):
                 data += journal.readline(min(JSON_LIMIT + 1, size - start - len(data)))
@@ -229,12 +229,12 @@ def read_index(path: Path, size: int | None = None) -> list[IndexBlock]:
     return blocks
 
 
-def run_ids_in_blocks(blocks: Iterable[IndexBlock]) -> set[str]:
-    """Return the identities of the runs that wrote these blocks of a metrics file."""
+def run_ids_in_metrics_blocks(blocks: Iterable[JsonlBlock]) -> set[str]:
+    """Return the ids of the training runs that wrote these blocks of a metrics file."""
     return {run for block in blocks for run in block.runs}
 
 
-def step_ranges_in_blocks(blocks: Iterable[IndexBlock]) -> dict[SeriesKey, StepRange]:
+def step_ranges_by_metric(blocks: Iterable[JsonlBlock]) -> dict[SeriesKey, StepRange]:
     """Return the range of steps that each metric has in these blocks of a metrics file."""
     ranges: dict[SeriesKey, StepRange] = {}
     for block in blocks:
@@ -242,15 +242,15 @@ def step_ranges_in_blocks(blocks: Iterable[IndexBlock]) -> dict[SeriesKey, StepR
     return ranges
 
 
-def find_repeated_lines(
+def find_metric_lines_from_step(
     path: Path, size: int, keys: set[SeriesKey], start: StepPosition
 ) -> list[range]:
-    """Return the byte ranges of the lines of `keys` from step `start` on, and of damaged lines."""
+    """Return a metrics file's byte ranges that are corrupt or log `keys` from step `start` on."""
     parts: list[range] = []
     scanner = _Scanner(path)
     with path.open("rb") as file:
-        for block in read_index(path, size):
-            if not block.is_damaged and all(own.last < start for own in block.ranges_of(keys)):
+        for block in read_metrics_index(path, size):
+            if not block.is_damaged and all(own.last < start for own in block.step_ranges(keys)):
                 continue
             lines = block.lines(file)
             found, leaving = scanner.scan(lines)
@@ -266,13 +266,13 @@ def find_repeated_lines(
     return parts
 
 
-def copy_index(source: Path, target: Path) -> None:
-    """Give the copy of a metrics file the index of the original."""
+def copy_metrics_index(source: Path, target: Path) -> None:
+    """Copy the cached index of the metrics file `source` for use with its copy, `target`."""
     with contextlib.suppress(OSError):
         shutil.copyfile(_index_path(source), _index_path(target))
 
 
-def remove_index(path: Path) -> None:
+def remove_metrics_index(path: Path) -> None:
     """Delete a metrics file's index, if it has one."""
     with contextlib.suppress(OSError):
         _index_path(path).unlink()
@@ -282,7 +282,7 @@ def _index_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.index")
 
 
-def _summarize(data: bytes, start: int, scanner: _Scanner, axis: StepAxis) -> IndexBlock:
+def _summarize(data: bytes, start: int, scanner: _Scanner, axis: StepAxis) -> JsonlBlock:
     found, damaged = scanner.scan(io.BytesIO(data))
     own = [rows for rows in found if rows.layout.is_rank_zero]
     ranges: dict[SeriesKey, StepRange | None] = {}
@@ -293,7 +293,7 @@ def _summarize(data: bytes, start: int, scanner: _Scanner, axis: StepAxis) -> In
     _advance_axis(axis, own)
     runs = sorted({rows.layout.run for rows in own if rows.layout.run is not None})
     tail_crc = zlib.crc32(data[-_TAIL_BYTES:])
-    return IndexBlock(start, start + len(data), tail_crc, bool(damaged), runs, ranges, axis.state())
+    return JsonlBlock(start, start + len(data), tail_crc, bool(damaged), runs, ranges, axis.state())
 
 
 def _range_of(rows: _ScannedLines) -> StepRange | None:
@@ -313,26 +313,26 @@ def _advance_axis(axis: StepAxis, found: Iterable[_ScannedLines]) -> None:
         axis.advance(series, ((counter, epoch) for _, counter, epoch in sorted(points)))
 
 
-def _fits(block: IndexBlock, journal: IO[bytes]) -> bool:
+def _fits(block: JsonlBlock, journal: IO[bytes]) -> bool:
     start = journal.seek(max(block.start, block.end - _TAIL_BYTES))
     return zlib.crc32(journal.read(block.end - start)) == block.tail_crc
 
 
-def _encode(block: IndexBlock) -> bytes:
+def _encode(block: JsonlBlock) -> bytes:
     text = json.dumps([*block[:5], list(block.ranges.items()), block.axis]).encode() + b"\n"
     return b"%08x %b" % (zlib.crc32(text, _FORMAT), text)
 
 
-def _decode(text: bytes) -> IndexBlock:
+def _decode(text: bytes) -> JsonlBlock:
     start, end, tail_crc, is_damaged, runs, pairs, axis = json.loads(text)
     ranges = {
         (group, key): steps and StepRange(tuple(steps[0]), tuple(steps[1]), steps[2])
         for (group, key), steps in pairs
     }
-    return IndexBlock(start, end, tail_crc, is_damaged, runs, ranges, axis)
+    return JsonlBlock(start, end, tail_crc, is_damaged, runs, ranges, axis)
 
 
-def _read_stored(path: Path) -> Iterator[tuple[IndexBlock, int]]:
+def _read_stored(path: Path) -> Iterator[tuple[JsonlBlock, int]]:
     """Yield each cached block that is intact and follows the last, with where its line ends."""
     end = 0
     with contextlib.suppress(OSError, InputError), open_bytes(_index_path(path)) as cache:

@@ -40,8 +40,8 @@ class MetricsUpdate(NamedTuple):
     timings: Sequence[str] | None = None  # The keys that the program calls timings, if it says.
 
 
-def encode_line(update: MetricsUpdate) -> bytes:
-    """Return an update as one line of JSON."""
+def encode_metrics_line(update: MetricsUpdate) -> bytes:
+    """Return the metrics of one `History.update` call as a line of JSON."""
     metrics, statistics = update.metrics, update.statistics
     # Printing floats is most of an update's own cost, so the statistics are printed once.
     own, aggregated = _to_json(metrics), _to_json(statistics) if statistics else "{}"
@@ -62,8 +62,8 @@ def encode_line(update: MetricsUpdate) -> bytes:
     ).encode()
 
 
-def check_update_size(metrics: MetricsRow) -> None:
-    """Refuse metrics whose line would be too large to read back, spoiling the whole file."""
+def reject_oversized_metrics(metrics: MetricsRow) -> None:
+    """Raise if one step's metrics are too large to be read back from the JSONL metrics file."""
     size = sum(len(x) if type(x) is str else getattr(x, "size", 1) for x in metrics.values())
     if size < _SURELY_SMALL:
         return
@@ -79,8 +79,8 @@ def check_update_size(metrics: MetricsRow) -> None:
         ) from None
 
 
-def decode_line(line: bytes, name: object) -> JournalRecord | None:
-    """Return the record on a line of the file `name`; None if it has none, as after a kill."""
+def decode_metrics_line(line: bytes, name: object) -> JournalRecord | None:
+    """Parse a line of the JSONL metrics file `name`. Return None if it is truncated or corrupt."""
     try:
         record = text.parse_json(line, f"a line of {name}")
     except text.LimitError:
@@ -102,8 +102,8 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) < 2**63
 
 
-def check_damaged_line_count(lines: int, name: object) -> None:
-    """Raise if so many lines are damaged that the file is not metrics. Reading on takes minutes."""
+def reject_too_many_corrupt_lines(lines: int, name: object) -> None:
+    """Raise if a metrics file has too many corrupt lines, since reading on would take minutes."""
     if lines > _MOST_DAMAGED_LINES:
         raise text.LimitError(
             f"{name} has over {_MOST_DAMAGED_LINES:,} lines that are no metrics, the limit; "
@@ -111,25 +111,25 @@ def check_damaged_line_count(lines: int, name: object) -> None:
         )
 
 
-def read_records(path: Path) -> Iterator[JournalRecord]:
-    """Yield rank 0's records from a metrics file."""
+def read_metrics_records(path: Path) -> Iterator[JournalRecord]:
+    """Yield each line that rank 0 logged in a JSONL metrics file, as a dict."""
     with text.open_bytes(path) as file:
-        yield from decode_lines(text.read_lines(file, path), path)
+        yield from decode_metrics_lines(text.read_lines(file, path), path)
 
 
-def decode_lines(lines: Iterable[bytes], name: object) -> Iterator[JournalRecord]:
-    """Yield rank 0's records from lines of a metrics file, and warn of the damaged lines."""
+def decode_metrics_lines(lines: Iterable[bytes], name: object) -> Iterator[JournalRecord]:
+    """Parse lines of a JSONL metrics file, yield rank 0's as dicts, and warn of corrupt ones."""
     skipped: list[int] = []
     in_a_row = 0
     for number, line in enumerate(lines, start=1):
-        if record := decode_line(line, name):
+        if record := decode_metrics_line(line, name):
             in_a_row = 0
             # In the original ezpz's files, every rank has lines.
             if record.get("rank", 0) == 0:
                 yield record
         else:
             in_a_row += 1
-            check_damaged_line_count(in_a_row, name)
+            reject_too_many_corrupt_lines(in_a_row, name)
             skipped += [number] if line.strip() else []
     if skipped:
         others = f", like {len(skipped) - 1:,} more" if skipped[1:] else ""
@@ -140,14 +140,14 @@ def decode_lines(lines: Iterable[bytes], name: object) -> Iterator[JournalRecord
 
 def read_metrics_table(path: Path) -> MetricsTable:
     """Return all rows of a metrics file, or raise if it has none."""
-    table = records_to_table(read_records(path))
+    table = records_to_table(read_metrics_records(path))
     if not len(table):
         raise EzpzError(f"{path} holds no metrics; name the .jsonl file that History wrote")
     return table
 
 
 def records_to_table(records: Iterable[JournalRecord]) -> MetricsTable:
-    """Return a table with a row for each record of a metrics file."""
+    """Return a table with a row for each parsed line of a JSONL metrics file."""
     table = MetricsTable()
     for record in records:
         row = {key: to_metric_value(value) for key, value in record["metrics"].items()}
@@ -156,22 +156,22 @@ def records_to_table(records: Iterable[JournalRecord]) -> MetricsTable:
     return table
 
 
-def step_position(metrics: MetricsRow, step: int | None) -> StepPosition | None:
-    """Return how far training was at an update: its `step`, else its counters, else None."""
+def training_step_of_metrics(metrics: MetricsRow, step: int | None) -> StepPosition | None:
+    """Return `(step,)`, else the counters in `metrics` such as epoch and batch, else None."""
     if step is not None:
         return (step,)
     counters = counter_values(metrics)
     return tuple(counters[name] for name in COUNTER_NAMES if name in counters) or None
 
 
-def series_keys(metrics: MetricsRow) -> set[SeriesKey]:
-    """Return the (group, key) pairs that a row measures, without counters and statistics."""
+def metric_keys(metrics: MetricsRow) -> set[SeriesKey]:
+    """Return a (prefix, key) pair per metric, except step counters and cross-rank statistics."""
     own = [key for key in metrics if key.rpartition("/")[2] not in STATISTICS] or list(metrics)
     measured = [key for key in own if key.rpartition("/")[2] not in COUNTER_NAMES]
     group = metric_group(own)
     return {(group, key) for key in measured or own}
 
 
-def record_position(record: JournalRecord) -> StepPosition | None:
-    """Return how far training was at a record of a metrics file, or None if it does not say."""
-    return step_position(record["metrics"], record.get("step"))
+def training_step_of_record(record: JournalRecord) -> StepPosition | None:
+    """Return the step, or counters such as the epoch, of a parsed metrics line; else None."""
+    return training_step_of_metrics(record["metrics"], record.get("step"))

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import numpy as np
 
 from ezpz.history.curves import MetricCurve
-from ezpz.utils.formatting import is_counter
+from ezpz.utils.formatting import is_step_counter
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|&$~#]|(?<![^\W_])_|_(?![^\W_])")
 _EXPLANATION = (
@@ -47,7 +47,7 @@ def render_report(run_id: str, info: Mapping[str, Any], curves: Sequence[MetricC
     table = markdown_table(columns, ([curve.title, *_overview(curve)] for curve in curves))
     lines += ["## Metric Overview", "", _EXPLANATION, "", *table, ""]
     for curve in curves:
-        if not is_counter(curve.label) and (curve.image or curve.text_plot):
+        if not is_step_counter(curve.label) and (curve.image or curve.text_plot):
             lines += [f"## {escape_markdown(curve.title)}", ""]
             if curve.image:
                 lines += [f"![{escape_markdown(curve.title)}]({quote(curve.image)})", ""]
@@ -74,6 +74,6 @@ def _overview(curve: MetricCurve) -> list[object]:
     if len(finite):
         with np.errstate(all="ignore"):
             figures = [f"{function(finite):.6g}" for function in (np.mean, np.std, np.min, np.max)]
-    first = curve.describe_x(int(curve.not_finite.argmax()))
+    first = curve.format_x_position(int(curve.nonfinite_mask.argmax()))
     note = f" ({count - len(finite)} not finite, first at {first})" if len(finite) < count else ""
     return [curve.describe_last(), *figures, f"{count}{note}"]

@@ -16,7 +16,7 @@ from ezpz.distributed import world
 from ezpz.distributed.busy_time import BusyInterval, time_waits_in_models, waiting_for_ranks
 from ezpz.distributed.collective_schedule import StepPhase, join_pending_collectives
 from ezpz.distributed.tcp_tree import RankMissing, TcpTree, get_tcp_tree
-from ezpz.history.slow_ranks import BusyTimeReport, SlowRankDetector, SlowRankTally
+from ezpz.history.slow_ranks import RankComputeTimes, SlowRankDetector, SlowRankTally
 from ezpz.log import get_logger
 from ezpz.utils.formatting import STATISTICS
 
@@ -87,7 +87,7 @@ class _Message(NamedTuple):
     calls: dict[int, int]
     steps: dict[int | None, int]
     moments: _Moments
-    busy_time: BusyTimeReport
+    busy_time: RankComputeTimes
 
     def merged(self, other: "_Message") -> "_Message":
         calls, steps = dict(self.calls), dict(self.steps)
@@ -101,10 +101,10 @@ class _Message(NamedTuple):
         return _Message(calls, steps, moments, self.busy_time.merged(other.busy_time))
 
 
-class StatisticsExchange:
-    """Exchanges metrics among the ranks, for all `History` objects of this process.
+class CrossRankStatistics:
+    """Computes metrics' mean, max, min and std across ranks, for every `History` of a process.
 
-    Enter it around a whole update, so that rank 0's writing does not count as slow work.
+    Enter it around all of `History.update`, so that rank 0's writing does not make it look slow.
     """
 
     def __init__(self, rank: int) -> None:
@@ -118,7 +118,7 @@ class StatisticsExchange:
         self._busy_seconds: float | None = None
         self._statistics: dict[str, float] = {}
 
-    def __enter__(self) -> "StatisticsExchange":
+    def __enter__(self) -> "CrossRankStatistics":
         # Use the interval before the last, which the GPU has surely finished on all ranks.
         self._busy_seconds = self._interval.busy_seconds() if self._interval else None
         self._interval = waiting_for_ranks.end_interval()
@@ -133,24 +133,24 @@ class StatisticsExchange:
     def statistics(
         self, caller: object, row: Mapping[str, Any], step: int | None, timeout: float
     ) -> dict[str, float]:
-        """Return `key/mean` and the like on rank 0, and {} elsewhere. Every rank must call this."""
+        """Return each metric's mean, max, min and std on rank 0, else {}. All ranks must call."""
         if caller not in self._calls:
             self._calls[caller] = self._callers << 32  # Each caller numbers its calls apart.
             self._callers += 1
         call = self._calls[caller] = self._calls[caller] + 1
-        busy_time = self._detector.report(self._busy_seconds)
+        busy_time = self._detector.own_compute_time(self._busy_seconds)
         scalars = {key: value for key, value in row.items() if type(value) in (float, int, bool)}
         own = _Message({call: self._rank}, {step: self._rank}, _Moments.of(scalars), busy_time)
         join_pending_collectives(_PURPOSE, StepPhase.PASSING_BY)
         answer = get_tcp_tree(_PURPOSE).exchange(own, _Message.merged, self._decide, timeout)
         if isinstance(answer, str):
             raise RankMissing(f"every rank must call {_PURPOSE}, but {answer} skipped a call")
-        self._detector.compare(busy_time, answer)
+        self._detector.compare_with_other_ranks(busy_time, answer)
         for key in row.keys() & self._statistics.keys():  # The user's own `loss/max` stays theirs.
             del self._statistics[key]
         return self._statistics
 
-    def _decide(self, everyone: _Message) -> BusyTimeReport | str:
+    def _decide(self, everyone: _Message) -> RankComputeTimes | str:
         if len(everyone.calls) > 1:
             first, second = everyone.calls.values()
             return f"ranks {first} and {second} are in calls on different History objects: one"
@@ -165,8 +165,8 @@ class StatisticsExchange:
         return everyone.busy_time._replace(slow=())
 
     def slow_ranks(self) -> dict[str, str]:
-        """Return the "Slow ranks" section of the report."""
-        if slow := self._tally.steadily_slow():
+        """Describe the straggler ranks, for the "Slow ranks" section of a run's report."""
+        if slow := self._tally.describe_slow_ranks():
             return slow
         if not self._sees_model:
             return {"not measured": "no DDP or FSDP2 model was seen"}
@@ -175,12 +175,12 @@ class StatisticsExchange:
         return {"none": "no rank is steadily slower than the others"}
 
 
-_exchanges: weakref.WeakKeyDictionary[TcpTree, StatisticsExchange] = weakref.WeakKeyDictionary()
+_exchanges: weakref.WeakKeyDictionary[TcpTree, CrossRankStatistics] = weakref.WeakKeyDictionary()
 
 
-def current_statistics_exchange() -> StatisticsExchange:
-    """Return the `StatisticsExchange` of the current process group."""
+def get_cross_rank_statistics() -> CrossRankStatistics:
+    """Return the object that computes metrics' statistics across the current process group."""
     tree = get_tcp_tree(_PURPOSE)
     if tree not in _exchanges:
-        _exchanges[tree] = StatisticsExchange(tree.rank)
+        _exchanges[tree] = CrossRankStatistics(tree.rank)
     return _exchanges[tree]

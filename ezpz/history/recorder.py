@@ -20,23 +20,23 @@ from ezpz.configs import PathLike
 from ezpz.distributed.world import get_world_size
 from ezpz.history import table
 from ezpz.history.journal import MetricsJournal
-from ezpz.history.journal_lines import MetricsUpdate, check_update_size, records_to_table
+from ezpz.history.journal_lines import MetricsUpdate, records_to_table, reject_oversized_metrics
 from ezpz.history.run_info import collect_run_info
 from ezpz.history.table import MetricsRow, MetricsTable
 from ezpz.log import get_logger, json_log_path
-from ezpz.output_paths import get_timestamp, safe_file_name, work_dir
+from ezpz.output_paths import get_timestamp, safe_file_name, submit_dir
 from ezpz.tracker import CSVBackend, Tracker
 from ezpz.tracker.setup import default_tracker
 from ezpz.utils.conversion import flatten_dict, tensors_to_cpu, to_config_dict, to_metric_value
 from ezpz.utils.formatting import format_compact_summary
-from ezpz.utils.measured_values import measured_keys
+from ezpz.utils.measured_values import perf_metric_keys
 from ezpz.utils.run_identity import run_folder_name
 
 if TYPE_CHECKING:
     import xarray as xr
 
-    from ezpz.history.rank_statistics import StatisticsExchange
-    from ezpz.history.results import ResultFiles
+    from ezpz.history.rank_statistics import CrossRankStatistics
+    from ezpz.history.results import RunReportFiles
 
 logger = get_logger(__name__)
 
@@ -61,17 +61,17 @@ def _to_row(metrics: Mapping[str, Any]) -> MetricsRow:
         return dict(metrics)
     flat = tensors_to_cpu(flatten_dict(metrics, "/"))
     row = {key: to_metric_value(value) for key, value in flat.items()}
-    check_update_size(row)
+    reject_oversized_metrics(row)
     return row
 
 
-def _find_exchange() -> "StatisticsExchange | None":
+def _find_exchange() -> "CrossRankStatistics | None":
     dist = sys.modules.get("torch.distributed")
     if dist is None or not dist.is_initialized():
         return None
-    from ezpz.history.rank_statistics import current_statistics_exchange
+    from ezpz.history.rank_statistics import get_cross_rank_statistics
 
-    return current_statistics_exchange()
+    return get_cross_rank_statistics()
 
 
 class History:
@@ -109,9 +109,9 @@ class History:
         self._all_rows: MetricsTable | None = None
         self._lists: dict[str, list[Any]] | None = None
         self._has_warned = False
-        self._exchange: StatisticsExchange | None = None
+        self._exchange: CrossRankStatistics | None = None
 
-        folder = Path(report_dir or work_dir() / "outputs/history", run_folder_name() or self._id)
+        folder = Path(report_dir or submit_dir() / "outputs/history", run_folder_name() or self._id)
         if outdir and not report_dir:
             folder = Path(outdir)
         path = Path(jsonl_path or folder / f"{self._id}.jsonl")
@@ -131,7 +131,7 @@ class History:
     def history(self) -> dict[str, list[Any]]:
         """Each metric's values as a list. Once used, the lists are kept, at 4 times the memory."""
         if self._lists is None:
-            self._lists = {key: [] for key in self.keys} | self._table.lists()
+            self._lists = {key: [] for key in self.keys} | self._table.values_by_metric()
         return self._lists
 
     data = history
@@ -141,7 +141,7 @@ class History:
         """Each group's metrics, such as `train`'s, as lists. Rows with no prefix are in ""."""
         groups = {}
         for group in self._table.groups():
-            lists = self._table.lists(group)
+            lists = self._table.values_by_metric(group)
             labels = table.strip_group_prefix(group, lists)
             groups[group] = {labels[key]: values for key, values in lists.items()}
         return groups
@@ -163,7 +163,7 @@ class History:
             row = own | statistics
             self._append_row(row, step, table.metric_group(own))
             if self._is_rank_zero:
-                marks = measured_keys(own), self._timings_in(own)
+                marks = perf_metric_keys(own), self._timings_in(own)
                 self._journal.write(MetricsUpdate(own, statistics, step, time.time(), *marks))
                 self._refresh_earlier_rows(is_tracked=False)
                 if getattr(self.tracker, "is_active", True):
@@ -189,9 +189,9 @@ class History:
         self._is_resumed, self._all_rows = True, None
         with contextlib.suppress(OSError):  # The next update tries again.
             if isinstance(self.tracker, Tracker) and self.tracker.is_active:
-                self.tracker.set_step_axis(self._journal.axis(with_last=is_tracked))
+                self.tracker.set_step_axis(self._journal.tracker_step_axis(with_last=is_tracked))
             if self._lists is not None:
-                lists = self._table.lists()
+                lists = self._table.values_by_metric()
                 self._lists.clear()
                 self._lists |= {key: [] for key in self.keys} | lists
             self._journal.earlier_rows_changed = False
@@ -202,7 +202,7 @@ class History:
         if not self._is_resumed:
             return self._own_rows
         if self._all_rows is None:
-            rows = records_to_table(self._journal.earlier_records())
+            rows = records_to_table(self._journal.earlier_job_records())
             rows.extend(self._own_rows)
             self._all_rows = rows
         return self._all_rows
@@ -216,7 +216,7 @@ class History:
                 listed = value.tolist() if hasattr(value, "tolist") else value
                 self._lists.setdefault(key, []).append(listed)
 
-    def _get_exchange(self) -> "StatisticsExchange | None":
+    def _get_exchange(self) -> "CrossRankStatistics | None":
         if not self.distributed_history:
             return None
         if exchange := _find_exchange():
@@ -246,16 +246,16 @@ class History:
     def get_dataset(
         self, data: Mapping[str, Iterable[Any]] | None = None, warmup: float | None = 0.0
     ) -> "xr.Dataset":
-        """Return the metrics, or `data`, for xarray. `warmup` drops a count or share of rows."""
-        from ezpz.history.dataset import make_dataset
+        """Return the metrics, or `data`, in xarray. `warmup` drops a count or share of rows."""
+        from ezpz.history.dataset import to_xarray
 
-        return make_dataset(self._table if data is None else table.table_from_lists(data), warmup)
+        return to_xarray(self._table if data is None else table.table_from_lists(data), warmup)
 
     def get_grouped_datasets(self, warmup: float | None = 0.0) -> "dict[str, xr.Dataset]":
         """Return an xarray data set for each group of metrics, such as `train` and `eval`."""
-        from ezpz.history.dataset import make_dataset
+        from ezpz.history.dataset import to_xarray
 
-        return {group: make_dataset(self._table, warmup, group) for group in self._table.groups()}
+        return {group: to_xarray(self._table, warmup, group) for group in self._table.groups()}
 
     def finalize(
         self,
@@ -278,13 +278,13 @@ class History:
         env_info: Mapping[str, Any] | None = None,
         timings: Mapping[str, Any] | None = None,
     ) -> "xr.Dataset | dict[str, xr.Dataset]":
-        """Write the data set, plots and report, and finish the tracker.
+        """Write the metrics' data set, plots and report, and finish the trackers, such as W&B.
 
         Call it on rank 0 or on all ranks: only rank 0 writes, and no rank waits for another.
-        It returns the data set, or one per group if there are several.
+        It returns the xarray data set, or one per metric prefix, such as `train`, if several.
         """
-        from ezpz.history.dataset import make_datasets
-        from ezpz.history.results import ResultOptions, write_results
+        from ezpz.history.dataset import datasets_by_group
+        from ezpz.history.results import RunReportOptions, write_report_and_plots
 
         now = run_folder_name() or get_timestamp()
         folder = Path(outdir or Path("outputs", safe_file_name(run_name or f"History-{now}"), now))
@@ -295,11 +295,11 @@ class History:
                 journal = self._journal.move_to(folder)
             self._refresh_earlier_rows(is_tracked=True)
         rows = self._table if data is None else table.table_from_lists(data)
-        datasets = make_datasets(rows, warmup) if dataset is None else {"": dataset}
+        datasets = datasets_by_group(rows, warmup) if dataset is None else {"": dataset}
         if self._is_rank_zero:
             if self._journal.has_concurrent_writer and not dataset_fname:
                 dataset_fname = self._journal.path.stem
-            options = ResultOptions(
+            options = RunReportOptions(
                 name=dataset_fname,
                 save=save,
                 plot=plot,
@@ -318,7 +318,7 @@ class History:
                 info["Slow ranks"] = self._exchange.slow_ranks()
             with self._explain_write_errors(folder):
                 _link_log(folder)
-                written = write_results(folder, self._id, datasets, info, options)
+                written = write_report_and_plots(folder, self._id, datasets, info, options)
                 written.files |= {"metrics": journal} if journal else {}
                 self._finish_tracker(folder, written)
         return datasets if len(datasets) > 1 else datasets[""]
@@ -329,13 +329,13 @@ class History:
             yield
         except OSError as error:
             remedy = f"mend that, and run `ezpz report {self._journal.path}`"
-            if count := self._journal.unwritten:
+            if count := self._journal.unwritten_count:
                 remedy = f"{count} updates are not on disk, so finalize into a folder with room"
             raise EzpzError(
                 f"cannot write the results to {folder} ({error.strerror or error}); {remedy}"
             ) from error
 
-    def _finish_tracker(self, folder: Path, written: "ResultFiles") -> None:
+    def _finish_tracker(self, folder: Path, written: "RunReportFiles") -> None:
         for key, image in written.images.items():
             self.tracker.log_image(key, image)
         self.tracker.log_artifacts(written.files)
@@ -359,7 +359,7 @@ def _link_log(folder: Path) -> None:
 
 
 def _log_summary(
-    exchange: "StatisticsExchange | None",
+    exchange: "CrossRankStatistics | None",
     caller: object,
     metrics: Mapping[str, Any],
     timeout: float,

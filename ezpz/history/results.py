@@ -20,13 +20,13 @@ from ezpz.common.files import atomic_write
 from ezpz.common.output import print_result
 from ezpz.common.text import InputError, open_bytes, read_lines
 from ezpz.history import journal_lines
-from ezpz.history.curves import MetricCurve, make_curves
-from ezpz.history.dataset import make_datasets, save_dataset
+from ezpz.history.curves import MetricCurve, make_metric_curves
+from ezpz.history.dataset import datasets_by_group, save_dataset
 from ezpz.history.markdown import describe_divergence, render_report
 from ezpz.history.run_info import read_run_info, write_run_info
 from ezpz.log import get_logger
 from ezpz.output_paths import claim_unique_name, safe_file_name
-from ezpz.utils.formatting import is_counter
+from ezpz.utils.formatting import is_step_counter
 
 logger = get_logger(__name__)
 
@@ -35,8 +35,8 @@ _HEAD_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
-class ResultOptions:
-    """Which of a run's data set, plots and report to write, and how the plots look."""
+class RunReportOptions:
+    """Which of a run's metrics data set, plots and report to write, and how the plots look."""
 
     name: str | None = None
     save: bool = True
@@ -53,22 +53,22 @@ class ResultOptions:
 
 
 @dataclass
-class ResultFiles:
-    """The files that were written for a run, by the names under which trackers upload them."""
+class RunReportFiles:
+    """The paths of a run's report, data sets and plots, by their upload names in W&B or MLflow."""
 
     files: dict[str, Path] = field(default_factory=dict)
     images: dict[str, Path] = field(default_factory=dict)
 
 
-def write_results(
+def write_report_and_plots(
     folder: Path,
     run_id: str,
     datasets: Mapping[str, xr.Dataset],
     info: Mapping[str, Any],
-    options: ResultOptions,
-) -> ResultFiles:
-    """Write a run's data sets, report and plots, in that order, since the job may soon end."""
-    written = ResultFiles()
+    options: RunReportOptions,
+) -> RunReportFiles:
+    """Write a run's metric data sets, report and plots, in that order, as the job may soon end."""
+    written = RunReportFiles()
     name = safe_file_name(options.name) if options.name else ""
     report = folder / name / (f"report-{name}.md" if name else "report.md")
     if info:
@@ -80,7 +80,7 @@ def write_results(
         if options.save:
             written.files[stem] = save_dataset(dataset, folder, stem)
             logger.info("Saving dataset to: %s", written.files[stem])
-    curves = make_curves(datasets, options.xkey)
+    curves = make_metric_curves(datasets, options.xkey)
     if diverged := describe_divergence(curves):
         logger.warning("Diverged: %s.", diverged)
     if options.report:
@@ -125,7 +125,7 @@ def _curves_to_plot(curves: Sequence[MetricCurve]) -> list[MetricCurve]:
 
 
 class _Plotter:
-    def __init__(self, folder: Path, options: ResultOptions) -> None:
+    def __init__(self, folder: Path, options: RunReportOptions) -> None:
         self._folder, self._options = folder, options
         self._figures = _import_plotting("figures")
         self._text_plots = _import_plotting("text_plots")
@@ -142,7 +142,7 @@ class _Plotter:
             return None, None
 
     def _text(self, curve: MetricCurve, subfolder: str) -> str | None:
-        if not self._text_plots or is_counter(curve.label):
+        if not self._text_plots or is_step_counter(curve.label):
             return None
         plots: dict[str, str] = self._text_plots.render_text_plots(curve, self._options.scatter)
         folder = self._folder / "tplot" / subfolder
@@ -163,16 +163,16 @@ def _import_plotting(module: str) -> ModuleType | None:
         return None
 
 
-def rebuild_results(source: Path, outdir: Path | None, warmup: float, plot: bool) -> ResultFiles:
+def rebuild_report(source: Path, outdir: Path | None, warmup: float, plot: bool) -> RunReportFiles:
     """Write a run's data set, plots and report from its metrics file, or the folder with it."""
-    journal = find_journal(source)
-    datasets = make_datasets(journal_lines.read_metrics_table(journal), warmup)
+    journal = find_metrics_file(source)
+    datasets = datasets_by_group(journal_lines.read_metrics_table(journal), warmup)
     info, folder = read_run_info(journal), outdir or journal.parent
     folder.mkdir(parents=True, exist_ok=True)
-    return write_results(folder, journal.stem, datasets, info, ResultOptions(plot=plot))
+    return write_report_and_plots(folder, journal.stem, datasets, info, RunReportOptions(plot=plot))
 
 
-def find_journal(source: Path) -> Path:
+def find_metrics_file(source: Path) -> Path:
     """Return `source` if it is a file, or else the one metrics file in or just below it."""
     if source.is_file():
         return source
@@ -195,7 +195,7 @@ def _is_journal(file: Path) -> bool:
     """Return whether a file begins with metrics. A data set beside it may be over any limit."""
     with contextlib.suppress(InputError), open_bytes(file) as stream:
         for line in read_lines(stream, file):
-            if journal_lines.decode_line(line, file):
+            if journal_lines.decode_metrics_line(line, file):
                 return True
             if stream.tell() > _HEAD_BYTES:
                 break

@@ -56,7 +56,7 @@ def collect_run_info(
 
 
 def write_run_info(folder: Path, info: Mapping[str, Any]) -> None:
-    """Write the result of `collect_run_info` into a run's folder."""
+    """Write facts about the job, its software and its configuration to `run_info.json`."""
     with atomic_write(folder / _FILE_NAME, is_durable=False) as partial:
         partial.write_text(json.dumps({"format": _FORMAT, **info}, indent=2) + "\n")
 

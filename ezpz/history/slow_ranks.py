@@ -30,16 +30,16 @@ class SlowRank(NamedTuple):
     ranks_on_host: int
 
 
-class BusyTimeReport(NamedTuple):
+class RankComputeTimes(NamedTuple):
     """Some ranks' weighted time outside collectives in one step, and the slow ones among them."""
 
     weighted_seconds: float = 0
     weight: float = 0
     slow: tuple[SlowRank, ...] = ()
 
-    def merged(self, other: "BusyTimeReport") -> "BusyTimeReport":
-        """Return the report of both sets of ranks."""
-        return BusyTimeReport(
+    def merged(self, other: "RankComputeTimes") -> "RankComputeTimes":
+        """Combine the compute times and slow ranks of two sets of ranks, as in a reduction."""
+        return RankComputeTimes(
             self.weighted_seconds + other.weighted_seconds,
             self.weight + other.weight,
             tuple(sorted(self.slow + other.slow, reverse=True)[:_MOST_NAMED]),
@@ -61,14 +61,14 @@ class SlowRankDetector:
         """Whether enough steps were timed to call the rank slow or not."""
         return len(self._ratios) >= _FEWEST_SAMPLES
 
-    def report(self, busy_seconds: float | None) -> BusyTimeReport:
-        """Return this rank's report of one step. `busy_seconds` is None if it was not timed."""
+    def own_compute_time(self, busy_seconds: float | None) -> RankComputeTimes:
+        """Return this rank's weighted compute time in a step; `busy_seconds` is None if untimed."""
         if busy_seconds is None:
-            return BusyTimeReport(slow=self._slow)
-        return BusyTimeReport(busy_seconds * self._weight, self._weight, self._slow)
+            return RankComputeTimes(slow=self._slow)
+        return RankComputeTimes(busy_seconds * self._weight, self._weight, self._slow)
 
-    def compare(self, own: BusyTimeReport, everyone: BusyTimeReport) -> None:
-        """Take one sample from this rank's report of a step and all ranks' merged report."""
+    def compare_with_other_ranks(self, own: RankComputeTimes, everyone: RankComputeTimes) -> None:
+        """Compare this rank's compute time in a step with all ranks', and judge if it is slow."""
         others_weight = everyone.weight - own.weight
         if not own.weight or others_weight < _SUSPECT_WEIGHT / 2:
             return
@@ -90,7 +90,7 @@ class SlowRankDetector:
 
 
 class SlowRankTally:
-    """Counts on rank 0 in how many updates each rank was reported as slow."""
+    """Counts on rank 0 in how many `History.update` calls each rank was a straggler."""
 
     def __init__(self) -> None:
         self._updates = 0
@@ -99,7 +99,7 @@ class SlowRankTally:
         self._current: set[int] = set()
 
     def add(self, slow: Iterable[SlowRank]) -> dict[str, str]:
-        """Count one update's slow ranks. Return their descriptions if a warning is now due."""
+        """Count the ranks that were slow in one step. Describe them if a warning is now due."""
         self._updates += 1
         named = {each.rank: each for each in slow}
         self._current = set(named)
@@ -108,7 +108,7 @@ class SlowRankTally:
         is_due = any(self._times[rank] == _UPDATES_BEFORE_WARNING for rank in named)
         return _describe(named.values()) if is_due else {}
 
-    def steadily_slow(self) -> dict[str, str]:
+    def describe_slow_ranks(self) -> dict[str, str]:
         """Describe the ranks that are slow now, or were for a quarter of the run."""
         return _describe(
             slow

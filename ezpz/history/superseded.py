@@ -8,27 +8,27 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ezpz.history import journal_lines
-from ezpz.history.journal_index import IndexBlock, read_index
+from ezpz.history.journal_index import JsonlBlock, read_metrics_index
 from ezpz.history.journal_lines import SeriesKey, StepPosition
-from ezpz.utils.run_identity import may_continue_runs, resumed_checkpoint_time
+from ezpz.utils.run_identity import resumed_checkpoint_time, run_id_matches
 
 _TimedLine = tuple[float, StepPosition, bytes]
 
 
-def find_lines_to_restore(
+def find_rolled_back_metrics(
     live: Path, superseded: Path, keys: set[SeriesKey], reached: StepPosition, start: StepPosition
 ) -> list[tuple[StepPosition, bytes]]:
-    """Return the superseded lines that led to the resumed checkpoint, with their positions.
+    """Return (step, line) for metrics that a rollback set aside but the resumed checkpoint needs.
 
-    `reached` is how far these metrics go in the live file, and `start` is where this job begins.
+    `reached` is their last step in the `live` metrics file, and `start` is this job's first step.
     """
     saved_at = resumed_checkpoint_time()
     if saved_at is None or not superseded.is_file():
         return []
-    blocks = read_index(superseded)
+    blocks = read_metrics_index(superseded)
     # Nearly every resume comes here, so only the blocks that may tell are read first.
     spanning = (
-        b for b in blocks if any(reached < s.last and s.first < start for s in b.ranges_of(keys))
+        b for b in blocks if any(reached < s.last and s.first < start for s in b.step_ranges(keys))
     )
     rows: Iterable[_TimedLine] = _rows(superseded, spanning, keys)
     if not any(time <= saved_at and reached < position < start for time, position, _ in rows):
@@ -53,20 +53,20 @@ def find_lines_to_restore(
 
 def _last_time(path: Path, keys: set[SeriesKey], latest: float) -> float:
     """Return when this run last logged any of the keys, up to `latest`; 0 if it never did."""
-    for block in reversed(read_index(path)):
+    for block in reversed(read_metrics_index(path)):
         if times := [time for time, _, _ in _rows(path, [block], keys) if time <= latest]:
             return max(times)
     return 0
 
 
-def _rows(path: Path, blocks: Iterable[IndexBlock], keys: set[SeriesKey]) -> Iterator[_TimedLine]:
+def _rows(path: Path, blocks: Iterable[JsonlBlock], keys: set[SeriesKey]) -> Iterator[_TimedLine]:
     """Yield this run's lines that have any of the keys."""
-    own = (b for b in blocks if b.runs and may_continue_runs(set(b.runs)) and b.ranges_of(keys))
+    own = (b for b in blocks if b.runs and run_id_matches(set(b.runs)) and b.step_ranges(keys))
     with path.open("rb") as file:
         for line in (line for block in own for line in block.lines(file)):
-            record = journal_lines.decode_line(line, path)
-            if not record or keys.isdisjoint(journal_lines.series_keys(record["metrics"])):
+            record = journal_lines.decode_metrics_line(line, path)
+            if not record or keys.isdisjoint(journal_lines.metric_keys(record["metrics"])):
                 continue
-            position = journal_lines.record_position(record)
-            if position is not None and "run" in record and may_continue_runs({str(record["run"])}):
+            position = journal_lines.training_step_of_record(record)
+            if position is not None and "run" in record and run_id_matches({str(record["run"])}):
                 yield record.get("timestamp", 0), position, line

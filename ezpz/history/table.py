@@ -34,23 +34,23 @@ class _RowLayout:
     others: list[tuple[Any, ...]] = field(default_factory=list)
 
 
-class ColumnChunk(NamedTuple):
+class MetricColumnChunk(NamedTuple):
     """Some of one metric's values, with the numbers of the rows that they are from."""
 
     rows: NDArray[np.intp]
     values: NDArray[Any]
 
 
-Column = list[ColumnChunk]
+Column = list[MetricColumnChunk]
 
 
 def metric_group(keys: Iterable[str]) -> str:
-    """Return a row's group: what precedes the slash in the first key that has one, or ""."""
+    """Return the prefix of the first metric key with a slash: "train" for `train/loss`; or ""."""
     return next((key.partition("/")[0] for key in keys if "/" in key), "")
 
 
 def strip_group_prefix(group: str | None, keys: Collection[str]) -> dict[str, str]:
-    """Map each key to its name without `group/`, unless that name is another key."""
+    """Map each metric key to its name without the prefix `group/`, unless that is another key."""
     labels = {key: key.removeprefix(f"{group}/") if group else key for key in keys}
     return {key: key if label in keys else label for key, label in labels.items()}
 
@@ -74,7 +74,7 @@ class MetricsTable:
         return len(self._row_layouts)
 
     def append(self, row: MetricsRow, step: int | None, group: str) -> None:
-        """Add one update's metrics."""
+        """Add a row with the metrics that were logged at one step."""
         values = list(row.values())
         types = tuple(map(type, values))
         is_plain = _SCALARS.issuperset(types) and not any(
@@ -122,7 +122,7 @@ class MetricsTable:
         return list(dict.fromkeys(layout.group for layout in self._layouts))
 
     def columns(self, group: str | None = None) -> tuple[int, dict[str, Column], Column]:
-        """Return the number of rows, each key's values and the steps, of one group or of all."""
+        """Return the row count, each metric's values and the steps, of a `group` prefix or all."""
         order = np.array(self._row_layouts, np.intp)
         chosen = np.array([group in (None, layout.group) for layout in self._layouts], bool)
         order = order[chosen[order]]
@@ -134,13 +134,13 @@ class MetricsTable:
             if len(rows):
                 values = dict(_unpack(layout, len(rows)))
                 for key in layout.keys:
-                    columns.setdefault(key, []).append(ColumnChunk(rows, values[key]))
+                    columns.setdefault(key, []).append(MetricColumnChunk(rows, values[key]))
                 if layout.has_step:
-                    steps.append(ColumnChunk(rows, values[None]))
+                    steps.append(MetricColumnChunk(rows, values[None]))
         return len(order), columns, steps
 
-    def lists(self, group: str | None = None) -> dict[str, list[Any]]:
-        """Return each key's values in order, with no gaps for the rows that lack it."""
+    def values_by_metric(self, group: str | None = None) -> dict[str, list[Any]]:
+        """Return each metric's values as a list, in order, skipping the rows that lack it."""
         result = {}
         for key, chunks in self.columns(group)[1].items():
             values = [value for chunk in chunks for value in chunk.values.tolist()]
@@ -181,7 +181,7 @@ def _unpack(layout: _RowLayout, count: int) -> Iterator[tuple[str | None, NDArra
 
 
 def table_from_lists(lists: Mapping[str, Iterable[Any]]) -> MetricsTable:
-    """Return a table whose n-th row has the n-th value of each list."""
+    """Turn a list of values per metric into a table whose n-th row has each n-th value."""
     columns = {str(key): list(map(to_metric_value, values)) for key, values in lists.items()}
     table = MetricsTable()
     for index in range(max(map(len, columns.values()), default=0)):

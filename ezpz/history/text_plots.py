@@ -11,7 +11,7 @@ _WIDTH, _HEIGHT = 80, 18
 
 
 def render_text_plots(curve: MetricCurve, scatter: bool) -> dict[str, str]:
-    """Return a metric's curve, histogram and statistics as text, by their file name's suffix."""
+    """Draw a metric's curve, histogram and rank statistics as text, keyed by file name suffix."""
 
     def line(values: Floats, title: str) -> str:
         x, y = downsample_curve(curve.x, values, 4 * _WIDTH)

@@ -14,11 +14,11 @@ _DEFAULT_TIMEOUT_SECONDS = 30
 
 
 class TrackerDisabled(EzpzError):
-    """Raised for a backend that the user has turned off, so that its updates are not kept."""
+    """Raised for a tracker, such as W&B, that the user turned off, so nothing is kept for it."""
 
 
 class TrackerUpdate(NamedTuple):
-    """One call of `Tracker.log`, on its way to a backend."""
+    """The metrics and step of one `Tracker.log` call, queued for a backend such as W&B."""
 
     metrics: dict[str, Any]
     step: int | None
@@ -69,7 +69,7 @@ class TrackerBackend(abc.ABC):
         """Record an image file under the name `key`."""
 
     def log_artifacts(self, paths: Mapping[str, PathLike]) -> None:
-        """Upload files, which are given by their labels."""
+        """Upload files as the tracked run's artifacts. `paths` maps a label to each file's path."""
 
     def watch(self, model: Any, **options: Any) -> None:
         """Record a model's gradients as it trains, as `wandb.watch` does."""
@@ -79,17 +79,17 @@ class TrackerBackend(abc.ABC):
 
 
 def tracker_timeout(default: float = _DEFAULT_TIMEOUT_SECONDS) -> float:
-    """Return how many seconds a backend may take to start, and to finish."""
+    """Return how many seconds an experiment tracker, such as W&B, may take to start or finish."""
     return read_positive_number(os.environ, "EZPZ_TRACKER_TIMEOUT", default)
 
 
 def is_smoke_test() -> bool:
-    """Return whether this runs under `ezpz smoke`, where no tracker may go online."""
+    """Return whether this runs under `ezpz smoke`, where trackers such as W&B stay offline."""
     return os.environ.get("EZPZ_SMOKE") == "1"
 
 
 def default_project_name() -> str:
-    """Return the tracker's project: from W&B's variables, or else from the script's path."""
+    """Return the W&B or MLflow project: from `WANDB_PROJECT` or the like, or the script's path."""
     for name in ("WB_PROJECT", "WANDB_PROJECT", "WB_PROJECT_NAME"):
         if os.environ.get(name):
             return os.environ[name]

@@ -15,7 +15,7 @@ from ezpz.common.secrets import redact_text, secrets_of_this_process
 from ezpz.common.step_counters import StepAxis
 from ezpz.configs import PathLike
 from ezpz.log import get_logger
-from ezpz.output_paths import get_timestamp, safe_file_name, work_dir
+from ezpz.output_paths import get_timestamp, safe_file_name, submit_dir
 from ezpz.tracker.backend import TrackerBackend, TrackerUpdate
 from ezpz.utils import conversion
 
@@ -34,9 +34,9 @@ _RETRY_START_SECONDS = 60
 
 
 class BackendThread:
-    """Runs one tracker backend on its own thread, so that it cannot stall or end training.
+    """Runs a tracker backend, such as W&B, on its own thread, so it cannot stall or end training.
 
-    Updates that the backend fails to take are kept in a file in `folder`.
+    Metrics that the backend fails to log are kept in a file in `folder`.
     """
 
     def __init__(self, name: str, start: _Start, kind: type[TrackerBackend], folder: Path) -> None:
@@ -57,7 +57,7 @@ class BackendThread:
         threading.Thread(target=self._run, name=f"ezpz-{name}", daemon=True).start()
 
     def submit(self, work: _Work) -> None:
-        """Queue an update or a call for the backend, and wait briefly if the backend is quick."""
+        """Queue metrics or a call for a tracker backend, and wait briefly if it is a quick one."""
         with self._changed:
             if self._is_closed:
                 return
@@ -74,7 +74,7 @@ class BackendThread:
         return not self._waiting and not self._current
 
     def wait_for_start(self, since: float) -> TrackerBackend | None:
-        """Return the backend once it has started; None if it fails or times out from `since`."""
+        """Return the tracker backend once started; None on failure, or timeout after `since`."""
         with self._changed:
             self._changed.wait_for(
                 lambda: self.backend or self._has_warned or self._is_closed,
@@ -83,7 +83,7 @@ class BackendThread:
         return self.backend
 
     def close(self, since: float) -> None:
-        """Wait a limited time for the queue to empty, and report what the backend missed."""
+        """Wait a limited time for a tracker backend's queue to drain, and warn of unsent data."""
         deadline = since + (self._seconds_to_finish if self.backend else self._seconds_to_start)
         with self._changed:
             if self._is_closed:
@@ -165,9 +165,9 @@ class BackendThread:
                 logger.warning("What %s misses cannot be kept: %s", self.name, error)
 
 
-def missed_updates_folder(outdir: PathLike | None) -> Path:
-    """Return the folder for the updates that a tracker backend failed to take."""
-    return Path(outdir or work_dir() / "outputs").absolute()
+def unsent_metrics_folder(outdir: PathLike | None) -> Path:
+    """Return the folder that keeps the metrics that a tracker, such as W&B, failed to log."""
+    return Path(outdir or submit_dir() / "outputs").absolute()
 
 
 def _copy_value(value: Any) -> Any:
@@ -186,7 +186,7 @@ def _on_host(values: Any, is_needed: bool) -> Any:
 
 
 class Tracker:
-    """Sends metrics and files from rank 0 to several backends. No backend's failure raises."""
+    """Sends metrics and files from rank 0 to backends such as W&B. Their failures never raise."""
 
     def __init__(self, backends: Iterable[TrackerBackend | BackendThread] | None = None) -> None:
         self._threads = list(map(_as_thread, backends or ())) if get_rank() == 0 else []
@@ -200,7 +200,7 @@ class Tracker:
 
     @property
     def is_active(self) -> bool:
-        """Whether this tracker has a backend, which only rank 0's can."""
+        """Whether this tracker has a backend, such as W&B, to log to. Only rank 0's can."""
         return bool(self._threads)
 
     def without(self, name: str) -> "Tracker":
@@ -219,7 +219,7 @@ class Tracker:
                 thread.submit(TrackerUpdate(dict(plain), step, commit, time.time(), x))
 
     def set_step_axis(self, axis: StepAxis) -> None:
-        """Continue the x axis of a resumed run's earlier rows, which are not sent again."""
+        """Make a resumed run's charts continue from its earlier steps, which are not resent."""
         self._axis = axis
 
     def log_config(self, config: Any) -> None:
@@ -238,7 +238,7 @@ class Tracker:
         self._call(lambda backend: backend.log_image(key, str(image_path), caption))
 
     def log_artifacts(self, paths: Mapping[str, PathLike]) -> None:
-        """Upload files, which are given by their labels, to every backend."""
+        """Upload files to every tracker backend. `paths` maps a label to each file's path."""
         files = {label: str(path) for label, path in paths.items()}
         self._call(lambda backend: backend.log_artifacts(files))
 
@@ -250,7 +250,7 @@ class Tracker:
         self._call(lambda backend: backend.watch(model, **options))
 
     def finish(self) -> None:
-        """End every backend's run. The wait for each is limited."""
+        """End the run in every backend, such as W&B, waiting a limited time for each."""
         self._call(lambda backend: backend.finish())
         self._drain()
 
@@ -269,7 +269,7 @@ class Tracker:
             thread.submit(call)
 
     def get_backend(self, name: str) -> TrackerBackend | None:
-        """Return the backend, or None if there is none of that name or it could not start."""
+        """Return the tracker backend `name`, such as "wandb"; None if absent or not started."""
         thread = next((thread for thread in self._threads if thread.name == name), None)
         return thread.wait_for_start(time.monotonic()) if thread else None
 
@@ -295,4 +295,4 @@ def _as_thread(backend: TrackerBackend | BackendThread) -> BackendThread:
     if isinstance(backend, BackendThread):
         return backend
     name = backend.name or type(backend).__name__
-    return BackendThread(name, lambda: backend, type(backend), missed_updates_folder(None))
+    return BackendThread(name, lambda: backend, type(backend), unsent_metrics_folder(None))

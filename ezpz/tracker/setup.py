@@ -14,11 +14,11 @@ from ezpz.configs import PathLike
 from ezpz.log import get_logger
 from ezpz.tracker.backend import TrackerBackend, TrackerDisabled
 from ezpz.tracker.csv_backend import CSVBackend
-from ezpz.tracker.dispatch import BackendThread, NullTracker, Tracker, missed_updates_folder
+from ezpz.tracker.dispatch import BackendThread, NullTracker, Tracker, unsent_metrics_folder
 from ezpz.tracker.mlflow_backend import MLflowBackend
 from ezpz.tracker.wandb_backend import WandbBackend
 from ezpz.utils.conversion import to_config_dict
-from ezpz.utils.timing import live_wandb_run
+from ezpz.utils.timing import active_wandb_run
 
 logger = get_logger(__name__)
 
@@ -75,7 +75,7 @@ def _make_tracker(
         except Exception as error:  # noqa: BLE001 (no tracker may end a run)
             if keeps_missed and not isinstance(error, TrackerDisabled):
                 fail = functools.partial(_fail_to_start, str(error))
-                folder = missed_updates_folder(outdir)
+                folder = unsent_metrics_folder(outdir)
                 threads.append(BackendThread(name, fail, TrackerBackend, folder))  # type: ignore[type-abstract]
             else:
                 _warn_is_off(name, error)
@@ -102,7 +102,7 @@ def _start_backend(name: str, options: dict[str, Any]) -> BackendThread:
     parameters = inspect.signature(cls).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     taken = {key: value for key, value in options.items() if takes_all or key in parameters}
-    folder = missed_updates_folder(options["outdir"])
+    folder = unsent_metrics_folder(options["outdir"])
     return BackendThread(name, functools.partial(cls, **taken), cls, folder)
 
 
@@ -110,7 +110,7 @@ def default_tracker(
     project_name: str | None, backends: _Names, config: Any, outdir: PathLike | None
 ) -> Tracker:
     """Return the tracker for a `History` that was given none; by default it has no backend."""
-    if project_name or backends is not None or _named_in_environment() or live_wandb_run():
+    if project_name or backends is not None or _named_in_environment() or active_wandb_run():
         return _make_tracker(project_name, backends, config, outdir, {})
     return NullTracker()
 

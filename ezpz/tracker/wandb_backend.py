@@ -22,7 +22,7 @@ from ezpz.tracker import backend
 from ezpz.tracker.backend import TrackerBackend, TrackerDisabled, TrackerUpdate
 from ezpz.utils.conversion import to_config_dict
 from ezpz.utils.run_identity import run_folder_name
-from ezpz.utils.timing import live_wandb_run
+from ezpz.utils.timing import active_wandb_run
 
 _FINISH_SECONDS = 600
 _DISABLED = "W&B is disabled"
@@ -36,7 +36,7 @@ def _why_unavailable(mode: str | None = None) -> str | None:
     mode = (mode or os.environ.get("WANDB_MODE", "")).lower()
     if mode == "disabled" or os.environ.get("WANDB_DISABLED", "").lower() not in ("", "0", "false"):
         return _DISABLED
-    if mode in ("offline", "dryrun") or live_wandb_run() or _has_credentials():
+    if mode in ("offline", "dryrun") or active_wandb_run() or _has_credentials():
         return None
     # wandb would ask for a key, and wait for ever in a batch job.
     return "there are no credentials; run `wandb login`, or set WANDB_MODE=offline"
@@ -120,7 +120,7 @@ class WandbBackend(TrackerBackend):
         defaults: dict[str, Any] = {"project": project, "settings": settings}
         if run_folder_name() and not options.get("reinit") and "WANDB_RUN_ID" not in os.environ:
             defaults |= {"id": run_folder_name(), "resume": "allow"}
-        self.run = None if options.get("reinit") else live_wandb_run()
+        self.run = None if options.get("reinit") else active_wandb_run()
         self.run = self.run or wandb.init(**defaults | options)
         about = {
             "ezpz_version": __version__,

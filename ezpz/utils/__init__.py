@@ -4,6 +4,6 @@ Users call `formatting`, `memory`, `timing`, `debugging` and `deepspeed`. Metric
 checkpoints share `conversion`, `measured_values` and `run_identity`.
 """
 
-from ezpz._lazy import attach
+from ezpz._lazy import lazy_import_hooks
 
-__getattr__, __dir__ = attach(__name__)
+__getattr__, __dir__ = lazy_import_hooks(__name__)

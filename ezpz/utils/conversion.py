@@ -13,7 +13,7 @@ from ezpz.common.secrets import redact_settings, secrets_of_this_process
 
 
 def grab_tensor(x: Any) -> Any:
-    """Return a tensor, or a list of them, as a NumPy array. All ranks must pass a sharded one."""
+    """Convert a tensor, or a list of them, to NumPy. For a DTensor, every rank must call this."""
     torch = sys.modules.get("torch")
     if torch and isinstance(x, torch.Tensor):
         x = x.detach()

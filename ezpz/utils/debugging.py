@@ -44,7 +44,7 @@ class _LaunchInput(io.TextIOBase):
 def breakpoint(rank: int = 0) -> None:
     """Open the debugger on `rank`, at the caller. The others wait at their next collective.
 
-    `ezpz launch` gives it the keyboard on any node. Other launchers give that to rank 0 alone.
+    Under `ezpz launch` it takes keyboard input on any node; under other launchers, only on rank 0.
     """
     if get_rank() != rank:
         return

@@ -16,11 +16,11 @@ _MEMORY = ("mem_alloc", "mem_peak_alloc", "mem_reserved", "mem_peak_reserved")
 
 
 def normalize(name: str) -> str:
-    """Return the name in lower case, with dashes between its words."""
+    """Turn any string into a lower-case slug: "My_Model v2" becomes "my-model-v2"."""
     return re.sub(r"[\W_]+", "-", name).strip("-").lower()
 
 
-def is_counter(key: str) -> bool:
+def is_step_counter(key: str) -> bool:
     """Return whether a metric's name is that of a counter, such as `step` or `train/epoch`."""
     return key.rpartition("/")[2] in _COUNTER_WIDTHS
 

@@ -15,8 +15,8 @@ _KEPT = 1024
 _recent: collections.OrderedDict[int, float] = collections.OrderedDict()
 
 
-def mark_as_measured(value: float) -> float:
-    """Return a float equal to `value`, which `History` recognises as a timing or a size."""
+def mark_as_perf_metric(value: float) -> float:
+    """Return `value` marked as a time, speed or memory size, which `ezpz rerun --check` skips."""
     own = float(value) * 1.0  # A new object, since a constant such as 0.0 is shared.
     _recent[id(own)] = own
     if len(_recent) > _KEPT:
@@ -24,6 +24,6 @@ def mark_as_measured(value: float) -> float:
     return own
 
 
-def measured_keys(metrics: Mapping[str, Any]) -> list[str]:
-    """Return the keys of the metrics whose values came from `mark_as_measured`."""
+def perf_metric_keys(metrics: Mapping[str, Any]) -> list[str]:
+    """Return the keys of the metrics that are times, speeds or memory sizes measured by ezpz."""
     return [key for key, value in metrics.items() if id(value) in _recent] if _recent else []

@@ -6,7 +6,7 @@ import os
 import torch
 
 from ezpz.distributed.devices import GPU_DEVICE_TYPES, as_device, get_device_properties
-from ezpz.utils.measured_values import mark_as_measured
+from ezpz.utils.measured_values import mark_as_perf_metric
 
 _GIB = 1 << 30
 
@@ -27,7 +27,7 @@ def get_memory_metrics(
     }
     if reset_peak:
         gpu.reset_peak_memory_stats(device)
-    return {name: mark_as_measured(size) for name, size in metrics.items()}
+    return {name: mark_as_perf_metric(size) for name, size in metrics.items()}
 
 
 def get_max_memory_allocated(device: torch.device | int | str | None = None) -> float:
@@ -43,7 +43,7 @@ def get_max_memory_reserved(device: torch.device | int | str | None = None) -> f
 def _peak(function: str, device: torch.device) -> float:
     if device.type not in GPU_DEVICE_TYPES:
         return 0.0
-    return mark_as_measured(getattr(getattr(torch, device.type), function)(device))
+    return mark_as_perf_metric(getattr(getattr(torch, device.type), function)(device))
 
 
 @functools.cache

@@ -19,7 +19,7 @@ def run_id_from_env() -> str | None:
 
 
 def current_run_id() -> str | None:
-    """Return the identity of this training run, or None if it has none yet."""
+    """Return the id that all jobs of this training run share, or None if it has none yet."""
     return run_id_from_env() or _own_run_id
 
 
@@ -30,14 +30,14 @@ def run_folder_name() -> str | None:
 
 
 def ensure_run_id() -> str:
-    """Return the identity of this training run, choosing a random one if it has none."""
+    """Return the id that all jobs of this training run share, choosing a random one if needed."""
     global _own_run_id
     _own_run_id = current_run_id() or os.urandom(8).hex()
     return _own_run_id
 
 
-def record_loaded_checkpoint(loaded: str | None, resumes: bool, saved_at: float | None) -> None:
-    """Note the run that saved a checkpoint just loaded, and take its identity if `resumes`."""
+def record_checkpoint_run_id(loaded: str | None, resumes: bool, saved_at: float | None) -> None:
+    """Remember a loaded checkpoint's run id; if `resumes`, adopt it and note the save time."""
     global _own_run_id, _resumed_save_time
     if loaded:
         _loaded_run_ids.add(loaded)
@@ -51,6 +51,6 @@ def resumed_checkpoint_time() -> float | None:
     return _resumed_save_time
 
 
-def may_continue_runs(runs: set[str]) -> bool:
-    """Return whether this run may continue a metrics file with these run ids, or with none."""
+def run_id_matches(runs: set[str]) -> bool:
+    """Return whether a metrics file's run ids are empty or have this or a loaded checkpoint's."""
     return not runs or not runs.isdisjoint({current_run_id(), *_loaded_run_ids})

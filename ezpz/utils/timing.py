@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 from ezpz.cluster.rank_env import get_rank
 from ezpz.log import get_logger
-from ezpz.utils.measured_values import mark_as_measured
+from ezpz.utils.measured_values import mark_as_perf_metric
 
 logger = get_logger(__name__)
 
@@ -17,13 +17,13 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def live_wandb_run() -> Any | None:
+def active_wandb_run() -> Any | None:
     """Return the W&B run that this process has started, or None. This never imports wandb."""
     return getattr(sys.modules.get("wandb"), "run", None)
 
 
 def _send(metrics: dict[str, float], commit: bool) -> None:
-    if run := live_wandb_run():
+    if run := active_wandb_run():
         try:
             run.log(metrics, commit=commit)
         except Exception as error:  # noqa: BLE001 (no tracker may end a run)
@@ -35,7 +35,7 @@ def timeitlogit(
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Return a decorator that sends each call's seconds to W&B, as `timeit/FUNCTION`.
 
-    `prefix` replaces `timeit`, and `verbose` also logs the time if `rank`, this process's, is 0.
+    `prefix` replaces `timeit`. `verbose` also logs the time if `rank`, the caller's rank, is 0.
     """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
@@ -77,7 +77,7 @@ class StopWatch(contextlib.ContextDecorator):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.elapsed = mark_as_measured(time.perf_counter() - self._starts.pop())
+        self.elapsed = mark_as_perf_metric(time.perf_counter() - self._starts.pop())
         if self._log_output:
             logger.info("%s took %.3f seconds", self._message, self.elapsed)
         if self._tag:

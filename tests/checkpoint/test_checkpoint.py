@@ -220,7 +220,7 @@ def test_equal_state_is_stored_once_the_index_is_read_once_and_torchs_group_is_n
 
 
 def test_another_jobs_save_in_progress_is_left_alone():
-    partial, held = folders.create_partial_folder(Path("run"), 5)
+    partial, held = folders.create_temp_checkpoint_dir(Path("run"), 5)
     ezpz.save_checkpoint("run", model := nn.Linear(1, 1), step=1)
     with pytest.raises(ezpz.EzpzError, match="another job is saving step 5"):
         ezpz.save_checkpoint("run", model, step=5)

@@ -228,7 +228,7 @@ def test_ranks_divide_each_epoch_and_can_start_anywhere(monkeypatch):
         batches = StepBatchSampler(
             TensorDataset(torch.arange(12)), 2, seed=0, tensor_parallel_size=2
         )
-        return [batch.tolist() for _, (batch,) in batches.between(start, 6)]
+        return [batch.tolist() for _, (batch,) in batches.iter_steps(start, 6)]
 
     monkeypatch.setenv("WORLD_SIZE", "4")
     first, second = drawn(0, 0), drawn(2, 0)

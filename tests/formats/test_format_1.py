@@ -11,7 +11,7 @@ from ranks import on_ranks
 
 import ezpz
 from ezpz.common.errors import EzpzError
-from ezpz.history.results import rebuild_results
+from ezpz.history.results import rebuild_report
 from ezpz.yeet.sources import ImageSource
 
 STORED = Path(__file__).with_name("format-1")
@@ -51,7 +51,7 @@ def test_a_sharded_checkpoint_loads_whole(ranks, folder):
 
 
 def test_the_metrics_give_the_data_set_that_was_stored_with_them():
-    rebuild_results(STORED / "metrics.jsonl", Path("again"), warmup=0, plot=False)
+    rebuild_report(STORED / "metrics.jsonl", Path("again"), warmup=0, plot=False)
     again = xr.load_dataset("again/dataset_dataset.h5")
     assert again["loss_mean"].values.tolist() == [8.5, 4.5, 2.5]
     stored = xr.load_dataset(STORED / "dataset_dataset.h5")

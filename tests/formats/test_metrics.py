@@ -9,7 +9,7 @@ import pytest
 import xarray as xr
 
 import ezpz
-from ezpz.history.results import rebuild_results
+from ezpz.history.results import rebuild_report
 from ezpz.runs import metrics
 from ezpz.runs.compare import CompareOptions, RunMetrics, compare_metrics
 
@@ -20,7 +20,7 @@ def stored(request):
 
 
 def test_they_give_the_data_sets_that_were_stored_with_them(stored):
-    rebuild_results(stored, Path("again"), warmup=0, plot=False)
+    rebuild_report(stored, Path("again"), warmup=0, plot=False)
     for group in ("train", "eval"):
         then, now = (xr.load_dataset(f"{x}/{group}_dataset.h5") for x in (stored, "again"))
         xr.testing.assert_equal(now.reset_coords(drop=True), then.reset_coords(drop=True))

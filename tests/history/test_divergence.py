@@ -10,9 +10,9 @@ import xarray as xr
 from support import ezpz as cli
 
 import ezpz
-from ezpz.history.comparison import ComparedRun, write_comparison
+from ezpz.history.comparison import ComparedRun, compare_runs
 from ezpz.history.figures import ComparisonStyle
-from ezpz.history.results import rebuild_results
+from ezpz.history.results import rebuild_report
 from ezpz.runs import metrics
 
 NAN, INF = math.nan, math.inf
@@ -49,7 +49,7 @@ def with_statistics(own, mean):
 )
 def test_the_last_value_is_the_last_that_was_logged(losses, last, count, capsys):
     train("live", losses).finalize("live", plot=False)
-    rebuild_results(Path("live"), Path("again"), 0, plot=False)
+    rebuild_report(Path("live"), Path("again"), 0, plot=False)
     stored = xr.load_dataset("live/dataset_dataset.h5")
     ezpz.History().finalize("stored", dataset=stored, plot=False)
     for folder in ("live", "again", "stored"):
@@ -102,12 +102,10 @@ def test_two_keys_that_differ_by_the_groups_prefix_both_stay():
 def test_a_comparison_shows_it_and_the_steps_of_runs_that_end_apart():
     runs = {"good": [3, 2, 1.5, 1.2], "bad": [3, 1, NAN, NAN], "never": [NAN] * 4, "short": [1]}
     sources = {name: ComparedRun(name, train(name, runs[name])._journal.path, {}) for name in runs}
-    report = write_comparison(
-        [sources[n] for n in ("good", "bad", "never")], Path("c"), 0, None, ()
-    )
+    report = compare_runs([sources[n] for n in ("good", "bad", "never")], Path("c"), 0, None, ())
     assert overview(report) == ["1.2", "nan since step 20", "nan since step 0"]
     assert "**Diverged, bad:** loss is nan since step 20." in report.read_text()
-    report = write_comparison([sources["good"], sources["short"]], Path("c"), 0, None, ())
+    report = compare_runs([sources["good"], sources["short"]], Path("c"), 0, None, ())
     assert overview(report) == ["1.2 at step 30", "1 at step 0"]
 
 
@@ -121,7 +119,7 @@ def test_plots_and_tables_show_it():
     for file in ("metrics.csv", "training_history.csv"):
         assert Path("bad", file).read_text().split()[-2:] == ["20,nan", "30,nan"]
     sources = [ComparedRun(name, Path(name, "m.jsonl"), {}) for name in ("bad", "never")]
-    write_comparison(sources, Path("c"), 0, ComparisonStyle(log_y=True, smoothing=0.5), ())
+    compare_runs(sources, Path("c"), 0, ComparisonStyle(log_y=True, smoothing=0.5), ())
     assert "bad (nan since step 20)" in Path("c/figures/loss.svg").read_text()
 
 

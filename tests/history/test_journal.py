@@ -12,7 +12,7 @@ from ranks import on_ranks
 from support import ezpz as cli, heavy, need, run, wait_for
 
 import ezpz
-from ezpz.history.results import find_journal, rebuild_results
+from ezpz.history.results import find_metrics_file, rebuild_report
 
 
 def logged(path, key="loss"):
@@ -98,7 +98,7 @@ def test_report_reads_format_1_and_the_originals_files(capsys):
         '{"timestamp": 2.0, "rank": 1, "metrics": {"a": 9}}\n'
         '{"timestamp": 2.0, "rank": 0, "metrics": {"a": NaN}}\n{"timest'
     )
-    rebuild_results(Path(), None, warmup=0, plot=False)
+    rebuild_report(Path(), None, warmup=0, plot=False)
     assert "Line 5" in capsys.readouterr().out
     with xr.open_dataset("dataset_dataset.h5") as dataset:
         assert dataset["a"].fillna(-1).values.tolist() == [1, -1] and dataset["a_max"][0] == 2
@@ -106,13 +106,13 @@ def test_report_reads_format_1_and_the_originals_files(capsys):
 
 def test_report_refuses_what_is_ambiguous_or_absent():
     with pytest.raises(ezpz.EzpzError, match="does not exist"):
-        find_journal(Path("lost"))
+        find_metrics_file(Path("lost"))
     with pytest.raises(ezpz.EzpzError, match="has no metrics"):
-        find_journal(Path())
+        find_metrics_file(Path())
     for name in ("a", "b"):
         train([0], 0, jsonl_path=f"runs/{name}/m.jsonl")
     with pytest.raises(ezpz.EzpzError, match="metrics of 2 runs"):
-        find_journal(Path("runs"))
+        find_metrics_file(Path("runs"))
 
 
 @pytest.mark.parametrize(

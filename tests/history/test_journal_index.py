@@ -47,7 +47,7 @@ def any_line(rng, n):
         ]
     )
     statistics = {"loss/max": 1.0} if "loss" in metrics else {}
-    line = journal_lines.encode_line(
+    line = journal_lines.encode_metrics_line(
         journal_lines.MetricsUpdate(metrics, statistics, step, 1e9 + n)
     )
     odd = [line[: rng.randrange(len(line) - 2)] + b"\n", line.replace(b'"rank": 0', b'"rank": 1')]
@@ -62,21 +62,21 @@ def test_the_index_says_what_parsing_would(seed, monkeypatch):
         lines.append(any_line(rng, n))
     JOURNAL.write_bytes(b"".join(lines))
     positions, axis = {}, StepAxis(())
-    for record in journal_lines.read_records(JOURNAL):
-        if position := journal_lines.record_position(record):
-            for key in journal_lines.series_keys(record["metrics"]):
+    for record in journal_lines.read_metrics_records(JOURNAL):
+        if position := journal_lines.training_step_of_record(record):
+            for key in journal_lines.metric_keys(record["metrics"]):
                 positions.setdefault(key, []).append(position)
         if "step" not in record:
             axis.place(record["metrics"])
 
-    fresh = journal_index.read_index(JOURNAL)
-    assert journal_index.step_ranges_in_blocks(fresh) == {
+    fresh = journal_index.read_metrics_index(JOURNAL)
+    assert journal_index.step_ranges_by_metric(fresh) == {
         k: (min(v), max(v), len(v)) for k, v in positions.items()
     }
-    assert journal_index.run_ids_in_blocks(fresh) == {"a", "b"} and sorted(
+    assert journal_index.run_ids_in_metrics_blocks(fresh) == {"a", "b"} and sorted(
         fresh[-1].axis
     ) == sorted(axis.state())
-    assert journal_index.read_index(JOURNAL) == fresh
+    assert journal_index.read_metrics_index(JOURNAL) == fresh
 
 
 @pytest.mark.parametrize("has_index", [True, False])
@@ -84,9 +84,9 @@ def test_a_resume_parses_few_lines_and_still_has_every_row(has_index, monkeypatc
     train(range(3000))
     if not has_index:
         INDEX.unlink()
-    parsed, decode, inode = [], journal_lines.decode_line, JOURNAL.stat().st_ino
+    parsed, decode, inode = [], journal_lines.decode_metrics_line, JOURNAL.stat().st_ino
     monkeypatch.setattr(
-        journal_lines, "decode_line", lambda *args: parsed.append(1) or decode(*args)
+        journal_lines, "decode_metrics_line", lambda *args: parsed.append(1) or decode(*args)
     )
     resumed = train(range(2980, 3010), 10_000)
     assert len(parsed) < 400 and JOURNAL.stat().st_ino == inode

@@ -12,7 +12,7 @@ from support import heavy
 from torch import nn
 
 import ezpz
-from ezpz.history.slow_ranks import BusyTimeReport, SlowRankDetector, SlowRankTally
+from ezpz.history.slow_ranks import RankComputeTimes, SlowRankDetector, SlowRankTally
 
 
 def simulate(ranks, slowness, updates=100, noise=0.05, seed=0):
@@ -23,13 +23,14 @@ def simulate(ranks, slowness, updates=100, noise=0.05, seed=0):
     for update in range(updates):
         times = [0.1 * slowness(r, update) * chance.lognormvariate(0, noise) for r in range(ranks)]
         reports = [
-            detector.report(seconds) for detector, seconds in zip(detectors, times, strict=True)
+            detector.own_compute_time(seconds)
+            for detector, seconds in zip(detectors, times, strict=True)
         ]
-        everyone = functools.reduce(BusyTimeReport.merged, reports)
+        everyone = functools.reduce(RankComputeTimes.merged, reports)
         warnings += tally.add(everyone.slow)
         for detector, own in zip(detectors, reports, strict=True):
-            detector.compare(own, everyone)
-    return sorted(tally.steadily_slow()), warnings
+            detector.compare_with_other_ranks(own, everyone)
+    return sorted(tally.describe_slow_ranks()), warnings
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -82,13 +82,13 @@ def test_profilers_run_on_rank_0():
 
 
 def compares_weights():
-    from ezpz.examples.test import ranks_unlike_the_first
+    from ezpz.examples.test import ranks_with_diverged_weights
 
     rank = ezpz.setup_torch()
     torch.manual_seed(0)
     model = torch.nn.Linear(4, 4)
     model.bias.data[3] += 1e-6 * (rank == 2)
-    return ranks_unlike_the_first(model)
+    return ranks_with_diverged_weights(model)
 
 
 @pytest.mark.slow

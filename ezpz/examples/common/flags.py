@@ -60,7 +60,7 @@ class ExampleParser(argparse.ArgumentParser):
         self.add("--outdir", help=f"default: outputs/{self.prog}/TIME")
 
     def add(self, *names: str, variable: str | None = None, help: str = "", **options: Any) -> None:
-        """Add a flag that may be spelt with `_` or `-`. `variable` can replace its default."""
+        """Add a flag spelt with `_` or `-`. The environment `variable` overrides its default."""
         if options.get("default") not in (None, False):
             help += " (default: %(default)s)"
         if variable:
@@ -72,18 +72,18 @@ class ExampleParser(argparse.ArgumentParser):
             for separator in "-_":
                 self._option_string_actions["--" + re.sub("[-_]", separator, name[2:])] = action
 
-    def add_dtype(self, variable: str | None = None) -> None:
-        """Add `--dtype`."""
+    def add_dtype_flag(self, variable: str | None = None) -> None:
+        """Add the `--dtype` flag, which chooses bf16, fp16 or fp32."""
         help = "bf16 on a GPU, fp32 on a CPU, or fp16"
         self.add("--dtype", type=_dtype_name, default=default_dtype(), variable=variable, help=help)
 
-    def add_sizes(self, *flags: str, **sizes: tuple[Any, ...]) -> None:
-        """Add `--model`, whose value picks the defaults of `flags` from `sizes`."""
+    def add_model_size_flag(self, *flags: str, **sizes: tuple[Any, ...]) -> None:
+        """Add `--model`, which picks one of the size presets in `sizes` as defaults for `flags`."""
         self._sizes = {name: dict(zip(flags, sizes[name], strict=True)) for name in SIZE_NAMES}
         help = f"sets {', '.join(flags)}, unless they are given".replace("_", "-")
         self.add("--model", type=short_size_name, choices=SIZE_NAMES, help=help)
 
-    def add_compiling_and_profiling(self) -> None:
+    def add_compile_and_profile_flags(self) -> None:
         """Add `--compile`, `--profile` and the flags that go with them."""
         self.add("--compile", action="store_true", help="use torch.compile")
         self.add("--compile-mode", choices=_COMPILE_MODES)
@@ -92,7 +92,7 @@ class ExampleParser(argparse.ArgumentParser):
         self.add("--rank-zero-only", action="store_true", help="profile only rank 0")
 
     def parse(self) -> argparse.Namespace:
-        """Parse the command line, and apply the defaults of the chosen `--model`."""
+        """Parse the command line, with defaults from the size preset that `--model` names."""
         args = self.parse_args()
         if self._sizes and args.model:
             self.set_defaults(**self._sizes[args.model])

@@ -50,7 +50,7 @@ def token_sequences(
 
 
 def split_held_out(rows: torch.Tensor, most: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Split rows into those to train on and the last tenth, but no more than `most`."""
+    """Split rows into training and validation rows: the last tenth, but no more than `most`."""
     held_out = min(most, max(1, int(len(rows) * _HELD_OUT_FRACTION)))
     return rows[:-held_out], rows[-held_out:]
 
@@ -64,7 +64,7 @@ _MOST_HELD_OUT = 256
 
 
 def add_llama_flags(parser: ExampleParser) -> None:
-    """Add the flags for the Llama model's size and its text."""
+    """Add the command-line flags for a Llama model's size, tokenizer and training text."""
     add_text_flags(parser)
     parser.add("--tokenizer-name", help="a Hugging Face tokenizer; default: a token per byte")
     parser.add("--seq-len", type=positive_int, default=1024)
@@ -72,7 +72,7 @@ def add_llama_flags(parser: ExampleParser) -> None:
     parser.add("--n-layers", type=positive_int, default=32)
     parser.add("--n-heads", type=positive_int, default=32)
     parser.add("--n-kv-heads", type=positive_int, default=4)
-    parser.add_sizes(
+    parser.add_model_size_flag(
         *("seq_len", "dim", "n_layers", "n_heads", "n_kv_heads"),
         debug=(128, 64, 2, 4, 2),
         s=(256, 128, 4, 4, 4),
@@ -84,8 +84,8 @@ def add_llama_flags(parser: ExampleParser) -> None:
     )
 
 
-def load_text(args: argparse.Namespace) -> tuple[TensorDataset, TensorDataset, int]:
-    """Return the training set, the held-out set and the vocabulary's size, as the flags ask."""
+def load_text_datasets(args: argparse.Namespace) -> tuple[TensorDataset, TensorDataset, int]:
+    """Load the text that `args` names as training and validation sets, with the vocabulary size."""
     tokenizer = load_tokenizer(args.tokenizer_name) if args.tokenizer_name else ByteTokenizer()
     if args.dataset != "random":
         rows = token_sequences(documents_from_flags(args), tokenizer, args.seq_len + 1)
@@ -124,12 +124,12 @@ def add_finetuning_flags(add: Callable[..., Any]) -> None:
     add("--max_eval_samples", type=positive_int, default=256, help="sequences to hold out, at most")
 
 
-def load_sequences(
+def load_token_data(
     args: argparse.Namespace, tokenizer: Any, needed: int | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the token sequences to fine-tune on and to evaluate on.
 
-    `needed` is the number that `--max_steps` takes, at which a stream is cut off.
+    A streamed data set is cut off at `needed` sequences, the number that `--max_steps` takes.
     """
     if args.train_file and args.dataset_name:
         raise EzpzError("--train_file and --dataset_name exclude each other; give one")

@@ -9,7 +9,7 @@ from ezpz.common.errors import EzpzError
 
 
 def require_packages(extra: str, *packages: str) -> None:
-    """Raise an error that names the missing packages, before their import would fail."""
+    """Raise if Python `packages` are not installed, naming them and the pip `extra` to add."""
     if missing := [name for name in packages if not importlib.util.find_spec(name)]:
         raise EzpzError(
             f"this Python lacks {', '.join(missing)}; add that to `packages` in your ezpz.toml and "
@@ -32,8 +32,8 @@ def load_language_model(name: str, dtype: torch.dtype = torch.float32) -> Any:
     return _load("AutoModelForCausalLM", name, dtype=dtype, use_kernels=False)
 
 
-def check_length(model: Any, length: int, flags: str) -> None:
-    """Raise if sequences of `length` tokens are too long for the model. `flags` set that length."""
+def check_context_length(model: Any, length: int, flags: str) -> None:
+    """Raise if `length` tokens exceed the model's context; the error says to lower `flags`."""
     if length > (longest := getattr(model.config, "max_position_embeddings", length)):
         raise EzpzError(f"the model takes {longest} tokens, not {length}; lower {flags}")
 

@@ -37,8 +37,8 @@ class StepBatchSampler:
         self._samples = len(dataset)  # type: ignore[arg-type]
         self.per_epoch = -(-self._samples // (batch_size * self._shares))
 
-    def between(self, start: int, stop: int) -> Iterator[tuple[int, list[torch.Tensor]]]:
-        """Yield each step from `start` to `stop`, with its batch on the device."""
+    def iter_steps(self, start: int, stop: int) -> Iterator[tuple[int, list[torch.Tensor]]]:
+        """Yield each step from `start` to `stop`, with this rank's batch for it on the device."""
         indices = itertools.islice(self._indices_from(start), max(0, stop - start))
         loader = DataLoader(self._dataset, batch_sampler=indices, num_workers=self._workers)
         device = ezpz.get_torch_device_type()
@@ -60,7 +60,7 @@ class StepBatchSampler:
 Score = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-def is_correct(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+def is_top1_correct(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     """Return, for each sample, whether the highest logit is that of its label."""
     return logits.argmax(-1) == labels
 
@@ -80,7 +80,7 @@ def evaluate(
     dtype: str,
     tensor_parallel_size: int = 1,
 ) -> float:
-    """Return a model's mean score on held-out data, which the ranks divide. All must call it."""
+    """Return a model's mean `score` on a data set split among the ranks. All must call it."""
     device = ezpz.get_torch_device_type()
     share, shares = (n // tensor_parallel_size for n in (ezpz.get_rank(), ezpz.get_world_size()))
     # FSDP needs as many batches on every rank, so the sampler repeats a few samples at the end.
@@ -106,10 +106,10 @@ def run_example(main: Callable[[], None]) -> None:
         sys.exit(f"error: {error}")
 
 
-def open_history(
+def make_history(
     name: str, outdir: str | None, config: Mapping[str, Any], **options: Any
 ) -> tuple[ezpz.History, Path]:
-    """Return the example's `History` and its output folder. Every rank must call it."""
+    """Create an example's output folder and `History` of metrics. Every rank must call it."""
     folder = Path(outdir) if outdir else ezpz.get_example_outdir(f"ezpz.examples.{name}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -137,7 +137,7 @@ def speed_metrics(flops: float, seconds: float) -> dict[str, float]:
 def finish_run(
     history: ezpz.History, outdir: Path, result: Mapping[str, Any], warmup: float = 0
 ) -> None:
-    """Write the report, with `result` in it, and end the process group."""
+    """Write an example's training report, with `result` in it, and destroy the process group."""
     history.finalize(outdir, warmup=warmup, env_info={"Result": result})
     if result:
         logger.info("Result: %s", ezpz.format_compact_summary(dict(result)))
