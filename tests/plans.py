@@ -73,7 +73,7 @@ def prepared(job, request=TRAIN, *, launcher=None, engine=None, libraries=None, 
         fabric = site.fabric if site else default_fabric(vendor, *detect_fast_network(Path.cwd()))
         candidates, context = [], fabric_context(request, layout, image, here)
         for recipe in fabric.recipes:
-            has = {k: v for k, v in (libraries or {}).items() if k in recipe.needed}
+            has = {k: v for k, v in (libraries or {}).items() if k in recipe.needed_libs}
             found = FabricCandidate(recipe, has)
             candidates.append(found._replace(obstacle=find_obstacle(found, context)))
         here = here._replace(fabric=FabricOffer(fabric.name, candidates))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from ezpz.cluster.sites import choose_site, merge_tables
+from ezpz.cluster.sites import choose_site, merge_toml_tables
 from ezpz.cluster.sites.to_toml import sections_to_toml
 
 ROOT = Path(__file__).parents[1]
@@ -195,7 +195,7 @@ def recipes_of(site, **changes):
     fabric = choose_site(site, "", {}).fabric
     fabric.domain = ""
     for recipe in fabric.recipes:
-        vars(recipe).update(merge_tables(vars(recipe), changes))
+        vars(recipe).update(merge_toml_tables(vars(recipe), changes))
     return sections_to_toml(fabric=fabric).replace("[fabric]", '[fabric]\ndomain = ""') + "\n"
 
 

@@ -15,8 +15,8 @@ from ezpz.cli.options import Base, CommandGroup, Engine, Json, Reference, Site, 
 from ezpz.common.errors import EzpzError, UsageError
 from ezpz.common.output import escape_line, print_json, print_result, warn
 from ezpz.engines import find_unsquashfs, site_tools
-from ezpz.engines.base import RegistryTransfer
-from ezpz.engines.building import build_image, build_progress
+from ezpz.engines.base import PushPullSettings
+from ezpz.engines.building import build_image, make_build_progress_display
 from ezpz.images import contents
 from ezpz.images.recipe import TORCH_VERSION
 from ezpz.store import SifImage, Store, check_image_tag
@@ -71,7 +71,7 @@ def build(
 
     if torch and not re.fullmatch(TORCH_VERSION, torch, re.ASCII):
         raise UsageError(f"--torch {torch} is no whole version; write it as 2.13.0 or 2.13.0+cu126")
-    site_tools.use_site(site)
+    site_tools.select_site(site)
     what, before = vendor or find_project(os.environ), Store(env=os.environ).images()
     if vendor:
         torch = torch or site_tools.torch_version_for_site(vendor)
@@ -314,7 +314,7 @@ def pull(
     check_image_tag(tag)
     store.require_writable()
     before = store.images()
-    transfer = RegistryTransfer(scratch, os.environ, build_progress(False))
+    transfer = PushPullSettings(scratch, os.environ, make_build_progress_display(False))
     image = found.pull(store, source, tag, transfer)
     stores.record_registry_source(source, tag, store)
     _report_added(image, before, "pulled")
@@ -329,7 +329,7 @@ def push(
     """Send an image to a registry: as a SIF file with Apptainer, else as an OCI image."""
     image = Store(env=os.environ).resolve(reference)
     found, scratch = site_tools.find_engine_and_scratch(engine)
-    transfer = RegistryTransfer(scratch, os.environ, build_progress(False))
+    transfer = PushPullSettings(scratch, os.environ, make_build_progress_display(False))
     print_result(found.push(image, target, transfer))
 
 

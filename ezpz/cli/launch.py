@@ -216,7 +216,7 @@ def check_launch_options(given: Mapping[str, Any]) -> RankCounts:
             f"add --image, or choose {', '.join(FABRIC_MODES)}"
         )
     for bind in () if given["image"] else Bind.parse_all(given["bind"] or ()):
-        if bind.options == "ro" or bind.seen_at(".") != os.path.normpath(bind.source):
+        if bind.options == "ro" or bind.container_path(".") != os.path.normpath(bind.source):
             raise UsageError(
                 f"--bind {bind} can move or guard a path only in a container; "
                 "add --image, or drop it"

@@ -19,7 +19,7 @@ from ezpz.common.arguments import is_project_image
 from ezpz.common.errors import EzpzError, UsageError
 from ezpz.common.output import print_result, say, warn
 from ezpz.engines import building
-from ezpz.engines.site_tools import has_container_engine, use_site
+from ezpz.engines.site_tools import has_container_engine, select_site
 from ezpz.submit.checks import check_submitted_launch
 from ezpz.submit.job_setup import JobSetup
 from ezpz.submit.script import choose_scheduler, split_directives
@@ -127,7 +127,7 @@ def submit(
         directives=[*typed_directives, *(directives or ())],
         is_chain=bool(max_jobs),
     )
-    chosen.typed_options(request, found_site)  # Refuse a bad value before anything is built.
+    chosen.request_to_options(request, found_site)  # Refuse a bad value before anything is built.
     command = ["python3", *words.command] if words.command[0] == "-m" else words.command
     job = Submission(chosen, found_site, request, command, os.environ, live, live_paths or ())
     is_image_typed = image and image != os.environ.get("EZPZ_IMAGE")
@@ -143,7 +143,7 @@ def submit(
     if not no_launch:
         job.set_walltime_options(max_jobs, warn_before)
         if is_project_image(image):
-            use_site(site)
+            select_site(site)
         _add_launch(ctx, job, image, [*(["--site", site] if site else []), *launch_words], dry_run)
     _submit(job, dry_run)
 
@@ -157,7 +157,8 @@ def _refuse_misused_script(job: Submission, has_launch_options: bool) -> None:
     remedy = f"or run it on every rank with `-- bash {name}`"
     if has_launch_options and not arguments:
         raise UsageError(f"{name} is submitted as it is; put the launch options in it, {remedy}")
-    if arguments and Path(name).is_file() and job.scheduler.read_header(read_script(Path(name))):
+    script = Path(name)
+    if arguments and script.is_file() and job.scheduler.parse_directives(read_script(script)):
         raise UsageError(
             f"{name} has a header, which a command's arguments would leave unread; submit it "
             f"alone or with {job.scheduler.submitter}, {remedy}"

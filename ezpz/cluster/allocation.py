@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ezpz.cluster.gpus import VENDOR_NAMES, NodeGpus, detect_gpus, intel_tiles_are_merged
+from ezpz.cluster.gpus import VENDOR_NAMES, NodeGpus, detect_gpus, is_intel_composite_mode
 from ezpz.cluster.hosts import (
     HostnameMatcher,
     abbreviate_hosts,
@@ -20,7 +20,7 @@ from ezpz.cluster.hosts import (
 from ezpz.cluster.launchers import MPI_LAUNCHERS, Launcher, LocalLauncher, find_mpi_launchers
 from ezpz.cluster.schedulers import SCHEDULERS, active_scheduler, scheduler_named
 from ezpz.cluster.schedulers.base import Env, JobResources
-from ezpz.cluster.sites import choose_site, detect_site, expand_variables
+from ezpz.cluster.sites import choose_site, detect_site, expand_env_vars
 from ezpz.cluster.sites.schema import Site
 from ezpz.common.errors import EzpzError
 
@@ -52,12 +52,12 @@ class Allocation(NamedTuple):
         return tuple(self.slots)
 
     @property
-    def suffixes(self) -> Sequence[str]:
-        """The site's patterns for the endings of a node's names on its several networks."""
+    def host_suffixes(self) -> Sequence[str]:
+        """Regexes for the suffixes, like `-hsn0`, of a node's names on the cluster's networks."""
         return self.site.detect.suffixes if self.site else ()
 
     @property
-    def fewest_gpus(self) -> int:
+    def min_gpus_per_node(self) -> int:
         """The smallest number of GPUs that the scheduler gave the job on a node. 0 if unknown."""
         return min(self.resources.gpus.values(), default=0)
 
@@ -67,10 +67,10 @@ class Allocation(NamedTuple):
         return self.scheduler is None and self.hostfile is None
 
 
-def find_hosts(
+def find_job_hosts(
     env: Env, hostfile: Path | None = None, site_of: Callable[[str, Env], Site | None] = detect_site
 ) -> Allocation:
-    """Find the hosts in `hostfile`, else `HOSTFILE`, else the job, else take this machine.
+    """Return the hosts in `hostfile`, else `$HOSTFILE`, else the batch job, else this machine.
 
     The result has no GPUs or resources, so no scheduler command is run.
     """
@@ -115,7 +115,7 @@ def discover_allocation(
     """Find a launch's hosts, with their site, CPUs and GPUs. `gpu` is the value of `--gpu`."""
     if gpu not in (None, "none", *VENDOR_NAMES):
         raise EzpzError(f"--gpu {gpu} is no vendor; choose {', '.join(VENDOR_NAMES)} or none")
-    found = find_hosts(env, hostfile, functools.partial(choose_site, site_name))
+    found = find_job_hosts(env, hostfile, functools.partial(choose_site, site_name))
     if scheduler := active_scheduler(env):
         found = found._replace(resources=scheduler.job_resources(env))
     if gpu == "none":
@@ -127,11 +127,11 @@ def discover_allocation(
 def resolve_node_gpus(
     env: Env, job: Allocation, seen: NodeGpus | None, wanted: str | None
 ) -> NodeGpus:
-    """Decide which GPUs each node has, from what the user, the scheduler, the site and a node say.
+    """Return each node's GPUs, going by the user's settings, the scheduler and the site's file.
 
-    `seen` is None if no node has been looked at. `wanted` is the vendor that the user named.
+    `seen` is what was detected on a node, or None. `wanted` is the vendor that the user named.
     """
-    shown, site, owned = seen or NodeGpus(), job.site, job.fewest_gpus
+    shown, site, owned = seen or NodeGpus(), job.site, job.min_gpus_per_node
     site_vendor = site.gpus.vendor if site else None
     gpus = replace(shown, vendor=wanted or shown.vendor or site_vendor or None)
     # `ezpz_setup_env` exports 0 where it sees none, as on a login node.
@@ -142,7 +142,7 @@ def resolve_node_gpus(
     if owned:
         return replace(gpus, count=owned)
     if site and site.gpus.per_node and (shown.count or wanted or seen is None):
-        tiles = max(1, site.gpus.tiles_per_card) if intel_tiles_are_merged(env) else 1
+        tiles = max(1, site.gpus.tiles_per_card) if is_intel_composite_mode(env) else 1
         return replace(gpus, count=site.gpus.per_node // tiles)
     return replace(gpus, count=max(shown.count, 1)) if wanted else shown
 
@@ -183,31 +183,31 @@ def _find_mpiexec(allocation: Allocation, wanted: str | None, in_image: bool) ->
 
 
 def site_storage_paths(allocation: Allocation, env: Env) -> list[str]:
-    """Return the site's node-local folder, followed by its shared file systems."""
+    """Return the cluster's node-local scratch folder, followed by its shared file systems."""
     site = allocation.site
     paths = [site.storage.local, *site.storage.shared] if site else ["/tmp"]
-    return [expand_variables(path, env) for path in paths]
+    return [expand_env_vars(path, env) for path in paths]
 
 
 def find_missing_site_paths(allocation: Allocation, env: Env) -> frozenset[str]:
-    """Return the site's folders, and HOME, that this node lacks. On a login node, return none."""
+    """Return the cluster's storage paths, and HOME, that this node lacks. Empty on a login node."""
     if not allocation.local_host:
         return frozenset()
     directives = allocation.site.directives if allocation.site else ()
-    given = (expand_variables(directive.gives_path, env) for directive in directives)
+    given = (expand_env_vars(directive.gives_path, env) for directive in directives)
     paths = (*site_storage_paths(allocation, env), *filter(None, given), env.get("HOME", "/"))
     return frozenset(path for path in paths if not os.path.exists(path))  # noqa: PTH110 (never raises)
 
 
-def choose_stage_dir(allocation: Allocation, env: Env, cwd: str, missing: frozenset[str]) -> str:
-    """Return the node-local folder to which images are copied. `missing` folders are avoided."""
+def image_stage_dir(allocation: Allocation, env: Env, cwd: str, missing: frozenset[str]) -> str:
+    """Return the node-local folder to copy container images to, avoiding `missing` folders."""
     if chosen := env.get("EZPZ_STAGE_DIR"):
         return str(Path(cwd, chosen))
     local = site_storage_paths(allocation, env)[0]
     return "/tmp" if local in missing else local
 
 
-def find_stage_dir(allocation: Allocation) -> str:
-    """Return the node-local folder to which images are copied, after a look at this node."""
+def find_image_stage_dir(allocation: Allocation) -> str:
+    """Return the node-local folder to copy container images to, checking what exists here."""
     missing = find_missing_site_paths(allocation, allocation.env)
-    return choose_stage_dir(allocation, allocation.env, str(Path.cwd()), missing)
+    return image_stage_dir(allocation, allocation.env, str(Path.cwd()), missing)

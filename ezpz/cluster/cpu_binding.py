@@ -68,10 +68,10 @@ def parse_cpu_ranges(text: str) -> list[int]:
 
 def format_cpu_ranges(numbers: Iterable[int]) -> str:
     """Return CPU numbers as a text such as `0-2,8`."""
-    return join_into_ranges(map(str, sorted(numbers)))
+    return format_number_ranges(map(str, sorted(numbers)))
 
 
-def join_into_ranges(numbers: Iterable[str]) -> str:
+def format_number_ranges(numbers: Iterable[str]) -> str:
     """Return numbers as a text such as `08-10,3`, keeping their order and their leading zeros."""
     runs: list[list[str]] = []
     for number in numbers:

@@ -23,7 +23,7 @@ _ERRORS_OF_THE_LIBRARY = (34, 803, 804)
 
 
 def detect_gpus_with_driver(env: Mapping[str, str], wanted: str | None = None) -> NodeGpus:
-    """Return this node's GPUs, with what NVIDIA's driver adds to the kernel's files. It is slow."""
+    """Return this node's GPUs from /dev and /sys, with details from libcuda, which is slow."""
     found = detect_gpus(env, wanted=wanted)
     if (found.vendor or wanted) not in ("cuda", None):
         return found
@@ -41,7 +41,7 @@ def detect_gpus_with_driver(env: Mapping[str, str], wanted: str | None = None) -
 
 
 def report_node_gpus(wanted: str | None, exports: Mapping[str, str]) -> tuple[Any, ...]:
-    """Return this node's `NodeGpus` as a tuple. It is the entry point of a remote call."""
+    """Detect this node's GPUs for a caller on another node, and return `NodeGpus` as a tuple."""
     return dataclasses.astuple(detect_gpus_with_driver({**os.environ, **exports}, wanted))
 
 

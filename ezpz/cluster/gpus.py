@@ -37,7 +37,7 @@ _INTEL_INTEGRATED_SLOT = "0000:00:02.0"
 
 @dataclass(frozen=True)
 class NodeGpus:
-    """What is known about the GPUs of one node."""
+    """The GPUs of one node: their vendor, number, driver and architectures, as far as known."""
 
     vendor: str | None = None
     count: int = 0
@@ -65,7 +65,7 @@ class NodeGpus:
 
     @property
     def driver_name(self) -> str:
-        """NVIDIA's driver as a message names it, such as `driver 580.65.06`."""
+        """The NVIDIA driver's version as text for messages, such as `driver 580.65.06`."""
         return f"driver {self.driver}" if self.driver else f"a driver for CUDA {self.cuda}"
 
 
@@ -76,7 +76,7 @@ def _amd_architectures(root: Path) -> tuple[str, ...]:
     return tuple(f"gfx{n // 10000}{n // 100 % 100:x}{n % 100:x}" for n in sorted(versions))
 
 
-def intel_tiles_are_merged(env: Mapping[str, str]) -> bool:
+def is_intel_composite_mode(env: Mapping[str, str]) -> bool:
     """Return whether each Intel card appears as one device, and not as one for each tile."""
     return env.get("ZE_FLAT_DEVICE_HIERARCHY", "").upper() == "COMPOSITE"
 
@@ -91,14 +91,14 @@ def _count_devices(vendor: str, root: Path, env: Mapping[str, str]) -> int:
         is_intel = read_sysfs(card / "vendor") == "0x8086"
         if is_intel and card.resolve().name != _INTEL_INTEGRATED_SLOT:
             tiles = [len(list(card.glob(name))) for name in ("tile[0-9]*", "drm/card*/gt/gt*")]
-            count += 1 if intel_tiles_are_merged(env) else max(1, *tiles)
+            count += 1 if is_intel_composite_mode(env) else max(1, *tiles)
     return count
 
 
 def detect_gpus(
     env: Mapping[str, str], root: Path = Path("/"), wanted: str | None = None
 ) -> NodeGpus:
-    """Return the GPUs that a process with these variables sees. `wanted` limits it to a vendor."""
+    """Return the GPUs visible to a process with environment `env`, of vendor `wanted` if given."""
     for vendor in VENDOR_NAMES:
         if wanted in (None, vendor) and (count := _count_devices(vendor, root, env)):
             # HIP's mask picks among the devices that ROCR's leaves.
@@ -150,7 +150,7 @@ def explain_gpu_mismatch(vendor: str | None, cuda: str | None, gpus: NodeGpus) -
 
 
 def parse_torch_architectures(output: str) -> list[str]:
-    """Return the GPU architectures in the output of `PRINT_TORCH_ARCHITECTURES`."""
+    """Return the GPU architectures, such as sm_90, that a probe of a torch build has printed."""
     found = re.search(r"^architectures:(.*)", output, re.MULTILINE)
     return found[1].split() if found else []
 

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ezpz.cluster.cpu_binding import join_into_ranges
+from ezpz.cluster.cpu_binding import format_number_ranges
 from ezpz.common.errors import EzpzError
 from ezpz.common.text import MIB, open_text, read_lines, too_large_error
 
@@ -82,7 +82,7 @@ def compress_hostlist(hosts: Iterable[str]) -> str:
     for (prefix, numbered), group in itertools.groupby(hosts, key=_prefix):
         names = list(group)
         if numbered and len(names) > 1:
-            items.append(f"{prefix}[{join_into_ranges(name[len(prefix) :] for name in names)}]")
+            items.append(f"{prefix}[{format_number_ranges(name[len(prefix) :] for name in names)}]")
         else:
             items += names
     return ",".join(items)

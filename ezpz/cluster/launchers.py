@@ -37,7 +37,7 @@ class LauncherStep(NamedTuple):
     """The user's own flags for the launcher, which will follow ours."""
 
     @property
-    def tasks(self) -> int:
+    def total_tasks(self) -> int:
         """The number of tasks on all hosts together."""
         return len(self.hosts) * self.per_node
 
@@ -58,8 +58,8 @@ class Launcher:
         """Return the launcher's command line, up to the command that the tasks will run."""
         raise NotImplementedError
 
-    def variables(self, step: LauncherStep) -> Mapping[str, str]:
-        """Return the variables that the ranks need beyond those that the launcher sets."""
+    def extra_rank_env(self, step: LauncherStep) -> Mapping[str, str]:
+        """Return the environment variables that ranks need beyond those that the launcher sets."""
         return {}
 
     def hostfile_text(self, step: LauncherStep) -> str:
@@ -67,8 +67,8 @@ class Launcher:
         lines = (self.host_line.format(host=host, slots=step.per_node) for host in step.hosts)
         return "\n".join(lines) + "\n"
 
-    def binds(self, binding: CpuBinding) -> bool:
-        """Return whether the launcher applies this CPU binding. If not, ezpz's agents do."""
+    def applies_cpu_binding(self, binding: CpuBinding) -> bool:
+        """Return whether srun or mpiexec applies this CPU binding. If not, ezpz pins the ranks."""
         return False
 
     def intercepts_argument(self, word: str) -> bool:
@@ -85,13 +85,13 @@ class PalsLauncher(Launcher):
         binding = step.binding or CpuBinding("depth", "depth", depth=8)
         # By default PALS copies the executable to the nodes, away from its libraries.
         argv = [self.program, "--envall", "--line-buffer", "--no-transfer"]
-        argv += [f"--np={step.tasks}", f"--ppn={step.per_node}"]
+        argv += [f"--np={step.total_tasks}", f"--ppn={step.per_node}"]
         if step.hostfile:
             argv.append(f"--hostfile={step.hostfile}")
-        argv.append(f"--cpu-bind={binding.text if self.binds(binding) else 'none'}")
+        argv.append(f"--cpu-bind={binding.text if self.applies_cpu_binding(binding) else 'none'}")
         return [*argv, f"--depth={binding.depth}"] if binding.depth else argv
 
-    def binds(self, binding: CpuBinding) -> bool:
+    def applies_cpu_binding(self, binding: CpuBinding) -> bool:
         # PALS's default depth is 1, where ezpz's is an even share.
         return binding.kind != "depth" or binding.depth is not None
 
@@ -103,11 +103,11 @@ class HydraLauncher(Launcher):
 
     def argv(self, step: LauncherStep) -> list[str]:
         hosts = ["-f", step.hostfile] if step.hostfile else ["-hosts", "localhost"]
-        return [self.program, "-genvall", *hosts, "-n", str(step.tasks)]
+        return [self.program, "-genvall", *hosts, "-n", str(step.total_tasks)]
 
 
 class IntelMpiLauncher(Launcher):
-    """The mpiexec of Intel MPI: a Hydra that would prefer the scheduler's placement to ours."""
+    """The mpiexec of Intel MPI, told to place ranks as ezpz asks, not as the scheduler does."""
 
     name, rank_variable, banner = "hydra", "PMI_RANK", r"Intel\(R\) MPI"
 
@@ -115,7 +115,7 @@ class IntelMpiLauncher(Launcher):
         hosts = ["-f", step.hostfile] if step.hostfile else ["-hosts", "localhost"]
         pinning = ["I_MPI_PIN=0"] if step.binding else []
         argv = ["env", "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT=0", *pinning, self.program, "-genvall"]
-        return [*argv, *hosts, "-ppn", str(step.per_node), "-n", str(step.tasks)]
+        return [*argv, *hosts, "-ppn", str(step.per_node), "-n", str(step.total_tasks)]
 
 
 class OpenMpiLauncher(Launcher):
@@ -125,7 +125,7 @@ class OpenMpiLauncher(Launcher):
     host_line = "{host} slots={slots}"
 
     def argv(self, step: LauncherStep) -> list[str]:
-        argv = [self.program, "-n", str(step.tasks), "--oversubscribe", "--bind-to", "none"]
+        argv = [self.program, "-n", str(step.total_tasks), "--oversubscribe", "--bind-to", "none"]
         if os.getuid() == 0:
             argv.append("--allow-run-as-root")
         if step.hostfile:
@@ -147,7 +147,7 @@ class LocalLauncher(Launcher):
     name, rank_variable = "local", "EZPZ_TASK"
 
     def argv(self, step: LauncherStep) -> list[str]:
-        return [*node_module_argv("ezpz.node.local_launcher"), str(step.tasks)]
+        return [*node_module_argv("ezpz.node.local_launcher"), str(step.total_tasks)]
 
     def intercepts_argument(self, word: str) -> bool:
         return False

@@ -23,7 +23,7 @@ _SHELLS_OWN = ("_", "SHLVL", "PWD", "OLDPWD")
 
 
 def load_env_modules(wanted: EnvModules, env: Mapping[str, str]) -> dict[str, str]:
-    """Return `env` as it is after `module load`. The user's values are extended, never replaced."""
+    """Return `env` as it is after `module load`, which may extend its values but not drop them."""
     argv = ["/bin/bash", "-c", _SCRIPT, "bash", *wanted.module_paths, "--", *wanted.modules]
     command = f"`module load {' '.join(wanted.modules)}`"
     try:

@@ -24,7 +24,7 @@ def interface_with_address(address: str) -> str | None:
     return next((name for name in names if interface_address(name) == address), None)
 
 
-def bulk_transfer_address(chosen_interface: str | None, root: Path = Path("/")) -> str | None:
+def fast_network_address(chosen_interface: str | None, root: Path = Path("/")) -> str | None:
     """Return this machine's IP address on the chosen interface, else on Slingshot or InfiniBand."""
     if chosen_interface:
         return interface_address(chosen_interface)
@@ -39,7 +39,7 @@ def bulk_transfer_address(chosen_interface: str | None, root: Path = Path("/")) 
 
 
 def detect_fast_network(root: Path = Path("/")) -> tuple[str, str]:
-    """Return the provider and name of this node's fastest network, as ("cxi", "Slingshot").
+    """Return the libfabric provider and name of this node's network, as ("cxi", "Slingshot").
 
     Both are empty if it has none. RoCE comes last, since beside another it serves for management.
     """

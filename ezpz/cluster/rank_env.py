@@ -25,7 +25,7 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
 class RankInfo(NamedTuple):
-    """A process's rank and world size, globally and on its node. None is not known."""
+    """A process's rank and world size, globally and on its node. A field is None if unknown."""
 
     rank: int | None = None
     size: int | None = None
@@ -34,7 +34,7 @@ class RankInfo(NamedTuple):
 
 
 def read_int_variable(env: Mapping[str, str], *names: str) -> int | None:
-    """Return the whole number in the first of these variables that is set, or None."""
+    """Return the whole number in the first of these environment variables that is set, or None."""
     for name in names:
         # LOCAL_RANK=-1 is a common way to say "not distributed".
         text = env.get(name, "").strip()

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from ezpz.cluster.allocation import find_hosts
+from ezpz.cluster.allocation import find_job_hosts
 from ezpz.cluster.gpus import detect_gpus
 from ezpz.cluster.hosts import read_hostfile
 from ezpz.cluster.rank_env import (
@@ -100,7 +100,7 @@ def _device_count() -> int:
 
 def job_hosts(hostfile: StrPath | None = None) -> tuple[str, ...]:
     """Return the host names in `hostfile`, or else those of the scheduler's job."""
-    return find_hosts(os.environ, Path(hostfile) if hostfile else None).hosts
+    return find_job_hosts(os.environ, Path(hostfile) if hostfile else None).hosts
 
 
 def get_num_nodes(hostfile: StrPath | None = None) -> int:

@@ -114,7 +114,7 @@ def _engine(engine: Engine) -> Iterator[Check]:
             "engine); a setuid Apptainer works without, with a container for each rank"
         )
         yield Check("userns", "warning", f"no user namespaces ({complaint})", remedy)
-    for name, message, advice in engine.findings():
+    for name, message, advice in engine.doctor_checks():
         yield Check(name, "warning" if advice else "ok", message, advice)
 
 
@@ -155,7 +155,7 @@ def _locked_memory(job: Allocation) -> Iterator[Check]:
 
 
 def _staging(job: Allocation) -> Check:
-    folder = Path(allocations.find_stage_dir(job))
+    folder = Path(allocations.find_image_stage_dir(job))
     existing = nearest_existing(folder)
     remedy = "point EZPZ_STAGE_DIR at a local disk of yours"
     if not job.local_host:

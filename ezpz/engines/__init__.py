@@ -4,8 +4,12 @@ The head node uses an engine to compose a container's command line, and to build
 images. Each compute node uses it to keep one container open for its ranks.
 
 To add an engine, write a subclass of `base.Engine` in a file of its own, and list it in `ENGINES`
-below. One that takes Docker's commands subclasses `oci.OciEngine`, as `podman.py` shows. Code that
-only builds need is in the `*_build` and `oci_clients` files, which nodes never import.
+below. One that takes Docker's commands subclasses `oci.OciEngine`, as `podman.py` shows. Any other
+that builds images also needs an `images.builder.ImageBuilder`, as in the `*_build` files.
+
+Those, `oci_clients` and the program `spython_call` serve only builds, pulls and pushes. `building`
+starts builds, with the engine, proxy and scratch folder that `site_tools` finds. Nodes import none
+of these; they run the program `remount_read_only` on a Podman container.
 """
 
 from __future__ import annotations
@@ -65,7 +69,7 @@ def find_engine(
 ) -> Engine:
     """Return the container engine named `wanted`, or else the first one that is installed.
 
-    If there is none, the site's container modules are loaded, since one of them may hold it.
+    If PATH has none, it first runs `module load` for the container modules in the site's file.
     """
     names = [wanted, *engine_class(wanted).substitutes] if wanted else list(ENGINES)
     if site and site.container.modules and not find_program(*names):
@@ -74,7 +78,7 @@ def find_engine(
         os.environ.update(load_env_modules(site.container, os.environ))
     for name in names:
         if program := find_program(name):
-            return engine_class(name).inspect(program, gpu_vendor)
+            return engine_class(name).for_this_machine(program, gpu_vendor)
     if wanted:
         raise NoEngineError(wanted, f"run `module load {wanted}`, or choose another with --engine")
     raise NoEngineError(
@@ -85,7 +89,7 @@ def find_engine(
 
 def find_unsquashfs() -> str:
     """Return the path of unsquashfs. An engine's own copy comes first, as it reads its images."""
-    own = (engine.bundled("unsquashfs") for engine in installed_engines())
+    own = (engine.find_squashfs_tool("unsquashfs") for engine in installed_engines())
     program = next(filter(None, own), None) or find_program("unsquashfs", "/usr/sbin/unsquashfs")
     if not program:
         raise EzpzError("reading a SIF needs unsquashfs; install squashfs-tools")

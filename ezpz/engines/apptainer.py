@@ -15,7 +15,7 @@ from ezpz.common import processes
 from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
 from ezpz.engines import base
-from ezpz.engines.base import Bind, ContainerEntry, ContainerSpec, Engine, RegistryTransfer
+from ezpz.engines.base import Bind, ContainerExec, ContainerSpec, Engine, PushPullSettings
 
 if TYPE_CHECKING:
     from ezpz.images.builder import ImageBuilder
@@ -50,8 +50,8 @@ class Apptainer(Engine):
         self.as_root = os.getuid() == 0 if as_root is None else as_root
 
     @property
-    def helper_dir(self) -> str:
-        """The folder in which a conda install of Apptainer keeps squashfuse and mksquashfs."""
+    def program_dir(self) -> str:
+        """The folder of the apptainer program, where conda also puts squashfuse and mksquashfs."""
         return str(Path(self.program).resolve().parent)
 
     @property
@@ -61,15 +61,15 @@ class Apptainer(Engine):
         return ["--userns"] if self.as_root else []
 
     @functools.cached_property
-    def build_settings(self) -> dict[str, str]:
+    def buildcfg_values(self) -> dict[str, str]:
         """The settings with which Apptainer was compiled, as `apptainer buildcfg` prints them."""
         answer = run_command([self.program, "buildcfg"])
         return dict(line.partition("=")[::2] for line in answer.stdout.splitlines())
 
     @property
-    def bundle_dir(self) -> str:
+    def libexec_bin_dir(self) -> str:
         """The folder in which a packaged install of Apptainer keeps its helper programs."""
-        settings = self.build_settings
+        settings = self.buildcfg_values
         return f"{settings.get('LIBEXECDIR')}/{settings.get('PACKAGE_NAME')}/bin"
 
     def argv(self, spec: ContainerSpec) -> list[str]:
@@ -88,27 +88,27 @@ class Apptainer(Engine):
     @contextlib.contextmanager
     def open_container(
         self, argv: Sequence[str], image: str, folder: Path, ranks: int
-    ) -> Iterator[ContainerEntry]:
+    ) -> Iterator[ContainerExec]:
         argv = [*argv, image]
         settings = _shield_file_servers(self, folder) | _keep_time_zones(self.env)
         # Apptainer leaves out the libraries' path by itself, and may need it.
         dropped = sorted(base.HOST_ONLY_VARIABLES - {"LD_LIBRARY_PATH"})
         env = {name: value for name, value in self.env.items() if name not in dropped} | settings
-        idle = [*argv, "/bin/sh", "-c", base.idle_shell_command(folder)]
-        with base.idle_container(idle, env, folder / "log", _REMEDY) as pid:
+        idle = [*argv, "/bin/sh", "-c", base.keep_alive_script(folder)]
+        with base.keep_container_alive(idle, env, folder / "log", _REMEDY) as pid:
             notes = [] if _is_shielded(pid) else [_UNSHIELDED]
             if b"to temporary sandbox" in (folder / "log").read_bytes():
                 notes.append(_UNPACKED)
             if join := base.nsenter_argv(pid):
                 changes = base.image_env_changes(Path(f"/proc/{pid}/environ"), self.env)
-                yield ContainerEntry(join, changes, notes=notes)
+                yield ContainerExec(join, changes, notes=notes)
             else:
                 # A setuid Apptainer makes no user namespace, and only root may enter its mounts.
                 unset = [word for name in dropped for word in ("-u", name)]
                 own = ["env", *unset, *(f"{k}={v}" for k, v in settings.items()), *argv]
                 if ranks > 1:
                     notes.append(_UNSHARED)
-                yield ContainerEntry(own, {"PYTHONNOUSERSITE": "1"}, notes=notes)
+                yield ContainerExec(own, {"PYTHONNOUSERSITE": "1"}, notes=notes)
 
     def open_builder(
         self, folder: Path, progress: "BuildProgress", site_flags: Sequence[str] = ()
@@ -117,28 +117,28 @@ class Apptainer(Engine):
 
         return SandboxBuilder(folder, self, progress, site_flags)
 
-    def pull(self, store: "Store", source: str, tag: str, transfer: RegistryTransfer) -> "SifImage":
+    def pull(self, store: "Store", source: str, tag: str, transfer: PushPullSettings) -> "SifImage":
         from ezpz.engines import apptainer_build
 
         return apptainer_build.pull_sif(store, self, source, tag, transfer)
 
-    def push(self, image: "SifImage", target: str, transfer: RegistryTransfer) -> str:
+    def push(self, image: "SifImage", target: str, transfer: PushPullSettings) -> str:
         from ezpz.engines import apptainer_build
 
         return apptainer_build.push_sif(self, image, target, transfer.env)
 
-    def bundled(self, tool: str) -> str | None:
-        folders = [self.bundle_dir, self.helper_dir, *os.get_exec_path(self.env), "/usr/sbin"]
+    def find_squashfs_tool(self, tool: str) -> str | None:
+        folders = [self.libexec_bin_dir, self.program_dir, *os.get_exec_path(self.env), "/usr/sbin"]
         return shutil.which(tool, path=os.pathsep.join(folders))
 
-    def helper(self, tool: str) -> str:
+    def require_squashfs_tool(self, tool: str) -> str:
         """Return the path of mksquashfs or unsquashfs, or raise if it is missing."""
-        if not (program := self.bundled(tool)):
+        if not (program := self.find_squashfs_tool(tool)):
             raise EzpzError(f"building an image needs {tool}; install squashfs-tools")
         return program
 
-    def findings(self) -> Iterator[base.EngineCheck]:
-        prefix = Path(self.helper_dir).parent
+    def doctor_checks(self) -> Iterator[base.EngineCheck]:
+        prefix = Path(self.program_dir).parent
         if any(prefix.glob("conda-meta/libfuse3-3.18.[0-2]-*")):
             message = "conda-forge's libfuse 3.18 hangs programs that call statx in an image"
             remedy = f"run `conda install -p {prefix} --no-deps 'libfuse3<3.18'`"
@@ -178,12 +178,12 @@ def _shield_file_servers(engine: Apptainer, folder: Path) -> dict[str, str]:
 
     Ignoring them beforehand does not help, since Apptainer resets them for its children.
     """
-    build, bundled = engine.build_settings, engine.bundle_dir
-    path = f"{engine.env.get('PATH', os.defpath)}:{engine.helper_dir}"
+    build, bundled = engine.buildcfg_values, engine.libexec_bin_dir
+    path = f"{engine.env.get('PATH', os.defpath)}:{engine.program_dir}"
     wrappers = folder / "bin"
     wrappers.mkdir()
     for name in _FILE_SERVERS:
-        if server := shutil.which(name, path=f"{bundled}:{engine.helper_dir}:{path}"):
+        if server := shutil.which(name, path=f"{bundled}:{engine.program_dir}:{path}"):
             script = f'#!/bin/sh\n{base.IGNORE_SIGNALS}\nexec {quote(server)} "$@"\n'
             (wrappers / name).write_text(script)
             (wrappers / name).chmod(0o700)

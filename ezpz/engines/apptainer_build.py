@@ -15,7 +15,7 @@ from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError, is_zstd_error
 from ezpz.common.files import remove_tree, work_folder
 from ezpz.engines import spython_call
-from ezpz.engines.base import ContainerSpec, RegistryTransfer
+from ezpz.engines.base import ContainerSpec, PushPullSettings
 from ezpz.images.bases import REGISTRY_REMEDY, BaseImage
 from ezpz.images.builder import RECIPE_COMMAND, ImageBuilder
 from ezpz.images.steps import VERBOSE_REMEDY, BuildProgress
@@ -39,7 +39,7 @@ _BUILD_TAKES = ("--fakeroot", "-f", "--ignore-subuid", "--ignore-fakeroot-comman
 _LOGIN_REMEDY = "check the name and https_proxy, or run `apptainer registry login`"
 
 
-def flags_for_builds(site_flags: Sequence[str]) -> list[str]:
+def drop_flags_unfit_for_builds(site_flags: Sequence[str]) -> list[str]:
     """Return a site's Apptainer flags without those, such as binds, that would break a build."""
     kept, words = [], iter(site_flags)
     for word in words:
@@ -52,24 +52,24 @@ def flags_for_builds(site_flags: Sequence[str]) -> list[str]:
 
 
 class SandboxBuilder(ImageBuilder):
-    """A builder that changes an image's files in a writable folder, Apptainer's sandbox."""
+    """An image builder that changes the files in an Apptainer sandbox, a writable folder."""
 
     def __init__(
         self, folder: Path, engine: Apptainer, progress: BuildProgress, site_flags: Sequence[str]
     ) -> None:
         super().__init__(folder, "apptainer", progress)
-        self._site_flags = flags_for_builds(site_flags)
-        self._engine, self._mksquashfs = engine, engine.helper("mksquashfs")
+        self._site_flags = drop_flags_unfit_for_builds(site_flags)
+        self._engine, self._mksquashfs = engine, engine.require_squashfs_tool("mksquashfs")
         self._root = self._current = folder / "root"
         (folder / "tmp").mkdir()
-        path = [*os.get_exec_path(engine.env), engine.helper_dir, "/usr/sbin"]
+        path = [*os.get_exec_path(engine.env), engine.program_dir, "/usr/sbin"]
         self._env = {k: v for k, v in engine.env.items() if not _FOR_JOBS.match(k)}
         self._env["PATH"] = os.pathsep.join([str(_name_it_singularity(engine, folder)), *path])
         for tool in ("APPTAINER", "SINGULARITY"):  # The defaults are in home, which may be small.
             self._env |= {f"{tool}_TMPDIR": f"{folder}/tmp", f"{tool}_CACHEDIR": f"{folder}/cache"}
 
     def reads_zstd(self) -> bool:
-        """Whether Apptainer can run a zstd image. It tries one, since its helpers matter too."""
+        """Whether this Apptainer can run a zstd-compressed image, found by trying a tiny one."""
         empty = self.folder / "empty"
         empty.mkdir()
         image = self.folder / "empty.sqfs"
@@ -86,7 +86,7 @@ class SandboxBuilder(ImageBuilder):
     def open_base(self, base: BaseImage) -> str:
         if base.kind == "sif":
             # Not `apptainer build`: as root, it needs capabilities that many machines withhold.
-            unsquashfs = self._engine.helper("unsquashfs")
+            unsquashfs = self._engine.require_squashfs_tool("unsquashfs")
             self.run(unsquashfs_command(unsquashfs, Path(base.source), str(self._root)))
         elif base.kind == "tarball":
             self._convert(self._unpack_tarball(base.source))
@@ -123,7 +123,8 @@ class SandboxBuilder(ImageBuilder):
 
     def open_copy(self, layer: Path) -> None:
         flags = ["-no-xattrs", "-no-progress", "-dest", str(self._root)]
-        self.run([self._engine.helper("unsquashfs"), *flags, "-excludes", layer, "dev/*"])
+        unsquashfs = self._engine.require_squashfs_tool("unsquashfs")
+        self.run([unsquashfs, *flags, "-excludes", layer, "dev/*"])
         self._current = self._root
 
     def change(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> None:
@@ -186,9 +187,9 @@ def _name_it_singularity(engine: Apptainer, folder: Path) -> Path:
 
 
 def pull_sif(
-    store: Store, engine: Apptainer, source: str, tag: str, transfer: RegistryTransfer
+    store: Store, engine: Apptainer, source: str, tag: str, transfer: PushPullSettings
 ) -> SifImage:
-    """Pull an image into the store. A plain name is tried as a SIF, then as a Docker image."""
+    """Pull an image into ezpz's image store. A bare name is tried as oras://, then docker://."""
     has_scheme = REGISTRY_URI.fullmatch(source)
     with work_folder("builds", parent=transfer.scratch) as folder:
         # Apptainer's cache would keep a second copy in the home directory.
@@ -213,7 +214,7 @@ def push_sif(engine: Apptainer, image: SifImage, target: str, env: Mapping[str, 
 
 def _run(engine: Apptainer, arguments: list[str], env: Mapping[str, str]) -> str | None:
     """Run Apptainer, and return the last line of its error if it fails."""
-    path = f"{env.get('PATH', os.defpath)}:{engine.helper_dir}"
+    path = f"{env.get('PATH', os.defpath)}:{engine.program_dir}"
     result = run_command([engine.program, *arguments], env={**env, "PATH": path})
     last = (result.stderr.strip().splitlines() or ["no message"])[-1]
     return " ".join(last.split()) if result.returncode else None

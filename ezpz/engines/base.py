@@ -44,7 +44,7 @@ class Bind(NamedTuple):
             return f"{self.source}:{self.inside or self.source}:{self.options}"
         return f"{self.source}:{self.inside}" if self.inside else self.source
 
-    def seen_at(self, cwd: str) -> str:
+    def container_path(self, cwd: str) -> str:
         """Return the absolute path at which the bind appears in the container."""
         return os.path.normpath(self.inside or Path(cwd, self.source))
 
@@ -58,17 +58,6 @@ class Bind(NamedTuple):
             for cell in cells
         )
         return "--mount=" + ",".join(quoted)
-
-
-def without_bind(argv: Sequence[str], path: str) -> list[str]:
-    """Return an engine's command line without the flag that binds `path`."""
-    kept: list[str] = []
-    for word in argv:
-        if word == path and kept[-1:] == ["--bind"]:
-            kept.pop()
-        elif word != Bind(path).mount_flag():
-            kept.append(word)
-    return kept
 
 
 class ContainerSpec(NamedTuple):
@@ -99,8 +88,8 @@ _SHELLS_OWN = frozenset({"PWD", "OLDPWD", "SHLVL", "_", "HOSTNAME"})
 _UNMOUNT_SECONDS = 10
 
 
-class ContainerEntry(NamedTuple):
-    """How a rank enters its node's open container: the words before its command, and variables."""
+class ContainerExec(NamedTuple):
+    """The command prefix, such as nsenter, and variables that run a rank in a live container."""
 
     argv: Sequence[str] = ()
     env: Mapping[str, str | None] = {}
@@ -110,17 +99,17 @@ class ContainerEntry(NamedTuple):
     notes: Sequence[str] = ()
 
 
-def idle_shell_command(folder: Path) -> str:
-    """Return the script of the shell that keeps a container open. It prints its pid, and waits."""
+def keep_alive_script(folder: Path) -> str:
+    """Return a shell script that keeps a container alive: it prints its pid and waits on stdin."""
     first = f"/bin/sh {quote(str(folder / STARTUP_SCRIPT))} </dev/null >/dev/null 2>&1"
     return f"{IGNORE_SIGNALS}; {first}; echo $$; read -r _"
 
 
 @contextlib.contextmanager
-def idle_container(
+def keep_container_alive(
     argv: Sequence[str], env: Mapping[str, str], log: Path, remedy: str
 ) -> Iterator[int]:
-    """Start a container that runs `idle_shell_command`, and yield that shell's pid."""
+    """Keep a container running for a `with` block, and yield the pid that its shell prints."""
     with log.open("w+b") as complaints:
         try:
             # The shell ends when its input closes, even if the agent is killed.
@@ -169,11 +158,11 @@ def nsenter_argv(pid: int) -> list[str] | None:
 
 
 def image_env_changes(environ: Path, env: Mapping[str, str]) -> dict[str, str | None]:
-    """Return the variables that a rank must set or unset on entering the open container.
+    """Return the environment variables that a rank must set or unset on entering a container.
 
-    nsenter skips the engine, so each rank repeats what the image did to the idle shell, whose
-    variables are in the file `environ`. The user's value in `env` stays, unless the image's is a
-    path: the host's path would mean nothing inside.
+    nsenter skips the engine, so the image's variables are read from the file `environ`, which has
+    the environment of the container's first shell. The user's value in `env` stays, unless the
+    image's is a path: the host's path would mean nothing inside.
     """
     entries = os.fsdecode(environ.read_bytes()).split("\0")
     changes: dict[str, str | None] = dict.fromkeys(HOST_ONLY_VARIABLES)
@@ -200,7 +189,7 @@ class EngineCheck(NamedTuple):
     remedy: str | None = None
 
 
-class RegistryTransfer(NamedTuple):
+class PushPullSettings(NamedTuple):
     """The scratch folder, variables and progress display for pulling or pushing an image."""
 
     scratch: Path
@@ -226,7 +215,7 @@ class Engine(ABC):
         self.program, self.env = program, env
 
     @classmethod
-    def inspect(cls, program: str, gpu_vendor: str | None) -> Self:
+    def for_this_machine(cls, program: str, gpu_vendor: str | None) -> Self:
         """Return the engine, set up for this machine, or raise if it cannot work here."""
         return cls(program)
 
@@ -235,55 +224,68 @@ class Engine(ABC):
         """Return the command that starts a node's container, up to the image's name."""
 
     def bind_flags(self, bind: Bind) -> list[str]:
-        """Return the flags that add one bind mount."""
+        """Return the flags that add one bind mount. `argv` must spell its binds with these."""
         return [bind.mount_flag()]
 
     def with_binds(self, argv: Sequence[str], binds: Sequence[Bind]) -> list[str]:
-        """Add binds to the container's command. They go first, so that they cover no other bind."""
+        """Add bind mounts to `argv`, which must start with `PROGRAM SUBCOMMAND`, as `docker run`.
+
+        They go right after those two words, so that they cover no other bind.
+        """
         return [*argv[:2], *(word for bind in binds for word in self.bind_flags(bind)), *argv[2:]]
+
+    def without_bind(self, argv: Sequence[str], path: str) -> list[str]:
+        """Return a container's command line without the flags that bind-mount `path`."""
+        flags = self.bind_flags(Bind(path))
+        kept: list[str] = []
+        for word in argv:
+            kept.append(word)
+            if kept[-len(flags) :] == flags:
+                del kept[-len(flags) :]
+        return kept
 
     @abstractmethod
     def open_container(
         self, argv: Sequence[str], image: str, folder: Path, ranks: int
-    ) -> AbstractContextManager[ContainerEntry]:
+    ) -> AbstractContextManager[ContainerExec]:
         """Keep a node's container open for the length of a block, and yield how ranks enter it."""
 
-    def stored_name(self, sha256: str) -> str:
-        """Return the name of one of ezpz's images in the engine's own store."""
+    def local_image_name(self, sha256: str) -> str:
+        """Return the name under which Docker or Podman keeps the SIF image with this digest."""
         return f"localhost/ezpz-sif:{sha256}"
 
     def has_image(self, name: str) -> bool:
-        """Whether the engine's own store on this node has an image. It needs `has_store`."""
+        """Whether this node's Docker or Podman storage has an image. Only for `has_store`."""
         raise NotImplementedError
 
     def load_image(self, name: str, unpack: Sequence[str] | None, scratch: str) -> None:
-        """Put an image into the engine's own store on this node. It needs `has_store`.
+        """Put an image into this node's Docker or Podman storage. Only for `has_store`.
 
         `unpack` is the command that extracts a SIF into ./root. Without it, the image is pulled.
         """
         raise NotImplementedError
 
-    def forget(self, sha256: str, tags: Collection[str]) -> None:
-        """Remove the engine's own copy of an image that was removed from ezpz's store."""
+    def remove_imported_image(self, sha256: str, tags: Collection[str]) -> None:
+        """Remove Docker's or Podman's copy of an image that was deleted from ezpz's image store."""
 
     @abstractmethod
     def open_builder(
         self, folder: Path, progress: "BuildProgress", site_flags: Sequence[str] = ()
     ) -> "ImageBuilder":
-        """Return a builder of images. `site_flags` are what the site gives every container."""
+        """Return an image builder. `site_flags` are the cluster's flags for every container."""
 
     @abstractmethod
-    def pull(self, store: "Store", source: str, tag: str, transfer: RegistryTransfer) -> "SifImage":
-        """Pull an image from a registry into ezpz's store, under a tag."""
+    def pull(self, store: "Store", source: str, tag: str, transfer: PushPullSettings) -> "SifImage":
+        """Pull an image from a registry into ezpz's image store, under a tag."""
 
     @abstractmethod
-    def push(self, image: "SifImage", target: str, transfer: RegistryTransfer) -> str:
+    def push(self, image: "SifImage", target: str, transfer: PushPullSettings) -> str:
         """Push an image to a registry, and return a line that says where it went."""
 
-    def bundled(self, tool: str) -> str | None:
+    def find_squashfs_tool(self, tool: str) -> str | None:
         """Return the path of the mksquashfs or unsquashfs that the engine itself would use."""
         return None
 
-    def findings(self) -> Iterator[EngineCheck]:
+    def doctor_checks(self) -> Iterator[EngineCheck]:
         """Yield the engine's own checks of this machine, for `ezpz doctor`."""
         return iter(())

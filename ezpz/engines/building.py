@@ -28,10 +28,10 @@ if TYPE_CHECKING:
 def ensure_project_image(
     engine: str | None, site: str | None, dry_run: bool = False, env: Mapping[str, str] = os.environ
 ) -> str:
-    """Return the name of the current project's image, after locking and building it if need be."""
+    """Return the name of the project's container image, updating it and ezpz.lock if need be."""
     from ezpz.project.config import find_project
 
-    site_tools.use_site(site)
+    site_tools.select_site(site)
     if dry_run:
         tag = find_project(env).tag
         if not Store(env=env).find(tag):
@@ -45,7 +45,7 @@ def ensure_project_image(
 
 
 def project_build_request(env: Mapping[str, str] = os.environ) -> "BuildRequest":
-    """Return the request to build the current project's image, after locking it if need be."""
+    """Return the settings for building the project's image, after updating a stale ezpz.lock."""
     from ezpz.images.build import BuildRequest
     from ezpz.project.config import find_project
     from ezpz.project.lock import StaleLockError, check_local_packages, read_lock
@@ -66,7 +66,7 @@ def project_build_request(env: Mapping[str, str] = os.environ) -> "BuildRequest"
 def find_current_project_image(
     request: "BuildRequest", env: Mapping[str, str] = os.environ
 ) -> SifImage | None:
-    """Return a project's stored image if it is up to date, whatever its base and engine."""
+    """Return a project's built image if it is up to date, whatever base image or engine made it."""
     from ezpz.project.config import Project
     from ezpz.project.lock import hash_image_sources, read_lock
 
@@ -92,7 +92,7 @@ def build_image(
     verbose: bool = False,
     env: Mapping[str, str] = os.environ,
 ) -> tuple[SifImage, bool]:
-    """Build an image into the store unless it is up to date. Return it, and whether it is new."""
+    """Build a missing or stale image into ezpz's image store. Return it, and whether it is new."""
     from ezpz.images.build import ImageBuild
     from ezpz.project.config import Project
     from ezpz.project.image import ProjectImageBuild
@@ -111,13 +111,13 @@ def build_image(
     site = site_tools.use_site_proxy()
     flags = site.container.flags if site and site.container.engine in ("", found.name) else ()
     open_builder = functools.partial(found.open_builder, site_flags=flags)
-    image, is_new = build.run(open_builder, scratch, build_progress(verbose))
+    image, is_new = build.run(open_builder, scratch, make_build_progress_display(verbose))
     ImageSource(image.path, image.sha256, store.cache).manifest()  # Cached for its first broadcast.
     return image, is_new
 
 
 def build_cpu_image(base: str | None, engine: str | None) -> str:
-    """Build the current project's image for the CPU, or else `ezpz:cpu`. Return its name."""
+    """Build a CPU-only image of the project, or `ezpz:cpu` outside one. Return the image's name."""
     from ezpz.images.build import BuildRequest
     from ezpz.project.code import find_project_root
     from ezpz.project.config import find_project
@@ -135,7 +135,7 @@ def build_cpu_image(base: str | None, engine: str | None) -> str:
     return build_image(BuildRequest(twin, base=base, keeps_base=True), engine)[0].name
 
 
-def build_progress(verbose: bool) -> "BuildProgress":
+def make_build_progress_display(verbose: bool) -> "BuildProgress":
     """Return the display of a build's steps: a spinner on a terminal, and plain lines in a log."""
 
     @contextlib.contextmanager

@@ -28,8 +28,8 @@ class Docker(OciEngine):
     groups: Sequence[int] = ()
 
     @classmethod
-    def inspect(cls, program: str, gpu_vendor: str | None) -> Self:
-        engine = super().inspect(program, gpu_vendor)
+    def for_this_machine(cls, program: str, gpu_vendor: str | None) -> Self:
+        engine = super().for_this_machine(program, gpu_vendor)
         if _is_rootless(program):
             # Older ones cannot share the host's IPC. The ranks need only room in /dev/shm.
             engine.ipc_flag = Bind("/dev/shm").mount_flag()
@@ -39,7 +39,7 @@ class Docker(OciEngine):
             engine.groups = sorted({*of_gpus, *os.getgroups()})
         return engine
 
-    def own_flags(self) -> list[str]:
+    def extra_run_flags(self) -> list[str]:
         flags = ["--read-only", *(f"--group-add={group}" for group in self.groups)]
         if self.user == "0:0" and os.getuid():  # So that a rootless root can get the user's name.
             flags.append(Bind(oci.PASSWD_FILE, oci.PASSWD_FILE, "ro").mount_flag())

@@ -20,7 +20,7 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.files import file_lock, make_private_folder, work_folder
 from ezpz.common.processes import read_proc_list
 from ezpz.engines import base
-from ezpz.engines.base import Bind, ContainerEntry, ContainerSpec, Engine, RegistryTransfer
+from ezpz.engines.base import Bind, ContainerExec, ContainerSpec, Engine, PushPullSettings
 
 if TYPE_CHECKING:
     from ezpz.images.builder import ImageBuilder
@@ -68,12 +68,12 @@ class OciEngine(Engine):
         self.ipc_flag = "--ipc=host"
 
     @classmethod
-    def inspect(cls, program: str, gpu_vendor: str | None) -> Self:
+    def for_this_machine(cls, program: str, gpu_vendor: str | None) -> Self:
         return cls(program, [_limit("memlock", is_raised=True), _limit("nofile"), _limit("nproc")])
 
     @abstractmethod
-    def own_flags(self) -> list[str]:
-        """Return the flags of `run` that only this engine needs."""
+    def extra_run_flags(self) -> list[str]:
+        """Return the flags of `docker run` or `podman run` that only this engine needs."""
 
     def argv(self, spec: ContainerSpec) -> list[str]:
         binds = [*map(Bind, spec.usual_folders), *spec.binds]
@@ -84,7 +84,7 @@ class OciEngine(Engine):
         return [
             *(self.program, "run", "--rm", "--interactive", "--sig-proxy=false"),
             *("--network=host", self.ipc_flag, "--uts=host", "--security-opt=label=disable"),
-            *self.own_flags(),
+            *self.extra_run_flags(),
             f"--user={self.user}",
             *(f"--ulimit={limit}" for limit in self.limits),
             *gpu_flags.get(spec.gpu_vendor or "", []),
@@ -92,31 +92,33 @@ class OciEngine(Engine):
             *(f"--device={path}" if "*" in path else f"--device={path}*" for path in spec.devices),
             *spec.flags,
             # Unlike --volume, --mount does not create a missing source.
-            *(bind.mount_flag() for bind in by_target.values()),
+            *(word for bind in by_target.values() for word in self.bind_flags(bind)),
             "--entrypoint=/bin/sh",
         ]
 
     @contextlib.contextmanager
     def open_container(
         self, argv: Sequence[str], image: str, folder: Path, ranks: int
-    ) -> Iterator[ContainerEntry]:
+    ) -> Iterator[ContainerExec]:
         program, name, environ = argv[0], f"ezpz-{folder.name}", folder / "environ"
-        idle = f'cat /proc/$$/environ >"$0" && {{ {base.idle_shell_command(folder)}; }}'
-        flags = with_user_accounts(expand_devices(argv[2:]), folder)
+        idle = f'cat /proc/$$/environ >"$0" && {{ {base.keep_alive_script(folder)}; }}'
+        flags = with_passwd_and_group_binds(expand_device_globs(argv[2:]), folder)
         whole = [*argv[:2], f"--name={name}", *flags, image, "-c", _ENTER, idle, str(environ)]
         remedy = f"check that `{self.name} run` works on the node, and that the image has /bin/sh"
         try:
-            with base.idle_container(whole, self._client_env(), folder / "log", remedy) as pid:
+            with base.keep_container_alive(
+                whole, self._client_env(), folder / "log", remedy
+            ) as pid:
                 env = base.image_env_changes(environ, self.env)
                 # On a laptop the engine may run in a virtual machine, whose pids mean nothing here.
                 is_here = str(environ) in read_proc_list(pid, "cmdline")
                 join = base.nsenter_argv(pid) if self.can_be_joined and is_here else None
                 if join:
-                    yield ContainerEntry(join, env, notes=_make_read_only(pid, join))
+                    yield ContainerExec(join, env, notes=_make_read_only(pid, join))
                 else:
                     enter = ["env", "-u", "PMI_FD", program, "exec", "--interactive", name]
                     notes = [] if "--read-only" in argv else [_WRITABLE.format("nsenter failed")]
-                    yield ContainerEntry(enter, env, is_remote=True, notes=notes)
+                    yield ContainerExec(enter, env, is_remote=True, notes=notes)
         finally:
             # The engine's client removes the container too, unless it was killed.
             with contextlib.suppress(OSError, subprocess.TimeoutExpired):
@@ -155,7 +157,7 @@ class OciEngine(Engine):
                     self._import_sif(name, unpack, scratch)
                 else:
                     self._run([self.program, "pull", "--", name])
-            self.share(name)
+            self.share_image_with_nodes(name)
 
     def _import_sif(self, name: str, unpack: Sequence[str], scratch: str) -> None:
         with work_folder("imports", parent=scratch) as folder:
@@ -164,13 +166,13 @@ class OciEngine(Engine):
             self._run([*tar, "-C", "root", "."], cwd=folder)
             self._run([self.program, "import", str(folder / "root.tar"), name])
 
-    def share(self, name: str) -> None:
-        """Make an image that was loaded here visible on all nodes, if `store_is_shared`."""
+    def share_image_with_nodes(self, name: str) -> None:
+        """Make a loaded image visible on all nodes, if the engine can, as podman-hpc does."""
 
-    def forget(self, sha256: str, tags: Collection[str]) -> None:
+    def remove_imported_image(self, sha256: str, tags: Collection[str]) -> None:
         # Podman lists a name that has no registry under localhost/.
         names = {f"{host}{tag.lower()}" for tag in tags for host in ("", "localhost/")}
-        stored = self.stored_name(sha256)
+        stored = self.local_image_name(sha256)
         inspect = [self.program, "image", "inspect", "--format={{range .RepoTags}}{{.}} {{end}}"]
         with contextlib.suppress(subprocess.TimeoutExpired):
             found = run_command([*inspect, stored], timeout=_ANSWER_SECONDS).stdout.split()
@@ -180,17 +182,17 @@ class OciEngine(Engine):
     def open_builder(
         self, folder: Path, progress: "BuildProgress", site_flags: Sequence[str] = ()
     ) -> "ImageBuilder":
-        """Return a builder. It ignores `site_flags`: a committed image would keep what they set."""
+        """Return an image builder. It ignores `site_flags`, whose effects a commit would keep."""
         from ezpz.engines.oci_build import CommitBuilder
 
         return CommitBuilder(folder, self, progress)
 
-    def pull(self, store: "Store", source: str, tag: str, transfer: RegistryTransfer) -> "SifImage":
+    def pull(self, store: "Store", source: str, tag: str, transfer: PushPullSettings) -> "SifImage":
         from ezpz.engines import oci_build
 
         return oci_build.pull_image(store, self, source, tag, transfer)
 
-    def push(self, image: "SifImage", target: str, transfer: RegistryTransfer) -> str:
+    def push(self, image: "SifImage", target: str, transfer: PushPullSettings) -> str:
         from ezpz.engines import oci_build
 
         return f"Pushed {oci_build.push_image(self, image, target, transfer)}"
@@ -204,7 +206,7 @@ def _limit(name: str, is_raised: bool = False) -> str:
     return f"{name}={hard if is_raised else soft}:{hard}"
 
 
-def with_user_accounts(argv: Sequence[str], folder: Path) -> list[str]:
+def with_passwd_and_group_binds(argv: Sequence[str], folder: Path) -> list[str]:
     """Return a container's flags with /etc/passwd and /etc/group made to list the user.
 
     Where the host's files lack the user, as under LDAP, completed copies in `folder` are bound.
@@ -244,7 +246,7 @@ def _is_device(path: Path) -> bool:
     return any(file.is_char_device() and not file.is_symlink() for file in files)
 
 
-def expand_devices(argv: Sequence[str]) -> list[str]:
+def expand_device_globs(argv: Sequence[str]) -> list[str]:
     """Replace each `--device` flag that has a glob with flags for this node's matching devices."""
     expanded = []
     for word in argv:

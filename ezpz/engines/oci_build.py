@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import work_folder
 from ezpz.engines import find_unsquashfs
-from ezpz.engines.base import RegistryTransfer
+from ezpz.engines.base import PushPullSettings
 from ezpz.engines.oci_clients import BuildContainer, DockerClient, OciClient
 from ezpz.images.bases import REGISTRY_REMEDY, BaseImage
 from ezpz.images.builder import RECIPE_COMMAND, ImageBuilder
@@ -38,7 +38,7 @@ def _layer_name(layer: Path) -> str:
 
 
 class CommitBuilder(ImageBuilder):
-    """A builder that runs each step in a Docker or Podman container, and commits the result."""
+    """An image builder that runs each step in a Docker or Podman container, and commits it."""
 
     def __init__(self, folder: Path, engine: OciEngine, progress: BuildProgress) -> None:
         super().__init__(folder, engine.name, progress)
@@ -120,11 +120,11 @@ class CommitBuilder(ImageBuilder):
         return self.client.run(step, remedy)
 
     def compress(self, flags: Sequence[str], layer: Path) -> Path:
-        squashfs = self.squash(flags)
+        squashfs = self.pack_squashfs(flags)
         self.client.tag(self._current, _layer_name(layer))
         return squashfs
 
-    def squash(self, flags: Sequence[str]) -> Path:
+    def pack_squashfs(self, flags: Sequence[str]) -> Path:
         """Pack the files of the image being built into a squashfs file, and return its path."""
         # Apptainer takes an image's variables from a script. As with Docker, the user's win.
         lines = (
@@ -145,21 +145,21 @@ class CommitBuilder(ImageBuilder):
         self._commit(self._step_of(["cp", "-dR", "--preserve=mode", f"{inside[0]}/.", "/"]))
 
     def use_image(self, sif: Path, metadata: Mapping[str, object]) -> None:
-        """Give the engine's image the variables and the metadata that a SIF keeps elsewhere."""
+        """Commit the finished Docker or Podman image with PATH, VIRTUAL_ENV and ezpz's label."""
         path = self._variables().get("PATH", _USUAL_PATH).removeprefix("/env/bin:/venv/bin:")
         variables = {"PATH": f"/env/bin:/venv/bin:{path}", "VIRTUAL_ENV": "/venv"}
         step, labels = self._step_of(["/bin/sh", "-c", ":"]), {METADATA_NAME: json.dumps(metadata)}
         self._commit(step._replace(variables=variables, labels=labels))
 
     def restore(self, image: SifImage) -> None:
-        if not self.client.inspect(self._engine.stored_name(image.sha256)):
-            self.open_image(image)
+        if not self.client.inspect(self._engine.local_image_name(image.sha256)):
+            self.load_sif_into_engine(image)
             self.name_image(image)
 
-    def open_image(self, image: SifImage) -> None:
-        """Load one of the store's images into the engine, as an image that needs no ezpz to run."""
+    def load_sif_into_engine(self, image: SifImage) -> None:
+        """Load a SIF image into Docker or Podman, as an image that needs no ezpz to run."""
         with self.step(f"Loading {image.name} into {self.engine_name}"):
-            name = self._engine.stored_name(image.sha256)
+            name = self._engine.local_image_name(image.sha256)
             if self.client.inspect(name):
                 self._current = name
             else:
@@ -169,9 +169,9 @@ class CommitBuilder(ImageBuilder):
 
     def name_image(self, image: SifImage) -> None:
         # The first is the name that a launch looks for.
-        for name in (self._engine.stored_name(image.sha256), image.name.lower()):
+        for name in (self._engine.local_image_name(image.sha256), image.name.lower()):
             self.client.tag(self._current, name)
-        self._engine.share(self._engine.stored_name(image.sha256))
+        self._engine.share_image_with_nodes(self._engine.local_image_name(image.sha256))
 
 
 _REMEDY = "check the name and the engine's proxy, or log in to the registry"
@@ -184,21 +184,21 @@ def _plain_name(reference: str, engine: OciEngine) -> str:
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
 
 
-def push_image(engine: OciEngine, image: SifImage, target: str, transfer: RegistryTransfer) -> str:
-    """Push one of the store's images to a registry as a Docker image, and return its address."""
+def push_image(engine: OciEngine, image: SifImage, target: str, transfer: PushPullSettings) -> str:
+    """Push a SIF from ezpz's image store to a registry as a Docker image. Return its address."""
     name = _plain_name(target, engine)
     with (
         work_folder("builds", parent=transfer.scratch) as folder,
         CommitBuilder(folder, engine, transfer.progress) as builder,
     ):
-        builder.open_image(image)
+        builder.load_sif_into_engine(image)
         with builder.step(f"Pushing {name}"):
             builder.push(name, _REMEDY)
     return f"docker://{name}"
 
 
 def pull_image(
-    store: Store, engine: OciEngine, source: str, tag: str, transfer: RegistryTransfer
+    store: Store, engine: OciEngine, source: str, tag: str, transfer: PushPullSettings
 ) -> SifImage:
     """Pull a Docker image that ezpz built from a registry, and store it as a SIF."""
     name = _plain_name(source, engine)
@@ -217,7 +217,7 @@ def pull_image(
             )
         with builder.step("Storing the image"):
             metadata, sif = json.loads(labels[METADATA_NAME]), folder / "image.sif"
-            squashfs = builder.squash(squashfs_flags(metadata.get("compression", "zstd")))
+            squashfs = builder.pack_squashfs(squashfs_flags(metadata.get("compression", "zstd")))
             write_sif(sif, squashfs, metadata)
             image = store.add(sif, tag)
             builder.name_image(image)

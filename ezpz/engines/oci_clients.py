@@ -37,7 +37,7 @@ class OciClient:
         return "" if result.returncode else result.stdout
 
     def run(self, step: BuildContainer, remedy: str, commit_as: str | None = None) -> list[str]:
-        """Run a container and return its last lines. `commit_as` saves its files as that image."""
+        """Run a container and return its last output lines. `commit_as` saves it as an image."""
         name = f"ezpz-build-{secrets.token_hex(6)}"
         flags = [
             *(f"--name={name}", "--network=host", "--security-opt=label=disable", "--entrypoint="),
@@ -62,11 +62,11 @@ class OciClient:
         return json.loads(answer)[0] if answer else None
 
     def pull(self, name: str, remedy: str) -> None:
-        """Pull an image from a registry. `remedy` goes into the error if that fails."""
+        """Pull an image from a registry. `remedy` is the advice that the error gives on failure."""
         self._commands.run([self._program, "pull", f"docker://{name}"], remedy)
 
     def push(self, name: str, remedy: str) -> None:
-        """Push an image to a registry. `remedy` goes into the error if that fails."""
+        """Push an image to a registry. `remedy` is the advice that the error gives on failure."""
         self._commands.run([self._program, "push", "--", name], remedy)
 
     def load(self, archive: Path) -> str:
@@ -93,7 +93,7 @@ def _loaded_name(lines: Sequence[str]) -> str:
 
 
 class DockerClient(OciClient):
-    """The same operations for Docker, through its Python SDK."""
+    """The operations on images and containers that a build needs, through Docker's Python SDK."""
 
     def __init__(self, program: str, commands: StepRunner) -> None:
         import docker

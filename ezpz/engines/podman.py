@@ -13,7 +13,7 @@ class Podman(OciEngine):
     name = "podman"
     nvidia_flag = "--device=nvidia.com/gpu=all"
 
-    def own_flags(self) -> list[str]:
+    def extra_run_flags(self) -> list[str]:
         # Ranks join its namespaces directly, and then need the host's /proc.
         return ["--pid=host", "--group-add=keep-groups"]
 
@@ -34,7 +34,7 @@ class PodmanHpc(Podman):
             present |= {*(image.get("Names") or ()), *(image.get("RepoDigests") or ())}
         return bool(present & _spellings(name))
 
-    def share(self, name: str) -> None:
+    def share_image_with_nodes(self, name: str) -> None:
         # `migrate` exits with 0 even if it fails.
         result = self._run([self.program, "migrate", name])
         if not self.has_image(name):
@@ -45,8 +45,8 @@ class PodmanHpc(Podman):
                 "check the quota of $SCRATCH, and try again"
             )
 
-    def forget(self, sha256: str, tags: Collection[str]) -> None:
-        """Keep the migrated copy of the image, since running jobs on other nodes may read it."""
+    def remove_imported_image(self, sha256: str, tags: Collection[str]) -> None:
+        """Do nothing: jobs on other nodes may still read podman-hpc's shared copy of the image."""
 
 
 def _spellings(name: str) -> set[str]:

@@ -9,7 +9,7 @@ import socket
 import sys
 from pathlib import Path
 
-from ezpz.cluster.allocation import find_hosts
+from ezpz.cluster.allocation import find_job_hosts
 from ezpz.cluster.gpus import NodeGpus
 from ezpz.cluster.schedulers import active_scheduler, installed_scheduler
 from ezpz.cluster.sites import choose_site, find_scratch_dir
@@ -25,15 +25,15 @@ def _this_site() -> Site | None:
     return choose_site(None, socket.gethostname(), os.environ)
 
 
-def use_site(name: str | None) -> None:
-    """Make this process, and all that it starts, use the site that `--site` names."""
+def select_site(name: str | None) -> None:
+    """Set `EZPZ_SITE`, so that this process and its children use the named cluster's settings."""
     if name:
         os.environ["EZPZ_SITE"] = name
 
 
 def _target_gpus() -> NodeGpus | None:
     """Return the GPUs that an image will run on. None on a login node, outside a job."""
-    allocation = find_hosts(os.environ)
+    allocation = find_job_hosts(os.environ)
     is_login_node = installed_scheduler() and os.environ.get("EZPZ_SCHEDULER") != "none"
     if allocation.is_standalone_machine and is_login_node:
         return None
@@ -55,7 +55,7 @@ def default_gpu_vendor() -> str:
 
 
 def torch_version_for_site(vendor: str) -> str | None:
-    """Return and announce the torch version that suits this site's GPUs, or None for any."""
+    """Return and print the torch version that suits this cluster's GPUs, or None if any will do."""
     from ezpz.images.toolkits import match_torch_to_site
 
     gpus = _target_gpus() if vendor == "cuda" else None

@@ -9,7 +9,7 @@ import sys
 
 
 def main(method: str, arguments: str) -> int:
-    """Call spython's `build` or `execute` with arguments in JSON, and return the exit status."""
+    """Run `build` or `execute` of spython, Singularity's Python client. Return the exit status."""
     from spython.main import Client
 
     given = {**json.loads(arguments), "sudo": False, "quiet": True, "stream": True}

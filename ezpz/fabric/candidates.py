@@ -10,7 +10,7 @@ from typing import Any
 
 from ezpz.cluster.modules import load_env_modules
 from ezpz.cluster.network import detect_fast_network
-from ezpz.cluster.sites import expand_variables
+from ezpz.cluster.sites import expand_env_vars
 from ezpz.cluster.sites.schema import ANY_PROVIDER, FabricRecipe, SiteFabric
 from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
@@ -50,7 +50,7 @@ def find_fabric_offer(
             found.insert(len(found) if is_last else 0, finder.find(own))
     else:  # Only the user's own library path counts.
         folders = _folders(["$LD_LIBRARY_PATH"], env)
-        found = [FabricCandidate(one, _search(one.needed, folders)) for one in fabric.recipes]
+        found = [FabricCandidate(one, _search(one.needed_libs, folders)) for one in fabric.recipes]
     judged = [one._replace(obstacle=find_obstacle(one, context) or one.obstacle) for one in found]
     return FabricOffer(fabric.name, judged)
 
@@ -61,7 +61,7 @@ def find_obstacle(candidate: FabricCandidate, context: FabricContext) -> str | N
     for name in _variables_that_disable(recipe, context.uses_nccl):
         if variable_forces_tcp(name, env):
             return f"{name}={env[name]} is set"
-    absent = [name for name in recipe.needed if name not in candidate.libraries]
+    absent = [name for name in recipe.needed_libs if name not in candidate.libraries]
     if not context.image_name:
         is_missing = recipe.plugin in absent and "NCCL_NET_PLUGIN" not in env
         return f"{recipe.plugin} is not on LD_LIBRARY_PATH" if is_missing else None
@@ -98,16 +98,16 @@ class _LibraryFinder:
 
     def find(self, recipe: FabricRecipe) -> FabricCandidate:
         env, path = self._env, recipe.library_path
-        found = _search(recipe.needed, _folders(path, env))
+        found = _search(recipe.needed_libs, _folders(path, env))
         # Another version of a module has libraries of the same names.
         versioned = {name for name in recipe.modules if "/" in name}
         is_loaded = versioned <= {*env.get("LOADEDMODULES", "").split(":")}
-        if recipe.modules and (len(found) < len(recipe.needed) or not is_loaded):
+        if recipe.modules and (len(found) < len(recipe.needed_libs) or not is_loaded):
             env = self._with_modules(recipe)
-            found = _search(recipe.needed, _folders(path, env))
+            found = _search(recipe.needed_libs, _folders(path, env))
         if found:
             found = _dependencies(found, _folders([*path, "$LD_LIBRARY_PATH"], env)) | found
-        binds = Bind.parse_all([expand_variables(bind, env) for bind in recipe.binds])
+        binds = Bind.parse_all([expand_env_vars(bind, env) for bind in recipe.binds])
         absent = [bind.source for bind in binds if not os.path.exists(bind.source)]  # noqa: PTH110
         obstacle = f"{', '.join(absent)} does not exist" if absent else None
         return FabricCandidate(recipe, found, obstacle, binds)
@@ -167,7 +167,7 @@ def _folders(path: Sequence[str], env: Mapping[str, str]) -> list[str]:
     """Expand a library path's variables and wildcards, with the highest version first."""
     folders = []
     for entry in path:
-        for pattern in expand_variables(entry, env).split(":"):
+        for pattern in expand_env_vars(entry, env).split(":"):
             folders += sorted(glob.glob(pattern), key=_version, reverse=True)  # noqa: PTH207
     return folders
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ezpz.cluster.sites import expand_variables
+from ezpz.cluster.sites import expand_env_vars
 from ezpz.cluster.sites.schema import ANY_PROVIDER, FabricRecipe
 from ezpz.engines.base import Bind
 from ezpz.fabric.choice import TCP, FabricChoice, FabricContext, FabricProof, variable_forces_tcp
@@ -75,7 +75,7 @@ def plan_fabric(
         proof=choice.proof,
         announcement=choice.announcement,
         variables=_unless_set_by_user(variables, context),
-        needed=recipe.needed,
+        needed=recipe.needed_libs,
         libraries=choice.candidate.libraries,
         preload=recipe.preload,
         binds=choice.candidate.binds,
@@ -114,7 +114,7 @@ def _unless_set_by_user(variables: Mapping[str, str], context: FabricContext) ->
     """Leave out what `-x` gives and the user's tuning. An inherited provider is replaced."""
     known = {**context.rank_env, "EZPZ_FABRIC": FABRIC_FOLDER}
     return {
-        name: expand_variables(value, known)
+        name: expand_env_vars(value, known)
         for name, value in variables.items()
         if name not in context.exports
         and (name not in context.env or is_fabric_selector(name) or "EZPZ_FABRIC" in value)

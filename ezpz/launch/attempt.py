@@ -287,7 +287,7 @@ def _hosts_in_use(plan: LaunchPlan, reported: Sequence[str]) -> list[str]:
 
     A host may be listed under an alias, so only a name that ezpz knows can be a wrong one.
     """
-    index = HostnameMatcher(plan.allocation.hosts, plan.allocation.suffixes)
+    index = HostnameMatcher(plan.allocation.hosts, plan.allocation.host_suffixes)
     known = [host for host in map(index.find, reported) if host]
     used, chosen = set(known), set(plan.layout.hosts)
     if used == chosen:

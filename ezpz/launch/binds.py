@@ -78,7 +78,7 @@ def _bind_finder(
     if context.checkout:
         roots.append(context.checkout)
     roots = [root for root in roots if root not in IMAGE_SYSTEM_FOLDERS]
-    roots += [bind.seen_at(context.cwd) for bind in binds]
+    roots += [bind.container_path(context.cwd) for bind in binds]
     in_image = ImagePaths(image if isinstance(image, SifImage) else None, find_unsquashfs)
     return BindFinder(roots, lambda path: path in IMAGE_SYSTEM_FOLDERS or in_image.has(path))
 

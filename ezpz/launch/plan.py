@@ -12,13 +12,13 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ezpz.cluster.allocation import Allocation, choose_stage_dir, site_storage_paths
+from ezpz.cluster.allocation import Allocation, image_stage_dir, site_storage_paths
 from ezpz.cluster.cpu_binding import CPU_BINDING_FORMS, CpuBinding, parse_cpu_binding
 from ezpz.cluster.gpus import HIDE_ALL_GPUS, VENDOR_NAMES
 from ezpz.cluster.hosts import abbreviate_hosts, is_ip_address, is_loopback, short_hostname
 from ezpz.cluster.launchers import Launcher, LauncherStep, LocalLauncher, OpenMpiLauncher
 from ezpz.cluster.schedulers import scheduler_named
-from ezpz.cluster.sites import expand_variables, job_has_directive
+from ezpz.cluster.sites import expand_env_vars, job_has_directive
 from ezpz.common import secrets
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import user_folder
@@ -262,7 +262,7 @@ class _Planner:
         kept = {name: value for name, value in self.user_env.items() if name not in unset}
         if image:
             host_only += [k for k, v in fabric.variables.items() if kept.get(k, v) != v]
-        env = {**launcher.variables(step), **self._default_env(kept, gpus, fabric)}
+        env = {**launcher.extra_rank_env(step), **self._default_env(kept, gpus, fabric)}
         typed_secrets = enumerate(secrets.collect_secret_values({}, request.command))
         return LaunchPlan(
             run_id=context.run_id,
@@ -280,7 +280,7 @@ class _Planner:
             hostfile_text=launcher.hostfile_text(step),
             container=self._container(image, fabric, uses_gpus) if image else None,
             fabric=fabric,
-            binding=None if not binding or launcher.binds(binding) else binding,
+            binding=None if not binding or launcher.applies_cpu_binding(binding) else binding,
             nested=nested,
             notes=self.notes,
             launcher_shows_output=any(map(_LAUNCHER_OUTPUT_FLAG.match, request.launcher_flags)),
@@ -304,7 +304,7 @@ class _Planner:
             self.notes.append("no node has shown its GPUs, so this plan assumes one for each rank")
         for directive in self.site.directives if self.site and allocation.scheduler else ():
             if not job_has_directive(directive, context.env, context.missing_paths):
-                lost = [expand_variables(directive.gives_path, context.env), *directive.variables]
+                lost = [expand_env_vars(directive.gives_path, context.env), *directive.variables]
                 self.notes.append(
                     f"this job was submitted without `{directive.text}`, so it goes on with no "
                     f"{', '.join(filter(None, lost)) or 'such setting'}"
@@ -349,7 +349,7 @@ class _Planner:
             is_usual = self.layout.per_node == (site.launch.ranks_per_node or site.gpus.per_node)
             spec = site.launch.cpu_bind if is_usual else None
         binding = parse_cpu_binding(spec, depth) if spec else None
-        if binding and binding.kind == "other" and not launcher.binds(binding):
+        if binding and binding.kind == "other" and not launcher.applies_cpu_binding(binding):
             remedy = f"write {CPU_BINDING_FORMS}"
             raise EzpzError(f"{launcher.name} has no CPU binding {spec!r}; {remedy}")
         return binding
@@ -378,7 +378,7 @@ class _Planner:
 
     def _other_unset_variables(self) -> list[str]:
         env, scheduler = self.context.env, scheduler_named(self.allocation.scheduler)
-        names = list(scheduler.variables_to_drop(env)) if scheduler else []
+        names = list(scheduler.env_vars_to_unset(env)) if scheduler else []
         if self.request.untrusted_home:
             for name, value in sorted(env.items()):
                 is_secret = secrets.may_be_secret_variable(name, value) or name == "SSH_AUTH_SOCK"
@@ -408,7 +408,7 @@ class _Planner:
             if replaced := [f"{k}={v}" for k, v in for_image.items() if kept.get(k, v) != v]:
                 self.notes.append(f"your own variables replace {site.name}'s {', '.join(replaced)}")
             for name, value in {**site.launch.variables, **for_image}.items():
-                env[name] = expand_variables(value, kept)
+                env[name] = expand_env_vars(value, kept)
         proxy = site.proxy_variables(kept) if site and image else {}
         return {name: value for name, value in env.items() if name not in kept} | proxy
 
@@ -468,7 +468,7 @@ class _Planner:
         request, context, site, engine = self.request, self.context, self.site, self.context.engine
         assert engine
         cwd, missing = context.cwd, context.missing_paths
-        stage_dir = choose_stage_dir(self.allocation, context.env, cwd, missing)
+        stage_dir = image_stage_dir(self.allocation, context.env, cwd, missing)
         binds = self._binds(stage_dir, fabric)
         home = request.untrusted_home or context.env.get("HOME", "/")
         folders, barred = ["/tmp", "/var/tmp", home, cwd], IMAGE_SYSTEM_FOLDERS | missing
@@ -487,12 +487,12 @@ class _Planner:
         if isinstance(image, EngineImage):
             name = image.name
         elif engine.has_store:
-            name = engine.stored_name(image.sha256)
+            name = engine.local_image_name(image.sha256)
         else:
             name = str(staged_path(stage_dir, image.sha256))
         settled = None
         if request.auto_bind and not request.untrusted_home:
-            settled = [*usual, *(bind.seen_at(cwd) for bind in binds)]
+            settled = [*usual, *(bind.container_path(cwd) for bind in binds)]
             settled += [one.source for one in binds if "ro" in one.options and one.source != "/"]
         argv = engine.argv(spec)
         return ContainerPlan(image, engine, stage_dir, argv, name, context.found_binds, settled)

@@ -28,7 +28,7 @@ from ezpz.common.output import say
 from ezpz.common.text import InputError, read_text, read_toml
 from ezpz.control.node_survey import call_on_first_nodes
 from ezpz.engines import find_site_engine
-from ezpz.engines.base import Bind, RegistryTransfer
+from ezpz.engines.base import Bind, PushPullSettings
 from ezpz.fabric.choice import FabricChoice
 from ezpz.images.steps import no_progress
 from ezpz.launch.plan import LaunchPlan, fabric_context, make_plan
@@ -64,7 +64,7 @@ class PreparedLaunch(NamedTuple):
         layout = RankLayout(tuple(hosts), self.layout.per_node) if hosts else self.layout
         env = dict(self.context.env)
         if layout.hosts[0] != self.layout.hosts[0]:
-            first = HostnameMatcher(self.layout.hosts[:1], self.context.allocation.suffixes)
+            first = HostnameMatcher(self.layout.hosts[:1], self.context.allocation.host_suffixes)
             if first.find(env.get("MASTER_ADDR", "")):
                 del env["MASTER_ADDR"]  # The node that the job script chose has been replaced.
         run_id, port = run_id or secrets.token_hex(6), random.choice(_MASTER_PORTS)
@@ -240,7 +240,7 @@ def _find_image(
         return image
     say(f"fetching {reference} into the store as {tag}")
     proxy = site.proxy_variables(env) if site else {}
-    transfer = RegistryTransfer(find_scratch_dir(site, env), {**env, **proxy}, no_progress)
+    transfer = PushPullSettings(find_scratch_dir(site, env), {**env, **proxy}, no_progress)
     image = engine.pull(store, reference, tag, transfer)
     record_registry_source(reference, tag, store)
     return image
@@ -255,9 +255,9 @@ def _apply_project_settings(
 
     data = {} if request.untrusted_home else read_toml(root / PROJECT_FILE)
     settings = project_launch_settings(root, data, context.env)
-    taken = {bind.seen_at(context.cwd) for bind in Bind.parse_all(request.binds)}
+    taken = {bind.container_path(context.cwd) for bind in Bind.parse_all(request.binds)}
     listed = Bind.parse_all(settings.binds)
-    binds = [str(bind) for bind in listed if bind.seen_at(context.cwd) not in taken]
+    binds = [str(bind) for bind in listed if bind.container_path(context.cwd) not in taken]
     exports = {**settings.variables, **request.exports}
     stale = explain_stale_image(image.name, image.metadata) if image.vendor else None
     context = context._replace(project_notes=[*settings.notes, stale] if stale else settings.notes)

@@ -86,7 +86,7 @@ def _require_even_gpus(
 ) -> None:
     """Refuse to leave GPUs idle unasked, which would change the training's batch size."""
     # `ezpz_setup_env` exports the fewest GPUs that a node has, which overrules nothing.
-    fewest, owned = str(allocation.fewest_gpus), allocation.resources.gpus
+    fewest, owned = str(allocation.min_gpus_per_node), allocation.resources.gpus
     if allocation.has_slot_counts or env.get("NGPU_PER_HOST", "") not in ("", fewest):
         return
     counts = {owned[host] for host in hosts if host in owned}

@@ -5,7 +5,7 @@ import threading
 import time
 from typing import Any
 
-from ezpz.cluster.network import bulk_transfer_address
+from ezpz.cluster.network import fast_network_address
 from ezpz.common.errors import EzpzError
 from ezpz.control import messages
 from ezpz.control.channel import AgentInbox
@@ -113,7 +113,7 @@ class BroadcastReceiver:
         return store.received
 
     def _serve(self, store: ChunkStore, interface: str | None) -> Address:
-        address = bulk_transfer_address(interface)
+        address = fast_network_address(interface)
         if interface and not address:
             raise EzpzError(f"the node has no interface {interface}; correct EZPZ_YEET_INTERFACE")
         address = address or self._client.own_address

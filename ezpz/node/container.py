@@ -20,7 +20,7 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.processes import on_all_cores
 from ezpz.control.messages import OpenContainer
 from ezpz.engines import engine_class
-from ezpz.engines.base import ContainerEntry, has_apptainer_override, without_bind
+from ezpz.engines.base import ContainerExec, has_apptainer_override
 from ezpz.node import container_env
 from ezpz.node.container_env import Changes, Env, write_script
 
@@ -70,7 +70,7 @@ class CommandNotFound(EzpzError):
 @contextlib.contextmanager
 def open_container(
     request: OpenContainer, folder: Path, ranks: int, given: Env, host_env: Env = os.environ
-) -> Iterator[ContainerEntry]:
+) -> Iterator[ContainerExec]:
     """Keep this node's container open for a block, and yield how ranks enter it.
 
     `given` are the plan's variables, with those of `-x`. The entry's variables include them.
@@ -88,7 +88,7 @@ def open_container(
     argv, trusted = list(request.argv), dict(host_env)
     for path in request.optional_binds:  # The first node may have had them on a disk of its own.
         if not os.path.exists(path):  # noqa: PTH110 (never raises)
-            argv = without_bind(argv, path)
+            argv = engine.without_bind(argv, path)
     if request.shown is not None:
         argv = engine.with_binds(argv, find_node_binds(env, request.shown, folder, warnings))
         trusted = container_env.find_site_ca_bundle() | trusted
@@ -171,7 +171,7 @@ def write_command_script(
 
 def write_rank_script(
     folder: Path,
-    entry: ContainerEntry,
+    entry: ContainerExec,
     relay_output: bool,
     cpus: Sequence[Sequence[int]],
     threads: Sequence[int],
@@ -199,7 +199,7 @@ def write_rank_script(
     write_script(folder / "rank", [*lines, *enter_container_lines(folder, entry)])
 
 
-def enter_container_lines(folder: Path, entry: ContainerEntry) -> list[str]:
+def enter_container_lines(folder: Path, entry: ContainerExec) -> list[str]:
     """Return the shell lines that enter the container and run the command script there."""
     here = quote(str(folder))
     if not entry.is_remote:
@@ -233,16 +233,14 @@ def _case_by_rank(commands: Sequence[str]) -> list[str]:
     return ["case $LOCAL_RANK in", *cases, "esac"] if commands else []
 
 
-def run_in_container(
-    folder: Path, entry: ContainerEntry, script: str, *words: str
-) -> CommandResult:
+def run_in_container(folder: Path, entry: ContainerExec, script: str, *words: str) -> CommandResult:
     """Run a shell script with arguments in the open container, with the ranks' variables."""
     inner = ["/bin/sh", str(folder / "inner")]
     return run_command([*entry.argv, *inner, "/bin/sh", "-c", script, "sh", *words])
 
 
 def check_command(
-    folder: Path, entry: ContainerEntry, cwd: str, command: Sequence[str], check_paths: bool = True
+    folder: Path, entry: ContainerExec, cwd: str, command: Sequence[str], check_paths: bool = True
 ) -> list[str]:
     """Raise if the ranks' program cannot start, and complain of paths that the container lacks."""
     inode, program = str(Path(cwd).stat().st_ino if Path(cwd).is_dir() else 0), command[0]
@@ -293,7 +291,7 @@ def _bind_flag(path: str) -> str:
 
 
 def find_dangling_variables(
-    folder: Path, entry: ContainerEntry, env: Env, settled: Collection[str]
+    folder: Path, entry: ContainerExec, env: Env, settled: Collection[str]
 ) -> Changes:
     """Find the variables that name a path or program which the container lacks.
 
@@ -315,7 +313,7 @@ def find_dangling_variables(
     return changes
 
 
-def check_image_torch(folder: Path, entry: ContainerEntry, env: Env) -> list[str]:
+def check_image_torch(folder: Path, entry: ContainerExec, env: Env) -> list[str]:
     """Return a warning if the torch in someone else's image cannot use this node's GPUs."""
     from ezpz.cluster.gpus import detect_gpus, explain_gpu_mismatch  # Slow, and seldom needed.
 
@@ -335,7 +333,7 @@ def parse_torch_version_file(text: str) -> tuple[str | None, str | None]:
 
 
 def query_torch_architectures(
-    folder: Path, entry: ContainerEntry, command: Sequence[str], gpu_report: Sequence[Any]
+    folder: Path, entry: ContainerExec, command: Sequence[str], gpu_report: Sequence[Any]
 ) -> list[str]:
     """Ask the ranks' torch for its GPU architectures, if the node's GPUs have one to match."""
     from ezpz.cluster.gpus import PRINT_TORCH_ARCHITECTURES, NodeGpus, parse_torch_architectures

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ezpz.engines.base import ContainerEntry
+from ezpz.engines.base import ContainerExec
 from ezpz.node import FABRIC_FOLDER, GPU_RUNTIME_LIBRARIES
 from ezpz.node.container import run_in_container
 
@@ -33,7 +33,7 @@ _ANY_CUDA_RUNTIME = "libcudart.so.[0-9][0-9]"
 
 
 def link_fabric_libraries(
-    folder: Path, entry: ContainerEntry, needed: Sequence[str], bound: Sequence[str]
+    folder: Path, entry: ContainerExec, needed: Sequence[str], bound: Sequence[str]
 ) -> list[str]:
     """Link the fabric's libraries into `folder/lib`, and return what they lack in the container.
 

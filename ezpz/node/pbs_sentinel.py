@@ -23,7 +23,7 @@ def watch_job(name: str, env: Mapping[str, str], on_attached: Callable[[], None]
     sentinel = Popen(argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True)
     assert sentinel.stdout
     sentinel.stdout.readline()  # Now it ignores the job's signals.
-    if not (scheduler and scheduler.attach(env, sentinel.pid)):
+    if not (scheduler and scheduler.attach_pid_to_job(env, sentinel.pid)):
         sentinel.communicate()
         return
     on_attached()

@@ -35,7 +35,7 @@ def remove_image(store: Store, reference: str, force: bool, env: Mapping[str, st
     tags = set(store.tags())
     if digest := store.remove(reference, refuse_if_needed):
         for engine in installed_engines():
-            engine.forget(digest, tags - set(store.tags()))
+            engine.remove_imported_image(digest, tags - set(store.tags()))
     return any(image.sha256 == digest for image in store.images())
 
 

@@ -40,7 +40,7 @@ def find_log_files(run: RunSummary) -> list[Path]:
     """Return the files that hold the output of a run's jobs and launches, in order."""
     paths = []
     if run.submitted and (scheduler := scheduler_named(run.scheduler)):
-        options = scheduler.read_options(" ".join(run.submitted.facts.get("outputs", ())))
+        options = scheduler.parse_options(" ".join(run.submitted.facts.get("outputs", ())))
         for job in run.jobs:
             paths += [Path(launch.output) for launch in run.launches if launch.submitted_as == job]
             for pattern in scheduler.log_patterns(job, options):

@@ -138,14 +138,14 @@ class RecordedRun(NamedTuple):
     def binds(self, typed: Sequence[str]) -> list[Bind]:
         """Return the recorded binds whose sources exist here, unless `typed` ones replace them."""
         cwd = str(self.directory())
-        taken = {bind.seen_at(cwd) for bind in Bind.parse_all(typed)}
+        taken = {bind.container_path(cwd) for bind in Bind.parse_all(typed)}
         binds = []
         for bind in Bind.parse_all(self.record["binds"]):
             source = self.relocate(bind.source)
             if source != bind.source and not source.startswith(str(self.root)):  # It was packed.
                 bind = bind._replace(inside=bind.inside or bind.source)
             source = os.path.normpath(Path(cwd, source))
-            if os.path.exists(source) and bind.seen_at(cwd) not in taken:  # noqa: PTH110 (any text)
+            if os.path.exists(source) and bind.container_path(cwd) not in taken:  # noqa: PTH110 (any text)
                 binds.append(bind._replace(source=source))
         return binds
 

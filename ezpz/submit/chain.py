@@ -130,7 +130,7 @@ class ChainJob:
         return {event["queued"] for event in self._run.events("after") if event["after"] == job}
 
     def _unnoted_successors(self) -> list[str]:
-        waiting = self._scheduler.successors(self._env, self._job) if self._is_unsure else []
+        waiting = self._scheduler.dependent_jobs(self._env, self._job) if self._is_unsure else []
         unnoted = [job for job in waiting if not self._run.has_job(job)]
         # The user may have queued other work to follow this job, which lacks the run's label.
         return [job for job in unnoted if self._scheduler.job_label(self._env, job) == self._run.id]
@@ -147,9 +147,9 @@ class ChainJob:
 
     def _submit(self) -> str:
         run, scheduler, env = self._run, self._scheduler, self._env
-        options = scheduler.read_options(" ".join(run.facts.get("options", ())))
+        options = scheduler.parse_options(" ".join(run.facts.get("options", ())))
         options |= scheduler.dependency_options(self._job, "afterany")
-        options |= scheduler.label(run.id, options)
+        options |= scheduler.job_label_option(run.id, options)
         job_env, variables = run.job_environment(env), run.exported_secrets(env)
         try:
             return scheduler.submit(run.script, options, job_env, variables, env).number

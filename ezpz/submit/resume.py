@@ -27,7 +27,7 @@ def resume_run(summary: RunSummary, env: Mapping[str, str]) -> JobId:
         raise EzpzError(f"the run {run.id} is on {summary.cluster}; {remedy}")
     _require_what_it_needs(run, env)
     os.chdir(summary.directory)  # The scheduler puts the log there.
-    options, job_env = scheduler.read_options(typed), run.job_environment(env)
+    options, job_env = scheduler.parse_options(typed), run.job_environment(env)
     variables = None if run.is_own_script else run.exported_secrets(env)
     turn = run.folder / f"resumed-{len(run.events('resumed'))}"
     try:

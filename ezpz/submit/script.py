@@ -51,13 +51,13 @@ def split_directives(
         if name in launch_options:
             count = 2 if launch_options[name] and not equals else 1
             kept += rest[:count]
-        elif not is_mpiexecs and (count := scheduler.count_option_words(rest)):
+        elif not is_mpiexecs and (count := scheduler.leading_option_length(rest)):
             directives.append(shlex.join(rest[:count]))
         else:
             # Most single letters mean something to some launcher, and so does --oversubscribe.
             is_foreign = not is_mpiexecs and re.fullmatch(r"--(?!oversubscribe$).*|-l|-W", name)
             for other in SCHEDULERS:
-                if is_foreign and other.count_option_words(rest):
+                if is_foreign and other.leading_option_length(rest):
                     raise EzpzError(
                         f"{name} is an option of {other.name}, and this job is for {scheduler.name}"
                         "; see `ezpz submit --help`, and --directive for the scheduler's own"
@@ -77,9 +77,9 @@ def make_job_header(
 ) -> SchedulerOptions:
     """Return a job's directives. What was typed beats the environment, the site and defaults."""
     site = site if site and site.scheduler.name in ("", scheduler.name) else None
-    typed = scheduler.typed_options(request, site)
-    from_env = scheduler.typed_options(scheduler.defaults_from(env, site), site)
-    asked = scheduler.summarize(from_env | typed, site)._replace(is_chain=request.is_chain)
+    typed = scheduler.request_to_options(request, site)
+    from_env = scheduler.request_to_options(scheduler.defaults_from_env(env, site), site)
+    asked = scheduler.options_to_request(from_env | typed, site)._replace(is_chain=request.is_chain)
     queue = _choose_queue(site, asked) if site and site.queues else None
     longest = queue.max_minutes * 60 if queue and queue.max_minutes else _DEFAULT_SECONDS
     ours = JobRequest(
@@ -90,9 +90,9 @@ def make_job_header(
         filesystems=(site and site.scheduler.filesystems) or "home",
         name=_job_name(command),
     )
-    sites = scheduler.read_options(" ".join(one.text for one in site.directives) if site else "")
-    defaults = scheduler.typed_options(ours, site) | sites | from_env
-    return scheduler.complete(defaults, typed, request, site)
+    sites = scheduler.parse_options(" ".join(one.text for one in site.directives) if site else "")
+    defaults = scheduler.request_to_options(ours, site) | sites | from_env
+    return scheduler.merge_with_defaults(defaults, typed, request, site)
 
 
 def _choose_queue(site: Site, job: JobRequest) -> SiteQueue | None:
@@ -125,7 +125,7 @@ def _queue_objection(queue: SiteQueue, job: JobRequest) -> str | None:
         return f"takes at least {queue.min_nodes} nodes"
     if queue.max_nodes and nodes > queue.max_nodes:
         return f"takes at most {queue.max_nodes} nodes"
-    if queue.max_minutes and (job.seconds or 0) > queue.max_minutes * 60:
+    if queue.max_minutes and (job.walltime_seconds or 0) > queue.max_minutes * 60:
         return f"allows at most {format_walltime(queue.max_minutes * 60)}"
     return "allows no chain of jobs" if job.is_chain and not queue.allows_chains else None
 

@@ -64,7 +64,7 @@ class Submission:
     @property
     def summary(self) -> JobRequest:
         """The nodes, time, queue, name and array in the header, whatever put them there."""
-        return self.scheduler.summarize(self._header(), self.site)
+        return self.scheduler.options_to_request(self._header(), self.site)
 
     def set_walltime_options(self, max_jobs: int | None, warn_before: int | None) -> None:
         """Apply `--max-jobs` and `--warn-before`. A chain gets a warning by default."""
@@ -73,7 +73,7 @@ class Submission:
             raise UsageError("--max-jobs and --array exclude each other; submit each run by itself")
         if warn_before == 0 or not (warn_before or max_jobs):
             return
-        seconds = self.summary.seconds
+        seconds = self.summary.walltime_seconds
         if not seconds:
             raise UsageError("a warning needs to know the job's time; give --time")
         if warn_before and warn_before >= seconds:
@@ -138,7 +138,7 @@ class Submission:
         words, lines = ["launch", *self._split_secrets()[0]], [self.engine_line]
         if self.warn_before:
             words += ["--warn-before", str(self.warn_before)]
-            seconds = self.summary.seconds
+            seconds = self.summary.walltime_seconds
             lines.append(f"export EZPZ_JOB_ENDS=$(($(date +%s) - SECONDS + {seconds}))")
         if self.max_jobs:
             lines.append(f"export EZPZ_RUN_ID={shlex.quote(self.run_id)}")
@@ -167,7 +167,7 @@ class Submission:
 
     def _typed_options(self) -> SchedulerOptions:
         # These go on the command line too, where sbatch's variables cannot overrule them.
-        typed = self.scheduler.typed_options(self.request, self.site)
+        typed = self.scheduler.request_to_options(self.request, self.site)
         return {name: option for name, option in self._header().items() if name in typed}
 
     def submit(self) -> base.JobId:
@@ -223,8 +223,8 @@ class Submission:
     def _is_ezpz_default(self, field: str) -> bool:
         """Return whether neither the user nor the site has chosen this field of the request."""
         scheduler, site = self.scheduler, self.site
-        from_env = scheduler.typed_options(scheduler.defaults_from(self.env, site), site)
-        names = scheduler.typed_options(JobRequest(**{field: ""}), site).keys()  # type: ignore[arg-type]
+        from_env = scheduler.request_to_options(scheduler.defaults_from_env(self.env, site), site)
+        names = scheduler.request_to_options(JobRequest(**{field: ""}), site).keys()  # type: ignore[arg-type]
         is_sites = site and (getattr(site.scheduler, field) or (field == "queue" and site.queues))
         return not (is_sites or names & {*from_env, *self._typed_options()})
 
@@ -233,18 +233,18 @@ class Submission:
 
     def own_script_options(self, text: str) -> SchedulerOptions:
         """Return the options of sbatch or qsub that overrule the header of a user's script."""
-        typed = self.scheduler.typed_options(self.request, self.site)
-        header = self.scheduler.read_header(text)
-        return self.scheduler.options_for_script(self.request, typed, header)
+        typed = self.scheduler.request_to_options(self.request, self.site)
+        header = self.scheduler.parse_directives(text)
+        return self.scheduler.options_for_user_script(self.request, typed, header)
 
     def submit_own_script(self, file: Path, text: str) -> base.JobId:
         """Store a run of the user's own job script, which has this text, and queue it as it is."""
         scheduler, env, options = self.scheduler, self.env, self.own_script_options(text)
         if "launch" not in text and not self.is_live:
             say(f"only `ezpz launch` runs the code as it is now, and {file} has none")
-        header = scheduler.read_header(text) | options
+        header = scheduler.parse_directives(text) | options
         folder = encode_run_folder(submitted_folder(self.run_id))
-        options |= scheduler.export_option(f"{RUN_FOLDER_VARIABLE}={folder}", header, self.env)
+        options |= scheduler.env_var_option(f"{RUN_FOLDER_VARIABLE}={folder}", header, self.env)
         words = [str(file), *text.replace("\\\n", " ").split()]
         absolute = file.parent.resolve() / file.name
         stored = self._frozen_path(absolute) or str(absolute)
@@ -271,8 +271,8 @@ class Submission:
             cluster = base.retry_while_unavailable(
                 lambda: scheduler.cluster_name(self.env), self.env, warn
             )
-        scheduler.check_queue(self.env, header, is_chain=bool(self.max_jobs))
-        summary = scheduler.summarize(header, None)
+        scheduler.check_job_can_run(self.env, header, is_chain=bool(self.max_jobs))
+        summary = scheduler.options_to_request(header, None)
         submitter = find_program(scheduler.submitter)
         facts = {
             "scheduler": scheduler.name,

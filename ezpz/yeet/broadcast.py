@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from ezpz.cluster.hosts import compress_hostlist
-from ezpz.cluster.network import bulk_transfer_address
+from ezpz.cluster.network import fast_network_address
 from ezpz.common import output
 from ezpz.common.errors import EzpzError
 from ezpz.common.processes import start_daemon_thread
@@ -98,7 +98,7 @@ class _Sender:
             task=self._task._asdict(),
             interface=interface,
             source_port=chunk_server.port,
-            fast_source=None if server.interface else bulk_transfer_address(interface),
+            fast_source=None if server.interface else fast_network_address(interface),
             mpi_nodes=len(hosts) if uses_mpi else 0,
             heartbeat_seconds=agents.heartbeat_seconds,
         )

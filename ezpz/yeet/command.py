@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ezpz.cluster.allocation import discover_allocation, find_stage_dir
+from ezpz.cluster.allocation import discover_allocation, find_image_stage_dir
 from ezpz.cluster.hosts import compress_hostlist, summarize_host_errors
 from ezpz.common.errors import EzpzError, UsageError
 from ezpz.common.files import atomic_write
@@ -56,7 +56,7 @@ def yeet_source(name: str | None, options: YeetOptions) -> None:
     needed = _nodes_needed(len(hosts), options)
     destination = options.destination and expand_user(options.destination)
     name = name or str(sources.active_environment(options.env))
-    path, store, stage_dir = expand_user(name), Store(), find_stage_dir(allocation)
+    path, store, stage_dir = expand_user(name), Store(), find_image_stage_dir(allocation)
     image = store.resolve(name) if _names_image(path, destination) else None
     if image and destination:
         raise UsageError("an image goes to the node cache, not to --dst; set EZPZ_STAGE_DIR")
@@ -145,7 +145,7 @@ def show_node_caches(clean: bool, options: YeetOptions) -> None:
     """Print the images that are staged on the nodes. `clean` removes those not in use."""
     allocation = discover_allocation(options.env, options.hostfile, options.site)
     group = find_host_group(allocation, options.launcher, _say)
-    stage_dir = find_stage_dir(allocation)
+    stage_dir = find_image_stage_dir(allocation)
     results = call_on_hosts(group, inspect_image_cache, stage_dir, clean and not options.dry_run)
     caches = results.values_of(group.hosts)
     if options.as_json:

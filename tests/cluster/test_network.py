@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from ezpz.cluster.network import bulk_transfer_address
+from ezpz.cluster.network import fast_network_address
 
 
 @pytest.mark.parametrize(
@@ -14,8 +14,8 @@ def test_only_infiniband_that_is_up_counts_as_fast(kind, state, address):
     (interface := Path("sys/class/net/lo")).mkdir(parents=True)
     (interface / "type").write_text(f"{kind}\n")
     (interface / "operstate").write_text(f"{state}\n")
-    assert bulk_transfer_address(None, Path()) == address
+    assert fast_network_address(None, Path()) == address
 
 
 def test_a_chosen_interface_is_used_or_nothing_is():
-    assert (bulk_transfer_address("lo"), bulk_transfer_address("absent0")) == ("127.0.0.1", None)
+    assert (fast_network_address("lo"), fast_network_address("absent0")) == ("127.0.0.1", None)

@@ -207,7 +207,7 @@ def test_the_job_that_builds_is_small_whatever_the_training_asks_for():
     site = choose_site("polaris", "", {})
     large = JobRequest(queue="prod", account="lab", directives=["-l select=64,walltime=06:00:00"])
     options = script.make_job_header(PBS, site, PBS.single_node_request(large, site), ["build"], {})
-    small = PBS.summarize(options, site)
+    small = PBS.options_to_request(options, site)
     assert (small.nodes, small.time, small.queue) == (1, "01:00:00", "debug")
     assert options["-A"].value == "lab"
     assert [script.queue_beside(site, name) for name in ("prod", "debug")] == [
@@ -238,5 +238,5 @@ def test_a_new_job_inherits_nothing_of_the_job_that_submits_it():
     ],
 )
 def test_one_more_variable_keeps_those_that_a_job_gets(scheduler, typed, env, expected):
-    (option,) = scheduler.export_option("A=b", scheduler.read_options(typed), env).values()
+    (option,) = scheduler.env_var_option("A=b", scheduler.parse_options(typed), env).values()
     assert option.text == expected

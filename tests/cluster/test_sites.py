@@ -25,7 +25,8 @@ def test_every_fact_has_a_source_and_what_is_shown_reads_back(site):
     for section in (*sections, *site.directives, *site.fabric.recipes):
         assert section.source or vars(section) == vars(type(section)())
     Path("copy.toml").write_text(shown := ezpz("site", "show", site.key).stdout)
-    assert tomllib.loads(shown)["fabric"]["has_run"] is False
+    if site.fabric.name:  # It is shown even where it has its default, false.
+        assert tomllib.loads(shown)["fabric"]["has_run"] is site.fabric.has_run
     copy = choose_site("copy.toml", "", {})
     for key, section in vars(site).items():
         if isinstance(section, SiteSection):
@@ -55,7 +56,7 @@ def test_a_file_with_no_recipes_is_one_itself_before_those_it_inherits():
     assert old.library_path[-1] == "/mine" and old.variables["NCCL_PROTO"] == "LL"
     write("lab.toml", text + 'name = "Labnet"\nplugin = "libnccl-net.so"')
     (recipe,) = choose_site("lab", "", os.environ).fabric.recipes
-    assert (recipe.name, recipe.provider, recipe.needed) == ("site", "", ["libnccl-net.so"])
+    assert (recipe.name, recipe.provider, recipe.needed_libs) == ("site", "", ["libnccl-net.so"])
 
 
 @pytest.mark.parametrize("file", sorted(FORMAT_1_SITES.glob("*.toml")), ids=lambda file: file.stem)
@@ -68,7 +69,7 @@ def test_a_site_file_of_the_first_release_is_tried_as_it_was_and_spoils_no_new_r
     for key in {"plugin", "libraries", "library_path", "engine_flags", "modules"} & old.keys():
         assert getattr(first, key) == old[key]
     for now, before in zip(rest, built_in, strict=True):
-        for key in ("name", "needed", "engine_flags", "modules"):
+        for key in ("name", "needed_libs", "engine_flags", "modules"):
             assert list(getattr(now, key)) == list(getattr(before, key))
         assert list(now.library_path[:1]) == list(before.library_path[:1])
 

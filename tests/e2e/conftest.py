@@ -257,7 +257,7 @@ def small_image(shared):
         (root / name).mkdir(parents=True, exist_ok=True)
     run("tar", "-cf", shared / "small.tar", "-C", root, ".")
     engine = find_engine("apptainer")
-    env = {"PATH": f"{os.environ['PATH']}:{engine.helper_dir}"}
+    env = {"PATH": f"{os.environ['PATH']}:{engine.program_dir}"}
     run(engine.program, "build", shared / "small.sif", root, env=env)
     return shared / "small"
 

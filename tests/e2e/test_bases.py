@@ -95,7 +95,10 @@ def test_a_sif_that_ezpz_writes_is_valid_in_each_compression(compression, tarbal
         (builder.context / "more/added").write_text("appended")
         builder.append(builder.context / "more", squashfs, ["-no-recovery"])
     write_sif(tmp_path / "a.sif", squashfs, {"format": 1})
-    assert f"Compression {compression}" in run(engine.helper("unsquashfs"), "-s", squashfs).stdout
+    assert (
+        f"Compression {compression}"
+        in run(engine.require_squashfs_tool("unsquashfs"), "-s", squashfs).stdout
+    )
     assert "Squashfs/*System" in run(engine.program, "sif", "list", "a.sif").stdout
     env = {"EZPZ_STAGE_DIR": tmp_path}
     assert ezpz("launch", "--image", "a.sif", "cat", "/added", env=env).stdout == "appended"

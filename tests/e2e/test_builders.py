@@ -56,7 +56,7 @@ def place(shared, store, monkeypatch):
 def without_apptainer(*arguments, **options):
     """Run ezpz where there is neither Apptainer nor its squashfs tools."""
     hide = 'mount -t tmpfs tmpfs "$0" && exec "$@"'
-    helpers = Path(find_engine("apptainer").helper_dir)
+    helpers = Path(find_engine("apptainer").program_dir)
     need(helpers.is_relative_to(ROOT), "the Apptainer that ci/setup installs")
     return run("unshare", "--mount", "sh", "-c", hide, helpers, EZPZ, *arguments, **SLOW | options)
 
@@ -167,7 +167,7 @@ def test_the_dockerfile_gives_the_same_packages(site_base, docker, store):
 
 def test_the_definition_file_gives_the_same_packages(site_base, place, store):
     engine = find_engine("apptainer")
-    env = {"PATH": f"{os.environ['PATH']}:{engine.helper_dir}", "TMPDIR": place}
+    env = {"PATH": f"{os.environ['PATH']}:{engine.program_dir}", "TMPDIR": place}
     run(engine.program, "build", "site.sif", site_base, env=env, **SLOW)
     os.chown(place, TRAINEE, TRAINEE)
     arguments = ["--build-arg=BOOTSTRAP=localimage", f"--build-arg=BASE={place}/site.sif"]

@@ -31,7 +31,7 @@ def make_image(top, fill=lambda root: None):
     (root / "etc/group").write_text("root:x:0:\n")
     fill(root)
     engine = find_engine("apptainer")
-    env = {"PATH": f"{os.environ['PATH']}:{engine.helper_dir}"}
+    env = {"PATH": f"{os.environ['PATH']}:{engine.program_dir}"}
     run(engine.program, "build", top / "image.sif", root, env=env)
     return top / "image.sif"
 

@@ -84,7 +84,7 @@ def oneccl_image(store, shared):
     layer = max((store.cache / "layers").glob("cpu-*"), key=lambda file: file.stat().st_mtime)
     squashfs = shutil.copy(layer, shared / "oneccl.squashfs")
     run(
-        find_engine("apptainer").helper("mksquashfs"),
+        find_engine("apptainer").require_squashfs_tool("mksquashfs"),
         env.parent,
         squashfs,
         "-all-root",

@@ -83,7 +83,7 @@ def test_the_content_digest_follows_the_files_alone(small, small_image):
 
     def build(name, change):
         change(Path(shutil.copytree(small_image, name)))
-        path = {"PATH": f"{os.environ['PATH']}:{engine.helper_dir}"}
+        path = {"PATH": f"{os.environ['PATH']}:{engine.program_dir}"}
         run(engine.program, "build", f"{name}.sif", name, env=path)
         return digests(f"{name}.sif")
 

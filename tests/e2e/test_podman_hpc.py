@@ -18,7 +18,7 @@ INSTALL = Path(sys.prefix, "podman-hpc")
 
 def provide_mksquashfs(store):
     """It runs inside the image, so NERSC's is static. This one brings its libraries instead."""
-    program = find_engine("apptainer").helper("mksquashfs")
+    program = find_engine("apptainer").require_squashfs_tool("mksquashfs")
     (tools := store / "overlay/l/.tools").mkdir(parents=True)
     for file in [program, *re.findall(r"/\S+(?= \(0x)", run("ldd", program).stdout)]:
         shutil.copy(file, tools)

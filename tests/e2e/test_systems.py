@@ -203,7 +203,7 @@ def test_an_apptainer_that_bundles_its_file_server_is_shielded_too(image, tmp_pa
     libexec = re.search(r"LIBEXECDIR=(.*)", run(engine.program, "buildcfg").stdout)[1]
     shutil.copytree(f"{libexec}/apptainer/bin", "bundle", symlinks=True)
     if not Path("bundle/squashfuse_ll").exists():
-        Path("bundle/squashfuse_ll").symlink_to(engine.helper("squashfuse_ll"))
+        Path("bundle/squashfuse_ll").symlink_to(engine.require_squashfs_tool("squashfuse_ll"))
     script = f'mount --bind bundle {libexec}/apptainer/bin && exec "$@"'
     rank = "echo $$ >up; until [ -e sent ]; do sleep 0.1; done; python3 -c 'import numpy'"
     line = [EZPZ, "launch", "--image", "ezpz:cpu", "sh", "-c", rank]
@@ -224,7 +224,7 @@ def test_the_sites_module_brings_the_engine(small_image, tmp_path):
     need(Path("/usr/share/lmod/lmod").exists(), "Lmod")
     Path("modules").mkdir()
     Path("modules/engine.lua").write_text(
-        f'prepend_path("PATH", "{find_engine("apptainer").helper_dir}")\n'
+        f'prepend_path("PATH", "{find_engine("apptainer").program_dir}")\n'
         'setenv("FROM_MODULE", "yes")\nsetenv("MINE", "the module\'s")'
     )
     site = f'[container]\nengine = "singularity"\nmodule_paths = ["{tmp_path}/modules"]\n'

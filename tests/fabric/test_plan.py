@@ -13,7 +13,7 @@ from ezpz.cluster.gpus import NodeGpus
 from ezpz.cluster.network import detect_fast_network
 from ezpz.common.errors import EzpzError
 from ezpz.engines import engine_class
-from ezpz.engines.oci import expand_devices
+from ezpz.engines.oci import expand_device_globs
 from ezpz.fabric.candidates import find_fabric_offer
 from ezpz.fabric.choice import FabricChoice, FabricProof
 from ezpz.fabric.default_recipes import DEFAULT_RECIPE_NAMES, default_fabric
@@ -227,7 +227,7 @@ def test_an_oci_engine_gets_the_verbs_devices_that_each_node_has(engine):
         "--device=/dev/sh*",
         "--device=/dev/kfd",
     ]
-    assert expand_devices(words) == ["--device=/dev/null", "--device=/dev/kfd"]
+    assert expand_device_globs(words) == ["--device=/dev/null", "--device=/dev/kfd"]
 
 
 @pytest.mark.parametrize("variable", ["NCCL_NET_PLUGIN", "LD_LIBRARY_PATH"])

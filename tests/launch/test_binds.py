@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from ezpz.engines.base import Bind, without_bind
+from ezpz.engines import ENGINES, engine_class
+from ezpz.engines.base import Bind, ContainerSpec
 from ezpz.launch.binds import add_data_binds, unbound_path_in_error
 from ezpz.node.binds import BindFinder
 from ezpz.store import ImagePaths
@@ -127,6 +128,9 @@ def test_an_image_that_cannot_be_listed_keeps_its_usual_folders():
     assert not paths.has("/srv/data")
 
 
-def test_a_bind_is_taken_out_of_either_kind_of_command_line():
-    argv = ["exec", "--bind", "/a", "--bind", "/a:/b", Bind("/a").mount_flag(), "/a"]
-    assert without_bind(argv, "/a") == ["exec", "--bind", "/a:/b", "/a"]
+@pytest.mark.parametrize("path", ["/a", "/a,b"])
+@pytest.mark.parametrize("name", ENGINES)
+def test_a_bind_is_taken_out_of_each_engines_command_line(name, path):
+    engine, other = engine_class(name)(name), Bind(path, "/b")
+    argv = [*engine.argv(ContainerSpec([Bind(path), other])), path]
+    assert engine.without_bind(argv, path) == [*engine.argv(ContainerSpec([other])), path]

@@ -10,7 +10,7 @@ import pytest
 from plans import TRAIN, plan, slurm
 
 from ezpz.engines import oci
-from ezpz.engines.apptainer_build import flags_for_builds
+from ezpz.engines.apptainer_build import drop_flags_unfit_for_builds
 from ezpz.engines.base import STARTUP_SCRIPT, Bind, image_env_changes
 from ezpz.node import container_env
 from ezpz.node.binds import find_node_binds
@@ -157,12 +157,12 @@ def test_certificates_are_copied_once_and_a_sites_own_are_found(tmp_path):
 
 def test_docker_gets_the_name_of_a_user_whom_only_ldap_knows(tmp_path, monkeypatch):
     argv = [Bind(file, file, "ro").mount_flag() for file in oci.ACCOUNT_FILES]
-    assert oci.with_user_accounts(argv, tmp_path) == argv
+    assert oci.with_passwd_and_group_binds(argv, tmp_path) == argv
     # Stand-ins for the answers of a directory service.
     user = pwd.struct_passwd(("ada", "x", 5001, 5002, "", "/home/ada", "/bin/zsh"))
     monkeypatch.setattr(pwd, "getpwuid", lambda _: user)
     monkeypatch.setattr(grp, "getgrgid", lambda _: grp.struct_group(("lab7", "x", 5002, [])))
-    assert oci.with_user_accounts(argv, tmp_path) == [
+    assert oci.with_passwd_and_group_binds(argv, tmp_path) == [
         Bind(str(tmp_path / Path(file).name), file, "ro").mount_flag() for file in oci.ACCOUNT_FILES
     ]
     hosts = Path("/etc/passwd").read_text()
@@ -172,4 +172,4 @@ def test_docker_gets_the_name_of_a_user_whom_only_ldap_knows(tmp_path, monkeypat
 
 def test_a_build_takes_a_sites_flags_but_not_its_mounts():
     flags = ["--bind", "/a", "--fakeroot", "--nv", "-B/b", "--env=A=1", "--security", "x"]
-    assert flags_for_builds(flags) == ["--fakeroot", "--security", "x"]
+    assert drop_flags_unfit_for_builds(flags) == ["--fakeroot", "--security", "x"]

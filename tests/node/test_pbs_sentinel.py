@@ -9,7 +9,7 @@ from ezpz.node.pbs_sentinel import watch_job
 
 def test_what_happens_to_the_sentinel_is_reported(monkeypatch):
     pids = []
-    monkeypatch.setattr(PBS, "attach", lambda _, pid: pids.append(pid) or True)
+    monkeypatch.setattr(PBS, "attach_pid_to_job", lambda _, pid: pids.append(pid) or True)
     fate = watch_job("pbs", {}, on_attached=lambda: os.kill(pids[0], SIGSTOP))
     assert next(fate) == SIGSTOP
     for number in (SIGCONT, SIGKILL):
@@ -19,6 +19,6 @@ def test_what_happens_to_the_sentinel_is_reported(monkeypatch):
 
 
 def test_nothing_is_reported_if_pbs_refuses(monkeypatch):
-    monkeypatch.setattr(PBS, "attach", lambda *_: False)
+    monkeypatch.setattr(PBS, "attach_pid_to_job", lambda *_: False)
     attached = []
     assert not list(watch_job("pbs", {}, lambda: attached.append(True))) and not attached

@@ -1,8 +1,12 @@
 """The batch schedulers, behind one interface.
 
-`base.Scheduler` is all that ezpz asks of a scheduler, and `request` describes a job in terms that
-suit any of them. To add one, subclass `Scheduler` in a file beside `slurm.py` and `pbs.py`, and
-put an instance in `SCHEDULERS`.
+To add one, subclass `base.Scheduler` in a file beside `slurm.py`, and put an instance in
+`SCHEDULERS`. Order matters: of several whose job variables are set, the first wins, and of several
+whose submit commands are on PATH, the last. `request` describes a job in terms that suit them all.
+
+Then add its variables and log names to the tables that spell out Slurm's and PBS's: in `node.binds`
+(three patterns), `node.container_env` (`_ALWAYS_KEPT`, `_JOB_SCRATCH`), `runs.submitted`
+(`_LOGIN_VARIABLE`), `project.code` (`_LITTER`) and `cluster.rank_env`, and `cli.submit`'s help.
 """
 
 from collections.abc import Sequence

@@ -46,7 +46,7 @@ class SchedulerUnavailable(EzpzError):
 
 
 class JobRejected(EzpzError):
-    """The scheduler refused a job. `field` names the `JobRequest` field that it does not know."""
+    """The scheduler refused a job. `field` names the setting, such as `queue`, that it lacks."""
 
     def __init__(self, message: str, field: str | None) -> None:
         super().__init__(message)
@@ -143,7 +143,7 @@ class Scheduler(ABC):
         """Return the CPUs and GPUs that this job has on each of its nodes."""
 
     def launcher(self, env: Env, job: JobResources | None) -> Launcher:
-        """Return the scheduler's own launcher. `job` is None if this is not one of its jobs."""
+        """Return the scheduler's own launcher, such as srun. `job` is None outside its jobs."""
         raise NotImplementedError
 
     def check_launcher_flags(self, flags: Sequence[str]) -> None:
@@ -154,11 +154,11 @@ class Scheduler(ABC):
         return {}
 
     def node_gpu_masks(self, env: Env) -> dict[str, str]:
-        """Return the job's GPU variables for this node, which a process started by ssh lacks."""
+        """Return the job's CUDA_VISIBLE_DEVICES or the like here, for processes started by ssh."""
         return {}
 
-    def variables_to_drop(self, env: Env) -> list[str]:
-        """Return the variables that the scheduler set for the job's shell, and no rank needs."""
+    def env_vars_to_unset(self, env: Env) -> list[str]:
+        """Return the environment variables that the scheduler set, and ranks must not inherit."""
         return []
 
     def job_warnings(self, env: Env, job: JobResources, has_spares: bool) -> list[str]:
@@ -180,28 +180,28 @@ class Scheduler(ABC):
         The wall time, a preemption and a lost node do not count. In doubt, return False.
         """
 
-    def attach(self, env: Env, pid: int) -> bool:
+    def attach_pid_to_job(self, env: Env, pid: int) -> bool:
         """Make the scheduler count a process on this node as the job's. Return whether it does."""
         return False
 
     # A job's header: the directives at the top of its script.
 
     @abstractmethod
-    def read_options(self, text: str) -> SchedulerOptions:
+    def parse_options(self, text: str) -> SchedulerOptions:
         """Parse options as they are typed after sbatch or qsub."""
 
     @abstractmethod
-    def count_option_words(self, words: Sequence[str]) -> int:
-        """Return how many of the first words make up one option of the submit command, or 0."""
+    def leading_option_length(self, words: Sequence[str]) -> int:
+        """Return how many words at the start of `words` form one sbatch or qsub option, or 0."""
 
-    def typed_options(self, job: JobRequest, site: MaybeSite) -> SchedulerOptions:
-        """Check what the user asked for, and return it as this scheduler's options."""
-        job.check()
+    def request_to_options(self, job: JobRequest, site: MaybeSite) -> SchedulerOptions:
+        """Validate a job request, and translate it into options of sbatch or qsub."""
+        job.check_values()
         self._check(job)
         job.check_dependency()
         if not all(parse_array_indices(job.array or "")):
             raise EzpzError(f"--array {job.array} does not rise; write 0-9")
-        directives = self.read_options(" ".join(job.directives))
+        directives = self.parse_options(" ".join(job.directives))
         fields = self._field_options(job, directives, site)
         for name in fields.keys() & directives.keys():
             if fields[name].value != directives[name].value:
@@ -226,18 +226,18 @@ class Scheduler(ABC):
         """Translate a request's fields, such as `nodes` and `time`, into options."""
 
     @abstractmethod
-    def summarize(self, options: SchedulerOptions, site: MaybeSite) -> JobRequest:
+    def options_to_request(self, options: SchedulerOptions, site: MaybeSite) -> JobRequest:
         """Return the nodes, time, queue, name and array that a job's options ask for."""
 
     @abstractmethod
-    def defaults_from(self, env: Env, site: MaybeSite) -> JobRequest:
+    def defaults_from_env(self, env: Env, site: MaybeSite) -> JobRequest:
         """Return the user's defaults for new jobs, from variables such as SBATCH_ACCOUNT."""
 
     @abstractmethod
-    def complete(
+    def merge_with_defaults(
         self, defaults: SchedulerOptions, typed: SchedulerOptions, job: JobRequest, site: MaybeSite
     ) -> SchedulerOptions:
-        """Return all of a job's directives: the typed ones, and the defaults that fit with them."""
+        """Return a job's directives: the user's (`typed`), and the defaults that fit with them."""
 
     def single_node_request(self, job: JobRequest, site: MaybeSite) -> JobRequest:
         """Shrink a job request to one node and the default time, under the same account."""
@@ -245,8 +245,9 @@ class Scheduler(ABC):
         site_has_queues = site and (site.queues or site.scheduler.queue)
         queue = "" if site_has_queues else None
         sized = JobRequest(nodes=1, time="", array="0-1", name="", queue=queue)
-        dropped = {*self.typed_options(sized, site), *self.output_options, *self._sizing_options}
-        directives = self.read_options(" ".join(job.directives))
+        resized = self.request_to_options(sized, site)
+        dropped = {*resized, *self.output_options, *self._sizing_options}
+        directives = self.parse_options(" ".join(job.directives))
         return job._replace(
             nodes=1,
             time=None,
@@ -259,7 +260,7 @@ class Scheduler(ABC):
             is_chain=False,
         )
 
-    def read_header(self, script: str) -> SchedulerOptions:
+    def parse_directives(self, script: str) -> SchedulerOptions:
         """Return the directives of a job script. Bad ones are left for the scheduler to refuse."""
         options: SchedulerOptions = {}
         for line in map(str.strip, script.splitlines()):
@@ -268,22 +269,22 @@ class Scheduler(ABC):
             if line.startswith(f"{self.directive_prefix} "):
                 with contextlib.suppress(ValueError, EzpzError):
                     words = shlex.split(line.removeprefix(self.directive_prefix), comments=True)
-                    options |= self.read_options(shlex.join(words))
+                    options |= self.parse_options(shlex.join(words))
         return options
 
-    def options_for_script(
+    def options_for_user_script(
         self, job: JobRequest, typed: SchedulerOptions, own: SchedulerOptions
     ) -> SchedulerOptions:
-        """Return the options with which to submit a user's job script that has the header `own`."""
+        """Return the sbatch or qsub options for a user's script, whose directives are `own`."""
         return typed
 
     @abstractmethod
-    def label(self, text: str, options: SchedulerOptions) -> SchedulerOptions:
+    def job_label_option(self, text: str, options: SchedulerOptions) -> SchedulerOptions:
         """Return the option that marks a new job with a text, which `job_label` reads back."""
 
     @abstractmethod
-    def export_option(self, setting: str, options: SchedulerOptions, env: Env) -> SchedulerOptions:
-        """Return the option that gives a job one more `NAME=VALUE`. Any user may read the value."""
+    def env_var_option(self, setting: str, options: SchedulerOptions, env: Env) -> SchedulerOptions:
+        """Return the submit option that exports `NAME=VALUE` to a job. Any user may read it."""
 
     def has_dependency(self, options: SchedulerOptions) -> bool:
         """Return whether a job with these options waits for another job."""
@@ -307,11 +308,11 @@ class Scheduler(ABC):
         variables: Env | None = None,
         present: Env | None = None,
     ) -> JobId:
-        """Queue a job script, with `options` overriding its own directives.
+        """Submit a job script with sbatch or qsub. `options` override its own directives.
 
-        The job gets `env` and `variables`, and no other user can read them. If `variables` is None,
-        the script is the user's own, and gets only what the submit command gives it. If `env` was
-        saved on another machine, that command is also looked for on the PATH of `present`.
+        The job's environment is `env` plus `variables`, hidden from other users. If `variables` is
+        None, the script is the user's own, and gets only what sbatch or qsub passes on. If `env`
+        was saved on another machine, `present` is this one's, whose PATH is searched too.
         """
         words = [word for one in options.values() for word in shlex.split(one.text)]
         words, text, env = self._submission(script, words, drop_job_variables(env), variables)
@@ -325,7 +326,11 @@ class Scheduler(ABC):
                 if match := re.search(pattern, cause):
                     raise JobRejected(f"{message}; {match.expand(remedy)}", field)
             raise JobRejected(f"{message}; change that", None)
-        number, _, cluster = result.stdout.split()[-1].partition(";")
+        return self._parse_job_id(result.stdout)
+
+    def _parse_job_id(self, output: str) -> JobId:
+        """Read the id in the submit command's output: by default its last word, `ID[;CLUSTER]`."""
+        number, _, cluster = output.split()[-1].partition(";")
         return JobId(number, cluster)
 
     @abstractmethod
@@ -334,7 +339,7 @@ class Scheduler(ABC):
     ) -> tuple[list[str], str, Env]:
         """Return the submit command's arguments, its input and its environment."""
 
-    def check_queue(self, env: Env, header: SchedulerOptions, is_chain: bool) -> None:
+    def check_job_can_run(self, env: Env, header: SchedulerOptions, is_chain: bool) -> None:
         """Refuse a job that the scheduler would accept, but that could not run as planned."""
 
     def explain_stuck_job(self, env: Env, job: JobId) -> str | None:
@@ -361,12 +366,12 @@ class Scheduler(ABC):
         """Return "running" or "queued" for each of the jobs that has not ended, in one query."""
 
     @abstractmethod
-    def successors(self, env: Env, job: str) -> list[str]:
+    def dependent_jobs(self, env: Env, job: str) -> list[str]:
         """Return the queued jobs that are to start after `job`, however it ends."""
 
     @abstractmethod
     def job_label(self, env: Env, job: str) -> str | None:
-        """Return the text with which `label` marked a job when it was submitted."""
+        """Return the text, as in Slurm's comment, with which ezpz marked a job at submission."""
 
     @abstractmethod
     def cancel(self, env: Env, jobs: Sequence[str], cluster: str = "") -> None:
@@ -417,7 +422,7 @@ def scheduler_timeout(env: Env) -> float:
 def retry_while_unavailable(
     ask: Callable[[], _T], env: Env, say: Callable[[str], None] | None = None
 ) -> _T:
-    """Call `ask` until the scheduler answers or `scheduler_timeout` is over. Warn once by `say`."""
+    """Call `ask` until the scheduler answers or the timeout passes. `say` prints one warning."""
     timeout = scheduler_timeout(env)
     deadline, pause = time.monotonic() + timeout, 1.0
     while True:
@@ -433,7 +438,7 @@ def retry_while_unavailable(
 
 
 def drop_job_variables(env: Env) -> dict[str, str]:
-    """Return `env` without what describes the current job or launch, for a new job to inherit."""
+    """Return `env` without the current job's and ranks' variables, for a new job to inherit."""
     schedulers = Scheduler.__subclasses__()  # The current job may be another scheduler's.
     dropped = [_LAUNCH_VARIABLES]
     is_rank = "EZPZ_NODE_RUN" in env

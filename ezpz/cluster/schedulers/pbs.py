@@ -115,7 +115,7 @@ class PbsScheduler(Scheduler):
         return job.partition(".")[0]  # The rest is the server's name, whose length varies.
 
     def is_job_script(self, env: Env) -> bool:
-        """Check that our parent leads the job's session, as the shell that starts a script does."""
+        """Return whether this is the batch script: its parent then leads the job's session."""
         return env.get("PBS_ENVIRONMENT") == "PBS_BATCH" and os.getppid() == os.getsid(0)
 
     def tasks_by_host(self, env: Env) -> dict[str, int]:
@@ -128,7 +128,7 @@ class PbsScheduler(Scheduler):
         return dict(re.findall(r"^ +(\S+) = (.*)", text.replace("\n\t", ""), re.MULTILINE))
 
     def job_resources(self, env: Env) -> JobResources:
-        """Ask the server once. A launch can do without it, so fall back on the variables."""
+        """Return the job's CPUs on each node, from one call of qstat, or else from `$NCPUS`."""
         job = self.job_id(env)
         if job and job not in self._job_attributes:
             self._job_attributes[job] = {}
@@ -152,12 +152,12 @@ class PbsScheduler(Scheduler):
         )
 
     def node_gpu_masks(self, env: Env) -> dict[str, str]:
-        """Read the file that PBS's cgroups hook leaves for processes that PBS did not start."""
+        """Return the job's CUDA_VISIBLE_DEVICES here, from the file left by PBS's cgroups hook."""
         nodefile, job = env.get("PBS_NODEFILE"), self.job_id(env)
         return _read_settings(Path(nodefile).parent / f"{job}.env") if nodefile and job else {}
 
-    def variables_to_drop(self, env: Env) -> list[str]:
-        """Drop PBS's OMP_NUM_THREADS, which is for a whole chunk, however many ranks share it."""
+    def env_vars_to_unset(self, env: Env) -> list[str]:
+        """Return OMP_NUM_THREADS if PBS set it, since it counts the CPUs of all a node's ranks."""
         threads = env.get("OMP_NUM_THREADS")
         return ["OMP_NUM_THREADS"] if threads and threads == env.get("NCPUS") else []
 
@@ -177,11 +177,11 @@ class PbsScheduler(Scheduler):
         return None
 
     def was_cancelled(self, env: Env, job: str) -> bool:
-        """Look in the job's comment for who deleted it. For a preemption, PBS itself did."""
+        """Return whether the job's comment says that the user, not a preemption, deleted it."""
         comment = (self._describe(env, job) or self._describe(env, "-x", job)).get("comment", "")
         return f" terminated by {_user()}@" in comment
 
-    def attach(self, env: Env, pid: int) -> bool:
+    def attach_pid_to_job(self, env: Env, pid: int) -> bool:
         with contextlib.suppress(base.SchedulerUnavailable):
             words = ["-j", self.job_id(env) or "", "-p", str(pid)]
             return not self._run(self._query_env(env), "pbs_attach", *words).returncode
@@ -189,7 +189,7 @@ class PbsScheduler(Scheduler):
 
     # A job's header.
 
-    def count_option_words(self, words: Sequence[str]) -> int:
+    def leading_option_length(self, words: Sequence[str]) -> int:
         letter, value = words[0][:2], words[0][2:]
         if letter in ("-l", "-W"):  # Without a setting, -l is mpiexec's, and labels the output.
             if re.match(r"[\w-]+=", value or "".join(words[1:2])):
@@ -202,7 +202,7 @@ class PbsScheduler(Scheduler):
             return 2
         return 0
 
-    def read_options(self, text: str) -> SchedulerOptions:
+    def parse_options(self, text: str) -> SchedulerOptions:
         options, rest = {}, shlex.split(text)
         while rest:
             word = rest.pop(0)
@@ -259,7 +259,7 @@ class PbsScheduler(Scheduler):
             **_option("-J", job.array),
         }
 
-    def summarize(self, options: SchedulerOptions, site: MaybeSite) -> JobRequest:
+    def options_to_request(self, options: SchedulerOptions, site: MaybeSite) -> JobRequest:
         select = option_value(options, "-l select") or option_value(options, "-l nodes")
         limit = option_value(options, "-l walltime")
         seconds, no_limit = request.parse_walltime(limit or ""), None if limit is None else ""
@@ -271,10 +271,10 @@ class PbsScheduler(Scheduler):
             array=option_value(options, "-J"),
         )
 
-    def defaults_from(self, env: Env, site: MaybeSite) -> JobRequest:
-        return JobRequest(account=request.first_safe_value(env, "PBS_ACCOUNT", "PROJECT"))
+    def defaults_from_env(self, env: Env, site: MaybeSite) -> JobRequest:
+        return JobRequest(account=request.first_shell_safe_env(env, "PBS_ACCOUNT", "PROJECT"))
 
-    def complete(
+    def merge_with_defaults(
         self, defaults: SchedulerOptions, typed: SchedulerOptions, job: JobRequest, site: MaybeSite
     ) -> SchedulerOptions:
         header = defaults | typed
@@ -300,7 +300,7 @@ class PbsScheduler(Scheduler):
             implied |= _option("-W tolerate_node_failures", "all")
         return header | {name: option for name, option in implied.items() if name not in header}
 
-    def options_for_script(
+    def options_for_user_script(
         self, job: JobRequest, typed: SchedulerOptions, own: SchedulerOptions
     ) -> SchedulerOptions:
         if "-l select" in typed and not job.nodes and "select" not in str(job.directives):
@@ -308,12 +308,12 @@ class PbsScheduler(Scheduler):
         rerunnable = _option("-r", "y" if "-J" in typed and "-r" not in typed else None)
         return typed | rerunnable | ({} if "-l place" in own else _scatter(typed))
 
-    def label(self, text: str, options: SchedulerOptions) -> SchedulerOptions:
-        return self.export_option(f"EZPZ_RUN_ID={text}", options, {})
+    def job_label_option(self, text: str, options: SchedulerOptions) -> SchedulerOptions:
+        return self.env_var_option(f"EZPZ_RUN_ID={text}", options, {})
 
-    def export_option(self, setting: str, options: SchedulerOptions, env: Env) -> SchedulerOptions:
+    def env_var_option(self, setting: str, options: SchedulerOptions, env: Env) -> SchedulerOptions:
         others = option_value(options, "-v")
-        return self.read_options(shlex.join(["-v", f"{others},{setting}" if others else setting]))
+        return self.parse_options(shlex.join(["-v", f"{others},{setting}" if others else setting]))
 
     def dependency_options(self, job: str, kind: str = "afterok") -> SchedulerOptions:
         return _option("-W depend", f"{kind}:{job}")
@@ -348,7 +348,7 @@ class PbsScheduler(Scheduler):
         header = re.findall(r"\A(?:#.*\n)*", text)[0]
         return options, header + block + text.removeprefix(header), self._query_env(env)
 
-    def check_queue(self, env: Env, header: SchedulerOptions, is_chain: bool) -> None:
+    def check_job_can_run(self, env: Env, header: SchedulerOptions, is_chain: bool) -> None:
         with contextlib.suppress(base.SchedulerUnavailable):
             for jobs in re.findall(r"after\w*:([^,]+)", option_value(header, "-W depend") or ""):
                 for job in jobs.split(":"):
@@ -407,7 +407,7 @@ class PbsScheduler(Scheduler):
         return settings.get("PBS_DEFAULT") or settings.get("PBS_SERVER", "")
 
     def active_jobs(self, env: Env, jobs: Sequence[str], cluster: str = "") -> dict[str, str]:
-        """List all of the user's jobs. Given ids, qstat would use up a reserved port for each."""
+        """Return each unfinished job's state. qstat gets no ids: each takes a reserved port."""
         elsewhere = [f"@{cluster}"] if cluster not in ("", self.cluster_name(env)) else []
         table = self._ask(env, "qstat", "-w", "-u", _user(), *elsewhere)
         # The table cuts long ids, so only their numbers are compared.
@@ -416,7 +416,7 @@ class PbsScheduler(Scheduler):
         active = [job for job in found if found[job] not in "FX"]
         return {job: "queued" if found[job] in "QHWT" else "running" for job in active}
 
-    def successors(self, env: Env, job: str) -> list[str]:
+    def dependent_jobs(self, env: Env, job: str) -> list[str]:
         lists = re.findall(r"beforeany:([^,]+)", self._describe(env, job).get("depend", ""))
         return [one.partition("@")[0] for text in lists for one in text.split(":") if "." in one]
 

@@ -9,7 +9,7 @@ from ezpz.common.errors import EzpzError
 
 
 class JobRequest(NamedTuple):
-    """The resources that `ezpz submit` asks for. None is not given, and "" leaves an option out."""
+    """The resources to request for a batch job. A field of None is unset; "" omits its option."""
 
     nodes: int | None = None
     time: str | None = None
@@ -37,7 +37,7 @@ class JobRequest(NamedTuple):
                 remedy = "write afterok:JOB or afterany:JOB"
                 raise EzpzError(f"--dependency {typed} names no job; {remedy}")
 
-    def check(self) -> None:
+    def check_values(self) -> None:
         """Refuse values that no scheduler would take."""
         for field in ("queue", "account", "filesystems", "name"):
             value = getattr(self, field)
@@ -64,7 +64,7 @@ class JobRequest(NamedTuple):
         raise EzpzError(f"--time {self.time} is ambiguous or no time; write HH:MM:SS, as 01:30:00")
 
     @property
-    def seconds(self) -> int | None:
+    def walltime_seconds(self) -> int | None:
         """The time limit in seconds, or None if it is left to the scheduler."""
         return parse_walltime(self.walltime or "")
 
@@ -99,8 +99,8 @@ def _is_safe_in_directive(text: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.:,@+/-]*", text, re.ASCII))
 
 
-def first_safe_value(env: Mapping[str, str], *names: str) -> str | None:
-    """Return the value of the first of these variables that can go into a job script unquoted."""
+def first_shell_safe_env(env: Mapping[str, str], *names: str) -> str | None:
+    """Return the first value among these environment variables that needs no quotes in a script."""
     return next((env[name] for name in names if _is_safe_in_directive(env.get(name, ""))), None)
 
 

@@ -90,9 +90,9 @@ def parse_slurm_time(text: str) -> int | None:
 def size_srun_step(
     job: JobResources, env: Env, hosts: Sequence[str], tasks: int, flags: Sequence[str] = ()
 ) -> SrunStepSize:
-    """Share the job's CPUs and GPUs among `tasks` tasks on each host, unless `flags` do that.
+    """Return srun options that share a job's CPUs and GPUs among `tasks` tasks on each host.
 
-    A step that names no memory gets all of the job's, and one that names no CPUs all of those.
+    The user's srun `flags` win. A step that names no memory, or no CPUs, gets all of the job's.
     """
     unset = sorted(name for name in env if _is_inherited_by_accident(name, env))
     variables = {name: env[name] for name in unset if re.fullmatch(_STILL_TRUE, name)}
@@ -179,7 +179,7 @@ class SrunLauncher(Launcher):
     def _size(self, step: LauncherStep) -> SrunStepSize:
         return size_srun_step(self._job, self._env, step.hosts, step.per_node, step.flags)
 
-    def variables(self, step: LauncherStep) -> Mapping[str, str]:
+    def extra_rank_env(self, step: LauncherStep) -> Mapping[str, str]:
         return self._size(step).variables
 
     def hostfile_text(self, step: LauncherStep) -> str:
@@ -194,7 +194,7 @@ class SrunLauncher(Launcher):
             argv += [f"--nodelist={step.hostfile}", "--distribution=arbitrary"]
         else:
             nodelist = nodes if len(nodes) < 4096 else step.hostfile
-            argv += [f"--nodes={len(step.hosts)}", f"--ntasks={step.tasks}"]
+            argv += [f"--nodes={len(step.hosts)}", f"--ntasks={step.total_tasks}"]
             argv += [f"--ntasks-per-node={step.per_node}", f"--nodelist={nodelist}"]
             argv.append("--distribution=block")
         argv += [*size.options, "--export=ALL", "--overlap", "--unbuffered"]
@@ -202,10 +202,11 @@ class SrunLauncher(Launcher):
         if step.wants_pmi2 and "SLURM_MPI_TYPE" not in step.env_names:
             argv.append("--mpi=pmi2")  # The one PMI that an image's MPICH shares with every Slurm.
         if step.binding:
-            argv.append(f"--cpu-bind={step.binding.text if self.binds(step.binding) else 'none'}")
+            cpu_bind = step.binding.text if self.applies_cpu_binding(step.binding) else "none"
+            argv.append(f"--cpu-bind={cpu_bind}")
         return argv
 
-    def binds(self, binding: CpuBinding) -> bool:
+    def applies_cpu_binding(self, binding: CpuBinding) -> bool:
         return binding.kind == "other"
 
 
@@ -274,7 +275,7 @@ class SlurmScheduler(Scheduler):
         return dict(zip(hosts, counts, strict=True))
 
     def job_resources(self, env: Env) -> JobResources:
-        """Ask scontrol: the variables show only this node's GPUs, and under salloc none."""
+        """Return the job's CPUs and GPUs by node. Only scontrol knows the other nodes' GPUs."""
         hosts = list(self.tasks_by_host(env))
         counts = parse_task_counts(env.get("SLURM_JOB_CPUS_PER_NODE", ""))
         cpus = dict(zip(hosts, counts, strict=True)) if len(counts) == len(hosts) else {}
@@ -311,7 +312,7 @@ class SlurmScheduler(Scheduler):
                 time.sleep(1)
 
     def user_gpu_masks(self, env: Env) -> dict[str, str]:
-        """Take a mask for the user's if it does not name all of the job's GPUs on this node."""
+        """Return variables like CUDA_VISIBLE_DEVICES if they omit some of the job's GPUs here."""
         count = env.get("SLURM_GPUS_ON_NODE")
         names = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
         masks = {name: env[name] for name in names if count and name in env}
@@ -345,7 +346,7 @@ class SlurmScheduler(Scheduler):
         return bool(restarts and restarts[1] != env.get("SLURM_RESTART_COUNT", "0"))
 
     def was_cancelled(self, env: Env, job: str) -> bool:
-        """Rule out the other causes, which leave a trace. An ending job's state hides the cause."""
+        """Return whether scancel ended a job. While it is COMPLETING, rule out other causes."""
         text = self._ask(env, "scontrol", "show", "job", job, harmless="Invalid job id")
         if not text.strip():  # The controller forgets a job after five minutes.
             flags = ["--allocations", "--noheader", "--parsable2", "--format=State"]
@@ -360,7 +361,7 @@ class SlurmScheduler(Scheduler):
 
     # A job's header.
 
-    def count_option_words(self, words: Sequence[str]) -> int:
+    def leading_option_length(self, words: Sequence[str]) -> int:
         is_qsubs = words[0] == "-W" and "=" in "".join(words[1:2])
         if not is_qsubs and re.fullmatch(_CHANGES_SBATCH, words[0]):
             raise EzpzError(
@@ -376,12 +377,12 @@ class SlurmScheduler(Scheduler):
             return 2
         return 1
 
-    def read_options(self, text: str) -> SchedulerOptions:
+    def parse_options(self, text: str) -> SchedulerOptions:
         options, rest = {}, shlex.split(text)
         while rest:
             # A site's plugins add options of their own.
             has_value = len(rest) > 1 and not rest[1].startswith("-")
-            count = self.count_option_words(rest) or (2 if has_value else 1)
+            count = self.leading_option_length(rest) or (2 if has_value else 1)
             words, rest = rest[:count], rest[count:]
             first, equals, value = words[0].partition("=")
             if not first.startswith("--"):
@@ -404,7 +405,7 @@ class SlurmScheduler(Scheduler):
                 )
 
     def _check(self, job: JobRequest) -> None:
-        if self.read_options(" ".join(job.directives)).keys() & {"--quiet", "-Q"}:
+        if self.parse_options(" ".join(job.directives)).keys() & {"--quiet", "-Q"}:
             raise EzpzError("with --quiet, sbatch would not tell the job's id; leave it out")
         self._check_form("gpus-per-node", job.gpus_per_node, r"([\w.-]+:)?\d+", "4")
         features = r"[\w.&|,*()\[\]-]+"
@@ -429,7 +430,7 @@ class SlurmScheduler(Scheduler):
             **_option("array", job.array),
         }
 
-    def summarize(self, options: SchedulerOptions, site: MaybeSite) -> JobRequest:
+    def options_to_request(self, options: SchedulerOptions, site: MaybeSite) -> JobRequest:
         nodes = re.match(r"\d+", option_value(options, "nodes") or "")
         limit = option_value(options, "time")
         seconds, no_limit = parse_slurm_time(limit or ""), None if limit is None else ""
@@ -441,17 +442,17 @@ class SlurmScheduler(Scheduler):
             array=option_value(options, "array"),
         )
 
-    def defaults_from(self, env: Env, site: MaybeSite) -> JobRequest:
-        limit = request.first_safe_value(env, "SBATCH_TIMELIMIT")
+    def defaults_from_env(self, env: Env, site: MaybeSite) -> JobRequest:
+        limit = request.first_shell_safe_env(env, "SBATCH_TIMELIMIT")
         return JobRequest(
-            time=self.summarize(_option("time", limit), site).time,
-            queue=request.first_safe_value(env, f"SBATCH_{_queue_option(site).upper()}"),
-            account=request.first_safe_value(env, "SBATCH_ACCOUNT", "SLURM_ACCOUNT", "PROJECT"),
-            name=request.first_safe_value(env, "SBATCH_JOB_NAME"),
+            time=self.options_to_request(_option("time", limit), site).time,
+            queue=request.first_shell_safe_env(env, f"SBATCH_{_queue_option(site).upper()}"),
+            account=request.first_shell_safe_env(env, "SBATCH_ACCOUNT", "SLURM_ACCOUNT", "PROJECT"),
+            name=request.first_shell_safe_env(env, "SBATCH_JOB_NAME"),
             array=env.get("SBATCH_ARRAY_INX") or None,
         )
 
-    def complete(
+    def merge_with_defaults(
         self, defaults: SchedulerOptions, typed: SchedulerOptions, job: JobRequest, site: MaybeSite
     ) -> SchedulerOptions:
         if "chdir" in typed:
@@ -482,7 +483,8 @@ class SlurmScheduler(Scheduler):
         self, header: SchedulerOptions, job: JobRequest, site: MaybeSite
     ) -> SchedulerOptions:
         """Add a count of tasks, since CPUs and memory come with tasks, and -c is for each rank."""
-        nodes, per_node = self.summarize(header, site).nodes, option_value(header, "gpus-per-node")
+        nodes = self.options_to_request(header, site).nodes
+        per_node = option_value(header, "gpus-per-node")
         total = _count_gpus(f"gpu:{header['gpus'].value}") if "gpus" in header else 0
         ranks = (
             job.ranks_per_node
@@ -494,11 +496,11 @@ class SlurmScheduler(Scheduler):
             return header | _option("ntasks-per-node", ranks or 1)
         return header | _option("ntasks-per-gpu", 1)
 
-    def label(self, text: str, options: SchedulerOptions) -> SchedulerOptions:
+    def job_label_option(self, text: str, options: SchedulerOptions) -> SchedulerOptions:
         comment = option_value(options, "comment")
         return _option("comment", f"{comment} ezpz:{text}" if comment else f"ezpz:{text}")
 
-    def export_option(self, setting: str, options: SchedulerOptions, env: Env) -> SchedulerOptions:
+    def env_var_option(self, setting: str, options: SchedulerOptions, env: Env) -> SchedulerOptions:
         return _option("export", ",".join([*_exported(options, env), setting]))
 
     def dependency_options(self, job: str, kind: str = "afterok") -> SchedulerOptions:
@@ -520,7 +522,7 @@ class SlurmScheduler(Scheduler):
     def _submission(
         self, script: Path, options: list[str], env: Env, variables: Env | None
     ) -> tuple[list[str], str, Env]:
-        typed = self.read_options(shlex.join(options))
+        typed = self.parse_options(shlex.join(options))
         # Another way to ask for GPUs would not replace the typed one, but add to it.
         has_gpus = any(_asks_for_gpus(*item) for item in typed.items())
         dropped = r"SBATCH_(WAIT|GPUS.*|GRES)" if has_gpus else "SBATCH_WAIT"
@@ -562,7 +564,7 @@ class SlurmScheduler(Scheduler):
         states = sorted((job, row[2] != "PENDING") for row in rows for job in row[:2])
         return {job: "running" if runs else "queued" for job, runs in states if job in jobs}
 
-    def successors(self, env: Env, job: str) -> list[str]:
+    def dependent_jobs(self, env: Env, job: str) -> list[str]:
         rows = self._queue(env, "%A %E", f"--user={os.getuid()}", "--states=PENDING")
         return [row[0] for row in rows if re.match(rf"afterany:{job}\b", row[1])]
 

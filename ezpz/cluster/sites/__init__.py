@@ -39,15 +39,15 @@ _CHOICES = {"gpus.vendor": ("cuda", "rocm", "xpu"), "scheduler.name": SCHEDULER_
 
 @functools.cache
 def built_in_sites() -> list[Site]:
-    """Return the sites that ship with ezpz.
+    """Return the descriptions of clusters, such as Polaris, that ship with ezpz.
 
-    The runtime uses only these, since a user's file may be newer than the ezpz in an image.
+    Training code uses only these, since a user's site file may be newer than the ezpz in an image.
     """
     return list(_load(_BUILT_IN).values())
 
 
 def detect_site(host: str, env: Mapping[str, str]) -> Site | None:
-    """Return the built-in site that a host's name or the variables match, or None."""
+    """Return the built-in cluster description that matches a hostname or environment, or None."""
     return next((site for site in built_in_sites() if _is_detected(site, host, env)), None)
 
 
@@ -64,7 +64,7 @@ def user_sites_folder(env: Mapping[str, str]) -> Path:
 
 
 def all_sites(env: Mapping[str, str]) -> list[Site]:
-    """Return the user's sites, then the built-in ones, which is the order of detection."""
+    """Return all known clusters in the order of detection: the user's own, then the built-in."""
     return sorted(_load(_all_files(env)).values(), key=is_built_in_site)
 
 
@@ -130,7 +130,7 @@ def _load(files: Sequence[Path]) -> dict[str, Site]:
 
 
 def _extend(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    merged = merge_tables(base, own)
+    merged = merge_toml_tables(base, own)
     fabric, inherited = own.get("fabric"), base.get("fabric", {})
     if isinstance(fabric, dict) and "recipes" not in fabric and "recipes" in inherited:
         merged["fabric"] = {**merged["fabric"], "recipes": _inherited_recipes(inherited, fabric)}
@@ -149,7 +149,7 @@ def _inherited_recipes(base: Mapping[str, Any], own: Mapping[str, Any]) -> list[
         if parts and recipe.get("name") == "site":
             continue
         kept = {key: base.get(key, "" if key == "plugin" else []) for key in parts}
-        whole = merge_tables(kept | recipe, settings)
+        whole = merge_toml_tables(kept | recipe, settings)
         if isinstance(own.get("library_path"), list):
             whole["library_path"] = [*whole["library_path"], *own["library_path"]]
         recipes.append(whole)
@@ -179,12 +179,12 @@ def _make_site(key: str, data: Mapping[str, Any], files: Sequence[str]) -> Site:
     return site
 
 
-def merge_tables(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+def merge_toml_tables(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """Return `base` updated with `own`. Nested tables are merged, and other values are replaced."""
     merged = dict(base)
     for key, value in own.items():
         are_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = merge_tables(base[key], value) if are_tables else value
+        merged[key] = merge_toml_tables(base[key], value) if are_tables else value
     return merged
 
 
@@ -200,7 +200,7 @@ def _make_fabric(table: object) -> SiteFabric:
     listed = table.get("recipes", [{"name": "site"}] if fabric.name else [])
     if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
         raise EzpzError("fabric.recipes must be a list; head each one with [[fabric.recipes]]")
-    tables = (merge_tables(shared, one) for one in listed)
+    tables = (merge_toml_tables(shared, one) for one in listed)
     fabric.recipes = [_make_section(FabricRecipe, one, "fabric.recipes") for one in tables]
     names = [recipe.name for recipe in fabric.recipes]
     for name in names:
@@ -248,7 +248,7 @@ def _checked(value: Any, default: object, name: str) -> Any:
     return value
 
 
-def expand_variables(text: str, env: Mapping[str, str]) -> str:
+def expand_env_vars(text: str, env: Mapping[str, str]) -> str:
     """Replace each `$NAME` in a text with its value in `env`. Unknown names stay as they are."""
     return string.Template(text).safe_substitute(env)
 
@@ -256,14 +256,14 @@ def expand_variables(text: str, env: Mapping[str, str]) -> str:
 def job_has_directive(
     directive: schema.SiteDirective, env: Mapping[str, str], missing: frozenset[str]
 ) -> bool:
-    """Return whether this job shows signs of a `#PBS` or `#SBATCH` line. In doubt, it does."""
+    """Return whether this job seems to have a given `#PBS` or `#SBATCH` line. True if in doubt."""
     name, _, part = directive.gives_variable.partition("=")
     lacks_variable = name and not (name in env and part in env[name])
-    return not lacks_variable and expand_variables(directive.gives_path, env) not in missing
+    return not lacks_variable and expand_env_vars(directive.gives_path, env) not in missing
 
 
 def find_scratch_dir(site: Site | None, env: Mapping[str, str]) -> Path:
     """Return a folder in which to build or unpack an image. A job's own TMPDIR may be too small."""
-    local = expand_variables(site.storage.local, env) if site else ""
+    local = expand_env_vars(site.storage.local, env) if site else ""
     is_usable = local not in ("", "/tmp") and os.access(local, os.W_OK)
     return Path(env.get("APPTAINER_TMPDIR") or (local if is_usable else tempfile.gettempdir()))

@@ -8,7 +8,7 @@ from typing import dataclass_transform
 @dataclass_transform(eq_default=False, field_specifiers=(field,))
 @dataclass(eq=False, repr=False)
 class SiteSection:
-    """A table of a site file, which can name its source. Every subclass is a dataclass."""
+    """A table of a cluster's TOML file, with its facts' source. Subclasses are dataclasses."""
 
     source: str = ""
     has_run: bool = False
@@ -19,7 +19,7 @@ class SiteSection:
 
 
 class SiteDetection(SiteSection):
-    """A site file's [detect]: the patterns by which the cluster is recognised."""
+    """The [detect] table of a cluster's TOML file: hostnames and variables that identify it."""
 
     host: str = ""
     suffixes: Sequence[str] = ()
@@ -28,7 +28,7 @@ class SiteDetection(SiteSection):
 
 
 class SiteScheduler(SiteSection):
-    """A site file's [scheduler]: which one the cluster has, and the defaults for new jobs."""
+    """The [scheduler] table of a cluster's TOML file: Slurm or PBS, and defaults for new jobs."""
 
     name: str = ""
     queue: str = ""
@@ -60,7 +60,7 @@ class SiteDirective(SiteSection):
 
 
 class SiteLaunchSettings(SiteSection):
-    """A site file's [launch]: the defaults for `ezpz launch`."""
+    """The [launch] table of a cluster's TOML file: the defaults for `ezpz launch`."""
 
     launcher: str = ""
     ranks_per_node: int = 0
@@ -129,13 +129,13 @@ class FabricRecipe(EnvModules):
     required: Mapping[str, str] = field(default_factory=dict)
 
     @property
-    def needed(self) -> list[str]:
-        """The names of all host libraries that the recipe needs, each once."""
+    def needed_libs(self) -> list[str]:
+        """The host libraries that a container needs for this network setup, each once."""
         return list(dict.fromkeys(filter(None, [self.plugin, *self.libraries, *self.preload])))
 
 
 class SiteFabric(SiteSection):
-    """A site file's [fabric]: the fast network, and the recipes for reaching it."""
+    """The [fabric] table of a cluster's TOML file: its interconnect, and how containers use it."""
 
     name: str = ""
     domain: str = ""

@@ -16,7 +16,7 @@ def site_to_toml(site: Site) -> str:
 
 
 def sections_to_toml(**sections: Any) -> str:
-    """Return some of a site file's tables as TOML. Each is a section, or a list of sections."""
+    """Return TOML text for some tables of a cluster's site file, each one table or a list."""
     tables = {key: _value(section) for key, section in sections.items()}
     return tomlkit.dumps({key: table for key, table in tables.items() if table}).rstrip()
 
