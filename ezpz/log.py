@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ezpz.cluster.rank_env import get_rank
-from ezpz.common.files import append_whole
+from ezpz.common.files import append_all_or_nothing
 from ezpz.common.output import say, write_line
 from ezpz.common.secrets import redact_secret_values, secrets_of_this_process
 from ezpz.output_paths import get_timestamp, safe_file_name, script_path, work_dir
@@ -100,7 +100,7 @@ class _JsonFileHandler(logging.Handler):
             if self._descriptor is not None:
                 self._waiting.append(json.dumps(self._fields(record)).encode() + b"\n")
                 while self._waiting:
-                    append_whole(self._descriptor, self._waiting[0])
+                    append_all_or_nothing(self._descriptor, self._waiting[0])
                     self._waiting.popleft()
         except OSError as error:
             if not self._has_failed:

@@ -42,7 +42,7 @@ _LISTING_DEPTH = 4
 
 @dataclass(frozen=True)
 class SifImage:
-    """A container image in a SIF file, inside or outside the store."""
+    """A container image in a SIF file, inside or outside ezpz's image store."""
 
     name: str
     path: Path
@@ -62,7 +62,7 @@ class SifImage:
 
     @property
     def is_stored(self) -> bool:
-        """Whether the image's file is in a store."""
+        """Whether the image's SIF file is in one of ezpz's image stores."""
         return self.path.match(f"images/{self.sha256}.sif")
 
     def verify(self) -> None:
@@ -81,7 +81,7 @@ class SifImage:
 
 
 class Store:
-    """The folder that holds a user's images, tags, caches and run records."""
+    """The folder where ezpz keeps a user's container images, their tags, caches and run records."""
 
     def __init__(self, home: Path | None = None, env: Mapping[str, str] = os.environ) -> None:
         """Open the store in `home` alone, or else the one in `env` with its shared stores."""
@@ -121,9 +121,9 @@ class Store:
         return SifImage(reference, path, self._cached_sha256(path), path.stat().st_size, metadata)
 
     def find(self, reference: str) -> SifImage | None:
-        """Return the stored image with this tag or digest, or None.
+        """Return the image in ezpz's store with this tag or digest, or None.
 
-        In a submitted run's job, a tag means what it did at the submission, or at its first use.
+        In a job from `ezpz submit`, a tag means what it did at the submission, or at its first use.
         """
         if not (self._run and is_image_tag(reference)):
             return self._find(reference)
@@ -139,7 +139,7 @@ class Store:
         return image
 
     def images(self, on_skip: Callable[[str], None] = lambda _: None) -> list[SifImage]:
-        """Return every tagged image, then the untagged ones. `on_skip` hears of unreadable tags."""
+        """Return the container images, tagged ones first. `on_skip` is told of unreadable tags."""
         digests = self._read_tags(on_skip)
         stored = {file.stem for file in self._images.glob("*.sif")}
         tagged = [(digest, tag) for tag, digest in digests.items() if digest in stored]
@@ -147,11 +147,11 @@ class Store:
         return [self._open_even_if_damaged(digest, name) for digest, name in tagged + untagged]
 
     def tags(self) -> list[str]:
-        """Return the names of all tags in this store, without those of its shared stores."""
+        """Return the image tags in this ezpz store, without those of stores shared with it."""
         return sorted(f"{file.parent.name}:{file.stem}" for file in self._tags.glob("*/*.json"))
 
     def add(self, sif: Path, tag: str) -> SifImage:
-        """Move a SIF file into the store, and give it a tag."""
+        """Move a SIF file into ezpz's image store, and give it a tag."""
         digest = sha256_of(sif)
         with self.write(self._sif(digest)) as partial:
             shutil.move(sif, partial)
@@ -166,10 +166,10 @@ class Store:
         return self._open(digest, tag)
 
     def remove(self, reference: str, check: Callable[[str], None] = lambda _: None) -> str | None:
-        """Remove a tag, or a digest with all its tags. Return the digest if no tag is left.
+        """Remove an image tag, or a digest with all its tags. Return the digest if no tag is left.
 
-        The file then goes too, or once its leases end. `check` gets that digest first, and may
-        raise to keep everything as it is.
+        The SIF file is then deleted too, once no job uses it. `check` gets that digest first, and
+        may raise to keep everything as it is.
         """
         unreadable: list[str] = []
         digests = self._read_tags(unreadable.append)
@@ -200,16 +200,16 @@ class Store:
                 cached.unlink()
         return digest
 
-    def remove_abandoned(self) -> None:
-        """Free the space that killed builds, imports and jobs left in use."""
+    def remove_abandoned_files(self) -> None:
+        """Delete the files that killed builds, imports and jobs left in ezpz's image store."""
         for folder in (self._images, self.cache / "layers"):
             files.remove_abandoned_writes(folder)
         files.clear_work_folders("imports", self.cache)
         for sif in self._images.glob("*.sif"):
             _finish_removal(sif)
 
-    def pin_tags(self, run: Path) -> None:
-        """Record in a submitted run's folder what every tag points at now, for all of its jobs."""
+    def pin_tags_for_run(self, run: Path) -> None:
+        """Save every image tag's digest in a submitted run's folder, for all of its jobs to use."""
         (run / "tags").mkdir()
         tags: dict[str, str] = {}
         for store in (*reversed(self.shared), self):
@@ -220,18 +220,18 @@ class Store:
             _pin_tag(run, tag, digest)
 
     def require_writable(self) -> None:
-        """Raise unless this user can write to the store."""
-        existing = files.nearest_existing(self.home)
+        """Raise unless this user can write to ezpz's image store."""
+        existing = files.nearest_existing_path(self.home)
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise EzpzError(f"cannot write to {existing}; point EZPZ_HOME at a folder of yours")
 
     def make_folder(self, folder: Path) -> None:
-        """Create a folder in the store, with the store's permissions and group."""
+        """Create a folder in ezpz's image store, with the store's permissions and group."""
         files.make_shared_folder(folder, self.home)
 
     def write(self, file: Path, is_durable: bool = True) -> AbstractContextManager[Path]:
-        """Write a file in the store atomically, with the store's permissions and group."""
-        return files.shared_write(file, self.home, is_durable)
+        """Write a file in ezpz's image store atomically, with the store's permissions and group."""
+        return files.atomic_write_shared(file, self.home, is_durable)
 
     def _sif(self, digest: str) -> Path:
         return self._images / f"{digest}.sif"
@@ -337,7 +337,7 @@ class Store:
         return EzpzError(f"{cause} (known images in {self.home}: {known}); {remedy}")
 
 
-class ImagePaths:
+class PathsInImage:
     """Tells which paths exist inside an image, so that no bind mount hides them."""
 
     def __init__(self, image: SifImage | None, find_unsquashfs: Callable[[], str]) -> None:
@@ -437,13 +437,13 @@ def encode_run_folder(folder: Path) -> str:
 
 
 def submitted_run_folder(env: Mapping[str, str] = os.environ) -> Path | None:
-    """Return the folder of the submitted run that this job belongs to, if there is one."""
+    """Return the folder that `ezpz submit` made for the run of the current batch job, if any."""
     value = env.get(RUN_FOLDER_VARIABLE)
     return Path(unquote(value, errors="surrogateescape")) if value else None
 
 
 def read_pinned_tags(run: Path) -> dict[str, str]:
-    """Return the image digest of each tag that the submitted run in this folder has pinned."""
+    """Return each image tag's digest as it was saved in a run's folder for its batch jobs."""
     return {file.name: text.read_text(file) for file in (run / "tags").glob("*:*")}
 
 
@@ -457,9 +457,9 @@ def _pin_tag(run: Path, tag: str, digest: str) -> None:
 def lease_image_file(sif: Path) -> Iterator[None]:
     """Keep `ezpz image rm` from deleting an image's file while a job may need it for a retry.
 
-    In a store that this user cannot write, the lease has no effect.
+    This has no effect if the user cannot write to the image's folder.
     """
-    lease, has_ended = sif.with_name(f".{sif.stem}.lease.{files.process_tag()}"), threading.Event()
+    lease, has_ended = sif.with_name(f".{sif.stem}.lease.{files.host_pid_tag()}"), threading.Event()
 
     def renew() -> None:
         while not has_ended.wait(_LEASE_RENEW_SECONDS):
@@ -486,7 +486,7 @@ def _removal_marker(sif: Path) -> Path:
 def _is_leased(sif: Path) -> bool:
     for lease in sif.parent.glob(f".{sif.stem}.lease.*"):
         with suppress(OSError, ValueError):
-            if not files.is_abandoned(lease, lease.suffix[1:], _LEASE_EXPIRY_SECONDS):
+            if not files.is_writer_dead(lease, lease.suffix[1:], _LEASE_EXPIRY_SECONDS):
                 return True
             lease.unlink()
     return False

@@ -29,7 +29,8 @@ def ezpz(*arguments, env=None):
     image.add_to(app)
     with (
         mock.patch.dict(os.environ, {name: str(value) for name, value in (env or {}).items()}),
-        mock.patch("ezpz.engines.building.unwind_on_signals"),  # The signals are pytest's.
+        # The signals are pytest's.
+        mock.patch("ezpz.engines.building.raise_on_termination_signals"),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
     ):

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ezpz.common.environment import ADDRESS_VARIABLE
-from ezpz.common.processes import allow_open_files, open_files_needed
+from ezpz.common.processes import open_file_limit_needed, raise_open_file_limit
 from ezpz.control import channel, messages
 from ezpz.control.channel import CONTROL_SERVICE, ControlAddress, decode_messages, encode_message
 from ezpz.node import stacks
@@ -174,7 +174,7 @@ class Node:
 
 def work(hosts: dict[int, str]) -> None:
     hub, selector = ControlAddress.parse(os.environ[ADDRESS_VARIABLE]), selectors.DefaultSelector()
-    allow_open_files(open_files_needed(len(hosts)))
+    raise_open_file_limit(open_file_limit_needed(len(hosts)))
     for index, host in hosts.items():
         node = Node(index, host, hub)
         selector.register(node.socket, selectors.EVENT_READ, node)

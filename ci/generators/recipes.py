@@ -20,7 +20,7 @@ VARIABLES = "PATH=/env/bin:/venv/bin:$PATH VIRTUAL_ENV=/venv"
 
 
 def steps(recipe: ImageRecipe) -> list[str]:
-    first = [f"sh /mnt/recipe.sh {shlex.join(step)}" for step in recipe.first_steps]
+    first = [f"sh /mnt/recipe.sh {shlex.join(step)}" for step in recipe.base_setup_steps]
     return [
         *first,
         *(f"sh /mnt/standalone.sh {s} {recipe.vendor}" for s in ("packages", "runtime")),

@@ -16,7 +16,7 @@ from ezpz.cluster.hosts import compress_hostlist
 from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import print_result, print_to_stderr
-from ezpz.common.processes import ENDING_SIGNALS, shell_status
+from ezpz.common.processes import ENDING_SIGNALS, shell_exit_status
 
 _LAUNCH = (sys.executable, "-P", "-m", "ezpz", "launch")
 
@@ -66,7 +66,7 @@ class ExampleLauncher:
             self._child = subprocess.Popen(
                 argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0
             )
-        status = shell_status(self._child.wait())
+        status = shell_exit_status(self._child.wait())
         if status - 128 in ENDING_SIGNALS:  # As from `ezpz kill`, which finds only the launch.
             self.signal = status - 128
         return status

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from ezpz.common.errors import EzpzError
-from ezpz.common.output import make_output_lenient, print_to_stderr
+from ezpz.common.output import print_to_stderr, tolerate_stdio_encoding_errors
 
 if TYPE_CHECKING:
     import typer
@@ -49,7 +49,7 @@ def main() -> None:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
-    make_output_lenient()
+    tolerate_stdio_encoding_errors()
     # Start-up is half of a short launch: load one command, and collect no garbage meanwhile.
     gc.disable()
     if sys.argv[1:2] == ["yeet-env"]:  # The original's other name for it.

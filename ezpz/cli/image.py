@@ -13,7 +13,7 @@ from typer import Argument, Option
 from ezpz import store as stores
 from ezpz.cli.options import Base, CommandGroup, Engine, Json, Reference, Site, Tag
 from ezpz.common.errors import EzpzError, UsageError
-from ezpz.common.output import escape_line, print_json, print_result, warn
+from ezpz.common.output import escape_one_line, print_json, print_result, warn
 from ezpz.engines import find_unsquashfs, site_tools
 from ezpz.engines.base import RegistryTransfer
 from ezpz.engines.building import build_image, build_progress
@@ -101,7 +101,7 @@ def list_images(as_json: Json = False) -> None:
         name = image.name if image.is_tagged else "(untagged)"
         size, created = f"{image.size / 1e6:,.0f} MB", image.metadata.get("created", "-")
         cells = (name, image.vendor or "-", image.sha256[:12], size, created)
-        rows.append(list(map(escape_line, cells)))
+        rows.append(list(map(escape_one_line, cells)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print_result("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -114,7 +114,7 @@ def inspect(reference: Reference, as_json: Json = False) -> None:
     facts = image.describe()
     if not as_json:
         for name, value in facts.items():
-            print_result(escape_line(f"{name:<12} {'-' if value is None else value}"))
+            print_result(escape_one_line(f"{name:<12} {'-' if value is None else value}"))
         return
     facts |= {"content_digest": None, "python_packages": None, "system_packages": None}
     try:
@@ -193,7 +193,7 @@ def diff(
     else:
         for title, changed in found.items():
             for line in contents.describe_changes(changed):
-                print_result(f"{title.partition('_')[0]:<8}{escape_line(line)}")
+                print_result(f"{title.partition('_')[0]:<8}{escape_one_line(line)}")
         for path, (before, after) in list(files.items())[:_MAX_FILES_SHOWN]:
             verb = "changed" if before and after else "added" if after else "removed"
             print_result(f"{verb:<8}{json.dumps(path)[1:-1]}")
@@ -248,7 +248,7 @@ def export(
     with collect_archive_contents(image, run, options, os.environ) as pack:
         if not dry_run:
             write_archive(image, name, pack, output)
-        _list_pack(f"image.sif ({escape_line(name)})", image.size, pack, is_brief=not dry_run)
+        _list_pack(f"image.sif ({escape_one_line(name)})", image.size, pack, is_brief=not dry_run)
     if not dry_run:
         print_result(f"{output}: {output.stat().st_size / 1e6:,.0f} MB")
 
@@ -263,9 +263,9 @@ def _list_pack(image: str, image_size: int, pack: "ArchiveContents", is_brief: b
         rows["/".join(parts[:2]) + "/" if is_folded and len(parts) > 2 else name].append(size)
     for name, own in {image: [image_size], **rows}.items():
         count = f" ({len(own):,} files; --dry-run lists them)" if name.endswith("/") else ""
-        print_result(f"{sum(own):>15,}  {escape_line(name)}{count}")
+        print_result(f"{sum(own):>15,}  {escape_one_line(name)}{count}")
     for lacking in pack.to_fetch:
-        print_result(f"A reader must fetch {escape_line(lacking)}")
+        print_result(f"A reader must fetch {escape_one_line(lacking)}")
     for text in pack.warnings:
         warn(text)
 

@@ -24,7 +24,7 @@ from ezpz.cluster.sites.schema import FABRIC_MODES
 from ezpz.common.environment import read_positive_number
 from ezpz.common.errors import EzpzError, UsageError
 from ezpz.common.output import escape_controls, print_json, print_result
-from ezpz.common.processes import defer_user_signals
+from ezpz.common.processes import defer_sigusr_signals
 from ezpz.engines.base import Bind
 from ezpz.launch.plan import LaunchPlan
 from ezpz.launch.prepare import prepare_launch
@@ -153,7 +153,7 @@ def launch(
     that ezpz does not know go to srun or mpiexec. `-m MODULE` runs a Python module.
     """
     given = dict(locals())
-    defer_user_signals()
+    defer_sigusr_signals()
     counts = check_launch_options(given)
     command = command_to_launch(ctx.obj, in_image=bool(image))
     if isinstance(ctx.command, LaunchCommand) and not dry_run:

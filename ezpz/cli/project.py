@@ -32,19 +32,19 @@ def init(
 
     It knows uv, Poetry, PDM, setup.py, setup.cfg, requirements.txt and environment.yml.
     """
-    from ezpz.project.init import create_project, draft_config, is_initialized
+    from ezpz.project.init import create_project, draft_ezpz_toml, has_ezpz_toml
     from ezpz.project.lock import read_lock
 
     if vendor and vendor not in known_vendors():
         raise UsageError(f"unknown --vendor {vendor}; {did_you_mean(vendor, known_vendors())}")
     root, env = Path.cwd(), os.environ
-    if is_initialized(root, vendor, env):
+    if has_ezpz_toml(root, vendor, env):
         print_result(f"ezpz.toml exists already, and stays as it is. Next: {_NEXT}")
         return
     use_site(site)
     use_site_proxy()
     file = os.path.relpath(requirements, root) if requirements else None
-    config = draft_config(root, vendor or default_gpu_vendor(), env, say, file)
+    config = draft_ezpz_toml(root, vendor or default_gpu_vendor(), env, say, file)
     project = create_project(root, config, env, lock_project)
     versions = f"Python {project.python} and torch {read_lock(project).header('torch')}"
     print_result(f"Wrote ezpz.toml: the image {project.tag}, with {versions}.")

@@ -13,11 +13,11 @@ _SEPARATORS = re.compile(r"[=,:\[\]'\"]")
 
 
 def is_project_image(image: str | None) -> bool:
-    """Return whether the value of `--image` is `.`, which stands for the current project's."""
+    """Return whether `--image` is `.`, which stands for the image of the current project."""
     return image in (".", "./")
 
 
-def is_python(command: Sequence[str]) -> bool:
+def runs_python(command: Sequence[str]) -> bool:
     """Return whether a command's program is a Python interpreter, going by its name."""
     return bool(PYTHON_PATTERN.fullmatch(Path(command[0]).name))
 

@@ -54,8 +54,8 @@ def find_programs(*names: str) -> list[str]:
 def node_module_argv(module: str, needs_packages: bool = False) -> list[str]:
     """Return the command that runs the `main()` of one of ezpz's modules on a compute node.
 
-    Unless it `needs_packages`, Python sees only the standard library, and so reads few shared
-    files.
+    Unless it `needs_packages`, Python sees only the standard library, and so reads few files from
+    the shared file system.
     """
     flags = ["-I"] if needs_packages else ["-I", "-S"]
     return [sys.executable, *flags, str(Path(__file__).parents[1] / "node/entry.py"), module]

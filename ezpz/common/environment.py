@@ -7,7 +7,7 @@ from ezpz.common.errors import EzpzError
 
 
 def read_positive_number(env: Mapping[str, str], name: str, default: float) -> float:
-    """Return the positive number in a variable, or `default` if the variable is unset or empty."""
+    """Return the positive number in an environment variable, or `default` if it is unset or ""."""
     text = env.get(name, "").strip()
     if not text:
         return default

@@ -21,7 +21,7 @@ class EzpzError(RuntimeError):
 
 
 def did_you_mean(word: str, choices: Sequence[str]) -> str:
-    """Return the remedy for a misspelt name: the closest choice, or else all of them."""
+    """Return a hint for a misspelt name: the closest valid choice, or else all of them."""
     import difflib
 
     near = difflib.get_close_matches(word, choices, 1)

@@ -31,7 +31,7 @@ def atomic_write(target: Path, is_durable: bool = True) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     if is_durable:  # Files that are not durable are small, and often lie in large folders.
         remove_abandoned_writes(target.parent)
-    partial = target.with_name(f".partial-{os.urandom(6).hex()}-{process_tag()}")
+    partial = target.with_name(f".partial-{os.urandom(6).hex()}-{host_pid_tag()}")
     try:
         yield partial
         if is_durable:
@@ -43,7 +43,7 @@ def atomic_write(target: Path, is_durable: bool = True) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def private_write(target: Path) -> Iterator[Path]:
+def atomic_write_private(target: Path) -> Iterator[Path]:
     """Write a file atomically that only this user can read."""
     with atomic_write(target, is_durable=False) as partial:
         partial.touch(mode=0o600)
@@ -51,7 +51,7 @@ def private_write(target: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def shared_write(target: Path, top: Path, is_durable: bool = True) -> Iterator[Path]:
+def atomic_write_shared(target: Path, top: Path, is_durable: bool = True) -> Iterator[Path]:
     """Write a file atomically that all who can read its folder can read, whatever the umask.
 
     Missing folders below `top` are made in the same way.
@@ -95,17 +95,17 @@ def remove_abandoned_writes(folder: Path) -> None:
     for file in folder.glob(".partial-*"):
         if name := _PARTIAL.fullmatch(file.name):
             with contextlib.suppress(OSError):
-                if is_abandoned(file, name["mark"] or "", _ABANDONED_SECONDS):
+                if is_writer_dead(file, name["mark"] or "", _ABANDONED_SECONDS):
                     file.unlink()
 
 
-def process_tag() -> str:
+def host_pid_tag() -> str:
     """Return a tag for file names that identifies this process and its machine."""
     return f"{_pid_namespace()}-{os.getpid()}"
 
 
-def is_abandoned(file: Path, mark: str, seconds: float) -> bool:
-    """Whether the process that wrote a file is gone. `mark` is the writer's `process_tag`.
+def is_writer_dead(file: Path, mark: str, seconds: float) -> bool:
+    """Whether the process that wrote a file is gone. `mark` is the writer's `host_pid_tag`.
 
     A writer on another machine counts as gone once it has not touched the file for `seconds`.
     """
@@ -126,7 +126,7 @@ def _pid_namespace() -> str:
     return f"{zlib.crc32(repr(place).encode()):x}"
 
 
-def append_whole(descriptor: int, data: bytes) -> None:
+def append_all_or_nothing(descriptor: int, data: bytes) -> None:
     """Append all of `data` to an open file, or raise and append nothing, as on a full disk."""
     written = 0
     try:
@@ -266,7 +266,7 @@ def _remove_unheld(siblings: Path) -> None:
             remove_tree(other)
 
 
-def nearest_existing(path: Path) -> Path:
+def nearest_existing_path(path: Path) -> Path:
     """Return the path if it exists, or else the closest of its parents that does."""
     return next(folder for folder in (path, *path.parents) if folder.exists())
 

@@ -25,7 +25,7 @@ _IN_LINES = _IN_A_LINE | {ord("\n"): "\n"}
 
 def say(text: str, speaker: str = "ezpz") -> None:
     """Tell the user what ezpz is doing, in one line on stderr."""
-    print_to_stderr(f"{speaker}: {escape_line(text)}")
+    print_to_stderr(f"{speaker}: {escape_one_line(text)}")
 
 
 def warn(text: str) -> None:
@@ -39,7 +39,7 @@ def print_to_stderr(text: str) -> None:
 
 
 def print_result(text: object) -> None:
-    """Print what a command was asked for, on stdout and unchanged, since scripts may read it."""
+    """Print a command's result on stdout, unchanged, since scripts may read it."""
     print(text, flush=True)
 
 
@@ -56,14 +56,14 @@ def escape_controls(text: str) -> str:
     return (re.sub(r"\x1b\[[\d;]*m", "", text) if "\x1b" in text else text).translate(_IN_LINES)
 
 
-def escape_line(text: object) -> str:
+def escape_one_line(text: object) -> str:
     """Return text as one line that is safe to print, with line ends and controls escaped."""
     return str(text).translate(_IN_A_LINE).encode(errors="replace").decode()
 
 
 def list_briefly(names: Collection[str], most: int = 8) -> str:
     """Join the first `most` names with commas, and say how many more there are."""
-    shown = ", ".join(map(escape_line, list(names)[:most]))
+    shown = ", ".join(map(escape_one_line, list(names)[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
@@ -75,7 +75,7 @@ def write_line(stream: IO[str], text: str) -> None:
         stream.write(text.encode("ascii", "backslashreplace").decode() + "\n")
 
 
-def make_output_lenient() -> None:
+def tolerate_stdio_encoding_errors() -> None:
     """Set stdout and stderr to accept any text. A locale that knows only ASCII gets UTF-8."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -84,18 +84,18 @@ def make_output_lenient() -> None:
 
 
 def format_log_line(text: str, level: str = "I") -> str:
-    """Return a message of a launch as a line with the time and a level: D, I, W or E."""
+    """Return a message of `ezpz launch` as a log line with the time and a level: D, I, W or E."""
     return f"[{time.strftime('%Y-%m-%d %H:%M:%S')}][{level}][ezpz/launch] {escape_controls(text)}\n"
 
 
-def is_level_shown(level: str) -> bool:
-    """Whether messages of a level reach the terminal. D needs `EZPZ_LOG_LEVEL=DEBUG`."""
+def is_log_level_shown(level: str) -> bool:
+    """Whether a log level's messages reach the terminal. D (debug) needs `EZPZ_LOG_LEVEL=DEBUG`."""
     return level != "D" or os.environ.get("EZPZ_LOG_LEVEL", "").strip().upper() in ("DEBUG", "10")
 
 
 def print_log_line(text: str, level: str = "I") -> None:
-    """Print a message of a launch on stderr, with the time and its level."""
-    if not is_level_shown(level):
+    """Print a message of `ezpz launch` on stderr, with the time and its log level."""
+    if not is_log_level_shown(level):
         return
     with contextlib.suppress(OSError):  # Ctrl-C may have ended a `| tee`.
         os.write(2, format_log_line(text, level).encode(errors="replace"))

@@ -41,7 +41,7 @@ def process_table() -> dict[int, Process]:
     return {process.pid: process for process in found if process}
 
 
-def read_proc_list(pid: int, file: str) -> list[str]:
+def read_procfs_list(pid: int, file: str) -> list[str]:
     """Return the entries of a process's `cmdline` or `environ`, or none if it cannot be read."""
     try:
         return _read(pid, file).split("\0")
@@ -49,7 +49,7 @@ def read_proc_list(pid: int, file: str) -> list[str]:
         return []
 
 
-def process_family(roots: Iterable[int], marker: str | None = None) -> set[int]:
+def process_tree(roots: Iterable[int], marker: str | None = None) -> set[int]:
     """Return the ids of the processes `roots`, and of all their descendants.
 
     Processes with the entry `marker` in their environment count as roots, which finds children that
@@ -59,23 +59,23 @@ def process_family(roots: Iterable[int], marker: str | None = None) -> set[int]:
     found = list(roots)
     for pid, parent, _ in process_table().values():
         children[parent].append(pid)
-        if marker and marker in read_proc_list(pid, "environ"):
+        if marker and marker in read_procfs_list(pid, "environ"):
             found.append(pid)
     for pid in found:
         found.extend(children.pop(pid, ()))
     return set(found)
 
 
-def family_roots(marker: str) -> list[int]:
+def process_tree_roots(marker: str) -> list[int]:
     """Return the topmost of the processes that have the entry `marker` in their environment."""
-    members, everyone = process_family((), marker), process_table()
+    members, everyone = process_tree((), marker), process_table()
     return [pid for pid in members if pid in everyone and everyone[pid].parent not in members]
 
 
 def ancestor_start_time(value: str) -> float | None:
-    """Return the start time of the oldest ancestor of this process with `value` in a variable."""
+    """Return when the oldest ancestor process with `value` in an environment variable started."""
     eldest, pid = os.getpid(), os.getppid()
-    while any(word.endswith(f"={value}") for word in read_proc_list(pid, "environ")):
+    while any(word.endswith(f"={value}") for word in read_procfs_list(pid, "environ")):
         eldest, process = pid, _look_up(pid)
         pid = process.parent if process else 0
     ticks = process_start_time(eldest)
@@ -85,7 +85,7 @@ def ancestor_start_time(value: str) -> float | None:
     return booted + int(ticks) / os.sysconf("SC_CLK_TCK")
 
 
-def session_members(leader: int) -> list[int]:
+def pids_in_session(leader: int) -> list[int]:
     """Return the ids of the processes in the session that `leader` leads."""
     members = []
     for pid in process_table():
@@ -133,22 +133,22 @@ def is_alive(pid: int) -> bool:
     return _look_up(pid) is not None or not Path("/proc/self").exists()
 
 
-def kill_family(marker: str) -> None:
+def kill_process_tree(marker: str) -> None:
     """Kill all processes with the entry `marker` in their environment, and their descendants."""
     for _ in range(20):  # A process can fork between the look and the kill.
-        left = process_family((), marker)
+        left = process_tree((), marker)
         if not left:
             return
         send_signal(left, signal.SIGKILL)
         time.sleep(0.01)
 
 
-def open_files_needed(connections: int) -> int:
+def open_file_limit_needed(connections: int) -> int:
     """Return the limit on open files that a process needs for so many connections."""
     return connections + 1024  # The usual limit stays for everything else.
 
 
-def allow_open_files(count: int) -> int:
+def raise_open_file_limit(count: int) -> int:
     """Raise the soft limit on open files to `count` if possible, and return the new limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     allowed = count if hard == resource.RLIM_INFINITY else min(count, hard)
@@ -182,27 +182,27 @@ class Interrupted(SystemExit):
         self.number = number
 
 
-def shell_status(returncode: int) -> int:
+def shell_exit_status(returncode: int) -> int:
     """Turn subprocess's return code into a shell's exit status, where signal N is 128 + N."""
     return 128 - returncode if returncode < 0 else returncode
 
 
-def defer_user_signals() -> None:
+def defer_sigusr_signals() -> None:
     """Keep SIGUSR1 and SIGUSR2 in `deferred_signals`, instead of dying of them."""
     for number in USER_SIGNALS:
         signal.signal(number, lambda number, _: deferred_signals.add(number))
 
 
-def unwind_on_signals() -> None:
+def raise_on_termination_signals() -> None:
     """Make signals such as SIGTERM raise `Interrupted`, so that every `finally` runs.
 
-    SIGUSR1 and SIGUSR2 are kept for the next ranks.
+    SIGUSR1 and SIGUSR2 are saved instead, to be forwarded to the ranks that start next.
     """
 
     def interrupt(number: int, _: object) -> None:
         raise Interrupted(number)
 
-    defer_user_signals()
+    defer_sigusr_signals()
     for number in ENDING_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, interrupt)
@@ -218,7 +218,7 @@ RUN_MARKER_VARIABLE = "EZPZ_NODE_RUN"
 
 
 def run_marker_entry(folder: Path) -> str:
-    """Return the `NAME=value` entry that marks the processes of the agent with this folder."""
+    """Return the environment entry `NAME=value` that marks a run's processes, given its folder."""
     return f"{RUN_MARKER_VARIABLE}={folder.name}"
 
 
@@ -230,7 +230,7 @@ def own_cpus() -> list[int]:
 
 
 @contextlib.contextmanager
-def on_all_cores() -> Iterator[None]:
+def without_cpu_binding() -> Iterator[None]:
     """Lift the CPU binding for a block, so that processes started in it may use the whole node."""
     if not hasattr(os, "sched_setaffinity"):
         yield

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ezpz.common.errors import EzpzError
-from ezpz.common.text import InputError, decode, parse_toml, read_bytes
+from ezpz.common.text import InputError, decode_utf8_or_utf16, parse_toml, read_bytes
 
 SECRET_NAMES_VARIABLE = "EZPZ_SECRET_NAMES"
 """Lists the names that the user calls secrets, and with `!` before them those that are not."""
@@ -98,12 +98,12 @@ def declared_secret_names() -> Sequence[str]:
 
 @functools.cache
 def project_secret_names(folder: str) -> Sequence[str]:
-    """Return `secrets`, and `not_secrets` with `!`, from the ezpz.toml in a folder or above."""
+    """Return the names that the nearest ezpz.toml declares secret, and as `!NAME` not secret."""
     files = (one / "ezpz.toml" for one in (Path(folder), *Path(folder).parents))
     text = ""
     if file := next(filter(os.path.isfile, files), None):
         with contextlib.suppress(OSError):
-            text = decode(read_bytes(file), errors="replace")
+            text = decode_utf8_or_utf16(read_bytes(file), errors="replace")
     if "secrets" not in text:  # Whatever else is wrong with it must not stop a command.
         return ()
     try:
@@ -125,7 +125,7 @@ def project_secret_names(folder: str) -> Sequence[str]:
 
 @contextlib.contextmanager
 def using_secret_names(names: Sequence[str]) -> Iterator[None]:
-    """Within the block, take these for the declared names of secrets, in place of ezpz.toml's."""
+    """Within the block, treat these variable and option names as secret, not ezpz.toml's."""
     before = os.environ.get(SECRET_NAMES_VARIABLE)
     os.environ[SECRET_NAMES_VARIABLE] = " ".join([*names, before or ""])
     try:
@@ -141,7 +141,7 @@ def _plain(name: str) -> str:
 
 
 def is_declared_secret(name: str) -> bool | None:
-    """Return whether the user has declared a name secret, or None if they have not said.
+    """Whether the user declared a variable or option secret, or None if they have not said.
 
     `a.b` is also known as `b`. If a name is declared both ways, it is a secret.
     """
@@ -175,7 +175,7 @@ def _guess_secrecy(name: str) -> SecretLikelihood:
 
 
 def secret_likelihood(name: str) -> SecretLikelihood:
-    """Return how likely a name is to be a secret's, by the user's word or else by a guess."""
+    """Return how likely a variable or option is to hold a secret, as declared or by its name."""
     verdict = is_declared_secret(name)
     if verdict is None:
         return _guess_secrecy(name)
@@ -341,7 +341,7 @@ _PARTS = {
 
 
 def may_be_secret_variable(name: str, value: str) -> bool:
-    """Return whether to keep a variable from untrusted code. `not_secrets` cannot clear it."""
+    """Whether to hide an environment variable from untrusted code, even one declared not secret."""
     is_named_so = _guess_secrecy(name) >= SecretLikelihood.LIKELY or is_declared_secret(name)
     is_near = _guess_secrecy(name) and not value.startswith("/") and _looks_generated(value)
     return bool(is_named_so or is_near or any(_unnamed_spans(value)))
@@ -569,7 +569,7 @@ def _hide_words(words: Sequence[str], known: Sequence[str]) -> list[str]:
 
 
 def redact_variables(variables: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
-    """Return variables with their secrets, and copies of those in `env`, hidden."""
+    """Return environment variables with their secrets, and copies of those in `env`, hidden."""
     known = collect_secret_values({**env, **variables})
     return {
         name: HIDDEN if holds_secret(name, value) else redact_text(value, known)
@@ -578,7 +578,7 @@ def redact_variables(variables: Mapping[str, str], env: Mapping[str, str]) -> di
 
 
 def redact_settings(value: Any, known: Sequence[str], under: str = "") -> Any:
-    """Hide the secrets in nested dicts and lists. `under` is the most secret key above `value`."""
+    """Hide secrets in nested dicts and lists. `under` is the parent key likeliest to name one."""
     if isinstance(value, dict):
         return {k: redact_settings(v, known, _more_secret(under, k)) for k, v in value.items()}
     if isinstance(value, list):
@@ -608,11 +608,11 @@ class SecretFinding(NamedTuple):
 
 
 def secret_finding_at(text: str, offset: int, what: str) -> SecretFinding:
-    """Return the finding of a secret at a character offset in a text."""
+    """Return a report, with the line number, of a secret found at a character offset in a text."""
     return SecretFinding(text.count("\n", 0, offset) + 1, what)
 
 
-def is_allowlisted_at(text: str, offset: int) -> bool:
+def is_secret_allowed_at(text: str, offset: int) -> bool:
     """Return whether the comment `allowlist secret` follows this offset on its line."""
     return "allowlist secret" in text[offset : offset + 500].partition("\n")[0]
 
@@ -625,15 +625,15 @@ def find_known_secret(text: str, known: Iterable[str]) -> SecretFinding | None:
 
 
 def contains_access_token(text: str) -> bool:
-    """Return whether a text has an access token of a known form that no comment allows."""
-    return not all(is_allowlisted_at(text, one.start()) for one in re.finditer(_ANY_TOKEN, text))
+    """Whether a text has an access token of a known form, with no `allowlist secret` comment."""
+    return not all(is_secret_allowed_at(text, one.start()) for one in re.finditer(_ANY_TOKEN, text))
 
 
 def find_secret_by_name(text: str, file_name: str) -> SecretFinding | None:
-    """Return the first value in a file's text whose context marks it as a secret."""
+    """Return the first likely secret in a file's text, such as a value after `password =`."""
     text = re.sub(r"\r(?!\n)", "\n", text)
     for offset, what in _suspects(text, file_name):
-        if not is_allowlisted_at(text, offset):
+        if not is_secret_allowed_at(text, offset):
             return secret_finding_at(text, offset, what)
     return None
 

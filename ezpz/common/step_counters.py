@@ -12,13 +12,13 @@ STEP_NAMES_BY_PREFERENCE = (*COUNTER_NAMES[1:], "epoch")
 _NAMES = frozenset(COUNTER_NAMES)
 
 
-def counter_values(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """Return a row's progress counters, such as `epoch`, by their names without a prefix."""
-    return {name: metrics[key] for name, key in counter_keys(metrics).items()}
+def step_counter_values(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Return the progress counters, such as `epoch`, in a dict of metrics, by unprefixed name."""
+    return {name: metrics[key] for name, key in step_counter_keys(metrics).items()}
 
 
-def counter_keys(metrics: Mapping[str, Any]) -> dict[str, str]:
-    """Map the name of each progress counter in a row, such as `step`, to its full key.
+def step_counter_keys(metrics: Mapping[str, Any]) -> dict[str, str]:
+    """Map each progress counter in a row of metrics, such as `step`, to its key, as `train/step`.
 
     `loss/epoch` and `time/step` are measurements, so a float with a prefix counts only in a row
     that has no other counter.
@@ -36,30 +36,30 @@ def counter_keys(metrics: Mapping[str, Any]) -> dict[str, str]:
     return counters or doubtful
 
 
-def preferred_counter(names: Container[str]) -> str | None:
-    """Return the one of these counters that best serves as the step, or None if there is none."""
+def preferred_step_counter(names: Container[str]) -> str | None:
+    """Return which of these metric names, such as `iter` or `epoch`, best serves as the step."""
     return next((name for name in STEP_NAMES_BY_PREFERENCE if name in names), None)
 
 
 def find_step_counter(metrics: Mapping[str, Any], step: int | None) -> tuple[str, float] | None:
-    """Return the name and value of a row's step: `step` if given, else a counter in the row."""
+    """Return the name and value of the step of some metrics: `step` if given, else one of them."""
     if step is not None:
         return "step", step
-    counters = counter_values(metrics)
-    name = preferred_counter(counters)
+    counters = step_counter_values(metrics)
+    name = preferred_step_counter(counters)
     return (name, counters[name]) if name else None
 
 
 def step_series_key(counter: str, metrics: Mapping[str, Any]) -> tuple[str, str]:
-    """Return a key that tells kinds of rows apart, as an evaluation may count its own steps."""
+    """Return a key that tells training from evaluation metrics, as each may count its own steps."""
     return counter, next((key for key in metrics if key.rpartition("/")[2] not in _NAMES), "")
 
 
 class StepAxis:
-    """Gives trackers an x value for rows that have a counter but no `step=`.
+    """Gives experiment trackers an x value for metrics with a counter like `iter` but no `step=`.
 
-    The value is the counter, continued where it restarts in each epoch. It depends only on the rows
-    so far, so a resumed run that is given the `state` of its `past` goes on as an unbroken one.
+    The value is the counter, continued where it restarts in each epoch. It depends only on earlier
+    metrics, so a resumed run that is given the `state` of its `past` goes on as an unbroken one.
     """
 
     def __init__(self, past: Iterable[Sequence[Any]] | None = None) -> None:
@@ -68,20 +68,20 @@ class StepAxis:
         """Each series' last counter, epoch and x value."""
 
     def state(self) -> list[list[Any]]:
-        """Return the axis as JSON values, from which a resumed run's axis continues."""
+        """Return the state of a metrics x axis as JSON values, for a resumed run to continue."""
         return [[*series, *point] for series, point in self._last.items()]
 
-    def place(self, metrics: Mapping[str, Any]) -> int | None:
-        """Advance the axis by one row, and return its x value; None if its counters do not tell."""
+    def next_x(self, metrics: Mapping[str, Any]) -> int | None:
+        """Advance to the next metrics and return their x value; None if no counter tells it."""
         if not (found := find_step_counter(metrics, None)):
             return None
-        (name, counter), epoch = found, counter_values(metrics).get("epoch")
+        (name, counter), epoch = found, step_counter_values(metrics).get("epoch")
         if epoch is not None and name != "global_step" and not self._knows_the_past:
             return None
         return self.advance(step_series_key(name, metrics), [(counter, epoch)])
 
     def advance(self, series: tuple[str, str], rows: Iterable[tuple[float, float | None]]) -> int:
-        """Advance the axis by rows' (counter, epoch) pairs, and return the last x value."""
+        """Advance a metrics x axis by logged (counter, epoch) pairs; return the last x value."""
         last, last_epoch, x = self._last.get(series, (None, None, 0))
         counts_epochs = series[0] == "epoch"
         for counter, epoch in rows:

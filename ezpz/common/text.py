@@ -55,7 +55,7 @@ class LimitError(InputError):
 
 
 def read_bytes(file: Path, limit: int = TEXT_LIMIT) -> bytes:
-    """Return a file's bytes, up to a limit. Unlike the other readers, it may raise `OSError`."""
+    """Return a file's bytes. Raise `LimitError` if it is too large, or `OSError` if unreadable."""
     with open_bytes(file) as stream:
         # Devices and pipes have no size, so what was read is measured too.
         if os.fstat(stream.fileno()).st_size <= limit:
@@ -92,17 +92,17 @@ def open_text(file: Path) -> Iterator[IO[str]]:
 def read_text(file: Path, limit: int = TEXT_LIMIT, errors: str = "strict") -> str:
     """Return a file's text, with `\\n` for every kind of line end."""
     with _explaining(file):
-        text = decode(read_bytes(file, limit), errors)
+        text = decode_utf8_or_utf16(read_bytes(file, limit), errors)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def decode(data: bytes, errors: str = "strict") -> str:
+def decode_utf8_or_utf16(data: bytes, errors: str = "strict") -> str:
     """Decode UTF-8, with or without a byte order mark, or the UTF-16 that PowerShell writes."""
     return data.decode(json.detect_encoding(data), errors)
 
 
 def read_lines(stream: IO[AnyStr], name: object, limit: int = JSON_LIMIT) -> Iterator[AnyStr]:
-    """Yield a stream's lines with their ends, and refuse a line that is over the limit."""
+    """Yield a stream's lines with their line ends, and raise at one that is longer than `limit`."""
     while line := stream.readline(limit + 1):
         if len(line) > limit:
             raise too_large_error(f"a line of {name}", limit)
@@ -112,13 +112,13 @@ def read_lines(stream: IO[AnyStr], name: object, limit: int = JSON_LIMIT) -> Ite
 def read_json(file: Path, limit: int = JSON_LIMIT) -> Any:
     """Return the value in a JSON file."""
     with _explaining(file):
-        return parse_json(decode(read_bytes(file, limit)), display_path(file))
+        return parse_json(decode_utf8_or_utf16(read_bytes(file, limit)), display_path(file))
 
 
 def parse_json(data: str | bytes, name: object) -> Any:
-    """Parse JSON, within the limits of values and nesting. `name` is for error messages."""
+    """Parse JSON, refusing too many values or too deep a nesting. `name` is for error messages."""
     try:
-        text = data if isinstance(data, str) else decode(data, "surrogatepass")
+        text = data if isinstance(data, str) else decode_utf8_or_utf16(data, "surrogatepass")
         if len(text) > MAX_JSON_VALUES and _has_too_many_values(text):
             raise _too_many(name, MAX_JSON_VALUES)
         value = json.loads(text)
@@ -134,7 +134,7 @@ def parse_json(data: str | bytes, name: object) -> Any:
 
 
 def read_json_list(stream: IO[str], name: object) -> Iterator[Any]:
-    """Yield the items of a JSON list of any length. The limits hold for each item."""
+    """Stream the items of a JSON list of any length, refusing an item that is too large or deep."""
     next_mark = re.compile(_JSON_MARK).match
     text, start, end, depth, marks, number = "", 0, 0, 0, 0, 1
     while True:
@@ -185,7 +185,7 @@ def read_toml(file: Path, limit: int = TEXT_LIMIT) -> dict[str, Any]:
 
 
 def parse_toml(text: str, name: object) -> dict[str, Any]:
-    """Parse TOML, within the limits of values and nesting. `name` is for error messages."""
+    """Parse TOML, refusing too many values or too deep a nesting. `name` is for error messages."""
     import tomllib
 
     _check_toml(text, name)

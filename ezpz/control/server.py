@@ -247,8 +247,8 @@ class ControlServer:
 
     def __enter__(self) -> Self:
         nodes = len(self.hosts)
-        needed = processes.open_files_needed(nodes + _FILES_PER_TASK * self._tasks_per_node)
-        files = processes.allow_open_files(needed)
+        needed = processes.open_file_limit_needed(nodes + _FILES_PER_TASK * self._tasks_per_node)
+        files = processes.raise_open_file_limit(needed)
         if files < nodes + _OWN_FILES:
             raise EzpzError(
                 f"this many nodes need {nodes + _OWN_FILES} open files and the limit is {files}; "
@@ -295,7 +295,7 @@ class ControlServer:
                         self._launcher.wait(self.patience)
             if self._launcher.returncode or not ended_well:
                 # Open MPI's ssh to a node that is cut off would hold the user's pipe for ever.
-                processes.send_signal(processes.session_members(self._launcher.pid), signal.SIGKILL)
+                processes.send_signal(processes.pids_in_session(self._launcher.pid), signal.SIGKILL)
 
     def post(self, *items: Event | SendToNodes) -> None:
         """Add events to the stream, or send messages to nodes, from another thread."""
@@ -355,7 +355,7 @@ class ControlServer:
             yield from self._read_all(ready)
             if is_exit_due:  # Only now, after the nodes' last messages.
                 has_reported_exit = True
-                yield events.LauncherExited(processes.shell_status(self._launcher.returncode))
+                yield events.LauncherExited(processes.shell_exit_status(self._launcher.returncode))
             self._connections.drop_late_strangers(began)
             yield events.ClockTick(began)
 

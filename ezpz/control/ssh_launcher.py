@@ -11,7 +11,7 @@ from ezpz.cluster.launchers import Launcher, LauncherStep
 from ezpz.common.commands import node_module_argv
 from ezpz.common.environment import ADDRESS_VARIABLE
 from ezpz.common.errors import EzpzError
-from ezpz.common.processes import allow_open_files, open_files_needed
+from ezpz.common.processes import open_file_limit_needed, raise_open_file_limit
 from ezpz.control.channel import ControlAddress, ControlClient
 from ezpz.control.messages import RequestFailed
 
@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> int:
     """Run a command on every host of a hostfile: `SSH HOSTFILE COMMAND...`."""
     ssh, hostfile, *command = arguments
     address, hosts = os.environ[ADDRESS_VARIABLE], Path(hostfile).read_text().split()
-    allow_open_files(open_files_needed(len(hosts)))
+    raise_open_file_limit(open_file_limit_needed(len(hosts)))
     logins = threading.Semaphore(_LOGINS_AT_ONCE)
     for node, host in enumerate(hosts):
         logins.acquire()

@@ -18,7 +18,7 @@ from torch.distributed.rendezvous import rendezvous
 from ezpz.checkpoint_io.background import wait_for_checkpoint
 from ezpz.cluster.rank_env import get_rank, rank_info_from_launcher
 from ezpz.common.errors import EzpzError, has_crashed, missing_extra_error
-from ezpz.common.processes import allow_open_files, open_files_needed
+from ezpz.common.processes import open_file_limit_needed, raise_open_file_limit
 from ezpz.distributed import mpi, parallel_mesh, tcp_tree, world
 from ezpz.distributed.collective_schedule import (
     close_collective_schedules,
@@ -184,7 +184,7 @@ def _start_group(
         os.environ.setdefault("MASTER_PORT", str(port or free_port()))
         return
     # Rank 0's store has a connection to every rank, and gloo one to every peer.
-    allow_open_files(open_files_needed(2 * size))
+    raise_open_file_limit(open_file_limit_needed(2 * size))
     # One store for the life of the process: a second on the same port could race with the first.
     if not _stores:
         with agree_on_master_address(rank, size, local_size, port, timeout.total_seconds()) as (

@@ -22,7 +22,7 @@ from ezpz.cluster.schedulers import installed_scheduler
 from ezpz.cluster.sites import job_has_directive
 from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import free_bytes, is_on_network_filesystem, nearest_existing
+from ezpz.common.files import free_bytes, is_on_network_filesystem, nearest_existing_path
 from ezpz.common.secrets import redact_command
 from ezpz.doctor import DoctorCheck as Check
 from ezpz.engines import find_site_engine
@@ -156,7 +156,7 @@ def _locked_memory(job: Allocation) -> Iterator[Check]:
 
 def _staging(job: Allocation) -> Check:
     folder = Path(allocations.find_stage_dir(job))
-    existing = nearest_existing(folder)
+    existing = nearest_existing_path(folder)
     remedy = "point EZPZ_STAGE_DIR at a local disk of yours"
     if not job.local_host:
         return Check("staging", "ok", f"{folder}, which only a node of the job can look at")

@@ -83,7 +83,7 @@ class SandboxBuilder(ImageBuilder):
         call = [sys.executable, "-P", spython_call.__file__, method, json.dumps(arguments)]
         return self.run(call, remedy)
 
-    def open_base(self, base: BaseImage) -> str:
+    def open_base_image(self, base: BaseImage) -> str:
         if base.kind == "sif":
             # Not `apptainer build`: as root, it needs capabilities that many machines withhold.
             unsquashfs = self._engine.helper("unsquashfs")
@@ -121,12 +121,12 @@ class SandboxBuilder(ImageBuilder):
             raise EzpzError(f"{tarball} has no /etc; name a tarball of a root file system")
         return str(plain)
 
-    def open_copy(self, layer: Path) -> None:
+    def open_layer_copy(self, layer: Path) -> None:
         flags = ["-no-xattrs", "-no-progress", "-dest", str(self._root)]
         self.run([self._engine.helper("unsquashfs"), *flags, "-excludes", layer, "dev/*"])
         self._current = self._root
 
-    def change(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> None:
+    def run_step_as_root(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> None:
         flags = ["--writable"]
         if arguments[0] in ("apt-source", "system") and not self._engine.as_root:
             flags.append("--fakeroot")
@@ -145,7 +145,7 @@ class SandboxBuilder(ImageBuilder):
             options=[*self._engine.namespace_flags, *self._site_flags, *_ISOLATED, *flags],
         )
 
-    def compress(self, flags: Sequence[str], layer: Path) -> Path:
+    def pack_squashfs(self, flags: Sequence[str], layer: Path) -> Path:
         # The engine's notes on the base name this machine's scratch folder.
         (self._root / ".singularity.d/labels.json").write_text("{}\n")
         (self._root / ".singularity.d/Singularity").unlink(missing_ok=True)
@@ -161,7 +161,7 @@ class SandboxBuilder(ImageBuilder):
     def use_layer(self, layer: Path) -> None:
         self._current = layer
 
-    def append(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
+    def append_folder(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
         self.run([self._mksquashfs, addition, squashfs, *flags])
 
     def use_image(self, sif: Path, metadata: Mapping[str, object]) -> None:

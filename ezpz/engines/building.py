@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ezpz.common.errors import EzpzError
-from ezpz.common.output import is_level_shown, print_to_stderr, say, warn
-from ezpz.common.processes import unwind_on_signals
+from ezpz.common.output import is_log_level_shown, print_to_stderr, say, warn
+from ezpz.common.processes import raise_on_termination_signals
 from ezpz.engines import site_tools
 from ezpz.images.recipe import load_recipe
 from ezpz.store import SifImage, Store
@@ -98,7 +98,7 @@ def build_image(
     from ezpz.project.image import ProjectImageBuild
     from ezpz.yeet.sources import ImageSource
 
-    unwind_on_signals()
+    raise_on_termination_signals()
     store = Store(env=env)
     if isinstance(request.what, Project):
         build: ImageBuild = ProjectImageBuild(store, request, request.what, env)
@@ -148,7 +148,7 @@ def build_progress(verbose: bool) -> "BuildProgress":
         else:
             print_to_stderr(f"{title} ...")
             yield (lambda line: print_to_stderr(f"  {line}")) if verbose else lambda _: None
-        if is_live or verbose or is_level_shown("D"):
+        if is_live or verbose or is_log_level_shown("D"):
             print_to_stderr(f"{title}: done in {time.monotonic() - started:.1f} s")
 
     return step

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 from ezpz.common.commands import CommandResult, node_module_argv, run_command
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import file_lock, make_private_folder, work_folder
-from ezpz.common.processes import read_proc_list
+from ezpz.common.processes import read_procfs_list
 from ezpz.engines import base
 from ezpz.engines.base import Bind, ContainerEntry, ContainerSpec, Engine, RegistryTransfer
 
@@ -109,7 +109,7 @@ class OciEngine(Engine):
             with base.idle_container(whole, self._client_env(), folder / "log", remedy) as pid:
                 env = base.image_env_changes(environ, self.env)
                 # On a laptop the engine may run in a virtual machine, whose pids mean nothing here.
-                is_here = str(environ) in read_proc_list(pid, "cmdline")
+                is_here = str(environ) in read_procfs_list(pid, "cmdline")
                 join = base.nsenter_argv(pid) if self.can_be_joined and is_here else None
                 if join:
                     yield ContainerEntry(join, env, notes=_make_read_only(pid, join))

@@ -55,7 +55,7 @@ class CommitBuilder(ImageBuilder):
         for name in reversed(self._temporary):
             self.client.remove(name)
 
-    def open_base(self, base: BaseImage) -> str:
+    def open_base_image(self, base: BaseImage) -> str:
         if base.kind == "uri":
             if not base.source.startswith("docker://"):
                 raise EzpzError(f"{self.engine_name} cannot read {base.source}; use Apptainer")
@@ -99,7 +99,7 @@ class CommitBuilder(ImageBuilder):
     def use_layer(self, layer: Path) -> None:
         self._current = _layer_name(layer)
 
-    open_copy = use_layer  # A step's changes go into a new image, so the layer needs no copy.
+    open_layer_copy = use_layer  # A step's changes go into a new image, so the layer needs no copy.
 
     def has_layer(self, layer: Path) -> bool:
         return layer.exists() and bool(self.client.inspect(_layer_name(layer)))
@@ -112,14 +112,14 @@ class CommitBuilder(ImageBuilder):
         self.client.run(step, remedy, commit_as=name)
         self._current = name
 
-    def change(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> None:
+    def run_step_as_root(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> None:
         self._commit(self._step_of([*RECIPE_COMMAND, *arguments]), remedy)
 
     def run_recipe(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> list[str]:
         step = self._step_of([*RECIPE_COMMAND, *arguments], self._engine.user)
         return self.client.run(step, remedy)
 
-    def compress(self, flags: Sequence[str], layer: Path) -> Path:
+    def pack_squashfs(self, flags: Sequence[str], layer: Path) -> Path:
         squashfs = self.squash(flags)
         self.client.tag(self._current, _layer_name(layer))
         return squashfs
@@ -138,7 +138,7 @@ class CommitBuilder(ImageBuilder):
         self.client.run(self._step_of(["/bin/sh", "/mnt/sif.sh", *flags]), VERBOSE_REMEDY)
         return squashfs
 
-    def append(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
+    def append_folder(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
         inside = [f"/mnt/{path.relative_to(self.context)}" for path in (addition, squashfs)]
         step = self._step_of(["mksquashfs", *inside, *flags], self._engine.user)
         self.client.run(step, VERBOSE_REMEDY)
@@ -151,10 +151,10 @@ class CommitBuilder(ImageBuilder):
         step, labels = self._step_of(["/bin/sh", "-c", ":"]), {METADATA_NAME: json.dumps(metadata)}
         self._commit(step._replace(variables=variables, labels=labels))
 
-    def restore(self, image: SifImage) -> None:
+    def reload_into_engine(self, image: SifImage) -> None:
         if not self.client.inspect(self._engine.stored_name(image.sha256)):
             self.open_image(image)
-            self.name_image(image)
+            self.tag_in_engine(image)
 
     def open_image(self, image: SifImage) -> None:
         """Load one of the store's images into the engine, as an image that needs no ezpz to run."""
@@ -163,11 +163,11 @@ class CommitBuilder(ImageBuilder):
             if self.client.inspect(name):
                 self._current = name
             else:
-                self.open_base(BaseImage("sif", str(image.path), image.sha256))
+                self.open_base_image(BaseImage("sif", str(image.path), image.sha256))
             if image.vendor:
                 self.use_image(image.path, image.metadata)
 
-    def name_image(self, image: SifImage) -> None:
+    def tag_in_engine(self, image: SifImage) -> None:
         # The first is the name that a launch looks for.
         for name in (self._engine.stored_name(image.sha256), image.name.lower()):
             self.client.tag(self._current, name)
@@ -208,7 +208,7 @@ def pull_image(
     ):
         with builder.step(f"Pulling {name}"):
             builder.client.pull(name, _REMEDY)
-            builder.open_base(BaseImage("docker", name, name))
+            builder.open_base_image(BaseImage("docker", name, name))
         labels = builder.labels()
         if METADATA_NAME not in labels:
             raise EzpzError(
@@ -220,5 +220,5 @@ def pull_image(
             squashfs = builder.squash(squashfs_flags(metadata.get("compression", "zstd")))
             write_sif(sif, squashfs, metadata)
             image = store.add(sif, tag)
-            builder.name_image(image)
+            builder.tag_in_engine(image)
     return image

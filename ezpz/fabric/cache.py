@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ezpz.cluster.schedulers import active_scheduler
-from ezpz.common.arguments import is_python
+from ezpz.common.arguments import runs_python
 from ezpz.common.text import read_json, read_text
 from ezpz.fabric.choice import FabricCandidate, FabricContext, FabricProof
 from ezpz.node.binds import nccl_settings_files
@@ -86,7 +86,7 @@ class FabricCache:
 def trial_python(context: FabricContext) -> str:
     """Return the Python that runs the probe. In a foreign image, the command may name torch's."""
     is_foreign = not context.image_metadata.get("vendor")
-    return context.command[0] if is_foreign and is_python(context.command) else "python3"
+    return context.command[0] if is_foreign and runs_python(context.command) else "python3"
 
 
 def _is_expired(file: Path) -> bool:

@@ -145,7 +145,7 @@ class MetricsJournal:
         axis = StepAxis(blocks[-1].axis if blocks else ())
         for update in waiting:
             if update.step is None:
-                axis.place(update.metrics)
+                axis.next_x(update.metrics)
         return axis
 
     def _flush(self) -> None:
@@ -175,9 +175,9 @@ class MetricsJournal:
             # Unbuffered, so that a kill loses nothing.
             self._file = file = self.path.open("a+b", buffering=0)
             if _ends_mid_line(file, file.tell()):
-                files.append_whole(file.fileno(), b"\n")
+                files.append_all_or_nothing(file.fileno(), b"\n")
         line = journal_lines.encode_line(update)
-        files.append_whole(self._file.fileno(), line)
+        files.append_all_or_nothing(self._file.fileno(), line)
         self._last_length = len(line)
         self._unindexed_bytes += len(line)
         if self._unindexed_bytes > _BLOCKS_AT_ONCE * journal_index.BLOCK_BYTES:

@@ -51,7 +51,7 @@ class _LineLayout:
         self.types = list(map(type, self.counters_of(record)))
         self.columns = {name: self.counter_keys.index(key) for name, key in counters.items()}
         """Where each counter is among those of a line. There are none with a `step`."""
-        name = step_counters.preferred_counter(counters)
+        name = step_counters.preferred_step_counter(counters)
         self.axis_series = step_counters.step_series_key(name, metrics) if name else None
         self.parsed_lines = 0
         self.match: Callable[[bytes], re.Match[bytes] | None] = lambda _: None
@@ -151,7 +151,7 @@ class _Scanner:
         if not record:
             return None
         metrics, step = record["metrics"], record.get("step")
-        counters = step_counters.counter_keys(metrics) if step is None else {}
+        counters = step_counters.step_counter_keys(metrics) if step is None else {}
         types = (type(step), *((key, type(metrics[key])) for key in counters.values()))
         signature = (repr(record.get("run")), record.get("rank", 0) == 0, tuple(metrics), types)
         if signature not in self._layouts:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ezpz.common import text
 from ezpz.common.errors import EzpzError
-from ezpz.common.step_counters import COUNTER_NAMES, counter_values
+from ezpz.common.step_counters import COUNTER_NAMES, step_counter_values
 from ezpz.history.table import MetricsRow, MetricsTable, metric_group
 from ezpz.log import get_logger
 from ezpz.utils.conversion import to_metric_value
@@ -160,7 +160,7 @@ def step_position(metrics: MetricsRow, step: int | None) -> StepPosition | None:
     """Return how far training was at an update: its `step`, else its counters, else None."""
     if step is not None:
         return (step,)
-    counters = counter_values(metrics)
+    counters = step_counter_values(metrics)
     return tuple(counters[name] for name in COUNTER_NAMES if name in counters) or None
 
 

@@ -31,7 +31,7 @@ _Kind = _FileKind | Literal["uri", "docker", "podman", "debootstrap", "gone"]
 
 
 class BaseImage(NamedTuple):
-    """The system that an image is built on: a registry's image, a local one, or a file."""
+    """The base of a container image: an image in a registry or a local engine, or a file."""
 
     kind: _Kind
     source: str  # A URI, the name of an image in an engine, or a path.
@@ -79,8 +79,8 @@ def parse_base_image(text: str, store: Store) -> BaseImage:
     return BaseImage("uri", source, source)
 
 
-def base_image_from_identity(identity: str) -> BaseImage:
-    """Return the base that an earlier image recorded. A file's hash cannot be fetched again."""
+def base_image_from_metadata(identity: str) -> BaseImage:
+    """Return the base image named in a built image's metadata. A bare hash cannot be fetched."""
     if identity.startswith("sha256:"):
         return BaseImage("gone", "", identity)
     kind: _Kind = "debootstrap" if identity.startswith("debootstrap") else "uri"

@@ -17,10 +17,10 @@ from typing import Any
 from ezpz._version import __version__
 from ezpz.cluster.gpus import PRINT_TORCH_ARCHITECTURES, parse_torch_architectures
 from ezpz.common.errors import ZSTD_REMEDY, EzpzError
-from ezpz.common.files import free_bytes, nearest_existing, work_folder
+from ezpz.common.files import free_bytes, nearest_existing_path, work_folder
 from ezpz.common.output import warn
 from ezpz.images import layers, recipe as recipes
-from ezpz.images.bases import BaseImage, base_image_from_identity, parse_base_image
+from ezpz.images.bases import BaseImage, base_image_from_metadata, parse_base_image
 from ezpz.images.builder import ImageBuilder, OpenBuilder
 from ezpz.images.contents import describe_changes, diff_mappings
 from ezpz.images.layers import LayerInfo
@@ -47,7 +47,7 @@ class BuildRequest:
 
 
 class ImageBuild:
-    """Builds one image from a vendor's recipe. The store's images change only at the very end."""
+    """Builds a container image for one GPU vendor. Stored images change only at the very end."""
 
     # A project's build sets these too.
     _named_base: str | None = None
@@ -89,7 +89,7 @@ class ImageBuild:
             inputs = combined_sha256([layer.name.encode(), sources.encode()])
             earlier = self._earlier_image()
             if self._request.use_cache and earlier and earlier.metadata.get("inputs") == inputs:
-                builder.restore(earlier)
+                builder.reload_into_engine(earlier)
                 return earlier, False
             self._provide_layer(builder, base, plain_layer, layer, scratch)
             info = layers.read_layer_info(builder)
@@ -100,7 +100,7 @@ class ImageBuild:
                 self._test(builder)
             with builder.step("Storing the image"):
                 image = self._store.add(sif, self._tag)
-                builder.name_image(image)
+                builder.tag_in_engine(image)
         layers.remove_unused_layers(layer.parent)
         return image, True
 
@@ -140,7 +140,7 @@ class ImageBuild:
         kept = model.metadata.get("base") if model and self._request.keeps_base else None
         is_default = kept and re.fullmatch(r"docker://python:[\d.]+-slim-bookworm", kept)
         if kept and not named and not (self._python and is_default):
-            base = base_image_from_identity(kept)
+            base = base_image_from_metadata(kept)
         else:
             base = parse_base_image(named or default, self._store)
         # A base that is known to have the right Python shares the plain image's layer.
@@ -176,7 +176,7 @@ class ImageBuild:
         is_cached = has_plain and builder.has_layer(layer)
         self._check_space(scratch, layer if is_cached else None)
         if not has_plain:
-            layers.fill_layer(builder, self._recipe, base, self._store.home / "locks")
+            layers.build_layer(builder, self._recipe, base, self._store.home / "locks")
             layers.pack_layer(builder, self._compression, plain)
         if self._system and not is_cached:
             layers.add_system_packages(builder, plain, self._system)
@@ -187,7 +187,7 @@ class ImageBuild:
         builder.use_layer(layer)
 
     def _check_space(self, scratch: Path, cached_layer: Path | None) -> None:
-        self._store.remove_abandoned()
+        self._store.remove_abandoned_files()
         if cached_layer:
             in_scratch, in_store = 3 * cached_layer.stat().st_size, cached_layer.stat().st_size
         else:  # The image and its layer are each at most a sixth of what the build takes.
@@ -195,7 +195,7 @@ class ImageBuild:
             in_store = in_scratch // 3
         needs = [(scratch, in_scratch, "TMPDIR"), (self._store.home, in_store, "EZPZ_HOME")]
         for folder, needed, variable in needs:
-            if (free := free_bytes(nearest_existing(folder))) < needed:
+            if (free := free_bytes(nearest_existing_path(folder))) < needed:
                 raise EzpzError(
                     f"this build needs {needed / 1e9:.1f} GB in {folder}, which has "
                     f"{free / 1e9:.1f} GB free; clear it, or point {variable} at a larger disk"
@@ -236,7 +236,7 @@ class ImageBuild:
             builder.run_recipe(["runtime", __version__])
             squashfs, sif = builder.context / "image.squashfs", builder.folder / "image.sif"
             shutil.copyfile(layer, squashfs)
-            builder.append(addition, squashfs, ["-all-root", "-no-recovery", "-no-progress"])
+            builder.append_folder(addition, squashfs, ["-all-root", "-no-recovery", "-no-progress"])
             write_sif(sif, squashfs, metadata)
             builder.use_image(sif, metadata)
         return sif

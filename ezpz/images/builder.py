@@ -24,7 +24,7 @@ def proxy_variables(env: Mapping[str, str]) -> dict[str, str]:
 
 
 class ImageBuilder(StepRunner, ABC):
-    """Runs the steps of containers/recipe.sh with one container engine, which subclasses this.
+    """The base class through which each container engine runs the build script recipe.sh.
 
     It holds one file system at a time: a base that is being changed, a layer, or an image.
     """
@@ -45,7 +45,7 @@ class ImageBuilder(StepRunner, ABC):
         exports = (f"export {k}={shlex.quote(v)}\n" for k, v in proxy_variables(env).items())
         (self.context / "proxy.sh").write_text("".join(exports))
 
-    def downloader(self) -> WheelDownloader:
+    def wheel_downloader(self) -> WheelDownloader:
         """Return a downloader of wheels for the Python in the file system being built."""
         return WheelDownloader(self, self.run_recipe(["run", "-c", TARGET_PROBE])[-1])
 
@@ -54,46 +54,46 @@ class ImageBuilder(StepRunner, ABC):
         return True
 
     @abstractmethod
-    def open_base(self, base: BaseImage) -> str:
+    def open_base_image(self, base: BaseImage) -> str:
         """Start changing a base image. Return its digest if it is from a registry, else ""."""
 
     @abstractmethod
-    def open_copy(self, layer: Path) -> None:
-        """Start changing a copy of a cached dependency layer."""
+    def open_layer_copy(self, layer: Path) -> None:
+        """Start changing a copy of a cached image layer, which has the base system and torch."""
 
     @abstractmethod
-    def change(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> None:
-        """Run a step of recipe.sh as root, and keep its changes to the file system."""
+    def run_step_as_root(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> None:
+        """Run a step of the build script recipe.sh as root, keeping its changes to the image."""
 
     @abstractmethod
-    def compress(self, flags: Sequence[str], layer: Path) -> Path:
-        """Pack the changed file system, and return the squashfs file that is to become `layer`."""
+    def pack_squashfs(self, flags: Sequence[str], layer: Path) -> Path:
+        """Pack the image being built into a squashfs file, which is to be cached as `layer`."""
 
     def has_layer(self, layer: Path) -> bool:
-        """Whether a dependency layer is cached in a form that this engine can use."""
+        """Whether an image layer is cached in a form that this container engine can use."""
         return layer.exists()
 
     @abstractmethod
     def use_layer(self, layer: Path) -> None:
-        """Make later calls of `run_recipe` run in this dependency layer."""
+        """Make later steps of an image build (`run_recipe`) run in this cached layer."""
 
     @abstractmethod
     def run_recipe(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> list[str]:
-        """Run a step of recipe.sh that writes only to /mnt, and return its last lines."""
+        """Run a step of the build script, writing only to /mnt; return its last output lines."""
 
     @abstractmethod
-    def append(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
+    def append_folder(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
         """Add a folder's content to a squashfs file. Both are in the build's context folder."""
 
     @abstractmethod
     def use_image(self, sif: Path, metadata: Mapping[str, object]) -> None:
-        """Make later calls of `run_recipe` run in the finished image."""
+        """Make later steps of an image build (`run_recipe`) run in the finished image."""
 
-    def name_image(self, image: SifImage) -> None:
-        """Tag the finished image in the engine's own storage, if the engine has any."""
+    def tag_in_engine(self, image: SifImage) -> None:
+        """Tag a finished image in the container engine's own storage, if it has any."""
 
-    def restore(self, image: SifImage) -> None:
-        """Load a stored image into the engine's own storage again, if it has gone from there."""
+    def reload_into_engine(self, image: SifImage) -> None:
+        """Load an image from ezpz's store into the container engine again, if it lost it."""
 
     def __enter__(self) -> Self:
         return self

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import shared_write, work_folder
+from ezpz.common.files import atomic_write_shared, work_folder
 from ezpz.common.text import read_json, read_text
 from ezpz.sif import unsquashfs_command
 from ezpz.store import SifImage, sha256_of
@@ -76,7 +76,7 @@ def read_image_contents(
         entries = {k: v for k, v in _walk(folder / "root", "") if not _LEFT_OUT.fullmatch(k)}
         contents = ImageContents(entries, read_system_packages(folder / "root"))
     # The store may be read-only.
-    with contextlib.suppress(OSError), shared_write(cached, top=cache.parent) as partial:
+    with contextlib.suppress(OSError), atomic_write_shared(cached, top=cache.parent) as partial:
         partial.write_text(json.dumps(contents))
     return contents
 
@@ -116,5 +116,5 @@ def diff_mappings(old: Mapping[str, object], new: Mapping[str, object]) -> dict[
 
 
 def describe_changes(diff: Mapping[str, list[object]]) -> list[str]:
-    """Return a line `name: old -> new` for each entry in a result of `diff_mappings`."""
+    """Return a line `name: old -> new` for each entry of a mapping of names to `[old, new]`."""
     return [f"{name}: {old or 'absent'} -> {new or 'absent'}" for name, (old, new) in diff.items()]

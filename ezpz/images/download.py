@@ -83,7 +83,7 @@ class WheelDownloader:
         return ["--no-deps", "--require-hashes", f"--requirement={file}"]
 
     def fetch_layer(self, recipe: ImageRecipe, torch_lock: str, folder: Path) -> tuple[str, str]:
-        """Download the dependency layer's wheels. Return its whole lock, and torch's part of it.
+        """Download torch and ezpz's dependencies. Return the pins of all, and of torch's part.
 
         If `torch_lock` is empty, pip resolves torch's libraries, and the result pins them.
         """

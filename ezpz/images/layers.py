@@ -18,7 +18,7 @@ import uv
 
 from ezpz.common.commands import find_program
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import shared_write
+from ezpz.common.files import atomic_write_shared
 from ezpz.common.text import read_text
 from ezpz.images.bases import BaseImage
 from ezpz.images.builder import ImageBuilder
@@ -35,7 +35,7 @@ _PYTHON_IN_IMAGE = "/python"
 
 
 class LayerInfo(NamedTuple):
-    """The versions of everything that a dependency layer turned out to contain."""
+    """The versions of the software installed in a cached image layer: base system and torch."""
 
     pins: Pins
     system_packages: dict[str, str]
@@ -44,46 +44,46 @@ class LayerInfo(NamedTuple):
     python: str
 
 
-def fill_layer(builder: ImageBuilder, recipe: ImageRecipe, base: BaseImage, locks: Path) -> None:
-    """Install a recipe's system packages, Python and torch on a base, ready for `pack_layer`.
+def build_layer(builder: ImageBuilder, recipe: ImageRecipe, base: BaseImage, locks: Path) -> None:
+    """Install system packages, Python and torch on a base image, to be cached as an image layer.
 
     If ezpz ships no hashes for this torch, the first build records them in the folder `locks`.
     """
     with builder.step(f"Fetching the base {base.identity[:60]}"):
-        digest = builder.open_base(base.fetch(builder, builder.engine_name))
+        digest = builder.open_base_image(base.fetch(builder, builder.engine_name))
         (builder.context / "base-digest").write_text(digest)
-    *system_steps, python_step = recipe.first_steps
+    *system_steps, python_step = recipe.base_setup_steps
     with builder.step("Installing the compiler and system packages"):
         for arguments in system_steps:
-            builder.change(arguments, _APT_REMEDY)
+            builder.run_step_as_root(arguments, _APT_REMEDY)
     if recipe.insists_on_python and builder.run_recipe(["base-python"])[-1] != recipe.python:
         with builder.step(f"Fetching Python {recipe.python}"):
             _provide_python(builder, recipe.python.removesuffix(".*"))
     with builder.step("Downloading packages"):
-        builder.change(python_step)
-        downloader = builder.downloader()
+        builder.run_step_as_root(python_step)
+        downloader = builder.wheel_downloader()
         _provide_uv(builder, downloader)
         name = f"{recipe.vendor}-{recipe.torch}-{downloader.python}-{os.uname().machine}.lock"
         known = recipe.torch_lock or (read_text(locks / name) if (locks / name).exists() else "")
         lock, torch_lock = downloader.fetch_layer(recipe, known, builder.context / "wheels")
         (builder.context / "ezpz.lock").write_text(lock)
     with builder.step("Installing packages"):
-        builder.change(["packages"])
+        builder.run_step_as_root(["packages"])
         shutil.rmtree(builder.context / "wheels")
     if not known:
-        with shared_write(locks / name, top=locks.parent) as partial:
+        with atomic_write_shared(locks / name, top=locks.parent) as partial:
             partial.write_text(torch_lock)
 
 
 def add_system_packages(builder: ImageBuilder, original: Path, packages: Sequence[str]) -> None:
-    """Install more Debian packages in a copy of a cached layer, ready for `pack_layer`."""
+    """Install more Debian packages in a copy of a cached image layer, which is packed later."""
     with builder.step(f"Installing {', '.join(packages)[:60]}"):
-        builder.open_copy(original)
-        builder.change(["system", *packages], _APT_REMEDY)
+        builder.open_layer_copy(original)
+        builder.run_step_as_root(["system", *packages], _APT_REMEDY)
 
 
 def read_layer_info(builder: ImageBuilder) -> LayerInfo:
-    """Read the versions of what is installed in the layer that the builder is using."""
+    """Read the versions of the software in the image layer that a build is running in."""
     builder.run_recipe(["facts"])
     context = builder.context
     cuda = re.search(r"(?m)^cuda\b.*= ['\"](.+)['\"]", read_text(context / "torch-version"))
@@ -97,7 +97,7 @@ def read_layer_info(builder: ImageBuilder) -> LayerInfo:
 
 
 def remove_unused_layers(folder: Path) -> None:
-    """Delete the cached layers that no build has used for a month, to spare the home's quota."""
+    """Delete the cached image layers that no build has used for a month, to save disk quota."""
     for layer in folder.iterdir():
         with contextlib.suppress(OSError):  # Another build was quicker, or another user owns it.
             if time.time() - layer.stat().st_mtime > _UNUSED_SECONDS:
@@ -111,10 +111,10 @@ def squashfs_flags(compression: str) -> list[str]:
 
 
 def pack_layer(builder: ImageBuilder, compression: str, layer: Path) -> None:
-    """Compress the file system that the builder has changed into the cached file `layer`."""
+    """Compress the file system of the image being built into the cached squashfs file `layer`."""
     with builder.step("Compressing"):
-        squashfs = builder.compress(squashfs_flags(compression), layer)
-        with shared_write(layer, top=layer.parent) as partial:
+        squashfs = builder.pack_squashfs(squashfs_flags(compression), layer)
+        with atomic_write_shared(layer, top=layer.parent) as partial:
             shutil.move(squashfs, partial)
 
 

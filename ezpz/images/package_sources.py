@@ -32,7 +32,7 @@ _PLAIN_CHECKOUT = (
 
 
 class NeedsNewerPython(EzpzError):
-    """A package needs a later patch release of the image's Python. Locks assume the latest."""
+    """A package needs a later patch release of the image's Python. ezpz.lock assumes the latest."""
 
     def __init__(self, cause: str, python: str) -> None:
         super().__init__(f"{cause}; try --no-cache, or set python or base in ezpz.toml")
@@ -40,7 +40,7 @@ class NeedsNewerPython(EzpzError):
 
 
 class PackageMetadata(NamedTuple):
-    """The name, version and requirements that a wheel or a source declares."""
+    """The name, version and requirements that a wheel or a source distribution declares."""
 
     name: str
     version: str
@@ -49,7 +49,7 @@ class PackageMetadata(NamedTuple):
     extras: list[str]
 
     def check_python(self, python: str, installed: Collection[str]) -> None:
-        """Raise unless the package works with this Python, such as 3.11.2, and those packages."""
+        """Raise unless a package suits this Python (as 3.11.2) and the `installed` packages."""
         latest = f"{python.rpartition('.')[0]}.99"
         try:
             allowed = SpecifierSet(self.python)

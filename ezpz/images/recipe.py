@@ -41,7 +41,7 @@ _DISTRIBUTION_PYTHONS = {
 
 
 class ImageRecipe(NamedTuple):
-    """How to build the plain image for one GPU vendor: its base, torch and system packages.
+    """The base image, torch and system packages of ezpz's default image for one GPU vendor.
 
     The fields' names and order are hashed into the key of every cached layer.
     """
@@ -66,13 +66,13 @@ class ImageRecipe(NamedTuple):
         return self.torch_index.replace(_PYTORCH_INDEX, mirror or _PYTORCH_INDEX)
 
     @property
-    def first_steps(self) -> list[list[str]]:
-        """The calls of recipe.sh that prepare a base image for installing wheels."""
+    def base_setup_steps(self) -> list[list[str]]:
+        """The arguments of the build script's calls that set up system packages and Python."""
         source = [["apt-source", self.apt_key, *self.apt_source.split()]] if self.apt_source else []
         return [*source, ["system", *self.system], ["python"]]
 
     def layer_key(self, *more: str) -> str:
-        """Return the cache key of the dependency layer: a hash of all that goes into it."""
+        """Return the cache key of the image layer with the system and torch: its inputs' hash."""
         files = (RUNTIME_LOCK, *(CONTAINERS_DIR / name for name in RECIPE_SCRIPTS))
         fields = repr(self).removeprefix(type(self).__name__)
         texts = (*more, f"Recipe{fields}", str(_LAYER_REVISION))
@@ -99,7 +99,7 @@ def _read_vendor_file(vendor: str) -> dict[str, Any]:
 
 
 def load_recipe(vendor: str, torch: str | None = None) -> ImageRecipe:
-    """Read a vendor's image recipe. Another `torch` gets the vendor's suffix, unless it has one."""
+    """Read a GPU vendor's image recipe. A `torch` version with no suffix gets one, like +cu126."""
     settings = _read_vendor_file(vendor)
     recipe = ImageRecipe(vendor, **{k: v for k, v in settings.items() if k in ImageRecipe._fields})
     version, _, suffix = (torch or recipe.torch).partition("+")
@@ -196,7 +196,7 @@ def format_pins(pins: Pins) -> str:
 
 
 def runtime_pins(recipe: ImageRecipe) -> Pins:
-    """Return the packages that a vendor's plain image has besides torch and its libraries."""
+    """Return the pinned packages in ezpz's default image, other than torch and its libraries."""
     pins = parse_pins(read_text(RUNTIME_LOCK))
     return {name: pin for name, pin in pins.items() if name not in recipe.without}
 
@@ -213,8 +213,8 @@ class SourceBuildSettings(NamedTuple):
     config_settings: Mapping[str, list[str]] = {}  # As pip's --config-settings.
     requires: tuple[str, ...] = ()  # Build tools that the package does not declare.
 
-    def over(self, other: "SourceBuildSettings") -> "SourceBuildSettings":
-        """Return these build settings merged over `other`."""
+    def merged_over(self, other: "SourceBuildSettings") -> "SourceBuildSettings":
+        """Return these settings for a source build merged with `other`, which they override."""
         return SourceBuildSettings(
             {**other.env, **self.env},
             {**other.config_settings, **self.config_settings},
@@ -222,11 +222,11 @@ class SourceBuildSettings(NamedTuple):
         )
 
     def as_json(self) -> str:
-        """Return the build settings as the JSON that locks and cache keys hold."""
+        """Return a source build's settings as JSON, for ezpz.lock and for cache keys."""
         return json.dumps({k: v for k, v in self._asdict().items() if v}, sort_keys=True)
 
-    def exports(self) -> list[str]:
-        """Return the lines of a shell script that export the build's variables."""
+    def shell_export_lines(self) -> list[str]:
+        """Return the shell's `export` lines for the environment variables of a source build."""
         return [f"export {name}={_quote_for_shell(value)}" for name, value in self.env.items()]
 
 
@@ -240,7 +240,7 @@ def _quote_for_shell(value: str) -> str:
 
 
 def ezpz_package_files() -> dict[Path, Path]:
-    """Return the files of the running ezpz that a build copies, by their paths in the image."""
+    """Return ezpz's own files that a build copies into an image, by their paths there."""
     files = {Path("env/ezpz-hook.pth"): _PACKAGE_DIR / "node/hook/ezpz-hook.pth"}
     for root, name in ((_PACKAGE_DIR, ""), (CONTAINERS_DIR, "containers"), (ENVS_DIR, "envs")):
         for file in root.rglob("*"):

@@ -45,7 +45,7 @@ def download_source_archives(
     indexes: Sequence[str] = (),
     wheels: WheelDownloader | None = None,
 ) -> dict[str, Path]:
-    """Download the sdists of packages that are in `from_source`, or have no wheel for `wheels`.
+    """Download the sdists of packages that are in `from_source` or have no wheel for the image.
 
     `indexes` are further --extra-index-url and --find-links options. Hashes are checked.
     """

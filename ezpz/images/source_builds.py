@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from packaging.requirements import Requirement
 
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import remove_tree, shared_write
+from ezpz.common.files import atomic_write_shared, remove_tree
 from ezpz.common.output import list_briefly, warn
 from ezpz.common.secrets import collect_secret_values
 from ezpz.common.text import read_json, read_text, read_toml
@@ -56,7 +56,7 @@ class SourceBuilder:
     _built: dict[str, package_sources.PackageMetadata] = field(default_factory=dict)
 
     def install(self) -> dict[str, str]:
-        """Build every source into /env. Return the packages' real names by the lock's names."""
+        """Build and install source packages in /env. Map their ezpz.lock names to real ones."""
         self._install_each(self.sources)
         versions = {name: pin.version for name, pin in self.in_image.items()} | {"ezpz": ""}
         versions |= {metadata.name: metadata.version for metadata in self._built.values()}
@@ -112,9 +112,9 @@ class SourceBuilder:
 
     def _add_to_cache(self, name: str, wheel: Path, tools: Collection[str]) -> Path:
         cached, top = self._cache_folder(name, tools) / wheel.name, self.cache.parent
-        with shared_write(cached, top=top) as partial:
+        with atomic_write_shared(cached, top=top) as partial:
             shutil.copyfile(wheel, partial)
-        with shared_write(self._cache_folder(name) / "tools", top=top) as partial:
+        with atomic_write_shared(self._cache_folder(name) / "tools", top=top) as partial:
             partial.write_text(" ".join(tools))
         return cached
 
@@ -214,7 +214,7 @@ class SourceBuilder:
             provide_nvcc(self.builder, self.downloader, self.cuda)
             # With no GPU in sight, packages would build for none.
             defaults |= {"TORCH_CUDA_ARCH_LIST": self.cuda_architectures, "FORCE_CUDA": "1"}
-        lines = SourceBuildSettings({**defaults, **settings.env}).exports()
+        lines = SourceBuildSettings({**defaults, **settings.env}).shell_export_lines()
         (self.builder.context / "compile.sh").write_text("\n".join(lines), encoding="utf-8")
 
 
@@ -232,7 +232,7 @@ def _read_build_system(folder: Path) -> dict[str, Any]:
 
 
 def check_built_wheel(wheel: Path, source: Path | None, env: Mapping[str, str]) -> None:
-    """Refuse a new wheel that holds the proxy's password, or a local clone's Git LFS pointers."""
+    """Refuse a built wheel that holds the HTTP proxy's password, or a clone's Git LFS pointers."""
     secrets = [secret.encode() for secret in collect_secret_values(proxy_variables(env))]
     is_folder = source and source.is_dir()
     with zipfile.ZipFile(wheel) as archive:

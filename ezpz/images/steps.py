@@ -24,8 +24,8 @@ _ERROR_LINE = re.compile(
 )
 
 
-def no_progress(title: str) -> AbstractContextManager[Callable[[str], None]]:
-    """Show nothing of a build step; this is the silent `BuildProgress`."""
+def hide_build_progress(title: str) -> AbstractContextManager[Callable[[str], None]]:
+    """Show nothing of an image build's step. It is the progress display for a silent build."""
     return contextlib.nullcontext(lambda line: None)
 
 
@@ -45,7 +45,7 @@ class BuildStepFailed(EzpzError):
 
 
 class StepRunner:
-    """Runs a build's commands on the host, and streams their output with secrets hidden."""
+    """Runs an image build's commands on the host, and streams their output with secrets hidden."""
 
     def __init__(self, folder: Path, progress: BuildProgress, env: Mapping[str, str]) -> None:
         self.folder = folder  # For scratch files.

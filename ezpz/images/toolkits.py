@@ -11,8 +11,8 @@ from ezpz.images.recipe import torch_by_toolkit, torch_cuda_builds
 TOOLKIT_NAMES = {"cuda": "CUDA", "rocm": "ROCm", "xpu": "oneAPI"}
 
 
-class TorchMatch(NamedTuple):
-    """A torch version that a site needs in place of the default, and the reason."""
+class SiteTorchChoice(NamedTuple):
+    """A torch version that a cluster needs in place of ezpz's default, and the reason."""
 
     torch: str
     why: str
@@ -23,8 +23,8 @@ def toolkit_release(vendor: str, version: str) -> str:
     return ".".join(version.split(".")[: 1 if vendor == "cuda" else 2])
 
 
-def match_torch_to_site(vendor: str, site: Site | None, gpus: NodeGpus) -> TorchMatch | None:
-    """Return the torch that a site's toolkit and GPUs need, or None if the default will do."""
+def match_torch_to_site(vendor: str, site: Site | None, gpus: NodeGpus) -> SiteTorchChoice | None:
+    """Return the torch that a cluster's GPUs and toolkit need, or None if the default will do."""
     known = torch_by_toolkit(vendor)
     match = None
     if site and site.gpus.vendor == vendor and site.gpus.toolkit:
@@ -33,14 +33,14 @@ def match_torch_to_site(vendor: str, site: Site | None, gpus: NodeGpus) -> Torch
         if toolkit not in known:
             remedy = "name one with --torch, or in ezpz.toml"
             raise EzpzError(f"ezpz knows no torch for {why}; {remedy}")
-        match = TorchMatch(known[toolkit], why)
+        match = SiteTorchChoice(known[toolkit], why)
     if vendor == "cuda" == gpus.vendor:
         usual = match.torch if match else torch_cuda_builds()[0].torch
         torch = cuda_torch_for_gpus(gpus, usual)
         if torch and torch != usual:
             generations = f"{' and '.join(gpus.architectures)} GPUs" if gpus.architectures else ""
             driver = gpus.driver_name if gpus.newest_cuda else ""
-            match = TorchMatch(torch, " with ".join(filter(None, [generations, driver])))
+            match = SiteTorchChoice(torch, " with ".join(filter(None, [generations, driver])))
     return match
 
 
@@ -71,7 +71,7 @@ def image_toolkit_release(metadata: Mapping[str, Any]) -> str | None:
 
 
 def describe_toolkit_mismatch(metadata: Mapping[str, Any], site: Site | None) -> str | None:
-    """Return a warning if an image has another release of CUDA, ROCm or oneAPI than the site."""
+    """Return a warning if an image's CUDA, ROCm or oneAPI release differs from the cluster's."""
     if not (site and site.gpus.toolkit and site.gpus.vendor == metadata.get("vendor")):
         return None
     vendor, has = site.gpus.vendor, image_toolkit_release(metadata)

@@ -16,7 +16,7 @@ from ezpz.launch.request import AnyImage, LaunchContext, LaunchRequest
 from ezpz.node import binds as node_binds
 from ezpz.node.binds import SOFTWARE_VARIABLES, BindFinder
 from ezpz.node.container_env import CA_BUNDLE_VARIABLES
-from ezpz.store import ImagePaths, SifImage
+from ezpz.store import PathsInImage, SifImage
 
 _PYTHON_ENV_MARKERS = frozenset({"pyvenv.cfg", "conda-meta"})
 _SOFTWARE_FOLDERS = frozenset({"bin", "lib", "lib64", "libexec", "include", "modulefiles"})
@@ -79,7 +79,7 @@ def _bind_finder(
         roots.append(context.checkout)
     roots = [root for root in roots if root not in IMAGE_SYSTEM_FOLDERS]
     roots += [bind.seen_at(context.cwd) for bind in binds]
-    in_image = ImagePaths(image if isinstance(image, SifImage) else None, find_unsquashfs)
+    in_image = PathsInImage(image if isinstance(image, SifImage) else None, find_unsquashfs)
     return BindFinder(roots, lambda path: path in IMAGE_SYSTEM_FOLDERS or in_image.has(path))
 
 

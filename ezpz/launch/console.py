@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import BinaryIO, NamedTuple
 
-from ezpz.common.output import format_log_line, is_level_shown, print_log_line
+from ezpz.common.output import format_log_line, is_log_level_shown, print_log_line
 from ezpz.common.processes import start_daemon_thread
 from ezpz.control.events import OutputFailed, SendToNodes
 from ezpz.control.messages import OutputCredit, RankOutput, RelayOutput, StdinData
@@ -98,7 +98,7 @@ class LaunchLog(NamedTuple):
         if not self.on_message:
             print_log_line(text, level)
             self.write_to_files(text)
-        elif is_level_shown(level):
+        elif is_log_level_shown(level):
             self.on_message(text)
 
     def say_notes(self, plan: LaunchPlan) -> None:
@@ -248,7 +248,7 @@ class JobConsole:
                 self._capture(0, f"{text}\n{details}")
             return
         self._log(label_lines("ezpz", f"{text}\n{details}".encode(errors="replace")))
-        if is_level_shown(level):
+        if is_log_level_shown(level):
             self._write(2, (format_log_line(text, level) + details).encode(errors="replace"))
 
     def _log(self, data: bytes) -> None:

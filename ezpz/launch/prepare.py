@@ -30,7 +30,7 @@ from ezpz.control.node_survey import call_on_first_nodes
 from ezpz.engines import find_site_engine
 from ezpz.engines.base import Bind, RegistryTransfer
 from ezpz.fabric.choice import FabricChoice
-from ezpz.images.steps import no_progress
+from ezpz.images.steps import hide_build_progress
 from ezpz.launch.plan import LaunchPlan, fabric_context, make_plan
 from ezpz.launch.request import AnyImage, EngineImage, LaunchContext, LaunchRequest
 from ezpz.launch.resources import RankLayout, choose_layout, find_gpus, wants_gpus
@@ -240,7 +240,7 @@ def _find_image(
         return image
     say(f"fetching {reference} into the store as {tag}")
     proxy = site.proxy_variables(env) if site else {}
-    transfer = RegistryTransfer(find_scratch_dir(site, env), {**env, **proxy}, no_progress)
+    transfer = RegistryTransfer(find_scratch_dir(site, env), {**env, **proxy}, hide_build_progress)
     image = engine.pull(store, reference, tag, transfer)
     record_registry_source(reference, tag, store)
     return image

@@ -16,7 +16,7 @@ from ezpz.cluster.hosts import compress_hostlist
 from ezpz.cluster.schedulers import active_scheduler
 from ezpz.common import secrets
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import private_write
+from ezpz.common.files import atomic_write_private
 from ezpz.common.output import print_log_line
 from ezpz.common.processes import process_start_time
 from ezpz.engines.base import Bind
@@ -216,5 +216,5 @@ class RunRecorder:
     def _write(self, file: Path) -> None:
         # The long parts go last, so that `read_record_head` can stop before them.
         items = sorted(self._record.items(), key=lambda item: item[0] in ("code", "inputs"))
-        with private_write(file) as partial:
+        with atomic_write_private(file) as partial:
             partial.write_text(json.dumps(dict(items), indent=2) + "\n")

@@ -14,7 +14,7 @@ from pathlib import Path
 from ezpz.cluster.allocation import find_hosts
 from ezpz.common.arguments import is_project_image
 from ezpz.common.errors import EzpzError
-from ezpz.common.output import escape_line, list_briefly, print_log_line
+from ezpz.common.output import escape_one_line, list_briefly, print_log_line
 from ezpz.common.secrets import HIDDEN, SecretLikelihood, secret_likelihood
 from ezpz.common.text import get_nested
 from ezpz.engines.base import Bind
@@ -55,7 +55,7 @@ class Rerun:
         if self._is_own:
             return []
         for line in self._run.summary_lines():
-            print_log_line(f"The record's {escape_line(line)}")
+            print_log_line(f"The record's {escape_one_line(line)}")
         typed = self._typed.command, self._typed.exports, self._typed.binds
         return list(self._run.reasons_for_consent(self._source, *typed, self._env))
 
@@ -209,7 +209,7 @@ def _settings(record: Record, relocate: Callable[[str], str]) -> dict[str, objec
 
 def _print_differences(lines: Iterable[str]) -> None:
     for line in lines:
-        print_log_line(f"Differs from the record: {escape_line(line)}", "W")
+        print_log_line(f"Differs from the record: {escape_one_line(line)}", "W")
 
 
 def _why_nothing_to_compare(old: RecordedMetrics, new: RecordedMetrics, record: Record) -> str:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import print_log_line
-from ezpz.common.processes import Interrupted, unwind_on_signals
+from ezpz.common.processes import Interrupted, raise_on_termination_signals
 from ezpz.launch import diagnosis
 from ezpz.launch.attempt import LaunchAttempt
 from ezpz.launch.console import LaunchLog, LogFile
@@ -72,7 +72,7 @@ def run_planned_launch(
     """Run a plan, with its retries, and record it. `overrides` replace parts of the record."""
     options = options._replace(metrics_note=str(metrics_note_path(plan.run_id)))
     started, image, log = time.monotonic(), prepared.image, LaunchLog()
-    unwind_on_signals()
+    raise_on_termination_signals()
     with contextlib.ExitStack() as stack:
         if options.log_dir:
             log = LaunchLog([stack.enter_context(_open_log(options.log_dir, plan.run_id))])

@@ -8,7 +8,7 @@ from collections.abc import MutableMapping
 
 from ezpz.common.commands import node_module_argv
 from ezpz.common.files import work_folder
-from ezpz.common.processes import RUN_MARKER_VARIABLE, run_marker_entry, shell_status
+from ezpz.common.processes import RUN_MARKER_VARIABLE, run_marker_entry, shell_exit_status
 from ezpz.launch.console import LaunchLog
 from ezpz.launch.plan import dropped_variables_message
 from ezpz.launch.prepare import prepare_launch
@@ -62,4 +62,4 @@ def run_shell(request: LaunchRequest, user_env: MutableMapping[str, str]) -> int
             on_term = signal.SIGHUP if is_interactive else signal.SIGTERM
             signal.signal(signal.SIGTERM, lambda *_: shell.send_signal(on_term))
             signal.signal(signal.SIGHUP, lambda *_: shell.send_signal(signal.SIGHUP))
-    return shell_status(shell.returncode)
+    return shell_exit_status(shell.returncode)

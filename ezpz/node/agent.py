@@ -74,7 +74,7 @@ def _fork_from_task(run: str) -> int:
     status = os.waitstatus_to_exitcode(os.waitpid(agent, 0)[1])
     folder = unclaimed_user_folder("/tmp") / "runs" / run
     if status:
-        processes.kill_family(processes.run_marker_entry(folder))
+        processes.kill_process_tree(processes.run_marker_entry(folder))
     remove_tree(folder)
     os._exit(max(status, 0))
 
@@ -96,7 +96,7 @@ def _serve_launch(inbox: AgentInbox, task_signals: int, run: str, command: list[
                 job.run(first_message, stack)
         except (EzpzError, OSError) as error:
             client.send(RequestFailed(_explain(error), getattr(error, "exit_status", 1)))
-            processes.kill_family(processes.run_marker_entry(Path(run)))  # Ranks may have started.
+            processes.kill_process_tree(processes.run_marker_entry(Path(run)))  # Ranks may be up.
     if job and job.stdin:  # A debugger on another node may yet want a line of input.
         job.stdin.released.wait()
 
@@ -104,7 +104,7 @@ def _serve_launch(inbox: AgentInbox, task_signals: int, run: str, command: list[
 def _serve_calls_and_broadcasts(inbox: AgentInbox) -> Message | None:
     """Return the first message of another kind, or None once the CLI is gone."""
     # The launcher may have given this task only its rank's cores.
-    with processes.on_all_cores():
+    with processes.without_cpu_binding():
         request = inbox.take()
         while isinstance(request, CallFunction | ReceiveBroadcast):
             with contextlib.ExitStack() as until_next_request:

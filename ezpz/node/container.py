@@ -17,7 +17,7 @@ from typing import Any
 from ezpz.cluster.cpu_binding import format_cpu_ranges
 from ezpz.common.commands import CommandResult, run_command
 from ezpz.common.errors import EzpzError
-from ezpz.common.processes import on_all_cores
+from ezpz.common.processes import without_cpu_binding
 from ezpz.control.messages import OpenContainer
 from ezpz.engines import engine_class
 from ezpz.engines.base import ContainerEntry, has_apptainer_override, without_bind
@@ -105,7 +105,7 @@ def open_container(
         if not engine.has_store:
             name = str(local_staged_path(Path(name)))
             stack.enter_context(lock_staged_image(Path(name)))
-        with on_all_cores():
+        with without_cpu_binding():
             entry = stack.enter_context(engine.open_container(argv, name, folder, ranks))
         ours = {
             **certificates,
@@ -339,10 +339,10 @@ def query_torch_architectures(
 ) -> list[str]:
     """Ask the ranks' torch for its GPU architectures, if the node's GPUs have one to match."""
     from ezpz.cluster.gpus import PRINT_TORCH_ARCHITECTURES, NodeGpus, parse_torch_architectures
-    from ezpz.common.arguments import is_python
+    from ezpz.common.arguments import runs_python
 
     if not NodeGpus(*gpu_report).architectures:
         return []
-    words = (command[0] if is_python(command) else "python3", PRINT_TORCH_ARCHITECTURES)
+    words = (command[0] if runs_python(command) else "python3", PRINT_TORCH_ARCHITECTURES)
     answer = run_in_container(folder, entry, 'exec "$1" -c "$2"', *words)
     return parse_torch_architectures(answer.stdout)

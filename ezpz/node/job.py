@@ -16,7 +16,7 @@ from ezpz.cluster.network import interface_with_address
 from ezpz.common import processes
 from ezpz.common.environment import NOTES_VARIABLE
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import file_lock, make_private_folder, private_write
+from ezpz.common.files import atomic_write_private, file_lock, make_private_folder
 from ezpz.common.processes import start_daemon_thread
 from ezpz.control import messages
 from ezpz.control.channel import AgentInbox
@@ -136,8 +136,8 @@ class NodeJob:
             os.close(null)
         # Rank 0's TCP store holds a connection from every rank.
         connections = job.nodes * job.per_node if self._node == 0 else 0
-        files = processes.open_files_needed(connections + _PIPES_PER_RANK * job.tasks)
-        processes.allow_open_files(files)
+        files = processes.open_file_limit_needed(connections + _PIPES_PER_RANK * job.tasks)
+        processes.raise_open_file_limit(files)
         with contextlib.suppress(OSError):  # check_command explains a missing folder.
             os.chdir(job.cwd)
         for name in job.unset:  # The image's own value, if it has one, then applies.
@@ -166,7 +166,7 @@ class NodeJob:
         def kill_a_stuck_engine() -> None:
             self._inbox.hung_up.wait()
             if not has_ended.wait(_STUCK_ENGINE_SECONDS):
-                engine = processes.process_family([os.getpid()]) - {os.getpid()}
+                engine = processes.process_tree([os.getpid()]) - {os.getpid()}
                 processes.send_signal(engine, signal.SIGKILL)
 
         start_daemon_thread(kill_a_stuck_engine)
@@ -280,7 +280,7 @@ class _StoreNotes:
         with contextlib.suppress(OSError):
             text = self._source.read_bytes()
             if text != self._copied:
-                with private_write(self._target) as partial:
+                with atomic_write_private(self._target) as partial:
                     partial.write_bytes(text)
                 self._copied = text
 
@@ -295,7 +295,7 @@ class _StoreNotes:
             if used := self._hf_cache.finish():
                 import json
 
-                with private_write(self._target.with_suffix(HF_REVISIONS_SUFFIX)) as partial:
+                with atomic_write_private(self._target.with_suffix(HF_REVISIONS_SUFFIX)) as partial:
                     partial.write_text(json.dumps(used))
 
 
@@ -310,7 +310,7 @@ def _group_cpus(cpus: Collection[int], kind: str) -> list[list[int]]:
 
 def _threads_of_ranks(job: messages.PrepareJob, cpus: Sequence[Sequence[int]]) -> list[int]:
     """Return each rank's share of the node's cores, but no more than it is bound to."""
-    with processes.on_all_cores():
+    with processes.without_cpu_binding():
         share = len(_group_cpus(processes.own_cpus(), "core")) // job.per_node
     limit = min(share, job.max_threads or share)
     cores = [len(_group_cpus(own, "core")) for own in cpus]
@@ -321,7 +321,7 @@ def _threads_of_ranks(job: messages.PrepareJob, cpus: Sequence[Sequence[int]]) -
 
 def _assign_cpus(binding: CpuBinding, ranks: int) -> list[Sequence[int]]:
     """Return each rank's CPUs. The binding's entries are used in turn, and again if too few."""
-    with processes.on_all_cores():
+    with processes.without_cpu_binding():
         allowed = processes.own_cpus()
     entries: Sequence[Sequence[int]]
     if binding.kind == "list":

@@ -40,7 +40,7 @@ def _find_processes(text: str | None) -> dict[int, str]:
     while pid in table:  # Spare this process and its ancestors, such as the user's shell.
         pid = table.pop(pid).parent
     for pid in filter(_is_own, table):
-        words, env = processes.read_proc_list(pid, "cmdline"), _environment(pid)
+        words, env = processes.read_procfs_list(pid, "cmdline"), _environment(pid)
         line, run = " ".join(words).strip(), env.get("EZPZ_RUN_COMMAND")
         is_ours = run is not None or _LAUNCH.match(line)
         if is_ours and (not text or text in line or text in (run or "")):
@@ -49,7 +49,7 @@ def _find_processes(text: str | None) -> dict[int, str]:
 
 
 def _environment(pid: int) -> dict[str, str]:
-    return dict(entry.partition("=")[::2] for entry in processes.read_proc_list(pid, "environ"))
+    return dict(entry.partition("=")[::2] for entry in processes.read_procfs_list(pid, "environ"))
 
 
 def _find_agents(pids: Iterable[int]) -> set[int]:
@@ -57,7 +57,7 @@ def _find_agents(pids: Iterable[int]) -> set[int]:
     for run in filter(None, {_environment(pid).get(processes.RUN_MARKER_VARIABLE) for pid in pids}):
         with contextlib.suppress(OSError, ValueError):
             pid = int((unclaimed_user_folder("/tmp") / "runs" / run / "agent").read_text())
-            if "ezpz.node.agent" in processes.read_proc_list(pid, "cmdline"):
+            if "ezpz.node.agent" in processes.read_procfs_list(pid, "cmdline"):
                 agents.add(pid)
     return agents
 
@@ -73,5 +73,5 @@ def main(arguments: list[str]) -> int:
     """Wait until standard input closes, as it does when ezpz dies, and kill a run's processes."""
     (marker,) = arguments
     sys.stdin.read()
-    processes.kill_family(marker)
+    processes.kill_process_tree(marker)
     return 0

@@ -37,10 +37,10 @@ def warn_if_unjoined(folder: Path, client: ControlClient) -> None:
     """Watch the ranks' processes, and warn once of a nested launcher that would train alone."""
     for polls in itertools.count():
         time.sleep(_FIRST_POLL_SECONDS if polls < _FIRST_POLLS else _LATER_POLL_SECONDS)
-        for pid in processes.process_family((), processes.run_marker_entry(folder)):
-            entries = processes.read_proc_list(pid, "environ")
+        for pid in processes.process_tree((), processes.run_marker_entry(folder)):
+            entries = processes.read_procfs_list(pid, "environ")
             env = dict(entry.partition("=")[::2] for entry in entries)
-            warning = unjoined_warning(processes.read_proc_list(pid, "cmdline"), env, folder)
+            warning = unjoined_warning(processes.read_procfs_list(pid, "cmdline"), env, folder)
             if env and warning:
                 client.send(NodeWarning(warning))
                 return

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ezpz.common import processes
 from ezpz.common.commands import run_command
-from ezpz.common.files import private_write
+from ezpz.common.files import atomic_write_private
 from ezpz.common.processes import ECHO_WAIT_SECONDS, ENDING_SIGNALS, start_daemon_thread
 from ezpz.control import messages
 from ezpz.control.channel import AgentInbox, ControlClient
@@ -176,7 +176,7 @@ class RankRunner:
             stdin=self._stdin.pipe if self._stdin else None,
             close_fds=False,  # The launcher's MPI descriptor must reach the rank.
         )
-        with processes.on_all_cores():
+        with processes.without_cpu_binding():
             start_daemon_thread(lambda: self._work.put(_TaskReport("exit", 0, first.wait())))
             start_daemon_thread(self._serve_messages)
             if self._job.untracked_by:
@@ -250,7 +250,7 @@ class RankRunner:
                 if self._ending_signal:
                     processes.send_signal([pid], self._ending_signal)
             case _TaskReport("exit", rank, returncode):
-                self._on_rank_exit(rank, processes.shell_status(returncode))
+                self._on_rank_exit(rank, processes.shell_exit_status(returncode))
             case _TaskReport("signal", _, number):
                 self._note_outside_signal(number, self._job.scheduler_grace)
                 self._client.send(messages.NodeSignalled(number, is_schedulers=True))
@@ -299,10 +299,10 @@ class RankRunner:
         deadline = time.monotonic() + _HELPERS_SECONDS
         while self._family() and time.monotonic() < deadline:
             time.sleep(0.05)
-        processes.kill_family(self._marker)
+        processes.kill_process_tree(self._marker)
 
     def _family(self) -> set[int]:
-        return processes.process_family((), self._marker)
+        return processes.process_tree((), self._marker)
 
     def _wait_while(self, are_left: Callable[[], set[int]], seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -327,7 +327,7 @@ class RankRunner:
     def _record_signal(self, number: int) -> None:
         """The scheduler may kill the CLI before it can record the outcome, so the node does."""
         target = Path(self._job.metrics_note).with_suffix(SIGNAL_SUFFIX)
-        with contextlib.suppress(OSError), private_write(target) as file:
+        with contextlib.suppress(OSError), atomic_write_private(target) as file:
             file.write_text(signal.Signals(number).name)
 
     def _signal_if_new(self, number: int, route: str) -> None:
@@ -336,7 +336,7 @@ class RankRunner:
 
     def _signal(self, number: int, is_delivered: bool = False) -> None:
         if number in (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT):
-            pids = _without_shm_manager(processes.process_family(self._live_pids(), self._marker))
+            pids = _without_shm_manager(processes.process_tree(self._live_pids(), self._marker))
         elif number in ENDING_SIGNALS:
             pids = {pid for root in self._roots() for pid in signals.ending_signal_targets(root)}
         else:
@@ -353,7 +353,11 @@ class RankRunner:
 
     def _roots(self) -> list[int]:
         """Return the first process of each rank's command."""
-        return processes.family_roots(self._marker) if self._entry.is_remote else self._live_pids()
+        return (
+            processes.process_tree_roots(self._marker)
+            if self._entry.is_remote
+            else self._live_pids()
+        )
 
     def _notify(self, number: int, is_delivered: bool = False) -> None:
         if is_delivered:

@@ -108,7 +108,7 @@ class ProcessTree:
 
     def programs(self, pid: int) -> list[RankProgram]:
         """Return the programs at and below `pid`, without their wrappers and their workers."""
-        lines = "".join(processes.read_proc_list(pid, "status")).splitlines()
+        lines = "".join(processes.read_procfs_list(pid, "status")).splitlines()
         status = dict(line.partition(":")[::2] for line in lines)
         if not status:
             return []
@@ -129,7 +129,7 @@ class ProcessTree:
             own = RankProgram(pid, handled, caught, is_python=True, is_rank=note.kind == "rank")
             if note.handled or own.is_rank:
                 return [own]
-            is_waiting = processes.read_proc_list(pid, "wchan")[:1] == ["do_wait"]
+            is_waiting = processes.read_procfs_list(pid, "wchan")[:1] == ["do_wait"]
             return [own, *(one for one in below if one.is_rank or (is_waiting and one.is_python))]
         is_python = _executable(pid).startswith("python")
         # Wrappers, such as `uv run`, `timeout` or `nsys`, catch signals only to pass them on.
@@ -159,7 +159,7 @@ def _signals_in(mask: str) -> frozenset[int]:
 
 
 def _command(pid: int) -> list[str]:
-    return processes.read_proc_list(pid, "cmdline")[:-1]
+    return processes.read_procfs_list(pid, "cmdline")[:-1]
 
 
 def _last_word(command: Sequence[str]) -> str:

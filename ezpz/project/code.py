@@ -54,7 +54,7 @@ def find_project_root(start: Path) -> Path | None:
 
 
 def import_roots(root: Path) -> list[Path]:
-    """Return the folders that the project's modules are imported from."""
+    """Return the folders of a user's project that its Python modules are imported from."""
     if declared := _declared_root(root):
         return [declared]
     source = root / "src"
@@ -103,7 +103,7 @@ def is_results_folder(folder: Path) -> bool:
     return bool(_RESULTS.fullmatch(folder.name)) and not os.path.lexists(folder / "__init__.py")
 
 
-def is_excluded_from_inputs(path: Path) -> bool:
+def is_not_a_run_input(path: Path) -> bool:
     """Whether a path is no input to a run: hidden, a log, a cache, an environment or results."""
     name = path.name
     return bool(_LITTER.fullmatch(name) or _ENVIRONMENTS.fullmatch(name) or is_results_folder(path))
@@ -156,7 +156,7 @@ def repository_commits(checkout: Checkout) -> dict[str, str]:
 
 
 def list_git_files(checkout: Checkout, *arguments: str) -> list[str] | None:
-    """Run a git listing in a checkout and its submodules. Return the files, or None on failure."""
+    """Run a git command such as `ls-files` in a checkout and its submodules; None if it fails."""
     names = []
     for prefix in repository_commits(checkout):
         if (listing := run_git(Path(checkout["root"], prefix), *arguments)) is None:
@@ -168,18 +168,18 @@ def list_git_files(checkout: Checkout, *arguments: str) -> list[str] | None:
 # The code.
 
 
-def files_named_under(root: Path, cwd: Path, words: Iterable[str | Path]) -> list[str]:
-    """Return those of a command's words that name a file below `root`, as paths relative to it."""
+def file_args_under(root: Path, cwd: Path, words: Iterable[str | Path]) -> list[str]:
+    """Return the words of a command line that name files below `root`, as paths relative to it."""
     files = (cwd / word for word in words if os.path.isfile(cwd / word))  # noqa: PTH113 (any text)
     names = (os.path.relpath(file, root) for file in files)
     return [name for name in names if not name.startswith("../")]
 
 
 def untracked_code_files(checkout: Checkout, cwd: Path, command: Sequence[str]) -> list[str] | None:
-    """Return the code's files that git does not track, or None if git fails."""
+    """Return the source files in a user's checkout that git does not track; None if git fails."""
     root = Path(checkout["root"])
     paths = (path for word in command[:200] for path in paths_in_argument(word, cwd))
-    named = [name for name in files_named_under(root, cwd, paths) if _is_code(root / name)]
+    named = [name for name in file_args_under(root, cwd, paths) if _is_code(root / name)]
     if checkout["commit"]:
         untracked = list_git_files(checkout, "ls-files", "-z", "--others", "--exclude-standard")
         if untracked is None:
@@ -249,10 +249,10 @@ def collect_run_files(
     import_folders: Sequence[Path],
     store: Path,
 ) -> RunFiles:
-    """Return the code, and as many small inputs as the limits allow, the nearest first.
+    """Return a run's source files, and its small input files up to a size limit, nearest first.
 
     `named` are the files and folders that the command names, and `import_folders` those with the
-    user's other code. The `store` may lie among them.
+    user's other code. `store` is ezpz's folder of images and run records, which may lie among them.
     """
     root = Path(checkout["root"]).resolve()
     tracked = {root / name for name in list_git_files(checkout, "ls-files", "-z") or ()}
@@ -318,7 +318,7 @@ def _walk(
             continue
         if not is_top and names & FOREIGN_FOLDER_MARKERS:
             continue
-        kept = [entry for entry in entries if not is_excluded_from_inputs(folder / entry.name)]
+        kept = [entry for entry in entries if not is_not_a_run_input(folder / entry.name)]
         kept.sort(key=os.fspath)
         files = [folder / entry.name for entry in kept if _test_entry(entry.is_file)]
         yield folder, [file for file in files if not only_source or _is_code(file)]

@@ -57,7 +57,7 @@ class BuildTable(NamedTuple):
 
     def settings_for(self, name: str) -> SourceBuildSettings:
         """Return one package's build settings, merged over those for all packages."""
-        return self.packages.get(name, SourceBuildSettings()).over(self.common)
+        return self.packages.get(name, SourceBuildSettings()).merged_over(self.common)
 
     def lock_lines(self) -> list[str]:
         """Return the lines that record this table in ezpz.lock. An empty table has none."""
@@ -91,7 +91,7 @@ class Project:
 
     @property
     def packages(self) -> list[str]:
-        """The requirements in ezpz.toml and its files, without those that the tool declares."""
+        """The requirements in ezpz.toml and the files it names, but not those of pyproject.toml."""
         return [*self.toml_packages, *self.listed.packages]
 
     @property
@@ -166,7 +166,7 @@ def project_from_config(root: Path, config: Mapping[str, Any], env: Mapping[str,
         toml_packages=config.get("packages", ()),
         listed=listed,
         tool=deps.detect_packaging_tool(root) if listed.self_references else None,
-        tool_lock=deps.find_tool_lock(root) if listed.self_references else None,
+        tool_lock=deps.find_packaging_tool_lock(root) if listed.self_references else None,
         **{key: config[key] for key in as_written if key in config},
     )
 
@@ -251,7 +251,7 @@ class ProjectLaunchSettings(NamedTuple):
 def project_launch_settings(
     root: Path, config: Mapping[str, Any], env: Mapping[str, str]
 ) -> ProjectLaunchSettings:
-    """Expand `bind` and `env` of an ezpz.toml, skipping what names something this machine lacks."""
+    """Return ezpz.toml's bind mounts and variables, except those with a missing path or `$VAR`."""
     settings = ProjectLaunchSettings([], {}, [])
 
     def skip(what: str, why: str) -> None:
@@ -286,7 +286,7 @@ def project_launch_settings(
 
 
 def read_build_table(table: Any, env: Mapping[str, str]) -> BuildTable:
-    """Check and read the `[build]` table of ezpz.toml, which must hold no secret of `env`."""
+    """Read ezpz.toml's `[build]` table. Raise if it is invalid or holds a secret from `env`."""
     if not isinstance(table, dict):
         raise EzpzError('build is no table; write [build.PACKAGE], then env = { NAME = "value" }')
     common, packages = {}, {}

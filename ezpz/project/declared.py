@@ -54,7 +54,7 @@ class DeclaredDependencies:
     files_read: Sequence[Path] = ()  # Lists of requirements that the build backend opened.
 
     def select(self, extras: Iterable[str], groups: Iterable[str]) -> list[str]:
-        """Return the requirements with these extras and groups, without the project itself."""
+        """Return a project's requirements with these extras and groups, omitting its own name."""
         waiting, own_name = [*self.requires], self.name or "project"
         for group in groups:
             waiting += _look_up(self.groups, group, "dependency group")
@@ -78,7 +78,7 @@ def _look_up(lists: Mapping[str, list[str]], name: str, kind: str) -> list[str]:
     return lists[normalize_package_name(name)]
 
 
-def supported_pythons_in(versions: str) -> list[str]:
+def supported_python_versions(versions: str) -> list[str]:
     """Return the Python versions that ezpz supports and that a range such as `>=3.12` allows."""
     allowed = SpecifierSet(versions)
     return [one for one in SUPPORTED_PYTHONS if any(f"{one}.{n}" in allowed for n in range(40))]
@@ -123,7 +123,7 @@ def _from_project_table(root: Path, data: Mapping[str, Any]) -> DeclaredDependen
     project = toml_table(data, "project")
     versions = str(project.get("requires-python", ""))
     try:
-        pythons = supported_pythons_in(versions)
+        pythons = supported_python_versions(versions)
     except InvalidSpecifier:
         location = locate_in_file(root / PYPROJECT_FILE, "requires-python")
         raise EzpzError(f'{location}: {versions} is no range; write ">=3.11"') from None
@@ -193,7 +193,7 @@ def _from_backend(root: Path, python: str, uv: UvRunner) -> DeclaredDependencies
         extras[normalize_package_name(extra)] = [line for line in lines if line not in requires]
     names = set(map(requirement_name, found.requires))
     files = [file for file in found.files_read if _lists_requirements(root / file, names)]
-    name, pythons = normalize_package_name(found.name), supported_pythons_in(found.python)
+    name, pythons = normalize_package_name(found.name), supported_python_versions(found.python)
     return DeclaredDependencies(
         name, found.version, requires, extras, found.python, pythons, files_read=files
     )

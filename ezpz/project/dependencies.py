@@ -105,8 +105,8 @@ class PackageIndex(NamedTuple):
     is_default: bool = False  # It takes PyPI's place.
 
     @property
-    def is_page(self) -> bool:
-        """Whether this is a web page of links. Those often have old copies of PyPI's packages."""
+    def is_find_links_page(self) -> bool:
+        """Whether this is a `--find-links` web page, which often has old copies of PyPI's files."""
         return self.is_flat and not self.url.startswith("file:")
 
 
@@ -178,7 +178,7 @@ class ListedDependencies:
 
 
 def read_requirements_file(file: Path, found: ListedDependencies, via: Sequence[Path] = ()) -> None:
-    """Add what a pip requirements file lists to `found`. The files `via` included this one."""
+    """Add a pip requirements file's entries to `found`. `via` are the files that included it."""
     add_requirement_lines(_logical_lines(read_text(file)), file, found, via)
 
 
@@ -348,7 +348,7 @@ def has_static_dependencies(pyproject: Mapping[str, Any]) -> bool:
 
 
 def detect_packaging_tool(root: Path) -> str:
-    """Return which of uv, poetry, pdm and pip a project uses, by its lock or else its settings."""
+    """Return which of uv, poetry, pdm and pip a project uses, by its lock file or its settings."""
     data = read_pyproject(root)
     if "project" not in data:
         return "poetry" if get_nested(data, "tool", "poetry") else "pip"
@@ -369,7 +369,7 @@ def detect_packaging_tool(root: Path) -> str:
     return "poetry" if backend.startswith("poetry.") else "pip"
 
 
-def find_tool_lock(root: Path) -> Path | None:
+def find_packaging_tool_lock(root: Path) -> Path | None:
     """Return the lock file of a project's own packaging tool, such as uv.lock, if it has one."""
     top = find_uv_workspace(root) or root
     files = (top / name for name in TOOL_LOCK_FILES[detect_packaging_tool(root)])
@@ -401,7 +401,7 @@ def _member_folders(top: Path) -> set[Path]:
 
 
 def dependency_settings_json(root: Path) -> str:
-    """Return, for hashing, every setting from which a project's tool derives its dependencies."""
+    """Return, for hashing, the settings from which uv, Poetry or pip get a project's packages."""
     data, top = read_pyproject(root), find_uv_workspace(root) or root
     project, poetry = toml_table(data, "project"), toml_table(data, "tool", "poetry")
     keys = ("name", "dependencies", "optional-dependencies", "dynamic", "requires-python")
@@ -420,8 +420,8 @@ def dependency_settings_json(root: Path) -> str:
     return json.dumps(found, default=str, sort_keys=True)
 
 
-def metadata_settings_json(root: Path) -> str:
-    """Return, for hashing, every setting that decides a project's version and commands."""
+def package_metadata_json(root: Path) -> str:
+    """Return, for hashing, the settings that decide a project's version and console scripts."""
     data = read_pyproject(root)
     tools = [get_nested(data, "tool", name) for name in ("poetry", "flit", "setuptools", "hatch")]
     return json.dumps([data.get("project"), tools, _read_setup_files(root)], default=str)

@@ -15,7 +15,7 @@ _CODE = (".py", ".pyi", ".so")  # Kept even if git ignores them, as it does a bu
 _CHARACTERS_AT_ONCE = 16 << 20
 
 
-class FrozenFiles(NamedTuple):
+class FilesFrozenInImage(NamedTuple):
     """The project's files that `--freeze` copies into an image, and those that it leaves out."""
 
     files: dict[Path, Path]  # By their paths in the image.
@@ -24,7 +24,7 @@ class FrozenFiles(NamedTuple):
 
 def choose_files_to_freeze(
     root: Path, asked_for: Sequence[str], env: Mapping[str, str] = os.environ
-) -> FrozenFiles:
+) -> FilesFrozenInImage:
     """Choose which of a project's files `ezpz image build --freeze` copies into the image.
 
     Unless it is `asked_for`, a private or ignored file is left out, and one with a secret refused.
@@ -42,7 +42,7 @@ def choose_files_to_freeze(
                 f"image; remove it, or list the file under freeze_also in {PROJECT_FILE}"
             )
     kept = {inside: found[inside] for name, inside in names.items() if name not in left_out}
-    return FrozenFiles(kept, sorted(left_out))
+    return FilesFrozenInImage(kept, sorted(left_out))
 
 
 def _find_secret(file: Path, known: Collection[str]) -> secrets.SecretFinding | None:

@@ -54,14 +54,14 @@ if __name__ == "__main__":
 
 
 class ProjectImageBuild(ImageBuild):
-    """Builds the image of a project from its lock, which must be up to date."""
+    """Builds a project's container image from its ezpz.lock, which must be up to date."""
 
     def __init__(
         self, store: Store, request: BuildRequest, project: Project, env: Mapping[str, str]
     ) -> None:
         self._project, self._env, self._lock = project, env, locks.read_lock(project)
         locks.check_local_packages(project, self._lock)
-        recipe = locks.locked_recipe(project, self._lock)
+        recipe = locks.image_recipe_from_lock(project, self._lock)
         if request.torch not in (None, recipe.torch, recipe.torch.partition("+")[0]):
             raise EzpzError(
                 f"this project's lock has torch {recipe.torch}, which --torch cannot change; "
@@ -85,7 +85,7 @@ class ProjectImageBuild(ImageBuild):
     def run(
         self, open_builder: OpenBuilder, scratch: Path, progress: BuildProgress
     ) -> tuple[SifImage, bool]:
-        """Build the image, and record in ezpz.lock what its first build found."""
+        """Build a project's image. A first build adds system packages' versions to ezpz.lock."""
         result = super().run(open_builder, scratch, progress)
         if self._for_lock.keys() - self._lock.built.keys():
             lock = self._lock._replace(built=self._for_lock | self._lock.built)
@@ -97,7 +97,7 @@ class ProjectImageBuild(ImageBuild):
         return locks.hash_image_sources(self._project, self._lock, self._env, self._frozen)
 
     def _add_to_layer(self, builder: ImageBuilder, layer: Path, info: LayerInfo) -> dict[str, Any]:
-        project, downloader = self._project, builder.downloader()
+        project, downloader = self._project, builder.wheel_downloader()
         self._for_lock = self._check_torch_wheels(info)
         self._for_lock |= self._report_system_changes(info, self._lock.built)
         wheels, in_image = builder.context / "project-wheels", info.pins | self._lock.pins
@@ -147,7 +147,7 @@ class ProjectImageBuild(ImageBuild):
 
     def _choose_gpus(self) -> str:
         gpus = locks.choose_cuda_architectures(self._project, self._lock, self._env)
-        if note := locks.explain_cuda_architectures(self._project, self._lock, self._env):
+        if note := locks.cuda_arch_list_warning(self._project, self._lock, self._env):
             warn(note)
         if not self._project.cuda_architectures:
             self._for_lock[locks.CUDA_ARCHITECTURES_KEY] = gpus
@@ -183,7 +183,7 @@ class ProjectImageBuild(ImageBuild):
             if path and path.suffix == ".whl":
                 shutil.copy(path, wheels)
                 continue
-            settings = project.build.settings_for(name).over(uv_table.settings_for(name))
+            settings = project.build.settings_for(name).merged_over(uv_table.settings_for(name))
             files = package_source_files(path) if path and path.is_dir() else []
             sources[name] = SourcePackage(pins[name], path, settings, files)
         return sources
@@ -230,7 +230,7 @@ def explain_import_failure(module: str, failure: Mapping[str, str]) -> str:
 
 
 def read_project_metadata(root: Path, env: Mapping[str, str]) -> ProjectMetadata | None:
-    """Return the name, version and commands of the project's own package, if it is one.
+    """Return the name, version and console scripts of a project that is itself a Python package.
 
     What pyproject.toml does not state is asked of the build backend.
     """

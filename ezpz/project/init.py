@@ -28,8 +28,8 @@ _Say = Callable[[str], None]
 _Lock = Callable[[Project, Mapping[str, str]], object]
 
 
-def is_initialized(root: Path, vendor: str | None, env: Mapping[str, str]) -> bool:
-    """Whether a folder has an ezpz.toml. Raise if it is for another vendor, or has been lost."""
+def has_ezpz_toml(root: Path, vendor: str | None, env: Mapping[str, str]) -> bool:
+    """Whether a folder has an ezpz.toml. Raise for another GPU vendor's, or a lone ezpz.lock."""
     if not os.path.lexists(root / PROJECT_FILE):
         if os.path.lexists(root / "ezpz.lock"):
             remedy = "restore that, or remove the lock"
@@ -43,7 +43,7 @@ def is_initialized(root: Path, vendor: str | None, env: Mapping[str, str]) -> bo
 def create_project(
     root: Path, config: Mapping[str, Any], env: Mapping[str, str], lock: _Lock
 ) -> Project:
-    """Write a new ezpz.toml, and lock the project. The file stays even if locking fails."""
+    """Write a new ezpz.toml and resolve its ezpz.lock. ezpz.toml stays even if resolving fails."""
     project = configs.project_from_config(root, config, env)
     with (root / PROJECT_FILE).open("x", encoding="utf-8") as file:
         file.write(tomlkit.dumps(config))
@@ -55,7 +55,7 @@ def create_project(
 
 
 def add_packages(root: Path, lines: Sequence[str], env: Mapping[str, str], lock: _Lock) -> None:
-    """Add or replace requirements in ezpz.toml, and lock it. Nothing changes if that fails."""
+    """Add or replace requirements in ezpz.toml and update ezpz.lock, or on failure do neither."""
     file = (root / PROJECT_FILE).resolve()
     document = tomlkit.parse(read_text(file))
     listed = document.setdefault("packages", tomlkit.array())
@@ -79,12 +79,12 @@ def add_packages(root: Path, lines: Sequence[str], env: Mapping[str, str], lock:
         lock(configs.project_from_config(root, document.unwrap(), env), env)
 
 
-def draft_config(
+def draft_ezpz_toml(
     root: Path, vendor: str, env: Mapping[str, str], say: _Say, file: str | None = None
 ) -> dict[str, Any]:
-    """Return the content of a first ezpz.toml. `file` is a list of packages that the user chose.
+    """Return the content of a new project's ezpz.toml. `file` is the user's requirements file.
 
-    The result names no torch, which the project's files and the site choose.
+    The result sets no torch version, which is left to the project's requirements and the cluster.
     """
     default_python = load_recipe(vendor).python
     file = file or _choose_list(root)
@@ -127,7 +127,7 @@ def _existing(root: Path, names: Sequence[str]) -> list[str]:
 def _choose_list(root: Path) -> str | None:
     """Return the list of packages to take, besides what the project itself declares."""
     for_pip, for_conda = _existing(root, _PIP_FILES), _existing(root, _CONDA_FILES)
-    if deps.is_python_package(root) and deps.find_tool_lock(root):
+    if deps.is_python_package(root) and deps.find_packaging_tool_lock(root):
         return None
     if (root / "pylock.toml").is_file():
         return "pylock.toml"
@@ -158,7 +158,7 @@ def _explain_missing_list(root: Path, say: _Say) -> None:
 def _report_left_out(
     root: Path, declared: DeclaredDependencies, listed: deps.ListedDependencies, say: _Say
 ) -> None:
-    tool, lock = deps.detect_packaging_tool(root), deps.find_tool_lock(root)
+    tool, lock = deps.detect_packaging_tool(root), deps.find_packaging_tool_lock(root)
     if lock:
         others = {name for names in deps.TOOL_LOCK_FILES.values() for name in names} - {lock.name}
         if unused := _existing(root, sorted(others)):
@@ -185,7 +185,7 @@ def _choose_python(
     if declared and declared.pythons:
         allowed = [one for one in allowed if one in declared.pythons]
     for source, versions in requests:
-        supported = declarations.supported_pythons_in(versions)
+        supported = declarations.supported_python_versions(versions)
         if suitable := [one for one in allowed if one in supported]:
             return suitable[0]
         why = "the project allows none such" if supported else "ezpz needs 3.11"

@@ -19,9 +19,9 @@ from ezpz.common.files import atomic_write
 from ezpz.common.text import read_text
 from ezpz.images import recipe
 from ezpz.project import dependencies as deps
-from ezpz.project.code import PROJECT_FILE, is_excluded_from_inputs, package_source_files
+from ezpz.project.code import PROJECT_FILE, is_not_a_run_input, package_source_files
 from ezpz.project.config import Project, find_project, read_uv_build_settings
-from ezpz.project.old_locks import read_format_2_inputs
+from ezpz.project.old_locks import read_old_lock_inputs
 from ezpz.store import sha256_of
 
 LOCK_FORMAT = 3
@@ -42,30 +42,30 @@ class ProjectLock(NamedTuple):
 
     @classmethod
     def parse(cls, whole: str) -> "ProjectLock":
-        """Split the text of an ezpz.lock into the lock itself and what the first build added."""
+        """Parse an ezpz.lock into its pinned packages' text and the first image build's notes."""
         text, _, built = whole.partition(_BUILT_HEADING)
         return cls(text, dict(re.findall(r"^# (\S+) (\S+)$", built, re.MULTILINE)))
 
     def write(self, file: Path) -> None:
-        """Write the lock to a file, atomically."""
+        """Write this ezpz.lock to a file, atomically."""
         built = "".join(f"# {name} {value}\n" for name, value in sorted(self.built.items()))
         whole = self.text + _BUILT_HEADING + built if built else self.text
         with atomic_write(file) as partial:
             partial.write_text(whole, encoding="utf-8")
 
     def header(self, key: str) -> str:
-        """Return the value of the lock's comment `# KEY: VALUE`, or "" if there is none."""
+        """Return the value of ezpz.lock's comment `# KEY: VALUE`, or "" if there is none."""
         match = re.search(rf"^# {key}: (.*)", self.text, re.MULTILINE)
         return match[1].strip() if match else ""
 
     @property
     def sha256(self) -> str:
-        """The lock's hash, which an image built from it records."""
+        """The SHA-256 of this ezpz.lock, which an image built from it keeps in its metadata."""
         return hashlib.sha256(self.text.encode()).hexdigest()
 
     @property
     def pins(self) -> recipe.Pins:
-        """The locked packages, by name."""
+        """The packages that ezpz.lock pins, by name."""
         return recipe.parse_pins(self.text)
 
 
@@ -88,7 +88,7 @@ def read_lock(project: Project) -> ProjectLock:
 
 
 def hash_lock_inputs(project: Project, lock_format: int, backend_files: Sequence[str]) -> str:
-    """Return a hash of all that a lock is resolved from, regardless of comments and order.
+    """Return a hash of all that ezpz.lock is resolved from, regardless of comments and order.
 
     `backend_files` are those that the build backend read requirements from. Users' locks hold this
     hash, so any change to it for an existing format would make them all stale.
@@ -97,7 +97,7 @@ def hash_lock_inputs(project: Project, lock_format: int, backend_files: Sequence
     packages, constraints, tool_lock = project.packages, listed.constraints, project.tool_lock
     sources: list[tuple[str, str]] = []
     if lock_format < 3 and tool:
-        old = read_format_2_inputs(project.root, listed.self_references, python)
+        old = read_old_lock_inputs(project.root, listed.self_references, python)
         declared, more_constraints, sources, tool_lock = old
         packages, constraints = packages + declared, constraints + more_constraints
     inputs: list[Any] = [project.vendor, project.torch, sorted(packages), sorted(project.compile)]
@@ -116,8 +116,8 @@ def hash_lock_inputs(project: Project, lock_format: int, backend_files: Sequence
     return recipe.combined_sha256([json.dumps(inputs).encode()])
 
 
-def locked_recipe(project: Project, lock: ProjectLock) -> recipe.ImageRecipe:
-    """Return the vendor's image recipe with the lock's torch, whatever ezpz's default is now."""
+def image_recipe_from_lock(project: Project, lock: ProjectLock) -> recipe.ImageRecipe:
+    """Return a project's image recipe with the torch version in ezpz.lock, not ezpz's default."""
     return recipe.load_recipe(project.vendor, lock.header("torch") or project.torch)
 
 
@@ -127,12 +127,12 @@ def packages_to_compile(project: Project) -> set[str]:
 
 
 def choose_cuda_architectures(project: Project, lock: ProjectLock, env: Mapping[str, str]) -> str:
-    """Return the GPUs to compile for: ezpz.toml's, the lock's, the shell's, or else a default."""
+    """Return the CUDA architectures in ezpz.toml, ezpz.lock, TORCH_CUDA_ARCH_LIST or a default."""
     chosen = ";".join(project.cuda_architectures) or lock.built.get(CUDA_ARCHITECTURES_KEY)
     return chosen or _shell_architectures(env) or _DEFAULT_ARCHITECTURES
 
 
-def explain_cuda_architectures(project: Project, lock: ProjectLock, env: Mapping[str, str]) -> str:
+def cuda_arch_list_warning(project: Project, lock: ProjectLock, env: Mapping[str, str]) -> str:
     """Return a warning if the shell's TORCH_CUDA_ARCH_LIST is used or overruled, or else ""."""
     in_shell, in_lock = _shell_architectures(env), lock.built.get(CUDA_ARCHITECTURES_KEY)
     if project.cuda_architectures or in_shell in ("", in_lock):
@@ -163,7 +163,7 @@ def hash_local_package(path: Path, root: Path) -> str:
     path = Path(os.path.normpath(path))
     files = {name: path / name for name in package_source_files(path)}
     if path in root.parents:  # The top of a workspace holds the project, and this very lock.
-        skipped = {root, *filter(is_excluded_from_inputs, path.iterdir())}
+        skipped = {root, *filter(is_not_a_run_input, path.iterdir())}
         files = {k: file for k, file in files.items() if skipped.isdisjoint((file, *file.parents))}
     return f"sha256:{recipe.sources_sha256((), files)}"
 
@@ -183,9 +183,9 @@ def check_local_packages(project: Project, lock: ProjectLock) -> None:
 def hash_image_sources(
     project: Project, lock: ProjectLock, env: Mapping[str, str], frozen: Mapping[Path, Path] | None
 ) -> str:
-    """Return a hash of all that decides a project's image, except for its base and engine.
+    """Return a hash of all that decides a project's image, except its base and container engine.
 
-    `frozen` is the code that `--freeze` copies, by its paths in the image.
+    `frozen` is the code that `ezpz image build --freeze` copies, by its paths in the image.
     """
     gpus = list(project.cuda_architectures)
     if project.vendor == "cuda" and (project.compile or project.build.packages):
@@ -195,7 +195,7 @@ def hash_image_sources(
         lock.text,
         json.dumps({"name": project.name, "is_frozen": frozen is not None}),
         json.dumps([project.python, project.nvcc, gpus, base, project.system]),
-        deps.metadata_settings_json(project.root),
+        deps.package_metadata_json(project.root),
         json.dumps(read_uv_build_settings(project.root, env)),
     ]
     return recipe.sources_sha256(settings, {**(frozen or {}), **recipe.ezpz_package_files()})

@@ -21,14 +21,14 @@ from ezpz.images import recipe
 from ezpz.images.package_sources import PackageMetadata, read_source_metadata, unpack_source_archive
 from ezpz.images.recipe import PinnedPackage, Pins, normalize_package_name, without_credentials
 from ezpz.images.source_archives import download_source_archives
-from ezpz.images.steps import StepRunner, no_progress
+from ezpz.images.steps import StepRunner, hide_build_progress
 from ezpz.project import dependencies as deps, lock as locks
 from ezpz.project.config import BuildTable, Project
 from ezpz.project.dependencies import is_path_requirement, requirement_name
 from ezpz.project.lock import CUDA_ARCHITECTURES_KEY, LOCK_FORMAT, ProjectLock
 from ezpz.project.resolve import ProjectResolver
 from ezpz.project.tools import ProjectRequirements, collect_requirements
-from ezpz.project.torch_version import TORCH_COMPANIONS, choose_torch_version, use_vendor_builds
+from ezpz.project.torch_version import TORCH_COMPANIONS, choose_torch_version, match_pins_to_torch
 from ezpz.project.uv import UvResolver, UvRunner
 from ezpz.store import sha256_of
 
@@ -46,7 +46,7 @@ def write_lock(
     """Resolve a project's packages into its ezpz.lock, and return whether that file changed.
 
     Versions stay as in `preferred` or the old lock, unless they must move. `site_torch` gives the
-    torch that this site needs for a vendor. `say` hears where the lock departs from the project.
+    torch that this cluster needs for a GPU vendor. `say` is told of departures from the project.
     """
     old = ProjectLock("", {})
     with contextlib.suppress(EzpzError):  # A lock that is missing or is no text is made anew.
@@ -83,14 +83,14 @@ def write_lock(
 
 
 def lock_project_for_cpu(project: Project, folder: Path, env: Mapping[str, str]) -> Project:
-    """Return a CPU variant of a GPU project with the same versions, and lock it in `folder`."""
+    """Return a GPU project's CPU variant, with the same versions in a new ezpz.lock in `folder`."""
     lock = locks.read_lock(project)
     if project.vendor == "cpu":
         return project
     variant = dataclasses.replace(
         project,
         vendor="cpu",
-        torch=locks.locked_recipe(project, lock).torch.partition("+")[0],
+        torch=locks.image_recipe_from_lock(project, lock).torch.partition("+")[0],
         compile=(),
         build=BuildTable(),
         nvcc=False,
@@ -135,7 +135,7 @@ def _resolve(
         if pin.url.startswith("file://"):
             pins[name] = _pin_local(project, name, Path(unquote(pin.url.removeprefix("file://"))))
     pins |= own_sources
-    use_vendor_builds(pins, {*sdists, *own_sources}, resolver, say)
+    match_pins_to_torch(pins, {*sdists, *own_sources}, resolver, say)
     return pins, index_lines
 
 
@@ -173,7 +173,7 @@ def _read_sdist(
 ) -> tuple[PackageMetadata, str]:
     """Download a source archive, and return its metadata and its hash."""
     with work_folder("locks") as folder:
-        runner = StepRunner(folder, no_progress, env)
+        runner = StepRunner(folder, hide_build_progress, env)
         with runner.step(f"Downloading the source of {name}"):
             archive = download_source_archives(runner, {name: pin}, [name], indexes)[name]
             source = unpack_source_archive(runner, archive, folder / "source", pin.url)

@@ -18,8 +18,8 @@ from ezpz.project.dependencies import requirement_name
 _Inputs = tuple[list[str], list[str], list[tuple[str, str]], Path | None]
 
 
-def read_format_2_inputs(root: Path, references: Sequence[Sequence[str]], python: str) -> _Inputs:
-    """Return what an old lock hashed of a project, given the extras of each reference to it."""
+def read_old_lock_inputs(root: Path, references: Sequence[Sequence[str]], python: str) -> _Inputs:
+    """Return the inputs that an old ezpz.lock hashed. `references` are the extras of `-e .`."""
     try:
         return _read(root, references, python)
     except (AttributeError, KeyError, TypeError, ValueError):  # No lock was made from such a file.

@@ -81,7 +81,7 @@ class ProjectResolver:
         only_in_toml = {*map(requirement_name, self._project.toml_packages)} - {""}
         own = [line for line in wanted if requirement_name(line) not in only_in_toml]
         has_unpinned = any(requirement_name(line) not in preferred for line in own)
-        newest = self._resolver.newest(own, rules, preferred) if has_unpinned else {}
+        newest = self._resolver.newest_pins(own, rules, preferred) if has_unpinned else {}
         found = self._resolve_relaxing_pins(wanted, rules, newest | preferred)
         pinned = {*preferred, *self._torch_bound, *self._other_pins}
         for name in sorted((newest.keys() & found.pins.keys()) - pinned):
@@ -140,7 +140,9 @@ class ProjectResolver:
                 overrides.append(line)
         if required.name not in ("", "torch", "ezpz"):
             # The project's code is bound at launch, so a public namesake must not be installed.
-            constraints.append(resolver.stub(required.name, _valid_version(required.version), ()))
+            constraints.append(
+                resolver.stub_wheel(required.name, _valid_version(required.version), ())
+            )
         metadata = [*more.get("dependency-metadata", ())]
         described = {str(one.get("name")) for one in metadata}
         # uv would build whatever has no wheel to learn requirements that the lock has already.
@@ -296,13 +298,13 @@ class ProjectResolver:
         if not special:
             searched = [index for index in searched if not deps.is_pytorch_index(index.url)]
         pins = _as_pins(chosen)
-        if any(not index.is_page for index in searched):
-            found, origins = self._resolver.search(wanted, rules, searched, preferred)
+        if any(not index.is_find_links_page for index in searched):
+            found, origins = self._resolver.resolve_in_indexes(wanted, rules, searched, preferred)
             pins = found | pins
             if self._project.tool == "poetry":  # Its lock names the index, which may be PyPI.
                 origins = {k: chosen[k].index_url if k in chosen else v for k, v in origins.items()}
             tie(origins, required.indexes)
-        rules.indexes = [index for index in searched if index.is_page]
+        rules.indexes = [index for index in searched if index.is_find_links_page]
         # An override would undo a tie, so that version is looked for in its index first.
         overrides = rules.settings["override-dependencies"]
         for number, line in enumerate(overrides):
@@ -320,7 +322,7 @@ class ProjectResolver:
         locked, resolver = self._required.locked, self._resolver
         listed = [line for line in wanted if requirement_name(line) in locked]
         strict = rules.constrained(f"{k}{versions}" for k, versions in self._torch_bound.items())
-        found = resolver.closure([*listed, resolver.torch_stub], strict)
+        found = resolver.all_dependencies([*listed, resolver.torch_stub], strict)
         if added := found.keys() - locked.keys() - self._in_image:
             needed = resolver.resolve([one for one in wanted if one not in listed], rules, {}).pins
             rules.settings["exclude-dependencies"] += sorted(added - needed.keys() - {""})
@@ -361,7 +363,7 @@ class ProjectResolver:
             if Version(locked.version) != Version(pin.version):
                 if is_right:
                     continue
-                same_version = self._resolver.find(f"{name}=={locked.version}")
+                same_version = self._resolver.find_package(f"{name}=={locked.version}")
             if same_version and same_version.hashes and locked.hashes:
                 is_right = not locked.hashes.isdisjoint(same_version.hashes)
             if not is_right:

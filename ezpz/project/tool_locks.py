@@ -36,7 +36,7 @@ def read_tool_lock(
     extras: Collection[str] = (),
     groups: Collection[str] | None = None,
 ) -> ToolLock:
-    """Return the packages for Linux and this Python in another tool's lock, parsed as `data`.
+    """Return the packages for Linux and this Python in a parsed uv, Poetry, PDM or pylock file.
 
     `groups` are installed besides the main one. By default they are those that the lock chooses.
     """
@@ -61,8 +61,8 @@ def read_tool_lock(
     return found
 
 
-def with_absolute_paths(lock: ToolLock, folder: Path) -> ToolLock:
-    """Return a tool's lock with its paths, which are relative to `folder`, turned into URLs."""
+def absolute_lock_paths(lock: ToolLock, folder: Path) -> ToolLock:
+    """Return lock file entries with their paths, relative to `folder`, turned into file: URLs."""
     return lock | {
         name: entry._replace(url=Path(os.path.normpath(folder / entry.url)).as_uri())
         for name, entry in lock.items()

@@ -16,7 +16,7 @@ from ezpz.project import dependencies as deps
 from ezpz.project.config import Project
 from ezpz.project.declared import DeclaredDependencies, read_declared_dependencies
 from ezpz.project.dependencies import PackageIndex, index_url_of, toml_list, toml_table
-from ezpz.project.tool_locks import ToolLock, ToolLockEntry, read_tool_lock, with_absolute_paths
+from ezpz.project.tool_locks import ToolLock, ToolLockEntry, absolute_lock_paths, read_tool_lock
 from ezpz.project.uv import UvFailed, UvResolver, UvRunner
 
 # Those of uv's settings that a resolution from the project's pins still needs.
@@ -56,7 +56,7 @@ class UvProject:
                 "and `groups` in ezpz.toml"
             ) from None
         entries = read_tool_lock(data, self._top / "uv.lock", self._python)
-        return with_absolute_paths(entries, self._top)
+        return absolute_lock_paths(entries, self._top)
 
     def is_lock_stale(self) -> bool:
         """Whether uv says that uv.lock is out of date. With no suitable Python it cannot tell."""
@@ -69,9 +69,9 @@ class UvProject:
     def resolve(
         self, resolver: UvResolver, preferred: Pins, option: str, settings: Mapping[str, Any]
     ) -> ToolLock:
-        """Resolve the project's pyproject.toml afresh, with one more option for uv."""
+        """Resolve a project's pyproject.toml with `uv pip compile` and one more `option`."""
         options = [deps.PYPROJECT_FILE, *self._selection, option]
-        attempts = self._uv.project_first_attempts(self.indexes)
+        attempts = self._uv.index_variables_to_try(self.indexes)
         pins, origins = resolver.compile(options, preferred, attempts, self._root, settings)
         return {k: ToolLockEntry(v.version, v.url, origins.get(k, "")) for k, v in pins.items()}
 
@@ -122,7 +122,7 @@ class ProjectRequirements:
 
 
 def collect_requirements(project: Project, uv: UvRunner) -> ProjectRequirements:
-    """Gather a project's requirements from ezpz.toml, its files, and its own packaging tool."""
+    """Gather a project's requirements from ezpz.toml, the files it names, and uv, Poetry or PDM."""
     root, python, listed = project.root, project.python_to_lock, project.listed
     if listed.refusals:
         more = len(listed.refusals) - 1
@@ -133,7 +133,7 @@ def collect_requirements(project: Project, uv: UvRunner) -> ProjectRequirements:
     if listed.allows_prereleases:
         found.uv_settings["prerelease"] = "allow"
     for pylock in listed.pylocks:
-        found.locked |= with_absolute_paths(read_tool_lock(read_toml(pylock), pylock, python), root)
+        found.locked |= absolute_lock_paths(read_tool_lock(read_toml(pylock), pylock, python), root)
     if not project.tool:
         found.name = deps.read_package_name(root) or ""
         return found
@@ -151,7 +151,7 @@ def collect_requirements(project: Project, uv: UvRunner) -> ProjectRequirements:
     found.imported = sorted({*map(deps.requirement_name, declared.select(extras, ()))} - {""})
     if file and not has_uv_lock:
         entries = read_tool_lock(lock, file, python, extras, groups)
-        found.locked |= with_absolute_paths(entries, file.parent)
+        found.locked |= absolute_lock_paths(entries, file.parent)
     if project.tool == "uv":
         _add_uv_settings(found, UvProject(root, python, extras, groups, uv), root, has_uv_lock)
     elif project.tool == "poetry":

@@ -60,9 +60,9 @@ class _WantedTorch(NamedTuple):
 def choose_torch_version(
     required: ProjectRequirements, old: ProjectLock, site_torch: _AskSite, say: _Say
 ) -> tuple[str, str]:
-    """Return the torch to lock, and a line for the lock if the project asks for another.
+    """Return the torch version for ezpz.lock, and a comment for it if the project wants another.
 
-    With that line in the `old` lock, the choice stays when the project is locked at another site.
+    With that comment in the `old` lock, the choice stays when it is locked on another cluster.
     """
     project = required.project
     locked = old.header("torch") if _vendor_of(old.header("torch")) == project.vendor else ""
@@ -153,11 +153,13 @@ def _find_best_torch(wanted: _WantedTorch, required: ProjectRequirements) -> tup
     ]
     version, resolver = public_version(usual.torch), UvResolver(usual, python, required.uv)
     supported = f"torch{recent}"
-    together = resolver.closure([supported, *companions], ResolutionRules()) if companions else {}
+    together = (
+        resolver.all_dependencies([supported, *companions], ResolutionRules()) if companions else {}
+    )
     if together:
         version = public_version(together["torch"].version)
     elif not wanted.versions.contains(version):
-        if not (best := resolver.find(supported)):
+        if not (best := resolver.find_package(supported)):
             return usual.torch, f"pip's sources have no such torch for Python {python}"
         version = public_version(best.version)
     recipe = load_recipe(usual.vendor, f"{version}+{wanted.build}".rstrip("+"))
@@ -165,9 +167,9 @@ def _find_best_torch(wanted: _WantedTorch, required: ProjectRequirements) -> tup
         return recipe.torch, ""
     index = recipe.torch_index_url(required.uv.env)
     try:
-        if resolver.find(f"torch==={recipe.torch}", index):
+        if resolver.find_package(f"torch==={recipe.torch}", index):
             return recipe.torch, ""
-        best = resolver.find_only_in(index, supported) if wanted.build else None
+        best = resolver.find_in_index(index, supported) if wanted.build else None
         if best and wanted.allows(best.version):
             return best.version, ""
     except ResolutionFailed as error:
@@ -179,7 +181,7 @@ def _find_best_torch(wanted: _WantedTorch, required: ProjectRequirements) -> tup
     return usual.torch, f"neither pip's sources nor {without_credentials(index)} has {recipe.torch}"
 
 
-def use_vendor_builds(pins: Pins, compiled: set[str], resolver: UvResolver, say: _Say) -> None:
+def match_pins_to_torch(pins: Pins, compiled: set[str], resolver: UvResolver, say: _Say) -> None:
     """Replace PyPI's torchvision, torchaudio and triton with the builds for the image's torch."""
     recipe, index = resolver.recipe, resolver.recipe.torch_index_url(resolver.uv.env)
     from_index = {name for name, pin in pins.items() if not pin.url and name not in compiled}
@@ -189,7 +191,7 @@ def use_vendor_builds(pins: Pins, compiled: set[str], resolver: UvResolver, say:
         if version == pins[name].version:
             continue
         try:
-            found, outcome = resolver.find(f"{name}==={version}", index), "gave that"
+            found, outcome = resolver.find_package(f"{name}==={version}", index), "gave that"
         except ResolutionFailed:
             found, outcome = None, "gave that, as it does not answer"
         if not found:

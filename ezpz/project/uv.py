@@ -19,13 +19,13 @@ from uv import find_uv_bin
 from ezpz._version import __version__
 from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import file_lock, make_private_folder, nearest_existing
+from ezpz.common.files import file_lock, make_private_folder, nearest_existing_path
 from ezpz.common.text import parse_toml, read_text
 from ezpz.images import recipe as recipes
 from ezpz.images.download import read_pip_config
 from ezpz.images.recipe import ImageRecipe, PinnedPackage, Pins, parse_pins, runtime_pins
 from ezpz.project.dependencies import PackageIndex
-from ezpz.project.tool_locks import read_tool_lock, with_absolute_paths
+from ezpz.project.tool_locks import absolute_lock_paths, read_tool_lock
 
 # torch has required these versions since 2.7.
 TORCH_NEEDS = ("sympy>=1.13.3", "typing-extensions>=4.10", "networkx>=2.5.1", "fsspec>=0.8.5")
@@ -104,8 +104,8 @@ class UvRunner:
             raise UvFailed(result.returncode, result.stderr)
         return result.stdout
 
-    def project_first_attempts(self, indexes: Iterable[PackageIndex]) -> list[dict[str, str]]:
-        """Return uv's index variables to try in turn, so that a project's `indexes` come first.
+    def index_variables_to_try(self, indexes: Iterable[PackageIndex]) -> list[dict[str, str]]:
+        """Return sets of uv's index variables to try in turn, with a project's `indexes` first.
 
         uv takes a package only from the first index that has it. An extra index of pip's
         may hold just a few of its versions, so those are the last resort.
@@ -131,7 +131,7 @@ class UvRunner:
         argv = [find_uv_bin(), "cache", "dir", "--color=never"]
         usual = Path(run_command(argv, cwd="/", env=self.env).stdout.rstrip("\n")).absolute()
         try:
-            probe = tempfile.NamedTemporaryFile(dir=nearest_existing(usual))  # noqa: SIM115
+            probe = tempfile.NamedTemporaryFile(dir=nearest_existing_path(usual))  # noqa: SIM115
             with probe, file_lock(Path(probe.name), wait=False):
                 return {}
         except OSError:
@@ -180,7 +180,7 @@ class ResolutionRules:
     """Packages for which the `[tool.uv.sources]` of local and git packages do not count."""
 
     def constrained(self, more: Iterable[str]) -> "ResolutionRules":
-        """Return a copy of these rules with more constraints."""
+        """Return a copy of these rules for resolving packages, with more version constraints."""
         return replace(self, constraints=[*self.constraints, *more])
 
 
@@ -192,7 +192,7 @@ class ResolvedPackages(NamedTuple):
 
 
 class UvResolver:
-    """Resolves requirements with `uv pip compile`, for an image's Python and around its torch."""
+    """Resolves requirements with `uv pip compile`, keeping an image's Python and torch fixed."""
 
     def __init__(self, recipe: ImageRecipe, python: str, uv: UvRunner) -> None:
         self.recipe, self.python, self.uv = recipe, python, uv
@@ -200,13 +200,13 @@ class UvResolver:
         self.torch_libraries.pop("torch", None)
         # The image has these two. PyPI's torch may be another vendor's, and its ezpz is not ours.
         is_recent = not re.match(r"(1|2\.[0-6])\.", recipe.torch)
-        self.torch_stub = self.stub("torch", recipe.torch, TORCH_NEEDS if is_recent else ())
-        self._stubs = [self.torch_stub, self.stub("ezpz", __version__, ())]
+        self.torch_stub = self.stub_wheel("torch", recipe.torch, TORCH_NEEDS if is_recent else ())
+        self._stubs = [self.torch_stub, self.stub_wheel("ezpz", __version__, ())]
 
     def resolve(
         self, wanted: Sequence[str], rules: ResolutionRules, preferred: Pins
     ) -> ResolvedPackages:
-        """Resolve requirements together with ezpz's runtime. torch's libraries are left out."""
+        """Pin requirements and ezpz's own dependencies, leaving out torch and its GPU libraries."""
         runtime = runtime_pins(self.recipe)
         needed = read_text(recipes.ENVS_DIR / "runtime.in").splitlines()
         needed = [line for line in needed if line not in self.recipe.without]
@@ -218,8 +218,8 @@ class UvResolver:
         unhashed = {k: pin._replace(hashes=()) for k, pin in preferred.items() if k in rules.ties}
         return self.compile([*options, "--generate-hashes"], runtime | preferred | unhashed)
 
-    def newest(self, wanted: Sequence[str], rules: ResolutionRules, preferred: Pins) -> Pins:
-        """Return the versions that pip would choose for just these, or `{}` if they conflict."""
+    def newest_pins(self, wanted: Sequence[str], rules: ResolutionRules, preferred: Pins) -> Pins:
+        """Return the versions that pip would choose for `wanted` alone, or `{}` on a conflict."""
         try:
             found = self.compile(self._write_inputs(rules, [*wanted, *self._stubs]), preferred).pins
         except ResolutionFailed as error:
@@ -228,19 +228,19 @@ class UvResolver:
             return {}
         return {name: pin._replace(hashes=()) for name, pin in found.items() if pin.version}
 
-    def search(
+    def resolve_in_indexes(
         self, wanted: Sequence[str], rules: ResolutionRules, indexes: list[PackageIndex], kept: Pins
     ) -> ResolvedPackages:
-        """Resolve just these requirements, each from the first of `indexes` that has it."""
+        """Resolve the `wanted` requirements alone, each from the first of `indexes` that has it."""
         options = self._write_inputs(replace(rules, indexes=indexes), [*wanted, *self._stubs])
-        return self.compile(options, kept, self.uv.project_first_attempts(indexes))
+        return self.compile(options, kept, self.uv.index_variables_to_try(indexes))
 
-    def closure(self, wanted: Sequence[str], rules: ResolutionRules) -> Pins:
-        """Return all that pip would install for these, torch included, or `{}` if they conflict."""
+    def all_dependencies(self, wanted: Sequence[str], rules: ResolutionRules) -> Pins:
+        """Return all that pip would install for `wanted`, torch included, or `{}` on a conflict."""
         torch = PinnedPackage(f"torch=={self.recipe.torch.partition('+')[0]}")
         return self._try_compile(self._write_inputs(rules, wanted), {"torch": torch})
 
-    def find(self, requirement: str, index: str | None = None) -> PinnedPackage | None:
+    def find_package(self, requirement: str, index: str | None = None) -> PinnedPackage | None:
         """Return one package's best match in pip's sources, or else in `index`, if there is one."""
         options = self._write_inputs(ResolutionRules(), [requirement])
         options += ["--no-deps", "--generate-hashes"]
@@ -254,7 +254,7 @@ class UvResolver:
             found = self._try_compile([*options, f"--index={index}"], {})
         return next(iter(found.values()), None)
 
-    def find_only_in(self, index: str, requirement: str) -> PinnedPackage | None:
+    def find_in_index(self, index: str, requirement: str) -> PinnedPackage | None:
         """Return one package's best match in this index alone, if there is one."""
         options = self._write_inputs(ResolutionRules(), [requirement])
         found = self._try_compile([*options, "--no-deps", f"--default-index={index}"], {}, [{}])
@@ -306,7 +306,7 @@ class UvResolver:
                 as_pylock = [f"--constraints={exact}", "--format=pylock.toml"]
                 answer = self.uv.run([*argv, *as_pylock], cwd, variables, settings)
                 entries = read_tool_lock(parse_toml(answer, "uv's answer"), output, self.python)
-                for name, entry in with_absolute_paths(entries, cwd or self.uv.folder).items():
+                for name, entry in absolute_lock_paths(entries, cwd or self.uv.folder).items():
                     if entry.url:
                         pins.setdefault(name, PinnedPackage(f"{name} @ {entry.url}"))
             return ResolvedPackages(pins, {recipes.pinned_package_name(k): v for k, v in origins})
@@ -324,7 +324,7 @@ class UvResolver:
                 "name": name,
                 "url": index.url,
                 "format": "flat" if index.is_flat else "simple",
-                "explicit": index not in searched or index.is_page,
+                "explicit": index not in searched or index.is_find_links_page,
                 "default": index in searched and index.is_default,
             }
             for index, name in names.items()
@@ -334,7 +334,7 @@ class UvResolver:
             "project": {"name": _SCRATCH_PROJECT, "version": "0", "dependencies": list(sources)},
             "tool": {"uv": rules.settings | {"index": tables, "sources": sources, "workspace": {}}},
         }
-        links = [f"--find-links {index.url}" for index in searched if index.is_page]
+        links = [f"--find-links {index.url}" for index in searched if index.is_find_links_page]
         texts = {
             "pyproject.toml": tomlkit.dumps(project),
             "in.txt": "\n".join([*links, *wanted]),
@@ -345,7 +345,7 @@ class UvResolver:
         ignored = (f"--no-sources-package={name}" for name in rules.without_sources)
         return ["pyproject.toml", "in.txt", "--constraint=fixed.txt", *ignored]
 
-    def stub(self, name: str, version: str, requires: Iterable[str]) -> str:
+    def stub_wheel(self, name: str, version: str, requires: Iterable[str]) -> str:
         """Write an empty wheel that stands in for a package, and return a requirement for it."""
         stem = f"{name.replace('-', '_')}-{version}"
         metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"

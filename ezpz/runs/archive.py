@@ -15,7 +15,7 @@ from typing import Any
 
 from ezpz.common import files, secrets
 from ezpz.common.errors import EzpzError
-from ezpz.common.output import escape_line
+from ezpz.common.output import escape_one_line
 from ezpz.common.text import JSON_LIMIT, LimitError, format_version, read_json
 from ezpz.images.contents import diff_mappings
 from ezpz.runs.export import CODE, RECORD, ArchiveContents, ExportOptions, walk_files_and_links
@@ -111,12 +111,12 @@ def _describe_lacks(record: Record) -> str:
         lines.append(f"a secret in the command, where it says {hidden}: give the command after --")
     if not listed:
         lines.append("any data and models: the record does not list them")
-    items = "".join(f"- {escape_line(line)}\n" for line in lines)
+    items = "".join(f"- {escape_one_line(line)}\n" for line in lines)
     return f"\nThe archive lacks:\n{items}" if items else ""
 
 
 def _require_space(folder: Path, size: int) -> None:
-    existing = files.nearest_existing(folder)
+    existing = files.nearest_existing_path(folder)
     files.remove_abandoned_writes(existing)
     if (free := files.free_bytes(existing)) < size:
         raise EzpzError(
@@ -133,7 +133,7 @@ def import_archive(
         raise EzpzError(f"there is no archive {file}; check its path")
     into = into or Path(file.name.removesuffix(".gz").removesuffix(".tar"))
     store.require_writable()
-    store.remove_abandoned()
+    store.remove_abandoned_files()
     _require_space(store.home, file.stat().st_size)
     store.make_folder(store.cache)
     with files.work_folder("imports", parent=store.cache) as folder:
@@ -154,7 +154,7 @@ def import_archive(
             raise
         store.make_folder(store.runs)  # A record there keeps the image from `ezpz image rm`.
         name = f"imported-{manifest['files'][RECORD][:12]}-{os.getuid()}.json"
-        with files.private_write(store.runs / name) as copy:
+        with files.atomic_write_private(store.runs / name) as copy:
             shutil.copyfile(top / RECORD, copy)
         return store.add(sif, tag), into
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from ezpz.common.output import escape_line, list_briefly
+from ezpz.common.output import escape_one_line, list_briefly
 from ezpz.common.step_counters import COUNTER_NAMES
 from ezpz.common.text import LimitError, parse_json
 
@@ -188,7 +188,7 @@ class _Comparison:
             yield f"{self._damaged_lines:,} lines of the metrics are damaged or cut short."
         for pattern in self._options.compared:
             if not any(_matches([pattern], name, *keys) for name, keys in self.metrics.items()):
-                yield f"Neither run logged {escape_line(pattern)}, which --compare names."
+                yield f"Neither run logged {escape_one_line(pattern)}, which --compare names."
 
 
 def compare_metrics(old: RunMetrics, new: RunMetrics, options: CompareOptions) -> RerunVerdict:
@@ -206,7 +206,7 @@ def compare_metrics(old: RunMetrics, new: RunMetrics, options: CompareOptions) -
 
     # A counter is only worth a line where nothing else shows that the runs differ.
     different = _describe_differences(results) or _describe_differences(counters)
-    lines = list(map(escape_line, different.values()))[:_MOST_LINES]
+    lines = list(map(escape_one_line, different.values()))[:_MOST_LINES]
     if len(different) > _MOST_LINES:
         lines.append(f"Also different: {list_briefly(list(different)[_MOST_LINES:])}.")
     statuses_differ = None not in (old.status, new.status) and old.status != new.status

@@ -61,7 +61,7 @@ def describe_code(
     untracked = project.untracked_code_files(code, cwd, command)
 
     names = [*(untracked or ()), *(changed or ())]
-    given = set(project.files_named_under(root, cwd, secrets.paths_of_secret_files(env, command)))
+    given = set(project.file_args_under(root, cwd, secrets.paths_of_secret_files(env, command)))
     private = owner_only_files(root, names)
     private |= {name for name in names if name in given or secrets.is_secret_file(name)}
     code |= {"changes": None, "left_out": dict.fromkeys(sorted(private), PRIVATE)}
@@ -299,7 +299,7 @@ class _InputScanner:
         return sorted(name for name in found if not self._is_excluded(name))
 
     def _is_excluded(self, name: str) -> bool:
-        return project.is_excluded_from_inputs(self.root / name)
+        return project.is_not_a_run_input(self.root / name)
 
     def walk(self, tops: Sequence[str], is_named: bool) -> None:
         waiting = collections.deque((top, top) for top in tops)
@@ -379,7 +379,7 @@ def _first_entries(folder: Path) -> list[str]:
 
 
 def _possible_inputs(folder: Path, entries: Sequence[str]) -> list[str]:
-    return [name for name in sorted(entries) if not project.is_excluded_from_inputs(folder / name)]
+    return [name for name in sorted(entries) if not project.is_not_a_run_input(folder / name)]
 
 
 def drop_rewritten_inputs(inputs: Inputs, root: str, started: float) -> Inputs:

@@ -20,7 +20,7 @@ from ezpz.cluster.schedulers import scheduler_named, short_job_id
 from ezpz.cluster.schedulers.base import SchedulerUnavailable
 from ezpz.cluster.schedulers.request import parse_array_indices
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import private_write
+from ezpz.common.files import atomic_write_private
 from ezpz.common.processes import process_start_time
 from ezpz.common.text import read_json
 from ezpz.runs.inputs import summarize_code
@@ -279,7 +279,7 @@ def _with_notes(launch: LaunchSummary) -> LaunchSummary:
 def _save_index(store: Store, index: Path, rows: Sequence[object]) -> None:
     with contextlib.suppress(OSError):
         store.make_folder(store.cache)
-        with private_write(index) as partial:
+        with atomic_write_private(index) as partial:
             partial.write_text(json.dumps(rows))
 
 

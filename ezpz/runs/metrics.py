@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ezpz.common import text
-from ezpz.common.files import private_write
+from ezpz.common.files import atomic_write_private
 from ezpz.common.step_counters import find_step_counter
 from ezpz.node import HF_REVISIONS_SUFFIX, SIGNAL_SUFFIX
 from ezpz.runs.record import Record
@@ -223,7 +223,10 @@ class RecordedMetrics:
         finally:
             for file, mark in self._marks.items():
                 if mark in self.files and not _has_mark(file, mark):
-                    with contextlib.suppress(OSError), private_write(_backup_path(mark)) as partial:
+                    with (
+                        contextlib.suppress(OSError),
+                        atomic_write_private(_backup_path(mark)) as partial,
+                    ):
                         self.copy(mark, partial)
 
 

@@ -47,7 +47,7 @@ def find_secret(content: bytes, name: str, known: Sequence[str]) -> SecretFindin
     if finding := secrets.find_known_secret(text, known):
         return finding
     for what, start in _tokens_in(text):
-        if not secrets.is_allowlisted_at(text, start):
+        if not secrets.is_secret_allowed_at(text, start):
             return secrets.secret_finding_at(text, start, what)
     return secrets.find_secret_by_name(text, name)
 

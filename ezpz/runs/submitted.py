@@ -23,7 +23,7 @@ from ezpz.cluster.schedulers import short_job_id
 from ezpz.cluster.schedulers.base import drop_job_variables
 from ezpz.common import secrets, text
 from ezpz.common.errors import EzpzError, is_disk_full
-from ezpz.common.files import atomic_write, private_write
+from ezpz.common.files import atomic_write, atomic_write_private
 from ezpz.store import Store, read_pinned_tags
 
 _FORMAT = 2
@@ -79,9 +79,9 @@ class SubmittedRun:
         with atomic_write(folder / "run.json", is_durable=False) as partial:
             partial.write_text(json.dumps(facts, indent=2) + "\n")
         (folder / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))  # Zeros would be compressed.
-        with private_write(folder / "variables.json") as partial:
+        with atomic_write_private(folder / "variables.json") as partial:
             partial.write_text(json.dumps(_without_secrets(env)))
-        Store().pin_tags(folder)
+        Store().pin_tags_for_run(folder)
         return cls(folder)
 
     @property

@@ -84,7 +84,7 @@ class SubmittedJob:
 
         `hang_seconds` is the launch's `--timeout`. That time is no progress if the job hangs.
         """
-        processes.unwind_on_signals()
+        processes.raise_on_termination_signals()
         try:
             if not self._begin():
                 return 0

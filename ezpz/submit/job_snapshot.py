@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ezpz.common.arguments import SHELL_PATTERN, is_python
+from ezpz.common.arguments import SHELL_PATTERN, runs_python
 from ezpz.common.files import atomic_write
 from ezpz.common.output import list_briefly, print_log_line
 from ezpz.common.processes import is_alive, start_daemon_thread
@@ -112,7 +112,7 @@ class JobSnapshot:
     def overrides_for(self, command: Sequence[str], in_image: bool) -> SnapshotOverrides:
         """Return the command, variables and binds with which ranks read the submitted files."""
         variables = {hook.FOLDER_VARIABLE: str(self._folder)}
-        self._is_shell = not (is_python(command) or find_nested_launcher(command))
+        self._is_shell = not (runs_python(command) or find_nested_launcher(command))
         if self._is_shell:
             variables[hook.TIMELINE_VARIABLE] = self._timeline
         mounted = self._copies_to_mount() if in_image else {}

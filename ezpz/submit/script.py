@@ -9,7 +9,7 @@ from ezpz.cluster.schedulers import SCHEDULERS, installed_scheduler, scheduler_n
 from ezpz.cluster.schedulers.base import Scheduler
 from ezpz.cluster.schedulers.request import JobRequest, SchedulerOptions, format_walltime
 from ezpz.cluster.sites.schema import Site, SiteQueue
-from ezpz.common.arguments import is_python
+from ezpz.common.arguments import runs_python
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import current_umask
 from ezpz.store import RUN_FOLDER_VARIABLE, encode_run_folder
@@ -131,7 +131,7 @@ def _queue_objection(queue: SiteQueue, job: JobRequest) -> str | None:
 
 
 def _job_name(command: Sequence[str]) -> str:
-    words = (word for word in command if not (word.startswith("-") or is_python([word])))
+    words = (word for word in command if not (word.startswith("-") or runs_python([word])))
     name = Path(next(words, "ezpz")).name.removesuffix(".py")
     return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII).lstrip(".-")[:60] or "ezpz"
 

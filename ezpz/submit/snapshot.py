@@ -18,7 +18,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ezpz.common.arguments import SHELL_PATTERN, is_python, split_shell_commands
+from ezpz.common.arguments import SHELL_PATTERN, runs_python, split_shell_commands
 from ezpz.common.errors import EzpzError
 from ezpz.common.secrets import is_secret_file, paths_of_secret_files
 from ezpz.common.text import SCRIPT_LIMIT, read_text
@@ -170,7 +170,7 @@ def files_written_by_shell(
     if not command or re.fullmatch(rf"{SHELL_PATTERN}|.*\.(sh|bash)", Path(command[0]).name):
         texts = [shlex.join(command), *(command[1:] if "-c" in command else ())]
         patterns.update(_write_targets(texts, files, python_writes=False))
-    elif not any(is_python([word]) for word in command):
+    elif not any(runs_python([word]) for word in command):
         patterns.update(_DATA_FILES)  # A program that is no Python may write its own data.
     written = set()
     for file in files:
@@ -213,5 +213,5 @@ def _written_by(words: list[str], python_writes: bool) -> Iterator[str]:
             yield from arguments[1:]  # The first is the editor's script.
         elif program in _WRITE_LAST_ARGUMENT:
             yield from arguments[-1:]
-        elif python_writes and is_python([program]) and not {"launch", "ezpz-launch"} & {*plain}:
+        elif python_writes and runs_python([program]) and not {"launch", "ezpz-launch"} & {*plain}:
             yield from () if "-c" in options and "open(" not in str(arguments) else _DATA_FILES

@@ -102,7 +102,7 @@ class CSVBackend(TrackerBackend):
             for key, value in row.items():
                 cells[self._columns[key]] = _cell(value)
             with self._file.open("ab", buffering=0) as file:
-                files.append_whole(file.fileno(), _line(cells))
+                files.append_all_or_nothing(file.fileno(), _line(cells))
             self._waiting.popleft()
 
     def _write_config(self) -> None:

@@ -214,7 +214,7 @@ class Tracker:
         metrics = _on_host(metrics, self.is_active)
         if self._threads:
             plain = {key: _copy_value(value) for key, value in metrics.items()}
-            x = self._axis.place({str(k): v for k, v in plain.items()}) if step is None else None
+            x = self._axis.next_x({str(k): v for k, v in plain.items()}) if step is None else None
             for thread in self._threads:
                 thread.submit(TrackerUpdate(dict(plain), step, commit, time.time(), x))
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import shared_write, work_folder
+from ezpz.common.files import atomic_write_shared, work_folder
 from ezpz.common.text import InputError, read_bytes
 from ezpz.sif import squashfs_offset
 from ezpz.yeet import chunks
@@ -225,7 +225,7 @@ class ImageSource(FileSource):
             digests += hashlib.sha256(data).digest()
         if whole.hexdigest() != self.identity:
             raise self._damaged()
-        writing = shared_write(self._file, self._store, is_durable=False)
+        writing = atomic_write_shared(self._file, self._store, is_durable=False)
         with contextlib.suppress(OSError), writing as partial:  # The store may be read-only.
             partial.write_bytes(_MANIFEST_HEADER + digests)
         return bytes(digests)

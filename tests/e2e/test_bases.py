@@ -44,9 +44,9 @@ def open_base(engine, tmp_path):
     def open_base(name):
         base = parse_base_image(str(name), Store())
         with find_engine(engine).open_builder(tmp_path, None) as builder:
-            digest = builder.open_base(base.fetch(builder, engine))
+            digest = builder.open_base_image(base.fetch(builder, engine))
             (builder.context / "recipe.sh").write_text('eval "$1"')
-            builder.change(["echo changed >/etc/marker"])
+            builder.run_step_as_root(["echo changed >/etc/marker"])
             assert builder.run_recipe(["cat /etc/marker"])[-1] == "changed"
         return base.identity, digest
 
@@ -89,11 +89,11 @@ def test_a_registry(open_base, engine, docker, registry):
 @pytest.mark.parametrize("compression", COMPRESSIONS)
 def test_a_sif_that_ezpz_writes_is_valid_in_each_compression(compression, tarball, tmp_path):
     with (engine := find_engine("apptainer")).open_builder(tmp_path, None) as builder:
-        builder.open_base(parse_base_image(str(tarball), Store()))
-        squashfs = builder.compress(squashfs_flags(compression), tmp_path / "layer")
+        builder.open_base_image(parse_base_image(str(tarball), Store()))
+        squashfs = builder.pack_squashfs(squashfs_flags(compression), tmp_path / "layer")
         (builder.context / "more").mkdir()
         (builder.context / "more/added").write_text("appended")
-        builder.append(builder.context / "more", squashfs, ["-no-recovery"])
+        builder.append_folder(builder.context / "more", squashfs, ["-no-recovery"])
     write_sif(tmp_path / "a.sif", squashfs, {"format": 1})
     assert f"Compression {compression}" in run(engine.helper("unsquashfs"), "-s", squashfs).stdout
     assert "Squashfs/*System" in run(engine.program, "sif", "list", "a.sif").stdout

@@ -183,9 +183,9 @@ def first_steps(recipe, base, folder):
     """Run the steps that come before the wheels, and return the system's packages."""
     folder.mkdir()
     with find_engine("apptainer").open_builder(folder, None) as builder:
-        builder.open_base(parse_base_image(str(base), Store()))
-        for arguments in recipe.first_steps:
-            builder.change(arguments)
+        builder.open_base_image(parse_base_image(str(base), Store()))
+        for arguments in recipe.base_setup_steps:
+            builder.run_step_as_root(arguments)
     return (folder / "root/var/lib/dpkg/status").read_text()
 
 

@@ -67,7 +67,7 @@ def test_the_index_says_what_parsing_would(seed, monkeypatch):
             for key in journal_lines.series_keys(record["metrics"]):
                 positions.setdefault(key, []).append(position)
         if "step" not in record:
-            axis.place(record["metrics"])
+            axis.next_x(record["metrics"])
 
     fresh = journal_index.read_index(JOURNAL)
     assert journal_index.step_ranges_in_blocks(fresh) == {

@@ -19,7 +19,7 @@ from ezpz.common.errors import EzpzError
 from ezpz.images.download import WheelDownloader
 from ezpz.images.recipe import PinnedPackage
 from ezpz.images.source_archives import download_source_archives
-from ezpz.images.steps import StepRunner, no_progress
+from ezpz.images.steps import StepRunner, hide_build_progress
 from ezpz.store import sha256_of
 
 PASSWORD = f"{os.urandom(8).hex()}/+"
@@ -42,7 +42,7 @@ def pin(name, *files, version="1"):
 def fetch(pins, from_source=(), indexes=(), **env):
     """Return each archive's bytes. pip has no configuration but `env`."""
     env = {"PATH": os.environ["PATH"], "PIP_CONFIG_FILE": os.devnull, "NETRC": "netrc", **env}
-    runner = StepRunner(Path(tempfile.mkdtemp(dir=".")), no_progress, env)
+    runner = StepRunner(Path(tempfile.mkdtemp(dir=".")), hide_build_progress, env)
     wheels = WheelDownloader(runner, json.dumps([[3, 11, 2], "2.36", "x86_64"]))
     found = download_source_archives(runner, pins, from_source, indexes, wheels)
     return {name: file.read_bytes() for name, file in found.items()}

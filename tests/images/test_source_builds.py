@@ -26,7 +26,7 @@ from ezpz.images.package_sources import NeedsNewerPython, PackageMetadata
 from ezpz.images.recipe import PinnedPackage
 from ezpz.images.source_archives import download_source_archives
 from ezpz.images.source_builds import check_built_wheel
-from ezpz.images.steps import StepRunner, no_progress
+from ezpz.images.steps import StepRunner, hide_build_progress
 from ezpz.project.config import find_project, read_build_table, read_uv_build_settings
 from ezpz.project.image import explain_import_failure
 from ezpz.project.lock import (
@@ -34,7 +34,7 @@ from ezpz.project.lock import (
     ProjectLock,
     StaleLockError,
     choose_cuda_architectures,
-    explain_cuda_architectures,
+    cuda_arch_list_warning,
     read_lock,
 )
 from ezpz.store import sha256_of
@@ -58,7 +58,7 @@ def local_index(sandbox, monkeypatch):
 @pytest.fixture
 def commands(tmp_path):
     (folder := tmp_path / "scratch").mkdir()
-    return StepRunner(folder, no_progress, os.environ)
+    return StepRunner(folder, hide_build_progress, os.environ)
 
 
 @pytest.fixture
@@ -94,8 +94,10 @@ def test_uvs_own_build_settings_count_and_ezpz_toml_wins():
         'extra-build-dependencies.h5py = ["ninja", { requirement = "numpy", match-runtime = true }]'
     )
     uvs, from_source = read_uv_build_settings(Path.cwd(), {})
-    found = table('build.env.CC = "mpicc"').settings_for("h5py").over(uvs.settings_for("h5py"))
-    script = "\n".join([*found.exports(), 'echo "$HDF5_MPI $CC $RPATH"'])
+    found = (
+        table('build.env.CC = "mpicc"').settings_for("h5py").merged_over(uvs.settings_for("h5py"))
+    )
+    script = "\n".join([*found.shell_export_lines(), 'echo "$HDF5_MPI $CC $RPATH"'])
     assert run("sh", "-c", script).stdout == "ON mpicc $ORIGIN\n"
     assert found.config_settings == {"debug": ["no"], "args": ["-a", "-b"]}
     assert found.requires == ("ninja",) and from_source == ["h5py"]
@@ -106,7 +108,7 @@ def test_uvs_own_build_settings_count_and_ezpz_toml_wins():
 
 def test_a_value_reaches_the_build_as_it_is_written():
     text = "build.env = { ODD = '''a 'b' \"c\" `d` $$ORIGIN $(e) ü\n''', PATH = '/first:$PATH' }"
-    script = "\n".join([*table(text).common.exports(), 'printf %s "$ODD$PATH"'])
+    script = "\n".join([*table(text).common.shell_export_lines(), 'printf %s "$ODD$PATH"'])
     expected = f"a 'b' \"c\" `d` $ORIGIN $(e) ü\n/first:{os.environ['PATH']}"
     assert run("sh", "-c", script).stdout == expected
 
@@ -163,7 +165,7 @@ def test_the_user_says_what_is_a_secret():
 
 def test_a_builds_output_and_wheel_never_hold_the_proxys_password(tmp_path):
     os.environ["https_proxy"] = f"http://bob:{PASSWORD}@127.0.0.1:9"
-    commands, shown = StepRunner(tmp_path, no_progress, os.environ), []
+    commands, shown = StepRunner(tmp_path, hide_build_progress, os.environ), []
     commands.show = shown.append
     with pytest.raises(EzpzError) as failed:
         commands.run(["sh", "-c", 'echo "error: no route by $https_proxy"; false'])
@@ -333,7 +335,7 @@ def lfs_repository(tmp_path):
 def test_with_git_lfs_a_repository_has_its_real_files(lfs_repository, tmp_path):
     need(shutil.which("git-lfs"), "git-lfs")
     os.environ["GIT_LFS_SKIP_SMUDGE"] = "1"
-    commands = StepRunner(tmp_path, no_progress, os.environ)
+    commands = StepRunner(tmp_path, hide_build_progress, os.environ)
     source = package_sources.clone_git_source(
         commands, "outer", lfs_repository, tmp_path / "source"
     )
@@ -347,7 +349,7 @@ def test_without_git_lfs_such_a_repository_is_refused(lfs_repository, tmp_path):
         if program.name != "git-lfs" and not os.path.lexists(folder / program.name):
             (folder / program.name).symlink_to(program)
     os.environ["PATH"] = str(folder)
-    commands = StepRunner(tmp_path, no_progress, os.environ)
+    commands = StepRunner(tmp_path, hide_build_progress, os.environ)
     with pytest.raises(EzpzError, match=r"outer keeps weights\.bin in Git LFS.*no git-lfs"):
         package_sources.clone_git_source(commands, "outer", lfs_repository, tmp_path / "source")
 
@@ -374,10 +376,10 @@ def test_a_subdirectory_stays_in_its_repository(commands):
 def test_the_shell_chooses_the_gpus_aloud_and_only_until_the_lock_has_them():
     settings("", vendor="cuda")
     project, fresh = find_project(), ProjectLock("", {})
-    assert explain_cuda_architectures(project, fresh, os.environ) == ""
+    assert cuda_arch_list_warning(project, fresh, os.environ) == ""
     os.environ["TORCH_CUDA_ARCH_LIST"] = "7.5 8.6"
     assert choose_cuda_architectures(project, fresh, os.environ) == "7.5;8.6"
-    assert "7.5;8.6, from your shell's" in explain_cuda_architectures(project, fresh, os.environ)
+    assert "7.5;8.6, from your shell's" in cuda_arch_list_warning(project, fresh, os.environ)
 
     ezpz("lock")
     read_lock(project)._replace(built={CUDA_ARCHITECTURES_KEY: "9.0"}).write(project.lock)
@@ -385,7 +387,7 @@ def test_the_shell_chooses_the_gpus_aloud_and_only_until_the_lock_has_them():
     ezpz("add", "einops")
     lock = read_lock(project := find_project())
     assert choose_cuda_architectures(project, lock, os.environ) == "9.0"
-    assert "9.0, from ezpz.lock" in explain_cuda_architectures(project, lock, os.environ)
+    assert "9.0, from ezpz.lock" in cuda_arch_list_warning(project, lock, os.environ)
     settings('cuda_architectures = ["10.0"]', vendor="cuda")
     assert choose_cuda_architectures(find_project(), lock, os.environ) == "10.0"
 

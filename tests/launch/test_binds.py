@@ -8,7 +8,7 @@ import pytest
 from ezpz.engines.base import Bind, without_bind
 from ezpz.launch.binds import add_data_binds, unbound_path_in_error
 from ezpz.node.binds import BindFinder
-from ezpz.store import ImagePaths
+from ezpz.store import PathsInImage
 
 
 @pytest.fixture
@@ -122,7 +122,7 @@ def test_the_last_line_says_what_to_bind(top, failure, expected):
 
 
 def test_an_image_that_cannot_be_listed_keeps_its_usual_folders():
-    paths = ImagePaths(None, find_unsquashfs=None)
+    paths = PathsInImage(None, find_unsquashfs=None)
     assert all(map(paths.has, ("/", "/srv", "/opt/conda", "/usr/share/x", "/workspace/a")))
     assert not paths.has("/srv/data")
 

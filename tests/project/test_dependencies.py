@@ -9,7 +9,7 @@ import pytest
 from ezpz.common.errors import EzpzError
 from ezpz.project.code import import_roots, importable_files
 from ezpz.project.config import project_from_config, project_launch_settings
-from ezpz.project.init import draft_config
+from ezpz.project.init import draft_ezpz_toml
 from ezpz.project.tool_locks import read_tool_lock
 from ezpz.project.tools import collect_requirements
 from ezpz.project.uv import UvRunner
@@ -236,7 +236,7 @@ CONDA = "name: lab\ndependencies: [python=3.13, pip: [-r requirements.txt]]"
 def test_what_init_takes_from_a_project(texts, expected, said):
     write(texts)
     lines = []
-    assert expected.items() <= draft_config(Path.cwd(), "cpu", os.environ, lines.append).items()
+    assert expected.items() <= draft_ezpz_toml(Path.cwd(), "cpu", os.environ, lines.append).items()
     assert said in "".join(lines) and bool(lines) == bool(said)
 
 
@@ -289,7 +289,7 @@ def test_a_member_of_a_workspace_has_its_lock():
     )
     assert member.tool_lock == Path.cwd() / "uv.lock"
     with pytest.raises(EzpzError, match="in a member"):
-        draft_config(Path.cwd(), "cpu", os.environ, print)
+        draft_ezpz_toml(Path.cwd(), "cpu", os.environ, print)
 
 
 def test_a_conda_package_is_left_out_on_a_guess_only_aloud():

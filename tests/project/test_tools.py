@@ -19,16 +19,16 @@ from wheels import make_sdist, make_wheel
 from ezpz.common.errors import EzpzError
 from ezpz.images.download import WheelDownloader
 from ezpz.images.recipe import load_recipe, runtime_pins
-from ezpz.images.steps import StepRunner, no_progress
+from ezpz.images.steps import StepRunner, hide_build_progress
 from ezpz.project.config import find_project
 from ezpz.project.dependencies import pip_index_options
 from ezpz.project.image import read_project_metadata
-from ezpz.project.init import draft_config
+from ezpz.project.init import draft_ezpz_toml
 from ezpz.project.lock import (
     StaleLockError,
     check_local_packages,
     explain_stale_image,
-    locked_recipe,
+    image_recipe_from_lock,
     read_lock,
 )
 from ezpz.project.locking import lock_project_for_cpu, write_lock
@@ -88,7 +88,7 @@ class Locked:
         assert files_here() == before
         self.said, self.lock = "\n".join(lines), read_lock(found)
         check_local_packages(found, self.lock)
-        self.torch = locked_recipe(found, self.lock).torch
+        self.torch = image_recipe_from_lock(found, self.lock).torch
         own = {name: pin for name, pin in self.lock.pins.items() if name not in RUNTIME}
         self.versions = {name: pin.version or pin.url for name, pin in own.items()}
 
@@ -182,7 +182,7 @@ def test_a_package_of_uvs_own_index_comes_from_there(kind, is_locked, tmp_path):
     # A build finds that file, though pip's configuration does not name the index.
     (scratch := tmp_path / "scratch").mkdir()
     target = json.dumps([[3, 11, 2], "2.36", os.uname().machine])
-    pip = WheelDownloader(StepRunner(scratch, no_progress, os.environ), target)
+    pip = WheelDownloader(StepRunner(scratch, hide_build_progress, os.environ), target)
     indexes = pip_index_options(found.lock.text, Path.cwd())
     pip.fetch(
         scratch / "wheels", *indexes, *pip.pinned_arguments({"inner": found.lock.pins["inner"]})
@@ -393,7 +393,7 @@ def test_poetry_2_and_the_pythons_that_it_allows(backends):
     write({"pyproject.toml": text})
     assert Locked().versions == {"inner": "file:wheels/inner-1-py3-none-any.whl", "a": "1"}
     write({"pyproject.toml": text.replace(">=3.11", ">=3.12")})
-    assert draft_config(Path.cwd(), "cpu", os.environ, print)["python"] == "3.12"
+    assert draft_ezpz_toml(Path.cwd(), "cpu", os.environ, print)["python"] == "3.12"
     write({"pyproject.toml": text.replace(">=3.11", ">=3.8,<3.11"), "poetry.lock": "[metadata]"})
     with pytest.raises(EzpzError, match=r"so is poetry\.lock, but ezpz needs 3\.11"):
         Locked()
@@ -473,7 +473,7 @@ def test_the_build_backend_gives_requirements_and_commands(name, backends):
     write({name: {"setup.cfg": SETUP_CFG, "setup.py": SETUP_PY}[name], "lab.py": ""})
     write({"README.md": "Needs a.", "deps/base": "0 a<2", "pyproject.toml": "[tool.ruff]"})
     before = files_here()
-    assert draft_config(Path.cwd(), "cpu", os.environ, print)["pyproject"]
+    assert draft_ezpz_toml(Path.cwd(), "cpu", os.environ, print)["pyproject"]
     points = read_project_metadata(Path.cwd(), os.environ).entry_points
     assert points == {"console_scripts": {"train": "lab:main"}} and files_here() == before
     assert Locked('extras = ["plot"]').versions == {"a": "1", "b": "2"}
@@ -500,10 +500,10 @@ def test_init_goes_without_the_backend_only_if_the_projects_own_code_fails(real_
     write({"setup.py": "import setuptools, torch", "requirements.txt": ""})
     os.environ["PIP_INDEX_URL"] = closed_port()
     with pytest.raises(EzpzError, match="backend cannot be installed"):
-        draft_config(Path.cwd(), "cpu", os.environ, print)
+        draft_ezpz_toml(Path.cwd(), "cpu", os.environ, print)
     os.environ.update(PIP_INDEX_URL=url("public"), PIP_FIND_LINKS=str(real_backends))
     lines = []
-    assert "pyproject" not in draft_config(Path.cwd(), "cpu", os.environ, lines.append)
+    assert "pyproject" not in draft_ezpz_toml(Path.cwd(), "cpu", os.environ, lines.append)
     assert "No module named 'torch'" in lines[0]
 
 
