@@ -57,7 +57,7 @@ class Broadcast:
         self.scenario, count = scenario, len(scenario.starts)
         self.hosts = [f"n{node}" for node in range(count)]
         self.gathering, self.delivery = ReplyGatherer(self.hosts, 1e9, 0), BroadcastStatus()
-        self.gathering.give(AgentRequest((), 9, "silent"), range(count), 0)
+        self.gathering.ask_nodes(AgentRequest((), 9, "silent"), range(count), 0)
         self.root = 0 if scenario.has_root else None
         self.routing = BroadcastRouter(
             self.gathering, self.hosts, self.root, scenario.size, self.delivery, False, 0

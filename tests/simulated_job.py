@@ -17,7 +17,7 @@ from ezpz.control.events import (
 from ezpz.control.messages import CollectStacks, RelayOutput, SignalRanks
 from ezpz.launch.diagnosis import RunningJob
 from ezpz.launch.request import RunOptions
-from ezpz.launch.supervisor import PrintMessage, RankSupervisor
+from ezpz.launch.supervisor import PrintLogLine, RankSupervisor
 from ezpz.node import stacks
 from ezpz.node.output_folding import STDERR, STDOUT, OutputBatcher
 
@@ -80,7 +80,7 @@ class SimulatedJob:
         if rank in self._running and node not in self.frozen_nodes:
             self.write(rank, STDERR, last_words)
             self._running.remove(rank)
-            self._foldings[node].end(local_rank, status, self._time)
+            self._foldings[node].end_rank(local_rank, status, self._time)
             self._send_due(node)
             if not self._own_ranks(node) and node not in self.lingering_nodes:
                 self.lose(node)
@@ -120,7 +120,7 @@ class SimulatedJob:
 
     def _handle(self, event):
         for action in self._supervisor.handle(event, self._clock):
-            if isinstance(action, PrintMessage):
+            if isinstance(action, PrintLogLine):
                 self.said.append(action.text + action.details)
             elif isinstance(action, SendToNodes):
                 for node in range(self.nodes) if action.nodes is None else action.nodes:
@@ -138,10 +138,10 @@ class SimulatedJob:
             self.at(arrival, self._obey, node, item)
 
     def _send_due(self, node):
-        for message in self._foldings[node].due(self._time):
+        for message in self._foldings[node].messages_due(self._time):
             self._carry(node, NodeMessage(node, message), direction="up")
-        if (next_due := self._foldings[node].next_due) < math.inf:
-            self.at(next_due, self._send_due, node)
+        if (next_send_time := self._foldings[node].next_send_time) < math.inf:
+            self.at(next_send_time, self._send_due, node)
 
     def _own_ranks(self, node):
         return [rank for rank in self._running if rank // self.per_node == node]

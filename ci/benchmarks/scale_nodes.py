@@ -69,7 +69,9 @@ class Node:
         except OSError:
             return False
         if self.challenge:
-            proof = channel.prove_to_listener(self.secret, CONTROL_SERVICE, self.challenge, data)
+            proof = channel.make_client_auth_proof(
+                self.secret, CONTROL_SERVICE, self.challenge, data
+            )
             self.socket.sendall(proof + encode_message(messages.AgentHello(self.index)))
             self.challenge = b""
         else:
@@ -93,7 +95,7 @@ class Node:
                 self.folding = OutputBatcher(self.rules, self.host, self.first_rank, self.tasks)
                 self.running = list(range(self.tasks))
                 later(self.index % 100 / 100, self.take_a_step)
-            case messages.OutputCredit(size):
+            case messages.AckRankOutput(size):
                 self.credit += size
             case messages.CollectStacks() if self.running:
                 ranks = (self.first_rank + rank for rank in self.running)
@@ -155,16 +157,16 @@ class Node:
             if last_words:
                 self.folding.write(rank, STDERR, last_words(self.first_rank + rank), now)
             self.running.remove(rank)
-            self.folding.end(rank, status, now)
+            self.folding.end_rank(rank, status, now)
             self.flush(now)
         if ranks and not self.running:
             self.socket.shutdown(socket.SHUT_WR)
 
     def flush(self, now: float) -> None:
-        due = self.folding.due(now, room=self.credit)
+        due = self.folding.messages_due(now, room=self.credit)
         self.credit -= sum(one.size for one in due if isinstance(one, messages.RankOutput))
         self.send(*due)
-        if self.scenario == "hang" and (wait := self.folding.next_due - now) < math.inf:
+        if self.scenario == "hang" and (wait := self.folding.next_send_time - now) < math.inf:
             later(wait, lambda: self.flush(time.monotonic()))
 
     def send(self, *due: messages.Message) -> None:

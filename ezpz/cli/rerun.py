@@ -83,7 +83,7 @@ def rerun(
         site=os.path.abspath(site) if site and site.endswith(".toml") else site,  # noqa: PTH100
     )
     again = Rerun(find_record_to_rerun(source, os.environ), typed, os.environ)
-    reasons = list_briefly(again.review())
+    reasons = list_briefly(again.reasons_to_confirm())
     if reasons and not trust:
         if dry_run:
             print_log_line(f"A rerun needs your consent, since {reasons}; --trust gives it.", "W")

@@ -43,40 +43,40 @@ def _proof(secret: str, service: str, role: str, challenges: bytes) -> bytes:
     return hmac.digest(secret.encode(), f"{service} {role} ".encode() + challenges, "sha256")
 
 
-def answer_challenge(secret: str, service: str, challenge: bytes) -> tuple[bytes, bytes]:
-    """Return the listener's reply to a handshake's challenge, and the proof that must come back."""
+def answer_handshake(secret: str, service: str, challenge: bytes) -> tuple[bytes, bytes]:
+    """Return a server's reply to a client's HMAC challenge, and the proof that the client owes."""
     own = os.urandom(CHALLENGE_BYTES)
     reply = own + _proof(secret, service, "listener", challenge + own)
     return reply, _proof(secret, service, "caller", challenge + own)
 
 
-def prove_to_listener(secret: str, service: str, challenge: bytes, reply: bytes) -> bytes:
-    """Check the listener's reply in a handshake, and return the caller's proof."""
+def make_client_auth_proof(secret: str, service: str, challenge: bytes, reply: bytes) -> bytes:
+    """Check a server's HMAC proof of the run's secret, and return the client's own proof."""
     challenges = challenge + reply[:CHALLENGE_BYTES]
-    check_proof(reply[CHALLENGE_BYTES:], _proof(secret, service, "listener", challenges))
+    check_auth_proof(reply[CHALLENGE_BYTES:], _proof(secret, service, "listener", challenges))
     return _proof(secret, service, "caller", challenges)
 
 
-def check_proof(offered: bytes, expected: bytes) -> None:
-    """Raise PermissionError unless the other end's proof of the run's secret is right."""
+def check_auth_proof(offered: bytes, expected: bytes) -> None:
+    """Raise PermissionError unless a peer's HMAC proves that it knows the run's shared secret."""
     if not hmac.compare_digest(offered, expected):
         raise PermissionError("the other end is not part of this run")
 
 
-def handshake_as_caller(connection: socket.socket, secret: str, service: str) -> None:
+def handshake_as_client(connection: socket.socket, secret: str, service: str) -> None:
     """Authenticate both ends of a blocking socket, as the end that connected."""
     challenge = os.urandom(CHALLENGE_BYTES)
     connection.sendall(challenge)
     reply = _receive_exactly(connection, CHALLENGE_BYTES + PROOF_BYTES)
-    connection.sendall(prove_to_listener(secret, service, challenge, reply))
+    connection.sendall(make_client_auth_proof(secret, service, challenge, reply))
 
 
-def handshake_as_listener(connection: socket.socket, secret: str, service: str) -> None:
+def handshake_as_server(connection: socket.socket, secret: str, service: str) -> None:
     """Authenticate both ends of a blocking socket, as the end that accepted."""
     challenge = _receive_exactly(connection, CHALLENGE_BYTES)
-    reply, expected = answer_challenge(secret, service, challenge)
+    reply, expected = answer_handshake(secret, service, challenge)
     connection.sendall(reply)
-    check_proof(_receive_exactly(connection, PROOF_BYTES), expected)
+    check_auth_proof(_receive_exactly(connection, PROOF_BYTES), expected)
 
 
 def _receive_exactly(connection: socket.socket, count: int) -> bytes:
@@ -89,7 +89,7 @@ def _receive_exactly(connection: socket.socket, count: int) -> bytes:
 
 
 def encode_message(message: Message) -> bytes:
-    """Return a control message as the bytes to send."""
+    """Serialize a message between ezpz's CLI and its agent on a node into the bytes to send."""
     body = marshal.dumps(tuple(message))
     return _HEADER.pack(len(body), _KIND_NUMBERS[type(message)]) + body
 
@@ -113,7 +113,7 @@ def decode_messages(data: bytes) -> tuple[list[Message], bytes]:
 
 
 class ControlAddress(NamedTuple):
-    """Where agents find the CLI, and the run's secret. It reaches them as `EZPZ_CONTROL`."""
+    """Where agents find the ezpz CLI, and the run's secret. It reaches them as `EZPZ_CONTROL`."""
 
     secret: str
     port: int
@@ -126,12 +126,12 @@ class ControlAddress(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "ControlAddress":
-        """Read the CLI's address from the value of `EZPZ_CONTROL`."""
+        """Read the ezpz CLI's address from the value of `EZPZ_CONTROL`."""
         secret, port, nodes, *hosts = text.split()
         return cls(secret, int(port), int(nodes), hosts)
 
 
-def node_timeout(env: Mapping[str, str]) -> float:
+def dead_node_timeout(env: Mapping[str, str]) -> float:
     """Return the seconds after which a host that answers no packets counts as gone."""
     return min(read_positive_number(env, "EZPZ_NODE_TIMEOUT", 60), 86400)
 
@@ -149,24 +149,24 @@ def enable_keepalive(connection: socket.socket, seconds: float, while_sending: b
 
 
 class ControlClient:
-    """An agent's connection to the CLI. Any thread may send, but only one may receive."""
+    """A node's agent's connection to the CLI. Any thread may send, but only one may receive."""
 
     def __init__(self, server: ControlAddress, node: int, env: Mapping[str, str]) -> None:
         self.secret = server.secret
-        self._socket = _connect(server, node_timeout(env))
+        self._socket = _connect(server, dead_node_timeout(env))
         self.own_address: str = self._socket.getsockname()[0]
         self.server_address: str = self._socket.getpeername()[0]
         self._sending = threading.Lock()
         self.send(messages.AgentHello(node))
 
     def send(self, *batch: Message) -> None:
-        """Send messages to the CLI. A lost connection shows only in `incoming`."""
+        """Send messages to the ezpz CLI. A lost connection shows only in `incoming`."""
         data = b"".join(map(encode_message, batch))
         with self._sending, contextlib.suppress(OSError):
             self._socket.sendall(data)
 
     def incoming(self) -> Iterator[Message]:
-        """Yield the CLI's messages until it is gone. Call this only once."""
+        """Yield the ezpz CLI's messages until it is gone. Call this only once."""
         undecoded = b""
         with contextlib.suppress(OSError, ValueError):
             while data := self._socket.recv(1 << 16):
@@ -191,7 +191,7 @@ def _connect(server: ControlAddress, timeout: float) -> socket.socket:
                 connection.settimeout(None)  # The CLI may be busy, or stopped.
                 # A timeout while sending would end a job whose CLI is only suspended with Ctrl-Z.
                 enable_keepalive(connection, timeout, while_sending=False)
-                handshake_as_caller(connection, server.secret, CONTROL_SERVICE)
+                handshake_as_client(connection, server.secret, CONTROL_SERVICE)
                 return connection
             except OSError as error:
                 connection.close()
@@ -206,7 +206,7 @@ def _connect(server: ControlAddress, timeout: float) -> socket.socket:
 
 
 class AgentInbox:
-    """The queue of messages that an agent has from the CLI, which a thread keeps filled."""
+    """The queue of messages that a node's agent has from the CLI, which a thread keeps filled."""
 
     def __init__(self, client: ControlClient) -> None:
         self.client = client
@@ -217,15 +217,15 @@ class AgentInbox:
         self.hung_up = threading.Event()
         start_daemon_thread(self._listen)
 
-    def take(self) -> Message | None:
-        """Wait for the CLI's next message. Return None once the CLI is gone."""
+    def next_message(self) -> Message | None:
+        """Wait for the ezpz CLI's next message. Return None once the CLI is gone."""
         message = self._waiting.get()
         if message is None:
             self._waiting.put(None)
         return message
 
     @contextlib.contextmanager
-    def heartbeats(
+    def sending_heartbeats(
         self, interval: float, heartbeat: Callable[[], Message] = lambda: messages.Heartbeat(0)
     ) -> Iterator[None]:
         """Send heartbeats while a block runs, and exit the process if the CLI hangs up in it."""

@@ -7,7 +7,7 @@ from ezpz.control.messages import Message
 
 
 class NodeConnected(NamedTuple):
-    """A node's agent has connected to the CLI."""
+    """A node's agent has connected to the ezpz CLI."""
 
     node: int
 
@@ -26,7 +26,7 @@ class NodeDisconnected(NamedTuple):
 
 
 class CliSignalled(NamedTuple):
-    """The CLI's own process has received a signal."""
+    """The ezpz CLI's own process has received a signal."""
 
     number: int
 
@@ -42,19 +42,19 @@ class LauncherExited(NamedTuple):
 
 
 class ClockTick(NamedTuple):
-    """All events up to `time` have been delivered, so deadlines up to then can be judged."""
+    """A timer event. All events up to `time` have been delivered, so timeouts can be checked."""
 
     time: float
 
 
 class HostsProbed(NamedTuple):
-    """The result of checking whether the hosts that have not connected are up at all."""
+    """An event with the hosts found unreachable, among those whose ezpz agent has not connected."""
 
     unreachable: Sequence[str]
 
 
 class OutputFailed(NamedTuple):
-    """The CLI could not write the ranks' output."""
+    """The ezpz CLI could not write the ranks' output."""
 
     error: OSError
 

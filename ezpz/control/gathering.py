@@ -48,23 +48,23 @@ class HostResults:
         """The reason for each host's failure, as text."""
         return {host: failure.reason for host, failure in self.failures.items()}
 
-    def values_of(self, hosts: Iterable[str]) -> dict[str, Any]:
+    def return_values_of(self, hosts: Iterable[str]) -> dict[str, Any]:
         """Return what a remote function call returned on each of these hosts, in their order."""
         replies = ((host, self.done.get(host)) for host in hosts)
         return {host: reply.value for host, reply in replies if isinstance(reply, CallResult)}
 
     @property
     def progress(self) -> int:
-        """How many hosts have replied or failed. While that grows, trying again helps."""
+        """How many hosts have replied to a request or failed. While that grows, retrying helps."""
         return len(self.done) + len(self.failures)
 
-    def unsettled(self, hosts: Iterable[str]) -> list[str]:
+    def pending_hosts(self, hosts: Iterable[str]) -> list[str]:
         """Return those of these hosts that have neither replied nor failed."""
         return [host for host in hosts if host not in self.done and host not in self.failures]
 
 
 class ReplyGatherer:
-    """Tracks which agents of one launcher have replied to the current request, or have failed."""
+    """Tracks which nodes have replied to the request that ezpz last sent them, or have failed."""
 
     def __init__(self, hosts: Sequence[str], start_timeout: float, now: float) -> None:
         self.hosts, self._start_timeout = hosts, start_timeout
@@ -87,20 +87,20 @@ class ReplyGatherer:
         """Whether no more replies to the current request are worth waiting for."""
         return not self.pending or self.is_launcher_lost or self._has_waited_enough
 
-    def give(self, request: AgentRequest, nodes: Collection[int], now: float) -> SendToNodes:
-        """Begin a request to these nodes. Those that are not connected get it when they connect."""
+    def ask_nodes(self, request: AgentRequest, nodes: Collection[int], now: float) -> SendToNodes:
+        """Start a request to these nodes. Those not yet connected get it when they connect."""
         self._request, self.pending, self.answers, self.failures = request, set(nodes), {}, {}
         self._has_waited_enough = False
         connected = [node for node in nodes if node in self.heard]
         self.heard.update(dict.fromkeys(connected, now))
         return SendToNodes(connected, request.messages)
 
-    def excuse_silence(self, now: float) -> None:
+    def reset_silence_timeouts(self, now: float) -> None:
         """Restart every node's silence timeout, as if each had just sent a message."""
         self.heard = dict.fromkeys(self.heard, now)
 
     def give_up_on_launcher(self) -> None:
-        """Mark the launcher as lost, which ends the wait for replies."""
+        """Mark srun or mpiexec as failed, which ends the wait for the nodes' replies."""
         self.is_launcher_lost = True
 
     def handle(self, event: events.Event, now: float) -> Sequence[SendToNodes | ProbeHosts]:
@@ -127,14 +127,14 @@ class ReplyGatherer:
                 self._next_probe = now + 30
                 for node in self._absent():
                     if self.hosts[node] in unreachable:
-                        self.fail(node, RequestFailed(UNREACHABLE))
+                        self.fail_node(node, RequestFailed(UNREACHABLE))
                         self.is_launcher_lost = True
             case events.ClockTick(time) if time >= self._next_judging:
                 self._next_judging = time + 0.2
                 return self._judge(time)
         return ()
 
-    def fail(self, node: int, failure: RequestFailed) -> None:
+    def fail_node(self, node: int, failure: RequestFailed) -> None:
         """Record that a node has failed the current request, and stop waiting for it."""
         self.failures[node] = failure
         self.pending.remove(node)
@@ -147,14 +147,14 @@ class ReplyGatherer:
         overdue = time - self._request.patience
         for node in self.pending - self.left.keys():
             if self.heard.get(node, time) < overdue:
-                self.fail(node, RequestFailed(self._request.silence_reason))
+                self.fail_node(node, RequestFailed(self._request.silence_reason))
         if time - self._last_news < _QUIET_SECONDS:
             return ()
         self._has_waited_enough = self._request.ends_on_failure and bool(self.failures)
         absent = self._absent()
         if time - self._last_arrival > self._start_timeout:
             for node in absent:
-                self.fail(node, RequestFailed(start_timeout_reason(self._start_timeout)))
+                self.fail_node(node, RequestFailed(start_timeout_reason(self._start_timeout)))
         elif absent and self._is_probe_due(time):
             self._next_probe = None
             return [ProbeHosts([self.hosts[node] for node in absent])]
@@ -174,7 +174,7 @@ class ReplyGatherer:
                 self.is_launcher_lost = True
             else:
                 for node in gone:
-                    self.fail(node, RequestFailed(AGENT_DIED))
+                    self.fail_node(node, RequestFailed(AGENT_DIED))
 
 
 def start_timeout_reason(seconds: float) -> str:

@@ -20,13 +20,13 @@ class AgentHello(NamedTuple):
 
 
 class Heartbeat(NamedTuple):
-    """Tells the CLI that an agent is still working on a function call or a broadcast."""
+    """Tells the ezpz CLI that a node's agent is still working on a function call or a broadcast."""
 
     bytes_held: int
 
 
 class RequestFailed(NamedTuple):
-    """An agent's reply when it could not do what the CLI asked."""
+    """A node's agent's reply when it could not do what the ezpz CLI asked."""
 
     reason: str
     status: int = 1
@@ -42,7 +42,7 @@ class CallFunction(NamedTuple):
 
 
 class CallResult(NamedTuple):
-    """An agent's reply to `CallFunction`, with the function's return value."""
+    """A node's agent's reply to `CallFunction`, with the function's return value."""
 
     value: Any
 
@@ -65,7 +65,7 @@ class ReceiveBroadcast(NamedTuple):
 
 
 class BroadcastListening(NamedTuple):
-    """Tells the CLI the address at which a node passes a broadcast's data on to others."""
+    """Tells the ezpz CLI the address at which a node passes a broadcast's data on to others."""
 
     address: Address
 
@@ -74,7 +74,7 @@ BROADCAST_SOURCE: Address = ("", 0)
 
 
 class BroadcastRoute(NamedTuple):
-    """Tells a node from which parent to fetch each stripe of a broadcast."""
+    """Tells a node from which other node to fetch each part (stripe) of a broadcast file."""
 
     number: int
     """Counts the routes that this node has been given."""
@@ -86,7 +86,7 @@ class BroadcastRoute(NamedTuple):
 
 
 class BroadcastRates(NamedTuple):
-    """Tells the CLI how fast a node receives each stripe of a broadcast, in bytes a second."""
+    """Tells ezpz's CLI how many bytes a second a node receives of each part of a broadcast file."""
 
     route: int
     rates: Sequence[float]
@@ -95,7 +95,7 @@ class BroadcastRates(NamedTuple):
 
 
 class BroadcastParentLost(NamedTuple):
-    """Tells the CLI that a node can no longer fetch a stripe of a broadcast from its parent."""
+    """Tells ezpz's CLI that a node has lost the node that sent it a part of a broadcast file."""
 
     route: int
     stripe: int
@@ -103,14 +103,14 @@ class BroadcastParentLost(NamedTuple):
     """The sender of a damaged chunk, if that is the cause."""
 
 
-class MpiFailed(NamedTuple):
-    """Tells the CLI that a node cannot use MPI for a broadcast."""
+class MpiBroadcastFailed(NamedTuple):
+    """Tells ezpz's CLI that a node cannot use MPI to receive a file broadcast to the nodes."""
 
     reason: str
 
 
 class BroadcastReceived(NamedTuple):
-    """An agent's reply once its node has the whole of a broadcast."""
+    """A node's reply once it has the whole of a file or folder that is broadcast to the nodes."""
 
     size: int
     was_warm: bool = False
@@ -121,7 +121,7 @@ class BroadcastReceived(NamedTuple):
 
 
 class OpenContainer(NamedTuple):
-    """Tells an agent which container to open for the job. It comes before `PrepareJob`."""
+    """Tells a node's agent which container to open for the job. It comes before `PrepareJob`."""
 
     engine: str
     program: str
@@ -137,7 +137,7 @@ class OpenContainer(NamedTuple):
 
 
 class SaveKernelCache(NamedTuple):
-    """Asks the first node to save the job's compiled kernels in the store."""
+    """Asks the first node to save the job's Triton and Inductor caches in ezpz's store."""
 
     stem: str
     """The archive's path, to which the node adds a key for its hardware."""
@@ -158,10 +158,10 @@ class UseGpus(NamedTuple):
 
 
 class RelayOutput(NamedTuple):
-    """Asks an agent to send its ranks' output to the CLI, and gives the rules for that."""
+    """Asks a node's agent to send its ranks' output to the CLI, and gives the rules for that."""
 
     window: int = 1 << 20
-    """How many bytes a node may send before the CLI returns an `OutputCredit`."""
+    """How many bytes a node may send before the CLI returns an `AckRankOutput`."""
     interval: float = 0
     """The least time between two small messages."""
     unwanted: Sequence[bytes] = ()
@@ -226,14 +226,14 @@ class NodeReady(NamedTuple):
 
 
 class TryMasterAddresses(NamedTuple):
-    """Asks an agent which of these candidates for MASTER_ADDR it can connect to."""
+    """Asks a node's agent which of these candidates for MASTER_ADDR it can connect to."""
 
     addresses: Sequence[str]
     port: int
 
 
 class MasterAddressReached(NamedTuple):
-    """An agent's reply with the first candidate for MASTER_ADDR that it could connect to."""
+    """A node's agent's reply with the first candidate for MASTER_ADDR that it could connect to."""
 
     address: str | None
 
@@ -254,7 +254,7 @@ of 0 means never to fold it. The key of plain text has a line for each line of t
 
 
 class RankOutput(NamedTuple):
-    """A batch of what a node's ranks have printed, sent to the CLI."""
+    """A batch of what a node's ranks have printed, sent to the ezpz CLI."""
 
     stdout: bytes
     stderr: Sequence[StderrPiece]
@@ -265,14 +265,14 @@ class RankOutput(NamedTuple):
     log_is_compressed: bool = False
 
 
-class OutputCredit(NamedTuple):
-    """Lets a node send this many more bytes of output, since the CLI has printed as many."""
+class AckRankOutput(NamedTuple):
+    """Lets a node send this many more bytes of rank output, as ezpz's CLI has printed as many."""
 
     size: int
 
 
 class RanksExited(NamedTuple):
-    """Tells the CLI of a node's ranks that ended with the same status and error."""
+    """Tells the ezpz CLI of a node's ranks that ended with the same status and error."""
 
     local_ranks: Sequence[int]
     status: int
@@ -283,7 +283,7 @@ class RanksExited(NamedTuple):
 
 
 class SignalRanks(NamedTuple):
-    """Asks an agent to send a signal to its ranks."""
+    """Asks a node's agent to send a signal to its ranks."""
 
     number: int
     is_echo: bool = False
@@ -291,47 +291,47 @@ class SignalRanks(NamedTuple):
 
 
 class NodeSignalled(NamedTuple):
-    """Tells the CLI that an agent has itself received a signal."""
+    """Tells the ezpz CLI that a node's agent has itself received a signal."""
 
     number: int
     is_schedulers: bool = False
 
 
 class WarnOfWalltime(NamedTuple):
-    """Asks an agent to warn its ranks, with a signal, that the job's wall time is near."""
+    """Asks a node's agent to warn its ranks, with a signal, that the job's wall time is near."""
 
 
-class NoticeReport(NamedTuple):
-    """Tells the CLI how many of a node's ranks still wait for a warning signal (a notice)."""
+class WarningSignalStatus(NamedTuple):
+    """Tells ezpz's CLI how many of a node's ranks have yet to get the signal to save and stop."""
 
     notice: int
     """The signal that came from outside, or 0 for `WarnOfWalltime`."""
     sent: Sequence[int]
     """The signals that ranks have been sent for it."""
     held: int = 0
-    """How many ranks have a handler, and wait for `ReleaseNotice`."""
+    """How many ranks have a handler, and wait for `SendHeldWarningSignal`."""
     unready: int = 0
     """How many ranks have no handler."""
 
 
-class ReleaseNotice(NamedTuple):
-    """Tells an agent to deliver a warning signal that it held back until all nodes were ready."""
+class SendHeldWarningSignal(NamedTuple):
+    """Tells a node to send its ranks the signal to save, held back until all nodes were ready."""
 
     notice: int
 
 
 class NodeWarning(NamedTuple):
-    """A warning from an agent, for the CLI to print."""
+    """A warning from a node's agent, for the ezpz CLI to print."""
 
     text: str
 
 
 class CollectStacks(NamedTuple):
-    """Asks an agent for the Python stacks of its ranks."""
+    """Asks a node's agent for the Python stacks of its ranks."""
 
 
 class RankStacks(NamedTuple):
-    """An agent's reply with each distinct Python stack, and the ranks that are in it."""
+    """A node's agent's reply with each distinct Python stack, and the ranks that are in it."""
 
     ranks_by_stack: Mapping[str, Sequence[int]]
 
@@ -343,7 +343,7 @@ class StdinData(NamedTuple):
 
 
 class StdinAcknowledged(NamedTuple):
-    """Tells the CLI that the first node has taken a block of standard input."""
+    """Tells the ezpz CLI that the first node has taken a block of standard input."""
 
 
 class RequestDebuggerLine(NamedTuple):
@@ -351,10 +351,10 @@ class RequestDebuggerLine(NamedTuple):
 
 
 class DebuggerLine(NamedTuple):
-    """One line of input for a rank's debugger, from the first node by way of the CLI."""
+    """One line of input for a rank's debugger, from the first node by way of the ezpz CLI."""
 
     data: bytes
 
 
-class ReleaseStdin(NamedTuple):
+class StdinNoLongerNeeded(NamedTuple):
     """Tells the first node that no rank is left to want standard input, so its agent may end."""

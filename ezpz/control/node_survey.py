@@ -26,7 +26,7 @@ def call_on_first_nodes(
     group = HostGroup(hosts, allocation.local_host, say)
     if not group.is_only_local_host:
         group = replace(group, launcher=find_launcher(allocation, hosts, launcher_name))
-    return list(call_on_hosts(group, function, *arguments).values_of(hosts).values())
+    return list(call_on_hosts(group, function, *arguments).return_values_of(hosts).values())
 
 
 def query_node_gpus(

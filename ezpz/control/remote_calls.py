@@ -27,7 +27,7 @@ AgentWork = Callable[[AgentGroup], None]
 
 @dataclass(frozen=True)
 class HostGroup:
-    """Some hosts to do work on outside a launch, and the launcher that starts agents there."""
+    """Hosts on which ezpz works outside a launch, and the launcher or ssh that reaches them."""
 
     hosts: Sequence[str]
     local_host: str | None
@@ -87,14 +87,14 @@ def run_with_agent_restarts(
     for _ in range(_MAX_ROUNDS):
         if not launcher:
             break
-        progress, hosts = results.progress, results.unsettled(group.hosts)
+        progress, hosts = results.progress, results.pending_hosts(group.hosts)
         with _start_agents(group, launcher, hosts, uses_mpi=bool(with_mpi)) as server:
             (with_mpi or work)(AgentGroup(server))
             if any(host not in results.done for host in hosts):
                 server.patience = 0.5  # The launcher would wait for the nodes that are gone.
         if server.late_signal:
             raise Interrupted(server.late_signal)
-        if not (rest := results.unsettled(group.hosts)):
+        if not (rest := results.pending_hosts(group.hosts)):
             break
         why = f"{launcher.name} kept losing its agent; see its messages above"
         if with_mpi:
@@ -103,7 +103,7 @@ def run_with_agent_restarts(
             launcher = None if isinstance(launcher, SshLauncher) else _find_ssh()
         if launcher:
             group.say(f"Starting again on {compress_hostlist(rest)}, with {launcher.name}.")
-    for host in results.unsettled(group.hosts):
+    for host in results.pending_hosts(group.hosts):
         results.failures[host] = RequestFailed(why)
 
 

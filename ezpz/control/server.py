@@ -168,10 +168,10 @@ class _Connections:
             challenge = peer.unread[: channel.CHALLENGE_BYTES]
             peer.unread = peer.unread[channel.CHALLENGE_BYTES :]
             service = channel.CONTROL_SERVICE
-            reply, peer.expected_proof = channel.answer_challenge(self.secret, service, challenge)
+            reply, peer.expected_proof = channel.answer_handshake(self.secret, service, challenge)
             self.send(peer, reply)
         if peer.expected_proof and len(peer.unread) >= channel.PROOF_BYTES:
-            channel.check_proof(peer.unread[: channel.PROOF_BYTES], peer.expected_proof)
+            channel.check_auth_proof(peer.unread[: channel.PROOF_BYTES], peer.expected_proof)
             peer.unread, peer.is_proved = peer.unread[channel.PROOF_BYTES :], True
         return peer.is_proved
 
@@ -230,7 +230,7 @@ class ControlServer:
     ) -> None:
         self.hosts, self.local_host = hosts, local_host
         self._argv, self._stdio, self._tasks_per_node = argv, stdio, tasks_per_node
-        self.env, self._node_timeout = env, channel.node_timeout(env)
+        self.env, self._node_timeout = env, channel.dead_node_timeout(env)
         self._clock = _RunningClock()
         self._posted: collections.deque[Event | SendToNodes] = collections.deque()
         self.events = self._poll_for_ever()
@@ -242,7 +242,7 @@ class ControlServer:
 
     @property
     def now(self) -> float:
-        """The server's time in seconds, which stands still while the CLI is stopped."""
+        """The server's time in seconds, which stands still while the ezpz CLI is stopped."""
         return self._clock.now
 
     def __enter__(self) -> Self:
@@ -298,7 +298,7 @@ class ControlServer:
                 processes.send_signal(processes.session_members(self._launcher.pid), signal.SIGKILL)
 
     def post(self, *items: Event | SendToNodes) -> None:
-        """Add events to the stream, or send messages to nodes, from another thread."""
+        """Queue events for the server's loop, or messages to the nodes, from another thread."""
         self._posted.extend(items)
         with contextlib.suppress(OSError):  # If the socket is full, the server is awake anyway.
             self._waker.send(b"!")
@@ -412,8 +412,8 @@ class AgentGroup:
         self.gathering = ReplyGatherer(server.hosts, self._patience, server.now)
         self.heartbeat_seconds = max(0.5, len(server.hosts) / _HEARTBEATS_PER_SECOND)
 
-    def watched(self, message: Message) -> AgentRequest:
-        """Make a message a request that may take any time, while its agent sends heartbeats."""
+    def heartbeat_request(self, message: Message) -> AgentRequest:
+        """Wrap a message as a request that times out only if a node stops sending heartbeats."""
         patience = _SILENCE_SECONDS + 2 * self.heartbeat_seconds
         reason = "it stopped answering; check the node and its network"
         return AgentRequest([message], patience, reason)
@@ -424,7 +424,7 @@ class AgentGroup:
         """Call one of ezpz's functions on each of these hosts, and add the replies to `results`."""
         module, name = function.__module__, function.__name__
         call = CallFunction(module, name, args, self.heartbeat_seconds)
-        self.gather(self.watched(call), hosts, results)
+        self.gather(self.heartbeat_request(call), hosts, results)
 
     def gather(
         self,
@@ -439,7 +439,7 @@ class AgentGroup:
         """
         server, gathering, wanted = self.server, self.gathering, set(hosts)
         nodes = [node for node, host in enumerate(self.hosts) if host in wanted]
-        server.send(gathering.give(request, nodes, server.now))
+        server.send(gathering.ask_nodes(request, nodes, server.now))
         while not gathering.is_over:
             event = next(server.events)
             number = signal_of_event(event)
@@ -460,7 +460,7 @@ class AgentGroup:
             results.done[self.hosts[node]] = reply
         for node, failure in sorted(gathering.failures.items()):
             results.failures[self.hosts[node]] = failure
-        if gathering.launcher_status is not None and (rest := results.unsettled(hosts)):
+        if gathering.launcher_status is not None and (rest := results.pending_hosts(hosts)):
             for host in self._find_unreachable(rest, self._witness()):
                 results.failures[host] = RequestFailed(UNREACHABLE)
 

@@ -22,7 +22,7 @@ from ezpz.fabric.trial import RecipeSelector
 from ezpz.launch.attempt import LaunchAttempt
 from ezpz.launch.console import LaunchLog
 from ezpz.launch.diagnosis import FabricLibrariesMissing
-from ezpz.launch.fabric_trial import LaunchTrialNodes
+from ezpz.launch.fabric_trial import FabricTestNodes
 from ezpz.launch.plan import DROPPED_VARIABLES_PREFIX, LaunchPlan, fabric_context
 from ezpz.launch.prepare import PreparedLaunch, prepare_launch
 from ezpz.launch.request import LaunchRequest, RankCounts, RunOptions
@@ -66,7 +66,7 @@ def check_by_launching(
             except FabricLibrariesMissing as error:
                 message = f"recipe {plan.fabric.recipe}: {error}"
                 yield Check("fabric", "warning", message, _MEND_FABRIC)
-                prepared = prepared.without_recipe(plan.fabric.recipe, str(error))
+                prepared = prepared.without_fabric_recipe(plan.fabric.recipe, str(error))
     except EzpzError as error:
         yield Check.from_error(name, " ".join([*"".join(streams[2]).split()[-60:], str(error)]))
         return
@@ -101,7 +101,7 @@ def check_by_launching(
 def _try_recipes(prepared: PreparedLaunch) -> Generator[Check, None, PreparedLaunch]:
     """Run the fabric's trial afresh, and return `prepared` with the winner chosen."""
     selector = RecipeSelector(fabric_context(*prepared), print_log_line)
-    nodes = LaunchTrialNodes(prepared, prepared.plan(), print_log_line)
+    nodes = FabricTestNodes(prepared, prepared.plan(), print_log_line)
     result = selector.run_trial(nodes, afresh=True)
     choice, offer = selector.choice_from(result), prepared.context.fabric
     for reason in result.reasons:

@@ -10,7 +10,7 @@ from ezpz.engines.base import Bind
 from ezpz.fabric.choice import TCP, FabricChoice, FabricContext, FabricProof, variable_forces_tcp
 from ezpz.fabric.default_recipes import IMAGE_RECIPE
 from ezpz.node import FABRIC_FOLDER
-from ezpz.node.container_env import is_fabric_selector
+from ezpz.node.container_env import is_fabric_plugin_variable
 
 _CCL_OVER_TCP = {"CCL_ATL_TRANSPORT": "ofi", "FI_PROVIDER": TCP}
 _NCCL_OVER_TCP = {"NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none"}
@@ -117,7 +117,7 @@ def _unless_set_by_user(variables: Mapping[str, str], context: FabricContext) ->
         name: expand_variables(value, known)
         for name, value in variables.items()
         if name not in context.exports
-        and (name not in context.env or is_fabric_selector(name) or "EZPZ_FABRIC" in value)
+        and (name not in context.env or is_fabric_plugin_variable(name) or "EZPZ_FABRIC" in value)
     }
 
 

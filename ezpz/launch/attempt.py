@@ -28,7 +28,7 @@ from ezpz.launch.diagnosis import LaunchOutcome, NodesFailed
 from ezpz.launch.plan import LaunchPlan, dropped_variables_message
 from ezpz.launch.request import RunOptions
 from ezpz.launch.resources import explain_image_gpu_mismatch, explain_missing_gpus
-from ezpz.launch.supervisor import PrintMessage, RankSupervisor, ShowFilteredLines
+from ezpz.launch.supervisor import PrintLogLine, RankSupervisor, ShowFilteredLines
 from ezpz.launch.walltime import WalltimeWarning
 from ezpz.store import Store
 
@@ -41,7 +41,7 @@ _CONNECT_SECONDS = 30
 
 
 class LaunchAttempt:
-    """One start of a plan's launcher and ranks. `warning` is None without `--warn-before`."""
+    """One try at running a job's launcher and ranks. `warning` is None without `--warn-before`."""
 
     def __init__(
         self, plan: LaunchPlan, options: RunOptions, log: LaunchLog, warning: WalltimeWarning | None
@@ -53,7 +53,7 @@ class LaunchAttempt:
         self._relay = self._output_relay()
 
     def run(self) -> LaunchOutcome:
-        """Return how the ranks ended, or raise `NodesFailed` or `WalltimeNearlyOver`."""
+        """Run the ranks and return the outcome, or raise `NodesFailed` or `WalltimeNearlyOver`."""
         plan, options, log = self._plan, self._options, self._log
         is_staged = True
         if plan.container:
@@ -73,7 +73,7 @@ class LaunchAttempt:
                 with server:
                     server.patience = 1
                     console.start(server)
-                    check = self._warning.require_time if self._warning else lambda: None
+                    check = self._warning.raise_if_too_late if self._warning else lambda: None
                     self._agents = AgentGroup(server, options.kill_after, log.say, check)
                     began = server.now
                     if not is_staged:
@@ -94,7 +94,7 @@ class LaunchAttempt:
                 raise Interrupted(server.late_signal)
         error = console.write_error
         if not outcome.status and error and not isinstance(error, BrokenPipeError):
-            outcome = diagnosis.output_failure(error)._replace(signal=outcome.signal)
+            outcome = diagnosis.write_error_outcome(error)._replace(signal=outcome.signal)
         return outcome._replace(signal=outcome.signal or server.late_signal)
 
     def _output_relay(self) -> RelayOutput | None:
@@ -172,9 +172,9 @@ class LaunchAttempt:
         container, gpus, binding, nested = plan.container, plan.gpus, plan.binding, plan.nested
         setup: list[Message] = []
         if container:
-            setup.append(container.open_message())
+            setup.append(container.as_agent_message())
             if options.kernel_bytes:
-                stem = container.kernel_stem(Store())
+                stem = container.kernel_archive_prefix(Store())
                 setup.append(messages.SaveKernelCache(str(stem), options.kernel_bytes))
         if gpus:
             knows_architectures = not container or container.image.metadata.get("architectures")
@@ -238,7 +238,7 @@ class LaunchAttempt:
     def _ask(self, request: AgentRequest, hosts: Sequence[str]) -> list[Message]:
         results = HostResults()
         self._agents.gather(request, hosts, results)
-        diagnosis.require_success(self._plan.launcher.name, self._agents.gathering, results, hosts)
+        diagnosis.require_replies(self._plan.launcher.name, self._agents.gathering, results, hosts)
         return [results.done[host] for host in hosts]
 
     def _supervise(self, supervisor: RankSupervisor, stdin: StdinForwarder) -> LaunchOutcome:
@@ -249,10 +249,10 @@ class LaunchAttempt:
                 match action:
                     case events.SendToNodes():
                         server.send(action)
-                    case PrintMessage(text, level, details):
+                    case PrintLogLine(text, level, details):
                         console.say(text, level, details)
                     case ShowFilteredLines(lines):
-                        console.show_filtered(lines)
+                        console.show_filtered_lines(lines)
 
         # A probe, whose output is captured, leaves signals like SIGUSR1 to the user's program.
         is_probe = self._log.capture is not None
@@ -262,12 +262,12 @@ class LaunchAttempt:
             event = next(server.events)
             match event:
                 case events.NodeMessage(node, messages.RankOutput() as output):
-                    console.show(node, output)
+                    console.queue_output(node, output)
                 case events.NodeMessage(_, messages.StdinAcknowledged()):
                     stdin.acknowledge()
                 case events.ClockTick():
                     console.flush()
-                    if console.is_behind:
+                    if console.has_output_backlog:
                         handle(events.OutputBackedUp())
                     if warning and warning.is_due():
                         warning = None  # It is given only once.
@@ -278,7 +278,7 @@ class LaunchAttempt:
                 case _ if is_probe and signal_of_event(event):
                     deferred_signals.add(signal_of_event(event))
             handle(event)
-        deferred_signals.update(supervisor.undelivered)
+        deferred_signals.update(supervisor.undelivered_signals)
         return supervisor.outcome
 
 

@@ -51,9 +51,9 @@ def find_automatic_binds(
     # A program of the host's would run in place of the image's, but a script is data.
     is_script = request.command[0].endswith((".sh", ".py"))
     arguments = request.command if is_script else request.command[1:]
-    add_data_binds(finder, Path(context.cwd), project, arguments, env, request.exports)
+    add_binds_for_data_paths(finder, Path(context.cwd), project, arguments, env, request.exports)
     read_only = [Path(context.cwd, bind.source).resolve() for bind in binds if "ro" in bind.options]
-    found = [path for path in finder.added if not any(map(Path(path).is_relative_to, read_only))]
+    found = [path for path in finder.binds if not any(map(Path(path).is_relative_to, read_only))]
     return found[:_MAX_BINDS]
 
 
@@ -83,7 +83,7 @@ def _bind_finder(
     return BindFinder(roots, lambda path: path in IMAGE_SYSTEM_FOLDERS or in_image.has(path))
 
 
-def add_data_binds(
+def add_binds_for_data_paths(
     finder: BindFinder,
     cwd: Path,
     project: Path | None,
@@ -91,26 +91,26 @@ def add_data_binds(
     env: Mapping[str, str],
     exported: Collection[str],
 ) -> None:
-    """Give `finder` the paths that a command's arguments, variables and nearby symlinks lead to."""
-    finder.show(cwd)
+    """Add container binds to `finder` for the paths in arguments, variables and nearby symlinks."""
+    finder.make_visible(cwd)
     words = list(arguments[:_MAX_ARGUMENTS])
     for name, value in env.items():
         names_data = name in exported or node_binds.DATA_VARIABLES.fullmatch(name)
         if names_data and value.startswith("/"):
             words.append(value)
     for path in dict.fromkeys(path for word in words for path in paths_in_argument(word, cwd)):
-        finder.show(path, may_be_new=True)
+        finder.make_visible(path, may_be_new=True)
         # A model's folder in Hugging Face's cache holds only links.
         for link in _links_in(path, levels=2 if "snapshots" in path.parts else 1):
-            finder.show(link)
+            finder.make_visible(link)
     cache = Path(env.get("XDG_CACHE_HOME") or Path(env.get("HOME", "/"), ".cache"))
     for folder in dict.fromkeys(filter(None, [project, cwd, cache])):
         for path in (folder, *_links_in(folder, levels=2)):
-            finder.show(path)
+            finder.make_visible(path)
     # Without its path such a variable would be dropped, and the program would take its default.
     for path in _paths_in_other_variables(env):
         if finder.first_unbound_path(path) and not _is_site_software(path):
-            finder.show(path)
+            finder.make_visible(path)
 
 
 def _paths_in_other_variables(env: Mapping[str, str]) -> Iterator[Path]:
@@ -159,5 +159,5 @@ def unbound_path_in_error(failure: str, finder: BindFinder, cwd: Path) -> str | 
     quoted_or_path = r"'([^']+)'|\"([^\"]+)\"|(?<![\w.:/])([\w.~-]*/[^\s'\":,;()]+)"
     for text in map("".join, re.findall(quoted_or_path, failure)):
         if text.startswith("/") or os.path.lexists(cwd / text.partition("/")[0]):
-            finder.show(cwd / text.rstrip("."), may_be_new="Read-only" in failure)
-    return next(iter(finder.added), None)
+            finder.make_visible(cwd / text.rstrip("."), may_be_new="Read-only" in failure)
+    return next(iter(finder.binds), None)

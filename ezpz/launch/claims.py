@@ -69,11 +69,11 @@ class ResourceClaims:
             return False
         return True
 
-    def mark_first_host(self, host: str) -> bool:
+    def mark_first_host_in_use(self, host: str) -> bool:
         """Mark a launch's first host as in use. Return False if another launch has marked it."""
         return self._try_lock(_first_byte(host) + _BYTES_PER_HOST - 1)
 
-    def take(self, nodes: int, gpus: int | None, on_wait: Callable[[], None]) -> ClaimedResources:
+    def claim(self, nodes: int, gpus: int | None, on_wait: Callable[[], None]) -> ClaimedResources:
         """Wait for free nodes or GPUs and claim them. Launches queue, so a large one gets in."""
         share = self._try_to_claim(nodes, gpus)
         if not share:
@@ -139,14 +139,14 @@ def _overlaps(note: Path, share: ClaimedResources) -> bool:
 def claim_resources(
     prepared: PreparedLaunch, stack: contextlib.ExitStack, env: MutableMapping[str, str]
 ) -> PreparedLaunch:
-    """Return the launch on nodes and GPUs that it has to itself until `stack` is closed."""
+    """Wait for free nodes and GPUs, and return the launch on them. Closing `stack` frees them."""
     request, layout, image, context = prepared
     uses_gpus = wants_gpus(request, image, env)
     shares_node = uses_gpus and layout.per_node < context.allocation.gpus.count
     claims = ResourceClaims(context.allocation, env)
     stack.callback(claims.release)
     on_wait = functools.partial(print_log_line, "Waiting for free nodes or GPUs.")
-    hosts, gpus = claims.take(len(layout.hosts), layout.per_node if shares_node else None, on_wait)
+    hosts, gpus = claims.claim(len(layout.hosts), layout.per_node if shares_node else None, on_wait)
     with_gpus = f" with GPUs {','.join(map(str, gpus))}" if gpus else ""
     print_log_line(f"Claimed {abbreviate_hosts(hosts)}{with_gpus}")
     for name in ("MASTER_ADDR", "MASTER_PORT"):  # The job script's would be every launch's.
@@ -160,6 +160,6 @@ def warn_if_node_is_shared(prepared: PreparedLaunch, stack: contextlib.ExitStack
     with contextlib.suppress(OSError):
         claims = ResourceClaims(context.allocation, context.env)
         stack.callback(claims.release)
-        if not claims.mark_first_host(host):
+        if not claims.mark_first_host_in_use(host):
             remedy = "with --claim, each takes free nodes"
             print_log_line(f"Another launch is on {host} too; {remedy}.", "W")

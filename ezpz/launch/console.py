@@ -21,11 +21,11 @@ from typing import BinaryIO, NamedTuple
 from ezpz.common.output import format_log_line, is_level_shown, print_log_line
 from ezpz.common.processes import start_daemon_thread
 from ezpz.control.events import OutputFailed, SendToNodes
-from ezpz.control.messages import OutputCredit, RankOutput, RelayOutput, StdinData
+from ezpz.control.messages import AckRankOutput, RankOutput, RelayOutput, StdinData
 from ezpz.control.server import ControlServer
 from ezpz.launch.plan import LaunchPlan
 from ezpz.launch.stderr_dedup import StderrDeduplicator
-from ezpz.node.output_folding import LineFilter, label_lines, output_batch_size
+from ezpz.node.output_folding import LineFilter, output_batch_size, prefix_lines
 
 _READ_BYTES = 1 << 16
 _BATCH_BYTES = 1 << 17
@@ -85,7 +85,7 @@ class LogFile(contextlib.AbstractContextManager["LogFile"]):
 
 
 class LaunchLog(NamedTuple):
-    """Where the messages of a launch go: to stderr and its log files, or to a probe's callbacks."""
+    """Where a launch's messages go: to stderr and log files, or in a network test to callbacks."""
 
     files: Sequence[LogFile] = ()
     capture: Callable[[int, str], None] | None = None
@@ -101,8 +101,8 @@ class LaunchLog(NamedTuple):
         elif is_level_shown(level):
             self.on_message(text)
 
-    def say_notes(self, plan: LaunchPlan) -> None:
-        """Print and log a plan's warnings, and the paths that it binds automatically."""
+    def print_plan_warnings(self, plan: LaunchPlan) -> None:
+        """Print and log a launch plan's warnings, and the paths that it binds automatically."""
         for note in plan.notes:
             self.say(note, "W")
         if plan.auto_bind_message:
@@ -141,7 +141,7 @@ class JobConsole:
         self.write_error: OSError | None = None
 
     @property
-    def is_behind(self) -> bool:
+    def has_output_backlog(self) -> bool:
         """Whether some of the ranks' output is still waiting for a slow reader."""
         return self._batches_written < self._batches_queued
 
@@ -155,7 +155,7 @@ class JobConsole:
             self._readers.append(reader)
             reader.start()
 
-    def show(self, node: int, output: RankOutput) -> None:
+    def queue_output(self, node: int, output: RankOutput) -> None:
         """Queue a node's output, to be written at the next `flush`."""
         self._batch.append((node, output))
         self._batch_bytes += output.size
@@ -174,10 +174,10 @@ class JobConsole:
         self.flush()
         self._work.put(partial(self._write_message, text, level, details))
 
-    def show_filtered(self, lines: bytes | None) -> None:
-        """Show a failed rank's last lines that a filter hid, or with None the launcher's."""
+    def show_filtered_lines(self, lines: bytes | None) -> None:
+        """Print a failed rank's last lines that `--filter` hid, or with None the launcher's."""
         self.flush()
-        self._work.put(lambda: self._write(2, lines or self._filter.take_hidden(_LAUNCHER)))
+        self._work.put(lambda: self._write(2, lines or self._filter.pop_dropped_lines(_LAUNCHER)))
 
     def finish(self, has_started: bool, in_a_hurry: bool) -> None:
         """Write the rest of the job's output. In a hurry, wait only briefly for the reader."""
@@ -186,7 +186,7 @@ class JobConsole:
             reader.join(max(0, deadline - time.monotonic()))
         self.flush()
         if not has_started:
-            self.show_filtered(None)
+            self.show_filtered_lines(None)
         if self._writer.is_alive():
             self._work.put(None)
             self._writer.join(_HURRIED_SECONDS if in_a_hurry else None)
@@ -213,11 +213,11 @@ class JobConsole:
         self._write_counts(math.inf)
 
     def _write_counts(self, now: float) -> None:
-        lines = "".join(map(format_log_line, self._deduplicator.counts(now)))
+        lines = "".join(map(format_log_line, self._deduplicator.repeat_summaries(now)))
         self._write(2, lines.encode(errors="replace"))
 
     def _write_batch(self, batch: list[tuple[int, RankOutput]]) -> None:
-        fold, now = self._deduplicator.fold, self._server.now
+        fold, now = self._deduplicator.drop_repeats, self._server.now
         self._log_batch([output for _, output in batch])
         self._write(1, b"".join([output.stdout for _, output in batch]))
         self._write(2, b"".join([fold(node, one.stderr, now) for node, one in batch if one.stderr]))
@@ -225,7 +225,7 @@ class JobConsole:
         for node, output in batch:
             self._unacknowledged[node] += output.size
             if self._unacknowledged[node] >= output_batch_size(self._relay):
-                credits.append(SendToNodes([node], [OutputCredit(self._unacknowledged.pop(node))]))
+                credits.append(SendToNodes([node], [AckRankOutput(self._unacknowledged.pop(node))]))
         self._batches_written += 1
         if credits:
             self._server.post(*credits)
@@ -239,7 +239,7 @@ class JobConsole:
                 self._log(b"".join([output.log for output in alike]))
 
     def _write_launcher_line(self, sink: int, line: bytes) -> None:
-        self._log(label_lines("launcher", line))
+        self._log(prefix_lines("launcher", line))
         self._write(sink, self._filter.filter_lines(_LAUNCHER, line, is_stderr=sink == 2))
 
     def _write_message(self, text: str, level: str, details: str) -> None:
@@ -247,7 +247,7 @@ class JobConsole:
             if level != "D":
                 self._capture(0, f"{text}\n{details}")
             return
-        self._log(label_lines("ezpz", f"{text}\n{details}".encode(errors="replace")))
+        self._log(prefix_lines("ezpz", f"{text}\n{details}".encode(errors="replace")))
         if is_level_shown(level):
             self._write(2, (format_log_line(text, level) + details).encode(errors="replace"))
 

@@ -97,13 +97,13 @@ class LaunchOutcome(NamedTuple):
         return signal.Signals(self.signal or self.notice).name if self.is_cut_short else None
 
     @property
-    def ended_after_notice(self) -> bool:
+    def ended_after_warning(self) -> bool:
         """Whether the ranks exited by themselves after being asked to save, so none is retried."""
         return bool(self.notice) and self.cause in ("", "rank")
 
     @property
     def signal_stop_reason(self) -> str:
-        """The word after `FAILOVER STOP` for an attempt that a signal ended."""
+        """Why a signal stops `--auto-retry`: "interrupted" for SIGINT, and otherwise "walltime"."""
         return "interrupted" if self.signal == signal.SIGINT else "walltime"
 
 
@@ -123,18 +123,18 @@ class LauncherAborted(NodesFailed):
 
 
 class FabricLibrariesMissing(NodesFailed):
-    """The fabric recipe's libraries cannot be loaded in the containers of some nodes."""
+    """The error for nodes whose containers cannot load the host's fast-network libraries."""
 
 
-def require_success(
+def require_replies(
     name: str, agents: ReplyGatherer, results: HostResults, hosts: Sequence[str], prefix: str = ""
 ) -> None:
-    """Raise `NodesFailed` unless the agent that launcher `name` put on each host has replied."""
+    """Raise `NodesFailed` unless ezpz's agent on each host has replied. `name` is the launcher."""
     if results.failures:
         errors = summarize_host_errors(agents.hosts, results.failed)
         status = next(iter(results.failures.values())).status
         raise NodesFailed(prefix + errors, list(results.failures), status)
-    if waiting := results.unsettled(hosts):
+    if waiting := results.pending_hosts(hosts):
         raise launcher_start_failure(name, agents, waiting)
 
 
@@ -156,7 +156,7 @@ def launcher_start_failure(name: str, agents: ReplyGatherer, waiting: Sequence[s
 
 @dataclass
 class FailureEvidence:
-    """All that the supervisor has seen go wrong during one attempt."""
+    """The rank errors, lost nodes and launcher's exit status seen in one attempt of a launch."""
 
     failure: LaunchOutcome | None = None
     """The first failure that was not merely the effect of another."""
@@ -169,7 +169,7 @@ def diagnose_failure(job: RunningJob, evidence: FailureEvidence) -> LaunchOutcom
     """Return the outcome of a failed attempt, with the nodes that are to blame for it."""
     failure, lost, nodes = evidence.failure, evidence.lost, len(job.hosts)
     if not failure:
-        return launcher_failure(job, evidence.launcher_status)
+        return launcher_exit_outcome(job, evidence.launcher_status)
     if failure.cause == "lost":
         why = f"lost {abbreviate_hosts(lost)}: the node failed, or its ranks were killed at once"
         # After MPI_Abort srun kills every agent, and only it knows the status.
@@ -193,10 +193,10 @@ def diagnose_failure(job: RunningJob, evidence: FailureEvidence) -> LaunchOutcom
     return failure._replace(symptom=FailureSymptom(places, f"{error.status} {error.message}"))
 
 
-def rank_failure(
+def rank_error_outcome(
     job: RunningJob, node: int, exited: RanksExited, error: RankError
 ) -> LaunchOutcome:
-    """Describe a rank that exited with an error, and blame its node for now."""
+    """Return a launch's outcome for a rank that exited with an error, blaming its node for now."""
     who = job.nested or f"rank {node * job.tasks_per_node + exited.local_ranks[0]}"
     number, how = exited.status - 128, f"exited with {exited.status}"
     if number in range(1, 32):
@@ -210,13 +210,13 @@ def rank_failure(
     return LaunchOutcome(exited.status, failure, "rank", [job.hosts[node]], rank_error=error)
 
 
-def launcher_failure(job: RunningJob, status: int | None) -> LaunchOutcome:
-    """Describe srun or mpiexec failing after the ranks have started. No node is blamed."""
+def launcher_exit_outcome(job: RunningJob, status: int | None) -> LaunchOutcome:
+    """Return a launch's outcome if srun or mpiexec fails while ranks run. No node is blamed."""
     return LaunchOutcome(status or 1, f"{job.launcher} exited with {status}", "launcher")
 
 
-def output_failure(error: OSError) -> LaunchOutcome:
-    """Describe a failure to write the ranks' output. A closed pipe gets no message."""
+def write_error_outcome(error: OSError) -> LaunchOutcome:
+    """Return a launch's outcome if its output cannot be written. A closed pipe gets no message."""
     if isinstance(error, BrokenPipeError):
         return LaunchOutcome(128 + signal.SIGPIPE, cause="output")
     why = f"the ranks' output could not be written ({error.strerror}); check its disk"
@@ -231,14 +231,14 @@ class HangInvestigation:
         self.stacks_by_node: dict[int, dict[int, str]] = {}
         self._interned: dict[str, str] = {}
 
-    def add(self, node: int, answer: RankStacks) -> None:
-        """Store the stacks that one node has sent, by rank."""
+    def add_stacks(self, node: int, answer: RankStacks) -> None:
+        """Store the Python stack traces that one node of a hung job has sent, by rank."""
         by_rank = self.stacks_by_node[node] = {}
         for stack, ranks in answer.ranks_by_stack.items():
             by_rank.update(dict.fromkeys(ranks, self._interned.setdefault(stack, stack)))
 
-    def conclude(self, running: Mapping[int, int]) -> tuple[LaunchOutcome, str]:
-        """Return the hang's outcome and its stacks as text. `running` has each node's task bits."""
+    def outcome_and_stacks(self, running: Mapping[int, int]) -> tuple[LaunchOutcome, str]:
+        """Return a hung job's outcome and stack traces. `running` has a task bitmask per node."""
         job, tasks = self._job, self._job.tasks_per_node
         stacks: dict[int, str] = {}
         for node, bits in running.items():
@@ -322,7 +322,7 @@ class FailoverPolicy:
         self._blamed_for_symptom: list[Sequence[str]] = []
 
     @property
-    def active(self) -> list[str]:
+    def active_hosts(self) -> list[str]:
         """The hosts on which the next attempt runs."""
         return self._healthy[: self._working]
 
@@ -358,7 +358,7 @@ class FailoverPolicy:
         self._unblamed_cause = None if outcome.blamed else outcome.cause
         if outcome.signal:
             return outcome.signal_stop_reason
-        if outcome.ended_after_notice:
+        if outcome.ended_after_warning:
             return "walltime"
         if not outcome.status:
             return "success"
@@ -371,13 +371,13 @@ class FailoverPolicy:
         return None
 
     def replace_nodes(self, blamed: Sequence[str]) -> FailoverDecision:
-        """Swap spares in for bad nodes. On its own, as after a failed start, this is no attempt."""
+        """Swap spares in for bad nodes, without counting an attempt, as after a failed start."""
         if not blamed:
             return FailoverDecision(None, "no node is to blame, so the same ones try again")
         self.bad_nodes += blamed
-        before, bad, names = set(self.active), set(blamed), abbreviate_hosts(blamed)
+        before, bad, names = set(self.active_hosts), set(blamed), abbreviate_hosts(blamed)
         self._healthy = [host for host in self._healthy if host not in bad]
         if self.spares_left < 0:
             return FailoverDecision("exhausted", f"no spare is left for {names}")
-        spares = abbreviate_hosts([host for host in self.active if host not in before])
+        spares = abbreviate_hosts([host for host in self.active_hosts if host not in before])
         return FailoverDecision(None, f"replacing {names} with {spares}")

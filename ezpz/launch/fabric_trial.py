@@ -20,19 +20,19 @@ from ezpz.node.hook import NO_GPU_STATUS
 
 
 class FabricChooser:
-    """Chooses the fabric recipe for each attempt of a launch. `say` takes a line and its level."""
+    """Chooses the fast-network setup for each attempt of a launch. `say` logs a line at a level."""
 
     def __init__(self, prepared: PreparedLaunch, say: Callable[[str, str], None]) -> None:
         self._prepared, self._say = prepared, say
         self._selector = RecipeSelector(fabric_context(*prepared), say)
 
     def choose(self, plan: LaunchPlan) -> FabricChoice:
-        """Return the recipe for a plan's hosts, from the cache or from a trial on them."""
-        return self._selector.choose(LaunchTrialNodes(self._prepared, plan, self._say))
+        """Return the fast-network setup for a launch's hosts, from the cache or by testing them."""
+        return self._selector.choose(FabricTestNodes(self._prepared, plan, self._say))
 
-    def rule_out(self, name: str, cause: str) -> None:
-        """Give up a recipe because the job's nodes lack its libraries."""
-        self._prepared = self._prepared.without_recipe(name, cause)
+    def rule_out_recipe(self, name: str, cause: str) -> None:
+        """Stop considering a fast-network setup, because the job's nodes lack its libraries."""
+        self._prepared = self._prepared.without_fabric_recipe(name, cause)
         context = self._selector.context = fabric_context(*self._prepared)
         if context.mode == name:
             context.tcp_fallback_warning(cause)  # This raises.
@@ -41,7 +41,7 @@ class FabricChooser:
 
 
 def plan_with_cached_fabric(prepared: PreparedLaunch) -> LaunchPlan:
-    """Return a launch's plan with the recipe that an earlier trial chose, and run no new trial."""
+    """Return a launch's plan with the network setup that an earlier test chose. Run no new test."""
     plan = prepared.plan()
     if prepared.has_fabric_to_choose:
         selector = RecipeSelector(fabric_context(*prepared), print_log_line)
@@ -51,8 +51,8 @@ def plan_with_cached_fabric(prepared: PreparedLaunch) -> LaunchPlan:
     return plan
 
 
-class LaunchTrialNodes(TrialNodes):
-    """The first nodes of a launch's plan, on which fabric recipes are tried."""
+class FabricTestNodes(TrialNodes):
+    """The first few nodes of a launch, on which ezpz tests which fast-network setup works."""
 
     def __init__(self, prepared: PreparedLaunch, plan: LaunchPlan, say: Callable[[str, str], None]):
         self.hosts: Sequence[str] = plan.layout.hosts[:MAX_TRIAL_NODES]

@@ -29,7 +29,7 @@ def kill_launches(
     if allocation:
         group = find_host_group(allocation, None, print_to_stderr)
         results = call_on_hosts(group, kill_runs, *arguments)
-        answers, errors = results.values_of(group.hosts), results.failed
+        answers, errors = results.return_values_of(group.hosts), results.failed
     if not allocation or (all_nodes and not allocation.local_host):
         answers[socket.gethostname()] = kill_runs(*arguments)
     lines = []

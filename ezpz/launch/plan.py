@@ -33,7 +33,7 @@ from ezpz.launch.request import AnyImage, EngineImage, LaunchContext, LaunchRequ
 from ezpz.launch.resources import GpuPlan, RankLayout, wants_gpus
 from ezpz.node import FABRIC_FOLDER, LITERAL_PREFIX, TASK_SCRIPT
 from ezpz.node.binds import SYSTEM_PATH, is_user_path_variable
-from ezpz.node.container_env import selects_host_library
+from ezpz.node.container_env import selects_host_net_plugin
 from ezpz.node.hf_cache import cache_variables_for_home
 from ezpz.node.hook import snapshot
 from ezpz.node.nested import NestedLauncher, find_nested_launcher
@@ -73,12 +73,12 @@ class ContainerPlan(NamedTuple):
         is_file = isinstance(self.image, SifImage)
         return str(staged_path(self.stage_dir, self.image.sha256)) if is_file else None
 
-    def kernel_stem(self, store: Store) -> Path:
-        """Return the path prefix of the image's archives of compiled kernels in the store."""
+    def kernel_archive_prefix(self, store: Store) -> Path:
+        """Return the path prefix of this image's Triton and Inductor caches in ezpz's store."""
         # Kernels are code, so users do not share them.
         return store.cache / "kernels" / f"{self.image.sha256}-{os.getuid()}-"
 
-    def open_message(self) -> OpenContainer:
+    def as_agent_message(self) -> OpenContainer:
         """Return the message that tells a node's agent to open this container."""
         return OpenContainer(
             engine=self.engine.name,
@@ -147,7 +147,7 @@ class LaunchPlan(NamedTuple):
         return f"Binding {paths}; --no-auto-bind turns that off."
 
     def redact(self, words: Sequence[str]) -> list[str]:
-        """Return the words with the user's secrets hidden, so that they can be printed."""
+        """Return a command's arguments with the user's secrets hidden, so they can be printed."""
         return secrets.redact_command(words, self.user_env)
 
     def describe(self) -> dict[str, Any]:
@@ -187,7 +187,7 @@ def make_plan(
 def fabric_context(
     request: LaunchRequest, layout: RankLayout, image: AnyImage | None, context: LaunchContext
 ) -> FabricContext:
-    """Return the facts about a launch that `ezpz.fabric` needs, as plain data."""
+    """Return the facts about a launch that decide its fast-network setup, as plain data."""
     nested = find_nested_launcher(request.command) or context.nested_in_script
     return FabricContext(
         mode=request.fabric,
@@ -235,7 +235,7 @@ class _Planner:
         nested = find_nested_launcher(request.command) or context.nested_in_script
         if nested and nested.options_at is None:
             self.notes.append(f"the script calls {nested.name}, so it runs once on each node")
-        require_one_world(nested, len(layout.hosts))
+        refuse_per_node_training(nested, len(layout.hosts))
         tasks = 1 if nested else layout.per_node
         binding = self._cpu_binding(nested)
         uses_gpus = wants_gpus(request, image, context.env) and self.allocation.gpus.count > 0
@@ -370,7 +370,7 @@ class _Planner:
     def _host_only_variables(self) -> list[str]:
         """Return the variables that select a part of the host. The nodes find those with paths."""
         env = self.context.env
-        names = [k for k, v in env.items() if self.image and selects_host_library(k, v)]
+        names = [k for k, v in env.items() if self.image and selects_host_net_plugin(k, v)]
         is_elsewhere = self.image or len(self.layout.hosts) > 1 or not self.allocation.local_host
         if "WANDB_SERVICE" in env and is_elsewhere:
             names.append("WANDB_SERVICE")  # It names a socket of this machine's own wandb.
@@ -519,7 +519,7 @@ class _Planner:
         return [*binds, *context.as_submitted.binds]
 
 
-def require_one_world(nested: NestedLauncher | None, nodes: int) -> None:
+def refuse_per_node_training(nested: NestedLauncher | None, nodes: int) -> None:
     """Refuse a torchrun, Accelerate or DeepSpeed that would train separately on each node."""
     if not nested or nodes == 1:
         return

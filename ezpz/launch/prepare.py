@@ -60,7 +60,7 @@ class PreparedLaunch(NamedTuple):
     def plan(
         self, hosts: Sequence[str] | None = None, attempt: int = 0, run_id: str = ""
     ) -> LaunchPlan:
-        """Make the plan for one attempt, with a new MASTER_PORT and by default a new run id."""
+        """Make the launch plan for one attempt, with a new MASTER_PORT and by default a run id."""
         layout = RankLayout(tuple(hosts), self.layout.per_node) if hosts else self.layout
         env = dict(self.context.env)
         if layout.hosts[0] != self.layout.hosts[0]:
@@ -73,12 +73,12 @@ class PreparedLaunch(NamedTuple):
 
     @property
     def has_fabric_to_choose(self) -> bool:
-        """Whether the launch runs in an image and needs a recipe for the fast network."""
+        """Whether the launch runs in a container, for which a fast-network setup must be chosen."""
         offer = self.context.fabric
         return self.image is not None and bool(offer.candidates or offer.name)
 
-    def without_recipe(self, name: str, cause: str) -> "PreparedLaunch":
-        """Return a copy of this launch in which the named fabric recipe is ruled out."""
+    def without_fabric_recipe(self, name: str, cause: str) -> "PreparedLaunch":
+        """Return a copy of this launch in which the named fast-network setup is ruled out."""
         candidates = [
             one._replace(obstacle=cause) if one.recipe.name == name else one
             for one in self.context.fabric.candidates
@@ -87,7 +87,7 @@ class PreparedLaunch(NamedTuple):
         return self._replace(context=self.context._replace(fabric=offer, choice=None))
 
     def with_fabric_choice(self, choice: FabricChoice) -> "PreparedLaunch":
-        """Return a copy of this launch that uses the chosen fabric recipe."""
+        """Return a copy of this launch that uses the chosen fast-network setup."""
         return self._replace(context=self.context._replace(choice=choice))
 
 

@@ -32,8 +32,8 @@ _CACHE_VARIABLES = r"(HF|TORCH)_HOME|\w*CACHE\w*|(PYTHON|LD_LIBRARY_)?PATH|TMPDI
 _MOST_DIVERGENCES = 20
 
 
-def make_record(prepared: PreparedLaunch, plan: LaunchPlan) -> Record:
-    """Return a launch's record, without its outcome, or its code and inputs, which take time."""
+def make_run_record(prepared: PreparedLaunch, plan: LaunchPlan) -> Record:
+    """Return a run's JSON record of command, image and machine, as yet without code or inputs."""
     request, env = prepared.request, prepared.context.env
     facts, gpus, scheduler = plan.describe(), plan.allocation.gpus, active_scheduler(env)
     pid = os.getpid()
@@ -110,15 +110,15 @@ def _stdout_file() -> str | None:
 
 
 class RunRecorder:
-    """Writes a launch's record as it starts, so that a killed one has one too, and as it ends.
+    """Writes a run's JSON record as it starts, so that a killed run has one too, and as it ends.
 
-    The record goes to the store, and to `extra_file` from `--record`. `overrides` replace its keys.
+    It goes to ezpz's store, and to `extra_file` from `--record`. `overrides` replace its keys.
     """
 
     def __init__(
         self, prepared: PreparedLaunch, plan: LaunchPlan, extra_file: Path | None, overrides: Record
     ) -> None:
-        self._record = make_record(prepared, plan) | overrides
+        self._record = make_run_record(prepared, plan) | overrides
         self._env, self._secrets = prepared.context.env, plan.user_env
         self._save_lock, self._started, store = threading.Lock(), time.time(), Store()
         with contextlib.suppress(OSError):  # Saving reports it.
@@ -142,7 +142,7 @@ class RunRecorder:
 
     @property
     def path(self) -> Path | None:
-        """The record's file to show to the user, or None if none could be written."""
+        """The path of the run's JSON record to show to the user, or None if none was written."""
         return next((file for file in reversed(self._files) if file not in self._failed), None)
 
     def _add_files(self, prepared: PreparedLaunch, plan: LaunchPlan) -> None:
@@ -162,15 +162,15 @@ class RunRecorder:
         record.update(code=code, inputs=listed)
         self._save()
 
-    def note_fabric(self, plan: LaunchPlan) -> None:
-        """Update the record with the fabric that a trial has chosen."""
+    def record_chosen_fabric(self, plan: LaunchPlan) -> None:
+        """Update the run's record with the fast-network setup that a test has chosen."""
         self._record["machine"]["fabric"] = _proven_fabric(plan)
         self._record["fabric"] = plan.fabric.describe()
         self._record["variables"] = _recorded_variables(plan, self._env)
         self._save()
 
     def finish(self, outcome: LaunchOutcome, tried: Sequence[LaunchPlan]) -> None:
-        """Add the outcome and the metrics, and save the record. `tried` has each attempt's plan."""
+        """Save the run's record with its outcome and metrics. `tried` has each attempt's plan."""
         self._scan.join()
         record, failure = self._record, outcome.failure
         files, revisions, _ = metrics.read_launch_notes(record["id"])

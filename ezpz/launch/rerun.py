@@ -21,7 +21,7 @@ from ezpz.engines.base import Bind
 from ezpz.launch.fabric_trial import plan_with_cached_fabric
 from ezpz.launch.plan import LaunchPlan
 from ezpz.launch.prepare import PreparedLaunch, prepare_launch
-from ezpz.launch.recorder import make_record
+from ezpz.launch.recorder import make_run_record
 from ezpz.launch.request import LaunchRequest, RankCounts, RunOptions
 from ezpz.launch.run import run_planned_launch
 from ezpz.runs import compare, hf_revisions
@@ -35,7 +35,7 @@ _CLOCK_SKEW_SECONDS = 2
 
 
 class Rerun:
-    """One `ezpz rerun`. `typed` is what the user gives now, which wins over the record.
+    """Repeats a recorded run for `ezpz rerun`. The options in `typed` override the recorded ones.
 
     `env` must be this process's environment, which gets the recorded variables.
     """
@@ -50,8 +50,8 @@ class Rerun:
                 env[name] = os.path.abspath(value)  # noqa: PTH100
         self._is_own = not self._run.imported and is_own_record(self._run.record, Store())
 
-    def review(self) -> list[str]:
-        """Show what someone else's record asks for, and return why it needs the user's consent."""
+    def reasons_to_confirm(self) -> list[str]:
+        """Print what someone else's recorded run would do, and return why it needs consent."""
         if self._is_own:
             return []
         for line in self._run.summary_lines():
@@ -60,7 +60,7 @@ class Rerun:
         return list(self._run.reasons_for_consent(self._source, *typed, self._env))
 
     def prepare(self, is_trusted: bool, dry_run: bool) -> tuple[PreparedLaunch, LaunchPlan]:
-        """Enter the run's directory, plan the launch, and print how it differs from the record."""
+        """Enter a recorded run's directory, plan its repeat, and print what differs from then."""
         run, env = self._run, self._env
         request = request_from_record(run, self._typed, env)
         if not (self._is_own or is_trusted):
@@ -102,7 +102,7 @@ class Rerun:
 
     def _differences(self, prepared: PreparedLaunch, plan: LaunchPlan) -> list[str]:
         run, is_confined = self._run, bool(prepared.request.untrusted_home)
-        old, new = run.record, make_record(prepared, plan)
+        old, new = run.record, make_run_record(prepared, plan)
         env = {**self._env, **prepared.request.exports}
         lines = run.code_differences(plan.command, env) + run.input_differences()
         lines += hf_revisions.cache_differences(run.hf_revisions, env, checks_refs=not is_confined)
@@ -126,7 +126,7 @@ class Rerun:
         record_file: Path | None,
         options: compare.CompareOptions,
     ) -> tuple[int, bool]:
-        """Run the launch and print the verdict. Return its status, and whether it matches."""
+        """Repeat the run, and return its exit status and whether its metrics match the old ones."""
         run, overrides = self._run, {}
         if run.imported:  # git must not run in someone else's folder.
             env = {**self._env, **prepared.request.exports}
@@ -159,7 +159,7 @@ class Rerun:
 def request_from_record(
     run: RecordedRun, typed: LaunchRequest, env: Mapping[str, str]
 ) -> LaunchRequest:
-    """Complete a typed request with a record's image, command, `-x` variables and binds."""
+    """Complete the user's launch options with a recorded run's image, command, `-x` and binds."""
     record, image, exports = run.record, run.image(), {}
     if image and is_project_image(image):
         # A launch would build it, and so run the record's code on the host. No image has this name.

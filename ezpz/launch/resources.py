@@ -135,7 +135,7 @@ def wants_gpus(request: LaunchRequest, image: AnyImage | None, env: Mapping[str,
 def find_gpus(
     allocation: Allocation, request: LaunchRequest, image: AnyImage | None, env: Mapping[str, str]
 ) -> tuple[NodeGpus, bool]:
-    """Return the GPUs of each compute node, and whether any node has actually shown them."""
+    """Return the GPUs of each compute node, and whether they were detected rather than assumed."""
     image_vendor = image.vendor if image and image.vendor in VENDOR_NAMES else None
     site, expected = allocation.site, request.gpu or image_vendor
     seen = None

@@ -72,7 +72,7 @@ class LaunchRetrier:
                     raise
                 outcome = LaunchOutcome(error.exit_status, str(error), "start")
             is_final = not outcome.status or outcome.signal or outcome.cause == "output"
-            if is_final or outcome.ended_after_notice or attempt == retries:
+            if is_final or outcome.ended_after_warning or attempt == retries:
                 return outcome
             if notice := self._due_notice():  # The retry is left to the next job.
                 return outcome._replace(notice=outcome.notice or notice)
@@ -82,10 +82,10 @@ class LaunchRetrier:
                 return outcome._replace(status=128 + number, signal=number)
 
     def _run_with_spares(self, policy: FailoverPolicy) -> LaunchOutcome:
-        files = FailoverFiles(self._options.log_dir, lambda text: self._say(text, "W"), self._env)
+        files = FailoverLogDir(self._options.log_dir, lambda text: self._say(text, "W"), self._env)
         while True:
             outcome, decision = self._try_active_hosts(policy, files)
-            files.write_bad(policy.bad_nodes)
+            files.write_bad_nodes(policy.bad_nodes)
             if decision.error:
                 self._say(decision.error, "E")
             if decision.note:
@@ -103,10 +103,10 @@ class LaunchRetrier:
                 return outcome._replace(status=128 + signal.SIGINT) if is_interrupted else outcome
 
     def _try_active_hosts(
-        self, policy: FailoverPolicy, files: "FailoverFiles"
+        self, policy: FailoverPolicy, files: "FailoverLogDir"
     ) -> tuple[LaunchOutcome, FailoverDecision]:
-        hosts = policy.active
-        files.write_active(hosts)
+        hosts = policy.active_hosts
+        files.write_active_hostfile(hosts)
         self._rewind_stdin()
         with LogFile(files.open_log(policy.attempt)) as file:
             log = LaunchLog([*self._log.files, file])
@@ -138,8 +138,8 @@ class LaunchRetrier:
         return 0
 
 
-class FailoverFiles:
-    """The folder `logs/failover-JOB` of `--auto-retry`. Later launches of the job add to it."""
+class FailoverLogDir:
+    """The folder `logs/failover-JOB`, where a job's `--auto-retry` launches keep logs and hosts."""
 
     def __init__(
         self, log_dir: Path | None, warn: Callable[[str], None], env: Mapping[str, str]
@@ -167,11 +167,11 @@ class FailoverFiles:
         name = f"attempt-{self._earlier_logs + attempt + 1}.log"
         return open(self._folder / name, "ab", buffering=0, opener=_open_without_symlink)
 
-    def write_active(self, hosts: Sequence[str]) -> None:
+    def write_active_hostfile(self, hosts: Sequence[str]) -> None:
         """Write the hosts of the current attempt to `active.hostfile`."""
         self._write("active.hostfile", hosts)
 
-    def write_bad(self, hosts: Sequence[str]) -> None:
+    def write_bad_nodes(self, hosts: Sequence[str]) -> None:
         """Write this launch's bad nodes to `bad_nodes.txt`, after those of earlier launches."""
         self._write("bad_nodes.txt", [*self._earlier_bad, *hosts])
 

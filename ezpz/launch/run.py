@@ -34,8 +34,8 @@ class SubmittedJobHooks(Protocol):
     def record(self) -> Mapping[str, Any]:
         """The parts of the run record that describe the submitted code."""
 
-    def adapt(self, prepared: PreparedLaunch) -> PreparedLaunch:
-        """Return the launch, changed so that its ranks read the submitted files."""
+    def use_submitted_files(self, prepared: PreparedLaunch) -> PreparedLaunch:
+        """Return the launch, changed so that its ranks read the code as `ezpz submit` copied it."""
 
 
 def run_launch(
@@ -62,14 +62,14 @@ def run_launch(
             else:
                 warn_if_node_is_shared(prepared, stack)
         if job:
-            prepared = job.adapt(prepared)
+            prepared = job.use_submitted_files(prepared)
         return run_planned_launch(prepared, prepared.plan(), options, job.record if job else {})
 
 
 def run_planned_launch(
     prepared: PreparedLaunch, plan: LaunchPlan, options: RunOptions, overrides: Mapping[str, Any]
 ) -> LaunchOutcome:
-    """Run a plan, with its retries, and record it. `overrides` replace parts of the record."""
+    """Run a planned launch with retries, and save the run's record, with `overrides` in it."""
     options = options._replace(metrics_note=str(metrics_note_path(plan.run_id)))
     started, image, log = time.monotonic(), prepared.image, LaunchLog()
     unwind_on_signals()
@@ -83,7 +83,7 @@ def run_planned_launch(
         known = {"output": os.path.realpath(log.files[0].name)} if log.files else {}
         recorder = RunRecorder(prepared, plan, options.record, {**known, **overrides})
         log.say(_banner("started"))
-        log.say_notes(plan)
+        log.print_plan_warnings(plan)
         try:
             outcome = attempts.run(recorder)
         except EzpzError as error:
@@ -162,11 +162,11 @@ class _Attempts:
         while True:
             try:
                 if self._warning:
-                    self._warning.require_time()
+                    self._warning.raise_if_too_late()
                 if self._chooser and needs_fabric:
                     self._prepared = self._prepared.with_fabric_choice(self._chooser.choose(plan))
                     plan, needs_fabric = self._prepared.plan(hosts, attempt, plan.run_id), False
-                    self._recorder.note_fabric(plan)
+                    self._recorder.record_chosen_fabric(plan)
                 return LaunchAttempt(plan, options, log, self._warning).run()
             except WalltimeNearlyOver:
                 self._log.say("The warning has come, so the ranks are not started.", "W")
@@ -175,7 +175,7 @@ class _Attempts:
             except diagnosis.FabricLibrariesMissing as error:
                 if not self._chooser or (may_replace_nodes and len(error.hosts) < len(hosts)):
                     raise
-                self._chooser.rule_out(plan.fabric.recipe, str(error))
+                self._chooser.rule_out_recipe(plan.fabric.recipe, str(error))
                 needs_fabric = True
             except diagnosis.LauncherAborted as error:
                 # An abort cuts off whoever is late. Only a node that never comes can be its cause.

@@ -16,7 +16,7 @@ from ezpz.launch.request import LaunchRequest
 from ezpz.launch.staging import try_staging_locally
 from ezpz.node import container
 from ezpz.node.container import find_dangling_variables, open_container
-from ezpz.node.container_env import write_script
+from ezpz.node.container_env import write_shell_script
 
 # It reads none of the user's rc files, which would activate the host's Python.
 _SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash --norc; exec /bin/sh"]
@@ -24,23 +24,23 @@ _FOR_RANKS = re.compile(r".*WORLD_SIZE|(ROLE|TORCHELASTIC|MASTER)_.*|EZPZ_RUN_CO
 
 
 def run_shell(request: LaunchRequest, user_env: MutableMapping[str, str]) -> int:
-    """Run a request's command, or else a shell, in its container here. Return the exit status."""
+    """Run the user's command, or a shell, in a container on this host. Return the exit status."""
     is_interactive = not request.command
     plan = prepare_launch(request._replace(command=request.command or _SHELL), user_env).plan()
     assert plan.container
     log = LaunchLog()
-    log.say_notes(plan)
+    log.print_plan_warnings(plan)
     try_staging_locally(plan, log)
     for name in plan.unset:
         user_env.pop(name, None)
     own = {k: v for k, v in plan.env.items() if k in request.exports or not _FOR_RANKS.fullmatch(k)}
     with (
         work_folder("runs", plan.run_id) as folder,
-        open_container(plan.container.open_message(), folder, ranks=1, given=own) as entrance,
+        open_container(plan.container.as_agent_message(), folder, ranks=1, given=own) as entrance,
     ):
         env: dict[str, str | None] = {**entrance.env, RUN_MARKER_VARIABLE: folder.name}
         container.write_command_script(folder, plan.cwd, env)
-        for note in container.check_command(folder, entrance, plan.cwd, plan.command):
+        for note in container.check_rank_command(folder, entrance, plan.cwd, plan.command):
             log.say(note, "W")
         hidden = find_dangling_variables(folder, entrance, user_env, settled=env)
         if plan.host_only_variables or hidden:
@@ -49,7 +49,7 @@ def run_shell(request: LaunchRequest, user_env: MutableMapping[str, str]) -> int
         container.write_command_script(folder, plan.cwd, env, plan.command)
         if entrance.is_remote and os.isatty(0) and os.isatty(1):
             entrance = entrance._replace(argv=[*entrance.argv[:-1], "--tty", entrance.argv[-1]])
-        write_script(folder / "shell", container.enter_container_lines(folder, entrance))
+        write_shell_script(folder / "shell", container.enter_container_lines(folder, entrance))
         guard = [*node_module_argv("ezpz.node.kill"), run_marker_entry(folder)]
         with (
             subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True),

@@ -16,7 +16,7 @@ from ezpz.control.messages import BroadcastReceived, CallResult
 from ezpz.control.server import AgentGroup
 from ezpz.engines import find_unsquashfs
 from ezpz.launch.console import LaunchLog
-from ezpz.launch.diagnosis import NodesFailed, require_success
+from ezpz.launch.diagnosis import NodesFailed, require_replies
 from ezpz.launch.plan import LaunchPlan
 from ezpz.node import kernel_cache
 from ezpz.node.container import engine_has_image, load_image_into_engine
@@ -31,7 +31,7 @@ _KERNELS_FAILED = "cannot send the compiled kernels (--no-kernel-cache does with
 
 
 def try_staging_locally(plan: LaunchPlan, log: LaunchLog) -> bool:
-    """Stage the image from this process if that serves every node, and return whether it does."""
+    """Copy or load the image from this process if that serves all nodes. Return whether it does."""
     assert plan.container
     local_host = plan.allocation.local_host
     if plan.layout.hosts != (local_host,) and not plan.container.engine.store_is_shared:
@@ -41,7 +41,7 @@ def try_staging_locally(plan: LaunchPlan, log: LaunchLog) -> bool:
 
 
 class NodeStager:
-    """Brings a plan's image and compiled kernels to the nodes, or with no agents to this one."""
+    """Copies a launch's image and Triton and Inductor caches to its nodes, or only to this one."""
 
     def __init__(self, plan: LaunchPlan, log: LaunchLog, agents: AgentGroup | None = None) -> None:
         assert plan.container
@@ -51,12 +51,12 @@ class NodeStager:
 
     def _require_success(self, results: HostResults, hosts: Sequence[str], prefix: str) -> None:
         if self._agents:
-            require_success(self._launcher, self._agents.gathering, results, hosts, prefix)
+            require_replies(self._launcher, self._agents.gathering, results, hosts, prefix)
         elif results.failures:
             raise NodesFailed(f"{prefix}{hosts[0]}: {results.failed[hosts[0]]}", hosts)
 
     def stage_image(self, hosts: Sequence[str], spares: int = 0) -> None:
-        """Make the image ready on these hosts: as a local file, or in the engine's own store."""
+        """Put the container image on these hosts, as a file or in Docker's or Podman's store."""
         started, image, engine = time.monotonic(), self._container.image, self._container.engine
         if engine.has_store:
             was_needed = self._load_into_engine(hosts, spares)
@@ -113,16 +113,16 @@ class NodeStager:
         else:
             results.done[hosts[0]] = CallResult(function(*arguments))
         self._require_success(results, hosts, prefix)
-        return results.values_of(hosts)
+        return results.return_values_of(hosts)
 
     def send_compiled_kernels(self, scratch: Path) -> None:
-        """Send the kernels that an earlier job compiled in this image to the nodes that lack them.
+        """Send an earlier job's Triton and Inductor caches for this image to nodes without them.
 
         A job can do without them, but not with a node that fails while they are sent.
         """
         container, agents, sizes = self._container, self._agents, []
         assert agents
-        stem = container.kernel_stem(Store())
+        stem = container.kernel_archive_prefix(Store())
         for file in stem.parent.glob(f"{stem.name}*"):
             with contextlib.suppress(OSError, ValueError):  # Another job may be writing it.
                 if file.suffix != kernel_cache.TOO_LARGE_SUFFIX:
@@ -134,7 +134,7 @@ class NodeStager:
                 )
         if not sizes:
             return
-        query = (container.stage_dir, container.open_message().cache_name, max(sizes))
+        query = (container.stage_dir, container.as_agent_message().cache_name, max(sizes))
         caches = self._call(agents.hosts, _KERNELS_FAILED, describe_kernel_cache, *query)
         hosts_by_cache = collections.defaultdict(list)
         for host, cache in caches.items():
@@ -142,7 +142,7 @@ class NodeStager:
         for (key, folder, their_version, has_room), hosts in hosts_by_cache.items():
             archive, copy = Path(f"{stem}{key}.tar"), scratch / f"{scratch.name}.tar"
             try:
-                version = kernel_cache.kernel_archive_version(archive)
+                version = kernel_cache.kernel_archive_fingerprint(archive)
                 if version == their_version or archive.stat().st_uid != os.getuid():
                     continue
                 if not has_room:

@@ -62,7 +62,7 @@ class StderrDeduplicator:
         self._repeats: collections.OrderedDict[int, _RepeatedText] = collections.OrderedDict()
         self._forgotten: list[_RepeatedText] = []
 
-    def fold(self, node: int, pieces: Sequence[StderrPiece], now: float) -> bytes:
+    def drop_repeats(self, node: int, pieces: Sequence[StderrPiece], now: float) -> bytes:
         """Return the part of a node's stderr that has not been shown before."""
         if len(self._singles) > self._max_singles or now - self._singles_since > _MEMORY_SECONDS:
             self._older_singles, self._singles, self._singles_since = self._singles, {}, now
@@ -123,7 +123,7 @@ class StderrDeduplicator:
         if repeat.ranks.bit_count() > repeat.ranks_reported:
             self._forgotten.append(repeat)
 
-    def counts(self, now: float) -> list[str]:
+    def repeat_summaries(self, now: float) -> list[str]:
         """Return lines like `3 ranks (0-2) printed this`, for repeats that have stopped coming."""
         repeats = self._repeats.values()
         while repeats and now - next(iter(repeats)).last_seen > _MEMORY_SECONDS:

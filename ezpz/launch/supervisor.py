@@ -43,8 +43,8 @@ _HANDLERS_SECONDS = 10
 _REPORTS_SECONDS = 0.5
 
 
-class PrintMessage(NamedTuple):
-    """The supervisor's request to print one of ezpz's own log lines."""
+class PrintLogLine(NamedTuple):
+    """An action that the code supervising the ranks returns: print one of ezpz's own log lines."""
 
     text: str
     level: str = "I"
@@ -52,12 +52,12 @@ class PrintMessage(NamedTuple):
 
 
 class ShowFilteredLines(NamedTuple):
-    """The supervisor's request to show lines that `--filter` hid. None means the launcher's."""
+    """An action: print a failed rank's lines that `--filter` hid, or with None the launcher's."""
 
     lines: bytes | None
 
 
-SupervisorAction = SendToNodes | PrintMessage | ShowFilteredLines
+SupervisorAction = SendToNodes | PrintLogLine | ShowFilteredLines
 
 
 class RankSupervisor:
@@ -95,12 +95,12 @@ class RankSupervisor:
             self._after(options.kill_after, self._kill_trial)
 
     @property
-    def undelivered(self) -> list[int]:
+    def undelivered_signals(self) -> list[int]:
         """The signals from outside, such as SIGUSR1, that no rank has had a handler for yet."""
         return [number for number, notice in self._notices.items() if number and not notice.sent]
 
     def handle(self, event: events.Event, now: float) -> Sequence[SupervisorAction]:
-        """Take in one event at the time `now`, and return what the caller is to send or print."""
+        """Process an event, such as a rank's exit, and return the messages to send or print."""
         self._now = now
         match event:
             case events.NodeMessage(_, messages.RankOutput() as output):
@@ -118,7 +118,7 @@ class RankSupervisor:
             case events.CliSignalled(number):
                 self._signalled(number, reached_cli=True, is_schedulers=self._options.is_job_script)
             case events.WalltimeWarningDue() if self._running and not self._is_stopping:
-                self._actions.append(PrintMessage("The job's time is nearly over."))
+                self._actions.append(PrintLogLine("The job's time is nearly over."))
                 self._tracker_for(0)
                 self._send_all(messages.WarnOfWalltime())
             case events.OutputFailed(error) if not self._is_stopping:
@@ -136,17 +136,17 @@ class RankSupervisor:
             case messages.RanksExited() if node in self._running:
                 self._ranks_ended(node, message)
             case messages.RankStacks() if self._hang and self._report_hang in self._timers:
-                self._hang.add(node, message)
+                self._hang.add_stacks(node, message)
                 self._after(_STACKS_SECONDS, self._report_hang)
             case messages.NodeSignalled(number, is_schedulers):
                 self._signalled(number, reached_cli=False, is_schedulers=is_schedulers)
-            case messages.NoticeReport():
+            case messages.WarningSignalStatus():
                 self._notice_reported(node, message)
             case messages.RequestFailed(reason):
                 host = self._job.hosts[node]
                 self._fail(LaunchOutcome(1, f"{host}: {reason}", "rank", [host]))
             case messages.NodeWarning(text):
-                self._actions.append(PrintMessage(text, "W"))
+                self._actions.append(PrintLogLine(text, "W"))
             case messages.RequestDebuggerLine():
                 self._debugger_queue.append(node)
                 self._actions.append(SendToNodes([0], [message]))
@@ -184,7 +184,7 @@ class RankSupervisor:
         is_first_there = node not in self._evidence.errors_by_node
         self._evidence.errors_by_node.setdefault(node, set()).add(error)
         if self._would_be_the_cause(exited.error):
-            failure = diagnosis.rank_failure(self._job, node, exited, error)
+            failure = diagnosis.rank_error_outcome(self._job, node, exited, error)
             self._fail(failure, is_secondary=is_lost_peer_error(exited.error))
             if exited.hidden_lines:
                 self._actions.append(ShowFilteredLines(exited.hidden_lines))
@@ -202,7 +202,7 @@ class RankSupervisor:
         if self._give_up in self._timers:
             self._after(_KILL_SECONDS, self._give_up)
         if not self._running:
-            self._actions.append(SendToNodes([0], [messages.ReleaseStdin()]))
+            self._actions.append(SendToNodes([0], [messages.StdinNoLongerNeeded()]))
             if not self._is_stopping:
                 # A program may still be saving after its wrapper has ended.
                 self._after(max(_CLEANUP_SECONDS, self._seconds_to_save), self._end)
@@ -256,7 +256,7 @@ class RankSupervisor:
 
     def _output_failed(self, error: OSError) -> None:
         if self._is_undisturbed():
-            self._evidence.failure = diagnosis.output_failure(error)
+            self._evidence.failure = diagnosis.write_error_outcome(error)
             self._stop(self._options.grace)
 
     def _launcher_ended_early(self) -> None:
@@ -264,7 +264,7 @@ class RankSupervisor:
         # The ranks can finish without their launcher, unless they use MPI.
         self._ignore_signalled_launcher()
         if self._running and not self._follows_a_signal():
-            self._fail(diagnosis.launcher_failure(self._job, self._evidence.launcher_status))
+            self._fail(diagnosis.launcher_exit_outcome(self._job, self._evidence.launcher_status))
 
     def _follows_a_signal(self) -> bool:
         return bool(self._signal) or self._now - self._signalled_at < _SIGNAL_DEATH_SECONDS
@@ -287,11 +287,11 @@ class RankSupervisor:
         elif not self._is_stopping:
             self._signal, self._cli_was_signalled, self._grace = number, reached_cli, grace
             self._stop(grace + ECHO_WAIT_SECONDS, number, is_echo=True)
-            self._actions.append(PrintMessage(self._grace_message(number)))
+            self._actions.append(PrintLogLine(self._grace_message(number)))
         elif self._signal == number and grace > self._grace and self._kill in self._timers:
             self._grace = grace  # The first copy did not show that the scheduler sent it.
             self._after(grace, self._kill)
-            self._actions.append(PrintMessage(self._grace_message(number)))
+            self._actions.append(PrintLogLine(self._grace_message(number)))
         elif reached_cli and number == signal.SIGINT and self._cli_was_signalled:
             self._kill()
         else:
@@ -319,7 +319,7 @@ class RankSupervisor:
             self._notices[number] = _NoticeTracker(number, self._options.warn_signal, ranks)
         return self._notices[number]
 
-    def _notice_reported(self, node: int, report: messages.NoticeReport) -> None:
+    def _notice_reported(self, node: int, report: messages.WarningSignalStatus) -> None:
         notice = self._tracker_for(report.notice)
         notice.add(node, report)
         if report.sent:
@@ -338,13 +338,13 @@ class RankSupervisor:
 
     def _release_notices(self) -> None:
         while self._held_notices:
-            self._send_all(messages.ReleaseNotice(self._held_notices.pop()))
+            self._send_all(messages.SendHeldWarningSignal(self._held_notices.pop()))
 
     def _describe_notices(self) -> None:
         for notice in self._notices.values():
             line = None if notice.number in self._held_notices else notice.new_message()
             if line:
-                self._actions.append(PrintMessage(*line))
+                self._actions.append(PrintLogLine(*line))
 
     # Hangs.
 
@@ -377,9 +377,9 @@ class RankSupervisor:
 
     def _report_hang(self) -> None:
         if self._hang and self._is_undisturbed():
-            self._evidence.failure, report = self._hang.conclude(self._running)
+            self._evidence.failure, report = self._hang.outcome_and_stacks(self._running)
             text = f"There was {self._hang.why}. The ranks are here:"
-            self._actions.append(PrintMessage(text, "W", report))
+            self._actions.append(PrintLogLine(text, "W", report))
             self._stop(_HUNG_GRACE_SECONDS)
 
     # The end.
@@ -423,13 +423,13 @@ class _NoticeTracker:
 
     def __init__(self, number: int, warn_signal: int, ranks_per_node: int) -> None:
         self.number, self._warn_signal, self._ranks_per_node = number, warn_signal, ranks_per_node
-        self._reports: dict[int, messages.NoticeReport] = {}
+        self._reports: dict[int, messages.WarningSignalStatus] = {}
         self._had_handlers = False
         self.sent: set[int] = set()
         """The signals that ranks have received for this notice."""
         self._last_line: tuple[str, str] | None = None
 
-    def add(self, node: int, report: messages.NoticeReport) -> None:
+    def add(self, node: int, report: messages.WarningSignalStatus) -> None:
         self._had_handlers |= bool(report.held) and node not in self._reports
         self._reports[node] = report
         self.sent.update(report.sent)

@@ -39,7 +39,7 @@ class WalltimeNearlyOver(Exception):
 
 
 class WalltimeWarning:
-    """The Unix time at which to warn the ranks. Inside `with`, it moves if the job is extended."""
+    """When to signal ranks that the wall time is near. Inside `with`, it follows job extensions."""
 
     def __init__(self, warn_at: float, env: Mapping[str, str]) -> None:
         self._warn_at, self._extension, self._env = warn_at, 0.0, env
@@ -57,7 +57,7 @@ class WalltimeWarning:
         """Return whether the time for the walltime warning has come."""
         return self._seconds_left() <= 0
 
-    def require_time(self) -> None:
+    def raise_if_too_late(self) -> None:
         """Raise `WalltimeNearlyOver` if it is too late in the job to start the ranks."""
         if self.is_due():
             raise WalltimeNearlyOver

@@ -22,7 +22,7 @@ from ezpz.node import LITERAL_PREFIX
 
 
 def main(arguments: list[str]) -> int:
-    """Connect this node's agent to the CLI, and serve its requests until it hangs up."""
+    """Connect this node's agent to the ezpz CLI, and serve its requests until it hangs up."""
     node_variable, *launch = (word.removeprefix(LITERAL_PREFIX) for word in arguments)
     if launch:
         importlib.import_module("ezpz.node.job")  # While the CLI does not yet expect a heartbeat.
@@ -81,14 +81,14 @@ def _fork_from_task(run: str) -> int:
 
 def _serve_launch(inbox: AgentInbox, task_signals: int, run: str, command: list[str]) -> None:
     from ezpz.node.job import NodeJob
-    from ezpz.node.ranks import TaskGate
+    from ezpz.node.ranks import RankStartBarrier
 
     client, job = inbox.client, None
     with contextlib.ExitStack() as stack:
         try:
             folder = stack.enter_context(work_folder("runs", run))
             Path(folder, "agent").write_text(f"{os.getpid()}\n")
-            gate = stack.enter_context(contextlib.closing(TaskGate(folder)))
+            gate = stack.enter_context(contextlib.closing(RankStartBarrier(folder)))
             processes.start_daemon_thread(gate.report_signals, task_signals, client)
             first_message = _serve_calls_and_broadcasts(inbox)
             if first_message is not None:
@@ -105,23 +105,23 @@ def _serve_calls_and_broadcasts(inbox: AgentInbox) -> Message | None:
     """Return the first message of another kind, or None once the CLI is gone."""
     # The launcher may have given this task only its rank's cores.
     with processes.on_all_cores():
-        request = inbox.take()
+        request = inbox.next_message()
         while isinstance(request, CallFunction | ReceiveBroadcast):
             with contextlib.ExitStack() as until_next_request:
                 if isinstance(request, CallFunction):
-                    with inbox.heartbeats(request.heartbeat_seconds):
+                    with inbox.sending_heartbeats(request.heartbeat_seconds):
                         reply: Message = _call(request)
                 else:
                     # The import can be slow: thousands of nodes may be reading one file server.
-                    with inbox.heartbeats(request.heartbeat_seconds):
+                    with inbox.sending_heartbeats(request.heartbeat_seconds):
                         from ezpz.node.broadcast_receiver import BroadcastReceiver
 
                     receiver = BroadcastReceiver(inbox)
                     until_next_request.callback(receiver.close)
-                    with inbox.heartbeats(request.heartbeat_seconds, receiver.heartbeat):
+                    with inbox.sending_heartbeats(request.heartbeat_seconds, receiver.heartbeat):
                         reply = receiver.receive(request)
                 inbox.client.send(reply)
-                request = inbox.take()
+                request = inbox.next_message()
     return request
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ezpz.common.text import read_bytes
 from ezpz.engines.base import Bind
-from ezpz.node.container_env import Env, is_readable_file, selects_host_library
+from ezpz.node.container_env import Env, is_readable_file, selects_host_net_plugin
 
 DATA_VARIABLES = re.compile(
     r"HF_\w*(HOME|CACHE|PATH)|(HUGGINGFACE_HUB|TRANSFORMERS|KAGGLEHUB)_CACHE"
@@ -80,12 +80,12 @@ class BindFinder:
         self._siblings: collections.Counter[Path] = collections.Counter()
 
     @property
-    def added(self) -> list[str]:
-        """The paths that must be bound, without those inside another of them."""
+    def binds(self) -> list[str]:
+        """The host paths to bind into the container, without those inside another of them."""
         return [str(path) for path in self._added if self._added.keys().isdisjoint(path.parents)]
 
     def first_unbound_path(self, path: Path) -> Path | None:
-        """Follow links as the container would, and return the first path that it cannot see."""
+        """Follow symlinks as the container would, and return the first path that no bind covers."""
         for _ in range(_MAX_LINKS):
             path = Path(os.path.normpath(path))
             below = []
@@ -101,8 +101,8 @@ class BindFinder:
             path = link.parent / link.readlink() / path.relative_to(link)
         return None
 
-    def show(self, path: Path, may_be_new: bool = False) -> None:
-        """Add the binds that make a path visible. If it `may_be_new`, its nearest folder does."""
+    def make_visible(self, path: Path, may_be_new: bool = False) -> None:
+        """Add binds so that the container sees a path, or if it `may_be_new` its nearest folder."""
         while unbound := self.first_unbound_path(path):
             bind = self._bind_for(unbound, may_be_new)
             if not bind:
@@ -139,14 +139,14 @@ def find_node_binds(
         if _FILE_VARIABLES.fullmatch(name):
             files.append(value.removeprefix("FILE:"))  # As Kerberos writes it.
         elif _JOB_FOLDER_VARIABLES.fullmatch(name) and value[:1] == "/" and os.path.isdir(value):  # noqa: PTH112 (never raises)
-            finder.show(Path(value))
+            finder.make_visible(Path(value))
 
     copies = {}
     for number, file in enumerate(nccl_settings_files(env)):
         lines = os.fsdecode(read_bytes(Path(file))).splitlines()
         settings = [line.split("=", 1) for line in lines if "=" in line and line[0] != "#"]
         files += [file, *(v for k, v in settings if _FILE_VARIABLES.fullmatch(k))]
-        if left_out := [name for name, value in settings if selects_host_library(name, value)]:
+        if left_out := [name for name, value in settings if selects_host_net_plugin(name, value)]:
             copies[file] = folder / f"nccl-{number}.conf"
             kept = (f"{name}={value}\n" for name, value in settings if name not in left_out)
             copies[file].write_bytes(os.fsencode("".join(kept)))
@@ -161,7 +161,7 @@ def find_node_binds(
         if unbound or file in copies:
             source = copies.get(file) or Path(file).resolve()
             by_target.setdefault(str(unbound or file), str(source))
-    folders = [Bind(path) for path in finder.added]
+    folders = [Bind(path) for path in finder.binds]
     return folders + [Bind(source, target, "ro") for target, source in by_target.items()]
 
 

@@ -19,7 +19,7 @@ _DISK_SECONDS = 60
 
 
 class BroadcastReceiver:
-    """Receives one broadcast on a node, and serves its data to other nodes until it is closed."""
+    """Receives a file or folder that is broadcast to all nodes, and serves it on until closed."""
 
     def __init__(self, inbox: AgentInbox) -> None:
         self._client, self._inbox = inbox.client, inbox
@@ -29,7 +29,7 @@ class BroadcastReceiver:
         self._world: Any = None
 
     def receive(self, request: ReceiveBroadcast) -> Message:
-        """Fetch the broadcast into its destination, and return the reply for the CLI."""
+        """Download the broadcast file or folder to this node, and return the node's reply."""
         if request.mpi_nodes:
             self._start_mpi(request.mpi_nodes)
         destination = CopyDestination(CopyTask(**request.task))
@@ -72,7 +72,7 @@ class BroadcastReceiver:
         try:
             self._world = mpi.start_mpi(nodes)
         except (ImportError, RuntimeError) as error:
-            self._client.send(messages.MpiFailed(str(error).partition("\n")[0]))
+            self._client.send(messages.MpiBroadcastFailed(str(error).partition("\n")[0]))
 
     def _fill(self, destination: CopyDestination, request: ReceiveBroadcast) -> Message:
         store = destination.open()

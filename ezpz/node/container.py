@@ -22,7 +22,7 @@ from ezpz.control.messages import OpenContainer
 from ezpz.engines import engine_class
 from ezpz.engines.base import ContainerEntry, has_apptainer_override, without_bind
 from ezpz.node import container_env
-from ezpz.node.container_env import Changes, Env, write_script
+from ezpz.node.container_env import Changes, Env, write_shell_script
 
 _SHELL_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 # With the units of sh's `ulimit`. The engine's own flags set locked memory and processes.
@@ -94,11 +94,11 @@ def open_container(
         trusted = container_env.find_site_ca_bundle() | trusted
     certificates = container_env.copy_certificates(trusted, folder)
 
-    queries = container_env.ContainerQueries(folder)
+    queries = container_env.ContainerStartup(folder)
     locale = container_env.prepare_locale(env, host_env, queries, warnings)
-    zone = container_env.prepare_zone(env, host_env, queries)
+    zone = container_env.prepare_time_zone(env, host_env, queries)
     terminal = container_env.prepare_terminfo(env, host_env, queries)
-    queries.run(container_env.rename_root_command(argv, env, host_env))
+    queries.add_command(container_env.command_to_rename_root_user(argv, env, host_env))
     queries.write()
 
     with contextlib.ExitStack() as stack:
@@ -138,9 +138,9 @@ def engine_has_image(engine: str, program: str, name: str) -> bool:
 def load_image_into_engine(
     engine: str, program: str, name: str, unpack: list[str] | None, staged: str | None, scratch: str
 ) -> None:
-    """Put an image into the store of this node's container engine.
+    """Load an image into this node's Docker, Podman or other container engine.
 
-    `staged` is the word of the command `unpack` that names a copy in the node's cache, if one does.
+    `staged` is the argument of the command `unpack` that names a node-local image file, if any.
     """
     from ezpz.yeet.destination import local_staged_path
 
@@ -166,7 +166,7 @@ def write_command_script(
         lines.append(f"PATH={quote(str(programs))}:$PATH")
     lines.append('[ -d "${TMPDIR:-/}" ] || export TMPDIR=/tmp')
     prefix = ["env", "--", *non_shell] if non_shell else []
-    write_script(folder / "inner", [*lines, f'exec {join(prefix)} {join(command)} "$@"'])
+    write_shell_script(folder / "inner", [*lines, f'exec {join(prefix)} {join(command)} "$@"'])
 
 
 def write_rank_script(
@@ -196,7 +196,7 @@ def write_rank_script(
         lines.append(_ulimit_line("-l", hard, 1024))
     lines += _case_by_rank([f"taskset -pc {format_cpu_ranges(own)} $$ >/dev/null" for own in cpus])
     lines += _case_by_rank([f"export OMP_NUM_THREADS={count}" for count in threads])
-    write_script(folder / "rank", [*lines, *enter_container_lines(folder, entry)])
+    write_shell_script(folder / "rank", [*lines, *enter_container_lines(folder, entry)])
 
 
 def enter_container_lines(folder: Path, entry: ContainerEntry) -> list[str]:
@@ -214,7 +214,7 @@ def enter_container_lines(folder: Path, entry: ContainerEntry) -> list[str]:
     ]
     for option, (kind, unit) in _LIMITS.items():
         arrive.append(_ulimit_line(option, resource.getrlimit(kind)[0], unit))
-    write_script(folder / "arrive", [*arrive, "shift 2", f'exec /bin/sh {here}/inner "$@"'])
+    write_shell_script(folder / "arrive", [*arrive, "shift 2", f'exec /bin/sh {here}/inner "$@"'])
     return [
         "unset PMI_FD PMI_PORT PMI_RANK PMI_SIZE",
         f'{{ export -p; echo "umask $(umask)"; }} >{here}/$$.env',
@@ -241,7 +241,7 @@ def run_in_container(
     return run_command([*entry.argv, *inner, "/bin/sh", "-c", script, "sh", *words])
 
 
-def check_command(
+def check_rank_command(
     folder: Path, entry: ContainerEntry, cwd: str, command: Sequence[str], check_paths: bool = True
 ) -> list[str]:
     """Raise if the ranks' program cannot start, and complain of paths that the container lacks."""
@@ -300,7 +300,7 @@ def find_dangling_variables(
     Each comes with what is left of its list of paths, or None. Those in `settled` are skipped.
     """
     names = [name for name in env if name.isidentifier() and name not in settled]
-    needs = {name: container_env.paths_needed_by(name, env[name]) for name in names}
+    needs = {name: container_env.paths_needed_by_variable(name, env[name]) for name in names}
     words = sorted({word for own in needs.values() for word in own.values()})[:_MAX_WORDS]
     if not words:
         return {}
@@ -315,8 +315,8 @@ def find_dangling_variables(
     return changes
 
 
-def check_image_torch(folder: Path, entry: ContainerEntry, env: Env) -> list[str]:
-    """Return a warning if the torch in someone else's image cannot use this node's GPUs."""
+def check_torch_supports_gpus(folder: Path, entry: ContainerEntry, env: Env) -> list[str]:
+    """Return a warning if the torch in an image that ezpz did not build cannot use these GPUs."""
     from ezpz.cluster.gpus import detect_gpus, explain_gpu_mismatch  # Slow, and seldom needed.
 
     gpus = detect_gpus(env)

@@ -99,21 +99,21 @@ _CA_STORES = {
 }
 
 
-def is_fabric_selector(name: str) -> bool:
+def is_fabric_plugin_variable(name: str) -> bool:
     """Whether a variable selects a network provider, plugin or launcher for the collectives."""
     return bool(re.fullmatch("|".join(_FABRIC_SELECTORS), name))
 
 
-def selects_host_library(name: str, value: str) -> bool:
-    """Whether a setting selects a network library of the host's, which would break an image's."""
-    if not (value and is_fabric_selector(name)):
+def selects_host_net_plugin(name: str, value: str) -> bool:
+    """Whether a variable selects a network plugin of the host's, which would break an image's."""
+    if not (value and is_fabric_plugin_variable(name)):
         return False
     honoured = next(ok for names, ok in _FABRIC_SELECTORS.items() if re.fullmatch(names, name))
     return not re.fullmatch(honoured, value, re.IGNORECASE)
 
 
-def paths_needed_by(name: str, value: str) -> dict[str, str]:
-    """Map a variable's value, or each item of its list, to the path or program that it needs."""
+def paths_needed_by_variable(name: str, value: str) -> dict[str, str]:
+    """Map an environment variable's value, or each item in it, to the path or program it needs."""
     is_kept = re.fullmatch(_ALWAYS_KEPT, name) and not re.fullmatch(_JOB_SCRATCH, name)
     if is_kept or not value.strip():
         return {}
@@ -135,13 +135,13 @@ def paths_needed_by(name: str, value: str) -> dict[str, str]:
     return needs
 
 
-def write_script(path: Path, lines: list[str]) -> None:
+def write_shell_script(path: Path, lines: list[str]) -> None:
     """Write the lines of a shell script atomically, so that no rank can run half of it."""
     with atomic_write(path, is_durable=False) as partial:
         partial.write_bytes(os.fsencode("\n".join(lines) + "\n"))
 
 
-class ContainerQueries:
+class ContainerStartup:
     """Shell commands that a container runs as it starts, such as those that print its search paths.
 
     Entering it again only to ask would cost up to half a second with Docker or a setuid Apptainer.
@@ -151,19 +151,19 @@ class ContainerQueries:
         self.folder, self._file = folder, folder / "answers"
         self._lines = [f"exec >{quote(str(self._file))}"]
         for name in _SEARCH_PATHS:
-            self.ask(name, f'printf %s "${name}"')
+            self.add_query(name, f'printf %s "${name}"')
 
-    def run(self, command: str) -> None:
+    def add_command(self, command: str) -> None:
         """Add a command for the container to run as it starts. It must print nothing."""
         self._lines.append(command)
 
-    def ask(self, key: str, command: str) -> None:
+    def add_query(self, key: str, command: str) -> None:
         """Add a command whose output is in `answers[key]` once the container has started."""
         self._lines += [f"printf %s= {quote(key)}", command, r"printf '\0'"]
 
     def write(self) -> None:
         """Write all the commands into the container's start-up script."""
-        write_script(self.folder / STARTUP_SCRIPT, self._lines)
+        write_shell_script(self.folder / STARTUP_SCRIPT, self._lines)
 
     @functools.cached_property
     def answers(self) -> dict[str, str]:
@@ -173,7 +173,7 @@ class ContainerQueries:
         return collections.defaultdict(str, pairs)
 
 
-def search_path_variables(given: Env, host_env: Env, queries: ContainerQueries) -> Changes:
+def search_path_variables(given: Env, host_env: Env, queries: ContainerStartup) -> Changes:
     """Return the ranks' search paths: those that the user gives with `-x`, and the container's own.
 
     To replace them would lose the GPU's driver, which a container finds through LD_LIBRARY_PATH.
@@ -207,7 +207,7 @@ def merge_search_paths(users: str, containers: str) -> str:
 
 
 def prepare_locale(
-    env: Env, host_env: Env, queries: ContainerQueries, warnings: list[str]
+    env: Env, host_env: Env, queries: ContainerStartup, warnings: list[str]
 ) -> Callable[[], Changes]:
     """Give a container the user's locales, from the image or else as copies of the host's."""
     copies, wanted, is_copied = queries.folder / "locale", {}, {}
@@ -215,11 +215,11 @@ def prepare_locale(
         name = env.get(variable, "")
         if name not in _BUILT_IN_LOCALES and re.fullmatch(_SAFE_NAME, name):
             wanted[variable] = name
-    queries.run(_TRY_LOCALE)
+    queries.add_command(_TRY_LOCALE)
     for name in set(wanted.values()):
         is_copied[name] = _copy_locale(name, copies / name, host_env)
         fallback = str(copies) if is_copied[name] else ""
-        queries.ask(name, join(["try_locale", name, env.get("LOCPATH", ""), fallback]))
+        queries.add_query(name, join(["try_locale", name, env.get("LOCPATH", ""), fallback]))
 
     def variables() -> Changes:
         changes: Changes = {}
@@ -289,7 +289,7 @@ def _read_archived_locale(archive: Path, name: str) -> dict[str, bytes]:
     return {}
 
 
-def prepare_zone(env: Env, host_env: Env, queries: ContainerQueries) -> Callable[[], Changes]:
+def prepare_time_zone(env: Env, host_env: Env, queries: ContainerStartup) -> Callable[[], Changes]:
     """Give a container the user's time zone or the node's, as a copy if the image lacks it."""
     tz, copies = env.get("TZ"), queries.folder / "zoneinfo"
     zone = "/etc/localtime" if tz is None else tz.removeprefix(":")
@@ -300,9 +300,9 @@ def prepare_zone(env: Env, host_env: Env, queries: ContainerQueries) -> Callable
     name = zone if re.fullmatch(_SAFE_ZONE, zone) else ""
     copy = copies / (name or "localtime")
     is_copied = (is_path or name) and _copy_if_format(file, copy, b"TZif")
-    queries.ask("zone", f"[ -f {_ZONES}/{name} ] && echo own")
-    queries.ask("zones", f"[ -f {_ZONES}/UTC ] && echo own")
-    queries.ask("TZ", 'echo "$TZ"')
+    queries.add_query("zone", f"[ -f {_ZONES}/{name} ] && echo own")
+    queries.add_query("zones", f"[ -f {_ZONES}/UTC ] && echo own")
+    queries.add_query("TZ", 'echo "$TZ"')
 
     def variables() -> Changes:
         if not is_copied or (tz is None and queries.answers["TZ"]):
@@ -318,7 +318,7 @@ def prepare_zone(env: Env, host_env: Env, queries: ContainerQueries) -> Callable
     return variables
 
 
-def prepare_terminfo(env: Env, host_env: Env, queries: ContainerQueries) -> Callable[[], Changes]:
+def prepare_terminfo(env: Env, host_env: Env, queries: ContainerStartup) -> Callable[[], Changes]:
     """Give a container a copy of the terminfo entry for the user's TERM, if the image lacks it."""
     name, copies = env.get("TERM", ""), queries.folder / "terminfo"
     if not re.fullmatch(_SAFE_NAME, name):
@@ -329,7 +329,7 @@ def prepare_terminfo(env: Env, host_env: Env, queries: ContainerQueries) -> Call
     if not any(_copy_if_format(file, copies / entry, b"\x1a\x01", b"\x1e\x02") for file in files):
         return dict
     tests = " || ".join(f"[ -f {quote(f'{top}/{entry}')} ]" for top in _TERMINFO)
-    queries.ask("terminal", f"{tests} && echo own")
+    queries.add_query("terminal", f"{tests} && echo own")
     # With TERMINFO set, ncurses still searches its usual folders.
     return lambda: {} if queries.answers["terminal"] else {"TERMINFO": str(copies)}
 
@@ -396,7 +396,7 @@ def short_tmpdir(tmpdir: str) -> str:
     return str(link)
 
 
-def rename_root_command(argv: Sequence[str], env: Env, host_env: Env) -> str:
+def command_to_rename_root_user(argv: Sequence[str], env: Env, host_env: Env) -> str:
     """Return a shell command that gives the container's root account the user's name and home.
 
     Rootless Podman and `--fakeroot` make the user root, so `whoami`, NCCL and ssh would answer for

@@ -35,7 +35,7 @@ _ANY_CUDA_RUNTIME = "libcudart.so.[0-9][0-9]"
 def link_fabric_libraries(
     folder: Path, entry: ContainerEntry, needed: Sequence[str], bound: Sequence[str]
 ) -> list[str]:
-    """Link the fabric's libraries into `folder/lib`, and return what they lack in the container.
+    """Link the host's network libraries into `folder/lib`. Return what the container still lacks.
 
     A dependency is linked only if the image lacks it: the host's OpenSSL or zlib must not replace
     the image's.

@@ -10,8 +10,8 @@ from ezpz.cluster.schedulers import SCHEDULERS
 from ezpz.control.messages import UseGpus
 
 
-def node_masks(request: UseGpus, env: Mapping[str, str], is_cli_node: bool) -> dict[str, str]:
-    """Return the GPU masks to set on this node. `env` is what the launcher gave its agent."""
+def gpu_mask_env(request: UseGpus, env: Mapping[str, str], is_cli_node: bool) -> dict[str, str]:
+    """Return CUDA_VISIBLE_DEVICES and the like for this node, given the launcher's `env` there."""
     masks, from_scheduler = {}, {}
     for scheduler in SCHEDULERS:
         from_scheduler.update(scheduler.node_gpu_masks(env))
@@ -27,8 +27,8 @@ def node_masks(request: UseGpus, env: Mapping[str, str], is_cli_node: bool) -> d
     return masks
 
 
-def claimed_mask(vendor: str, claimed: Sequence[int], env: Mapping[str, str]) -> dict[str, str]:
-    """Return the mask that leaves only the claimed ones of the GPUs that `env` shows."""
+def claimed_gpu_env(vendor: str, claimed: Sequence[int], env: Mapping[str, str]) -> dict[str, str]:
+    """Return CUDA_VISIBLE_DEVICES or its like, narrowed to the GPUs that a launch has reserved."""
     # HIP takes CUDA's mask for its own, and counts within ROCR's.
     name, *aliases = (one for one in GPU_MASK_VARIABLES[vendor] if one != "ROCR_VISIBLE_DEVICES")
     shown = next((parse_gpu_mask(env[one]) for one in (name, *aliases) if one in env), None)
@@ -37,7 +37,7 @@ def claimed_mask(vendor: str, claimed: Sequence[int], env: Mapping[str, str]) ->
 
 
 def report_gpus(vendor: str, env: Mapping[str, str], in_image: bool) -> tuple[Any, ...]:
-    """Return this node's GPUs as the fields of a `NodeGpus`. The slow driver is asked at need."""
+    """Return this node's GPUs as a tuple of `NodeGpus` fields. Ask the slow driver if needed."""
     gpus = detect_gpus(env, wanted=vendor)
     if in_image or not gpus.count:
         gpus = detect_gpus_with_driver(env, vendor)

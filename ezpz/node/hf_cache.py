@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ezpz.common.text import InputError, read_text
-from ezpz.node.hook import hook_folder
+from ezpz.node.hook import py_hook_folder
 from ezpz.node.hook.hf_calls import NOTES_FILE
 
 _IN_CLOSE_NOWRITE, _IN_ISDIR = 0x10, 0x40000000
@@ -57,7 +57,7 @@ class HfCacheWatcher:
 
     def __init__(self, env: Mapping[str, str], run_folder: Path | None = None) -> None:
         self._hub, self._datasets = hf_hub_cache(env), hf_datasets_cache(env)
-        self._notes = hook_folder(run_folder) / NOTES_FILE if run_folder else None
+        self._notes = py_hook_folder(run_folder) / NOTES_FILE if run_folder else None
         self._watched: dict[int, Path] = {}
         self._read_in: dict[Path, set[str]] = collections.defaultdict(set)
         self._snapshots: list[Path] = []

@@ -23,7 +23,7 @@ from ezpz.control.channel import AgentInbox
 from ezpz.engines.base import ContainerEntry
 from ezpz.node import FABRIC_FOLDER, HF_REVISIONS_SUFFIX, container, hook, nested_launch
 from ezpz.node.hf_cache import HfCacheWatcher
-from ezpz.node.ranks import RankRunner, TaskGate
+from ezpz.node.ranks import RankRunner, RankStartBarrier
 from ezpz.node.stdio import InputRelay, OutputRelay
 
 _PIPES_PER_RANK = 2
@@ -42,7 +42,11 @@ class NodeJob:
     """
 
     def __init__(
-        self, command: list[str], gate: TaskGate, inbox: AgentInbox, env: MutableMapping[str, str]
+        self,
+        command: list[str],
+        gate: RankStartBarrier,
+        inbox: AgentInbox,
+        env: MutableMapping[str, str],
     ) -> None:
         self._command, self._host_env = command, env
         self._gate, self._folder, self._inbox, self._client = gate, gate.folder, inbox, inbox.client
@@ -59,7 +63,7 @@ class NodeJob:
         """On the first node, once its ranks have ended: what still holds the job's input."""
 
     def run(self, message: messages.Message | None, stack: contextlib.ExitStack) -> None:
-        """Follow the CLI's messages, beginning with this one, until the ranks have ended."""
+        """Prepare this node and run its ranks as ezpz's CLI directs, starting with `message`."""
         self._stack = stack  # The container stays open until it ends.
         with contextlib.ExitStack() as until_start:
             while message is not None and not isinstance(message, messages.StartRanks):
@@ -78,7 +82,7 @@ class NodeJob:
                     case messages.TryMasterAddresses(addresses, port):
                         reached = _first_reachable(addresses, port)
                         self._client.send(messages.MasterAddressReached(reached))
-                message = self._inbox.take()
+                message = self._inbox.next_message()
         if message is not None:
             self._run_ranks(message)
 
@@ -92,12 +96,12 @@ class NodeJob:
         self._env = {**dict.fromkeys(job.unset), **job.env, **entry.env}
         container.write_command_script(folder, job.cwd, self._env)
         self._warnings += entry.notes
-        unbound = container.check_command(folder, entry, job.cwd, self._command, is_first)
+        unbound = container.check_rank_command(folder, entry, job.cwd, self._command, is_first)
         if self._container and self._container.shown is None:  # The user has chosen the binds.
             self._warnings += unbound
             unbound = []
         if self._container and self._container.checks_torch:
-            self._warnings += container.check_image_torch(folder, entry, self._host_env)
+            self._warnings += container.check_torch_supports_gpus(folder, entry, self._host_env)
         self._write_rank_script()
         self._env |= masks
         gpus, architectures = report_gpus(), []
@@ -119,7 +123,7 @@ class NodeJob:
             listener = _reserve_master_port(port, job.port_is_fixed, self._stack)
             until_start.enter_context(listener)
             master = (self._client.own_address, listener.getsockname()[1])
-        self._gate.wait_for(job.tasks - 1, self._inbox.hung_up)
+        self._gate.wait_for_tasks(job.tasks - 1, self._inbox.hung_up)
         host = socket.gethostname()
         return messages.NodeReady(
             host, self._warnings, lacking, master, dangling, gpus, architectures, unbound
@@ -138,7 +142,7 @@ class NodeJob:
         connections = job.nodes * job.per_node if self._node == 0 else 0
         files = processes.open_files_needed(connections + _PIPES_PER_RANK * job.tasks)
         processes.allow_open_files(files)
-        with contextlib.suppress(OSError):  # check_command explains a missing folder.
+        with contextlib.suppress(OSError):  # check_rank_command explains a missing folder.
             os.chdir(job.cwd)
         for name in job.unset:  # The image's own value, if it has one, then applies.
             self._host_env.pop(name, None)
@@ -151,12 +155,12 @@ class NodeJob:
 
         from ezpz.node import gpu_masks
 
-        masks = gpu_masks.node_masks(gpus, self._host_env, gpus.cli_host == socket.gethostname())
+        masks = gpu_masks.gpu_mask_env(gpus, self._host_env, gpus.cli_host == socket.gethostname())
         if not gpus.vendor:
             return masks, tuple
         env = {**self._host_env, **masks, **self._job.env}
         if gpus.claimed:
-            masks |= gpu_masks.claimed_mask(gpus.vendor, gpus.claimed, env)
+            masks |= gpu_masks.claimed_gpu_env(gpus.vendor, gpus.claimed, env)
         arguments = (gpus.vendor, env | masks, bool(self._container))
         return masks, ThreadPoolExecutor().submit(gpu_masks.report_gpus, *arguments).result
 
@@ -205,7 +209,7 @@ class NodeJob:
         command = self._command
         if job.nested:
             env = {**self._host_env, **self._env}
-            variables, command = nested_launch.join_nodes(job, self._node, command, env)
+            variables, command = nested_launch.multinode_command(job, self._node, command, env)
             self._env |= variables
         relay = stdin = None
         if self._output:
@@ -215,7 +219,7 @@ class NodeJob:
             self._env |= stdin.variables
         container.write_command_script(folder, job.cwd, self._env, command, self._offer_scontrol())
         if is_first and job.nodes > 1:
-            start_daemon_thread(nested_launch.warn_if_unjoined, folder, client)
+            start_daemon_thread(nested_launch.warn_if_nodes_train_alone, folder, client)
         notes = None
         if is_first and job.metrics_note:
             notes = _StoreNotes(folder, job.metrics_note, {**self._host_env, **job.env})
@@ -243,7 +247,7 @@ class NodeJob:
             self._prepend("LD_PRELOAD", f"{FABRIC_FOLDER}/{name}" if is_bound else name)
         # It is unset for a CPU job, which may have been launched from a rank of a GPU job.
         self._env[hook.GPU_VARIABLE] = (self._gpus.vendor or "any") if self._gpus else None
-        self._prepend("PYTHONPATH", hook.install_hook(folder, job.wants_stacks))
+        self._prepend("PYTHONPATH", hook.install_sitecustomize_hook(folder, job.wants_stacks))
 
     def _offer_scontrol(self) -> Path | None:
         """In a container of a Slurm batch job, start a proxy for scontrol and return its folder."""

@@ -44,12 +44,12 @@ _ELF = struct.Struct("<4s36xQ10xHH")
 
 
 def kernel_cache_folder(scratch: str, cache_name: str) -> Path:
-    """Return the folder on this node's disk for an image's compiled kernels."""
+    """Return the folder on this node's disk for an image's Triton and Inductor caches."""
     return files.make_private_folder(scratch) / "compiled" / cache_name
 
 
 def prepare_compiler_caches(scratch: str, name: str, env: Mapping[str, str]) -> dict[str, str]:
-    """Make node-local cache folders for the compilers, and return the variables that name them."""
+    """Make node-local cache folders for Triton and other JITs. Return the variables naming them."""
     folder = kernel_cache_folder(scratch, name)
     variables = {key: str(folder / sub) for key, sub in _CACHE_VARIABLES.items() if key not in env}
     for cache in variables.values():
@@ -62,7 +62,7 @@ def prepare_compiler_caches(scratch: str, name: str, env: Mapping[str, str]) -> 
 
 
 def kernel_cache_key(folder: Path, root: Path = Path("/")) -> str:
-    """Return a hash of what compiled kernels depend on: CPU, GPU, driver and their own folder."""
+    """Return a hash of what Triton and Inductor caches depend on: CPU, GPU, driver and folder."""
     first_cpu = _read_or_empty(root / "proc/cpuinfo").partition("\n\n")[0]
     facts = [str(folder), *_CPU_FACT.findall(first_cpu)]
     for driver in _DRIVERS:
@@ -81,14 +81,14 @@ def _read_or_empty(file: Path) -> str:
         return ""
 
 
-def kernel_archive_version(pack: Path) -> str:
-    """Return a string that changes whenever an archive of compiled kernels is saved again."""
+def kernel_archive_fingerprint(pack: Path) -> str:
+    """Return the size and mtime of an archive of Triton and Inductor caches, to spot a new one."""
     status = pack.stat()
     return f"{status.st_size} {int(status.st_mtime)}"
 
 
 def describe_kernel_cache(scratch: str, cache_name: str, size: int) -> tuple[str, str, str, bool]:
-    """Return this node's kernel key, cache folder, archive version, and whether `size` fits."""
+    """Return the Triton and Inductor caches' key, folder, archive version, and if `size` fits."""
     folder = kernel_cache_folder(scratch, cache_name)
     has_kernels = any(_files(folder))  # A site's cleaner may have taken them.
     held = _read_or_empty(folder / "pack") if has_kernels else ""
@@ -97,7 +97,7 @@ def describe_kernel_cache(scratch: str, cache_name: str, size: int) -> tuple[str
 
 
 def unpack_kernel_archive(pack: str, version: str) -> str:
-    """Add an archive's kernels to this node's cache. Return the error, or an empty string.
+    """Unpack saved Triton and Inductor caches on this node. Return the error, or an empty string.
 
     Each file arrives by a rename, since another job may be using the cache.
     """
@@ -156,7 +156,7 @@ def _is_cut_short(file: Path, content: bytes) -> bool:
 
 
 class KernelCacheSaver:
-    """Saves the first node's kernels in the store every two minutes, since many jobs get killed."""
+    """Archives the first node's Triton and Inductor caches every two minutes, in case of a kill."""
 
     def __init__(self, request: SaveKernelCache, folder: Path) -> None:
         self._request, self._folder = request, folder
@@ -168,7 +168,7 @@ class KernelCacheSaver:
             self._save()
 
     def finish(self) -> None:
-        """Save the kernels a last time, and stop the periodic saves."""
+        """Archive the Triton and Inductor caches a last time, and stop the periodic saves."""
         self._is_over.set()
         self._save()
 
@@ -187,7 +187,7 @@ class KernelCacheSaver:
                 return
             self._write(pack, sorted(sizes))
             pack.with_suffix(TOO_LARGE_SUFFIX).unlink(missing_ok=True)
-            _note_saved(self._folder, kernel_archive_version(pack), sizes)
+            _note_saved(self._folder, kernel_archive_fingerprint(pack), sizes)
             _evict(pack, self._request.most_bytes)
 
     def _write(self, pack: Path, kernels: list[Path]) -> None:

@@ -34,15 +34,15 @@ class NestedLauncher(NamedTuple):
 
     @property
     def warning(self) -> str:
-        """The warning that an option makes this launcher train alone on each node."""
+        """The warning that an option of the user's makes torchrun or its like train on one node."""
         return (
             f"with `{self.confined_by}`, {self.name} trains alone on each node; "
             "drop that option, and ezpz joins the nodes into one world"
         )
 
 
-class NestedWorld(NamedTuple):
-    """The job's size, this node's index and the master's address, for a nested launcher."""
+class RendezvousSettings(NamedTuple):
+    """The job's size, this node's index and the master's address, for torchrun or Accelerate."""
 
     nodes: int
     per_node: int
@@ -64,21 +64,21 @@ def find_nested_launcher(command: Sequence[str]) -> NestedLauncher | None:
             if re.fullmatch(_PREFIX, name):
                 continue
             return None
-        options = " ".join(launcher_options(command[options_at:]))
+        options = " ".join(nested_launcher_options(command[options_at:]))
         confining = re.search(_SINGLE_NODE_OPTIONS, options)
         return NestedLauncher(name, options_at, confining[0] if confining else "")
     return None
 
 
-def launcher_options(words: Sequence[str]) -> list[str]:
-    """Return a nested launcher's own options: the words before its script or module."""
+def nested_launcher_options(words: Sequence[str]) -> list[str]:
+    """Return the options of torchrun or its like: the arguments before its script or module."""
     for number, word in enumerate(words):
         if word.endswith(".py") or word in ("-m", "--module"):
             return list(words[:number])
     return list(words)
 
 
-def torchrun_variables(world: NestedWorld) -> dict[str, str]:
+def torchrun_variables(world: RendezvousSettings) -> dict[str, str]:
     """Return the variables that tell torchrun of the other nodes. Its options win over them."""
     return {
         "PET_NNODES": str(world.nodes),
@@ -90,10 +90,10 @@ def torchrun_variables(world: NestedWorld) -> dict[str, str]:
     }
 
 
-def add_world_options(
-    name: str, words: Sequence[str], world: NestedWorld, env: Mapping[str, str | None]
+def add_rendezvous_options(
+    name: str, words: Sequence[str], world: RendezvousSettings, env: Mapping[str, str | None]
 ) -> tuple[dict[str, str], list[str]]:
-    """Return variables and arguments that tell a nested launcher of the job. The user's win."""
+    """Return rendezvous variables and options for Accelerate or DeepSpeed. The user's own win."""
     if name == "torchrun":
         return {}, list(words)
     if name == "deepspeed":
@@ -118,7 +118,7 @@ def force_accelerate_workers(
     With --cpu, one GPU per node or a configuration that is not distributed, it would start one
     process, which trains alone. Despite its name, --multi_gpu only hands over to torchrun.
     """
-    options = launcher_options(words)
+    options = nested_launcher_options(words)
     rest = words[len(options) :]
     wants_one = re.search(r"--num.processes[= ]1( |$)", " ".join(options))
     if wants_one or any(re.fullmatch(_ACCELERATE_MODES, word) for word in options):

@@ -15,38 +15,38 @@ from ezpz.node import hook, nested
 _FIRST_POLL_SECONDS, _FIRST_POLLS, _LATER_POLL_SECONDS = 0.5, 120, 30
 
 
-def join_nodes(
+def multinode_command(
     job: PrepareJob, node: int, command: list[str], env: Mapping[str, str | None]
 ) -> tuple[dict[str, str], list[str]]:
-    """Return the variables and the command that tell a nested launcher of the other nodes."""
+    """Return variables and a command with which the user's torchrun or its like spans all nodes."""
     assert job.nested
     name, options_at, _ = job.nested
     address, port = str(env["MASTER_ADDR"]), str(env["MASTER_PORT"])
-    world = nested.NestedWorld(job.nodes, job.per_node, node, address, port)
+    world = nested.RendezvousSettings(job.nodes, job.per_node, node, address, port)
     variables = {}
     if name == "torchrun" or options_at is None:
         defaults = nested.torchrun_variables(world)
         variables = {key: value for key, value in defaults.items() if env.get(key) is None}
     if options_at is None:  # A script calls the launcher, so the hook must add the options.
         return variables | {hook.WORLD_VARIABLE: " ".join(map(str, world))}, command
-    more, words = nested.add_world_options(name, command[options_at:], world, env)
+    more, words = nested.add_rendezvous_options(name, command[options_at:], world, env)
     return variables | more, [*command[:options_at], *words]
 
 
-def warn_if_unjoined(folder: Path, client: ControlClient) -> None:
-    """Watch the ranks' processes, and warn once of a nested launcher that would train alone."""
+def warn_if_nodes_train_alone(folder: Path, client: ControlClient) -> None:
+    """Watch the ranks, and warn once if they start a torchrun or Accelerate that trains alone."""
     for polls in itertools.count():
         time.sleep(_FIRST_POLL_SECONDS if polls < _FIRST_POLLS else _LATER_POLL_SECONDS)
         for pid in processes.process_family((), processes.run_marker_entry(folder)):
             entries = processes.read_proc_list(pid, "environ")
             env = dict(entry.partition("=")[::2] for entry in entries)
-            warning = unjoined_warning(processes.read_proc_list(pid, "cmdline"), env, folder)
+            warning = train_alone_warning(processes.read_proc_list(pid, "cmdline"), env, folder)
             if env and warning:
                 client.send(NodeWarning(warning))
                 return
 
 
-def unjoined_warning(command: Sequence[str], env: Mapping[str, str], folder: Path) -> str | None:
+def train_alone_warning(command: Sequence[str], env: Mapping[str, str], folder: Path) -> str | None:
     """Return a warning if a process is a torchrun or Accelerate that knows of no other node."""
     launcher = nested.find_nested_launcher(command)
     if not launcher or launcher.name == "deepspeed":
@@ -56,9 +56,9 @@ def unjoined_warning(command: Sequence[str], env: Mapping[str, str], folder: Pat
     if launcher.name == "torchrun":
         is_told = "PET_NNODES" in env
     else:
-        has_hook = str(hook.hook_folder(folder)) in env.get("PYTHONPATH", "").split(":")
+        has_hook = str(hook.py_hook_folder(folder)) in env.get("PYTHONPATH", "").split(":")
         is_told = has_hook and hook.WORLD_VARIABLE in env
-    options = " ".join(nested.launcher_options(command[launcher.options_at :]))
+    options = " ".join(nested.nested_launcher_options(command[launcher.options_at :]))
     if is_told or re.search(r"--(nnodes|num.machines)", options):
         return None
     return (

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Sequence
 
 from ezpz.control.messages import Message, RankOutput, RanksExited, RelayOutput, StderrPiece
-from ezpz.node.rank_errors import TAIL_BYTES, find_last_error, is_lost_peer_error, mask_numbers
+from ezpz.node.rank_errors import TAIL_BYTES, find_last_error, is_lost_peer_error, zero_out_numbers
 
 STDOUT, STDERR = 1, 2
 RANK_LABEL = re.compile(rb"^\[rank\d+\]: ?", re.MULTILINE)
@@ -96,7 +96,7 @@ def split_lines(text: bytes) -> list[bytes]:
     return re.findall(rb"[^\n]*\n|[^\n]+", text)
 
 
-def label_lines(who: str, text: bytes) -> bytes:
+def prefix_lines(who: str, text: bytes) -> bytes:
     """Put `[who] ` before each line of output, as the log files have it."""
     label = f"[{who}] ".encode(errors="replace")
     return label + text.removesuffix(b"\n").replace(b"\n", b"\n" + label) + b"\n"
@@ -124,8 +124,8 @@ class LineFilter:
                 last.append(line)
         return b"".join(shown)
 
-    def take_hidden(self, writer: int) -> bytes:
-        """Return and forget the lines that were dropped from the end of a writer's stderr."""
+    def pop_dropped_lines(self, writer: int) -> bytes:
+        """Return and forget the lines that were filtered out at the end of one process's stderr."""
         return b"".join(self._hidden.pop(writer, ()))
 
 
@@ -142,7 +142,7 @@ def _key(text: bytes) -> bytes:
 def _traceback_key(text: bytes) -> bytes:
     """Ranks with one error differ in its numbers, but not in those of its frames."""
     lines = _key(text).decode("latin-1").split("\n")
-    masked = (line if line.startswith("  ") else mask_numbers(line) for line in lines)
+    masked = (line if line.startswith("  ") else zero_out_numbers(line) for line in lines)
     return "\n".join(masked).encode("latin-1")
 
 
@@ -253,7 +253,7 @@ class _RepeatFolder:
 
 
 def output_batch_size(rules: RelayOutput) -> int:
-    """Return how many bytes of output are sent, and credited, without waiting for more."""
+    """Return how many bytes of the ranks' output make a batch that is sent without further wait."""
     return min(rules.window // 2, 1 << 17)
 
 
@@ -294,8 +294,8 @@ class OutputBatcher:
         return len(self._stdout) + len(self._log) + self._repeats.size
 
     @property
-    def next_due(self) -> float:
-        """The time at which `due` should next be called, if nothing else happens."""
+    def next_send_time(self) -> float:
+        """The time at which the ranks' buffered output or exit statuses are next due to be sent."""
         times = [self.exits_due, *(self._buffers[key].deadline for key in self._unfinished)]
         if self._has_output:
             times.append(self._last_sent + self._rules.interval)
@@ -310,16 +310,16 @@ class OutputBatcher:
         else:
             self._unfinished.discard((rank, stream))
 
-    def end(self, rank: int, status: int, now: float) -> None:
+    def end_rank(self, rank: int, status: int, now: float) -> None:
         """Take a rank's exit status, and release its unfinished lines."""
         self._release(rank, STDOUT)
         self._release(rank, STDERR)
         error = self._buffers[rank, STDERR].last_error() if status else ""
-        kind = (status, mask_numbers(error) if error else "")
+        kind = (status, zero_out_numbers(error) if error else "")
         if alike := self._exits.get(kind):
             self._exits[kind] = alike._replace(local_ranks=[*alike.local_ranks, rank])
         else:
-            hidden = self._filter.take_hidden(rank) if status else b""
+            hidden = self._filter.pop_dropped_lines(rank) if status else b""
             self._exits[kind] = RanksExited([rank], status, error, kind[1], hidden)
         self._running -= 1
         self.exits_due = min(self.exits_due, now + _EXITS_SECONDS)
@@ -328,8 +328,8 @@ class OutputBatcher:
         if status and not is_lost_peer_error(error):
             self._has_told_a_cause = True
 
-    def due(self, now: float, room: float = math.inf) -> list[Message]:
-        """Return the messages to send now. Small output waits for more, unless it fills `room`."""
+    def messages_due(self, now: float, room: float = math.inf) -> list[Message]:
+        """Return the ranks' output and exits to send now. Small output waits, up to `room`."""
         for rank, stream in sorted(self._unfinished):
             if self._buffers[rank, stream].deadline <= now:
                 self._release(rank, stream)
@@ -353,14 +353,14 @@ class OutputBatcher:
             return
         rules, self._has_output = self._rules, True
         if rules.is_logged:
-            self._log += label_lines(f"rank {self._first_rank + rank} {self._host}", text)
+            self._log += prefix_lines(f"rank {self._first_rank + rank} {self._host}", text)
         for piece, is_traceback in split_tracebacks(text) if stream == STDERR else [(text, False)]:
             if rules.looks_for_progress and not self._saw_progress and not is_traceback:
                 self._saw_progress = bool(re.search(_STEP, piece))
             if rules.uses_launcher_stdio:
                 self._print_here(stream, piece)
             elif is_traceback:
-                self._filter.take_hidden(rank)  # The hidden lines are no longer its last.
+                self._filter.pop_dropped_lines(rank)  # The hidden lines are no longer its last.
                 self._repeats.add_traceback(rank, piece)
             elif stream == STDERR:
                 self._repeats.add_text(rank, self._filter.filter_lines(rank, piece, is_stderr=True))

@@ -14,10 +14,12 @@ from ezpz.cluster.schedulers import scheduler_named
 from ezpz.engines.base import IGNORE_SIGNALS
 
 
-def watch_job(name: str, env: Mapping[str, str], on_attached: Callable[[], None]) -> Iterator[int]:
+def watch_job_suspend_and_end(
+    name: str, env: Mapping[str, str], on_attached: Callable[[], None]
+) -> Iterator[int]:
     """Yield SIGSTOP and SIGCONT as the job is suspended and resumed, and SIGKILL when it ends.
 
-    `on_attached` is called once the scheduler `name` knows the shell. If it refuses, nothing comes.
+    `on_attached` runs once scheduler `name` adopts a dummy process. If it refuses, nothing comes.
     """
     scheduler, argv = scheduler_named(name), ["/bin/sh", "-c", f"{IGNORE_SIGNALS}; echo; read -r _"]
     sentinel = Popen(argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True)

@@ -27,7 +27,7 @@ _KILLED_WORKER = re.compile(r"^Root Cause .*\n.*\n(?:  .*\n)*? .* Signal \d+ \((
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d[\d.]*( [KMG]iB| bytes)?")
 
 
-def mask_numbers(error: str) -> str:
+def zero_out_numbers(error: str) -> str:
     """Replace an error's numbers with 0, since ranks with one error differ in sizes and pids."""
     return _NUMBER.sub("0", error)
 

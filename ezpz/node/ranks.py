@@ -43,8 +43,8 @@ class _TaskReport(NamedTuple):
     value: int
 
 
-class TaskGate:
-    """Holds a node's other launcher tasks in `task.sh` until the agent lets their ranks start."""
+class RankStartBarrier:
+    """Holds back a node's other srun or mpiexec tasks until the node is ready to start ranks."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -57,19 +57,19 @@ class TaskGate:
         self._gate = _make_open_fifo(folder / "gate")
 
     def close(self) -> None:
-        """End the tasks that still wait at the gate."""
+        """End the srun or mpiexec tasks that are still waiting to start their ranks."""
         if not self._is_open:
             time.sleep(_LINGER_SECONDS)  # A task gives up once it has seen the gate come and go.
         os.close(self._gate)
 
-    def wait_for(self, count: int, hung_up: threading.Event) -> None:
-        """Wait until this many tasks are at the gate, or until the CLI has hung up."""
+    def wait_for_tasks(self, count: int, hung_up: threading.Event) -> None:
+        """Block until this many srun or mpiexec tasks wait to start, or ezpz's CLI has hung up."""
         with self._arrival:
             while len(self._checked_in) < count and not hung_up.is_set():
                 self._arrival.wait(_LINGER_SECONDS)
 
-    def open_gate(self) -> None:
-        """Let every waiting task start its rank."""
+    def release_ranks(self) -> None:
+        """Let every waiting srun or mpiexec task on this node start its rank."""
         self._is_open = True
         os.write(self._gate, b"\n" * len(self._checked_in))
 
@@ -111,8 +111,8 @@ class SignalDeduplicator:
     def __init__(self) -> None:
         self._last: dict[int, tuple[str, float]] = {}
 
-    def note(self, number: int, route: str, now: float) -> None:
-        """Record that the ranks have received this signal by this route."""
+    def record_delivery(self, number: int, route: str, now: float) -> None:
+        """Record that the ranks got a signal, and how: directly, from Slurm or from ezpz's CLI."""
         self._last[number] = (route, now)
 
     def is_new(self, number: int, route: str, now: float) -> bool:
@@ -124,7 +124,7 @@ class SignalDeduplicator:
                 return False
             if route != first_route and now - first_time < _SAME_SIGNAL_SECONDS:
                 return False
-        self.note(number, route, now)
+        self.record_delivery(number, route, now)
         return True
 
 
@@ -137,7 +137,7 @@ class RankRunner:
     def __init__(
         self,
         job: messages.PrepareJob,
-        gate: TaskGate,
+        gate: RankStartBarrier,
         entry: ContainerEntry,
         inbox: AgentInbox,
         relay: OutputRelay | None,
@@ -155,7 +155,7 @@ class RankRunner:
         self._deduplicator = SignalDeduplicator()
         self._is_in_vm = False
         """Whether the programs' pids are those of an engine's virtual machine."""
-        self._notices: dict[int, signals.NoticeDelivery] = {}
+        self._notices: dict[int, signals.WarningSignalPlanner] = {}
         """The latest warning of each kind, by its signal. 0 is the one before the wall time."""
         self._attached = threading.Event()
         """Set once the scheduler `job.untracked_by` can tell this node of the job's end."""
@@ -170,7 +170,7 @@ class RankRunner:
         self._on_success, self._is_first_node = on_success, env["GROUP_RANK"] == "0"
         for number in processes.JOB_SIGNALS:
             signal.signal(number, self._on_own_signal)
-        self._gate.open_gate()
+        self._gate.release_ranks()
         first = subprocess.Popen(
             ["/bin/sh", str(self._folder / "rank")],
             stdin=self._stdin.pipe if self._stdin else None,
@@ -187,10 +187,10 @@ class RankRunner:
             self._relay.finish()
 
     def _serve_messages(self) -> None:
-        for message in iter(self._inbox.take, None):
+        for message in iter(self._inbox.next_message, None):
             match message:
-                case messages.OutputCredit(size) if self._relay:
-                    self._relay.add_credit(size)
+                case messages.AckRankOutput(size) if self._relay:
+                    self._relay.grow_send_window(size)
                 case messages.SignalRanks(number, is_echo=True):
                     self._note_outside_signal(number, self._job.grace)
                     self._later(ECHO_WAIT_SECONDS, partial(self._signal_if_new, number, "cli"))
@@ -198,7 +198,7 @@ class RankRunner:
                     self._work.put(partial(self._signal, number))
                 case messages.WarnOfWalltime():
                     self._work.put(partial(self._notify, 0))
-                case messages.ReleaseNotice(number):
+                case messages.SendHeldWarningSignal(number):
                     self._work.put(partial(self._release_notice, number))
                 case messages.CollectStacks():
                     start_daemon_thread(self._send_stacks)
@@ -208,7 +208,7 @@ class RankRunner:
 
     def _on_cli_gone(self) -> None:
         if self._relay:
-            self._relay.add_credit(math.inf)
+            self._relay.grow_send_window(math.inf)
         if self._stdin:
             self._stdin.released.set()
         if self._job.untracked_by and not self._attached.is_set():
@@ -223,9 +223,9 @@ class RankRunner:
 
     def _follow_scheduler(self, env: Mapping[str, str]) -> None:
         """Stop, continue and kill the ranks when the scheduler does so to the job."""
-        from ezpz.node.pbs_sentinel import watch_job
+        from ezpz.node.pbs_sentinel import watch_job_suspend_and_end
 
-        for number in watch_job(self._job.untracked_by, env, self._attached.set):
+        for number in watch_job_suspend_and_end(self._job.untracked_by, env, self._attached.set):
             self._work.put(partial(self._signal, number))
 
     def _send_stacks(self) -> None:
@@ -278,7 +278,7 @@ class RankRunner:
         if not (self._running or self._has_failed or self._ending_signal):
             self._on_success()
         if self._relay:
-            self._relay.end(rank, status)
+            self._relay.end_rank(rank, status)
             return
         error = ""
         if status:  # A lone rank keeps the terminal, so its Python writes its exception to a file.
@@ -311,7 +311,7 @@ class RankRunner:
 
     def _on_own_signal(self, number: int, _: object) -> None:
         # This cannot wait in the queue, where the CLI's copy of the signal may be ahead of it.
-        self._deduplicator.note(number, "process", time.monotonic())
+        self._deduplicator.record_delivery(number, "process", time.monotonic())
         self._note_outside_signal(number, self._job.grace)
         self._work.put(partial(self._client.send, messages.NodeSignalled(number)))
         # The ranks have the signal too, unless they are the engine's children and not the job's.
@@ -338,7 +338,7 @@ class RankRunner:
         if number in (signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT):
             pids = _without_shm_manager(processes.process_family(self._live_pids(), self._marker))
         elif number in ENDING_SIGNALS:
-            pids = {pid for root in self._roots() for pid in signals.ending_signal_targets(root)}
+            pids = {pid for root in self._roots() for pid in signals.pids_to_signal_on_stop(root)}
         else:
             self._notify(number, is_delivered)
             return
@@ -357,26 +357,29 @@ class RankRunner:
 
     def _notify(self, number: int, is_delivered: bool = False) -> None:
         if is_delivered:
-            self._client.send(messages.NoticeReport(number, [number]))
+            self._client.send(messages.WarningSignalStatus(number, [number]))
             self._signalled |= {program.pid for program in self._find_programs()}
             return
-        self._notices[number] = signals.NoticeDelivery(number, self._job.warn_signal)
+        self._notices[number] = signals.WarningSignalPlanner(number, self._job.warn_signal)
         self._poll_notice(self._notices[number], None, _FIRST_POLL_SECONDS)
 
     def _release_notice(self, number: int) -> None:
         if notice := self._notices.get(number):
-            due, report = notice.release()
+            due, report = notice.release_held()
             self._client.send(report)
             self._deliver(due)
 
     def _poll_notice(
-        self, notice: signals.NoticeDelivery, reported: messages.NoticeReport | None, pause: float
+        self,
+        notice: signals.WarningSignalPlanner,
+        reported: messages.WarningSignalStatus | None,
+        pause: float,
     ) -> None:
         """Deliver a warning now, and again later for as long as it is the latest of its kind."""
         if self._notices[notice.number] is not notice or (reported and self._ending_signal):
             return
         ranks = self._job.per_node - (self._job.tasks - len(self._running))
-        due, report = notice.update(self._find_programs(), ranks)
+        due, report = notice.signals_to_send(self._find_programs(), ranks)
         if report != reported:  # This goes first, or a rank's exit could overtake it.
             self._client.send(report)
         self._deliver(due)
@@ -397,13 +400,13 @@ class RankRunner:
                 self._signalled.update(pids)
 
     def _find_programs(self) -> list[signals.RankProgram]:
-        roots, notes = self._roots(), signals.read_handler_notes(self._folder)
+        roots, notes = self._roots(), signals.read_signal_handlers(self._folder)
         self._is_in_vm = self._entry.is_remote and not roots
         if self._is_in_vm:
-            return signals.programs_from_notes(self._roots_in_vm(), notes)
+            return signals.rank_programs_without_proc(self._roots_in_vm(), notes)
         if not Path("/proc/self").exists():
             notes = {pid: note for pid, note in notes.items() if processes.is_alive(pid)}
-            return signals.programs_from_notes(roots, notes)
+            return signals.rank_programs_without_proc(roots, notes)
         tree = signals.ProcessTree(notes)
         return [program for root in roots for program in tree.programs(root)]
 

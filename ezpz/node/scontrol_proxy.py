@@ -22,7 +22,7 @@ exit "$status"
 
 
 def start_scontrol_proxy(folder: Path, env: Mapping[str, str]) -> Path:
-    """Write an `scontrol` that a thread answers from the host, and return its folder for PATH."""
+    """Make a stand-in `scontrol` for the container that asks the host's. Return its PATH folder."""
     proxy = folder / "scontrol"
     proxy.mkdir()
     os.mkfifo(proxy / "requests")

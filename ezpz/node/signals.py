@@ -18,7 +18,7 @@ from typing import Literal, NamedTuple
 
 from ezpz.common import processes
 from ezpz.common.processes import USER_SIGNALS, WARNING_SIGNALS
-from ezpz.control.messages import NoticeReport
+from ezpz.control.messages import WarningSignalStatus
 from ezpz.node import hook
 from ezpz.node.nested import find_nested_launcher
 
@@ -30,7 +30,7 @@ _CATCH_ALL = signal.SIGVTALRM
 _MAX_SCRIPT_BYTES = 1 << 20
 
 
-def ending_signal_targets(pid: int) -> list[int]:
+def pids_to_signal_on_stop(pid: int) -> list[int]:
     """Return the processes that should get a signal which is to end the rank `pid`.
 
     Its helpers do not: a DataLoader worker that dies takes the training loop with it, before the
@@ -44,12 +44,12 @@ def ending_signal_targets(pid: int) -> list[int]:
             # A pipeline's `tee` ends with its input. If it went first, the program could not print.
             is_piped = _proc_link(child.pid, "fd/0").startswith("pipe:")
             if not (is_piped and re.fullmatch(_FILTERS, child.name)):
-                targets += ending_signal_targets(child.pid)
+                targets += pids_to_signal_on_stop(child.pid)
     return targets
 
 
-class HandlerNote(NamedTuple):
-    """What one of the ranks' Pythons has reported about itself and its signal handlers."""
+class SignalHandlers(NamedTuple):
+    """What a rank's Python process has reported: its parent, role and the signals it handles."""
 
     parent: int
     kind: str
@@ -58,7 +58,7 @@ class HandlerNote(NamedTuple):
 
 
 class RankProgram(NamedTuple):
-    """A process of a rank that a warning signal may be meant for, and the signals that it takes."""
+    """A rank's process that may be signalled before the wall time, and the signals it catches."""
 
     pid: int
     handled: frozenset[int]
@@ -71,20 +71,20 @@ class RankProgram(NamedTuple):
     is_rank: bool = False
 
 
-def read_handler_notes(folder: Path) -> dict[int, HandlerNote]:
-    """Return what the ranks' Pythons have reported, by their pids inside the container."""
+def read_signal_handlers(folder: Path) -> dict[int, SignalHandlers]:
+    """Return which signals each of the ranks' Python processes handles, by pid in the container."""
     notes = {}
-    for file in hook.hook_folder(folder).glob("handlers/*"):
+    for file in hook.py_hook_folder(folder).glob("handlers/*"):
         with contextlib.suppress(OSError, ValueError):
             parent, kind, *numbers = file.read_text().split()
-            notes[int(file.name)] = HandlerNote(int(parent), kind, frozenset(map(int, numbers)))
+            notes[int(file.name)] = SignalHandlers(int(parent), kind, frozenset(map(int, numbers)))
     return notes
 
 
-def programs_from_notes(
-    roots: Iterable[int], notes: Mapping[int, HandlerNote]
+def rank_programs_without_proc(
+    roots: Iterable[int], notes: Mapping[int, SignalHandlers]
 ) -> list[RankProgram]:
-    """Return the ranks' programs where /proc cannot show them: on macOS, or in an engine's VM."""
+    """Return the ranks' processes from their own reports, where /proc lacks them (macOS, a VM)."""
     if not notes:
         return [RankProgram(root, frozenset(), _ALL_SIGNALS) for root in roots]
     programs = []
@@ -98,16 +98,16 @@ def programs_from_notes(
 
 
 class ProcessTree:
-    """A snapshot of this machine's processes, in which to find the ranks' programs."""
+    """A snapshot of this machine's processes, in which to find the ranks' training programs."""
 
-    def __init__(self, notes: Mapping[int, HandlerNote]) -> None:
+    def __init__(self, notes: Mapping[int, SignalHandlers]) -> None:
         self._notes = notes
         self._children: dict[int, list[int]] = collections.defaultdict(list)
         for process in processes.process_table().values():
             self._children[process.parent].append(process.pid)
 
     def programs(self, pid: int) -> list[RankProgram]:
-        """Return the programs at and below `pid`, without their wrappers and their workers."""
+        """Return the user's programs at and below `pid`, without wrappers or DataLoader workers."""
         lines = "".join(processes.read_proc_list(pid, "status")).splitlines()
         status = dict(line.partition(":")[::2] for line in lines)
         if not status:
@@ -213,11 +213,11 @@ class PendingSignal(NamedTuple):
     """False if only a library catches it. The program gets it again if it installs a handler."""
 
 
-class NoticeDelivery:
-    """Decides which signals carry one warning to a node's programs, and when. It does no I/O.
+class WarningSignalPlanner:
+    """Decides which of a node's processes get which signal, and when, to warn of the job's end.
 
-    `number` is the signal that came from outside, or 0 for the warning before the wall time.
-    `warn_signal` is the one that the user chose for warnings, or 0.
+    `number` is the signal that came from outside, or 0 for ezpz's warning before the wall time.
+    `warn_signal` is the one that the user chose for warnings, or 0. The class does no I/O.
     """
 
     def __init__(self, number: int, warn_signal: int) -> None:
@@ -229,10 +229,10 @@ class NoticeDelivery:
         self._is_first_update, self._has_seen_python, self._is_released = True, False, False
         self._ranks = 0
 
-    def update(
+    def signals_to_send(
         self, programs: Sequence[RankProgram], ranks: int
-    ) -> tuple[list[PendingSignal], NoticeReport]:
-        """Given the current programs, return the signals to send now and a report for the CLI.
+    ) -> tuple[list[PendingSignal], WarningSignalStatus]:
+        """Return the warning signals to send to the ranks' processes now, and a status report.
 
         The rest are held, so that all nodes can send theirs at one moment. A signal from outside
         has come to all nodes at once, so it is held only for a handler that is installed later.
@@ -251,19 +251,21 @@ class NoticeDelivery:
         self._held = [] if goes_now else [one for one in due if one.is_handled]
         return self._mark_sent([one for one in due if one not in self._held])
 
-    def release(self) -> tuple[list[PendingSignal], NoticeReport]:
-        """Return the signals that were held back, and a report for the CLI. Hold no more."""
+    def release_held(self) -> tuple[list[PendingSignal], WarningSignalStatus]:
+        """Return the warning signals that awaited other nodes, and a report. Hold no more."""
         self._is_released = True
         held, self._held = self._held, []
         return self._mark_sent(held)
 
-    def _mark_sent(self, due: list[PendingSignal]) -> tuple[list[PendingSignal], NoticeReport]:
+    def _mark_sent(
+        self, due: list[PendingSignal]
+    ) -> tuple[list[PendingSignal], WarningSignalStatus]:
         self._sent.update(due, (one._replace(is_handled=False) for one in due))
         self._warned |= {one.pid for one in due if one.is_handled} & self._mains
         numbers = sorted({int(one.number) for one in self._sent})
         held = sum(one.pid in self._mains for one in self._held)
         unready = max(0, self._ranks - len(self._warned) - held)
-        return due, NoticeReport(self.number, numbers, held, unready)
+        return due, WarningSignalStatus(self.number, numbers, held, unready)
 
     def _choose(self, program: RankProgram) -> PendingSignal | None:
         pid, number = program.pid, self.number

@@ -17,8 +17,8 @@ _HELPERS = re.compile(
 
 
 def collect_stacks(folder: Path, signal_all: Callable[[int], None]) -> dict[int, str]:
-    """Return the stack of each rank's main thread, with the innermost call last."""
-    found = [file for file in hook.hook_folder(folder).glob("stacks/*") if file.stem.isdecimal()]
+    """Return the Python stack trace of each rank's main thread, with the innermost call last."""
+    found = [file for file in hook.py_hook_folder(folder).glob("stacks/*") if file.stem.isdecimal()]
     files = sorted(found, key=lambda file: int(file.suffix[1:]))
     signal_all(signal.SIGURG)
     deadline, texts = time.monotonic() + 2, ["(not yet)"]
@@ -38,7 +38,7 @@ def collect_stacks(folder: Path, signal_all: Callable[[int], None]) -> dict[int,
 
 
 def group_ranks_by_stack(stacks: Mapping[int, str]) -> RankStacks:
-    """Return the message that lists each distinct stack once, with the ranks that are in it."""
+    """Return a message that lists each distinct Python stack trace once, with the ranks in it."""
     ranks_by_stack: dict[str, list[int]] = {}
     for rank, stack in sorted(stacks.items()):
         ranks_by_stack.setdefault(stack, []).append(rank)

@@ -24,7 +24,7 @@ _MAX_LAST_BLOCKS = 16
 
 
 class OutputRelay:
-    """Reads the stdout and stderr of a node's ranks, and sends them to the CLI in batches.
+    """Reads the stdout and stderr of a node's ranks, and sends them to the ezpz CLI in batches.
 
     Only a window of bytes is on its way at a time. So ranks wait for a slow reader, and the CLI's
     memory stays small. `ranks` are the global ranks, but the methods count from 0 on the node.
@@ -51,24 +51,24 @@ class OutputRelay:
         self._selector.register(self._wakings, selectors.EVENT_READ)
         start_daemon_thread(self._run)
 
-    def add_credit(self, size: float) -> None:
-        """Allow this many more bytes of output to be sent to the CLI."""
+    def grow_send_window(self, size: float) -> None:
+        """Let this node send this many more bytes of its ranks' output, as flow control."""
         with self._condition:
             self._credit += size
             self._condition.notify()
 
-    def end(self, rank: int, status: int) -> None:
-        """Send the CLI the rest of a rank's output, whatever the credit, and its exit status."""
+    def end_rank(self, rank: int, status: int) -> None:
+        """Send ezpz's CLI an ended rank's last output, despite flow control, and its status."""
         with self._condition:
             self._drain(rank, STDOUT)
             self._drain(rank, STDERR)
-            self._batcher.end(rank, status, time.monotonic())
+            self._batcher.end_rank(rank, status, time.monotonic())
             self._send(time.monotonic())
             self._condition.notify()
         os.write(self._waker, b"!")
 
     def finish(self) -> None:
-        """Send the CLI what the ranks' child processes wrote after the ranks had ended."""
+        """Send the ezpz CLI what the ranks' child processes wrote after the ranks had ended."""
         with self._condition:
             for rank, stream in self._pipes:
                 self._drain(rank, stream)
@@ -81,7 +81,7 @@ class OutputRelay:
                 while self._credit <= self._batcher.size:
                     self._condition.wait(self._seconds_until(self._batcher.exits_due))
                     self._send(time.monotonic())
-                wait = self._seconds_until(self._batcher.next_due)
+                wait = self._seconds_until(self._batcher.next_send_time)
             ready = [key.data for key, _ in self._selector.select(wait)]
             if None in ready:
                 os.read(self._wakings, _BLOCK)
@@ -117,7 +117,7 @@ class OutputRelay:
                 return
 
     def _send(self, now: float) -> None:
-        if messages := self._batcher.due(now, room=self._credit):
+        if messages := self._batcher.messages_due(now, room=self._credit):
             self._credit -= sum(one.size for one in messages if isinstance(one, RankOutput))
             self._client.send(*messages)
 
@@ -150,7 +150,7 @@ class InputRelay:
         start_daemon_thread(self._serve, socket.create_server(path, family=socket.AF_UNIX))
 
     def handle(self, message: messages.Message) -> None:
-        """Act on a message from the CLI if it is about standard input."""
+        """Act on a message from the ezpz CLI if it is about standard input."""
         match message:
             case messages.StdinData(data):
                 self._blocks.put(data)
@@ -158,7 +158,7 @@ class InputRelay:
                 start_daemon_thread(self._take_line, self.pipe)
             case messages.DebuggerLine(data):
                 self._lines.put(data)
-            case messages.ReleaseStdin():
+            case messages.StdinNoLongerNeeded():
                 self.released.set()
 
     def _feed(self, write_end: int) -> None:

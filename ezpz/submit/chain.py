@@ -38,7 +38,7 @@ def failure_signature(outcome: LaunchOutcome) -> str:
     if outcome.cause in _MACHINE_CAUSES:
         return outcome.cause
     error = outcome.rank_error
-    text = error.message if error else rank_errors.mask_numbers(outcome.failure or "")
+    text = error.message if error else rank_errors.zero_out_numbers(outcome.failure or "")
     # It is stored, and a program's message may hold a secret.
     return f"{outcome.status} {zlib.crc32(text.encode(errors='replace')):x}"
 

@@ -11,7 +11,7 @@ from ezpz.common.errors import UsageError, did_you_mean
 from ezpz.engines import engine_class, engine_names
 from ezpz.fabric.choice import check_recipe_name
 from ezpz.fabric.default_recipes import DEFAULT_RECIPE_NAMES, USER_RECIPE
-from ezpz.launch.plan import require_one_world
+from ezpz.launch.plan import refuse_per_node_training
 from ezpz.launch.prepare import find_launcher_in_script
 from ezpz.launch.request import RankCounts
 from ezpz.launch.resources import choose_layout
@@ -39,7 +39,7 @@ def check_submitted_launch(
         hosts = {f"node{number + 1}": 1 for number in range(min(nodes, 100_000))}
         layout = choose_layout(Allocation(hosts, "any"), counts, {})
         nested = find_nested_launcher(command) or find_launcher_in_script(command)
-        require_one_world(nested, len(layout.hosts))
+        refuse_per_node_training(nested, len(layout.hosts))
     image = given["image"]
     if image and image != "ezpz" and not is_project_image(image):
         engine = given["engine"] or job.env.get("EZPZ_ENGINE") or (site and site.container.engine)

@@ -20,7 +20,7 @@ from ezpz.common.secrets import redact_command
 from ezpz.launch.diagnosis import LaunchOutcome, NodesFailed
 from ezpz.launch.prepare import PreparedLaunch
 from ezpz.node.container import CommandNotFound
-from ezpz.node.hook import install_hook
+from ezpz.node.hook import install_sitecustomize_hook
 from ezpz.runs.listing import last_step_in_job
 from ezpz.runs.submitted import SubmittedRun
 from ezpz.store import RUN_FOLDER_VARIABLE, encode_run_folder, submitted_run_folder
@@ -111,7 +111,7 @@ class SubmittedJob:
             if self._snapshot:
                 overrides = self._snapshot.overrides_for(command, in_image=False)
                 notes = tempfile.mkdtemp(dir=self._run.snapshot / "said")
-                paths = [install_hook(Path(notes), False), env.get("PYTHONPATH")]
+                paths = [install_sitecustomize_hook(Path(notes), False), env.get("PYTHONPATH")]
                 env |= {NOTES_VARIABLE: notes, "PYTHONPATH": ":".join(filter(None, paths))}
                 command, env = overrides.command, {**env, **overrides.variables}
                 self._snapshot.note_ranks_start()
@@ -133,7 +133,7 @@ class SubmittedJob:
             why = f"the job's set-up ended with {status}; see its log"
             self._end(LaunchOutcome(status or 1, why))
 
-    def adapt(self, prepared: PreparedLaunch) -> PreparedLaunch:
+    def use_submitted_files(self, prepared: PreparedLaunch) -> PreparedLaunch:
         """Return the launch, with what its ranks need in order to read the submitted files."""
         if not self._snapshot:
             return prepared

@@ -39,7 +39,7 @@ class JobSnapshot:
         self._name = f"{job}-{os.urandom(4).hex()}"
         self._timeline = os.devnull
         with contextlib.suppress(OSError):  # A full store is no reason to lose the job.
-            self._timeline = self._snapshot.new_timeline(self._name)
+            self._timeline = self._snapshot.new_job_state_log(self._name)
         self._is_shell = False  # Whether the command is anything but Python.
         self._edited: list[str] = []
         self._unmounted: list[str] = []
@@ -55,19 +55,21 @@ class JobSnapshot:
         snapshot = self._snapshot
         if script_started:
             for timeline in map(str, self._folder.glob("timelines/*")):
-                ends = (at for at, state in hook.read_timeline(timeline) if state == hook.OVER)
+                ends = (at for at, state in hook.read_job_states(timeline) if state == hook.OVER)
                 script_started = max([script_started, *ends])
-            hook.append_to_timeline(self._timeline, hook.SHELL, script_started)
-        hook.append_to_timeline(self._timeline, hook.LAUNCH)
+            hook.log_job_state(self._timeline, hook.SHELL, script_started)
+        hook.log_job_state(self._timeline, hook.LAUNCH)
         for mounted in self._folder.glob("mounted/*") if is_alone else ():  # Of a killed job.
             self._write_back(mounted)
         is_over = threading.Event()
         start_daemon_thread(self._heartbeat, is_over)
-        self._edited = list(filter(snapshot.differs, filter(snapshot.is_edited, snapshot.files)))
-        if not hook.read_timeline(self._timeline):  # The run's own changes would pass for edits.
+        self._edited = list(
+            filter(snapshot.differs_from_copy, filter(snapshot.is_user_edited, snapshot.files))
+        )
+        if not hook.read_job_states(self._timeline):  # The run's own changes would pass for edits.
             for path, (kind, _, _) in snapshot.files.items():
                 if kind != hook.TEXT and path not in self._edited:
-                    snapshot.release(path)
+                    snapshot.retire_copy(path)
         if names := _list_paths(self._edited):
             text = f"{names} changed since the submission; its Python reads the earlier files."
             print_log_line(text)
@@ -103,11 +105,11 @@ class JobSnapshot:
     def has_run_changed_code(self) -> bool:
         """Whether the run itself has rewritten any of its source files."""
         code = (path for path in self._snapshot.files if path.endswith(PROGRAM_SUFFIXES))
-        return any(map(self._snapshot.is_released, code))
+        return any(map(self._snapshot.is_copy_retired, code))
 
     def note_ranks_start(self) -> None:
         """Note in the job's timeline that its command is starting."""
-        hook.append_to_timeline(self._timeline, hook.SHELL if self._is_shell else hook.PROGRAM)
+        hook.log_job_state(self._timeline, hook.SHELL if self._is_shell else hook.PROGRAM)
 
     def overrides_for(self, command: Sequence[str], in_image: bool) -> SnapshotOverrides:
         """Return the command, variables and binds with which ranks read the submitted files."""
@@ -134,8 +136,8 @@ class JobSnapshot:
         for path in itertools.islice(filter(hook.is_regular_file, texts), _MOST_MOUNTS):
             copy = Path(f"{self._folder}/mounted/{self._name}{path}")
             copy.parent.mkdir(parents=True, exist_ok=True)
-            mounted[path] = str(shutil.copy2(self._snapshot.copy_of(path), copy))
-            self._snapshot.mark_edited(path)  # Under the mount, the ranks cannot see the edit.
+            mounted[path] = str(shutil.copy2(self._snapshot.copy_path(path), copy))
+            self._snapshot.mark_user_edited(path)  # Under the mount, the ranks cannot see the edit.
         return mounted
 
     def _with_submitted_script(self, command: Sequence[str]) -> list[str]:
@@ -148,10 +150,10 @@ class JobSnapshot:
             at = next((n for n, word in enumerate(command) if n and not word.startswith("-")), 0)
         script = Path(command[at])
         path = str(script.parent.resolve() / script.name)
-        is_frozen = path in self._snapshot.files and not self._snapshot.is_released(path)
+        is_frozen = path in self._snapshot.files and not self._snapshot.is_copy_retired(path)
         if not (is_frozen and (at or "/" in command[0])):
             return list(command)
-        copy = Path(self._snapshot.copy_of(path))
+        copy = Path(self._snapshot.copy_path(path))
         shell = list(command[:at]) or _interpreter_of(copy)
         if any(map(_is_shell_program, shell[:2])):
             # Scripts find their neighbours through $0 or BASH_SOURCE, so those must stay right.
@@ -176,12 +178,12 @@ class JobSnapshot:
         return script
 
     def _finish(self) -> None:
-        hook.append_to_timeline(self._timeline, hook.OVER)
+        hook.log_job_state(self._timeline, hook.OVER)
         for script in self._temporary_scripts:
             script.unlink(missing_ok=True)
         self._write_back(self._folder / "mounted" / self._name)
-        self._snapshot.classify_changes()
-        states = {state for _, state in hook.read_timeline(self._timeline)}
+        self._snapshot.decide_who_changed_files()
+        states = {state for _, state in hook.read_job_states(self._timeline)}
         saw_no_python = hook.SHELL in states and hook.PYTHON not in states
         if self._unmounted and self._is_shell and saw_no_python:
             print_log_line(
@@ -196,15 +198,15 @@ class JobSnapshot:
             path, status = f"/{copy.relative_to(mounted)}", copy.stat()
             if (status.st_size, status.st_mtime_ns) == self._snapshot.files[path][1:]:
                 continue
-            self._snapshot.release(path)
-            files = Path(self._snapshot.released_copy_of(path)), Path(path), copy
+            self._snapshot.retire_copy(path)
+            files = Path(self._snapshot.retired_copy_path(path)), Path(path), copy
             before, live, written = (file.read_bytes() if file.exists() else b"" for file in files)
             if before.endswith(b"\n") and live.startswith(before) and written.startswith(before):
                 with Path(path).open("ab") as stream:  # The user and the run only added lines.
                     stream.write(written[len(before) :])
                 continue
             if live:
-                self._snapshot.save_replaced(path, live)
+                self._snapshot.back_up_edited_content(path, live)
             with atomic_write(Path(path), is_durable=False) as partial:
                 shutil.copy2(copy, partial)
         shutil.rmtree(mounted, ignore_errors=True)

@@ -44,7 +44,7 @@ def broadcast(
 
     def by_mpi(agents: AgentGroup) -> None:
         sender.run(agents, uses_mpi=True)
-        if status.unsettled(agents.hosts):
+        if status.pending_hosts(agents.hosts):
             status.mpi_failure = status.mpi_failure or "its agents were lost"
 
     run_with_agent_restarts(group, status, sender.run, by_mpi if use_mpi else None)
@@ -118,7 +118,7 @@ class _Sender:
             return routes
 
         try:
-            agents.gather(agents.watched(request), hosts, status, listen)
+            agents.gather(agents.heartbeat_request(request), hosts, status, listen)
         finally:
             chunk_server.close()
         if source.failure:
@@ -133,7 +133,7 @@ class _Sender:
             self._report_slow(hosts, " Only slow nodes are still receiving.")
             return
         for node, failure in left.items():
-            agents.gathering.fail(node, failure)
+            agents.gathering.fail_node(node, failure)
 
     def _report_slow(self, hosts: Sequence[str], ending: str = "") -> None:
         if new := sorted(set(hosts) - self._reported):
@@ -147,7 +147,7 @@ class _Sender:
         """Fail the hosts on which another broadcast to the same path came later."""
         results = HostResults()
         agents.call(hosts, results, was_replaced, self._task._asdict())
-        for host, is_replaced in results.values_of(hosts).items():
+        for host, is_replaced in results.return_values_of(hosts).items():
             if is_replaced:
                 del self.status.done[host]
                 self.status.failures[host] = _REPLACED

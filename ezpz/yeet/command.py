@@ -147,7 +147,7 @@ def show_node_caches(clean: bool, options: YeetOptions) -> None:
     group = find_host_group(allocation, options.launcher, _say)
     stage_dir = find_stage_dir(allocation)
     results = call_on_hosts(group, inspect_image_cache, stage_dir, clean and not options.dry_run)
-    caches = results.values_of(group.hosts)
+    caches = results.return_values_of(group.hosts)
     if options.as_json:
         print_json({"images": caches, "failed": results.failed})
     else:

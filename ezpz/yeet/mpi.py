@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from ezpz.common.processes import start_daemon_thread
-from ezpz.control.messages import BroadcastRoute, MpiFailed
+from ezpz.control.messages import BroadcastRoute, MpiBroadcastFailed
 from ezpz.yeet import chunks
 from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkStore, CopyAbandoned
 from ezpz.yeet.tcp import ChunkTransport, TcpTransport
@@ -51,7 +51,7 @@ class MpiTransport(ChunkTransport):
         except CopyAbandoned:
             pass
         except (OSError, RuntimeError) as error:
-            self._tcp.tell(MpiFailed(str(error)))
+            self._tcp.tell(MpiBroadcastFailed(str(error)))
             with self._turning:
                 self._carried = set()
                 self._tcp.follow(self._latest or route)

@@ -124,7 +124,7 @@ class BroadcastRouter:
                     self._suspect(corrupt_from)
                 if self._is_current(node, route):
                     self._note_lost_parent(node, stripe, now)
-            case messages.MpiFailed(reason):
+            case messages.MpiBroadcastFailed(reason):
                 status.mpi_failure = status.mpi_failure or reason
 
     def _is_current(self, node: int, route: int) -> bool:
@@ -260,7 +260,7 @@ class BroadcastRouter:
         gathering = self._gathering
         if gathering.heard:
             # An agent cannot speak while it is inside MPI_Init, which may hang.
-            gathering.excuse_silence(time)
+            gathering.reset_silence_timeouts(time)
             if time - self._last_news > _MPI_START_SECONDS:
                 self._status.mpi_failure = f"it did not start within {_MPI_START_SECONDS} s"
                 gathering.give_up_on_launcher()

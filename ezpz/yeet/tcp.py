@@ -67,7 +67,7 @@ def _connect(connection: socket.socket, address: Address, secret: str, patience:
     connection.connect(address)
     _set_timeout(connection, patience)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    channel.handshake_as_caller(connection, secret, _SERVICE)
+    channel.handshake_as_client(connection, secret, _SERVICE)
 
 
 def fetch_manifest(address: Address, secret: str, size: int) -> bytes:
@@ -115,7 +115,7 @@ class ChunkServer:
         with connection, contextlib.suppress(OSError, CopyAbandoned, EzpzError):
             _set_timeout(connection, STALL_SECONDS)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            channel.handshake_as_listener(connection, self._secret, _SERVICE)
+            channel.handshake_as_server(connection, self._secret, _SERVICE)
             self._answer(connection)
         self._connections.discard(connection)
 

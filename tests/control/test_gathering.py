@@ -68,7 +68,7 @@ def drive(gathering, events, rng, unreachable=()):
 
 def gathering_of(count, order=ORDER):
     gathering = ReplyGatherer([f"n{node}" for node in range(count)], start_timeout=100, now=0)
-    gathering.give(order, range(count), now=0)
+    gathering.ask_nodes(order, range(count), now=0)
     return gathering
 
 

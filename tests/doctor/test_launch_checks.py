@@ -11,7 +11,7 @@ from ezpz.cluster.sites import choose_site
 from ezpz.doctor import launch_checks
 from ezpz.fabric.choice import FabricProof
 from ezpz.fabric.logs import ProbeVerdict
-from ezpz.launch.fabric_trial import LaunchTrialNodes
+from ezpz.launch.fabric_trial import FabricTestNodes
 
 
 @pytest.fixture
@@ -21,8 +21,8 @@ def site_file_after_trial(monkeypatch):
             return ProbeVerdict(reason="it crashed")
         return ProbeVerdict(FabricProof("xccl", "cxi", "", 2e10, 2, "today"))
 
-    monkeypatch.setattr(LaunchTrialNodes, "stage_and_run", lambda *_: "")
-    monkeypatch.setattr(LaunchTrialNodes, "probe", probe)
+    monkeypatch.setattr(FabricTestNodes, "stage_and_run", lambda *_: "")
+    monkeypatch.setattr(FabricTestNodes, "probe", probe)
     return lambda launch: list(launch_checks._try_recipes(launch))[-1].message
 
 

@@ -14,7 +14,7 @@ from ezpz.common.errors import EzpzError
 from ezpz.fabric import trial
 from ezpz.fabric.choice import FabricProof
 from ezpz.fabric.logs import ProbeRun, ProbeVerdict, judge_probe_run
-from ezpz.launch.fabric_trial import FabricChooser, LaunchTrialNodes
+from ezpz.launch.fabric_trial import FabricChooser, FabricTestNodes
 from ezpz.launch.plan import fabric_context
 from ezpz.launch.request import LaunchRequest
 
@@ -92,8 +92,8 @@ class Machine:
         self.libraries = {name: str(Path(name).absolute()) for name in SLINGSHOT}
         for name in SLINGSHOT:
             Path(name).write_text("version 1")
-        monkeypatch.setattr(LaunchTrialNodes, "stage_and_run", self._find_torch)
-        monkeypatch.setattr(LaunchTrialNodes, "probe", lambda *arguments: self._try(*arguments))
+        monkeypatch.setattr(FabricTestNodes, "stage_and_run", self._find_torch)
+        monkeypatch.setattr(FabricTestNodes, "probe", lambda *arguments: self._try(*arguments))
 
     def _find_torch(self, *_):
         return "" if self.has_torch else "no-torch"
@@ -269,10 +269,10 @@ def test_however_many_recipes_hang_the_trial_ends_in_its_time(recipes, monkeypat
 def test_a_recipe_that_the_nodes_lack_gives_way_to_the_next_unless_it_was_asked_for(machine):
     ready = at_site("aurora")
     chooser = FabricChooser(ready, lambda text, level: machine.said.append(text))
-    chooser.rule_out("mpi-kvs", "no libcxi")
+    chooser.rule_out_recipe("mpi-kvs", "no libcxi")
     assert machine.said == ["Recipe mpi-kvs is passed over: no libcxi"]
     assert chooser.choose(ready.plan()).candidate.recipe.name == "mpi"
     with pytest.raises(EzpzError, match="cannot use Slingshot: no libcxi"):
-        FabricChooser(at_site("aurora", TRAIN._replace(fabric="ofi")), print).rule_out(
+        FabricChooser(at_site("aurora", TRAIN._replace(fabric="ofi")), print).rule_out_recipe(
             "ofi", "no libcxi"
         )

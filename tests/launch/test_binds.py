@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ezpz.engines.base import Bind, without_bind
-from ezpz.launch.binds import add_data_binds, unbound_path_in_error
+from ezpz.launch.binds import add_binds_for_data_paths, unbound_path_in_error
 from ezpz.node.binds import BindFinder
 from ezpz.store import ImagePaths
 
@@ -31,8 +31,10 @@ def bound(top, *arguments, links=(), cwd="home/project", **env):
         (top / name).symlink_to(target if target.startswith(".") else top / target)
     words = [word.replace("TOP", str(top)) for word in arguments]
     env = {name: str(top / value) for name, value in {"HOME": "home", **env}.items()}
-    add_data_binds(found := sight(top), top / cwd, top / "home/project", words, env, ["CHOSEN"])
-    return [str(Path(path).relative_to(top)) for path in found.added]
+    add_binds_for_data_paths(
+        found := sight(top), top / cwd, top / "home/project", words, env, ["CHOSEN"]
+    )
+    return [str(Path(path).relative_to(top)) for path in found.binds]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from ezpz.launch.diagnosis import (
     RunningJob,
     diagnose_failure,
 )
-from ezpz.launch.retry import FailoverFiles
+from ezpz.launch.retry import FailoverLogDir
 
 HOSTS = ["n1", "n2", "n3", "n4"]
 
@@ -48,11 +48,11 @@ def test_no_node_is_blamed_if_more_than_half_and_more_than_one_fail_alike():
 
 def test_a_rank_with_no_stack_is_the_odd_one():
     hang = HangInvestigation(RunningJob(["n1", "n2"], 2, 2), "no output")
-    hang.add(0, RankStacks({"  a\n": [0, 1]}))
-    hang.add(1, RankStacks({"  a\n": [3]}))
-    outcome, report = hang.conclude({0: 0b11, 1: 0b11})
+    hang.add_stacks(0, RankStacks({"  a\n": [0, 1]}))
+    hang.add_stacks(1, RankStacks({"  a\n": [3]}))
+    outcome, report = hang.outcome_and_stacks({0: 0b11, 1: 0b11})
     assert outcome.blamed == ["n2"] and "rank 2 on n2:\n  (no stack" in report
-    outcome, _ = hang.conclude({0: 0b11})
+    outcome, _ = hang.outcome_and_stacks({0: 0b11})
     assert not outcome.blamed and outcome.failure.endswith("had already ended, with 0")
 
 
@@ -98,8 +98,8 @@ def test_it_finds_good_nodes_if_there_are_enough_and_blames_only_bad_ones(seed):
     working, broken = rng.randint(1, len(hosts)), set(rng.sample(hosts, rng.randint(0, 4)))
     failover, why = FailoverPolicy(hosts, working, None, None), None
     while not why:
-        assert len(set(failover.active)) == working
-        guilty = [host for host in failover.active if host in broken]
+        assert len(set(failover.active_hosts)) == working
+        guilty = [host for host in failover.active_hosts if host in broken]
         seen = rng.sample(guilty, rng.randint(1, len(guilty))) if guilty else []
         if not seen:
             why = failover.after_attempt(LaunchOutcome(0)).stop_reason
@@ -120,8 +120,8 @@ def test_more_spares_than_the_job_has_are_refused():
 def test_its_files_move_when_the_working_directory_cannot_take_them():
     Path("logs").touch()
     warnings = []
-    FailoverFiles(Path("kept"), warnings.append, os.environ).write_bad(["n2"])
+    FailoverLogDir(Path("kept"), warnings.append, os.environ).write_bad_nodes(["n2"])
     assert next(Path("kept").glob("*/bad_nodes.txt")).read_text() == "n2\n"
     assert "its files go to kept/failover-" in warnings[0]
     with pytest.raises(EzpzError, match="give --log-dir a folder"):
-        FailoverFiles(Path("logs"), warnings.append, os.environ)
+        FailoverLogDir(Path("logs"), warnings.append, os.environ)

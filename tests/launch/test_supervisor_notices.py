@@ -15,14 +15,14 @@ from ezpz.control.events import (
 )
 from ezpz.control.messages import (
     CollectStacks,
-    NoticeReport,
     RanksExited,
-    ReleaseNotice,
+    SendHeldWarningSignal,
     SignalRanks,
+    WarningSignalStatus,
 )
 from ezpz.launch.diagnosis import FailoverPolicy, RunningJob
 from ezpz.launch.request import RunOptions
-from ezpz.launch.supervisor import PrintMessage, RankSupervisor
+from ezpz.launch.supervisor import PrintLogLine, RankSupervisor
 
 
 class Job:
@@ -36,7 +36,7 @@ class Job:
         for event in events:
             for action in self.supervisor.handle(event, self.now):
                 self.orders += action.messages if isinstance(action, SendToNodes) else ()
-                self.lines += [action.text] if isinstance(action, PrintMessage) else ()
+                self.lines += [action.text] if isinstance(action, PrintLogLine) else ()
 
     def wait(self, seconds):
         for _ in range(seconds):
@@ -46,7 +46,7 @@ class Job:
     def warn(self):
         self.happen(
             WalltimeWarningDue(),
-            *(NodeMessage(node, NoticeReport(0, [SIGTERM])) for node in (0, 1)),
+            *(NodeMessage(node, WarningSignalStatus(0, [SIGTERM])) for node in (0, 1)),
         )
         self.orders.clear()
 
@@ -104,11 +104,11 @@ def test_a_program_that_outlives_its_wrapper_may_go_on_saving():
 def test_a_notice_that_nobody_could_take_cuts_nothing_short(number):
     job = Job()
     job.happen(CliSignalled(number) if number else WalltimeWarningDue())
-    job.happen(*(NodeMessage(node, NoticeReport(number, [], unready=1)) for node in (0, 1)))
+    job.happen(*(NodeMessage(node, WarningSignalStatus(number, [], unready=1)) for node in (0, 1)))
     job.wait(1)
     assert "no handler for SIGUSR1, SIGTERM or SIGUSR2" in job.lines[-1]
     assert not job.end().is_cut_short
-    assert job.supervisor.undelivered == ([number] if number else [])
+    assert job.supervisor.undelivered_signals == ([number] if number else [])
 
 
 @pytest.mark.parametrize("does_the_other_follow", [True, False])
@@ -116,25 +116,25 @@ def test_late_handlers_are_released_together(does_the_other_follow):
     job = Job()
     job.happen(
         WalltimeWarningDue(),
-        *(NodeMessage(node, NoticeReport(0, [], unready=1)) for node in (0, 1)),
+        *(NodeMessage(node, WarningSignalStatus(0, [], unready=1)) for node in (0, 1)),
     )
-    job.happen(NodeMessage(0, NoticeReport(0, [], held=1)))
+    job.happen(NodeMessage(0, WarningSignalStatus(0, [], held=1)))
     job.wait(5)
-    assert ReleaseNotice(0) not in job.orders
+    assert SendHeldWarningSignal(0) not in job.orders
     if does_the_other_follow:
-        job.happen(NodeMessage(1, NoticeReport(0, [], held=1)))
+        job.happen(NodeMessage(1, WarningSignalStatus(0, [], held=1)))
     job.wait(1 if does_the_other_follow else 6)
-    assert job.orders[-1] == ReleaseNotice(0)
+    assert job.orders[-1] == SendHeldWarningSignal(0)
 
 
 def test_a_handler_on_one_rank_alone_gets_the_warning_as_soon_as_all_nodes_have_looked():
     job = Job()
-    job.happen(WalltimeWarningDue(), NodeMessage(0, NoticeReport(0, [], held=1)))
+    job.happen(WalltimeWarningDue(), NodeMessage(0, WarningSignalStatus(0, [], held=1)))
     job.wait(1)
-    assert ReleaseNotice(0) not in job.orders
-    job.happen(NodeMessage(1, NoticeReport(0, [], unready=1)))
+    assert SendHeldWarningSignal(0) not in job.orders
+    job.happen(NodeMessage(1, WarningSignalStatus(0, [], unready=1)))
     job.wait(1)
-    assert job.orders[-1] == ReleaseNotice(0)
-    job.happen(NodeMessage(0, NoticeReport(0, [SIGTERM])))
+    assert job.orders[-1] == SendHeldWarningSignal(0)
+    job.happen(NodeMessage(0, WarningSignalStatus(0, [SIGTERM])))
     job.wait(1)
     assert job.lines[-1].startswith("1 of 2 ranks got SIGTERM")

@@ -14,7 +14,7 @@ from ezpz.engines.apptainer_build import flags_for_builds
 from ezpz.engines.base import STARTUP_SCRIPT, Bind, image_env_changes
 from ezpz.node import container_env
 from ezpz.node.binds import find_node_binds
-from ezpz.node.container_env import ContainerQueries, merge_search_paths
+from ezpz.node.container_env import ContainerStartup, merge_search_paths
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_the_users_settings_for_nccl_lose_only_the_hosts_plugins(binds, tmp_path
 
 def test_nodes_add_nothing_for_a_guest_and_nothing_writable_under_a_read_only_bind():
     def shown(**changes):
-        return plan(slurm("a"), TRAIN._replace(**changes)).container.open_message().shown
+        return plan(slurm("a"), TRAIN._replace(**changes)).container.as_agent_message().shown
 
     assert shown(untrusted_home="/guest/home") is None and shown(auto_bind=False) is None
     assert {"/local", "/data", "/home/me"} <= {*shown(binds=["/local:/data:ro"])}
@@ -104,18 +104,18 @@ def test_a_guests_variables_copy_no_file_of_the_users(tmp_path):
     for value in (str(secret), f":{secret}", f"../../..{secret}", "secret"):
         env = dict.fromkeys(("LANG", "TZ", "TERM"), value)
         env |= dict.fromkeys(("LOCPATH", "TERMINFO"), str(tmp_path)) | {"TZDIR": str(secret.parent)}
-        queries = ContainerQueries(folder)
+        queries = ContainerStartup(folder)
         container_env.prepare_locale(env, os.environ, queries, [])
-        container_env.prepare_zone(env, os.environ, queries)
+        container_env.prepare_time_zone(env, os.environ, queries)
         container_env.prepare_terminfo(env, os.environ, queries)
     assert not list(folder.iterdir())
 
 
 def test_the_answers_to_queries_stay_apart(tmp_path):
-    queries = ContainerQueries(tmp_path)
-    queries.ask("odd", r"printf 'a=b\nc\n'")
-    queries.ask("broken", "no-such-program")
-    queries.ask("last", "echo yes")
+    queries = ContainerStartup(tmp_path)
+    queries.add_query("odd", r"printf 'a=b\nc\n'")
+    queries.add_query("broken", "no-such-program")
+    queries.add_query("last", "echo yes")
     queries.write()
     subprocess.run(["sh", STARTUP_SCRIPT], check=True)
     answers = [queries.answers[key] for key in ("odd", "broken", "last", "unasked")]
@@ -128,9 +128,9 @@ def test_a_zone_and_a_terminal_that_the_image_lacks_are_copied(tmp_path):
         (tmp_path / "host" / name).write_bytes(content)
     env = {"TZ": "Mars", "TERM": "odd", "LANG": "C"}
     host_env = dict.fromkeys(("TZDIR", "TERMINFO"), str(tmp_path / "host"))
-    queries = ContainerQueries(tmp_path)
+    queries = ContainerStartup(tmp_path)
     locale = container_env.prepare_locale(env, host_env, queries, [])
-    zone = container_env.prepare_zone(env, host_env, queries)
+    zone = container_env.prepare_time_zone(env, host_env, queries)
     terminal = container_env.prepare_terminfo(env, host_env, queries)
     queries.write()
     subprocess.run(["sh", STARTUP_SCRIPT], check=True)

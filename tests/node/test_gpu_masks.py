@@ -1,14 +1,14 @@
 import pytest
 
 from ezpz.control.messages import UseGpus
-from ezpz.node.gpu_masks import claimed_mask, node_masks
+from ezpz.node.gpu_masks import claimed_gpu_env, gpu_mask_env
 
 CUDA, HIP, ZE = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
 
 
 def ranks_mask(name, inherited, env, is_cli_node=False):
     order = UseGpus("cuda", {name: inherited}, "first", (), False)
-    return {**env, **node_masks(order, env, is_cli_node)}.get(name)
+    return {**env, **gpu_mask_env(order, env, is_cli_node)}.get(name)
 
 
 @pytest.mark.parametrize(
@@ -47,4 +47,4 @@ def test_a_task_that_ssh_started_gets_the_mask_from_the_file_of_pbss_hook(tmp_pa
     ],
 )
 def test_a_claim_picks_among_the_nodes_own(vendor, env, expected):
-    assert claimed_mask(vendor, [1, 2], env) == expected
+    assert claimed_gpu_env(vendor, [1, 2], env) == expected

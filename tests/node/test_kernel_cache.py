@@ -46,7 +46,7 @@ def test_only_finished_kernels_come_along_and_no_lock():
     Path(folder).mkdir(parents=True)
     assert (
         kernel_cache.unpack_kernel_archive(
-            shutil.copy(pack, folder), kernel_cache.kernel_archive_version(pack)
+            shutil.copy(pack, folder), kernel_cache.kernel_archive_fingerprint(pack)
         )
         == ""
     )
@@ -54,7 +54,7 @@ def test_only_finished_kernels_come_along_and_no_lock():
     assert {str(file.relative_to(folder)): file.read_bytes() for file in files} == whole
     assert kernel_cache.describe_kernel_cache("node", "image", 0)[
         2
-    ] == kernel_cache.kernel_archive_version(pack)
+    ] == kernel_cache.kernel_archive_fingerprint(pack)
 
 
 def test_a_job_that_compiles_nothing_new_writes_nothing():

@@ -10,12 +10,12 @@ from ezpz.control.messages import PrepareJob
 from ezpz.launch.prepare import find_launcher_in_script
 from ezpz.node import hook
 from ezpz.node.nested import (
-    NestedWorld,
-    add_world_options,
+    RendezvousSettings,
+    add_rendezvous_options,
     find_nested_launcher,
     force_accelerate_workers,
 )
-from ezpz.node.nested_launch import join_nodes, unjoined_warning
+from ezpz.node.nested_launch import multinode_command, train_alone_warning
 
 HOME = {"HF_HOME": "."}
 WORLD = (
@@ -26,11 +26,13 @@ WORLD = (
 
 def test_accelerate_gets_its_world_before_the_users_options():
     assert find_nested_launcher(["accelerate", "launch", "--cpu", "x.py"]).options_at == 2
-    _, words = add_world_options(
-        "accelerate", ["--use_fsdp"], NestedWorld(2, 4, 1, "n1", "29400"), HOME
+    _, words = add_rendezvous_options(
+        "accelerate", ["--use_fsdp"], RendezvousSettings(2, 4, 1, "n1", "29400"), HOME
     )
     assert " ".join(words) == f"{WORLD} --use_fsdp"
-    _, words = add_world_options("accelerate", ["x.py"], NestedWorld(1, 1, 0, "n1", "29400"), HOME)
+    _, words = add_rendezvous_options(
+        "accelerate", ["x.py"], RendezvousSettings(1, 1, 0, "n1", "29400"), HOME
+    )
     assert "--multi_gpu" not in words
 
 
@@ -102,13 +104,16 @@ def test_what_a_script_is_sure_to_call(script, name, confined_by):
     ],
 )
 def test_one_that_would_train_alone_is_seen_as_it_runs(line, env, warning):
-    why = unjoined_warning(line.split(), env, Path("/run"))
+    why = train_alone_warning(line.split(), env, Path("/run"))
     assert warning in why if warning else why is None
 
 
 def test_the_hook_gives_a_scripts_accelerate_its_world(tmp_path):
     Path("accelerate").write_text("import sys; print(*sys.argv[1:])")
-    env = {"PYTHONPATH": hook.install_hook(tmp_path, False), hook.WORLD_VARIABLE: "2 4 1 n1 29400"}
+    env = {
+        "PYTHONPATH": hook.install_sitecustomize_hook(tmp_path, False),
+        hook.WORLD_VARIABLE: "2 4 1 n1 29400",
+    }
     argv = [sys.executable, "accelerate", "launch", "--use_fsdp", "x.py"]
     assert subprocess.check_output(argv, env=env, text=True) == f"launch {WORLD} --use_fsdp x.py\n"
 
@@ -116,9 +121,9 @@ def test_the_hook_gives_a_scripts_accelerate_its_world(tmp_path):
 def test_a_scripts_launcher_gets_the_world_in_variables_and_the_users_own_win():
     job = PrepareJob(*[None] * 16)._replace(nodes=2, per_node=4, nested=("torchrun", None, ""))
     env = {"MASTER_ADDR": "n1", "MASTER_PORT": "29400", "PET_NPROC_PER_NODE": "1"}
-    variables, command = join_nodes(job, 1, ["./run.sh"], env)
+    variables, command = multinode_command(job, 1, ["./run.sh"], env)
     assert command == ["./run.sh"] and variables[hook.WORLD_VARIABLE] == "2 4 1 n1 29400"
     assert variables["PET_NNODES"] == "2" and "PET_NPROC_PER_NODE" not in variables
     job = job._replace(nested=("deepspeed", 1, ""))
     command = ["deepspeed", "--master_port=29400", "x.py"]
-    assert join_nodes(job, 1, ["deepspeed", "x.py"], env) == ({}, command)
+    assert multinode_command(job, 1, ["deepspeed", "x.py"], env) == ({}, command)

@@ -28,10 +28,10 @@ class Screen:
         """Return what is shown."""
         shown = b""
         for node in nodes or range(len(self.nodes)):
-            for output in decode_messages(b"".join(map(encode_message, self.nodes[node].due(1))))[
-                0
-            ]:
-                shown += output.stdout + self.transcript.fold(node, output.stderr, 0)
+            for output in decode_messages(
+                b"".join(map(encode_message, self.nodes[node].messages_due(1)))
+            )[0]:
+                shown += output.stdout + self.transcript.drop_repeats(node, output.stderr, 0)
         return shown.decode()
 
 
@@ -49,7 +49,7 @@ def test_tracebacks_that_differ_only_in_numbers_are_shown_once_with_their_count(
     for rank in range(1200):
         screen.write(rank, f"12:00:{rank % 60:02} loading\n{error(rank)}")
     assert screen.flush() == f"12:00:00 loading\n{error(0)}"
-    assert screen.transcript.counts(math.inf) == [
+    assert screen.transcript.repeat_summaries(math.inf) == [
         "1,200 ranks (0-1199) printed this, shown once: 12:00:00 loading (and 1 more)"
     ]
 
@@ -65,8 +65,8 @@ def test_a_node_sends_its_ranks_like_ends_in_two_rounds():
     folding, messages = OutputBatcher(RelayOutput(interval=1), "n1", 0, 12), []
     for rank in range(12):
         folding.write(rank, STDERR, traceback(f"KeyError: {rank}").encode(), 0)
-        folding.end(rank, 1, 0)
-        messages += folding.due(0)
+        folding.end_rank(rank, 1, 0)
+        messages += folding.messages_due(0)
     assert list(map(type, messages)) == [RankOutput, RanksExited, RankOutput, RanksExited]
     assert [len(output.stderr) for output in messages[::2]] == [1, 1]
     assert [exited.local_ranks for exited in messages[1::2]] == [[0], list(range(1, 12))]
@@ -117,7 +117,10 @@ def test_a_line_comes_again_after_thousands_of_others():
 def test_a_prompt_waits_only_a_moment_for_its_newline():
     folding = OutputBatcher(RelayOutput(), "n1", 0, 1)
     folding.write(0, STDOUT, b"(Pdb) ", now=0)
-    assert folding.due(0) == [] and folding.due(folding.next_due)[0].stdout == b"(Pdb) "
+    assert (
+        folding.messages_due(0) == []
+        and folding.messages_due(folding.next_send_time)[0].stdout == b"(Pdb) "
+    )
 
 
 def test_a_chain_of_exceptions_is_one_piece():
@@ -141,9 +144,9 @@ def test_progress_as_training_programs_print_it(line):
     folding = OutputBatcher(RelayOutput(looks_for_progress=True), "n1", 0, 1)
     folding.write(0, STDOUT, b"max_steps=100 warmup_step=5 epochs: 3\n", 0)
     folding.write(0, STDERR, traceback("KeyError: step 5").encode(), 0)
-    assert not folding.due(1)[0].shows_progress
+    assert not folding.messages_due(1)[0].shows_progress
     folding.write(0, STDOUT, f"{line}\n".encode(), 1)
-    assert folding.due(1)[0].shows_progress
+    assert folding.messages_due(1)[0].shows_progress
 
 
 def test_ranks_are_named_briefly():
@@ -161,8 +164,8 @@ def test_a_ranks_own_repeats_are_all_shown_whichever_end_forgets_them():
     shown = b""
     for step in range(6000):
         now = step / 10 + (100 if step > 1000 else 0)
-        transcript.counts(now)
+        transcript.repeat_summaries(now)
         text = f"step {step}\n" if step % 10 else "Warning\n"
         folding.write(0, STDERR, text.encode(), now)
-        shown += transcript.fold(0, folding.due(now)[0].stderr, now)
+        shown += transcript.drop_repeats(0, folding.messages_due(now)[0].stderr, now)
     assert shown.count(b"Warning\n") == 600

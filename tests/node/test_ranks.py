@@ -10,7 +10,7 @@ from signal import SIGTERM, SIGUSR1
 import pytest
 
 from ezpz.node import TASK_SCRIPT
-from ezpz.node.ranks import SignalDeduplicator, TaskGate
+from ezpz.node.ranks import RankStartBarrier, SignalDeduplicator
 
 
 @pytest.mark.parametrize("shell", [["sh"], ["bash", "--posix"]], ids=" ".join)
@@ -21,10 +21,10 @@ def test_a_task_runs_its_rank_or_ends_with_the_agent(tmp_path, shell, is_let_go)
     argv = [*shell, TASK_SCRIPT, sys.executable, "TASK", "2", "60", tmp_path, "ID"]
     task = subprocess.Popen(argv, env=os.environ | {"TASK": "1"})
     try:
-        with contextlib.closing(TaskGate(folder)) as tasks:
-            tasks.wait_for(1, threading.Event())
+        with contextlib.closing(RankStartBarrier(folder)) as tasks:
+            tasks.wait_for_tasks(1, threading.Event())
             if is_let_go:
-                tasks.open_gate()
+                tasks.release_ranks()
                 assert [tasks.reports.get(timeout=30) for _ in range(3)][-1] == ("exit", 1, 3)
         assert task.wait(30) == 0 and (tmp_path / "ran").exists() == is_let_go
     finally:

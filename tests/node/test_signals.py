@@ -12,7 +12,7 @@ import pytest
 from support import BIN, need, written
 
 from ezpz.node import hook, signals
-from ezpz.node.signals import NoticeDelivery, RankProgram
+from ezpz.node.signals import RankProgram, WarningSignalPlanner
 
 INHERITED = (signal.SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2)
 PYTHON = shlex.quote(sys.executable)
@@ -50,7 +50,7 @@ def start():
     """Run a bash script as a rank, and return a function that looks for its programs."""
     folder, roots = Path.cwd(), []
     Path("program.py").write_text(PROGRAM)
-    env = {**os.environ, "PYTHONPATH": hook.install_hook(folder, wants_stacks=False)}
+    env = {**os.environ, "PYTHONPATH": hook.install_sitecustomize_hook(folder, wants_stacks=False)}
 
     def start(script, *more):
         Path("run.sh").write_text(f"echo $$ >shell.pid\n{script}\n")
@@ -64,7 +64,7 @@ def start():
         names = ("shell", "main", *more)
         pids = map(int, written(*(f"{name}.pid" for name in names)))
         start.names = dict(zip(pids, names, strict=True))
-        return signals.ProcessTree(signals.read_handler_notes(folder)).programs(root.pid)
+        return signals.ProcessTree(signals.read_signal_handlers(folder)).programs(root.pid)
 
     yield start
     for root in roots:
@@ -73,11 +73,11 @@ def start():
 
 
 def deliveries_of(notice, programs):
-    return notice.update(programs, 1)[0] + notice.release()[0]
+    return notice.signals_to_send(programs, 1)[0] + notice.release_held()[0]
 
 
 def sent(start, programs, number=0, warn_signal=0):
-    deliveries = deliveries_of(NoticeDelivery(number, warn_signal), programs)
+    deliveries = deliveries_of(WarningSignalPlanner(number, warn_signal), programs)
     return {start.names.get(one.pid, one.pid): one.number for one in deliveries}
 
 
@@ -150,7 +150,7 @@ def test_a_launcher_within_the_program_gets_nothing(start):
     handler = "f = lambda *_: 0; f.__module__ = 'torch.distributed.elastic.multiprocessing.api'"
     code = f"{handler}; signal(SIGTERM, f); start('main', 'handle(SIGTERM)')"
     assert sent(start, start(program(code, "launcher"), "launcher")) == {"main": SIGTERM}
-    without_proc = signals.programs_from_notes([], signals.read_handler_notes(Path.cwd()))
+    without_proc = signals.rank_programs_without_proc([], signals.read_signal_handlers(Path.cwd()))
     assert sent(start, without_proc) == {"main": SIGTERM}
 
 
@@ -169,9 +169,9 @@ def test_a_named_signal_reaches_any_handler_and_kills_nothing(start):
 
 
 def test_without_proc_and_python_only_a_named_signal_is_sent():
-    programs = signals.programs_from_notes([7], {})
-    assert deliveries_of(NoticeDelivery(0, 0), programs) == []
-    assert [one[:2] for one in deliveries_of(NoticeDelivery(0, SIGTERM), programs)] == [
+    programs = signals.rank_programs_without_proc([7], {})
+    assert deliveries_of(WarningSignalPlanner(0, 0), programs) == []
+    assert [one[:2] for one in deliveries_of(WarningSignalPlanner(0, SIGTERM), programs)] == [
         (7, SIGTERM)
     ]
 
@@ -181,35 +181,38 @@ def python(pid, *handled, caught=()):
 
 
 def update(notice, *programs):
-    deliveries, report = notice.update(programs, 2)
+    deliveries, report = notice.signals_to_send(programs, 2)
     return [one[:2] for one in deliveries], report.held, report.unready
 
 
 def test_ranks_that_differ_each_get_their_own_signal_once():
-    notice, ranks = NoticeDelivery(0, 0), (python(1, SIGTERM), python(2, SIGUSR1))
+    notice, ranks = WarningSignalPlanner(0, 0), (python(1, SIGTERM), python(2, SIGUSR1))
     assert update(notice, *ranks) == ([], 2, 0)
-    assert [one[:2] for one in notice.release()[0]] == [(1, SIGTERM), (2, SIGUSR1)]
+    assert [one[:2] for one in notice.release_held()[0]] == [(1, SIGTERM), (2, SIGUSR1)]
     assert update(notice, *ranks) == ([], 0, 0)
 
 
 def test_late_handlers_wait_for_their_release():
-    notice = NoticeDelivery(0, 0)
+    notice = WarningSignalPlanner(0, 0)
     assert update(notice, python(1), python(2)) == ([], 0, 2)
     assert update(notice, python(1, SIGTERM), python(2)) == ([], 1, 1)
-    assert [one[:2] for one in notice.release()[0]] == [(1, SIGTERM)]
+    assert [one[:2] for one in notice.release_held()[0]] == [(1, SIGTERM)]
     assert update(notice, python(1, SIGTERM), python(2, SIGTERM)) == ([(2, SIGTERM)], 0, 0)
 
 
 def test_a_notice_that_a_library_caught_comes_again_for_the_programs_handler():
-    notice = NoticeDelivery(SIGUSR1, 0)
-    notice.release()
+    notice = WarningSignalPlanner(SIGUSR1, 0)
+    notice.release_held()
     assert update(notice, python(1, caught=[SIGUSR1]))[0] == [(1, SIGUSR1)]
     assert update(notice, python(1, caught=[SIGUSR1]))[0] == []
     assert update(notice, python(1, SIGUSR1))[0] == [(1, SIGUSR1)]
 
 
 def test_the_copy_that_follows_the_training_is_left_alone():
-    notice, rsync = NoticeDelivery(0, 0), RankProgram(2, frozenset({SIGUSR1}), frozenset({SIGUSR1}))
-    notice.release()
+    notice, rsync = (
+        WarningSignalPlanner(0, 0),
+        RankProgram(2, frozenset({SIGUSR1}), frozenset({SIGUSR1})),
+    )
+    notice.release_held()
     assert update(notice, python(1, SIGTERM))[0] == [(1, SIGTERM)]
     assert update(notice, rsync)[0] == []

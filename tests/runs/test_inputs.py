@@ -157,7 +157,12 @@ def test_the_library_tells_what_a_rank_asked_for_in_any_cache(cache, tmp_path):
         import huggingface_hub as h
         h.hf_hub_download("lab/fetched", "config.json", revision="v2")
         h.snapshot_download("lab/Rows", repo_type="dataset", revision="{NEW}", cache_dir="..")"""
-    run(sys.executable, "-c", load, env={"PYTHONPATH": hook.install_hook(tmp_path, False)})
+    run(
+        sys.executable,
+        "-c",
+        load,
+        env={"PYTHONPATH": hook.install_sitecustomize_hook(tmp_path, False)},
+    )
     assert use.finish() == {"models--lab--fetched": {NEW: "v2"}, "datasets--lab--Rows": {NEW: None}}
 
 

@@ -14,7 +14,7 @@ from records import edit_record, stand_in_sif
 from support import EZPZ, ROOT, need
 
 from ezpz.common.commands import find_program
-from ezpz.launch.retry import FailoverFiles
+from ezpz.launch.retry import FailoverLogDir
 from ezpz.store import Store
 
 RECORD = json.loads(Path(__file__).with_name("record-format-1.json").read_text())
@@ -131,8 +131,8 @@ def test_lists_of_nodes_are_not_written_through_a_link():
     (folder := Path(f"logs/failover-{os.getpid()}")).mkdir(parents=True)
     for name in ("active.hostfile", "bad_nodes.txt"):
         (folder / name).symlink_to("../../precious")
-    files = FailoverFiles(None, print, os.environ)
-    files.write_active(["n1"]), files.write_bad(["n2"])
+    files = FailoverLogDir(None, print, os.environ)
+    files.write_active_hostfile(["n1"]), files.write_bad_nodes(["n2"])
     assert Path("precious").read_text() == "kept"
 
 

@@ -61,7 +61,7 @@ def test_gpus_are_shared_out_node_by_node():
         if not (child := os.fork()):  # A process's locks do not exclude its own.
             try:
                 os.close(end)
-                share = ResourceClaims(allocation, os.environ).take(
+                share = ResourceClaims(allocation, os.environ).claim(
                     1, gpus, lambda: os.write(tell, b"waits")
                 )
                 os.write(tell, f"{share.hosts[0]}{share.gpus}".encode())

@@ -21,7 +21,7 @@ class Nodes:
         self.random = random.Random(seed)
         self.hosts = [f"n{node}" for node in range(self.random.randint(2, 12))]
         self.gathering = ReplyGatherer(self.hosts, 1e9, 0)
-        self.gathering.give(AgentRequest((), 1e9, "silent"), range(len(self.hosts)), 0)
+        self.gathering.ask_nodes(AgentRequest((), 1e9, "silent"), range(len(self.hosts)), 0)
         root = self.random.choice([0, None])
         self.routing = BroadcastRouter(
             self.gathering, self.hosts, root, 1 << 20, BroadcastStatus(), False, 0

@@ -98,6 +98,6 @@ def test_a_server_that_ran_out_of_descriptors_accepts_again(source):
 @pytest.mark.parametrize("request_", [struct.pack("!I", 2**31 - 1), struct.pack("!II", 1, 999)])
 def test_a_request_beyond_the_limits_is_dropped(source, request_):
     with socket.create_connection(source.address, 2) as connection:
-        channel.handshake_as_caller(connection, "secret", "chunks")
+        channel.handshake_as_client(connection, "secret", "chunks")
         connection.sendall(request_)
         assert connection.recv(1) == b""

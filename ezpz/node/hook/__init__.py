@@ -10,21 +10,21 @@ the agent reads.
 from pathlib import Path
 
 WORLD_VARIABLE = "EZPZ_NESTED_WORLD"
-"""Holds the fields of a `nested.NestedWorld`, for an Accelerate that a script calls."""
+"""Holds the fields of a `nested.RendezvousSettings`, for an Accelerate that a script calls."""
 GPU_VARIABLE = "EZPZ_GPU_VENDOR"
 """Names the vendor whose GPU a rank must see, or `any`. It turns `gpu_check` on."""
 NO_GPU_STATUS = 69
 """The exit status of a rank that `gpu_check` has ended."""
 
 
-def hook_folder(folder: Path) -> Path:
-    """Return where an agent's folder holds the code that is injected into the ranks' Pythons."""
+def py_hook_folder(folder: Path) -> Path:
+    """Return the subfolder for the sitecustomize code that ezpz injects into each rank's Python."""
     return folder / "hook"
 
 
-def install_hook(folder: Path, wants_stacks: bool) -> str:
-    """Copy the code for the ranks' Pythons into an agent's folder. Return its PYTHONPATH entry."""
-    source, target = Path(__file__).parent, hook_folder(folder)
+def install_sitecustomize_hook(folder: Path, wants_stacks: bool) -> str:
+    """Copy ezpz's sitecustomize code for the ranks into `folder`. Return its PYTHONPATH entry."""
+    source, target = Path(__file__).parent, py_hook_folder(folder)
     (target / "handlers").mkdir(parents=True)
     if wants_stacks:
         (target / "stacks").mkdir()

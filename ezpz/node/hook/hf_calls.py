@@ -24,8 +24,8 @@ _FUNCTIONS = {
 _noted: set[str] = set()
 
 
-def install(after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
-    """Have Hugging Face's download functions wrapped as soon as their modules are imported."""
+def record_hf_downloads(after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
+    """Wrap Hugging Face's download functions on import, to record the models and data sets used."""
     for module in _FUNCTIONS:
         after_import(module, _wrap_download)
 

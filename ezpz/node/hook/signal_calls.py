@@ -15,8 +15,8 @@ _NOTED = (_signal.SIGUSR1, _signal.SIGUSR2, _signal.SIGTERM)
 _LAUNCHERS = ("torch.distributed.", "accelerate.commands.", "deepspeed.launcher.")
 
 
-def watch_handlers() -> None:
-    """Write this process's signal handlers to a note, now and whenever it changes one."""
+def watch_signal_handlers() -> None:
+    """Write which signals this Python handles to a file, now and whenever a handler changes."""
     owner, install = os.getpid(), _signal.signal
     path = f"{os.path.dirname(__file__)}/handlers/{owner}"  # noqa: PTH120
 

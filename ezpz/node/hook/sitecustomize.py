@@ -23,9 +23,9 @@ def _dump_stack_on_request() -> None:
 def _join_accelerate_nodes() -> None:
     nested = __import__("_ezpz_nested")
     nodes, per_node, node, address, port = os.environ.pop("EZPZ_NESTED_WORLD").split()
-    world = nested.NestedWorld(int(nodes), int(per_node), int(node), address, port)
+    world = nested.RendezvousSettings(int(nodes), int(per_node), int(node), address, port)
     at = 1 if sys.argv[0] == "-m" else 2
-    variables, words = nested.add_world_options("accelerate", sys.argv[at:], world, os.environ)
+    variables, words = nested.add_rendezvous_options("accelerate", sys.argv[at:], world, os.environ)
     sys.argv[at:] = words
     os.environ.update(variables)
 
@@ -43,7 +43,7 @@ def _read_files_as_submitted() -> None:
     except OSError as error:  # Python would print any other error, and run the edited code.
         sys.exit(f"ezpz: error: cannot read the run's snapshot ({error}); submit it with --live")
     if snapshot.TIMELINE_VARIABLE in os.environ:
-        snapshot.note_this_python(files, os.environ[snapshot.TIMELINE_VARIABLE])
+        snapshot.log_python_start_and_exit(files, os.environ[snapshot.TIMELINE_VARIABLE])
     view = views.SnapshotView(files)
     views.run_script_as_submitted(view)
     os.environ.pop(snapshot.TIMELINE_VARIABLE, None)  # Its own children are no steps of the shell.
@@ -61,8 +61,8 @@ if sys.version_info >= (3, 7):  # noqa: UP036 (a system's own Python may be 3.6)
     if "EZPZ_GPU_VENDOR" in os.environ:
         __import__("_ezpz_nested")  # The check needs it later, when this folder is off the path.
         _after_import("torch", __import__("_ezpz_gpu_check").require_gpu)
-    __import__("_ezpz_hf_calls").install(_after_import)
-    __import__("_ezpz_signal_calls").watch_handlers()
+    __import__("_ezpz_hf_calls").record_hf_downloads(_after_import)
+    __import__("_ezpz_signal_calls").watch_signal_handlers()
 
 # The environment's own sitecustomize, which this one hides, still runs.
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]

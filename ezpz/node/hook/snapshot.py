@@ -2,7 +2,7 @@
 
 A job works in the user's folder, so its results go where they always do. If a file there has
 changed since the submission, either the user has edited it, and the run reads the copy, or the run
-wrote it, and the copy is released for good.
+wrote it, and the copy is retired for good.
 
 `snapshot_view` sees what the run's Python writes. What a shell or a C library writes is judged by
 the file's kind and the time of the change, so each job keeps a timeline of what it was running.
@@ -38,12 +38,12 @@ _CLOCK_TICK = 0.02
 
 
 def snapshot_copy_path(folder: str, path: str) -> str:
-    """Return where the snapshot in `folder` keeps its copy of the file at an absolute path."""
+    """Return where the code snapshot in `folder` keeps its copy of the file at an absolute path."""
     return f"{folder}/files{path}"
 
 
 class Snapshot:
-    """A submitted run's copies of the user's files, by their absolute and real paths."""
+    """The copies of the user's files that `ezpz submit` took, by their absolute and real paths."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -56,20 +56,20 @@ class Snapshot:
             self.files[path] = (kind, int(size), int(modified))
         self._edited_at: dict[str, float | None] = {}
 
-    def copy_of(self, path: str) -> str:
-        """Return the path of a file's copy, which exists until the file is released."""
+    def copy_path(self, path: str) -> str:
+        """Return the path of a file's submit-time copy, kept until the run changes the file."""
         return snapshot_copy_path(self.folder, path)
 
-    def released_copy_of(self, path: str) -> str:
-        """Return where a file's copy is moved when the run takes the file over."""
+    def retired_copy_path(self, path: str) -> str:
+        """Return where a file's submit-time copy is moved once the run itself changes the file."""
         return f"{self.folder}/released/{_flat_name(path)}"
 
-    def is_released(self, path: str) -> bool:
-        """Return whether the run has taken a file over, and so no longer reads its copy."""
-        return not os.path.exists(self.copy_of(path))
+    def is_copy_retired(self, path: str) -> bool:
+        """Whether the run has changed a file, and so no longer reads its submit-time copy."""
+        return not os.path.exists(self.copy_path(path))
 
-    def is_edited(self, path: str) -> bool:
-        """Return whether the user has changed or removed a file. If the run did, release it."""
+    def is_user_edited(self, path: str) -> bool:
+        """Whether the user changed a file since `ezpz submit`. If the run did, retire its copy."""
         try:
             status = stat(path)
             if (status.st_size, status.st_mtime_ns) == self.files[path][1:]:
@@ -79,7 +79,7 @@ class Snapshot:
             changed = None
         except OSError:  # The program gets the same error.
             return False
-        if self.is_released(path):
+        if self.is_copy_retired(path):
             return False
         if self._edited_at.get(path, 0) != changed:
             by_run = (
@@ -87,27 +87,27 @@ class Snapshot:
             )
             if by_run or self._is_shared(path):
                 if changed:
-                    self.say_once(f"{path} is taken to be a run's own work, and is read as it is")
-                self.release(path)
+                    self.print_once(f"{path} is taken to be a run's own work, and is read as it is")
+                self.retire_copy(path)
                 return False
             self._edited_at[path] = changed
         return True
 
-    def release(self, path: str) -> None:
-        """Make a file the run's own: from now on, every job reads what is in the user's folder."""
+    def retire_copy(self, path: str) -> None:
+        """Stop using a file's submit-time copy, so that the run's jobs read the live file."""
         with contextlib.suppress(FileNotFoundError):
             try:
-                os.replace(self.copy_of(path), self.released_copy_of(path))
+                os.replace(self.copy_path(path), self.retired_copy_path(path))
             except OSError:  # Removing needs no space.
-                os.unlink(self.copy_of(path))
+                os.unlink(self.copy_path(path))
 
-    def keep_edit(self, path: str) -> None:
-        """Save the user's edit of a file that the run is about to replace."""
-        if is_regular_file(path) and self.differs(path):
-            self.mark_edited(path)
-            self.save_replaced(path, _read(path))
+    def back_up_user_edit(self, path: str) -> None:
+        """Back up a file that the user edited after `ezpz submit`, before the run overwrites it."""
+        if is_regular_file(path) and self.differs_from_copy(path):
+            self.mark_user_edited(path)
+            self.back_up_edited_content(path, _read(path))
 
-    def mark_edited(self, path: str) -> None:
+    def mark_user_edited(self, path: str) -> None:
         """Remember that the user, and not the run, has changed or removed a file."""
         with contextlib.suppress(OSError):
             FileIO(f"{self.folder}/edited/{_flat_name(path)}", "w").close()
@@ -115,28 +115,28 @@ class Snapshot:
     def _was_edited(self, path: str) -> bool:
         return os.path.exists(f"{self.folder}/edited/{_flat_name(path)}")
 
-    def put_back(self, path: str) -> None:
-        """Write the copy over an edited file, which the run is about to change in place."""
+    def restore_from_copy(self, path: str) -> None:
+        """Write a file's submit-time copy over the user's edit, before the run modifies it."""
         with FileIO(path, "w") as file:
-            file.write(_read(self.copy_of(path)))
+            file.write(_read(self.copy_path(path)))
 
-    def differs(self, path: str) -> bool:
-        """Return whether a file's content differs from its copy's, whatever their times."""
+    def differs_from_copy(self, path: str) -> bool:
+        """Whether a file's content differs from its submit-time copy, whatever their times."""
         with contextlib.suppress(OSError):
             is_as_long = stat(path).st_size == self.files[path][1]
-            return not is_as_long or _read(path) != _read(self.copy_of(path))
+            return not is_as_long or _read(path) != _read(self.copy_path(path))
         return True
 
-    def save_replaced(self, path: str, content: bytes) -> None:
-        """Keep the user's edited content of a file in the store, and tell them where."""
+    def back_up_edited_content(self, path: str, content: bytes) -> None:
+        """Save the user's edit of a file that the run overwrites, and print where it is kept."""
         kept = f"{self.folder}/replaced{path}"
         os.makedirs(os.path.dirname(kept), exist_ok=True)
         with FileIO(kept, "w") as file:
             file.write(content)
-        self.say_once(f"the run replaces {path}, which was edited; the edit is kept in {kept}")
+        self.print_once(f"the run replaces {path}, which was edited; the edit is kept in {kept}")
 
-    def mark_shared(self, path: str) -> None:
-        """Tell the other runs that have a copy of this file that a run writes it.
+    def mark_as_shared_output(self, path: str) -> None:
+        """Mark a file as a run's output, so that other submitted runs read it and not their copies.
 
         It may collect a sweep's results, or name the latest checkpoint. A file that the user has
         edited is a setting instead, of which each run has its own.
@@ -150,19 +150,19 @@ class Snapshot:
             return stat(f"{self.shared}/{_flat_name(path)}").st_mtime >= self._taken // 1
         return False
 
-    def say_once(self, text: str) -> None:
-        """Print a line, unless another rank or job of the run has."""
+    def print_once(self, text: str) -> None:
+        """Print a message to stderr, unless another rank or job of the run has printed it."""
         with contextlib.suppress(OSError):
             FileIO(f"{self.folder}/said/{_flat_name(text)}", "x").close()
             print(f"ezpz: {text}", file=sys.stderr)
 
-    def classify_changes(self) -> None:
-        """Decide for every changed file who changed it, before a later change hides the time."""
+    def decide_who_changed_files(self) -> None:
+        """Decide if the user or the run changed each file, before a later change hides when."""
         for path in self.files:
-            self.is_edited(path)
+            self.is_user_edited(path)
 
-    def new_timeline(self, name: str) -> str:
-        """Create a launch's timeline, which other runs see too, and return its path."""
+    def new_job_state_log(self, name: str) -> str:
+        """Create a shared log of when a launch runs Python or a shell, and return its path."""
         shared, own = f"{self.shared}/timelines/{name}", f"{self.folder}/timelines/{name}"
         os.makedirs(os.path.dirname(shared), exist_ok=True)
         FileIO(shared, "x").close()
@@ -180,7 +180,7 @@ class Snapshot:
                 changed = stat(folder).st_ctime
         if self._has_run_changed(path, changed):
             return True
-        self.mark_edited(path)
+        self.mark_user_edited(path)
         return False
 
     def _has_run_changed(self, path: str, changed: float) -> bool:
@@ -208,7 +208,7 @@ def _timeline_spans(timelines: str, since: float) -> list[tuple[str, float, floa
     for name in os.listdir(timelines):
         with contextlib.suppress(FileNotFoundError):
             gone = stat(f"{timelines}/{name}").st_mtime + 2 * HEARTBEAT_SECONDS
-            events = [*read_timeline(f"{timelines}/{name}"), (gone, OVER)] if gone > since else []
+            events = [*read_job_states(f"{timelines}/{name}"), (gone, OVER)] if gone > since else []
             pairs = zip(events, events[1:])  # noqa: B905, RUF007 (Python 3.8)
             spans += [(state, start, end, then) for (start, state), (end, then) in pairs]
     return spans
@@ -217,14 +217,14 @@ def _timeline_spans(timelines: str, since: float) -> list[tuple[str, float, floa
 def write_snapshot_index(
     folder: str, root: str, shared: str, taken: float, kinds: dict[str, str]
 ) -> None:
-    """Complete a snapshot whose copies are in place, by listing their kinds, sizes and times."""
+    """Write the index of the files that `ezpz submit` has copied: their kinds, sizes and times."""
     rows = [str(taken), root, shared]
     os.makedirs(f"{shared}/timelines", exist_ok=True)
     for path, kind in kinds.items():
         status = stat(snapshot_copy_path(folder, path))
         rows.append(f"{kind} {status.st_size} {status.st_mtime_ns} {path}")
         if not path.endswith(".py"):
-            with contextlib.suppress(FileExistsError):  # `mark_shared` touches this file.
+            with contextlib.suppress(FileExistsError):  # `mark_as_shared_output` touches this file.
                 FileIO(f"{shared}/{_flat_name(path)}", "x").close()
                 os.utime(f"{shared}/{_flat_name(path)}", (0, 0))
     for name in ("released", "edited", "timelines", "said"):
@@ -240,8 +240,8 @@ def is_regular_file(path: str) -> bool:
     return False
 
 
-def read_timeline(timeline: str) -> list[tuple[float, str]]:
-    """Return a job's timeline: what it was running, as pairs of a time and a state, in order."""
+def read_job_states(timeline: str) -> list[tuple[float, str]]:
+    """Return a job's log of when it ran Python or a shell, as sorted pairs of time and state."""
     events = []
     for line in _read(timeline).decode(errors="replace").splitlines():
         with contextlib.suppress(ValueError):  # NFS may mingle two nodes' lines.
@@ -250,26 +250,26 @@ def read_timeline(timeline: str) -> list[tuple[float, str]]:
     return sorted(events)
 
 
-def append_to_timeline(timeline: str, state: str, moment: float | None = None) -> None:
-    """Note what a job is running now. Many ranks that say the same add only a few lines."""
+def log_job_state(timeline: str, state: str, moment: float | None = None) -> None:
+    """Log that a job now runs Python, a shell or so on. Repeats from other ranks add few lines."""
     moment = moment or time.time()
     with contextlib.suppress(OSError), FileIO(timeline, "a") as file:
-        last, before = [(0.0, ""), *read_timeline(timeline)][-1]
+        last, before = [(0.0, ""), *read_job_states(timeline)][-1]
         if state != before or (state == PYTHON and moment - last > _CLOCK_TICK):
             file.write(f"{moment} {state}\n".encode())
 
 
-def note_this_python(snapshot: Snapshot, timeline: str) -> None:
-    """Add the start and end of this Python, which a shell has started, to the timeline."""
+def log_python_start_and_exit(snapshot: Snapshot, timeline: str) -> None:
+    """Log this Python's start and exit, to tell the job's file changes from the user's edits."""
     import atexit
 
     owner = os.getpid()
 
     def note(state: str) -> None:
         if os.getpid() == owner:
-            append_to_timeline(timeline, state)
+            log_job_state(timeline, state)
             if os.environ.get("RANK", "0") == "0":
-                snapshot.classify_changes()
+                snapshot.decide_who_changed_files()
 
     note(PYTHON)
     atexit.register(note, SHELL)

@@ -48,7 +48,7 @@ class _Wrapper:
 
 
 class SnapshotView:
-    """Makes this Python read a snapshot's copies in place of the files that the user has edited."""
+    """Makes this Python read the copies that `ezpz submit` took of files that were edited since."""
 
     def __init__(self, snapshot: Snapshot, is_quiet: bool = False) -> None:
         self._snapshot, self._is_quiet = snapshot, is_quiet
@@ -64,7 +64,7 @@ class SnapshotView:
         self._real_folders: dict[str, str] = {}
 
     def install(self) -> None:
-        """Wrap Python's functions that open, list, import and replace files, for good."""
+        """Patch Python's file and import functions for good, to read files as submitted."""
         for module, names, replacement in (
             (io, "open", self._open),
             (io, "open_code", self._open_code),
@@ -129,19 +129,19 @@ class SnapshotView:
         for name in self._folders.get(found or "", ()):
             yield from self._files_in(os.path.join(found or "", name))
 
-    def copy_to_read(self, path: Any, dir_fd: int | None = None) -> str | None:
-        """Return the copy that stands for this path, if the user has edited the file."""
+    def redirected_path(self, path: Any, dir_fd: int | None = None) -> str | None:
+        """Return the path of a file's submit-time copy if the user has edited it since, or None."""
         found = self._locate(path, dir_fd)
         if found in self._folders:
             self._restore_folder(found)
-        if found not in self._snapshot.files or not self._snapshot.is_edited(found):
+        if found not in self._snapshot.files or not self._snapshot.is_user_edited(found):
             return None
         self._restore_folder(os.path.dirname(found))
-        return self._snapshot.copy_of(found)
+        return self._snapshot.copy_path(found)
 
     def _restore_folder(self, folder: str) -> None:
         """Make a removed folder again, empty, if the run is to see files in it."""
-        if not _exists(folder) and any(map(self._snapshot.is_edited, self._files_in(folder))):
+        if not _exists(folder) and any(map(self._snapshot.is_user_edited, self._files_in(folder))):
             self._restore_folder(os.path.dirname(folder))
             with contextlib.suppress(OSError):
                 os.mkdir(folder)
@@ -153,18 +153,18 @@ class SnapshotView:
         self._restore_folder(folder)
         with contextlib.suppress(OSError):
             missing = self._folders[folder].difference(_listdir(folder))
-            copies = {name: self.copy_to_read(os.path.join(folder, name)) for name in missing}
+            copies = {name: self.redirected_path(os.path.join(folder, name)) for name in missing}
             return {name: copy for name, copy in copies.items() if copy}
         return {}
 
     def _before_write(self, found: str | None, flags: int = os.O_TRUNC) -> None:
         for file in self._files_in(found):
-            if not flags & os.O_APPEND and self._snapshot.is_edited(file):
-                self._snapshot.keep_edit(file)
+            if not flags & os.O_APPEND and self._snapshot.is_user_edited(file):
+                self._snapshot.back_up_user_edit(file)
                 if not flags & os.O_TRUNC:
-                    self._snapshot.put_back(file)
-            self._snapshot.mark_shared(file)
-            self._snapshot.release(file)
+                    self._snapshot.restore_from_copy(file)
+            self._snapshot.mark_as_shared_output(file)
+            self._snapshot.retire_copy(file)
 
     def _share(self, path: Any, dir_fd: int | None) -> None:
         """Tell other runs of a write, even to a new file, of which a later run may have a copy."""
@@ -172,7 +172,7 @@ class SnapshotView:
             folder, name = os.path.split(os.path.join(os.getcwd(), os.fsdecode(path)))
             real = f"{self._real_folder(folder)}/{name}" if dir_fd is None else ""
             if real.startswith(f"{self._snapshot.root}/"):
-                self._snapshot.mark_shared(real)
+                self._snapshot.mark_as_shared_output(real)
 
     # The wrapped functions. Each gets the original first.
 
@@ -184,7 +184,7 @@ class SnapshotView:
         return original(file, *more, **options)
 
     def _open_code(self, original: Callable[..., Any], path: str) -> Any:
-        return original(self.copy_to_read(path) or path)
+        return original(self.redirected_path(path) or path)
 
     def _open_descriptor(
         self, original: Callable[..., int], path: Any, flags: int, *more: Any, **options: Any
@@ -195,9 +195,9 @@ class SnapshotView:
             for file in {found, target} & self._snapshot.files.keys():
                 self._before_write(file, flags)
             self._share(path, options.get("dir_fd"))
-        elif found in self._snapshot.files and (copy := self.copy_to_read(found)):
+        elif found in self._snapshot.files and (copy := self.redirected_path(found)):
             if not (self._is_quiet or found.endswith(".py")):
-                self._snapshot.say_once(
+                self._snapshot.print_once(
                     f"{found} has changed, and the run reads it as it was submitted; "
                     "`ezpz submit --live-path` leaves a file out of the snapshot"
                 )
@@ -205,7 +205,7 @@ class SnapshotView:
         return original(path, flags, *more, **options)
 
     def _stat(self, original: Callable[..., Any], path: Any, *more: Any, **options: Any) -> Any:
-        copy = self.copy_to_read(path, options.get("dir_fd"))
+        copy = self.redirected_path(path, options.get("dir_fd"))
         is_link = copy and original.__name__ == "lstat" and _is_link(path)
         return original(path if is_link or not copy else copy, *more, **options)
 
@@ -225,7 +225,7 @@ class SnapshotView:
     def _remove(self, original: Callable[..., None], path: Any, **options: Any) -> None:
         found = self._locate(path, options.get("dir_fd"))
         if found in self._snapshot.files:
-            is_only_a_copy = self._snapshot.is_edited(found) and not _exists(found)
+            is_only_a_copy = self._snapshot.is_user_edited(found) and not _exists(found)
             self._before_write(found)
             if is_only_a_copy:
                 return
@@ -248,7 +248,7 @@ class SnapshotView:
             os.unlink(src)
 
     def _run_command(self, original: Callable[..., Any], *more: Any, **options: Any) -> Any:
-        """Release the files that a command names and that change while it runs."""
+        """Retire the copies of files that a command names and that change while it runs."""
         text = str(more[0] if more else options.get("args") or options.get("command"))
         files = () if "python" in text else self._snapshot.files  # Python has its own view.
         named = {path: _changed_at(path) for path in files if os.path.basename(path) in text}
@@ -257,17 +257,17 @@ class SnapshotView:
         finally:
             for path, before in named.items():
                 if _changed_at(path) != before:
-                    self._snapshot.release(path)
+                    self._snapshot.retire_copy(path)
 
     def _wrap_imports(self) -> None:
         get_code, get_data = SourceFileLoader.get_code, SourceFileLoader.get_data
 
         def data_as_submitted(loader: SourceFileLoader, path: str) -> bytes:
-            return get_data(loader, self.copy_to_read(path) or path)
+            return get_data(loader, self.redirected_path(path) or path)
 
         def code_as_submitted(loader: SourceFileLoader, name: str) -> Any:
             # The bytecode in __pycache__ is that of the edited file, and must stay so.
-            if self.copy_to_read(loader.path):
+            if self.redirected_path(loader.path):
                 return loader.source_to_code(loader.get_data(loader.path), loader.path)
             return get_code(loader, name)
 
@@ -278,16 +278,16 @@ class SnapshotView:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: object = None
     ) -> ModuleSpec | None:
-        """Find a module that the user has removed or edited, in its place on the path."""
+        """Find a module that the user removed or edited after `ezpz submit`, in path order."""
         stem = name.rpartition(".")[2]
         if stem not in self._names and f"{stem}.py" not in self._names:
             return None
         folders = [entry for entry in (sys.path if path is None else path) if type(entry) is str]
         for number, folder in enumerate(folders):
             place = os.path.abspath(os.path.join(folder, stem))
-            self.copy_to_read(place)  # A package with no __init__.py needs only its folder.
+            self.redirected_path(place)  # A package with no __init__.py needs only its folder.
             for file in (f"{place}/__init__.py", f"{place}.py"):
-                if self.copy_to_read(file):
+                if self.redirected_path(file):
                     earlier = PathFinder.find_spec(name, folders[:number])
                     is_hidden = earlier and earlier.origin
                     return None if is_hidden else spec_from_file_location(name, file)
@@ -353,11 +353,11 @@ def _is_link(path: Any) -> bool:
 
 
 def run_script_as_submitted(view: SnapshotView) -> None:
-    """Start this Python again, if the script that it is about to run has been edited.
+    """Restart Python on the submit-time copy of its script, if the user has edited that since.
 
-    The interpreter opens its script in C, where the view does not reach.
+    The interpreter opens its script in C, which ezpz's patches of `open` do not reach.
     """
-    if sys.argv[0] not in ("", "-", "-c", "-m") and view.copy_to_read(sys.argv[0]):
+    if sys.argv[0] not in ("", "-", "-c", "-m") and view.redirected_path(sys.argv[0]):
         whole = getattr(sys, "orig_argv", [sys.executable, *sys.argv])
         options = [word for word in whole[1 : -len(sys.argv)] if word != "--"]
         os.execv(sys.executable, [sys.executable, *options, "-c", _RUN_SCRIPT, *sys.argv])
