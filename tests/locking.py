@@ -25,8 +25,8 @@ RUNTIME = [
 def ezpz(*arguments, env=None):
     """Run `init`, `add`, `lock` or `image` in this process, and return what it printed."""
     app, out, err = typer.Typer(), io.StringIO(), io.StringIO()
-    project.add_to(app)
-    image.add_to(app)
+    project.register_commands(app)
+    image.register_commands(app)
     with (
         mock.patch.dict(os.environ, {name: str(value) for name, value in (env or {}).items()}),
         mock.patch("ezpz.engines.building.unwind_on_signals"),  # The signals are pytest's.

@@ -9,7 +9,7 @@ from ezpz.cluster.network import detect_fast_network
 from ezpz.cluster.schedulers.slurm import SrunLauncher
 from ezpz.engines import engine_class
 from ezpz.engines.apptainer import Apptainer
-from ezpz.fabric.candidates import find_obstacle
+from ezpz.fabric.candidates import why_recipe_cannot_work
 from ezpz.fabric.choice import FabricCandidate, FabricOffer
 from ezpz.fabric.default_recipes import default_fabric
 from ezpz.launch.plan import fabric_context, make_plan
@@ -75,7 +75,7 @@ def prepared(job, request=TRAIN, *, launcher=None, engine=None, libraries=None, 
         for recipe in fabric.recipes:
             has = {k: v for k, v in (libraries or {}).items() if k in recipe.needed}
             found = FabricCandidate(recipe, has)
-            candidates.append(found._replace(obstacle=find_obstacle(found, context)))
+            candidates.append(found._replace(obstacle=why_recipe_cannot_work(found, context)))
         here = here._replace(fabric=FabricOffer(fabric.name, candidates))
     return PreparedLaunch(request, layout, image, here._replace(**more))
 

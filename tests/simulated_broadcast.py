@@ -13,7 +13,7 @@ from ezpz.control.events import ClockTick, NodeConnected, NodeDisconnected, Node
 from ezpz.control.gathering import AgentRequest, ReplyGatherer
 from ezpz.control.messages import BROADCAST_SOURCE, BroadcastListening, BroadcastReceived, Heartbeat
 from ezpz.yeet import chunks
-from ezpz.yeet.meter import SAMPLE_SECONDS, RateMeter, StripeCount
+from ezpz.yeet.meter import SAMPLE_SECONDS, TransferCounters, TransferRateMeter
 from ezpz.yeet.routing import BroadcastRouter, BroadcastStatus
 from ezpz.yeet.tcp import SILENCE_SECONDS
 
@@ -125,7 +125,7 @@ class Broadcast:
                 self.finished[node] = self.now
                 self.tell(NodeMessage(node, BroadcastReceived(0, True, ("node", node))))
             else:
-                self.meters[node] = RateMeter(chunks.piece_size(self.scenario.size))
+                self.meters[node] = TransferRateMeter(chunks.io_block_size(self.scenario.size))
                 self.tell(NodeMessage(node, BroadcastListening(("node", node))))
 
     def flow(self):
@@ -171,7 +171,7 @@ class Broadcast:
                 self.finished[node] = self.now
                 self.tell(NodeMessage(node, BroadcastReceived(self.scenario.size)))
             elif node in self.routes:
-                counts = list(map(StripeCount, held[node], waited[node]))
+                counts = list(map(TransferCounters, held[node], waited[node]))
                 if pace := meter.sample(self.now, self.routes[node], counts):
                     self.tell(NodeMessage(node, pace))
             if is_beat_due and node in self.meters:

@@ -16,7 +16,7 @@ from ezpz.common.output import make_output_lenient, print_to_stderr
 if TYPE_CHECKING:
     import typer
 
-# The module of each command, in the order of `ezpz --help`. A module's `add_to` adds its commands.
+# The module of each command, in the order of `ezpz --help`. Each has a `register_commands`.
 _MODULES = {
     **{name: name for name in ("launch", "test", "smoke", "submit", "shell", "doctor", "kill")},
     **dict.fromkeys(("init", "add", "lock"), "project"),
@@ -29,12 +29,12 @@ _MODULES = {
 
 
 def make_app(modules: Collection[str]) -> "typer.Typer":
-    """Return the Typer app with the commands of these modules of `ezpz.cli`."""
+    """Return the Typer app with the commands that the named modules of `ezpz.cli` define."""
     from ezpz.cli.options import make_root_app
 
     app = make_root_app()
     for module in dict.fromkeys(modules):
-        importlib.import_module(f"ezpz.cli.{module}").add_to(app)
+        importlib.import_module(f"ezpz.cli.{module}").register_commands(app)
     return app
 
 

@@ -89,7 +89,7 @@ def _words(given: dict[str, object]) -> list[str]:
     return [str(word) for pair in given.items() if pair[1] is not None for word in pair]
 
 
-def add_to(app: typer.Typer) -> None:
-    """Add this file's command to the app."""
+def register_commands(app: typer.Typer) -> None:
+    """Add the `ezpz benchmark` command to the Typer app."""
     example = "Example: ezpz benchmark --image ezpz:cpu -np 2 --run fsdp,fsdp_tp"
     app.command(epilog=example)(benchmark)

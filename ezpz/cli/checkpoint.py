@@ -26,7 +26,7 @@ app = typer.Typer(
 
 
 @app.command("list", epilog="Example: ezpz checkpoint list checkpoints")
-def list_(
+def list_checkpoint_steps(
     directory: _Directory,
     quick: Annotated[
         bool, Option("--quick", help="Check the files' sizes, but do not read their data.")
@@ -85,6 +85,6 @@ def export(
     print_result(f"Wrote {count} tensors of {folder} to {output} ({megabytes:,.1f} MB).")
 
 
-def add_to(root: typer.Typer) -> None:
+def register_commands(root: typer.Typer) -> None:
     """Add the `checkpoint` commands to the CLI."""
     root.add_typer(app, name="checkpoint")

@@ -26,7 +26,7 @@ def doctor(
     as_json: options.Json = False,
 ) -> None:
     """Check what a job needs here, and say how to mend what is missing. Fails only on an error."""
-    from ezpz.doctor.launch_checks import SITE_FILE, check_by_launching
+    from ezpz.doctor.launch_checks import SITE_FILE, check_with_test_launch
     from ezpz.doctor.machine_checks import check_machine
     from ezpz.engines.building import ensure_project_image
 
@@ -35,7 +35,7 @@ def doctor(
     request = LaunchRequest(
         gpu=gpu, image=image, hostfile=hostfile, launcher=launcher, engine=engine, site=site
     )
-    trial = check_by_launching(request, nodes, os.environ) if image or nodes else ()
+    trial = check_with_test_launch(request, nodes, os.environ) if image or nodes else ()
     checks, site_file = [], None
     for check in itertools.chain(check_machine(request, os.environ), trial):
         checks.append(check)
@@ -52,6 +52,6 @@ def doctor(
     raise typer.Exit(int(any(check.status == "error" for check in checks)))
 
 
-def add_to(app: typer.Typer) -> None:
+def register_commands(app: typer.Typer) -> None:
     """Register `ezpz doctor` with the CLI."""
     app.command(epilog="Example: ezpz doctor --image ezpz --nodes")(doctor)

@@ -132,7 +132,7 @@ def _read_contents(image: SifImage, use_cache: bool = True) -> contents.ImageCon
 
 
 @app.command("tag", epilog="Example: ezpz image tag 3f2a9c41d07b paper:v1")
-def give_tag(reference: Reference, tag: Annotated[str, Argument(metavar="NAME:TAG")]) -> None:
+def tag_image(reference: Reference, tag: Annotated[str, Argument(metavar="NAME:TAG")]) -> None:
     """Give a stored image a name, in addition to any that it has."""
     check_image_tag(tag)
     store = Store(env=os.environ)
@@ -333,6 +333,6 @@ def push(
     print_result(found.push(image, target, transfer))
 
 
-def add_to(root: typer.Typer) -> None:
+def register_commands(root: typer.Typer) -> None:
     """Add `ezpz image` and its subcommands to the CLI."""
     root.add_typer(app, name="image")

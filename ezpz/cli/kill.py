@@ -45,6 +45,6 @@ def kill(
         raise EzpzError(errors)
 
 
-def add_to(app: typer.Typer) -> None:
-    """Add `ezpz kill` to the app."""
+def register_commands(app: typer.Typer) -> None:
+    """Add `ezpz kill` to the Typer app."""
     app.command(epilog="Example: ezpz kill train.py --all-nodes")(kill)

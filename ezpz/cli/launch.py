@@ -64,8 +64,8 @@ class LaunchCommand(TyperCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return ["[OPTIONS]", self.usage_tail]
 
-    def check(self, image: str | None) -> None:
-        """Raise before anything starts, if the command is known not to work with this image."""
+    def check_can_run(self, image: str | None) -> None:
+        """Raise before launching if the command cannot work in `image` (None means on the host)."""
 
 
 def launch(
@@ -157,12 +157,12 @@ def launch(
     counts = check_launch_options(given)
     command = command_to_launch(ctx.obj, in_image=bool(image))
     if isinstance(ctx.command, LaunchCommand) and not dry_run:
-        ctx.command.check(image)
+        ctx.command.check_can_run(image)
     request = LaunchRequest(**_fields_of(LaunchRequest, given))._replace(
         command=command,
         launcher_flags=ctx.obj.launcher,
         counts=counts,
-        exports=options.parse_exports(exports),
+        exports=options.parse_exported_variables(exports),
         binds=bind or [],
         auto_bind=not no_auto_bind,
         has_spares=auto_retry,
@@ -175,7 +175,7 @@ def launch(
         if as_json:
             print_json(plan.describe())
         else:
-            print_plan(plan)
+            print_launch_plan(plan)
         return
     if timeout is None and auto_retry:
         given["timeout"] = _AUTO_RETRY_TIMEOUT_SECONDS
@@ -250,8 +250,8 @@ def command_to_launch(words: SplitArguments, in_image: bool) -> list[str]:
     return words.command
 
 
-def print_plan(plan: LaunchPlan) -> None:
-    """Print a launch's plan as the table that `--dry-run` shows."""
+def print_launch_plan(plan: LaunchPlan) -> None:
+    """Print the table of `ezpz launch --dry-run`, which shows what would run, where and how."""
     facts = plan.describe()
     rows = [("layout", plan.summary)]
     if plan.nested:
@@ -283,7 +283,7 @@ def print_plan(plan: LaunchPlan) -> None:
         print_result(f"{label:<10} {escape_controls(text)}")
 
 
-def add_to(app: typer.Typer) -> None:
-    """Add `ezpz launch` to the app."""
+def register_commands(app: typer.Typer) -> None:
+    """Add `ezpz launch` to the Typer app."""
     example = "Example: ezpz launch --image ezpz:cpu -np 4 -- python3 train.py --lr 1e-3"
     app.command(cls=LaunchCommand, epilog=example)(launch)

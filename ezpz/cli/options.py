@@ -119,7 +119,7 @@ def parse_warn_signal(name: str | None) -> int:
     )
 
 
-def parse_exports(settings: Sequence[str] | None) -> dict[str, str]:
+def parse_exported_variables(settings: Sequence[str] | None) -> dict[str, str]:
     """Return the variables of `-x NAME[=VALUE]`. A bare name takes its value from this shell."""
     exports = {}
     for setting in settings or ():
@@ -193,7 +193,7 @@ def split_launch_arguments(
 
 
 def split_test_arguments(words: Sequence[str], takes_value: Mapping[str, bool]) -> SplitArguments:
-    """Split the arguments of `ezpz test`, where all that ezpz does not know is for the script."""
+    """Split the arguments of `ezpz test`. Those that ezpz does not know go to its test script."""
     result, rest = SplitArguments(), list(words)
     while rest and rest[0] != "--":
         if not _take_ezpz_option(rest, takes_value, result.own):

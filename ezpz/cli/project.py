@@ -83,7 +83,7 @@ def lock(
         print_result(f"{project.lock} is up to date.")
 
 
-def add_to(app: typer.Typer) -> None:
+def register_commands(app: typer.Typer) -> None:
     """Add `ezpz init`, `ezpz add` and `ezpz lock` to the CLI."""
     app.command(epilog=f"Example: ezpz init && {_NEXT}")(init)
     app.command(epilog="Example: ezpz add einops")(add)

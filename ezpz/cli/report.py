@@ -58,7 +58,7 @@ def report(
     if not compares:
         rebuild_results(journals[0], outdir, warmup, plot)
         return
-    launches = listing.launch_facts_for_metrics(journals)
+    launches = listing.provenance_of_metrics_files(journals)
     runs = list(map(ComparedRun, labels or default_run_labels(sources), journals, launches))
     style = ComparisonStyle(log_x, log_y, smooth) if plot else None
     folder = outdir or Path("comparison")
@@ -82,6 +82,6 @@ def _metrics_path(source: str) -> Path:
     return Path(files[-1])
 
 
-def add_to(app: typer.Typer) -> None:
+def register_commands(app: typer.Typer) -> None:
     """Add the `report` command to the CLI."""
     app.command(epilog="Example: ezpz report outputs/a outputs/b --log-y --smooth 0.9")(report)

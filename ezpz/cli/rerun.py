@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from ezpz.cli import options
-from ezpz.cli.launch import print_plan
+from ezpz.cli.launch import print_launch_plan
 from ezpz.common.errors import EzpzError, UsageError
 from ezpz.common.output import list_briefly, print_log_line
 from ezpz.launch.prepare import make_binds_absolute
@@ -73,7 +73,7 @@ def rerun(
     record = record.absolute() if record else None
     typed = LaunchRequest(
         command or (),
-        options.parse_exports(exports),
+        options.parse_exported_variables(exports),
         make_binds_absolute(bind or (), Path.cwd()),
         gpu=gpu,
         counts=RankCounts(ranks, per_node, nodes),
@@ -95,13 +95,13 @@ def rerun(
             raise EzpzError(f"{cause}; if you trust who made it, add --trust")
     prepared, plan = again.prepare(trust, dry_run)
     if dry_run:
-        print_plan(plan)
+        print_launch_plan(plan)
         return
     comparison = CompareOptions(rtol, ignore or (), compare or ())
     status, is_same = again.run_and_compare(prepared, plan, record, comparison)
     raise typer.Exit(status or int(check and not is_same))
 
 
-def add_to(app: typer.Typer) -> None:
+def register_commands(app: typer.Typer) -> None:
     """Add `ezpz rerun` to the command line."""
     app.command(epilog="Example: ezpz rerun run.json --check")(rerun)

@@ -138,6 +138,6 @@ def in_job(
     job.end_after_failed_setup(set_up_failed or 0)
 
 
-def add_to(root: typer.Typer) -> None:
+def register_commands(root: typer.Typer) -> None:
     """Add `ezpz runs` and its commands to the command line."""
     root.add_typer(app, name="runs")

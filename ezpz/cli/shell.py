@@ -30,7 +30,7 @@ def shell(
 
     request = LaunchRequest(
         command or (),
-        exports=options.parse_exports(exports),
+        exports=options.parse_exported_variables(exports),
         binds=bind or [],
         auto_bind=not no_auto_bind,
         gpu=gpu,
@@ -47,7 +47,7 @@ def shell_init(job: Annotated[bool, Option("--job", hidden=True)] = False) -> No
     """Print shell functions for job scripts that call ezpz_setup_env."""
     from ezpz.submit import job_setup
 
-    make_text = job_setup.job_shell_exports if job else job_setup.shell_functions
+    make_text = job_setup.job_shell_exports if job else job_setup.shell_init_script
     print_result(make_text(os.environ))
 
 
@@ -59,8 +59,8 @@ def completion(shell: Annotated[Literal["bash", "zsh"], Argument(metavar="bash|z
     print_result(completion_script(typer.main.get_command(make_full_app()), shell).rstrip())
 
 
-def add_to(app: typer.Typer) -> None:
-    """Add `ezpz shell`, `ezpz shell-init` and `ezpz completion` to the app."""
+def register_commands(app: typer.Typer) -> None:
+    """Add `ezpz shell`, `ezpz shell-init` and `ezpz completion` to the Typer app."""
     app.command(epilog=EXAMPLE, context_settings={"allow_interspersed_args": False})(shell)
     app.command(epilog='Example: eval "$(ezpz shell-init)" && ezpz_setup_env')(shell_init)
     app.command(epilog="Example: ezpz completion bash >>~/.bash_completion")(completion)

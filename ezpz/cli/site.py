@@ -70,6 +70,6 @@ def show(
     print_result("".join(f"# From {file}\n" for file in site.files) + site_to_toml(site))
 
 
-def add_to(root: typer.Typer) -> None:
+def register_commands(root: typer.Typer) -> None:
     """Register `ezpz site` with the CLI."""
     root.add_typer(app, name="site")

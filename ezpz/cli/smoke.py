@@ -54,7 +54,7 @@ def smoke(
     command = command_to_launch(ctx.obj, in_image=True)
     request = LaunchRequest(
         command,
-        exports=_OFFLINE | options.parse_exports(exports),
+        exports=_OFFLINE | options.parse_exported_variables(exports),
         binds=bind or [],
         gpu="none",
         counts=RankCounts(ranks),
@@ -66,6 +66,6 @@ def smoke(
     raise typer.Exit(run_launch(request, run_options, os.environ).status)
 
 
-def add_to(app: typer.Typer) -> None:
-    """Add `ezpz smoke` to the app."""
+def register_commands(app: typer.Typer) -> None:
+    """Add `ezpz smoke` to the Typer app."""
     app.command(cls=LaunchCommand, help=HELP, epilog=EXAMPLE)(smoke)

@@ -169,10 +169,10 @@ def _submit_own_script(job: Submission, script: Path, dry_run: bool) -> None:
         raise EzpzError(f"there is no script {script}; check its path")
     text = read_script(script)
     if dry_run:
-        flags = (option.text for option in job.own_script_options(text).values() if option.text)
+        flags = (option.text for option in job.user_script_options(text).values() if option.text)
         print_result(" ".join([job.scheduler.submitter, *flags, str(script)]))
     else:
-        _report(job, job.submit_own_script(script, text))
+        _report(job, job.submit_user_script(script, text))
 
 
 def _submit(job: Submission, dry_run: bool) -> None:
@@ -203,9 +203,9 @@ def _add_launch(
     parsed = _launch_command(ctx).make_context("launch", line, ctx.parent)
     given, engine = parsed.params, parsed.params["engine"]
     counts = launch.check_launch_options(given)
-    options.parse_exports(given["exports"])
+    options.parse_exported_variables(given["exports"])
     check_submitted_launch(job, given, counts, parsed.obj.launcher)
-    job.request_ranks(counts, given["auto_retry"])
+    job.request_ranks_per_node(counts, given["auto_retry"])
     if is_project_image(image):
         image = _project_image(job, engine, dry_run)
     job.set_launch(image, engine, words)
@@ -222,13 +222,13 @@ def _project_image(job: Submission, engine: str | None, dry_run: bool) -> str:
         if has_container_engine(engine):
             return building.build_image(order, engine)[0].name
         say("this node has no container engine, so a job of one node builds the image first")
-        _submit(job.add_build_job(engine), dry_run=False)
+        _submit(job.add_image_build_job(engine), dry_run=False)
     return find_project().tag
 
 
-def add_to(app: typer.Typer) -> None:
+def register_commands(app: typer.Typer) -> None:
     """Add `ezpz submit` to the command line, and `ezpz launch`, whose options it passes on."""
     if not any(command.callback is launch.launch for command in app.registered_commands):
-        launch.add_to(app)
+        launch.register_commands(app)
     example = "Example: ezpz submit -N 2 -t 00:30:00 -A PROJECT --image ezpz -- python3 train.py"
     app.command(cls=_SubmitCommand, epilog=example)(submit)

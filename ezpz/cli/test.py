@@ -28,7 +28,7 @@ class TestCommand(LaunchCommand):
         result.command[:0] = ["-m", "ezpz.examples.test"]
         return result
 
-    def check(self, image: str | None) -> None:
+    def check_can_run(self, image: str | None) -> None:
         needed = () if image else ("torch", "xarray", "h5py", "matplotlib", "plotext")
         if missing := [name for name in needed if not importlib.util.find_spec(name)]:
             raise EzpzError(
@@ -37,6 +37,6 @@ class TestCommand(LaunchCommand):
             )
 
 
-def add_to(app: typer.Typer) -> None:
-    """Add `ezpz test` to the app."""
+def register_commands(app: typer.Typer) -> None:
+    """Add `ezpz test` to the Typer app."""
     app.command("test", cls=TestCommand, help=HELP, epilog=EXAMPLE)(launch)

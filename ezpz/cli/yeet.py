@@ -65,7 +65,7 @@ def yeet(
         *(min_success_nodes, min_success_fraction, dry_run, as_json, site, os.environ),
     )
     if status or clean:
-        command.show_node_caches(clean, options)
+        command.show_or_clean_node_caches(clean, options)
     else:
         command.yeet_source(source or src, options)
 
@@ -77,7 +77,7 @@ def tar_env() -> None:
     command.pack_environment(os.environ)
 
 
-def add_to(app: typer.Typer) -> None:
-    """Add this file's commands to the app."""
+def register_commands(app: typer.Typer) -> None:
+    """Add the `ezpz yeet` and `ezpz tar-env` commands to the Typer app."""
     app.command(epilog="Example: ezpz yeet ezpz:cpu    or    ezpz yeet .venv --dst /tmp/venv")(yeet)
     app.command(epilog="Example: ezpz tar-env")(tar_env)

@@ -18,7 +18,7 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.output import print_log_line
 from ezpz.doctor import DoctorCheck as Check
 from ezpz.fabric.choice import TCP, FabricProof
-from ezpz.fabric.trial import RecipeSelector
+from ezpz.fabric.trial import FabricRecipeSelector
 from ezpz.launch.attempt import LaunchAttempt
 from ezpz.launch.console import LaunchLog
 from ezpz.launch.diagnosis import FabricLibrariesMissing
@@ -36,10 +36,10 @@ _Reports = Mapping[str, Mapping[str, Any]]
 """What the probe said, by host."""
 
 
-def check_by_launching(
+def check_with_test_launch(
     request: LaunchRequest, on_nodes: bool, env: Mapping[str, str]
 ) -> Iterator[Check]:
-    """Launch a probe in the image, and check what it reports. `on_nodes` tests the network too."""
+    """Launch a script that checks torch and GPUs in the image. `on_nodes` tests the network too."""
     name = "nodes" if on_nodes else "image"
     streams: dict[int, list[str]] = collections.defaultdict(list)
     python = "python3" if request.image else sys.executable
@@ -100,10 +100,10 @@ def check_by_launching(
 
 def _try_recipes(prepared: PreparedLaunch) -> Generator[Check, None, PreparedLaunch]:
     """Run the fabric's trial afresh, and return `prepared` with the winner chosen."""
-    selector = RecipeSelector(fabric_context(*prepared), print_log_line)
+    selector = FabricRecipeSelector(fabric_context(*prepared), print_log_line)
     nodes = LaunchTrialNodes(prepared, prepared.plan(), print_log_line)
     result = selector.run_trial(nodes, afresh=True)
-    choice, offer = selector.choice_from(result), prepared.context.fabric
+    choice, offer = selector.choice_from_trial(result), prepared.context.fabric
     for reason in result.reasons:
         yield Check("recipe", "warning", reason)
     if not result.recipe:

@@ -33,7 +33,7 @@ _ANSWER_SECONDS = 10
 
 
 def check_machine(request: LaunchRequest, env: Mapping[str, str]) -> Iterator[Check]:
-    """Check this machine's scheduler, launcher, engine, GPUs, disk, packages and trackers."""
+    """Check this machine's scheduler, launcher, container runtime, GPUs, disk, W&B and more."""
     versions = f"{__version__}, Python {platform.python_version()}, {platform.platform()}"
     yield Check("ezpz", "ok", versions)
     try:

@@ -87,7 +87,7 @@ def _connect(torch: Any, kind: str) -> None:
 
 
 def main() -> None:
-    """Print what this node has, and with `--connect` run an all-reduce."""
+    """Print this node's torch, GPUs and libraries, and with `--connect` time an all-reduce."""
     names = [name for name in sys.argv[1:] if name != "--connect"]
     try:
         import torch

@@ -112,7 +112,7 @@ def build_image(
     flags = site.container.flags if site and site.container.engine in ("", found.name) else ()
     open_builder = functools.partial(found.open_builder, site_flags=flags)
     image, is_new = build.run(open_builder, scratch, build_progress(verbose))
-    ImageSource(image.path, image.sha256, store.cache).manifest()  # Cached for its first broadcast.
+    ImageSource(image.path, image.sha256, store.cache).chunk_digests()  # Cached for broadcasts.
     return image, is_new
 
 

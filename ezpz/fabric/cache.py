@@ -26,7 +26,7 @@ _LIFETIME_SECONDS = {"hosts": 12 * 3600, "jobs": 30 * 24 * 3600}
 
 
 class TrialResult(NamedTuple):
-    """The outcome of trying a fabric's recipes in turn."""
+    """Which network configuration (fabric recipe) passed a test run, and why others failed."""
 
     recipe: str
     """The winner's name, or "tcp". Empty if the image has no torch."""
@@ -38,25 +38,25 @@ class TrialResult(NamedTuple):
 
 
 class FabricCache:
-    """The saved results of fabric trials. A cache that cannot be read or written costs a trial."""
+    """Remembers on disk which network configuration passed its test. I/O errors are ignored."""
 
     def __init__(self) -> None:
         self._store = Store()
         self._in_memory: dict[Path, TrialResult] = {}
 
-    def lasting_file(self, context: FabricContext) -> Path:
-        """Return the file for a result that holds in any job with this image on this machine."""
+    def cross_job_cache_file(self, context: FabricContext) -> Path:
+        """Return the cache file for a network test valid in any job with this image here."""
         return self._store.cache / "fabric" / _file_name(_cache_key(context))
 
-    def job_file(self, context: FabricContext, hosts: Sequence[str]) -> Path:
-        """Return the file for a result that holds only in this job and on these very hosts."""
+    def job_cache_file(self, context: FabricContext, hosts: Sequence[str]) -> Path:
+        """Return the cache file for a network test valid only in this job, on these hosts."""
         scheduler = active_scheduler(context.env)
         job = scheduler.job_id(context.env) if scheduler else None
         name = _file_name([_cache_key(context), job, list(hosts)])
         return self._store.cache / "fabric" / ("jobs" if job else "hosts") / name
 
     def load(self, file: Path) -> TrialResult | None:
-        """Return the trial result in a cache file, or None if it is missing, expired or damaged."""
+        """Return a cached network test's result, or None if it is missing, expired or damaged."""
         if file in self._in_memory:
             return self._in_memory[file]
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
@@ -67,7 +67,7 @@ class FabricCache:
         return None
 
     def save(self, file: Path, result: TrialResult) -> None:
-        """Write a trial result to a cache file, and delete the expired ones beside it."""
+        """Write a network test's result to a cache file, and delete expired files beside it."""
         self._in_memory[file] = result
         saved = result._asdict() | {"proof": result.proof and result.proof._asdict()}
         with contextlib.suppress(OSError):
@@ -77,14 +77,14 @@ class FabricCache:
                 other.unlink()
 
     def delete(self, file: Path) -> None:
-        """Remove a trial result from the cache, if it is there."""
+        """Remove a network test's result from the cache, if it is there."""
         self._in_memory.pop(file, None)
         with contextlib.suppress(OSError):
             file.unlink()
 
 
-def trial_python(context: FabricContext) -> str:
-    """Return the Python that runs the probe. In a foreign image, the command may name torch's."""
+def probe_python(context: FabricContext) -> str:
+    """Return the network test's Python: python3, or in a non-ezpz image the command's own."""
     is_foreign = not context.image_metadata.get("vendor")
     return context.command[0] if is_foreign and is_python(context.command) else "python3"
 
@@ -108,7 +108,7 @@ def _cache_key(context: FabricContext) -> dict[str, object]:
         "recipes": [_recipe_key(context, candidate) for candidate in context.offer.viable],
         "site": site and [site.key, vars(site.container)],
         "variables": [_fabric_variables(context.env), _fabric_variables(context.exports)],
-        "programs": [context.engine, context.launcher, trial_python(context)],
+        "programs": [context.engine, context.launcher, probe_python(context)],
         "machine": [gpus.vendor, gpus.driver, os.uname().release],
         "shares_nodes": context.ranks_per_node > 1,
         **{file: read_text(Path(file), errors="replace") for file in nccl_files},
@@ -128,4 +128,4 @@ def _recipe_key(context: FabricContext, candidate: FabricCandidate) -> list[obje
         with contextlib.suppress(OSError):
             status = Path(file).stat()
             files.append([file, status.st_size, status.st_mtime_ns])
-    return [vars(candidate.recipe), files, context.directive_variables]
+    return [vars(candidate.recipe), files, context.job_directive_variables]

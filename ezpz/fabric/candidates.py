@@ -24,10 +24,10 @@ from ezpz.node import GPU_RUNTIME_LIBRARIES
 _C_LIBRARY = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|util))\.so")
 
 
-def find_fabric_offer(
+def find_fabric_recipes(
     context: FabricContext, call_on_nodes: Callable[[Callable[[], Any]], list[Any]] | None = None
 ) -> FabricOffer:
-    """Return a launch's fabric recipes, each with its libraries or the reason why it cannot work.
+    """Return the network configurations to try, each with its libraries or why it cannot work.
 
     From a login node, `call_on_nodes` runs a function on compute nodes, to find their adapters.
     """
@@ -51,12 +51,14 @@ def find_fabric_offer(
     else:  # Only the user's own library path counts.
         folders = _folders(["$LD_LIBRARY_PATH"], env)
         found = [FabricCandidate(one, _search(one.needed, folders)) for one in fabric.recipes]
-    judged = [one._replace(obstacle=find_obstacle(one, context) or one.obstacle) for one in found]
+    judged = [
+        one._replace(obstacle=why_recipe_cannot_work(one, context) or one.obstacle) for one in found
+    ]
     return FabricOffer(fabric.name, judged)
 
 
-def find_obstacle(candidate: FabricCandidate, context: FabricContext) -> str | None:
-    """Return why a fabric recipe cannot work for this launch, or None if it is worth a trial."""
+def why_recipe_cannot_work(candidate: FabricCandidate, context: FabricContext) -> str | None:
+    """Return why a network configuration cannot work for this launch, or None if it might."""
     recipe, env, metadata = candidate.recipe, context.rank_env, context.image_metadata
     for name in _variables_that_disable(recipe, context.uses_nccl):
         if variable_forces_tcp(name, env):

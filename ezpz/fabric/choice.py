@@ -22,7 +22,7 @@ _MEANS_TCP = {
 
 
 class FabricCandidate(NamedTuple):
-    """A fabric recipe, with the files that were found for it on this machine."""
+    """A network configuration for collectives, with the host libraries that were found for it."""
 
     recipe: FabricRecipe
     libraries: Mapping[str, str] = {}
@@ -33,25 +33,25 @@ class FabricCandidate(NamedTuple):
 
 
 class FabricOffer(NamedTuple):
-    """A fast network's name, if one is known, and the recipes to try for it, in order."""
+    """A cluster's fast network, by name if known, and the configurations to try on it in order."""
 
     name: str = ""
     candidates: Sequence[FabricCandidate] = ()
 
     @property
     def viable(self) -> list[FabricCandidate]:
-        """The candidates that are worth trying, because no obstacle is known."""
+        """The network configurations worth testing, since nothing is known to rule them out."""
         return [candidate for candidate in self.candidates if not candidate.obstacle]
 
     @property
     def obstacles(self) -> str:
-        """The reasons why recipes cannot work, as one text for a message."""
+        """The reasons why network configurations were ruled out, as one text for a message."""
         reasons = dict.fromkeys(one.obstacle for one in self.candidates if one.obstacle)
         return ", and ".join(reasons) or "the site's file lists no recipe"
 
 
 class FabricProof(NamedTuple):
-    """What a successful trial showed: the transport that collectives used, and its bandwidth."""
+    """What a passed network test measured: the transport of the collectives, and its bandwidth."""
 
     library: str
     provider: str
@@ -64,12 +64,12 @@ class FabricProof(NamedTuple):
 
     @property
     def transport(self) -> str:
-        """The collective library and its provider, such as `nccl over cxi`."""
+        """The collective library and its network provider, such as `nccl over cxi`."""
         return f"{self.library} over {self.provider}"
 
     @property
     def is_fast(self) -> bool:
-        """Whether the trial is known to have used something faster than TCP."""
+        """Whether the tested collectives are known to have used a network faster than TCP."""
         return self.provider not in (TCP, "unknown")
 
     def __str__(self) -> str:
@@ -78,7 +78,7 @@ class FabricProof(NamedTuple):
 
 
 class FabricChoice(NamedTuple):
-    """The fabric recipe that a launch will use. With no candidate, it uses TCP."""
+    """The network configuration chosen for a launch's collectives. No `candidate` means TCP."""
 
     candidate: FabricCandidate | None
     proof: FabricProof | None = None
@@ -87,7 +87,7 @@ class FabricChoice(NamedTuple):
 
 
 class FabricContext(NamedTuple):
-    """The facts about a launch on which the choice of a fabric recipe depends."""
+    """The facts about a launch, such as its image and GPUs, that decide its network settings."""
 
     mode: str
     """The value of `--fabric`."""
@@ -110,7 +110,7 @@ class FabricContext(NamedTuple):
 
     @property
     def rank_env(self) -> dict[str, str]:
-        """The user's variables, with those of `-x` on top."""
+        """The user's environment variables, overridden by those given with `ezpz launch -x`."""
         return {**self.env, **self.exports}
 
     @property
@@ -120,20 +120,20 @@ class FabricContext(NamedTuple):
 
     @property
     def uses_site_engine(self) -> bool:
-        """Whether the container engine is the one for which the site's recipes give flags."""
+        """Whether the container engine is the one that the cluster's ezpz settings assume."""
         site = self.allocation.site
         return bool(site and self.engine and site.container.engine in ("", self.engine))
 
     @property
-    def directive_variables(self) -> list[Mapping[str, str]]:
-        """The fabric's variables for each of the site's directives that this job has."""
+    def job_directive_variables(self) -> list[Mapping[str, str]]:
+        """The network variables that the site's settings tie to this job's #SBATCH/#PBS lines."""
         site = self.allocation.site
         directives = [one for one in site.directives if one.variables] if site else []
         missing = self.missing_paths
         return [one.variables for one in directives if job_has_directive(one, self.env, missing)]
 
-    def first_choice(self, notes: list[str]) -> FabricChoice:
-        """Return the first viable recipe that `--fabric` allows, or TCP with a note of why."""
+    def first_viable_choice(self, notes: list[str]) -> FabricChoice:
+        """Pick the first usable network recipe that `--fabric` allows, or TCP with a warning."""
         offer, mode = self.offer, self.mode
         if mode not in FABRIC_MODES:
             check_recipe_name(mode, [candidate.recipe.name for candidate in offer.candidates])
@@ -158,7 +158,7 @@ class FabricContext(NamedTuple):
 
 
 def check_recipe_name(wanted: str, names: Sequence[str]) -> None:
-    """Refuse a value of `--fabric` that is neither a mode nor one of these recipes' names."""
+    """Raise if `--fabric` is neither a mode, such as auto, nor a network recipe in `names`."""
     choices = [*FABRIC_MODES, *names]
     if wanted not in choices:
         raise EzpzError(f"--fabric {wanted} is no mode or recipe; {did_you_mean(wanted, choices)}")

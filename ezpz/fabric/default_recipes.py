@@ -33,7 +33,7 @@ _USUAL_FOLDERS = [
 
 
 def default_fabric(vendor: str | None, provider: str, name: str) -> SiteFabric:
-    """Return the recipes for a GPU vendor and the network that `detect_fast_network` found."""
+    """Return ezpz's default network configurations for a GPU vendor and a detected network."""
     if provider == "verbs":
         recipes = _on_verbs(vendor)
     elif provider:

@@ -26,7 +26,7 @@ _LONGEST_COMPLAINT = 160
 
 
 class ProbeRun(NamedTuple):
-    """The output of one run of the fabric's probe, and how that run ended."""
+    """The output and outcome of one run of the script that tests collectives across nodes."""
 
     output: str
     failure: str
@@ -39,7 +39,7 @@ class ProbeRun(NamedTuple):
 
 
 class ProbeVerdict(NamedTuple):
-    """Whether a fabric recipe passed its trial: a proof if so, and a reason if not."""
+    """The result of testing one network configuration: its measurements, or why it failed."""
 
     proof: FabricProof | None = None
     reason: str = ""
@@ -49,7 +49,7 @@ class ProbeVerdict(NamedTuple):
 
 
 def judge_probe_run(run: ProbeRun, expected: str) -> ProbeVerdict:
-    """Decide whether the probe's collectives were right, and used the provider `expected`."""
+    """Check in a network test's output that collectives were right, on the provider `expected`."""
     reported = collections.defaultdict(list)
     for text in re.findall(r"^ezpz-trial (\{.*\})$", run.output, re.MULTILINE):
         for key, value in json.loads(text).items():

@@ -35,7 +35,7 @@ class FabricPlan(NamedTuple):
     engine_flags: Sequence[str] = ()
 
     def describe(self) -> dict[str, Any]:
-        """Return the recipe's name and its trial's results, as they go into a launch's JSON."""
+        """Return the network configuration's name and test results, for a launch's JSON output."""
         return {
             "recipe": self.recipe,
             "transport": self.proof and self.proof.transport,
@@ -48,21 +48,21 @@ class FabricPlan(NamedTuple):
 def plan_fabric(
     context: FabricContext, choice: FabricChoice | None, is_trial: bool, notes: list[str]
 ) -> FabricPlan:
-    """Plan the network of a launch that spans nodes or names `--fabric`. Warnings go to `notes`.
+    """Return the network libraries and variables for a multi-node or `--fabric` launch.
 
-    Until there is a `choice`, the first recipe without an obstacle is taken.
+    With no `choice` yet, the first configuration not ruled out is taken. Warnings go to `notes`.
     """
     if context.mode == TCP:
         return _over_tcp(context, FabricChoice(None))
     if not context.image_name:
         return _on_the_host(context, notes)
-    choice = choice or context.first_choice(notes)
+    choice = choice or context.first_viable_choice(notes)
     if not choice.candidate:
         return _over_tcp(context, choice)
 
     recipe = choice.candidate.recipe
     variables = dict(recipe.variables)
-    for more in context.directive_variables:
+    for more in context.job_directive_variables:
         variables.update(more)
     if choice.proof:
         variables |= _pins_from_proof(recipe, choice.proof)

@@ -112,7 +112,7 @@ def _choose_device(torch: Any) -> Any:
 
 
 def main() -> None:
-    """Run each collective at each size, and report each step for `logs` to read."""
+    """Test and time each torch collective at several sizes, and print each step as JSON."""
     os.environ.update(LOGGING)
     for name in ("NCCL_DEBUG_FILE", "I_MPI_DEBUG_OUTPUT"):
         os.environ.pop(name, None)

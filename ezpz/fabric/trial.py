@@ -10,7 +10,7 @@ from ezpz.cluster.sites.schema import ANY_PROVIDER, FABRIC_MODES
 from ezpz.common.environment import read_positive_number
 from ezpz.common.errors import EzpzError
 from ezpz.common.secrets import redact_command
-from ezpz.fabric.cache import FabricCache, TrialResult, trial_python
+from ezpz.fabric.cache import FabricCache, TrialResult, probe_python
 from ezpz.fabric.choice import TCP, FabricCandidate, FabricChoice, FabricContext
 from ezpz.fabric.logs import ProbeVerdict
 
@@ -25,21 +25,21 @@ __import__("torch") if importlib.util.find_spec("torch") else print("no-torch")"
 
 
 class TrialNodes(Protocol):
-    """The few nodes on which a fabric trial runs commands, in the job's container."""
+    """The few nodes of a job on which ezpz tests network settings, inside the job's container."""
 
     hosts: Sequence[str]
 
-    def stage_and_run(self, command: Sequence[str], timeout: float) -> str:
-        """Copy the image to the nodes, run a command over TCP, and return its output."""
+    def stage_image_and_run(self, command: Sequence[str], timeout: float) -> str:
+        """Copy the container image to the nodes, run a command over TCP, and return its output."""
 
     def probe(
         self, candidate: FabricCandidate | None, command: Sequence[str], seconds: float
     ) -> ProbeVerdict:
-        """Run the probe under a recipe (None is TCP) for at most `seconds`, and judge it."""
+        """Test collectives under one network configuration (None is TCP) for at most `seconds`."""
 
 
-class RecipeSelector:
-    """Settles which fabric recipe a launch in an image uses. `say` takes a line and its level."""
+class FabricRecipeSelector:
+    """Chooses a containerized launch's network configuration. `say` logs a line at a level."""
 
     def __init__(self, context: FabricContext, say: Callable[[str, str], None]) -> None:
         self.context, self._say, self._cache = context, say, FabricCache()
@@ -47,20 +47,20 @@ class RecipeSelector:
         self._plan_has_warned = not context.offer.viable
 
     def cached_choice(self, hosts: Sequence[str]) -> FabricChoice | None:
-        """Return the recipe that the cache or `--fabric` settles, or None if it takes a trial."""
+        """Return the cached or `--fabric` network configuration, or None if a test must decide."""
         result, mode = self._cached_result(hosts), self.context.mode
         if mode in FABRIC_MODES:
-            return self.choice_from(result) if result else None
+            return self.choice_from_trial(result) if result else None
         proof = result.proof if result and result.recipe == mode else None
         return FabricChoice(self._named(mode), proof)
 
     def choose(self, nodes: TrialNodes) -> FabricChoice:
-        """Return the recipe to use, after a trial if need be. Warn or raise if it is TCP."""
+        """Return the network configuration to use, testing if need be. Warn or raise on TCP."""
         context = self.context
         if context.mode not in FABRIC_MODES and (named := self.cached_choice(nodes.hosts)):
             return self._announced(named, f"as --fabric {context.mode} asks, with no trial")
         result = self._cached_result(nodes.hosts) or self.run_trial(nodes)
-        choice = self.choice_from(result)
+        choice = self.choice_from_trial(result)
         if result.recipe == TCP or not choice.candidate:
             cause = "; ".join(result.reasons) or context.offer.obstacles
             warning = context.tcp_fallback_warning(cause)
@@ -72,8 +72,8 @@ class RecipeSelector:
         why_no_proof = "unproved" if result.recipe else "untried: the image has no torch"
         return self._announced(choice, why_no_proof)
 
-    def choice_from(self, result: TrialResult) -> FabricChoice:
-        """Return the recipe that won a trial, or a safe guess if the image could not be tried."""
+    def choice_from_trial(self, result: TrialResult) -> FabricChoice:
+        """Return the network configuration that passed its test, or a safe guess if none ran."""
         if result.recipe:
             return FabricChoice(self._named(result.recipe), result.proof)
         viable = self.context.offer.viable
@@ -82,11 +82,11 @@ class RecipeSelector:
         return FabricChoice(next(iter(safe or viable), None))
 
     def run_trial(self, nodes: TrialNodes, afresh: bool = False) -> TrialResult:
-        """Try the recipes in turn, and cache the result. Unless `afresh`, skip earlier losers."""
+        """Test network configurations and cache the winner. `afresh` retries earlier losers."""
         cache, context = self._cache, self.context
-        lasting, result = cache.lasting_file(context), TrialResult("")
-        find_torch = ["/bin/sh", "-c", _IF_INSTALLED, trial_python(context), _PRELUDE + _FIND_TORCH]
-        if "no-torch" not in nodes.stage_and_run(find_torch, self._budget).split():
+        lasting, result = cache.cross_job_cache_file(context), TrialResult("")
+        find_torch = ["/bin/sh", "-c", _IF_INSTALLED, probe_python(context), _PRELUDE + _FIND_TORCH]
+        if "no-torch" not in nodes.stage_image_and_run(find_torch, self._budget).split():
             names = [candidate.recipe.name for candidate in context.offer.candidates]
             earlier = None if afresh else cache.load(lasting)
             first = names.index(earlier.recipe) if earlier and earlier.recipe in names else 0
@@ -94,7 +94,7 @@ class RecipeSelector:
         if self._is_lasting(result):
             cache.save(lasting, result)
         else:
-            cache.save(cache.job_file(context, nodes.hosts), result)
+            cache.save(cache.job_cache_file(context, nodes.hosts), result)
             if afresh:
                 cache.delete(lasting)
         return result
@@ -103,11 +103,11 @@ class RecipeSelector:
         return next((one for one in self.context.offer.viable if one.recipe.name == name), None)
 
     def _cached_result(self, hosts: Sequence[str]) -> TrialResult | None:
-        lasting = self._cache.load(self._cache.lasting_file(self.context))
+        lasting = self._cache.load(self._cache.cross_job_cache_file(self.context))
         # Some faults need a third node.
         if lasting and not (lasting.proof and lasting.proof.nodes < 3 <= len(hosts)):
             return lasting
-        return self._cache.load(self._cache.job_file(self.context, hosts[:MAX_TRIAL_NODES]))
+        return self._cache.load(self._cache.job_cache_file(self.context, hosts[:MAX_TRIAL_NODES]))
 
     def _find_winner(self, nodes: TrialNodes, candidates: Sequence[FabricCandidate]) -> TrialResult:
         viable: list[FabricCandidate | None] = [one for one in candidates if not one.obstacle]
@@ -146,7 +146,7 @@ class RecipeSelector:
         step = self._budget / 6  # The limit for one collective.
         ends_at = time.monotonic() + self._budget * 0.95  # Killing the last probe takes time too.
         probe = _PRELUDE + Path(__file__).with_name("probe.py").read_text()
-        command = [trial_python(self.context), "-c", probe, f"{step:g}"]
+        command = [probe_python(self.context), "-c", probe, f"{step:g}"]
         for number, candidate in enumerate(candidates):
             left, later = ends_at - time.monotonic(), len(candidates) - number - 1
             # A large image may be slow to import, so each gets what the later ones can spare.

@@ -8,7 +8,7 @@ from ezpz.common.processes import Interrupted
 from ezpz.engines.base import CONTAINER_START_FAILED
 from ezpz.fabric.choice import TCP, FabricCandidate, FabricChoice
 from ezpz.fabric.logs import ProbeRun, ProbeVerdict, judge_probe_run
-from ezpz.fabric.trial import MAX_TRIAL_NODES, RecipeSelector, TrialNodes
+from ezpz.fabric.trial import MAX_TRIAL_NODES, FabricRecipeSelector, TrialNodes
 from ezpz.launch.attempt import LaunchAttempt
 from ezpz.launch.console import LaunchLog
 from ezpz.launch.diagnosis import FabricLibrariesMissing, LaunchOutcome, NodesFailed
@@ -24,7 +24,7 @@ class FabricChooser:
 
     def __init__(self, prepared: PreparedLaunch, say: Callable[[str, str], None]) -> None:
         self._prepared, self._say = prepared, say
-        self._selector = RecipeSelector(fabric_context(*prepared), say)
+        self._selector = FabricRecipeSelector(fabric_context(*prepared), say)
 
     def choose(self, plan: LaunchPlan) -> FabricChoice:
         """Return the recipe for a plan's hosts, from the cache or from a trial on them."""
@@ -44,7 +44,7 @@ def plan_with_cached_fabric(prepared: PreparedLaunch) -> LaunchPlan:
     """Return a launch's plan with the recipe that an earlier trial chose, and run no new trial."""
     plan = prepared.plan()
     if prepared.has_fabric_to_choose:
-        selector = RecipeSelector(fabric_context(*prepared), print_log_line)
+        selector = FabricRecipeSelector(fabric_context(*prepared), print_log_line)
         if choice := selector.cached_choice(plan.layout.hosts):
             settled = prepared.with_fabric_choice(choice).plan(run_id=plan.run_id)
             return settled._replace(notes=plan.notes)
@@ -65,7 +65,7 @@ class LaunchTrialNodes(TrialNodes):
             context=prepared.context._replace(nested_in_script=None, is_trial=True),
         )
 
-    def stage_and_run(self, command: Sequence[str], timeout: float) -> str:
+    def stage_image_and_run(self, command: Sequence[str], timeout: float) -> str:
         # What fails here would fail the job under any recipe, so it is raised as the job's failure.
         outcome, output = self._run(None, command, RunOptions(timeout=timeout))
         if outcome.status == NO_GPU_STATUS:

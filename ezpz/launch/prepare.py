@@ -152,12 +152,12 @@ def prepare_launch(request: LaunchRequest, env: Mapping[str, str]) -> PreparedLa
     spans_gpus = uses_gpus and allocation.gpus.count > 0 and len(layout.hosts) > 1
     wants_fabric = spans_gpus or request.always_sets_up_fabric or request.fabric not in FABRIC_MODES
     if wants_fabric and request.fabric != "tcp":
-        from ezpz.fabric.candidates import find_fabric_offer
+        from ezpz.fabric.candidates import find_fabric_recipes
 
         hosts = request.claimed_hosts or allocation.hosts
         ask = functools.partial(call_on_first_nodes, allocation, hosts, request.launcher)
         facts = fabric_context(request, layout, image, context)
-        offer = find_fabric_offer(facts, ask if request.may_query_nodes else None)
+        offer = find_fabric_recipes(facts, ask if request.may_query_nodes else None)
         context = context._replace(fabric=offer)
     if root and image:
         request, context = _apply_project_settings(request, context, image, root)

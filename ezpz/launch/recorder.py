@@ -123,7 +123,7 @@ class RunRecorder:
         self._save_lock, self._started, store = threading.Lock(), time.time(), Store()
         with contextlib.suppress(OSError):  # Saving reports it.
             store.make_folder(store.runs)
-            store.make_folder(metrics.metrics_note_path(plan.run_id).parent)
+            store.make_folder(metrics.metrics_file_list_path(plan.run_id).parent)
         self._files = [store.runs / f"{time.strftime('%Y%m%d-%H%M%S')}-{plan.run_id}.json"]
         self._failed: set[Path] = set()
         if extra_file:
@@ -148,17 +148,17 @@ class RunRecorder:
     def _add_files(self, prepared: PreparedLaunch, plan: LaunchPlan) -> None:
         record, request, cwd = self._record, prepared.request, Path(plan.cwd)
         env = {**self._env, **request.exports}
-        code = record["code"] or inputs.describe_code(cwd, plan.command, env)
+        code = record["code"] or inputs.capture_git_state(cwd, plan.command, env)
         words = list(record["command"])
         words += (v for k, v in record["exports"].items() if not re.fullmatch(_CACHE_VARIABLES, k))
         if not request.untrusted_home:
             words += (bind.source for bind in Bind.parse_all(request.binds))
-        named = inputs.existing_paths_in(words, cwd)
+        named = inputs.paths_in_command(words, cwd)
         outputs = [*map(str, self._files), record["output"] or ""]
         secret_files = secrets.paths_of_secret_files(plan.user_env, plan.command)
         private = [os.path.normpath(cwd / file) for file in secret_files]
         known = secrets.collect_secret_values(plan.user_env)
-        listed = inputs.describe_inputs(code, named, outputs, private, known)
+        listed = inputs.fingerprint_inputs(code, named, outputs, private, known)
         record.update(code=code, inputs=listed)
         self._save()
 
@@ -173,13 +173,13 @@ class RunRecorder:
         """Add the outcome and the metrics, and save the record. `tried` has each attempt's plan."""
         self._scan.join()
         record, failure = self._record, outcome.failure
-        files, revisions, _ = metrics.read_launch_notes(record["id"])
-        marks = metrics.metrics_marks(files)
+        files, revisions, _ = metrics.read_launch_status(record["id"])
+        marks = metrics.fingerprint_metrics(files)
         record.update(metrics=files, metrics_marks=marks, metrics_since=self._started)
         if listed := record["inputs"]:
             listed = inputs.drop_rewritten_inputs(listed, record["code"]["root"], self._started)
             record["inputs"] = listed | {"hub": revisions}
-        diverged = [one for file in files for one in metrics.find_divergences(Path(file), None)]
+        diverged = [one for file in files for one in metrics.diverged_metrics(Path(file), None)]
         record["outcome"] = {
             "status": outcome.status,
             "failure": failure and secrets.redact_command([failure], self._secrets)[0],
@@ -198,7 +198,7 @@ class RunRecorder:
                 self._write(fallback)
                 self._files.append(fallback)
                 print_log_line(f"The run record is in {fallback} instead", "W")
-        metrics.delete_launch_notes(record["id"])
+        metrics.delete_launch_status(record["id"])
 
     def _save(self) -> None:
         """Write the record's files. One that fails only gets a warning, and is tried next time."""

@@ -25,9 +25,9 @@ from ezpz.launch.recorder import make_record
 from ezpz.launch.request import LaunchRequest, RankCounts, RunOptions
 from ezpz.launch.run import run_planned_launch
 from ezpz.runs import compare, hf_revisions
-from ezpz.runs.inputs import describe_code
+from ezpz.runs.inputs import capture_git_state
 from ezpz.runs.metrics import RecordedMetrics
-from ezpz.runs.record import LIBRARY_VARIABLES, Record, find_stored_record, is_own_record
+from ezpz.runs.record import LIBRARY_VARIABLES, Record, find_stored_record, is_users_own_record
 from ezpz.runs.rerun import RecordedRun, difference_lines
 from ezpz.store import Store
 
@@ -43,12 +43,12 @@ class Rerun:
     def __init__(self, source: Path, typed: LaunchRequest, env: MutableMapping[str, str]) -> None:
         self._source, self._typed, self._env = source, typed, env
         self._run = RecordedRun.open(source)
-        self._directory = self._run.directory()
+        self._directory = self._run.working_directory()
         for name in ("HOSTFILE", "EZPZ_HOME", "EZPZ_SITE"):  # The rerun changes its directory.
             value = env.get(name, "")
             if value[:1] not in ("", "~") and (name != "EZPZ_SITE" or value.endswith(".toml")):
                 env[name] = os.path.abspath(value)  # noqa: PTH100
-        self._is_own = not self._run.imported and is_own_record(self._run.record, Store())
+        self._is_own = not self._run.imported and is_users_own_record(self._run.record, Store())
 
     def review(self) -> list[str]:
         """Show what someone else's record asks for, and return why it needs the user's consent."""
@@ -57,7 +57,7 @@ class Rerun:
         for line in self._run.summary_lines():
             print_log_line(f"The record's {escape_line(line)}")
         typed = self._typed.command, self._typed.exports, self._typed.binds
-        return list(self._run.reasons_for_consent(self._source, *typed, self._env))
+        return list(self._run.security_concerns(self._source, *typed, self._env))
 
     def prepare(self, is_trusted: bool, dry_run: bool) -> tuple[PreparedLaunch, LaunchPlan]:
         """Enter the run's directory, plan the launch, and print how it differs from the record."""
@@ -95,7 +95,7 @@ class Rerun:
             home.mkdir(exist_ok=True)
             (home / ".gitignore").unlink(missing_ok=True)
             (home / ".gitignore").write_text("*\n")
-            return hf_revisions.link_revisions(self._run.hf_revisions, self._env, home)
+            return hf_revisions.link_hf_revisions(self._run.hf_revisions, self._env, home)
         except OSError as error:
             remedy = "copy the folder, or add --trust"
             raise EzpzError(f"cannot make {home} ({error.strerror}); {remedy}") from None
@@ -105,13 +105,13 @@ class Rerun:
         old, new = run.record, make_record(prepared, plan)
         env = {**self._env, **prepared.request.exports}
         lines = run.code_differences(plan.command, env) + run.input_differences()
-        lines += hf_revisions.cache_differences(run.hf_revisions, env, checks_refs=not is_confined)
+        lines += hf_revisions.hf_cache_changes(run.hf_revisions, env, checks_refs=not is_confined)
         if not (old["image"] and old["image"]["sha256"]):
             lines.append("the run was in no pinned image, so its software may differ")
         if "inputs" not in old:
             for name in list(filter(re.compile(LIBRARY_VARIABLES).fullmatch, new["variables"])):
                 del new["variables"][name]
-        then, now = _settings(old, run.relocate), _settings(new, str)
+        then, now = _settings(old, run.relocate_path), _settings(new, str)
         binds = list(map(str, run.binds(())))
         if len(binds) == len(Bind.parse_all(old["binds"])):
             then["binds"] = " ".join(binds)
@@ -130,17 +130,17 @@ class Rerun:
         run, overrides = self._run, {}
         if run.imported:  # git must not run in someone else's folder.
             env = {**self._env, **prepared.request.exports}
-            overrides["code"] = describe_code(self._directory, plan.command, env, run.root)
+            overrides["code"] = capture_git_state(self._directory, plan.command, env, run.root)
         old, run_options = RecordedMetrics(run.record, run.folder), RunOptions(record=record_file)
         with tempfile.TemporaryDirectory(prefix="ezpz-metrics-") as copies:
-            with old.protected(Path(copies)):
+            with old.guard_against_overwrite(Path(copies)):
                 started = time.time() - _CLOCK_SKEW_SECONDS
-                stale = old.present_line_hashes()  # The rerun may continue these files.
+                stale = old.current_line_hashes()  # The rerun may continue these files.
                 outcome = run_planned_launch(prepared, plan, run_options, overrides)
             record = find_stored_record(Store(), plan.run_id) or {}
             new = RecordedMetrics(record, run.folder)
             if why := _why_nothing_to_compare(old, new, record):
-                verdict = compare.nothing_compared(why)
+                verdict = compare.no_comparison_verdict(why)
             else:
                 since = run.record.get("metrics_since", 0)
                 saved = get_nested(run.record, "outcome", "status")  # Its type is not checked.
@@ -150,7 +150,7 @@ class Rerun:
                 now = compare.RunMetrics(fresh, started, outcome.status)
                 verdict = compare.compare_metrics(then, now, options)
         used = (record.get("inputs") or {}).get("hub", {})
-        _print_differences(hf_revisions.revision_changes(run.hf_revisions, used))
+        _print_differences(hf_revisions.hf_revision_changes(run.hf_revisions, used))
         for line in verdict.lines:
             print_log_line(line, "I" if verdict.is_same else "W")
         return outcome.status, verdict.is_same
@@ -160,7 +160,7 @@ def request_from_record(
     run: RecordedRun, typed: LaunchRequest, env: Mapping[str, str]
 ) -> LaunchRequest:
     """Complete a typed request with a record's image, command, `-x` variables and binds."""
-    record, image, exports = run.record, run.image(), {}
+    record, image, exports = run.record, run.image_reference(), {}
     if image and is_project_image(image):
         # A launch would build it, and so run the record's code on the host. No image has this name.
         Store().resolve(image)  # This raises.
@@ -171,7 +171,7 @@ def request_from_record(
         )
     for name, value in record["exports"].items():
         if HIDDEN not in value:
-            exports[name] = run.relocate(value)
+            exports[name] = run.relocate_path(value)
         elif name in env:
             exports[name] = env[name]
         # A run can often do without a token. Anything else may have been a setting.
@@ -179,7 +179,7 @@ def request_from_record(
             remedy = f"give it with -x {name}=VALUE"
             raise EzpzError(f"the run's {name} was taken for a secret, and not kept; {remedy}")
     return typed._replace(
-        command=typed.command or list(map(run.relocate, record["command"])),
+        command=typed.command or list(map(run.relocate_path, record["command"])),
         exports={**exports, **typed.exports},
         binds=[*map(str, run.binds(typed.binds)), *typed.binds],
         gpu=typed.gpu or ("none" if record["gpu"] == "none" else None),

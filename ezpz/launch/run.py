@@ -21,7 +21,7 @@ from ezpz.launch.prepare import PreparedLaunch, prepare_launch
 from ezpz.launch.recorder import RunRecorder
 from ezpz.launch.request import LaunchRequest, RunOptions
 from ezpz.launch.walltime import WalltimeNearlyOver, WalltimeWarning, find_job_end_time
-from ezpz.runs.metrics import metrics_note_path
+from ezpz.runs.metrics import metrics_file_list_path
 from ezpz.store import SifImage, lease_image_file
 
 _MAX_LAUNCHER_STARTS = 3
@@ -31,10 +31,10 @@ class SubmittedJobHooks(Protocol):
     """What a launch needs from the `ezpz submit` job that it runs in."""
 
     @property
-    def record(self) -> Mapping[str, Any]:
+    def git_state(self) -> Mapping[str, Any]:
         """The parts of the run record that describe the submitted code."""
 
-    def adapt(self, prepared: PreparedLaunch) -> PreparedLaunch:
+    def apply_code_snapshot(self, prepared: PreparedLaunch) -> PreparedLaunch:
         """Return the launch, changed so that its ranks read the submitted files."""
 
 
@@ -62,15 +62,15 @@ def run_launch(
             else:
                 warn_if_node_is_shared(prepared, stack)
         if job:
-            prepared = job.adapt(prepared)
-        return run_planned_launch(prepared, prepared.plan(), options, job.record if job else {})
+            prepared = job.apply_code_snapshot(prepared)
+        return run_planned_launch(prepared, prepared.plan(), options, job.git_state if job else {})
 
 
 def run_planned_launch(
     prepared: PreparedLaunch, plan: LaunchPlan, options: RunOptions, overrides: Mapping[str, Any]
 ) -> LaunchOutcome:
     """Run a plan, with its retries, and record it. `overrides` replace parts of the record."""
-    options = options._replace(metrics_note=str(metrics_note_path(plan.run_id)))
+    options = options._replace(metrics_note=str(metrics_file_list_path(plan.run_id)))
     started, image, log = time.monotonic(), prepared.image, LaunchLog()
     unwind_on_signals()
     with contextlib.ExitStack() as stack:

@@ -82,7 +82,7 @@ class NodeStager:
             else:
                 sent = copy_to_this_node(source, task, hosts[0], show)
         self._require_success(sent, hosts, self._image_failed)
-        return [receipt for receipt in sent.receipts.values() if not receipt.was_warm]
+        return [receipt for receipt in sent.final_reports.values() if not receipt.was_warm]
 
     def _load_into_engine(self, hosts: Sequence[str], spares: int) -> bool:
         """Return whether the engine on any host lacked the image."""

@@ -39,10 +39,10 @@ class BroadcastReceiver:
             if self._store:
                 self._store.abandon(error)
                 if isinstance(error, OSError):
-                    destination.discard(error)
+                    destination.delete_if_disk_full(error)
             return messages.RequestFailed(explain_copy_error(error))
         finally:
-            destination.release()
+            destination.release_lock()
 
     def heartbeat(self) -> Message:
         """Return a heartbeat with the bytes received so far, or a failure if the disk stalls."""
@@ -50,10 +50,10 @@ class BroadcastReceiver:
         if not store:
             return messages.Heartbeat(0)
         # Waiting for a peer counts as activity, so only this node's disk can be so silent.
-        is_filling = self._tcp and self._tcp.route and store.held < store.size
+        is_filling = self._tcp and self._tcp.route and store.bytes_held < store.size
         if is_filling and time.monotonic() - store.last_active > _DISK_SECONDS:
             return messages.RequestFailed(f"its disk took nothing for {_DISK_SECONDS} s; check it")
-        return messages.Heartbeat(store.held)
+        return messages.Heartbeat(store.bytes_held)
 
     def close(self) -> None:
         """Stop serving the broadcast's data to other nodes."""
@@ -77,7 +77,7 @@ class BroadcastReceiver:
     def _fill(self, destination: CopyDestination, request: ReceiveBroadcast) -> Message:
         store = destination.open()
         if not store:
-            self._store = destination.current_copy()
+            self._store = destination.open_up_to_date_copy()
             address = self._serve(self._store, request.interface) if self._store else None
             return messages.BroadcastReceived(0, was_warm=True, address=address)
         self._store, source = store, (self._client.server_address, request.source_port)
@@ -91,23 +91,23 @@ class BroadcastReceiver:
             from ezpz.yeet.mpi import MpiTransport
 
             transport = MpiTransport(self._world, self._tcp)
-        self._inbox.on_route = transport.follow
+        self._inbox.on_route = transport.receive_from
         self._client.send(messages.BroadcastListening(address))
         destination.finish(store)
         return messages.BroadcastReceived(store.received - reused, address=address, reused=reused)
 
     def _reuse(self, destination: CopyDestination, store: ChunkStore, source: Address) -> int:
         """Return how many bytes the node's other images had in common with this one."""
-        if not (images := destination.other_images()):
+        if not (images := destination.cached_images()):
             return 0
-        from ezpz.yeet.reuse import reuse_chunks
+        from ezpz.yeet.reuse import reuse_image_chunks
 
         try:
-            manifest = tcp.fetch_manifest(source, self._client.secret, store.size)
+            manifest = tcp.fetch_chunk_digests(source, self._client.secret, store.size)
         except OSError:  # The broadcast itself finds out why.
             return 0
         try:
-            reuse_chunks(images, store, manifest, destination.task.file_system_offset)
+            reuse_image_chunks(images, store, manifest, destination.task.file_system_offset)
         except CopyAbandoned:
             store.wait()
         return store.received

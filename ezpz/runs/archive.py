@@ -19,8 +19,8 @@ from ezpz.common.output import escape_line
 from ezpz.common.text import JSON_LIMIT, LimitError, format_version, read_json
 from ezpz.images.contents import diff_mappings
 from ezpz.runs.export import CODE, RECORD, ArchiveContents, ExportOptions, walk_files_and_links
-from ezpz.runs.hf_revisions import download_instructions
-from ezpz.runs.inputs import is_named_input
+from ezpz.runs.hf_revisions import hf_download_commands
+from ezpz.runs.inputs import is_input_in_command
 from ezpz.runs.record import Record, read_record
 from ezpz.store import SifImage, Store, check_image_tag, is_image_tag, sha256_of
 from ezpz.yeet.archive import unpack_tar
@@ -50,7 +50,7 @@ files, logs, environments and results, or files elsewhere that the code opens by
 def collect_archive_contents(
     image: SifImage, record: Record | None, options: ExportOptions, env: Mapping[str, str]
 ) -> Iterator[ArchiveContents]:
-    """Gather and check what an export packs. Some of the files exist only inside the block."""
+    """Gather and check the files for `ezpz image export`. Some exist only in the `with` block."""
     # The project's present names count too, so one that was forgotten can be added after the run.
     names = [*secrets.project_secret_names(record["directory"] if record else str(Path.cwd()))]
     names += record.get("secret_names", ()) if record else ()
@@ -63,7 +63,7 @@ def collect_archive_contents(
 
 
 def write_archive(image: SifImage, name: str, contents: ArchiveContents, file: Path) -> None:
-    """Write the tar file. `name` is the tag that an import gives the image."""
+    """Write an image and a run's files to a tar file. Importing it tags the image as `name`."""
     size = image.size + sum(path.stat().st_size for path in contents.files.values())
     _require_space(file.absolute().parent, size)
     if sha256_of(image.path) != image.sha256:
@@ -102,9 +102,9 @@ def write_archive(image: SifImage, name: str, contents: ArchiveContents, file: P
 def _describe_lacks(record: Record) -> str:
     listed, lines, hidden = record.get("inputs") or {}, [], secrets.HIDDEN
     for name, why in record["lacks"].items():
-        is_named = is_named_input(listed, name) or name in record["command"]
+        is_named = is_input_in_command(listed, name) or name in record["command"]
         lines.append(f"{name}, which the command names: {why}" if is_named else f"{name}: {why}")
-    lines += download_instructions(listed.get("hub", {}))
+    lines += hf_download_commands(listed.get("hub", {}))
     lines += [f"{name} as it ran: a secret was taken out" for name in record["packed_as_edited"]]
     lines += [f"the value of {k}: a secret" for k, v in record["exports"].items() if hidden in v]
     if any(hidden in word for word in record["command"]):
@@ -128,7 +128,7 @@ def _require_space(folder: Path, size: int) -> None:
 def import_archive(
     file: Path, store: Store, tag: str | None, into: Path | None
 ) -> tuple[SifImage, Path | None]:
-    """Add an archive's image to the store, and unpack its run. Return the image and the folder."""
+    """Load a tar file from `ezpz image export`. Return its image, and its run's unpacked folder."""
     if not file.is_file():
         raise EzpzError(f"there is no archive {file}; check its path")
     into = into or Path(file.name.removesuffix(".gz").removesuffix(".tar"))
@@ -217,7 +217,7 @@ def _read_manifest(top: Path, file: Path) -> dict[str, Any]:
 
 
 def code_edited_since_import(folder: Path) -> list[str]:
-    """Return the files of an imported archive's code that have been changed or removed."""
+    """Return the source files changed or removed since `ezpz image import` unpacked `folder`."""
     packed = _read_manifest(folder, folder)["files"]
     code = (name for name in packed if name.startswith(f"{CODE}/"))
     return [name for name in code if _digest_of(folder / name) != packed[name]]

@@ -41,19 +41,19 @@ _Position = tuple[tuple[tuple[str, Any], ...], int]
 
 
 class RerunVerdict(NamedTuple):
-    """Whether a rerun reproduced its record's metrics, with a report whose last line sums up."""
+    """Whether a rerun reproduced the original run's metrics, with a report ending in a summary."""
 
     is_same: bool
     lines: list[str]
 
 
-def nothing_compared(why: str, *earlier_lines: str) -> RerunVerdict:
+def no_comparison_verdict(why: str, *earlier_lines: str) -> RerunVerdict:
     """Return the verdict for a rerun whose metrics could not be compared at all."""
     return RerunVerdict(False, [*earlier_lines, f"Verdict: nothing was compared, since {why}."])
 
 
 class RunMetrics(NamedTuple):
-    """One side of a comparison: the lines of a launch's metrics files, and its exit status."""
+    """A run's logged metrics lines and exit status, for comparing an original with its rerun."""
 
     lines: Iterable[bytes]
     since: float  # When the launch began. A file that it continues has lines from before.
@@ -202,7 +202,7 @@ def compare_metrics(old: RunMetrics, new: RunMetrics, options: CompareOptions) -
         why = "the run logged only counters and timings"
         if _metrics_with(results, "only_recorded"):
             why = "the rerun logged none of the record's steps; did it resume?"
-        return nothing_compared(why, *comparison.left_out_lines())
+        return no_comparison_verdict(why, *comparison.left_out_lines())
 
     # A counter is only worth a line where nothing else shows that the runs differ.
     different = _describe_differences(results) or _describe_differences(counters)

@@ -19,7 +19,7 @@ from ezpz.common.text import read_text
 from ezpz.engines import find_unsquashfs
 from ezpz.project.code import matches_path_pattern, repository_commits
 from ezpz.runs import inputs
-from ezpz.runs.hf_revisions import download_instructions
+from ezpz.runs.hf_revisions import hf_download_commands
 from ezpz.runs.metrics import RecordedMetrics
 from ezpz.runs.record import Record
 from ezpz.runs.secret_scan import find_secret, find_secret_in_file
@@ -51,7 +51,7 @@ class ExportOptions(NamedTuple):
 
 
 class ArchiveContents:
-    """The files and links that an export packs, by their names in the archive.
+    """The files and links that `ezpz image export` packs, by their names in the tar file.
 
     Files that must first be made, such as the code at its commit, are written into `folder`.
     """
@@ -84,7 +84,7 @@ class ArchiveContents:
         return self._matches(packed, self._options.allowed)
 
     def add_run(self, record: Record) -> None:
-        """Add a run's code, inputs and metrics, and a copy of its record that can be published."""
+        """Add a run's code, inputs, metrics and JSON record, with the record's secrets hidden."""
         # A record of an earlier release may show what is hidden today.
         env = {**self._env, **record["exports"]}
         self._known = secrets.collect_secret_values(env, record["command"])
@@ -99,7 +99,7 @@ class ArchiveContents:
 
     def _add_code(self, record: Record) -> None:
         code, root, copy = record["code"], Path(record["code"]["root"]), self._folder / CODE
-        changed = restore_code(code, copy, self._env)
+        changed = restore_recorded_code(code, copy, self._env)
         sources = {str(path.relative_to(copy)): path for path in walk_files_and_links(copy)}
         withheld = code.get("left_out", {})  # The record has only their names.
         private = _private_files(record, sources, self._options.with_inputs)
@@ -229,13 +229,13 @@ class ArchiveContents:
             return [name for name, why in self._lacks.items() if why in reasons]
 
         listed, unpacked = record.get("inputs") or {"files": {}}, lacking(_NOT_ASKED_FOR, _LEFT_OUT)
-        if named := [name for name in unpacked if inputs.is_named_input(listed, name)]:
+        if named := [name for name in unpacked if inputs.is_input_in_command(listed, name)]:
             self.to_fetch.append(f"{list_briefly(named)}, which the command names")
-        if others := [name for name in unpacked if not inputs.is_named_input(listed, name)]:
+        if others := [name for name in unpacked if not inputs.is_input_in_command(listed, name)]:
             self.to_fetch.append(f"{list_briefly(others)}, if the code reads them")
         for why in filter(lacking, (_TOO_MANY, _LEADS_OUT, _SUBMODULE)):
             self.to_fetch.append(f"{list_briefly(lacking(why))} ({why})")
-        self.to_fetch += download_instructions(listed.get("hub", {}))
+        self.to_fetch += hf_download_commands(listed.get("hub", {}))
         if private := sorted(lacking(KEPT_PRIVATE)):
             self.warnings.append(
                 f"the archive goes without {list_briefly(private, 20)}, which you keep private; "
@@ -255,7 +255,7 @@ class ArchiveContents:
             self.warnings.append(f"the run had {list_briefly(unknown)}; {remedy}")
 
     def refuse_secrets(self, image: SifImage) -> None:
-        """Raise if the files or the image's frozen project may hold a secret, unless allowed."""
+        """Raise if a file to export, or code built into the image, has a secret and no --allow."""
         frozen = _unpack_frozen_files(image, self._folder / "image")
         for name, file in {**self.files, **frozen}.items():
             if self._is_allowed(name):
@@ -307,8 +307,8 @@ def _private_files(record: Record, names: Collection[str], with_inputs: bool) ->
     for option, value in [*itertools.pairwise(words), *(w.partition("=")[::2] for w in words)]:
         if "=" not in option and secrets.secret_likelihood(option):
             paths = list(map(str, paths_in_argument(value, cwd)))
-            given_as_secrets.update(inputs.existing_paths_in(paths, cwd))
-    for named in inputs.existing_paths_in([*words, *record["binds"]], cwd):
+            given_as_secrets.update(inputs.paths_in_command(paths, cwd))
+    for named in inputs.paths_in_command([*words, *record["binds"]], cwd):
         if root.is_relative_to(named):
             continue
         inside = [name for name in names if (root / name).is_relative_to(named)]
@@ -336,8 +336,8 @@ def _may_be_secret(file: Path, is_given_as_secret: bool) -> bool:
     return True
 
 
-def restore_code(code: inputs.Code, target: Path, env: Mapping[str, str]) -> list[str]:
-    """Write a record's code into a new folder, and return the files that its patch changed."""
+def restore_recorded_code(code: inputs.Code, target: Path, env: Mapping[str, str]) -> list[str]:
+    """Write a run's git commit and uncommitted changes to a new folder. Return patched files."""
     changes = code["changes"]
     if changes is None:
         raise EzpzError(

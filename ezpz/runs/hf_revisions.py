@@ -8,8 +8,8 @@ from ezpz.common.text import SETTINGS_LIMIT, InputError, read_text
 from ezpz.node.hf_cache import Revisions, cache_variables_for_home, hf_datasets_cache, hf_hub_cache
 
 
-def repository_title(repository: str) -> str:
-    """Turn the name of a cache folder, as models--lab--tiny, into "the model lab/tiny"."""
+def hf_repo_display_name(repository: str) -> str:
+    """Turn a Hugging Face cache folder's name, as models--lab--tiny, into "the model lab/tiny"."""
     kind, _, name = repository.partition("--")
     return f"the {'data set' if kind == 'datasets' else 'model'} {name.replace('--', '/')}"
 
@@ -20,17 +20,17 @@ def _download_command(repository: str, revision: str) -> str:
     return f"`hf download {name.replace('--', '/')}{repo_type} --revision {revision}`"
 
 
-def download_instructions(used: Revisions) -> Iterator[str]:
-    """Yield a line for each revision, with the command that downloads it."""
+def hf_download_commands(used: Revisions) -> Iterator[str]:
+    """Yield a line with the `hf download` command for each Hugging Face revision in `used`."""
     for repository, revisions in used.items():
         for revision in revisions:
-            yield f"{repository_title(repository)}: {_download_command(repository, revision)}"
+            yield f"{hf_repo_display_name(repository)}: {_download_command(repository, revision)}"
 
 
-def cache_differences(used: Revisions, env: Mapping[str, str], checks_refs: bool) -> Iterator[str]:
-    """Yield a line for each revision that the user's cache lacks, or whose branch has moved."""
+def hf_cache_changes(used: Revisions, env: Mapping[str, str], checks_refs: bool) -> Iterator[str]:
+    """Yield a line for each Hugging Face revision that is not cached, or whose branch has moved."""
     for repository, revisions in used.items():
-        folder, title = hf_hub_cache(env) / repository, repository_title(repository)
+        folder, title = hf_hub_cache(env) / repository, hf_repo_display_name(repository)
         for revision, ref in revisions.items():
             present = revision
             if ref and checks_refs:
@@ -44,16 +44,16 @@ def cache_differences(used: Revisions, env: Mapping[str, str], checks_refs: bool
                 yield f"{title} is not in your cache as it was; {download} fetches it"
 
 
-def revision_changes(recorded: Revisions, rerun: Revisions) -> Iterator[str]:
-    """Yield a line for each repository of which a rerun used other revisions than its record."""
+def hf_revision_changes(recorded: Revisions, rerun: Revisions) -> Iterator[str]:
+    """Yield a line for each Hugging Face repository whose revision differs in a run's rerun."""
     for name in sorted(recorded.keys() & rerun.keys()):
         if recorded[name].keys() != rerun[name].keys():
             old, new = " and ".join(recorded[name]), " and ".join(rerun[name])
-            yield f"{repository_title(name)}: was revision {old}, and the rerun used {new}"
+            yield f"{hf_repo_display_name(name)}: was revision {old}, and the rerun used {new}"
 
 
-def link_revisions(used: Revisions, env: Mapping[str, str], home: Path) -> list[str]:
-    """Link revisions from the user's cache into another home's, and return the paths to bind."""
+def link_hf_revisions(used: Revisions, env: Mapping[str, str], home: Path) -> list[str]:
+    """Symlink the user's cached Hugging Face revisions into `home`. Return the paths to mount."""
     paths = []
     for repository, revisions in used.items():
         source = hf_hub_cache(env) / repository

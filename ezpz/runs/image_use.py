@@ -13,9 +13,9 @@ from ezpz.store import SifImage, Store
 
 
 def remove_image(store: Store, reference: str, force: bool, env: Mapping[str, str]) -> bool:
-    """Remove an image from the store and the engines, unless a job or a run record needs it.
+    """Remove an image from ezpz's store and the container engines, unless a job or run needs it.
 
-    `force` overrules the records. Return whether the file stays until another user's job ends.
+    `force` ignores past runs. Return whether the file stays until another user's job ends.
     """
 
     def refuse_if_needed(digest: str) -> None:
@@ -49,7 +49,7 @@ def find_recorded_image(
     digest = (run.record["image"] or {}).get("sha256")
     if not digest:
         raise EzpzError(f"{file} is of a run in no image of the store; run again with --image")
-    image = store.resolve(reference or str(run.image()))
+    image = store.resolve(reference or str(run.image_reference()))
     if image.sha256 != digest:
         raise EzpzError(
             f"{file} is of a run in sha256:{digest[:12]}, and {image.name} is "

@@ -47,10 +47,10 @@ _DIFF = (
 )
 
 
-def describe_code(
+def capture_git_state(
     cwd: Path, command: Sequence[str], env: Mapping[str, str], root: Path | None = None
 ) -> Code:
-    """Return a record's `code`: the commit, and the uncommitted changes that hold no secret.
+    """Return a project's git commit and secret-free uncommitted changes, for a run's record.
 
     Texts are decoded like file names, so that any bytes survive JSON. Give `root` for someone
     else's folder, where git must not run, since it would obey that folder's settings.
@@ -166,7 +166,7 @@ def _repository_of(code: Code, name: str) -> str:
 
 
 def read_committed_file(code: Code, name: str) -> bytes:
-    """Return a file's content in the recorded commit, or nothing if the commit lacks it."""
+    """Return a file's content in the git commit that a run used, or b"" if it is not there."""
     if not code["commit"]:
         return b""
     repository = _repository_of(code, name)
@@ -174,15 +174,15 @@ def read_committed_file(code: Code, name: str) -> bytes:
     return run_git(Path(code["root"], repository), "cat-file", "blob", blob) or b""
 
 
-def changes_by_file(code: Code) -> dict[str, Any]:
-    """Return a record's uncommitted changes, split by the name of the file."""
+def git_changes_by_file(code: Code) -> dict[str, Any]:
+    """Return the uncommitted git changes that were recorded for a run, keyed by file name."""
     changes = code["changes"] or {"patch": "", "files": {}}
     parts = re.split(r'(?m)^diff --git (?:"?a/.*) "?b/(.*)\n', changes["patch"])
     return {**dict(zip(parts[1::2], parts[2::2], strict=True)), **changes["files"]}
 
 
 def summarize_code(code: Code) -> dict[str, str]:
-    """Return the commits of a record's code and a short hash of its changes, under labels."""
+    """Return a run's git commits and a short hash of its uncommitted changes, keyed by label."""
     changes = code["changes"]
     if "summary" in code:  # An archive's record has no changes, since its folder has them applied.
         state = str(code["summary"])
@@ -196,24 +196,24 @@ def summarize_code(code: Code) -> dict[str, str]:
     return {"git commit": code["commit"] or "none", **commits, "uncommitted changes": state}
 
 
-def existing_paths_in(words: Sequence[str], cwd: Path) -> list[Path]:
-    """Return the files and folders that a command's words name, except for the system's."""
+def paths_in_command(words: Sequence[str], cwd: Path) -> list[Path]:
+    """Return the existing files and folders that a command line names, except system paths."""
     paths = (path for word in words[:_MOST_WORDS] for path in paths_in_argument(word, cwd))
     unique = dict.fromkeys(map(os.path.normpath, paths))
     users = itertools.filterfalse(project.SYSTEM_PATH.fullmatch, unique)
     return list(map(Path, filter(os.path.exists, users)))
 
 
-def describe_inputs(
+def fingerprint_inputs(
     code: Code,
     named: Sequence[Path],
     outputs: Collection[str],
     secret_files: Collection[str] = (),
     known_secrets: Sequence[str] = (),
 ) -> Inputs:
-    """Return a record's `inputs`: the files at the `named` paths, and the project's other ones.
+    """Return the size, time and hash of a run's untracked input files, `named` paths first.
 
-    `outputs` are the files that the launch itself writes. `secret_files` are only named.
+    `outputs`, which the run itself writes, are skipped. `secret_files` are listed by name only.
     """
     scanner = _InputScanner(code, outputs, secret_files, known_secrets)
     for name, why in code.get("left_out", {}).items():
@@ -383,7 +383,7 @@ def _possible_inputs(folder: Path, entries: Sequence[str]) -> list[str]:
 
 
 def drop_rewritten_inputs(inputs: Inputs, root: str, started: float) -> Inputs:
-    """Return a record's inputs without the files that changed while the run was going."""
+    """Return a run's recorded input files, without those that changed while it was running."""
     files = dict(inputs["files"])
     for name, fingerprint in inputs["files"].items():
         with contextlib.suppress(OSError):
@@ -396,7 +396,7 @@ def drop_rewritten_inputs(inputs: Inputs, root: str, started: float) -> Inputs:
 
 
 def describe_file_change(recorded: Fingerprint, path: Path) -> str | None:
-    """Say how a file differs from its recorded fingerprint, as in "is missing", if it does."""
+    """Say how a file differs from its recorded size, time or hash, as in "is missing", or None."""
     if not os.path.isfile(path):  # noqa: PTH113 (any text)
         return "is missing"
     if not os.access(path, os.R_OK):
@@ -411,9 +411,9 @@ def describe_file_change(recorded: Fingerprint, path: Path) -> str | None:
 
 
 def input_differences(inputs: Inputs, locate: Callable[[str], Path]) -> list[str]:
-    """Return a line for each changed, missing or new input. `locate` gives a name's path."""
+    """List the input files changed, missing or new since a run. `locate` gives their paths."""
     lines = []
-    for name in sorted(inputs["files"], key=lambda name: not is_named_input(inputs, name)):
+    for name in sorted(inputs["files"], key=lambda name: not is_input_in_command(inputs, name)):
         if change := describe_file_change(inputs["files"][name], locate(name)):
             lines.append(f"{name} {change}")
     for folder, recorded in inputs["folders"].items():
@@ -427,6 +427,6 @@ def input_differences(inputs: Inputs, locate: Callable[[str], Path]) -> list[str
     return lines
 
 
-def is_named_input(inputs: Inputs, name: str) -> bool:
+def is_input_in_command(inputs: Inputs, name: str) -> bool:
     """Return whether the run's command named this input, or a folder above it."""
     return any(name == named or name.startswith(f"{named}/") for named in inputs.get("named", ()))

@@ -24,7 +24,7 @@ from ezpz.common.files import private_write
 from ezpz.common.processes import process_start_time
 from ezpz.common.text import read_json
 from ezpz.runs.inputs import summarize_code
-from ezpz.runs.metrics import Divergence, find_divergences, last_logged_step, read_launch_notes
+from ezpz.runs.metrics import Divergence, diverged_metrics, last_logged_step, read_launch_status
 from ezpz.runs.record import read_record_head
 from ezpz.runs.submitted import SubmittedRun
 from ezpz.store import Store
@@ -35,7 +35,7 @@ _CLOCK_SKEW = timedelta(seconds=60)
 
 
 class LaunchSummary(NamedTuple):
-    """What `ezpz runs` needs of one launch's record. An index stores the fields in this order."""
+    """What `ezpz runs` shows of one `ezpz launch`. A cache file stores the fields in this order."""
 
     id: str
     file: str
@@ -109,7 +109,7 @@ class RunSummary:
                 found += [Divergence(*fields) for fields in launch.diverged]
             else:
                 for file in launch.metrics:
-                    found += find_divergences(Path(file), None)
+                    found += diverged_metrics(Path(file), None)
         return list(dict.fromkeys(found))
 
     def describe(self) -> dict[str, Any]:
@@ -155,7 +155,7 @@ def all_runs(env: Mapping[str, str]) -> list[RunSummary]:
 
 
 def match_run(runs: Sequence[RunSummary], name: str) -> RunSummary | None:
-    """Return the run that has a job of this name, or whose id or launch's id starts with it."""
+    """Return the run with the scheduler job id `name`, or whose run or launch id starts with it."""
     number = name.removesuffix("[]")
     found = [run for run in runs if name in run.jobs or number in map(_job_number, run.jobs)]
     if not found and len(name) >= 4:
@@ -168,7 +168,7 @@ def match_run(runs: Sequence[RunSummary], name: str) -> RunSummary | None:
 
 
 def last_step_in_job(scheduler: str, job: str) -> int | None:
-    """Return the last step that the latest launch of a job has logged."""
+    """Return the last training step logged by the latest `ezpz launch` in a scheduler job."""
     own = [one for one in _all_launches(Store()) if (one.scheduler, one.job) == (scheduler, job)]
     return own[-1].last_step if own else None
 
@@ -185,7 +185,7 @@ def active_runs_using_image(digest: str, env: Mapping[str, str]) -> list[RunSumm
     return [run for run in all_runs(env) if run.may_be_active and needs_image(run)]
 
 
-def launch_facts_for_metrics(files: Sequence[Path]) -> list[dict[str, str]]:
+def provenance_of_metrics_files(files: Sequence[Path]) -> list[dict[str, str]]:
     """Return, for each metrics file, the command, image and code of the last launch to write it."""
     by_file = {file: launch for launch in _all_launches(Store()) for file in launch.metrics}
     found = []
@@ -249,7 +249,7 @@ def _read_launch(file: str) -> LaunchSummary:
     diverged = [Divergence(**fields) for fields in outcome.get("diverged", ())]
     if "diverged" not in outcome:  # Earlier releases did not record it.
         for name, mark in record.get("metrics_marks", {}).items():
-            diverged += find_divergences(Path(name), mark)
+            diverged += diverged_metrics(Path(name), mark)
     return LaunchSummary(
         id=str(record["id"]),
         file=file,
@@ -272,7 +272,7 @@ def _read_launch(file: str) -> LaunchSummary:
 
 
 def _with_notes(launch: LaunchSummary) -> LaunchSummary:
-    files, _, signal = read_launch_notes(launch.id)
+    files, _, signal = read_launch_status(launch.id)
     return launch._replace(metrics=files, last_step=last_logged_step(files), last_signal=signal)
 
 
@@ -331,7 +331,7 @@ def _state(run: RunSummary, active: Mapping[str, str] | None) -> tuple[str, str]
     if active and (states := {active[job] for job in run.jobs if job in active}):
         return max(states), problem
     # A cancelled run's jobs may not have heard of it.
-    end = submitted.end
+    end = submitted.end_event
     if end and (active is not None or end["ended"] != "cancelled"):
         return end["ended"], end.get("why") or problem
     is_one_launch = "image" in submitted.facts and not (submitted.is_array or submitted.is_chain)

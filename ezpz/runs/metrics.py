@@ -26,17 +26,17 @@ _MARK_BYTES = 4096
 _STATISTICS = ("/mean", "/max", "/min", "/std")
 
 
-def metrics_note_path(launch_id: str) -> Path:
-    """Return the file in the store where a running launch lists its metrics files."""
+def metrics_file_list_path(launch_id: str) -> Path:
+    """Return the file under EZPZ_HOME in which a running launch lists its metrics files."""
     return Store().cache / "metrics" / launch_id
 
 
-def read_launch_notes(launch_id: str) -> tuple[list[str], dict[str, object], str]:
-    """Read what a launch's first node has noted so far. Anything missing or damaged is empty.
+def read_launch_status(launch_id: str) -> tuple[list[str], dict[str, object], str]:
+    """Return a running launch's metrics files, Hugging Face revisions and terminating signal.
 
-    That is the metrics files, the Hugging Face revisions, and the signal that ended the job.
+    Its first node writes these under EZPZ_HOME as it goes. Anything missing or damaged is empty.
     """
-    note, files, revisions, signal = metrics_note_path(launch_id), [], {}, ""
+    note, files, revisions, signal = metrics_file_list_path(launch_id), [], {}, ""
     with contextlib.suppress(OSError, text.InputError):
         paths = os.fsdecode(text.read_bytes(note)).splitlines()
         files = list(filter(os.path.isfile, dict.fromkeys(paths)))  # A moved file is listed twice.
@@ -47,14 +47,14 @@ def read_launch_notes(launch_id: str) -> tuple[list[str], dict[str, object], str
     return files, revisions, signal
 
 
-def delete_launch_notes(launch_id: str) -> None:
-    """Delete the first node's notes of a launch, once its record has what they say."""
+def delete_launch_status(launch_id: str) -> None:
+    """Delete a launch's temporary status files, once their content is in the run's record."""
     for suffix in ("", HF_REVISIONS_SUFFIX, SIGNAL_SUFFIX):
         with contextlib.suppress(OSError):
-            metrics_note_path(launch_id).with_suffix(suffix).unlink()
+            metrics_file_list_path(launch_id).with_suffix(suffix).unlink()
 
 
-def metrics_marks(files: list[str]) -> dict[str, str]:
+def fingerprint_metrics(files: list[str]) -> dict[str, str]:
     """Return the present size and hash of each metrics file, by which it is recognized later."""
     marks = {}
     for file in files:
@@ -118,8 +118,8 @@ class Divergence(NamedTuple):
         return f"{self.metric} is {self.value}" + (f" since {self.since}" if self.since else "")
 
 
-def find_divergences(file: Path, mark: str | None) -> list[Divergence]:
-    """Return the metrics of a file that end in NaN or infinity. A `mark` says where it ended."""
+def diverged_metrics(file: Path, mark: str | None) -> list[Divergence]:
+    """Return the metrics in a file that end in NaN or infinity. `mark` limits how far to read."""
     with contextlib.suppress(OSError, ValueError):
         size, length = _size_in(mark) if mark else file.stat().st_size, _TAIL_BYTES
         tail = _tail(file, size, length)
@@ -190,12 +190,12 @@ class RecordedMetrics:
                 self.lost.append(str(file))
 
     def lines(self) -> Iterator[bytes]:
-        """Yield the lines that the files had when the run ended."""
+        """Yield the lines that the run's metrics files had when it ended."""
         for mark, file in self.files.items():
             yield from _read_lines(file, _size_in(mark))
 
-    def present_line_hashes(self) -> set[int]:
-        """Return the hashes of the lines that the files hold now, perhaps from a later run."""
+    def current_line_hashes(self) -> set[int]:
+        """Return the hashes of the lines now in the metrics files, perhaps from a later run."""
         hashes: set[int] = set()
         for file in filter(Path.is_file, self._marks):
             with contextlib.suppress(OSError):
@@ -203,15 +203,15 @@ class RecordedMetrics:
         return hashes
 
     def copy(self, mark: str, target: Path) -> None:
-        """Copy one of the files, without what was added after the run."""
+        """Copy the metrics file with the fingerprint `mark`, without lines added after the run."""
         shutil.copyfile(self.files[mark], target)
         os.truncate(target, _size_in(mark))
 
     @contextlib.contextmanager
-    def protected(self, folder: Path) -> Iterator[None]:
-        """Keep the metrics readable, from copies in `folder`, though a rerun overwrites the files.
+    def guard_against_overwrite(self, folder: Path) -> Iterator[None]:
+        """Read the metrics from copies in `folder` for a block, as a rerun may overwrite them.
 
-        What was overwritten in the block is then backed up in the store, for the next rerun.
+        Files that were overwritten are then backed up under EZPZ_HOME, for the next rerun.
         """
         for _ in self.lines():  # A line that is too long is refused now, and not after the job.
             pass

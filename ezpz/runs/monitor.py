@@ -19,7 +19,7 @@ _FOLLOW_SECONDS, _QUERY_SECONDS, _CANCEL_SECONDS = 0.5, 10, 120
 
 
 def find_run(name: str | None, env: Mapping[str, str]) -> RunSummary:
-    """Return the run with this id or job, or with no name the latest. Raise if there is none."""
+    """Return the run with this run id or job id, or the latest if None. Raise if there is none."""
     runs = all_runs(env)
     if run := match_run(runs, name) if name else next(reversed(runs), None):
         return run
@@ -112,7 +112,7 @@ def _cancel_jobs(
 ) -> None:
     def note_end() -> None:
         with contextlib.suppress(OSError):  # A full store must not keep the jobs alive.
-            if not submitted.end:
+            if not submitted.end_event:
                 submitted.add_event(ended="cancelled")
 
     scheduler = scheduler_of_run(run)

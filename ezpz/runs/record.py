@@ -90,7 +90,7 @@ _SHAPE = {
 
 
 def read_record(file: Path) -> Record:
-    """Read a run record, and raise if it is damaged or of a newer format."""
+    """Read the JSON file that records a run, and raise if it is damaged or of a newer format."""
     remedy = "name one that a launch wrote, or first `ezpz image import` an archive"
     try:
         record = text.parse_json(text.read_bytes(file, text.JSON_LIMIT), text.display_path(file))
@@ -155,7 +155,7 @@ def _shape_faults(value: Any, shape: Any, where: str) -> Iterator[str]:
 
 
 def read_record_head(file: str) -> Record:
-    """Read a record quickly and unchecked. Its long `code` and `inputs` may be missing."""
+    """Read the start of a run's JSON record, unchecked. Its `code` and `inputs` may be absent."""
     with text.open_bytes(file) as stream:
         head, cut, _ = stream.read(_HEAD_BYTES).partition(b',\n  "code": ')
     if cut and b'\n  "outcome": ' in head:  # Earlier releases wrote the outcome last.
@@ -164,7 +164,7 @@ def read_record_head(file: str) -> Record:
 
 
 def find_stored_record(store: Store, launch_id: str) -> Record | None:
-    """Return the record that this user's launch left in the store, if it is readable."""
+    """Return the JSON record of this user's launch with this id from EZPZ_HOME, if readable."""
     for file in store.runs.glob(f"[0-9]*-{glob.escape(launch_id)}.json"):
         with contextlib.suppress(OSError, EzpzError):
             if file.stat().st_uid == os.getuid():
@@ -172,8 +172,8 @@ def find_stored_record(store: Store, launch_id: str) -> Record | None:
     return None
 
 
-def is_own_record(record: Record, store: Store) -> bool:
-    """Return whether a record runs the same as one of this user's own launches in the store.
+def is_users_own_record(record: Record, store: Store) -> bool:
+    """Return whether a run's record matches one that this user's own launch left in EZPZ_HOME.
 
     A file's owner proves nothing, since a download belongs to whoever downloads it.
     """
@@ -185,7 +185,7 @@ def is_own_record(record: Record, store: Store) -> bool:
 
 
 def records_using_image(store: Store, sha256: str) -> Iterator[Path]:
-    """Yield the files of the stored records that name the image with this digest."""
+    """Yield the run records under EZPZ_HOME that name the container image with this digest."""
     for file in sorted(store.runs.glob("*.json")):
         with contextlib.suppress(OSError, text.InputError):
             if f'"sha256": "{sha256}"'.encode() in text.read_bytes(file, text.JSON_LIMIT):

@@ -20,7 +20,7 @@ from ezpz.images.contents import diff_mappings
 from ezpz.node.hf_cache import Revisions
 from ezpz.runs import archive, inputs, listing
 from ezpz.runs.export import CODE, INPUTS, KEPT_PRIVATE, RECORD, REWRITTEN
-from ezpz.runs.hf_revisions import repository_title
+from ezpz.runs.hf_revisions import hf_repo_display_name
 from ezpz.runs.record import NUMERICS_VARIABLES, PATH_VARIABLES, Record, read_record
 from ezpz.store import Store
 
@@ -32,7 +32,7 @@ _DANGEROUS_VARIABLES = (
 
 
 def find_record_to_rerun(source: Path, env: Mapping[str, str]) -> Path:
-    """Return `source` if it is a path, and else the record of the run or launch that it names."""
+    """Return the JSON record file for `ezpz rerun`, given a path or a run, job or launch id."""
     if os.path.lexists(source) or source.parent != Path():
         return source
     name = source.name
@@ -53,7 +53,7 @@ def find_record_to_rerun(source: Path, env: Mapping[str, str]) -> Path:
 
 
 class RecordedRun(NamedTuple):
-    """A run record, with the folder where its code is now."""
+    """A past run to be rerun: its JSON record, and the folder where its code is now."""
 
     record: Record
     root: Path
@@ -62,7 +62,7 @@ class RecordedRun(NamedTuple):
 
     @classmethod
     def open(cls, path: Path) -> "RecordedRun":
-        """Read a record file or an imported folder. If the code is gone, it is looked for here."""
+        """Load a run's JSON record or imported folder. If its code is gone, look in the cwd."""
         file = (path / RECORD if path.is_dir() else path).absolute()
         record = read_record(file)
         if file.name == RECORD and file.with_name(archive.MANIFEST).is_file():
@@ -75,7 +75,7 @@ class RecordedRun(NamedTuple):
 
     @property
     def folder(self) -> Path:
-        """The folder that holds all of the run's own files: the imported one, or the code's."""
+        """The folder with the run's own files: its unpacked archive, or else its code's root."""
         return self.imported or self.root
 
     @property
@@ -83,8 +83,8 @@ class RecordedRun(NamedTuple):
         """The Hugging Face models and data sets that the run used."""
         return dict((self.record.get("inputs") or {}).get("hub", {}))
 
-    def relocate(self, word: str) -> str:
-        """Point a recorded path, or the one in NAME=PATH, at where its file is now."""
+    def relocate_path(self, word: str) -> str:
+        """Rewrite a path from the original run, alone or in NAME=PATH, to where its file is now."""
         name, equals, value = word.partition("=")
         whole = self._relocate_path(word)
         return name + equals + self._relocate_path(value) if equals and whole == word else whole
@@ -96,23 +96,23 @@ class RecordedRun(NamedTuple):
         if self.imported and listed and text.startswith(("/", "../")):
             path = os.path.normpath(Path(self.record["directory"], text))
             packed = f"{self.imported / INPUTS}{path}"
-            if inputs.is_named_input(listed, path) and os.path.exists(packed):  # noqa: PTH110 (any text)
+            if inputs.is_input_in_command(listed, path) and os.path.exists(packed):  # noqa: PTH110 (any text)
                 return packed
         return text
 
     def _locate_input(self, name: str) -> Path:
         return Path(self._relocate_path(name)) if name.startswith("/") else self.root / name
 
-    def directory(self) -> Path:
-        """Return the run's working directory as it is now. Raise if it is outside the code."""
-        directory = Path(os.path.realpath(self.relocate(self.record["directory"])))
+    def working_directory(self) -> Path:
+        """Return where the run's working directory is now. Raise if that is outside its project."""
+        directory = Path(os.path.realpath(self.relocate_path(self.record["directory"])))
         if not directory.is_relative_to(self.root):
             raise EzpzError(
                 f"the record's directory leads out of its code, to {directory}; check the record"
             )
         return directory
 
-    def image(self) -> str | None:
+    def image_reference(self) -> str | None:
         """Return the value of `--image` that gives the recorded image. Raise if it is not here."""
         image = self.record["image"]
         if not image or not image["sha256"]:
@@ -127,21 +127,21 @@ class RecordedRun(NamedTuple):
         )
 
     def numerics_variables(self, with_paths: bool) -> dict[str, str]:
-        """Return the recorded variables that affect results, with or without the paths."""
+        """Return the run's environment variables that affect numerics, with or without paths."""
         return {
-            name: self.relocate(value)
+            name: self.relocate_path(value)
             for name, value in self.record["variables"].items()
             if re.fullmatch(NUMERICS_VARIABLES, name)
             and (with_paths or not re.fullmatch(PATH_VARIABLES, name))
         }
 
     def binds(self, typed: Sequence[str]) -> list[Bind]:
-        """Return the recorded binds whose sources exist here, unless `typed` ones replace them."""
-        cwd = str(self.directory())
+        """Return the run's bind mounts whose sources exist here, unless `typed` replaces them."""
+        cwd = str(self.working_directory())
         taken = {bind.seen_at(cwd) for bind in Bind.parse_all(typed)}
         binds = []
         for bind in Bind.parse_all(self.record["binds"]):
-            source = self.relocate(bind.source)
+            source = self.relocate_path(bind.source)
             if source != bind.source and not source.startswith(str(self.root)):  # It was packed.
                 bind = bind._replace(inside=bind.inside or bind.source)
             source = os.path.normpath(Path(cwd, source))
@@ -150,7 +150,7 @@ class RecordedRun(NamedTuple):
         return binds
 
     def summary_lines(self) -> Iterator[str]:
-        """Yield what the record would run, bind, set and download, for its reader to check."""
+        """Yield what a rerun would execute, mount, set and download, for the user to review."""
         image = self.record["image"] or {"name": "none", "sha256": None}
         digest = f"@sha256:{image['sha256'][:12]}" if image["sha256"] else ""
         yield f"command: {shlex.join(redact_command(self.record['command'], {}))}"
@@ -160,9 +160,9 @@ class RecordedRun(NamedTuple):
         variables = self.numerics_variables(with_paths=False) | self.record["exports"]
         if shown := [f"{k}={shlex.quote(v)}" for k, v in redact_variables(variables, {}).items()]:
             yield f"variables: {' '.join(shown)}"
-        yield from (f"download: {repository_title(name)}" for name in self.hf_revisions)
+        yield from (f"download: {hf_repo_display_name(name)}" for name in self.hf_revisions)
 
-    def reasons_for_consent(
+    def security_concerns(
         self,
         source: Path,
         command: Sequence[str],
@@ -170,9 +170,9 @@ class RecordedRun(NamedTuple):
         binds: Sequence[str],
         env: Mapping[str, str],
     ) -> Iterator[str]:
-        """Yield each way in which the record reaches beyond its image and its own folder.
+        """Yield each way in which a rerun would reach outside its container and its own folder.
 
-        The arguments are what the user has typed, which needs no further consent.
+        The arguments are what the user has typed, which needs no confirmation.
         """
         record, folder = self.record, self.folder
         if not record["image"]:
@@ -193,7 +193,9 @@ class RecordedRun(NamedTuple):
                 yield f"it sets {name}"
         words = [*([] if command else record["command"]), *variables.values()]
         allowed = [folder, *(Path(bind.partition(":")[0]).resolve() for bind in binds)]
-        for path in inputs.existing_paths_in(list(map(self.relocate, words)), self.directory()):
+        for path in inputs.paths_in_command(
+            list(map(self.relocate_path, words)), self.working_directory()
+        ):
             if not any(map(path.resolve().is_relative_to, allowed)):
                 yield f"it names {path.resolve()}"
 
@@ -208,11 +210,13 @@ class RecordedRun(NamedTuple):
             for name in self.record.get("packed_as_edited", ()):
                 lines.append(f"{name} is not as it ran, since its author took a secret out")
             return lines
-        present = inputs.describe_code(self.directory(), command, env)
+        present = inputs.capture_git_state(self.working_directory(), command, env)
         if "submodules" not in recorded:  # Earlier releases did not record them.
             del present["submodules"]
         lines = difference_lines(inputs.summarize_code(recorded), inputs.summarize_code(present))
-        names = diff_mappings(inputs.changes_by_file(recorded), inputs.changes_by_file(present))
+        names = diff_mappings(
+            inputs.git_changes_by_file(recorded), inputs.git_changes_by_file(present)
+        )
         if lines and names:
             lines[-1] += f", in {list_briefly(names)}"
         if recorded["changes"] is None:
@@ -230,7 +234,7 @@ class RecordedRun(NamedTuple):
         lacks = self.record.get("lacks", private)
         names = [name for name in lacks if lacks[name] != REWRITTEN]
         names = [name for name in names if not os.path.exists(self._locate_input(name))]  # noqa: PTH110 (any text)
-        names.sort(key=lambda name: not inputs.is_named_input(listed, name))
+        names.sort(key=lambda name: not inputs.is_input_in_command(listed, name))
         lines = _abridge([f"{name} is missing ({lacks[name]})" for name in names])
         if len(names) > _MOST_FILES_SHOWN:
             lines[-1] += f", which {self.imported / 'README.txt'} lists"
@@ -238,7 +242,7 @@ class RecordedRun(NamedTuple):
         return lines + _abridge([line for line in found if line not in explained])
 
     def uncompared_inputs(self) -> Iterator[str]:
-        """Yield a line for each group of inputs of which the record knows too little to compare."""
+        """Yield a line for each group of input files that cannot be checked for changes."""
         listed = self.record.get("inputs") or {}
         if not listed:
             yield "The record lists no inputs, so its data files and models were not compared."

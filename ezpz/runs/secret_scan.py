@@ -42,7 +42,7 @@ _OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7z
 
 
 def find_secret(content: bytes, name: str, known: Sequence[str]) -> SecretFinding | None:
-    """Find a `known` value, a token, or a secret setting in the content of the file `name`."""
+    """Search a file's content for a `known` secret value, an access token or a secret setting."""
     text = _decode(content)
     if finding := secrets.find_known_secret(text, known):
         return finding

@@ -37,13 +37,13 @@ _LOGIN_VARIABLE = re.compile(
 Event = dict[str, str]
 
 
-def submitted_folder(run_id: str) -> Path:
-    """Return the folder in the store of the submitted run with this id."""
+def submission_folder(run_id: str) -> Path:
+    """Return the folder under EZPZ_HOME that holds the state of a run from `ezpz submit`."""
     return Store().home / "submitted" / run_id
 
 
 class SubmittedRun:
-    """A run from `ezpz submit`, as its folder in the store has it.
+    """A run from `ezpz submit`: its settings and event log, kept in a folder under EZPZ_HOME.
 
     Other processes add events at any time, so each query reads them afresh. With `reads_once`,
     queries see only the events of the first one, and those that this object adds.
@@ -71,8 +71,8 @@ class SubmittedRun:
 
     @classmethod
     def create(cls, run_id: str, facts: dict[str, Any], env: Mapping[str, str]) -> "SubmittedRun":
-        """Make a new run's folder, with its facts, the submitter's variables and today's tags."""
-        folder = submitted_folder(run_id)
+        """Make a new run's folder, saving its settings, environment and the image tags' digests."""
+        folder = submission_folder(run_id)
         Store().make_folder(folder.parent)
         folder.mkdir(mode=0o700, exist_ok=True)
         facts = {"format": _FORMAT, "id": run_id, "submitted": time.time(), **facts}
@@ -86,16 +86,16 @@ class SubmittedRun:
 
     @property
     def ran_out_of_space(self) -> bool:
-        """Whether the store has been full since the run was submitted or resumed."""
+        """Whether the disk of EZPZ_HOME has been full since the run was submitted or resumed."""
         return (self.folder / "out-of-space").exists()
 
     @property
     def has_snapshot(self) -> bool:
-        """Whether the copies of the user's files are in the store."""
+        """Whether the copy of the user's code and inputs that was taken at submission exists."""
         return (self.snapshot / "index").exists()
 
     def discard_snapshot(self) -> None:
-        """Delete a finished run's copies, except for the user's edits that the run replaced."""
+        """Delete the files copied at submission, except backups of edits that the run replaced."""
         with contextlib.suppress(OSError):
             if self.has_snapshot and not any(self.snapshot.glob("mounted/*")):
                 (self.snapshot / "index").unlink()
@@ -105,7 +105,7 @@ class SubmittedRun:
                     (self.folder / name).unlink()
 
     def add_event(self, **event: str) -> None:
-        """Append an event to the run's history, using up the reserve if the store is full.
+        """Append an event to the run's log. On a full disk, use the space reserved for that.
 
         The kinds are `queued` (with `cluster` or `after`), `started`, `dropped`, `problem`,
         `progress` (with `step`), `failed` (with `how`), `ended` (with `why`), `resumed`, and
@@ -124,7 +124,7 @@ class SubmittedRun:
             self._append(b"\n" + line)
 
     def add_resumed_event(self, how: str, **more: str) -> None:
-        """Note that the run starts afresh. If the store has room again, the reserve is refilled."""
+        """Log that the run was resumed, and refill the disk space reserved for its log."""
         if self.ran_out_of_space:
             with contextlib.suppress(OSError):
                 (self.folder / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))
@@ -157,7 +157,7 @@ class SubmittedRun:
         return [event for event in events if isinstance(event, dict)]
 
     def event_values(self, kind: str, since_resume: bool = False) -> list[str]:
-        """Return what the events of one kind say, such as the ids of the jobs that `started`."""
+        """Return the values of the run's events of one kind, such as job ids for `started`."""
         return [event[kind] for event in self.events(kind, since_resume)]
 
     def has_job(self, job: str) -> bool:
@@ -165,7 +165,7 @@ class SubmittedRun:
         return short_job_id(job) in map(short_job_id, self.event_values("queued"))
 
     @property
-    def end(self) -> Event | None:
+    def end_event(self) -> Event | None:
         """The event that ended the run, or None if there has been none since it was resumed."""
         return next(iter(self.events("ended", since_resume=True)), None)
 
@@ -183,12 +183,12 @@ class SubmittedRun:
         return digests
 
     def stored_variables(self) -> dict[str, str | None] | None:
-        """Return the submitter's environment, with None for each secret. Format 1 stored none."""
+        """Return the environment saved at submission, with None for secrets. Old runs have none."""
         file = self.folder / "variables.json"
         return text.read_json(file) if file.exists() else None
 
     def job_environment(self, present: Mapping[str, str]) -> dict[str, str]:
-        """Return the environment for another job: the submitter's, with the `present` secrets."""
+        """Return the next job's environment: as at submission, with secrets from `present`."""
         stored = self.stored_variables()
         if stored is None:
             return dict(present)
@@ -196,7 +196,7 @@ class SubmittedRun:
         return env | {name: value for name, value in stored.items() if value is not None}
 
     def exported_secrets(self, present: Mapping[str, str]) -> dict[str, str]:
-        """Return the `present` values of the run's `-x` variables that its script does not hold."""
+        """Return the `-x` variables kept out of the job script as secret, valued from `present`."""
         variables = {name: present.get(name, "") for name in self.facts.get("variables", ())}
         for name in self.facts.get("encoded", ()):  # A script of format 1 decodes these.
             variables[name] = base64.b64encode(os.fsencode(variables[name])).decode()

@@ -26,7 +26,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5, 300
 
 
 class ChainHistory(NamedTuple):
-    """Whether a chain's jobs have made progress, and how the one before this failed."""
+    """Whether a run's successive jobs have made progress, and how the previous job failed."""
 
     has_progressed: bool = False  # In any job.
     has_just_progressed: bool = False  # In this job.
@@ -43,8 +43,8 @@ def failure_signature(outcome: LaunchOutcome) -> str:
     return f"{outcome.status} {zlib.crc32(text.encode(errors='replace')):x}"
 
 
-def chain_ending(outcome: LaunchOutcome, history: ChainHistory) -> tuple[str, str] | None:
-    """Return the state in which a job's outcome ends its chain, and why. None: it goes on."""
+def chain_end_state(outcome: LaunchOutcome, history: ChainHistory) -> tuple[str, str] | None:
+    """Return the final state and reason if a job's outcome ends its multi-job run, else None."""
     failure = outcome.failure or ""
     if outcome.signal == signal.SIGINT:
         return "cancelled", ""
@@ -64,8 +64,8 @@ def chain_ending(outcome: LaunchOutcome, history: ChainHistory) -> tuple[str, st
     return "failed", failure
 
 
-class ChainJob:
-    """The running job of a chain, which queues the next job and later keeps or cancels it."""
+class ChainedJob:
+    """The current job of a multi-job run. It queues the next job, and later keeps or cancels it."""
 
     def __init__(
         self, run: SubmittedRun, scheduler: Scheduler, job: str, env: Mapping[str, str]
@@ -78,7 +78,7 @@ class ChainJob:
         self._is_ending = threading.Event()
 
     def begin(self) -> bool:
-        """Note this job's start and queue its successor. Return False if it has nothing to do."""
+        """Log this job's start and queue the next one. Return False if it has nothing to do."""
         run, most = self._run, self._run.facts["max_jobs"]
         if not self._is_next_job():
             print_log_line(f"Another job has taken this one's place in the run {run.id}.")
@@ -86,14 +86,14 @@ class ChainJob:
         for job in self._noted_successors(self._job):  # From before this job was requeued.
             self._drop(job)
         started = run.event_values("started", since_resume=True)
-        if not run.end and started and started[-1] != self._job:
+        if not run.end_event and started and started[-1] != self._job:
             # The job before may have been killed with no time to find out why.
             with contextlib.suppress(SchedulerUnavailable):
                 if self._scheduler.was_cancelled(self._env, started[-1]):
                     run.add_event(ended="cancelled", why=f"its job {started[-1]} was cancelled")
-        if not run.end and len(started) >= most:
+        if not run.end_event and len(started) >= most:
             run.add_event(ended="cut short", why=f"it has had its {most} jobs")
-        if end := run.end:
+        if end := run.end_event:
             hint = "" if end["ended"] == "finished" else f"; {run.resume_hint}"
             print_log_line(f"The run {run.id} is over ({end.get('why') or end['ended']}){hint}.")
             return False
@@ -111,7 +111,7 @@ class ChainJob:
             run.add_event(problem=problem)
             print_log_line(f"{position}. {problem}", "W")
             start_daemon_thread(self._keep_trying)
-        return not run.end
+        return not run.end_event
 
     def _is_next_job(self) -> bool:
         """A submission that got no answer can leave a job that nobody noted, or a second one."""
@@ -119,7 +119,7 @@ class ChainJob:
         started = run.event_values("started", since_resume=True)
         dropped = set(run.event_values("dropped"))
         if not started or run.has_job(self._job):
-            return self._job not in dropped or bool(run.end)
+            return self._job not in dropped or bool(run.end_event)
         last = started[-1]
         if self._noted_successors(last) - dropped or last not in run.event_values("unsure"):
             return last == self._job
@@ -137,12 +137,12 @@ class ChainJob:
 
     def _queue_successor(self) -> None:
         with self._submit_lock:
-            if self._successor or self._run.end:
+            if self._successor or self._run.end_event:
                 return
             queued = self._unnoted_successors()
             self._successor = queued[0] if queued else self._submit()
             self._run.add_event(queued=self._successor, after=self._job)
-        if self._run.end:  # It was cancelled meanwhile.
+        if self._run.end_event:  # It was cancelled meanwhile.
             self._drop(self._successor)
 
     def _submit(self) -> str:
@@ -185,15 +185,15 @@ class ChainJob:
                 self._drop(job)
 
     def end_run(self, state: str, why: str) -> None:
-        """End the whole run in this state, and cancel the successor."""
+        """End the whole multi-job run in this state, and cancel its queued next job."""
         self._is_ending.set()
         with self._submit_lock, contextlib.suppress(OSError):  # A last try may be under way.
-            if not self._run.end:
+            if not self._run.end_event:
                 self._run.add_event(ended=state, why=why)
         self._drop(self._successor)
         self._drop_duplicates()
 
-    def hand_over(self) -> None:
+    def ensure_next_job(self) -> None:
         """Make sure that a job follows this one, or else end the run with the reason."""
         self._is_ending.set()
         with contextlib.suppress(SchedulerUnavailable):

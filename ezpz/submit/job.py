@@ -24,10 +24,10 @@ from ezpz.node.hook import install_hook
 from ezpz.runs.listing import last_step_in_job
 from ezpz.runs.submitted import SubmittedRun
 from ezpz.store import RUN_FOLDER_VARIABLE, encode_run_folder, submitted_run_folder
-from ezpz.submit.chain import ChainHistory, ChainJob, chain_ending, failure_signature
+from ezpz.submit.chain import ChainedJob, ChainHistory, chain_end_state, failure_signature
 from ezpz.submit.job_setup import missing_packages_warning
 from ezpz.submit.job_snapshot import JobSnapshot
-from ezpz.submit.snapshot import migrate_format_1_copy
+from ezpz.submit.snapshot import upgrade_legacy_snapshot
 
 _NO_SUCH_PROGRAM = 127
 # For a program that logs no steps with History, this much time counts as progress.
@@ -51,7 +51,7 @@ class SubmittedJob:
             env["PATH"] = f"{env.get('PATH', '')}:{programs}"
         self._env = dict(env)  # A launch goes on to load modules into the process's own.
         is_chain = is_main and run.is_chain
-        self._chain = ChainJob(run, scheduler, self._job, self._env) if is_chain else None
+        self._chain = ChainedJob(run, scheduler, self._job, self._env) if is_chain else None
         self._is_whole_run = is_main and not run.is_array
         self._snapshot: JobSnapshot | None = None
         self._hint_lock = threading.Lock()
@@ -59,7 +59,7 @@ class SubmittedJob:
 
     @classmethod
     def find(cls, part_of: Path | None, env: MutableMapping[str, str]) -> "SubmittedJob | None":
-        """Return the submitted job that this process is in. `part_of` is its run's folder."""
+        """Return the `ezpz submit` job that this process is in, if any. `part_of` is its folder."""
         scheduler = active_scheduler(env)
         job = (scheduler.array_id(env) or scheduler.job_id(env)) if scheduler else None
         if part_of and not job:
@@ -80,7 +80,7 @@ class SubmittedJob:
         return cls(run, scheduler, bool(part_of), env)
 
     def run(self, launch: Callable[[], LaunchOutcome], hang_seconds: float = 0) -> int:
-        """Call `launch` on the submitted files, and return the job's exit status.
+        """Call `launch` on the code as it was at submission, and return the job's exit status.
 
         `hang_seconds` is the launch's `--timeout`. That time is no progress if the job hangs.
         """
@@ -104,18 +104,18 @@ class SubmittedJob:
         return outcome.status
 
     def exec_command(self, command: Sequence[str]) -> NoReturn:
-        """Replace this process with a command of `--no-launch`, on the submitted files."""
+        """Exec the command of `ezpz submit --no-launch`, on the code as it was at submission."""
         self._begin()
         with self._submitted_files():
             env = dict(self._env)
             if self._snapshot:
-                overrides = self._snapshot.overrides_for(command, in_image=False)
+                overrides = self._snapshot.launch_overrides(command, in_image=False)
                 notes = tempfile.mkdtemp(dir=self._run.snapshot / "said")
                 paths = [install_hook(Path(notes), False), env.get("PYTHONPATH")]
                 env |= {NOTES_VARIABLE: notes, "PYTHONPATH": ":".join(filter(None, paths))}
                 command, env = overrides.command, {**env, **overrides.variables}
-                self._snapshot.note_ranks_start()
-                self._snapshot.finish_after_exec()
+                self._snapshot.record_ranks_start()
+                self._snapshot.fork_cleanup_process()
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # The command would inherit SIG_IGN.
                 signal.signal(number, signal.SIG_DFL)
             try:
@@ -125,7 +125,7 @@ class SubmittedJob:
                 raise CommandNotFound(f"{cause}; check its name") from None
 
     def end_after_failed_setup(self, status: int) -> None:
-        """End a job whose script has exited before it came to its command."""
+        """Record the failure of a job whose script exited during set-up, before its command."""
         directory = self._run.facts["directory"]
         if not Path(directory).is_dir():
             self._end_run("failed", f"its folder, {directory}, is gone")
@@ -133,16 +133,16 @@ class SubmittedJob:
             why = f"the job's set-up ended with {status}; see its log"
             self._end(LaunchOutcome(status or 1, why))
 
-    def adapt(self, prepared: PreparedLaunch) -> PreparedLaunch:
-        """Return the launch, with what its ranks need in order to read the submitted files."""
+    def apply_code_snapshot(self, prepared: PreparedLaunch) -> PreparedLaunch:
+        """Return the launch, changed so that its ranks read the files copied at submission."""
         if not self._snapshot:
             return prepared
-        overrides = self._snapshot.overrides_for(prepared.request.command, bool(prepared.image))
+        overrides = self._snapshot.launch_overrides(prepared.request.command, bool(prepared.image))
         return prepared._replace(context=prepared.context._replace(as_submitted=overrides))
 
     @property
-    def record(self) -> dict[str, Any]:
-        """The submitted `code` for the launch's record, unless the live code is what runs."""
+    def git_state(self) -> dict[str, Any]:
+        """The git state at submission, for the run's record. Empty if other code is what runs."""
         code = self._run.facts.get("code")
         if not (code and self._snapshot) or self._snapshot.has_run_changed_code:
             return {}
@@ -150,10 +150,10 @@ class SubmittedJob:
         return {"code": code} if self._is_main or code["commit"] else {}
 
     def on_start(self) -> None:
-        """Note that the ranks are starting. The launch calls this."""
+        """Record the time at which the job's ranks start. `ezpz launch` calls this."""
         self._ranks_started = self._ranks_started or time.time()
         if self._snapshot:
-            self._snapshot.note_ranks_start()
+            self._snapshot.record_ranks_start()
 
     def on_end_signal(self) -> None:
         """Find out at once whether a signal is a cancellation, since a SIGKILL may follow it."""
@@ -178,7 +178,7 @@ class SubmittedJob:
                 raise EzpzError(f"the run {run.id} cannot go on, since {why}") from None
         else:
             with contextlib.suppress(OSError):
-                if self._is_whole_run and run.end and run.end["ended"] != "cancelled":
+                if self._is_whole_run and run.end_event and run.end_event["ended"] != "cancelled":
                     run.add_resumed_event("by the scheduler", queued=self._job)
                 run.add_event(started=self._job)
         python = run.facts.get("python")
@@ -190,7 +190,7 @@ class SubmittedJob:
     def _submitted_files(self) -> Iterator[None]:
         run, facts = self._run, self._run.facts
         if "snapshot" in facts and not run.has_snapshot:
-            migrate_format_1_copy(run.snapshot, facts, has_run=len(run.events("started")) > 1)
+            upgrade_legacy_snapshot(run.snapshot, facts, has_run=len(run.events("started")) > 1)
         if "code" not in facts:  # It was submitted with --live.
             yield
             return
@@ -199,7 +199,7 @@ class SubmittedJob:
         self._snapshot = JobSnapshot(run.snapshot, self._job)
         has_users_script = not self._is_main or facts.get("has_setup")
         script_started = processes.ancestor_start_time(self._job) if has_users_script else None
-        with self._snapshot.in_use(script_started, is_alone=self._is_whole_run):
+        with self._snapshot.activate(script_started, is_alone=self._is_whole_run):
             yield
 
     def _end(self, outcome: LaunchOutcome, hang_seconds: float = 0) -> None:
@@ -211,18 +211,18 @@ class SubmittedJob:
         with contextlib.suppress(OSError):  # `ezpz runs` tells of a full store.
             if not chain:
                 self._end_lone_job(outcome)
-            elif run.end:
-                chain.end_run(run.end["ended"], "")
-            elif ending := chain_ending(outcome, self._note_history(outcome, hang_seconds)):
+            elif run.end_event:
+                chain.end_run(run.end_event["ended"], "")
+            elif ending := chain_end_state(outcome, self._note_history(outcome, hang_seconds)):
                 chain.end_run(*ending)
             else:
-                chain.hand_over()
-                if outcome.status and not outcome.is_cut_short and not run.end:
+                chain.ensure_next_job()
+                if outcome.status and not outcome.is_cut_short and not run.end_event:
                     text = "This may be the machine's fault, so the run gets another job."
                     print_log_line(text, "W")
-        if run.end and run.end["ended"] == "finished":
+        if run.end_event and run.end_event["ended"] == "finished":
             run.discard_snapshot()
-        elif run.end:
+        elif run.end_event:
             self._print_resume_hint(outcome.failure)
 
     def _end_lone_job(self, outcome: LaunchOutcome) -> None:
@@ -235,7 +235,7 @@ class SubmittedJob:
     def _end_run(self, state: str, why: str) -> None:
         if self._chain:
             self._chain.end_run(state, why)
-        elif not self._run.end:
+        elif not self._run.end_event:
             self._run.add_event(ended=state, why=why)
 
     def _end_run_if_cancelled(self) -> bool:
@@ -247,7 +247,7 @@ class SubmittedJob:
 
     def _print_resume_hint(self, said_already: str | None) -> None:
         if self._hint_lock.acquire(blocking=False):  # It is never released, so this prints once.
-            run, why = self._run, (self._run.end or {}).get("why")
+            run, why = self._run, (self._run.end_event or {}).get("why")
             because = f" ({why})" if why and why != said_already else ""
             print_log_line(f"The run {run.id} ends with this job{because}; {run.resume_hint}.")
 

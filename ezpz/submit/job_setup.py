@@ -91,7 +91,7 @@ class JobSetup(NamedTuple):
 
     @classmethod
     def choose(cls, typed: str | None, has_image: bool, env: Mapping[str, str]) -> "JobSetup":
-        """Return the set-up for the `typed` value of `--env`."""
+        """Return how a job sets up its environment, given the value of `ezpz submit --env`."""
         python = None if has_image else active_python_environment(env)
         setup = cls(python=python, is_active=bool(python))
         typed = typed or env.get("EZPZ_SETUP_ENV")
@@ -107,7 +107,7 @@ class JobSetup(NamedTuple):
         return setup._replace(command=typed)
 
     def shell_text(self, copy: str | None) -> str:
-        """Return the set-up's lines for the job script. `copy` is its file in the snapshot."""
+        """Return the job script's set-up lines. `copy` is the set-up file as it was submitted."""
         lines = []
         if self.python and self.is_active:
             # Its variables come with the job, but a login shell's profile may have reset PATH.
@@ -175,7 +175,7 @@ def describe_python(prefix: Path) -> dict[str, Any]:
 
 
 def missing_packages_warning(stored: dict[str, Any]) -> str | None:
-    """Return a warning if an environment from `describe_python` has lost packages since."""
+    """Return a warning if a job's Python environment has lost packages since its submission."""
     gone = sorted({*stored["packages"]} - {*describe_python(Path(stored["prefix"]))["packages"]})
     if not gone:
         return None
@@ -185,7 +185,7 @@ def missing_packages_warning(stored: dict[str, Any]) -> str | None:
     )
 
 
-def shell_functions(env: Mapping[str, str]) -> str:
+def shell_init_script(env: Mapping[str, str]) -> str:
     """Return the shell functions of `ezpz shell-init`, with this site's modules and proxy."""
     site, modules = discover_allocation(env).site, []
     if site and site.python.modules:

@@ -32,7 +32,7 @@ _SETS_PYTHONPATH = rb"(?m)^[ \t]*((export|env|exec env) )?PYTHONPATH=(?![~\s])"
 
 
 class JobSnapshot:
-    """A submitted run's snapshot, as one launch of one job uses it."""
+    """Makes one launch in a job read the user's files as they were copied at submission."""
 
     def __init__(self, folder: Path, job: str) -> None:
         self._snapshot, self._folder = hook.Snapshot(str(folder)), folder
@@ -46,8 +46,8 @@ class JobSnapshot:
         self._temporary_scripts: list[Path] = []
 
     @contextlib.contextmanager
-    def in_use(self, script_started: float | None, is_alone: bool) -> Iterator[None]:
-        """Use the snapshot for a block, in which this process too reads the submitted files.
+    def activate(self, script_started: float | None, is_alone: bool) -> Iterator[None]:
+        """Make this process read the files as copied at submission, for a `with` block.
 
         `script_started` is when a script of the user's began to run in this job. `is_alone` says
         that no other launch of the run is at work.
@@ -78,8 +78,8 @@ class JobSnapshot:
             is_over.set()
             self._finish()
 
-    def finish_after_exec(self) -> None:
-        """Leave a process behind that ends `in_use` for this one, which is about to exec."""
+    def fork_cleanup_process(self) -> None:
+        """Before an exec, fork a process that cleans up the code snapshot once this one exits."""
         owner = os.getpid()
         if child := os.fork():
             os.waitpid(child, 0)
@@ -105,12 +105,12 @@ class JobSnapshot:
         code = (path for path in self._snapshot.files if path.endswith(PROGRAM_SUFFIXES))
         return any(map(self._snapshot.is_released, code))
 
-    def note_ranks_start(self) -> None:
-        """Note in the job's timeline that its command is starting."""
+    def record_ranks_start(self) -> None:
+        """Log when the job's command starts, to tell its own writes from the user's edits."""
         hook.append_to_timeline(self._timeline, hook.SHELL if self._is_shell else hook.PROGRAM)
 
-    def overrides_for(self, command: Sequence[str], in_image: bool) -> SnapshotOverrides:
-        """Return the command, variables and binds with which ranks read the submitted files."""
+    def launch_overrides(self, command: Sequence[str], in_image: bool) -> SnapshotOverrides:
+        """Return the command, variables and mounts that make ranks read the files as submitted."""
         variables = {hook.FOLDER_VARIABLE: str(self._folder)}
         self._is_shell = not (is_python(command) or find_nested_launcher(command))
         if self._is_shell:

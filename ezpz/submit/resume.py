@@ -17,7 +17,7 @@ from ezpz.submit.submission import SubmissionUnconfirmed, queue_job
 
 
 def resume_run(summary: RunSummary, env: Mapping[str, str]) -> JobId:
-    """Queue a new first job for a run. A chain may again take as many jobs as it was allowed."""
+    """Queue an ended run again as it was submitted, with a fresh allowance of `--max-jobs`."""
     run = _require_resumable(summary)
     script, scheduler = _find_job_script(run), scheduler_of_run(summary)
     typed = " ".join(run.facts.get("options", ()))
@@ -34,7 +34,7 @@ def resume_run(summary: RunSummary, env: Mapping[str, str]) -> JobId:
         turn.mkdir()  # Of two who resume it at once, only one gets this.
     except FileExistsError:
         raise EzpzError(f"the run {run.id} is being resumed already; see `ezpz runs`") from None
-    end = run.end or {"ended": summary.state, "why": summary.why}
+    end = run.end_event or {"ended": summary.state, "why": summary.why}
     try:
         run.add_resumed_event(summary.state)
         job = queue_job(scheduler, script, options, variables, job_env, env)

@@ -75,7 +75,7 @@ def make_job_header(
     command: Sequence[str],
     env: Mapping[str, str],
 ) -> SchedulerOptions:
-    """Return a job's directives. What was typed beats the environment, the site and defaults."""
+    """Return a job's #SBATCH or #PBS options. Typed ones beat variables, site and defaults."""
     site = site if site and site.scheduler.name in ("", scheduler.name) else None
     typed = scheduler.typed_options(request, site)
     from_env = scheduler.typed_options(scheduler.defaults_from(env, site), site)
@@ -111,7 +111,7 @@ def _choose_queue(site: Site, job: JobRequest) -> SiteQueue | None:
     raise EzpzError(f"none of {site.name}'s usual queues takes this job; {remedy}")
 
 
-def queue_beside(site: Site | None, taken: str | None) -> str | None:
+def choose_other_queue(site: Site | None, taken: str | None) -> str | None:
     """Return a queue other than `taken` for a small job, since a queue may allow only one job."""
     for queue in site.queues if site else ():
         if queue.is_default and queue.name != taken and not _queue_objection(queue, JobRequest()):

@@ -24,7 +24,7 @@ from ezpz.common.secrets import is_secret_file, paths_of_secret_files
 from ezpz.common.text import SCRIPT_LIMIT, read_text
 from ezpz.node.hook import snapshot as hook
 from ezpz.project.code import PROGRAM_SUFFIXES, Checkout, collect_run_files, matches_path_pattern
-from ezpz.runs.inputs import existing_paths_in
+from ezpz.runs.inputs import paths_in_command
 from ezpz.store import Store, submitted_run_folder
 
 _MOST_FILES, _MOST_BYTES = 50_000, 1 << 30
@@ -42,7 +42,7 @@ _EXPANSION = r"\$\{(\w+)[^}]*\}|\$(\w+)|\$\([^)]*\)?|`[^`]*`?|\$."
 
 
 class SnapshotFiles(NamedTuple):
-    """The files that go into a snapshot, each with its kind, and those too large for it."""
+    """The files to copy at submission, each with its kind (such as text), and those too large."""
 
     kinds: dict[Path, str]
     too_large: list[Path]
@@ -61,11 +61,11 @@ class JobCommands(NamedTuple):
 def choose_snapshot_files(
     checkout: Checkout, job: JobCommands, live_paths: Sequence[str], env: Mapping[str, str]
 ) -> SnapshotFiles:
-    """Return the code and the small inputs that a job's snapshot is to hold."""
+    """Return the code and small input files to copy at submission, so later edits change no job."""
     cwd, command = Path.cwd(), job.command
     in_scripts = dict.fromkeys(word.strip("\"';") for word in " ".join(job.scripts).split())
     words = [*command, *job.options, *(word for word in in_scripts if "." in word or "/" in word)]
-    named = existing_paths_in(words, cwd)
+    named = paths_in_command(words, cwd)
     files = collect_run_files(checkout, cwd, command, named, job.import_folders, Store().home)
     # A key is read where it is, so that it has no second copy, and can be renewed.
     keys = {cwd / name for name in paths_of_secret_files(env, command)}
@@ -95,7 +95,7 @@ def _kind(file: Path, is_scripted: bool) -> str:
 
 
 def take_snapshot(folder: Path, root: Path, kinds: Mapping[Path, str]) -> None:
-    """Copy files of the project at `root` into a new snapshot, in the run's private folder."""
+    """Copy the chosen files of the project at `root` into `folder`, for a submitted run's jobs."""
     taken, copied = time.time(), {}
     (folder / "files").mkdir(parents=True)
     for file, kind in kinds.items():
@@ -124,8 +124,8 @@ def _write_index(folder: Path, root: Path, taken: float, kinds: dict[str, str]) 
     hook.write_snapshot_index(str(folder), str(root.resolve()), str(shared), taken, kinds)
 
 
-def migrate_format_1_copy(folder: Path, facts: Mapping[str, Any], has_run: bool) -> None:
-    """Make a snapshot from the copy of the code that a run of format 1 has in its project.
+def upgrade_legacy_snapshot(folder: Path, facts: Mapping[str, Any], has_run: bool) -> None:
+    """Convert the copy of the code that an older ezpz made at submission into today's snapshot.
 
     Its jobs ran the copy itself, so what they wrote beside their code moves to the project. With
     no image they opened settings in the project, and may have written those that have changed.

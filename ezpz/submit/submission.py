@@ -24,8 +24,8 @@ from ezpz.common.text import display_path
 from ezpz.engines import find_site_engine
 from ezpz.launch.request import RankCounts
 from ezpz.node.hook.snapshot import snapshot_copy_path
-from ezpz.runs.inputs import describe_code
-from ezpz.runs.submitted import SubmittedRun, submitted_folder
+from ezpz.runs.inputs import capture_git_state
+from ezpz.runs.submitted import SubmittedRun, submission_folder
 from ezpz.store import RUN_FOLDER_VARIABLE, Store, encode_run_folder
 from ezpz.submit import job_setup, script, snapshot
 
@@ -63,11 +63,11 @@ class Submission:
 
     @property
     def summary(self) -> JobRequest:
-        """The nodes, time, queue, name and array in the header, whatever put them there."""
+        """The job's nodes, wall time, queue, name and array, after all defaults are applied."""
         return self.scheduler.summarize(self._header(), self.site)
 
     def set_walltime_options(self, max_jobs: int | None, warn_before: int | None) -> None:
-        """Apply `--max-jobs` and `--warn-before`. A chain gets a warning by default."""
+        """Apply `--max-jobs` and `--warn-before`. Job chains get a warning signal by default."""
         self.max_jobs = max_jobs
         if max_jobs and self.summary.array:
             raise UsageError("--max-jobs and --array exclude each other; submit each run by itself")
@@ -81,7 +81,7 @@ class Submission:
             raise UsageError(f"{cause}; ask for less")
         self.warn_before = warn_before or max(1, min(_WARNING_SECONDS, seconds // 4))
 
-    def request_ranks(self, counts: RankCounts, survives_lost_nodes: bool) -> None:
+    def request_ranks_per_node(self, counts: RankCounts, survives_lost_nodes: bool) -> None:
         """Ask the scheduler for as many ranks on each node as the launch will start."""
         per_node, nodes = counts.per_node, counts.nodes or self.summary.nodes
         if counts.ranks and nodes and not per_node and (counts.nodes or not counts.fills_nodes):
@@ -90,19 +90,19 @@ class Submission:
             ranks_per_node=per_node or None, survives_lost_nodes=survives_lost_nodes
         )
 
-    def add_build_job(self, engine: str | None) -> "Submission":
+    def add_image_build_job(self, engine: str | None) -> "Submission":
         """Return a job of one node that builds the project's image, for which this one waits."""
         command = [*shlex.split(job_setup.EZPZ_COMMAND), "image", "build"]
         command += ["--engine", engine] if engine else []
         small = self.scheduler.single_node_request(self.request, self.site)
-        queue = script.queue_beside(self.site, self.summary.queue) or small.queue
+        queue = script.choose_other_queue(self.site, self.summary.queue) or small.queue
         small = small._replace(name="ezpz-build", queue=queue)
         shared = (self.env, self.is_live, self.live_paths, self.setup)
         self.build = Submission(self.scheduler, self.site, small, command, *shared)
         return self.build
 
     def set_launch(self, image: str | None, engine: str | None, words: Sequence[str]) -> None:
-        """Have the job run `ezpz launch WORDS`, in the image and engine that it would get now."""
+        """Have the job run `ezpz launch WORDS`, pinned to today's image and container engine."""
         self.image, self.launch_words = image or None, words
         if not image:
             return
@@ -131,7 +131,7 @@ class Submission:
         return self._script(self._header(redact_command(self.command, self.env)), redacts=True)
 
     def _script(self, header: SchedulerOptions, redacts: bool = False) -> str:
-        folder, command = submitted_folder(self.run_id), self.command
+        folder, command = submission_folder(self.run_id), self.command
         setup = self.setup.shell_text(self._frozen_path(self.setup.file))
         if redacts:
             command, (setup,) = redact_command(command, self.env), redact_command([setup], self.env)
@@ -152,7 +152,7 @@ class Submission:
     def _frozen_path(self, file: Path | None) -> str | None:
         if not file or self.is_live:
             return None
-        return snapshot_copy_path(f"{submitted_folder(self.run_id)}/snapshot", str(file))
+        return snapshot_copy_path(f"{submission_folder(self.run_id)}/snapshot", str(file))
 
     def _split_secrets(self) -> tuple[list[str], dict[str, str]]:
         """Return the launch's words with no secret in them, and the `-x` values to send along."""
@@ -171,7 +171,7 @@ class Submission:
         return {name: option for name, option in self._header().items() if name in typed}
 
     def submit(self) -> base.JobId:
-        """Store the run and queue its first job."""
+        """Save the run's settings and code under EZPZ_HOME, and queue its first job."""
         setup, words, header = self.setup, self.launch_words or (), self._header()
         facts: dict[str, Any] = {
             "image": self.image,
@@ -192,7 +192,7 @@ class Submission:
         with self._new_run(header, self._typed_options(), facts, commands) as run:
             if self.build:  # That job notes the digest of what it builds.
                 shutil.rmtree(run.folder / "tags")
-                (run.folder / "tags").symlink_to(submitted_folder(self.build.run_id) / "tags")
+                (run.folder / "tags").symlink_to(submission_folder(self.build.run_id) / "tags")
             self.job = self._queue(run)
         return self.job
 
@@ -231,19 +231,19 @@ class Submission:
     def _for_later_jobs(self, options: SchedulerOptions) -> SchedulerOptions:
         return {k: v for k, v in options.items() if k not in self.scheduler.start_condition_options}
 
-    def own_script_options(self, text: str) -> SchedulerOptions:
+    def user_script_options(self, text: str) -> SchedulerOptions:
         """Return the options of sbatch or qsub that overrule the header of a user's script."""
         typed = self.scheduler.typed_options(self.request, self.site)
         header = self.scheduler.read_header(text)
         return self.scheduler.options_for_script(self.request, typed, header)
 
-    def submit_own_script(self, file: Path, text: str) -> base.JobId:
-        """Store a run of the user's own job script, which has this text, and queue it as it is."""
-        scheduler, env, options = self.scheduler, self.env, self.own_script_options(text)
+    def submit_user_script(self, file: Path, text: str) -> base.JobId:
+        """Queue the user's own job script unchanged, as a new run. `text` is the file's content."""
+        scheduler, env, options = self.scheduler, self.env, self.user_script_options(text)
         if "launch" not in text and not self.is_live:
             say(f"only `ezpz launch` runs the code as it is now, and {file} has none")
         header = scheduler.read_header(text) | options
-        folder = encode_run_folder(submitted_folder(self.run_id))
+        folder = encode_run_folder(submission_folder(self.run_id))
         options |= scheduler.export_option(f"{RUN_FOLDER_VARIABLE}={folder}", header, self.env)
         words = [str(file), *text.replace("\\\n", " ").split()]
         absolute = file.parent.resolve() / file.name
@@ -289,7 +289,7 @@ class Submission:
             yield run
         except BaseException as error:
             if not isinstance(error, SubmissionUnconfirmed):
-                shutil.rmtree(submitted_folder(self.run_id), ignore_errors=True)
+                shutil.rmtree(submission_folder(self.run_id), ignore_errors=True)
             raise
         assert self.job
         run.add_event(queued=self.job.number, cluster=self.job.cluster or cluster)
@@ -298,7 +298,7 @@ class Submission:
         try:
             if self.is_live:
                 return SubmittedRun.create(self.run_id, facts, self.env)
-            code = describe_code(Path.cwd(), commands.command, self.env)
+            code = capture_git_state(Path.cwd(), commands.command, self.env)
             files = snapshot.choose_snapshot_files(code, commands, self.live_paths, self.env)
             run = SubmittedRun.create(self.run_id, facts | {"code": code}, self.env)
             snapshot.take_snapshot(run.snapshot, Path(code["root"]), files.kinds)

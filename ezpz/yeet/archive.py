@@ -17,7 +17,7 @@ _HEADER_TYPES = b"LKxgX"  # Long names, and the extended headers of POSIX and So
 _MOST_LEVELS = 200
 
 
-class BoundedEntry(tarfile.TarInfo):
+class SizeLimitedTarInfo(tarfile.TarInfo):
     """A tar entry whose extended header has a limit, since tarfile reads that into memory whole."""
 
     def _proc_member(self, archive: tarfile.TarFile) -> Any:  # tarfile's hook for subclasses.
@@ -38,7 +38,7 @@ def unpack_tar(stream: Any, root: Path, is_gzip: bool) -> dict[str, int]:
     stream = gzip.GzipFile(fileobj=stream) if is_gzip else stream
     try:
         with tarfile.open(
-            fileobj=stream, mode="r|", bufsize=1 << 16, tarinfo=BoundedEntry
+            fileobj=stream, mode="r|", bufsize=1 << 16, tarinfo=SizeLimitedTarInfo
         ) as archive:
             while entry := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.

@@ -18,7 +18,7 @@ from ezpz.control.remote_calls import HostGroup, run_with_agent_restarts
 from ezpz.control.server import AgentGroup
 from ezpz.yeet import chunks, tcp
 from ezpz.yeet.chunks import ChunkStore, CopyAbandoned
-from ezpz.yeet.destination import CopyDestination, CopyTask, explain_copy_error, was_replaced
+from ezpz.yeet.destination import CopyDestination, CopyTask, copy_replaced, explain_copy_error
 from ezpz.yeet.routing import BroadcastRouter, BroadcastStatus
 from ezpz.yeet.sources import BroadcastSource
 
@@ -36,7 +36,7 @@ def broadcast(
     use_mpi: bool = False,
     show: Show = lambda _: None,
 ) -> BroadcastStatus:
-    """Copy a source to all hosts of a group, starting agents on them for the purpose."""
+    """Copy an image, file or folder to all hosts of a group, starting a helper process on each."""
     if group.is_only_local_host:
         return copy_to_this_node(source, task, group.hosts[0], show)
     sender = _Sender(source, task, show, group.say)
@@ -64,7 +64,7 @@ def broadcast_with_agents(
     show: Show,
     spares: int = 0,
 ) -> BroadcastStatus:
-    """Copy a source to hosts through a launch's running agents.
+    """Copy an image, file or folder to hosts, through ezpz's already running per-node agents.
 
     Slow nodes count as failed if there are enough `spares` to replace them all.
     """
@@ -112,7 +112,7 @@ class _Sender:
                 raise source.failure
             if isinstance(event, ClockTick):
                 self._show(status)
-                self._replace_or_report_slow(agents, router.only_slow_ones_left())
+                self._replace_or_report_slow(agents, router.slow_nodes_if_rest_done())
             routes = router.handle(event, now)
             source.is_suspect = status.source_is_suspect or chunk_server.has_failed_to_read
             return routes
@@ -146,7 +146,7 @@ class _Sender:
     def _confirm(self, agents: AgentGroup, hosts: Sequence[str]) -> None:
         """Fail the hosts on which another broadcast to the same path came later."""
         results = HostResults()
-        agents.call(hosts, results, was_replaced, self._task._asdict())
+        agents.call(hosts, results, copy_replaced, self._task._asdict())
         for host, is_replaced in results.values_of(hosts).items():
             if is_replaced:
                 del self.status.done[host]
@@ -167,7 +167,7 @@ class _Sender:
 def copy_to_this_node(
     source: BroadcastSource, task: CopyTask, host: str, show: Show
 ) -> BroadcastStatus:
-    """Copy a source to its place on this machine, with no agent and no network."""
+    """Copy an image, file or folder to its target on this machine, without using the network."""
     status, destination = BroadcastStatus(), CopyDestination(task)
 
     def fill(store: ChunkStore, lane: range) -> None:
@@ -175,7 +175,7 @@ def copy_to_this_node(
             for index in store.missing(lane):
                 while not store.put(index, source.get(index)):
                     source.is_suspect = True  # The source then hashes, and raises the cause.
-                status.held[host] = store.held
+                status.held[host] = store.bytes_held
                 if lane.start == 0:
                     show(status)
         except (EzpzError, OSError, CopyAbandoned) as error:
@@ -186,7 +186,7 @@ def copy_to_this_node(
         if not store:
             status.done[host] = BroadcastReceived(0, was_warm=True)
             return status
-        for lane in chunks.split_into_lanes(task.size):
+        for lane in chunks.chunks_per_connection(task.size):
             start_daemon_thread(fill, store, lane)
         destination.finish(store)
         status.done[host] = BroadcastReceived(store.received)
@@ -194,10 +194,10 @@ def copy_to_this_node(
         if source.failure:
             raise source.failure from None
         if isinstance(error, OSError):
-            destination.discard(error)
+            destination.delete_if_disk_full(error)
         status.failures[host] = RequestFailed(explain_copy_error(error))
     finally:
-        destination.release()
+        destination.release_lock()
     return status
 
 

@@ -40,15 +40,15 @@ def chunk_span(size: int, index: int) -> tuple[int, int]:
     return offset, min(chunk_size(size), size - offset)
 
 
-def piece_size(size: int) -> int:
+def io_block_size(size: int) -> int:
     """Return how many bytes of a chunk are received, hashed and written at a time."""
     return min(chunk_size(size), _LARGEST_PIECE)
 
 
-def split_into_lanes(size: int, cores: int | None = None) -> list[range]:
-    """Return the indexes of the chunks that each connection carries. Lane n is in stripe n % 2.
+def chunks_per_connection(size: int, cores: int | None = None) -> list[range]:
+    """Return the indexes of the chunks that each parallel connection of a file broadcast carries.
 
-    Each has its own thread. One hashes no faster than one core, so a fast link needs several.
+    Connection n is in tree n % 2. Each hashes on one thread, so a fast link needs several.
     """
     by_cores, by_size = (cores or os.cpu_count() or 1) // 4, size // _BYTES_PER_LANE // STRIPES
     count = STRIPES * max(1, min(by_cores, by_size, _MOST_LANES_PER_STRIPE))
@@ -81,26 +81,26 @@ class Chunk(NamedTuple):
 
 
 class ChunkProvider(Protocol):
-    """Anything that can serve a broadcast's chunks: the source, or a node's copy."""
+    """Anything that can serve the chunks of a broadcast file: the original, or a node's copy."""
 
     size: int
 
     def get(self, index: int, patience: float) -> Chunk | None:
         """Return a chunk, or None if it has not come within `patience` seconds but still may."""
 
-    def manifest(self) -> bytes:
+    def chunk_digests(self) -> bytes:
         """Return the digests of all chunks, joined, or nothing if they are not known beforehand."""
         return b""
 
 
 class CopyAbandoned(Exception):
-    """The error for using a node's copy after it has failed, and will get no more chunks."""
+    """Raised on using a node's partial copy of a broadcast file after its transfer has failed."""
 
 
 class ChunkStore(ChunkProvider):
-    """A node's copy while it arrives: a data file, and a file with each verified chunk's digest.
+    """A node's partial copy of a broadcast file, on disk with the digest of each verified chunk.
 
-    An interrupted broadcast resumes from the digests. Children are served from here too.
+    An interrupted broadcast resumes from the digests. Chunks are relayed to other nodes from here.
     """
 
     def __init__(self, data: Path, digests: Path, size: int, is_whole: bool = False) -> None:
@@ -124,8 +124,8 @@ class ChunkStore(ChunkProvider):
             if any(digest := recorded[index * DIGEST_BYTES : (index + 1) * DIGEST_BYTES]):
                 yield index, digest
 
-    def recover(self) -> None:
-        """Adopt the chunks of an earlier broadcast that still match their digests."""
+    def load_earlier_chunks(self) -> None:
+        """Keep the chunks from an interrupted broadcast that still match their digests."""
         for index, digest in self._recorded():
             if hashlib.sha256(self._chunk(index, digest).data).digest() == digest:
                 self._have[index] = digest
@@ -138,7 +138,7 @@ class ChunkStore(ChunkProvider):
         return [index for index in indexes if index not in self._have]
 
     @property
-    def held(self) -> int:
+    def bytes_held(self) -> int:
         """The number of bytes that have arrived and been verified."""
         return min(self.size, len(self._have) * chunk_size(self.size))
 
@@ -190,14 +190,14 @@ class ChunkStore(ChunkProvider):
         return None
 
     def wait(self) -> None:
-        """Wait until the copy is whole, or raise the error that stopped it."""
+        """Wait until every chunk of the file has arrived, or raise the error that stopped it."""
         if len(self._have) < self._count:
             self._settled.wait()
         if self.failure and len(self._have) < self._count:
             raise self.failure
 
     def abandon(self, why: Exception) -> None:
-        """Give the copy up because of an error, and wake all who wait for chunks."""
+        """Mark the file's transfer as failed, and wake all threads that wait for chunks."""
         with self._counting:
             self.failure = self.failure or why
             awaited, self._awaited = self._awaited, {}
@@ -206,13 +206,13 @@ class ChunkStore(ChunkProvider):
             arrival.set()
 
     def close(self) -> None:
-        """Close the files. No thread may be using the store any more."""
+        """Close the data and digest files. No thread may be using this object any more."""
         os.close(self._data)
         os.close(self._digests)
 
 
 class ChunkReader:
-    """Reads a node's copy as a stream while it arrives."""
+    """Reads a file that is being broadcast to this node as a stream, while its chunks arrive."""
 
     def __init__(self, store: ChunkStore) -> None:
         self._store, self._next, self._rest = store, 0, memoryview(b"")

@@ -21,7 +21,7 @@ from ezpz.control.remote_calls import call_on_hosts, find_host_group
 from ezpz.store import Store, expand_user
 from ezpz.yeet import sources
 from ezpz.yeet.broadcast import broadcast, broadcast_progress
-from ezpz.yeet.destination import FAILED_NODES_FILE, inspect_image_cache, staged_path
+from ezpz.yeet.destination import FAILED_NODES_FILE, list_or_clean_images, staged_path
 from ezpz.yeet.sources import FolderSource
 
 
@@ -55,15 +55,17 @@ def yeet_source(name: str | None, options: YeetOptions) -> None:
     hosts, group = allocation.hosts, find_host_group(allocation, options.launcher, _say)
     needed = _nodes_needed(len(hosts), options)
     destination = options.destination and expand_user(options.destination)
-    name = name or str(sources.active_environment(options.env))
+    name = name or str(sources.require_active_python_env(options.env))
     path, store, stage_dir = expand_user(name), Store(), find_stage_dir(allocation)
     image = store.resolve(name) if _names_image(path, destination) else None
     if image and destination:
         raise UsageError("an image goes to the node cache, not to --dst; set EZPZ_STAGE_DIR")
     target = (
-        staged_path(stage_dir, image.sha256) if image else sources.target_of(path, destination)[1]
+        staged_path(stage_dir, image.sha256)
+        if image
+        else sources.copy_kind_and_target(path, destination)[1]
     )
-    if python := sources.shared_interpreter(path):
+    if python := sources.venv_python_on_shared_fs(path):
         _say(
             f"warning: this venv's Python stays at {python}, so every rank will still load it "
             "and its standard library from there; an image or a conda environment has its own"
@@ -87,7 +89,7 @@ def yeet_source(name: str | None, options: YeetOptions) -> None:
                 _say(f"{link} stays a link to {outside}; --follow-links copies that folder too")
         show = stack.enter_context(broadcast_progress(task.size, len(hosts)))
         results = broadcast(source, task, group, use_mpi=options.via == "mpi", show=show)
-    receipts = results.receipts
+    receipts = results.final_reports
     facts |= {
         "via": "tcp" if results.mpi_failure else options.via,
         "bytes": task.size,
@@ -141,12 +143,12 @@ def _conclude(hosts: Sequence[str], results: HostResults, needed: int, folder: P
             (folder / FAILED_NODES_FILE).unlink()
 
 
-def show_node_caches(clean: bool, options: YeetOptions) -> None:
-    """Print the images that are staged on the nodes. `clean` removes those not in use."""
+def show_or_clean_node_caches(clean: bool, options: YeetOptions) -> None:
+    """Print the container images cached on each node's disk. `clean` removes those not in use."""
     allocation = discover_allocation(options.env, options.hostfile, options.site)
     group = find_host_group(allocation, options.launcher, _say)
     stage_dir = find_stage_dir(allocation)
-    results = call_on_hosts(group, inspect_image_cache, stage_dir, clean and not options.dry_run)
+    results = call_on_hosts(group, list_or_clean_images, stage_dir, clean and not options.dry_run)
     caches = results.values_of(group.hosts)
     if options.as_json:
         print_json({"images": caches, "failed": results.failed})
@@ -167,13 +169,13 @@ def show_node_caches(clean: bool, options: YeetOptions) -> None:
 
 def pack_environment(env: Mapping[str, str]) -> None:
     """Pack the active venv or conda environment as a .tar.gz, and print its path."""
-    environment = sources.active_environment(env).absolute()
+    environment = sources.require_active_python_env(env).absolute()
     name = f"{environment.name}.tar.gz"
     places = [folder / name for folder in (environment.parent, Path("/tmp"), Path.cwd())]
     # Anyone can write to /tmp, and an environment is code.
     mine = (file for file in places if file.is_file() and file.stat().st_uid == os.getuid())
     if archive := next(mine, None):
-        if newer := sources.changed_since(environment, archive):
+        if newer := sources.find_file_newer_than_archive(environment, archive):
             raise EzpzError(
                 f"{archive} is older than the environment's {newer}; delete it, and run again"
             )

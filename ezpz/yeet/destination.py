@@ -27,17 +27,17 @@ FAILED_NODES_FILE = ".ezpz-yeet-failed-nodes.txt"
 
 
 def staged_path(stage_dir: str, sha256: str) -> Path:
-    """Return the usual path of an image in the nodes' cache under `stage_dir`."""
+    """Return the default path of a container image's copy in a node's local `stage_dir`."""
     return files.user_folder(stage_dir) / "images" / f"{sha256}.sif"
 
 
 def local_staged_path(staged: Path) -> Path:
-    """Return a staged image's path on this node, where another user may hold the usual name."""
+    """Return a cached image's path on this node, which differs if another user owns the default."""
     return files.make_private_folder(staged.parents[2]) / "images" / staged.name
 
 
-def state_folder(target: Path) -> Path:
-    """Return the folder for the lock, stamp and partial copy of `target`, on the same disk."""
+def copy_state_folder(target: Path) -> Path:
+    """Return the folder beside `target` for its broadcast's lock, partial copy and file list."""
     return files.unclaimed_user_folder(target.parent, STATE_STEM) / target.name
 
 
@@ -46,17 +46,17 @@ def lock_staged_image(image: Path) -> contextlib.AbstractContextManager[None]:
     return files.file_lock(image, shared=True, flags=os.O_RDONLY)
 
 
-def inspect_image_cache(stage_dir: str, clean: bool) -> list[dict[str, Any]]:
+def list_or_clean_images(stage_dir: str, clean: bool) -> list[dict[str, Any]]:
     """List the images staged on this node. `clean` removes those that no job is using."""
     if clean:
         files.clear_work_folders("imports", stage_dir)
-    return list_cached_images(files.unclaimed_user_folder(stage_dir) / "images", clean)
+    return list_or_evict_images(files.unclaimed_user_folder(stage_dir) / "images", clean)
 
 
-def list_cached_images(
+def list_or_evict_images(
     folder: Path, clean: bool = False, until_free: int | None = None
 ) -> list[dict[str, Any]]:
-    """List the images, least recently used first.
+    """List the container images cached in a folder on this node, least recently used first.
 
     `clean` removes those that no job is using or staging. `until_free` removes only as many as it
     takes to have that many bytes free, and none that was used in the last minutes.
@@ -66,7 +66,7 @@ def list_cached_images(
     images = {folder / file.name for file in found}
     entries = []
     for used, image in sorted((_last_use(image), image) for image in images):
-        state = state_folder(image)
+        state = copy_state_folder(image)
         copies = [file for file in (image, state / "partial") if file.exists()]
         if not copies:
             continue
@@ -87,7 +87,7 @@ def list_cached_images(
 
 
 def _last_use(image: Path) -> float:
-    state = state_folder(image)
+    state = copy_state_folder(image)
     return state.stat().st_mtime if state.exists() else 0
 
 
@@ -145,7 +145,7 @@ class CopyDestination:
         self._lock = contextlib.ExitStack()
 
     def open(self) -> ChunkStore | None:
-        """Lock the target and return the store to fill, or None if the target is current."""
+        """Lock the target path, and return a ChunkStore to fill, or None if it is up to date."""
         if self._is_the_source():
             return None
         for name, target in self.task.outside_links:
@@ -173,15 +173,15 @@ class CopyDestination:
         self._check_space(partial.stat().st_blocks * 512 if partial.exists() else 0)
         note.write_text(f"{self.task.identity} {self.task.size}")
         store = ChunkStore(partial, digests, self.task.size)
-        store.recover()
+        store.load_earlier_chunks()
         return store
 
     def _are_digests_ours(self) -> bool:
         note = self._state / "identity"
         return note.exists() and note.read_text() == f"{self.task.identity} {self.task.size}"
 
-    def current_copy(self) -> ChunkStore | None:
-        """Return an up-to-date target as a store, if other nodes can be served from it."""
+    def open_up_to_date_copy(self) -> ChunkStore | None:
+        """Open this node's up-to-date copy for serving chunks to other nodes, if possible."""
         digests = self._state / "digests"
         if self._state == Path() or not digests.exists() or not self._are_digests_ours():
             return None
@@ -189,21 +189,21 @@ class CopyDestination:
         if self.task.kind == "folder" or not is_complete:
             return None
         store = ChunkStore(self._target, digests, self.task.size, is_whole=True)
-        if store.held < store.size:
+        if store.bytes_held < store.size:
             store.close()
             return None
         return store
 
-    def other_images(self) -> list[Path]:
+    def cached_images(self) -> list[Path]:
         """Return the images in the node's cache, whose chunks a new image may reuse."""
         return list(self._target.parent.glob("*.sif")) if self.task.kind == "image" else []
 
     def was_replaced(self) -> bool:
         """Whether another broadcast has put something else at the target."""
-        self._state = state_folder(self._target)
+        self._state = copy_state_folder(self._target)
         return not self._is_the_source() and next(self._stamp(), {}) != self._header
 
-    def release(self) -> None:
+    def release_lock(self) -> None:
         """Release the target's lock."""
         self._lock.close()
 
@@ -262,7 +262,7 @@ class CopyDestination:
         # A folder's archive is kept for relaying while it is unpacked.
         needed = self.task.size * (2 if self.task.kind == "folder" else 1) - held
         if self.task.kind == "image" and files.free_bytes(self._state) < needed:
-            list_cached_images(self._target.parent, until_free=needed)
+            list_or_evict_images(self._target.parent, until_free=needed)
         free = files.free_bytes(self._state)
         if free < needed:
             raise EzpzError(
@@ -271,7 +271,7 @@ class CopyDestination:
             )
 
     def finish(self, store: ChunkStore) -> None:
-        """Wait for all chunks, and move the copy into place. The store can go on relaying."""
+        """Wait for all chunks, and move the copy to its target path. `store` can go on relaying."""
         if self.task.kind == "folder":
             self._unpack(store)
         else:
@@ -281,7 +281,7 @@ class CopyDestination:
             self._draft_stamp([("", _times(self._target), "")])
         (self._state / "stamp.partial").replace(self._state / "stamp")
         files.remove_tree(self._state / "replaced")
-        self.release()
+        self.release_lock()
 
     def _draft_stamp(self, entries: Iterable[tuple[str, list[int], str]]) -> None:
         with (self._state / "stamp.partial").open("w") as stamp:
@@ -290,7 +290,7 @@ class CopyDestination:
 
     def _unpack(self, store: ChunkStore) -> None:
         from ezpz.yeet.archive import unpack_tar
-        from ezpz.yeet.relocate import is_environment, relocate_environment
+        from ezpz.yeet.relocate import is_venv_or_conda_env, relocate_environment
 
         root, modes = self._state / "unpacked", {}
         try:
@@ -301,7 +301,7 @@ class CopyDestination:
             top = list(root.iterdir())
             is_wrapped = not self.task.old_paths and len(top) == 1 and not top[0].is_symlink()
             content = top[0] if is_wrapped and top[0].is_dir() else root
-            if not (self.task.old_paths or is_environment(content)):
+            if not (self.task.old_paths or is_venv_or_conda_env(content)):
                 self._refuse_links_out_of_an_archive(content)
             relocate_environment(content, self._target, self.task.old_paths)
             for name, mode in reversed(modes.items()):
@@ -332,7 +332,7 @@ class CopyDestination:
                     "hold; pack it with `tar --dereference`, or send the folder itself"
                 )
 
-    def discard(self, error: OSError) -> None:
+    def delete_if_disk_full(self, error: OSError) -> None:
         """Delete the partial copy if the error is a full disk, to give the space back."""
         if not is_disk_full(error) or self._state == Path():
             return
@@ -348,13 +348,13 @@ def _entries(root: str) -> Iterator[str]:
         yield from (f"{folder.removeprefix(root)}/{name}" for name in subfolders + names)
 
 
-def was_replaced(task: dict[str, Any]) -> bool:
-    """Whether another broadcast has replaced a task's copy on this node. It is called remotely."""
+def copy_replaced(task: dict[str, Any]) -> bool:
+    """Whether another broadcast has overwritten this node's copy. It is called remotely."""
     return CopyDestination(CopyTask(**task)).was_replaced()
 
 
 def explain_copy_error(error: Exception) -> str:
-    """Return the message, with a remedy, for an error in a node's copy."""
+    """Return the message, with a remedy, for an error while copying files to a node's disk."""
     if isinstance(error, EzpzError):
         return str(error)
     is_full = is_disk_full(error)

@@ -14,28 +14,28 @@ _BUSY_SHARE = 0.6
 _NEWS_FACTOR = 1.6
 
 
-class StripeCount(NamedTuple):
-    """The bytes received and the seconds waited on one stripe, since the broadcast began."""
+class TransferCounters(NamedTuple):
+    """A node's total bytes received and seconds waited, for a broadcast's even or odd chunks."""
 
     received: int
     waited: float
     """The seconds for which the node had all that its parent had."""
 
 
-class RateMeter:
-    """Turns a node's counts into rates, and reports only changes, so that nodes need no polling."""
+class TransferRateMeter:
+    """Computes a node's download rates, and reports only changes, so that nodes need no polling."""
 
     def __init__(self, piece: int) -> None:
         """`piece` is how many bytes are counted at a time."""
         self._least_bytes = _LEAST_PIECES * piece
         self._route = 0
-        self._start: tuple[float, Sequence[StripeCount]] | None = None
+        self._start: tuple[float, Sequence[TransferCounters]] | None = None
         self._told: BroadcastRates | None = None
 
     def sample(
-        self, now: float, route: int, counts: Sequence[StripeCount]
+        self, now: float, route: int, counts: Sequence[TransferCounters]
     ) -> BroadcastRates | None:
-        """Take the current counts, and return a report if the rates have changed enough."""
+        """Take the bytes and waits so far, and return the download rates if they changed enough."""
         if route != self._route or not self._start:
             self._route, self._start, self._told = route, (now, counts), None
             return None

@@ -27,7 +27,7 @@ def start_mpi(nodes: int) -> Any:
 
 
 class MpiTransport(ChunkTransport):
-    """Fills a node's copy over MPI by its first route. Stripes from the source come over TCP."""
+    """Receives broadcast chunks by MPI from fixed senders. Those from the head node use TCP."""
 
     def __init__(self, world: Any, tcp: TcpTransport) -> None:
         self._world, self._tcp = world, tcp
@@ -35,7 +35,7 @@ class MpiTransport(ChunkTransport):
         self._latest: BroadcastRoute | None = None
         self._carried: set[int] = set()
 
-    def follow(self, route: BroadcastRoute) -> None:
+    def receive_from(self, route: BroadcastRoute) -> None:
         with self._turning:
             if not self._latest and route.mpi_parents:
                 # The top of a tree reads from the CLI, which is no MPI process.
@@ -43,7 +43,7 @@ class MpiTransport(ChunkTransport):
                 start_daemon_thread(self._relay, route)
             self._latest = route
             parents = [None if n in self._carried else one for n, one in enumerate(route.parents)]
-            self._tcp.follow(route._replace(parents=parents))
+            self._tcp.receive_from(route._replace(parents=parents))
 
     def _relay(self, route: BroadcastRoute) -> None:
         try:
@@ -54,7 +54,7 @@ class MpiTransport(ChunkTransport):
             self._tcp.tell(MpiFailed(str(error)))
             with self._turning:
                 self._carried = set()
-                self._tcp.follow(self._latest or route)
+                self._tcp.receive_from(self._latest or route)
 
 
 def _relay(world: Any, store: ChunkStore, route: BroadcastRoute) -> None:

@@ -15,7 +15,7 @@ from ezpz.common.text import InputError, LimitError, read_json
 _PLACEHOLDER_BYTES = 255
 
 
-def files_with_prefix(root: Path) -> set[Path]:
+def files_with_conda_prefix(root: Path) -> set[Path]:
     """Return the files into which conda wrote the environment's path, but none behind a link."""
     real = root.resolve()
     names = (name for record in root.glob("conda-meta/*.json") for name in _rewritten(record))
@@ -40,8 +40,8 @@ def _rewritten(record: Path) -> Iterator[Path]:
                 yield Path(entry["_path"])
 
 
-def repoint_binary(file: Path, old: re.Pattern[bytes], new: bytes) -> None:
-    """Replace the old path in a binary's C strings, using the room of conda's padding."""
+def replace_prefix_in_binary(file: Path, old: re.Pattern[bytes], new: bytes) -> None:
+    """Replace a conda environment's old path in a binary's C strings, within conda's padding."""
     status = file.stat()
     # macOS kills a program that no longer matches its signature.
     if len(new) > _PLACEHOLDER_BYTES or not status.st_size or sys.platform == "darwin":
@@ -61,18 +61,18 @@ _ACTIVATED = re.compile(rb"""VIRTUAL_ENV=(?:"(/[^"$\n]+)"|'(/[^'\n]+)'|(/\S+))""
 _SHEBANG = re.compile(rb"#!(/[^\n]*?)/bin/python[^\s/]*")
 
 
-def is_environment(root: Path) -> bool:
+def is_venv_or_conda_env(root: Path) -> bool:
     """Whether a folder is a venv or a conda environment."""
     return (root / "pyvenv.cfg").is_file() or (root / "conda-meta").is_dir()
 
 
 def relocate_environment(root: Path, new: Path, old: Iterable[str]) -> None:
-    """Rewrite the paths in the scripts and links of `root`, which is about to be moved to `new`.
+    """Rewrite the paths inside the venv or conda environment `root`, which is to move to `new`.
 
     `old` lists its earlier paths, where they are known.
     """
-    from_conda = files_with_prefix(root)
-    scripts = _scripts(root, from_conda) if is_environment(root) else {}
+    from_conda = files_with_conda_prefix(root)
+    scripts = _scripts(root, from_conda) if is_venv_or_conda_env(root) else {}
     prefixes = {os.fsencode(path) for path in old} | _recorded_prefixes(root, scripts)
     prefixes -= {b"/", os.fsencode(new)}
     if not prefixes:
@@ -86,7 +86,7 @@ def relocate_environment(root: Path, new: Path, old: Iterable[str]) -> None:
         return where.sub(lambda _: os.fsencode(new), text)
 
     for file in from_conda - scripts.keys():
-        repoint_binary(file, anywhere, os.fsencode(new))
+        replace_prefix_in_binary(file, anywhere, os.fsencode(new))
     for file, text in scripts.items():
         if (changed := moved(text, anywhere if file in from_conda else pattern)) != text:
             mode = file.stat().st_mode

@@ -45,7 +45,9 @@ class _Donor:
                 store.put(index, self._chunk(index))
 
 
-def reuse_chunks(images: Sequence[Path], store: ChunkStore, manifest: bytes, offset: int) -> None:
+def reuse_image_chunks(
+    images: Sequence[Path], store: ChunkStore, manifest: bytes, offset: int
+) -> None:
     """Fill a new image's copy with the matching chunks of the most similar of `images`.
 
     Each chunk is checked against `manifest`. `offset` is where the new image's file system begins.
@@ -59,7 +61,7 @@ def reuse_chunks(images: Sequence[Path], store: ChunkStore, manifest: bytes, off
                 donors.append(_Donor(descriptor, shift, store.size, manifest))
         best = max(donors, key=lambda donor: len(donor.matches), default=None)
         if best and best.matches:
-            lanes = chunks.split_into_lanes(store.size)
+            lanes = chunks.chunks_per_connection(store.size)
             with ThreadPoolExecutor(len(lanes)) as pool:
                 list(pool.map(lambda lane: best.give(store, lane), lanes))
 

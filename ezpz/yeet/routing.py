@@ -37,7 +37,7 @@ class BroadcastStatus(HostResults):
     source_is_suspect: bool = False
 
     @property
-    def receipts(self) -> dict[str, messages.BroadcastReceived]:
+    def final_reports(self) -> dict[str, messages.BroadcastReceived]:
         """The final report of each host that has the whole copy."""
         replies = self.done.items()
         return {host: one for host, one in replies if isinstance(one, messages.BroadcastReceived)}
@@ -48,7 +48,7 @@ class BroadcastStatus(HostResults):
 
 
 class BroadcastRouter:
-    """Gives each node of a broadcast its parents, and new ones when those fail or are slow.
+    """Tells each node of a broadcast which nodes to receive from, and replaces failed or slow ones.
 
     It sees each event after `gathering`, which knows who is done and who has failed.
     """
@@ -81,7 +81,7 @@ class BroadcastRouter:
         self._last_news = self._next_judging = now
 
     def handle(self, event: events.Event, now: float) -> list[events.SendToNodes]:
-        """Take in one event, and return the new routes to send to nodes."""
+        """Process a node's message or a clock tick, and return messages that assign new senders."""
         match event:
             case events.NodeConnected():
                 self._last_news = now
@@ -106,7 +106,7 @@ class BroadcastRouter:
             case messages.BroadcastListening(address) if node in self._gathering.pending:
                 self._addresses[node], self._last_news = address, now
                 if node == self._root:
-                    trees.add_root(node)
+                    trees.add_source_node(node)
                 else:
                     self._arrivals[node] = now
             case messages.Heartbeat(bytes_held):
@@ -117,8 +117,8 @@ class BroadcastRouter:
             case messages.BroadcastRates(route) if self._is_current(node, route):
                 if (lost := self._lost_parents.get(node)) and not self._is_cut_off(node):
                     lost[:] = (edge for edge in lost if not message.rates[edge[1]])
-                if not self._source_check.take_result(node, message, now):
-                    self._detector.hear(node, message, now)
+                if not self._source_check.record_if_test_result(node, message, now):
+                    self._detector.record_rates(node, message, now)
             case messages.BroadcastParentLost(route, stripe, corrupt_from):
                 if corrupt_from:
                     self._suspect(corrupt_from)
@@ -132,12 +132,12 @@ class BroadcastRouter:
 
     def _note_whole(self, node: int, receipt: messages.BroadcastReceived) -> None:
         self._arrivals.pop(node, None)
-        self._detector.forget(node)
+        self._detector.discard_rates(node)
         if node in self._trees.members:
-            self._trees.finish(node)
+            self._trees.mark_node_complete(node)
         elif receipt.address and not self._uses_mpi:
             self._addresses[node] = receipt.address
-            self._trees.add_whole(node)
+            self._trees.add_complete_node(node)
 
     def _suspect(self, sender: messages.Address) -> None:
         self._status.source_is_suspect |= sender == messages.BROADCAST_SOURCE
@@ -166,12 +166,12 @@ class BroadcastRouter:
 
     def _demote(self, node: int) -> None:
         self._arrivals.pop(node, None)
-        self._trees.demote(node)
+        self._trees.stop_relaying(node)
 
     def _remove(self, node: int) -> None:
         self._arrivals.pop(node, None)
         self._slow_nodes.pop(node, None)
-        self._detector.forget(node)
+        self._detector.discard_rates(node)
         if node in self._trees.members:
             self._trees.remove(node)
 
@@ -182,7 +182,7 @@ class BroadcastRouter:
         waited = time - next(iter(self._arrivals.values()))
         is_due = waited >= min(patience, _LONGEST_GATHER_SECONDS) or self._are_all_here()
         if is_due or (waited >= _GATHER_SECONDS and self._trees.has_room_for(len(self._arrivals))):
-            self._trees.add_batch(sorted(self._arrivals))
+            self._trees.add_nodes(sorted(self._arrivals))
             self._arrivals.clear()
 
     def _are_all_here(self) -> bool:
@@ -195,13 +195,13 @@ class BroadcastRouter:
             for node in failures:
                 self._remove(node)
         most_slow = max(_FEW_SLOW, _MOST_SLOW_SHARE * len(self._addresses))
-        for suspect in self._detector.find(time):
+        for suspect in self._detector.find_slow_nodes(time):
             if len(self._slow_nodes) <= most_slow and suspect.node not in self._slow_nodes:
                 self._slow_nodes[suspect.node] = (suspect, time)
                 self._demote(suspect.node)
         self._review_slow_nodes(time)
-        self._source_check.advance(time)
-        self._trees.attach_demoted()
+        self._source_check.start_or_end_test(time)
+        self._trees.attach_slow_nodes()
 
     def _review_slow_nodes(self, time: float) -> None:
         """Name a node that stays slow with other parents, or that was slow to send."""
@@ -217,17 +217,17 @@ class BroadcastRouter:
             rate = suspect.rate if suspect.is_sending else taken
             if rate and time - since >= _NAMING_SECONDS:
                 verb = "sends" if suspect.is_sending else "takes"
-                usual = f"where others reach {detector.usual / 1e6:.3g}"
+                usual = f"where others reach {detector.usual_rate / 1e6:.3g}"
                 named[host] = f"it {verb} {rate / 1e6:.2g} MB/s, {usual}"
 
     def _readmit(self, node: int, time: float) -> None:
         """Let a demoted node relay again, but only once: it may be slow now and then."""
         if node not in self._readmitted and node != self._root and not self._is_cut_off(node):
             self._readmitted.add(node)
-            self._trees.detach_demoted(node)
+            self._trees.detach_slow_node(node)
             self._arrivals[node] = time
 
-    def only_slow_ones_left(self) -> dict[int, messages.RequestFailed]:
+    def slow_nodes_if_rest_done(self) -> dict[int, messages.RequestFailed]:
         """Return the slow nodes with their reasons if all other nodes are done, or else none."""
         pending, slow = self._gathering.pending, self._status.slow
         if len(pending) > len(slow) or any(self._hosts[node] not in slow for node in pending):
@@ -246,7 +246,7 @@ class BroadcastRouter:
             number, earlier = self._sent.get(node, (0, []))
             if parents != earlier:
                 self._sent[node] = (number + 1, parents)
-                self._detector.forget(node)
+                self._detector.discard_rates(node)
                 addresses = [None if one is None else self._address_of(one) for one in parents]
                 routes[node] = messages.BroadcastRoute(number + 1, addresses)
         trees.changed.clear()

@@ -53,12 +53,12 @@ class SlowNodeDetector:
         self._from_source_at = -float("inf")
 
     @property
-    def usual(self) -> float:
-        """The rate that a healthy node reaches here, in bytes a second."""
+    def usual_rate(self) -> float:
+        """The transfer rate that a healthy node reaches in this broadcast, in bytes a second."""
         return max(self._common, self._from_top, self._from_source)
 
-    def hear(self, node: int, report: BroadcastRates, now: float) -> None:
-        """Record a node's report of its rates."""
+    def record_rates(self, node: int, report: BroadcastRates, now: float) -> None:
+        """Record the download rates that a node has reported."""
         self.reports[node], self._heard_at[node] = report, now
         if any(report.is_busy):
             self._busy.add(node)
@@ -68,11 +68,11 @@ class SlowNodeDetector:
             self._peaks[node], self._has_new_peaks = sum(report.rates), True
 
     def record_source_rate(self, rate: float, now: float) -> None:
-        """Record the rate that a test of the source has measured."""
+        """Record the measured rate of a download straight from the broadcast's head node."""
         self._from_source, self._from_source_at = rate, now
 
-    def forget(self, node: int) -> None:
-        """Drop a node's report, which is outdated once the node has other parents."""
+    def discard_rates(self, node: int) -> None:
+        """Drop a node's reported rates, which are outdated once it receives from other nodes."""
         self.reports.pop(node, None)
         self._busy.discard(node)
 
@@ -88,30 +88,31 @@ class SlowNodeDetector:
 
     def is_lagging(self, edge: Edge) -> bool:
         """Whether a connection has chunks to carry, and carries them far below the usual rate."""
-        return self.is_busy(edge) and self.rate(edge) < _LAGGING * self.usual
+        return self.is_busy(edge) and self.rate(edge) < _LAGGING * self.usual_rate
 
     def is_healthy(self, node: int) -> bool:
         """Whether a node receives at a good share of the usual rate."""
-        return node in self.reports and sum(self.reports[node].rates) >= _HEALTHY * self.usual
+        return node in self.reports and sum(self.reports[node].rates) >= _HEALTHY * self.usual_rate
 
     def has_recovered(self, node: int) -> bool:
-        """Whether a demoted node now receives well. It shares its parents, so less will do."""
-        if node in self.reports and sum(self.reports[node].rates) >= _LAGGING * self.usual:
+        """Whether a node once found slow now receives well, allowing for its shared senders."""
+        if node in self.reports and sum(self.reports[node].rates) >= _LAGGING * self.usual_rate:
             self._acquitted.add(node)
             return True
         return False
 
-    def find(self, now: float) -> list[SlowNode]:
-        """Return the nodes that the reports so far show to be slow."""
+    def find_slow_nodes(self, now: float) -> list[SlowNode]:
+        """Return the nodes whose reported transfer rates show that they slow the broadcast down."""
         if self._has_new_peaks:
             peaks = sorted(self._peaks.values(), reverse=True)
             self._common, self._has_new_peaks = peaks[len(peaks) // _ONE_IN], False
-        top = [edge for edge in self._trees.fed_by([SOURCE, self._root]) if edge[0] in self.reports]
+        first = self._trees.children_of([SOURCE, self._root])
+        top = [edge for edge in first if edge[0] in self.reports]
         if len(top) == STRIPES:  # Those few may be all that have had a chance.
             self._from_top = sum(map(self.rate, top))
         blames = []
         for node in self._busy:
-            was_healthy = self._peaks.get(node, 0) >= _HEALTHY * self.usual
+            was_healthy = self._peaks.get(node, 0) >= _HEALTHY * self.usual_rate
             patience = _DIP_SECONDS if was_healthy else _SETTLE_SECONDS
             if now - self._heard_at[node] >= patience and node not in self._trees.demoted:
                 edges = ((node, stripe) for stripe in range(STRIPES))
@@ -146,7 +147,7 @@ class SlowNodeDetector:
             return None
 
         sent = sum(map(self.rate, (*above.children, *above.demoted)))
-        if sent < _HEALTHY * self.usual and all(map(self.is_lagging, siblings)):
+        if sent < _HEALTHY * self.usual_rate and all(map(self.is_lagging, siblings)):
             sender = SlowNode(parent, sent, is_sending=True)
             is_other_fine = not self.is_lagging((node, 1 - stripe))
             is_only_this = is_other_fine and (siblings or not rates[stripe])
@@ -159,7 +160,7 @@ class SlowNodeDetector:
         rates = list(map(self.rate, others))
         if now - self._from_source_at < _EVIDENCE_SECONDS:
             rates.append(self._from_source)
-        return max(rates, default=0) >= _HEALTHY * self.usual
+        return max(rates, default=0) >= _HEALTHY * self.usual_rate
 
 
 # The node that checks may be slow itself.
@@ -174,10 +175,10 @@ _LONG_SECONDS = 20
 
 
 class SourceSpeedCheck:
-    """Tests whether the first nodes of the trees hold everyone back.
+    """Tests whether the nodes fed directly by a broadcast's source are slowing all the others.
 
     If the source's children are slow, all nodes are equally slow, and none stands out. So for a
-    moment one more node takes a stripe straight from the source. If the source's link was full,
+    moment one more node takes half its chunks from the source. If the source's link was full,
     that node gets less than they did, and it never makes up for the half second that it lost.
     """
 
@@ -192,14 +193,14 @@ class SourceSpeedCheck:
         self._rate_before = 0.0
 
     def parents_of(self, node: int) -> list[int | None]:
-        """Return a node's parents, with the source in one's place while the node runs the test."""
+        """Return the nodes that send to a node, one being the source during its speed test."""
         parents = list(self._trees.members[node].parents)
         if self._edge and self._edge[0] == node:
             parents[self._edge[1]] = SOURCE
         return parents
 
-    def take_result(self, node: int, report: BroadcastRates, now: float) -> bool:
-        """Record a node's report if it is the result of the test, and return whether it is."""
+    def record_if_test_result(self, node: int, report: BroadcastRates, now: float) -> bool:
+        """Record a node's rates if they are the speed test's result, and say whether they are."""
         if not self._edge or self._edge[0] != node:
             return False
         rate = report.rates[self._edge[1]]
@@ -209,14 +210,14 @@ class SourceSpeedCheck:
         self._end()
         return True
 
-    def advance(self, now: float) -> None:
-        """Start a test if one is due, or end one that has taken too long."""
+    def start_or_end_test(self, now: float) -> None:
+        """Start a speed test of the broadcast's source if one is due, or end an overdue one."""
         if self._edge:
             if now - self._began > _LONGEST_CHECK_SECONDS:
                 self._end()
             return
         detector = self._detector
-        top = self._trees.fed_by([SOURCE, self._root])
+        top = self._trees.children_of([SOURCE, self._root])
         if self._root in self._trees.unfinished and self._root is not None:
             top += [(self._root, stripe) for stripe in range(STRIPES)]
         busy = list(filter(detector.is_busy, top))

@@ -180,7 +180,7 @@ class FileSource(BroadcastSource):
 
     def _digest(self, index: int) -> bytes:
         offset, length = chunks.chunk_span(self.size, index)
-        piece = chunks.piece_size(self.size)
+        piece = chunks.io_block_size(self.size)
         digest = hashlib.sha256()
         for start in range(0, length, piece):
             digest.update(os.pread(self._descriptor, min(piece, length - start), offset + start))
@@ -191,7 +191,7 @@ class FileSource(BroadcastSource):
 
 
 class ImageSource(FileSource):
-    """An image to broadcast. Its chunks' digests are kept in a manifest, so only receivers hash."""
+    """A container image to broadcast. Its chunks' digests are cached, so only receivers hash."""
 
     def __init__(self, path: Path, sha256: str, cache: Path) -> None:
         super().__init__(path)
@@ -201,9 +201,9 @@ class ImageSource(FileSource):
         self._loading = threading.Lock()
 
     def _digest(self, index: int) -> bytes:
-        return self.manifest()[index * DIGEST_BYTES : (index + 1) * DIGEST_BYTES]
+        return self.chunk_digests()[index * DIGEST_BYTES : (index + 1) * DIGEST_BYTES]
 
-    def manifest(self) -> bytes:
+    def chunk_digests(self) -> bytes:
         """Return the digests of all chunks. They are computed and stored the first time."""
         with self._loading:
             self._manifest = self._manifest or self._stored() or self._compute()
@@ -300,7 +300,7 @@ def _tar_header(entry: FolderEntry) -> bytes:
     return header.tobuf(tarfile.GNU_FORMAT)
 
 
-def active_environment(env: Mapping[str, str]) -> Path:
+def require_active_python_env(env: Mapping[str, str]) -> Path:
     """Return the folder of the active venv or conda environment, or raise if there is none."""
     in_venv = sys.prefix if sys.prefix != sys.base_prefix else None
     if not (prefix := env.get("VIRTUAL_ENV") or env.get("CONDA_PREFIX") or in_venv):
@@ -308,8 +308,8 @@ def active_environment(env: Mapping[str, str]) -> Path:
     return Path(prefix)
 
 
-def shared_interpreter(path: Path) -> Path | None:
-    """Return a venv's Python if its copy would still load that from a shared file system."""
+def venv_python_on_shared_fs(path: Path) -> Path | None:
+    """Return a venv's base Python, if a copied venv would load it from a shared file system."""
     if not (path / "pyvenv.cfg").is_file():
         return None
     python = (path / "bin/python").resolve()
@@ -317,7 +317,7 @@ def shared_interpreter(path: Path) -> Path | None:
     return None if is_local else python
 
 
-def changed_since(environment: Path, archive: Path) -> str | None:
+def find_file_newer_than_archive(environment: Path, archive: Path) -> str | None:
     """Return the name of a file in an environment that is newer than its archive, if any."""
     packed = archive.stat().st_mtime
     for entry in FolderWalker(environment.resolve(), ".", follows_folders=False):
@@ -330,7 +330,7 @@ def changed_since(environment: Path, archive: Path) -> str | None:
 def prepare_image_copy(
     path: Path, sha256: str, cache: Path, stage_dir: str, verify: bool = False
 ) -> tuple[BroadcastSource, CopyTask]:
-    """Return the source and the nodes' task for staging an image in `stage_dir`."""
+    """Return the data source and the nodes' instructions for copying an image to `stage_dir`."""
     source = ImageSource(path, sha256, cache)
     task = CopyTask("image", str(staged_path(stage_dir, sha256)), source.size, sha256, verify)
     with contextlib.suppress(EzpzError):  # Only the reuse of a related image needs it.
@@ -338,7 +338,7 @@ def prepare_image_copy(
     return source, task
 
 
-def target_of(path: Path, destination: Path | None) -> tuple[str, Path]:
+def copy_kind_and_target(path: Path, destination: Path | None) -> tuple[str, Path]:
     """Return whether a path travels as a "file" or a "folder", and where it lands on each node."""
     if not (path.is_dir() or path.is_file()):
         raise EzpzError(f"{path} is no file or folder; check the path")
@@ -360,8 +360,8 @@ def target_of(path: Path, destination: Path | None) -> tuple[str, Path]:
 def prepare_path_copy(
     path: Path, destination: Path | None, compress: bool, verify: bool, follows: bool = False
 ) -> Iterator[tuple[BroadcastSource, CopyTask]]:
-    """Yield the source and the nodes' task for broadcasting a file, a folder or a .tar.gz."""
-    kind, target = target_of(path, destination)
+    """Yield the data source and the nodes' instructions for copying a file, folder or .tar.gz."""
+    kind, target = copy_kind_and_target(path, destination)
     real = path.resolve()
     source = FolderSource(real, follows_folders=follows) if real.is_dir() else FileSource(real)
     task = CopyTask(

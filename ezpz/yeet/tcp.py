@@ -22,7 +22,7 @@ from ezpz.control import channel, messages
 from ezpz.control.messages import Address, BroadcastRoute, Message
 from ezpz.yeet import chunks
 from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkProvider, ChunkStore, CopyAbandoned, FileSpan
-from ezpz.yeet.meter import SAMPLE_SECONDS, RateMeter, StripeCount
+from ezpz.yeet.meter import SAMPLE_SECONDS, TransferCounters, TransferRateMeter
 
 BEAT_SECONDS = 0.25
 SILENCE_SECONDS = 0.6
@@ -70,8 +70,8 @@ def _connect(connection: socket.socket, address: Address, secret: str, patience:
     channel.handshake_as_caller(connection, secret, _SERVICE)
 
 
-def fetch_manifest(address: Address, secret: str, size: int) -> bytes:
-    """Ask the source for the digests of all of its chunks."""
+def fetch_chunk_digests(address: Address, secret: str, size: int) -> bytes:
+    """Download the SHA-256 digests of all of a broadcast's chunks from the head node."""
     with socket.socket() as connection:
         _connect(connection, address, secret, SOURCE_SECONDS)
         connection.sendall(_COUNT.pack(_MANIFEST))
@@ -79,7 +79,7 @@ def fetch_manifest(address: Address, secret: str, size: int) -> bytes:
 
 
 class ChunkServer:
-    """Serves chunks to a broadcast's children over TCP, from the source or from a node's copy."""
+    """A TCP server that sends a broadcast's chunks to other nodes, from the original or a copy."""
 
     def __init__(self, provider: ChunkProvider, secret: str, interface: str = "") -> None:
         self._provider, self._secret = provider, secret
@@ -92,7 +92,7 @@ class ChunkServer:
         start_daemon_thread(self._accept)
 
     def close(self) -> bool:
-        """Stop serving. Return whether no child was connected, so the provider may be closed."""
+        """Stop serving. Return whether no node was connected, so that the data may be closed."""
         for one in (self._listener, *self._connections.copy()):
             with contextlib.suppress(OSError):
                 one.shutdown(socket.SHUT_RDWR)
@@ -123,7 +123,7 @@ class ChunkServer:
         limit = chunks.chunk_count(self._provider.size)
         (count,) = _COUNT.unpack(_read(connection, _COUNT.size))
         if count == _MANIFEST:
-            connection.sendall(self._provider.manifest())
+            connection.sendall(self._provider.chunk_digests())
         if not 0 < count <= limit:
             return
         wanted = struct.unpack(f"!{count}i", _read(connection, count * _COUNT.size))
@@ -161,12 +161,12 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 class ChunkTransport(Protocol):
     """A way for a node to receive a broadcast's chunks: TCP or MPI."""
 
-    def follow(self, route: BroadcastRoute) -> None:
-        """Receive from the parents in this route from now on. It returns at once."""
+    def receive_from(self, route: BroadcastRoute) -> None:
+        """Switch to receiving chunks from the nodes that `route` names, without blocking."""
 
 
 class TcpTransport(ChunkTransport):
-    """Fills a node's copy from its parents over TCP, and reports the rates to the head node."""
+    """Downloads a broadcast's chunks from other nodes by TCP, and tells the head node its rates."""
 
     def __init__(
         self,
@@ -179,11 +179,11 @@ class TcpTransport(ChunkTransport):
         self.store, self.secret, self.source, self.tell = store, secret, source, tell
         self._lanes = [
             _Lane(self, number % chunks.STRIPES, indexes)
-            for number, indexes in enumerate(chunks.split_into_lanes(store.size))
+            for number, indexes in enumerate(chunks.chunks_per_connection(store.size))
         ]
         self.route = 0
 
-    def follow(self, route: BroadcastRoute) -> None:
+    def receive_from(self, route: BroadcastRoute) -> None:
         is_first, self.route = not self.route, route.number
         self.store.last_active = time.monotonic()
         for lane in self._lanes:
@@ -194,14 +194,14 @@ class TcpTransport(ChunkTransport):
             start_daemon_thread(self._report_rates)
 
     def _report_rates(self) -> None:
-        meter, store = RateMeter(chunks.piece_size(self.store.size)), self.store
+        meter, store = TransferRateMeter(chunks.io_block_size(self.store.size)), self.store
         stripes = [self._lanes[stripe :: chunks.STRIPES] for stripe in range(chunks.STRIPES)]
-        while store.held < store.size and not store.failure:
+        while store.bytes_held < store.size and not store.failure:
             now = time.monotonic()
             counts = []
             for lanes in stripes:
                 waited = sum(lane.waited(now) for lane in lanes) / len(lanes)
-                counts.append(StripeCount(sum(lane.received for lane in lanes), waited))
+                counts.append(TransferCounters(sum(lane.received for lane in lanes), waited))
             if report := meter.sample(now, self.route, counts):
                 self.tell(report)
             time.sleep(SAMPLE_SECONDS)
@@ -292,7 +292,7 @@ class _Lane:
         self, connection: socket.socket, address: Address, is_source: bool, wanted: list[int]
     ) -> None:
         store, frame = self._store, memoryview(bytearray(FRAME.size))
-        buffer = memoryview(bytearray(chunks.piece_size(store.size)))
+        buffer = memoryview(bytearray(chunks.io_block_size(store.size)))
         # A parent that has been left must not go on sending what it has queued.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         self._start_waiting(SILENCE_SECONDS)

@@ -40,13 +40,13 @@ class TreeNode:
     """How many children it has been given."""
 
     @property
-    def free(self) -> int:
+    def free_child_slots(self) -> int:
         """The number of further children that the node can feed."""
         return self.slots - len(self.children)
 
 
 class BroadcastTrees:
-    """The two trees of a broadcast, one for each stripe, as nodes join and leave them."""
+    """Who sends to whom in a file broadcast: one tree of nodes for even chunks, and one for odd."""
 
     def __init__(self, root: int | None) -> None:
         """`root` is the node that shares a machine with the source, and so its link and slots."""
@@ -60,15 +60,15 @@ class BroadcastTrees:
         self._open = {SOURCE}
         self._batches = itertools.count(1)
 
-    def add_whole(self, node: int) -> None:
-        """Add a node that already has the whole copy, and so can feed others at once."""
+    def add_complete_node(self, node: int) -> None:
+        """Add a node that already has all the data, and so can send to others at once."""
         self.members[node] = TreeNode(batch=0, is_whole=True)
         if node == self._root:
             self._take_the_sources_slots(node)
         self._note_room(node)
 
-    def add_root(self, node: int) -> None:
-        """Add the node on the source's machine, which then feeds others in the source's place."""
+    def add_source_node(self, node: int) -> None:
+        """Add the node on the machine that reads the data, which then sends in its place."""
         self.members[node] = TreeNode(batch=0, parents=[SOURCE] * STRIPES)
         self._take_the_sources_slots(node)
         self._note_room(node)
@@ -83,10 +83,10 @@ class BroadcastTrees:
             source.slots, root.turns = 0, source.turns
             self._note_room(SOURCE)
 
-    def add_batch(self, nodes: Sequence[int]) -> None:
-        """Add nodes that became ready together, as two binary trees below the best free slots."""
+    def add_nodes(self, nodes: Sequence[int]) -> None:
+        """Add nodes that became ready together, as two binary trees below the best free senders."""
         for node in self.demoted.intersection(nodes):
-            self.detach_demoted(node)
+            self.detach_slow_node(node)
         slots, batch = self._best_slots(len(nodes) * STRIPES), next(self._batches)
         for node in nodes:
             self.members[node] = TreeNode(batch, turns=self.members.get(node, TreeNode(0)).turns)
@@ -102,7 +102,7 @@ class BroadcastTrees:
                 offered.extend([node] * own)
 
     def has_room_for(self, count: int) -> bool:
-        """Whether so many new nodes can be fed straight from nodes that have the whole copy."""
+        """Whether `count` new nodes can receive directly from nodes that have all the data."""
         slots = self._best_slots(count * STRIPES)
         return len(slots) == count * STRIPES and self.members[slots[-1]].is_whole
 
@@ -112,7 +112,7 @@ class BroadcastTrees:
         others: list[tuple[int, int, int]] = []
         for node in self._open:
             member = self.members[node]
-            for turn in range(member.turns, member.turns + member.free):
+            for turn in range(member.turns, member.turns + member.free_child_slots):
                 slot = (turn, len(member.demoted), node)
                 (whole if member.is_whole and turn < _MOST_TURNS else others).append(slot)
         chosen = sorted(whole)[:most]
@@ -120,14 +120,14 @@ class BroadcastTrees:
             chosen += sorted(others)[: most - len(chosen)]
         return [node for *_, node in chosen]
 
-    def finish(self, node: int) -> None:
-        """Record that a node has the whole copy, which frees its parents' slots."""
+    def mark_node_complete(self, node: int) -> None:
+        """Record that a node has all the data, which frees its senders to serve other nodes."""
         self._detach_from_parents(node)
         self.members[node].is_whole = True
         self.unfinished.discard(node)
         self.demoted.discard(node)
 
-    def demote(self, node: int) -> None:
+    def stop_relaying(self, node: int) -> None:
         """Stop a node from relaying, and give its children other parents."""
         member = self.members[node]
         freed = self._detach_from_parents(node)
@@ -144,14 +144,14 @@ class BroadcastTrees:
             self.demoted.add(node)
         self._adopt(orphans, freed)
 
-    def detach_demoted(self, node: int) -> None:
-        """Detach a demoted node from its parents, so that it can join a batch again."""
+    def detach_slow_node(self, node: int) -> None:
+        """Detach a node that was barred from relaying, so that it can be added again as usual."""
         self._detach_from_parents(node)
         self.demoted.discard(node)
 
     def remove(self, node: int) -> None:
         """Remove a node that has failed, and give its children other parents."""
-        self.demote(node)
+        self.stop_relaying(node)
         del self.members[node]
         for group in (self.demoted, self.unfinished, self.changed):
             group.discard(node)
@@ -181,8 +181,8 @@ class BroadcastTrees:
     def _is_fed(self, node: int, stripe: int) -> bool:
         return self.members[self._top(node, stripe)].is_whole
 
-    def attach_demoted(self) -> None:
-        """Give each demoted node the best parents that have a slot to spare."""
+    def attach_slow_nodes(self) -> None:
+        """Give each node that is barred from relaying the best senders with spare capacity."""
         if not self.demoted:
             return
 
@@ -234,12 +234,12 @@ class BroadcastTrees:
         return parents
 
     def _note_room(self, node: int) -> None:
-        if self.members[node].free > 0:
+        if self.members[node].free_child_slots > 0:
             self._open.add(node)
         else:
             self._open.discard(node)
 
-    def fed_by(self, nodes: Iterable[int | None]) -> list[Edge]:
-        """Return the children of these nodes, each with the stripe that it gets."""
+    def children_of(self, nodes: Iterable[int | None]) -> list[Edge]:
+        """Return the receivers of these nodes, each with 0 if it gets even chunks and 1 if odd."""
         present = (self.members[node] for node in nodes if node in self.members)
         return sorted(edge for member in present for edge in member.children)

@@ -210,7 +210,7 @@ def test_the_job_that_builds_is_small_whatever_the_training_asks_for():
     small = PBS.summarize(options, site)
     assert (small.nodes, small.time, small.queue) == (1, "01:00:00", "debug")
     assert options["-A"].value == "lab"
-    assert [script.queue_beside(site, name) for name in ("prod", "debug")] == [
+    assert [script.choose_other_queue(site, name) for name in ("prod", "debug")] == [
         "debug",
         "debug-scaling",
     ]

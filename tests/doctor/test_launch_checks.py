@@ -21,7 +21,7 @@ def site_file_after_trial(monkeypatch):
             return ProbeVerdict(reason="it crashed")
         return ProbeVerdict(FabricProof("xccl", "cxi", "", 2e10, 2, "today"))
 
-    monkeypatch.setattr(LaunchTrialNodes, "stage_and_run", lambda *_: "")
+    monkeypatch.setattr(LaunchTrialNodes, "stage_image_and_run", lambda *_: "")
     monkeypatch.setattr(LaunchTrialNodes, "probe", probe)
     return lambda launch: list(launch_checks._try_recipes(launch))[-1].message
 

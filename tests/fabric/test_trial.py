@@ -92,7 +92,7 @@ class Machine:
         self.libraries = {name: str(Path(name).absolute()) for name in SLINGSHOT}
         for name in SLINGSHOT:
             Path(name).write_text("version 1")
-        monkeypatch.setattr(LaunchTrialNodes, "stage_and_run", self._find_torch)
+        monkeypatch.setattr(LaunchTrialNodes, "stage_image_and_run", self._find_torch)
         monkeypatch.setattr(LaunchTrialNodes, "probe", lambda *arguments: self._try(*arguments))
 
     def _find_torch(self, *_):
@@ -250,7 +250,7 @@ def test_however_many_recipes_hang_the_trial_ends_in_its_time(recipes, monkeypat
     class HangingNodes:
         hosts = ("a", "b")
 
-        def stage_and_run(self, command, timeout):
+        def stage_image_and_run(self, command, timeout):
             return ""
 
         def probe(self, candidate, command, seconds):
@@ -261,7 +261,9 @@ def test_however_many_recipes_hang_the_trial_ends_in_its_time(recipes, monkeypat
     monkeypatch.setattr(trial.time, "monotonic", lambda: clock[0])
     context = fabric_context(*at_site("aurora"))
     offer = context.offer._replace(candidates=context.offer.viable[:1] * recipes)
-    result = trial.RecipeSelector(context._replace(offer=offer), print).run_trial(HangingNodes())
+    result = trial.FabricRecipeSelector(context._replace(offer=offer), print).run_trial(
+        HangingNodes()
+    )
     assert result.recipe == "tcp" and clock[0] <= 180 and len(given) == recipes + 1
     assert recipes > 2 or min(given) >= 25
 

@@ -32,7 +32,7 @@ def test_the_record_loads_whole_and_is_listed():
 def test_the_archive_gives_its_image_code_inputs_and_metrics(tmp_path):
     ezpz("image", "import", STORED / "paper.tar.gz")
     again = RecordedRun.open(Path("paper"))
-    assert again.image() == f"sha256:{Store().resolve('paper:v1').sha256}"
+    assert again.image_reference() == f"sha256:{Store().resolve('paper:v1').sha256}"
     code = {file.name: file.read_text() for file in again.root.iterdir()}
     assert "History" in code.pop("train.py")
     assert code == {"notes.md": "edited\n", "new.py": "# new\n", "rows.txt": "3\n2\n"}

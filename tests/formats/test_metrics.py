@@ -41,7 +41,7 @@ def test_a_third_job_continues_them(stored):
 def test_a_listing_and_a_rerun_read_them(stored):
     file = stored / "metrics.jsonl"
     assert metrics.last_logged_step([str(file)]) == 6
-    assert metrics.find_divergences(file, None) == [("train/loss", "nan", "step 5")]
+    assert metrics.diverged_metrics(file, None) == [("train/loss", "nan", "step 5")]
     lines = file.read_bytes().splitlines()
     slower = [line.replace(b'"dt": 0.5', b'"dt": 0.7') for line in lines]
     assert compare_metrics(RunMetrics(lines, 0), RunMetrics(slower, 0), CompareOptions()).is_same

@@ -12,7 +12,7 @@ from ezpz.cluster.schedulers import PBS
 from ezpz.runs.listing import all_runs
 from ezpz.runs.submitted import SubmittedRun
 from ezpz.store import Store
-from ezpz.submit.chain import ChainJob
+from ezpz.submit.chain import ChainedJob
 
 STORED = Path(__file__).with_name("format-1") / "submitted"
 
@@ -22,7 +22,7 @@ def test_it_is_listed_and_its_next_job_gets_the_secret(tmp_path):
     write_program(tmp_path / "bin/qsub", "cat >given; echo 42.head")
     write_program(tmp_path / "bin/qstat", "echo '41.head me workq train -- 1 1 -- 01:00 R 00:01'")
     os.environ.update(PATH=f"{tmp_path}/bin:/bin", PBS_JOBID="41.head", MY_TOKEN="it's made up")
-    assert ChainJob(SubmittedRun(folder), PBS, "41.head", os.environ).begin()
+    assert ChainedJob(SubmittedRun(folder), PBS, "41.head", os.environ).begin()
     (listed,) = all_runs(os.environ)
     assert (listed.state, listed.jobs) == ("running", ["41.head", "42.head"])
     assert listed.command == ["python3", "train.py"]

@@ -58,7 +58,7 @@ def test_the_last_value_is_the_last_that_was_logged(losses, last, count, capsys)
         text = Path(folder, "report.md").read_text()
         assert (f"**Diverged:** loss is {last}." in text) == ("since" in last)
     assert ("Diverged: loss is" in capsys.readouterr().out) == ("since" in last)
-    listed = [str(one) for one in metrics.find_divergences(Path("live/m.jsonl"), None)]
+    listed = [str(one) for one in metrics.diverged_metrics(Path("live/m.jsonl"), None)]
     assert listed == [f"loss is {last}"] * ("since" in last)
 
 
@@ -78,7 +78,7 @@ def test_statistics_and_gaps(rows, last):
         history.update({"iter": step, **row})
     history.finalize(".", plot=False, save=False)
     assert overview("report.md")[0] == last
-    listed = [str(one) for one in metrics.find_divergences(Path("m.jsonl"), None)]
+    listed = [str(one) for one in metrics.diverged_metrics(Path("m.jsonl"), None)]
     assert listed == [f"loss is {last}"] * ("since" in last)
 
 
@@ -128,10 +128,10 @@ def test_plots_and_tables_show_it():
 def test_a_listing_looks_back_for_the_step_but_only_so_far(monkeypatch):
     train("a", [1.0] * 3 + [NAN] * 100)
     monkeypatch.setattr(metrics, "_TAIL_BYTES", 500)
-    (found,) = metrics.find_divergences(Path("a/m.jsonl"), None)
+    (found,) = metrics.diverged_metrics(Path("a/m.jsonl"), None)
     assert found.since == "step 30"
     monkeypatch.setattr(metrics, "_LONGEST_TAIL_BYTES", 1000)
-    (found,) = metrics.find_divergences(Path("a/m.jsonl"), None)
+    (found,) = metrics.diverged_metrics(Path("a/m.jsonl"), None)
     assert found.since.endswith("0 or earlier")
 
 

@@ -10,7 +10,7 @@ import pytest
 from plans import APPTAINER, CACHE, FRONTIER, SITES, SLINGSHOT, TRAIN, plan, site_plan, slurm
 from support import AWKWARD_WORDS, ROOT
 
-from ezpz.cli.launch import print_plan
+from ezpz.cli.launch import print_launch_plan
 from ezpz.cluster.gpus import NodeGpus
 from ezpz.cluster.launchers import HydraLauncher, IntelMpiLauncher, OpenMpiLauncher, PalsLauncher
 from ezpz.cluster.schedulers.slurm import SrunLauncher
@@ -25,7 +25,7 @@ from ezpz.node import container
 def test_each_sites_plan_on_its_fabric(name, capsys):
     result = site_plan(name)
     assert result.fabric.name == "Slingshot" and not result.notes
-    print_plan(result)
+    print_launch_plan(result)
     departures = "".join(f"departure  {line}\n" for line in result.allocation.site.departures)
     text = capsys.readouterr().out + departures
     for here, anywhere in ((sys.executable, "PYTHON"), (str(ROOT), "EZPZ")):
@@ -161,7 +161,7 @@ def test_nothing_outgrows_the_kernels_limit_on_10_000_hosts(dialect, capsys):
     assert result.layout.ranks == 120_000 and len(result.hostfile_text.splitlines()) == 10_000
     # One argument or variable may have 128 KiB; the whole of this stays far under that.
     assert sum(map(len, [*result.argv, *result.container.argv, *result.env.values()])) < 4096
-    print_plan(result)
+    print_launch_plan(result)
     assert len(capsys.readouterr().out) < 8192
 
 

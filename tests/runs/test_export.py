@@ -18,7 +18,7 @@ from ezpz.common.commands import run_git, split_git_names
 from ezpz.common.errors import EzpzError
 from ezpz.project.freeze import choose_files_to_freeze
 from ezpz.runs import secret_scan
-from ezpz.runs.inputs import describe_code
+from ezpz.runs.inputs import capture_git_state
 from ezpz.runs.rerun import RecordedRun
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -57,7 +57,7 @@ def test_private_files_stay_out_of_the_record_and_the_archive():
 
 def test_under_umask_077_no_file_is_more_private_than_another(project):
     write({"train.py": "", "model.py": ""}, mode=0o600)
-    assert [*describe_code(project, ["train.py"], os.environ)["changes"]["files"]] == [
+    assert [*capture_git_state(project, ["train.py"], os.environ)["changes"]["files"]] == [
         "model.py",
         "train.py",
     ]
@@ -67,7 +67,7 @@ def test_a_home_that_is_a_repository_is_not_the_project(project):
     os.environ["HOME"] = str(project)
     commit({".bashrc": ""})
     write({".config/tool.toml": "", "paper/train.py": ""})
-    code = describe_code(project / "paper", ["python3", "train.py"], os.environ)
+    code = capture_git_state(project / "paper", ["python3", "train.py"], os.environ)
     assert (code["commit"], [*code["changes"]["files"]]) == (None, ["train.py"])
 
 
@@ -281,7 +281,7 @@ def test_a_key_that_is_added_far_below_its_name_stays_out_of_the_record(project)
     listed = "api_keys:\n" + "  - none\n" * 9
     commit({"added.yaml": listed, "removed.yaml": f"{listed}  - {MADE_UP}\n", "plain.yaml": listed})
     write({"added.yaml": f"{listed}  - {MADE_UP}\n", "removed.yaml": listed, "plain.yaml": "a: 1"})
-    code = describe_code(project, [], os.environ)
+    code = capture_git_state(project, [], os.environ)
     assert [*code["left_out"]] == ["added.yaml", "removed.yaml"] and MADE_UP not in str(code)
     assert "+a: 1" in code["changes"]["patch"]
 
@@ -291,7 +291,7 @@ def test_a_secret_in_utf_16_or_with_no_name_stays_out_of_the_record(project):
     for name in ("edited.yaml", "new.yaml"):
         Path(name).write_text(f"api_key: {MADE_UP}\n", encoding="utf-16")
     write({"login.py": f"login('hf_{'aB' * 17}')"})
-    assert [*describe_code(project, [], os.environ)["left_out"]] == [
+    assert [*capture_git_state(project, [], os.environ)["left_out"]] == [
         "edited.yaml",
         "login.py",
         "new.yaml",

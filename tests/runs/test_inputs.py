@@ -13,7 +13,7 @@ from support import run
 from ezpz.node import hook
 from ezpz.node.hf_cache import HfCacheWatcher
 from ezpz.runs import hf_revisions, inputs
-from ezpz.runs.inputs import describe_code
+from ezpz.runs.inputs import capture_git_state
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -27,8 +27,8 @@ def differences(*flags, **options):
 
 
 def survey(project, *words):
-    return inputs.describe_inputs(
-        describe_code(project, words, os.environ), inputs.existing_paths_in(words, project), []
+    return inputs.fingerprint_inputs(
+        capture_git_state(project, words, os.environ), inputs.paths_in_command(words, project), []
     )
 
 
@@ -145,7 +145,7 @@ def test_pinned_and_prepared_revisions_are_seen_by_their_names_on_the_hub(cache,
         *(f"datasets--lab--{n}" for n in ("TinyStories", "text", "OpenOrca")),
     ]
     assert (used := use.finish()) == {name: {OLD: None} for name in names}
-    assert not [*hf_revisions.cache_differences(used, os.environ, checks_refs=True)]
+    assert not [*hf_revisions.hf_cache_changes(used, os.environ, checks_refs=True)]
 
 
 @pytest.mark.slow
@@ -177,7 +177,7 @@ def test_an_untrusted_run_is_lent_the_recorded_revision_and_its_links_lead_nowhe
     for name in ("home", "outside"):
         Path(name).mkdir()
     Path("home/.cache").symlink_to("../outside")
-    lent = hf_revisions.link_revisions(
+    lent = hf_revisions.link_hf_revisions(
         {"models--lab--tiny": {OLD: "main"}}, os.environ, Path("home").absolute()
     )
     theirs = Path("home/.cache/huggingface/hub/models--lab--tiny")

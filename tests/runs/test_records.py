@@ -10,8 +10,8 @@ from records import GIT
 from support import EZPZ, run, started, wait_for, written
 
 from ezpz.common.errors import EzpzError
-from ezpz.runs.export import restore_code
-from ezpz.runs.inputs import describe_code
+from ezpz.runs.export import restore_recorded_code
+from ezpz.runs.inputs import capture_git_state
 from ezpz.runs.record import read_record
 
 FORMAT_1 = Path(__file__).with_name("record-format-1.json")
@@ -49,12 +49,12 @@ def test_the_code_comes_back_byte_for_byte_without_results_or_secrets(checkout, 
     for name in (".env", "outputs/config.yaml", "weights.pt"):
         Path(name).write_text("left out")
     code = json.loads(
-        json.dumps(describe_code(checkout / "src", ["--config=../settings.json"], os.environ))
+        json.dumps(capture_git_state(checkout / "src", ["--config=../settings.json"], os.environ))
     )
 
     run(*GIT, "stash", "--include-untracked")
     run("git", "init", tmp_path)  # The copy may lie inside some other repository.
-    restore_code(code, tmp_path / "copy", os.environ)
+    restore_recorded_code(code, tmp_path / "copy", os.environ)
     assert tree(tmp_path / "copy") == expected
 
 
@@ -67,22 +67,22 @@ def test_secrets_in_a_committed_template_are_not_kept(checkout):
     for file in files:
         file.write_text("KEY=hush\n")
     Path("gone.py").write_text("edited")
-    patch = describe_code(checkout, [], os.environ)["changes"]["patch"]
+    patch = capture_git_state(checkout, [], os.environ)["changes"]["patch"]
     assert "edited" in patch and "hush" not in patch
 
 
 def test_changes_over_the_limit_are_not_kept(checkout, tmp_path):
     Path("gone.py").write_text("# long\n" * 200_000)
-    code = describe_code(checkout, [], os.environ)
+    code = capture_git_state(checkout, [], os.environ)
     assert code["changes"] is None and len(code["commit"]) == 40
     with pytest.raises(EzpzError, match="over 1 MiB"):
-        restore_code(code, tmp_path / "copy", os.environ)
+        restore_recorded_code(code, tmp_path / "copy", os.environ)
 
 
 def test_changes_that_git_cannot_list_are_not_taken_for_none(checkout):
     Path("gone.py").write_text("edited")
     Path(".git/index").write_text("damaged")
-    assert describe_code(checkout, [], os.environ)["changes"] is None
+    assert capture_git_state(checkout, [], os.environ)["changes"] is None
 
 
 def test_ordinary_arguments_are_run_again_and_a_hidden_setting_is_asked_for():
@@ -96,7 +96,7 @@ def test_ordinary_arguments_are_run_again_and_a_hidden_setting_is_asked_for():
 def test_outside_git_the_script_and_its_neighbours_are_kept(tmp_path):
     for name in ("train.py", "model.py", "notes.txt"):
         Path(name).write_text(name)
-    code = describe_code(tmp_path, ["python3", "train.py"], os.environ)
+    code = capture_git_state(tmp_path, ["python3", "train.py"], os.environ)
     assert code["commit"] is None and list(code["changes"]["files"]) == ["model.py", "train.py"]
 
 
@@ -107,7 +107,7 @@ def test_a_project_with_no_commit_keeps_its_code_and_its_lock(tmp_path):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(name)
     run(*GIT, "init")
-    code = describe_code(tmp_path / "jobs", ["python3", "train.py"], os.environ)
+    code = capture_git_state(tmp_path / "jobs", ["python3", "train.py"], os.environ)
     assert (code["root"], [*code["changes"]["files"]]) == (str(tmp_path), kept)
 
 

@@ -9,7 +9,7 @@ import pytest
 from ezpz.cluster.schedulers.base import drop_job_variables
 from ezpz.launch.claims import ResourceClaims
 from ezpz.launch.diagnosis import LaunchOutcome, RankError
-from ezpz.submit.chain import ChainHistory, chain_ending, failure_signature
+from ezpz.submit.chain import ChainHistory, chain_end_state, failure_signature
 
 
 def raised(error):
@@ -44,7 +44,7 @@ FRESH, TRAINED = ChainHistory(), ChainHistory(has_progressed=True)
     ],
 )
 def test_what_ends_a_run(outcome, past, state):
-    assert (chain_ending(outcome, past) or [None])[0] == state
+    assert (chain_end_state(outcome, past) or [None])[0] == state
 
 
 def test_no_variable_of_a_step_reaches_the_new_job():

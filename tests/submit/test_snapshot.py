@@ -321,8 +321,8 @@ from pathlib import Path
 from ezpz.submit.job_snapshot import JobSnapshot
 
 job = JobSnapshot(Path(sys.argv[1]), "1")
-with job.in_use(None, is_alone=True):
-    for bind in job.overrides_for(["sh"], in_image=True).binds:
+with job.activate(None, is_alone=True):
+    for bind in job.launch_overrides(["sh"], in_image=True).binds:
         if bind.inside:
             Path(bind.source).write_text(Path(bind.source).read_text() + "0")
 """

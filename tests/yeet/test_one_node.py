@@ -149,7 +149,7 @@ def test_verify_finds_damage_that_size_and_times_hide(tree, source, monkeypatch)
 
     def is_warm(verify):
         with prepare_path_copy(Path(source), Path("node/copy"), False, verify) as request:
-            return broadcast(*request, HERE).receipts["localhost"].was_warm
+            return broadcast(*request, HERE).final_reports["localhost"].was_warm
 
     assert not is_warm(False)
     Path("node/copy/run").write_text("damaged")
@@ -270,17 +270,19 @@ def test_cleaning_and_eviction_spare_an_image_in_use(tmp_path):
     os.environ["EZPZ_STAGE_DIR"] = str(tmp_path / "node")
     staged = destination.staged_path(str(tmp_path / "node"), DIGEST)
     assert "ready" in ezpz("yeet", "--status").stdout
-    assert destination.list_cached_images(staged.parent, until_free=1 << 60)[0]["state"] == "ready"
-    os.utime(destination.state_folder(staged), (0, 0))
+    assert (
+        destination.list_or_evict_images(staged.parent, until_free=1 << 60)[0]["state"] == "ready"
+    )
+    os.utime(destination.copy_state_folder(staged), (0, 0))
     with destination.lock_staged_image(staged):
         assert "in use" in ezpz("yeet", "--clean").stdout
         assert (
-            destination.list_cached_images(staged.parent, until_free=1 << 60)[0]["state"]
+            destination.list_or_evict_images(staged.parent, until_free=1 << 60)[0]["state"]
             == "in use"
         )
-    assert destination.list_cached_images(staged.parent, until_free=1)[0]["state"] == "ready"
+    assert destination.list_or_evict_images(staged.parent, until_free=1)[0]["state"] == "ready"
     assert (
-        destination.list_cached_images(staged.parent, until_free=1 << 60)[0]["state"] == "removed"
+        destination.list_or_evict_images(staged.parent, until_free=1 << 60)[0]["state"] == "removed"
     )
     stage(tmp_path)
     assert "removed" in ezpz("yeet", "--clean").stdout and not staged.exists()
@@ -290,7 +292,7 @@ def test_cleaning_needs_no_stamps_and_takes_what_a_killed_import_left(tmp_path):
     stage(tmp_path)
     os.environ["EZPZ_STAGE_DIR"] = str(tmp_path / "node")
     staged = destination.staged_path(str(tmp_path / "node"), DIGEST)
-    shutil.rmtree(destination.state_folder(staged).parent)
+    shutil.rmtree(destination.copy_state_folder(staged).parent)
     with work_folder("imports", parent=tmp_path / "node") as running:
         (left := running.with_name("killed") / "root").mkdir(parents=True)
         assert "removed" in ezpz("yeet", "--clean").stdout

@@ -7,7 +7,7 @@ import pytest
 from ezpz.sif import squashfs_offset, write_sif
 from ezpz.yeet import chunks
 from ezpz.yeet.chunks import ChunkStore
-from ezpz.yeet.reuse import reuse_chunks
+from ezpz.yeet.reuse import reuse_image_chunks
 from ezpz.yeet.sources import ImageSource
 
 LAYER = b"hsqs" + os.urandom(4 << 20)
@@ -22,7 +22,7 @@ def image(name, content, metadata=""):
 def fill_from(others, new):
     source = ImageSource(new, hashlib.sha256(new.read_bytes()).hexdigest(), Path("cache"))
     store = ChunkStore(Path("data"), Path("digests"), source.size)
-    reuse_chunks(others, store, source.manifest(), squashfs_offset(new))
+    reuse_image_chunks(others, store, source.chunk_digests(), squashfs_offset(new))
     missing = store.missing(range(chunks.chunk_count(source.size)))
     assert all(store.put(index, source.get(index)) for index in missing)
     assert Path("data").read_bytes() == new.read_bytes()

@@ -55,7 +55,7 @@ def test_a_slow_disk_on_the_sources_own_machine_delays_nobody_else():
 def test_a_slow_node_that_comes_first_does_not_set_the_pace():
     broadcast = run([0, 0] + [0.5] * 14, slow_down=a_tenth([1]), slow_up=a_tenth([1]))
     assert max(broadcast.ratios()) < 1.2
-    assert list(broadcast.routing.only_slow_ones_left()) == [1]
+    assert list(broadcast.routing.slow_nodes_if_rest_done()) == [1]
 
 
 @pytest.mark.parametrize("mishap", ["killed", "cut_off"])
@@ -104,12 +104,12 @@ def test_a_damaged_chunk_counts_even_if_its_route_is_out_of_date():
 
 def test_a_guest_that_joins_a_batch_is_no_longer_seated_under_its_own_children():
     trees = BroadcastTrees(None)
-    trees.add_batch([0, 1, 2])
-    trees.demote(1)
-    trees.attach_demoted()
-    trees.add_batch([1, 3, 4, 5])
+    trees.add_nodes([0, 1, 2])
+    trees.stop_relaying(1)
+    trees.attach_slow_nodes()
+    trees.add_nodes([1, 3, 4, 5])
     parents = list(trees.members[1].parents)
-    trees.attach_demoted()
+    trees.attach_slow_nodes()
     assert not trees.demoted and trees.members[1].parents == parents
 
 

@@ -31,22 +31,22 @@ def source():
 def pull(source, secret="secret", parents=(BROADCAST_SOURCE, BROADCAST_SOURCE), addresses=()):
     """Like the CLI, this names the source again whenever a parent is lost."""
     store = ChunkStore(Path("data"), Path("digests"), len(DATA))
-    store.recover()
+    store.load_earlier_chunks()
     store.lost = []
 
     def tell(message):
         if isinstance(message, BroadcastParentLost):
             store.lost.append(message)
-            transport.follow(BroadcastRoute(2, [BROADCAST_SOURCE, BROADCAST_SOURCE]))
+            transport.receive_from(BroadcastRoute(2, [BROADCAST_SOURCE, BROADCAST_SOURCE]))
 
     transport = TcpTransport(store, secret, [*addresses, source.address], tell)
-    transport.follow(BroadcastRoute(1, parents))
+    transport.receive_from(BroadcastRoute(1, parents))
     return store
 
 
 def test_a_second_run_fetches_only_what_is_missing_or_damaged(source):
     first = pull(source, parents=[BROADCAST_SOURCE, None])
-    wait_for(lambda: not first.missing(chunks.split_into_lanes(len(DATA))[0]))
+    wait_for(lambda: not first.missing(chunks.chunks_per_connection(len(DATA))[0]))
     with Path("data").open("r+b") as file:
         file.write(b"damage")
     second = pull(source)
