@@ -120,11 +120,11 @@ class CommitBuilder(ImageBuilder):
         return self.client.run(step, remedy)
 
     def pack_squashfs(self, flags: Sequence[str], layer: Path) -> Path:
-        squashfs = self.pack_squashfs(flags)
+        squashfs = self.export_squashfs(flags)
         self.client.tag(self._current, _layer_name(layer))
         return squashfs
 
-    def pack_squashfs(self, flags: Sequence[str]) -> Path:
+    def export_squashfs(self, flags: Sequence[str]) -> Path:
         """Pack the files of the image being built into a squashfs file, and return its path."""
         # Apptainer takes an image's variables from a script. As with Docker, the user's win.
         lines = (
@@ -217,7 +217,7 @@ def pull_image(
             )
         with builder.step("Storing the image"):
             metadata, sif = json.loads(labels[METADATA_NAME]), folder / "image.sif"
-            squashfs = builder.pack_squashfs(squashfs_flags(metadata.get("compression", "zstd")))
+            squashfs = builder.export_squashfs(squashfs_flags(metadata.get("compression", "zstd")))
             write_sif(sif, squashfs, metadata)
             image = store.add(sif, tag)
             builder.tag_in_engine(image)

@@ -1,7 +1,8 @@
 """The inputs of a launch, as plain data: what the user asked for, and what ezpz found out.
 
 To add a flag to `ezpz launch`, add a field to `LaunchRequest` if it changes the plan, or else to
-`RunOptions`. Then add a parameter of the same name to `launch` in `cli/launch.py`.
+`RunOptions`. Then add a parameter of the same name to `launch` in `cli/launch.py`. To reach the
+nodes, as `umask` does, a value goes from `attempt.py` in a `PrepareJob` message to `node/job.py`.
 """
 
 from collections.abc import Callable, Mapping, Sequence

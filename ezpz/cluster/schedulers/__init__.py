@@ -1,6 +1,6 @@
 """The batch schedulers, behind one interface.
 
-To add one, subclass `base.Scheduler` in a file beside `slurm.py`, and put an instance in
+To add one, subclass `base.Scheduler` itself in a file beside `slurm.py`, and put an instance in
 `SCHEDULERS`. Order matters: of several whose job variables are set, the first wins, and of several
 whose submit commands are on PATH, the last. `request` describes a job in terms that suit them all.
 
