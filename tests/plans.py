@@ -10,7 +10,7 @@ from ezpz.cluster.schedulers.slurm import SrunLauncher
 from ezpz.engines import engine_class
 from ezpz.engines.apptainer import Apptainer
 from ezpz.fabric.candidates import why_recipe_cannot_work
-from ezpz.fabric.choice import FabricCandidate, FabricOffer
+from ezpz.fabric.choice import FabricCandidate, FabricOptions
 from ezpz.fabric.default_recipes import default_fabric
 from ezpz.launch.plan import fabric_context, make_plan
 from ezpz.launch.prepare import PreparedLaunch
@@ -70,13 +70,15 @@ def prepared(job, request=TRAIN, *, launcher=None, engine=None, libraries=None, 
     layout = choose_layout(allocation, more.pop("counts", RankCounts()), env)
     here = LaunchContext(allocation, launcher, env, "/cwd", "ID", 29400, engine or APPTAINER)
     if allocation.gpus.count and len(layout.hosts) > 1 and not (image and image.vendor == "cpu"):
-        fabric = site.fabric if site else default_fabric(vendor, *detect_fast_network(Path.cwd()))
+        fabric = site and site.fabric
+        if not (fabric and (fabric.name or fabric.recipes)):
+            fabric = default_fabric(vendor, *detect_fast_network(Path.cwd()))
         candidates, context = [], fabric_context(request, layout, image, here)
         for recipe in fabric.recipes:
             has = {k: v for k, v in (libraries or {}).items() if k in recipe.needed_libs}
             found = FabricCandidate(recipe, has)
             candidates.append(found._replace(obstacle=why_recipe_cannot_work(found, context)))
-        here = here._replace(fabric=FabricOffer(fabric.name, candidates))
+        here = here._replace(fabric=FabricOptions(fabric.name, candidates))
     return PreparedLaunch(request, layout, image, here._replace(**more))
 
 
@@ -87,7 +89,8 @@ def plan(job, request=TRAIN, **more):
 
 def at_site(name, request=TRAIN, **more):
     job, plugin = SITES[name]
-    has = {} if name == "perlmutter" else SLINGSHOT | plugin
+    binds_slingshot = name in ("aurora", "sunspot", "polaris", "frontier")
+    has = SLINGSHOT | plugin if binds_slingshot else plugin
     return prepared(job, request, **{"libraries": has, **more})
 
 

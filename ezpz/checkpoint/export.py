@@ -36,7 +36,7 @@ def _export(
         if rank >= record["world_size"]:
             raise EzpzError(f"{folder} was saved by {record['world_size']} ranks; name a lower one")
         with reader.translate_torch_errors():
-            reader.use_values_of_rank(rank)
+            reader.read_as_saved_rank(rank)
     wanted = to_dtype(dtype) if dtype else None
     layouts = {}
     for name, layout in reader.layouts(f"{part}.").items():

@@ -133,7 +133,7 @@ def _prepare(
 
 
 def _by_stored_name(reader: CheckpointReader, targets: Mapping[str, Tensors]) -> Tensors:
-    stage = reader.stage_prefix
+    stage = reader.pipeline_key_prefix
     return {f"{stage}{label}.{name}": x for label in targets for name, x in targets[label].items()}
 
 
@@ -143,7 +143,7 @@ def _read_rank_state(
     """Return each part's unpickled state for this rank, and its random state if it saved one."""
     record = reader.record
     if size == record["world_size"]:
-        entry = reader.use_values_of_rank(rank)
+        entry = reader.read_as_saved_rank(rank)
         random_state = entry["random"]
     else:
         for label in parts:
@@ -161,7 +161,7 @@ def _read_rank_state(
 
 
 def _refuse_per_rank(reader: CheckpointReader, label: str, size: int) -> None:
-    prefix = f"{reader.stage_prefix}{label}."
+    prefix = f"{reader.pipeline_key_prefix}{label}."
     names = [label, *(prefix + name for name in reader.layouts(prefix))]
     if differing := reader.rank_specific_names(names):
         other_way = f"leave {label}= out"

@@ -25,7 +25,7 @@ from ezpz.checkpoint.parts import ModelCheckpointer, Parts, make_checkpointers
 from ezpz.checkpoint.snapshot import StateSnapshot
 from ezpz.checkpoint_io import background, checksums, folders
 from ezpz.checkpoint_io.checksums import ChecksumTable, ChecksumWriter
-from ezpz.checkpoint_io.reader import stage_prefix
+from ezpz.checkpoint_io.reader import pipeline_key_prefix
 from ezpz.checkpoint_io.tensors import Tensors, find_nonfinite_tensors
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import HeldLock
@@ -83,7 +83,7 @@ def save_checkpoint(
 
     collective.on_every_rank(collect)
     stages = replicas.stage_count_if_keys_collide(collective, shared)
-    stage = stage_prefix(stages, replicas.pipeline_stage())
+    stage = pipeline_key_prefix(stages, replicas.pipeline_stage())
     broadcast = {
         f"{stage}{label}.{name}"
         for label, part in parts.items()

@@ -33,7 +33,7 @@ def per_rank_tensor_key(rank: int, name: str) -> str:
     return f"rank-{rank}.{name}"
 
 
-def stage_prefix(stages: int | None, stage: int) -> str:
+def pipeline_key_prefix(stages: int | None, stage: int) -> str:
     """Return `stageN.`, the prefix of a pipeline stage's checkpoint keys; "" without `stages`."""
     return f"stage{stage}." if stages else ""
 
@@ -52,7 +52,7 @@ class VerifyingFileSystem(FileSystem):
 class CheckpointReader(FileSystemReader):
     """Reads and verifies a checkpoint's tensors, for a rank in pipeline `stage` on `device()`.
 
-    Where ranks saved different values, it gives the lowest rank's until `use_values_of_rank` picks
+    Where ranks saved different values, it gives the lowest rank's until `read_as_saved_rank` picks
     one. A read that meets damage raises `CheckpointDamaged`, and may have filled some tensors.
     """
 
@@ -64,7 +64,7 @@ class CheckpointReader(FileSystemReader):
     ) -> None:
         super().__init__(checkpoint.folder)
         self.folder, self.record = checkpoint.folder, checkpoint.record
-        self.stage_prefix = stage_prefix(self.record["stages"], stage)
+        self.pipeline_key_prefix = pipeline_key_prefix(self.record["stages"], stage)
         self._checkpoint, self._device = checkpoint, device
         self._uses_crcs = not (checksums.xxh3_64 and checkpoint.has_checksum_tables)
         if not self._uses_crcs:
@@ -102,7 +102,7 @@ class CheckpointReader(FileSystemReader):
         (data,) = self.read([f"rank-{rank}"]).values()
         return unpickle_from_tensor(data, self._device)  # type: ignore[no-any-return]
 
-    def use_values_of_rank(self, rank: int) -> dict[str, Any]:
+    def read_as_saved_rank(self, rank: int) -> dict[str, Any]:
         """Read `rank`'s copy of tensors that differ by rank from now on; return its metadata."""
         entry = self.rank_metadata(rank)
         self._rank, self._offsets = rank, entry.get("differing", {})
@@ -184,7 +184,7 @@ class SavedObjectReader:
     """Reads the tensors of one object in a checkpoint, such as the optimizer, by their names."""
 
     def __init__(self, reader: CheckpointReader, label: str) -> None:
-        self._reader, self._prefix = reader, f"{reader.stage_prefix}{label}."
+        self._reader, self._prefix = reader, f"{reader.pipeline_key_prefix}{label}."
         layouts, absent = reader.layouts(self._prefix), reader.absent_names
         self.layouts = {name: x for name, x in layouts.items() if self._prefix + name not in absent}
 
@@ -195,7 +195,7 @@ class SavedObjectReader:
 
     def dtype_of(self, parameter: str) -> torch.dtype | None:
         """Return the type in which a parameter, such as `model.bias`, was saved."""
-        layout = self._reader.layout(self._reader.stage_prefix + parameter)
+        layout = self._reader.layout(self._reader.pipeline_key_prefix + parameter)
         return layout.properties.dtype if layout else None
 
 

@@ -119,7 +119,7 @@ class _CheckpointWeights:
 
     def _open(self, folder: Path) -> dict[str, TensorLayout]:
         self._reader = self._on_all_ranks(folder, lambda: _open_model(folder, self._stage))
-        self._prefix = f"{self._reader.stage_prefix}model."
+        self._prefix = f"{self._reader.pipeline_key_prefix}model."
         return {
             name: TensorLayout(tuple(layout.size), layout.properties.dtype)
             for name, layout in self._reader.layouts(self._prefix).items()
@@ -164,7 +164,7 @@ def _open_model(folder: Path, stage: int | None) -> CheckpointReader:
     stages, saved_by = reader.record["stages"], reader.record["world_size"]
     if stages and stage is None:
         raise EzpzError(f"{folder} has {stages} pipeline stages; load it with as many")
-    prefix = f"{reader.stage_prefix}model."
+    prefix = f"{reader.pipeline_key_prefix}model."
     if differing := reader.rank_specific_names(prefix + name for name in reader.layouts(prefix)):
         if not dist.is_initialized() or dist.get_world_size() != saved_by:
             raise EzpzError(
@@ -172,7 +172,7 @@ def _open_model(folder: Path, stage: int | None) -> CheckpointReader:
                 f"{saved_by} ranks, or take one's with `ezpz checkpoint export --rank`"
             )
         with reader.translate_torch_errors():
-            reader.use_values_of_rank(dist.get_rank())
+            reader.read_as_saved_rank(dist.get_rank())
     return reader
 
 

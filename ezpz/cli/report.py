@@ -70,7 +70,7 @@ def _metrics_path(source: str) -> Path:
     from ezpz.runs import listing
 
     run = (
-        None if os.path.lexists(source) else listing.match_run(listing.all_runs(os.environ), source)
+        None if os.path.lexists(source) else listing.run_named(listing.all_runs(os.environ), source)
     )
     if not run:
         return Path(source)

@@ -117,7 +117,7 @@ def resume(which: _Run) -> None:
     run = monitor.find_run(which, os.environ)
     job = resume_run(run, os.environ)
     print_result(f"Submitted job {job.number}, which continues the run {run.id}")
-    if why := monitor.scheduler_of_run(run).explain_stuck_job(os.environ, job):
+    if why := monitor.scheduler_of_run(run).why_job_cannot_start(os.environ, job):
         raise EzpzError(why)
 
 

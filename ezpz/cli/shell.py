@@ -47,7 +47,7 @@ def shell_init(job: Annotated[bool, Option("--job", hidden=True)] = False) -> No
     """Print shell functions for job scripts that call ezpz_setup_env."""
     from ezpz.submit import job_setup
 
-    make_text = job_setup.job_shell_exports if job else job_setup.shell_init_script
+    make_text = job_setup.job_shell_exports if job else job_setup.ezpz_setup_env_script
     print_result(make_text(os.environ))
 
 

@@ -187,7 +187,7 @@ def _report(job: Submission, job_id: JobId) -> None:
     if job.max_jobs:
         say(f"this is the run {job.run_id}; see `ezpz runs`")
     print_result(f"Submitted job {job_id.number}")
-    if why := job.scheduler.explain_stuck_job(os.environ, job_id):
+    if why := job.scheduler.why_job_cannot_start(os.environ, job_id):
         raise EzpzError(why)
 
 

@@ -217,7 +217,7 @@ RUN_MARKER_VARIABLE = "EZPZ_NODE_RUN"
 """In the environment of all that a node's ranks start, with the name of the agent's folder."""
 
 
-def run_marker_entry(folder: Path) -> str:
+def run_env_marker(folder: Path) -> str:
     """Return the environment entry `NAME=value` that marks a run's processes, given its folder."""
     return f"{RUN_MARKER_VARIABLE}={folder.name}"
 

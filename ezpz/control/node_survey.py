@@ -12,7 +12,7 @@ from ezpz.common.output import say
 MAX_QUERIED_NODES = 8
 
 
-def call_on_first_nodes(
+def run_on_sample_nodes(
     allocation: Allocation,
     hosts: Sequence[str],
     launcher_name: str | None,
@@ -40,7 +40,7 @@ def query_node_gpus(
     from ezpz.cluster.cuda_driver import report_node_gpus
 
     arguments = (vendor, dict(exports))
-    answers = call_on_first_nodes(allocation, hosts, launcher_name, report_node_gpus, *arguments)
+    answers = run_on_sample_nodes(allocation, hosts, launcher_name, report_node_gpus, *arguments)
     return _in_common([NodeGpus(*fields) for fields in answers]) if answers else None
 
 

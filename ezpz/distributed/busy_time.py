@@ -35,7 +35,7 @@ class _HostEvent:
         return (later._at - self._at) * 1e3
 
 
-class BusyInterval:
+class ComputeTimer:
     """Measures how long this rank computes in a span of time, without its waits for other ranks."""
 
     def __init__(self) -> None:
@@ -75,7 +75,7 @@ class _WaitTimer(contextlib.ContextDecorator):
     """Marks a block or a function as a wait for other ranks. Such blocks may nest."""
 
     def __init__(self) -> None:
-        self._interval: BusyInterval | None = None
+        self._interval: ComputeTimer | None = None
         self._depth = 0
         self._is_disabled = False
         self._lock = threading.RLock()  # The backward pass has a thread of its own.
@@ -93,9 +93,9 @@ class _WaitTimer(contextlib.ContextDecorator):
             self._depth = max(0, self._depth - 1)
 
     def begin_interval(self) -> None:
-        self._interval, self._depth = None if self._is_disabled else BusyInterval(), 0
+        self._interval, self._depth = None if self._is_disabled else ComputeTimer(), 0
 
-    def end_interval(self) -> BusyInterval | None:
+    def end_interval(self) -> ComputeTimer | None:
         interval, self._interval = self._interval, None
         if interval:
             interval.toggle_busy()

@@ -79,7 +79,11 @@ class _Position(NamedTuple):
     collective: ScheduledCollective | None = None
 
 
-_READING_PASSES = (StepPhase.EVALUATION, StepPhase.EVALUATION_BACKWARD, StepPhase.TRAINING)
+_READING_PASSES = (
+    StepPhase.EVALUATION,
+    StepPhase.EVALUATION_BACKWARD,
+    StepPhase.TRAINING,
+)
 _END_OF_PASS = _Position(StepPhase.END_OF_PASS)
 _ABOUT_TO_WRITE = _Position(StepPhase.PASSING_BY, ("a write",))
 
@@ -142,7 +146,7 @@ class _PastPass(NamedTuple):
     """What the last pass of one kind needed. It keeps its participants alive, for joining."""
 
     collectives: list[ScheduledCollective]
-    participants: list["ScheduleParticipant"]
+    participants: list["CollectiveIssuer"]
     has_repeated: bool
 
 
@@ -162,18 +166,18 @@ class _Pass:
     has_failed: bool = False
 
 
-class ScheduleParticipant:
+class CollectiveIssuer:
     """A model's part that issues collectives. All ranks create such parts in the same order."""
 
     def __init__(
-        self, schedule: "CollectiveSchedule", owner: "ScheduleParticipant | None" = None
+        self, schedule: "CollectiveSchedule", owner: "CollectiveIssuer | None" = None
     ) -> None:
         self.schedule = schedule
         self.owner = owner or self
         """The participant that stands for the whole model."""
         self.gradients_made = 0
         """A mask of the gradients that this rank has computed in the present backward pass."""
-        self.number = schedule.add_participant(self)
+        self.number = schedule.add_issuer(self)
         self.past_passes: dict[_Position, _PastPass] = {}
 
     def join_collective(self, collective: ScheduledCollective) -> bool:
@@ -219,11 +223,11 @@ class CollectiveSchedule:
         self._tree = TcpTree("the wrapped model's step", ranks)
         self._deadlocks = DeadlockDetector(groups, self._tree)
         self._numbers = itertools.count()
-        self._participants = weakref.WeakValueDictionary[int, ScheduleParticipant]()
-        self._used_models = weakref.WeakValueDictionary[int, ScheduleParticipant]()
+        self._participants = weakref.WeakValueDictionary[int, CollectiveIssuer]()
+        self._used_models = weakref.WeakValueDictionary[int, CollectiveIssuer]()
         self._forwards: list[_Position] = []
         self._is_in_backward = False
-        self._in_backward: dict[int, ScheduleParticipant] = {}
+        self._in_backward: dict[int, CollectiveIssuer] = {}
         self._pass: _Pass | None = None
         self._passes_in_forward = self._serial = 0
         self._last_chosen = _END_OF_PASS
@@ -234,7 +238,7 @@ class CollectiveSchedule:
         self._thread_error: EzpzError | None = None
         self.sync_ranks(StepPhase.WAITING, "wrap_model")
 
-    def add_participant(self, participant: ScheduleParticipant) -> int:
+    def add_issuer(self, participant: CollectiveIssuer) -> int:
         """Add a model's part that issues collectives. Return its id, the same on all ranks."""
         number = next(self._numbers)
         self._participants[number] = participant
@@ -276,7 +280,7 @@ class CollectiveSchedule:
         return self._serial
 
     def enter_forward(
-        self, model: ScheduleParticipant, part: int, is_training: bool, expects_backward: bool
+        self, model: CollectiveIssuer, part: int, is_training: bool, expects_backward: bool
     ) -> None:
         """Record that a model's submodule number `part` is being called. Calls may nest."""
         self._end_failed_backward()
@@ -298,7 +302,7 @@ class CollectiveSchedule:
         if not self._forwards and not self._is_in_backward:
             self._end_pass()
 
-    def enter_backward(self, participant: ScheduleParticipant) -> None:
+    def enter_backward(self, participant: CollectiveIssuer) -> None:
         """Record that the running backward pass has reached `participant`, a part of a model."""
         if not self._is_in_backward:
             self._end_pass()  # A forward pass may call autograd.
@@ -308,7 +312,7 @@ class CollectiveSchedule:
         self._in_backward[participant.number] = participant
 
     @contextlib.contextmanager
-    def treat_as_backward_pass(self, *participants: ScheduleParticipant) -> Iterator[None]:
+    def treat_as_backward_pass(self, *participants: CollectiveIssuer) -> Iterator[None]:
         """Treat a block that reduces gradients outside autograd as a backward pass."""
         self._end_failed_backward()
         self._end_pass()
@@ -317,7 +321,7 @@ class CollectiveSchedule:
         yield
         self._leave_backward()
 
-    def open_pass(self) -> None:
+    def sync_pass_start(self) -> None:
         """Sync with other ranks on this forward or backward pass before its first collective."""
         if self._pass:
             return
@@ -340,7 +344,7 @@ class CollectiveSchedule:
         if not self._forwards and not self._is_in_backward:
             self._agree(_Position(StepPhase.COLLECTIVE, (), collective))
             return
-        self.open_pass()
+        self.sync_pass_start()
         current = self._pass
         assert current
         if not self._follow_plan(current, collective):

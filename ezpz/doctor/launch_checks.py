@@ -17,7 +17,7 @@ from ezpz.cluster.sites.to_toml import sections_to_toml
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import print_log_line
 from ezpz.doctor import DoctorCheck as Check
-from ezpz.fabric.choice import TCP, FabricProof
+from ezpz.fabric.choice import TCP, FabricReport
 from ezpz.fabric.trial import FabricRecipeSelector
 from ezpz.launch.attempt import LaunchAttempt
 from ezpz.launch.console import LaunchLog
@@ -122,7 +122,7 @@ def _try_recipes(prepared: PreparedLaunch) -> Generator[Check, None, PreparedLau
     return prepared.with_fabric_choice(choice)
 
 
-def _site_file(prepared: PreparedLaunch, winner: str, proof: FabricProof | None) -> str:
+def _site_file(prepared: PreparedLaunch, winner: str, proof: FabricReport | None) -> str:
     """Return a site file with the recipes that were tried, the winner first."""
     site, offer = prepared.context.allocation.site, prepared.context.fabric
     recipes: list[FabricRecipe] = []

@@ -100,7 +100,7 @@ class Apptainer(Engine):
             if b"to temporary sandbox" in (folder / "log").read_bytes():
                 notes.append(_UNPACKED)
             if join := base.nsenter_argv(pid):
-                changes = base.image_env_changes(Path(f"/proc/{pid}/environ"), self.env)
+                changes = base.env_set_by_image(Path(f"/proc/{pid}/environ"), self.env)
                 yield ContainerExec(join, changes, notes=notes)
             else:
                 # A setuid Apptainer makes no user namespace, and only root may enter its mounts.

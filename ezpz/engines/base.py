@@ -157,7 +157,7 @@ def nsenter_argv(pid: int) -> list[str] | None:
     return None
 
 
-def image_env_changes(environ: Path, env: Mapping[str, str]) -> dict[str, str | None]:
+def env_set_by_image(environ: Path, env: Mapping[str, str]) -> dict[str, str | None]:
     """Return the environment variables that a rank must set or unset on entering a container.
 
     nsenter skips the engine, so the image's variables are read from the file `environ`, which has
@@ -248,7 +248,10 @@ class Engine(ABC):
     def open_container(
         self, argv: Sequence[str], image: str, folder: Path, ranks: int
     ) -> AbstractContextManager[ContainerExec]:
-        """Keep a node's container open for the length of a block, and yield how ranks enter it."""
+        """Keep a node's container open for the length of a block, and yield how ranks enter it.
+
+        It must run `keep_alive_script`. A node's engine is made without `for_this_machine`.
+        """
 
     def local_image_name(self, sha256: str) -> str:
         """Return the name under which Docker or Podman keeps the SIF image with this digest."""
@@ -268,19 +271,22 @@ class Engine(ABC):
     def remove_imported_image(self, sha256: str, tags: Collection[str]) -> None:
         """Remove Docker's or Podman's copy of an image that was deleted from ezpz's image store."""
 
-    @abstractmethod
     def open_builder(
         self, folder: Path, progress: "BuildProgress", site_flags: Sequence[str] = ()
     ) -> "ImageBuilder":
         """Return an image builder. `site_flags` are the cluster's flags for every container."""
+        raise self._unsupported("build")
 
-    @abstractmethod
     def pull(self, store: "Store", source: str, tag: str, transfer: PushPullSettings) -> "SifImage":
         """Pull an image from a registry into ezpz's image store, under a tag."""
+        raise self._unsupported("pull")
 
-    @abstractmethod
     def push(self, image: "SifImage", target: str, transfer: PushPullSettings) -> str:
         """Push an image to a registry, and return a line that says where it went."""
+        raise self._unsupported("push")
+
+    def _unsupported(self, verb: str) -> EzpzError:
+        return EzpzError(f"{self.name} cannot {verb} images; choose another with --engine")
 
     def find_squashfs_tool(self, tool: str) -> str | None:
         """Return the path of the mksquashfs or unsquashfs that the engine itself would use."""

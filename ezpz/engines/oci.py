@@ -109,7 +109,7 @@ class OciEngine(Engine):
             with base.keep_container_alive(
                 whole, self._client_env(), folder / "log", remedy
             ) as pid:
-                env = base.image_env_changes(environ, self.env)
+                env = base.env_set_by_image(environ, self.env)
                 # On a laptop the engine may run in a virtual machine, whose pids mean nothing here.
                 is_here = str(environ) in read_procfs_list(pid, "cmdline")
                 join = base.nsenter_argv(pid) if self.can_be_joined and is_here else None

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ezpz.cluster.schedulers import active_scheduler
 from ezpz.common.arguments import runs_python
 from ezpz.common.text import read_json, read_text
-from ezpz.fabric.choice import FabricCandidate, FabricContext, FabricProof
+from ezpz.fabric.choice import FabricCandidate, FabricContext, FabricReport
 from ezpz.node.binds import nccl_settings_files
 from ezpz.store import Store
 
@@ -25,12 +25,12 @@ _DEPENDENCY_LAYER = ("vendor", "torch", "base", "base_digest", "lock_sha256", "s
 _LIFETIME_SECONDS = {"hosts": 12 * 3600, "jobs": 30 * 24 * 3600}
 
 
-class TrialResult(NamedTuple):
+class FabricTrialResult(NamedTuple):
     """Which network configuration (fabric recipe) passed a test run, and why others failed."""
 
     recipe: str
     """The winner's name, or "tcp". Empty if the image has no torch."""
-    proof: FabricProof | None = None
+    proof: FabricReport | None = None
     reasons: Sequence[str] = ()
     """Why the recipes before the winner were passed over."""
     had_bad_luck: bool = False
@@ -42,7 +42,7 @@ class FabricCache:
 
     def __init__(self) -> None:
         self._store = Store()
-        self._in_memory: dict[Path, TrialResult] = {}
+        self._in_memory: dict[Path, FabricTrialResult] = {}
 
     def cross_job_cache_file(self, context: FabricContext) -> Path:
         """Return the cache file for a network test valid in any job with this image here."""
@@ -55,18 +55,18 @@ class FabricCache:
         name = _file_name([_cache_key(context), job, list(hosts)])
         return self._store.cache / "fabric" / ("jobs" if job else "hosts") / name
 
-    def load(self, file: Path) -> TrialResult | None:
+    def load(self, file: Path) -> FabricTrialResult | None:
         """Return a cached network test's result, or None if it is missing, expired or damaged."""
         if file in self._in_memory:
             return self._in_memory[file]
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             if not _is_expired(file):
                 saved = read_json(file)
-                proof = FabricProof(**saved["proof"]) if saved["proof"] else None
-                return TrialResult(saved["recipe"], proof, saved["reasons"])
+                proof = FabricReport(**saved["proof"]) if saved["proof"] else None
+                return FabricTrialResult(saved["recipe"], proof, saved["reasons"])
         return None
 
-    def save(self, file: Path, result: TrialResult) -> None:
+    def save(self, file: Path, result: FabricTrialResult) -> None:
         """Write a network test's result to a cache file, and delete expired files beside it."""
         self._in_memory[file] = result
         saved = result._asdict() | {"proof": result.proof and result.proof._asdict()}

@@ -15,7 +15,13 @@ from ezpz.cluster.sites.schema import ANY_PROVIDER, FabricRecipe, SiteFabric
 from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
 from ezpz.engines.base import Bind
-from ezpz.fabric.choice import TCP, FabricCandidate, FabricContext, FabricOffer, variable_forces_tcp
+from ezpz.fabric.choice import (
+    TCP,
+    FabricCandidate,
+    FabricContext,
+    FabricOptions,
+    variable_forces_tcp,
+)
 from ezpz.fabric.default_recipes import USER_RECIPE, default_fabric
 from ezpz.images.toolkits import TOOLKIT_NAMES, image_toolkit_release, toolkit_release
 from ezpz.node import GPU_RUNTIME_LIBRARIES
@@ -26,7 +32,7 @@ _C_LIBRARY = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|util))\.so")
 
 def find_fabric_recipes(
     context: FabricContext, call_on_nodes: Callable[[Callable[[], Any]], list[Any]] | None = None
-) -> FabricOffer:
+) -> FabricOptions:
     """Return the network configurations to try, each with its libraries or why it cannot work.
 
     From a login node, `call_on_nodes` runs a function on compute nodes, to find their adapters.
@@ -54,7 +60,7 @@ def find_fabric_recipes(
     judged = [
         one._replace(obstacle=why_recipe_cannot_work(one, context) or one.obstacle) for one in found
     ]
-    return FabricOffer(fabric.name, judged)
+    return FabricOptions(fabric.name, judged)
 
 
 def why_recipe_cannot_work(candidate: FabricCandidate, context: FabricContext) -> str | None:

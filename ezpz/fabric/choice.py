@@ -32,7 +32,7 @@ class FabricCandidate(NamedTuple):
     binds: Sequence[Bind] = ()
 
 
-class FabricOffer(NamedTuple):
+class FabricOptions(NamedTuple):
     """A cluster's fast network, by name if known, and the configurations to try on it in order."""
 
     name: str = ""
@@ -50,7 +50,7 @@ class FabricOffer(NamedTuple):
         return ", and ".join(reasons) or "the site's file lists no recipe"
 
 
-class FabricProof(NamedTuple):
+class FabricReport(NamedTuple):
     """What a passed network test measured: the transport of the collectives, and its bandwidth."""
 
     library: str
@@ -81,7 +81,7 @@ class FabricChoice(NamedTuple):
     """The network configuration chosen for a launch's collectives. No `candidate` means TCP."""
 
     candidate: FabricCandidate | None
-    proof: FabricProof | None = None
+    proof: FabricReport | None = None
     announcement: str = ""
     """A line to print once every node has been found to have the recipe's libraries."""
 
@@ -106,7 +106,7 @@ class FabricContext(NamedTuple):
     """Empty if the ranks run on the host."""
     image_sha256: str
     image_metadata: Mapping[str, Any]
-    offer: FabricOffer
+    offer: FabricOptions
 
     @property
     def rank_env(self) -> dict[str, str]:
@@ -137,7 +137,9 @@ class FabricContext(NamedTuple):
         offer, mode = self.offer, self.mode
         if mode not in FABRIC_MODES:
             check_recipe_name(mode, [candidate.recipe.name for candidate in offer.candidates])
-            offer = FabricOffer(offer.name, [c for c in offer.candidates if c.recipe.name == mode])
+            offer = FabricOptions(
+                offer.name, [c for c in offer.candidates if c.recipe.name == mode]
+            )
         if offer.viable:
             return FabricChoice(offer.viable[0])
         notes.append(self.tcp_fallback_warning(offer.obstacles))

@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from ezpz.cluster.sites.schema import ANY_PROVIDER
-from ezpz.fabric.choice import TCP, FabricProof
+from ezpz.fabric.choice import TCP, FabricReport
 
 _NCCL_NETWORK = re.compile(r"NCCL INFO Using network (.*\S)")
 _PLUGINS_PROVIDER = re.compile(r"NET/OFI Selected provider is ([\w;]+)", re.IGNORECASE)
@@ -25,7 +25,7 @@ _ON_VERBS = ("IB", "SPCX", "gIB")
 _LONGEST_COMPLAINT = 160
 
 
-class ProbeRun(NamedTuple):
+class FabricProbeRun(NamedTuple):
     """The output and outcome of one run of the script that tests collectives across nodes."""
 
     output: str
@@ -41,14 +41,14 @@ class ProbeRun(NamedTuple):
 class ProbeVerdict(NamedTuple):
     """The result of testing one network configuration: its measurements, or why it failed."""
 
-    proof: FabricProof | None = None
+    proof: FabricReport | None = None
     reason: str = ""
     gave_wrong_data: bool = False
     is_chance: bool = False
     """Whether it failed before it touched the fabric, so that another job may fare better."""
 
 
-def judge_probe_run(run: ProbeRun, expected: str) -> ProbeVerdict:
+def judge_probe_run(run: FabricProbeRun, expected: str) -> ProbeVerdict:
     """Check in a network test's output that collectives were right, on the provider `expected`."""
     reported = collections.defaultdict(list)
     for text in re.findall(r"^ezpz-trial (\{.*\})$", run.output, re.MULTILINE):
@@ -77,7 +77,7 @@ def judge_probe_run(run: ProbeRun, expected: str) -> ProbeVerdict:
     if not transports and expected not in (TCP, ANY_PROVIDER):
         return ProbeVerdict(reason=f"the log of {library} does not show what it used")
     provider, network = min(transports, default=(TCP if expected == TCP else "unknown", ""))
-    return ProbeVerdict(FabricProof(library, provider, network, min(rates), run.nodes, run.date))
+    return ProbeVerdict(FabricReport(library, provider, network, min(rates), run.nodes, run.date))
 
 
 def _transports(library: str, output: str) -> set[tuple[str, str]]:

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 from ezpz.cluster.sites import expand_env_vars
 from ezpz.cluster.sites.schema import ANY_PROVIDER, FabricRecipe
 from ezpz.engines.base import Bind
-from ezpz.fabric.choice import TCP, FabricChoice, FabricContext, FabricProof, variable_forces_tcp
+from ezpz.fabric.choice import (
+    TCP,
+    FabricChoice,
+    FabricContext,
+    FabricReport,
+    variable_forces_tcp,
+)
 from ezpz.fabric.default_recipes import IMAGE_RECIPE
 from ezpz.node import FABRIC_FOLDER
 from ezpz.node.container_env import is_fabric_plugin_variable
@@ -24,7 +30,7 @@ class FabricPlan(NamedTuple):
     """The fast network's name. Empty if the job does not use one."""
     recipe: str = ""
     """The recipe's name, or "tcp". Empty if the job has no use for a fabric."""
-    proof: FabricProof | None = None
+    proof: FabricReport | None = None
     announcement: str = ""
     variables: Mapping[str, str] = {}
     needed: Sequence[str] = ()
@@ -121,7 +127,7 @@ def _unless_set_by_user(variables: Mapping[str, str], context: FabricContext) ->
     }
 
 
-def _pins_from_proof(recipe: FabricRecipe, proof: FabricProof) -> dict[str, str]:
+def _pins_from_proof(recipe: FabricRecipe, proof: FabricReport) -> dict[str, str]:
     """Return the variables that make the library fail rather than leave the proved transport."""
     pins = {"NCCL_NET": proof.network} if proof.network else {}
     if proof.network:

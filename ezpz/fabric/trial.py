@@ -10,7 +10,7 @@ from ezpz.cluster.sites.schema import ANY_PROVIDER, FABRIC_MODES
 from ezpz.common.environment import read_positive_number
 from ezpz.common.errors import EzpzError
 from ezpz.common.secrets import redact_command
-from ezpz.fabric.cache import FabricCache, TrialResult, probe_python
+from ezpz.fabric.cache import FabricCache, FabricTrialResult, probe_python
 from ezpz.fabric.choice import TCP, FabricCandidate, FabricChoice, FabricContext
 from ezpz.fabric.logs import ProbeVerdict
 
@@ -72,7 +72,7 @@ class FabricRecipeSelector:
         why_no_proof = "unproved" if result.recipe else "untried: the image has no torch"
         return self._announced(choice, why_no_proof)
 
-    def choice_from_trial(self, result: TrialResult) -> FabricChoice:
+    def choice_from_trial(self, result: FabricTrialResult) -> FabricChoice:
         """Return the network configuration that passed its test, or a safe guess if none ran."""
         if result.recipe:
             return FabricChoice(self._named(result.recipe), result.proof)
@@ -81,10 +81,10 @@ class FabricRecipeSelector:
         safe = [one for one in viable if one.recipe.variables.get("CCL_KVS_MODE") != "mpi"]
         return FabricChoice(next(iter(safe or viable), None))
 
-    def run_trial(self, nodes: TrialNodes, afresh: bool = False) -> TrialResult:
+    def run_trial(self, nodes: TrialNodes, afresh: bool = False) -> FabricTrialResult:
         """Test network configurations and cache the winner. `afresh` retries earlier losers."""
         cache, context = self._cache, self.context
-        lasting, result = cache.cross_job_cache_file(context), TrialResult("")
+        lasting, result = cache.cross_job_cache_file(context), FabricTrialResult("")
         find_torch = ["/bin/sh", "-c", _IF_INSTALLED, probe_python(context), _PRELUDE + _FIND_TORCH]
         if "no-torch" not in nodes.stage_image_and_run(find_torch, self._budget).split():
             names = [candidate.recipe.name for candidate in context.offer.candidates]
@@ -102,14 +102,16 @@ class FabricRecipeSelector:
     def _named(self, name: str) -> FabricCandidate | None:
         return next((one for one in self.context.offer.viable if one.recipe.name == name), None)
 
-    def _cached_result(self, hosts: Sequence[str]) -> TrialResult | None:
+    def _cached_result(self, hosts: Sequence[str]) -> FabricTrialResult | None:
         lasting = self._cache.load(self._cache.cross_job_cache_file(self.context))
         # Some faults need a third node.
         if lasting and not (lasting.proof and lasting.proof.nodes < 3 <= len(hosts)):
             return lasting
         return self._cache.load(self._cache.job_cache_file(self.context, hosts[:MAX_TRIAL_NODES]))
 
-    def _find_winner(self, nodes: TrialNodes, candidates: Sequence[FabricCandidate]) -> TrialResult:
+    def _find_winner(
+        self, nodes: TrialNodes, candidates: Sequence[FabricCandidate]
+    ) -> FabricTrialResult:
         viable: list[FabricCandidate | None] = [one for one in candidates if not one.obstacle]
         hosts = abbreviate_hosts(nodes.hosts)
         self._say(f"Trying the fabric on {hosts}.", "I")
@@ -121,7 +123,7 @@ class FabricRecipeSelector:
             if not reason:
                 verdict = next(verdicts)
                 if verdict.proof:
-                    return TrialResult(name, verdict.proof, reasons, had_bad_luck)
+                    return FabricTrialResult(name, verdict.proof, reasons, had_bad_luck)
                 reason = redact_command([verdict.reason], self.context.rank_env)[0]
                 had_bad_luck = had_bad_luck or verdict.is_chance
             self._say(f"Recipe {name} is passed over: {reason}", "W" if viable else "I")
@@ -137,7 +139,7 @@ class FabricRecipeSelector:
             )
         if not over_tcp.proof:
             self._say(f"TCP failed its trial too, so the job may fail: {reason}", "W")
-        return TrialResult(TCP, over_tcp.proof, reasons)
+        return FabricTrialResult(TCP, over_tcp.proof, reasons)
 
     def _probe(
         self, nodes: TrialNodes, candidates: Sequence[FabricCandidate | None]
@@ -162,7 +164,7 @@ class FabricRecipeSelector:
                 verdict = nodes.probe(candidate, command, seconds)
             yield verdict
 
-    def _is_lasting(self, result: TrialResult) -> bool:
+    def _is_lasting(self, result: FabricTrialResult) -> bool:
         context = self.context
         # A name in Docker or Podman may stand for another image tomorrow.
         if not (context.image_sha256 or "@sha256:" in context.image_name):

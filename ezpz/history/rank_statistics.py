@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ezpz.distributed import world
-from ezpz.distributed.busy_time import BusyInterval, time_model_collectives, waiting_for_ranks
+from ezpz.distributed.busy_time import ComputeTimer, time_model_collectives, waiting_for_ranks
 from ezpz.distributed.collective_schedule import StepPhase, join_pending_collectives
 from ezpz.distributed.tcp_tree import RankMissing, TcpTree, get_tcp_tree
 from ezpz.history.slow_ranks import RankComputeTimes, SlowRankDetector, SlowRankTally
@@ -114,7 +114,7 @@ class CrossRankStatistics:
         self._steps_have_agreed = self._sees_model = False
         self._detector = SlowRankDetector(rank, world.get_hostname(), world.ranks_per_node())
         self._tally = SlowRankTally()
-        self._interval: BusyInterval | None = None
+        self._interval: ComputeTimer | None = None
         self._busy_seconds: float | None = None
         self._statistics: dict[str, float] = {}
 

@@ -102,7 +102,7 @@ class LaunchOutcome(NamedTuple):
         return bool(self.notice) and self.cause in ("", "rank")
 
     @property
-    def signal_stop_reason(self) -> str:
+    def stop_reason_for_signal(self) -> str:
         """Why a signal stops `--auto-retry`: "interrupted" for SIGINT, and otherwise "walltime"."""
         return "interrupted" if self.signal == signal.SIGINT else "walltime"
 
@@ -357,7 +357,7 @@ class FailoverPolicy:
         earlier_cause = self._unblamed_cause
         self._unblamed_cause = None if outcome.blamed else outcome.cause
         if outcome.signal:
-            return outcome.signal_stop_reason
+            return outcome.stop_reason_for_signal
         if outcome.ended_after_warning:
             return "walltime"
         if not outcome.status:

@@ -7,7 +7,7 @@ from ezpz.common.output import print_log_line
 from ezpz.common.processes import Interrupted
 from ezpz.engines.base import CONTAINER_START_FAILED
 from ezpz.fabric.choice import TCP, FabricCandidate, FabricChoice
-from ezpz.fabric.logs import ProbeRun, ProbeVerdict, judge_probe_run
+from ezpz.fabric.logs import FabricProbeRun, ProbeVerdict, judge_probe_run
 from ezpz.fabric.trial import MAX_TRIAL_NODES, FabricRecipeSelector, TrialNodes
 from ezpz.launch.attempt import LaunchAttempt
 from ezpz.launch.console import LaunchLog
@@ -84,7 +84,7 @@ class FabricTestNodes(TrialNodes):
             cause = str(error).rpartition("; ")[0] or str(error)
             is_chance = CONTAINER_START_FAILED not in cause
             return ProbeVerdict(reason=f"it did not start: {cause}", is_chance=is_chance)
-        run = ProbeRun(
+        run = FabricProbeRun(
             output,
             failure=str(outcome.failure) if outcome.status else "",
             was_killed=outcome.cause == "hung",

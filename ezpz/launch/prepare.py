@@ -26,7 +26,7 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.files import unclaimed_user_folder
 from ezpz.common.output import say
 from ezpz.common.text import InputError, read_text, read_toml
-from ezpz.control.node_survey import call_on_first_nodes
+from ezpz.control.node_survey import run_on_sample_nodes
 from ezpz.engines import find_site_engine
 from ezpz.engines.base import Bind, PushPullSettings
 from ezpz.fabric.choice import FabricChoice
@@ -155,7 +155,7 @@ def prepare_launch(request: LaunchRequest, env: Mapping[str, str]) -> PreparedLa
         from ezpz.fabric.candidates import find_fabric_recipes
 
         hosts = request.claimed_hosts or allocation.hosts
-        ask = functools.partial(call_on_first_nodes, allocation, hosts, request.launcher)
+        ask = functools.partial(run_on_sample_nodes, allocation, hosts, request.launcher)
         facts = fabric_context(request, layout, image, context)
         offer = find_fabric_recipes(facts, ask if request.may_query_nodes else None)
         context = context._replace(fabric=offer)

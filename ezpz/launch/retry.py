@@ -96,7 +96,7 @@ class LaunchRetrier:
             number = 0 if reason or outcome.cause == "start" else self._pause(self._say)
             if number:
                 outcome = outcome._replace(signal=number)
-                reason = outcome.signal_stop_reason
+                reason = outcome.stop_reason_for_signal
             if reason:
                 self._say(f"FAILOVER STOP: {reason}")
                 is_interrupted = reason == "interrupted" and outcome.status

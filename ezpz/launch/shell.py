@@ -8,14 +8,14 @@ from collections.abc import MutableMapping
 
 from ezpz.common.commands import node_module_argv
 from ezpz.common.files import work_folder
-from ezpz.common.processes import RUN_MARKER_VARIABLE, run_marker_entry, shell_exit_status
+from ezpz.common.processes import RUN_MARKER_VARIABLE, run_env_marker, shell_exit_status
 from ezpz.launch.console import LaunchLog
 from ezpz.launch.plan import dropped_variables_message
 from ezpz.launch.prepare import prepare_launch
 from ezpz.launch.request import LaunchRequest
 from ezpz.launch.staging import try_staging_locally
 from ezpz.node import container
-from ezpz.node.container import find_dangling_variables, open_container
+from ezpz.node.container import env_with_missing_paths, open_container
 from ezpz.node.container_env import write_shell_script
 
 # It reads none of the user's rc files, which would activate the host's Python.
@@ -42,7 +42,7 @@ def run_shell(request: LaunchRequest, user_env: MutableMapping[str, str]) -> int
         container.write_command_script(folder, plan.cwd, env)
         for note in container.check_rank_command(folder, entrance, plan.cwd, plan.command):
             log.say(note, "W")
-        hidden = find_dangling_variables(folder, entrance, user_env, settled=env)
+        hidden = env_with_missing_paths(folder, entrance, user_env, settled=env)
         if plan.host_only_variables or hidden:
             log.say(*dropped_variables_message(plan.host_only_variables, hidden, plan.user_env))
         env |= hidden
@@ -50,7 +50,7 @@ def run_shell(request: LaunchRequest, user_env: MutableMapping[str, str]) -> int
         if entrance.is_remote and os.isatty(0) and os.isatty(1):
             entrance = entrance._replace(argv=[*entrance.argv[:-1], "--tty", entrance.argv[-1]])
         write_shell_script(folder / "shell", container.enter_container_lines(folder, entrance))
-        guard = [*node_module_argv("ezpz.node.kill"), run_marker_entry(folder)]
+        guard = [*node_module_argv("ezpz.node.kill"), run_env_marker(folder)]
         with (
             subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True),
             subprocess.Popen(["/bin/sh", str(folder / "shell")]) as shell,

@@ -74,7 +74,7 @@ def _fork_from_task(run: str) -> int:
     status = os.waitstatus_to_exitcode(os.waitpid(agent, 0)[1])
     folder = unclaimed_user_folder("/tmp") / "runs" / run
     if status:
-        processes.kill_process_tree(processes.run_marker_entry(folder))
+        processes.kill_process_tree(processes.run_env_marker(folder))
     remove_tree(folder)
     os._exit(max(status, 0))
 
@@ -96,7 +96,7 @@ def _serve_launch(inbox: AgentInbox, task_signals: int, run: str, command: list[
                 job.run(first_message, stack)
         except (EzpzError, OSError) as error:
             client.send(RequestFailed(_explain(error), getattr(error, "exit_status", 1)))
-            processes.kill_process_tree(processes.run_marker_entry(Path(run)))  # Ranks may be up.
+            processes.kill_process_tree(processes.run_env_marker(Path(run)))  # Ranks may be up.
     if job and job.stdin:  # A debugger on another node may yet want a line of input.
         job.stdin.released.wait()
 

@@ -11,7 +11,7 @@ from ezpz.control import messages
 from ezpz.control.channel import AgentInbox
 from ezpz.control.messages import Address, Message, ReceiveBroadcast
 from ezpz.yeet import tcp
-from ezpz.yeet.chunks import ChunkStore, CopyAbandoned
+from ezpz.yeet.chunks import BroadcastAborted, ChunkStore
 from ezpz.yeet.destination import CopyDestination, CopyTask, explain_copy_error
 
 _MPI_END_SECONDS = 2
@@ -108,7 +108,7 @@ class BroadcastReceiver:
             return 0
         try:
             reuse_image_chunks(images, store, manifest, destination.task.file_system_offset)
-        except CopyAbandoned:
+        except BroadcastAborted:
             store.wait()
         return store.received
 

@@ -140,7 +140,7 @@ def load_image_into_engine(
 ) -> None:
     """Load an image into this node's Docker, Podman or other container engine.
 
-    `staged` is the argument of the command `unpack` that names a node-local image file, if any.
+    `unpack` is the command line that extracts the SIF file, whose path on the node is `staged`.
     """
     from ezpz.yeet.destination import local_staged_path
 
@@ -290,7 +290,7 @@ def _bind_flag(path: str) -> str:
     return f"--bind {quote(str(real if real.is_dir() else real.parent))}"
 
 
-def find_dangling_variables(
+def env_with_missing_paths(
     folder: Path, entry: ContainerExec, env: Env, settled: Collection[str]
 ) -> Changes:
     """Find the variables that name a path or program which the container lacks.
@@ -335,7 +335,7 @@ def parse_torch_version_file(text: str) -> tuple[str | None, str | None]:
 def query_torch_architectures(
     folder: Path, entry: ContainerExec, command: Sequence[str], gpu_report: Sequence[Any]
 ) -> list[str]:
-    """Ask the ranks' torch for its GPU architectures, if the node's GPUs have one to match."""
+    """Return the GPU architectures that torch is built for, or none if the GPUs' is unknown."""
     from ezpz.cluster.gpus import PRINT_TORCH_ARCHITECTURES, NodeGpus, parse_torch_architectures
     from ezpz.common.arguments import runs_python
 

@@ -167,7 +167,7 @@ class ContainerStartup:
 
     @functools.cached_property
     def answers(self) -> dict[str, str]:
-        """What each command printed, by its key. Read this only once the container has started."""
+        """The output of each `add_query` command, by name. Read it once the container is up."""
         text = os.fsdecode(self._file.read_bytes()) if self._file.exists() else ""
         pairs = (entry.rstrip("\n").partition("=")[::2] for entry in text.split("\0"))
         return collections.defaultdict(str, pairs)

@@ -37,7 +37,7 @@ def warn_if_nodes_train_alone(folder: Path, client: ControlClient) -> None:
     """Watch the ranks, and warn once if they start a torchrun or Accelerate that trains alone."""
     for polls in itertools.count():
         time.sleep(_FIRST_POLL_SECONDS if polls < _FIRST_POLLS else _LATER_POLL_SECONDS)
-        for pid in processes.process_tree((), processes.run_marker_entry(folder)):
+        for pid in processes.process_tree((), processes.run_env_marker(folder)):
             entries = processes.read_procfs_list(pid, "environ")
             env = dict(entry.partition("=")[::2] for entry in entries)
             warning = train_alone_warning(processes.read_procfs_list(pid, "cmdline"), env, folder)

@@ -145,7 +145,7 @@ class RankRunner:
     ) -> None:
         self._folder, self._job, self._gate, self._entry = gate.folder, job, gate, entry
         self._client, self._inbox, self._relay, self._stdin = inbox.client, inbox, relay, stdin
-        self._marker, self._work = processes.run_marker_entry(gate.folder), gate.reports
+        self._marker, self._work = processes.run_env_marker(gate.folder), gate.reports
         self._running = set(range(job.tasks))
         self._task_pids: dict[int, int] = {}
         self._rank_pids: dict[int, int] = {}

@@ -22,7 +22,7 @@ from ezpz.project import dependencies as deps, torch_version, uv
 from ezpz.project.dependencies import PackageIndex, parse_requirement, requirement_name
 from ezpz.project.tool_locks import ToolLock, ToolLockEntry
 from ezpz.project.tools import ProjectRequirements
-from ezpz.project.torch_version import BUNDLED_WITH_TORCH, TORCH_COMPANIONS, without_build_suffix
+from ezpz.project.torch_version import BUNDLED_WITH_TORCH, TORCH_COMPANIONS, strip_local_version
 from ezpz.project.uv import ResolutionFailed, ResolutionRules, ResolvedPackages, UvResolver
 
 _TORCH_NEEDS = {one.name: one.specifier for one in map(Requirement, uv.TORCH_NEEDS)}
@@ -131,7 +131,7 @@ class ProjectResolver:
             name = requirement_name(line) if isinstance(line, str) else ""
             if name == "torch":
                 torch = Requirement(line)
-                is_met = without_build_suffix(torch.specifier).contains(public_torch, True)
+                is_met = strip_local_version(torch.specifier).contains(public_torch, True)
                 if torch.specifier and is_met and self._applies(torch):
                     overrides.append(resolver.torch_stub)
             elif name in (*TORCH_COMPANIONS, "ezpz") or BUNDLED_WITH_TORCH.fullmatch(name):
@@ -224,7 +224,7 @@ class ProjectResolver:
         # What ezpz.toml lists was meant for this image, unless it names a torch as well.
         may_move = self._project.torch is not None or not is_in_toml
         if name == "torch" and not may_move:
-            versions = without_build_suffix(requirement.specifier)
+            versions = strip_local_version(requirement.specifier)
             return line if requirement.url else f"torch{versions}"
         if name in self._in_image:
             if name == self._required.name and urls is not None and line in self._project.packages:
@@ -240,7 +240,7 @@ class ProjectResolver:
                 self._torch_bound[name] = requirement.specifier
             return None
         if _must_suit_torch(name, requirement.specifier) and not requirement.url:
-            versions = without_build_suffix(requirement.specifier)
+            versions = strip_local_version(requirement.specifier)
             earlier = self._torch_bound.get(name, SpecifierSet())
             if may_move and versions and not _is_exact(earlier):
                 self._torch_bound[name] = earlier & versions

@@ -35,7 +35,7 @@ def public_version(version: str) -> str:
     return version.partition("+")[0]
 
 
-def without_build_suffix(versions: SpecifierSet) -> SpecifierSet:
+def strip_local_version(versions: SpecifierSet) -> SpecifierSet:
     """Return a version specifier without build suffixes: ==2.9.1+cu126 becomes ==2.9.1."""
     return SpecifierSet(",".join(public_version(str(clause)) for clause in versions))
 
@@ -118,7 +118,7 @@ def _wanted_torch(required: ProjectRequirements, resolver: UvResolver, say: _Say
         builds.append(_build_in_index(required.ties["torch"].url))
     if requirements:
         builds += [_build_in_index(one.url) for one in required.indexes if not one.is_explicit]
-    versions = without_build_suffix(SpecifierSet(",".join(clauses)))
+    versions = strip_local_version(SpecifierSet(",".join(clauses)))
 
     locked, uv_project = required.locked.get("torch"), required.uv_project
     if locked and locked.version and versions.contains(public_version(locked.version), True):
@@ -147,7 +147,7 @@ def _find_best_torch(wanted: _WantedTorch, required: ProjectRequirements) -> tup
     if not any(recent.contains(one, True) for one in candidates):
         return usual.torch, f"ezpz needs {_OLDEST_TORCH} or newer"
     companions = [  # An upper limit on torchvision is also one on torch.
-        f"{one.name}{without_build_suffix(one.specifier)}"
+        f"{one.name}{strip_local_version(one.specifier)}"
         for one in _requirements_for(TORCH_COMPANIONS, required.packages, python)
         if any(clause.operator[0] not in ">!" for clause in one.specifier)
     ]

@@ -154,7 +154,7 @@ def all_runs(env: Mapping[str, str]) -> list[RunSummary]:
     return sorted(runs, key=lambda run: run.started)
 
 
-def match_run(runs: Sequence[RunSummary], name: str) -> RunSummary | None:
+def run_named(runs: Sequence[RunSummary], name: str) -> RunSummary | None:
     """Return the run with the scheduler job id `name`, or whose run or launch id starts with it."""
     number = name.removesuffix("[]")
     found = [run for run in runs if name in run.jobs or number in map(_job_number, run.jobs)]

@@ -36,7 +36,7 @@ def find_record_to_rerun(source: Path, env: Mapping[str, str]) -> Path:
     if os.path.lexists(source) or source.parent != Path():
         return source
     name = source.name
-    run = listing.match_run(listing.all_runs(env), name)
+    run = listing.run_named(listing.all_runs(env), name)
     if not run:
         raise EzpzError(f"there is no file or run {name}; `ezpz runs` lists the runs")
     if not run.launches:
@@ -80,7 +80,7 @@ class RecordedRun(NamedTuple):
 
     @property
     def hf_revisions(self) -> Revisions:
-        """The Hugging Face models and data sets that the run used."""
+        """The commit of each Hugging Face model and data set that the run used."""
         return dict((self.record.get("inputs") or {}).get("hub", {}))
 
     def relocate_path(self, word: str) -> str:

@@ -25,7 +25,7 @@ _NETWORK_OR_DISK_ERROR = r"\b(Dist\w*Error|nccl\w+Error|OSError)\b"
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5, 300
 
 
-class ChainHistory(NamedTuple):
+class EarlierJobs(NamedTuple):
     """Whether a run's successive jobs have made progress, and how the previous job failed."""
 
     has_progressed: bool = False  # In any job.
@@ -43,7 +43,7 @@ def failure_signature(outcome: LaunchOutcome) -> str:
     return f"{outcome.status} {zlib.crc32(text.encode(errors='replace')):x}"
 
 
-def chain_end_state(outcome: LaunchOutcome, history: ChainHistory) -> tuple[str, str] | None:
+def chain_end_state(outcome: LaunchOutcome, history: EarlierJobs) -> tuple[str, str] | None:
     """Return the final state and reason if a job's outcome ends its multi-job run, else None."""
     failure = outcome.failure or ""
     if outcome.signal == signal.SIGINT:

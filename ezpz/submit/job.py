@@ -24,7 +24,7 @@ from ezpz.node.hook import install_sitecustomize_hook
 from ezpz.runs.listing import last_step_in_job
 from ezpz.runs.submitted import SubmittedRun
 from ezpz.store import RUN_FOLDER_VARIABLE, encode_run_folder, submitted_run_folder
-from ezpz.submit.chain import ChainedJob, ChainHistory, chain_end_state, failure_signature
+from ezpz.submit.chain import ChainedJob, EarlierJobs, chain_end_state, failure_signature
 from ezpz.submit.job_setup import missing_packages_warning
 from ezpz.submit.job_snapshot import JobSnapshot
 from ezpz.submit.snapshot import upgrade_legacy_snapshot
@@ -251,7 +251,7 @@ class SubmittedJob:
             because = f" ({why})" if why and why != said_already else ""
             print_log_line(f"The run {run.id} ends with this job{because}; {run.resume_hint}.")
 
-    def _note_history(self, outcome: LaunchOutcome, hang_seconds: float) -> ChainHistory:
+    def _note_history(self, outcome: LaunchOutcome, hang_seconds: float) -> EarlierJobs:
         """Add this job's progress and failure to the run's events, and return what they show."""
         run, earlier = self._run, self._run.events("progress")
         step = last_step_in_job(self._scheduler.name, self._job)
@@ -268,4 +268,4 @@ class SubmittedJob:
         last_failure = failures.get(started[-2], "") if len(started) > 1 else ""
         if outcome.status and not outcome.is_cut_short:
             run.add_event(failed=self._job, how=failure_signature(outcome))
-        return ChainHistory(has_progressed or bool(earlier), has_progressed, last_failure)
+        return EarlierJobs(has_progressed or bool(earlier), has_progressed, last_failure)

@@ -185,7 +185,7 @@ def missing_packages_warning(stored: dict[str, Any]) -> str | None:
     )
 
 
-def shell_init_script(env: Mapping[str, str]) -> str:
+def ezpz_setup_env_script(env: Mapping[str, str]) -> str:
     """Return the shell functions of `ezpz shell-init`, with this site's modules and proxy."""
     site, modules = discover_allocation(env).site, []
     if site and site.python.modules:

@@ -47,7 +47,7 @@ def _holds_one_of(path: Path, *texts: bytes) -> bool:
 class CSVBackend(TrackerBackend):
     """A tracker backend that writes `metrics.csv`, `config.json` and a file for each table.
 
-    While the disk fails, rows and the configuration wait in memory.
+    While writes fail, rows and the configuration wait in memory.
     """
 
     name = "csv"

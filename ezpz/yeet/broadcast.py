@@ -17,8 +17,8 @@ from ezpz.control.messages import BroadcastReceived, ReceiveBroadcast, RequestFa
 from ezpz.control.remote_calls import HostGroup, run_with_agent_restarts
 from ezpz.control.server import AgentGroup
 from ezpz.yeet import chunks, tcp
-from ezpz.yeet.chunks import ChunkStore, CopyAbandoned
-from ezpz.yeet.destination import CopyDestination, CopyTask, copy_replaced, explain_copy_error
+from ezpz.yeet.chunks import BroadcastAborted, ChunkStore
+from ezpz.yeet.destination import CopyDestination, CopyTask, explain_copy_error, was_copy_replaced
 from ezpz.yeet.routing import BroadcastRouter, BroadcastStatus
 from ezpz.yeet.sources import BroadcastSource
 
@@ -55,7 +55,7 @@ def broadcast(
     return status
 
 
-def broadcast_with_agents(
+def broadcast_to_nodes(
     agents: AgentGroup,
     hosts: Sequence[str],
     source: BroadcastSource,
@@ -146,7 +146,7 @@ class _Sender:
     def _confirm(self, agents: AgentGroup, hosts: Sequence[str]) -> None:
         """Fail the hosts on which another broadcast to the same path came later."""
         results = HostResults()
-        agents.call(hosts, results, copy_replaced, self._task._asdict())
+        agents.call(hosts, results, was_copy_replaced, self._task._asdict())
         for host, is_replaced in results.return_values_of(hosts).items():
             if is_replaced:
                 del self.status.done[host]
@@ -173,12 +173,12 @@ def copy_to_this_node(
     def fill(store: ChunkStore, lane: range) -> None:
         try:
             for index in store.missing(lane):
-                while not store.put(index, source.get(index)):
+                while not store.put(index, source.get_chunk(index)):
                     source.is_suspect = True  # The source then hashes, and raises the cause.
                 status.held[host] = store.bytes_held
                 if lane.start == 0:
                     show(status)
-        except (EzpzError, OSError, CopyAbandoned) as error:
+        except (EzpzError, OSError, BroadcastAborted) as error:
             store.abandon(error)
 
     try:

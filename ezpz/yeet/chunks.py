@@ -85,7 +85,7 @@ class ChunkProvider(Protocol):
 
     size: int
 
-    def get(self, index: int, patience: float) -> Chunk | None:
+    def get_chunk(self, index: int, patience: float) -> Chunk | None:
         """Return a chunk, or None if it has not come within `patience` seconds but still may."""
 
     def chunk_digests(self) -> bytes:
@@ -93,7 +93,7 @@ class ChunkProvider(Protocol):
         return b""
 
 
-class CopyAbandoned(Exception):
+class BroadcastAborted(Exception):
     """Raised on using a node's partial copy of a broadcast file after its transfer has failed."""
 
 
@@ -162,7 +162,7 @@ class ChunkStore(ChunkProvider):
                 data, offset = data[count:], offset + count
         except OSError as error:
             self.abandon(error)
-            raise CopyAbandoned from error
+            raise BroadcastAborted from error
 
     def mark_verified(self, index: int, digest: bytes) -> None:
         """Record that a chunk is written and matches its digest, and wake those who wait for it."""
@@ -176,7 +176,7 @@ class ChunkStore(ChunkProvider):
         if len(self._have) == self._count:
             self._settled.set()
 
-    def get(self, index: int, patience: float | None) -> Chunk | None:
+    def get_chunk(self, index: int, patience: float | None) -> Chunk | None:
         if index not in self._have:
             with self._counting:
                 is_due = index not in self._have and not self.failure
@@ -186,7 +186,7 @@ class ChunkStore(ChunkProvider):
         if digest := self._have.get(index):
             return self._chunk(index, digest)
         if self.failure:
-            raise CopyAbandoned
+            raise BroadcastAborted
         return None
 
     def wait(self) -> None:
@@ -220,7 +220,7 @@ class ChunkReader:
     def read(self, size: int) -> bytes:
         """Return the next `size` bytes, waiting for their chunks if need be."""
         while len(self._rest) < size and self._next < chunk_count(self._store.size):
-            chunk = self._store.get(self._next, None)
+            chunk = self._store.get_chunk(self._next, None)
             assert chunk
             self._rest, self._next = memoryview(bytes(self._rest) + chunk.data), self._next + 1
         data, self._rest = self._rest[:size], self._rest[size:]

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from ezpz.common import files
 from ezpz.common.errors import EzpzError, is_disk_full
 from ezpz.yeet import chunks
-from ezpz.yeet.chunks import DIGEST_BYTES, ChunkReader, ChunkStore, CopyAbandoned
+from ezpz.yeet.chunks import DIGEST_BYTES, BroadcastAborted, ChunkReader, ChunkStore
 
 # A job that has just staged an image has not opened it yet.
 _RECENT_SECONDS = 600
@@ -294,7 +294,7 @@ class CopyDestination:
 
         root, modes = self._state / "unpacked", {}
         try:
-            with contextlib.suppress(CopyAbandoned):  # `wait` says why.
+            with contextlib.suppress(BroadcastAborted):  # `wait` says why.
                 modes = unpack_tar(ChunkReader(store), root, self.task.is_gzip)
             store.wait()
             # An archive of one folder is that folder.
@@ -348,7 +348,7 @@ def _entries(root: str) -> Iterator[str]:
         yield from (f"{folder.removeprefix(root)}/{name}" for name in subfolders + names)
 
 
-def copy_replaced(task: dict[str, Any]) -> bool:
+def was_copy_replaced(task: dict[str, Any]) -> bool:
     """Whether another broadcast has overwritten this node's copy. It is called remotely."""
     return CopyDestination(CopyTask(**task)).was_replaced()
 

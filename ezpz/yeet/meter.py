@@ -15,7 +15,7 @@ _NEWS_FACTOR = 1.6
 
 
 class TransferCounters(NamedTuple):
-    """A node's total bytes received and seconds waited, for a broadcast's even or odd chunks."""
+    """The bytes that a node has received from one broadcast parent, and its time spent waiting."""
 
     received: int
     waited: float

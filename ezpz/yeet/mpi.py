@@ -8,7 +8,7 @@ from typing import Any
 from ezpz.common.processes import start_daemon_thread
 from ezpz.control.messages import BroadcastRoute, MpiBroadcastFailed
 from ezpz.yeet import chunks
-from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkStore, CopyAbandoned
+from ezpz.yeet.chunks import DIGEST_BYTES, BroadcastAborted, Chunk, ChunkStore
 from ezpz.yeet.tcp import ChunkTransport, TcpTransport
 
 _STALL_SECONDS = 10
@@ -48,7 +48,7 @@ class MpiTransport(ChunkTransport):
     def _relay(self, route: BroadcastRoute) -> None:
         try:
             _relay(self._world, self._tcp.store, route)
-        except CopyAbandoned:
+        except BroadcastAborted:
             pass
         except (OSError, RuntimeError) as error:
             self._tcp.tell(MpiBroadcastFailed(str(error)))
@@ -106,7 +106,7 @@ class _Inflow(_Stream):
 class _Outflow(_Stream):
     def advance(self) -> bool:
         has_room = self.waiting and len(self.requests) < _IN_FLIGHT
-        if has_room and (chunk := self.store.get(self.waiting[0], 0)):
+        if has_room and (chunk := self.store.get_chunk(self.waiting[0], 0)):
             message = chunk.digest + chunk.data
             request = self.world.Isend(message, self.peer, self.tag)
             self.requests.append((request, self.waiting.popleft(), message))

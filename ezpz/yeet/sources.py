@@ -132,7 +132,7 @@ class BroadcastSource(ChunkProvider):
         data = self._read(*chunks.chunk_span(self.size, index))
         return Chunk(data, hashlib.sha256(data).digest())
 
-    def get(self, index: int, patience: float = 0) -> Chunk:
+    def get_chunk(self, index: int, patience: float = 0) -> Chunk:
         try:
             chunk = self._chunk(index)
         except (OSError, EzpzError) as error:

@@ -21,7 +21,14 @@ from ezpz.common.processes import start_daemon_thread
 from ezpz.control import channel, messages
 from ezpz.control.messages import Address, BroadcastRoute, Message
 from ezpz.yeet import chunks
-from ezpz.yeet.chunks import DIGEST_BYTES, Chunk, ChunkProvider, ChunkStore, CopyAbandoned, FileSpan
+from ezpz.yeet.chunks import (
+    DIGEST_BYTES,
+    BroadcastAborted,
+    Chunk,
+    ChunkProvider,
+    ChunkStore,
+    FileSpan,
+)
 from ezpz.yeet.meter import SAMPLE_SECONDS, TransferCounters, TransferRateMeter
 
 BEAT_SECONDS = 0.25
@@ -112,7 +119,7 @@ class ChunkServer:
             start_daemon_thread(self._serve, connection)
 
     def _serve(self, connection: socket.socket) -> None:
-        with connection, contextlib.suppress(OSError, CopyAbandoned, EzpzError):
+        with connection, contextlib.suppress(OSError, BroadcastAborted, EzpzError):
             _set_timeout(connection, STALL_SECONDS)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             channel.handshake_as_server(connection, self._secret, _SERVICE)
@@ -131,7 +138,7 @@ class ChunkServer:
             return
         _set_timeout(connection, SOURCE_SECONDS)
         for index in wanted:
-            while not (chunk := self._provider.get(index, BEAT_SECONDS)):
+            while not (chunk := self._provider.get_chunk(index, BEAT_SECONDS)):
                 connection.sendall(FRAME.pack(BEAT, b""))
             try:
                 _send(connection, index, chunk)
@@ -254,7 +261,7 @@ class _Lane:
             try:
                 with connection:
                     self._pull(connection, address, is_source, wanted)
-            except CopyAbandoned:
+            except BroadcastAborted:
                 return
             except OSError as error:
                 if not self._has_lost(parent, error) or not is_source:

@@ -9,7 +9,7 @@ from plans import at_site, prepared, slurm
 from ezpz.cluster.gpus import NodeGpus
 from ezpz.cluster.sites import choose_site
 from ezpz.doctor import launch_checks
-from ezpz.fabric.choice import FabricProof
+from ezpz.fabric.choice import FabricReport
 from ezpz.fabric.logs import ProbeVerdict
 from ezpz.launch.fabric_trial import FabricTestNodes
 
@@ -19,7 +19,7 @@ def site_file_after_trial(monkeypatch):
     def probe(_, candidate, *__):
         if candidate.recipe.name == "mpi-kvs":
             return ProbeVerdict(reason="it crashed")
-        return ProbeVerdict(FabricProof("xccl", "cxi", "", 2e10, 2, "today"))
+        return ProbeVerdict(FabricReport("xccl", "cxi", "", 2e10, 2, "today"))
 
     monkeypatch.setattr(FabricTestNodes, "stage_image_and_run", lambda *_: "")
     monkeypatch.setattr(FabricTestNodes, "probe", probe)

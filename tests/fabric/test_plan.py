@@ -15,7 +15,7 @@ from ezpz.common.errors import EzpzError
 from ezpz.engines import engine_class
 from ezpz.engines.oci import expand_device_globs
 from ezpz.fabric.candidates import find_fabric_recipes
-from ezpz.fabric.choice import FabricChoice, FabricProof
+from ezpz.fabric.choice import FabricChoice, FabricReport
 from ezpz.fabric.default_recipes import DEFAULT_RECIPE_NAMES, default_fabric
 from ezpz.launch.plan import fabric_context, make_plan
 from ezpz.launch.request import LaunchRequest, RankCounts
@@ -149,7 +149,7 @@ def test_a_recipe_by_name_is_pinned_and_has_no_fallback():
 )
 def test_a_winner_is_pinned_to_what_its_log_showed(proof, pins):
     job = prepared(slurm("a,b"), gpus=NodeGpus("cuda", 4))
-    choice = FabricChoice(job.context.fabric.viable[0], FabricProof(*proof, 1e9, 2, "2026-01-01"))
+    choice = FabricChoice(job.context.fabric.viable[0], FabricReport(*proof, 1e9, 2, "2026-01-01"))
     assert make_plan(*job.with_fabric_choice(choice)).fabric.variables == pins
 
 

@@ -12,8 +12,8 @@ from plans import SITES, SLINGSHOT, TRAIN, at_site, prepared, slurm
 from ezpz.cluster.gpus import NodeGpus
 from ezpz.common.errors import EzpzError
 from ezpz.fabric import trial
-from ezpz.fabric.choice import FabricProof
-from ezpz.fabric.logs import ProbeRun, ProbeVerdict, judge_probe_run
+from ezpz.fabric.choice import FabricReport
+from ezpz.fabric.logs import FabricProbeRun, ProbeVerdict, judge_probe_run
 from ezpz.launch.fabric_trial import FabricChooser, FabricTestNodes
 from ezpz.launch.plan import fabric_context
 from ezpz.launch.request import LaunchRequest
@@ -28,7 +28,7 @@ CCL = "2026:12:29-02:48:08:27688:[0] |CCL_INFO| "
 def judged(log, expected, library="nccl", failure="", ends=2):
     output = f'ezpz-trial {{"library": "{library}"}}\n{log}'
     output += 'ezpz-trial {"bandwidth": 18e9}\n' * ends
-    return judge_probe_run(ProbeRun(output, failure, False, 2, 2, 31, "today"), expected)
+    return judge_probe_run(FabricProbeRun(output, failure, False, 2, 2, 31, "today"), expected)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def judged(log, expected, library="nccl", failure="", ends=2):
     ],
 )
 def test_the_transport_is_read_from_the_librarys_log(library, log, expected, found):
-    assert judged(log, expected, library).proof == FabricProof(library, *found, 18e9, 2, "today")
+    assert judged(log, expected, library).proof == FabricReport(library, *found, 18e9, 2, "today")
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ class Machine:
         name = candidate.recipe.name if candidate else "tcp"
         self.tried.append(name)
         provider = "cxi" if candidate and name != "image" else "tcp"
-        proof = FabricProof("xccl", provider, "", 2e10, len(held.hosts), "today")
+        proof = FabricReport("xccl", provider, "", 2e10, len(held.hosts), "today")
         return self.faults.get(name) or ProbeVerdict(proof)
 
     def launch(self, nodes=2, job="1", request=TRAIN, variables=None, site="aurora", **metadata):

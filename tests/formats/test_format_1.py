@@ -70,8 +70,8 @@ def test_the_manifest_vouches_for_each_chunk():
     Path("image").write_bytes(IMAGE[:-1] + b"?")
     source = ImageSource(Path("image"), hashlib.sha256(IMAGE).hexdigest(), cache)
     # Without the manifest, the damage at the end would already fail the first chunk.
-    assert IMAGE.startswith(source.get(0).data)
-    assert source.get(2).digest != hashlib.sha256(source.get(2).data).digest()
+    assert IMAGE.startswith(source.get_chunk(0).data)
+    assert source.get_chunk(2).digest != hashlib.sha256(source.get_chunk(2).data).digest()
     source.is_suspect = True
     with pytest.raises(EzpzError, match="no longer matches"):
-        source.get(2)
+        source.get_chunk(2)

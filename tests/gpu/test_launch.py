@@ -94,7 +94,7 @@ def try_the_fabric():
     sharing = ["-x", "NCCL_NET=Socket", "-x", "NCCL_P2P_DISABLE=1", "-x", "NCCL_SHM_DISABLE=1"]
     source = Path(logs.__file__).with_name("probe.py").read_text()
     result = run(*launch_python(2, *sharing), "-c", source, 60)
-    return logs.ProbeRun(result.stdout + result.stderr, "", False, 2, 2, 0, "today")
+    return logs.FabricProbeRun(result.stdout + result.stderr, "", False, 2, 2, 0, "today")
 
 
 @pytest.mark.heavy

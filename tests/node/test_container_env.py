@@ -11,7 +11,7 @@ from plans import TRAIN, plan, slurm
 
 from ezpz.engines import oci
 from ezpz.engines.apptainer_build import drop_flags_unfit_for_builds
-from ezpz.engines.base import STARTUP_SCRIPT, Bind, image_env_changes
+from ezpz.engines.base import STARTUP_SCRIPT, Bind, env_set_by_image
 from ezpz.node import container_env
 from ezpz.node.binds import find_node_binds
 from ezpz.node.container_env import ContainerStartup, merge_search_paths
@@ -36,7 +36,7 @@ def test_an_images_value_beats_the_users_only_if_it_is_a_path():
     images = {"TZ": "Etc/UTC", "http_proxy": "http://a:1/", "ROOT": "/opt", "CFLAGS": "-I/opt/x"}
     os.environ.update(dict.fromkeys(images, "mine"))
     Path("environ").write_text("\0".join(f"{name}={value}" for name, value in images.items()))
-    assert image_env_changes(Path("environ"), os.environ).keys() & images.keys() == {
+    assert env_set_by_image(Path("environ"), os.environ).keys() & images.keys() == {
         "ROOT",
         "CFLAGS",
     }

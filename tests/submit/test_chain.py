@@ -9,7 +9,7 @@ import pytest
 from ezpz.cluster.schedulers.base import drop_job_variables
 from ezpz.launch.claims import ResourceClaims
 from ezpz.launch.diagnosis import LaunchOutcome, RankError
-from ezpz.submit.chain import ChainHistory, chain_end_state, failure_signature
+from ezpz.submit.chain import EarlierJobs, chain_end_state, failure_signature
 
 
 def raised(error):
@@ -20,7 +20,7 @@ def raised(error):
 
 LOST, BUG = LaunchOutcome(1, "lost n2", "lost"), raised("KeyError: 'lr'")
 NETWORK = raised("torch.distributed.DistBackendError: NCCL error, ncclSystemError")
-FRESH, TRAINED = ChainHistory(), ChainHistory(has_progressed=True)
+FRESH, TRAINED = EarlierJobs(), EarlierJobs(has_progressed=True)
 
 
 @pytest.mark.parametrize(
@@ -32,15 +32,15 @@ FRESH, TRAINED = ChainHistory(), ChainHistory(has_progressed=True)
         (LaunchOutcome(143, signal=signal.SIGTERM), FRESH, None),
         (BUG, FRESH, "failed"),
         (BUG, TRAINED, None),
-        (BUG, ChainHistory(True, True, failure_signature(BUG)), "failed"),
-        (BUG, ChainHistory(True, False, failure_signature(NETWORK)), None),
+        (BUG, EarlierJobs(True, True, failure_signature(BUG)), "failed"),
+        (BUG, EarlierJobs(True, False, failure_signature(NETWORK)), None),
         (NETWORK, FRESH, None),
-        (NETWORK, ChainHistory(True, False, failure_signature(NETWORK)), "failed"),
+        (NETWORK, EarlierJobs(True, False, failure_signature(NETWORK)), "failed"),
         (raised("OSError: [Errno 116] Stale file handle"), FRESH, None),
         (LOST, FRESH, None),
-        (LOST, ChainHistory(True, True, "lost"), None),
-        (LOST, ChainHistory(True, False, "lost"), "failed"),
-        (LaunchOutcome(124, "no output", "hung"), ChainHistory(last_failure="hung"), "failed"),
+        (LOST, EarlierJobs(True, True, "lost"), None),
+        (LOST, EarlierJobs(True, False, "lost"), "failed"),
+        (LaunchOutcome(124, "no output", "hung"), EarlierJobs(last_failure="hung"), "failed"),
     ],
 )
 def test_what_ends_a_run(outcome, past, state):

@@ -24,7 +24,7 @@ def fill_from(others, new):
     store = ChunkStore(Path("data"), Path("digests"), source.size)
     reuse_image_chunks(others, store, source.chunk_digests(), squashfs_offset(new))
     missing = store.missing(range(chunks.chunk_count(source.size)))
-    assert all(store.put(index, source.get(index)) for index in missing)
+    assert all(store.put(index, source.get_chunk(index)) for index in missing)
     assert Path("data").read_bytes() == new.read_bytes()
     return missing
 

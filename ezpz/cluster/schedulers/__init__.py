@@ -6,7 +6,7 @@ whose submit commands are on PATH, the last. `request` describes a job in terms 
 
 Then add its variables and log names to the tables that spell out Slurm's and PBS's: in `node.binds`
 (three patterns), `node.container_env` (`_ALWAYS_KEPT`, `_JOB_SCRATCH`), `runs.submitted`
-(`_LOGIN_VARIABLE`), `project.code` (`_LITTER`) and `cluster.rank_env`, and `cli.submit`'s help.
+(`_LOGIN_VARIABLE`), `project.code` (`_LITTER`) and `cluster.rank_env`, and the help in `cli`.
 """
 
 from collections.abc import Sequence

@@ -342,7 +342,7 @@ class Scheduler(ABC):
     def check_job_can_run(self, env: Env, header: SchedulerOptions, is_chain: bool) -> None:
         """Refuse a job that the scheduler would accept, but that could not run as planned."""
 
-    def explain_stuck_job(self, env: Env, job: JobId) -> str | None:
+    def why_job_cannot_start(self, env: Env, job: JobId) -> str | None:
         """Watch a new job for a few seconds, and return why it can never start, or None."""
         deadline = time.monotonic() + _WATCH_NEW_JOB_SECONDS
         with contextlib.suppress(SchedulerUnavailable):

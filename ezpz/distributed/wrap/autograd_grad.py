@@ -11,18 +11,18 @@ from torch.utils.hooks import RemovableHandle
 
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.busy_time import waiting_for_ranks
-from ezpz.distributed.collective_schedule import ScheduledCollective, ScheduleParticipant
+from ezpz.distributed.collective_schedule import CollectiveIssuer, ScheduledCollective
 from ezpz.distributed.process_groups import MeshGroups, all_reduce_over_groups, count_ranks
 from ezpz.torch_private import disable_dynamo, is_inside_autograd_grad
 
 _NEW_TENSOR = 2**62
 
 
-class AutogradGradAverager(ScheduleParticipant):
+class AutogradGradAverager(CollectiveIssuer):
     """Makes `torch.autograd.grad` give the ranks' mean gradient, this rank's own, or an error."""
 
     def __init__(
-        self, owner: ScheduleParticipant, groups: MeshGroups, device: torch.device, rule: str | None
+        self, owner: CollectiveIssuer, groups: MeshGroups, device: torch.device, rule: str | None
     ) -> None:
         super().__init__(owner.schedule, owner)
         self._groups, self._device, self._rule = groups, device, rule

@@ -14,7 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ezpz.distributed.busy_time import waiting_for_ranks
-from ezpz.distributed.collective_schedule import ScheduledCollective, ScheduleParticipant
+from ezpz.distributed.collective_schedule import CollectiveIssuer, ScheduledCollective
 from ezpz.distributed.process_groups import all_reduce_over_groups
 from ezpz.distributed.replica_check import ReplicaCheck
 from ezpz.torch_private import BatchNormBase, disable_dynamo, is_autograd_running, tensor_version
@@ -31,7 +31,7 @@ layers_with_buffer_rule = weakref.WeakSet[nn.Module]()
 """The wrapped layers whose buffers have a rule of the user's, and so use one rank's batch."""
 
 
-class CrossRankBatchNorm(ScheduleParticipant):
+class CrossRankBatchNorm(CollectiveIssuer):
     """Makes one batch norm layer use the statistics of all ranks' batches, like SyncBatchNorm."""
 
     def __init__(self, layer: Any, name: str, manager: Any) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.busy_time import waiting_for_ranks
-from ezpz.distributed.collective_schedule import ScheduledCollective, ScheduleParticipant
+from ezpz.distributed.collective_schedule import CollectiveIssuer, ScheduledCollective
 from ezpz.distributed.model_tensors import TensorSlot, find_tensor_slots, strip_wrapper_prefixes
 from ezpz.distributed.process_groups import (
     MeshGroups,
@@ -59,11 +59,11 @@ class _Buffer:
     """For a sum, the value that the ranks last had in common."""
 
 
-class BufferSynchronizer(ScheduleParticipant):
+class BufferSynchronizer(CollectiveIssuer):
     """Makes a model's buffers equal on all ranks again, after each has run its own batch."""
 
     def __init__(
-        self, owner: ScheduleParticipant, groups: MeshGroups, rules: Mapping[TensorSlot, str]
+        self, owner: CollectiveIssuer, groups: MeshGroups, rules: Mapping[TensorSlot, str]
     ) -> None:
         super().__init__(owner.schedule, owner)
         self._groups = groups

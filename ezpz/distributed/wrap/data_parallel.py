@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from ezpz.common.errors import EzpzError
-from ezpz.distributed.collective_schedule import CollectiveSchedule, ScheduleParticipant, StepPhase
+from ezpz.distributed.collective_schedule import CollectiveIssuer, CollectiveSchedule, StepPhase
 from ezpz.distributed.model_tensors import TensorSlot, find_tensor_slots
 from ezpz.distributed.process_groups import (
     MeshGroups,
@@ -44,7 +44,7 @@ class WrapOptions(NamedTuple):
     autograd_grad: str | None = None
 
 
-class DataParallelManager(ScheduleParticipant):
+class DataParallelManager(CollectiveIssuer):
     """Keeps one wrapped model's replicated parameters and its buffers the same on all ranks."""
 
     registrations = 0
@@ -163,7 +163,7 @@ class DataParallelManager(ScheduleParticipant):
         if is_training and is_changed and torch.is_grad_enabled():
             self._adopt_additions()
         if joins or combines:  # So that all ranks' calls pair up, whichever layers they use.
-            self.schedule.open_pass()
+            self.schedule.sync_pass_start()
         if combines:
             self._combiner.before_forward()
 

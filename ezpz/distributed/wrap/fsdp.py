@@ -14,7 +14,7 @@ from ezpz.distributed.wrap import precision
 from ezpz.distributed.wrap.data_parallel import DataParallelManager, WrapOptions
 from ezpz.distributed.wrap.fsdp_forward import FsdpForwardHooks
 from ezpz.distributed.wrap.fsdp_optimizers import ShardedOptimizerSteps
-from ezpz.distributed.wrap.fsdp_units import FsdpUnit, has_fsdp_unit, unmanaged_fsdp_param_groups
+from ezpz.distributed.wrap.fsdp_units import FsdpUnit, fsdp_groups_without_unit, has_fsdp_unit
 from ezpz.distributed.wrap.saving import add_gather_on_save_hooks
 from ezpz.distributed.wrap.shard_registry import ShardRegistry
 from ezpz.torch_private import DisableTorchFunctionSubclass
@@ -68,7 +68,7 @@ class FsdpModelManager(DataParallelManager):
             is_sharded = isinstance(module, FSDPModule)
             if is_sharded:
                 own_dtype, is_root = dtype if module in own_modules else None, module is self.model
-                groups = unmanaged_fsdp_param_groups(module, mesh)
+                groups = fsdp_groups_without_unit(module, mesh)
                 units[module] = [FsdpUnit(g, name, self, own_dtype, is_root) for g in groups]
                 self._units += units[module]
         for unit in self._units:
@@ -115,7 +115,7 @@ class FsdpModelManager(DataParallelManager):
         if not self._is_in_backward:
             self._is_in_backward = True
             self.schedule.enter_backward(self)
-            self.schedule.open_pass()
+            self.schedule.sync_pass_start()
             for gathered in self.gathered_units:  # For activation checkpointing.
                 gathered.use_unsharded_params()
 

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from ezpz import torch_private
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.busy_time import waiting_for_ranks
-from ezpz.distributed.collective_schedule import ScheduledCollective, ScheduleParticipant
+from ezpz.distributed.collective_schedule import CollectiveIssuer, ScheduledCollective
 from ezpz.distributed.wrap.gradient_reducer import add_post_accumulate_hook
 from ezpz.distributed.wrap.precision import HALF_DTYPES, may_gather_in_16_bits
 from ezpz.distributed.wrap.shard_origin import dtensor_like
@@ -36,7 +36,7 @@ from ezpz.torch_private import (
 _CHECKED_CALLS, _CALLS_BETWEEN_CHECKS = 8, 64
 
 
-def unmanaged_fsdp_param_groups(module: nn.Module, mesh: Any) -> list[Any]:
+def fsdp_groups_without_unit(module: nn.Module, mesh: Any) -> list[Any]:
     """Return a module's FSDP2 parameter groups on `mesh` that ezpz does not manage yet."""
     groups = torch_private.fsdp_param_groups(module)
     return [g for g in groups if type(g) is FSDPParamGroup and g.mesh_info.mesh == mesh]
@@ -129,7 +129,7 @@ class FsdpWeight(torch_private.FsdpParamMixin, FSDPParam):  # type: ignore[misc]
         return leaf
 
 
-class FsdpUnit(ScheduleParticipant):
+class FsdpUnit(CollectiveIssuer):
     """A set of parameters that FSDP gathers at once, with the state of its gather and gradients."""
 
     def __init__(

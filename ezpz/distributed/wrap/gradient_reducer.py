@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from ezpz import torch_private
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.busy_time import waiting_for_ranks
-from ezpz.distributed.collective_schedule import ScheduledCollective, ScheduleParticipant
+from ezpz.distributed.collective_schedule import CollectiveIssuer, ScheduledCollective
 from ezpz.distributed.process_groups import MeshGroups, all_reduce_over_groups, count_ranks
 from ezpz.torch_private import tensor_version
 
@@ -59,15 +59,13 @@ def add_post_accumulate_hook(
     return handle
 
 
-class GradientReducer(ScheduleParticipant):
+class GradientReducer(CollectiveIssuer):
     """Averages gradients over the ranks in buckets, while the backward pass goes on.
 
     Averaging what is equal already changes nothing, so a bucket may be reduced again at any time.
     """
 
-    def __init__(
-        self, owner: ScheduleParticipant, groups: MeshGroups, device: torch.device
-    ) -> None:
+    def __init__(self, owner: CollectiveIssuer, groups: MeshGroups, device: torch.device) -> None:
         super().__init__(owner.schedule, owner)
         self.parameters: list[torch.Tensor] = []
         self.is_deferring = False

@@ -121,7 +121,7 @@ class _StepHooks:
         # Gradients that the program set itself have come through no comparison.
         if first.schedule.backward_passes == contents.passes_at_step and not is_autograd_running():
             with first.schedule.treat_as_backward_pass(first):
-                first.schedule.open_pass()
+                first.schedule.sync_pass_start()
         contents.passes_at_step = first.schedule.backward_passes
         self._steps += 1
         if unknown and not first.schedule.is_in_backward:

@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ezpz.common.errors import EzpzError
-from ezpz.distributed.collective_schedule import ScheduleParticipant, StepPhase
+from ezpz.distributed.collective_schedule import CollectiveIssuer, StepPhase
 from ezpz.distributed.model_tensors import (
     class_before_wrapping,
     is_added_by_wrapping,
@@ -40,7 +40,7 @@ def skip_state_dict_gathering() -> Iterator[None]:
         _skips_gathering.reset(token)
 
 
-def add_gather_on_save_hooks(model: nn.Module, manager: ScheduleParticipant) -> None:
+def add_gather_on_save_hooks(model: nn.Module, manager: CollectiveIssuer) -> None:
     """Hook an FSDP model's `state_dict`, pickling and copying, so that they give full tensors."""
     outermost: list[int] = []
 
@@ -63,7 +63,7 @@ def add_gather_on_save_hooks(model: nn.Module, manager: ScheduleParticipant) -> 
 
 
 def gather_state_dict_if_needed(
-    state: dict[Any, Any], manager: ScheduleParticipant, *what: Any
+    state: dict[Any, Any], manager: CollectiveIssuer, *what: Any
 ) -> dict[Any, Any]:
     """All-gather a state dict's DTensors if only some ranks called `state_dict`; else return {}."""
     sharded: dict[Any, Any] = {k: v for k, v in state.items() if isinstance(v, DTensor)}
