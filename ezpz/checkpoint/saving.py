@@ -109,7 +109,7 @@ def save_checkpoint(
     if wait:
         save.write()
     else:
-        background.start_background_save(save.write)
+        background.run_save_in_thread(save.write)
     return root / f"step-{step}"
 
 

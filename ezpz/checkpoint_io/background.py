@@ -17,8 +17,8 @@ _thread: threading.Thread | None = None
 _failure: Exception | None = None
 
 
-def start_background_save(save: Callable[[], object]) -> None:
-    """Run `save`, which writes a checkpoint, on a thread. Wait for the previous save first."""
+def run_save_in_thread(save: Callable[[], object]) -> None:
+    """Run `save`, which writes a checkpoint, on a thread. Call `wait_for_checkpoint` first."""
     global _thread
 
     def run() -> None:

@@ -227,7 +227,7 @@ def export(
     dry_run: Annotated[bool, Option("--dry-run", help="List every file; write nothing.")] = False,
 ) -> None:
     """Pack an image, and optionally a run, into one archive to publish, as on Zenodo."""
-    from ezpz.runs.archive import collect_archive_contents, write_archive
+    from ezpz.runs.archive import collect_archive_contents, write_image_archive
     from ezpz.runs.export import ExportOptions
     from ezpz.runs.image_use import find_recorded_image
 
@@ -247,7 +247,7 @@ def export(
     options = ExportOptions(leave_out or (), allow or (), with_inputs)
     with collect_archive_contents(image, run, options, os.environ) as pack:
         if not dry_run:
-            write_archive(image, name, pack, output)
+            write_image_archive(image, name, pack, output)
         _list_pack(f"image.sif ({escape_one_line(name)})", image.size, pack, is_brief=not dry_run)
     if not dry_run:
         print_result(f"{output}: {output.stat().st_size / 1e6:,.0f} MB")

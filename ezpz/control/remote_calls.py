@@ -43,7 +43,7 @@ class HostGroup:
         return list(self.hosts) == [self.local_host]
 
 
-def find_host_group(
+def hosts_with_launcher(
     allocation: Allocation, launcher: str | None, say: Callable[[str], None]
 ) -> HostGroup:
     """Return an allocation's hosts with the launcher to reach them. ssh is the last resort."""

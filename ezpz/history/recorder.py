@@ -122,7 +122,7 @@ class History:
         self.tracker = tracker or default_tracker(project_name, backends, config, outdir)
         self._was_given_tracker = tracker is not None
         if isinstance(self.tracker, Tracker):
-            self.tracker.set_step_axis(StepAxis(past=()))
+            self.tracker.resume_step_axis(StepAxis(past=()))
         if tracker and config:
             tracker.log_config(to_config_dict(config))
         logger.info("Using History with distributed_history=%s", self.distributed_history)
@@ -189,7 +189,7 @@ class History:
         self._is_resumed, self._all_rows = True, None
         with contextlib.suppress(OSError):  # The next update tries again.
             if isinstance(self.tracker, Tracker) and self.tracker.is_active:
-                self.tracker.set_step_axis(self._journal.tracker_step_axis(with_last=is_tracked))
+                self.tracker.resume_step_axis(self._journal.tracker_step_axis(with_last=is_tracked))
             if self._lists is not None:
                 lists = self._table.values_by_metric()
                 self._lists.clear()

@@ -116,7 +116,7 @@ def add_binds_for_data_paths(
 def _paths_in_other_variables(env: Mapping[str, str]) -> Iterator[Path]:
     """Yield the paths outside the system's folders in variables that ezpz has no rule for."""
     for name, value in sorted(env.items()):
-        if not value.startswith("/") or node_binds.is_user_path_variable(name):
+        if not value.startswith("/") or node_binds.is_data_path_variable(name):
             continue
         if not (SOFTWARE_VARIABLES.fullmatch(name) or CA_BUNDLE_VARIABLES.fullmatch(name)):
             paths = paths_in_argument(value, Path("/"))

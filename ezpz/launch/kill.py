@@ -8,7 +8,7 @@ from ezpz.cluster.allocation import discover_allocation
 from ezpz.cluster.hosts import summarize_host_errors
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import print_to_stderr
-from ezpz.control.remote_calls import call_on_hosts, find_host_group
+from ezpz.control.remote_calls import call_on_hosts, hosts_with_launcher
 from ezpz.node.kill import kill_runs
 
 
@@ -27,7 +27,7 @@ def kill_launches(
     arguments, answers, errors = (text, signal_number, grace, dry_run), {}, {}
     allocation = discover_allocation(env, hostfile) if all_nodes or hostfile else None
     if allocation:
-        group = find_host_group(allocation, None, print_to_stderr)
+        group = hosts_with_launcher(allocation, None, print_to_stderr)
         results = call_on_hosts(group, kill_runs, *arguments)
         answers, errors = results.return_values_of(group.hosts), results.failed
     if not allocation or (all_nodes and not allocation.local_host):

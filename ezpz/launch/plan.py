@@ -32,7 +32,7 @@ from ezpz.launch import resources
 from ezpz.launch.request import AnyImage, EngineImage, LaunchContext, LaunchRequest
 from ezpz.launch.resources import GpuPlan, RankLayout, wants_gpus
 from ezpz.node import FABRIC_FOLDER, LITERAL_PREFIX, TASK_SCRIPT
-from ezpz.node.binds import SYSTEM_PATH, is_user_path_variable
+from ezpz.node.binds import SYSTEM_PATH, is_data_path_variable
 from ezpz.node.container_env import selects_host_net_plugin
 from ezpz.node.hf_cache import cache_variables_for_home
 from ezpz.node.hook import snapshot
@@ -542,7 +542,7 @@ def dropped_variables_message(
     """
     compilers = [name for name in ("CC", "CXX") if name in dangling]
     others = sorted(name for name in dangling if name in env and name not in compilers)
-    data = [k for k in others if is_user_path_variable(k) or not SYSTEM_PATH.match(env[k])]
+    data = [k for k in others if is_data_path_variable(k) or not SYSTEM_PATH.match(env[k])]
     important = list(dict.fromkeys([*data, *compilers, *host_only]))
     names = [*important, *sorted({*dangling} - {*important})]
     most = max(_MAX_DROPPED_NAMES, len(important))

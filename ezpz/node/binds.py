@@ -60,7 +60,7 @@ _SYSTEM_TREES = ("/bin", "/etc", "/lib", "/lib64", "/sbin", "/usr", "/venv", "/e
 _SYSTEM_FOLDERS = ("/", "/opt", "/run", "/var", "/var/lib", "/var/run")
 
 
-def is_user_path_variable(name: str) -> bool:
+def is_data_path_variable(name: str) -> bool:
     """Whether a variable names the user's own data, so that it beats the image's value."""
     kinds = (DATA_VARIABLES, _JOB_FOLDER_VARIABLES, _FILE_VARIABLES)
     return any(kind.fullmatch(name) for kind in kinds)

@@ -76,7 +76,7 @@ def open_container(
     `given` are the plan's variables, with those of `-x`. The entry's variables include them.
     """
     # A launch without an image starts sooner without these.
-    from ezpz.node.binds import find_node_binds, is_user_path_variable
+    from ezpz.node.binds import find_node_binds, is_data_path_variable
     from ezpz.node.kernel_cache import prepare_compiler_caches
     from ezpz.yeet.destination import local_staged_path, lock_staged_image
 
@@ -120,7 +120,7 @@ def open_container(
         }
         changes = {}
         for key, value in entry.env.items():
-            is_users_choice = key in host_env and is_user_path_variable(key)
+            is_users_choice = key in host_env and is_data_path_variable(key)
             if not is_users_choice or has_apptainer_override(key, host_env):
                 changes[key] = value
         for key, value in ours.items():

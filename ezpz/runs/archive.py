@@ -19,7 +19,7 @@ from ezpz.common.output import escape_one_line
 from ezpz.common.text import JSON_LIMIT, LimitError, format_version, read_json
 from ezpz.images.contents import diff_mappings
 from ezpz.runs.export import CODE, RECORD, ArchiveContents, ExportOptions, walk_files_and_links
-from ezpz.runs.hf_revisions import hf_download_commands
+from ezpz.runs.hf_revisions import hf_download_hints
 from ezpz.runs.inputs import is_input_in_command
 from ezpz.runs.record import Record, read_record
 from ezpz.store import SifImage, Store, check_image_tag, is_image_tag, sha256_of
@@ -62,7 +62,7 @@ def collect_archive_contents(
         yield contents
 
 
-def write_archive(image: SifImage, name: str, contents: ArchiveContents, file: Path) -> None:
+def write_image_archive(image: SifImage, name: str, contents: ArchiveContents, file: Path) -> None:
     """Write an image and a run's files to a tar file. Importing it tags the image as `name`."""
     size = image.size + sum(path.stat().st_size for path in contents.files.values())
     _require_space(file.absolute().parent, size)
@@ -104,7 +104,7 @@ def _describe_lacks(record: Record) -> str:
     for name, why in record["lacks"].items():
         is_named = is_input_in_command(listed, name) or name in record["command"]
         lines.append(f"{name}, which the command names: {why}" if is_named else f"{name}: {why}")
-    lines += hf_download_commands(listed.get("hub", {}))
+    lines += hf_download_hints(listed.get("hub", {}))
     lines += [f"{name} as it ran: a secret was taken out" for name in record["packed_as_edited"]]
     lines += [f"the value of {k}: a secret" for k, v in record["exports"].items() if hidden in v]
     if any(hidden in word for word in record["command"]):

@@ -19,7 +19,7 @@ from ezpz.common.text import read_text
 from ezpz.engines import find_unsquashfs
 from ezpz.project.code import matches_path_pattern, repository_commits
 from ezpz.runs import inputs
-from ezpz.runs.hf_revisions import hf_download_commands
+from ezpz.runs.hf_revisions import hf_download_hints
 from ezpz.runs.metrics import RecordedMetrics
 from ezpz.runs.record import Record
 from ezpz.runs.secret_scan import find_secret, find_secret_in_file
@@ -235,7 +235,7 @@ class ArchiveContents:
             self.to_fetch.append(f"{list_briefly(others)}, if the code reads them")
         for why in filter(lacking, (_TOO_MANY, _LEADS_OUT, _SUBMODULE)):
             self.to_fetch.append(f"{list_briefly(lacking(why))} ({why})")
-        self.to_fetch += hf_download_commands(listed.get("hub", {}))
+        self.to_fetch += hf_download_hints(listed.get("hub", {}))
         if private := sorted(lacking(KEPT_PRIVATE)):
             self.warnings.append(
                 f"the archive goes without {list_briefly(private, 20)}, which you keep private; "

@@ -20,7 +20,7 @@ def _download_command(repository: str, revision: str) -> str:
     return f"`hf download {name.replace('--', '/')}{repo_type} --revision {revision}`"
 
 
-def hf_download_commands(used: Revisions) -> Iterator[str]:
+def hf_download_hints(used: Revisions) -> Iterator[str]:
     """Yield a line with the `hf download` command for each Hugging Face revision in `used`."""
     for repository, revisions in used.items():
         for revision in revisions:

@@ -218,7 +218,7 @@ class Tracker:
             for thread in self._threads:
                 thread.submit(TrackerUpdate(dict(plain), step, commit, time.time(), x))
 
-    def set_step_axis(self, axis: StepAxis) -> None:
+    def resume_step_axis(self, axis: StepAxis) -> None:
         """Make a resumed run's charts continue from its earlier steps, which are not resent."""
         self._axis = axis
 

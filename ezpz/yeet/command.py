@@ -17,7 +17,7 @@ from ezpz.common.errors import EzpzError, UsageError
 from ezpz.common.files import atomic_write
 from ezpz.common.output import print_json, print_result, say
 from ezpz.control.gathering import HostResults
-from ezpz.control.remote_calls import call_on_hosts, find_host_group
+from ezpz.control.remote_calls import call_on_hosts, hosts_with_launcher
 from ezpz.store import Store, expand_user
 from ezpz.yeet import sources
 from ezpz.yeet.broadcast import broadcast, broadcast_progress
@@ -52,7 +52,7 @@ def yeet_source(name: str | None, options: YeetOptions) -> None:
     """Broadcast an image, a path, or by default the active environment, and print the result."""
     started = time.monotonic()
     allocation = discover_allocation(options.env, options.hostfile, options.site)
-    hosts, group = allocation.hosts, find_host_group(allocation, options.launcher, _say)
+    hosts, group = allocation.hosts, hosts_with_launcher(allocation, options.launcher, _say)
     needed = _nodes_needed(len(hosts), options)
     destination = options.destination and expand_user(options.destination)
     name = name or str(sources.require_active_python_env(options.env))
@@ -146,7 +146,7 @@ def _conclude(hosts: Sequence[str], results: HostResults, needed: int, folder: P
 def show_or_clean_node_caches(clean: bool, options: YeetOptions) -> None:
     """Print the container images cached on each node's disk. `clean` removes those not in use."""
     allocation = discover_allocation(options.env, options.hostfile, options.site)
-    group = find_host_group(allocation, options.launcher, _say)
+    group = hosts_with_launcher(allocation, options.launcher, _say)
     stage_dir = find_image_stage_dir(allocation)
     results = call_on_hosts(group, list_or_clean_images, stage_dir, clean and not options.dry_run)
     caches = results.return_values_of(group.hosts)
