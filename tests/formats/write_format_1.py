@@ -43,6 +43,6 @@ if rank == 0:
 
     data = bytes(range(256)) * 600
     Path("scratch/image").write_bytes(data)
-    ImageSource(Path("scratch/image"), hashlib.sha256(data).hexdigest(), folder).chunk_digests()
+    ImageSource(Path("scratch/image"), hashlib.sha256(data).hexdigest(), folder).manifest()
     shutil.rmtree("scratch")
 ezpz.cleanup()
