@@ -15,7 +15,7 @@ from ezpz.distributed.parallel_mesh import (
 
 
 def get_tensor_parallel_group() -> ProcessGroup:
-    """Return this rank's tensor parallel process group."""
+    """Return this rank's tensor parallel process group. Raise if none was set up."""
     return get_device_mesh().get_group("tp")
 
 
@@ -25,7 +25,7 @@ def get_tensor_parallel_rank() -> int:
 
 
 def get_tensor_parallel_ranks() -> list[int]:
-    """Return the global ranks in this rank's tensor parallel group."""
+    """Return the global ranks in this rank's tensor parallel group. Raise if none was set up."""
     return dist.get_process_group_ranks(get_tensor_parallel_group())
 
 
@@ -35,60 +35,60 @@ def get_tensor_parallel_world_size() -> int:
 
 
 def get_data_parallel_group() -> ProcessGroup:
-    """Return this rank's data parallel process group."""
+    """Return this rank's data parallel process group. Raise if none was set up."""
     return get_device_mesh().get_group("dp")
 
 
 def get_data_parallel_rank() -> int:
-    """Return this rank's number in its data parallel group."""
+    """Return this rank's number in its data parallel group. Raise if none was set up."""
     return get_data_parallel_group().rank()
 
 
 def get_data_parallel_ranks() -> list[int]:
-    """Return the global ranks in this rank's data parallel group."""
+    """Return the global ranks in this rank's data parallel group. Raise if none was set up."""
     return dist.get_process_group_ranks(get_data_parallel_group())
 
 
 def get_data_parallel_world_size() -> int:
-    """Return the number of ranks in a data parallel group."""
+    """Return the number of ranks in a data parallel group. Raise if none was set up."""
     return get_data_parallel_group().size()
 
 
 def get_pipeline_parallel_group() -> ProcessGroup:
-    """Return this rank's pipeline parallel process group."""
+    """Return this rank's pipeline parallel process group. Raise if none was set up."""
     return get_device_mesh().get_group("pp")
 
 
 def get_pipeline_parallel_rank() -> int:
-    """Return this rank's number in its pipeline parallel group."""
+    """Return this rank's number in its pipeline parallel group. Raise if none was set up."""
     return get_pipeline_parallel_group().rank()
 
 
 def get_pipeline_parallel_ranks() -> list[int]:
-    """Return the global ranks in this rank's pipeline parallel group."""
+    """Return the global ranks in this rank's pipeline parallel group. Raise if none was set up."""
     return dist.get_process_group_ranks(get_pipeline_parallel_group())
 
 
 def get_pipeline_parallel_world_size() -> int:
-    """Return the number of ranks in a pipeline parallel group."""
+    """Return the number of ranks in a pipeline parallel group. Raise if none was set up."""
     return get_pipeline_parallel_group().size()
 
 
 def get_context_parallel_group() -> ProcessGroup:
-    """Return this rank's context parallel process group."""
+    """Return this rank's context parallel process group. Raise if none was set up."""
     return get_device_mesh().get_group("cp")
 
 
 def get_context_parallel_rank() -> int:
-    """Return this rank's number in its context parallel group."""
+    """Return this rank's number in its context parallel group. Raise if none was set up."""
     return get_context_parallel_group().rank()
 
 
 def get_context_parallel_ranks() -> list[int]:
-    """Return the global ranks in this rank's context parallel group."""
+    """Return the global ranks in this rank's context parallel group. Raise if none was set up."""
     return dist.get_process_group_ranks(get_context_parallel_group())
 
 
 def get_context_parallel_world_size() -> int:
-    """Return the number of ranks in a context parallel group."""
+    """Return the number of ranks in a context parallel group. Raise if none was set up."""
     return get_context_parallel_group().size()

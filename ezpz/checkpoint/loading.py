@@ -18,7 +18,7 @@ from ezpz.checkpoint_io.folders import CheckpointFiles
 from ezpz.checkpoint_io.reader import CheckpointReader, SavedObjectReader, StoredLayouts
 from ezpz.checkpoint_io.tensors import NAN_FILLED_MESSAGE, Tensors, fill_with_nan
 from ezpz.common.errors import EzpzError
-from ezpz.distributed.collective_schedule import called_on_all_ranks
+from ezpz.distributed.collective_schedule import join_collectives_first
 from ezpz.distributed.collective_step import AllRanksRunner
 from ezpz.distributed.devices import current_device
 from ezpz.distributed.model_tensors import unwrap_model
@@ -42,7 +42,7 @@ class _PreparedLoad(NamedTuple):
     random_state: Any
 
 
-@called_on_all_ranks
+@join_collectives_first
 def load_checkpoint(
     directory: str | os.PathLike[str],
     model: nn.Module,

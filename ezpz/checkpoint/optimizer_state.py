@@ -35,7 +35,7 @@ from ezpz.checkpoint_io.tensors import (
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.devices import current_device
 from ezpz.distributed.wrap.replaced_parameters import point_optimizer_at_sharded_parameters
-from ezpz.distributed.wrap.sharded_tensor import as_sharded_optimizer_state, is_sharded
+from ezpz.distributed.wrap.sharded_tensor import as_sharded_optimizer_state, is_sharded_tensor
 from ezpz.torch_private import accepts_load_state_dict_hooks, local_tensor, pytree
 
 _Spec = dict[str, Any]
@@ -262,7 +262,7 @@ def _like_fresh_state(tensor: torch.Tensor, parameters: Iterable[Any]) -> torch.
     `zeros_like(parameter)` does, while a plain DTensor answers `.norm().item()` for its own shard.
     """
     if isinstance(tensor, DTensor) and not _has_opaque_shard(tensor):
-        for parameter in filter(is_sharded, parameters):
+        for parameter in filter(is_sharded_tensor, parameters):
             if _is_sharded_like(tensor, parameter):
                 return as_sharded_optimizer_state(tensor, parameter)
     return tensor

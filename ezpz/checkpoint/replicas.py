@@ -41,7 +41,9 @@ def stage_count_if_keys_collide(collective: AllRanksRunner, names: Iterable[str]
     if stages == 1:
         return None
     own = {(name, pipeline_stage()) for name in names}
-    collide = collective.reduce(lambda: own, operator.or_, lambda all_: len(dict(all_)) < len(all_))
+    collide = collective.run_and_reduce(
+        lambda: own, operator.or_, lambda all_: len(dict(all_)) < len(all_)
+    )
     return stages if collide else None
 
 
@@ -115,4 +117,4 @@ def compare_replicas(
                 not_on_all_ranks.add(name)
         return ReplicaDifferences(first_digests, sorted(per_rank), not_on_all_ranks)
 
-    return digests, collective.reduce(own, merge, decide)
+    return digests, collective.run_and_reduce(own, merge, decide)

@@ -29,7 +29,7 @@ from ezpz.checkpoint_io.reader import pipeline_key_prefix
 from ezpz.checkpoint_io.tensors import Tensors, find_nonfinite_tensors
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import HeldLock
-from ezpz.distributed.collective_schedule import called_on_all_ranks
+from ezpz.distributed.collective_schedule import join_collectives_first
 from ezpz.distributed.collective_step import AllRanksRunner
 from ezpz.distributed.model_tensors import unwrap_model
 from ezpz.log import get_logger
@@ -40,7 +40,7 @@ logger = get_logger(__name__)
 _CALL = "save_checkpoint"
 
 
-@called_on_all_ranks
+@join_collectives_first
 def save_checkpoint(
     directory: str | os.PathLike[str],
     model: nn.Module,
@@ -118,7 +118,7 @@ def _agree_on_opaque_shards(collective: AllRanksRunner, parts: Parts) -> None:
     optimizers = {
         label: part for label, part in parts.items() if isinstance(part, OptimizerCheckpointer)
     }
-    opaque = collective.reduce(
+    opaque = collective.run_and_reduce(
         lambda: {label for label, part in optimizers.items() if part.has_tensor_subclass_shards()},
         operator.or_,
         lambda labels: labels,
@@ -198,10 +198,10 @@ class _Save(DefaultSavePlanner):
             self._writer.per_thread_copy_ahead = 0
         try:
             self._record["per_rank"] = snapshot.find_rank_differences(collective)
-            plan = collective.scatter(
+            plan = collective.run_and_scatter(
                 lambda: snapshot.make_save_plan(collective.rank), self._plan_all_ranks
             )
-            collective.reduce(lambda: [self._write_data(plan)], operator.add, self._finish)
+            collective.run_and_reduce(lambda: [self._write_data(plan)], operator.add, self._finish)
         except EzpzError:
             if collective.rank == 0:
                 shutil.rmtree(self.partial, ignore_errors=True)

@@ -433,7 +433,7 @@ class CollectiveSchedule:
             self.training_forwards if self.steps else 0,
             self.zero_grads,
             self.last_model,
-            self._deadlocks.collective_count(),
+            self._deadlocks.collectives_since_sync(),
             bool(self._pass and self._pass.has_failed),
         )
         own = (position, self._tree.rank)
@@ -641,8 +641,8 @@ def join_pending_collectives(call: str, phase: StepPhase = StepPhase.WAITING) ->
             schedule.sync_ranks(phase, call)
 
 
-def called_on_all_ranks(function: Callable[P, R]) -> Callable[P, R]:
-    """Decorate a call of all ranks, so that an early one joins the others' model collectives."""
+def join_collectives_first(function: Callable[P, R]) -> Callable[P, R]:
+    """Decorate a function that all ranks call, to first join slower ranks' model collectives."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -27,17 +27,17 @@ class AllRanksRunner:
 
     def on_rank_zero(self, action: Callable[[], R]) -> R:
         """Run `action` on rank 0 once all ranks have arrived, and return its result on all."""
-        return self.reduce(lambda: None, lambda *_: None, lambda _: action())
+        return self.run_and_reduce(lambda: None, lambda *_: None, lambda _: action())
 
     def on_every_rank(self, action: Callable[[], T]) -> T:
         """Run `action` on every rank, and return this rank's result once all have succeeded."""
         own: list[T] = []
-        self.reduce(lambda: own.append(action()), lambda *_: None, lambda _: None)
+        self.run_and_reduce(lambda: own.append(action()), lambda *_: None, lambda _: None)
         return own[0]
 
-    def scatter(self, action: Callable[[], T], decide: Callable[[list[T]], list[R]]) -> R:
+    def run_and_scatter(self, action: Callable[[], T], decide: Callable[[list[T]], list[R]]) -> R:
         """Run `action` on every rank, and return this rank's item of rank 0's `decide(results)`."""
-        shares: dict[int, R] = self.reduce(
+        shares: dict[int, R] = self.run_and_reduce(
             lambda: [action()],
             operator.add,
             lambda results: dict(enumerate(decide(results))),
@@ -45,7 +45,7 @@ class AllRanksRunner:
         )
         return shares[self.rank]
 
-    def reduce(
+    def run_and_reduce(
         self,
         action: Callable[[], T],
         combine: Callable[[T, T], T],

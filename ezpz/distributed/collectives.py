@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from ezpz.distributed import mpi
 from ezpz.distributed.busy_time import waiting_for_ranks
-from ezpz.distributed.collective_schedule import called_on_all_ranks, join_pending_collectives
+from ezpz.distributed.collective_schedule import join_collectives_first, join_pending_collectives
 from ezpz.distributed.devices import GPU_DEVICE_TYPES, current_device
 from ezpz.distributed.setup import setup_torch
 from ezpz.distributed.world import get_world_size
@@ -60,7 +60,7 @@ def barrier(group: Any = None, implementation: str | None = None) -> None:
         dist.barrier(group)
 
 
-@called_on_all_ranks
+@join_collectives_first
 def broadcast(obj: T, root: int = 0) -> T:
     """Return `root`'s object on every rank, with its GPU tensors on that rank's own GPU."""
     if not 0 <= root < get_world_size():
@@ -77,7 +77,7 @@ def broadcast(obj: T, root: int = 0) -> T:
     return obj if is_root else pickle.loads(box[0])
 
 
-@called_on_all_ranks
+@join_collectives_first
 def all_reduce(obj: Any, op: Any = None, implementation: str | None = None) -> Any:
     """Return the sum over all ranks. `op` is another MPI or torch operation, or its name."""
     name = _operation_name(op)

@@ -44,7 +44,7 @@ class DeadlockDetector:
     def _total(self) -> int:
         return sum(map(started_collective_count, self._groups))
 
-    def collective_count(self) -> int:
+    def collectives_since_sync(self) -> int:
         """Return how many torch collectives this rank has begun since the ranks last synced."""
         return self._total() - self._total_when_met
 
@@ -54,7 +54,8 @@ class DeadlockDetector:
         began = time.monotonic()
 
         def on_notice(rank: int, count: int) -> None:
-            if count > self.collective_count() and time.monotonic() - began > _FRESH_AFTER_SECONDS:
+            is_behind = count > self.collectives_since_sync()
+            if is_behind and time.monotonic() - began > _FRESH_AFTER_SECONDS:
                 self._tree.close()  # The ranks that wait for this one then fail too.
                 raise EzpzError(deadlock_message(self._tree.rank, rank))
 
@@ -65,7 +66,7 @@ class DeadlockDetector:
     def _tell_neighbours(self) -> None:
         last_meetings = last_count = notices = 0
         while not self._closed.wait(_TICK_SECONDS) and dist.group.WORLD is self._tree.world:
-            meetings, count = self._meetings, self.collective_count()
+            meetings, count = self._meetings, self.collectives_since_sync()
             if meetings != last_meetings:
                 notices = 0
             is_stuck = count and (meetings, count) == (last_meetings, last_count)

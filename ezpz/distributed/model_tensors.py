@@ -127,13 +127,13 @@ def view_as_original_class(module: nn.Module) -> Any:
     return view
 
 
-def pickle_as_original_class(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+def reduce_ex_as_original_class(module: nn.Module, protocol: int) -> tuple[Any, ...]:
     """Do a wrapped module's `__reduce_ex__`, so that it is loaded with its original class."""
     rebuild = copyreg._reconstructor  # type: ignore[attr-defined]
     return rebuild, (class_before_wrapping(module), object, None), module.__getstate__()
 
 
-def is_from_package(hook: object, *packages: str) -> bool:
+def is_hook_from_package(hook: object, *packages: str) -> bool:
     """Say whether a callable is defined in a module whose name begins with one of `packages`."""
     function = hook.func if isinstance(hook, functools.partial) else hook
     return str(getattr(function, "__module__", "")).startswith(packages)
@@ -141,4 +141,4 @@ def is_from_package(hook: object, *packages: str) -> bool:
 
 def is_added_by_wrapping(hook: object) -> bool:
     """Say whether FSDP or `wrap_model` has put this hook or method on a module."""
-    return is_from_package(hook, "torch.distributed.fsdp", "ezpz.distributed")
+    return is_hook_from_package(hook, "torch.distributed.fsdp", "ezpz.distributed")

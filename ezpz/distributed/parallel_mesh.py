@@ -58,7 +58,7 @@ def destroy_tensor_parallel() -> None:
 
 
 def get_device_mesh() -> DeviceMesh:
-    """Return the mesh of all ranks, with the dimensions "dp", "pp", "cp" and "tp"."""
+    """Return the mesh of all ranks, by "dp", "pp", "cp" and "tp". Raise if none was set up."""
     if _mesh is None:
         raise EzpzError(
             "there are no parallel groups; pass tensor_parallel_size to ezpz.setup_torch(), "

@@ -226,7 +226,7 @@ def cleanup() -> None:
         wait_for_checkpoint()
     # After a crash, the ranks' disagreement would hide the program's own error.
     if not (has_failed or has_crashed()):
-        with contextlib.suppress(tcp_tree.RankMissing):  # A rank that has ended needs no help.
+        with contextlib.suppress(tcp_tree.RankSkippedCall):  # A rank that has ended needs no help.
             join_pending_collectives("ezpz.cleanup()")
     # A GPU backend would first wait for collectives that the other ranks may never finish.
     if not dist.is_initialized() or (has_failed and dist.get_backend() != "gloo"):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ezpz.common.errors import EzpzError
-from ezpz.distributed.collective_schedule import called_on_all_ranks
+from ezpz.distributed.collective_schedule import join_collectives_first
 from ezpz.distributed.collectives import collective_device
 from ezpz.torch_private import is_dataloader_signal_handler
 
@@ -17,7 +17,7 @@ _listening = False
 _signalled = False
 
 
-@called_on_all_ranks
+@join_collectives_first
 def should_stop() -> bool:
     """Return True, on all ranks at the same call, once any has had SIGTERM or SIGUSR1.
 

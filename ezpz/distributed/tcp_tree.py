@@ -40,7 +40,7 @@ _generations: collections.Counter[str] = collections.Counter()
 _all_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
-class RankMissing(EzpzError):
+class RankSkippedCall(EzpzError):
     """Raised when some rank did not make a call that all ranks must make."""
 
 
@@ -80,7 +80,7 @@ class TcpTree:
         self._in_use = threading.Lock()
         self._sockets: dict[int, socket.socket] = {}
         self._selector = selectors.PollSelector()
-        self._failure: RankMissing | None = None
+        self._failure: RankSkippedCall | None = None
         self._has_met = False
         self._awaited: list[int] = []
         if self.size > 1:
@@ -206,7 +206,7 @@ class TcpTree:
                     values[key.data] = value
         return [values[rank] for rank in ranks]
 
-    def _explain(self, timeout: float | None) -> RankMissing:
+    def _explain(self, timeout: float | None) -> RankSkippedCall:
         """Name the ranks at fault. A silent one may itself be waiting, and says so in the store."""
         self.close()
         absent = self._awaited
@@ -220,8 +220,8 @@ class TcpTree:
             absent = sorted(set(map(int, self._store.get("absent").split())))
         names = compress_hostlist(map(str, absent)).strip("[]")
         who = f"{'ranks' if len(absent) > 1 else 'rank'} {names}" if absent else "another rank"
-        what = f"did not call it within {timeout:g} s" if timeout else "failed or ended first"
-        return RankMissing(f"every rank must call {self._purpose}, but {who} skipped it: {what}")
+        why = f"did not call it within {timeout:g} s" if timeout else "failed or ended first"
+        return RankSkippedCall(f"every rank must call {self._purpose}, but {who} skipped it: {why}")
 
     def close(self) -> None:
         """Close this rank's connections, which makes its neighbours' exchanges fail."""

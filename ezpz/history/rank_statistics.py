@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ezpz.distributed import world
 from ezpz.distributed.busy_time import ComputeTimer, time_model_collectives, waiting_for_ranks
 from ezpz.distributed.collective_schedule import StepPhase, join_pending_collectives
-from ezpz.distributed.tcp_tree import RankMissing, TcpTree, get_tcp_tree
+from ezpz.distributed.tcp_tree import RankSkippedCall, TcpTree, get_tcp_tree
 from ezpz.history.slow_ranks import RankComputeTimes, SlowRankDetector, SlowRankTally
 from ezpz.log import get_logger
 from ezpz.utils.formatting import STATISTICS
@@ -144,7 +144,7 @@ class CrossRankStatistics:
         join_pending_collectives(_PURPOSE, StepPhase.PASSING_BY)
         answer = get_tcp_tree(_PURPOSE).exchange(own, _Message.merged, self._decide, timeout)
         if isinstance(answer, str):
-            raise RankMissing(f"every rank must call {_PURPOSE}, but {answer} skipped a call")
+            raise RankSkippedCall(f"every rank must call {_PURPOSE}, but {answer} skipped a call")
         self._detector.compare_with_other_ranks(busy_time, answer)
         for key in row.keys() & self._statistics.keys():  # The user's own `loss/max` stays theirs.
             del self._statistics[key]

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ezpz import torch_private
-from ezpz.distributed.model_tensors import pickle_as_original_class, view_as_original_class
+from ezpz.distributed.model_tensors import reduce_ex_as_original_class, view_as_original_class
 from ezpz.distributed.wrap.gradient_reducer import BUCKET_BYTES
 from ezpz.log import get_logger
 
@@ -144,7 +144,7 @@ def _subclass(plain: type[nn.Module], names: tuple[str, ...]) -> type[nn.Module]
         **{name: members[name] for name in names},
         "_ezpz_plain_class": plain,
         "__module__": plain.__module__,
-        "__reduce_ex__": pickle_as_original_class,
+        "__reduce_ex__": reduce_ex_as_original_class,
         "__jit_unused_properties__": [*getattr(plain, "__jit_unused_properties__", ()), "module"],
     }
     return type(plain.__name__, (plain,), namespace)

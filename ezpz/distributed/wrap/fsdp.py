@@ -55,7 +55,7 @@ class FsdpModelManager(DataParallelManager):
         for parameter in self.reducer.parameters:
             parameter.data = parameter.data.to(device)
         if dtype in precision.HALF_DTYPES:
-            precision.promote_mixed_dtypes(model)
+            precision.add_dtype_promotion_hooks(model)
         add_gather_on_save_hooks(model, self)
 
     def _make_units(

@@ -17,7 +17,7 @@ from torch import nn
 
 from ezpz import torch_private
 from ezpz.common.errors import EzpzError
-from ezpz.distributed.model_tensors import is_from_package, view_as_original_class
+from ezpz.distributed.model_tensors import is_hook_from_package, view_as_original_class
 from ezpz.distributed.wrap import precision
 from ezpz.distributed.wrap.fsdp_units import FsdpUnit
 from ezpz.torch_private import (
@@ -100,7 +100,7 @@ class FsdpForwardHooks:
         module.register_forward_hook(prepare_backward)
         # FSDP's own hook goes last, so that the program's hooks see the whole weights.
         for key, hook in list(forward_hooks(module).items()):
-            if is_from_package(hook, "torch.distributed.fsdp"):
+            if is_hook_from_package(hook, "torch.distributed.fsdp"):
                 forward_hooks(module).move_to_end(key)
         module.register_forward_hook(leave, always_call=True)
 
@@ -206,7 +206,9 @@ class _SideOutputs:
         for index, part in enumerate(self._parts[1:], 1):
             hooks = forward_hooks(part)
             if len(hooks) != self._hook_counts[index]:
-                is_built_in = all(is_from_package(h, "torch.", "ezpz.") for h in hooks.values())
+                is_built_in = all(
+                    is_hook_from_package(h, "torch.", "ezpz.") for h in hooks.values()
+                )
                 if not is_built_in and self._follow_call not in hooks.values():
                     part.register_forward_hook(self._follow_call)
                 self._hook_counts[index] = len(hooks)

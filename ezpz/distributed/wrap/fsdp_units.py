@@ -328,7 +328,7 @@ class FsdpUnit(CollectiveIssuer):
             self.registry.compare_write_across_ranks(weight.name, [whole.detach()])
         shard.copy_(torch.where(new == shard.to(new.dtype), shard, new))
         is_fresh = self._gathered_at == self._shards_version()
-        self.registry.count_write()
+        self.registry.count_and_hash_write()
         if is_fresh:
             self._gathered_at = self._shards_version()
 

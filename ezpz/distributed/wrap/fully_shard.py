@@ -25,7 +25,7 @@ from ezpz.distributed.process_groups import creating_process_groups
 from ezpz.distributed.wrap import precision
 from ezpz.distributed.wrap.fsdp_units import GatheredParameter
 from ezpz.distributed.wrap.replaced_parameters import redirect_replaced_parameter
-from ezpz.distributed.wrap.sharded_tensor import is_sharded
+from ezpz.distributed.wrap.sharded_tensor import is_sharded_tensor
 from ezpz.log import get_logger
 from ezpz.torch_private import own_parameters
 
@@ -159,10 +159,10 @@ def shard_in_place(
             precision.upcast_trainable_weights(module)
         # FSDP cannot split a parameter with no dimension, nor a complex one.
         ignored = {p for p in module.parameters() if not p.ndim or p.is_complex()}
-        ignored |= {p for p in module.parameters() if is_sharded(p)}  # Another model's.
+        ignored |= {p for p in module.parameters() if is_sharded_tensor(p)}  # Another model's.
         ignored |= set(options.get("ignored_params") or ())
         slots = [slot for slot in find_tensor_slots(module) if slot.is_parameter]
-        before = {slot: slot.tensor for slot in slots if not is_sharded(slot.tensor)}
+        before = {slot: slot.tensor for slot in slots if not is_sharded_tensor(slot.tensor)}
         for tensor in before.values():
             if not tensor.is_contiguous():
                 tensor.data = tensor.data.contiguous()

@@ -12,14 +12,14 @@ from torch.distributed.tensor import DTensor
 
 from ezpz.common.errors import EzpzError
 from ezpz.distributed import model_tensors
-from ezpz.distributed.collective_schedule import called_on_all_ranks
+from ezpz.distributed.collective_schedule import join_collectives_first
 from ezpz.distributed.collective_step import AllRanksRunner
 from ezpz.distributed.devices import to_dtype
 from ezpz.distributed.wrap.saving import skip_state_dict_gathering
 from ezpz.torch_private import module_inside_compiled, own_children
 
 
-@called_on_all_ranks
+@join_collectives_first
 @torch.no_grad()
 def save_pretrained(
     model: nn.Module,

@@ -110,7 +110,7 @@ def compute_under_autocast(model: nn.Module, dtype: torch.dtype) -> None:
     """Let a model whose trainable weights were made fp32 go on computing in `dtype`."""
     if not isinstance(vars(model).get("forward"), _AutocastForward):
         vars(model)["forward"] = _AutocastForward(model, dtype)
-        promote_mixed_dtypes(model)
+        add_dtype_promotion_hooks(model)
 
 
 class _AutocastForward:
@@ -133,7 +133,7 @@ class _AutocastForward:
             return self._forward()(*args, **kwargs)
 
 
-def promote_mixed_dtypes(model: nn.Module) -> None:
+def add_dtype_promotion_hooks(model: nn.Module) -> None:
     """Have layers outside autocast compute in the wider dtype of their input and their weight."""
     for layer in model.modules():
         if isinstance(layer, (*_MATRIX_LAYERS, *_NORM_LAYERS)):

@@ -20,9 +20,9 @@ from ezpz.distributed.collective_schedule import CollectiveIssuer, StepPhase
 from ezpz.distributed.model_tensors import (
     class_before_wrapping,
     is_added_by_wrapping,
-    pickle_as_original_class,
+    reduce_ex_as_original_class,
 )
-from ezpz.distributed.wrap.sharded_tensor import gather_detached, is_sharded
+from ezpz.distributed.wrap.sharded_tensor import gather_detached, is_sharded_tensor
 from ezpz.torch_private import attributes_added_by_torch
 
 _MAX_GPU_BYTES = 2**30
@@ -71,7 +71,7 @@ def gather_state_dict_if_needed(
         return {}
     if manager.schedule.sync_ranks(StepPhase.STATE_DICT, manager.number, *what):
         return {}
-    if not all(map(is_sharded, sharded.values())):
+    if not all(map(is_sharded_tensor, sharded.values())):
         raise EzpzError(
             "only some ranks take this tensor parallel or quantised state_dict, and each has a "
             "part; call ezpz.save_checkpoint or ezpz.save_pretrained on every rank"
@@ -85,16 +85,16 @@ def gather_state_dict_if_needed(
 
 
 def _pickle_whole(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-    return pickle_as_original_class(_unwrapped_copy(module, torch.device("cpu"), {}), protocol)
+    return reduce_ex_as_original_class(_unwrapped_copy(module, torch.device("cpu"), {}), protocol)
 
 
 def _unwrapped_copy(model: nn.Module, device: torch.device | None, memo: dict[int, Any]) -> Any:
     """Return an ordinary module with whole weights, as if the model had never been wrapped."""
     for name, parameter in model.named_parameters():
-        if is_sharded(parameter) and id(parameter) not in memo:
+        if is_sharded_tensor(parameter) and id(parameter) not in memo:
             whole = gather_detached(parameter).to(device)
             memo[id(parameter)] = nn.Parameter(whole, parameter.requires_grad)
-        elif isinstance(parameter, DTensor) and not is_sharded(parameter):
+        elif isinstance(parameter, DTensor) and not is_sharded_tensor(parameter):
             raise EzpzError(
                 f"{name} is tensor parallel, so the model cannot be copied or pickled; copy it "
                 "before splitting it, and save it with ezpz.save_checkpoint"

@@ -64,7 +64,7 @@ class ShardOrigin:
         """A token that changes whenever the sharded tensor's values do, to detect stale copies."""
         return self.registry.write_counters(self.key) if self.is_model_alias else self.identity
 
-    def frozen_copy(self) -> "ShardOrigin":
+    def snapshot(self) -> "ShardOrigin":
         """Return a record of how to get the tensor's present values, unaffected by later writes."""
         registry = self.registry
         if self.key and self.is_model_alias:
@@ -144,7 +144,7 @@ def all_gather_dtensor(tensor: Any, device: torch.device) -> torch.Tensor:
 
 
 def _gather_by_key(registry: Any, key: ShardKey) -> torch.Tensor:
-    registry.schedule.wait_for_turn(registry.describe_all_gather(key))
+    registry.schedule.wait_for_turn(registry.all_gather_request(key))
     tensor = registry.find_tensor(key)
     return all_gather_dtensor(tensor, registry.device).to(local_tensor(tensor).device)
 
@@ -163,7 +163,7 @@ def gather_tensor_by_id(
 
 def gather_sharded_tensor(tensor: Any, origin: ShardOrigin, name: str) -> torch.Tensor:
     """All-gather or recompute a sharded tensor in full. Errors name the torch function `name`."""
-    registry, compute = origin.registry, origin.frozen_copy().compute
+    registry, compute = origin.registry, origin.snapshot().compute
     registry.schedule.require_training_thread()
     if compute:
         return compute()

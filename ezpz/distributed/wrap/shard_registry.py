@@ -79,8 +79,8 @@ class ShardRegistry:
             return self._gradient_version, self.schedule.backward_passes
         return (self.weight_version,)
 
-    def describe_all_gather(self, key: ShardKey, shortcut: str = "") -> ScheduledCollective:
-        """Describe a tensor's all-gather. If all ranks name one `shortcut` op, that replaces it."""
+    def all_gather_request(self, key: ShardKey, shortcut: str = "") -> ScheduledCollective:
+        """Return a request to gather a tensor. A `shortcut` op that all ranks name replaces it."""
         kind, *which = key
         return ScheduledCollective(self.number, kind, (shortcut, *which))
 
@@ -102,7 +102,7 @@ class ShardRegistry:
         """Record a coming in-place write to a sharded tensor, to check that all ranks make it."""
         is_weight = key is not None and key[0] == "weight"
         self.schedule.before_shard_write(id(self.weights[key[1]]) if key and is_weight else None)
-        self.count_write(numbers, changes_weights=key is not None and key[0] != "gradient")
+        self.count_and_hash_write(numbers, to_weights=key is not None and key[0] != "gradient")
         if key is None:
             self.other_writes += 1
             self.compare_write_across_ranks("a tensor that was computed from sharded ones", wholes)
@@ -112,9 +112,9 @@ class ShardRegistry:
         name = self.weights[key[1]].name
         self.compare_write_across_ranks(name if is_weight else f"the {key[0]} of {name}", wholes)
 
-    def count_write(self, numbers: Sequence[float] = (), changes_weights: bool = True) -> None:
-        """Hash an in-place write's scalar operands, to check later that all ranks wrote alike."""
-        if changes_weights:
+    def count_and_hash_write(self, numbers: Sequence[float] = (), to_weights: bool = True) -> None:
+        """Count an in-place write to weights, and hash its scalars for the ranks to compare."""
+        if to_weights:
             self.weight_version += 1
         if self.manager.options.check_replicas:
             comparable = [number for number in numbers if not math.isnan(number)]

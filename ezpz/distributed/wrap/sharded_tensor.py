@@ -125,14 +125,14 @@ def gather_detached(tensor: Any) -> torch.Tensor:
     return whole
 
 
-def is_sharded(tensor: object) -> bool:
-    """Say whether this is a tensor of a model that `wrap_model` has sharded."""
+def is_sharded_tensor(tensor: object) -> bool:
+    """Say whether this is a `ShardedTensor`, as `wrap_model` makes. A plain DTensor is not."""
     return type(tensor) is ShardedTensor
 
 
 def sharded_parameter_ids(model: nn.Module) -> set[int]:
     """Return the ids of the parameters that are sharded already, by the user or another model."""
-    ids = {id(parameter) for parameter in model.parameters() if is_sharded(parameter)}
+    ids = {id(parameter) for parameter in model.parameters() if is_sharded_tensor(parameter)}
     for part in model.modules():
         if isinstance(part, FSDPModule):
             ids.update(map(id, part.parameters()))
@@ -366,8 +366,8 @@ def _autograd_grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     """The gathered weights may have fewer bits than the parameters that the program knows."""
     gradients = torch.autograd.grad(outputs, map_tensors(_leaf_of, inputs), *args, **kwargs)
     return tuple(
-        gradient.to(tensor.dtype) if gradient is not None and is_sharded(tensor) else gradient
-        for gradient, tensor in zip(gradients, inputs, strict=True)
+        grad.to(tensor.dtype) if grad is not None and is_sharded_tensor(tensor) else grad
+        for grad, tensor in zip(gradients, inputs, strict=True)
     )
 
 
@@ -416,7 +416,7 @@ def _record_recomputable_write(func: Any, args: Any, kwargs: Any) -> bool:
     Return False for any other write.
     """
     origin = getattr(args[0], "_origin", None)
-    if origin is None or origin.key or not origin.identity or not origin.frozen_copy().compute:
+    if origin is None or origin.key or not origin.identity or not origin.snapshot().compute:
         return False
     changed = _origin_of(origin.registry, args[0], func, args, kwargs)
     if not changed.compute or not changed.identity:
@@ -428,7 +428,7 @@ def _record_recomputable_write(func: Any, args: Any, kwargs: Any) -> bool:
 
 def _origin_of(registry: Any, result: DTensor, func: Any, args: Any, kwargs: Any) -> ShardOrigin:
     own_args, own_kwargs = map_tensors(
-        lambda t: t._origin.frozen_copy() if type(t) is ShardedTensor else t, [list(args), kwargs]
+        lambda t: t._origin.snapshot() if type(t) is ShardedTensor else t, [list(args), kwargs]
     )
     return shard_origin_of_op_result(registry, result, func, own_args, own_kwargs)
 
@@ -542,11 +542,11 @@ def _reduce(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if tensor is None or options or len(orders) > is_norm or is_of_matrix or not is_simple:
         raise _NeedsWhole
     origin, name = tensor._origin, f"{func.__name__}{orders or ''}"
-    registry, snapshot = origin.registry, origin.frozen_copy()
+    registry, snapshot = origin.registry, origin.snapshot()
     registry.schedule.require_training_thread()
     if snapshot.compute:
         key = next(iter(snapshot.sources))
-        if not registry.schedule.wait_and_check_all_asked(registry.describe_all_gather(key, name)):
+        if not registry.schedule.wait_and_check_all_asked(registry.all_gather_request(key, name)):
             # The ranks that did not ask for this reduction join a plain gather.
             whole = all_gather_dtensor(registry.find_tensor(key), registry.device)
             return func(whole if origin.is_model_alias else snapshot.compute(), *rest, **kwargs)
