@@ -39,7 +39,7 @@ def safe_file_name(text: str) -> str:
     return name
 
 
-def claim_unique_name(name: str, taken: set[str], key: Callable[[str], str] = str.casefold) -> str:
+def deduplicate_name(name: str, taken: set[str], key: Callable[[str], str] = str.casefold) -> str:
     """Return `name`, numbered if the set `taken` has it (by default in any case), and add it."""
     result, number = name, 1
     while key(result) in taken:

@@ -24,13 +24,13 @@ def without_check():
 
     from ezpz.checkpoint_io import folders, reader
 
-    def open_checkpoint(folder: Path) -> folders.CheckpointFiles:
+    def read_checkpoint_manifest(folder: Path) -> folders.CheckpointFiles:
         record = json.loads((folder / ".complete").read_bytes())
         return folders.CheckpointFiles(folder, record, (folder / ".metadata").read_bytes())
 
     with (
         mock.patch.object(reader, "VerifyingFileSystem", lambda _: FileSystem()),
-        mock.patch.object(folders, "open_checkpoint", open_checkpoint),
+        mock.patch.object(folders, "read_checkpoint_manifest", read_checkpoint_manifest),
         mock.patch.object(folders.CheckpointFiles, "verify", lambda *_: None),
     ):
         yield

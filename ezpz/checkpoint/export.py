@@ -30,7 +30,7 @@ def export_weights(
 def _export(
     folder: Path, output: Path, part: str, dtype: str | None, rank: int | None
 ) -> tuple[Path, int]:
-    reader = CheckpointReader(folders.open_checkpoint(folder))
+    reader = CheckpointReader(folders.read_checkpoint_manifest(folder))
     record = reader.record
     if rank:  # Rank 0's values are those under the plain names.
         if rank >= record["world_size"]:

@@ -24,7 +24,7 @@ from ezpz.distributed.devices import current_device
 from ezpz.distributed.model_tensors import unwrap_model
 from ezpz.distributed.seeds import restore_random_state
 from ezpz.log import get_logger
-from ezpz.utils.run_identity import ensure_run_id, record_checkpoint_run_id
+from ezpz.utils.run_identity import ensure_run_id, remember_loaded_run_id
 
 logger = get_logger(__name__)
 
@@ -75,7 +75,7 @@ def load_checkpoint(
         if folder != candidates[0]:
             gc.collect()  # The last attempt's traceback holds the tensors that it allocated.
         collective = AllRanksRunner(_CALL, f"cannot load {folder}")
-        checkpoint = collective.on_rank_zero(lambda: folders.open_checkpoint(folder))
+        checkpoint = collective.on_rank_zero(lambda: folders.read_checkpoint_manifest(folder))
         # Nothing is changed until every rank has found that the checkpoint fits.
         load = collective.on_every_rank(lambda: _prepare(checkpoint, parts, current, collective))
         by_name = _by_stored_name(load.reader, load.targets)
@@ -99,7 +99,7 @@ def load_checkpoint(
     if load.random_state:
         restore_random_state(load.random_state)
     resumed_steps[unwrap_model(model)] = folder.absolute().parent.resolve(), record["step"]
-    record_checkpoint_run_id(record.get("run"), optimizer is not None, record.get("time"))
+    remember_loaded_run_id(record.get("run"), optimizer is not None, record.get("time"))
     saved_by = record["world_size"]
     resized = f" (saved by {saved_by} ranks)" if saved_by != collective.size else ""
     logger.info("Loaded %s%s.", folder, resized)
@@ -144,20 +144,22 @@ def _read_rank_state(
     record = reader.record
     if size == record["world_size"]:
         entry = reader.read_as_saved_rank(rank)
-        random_state = entry["random"]
+        rng_state = entry["random"]
     else:
         for label in parts:
             _refuse_per_rank(reader, label, size)
         sources = record.get("stage_ranks", ())
         has_stage = len(sources) == pipeline_stage_count()
         source = sources[pipeline_stage()] if has_stage else rank % record["world_size"]
-        entry = reader.rank_metadata(source)
+        entry = reader.rank_rng_and_keys(source)
         # A new rank keeps its own stream instead of repeating another's.
-        random_state = reader.rank_metadata(rank)["random"] if rank < record["world_size"] else None
+        rng_state = (
+            reader.rank_rng_and_keys(rank)["random"] if rank < record["world_size"] else None
+        )
     if record["format"] == 1:  # That format has the state itself, not the names of pieces.
-        return entry["parts"], random_state
+        return entry["parts"], rng_state
     own = {label: rank_state.join_state_dict(entry["parts"][label], reader.read) for label in parts}
-    return own, random_state
+    return own, rng_state
 
 
 def _refuse_per_rank(reader: CheckpointReader, label: str, size: int) -> None:

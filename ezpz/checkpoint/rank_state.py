@@ -31,7 +31,7 @@ class _ComparablePickler(pickle.Pickler):
         return (str, (thing.type,)) if isinstance(thing, torch.device) else NotImplemented
 
 
-def hash_state_dict(state: Any) -> bytes:
+def hash_without_large_tensors(state: Any) -> bytes:
     """Hash a state dict without its large tensors, to check if ranks hold the same state."""
     state = pytree.tree_map(_sort_sets, _without_large(state))
     buffer = io.BytesIO()
@@ -50,7 +50,7 @@ def _sort_sets(leaf: Any) -> Any:
     return sorted(leaf, key=repr) if isinstance(leaf, set | frozenset) else leaf
 
 
-def split_state_dict(state: Any) -> Tensors:
+def split_off_large_tensors(state: Any) -> Tensors:
     """Split a state dict into its large tensors, by key path, and one pickle of the rest."""
     leaves, _ = pytree.tree_flatten_with_path(state)
     large = {pytree.keystr(path): leaf for path, leaf in leaves if path and _is_large(leaf)}

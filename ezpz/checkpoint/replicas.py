@@ -30,7 +30,7 @@ def pipeline_stage() -> int:
     return tp.get_pipeline_parallel_rank() if pipeline_stage_count() > 1 else 0
 
 
-def pipeline_stage_ranks() -> list[int]:
+def ranks_in_own_pipeline() -> list[int]:
     """Return the global rank of each stage in this rank's pipeline."""
     return tp.get_pipeline_parallel_ranks() if pipeline_stage_count() > 1 else [0]
 

@@ -24,7 +24,7 @@ from ezpz.checkpoint.optimizer_state import OptimizerCheckpointer
 from ezpz.checkpoint.parts import ModelCheckpointer, Parts, make_checkpointers
 from ezpz.checkpoint.snapshot import StateSnapshot
 from ezpz.checkpoint_io import background, checksums, folders
-from ezpz.checkpoint_io.checksums import ChecksumTable, ChecksumWriter
+from ezpz.checkpoint_io.checksums import ChecksumLocation, ChecksumWriter
 from ezpz.checkpoint_io.reader import pipeline_key_prefix
 from ezpz.checkpoint_io.tensors import Tensors, find_nonfinite_tensors
 from ezpz.common.errors import EzpzError
@@ -100,7 +100,7 @@ def save_checkpoint(
         "world_size": collective.size,
         "parts": list(parts),
         "stages": stages,
-        "stage_ranks": replicas.pipeline_stage_ranks(),
+        "stage_ranks": replicas.ranks_in_own_pipeline(),
         "run": ensure_run_id(),
         "time": time.time(),
     }
@@ -149,7 +149,7 @@ class _ChecksumFileSystem(FileSystem):
     """A file system for torch's writer that gives each data file a checksum table."""
 
     def __init__(self) -> None:
-        self.tables: dict[str, ChecksumTable | None] = {}
+        self.tables: dict[str, ChecksumLocation | None] = {}
 
     @contextlib.contextmanager
     def create_stream(self, path: str | os.PathLike[str], mode: str) -> Iterator[Any]:
@@ -220,10 +220,10 @@ class _Save(DefaultSavePlanner):
         plans, self._metadata = self.create_global_plan(plans)
         return self._writer.prepare_global_plan(plans)
 
-    def _write_data(self, plan: SavePlan) -> tuple[Any, dict[str, ChecksumTable | None]]:
+    def _write_data(self, plan: SavePlan) -> tuple[Any, dict[str, ChecksumLocation | None]]:
         return self._writer.write_data(plan, self).wait(), self._files.tables
 
-    def _finish(self, results: list[tuple[Any, dict[str, ChecksumTable | None]]]) -> None:
+    def _finish(self, results: list[tuple[Any, dict[str, ChecksumLocation | None]]]) -> None:
         self._writer.finish(self._metadata, [written for written, _ in results])
         tables = {name: table for _, files in results for name, table in files.items()}
         folders.mark_checkpoint_complete(self.partial, self._record, tables)

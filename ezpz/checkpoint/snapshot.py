@@ -84,11 +84,11 @@ class StateSnapshot:
             name: tensor.to_local() if isinstance(tensor, DTensor) else tensor
             for name, tensor in shared.items()
         }
-        self._own = {label: rank_state.split_state_dict(state) for label, state in own.items()}
+        self._own = {k: rank_state.split_off_large_tensors(v) for k, v in own.items()}
         self._random = get_random_state()
         self._stage = replicas.pipeline_stage()
         compared = own if ranks > 1 else {}
-        self._fingerprints = {k: rank_state.hash_state_dict(v) for k, v in compared.items()}
+        self._hashes = {k: rank_state.hash_without_large_tensors(v) for k, v in compared.items()}
         self._replicated = {
             name: shard_offsets(tensor)
             for name, tensor in shared.items()
@@ -124,7 +124,7 @@ class StateSnapshot:
         def digests() -> dict[replicas.ShardKey, bytes]:
             self._piece_names, self._pieces = rank_state.name_tensors_by_hash(self._own)
             found = {key: tensor_digest(self.tensors[key[0]]) for key in self._replicated.items()}
-            for label, fingerprint in self._fingerprints.items():
+            for label, fingerprint in self._hashes.items():
                 large = [name for path, name in self._piece_names[label].items() if path]
                 # Stages hold different objects, so each is compared with its own kind.
                 found[label, (self._stage,)] = fingerprint + "".join(large).encode()

@@ -38,7 +38,7 @@ class CheckpointDamaged(EzpzError):
     """Raised when a checkpoint's files are not as they were written; the message says which."""
 
 
-class ChecksumTable(TypedDict):
+class ChecksumLocation(TypedDict):
     """The offset of the block checksums that end a checkpoint's data file, and their own hash."""
 
     offset: int
@@ -58,7 +58,7 @@ class ChecksumWriter(io.BufferedWriter):
     def __init__(self, path: Path) -> None:
         super().__init__(io.FileIO(path, "w"))
         self._hashes, self._last_block = bytearray(), bytearray()
-        self.table: ChecksumTable | None = None
+        self.table: ChecksumLocation | None = None
 
     def write(self, data: Any) -> int:
         """Write bytes to the file, and hash each block that they complete."""
@@ -78,7 +78,7 @@ class ChecksumWriter(io.BufferedWriter):
             return
         try:
             hashes = self._hashes + _hash_blocks(memoryview(self._last_block))
-            self.table = ChecksumTable(offset=self.tell(), hash=xxh3_64_digest(hashes).hex())
+            self.table = ChecksumLocation(offset=self.tell(), hash=xxh3_64_digest(hashes).hex())
             super().write(hashes)
             self.flush()
             os.fsync(self.fileno())
@@ -158,7 +158,7 @@ def _open(path: Path) -> Iterator["io.BufferedReader[io.FileIO]"]:
 
 
 @contextlib.contextmanager
-def open_with_checksums(path: Path, table: ChecksumTable) -> Iterator[BinaryIO]:
+def open_with_checksums(path: Path, table: ChecksumLocation) -> Iterator[BinaryIO]:
     """Open a checkpoint's data file. Reads stop at a bad checksum; leaving the `with` raises."""
     with _open(path) as file:
         file.seek(table["offset"])
@@ -176,7 +176,7 @@ def open_with_checksums(path: Path, table: ChecksumTable) -> Iterator[BinaryIO]:
                 raise error from None
 
 
-def verify_checksums(path: Path, table: ChecksumTable | None, ranges: Iterable[range]) -> None:
+def verify_checksums(path: Path, table: ChecksumLocation | None, ranges: Iterable[range]) -> None:
     """Raise `CheckpointDamaged` if byte ranges, of whole tensors, fail a file's checksums."""
     if table and xxh3_64:
         with open_with_checksums(path, table) as file:

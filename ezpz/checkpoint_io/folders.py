@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from ezpz.checkpoint_io.checksums import CheckpointDamaged, ChecksumTable, verify_checksums
+from ezpz.checkpoint_io.checksums import CheckpointDamaged, ChecksumLocation, verify_checksums
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import HeldLock, try_hold_lock
 from ezpz.common.text import JSON_LIMIT, LimitError, parse_json, read_bytes
@@ -43,18 +43,18 @@ class CheckpointFiles(NamedTuple):
     metadata: bytes  # torch's pickled index.
 
     @property
-    def checksum_tables(self) -> dict[str, ChecksumTable]:
+    def checksum_locations(self) -> dict[str, ChecksumLocation]:
         """The offset and hash of the block checksums in each data file that has them, by name."""
         return self.record.get("hashes", {})  # type: ignore[no-any-return]
 
     @property
     def has_checksum_tables(self) -> bool:
         """Whether every data file of the checkpoint ends with checksums of its blocks."""
-        return bool(self.checksum_tables.keys() == self.record["files"].keys() - {_INDEX})
+        return bool(self.checksum_locations.keys() == self.record["files"].keys() - {_INDEX})
 
     def verify(self, ranges: Mapping[str, Sequence[range]] | None = None) -> None:
         """Verify the checksums of these byte ranges of a checkpoint's files, by default all."""
-        tables = self.checksum_tables
+        tables = self.checksum_locations
         if ranges is None:
             ranges = {
                 name: [range(tables[name]["offset"] if name in tables else size)]
@@ -66,7 +66,7 @@ class CheckpointFiles(NamedTuple):
             list(pool.map(verify_checksums, paths, map(tables.get, ranges), ranges.values()))
 
 
-def open_checkpoint(folder: Path) -> CheckpointFiles:
+def read_checkpoint_manifest(folder: Path) -> CheckpointFiles:
     """Return a checkpoint's manifest and metadata; raise if they or its file sizes are wrong."""
     record = _read_record(folder)
     for name, size in record["files"].items():
@@ -190,7 +190,7 @@ def use_intact_checkpoint(
     raise EzpzError(f"{damaged[0]}; restore it from a copy, name another step, or move it away")
 
 
-def list_checkpoints(directory: Path, reads_data: bool = True) -> list[dict[str, Any]]:
+def checkpoint_statuses(directory: Path, reads_data: bool = True) -> list[dict[str, Any]]:
     """Return the step, state and size of each checkpoint in a directory, even unusable ones."""
     if not directory.is_dir():
         raise EzpzError(f"{directory} is no folder; name the one that save_checkpoint was given")
@@ -217,7 +217,7 @@ def list_checkpoints(directory: Path, reads_data: bool = True) -> list[dict[str,
 
 def _inspect(folder: Path, reads_data: bool) -> dict[str, Any]:
     try:
-        checkpoint = open_checkpoint(folder)
+        checkpoint = read_checkpoint_manifest(folder)
         if reads_data:
             checkpoint.verify()
     except EzpzError as error:
@@ -244,7 +244,7 @@ def create_temp_checkpoint_dir(directory: Path, step: int) -> tuple[Path, HeldLo
 
 
 def mark_checkpoint_complete(
-    partial: Path, record: Mapping[str, Any], tables: Mapping[str, ChecksumTable | None]
+    partial: Path, record: Mapping[str, Any], tables: Mapping[str, ChecksumLocation | None]
 ) -> None:
     """Write a checkpoint's `.complete` manifest. `tables` locates each data file's checksums."""
     files = {name: (partial / name).stat().st_size for name in (*tables, _INDEX)}
@@ -300,7 +300,7 @@ def prune_checkpoints(directory: Path, keep: int) -> None:
 
 def _passes_quick_checks(folder: Path) -> bool:
     try:
-        open_checkpoint(folder)
+        read_checkpoint_manifest(folder)
     except (EzpzError, OSError):
         return False
     return True

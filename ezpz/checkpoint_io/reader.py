@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.tensor import DTensor
 
 from ezpz.checkpoint_io import checksums
-from ezpz.checkpoint_io.checksums import CheckpointDamaged, ChecksumTable, open_with_checksums
+from ezpz.checkpoint_io.checksums import CheckpointDamaged, ChecksumLocation, open_with_checksums
 from ezpz.checkpoint_io.folders import CheckpointFiles
 from ezpz.checkpoint_io.tensors import ShardOffsets, Tensors, shard_offsets, unpickle_from_tensor
 from ezpz.common.errors import EzpzError
@@ -41,7 +41,7 @@ def pipeline_key_prefix(stages: int | None, stage: int) -> str:
 class VerifyingFileSystem(FileSystem):
     """A file system for torch's checkpoint reader that checks each block against its hash."""
 
-    def __init__(self, tables: Mapping[str, ChecksumTable]) -> None:
+    def __init__(self, tables: Mapping[str, ChecksumLocation]) -> None:
         self._tables = tables
 
     def create_stream(self, path: str | os.PathLike[str], mode: str) -> Any:
@@ -68,7 +68,7 @@ class CheckpointReader(FileSystemReader):
         self._checkpoint, self._device = checkpoint, device
         self._uses_crcs = not (checksums.xxh3_64 and checkpoint.has_checksum_tables)
         if not self._uses_crcs:
-            self.fs = VerifyingFileSystem(checkpoint.checksum_tables)
+            self.fs = VerifyingFileSystem(checkpoint.checksum_locations)
         self._metadata = _parse_index(checkpoint)
         self._layouts: StoredLayouts = self._metadata.state_dict_metadata  # type: ignore[assignment]
         self._rank: int | None = None
@@ -85,7 +85,7 @@ class CheckpointReader(FileSystemReader):
             self.verify({item.storage_index for item in plan.items})
         return super().read_data(plan, planner)
 
-    def stored_shards(self) -> list[MetadataIndex]:
+    def shard_indices(self) -> list[MetadataIndex]:
         """Return torch's `MetadataIndex` of every tensor shard stored in the checkpoint."""
         return list(self._metadata.storage_data)
 
@@ -97,14 +97,14 @@ class CheckpointReader(FileSystemReader):
             ranges[place.relative_path].append(range(place.offset, place.offset + place.length))
         self._checkpoint.verify(ranges)
 
-    def rank_metadata(self, rank: int) -> dict[str, Any]:
+    def rank_rng_and_keys(self, rank: int) -> dict[str, Any]:
         """Return a rank's saved RNG state, and the checkpoint keys of its other per-rank state."""
         (data,) = self.read([f"rank-{rank}"]).values()
         return unpickle_from_tensor(data, self._device)  # type: ignore[no-any-return]
 
     def read_as_saved_rank(self, rank: int) -> dict[str, Any]:
         """Read `rank`'s copy of tensors that differ by rank from now on; return its metadata."""
-        entry = self.rank_metadata(rank)
+        entry = self.rank_rng_and_keys(rank)
         self._rank, self._offsets = rank, entry.get("differing", {})
         self.absent_names = set(entry.get("absent", ()))
         return entry

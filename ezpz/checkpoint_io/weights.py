@@ -132,8 +132,8 @@ class _CheckpointWeights:
             share, shares = share * group.size() + group.rank(), shares * group.size()
 
         def verify() -> None:
-            reader = CheckpointReader(folders.open_checkpoint(folder))
-            chunks = [chunk for chunk in reader.stored_shards() if _WEIGHT_KEYS.match(chunk.fqn)]
+            reader = CheckpointReader(folders.read_checkpoint_manifest(folder))
+            chunks = [chunk for chunk in reader.shard_indices() if _WEIGHT_KEYS.match(chunk.fqn)]
             reader.verify(chunks[share::shares])
 
         self._on_all_ranks(folder, verify)
@@ -160,7 +160,7 @@ class _CheckpointWeights:
 
 def _open_model(folder: Path, stage: int | None) -> CheckpointReader:
     """Return a checkpoint's reader, set to this rank's values where the ranks' weights differ."""
-    reader = CheckpointReader(folders.open_checkpoint(folder), stage or 0)
+    reader = CheckpointReader(folders.read_checkpoint_manifest(folder), stage or 0)
     stages, saved_by = reader.record["stages"], reader.record["world_size"]
     if stages and stage is None:
         raise EzpzError(f"{folder} has {stages} pipeline stages; load it with as many")

@@ -34,7 +34,7 @@ def list_checkpoint_steps(
     as_json: Json = False,
 ) -> None:
     """Verify each step, and show its state, size, ranks and parts."""
-    rows = folders.list_checkpoints(directory, reads_data=not quick)
+    rows = folders.checkpoint_statuses(directory, reads_data=not quick)
     if as_json:
         print_json(rows)
         return

@@ -95,7 +95,7 @@ def main() -> None:
     held_out_loss = training.evaluate(
         engine, held_out, training.token_loss, args.batch_size, "fp32"
     )
-    training.finish_run(history, outdir, {"held_out_loss": held_out_loss})
+    training.report_and_cleanup(history, outdir, {"held_out_loss": held_out_loss})
 
 
 if __name__ == "__main__":

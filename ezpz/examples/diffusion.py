@@ -144,7 +144,9 @@ def main() -> None:
     with autocast(args.dtype):
         for row in generate_text(model, args).tolist():
             logger.info("sample: %s", " ".join(vocabulary[word] for word in row if word != PADDING))
-    training.finish_run(history, outdir, {"last_loss": ezpz.all_reduce(loss.item(), "mean")})
+    training.report_and_cleanup(
+        history, outdir, {"last_loss": ezpz.all_reduce(loss.item(), "mean")}
+    )
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ def main() -> None:
         weights = get_model_state_dict(model, options=whole)
         if rank == 0:
             torch.save(weights, outdir / "model.pt")
-    training.finish_run(history, outdir, {"held_out_accuracy": accuracy})
+    training.report_and_cleanup(history, outdir, {"held_out_accuracy": accuracy})
 
 
 if __name__ == "__main__":

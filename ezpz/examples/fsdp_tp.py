@@ -183,7 +183,7 @@ def main() -> None:
         result["held_out_loss"] = training.evaluate(
             model, held_out, training.token_loss, args.batch_size, args.dtype, tp
         )
-    training.finish_run(history, outdir, result)
+    training.report_and_cleanup(history, outdir, result)
 
 
 if __name__ == "__main__":

@@ -137,7 +137,7 @@ def main() -> None:
         model.config.use_cache = True
         model.save_pretrained(outdir / "model", state_dict=weights)
         tokenizer.save_pretrained(outdir / "model")
-    training.finish_run(history, outdir, result)
+    training.report_and_cleanup(history, outdir, result)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from ezpz.examples.common.pretrained import (
     require_packages,
 )
 from ezpz.examples.common.training import (
-    finish_run,
     make_history,
+    report_and_cleanup,
     run_example,
     speed_metrics,
     synchronized_time,
@@ -111,7 +111,7 @@ def main() -> None:
         trainer.save_model(str(outdir / "model"))
     if training.do_eval:
         result["held_out_loss"] = trainer.evaluate()["eval_loss"]
-    finish_run(history, outdir, result)
+    report_and_cleanup(history, outdir, result)
 
 
 if __name__ == "__main__":

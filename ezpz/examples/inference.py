@@ -158,7 +158,7 @@ def main() -> None:
                 print(json.dumps(record), file=predictions, flush=True)
 
     mean_loss = ezpz.all_reduce(total_loss) / max(1, ezpz.all_reduce(total_tokens))
-    training.finish_run(history, outdir, {"samples": len(prompts), "mean_loss": mean_loss})
+    training.report_and_cleanup(history, outdir, {"samples": len(prompts), "mean_loss": mean_loss})
 
 
 if __name__ == "__main__":

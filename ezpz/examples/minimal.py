@@ -106,7 +106,7 @@ def main() -> None:
             if step % args.print_freq == 0:
                 logger.info(line)
 
-    training.finish_run(
+    training.report_and_cleanup(
         history, outdir, {"last_loss": ezpz.all_reduce(loss.item(), "mean")}, args.warmup
     )
 

@@ -122,7 +122,7 @@ def main() -> None:
     accuracy = training.evaluate(
         model, data.held_out, training.is_top1_correct, args.batch_size, args.dtype
     )
-    training.finish_run(history, outdir, {"held_out_accuracy": accuracy}, args.warmup)
+    training.report_and_cleanup(history, outdir, {"held_out_accuracy": accuracy}, args.warmup)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from ezpz.history.figures import ComparisonStyle, save_comparison_figure
 from ezpz.history.markdown import describe_divergence, escape_markdown, markdown_table
 from ezpz.history.run_info import read_run_info
 from ezpz.log import get_logger
-from ezpz.output_paths import claim_unique_name, safe_file_name
+from ezpz.output_paths import deduplicate_name, safe_file_name
 from ezpz.utils.conversion import flatten_dict
 from ezpz.utils.formatting import is_step_counter
 
@@ -49,7 +49,7 @@ def compare_runs(
     metrics: dict[str, dict[int, MetricCurve]] = {}  # Each metric's curves, by the run's number.
     for number, own in enumerate(curves_by_run):
         for curve in own:
-            metrics.setdefault(curve.title, {})[number] = curve
+            metrics.setdefault(curve.full_name, {})[number] = curve
     for name in chosen:
         if name not in metrics:
             raise EzpzError(f"no run has the metric {name}; {did_you_mean(name, list(metrics))}")
@@ -80,7 +80,7 @@ def compare_runs(
     if style:
         taken: set[str] = set()
         for name in chosen or list(metrics)[:_MOST_FIGURES]:
-            stem, title = claim_unique_name(safe_file_name(name), taken), escape_markdown(name)
+            stem, title = deduplicate_name(safe_file_name(name), taken), escape_markdown(name)
             labelled = {n: (runs[n].label, curve) for n, curve in metrics[name].items()}
             save_comparison_figure(name, labelled, folder / "figures" / stem, style)
             lines += [f"## {title}", "", f"![{title}](figures/{quote(stem)}.svg)", ""]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ezpz.common.step_counters import STEP_NAMES_BY_PREFERENCE
 from ezpz.history.dataset import NAN_FLAGS_ATTRIBUTE
-from ezpz.output_paths import claim_unique_name, safe_file_name
+from ezpz.output_paths import deduplicate_name, safe_file_name
 from ezpz.utils.formatting import STATISTICS
 
 Floats = NDArray[np.float64]
@@ -36,7 +36,7 @@ class MetricCurve:
     text_plot: str | None = None
 
     @property
-    def title(self) -> str:
+    def full_name(self) -> str:
         """The metric's full name with its group prefix, such as `train/loss`."""
         return f"{self.group}/{self.label}" if self.group else self.label
 
@@ -94,7 +94,7 @@ def _curves_of(group: str, dataset: xr.Dataset, xkey: str | None) -> Iterator[Me
     for name in dataset.data_vars:
         variable = dataset.variables[name]
         if variable.ndim and variable.size:
-            label = claim_unique_name(str(variable.attrs.get("long_name", name)), labels, key=str)
+            label = deduplicate_name(str(variable.attrs.get("long_name", name)), labels, key=str)
             variables[label] = variable.transpose(..., "draw", missing_dims="ignore").values
             lines[label] = _mean_per_draw(variables[label], _logged_nan(dataset, variable))
     statistics: dict[str, dict[str, Floats]] = {}
@@ -123,7 +123,7 @@ def _curves_of(group: str, dataset: xr.Dataset, xkey: str | None) -> Iterator[Me
         central, present = lines[label]
         x, x_label = _x_axis(present, axes, asked, [c for c in counters if c != label])
         x = x + skipped if x_label == "update" else x
-        stem, own = claim_unique_name(safe_file_name(label), taken), statistics.get(label, {})
+        stem, own = deduplicate_name(safe_file_name(label), taken), statistics.get(label, {})
         yield MetricCurve(group, label, stem, x, x_label, values, own, central, present, skipped)
 
 

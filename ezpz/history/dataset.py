@@ -13,7 +13,7 @@ from ezpz._version import __version__
 from ezpz.common.errors import missing_extra_error
 from ezpz.common.files import atomic_write
 from ezpz.history.table import MetricColumnChunk, MetricsTable, strip_group_prefix
-from ezpz.output_paths import claim_unique_name
+from ezpz.output_paths import deduplicate_name
 
 try:
     import xarray as xr
@@ -34,7 +34,7 @@ def to_xarray(table: MetricsTable, warmup: float | None, group: str | None = Non
     A `group`, such as "train", picks its rows and drops its prefix. If NaN was logged as a value,
     the variable's `ancillary_variables` attribute names a coordinate that is true for those draws.
     """
-    count, columns, steps = table.columns(group)
+    count, columns, steps = table.as_columns(group)
     skipped = _warmup_rows(warmup or 0, count)
     taken = {"draw", "chain"}
     variables: dict[str, Any] = {}
@@ -42,7 +42,7 @@ def to_xarray(table: MetricsTable, warmup: float | None, group: str | None = Non
     nan_flags: dict[str, NDArray[np.bool_]] = {}
     for key, label in strip_group_prefix(group, columns).items():
         chunks = columns[key]
-        name = claim_unique_name(_INVALID_IN_NAME.sub("_", label), taken, key=str)
+        name = deduplicate_name(_INVALID_IN_NAME.sub("_", label), taken, key=str)
         values = np.moveaxis(_to_array(chunks, count)[skipped:], 0, -1)
         # The first vector names its dimension `chain`; one of another length needs its own.
         extra = [f"{name}_dim{axis}" for axis in range(values.ndim - 1)]
@@ -59,7 +59,7 @@ def to_xarray(table: MetricsTable, warmup: float | None, group: str | None = Non
     shared: dict[bytes, str] = {}  # When a run diverges, most of its metrics do so together.
     for name, flags in nan_flags.items():
         if (pattern := flags.tobytes()) not in shared:
-            shared[pattern] = claim_unique_name("logged_nan", taken, key=str)
+            shared[pattern] = deduplicate_name("logged_nan", taken, key=str)
             coordinates[shared[pattern]] = ("draw", flags)
         variables[name][2][NAN_FLAGS_ATTRIBUTE] = shared[pattern]
     attributes = {"format": _FORMAT, "ezpz_version": __version__, "warmup_rows": skipped}
@@ -147,7 +147,7 @@ def _as_classic(dataset: xr.Dataset) -> xr.Dataset:
     for name in names:
         if not _CLASSIC_NAME.fullmatch(name):
             escaped = re.sub(r"[^0-9A-Za-z_]", lambda letter: f"u{ord(letter[0]):04x}", name)
-            renamed[name] = claim_unique_name(f"_{escaped}", taken, key=str)
+            renamed[name] = deduplicate_name(f"_{escaped}", taken, key=str)
     dataset = dataset.rename(renamed).copy()
     for variable, values in dataset.variables.items():
         if values.dtype.kind in "iu" and (values != values.astype(np.int32)).any():

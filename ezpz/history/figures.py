@@ -41,7 +41,7 @@ _STYLE: Any = {
 }
 
 
-def save_figure(
+def save_metric_plot(
     curve: MetricCurve,
     folder: Path,
     title: str | None,

@@ -26,7 +26,7 @@ from ezpz.history import journal_index, journal_lines, superseded
 from ezpz.history.journal_index import JsonlBlock
 from ezpz.history.journal_lines import JournalRecord, MetricsUpdate, SeriesKey, StepPosition
 from ezpz.log import get_logger
-from ezpz.utils.run_identity import run_id_matches
+from ezpz.utils.run_identity import matches_this_run
 
 logger = get_logger(__name__)
 
@@ -55,7 +55,7 @@ class _InheritedRows:
     @classmethod
     def read(cls, path: Path) -> "_InheritedRows":
         size = path.stat().st_size
-        blocks = journal_index.read_metrics_index(path, size)
+        blocks = journal_index.index_metrics_file(path, size)
         ranges = journal_index.step_ranges_by_metric(blocks)
         reached = {key: steps.last for key, steps in ranges.items()}
         rows = collections.Counter({key: steps.rows for key, steps in ranges.items()})
@@ -141,7 +141,7 @@ class MetricsJournal:
         if not with_last:
             size -= 0 if waiting else self._last_length
             waiting = waiting[:-1]
-        blocks = journal_index.read_metrics_index(self.path, size)
+        blocks = journal_index.index_metrics_file(self.path, size)
         axis = StepAxis(blocks[-1].axis if blocks else ())
         for update in waiting:
             if update.step is None:
@@ -183,7 +183,7 @@ class MetricsJournal:
         if self._unindexed_bytes > _BLOCKS_AT_ONCE * journal_index.BLOCK_BYTES:
             self._unindexed_bytes = 0
             with contextlib.suppress(OSError, EzpzError):  # It only saves the next job time.
-                journal_index.read_metrics_index(self.path)
+                journal_index.index_metrics_file(self.path)
 
     def _others(self) -> list["MetricsJournal"]:
         return [j for j in _journals if j is not self and j._has_started and not j._has_moved]
@@ -220,12 +220,12 @@ class MetricsJournal:
 
     def _join_earlier(self, update: MetricsUpdate) -> None:
         """Switch to the file of the run that this one continues, if there is one."""
-        updates, keys = self._first_updates or [], journal_lines.metric_keys(update.metrics)
+        updates, keys = self._first_updates or [], journal_lines.metric_series_keys(update.metrics)
         if len(updates) > _MOST_EARLY_UPDATES:
             self._first_updates = None
             return
         for written in updates:
-            keys -= journal_lines.metric_keys(written.metrics)
+            keys -= journal_lines.metric_series_keys(written.metrics)
         start = journal_lines.training_step_of_metrics(update.metrics, update.step)
         earlier = self._find_earlier(keys, start) if keys and start else None
         if not earlier:
@@ -256,9 +256,9 @@ class MetricsJournal:
         in_use = {self.path, *(other.path for other in self._others())}
         existing = filter(Path.is_file, {*self._first_folder.glob(pattern), *moved} - in_use)
         for path in sorted(existing, key=lambda file: file.stat().st_mtime, reverse=True):
-            blocks = journal_index.read_metrics_index(path)
+            blocks = journal_index.index_metrics_file(path)
             runs = journal_index.run_ids_in_metrics_blocks(blocks)
-            if run_id_matches(runs) and (first := _first_with(keys, path, blocks)):
+            if matches_this_run(runs) and (first := _first_with(keys, path, blocks)):
                 began = journal_lines.training_step_of_record(first)
                 if began is None or began >= start:
                     return None
@@ -269,20 +269,20 @@ class MetricsJournal:
     def _resume(self, update: MetricsUpdate) -> None:
         """Move the inherited rows that this update repeats to `*.superseded`."""
         inherited = self._inherited
-        if not inherited.reached and run_id_matches(inherited.runs):
+        if not inherited.reached and matches_this_run(inherited.runs):
             return
         # Key by key, so that an evaluation at step 0 does not supersede the training so far.
-        keys = journal_lines.metric_keys(update.metrics) & inherited.reached.keys()
+        keys = journal_lines.metric_series_keys(update.metrics) & inherited.reached.keys()
         start = journal_lines.training_step_of_metrics(update.metrics, update.step)
         if not keys or start is None:
             # At first the run may still load a checkpoint, which gives it the file's identity.
-            if self._written >= _MOST_EARLY_UPDATES and not run_id_matches(inherited.runs):
+            if self._written >= _MOST_EARLY_UPDATES and not matches_this_run(inherited.runs):
                 self._supersede_all()
             return
         reached = max(inherited.reached[key] for key in keys)
         starts_over = not inherited.runs and _starts_over(start, reached)
         is_training = max(inherited.rows[key] for key in keys) == max(inherited.rows.values())
-        if not run_id_matches(inherited.runs) or (starts_over and is_training):
+        if not matches_this_run(inherited.runs) or (starts_over and is_training):
             self._supersede_all()
             return
         if reached >= start:
@@ -302,7 +302,7 @@ class MetricsJournal:
     ) -> None:
         """Take back the rows that a job set aside, if it rolled back and died before it saved."""
         aside = _superseded_path(self.path)
-        lines = superseded.find_rolled_back_metrics(self.path, aside, keys, reached, start)
+        lines = superseded.find_metrics_to_restore(self.path, aside, keys, reached, start)
         if not lines:
             return
         first, _ = lines[0]
@@ -332,7 +332,7 @@ class MetricsJournal:
             if keys is None:
                 leaving = [range(end)] if end else []
             else:
-                leaving = journal_index.find_metric_lines_from_step(self.path, end, keys, start)
+                leaving = journal_index.metric_byte_ranges_from_step(self.path, end, keys, start)
             for part in leaving:
                 _copy(old, aside, part.start, part.stop)
                 if _ends_mid_line(old, part.stop):
@@ -386,7 +386,7 @@ class MetricsJournal:
         elif self.path.is_file() and not folder.samefile(self.path.parent):
             self._move_file(folder.absolute() / self.path.name)
         self._flush()
-        if self._inherited.size and not run_id_matches(self._inherited.runs):
+        if self._inherited.size and not matches_this_run(self._inherited.runs):
             self._supersede_all()
         self.close()
         self._lock = None
@@ -481,7 +481,7 @@ def _first_with(keys: set[SeriesKey], path: Path, blocks: list[JsonlBlock]) -> J
     block = next((block for block in blocks if not keys.isdisjoint(block.ranges)), None)
     with path.open("rb") as file:
         records = journal_lines.decode_metrics_lines(block.lines(file) if block else (), path)
-    return next((one for one in records if keys & journal_lines.metric_keys(one["metrics"])), None)
+    return next((r for r in records if keys & journal_lines.metric_series_keys(r["metrics"])), None)
 
 
 def _cut_from_tail(path: Path, parts: list[range]) -> None:

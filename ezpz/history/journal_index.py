@@ -45,7 +45,7 @@ class _LineLayout:
         metrics = record["metrics"]
         self.run = str(record["run"]) if "run" in record else None
         self.is_rank_zero = record.get("rank", 0) == 0
-        self.series = journal_lines.metric_keys(metrics)
+        self.series = journal_lines.metric_series_keys(metrics)
         self.has_step = record.get("step") is not None
         self.counter_keys = [key for key in metrics if key in counters.values()]
         self.types = list(map(type, self.counters_of(record)))
@@ -202,7 +202,7 @@ class JsonlBlock(NamedTuple):
         return io.BytesIO(journal.read(self.end - self.start)).readlines()
 
 
-def read_metrics_index(path: Path, size: int | None = None) -> list[JsonlBlock]:
+def index_metrics_file(path: Path, size: int | None = None) -> list[JsonlBlock]:
     """Summarise a metrics file, or its first `size` bytes, in blocks, and cache that on disk."""
     with open_bytes(path) as journal:
         size = path.stat().st_size if size is None else size
@@ -242,14 +242,14 @@ def step_ranges_by_metric(blocks: Iterable[JsonlBlock]) -> dict[SeriesKey, StepR
     return ranges
 
 
-def find_metric_lines_from_step(
+def metric_byte_ranges_from_step(
     path: Path, size: int, keys: set[SeriesKey], start: StepPosition
 ) -> list[range]:
     """Return a metrics file's byte ranges that are corrupt or log `keys` from step `start` on."""
     parts: list[range] = []
     scanner = _Scanner(path)
     with path.open("rb") as file:
-        for block in read_metrics_index(path, size):
+        for block in index_metrics_file(path, size):
             if not block.is_damaged and all(own.last < start for own in block.step_ranges(keys)):
                 continue
             lines = block.lines(file)

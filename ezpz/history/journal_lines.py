@@ -164,7 +164,7 @@ def training_step_of_metrics(metrics: MetricsRow, step: int | None) -> StepPosit
     return tuple(counters[name] for name in COUNTER_NAMES if name in counters) or None
 
 
-def metric_keys(metrics: MetricsRow) -> set[SeriesKey]:
+def metric_series_keys(metrics: MetricsRow) -> set[SeriesKey]:
     """Return a (prefix, key) pair per metric, except step counters and cross-rank statistics."""
     own = [key for key in metrics if key.rpartition("/")[2] not in STATISTICS] or list(metrics)
     measured = [key for key in own if key.rpartition("/")[2] not in COUNTER_NAMES]

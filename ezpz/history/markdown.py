@@ -26,7 +26,7 @@ def escape_markdown(value: object) -> str:
 
 def describe_divergence(curves: Iterable[MetricCurve]) -> str:
     """Return which metrics end in NaN or infinity and since when, or "" if none does."""
-    found = [f"{curve.title} is {curve.describe_last()}" for curve in curves if curve.has_diverged]
+    found = [f"{c.full_name} is {c.describe_last()}" for c in curves if c.has_diverged]
     more = f", and {len(found) - _MOST_NAMED:,} more" if len(found) > _MOST_NAMED else ""
     return ", ".join(found[:_MOST_NAMED]) + more
 
@@ -44,13 +44,13 @@ def render_report(run_id: str, info: Mapping[str, Any], curves: Sequence[MetricC
         lines += ["The run ended before it recorded its environment.", ""]
 
     columns = ["Metric", "Last", "Mean", "Std", "Min", "Max", "Values"]
-    table = markdown_table(columns, ([curve.title, *_overview(curve)] for curve in curves))
+    table = markdown_table(columns, ([curve.full_name, *_overview(curve)] for curve in curves))
     lines += ["## Metric Overview", "", _EXPLANATION, "", *table, ""]
     for curve in curves:
         if not is_step_counter(curve.label) and (curve.image or curve.text_plot):
-            lines += [f"## {escape_markdown(curve.title)}", ""]
+            lines += [f"## {escape_markdown(curve.full_name)}", ""]
             if curve.image:
-                lines += [f"![{escape_markdown(curve.title)}]({quote(curve.image)})", ""]
+                lines += [f"![{escape_markdown(curve.full_name)}]({quote(curve.image)})", ""]
             if curve.text_plot:
                 # Indented, since a name could close a fence.
                 plot = [f"    {line}" for line in curve.text_plot.splitlines()]

@@ -164,7 +164,7 @@ class CrossRankStatistics:
             logger.warning("The others wait for %s: it takes %s.", who, how)
         return everyone.busy_time._replace(slow=())
 
-    def slow_ranks(self) -> dict[str, str]:
+    def describe_slow_ranks(self) -> dict[str, str]:
         """Describe the straggler ranks, for the "Slow ranks" section of a run's report."""
         if slow := self._tally.describe_slow_ranks():
             return slow

@@ -26,7 +26,7 @@ from ezpz.history.table import MetricsRow, MetricsTable
 from ezpz.log import get_logger, json_log_path
 from ezpz.output_paths import get_timestamp, safe_file_name, submit_dir
 from ezpz.tracker import CSVBackend, Tracker
-from ezpz.tracker.setup import default_tracker
+from ezpz.tracker.setup import make_default_tracker
 from ezpz.utils.conversion import flatten_dict, tensors_to_cpu, to_config_dict, to_metric_value
 from ezpz.utils.formatting import format_compact_summary
 from ezpz.utils.measured_values import perf_metric_keys
@@ -119,7 +119,7 @@ class History:
             raise ValueError(f"jsonl_path={str(path)!r} is a folder; name a file in it")
         self._journal = MetricsJournal(path, bool(jsonl_path), jsonl_overwrite)
         self._is_rank_zero = get_rank() == 0
-        self.tracker = tracker or default_tracker(project_name, backends, config, outdir)
+        self.tracker = tracker or make_default_tracker(project_name, backends, config, outdir)
         self._was_given_tracker = tracker is not None
         if isinstance(self.tracker, Tracker):
             self.tracker.resume_step_axis(StepAxis(past=()))
@@ -315,7 +315,7 @@ class History:
             )
             info = collect_run_info(self._config, timings, env_info)
             if self._exchange:
-                info["Slow ranks"] = self._exchange.slow_ranks()
+                info["Slow ranks"] = self._exchange.describe_slow_ranks()
             with self._explain_write_errors(folder):
                 _link_log(folder)
                 written = write_report_and_plots(folder, self._id, datasets, info, options)

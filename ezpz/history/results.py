@@ -25,7 +25,7 @@ from ezpz.history.dataset import datasets_by_group, save_dataset
 from ezpz.history.markdown import describe_divergence, render_report
 from ezpz.history.run_info import read_run_info, write_run_info
 from ezpz.log import get_logger
-from ezpz.output_paths import claim_unique_name, safe_file_name
+from ezpz.output_paths import deduplicate_name, safe_file_name
 from ezpz.utils.formatting import is_step_counter
 
 logger = get_logger(__name__)
@@ -76,7 +76,7 @@ def write_report_and_plots(
     taken: set[str] = set()
     stems = {}
     for group, dataset in datasets.items():
-        stem = stems[group] = claim_unique_name(safe_file_name(group or name or "dataset"), taken)
+        stem = stems[group] = deduplicate_name(safe_file_name(group or name or "dataset"), taken)
         if options.save:
             written.files[stem] = save_dataset(dataset, folder, stem)
             logger.info("Saving dataset to: %s", written.files[stem])
@@ -98,7 +98,7 @@ def write_report_and_plots(
         if png:
             written.images[str(Path("plots", subfolder, stem))] = png
         if png and options.report:
-            asset = claim_unique_name(f"{subfolder}_{stem}" if subfolder else stem, assets)
+            asset = deduplicate_name(f"{subfolder}_{stem}" if subfolder else stem, assets)
             curve.image = f"assets/{asset}.png"
             (report.parent / "assets").mkdir(parents=True, exist_ok=True)
             shutil.copyfile(png, report.parent / curve.image)
@@ -135,7 +135,7 @@ class _Plotter:
         options, folder = self._options, self._folder / "mplot" / subfolder
         style = (options.title, options.max_lines, options.line_options, options.figure_options)
         try:
-            png = self._figures.save_figure(curve, folder, *style) if self._figures else None
+            png = self._figures.save_metric_plot(curve, folder, *style) if self._figures else None
             return png, self._text(curve, subfolder)
         except (ValueError, ArithmeticError) as error:  # Such as an axis up to 1e308.
             logger.warning("%s could not be plotted: %s", curve.label, error)
@@ -148,7 +148,7 @@ class _Plotter:
         folder = self._folder / "tplot" / subfolder
         folder.mkdir(parents=True, exist_ok=True)
         for ending, text in plots.items():
-            stem = claim_unique_name(str(folder / f"{curve.file_stem}{ending}"), self._text_files)
+            stem = deduplicate_name(str(folder / f"{curve.file_stem}{ending}"), self._text_files)
             Path(f"{stem}.txt").write_text(text, encoding="utf-8")
         if self._options.verbose:
             print_result(plots[""])

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ezpz.history import journal_lines
-from ezpz.history.journal_index import JsonlBlock, read_metrics_index
+from ezpz.history.journal_index import JsonlBlock, index_metrics_file
 from ezpz.history.journal_lines import SeriesKey, StepPosition
-from ezpz.utils.run_identity import resumed_checkpoint_time, run_id_matches
+from ezpz.utils.run_identity import matches_this_run, resumed_checkpoint_time
 
 _TimedLine = tuple[float, StepPosition, bytes]
 
 
-def find_rolled_back_metrics(
+def find_metrics_to_restore(
     live: Path, superseded: Path, keys: set[SeriesKey], reached: StepPosition, start: StepPosition
 ) -> list[tuple[StepPosition, bytes]]:
     """Return (step, line) for metrics that a rollback set aside but the resumed checkpoint needs.
@@ -25,7 +25,7 @@ def find_rolled_back_metrics(
     saved_at = resumed_checkpoint_time()
     if saved_at is None or not superseded.is_file():
         return []
-    blocks = read_metrics_index(superseded)
+    blocks = index_metrics_file(superseded)
     # Nearly every resume comes here, so only the blocks that may tell are read first.
     spanning = (
         b for b in blocks if any(reached < s.last and s.first < start for s in b.step_ranges(keys))
@@ -53,7 +53,7 @@ def find_rolled_back_metrics(
 
 def _last_time(path: Path, keys: set[SeriesKey], latest: float) -> float:
     """Return when this run last logged any of the keys, up to `latest`; 0 if it never did."""
-    for block in reversed(read_metrics_index(path)):
+    for block in reversed(index_metrics_file(path)):
         if times := [time for time, _, _ in _rows(path, [block], keys) if time <= latest]:
             return max(times)
     return 0
@@ -61,12 +61,12 @@ def _last_time(path: Path, keys: set[SeriesKey], latest: float) -> float:
 
 def _rows(path: Path, blocks: Iterable[JsonlBlock], keys: set[SeriesKey]) -> Iterator[_TimedLine]:
     """Yield this run's lines that have any of the keys."""
-    own = (b for b in blocks if b.runs and run_id_matches(set(b.runs)) and b.step_ranges(keys))
+    own = (b for b in blocks if b.runs and matches_this_run(set(b.runs)) and b.step_ranges(keys))
     with path.open("rb") as file:
         for line in (line for block in own for line in block.lines(file)):
             record = journal_lines.decode_metrics_line(line, path)
-            if not record or keys.isdisjoint(journal_lines.metric_keys(record["metrics"])):
+            if not record or keys.isdisjoint(journal_lines.metric_series_keys(record["metrics"])):
                 continue
             position = journal_lines.training_step_of_record(record)
-            if position is not None and "run" in record and run_id_matches({str(record["run"])}):
+            if position is not None and "run" in record and matches_this_run({str(record["run"])}):
                 yield record.get("timestamp", 0), position, line

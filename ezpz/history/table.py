@@ -121,7 +121,7 @@ class MetricsTable:
         """Return the groups of the rows, such as "train" and "eval", in order of appearance."""
         return list(dict.fromkeys(layout.group for layout in self._layouts))
 
-    def columns(self, group: str | None = None) -> tuple[int, dict[str, Column], Column]:
+    def as_columns(self, group: str | None = None) -> tuple[int, dict[str, Column], Column]:
         """Return the row count, each metric's values and the steps, of a `group` prefix or all."""
         order = np.array(self._row_layouts, np.intp)
         chosen = np.array([group in (None, layout.group) for layout in self._layouts], bool)
@@ -142,7 +142,7 @@ class MetricsTable:
     def values_by_metric(self, group: str | None = None) -> dict[str, list[Any]]:
         """Return each metric's values as a list, in order, skipping the rows that lack it."""
         result = {}
-        for key, chunks in self.columns(group)[1].items():
+        for key, chunks in self.as_columns(group)[1].items():
             values = [value for chunk in chunks for value in chunk.values.tolist()]
             order = np.argsort(np.concatenate([chunk.rows for chunk in chunks]))
             result[key] = [values[index] for index in order.tolist()]
@@ -150,7 +150,7 @@ class MetricsTable:
 
     def as_rows(self) -> tuple[list[str], Iterator[list[Any]]]:
         """Return the names of the columns, and each row with None where it lacks a key."""
-        count, columns, steps = self.columns()
+        count, columns, steps = self.as_columns()
         columns = {"step": steps, **columns} if steps else columns
         return list(columns), _rows_of(list(columns.values()), count)
 

@@ -14,7 +14,7 @@ from ezpz.cluster.rank_env import get_rank
 from ezpz.common.errors import EzpzError, has_crashed
 from ezpz.common.text import SETTINGS_LIMIT, read_text, too_large_error
 from ezpz.configs import PathLike
-from ezpz.output_paths import claim_unique_name, safe_file_name
+from ezpz.output_paths import deduplicate_name, safe_file_name
 from ezpz.tracker.backend import TrackerBackend, TrackerUpdate, default_project_name, is_smoke_test
 from ezpz.utils.conversion import flatten_dict, to_config_dict, to_json_value
 from ezpz.utils.run_identity import run_id_from_env
@@ -154,7 +154,7 @@ class MLflowBackend(TrackerBackend):
     def _metric_name(self, key: str) -> str:
         """Return a valid name that no other key has, as `acc@1` and `acc#1` both become `acc_1`."""
         if key not in self._names:
-            self._names[key] = claim_unique_name(_valid_name(key), self._taken, key=str)
+            self._names[key] = deduplicate_name(_valid_name(key), self._taken, key=str)
         return self._names[key]
 
     def log_config(self, config: dict[str, Any]) -> None:

@@ -106,7 +106,7 @@ def _start_backend(name: str, options: dict[str, Any]) -> BackendThread:
     return BackendThread(name, functools.partial(cls, **taken), cls, folder)
 
 
-def default_tracker(
+def make_default_tracker(
     project_name: str | None, backends: _Names, config: Any, outdir: PathLike | None
 ) -> Tracker:
     """Return the tracker for a `History` that was given none; by default it has no backend."""

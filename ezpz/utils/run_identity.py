@@ -36,7 +36,7 @@ def ensure_run_id() -> str:
     return _own_run_id
 
 
-def record_checkpoint_run_id(loaded: str | None, resumes: bool, saved_at: float | None) -> None:
+def remember_loaded_run_id(loaded: str | None, resumes: bool, saved_at: float | None) -> None:
     """Remember a loaded checkpoint's run id; if `resumes`, adopt it and note the save time."""
     global _own_run_id, _resumed_save_time
     if loaded:
@@ -51,6 +51,6 @@ def resumed_checkpoint_time() -> float | None:
     return _resumed_save_time
 
 
-def run_id_matches(runs: set[str]) -> bool:
+def matches_this_run(runs: set[str]) -> bool:
     """Return whether a metrics file's run ids are empty or have this or a loaded checkpoint's."""
     return not runs or not runs.isdisjoint({current_run_id(), *_loaded_run_ids})

@@ -142,7 +142,9 @@ def kills(count):
             for process in ranks:
                 process.kill()
                 process.join()
-        cut_off += any(row["state"] != "complete" for row in folders.list_checkpoints(Path("run")))
+        cut_off += any(
+            row["state"] != "complete" for row in folders.checkpoint_statuses(Path("run"))
+        )
     return cut_off
 
 

@@ -144,7 +144,7 @@ def test_every_flipped_bit_of_the_record_is_noticed(monkeypatch):
     for bit in range(8 * record.stat().st_size):
         flip(record, bit)
         with pytest.raises(checksums.CheckpointDamaged):
-            folders.open_checkpoint(record.parent)
+            folders.read_checkpoint_manifest(record.parent)
         flip(record, bit)
 
 
@@ -155,7 +155,7 @@ def test_every_reader_notices_a_flipped_bit(has_xxhash, monkeypatch):
     model = save(1, 2)
     monkeypatch.setattr(checksums, "xxh3_64", hashes[1])
     flip_a_weight(2)
-    assert [row["state"] for row in folders.list_checkpoints(Path("run"))] == [
+    assert [row["state"] for row in folders.checkpoint_statuses(Path("run"))] == [
         "complete",
         "unusable",
     ]
@@ -228,7 +228,7 @@ def test_a_load_checks_what_it_uses_and_the_list_checks_all(has_xxhash, monkeypa
     assert ezpz.load_checkpoint("run", model, optimizer) == model.weight.mean() == 1
     assert optimizer.state[model.weight]["exp_avg"].unique().tolist() == [7]
     assert ezpz.load_checkpoint("run", model) == model.weight.mean() == 2
-    assert [row["state"] for row in folders.list_checkpoints(Path("run"))] == [
+    assert [row["state"] for row in folders.checkpoint_statuses(Path("run"))] == [
         "complete",
         "unusable",
     ]
@@ -325,7 +325,7 @@ def test_a_rollback_holds_and_loses_nothing(later, caplog):
     assert names() == ["abandoned-1", *(f"step-{step}" for step in later[-2:])]
     assert ezpz.load_checkpoint("run", model) == later[-1]
     assert ezpz.load_checkpoint("run/abandoned-1", model) == model.weight.mean() == 300
-    rows = folders.list_checkpoints(Path("run"))
+    rows = folders.checkpoint_statuses(Path("run"))
     assert [row["step"] for row in rows if row["state"] == "abandoned"] == [200, 300]
 
 

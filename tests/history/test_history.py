@@ -190,7 +190,7 @@ def test_the_report_comes_before_a_limited_number_of_plots(monkeypatch, capsys):
         drawn.append(curve.label)
         raise ValueError("to be quick")
 
-    monkeypatch.setattr("ezpz.history.figures.save_figure", draw)
+    monkeypatch.setattr("ezpz.history.figures.save_metric_plot", draw)
     history = ezpz.History()
     history.update({f"train/key{n}": n for n in range(2000)})
     history.update({"eval/loss": 1})

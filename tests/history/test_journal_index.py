@@ -64,19 +64,19 @@ def test_the_index_says_what_parsing_would(seed, monkeypatch):
     positions, axis = {}, StepAxis(())
     for record in journal_lines.read_metrics_records(JOURNAL):
         if position := journal_lines.training_step_of_record(record):
-            for key in journal_lines.metric_keys(record["metrics"]):
+            for key in journal_lines.metric_series_keys(record["metrics"]):
                 positions.setdefault(key, []).append(position)
         if "step" not in record:
             axis.next_x(record["metrics"])
 
-    fresh = journal_index.read_metrics_index(JOURNAL)
+    fresh = journal_index.index_metrics_file(JOURNAL)
     assert journal_index.step_ranges_by_metric(fresh) == {
         k: (min(v), max(v), len(v)) for k, v in positions.items()
     }
     assert journal_index.run_ids_in_metrics_blocks(fresh) == {"a", "b"} and sorted(
         fresh[-1].axis
     ) == sorted(axis.state())
-    assert journal_index.read_metrics_index(JOURNAL) == fresh
+    assert journal_index.index_metrics_file(JOURNAL) == fresh
 
 
 @pytest.mark.parametrize("has_index", [True, False])

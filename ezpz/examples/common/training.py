@@ -134,7 +134,7 @@ def speed_metrics(flops: float, seconds: float) -> dict[str, float]:
     }
 
 
-def finish_run(
+def report_and_cleanup(
     history: ezpz.History, outdir: Path, result: Mapping[str, Any], warmup: float = 0
 ) -> None:
     """Write an example's training report, with `result` in it, and destroy the process group."""
