@@ -71,7 +71,7 @@ def build(
 
     if torch and not re.fullmatch(TORCH_VERSION, torch, re.ASCII):
         raise UsageError(f"--torch {torch} is no whole version; write it as 2.13.0 or 2.13.0+cu126")
-    site_tools.select_site(site)
+    site_tools.set_site_env_var(site)
     what, before = vendor or find_project(os.environ), Store(env=os.environ).images()
     if vendor:
         torch = torch or site_tools.torch_version_for_site(vendor)

@@ -11,7 +11,7 @@ from ezpz.cli.options import Site
 from ezpz.common.errors import UsageError, did_you_mean
 from ezpz.common.output import print_result, say
 from ezpz.engines.building import lock_project
-from ezpz.engines.site_tools import default_gpu_vendor, select_site, use_site_proxy
+from ezpz.engines.site_tools import default_gpu_vendor, set_site_env_var, use_site_proxy
 from ezpz.images.recipe import known_vendors
 
 _NEXT = "ezpz launch --image . -- python3 train.py"
@@ -41,7 +41,7 @@ def init(
     if has_ezpz_toml(root, vendor, env):
         print_result(f"ezpz.toml exists already, and stays as it is. Next: {_NEXT}")
         return
-    select_site(site)
+    set_site_env_var(site)
     use_site_proxy()
     file = os.path.relpath(requirements, root) if requirements else None
     config = draft_ezpz_toml(root, vendor or default_gpu_vendor(), env, say, file)
@@ -61,7 +61,7 @@ def add(
     from ezpz.project.config import find_project
     from ezpz.project.init import add_packages
 
-    select_site(site)
+    set_site_env_var(site)
     add_packages(find_project(os.environ).root, packages, os.environ, lock_project)
     print_result(f"Added {', '.join(packages)}; `--image .` builds the image with that.")
 
@@ -76,7 +76,7 @@ def lock(
     from ezpz.project.config import find_project
 
     project = find_project(os.environ)
-    select_site(site)
+    set_site_env_var(site)
     if lock_project(project, os.environ, upgrade):
         print_result(f"Wrote {project.lock}; `ezpz image build` builds {project.tag}.")
     else:

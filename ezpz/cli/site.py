@@ -8,7 +8,7 @@ import typer
 from typer import Argument
 
 from ezpz.cli.options import CommandGroup, Json
-from ezpz.cluster.allocation import find_job_hosts
+from ezpz.cluster.allocation import hosts_only_allocation
 from ezpz.cluster.sites import all_sites, choose_site, user_sites_folder
 from ezpz.cluster.sites.schema import Site
 from ezpz.cluster.sites.to_toml import redact_site_data, site_to_toml
@@ -24,7 +24,7 @@ app = typer.Typer(
 
 
 def _site_here(name: str | None = None) -> Site | None:
-    return choose_site(name, find_job_hosts(os.environ).hosts[0], os.environ)
+    return choose_site(name, hosts_only_allocation(os.environ).hosts[0], os.environ)
 
 
 @app.command("list", epilog="Example: ezpz site list --json")

@@ -19,7 +19,7 @@ from ezpz.common.arguments import is_project_image
 from ezpz.common.errors import EzpzError, UsageError
 from ezpz.common.output import print_result, say, warn
 from ezpz.engines import building
-from ezpz.engines.site_tools import has_container_engine, select_site
+from ezpz.engines.site_tools import has_container_engine, set_site_env_var
 from ezpz.submit.checks import check_submitted_launch
 from ezpz.submit.job_setup import JobSetup
 from ezpz.submit.script import choose_scheduler, split_directives
@@ -143,7 +143,7 @@ def submit(
     if not no_launch:
         job.set_walltime_options(max_jobs, warn_before)
         if is_project_image(image):
-            select_site(site)
+            set_site_env_var(site)
         _add_launch(ctx, job, image, [*(["--site", site] if site else []), *launch_words], dry_run)
     _submit(job, dry_run)
 

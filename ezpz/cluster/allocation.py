@@ -14,13 +14,13 @@ from ezpz.cluster.hosts import (
     HostnameMatcher,
     abbreviate_hosts,
     compress_hostlist,
-    merge_host_aliases,
     read_hostfile,
+    sum_slots_by_node,
 )
 from ezpz.cluster.launchers import MPI_LAUNCHERS, Launcher, LocalLauncher, find_mpi_launchers
 from ezpz.cluster.schedulers import SCHEDULERS, active_scheduler, scheduler_named
 from ezpz.cluster.schedulers.base import Env, JobResources
-from ezpz.cluster.sites import choose_site, detect_site, expand_env_vars
+from ezpz.cluster.sites import choose_site, detect_built_in_site, expand_env_vars
 from ezpz.cluster.sites.schema import Site
 from ezpz.common.errors import EzpzError
 
@@ -67,8 +67,10 @@ class Allocation(NamedTuple):
         return self.scheduler is None and self.hostfile is None
 
 
-def find_job_hosts(
-    env: Env, hostfile: Path | None = None, site_of: Callable[[str, Env], Site | None] = detect_site
+def hosts_only_allocation(
+    env: Env,
+    hostfile: Path | None = None,
+    site_of: Callable[[str, Env], Site | None] = detect_built_in_site,
 ) -> Allocation:
     """Return the hosts in `hostfile`, else `$HOSTFILE`, else the batch job, else this machine.
 
@@ -85,7 +87,7 @@ def find_job_hosts(
 
     site = site_of(next(iter(slots)), env)
     suffixes = site.detect.suffixes if site else ()
-    slots = merge_host_aliases(slots, suffixes)
+    slots = sum_slots_by_node(slots, suffixes)
     if hostfile and scheduler and scheduler.fixes_node_order:
         slots = _in_job_order(slots, scheduler.tasks_by_host(env), suffixes, hostfile)
     name = scheduler.name if scheduler else None
@@ -115,7 +117,7 @@ def discover_allocation(
     """Find a launch's hosts, with their site, CPUs and GPUs. `gpu` is the value of `--gpu`."""
     if gpu not in (None, "none", *VENDOR_NAMES):
         raise EzpzError(f"--gpu {gpu} is no vendor; choose {', '.join(VENDOR_NAMES)} or none")
-    found = find_job_hosts(env, hostfile, functools.partial(choose_site, site_name))
+    found = hosts_only_allocation(env, hostfile, functools.partial(choose_site, site_name))
     if scheduler := active_scheduler(env):
         found = found._replace(resources=scheduler.job_resources(env))
     if gpu == "none":

@@ -40,7 +40,7 @@ def detect_gpus_with_driver(env: Mapping[str, str], wanted: str | None = None) -
     return dataclasses.replace(found, error=answer.get("error")) if found.count else found
 
 
-def report_node_gpus(wanted: str | None, exports: Mapping[str, str]) -> tuple[Any, ...]:
+def detect_gpus_as_tuple(wanted: str | None, exports: Mapping[str, str]) -> tuple[Any, ...]:
     """Detect this node's GPUs for a caller on another node, and return `NodeGpus` as a tuple."""
     return dataclasses.astuple(detect_gpus_with_driver({**os.environ, **exports}, wanted))
 

@@ -64,7 +64,7 @@ class NodeGpus:
         return int(self.cuda.partition(".")[0]) if self.cuda else None
 
     @property
-    def driver_name(self) -> str:
+    def driver_version_text(self) -> str:
         """The NVIDIA driver's version as text for messages, such as `driver 580.65.06`."""
         return f"driver {self.driver}" if self.driver else f"a driver for CUDA {self.cuda}"
 
@@ -144,7 +144,7 @@ def explain_gpu_mismatch(vendor: str | None, cuda: str | None, gpus: NodeGpus) -
         oldest = max(driver for major, driver in _OLDEST_DRIVERS.items() if major <= int(needs[0]))
         return (
             f"has CUDA {cuda}, which needs driver {oldest} or newer, and the nodes have "
-            f"{gpus.driver_name}; use an image with a torch for CUDA {usable}"
+            f"{gpus.driver_version_text}; use an image with a torch for CUDA {usable}"
         )
     return None
 

@@ -155,7 +155,7 @@ def _has_own_address(name: str) -> bool:
     return False
 
 
-def merge_host_aliases(slots: Mapping[str, int], suffixes: Sequence[str] = ()) -> dict[str, int]:
+def sum_slots_by_node(slots: Mapping[str, int], suffixes: Sequence[str] = ()) -> dict[str, int]:
     """Add up the slots of names that mean one node, such as `a` and `a.lab`, under the first."""
     names = {host: _normalize(host, suffixes) for host in slots}
     longer = collections.defaultdict(set)

@@ -37,11 +37,11 @@ def query_node_gpus(
     exports: Mapping[str, str] = {},
 ) -> NodeGpus | None:
     """Return the GPUs that the first few of `hosts` have in common, or None if none answers."""
-    from ezpz.cluster.cuda_driver import report_node_gpus
+    from ezpz.cluster.cuda_driver import detect_gpus_as_tuple
 
     arguments = (vendor, dict(exports))
-    answers = run_on_sample_nodes(allocation, hosts, launcher_name, report_node_gpus, *arguments)
-    return _in_common([NodeGpus(*fields) for fields in answers]) if answers else None
+    rows = run_on_sample_nodes(allocation, hosts, launcher_name, detect_gpus_as_tuple, *arguments)
+    return _in_common([NodeGpus(*fields) for fields in rows]) if rows else None
 
 
 def _in_common(reports: Sequence[NodeGpus]) -> NodeGpus:

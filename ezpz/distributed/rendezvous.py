@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ezpz.cluster.hosts import expand_hostlist
 from ezpz.cluster.rank_env import started_by_mpi, started_by_srun
-from ezpz.cluster.sites import detect_site
+from ezpz.cluster.sites import detect_built_in_site
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import atomic_write, make_private_folder
 from ezpz.common.text import read_text
@@ -52,7 +52,7 @@ def free_port() -> int:
 
 def _own_address() -> str:
     host = socket.gethostname()
-    site = detect_site(host, os.environ)
+    site = detect_built_in_site(host, os.environ)
     return host.partition(".")[0] + site.fabric.domain if site and site.fabric.domain else host
 
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from ezpz.cluster.allocation import find_job_hosts
+from ezpz.cluster.allocation import hosts_only_allocation
 from ezpz.cluster.gpus import detect_gpus
 from ezpz.cluster.hosts import read_hostfile
 from ezpz.cluster.rank_env import (
@@ -27,7 +27,7 @@ from ezpz.cluster.schedulers import (
     scheduler_with_job_id,
     short_job_id,
 )
-from ezpz.cluster.sites import built_in_sites, detect_site
+from ezpz.cluster.sites import built_in_sites, detect_built_in_site
 from ezpz.common.files import atomic_write
 from ezpz.distributed import mpi
 
@@ -100,7 +100,7 @@ def _device_count() -> int:
 
 def job_hosts(hostfile: StrPath | None = None) -> tuple[str, ...]:
     """Return the host names in `hostfile`, or else those of the scheduler's job."""
-    return find_job_hosts(os.environ, Path(hostfile) if hostfile else None).hosts
+    return hosts_only_allocation(os.environ, Path(hostfile) if hostfile else None).hosts
 
 
 def get_num_nodes(hostfile: StrPath | None = None) -> int:
@@ -137,7 +137,7 @@ def get_machine(hostname: str | None = None) -> str:
     host = hostname or get_hostname()
     if "sirius" in host:
         return "Sirius"
-    if site := detect_site(host, {} if hostname else os.environ):
+    if site := detect_built_in_site(host, {} if hostname else os.environ):
         return site.name
     prefixes = _HOST_PREFIXES.items()
     return next((name for prefix, name in prefixes if host.startswith(prefix)), host)

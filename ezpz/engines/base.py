@@ -227,14 +227,14 @@ class Engine(ABC):
         """Return the flags that add one bind mount. `argv` must spell its binds with these."""
         return [bind.mount_flag()]
 
-    def with_binds(self, argv: Sequence[str], binds: Sequence[Bind]) -> list[str]:
+    def argv_with_binds(self, argv: Sequence[str], binds: Sequence[Bind]) -> list[str]:
         """Add bind mounts to `argv`, which must start with `PROGRAM SUBCOMMAND`, as `docker run`.
 
         They go right after those two words, so that they cover no other bind.
         """
         return [*argv[:2], *(word for bind in binds for word in self.bind_flags(bind)), *argv[2:]]
 
-    def without_bind(self, argv: Sequence[str], path: str) -> list[str]:
+    def argv_without_bind(self, argv: Sequence[str], path: str) -> list[str]:
         """Return a container's command line without the flags that bind-mount `path`."""
         flags = self.bind_flags(Bind(path))
         kept: list[str] = []

@@ -190,12 +190,12 @@ class OciEngine(Engine):
     def pull(self, store: "Store", source: str, tag: str, transfer: PushPullSettings) -> "SifImage":
         from ezpz.engines import oci_build
 
-        return oci_build.pull_image(store, self, source, tag, transfer)
+        return oci_build.pull_docker_as_sif(store, self, source, tag, transfer)
 
     def push(self, image: "SifImage", target: str, transfer: PushPullSettings) -> str:
         from ezpz.engines import oci_build
 
-        return f"Pushed {oci_build.push_image(self, image, target, transfer)}"
+        return f"Pushed {oci_build.push_as_docker_image(self, image, target, transfer)}"
 
 
 def _limit(name: str, is_raised: bool = False) -> str:

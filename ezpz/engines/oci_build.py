@@ -17,7 +17,7 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.files import work_folder
 from ezpz.engines import find_unsquashfs
 from ezpz.engines.base import PushPullSettings
-from ezpz.engines.oci_clients import BuildContainer, DockerClient, OciClient
+from ezpz.engines.oci_clients import BuildContainer, DockerSdkClient, PodmanCliClient
 from ezpz.images.bases import REGISTRY_REMEDY, BaseImage
 from ezpz.images.builder import RECIPE_COMMAND, ImageBuilder
 from ezpz.images.layers import squashfs_flags
@@ -42,7 +42,7 @@ class CommitBuilder(ImageBuilder):
 
     def __init__(self, folder: Path, engine: OciEngine, progress: BuildProgress) -> None:
         super().__init__(folder, engine.name, progress)
-        client_class = DockerClient if engine.builds_with_sdk else OciClient
+        client_class = DockerSdkClient if engine.builds_with_sdk else PodmanCliClient
         self._engine, self.client = engine, client_class(engine.program, self)
         self._current = ""
         self._temporary: list[str] = []
@@ -109,7 +109,7 @@ class CommitBuilder(ImageBuilder):
 
     def _commit(self, step: BuildContainer, remedy: str = VERBOSE_REMEDY) -> None:
         name = self._new_name()
-        self.client.run(step, remedy, commit_as=name)
+        self.client.run_container(step, remedy, commit_as=name)
         self._current = name
 
     def run_step_as_root(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> None:
@@ -117,7 +117,7 @@ class CommitBuilder(ImageBuilder):
 
     def run_recipe(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> list[str]:
         step = self._step_of([*RECIPE_COMMAND, *arguments], self._engine.user)
-        return self.client.run(step, remedy)
+        return self.client.run_container(step, remedy)
 
     def pack_squashfs(self, flags: Sequence[str], layer: Path) -> Path:
         squashfs = self.export_squashfs(flags)
@@ -135,13 +135,13 @@ class CommitBuilder(ImageBuilder):
         (self.context / "base-variables.sh").write_text("".join(lines))
         squashfs = self.context / "layer.squashfs"
         squashfs.touch()  # So that the file belongs to the user, and not to root.
-        self.client.run(self._step_of(["/bin/sh", "/mnt/sif.sh", *flags]), VERBOSE_REMEDY)
+        self.client.run_container(self._step_of(["/bin/sh", "/mnt/sif.sh", *flags]), VERBOSE_REMEDY)
         return squashfs
 
     def append_folder(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
         inside = [f"/mnt/{path.relative_to(self.context)}" for path in (addition, squashfs)]
         step = self._step_of(["mksquashfs", *inside, *flags], self._engine.user)
-        self.client.run(step, VERBOSE_REMEDY)
+        self.client.run_container(step, VERBOSE_REMEDY)
         self._commit(self._step_of(["cp", "-dR", "--preserve=mode", f"{inside[0]}/.", "/"]))
 
     def use_image(self, sif: Path, metadata: Mapping[str, object]) -> None:
@@ -184,7 +184,9 @@ def _plain_name(reference: str, engine: OciEngine) -> str:
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
 
 
-def push_image(engine: OciEngine, image: SifImage, target: str, transfer: PushPullSettings) -> str:
+def push_as_docker_image(
+    engine: OciEngine, image: SifImage, target: str, transfer: PushPullSettings
+) -> str:
     """Push a SIF from ezpz's image store to a registry as a Docker image. Return its address."""
     name = _plain_name(target, engine)
     with (
@@ -197,7 +199,7 @@ def push_image(engine: OciEngine, image: SifImage, target: str, transfer: PushPu
     return f"docker://{name}"
 
 
-def pull_image(
+def pull_docker_as_sif(
     store: Store, engine: OciEngine, source: str, tag: str, transfer: PushPullSettings
 ) -> SifImage:
     """Pull a Docker image that ezpz built from a registry, and store it as a SIF."""

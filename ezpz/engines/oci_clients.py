@@ -26,7 +26,7 @@ class BuildContainer(NamedTuple):
     labels: Mapping[str, str] = {}
 
 
-class OciClient:
+class PodmanCliClient:
     """The operations on images and containers that a build needs, through Podman's command line."""
 
     def __init__(self, program: str, commands: StepRunner) -> None:
@@ -36,7 +36,7 @@ class OciClient:
         result = run_command([self._program, *arguments])
         return "" if result.returncode else result.stdout
 
-    def run(self, step: BuildContainer, remedy: str, commit_as: str | None = None) -> list[str]:
+    def run_container(self, step: BuildContainer, remedy: str, commit_as: str = "") -> list[str]:
         """Run a container and return its last output lines. `commit_as` saves it as an image."""
         name = f"ezpz-build-{secrets.token_hex(6)}"
         flags = [
@@ -92,7 +92,7 @@ def _loaded_name(lines: Sequence[str]) -> str:
     return lines[-1].split()[-1]
 
 
-class DockerClient(OciClient):
+class DockerSdkClient(PodmanCliClient):
     """The operations on images and containers that a build needs, through Docker's Python SDK."""
 
     def __init__(self, program: str, commands: StepRunner) -> None:
@@ -124,7 +124,7 @@ class DockerClient(OciClient):
             self._commands.show(lines[-1])
         return lines
 
-    def run(self, step: BuildContainer, remedy: str, commit_as: str | None = None) -> list[str]:
+    def run_container(self, step: BuildContainer, remedy: str, commit_as: str = "") -> list[str]:
         from docker.utils.json_stream import split_buffer
 
         api = self._api

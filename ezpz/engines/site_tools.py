@@ -9,7 +9,7 @@ import socket
 import sys
 from pathlib import Path
 
-from ezpz.cluster.allocation import find_job_hosts
+from ezpz.cluster.allocation import hosts_only_allocation
 from ezpz.cluster.gpus import NodeGpus
 from ezpz.cluster.schedulers import active_scheduler, installed_scheduler
 from ezpz.cluster.sites import choose_site, find_scratch_dir
@@ -25,7 +25,7 @@ def _this_site() -> Site | None:
     return choose_site(None, socket.gethostname(), os.environ)
 
 
-def select_site(name: str | None) -> None:
+def set_site_env_var(name: str | None) -> None:
     """Set `EZPZ_SITE`, so that this process and its children use the named cluster's settings."""
     if name:
         os.environ["EZPZ_SITE"] = name
@@ -33,7 +33,7 @@ def select_site(name: str | None) -> None:
 
 def _target_gpus() -> NodeGpus | None:
     """Return the GPUs that an image will run on. None on a login node, outside a job."""
-    allocation = find_job_hosts(os.environ)
+    allocation = hosts_only_allocation(os.environ)
     is_login_node = installed_scheduler() and os.environ.get("EZPZ_SCHEDULER") != "none"
     if allocation.is_standalone_machine and is_login_node:
         return None

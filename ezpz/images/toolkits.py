@@ -39,7 +39,7 @@ def match_torch_to_site(vendor: str, site: Site | None, gpus: NodeGpus) -> SiteT
         torch = cuda_torch_for_gpus(gpus, usual)
         if torch and torch != usual:
             generations = f"{' and '.join(gpus.architectures)} GPUs" if gpus.architectures else ""
-            driver = gpus.driver_name if gpus.newest_cuda else ""
+            driver = gpus.driver_version_text if gpus.newest_cuda else ""
             match = SiteTorchChoice(torch, " with ".join(filter(None, [generations, driver])))
     return match
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from pathlib import Path
 
-from ezpz.cluster.allocation import find_job_hosts
+from ezpz.cluster.allocation import hosts_only_allocation
 from ezpz.common.arguments import is_project_image
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import escape_one_line, list_briefly, print_log_line
@@ -75,7 +75,7 @@ class Rerun:
         env["PWD"] = str(self._directory)
         for name, value in run.numerics_variables(with_paths=self._is_own).items():
             env.setdefault(name, value)
-        available = len(find_job_hosts(env, request.hostfile).hosts)
+        available = len(hosts_only_allocation(env, request.hostfile).hosts)
         counts = _rank_counts(run.record, request.counts, available)
         prepared = prepare_launch(request._replace(counts=counts, may_query_nodes=not dry_run), env)
         plan = plan_with_cached_fabric(prepared)

@@ -88,9 +88,9 @@ def open_container(
     argv, trusted = list(request.argv), dict(host_env)
     for path in request.optional_binds:  # The first node may have had them on a disk of its own.
         if not os.path.exists(path):  # noqa: PTH110 (never raises)
-            argv = engine.without_bind(argv, path)
+            argv = engine.argv_without_bind(argv, path)
     if request.shown is not None:
-        argv = engine.with_binds(argv, find_node_binds(env, request.shown, folder, warnings))
+        argv = engine.argv_with_binds(argv, find_node_binds(env, request.shown, folder, warnings))
         trusted = container_env.find_site_ca_bundle() | trusted
     certificates = container_env.copy_certificates(trusted, folder)
 

@@ -14,7 +14,7 @@ def gpu_mask_env(request: UseGpus, env: Mapping[str, str], is_cli_node: bool) ->
     """Return CUDA_VISIBLE_DEVICES and the like for this node, given the launcher's `env` there."""
     masks, from_scheduler = {}, {}
     for scheduler in SCHEDULERS:
-        from_scheduler.update(scheduler.node_gpu_masks(env))
+        from_scheduler.update(scheduler.job_gpu_masks_on_this_node(env))
     for name, inherited in request.masks.items():
         own = env.get(name, from_scheduler.get(name))
         # Where the scheduler deals in UUIDs, a mask of numbers is the user's choice.

@@ -305,7 +305,7 @@ def _set_states(runs: Sequence[RunSummary], store: Store, env: Mapping[str, str]
         try:
             if scheduler := scheduler_named(name):
                 jobs = [job for run in group for job in run.jobs]
-                active = scheduler.active_jobs(env, jobs, cluster)
+                active = scheduler.active_job_states(env, jobs, cluster)
         except SchedulerUnavailable as error:
             failure = error
         for run in group:

@@ -197,7 +197,7 @@ class ChainedJob:
         """Make sure that a job follows this one, or else end the run with the reason."""
         self._is_ending.set()
         with contextlib.suppress(SchedulerUnavailable):
-            if self._scheduler.was_requeued(self._env):
+            if self._scheduler.is_being_requeued(self._env):
                 self._drop(self._successor)
                 return
         if not self._wants_successor:
@@ -210,7 +210,7 @@ class ChainedJob:
     def _is_successor_gone(self) -> bool:
         with contextlib.suppress(SchedulerUnavailable):
             if self._successor:
-                return not self._scheduler.active_jobs(self._env, [self._successor])
+                return not self._scheduler.active_job_states(self._env, [self._successor])
         return False
 
     def _try_a_last_time(self) -> None:

@@ -227,7 +227,7 @@ class SubmittedJob:
 
     def _end_lone_job(self, outcome: LaunchOutcome) -> None:
         with contextlib.suppress(SchedulerUnavailable):
-            if self._scheduler.was_requeued(self._env):
+            if self._scheduler.is_being_requeued(self._env):
                 return
         state = "failed" if outcome.status else "finished"
         self._end_run("cut short" if outcome.is_cut_short else state, outcome.failure or "")

@@ -92,7 +92,7 @@ def make_job_header(
     )
     sites = scheduler.parse_options(" ".join(one.text for one in site.directives) if site else "")
     defaults = scheduler.request_to_options(ours, site) | sites | from_env
-    return scheduler.merge_with_defaults(defaults, typed, request, site)
+    return scheduler.merge_default_directives(defaults, typed, request, site)
 
 
 def _choose_queue(site: Site, job: JobRequest) -> SiteQueue | None:

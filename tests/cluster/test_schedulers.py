@@ -9,7 +9,7 @@ from support import write_program
 from ezpz.cluster.schedulers import PBS, SLURM, short_job_id
 from ezpz.cluster.schedulers.base import JobResources, SchedulerUnavailable, drop_job_variables
 from ezpz.cluster.schedulers.request import JobRequest
-from ezpz.cluster.schedulers.slurm import SlurmScheduler, parse_slurm_time, size_srun_step
+from ezpz.cluster.schedulers.slurm import SlurmScheduler, parse_slurm_time, srun_resource_options
 from ezpz.cluster.sites import choose_site
 from ezpz.common.errors import EzpzError
 from ezpz.submit import script
@@ -33,7 +33,7 @@ WHOLE = JobResources({"a": 32, "b": 32}, {"a": 4, "b": 4})
     ],
 )
 def test_a_step_takes_what_the_job_owns(job, hosts, tasks, flags, options, share):
-    size = size_srun_step(job, {}, hosts, tasks, flags.split())
+    size = srun_resource_options(job, {}, hosts, tasks, flags.split())
     assert (size.options, size.variables.get("SLURM_CPUS_PER_TASK")) == (options.split(), share)
 
 
@@ -44,12 +44,12 @@ def test_a_step_inherits_only_what_the_user_chose():
         "SLURM_CPU_BIND": "cores",
         "SLURM_NETWORK": "x",
     }
-    size = size_srun_step(WHOLE, per_task | chosen, "a", 4)
+    size = srun_resource_options(WHOLE, per_task | chosen, "a", 4)
     assert size.unset == sorted(per_task) and size.variables["SLURM_MEM_PER_NODE"] == "4096"
     implied = {"SLURM_TRES_BIND": "gres/gpu:per_task:1"}
     of_a_step = {"SLURM_CPU_BIND": "quiet,mask_cpu:0x1", "SLURM_CPU_BIND_TYPE": "mask_cpu:"}
     env = per_task | implied | of_a_step
-    assert size_srun_step(WHOLE, env, "a", 4).unset == sorted(env)
+    assert srun_resource_options(WHOLE, env, "a", 4).unset == sorted(env)
 
 
 @pytest.fixture
@@ -93,15 +93,15 @@ JobId=7 ArrayJobId=7
 )
 def test_half_an_answer_is_none(answering, scheduler, command, body, is_transient):
     with pytest.raises(SchedulerUnavailable) as caught:
-        scheduler.active_jobs(answering(command, body), ["1", "2"])
+        scheduler.active_job_states(answering(command, body), ["1", "2"])
     assert caught.value.is_transient == is_transient
 
 
 def test_another_clusters_jobs_are_asked_for_there(answering):
     answering("scontrol", "echo 'ClusterName = here'")
     env = answering("squeue", 'case "$*" in *--clusters=there*) echo "5 5 PENDING" ;; esac')
-    assert SLURM.active_jobs(env, ["5"], "there") == {"5": "queued"}
-    assert SLURM.active_jobs(env, ["5"], "here") == {}
+    assert SLURM.active_job_states(env, ["5"], "there") == {"5": "queued"}
+    assert SLURM.active_job_states(env, ["5"], "here") == {}
 
 
 def test_a_mask_is_the_users_if_it_is_not_all_of_the_nodes_gpus():

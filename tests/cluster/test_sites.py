@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, ezpz, refusal
 
-from ezpz.cluster.sites import built_in_sites, choose_site, detect_site
+from ezpz.cluster.sites import built_in_sites, choose_site, detect_built_in_site
 from ezpz.cluster.sites.schema import SiteSection
 
 FORMAT_1_SITES = ROOT / "tests/formats/format-1/sites"
@@ -43,7 +43,7 @@ def test_a_users_file_extends_its_namesake_and_the_runtime_ignores_it():
     variables = site.fabric.recipes[0].variables
     assert variables["NCCL_CROSS_NIC"] == "0" and "FI_MR_CACHE_MONITOR" in variables
     assert site.gpus.per_node == 4
-    built_in = detect_site("x3005c0s1b0n0", os.environ)
+    built_in = detect_built_in_site("x3005c0s1b0n0", os.environ)
     assert built_in.fabric.recipes[0].variables["NCCL_CROSS_NIC"] == "1"
 
 

@@ -135,4 +135,4 @@ def test_an_image_that_cannot_be_listed_keeps_its_usual_folders():
 def test_a_bind_is_taken_out_of_each_engines_command_line(name, path):
     engine, other = engine_class(name)(name), Bind(path, "/b")
     argv = [*engine.argv(ContainerSpec([Bind(path), other])), path]
-    assert engine.without_bind(argv, path) == [*engine.argv(ContainerSpec([other])), path]
+    assert engine.argv_without_bind(argv, path) == [*engine.argv(ContainerSpec([other])), path]

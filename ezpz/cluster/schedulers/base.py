@@ -153,7 +153,7 @@ class Scheduler(ABC):
         """Return the user's variables like CUDA_VISIBLE_DEVICES that a job step would overwrite."""
         return {}
 
-    def node_gpu_masks(self, env: Env) -> dict[str, str]:
+    def job_gpu_masks_on_this_node(self, env: Env) -> dict[str, str]:
         """Return the job's CUDA_VISIBLE_DEVICES or the like here, for processes started by ssh."""
         return {}
 
@@ -169,7 +169,7 @@ class Scheduler(ABC):
     def job_end_time(self, env: Env) -> float | None:
         """Return the Unix time at which this job's wall time ends, or None if it has no limit."""
 
-    def was_requeued(self, env: Env) -> bool:
+    def is_being_requeued(self, env: Env) -> bool:
         """Return whether this job is ending in order to start again under the same id."""
         return False
 
@@ -234,7 +234,7 @@ class Scheduler(ABC):
         """Return the user's defaults for new jobs, from variables such as SBATCH_ACCOUNT."""
 
     @abstractmethod
-    def merge_with_defaults(
+    def merge_default_directives(
         self, defaults: SchedulerOptions, typed: SchedulerOptions, job: JobRequest, site: MaybeSite
     ) -> SchedulerOptions:
         """Return a job's directives: the user's (`typed`), and the defaults that fit with them."""
@@ -362,7 +362,7 @@ class Scheduler(ABC):
         """Return the name of the cluster to which this machine submits jobs."""
 
     @abstractmethod
-    def active_jobs(self, env: Env, jobs: Sequence[str], cluster: str = "") -> dict[str, str]:
+    def active_job_states(self, env: Env, jobs: Sequence[str], cluster: str = "") -> dict[str, str]:
         """Return "running" or "queued" for each of the jobs that has not ended, in one query."""
 
     @abstractmethod

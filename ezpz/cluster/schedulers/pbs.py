@@ -151,7 +151,7 @@ class PbsScheduler(Scheduler):
             survives_lost_nodes=facts.get("tolerate_node_failures") == "all",
         )
 
-    def node_gpu_masks(self, env: Env) -> dict[str, str]:
+    def job_gpu_masks_on_this_node(self, env: Env) -> dict[str, str]:
         """Return the job's CUDA_VISIBLE_DEVICES here, from the file left by PBS's cgroups hook."""
         nodefile, job = env.get("PBS_NODEFILE"), self.job_id(env)
         return _read_settings(Path(nodefile).parent / f"{job}.env") if nodefile and job else {}
@@ -274,7 +274,7 @@ class PbsScheduler(Scheduler):
     def defaults_from_env(self, env: Env, site: MaybeSite) -> JobRequest:
         return JobRequest(account=request.first_shell_safe_env(env, "PBS_ACCOUNT", "PROJECT"))
 
-    def merge_with_defaults(
+    def merge_default_directives(
         self, defaults: SchedulerOptions, typed: SchedulerOptions, job: JobRequest, site: MaybeSite
     ) -> SchedulerOptions:
         header = defaults | typed
@@ -406,7 +406,7 @@ class PbsScheduler(Scheduler):
         settings = _pbs_conf(env)
         return settings.get("PBS_DEFAULT") or settings.get("PBS_SERVER", "")
 
-    def active_jobs(self, env: Env, jobs: Sequence[str], cluster: str = "") -> dict[str, str]:
+    def active_job_states(self, env: Env, jobs: Sequence[str], cluster: str = "") -> dict[str, str]:
         """Return each unfinished job's state. qstat gets no ids: each takes a reserved port."""
         elsewhere = [f"@{cluster}"] if cluster not in ("", self.cluster_name(env)) else []
         table = self._ask(env, "qstat", "-w", "-u", _user(), *elsewhere)

@@ -66,7 +66,7 @@ _STUCK_REASONS = {
 _ARRAY_RANGE = r"\d+(-\d+(:[1-9]\d*)?)?"
 
 
-class SrunStepSize(NamedTuple):
+class SrunResourceOptions(NamedTuple):
     """The srun options and the variables that give a step its share of the job's CPUs and GPUs."""
 
     options: Sequence[str] = ()
@@ -87,9 +87,9 @@ def parse_slurm_time(text: str) -> int | None:
     return int(match[1] or 0) * 86400 + sum(n * u for n, u in zip(numbers, units, strict=False))
 
 
-def size_srun_step(
+def srun_resource_options(
     job: JobResources, env: Env, hosts: Sequence[str], tasks: int, flags: Sequence[str] = ()
-) -> SrunStepSize:
+) -> SrunResourceOptions:
     """Return srun options that share a job's CPUs and GPUs among `tasks` tasks on each host.
 
     The user's srun `flags` win. A step that names no memory, or no CPUs, gets all of the job's.
@@ -114,7 +114,7 @@ def size_srun_step(
     lists_tasks = len(cpus) > 1 and min(cpus) < tasks
     if lists_tasks:
         variables["SLURM_NTASKS_PER_NODE"] = str(tasks)
-    return SrunStepSize(options, unset, variables, lists_tasks)
+    return SrunResourceOptions(options, unset, variables, lists_tasks)
 
 
 def _is_inherited_by_accident(name: str, env: Env) -> bool:
@@ -176,8 +176,8 @@ class SrunLauncher(Launcher):
         super().__init__(program)
         self._job, self._env = job or JobResources(), dict(env or {})
 
-    def _size(self, step: LauncherStep) -> SrunStepSize:
-        return size_srun_step(self._job, self._env, step.hosts, step.per_node, step.flags)
+    def _size(self, step: LauncherStep) -> SrunResourceOptions:
+        return srun_resource_options(self._job, self._env, step.hosts, step.per_node, step.flags)
 
     def extra_rank_env(self, step: LauncherStep) -> Mapping[str, str]:
         return self._size(step).variables
@@ -302,7 +302,7 @@ class SlurmScheduler(Scheduler):
 
     def _wait_for_nodes(self, env: Env, job: JobResources, hosts: Sequence[str]) -> None:
         """Wait until steps start. A restarted controller refuses them until it hears the nodes."""
-        size = size_srun_step(job, env, hosts, 1)
+        size = srun_resource_options(job, env, hosts, 1)
         nodes = compress_hostlist(hosts)
         step = [f"--nodelist={nodes}", f"--ntasks={len(hosts)}", "--overlap", *size.options]
         kept = {name: value for name, value in env.items() if name not in size.unset}
@@ -341,7 +341,7 @@ class SlurmScheduler(Scheduler):
         seconds = parse_slurm_time(next(left, ""))
         return None if seconds is None else time.time() + seconds
 
-    def was_requeued(self, env: Env) -> bool:
+    def is_being_requeued(self, env: Env) -> bool:
         restarts = re.search(r" Restarts=(\d+)", self._describe(env))
         return bool(restarts and restarts[1] != env.get("SLURM_RESTART_COUNT", "0"))
 
@@ -452,7 +452,7 @@ class SlurmScheduler(Scheduler):
             array=env.get("SBATCH_ARRAY_INX") or None,
         )
 
-    def merge_with_defaults(
+    def merge_default_directives(
         self, defaults: SchedulerOptions, typed: SchedulerOptions, job: JobRequest, site: MaybeSite
     ) -> SchedulerOptions:
         if "chdir" in typed:
@@ -558,7 +558,7 @@ class SlurmScheduler(Scheduler):
         rows = (line.split() for line in text.splitlines() if not line.startswith("CLUSTER:"))
         return [row for row in rows if len(row) >= len(columns.split())]
 
-    def active_jobs(self, env: Env, jobs: Sequence[str], cluster: str = "") -> dict[str, str]:
+    def active_job_states(self, env: Env, jobs: Sequence[str], cluster: str = "") -> dict[str, str]:
         rows = self._queue(env, "%F %A %T", f"--user={os.getuid()}", cluster=cluster)
         # Sorted, so that an array with a running task is running.
         states = sorted((job, row[2] != "PENDING") for row in rows for job in row[:2])

@@ -46,7 +46,7 @@ def built_in_sites() -> list[Site]:
     return list(_load(_BUILT_IN).values())
 
 
-def detect_site(host: str, env: Mapping[str, str]) -> Site | None:
+def detect_built_in_site(host: str, env: Mapping[str, str]) -> Site | None:
     """Return the built-in cluster description that matches a hostname or environment, or None."""
     return next((site for site in built_in_sites() if _is_detected(site, host, env)), None)
 
