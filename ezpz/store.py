@@ -73,7 +73,7 @@ class SifImage:
                 "import or pull it again, or build it with --no-cache"
             )
 
-    def describe(self) -> dict[str, Any]:
+    def inspect_facts(self) -> dict[str, Any]:
         """Return the facts about the image that `ezpz image inspect` shows."""
         identity = {"name": self.name, "path": str(self.path), "sha256": self.sha256}
         brief = {name: value for name, value in self.metadata.items() if name != "system_packages"}
@@ -287,7 +287,7 @@ class Store:
         file = self._tag_file(tag)
         try:
             record = text.parse_json(text.read_bytes(file, SETTINGS_LIMIT), file)
-            if (text.format_version(record) or record["format"]) > TAG_FORMAT:
+            if (text.read_format_number(record) or record["format"]) > TAG_FORMAT:
                 raise EzpzError(f"{file} was written by a newer ezpz; upgrade this one")
             return str(record["sha256"])
         except OSError:

@@ -45,5 +45,5 @@ def record_in_image(*line, file="../run.json", **options):
     """Launch on the host, and then say that it ran in a stand-in image, so that it exports."""
     result = ezpz("launch", "--record", file, *line, **options)
     image = Store().add(stand_in_sif(Path("paper.sif"), vendor="cpu"), "paper:v1")
-    edit_record(file, image=image.describe())
+    edit_record(file, image=image.inspect_facts())
     return result

@@ -132,7 +132,7 @@ def test_any_text_can_be_written():
     ("stored", "number"), [(1, 1), ("1", 1), (2.0, 2), ("one", None), (True, None), ([1], None)]
 )
 def test_the_number_of_a_format(stored, number):
-    assert text.format_version({"format": stored}) == number
+    assert text.read_format_number({"format": stored}) == number
 
 
 @pytest.mark.parametrize("items", [[], [1], [{"a": ['\\"],', {}]}, "x" * 50, None, []] * 9])

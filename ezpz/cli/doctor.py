@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from ezpz.cli import options
-from ezpz.common.arguments import is_project_image
+from ezpz.common.arguments import means_project_image
 from ezpz.common.output import print_json, print_result
 from ezpz.launch.request import LaunchRequest
 
@@ -30,7 +30,7 @@ def doctor(
     from ezpz.doctor.machine_checks import check_machine
     from ezpz.engines.building import ensure_project_image
 
-    if is_project_image(image):
+    if means_project_image(image):
         image = ensure_project_image(engine, site)
     request = LaunchRequest(
         gpu=gpu, image=image, hostfile=hostfile, launcher=launcher, engine=engine, site=site

@@ -91,7 +91,7 @@ def list_images(as_json: Json = False) -> None:
     homes = (store, *store.shared)
     images = [image for one in homes for image in one.images(lambda why: warn(f"skipped: {why}"))]
     if as_json:
-        print_json([image.describe() for image in images])
+        print_json([image.inspect_facts() for image in images])
         return
     if not images:
         print_result(f"No images in {store.home}; `ezpz image build cpu` builds one.")
@@ -111,7 +111,7 @@ def list_images(as_json: Json = False) -> None:
 def inspect(reference: Reference, as_json: Json = False) -> None:
     """Show an image's file, digests and recipe. The first --json reads the whole image."""
     image = Store(env=os.environ).resolve(reference)
-    facts = image.describe()
+    facts = image.inspect_facts()
     if not as_json:
         for name, value in facts.items():
             print_result(escape_one_line(f"{name:<12} {'-' if value is None else value}"))
@@ -126,9 +126,9 @@ def inspect(reference: Reference, as_json: Json = False) -> None:
     print_json(facts)
 
 
-def _read_contents(image: SifImage, use_cache: bool = True) -> contents.ImageContents:
+def _read_contents(image: SifImage, use_cache: bool = True) -> contents.ImageFileIndex:
     cache, scratch = Store(env=os.environ).cache, site_tools.site_scratch_folder()
-    return contents.read_image_contents(image, cache, scratch, find_unsquashfs, use_cache)
+    return contents.index_image_files(image, cache, scratch, find_unsquashfs, use_cache)
 
 
 @app.command("tag", epilog="Example: ezpz image tag 3f2a9c41d07b paper:v1")

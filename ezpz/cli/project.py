@@ -46,7 +46,7 @@ def init(
     file = os.path.relpath(requirements, root) if requirements else None
     config = draft_ezpz_toml(root, vendor or default_gpu_vendor(), env, say, file)
     project = create_project(root, config, env, lock_project)
-    versions = f"Python {project.python} and torch {read_lock(project).header('torch')}"
+    versions = f"Python {project.python} and torch {read_lock(project).header_value('torch')}"
     print_result(f"Wrote ezpz.toml: the image {project.tag}, with {versions}.")
     print_result(f"Wrote ezpz.lock. Commit both. Next: {_NEXT}")
 

@@ -8,7 +8,7 @@ from typer import Option
 
 from ezpz.cli import options
 from ezpz.cli.launch import LaunchCommand, command_to_launch
-from ezpz.common.arguments import is_project_image
+from ezpz.common.arguments import means_project_image
 from ezpz.common.errors import UsageError
 from ezpz.engines.building import build_cpu_image
 from ezpz.launch.request import LaunchRequest, RankCounts, RunOptions
@@ -58,7 +58,7 @@ def smoke(
         binds=bind or [],
         gpu="none",
         counts=RankCounts(ranks),
-        image=build_cpu_image(base, engine) if not image or is_project_image(image) else image,
+        image=build_cpu_image(base, engine) if not image or means_project_image(image) else image,
         engine=engine,
         ignores_job=True,
     )

@@ -15,7 +15,7 @@ from ezpz.cli.options import SplitArguments, split_launch_arguments
 from ezpz.cluster.schedulers.base import JobId
 from ezpz.cluster.schedulers.request import JobRequest
 from ezpz.cluster.sites import choose_site
-from ezpz.common.arguments import is_project_image
+from ezpz.common.arguments import means_project_image
 from ezpz.common.errors import EzpzError, UsageError
 from ezpz.common.output import print_result, say, warn
 from ezpz.engines import building
@@ -142,7 +142,7 @@ def submit(
         raise UsageError("--no-launch leaves no launch for the other options; drop one")
     if not no_launch:
         job.set_walltime_options(max_jobs, warn_before)
-        if is_project_image(image):
+        if means_project_image(image):
             select_site(site)
         _add_launch(ctx, job, image, [*(["--site", site] if site else []), *launch_words], dry_run)
     _submit(job, dry_run)
@@ -207,7 +207,7 @@ def _add_launch(
     options.parse_exported_variables(given["exports"])
     check_submitted_launch(job, given, counts, parsed.obj.launcher)
     job.request_ranks_per_node(counts, given["auto_retry"])
-    if is_project_image(image):
+    if means_project_image(image):
         image = _project_image(job, engine, dry_run)
     job.set_launch(image, engine, words)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from ezpz.cluster.cpu_binding import CpuBinding
-from ezpz.common.commands import find_programs, node_module_argv, run_command
+from ezpz.common.commands import find_program_copies, node_module_argv, run_command
 from ezpz.common.environment import ADDRESS_VARIABLE, read_positive_number
 
 DEFAULT_START_TIMEOUT = 300
@@ -158,7 +158,7 @@ MPI_LAUNCHERS = (PalsLauncher, HydraLauncher, IntelMpiLauncher, OpenMpiLauncher)
 
 def find_mpi_launchers() -> Iterator[Launcher]:
     """Yield a launcher for each known mpiexec on PATH, recognised by its `--version`."""
-    found = find_programs("mpiexec", "mpirun", "mpiexec.hydra", "mpiexec.openmpi")
+    found = find_program_copies("mpiexec", "mpirun", "mpiexec.hydra", "mpiexec.openmpi")
     for program in map(Path, found):
         try:
             answer = run_command([program, "--version"], timeout=30)

@@ -12,7 +12,7 @@ PYTHON_PATTERN = re.compile(r"python[\d.]*")
 _SEPARATORS = re.compile(r"[=,:\[\]'\"]")
 
 
-def is_project_image(image: str | None) -> bool:
+def means_project_image(image: str | None) -> bool:
     """Return whether `--image` is `.`, which stands for the image of the current project."""
     return image in (".", "./")
 

@@ -44,7 +44,7 @@ def find_program(*names: str) -> str | None:
     return None
 
 
-def find_programs(*names: str) -> list[str]:
+def find_program_copies(*names: str) -> list[str]:
     """Return the paths of all copies of these programs, since a venv's may hide the site's."""
     folders = [*os.get_exec_path(), str(Path(sys.executable).parent)]
     found = (shutil.which(name, path=folder) for name in names for folder in folders)

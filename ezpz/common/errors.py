@@ -45,7 +45,7 @@ def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def has_crashed() -> bool:
+def is_crashing() -> bool:
     """Whether an uncaught exception is ending this program. It is meant for exit handlers."""
     return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
 

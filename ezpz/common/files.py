@@ -201,14 +201,14 @@ def _release_copies() -> None:
 os.register_at_fork(after_in_child=_release_copies)
 
 
-def user_folder(parent: str | Path, stem: str = "ezpz") -> Path:
+def usual_user_folder(parent: str | Path, stem: str = "ezpz") -> Path:
     """Return the usual path of this user's folder in a shared place, such as /tmp/ezpz-1000."""
     return Path(parent, f"{stem}-{os.getuid()}")
 
 
-def unclaimed_user_folder(parent: str | Path, stem: str = "ezpz") -> Path:
+def usable_user_folder(parent: str | Path, stem: str = "ezpz") -> Path:
     """Return the path of this user's folder, with a number added if another user took its name."""
-    usual = folder = user_folder(parent, stem)
+    usual = folder = usual_user_folder(parent, stem)
     for number in itertools.count(1):
         if not os.path.lexists(folder) or _is_own(folder):
             break
@@ -219,7 +219,7 @@ def unclaimed_user_folder(parent: str | Path, stem: str = "ezpz") -> Path:
 def make_private_folder(parent: str | Path, stem: str = "ezpz") -> Path:
     """Make this user's folder in a shared place such as /tmp, closed to others, and return it."""
     while True:
-        folder = unclaimed_user_folder(parent, stem)
+        folder = usable_user_folder(parent, stem)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError):
             folder.mkdir(mode=0o700)
@@ -254,7 +254,7 @@ def work_folder(kind: str, name: str | None = None, parent: str | Path = "/tmp")
 
 def clear_work_folders(kind: str, parent: str | Path) -> None:
     """Remove the scratch folders of one kind that killed processes left."""
-    siblings = unclaimed_user_folder(parent) / kind
+    siblings = usable_user_folder(parent) / kind
     if siblings.is_dir():
         with file_lock(siblings, flags=os.O_RDONLY):
             _remove_unheld(siblings)

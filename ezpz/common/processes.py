@@ -66,7 +66,7 @@ def process_tree(roots: Iterable[int], marker: str | None = None) -> set[int]:
     return set(found)
 
 
-def process_tree_roots(marker: str) -> list[int]:
+def topmost_marked_pids(marker: str) -> list[int]:
     """Return the topmost of the processes that have the entry `marker` in their environment."""
     members, everyone = process_tree((), marker), process_table()
     return [pid for pid in members if pid in everyone and everyone[pid].parent not in members]
@@ -133,7 +133,7 @@ def is_alive(pid: int) -> bool:
     return _look_up(pid) is not None or not Path("/proc/self").exists()
 
 
-def kill_process_tree(marker: str) -> None:
+def kill_marked_processes(marker: str) -> None:
     """Kill all processes with the entry `marker` in their environment, and their descendants."""
     for _ in range(20):  # A process can fork between the look and the kill.
         left = process_tree((), marker)

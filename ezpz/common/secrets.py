@@ -629,7 +629,7 @@ def contains_access_token(text: str) -> bool:
     return not all(is_secret_allowed_at(text, one.start()) for one in re.finditer(_ANY_TOKEN, text))
 
 
-def find_secret_by_name(text: str, file_name: str) -> SecretFinding | None:
+def find_likely_secret(text: str, file_name: str) -> SecretFinding | None:
     """Return the first likely secret in a file's text, such as a value after `password =`."""
     text = re.sub(r"\r(?!\n)", "\n", text)
     for offset, what in _suspects(text, file_name):

@@ -72,7 +72,7 @@ class StepAxis:
         return [[*series, *point] for series, point in self._last.items()]
 
     def next_x(self, metrics: Mapping[str, Any]) -> int | None:
-        """Advance to the next metrics and return their x value; None if no counter tells it."""
+        """Advance the axis past these metrics; return their x, or None if no counter tells it."""
         if not (found := find_step_counter(metrics, None)):
             return None
         (name, counter), epoch = found, step_counter_values(metrics).get("epoch")

@@ -338,7 +338,7 @@ def _too_deep(name: object) -> LimitError:
     return LimitError(f"{name} is nested over {MAX_DEPTH} deep, the limit; flatten it")
 
 
-def format_version(stored: Any, default: int | None = None) -> int | None:
+def read_format_number(stored: Any, default: int | None = None) -> int | None:
     """Return the `format` number of a stored JSON object, even if it became `"1"` or `1.0`."""
     number = stored.get("format", default) if isinstance(stored, dict) else None
     if type(number) is int:

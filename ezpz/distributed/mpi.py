@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from ezpz.cluster.rank_env import rank_info_from_launcher, read_rank_info, started_by_mpi
-from ezpz.common.errors import has_crashed
+from ezpz.common.errors import is_crashing
 
 
 @functools.cache
@@ -41,7 +41,7 @@ def _finalize() -> None:
     """MPI_Finalize waits for all ranks, so a crashed rank must leave without it."""
     from mpi4py import MPI
 
-    if has_crashed() or MPI.Is_finalized():
+    if is_crashing() or MPI.Is_finalized():
         return
     # If this is a sys.exit() on one rank, the others must notice instead of waiting for it.
     dist = sys.modules.get("torch.distributed")
@@ -58,4 +58,4 @@ def abort_mpi_if_crashed() -> None:
     if "mpi4py.MPI" in sys.modules and sys.modules["mpi4py"].rc.finalize is not False:
         from mpi4py.run import set_abort_status
 
-        set_abort_status(int(has_crashed()))
+        set_abort_status(int(is_crashing()))

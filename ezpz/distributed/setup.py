@@ -17,7 +17,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from ezpz.checkpoint_io.background import wait_for_checkpoint
 from ezpz.cluster.rank_env import get_rank, rank_info_from_launcher
-from ezpz.common.errors import EzpzError, has_crashed, missing_extra_error
+from ezpz.common.errors import EzpzError, is_crashing, missing_extra_error
 from ezpz.common.processes import open_file_limit_needed, raise_open_file_limit
 from ezpz.distributed import mpi, parallel_mesh, tcp_tree, world
 from ezpz.distributed.collective_schedule import (
@@ -225,7 +225,7 @@ def cleanup() -> None:
     if not has_failed:
         wait_for_checkpoint()
     # After a crash, the ranks' disagreement would hide the program's own error.
-    if not (has_failed or has_crashed()):
+    if not (has_failed or is_crashing()):
         with contextlib.suppress(tcp_tree.RankMissing):  # A rank that has ended needs no help.
             join_pending_collectives("ezpz.cleanup()")
     # A GPU backend would first wait for collectives that the other ranks may never finish.

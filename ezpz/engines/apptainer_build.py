@@ -133,7 +133,7 @@ class SandboxBuilder(ImageBuilder):
             flags.append("--fakeroot")
         self._execute(arguments, remedy, *flags)
 
-    def run_recipe(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> list[str]:
+    def run_recipe_step(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> list[str]:
         return self._execute(arguments, remedy)
 
     def _execute(self, arguments: Sequence[str], remedy: str, *flags: str) -> list[str]:
@@ -162,7 +162,7 @@ class SandboxBuilder(ImageBuilder):
     def use_layer(self, layer: Path) -> None:
         self._current = layer
 
-    def append_folder(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
+    def add_to_squashfs(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
         self.run([self._mksquashfs, addition, squashfs, *flags])
 
     def use_image(self, sif: Path, metadata: Mapping[str, object]) -> None:

@@ -48,13 +48,13 @@ def project_build_request(env: Mapping[str, str] = os.environ) -> "BuildRequest"
     """Return the settings for building the project's image, after updating a stale ezpz.lock."""
     from ezpz.images.build import BuildRequest
     from ezpz.project.config import find_project
-    from ezpz.project.lock import StaleLockError, check_local_packages, read_lock
+    from ezpz.project.lock import StaleLockError, read_lock, verify_local_hashes
 
     project = find_project(env)
     try:
         lock = read_lock(project)
-        check_local_packages(project, lock)
-        if lock.header("format") in ("1", "2") and project.tool not in (None, "pip"):
+        verify_local_hashes(project, lock)
+        if lock.header_value("format") in ("1", "2") and project.tool not in (None, "pip"):
             warn(f"ezpz.lock was made without asking {project.tool}; `ezpz lock` asks it")
     except StaleLockError:
         say(f"locking {project.name}'s packages")
@@ -68,13 +68,13 @@ def find_current_project_image(
 ) -> SifImage | None:
     """Return a project's built image if it is up to date, whatever base image or engine made it."""
     from ezpz.project.config import Project
-    from ezpz.project.lock import hash_image_sources, read_lock
+    from ezpz.project.lock import hash_image_inputs, read_lock
 
     project = request.what
     assert isinstance(project, Project) and not request.freeze
     if not (image := Store(env=env).find(project.tag)):
         return None
-    sources = hash_image_sources(project, read_lock(project), env, frozen=None)
+    sources = hash_image_inputs(project, read_lock(project), env, frozen=None)
     return image if image.metadata.get("sources") == sources else None
 
 

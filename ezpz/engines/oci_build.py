@@ -115,7 +115,7 @@ class CommitBuilder(ImageBuilder):
     def run_step_as_root(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> None:
         self._commit(self._step_of([*RECIPE_COMMAND, *arguments]), remedy)
 
-    def run_recipe(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> list[str]:
+    def run_recipe_step(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> list[str]:
         step = self._step_of([*RECIPE_COMMAND, *arguments], self._engine.user)
         return self.client.run(step, remedy)
 
@@ -138,7 +138,7 @@ class CommitBuilder(ImageBuilder):
         self.client.run(self._step_of(["/bin/sh", "/mnt/sif.sh", *flags]), VERBOSE_REMEDY)
         return squashfs
 
-    def append_folder(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
+    def add_to_squashfs(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
         inside = [f"/mnt/{path.relative_to(self.context)}" for path in (addition, squashfs)]
         step = self._step_of(["mksquashfs", *inside, *flags], self._engine.user)
         self.client.run(step, VERBOSE_REMEDY)

@@ -23,7 +23,7 @@ from ezpz.fabric.choice import (
     variable_forces_tcp,
 )
 from ezpz.fabric.default_recipes import USER_RECIPE, default_fabric
-from ezpz.images.toolkits import TOOLKIT_NAMES, image_toolkit_release, toolkit_release
+from ezpz.images.toolkits import TOOLKIT_NAMES, image_toolkit_release, trim_toolkit_version
 from ezpz.node import GPU_RUNTIME_LIBRARIES
 
 # An image has these, and the host's would not match its loader.
@@ -74,7 +74,7 @@ def why_recipe_cannot_work(candidate: FabricCandidate, context: FabricContext) -
         is_missing = recipe.plugin in absent and "NCCL_NET_PLUGIN" not in env
         return f"{recipe.plugin} is not on LD_LIBRARY_PATH" if is_missing else None
     release = image_toolkit_release(metadata) if recipe.toolkit else None
-    if release and release != toolkit_release(metadata["vendor"], recipe.toolkit):
+    if release and release != trim_toolkit_version(metadata["vendor"], recipe.toolkit):
         toolkit = TOOLKIT_NAMES[metadata["vendor"]]
         return f"it is for {toolkit} {recipe.toolkit} and the image has {release}"
     if context.nested_launcher and recipe.variables.get("CCL_ATL_TRANSPORT") == "mpi":

@@ -90,7 +90,7 @@ def decode_metrics_line(line: bytes, name: object) -> JournalRecord | None:
     if not isinstance(record, dict) or not isinstance(record.get("metrics"), dict):
         return None
     numbers = (0 if record.get("step") is None else record["step"], record.get("timestamp", 0))
-    version = text.format_version(record, _FORMAT)
+    version = text.read_format_number(record, _FORMAT)
     if not version or not all(map(_is_number, numbers)):
         return None
     if version > _FORMAT:

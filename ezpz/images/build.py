@@ -108,7 +108,7 @@ class ImageBuild:
 
     def _sources_sha256(self) -> str:
         """Return a hash of all that decides the image, except for the base and the engine."""
-        return recipes.sources_sha256(["", "null"], self._files)  # No lock, and no project.
+        return recipes.hash_texts_and_files(["", "null"], self._files)  # No lock or project.
 
     def _add_to_layer(self, builder: ImageBuilder, layer: Path, info: LayerInfo) -> dict[str, Any]:
         """Prepare whatever goes on top of the layer besides ezpz, and return its metadata."""
@@ -118,7 +118,7 @@ class ImageBuild:
         return {"project": None, "lock_sha256": hashlib.sha256(lock.encode()).hexdigest()}
 
     def _test(self, builder: ImageBuilder) -> None:
-        builder.run_recipe(["self-test", self._recipe.vendor])
+        builder.run_recipe_step(["self-test", self._recipe.vendor])
 
     def _report_system_changes(self, info: LayerInfo, before: Mapping[str, str]) -> dict[str, str]:
         """Warn of system packages that had other versions before, and return today's versions."""
@@ -222,7 +222,7 @@ class ImageBuild:
             "engine": builder.engine_name,
         }
         if self._recipe.vendor in ("cuda", "rocm"):
-            printed = builder.run_recipe(["run", "-c", PRINT_TORCH_ARCHITECTURES])
+            printed = builder.run_recipe_step(["run", "-c", PRINT_TORCH_ARCHITECTURES])
             metadata["architectures"] = parse_torch_architectures("\n".join(printed))
         return metadata
 
@@ -233,10 +233,11 @@ class ImageBuild:
             for name, source in self._files.items():
                 (addition / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, addition / name)
-            builder.run_recipe(["runtime", __version__])
+            builder.run_recipe_step(["runtime", __version__])
             squashfs, sif = builder.context / "image.squashfs", builder.folder / "image.sif"
             shutil.copyfile(layer, squashfs)
-            builder.append_folder(addition, squashfs, ["-all-root", "-no-recovery", "-no-progress"])
+            flags = ["-all-root", "-no-recovery", "-no-progress"]
+            builder.add_to_squashfs(addition, squashfs, flags)
             write_sif(sif, squashfs, metadata)
             builder.use_image(sif, metadata)
         return sif

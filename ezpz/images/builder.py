@@ -47,7 +47,7 @@ class ImageBuilder(StepRunner, ABC):
 
     def wheel_downloader(self) -> WheelDownloader:
         """Return a downloader of wheels for the Python in the file system being built."""
-        return WheelDownloader(self, self.run_recipe(["run", "-c", TARGET_PROBE])[-1])
+        return WheelDownloader(self, self.run_recipe_step(["run", "-c", TARGET_PROBE])[-1])
 
     def reads_zstd(self) -> bool:
         """Whether the engine can run an image that is compressed with zstd."""
@@ -75,19 +75,19 @@ class ImageBuilder(StepRunner, ABC):
 
     @abstractmethod
     def use_layer(self, layer: Path) -> None:
-        """Make later steps of an image build (`run_recipe`) run in this cached layer."""
+        """Make later steps of an image build (`run_recipe_step`) run in this cached layer."""
 
     @abstractmethod
-    def run_recipe(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> list[str]:
+    def run_recipe_step(self, arguments: Sequence[str], remedy: str = VERBOSE_REMEDY) -> list[str]:
         """Run a step of the build script, writing only to /mnt; return its last output lines."""
 
     @abstractmethod
-    def append_folder(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
+    def add_to_squashfs(self, addition: Path, squashfs: Path, flags: Sequence[str]) -> None:
         """Add a folder's content to a squashfs file. Both are in the build's context folder."""
 
     @abstractmethod
     def use_image(self, sif: Path, metadata: Mapping[str, object]) -> None:
-        """Make later steps of an image build (`run_recipe`) run in the finished image."""
+        """Make later steps of an image build (`run_recipe_step`) run in the finished image."""
 
     def tag_in_engine(self, image: SifImage) -> None:
         """Tag a finished image in the container engine's own storage, if it has any."""

@@ -26,7 +26,7 @@ _LEFT_OUT = re.compile(
 _DIST_INFO = re.compile(r"(?:.*-packages|/env|/ezpz)/([^/-]+)-([^/]+)\.dist-info")
 
 
-class ImageContents(NamedTuple):
+class ImageFileIndex(NamedTuple):
     """Every file in an image with its hash, and the image's Debian packages."""
 
     entries: Mapping[str, str]  # By path: kind, mode, and a file's SHA-256 or a link's target.
@@ -47,7 +47,7 @@ class ImageContents(NamedTuple):
         paths = sorted(self.entries, key=lambda path: (path.startswith("/env/"), path))
         return {found[1].lower(): found[2] for found in map(_DIST_INFO.fullmatch, paths) if found}
 
-    def diff(self, new: "ImageContents") -> dict[str, dict[str, list[object]]]:
+    def diff(self, new: "ImageFileIndex") -> dict[str, dict[str, list[object]]]:
         """Return the Python packages, system packages and files that differ in another image."""
         return {
             "python_packages": diff_mappings(self.python_packages, new.python_packages),
@@ -56,14 +56,14 @@ class ImageContents(NamedTuple):
         }
 
 
-def read_image_contents(
+def index_image_files(
     image: SifImage, cache: Path, scratch: Path, unsquashfs: Callable[[], str], use_cache: bool
-) -> ImageContents:
+) -> ImageFileIndex:
     """Unpack an image and hash its files. That is slow, so the result is cached."""
     cached = cache / "contents" / f"{image.sha256}-{_CACHE_FORMAT}.json"
     if use_cache:
         with contextlib.suppress(OSError, ValueError, TypeError):
-            return ImageContents(*read_json(cached))
+            return ImageFileIndex(*read_json(cached))
     with work_folder("builds", parent=scratch) as folder:
         argv = unsquashfs_command(unsquashfs(), image.path, str(folder / "root"))
         result = run_command(argv, umask=0)
@@ -74,7 +74,7 @@ def read_image_contents(
                 "or copy or build the image again"
             )
         entries = {k: v for k, v in _walk(folder / "root", "") if not _LEFT_OUT.fullmatch(k)}
-        contents = ImageContents(entries, read_system_packages(folder / "root"))
+        contents = ImageFileIndex(entries, read_system_packages(folder / "root"))
     # The store may be read-only.
     with contextlib.suppress(OSError), atomic_write_shared(cached, top=cache.parent) as partial:
         partial.write_text(json.dumps(contents))

@@ -56,7 +56,7 @@ def build_layer(builder: ImageBuilder, recipe: ImageRecipe, base: BaseImage, loc
     with builder.step("Installing the compiler and system packages"):
         for arguments in system_steps:
             builder.run_step_as_root(arguments, _APT_REMEDY)
-    if recipe.insists_on_python and builder.run_recipe(["base-python"])[-1] != recipe.python:
+    if recipe.insists_on_python and builder.run_recipe_step(["base-python"])[-1] != recipe.python:
         with builder.step(f"Fetching Python {recipe.python}"):
             _provide_python(builder, recipe.python.removesuffix(".*"))
     with builder.step("Downloading packages"):
@@ -84,7 +84,7 @@ def add_system_packages(builder: ImageBuilder, original: Path, packages: Sequenc
 
 def read_layer_info(builder: ImageBuilder) -> LayerInfo:
     """Read the versions of the software in the image layer that a build is running in."""
-    builder.run_recipe(["facts"])
+    builder.run_recipe_step(["facts"])
     context = builder.context
     cuda = re.search(r"(?m)^cuda\b.*= ['\"](.+)['\"]", read_text(context / "torch-version"))
     return LayerInfo(

@@ -249,8 +249,8 @@ def ezpz_package_files() -> dict[Path, Path]:
     return files
 
 
-def sources_sha256(settings: Iterable[str], files: Mapping[Path, Path]) -> str:
-    """Return one hash of an image's settings and of the files that are copied into it."""
+def hash_texts_and_files(settings: Iterable[str], files: Mapping[Path, Path]) -> str:
+    """Return one hash of settings and of files, by name and content, as an image's inputs."""
     contents = (os.fsencode(name) + b"\0" + files[name].read_bytes() for name in sorted(files))
     return combined_sha256([*map(str.encode, settings), *contents])
 

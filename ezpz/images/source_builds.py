@@ -94,7 +94,7 @@ class SourceBuilder:
             remove_tree(compiled)
             compiled.mkdir()
             shutil.copy(wheel, compiled)
-            self.builder.run_recipe(["project-wheels", compiled.name])
+            self.builder.run_recipe_step(["project-wheels", compiled.name])
 
     def _cache_folder(self, name: str, tools: Iterable[str] = ()) -> Path:
         """Return where a wheel is cached, which also depends on tools that came from source."""
@@ -196,7 +196,7 @@ class SourceBuilder:
             "--verbose shows the whole output; in ezpz.toml, `system` gives a build its headers, "
             f"and [build.{name}] its variables and tools"
         )
-        self.builder.run_recipe(["compile", *arguments], remedy)
+        self.builder.run_recipe_step(["compile", *arguments], remedy)
 
     def _fetch_tools(self, lines: list[str], installed: Iterable[str] = ()) -> None:
         # A project's own package must not give way to a public one of the same name.
@@ -256,7 +256,7 @@ def provide_nvcc(builder: ImageBuilder, downloader: WheelDownloader, cuda: str) 
     if (builder.context / "cuda").exists():
         return
     major, release = cuda.partition(".")[0], ".".join(cuda.split(".")[:2])
-    in_base = re.search(r"release (\d+)\.", " ".join(builder.run_recipe(["base-nvcc"])))
+    in_base = re.search(r"release (\d+)\.", " ".join(builder.run_recipe_step(["base-nvcc"])))
     if in_base and in_base[1] == major:
         return
     if int(major) < 13:
@@ -266,4 +266,4 @@ def provide_nvcc(builder: ImageBuilder, downloader: WheelDownloader, cuda: str) 
         )
     wanted = [f"{name}=={release}.*" for name in _NVCC_WHEELS]
     downloader.fetch(builder.context / "nvcc-wheels", "--no-deps", *wanted, "ninja")
-    builder.run_recipe(["nvcc"])
+    builder.run_recipe_step(["nvcc"])

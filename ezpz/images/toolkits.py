@@ -18,7 +18,7 @@ class SiteTorchChoice(NamedTuple):
     why: str
 
 
-def toolkit_release(vendor: str, version: str) -> str:
+def trim_toolkit_version(vendor: str, version: str) -> str:
     """Return the part of a CUDA, ROCm or oneAPI version that decides compatibility."""
     return ".".join(version.split(".")[: 1 if vendor == "cuda" else 2])
 
@@ -28,7 +28,7 @@ def match_torch_to_site(vendor: str, site: Site | None, gpus: NodeGpus) -> SiteT
     known = torch_by_toolkit(vendor)
     match = None
     if site and site.gpus.vendor == vendor and site.gpus.toolkit:
-        toolkit = toolkit_release(vendor, site.gpus.toolkit)
+        toolkit = trim_toolkit_version(vendor, site.gpus.toolkit)
         why = f"{site.name}'s {TOOLKIT_NAMES[vendor]} {toolkit}"
         if toolkit not in known:
             remedy = "name one with --torch, or in ezpz.toml"
@@ -66,7 +66,7 @@ def image_toolkit_release(metadata: Mapping[str, Any]) -> str | None:
         return None
     stated = metadata.get("cuda") or metadata.get("oneapi") or torch.partition("+rocm")[2]
     if stated:
-        return toolkit_release(vendor, stated)
+        return trim_toolkit_version(vendor, stated)
     return next((name for name, own in torch_by_toolkit(vendor).items() if own == torch), None)
 
 
@@ -75,7 +75,7 @@ def describe_toolkit_mismatch(metadata: Mapping[str, Any], site: Site | None) ->
     if not (site and site.gpus.toolkit and site.gpus.vendor == metadata.get("vendor")):
         return None
     vendor, has = site.gpus.vendor, image_toolkit_release(metadata)
-    wanted = toolkit_release(vendor, site.gpus.toolkit)
+    wanted = trim_toolkit_version(vendor, site.gpus.toolkit)
     if has in (None, wanted):
         return None
     name, torch = TOOLKIT_NAMES[vendor], torch_by_toolkit(vendor).get(wanted)

@@ -21,7 +21,7 @@ from ezpz.cluster.schedulers import scheduler_named
 from ezpz.cluster.sites import expand_env_vars, job_has_directive
 from ezpz.common import secrets
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import user_folder
+from ezpz.common.files import usual_user_folder
 from ezpz.control.messages import OpenContainer
 from ezpz.engines.base import Bind, ContainerSpec, Engine
 from ezpz.fabric.choice import TCP, FabricContext
@@ -168,7 +168,7 @@ class LaunchPlan(NamedTuple):
             "env": secrets.redact_variables({**self.env, **self.fabric.variables}, self.user_env),
             "unset": list(self.unset),
             "engine": container and container.engine.name,
-            "image": container and container.image.describe(),
+            "image": container and container.image.inspect_facts(),
             "staged_path": container and container.staged_path,
             "container_argv": container and [*container.argv, container.name],
             "fabric": self.fabric.name or None,
@@ -361,7 +361,8 @@ class _Planner:
             argv += ["-u", name]
         argv += [*launcher.argv(step), *self.request.launcher_flags]
         argv += ["/bin/sh", str(TASK_SCRIPT), sys.executable, launcher.rank_variable, str(tasks)]
-        argv += [str(math.ceil(context.start_timeout)), str(user_folder("/tmp")), context.run_id]
+        argv += [str(math.ceil(context.start_timeout)), str(usual_user_folder("/tmp"))]
+        argv.append(context.run_id)
         for word in context.as_submitted.command or self.request.command:
             needs_escape = launcher.intercepts_argument(word) or word.startswith(LITERAL_PREFIX)
             argv.append(LITERAL_PREFIX + word if needs_escape else word)

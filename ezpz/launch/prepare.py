@@ -21,9 +21,9 @@ from ezpz.cluster.rank_env import rank_info_from_launcher, started_by_srun
 from ezpz.cluster.schedulers import active_scheduler
 from ezpz.cluster.sites import find_scratch_dir
 from ezpz.cluster.sites.schema import FABRIC_MODES
-from ezpz.common.arguments import SHELL_PATTERN, is_project_image, split_shell_commands
+from ezpz.common.arguments import SHELL_PATTERN, means_project_image, split_shell_commands
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import unclaimed_user_folder
+from ezpz.common.files import usable_user_folder
 from ezpz.common.output import say
 from ezpz.common.text import InputError, read_text, read_toml
 from ezpz.control.node_survey import run_on_sample_nodes
@@ -96,7 +96,7 @@ def prepare_launch(request: LaunchRequest, env: Mapping[str, str]) -> PreparedLa
 
     `env` must be the process's live environment, to which a site's engine module may add.
     """
-    if is_project_image(request.image):
+    if means_project_image(request.image):
         from ezpz.engines.building import ensure_project_image
 
         dry_run = not request.may_query_nodes
@@ -146,7 +146,7 @@ def prepare_launch(request: LaunchRequest, env: Mapping[str, str]) -> PreparedLa
         assumes_gpus=assumes_gpus,
         uses_lightning=_uses_lightning(request.command, root, env),
         nested_in_script=nested_in_script,
-        private_folder=str(unclaimed_user_folder("/tmp")),
+        private_folder=str(usable_user_folder("/tmp")),
         start_timeout=timeout,
     )
     spans_gpus = uses_gpus and allocation.gpus.count > 0 and len(layout.hosts) > 1
@@ -250,16 +250,16 @@ def _apply_project_settings(
     request: LaunchRequest, context: LaunchContext, image: AnyImage, root: Path
 ) -> tuple[LaunchRequest, LaunchContext]:
     """Add the binds and variables of ezpz.toml, and let the ranks import the project's code."""
-    from ezpz.project.config import project_launch_settings
-    from ezpz.project.lock import explain_stale_image
+    from ezpz.project.config import project_binds_and_env
+    from ezpz.project.lock import stale_image_warning
 
     data = {} if request.untrusted_home else read_toml(root / PROJECT_FILE)
-    settings = project_launch_settings(root, data, context.env)
+    settings = project_binds_and_env(root, data, context.env)
     taken = {bind.container_path(context.cwd) for bind in Bind.parse_all(request.binds)}
     listed = Bind.parse_all(settings.binds)
     binds = [str(bind) for bind in listed if bind.container_path(context.cwd) not in taken]
     exports = {**settings.variables, **request.exports}
-    stale = explain_stale_image(image.name, image.metadata) if image.vendor else None
+    stale = stale_image_warning(image.name, image.metadata) if image.vendor else None
     context = context._replace(project_notes=[*settings.notes, stale] if stale else settings.notes)
     project = image.metadata.get("project")
     if project and not project["is_frozen"]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.launchers import DEFAULT_START_TIMEOUT, Launcher
-from ezpz.common.files import user_folder
+from ezpz.common.files import usual_user_folder
 from ezpz.engines.base import Bind, Engine
 from ezpz.fabric.choice import FabricChoice, FabricOptions
 from ezpz.node.nested import NestedLauncher
@@ -155,7 +155,7 @@ class LaunchContext(NamedTuple):
     found_binds: Sequence[str] = ()
     uses_lightning: bool = False
     nested_in_script: NestedLauncher | None = None
-    private_folder: str = str(user_folder("/tmp"))
+    private_folder: str = str(usual_user_folder("/tmp"))
     """The user's own folder on this machine, where the launcher's hostfile goes."""
     start_timeout: float = DEFAULT_START_TIMEOUT
     as_submitted: SnapshotOverrides = SnapshotOverrides()

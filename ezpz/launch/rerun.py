@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from pathlib import Path
 
 from ezpz.cluster.allocation import find_job_hosts
-from ezpz.common.arguments import is_project_image
+from ezpz.common.arguments import means_project_image
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import escape_one_line, list_briefly, print_log_line
 from ezpz.common.secrets import HIDDEN, SecretLikelihood, secret_likelihood
@@ -161,7 +161,7 @@ def request_from_record(
 ) -> LaunchRequest:
     """Complete the user's launch options with a recorded run's image, command, `-x` and binds."""
     record, image, exports = run.record, run.image_reference(), {}
-    if image and is_project_image(image):
+    if image and means_project_image(image):
         # A launch would build it, and so run the record's code on the host. No image has this name.
         Store().resolve(image)  # This raises.
     if not typed.command and any(HIDDEN in word for word in record["command"]):

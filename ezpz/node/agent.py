@@ -15,7 +15,7 @@ from pathlib import Path
 from ezpz.common import processes
 from ezpz.common.environment import ADDRESS_VARIABLE
 from ezpz.common.errors import EzpzError, is_disk_full
-from ezpz.common.files import remove_tree, unclaimed_user_folder, work_folder
+from ezpz.common.files import remove_tree, usable_user_folder, work_folder
 from ezpz.control.channel import AgentInbox, ControlAddress, ControlClient
 from ezpz.control.messages import CallFunction, CallResult, Message, ReceiveBroadcast, RequestFailed
 from ezpz.node import LITERAL_PREFIX
@@ -72,9 +72,9 @@ def _fork_from_task(run: str) -> int:
         return read_end
     # If the agent is killed, nobody else would end its ranks. Its container ends by itself.
     status = os.waitstatus_to_exitcode(os.waitpid(agent, 0)[1])
-    folder = unclaimed_user_folder("/tmp") / "runs" / run
+    folder = usable_user_folder("/tmp") / "runs" / run
     if status:
-        processes.kill_process_tree(processes.run_env_marker(folder))
+        processes.kill_marked_processes(processes.run_env_marker(folder))
     remove_tree(folder)
     os._exit(max(status, 0))
 
@@ -96,7 +96,7 @@ def _serve_launch(inbox: AgentInbox, task_signals: int, run: str, command: list[
                 job.run(first_message, stack)
         except (EzpzError, OSError) as error:
             client.send(RequestFailed(_explain(error), getattr(error, "exit_status", 1)))
-            processes.kill_process_tree(processes.run_env_marker(Path(run)))  # Ranks may be up.
+            processes.kill_marked_processes(processes.run_env_marker(Path(run)))  # Ranks may be up.
     if job and job.stdin:  # A debugger on another node may yet want a line of input.
         job.stdin.released.wait()
 

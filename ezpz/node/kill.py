@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ezpz.common import processes
-from ezpz.common.files import unclaimed_user_folder
+from ezpz.common.files import usable_user_folder
 from ezpz.common.secrets import redact_command
 
 _LAUNCH = re.compile(r"(\S*/)?python[\w.]* (-\w )*(\S.*?/)?ezpz (launch|test)( |$)")
@@ -56,7 +56,7 @@ def _find_agents(pids: Iterable[int]) -> set[int]:
     agents = set()
     for run in filter(None, {_environment(pid).get(processes.RUN_MARKER_VARIABLE) for pid in pids}):
         with contextlib.suppress(OSError, ValueError):
-            pid = int((unclaimed_user_folder("/tmp") / "runs" / run / "agent").read_text())
+            pid = int((usable_user_folder("/tmp") / "runs" / run / "agent").read_text())
             if "ezpz.node.agent" in processes.read_procfs_list(pid, "cmdline"):
                 agents.add(pid)
     return agents
@@ -73,5 +73,5 @@ def main(arguments: list[str]) -> int:
     """Wait until standard input closes, as it does when ezpz dies, and kill a run's processes."""
     (marker,) = arguments
     sys.stdin.read()
-    processes.kill_process_tree(marker)
+    processes.kill_marked_processes(marker)
     return 0

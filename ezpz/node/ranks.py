@@ -299,7 +299,7 @@ class RankRunner:
         deadline = time.monotonic() + _HELPERS_SECONDS
         while self._family() and time.monotonic() < deadline:
             time.sleep(0.05)
-        processes.kill_process_tree(self._marker)
+        processes.kill_marked_processes(self._marker)
 
     def _family(self) -> set[int]:
         return processes.process_tree((), self._marker)
@@ -354,7 +354,7 @@ class RankRunner:
     def _roots(self) -> list[int]:
         """Return the first process of each rank's command."""
         return (
-            processes.process_tree_roots(self._marker)
+            processes.topmost_marked_pids(self._marker)
             if self._entry.is_remote
             else self._live_pids()
         )

@@ -93,7 +93,7 @@ def _hides_modules(folder: Path, root: Path) -> bool:
     return any(entry.name.removesuffix(".py") in taken for entry in folder.iterdir())
 
 
-def is_source_file(name: str) -> bool:
+def is_code_or_config(name: str) -> bool:
     """Whether a file's name ends like source code or a configuration file."""
     return name.endswith((*PROGRAM_SUFFIXES, *CONFIG_SUFFIXES))
 
@@ -121,7 +121,7 @@ def _entries(folder: Path) -> "list[os.DirEntry[str]]":
 # What git knows.
 
 
-def find_checkout(cwd: Path, root: Path | None = None) -> Checkout:
+def find_root_and_commit(cwd: Path, root: Path | None = None) -> Checkout:
     """Return the top folder of the user's code, with its git commit and submodules if it has any.
 
     Give `root` for someone else's folder, where git could run programs that its settings name.
@@ -184,7 +184,7 @@ def untracked_code_files(checkout: Checkout, cwd: Path, command: Sequence[str]) 
         untracked = list_git_files(checkout, "ls-files", "-z", "--others", "--exclude-standard")
         if untracked is None:
             return None
-        found = [name for name in untracked if is_source_file(name) or name in named]
+        found = [name for name in untracked if is_code_or_config(name) or name in named]
     else:
         found = _code_without_git(root, named, is_project=find_project_root(cwd) == root)
     folders = {folder for name in found for folder in Path(name).parents[:-1]}
@@ -203,7 +203,7 @@ def _code_without_git(root: Path, named: Sequence[str], is_project: bool) -> lis
     files = [file for folder in folders for file in (root / folder).glob("*.py")]
     if is_project:
         files += [*root.glob("ezpz.*"), *importable_files(root).values()]
-    names = (os.path.relpath(file, root) for file in files if is_source_file(file.name))
+    names = (os.path.relpath(file, root) for file in files if is_code_or_config(file.name))
     return [*named, *(name for name in names if not name.startswith("../"))]
 
 
@@ -257,7 +257,7 @@ def collect_run_files(
     root = Path(checkout["root"]).resolve()
     tracked = {root / name for name in list_git_files(checkout, "ls-files", "-z") or ()}
     code = {root / name for name in untracked_code_files(checkout, cwd, command) or ()}
-    code |= {path for path in tracked if is_source_file(path.name)}
+    code |= {path for path in tracked if is_code_or_config(path.name)}
     files = [path.parent.resolve() / path.name for path in named if path.is_file()]
     scripts = [file.resolve() for file in files if file.name.endswith(PROGRAM_SUFFIXES)]
     folders = [path.resolve() for path in named if path.is_dir() and not is_results_folder(path)]
@@ -267,8 +267,8 @@ def collect_run_files(
     tops = [*folders, cwd.resolve(), root]
     code_tops = [*(script.parent for script in scripts), *import_folders]
     for folder, found in _walk(tops, code_tops, store, too_large):
-        code.update(file for file in found if is_source_file(file.name))
-        others = [file for file in found if not is_source_file(file.name)]
+        code.update(file for file in found if is_code_or_config(file.name))
+        others = [file for file in found if not is_code_or_config(file.name)]
         is_top = folder in (root, cwd.resolve())
         # A folder goes whole or not at all: half a checkpoint would not match the live other half.
         groups += [[file] for file in others if is_top or file in tracked]
@@ -325,14 +325,14 @@ def _walk(
         # A folder named like results may be a package with no __init__.py, or Hydra's settings.
         results = filter(is_results_folder, (folder / name for name in sorted(names)))
         waiting += ((path, True) for path in results)
-        if is_top or not only_source or any(map(is_source_file, names)):
+        if is_top or not only_source or any(map(is_code_or_config, names)):
             folders = (Path(entry).resolve() for entry in kept if _test_entry(entry.is_dir))
             waiting += ((path, only_source) for path in folders)
 
 
 def _is_code(file: Path) -> bool:
     """Whether a file is source, or JSON that is small enough to be settings and not data."""
-    return is_source_file(file.name) or (file.suffix == ".json" and _size(file) <= _LARGEST_JSON)
+    return is_code_or_config(file.name) or (file.suffix == ".json" and _size(file) <= _LARGEST_JSON)
 
 
 def _test_entry(test: Callable[[], bool]) -> bool:

@@ -9,7 +9,7 @@ import yaml
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import list_briefly
 from ezpz.common.text import read_yaml_nodes
-from ezpz.project.dependencies import ListedDependencies, add_requirement_lines, check_requirement
+from ezpz.project.dependencies import ListedDependencies, check_requirement, parse_requirement_lines
 
 _SPEC = re.compile(r"(?:(?P<channel>\S{1,300}?)::)?(?P<name>\w[\w.-]*+)\s*+(?P<rest>.*)")
 _CLAUSE = re.compile(r"(?P<sign>[<>!=~]{0,2})(?P<number>\d[\w.*+!]*+|\*)")
@@ -91,7 +91,7 @@ def read_conda_environment(file: Path, found: ListedDependencies) -> None:
                 raise EzpzError(f"{location}: this is no package; {remedy}")
             if key == "pip":
                 lines = [(item.start_mark.line + 1, item.value) for item in items]
-                add_requirement_lines(lines, file, found)
+                parse_requirement_lines(lines, file, found)
             elif key in ("", "sel(linux)", "sel(unix)"):
                 for item in items:
                     _add_package(item.value, location, found, guesses, left_out)

@@ -240,7 +240,7 @@ def _check_variable(table: str, name: str, has_valid_value: bool) -> None:
 # The keys that a launch uses.
 
 
-class ProjectLaunchSettings(NamedTuple):
+class ProjectBindsAndEnv(NamedTuple):
     """The bind mounts and variables that ezpz.toml adds to a launch, and notes on those skipped."""
 
     binds: list[str]
@@ -248,11 +248,11 @@ class ProjectLaunchSettings(NamedTuple):
     notes: list[str]
 
 
-def project_launch_settings(
+def project_binds_and_env(
     root: Path, config: Mapping[str, Any], env: Mapping[str, str]
-) -> ProjectLaunchSettings:
+) -> ProjectBindsAndEnv:
     """Return ezpz.toml's bind mounts and variables, except those with a missing path or `$VAR`."""
-    settings = ProjectLaunchSettings([], {}, [])
+    settings = ProjectBindsAndEnv([], {}, [])
 
     def skip(what: str, why: str) -> None:
         settings.notes.append(f"{PROJECT_FILE}'s {what} is skipped, since {why}")

@@ -110,7 +110,7 @@ class PackageIndex(NamedTuple):
         return self.is_flat and not self.url.startswith("file:")
 
 
-def index_url_of(location: str, folder: Path) -> str:
+def as_index_url(location: str, folder: Path) -> str:
     """Return a package index's URL, given either that or a path relative to `folder`."""
     if "://" in location:
         return location
@@ -151,7 +151,7 @@ def pip_index_options(lock_text: str, root: Path) -> list[str]:
     """Return the options that make pip search the indexes that ezpz.lock names."""
     found = re.findall(r"^# (find-links|extra-index-url): (\S+)$", lock_text, re.MULTILINE)
     return [
-        f"--{option}={url if '://' in url else index_url_of(unquote(url), root)}"
+        f"--{option}={url if '://' in url else as_index_url(unquote(url), root)}"
         for option, url in found
     ]
 
@@ -179,7 +179,7 @@ class ListedDependencies:
 
 def read_requirements_file(file: Path, found: ListedDependencies, via: Sequence[Path] = ()) -> None:
     """Add a pip requirements file's entries to `found`. `via` are the files that included it."""
-    add_requirement_lines(_logical_lines(read_text(file)), file, found, via)
+    parse_requirement_lines(_logical_lines(read_text(file)), file, found, via)
 
 
 def _logical_lines(text: str) -> _NumberedLines:
@@ -194,7 +194,7 @@ def _logical_lines(text: str) -> _NumberedLines:
             joined = ""
 
 
-def add_requirement_lines(
+def parse_requirement_lines(
     lines: _NumberedLines, file: Path, found: ListedDependencies, via: Sequence[Path] = ()
 ) -> None:
     """Add numbered lines in the syntax of pip's requirements files to `found`."""
@@ -245,7 +245,7 @@ def _parse_index(option: str, address: str, location: str, folder: Path) -> Pack
             "cannot hold; write it without, and keep your login in ~/.netrc"
         )
     is_flat, is_default = option in ("-f", "--find-links"), option in ("-i", "--index-url")
-    return PackageIndex(index_url_of(address, folder), is_flat=is_flat, is_default=is_default)
+    return PackageIndex(as_index_url(address, folder), is_flat=is_flat, is_default=is_default)
 
 
 def _extras_of_self_reference(line: str, root: Path) -> list[str] | None:

@@ -60,7 +60,7 @@ class ProjectImageBuild(ImageBuild):
         self, store: Store, request: BuildRequest, project: Project, env: Mapping[str, str]
     ) -> None:
         self._project, self._env, self._lock = project, env, locks.read_lock(project)
-        locks.check_local_packages(project, self._lock)
+        locks.verify_local_hashes(project, self._lock)
         recipe = locks.image_recipe_from_lock(project, self._lock)
         if request.torch not in (None, recipe.torch, recipe.torch.partition("+")[0]):
             raise EzpzError(
@@ -94,7 +94,7 @@ class ProjectImageBuild(ImageBuild):
         return result
 
     def _sources_sha256(self) -> str:
-        return locks.hash_image_sources(self._project, self._lock, self._env, self._frozen)
+        return locks.hash_image_inputs(self._project, self._lock, self._env, self._frozen)
 
     def _add_to_layer(self, builder: ImageBuilder, layer: Path, info: LayerInfo) -> dict[str, Any]:
         project, downloader = self._project, builder.wheel_downloader()
@@ -111,7 +111,7 @@ class ProjectImageBuild(ImageBuild):
                 "list those to build under compile, or write [build.PACKAGE]"
             )
         with builder.step("Installing the project's packages"):
-            builder.run_recipe(["project-wheels", wheels.name])
+            builder.run_recipe_step(["project-wheels", wheels.name])
         gpus = self._choose_gpus() if sources and info.cuda else ""
         cache = (self._store.cache if self._request.use_cache else builder.folder) / "compiled"
         built = SourceBuilder(
@@ -121,7 +121,7 @@ class ProjectImageBuild(ImageBuild):
         if project.nvcc and info.cuda:
             with builder.step("Adding nvcc"):
                 provide_nvcc(builder, downloader, info.cuda)
-                builder.run_recipe(["keep-nvcc"])
+                builder.run_recipe_step(["keep-nvcc"])
         folder = builder.context / "addition/env"
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "ezpz.lock").write_text(self._lock.text, encoding="utf-8")
@@ -193,9 +193,9 @@ class ProjectImageBuild(ImageBuild):
         super()._test(builder)
         direct = {*map(deps.requirement_name, (*self._project.packages, *self._project.compile))}
         direct |= {k for k, pin in self._lock.pins.items() if pin.url or k in TORCH_COMPANIONS}
-        direct |= {*self._compiled_names, *self._lock.header("requires").split()}
+        direct |= {*self._compiled_names, *self._lock.header_value("requires").split()}
         names = sorted(direct - {""}, key=lambda name: (name not in TORCH_COMPANIONS, name))
-        builder.run_recipe(["run", "-m", "ezpz.images.import_check", *names])
+        builder.run_recipe_step(["run", "-m", "ezpz.images.import_check", *names])
         for module, failure in read_json(builder.context / "imports.json").items():
             warn(explain_import_failure(module, failure))
 

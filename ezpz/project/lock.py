@@ -53,7 +53,7 @@ class ProjectLock(NamedTuple):
         with atomic_write(file) as partial:
             partial.write_text(whole, encoding="utf-8")
 
-    def header(self, key: str) -> str:
+    def header_value(self, key: str) -> str:
         """Return the value of ezpz.lock's comment `# KEY: VALUE`, or "" if there is none."""
         match = re.search(rf"^# {key}: (.*)", self.text, re.MULTILINE)
         return match[1].strip() if match else ""
@@ -74,15 +74,15 @@ def read_lock(project: Project) -> ProjectLock:
     if not project.lock.exists():
         raise StaleLockError(f"{project.root} has no ezpz.lock; run `ezpz lock`")
     lock = ProjectLock.parse(read_text(project.lock))
-    if not lock.header("format").isdecimal() or re.search(r"(?m)^(<{7}|-)", lock.text):
+    if not lock.header_value("format").isdecimal() or re.search(r"(?m)^(<{7}|-)", lock.text):
         raise EzpzError(f"{project.lock} is damaged; restore it, or run `ezpz lock`")
-    lock_format = int(lock.header("format"))
+    lock_format = int(lock.header_value("format"))
     if lock_format > LOCK_FORMAT:
         raise EzpzError(f"{project.lock} was written by a newer ezpz; upgrade this one")
     has_same_builds = re.findall(r"(?m)^# \[build.*", lock.text) == project.build.lock_lines()
     backend_files = re.findall(r"(?m)^# also reads: (.+)", lock.text)
     inputs = hash_lock_inputs(project, lock_format, backend_files)
-    if not has_same_builds or lock.header("inputs") != inputs:
+    if not has_same_builds or lock.header_value("inputs") != inputs:
         raise StaleLockError(f"{project.lock} is out of date with {PROJECT_FILE}; run `ezpz lock`")
     return lock
 
@@ -118,7 +118,7 @@ def hash_lock_inputs(project: Project, lock_format: int, backend_files: Sequence
 
 def image_recipe_from_lock(project: Project, lock: ProjectLock) -> recipe.ImageRecipe:
     """Return a project's image recipe with the torch version in ezpz.lock, not ezpz's default."""
-    return recipe.load_recipe(project.vendor, lock.header("torch") or project.torch)
+    return recipe.load_recipe(project.vendor, lock.header_value("torch") or project.torch)
 
 
 def packages_to_compile(project: Project) -> set[str]:
@@ -165,10 +165,10 @@ def hash_local_package(path: Path, root: Path) -> str:
     if path in root.parents:  # The top of a workspace holds the project, and this very lock.
         skipped = {root, *filter(is_not_a_run_input, path.iterdir())}
         files = {k: file for k, file in files.items() if skipped.isdisjoint((file, *file.parents))}
-    return f"sha256:{recipe.sources_sha256((), files)}"
+    return f"sha256:{recipe.hash_texts_and_files((), files)}"
 
 
-def check_local_packages(project: Project, lock: ProjectLock) -> None:
+def verify_local_hashes(project: Project, lock: ProjectLock) -> None:
     """Raise `StaleLockError` if a local package has changed since it was locked."""
     for pin in lock.pins.values():
         if path := local_package_path(project, pin):
@@ -180,7 +180,7 @@ def check_local_packages(project: Project, lock: ProjectLock) -> None:
                 )
 
 
-def hash_image_sources(
+def hash_image_inputs(
     project: Project, lock: ProjectLock, env: Mapping[str, str], frozen: Mapping[Path, Path] | None
 ) -> str:
     """Return a hash of all that decides a project's image, except its base and container engine.
@@ -198,10 +198,10 @@ def hash_image_sources(
         deps.package_metadata_json(project.root),
         json.dumps(read_uv_build_settings(project.root, env)),
     ]
-    return recipe.sources_sha256(settings, {**(frozen or {}), **recipe.ezpz_package_files()})
+    return recipe.hash_texts_and_files(settings, {**(frozen or {}), **recipe.ezpz_package_files()})
 
 
-def explain_stale_image(
+def stale_image_warning(
     name: str, metadata: Mapping[str, Any], env: Mapping[str, str] = os.environ
 ) -> str | None:
     """Return a warning if one of ezpz's images lacks the packages of the current project."""

@@ -61,8 +61,8 @@ def write_lock(
         kept = {} if upgrade else preferred or old.pins
         pins, index_lines = _resolve(required, resolver, kept, bool(preferred), say)
     _check_build_tables(project, pins)
-    if old.header("torch") not in ("", torch):
-        say(f"ezpz.lock moves torch {old.header('torch')} to {torch}")
+    if old.header_value("torch") not in ("", torch):
+        say(f"ezpz.lock moves torch {old.header_value('torch')} to {torch}")
     _report_changes(old.pins, pins, say)
     exact = {*required.locked, *(requirement_name(one) for one in required.packages if "==" in one)}
     for name in sorted(pins.keys() & {*TORCH_COMPANIONS} - exact - old.pins.keys()):

@@ -81,7 +81,7 @@ class ProjectResolver:
         only_in_toml = {*map(requirement_name, self._project.toml_packages)} - {""}
         own = [line for line in wanted if requirement_name(line) not in only_in_toml]
         has_unpinned = any(requirement_name(line) not in preferred for line in own)
-        newest = self._resolver.newest_pins(own, rules, preferred) if has_unpinned else {}
+        newest = self._resolver.pins_like_pip(own, rules, preferred) if has_unpinned else {}
         found = self._resolve_relaxing_pins(wanted, rules, newest | preferred)
         pinned = {*preferred, *self._torch_bound, *self._other_pins}
         for name in sorted((newest.keys() & found.pins.keys()) - pinned):

@@ -15,7 +15,7 @@ from ezpz.images.recipe import Pins, normalize_package_name
 from ezpz.project import dependencies as deps
 from ezpz.project.config import Project
 from ezpz.project.declared import DeclaredDependencies, read_declared_dependencies
-from ezpz.project.dependencies import PackageIndex, index_url_of, toml_list, toml_table
+from ezpz.project.dependencies import PackageIndex, as_index_url, toml_list, toml_table
 from ezpz.project.tool_locks import ToolLock, ToolLockEntry, absolute_lock_paths, read_tool_lock
 from ezpz.project.uv import UvFailed, UvResolver, UvRunner
 
@@ -79,7 +79,7 @@ class UvProject:
 def _uv_indexes(settings: Mapping[str, Any], folder: Path) -> list[PackageIndex]:
     found = [
         PackageIndex(
-            index_url_of(str(get_nested(table, "url")), folder),
+            as_index_url(str(get_nested(table, "url")), folder),
             get_nested(table, "name") or "",
             is_flat=get_nested(table, "format") == "flat",
             is_explicit=bool(get_nested(table, "explicit")),
@@ -88,10 +88,10 @@ def _uv_indexes(settings: Mapping[str, Any], folder: Path) -> list[PackageIndex]
         for table in toml_list(settings, "index")
     ]
     if url := settings.get("index-url"):
-        found.append(PackageIndex(index_url_of(str(url), folder), is_default=True))
+        found.append(PackageIndex(as_index_url(str(url), folder), is_default=True))
     for key in ("extra-index-url", "find-links"):
         for url in toml_list(settings, key):
-            found.append(PackageIndex(index_url_of(str(url), folder), is_flat=key == "find-links"))
+            found.append(PackageIndex(as_index_url(str(url), folder), is_flat=key == "find-links"))
     return found
 
 
@@ -226,7 +226,7 @@ def _add_poetry_sources(found: ProjectRequirements, sources: Mapping[str, str], 
     indexes = {}
     for table in toml_list(deps.read_pyproject(root), "tool", "poetry", "source"):
         if get_nested(table, "url"):
-            url, name = index_url_of(str(table["url"]), root), str(table.get("name"))
+            url, name = as_index_url(str(table["url"]), root), str(table.get("name"))
             is_explicit = table.get("priority") == "explicit"
             indexes[name.lower()] = PackageIndex(url, name, is_explicit=is_explicit)
     found.indexes += indexes.values()
@@ -248,7 +248,7 @@ def _add_pdm_settings(found: ProjectRequirements, root: Path) -> None:
         url, name = get_nested(table, "url"), get_nested(table, "name")
         if not url:
             raise EzpzError(f"PDM's source {name} has no url in pyproject.toml; write it there")
-        url = index_url_of(str(url).replace("file:///${PROJECT_ROOT}", root.as_uri()), root)
+        url = as_index_url(str(url).replace("file:///${PROJECT_ROOT}", root.as_uri()), root)
         is_flat = table.get("type") == "find_links"
         index = PackageIndex(url, str(name or ""), is_flat=is_flat, is_default=name == "pypi")
         found.indexes.append(index)

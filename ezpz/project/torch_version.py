@@ -65,7 +65,8 @@ def choose_torch_version(
     With that comment in the `old` lock, the choice stays when it is locked on another cluster.
     """
     project = required.project
-    locked = old.header("torch") if _vendor_of(old.header("torch")) == project.vendor else ""
+    old_torch = old.header_value("torch")
+    locked = old_torch if _vendor_of(old_torch) == project.vendor else ""
     resolver = UvResolver(load_recipe(project.vendor, locked), project.python_to_lock, required.uv)
     wanted = _wanted_torch(required, resolver, say)
     if wanted.build and _vendor_of(f"+{wanted.build}") != project.vendor:

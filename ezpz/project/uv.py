@@ -218,7 +218,7 @@ class UvResolver:
         unhashed = {k: pin._replace(hashes=()) for k, pin in preferred.items() if k in rules.ties}
         return self.compile([*options, "--generate-hashes"], runtime | preferred | unhashed)
 
-    def newest_pins(self, wanted: Sequence[str], rules: ResolutionRules, preferred: Pins) -> Pins:
+    def pins_like_pip(self, wanted: Sequence[str], rules: ResolutionRules, preferred: Pins) -> Pins:
         """Return the versions that pip would choose for `wanted` alone, or `{}` on a conflict."""
         try:
             found = self.compile(self._write_inputs(rules, [*wanted, *self._stubs]), preferred).pins

@@ -16,7 +16,7 @@ from typing import Any
 from ezpz.common import files, secrets
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import escape_one_line
-from ezpz.common.text import JSON_LIMIT, LimitError, format_version, read_json
+from ezpz.common.text import JSON_LIMIT, LimitError, read_format_number, read_json
 from ezpz.images.contents import diff_mappings
 from ezpz.runs.export import CODE, RECORD, ArchiveContents, ExportOptions, walk_files_and_links
 from ezpz.runs.hf_revisions import hf_download_hints
@@ -205,7 +205,7 @@ def _damaged(file: Path, cause: str) -> EzpzError:
 def _read_manifest(top: Path, file: Path) -> dict[str, Any]:
     try:
         manifest = read_json(top / MANIFEST)
-        if (format_version(manifest) or manifest["format"]) > _FORMAT:
+        if (read_format_number(manifest) or manifest["format"]) > _FORMAT:
             raise EzpzError(f"{file} was written by a newer ezpz; upgrade this one")
         if not isinstance(manifest["name"], str | None):
             raise _damaged(file, f"the name in its {MANIFEST} is no text")

@@ -55,7 +55,7 @@ def capture_git_state(
     Texts are decoded like file names, so that any bytes survive JSON. Give `root` for someone
     else's folder, where git must not run, since it would obey that folder's settings.
     """
-    code = project.find_checkout(cwd, root)
+    code = project.find_root_and_commit(cwd, root)
     root = Path(code["root"])
     changed = project.list_git_files(code, *_DIFF, "--name-only", "-z")
     untracked = project.untracked_code_files(code, cwd, command)
@@ -133,7 +133,7 @@ def _patch_without_secrets(
 
 def _holds_secret(text: str, name: str, known: Sequence[str]) -> bool:
     text = text.replace("\0", "")  # Without its zeros, UTF-16 reads like ASCII.
-    finding = secrets.find_known_secret(text, known) or secrets.find_secret_by_name(text, name)
+    finding = secrets.find_known_secret(text, known) or secrets.find_likely_secret(text, name)
     return bool(finding or secrets.contains_access_token(text))
 
 

@@ -101,7 +101,7 @@ def read_record(file: Path) -> Record:
         raise EzpzError(f"{str(error).rpartition(';')[0]}; for a run record, {remedy}") from None
     except text.InputError:
         record = None
-    version = text.format_version(record)
+    version = text.read_format_number(record)
     if version is None:
         raise EzpzError(f"{file} is no run record, or is damaged; {remedy}")
     if version > RECORD_FORMAT:

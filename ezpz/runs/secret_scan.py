@@ -49,7 +49,7 @@ def find_secret(content: bytes, name: str, known: Sequence[str]) -> SecretFindin
     for what, start in _tokens_in(text):
         if not secrets.is_secret_allowed_at(text, start):
             return secrets.secret_finding_at(text, start, what)
-    return secrets.find_secret_by_name(text, name)
+    return secrets.find_likely_secret(text, name)
 
 
 def find_secret_in_file(file: Path, name: str, known: Sequence[str]) -> SecretFinding | None:

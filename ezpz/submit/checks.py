@@ -6,7 +6,7 @@ from typing import Any
 from ezpz.cluster.allocation import LAUNCHER_NAMES, Allocation
 from ezpz.cluster.cpu_binding import parse_cpu_binding
 from ezpz.cluster.gpus import VENDOR_NAMES
-from ezpz.common.arguments import is_project_image
+from ezpz.common.arguments import means_project_image
 from ezpz.common.errors import UsageError, did_you_mean
 from ezpz.engines import engine_class, engine_names
 from ezpz.fabric.choice import check_recipe_name
@@ -41,7 +41,7 @@ def check_submitted_launch(
         nested = find_nested_launcher(command) or find_launcher_in_script(command)
         refuse_per_node_training(nested, len(layout.hosts))
     image = given["image"]
-    if image and image != "ezpz" and not is_project_image(image):
+    if image and image != "ezpz" and not means_project_image(image):
         engine = given["engine"] or job.env.get("EZPZ_ENGINE") or (site and site.container.engine)
         may_be_pulled = "://" in image or (engine and engine_class(engine).has_store)
         if not may_be_pulled or image.startswith("ezpz:") or image.endswith(".sif"):

@@ -15,7 +15,7 @@ from typing import Any
 from ezpz.cluster.schedulers import base
 from ezpz.cluster.schedulers.request import JobRequest, SchedulerOptions
 from ezpz.cluster.sites.schema import Site
-from ezpz.common.arguments import is_project_image
+from ezpz.common.arguments import means_project_image
 from ezpz.common.commands import find_program
 from ezpz.common.errors import EzpzError, UsageError
 from ezpz.common.output import list_briefly, say, warn
@@ -335,7 +335,7 @@ def _images_named(words: Sequence[str]) -> list[str]:
     """Return the values of --image and EZPZ_IMAGE among the words of a script."""
     parts = [part.strip("\"'") for word in words for part in word.split("=")]
     names = [name for flag, name in itertools.pairwise(parts) if flag in ("--image", "EZPZ_IMAGE")]
-    if any(map(is_project_image, names)):
+    if any(map(means_project_image, names)):
         from ezpz.project.config import find_project
 
         with contextlib.suppress(EzpzError):  # The script may change to another folder first.

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from ezpz import mlflow_plugin
 from ezpz._version import __version__
 from ezpz.cluster.rank_env import get_rank
-from ezpz.common.errors import EzpzError, has_crashed
+from ezpz.common.errors import EzpzError, is_crashing
 from ezpz.common.text import SETTINGS_LIMIT, read_text, too_large_error
 from ezpz.configs import PathLike
 from ezpz.output_paths import claim_unique_name, safe_file_name
@@ -180,4 +180,4 @@ class MLflowBackend(TrackerBackend):
 
     def finish(self) -> None:
         if self.run:
-            self._client.set_terminated(self._run_id, "FAILED" if has_crashed() else "FINISHED")
+            self._client.set_terminated(self._run_id, "FAILED" if is_crashing() else "FINISHED")

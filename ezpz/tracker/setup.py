@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ezpz.cluster.rank_env import get_rank
-from ezpz.common.errors import EzpzError, has_crashed
+from ezpz.common.errors import EzpzError, is_crashing
 from ezpz.common.secrets import redact_text, secrets_of_this_process
 from ezpz.configs import PathLike
 from ezpz.log import get_logger
@@ -141,5 +141,5 @@ def setup_mlflow(
         _warn_is_off("mlflow", error)
         return None
     # MLflow's own exit handler calls every run finished.
-    atexit.register(lambda: mlflow.end_run("FAILED") if has_crashed() else None)
+    atexit.register(lambda: mlflow.end_run("FAILED") if is_crashing() else None)
     return active

@@ -28,7 +28,7 @@ FAILED_NODES_FILE = ".ezpz-yeet-failed-nodes.txt"
 
 def staged_path(stage_dir: str, sha256: str) -> Path:
     """Return the default path of a container image's copy in a node's local `stage_dir`."""
-    return files.user_folder(stage_dir) / "images" / f"{sha256}.sif"
+    return files.usual_user_folder(stage_dir) / "images" / f"{sha256}.sif"
 
 
 def local_staged_path(staged: Path) -> Path:
@@ -38,7 +38,7 @@ def local_staged_path(staged: Path) -> Path:
 
 def copy_state_folder(target: Path) -> Path:
     """Return the folder beside `target` for its broadcast's lock, partial copy and file list."""
-    return files.unclaimed_user_folder(target.parent, STATE_STEM) / target.name
+    return files.usable_user_folder(target.parent, STATE_STEM) / target.name
 
 
 def lock_staged_image(image: Path) -> contextlib.AbstractContextManager[None]:
@@ -50,7 +50,7 @@ def list_or_clean_images(stage_dir: str, clean: bool) -> list[dict[str, Any]]:
     """List the images staged on this node. `clean` removes those that no job is using."""
     if clean:
         files.clear_work_folders("imports", stage_dir)
-    return list_or_evict_images(files.unclaimed_user_folder(stage_dir) / "images", clean)
+    return list_or_evict_images(files.usable_user_folder(stage_dir) / "images", clean)
 
 
 def list_or_evict_images(
@@ -62,7 +62,7 @@ def list_or_evict_images(
     takes to have that many bytes free, and none that was used in the last minutes.
     """
     # A site's cleaner may have taken the stamps, which are older than the last use of the image.
-    found = (*folder.glob("*.sif"), *files.unclaimed_user_folder(folder, STATE_STEM).glob("*.sif"))
+    found = (*folder.glob("*.sif"), *files.usable_user_folder(folder, STATE_STEM).glob("*.sif"))
     images = {folder / file.name for file in found}
     entries = []
     for used, image in sorted((_last_use(image), image) for image in images):

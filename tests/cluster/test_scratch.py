@@ -1,7 +1,12 @@
 import os
 from pathlib import Path
 
-from ezpz.common.files import make_private_folder, unclaimed_user_folder, user_folder, work_folder
+from ezpz.common.files import (
+    make_private_folder,
+    usable_user_folder,
+    usual_user_folder,
+    work_folder,
+)
 
 
 def test_work_folders_of_the_dead_are_swept_and_those_in_use_are_not(tmp_path):
@@ -26,7 +31,7 @@ def test_a_work_folder_goes_though_a_task_writes_to_it_at_the_last_moment(tmp_pa
 
 
 def test_a_name_that_someone_else_took_leads_to_another_private_folder(tmp_path):
-    user_folder(tmp_path).symlink_to(tmp_path)
+    usual_user_folder(tmp_path).symlink_to(tmp_path)
     folder = make_private_folder(tmp_path)
-    assert folder == unclaimed_user_folder(tmp_path) == tmp_path / f"ezpz-{os.getuid()}-1"
+    assert folder == usable_user_folder(tmp_path) == tmp_path / f"ezpz-{os.getuid()}-1"
     assert folder.stat().st_mode & 0o777 == 0o700

@@ -11,7 +11,7 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.secrets import (
     HIDDEN,
     collect_secret_values,
-    find_secret_by_name,
+    find_likely_secret,
     may_be_secret_variable,
     paths_of_secret_files,
     redact_command,
@@ -236,7 +236,7 @@ def test_a_project_names_more_secrets_or_fewer(monkeypatch):
     assert redact_command(words, {}) == ["--pin", HIDDEN, f"door.pin={HIDDEN}", *words[3:]]
     variables = {"LAB_DOOR": "open-sesame", "MY_TOKEN": MADE_UP}
     assert redact_variables(variables, variables) == variables | {"LAB_DOOR": HIDDEN}
-    assert find_secret_by_name("lab_door: open-sesame", "a.yaml") and not find_secret_by_name(
+    assert find_likely_secret("lab_door: open-sesame", "a.yaml") and not find_likely_secret(
         f"MY_TOKEN={MADE_UP}", ""
     )
     # Someone else's project cannot talk a rerun out of the reader's variables.
@@ -301,7 +301,7 @@ def test_settings_are_hidden_by_name_and_by_value():
     ],
 )
 def test_what_counts_as_a_secret_in_a_file(name, line, is_found):
-    finding = find_secret_by_name("first\n" + line.format("3f9a" * 8), name)
+    finding = find_likely_secret("first\n" + line.format("3f9a" * 8), name)
     assert (finding and finding.line) == (2 if is_found else None)
 
 
@@ -332,13 +332,13 @@ def test_what_counts_as_a_secret_in_a_file(name, line, is_found):
 )
 def test_a_secret_below_its_name_is_found(name, text, newline):
     for secret in ISSUED[:3]:
-        finding = find_secret_by_name(f"{text.format(secret)}\nlast\n".replace("\n", newline), name)
+        finding = find_likely_secret(f"{text.format(secret)}\nlast\n".replace("\n", newline), name)
         assert finding and finding.line == text.count("\n") + 1
 
 
 def test_a_password_below_its_name_is_found_and_hidden():
     text = "db:\n  password:\n    hunter2\n  host: db01"
-    assert find_secret_by_name(text, "a.yaml").line == 3
+    assert find_likely_secret(text, "a.yaml").line == 3
     assert redact_command(["--config", text], {})[1] == text.replace("hunter2", HIDDEN)
 
 
@@ -359,4 +359,4 @@ def test_a_password_below_its_name_is_found_and_hidden():
     ],
 )
 def test_other_things_below_such_a_name_are_not(name, text):
-    assert not find_secret_by_name(text.format("3f9a" * 10), name)
+    assert not find_likely_secret(text.format("3f9a" * 10), name)

@@ -92,7 +92,7 @@ def store(base_flags):
 @pytest.fixture
 def image(store, sandbox, shared):
     os.environ.update(EZPZ_HOME=str(store.home), EZPZ_STAGE_DIR=str(shared / "stage"))
-    return store.resolve("ezpz:cpu").describe()
+    return store.resolve("ezpz:cpu").inspect_facts()
 
 
 @contextlib.contextmanager

@@ -47,7 +47,7 @@ def open_base(engine, tmp_path):
             digest = builder.open_base_image(base.fetch(builder, engine))
             (builder.context / "recipe.sh").write_text('eval "$1"')
             builder.run_step_as_root(["echo changed >/etc/marker"])
-            assert builder.run_recipe(["cat /etc/marker"])[-1] == "changed"
+            assert builder.run_recipe_step(["cat /etc/marker"])[-1] == "changed"
         return base.identity, digest
 
     return open_base
@@ -93,7 +93,7 @@ def test_a_sif_that_ezpz_writes_is_valid_in_each_compression(compression, tarbal
         squashfs = builder.pack_squashfs(squashfs_flags(compression), tmp_path / "layer")
         (builder.context / "more").mkdir()
         (builder.context / "more/added").write_text("appended")
-        builder.append_folder(builder.context / "more", squashfs, ["-no-recovery"])
+        builder.add_to_squashfs(builder.context / "more", squashfs, ["-no-recovery"])
     write_sif(tmp_path / "a.sif", squashfs, {"format": 1})
     assert (
         f"Compression {compression}"

@@ -16,7 +16,7 @@ from support import EZPZ, ezpz, heavy, refusal, run, started, wait_for, write_pr
 
 from ezpz.common import processes
 from ezpz.common.environment import ADDRESS_VARIABLE
-from ezpz.common.files import unclaimed_user_folder
+from ezpz.common.files import usable_user_folder
 from ezpz.control.channel import ControlAddress
 
 pytestmark = pytest.mark.slow
@@ -85,7 +85,7 @@ def test_the_soft_limit_on_open_files_is_raised():
 def test_a_cleaner_of_tmp_changes_no_status():
     script = f"echo $EZPZ_NODE_RUN >up$RANK; {UNTIL_GO}; echo done"
     with started(*LAUNCH, "-np", 3, "sh", "-c", script) as job:
-        shutil.rmtree(unclaimed_user_folder("/tmp") / "runs" / written("up0", "up1", "up2")[0])
+        shutil.rmtree(usable_user_folder("/tmp") / "runs" / written("up0", "up1", "up2")[0])
         Path("go").touch()
         assert job.wait(60) == 0
     assert Path("output").read_text().count("\ndone") == 3
@@ -144,7 +144,7 @@ def test_a_launcher_that_aborts_before_the_ranks_go_is_started_again():
           until [ -e go ]; do sleep 0.05; done; touch aborted; exit 1; }"""
     with started(EZPZ, "launch", "-np", 2, "echo", "ran", env=with_stand_in_mpiexec(abort)) as job:
         (run_id,) = written("run_id")
-        wait_for(lambda: list(unclaimed_user_folder("/tmp").glob(f"runs/{run_id}*/rank")))
+        wait_for(lambda: list(usable_user_folder("/tmp").glob(f"runs/{run_id}*/rank")))
         Path("go").touch()
         assert job.wait(60) == 0
     output = Path("output").read_text()

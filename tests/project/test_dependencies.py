@@ -8,7 +8,7 @@ import pytest
 
 from ezpz.common.errors import EzpzError
 from ezpz.project.code import import_roots, importable_files
-from ezpz.project.config import project_from_config, project_launch_settings
+from ezpz.project.config import project_binds_and_env, project_from_config
 from ezpz.project.init import draft_ezpz_toml
 from ezpz.project.tool_locks import read_tool_lock
 from ezpz.project.tools import collect_requirements
@@ -261,11 +261,11 @@ def test_where_the_code_is_imported_from(texts, roots):
 def test_binds_and_variables_that_this_machine_lacks_are_skipped_aloud():
     Path("data").mkdir()
     data = {"bind": ["data:/d:ro", "/no/such", "$SCRATCH"], "env": {"A": "$HOME/a", "N": 4}}
-    found = project_launch_settings(Path.cwd(), data, {"HOME": "/h"})
+    found = project_binds_and_env(Path.cwd(), data, {"HOME": "/h"})
     assert found[:2] == ([f"{Path.cwd()}/data:/d:ro"], {"A": "/h/a", "N": "4"})
     assert "/no/such is skipped" in found.notes[0] and "$SCRATCH is not set" in found.notes[1]
     with pytest.raises(EzpzError, match="env cannot hold A-B"):
-        project_launch_settings(Path.cwd(), {"env": {"A-B": "1"}}, {})
+        project_binds_and_env(Path.cwd(), {"env": {"A-B": "1"}}, {})
 
 
 LAB = '[project]\nname = "My_Lab"\ndependencies = ["a>2"]\n'

@@ -26,10 +26,10 @@ from ezpz.project.image import read_project_metadata
 from ezpz.project.init import draft_ezpz_toml
 from ezpz.project.lock import (
     StaleLockError,
-    check_local_packages,
-    explain_stale_image,
     image_recipe_from_lock,
     read_lock,
+    stale_image_warning,
+    verify_local_hashes,
 )
 from ezpz.project.locking import lock_project_for_cpu, write_lock
 from ezpz.store import sha256_of
@@ -87,7 +87,7 @@ class Locked:
         )
         assert files_here() == before
         self.said, self.lock = "\n".join(lines), read_lock(found)
-        check_local_packages(found, self.lock)
+        verify_local_hashes(found, self.lock)
         self.torch = image_recipe_from_lock(found, self.lock).torch
         own = {name: pin for name, pin in self.lock.pins.items() if name not in RUNTIME}
         self.versions = {name: pin.version or pin.url for name, pin in own.items()}
@@ -379,7 +379,7 @@ def test_poetrys_own_table(lock_version, backends):
     found = Locked('extras = ["plot"]')
     assert found.versions == {"a": version, "b": version, "c": version, "inner": "1"}
     assert found.has("inner", old["inner"]) and not found.said
-    assert found.lock.header("requires") == "a b inner"
+    assert found.lock.header_value("requires") == "a b inner"
     if not lock_version:
         points = read_project_metadata(Path.cwd(), os.environ).entry_points
         assert points == {"console_scripts": {"train": "lab:main"}}
@@ -489,7 +489,7 @@ def test_a_setup_py_that_fails_is_a_refusal_and_a_launch_never_runs_it(backends)
     code = "import setuptools; open('../ran', 'w'); import torch"
     write({"setup.py": code, "r.txt": "-e .", "ezpz.lock": "# format: 3\n# inputs: 0"})
     write({"ezpz.toml": 'name = "lab"\nvendor = "cpu"\nrequirements = "r.txt"'})
-    assert "is older than" in explain_stale_image(
+    assert "is older than" in stale_image_warning(
         "lab:cpu", {"project": {"name": "lab"}, "vendor": "cpu"}
     )
     assert not Path("../ran").exists()

@@ -145,7 +145,7 @@ def test_an_archive_of_format_1_imports():
 def test_a_record_cannot_choose_a_folder_of_the_readers(tmp_path):
     (keys := tmp_path / ".ssh").mkdir()
     code = RECORD["code"] | {"root": str(keys)}
-    image = Store().add(stand_in_sif(Path("a.sif")), "a:1").describe()
+    image = Store().add(stand_in_sif(Path("a.sif")), "a:1").inspect_facts()
     Path("run.json").write_text(
         json.dumps(RECORD | {"code": code, "directory": str(keys), "image": image})
     )

@@ -13,7 +13,7 @@ from support import run
 from ezpz.node import hook
 from ezpz.node.hook import snapshot as rule
 from ezpz.project import code
-from ezpz.project.code import find_checkout
+from ezpz.project.code import find_root_and_commit
 from ezpz.submit import snapshot
 from ezpz.submit.job_setup import find_import_folders
 from ezpz.submit.snapshot import files_written_by_shell
@@ -27,7 +27,7 @@ def write(files):
 
 def chosen(*command, live=(), with_inputs=True):
     choice = snapshot.choose_snapshot_files(
-        find_checkout(Path.cwd()),
+        find_root_and_commit(Path.cwd()),
         snapshot.JobCommands(command, has_dependency=not with_inputs),
         live,
         os.environ,
@@ -50,7 +50,7 @@ class Frozen:
             self.folder,
             Path.cwd(),
             snapshot.choose_snapshot_files(
-                find_checkout(Path.cwd()),
+                find_root_and_commit(Path.cwd()),
                 snapshot.JobCommands(["sh", "-c", script]),
                 (),
                 os.environ,
@@ -310,7 +310,10 @@ def test_code_and_settings_outside_the_project_are_frozen(freeze):
     write({"../env/lib/python3/site-packages/lab-1.dist-info/direct_url.json": json.dumps(origin)})
     folders = find_import_folders(Path("../env"), ["-x", "PYTHONPATH=../lib"], False, os.environ)
     choice = snapshot.choose_snapshot_files(
-        find_checkout(Path.cwd()), snapshot.JobCommands(import_folders=folders), (), os.environ
+        find_root_and_commit(Path.cwd()),
+        snapshot.JobCommands(import_folders=folders),
+        (),
+        os.environ,
     )
     assert sorted(map(os.path.relpath, choice.kinds)) == [*outside, "conf/wandb/default.yaml"]
 
