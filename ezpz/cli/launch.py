@@ -173,7 +173,7 @@ def launch(
 
         plan = plan_with_cached_fabric(prepare_launch(request, os.environ))
         if as_json:
-            print_json(plan.describe())
+            print_json(plan.as_json_dict())
         else:
             print_launch_plan(plan)
         return
@@ -252,7 +252,7 @@ def command_to_launch(words: SplitArguments, in_image: bool) -> list[str]:
 
 def print_launch_plan(plan: LaunchPlan) -> None:
     """Print the table of `ezpz launch --dry-run`, which shows what would run, where and how."""
-    facts = plan.describe()
+    facts = plan.as_json_dict()
     rows = [("layout", plan.summary)]
     if plan.nested:
         rows.append(("tasks", f"one {plan.nested.name} per node, with its rendezvous set"))

@@ -26,7 +26,7 @@ def shell(
     gpu: options.Gpu = None,
 ) -> None:
     """Open a shell in an image on this machine, with the files and GPUs that a rank would see."""
-    from ezpz.launch.shell import run_shell
+    from ezpz.launch.shell import run_container_shell
 
     request = LaunchRequest(
         command or (),
@@ -40,7 +40,7 @@ def shell(
         site=site,
         ignores_job=True,
     )
-    raise typer.Exit(run_shell(request, os.environ))
+    raise typer.Exit(run_container_shell(request, os.environ))
 
 
 def shell_init(job: Annotated[bool, Option("--job", hidden=True)] = False) -> None:

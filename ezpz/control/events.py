@@ -53,7 +53,7 @@ class HostsProbed(NamedTuple):
     unreachable: Sequence[str]
 
 
-class OutputFailed(NamedTuple):
+class OutputWriteFailed(NamedTuple):
     """The ezpz CLI could not write the ranks' output."""
 
     error: OSError
@@ -72,7 +72,7 @@ Event = (
     | LauncherExited
     | ClockTick
     | HostsProbed
-    | OutputFailed
+    | OutputWriteFailed
     | OutputBackedUp
 )
 

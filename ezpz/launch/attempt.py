@@ -94,7 +94,7 @@ class LaunchAttempt:
                 raise Interrupted(server.late_signal)
         error = console.write_error
         if not outcome.status and error and not isinstance(error, BrokenPipeError):
-            outcome = diagnosis.write_error_outcome(error)._replace(signal=outcome.signal)
+            outcome = diagnosis.output_error_outcome(error)._replace(signal=outcome.signal)
         return outcome._replace(signal=outcome.signal or server.late_signal)
 
     def _output_relay(self) -> RelayOutput | None:

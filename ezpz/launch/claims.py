@@ -154,7 +154,7 @@ def claim_resources(
     return prepare_launch(request._replace(claimed_hosts=hosts, claimed_gpus=gpus or ()), env)
 
 
-def warn_if_node_is_shared(prepared: PreparedLaunch, stack: contextlib.ExitStack) -> None:
+def warn_if_launches_share_node(prepared: PreparedLaunch, stack: contextlib.ExitStack) -> None:
     """Warn if another launch of the same job is already running on this one's first node."""
     context, host = prepared.context, prepared.layout.hosts[0]
     with contextlib.suppress(OSError):

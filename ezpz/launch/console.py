@@ -20,7 +20,7 @@ from typing import BinaryIO, NamedTuple
 
 from ezpz.common.output import format_log_line, is_log_level_shown, print_log_line
 from ezpz.common.processes import start_daemon_thread
-from ezpz.control.events import OutputFailed, SendToNodes
+from ezpz.control.events import OutputWriteFailed, SendToNodes
 from ezpz.control.messages import AckRankOutput, RankOutput, RelayOutput, StdinData
 from ezpz.control.server import ControlServer
 from ezpz.launch.plan import LaunchPlan
@@ -269,7 +269,7 @@ class JobConsole:
         except OSError as error:
             self._closed.add(sink)
             self.write_error = self.write_error or error
-            self._server.post(OutputFailed(error))
+            self._server.post(OutputWriteFailed(error))
 
 
 class StdinForwarder:

@@ -215,7 +215,7 @@ def launcher_exit_outcome(job: RunningJob, status: int | None) -> LaunchOutcome:
     return LaunchOutcome(status or 1, f"{job.launcher} exited with {status}", "launcher")
 
 
-def write_error_outcome(error: OSError) -> LaunchOutcome:
+def output_error_outcome(error: OSError) -> LaunchOutcome:
     """Return a launch's outcome if its output cannot be written. A closed pipe gets no message."""
     if isinstance(error, BrokenPipeError):
         return LaunchOutcome(128 + signal.SIGPIPE, cause="output")

@@ -34,7 +34,7 @@ from ezpz.launch.resources import GpuPlan, RankLayout, wants_gpus
 from ezpz.node import FABRIC_FOLDER, LITERAL_PREFIX, TASK_SCRIPT
 from ezpz.node.binds import SYSTEM_PATH, is_data_path_variable
 from ezpz.node.container_env import selects_host_net_plugin
-from ezpz.node.hf_cache import cache_variables_for_home
+from ezpz.node.hf_cache import home_and_hf_cache_env
 from ezpz.node.hook import snapshot
 from ezpz.node.nested import NestedLauncher, find_nested_launcher
 from ezpz.store import RUN_FOLDER_VARIABLE, SifImage, Store
@@ -150,7 +150,7 @@ class LaunchPlan(NamedTuple):
         """Return a command's arguments with the user's secrets hidden, so they can be printed."""
         return secrets.redact_command(words, self.user_env)
 
-    def describe(self) -> dict[str, Any]:
+    def as_json_dict(self) -> dict[str, Any]:
         """Return the plan as `--dry-run --json` prints it, with secrets hidden."""
         site, container = self.allocation.site, self.container
         return {
@@ -445,7 +445,7 @@ class _Planner:
             # Open MPI puts its own folders first, and /usr/bin's Python would hide a venv's.
             env |= {k: context.env[k] for k in ("PATH", "LD_LIBRARY_PATH") if k in context.env}
         if request.untrusted_home:
-            env |= cache_variables_for_home(request.untrusted_home)
+            env |= home_and_hf_cache_env(request.untrusted_home)
         env |= {**request.exports, **context.as_submitted.variables}
         if context.checkout:
             folders = [env.get("PYTHONPATH"), *context.import_roots]
@@ -529,7 +529,7 @@ def refuse_per_node_training(nested: NestedLauncher | None, nodes: int) -> None:
             "which DeepSpeed joins through torchrun's variables"
         )
     if nested.confined_by:
-        raise EzpzError(f"{nested.warning}, or add -nh 1")
+        raise EzpzError(f"{nested.one_node_warning}, or add -nh 1")
 
 
 def dropped_variables_message(

@@ -35,7 +35,7 @@ _MOST_DIVERGENCES = 20
 def make_run_record(prepared: PreparedLaunch, plan: LaunchPlan) -> Record:
     """Return a run's JSON record of command, image and machine, as yet without code or inputs."""
     request, env = prepared.request, prepared.context.env
-    facts, gpus, scheduler = plan.describe(), plan.allocation.gpus, active_scheduler(env)
+    facts, gpus, scheduler = plan.as_json_dict(), plan.allocation.gpus, active_scheduler(env)
     pid = os.getpid()
     return {
         "format": RECORD_FORMAT,

@@ -55,12 +55,12 @@ def run_launch(
         options = options._replace(warn_at=warn_at)
     with contextlib.ExitStack() as stack:
         if options.claim or len(prepared.layout.hosts) < len(prepared.context.allocation.hosts):
-            from ezpz.launch.claims import claim_resources, warn_if_node_is_shared
+            from ezpz.launch.claims import claim_resources, warn_if_launches_share_node
 
             if options.claim:
                 prepared = claim_resources(prepared, stack, env)
             else:
-                warn_if_node_is_shared(prepared, stack)
+                warn_if_launches_share_node(prepared, stack)
         if job:
             prepared = job.apply_code_snapshot(prepared)
         return run_planned_launch(prepared, prepared.plan(), options, job.git_state if job else {})

@@ -15,7 +15,7 @@ from ezpz.launch.prepare import prepare_launch
 from ezpz.launch.request import LaunchRequest
 from ezpz.launch.staging import try_staging_locally
 from ezpz.node import container
-from ezpz.node.container import env_with_missing_paths, open_container
+from ezpz.node.container import find_dangling_path_vars, open_container
 from ezpz.node.container_env import write_shell_script
 
 # It reads none of the user's rc files, which would activate the host's Python.
@@ -23,7 +23,7 @@ _SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash --norc; exec
 _FOR_RANKS = re.compile(r".*WORLD_SIZE|(ROLE|TORCHELASTIC|MASTER)_.*|EZPZ_RUN_COMMAND")
 
 
-def run_shell(request: LaunchRequest, user_env: MutableMapping[str, str]) -> int:
+def run_container_shell(request: LaunchRequest, user_env: MutableMapping[str, str]) -> int:
     """Run the user's command, or a shell, in a container on this host. Return the exit status."""
     is_interactive = not request.command
     plan = prepare_launch(request._replace(command=request.command or _SHELL), user_env).plan()
@@ -42,7 +42,7 @@ def run_shell(request: LaunchRequest, user_env: MutableMapping[str, str]) -> int
         container.write_command_script(folder, plan.cwd, env)
         for note in container.check_rank_command(folder, entrance, plan.cwd, plan.command):
             log.say(note, "W")
-        hidden = env_with_missing_paths(folder, entrance, user_env, settled=env)
+        hidden = find_dangling_path_vars(folder, entrance, user_env, settled=env)
         if plan.host_only_variables or hidden:
             log.say(*dropped_variables_message(plan.host_only_variables, hidden, plan.user_env))
         env |= hidden

@@ -20,7 +20,7 @@ from ezpz.launch.diagnosis import NodesFailed, require_replies
 from ezpz.launch.plan import LaunchPlan
 from ezpz.node import kernel_cache
 from ezpz.node.container import engine_has_image, load_image_into_engine
-from ezpz.node.kernel_cache import describe_kernel_cache, unpack_kernel_archive
+from ezpz.node.kernel_cache import kernel_cache_status, unpack_kernel_archive
 from ezpz.sif import unsquashfs_command
 from ezpz.store import SifImage, Store
 from ezpz.yeet.broadcast import broadcast_progress, broadcast_to_nodes, copy_to_this_node
@@ -135,14 +135,14 @@ class NodeStager:
         if not sizes:
             return
         query = (container.stage_dir, container.as_agent_message().cache_name, max(sizes))
-        caches = self._call(agents.hosts, _KERNELS_FAILED, describe_kernel_cache, *query)
+        caches = self._call(agents.hosts, _KERNELS_FAILED, kernel_cache_status, *query)
         hosts_by_cache = collections.defaultdict(list)
         for host, cache in caches.items():
             hosts_by_cache[tuple(cache)].append(host)
         for (key, folder, their_version, has_room), hosts in hosts_by_cache.items():
             archive, copy = Path(f"{stem}{key}.tar"), scratch / f"{scratch.name}.tar"
             try:
-                version = kernel_cache.kernel_archive_fingerprint(archive)
+                version = kernel_cache.kernel_archive_size_mtime(archive)
                 if version == their_version or archive.stat().st_uid != os.getuid():
                     continue
                 if not has_room:

@@ -121,7 +121,7 @@ class RankSupervisor:
                 self._actions.append(PrintLogLine("The job's time is nearly over."))
                 self._tracker_for(0)
                 self._send_all(messages.WarnOfWalltime())
-            case events.OutputFailed(error) if not self._is_stopping:
+            case events.OutputWriteFailed(error) if not self._is_stopping:
                 self._after(_HANG_UP_SECONDS, lambda: self._output_failed(error))
             case events.LauncherExited(status):
                 self._evidence.launcher_status = status
@@ -256,7 +256,7 @@ class RankSupervisor:
 
     def _output_failed(self, error: OSError) -> None:
         if self._is_undisturbed():
-            self._evidence.failure = diagnosis.write_error_outcome(error)
+            self._evidence.failure = diagnosis.output_error_outcome(error)
             self._stop(self._options.grace)
 
     def _launcher_ended_early(self) -> None:

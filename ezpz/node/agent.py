@@ -89,7 +89,7 @@ def _serve_launch(inbox: AgentInbox, task_signals: int, run: str, command: list[
             folder = stack.enter_context(work_folder("runs", run))
             Path(folder, "agent").write_text(f"{os.getpid()}\n")
             gate = stack.enter_context(contextlib.closing(RankStartBarrier(folder)))
-            processes.start_daemon_thread(gate.report_signals, task_signals, client)
+            processes.start_daemon_thread(gate.forward_slurm_signals, task_signals, client)
             first_message = _serve_calls_and_broadcasts(inbox)
             if first_message is not None:
                 job = NodeJob(command, gate, inbox, os.environ)

@@ -91,7 +91,7 @@ def open_container(
             argv = engine.without_bind(argv, path)
     if request.shown is not None:
         argv = engine.with_binds(argv, find_node_binds(env, request.shown, folder, warnings))
-        trusted = container_env.find_site_ca_bundle() | trusted
+        trusted = container_env.site_ca_bundle_env() | trusted
     certificates = container_env.copy_certificates(trusted, folder)
 
     queries = container_env.ContainerStartup(folder)
@@ -126,7 +126,7 @@ def open_container(
         for key, value in ours.items():
             if key in given or not has_apptainer_override(key, host_env):
                 changes[key] = value
-        changes |= container_env.search_path_variables(given, host_env, queries)
+        changes |= container_env.merged_search_path_env(given, host_env, queries)
         yield entry._replace(env=changes, notes=[*entry.notes, *warnings])
 
 
@@ -290,7 +290,7 @@ def _bind_flag(path: str) -> str:
     return f"--bind {quote(str(real if real.is_dir() else real.parent))}"
 
 
-def env_with_missing_paths(
+def find_dangling_path_vars(
     folder: Path, entry: ContainerExec, env: Env, settled: Collection[str]
 ) -> Changes:
     """Find the variables that name a path or program which the container lacks.

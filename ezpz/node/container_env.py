@@ -173,7 +173,7 @@ class ContainerStartup:
         return collections.defaultdict(str, pairs)
 
 
-def search_path_variables(given: Env, host_env: Env, queries: ContainerStartup) -> Changes:
+def merged_search_path_env(given: Env, host_env: Env, queries: ContainerStartup) -> Changes:
     """Return the ranks' search paths: those that the user gives with `-x`, and the container's own.
 
     To replace them would lose the GPU's driver, which a container finds through LD_LIBRARY_PATH.
@@ -351,7 +351,7 @@ def is_readable_file(path: str | Path) -> bool:
     return os.path.isfile(path) and os.access(path, os.R_OK)  # noqa: PTH113
 
 
-def find_site_ca_bundle(root: Path = Path("/")) -> dict[str, str]:
+def site_ca_bundle_env(root: Path = Path("/")) -> dict[str, str]:
     """Return SSL_CERT_FILE set to the host's bundle, if the site has added an authority to it."""
     for additions, bundle in _CA_STORES.items():
         if any((root / additions).glob("*")) and os.access(root / bundle, os.R_OK):

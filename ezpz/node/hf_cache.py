@@ -41,7 +41,7 @@ def _cache(chosen: str | None, name: str, env: Mapping[str, str]) -> Path:
     return Path(os.path.expanduser(chosen or f"{home}/{name}"))  # noqa: PTH111 (never raises)
 
 
-def cache_variables_for_home(home: str) -> dict[str, str]:
+def home_and_hf_cache_env(home: str) -> dict[str, str]:
     """Return the variables that give a program this home, with Hugging Face's caches inside it."""
     return {
         "HOME": home,

@@ -116,7 +116,7 @@ class NodeJob:
             lacking = link_fabric_libraries(folder, entry, job.fabric_needs, job.fabric_binds)
         dangling = {}
         if self._container and is_first:  # All nodes have the same image and binds.
-            dangling = container.env_with_missing_paths(folder, entry, self._host_env, self._env)
+            dangling = container.find_dangling_path_vars(folder, entry, self._host_env, self._env)
         master = None
         if is_first:
             port = int(job.env["MASTER_PORT"])

@@ -81,13 +81,13 @@ def _read_or_empty(file: Path) -> str:
         return ""
 
 
-def kernel_archive_fingerprint(pack: Path) -> str:
+def kernel_archive_size_mtime(pack: Path) -> str:
     """Return the size and mtime of an archive of Triton and Inductor caches, to spot a new one."""
     status = pack.stat()
     return f"{status.st_size} {int(status.st_mtime)}"
 
 
-def describe_kernel_cache(scratch: str, cache_name: str, size: int) -> tuple[str, str, str, bool]:
+def kernel_cache_status(scratch: str, cache_name: str, size: int) -> tuple[str, str, str, bool]:
     """Return the Triton and Inductor caches' key, folder, archive version, and if `size` fits."""
     folder = kernel_cache_folder(scratch, cache_name)
     has_kernels = any(_files(folder))  # A site's cleaner may have taken them.
@@ -187,7 +187,7 @@ class KernelCacheSaver:
                 return
             self._write(pack, sorted(sizes))
             pack.with_suffix(TOO_LARGE_SUFFIX).unlink(missing_ok=True)
-            _note_saved(self._folder, kernel_archive_fingerprint(pack), sizes)
+            _note_saved(self._folder, kernel_archive_size_mtime(pack), sizes)
             _evict(pack, self._request.most_bytes)
 
     def _write(self, pack: Path, kernels: list[Path]) -> None:

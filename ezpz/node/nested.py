@@ -33,7 +33,7 @@ class NestedLauncher(NamedTuple):
     """The user's option that keeps the launcher to one node, if there is one."""
 
     @property
-    def warning(self) -> str:
+    def one_node_warning(self) -> str:
         """The warning that an option of the user's makes torchrun or its like train on one node."""
         return (
             f"with `{self.confined_by}`, {self.name} trains alone on each node; "

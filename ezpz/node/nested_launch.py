@@ -52,7 +52,7 @@ def train_alone_warning(command: Sequence[str], env: Mapping[str, str], folder: 
     if not launcher or launcher.name == "deepspeed":
         return None
     if launcher.confined_by:
-        return launcher.warning
+        return launcher.one_node_warning
     if launcher.name == "torchrun":
         is_told = "PET_NNODES" in env
     else:

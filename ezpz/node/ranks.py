@@ -63,7 +63,7 @@ class RankStartBarrier:
         os.close(self._gate)
 
     def wait_for_tasks(self, count: int, hung_up: threading.Event) -> None:
-        """Block until this many srun or mpiexec tasks wait to start, or ezpz's CLI has hung up."""
+        """Called by a node's agent: wait for `count` of that node's own tasks, or a CLI hang-up."""
         with self._arrival:
             while len(self._checked_in) < count and not hung_up.is_set():
                 self._arrival.wait(_LINGER_SECONDS)
@@ -73,7 +73,7 @@ class RankStartBarrier:
         self._is_open = True
         os.write(self._gate, b"\n" * len(self._checked_in))
 
-    def report_signals(self, pipe: int, client: ControlClient) -> None:
+    def forward_slurm_signals(self, pipe: int, client: ControlClient) -> None:
         """Pass on the signals that Slurm sends to the first task: to the ranks, or else the CLI."""
         while data := os.read(pipe, 1):
             is_open = self._is_open
@@ -394,7 +394,7 @@ class RankRunner:
             longer = min(pause * _SLOWING, _LAST_POLL_SECONDS)
             self._later(pause, partial(self._poll_notice, notice, report, longer))
 
-    def _deliver(self, due: Sequence[signals.PendingSignal]) -> None:
+    def _deliver(self, due: Sequence[signals.SignalToSend]) -> None:
         for number in {one.number for one in due}:
             pids = [one.pid for one in due if one.number == number]
             if self._is_in_vm:

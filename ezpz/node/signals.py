@@ -48,7 +48,7 @@ def pids_to_signal_on_stop(pid: int) -> list[int]:
     return targets
 
 
-class SignalHandlers(NamedTuple):
+class SignalHandlerReport(NamedTuple):
     """What a rank's Python process has reported: its parent, role and the signals it handles."""
 
     parent: int
@@ -71,18 +71,20 @@ class RankProgram(NamedTuple):
     is_rank: bool = False
 
 
-def read_signal_handlers(folder: Path) -> dict[int, SignalHandlers]:
+def read_signal_handlers(folder: Path) -> dict[int, SignalHandlerReport]:
     """Return which signals each of the ranks' Python processes handles, by pid in the container."""
     notes = {}
     for file in hook.py_hook_folder(folder).glob("handlers/*"):
         with contextlib.suppress(OSError, ValueError):
             parent, kind, *numbers = file.read_text().split()
-            notes[int(file.name)] = SignalHandlers(int(parent), kind, frozenset(map(int, numbers)))
+            notes[int(file.name)] = SignalHandlerReport(
+                int(parent), kind, frozenset(map(int, numbers))
+            )
     return notes
 
 
 def rank_programs_without_proc(
-    roots: Iterable[int], notes: Mapping[int, SignalHandlers]
+    roots: Iterable[int], notes: Mapping[int, SignalHandlerReport]
 ) -> list[RankProgram]:
     """Return the ranks' processes from their own reports, where /proc lacks them (macOS, a VM)."""
     if not notes:
@@ -100,7 +102,7 @@ def rank_programs_without_proc(
 class ProcessTree:
     """A snapshot of this machine's processes, in which to find the ranks' training programs."""
 
-    def __init__(self, notes: Mapping[int, SignalHandlers]) -> None:
+    def __init__(self, notes: Mapping[int, SignalHandlerReport]) -> None:
         self._notes = notes
         self._children: dict[int, list[int]] = collections.defaultdict(list)
         for process in processes.process_table().values():
@@ -204,7 +206,7 @@ def _traps_in_script(pid: int) -> frozenset[int]:
     return frozenset(number for number in signal.Signals if number.name in names)
 
 
-class PendingSignal(NamedTuple):
+class SignalToSend(NamedTuple):
     """A signal that is to be sent to one process."""
 
     pid: int
@@ -222,8 +224,8 @@ class WarningSignalPlanner:
 
     def __init__(self, number: int, warn_signal: int) -> None:
         self.number, self._warn_signal = number, warn_signal
-        self._sent: set[PendingSignal] = set()
-        self._held: list[PendingSignal] = []
+        self._sent: set[SignalToSend] = set()
+        self._held: list[SignalToSend] = []
         self._warned: set[int] = set()
         self._mains: set[int] = set()
         self._is_first_update, self._has_seen_python, self._is_released = True, False, False
@@ -231,7 +233,7 @@ class WarningSignalPlanner:
 
     def signals_to_send(
         self, programs: Sequence[RankProgram], ranks: int
-    ) -> tuple[list[PendingSignal], WarningSignalStatus]:
+    ) -> tuple[list[SignalToSend], WarningSignalStatus]:
         """Return the warning signals to send to the ranks' processes now, and a status report.
 
         The rest are held, so that all nodes can send theirs at one moment. A signal from outside
@@ -251,15 +253,13 @@ class WarningSignalPlanner:
         self._held = [] if goes_now else [one for one in due if one.is_handled]
         return self._mark_sent([one for one in due if one not in self._held])
 
-    def release_held(self) -> tuple[list[PendingSignal], WarningSignalStatus]:
+    def release_held(self) -> tuple[list[SignalToSend], WarningSignalStatus]:
         """Return the warning signals that awaited other nodes, and a report. Hold no more."""
         self._is_released = True
         held, self._held = self._held, []
         return self._mark_sent(held)
 
-    def _mark_sent(
-        self, due: list[PendingSignal]
-    ) -> tuple[list[PendingSignal], WarningSignalStatus]:
+    def _mark_sent(self, due: list[SignalToSend]) -> tuple[list[SignalToSend], WarningSignalStatus]:
         self._sent.update(due, (one._replace(is_handled=False) for one in due))
         self._warned |= {one.pid for one in due if one.is_handled} & self._mains
         numbers = sorted({int(one.number) for one in self._sent})
@@ -267,10 +267,10 @@ class WarningSignalPlanner:
         unready = max(0, self._ranks - len(self._warned) - held)
         return due, WarningSignalStatus(self.number, numbers, held, unready)
 
-    def _choose(self, program: RankProgram) -> PendingSignal | None:
+    def _choose(self, program: RankProgram) -> SignalToSend | None:
         pid, number = program.pid, self.number
         if number in program.caught:
-            return PendingSignal(pid, number, number in program.handled)
+            return SignalToSend(pid, number, number in program.handled)
         # A scheduler's SIGUSR1 is a warning too, and a program may expect that as another signal.
         if number not in (0, signal.SIGUSR1) or program.role == "helper":
             return None
@@ -281,4 +281,4 @@ class WarningSignalPlanner:
         if program.role == "shell":  # A shell's trap for SIGTERM is there to end the program.
             wanted = [one for one in wanted if one in USER_SIGNALS and not number]
         chosen = next((one for one in wanted if one in usable), None)
-        return PendingSignal(pid, chosen, chosen in program.handled) if chosen else None
+        return SignalToSend(pid, chosen, chosen in program.handled) if chosen else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ezpz.common.text import SETTINGS_LIMIT, InputError, read_text
-from ezpz.node.hf_cache import Revisions, cache_variables_for_home, hf_datasets_cache, hf_hub_cache
+from ezpz.node.hf_cache import Revisions, hf_datasets_cache, hf_hub_cache, home_and_hf_cache_env
 
 
 def hf_repo_display_name(repository: str) -> str:
@@ -57,7 +57,7 @@ def link_hf_revisions(used: Revisions, env: Mapping[str, str], home: Path) -> li
     paths = []
     for repository, revisions in used.items():
         source = hf_hub_cache(env) / repository
-        target = hf_hub_cache(cache_variables_for_home(str(home))) / repository
+        target = hf_hub_cache(home_and_hf_cache_env(str(home))) / repository
         for revision, ref in revisions.items():
             snapshot = source / "snapshots" / revision
             for file in filter(Path.is_file, snapshot.rglob("*")):

@@ -39,7 +39,7 @@ class JobSnapshot:
         self._name = f"{job}-{os.urandom(4).hex()}"
         self._timeline = os.devnull
         with contextlib.suppress(OSError):  # A full store is no reason to lose the job.
-            self._timeline = self._snapshot.new_job_state_log(self._name)
+            self._timeline = self._snapshot.new_job_activity_log(self._name)
         self._is_shell = False  # Whether the command is anything but Python.
         self._edited: list[str] = []
         self._unmounted: list[str] = []
@@ -55,10 +55,10 @@ class JobSnapshot:
         snapshot = self._snapshot
         if script_started:
             for timeline in map(str, self._folder.glob("timelines/*")):
-                ends = (at for at, state in hook.read_job_states(timeline) if state == hook.OVER)
+                ends = (at for at, state in hook.read_what_job_ran(timeline) if state == hook.OVER)
                 script_started = max([script_started, *ends])
-            hook.log_job_state(self._timeline, hook.SHELL, script_started)
-        hook.log_job_state(self._timeline, hook.LAUNCH)
+            hook.log_what_job_runs(self._timeline, hook.SHELL, script_started)
+        hook.log_what_job_runs(self._timeline, hook.LAUNCH)
         for mounted in self._folder.glob("mounted/*") if is_alone else ():  # Of a killed job.
             self._write_back(mounted)
         is_over = threading.Event()
@@ -66,7 +66,7 @@ class JobSnapshot:
         self._edited = list(
             filter(snapshot.differs_from_copy, filter(snapshot.is_user_edited, snapshot.files))
         )
-        if not hook.read_job_states(self._timeline):  # The run's own changes would pass for edits.
+        if not hook.read_what_job_ran(self._timeline):  # The run's changes would pass for edits.
             for path, (kind, _, _) in snapshot.files.items():
                 if kind != hook.TEXT and path not in self._edited:
                     snapshot.retire_copy(path)
@@ -109,7 +109,7 @@ class JobSnapshot:
 
     def record_ranks_start(self) -> None:
         """Log when the job's command starts, to tell its own writes from the user's edits."""
-        hook.log_job_state(self._timeline, hook.SHELL if self._is_shell else hook.PROGRAM)
+        hook.log_what_job_runs(self._timeline, hook.SHELL if self._is_shell else hook.PROGRAM)
 
     def launch_overrides(self, command: Sequence[str], in_image: bool) -> SnapshotOverrides:
         """Return the command, variables and mounts that make ranks read the files as submitted."""
@@ -178,12 +178,12 @@ class JobSnapshot:
         return script
 
     def _finish(self) -> None:
-        hook.log_job_state(self._timeline, hook.OVER)
+        hook.log_what_job_runs(self._timeline, hook.OVER)
         for script in self._temporary_scripts:
             script.unlink(missing_ok=True)
         self._write_back(self._folder / "mounted" / self._name)
         self._snapshot.decide_who_changed_files()
-        states = {state for _, state in hook.read_job_states(self._timeline)}
+        states = {state for _, state in hook.read_what_job_ran(self._timeline)}
         saw_no_python = hook.SHELL in states and hook.PYTHON not in states
         if self._unmounted and self._is_shell and saw_no_python:
             print_log_line(

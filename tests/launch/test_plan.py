@@ -112,7 +112,7 @@ def test_a_secret_reaches_the_ranks_but_no_plan():
     variables = {"AWS_SECRET_ACCESS_KEY": "s3cret-from-env"}  # pragma: allowlist secret
     result = plan(FRONTIER, request, variables=variables)
     assert result.env["WANDB_API_KEY"] == "s3cret" and result.command == request.command
-    assert "s3cret" not in str(result.describe()) and "gpt2" in result.describe()["command"]
+    assert "s3cret" not in str(result.as_json_dict()) and "gpt2" in result.as_json_dict()["command"]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from ezpz.control.events import (
     LauncherExited,
     NodeMessage,
     OutputBackedUp,
-    OutputFailed,
+    OutputWriteFailed,
 )
 from ezpz.control.messages import DebuggerLine, RequestDebuggerLine
 
@@ -123,7 +123,7 @@ def test_every_notice_reaches_every_rank(seed):
 def test_a_closed_terminal_leaves_the_whole_grace_whichever_shows_first(seed):
     job = SimulatedJob(seed, grace=30)
     job.seconds_to_end, job.status_when_signalled = lambda: job.rng.uniform(20, 28), 0
-    job.at(1 + job.rng.random(), job.happen, OutputFailed(OSError(errno.EIO, "I/O error")))
+    job.at(1 + job.rng.random(), job.happen, OutputWriteFailed(OSError(errno.EIO, "I/O error")))
     job.at(1 + job.rng.random(), job.happen, CliSignalled(signal.SIGHUP))
     job.at(2 + job.rng.random(), job.happen, LauncherExited(129))
     assert job.run().signal == signal.SIGHUP and not job.killed

@@ -7,7 +7,7 @@ from support import need
 from ezpz.engines.base import ContainerExec
 from ezpz.launch.plan import dropped_variables_message
 from ezpz.node import container
-from ezpz.node.container import env_with_missing_paths
+from ezpz.node.container import find_dangling_path_vars
 
 
 def test_what_names_a_path_or_program_that_only_the_host_has_is_hidden(tmp_path):
@@ -36,7 +36,7 @@ def test_what_names_a_path_or_program_that_only_the_host_has_is_hidden(tmp_path)
         "NCCL_ALGO": "Ring",
     }
     env = {**dropped, **kept, "CPATH": f"{host}/cc:include:/usr", "MANPATH": f":{host}/cc"}
-    assert env_with_missing_paths(
+    assert find_dangling_path_vars(
         tmp_path, ContainerExec(cover), env, settled=["GIVEN_WITH_X"]
     ) == {
         **dict.fromkeys([*dropped, "MANPATH"]),

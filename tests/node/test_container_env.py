@@ -146,9 +146,9 @@ def test_certificates_are_copied_once_and_a_sites_own_are_found(tmp_path):
     (store := tmp_path / "etc/ssl/certs").mkdir(parents=True)
     (bundle := store / "ca-certificates.crt").write_text("all")
     (store / "1a2b3c4d.0").symlink_to(bundle)
-    assert not container_env.find_site_ca_bundle(tmp_path)
+    assert not container_env.site_ca_bundle_env(tmp_path)
     (tmp_path / "usr/local/share/ca-certificates/site.crt").mkdir(parents=True)
-    env = container_env.find_site_ca_bundle(tmp_path) | {"GIT_SSL_CAINFO": str(bundle)}
+    env = container_env.site_ca_bundle_env(tmp_path) | {"GIT_SSL_CAINFO": str(bundle)}
     copies = container_env.copy_certificates(env | {"SSL_CERT_DIR": str(store)}, tmp_path)
     assert copies["GIT_SSL_CAINFO"] == copies["SSL_CERT_FILE"] != str(bundle)
     assert Path(copies["SSL_CERT_FILE"]).read_text() == "all"

@@ -41,20 +41,20 @@ def test_only_finished_kernels_come_along_and_no_lock():
     }
     pack = run_job(whole | unfinished)
     shutil.rmtree("node")
-    _, folder, held, _ = kernel_cache.describe_kernel_cache("node", "image", 0)
+    _, folder, held, _ = kernel_cache.kernel_cache_status("node", "image", 0)
     assert held == "" and pack.stat().st_mode & 0o077 == 0
     Path(folder).mkdir(parents=True)
     assert (
         kernel_cache.unpack_kernel_archive(
-            shutil.copy(pack, folder), kernel_cache.kernel_archive_fingerprint(pack)
+            shutil.copy(pack, folder), kernel_cache.kernel_archive_size_mtime(pack)
         )
         == ""
     )
     files = (file for file in Path(folder).glob("*/**/*") if file.is_file())
     assert {str(file.relative_to(folder)): file.read_bytes() for file in files} == whole
-    assert kernel_cache.describe_kernel_cache("node", "image", 0)[
+    assert kernel_cache.kernel_cache_status("node", "image", 0)[
         2
-    ] == kernel_cache.kernel_archive_fingerprint(pack)
+    ] == kernel_cache.kernel_archive_size_mtime(pack)
 
 
 def test_a_job_that_compiles_nothing_new_writes_nothing():

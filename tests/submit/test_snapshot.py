@@ -56,25 +56,25 @@ class Frozen:
                 os.environ,
             ).kinds,
         )
-        self.timeline = rule.Snapshot(str(self.folder)).new_job_state_log(name)
+        self.timeline = rule.Snapshot(str(self.folder)).new_job_activity_log(name)
         self.env = {
             rule.FOLDER_VARIABLE: self.folder,
             "PYTHONPATH": hook.install_sitecustomize_hook(self.folder.parent, False),
         }
 
     def python(self, *words):
-        rule.log_job_state(self.timeline, rule.PROGRAM)
+        rule.log_what_job_runs(self.timeline, rule.PROGRAM)
         words = words if words[0].startswith("-") or words[0].endswith(".py") else ("-c", *words)
         return self._job(sys.executable, *words)
 
     def shell(self, script):
-        rule.log_job_state(self.timeline, rule.SHELL)
+        rule.log_what_job_runs(self.timeline, rule.SHELL)
         script = script.replace("python3", sys.executable)
         return self._job("sh", "-c", script, **{rule.TIMELINE_VARIABLE: self.timeline})
 
     def _job(self, *words, **env):
         self.result = run(*words, env=self.env | env)
-        rule.log_job_state(self.timeline, rule.OVER)
+        rule.log_what_job_runs(self.timeline, rule.OVER)
         time.sleep(0.03)  # A file's time is a few milliseconds coarse.
         return self.result.stdout
 

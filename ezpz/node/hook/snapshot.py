@@ -161,7 +161,7 @@ class Snapshot:
         for path in self.files:
             self.is_user_edited(path)
 
-    def new_job_state_log(self, name: str) -> str:
+    def new_job_activity_log(self, name: str) -> str:
         """Create a shared log of when a launch runs Python or a shell, and return its path."""
         shared, own = f"{self.shared}/timelines/{name}", f"{self.folder}/timelines/{name}"
         os.makedirs(os.path.dirname(shared), exist_ok=True)
@@ -208,8 +208,8 @@ def _timeline_spans(timelines: str, since: float) -> list[tuple[str, float, floa
     for name in os.listdir(timelines):
         with contextlib.suppress(FileNotFoundError):
             gone = stat(f"{timelines}/{name}").st_mtime + 2 * HEARTBEAT_SECONDS
-            events = [*read_job_states(f"{timelines}/{name}"), (gone, OVER)] if gone > since else []
-            pairs = zip(events, events[1:])  # noqa: B905, RUF007 (Python 3.8)
+            log = [*read_what_job_ran(f"{timelines}/{name}"), (gone, OVER)] if gone > since else []
+            pairs = zip(log, log[1:])  # noqa: B905, RUF007 (Python 3.8)
             spans += [(state, start, end, then) for (start, state), (end, then) in pairs]
     return spans
 
@@ -240,7 +240,7 @@ def is_regular_file(path: str) -> bool:
     return False
 
 
-def read_job_states(timeline: str) -> list[tuple[float, str]]:
+def read_what_job_ran(timeline: str) -> list[tuple[float, str]]:
     """Return a job's log of when it ran Python or a shell, as sorted pairs of time and state."""
     events = []
     for line in _read(timeline).decode(errors="replace").splitlines():
@@ -250,11 +250,11 @@ def read_job_states(timeline: str) -> list[tuple[float, str]]:
     return sorted(events)
 
 
-def log_job_state(timeline: str, state: str, moment: float | None = None) -> None:
+def log_what_job_runs(timeline: str, state: str, moment: float | None = None) -> None:
     """Log that a job now runs Python, a shell or so on. Repeats from other ranks add few lines."""
     moment = moment or time.time()
     with contextlib.suppress(OSError), FileIO(timeline, "a") as file:
-        last, before = [(0.0, ""), *read_job_states(timeline)][-1]
+        last, before = [(0.0, ""), *read_what_job_ran(timeline)][-1]
         if state != before or (state == PYTHON and moment - last > _CLOCK_TICK):
             file.write(f"{moment} {state}\n".encode())
 
@@ -267,7 +267,7 @@ def log_python_start_and_exit(snapshot: Snapshot, timeline: str) -> None:
 
     def note(state: str) -> None:
         if os.getpid() == owner:
-            log_job_state(timeline, state)
+            log_what_job_runs(timeline, state)
             if os.environ.get("RANK", "0") == "0":
                 snapshot.decide_who_changed_files()
 
