@@ -10,8 +10,8 @@ from ezpz.cluster.schedulers.slurm import SrunLauncher
 from ezpz.engines import engine_class
 from ezpz.engines.apptainer import Apptainer
 from ezpz.fabric.candidates import why_recipe_cannot_work
-from ezpz.fabric.choice import FabricCandidate, FabricOptions
-from ezpz.fabric.default_recipes import default_fabric
+from ezpz.fabric.choice import FabricCandidate, FabricCandidateList
+from ezpz.fabric.default_recipes import default_fabric_recipes
 from ezpz.launch.plan import fabric_context, make_plan
 from ezpz.launch.prepare import PreparedLaunch
 from ezpz.launch.request import LaunchContext, LaunchRequest, RankCounts
@@ -72,13 +72,13 @@ def prepared(job, request=TRAIN, *, launcher=None, engine=None, libraries=None, 
     if allocation.gpus.count and len(layout.hosts) > 1 and not (image and image.vendor == "cpu"):
         fabric = site and site.fabric
         if not (fabric and (fabric.name or fabric.recipes)):
-            fabric = default_fabric(vendor, *detect_fast_network(Path.cwd()))
+            fabric = default_fabric_recipes(vendor, *detect_fast_network(Path.cwd()))
         candidates, context = [], fabric_context(request, layout, image, here)
         for recipe in fabric.recipes:
             has = {k: v for k, v in (libraries or {}).items() if k in recipe.needed_libs}
             found = FabricCandidate(recipe, has)
             candidates.append(found._replace(obstacle=why_recipe_cannot_work(found, context)))
-        here = here._replace(fabric=FabricOptions(fabric.name, candidates))
+        here = here._replace(fabric=FabricCandidateList(fabric.name, candidates))
     return PreparedLaunch(request, layout, image, here._replace(**more))
 
 

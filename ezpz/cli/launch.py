@@ -49,7 +49,7 @@ class LaunchCommand(TyperCommand):
         """Separate ezpz's options from the launcher's flags and the user's command."""
         return split_launch_arguments(words, takes_value)
 
-    def takes_value(self, ctx: Any) -> dict[str, bool]:
+    def takes_value_by_option(self, ctx: Any) -> dict[str, bool]:
         """Return the command's options, each with whether a value follows it."""
         return {
             name: not getattr(parameter, "is_flag", False)
@@ -58,13 +58,13 @@ class LaunchCommand(TyperCommand):
         }
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        ctx.obj = self.split_arguments(args, self.takes_value(ctx))
+        ctx.obj = self.split_arguments(args, self.takes_value_by_option(ctx))
         return super().parse_args(ctx, ctx.obj.own)
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return ["[OPTIONS]", self.usage_tail]
 
-    def check_can_run(self, image: str | None) -> None:
+    def check_required_packages(self, image: str | None) -> None:
         """Raise before launching if the command cannot work in `image` (None means on the host)."""
 
 
@@ -154,10 +154,10 @@ def launch(
     """
     given = dict(locals())
     defer_sigusr_signals()
-    counts = check_launch_options(given)
+    counts = validated_rank_counts(given)
     command = command_to_launch(ctx.obj, in_image=bool(image))
     if isinstance(ctx.command, LaunchCommand) and not dry_run:
-        ctx.command.check_can_run(image)
+        ctx.command.check_required_packages(image)
     request = LaunchRequest(**_fields_of(LaunchRequest, given))._replace(
         command=command,
         launcher_flags=ctx.obj.launcher,
@@ -205,7 +205,7 @@ def _fields_of(kind: type[LaunchRequest | RunOptions], given: Mapping[str, Any])
     return {name: given[name] for name in kind._fields if given.get(name) is not None}
 
 
-def check_launch_options(given: Mapping[str, Any]) -> RankCounts:
+def validated_rank_counts(given: Mapping[str, Any]) -> RankCounts:
     """Refuse the options of `ezpz launch` that conflict, and return the rank counts."""
     options.parse_warn_signal(given["warn_signal"])
     if given["as_json"] and not given["dry_run"]:

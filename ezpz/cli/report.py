@@ -70,11 +70,11 @@ def _metrics_path(source: str) -> Path:
     from ezpz.runs import listing
 
     run = (
-        None if os.path.lexists(source) else listing.run_named(listing.all_runs(os.environ), source)
+        None if os.path.lexists(source) else listing.run_by_id(listing.all_runs(os.environ), source)
     )
     if not run:
         return Path(source)
-    files = [file for file in run.metrics if Path(file).is_file()]
+    files = [file for file in run.metrics_files if Path(file).is_file()]
     if not files:
         raise EzpzError(f"the run {run.id} left no metrics that ezpz knows of; name its directory")
     if len(files) > 1:

@@ -40,7 +40,7 @@ def list_runs(
         return
     runs = all_runs(os.environ)[-last if last else 0 :]
     if as_json:
-        print_result("[" + ",\n ".join(json.dumps(run.describe()) for run in runs) + "]")
+        print_result("[" + ",\n ".join(json.dumps(run.json_fields()) for run in runs) + "]")
     elif not runs:
         print_result("No runs yet; `ezpz launch` and `ezpz submit` start one.")
     else:
@@ -52,8 +52,8 @@ def list_runs(
 
 def _table_row(run: RunSummary) -> tuple[str, ...]:
     state, started, command = run.state, run.started, _printable(" ".join(run.command))
-    if run.diverged:
-        since = run.diverged[0].since
+    if run.diverged_metrics:
+        since = run.diverged_metrics[0].since
         state += f", diverged at {since}" if since else ", diverged"
     with contextlib.suppress(ValueError):
         started = datetime.fromisoformat(started).astimezone().strftime("%Y-%m-%d %H:%M")
@@ -73,12 +73,12 @@ def _printable(text: str) -> str:
 def show(which: _RunOrLatest = None, as_json: Json = False) -> None:
     """Show a run's state, jobs, launches and files."""
     run = monitor.find_run(which, os.environ)
-    facts = run.describe() | {"logs": list(map(str, monitor.find_log_files(run)))}
+    facts = run.json_fields() | {"logs": list(map(str, monitor.find_log_files(run)))}
     if as_json:
         print_json(facts)
         return
     facts |= {"command": shlex.join(run.command), "jobs": " ".join(run.jobs)}
-    facts["diverged"] = list(map(str, run.diverged))
+    facts["diverged"] = list(map(str, run.diverged_metrics))
     facts["records"] = [f"{one.file} ({one.state or 'no outcome'})" for one in run.launches]
     for name, value in facts.items():
         for item in value if isinstance(value, list) else [value]:
@@ -123,7 +123,7 @@ def resume(which: _Run) -> None:
 
 # Queued job scripts of earlier releases call this, so its name and options must stay.
 @app.command("in-job", hidden=True)
-def in_job(
+def exec_or_report_failed_setup(
     part_of: Annotated[Path, Option()],
     command: Annotated[list[str] | None, Argument()] = None,
     set_up_failed: Annotated[int | None, Option()] = None,

@@ -22,7 +22,7 @@ from ezpz.engines import building
 from ezpz.engines.site_tools import has_container_engine, select_site
 from ezpz.submit.checks import check_submitted_launch
 from ezpz.submit.job_setup import JobSetup
-from ezpz.submit.script import choose_scheduler, split_directives
+from ezpz.submit.script import choose_scheduler, split_scheduler_options
 from ezpz.submit.snapshot import read_script
 from ezpz.submit.submission import Submission
 
@@ -117,8 +117,8 @@ def submit(
             warn(f"--live-path {pattern} matches no file")
     found_site = choose_site(site, socket.gethostname(), os.environ)
     chosen = choose_scheduler(scheduler, found_site, os.environ)
-    launch_options = _launch_command(ctx).takes_value(ctx)
-    launch_words, typed_directives = split_directives(words.launcher, chosen, launch_options)
+    launch_options = _launch_command(ctx).takes_value_by_option(ctx)
+    launch_words, typed_directives = split_scheduler_options(words.launcher, chosen, launch_options)
     if warn_signal is not None:
         launch_words += ["--warn-signal", warn_signal]
     request = JobRequest(
@@ -141,7 +141,7 @@ def submit(
     if no_launch and has_launch_options:
         raise UsageError("--no-launch leaves no launch for the other options; drop one")
     if not no_launch:
-        job.set_walltime_options(max_jobs, warn_before)
+        job.set_max_jobs_and_warning(max_jobs, warn_before)
         if is_project_image(image):
             select_site(site)
         _add_launch(ctx, job, image, [*(["--site", site] if site else []), *launch_words], dry_run)
@@ -170,7 +170,7 @@ def _submit_own_script(job: Submission, script: Path, dry_run: bool) -> None:
         raise EzpzError(f"there is no script {script}; check its path")
     text = read_script(script)
     if dry_run:
-        flags = (option.text for option in job.user_script_options(text).values() if option.text)
+        flags = (option.text for option in job.header_overrides(text).values() if option.text)
         print_result(" ".join([job.scheduler.submitter, *flags, str(script)]))
     else:
         _report(job, job.submit_user_script(script, text))
@@ -203,7 +203,7 @@ def _add_launch(
     line = [*(["--image", image] if image else []), *words, "--", *job.command]
     parsed = _launch_command(ctx).make_context("launch", line, ctx.parent)
     given, engine = parsed.params, parsed.params["engine"]
-    counts = launch.check_launch_options(given)
+    counts = launch.validated_rank_counts(given)
     options.parse_exported_variables(given["exports"])
     check_submitted_launch(job, given, counts, parsed.obj.launcher)
     job.request_ranks_per_node(counts, given["auto_retry"])

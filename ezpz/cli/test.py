@@ -28,7 +28,7 @@ class TestCommand(LaunchCommand):
         result.command[:0] = ["-m", "ezpz.examples.test"]
         return result
 
-    def check_can_run(self, image: str | None) -> None:
+    def check_required_packages(self, image: str | None) -> None:
         needed = () if image else ("torch", "xarray", "h5py", "matplotlib", "plotext")
         if missing := [name for name in needed if not importlib.util.find_spec(name)]:
             raise EzpzError(

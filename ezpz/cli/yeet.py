@@ -67,7 +67,7 @@ def yeet(
     if status or clean:
         command.show_or_clean_node_caches(clean, options)
     else:
-        command.yeet_source(source or src, options)
+        command.run_yeet_command(source or src, options)
 
 
 def tar_env() -> None:

@@ -95,7 +95,7 @@ def check_with_test_launch(
     elif on_nodes and any("bandwidth" in report for report in reports.values()):
         yield _all_reduce(plan, reports)
     if on_nodes and reports:
-        yield from find_outlier_nodes(reports)
+        yield from check_nodes_alike(reports)
 
 
 def _try_recipes(prepared: PreparedLaunch) -> Generator[Check, None, PreparedLaunch]:
@@ -189,7 +189,7 @@ def _rate(bytes_per_second: float) -> str:
     return f"{bytes_per_second / 1e9:.3g} GB/s"
 
 
-def find_outlier_nodes(reports: _Reports) -> Iterator[Check]:
+def check_nodes_alike(reports: _Reports) -> Iterator[Check]:
     """Warn of each node whose software, GPUs or link speed differs from most of the others'."""
     findings = []
     hosts_by_fact: dict[str, dict[object, list[str]]] = collections.defaultdict(dict)

@@ -18,11 +18,11 @@ from ezpz.engines.base import Bind
 from ezpz.fabric.choice import (
     TCP,
     FabricCandidate,
+    FabricCandidateList,
     FabricContext,
-    FabricOptions,
     variable_forces_tcp,
 )
-from ezpz.fabric.default_recipes import USER_RECIPE, default_fabric
+from ezpz.fabric.default_recipes import USER_RECIPE, default_fabric_recipes
 from ezpz.images.toolkits import TOOLKIT_NAMES, image_toolkit_release, toolkit_release
 from ezpz.node import GPU_RUNTIME_LIBRARIES
 
@@ -32,7 +32,7 @@ _C_LIBRARY = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|util))\.so")
 
 def find_fabric_recipes(
     context: FabricContext, call_on_nodes: Callable[[Callable[[], Any]], list[Any]] | None = None
-) -> FabricOptions:
+) -> FabricCandidateList:
     """Return the network configurations to try, each with its libraries or why it cannot work.
 
     From a login node, `call_on_nodes` runs a function on compute nodes, to find their adapters.
@@ -45,7 +45,7 @@ def find_fabric_recipes(
         ask = None if allocation.local_host else call_on_nodes
         answers = ask(detect_fast_network) if ask else []
         provider, name = answers[0] if answers else detect_fast_network()
-        fabric = default_fabric(allocation.gpus.vendor, provider, name)
+        fabric = default_fabric_recipes(allocation.gpus.vendor, provider, name)
 
     if context.image_name:
         finder = _LibraryFinder(env)
@@ -60,7 +60,7 @@ def find_fabric_recipes(
     judged = [
         one._replace(obstacle=why_recipe_cannot_work(one, context) or one.obstacle) for one in found
     ]
-    return FabricOptions(fabric.name, judged)
+    return FabricCandidateList(fabric.name, judged)
 
 
 def why_recipe_cannot_work(candidate: FabricCandidate, context: FabricContext) -> str | None:

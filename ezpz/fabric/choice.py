@@ -32,7 +32,7 @@ class FabricCandidate(NamedTuple):
     binds: Sequence[Bind] = ()
 
 
-class FabricOptions(NamedTuple):
+class FabricCandidateList(NamedTuple):
     """A cluster's fast network, by name if known, and the configurations to try on it in order."""
 
     name: str = ""
@@ -106,7 +106,7 @@ class FabricContext(NamedTuple):
     """Empty if the ranks run on the host."""
     image_sha256: str
     image_metadata: Mapping[str, Any]
-    offer: FabricOptions
+    offer: FabricCandidateList
 
     @property
     def rank_env(self) -> dict[str, str]:
@@ -137,7 +137,7 @@ class FabricContext(NamedTuple):
         offer, mode = self.offer, self.mode
         if mode not in FABRIC_MODES:
             check_recipe_name(mode, [candidate.recipe.name for candidate in offer.candidates])
-            offer = FabricOptions(
+            offer = FabricCandidateList(
                 offer.name, [c for c in offer.candidates if c.recipe.name == mode]
             )
         if offer.viable:

@@ -32,7 +32,7 @@ _USUAL_FOLDERS = [
 ]
 
 
-def default_fabric(vendor: str | None, provider: str, name: str) -> SiteFabric:
+def default_fabric_recipes(vendor: str | None, provider: str, name: str) -> SiteFabric:
     """Return ezpz's default network configurations for a GPU vendor and a detected network."""
     if provider == "verbs":
         recipes = _on_verbs(vendor)

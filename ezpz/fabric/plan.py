@@ -40,7 +40,7 @@ class FabricPlan(NamedTuple):
     devices: Sequence[str] = ()
     engine_flags: Sequence[str] = ()
 
-    def describe(self) -> dict[str, Any]:
+    def json_fields(self) -> dict[str, Any]:
         """Return the network configuration's name and test results, for a launch's JSON output."""
         return {
             "recipe": self.recipe,

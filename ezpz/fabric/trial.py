@@ -29,7 +29,7 @@ class TrialNodes(Protocol):
 
     hosts: Sequence[str]
 
-    def stage_image_and_run(self, command: Sequence[str], timeout: float) -> str:
+    def run_command_in_image(self, command: Sequence[str], timeout: float) -> str:
         """Copy the container image to the nodes, run a command over TCP, and return its output."""
 
     def probe(
@@ -86,7 +86,7 @@ class FabricRecipeSelector:
         cache, context = self._cache, self.context
         lasting, result = cache.cross_job_cache_file(context), FabricTrialResult("")
         find_torch = ["/bin/sh", "-c", _IF_INSTALLED, probe_python(context), _PRELUDE + _FIND_TORCH]
-        if "no-torch" not in nodes.stage_image_and_run(find_torch, self._budget).split():
+        if "no-torch" not in nodes.run_command_in_image(find_torch, self._budget).split():
             names = [candidate.recipe.name for candidate in context.offer.candidates]
             earlier = None if afresh else cache.load(lasting)
             first = names.index(earlier.recipe) if earlier and earlier.recipe in names else 0

@@ -65,7 +65,7 @@ class FabricTestNodes(TrialNodes):
             context=prepared.context._replace(nested_in_script=None, is_trial=True),
         )
 
-    def stage_image_and_run(self, command: Sequence[str], timeout: float) -> str:
+    def run_command_in_image(self, command: Sequence[str], timeout: float) -> str:
         # What fails here would fail the job under any recipe, so it is raised as the job's failure.
         outcome, output = self._run(None, command, RunOptions(timeout=timeout))
         if outcome.status == NO_GPU_STATUS:

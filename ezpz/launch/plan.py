@@ -172,7 +172,7 @@ class LaunchPlan(NamedTuple):
             "staged_path": container and container.staged_path,
             "container_argv": container and [*container.argv, container.name],
             "fabric": self.fabric.name or None,
-            "fabric_recipe": self.fabric.describe() if self.fabric.recipe else None,
+            "fabric_recipe": self.fabric.json_fields() if self.fabric.recipe else None,
             "notes": list(self.notes),
         }
 

@@ -165,7 +165,7 @@ class RunRecorder:
     def record_chosen_fabric(self, plan: LaunchPlan) -> None:
         """Update the run's record with the fast-network setup that a test has chosen."""
         self._record["machine"]["fabric"] = _proven_fabric(plan)
-        self._record["fabric"] = plan.fabric.describe()
+        self._record["fabric"] = plan.fabric.json_fields()
         self._record["variables"] = _recorded_variables(plan, self._env)
         self._save()
 

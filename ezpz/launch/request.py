@@ -13,7 +13,7 @@ from ezpz.cluster.allocation import Allocation
 from ezpz.cluster.launchers import DEFAULT_START_TIMEOUT, Launcher
 from ezpz.common.files import user_folder
 from ezpz.engines.base import Bind, Engine
-from ezpz.fabric.choice import FabricChoice, FabricOptions
+from ezpz.fabric.choice import FabricCandidateList, FabricChoice
 from ezpz.node.nested import NestedLauncher
 from ezpz.store import SifImage
 
@@ -141,7 +141,7 @@ class LaunchContext(NamedTuple):
     missing_paths: frozenset[str] = frozenset()
     """The site's folders that are known not to exist on the nodes."""
     hostname: str = "localhost"
-    fabric: FabricOptions = FabricOptions()
+    fabric: FabricCandidateList = FabricCandidateList()
     choice: FabricChoice | None = None
     """The fabric recipe to use. Until there is one, a plan takes the first with no obstacle."""
     is_trial: bool = False

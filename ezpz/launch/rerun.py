@@ -54,7 +54,7 @@ class Rerun:
         """Print what someone else's recorded run would do, and return why it needs consent."""
         if self._is_own:
             return []
-        for line in self._run.summary_lines():
+        for line in self._run.rerun_preview_lines():
             print_log_line(f"The record's {escape_one_line(line)}")
         typed = self._typed.command, self._typed.exports, self._typed.binds
         return list(self._run.security_concerns(self._source, *typed, self._env))

@@ -23,7 +23,7 @@ from ezpz.node.container import engine_has_image, load_image_into_engine
 from ezpz.node.kernel_cache import describe_kernel_cache, unpack_kernel_archive
 from ezpz.sif import unsquashfs_command
 from ezpz.store import SifImage, Store
-from ezpz.yeet.broadcast import broadcast_progress, broadcast_to_nodes, copy_to_this_node
+from ezpz.yeet.broadcast import broadcast_progress, broadcast_via_agents, copy_to_this_node
 from ezpz.yeet.destination import CopyTask
 from ezpz.yeet.sources import FileSource, prepare_image_copy
 
@@ -78,7 +78,7 @@ class NodeStager:
         source, task = prepare_image_copy(image.path, image.sha256, Store().cache, stage_dir)
         with broadcast_progress(image.size, len(hosts)) as show:
             if agents:
-                sent = broadcast_to_nodes(agents, hosts, source, task, self._say, show, spares)
+                sent = broadcast_via_agents(agents, hosts, source, task, self._say, show, spares)
             else:
                 sent = copy_to_this_node(source, task, hosts[0], show)
         self._require_success(sent, hosts, self._image_failed)
@@ -158,7 +158,7 @@ class NodeStager:
                 continue
             source = FileSource(copy)
             task = CopyTask("file", f"{folder}/{copy.name}", source.size, source.identity)
-            sent = broadcast_to_nodes(agents, hosts, source, task, self._say, lambda _: None)
+            sent = broadcast_via_agents(agents, hosts, source, task, self._say, lambda _: None)
             self._require_success(sent, hosts, _KERNELS_FAILED)
             whys = self._call(hosts, _KERNELS_FAILED, unpack_kernel_archive, task.target, version)
             copy.unlink()

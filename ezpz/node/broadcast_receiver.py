@@ -109,7 +109,7 @@ class BroadcastReceiver:
         try:
             reuse_image_chunks(images, store, manifest, destination.task.file_system_offset)
         except BroadcastAborted:
-            store.wait()
+            store.wait_for_all_chunks()
         return store.received
 
     def _serve(self, store: ChunkStore, interface: str | None) -> Address:

@@ -78,7 +78,7 @@ def open_container(
     # A launch without an image starts sooner without these.
     from ezpz.node.binds import find_node_binds, is_data_path_variable
     from ezpz.node.kernel_cache import prepare_compiler_caches
-    from ezpz.yeet.destination import local_staged_path, lock_staged_image
+    from ezpz.yeet.destination import lock_staged_image, owned_staged_path
 
     env = {**host_env, **given}
     warnings: list[str] = []
@@ -103,7 +103,7 @@ def open_container(
 
     with contextlib.ExitStack() as stack:
         if not engine.has_store:
-            name = str(local_staged_path(Path(name)))
+            name = str(owned_staged_path(Path(name)))
             stack.enter_context(lock_staged_image(Path(name)))
         with without_cpu_binding():
             entry = stack.enter_context(engine.open_container(argv, name, folder, ranks))
@@ -142,10 +142,10 @@ def load_image_into_engine(
 
     `unpack` is the command line that extracts the SIF file, whose path on the node is `staged`.
     """
-    from ezpz.yeet.destination import local_staged_path
+    from ezpz.yeet.destination import owned_staged_path
 
     if unpack and staged:
-        unpack = [str(local_staged_path(Path(word))) if word == staged else word for word in unpack]
+        unpack = [str(owned_staged_path(Path(word))) if word == staged else word for word in unpack]
     engine_class(engine)(program).load_image(name, unpack, scratch)
 
 

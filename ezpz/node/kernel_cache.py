@@ -17,7 +17,7 @@ from ezpz.common import files
 from ezpz.common.errors import EzpzError
 from ezpz.common.processes import is_file_unused, start_daemon_thread
 from ezpz.control.messages import SaveKernelCache
-from ezpz.yeet.destination import copy_state_folder
+from ezpz.yeet.destination import broadcast_state_folder
 
 TOO_LARGE_SUFFIX = ".too-large"
 """The suffix of the file that holds the size of an archive which was over the limit."""
@@ -118,7 +118,7 @@ def unpack_kernel_archive(pack: str, version: str) -> str:
         return str(error)
     finally:
         Path(pack).unlink(missing_ok=True)
-        for leftover in (arrived, copy_state_folder(Path(pack))):
+        for leftover in (arrived, broadcast_state_folder(Path(pack))):
             files.remove_tree(leftover)
     return ""
 

@@ -195,7 +195,7 @@ class ArchiveContents:
             if self._is_left_out(name):
                 self._lacks[name] = _LEFT_OUT
             else:
-                metrics.copy(mark, self._folder / name)
+                metrics.copy_file(mark, self._folder / name)
                 self.files[name], marks[name] = self._folder / name, mark
         return marks
 
@@ -203,7 +203,7 @@ class ArchiveContents:
         env, code = self._env, record["code"]
         local_keys = ("process", "output", "secret_variables")
         public = {key: record[key] for key in record if key not in local_keys}
-        summary = inputs.summarize_code(code)["uncommitted changes"]
+        summary = inputs.code_versions(code)["uncommitted changes"]
         public |= {
             "command": secrets.redact_command(record["command"], {**env, **record["exports"]}),
             "exports": secrets.redact_variables(record["exports"], env),

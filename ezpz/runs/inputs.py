@@ -181,7 +181,7 @@ def git_changes_by_file(code: Code) -> dict[str, Any]:
     return {**dict(zip(parts[1::2], parts[2::2], strict=True)), **changes["files"]}
 
 
-def summarize_code(code: Code) -> dict[str, str]:
+def code_versions(code: Code) -> dict[str, str]:
     """Return a run's git commits and a short hash of its uncommitted changes, keyed by label."""
     changes = code["changes"]
     if "summary" in code:  # An archive's record has no changes, since its folder has them applied.

@@ -23,8 +23,8 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.files import atomic_write_private
 from ezpz.common.processes import process_start_time
 from ezpz.common.text import read_json
-from ezpz.runs.inputs import summarize_code
-from ezpz.runs.metrics import Divergence, diverged_metrics, last_logged_step, read_launch_status
+from ezpz.runs.inputs import code_versions
+from ezpz.runs.metrics import DivergedMetric, diverged_metrics, last_logged_step, read_launch_status
 from ezpz.runs.record import read_record_head
 from ezpz.runs.submitted import SubmittedRun
 from ezpz.store import Store
@@ -54,10 +54,10 @@ class LaunchSummary(NamedTuple):
     process: dict[str, Any] | None
     cluster: str = ""
     last_signal: str = ""  # With no outcome: the signal with which the scheduler ended the job.
-    diverged: Sequence[Sequence[str]] = ()  # With an outcome: the fields of each `Divergence`.
+    diverged: Sequence[Sequence[str]] = ()  # With an outcome: the fields of each `DivergedMetric`.
 
     @property
-    def local_process(self) -> dict[str, Any] | None:
+    def local_pid_and_start(self) -> dict[str, Any] | None:
         """The `pid` and `start` of the launch's process, if it was started on this machine."""
         is_here = self.process and self.process["host"] == os.uname().nodename
         return self.process if is_here else None
@@ -87,7 +87,7 @@ class RunSummary:
         return self.state in (*ACTIVE_STATES, "unknown")
 
     @property
-    def metrics(self) -> list[str]:
+    def metrics_files(self) -> list[str]:
         """The metrics files of all the run's launches."""
         return list(dict.fromkeys(file for launch in self.launches for file in launch.metrics))
 
@@ -98,7 +98,7 @@ class RunSummary:
         return steps[-1] if steps else None
 
     @functools.cached_property
-    def diverged(self) -> list[Divergence]:
+    def diverged_metrics(self) -> list[DivergedMetric]:
         """The run's metrics that end in NaN or infinity."""
         launches = [launch for launch in self.launches if launch.metrics]
         if self.submitted and self.submitted.is_chain:
@@ -106,13 +106,13 @@ class RunSummary:
         found = []
         for launch in launches:
             if launch.state:
-                found += [Divergence(*fields) for fields in launch.diverged]
+                found += [DivergedMetric(*fields) for fields in launch.diverged]
             else:
                 for file in launch.metrics:
                     found += diverged_metrics(Path(file), None)
         return list(dict.fromkeys(found))
 
-    def describe(self) -> dict[str, Any]:
+    def json_fields(self) -> dict[str, Any]:
         """Return the run as `ezpz runs --json` prints it."""
         return {
             "id": self.id,
@@ -123,10 +123,10 @@ class RunSummary:
             "jobs": self.jobs,
             "image": self.image or None,
             "last_step": self.last_step,
-            "diverged": [one._asdict() for one in self.diverged],
+            "diverged": [one._asdict() for one in self.diverged_metrics],
             "command": self.command,
             "directory": self.directory,
-            "metrics": self.metrics,
+            "metrics": self.metrics_files,
             "records": [launch.file for launch in self.launches],
         }
 
@@ -154,7 +154,7 @@ def all_runs(env: Mapping[str, str]) -> list[RunSummary]:
     return sorted(runs, key=lambda run: run.started)
 
 
-def run_named(runs: Sequence[RunSummary], name: str) -> RunSummary | None:
+def run_by_id(runs: Sequence[RunSummary], name: str) -> RunSummary | None:
     """Return the run with the scheduler job id `name`, or whose run or launch id starts with it."""
     number = name.removesuffix("[]")
     found = [run for run in runs if name in run.jobs or number in map(_job_number, run.jobs)]
@@ -195,7 +195,7 @@ def provenance_of_metrics_files(files: Sequence[Path]) -> list[dict[str, str]]:
             record = read_json(Path(launch.file))
             facts = {"command": shlex.join(launch.command), "image": launch.image or "none"}
             facts["image sha256"] = (record["image"] or {}).get("sha256") or "none"
-            facts |= summarize_code(record["code"]) if record["code"] else {}
+            facts |= code_versions(record["code"]) if record["code"] else {}
             facts |= {name: str(value) for name, value in record["exports"].items()}
         found.append(facts)
     return found
@@ -246,7 +246,7 @@ def _read_launch(file: str) -> LaunchSummary:
         state = "cancelled" if outcome["cut_short_by"] == "SIGINT" else "cut short"
     elif outcome:
         state = "failed" if outcome["status"] else "finished"
-    diverged = [Divergence(**fields) for fields in outcome.get("diverged", ())]
+    diverged = [DivergedMetric(**fields) for fields in outcome.get("diverged", ())]
     if "diverged" not in outcome:  # Earlier releases did not record it.
         for name, mark in record.get("metrics_marks", {}).items():
             diverged += diverged_metrics(Path(name), mark)
@@ -354,7 +354,7 @@ def _unnoted_end(run: RunSummary, submitted: SubmittedRun) -> tuple[str, str] | 
     """Return the state and its reason, if a job that is gone could not note them itself."""
     if not run.jobs:
         return "ended", "the scheduler gave no answer to its submission, and no job has started"
-    if submitted.ran_out_of_space:
+    if submitted.ezpz_home_filled_up:
         return "failed", f"its store, {submitted.folder.parents[1]}, was full"
     facts, job = submitted.facts, run.jobs[-1]
     notes_its_start = submitted.is_chain or ("image" in facts and facts["format"] > 1)
@@ -391,7 +391,7 @@ def _array_state(launches: Sequence[LaunchSummary], tasks: int) -> tuple[str, st
 
 
 def _liveness(launch: LaunchSummary, active: Mapping[str, str] | None) -> str:
-    process = launch.local_process
+    process = launch.local_pid_and_start
     if process and process["start"]:
         is_running = process_start_time(process["pid"]) == process["start"]
     elif launch.job and active is not None:

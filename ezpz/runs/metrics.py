@@ -106,7 +106,7 @@ def last_logged_step(files: list[str]) -> int | None:
     return max(steps, default=None)
 
 
-class Divergence(NamedTuple):
+class DivergedMetric(NamedTuple):
     """A metric whose last value is NaN or infinite."""
 
     metric: str
@@ -118,7 +118,7 @@ class Divergence(NamedTuple):
         return f"{self.metric} is {self.value}" + (f" since {self.since}" if self.since else "")
 
 
-def diverged_metrics(file: Path, mark: str | None) -> list[Divergence]:
+def diverged_metrics(file: Path, mark: str | None) -> list[DivergedMetric]:
     """Return the metrics in a file that end in NaN or infinity. `mark` limits how far to read."""
     with contextlib.suppress(OSError, ValueError):
         size, length = _size_in(mark) if mark else file.stat().st_size, _TAIL_BYTES
@@ -137,9 +137,9 @@ def diverged_metrics(file: Path, mark: str | None) -> list[Divergence]:
     return []
 
 
-def _divergences_in(lines: bytes) -> tuple[dict[str, Divergence], set[str]]:
+def _divergences_in(lines: bytes) -> tuple[dict[str, DivergedMetric], set[str]]:
     """Return the divergences in the order in which they began, and which were never finite."""
-    found: dict[str, Divergence] = {}
+    found: dict[str, DivergedMetric] = {}
     were_finite: set[str] = set()
     for row in _parse_rows(lines.splitlines()):
         metrics = row["metrics"]
@@ -156,7 +156,7 @@ def _divergences_in(lines: bytes) -> tuple[dict[str, Divergence], set[str]]:
                 found[name] = found[name]._replace(value=bad)
             else:
                 step = find_step_counter(metrics, row.get("step"))
-                found[name] = Divergence(name, bad, f"{step[0]} {step[1]:.15g}" if step else "")
+                found[name] = DivergedMetric(name, bad, f"{step[0]} {step[1]:.15g}" if step else "")
     return found, found.keys() - were_finite
 
 
@@ -202,7 +202,7 @@ class RecordedMetrics:
                 hashes.update(map(hash, _read_lines(file, file.stat().st_size)))
         return hashes
 
-    def copy(self, mark: str, target: Path) -> None:
+    def copy_file(self, mark: str, target: Path) -> None:
         """Copy the metrics file with the fingerprint `mark`, without lines added after the run."""
         shutil.copyfile(self.files[mark], target)
         os.truncate(target, _size_in(mark))
@@ -216,7 +216,7 @@ class RecordedMetrics:
         for _ in self.lines():  # A line that is too long is refused now, and not after the job.
             pass
         for mark in self.files:
-            self.copy(mark, folder / mark)
+            self.copy_file(mark, folder / mark)
             self.files[mark] = folder / mark
         try:
             yield
@@ -227,7 +227,7 @@ class RecordedMetrics:
                         contextlib.suppress(OSError),
                         atomic_write_private(_backup_path(mark)) as partial,
                     ):
-                        self.copy(mark, partial)
+                        self.copy_file(mark, partial)
 
 
 def _backup_path(mark: str) -> Path:

@@ -12,7 +12,7 @@ from pathlib import Path
 from ezpz.cluster.schedulers import base, scheduler_named
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import warn
-from ezpz.runs.listing import ACTIVE_STATES, RunSummary, all_runs, run_named
+from ezpz.runs.listing import ACTIVE_STATES, RunSummary, all_runs, run_by_id
 from ezpz.runs.submitted import SubmittedRun
 
 _FOLLOW_SECONDS, _QUERY_SECONDS, _CANCEL_SECONDS = 0.5, 10, 120
@@ -21,10 +21,10 @@ _FOLLOW_SECONDS, _QUERY_SECONDS, _CANCEL_SECONDS = 0.5, 10, 120
 def find_run(name: str | None, env: Mapping[str, str]) -> RunSummary:
     """Return the run with this run id or job id, or the latest if None. Raise if there is none."""
     runs = all_runs(env)
-    if run := run_named(runs, name) if name else next(reversed(runs), None):
+    if run := run_by_id(runs, name) if name else next(reversed(runs), None):
         return run
     task = re.match(r"(\d+)(_|\[)\d", name or "")
-    if task and run_named(runs, task[1]):
+    if task and run_by_id(runs, task[1]):
         raise EzpzError(f"{name} is one task of a run; name the whole array, {task[1]}")
     raise EzpzError(f"there is no run {name or 'yet'}; `ezpz runs` lists them")
 
@@ -86,7 +86,7 @@ def cancel_run(run: RunSummary, env: Mapping[str, str]) -> None:
     cancelled: set[str] = set()
     if run.submitted:
         _cancel_jobs(run, run.submitted, cancelled, env)
-    elif process := run.launches[0].local_process:
+    elif process := run.launches[0].local_pid_and_start:
         os.kill(process["pid"], signal.SIGTERM)
     else:
         host = (run.launches[0].process or {}).get("host", "another node")

@@ -36,7 +36,7 @@ def find_record_to_rerun(source: Path, env: Mapping[str, str]) -> Path:
     if os.path.lexists(source) or source.parent != Path():
         return source
     name = source.name
-    run = listing.run_named(listing.all_runs(env), name)
+    run = listing.run_by_id(listing.all_runs(env), name)
     if not run:
         raise EzpzError(f"there is no file or run {name}; `ezpz runs` lists the runs")
     if not run.launches:
@@ -149,7 +149,7 @@ class RecordedRun(NamedTuple):
                 binds.append(bind._replace(source=source))
         return binds
 
-    def summary_lines(self) -> Iterator[str]:
+    def rerun_preview_lines(self) -> Iterator[str]:
         """Yield what a rerun would execute, mount, set and download, for the user to review."""
         image = self.record["image"] or {"name": "none", "sha256": None}
         digest = f"@sha256:{image['sha256'][:12]}" if image["sha256"] else ""
@@ -213,7 +213,7 @@ class RecordedRun(NamedTuple):
         present = inputs.capture_git_state(self.working_directory(), command, env)
         if "submodules" not in recorded:  # Earlier releases did not record them.
             del present["submodules"]
-        lines = difference_lines(inputs.summarize_code(recorded), inputs.summarize_code(present))
+        lines = difference_lines(inputs.code_versions(recorded), inputs.code_versions(present))
         names = diff_mappings(
             inputs.git_changes_by_file(recorded), inputs.git_changes_by_file(present)
         )

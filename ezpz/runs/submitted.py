@@ -85,7 +85,7 @@ class SubmittedRun:
         return cls(folder)
 
     @property
-    def ran_out_of_space(self) -> bool:
+    def ezpz_home_filled_up(self) -> bool:
         """Whether the disk of EZPZ_HOME has been full since the run was submitted or resumed."""
         return (self.folder / "out-of-space").exists()
 
@@ -125,7 +125,7 @@ class SubmittedRun:
 
     def add_resumed_event(self, how: str, **more: str) -> None:
         """Log that the run was resumed, and refill the disk space reserved for its log."""
-        if self.ran_out_of_space:
+        if self.ezpz_home_filled_up:
             with contextlib.suppress(OSError):
                 (self.folder / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))
                 (self.folder / "out-of-space").unlink()

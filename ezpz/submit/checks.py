@@ -24,7 +24,7 @@ def check_submitted_launch(
     job: Submission, given: Mapping[str, Any], counts: RankCounts, launcher_flags: Sequence[str]
 ) -> None:
     """Raise if a job's launch cannot work. `given` has the parsed options of `ezpz launch`."""
-    site, nodes, command = job.site, job.summary.nodes, job.command
+    site, nodes, command = job.site, job.effective_request.nodes, job.command
     if given["launcher"] in (None, job.scheduler.launcher_name):
         job.scheduler.check_launcher_flags(launcher_flags)
     recipes = [recipe.name for recipe in site.fabric.recipes] if site else []

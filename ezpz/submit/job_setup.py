@@ -168,7 +168,7 @@ def find_import_folders(
     return [folder for folder in own if "site-packages" not in folder.parts and folder != ezpz_root]
 
 
-def describe_python(prefix: Path) -> dict[str, Any]:
+def python_inventory(prefix: Path) -> dict[str, Any]:
     """Return a Python environment's folder and packages, to be stored with a submitted run."""
     found = prefix.glob("lib/python*/site-packages/*.dist-info")
     return {"prefix": str(prefix), "packages": sorted({folder.stem for folder in found})}
@@ -176,7 +176,7 @@ def describe_python(prefix: Path) -> dict[str, Any]:
 
 def missing_packages_warning(stored: dict[str, Any]) -> str | None:
     """Return a warning if a job's Python environment has lost packages since its submission."""
-    gone = sorted({*stored["packages"]} - {*describe_python(Path(stored["prefix"]))["packages"]})
+    gone = sorted({*stored["packages"]} - {*python_inventory(Path(stored["prefix"]))["packages"]})
     if not gone:
         return None
     return (

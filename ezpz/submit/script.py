@@ -37,7 +37,7 @@ def choose_scheduler(wanted: str | None, site: Site | None, env: Mapping[str, st
     raise EzpzError(f"neither {names} is on PATH; use a login node, or `ezpz launch`")
 
 
-def split_directives(
+def split_scheduler_options(
     words: Sequence[str], scheduler: Scheduler, launch_options: Mapping[str, bool]
 ) -> tuple[list[str], list[str]]:
     """Split typed options into those for `ezpz launch` and the directives for sbatch or qsub.

@@ -62,18 +62,18 @@ class Submission:
         return script.make_job_header(self.scheduler, self.site, self.request, command, self.env)
 
     @property
-    def summary(self) -> JobRequest:
+    def effective_request(self) -> JobRequest:
         """The job's nodes, wall time, queue, name and array, after all defaults are applied."""
         return self.scheduler.options_to_request(self._header(), self.site)
 
-    def set_walltime_options(self, max_jobs: int | None, warn_before: int | None) -> None:
+    def set_max_jobs_and_warning(self, max_jobs: int | None, warn_before: int | None) -> None:
         """Apply `--max-jobs` and `--warn-before`. Job chains get a warning signal by default."""
         self.max_jobs = max_jobs
-        if max_jobs and self.summary.array:
+        if max_jobs and self.effective_request.array:
             raise UsageError("--max-jobs and --array exclude each other; submit each run by itself")
         if warn_before == 0 or not (warn_before or max_jobs):
             return
-        seconds = self.summary.walltime_seconds
+        seconds = self.effective_request.walltime_seconds
         if not seconds:
             raise UsageError("a warning needs to know the job's time; give --time")
         if warn_before and warn_before >= seconds:
@@ -83,7 +83,7 @@ class Submission:
 
     def request_ranks_per_node(self, counts: RankCounts, survives_lost_nodes: bool) -> None:
         """Ask the scheduler for as many ranks on each node as the launch will start."""
-        per_node, nodes = counts.per_node, counts.nodes or self.summary.nodes
+        per_node, nodes = counts.per_node, counts.nodes or self.effective_request.nodes
         if counts.ranks and nodes and not per_node and (counts.nodes or not counts.fills_nodes):
             per_node = (counts.ranks + nodes - 1) // nodes
         self.request = self.request._replace(
@@ -95,7 +95,7 @@ class Submission:
         command = [*shlex.split(job_setup.EZPZ_COMMAND), "image", "build"]
         command += ["--engine", engine] if engine else []
         small = self.scheduler.single_node_request(self.request, self.site)
-        queue = script.choose_other_queue(self.site, self.summary.queue) or small.queue
+        queue = script.choose_other_queue(self.site, self.effective_request.queue) or small.queue
         small = small._replace(name="ezpz-build", queue=queue)
         shared = (self.env, self.is_live, self.live_paths, self.setup)
         self.build = Submission(self.scheduler, self.site, small, command, *shared)
@@ -138,7 +138,7 @@ class Submission:
         words, lines = ["launch", *self._split_secrets()[0]], [self.engine_line]
         if self.warn_before:
             words += ["--warn-before", str(self.warn_before)]
-            seconds = self.summary.walltime_seconds
+            seconds = self.effective_request.walltime_seconds
             lines.append(f"export EZPZ_JOB_ENDS=$(($(date +%s) - SECONDS + {seconds}))")
         if self.max_jobs:
             lines.append(f"export EZPZ_RUN_ID={shlex.quote(self.run_id)}")
@@ -177,7 +177,7 @@ class Submission:
             "image": self.image,
             "image_names": _images_named(words),
             "variables": list(self._split_secrets()[1]),
-            "python": job_setup.describe_python(setup.python) if setup.python else None,
+            "python": job_setup.python_inventory(setup.python) if setup.python else None,
             "has_setup": bool(setup.file or setup.command),
             **({"max_jobs": self.max_jobs} if self.max_jobs else {}),
         }
@@ -231,7 +231,7 @@ class Submission:
     def _for_later_jobs(self, options: SchedulerOptions) -> SchedulerOptions:
         return {k: v for k, v in options.items() if k not in self.scheduler.start_condition_options}
 
-    def user_script_options(self, text: str) -> SchedulerOptions:
+    def header_overrides(self, text: str) -> SchedulerOptions:
         """Return the options of sbatch or qsub that overrule the header of a user's script."""
         typed = self.scheduler.request_to_options(self.request, self.site)
         header = self.scheduler.parse_directives(text)
@@ -239,7 +239,7 @@ class Submission:
 
     def submit_user_script(self, file: Path, text: str) -> base.JobId:
         """Queue the user's own job script unchanged, as a new run. `text` is the file's content."""
-        scheduler, env, options = self.scheduler, self.env, self.user_script_options(text)
+        scheduler, env, options = self.scheduler, self.env, self.header_overrides(text)
         if "launch" not in text and not self.is_live:
             say(f"only `ezpz launch` runs the code as it is now, and {file} has none")
         header = scheduler.parse_directives(text) | options

@@ -29,7 +29,7 @@ _LOG_SECONDS = 10
 _REPLACED = RequestFailed("another broadcast replaced the copy meanwhile; give each its own --dst")
 
 
-def broadcast(
+def broadcast_to_hosts(
     source: BroadcastSource,
     task: CopyTask,
     group: HostGroup,
@@ -55,7 +55,7 @@ def broadcast(
     return status
 
 
-def broadcast_to_nodes(
+def broadcast_via_agents(
     agents: AgentGroup,
     hosts: Sequence[str],
     source: BroadcastSource,
@@ -186,7 +186,7 @@ def copy_to_this_node(
         if not store:
             status.done[host] = BroadcastReceived(0, was_warm=True)
             return status
-        for lane in chunks.chunks_per_connection(task.size):
+        for lane in chunks.chunk_indexes_by_connection(task.size):
             start_daemon_thread(fill, store, lane)
         destination.finish(store)
         status.done[host] = BroadcastReceived(store.received)

@@ -45,7 +45,7 @@ def io_block_size(size: int) -> int:
     return min(chunk_size(size), _LARGEST_PIECE)
 
 
-def chunks_per_connection(size: int, cores: int | None = None) -> list[range]:
+def chunk_indexes_by_connection(size: int, cores: int | None = None) -> list[range]:
     """Return the indexes of the chunks that each parallel connection of a file broadcast carries.
 
     Connection n is in tree n % 2. Each hashes on one thread, so a fast link needs several.
@@ -189,7 +189,7 @@ class ChunkStore(ChunkProvider):
             raise BroadcastAborted
         return None
 
-    def wait(self) -> None:
+    def wait_for_all_chunks(self) -> None:
         """Wait until every chunk of the file has arrived, or raise the error that stopped it."""
         if len(self._have) < self._count:
             self._settled.wait()

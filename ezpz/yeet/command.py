@@ -20,7 +20,7 @@ from ezpz.control.gathering import HostResults
 from ezpz.control.remote_calls import call_on_hosts, hosts_with_launcher
 from ezpz.store import Store, expand_user
 from ezpz.yeet import sources
-from ezpz.yeet.broadcast import broadcast, broadcast_progress
+from ezpz.yeet.broadcast import broadcast_progress, broadcast_to_hosts
 from ezpz.yeet.destination import FAILED_NODES_FILE, list_or_clean_images, staged_path
 from ezpz.yeet.sources import FolderSource
 
@@ -48,7 +48,7 @@ def _say(text: str) -> None:
     say(text, "yeet")
 
 
-def yeet_source(name: str | None, options: YeetOptions) -> None:
+def run_yeet_command(name: str | None, options: YeetOptions) -> None:
     """Broadcast an image, a path, or by default the active environment, and print the result."""
     started = time.monotonic()
     allocation = discover_allocation(options.env, options.hostfile, options.site)
@@ -88,7 +88,7 @@ def yeet_source(name: str | None, options: YeetOptions) -> None:
             if Path(outside).is_dir():
                 _say(f"{link} stays a link to {outside}; --follow-links copies that folder too")
         show = stack.enter_context(broadcast_progress(task.size, len(hosts)))
-        results = broadcast(source, task, group, use_mpi=options.via == "mpi", show=show)
+        results = broadcast_to_hosts(source, task, group, use_mpi=options.via == "mpi", show=show)
     receipts = results.final_reports
     facts |= {
         "via": "tcp" if results.mpi_failure else options.via,

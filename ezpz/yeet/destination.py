@@ -31,12 +31,12 @@ def staged_path(stage_dir: str, sha256: str) -> Path:
     return files.user_folder(stage_dir) / "images" / f"{sha256}.sif"
 
 
-def local_staged_path(staged: Path) -> Path:
+def owned_staged_path(staged: Path) -> Path:
     """Return a cached image's path on this node, which differs if another user owns the default."""
     return files.make_private_folder(staged.parents[2]) / "images" / staged.name
 
 
-def copy_state_folder(target: Path) -> Path:
+def broadcast_state_folder(target: Path) -> Path:
     """Return the folder beside `target` for its broadcast's lock, partial copy and file list."""
     return files.unclaimed_user_folder(target.parent, STATE_STEM) / target.name
 
@@ -66,7 +66,7 @@ def list_or_evict_images(
     images = {folder / file.name for file in found}
     entries = []
     for used, image in sorted((_last_use(image), image) for image in images):
-        state = copy_state_folder(image)
+        state = broadcast_state_folder(image)
         copies = [file for file in (image, state / "partial") if file.exists()]
         if not copies:
             continue
@@ -87,7 +87,7 @@ def list_or_evict_images(
 
 
 def _last_use(image: Path) -> float:
-    state = copy_state_folder(image)
+    state = broadcast_state_folder(image)
     return state.stat().st_mtime if state.exists() else 0
 
 
@@ -155,7 +155,7 @@ class CopyDestination:
                     "such a folder, and an image or a conda environment brings its own Python"
                 )
         if self.task.kind == "image":
-            self._target = local_staged_path(self._target)
+            self._target = owned_staged_path(self._target)
         self._state = files.make_private_folder(self._target.parent, STATE_STEM) / self._target.name
         self._state.mkdir(exist_ok=True)
         self._lock.enter_context(files.file_lock(self._state / "lock"))
@@ -200,7 +200,7 @@ class CopyDestination:
 
     def was_replaced(self) -> bool:
         """Whether another broadcast has put something else at the target."""
-        self._state = copy_state_folder(self._target)
+        self._state = broadcast_state_folder(self._target)
         return not self._is_the_source() and next(self._stamp(), {}) != self._header
 
     def release_lock(self) -> None:
@@ -275,7 +275,7 @@ class CopyDestination:
         if self.task.kind == "folder":
             self._unpack(store)
         else:
-            store.wait()
+            store.wait_for_all_chunks()
             (self._state / "partial").chmod(self.task.mode)
             (self._state / "partial").replace(self._target)
             self._draft_stamp([("", _times(self._target), "")])
@@ -296,7 +296,7 @@ class CopyDestination:
         try:
             with contextlib.suppress(BroadcastAborted):  # `wait` says why.
                 modes = unpack_tar(ChunkReader(store), root, self.task.is_gzip)
-            store.wait()
+            store.wait_for_all_chunks()
             # An archive of one folder is that folder.
             top = list(root.iterdir())
             is_wrapped = not self.task.old_paths and len(top) == 1 and not top[0].is_symlink()

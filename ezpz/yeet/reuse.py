@@ -61,7 +61,7 @@ def reuse_image_chunks(
                 donors.append(_Donor(descriptor, shift, store.size, manifest))
         best = max(donors, key=lambda donor: len(donor.matches), default=None)
         if best and best.matches:
-            lanes = chunks.chunks_per_connection(store.size)
+            lanes = chunks.chunk_indexes_by_connection(store.size)
             with ThreadPoolExecutor(len(lanes)) as pool:
                 list(pool.map(lambda lane: best.give(store, lane), lanes))
 

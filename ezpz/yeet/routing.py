@@ -106,7 +106,7 @@ class BroadcastRouter:
             case messages.BroadcastListening(address) if node in self._gathering.pending:
                 self._addresses[node], self._last_news = address, now
                 if node == self._root:
-                    trees.add_source_node(node)
+                    trees.add_head_node(node)
                 else:
                     self._arrivals[node] = now
             case messages.Heartbeat(bytes_held):
@@ -181,7 +181,7 @@ class BroadcastRouter:
         patience = _GATHER_SECONDS + _GATHER_SECONDS_PER_NODE * len(self._trees.unfinished)
         waited = time - next(iter(self._arrivals.values()))
         is_due = waited >= min(patience, _LONGEST_GATHER_SECONDS) or self._are_all_here()
-        if is_due or (waited >= _GATHER_SECONDS and self._trees.has_room_for(len(self._arrivals))):
+        if is_due or (waited >= _GATHER_SECONDS and self._trees.can_feed_now(len(self._arrivals))):
             self._trees.add_nodes(sorted(self._arrivals))
             self._arrivals.clear()
 

@@ -76,19 +76,19 @@ class SlowNodeDetector:
         self.reports.pop(node, None)
         self._busy.discard(node)
 
-    def rate(self, edge: Edge) -> float:
+    def link_rate(self, edge: Edge) -> float:
         """Return a connection's latest rate in bytes a second, or 0 if it has no report."""
         node, stripe = edge
         return self.reports[node].rates[stripe] if node in self.reports else 0
 
-    def is_busy(self, edge: Edge) -> bool:
+    def is_link_busy(self, edge: Edge) -> bool:
         """Whether a connection has had chunks to carry for most of the time."""
         node, stripe = edge
         return node in self.reports and self.reports[node].is_busy[stripe]
 
-    def is_lagging(self, edge: Edge) -> bool:
+    def is_link_lagging(self, edge: Edge) -> bool:
         """Whether a connection has chunks to carry, and carries them far below the usual rate."""
-        return self.is_busy(edge) and self.rate(edge) < _LAGGING * self.usual_rate
+        return self.is_link_busy(edge) and self.link_rate(edge) < _LAGGING * self.usual_rate
 
     def is_healthy(self, node: int) -> bool:
         """Whether a node receives at a good share of the usual rate."""
@@ -109,14 +109,14 @@ class SlowNodeDetector:
         first = self._trees.children_of([SOURCE, self._root])
         top = [edge for edge in first if edge[0] in self.reports]
         if len(top) == STRIPES:  # Those few may be all that have had a chance.
-            self._from_top = sum(map(self.rate, top))
+            self._from_top = sum(map(self.link_rate, top))
         blames = []
         for node in self._busy:
             was_healthy = self._peaks.get(node, 0) >= _HEALTHY * self.usual_rate
             patience = _DIP_SECONDS if was_healthy else _SETTLE_SECONDS
             if now - self._heard_at[node] >= patience and node not in self._trees.demoted:
                 edges = ((node, stripe) for stripe in range(STRIPES))
-                blames += [self._blame(edge, now) for edge in edges if self.is_lagging(edge)]
+                blames += [self._blame(edge, now) for edge in edges if self.is_link_lagging(edge)]
         for node in self._acquitted & self._other_ends.keys():
             blames += self._other_ends.pop(node)
         present = (blame for blame in blames if blame and blame.node in self._trees.members)
@@ -127,9 +127,9 @@ class SlowNodeDetector:
         if self._trees.members[parent].is_whole:
             return True
         inflow = (parent, edge[1])
-        is_idle = not self.rate(inflow) and not self.is_busy(inflow)
+        is_idle = not self.link_rate(inflow) and not self.is_link_busy(inflow)
         is_complete = is_idle and self.is_healthy(parent)
-        return is_complete or self.rate(inflow) > _CLEARLY * self.rate(edge)
+        return is_complete or self.link_rate(inflow) > _CLEARLY * self.link_rate(edge)
 
     def _blame(self, edge: Edge, now: float) -> SlowNode | None:
         node, stripe = edge
@@ -146,10 +146,10 @@ class SlowNodeDetector:
         if not is_clear and now - self._heard_at[node] < _EVIDENCE_SECONDS:
             return None
 
-        sent = sum(map(self.rate, (*above.children, *above.demoted)))
-        if sent < _HEALTHY * self.usual_rate and all(map(self.is_lagging, siblings)):
+        sent = sum(map(self.link_rate, (*above.children, *above.demoted)))
+        if sent < _HEALTHY * self.usual_rate and all(map(self.is_link_lagging, siblings)):
             sender = SlowNode(parent, sent, is_sending=True)
-            is_other_fine = not self.is_lagging((node, 1 - stripe))
+            is_other_fine = not self.is_link_lagging((node, 1 - stripe))
             is_only_this = is_other_fine and (siblings or not rates[stripe])
             if self.is_healthy(node) or node in self._acquitted or is_only_this:
                 return sender
@@ -157,7 +157,7 @@ class SlowNodeDetector:
         return None if self.is_healthy(node) else receiver
 
     def _is_source_fast(self, others: set[Edge], now: float) -> bool:
-        rates = list(map(self.rate, others))
+        rates = list(map(self.link_rate, others))
         if now - self._from_source_at < _EVIDENCE_SECONDS:
             rates.append(self._from_source)
         return max(rates, default=0) >= _HEALTHY * self.usual_rate
@@ -220,9 +220,9 @@ class SourceSpeedCheck:
         top = self._trees.children_of([SOURCE, self._root])
         if self._root in self._trees.unfinished and self._root is not None:
             top += [(self._root, stripe) for stripe in range(STRIPES)]
-        busy = list(filter(detector.is_busy, top))
-        rates = list(map(detector.rate, busy))
-        is_in_doubt = now - self._began > _AGAIN_SECONDS and any(map(detector.is_lagging, top))
+        busy = list(filter(detector.is_link_busy, top))
+        rates = list(map(detector.link_rate, busy))
+        is_in_doubt = now - self._began > _AGAIN_SECONDS and any(map(detector.is_link_lagging, top))
         if any(rates) and (is_in_doubt or (self._checks_left > 0 and self._is_worth_it(busy))):
             self._edge = self._choose(top)
         if self._edge:
@@ -232,7 +232,7 @@ class SourceSpeedCheck:
             self._trees.changed.add(self._edge[0])
 
     def _is_worth_it(self, busy: list[Edge]) -> bool:
-        slowest = min(map(self._detector.rate, busy))
+        slowest = min(map(self._detector.link_rate, busy))
         hangs_on_one = len(busy) == STRIPES and len({node for node, _ in busy}) == 1
         return hangs_on_one or self._size / STRIPES > _LONG_SECONDS * slowest
 

@@ -186,7 +186,7 @@ class TcpTransport(ChunkTransport):
         self.store, self.secret, self.source, self.tell = store, secret, source, tell
         self._lanes = [
             _Lane(self, number % chunks.STRIPES, indexes)
-            for number, indexes in enumerate(chunks.chunks_per_connection(store.size))
+            for number, indexes in enumerate(chunks.chunk_indexes_by_connection(store.size))
         ]
         self.route = 0
 

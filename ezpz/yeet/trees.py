@@ -67,7 +67,7 @@ class BroadcastTrees:
             self._take_the_sources_slots(node)
         self._note_room(node)
 
-    def add_source_node(self, node: int) -> None:
+    def add_head_node(self, node: int) -> None:
         """Add the node on the machine that reads the data, which then sends in its place."""
         self.members[node] = TreeNode(batch=0, parents=[SOURCE] * STRIPES)
         self._take_the_sources_slots(node)
@@ -101,7 +101,7 @@ class BroadcastTrees:
                 self._attach((node, stripe), offered.popleft())
                 offered.extend([node] * own)
 
-    def has_room_for(self, count: int) -> bool:
+    def can_feed_now(self, count: int) -> bool:
         """Whether `count` new nodes can receive directly from nodes that have all the data."""
         slots = self._best_slots(count * STRIPES)
         return len(slots) == count * STRIPES and self.members[slots[-1]].is_whole

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import EZPZ, ezpz, is_running, refusal, started, written
 
-from ezpz.doctor.launch_checks import find_outlier_nodes
+from ezpz.doctor.launch_checks import check_nodes_alike
 
 pytestmark = pytest.mark.slow
 
@@ -52,9 +52,9 @@ def test_a_trackers_server_is_asked():
 
 def test_the_node_that_differs_is_named():
     reports = {f"n{n}": {"facts": {"GPUs": "4 x A100"}, "link": 2e10} for n in range(1, 6)}
-    assert [check.status for check in find_outlier_nodes(reports)] == ["ok"]
+    assert [check.status for check in check_nodes_alike(reports)] == ["ok"]
     reports["n4"]["facts"]["GPUs"] = "3 x A100"
-    (check,) = find_outlier_nodes(reports)
+    (check,) = check_nodes_alike(reports)
     assert check.message == "n4: GPUs 3 x A100, where the others have 4 x A100"
 
 

@@ -21,7 +21,7 @@ def site_file_after_trial(monkeypatch):
             return ProbeVerdict(reason="it crashed")
         return ProbeVerdict(FabricReport("xccl", "cxi", "", 2e10, 2, "today"))
 
-    monkeypatch.setattr(FabricTestNodes, "stage_image_and_run", lambda *_: "")
+    monkeypatch.setattr(FabricTestNodes, "run_command_in_image", lambda *_: "")
     monkeypatch.setattr(FabricTestNodes, "probe", probe)
     return lambda launch: list(launch_checks._try_recipes(launch))[-1].message
 

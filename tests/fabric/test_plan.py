@@ -16,7 +16,7 @@ from ezpz.engines import engine_class
 from ezpz.engines.oci import expand_device_globs
 from ezpz.fabric.candidates import find_fabric_recipes
 from ezpz.fabric.choice import FabricChoice, FabricReport
-from ezpz.fabric.default_recipes import DEFAULT_RECIPE_NAMES, default_fabric
+from ezpz.fabric.default_recipes import DEFAULT_RECIPE_NAMES, default_fabric_recipes
 from ezpz.launch.plan import fabric_context, make_plan
 from ezpz.launch.request import LaunchRequest, RankCounts
 
@@ -191,14 +191,16 @@ def test_with_no_site_the_nodes_adapters_give_the_recipes(adapter, vendor, netwo
     else:
         add_adapter("management", "Ethernet")
         Path("dev/cxi0").mkdir(parents=True)
-    fabric = default_fabric(vendor, *detect_fast_network(Path.cwd()))
+    fabric = default_fabric_recipes(vendor, *detect_fast_network(Path.cwd()))
     assert (fabric.name, {one.name: one.provider for one in fabric.recipes}) == (network, recipes)
 
 
 @pytest.mark.parametrize("vendor", ["cuda", "rocm"])
 def test_with_no_site_slingshot_is_tried_with_the_sites_settings_first(vendor):
     Path("dev/cxi0").mkdir(parents=True)
-    tuned, auto, plain, images = default_fabric(vendor, *detect_fast_network(Path.cwd())).recipes
+    tuned, auto, plain, images = default_fabric_recipes(
+        vendor, *detect_fast_network(Path.cwd())
+    ).recipes
     polaris = at_site("polaris").context.allocation.site.fabric.recipes[0].variables
     assert polaris.keys() - tuned.variables.keys() == {
         "NCCL_COLLNET_ENABLE",

@@ -92,7 +92,7 @@ class Machine:
         self.libraries = {name: str(Path(name).absolute()) for name in SLINGSHOT}
         for name in SLINGSHOT:
             Path(name).write_text("version 1")
-        monkeypatch.setattr(FabricTestNodes, "stage_image_and_run", self._find_torch)
+        monkeypatch.setattr(FabricTestNodes, "run_command_in_image", self._find_torch)
         monkeypatch.setattr(FabricTestNodes, "probe", lambda *arguments: self._try(*arguments))
 
     def _find_torch(self, *_):
@@ -250,7 +250,7 @@ def test_however_many_recipes_hang_the_trial_ends_in_its_time(recipes, monkeypat
     class HangingNodes:
         hosts = ("a", "b")
 
-        def stage_image_and_run(self, command, timeout):
+        def run_command_in_image(self, command, timeout):
             return ""
 
         def probe(self, candidate, command, seconds):

@@ -17,7 +17,7 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.files import work_folder
 from ezpz.control.remote_calls import HostGroup
 from ezpz.yeet import destination
-from ezpz.yeet.broadcast import broadcast
+from ezpz.yeet.broadcast import broadcast_to_hosts
 from ezpz.yeet.sources import prepare_image_copy, prepare_path_copy
 
 pytestmark = pytest.mark.slow
@@ -129,7 +129,7 @@ def test_each_kind_of_link_out_of_a_folder(tmp_path):
 
     with prepare_path_copy(Path("tree"), Path("node/other"), False, False) as request:
         shutil.rmtree("outside/far")  # As on a node that does not mount it.
-        assert "which this node lacks" in broadcast(*request, HERE).failed["localhost"]
+        assert "which this node lacks" in broadcast_to_hosts(*request, HERE).failed["localhost"]
 
 
 def test_an_archive_that_is_older_than_its_environment_is_refused(tmp_path):
@@ -149,7 +149,7 @@ def test_verify_finds_damage_that_size_and_times_hide(tree, source, monkeypatch)
 
     def is_warm(verify):
         with prepare_path_copy(Path(source), Path("node/copy"), False, verify) as request:
-            return broadcast(*request, HERE).final_reports["localhost"].was_warm
+            return broadcast_to_hosts(*request, HERE).final_reports["localhost"].was_warm
 
     assert not is_warm(False)
     Path("node/copy/run").write_text("damaged")
@@ -236,7 +236,7 @@ def stage(tmp_path, digest=DIGEST):
     if not Path("image").exists():
         Path("image").write_bytes(DATA)
     request = prepare_image_copy(Path("image"), digest, tmp_path / "cache", str(tmp_path / "node"))
-    return broadcast(*request, HERE), request[0]
+    return broadcast_to_hosts(*request, HERE), request[0]
 
 
 def test_jobs_that_stage_an_image_at_once_copy_it_once(tmp_path):
@@ -273,7 +273,7 @@ def test_cleaning_and_eviction_spare_an_image_in_use(tmp_path):
     assert (
         destination.list_or_evict_images(staged.parent, until_free=1 << 60)[0]["state"] == "ready"
     )
-    os.utime(destination.copy_state_folder(staged), (0, 0))
+    os.utime(destination.broadcast_state_folder(staged), (0, 0))
     with destination.lock_staged_image(staged):
         assert "in use" in ezpz("yeet", "--clean").stdout
         assert (
@@ -292,7 +292,7 @@ def test_cleaning_needs_no_stamps_and_takes_what_a_killed_import_left(tmp_path):
     stage(tmp_path)
     os.environ["EZPZ_STAGE_DIR"] = str(tmp_path / "node")
     staged = destination.staged_path(str(tmp_path / "node"), DIGEST)
-    shutil.rmtree(destination.copy_state_folder(staged).parent)
+    shutil.rmtree(destination.broadcast_state_folder(staged).parent)
     with work_folder("imports", parent=tmp_path / "node") as running:
         (left := running.with_name("killed") / "root").mkdir(parents=True)
         assert "removed" in ezpz("yeet", "--clean").stdout

@@ -46,35 +46,35 @@ def pull(source, secret="secret", parents=(BROADCAST_SOURCE, BROADCAST_SOURCE), 
 
 def test_a_second_run_fetches_only_what_is_missing_or_damaged(source):
     first = pull(source, parents=[BROADCAST_SOURCE, None])
-    wait_for(lambda: not first.missing(chunks.chunks_per_connection(len(DATA))[0]))
+    wait_for(lambda: not first.missing(chunks.chunk_indexes_by_connection(len(DATA))[0]))
     with Path("data").open("r+b") as file:
         file.write(b"damage")
     second = pull(source)
-    second.wait()
+    second.wait_for_all_chunks()
     assert Path("data").read_bytes() == DATA
     assert first.received + second.received == len(DATA) + chunks.chunk_size(len(DATA))
 
 
 def test_a_peer_without_the_secret_gets_nothing(source):
     with pytest.raises(EzpzError, match="not part of this run"):
-        pull(source, "guess").wait()
+        pull(source, "guess").wait_for_all_chunks()
     assert source.bytes_read == 0
 
 
 def test_a_source_that_the_fast_network_does_not_reach_is_asked_by_the_other(source):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        pull(source, addresses=[closed.getsockname()]).wait()
+        pull(source, addresses=[closed.getsockname()]).wait_for_all_chunks()
     assert Path("data").read_bytes() == DATA
 
 
 def test_a_copy_that_has_rotted_is_reported_and_its_chunk_taken_elsewhere(source):
-    pull(source).wait()
+    pull(source).wait_for_all_chunks()
     Path("data").rename("rotten").write_bytes(DATA[:-1] + bytes([DATA[-1] ^ 1]))
     copy = ChunkStore(Path("rotten"), Path("digests").rename("its"), len(DATA), is_whole=True)
     server = tcp.ChunkServer(copy, "secret", "127.0.0.1")
     store = pull(source, parents=[("127.0.0.1", server.port)] * 2)
-    store.wait()
+    store.wait_for_all_chunks()
     server.close()
     assert Path("data").read_bytes() == DATA
     assert [lost.corrupt_from for lost in store.lost] == [("127.0.0.1", server.port)]
@@ -91,7 +91,7 @@ def test_a_server_that_ran_out_of_descriptors_accepts_again(source):
             time.sleep(0.05)
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-    pull(source).wait()
+    pull(source).wait_for_all_chunks()
     assert Path("data").read_bytes() == DATA
 
 
