@@ -28,7 +28,8 @@ print("torch" in sys.modules, os.environ["EZPZ_VERSION"] == ezpz.__version__)"""
 def test_every_public_name_is_also_at_the_top(name):
     module = importlib.import_module(f"ezpz.{name}")
     assert getattr(ezpz, name) is module
-    for public in module.__all__:
+    own = [public for public in vars(module) if "_parallel" in public]  # `tp` lists none.
+    for public in getattr(module, "__all__", own):
         assert getattr(ezpz, public) is getattr(module, public) and public in dir(ezpz)
 
 

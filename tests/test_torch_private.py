@@ -90,7 +90,7 @@ def test_no_other_file_uses_a_private_name_of_torchs():
     found = {}
     for file in PACKAGE.rglob("*.py"):
         name, source = str(file.relative_to(PACKAGE)), file.read_text()
-        uses_torch = re.search(r"^\s*(import|from) .*\btorch", source, re.MULTILINE)
+        uses_torch = re.search(r"^\s*(import|from) .*\btorch(\b|_private)", source, re.MULTILINE)
         if uses_torch and not name.startswith((*STAND_ALONE, "torch_private.py")):
             found[name] = private_uses(source)
     assert len(found) > 40 and {name: uses for name, uses in found.items() if uses} == {}

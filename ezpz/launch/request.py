@@ -112,7 +112,7 @@ class EngineImage(NamedTuple):
     vendor: None = None
     metadata: Mapping[str, Any] = {}
 
-    def describe(self) -> dict[str, Any]:
+    def inspect_facts(self) -> dict[str, Any]:
         """Return the image's entry for a JSON plan or a run record."""
         return {"name": self.name, "path": None, "sha256": None, "vendor": None, "size": None}
 

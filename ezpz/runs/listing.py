@@ -133,7 +133,13 @@ class RunSummary:
 
 def all_runs(env: Mapping[str, str]) -> list[RunSummary]:
     """Return all the user's runs with their present states, the oldest first."""
-    store = Store()
+    runs = _stored_runs(Store())
+    if _set_states(runs, Store(), env):  # A job may have written its end since the store was read.
+        _set_states(runs := _stored_runs(Store()), Store(), env)
+    return runs
+
+
+def _stored_runs(store: Store) -> list[RunSummary]:
     runs = sorted(_submitted_runs(store), key=lambda run: run.started)
     by_job = collections.defaultdict(list)
     for run in runs:
@@ -150,7 +156,6 @@ def all_runs(env: Mapping[str, str]) -> list[RunSummary]:
             jobs = [launch.job] if launch.job else []
             facts = launch.command, launch.directory, launch.image, launch.scheduler, launch.cluster
             runs.append(RunSummary(launch.id, launch.started, *facts, jobs, [launch]))
-    _set_states(runs, store, env)
     return sorted(runs, key=lambda run: run.started)
 
 
@@ -283,8 +288,8 @@ def _save_index(store: Store, index: Path, rows: Sequence[object]) -> None:
             partial.write_text(json.dumps(rows))
 
 
-def _set_states(runs: Sequence[RunSummary], store: Store, env: Mapping[str, str]) -> None:
-    """Ask each cluster once, and never again about a run whose jobs it has seen end."""
+def _set_states(runs: Sequence[RunSummary], store: Store, env: Mapping[str, str]) -> bool:
+    """Ask each cluster once, and return whether a run is newly over. That is never asked again."""
 
     def key(run: RunSummary) -> str:
         # It changes if the run gets another job, or a requeued job launches again.
@@ -319,6 +324,7 @@ def _set_states(runs: Sequence[RunSummary], store: Store, env: Mapping[str, str]
                     run.submitted.discard_snapshot()
     if newly_over:
         _save_index(store, index, [*over, *newly_over])
+    return bool(newly_over)
 
 
 def _state(run: RunSummary, active: Mapping[str, str] | None) -> tuple[str, str]:

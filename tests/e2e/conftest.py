@@ -75,7 +75,8 @@ def store(base_flags):
     the dependency layer.
     """
     need(find_program("apptainer", "singularity"), "Apptainer")
-    lasting = Store(platformdirs.user_cache_path("ezpz-tests", ensure_exists=True))
+    lasting = Store(platformdirs.user_cache_path("ezpz-tests"))
+    lasting.home.mkdir(parents=True, exist_ok=True)  # Open, for the test cluster's ordinary user.
     own = Store(lasting.home / "workers" / CLUSTER)
     shutil.rmtree(own.home, ignore_errors=True)
     with (lasting.home / "build.lock").open("w") as lock:

@@ -225,7 +225,7 @@ def two_live_jobs(place):
 @pytest.mark.slow
 @pytest.mark.parametrize("place", [{"jsonl_path": "out/metrics.jsonl"}, {}])
 def test_two_live_jobs_in_one_folder_keep_separate_files(place, capsys):
-    on_ranks(2, two_live_jobs, place)
+    on_ranks(2, two_live_jobs, place, env={"LOG_FROM_ALL_RANKS": "1"})
     expected = [list(range(100)), list(range(1010, 1030))]
     journals = [file for file in Path("out").glob("*.jsonl") if not file.is_symlink()]
     assert sorted(map(logged, journals)) == expected

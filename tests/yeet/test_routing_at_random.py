@@ -37,7 +37,7 @@ class Nodes:
         self.now += seconds
         self.tell(ClockTick(self.now))
 
-    def mark_node_complete(self, node):
+    def finish(self, node):
         self.whole.add(node)
         self.routes.pop(node, None)
         self.tell(NodeMessage(node, BroadcastReceived(1, address=("node", node))))
