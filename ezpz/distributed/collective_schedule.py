@@ -188,8 +188,8 @@ class CollectiveIssuer:
         """Return the error message for a collective that some rank joined without valid data."""
         raise NotImplementedError
 
-    def flush_gradients(self) -> None:
-        """Reduce the gradients that are still unreduced as a backward pass ends."""
+    def start_last_reductions(self) -> None:
+        """Start to reduce the gradients that are still unreduced as a backward pass ends."""
 
     def abandon_backward(self) -> None:
         """Discard the gradient state of a backward pass that raised. `finish_backward` follows."""
@@ -526,7 +526,7 @@ class CollectiveSchedule:
                 if has_failed:
                     participants[number].abandon_backward()
                 else:
-                    participants[number].flush_gradients()
+                    participants[number].start_last_reductions()
             if self._pass and not _is_evaluation_backward_of_some(self._pass):
                 owners = {participant.owner for participant in participants.values()}
                 for model in {*self._used_models.values(), *owners}:

@@ -261,7 +261,7 @@ class Engine(ABC):
         """Whether this node's Docker or Podman storage has an image. Only for `has_store`."""
         raise NotImplementedError
 
-    def load_image(self, name: str, unpack: Sequence[str] | None, scratch: str) -> None:
+    def pull_or_import(self, name: str, unpack: Sequence[str] | None, scratch: str) -> None:
         """Put an image into this node's Docker or Podman storage. Only for `has_store`.
 
         `unpack` is the command that extracts a SIF into ./root. Without it, the image is pulled.

@@ -31,7 +31,8 @@ def ensure_project_image(
     """Return the name of the project's container image, updating it and ezpz.lock if need be."""
     from ezpz.project.config import find_project
 
-    site_tools.set_site_env_var(site)
+    if site:
+        site_tools.set_site_env_var(site)
     if dry_run:
         tag = find_project(env).tag
         if not Store(env=env).find(tag):

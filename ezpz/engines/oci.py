@@ -102,7 +102,7 @@ class OciEngine(Engine):
     ) -> Iterator[ContainerExec]:
         program, name, environ = argv[0], f"ezpz-{folder.name}", folder / "environ"
         idle = f'cat /proc/$$/environ >"$0" && {{ {base.keep_alive_script(folder)}; }}'
-        flags = with_passwd_and_group_binds(expand_device_globs(argv[2:]), folder)
+        flags = add_user_to_passwd_binds(expand_device_globs(argv[2:]), folder)
         whole = [*argv[:2], f"--name={name}", *flags, image, "-c", _ENTER, idle, str(environ)]
         remedy = f"check that `{self.name} run` works on the node, and that the image has /bin/sh"
         try:
@@ -150,7 +150,7 @@ class OciEngine(Engine):
         inspect = [self.program, "image", "inspect", "--", name]
         return not run_command(inspect, env=self._client_env()).returncode
 
-    def load_image(self, name: str, unpack: Sequence[str] | None, scratch: str) -> None:
+    def pull_or_import(self, name: str, unpack: Sequence[str] | None, scratch: str) -> None:
         with file_lock(make_private_folder("/tmp") / "import.lock"):
             if not self._is_in_own_store(name):
                 if unpack:
@@ -206,7 +206,7 @@ def _limit(name: str, is_raised: bool = False) -> str:
     return f"{name}={hard if is_raised else soft}:{hard}"
 
 
-def with_passwd_and_group_binds(argv: Sequence[str], folder: Path) -> list[str]:
+def add_user_to_passwd_binds(argv: Sequence[str], folder: Path) -> list[str]:
     """Return a container's flags with /etc/passwd and /etc/group made to list the user.
 
     Where the host's files lack the user, as under LDAP, completed copies in `folder` are bound.

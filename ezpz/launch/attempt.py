@@ -129,7 +129,7 @@ class LaunchAttempt:
         first = answers[0]
         # A program that finds no checkpoint or no data may well go on without, and exit with 0.
         if first.unbound:
-            raise EzpzError(plan.redact(first.unbound[:1])[0])
+            raise EzpzError(plan.redact_words(first.unbound[:1])[0])
         hosts_by_note = collections.defaultdict(list)
         for host, answer in zip(hosts, answers, strict=True):
             for note in answer.notes:

@@ -143,10 +143,10 @@ class LaunchPlan(NamedTuple):
         """The line that tells the user which paths were bound automatically, if any were."""
         if not (self.container and self.container.found_binds):
             return None
-        paths = shlex.join(self.redact(self.container.found_binds))
+        paths = shlex.join(self.redact_words(self.container.found_binds))
         return f"Binding {paths}; --no-auto-bind turns that off."
 
-    def redact(self, words: Sequence[str]) -> list[str]:
+    def redact_words(self, words: Sequence[str]) -> list[str]:
         """Return a command's arguments with the user's secrets hidden, so they can be printed."""
         return secrets.redact_command(words, self.user_env)
 
@@ -163,8 +163,8 @@ class LaunchPlan(NamedTuple):
             "tasks_per_node": self.tasks_per_node,
             "gpu_vendor": self.gpus and self.gpus.vendor,
             "cpu_bind": self.binding and self.binding.text,
-            "command": self.redact(self.command),
-            "argv": self.redact(self.argv),
+            "command": self.redact_words(self.command),
+            "argv": self.redact_words(self.argv),
             "env": secrets.redact_variables({**self.env, **self.fabric.variables}, self.user_env),
             "unset": list(self.unset),
             "engine": container and container.engine.name,

@@ -151,8 +151,8 @@ class _Attempts:
     ) -> LaunchOutcome:
         """Run one attempt. Only `--auto-retry` gives `hosts`. A failed start may be repeated."""
         plan = self._prepared.plan(hosts, attempt) if hosts or attempt else self._first_plan
-        self._log.say(f"{plan.summary}: {shlex.join(plan.redact(plan.command))}")
-        self._log.say(f"Launcher: {shlex.join(plan.redact(plan.argv))}", "D")
+        self._log.say(f"{plan.summary}: {shlex.join(plan.redact_words(plan.command))}")
+        self._log.say(f"Launcher: {shlex.join(plan.redact_words(plan.argv))}", "D")
         if container := plan.container:
             self._log.say(f"Container: {shlex.join([*container.argv, container.name])}", "D")
         self.tried.append(plan)

@@ -23,9 +23,7 @@ from ezpz.node.container import engine_has_image, load_image_into_engine
 from ezpz.node.kernel_cache import kernel_cache_status, unpack_kernel_archive
 from ezpz.sif import unsquashfs_command
 from ezpz.store import SifImage, Store
-from ezpz.yeet.broadcast import broadcast_progress, broadcast_via_agents, copy_to_this_node
-from ezpz.yeet.destination import CopyTask
-from ezpz.yeet.sources import FileSource, prepare_image_copy
+from ezpz.yeet.destination import CopyDestination, CopyTask
 
 _KERNELS_FAILED = "cannot send the compiled kernels (--no-kernel-cache does without) to "
 
@@ -75,6 +73,12 @@ class NodeStager:
         """Return the receipts of the hosts that lacked the file."""
         image, stage_dir, agents = self._container.image, self._container.stage_dir, self._agents
         assert isinstance(image, SifImage)
+        here = CopyTask("image", str(self._container.staged_path), image.size, image.sha256)
+        if not agents and CopyDestination(here).is_up_to_date():
+            return []  # This spares a short launch the import of the broadcast.
+        from ezpz.yeet.broadcast import broadcast_progress, broadcast_via_agents, copy_to_this_node
+        from ezpz.yeet.sources import prepare_image_copy
+
         source, task = prepare_image_copy(image.path, image.sha256, Store().cache, stage_dir)
         with broadcast_progress(image.size, len(hosts)) as show:
             if agents:
@@ -156,6 +160,9 @@ class NodeStager:
                 cause = f"The compiled kernels cannot be sent ({error})"
                 self._say(f"{cause}, so they are compiled again.")
                 continue
+            from ezpz.yeet.broadcast import broadcast_via_agents
+            from ezpz.yeet.sources import FileSource
+
             source = FileSource(copy)
             task = CopyTask("file", f"{folder}/{copy.name}", source.size, source.identity)
             sent = broadcast_via_agents(agents, hosts, source, task, self._say, lambda _: None)

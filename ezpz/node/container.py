@@ -146,7 +146,7 @@ def load_image_into_engine(
 
     if unpack and staged:
         unpack = [str(owned_staged_path(Path(word))) if word == staged else word for word in unpack]
-    engine_class(engine)(program).load_image(name, unpack, scratch)
+    engine_class(engine)(program).pull_or_import(name, unpack, scratch)
 
 
 def write_command_script(
@@ -233,7 +233,9 @@ def _case_by_rank(commands: Sequence[str]) -> list[str]:
     return ["case $LOCAL_RANK in", *cases, "esac"] if commands else []
 
 
-def run_in_container(folder: Path, entry: ContainerExec, script: str, *words: str) -> CommandResult:
+def run_sh_in_container(
+    folder: Path, entry: ContainerExec, script: str, *words: str
+) -> CommandResult:
     """Run a shell script with arguments in the open container, with the ranks' variables."""
     inner = ["/bin/sh", str(folder / "inner")]
     return run_command([*entry.argv, *inner, "/bin/sh", "-c", script, "sh", *words])
@@ -245,7 +247,7 @@ def check_rank_command(
     """Raise if the ranks' program cannot start, and complain of paths that the container lacks."""
     inode, program = str(Path(cwd).stat().st_ino if Path(cwd).is_dir() else 0), command[0]
     paths = _existing_paths(command[1:]) if entry.argv and check_paths else []
-    probe = run_in_container(folder, entry, _CHECK_COMMAND, cwd, program, inode, *paths)
+    probe = run_sh_in_container(folder, entry, _CHECK_COMMAND, cwd, program, inode, *paths)
     where = "in the image" if entry.argv else "on this node"
     if probe.returncode == 100:
         remedy = f"add --bind {quote(cwd)}, or " if entry.argv and Path(cwd).is_dir() else ""
@@ -302,7 +304,7 @@ def find_dangling_path_vars(
     words = sorted({word for own in needs.values() for word in own.values()})[:_MAX_WORDS]
     if not words:
         return {}
-    answers = run_in_container(folder, entry, _CHECK_WORDS, *words).stdout.split()
+    answers = run_sh_in_container(folder, entry, _CHECK_WORDS, *words).stdout.split()
     missing = {word for word, answer in zip(words, answers, strict=False) if answer == "hidden"}
     changes: Changes = {}
     for name, own in needs.items():
@@ -320,7 +322,7 @@ def check_torch_supports_gpus(folder: Path, entry: ContainerExec, env: Env) -> l
     gpus = detect_gpus(env)
     if not gpus.count:
         return []
-    version_file = run_in_container(folder, entry, _PRINT_TORCH_VERSION).stdout
+    version_file = run_sh_in_container(folder, entry, _PRINT_TORCH_VERSION).stdout
     why = explain_gpu_mismatch(*parse_torch_version_file(version_file), gpus)
     return [f"The image's torch {why}"] if why else []
 
@@ -342,5 +344,5 @@ def query_torch_architectures(
     if not NodeGpus(*gpu_report).architectures:
         return []
     words = (command[0] if runs_python(command) else "python3", PRINT_TORCH_ARCHITECTURES)
-    answer = run_in_container(folder, entry, 'exec "$1" -c "$2"', *words)
+    answer = run_sh_in_container(folder, entry, 'exec "$1" -c "$2"', *words)
     return parse_torch_architectures(answer.stdout)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ezpz.engines.base import ContainerExec
 from ezpz.node import FABRIC_FOLDER, GPU_RUNTIME_LIBRARIES
-from ezpz.node.container import run_in_container
+from ezpz.node.container import run_sh_in_container
 
 # This is what ldd does, which an image may lack. The loader only lists, and runs nothing.
 _RESOLVE = """
@@ -46,7 +46,7 @@ def link_fabric_libraries(
     while True:
         for name in wanted:
             (links / name).symlink_to(f"{FABRIC_FOLDER}/{name}")
-        output = run_in_container(folder, entry, _RESOLVE, str(links), *needed).stdout
+        output = run_sh_in_container(folder, entry, _RESOLVE, str(links), *needed).stdout
         lacking = {absent or old: version for absent, old, version in _NOT_FOUND.findall(output)}
         wanted = {name for name in lacking.keys() & {*bound} if not (links / name).is_symlink()}
         if not wanted:
@@ -55,7 +55,7 @@ def link_fabric_libraries(
     # torch has loaded what its wheels hold before it opens a plugin.
     absent = (name for name, version in lacking.items() if not version)
     runtimes = [name for name in absent if name.startswith(GPU_RUNTIME_LIBRARIES)]
-    listing = run_in_container(folder, entry, _IN_WHEELS, *runtimes, _ANY_CUDA_RUNTIME).stdout
+    listing = run_sh_in_container(folder, entry, _IN_WHEELS, *runtimes, _ANY_CUDA_RUNTIME).stdout
     in_wheels = dict(line.partition(" ")[::2] for line in listing.splitlines())
     if _ANY_CUDA_RUNTIME in in_wheels and not (links / "libcudart.so").is_symlink():
         # libfabric opens this name, which someone else's image may lack.

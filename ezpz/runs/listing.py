@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from ezpz.cluster.schedulers import scheduler_named, short_job_id
 from ezpz.cluster.schedulers.base import SchedulerUnavailable
-from ezpz.cluster.schedulers.request import parse_array_indices
+from ezpz.cluster.schedulers.request import parse_array_ranges
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import atomic_write_private
 from ezpz.common.processes import process_start_time
@@ -348,7 +348,7 @@ def _state(run: RunSummary, active: Mapping[str, str] | None) -> tuple[str, str]
     if not run.launches:
         return "ended", "no launch left a record"
     if submitted.is_array:
-        tasks = sum(map(len, parse_array_indices(submitted.facts["array"])))
+        tasks = sum(map(len, parse_array_ranges(submitted.facts["array"])))
         return _array_state(run.launches, tasks)
     last = run.launches[-1]
     if not submitted.is_chain:

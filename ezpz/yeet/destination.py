@@ -154,12 +154,7 @@ class CopyDestination:
                     f"{name} is a link to {target}, which this node lacks; --follow-links copies "
                     "such a folder, and an image or a conda environment brings its own Python"
                 )
-        if self.task.kind == "image":
-            self._target = owned_staged_path(self._target)
-        self._state = files.make_private_folder(self._target.parent, STATE_STEM) / self._target.name
-        self._state.mkdir(exist_ok=True)
-        self._lock.enter_context(files.file_lock(self._state / "lock"))
-        os.utime(self._state)  # This records the copy's last use.
+        self._take_lock()
         if self._is_current():
             return None
         self._refuse_to_replace_others()
@@ -175,6 +170,21 @@ class CopyDestination:
         store = ChunkStore(partial, digests, self.task.size)
         store.load_earlier_chunks()
         return store
+
+    def is_up_to_date(self) -> bool:
+        """Return whether the target needs no copy. If so, this counts as a use of it."""
+        with contextlib.suppress(EzpzError, OSError), self._lock:  # `open` explains these.
+            self._take_lock()
+            return self._is_current()
+        return False
+
+    def _take_lock(self) -> None:
+        if self.task.kind == "image":
+            self._target = owned_staged_path(self._target)
+        self._state = files.make_private_folder(self._target.parent, STATE_STEM) / self._target.name
+        self._state.mkdir(exist_ok=True)
+        self._lock.enter_context(files.file_lock(self._state / "lock"))
+        os.utime(self._state)  # This records the copy's last use.
 
     def _are_digests_ours(self) -> bool:
         note = self._state / "identity"

@@ -157,12 +157,12 @@ def test_certificates_are_copied_once_and_a_sites_own_are_found(tmp_path):
 
 def test_docker_gets_the_name_of_a_user_whom_only_ldap_knows(tmp_path, monkeypatch):
     argv = [Bind(file, file, "ro").mount_flag() for file in oci.ACCOUNT_FILES]
-    assert oci.with_passwd_and_group_binds(argv, tmp_path) == argv
+    assert oci.add_user_to_passwd_binds(argv, tmp_path) == argv
     # Stand-ins for the answers of a directory service.
     user = pwd.struct_passwd(("ada", "x", 5001, 5002, "", "/home/ada", "/bin/zsh"))
     monkeypatch.setattr(pwd, "getpwuid", lambda _: user)
     monkeypatch.setattr(grp, "getgrgid", lambda _: grp.struct_group(("lab7", "x", 5002, [])))
-    assert oci.with_passwd_and_group_binds(argv, tmp_path) == [
+    assert oci.add_user_to_passwd_binds(argv, tmp_path) == [
         Bind(str(tmp_path / Path(file).name), file, "ro").mount_flag() for file in oci.ACCOUNT_FILES
     ]
     hosts = Path("/etc/passwd").read_text()

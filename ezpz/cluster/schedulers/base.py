@@ -1,6 +1,7 @@
 """The interface that every batch scheduler implements, and the running of its commands."""
 
 import contextlib
+import functools
 import os
 import re
 import shlex
@@ -10,10 +11,10 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 from ezpz.cluster.launchers import Launcher
-from ezpz.cluster.schedulers.request import JobRequest, SchedulerOptions, parse_array_indices
+from ezpz.cluster.schedulers.request import JobRequest, SchedulerOptions, parse_array_ranges
 from ezpz.common.commands import CommandResult, run_command
 from ezpz.common.environment import read_positive_number
 from ezpz.common.errors import EzpzError
@@ -114,6 +115,11 @@ class Scheduler(ABC):
 
     # A running job.
 
+    @functools.cached_property
+    def _described_jobs(self) -> dict[str, Any]:
+        """What the scheduler has said of each running job, so that it is asked only once."""
+        return {}
+
     def job_id(self, env: Env) -> str | None:
         """Return the id of the job that `env` belongs to, or None outside a job."""
         return next(filter(None, map(env.get, self.job_id_variables)), None)
@@ -199,7 +205,7 @@ class Scheduler(ABC):
         job.check_values()
         self._check(job)
         job.check_dependency()
-        if not all(parse_array_indices(job.array or "")):
+        if not all(parse_array_ranges(job.array or "")):
             raise EzpzError(f"--array {job.array} does not rise; write 0-9")
         directives = self.parse_options(" ".join(job.directives))
         fields = self._field_options(job, directives, site)

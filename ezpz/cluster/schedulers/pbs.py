@@ -106,9 +106,6 @@ class PbsScheduler(Scheduler):
         (r"[Aa]ccount\b|[Pp]roject", None, "correct --account"),
     )
 
-    def __init__(self) -> None:
-        self._job_attributes: dict[str, dict[str, str]] = {}
-
     # A running job.
 
     def short_job_id(self, job: str) -> str:
@@ -130,11 +127,11 @@ class PbsScheduler(Scheduler):
     def job_resources(self, env: Env) -> JobResources:
         """Return the job's CPUs on each node, from one call of qstat, or else from `$NCPUS`."""
         job = self.job_id(env)
-        if job and job not in self._job_attributes:
-            self._job_attributes[job] = {}
+        if job and job not in self._described_jobs:
+            self._described_jobs[job] = {}
             with contextlib.suppress(base.SchedulerUnavailable):
-                self._job_attributes[job] = self._describe(env, job)
-        if not (facts := self._job_attributes.get(job or "")):
+                self._described_jobs[job] = self._describe(env, job)
+        if not (facts := self._described_jobs.get(job or "")):
             count = env.get("NCPUS", "")
             hosts = self.tasks_by_host(env) if count.isdecimal() else {}
             return JobResources({host: int(count) for host in hosts})

@@ -116,7 +116,7 @@ def parse_walltime(text: str) -> int | None:
     return sum(int(number) * 60**place for place, number in enumerate(reversed(text.split(":"))))
 
 
-def parse_array_indices(text: str) -> list[range]:
+def parse_array_ranges(text: str) -> list[range]:
     """Return the ranges of indices in a job array's specification, such as `0-9:2,15%4`."""
     found = re.findall(r"(\d+)(?:-(\d+)(?::([1-9]\d*))?)?", text.partition("%")[0])
     return [range(int(a), int(b or a) + 1, int(step or 1)) for a, b, step in found]

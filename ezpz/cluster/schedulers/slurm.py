@@ -243,9 +243,6 @@ class SlurmScheduler(Scheduler):
         (r"[Aa]ccount\b|[Pp]roject", None, "correct --account"),
     )
 
-    def __init__(self) -> None:
-        self._descriptions: dict[str, str] = {}
-
     # A running job.
 
     def launcher(self, env: Env, job: JobResources | None) -> Launcher:
@@ -279,7 +276,7 @@ class SlurmScheduler(Scheduler):
         hosts = list(self.tasks_by_host(env))
         counts = parse_task_counts(env.get("SLURM_JOB_CPUS_PER_NODE", ""))
         cpus = dict(zip(hosts, counts, strict=True)) if len(counts) == len(hosts) else {}
-        job, known = self.job_id(env) or "", self._descriptions
+        job, known = self.job_id(env) or "", self._described_jobs
         try:
             if job not in known:  # srun needs the controller too, and would not wait for it.
                 known[job] = base.retry_while_unavailable(lambda: self._describe(env), env)

@@ -45,7 +45,7 @@ def _table(section: SiteSection) -> dict[str, Any]:
 
 
 def redact_site_data(value: Any, key: str = "") -> Any:
-    """Return a site's settings, as dicts and lists, with secret variables and passwords hidden."""
+    """Hide the secrets in a site's settings, which `dataclasses.asdict` has made plain data."""
     if key in ("variables", "required"):
         return redact_variables(value, {})
     if isinstance(value, dict):

@@ -455,7 +455,7 @@ class FsdpUnit(CollectiveIssuer):
             "reshard_after_forward does not allow; give True or False"
         )
 
-    def flush_gradients(self) -> None:
+    def start_last_reductions(self) -> None:
         with DisableTorchFunctionSubclass():
             self.collect_gradients()
             if self.group.reduce_grads:

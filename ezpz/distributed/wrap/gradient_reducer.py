@@ -177,7 +177,7 @@ class GradientReducer(CollectiveIssuer):
         work = dist.all_reduce(flat, group=self._groups[-1], async_op=True)
         self._averages.append(_Average(indices, flat, work))
 
-    def flush_gradients(self) -> None:
+    def start_last_reductions(self) -> None:
         if not self.is_deferring:
             local = [index for index in self._local if self.parameters[index].grad is not None]
             buckets = {self._bucket_of[index] for index in local if index in self._bucket_of}
