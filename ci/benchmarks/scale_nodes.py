@@ -69,9 +69,7 @@ class Node:
         except OSError:
             return False
         if self.challenge:
-            proof = channel.make_client_auth_proof(
-                self.secret, CONTROL_SERVICE, self.challenge, data
-            )
+            proof = channel.answer_server_proof(self.secret, CONTROL_SERVICE, self.challenge, data)
             self.socket.sendall(proof + encode_message(messages.AgentHello(self.index)))
             self.challenge = b""
         else:

@@ -55,7 +55,7 @@ def step_series_key(counter: str, metrics: Mapping[str, Any]) -> tuple[str, str]
     return counter, next((key for key in metrics if key.rpartition("/")[2] not in _NAMES), "")
 
 
-class StepAxis:
+class MonotonicStep:
     """Gives experiment trackers an x value for metrics with a counter like `iter` but no `step=`.
 
     The value is the counter, continued where it restarts in each epoch. It depends only on earlier

@@ -50,7 +50,7 @@ def answer_handshake(secret: str, service: str, challenge: bytes) -> tuple[bytes
     return reply, _proof(secret, service, "caller", challenge + own)
 
 
-def make_client_auth_proof(secret: str, service: str, challenge: bytes, reply: bytes) -> bytes:
+def answer_server_proof(secret: str, service: str, challenge: bytes, reply: bytes) -> bytes:
     """Check a server's HMAC proof of the run's secret, and return the client's own proof."""
     challenges = challenge + reply[:CHALLENGE_BYTES]
     check_auth_proof(reply[CHALLENGE_BYTES:], _proof(secret, service, "listener", challenges))
@@ -68,7 +68,7 @@ def handshake_as_client(connection: socket.socket, secret: str, service: str) ->
     challenge = os.urandom(CHALLENGE_BYTES)
     connection.sendall(challenge)
     reply = _receive_exactly(connection, CHALLENGE_BYTES + PROOF_BYTES)
-    connection.sendall(make_client_auth_proof(secret, service, challenge, reply))
+    connection.sendall(answer_server_proof(secret, service, challenge, reply))
 
 
 def handshake_as_server(connection: socket.socket, secret: str, service: str) -> None:

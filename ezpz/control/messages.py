@@ -330,7 +330,7 @@ class CollectStacks(NamedTuple):
     """Asks a node's agent for the Python stacks of its ranks."""
 
 
-class RankStacks(NamedTuple):
+class RanksByStack(NamedTuple):
     """A node's agent's reply with each distinct Python stack, and the ranks that are in it."""
 
     ranks_by_stack: Mapping[str, Sequence[int]]

@@ -53,7 +53,7 @@ def unbind_default_group_device(device_type: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def creating_process_groups(device_type: str) -> Iterator[None]:
-    """Give process groups made in this block ezpz's collective timeout, and let XPU make them."""
+    """Let XPU make process groups in this block, and at its end give them ezpz's timeout."""
     earlier = all_process_groups()
     with unbind_default_group_device(device_type):
         yield

@@ -68,7 +68,7 @@ class SandboxBuilder(ImageBuilder):
         for tool in ("APPTAINER", "SINGULARITY"):  # The defaults are in home, which may be small.
             self._env |= {f"{tool}_TMPDIR": f"{folder}/tmp", f"{tool}_CACHEDIR": f"{folder}/cache"}
 
-    def reads_zstd(self) -> bool:
+    def can_run_zstd(self) -> bool:
         """Whether this Apptainer can run a zstd-compressed image, found by trying a tiny one."""
         empty = self.folder / "empty"
         empty.mkdir()

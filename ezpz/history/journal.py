@@ -20,7 +20,7 @@ from typing import IO, BinaryIO
 from ezpz.common import files
 from ezpz.common.environment import NOTES_VARIABLE
 from ezpz.common.errors import EzpzError
-from ezpz.common.step_counters import StepAxis
+from ezpz.common.step_counters import MonotonicStep
 from ezpz.common.text import MIB, open_bytes, read_lines
 from ezpz.history import journal_index, journal_lines, superseded
 from ezpz.history.journal_index import JsonlBlock
@@ -135,14 +135,14 @@ class MetricsJournal:
         """Yield the metrics that a resumed run's earlier jobs logged, less the repeated steps."""
         return journal_lines.decode_metrics_lines(self._inherited.lines(self.path), self.path)
 
-    def tracker_step_axis(self, with_last: bool) -> StepAxis:
+    def tracker_step_axis(self, with_last: bool) -> MonotonicStep:
         """Return the x axis for W&B or MLflow after all logged metrics, or all but the last row."""
         size, waiting = self.path.stat().st_size, list(self._waiting)
         if not with_last:
             size -= 0 if waiting else self._last_length
             waiting = waiting[:-1]
         blocks = journal_index.index_metrics_file(self.path, size)
-        axis = StepAxis(blocks[-1].axis if blocks else ())
+        axis = MonotonicStep(blocks[-1].axis if blocks else ())
         for update in waiting:
             if update.step is None:
                 axis.next_x(update.metrics)

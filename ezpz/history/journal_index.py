@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ezpz.common import step_counters
-from ezpz.common.step_counters import StepAxis
+from ezpz.common.step_counters import MonotonicStep
 from ezpz.common.text import JSON_LIMIT, InputError, open_bytes, read_lines, too_large_error
 from ezpz.history import journal_lines
 from ezpz.history.journal_lines import JournalRecord, SeriesKey, StepPosition
@@ -211,7 +211,7 @@ def index_metrics_file(path: Path, size: int | None = None) -> list[JsonlBlock]:
             stored.pop()
         blocks, scanner = [block for block, _ in stored], _Scanner(path)
         start = journal.seek(blocks[-1].end if blocks else 0)
-        axis = StepAxis(blocks[-1].axis if blocks else ())
+        axis = MonotonicStep(blocks[-1].axis if blocks else ())
         new: list[JsonlBlock] = []
         while data := journal.read(min(BLOCK_BYTES, size - start)):
             if not data.endswith(b"\n"):
@@ -282,7 +282,7 @@ def _index_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.index")
 
 
-def _summarize(data: bytes, start: int, scanner: _Scanner, axis: StepAxis) -> JsonlBlock:
+def _summarize(data: bytes, start: int, scanner: _Scanner, axis: MonotonicStep) -> JsonlBlock:
     found, damaged = scanner.scan(io.BytesIO(data))
     own = [rows for rows in found if rows.layout.is_rank_zero]
     ranges: dict[SeriesKey, StepRange | None] = {}
@@ -303,7 +303,7 @@ def _range_of(rows: _ScannedLines) -> StepRange | None:
     return StepRange(min(positions), max(positions), len(positions)) if positions else None
 
 
-def _advance_axis(axis: StepAxis, found: Iterable[_ScannedLines]) -> None:
+def _advance_axis(axis: MonotonicStep, found: Iterable[_ScannedLines]) -> None:
     by_series: dict[tuple[str, str], list[Any]] = collections.defaultdict(list)
     for rows in found:
         if series := rows.layout.axis_series:

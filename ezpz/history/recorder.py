@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ezpz.cluster.rank_env import get_rank
 from ezpz.common.environment import read_positive_number
 from ezpz.common.errors import EzpzError
-from ezpz.common.step_counters import StepAxis
+from ezpz.common.step_counters import MonotonicStep
 from ezpz.configs import PathLike
 from ezpz.distributed.world import get_world_size
 from ezpz.history import table
@@ -122,7 +122,7 @@ class History:
         self.tracker = tracker or make_default_tracker(project_name, backends, config, outdir)
         self._was_given_tracker = tracker is not None
         if isinstance(self.tracker, Tracker):
-            self.tracker.resume_step_axis(StepAxis(past=()))
+            self.tracker.resume_step_axis(MonotonicStep(past=()))
         if tracker and config:
             tracker.log_config(to_config_dict(config))
         logger.info("Using History with distributed_history=%s", self.distributed_history)

@@ -155,7 +155,7 @@ class ImageBuild:
         self._recipe = self._recipe._replace(python=version, insists_on_python=True)
 
     def _choose_compression(self, builder: ImageBuilder) -> None:
-        if self._compression == "gzip" or builder.reads_zstd():
+        if self._compression == "gzip" or builder.can_run_zstd():
             return
         if self._request.compression:
             raise EzpzError(f"--compression zstd will not do; {ZSTD_REMEDY}")

@@ -49,7 +49,7 @@ class ImageBuilder(StepRunner, ABC):
         """Return a downloader of wheels for the Python in the file system being built."""
         return WheelDownloader(self, self.run_recipe_step(["run", "-c", TARGET_PROBE])[-1])
 
-    def reads_zstd(self) -> bool:
+    def can_run_zstd(self) -> bool:
         """Whether the engine can run an image that is compressed with zstd."""
         return True
 

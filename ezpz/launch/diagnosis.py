@@ -17,7 +17,7 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.processes import USER_SIGNALS
 from ezpz.common.secrets import redact_command
 from ezpz.control.gathering import HostResults, ReplyGatherer
-from ezpz.control.messages import RanksExited, RankStacks
+from ezpz.control.messages import RanksByStack, RanksExited
 from ezpz.launch.stderr_dedup import format_rank_bitmask, ranks_to_bitmask
 from ezpz.node.rank_errors import is_collective_timeout, is_exception_line
 
@@ -231,7 +231,7 @@ class HangInvestigation:
         self.stacks_by_node: dict[int, dict[int, str]] = {}
         self._interned: dict[str, str] = {}
 
-    def add_stacks(self, node: int, answer: RankStacks) -> None:
+    def add_stacks(self, node: int, answer: RanksByStack) -> None:
         """Store the Python stack traces that one node of a hung job has sent, by rank."""
         by_rank = self.stacks_by_node[node] = {}
         for stack, ranks in answer.ranks_by_stack.items():

@@ -135,7 +135,7 @@ class RankSupervisor:
         match message:
             case messages.RanksExited() if node in self._running:
                 self._ranks_ended(node, message)
-            case messages.RankStacks() if self._hang and self._report_hang in self._timers:
+            case messages.RanksByStack() if self._hang and self._report_hang in self._timers:
                 self._hang.add_stacks(node, message)
                 self._after(_STACKS_SECONDS, self._report_hang)
             case messages.NodeSignalled(number, is_schedulers):

@@ -91,7 +91,7 @@ class BroadcastReceiver:
             from ezpz.yeet.mpi import MpiTransport
 
             transport = MpiTransport(self._world, self._tcp)
-        self._inbox.on_route = transport.receive_from
+        self._inbox.on_route = transport.follow_route
         self._client.send(messages.BroadcastListening(address))
         destination.finish(store)
         return messages.BroadcastReceived(store.received - reused, address=address, reused=reused)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ezpz.control.messages import RankStacks
+from ezpz.control.messages import RanksByStack
 from ezpz.node import hook
 
 _MAX_FRAMES = 40
@@ -37,12 +37,12 @@ def collect_stacks(folder: Path, signal_all: Callable[[int], None]) -> dict[int,
     return stacks
 
 
-def group_ranks_by_stack(stacks: Mapping[int, str]) -> RankStacks:
+def group_ranks_by_stack(stacks: Mapping[int, str]) -> RanksByStack:
     """Return a message that lists each distinct Python stack trace once, with the ranks in it."""
     ranks_by_stack: dict[str, list[int]] = {}
     for rank, stack in sorted(stacks.items()):
         ranks_by_stack.setdefault(stack, []).append(rank)
-    return RankStacks(ranks_by_stack)
+    return RanksByStack(ranks_by_stack)
 
 
 def _read(file: Path) -> str:

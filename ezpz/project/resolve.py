@@ -363,7 +363,7 @@ class ProjectResolver:
             if Version(locked.version) != Version(pin.version):
                 if is_right:
                     continue
-                same_version = self._resolver.find_package(f"{name}=={locked.version}")
+                same_version = self._resolver.pin_package(f"{name}=={locked.version}")
             if same_version and same_version.hashes and locked.hashes:
                 is_right = not locked.hashes.isdisjoint(same_version.hashes)
             if not is_right:

@@ -160,7 +160,7 @@ def _find_best_torch(wanted: _WantedTorch, required: ProjectRequirements) -> tup
     if together:
         version = public_version(together["torch"].version)
     elif not wanted.versions.contains(version):
-        if not (best := resolver.find_package(supported)):
+        if not (best := resolver.pin_package(supported)):
             return usual.torch, f"pip's sources have no such torch for Python {python}"
         version = public_version(best.version)
     recipe = load_recipe(usual.vendor, f"{version}+{wanted.build}".rstrip("+"))
@@ -168,7 +168,7 @@ def _find_best_torch(wanted: _WantedTorch, required: ProjectRequirements) -> tup
         return recipe.torch, ""
     index = recipe.torch_index_url(required.uv.env)
     try:
-        if resolver.find_package(f"torch==={recipe.torch}", index):
+        if resolver.pin_package(f"torch==={recipe.torch}", index):
             return recipe.torch, ""
         best = resolver.find_in_index(index, supported) if wanted.build else None
         if best and wanted.allows(best.version):
@@ -192,7 +192,7 @@ def match_pins_to_torch(pins: Pins, compiled: set[str], resolver: UvResolver, sa
         if version == pins[name].version:
             continue
         try:
-            found, outcome = resolver.find_package(f"{name}==={version}", index), "gave that"
+            found, outcome = resolver.pin_package(f"{name}==={version}", index), "gave that"
         except ResolutionFailed:
             found, outcome = None, "gave that, as it does not answer"
         if not found:

@@ -240,7 +240,7 @@ class UvResolver:
         torch = PinnedPackage(f"torch=={self.recipe.torch.partition('+')[0]}")
         return self._try_compile(self._write_inputs(rules, wanted), {"torch": torch})
 
-    def find_package(self, requirement: str, index: str | None = None) -> PinnedPackage | None:
+    def pin_package(self, requirement: str, index: str | None = None) -> PinnedPackage | None:
         """Return one package's best match in pip's sources, or else in `index`, if there is one."""
         options = self._write_inputs(ResolutionRules(), [requirement])
         options += ["--no-deps", "--generate-hashes"]

@@ -12,7 +12,7 @@ from typing import Any
 
 from ezpz.cluster.rank_env import get_rank
 from ezpz.common.secrets import redact_text, secrets_of_this_process
-from ezpz.common.step_counters import StepAxis
+from ezpz.common.step_counters import MonotonicStep
 from ezpz.configs import PathLike
 from ezpz.log import get_logger
 from ezpz.output_paths import get_timestamp, safe_file_name, submit_dir
@@ -190,7 +190,7 @@ class Tracker:
 
     def __init__(self, backends: Iterable[TrackerBackend | BackendThread] | None = None) -> None:
         self._threads = list(map(_as_thread, backends or ())) if get_rank() == 0 else []
-        self._axis = StepAxis()
+        self._axis = MonotonicStep()
         now = time.monotonic()
         for thread in self._threads:
             if not thread.is_remote:
@@ -218,7 +218,7 @@ class Tracker:
             for thread in self._threads:
                 thread.submit(TrackerUpdate(dict(plain), step, commit, time.time(), x))
 
-    def resume_step_axis(self, axis: StepAxis) -> None:
+    def resume_step_axis(self, axis: MonotonicStep) -> None:
         """Make a resumed run's charts continue from its earlier steps, which are not resent."""
         self._axis = axis
 

@@ -35,7 +35,7 @@ class MpiTransport(ChunkTransport):
         self._latest: BroadcastRoute | None = None
         self._carried: set[int] = set()
 
-    def receive_from(self, route: BroadcastRoute) -> None:
+    def follow_route(self, route: BroadcastRoute) -> None:
         with self._turning:
             if not self._latest and route.mpi_parents:
                 # The top of a tree reads from the CLI, which is no MPI process.
@@ -43,7 +43,7 @@ class MpiTransport(ChunkTransport):
                 start_daemon_thread(self._relay, route)
             self._latest = route
             parents = [None if n in self._carried else one for n, one in enumerate(route.parents)]
-            self._tcp.receive_from(route._replace(parents=parents))
+            self._tcp.follow_route(route._replace(parents=parents))
 
     def _relay(self, route: BroadcastRoute) -> None:
         try:
@@ -54,7 +54,7 @@ class MpiTransport(ChunkTransport):
             self._tcp.tell(MpiBroadcastFailed(str(error)))
             with self._turning:
                 self._carried = set()
-                self._tcp.receive_from(self._latest or route)
+                self._tcp.follow_route(self._latest or route)
 
 
 def _relay(world: Any, store: ChunkStore, route: BroadcastRoute) -> None:

@@ -168,7 +168,7 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 class ChunkTransport(Protocol):
     """A way for a node to receive a broadcast's chunks: TCP or MPI."""
 
-    def receive_from(self, route: BroadcastRoute) -> None:
+    def follow_route(self, route: BroadcastRoute) -> None:
         """Switch to receiving chunks from the nodes that `route` names, without blocking."""
 
 
@@ -190,7 +190,7 @@ class TcpTransport(ChunkTransport):
         ]
         self.route = 0
 
-    def receive_from(self, route: BroadcastRoute) -> None:
+    def follow_route(self, route: BroadcastRoute) -> None:
         is_first, self.route = not self.route, route.number
         self.store.last_active = time.monotonic()
         for lane in self._lanes:

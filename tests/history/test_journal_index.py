@@ -9,7 +9,7 @@ import pytest
 from support import no_file_beyond
 
 import ezpz
-from ezpz.common.step_counters import StepAxis
+from ezpz.common.step_counters import MonotonicStep
 from ezpz.history import journal_index, journal_lines
 
 JOURNAL, INDEX = Path("m.jsonl"), Path(".m.jsonl.index")
@@ -61,7 +61,7 @@ def test_the_index_says_what_parsing_would(seed, monkeypatch):
         monkeypatch.setenv("EZPZ_RUN_ID", "ab"[n // 2000])
         lines.append(any_line(rng, n))
     JOURNAL.write_bytes(b"".join(lines))
-    positions, axis = {}, StepAxis(())
+    positions, axis = {}, MonotonicStep(())
     for record in journal_lines.read_metrics_records(JOURNAL):
         if position := journal_lines.training_step_of_record(record):
             for key in journal_lines.metric_series_keys(record["metrics"]):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ezpz.common.errors import EzpzError
-from ezpz.control.messages import RankStacks
+from ezpz.control.messages import RanksByStack
 from ezpz.launch.diagnosis import (
     FailoverPolicy,
     FailureEvidence,
@@ -48,8 +48,8 @@ def test_no_node_is_blamed_if_more_than_half_and_more_than_one_fail_alike():
 
 def test_a_rank_with_no_stack_is_the_odd_one():
     hang = HangInvestigation(RunningJob(["n1", "n2"], 2, 2), "no output")
-    hang.add_stacks(0, RankStacks({"  a\n": [0, 1]}))
-    hang.add_stacks(1, RankStacks({"  a\n": [3]}))
+    hang.add_stacks(0, RanksByStack({"  a\n": [0, 1]}))
+    hang.add_stacks(1, RanksByStack({"  a\n": [3]}))
     outcome, report = hang.outcome_and_stacks({0: 0b11, 1: 0b11})
     assert outcome.blamed == ["n2"] and "rank 2 on n2:\n  (no stack" in report
     outcome, _ = hang.outcome_and_stacks({0: 0b11})

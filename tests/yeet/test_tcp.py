@@ -37,10 +37,10 @@ def pull(source, secret="secret", parents=(BROADCAST_SOURCE, BROADCAST_SOURCE), 
     def tell(message):
         if isinstance(message, BroadcastParentLost):
             store.lost.append(message)
-            transport.receive_from(BroadcastRoute(2, [BROADCAST_SOURCE, BROADCAST_SOURCE]))
+            transport.follow_route(BroadcastRoute(2, [BROADCAST_SOURCE, BROADCAST_SOURCE]))
 
     transport = TcpTransport(store, secret, [*addresses, source.address], tell)
-    transport.receive_from(BroadcastRoute(1, parents))
+    transport.follow_route(BroadcastRoute(1, parents))
     return store
 
 
