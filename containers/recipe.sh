@@ -114,12 +114,10 @@ case $1 in
     done
     echo "Compiling bytecode"
     compile_bytecode "$stdlib" "$site"
-    # /env comes before this folder, so a project's version of a package wins. The last line tells
-    # the agent of the exception that ended a rank whose stderr it does not read.
+    # /env comes before this folder, so a project's version of a package wins.
     cat >"$site/ezpz.pth" <<END
 /ezpz
 import os, site, sys; os.path.isdir("/env") and "/env" not in sys.path and (sys.path.insert(sys.path.index("$site"), "/env"), site.addsitedir("/env"))
-import atexit, os, sys; os.getenv("EZPZ_NOTES") and atexit.register(lambda os=os, sys=sys, to=os.environ["EZPZ_NOTES"]: hasattr(sys, "last_type") and os.access(to, os.W_OK) and os.write(os.open(to + "/error", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), f"{sys.last_type.__name__}: {sys.last_value}".encode(errors="replace")[:1000]))
 END
     printf '#!/venv/bin/python3\nfrom ezpz.cli import main\nmain()\n' >/venv/bin/ezpz
     for name in launch test; do

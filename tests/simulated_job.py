@@ -56,7 +56,9 @@ class SimulatedJob:
             for node, host in enumerate(self.hosts)
         ]
         roster = RunningJob(self.hosts, self.per_node, self.per_node)
-        self._supervisor = RankSupervisor(roster, RunOptions(**options), self._clock)
+        self._supervisor = RankSupervisor(
+            roster, RunOptions(observer=False, **options), self._clock
+        )
 
     def host_of(self, rank):
         return self.hosts[rank // self.per_node]

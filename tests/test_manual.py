@@ -68,7 +68,7 @@ def test_every_message_under_troubleshooting_exists():
 def test_every_variable_is_under_configuration():
     used = {name for file in SOURCES for name in re.findall(r'"(EZPZ_\w+)"', file.read_text())}
     internal = {"EZPZ_CONTROL", "EZPZ_DEBUGGER", "EZPZ_FABRIC", "EZPZ_NESTED_WORLD"}
-    internal |= {"EZPZ_GPU_VENDOR", "EZPZ_NODE_RUN", "EZPZ_NOTES", "EZPZ_TASK"}
+    internal |= {"EZPZ_GPU_VENDOR", "EZPZ_NODE_RUN", "EZPZ_NOTES", "EZPZ_TASK", "EZPZ_LOCAL_TASK"}
     internal |= {"EZPZ_RUN_FOLDER", "EZPZ_RUN_SNAPSHOT", "EZPZ_RUN_TIMELINE"}
     listed = re.findall(r"EZPZ_\w+", PAGES["configuration"].read_text())
     assert {name for name in used - internal if not name.startswith("EZPZ_LOG_")} - {

@@ -8,7 +8,7 @@ from support import BIN, ROOT, need, run
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow, pytest.mark.timeout(1800)]
 
-FOLDERS = ("checkpoint", "conformance", "distributed", "flops", "formats", "history")
+FOLDERS = ("checkpoint", "conformance", "distributed", "flops", "formats", "history", "observer")
 
 
 def test_the_runtime(tmp_path):

@@ -17,7 +17,7 @@ from measure import finish, verdict
 
 PER_NODE, SPARES = 12, 100
 RUNS, STARVED_RUNS = 10, 3
-PRINTING_SECONDS = 10
+PRINTING_SECONDS, WATCHING_SECONDS = 10, 40
 SCENARIOS = {
     "clean": "A clean run",
     "alike": "Every rank raises alike",
@@ -110,6 +110,7 @@ def run(
 
 def measure_costs(nodes: int) -> list[Run]:
     cases = {"idle": 0, "alike": 0, "clean": PRINTING_SECONDS, "clean on stderr": PRINTING_SECONDS}
+    cases["silent"] = WATCHING_SECONDS
     runs: dict[str, list[Run]] = {scenario: [] for scenario in cases}
     for _ in range(3):
         for scenario, steps in cases.items():
@@ -121,6 +122,8 @@ def measure_costs(nodes: int) -> list[Run]:
     verdict(f"**{nodes:,} nodes**: starting and ending", "CPU time", cpu["idle"], 3, " s")
     what = f"- {nodes * PER_NODE:,} tracebacks of 30 lines"
     verdict(what, "CPU time beyond that", cpu["alike"] - cpu["idle"], 3, " s")
+    cores = (cpu["silent"] - cpu["idle"]) / WATCHING_SECONDS
+    verdict("- Watching the steps", f"{WATCHING_SECONDS} s with no output", cores, 0.1, " cores")
     for scenario, stream in (("clean", "stdout"), ("clean on stderr", "stderr")):
         cores = (cpu[scenario] - cpu["idle"]) / PRINTING_SECONDS
         what = f"- A line a second from each rank, on {stream}"

@@ -24,6 +24,7 @@ from ezpz.node import stacks
 from ezpz.node.output_folding import STDERR, STDOUT, OutputBatcher
 
 WORKERS = 2
+HEALTHY = ("clean", "clean on stderr", "silent")
 FRAMES = "".join(
     f'  File "/venv/lib/python3.11/site-packages/torch/nn/modules/module.py", line {1700 + n}, '
     "in _call_impl\n    return forward_call(*args, **kwargs)\n"
@@ -83,6 +84,7 @@ class Node:
             case messages.RelayOutput():
                 self.rules, self.credit = order, order.window
             case messages.PrepareJob():
+                self.job = order
                 self.tasks, self.first_rank = order.tasks, self.index * order.tasks
                 is_first = order.env["TORCHELASTIC_RESTART_COUNT"] == "0"
                 self.scenario = os.environ["SCALE_SCENARIO"] if is_first else "idle"
@@ -93,6 +95,8 @@ class Node:
                 self.folding = OutputBatcher(self.rules, self.host, self.first_rank, self.tasks)
                 self.running = list(range(self.tasks))
                 later(self.index % 100 / 100, self.take_a_step)
+                self.stepped_at = time.monotonic()
+                later(self.job.look_seconds + self.index % 100 / 100, self.report)
             case messages.AckRankOutput(size):
                 self.credit += size
             case messages.CollectStacks() if self.running:
@@ -115,7 +119,7 @@ class Node:
         is_time = self.step == int(os.environ["SCALE_STEPS"])
         if not self.running or (is_time and self.scenario == "hang"):
             return
-        if self.scenario == "idle" or (is_time and self.scenario in ("clean", "clean on stderr")):
+        if self.scenario == "idle" or (is_time and self.scenario in HEALTHY):
             self.end_all(0)
         elif is_time and self.scenario == "alike":
             self.end_all(1, out_of_memory)
@@ -133,16 +137,36 @@ class Node:
 
     def print_lines(self) -> None:
         now, sink = time.monotonic(), STDERR if self.scenario == "clean on stderr" else STDOUT
-        for local_rank in self.running:
+        printing = [] if self.scenario == "silent" else self.running
+        for local_rank in printing:
             rank = self.first_rank + local_rank
             line = b"[12:00:00][I][train] rank=%d step=%d loss=%.6f dt=0.251 tokens/s=%d\n" % (
                 *(rank, self.step, 1 / (rank + self.step + 1), 4000 + rank % 50),
             )
             self.folding.write(local_rank, sink, line, now)
             Node.checksum += zlib.crc32(line)
-        Node.lines += len(self.running)
-        self.step += 1
+        Node.lines += len(printing)
+        self.step, self.stepped_at = self.step + 1, now
         self.flush(now)
+
+    def report(self) -> None:
+        """Send what a node's monitor would. In a hang, all ranks but the guilty one wait."""
+        if not self.running:
+            return
+        quiet, now = time.monotonic() - self.stepped_at, time.time()
+        ranks = [self.first_rank + rank for rank in self.running]
+        groups, entered = [(ranks, "is running", "", 0.0, 0.0, 0.0)], {}
+        if quiet > 2 and self.scenario == "hang":
+            stuck = [rank for rank in ranks if rank == int(os.environ["SCALE_GUILTY_RANK"])]
+            rest = [rank for rank in ranks if rank not in stuck]
+            kinds = [(rest, "a collective", self.step + 1), (stuck, "", self.step)]
+            groups = [(own, "is idle", waits, *[quiet] * 3) for own, waits, _ in kinds if own]
+            entered = {"0": {count: own for own, _, count in kinds if own}}
+        steps = messages.StepFacts(self.step, 0, 1.0, now - self.step, now - quiet)
+        waiting = (0.2, ranks[0], 0.25 * len(ranks), len(ranks), 100)
+        facts = (tuple(steps), groups, entered, [], 8 << 30, 60 << 30, waiting)
+        self.send(messages.NodeProgress(quiet, True, True, *facts))
+        later(self.job.report_seconds, self.report)
 
     def end_all(self, status: int, last_words: Callable[[int], bytes] | None = None) -> None:
         """One rank is the first, and the others follow a moment later."""

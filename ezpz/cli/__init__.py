@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 _MODULES = {
     **{name: name for name in ("launch", "test", "smoke", "submit", "shell", "doctor", "kill")},
     **dict.fromkeys(("init", "add", "lock"), "project"),
-    **{name: name for name in ("yeet", "runs", "rerun", "report", "benchmark", "image", "site")},
+    **{
+        name: name
+        for name in ("yeet", "runs", "top", "rerun", "report", "benchmark", "image", "site")
+    },
     "checkpoint": "checkpoint",
     "shell-init": "shell",
     "completion": "shell",

@@ -32,7 +32,6 @@ from ezpz.launch.request import LaunchRequest, RankCounts, RunOptions
 from ezpz.launch.run import run_launch
 from ezpz.store import submitted_run_folder
 
-_AUTO_RETRY_TIMEOUT_SECONDS = 1800
 # The scheduler's SIGTERM needs a limit too, since no SIGKILL follows `scancel --signal=TERM`.
 _LONGEST_GRACE_SECONDS = 3600
 _CPU_BIND_HELP = "list:0-7:8-15, depth, core, numa, socket or none. Default: the site's."
@@ -54,7 +53,7 @@ class LaunchCommand(TyperCommand):
         return {
             name: not getattr(parameter, "is_flag", False)
             for parameter in self.get_params(ctx)
-            for name in parameter.opts
+            for name in (*parameter.opts, *parameter.secondary_opts)
         }
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -100,7 +99,8 @@ def launch(
             min=0,
             max=1e9,
             metavar="S",
-            help="End the job, and show its stacks, after this long with no output. 0: never.",
+            help="End the job after this long with no progress. 0: never. Default: with retries, "
+            "a time that is learned from the run.",
         ),
     ] = None,
     retries: Annotated[
@@ -116,6 +116,11 @@ def launch(
     max_failover_retries: Annotated[
         int | None, Option(min=0, metavar="N", help="How often --auto-retry may try again.")
     ] = None,
+    no_observer: Annotated[
+        bool, Option("--no-observer", help="Do not watch the ranks' steps and collectives.")
+    ] = False,
+    independent: options.Independent = False,
+    once_per_node: options.OncePerNode = None,
     filters: Annotated[
         list[str] | None,
         Option("--filter", metavar="TEXT", help="Leave out lines with this text. Repeatable."),
@@ -177,13 +182,13 @@ def launch(
         else:
             print_launch_plan(plan)
         return
-    if timeout is None and auto_retry:
-        given["timeout"] = _AUTO_RETRY_TIMEOUT_SECONDS
     scheduler, kernel_mb = active_scheduler(os.environ), 0.0
     if not no_kernel_cache:
         kernel_mb = read_positive_number(os.environ, "EZPZ_KERNEL_CACHE_MB", 1000)
     run_options = RunOptions(**_fields_of(RunOptions, given))._replace(
         scheduler_grace=_LONGEST_GRACE_SECONDS if grace is None else 0,
+        ends_hangs=timeout is None and bool(retries or auto_retry),
+        observer=not no_observer,
         is_job_script=bool(scheduler and scheduler.is_job_script(os.environ)),
         spare_nodes=int(spare_nodes) if spare_nodes and spare_nodes != "auto" else None,
         kernel_bytes=math.ceil(kernel_mb * 1e6),
@@ -197,7 +202,7 @@ def launch(
     if job:
         run_options = run_options._replace(on_start=job.on_start, on_end_signal=job.on_end_signal)
     run = functools.partial(run_launch, request, run_options, os.environ, job)
-    raise typer.Exit(job.run(run, run_options.timeout) if job else run().status)
+    raise typer.Exit(job.run(run) if job else run().status)
 
 
 def _fields_of(kind: type[LaunchRequest | RunOptions], given: Mapping[str, Any]) -> dict[str, Any]:

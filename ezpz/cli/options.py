@@ -37,6 +37,16 @@ Ranks = Annotated[
         help="The total number of ranks. A launch defaults to one per GPU, else one per node.",
     ),
 ]
+Independent = Annotated[
+    bool, Option("--independent", help="Let ranks train apart from each other, as in a sweep.")
+]
+OncePerNode = Annotated[
+    bool | None,
+    Option(
+        "--per-node/--no-per-node",
+        help="Whether the command starts a node's ranks itself, like torchrun. Default: a guess.",
+    ),
+]
 PerNode = Annotated[
     int | None,
     Option(

@@ -39,11 +39,21 @@ def report(
 
     Where this Python has no xarray: ezpz launch --image ezpz:cpu -np 1 -- ezpz report DIR
     """
-    from ezpz.runs import listing
+    from ezpz.runs import listing, monitor
+    from ezpz.runs.time_spent import add_time_to_report
 
     if labels and len(labels) != len(sources):
         raise UsageError(f"there are {len(labels)} labels for {len(sources)} runs; give one each")
     compares = len(sources) > 1 or labels or metrics or log_x or log_y or smooth
+    runs_in_store = listing.all_runs(os.environ) if not compares else []
+    run = None if os.path.lexists(sources[0]) else listing.run_by_id(runs_in_store, sources[0])
+    if run and not any(map(os.path.isfile, run.metrics_files)):
+        file = (outdir or Path(f"report-{run.id}")) / "report.md"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"# Report ({run.id})\n\nThe run left no metrics that ezpz knows of.\n")
+        add_time_to_report(file, monitor.time_spent(run))
+        print_result(f"Wrote {file}")
+        return
     try:
         from ezpz.history.results import find_metrics_file, rebuild_report
         from ezpz.log import disable_json_log
@@ -56,7 +66,11 @@ def report(
     disable_json_log()
     journals = [find_metrics_file(_metrics_path(source)) for source in sources]
     if not compares:
-        rebuild_report(journals[0], outdir, warmup, plot)
+        written = rebuild_report(journals[0], outdir, warmup, plot)
+        names = {str(journals[0].resolve()), str(journals[0].absolute())}
+        writers = [one for one in runs_in_store if not names.isdisjoint(one.metrics_files)]
+        if run or writers:
+            add_time_to_report(written.files["report"], monitor.time_spent(run or writers[-1]))
         return
     launches = listing.provenance_of_metrics_files(journals)
     runs = list(map(ComparedRun, labels or default_run_labels(sources), journals, launches))

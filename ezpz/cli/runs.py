@@ -15,9 +15,10 @@ from typer import Argument, Option
 from ezpz.cli.options import CommandGroup, Json
 from ezpz.cluster.schedulers import short_job_id
 from ezpz.common.errors import EzpzError
-from ezpz.common.output import print_json, print_result
+from ezpz.common.output import format_table, print_json, print_result
 from ezpz.runs import monitor
 from ezpz.runs.listing import RunSummary, all_runs
+from ezpz.runs.time_spent import describe_time
 
 _WIDEST_COMMAND = 60
 
@@ -45,9 +46,7 @@ def list_runs(
         print_result("No runs yet; `ezpz launch` and `ezpz submit` start one.")
     else:
         titles = ("RUN", "STATE", "STARTED", "JOB IDS", "IMAGE", "STEP", "COMMAND")
-        rows = [titles, *map(_table_row, runs)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        print_result("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+        print_result(format_table([titles, *map(_table_row, runs)]))
 
 
 def _table_row(run: RunSummary) -> tuple[str, ...]:
@@ -71,12 +70,16 @@ def _printable(text: str) -> str:
 
 @app.command(epilog="Example: ezpz runs show 3f9a01c2")
 def show(which: _RunOrLatest = None, as_json: Json = False) -> None:
-    """Show a run's state, jobs, launches and files."""
+    """Show a run's state, jobs, launches and files, and where its time went."""
     run = monitor.find_run(which, os.environ)
     facts = run.json_fields() | {"logs": list(map(str, monitor.find_log_files(run)))}
+    spent = monitor.time_spent(run)
     if as_json:
-        print_json(facts)
+        wall_time = round(sum(spent.values()), 2)
+        share = round(spent["training"] / wall_time, 4) if wall_time else None
+        print_json(facts | {"time_spent": spent, "wall_time": wall_time, "share_trained": share})
         return
+    facts["time"] = describe_time(spent)
     facts |= {"command": shlex.join(run.command), "jobs": " ".join(run.jobs)}
     facts["diverged"] = list(map(str, run.diverged_metrics))
     facts["records"] = [f"{one.file} ({one.state or 'no outcome'})" for one in run.launches]

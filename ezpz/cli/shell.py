@@ -7,6 +7,8 @@ import typer
 from typer import Argument, Option
 
 from ezpz.cli import options
+from ezpz.common.commands import find_program
+from ezpz.common.errors import EzpzError, UsageError
 from ezpz.common.output import print_result
 from ezpz.launch.request import LaunchRequest, RankCounts
 
@@ -24,10 +26,26 @@ def shell(
     site: options.Site = None,
     engine: options.Engine = None,
     gpu: options.Gpu = None,
+    run: Annotated[
+        str | None, Option("--run", metavar="RUN", help="Enter this running job's container.")
+    ] = None,
+    rank: Annotated[
+        int | None, Option(min=0, metavar="N", help="With --run: the rank to join. Default: 0.")
+    ] = None,
 ) -> None:
     """Open a shell in an image on this machine, with the files and GPUs that a rank would see."""
-    from ezpz.launch.shell import run_container_shell
+    from ezpz.launch.shell import attach_argv, run_container_shell
+    from ezpz.runs.monitor import find_running_launch
 
+    if run:
+        if image != "ezpz" or exports or bind or no_auto_bind or site or engine or gpu:
+            raise UsageError("--run enters a container as it is; drop the options that make one")
+        argv = attach_argv(find_running_launch(run, os.environ)[1], rank or 0, command or ())
+        if not find_program(argv[0]):
+            raise EzpzError(f"reaching the node needs {argv[0]}; run this on a login node")
+        os.execvp(argv[0], argv)
+    if rank is not None:
+        raise UsageError("--rank picks a rank of a running job; add --run RUN")
     request = LaunchRequest(
         command or (),
         exports=options.parse_exported_variables(exports),

@@ -47,6 +47,8 @@ def smoke(
     exports: options.Exports = None,
     bind: options.Binds = None,
     log_dir: options.LogDir = None,
+    independent: options.Independent = False,
+    once_per_node: options.OncePerNode = None,
 ) -> None:
     """Run `ezpz smoke` with the parsed options."""
     if ctx.obj.launcher:
@@ -61,6 +63,8 @@ def smoke(
         image=build_cpu_image(base, engine) if not image or means_project_image(image) else image,
         engine=engine,
         ignores_job=True,
+        once_per_node=once_per_node,
+        independent=independent,
     )
     run_options = RunOptions(time_limit=time_limit, log_dir=log_dir)
     raise typer.Exit(run_launch(request, run_options, os.environ).status)

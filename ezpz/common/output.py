@@ -12,7 +12,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import IO
 
 from ezpz.common.text import LENIENT_ERRORS
@@ -41,6 +41,12 @@ def print_to_stderr(text: str) -> None:
 def print_result(text: object) -> None:
     """Print a command's result on stdout, unchanged, since scripts may read it."""
     print(text, flush=True)
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    """Return rows of text as lines, with their columns lined up."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def print_json(value: object) -> None:

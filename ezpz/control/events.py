@@ -63,6 +63,10 @@ class OutputBackedUp(NamedTuple):
     """The CLI's output is being read too slowly, so silent ranks may only be waiting to print."""
 
 
+class StacksWanted(NamedTuple):
+    """`ezpz top --stacks` has asked for the stacks of the running ranks."""
+
+
 Event = (
     NodeConnected
     | NodeMessage
@@ -74,6 +78,7 @@ Event = (
     | HostsProbed
     | OutputWriteFailed
     | OutputBackedUp
+    | StacksWanted
 )
 
 

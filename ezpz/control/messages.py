@@ -187,7 +187,6 @@ class PrepareJob(NamedTuple):
     """The fields of a `node.nested.NestedLauncher`."""
     binding: str | None
     depth: int | None
-    wants_stacks: bool
     port_is_fixed: bool
     fabric_needs: Sequence[str]
     fabric_binds: Sequence[str]
@@ -205,6 +204,11 @@ class PrepareJob(NamedTuple):
     umask: int = 0o022
     warn_signal: int = 0
     """The signal that warns of the wall time. 0 means whichever the program handles."""
+    wants_stacks: bool = False
+    look_seconds: float = 0
+    """How often the agent looks at its ranks. With 0 it does not, and they have no observer."""
+    report_seconds: float = 0
+    """How often it sends a `NodeProgress`."""
 
 
 class NodeReady(NamedTuple):
@@ -320,10 +324,72 @@ class SendHeldWarningSignal(NamedTuple):
     notice: int
 
 
-class NodeWarning(NamedTuple):
-    """A warning from a node's agent, for the ezpz CLI to print."""
+class StepFacts(NamedTuple):
+    """The optimizer steps that some ranks have taken in this attempt. Moments are Unix times."""
 
-    text: str
+    steps: int = 0
+    resumed_from: int = -1
+    """How many steps the optimizer had taken before, or -1 if it keeps no count."""
+    seconds: float = 0
+    """The median time of the last few steps."""
+    first_at: float = 0
+    last_at: float = 0
+    saving: float = 0
+    """The seconds spent saving since the first step."""
+    saving_by_last_step: float = 0
+    saved_steps: int = 0
+    """How many steps had been taken at the last save."""
+
+    @property
+    def total(self) -> int:
+        """The steps so far, with those from before a resume if they are known."""
+        return max(self.resumed_from, 0) + self.steps
+
+    def merged(self, other: "StepFacts") -> "StepFacts":
+        """Return the facts of both sets of ranks: the furthest that any of them has got."""
+        if not (self.steps and other.steps):
+            return self if self.steps else other
+        latest = other if other.last_at >= self.last_at else self
+        furthest = StepFacts._make(map(max, self, other))
+        first_at = min(self.first_at, other.first_at)
+        return furthest._replace(first_at=first_at, seconds=latest.seconds or furthest.seconds)
+
+
+class RankGroup(NamedTuple):
+    """Ranks of one node that do the same. The seconds are since any showed that sign of life."""
+
+    ranks: Sequence[int]
+    doing: str
+    """The end of a sentence about one of them, such as `is idle`."""
+    waits_in: str | None
+    """The collective in which they wait. It is empty if they do not, and None if it is unknown."""
+    since_working: float
+    since_computing: float
+    since_busy: float
+
+
+class NodeProgress(NamedTuple):
+    """An agent's regular report on its running ranks."""
+
+    quiet_seconds: float
+    """For how long none of them has taken a step, or entered or finished a collective."""
+    is_observed: bool = False
+    """Whether any of them has imported torch, and so has an observer."""
+    has_collectives: bool = False
+    steps: Sequence[Any] = tuple(StepFacts())
+    """The fields of a `StepFacts`."""
+    groups: Sequence[Sequence[Any]] = ()
+    """The fields of each `RankGroup`."""
+    entered: Mapping[str, Mapping[int, Sequence[int]]] = {}
+    """While they are quiet: for each process group, the ranks by their count of its collectives."""
+    worlds: Sequence[int] = ()
+    """The size of each world, smaller than the job, whose rank 0 is here. No world counts as 1."""
+    memory: int = 0
+    gpu_memory: int = 0
+    """Like `memory`, the bytes of the rank that has the most."""
+    waiting: Sequence[float] = ()
+    """Of the ranks' shares of time spent waiting: the least, its rank, their sum and number, and
+    how many samples each is from."""
 
 
 class CollectStacks(NamedTuple):

@@ -35,6 +35,9 @@ _HELLO = struct.Struct("<32sQ")
 _HELLO_SECONDS = 10
 _ROLL_CALL_SECONDS = 1.5
 
+finished_exchanges = 0
+"""The observer of `ezpz launch` reads this, and takes a change for progress."""
+
 _trees: dict[str, "TcpTree"] = {}
 _generations: collections.Counter[str] = collections.Counter()
 _all_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
@@ -124,6 +127,8 @@ class TcpTree:
             timed_out = time.monotonic() - started >= 0.9 * timeout
             self._failure = self._explain(timeout if timed_out else None)
             raise self._failure from error
+        global finished_exchanges
+        finished_exchanges += 1
         self._has_met = True
         return result
 

@@ -25,11 +25,13 @@ from ezpz.control.server import AgentGroup, ControlServer, signal_of_event
 from ezpz.launch import diagnosis
 from ezpz.launch.console import JobConsole, LaunchLog, StdinForwarder
 from ezpz.launch.diagnosis import LaunchOutcome, NodesFailed
+from ezpz.launch.live import LiveStatus
 from ezpz.launch.plan import LaunchPlan, dropped_variables_message
 from ezpz.launch.request import RunOptions
 from ezpz.launch.resources import explain_image_gpu_mismatch, explain_missing_gpus
-from ezpz.launch.supervisor import PrintLogLine, RankSupervisor, ShowFilteredLines
+from ezpz.launch.supervisor import PrintLogLine, PublishStacks, RankSupervisor, ShowFilteredLines
 from ezpz.launch.walltime import WalltimeWarning
+from ezpz.launch.watchdog import report_interval
 from ezpz.store import Store
 
 # With more ranks than this, any line that they share on stderr is shown once, not only errors.
@@ -44,13 +46,18 @@ class LaunchAttempt:
     """One try at running a job's launcher and ranks. `warning` is None without `--warn-before`."""
 
     def __init__(
-        self, plan: LaunchPlan, options: RunOptions, log: LaunchLog, warning: WalltimeWarning | None
+        self,
+        plan: LaunchPlan,
+        options: RunOptions,
+        log: LaunchLog,
+        warning: WalltimeWarning | None,
+        status: LiveStatus | None = None,
     ) -> None:
         if not (plan.container and plan.container.image.sha256):
             options = options._replace(kernel_bytes=0)  # Kernels are kept by the image's digest.
         self._plan, self._options, self._log, self._warning = plan, options, log, warning
         self._scheduler = scheduler_named(plan.allocation.scheduler)
-        self._relay = self._output_relay()
+        self._relay, self._status = self._output_relay(), status
 
     def run(self) -> LaunchOutcome:
         """Run the ranks and return the outcome, or raise `NodesFailed` or `WalltimeNearlyOver`."""
@@ -80,7 +87,11 @@ class LaunchAttempt:
                         NodeStager(plan, log, self._agents).stage_image(hosts, options.spares_left)
                     if options.kernel_bytes:
                         NodeStager(plan, log, self._agents).send_compiled_kernels(folder)
-                    job = self._start_ranks()
+                    if self._status:
+                        self._status.note_staged()
+                    job = self._job = self._start_ranks()
+                    if self._status:
+                        self._status.note_ranks_start(job, plan.run_id)
                     if self._relay:
                         stdin.start(server)
                     if options.kill_after:
@@ -165,6 +176,8 @@ class LaunchAttempt:
             launcher=plan.launcher.program or "the launcher",
             user_env=plan.user_env,
             kill_delay=self._scheduler.kill_delay if self._scheduler else None,
+            is_independent=plan.is_independent,
+            relays_output=bool(self._relay),
         )
 
     def _setup_messages(self) -> list[Message]:
@@ -184,6 +197,7 @@ class LaunchAttempt:
             setup.append(messages.UseGpus(gpus.vendor, gpus.masks, here, gpus.claimed, asks_torch))
         if self._relay:
             setup.append(self._relay)
+        look_seconds, report_seconds = report_interval(len(plan.layout.hosts), options.timeout)
         job = messages.PrepareJob(
             cwd=plan.cwd,
             env=dict(plan.env),
@@ -195,7 +209,6 @@ class LaunchAttempt:
             nested=(nested.name, nested.options_at, nested.confined_by) if nested else None,
             binding=binding.text if binding and binding.kind != "none" else None,
             depth=binding.depth if binding else None,
-            wants_stacks=bool(options.timeout or options.time_limit),
             port_is_fixed=bool(plan.user_env.get("MASTER_PORT")),
             fabric_needs=list(plan.fabric.needed),
             fabric_binds=list(plan.fabric.libraries),
@@ -208,6 +221,9 @@ class LaunchAttempt:
             max_threads=plan.max_threads,
             umask=current_umask(),
             warn_signal=int(options.warn_signal),
+            wants_stacks=bool(options.observer or options.timeout or options.time_limit),
+            look_seconds=look_seconds if options.observer else 0,
+            report_seconds=report_seconds,
         )
         return [*setup, job]
 
@@ -242,7 +258,7 @@ class LaunchAttempt:
         return [results.done[host] for host in hosts]
 
     def _supervise(self, supervisor: RankSupervisor, stdin: StdinForwarder) -> LaunchOutcome:
-        server, console, warning = self._server, self._console, self._warning
+        server, console, warning, status = self._server, self._console, self._warning, self._status
 
         def handle(event: events.Event) -> None:
             for action in supervisor.handle(event, server.now):
@@ -253,6 +269,8 @@ class LaunchAttempt:
                         console.say(text, level, details)
                     case ShowFilteredLines(lines):
                         console.show_filtered_lines(lines)
+                    case PublishStacks(stacks) if status:
+                        status.publish(self._job, supervisor.watchdog, server.now, stacks)
 
         # A probe, whose output is captured, leaves signals like SIGUSR1 to the user's program.
         is_probe = self._log.capture is not None
@@ -272,6 +290,10 @@ class LaunchAttempt:
                     if warning and warning.is_due():
                         warning = None  # It is given only once.
                         handle(events.WalltimeWarningDue())
+                    if status and status.wants_stacks:
+                        handle(events.StacksWanted())
+                    if status and status.is_due:
+                        status.publish(self._job, supervisor.watchdog, server.now)
                 case _ if signal_of_event(event) in ENDING_SIGNALS:
                     if self._options.on_end_signal:
                         self._options.on_end_signal()
@@ -279,6 +301,8 @@ class LaunchAttempt:
                     deferred_signals.add(signal_of_event(event))
             handle(event)
         deferred_signals.update(supervisor.undelivered_signals)
+        if status:
+            status.note_training(supervisor.watchdog, server.now)
         return supervisor.outcome
 
 

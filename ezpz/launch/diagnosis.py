@@ -1,12 +1,10 @@
 """Decides why an attempt failed, and which nodes are bad. Nothing here does I/O.
 
-`diagnose_failure` blames nodes for a failed or lost rank, `HangInvestigation` for a hang, and
+`diagnose_failure` blames nodes for a failed or lost rank, `hangs.py` for a hang, and
 `launcher_start_failure` for a start that did not happen. `FailoverPolicy` then replaces the blamed
 nodes with spares, and clears them again if the failure turns out to be the program's own.
 """
 
-import collections
-import re
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,15 +15,11 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.processes import USER_SIGNALS
 from ezpz.common.secrets import redact_command
 from ezpz.control.gathering import HostResults, ReplyGatherer
-from ezpz.control.messages import RanksByStack, RanksExited
-from ezpz.launch.stderr_dedup import format_rank_bitmask, ranks_to_bitmask
+from ezpz.control.messages import RanksExited
 from ezpz.node.rank_errors import is_collective_timeout, is_exception_line
 
 HUNG_STATUS = 124
 
-_NO_STACK = "  (no stack: it is not Python, or is stopped, or its node did not answer)\n"
-_COLLECTIVE_FRAME = re.compile(r"torch/distributed/|torch/nn/parallel/|ezpz/distributed/")
-_MAX_STACKS_SHOWN = 8
 # Not two: a spare may be broken too, and giving up costs the job its place in the queue.
 _MAX_ALIKE_ATTEMPTS = 3
 
@@ -43,6 +37,10 @@ class RunningJob(NamedTuple):
     user_env: Mapping[str, str] = {}
     kill_delay: float | None = None
     """How soon after its SIGTERM the scheduler may kill the job."""
+    is_independent: bool = False
+    """Whether the user has said that the ranks need not form one world."""
+    relays_output: bool = True
+    """False for a lone rank that keeps the terminal, whose output ezpz does not see."""
 
 
 class RankError(NamedTuple):
@@ -76,7 +74,7 @@ class LaunchOutcome(NamedTuple):
 
     status: int
     failure: str | None = None
-    cause: Literal["", "start", "rank", "lost", "hung", "launcher", "output"] = ""
+    cause: Literal["", "start", "rank", "lost", "hung", "launcher", "output", "worlds"] = ""
     blamed: Sequence[str] = ()
     signal: int = 0
     """The signal that came from outside to end the job."""
@@ -85,6 +83,13 @@ class LaunchOutcome(NamedTuple):
     symptom: FailureSymptom | None = None
     notice: int = 0
     """The signal that asked the program to save, if it got one or the warning prevented a start."""
+    steps: int = 0
+    """How many optimizer steps the ranks were seen to take."""
+    total_steps: int | None = None
+    """With those from before a resume, if the optimizer keeps count."""
+    stalled_seconds: float = 0
+    ended_idle: bool = False
+    """Whether the ranks had shown no sign of life for some time when they were told to end."""
 
     @property
     def is_cut_short(self) -> bool:
@@ -177,12 +182,14 @@ def diagnose_failure(job: RunningJob, evidence: FailureEvidence) -> LaunchOutcom
             return LaunchOutcome(evidence.launcher_status or 1, why, "launcher")
         status = evidence.launcher_status if nodes == 1 else None
         return failure._replace(status=status or 1, failure=why, blamed=lost)
+    if failure.cause == "worlds":
+        return failure
     if 0 < len(lost) < nodes - 1 or (lost and lost == list(failure.blamed)):
         return failure._replace(blamed=lost, symptom=None)
     if not failure.rank_error:
         return failure
     if is_collective_timeout(failure.rank_error.message):
-        hint = "it was waiting for another rank, which a --timeout below that limit would name"
+        hint = "it was waiting for another rank, which a report of a stall above may name"
         return failure._replace(failure=f"{str(failure.failure).rstrip('.')}; {hint}", blamed=())
     error, by_node = failure.rank_error, evidence.errors_by_node
     alike = set(filter(error.is_repeated_by, set().union(*by_node.values())))
@@ -221,74 +228,6 @@ def output_error_outcome(error: OSError) -> LaunchOutcome:
         return LaunchOutcome(128 + signal.SIGPIPE, cause="output")
     why = f"the ranks' output could not be written ({error.strerror}); check its disk"
     return LaunchOutcome(1, why, "output")
-
-
-class HangInvestigation:
-    """Collects the stacks of a hung job's ranks, and finds the ranks that the others wait for."""
-
-    def __init__(self, job: RunningJob, why: str) -> None:
-        self._job, self.why = job, why
-        self.stacks_by_node: dict[int, dict[int, str]] = {}
-        self._interned: dict[str, str] = {}
-
-    def add_stacks(self, node: int, answer: RanksByStack) -> None:
-        """Store the Python stack traces that one node of a hung job has sent, by rank."""
-        by_rank = self.stacks_by_node[node] = {}
-        for stack, ranks in answer.ranks_by_stack.items():
-            by_rank.update(dict.fromkeys(ranks, self._interned.setdefault(stack, stack)))
-
-    def outcome_and_stacks(self, running: Mapping[int, int]) -> tuple[LaunchOutcome, str]:
-        """Return a hung job's outcome and stack traces. `running` has a task bitmask per node."""
-        job, tasks = self._job, self._job.tasks_per_node
-        stacks: dict[int, str] = {}
-        for node, bits in running.items():
-            answer = self.stacks_by_node.get(node, {})
-            if job.nested and answer:
-                stacks.update(answer)
-                continue
-            ranks = (node * job.ranks_per_node + task for task in range(tasks) if bits >> task & 1)
-            stacks.update({rank: answer.get(rank, "") for rank in ranks})
-        report, odd_ranks = self._compare(stacks)
-        ended = len(job.hosts) * tasks - sum(bits.bit_count() for bits in running.values())
-        why, symptom = self.why, None
-        if odd_ranks:
-            why += f"; the odd one out is {self._where(odd_ranks)}"
-            symptom = FailureSymptom(frozenset(odd_ranks), "hung")
-        elif ended:
-            why += f"; {ended} of the ranks had already ended, with 0"
-        blamed = self._hosts_of(odd_ranks)
-        return LaunchOutcome(HUNG_STATUS, why, "hung", blamed, symptom=symptom), report
-
-    def _compare(self, stacks: Mapping[int, str]) -> tuple[str, list[int]]:
-        """Return each distinct stack with its ranks, as text, and the ranks that stand out."""
-        by_stack = collections.defaultdict(list)
-        for rank in sorted(stacks):
-            by_stack[stacks[rank] or _NO_STACK].append(rank)
-        groups = sorted(by_stack.items(), key=lambda group: -len(group[1]))
-        # Ranks in a collective wait for the rest. Where that does not tell, the few are odd.
-        odd = [ranks for stack, ranks in groups if not _is_in_collective(stack)]
-        if len(odd) in (0, len(groups)):
-            odd = [ranks for _, ranks in groups if len(ranks) < len(groups[0][1])]
-        if len(groups) > _MAX_STACKS_SHOWN:
-            odd_firsts = {ranks[0] for ranks in odd}
-            odd_last = sorted(groups[1:], key=lambda group: group[1][0] in odd_firsts)
-            groups = [groups[0], *odd_last[1 - _MAX_STACKS_SHOWN :]]
-        report = "".join(f"{self._where(ranks)}:\n{stack}" for stack, ranks in groups)
-        if len(groups) < len(by_stack):
-            report += f"and {len(by_stack) - len(groups)} other stacks\n"
-        return report, sorted(rank for ranks in odd for rank in ranks)
-
-    def _hosts_of(self, ranks: Sequence[int]) -> list[str]:
-        hosts, per_node = self._job.hosts, self._job.ranks_per_node
-        return list(dict.fromkeys(hosts[min(rank // per_node, len(hosts) - 1)] for rank in ranks))
-
-    def _where(self, ranks: Sequence[int]) -> str:
-        hosts = abbreviate_hosts(self._hosts_of(ranks))
-        return f"{format_rank_bitmask(ranks_to_bitmask(ranks))} on {hosts}"
-
-
-def _is_in_collective(stack: str) -> bool:
-    return bool(_COLLECTIVE_FRAME.search("".join(stack.splitlines()[-3:])))
 
 
 # What `--auto-retry` does about a failure.
@@ -364,6 +303,8 @@ class FailoverPolicy:
             return "success"
         if outcome.cause == "output":
             return "output_failed"
+        if outcome.cause == "worlds":
+            return "separate_worlds"
         if self._attempts_without_progress == 2:
             return "stuck_pre_training"
         if earlier_cause and earlier_cause == self._unblamed_cause:

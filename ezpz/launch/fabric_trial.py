@@ -60,14 +60,14 @@ class FabricTestNodes(TrialNodes):
         per_node = min(plan.layout.per_node, prepared.context.allocation.gpus.count or 1)
         flags = () if plan.launcher_shows_output else prepared.request.launcher_flags
         self._prepared = prepared._replace(
-            request=prepared.request._replace(launcher_flags=flags),
+            request=prepared.request._replace(launcher_flags=flags, once_per_node=None),
             layout=RankLayout(prepared.layout.hosts, per_node),
             context=prepared.context._replace(nested_in_script=None, is_trial=True),
         )
 
     def run_command_in_image(self, command: Sequence[str], timeout: float) -> str:
         # What fails here would fail the job under any recipe, so it is raised as the job's failure.
-        outcome, output = self._run(None, command, RunOptions(timeout=timeout))
+        outcome, output = self._run(None, command, RunOptions(timeout=timeout, observer=False))
         if outcome.status == NO_GPU_STATUS:
             raise NodesFailed(str(outcome.failure), outcome.blamed or self.hosts, outcome.status)
         return output
@@ -77,7 +77,9 @@ class FabricTestNodes(TrialNodes):
     ) -> ProbeVerdict:
         started = time.monotonic()
         try:
-            outcome, output = self._run(candidate, command, RunOptions(kill_after=seconds))
+            outcome, output = self._run(
+                candidate, command, RunOptions(kill_after=seconds, observer=False)
+            )
         except FabricLibrariesMissing as error:
             return ProbeVerdict(reason=str(error))
         except NodesFailed as error:

@@ -36,7 +36,7 @@ from ezpz.node.binds import SYSTEM_PATH, is_data_path_variable
 from ezpz.node.container_env import selects_host_net_plugin
 from ezpz.node.hf_cache import home_and_hf_cache_env
 from ezpz.node.hook import snapshot
-from ezpz.node.nested import NestedLauncher, find_nested_launcher
+from ezpz.node.nested import NestedLauncher
 from ezpz.store import RUN_FOLDER_VARIABLE, SifImage, Store
 from ezpz.yeet.destination import staged_path
 
@@ -125,6 +125,7 @@ class LaunchPlan(NamedTuple):
     max_threads: int | None
     """A rank's share of the job's CPUs. Without cgroups, a node cannot see that limit."""
     start_timeout: float
+    is_independent: bool
     shows_slurm: bool
     """Whether ranks see Slurm, and not torchrun. Only then does Lightning save and requeue."""
     gpus: GpuPlan | None
@@ -188,7 +189,7 @@ def fabric_context(
     request: LaunchRequest, layout: RankLayout, image: AnyImage | None, context: LaunchContext
 ) -> FabricContext:
     """Return the facts about a launch that decide its fast-network setup, as plain data."""
-    nested = find_nested_launcher(request.command) or context.nested_in_script
+    nested = request.nested_launcher(context.nested_in_script)
     return FabricContext(
         mode=request.fabric,
         allocation=context.allocation,
@@ -232,10 +233,12 @@ class _Planner:
         fewest_cpus = min((cpus[host] for host in layout.hosts if host in cpus), default=0)
         self._check_job(fewest_cpus)
         self._check_image()
-        nested = find_nested_launcher(request.command) or context.nested_in_script
-        if nested and nested.options_at is None:
+        nested = request.nested_launcher(context.nested_in_script)
+        if nested and nested.options_at is None and not request.once_per_node:
             self.notes.append(f"the script calls {nested.name}, so it runs once on each node")
-        refuse_per_node_training(nested, len(layout.hosts))
+        is_independent = request.independent or self.user_env.get("EZPZ_INDEPENDENT_RANKS") == "1"
+        if not is_independent:
+            refuse_per_node_training(nested, len(layout.hosts))
         tasks = 1 if nested else layout.per_node
         binding = self._cpu_binding(nested)
         uses_gpus = wants_gpus(request, image, context.env) and self.allocation.gpus.count > 0
@@ -286,6 +289,7 @@ class _Planner:
             launcher_shows_output=any(map(_LAUNCHER_OUTPUT_FLAG.match, request.launcher_flags)),
             max_threads=max(1, fewest_cpus // layout.per_node) if fewest_cpus else None,
             start_timeout=context.start_timeout,
+            is_independent=is_independent,
             shows_slurm=context.uses_lightning and launcher.name == "srun" and not nested,
             gpus=gpus,
         )
@@ -530,7 +534,7 @@ def refuse_per_node_training(nested: NestedLauncher | None, nodes: int) -> None:
             "which DeepSpeed joins through torchrun's variables"
         )
     if nested.confined_by:
-        raise EzpzError(f"{nested.one_node_warning}, or add -nh 1")
+        raise EzpzError(f"{nested.one_node_warning}, or add -nh 1 or --independent")
 
 
 def dropped_variables_message(

@@ -121,7 +121,7 @@ def prepare_launch(request: LaunchRequest, env: Mapping[str, str]) -> PreparedLa
     if request.claimed_hosts:
         layout = RankLayout(tuple(request.claimed_hosts), layout.per_node)
     nested_in_script = find_launcher_in_script(request.command)
-    tasks = 1 if nested_in_script or find_nested_launcher(request.command) else layout.per_node
+    tasks = 1 if request.nested_launcher(nested_in_script) else layout.per_node
     launcher_name = request.launcher
     if allocation.is_standalone_machine and tasks == 1 and not request.launcher_flags:
         launcher_name = launcher_name or LocalLauncher.name

@@ -25,11 +25,13 @@ from ezpz.launch.plan import LaunchPlan
 from ezpz.launch.prepare import PreparedLaunch
 from ezpz.runs import inputs, metrics
 from ezpz.runs.record import RECORD_FORMAT, RECORDED_VARIABLES, Record
+from ezpz.runs.time_spent import AttemptTimes
 from ezpz.store import Store
 
 # The folders that these variables name are no inputs of a run.
 _CACHE_VARIABLES = r"(HF|TORCH)_HOME|\w*CACHE\w*|(PYTHON|LD_LIBRARY_)?PATH|TMPDIR"
 _MOST_DIVERGENCES = 20
+_LONG_PARTS = ("code", "inputs", "attempt_times")
 
 
 def make_run_record(prepared: PreparedLaunch, plan: LaunchPlan) -> Record:
@@ -47,6 +49,8 @@ def make_run_record(prepared: PreparedLaunch, plan: LaunchPlan) -> Record:
         "image": facts["image"],
         "binds": list(request.binds),
         "gpu": request.gpu,
+        "once_per_node": request.once_per_node,
+        "independent": request.independent,
         "hosts": compress_hostlist(plan.layout.hosts),
         "layout": {"nodes": len(plan.layout.hosts), "ranks_per_node": plan.layout.per_node},
         "job": scheduler and scheduler.job_id(env),
@@ -169,7 +173,12 @@ class RunRecorder:
         self._record["variables"] = _recorded_variables(plan, self._env)
         self._save()
 
-    def finish(self, outcome: LaunchOutcome, tried: Sequence[LaunchPlan]) -> None:
+    def finish(
+        self,
+        outcome: LaunchOutcome,
+        tried: Sequence[LaunchPlan],
+        times: Sequence[AttemptTimes] = (),
+    ) -> None:
         """Save the run's record with its outcome and metrics. `tried` has each attempt's plan."""
         self._scan.join()
         record, failure = self._record, outcome.failure
@@ -189,6 +198,7 @@ class RunRecorder:
             "last_step": metrics.last_logged_step(files),
             "diverged": [one._asdict() for one in diverged[:_MOST_DIVERGENCES]],
         }
+        record["attempt_times"] = [attempt._asdict() for attempt in times]
         if tried:  # Spare nodes may have come in.
             record["hosts"] = compress_hostlist(tried[-1].layout.hosts)
         self._save()
@@ -215,6 +225,6 @@ class RunRecorder:
 
     def _write(self, file: Path) -> None:
         # The long parts go last, so that `read_record_head` can stop before them.
-        items = sorted(self._record.items(), key=lambda item: item[0] in ("code", "inputs"))
+        items = sorted(self._record.items(), key=lambda item: item[0] in _LONG_PARTS)
         with atomic_write_private(file) as partial:
             partial.write_text(json.dumps(dict(items), indent=2) + "\n")

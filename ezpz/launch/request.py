@@ -14,7 +14,7 @@ from ezpz.cluster.launchers import DEFAULT_START_TIMEOUT, Launcher
 from ezpz.common.files import usual_user_folder
 from ezpz.engines.base import Bind, Engine
 from ezpz.fabric.choice import FabricCandidateList, FabricChoice
-from ezpz.node.nested import NestedLauncher
+from ezpz.node.nested import UNKNOWN_LAUNCHER, NestedLauncher, find_nested_launcher
 from ezpz.store import SifImage
 
 
@@ -63,6 +63,17 @@ class LaunchRequest(NamedTuple):
     """Whether ezpz may start a process on the nodes to learn their GPUs. A dry run may not."""
     untrusted_home: str | None = None
     """The HOME for someone else's code, which sees only its parent, the binds, and no secrets."""
+    once_per_node: bool | None = None
+    """Whether the command starts a node's ranks itself, as torchrun does. None means to guess."""
+    independent: bool = False
+    """Whether the ranks are meant to train apart from each other."""
+
+    def nested_launcher(self, in_script: NestedLauncher | None) -> NestedLauncher | None:
+        """Return the launcher within the command, or `in_script`, unless the user knows better."""
+        if self.once_per_node is False:
+            return None
+        found = find_nested_launcher(self.command) or in_script
+        return found or (NestedLauncher(UNKNOWN_LAUNCHER, None) if self.once_per_node else None)
 
 
 class RunOptions(NamedTuple):
@@ -75,7 +86,13 @@ class RunOptions(NamedTuple):
     is_job_script: bool = False
     """Whether this process is the job's script, so that a SIGTERM is the scheduler's."""
     timeout: float = 0
-    """How long the ranks may print nothing."""
+    """How long the ranks may make no progress."""
+    ends_hangs: bool = False
+    """Whether, with no `timeout`, a hang is ended at a deadline that is learned from the run."""
+    hangs_in_a_row: int = 0
+    steps_to_last_hang: int = 0
+    """Until an attempt has taken more steps, those hangs may have been a pause of the program's."""
+    observer: bool = True
     time_limit: float = 0
     kill_after: float = 0
     """How long a fabric trial may take. It is then killed, with no stacks and no grace."""

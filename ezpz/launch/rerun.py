@@ -184,6 +184,8 @@ def request_from_record(
         binds=[*map(str, run.binds(typed.binds)), *typed.binds],
         gpu=typed.gpu or ("none" if record["gpu"] == "none" else None),
         image=image,
+        once_per_node=record.get("once_per_node"),
+        independent=record.get("independent", True),  # Earlier releases did not check.
     )
 
 

@@ -71,7 +71,7 @@ class LaunchRetrier:
                 if attempt == retries or len(error.hosts) == self._nodes:
                     raise
                 outcome = LaunchOutcome(error.exit_status, str(error), "start")
-            is_final = not outcome.status or outcome.signal or outcome.cause == "output"
+            is_final = not outcome.status or outcome.signal or outcome.cause in ("output", "worlds")
             if is_final or outcome.ended_after_warning or attempt == retries:
                 return outcome
             if notice := self._due_notice():  # The retry is left to the next job.

@@ -16,6 +16,7 @@ from ezpz.launch import diagnosis
 from ezpz.launch.attempt import LaunchAttempt
 from ezpz.launch.console import LaunchLog, LogFile
 from ezpz.launch.diagnosis import LaunchOutcome, NodesFailed
+from ezpz.launch.live import LiveStatus
 from ezpz.launch.plan import LaunchPlan
 from ezpz.launch.prepare import PreparedLaunch, prepare_launch
 from ezpz.launch.recorder import RunRecorder
@@ -45,6 +46,7 @@ def run_launch(
     job: SubmittedJobHooks | None = None,
 ) -> LaunchOutcome:
     """Prepare, plan and run a launch. `env` is the process's own, which the launcher inherits."""
+    began = time.time()
     prepared = prepare_launch(request, env)
     if options.warn_before:
         warn_at = find_job_end_time(env, print_log_line) - options.warn_before
@@ -63,11 +65,16 @@ def run_launch(
                 warn_if_launches_share_node(prepared, stack)
         if job:
             prepared = job.apply_code_snapshot(prepared)
-        return run_planned_launch(prepared, prepared.plan(), options, job.git_state if job else {})
+        overrides = job.git_state if job else {}
+        return run_planned_launch(prepared, prepared.plan(), options, overrides, began)
 
 
 def run_planned_launch(
-    prepared: PreparedLaunch, plan: LaunchPlan, options: RunOptions, overrides: Mapping[str, Any]
+    prepared: PreparedLaunch,
+    plan: LaunchPlan,
+    options: RunOptions,
+    overrides: Mapping[str, Any],
+    began: float = 0,
 ) -> LaunchOutcome:
     """Run a planned launch with retries, and save the run's record, with `overrides` in it."""
     options = options._replace(metrics_note=str(metrics_file_list_path(plan.run_id)))
@@ -79,7 +86,8 @@ def run_planned_launch(
         may_retry = options.retries or options.auto_retry
         if may_retry and isinstance(image, SifImage) and image.is_stored:
             stack.enter_context(lease_image_file(image.path))  # A retry may copy it again.
-        attempts = _Attempts(prepared, plan, options, log)
+        status = LiveStatus(plan.run_id, began or time.time())
+        attempts = _Attempts(prepared, plan, options, log, status)
         known = {"output": os.path.realpath(log.files[0].name)} if log.files else {}
         recorder = RunRecorder(prepared, plan, options.record, {**known, **overrides})
         log.say(_banner("started"))
@@ -88,14 +96,16 @@ def run_planned_launch(
             outcome = attempts.run(recorder)
         except EzpzError as error:
             log.write_to_files(f"error: {error}")
-            recorder.finish(LaunchOutcome(error.exit_status, str(error)), attempts.tried)
+            recorder.finish(
+                LaunchOutcome(error.exit_status, str(error)), attempts.tried, status.attempts
+            )
             raise
         if outcome.failure and outcome.rank_error and image:
             from ezpz.launch.binds import missing_bind_hint
 
             hint = missing_bind_hint(outcome.failure, prepared.request, image, prepared.context)
             outcome = outcome._replace(failure=outcome.failure + hint)
-        recorder.finish(outcome, attempts.tried)
+        recorder.finish(outcome, attempts.tried, status.attempts)
         if recorder.path:
             log.say(f"Run record: {recorder.path}")
         log.say(_banner("stop"))
@@ -114,10 +124,16 @@ class _Attempts:
     """Runs the attempts of one launch, and chooses the fabric before each."""
 
     def __init__(
-        self, prepared: PreparedLaunch, plan: LaunchPlan, options: RunOptions, log: LaunchLog
+        self,
+        prepared: PreparedLaunch,
+        plan: LaunchPlan,
+        options: RunOptions,
+        log: LaunchLog,
+        status: LiveStatus,
     ) -> None:
         self._prepared, self._first_plan, self._options, self._log = prepared, plan, options, log
         self.tried: list[LaunchPlan] = []
+        self._status, self._outcomes = status, list[LaunchOutcome]()
         self._warning = self._chooser = self._retrier = None
         if options.warn_at:
             self._warning = WalltimeWarning(options.warn_at, prepared.context.env)
@@ -140,16 +156,42 @@ class _Attempts:
         self._recorder = recorder
         try:
             with self._warning or contextlib.nullcontext():
-                return self._retrier.run() if self._retrier else self._run_once(0, self._log, (), 0)
+                last = self._retrier.run() if self._retrier else self._run_once(0, self._log, (), 0)
         except Interrupted as interrupted:
             number = interrupted.number
             failure = f"ended by {signal.Signals(number).name}"
-            return LaunchOutcome(128 + number, failure, signal=number, notice=self.due_notice())
+            last = LaunchOutcome(128 + number, failure, signal=number, notice=self.due_notice())
+        finally:
+            self._status.close()
+        totals = [one.total_steps for one in self._outcomes if one.total_steps is not None]
+        return last._replace(
+            steps=sum(one.steps for one in self._outcomes),
+            total_steps=max(totals, default=None),
+            stalled_seconds=sum(one.stalled_seconds for one in self._outcomes),
+        )
 
     def _run_once(
         self, attempt: int, log: LaunchLog, hosts: Sequence[str], spares_left: int
     ) -> LaunchOutcome:
-        """Run one attempt. Only `--auto-retry` gives `hosts`. A failed start may be repeated."""
+        """Run and time one attempt. Only `--auto-retry` gives `hosts`."""
+        self._status.begin_attempt()
+        has_failed = True
+        try:
+            outcome = self._start_and_run(attempt, log, hosts, spares_left)
+            has_failed = bool(outcome.status) and not outcome.is_cut_short
+        finally:
+            self._status.end_attempt(has_failed)
+        self._outcomes.append(outcome)
+        if outcome.cause == "hung":
+            options, steps = self._options, outcome.steps
+            earlier = options.hangs_in_a_row if steps <= options.steps_to_last_hang else 0
+            self._options = options._replace(hangs_in_a_row=earlier + 1, steps_to_last_hang=steps)
+        return outcome
+
+    def _start_and_run(
+        self, attempt: int, log: LaunchLog, hosts: Sequence[str], spares_left: int
+    ) -> LaunchOutcome:
+        """A failed start may be repeated within one attempt."""
         plan = self._prepared.plan(hosts, attempt) if hosts or attempt else self._first_plan
         self._log.say(f"{plan.summary}: {shlex.join(plan.redact_words(plan.command))}")
         self._log.say(f"Launcher: {shlex.join(plan.redact_words(plan.argv))}", "D")
@@ -167,7 +209,7 @@ class _Attempts:
                     self._prepared = self._prepared.with_fabric_choice(self._chooser.choose(plan))
                     plan, needs_fabric = self._prepared.plan(hosts, attempt, plan.run_id), False
                     self._recorder.record_chosen_fabric(plan)
-                return LaunchAttempt(plan, options, log, self._warning).run()
+                return LaunchAttempt(plan, options, log, self._warning, self._status).run()
             except WalltimeNearlyOver:
                 self._log.say("The warning has come, so the ranks are not started.", "W")
                 notice = options.warn_signal or signal.SIGUSR1

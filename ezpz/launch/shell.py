@@ -1,12 +1,16 @@
-"""Runs one command in a launch's container on the user's terminal, for `ezpz shell`."""
+"""Runs one command on the user's terminal, in a new container or a running rank's: `ezpz shell`."""
 
 import os
 import re
+import shlex
 import signal
 import subprocess
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 
+from ezpz.cluster.hosts import HostnameMatcher, expand_hostlist
+from ezpz.cluster.schedulers import scheduler_named
 from ezpz.common.commands import node_module_argv
+from ezpz.common.errors import EzpzError
 from ezpz.common.files import work_folder
 from ezpz.common.processes import RUN_MARKER_VARIABLE, run_env_marker, shell_exit_status
 from ezpz.launch.console import LaunchLog
@@ -17,6 +21,8 @@ from ezpz.launch.staging import try_staging_locally
 from ezpz.node import container
 from ezpz.node.container import find_dangling_path_vars, open_container
 from ezpz.node.container_env import write_shell_script
+from ezpz.runs import live
+from ezpz.runs.listing import LaunchSummary
 
 # It reads none of the user's rc files, which would activate the host's Python.
 _SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash --norc; exec /bin/sh"]
@@ -47,9 +53,8 @@ def run_container_shell(request: LaunchRequest, user_env: MutableMapping[str, st
             log.say(*dropped_variables_message(plan.host_only_variables, hidden, plan.user_env))
         env |= hidden
         container.write_command_script(folder, plan.cwd, env, plan.command)
-        if entrance.is_remote and os.isatty(0) and os.isatty(1):
-            entrance = entrance._replace(argv=[*entrance.argv[:-1], "--tty", entrance.argv[-1]])
-        write_shell_script(folder / "shell", container.enter_container_lines(folder, entrance))
+        lines = container.enter_container_lines(folder, entrance, may_have_tty=True)
+        write_shell_script(folder / "shell", lines)
         guard = [*node_module_argv("ezpz.node.kill"), run_env_marker(folder)]
         with (
             subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True),
@@ -63,3 +68,23 @@ def run_container_shell(request: LaunchRequest, user_env: MutableMapping[str, st
             signal.signal(signal.SIGTERM, lambda *_: shell.send_signal(on_term))
             signal.signal(signal.SIGHUP, lambda *_: shell.send_signal(signal.SIGHUP))
     return shell_exit_status(shell.returncode)
+
+
+def attach_argv(launch: LaunchSummary, rank: int, command: Sequence[str]) -> list[str]:
+    """Return the command line that runs a command, or a shell, beside a running launch's rank."""
+    status = live.ask_for_status(launch.id)
+    if "attempt_id" not in status:
+        raise EzpzError(f"the ranks of {launch.id} are not running; see `ezpz top {launch.id}`")
+    hosts, per_node = expand_hostlist(status["hosts"]), status["ranks_per_node"]
+    if rank >= len(hosts) * per_node:
+        raise EzpzError(f"the run has no rank {rank}; give one below {len(hosts) * per_node}")
+    node, local_rank = divmod(rank, per_node)
+    words = [f"{status['attempt_id']}-{node}", str(rank), str(local_rank), *(command or _SHELL)]
+    argv = [*node_module_argv("ezpz.node.attach"), *words]
+    host, has_tty = hosts[node], os.isatty(0) and os.isatty(1)
+    if HostnameMatcher([host], ()).find_local_host() or (len(hosts) == 1 and launch.local_process):
+        return argv
+    scheduler = scheduler_named(launch.scheduler) if launch.job else None
+    if prefix := scheduler and scheduler.argv_to_enter_job(launch.job, host, has_tty):
+        return [*prefix, *argv]
+    return ["ssh", "-t" if has_tty else "-T", "--", host, shlex.join(argv)]

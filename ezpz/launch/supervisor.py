@@ -16,7 +16,9 @@ from ezpz.control import events, messages
 from ezpz.control.events import SendToNodes
 from ezpz.launch import diagnosis
 from ezpz.launch.diagnosis import HUNG_STATUS, FailureEvidence, LaunchOutcome, RankError, RunningJob
+from ezpz.launch.hangs import HangInvestigation, Stall
 from ezpz.launch.request import RunOptions
+from ezpz.launch.watchdog import IDLE_SECONDS, Watchdog
 from ezpz.node.rank_errors import is_lost_peer_error
 
 _FAILURE_GRACE_SECONDS = 5
@@ -57,7 +59,13 @@ class ShowFilteredLines(NamedTuple):
     lines: bytes | None
 
 
-SupervisorAction = SendToNodes | PrintLogLine | ShowFilteredLines
+class PublishStacks(NamedTuple):
+    """An action: give `ezpz top` each distinct stack, with its ranks and their description."""
+
+    stacks: Sequence[tuple[str, Sequence[int], str]]
+
+
+SupervisorAction = SendToNodes | PrintLogLine | ShowFilteredLines | PublishStacks
 
 
 class RankSupervisor:
@@ -75,9 +83,10 @@ class RankSupervisor:
         self._timers: dict[Callable[[], None], float] = {}
         self._last_tick = now
         self._actions: list[SupervisorAction] = []
-        self._last_output, self._made_progress = now, False
+        self.watchdog = Watchdog(job, options, now)
         self._debugger_queue: collections.deque[int] = collections.deque()
-        self._hang: diagnosis.HangInvestigation | None = None
+        self._hang: HangInvestigation | None = None
+        self._hang_found_at, self._has_ended_ranks, self._owes_stacks = now, False, False
         self._failed_at, self._failure_is_secondary = now, False
         self._signal, self._signalled_at, self._cli_was_signalled = 0, -math.inf, False
         self._notices: dict[int, _NoticeTracker] = {}
@@ -86,11 +95,9 @@ class RankSupervisor:
         self._held_notices: set[int] = set()
         """The notices that some nodes hold back until the other ranks have handlers too."""
         self._is_stopping, self._grace = False, options.grace
-        if options.timeout:
-            self._after(options.timeout, self._check_silence)
         if options.time_limit:
             why = f"no end after {options.time_limit:g} s (--time-limit)"
-            self._after(options.time_limit, lambda: self._ask_for_stacks(why))
+            self._after(options.time_limit, lambda: self._ask_for_stacks(Stall(why, ends_job=True)))
         if options.kill_after:
             self._after(options.kill_after, self._kill_trial)
 
@@ -104,15 +111,22 @@ class RankSupervisor:
         self._now = now
         match event:
             case events.NodeMessage(_, messages.RankOutput() as output):
-                self._last_output = now
-                self._made_progress |= output.shows_progress
+                self.watchdog.note_output(now, output.shows_progress)
                 return ()
+            case events.NodeMessage(node, messages.NodeProgress() as news) if node in self._running:
+                self.watchdog.add_report(node, news, now)
+                if news.worlds and (failure := self.watchdog.separate_worlds()):
+                    self._fail(failure)
             case events.NodeMessage(node, message) if node in self._connected:
                 self._handle_message(node, message)
             case events.ClockTick(time):
                 self._run_due_timers(time)
+                self._check_progress()
             case events.OutputBackedUp():
-                self._last_output = now
+                self.watchdog.excuse_until(now)
+            case events.StacksWanted() if not self._owes_stacks:
+                self._owes_stacks = True
+                self._ask_for_stacks(Stall(""))
             case events.NodeDisconnected(node) if node in self._connected:
                 self._node_left(node)
             case events.CliSignalled(number):
@@ -145,13 +159,10 @@ class RankSupervisor:
             case messages.RequestFailed(reason):
                 host = self._job.hosts[node]
                 self._fail(LaunchOutcome(1, f"{host}: {reason}", "rank", [host]))
-            case messages.NodeWarning(text):
-                self._actions.append(PrintLogLine(text, "W"))
             case messages.RequestDebuggerLine():
                 self._debugger_queue.append(node)
                 self._actions.append(SendToNodes([0], [message]))
             case messages.DebuggerLine() if self._debugger_queue:
-                self._last_output = self._now
                 self._actions.append(SendToNodes([self._debugger_queue.popleft()], [message]))
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
@@ -159,9 +170,10 @@ class RankSupervisor:
 
     def _run_due_timers(self, time: float) -> None:
         self._last_tick = time
-        answered = self._hang.stacks_by_node if self._hang else {}
-        if self._report_hang in self._timers and answered.keys() >= self._running.keys():
-            self._timers[self._report_hang] = time
+        if self._hang and self._report_hang in self._timers:
+            unanswered = self._running.keys() - self._hang.stacks_by_node.keys()
+            if unanswered <= self.watchdog.silent_nodes(time):
+                self._timers[self._report_hang] = time
         for action in sorted(self._timers, key=self._timers.__getitem__):
             if self._timers[action] <= time:
                 del self._timers[action]
@@ -173,6 +185,7 @@ class RankSupervisor:
     # Ranks and nodes that end.
 
     def _ranks_ended(self, node: int, exited: messages.RanksExited) -> None:
+        self._has_ended_ranks = True
         for rank in exited.local_ranks:
             self._running[node] &= ~(1 << rank)
         if not self._running[node]:
@@ -199,6 +212,7 @@ class RankSupervisor:
 
     def _stop_waiting_for(self, node: int) -> None:
         del self._running[node]
+        self.watchdog.forget_node(node)
         if self._give_up in self._timers:
             self._after(_KILL_SECONDS, self._give_up)
         if not self._running:
@@ -348,14 +362,16 @@ class RankSupervisor:
 
     # Hangs.
 
-    def _check_silence(self) -> None:
+    def _check_progress(self) -> None:
         if self._debugger_queue:  # Someone is thinking at a debugger's prompt.
-            self._last_output = self._now
-        deadline = max(self._last_output + self._options.timeout, self._may_save_until)
-        if deadline > self._last_tick:
-            self._timers[self._check_silence] = deadline
-        else:
-            self._ask_for_stacks(f"no output for {self._options.timeout:g} s (--timeout)")
+            self.watchdog.excuse_until(self._now)
+        self.watchdog.excuse_until(self._may_save_until)
+        if self._is_undisturbed() and not self._hang:
+            match self.watchdog.check(self._last_tick, self._has_ended_ranks):
+                case Stall() as stall:
+                    self._ask_for_stacks(stall)
+                case str(line):
+                    self._actions.append(PrintLogLine(line))
 
     def _kill_trial(self) -> None:
         if not self._running:
@@ -369,17 +385,28 @@ class RankSupervisor:
     def _is_undisturbed(self) -> bool:
         return bool(self._running) and not self._evidence.failure and not self._is_stopping
 
-    def _ask_for_stacks(self, why: str) -> None:
-        if self._is_undisturbed() and not self._hang:
-            self._hang = diagnosis.HangInvestigation(self._job, why)
+    def _ask_for_stacks(self, stall: Stall) -> None:
+        if self._running and (not self._hang or stall.ends_job):
+            self._hang, self._hang_found_at = HangInvestigation(self._job, stall), self._now
             self._send_all(messages.CollectStacks())
             self._after(_STACKS_SECONDS, self._report_hang)
 
     def _report_hang(self) -> None:
-        if self._hang and self._is_undisturbed():
-            self._evidence.failure, report = self._hang.outcome_and_stacks(self._running)
-            text = f"There was {self._hang.why}. The ranks are here:"
-            self._actions.append(PrintLogLine(text, "W", report))
+        hang, self._hang = self._hang, None
+        if hang and self._owes_stacks:
+            self._owes_stacks, groups = False, hang.ranks_by_stack(self._running)
+            stacks = [(stack, ranks, hang.describe_ranks(ranks)) for stack, ranks in groups]
+            self._actions.append(PublishStacks(stacks))
+        if not (hang and hang.stall.why and self._is_undisturbed()):
+            return
+        if hang.stall.holdup and self.watchdog.progressed_at > self._hang_found_at:
+            return  # It has gone on while the stacks were collected.
+        report = hang.conclude(self._running)
+        if hang.stall.ends_job or self.watchdog.is_news(report.place, self._now):
+            text = f"{report.summary} The ranks are here:"
+            self._actions.append(PrintLogLine(text, "W", report.stacks))
+        if hang.stall.ends_job:
+            self._evidence.failure = report.outcome
             self._stop(_HUNG_GRACE_SECONDS)
 
     # The end.
@@ -413,8 +440,15 @@ class RankSupervisor:
             self._actions.append(ShowFilteredLines(None))
         self._describe_notices()
         notice = self._notice if self._now < self._notice_counts_until else 0
+        watchdog, training = self.watchdog, self.watchdog.training
         self.outcome = outcome._replace(
-            signal=self._signal, notice=notice, made_progress=self._made_progress
+            signal=self._signal,
+            notice=notice,
+            made_progress=watchdog.made_progress,
+            steps=training.steps,
+            total_steps=training.total if training.resumed_from >= 0 else None,
+            stalled_seconds=sum(watchdog.stalls_by_step(self._now).values()),
+            ended_idle=watchdog.idle_seconds >= IDLE_SECONDS,
         )
 
 

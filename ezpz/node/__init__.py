@@ -3,8 +3,8 @@
 The launcher runs `task.sh` once for each rank. A node's first task becomes its `agent`, which takes
 requests from the CLI. In a launch, `job` opens the `container` (with `binds` and `container_env`),
 and `ranks` starts the ranks and passes `signals` to them. `stdio` carries their input and output,
-which `output_folding` batches. `hook/` runs inside the ranks' own Pythons. Each other file has one
-smaller feature, and most are imported only by a job that uses them.
+which `output_folding` batches. `hook/` runs inside the ranks' own Pythons, and `rank_monitor`
+reports what it sees. Each other file has one smaller feature, which only some jobs import.
 """
 
 from pathlib import Path

@@ -23,6 +23,10 @@ from ezpz.engines import engine_class
 from ezpz.engines.base import ContainerExec, has_apptainer_override
 from ezpz.node import container_env
 from ezpz.node.container_env import Changes, Env, write_shell_script
+from ezpz.node.hook import TASK_VARIABLE
+
+ATTACH_FLAG = "--ezpz-attach"
+"""Makes the command script run its other arguments, as `ezpz shell --run` wants, and not a rank."""
 
 _SHELL_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 # With the units of sh's `ulimit`. The engine's own flags set locked memory and processes.
@@ -165,6 +169,7 @@ def write_command_script(
     if programs:
         lines.append(f"PATH={quote(str(programs))}:$PATH")
     lines.append('[ -d "${TMPDIR:-/}" ] || export TMPDIR=/tmp')
+    lines.append(f'[ "$1" != {ATTACH_FLAG} ] || {{ shift; unset {TASK_VARIABLE}; exec "$@"; }}')
     prefix = ["env", "--", *non_shell] if non_shell else []
     write_shell_script(folder / "inner", [*lines, f'exec {join(prefix)} {join(command)} "$@"'])
 
@@ -189,6 +194,7 @@ def write_rank_script(
         f'echo "rank $LOCAL_RANK $$" 1<>{here}/events',
         '[ "$RANK" = 0 ] || exec </dev/null',
         "unset EZPZ_CONTROL EZPZ_TASK",
+        f"export {TASK_VARIABLE}=$LOCAL_RANK",
         f"umask {umask:04o}",  # A task that came through ssh has that of the node's sshd.
     ]
     soft, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
@@ -197,9 +203,12 @@ def write_rank_script(
     lines += _case_by_rank([f"taskset -pc {format_cpu_ranges(own)} $$ >/dev/null" for own in cpus])
     lines += _case_by_rank([f"export OMP_NUM_THREADS={count}" for count in threads])
     write_shell_script(folder / "rank", [*lines, *enter_container_lines(folder, entry)])
+    write_shell_script(folder / "attach", enter_container_lines(folder, entry, may_have_tty=True))
 
 
-def enter_container_lines(folder: Path, entry: ContainerExec) -> list[str]:
+def enter_container_lines(
+    folder: Path, entry: ContainerExec, may_have_tty: bool = False
+) -> list[str]:
     """Return the shell lines that enter the container and run the command script there."""
     here = quote(str(folder))
     if not entry.is_remote:
@@ -215,11 +224,14 @@ def enter_container_lines(folder: Path, entry: ContainerExec) -> list[str]:
     for option, (kind, unit) in _LIMITS.items():
         arrive.append(_ulimit_line(option, resource.getrlimit(kind)[0], unit))
     write_shell_script(folder / "arrive", [*arrive, "shift 2", f'exec /bin/sh {here}/inner "$@"'])
+    tty = "$ezpz_tty" if may_have_tty else ""
+    enter = f"{join(entry.argv[:-1])} {tty} {quote(entry.argv[-1])}"
     return [
+        *(["[ -t 0 ] && [ -t 1 ] && ezpz_tty=--tty"] if may_have_tty else []),
         "unset PMI_FD PMI_PORT PMI_RANK PMI_SIZE",
         f'{{ export -p; echo "umask $(umask)"; }} >{here}/$$.env',
         "ezpz_cpus=$(taskset -pc $$ 2>/dev/null)",
-        f'exec {join(entry.argv)} /bin/sh {here}/arrive $$ "${{ezpz_cpus##* }}" "$@"',
+        f'exec {enter} /bin/sh {here}/arrive $$ "${{ezpz_cpus##* }}" "$@"',
     ]
 
 

@@ -218,8 +218,6 @@ class NodeJob:
             stdin = InputRelay(folder, client, is_first)
             self._env |= stdin.variables
         container.write_command_script(folder, job.cwd, self._env, command, self._offer_scontrol())
-        if is_first and job.nodes > 1:
-            start_daemon_thread(nested_launch.warn_if_nodes_train_alone, folder, client)
         notes = None
         if is_first and job.metrics_note:
             notes = _StoreNotes(folder, job.metrics_note, {**self._host_env, **job.env})
@@ -247,7 +245,8 @@ class NodeJob:
             self._prepend("LD_PRELOAD", f"{FABRIC_FOLDER}/{name}" if is_bound else name)
         # It is unset for a CPU job, which may have been launched from a rank of a GPU job.
         self._env[hook.GPU_VARIABLE] = (self._gpus.vendor or "any") if self._gpus else None
-        self._prepend("PYTHONPATH", hook.install_sitecustomize_hook(folder, job.wants_stacks))
+        hooks = hook.install_sitecustomize_hook(folder, job.wants_stacks, job.look_seconds > 0)
+        self._prepend("PYTHONPATH", hooks)
 
     def _offer_scontrol(self) -> Path | None:
         """In a container of a Slurm batch job, start a proxy for scontrol and return its folder."""

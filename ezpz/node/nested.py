@@ -10,6 +10,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+UNKNOWN_LAUNCHER = "command"
+"""The name of a launcher that ezpz does not recognise, and knows of only from `--per-node`."""
+
 _MODULES = {
     "torch.distributed.run": "torchrun",
     "torch.distributed.launch": "torchrun",

@@ -310,11 +310,11 @@ class OutputBatcher:
         else:
             self._unfinished.discard((rank, stream))
 
-    def end_rank(self, rank: int, status: int, now: float) -> None:
+    def end_rank(self, rank: int, status: int, now: float, error: str = "") -> None:
         """Take a rank's exit status, and release its unfinished lines."""
         self._release(rank, STDOUT)
         self._release(rank, STDERR)
-        error = self._buffers[rank, STDERR].last_error() if status else ""
+        error = (error or self._buffers[rank, STDERR].last_error()) if status else ""
         kind = (status, zero_out_numbers(error) if error else "")
         if alike := self._exits.get(kind):
             self._exits[kind] = alike._replace(local_ranks=[*alike.local_ranks, rank])

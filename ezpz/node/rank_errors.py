@@ -1,13 +1,18 @@
-"""Reads why a rank failed from the end of what it wrote to stderr."""
+"""Reads why a rank failed: from its Python's uncaught exception, or from the end of its stderr."""
 
+import contextlib
 import itertools
 import re
+import time
+from pathlib import Path
+
+from ezpz.node.hook import py_hook_folder
 
 TAIL_BYTES = 1 << 16
 """How much of a rank's stderr to keep: a dozen workers' tracebacks, and torchrun's report."""
 
 # An earlier traceback was handled, and did not end the rank.
-_RECENT_BYTES = 8192
+_RECENT_BYTES, _RECENT_SECONDS = 8192, 60
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Interrupt)\b")
 _FATAL = re.compile(r"(fatal|error)\b", re.IGNORECASE)
 _PEER_IS_GONE = re.compile(
@@ -45,6 +50,17 @@ def is_lost_peer_error(error: str) -> bool:
 def is_collective_timeout(error: str) -> bool:
     """Whether a rank's error says only that another rank did not join a collective in time."""
     return bool(_PEER_IS_LATE.search(error))
+
+
+def uncaught_exception(folder: Path, task: int) -> str:
+    """Return the exception that has just ended a task's Python, as the hook noted it, or ""."""
+    notes = []
+    for file in py_hook_folder(folder).glob(f"exceptions/{task}.*"):
+        with contextlib.suppress(OSError):
+            notes.append((file.stat().st_mtime, file.read_text(errors="replace")))
+    # A process that has raised may take long to exit, but a helper's old error explains nothing.
+    recent = [text for noted, text in sorted(notes) if time.time() - noted < _RECENT_SECONDS]
+    return find_last_error("".join(recent))
 
 
 def find_last_error(text: str) -> str:

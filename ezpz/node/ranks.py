@@ -21,6 +21,8 @@ from ezpz.control import messages
 from ezpz.control.channel import AgentInbox, ControlClient
 from ezpz.engines.base import ContainerExec
 from ezpz.node import SIGNAL_SUFFIX, signals, stacks
+from ezpz.node.rank_errors import uncaught_exception
+from ezpz.node.rank_monitor import RankMonitor, TaskView
 from ezpz.node.stdio import InputRelay, OutputRelay
 
 # Longer than task.sh sleeps between two searches for the gate.
@@ -161,6 +163,7 @@ class RankRunner:
         """Set once the scheduler `job.untracked_by` can tell this node of the job's end."""
         self._grace_ends: float | None = None
         """Set by the first ending signal from outside."""
+        self._monitor: RankMonitor | None = None
 
     def run(self, env: Mapping[str, str], on_success: Callable[[], None]) -> None:
         """Start the ranks, and return when all their processes have ended.
@@ -170,6 +173,10 @@ class RankRunner:
         self._on_success, self._is_first_node = on_success, env["GROUP_RANK"] == "0"
         for number in processes.JOB_SIGNALS:
             signal.signal(number, self._on_own_signal)
+        if self._job.look_seconds:
+            printed = self._relay.printed if self._relay else [0] * self._job.tasks
+            tasks, node = TaskView(self._running_tasks, printed), int(env["GROUP_RANK"])
+            self._monitor = RankMonitor(self._folder, self._job, node, tasks, self._client.send)
         self._gate.release_ranks()
         first = subprocess.Popen(
             ["/bin/sh", str(self._folder / "rank")],
@@ -179,6 +186,8 @@ class RankRunner:
         with processes.without_cpu_binding():
             start_daemon_thread(lambda: self._work.put(_TaskReport("exit", 0, first.wait())))
             start_daemon_thread(self._serve_messages)
+            if self._monitor:
+                start_daemon_thread(self._monitor.run)
             if self._job.untracked_by:
                 start_daemon_thread(self._follow_scheduler, env)
             self._wait_for_ranks()
@@ -228,9 +237,25 @@ class RankRunner:
         for number in watch_job_suspend_and_end(self._job.untracked_by, env, self._attached.set):
             self._work.put(partial(self._signal, number))
 
+    def _running_tasks(self) -> dict[int, int]:
+        """Return the first process of each running task's command."""
+        pids = {task: pid for task, pid in dict(self._rank_pids).items() if task in self._running}
+        for task, client in pids.items() if self._entry.is_remote else ():
+            with contextlib.suppress(OSError, ValueError):
+                pids[task] = int((self._folder / f"{client}.pid").read_text())
+        return pids
+
     def _send_stacks(self) -> None:
-        found = stacks.collect_stacks(self._folder, lambda sig: self._send(self._family(), sig))
-        self._client.send(stacks.group_ranks_by_stack(found))
+        sampled = self._monitor.stacks() if self._monitor else {}
+        # A signal interrupts some system calls, so only those whose stack is not known get one.
+        unsampled = {rank for rank, stack in sampled.items() if not stack}
+        if unsampled or len(sampled) < len(self._running):
+            known = sampled.keys() - unsampled
+            sampled |= stacks.collect_stacks(self._folder, known, self._ask_for_stacks)
+        self._client.send(stacks.group_ranks_by_stack(sampled))
+
+    def _ask_for_stacks(self, pids: set[int]) -> None:
+        self._send(pids & self._family(), signal.SIGURG)
 
     def _later(self, seconds: float, work: Callable[[], None]) -> None:
         timer = threading.Timer(seconds, self._work.put, [work])
@@ -277,14 +302,13 @@ class RankRunner:
         self._has_failed |= status != 0
         if not (self._running or self._has_failed or self._ending_signal):
             self._on_success()
+        if self._monitor:
+            self._monitor.report_before_exit(rank)
+        error = uncaught_exception(self._folder, rank) if status else ""
         if self._relay:
-            self._relay.end_rank(rank, status)
-            return
-        error = ""
-        if status:  # A lone rank keeps the terminal, so its Python writes its exception to a file.
-            with contextlib.suppress(OSError):
-                error = " ".join((self._folder / "error").read_text(errors="replace").split())
-        self._client.send(messages.RanksExited([rank], status, error[:300]))
+            self._relay.end_rank(rank, status, error)
+        else:  # A lone rank keeps the terminal, so nothing is known of its stderr.
+            self._client.send(messages.RanksExited([rank], status, error))
 
     def _end_leftovers(self) -> None:
         """A program that outlives its wrapper shell keeps its grace, and helpers get a moment."""

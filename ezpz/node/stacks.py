@@ -1,9 +1,13 @@
-"""Collects the Python stacks of a node's ranks, which the hook writes when they get SIGURG."""
+"""Collects the stacks that no observer can sample, which the hook writes on SIGURG instead.
 
+Those are of a Python that has not imported torch, or whose main thread holds the GIL.
+"""
+
+import contextlib
+import os
 import re
-import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from ezpz.control.messages import RanksByStack
@@ -16,11 +20,19 @@ _HELPERS = re.compile(
 )
 
 
-def collect_stacks(folder: Path, signal_all: Callable[[int], None]) -> dict[int, str]:
-    """Return the Python stack trace of each rank's main thread, with the innermost call last."""
+def collect_stacks(
+    folder: Path, known: Collection[int], send_sigurg: Callable[[set[int]], None]
+) -> dict[int, str]:
+    """Return the main thread's stack, innermost call last, of each rank but those `known`."""
     found = [file for file in hook.py_hook_folder(folder).glob("stacks/*") if file.stem.isdecimal()]
-    files = sorted(found, key=lambda file: int(file.suffix[1:]))
-    signal_all(signal.SIGURG)
+    files = [file for file in found if int(file.stem) not in known]
+    files.sort(key=lambda file: int(file.suffix[1:]))
+    if not files:
+        return {}
+    for file in files:
+        with contextlib.suppress(OSError):
+            os.truncate(file, 0)
+    send_sigurg({int(file.suffix[1:]) for file in files})
     deadline, texts = time.monotonic() + 2, ["(not yet)"]
     while True:
         time.sleep(0.1)

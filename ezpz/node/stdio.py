@@ -39,6 +39,8 @@ class OutputRelay:
         self._condition = threading.Condition()
         self._selector = selectors.DefaultSelector()
         self._last_read: dict[tuple[int, int], float] = {}
+        self.printed = [0] * len(ranks)
+        """How many bytes each rank has written."""
         self._pipes: dict[tuple[int, int], int] = {}
         for rank in range(len(ranks)):
             for stream, ending in ((STDOUT, "out"), (STDERR, "err")):
@@ -57,12 +59,12 @@ class OutputRelay:
             self._credit += size
             self._condition.notify()
 
-    def end_rank(self, rank: int, status: int) -> None:
+    def end_rank(self, rank: int, status: int, error: str = "") -> None:
         """Send ezpz's CLI an ended rank's last output, despite flow control, and its status."""
         with self._condition:
             self._drain(rank, STDOUT)
             self._drain(rank, STDERR)
-            self._batcher.end_rank(rank, status, time.monotonic())
+            self._batcher.end_rank(rank, status, time.monotonic(), error)
             self._send(time.monotonic())
             self._condition.notify()
         os.write(self._waker, b"!")
@@ -108,6 +110,7 @@ class OutputRelay:
             data = os.read(self._pipes[rank, stream], size)
         except BlockingIOError:
             return 0
+        self.printed[rank] += len(data)
         self._batcher.write(rank, stream, data, time.monotonic())
         return len(data)
 

@@ -21,8 +21,11 @@ from ezpz.node import HF_REVISIONS_SUFFIX, SIGNAL_SUFFIX
 from ezpz.runs.record import Record
 from ezpz.store import Store
 
+STATUS_SUFFIX, REQUEST_SUFFIX = ".status", ".request"
+
 _TAIL_BYTES, _LONGEST_TAIL_BYTES = 1 << 18, 1 << 24
 _MARK_BYTES = 4096
+_LOSS_NAMES = ("loss", "train/loss", "train_loss", "loss/train")
 _STATISTICS = ("/mean", "/max", "/min", "/std")
 
 
@@ -49,7 +52,7 @@ def read_launch_status(launch_id: str) -> tuple[list[str], dict[str, object], st
 
 def delete_launch_status(launch_id: str) -> None:
     """Delete a launch's temporary status files, once their content is in the run's record."""
-    for suffix in ("", HF_REVISIONS_SUFFIX, SIGNAL_SUFFIX):
+    for suffix in ("", HF_REVISIONS_SUFFIX, SIGNAL_SUFFIX, STATUS_SUFFIX, REQUEST_SUFFIX):
         with contextlib.suppress(OSError):
             metrics_file_list_path(launch_id).with_suffix(suffix).unlink()
 
@@ -104,6 +107,19 @@ def last_logged_step(files: list[str]) -> int | None:
                     steps.append(int(counter[1]))
                     break
     return max(steps, default=None)
+
+
+def last_logged_loss(files: list[str]) -> float | str | None:
+    """Return the latest value of `loss` in these metrics files. NaN and infinity are text."""
+    for file in map(Path, reversed(files)):
+        with contextlib.suppress(OSError):
+            lines = _tail(file, file.stat().st_size, _TAIL_BYTES).splitlines()
+            for row in _parse_rows(reversed(lines)):
+                for name in _LOSS_NAMES:
+                    loss = row["metrics"].get(f"{name}/mean", row["metrics"].get(name))
+                    if isinstance(loss, int | float | str):
+                        return loss if isinstance(loss, str) or math.isfinite(loss) else str(loss)
+    return None
 
 
 class DivergedMetric(NamedTuple):

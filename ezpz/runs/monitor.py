@@ -1,4 +1,4 @@
-"""Follows one run of the listing to its end: reads its logs as they grow, or cancels and waits."""
+"""Follows one run of the listing to its end: finds its launch, logs and times, or cancels it."""
 
 import contextlib
 import glob
@@ -7,13 +7,17 @@ import re
 import signal
 import time
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from pathlib import Path
 
 from ezpz.cluster.schedulers import base, scheduler_named
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import warn
-from ezpz.runs.listing import ACTIVE_STATES, RunSummary, all_runs, run_by_id
+from ezpz.common.text import InputError, read_json
+from ezpz.runs import live
+from ezpz.runs.listing import ACTIVE_STATES, LaunchSummary, RunSummary, all_runs, run_by_id
 from ezpz.runs.submitted import SubmittedRun
+from ezpz.runs.time_spent import AttemptTimes, QueueTimes, add_up_time
 
 _FOLLOW_SECONDS, _QUERY_SECONDS, _CANCEL_SECONDS = 0.5, 10, 120
 
@@ -27,6 +31,60 @@ def find_run(name: str | None, env: Mapping[str, str]) -> RunSummary:
     if task and run_by_id(runs, task[1]):
         raise EzpzError(f"{name} is one task of a run; name the whole array, {task[1]}")
     raise EzpzError(f"there is no run {name or 'yet'}; `ezpz runs` lists them")
+
+
+def find_running_launch(
+    name: str | None, env: Mapping[str, str]
+) -> tuple[RunSummary, LaunchSummary]:
+    """Return a run of this user's and its running launch. With no name, that is the newest."""
+
+    def running(run: RunSummary) -> list[LaunchSummary]:
+        # A launch on another machine that has no job is `unknown`, and may well be running.
+        unended = [one for one in run.launches if not one.state] if run.may_be_active else []
+        return [one for one in unended if Path(one.file).stat().st_uid == os.getuid()]
+
+    if name:
+        run = find_run(name, env)
+    elif candidates := list(filter(running, all_runs(env))):
+        run = sorted(candidates, key=lambda run: run.state == "running")[-1]
+    else:
+        raise EzpzError("none of your runs is running; `ezpz runs` lists them")
+    if launches := running(run):
+        named = [one for one in launches if name and one.id.startswith(name)]
+        return run, (named or launches)[-1]
+    if run.may_be_active and any(not one.state for one in run.launches):
+        raise EzpzError(f"the run {run.id} is another user's; only its owner can look into it")
+    state = "has no launch running" if run.state == "running" else f"is not running ({run.state})"
+    raise EzpzError(f"the run {run.id} {state}; see `ezpz runs show {run.id}`")
+
+
+def time_spent(run: RunSummary) -> dict[str, float]:
+    """Return the seconds that a run has spent in each of `time_spent.CATEGORIES`."""
+    attempts = [attempt for launch in run.launches for attempt in _attempt_times(launch)]
+    queue = QueueTimes()
+    if submitted := run.submitted:
+        resumes, starts, ends = (
+            [float(event["at"]) for event in submitted.events(kind) if "at" in event]
+            for kind in ("resumed", "started", "ended")
+        )
+        until = time.time() if run.state == "queued" else None
+        if submitted.end_event and ends and not submitted.events("started", since_resume=True):
+            until = ends[-1]
+        queue = QueueTimes([submitted.facts["submitted"], *resumes], starts, until)
+    return add_up_time(attempts, queue)
+
+
+def _attempt_times(launch: LaunchSummary) -> list[AttemptTimes]:
+    """A launch that runs or was killed has them in its status, and an earlier release's nowhere."""
+    with contextlib.suppress(InputError, LookupError, TypeError, ValueError):
+        record = read_json(Path(launch.file))
+        stored = record.get("attempt_times") or live.read_status(launch.id).get("attempt_times")
+        if stored:
+            return [AttemptTimes(**fields) for fields in stored]
+        moments = (record["started"], (record["outcome"] or {}).get("ended") or record["started"])
+        began, ended = (datetime.fromisoformat(moment).timestamp() for moment in moments)
+        return [AttemptTimes(began, ended)]
+    return []
 
 
 def scheduler_of_run(run: RunSummary) -> base.Scheduler:

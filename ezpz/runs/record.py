@@ -79,6 +79,8 @@ _SHAPE = {
         "secret_lines?": {"*": (_TEXT, int)},
     },
     "inputs?": (_NULL, _INPUTS),
+    "once_per_node?": (_NULL, bool),
+    "independent?": bool,
     "metrics?": [_TEXT],
     "metrics_since?": _NUMBER,
     "secret_variables?": [_TEXT],

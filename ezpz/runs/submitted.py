@@ -109,9 +109,9 @@ class SubmittedRun:
 
         The kinds are `queued` (with `cluster` or `after`), `started`, `dropped`, `problem`,
         `progress` (with `step`), `failed` (with `how`), `ended` (with `why`), `resumed`, and
-        `unsure`, for a job that got no answer when it submitted the next.
+        `unsure`, for a job that got no answer when it submitted the next. Each has its time, `at`.
         """
-        line = (json.dumps(event) + "\n").encode()
+        line = (json.dumps({"at": f"{time.time():.2f}", **event}) + "\n").encode()
         self._events = None
         try:
             self._append(line)

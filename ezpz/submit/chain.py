@@ -7,6 +7,7 @@ import contextlib
 import re
 import signal
 import threading
+import time
 import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from typing import NamedTuple
 from ezpz.cluster.schedulers.base import Scheduler, SchedulerUnavailable, retry_while_unavailable
 from ezpz.common.errors import EzpzError
 from ezpz.common.output import print_log_line
-from ezpz.common.processes import start_daemon_thread
+from ezpz.common.processes import ancestor_start_time, start_daemon_thread
 from ezpz.launch.diagnosis import LaunchOutcome
 from ezpz.node import rank_errors
 from ezpz.runs.submitted import SubmittedRun
@@ -33,8 +34,15 @@ class EarlierJobs(NamedTuple):
     last_failure: str = ""  # A `failure_signature`, or empty.
 
 
+def hung_until_the_end(outcome: LaunchOutcome) -> bool:
+    """Return whether a job's ranks were idle when its time ran out, and did not stop when asked."""
+    return outcome.is_cut_short and outcome.ended_idle and bool(outcome.status)
+
+
 def failure_signature(outcome: LaunchOutcome) -> str:
     """Return a short text that two failures share if they differ only in hosts and numbers."""
+    if hung_until_the_end(outcome):
+        return "hung"
     if outcome.cause in _MACHINE_CAUSES:
         return outcome.cause
     error = outcome.rank_error
@@ -49,10 +57,15 @@ def chain_end_state(outcome: LaunchOutcome, history: EarlierJobs) -> tuple[str, 
     if outcome.signal == signal.SIGINT:
         return "cancelled", ""
     if outcome.is_cut_short:
+        is_stuck = hung_until_the_end(outcome) and not history.has_just_progressed
+        if is_stuck and history.last_failure == "hung":
+            return "failed", "two jobs in a row made no progress, and were idle at their end"
         return None
     if not outcome.status:
         return "finished", ""
     is_machines_fault = outcome.cause in _MACHINE_CAUSES
+    if outcome.cause == "worlds":
+        return "failed", failure
     if is_machines_fault and history.has_just_progressed:
         return None  # On thousands of nodes, most jobs end with the loss of one.
     if failure_signature(outcome) == history.last_failure:
@@ -62,6 +75,11 @@ def chain_end_state(outcome: LaunchOutcome, history: EarlierJobs) -> tuple[str, 
     if rank_errors.is_lost_peer_error(failure) or rank_errors.is_collective_timeout(failure):
         return None
     return "failed", failure
+
+
+def job_start_time(job: str) -> str:
+    """Return the Unix time at which this job's script began, as the run's events keep it."""
+    return f"{ancestor_start_time(job) or time.time():.2f}"
 
 
 class ChainedJob:
@@ -97,7 +115,7 @@ class ChainedJob:
             hint = "" if end["ended"] == "finished" else f"; {run.resume_hint}"
             print_log_line(f"The run {run.id} is over ({end.get('why') or end['ended']}){hint}.")
             return False
-        run.add_event(started=self._job)
+        run.add_event(started=self._job, at=job_start_time(self._job))
         position = f"Job {len(started) + 1} of at most {most} of the run {run.id}"
         if len(started) + 1 == most:
             print_log_line(f"{position}, so it is the last.")

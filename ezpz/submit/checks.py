@@ -13,9 +13,8 @@ from ezpz.fabric.choice import check_recipe_name
 from ezpz.fabric.default_recipes import DEFAULT_RECIPE_NAMES, USER_RECIPE
 from ezpz.launch.plan import refuse_per_node_training
 from ezpz.launch.prepare import find_launcher_in_script
-from ezpz.launch.request import RankCounts
+from ezpz.launch.request import LaunchRequest, RankCounts
 from ezpz.launch.resources import choose_layout
-from ezpz.node.nested import find_nested_launcher
 from ezpz.store import Store
 from ezpz.submit.submission import Submission
 
@@ -38,8 +37,9 @@ def check_submitted_launch(
     if nodes and is_layout_known and not given["hostfile"]:
         hosts = {f"node{number + 1}": 1 for number in range(min(nodes, 100_000))}
         layout = choose_layout(Allocation(hosts, "any"), counts, {})
-        nested = find_nested_launcher(command) or find_launcher_in_script(command)
-        refuse_per_node_training(nested, len(layout.hosts))
+        request = LaunchRequest(command, once_per_node=given["once_per_node"])
+        nested = request.nested_launcher(find_launcher_in_script(command))
+        refuse_per_node_training(None if given["independent"] else nested, len(layout.hosts))
     image = given["image"]
     if image and image != "ezpz" and not means_project_image(image):
         engine = given["engine"] or job.env.get("EZPZ_ENGINE") or (site and site.container.engine)

@@ -24,13 +24,20 @@ from ezpz.node.hook import install_sitecustomize_hook
 from ezpz.runs.listing import last_step_in_job
 from ezpz.runs.submitted import SubmittedRun
 from ezpz.store import RUN_FOLDER_VARIABLE, encode_run_folder, submitted_run_folder
-from ezpz.submit.chain import ChainedJob, EarlierJobs, chain_end_state, failure_signature
+from ezpz.submit.chain import (
+    ChainedJob,
+    EarlierJobs,
+    chain_end_state,
+    failure_signature,
+    hung_until_the_end,
+    job_start_time,
+)
 from ezpz.submit.job_setup import missing_packages_warning
 from ezpz.submit.job_snapshot import JobSnapshot
 from ezpz.submit.snapshot import upgrade_legacy_snapshot
 
 _NO_SUCH_PROGRAM = 127
-# For a program that logs no steps with History, this much time counts as progress.
+# For a program whose steps are not known, this much time counts as progress.
 _PROGRESS_SECONDS = 600
 
 
@@ -79,11 +86,8 @@ class SubmittedJob:
                 run.add_event(queued=job)
         return cls(run, scheduler, bool(part_of), env)
 
-    def run(self, launch: Callable[[], LaunchOutcome], hang_seconds: float = 0) -> int:
-        """Call `launch` on the code as it was at submission, and return the job's exit status.
-
-        `hang_seconds` is the launch's `--timeout`. That time is no progress if the job hangs.
-        """
+    def run(self, launch: Callable[[], LaunchOutcome]) -> int:
+        """Call `launch` on the code as it was at submission, and return the job's exit status."""
         processes.raise_on_termination_signals()
         try:
             if not self._begin():
@@ -100,7 +104,7 @@ class SubmittedJob:
             (why,) = redact_command([str(error)], self._env)
             self._end(LaunchOutcome(status, why, "start" if is_transient else ""))
             raise
-        self._end(outcome, hang_seconds)
+        self._end(outcome)
         return outcome.status
 
     def exec_command(self, command: Sequence[str]) -> NoReturn:
@@ -180,7 +184,7 @@ class SubmittedJob:
             with contextlib.suppress(OSError):
                 if self._is_whole_run and run.end_event and run.end_event["ended"] != "cancelled":
                     run.add_resumed_event("by the scheduler", queued=self._job)
-                run.add_event(started=self._job)
+                run.add_event(started=self._job, at=job_start_time(self._job))
         python = run.facts.get("python")
         if self._is_main and python and (warning := missing_packages_warning(python)):
             print_log_line(warning, "W")
@@ -202,7 +206,7 @@ class SubmittedJob:
         with self._snapshot.activate(script_started, is_alone=self._is_whole_run):
             yield
 
-    def _end(self, outcome: LaunchOutcome, hang_seconds: float = 0) -> None:
+    def _end(self, outcome: LaunchOutcome) -> None:
         run, chain = self._run, self._chain
         if outcome.status or outcome.is_cut_short:
             self._end_run_if_cancelled()
@@ -213,7 +217,7 @@ class SubmittedJob:
                 self._end_lone_job(outcome)
             elif run.end_event:
                 chain.end_run(run.end_event["ended"], "")
-            elif ending := chain_end_state(outcome, self._note_history(outcome, hang_seconds)):
+            elif ending := chain_end_state(outcome, self._note_history(outcome)):
                 chain.end_run(*ending)
             else:
                 chain.ensure_next_job()
@@ -251,14 +255,17 @@ class SubmittedJob:
             because = f" ({why})" if why and why != said_already else ""
             print_log_line(f"The run {run.id} ends with this job{because}; {run.resume_hint}.")
 
-    def _note_history(self, outcome: LaunchOutcome, hang_seconds: float) -> EarlierJobs:
+    def _note_history(self, outcome: LaunchOutcome) -> EarlierJobs:
         """Add this job's progress and failure to the run's events, and return what they show."""
         run, earlier = self._run, self._run.events("progress")
         step = last_step_in_job(self._scheduler.name, self._job)
+        step = outcome.total_steps if step is None else step
+        is_hung = hung_until_the_end(outcome)
         if step is None:
             seconds = time.time() - self._ranks_started if self._ranks_started else 0
-            seconds -= hang_seconds if outcome.cause == "hung" else 0
-            has_progressed = seconds >= _PROGRESS_SECONDS or bool(outcome.is_cut_short and seconds)
+            is_working = bool(outcome.is_cut_short and seconds)
+            has_run = is_working or seconds - outcome.stalled_seconds >= _PROGRESS_SECONDS
+            has_progressed = outcome.steps > 0 or (has_run and not is_hung)
         else:
             has_progressed = step > max((int(event["step"]) for event in earlier), default=-1)
         if has_progressed:
@@ -266,6 +273,6 @@ class SubmittedJob:
         failures = {one["failed"]: one["how"] for one in run.events("failed", since_resume=True)}
         started = run.event_values("started", since_resume=True)
         last_failure = failures.get(started[-2], "") if len(started) > 1 else ""
-        if outcome.status and not outcome.is_cut_short:
+        if (outcome.status and not outcome.is_cut_short) or (is_hung and not has_progressed):
             run.add_event(failed=self._job, how=failure_signature(outcome))
         return EarlierJobs(has_progressed or bool(earlier), has_progressed, last_failure)

@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
 import torch
 from gpus import DEVICE, GPU_FLAGS, GPUS, IMAGE_FLAGS, PYTHON, VENDOR, launch_python, needs_real
-from support import ezpz, heavy, run
+from support import ROOT, ezpz, heavy, run
 
 from ezpz.cluster.gpus import detect_gpus
 from ezpz.fabric import logs
@@ -82,12 +83,21 @@ def test_the_last_line_names_a_collective_that_timed_out():
     assert result.returncode and "ALLREDUCE" in last and "waiting for another rank" in last
 
 
-@pytest.mark.heavy
-def test_a_hang_shows_the_stack_of_a_rank_that_waits_for_the_gpu():
-    Path("train.py").write_text(ONE_RANK_LEAVES.format("time.sleep(600)"))
-    errors = run(*launch_python(2, "--timeout", 30), "train.py", status=124).stderr
-    print(errors)
-    assert "line 7" in errors and "line 9" in errors
+@pytest.mark.parametrize(
+    ("ranks", "event", "finding"),
+    [
+        (2, "sleep", "The others wait for rank 1 on .*, which is idle"),
+        heavy(3, "sleep", "The others wait for rank 1 on .*, which is idle"),
+        heavy(3, "barrier", "Only rank 1 on .* entered a barrier"),
+        heavy(2, "barrier", "Only rank 1 on .* entered a barrier"),
+    ],
+)
+def test_a_hang_is_put_down_to_its_rank_though_collectives_return_at_once(ranks, event, finding):
+    program = [ROOT / "tests/pausing_training.py", "--device", DEVICE, "--event", event]
+    env = {"STAND_IN_GPU_COUNT": ranks}
+    errors = run(*launch_python(ranks, "--timeout", 10), *program, env=env, status=124).stderr
+    assert re.search(finding, errors), errors
+    assert "the odd one out is rank 1 on" in errors.splitlines()[-1]
 
 
 def try_the_fabric():

@@ -13,12 +13,12 @@ from ezpz.launch.diagnosis import (
     FailoverPolicy,
     FailureEvidence,
     FailureSymptom,
-    HangInvestigation,
     LaunchOutcome,
     RankError,
     RunningJob,
     diagnose_failure,
 )
+from ezpz.launch.hangs import HangInvestigation, Stall
 from ezpz.launch.retry import FailoverLogDir
 
 HOSTS = ["n1", "n2", "n3", "n4"]
@@ -47,12 +47,12 @@ def test_no_node_is_blamed_if_more_than_half_and_more_than_one_fail_alike():
 
 
 def test_a_rank_with_no_stack_is_the_odd_one():
-    hang = HangInvestigation(RunningJob(["n1", "n2"], 2, 2), "no output")
+    hang = HangInvestigation(RunningJob(["n1", "n2"], 2, 2), Stall("no output"))
     hang.add_stacks(0, RanksByStack({"  a\n": [0, 1]}))
     hang.add_stacks(1, RanksByStack({"  a\n": [3]}))
-    outcome, report = hang.outcome_and_stacks({0: 0b11, 1: 0b11})
+    outcome, _, report, _ = hang.conclude({0: 0b11, 1: 0b11})
     assert outcome.blamed == ["n2"] and "rank 2 on n2:\n  (no stack" in report
-    outcome, _ = hang.outcome_and_stacks({0: 0b11})
+    outcome = hang.conclude({0: 0b11}).outcome
     assert not outcome.blamed and outcome.failure.endswith("had already ended, with 0")
 
 

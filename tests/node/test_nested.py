@@ -8,6 +8,7 @@ import pytest
 
 from ezpz.control.messages import PrepareJob
 from ezpz.launch.prepare import find_launcher_in_script
+from ezpz.launch.request import LaunchRequest
 from ezpz.node import hook
 from ezpz.node.nested import (
     RendezvousSettings,
@@ -15,7 +16,7 @@ from ezpz.node.nested import (
     find_nested_launcher,
     force_accelerate_workers,
 )
-from ezpz.node.nested_launch import multinode_command, train_alone_warning
+from ezpz.node.nested_launch import multinode_command
 
 HOME = {"HF_HOME": "."}
 WORLD = (
@@ -92,20 +93,30 @@ def test_what_a_script_is_sure_to_call(script, name, confined_by):
 
 
 @pytest.mark.parametrize(
-    ("line", "env", "warning"),
+    ("line", "once_per_node", "name"),
     [
-        ("python3 /bin/torchrun x.py", {"PET_NNODES": "2"}, None),
-        ("python3 /bin/torchrun --nnodes=2 x.py", {}, None),
-        ("python3 /bin/torchrun x.py", {}, "knows of no other node"),
-        ("python3 /bin/torchrun --nnodes 1 x.py", {"PET_NNODES": "2"}, "with `--nnodes 1`"),
-        ("accelerate launch x.py", {hook.WORLD_VARIABLE: "2", "PYTHONPATH": "/run/hook:."}, None),
-        ("accelerate launch x.py", {hook.WORLD_VARIABLE: "2", "PYTHONPATH": "."}, "knows of no"),
-        ("python3 x.py torchrun", {}, None),
+        ("uv run --no-sync torchrun x.py", None, None),
+        ("uv run --no-sync torchrun x.py", True, "command"),
+        ("torchrun x.py", True, "torchrun"),
+        ("torchrun x.py", False, None),
     ],
 )
-def test_one_that_would_train_alone_is_seen_as_it_runs(line, env, warning):
-    why = train_alone_warning(line.split(), env, Path("/run"))
-    assert warning in why if warning else why is None
+def test_the_user_overrules_the_guess(line, once_per_node, name):
+    found = LaunchRequest(line.split(), once_per_node=once_per_node).nested_launcher(None)
+    assert (found and found.name) == name
+
+
+@pytest.mark.slow
+def test_the_hook_gives_a_program_that_calls_accelerates_parser_its_world(tmp_path):
+    program = """
+from accelerate.commands.launch import launch_command_parser
+given = launch_command_parser().parse_args(["--main_process_port", "7", "x.py", "--lr", "1"])
+print(given.num_machines, given.machine_rank, given.main_process_port, given.training_script_args)
+"""
+    hooks = hook.install_sitecustomize_hook(tmp_path, False)
+    env = {"PYTHONPATH": hooks, hook.WORLD_VARIABLE: "2 4 1 n1 29400"}
+    said = subprocess.check_output([sys.executable, "-c", program], env=env, text=True)
+    assert said == "2 1 7 ['--lr', '1']\n"
 
 
 def test_the_hook_gives_a_scripts_accelerate_its_world(tmp_path):
@@ -119,7 +130,7 @@ def test_the_hook_gives_a_scripts_accelerate_its_world(tmp_path):
 
 
 def test_a_scripts_launcher_gets_the_world_in_variables_and_the_users_own_win():
-    job = PrepareJob(*[None] * 16)._replace(nodes=2, per_node=4, nested=("torchrun", None, ""))
+    job = PrepareJob(*[None] * 15)._replace(nodes=2, per_node=4, nested=("torchrun", None, ""))
     env = {"MASTER_ADDR": "n1", "MASTER_PORT": "29400", "PET_NPROC_PER_NODE": "1"}
     variables, command = multinode_command(job, 1, ["./run.sh"], env)
     assert command == ["./run.sh"] and variables[hook.WORLD_VARIABLE] == "2 4 1 n1 29400"

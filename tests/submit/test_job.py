@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -168,6 +169,48 @@ def test_a_run_with_progress_survives_a_failure_and_stops_at_two_alike():
     facts = run_after(submit(plan, "--max-jobs", 9, "--env", "export JOB_SCRIPT=$$"))
     assert (facts["state"], len(results(facts))) == ("failed", 4) and not run("qselect").stdout
     assert "two jobs in a row failed alike" in facts["why"] and "IndexError" in facts["why"]
+
+
+@pytest.mark.heavy
+def test_a_chain_whose_program_hangs_at_its_start_stops_after_two_jobs():
+    plan = ["signal.signal(signal.SIGTERM, signal.SIG_DFL); time.sleep(600)"] * 5
+    facts = run_after(submit(plan, "--max-jobs", 5, "--time", "0:00:15", "--warn-before", 2))
+    assert (facts["state"], len(results(facts))) == ("failed", 2)
+    assert "made no progress" in facts["why"]
+
+
+TIMED = """
+import os, time, torch
+weight = torch.ones(1, requires_grad=True)
+weight.grad, optimizer = torch.ones(1), torch.optim.Adam([weight])
+if os.path.exists("state.pt"):
+    optimizer.load_state_dict(torch.load("state.pt"))
+for step in range(int(optimizer.state[weight].get("step", 0)) + 1, 61):
+    time.sleep(0.1)
+    optimizer.step()
+    if step % 20 == 0:
+        torch.save(optimizer.state_dict(), "state.pt")
+    if step == 30 and not os.path.exists("crashed"):
+        open("crashed", "w").close()
+        os.abort()
+    if step == 40:
+        os.kill(int(os.environ["JOB_SCRIPT"]), 15)
+        time.sleep(100)
+"""
+
+
+@pytest.mark.heavy
+def test_the_time_of_a_chain_with_a_restart_adds_up_to_its_wall_time():
+    Path("train.py").write_text(TIMED)
+    flags = ["--max-jobs", 3, "--retries", 1, "--env", "export JOB_SCRIPT=$$"]
+    job = submit([], *flags, command=("--", sys.executable, "train.py"))
+    submitted, facts = time.time(), run_after(job)
+    ended, spent = Path(facts["records"][-1]).stat().st_mtime, facts["time_spent"]
+    print(spent, ended - submitted)
+    assert (facts["state"], len(facts["jobs"])) == ("finished", 2)
+    assert sum(spent.values()) == pytest.approx(ended - submitted, rel=0.02)
+    assert spent["redone_steps"] / spent["training"] == pytest.approx(10 / 60, rel=0.3)
+    assert spent["restarts"] > 5 and spent["queue"] > 0 and spent["stalls"] == 0
 
 
 def test_a_set_up_that_fails_once_costs_one_job():

@@ -186,6 +186,10 @@ class Scheduler(ABC):
         The wall time, a preemption and a lost node do not count. In doubt, return False.
         """
 
+    def argv_to_enter_job(self, job: str, host: str, has_tty: bool) -> list[str]:
+        """Return the words that run a command on a running job's node. With none, ssh does it."""
+        return []
+
     def attach_pid_to_job(self, env: Env, pid: int) -> bool:
         """Make the scheduler count a process on this node as the job's. Return whether it does."""
         return False

@@ -332,6 +332,10 @@ class SlurmScheduler(Scheduler):
             return ["heterogeneous jobs are not supported, so only the first component is used"]
         return []
 
+    def argv_to_enter_job(self, job: str, host: str, has_tty: bool) -> list[str]:
+        step = ["--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={host}", "--mpi=none"]
+        return ["srun", f"--jobid={job}", *step, "--chdir=/", "--quiet", *["--pty"] * has_tty]
+
     def job_end_time(self, env: Env) -> float | None:
         job = self.job_id(env) or ""
         left = (row[1] for row in self._queue(env, "%A %L", f"--jobs={job}") if row[0] == job)

@@ -13,6 +13,8 @@ WORLD_VARIABLE = "EZPZ_NESTED_WORLD"
 """Holds the fields of a `nested.RendezvousSettings`, for an Accelerate that a script calls."""
 GPU_VARIABLE = "EZPZ_GPU_VENDOR"
 """Names the vendor whose GPU a rank must see, or `any`. It turns `gpu_check` on."""
+TASK_VARIABLE = "EZPZ_LOCAL_TASK"
+"""Numbers the launcher's task, on its node, from which a process descends. torchrun leaves it."""
 NO_GPU_STATUS = 69
 """The exit status of a rank that `gpu_check` has ended."""
 
@@ -22,12 +24,15 @@ def py_hook_folder(folder: Path) -> Path:
     return folder / "hook"
 
 
-def install_sitecustomize_hook(folder: Path, wants_stacks: bool) -> str:
+def install_sitecustomize_hook(folder: Path, wants_stacks: bool, observes: bool = False) -> str:
     """Copy ezpz's sitecustomize code for the ranks into `folder`. Return its PYTHONPATH entry."""
     source, target = Path(__file__).parent, py_hook_folder(folder)
     (target / "handlers").mkdir(parents=True)
     if wants_stacks:
         (target / "stacks").mkdir()
+    if observes:
+        (target / "facts").mkdir()
+        (target / "exceptions").mkdir()
     for file in (*source.iterdir(), source.parent / "nested.py"):
         if file.suffix == ".py" and not file.name.startswith(("_", ".")):
             name = file.name if file.stem == "sitecustomize" else f"_ezpz_{file.name}"

@@ -113,7 +113,6 @@ def _exit_with_error(message: str) -> None:
     try:
         sys.stdout.flush()
         print(f"Traceback (most recent call last):\n{text}{line}", file=sys.stderr, flush=True)
-        # The agent does not read the stderr of a lone rank.
-        Path(os.environ["EZPZ_NOTES"], "error").write_text(line)
+        sys.last_value = RuntimeError(message)  # For `exceptions.py`, as if it had been raised.
     finally:
         os._exit(_STATUS)

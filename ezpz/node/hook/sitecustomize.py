@@ -3,31 +3,53 @@
 import os
 import sys
 
+TYPE_CHECKING = False  # `typing` takes longer to import than Python takes to start.
+if TYPE_CHECKING:
+    from typing import Any
+
 _HERE = os.path.dirname(__file__)  # noqa: PTH120
 
 
 def _dump_stack_on_request() -> None:
+    import _signal  # type: ignore[import-not-found]  # `signal` is slow to import.
     import atexit
     import faulthandler
-    import signal
 
     path = f"{_HERE}/stacks/{os.environ.get('RANK', '0')}.{os.getpid()}"
     # faulthandler needs no interpreter lock, so it answers from inside a collective too. SIGURG
     # does nothing to a process that has not asked for it.
-    faulthandler.register(signal.SIGURG, os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    faulthandler.register(_signal.SIGURG, os.open(path, flags, 0o600))
     owner = os.getpid()
-    os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGURG))
+    os.register_at_fork(after_in_child=lambda: faulthandler.unregister(_signal.SIGURG))
     atexit.register(lambda: os.getpid() == owner and os.access(path, os.F_OK) and os.unlink(path))  # type: ignore[func-returns-value]  # noqa: PTH108
 
 
-def _join_accelerate_nodes() -> None:
-    nested = __import__("_ezpz_nested")
+def _with_other_nodes(words: "list[str]") -> "list[str]":
+    """Return Accelerate's arguments, with the options that join this node to the others."""
+    if "EZPZ_NESTED_WORLD" not in os.environ:
+        return words
+    nested = sys.modules["_ezpz_nested"]
     nodes, per_node, node, address, port = os.environ.pop("EZPZ_NESTED_WORLD").split()
     world = nested.RendezvousSettings(int(nodes), int(per_node), int(node), address, port)
-    at = 1 if sys.argv[0] == "-m" else 2
-    variables, words = nested.add_rendezvous_options("accelerate", sys.argv[at:], world, os.environ)
-    sys.argv[at:] = words
+    variables, joined = nested.add_rendezvous_options("accelerate", words, world, os.environ)
     os.environ.update(variables)
+    return list(joined)
+
+
+def _join_nodes_in_parser(launch: "Any") -> None:
+    """Do that for a program, such as trl, that calls Accelerate's launcher as a library."""
+    make_parser = launch.launch_command_parser
+
+    def launch_command_parser(*args: object, **kwargs: object) -> object:
+        parser = make_parser(*args, **kwargs)
+        parse = parser.parse_known_args
+        parser.parse_known_args = lambda args=None, namespace=None: parse(
+            _with_other_nodes(sys.argv[1:] if args is None else list(args)), namespace
+        )
+        return parser
+
+    launch.launch_command_parser = launch_command_parser
 
 
 def _is_accelerate() -> bool:
@@ -52,10 +74,12 @@ def _read_files_as_submitted() -> None:
 
 if "EZPZ_RUN_SNAPSHOT" in os.environ and sys.version_info >= (3, 8):
     _read_files_as_submitted()
-if os.access(f"{_HERE}/stacks", os.W_OK):
+if sys.version_info >= (3, 7) and os.access(f"{_HERE}/stacks", os.W_OK):
     _dump_stack_on_request()
 if "EZPZ_NESTED_WORLD" in os.environ and _is_accelerate():
-    _join_accelerate_nodes()
+    __import__("_ezpz_nested")
+    _options_at = 1 if sys.argv[0] == "-m" else 2
+    sys.argv[_options_at:] = _with_other_nodes(sys.argv[_options_at:])
 if sys.version_info >= (3, 7):  # noqa: UP036 (a system's own Python may be 3.6)
     _after_import = __import__("_ezpz_import_watch").after_import
     if "EZPZ_GPU_VENDOR" in os.environ:
@@ -63,6 +87,15 @@ if sys.version_info >= (3, 7):  # noqa: UP036 (a system's own Python may be 3.6)
         _after_import("torch", __import__("_ezpz_gpu_check").require_gpu)
     __import__("_ezpz_hf_calls").record_hf_downloads(_after_import)
     __import__("_ezpz_signal_calls").watch_signal_handlers()
+    _after_import("pdb", __import__("_ezpz_debugger").connect_to_launch)
+    if "EZPZ_NESTED_WORLD" in os.environ:
+        __import__("_ezpz_nested")
+        _after_import("accelerate.commands.launch", _join_nodes_in_parser)
+if sys.version_info >= (3, 8) and "EZPZ_LOCAL_TASK" in os.environ:
+    if os.access(f"{_HERE}/facts", os.W_OK):
+        __import__("_ezpz_exceptions").install()
+        __import__("_ezpz_torch_state")
+        __import__("_ezpz_observer").install(_after_import)
 
 # The environment's own sitecustomize, which this one hides, still runs.
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]

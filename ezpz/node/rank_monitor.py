@@ -1,0 +1,296 @@
+"""Gathers the facts about a node's ranks, and reports them to the CLI at a steady pace.
+
+A process that has imported torch publishes its own through `hook/observer.py`. While none of them
+takes a step or a collective, `activity.py` adds what the kernel knows. The CLI judges them.
+"""
+
+import collections
+import contextlib
+import functools
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ezpz.common import processes
+from ezpz.control.messages import Message, NodeProgress, PrepareJob, RankGroup, StepFacts
+from ezpz.node import activity, hook
+from ezpz.node.nested import find_nested_launcher
+
+# The kernel is asked only after this many looks with no progress, so a training is not disturbed.
+_QUIET_LOOKS = 2
+_MUTE_SECONDS = 3
+# A program may try an optimizer out, or start a helper, just before it joins the others.
+_ALONE_SECONDS = 2
+
+
+class _Process:
+    """A process that has imported torch, with the facts that its observer published last."""
+
+    def __init__(self, pid: int, now: float) -> None:
+        self.pid, self.facts = pid, dict[str, Any]()
+        self.is_visible = self.has_ended = False
+        """Whether it is in this node's /proc, as opposed to a virtual machine's."""
+        self.sampled_at = now
+        self.alone_since: float | None = None
+
+    @property
+    def progress(self) -> tuple[int, ...]:
+        facts = self.facts
+        entered = sum(facts.get("entered", {}).values())
+        return facts["steps"], entered, facts.get("finished", 0), facts.get("exchanges", 0)
+
+    @property
+    def world_size(self) -> int:
+        """The size of the world that it has joined, which is 1 if it trains with none."""
+        return int(self.facts["world_size"] or bool(self.facts["steps"]))
+
+    @functools.cached_property
+    def is_known_launcher(self) -> bool:
+        return bool(find_nested_launcher(processes.read_procfs_list(self.pid, "cmdline")))
+
+
+class _Rank(NamedTuple):
+    task: int
+    pid: int
+    process: _Process | None = None
+
+
+class TaskView(NamedTuple):
+    """What the agent knows of the tasks that the launcher started on its node."""
+
+    running: Callable[[], Mapping[int, int]]
+    """Returns the first process of each task that still runs."""
+    printed: Sequence[int]
+    """How many bytes each has written to its stdout and stderr."""
+
+
+class RankMonitor:
+    """Watches a node's ranks. A *task* is one that the launcher started, and may hold several."""
+
+    def __init__(
+        self,
+        folder: Path,
+        job: PrepareJob,
+        node: int,
+        tasks: TaskView,
+        send: Callable[[Message], None],
+    ) -> None:
+        self._folder, self._job, self._node = hook.py_hook_folder(folder) / "facts", job, node
+        self._tasks, self._send = tasks, send
+        self._lock = threading.Lock()
+        self._now = self._progressed_at = 0.0
+        """The monitor's clock stands still while the agent is stopped along with its ranks."""
+        self._processes: dict[int, _Process] = {}
+        self._training = StepFacts()
+        self._has_collectives, self._report_at = False, 0.0
+        self._meters: dict[tuple[int, int], activity.ActivityMeter] = {}
+        self._worlds: dict[int, int] = {}
+        """For each task that holds a world's rank 0, the size of that world."""
+
+    def run(self) -> None:
+        """Look at the ranks and report on them, for ever."""
+        while True:
+            began = time.monotonic()
+            time.sleep(self._job.look_seconds)
+            self.look(time.monotonic() - began)
+
+    def look(self, seconds: float) -> None:
+        """Look at the ranks, this long after the last time, and report on them if that is due."""
+        pause = self._job.look_seconds
+        with self._lock:
+            self._now += min(seconds, 2 * pause)
+            has_news = self._read_facts()
+            ranks = self._ranks()
+            self._measure(ranks)
+            if has_news or self._now >= self._report_at:
+                self._report_at = self._now + self._job.report_seconds - pause / 2
+                self._send(self._report(ranks))
+
+    def report_before_exit(self, task: int) -> None:
+        """Send what the CLI must know before it hears that a task has ended."""
+        with self._lock:
+            has_news = self._read_facts(ended_task=task)
+            if has_news or (self._node == 0 and self._training.steps):
+                self._send(self._report(self._ranks()))
+
+    def stacks(self) -> dict[int, str]:
+        """Return each rank's last sampled stack. It is empty if the rank has none that holds."""
+        with self._lock:
+            self._read_facts()
+            stacks = {}
+            for number, (_, pid, process) in self._ranks().items():
+                meter = self._meters.get((number, pid))
+                is_stopped = meter and meter.description == "is stopped"
+                holds = process and (is_stopped or not self._is_mute(process))
+                stacks[number] = process.facts.get("stack", "") if process and holds else ""
+            return stacks
+
+    def _read_facts(self, ended_task: int | None = None) -> bool:
+        """Read what the observers have published. Return whether the tasks' worlds have changed."""
+        for pid, facts in self._published():
+            process = self._processes.get(pid)
+            if not process or (process.facts["started"] != facts["started"]):
+                process = self._processes[pid] = _Process(pid, self._now)
+            before = process.progress if process.facts else (0, 0, 0, 0)
+            if facts["samples"] != process.facts.get("samples"):
+                process.sampled_at = self._now
+            process.facts = facts
+            if process.progress != before:
+                self._progressed_at = self._now
+                self._has_collectives |= any(process.progress[1:])
+            self._training = self._training.merged(
+                StepFacts._make(map(facts.get, StepFacts._fields))
+            )
+        for process in self._processes.values():
+            self._check_alive(process, ended_task)
+        worlds, self._worlds = self._worlds, self._worlds_by_task()
+        for process in [one for one in self._processes.values() if one.has_ended]:
+            del self._processes[process.pid]
+            (self._folder / str(process.pid)).unlink(missing_ok=True)
+        return worlds != self._worlds
+
+    def _published(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        for file in self._folder.glob("[0-9]*"):
+            import json  # A job with no torch starts sooner without it.
+
+            with contextlib.suppress(OSError, ValueError):
+                data = file.read_bytes()
+                text = data[8 : 8 + int.from_bytes(data[4:8])]
+                if zlib.crc32(text) == int.from_bytes(data[:4]):  # Or it is being written.
+                    yield int(file.name), json.loads(text)
+
+    def _check_alive(self, process: _Process, ended_task: int | None) -> None:
+        started = process.facts["started"]
+        is_here = bool(started) and processes.process_start_time(process.pid) == started
+        process.is_visible |= is_here
+        if process.is_visible:
+            process.has_ended = not is_here
+        else:
+            is_silent = self._now - process.sampled_at > _MUTE_SECONDS
+            process.has_ended = process.facts["is_stopped"] or is_silent
+        process.has_ended |= process.facts["task"] == ended_task
+
+    def _worlds_by_task(self) -> dict[int, int]:
+        by_task, worlds = collections.defaultdict(list), dict(self._worlds)
+        for process in self._processes.values():
+            if process.world_size:
+                by_task[process.facts["task"]].append(process)
+        for task, own in by_task.items():
+            # A rank's helper, such as an inference engine, may have a smaller world of its own.
+            size = max(process.world_size for process in own)
+            largest = [process for process in own if process.world_size == size]
+            first = next((one for one in largest if size == 1 or one.facts["rank"] == 0), None)
+            if not first or size >= self._job.nodes * self._job.per_node > 1:
+                worlds.pop(task, None)
+                continue
+            if first.alone_since is None:
+                first.alone_since = self._now
+            if first.has_ended or self._now - first.alone_since >= _ALONE_SECONDS:
+                worlds[task] = size
+        return worlds
+
+    def _ranks(self) -> dict[int, _Rank]:
+        """Return the process that stands for each rank, by the rank's number in the job."""
+        job, ranks = self._job, dict[int, _Rank]()
+        for task, pid in self._tasks.running().items():
+            own = [one for one in self._processes.values() if one.facts["task"] == task]
+            number = self._node * job.per_node + task
+            for process in sorted(own, key=_likeness_to_a_rank):
+                if not _starts_ranks(process, own):
+                    # In a world that is smaller than the job, its own number would be ambiguous.
+                    is_own = not 0 < process.facts["world_size"] < job.nodes * job.tasks
+                    ranks[process.facts["rank"] if is_own else number] = _Rank(
+                        task, process.pid, process
+                    )
+            if not any(rank.task == task for rank in ranks.values()):
+                ranks[number] = _Rank(task, pid)
+        return ranks
+
+    def _is_mute(self, process: _Process) -> bool:
+        return self._now - process.sampled_at > _MUTE_SECONDS and not process.facts["is_stopped"]
+
+    def _measure(self, ranks: Mapping[int, _Rank]) -> None:
+        quiet = self._now - self._progressed_at
+        if quiet < (_QUIET_LOOKS - 0.5) * self._job.look_seconds:
+            self._meters = {}
+            return
+        children, pids = collections.defaultdict(list), {rank.pid for rank in ranks.values()}
+        for pid, parent, _ in processes.process_table().values():
+            if pid not in pids:  # Lightning's first rank starts the others.
+                children[parent].append(pid)
+        earlier, self._meters = self._meters, {}
+        for number, (task, pid, process) in ranks.items():
+            below = list(children[pid])
+            for child in below:
+                below += children[child]
+            facts, usage = process.facts if process else {}, None
+            if not process or process.is_visible:
+                usage = activity.read_usage(pid, facts.get("thread", pid), below, quiet)
+            # A rank that goes on in a new process has just done something.
+            meter = earlier.get((number, pid))
+            meter = meter or activity.ActivityMeter(self._now if earlier else self._progressed_at)
+            is_mute = bool(process and self._is_mute(process))
+            meter.look(self._now, usage, self._tasks.printed[task], facts, is_mute)
+            self._meters[number, pid] = meter
+
+    def _report(self, ranks: Mapping[int, _Rank]) -> NodeProgress:
+        observed = {number: rank.process.facts for number, rank in ranks.items() if rank.process}
+        entered: dict[str, dict[int, list[int]]] = {}
+        for number, facts in observed.items() if self._meters else ():
+            for group, count in facts.get("entered", {}).items():
+                entered.setdefault(group, {}).setdefault(count, []).append(number)
+        return NodeProgress(
+            quiet_seconds=self._now - self._progressed_at,
+            is_observed=bool(observed),
+            has_collectives=self._has_collectives,
+            steps=tuple(self._training),
+            groups=[tuple(group) for group in self._group(ranks)],
+            entered=entered,
+            worlds=list(self._worlds.values()),
+            memory=max((activity.resident_bytes(rank.pid) for rank in ranks.values()), default=0),
+            gpu_memory=max((facts["gpu_bytes"] for facts in observed.values()), default=0),
+            waiting=_summarize_waiting(observed),
+        )
+
+    def _group(self, ranks: Mapping[int, _Rank]) -> list[RankGroup]:
+        groups: dict[tuple[str, str | None], RankGroup] = {}
+        for number, (_, pid, process) in sorted(ranks.items()):
+            meter = self._meters.get((number, pid))
+            doing = meter.description if meter else "is running"
+            seconds = meter.seconds_since(self._now) if meter else (0.0, 0.0, 0.0)
+            facts = process.facts if process and doing != "is stopped" else {"is_pending": False}
+            waits_in = {True: "a collective", False: "", None: None}[facts.get("is_pending")]
+            waits_in = facts.get("waits_in") or waits_in
+            group = groups.get((doing, waits_in), RankGroup([], doing, waits_in, *seconds))
+            latest = map(min, group[3:], seconds)
+            groups[doing, waits_in] = RankGroup([*group.ranks, number], doing, waits_in, *latest)
+        return list(groups.values())
+
+
+def _summarize_waiting(observed: Mapping[int, Mapping[str, Any]]) -> tuple[float, ...]:
+    shares = [(facts["waiting_share"], rank) for rank, facts in observed.items() if facts["steps"]]
+    samples = min((observed[rank]["share_samples"] for _, rank in shares), default=0)
+    return (
+        (*min(shares), sum(share for share, _ in shares), len(shares), samples) if samples else ()
+    )
+
+
+def _likeness_to_a_rank(process: _Process) -> tuple[int, bool, bool, int]:
+    """Of the processes with one RANK, such as a loader's workers, the highest is the rank."""
+    facts = process.facts
+    age = -int(facts["started"] or process.pid)
+    return facts["world_size"], bool(facts["steps"]), bool(facts["waits_in"]), age
+
+
+def _starts_ranks(process: _Process, others: list[_Process]) -> bool:
+    """Whether a process is a launcher, such as torchrun, and no rank itself."""
+    if process.world_size or process.facts["waits_in"]:
+        return False
+    children = [one for one in others if one.facts["parent"] == process.pid]
+    has_ranks = any(
+        one.world_size or one.facts["rank"] != process.facts["rank"] for one in children
+    )
+    return has_ranks or process.is_known_launcher
