@@ -12,7 +12,7 @@ from ezpz.engines.apptainer import Apptainer
 from ezpz.fabric.candidates import why_recipe_cannot_work
 from ezpz.fabric.choice import FabricCandidate, FabricCandidateList
 from ezpz.fabric.default_recipes import default_fabric_recipes
-from ezpz.launch.plan import fabric_context, make_plan
+from ezpz.launch.plan import fabric_inputs, make_plan
 from ezpz.launch.prepare import PreparedLaunch
 from ezpz.launch.request import LaunchContext, LaunchRequest, RankCounts
 from ezpz.launch.resources import choose_layout
@@ -73,7 +73,7 @@ def prepared(job, request=TRAIN, *, launcher=None, engine=None, libraries=None, 
         fabric = site and site.fabric
         if not (fabric and (fabric.name or fabric.recipes)):
             fabric = default_fabric_recipes(vendor, *detect_fast_network(Path.cwd()))
-        candidates, context = [], fabric_context(request, layout, image, here)
+        candidates, context = [], fabric_inputs(request, layout, image, here)
         for recipe in fabric.recipes:
             has = {k: v for k, v in (libraries or {}).items() if k in recipe.needed_libs}
             found = FabricCandidate(recipe, has)

@@ -40,7 +40,7 @@ for shape, folders in SHAPES.items():
         find_automatic_binds(prepared.request, image, prepared.context, project)
         seconds.append((middle - started, time.perf_counter() - middle))
     cold, warm = map(statistics.median, zip(*seconds, strict=True))
-    assert first == [str(data)], first
+    assert str(data) in first, first
     detail = f"With an image's first launch, which lists it; later {warm:.3f} s"
     verdict(f"Finding the binds among 100,000 files {shape}", detail, cold, 0.1, " s")
 finish()

@@ -184,7 +184,7 @@ class CollectiveIssuer:
         """Take part in a collective that other ranks need. Return False if lacking valid data."""
         raise NotImplementedError
 
-    def explain_rank_mismatch(self, collective: ScheduledCollective) -> str:
+    def explain_skipped_call(self, collective: ScheduledCollective) -> str:
         """Return the error message for a collective that some rank joined without valid data."""
         raise NotImplementedError
 
@@ -504,7 +504,7 @@ class CollectiveSchedule:
         if invalid := summary.needed & summary.invalid:
             collective = current.done[invalid.bit_length() - 1]
             participant = self._participants[collective.participant]
-            raise EzpzError(participant.explain_rank_mismatch(collective))
+            raise EzpzError(participant.explain_skipped_call(collective))
         if _is_evaluation_backward_of_some(current) and any(summary.gradients.values()):
             self.training_forwards = self.zero_grads = 0
             self._modes_with_grad.clear()

@@ -23,7 +23,7 @@ from ezpz.launch.attempt import LaunchAttempt
 from ezpz.launch.console import LaunchLog
 from ezpz.launch.diagnosis import FabricLibrariesMissing
 from ezpz.launch.fabric_trial import FabricTestNodes
-from ezpz.launch.plan import DROPPED_VARIABLES_PREFIX, LaunchPlan, fabric_context
+from ezpz.launch.plan import DROPPED_VARIABLES_PREFIX, LaunchPlan, fabric_inputs
 from ezpz.launch.prepare import PreparedLaunch, prepare_launch
 from ezpz.launch.request import LaunchRequest, RankCounts, RunOptions
 
@@ -100,7 +100,7 @@ def check_with_test_launch(
 
 def _try_recipes(prepared: PreparedLaunch) -> Generator[Check, None, PreparedLaunch]:
     """Run the fabric's trial afresh, and return `prepared` with the winner chosen."""
-    selector = FabricRecipeSelector(fabric_context(*prepared), print_log_line)
+    selector = FabricRecipeSelector(fabric_inputs(*prepared), print_log_line)
     nodes = FabricTestNodes(prepared, prepared.plan(), print_log_line)
     result = selector.run_trial(nodes, afresh=True)
     choice, offer = selector.choice_from_trial(result), prepared.context.fabric

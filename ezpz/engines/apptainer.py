@@ -15,7 +15,7 @@ from ezpz.common import processes
 from ezpz.common.commands import run_command
 from ezpz.common.errors import EzpzError
 from ezpz.engines import base
-from ezpz.engines.base import Bind, ContainerExec, ContainerSpec, Engine, PushPullSettings
+from ezpz.engines.base import Bind, ContainerEntry, ContainerSpec, Engine, PushPullSettings
 
 if TYPE_CHECKING:
     from ezpz.images.builder import ImageBuilder
@@ -88,7 +88,7 @@ class Apptainer(Engine):
     @contextlib.contextmanager
     def open_container(
         self, argv: Sequence[str], image: str, folder: Path, ranks: int
-    ) -> Iterator[ContainerExec]:
+    ) -> Iterator[ContainerEntry]:
         argv = [*argv, image]
         settings = _shield_file_servers(self, folder) | _keep_time_zones(self.env)
         # Apptainer leaves out the libraries' path by itself, and may need it.
@@ -101,14 +101,14 @@ class Apptainer(Engine):
                 notes.append(_UNPACKED)
             if join := base.nsenter_argv(pid):
                 changes = base.env_set_by_image(Path(f"/proc/{pid}/environ"), self.env)
-                yield ContainerExec(join, changes, notes=notes)
+                yield ContainerEntry(join, changes, notes=notes)
             else:
                 # A setuid Apptainer makes no user namespace, and only root may enter its mounts.
                 unset = [word for name in dropped for word in ("-u", name)]
                 own = ["env", *unset, *(f"{k}={v}" for k, v in settings.items()), *argv]
                 if ranks > 1:
                     notes.append(_UNSHARED)
-                yield ContainerExec(own, {"PYTHONNOUSERSITE": "1"}, notes=notes)
+                yield ContainerEntry(own, {"PYTHONNOUSERSITE": "1"}, notes=notes)
 
     def open_builder(
         self, folder: Path, progress: "BuildProgress", site_flags: Sequence[str] = ()

@@ -88,7 +88,7 @@ _SHELLS_OWN = frozenset({"PWD", "OLDPWD", "SHLVL", "_", "HOSTNAME"})
 _UNMOUNT_SECONDS = 10
 
 
-class ContainerExec(NamedTuple):
+class ContainerEntry(NamedTuple):
     """The command prefix, such as nsenter, and variables that run a rank in a live container."""
 
     argv: Sequence[str] = ()
@@ -247,7 +247,7 @@ class Engine(ABC):
     @abstractmethod
     def open_container(
         self, argv: Sequence[str], image: str, folder: Path, ranks: int
-    ) -> AbstractContextManager[ContainerExec]:
+    ) -> AbstractContextManager[ContainerEntry]:
         """Keep a node's container open for the length of a block, and yield how ranks enter it.
 
         It must run `keep_alive_script`. A node's engine is made without `for_this_machine`.

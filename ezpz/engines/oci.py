@@ -20,7 +20,7 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.files import file_lock, make_private_folder, work_folder
 from ezpz.common.processes import read_procfs_list
 from ezpz.engines import base
-from ezpz.engines.base import Bind, ContainerExec, ContainerSpec, Engine, PushPullSettings
+from ezpz.engines.base import Bind, ContainerEntry, ContainerSpec, Engine, PushPullSettings
 
 if TYPE_CHECKING:
     from ezpz.images.builder import ImageBuilder
@@ -99,7 +99,7 @@ class OciEngine(Engine):
     @contextlib.contextmanager
     def open_container(
         self, argv: Sequence[str], image: str, folder: Path, ranks: int
-    ) -> Iterator[ContainerExec]:
+    ) -> Iterator[ContainerEntry]:
         program, name, environ = argv[0], f"ezpz-{folder.name}", folder / "environ"
         idle = f'cat /proc/$$/environ >"$0" && {{ {base.keep_alive_script(folder)}; }}'
         flags = add_user_to_passwd_binds(expand_device_globs(argv[2:]), folder)
@@ -114,11 +114,11 @@ class OciEngine(Engine):
                 is_here = str(environ) in read_procfs_list(pid, "cmdline")
                 join = base.nsenter_argv(pid) if self.can_be_joined and is_here else None
                 if join:
-                    yield ContainerExec(join, env, notes=_make_read_only(pid, join))
+                    yield ContainerEntry(join, env, notes=_make_read_only(pid, join))
                 else:
                     enter = ["env", "-u", "PMI_FD", program, "exec", "--interactive", name]
                     notes = [] if "--read-only" in argv else [_WRITABLE.format("nsenter failed")]
-                    yield ContainerExec(enter, env, is_remote=True, notes=notes)
+                    yield ContainerEntry(enter, env, is_remote=True, notes=notes)
         finally:
             # The engine's client removes the container too, unless it was killed.
             with contextlib.suppress(OSError, subprocess.TimeoutExpired):

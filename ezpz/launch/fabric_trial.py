@@ -12,7 +12,7 @@ from ezpz.fabric.trial import MAX_TRIAL_NODES, FabricRecipeSelector, TrialNodes
 from ezpz.launch.attempt import LaunchAttempt
 from ezpz.launch.console import LaunchLog
 from ezpz.launch.diagnosis import FabricLibrariesMissing, LaunchOutcome, NodesFailed
-from ezpz.launch.plan import LaunchPlan, fabric_context
+from ezpz.launch.plan import LaunchPlan, fabric_inputs
 from ezpz.launch.prepare import PreparedLaunch
 from ezpz.launch.request import RunOptions
 from ezpz.launch.resources import RankLayout
@@ -24,7 +24,7 @@ class FabricChooser:
 
     def __init__(self, prepared: PreparedLaunch, say: Callable[[str, str], None]) -> None:
         self._prepared, self._say = prepared, say
-        self._selector = FabricRecipeSelector(fabric_context(*prepared), say)
+        self._selector = FabricRecipeSelector(fabric_inputs(*prepared), say)
 
     def choose(self, plan: LaunchPlan) -> FabricChoice:
         """Return the fast-network setup for a launch's hosts, from the cache or by testing them."""
@@ -33,7 +33,7 @@ class FabricChooser:
     def rule_out_recipe(self, name: str, cause: str) -> None:
         """Stop considering a fast-network setup, because the job's nodes lack its libraries."""
         self._prepared = self._prepared.without_fabric_recipe(name, cause)
-        context = self._selector.context = fabric_context(*self._prepared)
+        context = self._selector.context = fabric_inputs(*self._prepared)
         if context.mode == name:
             context.tcp_fallback_warning(cause)  # This raises.
         if context.offer.viable:
@@ -44,7 +44,7 @@ def plan_with_cached_fabric(prepared: PreparedLaunch) -> LaunchPlan:
     """Return a launch's plan with the network setup that an earlier test chose. Run no new test."""
     plan = prepared.plan()
     if prepared.has_fabric_to_choose:
-        selector = FabricRecipeSelector(fabric_context(*prepared), print_log_line)
+        selector = FabricRecipeSelector(fabric_inputs(*prepared), print_log_line)
         if choice := selector.cached_choice(plan.layout.hosts):
             settled = prepared.with_fabric_choice(choice).plan(run_id=plan.run_id)
             return settled._replace(notes=plan.notes)

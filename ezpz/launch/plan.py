@@ -184,7 +184,7 @@ def make_plan(
     return _Planner(request, layout, image, context).plan()
 
 
-def fabric_context(
+def fabric_inputs(
     request: LaunchRequest, layout: RankLayout, image: AnyImage | None, context: LaunchContext
 ) -> FabricContext:
     """Return the facts about a launch that decide its fast-network setup, as plain data."""
@@ -255,7 +255,7 @@ class _Planner:
         argv = self._launcher_argv(step, tasks, masks)
         fabric = FabricPlan()
         if context.fabric.name or context.fabric.candidates or request.fabric == TCP:
-            facts = fabric_context(request, layout, image, context)
+            facts = fabric_inputs(request, layout, image, context)
             fabric = plan_fabric(facts, context.choice, context.is_trial, self.notes)
         host_only = self._host_only_variables()
         unset = [*host_only, *self._other_unset_variables()]

@@ -31,7 +31,7 @@ from ezpz.engines import find_site_engine
 from ezpz.engines.base import Bind, PushPullSettings
 from ezpz.fabric.choice import FabricChoice
 from ezpz.images.steps import hide_build_progress
-from ezpz.launch.plan import LaunchPlan, fabric_context, make_plan
+from ezpz.launch.plan import LaunchPlan, fabric_inputs, make_plan
 from ezpz.launch.request import AnyImage, EngineImage, LaunchContext, LaunchRequest
 from ezpz.launch.resources import RankLayout, choose_layout, find_gpus, wants_gpus
 from ezpz.node.nested import NestedLauncher, find_nested_launcher
@@ -156,7 +156,7 @@ def prepare_launch(request: LaunchRequest, env: Mapping[str, str]) -> PreparedLa
 
         hosts = request.claimed_hosts or allocation.hosts
         ask = functools.partial(run_on_sample_nodes, allocation, hosts, request.launcher)
-        facts = fabric_context(request, layout, image, context)
+        facts = fabric_inputs(request, layout, image, context)
         offer = find_fabric_recipes(facts, ask if request.may_query_nodes else None)
         context = context._replace(fabric=offer)
     if root and image:

@@ -20,7 +20,7 @@ from ezpz.common.errors import EzpzError
 from ezpz.common.processes import without_cpu_binding
 from ezpz.control.messages import OpenContainer
 from ezpz.engines import engine_class
-from ezpz.engines.base import ContainerExec, has_apptainer_override
+from ezpz.engines.base import ContainerEntry, has_apptainer_override
 from ezpz.node import container_env
 from ezpz.node.container_env import Changes, Env, write_shell_script
 
@@ -70,7 +70,7 @@ class CommandNotFound(EzpzError):
 @contextlib.contextmanager
 def open_container(
     request: OpenContainer, folder: Path, ranks: int, given: Env, host_env: Env = os.environ
-) -> Iterator[ContainerExec]:
+) -> Iterator[ContainerEntry]:
     """Keep this node's container open for a block, and yield how ranks enter it.
 
     `given` are the plan's variables, with those of `-x`. The entry's variables include them.
@@ -171,7 +171,7 @@ def write_command_script(
 
 def write_rank_script(
     folder: Path,
-    entry: ContainerExec,
+    entry: ContainerEntry,
     relay_output: bool,
     cpus: Sequence[Sequence[int]],
     threads: Sequence[int],
@@ -199,7 +199,7 @@ def write_rank_script(
     write_shell_script(folder / "rank", [*lines, *enter_container_lines(folder, entry)])
 
 
-def enter_container_lines(folder: Path, entry: ContainerExec) -> list[str]:
+def enter_container_lines(folder: Path, entry: ContainerEntry) -> list[str]:
     """Return the shell lines that enter the container and run the command script there."""
     here = quote(str(folder))
     if not entry.is_remote:
@@ -234,7 +234,7 @@ def _case_by_rank(commands: Sequence[str]) -> list[str]:
 
 
 def run_sh_in_container(
-    folder: Path, entry: ContainerExec, script: str, *words: str
+    folder: Path, entry: ContainerEntry, script: str, *words: str
 ) -> CommandResult:
     """Run a shell script with arguments in the open container, with the ranks' variables."""
     inner = ["/bin/sh", str(folder / "inner")]
@@ -242,7 +242,7 @@ def run_sh_in_container(
 
 
 def check_rank_command(
-    folder: Path, entry: ContainerExec, cwd: str, command: Sequence[str], check_paths: bool = True
+    folder: Path, entry: ContainerEntry, cwd: str, command: Sequence[str], check_paths: bool = True
 ) -> list[str]:
     """Raise if the ranks' program cannot start, and complain of paths that the container lacks."""
     inode, program = str(Path(cwd).stat().st_ino if Path(cwd).is_dir() else 0), command[0]
@@ -293,7 +293,7 @@ def _bind_flag(path: str) -> str:
 
 
 def find_dangling_path_vars(
-    folder: Path, entry: ContainerExec, env: Env, settled: Collection[str]
+    folder: Path, entry: ContainerEntry, env: Env, settled: Collection[str]
 ) -> Changes:
     """Find the variables that name a path or program which the container lacks.
 
@@ -315,7 +315,7 @@ def find_dangling_path_vars(
     return changes
 
 
-def check_torch_supports_gpus(folder: Path, entry: ContainerExec, env: Env) -> list[str]:
+def check_torch_supports_gpus(folder: Path, entry: ContainerEntry, env: Env) -> list[str]:
     """Return a warning if the torch in an image that ezpz did not build cannot use these GPUs."""
     from ezpz.cluster.gpus import detect_gpus, explain_gpu_mismatch  # Slow, and seldom needed.
 
@@ -335,7 +335,7 @@ def parse_torch_version_file(text: str) -> tuple[str | None, str | None]:
 
 
 def query_torch_architectures(
-    folder: Path, entry: ContainerExec, command: Sequence[str], gpu_report: Sequence[Any]
+    folder: Path, entry: ContainerEntry, command: Sequence[str], gpu_report: Sequence[Any]
 ) -> list[str]:
     """Return the GPU architectures that torch is built for, or none if the GPUs' is unknown."""
     from ezpz.cluster.gpus import PRINT_TORCH_ARCHITECTURES, NodeGpus, parse_torch_architectures

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ezpz.engines.base import ContainerExec
+from ezpz.engines.base import ContainerEntry
 from ezpz.node import FABRIC_FOLDER, GPU_RUNTIME_LIBRARIES
 from ezpz.node.container import run_sh_in_container
 
@@ -33,7 +33,7 @@ _ANY_CUDA_RUNTIME = "libcudart.so.[0-9][0-9]"
 
 
 def link_fabric_libraries(
-    folder: Path, entry: ContainerExec, needed: Sequence[str], bound: Sequence[str]
+    folder: Path, entry: ContainerEntry, needed: Sequence[str], bound: Sequence[str]
 ) -> list[str]:
     """Link the host's network libraries into `folder/lib`. Return what the container still lacks.
 

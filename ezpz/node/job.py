@@ -20,7 +20,7 @@ from ezpz.common.files import atomic_write_private, file_lock, make_private_fold
 from ezpz.common.processes import start_daemon_thread
 from ezpz.control import messages
 from ezpz.control.channel import AgentInbox
-from ezpz.engines.base import ContainerExec
+from ezpz.engines.base import ContainerEntry
 from ezpz.node import FABRIC_FOLDER, HF_REVISIONS_SUFFIX, container, hook, nested_launch
 from ezpz.node.hf_cache import HfCacheWatcher
 from ezpz.node.ranks import RankRunner, RankStartBarrier
@@ -55,7 +55,7 @@ class NodeJob:
         self._kernels: messages.SaveKernelCache | None = None
         self._gpus: messages.UseGpus | None = None
         self._output: messages.RelayOutput | None = None
-        self._entry = ContainerExec()
+        self._entry = ContainerEntry()
         self._env: dict[str, str | None] = {}
         """What the ranks' environment changes in the host's. None unsets a variable."""
         self._warnings: list[str] = []

@@ -19,7 +19,7 @@ from ezpz.common.files import atomic_write_private
 from ezpz.common.processes import ECHO_WAIT_SECONDS, ENDING_SIGNALS, start_daemon_thread
 from ezpz.control import messages
 from ezpz.control.channel import AgentInbox, ControlClient
-from ezpz.engines.base import ContainerExec
+from ezpz.engines.base import ContainerEntry
 from ezpz.node import SIGNAL_SUFFIX, signals, stacks
 from ezpz.node.stdio import InputRelay, OutputRelay
 
@@ -138,7 +138,7 @@ class RankRunner:
         self,
         job: messages.PrepareJob,
         gate: RankStartBarrier,
-        entry: ContainerExec,
+        entry: ContainerEntry,
         inbox: AgentInbox,
         relay: OutputRelay | None,
         stdin: InputRelay | None,

@@ -206,7 +206,7 @@ class JobSnapshot:
                     stream.write(written[len(before) :])
                 continue
             if live:
-                self._snapshot.back_up_edited_content(path, live)
+                self._snapshot.back_up_before_overwrite(path, live)
             with atomic_write(Path(path), is_durable=False) as partial:
                 shutil.copy2(copy, partial)
         shutil.rmtree(mounted, ignore_errors=True)

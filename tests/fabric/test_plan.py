@@ -17,7 +17,7 @@ from ezpz.engines.oci import expand_device_globs
 from ezpz.fabric.candidates import find_fabric_recipes
 from ezpz.fabric.choice import FabricChoice, FabricReport
 from ezpz.fabric.default_recipes import DEFAULT_RECIPE_NAMES, default_fabric_recipes
-from ezpz.launch.plan import fabric_context, make_plan
+from ezpz.launch.plan import fabric_inputs, make_plan
 from ezpz.launch.request import LaunchRequest, RankCounts
 
 FRAMEWORKS = {
@@ -241,7 +241,7 @@ def test_the_users_own_plugin_is_tried_first(variable, tmp_path):
     request, layout, image, here = at_site(
         "polaris", variables={variable: value, "PATH": os.defpath}
     )
-    own, *sites = find_fabric_recipes(fabric_context(request, layout, image, here)).candidates
+    own, *sites = find_fabric_recipes(fabric_inputs(request, layout, image, here)).candidates
     assert (own.recipe.name, own.libraries["libnccl-net.so"]) == ("own", str(plugin))
     assert own.recipe.provider == "cxi" and "libibverbs.so.1" in own.libraries and len(sites) == 3
     assert own.recipe.variables["OFI_NCCL_PROGRESS_MODEL"] == "AUTO"
@@ -261,6 +261,6 @@ def test_polaris_tries_the_plugin_that_crashes_last_and_asks_only_new_ones_for_p
             Path(one.libraries["libnccl-net.so"]).parts[-3],
             one.recipe.variables.get("OFI_NCCL_PROGRESS_MODEL"),
         )
-        for one in find_fabric_recipes(fabric_context(request, layout, image, here)).candidates
+        for one in find_fabric_recipes(fabric_inputs(request, layout, image, here)).candidates
     ]
     assert tried == [("v1.21.1", "AUTO"), ("v1.6.0-libfabric-1.22.0", None), ("v1.9.1-aws", None)]

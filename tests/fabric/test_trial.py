@@ -15,7 +15,7 @@ from ezpz.fabric import trial
 from ezpz.fabric.choice import FabricReport
 from ezpz.fabric.logs import FabricProbeRun, ProbeVerdict, judge_probe_run
 from ezpz.launch.fabric_trial import FabricChooser, FabricTestNodes
-from ezpz.launch.plan import fabric_context
+from ezpz.launch.plan import fabric_inputs
 from ezpz.launch.request import LaunchRequest
 
 NCCL = "n1:7:9 [0] NCCL INFO "
@@ -259,7 +259,7 @@ def test_however_many_recipes_hang_the_trial_ends_in_its_time(recipes, monkeypat
             return ProbeVerdict(reason="it hung")
 
     monkeypatch.setattr(trial.time, "monotonic", lambda: clock[0])
-    context = fabric_context(*at_site("aurora"))
+    context = fabric_inputs(*at_site("aurora"))
     offer = context.offer._replace(candidates=context.offer.viable[:1] * recipes)
     result = trial.FabricRecipeSelector(context._replace(offer=offer), print).run_trial(
         HangingNodes()

@@ -4,7 +4,7 @@ import os
 
 from support import need
 
-from ezpz.engines.base import ContainerExec
+from ezpz.engines.base import ContainerEntry
 from ezpz.launch.plan import dropped_variables_message
 from ezpz.node import container
 from ezpz.node.container import find_dangling_path_vars
@@ -37,7 +37,7 @@ def test_what_names_a_path_or_program_that_only_the_host_has_is_hidden(tmp_path)
     }
     env = {**dropped, **kept, "CPATH": f"{host}/cc:include:/usr", "MANPATH": f":{host}/cc"}
     assert find_dangling_path_vars(
-        tmp_path, ContainerExec(cover), env, settled=["GIVEN_WITH_X"]
+        tmp_path, ContainerEntry(cover), env, settled=["GIVEN_WITH_X"]
     ) == {
         **dict.fromkeys([*dropped, "MANPATH"]),
         "CPATH": "include:/usr",

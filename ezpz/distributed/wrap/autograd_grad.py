@@ -70,7 +70,7 @@ class AutogradGradAverager(CollectiveIssuer):
         all_reduce_over_groups(zeros, self._groups)
         return False
 
-    def explain_rank_mismatch(self, collective: ScheduledCollective) -> str:
+    def explain_skipped_call(self, collective: ScheduledCollective) -> str:
         if collective.detail[0] == _NEW_TENSOR:
             return "only some ranks train a copy of a sharded weight; make it before wrap_model"
         return (

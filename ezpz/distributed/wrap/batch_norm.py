@@ -103,7 +103,7 @@ class CrossRankBatchNorm(CollectiveIssuer):
             _update(layer.running_mean, layer.running_var, count, mean, variance, momentum)
         return True
 
-    def explain_rank_mismatch(self, collective: ScheduledCollective) -> str:
+    def explain_skipped_call(self, collective: ScheduledCollective) -> str:
         return (
             f"the ranks use the batch norm {self._name} in different orders, or only some train "
             "through it; use it alike on all ranks, or give wrap_model buffers='first' to "

@@ -118,7 +118,7 @@ class BufferSynchronizer(CollectiveIssuer):
         total, ranks = all_reduce_over_groups(flat, self._groups), count_ranks(self._groups)
         return total / ranks if total.is_floating_point() else total // ranks
 
-    def explain_rank_mismatch(self, collective: ScheduledCollective) -> str:
+    def explain_skipped_call(self, collective: ScheduledCollective) -> str:
         return "the ranks call a model with rules for its buffers unequally often; call it alike"
 
 

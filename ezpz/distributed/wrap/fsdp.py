@@ -99,7 +99,7 @@ class FsdpModelManager(DataParallelManager):
     def join_collective(self, collective: ScheduledCollective) -> bool:
         return self.registry.join_all_gather(collective)
 
-    def explain_rank_mismatch(self, collective: ScheduledCollective) -> str:
+    def explain_skipped_call(self, collective: ScheduledCollective) -> str:
         return f"only some ranks have the {collective.kind} that one of them reads; keep it on all"
 
     def use_sharded_params(self) -> None:

@@ -449,7 +449,7 @@ class FsdpUnit(CollectiveIssuer):
         group.gather_function(whole, flat, info.shard_process_group)
         return has_part
 
-    def explain_rank_mismatch(self, collective: ScheduledCollective) -> str:
+    def explain_skipped_call(self, collective: ScheduledCollective) -> str:
         return (
             f"only some ranks called {self.name or 'the model'}, which a number for "
             "reshard_after_forward does not allow; give True or False"

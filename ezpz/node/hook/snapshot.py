@@ -105,7 +105,7 @@ class Snapshot:
         """Back up a file that the user edited after `ezpz submit`, before the run overwrites it."""
         if is_regular_file(path) and self.differs_from_copy(path):
             self.mark_user_edited(path)
-            self.back_up_edited_content(path, _read(path))
+            self.back_up_before_overwrite(path, _read(path))
 
     def mark_user_edited(self, path: str) -> None:
         """Remember that the user, and not the run, has changed or removed a file."""
@@ -127,7 +127,7 @@ class Snapshot:
             return not is_as_long or _read(path) != _read(self.copy_path(path))
         return True
 
-    def back_up_edited_content(self, path: str, content: bytes) -> None:
+    def back_up_before_overwrite(self, path: str, content: bytes) -> None:
         """Save the user's edit of a file that the run overwrites, and print where it is kept."""
         kept = f"{self.folder}/replaced{path}"
         os.makedirs(os.path.dirname(kept), exist_ok=True)
