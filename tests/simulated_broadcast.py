@@ -11,7 +11,7 @@ import numpy as np
 
 from ezpz.control.events import ClockTick, NodeConnected, NodeDisconnected, NodeMessage
 from ezpz.control.gathering import AgentRequest, ReplyGatherer
-from ezpz.control.messages import BROADCAST_SOURCE, BroadcastListening, BroadcastReceived, Heartbeat
+from ezpz.control.messages import BROADCAST_SOURCE, BroadcastReceived, BroadcastServing, Heartbeat
 from ezpz.yeet import chunks
 from ezpz.yeet.meter import SAMPLE_SECONDS, TransferCounters, TransferRateMeter
 from ezpz.yeet.routing import BroadcastRouter, BroadcastStatus
@@ -126,7 +126,7 @@ class Broadcast:
                 self.tell(NodeMessage(node, BroadcastReceived(0, True, ("node", node))))
             else:
                 self.meters[node] = TransferRateMeter(chunks.io_block_size(self.scenario.size))
-                self.tell(NodeMessage(node, BroadcastListening(("node", node))))
+                self.tell(NodeMessage(node, BroadcastServing(("node", node))))
 
     def flow(self):
         lacks = (self.held[:-1] < self.half) & ~self.is_gone[:-1, None]

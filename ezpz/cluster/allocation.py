@@ -19,7 +19,7 @@ from ezpz.cluster.hosts import (
 )
 from ezpz.cluster.launchers import MPI_LAUNCHERS, Launcher, LocalLauncher, find_mpi_launchers
 from ezpz.cluster.schedulers import SCHEDULERS, active_scheduler, scheduler_named
-from ezpz.cluster.schedulers.base import Env, JobResources
+from ezpz.cluster.schedulers.base import Env, GrantedResources
 from ezpz.cluster.sites import choose_site, detect_built_in_site, expand_env_vars
 from ezpz.cluster.sites.schema import Site
 from ezpz.common.errors import EzpzError
@@ -42,7 +42,7 @@ class Allocation(NamedTuple):
     site: Site | None = None
     local_host: str | None = None
     """This machine, as it is spelt among the hosts. None if it is not one of them."""
-    resources: JobResources = JobResources()
+    resources: GrantedResources = GrantedResources()
     env: Mapping[str, str] = {}
     """The variables from which all this was found."""
 

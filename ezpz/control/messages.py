@@ -50,7 +50,7 @@ class CallResult(NamedTuple):
 class ReceiveBroadcast(NamedTuple):
     """Asks an agent to receive a file or folder that is being broadcast to the nodes.
 
-    A node that has it already replies at once. Any other sends `BroadcastListening`, follows the
+    A node that has it already replies at once. Any other sends `BroadcastServing`, follows the
     routes that it is given, and ends with `BroadcastReceived`.
     """
 
@@ -64,7 +64,7 @@ class ReceiveBroadcast(NamedTuple):
     heartbeat_seconds: float
 
 
-class BroadcastListening(NamedTuple):
+class BroadcastServing(NamedTuple):
     """Tells the ezpz CLI the address at which a node passes a broadcast's data on to others."""
 
     address: Address

@@ -240,7 +240,7 @@ class JobConsole:
 
     def _write_launcher_line(self, sink: int, line: bytes) -> None:
         self._log(prefix_lines("launcher", line))
-        self._write(sink, self._filter.filter_lines(_LAUNCHER, line, is_stderr=sink == 2))
+        self._write(sink, self._filter.drop_matching(_LAUNCHER, line, is_stderr=sink == 2))
 
     def _write_message(self, text: str, level: str, details: str) -> None:
         if self._capture:

@@ -294,7 +294,9 @@ class _Planner:
         allocation, context, per_node = self.allocation, self.context, self.layout.per_node
         if scheduler := scheduler_named(allocation.scheduler):
             has_spares = self.request.has_spares
-            self.notes += scheduler.job_warnings(context.env, allocation.resources, has_spares)
+            self.notes += scheduler.running_job_warnings(
+                context.env, allocation.resources, has_spares
+            )
         if 0 < cpus < per_node:
             self.notes.append(
                 f"a node's {per_node} ranks share the job's {cpus} CPU{'s' * (cpus > 1)} there, "

@@ -92,7 +92,7 @@ class BroadcastReceiver:
 
             transport = MpiTransport(self._world, self._tcp)
         self._inbox.on_route = transport.follow_route
-        self._client.send(messages.BroadcastListening(address))
+        self._client.send(messages.BroadcastServing(address))
         destination.finish(store)
         return messages.BroadcastReceived(store.received - reused, address=address, reused=reused)
 

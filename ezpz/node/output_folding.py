@@ -109,7 +109,7 @@ class LineFilter:
         self._unwanted = [re.compile(pattern) for pattern in unwanted]
         self._hidden: dict[int, collections.deque[bytes]] = {}
 
-    def filter_lines(self, writer: int, text: bytes, is_stderr: bool) -> bytes:
+    def drop_matching(self, writer: int, text: bytes, is_stderr: bool) -> bytes:
         """Return the lines of `text` that match none of the unwanted patterns."""
         if not self._unwanted:
             return text
@@ -363,9 +363,11 @@ class OutputBatcher:
                 self._filter.pop_dropped_lines(rank)  # The hidden lines are no longer its last.
                 self._repeats.add_traceback(rank, piece)
             elif stream == STDERR:
-                self._repeats.add_text(rank, self._filter.filter_lines(rank, piece, is_stderr=True))
+                self._repeats.add_text(
+                    rank, self._filter.drop_matching(rank, piece, is_stderr=True)
+                )
             else:
-                self._stdout += self._filter.filter_lines(rank, piece, is_stderr=False)
+                self._stdout += self._filter.drop_matching(rank, piece, is_stderr=False)
 
     def _take_output(self) -> RankOutput:
         # A rank's last output ignores the window, and that of all nodes must fit in memory.

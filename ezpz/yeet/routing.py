@@ -103,7 +103,7 @@ class BroadcastRouter:
     def _hear(self, node: int, message: messages.Message, now: float) -> None:
         status, host, trees = self._status, self._hosts[node], self._trees
         match message:
-            case messages.BroadcastListening(address) if node in self._gathering.pending:
+            case messages.BroadcastServing(address) if node in self._gathering.pending:
                 self._addresses[node], self._last_news = address, now
                 if node == self._root:
                     trees.add_head_node(node)

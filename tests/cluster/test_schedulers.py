@@ -7,14 +7,14 @@ import pytest
 from support import write_program
 
 from ezpz.cluster.schedulers import PBS, SLURM, short_job_id
-from ezpz.cluster.schedulers.base import JobResources, SchedulerUnavailable, drop_job_variables
+from ezpz.cluster.schedulers.base import GrantedResources, SchedulerUnavailable, drop_job_variables
 from ezpz.cluster.schedulers.request import JobRequest
 from ezpz.cluster.schedulers.slurm import SlurmScheduler, parse_slurm_time, srun_resource_options
 from ezpz.cluster.sites import choose_site
 from ezpz.common.errors import EzpzError
 from ezpz.submit import script
 
-WHOLE = JobResources({"a": 32, "b": 32}, {"a": 4, "b": 4})
+WHOLE = GrantedResources({"a": 32, "b": 32}, {"a": 4, "b": 4})
 
 
 @pytest.mark.parametrize(
@@ -26,10 +26,24 @@ WHOLE = JobResources({"a": 32, "b": 32}, {"a": 4, "b": 4})
         (WHOLE, "ab", 4, "-c2", "--gpus-per-node=4", None),
         (WHOLE, "ab", 4, "--gpus-per-task=1", "--cpus-per-task=8", "8"),
         (WHOLE, "ab", 4, "--gpu-bind=closest", "--cpus-per-task=8 --gpus-per-node=4", "8"),
-        (JobResources({"a": 1}), "a", 4, "", "--overcommit", "1"),
-        (JobResources({"a": 6, "b": 2}, {"a": 3, "b": 1}), "ab", 1, "", "--gpus-per-node=1", "2"),
-        (JobResources({}, {"a": 2, "b": 0}), "ab", 1, "", "--gres=none", None),
-        (JobResources({}, {"a": 2}, ["nic:1"]), "a", 2, "", "--gpus-per-node=2 --gres=nic:1", None),
+        (GrantedResources({"a": 1}), "a", 4, "", "--overcommit", "1"),
+        (
+            GrantedResources({"a": 6, "b": 2}, {"a": 3, "b": 1}),
+            "ab",
+            1,
+            "",
+            "--gpus-per-node=1",
+            "2",
+        ),
+        (GrantedResources({}, {"a": 2, "b": 0}), "ab", 1, "", "--gres=none", None),
+        (
+            GrantedResources({}, {"a": 2}, ["nic:1"]),
+            "a",
+            2,
+            "",
+            "--gpus-per-node=2 --gres=nic:1",
+            None,
+        ),
     ],
 )
 def test_a_step_takes_what_the_job_owns(job, hosts, tasks, flags, options, share):
@@ -74,7 +88,9 @@ JobId=7 ArrayJobId=7
     env = answering("scontrol", f"echo {shlex.quote(text)}")
     env |= {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-3]"}
     job = SlurmScheduler().job_resources(env | {"SLURM_JOB_CPUS_PER_NODE": "4(x2),1"})
-    assert job == JobResources({"n1": 4, "n2": 4, "n3": 1}, {"n1": 3, "n2": 3, "n3": 0}, ["nic:1"])
+    assert job == GrantedResources(
+        {"n1": 4, "n2": 4, "n3": 1}, {"n1": 3, "n2": 3, "n3": 0}, ["nic:1"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ from ezpz.control.events import ClockTick, NodeConnected, NodeDisconnected, Node
 from ezpz.control.gathering import AgentRequest, ReplyGatherer
 from ezpz.control.messages import (
     BROADCAST_SOURCE,
-    BroadcastListening,
     BroadcastParentLost,
     BroadcastRates,
     BroadcastReceived,
+    BroadcastServing,
 )
 from ezpz.yeet.routing import BroadcastRouter, BroadcastStatus
 
@@ -50,7 +50,7 @@ class Nodes:
             if chance < 0.1:
                 self.finish(node)
             else:
-                self.tell(NodeMessage(node, BroadcastListening(("node", node))))
+                self.tell(NodeMessage(node, BroadcastServing(("node", node))))
         elif chance < 0.03:
             self.whole.discard(node)
             self.routes.pop(node, None)

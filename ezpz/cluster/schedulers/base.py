@@ -54,7 +54,7 @@ class JobRejected(EzpzError):
         self.field = field
 
 
-class JobResources(NamedTuple):
+class GrantedResources(NamedTuple):
     """The CPUs and GPUs that a running job has, by node. A node that is not listed is unknown."""
 
     cpus: Mapping[str, int] = {}
@@ -145,10 +145,10 @@ class Scheduler(ABC):
         """Return this job's nodes in order, each with the number of tasks that were asked for."""
 
     @abstractmethod
-    def job_resources(self, env: Env) -> JobResources:
+    def job_resources(self, env: Env) -> GrantedResources:
         """Return the CPUs and GPUs that this job has on each of its nodes."""
 
-    def launcher(self, env: Env, job: JobResources | None) -> Launcher:
+    def launcher(self, env: Env, job: GrantedResources | None) -> Launcher:
         """Return the scheduler's own launcher, such as srun. `job` is None outside its jobs."""
         raise NotImplementedError
 
@@ -167,7 +167,7 @@ class Scheduler(ABC):
         """Return the environment variables that the scheduler set, and ranks must not inherit."""
         return []
 
-    def job_warnings(self, env: Env, job: JobResources, has_spares: bool) -> list[str]:
+    def running_job_warnings(self, env: Env, job: GrantedResources, has_spares: bool) -> list[str]:
         """Return the warnings that a launch should print about the way this job was submitted."""
         return []
 

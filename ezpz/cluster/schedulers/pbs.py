@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ezpz.cluster.hosts import read_hostfile
 from ezpz.cluster.schedulers import base, request
-from ezpz.cluster.schedulers.base import Env, JobId, JobResources, MaybeSite, Scheduler
+from ezpz.cluster.schedulers.base import Env, GrantedResources, JobId, MaybeSite, Scheduler
 from ezpz.cluster.schedulers.request import JobRequest, SchedulerOptions, option_value
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import current_umask
@@ -124,7 +124,7 @@ class PbsScheduler(Scheduler):
         # A long value goes on in the next line, after a tab.
         return dict(re.findall(r"^ +(\S+) = (.*)", text.replace("\n\t", ""), re.MULTILINE))
 
-    def job_resources(self, env: Env) -> JobResources:
+    def job_resources(self, env: Env) -> GrantedResources:
         """Return the job's CPUs on each node, from one call of qstat, or else from `$NCPUS`."""
         job = self.job_id(env)
         if job and job not in self._described_jobs:
@@ -134,7 +134,7 @@ class PbsScheduler(Scheduler):
         if not (facts := self._described_jobs.get(job or "")):
             count = env.get("NCPUS", "")
             hosts = self.tasks_by_host(env) if count.isdecimal() else {}
-            return JobResources({host: int(count) for host in hosts})
+            return GrantedResources({host: int(count) for host in hosts})
         totals: dict[str, int] = {}
         for host, count in re.findall(r"([^+/]+)/\d+(?:\*(\d+))?", facts.get("exec_host", "")):
             totals[host] = totals.get(host, 0) + int(count or 1)
@@ -142,7 +142,7 @@ class PbsScheduler(Scheduler):
         hosts = self.tasks_by_host(env)
         is_known = len(totals) == len(hosts) and "excl" not in facts.get("Resource_List.place", "")
         threads = re.search(r"\bompthreads=(\d+)", facts.get("Resource_List.select", ""))
-        return JobResources(
+        return GrantedResources(
             cpus=dict(zip(hosts, totals.values(), strict=True)) if is_known else {},
             threads=int(threads[1]) if threads else None,
             survives_lost_nodes=facts.get("tolerate_node_failures") == "all",
@@ -158,7 +158,7 @@ class PbsScheduler(Scheduler):
         threads = env.get("OMP_NUM_THREADS")
         return ["OMP_NUM_THREADS"] if threads and threads == env.get("NCPUS") else []
 
-    def job_warnings(self, env: Env, job: JobResources, has_spares: bool) -> list[str]:
+    def running_job_warnings(self, env: Env, job: GrantedResources, has_spares: bool) -> list[str]:
         if has_spares and job.survives_lost_nodes is False:
             return [
                 "PBS will kill this job some minutes after it loses a node, even if a spare has "

@@ -16,7 +16,7 @@ from ezpz.cluster.hosts import compress_hostlist, expand_hostlist
 from ezpz.cluster.launchers import Launcher, LauncherStep
 from ezpz.cluster.rank_env import parse_task_counts
 from ezpz.cluster.schedulers import base, request
-from ezpz.cluster.schedulers.base import Env, JobId, JobResources, MaybeSite, Scheduler
+from ezpz.cluster.schedulers.base import Env, GrantedResources, JobId, MaybeSite, Scheduler
 from ezpz.cluster.schedulers.request import JobRequest, SchedulerOptions, option_value
 from ezpz.common.commands import find_program, run_command
 from ezpz.common.errors import EzpzError, UsageError
@@ -88,7 +88,7 @@ def parse_slurm_time(text: str) -> int | None:
 
 
 def srun_resource_options(
-    job: JobResources, env: Env, hosts: Sequence[str], tasks: int, flags: Sequence[str] = ()
+    job: GrantedResources, env: Env, hosts: Sequence[str], tasks: int, flags: Sequence[str] = ()
 ) -> SrunResourceOptions:
     """Return srun options that share a job's CPUs and GPUs among `tasks` tasks on each host.
 
@@ -172,9 +172,9 @@ class SrunLauncher(Launcher):
 
     name, rank_variable = "srun", "SLURM_PROCID"
 
-    def __init__(self, program: str, job: JobResources | None = None, env: Env | None = None):
+    def __init__(self, program: str, job: GrantedResources | None = None, env: Env | None = None):
         super().__init__(program)
-        self._job, self._env = job or JobResources(), dict(env or {})
+        self._job, self._env = job or GrantedResources(), dict(env or {})
 
     def _size(self, step: LauncherStep) -> SrunResourceOptions:
         return srun_resource_options(self._job, self._env, step.hosts, step.per_node, step.flags)
@@ -245,7 +245,7 @@ class SlurmScheduler(Scheduler):
 
     # A running job.
 
-    def launcher(self, env: Env, job: JobResources | None) -> Launcher:
+    def launcher(self, env: Env, job: GrantedResources | None) -> Launcher:
         if job is None:
             raise EzpzError("srun needs a Slurm job; run under salloc or sbatch")
         if not (srun := find_program("srun")):
@@ -271,7 +271,7 @@ class SlurmScheduler(Scheduler):
             return dict.fromkeys(hosts, 1)
         return dict(zip(hosts, counts, strict=True))
 
-    def job_resources(self, env: Env) -> JobResources:
+    def job_resources(self, env: Env) -> GrantedResources:
         """Return the job's CPUs and GPUs by node. Only scontrol knows the other nodes' GPUs."""
         hosts = list(self.tasks_by_host(env))
         counts = parse_task_counts(env.get("SLURM_JOB_CPUS_PER_NODE", ""))
@@ -291,13 +291,13 @@ class SlurmScheduler(Scheduler):
             gpus = dict.fromkeys(hosts, _count_gpus(f"gpu:{stated}"))
         per_node = "".join(re.findall(r"^ +TresPerNode=(\S+)", description, re.MULTILINE))
         others = re.findall(r"gres[/:](?!gpu\b)([^,]+)", per_node)
-        owned = JobResources(cpus, {host: gpus[host] for host in hosts if host in gpus}, others)
+        owned = GrantedResources(cpus, {host: gpus[host] for host in hosts if host in gpus}, others)
         if self._was_unreachable and description:
             self._was_unreachable = False
             self._wait_for_nodes(env, owned, hosts)
         return owned
 
-    def _wait_for_nodes(self, env: Env, job: JobResources, hosts: Sequence[str]) -> None:
+    def _wait_for_nodes(self, env: Env, job: GrantedResources, hosts: Sequence[str]) -> None:
         """Wait until steps start. A restarted controller refuses them until it hears the nodes."""
         size = srun_resource_options(job, env, hosts, 1)
         nodes = compress_hostlist(hosts)
@@ -327,7 +327,7 @@ class SlurmScheduler(Scheduler):
     def cluster_of_job(self, env: Env) -> str:
         return env.get("SLURM_CLUSTER_NAME", "")
 
-    def job_warnings(self, env: Env, job: JobResources, has_spares: bool) -> list[str]:
+    def running_job_warnings(self, env: Env, job: GrantedResources, has_spares: bool) -> list[str]:
         if env.get("SLURM_HET_SIZE", "1") != "1":
             return ["heterogeneous jobs are not supported, so only the first component is used"]
         return []
