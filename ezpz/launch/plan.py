@@ -185,7 +185,7 @@ def make_plan(
     return _Planner(request, layout, image, context).plan()
 
 
-def fabric_context(
+def fabric_inputs(
     request: LaunchRequest, layout: RankLayout, image: AnyImage | None, context: LaunchContext
 ) -> FabricContext:
     """Return the facts about a launch that decide its fast-network setup, as plain data."""
@@ -258,7 +258,7 @@ class _Planner:
         argv = self._launcher_argv(step, tasks, masks)
         fabric = FabricPlan()
         if context.fabric.name or context.fabric.candidates or request.fabric == TCP:
-            facts = fabric_context(request, layout, image, context)
+            facts = fabric_inputs(request, layout, image, context)
             fabric = plan_fabric(facts, context.choice, context.is_trial, self.notes)
         host_only = self._host_only_variables()
         unset = [*host_only, *self._other_unset_variables()]
@@ -298,7 +298,9 @@ class _Planner:
         allocation, context, per_node = self.allocation, self.context, self.layout.per_node
         if scheduler := scheduler_named(allocation.scheduler):
             has_spares = self.request.has_spares
-            self.notes += scheduler.job_warnings(context.env, allocation.resources, has_spares)
+            self.notes += scheduler.running_job_warnings(
+                context.env, allocation.resources, has_spares
+            )
         if 0 < cpus < per_node:
             self.notes.append(
                 f"a node's {per_node} ranks share the job's {cpus} CPU{'s' * (cpus > 1)} there, "
