@@ -31,7 +31,7 @@ _READ_BYTES = 1 << 16
 _BATCH_BYTES = 1 << 17
 _MAX_WAITING_BYTES = 32 << 20
 _DRAIN_SECONDS, _HURRIED_SECONDS = 1, 3
-_COUNT_SECONDS, _STDIN_POLL_SECONDS = 0.5, 0.1
+_COUNT_SECONDS, _BACKLOG_SECONDS, _STDIN_POLL_SECONDS = 0.5, 0.5, 0.1
 _LAUNCHER = 0  # The key under which the line filter keeps the launcher's hidden lines.
 _log_warning = partial(print_log_line, level="W")
 
@@ -135,15 +135,19 @@ class JobConsole:
         self._readers: list[threading.Thread] = []
         self._writer = threading.Thread(target=self._write_all, daemon=True)
         self._batch: list[tuple[int, RankOutput]] = []
-        self._batch_bytes = self._batches_queued = self._batches_written = 0
+        self._batch_bytes = 0
+        self._queued_at: collections.deque[float] = collections.deque()
+        """When each batch that is not yet written was queued."""
         self._unacknowledged: collections.Counter[int] = collections.Counter()
         self._closed: set[int] = set()
         self.write_error: OSError | None = None
 
     @property
     def has_output_backlog(self) -> bool:
-        """Whether some of the ranks' output is still waiting for a slow reader."""
-        return self._batches_written < self._batches_queued
+        """Whether some of the ranks' output has been waiting a while for a slow reader."""
+        with contextlib.suppress(IndexError):  # The writing thread may take the last at any time.
+            return time.monotonic() - self._queued_at[0] > _BACKLOG_SECONDS
+        return False
 
     def start(self, server: ControlServer) -> None:
         """Start the threads that write the job's output and read the launcher's."""
@@ -165,7 +169,7 @@ class JobConsole:
     def flush(self) -> None:
         """Hand the queued output of the ranks to the writing thread."""
         if self._batch:
-            self._batches_queued += 1
+            self._queued_at.append(time.monotonic())
             self._work.put(partial(self._write_batch, self._batch))
             self._batch, self._batch_bytes = [], 0
 
@@ -226,7 +230,7 @@ class JobConsole:
             self._unacknowledged[node] += output.size
             if self._unacknowledged[node] >= output_batch_size(self._relay):
                 credits.append(SendToNodes([node], [AckRankOutput(self._unacknowledged.pop(node))]))
-        self._batches_written += 1
+        self._queued_at.popleft()
         if credits:
             self._server.post(*credits)
 

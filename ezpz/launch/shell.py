@@ -82,7 +82,9 @@ def attach_argv(launch: LaunchSummary, rank: int, command: Sequence[str]) -> lis
     words = [f"{status['attempt_id']}-{node}", str(rank), str(local_rank), *(command or _SHELL)]
     argv = [*node_module_argv("ezpz.node.attach"), *words]
     host, has_tty = hosts[node], os.isatty(0) and os.isatty(1)
-    if HostnameMatcher([host], ()).find_local_host() or (len(hosts) == 1 and launch.local_process):
+    if HostnameMatcher([host], ()).find_local_host() or (
+        len(hosts) == 1 and launch.local_pid_and_start
+    ):
         return argv
     scheduler = scheduler_named(launch.scheduler) if launch.job else None
     if prefix := scheduler and scheduler.argv_to_enter_job(launch.job, host, has_tty):

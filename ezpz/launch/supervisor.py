@@ -365,9 +365,9 @@ class RankSupervisor:
     def _check_progress(self) -> None:
         if self._debugger_queue:  # Someone is thinking at a debugger's prompt.
             self.watchdog.excuse_until(self._now)
-        self.watchdog.excuse_until(self._may_save_until)
         if self._is_undisturbed() and not self._hang:
-            match self.watchdog.check(self._last_tick, self._has_ended_ranks):
+            may_end = self._seconds_to_save <= 0
+            match self.watchdog.check(self._last_tick, self._has_ended_ranks, may_end):
                 case Stall() as stall:
                     self._ask_for_stacks(stall)
                 case str(line):

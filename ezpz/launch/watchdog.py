@@ -121,7 +121,7 @@ class Watchdog:
         why = f"the ranks on {hosts} form separate worlds ({how}), so their gradients never meet"
         return LaunchOutcome(1, f"{why}; {remedy}, or --independent if that is meant", "worlds")
 
-    def check(self, now: float, has_ended_ranks: bool) -> Stall | str | None:
+    def check(self, now: float, has_ended_ranks: bool, may_end: bool) -> Stall | str | None:
         """Return a stall that is to be shown now, or the line to print when a shown one is over."""
         quiet = now - self.progressed_at
         if quiet < min(IDLE_SECONDS, self._options.timeout or math.inf):
@@ -138,7 +138,7 @@ class Watchdog:
         if self._stall_began is not None and quiet < _REPORT_SECONDS / 2:
             return self._end_stall(now - max(quiet, 0))
         limit = self._limit(holdup, trains, has_ended_ranks)
-        ends_job = quiet >= limit and _has_lasted(holdup, limit)
+        ends_job = may_end and quiet >= limit and _has_lasted(holdup, limit)
         is_due = self._stall_began is None or now >= self._tell_at
         if not (ends_job or (is_due and self._is_worth_telling(holdup, quiet))):
             return None

@@ -47,6 +47,14 @@ class _Process:
         """The size of the world that it has joined, which is 1 if it trains with none."""
         return int(self.facts["world_size"] or bool(self.facts["steps"]))
 
+    @property
+    def waits_in(self) -> str | None:
+        """The collective in which it waits, which is empty if there is none, or None if unknown."""
+        is_pending = self.facts.get("is_pending")
+        if self.facts["waits_in"] or is_pending:
+            return str(self.facts["waits_in"] or "a collective")
+        return None if is_pending is None else ""
+
     @functools.cached_property
     def is_known_launcher(self) -> bool:
         return bool(find_nested_launcher(processes.read_procfs_list(self.pid, "cmdline")))
@@ -261,9 +269,7 @@ class RankMonitor:
             meter = self._meters.get((number, pid))
             doing = meter.description if meter else "is running"
             seconds = meter.seconds_since(self._now) if meter else (0.0, 0.0, 0.0)
-            facts = process.facts if process and doing != "is stopped" else {"is_pending": False}
-            waits_in = {True: "a collective", False: "", None: None}[facts.get("is_pending")]
-            waits_in = facts.get("waits_in") or waits_in
+            waits_in = process.waits_in if process and doing != "is stopped" else ""
             group = groups.get((doing, waits_in), RankGroup([], doing, waits_in, *seconds))
             latest = map(min, group[3:], seconds)
             groups[doing, waits_in] = RankGroup([*group.ranks, number], doing, waits_in, *latest)

@@ -29,7 +29,8 @@ class Job:
     """Two nodes with a rank each."""
 
     def __init__(self, **options):
-        self.supervisor = RankSupervisor(RunningJob(["a", "b"], 1, 1), RunOptions(**options), 0)
+        options = RunOptions(observer=False, **options)
+        self.supervisor = RankSupervisor(RunningJob(["a", "b"], 1, 1), options, 0)
         self.now, self.orders, self.lines = 0, [], []
 
     def happen(self, *events):

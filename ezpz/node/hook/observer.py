@@ -96,7 +96,7 @@ def _hook_into_torch(torch: Any) -> None:
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(after_step)
     torch.nn.Module.eval = note_eval
     os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_forget)
-    atexit.register(_quietly(lambda: _observer and _observer.stop()))
+    atexit.register(_quietly(lambda: _observer.stop() if _observer else None))
     _start()
 
 

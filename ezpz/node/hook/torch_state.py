@@ -79,7 +79,7 @@ def other_world() -> tuple[int, int] | None:
 
 def steps_before_this_one(optimizer: Any) -> int:
     """Return how many steps an optimizer's loaded state had, or -1 if it keeps no count, as SGD."""
-    torch, state = sys.modules["torch"], next(iter(optimizer.state.values()), {})
+    torch, state = sys.modules["torch"], next(iter(optimizer.state.values()), None) or {}
     step = state.get("step", optimizer.param_groups[0].get("step"))
     if type(step) is torch.Tensor and step.is_cuda and torch.cuda.is_current_stream_capturing():
         return -1
