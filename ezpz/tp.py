@@ -12,6 +12,7 @@ from ezpz.distributed.parallel_mesh import (
     initialize_tensor_parallel as initialize_tensor_parallel,
     tensor_parallel_is_initialized as tensor_parallel_is_initialized,
 )
+from ezpz.distributed.process_groups import init_device_mesh_safe as init_device_mesh_safe
 
 
 def get_tensor_parallel_group() -> ProcessGroup:

@@ -61,7 +61,7 @@ class ProjectImageBuild(ImageBuild):
     ) -> None:
         self._project, self._env, self._lock = project, env, locks.read_lock(project)
         locks.verify_local_hashes(project, self._lock)
-        recipe = locks.image_recipe_from_lock(project, self._lock)
+        recipe = locks.recipe_for_locked_torch(project, self._lock)
         if request.torch not in (None, recipe.torch, recipe.torch.partition("+")[0]):
             raise EzpzError(
                 f"this project's lock has torch {recipe.torch}, which --torch cannot change; "

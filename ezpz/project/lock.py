@@ -116,7 +116,7 @@ def hash_lock_inputs(project: Project, lock_format: int, backend_files: Sequence
     return recipe.combined_sha256([json.dumps(inputs).encode()])
 
 
-def image_recipe_from_lock(project: Project, lock: ProjectLock) -> recipe.ImageRecipe:
+def recipe_for_locked_torch(project: Project, lock: ProjectLock) -> recipe.ImageRecipe:
     """Return a project's image recipe with the torch version in ezpz.lock, not ezpz's default."""
     return recipe.load_recipe(project.vendor, lock.header_value("torch") or project.torch)
 

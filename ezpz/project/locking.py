@@ -90,7 +90,7 @@ def lock_project_for_cpu(project: Project, folder: Path, env: Mapping[str, str])
     variant = dataclasses.replace(
         project,
         vendor="cpu",
-        torch=locks.image_recipe_from_lock(project, lock).torch.partition("+")[0],
+        torch=locks.recipe_for_locked_torch(project, lock).torch.partition("+")[0],
         compile=(),
         build=BuildTable(),
         nvcc=False,

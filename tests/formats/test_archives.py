@@ -11,7 +11,7 @@ from forked import ezpz
 from ezpz.launch.request import LaunchRequest
 from ezpz.launch.rerun import request_from_record
 from ezpz.project.config import find_project
-from ezpz.project.lock import image_recipe_from_lock, read_lock
+from ezpz.project.lock import read_lock, recipe_for_locked_torch
 from ezpz.runs.metrics import RecordedMetrics
 from ezpz.runs.record import read_record
 from ezpz.runs.rerun import RecordedRun
@@ -64,4 +64,4 @@ def test_the_lock_is_current_and_has_all_its_pins():
         assert [pin.requirement for pin in pins] == re.findall(r"(?m)^(\w.*?) \\$", text)
         assert [one for pin in pins for one in pin.hashes] == re.findall(r"--hash=(\S+)", text)
         assert lock.pins["einops"].requirement == "einops==0.8.1"
-        assert image_recipe_from_lock(project, lock).torch == "2.13.0+cpu"
+        assert recipe_for_locked_torch(project, lock).torch == "2.13.0+cpu"

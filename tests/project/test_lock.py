@@ -17,7 +17,7 @@ from ezpz.cluster.sites import choose_site
 from ezpz.images.recipe import RUNTIME_LOCK, known_vendors, load_recipe, parse_pins
 from ezpz.images.toolkits import match_torch_to_site
 from ezpz.project.config import find_project
-from ezpz.project.lock import hash_lock_inputs, image_recipe_from_lock, read_lock
+from ezpz.project.lock import hash_lock_inputs, read_lock, recipe_for_locked_torch
 from ezpz.project.tools import collect_requirements
 from ezpz.project.uv import UvRunner
 
@@ -138,7 +138,7 @@ def test_a_lock_of_format_1_opens():
     assert lock.pins["einops"].requirement == "einops==0.8.1" and lock.built == {
         "g++": "4:12.2.0-3"
     }
-    assert image_recipe_from_lock(project, lock).torch == "2.12.0+cpu"
+    assert recipe_for_locked_torch(project, lock).torch == "2.12.0+cpu"
 
 
 @pytest.mark.slow

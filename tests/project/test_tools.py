@@ -26,8 +26,8 @@ from ezpz.project.image import read_project_metadata
 from ezpz.project.init import draft_ezpz_toml
 from ezpz.project.lock import (
     StaleLockError,
-    image_recipe_from_lock,
     read_lock,
+    recipe_for_locked_torch,
     stale_image_warning,
     verify_local_hashes,
 )
@@ -88,7 +88,7 @@ class Locked:
         assert files_here() == before
         self.said, self.lock = "\n".join(lines), read_lock(found)
         verify_local_hashes(found, self.lock)
-        self.torch = image_recipe_from_lock(found, self.lock).torch
+        self.torch = recipe_for_locked_torch(found, self.lock).torch
         own = {name: pin for name, pin in self.lock.pins.items() if name not in RUNTIME}
         self.versions = {name: pin.version or pin.url for name, pin in own.items()}
 

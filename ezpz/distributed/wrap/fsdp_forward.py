@@ -155,7 +155,7 @@ class FsdpForwardHooks:
             manager.initialise_fsdp()
             torch_private.reset_fsdp_backward_state(self._model)
             manager.after_optimizer_step()  # The last step may have raised.
-            manager.registry.sync_assigned_data(manager.registry.weights)
+            manager.registry.copy_assigned_edits(manager.registry.weights)
         if casts:
             stack.enter_context(precision.uncached_autocast(kind, self._dtype))
         if gathers_root:

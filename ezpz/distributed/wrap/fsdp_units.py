@@ -421,7 +421,7 @@ class FsdpUnit(CollectiveIssuer):
         with DisableTorchFunctionSubclass():
             self.init_unsharded_params()
             if collective.kind == "gather":
-                self.registry.sync_assigned_data(self.weights)
+                self.registry.copy_assigned_edits(self.weights)
                 return self._join_gather(*collective.detail)
             self.collect_gradients()
             self._reduce(collective.detail)

@@ -66,7 +66,7 @@ class ShardRegistry:
         """Return the sharded weight, gradient or optimizer state for a (kind, index, ...) key."""
         parameter: torch.Tensor = self.weights[key[1]].sharded_param
         if self._assigned and key[0] == "weight":
-            self.sync_assigned_data([self.weights[key[1]]])
+            self.copy_assigned_edits([self.weights[key[1]]])
         if key[0] == "state":
             optimizer = self.optimizers.get(key[2])
             return optimizer.state.get(parameter, {}).get(key[3]) if optimizer else None
@@ -146,7 +146,7 @@ class ShardRegistry:
     def before_step(self) -> None:
         """Record that an optimizer is about to change the weights."""
         self.weight_version += 1
-        self.sync_assigned_data(self.weights)
+        self.copy_assigned_edits(self.weights)
         for assigned in self._assigned.values():
             assigned.owner = None
 
@@ -157,7 +157,7 @@ class ShardRegistry:
         place = int(source.storage_offset()), source.shape, source.stride()
         self._assigned[weight] = _Assigned(storage, place, source.clone(), source)
 
-    def sync_assigned_data(self, weights: Iterable[FsdpWeight]) -> None:
+    def copy_assigned_edits(self, weights: Iterable[FsdpWeight]) -> None:
         """After `weight.data = tensor`, copy later changes of `tensor` into the weight's shard.
 
         Without sharding, the two would share their memory.
