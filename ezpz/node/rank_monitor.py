@@ -103,7 +103,10 @@ class RankMonitor:
         while True:
             began = time.monotonic()
             time.sleep(self._job.look_seconds)
-            self.look(time.monotonic() - began)
+            try:
+                self.look(time.monotonic() - began)
+            except Exception:  # noqa: BLE001 (silence would be taken for a frozen node)
+                self._send(NodeProgress(quiet_seconds=0))
 
     def look(self, seconds: float) -> None:
         """Look at the ranks, this long after the last time, and report on them if that is due."""
@@ -119,7 +122,7 @@ class RankMonitor:
 
     def report_before_exit(self, task: int) -> None:
         """Send what the CLI must know before it hears that a task has ended."""
-        with self._lock:
+        with self._lock, contextlib.suppress(Exception):  # Watching must never fail the job.
             has_news = self._read_facts(ended_task=task)
             if has_news or (self._node == 0 and self._training.steps):
                 self._send(self._report(self._ranks()))
@@ -179,7 +182,9 @@ class RankMonitor:
         else:
             is_silent = self._now - process.sampled_at > _MUTE_SECONDS
             process.has_ended = process.facts["is_stopped"] or is_silent
-        process.has_ended |= process.facts["task"] == ended_task
+        # Once a cleaner of /tmp has taken its file, nothing more is known of it.
+        has_file = (self._folder / str(process.pid)).exists()
+        process.has_ended |= process.facts["task"] == ended_task or not has_file
 
     def _worlds_by_task(self) -> dict[int, int]:
         by_task, worlds = collections.defaultdict(list), dict(self._worlds)

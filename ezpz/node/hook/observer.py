@@ -170,6 +170,7 @@ class _Observer:
         self._stepped: set[int] = set()
         self._durations: list[float] = []
         self._position: object = None
+        self._samples_seen = 0
         self._groups = _torch_state.ProcessGroupReader()
         self._facts: dict[str, Any] = {
             "parent": os.getppid(),
@@ -182,6 +183,7 @@ class _Observer:
             **dict.fromkeys(("first_at", "last_at", "saving_by_last_step"), 0.0),
             "resumed_from": -1,
             "waiting_share": 0.0,
+            "waits_in": "",
         }
 
     def start(self) -> None:
@@ -248,6 +250,9 @@ class _Observer:
         finally:
             if facts["steps"] == 1:  # The program may be over before the next sample.
                 self._sample_now()
+            elif facts["steps"] > 2 and facts["samples"] == self._samples_seen:
+                self._publish()  # The sampling thread is stuck, and the steps must still show.
+            self._samples_seen = facts["samples"]
 
     def _sample_for_ever(self) -> None:
         # The program may block a signal in its own threads in order to wait for it.
@@ -273,9 +278,10 @@ class _Observer:
         if _flags.has_stepped:  # A compiled optimizer has taken one step or more.
             _flags.has_stepped = False
             self._add_step(time.time())
-        has_moved = self._read_stack()
+        moves = facts["moves"]
+        _quietly(self._read_stack)()
         # A group's first collective changes a table of torch's that has no lock.
-        _quietly(self._groups.read)(facts, not (has_moved and facts["waits_in"]))
+        _quietly(self._groups.read)(facts, not (facts["moves"] > moves and facts["waits_in"]))
         is_waiting = bool(facts["waits_in"] or facts.get("is_pending"))
         if facts["steps"]:
             weight = max(_SHARE_WEIGHT, 1 / (facts["share_samples"] + 1))
@@ -290,8 +296,8 @@ class _Observer:
         facts["samples"] += 1
         self._publish()
 
-    def _read_stack(self) -> bool:
-        """Note the training thread's stack, and what it shows. Return whether it has changed."""
+    def _read_stack(self) -> None:
+        """Note the training thread's stack, whether it has changed, and what it shows."""
         facts, frames = self._facts, _current_frames()
         thread = frames.get(self._training_thread or 0) or frames.get(self._main_thread.ident or 0)
         stack = _outwards_from(thread)
@@ -314,7 +320,6 @@ class _Observer:
             modules += [frame.f_globals.get("__name__") for frame in others]
         facts["phase"] = self._phase(modules)
         facts["is_in_model"] = "torch.nn.modules.module" in modules[: len(stack)]
-        return has_moved
 
     def _phase(self, modules: list[Any]) -> str:
         for module in modules:
