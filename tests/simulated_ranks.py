@@ -34,6 +34,7 @@ DOINGS = {
     "spin": ({}, {"own_cpu": 1}),
     "freeze the node": ({}, {"samples": 0}),
     "barrier": ({"waits_in": "barrier", "is_pending": True}, {}),
+    "wait and write": ({"is_pending": True}, {"written": 2e6}),
     "wait": ({"is_pending": True}, {}),
     "wait on a GPU": ({"is_pending": True}, {"own_cpu": 1, "threads_cpu": 1}),
 }
@@ -71,6 +72,7 @@ class SimulatedRanks:
             self._monitor(node, options.get("timeout", 0)) for node in range(self.nodes)
         ]
         monkeypatch.setattr(activity, "read_usage", lambda pid, *_: self._usage(pid - 1))
+        monkeypatch.setattr(rank_monitor.SocketTraffic, "look", lambda _: None)
         monkeypatch.setattr(activity, "resident_bytes", lambda pid: 0)
         monkeypatch.setattr(rank_monitor.processes, "process_table", dict)
         monkeypatch.setattr(rank_monitor._Process, "is_known_launcher", False)
@@ -104,6 +106,7 @@ class SimulatedRanks:
             "gpu_bytes": 0,
             "task": rank % self.per_node,
             "rank": rank,
+            "launched_as": str(rank),
             "world_size": len(self.ranks),
             "samples": used["samples"],
             "moves": int(used["moves"]),

@@ -73,13 +73,13 @@ def _summary(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         return
     yield "ranks", f"{facts['ranks']} on {facts['hosts'][:200]}"
     if facts["step"] is None:
-        yield "step", "none yet" if facts["is_observed"] else "unknown: no rank has an observer"
+        yield "step", "none yet" if facts["is_observed"] else "none seen"
     else:
         yield "step", f"{facts['step']:,}"
     if seconds := facts["step_seconds"]:
         yield "rate", f"{1 / seconds:.4g} steps/s" if seconds < 1 else f"{seconds:.3g} s a step"
-    if facts["loss"] is not None:
-        yield "loss", str(facts["loss"])
+    if (loss := facts["loss"]) is not None:
+        yield "loss", loss if isinstance(loss, str) else f"{loss:.6g}"
     on_gpu = f", and {_gigabytes(size)} of a GPU" if (size := facts["gpu_memory_bytes"]) else ""
     if facts["memory_bytes"]:
         yield "memory", f"{_gigabytes(facts['memory_bytes'])}{on_gpu}, on the largest rank"

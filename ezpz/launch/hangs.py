@@ -36,6 +36,8 @@ class Holdup(NamedTuple):
     since_working: float = math.inf
     since_computing: float = math.inf
     since_busy: float = math.inf
+    since_any_working: float = math.inf
+    """This counts the ranks that wait too, which may be saving in the background."""
 
 
 def find_holdup(reports: Sequence[NodeProgress]) -> Holdup:
@@ -49,8 +51,8 @@ def find_holdup(reports: Sequence[NodeProgress]) -> Holdup:
     holdup = Holdup(
         has_waiting_ranks=bool(waiting),
         is_observed=any(report.is_observed for report in reports),
-        # A rank that waits may also be saving in the background, which must not be cut short.
-        since_working=min((group.since_working for group in groups), default=math.inf),
+        since_any_working=min((group.since_working for group in groups), default=math.inf),
+        since_working=min((group.since_working for group in others or groups), default=math.inf),
         since_computing=min((one.since_computing for one in others or groups), default=math.inf),
         since_busy=min((group.since_busy for group in others or groups), default=math.inf),
     )

@@ -115,8 +115,8 @@ class Watchdog:
         )
         if self._job.nested:
             remedy = (
-                "let the command's torchrun or Accelerate inherit ezpz's variables, and drop its "
-                "options for one node; or add --no-per-node if it starts no ranks"
+                "call init_process_group, and leave the nodes of torchrun or Accelerate to ezpz; "
+                "or add --no-per-node if the command starts no ranks"
             )
         why = f"the ranks on {hosts} form separate worlds ({how}), so their gradients never meet"
         return LaunchOutcome(1, f"{why}; {remedy}, or --independent if that is meant", "worlds")
@@ -145,7 +145,7 @@ class Watchdog:
         if self._stall_began is None:
             self._stall_began, self._stall_step = now - quiet, self.training.steps
         self._tell_at = math.inf
-        is_timeout = ends_job and self._options.timeout
+        is_timeout = ends_job and self._options.timeout and quiet < limit + _REPORT_SECONDS / 2
         seconds = f"{limit:g} s (--timeout)" if is_timeout else f"{quiet:.0f} s"
         return Stall(f"no {'progress' if trains else 'output'} for {seconds}", holdup, ends_job)
 
@@ -217,6 +217,8 @@ def _has_lasted(holdup: Holdup, limit: float) -> bool:
     def stretched(factor: int) -> float:
         return max(limit, min(factor * limit, _LONGEST_SECONDS))
 
+    if holdup.since_any_working < limit and holdup.since_working < stretched(_BUSY_FACTOR):
+        return False
     # Without an observer, a program that computes cannot be told from one that spins in MPI.
     if holdup.is_observed and holdup.since_busy < limit:
         if holdup.since_computing >= stretched(_BUSY_FACTOR):

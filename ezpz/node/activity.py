@@ -34,6 +34,8 @@ class Usage(NamedTuple):
     read: int = 0
     written: int = 0
     memory: int = 0
+    just_sent: int = 0
+    """The bytes sent and received over TCP since the last look."""
 
 
 def _stat(path: str) -> list[str]:
@@ -166,6 +168,8 @@ class ActivityMeter:
     def _has_moved_data(self, now: float, usage: Usage, printed: int) -> bool:
         """Whether the rank has lately read or written much, or grown, as it does while it loads."""
         moved, (began, moved_before) = usage.read + usage.written - printed, self._bulk_start
+        moved_before -= usage.just_sent
+        self._bulk_start = (began, moved_before)
         is_bulk = moved - moved_before >= _BULK_BYTES
         if is_bulk or now - began >= _BULK_SECONDS:
             self._bulk_start = (now, moved)

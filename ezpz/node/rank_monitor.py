@@ -18,12 +18,13 @@ from ezpz.common import processes
 from ezpz.control.messages import Message, NodeProgress, PrepareJob, RankGroup, StepFacts
 from ezpz.node import activity, hook
 from ezpz.node.nested import find_nested_launcher
+from ezpz.node.sockets import SocketTraffic
 
 # The kernel is asked only after this many looks with no progress, so a training is not disturbed.
 _QUIET_LOOKS = 2
 _MUTE_SECONDS = 3
-# A program may try an optimizer out, or start a helper, just before it joins the others.
-_ALONE_SECONDS = 2
+# A program may try an optimizer out, or start a helper, before it joins the others.
+_TRIAL_STEPS, _TRIAL_SECONDS = 2, 3
 
 
 class _Process:
@@ -34,7 +35,18 @@ class _Process:
         self.is_visible = self.has_ended = False
         """Whether it is in this node's /proc, as opposed to a virtual machine's."""
         self.sampled_at = now
-        self.alone_since: float | None = None
+        self._apart_since: float | None = None
+
+    def stays_apart(self, now: float) -> bool:
+        """Return whether it has been in a world of its own for longer than a trial would take."""
+        facts = self.facts
+        if not facts["world_size"]:
+            return (
+                facts["steps"] > _TRIAL_STEPS
+                and facts["last_at"] - facts["first_at"] > _TRIAL_SECONDS
+            )
+        self._apart_since = now if self._apart_since is None else self._apart_since
+        return now - self._apart_since > _TRIAL_SECONDS
 
     @property
     def progress(self) -> tuple[int, ...]:
@@ -95,8 +107,10 @@ class RankMonitor:
         self._training = StepFacts()
         self._has_collectives, self._report_at = False, 0.0
         self._meters: dict[tuple[int, int], activity.ActivityMeter] = {}
-        self._worlds: dict[int, int] = {}
-        """For each task that holds a world's rank 0, the size of that world."""
+        self._worlds: dict[int, tuple[int, dict[str, bool]]] = {}
+        """Each task's largest world so far: its size, and if it is smaller than the job, whether
+        each of its ranks 0 is sure to stay apart."""
+        self._traffic = SocketTraffic()
 
     def run(self) -> None:
         """Look at the ranks and report on them, for ever."""
@@ -157,11 +171,12 @@ class RankMonitor:
             )
         for process in self._processes.values():
             self._check_alive(process, ended_task)
-        worlds, self._worlds = self._worlds, self._worlds_by_task()
+        worlds = self._separate_worlds()
+        self._update_worlds(ended_task)
         for process in [one for one in self._processes.values() if one.has_ended]:
             del self._processes[process.pid]
             (self._folder / str(process.pid)).unlink(missing_ok=True)
-        return worlds != self._worlds
+        return worlds != self._separate_worlds()
 
     def _published(self) -> Iterator[tuple[int, dict[str, Any]]]:
         for file in self._folder.glob("[0-9]*"):
@@ -186,24 +201,29 @@ class RankMonitor:
         has_file = (self._folder / str(process.pid)).exists()
         process.has_ended |= process.facts["task"] == ended_task or not has_file
 
-    def _worlds_by_task(self) -> dict[int, int]:
-        by_task, worlds = collections.defaultdict(list), dict(self._worlds)
+    def _update_worlds(self, ended_task: int | None) -> None:
+        by_task = collections.defaultdict(list)
         for process in self._processes.values():
             if process.world_size:
                 by_task[process.facts["task"]].append(process)
         for task, own in by_task.items():
             # A rank's helper, such as an inference engine, may have a smaller world of its own.
             size = max(process.world_size for process in own)
-            largest = [process for process in own if process.world_size == size]
-            first = next((one for one in largest if size == 1 or one.facts["rank"] == 0), None)
-            if not first or size >= self._job.nodes * self._job.per_node > 1:
-                worlds.pop(task, None)
+            if size > self._worlds.get(task, (0, {}))[0]:
+                self._worlds[task] = (size, {})
+            if size != self._worlds[task][0] or size >= self._job.nodes * self._job.per_node > 1:
                 continue
-            if first.alone_since is None:
-                first.alone_since = self._now
-            if first.has_ended or self._now - first.alone_since >= _ALONE_SECONDS:
-                worlds[task] = size
-        return worlds
+            for process in own:
+                if process.world_size == size and (size == 1 or process.facts["rank"] == 0):
+                    firsts, name = self._worlds[task][1], process.facts["launched_as"]
+                    firsts[name] = firsts.get(name) or process.stays_apart(self._now)
+        if ended_task in self._worlds:  # It has joined no larger world after all.
+            firsts = self._worlds[ended_task][1]
+            firsts.update(dict.fromkeys(firsts, True))
+
+    def _separate_worlds(self) -> list[int]:
+        worlds = self._worlds.values()
+        return [size for size, firsts in worlds for is_sure in firsts.values() if is_sure]
 
     def _ranks(self) -> dict[int, _Rank]:
         """Return the process that stands for each rank, by the rank's number in the job."""
@@ -228,8 +248,9 @@ class RankMonitor:
     def _measure(self, ranks: Mapping[int, _Rank]) -> None:
         quiet = self._now - self._progressed_at
         if quiet < (_QUIET_LOOKS - 0.5) * self._job.look_seconds:
-            self._meters = {}
+            self._meters, self._traffic = {}, SocketTraffic()
             return
+        self._traffic.look()
         children, pids = collections.defaultdict(list), {rank.pid for rank in ranks.values()}
         for pid, parent, _ in processes.process_table().values():
             if pid not in pids:  # Lightning's first rank starts the others.
@@ -242,6 +263,7 @@ class RankMonitor:
             facts, usage = process.facts if process else {}, None
             if not process or process.is_visible:
                 usage = activity.read_usage(pid, facts.get("thread", pid), below, quiet)
+            usage = usage and usage._replace(just_sent=self._traffic.moved_by([pid, *below]))
             # A rank that goes on in a new process has just done something.
             meter = earlier.get((number, pid))
             meter = meter or activity.ActivityMeter(self._now if earlier else self._progressed_at)
@@ -262,7 +284,7 @@ class RankMonitor:
             steps=tuple(self._training),
             groups=[tuple(group) for group in self._group(ranks)],
             entered=entered,
-            worlds=list(self._worlds.values()),
+            worlds=self._separate_worlds(),
             memory=max((activity.resident_bytes(rank.pid) for rank in ranks.values()), default=0),
             gpu_memory=max((facts["gpu_bytes"] for facts in observed.values()), default=0),
             waiting=_summarize_waiting(observed),

@@ -20,9 +20,9 @@ from ezpz.control.gathering import (
     ReplyGatherer,
     start_timeout_reason,
 )
-from ezpz.control.messages import CallResult, Heartbeat, NodeWarning, RequestFailed
+from ezpz.control.messages import CallResult, Heartbeat, RequestFailed
 
-ORDER = AgentRequest([NodeWarning("work")], patience=10, silence_reason="silent")
+ORDER = AgentRequest([CallResult("work")], patience=10, silence_reason="silent")
 FATES = {
     "works": None,
     "fails": "no space",

@@ -21,7 +21,7 @@ from ezpz.control.events import (
     NodeMessage,
     SendToNodes,
 )
-from ezpz.control.messages import NodeWarning, StdinData
+from ezpz.control.messages import CallResult, StdinData
 from ezpz.control.server import ControlServer
 
 ECHO = f"""
@@ -67,9 +67,7 @@ def poll(server, times=1):
     return events
 
 
-@pytest.mark.parametrize(
-    "message", [NodeWarning("hello"), StdinData(os.urandom(8 << 20))], ids=type
-)
+@pytest.mark.parametrize("message", [CallResult("hello"), StdinData(os.urandom(8 << 20))], ids=type)
 def test_a_node_joins_speaks_and_leaves(message):
     events = echoed(message)
     assert list(map(type, events)) == [NodeConnected, NodeMessage, NodeDisconnected]
@@ -77,7 +75,7 @@ def test_a_node_joins_speaks_and_leaves(message):
 
 
 def test_a_node_without_the_secret_is_turned_away(capfd):
-    assert echoed(NodeWarning("hello"), prefix="x") == []
+    assert echoed(CallResult("hello"), prefix="x") == []
     assert "not part of this run" in capfd.readouterr().err
 
 

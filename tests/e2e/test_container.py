@@ -88,7 +88,7 @@ def test_the_first_guides_script_runs_and_its_report_can_be_rebuilt_in_the_image
     assert "step=19" in inside("--", "python3", "train.py").stdout
     (report := Path("outputs/first/report.md")).rename("first.md")
     ezpz("launch", "--image", "ezpz:cpu", "-np", 1, "--", "ezpz", "report", report.parent)
-    assert report.read_text() == Path("first.md").read_text()
+    assert report.read_text().startswith(Path("first.md").read_text() + "\n## Time Spent\n")
 
 
 def test_the_images_own_folder_is_not_taken_for_the_working_directory(image):

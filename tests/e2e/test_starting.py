@@ -72,12 +72,15 @@ def test_a_script_that_calls_torchrun_makes_one_world(job):
     assert sorted(output.splitlines()) == [f"{rank} of 4" for rank in range(4)]
 
 
-def test_an_unforeseen_torchrun_that_trains_alone_gets_a_warning(job):
-    Path("train.py").write_text("print('trained')")
+def test_an_unforeseen_torchrun_is_stopped_and_its_remedy_makes_one_world(job):
+    Path("train.py").write_text(
+        "import torch.distributed as d; d.init_process_group('gloo'); print(d.get_world_size())"
+    )
     Path("run.sh").write_text(f"if true; then\n  {BIN}/torchrun train.py\nfi")
-    result = run(*job("slurm"), EZPZ, "launch", "bash", "run.sh")
-    assert result.stdout.split() == ["trained"] * 2
-    assert result.stderr.count("torchrun, which knows of no other node") == 1
+    line = [*job("slurm"), EZPZ, "launch"]
+    last = run(*line, "bash", "run.sh", status=1).stderr.splitlines()[-1]
+    assert "the ranks on n[1-2] form separate worlds" in last and "--per-node" in last
+    assert run(*line, "--per-node", "bash", "run.sh").stdout.split() == ["2", "2"]
 
 
 @pytest.mark.heavy

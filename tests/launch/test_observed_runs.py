@@ -145,6 +145,16 @@ def test_a_short_training_alone_fails_too_unless_the_user_means_it(flags, status
 
 
 @pytest.mark.heavy
+def test_a_trial_step_alone_is_allowed_and_torchruns_ranks_are_checked_too():
+    line = " ".join(map(str, PROGRAM))
+    run(*LAUNCH, "-np", 2, "sh", "-c", f"{line} --loop alone --steps 1 && {line}")
+    errors = run(
+        *LAUNCH, "-np", 2, BIN / "torchrun", PROGRAM[1], "--loop", "alone", status=1
+    ).stderr
+    assert "form separate worlds" in errors
+
+
+@pytest.mark.heavy
 @pytest.mark.parametrize("how", ["--per-node", "--no-per-node"])
 def test_the_user_says_whether_the_command_starts_ranks(how):
     line = f"{' '.join(map(str, PROGRAM))} && echo rank $RANK"

@@ -98,6 +98,13 @@ def test_the_users_timeout_replaces_the_learned_one(monkeypatch, doing, is_ended
     assert not is_ended or "no progress for 6 s (--timeout)" in job.failure.failure
 
 
+def test_a_waiting_ranks_background_work_delays_the_end_but_not_the_report(monkeypatch):
+    job = steady(monkeypatch, ends_hangs=True)
+    job._waiting, began = "wait and write", job.now
+    job.pause([1], "sleep", 1000)
+    assert job.said[0][0] - began < 30 and job.ended_at - began == pytest.approx(600, abs=8)
+
+
 def test_an_idle_program_that_never_trained_is_not_ended_by_retries(monkeypatch):
     job = SimulatedRanks(1, monkeypatch, ends_hangs=True, retries=1)
     job.pause(job.ranks, "sleep", 2500)

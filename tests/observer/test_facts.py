@@ -50,7 +50,11 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 model = torch.nn.Linear(2, 2)
 get_optimizer_state_dict(model, torch.optim.Adam(model.parameters()))  # It takes a step of its own.
 assert facts()["steps"] == 0
-first, second = adam(), adam()
+class Subclass(torch.optim.Adam):
+    @torch.no_grad()
+    def step(self):
+        super().step()
+first, second = Subclass(adam().param_groups), adam()
 first.state[first.param_groups[0]["params"][0]].update(
     step=torch.tensor(40.0), exp_avg=torch.zeros(3), exp_avg_sq=torch.zeros(3)
 )
@@ -58,7 +62,8 @@ for step in range(5):
     first.step(), second.step()
     if step == 2:
         torch.save(first.state_dict(), "saved")
-__import__("pickle").dumps([torch.save, torch.ones(1)])
+__import__("pickle").dumps([torch.save, os._exit, torch.ones(1)])
+assert __import__("inspect").getfullargspec(torch.save).args[:2] == ["obj", "f"]
 model.eval()
 print(json.dumps(facts()))
 """
@@ -77,6 +82,10 @@ if not child:
     while not os.path.exists("go"):
         time.sleep(0.05)
     dist.all_reduce(torch.ones(1))
+    facts()  # A forked rank has an observer of its own.
+    while "a send or a receive" not in open(f"hook/facts/{os.getppid()}", errors="replace").read():
+        time.sleep(0.05)
+    dist.send(torch.ones(1), 0)
     os._exit(0)
 seen = [facts()]
 work = dist.all_reduce(torch.ones(1), async_op=True)
@@ -84,6 +93,8 @@ seen.append(facts())
 open("go", "w").close()
 work.wait()
 print(json.dumps([*seen, facts()]))
+work = dist.irecv(torch.ones(1), 1)
+work.wait()
 """
     seen = json.loads(observed(program).stdout)
     counts = [(one["entered"], one["finished"], one["is_pending"]) for one in seen]
@@ -107,6 +118,18 @@ assert (len(graphs), facts()["steps"]) == (before[0], before[1] + 3) and graphs[
 model = torch.nn.Linear(2, 2)
 torch.compile(lambda x: model.eval()(x), backend="eager", fullgraph=True)(torch.ones(2))
 torch.jit.script(model).eval()
+torch.compile(lambda x: torch.save(x + 1, 'saved'), backend='eager')(torch.ones(2))
+"""
+    observed(program)
+
+
+def test_a_call_of_eval_in_every_step_begins_no_evaluation(observed):
+    program = """
+optimizer, teacher = adam(), torch.nn.Linear(1, 1)
+for _ in range(3):
+    teacher.eval(), optimizer.step()
+teacher.eval()
+assert facts()["phase"] == ""
 """
     observed(program)
 

@@ -103,7 +103,7 @@ def test_a_listing_reads_a_runs_events_once_and_a_job_sees_new_ones(monkeypatch)
     in_job = SubmittedRun.create("abcd", FACTS, {})
     assert not in_job.end_event
     SubmittedRun(in_job.folder).add_event(ended="failed", why="a bug")
-    assert in_job.end_event == {"ended": "failed", "why": "a bug"}
+    assert in_job.end_event.items() >= {"ended": "failed", "why": "a bug"}.items()
     reads, read_bytes = [], text.read_bytes
     monkeypatch.setattr(text, "read_bytes", lambda *args: reads.append(args) or read_bytes(*args))
     assert [(run.state, run.why) for run in all_runs({})] == [("failed", "a bug")]

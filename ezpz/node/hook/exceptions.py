@@ -20,6 +20,7 @@ def install() -> None:
         note_exception()
         exit_at_once(status)
 
+    _exit.__module__, _exit.__qualname__ = "os", "_exit"  # pickle finds a function by these.
     atexit.register(note_exception)
     os._exit = _exit  # type: ignore[assignment]
 

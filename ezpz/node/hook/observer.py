@@ -25,7 +25,7 @@ FACTS_BYTES = 1 << 15
 
 _SAMPLE_SECONDS = 0.25
 _RECHECK_SECONDS = 10
-_TIMED_STEPS, _MAX_FRAMES = 15, 40
+_TIMED_STEPS, _MAX_FRAMES, _MAX_STEP_FRAMES = 15, 40, 4
 _SHARE_WEIGHT = 0.01
 _SAVE_FUNCTIONS = {
     "torch.serialization": "save",
@@ -47,6 +47,7 @@ _C10D, _TCP_TREE = "torch.distributed.distributed_c10d", "ezpz.distributed.tcp_t
 
 _torch_state: Any = sys.modules.get("_ezpz_torch_state")
 _observer: _Observer | None = None
+_is_compiling: Callable[[], bool] = bool
 
 
 class _Flags:
@@ -78,18 +79,19 @@ def _quietly(function: Callable[..., object]) -> Callable[..., None]:
 def _hook_into_torch(torch: Any) -> None:
     import functools
 
-    is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+    global _is_compiling
+    _is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
     count_step, set_eval = _quietly(_count_step), torch.nn.Module.eval
 
     def after_step(optimizer: Any, args: object, kwargs: object) -> None:
-        if is_compiling():
+        if _is_compiling():
             _flags.has_stepped = True
-        else:
+        elif not _is_inside_another_step():
             count_step(optimizer)
 
     @functools.wraps(set_eval)
     def note_eval(self: Any) -> Any:
-        if not is_compiling():
+        if not _is_compiling():
             _flags.has_called_eval = True
         return set_eval(self)
 
@@ -98,6 +100,18 @@ def _hook_into_torch(torch: Any) -> None:
     os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_forget)
     atexit.register(_quietly(lambda: _observer.stop() if _observer else None))
     _start()
+    _torch_state.call_on_joining(_quietly(lambda: _observer or _start()))
+
+
+def _is_inside_another_step() -> bool:
+    """Whether an optimizer's step was called by another's, as through `super().step()`."""
+    frame: FrameType | None = sys._getframe(2)
+    calls_hooks = frame and frame.f_code
+    for _ in range(_MAX_STEP_FRAMES):
+        frame = frame and frame.f_back
+        if frame and frame.f_code is calls_hooks:
+            return True
+    return False
 
 
 def _start() -> _Observer:
@@ -124,7 +138,7 @@ def _resume() -> None:
 
 
 def _forget() -> None:
-    """Most children only load data. One that trains gets its own observer at its first step."""
+    """Most children only load data. One that joins a world or steps gets its own observer."""
     global _observer
     _observer = None
 
@@ -138,11 +152,12 @@ def _time_saves(module: Any) -> None:
 
 def _timed_as_save(function: Callable[..., Any]) -> Callable[..., Any]:
     import functools
+    import inspect
     import io
 
     @functools.wraps(function)
     def save(*args: Any, **kwargs: Any) -> Any:
-        observer = _observer
+        observer = None if _is_compiling() else _observer
         # A tensor is pickled by a `torch.save` into memory.
         is_pickling = len(args) > 1 and type(args[1]) is io.BytesIO
         if is_pickling or not observer or observer.save_began or not observer.is_training_thread():
@@ -153,6 +168,7 @@ def _timed_as_save(function: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             observer.end_save()
 
+    save.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
     return save
 
 
@@ -163,7 +179,7 @@ class _Observer:
         import threading
 
         self.sampling = _thread.allocate_lock()
-        self.is_paused = self._is_stopped = False
+        self.is_paused = self._is_stopped = self._calls_eval_in_steps = False
         self.save_began = self._saving = self._recheck_at = 0.0
         self._main_thread = threading.main_thread()
         self._training_thread = self._main_thread.ident
@@ -176,6 +192,7 @@ class _Observer:
             "parent": os.getppid(),
             "task": int(os.environ["EZPZ_LOCAL_TASK"]),
             "rank": int(os.environ["RANK"]),
+            "launched_as": os.environ["RANK"],
             "world_size": 0,
             "thread": os.getpid(),
             **dict.fromkeys(("samples", "share_samples", "moves", "gpu_bytes"), 0),
@@ -235,7 +252,8 @@ class _Observer:
             facts["first_at"] = now
         facts["last_at"], facts["saving_by_last_step"] = now, self._saving
         facts["steps"] += 1
-        _flags.has_called_eval = False
+        # A call in every step, as for a frozen teacher, begins no evaluation.
+        self._calls_eval_in_steps, _flags.has_called_eval = _flags.has_called_eval, False
 
     def _look_at_optimizer(self, optimizer: Any) -> None:
         """Note what only the training thread may ask for. This is too slow for every step."""
@@ -315,7 +333,14 @@ class _Observer:
                 facts["waits_in"], shown_from = "a collective", depth + 1
         if has_moved:
             facts["stack"] = "".join(map(_describe, reversed(stack[shown_from:][:_MAX_FRAMES])))
-        if time.time() - facts["last_at"] > 1:  # A GPU's backward pass has its own thread.
+        if time.time() - facts["last_at"] > 1:
+            if (
+                facts["world_size"]
+                and not (has_moved or facts["waits_in"])
+                and _is_in_wait(stack[0])
+            ):
+                facts["waits_in"] = "a send or a receive"
+            # A GPU's backward pass, which may compile, has its own thread.
             others = (frame for top in frames.values() for frame in _outwards_from(top))
             modules += [frame.f_globals.get("__name__") for frame in others]
         facts["phase"] = self._phase(modules)
@@ -329,7 +354,8 @@ class _Observer:
             return "saving"
         if self._is_stopped or not self._main_thread.is_alive():
             return "exiting"
-        return "evaluating" if _flags.has_called_eval and self._facts["steps"] else ""
+        is_new = _flags.has_called_eval and not self._calls_eval_in_steps
+        return "evaluating" if is_new and self._facts["steps"] else ""
 
     def _publish(self) -> None:
         import json
@@ -367,6 +393,19 @@ def _outwards_from(frame: FrameType | None) -> list[FrameType]:
 def _describe(frame: FrameType) -> str:
     code = frame.f_code
     return f'  File "{code.co_filename}", line {frame.f_lineno} in {code.co_name}\n'
+
+
+def _is_in_wait(frame: FrameType) -> bool:
+    """Whether the innermost frame is in a `wait()` that is no Python, as of `irecv`'s result.
+
+    gloo's flight recorder leaves sends and receives out, so only the bytecode shows these.
+    """
+    import dis
+
+    if "wait" not in frame.f_code.co_names:
+        return False
+    done = [one for one in dis.get_instructions(frame.f_code) if one.offset <= frame.f_lasti]
+    return next(one.argval for one in reversed(done) if "CALL" not in one.opname) == "wait"
 
 
 def _is_called_by_a_checkpoint() -> bool:

@@ -11,6 +11,7 @@ import time
 
 TYPE_CHECKING = False  # `typing` takes longer to import than Python takes to start.
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 # The flight recorders of gloo, of NCCL and RCCL, and of XCCL.
@@ -67,8 +68,24 @@ def _recorded_statuses() -> list[tuple[int, int]]:
     return statuses
 
 
+def call_on_joining(callback: Callable[[], None]) -> None:
+    """Have a function called whenever `init_process_group` sets the default group."""
+    c10d: Any = sys.modules["torch.distributed.distributed_c10d"]
+    set_default_group = c10d._update_default_pg
+
+    def _update_default_pg(*args: Any, **kwargs: Any) -> None:
+        set_default_group(*args, **kwargs)
+        callback()
+
+    c10d._update_default_pg = _update_default_pg
+
+
 def other_world() -> tuple[int, int] | None:
-    """Return the rank and size of an MPI or Horovod world that this process is in, if any."""
+    """Return the rank and size of an RPC, Horovod or MPI world that this process is in, if any."""
+    rpc = sys.modules.get("torch.distributed.rpc.api")
+    if rpc and rpc._is_current_rpc_agent_set():
+        agent = rpc._get_current_rpc_agent()
+        return agent.get_worker_info().id, len(agent.get_worker_infos())
     mpi, horovod = sys.modules.get("mpi4py.MPI"), sys.modules.get("horovod.torch")
     if horovod and horovod.is_initialized():
         return horovod.rank(), horovod.size()
