@@ -40,7 +40,7 @@ NOT_TORCHS = {
         "_current_frames",
         "_reconstructor",
     ),
-    *("_register_atexit", "_run_exitfuncs", "_option_string_actions"),
+    *("_make", "_register_atexit", "_run_exitfuncs", "_option_string_actions"),
     *("_init_weights", "_no_split_modules"),
     *("_origin", "_ezpz_plain_class"),
 }

@@ -44,7 +44,9 @@ def find_holdup(reports: Sequence[NodeProgress]) -> Holdup:
     """Work out from each running node's latest report whom the job is waiting for."""
     groups = [RankGroup._make(group) for report in reports for group in report.groups]
     if any(group.waits_in is None for group in groups):
-        ahead = _compare_counts(reports)[1]
+        behind, ahead = _compare_counts(reports)
+        if any(group.waits_in == "barrier" for group in groups):
+            ahead = _ranks_in(groups) - behind  # A barrier is a collective that they have matched.
         groups = [part for group in groups for part in _split_unknown(group, ahead)]
     waiting = [group for group in groups if group.waits_in]
     others = [group for group in groups if not group.waits_in]

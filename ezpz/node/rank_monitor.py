@@ -41,10 +41,8 @@ class _Process:
         """Return whether it has been in a world of its own for longer than a trial would take."""
         facts = self.facts
         if not facts["world_size"]:
-            return (
-                facts["steps"] > _TRIAL_STEPS
-                and facts["last_at"] - facts["first_at"] > _TRIAL_SECONDS
-            )
+            seconds = facts["last_at"] - facts["first_at"]
+            return bool(facts["steps"] > _TRIAL_STEPS and seconds > _TRIAL_SECONDS)
         self._apart_since = now if self._apart_since is None else self._apart_since
         return now - self._apart_since > _TRIAL_SECONDS
 

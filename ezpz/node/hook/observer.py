@@ -405,7 +405,7 @@ def _is_in_wait(frame: FrameType) -> bool:
     if "wait" not in frame.f_code.co_names:
         return False
     done = [one for one in dis.get_instructions(frame.f_code) if one.offset <= frame.f_lasti]
-    return next(one.argval for one in reversed(done) if "CALL" not in one.opname) == "wait"
+    return str(next(one.argval for one in reversed(done) if "CALL" not in one.opname)) == "wait"
 
 
 def _is_called_by_a_checkpoint() -> bool:
