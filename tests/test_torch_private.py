@@ -30,16 +30,7 @@ TWO_RANKS = SharedLaunch(2)
 STAND_ALONE = ("doctor/probe.py", "fabric/probe.py", "node/hook/")
 # Private names of Python's, Hugging Face's and ezpz's own, which a file may use and not define.
 NOT_TORCHS = {
-    *(
-        "_replace",
-        "_asdict",
-        "_make",
-        "_fields",
-        "_exit",
-        "_getframe",
-        "_current_frames",
-        "_reconstructor",
-    ),
+    *("_replace", "_asdict", "_fields", "_exit", "_getframe", "_current_frames", "_reconstructor"),
     *("_make", "_register_atexit", "_run_exitfuncs", "_option_string_actions"),
     *("_init_weights", "_no_split_modules"),
     *("_origin", "_ezpz_plain_class"),

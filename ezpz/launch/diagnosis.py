@@ -188,6 +188,9 @@ def diagnose_failure(job: RunningJob, evidence: FailureEvidence) -> LaunchOutcom
         return failure._replace(blamed=lost, symptom=None)
     if not failure.rank_error:
         return failure
+    if "EADDRINUSE" in failure.rank_error.message and not job.nested:
+        hint = "if the command starts its own ranks, as trl does, add --per-node"
+        return failure._replace(failure=f"{failure.failure}; {hint}", blamed=())
     if is_collective_timeout(failure.rank_error.message):
         hint = "it was waiting for another rank, which a report of a stall above may name"
         return failure._replace(failure=f"{str(failure.failure).rstrip('.')}; {hint}", blamed=())

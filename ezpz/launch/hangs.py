@@ -127,8 +127,10 @@ def _split_unknown(group: RankGroup, ahead: set[int]) -> list[RankGroup]:
     """Where torch keeps no record of finished collectives, a rank waits if it has entered more."""
     if group.waits_in is not None:
         return [group]
+    # Its node did not know that it waits, and so took a GPU host's spinning for a sign of life.
+    waiting = group._replace(waits_in="a collective", since_busy=group.since_computing)
     parts = [
-        group._replace(ranks=[r for r in group.ranks if r in ahead], waits_in="a collective"),
+        waiting._replace(ranks=[r for r in group.ranks if r in ahead]),
         group._replace(ranks=[r for r in group.ranks if r not in ahead], waits_in=""),
     ]
     return [part for part in parts if part.ranks]

@@ -13,6 +13,7 @@ TAIL_BYTES = 1 << 16
 
 # An earlier traceback was handled, and did not end the rank.
 _RECENT_BYTES, _RECENT_SECONDS = 8192, 60
+_CHILD_FAILED = "subprocess.CalledProcessError"
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Interrupt)\b")
 _FATAL = re.compile(r"(fatal|error)\b", re.IGNORECASE)
 _PEER_IS_GONE = re.compile(
@@ -60,7 +61,9 @@ def uncaught_exception(folder: Path, task: int) -> str:
             notes.append((file.stat().st_mtime, file.read_text(errors="replace")))
     # A process that has raised may take long to exit, but a helper's old error explains nothing.
     recent = [text for noted, text in sorted(notes) if time.time() - noted < _RECENT_SECONDS]
-    return find_last_error("".join(recent))
+    # A program that only ran the one that failed has nothing to add.
+    own = [text for text in recent if not find_last_error(text).startswith(_CHILD_FAILED)]
+    return find_last_error("".join(own or recent))
 
 
 def find_last_error(text: str) -> str:
@@ -92,7 +95,7 @@ def _workers_error(text: str) -> str:
     """torchrun and Accelerate end with one and the same exception, whatever a worker's was."""
     wrappers: tuple[str, ...] = ("torch.distributed.elastic.multiprocessing.",)
     if "accelerate/commands/launch.py" in text:
-        wrappers += ("subprocess.CalledProcessError",)
+        wrappers += (_CHILD_FAILED,)
     raised = _raised(text)
     if not raised or not raised[-1].startswith(wrappers):
         return ""

@@ -51,7 +51,8 @@ def test_top_and_a_shell_from_the_login_node(launch_in, on_node):
             refused = run(*on_node("login"), *stranger, EZPZ, *words, status=1)
             assert refused.stdout == "" and "ezpz: error:" in refused.stderr
         assert job.poll() is None
-        run(*on_node("n1"), EZPZ, "runs", "cancel", facts["run"])
+        run(*on_node("n1"), EZPZ, "runs", "cancel", facts["run"], status=None)  # PBS has no qstat.
+        job.wait(60)
 
 
 @pytest.mark.heavy
@@ -87,7 +88,7 @@ def _is_second_agent(process):
 def test_trl_is_stopped_with_the_remedy_and_then_trains_as_one_world(job):
     site, model = Path("site").absolute(), Path("model").absolute()
     run(BIN / "pip", "install", "-q", "--target", site, "datasets", timeout=600)
-    run(BIN / "pip", "install", "-q", "--target", site, "--upgrade", "--no-deps", "trl")
+    run(BIN / "pip", "install", "-q", "--target", site, "--upgrade", "--no-deps", "trl==1.21.0")
     download = "import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], "
     download += "local_dir=sys.argv[2], allow_patterns=['*.json', '*.txt', '*.safetensors'])"
     run(BIN / "python", "-c", download, "distilbert/distilgpt2", model)
@@ -99,8 +100,10 @@ def test_trl_is_stopped_with_the_remedy_and_then_trains_as_one_world(job):
     line = [*job("slurm"), EZPZ, "launch", "-ppn", 1, "--gpu", "none", "-x", f"PYTHONPATH={site}"]
     env = {"PATH": f"{BIN}:{os.environ['PATH']}", "HF_HUB_OFFLINE": 1, "HF_HOME": Path.cwd() / "hf"}
 
-    last = run(*line, "--", *trl, env=env, status=1).stderr.splitlines()[-1]
-    assert "on n[1-2] form separate worlds" in last and "--per-node" in last
-    run(*line, "--per-node", "--", *trl, env=env)
+    assert "add --per-node" in run(*line, "--", *trl, env=env, status=1).stderr.splitlines()[-1]
+    # With no GPU and no option for torchrun, trl runs its script as one plain process.
+    last = run(*line, "--per-node", "--", *trl, env=env, status=1).stderr.splitlines()[-1]
+    assert "on n[1-2] form separate worlds" in last
+    run(*line, "--per-node", "--", *trl, "--nproc_per_node", 1, env=env)
     # Alone, each node would take 8 steps over the 16 rows.
     assert json.loads(Path("out/checkpoint-4/trainer_state.json").read_text())["max_steps"] == 4

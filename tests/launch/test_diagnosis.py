@@ -46,6 +46,11 @@ def test_no_node_is_blamed_if_more_than_half_and_more_than_one_fail_alike():
     assert diagnose(range(4)).blamed == diagnose([0], nodes=1).blamed == ["n0"]
 
 
+def test_a_port_that_the_ranks_own_parent_holds_is_no_nodes_fault():
+    outcome = diagnose([0], "torch.distributed.DistNetworkError: name: EADDRINUSE")
+    assert not outcome.blamed and outcome.failure.endswith("add --per-node")
+
+
 def test_a_rank_with_no_stack_is_the_odd_one():
     hang = HangInvestigation(RunningJob(["n1", "n2"], 2, 2), Stall("no output"))
     hang.add_stacks(0, RanksByStack({"  a\n": [0, 1]}))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from ranks import free_port
-from support import heavy, run
+from support import run
 
 from ezpz.node import hook
 from ezpz.node.rank_errors import uncaught_exception
@@ -102,8 +102,8 @@ work.wait()
     assert seen[0]["world_size"] == 2
 
 
-@pytest.mark.parametrize("what", [heavy("compile")])
-def test_compiling_and_scripting_work_as_without_it(observed, what):
+@pytest.mark.heavy
+def test_compiling_and_scripting_work_as_without_it(observed):
     program = """
 optimizer, graphs = adam(), []
 def backend(graph, inputs):
@@ -143,6 +143,12 @@ def test_a_torch_that_has_none_of_what_it_reads_is_left_to_run(observed):
     Path("torch.py").write_text("def save(): return 'saved'")
     result = observed("import torch; print(torch.save())", prelude="")
     assert (result.stdout, result.stderr) == ("saved\n", "")
+
+
+def test_a_childs_exception_says_more_than_that_it_failed(observed, tmp_path):
+    program = "import subprocess, sys; subprocess.run([sys.executable, '-c', '1 / 0'], check=True)"
+    observed(program, prelude="", status=1)
+    assert uncaught_exception(tmp_path, 0) == "ZeroDivisionError: division by zero"
 
 
 @pytest.mark.parametrize("ending", ["pass", "sys.exit(3)", "os._exit(3)"])
