@@ -61,6 +61,10 @@ def barrier():
     dist.barrier()
 
 
+def lone_barrier():
+    barrier() if RANK == 1 else sleep()
+
+
 def stuck_loader():
     class Stuck(torch.utils.data.IterableDataset):
         def __iter__(self):

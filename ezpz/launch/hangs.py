@@ -97,6 +97,15 @@ def _alone_in_barrier(holdup: Holdup, ranks: set[int]) -> Holdup:
     return holdup._replace(culprits=sorted(ranks), finding=finding, is_nodes_fault=False)
 
 
+def _after_others_ended(holdup: Holdup, waiting: Sequence[int], ranks: int) -> Holdup:
+    """Some ranks wait in a collective that those which have ended never entered. The fewer erred."""
+    culprits, finding = waiting, "The others have ended, with fewer collectives than {}."
+    if 2 * len(waiting) > ranks:
+        culprits = sorted(set(range(ranks)).difference(waiting))
+        finding = "The others wait for {}, which ended too early."
+    return holdup._replace(culprits=culprits, finding=finding, is_nodes_fault=False)
+
+
 def _blaming(holdup: Holdup, ranks: set[int], groups: Iterable[RankGroup]) -> Holdup:
     own = (group.doing for group in groups if not ranks.isdisjoint(group.ranks))
     doing = f"{'which' if len(ranks) == 1 else 'each of which'} {' or '.join(dict.fromkeys(own))}"
@@ -179,11 +188,14 @@ class HangInvestigation:
     def conclude(self, running: Mapping[int, int]) -> "HangReport":
         """Return what to say of the stall, and the outcome if it ends the job."""
         groups, holdup = self.ranks_by_stack(running), self.stall.holdup or Holdup()
+        tasks = len(self._job.hosts) * self._job.tasks_per_node
+        ended = tasks - sum(bits.bit_count() for bits in running.values())
+        if ended and holdup.has_waiting_ranks and not (holdup.culprits or self._job.nested):
+            waiting = sorted(rank for _, ranks in groups for rank in ranks)
+            holdup = _after_others_ended(holdup, waiting, tasks)
         # Where the facts single out nobody, the few whose stack differs are a guess.
         rare = (ranks for _, ranks in groups if len(ranks) < len(groups[0][1]))
         odd = holdup.culprits or sorted(rank for ranks in rare for rank in ranks)
-        tasks = len(self._job.hosts) * self._job.tasks_per_node
-        ended = tasks - sum(bits.bit_count() for bits in running.values())
         why, finding, symptom = self.stall.why, holdup.finding, None
         if odd:
             why += f"; the odd one out is {self.describe_ranks(odd)}"

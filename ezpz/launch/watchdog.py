@@ -106,7 +106,9 @@ class Watchdog:
         """Return the failure of a job whose ranks train apart from each other, if they do."""
         if self._job.is_independent or sum(map(len, self._worlds.values())) < 2:
             return None
-        hosts = abbreviate_hosts([self._job.hosts[n] for n, own in self._worlds.items() if own])
+        hosts = abbreviate_hosts(
+            [self._job.hosts[n] for n in sorted(self._worlds) if self._worlds[n]]
+        )
         largest = max(max(own, default=0) for own in self._worlds.values())
         how = "each trains alone" if largest == 1 else f"they are in worlds of {largest}"
         remedy = (

@@ -88,12 +88,13 @@ def test_the_last_line_names_a_collective_that_timed_out():
     [
         (2, "sleep", "The others wait for rank 1 on .*, which is idle"),
         heavy(3, "sleep", "The others wait for rank 1 on .*, which is idle"),
-        heavy(3, "barrier", "Only rank 1 on .* entered a barrier"),
-        heavy(2, "barrier", "Only rank 1 on .* entered a barrier"),
+        # NCCL pairs the barrier with the others' next all-reduce, so the hang comes at the end.
+        heavy(3, "barrier", "The others have ended, with fewer collectives than rank 1 on"),
+        heavy(3, "lone_barrier --rank -1", "Only rank 1 on .* entered a barrier"),
     ],
 )
 def test_a_hang_is_put_down_to_its_rank_though_collectives_return_at_once(ranks, event, finding):
-    program = [ROOT / "tests/pausing_training.py", "--device", DEVICE, "--event", event]
+    program = [ROOT / "tests/pausing_training.py", "--device", DEVICE, "--event", *event.split()]
     env = {"STAND_IN_GPU_COUNT": ranks}
     errors = run(*launch_python(ranks, "--timeout", 10), *program, env=env, status=124).stderr
     assert re.search(finding, errors), errors

@@ -18,7 +18,7 @@ from ezpz.launch.diagnosis import (
     RunningJob,
     diagnose_failure,
 )
-from ezpz.launch.hangs import HangInvestigation, Stall
+from ezpz.launch.hangs import HangInvestigation, Holdup, Stall
 from ezpz.launch.retry import FailoverLogDir
 
 HOSTS = ["n1", "n2", "n3", "n4"]
@@ -49,6 +49,13 @@ def test_no_node_is_blamed_if_more_than_half_and_more_than_one_fail_alike():
 def test_a_port_that_the_ranks_own_parent_holds_is_no_nodes_fault():
     outcome = diagnose([0], "torch.distributed.DistNetworkError: name: EADDRINUSE")
     assert not outcome.blamed and outcome.failure.endswith("add --per-node")
+
+
+@pytest.mark.parametrize(("running", "odd"), [(0b010, 1), (0b011, 2)])
+def test_where_some_wait_for_ranks_that_have_ended_the_fewer_are_odd(running, odd):
+    stall = Stall("no progress", Holdup(has_waiting_ranks=True))
+    outcome = HangInvestigation(RunningJob(["n1"], 3, 3), stall).conclude({0: running}).outcome
+    assert outcome.failure.endswith(f"the odd one out is rank {odd} on n1") and not outcome.blamed
 
 
 def test_a_rank_with_no_stack_is_the_odd_one():
