@@ -98,7 +98,7 @@ def _alone_in_barrier(holdup: Holdup, ranks: set[int]) -> Holdup:
 
 
 def _after_others_ended(holdup: Holdup, waiting: Sequence[int], ranks: int) -> Holdup:
-    """Some ranks wait in a collective that those which have ended never entered. The fewer erred."""
+    """Some ranks wait in a collective that those which ended never entered. The fewer erred."""
     culprits, finding = waiting, "The others have ended, with fewer collectives than {}."
     if 2 * len(waiting) > ranks:
         culprits = sorted(set(range(ranks)).difference(waiting))
