@@ -49,7 +49,8 @@ class Watchdog:
         self._worlds: dict[int, Sequence[int]] = {}
         self._is_observed = self._has_collectives = self._has_printed_a_step = False
         self._stall_began: float | None = None
-        self._stall_place, self._tell_at, self._longest_stall = "", math.inf, 0.0
+        self._stall_place, self._tell_at, self._longest_idle = "", math.inf, 0.0
+        self._idle_in_stall = 0.0
         self._stall_step, self._stalls = 0, dict[int, float]()
         self._pauses: dict[str, float] = {}
         """The length of each stall that has ended by itself, by the stack where it was."""
@@ -124,7 +125,10 @@ class Watchdog:
         return LaunchOutcome(1, f"{why}; {remedy}, or --independent if that is meant", "worlds")
 
     def check(self, now: float, has_ended_ranks: bool, may_end: bool) -> Stall | str | None:
-        """Return a stall that is to be shown now, or the line to print when a shown one is over."""
+        """Return a stall that is to be shown now, or the line to print when a shown one is over.
+
+        `may_end` is false while the ranks have been asked to save.
+        """
         quiet = now - self.progressed_at
         if quiet < min(IDLE_SECONDS, self._options.timeout or math.inf):
             self.holdup, self.idle_seconds = None, 0
@@ -136,6 +140,8 @@ class Watchdog:
         trains = holdup.has_waiting_ranks or (holdup.is_observed and self.training.steps > 0)
         quiet = min(quiet, holdup.since_working, math.inf if trains else now - self._printed_at)
         self.idle_seconds = min(quiet, holdup.since_busy)
+        if self._stall_began is not None:
+            self._idle_in_stall = max(self._idle_in_stall, self.idle_seconds)
         quiet = min(quiet, now - self._excused_at)
         if self._stall_began is not None and quiet < _REPORT_SECONDS / 2:
             return self._end_stall(now - max(quiet, 0))
@@ -166,7 +172,7 @@ class Watchdog:
         was_shown = place and self._tell_at == math.inf
         self._stalls, self._stall_began, self._stall_place = self.stalls_by_step(moment), None, ""
         self._pauses[place] = max(seconds, self._pauses.get(place, 0))
-        self._longest_stall = max(self._longest_stall, seconds)
+        self._longest_idle = max(self._longest_idle, self._idle_in_stall)
         return f"The job goes on, after {seconds:.0f} s." if was_shown else None
 
     def _current_reports(self, now: float) -> list[NodeProgress]:
@@ -206,7 +212,7 @@ class Watchdog:
             return options.timeout or math.inf
         if not trains:  # It may be a server, which is right to be idle.
             return _LONGEST_SECONDS if options.auto_retry else math.inf
-        least = max(_END_SECONDS, _DOUBT_FACTOR * max(self._report_after, self._longest_stall))
+        least = max(_END_SECONDS, _DOUBT_FACTOR * max(self._report_after, self._longest_idle))
         is_finishing = has_ended_ranks and not holdup.has_waiting_ranks
         doubts = [not count, not holdup.culprits, is_finishing].count(True)
         doubts += options.hangs_in_a_row if count <= options.steps_to_last_hang else 0

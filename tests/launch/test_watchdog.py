@@ -98,6 +98,15 @@ def test_the_users_timeout_replaces_the_learned_one(monkeypatch, doing, is_ended
     assert not is_ended or "no progress for 6 s (--timeout)" in job.failure.failure
 
 
+def test_a_long_computation_does_not_move_the_deadline(monkeypatch):
+    job = steady(monkeypatch, ends_hangs=True)
+    job.pause([0], "compute", 500)
+    job.train(5)
+    began = job.now
+    job.pause([1], "sleep", 1000)
+    assert job.ended_at - began < 70
+
+
 def test_a_waiting_ranks_background_work_delays_the_end_but_not_the_report(monkeypatch):
     job = steady(monkeypatch, ends_hangs=True)
     job._waiting, began = "wait and write", job.now
