@@ -205,6 +205,9 @@ class RankMonitor:
             if process.world_size:
                 by_task[process.facts["task"]].append(process)
         for task, own in by_task.items():
+            if alone := [one.facts["launched_as"] for one in own if one.facts.get("ignores_world")]:
+                self._worlds[task] = (1, dict.fromkeys(alone, True))
+                continue
             # A rank's helper, such as an inference engine, may have a smaller world of its own.
             size = max(process.world_size for process in own)
             if size > self._worlds.get(task, (0, {}))[0]:

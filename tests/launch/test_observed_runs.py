@@ -144,6 +144,22 @@ def test_a_short_training_alone_fails_too_unless_the_user_means_it(flags, status
     run(*LAUNCH, "-np", 2, *flags, *PROGRAM, "--loop", "alone", "--steps", 1, status=status)
 
 
+@pytest.mark.parametrize(("flags", "status"), [([], 1), heavy(["--gpu", "none"], 0)])
+def test_accelerate_is_stopped_if_it_joins_the_world_but_trains_alone(flags, status):
+    program = """
+import accelerate, torch
+accelerator = accelerate.Accelerator()
+model = torch.nn.Linear(2, 2)
+model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+accelerator.backward(model(torch.ones(2)).sum())
+optimizer.step()
+print("processes:", accelerator.num_processes)
+"""
+    result = run(*LAUNCH, "-np", 2, *flags, sys.executable, "-c", program, status=status)
+    assert ("form separate worlds" in result.stderr) == bool(status)
+    assert ("processes: 2" in result.stdout) == (not status)
+
+
 @pytest.mark.heavy
 def test_a_trial_step_alone_is_allowed_and_torchruns_ranks_are_checked_too():
     line = " ".join(map(str, PROGRAM))

@@ -264,6 +264,7 @@ class _Observer:
                 facts["resumed_from"] = _torch_state.steps_before_this_one(optimizer)
                 if world := _torch_state.other_world():
                     facts["rank"], facts["world_size"] = world
+                facts["ignores_world"] = _is_called_by_a_lone_accelerate()
             facts["gpu_bytes"] = _torch_state.reserved_gpu_bytes(optimizer)
         finally:
             if facts["steps"] == 1:  # The program may be over before the next sample.
@@ -413,6 +414,14 @@ def _is_called_by_a_checkpoint() -> bool:
     modules = (str(frame.f_globals.get("__name__")) for frame in _outwards_from(sys._getframe()))
     packages = ("torch.distributed.checkpoint.", "ezpz.checkpoint.")
     return any(module.startswith(packages) for module in modules)
+
+
+def _is_called_by_a_lone_accelerate() -> bool:
+    """With no GPU, Accelerate joins the process group and then trains as a single process."""
+    for frame in _outwards_from(sys._getframe()):
+        if frame.f_globals.get("__name__") == "accelerate.optimizer":
+            return bool(frame.f_locals["self"].accelerator_state.distributed_type == "NO")
+    return False
 
 
 def _own_start_time() -> str | None:
