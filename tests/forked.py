@@ -4,18 +4,16 @@ These functions stand in for those of the same names in `support`.
 """
 
 import contextlib
+import functools
 import importlib
-import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-import time
 import traceback
-from pathlib import Path
 
-from support import wait_for
+import support
 
 from ezpz import cli
 
@@ -71,14 +69,4 @@ def refusal(*arguments, status=1, **options):
     return line
 
 
-def run_after(run_id, condition=lambda facts: facts["state"] not in ("queued", "running")):
-    """Wait for a run's end, or another condition. Return its facts, with its `log`."""
-
-    def look():
-        time.sleep(0.5)
-        facts = json.loads(ezpz("runs", "show", run_id, "--json").stdout)
-        return condition(facts) and facts
-
-    facts = wait_for(look, 120)
-    print(log := "".join(Path(file).read_text() for file in facts["logs"]))
-    return facts | {"log": log}
+run_after = functools.partial(support.run_after, ezpz=ezpz, pause=0.5)

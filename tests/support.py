@@ -167,11 +167,17 @@ def pbs_on_this_machine(state):
     os.environ.update(PBS_STAND_IN=str(state), PATH=f"{STAND_INS}/pbs:{os.environ['PATH']}")
 
 
-def run_after(run_id, condition=lambda facts: facts["state"] not in ("queued", "running")):
+def run_after(
+    run_id,
+    condition=lambda facts: facts["state"] not in ("queued", "running"),
+    *,
+    ezpz=ezpz,
+    pause=0.3,
+):
     """Wait for a run's end, or another condition. Return its facts, with its `log`."""
 
     def look():
-        time.sleep(0.3)
+        time.sleep(pause)
         facts = json.loads(ezpz("runs", "show", run_id, "--json").stdout)
         return condition(facts) and facts
 

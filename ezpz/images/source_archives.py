@@ -105,7 +105,10 @@ class _PipSources(urllib.request.HTTPSHandler):
         self._opener = urllib.request.build_opener(self, urllib.request.ProxyHandler({}))
 
     def find(self, name: str, pin: PinnedPackage, wheels: WheelDownloader | None) -> str | None:
-        """Return the URL of a release's source archive, or None if `wheels` is to download it."""
+        """Return the URL of a pinned package's file on pip's indexes and links.
+
+        Given `wheels`, return None if that downloader should fetch a wheel instead.
+        """
         wheel_tags: set[tags.Tag] = set()
         if wheels:
             python = [*map(int, wheels.python.split("."))]

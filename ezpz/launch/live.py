@@ -17,7 +17,7 @@ from ezpz.common.files import atomic_write_private
 from ezpz.common.processes import start_daemon_thread
 from ezpz.control.messages import NodeProgress, RankGroup, StepFacts
 from ezpz.launch.diagnosis import RunningJob
-from ezpz.launch.hangs import HangInvestigation, Stall
+from ezpz.launch.hangs import NO_ANSWER, HangInvestigation, Stall
 from ezpz.launch.watchdog import Watchdog
 from ezpz.runs import live
 from ezpz.runs.time_spent import AttemptTimes
@@ -83,7 +83,7 @@ class LiveStatus:
         now: float,
         stacks: Sequence[tuple[str, Sequence[int], str]] | None = None,
     ) -> None:
-        """Have the status written, with what the watchdog knows of the running ranks."""
+        """Describe the running ranks as the status, and pass it to the thread that writes it."""
         facts = self._job | _describe_job(job, watchdog, now)
         if stacks is not None:
             facts["stacks"] = [{"ranks": one[1], "who": one[2], "stack": one[0]} for one in stacks]
@@ -193,7 +193,7 @@ def _describe_node(host: str, report: NodeProgress, is_silent: bool) -> dict[str
 
 def _doing(group: RankGroup, is_silent: bool) -> str:
     if is_silent:
-        return "does not answer"
+        return NO_ANSWER
     # In a healthy step, each rank is in a collective at some moments.
     return f"waits in {group.waits_in}" if group.waits_in and group.since_busy else group.doing
 

@@ -313,7 +313,7 @@ def _summarize_waiting(observed: Mapping[int, Mapping[str, Any]]) -> tuple[float
 
 
 def _likeness_to_a_rank(process: _Process) -> tuple[int, bool, bool, int]:
-    """Of the processes with one RANK, such as a loader's workers, the highest is the rank."""
+    """Return a sort key by which a rank's own process outranks helpers that share its RANK."""
     facts = process.facts
     age = -int(facts["started"] or process.pid)
     return facts["world_size"], bool(facts["steps"]), bool(facts["waits_in"]), age

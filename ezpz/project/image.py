@@ -131,7 +131,10 @@ class ProjectImageBuild(ImageBuild):
         return {"project": about, "lock_sha256": self._lock.sha256}
 
     def _check_torch_wheels(self, info: LayerInfo) -> dict[str, str]:
-        """Return the hashes of torch's wheels if ezpz ships none. They must match the lock's."""
+        """Check the hashes of torch's wheels against the project's lock, and return them.
+
+        There are none to check if the image's recipe has a lock of its own for torch.
+        """
         if self._recipe.torch_lock:
             return {}
         runtime = parse_pins(read_text(RUNTIME_LOCK))
