@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -56,15 +56,25 @@ def load_checkpoint(
     Every rank must call this. Like `torch.load`, it unpickles: load only what you trust. If it
     fails after it has begun to overwrite tensors, it leaves them NaN.
     """
-    root = Path(directory)
     parts = make_checkpointers({"model": model, "optimizer": optimizer, **others})
+    record = load_parts(Path(directory), model, parts, step)
+    return int(record["step"]) if record else 0
+
+
+def load_parts(
+    root: Path, model: nn.Module, parts: Parts, step: int | None, optional: Container[str] = ()
+) -> dict[str, Any] | None:
+    """Do the work of `load_checkpoint`, and return the checkpoint's record, or None.
+
+    The parts in `optional` are left as they are if the checkpoint lacks them.
+    """
     background.wait_for_checkpoint()
     collective = AllRanksRunner(_CALL, f"cannot read {root}")
     candidates = collective.on_rank_zero(lambda: folders.find_checkpoints(root, step))
     if not candidates:
         logger.info("No checkpoint in %s; starting from step 0.", root)
         ensure_run_id()
-        return 0
+        return None
     # A `state_dict` may be a collective, so take them before anything that can fail on one rank.
     current = {label: part.state_to_save()[0] for label, part in parts.items()}
     is_overwritten = False
@@ -77,7 +87,9 @@ def load_checkpoint(
         collective = AllRanksRunner(_CALL, f"cannot load {folder}")
         checkpoint = collective.on_rank_zero(lambda: folders.read_checkpoint_manifest(folder))
         # Nothing is changed until every rank has found that the checkpoint fits.
-        load = collective.on_every_rank(lambda: _prepare(checkpoint, parts, current, collective))
+        held = checkpoint.record["parts"]
+        wanted = {k: part for k, part in parts.items() if k in held or k not in optional}
+        load = collective.on_every_rank(lambda: _prepare(checkpoint, wanted, current, collective))
         by_name = _by_stored_name(load.reader, load.targets)
         try:
             collective.on_every_rank(lambda: load.reader.read_into(by_name))
@@ -94,16 +106,16 @@ def load_checkpoint(
             raise EzpzError(f"{error}. {NAN_FILLED_MESSAGE}") from error.__cause__
         raise
     folder, record = load.reader.folder, load.reader.record
-    for label, part in parts.items():
-        part.restore(load.targets[label], load.own[label])
+    for label, tensors in load.targets.items():
+        parts[label].restore(tensors, load.own[label])
     if load.random_state:
         restore_random_state(load.random_state)
     resumed_steps[unwrap_model(model)] = folder.absolute().parent.resolve(), record["step"]
-    remember_loaded_run_id(record.get("run"), optimizer is not None, record.get("time"))
+    remember_loaded_run_id(record.get("run"), "optimizer" in parts, record.get("time"))
     saved_by = record["world_size"]
     resized = f" (saved by {saved_by} ranks)" if saved_by != collective.size else ""
     logger.info("Loaded %s%s.", folder, resized)
-    return int(record["step"])
+    return record
 
 
 def _prepare(

@@ -1,6 +1,8 @@
 """Saves and restores each kind of object in a checkpoint; one object is called a part."""
 
-from collections.abc import Mapping
+import fnmatch
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -14,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from ezpz.checkpoint.optimizer_state import OptimizerCheckpointer
 from ezpz.checkpoint_io.reader import SavedObjectReader
-from ezpz.checkpoint_io.tensors import Tensors
+from ezpz.checkpoint_io.tensors import Tensors, find_nonfinite_tensors
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.model_tensors import reshard_model, strip_wrapper_prefixes, unwrap_model
 from ezpz.torch_private import module_inside_compiled, pytree
@@ -127,3 +129,32 @@ def make_checkpointers(objects: Mapping[str, Any]) -> dict[str, ObjectCheckpoint
         elif label not in parts and obj is not None:
             parts[label] = _StatefulCheckpointer(label, obj)
     return parts
+
+
+def require_finite(
+    parts: Parts, tensors: Tensors, allowed: str | Iterable[str], step: int, root: Path
+) -> None:
+    """Raise if the parts' tensors show divergence. Untrained ones may be infinite, as masks are."""
+    trainable = {
+        f"{label}.{name}"
+        for label, part in parts.items()
+        if isinstance(part, ModelCheckpointer)
+        for name in part.trainable_parameter_names()
+    }
+    optimizers = tuple(
+        f"{k}." for k, part in parts.items() if isinstance(part, OptimizerCheckpointer)
+    )
+    untrained = {name for name in tensors.keys() - trainable if not name.startswith(optimizers)}
+    patterns = [allowed] if isinstance(allowed, str) else list(allowed)
+    names = [
+        name
+        for name in find_nonfinite_tensors(tensors, may_be_infinite=untrained)
+        if name not in patterns and not any(fnmatch.fnmatchcase(name, each) for each in patterns)
+    ]
+    if names:
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        raise EzpzError(
+            f"step {step} was not saved: there is a NaN or an infinity in {names[0]}{more}, "
+            f"so training has diverged. Earlier checkpoints in {root} are intact; resume with "
+            f"safer settings, or pass allow_nonfinite={names[0]!r} if such values are meant"
+        )

@@ -1,7 +1,6 @@
 """Saves a checkpoint with torch's planner and writer, but over ezpz's own connections."""
 
 import contextlib
-import fnmatch
 import operator
 import os
 import shutil
@@ -21,12 +20,12 @@ from torch.optim import Optimizer
 from ezpz.checkpoint import replicas
 from ezpz.checkpoint.loading import resumed_steps
 from ezpz.checkpoint.optimizer_state import OptimizerCheckpointer
-from ezpz.checkpoint.parts import ModelCheckpointer, Parts, make_checkpointers
+from ezpz.checkpoint.parts import ModelCheckpointer, Parts, make_checkpointers, require_finite
 from ezpz.checkpoint.snapshot import StateSnapshot
 from ezpz.checkpoint_io import background, checksums, folders
 from ezpz.checkpoint_io.checksums import ChecksumLocation, ChecksumWriter
 from ezpz.checkpoint_io.reader import pipeline_key_prefix
-from ezpz.checkpoint_io.tensors import Tensors, find_nonfinite_tensors
+from ezpz.checkpoint_io.tensors import Tensors
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import HeldLock
 from ezpz.distributed.collective_schedule import join_collectives_first
@@ -59,10 +58,24 @@ def save_checkpoint(
     `wait_for_checkpoint`. A NaN or infinity is an error, unless `allow_nonfinite` has a pattern for
     its name. Each further keyword is another object with a `state_dict`, as in `ema=ema`.
     """
-    step, root = operator.index(step), Path(directory)
+    parts = make_checkpointers({"model": model, "optimizer": optimizer, **others})
+    return save_parts(Path(directory), model, parts, step, keep, wait, allow_nonfinite)
+
+
+def save_parts(
+    root: Path,
+    model: nn.Module,
+    parts: Parts,
+    step: int,
+    keep: int | None,
+    wait: bool,
+    allow_nonfinite: str | Iterable[str],
+    is_automatic: bool = False,
+) -> Path:
+    """Do the work of `save_checkpoint`. An automatic save prunes only other automatic ones."""
+    step = operator.index(step)
     if step < 0 or (keep is not None and keep < 1):
         raise ValueError(f"step must be 0 or more and keep 1 or more, not {step} and {keep}")
-    parts = make_checkpointers({"model": model, "optimizer": optimizer, **others})
     background.wait_for_checkpoint()
     collective = AllRanksRunner(_CALL, f"cannot write to {root}")
     _agree_on_opaque_shards(collective, parts)
@@ -73,13 +86,7 @@ def save_checkpoint(
         for label, part in parts.items():
             tensors, own[label] = part.state_to_save()
             shared.update({f"{label}.{name}": tensor for name, tensor in tensors.items()})
-        if names := _nonfinite_names(parts, shared, allow_nonfinite):
-            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            raise EzpzError(
-                f"step {step} was not saved: there is a NaN or an infinity in {names[0]}{more}, "
-                f"so training has diverged. Earlier checkpoints in {root} are intact; resume with "
-                f"safer settings, or pass allow_nonfinite={names[0]!r} if such values are meant"
-            )
+        require_finite(parts, shared, allow_nonfinite, step, root)
 
     collective.on_every_rank(collect)
     stages = replicas.stage_count_if_keys_collide(collective, shared)
@@ -103,6 +110,7 @@ def save_checkpoint(
         "stage_ranks": replicas.ranks_in_own_pipeline(),
         "run": ensure_run_id(),
         "time": time.time(),
+        "automatic": is_automatic,
     }
     save = _Save(snapshot, root.absolute(), keep, record, unwrap_model(model))
     save.partial = collective.on_rank_zero(save.begin)
@@ -125,24 +133,6 @@ def _agree_on_opaque_shards(collective: AllRanksRunner, parts: Parts) -> None:
     )
     for label, part in optimizers.items():
         part.keeps_shards_local = label in opaque
-
-
-def _nonfinite_names(parts: Parts, tensors: Tensors, allowed: str | Iterable[str]) -> list[str]:
-    """Return the tensors that show divergence. Untrained ones may be infinite, as masks are."""
-    trainable = {
-        f"{label}.{name}"
-        for label, part in parts.items()
-        if isinstance(part, ModelCheckpointer)
-        for name in part.trainable_parameter_names()
-    }
-    optimizers = tuple(
-        f"{k}." for k, part in parts.items() if isinstance(part, OptimizerCheckpointer)
-    )
-    untrained = {name for name in tensors.keys() - trainable if not name.startswith(optimizers)}
-    patterns = [allowed] if isinstance(allowed, str) else list(allowed)
-    names = find_nonfinite_tensors(tensors, may_be_infinite=untrained)
-    matching = {name for name in names for each in patterns if fnmatch.fnmatchcase(name, each)}
-    return [name for name in names if name not in patterns and name not in matching]
 
 
 class _ChecksumFileSystem(FileSystem):
@@ -237,4 +227,4 @@ class _Save(DefaultSavePlanner):
             )
         folders.commit_checkpoint(self.partial, self._step)
         if self._keep:
-            folders.prune_checkpoints(self._root, self._keep)
+            folders.prune_checkpoints(self._root, self._keep, self._record["automatic"])

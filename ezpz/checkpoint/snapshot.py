@@ -1,12 +1,7 @@
 """What one rank has to save, in a form that needs neither the model nor a process group."""
 
 import dataclasses
-import functools
-import itertools
-import math
-import mmap
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
@@ -14,6 +9,7 @@ from torch.distributed.checkpoint.planner import SavePlan
 from torch.distributed.tensor import DTensor
 
 from ezpz.checkpoint import rank_state, replicas
+from ezpz.checkpoint.host_buffers import HostBuffers
 from ezpz.checkpoint_io.reader import per_rank_tensor_key
 from ezpz.checkpoint_io.tensors import (
     Tensors,
@@ -26,47 +22,8 @@ from ezpz.distributed.collective_step import AllRanksRunner
 from ezpz.distributed.devices import synchronize
 from ezpz.distributed.seeds import get_random_state
 
-_ALIGNMENT = 64
-
-
-class _HostBuffers:
-    """A CPU tensor of the shape and type of each given one, all in one block of memory.
-
-    The block is pinned if one of them is on a CUDA or ROCm GPU, which then copies faster.
-    `pin_memory=True` would round each tensor up to a power of two, and never give it back.
-    """
-
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-
-        sizes = [math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
-        is_pinned = any(tensor.is_cuda for tensor in tensors)
-        # Shared, since a fork, as for a DataLoader's workers, copies private pages that are pinned.
-        block = mmap.mmap(-1, sum(sizes) or 1, mmap.MAP_SHARED if is_pinned else mmap.MAP_PRIVATE)
-        if is_pinned:
-            self._pin(torch.frombuffer(block, dtype=torch.uint8))
-        offsets = itertools.accumulate(sizes, initial=0)
-        self.tensors = list(map(functools.partial(_tensor_at, block), offsets, tensors))
-
-    def fit(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return [(t.shape, t.dtype) for t in tensors] == [(t.shape, t.dtype) for t in self.tensors]
-
-    def _pin(self, memory: torch.Tensor) -> None:
-        runtime = torch.cuda.cudart()
-        torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
-        unpin = weakref.finalize(self, lambda: runtime.cudaHostUnregister(memory.data_ptr()))
-        unpin.atexit = False  # Unpinning would wait for a GPU that may be stuck in a collective.
-
-
-def _tensor_at(block: mmap.mmap, offset: int, like: torch.Tensor) -> torch.Tensor:
-    """Return a tensor with a storage of exactly its size, since torch's writer copies any other."""
-    if not like.numel():
-        return torch.empty(like.shape, dtype=like.dtype, device="cpu")
-    flat = torch.frombuffer(block, dtype=like.dtype, count=like.numel(), offset=offset)
-    return flat.view(like.shape)
-
-
 # Kept for the next save: fresh memory takes longer to touch than to fill.
-_buffers: _HostBuffers | None = None
+_buffers: HostBuffers | None = None
 
 
 class StateSnapshot:
@@ -112,7 +69,7 @@ class StateSnapshot:
         tensors = [group[name] for group, name in places]
         if _buffers is None or not _buffers.fit(tensors):
             _buffers = None  # So that the old and the new are never held together.
-            _buffers = _HostBuffers(tensors)
+            _buffers = HostBuffers(tensors)
         for (group, name), buffer in zip(places, _buffers.tensors, strict=True):
             group[name] = buffer.copy_(group[name], non_blocking=group[name].is_cuda)
         for device in {tensor.device for tensor in tensors}:

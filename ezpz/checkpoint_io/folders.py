@@ -288,14 +288,26 @@ def commit_checkpoint(partial: Path, step: int) -> None:
     _remove(aside)
 
 
-def prune_checkpoints(directory: Path, keep: int) -> None:
-    """Remove the checkpoints that are older than the newest `keep` intact ones."""
+def prune_checkpoints(directory: Path, keep: int, only_automatic: bool = False) -> None:
+    """Remove the checkpoints that are older than the newest `keep` intact ones.
+
+    With `only_automatic`, those that the program saved itself are neither counted nor removed.
+    """
     kept = 0
     for folder in checkpoint_dirs_by_step(directory).values():
+        if only_automatic and not _is_automatic(folder):
+            continue
         if kept < keep:
             kept += _passes_quick_checks(folder)
         elif (folder / _RECORD).exists():
             _remove(folder)
+
+
+def _is_automatic(folder: Path) -> bool:
+    try:
+        return bool(_read_record(folder).get("automatic"))
+    except (EzpzError, OSError):
+        return False
 
 
 def _passes_quick_checks(folder: Path) -> bool:
