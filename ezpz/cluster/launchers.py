@@ -35,6 +35,8 @@ class LauncherStep(NamedTuple):
     wants_pmi2: bool = False
     flags: Sequence[str] = ()
     """The user's own flags for the launcher, which will follow ours."""
+    is_reordered: bool = False
+    """Whether the hosts are not in the job's order, as when a spare has taken a node's place."""
 
     @property
     def total_tasks(self) -> int:

@@ -25,3 +25,8 @@ DEBUGGER_VARIABLE = "EZPZ_DEBUGGER"
 """Tells a rank of its agent's socket, which gives each connection a line of the job's input."""
 NOTES_VARIABLE = "EZPZ_NOTES"
 """A folder of the agent's. Rank 0 lists its metrics files in the file `metrics` there."""
+RESUMABLE_PREFIX = "resumable-"
+"""With LOCAL_RANK, names a file in that folder. It says that the rank saves only together with all
+others, so that after a failure it may be killed at once."""
+MEMORY_VARIABLE = "EZPZ_MEMORY_DIR"
+"""If the launch may retry: a private folder in the node's memory, which outlives the ranks."""

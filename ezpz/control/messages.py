@@ -209,6 +209,11 @@ class PrepareJob(NamedTuple):
     """How often the agent looks at its ranks. With 0 it does not, and they have no observer."""
     report_seconds: float = 0
     """How often it sends a `NodeProgress`."""
+    launch_id: str = ""
+    """Is the same in all attempts, and empty for a probe."""
+    may_retry: bool = False
+    """Whether the ranks get a folder in the node's memory."""
+    start_timeout: float = 0
 
 
 class NodeReady(NamedTuple):
@@ -292,6 +297,8 @@ class SignalRanks(NamedTuple):
     number: int
     is_echo: bool = False
     """Whether the signal came to the CLI from outside, so that the ranks may have it already."""
+    follows_failure: bool = False
+    """Whether the world is broken, so that ranks which save only all together are killed."""
 
 
 class NodeSignalled(NamedTuple):

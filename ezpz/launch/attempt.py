@@ -224,6 +224,9 @@ class LaunchAttempt:
             wants_stacks=bool(options.observer or options.timeout or options.time_limit),
             look_seconds=look_seconds if options.observer else 0,
             report_seconds=report_seconds,
+            launch_id=options.launch_id,
+            may_retry=options.may_retry,
+            start_timeout=plan.start_timeout,
         )
         return [*setup, job]
 

@@ -319,9 +319,11 @@ class FailoverPolicy:
         if not blamed:
             return FailoverDecision(None, "no node is to blame, so the same ones try again")
         self.bad_nodes += blamed
-        before, bad, names = set(self.active_hosts), set(blamed), abbreviate_hosts(blamed)
-        self._healthy = [host for host in self._healthy if host not in bad]
-        if self.spares_left < 0:
+        bad, names = set(blamed), abbreviate_hosts(blamed)
+        places = [place for place, host in enumerate(self.active_hosts) if host in bad]
+        if len(places) > self.spares_left:
             return FailoverDecision("exhausted", f"no spare is left for {names}")
-        spares = abbreviate_hosts([host for host in self.active_hosts if host not in before])
+        for place in places:  # The other nodes keep their ranks, whose state is in their memory.
+            self._healthy[place] = self._healthy.pop(self._working)
+        spares = abbreviate_hosts([self._healthy[place] for place in places])
         return FailoverDecision(None, f"replacing {names} with {spares}")

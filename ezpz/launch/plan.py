@@ -246,6 +246,7 @@ class _Planner:
         masks = gpus.masks if gpus else {}
 
         hostfile = f"{context.private_folder}/runs/{context.run_id}/hosts"
+        chosen = set(layout.hosts)
         step = LauncherStep(
             layout.hosts,
             tasks,
@@ -254,6 +255,7 @@ class _Planner:
             binding=binding,
             wants_pmi2=image is not None,
             flags=request.launcher_flags,
+            is_reordered=[*layout.hosts] != [one for one in self.allocation.hosts if one in chosen],
         )
         argv = self._launcher_argv(step, tasks, masks)
         fabric = FabricPlan()

@@ -113,12 +113,19 @@ class RunOptions(NamedTuple):
     """The Unix time of the walltime warning, `warn_before` seconds before the job ends."""
     warn_signal: int = 0
     """The warning's signal. With 0, each rank gets the one that it has a handler for."""
+    launch_id: str = ""
+    """The id of the run's record, which stays the same in all attempts."""
     metrics_note: str = ""
     """The file in which the first node lists the run's metrics files."""
     on_start: Callable[[], None] | None = None
     """Called just before the ranks start."""
     on_end_signal: Callable[[], None] | None = None
     """Called as soon as a signal from outside ends the launch."""
+
+    @property
+    def may_retry(self) -> bool:
+        """Whether a failed attempt may be followed by another."""
+        return bool(self.retries or self.auto_retry)
 
 
 class EngineImage(NamedTuple):

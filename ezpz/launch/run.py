@@ -77,14 +77,14 @@ def run_planned_launch(
     began: float = 0,
 ) -> LaunchOutcome:
     """Run a planned launch with retries, and save the run's record, with `overrides` in it."""
-    options = options._replace(metrics_note=str(metrics_file_list_path(plan.run_id)))
+    metrics_note = str(metrics_file_list_path(plan.run_id))
+    options = options._replace(launch_id=plan.run_id, metrics_note=metrics_note)
     started, image, log = time.monotonic(), prepared.image, LaunchLog()
     raise_on_termination_signals()
     with contextlib.ExitStack() as stack:
         if options.log_dir:
             log = LaunchLog([stack.enter_context(_open_log(options.log_dir, plan.run_id))])
-        may_retry = options.retries or options.auto_retry
-        if may_retry and isinstance(image, SifImage) and image.is_stored:
+        if options.may_retry and isinstance(image, SifImage) and image.is_stored:
             stack.enter_context(lease_image_file(image.path))  # A retry may copy it again.
         status = LiveStatus(plan.run_id, began or time.time())
         attempts = _Attempts(prepared, plan, options, log, status)
@@ -141,7 +141,7 @@ class _Attempts:
             from ezpz.launch.fabric_trial import FabricChooser
 
             self._chooser = FabricChooser(prepared, log.say)
-        if options.retries or options.auto_retry:
+        if options.may_retry:
             from ezpz.launch.retry import LaunchRetrier
 
             self._retrier = LaunchRetrier(self._run_once, self.due_notice, prepared, options, log)
@@ -163,12 +163,23 @@ class _Attempts:
             last = LaunchOutcome(128 + number, failure, signal=number, notice=self.due_notice())
         finally:
             self._status.close()
+            if self._options.may_retry and self.tried:
+                self._remove_memory_folders()
         totals = [one.total_steps for one in self._outcomes if one.total_steps is not None]
         return last._replace(
             steps=sum(one.steps for one in self._outcomes),
             total_steps=max(totals, default=None),
             stalled_seconds=sum(one.stalled_seconds for one in self._outcomes),
         )
+
+    def _remove_memory_folders(self) -> None:
+        from ezpz.control.remote_calls import HostGroup, call_on_hosts
+        from ezpz.node.memory import remove_memory_folder
+
+        hosts = list(dict.fromkeys(host for plan in self.tried for host in plan.layout.hosts))
+        plan, env = self._first_plan, {**self._prepared.context.env, "EZPZ_START_TIMEOUT": "10"}
+        group = HostGroup(hosts, plan.allocation.local_host, lambda _: None, plan.launcher, env=env)
+        call_on_hosts(group, remove_memory_folder, self._options.launch_id)
 
     def _run_once(
         self, attempt: int, log: LaunchLog, hosts: Sequence[str], spares_left: int

@@ -266,7 +266,8 @@ class RankSupervisor:
             # A rank that has saved may exit with any status, while others are still saving.
             self._after(self._seconds_to_save, self._stop_after_failure)
         elif not self._is_stopping:
-            self._stop(0 if self._options.kill_after else _FAILURE_GRACE_SECONDS)
+            grace = 0 if self._options.kill_after else _FAILURE_GRACE_SECONDS
+            self._stop(grace, follows_failure=True)
 
     def _output_failed(self, error: OSError) -> None:
         if self._is_undisturbed():
@@ -407,13 +408,20 @@ class RankSupervisor:
             self._actions.append(PrintLogLine(text, "W", report.stacks))
         if hang.stall.ends_job:
             self._evidence.failure = report.outcome
-            self._stop(_HUNG_GRACE_SECONDS)
+            # At --time-limit the ranks may be well, and can still save together.
+            self._stop(_HUNG_GRACE_SECONDS, follows_failure=bool(hang.stall.holdup))
 
     # The end.
 
-    def _stop(self, grace: float, number: int = signal.SIGTERM, is_echo: bool = False) -> None:
+    def _stop(
+        self,
+        grace: float,
+        number: int = signal.SIGTERM,
+        is_echo: bool = False,
+        follows_failure: bool = False,
+    ) -> None:
         self._is_stopping = True
-        self._send_all(messages.SignalRanks(int(number), is_echo=is_echo))
+        self._send_all(messages.SignalRanks(int(number), is_echo, follows_failure))
         self._after(grace, self._kill)
 
     def _kill(self) -> None:

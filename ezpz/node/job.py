@@ -14,20 +14,22 @@ from typing import Any
 from ezpz.cluster.cpu_binding import CpuBinding, format_cpu_ranges, parse_cpu_binding
 from ezpz.cluster.network import interface_with_address
 from ezpz.common import processes
-from ezpz.common.environment import NOTES_VARIABLE
+from ezpz.common.environment import MEMORY_VARIABLE, NOTES_VARIABLE
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import atomic_write_private, file_lock, make_private_folder
 from ezpz.common.processes import start_daemon_thread
 from ezpz.control import messages
 from ezpz.control.channel import AgentInbox
 from ezpz.engines.base import ContainerEntry
-from ezpz.node import FABRIC_FOLDER, HF_REVISIONS_SUFFIX, container, hook, nested_launch
+from ezpz.node import FABRIC_FOLDER, HF_REVISIONS_SUFFIX, container, hook, memory, nested_launch
 from ezpz.node.hf_cache import HfCacheWatcher
 from ezpz.node.ranks import RankRunner, RankStartBarrier
 from ezpz.node.stdio import InputRelay, OutputRelay
 
 _PIPES_PER_RANK = 2
 _STUCK_ENGINE_SECONDS = 2
+# Besides the time that a launcher may take, the CLI may need this long between two launchers.
+_BETWEEN_LAUNCHERS_SECONDS = 120
 _CPU_GROUP_FILES = {
     "core": "topology/thread_siblings_list",
     "socket": "topology/core_siblings_list",
@@ -59,6 +61,7 @@ class NodeJob:
         self._env: dict[str, str | None] = {}
         """What the ranks' environment changes in the host's. None unsets a variable."""
         self._warnings: list[str] = []
+        self.memory: memory.MemoryFolder | None = None
         self.stdin: InputRelay | None = None
         """On the first node, once its ranks have ended: what still holds the job's input."""
 
@@ -89,6 +92,7 @@ class NodeJob:
     def _prepare(self, until_start: contextlib.ExitStack) -> messages.NodeReady:
         job, folder, is_first = self._job, self._folder, self._node == 0
         self._set_up_process()
+        self._hold_memory_folder()
         masks, report_gpus = self._start_gpu_report()
         if self._container:
             self._open_container(self._container)
@@ -103,7 +107,7 @@ class NodeJob:
         if self._container and self._container.checks_torch:
             self._warnings += container.check_torch_supports_gpus(folder, entry, self._host_env)
         self._write_rank_script()
-        self._env |= masks
+        self._env |= {**masks, MEMORY_VARIABLE: self._memory_folder_for_ranks()}
         gpus, architectures = report_gpus(), []
         if self._gpus and self._gpus.asks_torch and is_first:
             architectures = container.query_torch_architectures(folder, entry, self._command, gpus)
@@ -146,6 +150,28 @@ class NodeJob:
             os.chdir(job.cwd)
         for name in job.unset:  # The image's own value, if it has one, then applies.
             self._host_env.pop(name, None)
+
+    def _hold_memory_folder(self) -> None:
+        job = self._job
+        if job.may_retry and memory.has_memory_file_system():
+            with contextlib.suppress(OSError):  # The ranks can do without it.
+                patience = job.start_timeout + _BETWEEN_LAUNCHERS_SECONDS
+                self.memory = memory.MemoryFolder(job.launch_id, patience)
+        if job.launch_id:  # A probe may run between two attempts of its launch.
+            memory.remove_stale_memory_folders()
+
+    def _memory_folder_for_ranks(self) -> str | None:
+        if not self.memory:
+            return None
+        path, entry = str(self.memory.path), self._entry
+        test = (self._folder, entry, '[ -d "$1" ]', path)
+        if entry.argv and container.run_sh_in_container(*test).returncode:
+            self._warnings.append(
+                "The container hides /dev/shm, so the ranks keep no state in the node's memory; "
+                "add --bind /dev/shm."
+            )
+            return None
+        return path
 
     def _start_gpu_report(self) -> tuple[dict[str, str], Callable[[], Sequence[Any]]]:
         """Return this node's GPU masks, and a function that waits for a thread's report on them."""
@@ -223,6 +249,8 @@ class NodeJob:
             notes = _StoreNotes(folder, job.metrics_note, {**self._host_env, **job.env})
         runner = RankRunner(job, self._gate, self._entry, self._inbox, relay, stdin)
         runner.run(self._host_env, on_success=self._start_saving_kernels())
+        if self.memory and runner.has_lost_cli:
+            self.memory.remove()
         if notes:
             notes.finish()
         self.stdin = stdin if is_first else None

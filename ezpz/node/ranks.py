@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from ezpz.common import processes
 from ezpz.common.commands import run_command
+from ezpz.common.environment import RESUMABLE_PREFIX
 from ezpz.common.files import atomic_write_private
 from ezpz.common.processes import ECHO_WAIT_SECONDS, ENDING_SIGNALS, start_daemon_thread
 from ezpz.control import messages
@@ -164,6 +165,7 @@ class RankRunner:
         self._grace_ends: float | None = None
         """Set by the first ending signal from outside."""
         self._monitor: RankMonitor | None = None
+        self.has_lost_cli = False
 
     def run(self, env: Mapping[str, str], on_success: Callable[[], None]) -> None:
         """Start the ranks, and return when all their processes have ended.
@@ -203,6 +205,9 @@ class RankRunner:
                 case messages.SignalRanks(number, is_echo=True):
                     self._note_outside_signal(number, self._job.grace)
                     self._later(ECHO_WAIT_SECONDS, partial(self._signal_if_new, number, "cli"))
+                case messages.SignalRanks(number, follows_failure=True):
+                    self._work.put(self._kill_resumable_ranks)
+                    self._work.put(partial(self._signal, number))
                 case messages.SignalRanks(number):
                     self._work.put(partial(self._signal, number))
                 case messages.WarnOfWalltime():
@@ -216,6 +221,7 @@ class RankRunner:
         self._on_cli_gone()
 
     def _on_cli_gone(self) -> None:
+        self.has_lost_cli = True
         if self._relay:
             self._relay.grow_send_window(math.inf)
         if self._stdin:
@@ -371,6 +377,21 @@ class RankRunner:
         if number in (*ENDING_SIGNALS, signal.SIGKILL) and self._ending_signal != signal.SIGKILL:
             self._ending_signal = number
             self._signalled |= pids
+
+    def _kill_resumable_ranks(self) -> None:
+        """Kill the ranks that have said that they cannot save alone, so that a grace is no use."""
+        tasks, job = self._running_tasks(), self._job
+        marks = [self._folder / f"{RESUMABLE_PREFIX}{rank}" for rank in range(job.per_node)]
+        marked = [mark.exists() for mark in marks]
+        is_nested = job.tasks < job.per_node
+        done = [task for task in tasks if (all(marked) if is_nested else marked[task])]
+        if done and len(done) == len(self._running):
+            self._signal(signal.SIGKILL)
+        elif done:
+            roots = self._family().intersection(tasks[task] for task in done)
+            processes.send_signal(
+                _without_shm_manager(processes.process_tree(roots)), signal.SIGKILL
+            )
 
     def _live_pids(self) -> list[int]:
         return [self._rank_pids[rank] for rank in self._running if rank in self._rank_pids]

@@ -141,3 +141,13 @@ def test_under_torchrun_the_workers_errors_decide(job, hosts, bad):
     Path("train.py").write_text(FAILS_ON)
     found, last = blame(job, "--image", "ezpz:cpu", "torchrun", "train.py", *hosts)
     assert found == bad and last.endswith("exited with 1: RuntimeError: the loss is NaN")
+
+
+def test_a_spare_takes_the_bad_nodes_place_and_the_others_keep_their_memory(launch_in, on_node):
+    script = """mine=$EZPZ_MEMORY_DIR/$RANK; echo step=1; echo $(hostname) >>$mine
+        echo $RANK $(cat $mine) >>ranks$TORCHELASTIC_RESTART_COUNT
+        until [ $(wc -l <ranks0) = 4 ]; do sleep 0.02; done; [ $(hostname) != n1 ]"""
+    run(*launch_in(3), "-nh", 2, "-ppn", 2, "--auto-retry", "sh", "-c", script)
+    assert sorted(Path("ranks1").read_text().splitlines()) == ["0 n3", "1 n3", "2 n2 n2", "3 n2 n2"]
+    for node in ("n1", "n2", "n3"):
+        assert not run(*on_node(node), "ls", "/dev/shm/ezpz-0/memory").stdout

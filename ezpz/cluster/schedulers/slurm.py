@@ -177,7 +177,12 @@ class SrunLauncher(Launcher):
         self._job, self._env = job or GrantedResources(), dict(env or {})
 
     def _size(self, step: LauncherStep) -> SrunResourceOptions:
-        return srun_resource_options(self._job, self._env, step.hosts, step.per_node, step.flags)
+        size = srun_resource_options(self._job, self._env, step.hosts, step.per_node, step.flags)
+        if not step.is_reordered:
+            return size
+        # Only a list of tasks makes srun number them in another order than the job's.
+        variables = {**size.variables, "SLURM_NTASKS_PER_NODE": str(step.per_node)}
+        return size._replace(variables=variables, lists_tasks=True)
 
     def extra_rank_env(self, step: LauncherStep) -> Mapping[str, str]:
         return self._size(step).variables
