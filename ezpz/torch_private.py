@@ -5,6 +5,7 @@ here. Importing this file touches no private name, so such a change breaks only 
 Code that a metric depends on catches the error and calls `warn_metric_dropped`.
 """
 
+import gc
 import importlib
 import operator
 import sys
@@ -267,6 +268,39 @@ def accepts_load_state_dict_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return "_optimizer_load_state_dict_pre_hooks" in vars(optimizer)
 
 
+def accepts_step_hooks(thing: object) -> bool:
+    """Return whether this is an optimizer that was set up by torch, as a wrapper may not be."""
+    is_optimizer = isinstance(thing, torch.optim.Optimizer)
+    return is_optimizer and "_optimizer_step_post_hooks" in vars(thing)
+
+
+def running_iterator_of(loader: Any) -> Any:
+    """Return the iterator that a program has made of a DataLoader and begun to use, if any."""
+    kind = torch.utils.data.dataloader._BaseDataLoaderIter
+    iterators = (thing for thing in gc.get_objects() if issubclass(type(thing), kind))
+    own = [x for x in iterators if vars(x).get("_dataset") is loader.dataset]
+    if not isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        own = [x for x in own if x._index_sampler is loader._index_sampler]
+    return max(filter(batches_yielded, own), key=batches_yielded, default=None)
+
+
+def batches_yielded(iterator: Any) -> int:
+    """Return how many batches a DataLoader's iterator has given to the program."""
+    return int(iterator._num_yielded)
+
+
+def has_read_to_the_end(iterator: Any) -> bool:
+    """Return whether a DataLoader's iterator met its data set's end while filling a batch."""
+    return bool(getattr(getattr(iterator, "_dataset_fetcher", None), "ended", False))
+
+
+def remaining_indices(iterator: Any) -> list[Any]:
+    """Return the indices that a DataLoader's iterator has yet to fetch, and leave them to it."""
+    remaining = list(iterator._sampler_iter)
+    iterator._sampler_iter = iter(remaining)
+    return remaining
+
+
 def is_dataloader_signal_handler(handler: object) -> bool:
     """Say whether a SIGCHLD handler is torch's, which raises when a DataLoader's worker dies."""
     return getattr(handler, "__module__", None) == "torch.utils.data._utils.signal_handling"
@@ -387,6 +421,41 @@ class DdpWithoutStaticGraph:
 
     def _set_static_graph(self) -> None:
         pass
+
+
+def fix_ddp_buckets(model: nn.Module) -> None:
+    """Have torch's DDP lay out its gradient buckets for good, before its first step.
+
+    It would do so after that step. A gradient's place in its bucket decides the order in which
+    three or more ranks add it up, so the first step after a resume would round differently.
+    """
+    ddp: Any = module_inside_compiled(model) or model
+    reducer: Any = vars(ddp).get("reducer")  # wrap_model's DDP has none, and fixed buckets.
+    is_torchs = isinstance(ddp, nn.parallel.DistributedDataParallel) and reducer is not None
+    if not is_torchs or ddp.process_group.size() < 3:
+        return
+    parameters = [parameter for parameter in ddp.parameters() if parameter.requires_grad]
+    is_sparse = any(getattr(module, "sparse", None) is True for module in ddp.modules())
+    # A hook may have state of its own, which one more reduction would change.
+    is_special = ddp.find_unused_parameters or ddp.static_graph or ddp._comm_hooks
+    if is_special or is_sparse or ddp._has_rebuilt_buckets:
+        return
+
+    def report_all_ready(_: torch.Tensor) -> None:
+        for index in reversed(range(len(reducer.get_backward_stats()))):
+            reducer._autograd_hook(index)
+
+    gradients = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    reducer.prepare_for_forward()
+    reducer.prepare_for_backward([])
+    trigger = torch.zeros((), requires_grad=True, device=parameters[0].device)
+    trigger.register_hook(report_all_ready)
+    trigger.backward()  # The reducer can finish only inside a backward pass.
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+    ddp._has_rebuilt_buckets = reducer._rebuild_buckets()
 
 
 def ddp_ignored_names(model: nn.Module) -> set[str]:

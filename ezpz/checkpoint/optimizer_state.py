@@ -24,7 +24,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, empty
 from torch.optim import Optimizer
 
-from ezpz.checkpoint_io.reader import SavedObjectReader
+from ezpz.checkpoint.saved_tensors import SavedTensors
 from ezpz.checkpoint_io.tensors import (
     Tensors,
     pickle_to_tensor,
@@ -130,7 +130,7 @@ class OptimizerCheckpointer:
             return torch.device("cpu")
         return self._parameters[owner].device
 
-    def tensors_to_load_into(self, current: Tensors, saved: SavedObjectReader, own: Any) -> Tensors:
+    def tensors_to_load_into(self, current: Tensors, saved: SavedTensors, own: Any) -> Tensors:
         """Return the tensors to load the optimizer's saved state into, allocating missing ones."""
         keys = collections.defaultdict(list)
         for name in saved.layouts:
@@ -179,7 +179,7 @@ class OptimizerCheckpointer:
             )
 
     def _allocate_tensor(
-        self, saved: SavedObjectReader, owner: str, key: str, spec: _Spec, is_inner: bool
+        self, saved: SavedTensors, owner: str, key: str, spec: _Spec, is_inner: bool
     ) -> torch.Tensor:
         layout, parameter = saved.layouts[f"{owner}/{key}"], self._parameters.get(owner)
         size, dtype, device = layout.size, layout.properties.dtype, self._default_device(owner, key)

@@ -14,8 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from ezpz.checkpoint.data.tracking import is_plain_loader, position_in_own_loop
 from ezpz.checkpoint.optimizer_state import OptimizerCheckpointer
-from ezpz.checkpoint_io.reader import SavedObjectReader
+from ezpz.checkpoint.saved_tensors import SavedTensors
 from ezpz.checkpoint_io.tensors import Tensors, find_nonfinite_tensors
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.model_tensors import reshard_model, strip_wrapper_prefixes, unwrap_model
@@ -28,7 +29,7 @@ class ObjectCheckpointer(Protocol):
     def state_to_save(self) -> tuple[Tensors, Any]:
         """Return the object's state to save: tensors that torch reshards, and a rest to pickle."""
 
-    def tensors_to_load_into(self, current: Tensors, saved: SavedObjectReader, own: Any) -> Tensors:
+    def tensors_to_load_into(self, current: Tensors, saved: SavedTensors, own: Any) -> Tensors:
         """Return the tensors to load a checkpoint into, leaving the `current` ones unchanged."""
         return current
 
@@ -76,10 +77,12 @@ class _StatefulCheckpointer(ObjectCheckpointer):
     """Saves and restores any object with a `state_dict`, such as a scheduler or data loader."""
 
     def __init__(self, label: str, obj: Any) -> None:
+        if is_plain_loader(obj):
+            obj = position_in_own_loop(obj)
         if not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
             remedy = "put it in an object that has both"
             if isinstance(obj, DataLoader):
-                remedy = "use torchdata's StatefulDataLoader, or derive its position from the step"
+                remedy = "use a plain DataLoader or torchdata's StatefulDataLoader, or ezpz.steps"
             raise TypeError(
                 f"{label}= must have state_dict() and load_state_dict(), "
                 f"and {type(obj).__name__} does not; {remedy}"

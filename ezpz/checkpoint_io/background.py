@@ -34,6 +34,11 @@ def run_save_in_thread(save: Callable[[], object]) -> None:
     _thread.start()
 
 
+def is_saving() -> bool:
+    """Return whether a checkpoint is being written in the background."""
+    return bool(_thread and _thread.is_alive())
+
+
 def wait_for_checkpoint() -> None:
     """Wait for the checkpoint being saved in the background, if any. Raise if the save failed."""
     global _thread, _failure

@@ -35,6 +35,27 @@ def seed_this_device(seed: int) -> None:
         (torch.default_generator if kind == "cpu" else module).manual_seed(seed)
 
 
+def seed_host(seed: int) -> None:
+    """Seed Python, NumPy and torch on the CPU alone, as a DataLoader's worker may."""
+    random.seed(seed)
+    np.random.seed([seed % 2**32, seed >> 32])
+    torch.default_generator.manual_seed(seed)
+
+
+def fork_random_state(number: int) -> dict[str, Any]:
+    """Return a new random state that follows from the present one and a number. Nothing is drawn.
+
+    Each library's new stream follows from its own, since a program may have seeded only some.
+    """
+    with preserve_random_state():
+        random.seed(random.getrandbits(64) + number)
+        np.random.seed([np.random.randint(2**31), number])
+        seed = seed_for_rank(int(torch.randint(2**32, (), device="cpu")), number)
+        for kind, module in _generators().items():
+            (torch.default_generator if kind == "cpu" else module).manual_seed(seed)
+        return get_random_state()
+
+
 def _generators() -> dict[str, Any]:
     kind = get_torch_device_type()
     return {"cpu": torch} if kind == "cpu" else {"cpu": torch, kind: getattr(torch, kind)}

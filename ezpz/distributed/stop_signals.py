@@ -24,8 +24,7 @@ def should_stop() -> bool:
     Every rank must call it. The first call installs the signal handlers. Until then, `ezpz launch`
     holds back the signal that warns of the job's wall time.
     """
-    if not _listening:
-        _listen()
+    listen_for_stop()
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return _signalled
     flag = torch.tensor([int(_signalled)], device=collective_device())
@@ -34,10 +33,18 @@ def should_stop() -> bool:
     return bool(flag.item())
 
 
-def _listen() -> None:
+def is_signalled() -> bool:
+    """Return whether this rank itself has had a signal to stop since `listen_for_stop`."""
+    return _signalled
+
+
+def listen_for_stop() -> None:
+    """Install the handlers of SIGTERM and SIGUSR1, unless that is done."""
     global _listening
+    if _listening:
+        return
     if threading.current_thread() is not threading.main_thread():
-        raise EzpzError("call ezpz.should_stop() from the main thread first: it handles signals")
+        raise EzpzError("call should_stop or steps from the main thread first: it handles signals")
     earlier = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
 
     def on_signal(number: int, frame: FrameType | None) -> None:

@@ -144,7 +144,7 @@ class TcpTree:
         with contextlib.ExitStack() as stack:
             token, place = secrets.token_hex(16), None
             if self._children:
-                family, bound, host = _own_address()
+                family, bound, host = own_address()
                 listener = stack.enter_context(socket.create_server((bound, 0), family=family))
                 place = (host, listener.getsockname()[1], token)
             self._store.set(f"address/{self.rank}", json.dumps(place))
@@ -172,7 +172,7 @@ class TcpTree:
     def _admit(self, sock: socket.socket, token: str, expected: list[int]) -> None:
         sock.settimeout(_HELLO_SECONDS)
         with contextlib.suppress(OSError):
-            given, rank = _HELLO.unpack(_read(sock, _HELLO.size))
+            given, rank = _HELLO.unpack(read_exactly(sock, _HELLO.size))
             if secrets.compare_digest(given, token.encode()) and rank in expected:
                 self._keep(rank, sock)
                 return
@@ -182,7 +182,7 @@ class TcpTree:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._sockets[rank] = sock
         self._selector.register(sock, selectors.EVENT_READ, rank)
-        _all_sockets.add(sock)
+        close_in_children(sock)
 
     def _send(self, rank: int, value: Any, deadline: float) -> None:
         self._awaited = [rank]
@@ -203,8 +203,8 @@ class TcpTree:
             for key, _ in ready:
                 self._awaited, sock = [key.data], self._sockets[key.data]
                 sock.settimeout(_time_left(deadline))
-                (length,) = _LENGTH.unpack(_read(sock, _LENGTH.size))
-                value = pickle.loads(_read(sock, length))
+                (length,) = _LENGTH.unpack(read_exactly(sock, _LENGTH.size))
+                value = pickle.loads(read_exactly(sock, length))
                 if isinstance(value, _Notice):
                     on_notice(key.data, value.value)
                 else:
@@ -238,7 +238,8 @@ def _time_left(deadline: float) -> float:
     return max(deadline - time.monotonic(), 0.01)
 
 
-def _read(sock: socket.socket, size: int) -> bytearray:
+def read_exactly(sock: socket.socket, size: int) -> bytearray:
+    """Return so many bytes from a socket, or raise `ConnectionResetError` if it ends first."""
     data = bytearray(size)
     rest = memoryview(data)
     while rest:
@@ -249,7 +250,7 @@ def _read(sock: socket.socket, size: int) -> bytearray:
     return data
 
 
-def _own_address() -> tuple[socket.AddressFamily, str, str]:
+def own_address() -> tuple[socket.AddressFamily, str, str]:
     """Return the family and address to listen on, and the name by which others reach it."""
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
     address = interface_address(interface) if interface else None
@@ -278,6 +279,11 @@ def close_tcp_trees() -> None:
     """Close the TCP connections between ranks that `get_tcp_tree` has opened."""
     while _trees:
         _trees.popitem()[1].close()
+
+
+def close_in_children(sock: socket.socket) -> None:
+    """Have each process that this one forks close its copy of a socket."""
+    _all_sockets.add(sock)
 
 
 def _close_sockets_in_child() -> None:

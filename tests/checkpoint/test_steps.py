@@ -1,0 +1,300 @@
+"""`ezpz.steps` on real ranks. A run is broken off by leaving its loop, and each rank's memory
+folder stands for a node. `tests/e2e/test_faults.py` does this with real kills and nodes."""
+
+import os
+import shutil
+import signal
+import stat
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from ranks import on_ranks
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import ezpz
+from ezpz.checkpoint.memory import room, store
+from ezpz.distributed import stop_signals
+
+pytestmark = pytest.mark.slow
+
+
+class Training:
+    def __init__(self, kind="plain", seed=1, samples=24):
+        ezpz.seed_everything(seed)
+        layers = nn.Linear(8, 33), nn.BatchNorm1d(33), nn.Dropout(0.2), nn.Linear(33, 1)
+        self.model = model = nn.Sequential(*layers)
+        if kind == "torch":
+            self.model = DistributedDataParallel(model)
+        elif kind != "plain":
+            self.model = ezpz.wrap_model(model, use_fsdp=kind == "fsdp", dtype="fp32")
+        torch.manual_seed(seed + ezpz.get_rank())
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.05)
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
+        inputs = torch.randn(samples, 8, generator=torch.Generator().manual_seed(0))
+        data = TensorDataset(torch.arange(samples), inputs)
+        sampler = DistributedSampler(data, ezpz.get_world_size(), ezpz.get_rank())
+        self.loader, self.seen = DataLoader(data, 3, sampler=sampler), {}
+
+    def steps(self, directory, total=10, **options):
+        objects = self.model, self.optimizer, self.loader
+        return ezpz.steps(directory, *objects, total=total, schedule=self.schedule, **options)
+
+    def step(self, step, batch, updates=True):
+        self.seen[step] = batch[0].tolist()
+        self.model(batch[1]).sub(1).square().mean().backward()
+        if updates:
+            self.optimizer.step()
+            self.schedule.step()
+            self.optimizer.zero_grad()
+
+    def run(self, directory, until=None, every=1, pause=0, **options):
+        """Train, and with `until`, break off in the middle of that step."""
+        loop = self.steps(directory, **options)
+        for step, batch in loop:
+            time.sleep(pause)
+            self.step(step, batch, updates=(step + 1) % every == 0)
+            if step == until:
+                break
+        ezpz.wait_for_checkpoint()
+        ezpz.barrier()
+        self.start = loop.start
+        return self
+
+    def weights(self):
+        values = self.model.state_dict().values()
+        return [(x.full_tensor() if hasattr(x, "full_tensor") else x).tolist() for x in values]
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
+    monkeypatch.setattr(stop_signals, "_listening", False)
+    monkeypatch.setattr(stop_signals, "_signalled", False)
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+def saved_steps(directory="run"):
+    return sorted(int(path.name[5:]) for path in Path(directory).glob("step-*"))
+
+
+def be_a_node(name):
+    Path(name).mkdir(exist_ok=True)
+    os.environ["EZPZ_MEMORY_DIR"] = str(Path(name).absolute())
+
+
+def kept_files():
+    return [path for path in Path().glob("node*/**/*") if path.is_file()]
+
+
+def resumes_exactly(kinds):
+    rank = ezpz.setup_torch()
+    for kind in kinds:
+        os.environ.pop("EZPZ_MEMORY_DIR", None)
+        whole = Training(kind).run(None)
+        Training(kind).run(f"disk-{kind}", until=5, save_every=4)
+        again = Training(kind, seed=7).run(f"disk-{kind}")
+        assert (again.start, again.weights()) == (4, whole.weights()), kind
+
+        be_a_node(f"node{rank}")
+        Training(kind).run(kind, until=3, pause=0.12)
+        assert saved_steps(kind) == []
+        assert {stat.S_IMODE(path.stat().st_mode) for path in kept_files()} == {0o600}
+        assert len(kept_files()) == 4 * ezpz.get_world_size()
+        second = Training(kind, seed=7).run(kind, until=6, pause=0.12)
+        if rank == 1:
+            shutil.rmtree("node1")
+            be_a_node("node1")
+        third = Training(kind, seed=8).run(kind)
+        assert (second.start, third.start, third.weights()) == (3, 6, whole.weights()), kind
+        assert second.seen | third.seen == {step: whole.seen[step] for step in range(3, 10)}
+        assert (saved_steps(kind), kept_files()) == ([10], [])
+        ezpz.barrier()
+
+
+def test_a_run_resumes_exactly_from_disk_from_memory_and_from_a_peer(capsys):
+    on_ranks(3, resumes_exactly, ["torch", "fsdp"])
+    assert capsys.readouterr().out.count("1 of 3 ranks had it from a peer") == 2
+
+
+@pytest.mark.heavy
+def test_so_does_a_replicated_model_of_wrap_model():
+    on_ranks(4, resumes_exactly, ["ddp"])
+
+
+def survives_damage():
+    rank = ezpz.setup_torch()
+    whole = Training("ddp").run(None).weights()
+    be_a_node(f"node{rank}")
+    # The files to damage, and the step from which the run must then go on.
+    cases = {"node0/*/step-5-*-0": 5, "node*/*/step-5-*-0": 4, "node*/*/*-1": 3}
+    for number, (pattern, start) in enumerate(cases.items()):
+        Training("ddp").run(str(number), until=5, pause=0.12, save_every=3)
+        for path in Path().glob(pattern) if rank == 0 else ():
+            data = bytearray(path.read_bytes())
+            data[100] ^= 1
+            path.write_bytes(data)
+        again = Training("ddp", seed=7).run(str(number))
+        assert (again.start, again.weights()) == (start, whole), pattern
+
+
+@pytest.mark.heavy
+def test_damaged_memory_gives_way_to_the_peer_the_step_before_and_the_disk():
+    on_ranks(2, survives_damage)
+
+
+def train_part(until):
+    ezpz.setup_torch()
+    training = Training("fsdp", samples=60)
+    return training.run("run", until=until, save_every=1, total=20).seen
+
+
+@pytest.mark.heavy
+def test_at_other_world_sizes_each_sample_comes_once_an_epoch():
+    seen = {}
+    for ranks, until in ((2, 3), (3, 5), (1, None)):
+        parts = on_ranks(ranks, train_part, until)
+        seen |= {step: [x for part in parts for x in part[step]] for step in parts[0]}
+    samples = [sample for step in sorted(seen) for sample in seen[step]]
+    assert sorted(samples[:60]) == list(range(60))
+    assert len(set(samples[60:])) == len(samples[60:]) > 0
+
+
+def test_a_warning_saves_and_ends_the_program_once_the_gradients_are_used():
+    training = Training()
+    with pytest.raises(SystemExit) as ended:
+        for step, batch in training.steps("run"):
+            training.step(step, batch, updates=step % 2)
+            time.sleep(0.1)
+            if step == 2:
+                os.kill(os.getpid(), signal.SIGUSR1)
+    assert (ended.value.code, saved_steps()) == (0, [4])
+    stop_signals._signalled = False
+    again = Training(seed=7).run("run", every=2)
+    assert again.weights() == Training().run(None, every=2).weights()
+
+
+def test_accumulate_gives_lists_of_batches():
+    plain = Training().run(None).seen
+    loop = Training().steps("run", total=2, accumulate=3)
+    assert [[batch[0].tolist() for batch in some] for _, some in loop][1] == [*plain.values()][3:6]
+    loop = Training().steps("run", total=3, accumulate=3)
+    ((step, batches),) = loop
+    assert (step, batches[0][0].tolist(), loop.epoch) == (2, plain[6], 1)
+
+
+def test_a_finished_run_trains_no_more_and_only_its_own_checkpoints_are_pruned():
+    training = Training()
+    for step, batch in training.steps("run", save_every=1, keep=2):
+        training.step(step, batch)
+        if step == 1:
+            ezpz.wait_for_checkpoint()
+            ezpz.save_checkpoint("run", training.model, step=1)
+    assert saved_steps() == [1, 9, 10]
+    again = Training(seed=7).run("run")
+    assert (again.seen, again.weights()) == ({}, training.weights())
+
+
+def test_a_checkpoint_of_save_checkpoint_is_resumed_with_or_without_a_loader():
+    whole, first = Training().run(None), Training()
+    for step, batch in first.steps(None, total=9):
+        first.step(step, batch)
+        objects = {"optimizer": first.optimizer, "schedule": first.schedule, "step": step + 1}
+        ezpz.save_checkpoint("with", first.model, **objects, loader=first.loader)
+        ezpz.save_checkpoint("without", first.model, **objects)
+    for directory in ("with", "without"):
+        again = Training(seed=7).run(directory)
+        assert (again.seen, again.weights()) == ({9: whole.seen[9]}, whole.weights())
+
+
+def test_a_new_data_version_starts_the_data_again_but_only_once():
+    first = Training().run("run", total=3)
+    with pytest.raises(ezpz.EzpzError, match=r"had 24 samples.*data_version="):
+        Training(samples=30).steps("run")
+    assert Training().run("run", total=4, data_version=2).seen == {3: first.seen[0]}
+    assert Training().run("run", total=5, data_version=2).seen == {4: first.seen[1]}
+
+
+def test_memory_serves_only_the_directory_that_it_was_kept_for(monkeypatch):
+    monkeypatch.setenv("EZPZ_MEMORY_DIR", str(Path.cwd()))
+    Training().run("run", until=2, pause=0.12)
+    assert (Training().steps("run").start, Training().steps("other").start) == (2, 0)
+    shutil.rmtree("run")
+    assert Training().steps("run").start == 0
+
+
+@pytest.mark.parametrize("when", ["at once", "later"])
+def test_state_that_does_not_fit_goes_to_disk_with_a_line(monkeypatch, caplog, when):
+    Path("node").mkdir()
+    monkeypatch.setenv("EZPZ_MEMORY_DIR", "node")
+    monkeypatch.setattr(store, "_ROOM_CHECK_SECONDS", 0)
+    if when == "at once":
+        monkeypatch.setenv("EZPZ_MEMORY_CHECKPOINT_MB", "0.1")
+    training = Training()
+    for step, batch in training.steps("run", total=4):
+        training.step(step, batch)
+        time.sleep(0.12)
+        assert bool(kept_files()) == (when == "later" and step == 1)
+        if step == 1 and when == "later":
+            monkeypatch.setattr(store, "measure_memory_room", lambda: room.MemoryRoom(1, 100))
+    assert saved_steps() == [2, 4]
+    assert ("can spare 0.1 MB" if when == "at once" else "of memory left") in caplog.text
+
+
+def test_a_diverged_state_replaces_nothing(monkeypatch):
+    monkeypatch.setenv("EZPZ_MEMORY_DIR", str(Path.cwd()))
+    training = Training()
+    with pytest.raises(ezpz.EzpzError, match=r"step 3 was not saved.*NaN"):
+        for step, (indices, inputs) in training.steps("run"):
+            training.step(step, (indices, inputs * (torch.nan if step == 2 else 1)))
+            time.sleep(0.12)
+    assert Training().steps("run").start == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"total": 1e5}, "total must be a whole number"),
+        ({"total": None}, "total must be"),
+        ({"save_every": 0}, "save_every must be"),
+        ({"accumulate": True}, "accumulate must be"),
+        ({"epochs": 3}, "epochs= must have state_dict"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_step(options, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        Training().steps("run", **options)
+
+
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        ("0::/job/step", ("memory.max", "memory.current", "inactive_file")),
+        (
+            "4:memory:/job/step",
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ),
+    ],
+)
+def test_the_room_is_within_the_limit_of_any_cgroup_above(tmp_path, line, files):
+    job = tmp_path / "sys/fs/cgroup" / line.split(":")[1] / "job"
+    texts = {
+        tmp_path / "proc/meminfo": "MemTotal:    900 kB\nMemAvailable:  800 kB\n",
+        tmp_path / "proc/self/cgroup": f"5:cpu,cpuacct:/\n{line}\n",
+        job / "step" / files[0]: "max\n",
+        job / files[0]: "5000\n",
+        job / files[1]: "3000\n",
+        job / "memory.stat": f"shmem 900\n{files[2]} 500\n",
+    }
+    for path, text in texts.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    assert room.measure_memory_room(tmp_path) == (2500, 5000)
+    (job / files[0]).write_text(f"{2**62}\n")
+    assert room.measure_memory_room(tmp_path) == (800 << 10, 900 << 10)
