@@ -108,10 +108,12 @@ model, plan = torch.nn.Sequential(torch.nn.Linear(4, 4)), {"0": ColwiseParallel(
 optimizer = torch.optim.SGD(model.parameters(), lr)
 schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
 batch, length, batches = 2, 4, [torch.ones(2, 4)] * 7
+loader = torch.utils.data.DataLoader(torch.ones(14, 4), 2)
 train_on = train_one_step = lambda *_: model(batches[0]).sum().backward()
 """
 LEAVES = {
     "checkpoints": "checkpoints/step-100",
+    "steps": "checkpoints/step-100",
     "logging": "traces/*.json",
     "metrics": "run/report.md",
 }

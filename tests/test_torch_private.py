@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import on_ranks
 from shared_launch import SharedLaunch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -19,6 +20,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, IterableDataset
 
 import ezpz
 from ezpz import torch_private as private
@@ -556,3 +558,49 @@ def test_fsdp1s_block_can_be_decorated(monkeypatch):
     monkeypatch.setattr(FullyShardedDataParallel, "state_dict_type", original)
     private.decorate_fsdp1_state_dict_type(lambda block: lambda *args: (block, args))
     assert FullyShardedDataParallel.state_dict_type(1) == (original.__func__, (1,))
+
+
+def test_a_data_loaders_iterator_tells_how_far_it_is():
+    loader, twin = (DataLoader(data, 2, shuffle=True) for data in [range(7)] * 2)
+    first = next(batches := iter(loader)).tolist()
+    assert private.running_iterator_of(loader) is batches
+    assert private.running_iterator_of(twin) is None
+    assert private.batches_yielded(batches) == 1
+    remaining = private.remaining_indices(batches)
+    assert remaining == [batch.tolist() for batch in batches]
+    assert sorted(sum(remaining, first)) == [*range(7)]
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(range(3))
+
+    batches = iter(DataLoader(Stream(), 2))
+    assert [private.has_read_to_the_end(batches) for _ in batches] == [False, True]
+
+
+def test_only_an_optimizer_that_torch_set_up_takes_step_hooks():
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    things = optimizer, object.__new__(torch.optim.SGD), None
+    assert [private.accepts_step_hooks(thing) for thing in things] == [True, False, False]
+
+
+def has_same_gradients_in_first_and_second_step():
+    ezpz.setup_torch(seed=1)
+    inputs, results = torch.randn(4, 33), []
+    for is_fixed in (False, True):
+        model = DistributedDataParallel(nn.Sequential(*(nn.Linear(33, 33) for _ in range(3))))
+        if is_fixed:
+            private.fix_ddp_buckets(model)
+        assert all(parameter.grad is None for parameter in model.parameters())
+        steps = []
+        for _ in range(2):
+            model(inputs).square().sum().backward()
+            steps.append([parameter.grad.tolist() for parameter in model.parameters()])
+            model.zero_grad()
+        results.append(steps[0] == steps[1])
+    return results
+
+
+@pytest.mark.heavy
+def test_fixed_buckets_make_ddps_first_step_round_like_the_others():
+    assert on_ranks(3, has_same_gradients_in_first_and_second_step) == [[False, True]] * 3

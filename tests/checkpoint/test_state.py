@@ -17,7 +17,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
-from torch.utils.data import DataLoader
 
 import ezpz
 from ezpz.checkpoint.export import export_weights
@@ -391,11 +390,6 @@ def stage_resumes(tensor_parallel_size):
 def test_each_pipeline_stage_gets_its_own_objects_at_another_world_size():
     on_ranks(2, stage_resumes, 1)
     assert on_ranks(4, stage_resumes, 2) == ["stage 0", "stage 0", "stage 1", "stage 1"]
-
-
-def test_a_plain_data_loader_is_refused_with_a_remedy():
-    with pytest.raises(TypeError, match="StatefulDataLoader"):
-        ezpz.save_checkpoint("run", nn.Linear(1, 1), step=1, loader=DataLoader([1]))
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ class DataPosition(abc.ABC):
 
     def rest_of_epoch(self) -> Iterator[Any]:
         """Yield the batches that are left of this epoch."""
-        self._announce_epoch(self.epoch)
+        self.announce_epoch(self.epoch)
         for batch in self._remaining_batches():
             self.batches += 1
             yield batch
@@ -80,7 +80,7 @@ class DataPosition(abc.ABC):
             "epoch": self.epoch,
             "batches": self.batches,
             "is_exhausted": self._is_exhausted,
-            "generators": self._generator_states(),
+            "generators": self.generator_states(),
             "pickled": pickle.dumps(self._state()),  # A checkpoint would walk through each number.
         }
 
@@ -94,7 +94,7 @@ class DataPosition(abc.ABC):
             )
         self.epoch, self.batches = state["epoch"], state["batches"]
         self._is_exhausted = state["is_exhausted"]
-        self._restore_generators(state["generators"])
+        self.restore_generators(state["generators"])
         self._restore(pickle.loads(state["pickled"]))
 
     @abc.abstractmethod
@@ -106,12 +106,13 @@ class DataPosition(abc.ABC):
     @abc.abstractmethod
     def _restore(self, state: dict[str, Any]) -> None: ...
 
-    def _announce_epoch(self, epoch: int) -> None:
+    def announce_epoch(self, epoch: int) -> None:
+        """Call `set_epoch` on the loader's parts that have it, unless the program does."""
         for part in loader_parts(self.loader) if self.sets_epoch else ():
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
 
-    def _is_left_behind(self) -> bool:
+    def is_left_behind(self) -> bool:
         """Return whether this epoch is over, and the program may have called `set_epoch` since."""
         if self.sets_epoch or not any(hasattr(x, "set_epoch") for x in loader_parts(self.loader)):
             return False
@@ -119,7 +120,7 @@ class DataPosition(abc.ABC):
             return self._is_exhausted or self.batches == len(self.loader)
         return False
 
-    def _draw_like_a_plain_loop(self) -> int | None:
+    def draw_like_a_plain_loop(self) -> int | None:
         """Draw the seed that `iter(loader)` would, so that later random numbers are the same."""
         loader = self.loader
         if not isinstance(loader, DataLoader) or (loader.persistent_workers and self.epoch):
@@ -131,10 +132,12 @@ class DataPosition(abc.ABC):
         found = (getattr(part, "generator", None) for part in loader_parts(self.loader))
         return [each for each in found if isinstance(each, torch.Generator)]
 
-    def _generator_states(self) -> list[bytes]:
+    def generator_states(self) -> list[bytes]:
+        """Return the states of the torch generators that the loader and its samplers have."""
         return [generator.get_state().numpy().tobytes() for generator in self._generators()]
 
-    def _restore_generators(self, states: list[bytes]) -> None:
+    def restore_generators(self, states: list[bytes]) -> None:
+        """Set those generators to states from `generator_states`."""
         for generator, state in zip(self._generators(), states, strict=False):
             generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 

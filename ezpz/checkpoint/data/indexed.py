@@ -158,7 +158,7 @@ class DistributedPosition(_IndexedPosition):
     def _remaining_batches(self) -> Iterator[Any]:
         sampler, ranks = self._sampler, self._sampler.num_replicas
         if self._sampler_epoch is None:
-            self._draw_like_a_plain_loop()
+            self.draw_like_a_plain_loop()
             self._sampler_epoch = sampler.epoch
         if self._carried is None:
             own = self._order(ranks, sampler.rank)[self._samples // ranks :]
@@ -244,7 +244,7 @@ class SampledPosition(_IndexedPosition):
         self._worker_seed = 0
 
     def _remaining_batches(self) -> Iterator[Any]:
-        if self._is_left_behind():
+        if self.is_left_behind():
             return
         if self._listed is not None:
             indices = iter(list(self._listed))
@@ -261,12 +261,12 @@ class SampledPosition(_IndexedPosition):
             yield batch
 
     def _begin_epoch(self) -> Iterator[Any]:
-        seed = self._draw_like_a_plain_loop()
+        seed = self.draw_like_a_plain_loop()
         if seed is not None and self.loader.num_workers:
             self._worker_seed = seed
         # An ordered loader keeps no random state, so that its position suits any world size.
         random = None if self._is_ordered else get_random_state()
-        self._start = {"random": random, "generators": self._generator_states()}
+        self._start = {"random": random, "generators": self.generator_states()}
         indices, self._checksum = self._draw(self.batches)
         return indices
 
@@ -287,12 +287,12 @@ class SampledPosition(_IndexedPosition):
         for earlier in (range(0), range(1, self.epoch)):
             with preserve_random_state():
                 for epoch in earlier:
-                    self._announce_epoch(epoch)
+                    self.announce_epoch(epoch)
                     deque(self._sampler, maxlen=0)
-                self._announce_epoch(self.epoch)
+                self.announce_epoch(self.epoch)
                 if self._start["random"]:
                     restore_random_state(self._start["random"])
-                self._restore_generators(self._start["generators"])
+                self.restore_generators(self._start["generators"])
                 indices, checksum = self._draw(self.batches)
                 if checksum == self._checksum:
                     return indices
@@ -314,7 +314,7 @@ class SampledPosition(_IndexedPosition):
 
     def _look_at(self, iterator: Any) -> None:
         if self._is_ordered:
-            self._start = {"random": None, "generators": self._generator_states()}
+            self._start = {"random": None, "generators": self.generator_states()}
             self._checksum = self._draw(self.batches)[1]
         else:
             self._listed = deque(torch_private.remaining_indices(iterator))

@@ -86,7 +86,7 @@ class StatefulPosition(_IteratedPosition):
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._require_same_world(state["ranks"])
-        self._announce_epoch(self.epoch)
+        self.announce_epoch(self.epoch)
         self._state_past_end = [copy.deepcopy(state["own"])] if state["past_end"] else []
         self._owner.load_state_dict(state["own"])
 
@@ -107,13 +107,13 @@ class ReplayedPosition(_IteratedPosition):
 
     def _remaining_batches(self) -> Iterator[Any]:
         if self._seeds is None:
-            self._seeds = {"random": fork_random_state(0), "generators": self._generator_states()}
+            self._seeds = {"random": fork_random_state(0), "generators": self.generator_states()}
         if self.batches:
-            yield from () if self._is_left_behind() else self._read_again()
+            yield from () if self.is_left_behind() else self._read_again()
             return
         if getattr(self.loader, "generator", None) is None:
-            self._draw_like_a_plain_loop()
-        self._seeds = {**self._seeds, "epoch_generators": self._generator_states()}
+            self.draw_like_a_plain_loop()
+        self._seeds = {**self._seeds, "epoch_generators": self.generator_states()}
         batches = self._read(self.epoch)
         for first in itertools.islice(batches, 1):
             self._first_batch = _hash_batch(first)
@@ -122,7 +122,7 @@ class ReplayedPosition(_IteratedPosition):
 
     def _read(self, epoch: int) -> Iterator[Any]:
         assert self._seeds
-        self._announce_epoch(epoch)
+        self.announce_epoch(epoch)
         with OwnRandomState(self._seeds["random"]).in_use():
             own = OwnRandomState(fork_random_state(epoch))
         with own.in_use():
@@ -138,10 +138,10 @@ class ReplayedPosition(_IteratedPosition):
         if getattr(self.loader, "persistent_workers", False):
             tries = [range(self.epoch)]
         for earlier in tries:
-            self._restore_generators(self._seeds["generators"])
+            self.restore_generators(self._seeds["generators"])
             for epoch in earlier:
                 deque(self._read(epoch), maxlen=0)
-            self._restore_generators(self._seeds["epoch_generators"])
+            self.restore_generators(self._seeds["epoch_generators"])
             batches = self._read(self.epoch)
             if [*map(_hash_batch, itertools.islice(batches, 1))] == [self._first_batch]:
                 return itertools.islice(batches, self.batches - 1, None)
