@@ -24,7 +24,6 @@ from ezpz.checkpoint.memory.room import measure_memory_room, spare_memory
 from ezpz.checkpoint.memory.state_file import RankState, SavedState, StateFile, file_size_for
 from ezpz.checkpoint.parts import Parts, require_finite
 from ezpz.common.environment import MEMORY_VARIABLE, read_positive_number
-from ezpz.common.errors import EzpzError
 from ezpz.distributed.collective_step import AllRanksRunner
 from ezpz.distributed.devices import get_torch_device_type, synchronize
 from ezpz.log import get_logger
@@ -138,7 +137,7 @@ class MemoryCheckpoints:
                             connection.fetch(path)
                     found.append(SavedState(path, parts, current))
                     return bool(holder), ""
-                except (EzpzError, OSError, ValueError) as error:
+                except Exception as error:  # noqa: BLE001 (the disk must still get its turn)
                     why = f"rank {self._collective.rank}: {error}"
             return 0, why
 
