@@ -206,10 +206,19 @@ def _connect(server: ControlAddress, timeout: float) -> socket.socket:
 
 
 class AgentInbox:
-    """The queue of messages that a node's agent has from the CLI, which a thread keeps filled."""
+    """The queue of messages that a node's agent has from the CLI, which a thread keeps filled.
 
-    def __init__(self, client: ControlClient) -> None:
-        self.client = client
+    That thread first shows each message to `overhear`, which returns whether it has dealt with it.
+    It calls `before_exit` if it ends the process, because the CLI has hung up during some work.
+    """
+
+    def __init__(
+        self,
+        client: ControlClient,
+        overhear: Callable[[Message], bool] = lambda _: False,
+        before_exit: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.client, self._overhear, self._before_exit = client, overhear, before_exit
         self._waiting: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._is_working = False
         self.on_route: Callable[[messages.BroadcastRoute], None] | None = None
@@ -245,6 +254,8 @@ class AgentInbox:
 
     def _listen(self) -> None:
         for message in self.client.incoming():
+            if self._overhear(message):
+                continue
             if not isinstance(message, messages.BroadcastRoute):
                 self._waiting.put(message)
             elif follow := self.on_route:
@@ -253,4 +264,5 @@ class AgentInbox:
         self.hung_up.set()
         while not self._is_working:  # Messages that had already come may still be taken.
             time.sleep(0.1)
+        self._before_exit()
         os._exit(0)  # What has arrived of a broadcast stays, for the next run.

@@ -19,6 +19,14 @@ class AgentHello(NamedTuple):
     node: int
 
 
+class HoldMemoryFolder(NamedTuple):
+    """The CLI's first message if the launch may retry: take the launch's folder in node memory."""
+
+    launch_id: str
+    patience: float
+    """How long the folder waits for another agent, once this one has ended."""
+
+
 class Heartbeat(NamedTuple):
     """Tells the ezpz CLI that a node's agent is still working on a function call or a broadcast."""
 
@@ -212,8 +220,7 @@ class PrepareJob(NamedTuple):
     launch_id: str = ""
     """Is the same in all attempts, and empty for a probe."""
     may_retry: bool = False
-    """Whether the ranks get a folder in the node's memory."""
-    start_timeout: float = 0
+    """Whether the agent stays when its ranks have ended, for another `PrepareJob` or `EndJob`."""
 
 
 class NodeReady(NamedTuple):
@@ -289,6 +296,24 @@ class RanksExited(NamedTuple):
     error_without_numbers: str = ""
     hidden_lines: bytes = b""
     """The end of the first rank's stderr, if filters kept it from being shown."""
+
+
+class NodeIdle(NamedTuple):
+    """Tells the CLI, if the launch may retry, that no process of a node's ranks is left."""
+
+    can_restart: bool
+    """Whether its tasks and its container are fit to run the ranks again."""
+
+
+class EndJob(NamedTuple):
+    """Asks the agent of a launch that may retry to clean its node and end."""
+
+    keeps_memory: bool = False
+    """Whether to leave the folder in the node's memory for the launcher's next run."""
+
+
+class MemoryFolderRemoved(NamedTuple):
+    """Tells the CLI that an agent has left nothing in its node's memory."""
 
 
 class SignalRanks(NamedTuple):

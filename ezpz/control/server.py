@@ -7,6 +7,7 @@ events. `AgentGroup` builds on it to send a request and wait for every reply.
 import collections
 import contextlib
 import errno
+import math
 import os
 import secrets
 import selectors
@@ -15,7 +16,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Self
 
 from ezpz.cluster.hosts import abbreviate_hosts, is_loopback, local_address_towards
@@ -95,6 +96,7 @@ class _Connections:
     ) -> None:
         self.secret = secrets.token_hex(16)
         self.nodes: dict[int, _Peer] = {}
+        self.greeting = b""
         self._selector, self._count, self._max_sockets = selector, nodes, max_sockets
         self._strangers: dict[_Peer, float] = {}
         """Each stranger's deadline, the oldest first."""
@@ -181,6 +183,7 @@ class _Connections:
             raise ValueError("no new node of this job")
         del self._strangers[peer]
         peer.node, self.nodes[node] = node, peer
+        self.send(peer, self.greeting)
         return events.NodeConnected(node)
 
     def send(self, peer: _Peer, data: bytes) -> None:
@@ -239,11 +242,27 @@ class ControlServer:
         """The seconds that the launcher may take to end, and then to heed each signal."""
         self.late_signal = 0
         """After the exit: an ending signal that came too late to be an event."""
+        self.tick_at = math.inf
+        """A time at which a `ClockTick` is wanted, if that is before the next regular one."""
 
     @property
     def now(self) -> float:
         """The server's time in seconds, which stands still while the ezpz CLI is stopped."""
         return self._clock.now
+
+    @property
+    def connected_nodes(self) -> Set[int]:
+        """The nodes whose agents are connected, as far as the events have been read."""
+        return self._connections.nodes.keys()
+
+    @property
+    def is_launcher_running(self) -> bool:
+        """Whether srun or mpiexec has yet to exit."""
+        return self._launcher.poll() is None
+
+    def greet_with(self, message: Message) -> None:
+        """Send this message to each agent as it connects, before any other."""
+        self._connections.greeting = channel.encode_message(message)
 
     def __enter__(self) -> Self:
         nodes = len(self.hosts)
@@ -349,7 +368,8 @@ class ControlServer:
             if len(self.hosts) >= _PAUSING_NODES:
                 with self._clock.waiting(_PAUSE_SECONDS):
                     time.sleep(_PAUSE_SECONDS)
-            began, wait = self._clock.count_work(), 0 if is_exit_due else _TICK_SECONDS
+            began = self._clock.count_work()
+            wait = 0 if is_exit_due else min(_TICK_SECONDS, max(0, self.tick_at - began))
             with self._clock.waiting(wait):
                 ready = self._selector.select(wait)
             yield from self._read_all(ready)

@@ -1,30 +1,33 @@
-"""Runs one attempt of a launch: starts the agents, readies the nodes, and sees the ranks out.
+"""Runs one attempt of a launch: readies the nodes, starts the ranks, and sees them out.
 
 This file does the I/O. While the ranks run, `supervisor.py` makes the decisions.
 """
 
 import collections
+import contextlib
 import itertools
+import math
 import os
 import re
 import socket
-import subprocess
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ezpz.cluster.gpus import NodeGpus
 from ezpz.cluster.hosts import HostnameMatcher, abbreviate_hosts, summarize_host_errors
 from ezpz.cluster.launchers import LocalLauncher
 from ezpz.cluster.schedulers import scheduler_named
 from ezpz.common.errors import EzpzError
-from ezpz.common.files import current_umask, work_folder
+from ezpz.common.files import current_umask
 from ezpz.common.processes import ENDING_SIGNALS, Interrupted, deferred_signals
 from ezpz.control import events, messages
 from ezpz.control.gathering import AGENT_DIED, AgentRequest, HostResults, start_timeout_reason
 from ezpz.control.messages import Message, NodeReady, RelayOutput
-from ezpz.control.server import AgentGroup, ControlServer, signal_of_event
+from ezpz.control.server import signal_of_event
 from ezpz.launch import diagnosis
-from ezpz.launch.console import JobConsole, LaunchLog, StdinForwarder
+from ezpz.launch.console import LaunchLog, StdinForwarder
 from ezpz.launch.diagnosis import LaunchOutcome, NodesFailed
+from ezpz.launch.launcher_run import LauncherRun
 from ezpz.launch.live import LiveStatus
 from ezpz.launch.plan import LaunchPlan, dropped_variables_message
 from ezpz.launch.request import RunOptions
@@ -33,6 +36,9 @@ from ezpz.launch.supervisor import PrintLogLine, PublishStacks, RankSupervisor, 
 from ezpz.launch.walltime import WalltimeWarning
 from ezpz.launch.watchdog import report_interval
 from ezpz.store import Store
+
+if TYPE_CHECKING:
+    from ezpz.launch.kept_nodes import KeptNodes
 
 # With more ranks than this, any line that they share on stderr is shown once, not only errors.
 _FEW_RANKS = 16
@@ -43,7 +49,10 @@ _CONNECT_SECONDS = 30
 
 
 class LaunchAttempt:
-    """One try at running a job's launcher and ranks. `warning` is None without `--warn-before`."""
+    """One try at running a job's ranks.
+
+    `warning` is None without `--warn-before`, and `kept` unless the launch may retry.
+    """
 
     def __init__(
         self,
@@ -52,61 +61,79 @@ class LaunchAttempt:
         log: LaunchLog,
         warning: WalltimeWarning | None,
         status: LiveStatus | None = None,
+        kept: "KeptNodes | None" = None,
     ) -> None:
         if not (plan.container and plan.container.image.sha256):
             options = options._replace(kernel_bytes=0)  # Kernels are kept by the image's digest.
         self._plan, self._options, self._log, self._warning = plan, options, log, warning
         self._scheduler = scheduler_named(plan.allocation.scheduler)
-        self._relay, self._status = self._output_relay(), status
+        self._relay, self._status, self._kept = self._output_relay(), status, kept
 
     def run(self) -> LaunchOutcome:
         """Run the ranks and return the outcome, or raise `NodesFailed` or `WalltimeNearlyOver`."""
         plan, options, log = self._plan, self._options, self._log
+        if launcher := self._kept and self._kept.launcher_for(plan):
+            launcher.console.begin_attempt(log)
+            with contextlib.suppress(NodesFailed):  # New agents show whether a node is at fault.
+                return self._run_under(launcher, is_staged=True)
         is_staged = True
         if plan.container:
-            from ezpz.launch.staging import NodeStager, try_staging_locally
+            from ezpz.launch.staging import try_staging_locally
 
             is_staged = try_staging_locally(plan, log)
-        hosts, tasks = plan.layout.hosts, plan.tasks_per_node
-        console = self._console = JobConsole(self._relay, len(hosts), tasks, log)
-        stdin = StdinForwarder(is_enabled=not log.capture)
-        launcher_stdin = None if stdin.has_input and not self._relay else subprocess.DEVNULL
-        stdio = [launcher_stdin, *console.launcher_streams]
-        server = ControlServer(hosts, plan.allocation.local_host, plan.argv, stdio, tasks)
-        self._server, outcome = server, None
+        check = self._warning.raise_if_too_late if self._warning else lambda: None
+        return self._run_under(LauncherRun(plan, options, self._relay, log, check), is_staged)
+
+    def _run_under(self, launcher: LauncherRun, is_staged: bool) -> LaunchOutcome:
+        self._launcher, self._agents = launcher, launcher.agents
+        self._server, self._console = launcher.server, launcher.console
+        stdin, outcome, may_go_on = StdinForwarder(not self._log.capture), None, False
         try:
-            with work_folder("runs", plan.run_id) as folder:
-                (folder / "hosts").write_text(plan.hostfile_text)
-                with server:
-                    server.patience = 1
-                    console.start(server)
-                    check = self._warning.raise_if_too_late if self._warning else lambda: None
-                    self._agents = AgentGroup(server, options.kill_after, log.say, check)
-                    began = server.now
-                    if not is_staged:
-                        NodeStager(plan, log, self._agents).stage_image(hosts, options.spares_left)
-                    if options.kernel_bytes:
-                        NodeStager(plan, log, self._agents).send_compiled_kernels(folder)
-                    if self._status:
-                        self._status.note_staged()
-                    job = self._job = self._start_ranks()
-                    if self._status:
-                        self._status.note_ranks_start(job, plan.run_id)
-                    if self._relay:
-                        stdin.start(server)
-                    if options.kill_after:
-                        left = options.kill_after - (server.now - began)
-                        options = options._replace(kill_after=max(left, _MIN_TRIAL_SECONDS))
-                    outcome = self._supervise(RankSupervisor(job, options, server.now), stdin)
+            outcome = self._start_and_supervise(is_staged, stdin)
+            may_go_on = bool(outcome.status)
+        except NodesFailed:
+            may_go_on = True
+            raise
         finally:
             stdin.stop()
-            console.finish(has_started=bool(outcome), in_a_hurry=not outcome or outcome.signal > 0)
-            if server.late_signal and not outcome:
-                raise Interrupted(server.late_signal)
-        error = console.write_error
+            if self._kept:
+                self._kept.end_attempt(launcher, outcome, may_go_on)
+            else:
+                launcher.close(outcome)
+            if launcher.late_signal and not outcome:
+                raise Interrupted(launcher.late_signal)
+        error = launcher.console.write_error
         if not outcome.status and error and not isinstance(error, BrokenPipeError):
             outcome = diagnosis.output_error_outcome(error)._replace(signal=outcome.signal)
-        return outcome._replace(signal=outcome.signal or server.late_signal)
+        return outcome._replace(signal=outcome.signal or launcher.late_signal)
+
+    def _start_and_supervise(self, is_staged: bool, stdin: StdinForwarder) -> LaunchOutcome:
+        options, server, began = self._options, self._server, self._server.now
+        if self._plan.container:
+            self._stage(is_staged)
+        if self._status:
+            self._status.note_staged()
+        job = self._job = self._start_ranks()
+        if self._status:
+            self._status.note_ranks_start(job, self._launcher.run_id)
+        if self._relay:
+            stdin.start(server)
+        if self._kept:
+            self._kept.note_ranks_start(self._plan, options)
+        if options.kill_after:
+            left = options.kill_after - (server.now - began)
+            options = options._replace(kill_after=max(left, _MIN_TRIAL_SECONDS))
+        return self._supervise(RankSupervisor(job, options, server.now), stdin)
+
+    def _stage(self, has_image: bool) -> None:
+        from ezpz.launch.staging import NodeStager
+
+        stager, hosts = NodeStager(self._plan, self._log, self._agents), self._plan.layout.hosts
+        if not has_image:
+            stager.stage_image(hosts, len(self._options.spares))
+        new = [host for host in hosts if not (self._kept and host in self._kept.used_hosts)]
+        if self._options.kernel_bytes and new:
+            stager.send_compiled_kernels(new, self._launcher.folder)
 
     def _output_relay(self) -> RelayOutput | None:
         """Return how the nodes send output, or None for a lone rank that keeps the terminal."""
@@ -124,7 +151,7 @@ class LaunchAttempt:
             unwanted=unwanted,
             folds_every_line=nodes * plan.tasks_per_node > _FEW_RANKS,
             is_logged=bool(log.files),
-            looks_for_progress=options.auto_retry,
+            looks_for_progress=options.may_retry,
             uses_launcher_stdio=plan.launcher_shows_output,
         )
 
@@ -133,7 +160,8 @@ class LaunchAttempt:
         plan, agents, say = self._plan, self._agents, self._console.say
         timeout = self._options.kill_after or plan.start_timeout
         reason = start_timeout_reason(timeout)
-        request = AgentRequest(self._setup_messages(), timeout, reason, ends_on_failure=True)
+        setup = [] if self._launcher.has_run_ranks else self._setup_messages()
+        request = AgentRequest([*setup, self._job_message()], timeout, reason, ends_on_failure=True)
         answers = [one for one in self._ask(request, agents.hosts) if isinstance(one, NodeReady)]
         hosts = _hosts_in_use(plan, [answer.host for answer in answers])
         _require_gpus(plan, hosts, answers)
@@ -166,8 +194,7 @@ class LaunchAttempt:
         env = {**first.hidden, **plan.fabric.variables, **master}
         if self._options.on_start:
             self._options.on_start()
-        for node, host in enumerate(hosts):
-            self._server.send(events.SendToNodes([node], [messages.StartRanks(host, env)]))
+        self._launcher.start_ranks(hosts, env)
         return diagnosis.RunningJob(
             hosts,
             plan.tasks_per_node,
@@ -181,8 +208,8 @@ class LaunchAttempt:
         )
 
     def _setup_messages(self) -> list[Message]:
-        plan, options, scheduler = self._plan, self._options, self._scheduler
-        container, gpus, binding, nested = plan.container, plan.gpus, plan.binding, plan.nested
+        plan, options = self._plan, self._options
+        container, gpus = plan.container, plan.gpus
         setup: list[Message] = []
         if container:
             setup.append(container.as_agent_message())
@@ -197,8 +224,13 @@ class LaunchAttempt:
             setup.append(messages.UseGpus(gpus.vendor, gpus.masks, here, gpus.claimed, asks_torch))
         if self._relay:
             setup.append(self._relay)
+        return setup
+
+    def _job_message(self) -> messages.PrepareJob:
+        plan, options, scheduler = self._plan, self._options, self._scheduler
+        binding, nested = plan.binding, plan.nested
         look_seconds, report_seconds = report_interval(len(plan.layout.hosts), options.timeout)
-        job = messages.PrepareJob(
+        return messages.PrepareJob(
             cwd=plan.cwd,
             env=dict(plan.env),
             unset=list(plan.unset),
@@ -226,9 +258,7 @@ class LaunchAttempt:
             report_seconds=report_seconds,
             launch_id=options.launch_id,
             may_retry=options.may_retry,
-            start_timeout=plan.start_timeout,
         )
-        return [*setup, job]
 
     def _choose_master(self, hosts: Sequence[str], first: NodeReady) -> dict[str, str]:
         """Return MASTER_PORT, and as MASTER_ADDR a name of rank 0 that the last node reaches."""
@@ -286,6 +316,8 @@ class LaunchAttempt:
                     console.queue_output(node, output)
                 case events.NodeMessage(_, messages.StdinAcknowledged()):
                     stdin.acknowledge()
+                case events.NodeMessage(_, messages.NodeIdle() | messages.MemoryFolderRemoved()):
+                    self._launcher.note(event)
                 case events.ClockTick():
                     console.flush()
                     if console.has_output_backlog:
@@ -303,6 +335,9 @@ class LaunchAttempt:
                 case _ if is_probe and signal_of_event(event):
                     deferred_signals.add(signal_of_event(event))
             handle(event)
+            if isinstance(event, events.ClockTick):
+                server.tick_at = supervisor.next_deadline
+        server.tick_at = math.inf
         deferred_signals.update(supervisor.undelivered_signals)
         if status:
             status.note_training(supervisor.watchdog, server.now)

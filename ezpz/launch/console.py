@@ -128,7 +128,8 @@ class JobConsole:
         self.launcher_streams = [self._pipes[sink][1] if relay else None for sink in (1, 2)]
         """The file descriptors to give the launcher as its stdout and stderr."""
         self._relay = relay or RelayOutput()
-        self._deduplicator = StderrDeduplicator(nodes, per_node, self._relay.interval)
+        self._new_deduplicator = partial(StderrDeduplicator, nodes, per_node, self._relay.interval)
+        self._deduplicator = self._new_deduplicator()
         self._filter = LineFilter(self._relay.unwanted)
         self._files, self._capture = log.files, log.capture
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -183,6 +184,19 @@ class JobConsole:
         self.flush()
         self._work.put(lambda: self._write(2, lines or self._filter.pop_dropped_lines(_LAUNCHER)))
 
+    def end_attempt(self, log: LaunchLog, in_a_hurry: bool) -> None:
+        """Write the ranks' last output, and go on with `log` for as long as the launcher runs."""
+        is_written = threading.Event()
+        self.flush()
+        self._work.put(partial(self._switch_to, log))
+        self._work.put(is_written.set)
+        is_written.wait(_HURRIED_SECONDS if in_a_hurry else None)
+
+    def begin_attempt(self, log: LaunchLog) -> None:
+        """Write to `log` from now on, as if the launcher had only just been started."""
+        self._closed, self.write_error = set(), None
+        self._work.put(partial(self._switch_to, log))
+
     def finish(self, has_started: bool, in_a_hurry: bool) -> None:
         """Write the rest of the job's output. In a hurry, wait only briefly for the reader."""
         deadline = time.monotonic() + _DRAIN_SECONDS
@@ -215,6 +229,11 @@ class JobConsole:
                 self._write_counts(self._server.now)
                 next_count = self._server.now + _COUNT_SECONDS
         self._write_counts(math.inf)
+
+    def _switch_to(self, log: LaunchLog) -> None:
+        self._write_counts(math.inf)
+        self._files, self._deduplicator = log.files, self._new_deduplicator()
+        self._unacknowledged.clear()
 
     def _write_counts(self, now: float) -> None:
         lines = "".join(map(format_log_line, self._deduplicator.repeat_summaries(now)))
@@ -284,6 +303,7 @@ class StdinForwarder:
 
     def __init__(self, is_enabled: bool) -> None:
         self._may_send, self._is_over = threading.Semaphore(), False
+        self._reading = threading.Lock()
         self.has_input = is_enabled
         with contextlib.suppress(OSError):  # A background job must leave the keys to the shell.
             self.has_input &= os.tcgetpgrp(0) == os.getpgrp()
@@ -302,21 +322,25 @@ class StdinForwarder:
     def stop(self) -> None:
         """Stop reading stdin, so that what is typed next is left for the next attempt."""
         self._is_over = True
+        self._may_send.release()
+        if self._reading.acquire(timeout=_DRAIN_SECONDS):
+            self._reading.release()
 
     def _send_all(self, server: ControlServer) -> None:
         while self._may_send.acquire():
-            data = self._read()
-            if data is not None:
+            self._wait_for_input()
+            with self._reading:  # No block may be taken from the next attempt, or be sent to it.
+                if self._is_over:
+                    return
+                try:
+                    data = os.read(0, _READ_BYTES)
+                except OSError:
+                    data = b""
                 server.post(SendToNodes([0], [StdinData(data)]))
             if not data:
                 return
 
-    def _read(self) -> bytes | None:
-        """Wait for the next block of stdin. It is empty at the end, and None after `stop`."""
-        try:
-            while not self._is_over:
-                if select.select([0], [], [], _STDIN_POLL_SECONDS)[0] and not self._is_over:
-                    return os.read(0, _READ_BYTES)
-        except OSError:
-            return b""
-        return None
+    def _wait_for_input(self) -> None:
+        with contextlib.suppress(OSError):  # The read then fails too.
+            while not (self._is_over or select.select([0], [], [], _STDIN_POLL_SECONDS)[0]):
+                pass

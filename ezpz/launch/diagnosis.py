@@ -22,6 +22,7 @@ HUNG_STATUS = 124
 
 # Not two: a spare may be broken too, and giving up costs the job its place in the queue.
 _MAX_ALIKE_ATTEMPTS = 3
+_FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS, _MAX_DOUBLINGS = 5, 60, 30
 
 
 class RunningJob(NamedTuple):
@@ -203,6 +204,14 @@ def diagnose_failure(job: RunningJob, evidence: FailureEvidence) -> LaunchOutcom
     return failure._replace(symptom=FailureSymptom(places, f"{error.status} {error.message}"))
 
 
+def depends_on_other_nodes(job: RunningJob, failure: LaunchOutcome) -> bool:
+    """Return whether the blame for a failure could change if other nodes failed alike."""
+    error = failure.rank_error
+    if not error or len(job.hosts) == 1 or is_collective_timeout(error.message):
+        return False
+    return error.is_repeated_by(error)
+
+
 def rank_error_outcome(
     job: RunningJob, node: int, exited: RanksExited, error: RankError
 ) -> LaunchOutcome:
@@ -233,7 +242,27 @@ def output_error_outcome(error: OSError) -> LaunchOutcome:
     return LaunchOutcome(1, why, "output")
 
 
-# What `--auto-retry` does about a failure.
+# What is done about a failure.
+
+
+class RetryBackoff:
+    """Decides how long to wait before each retry. `delay` is the user's first wait, or 0."""
+
+    def __init__(self, delay: float) -> None:
+        self._delay, self._fruitless_attempts = delay, 0
+
+    @property
+    def is_failing_repeatedly(self) -> bool:
+        """Whether the last two attempts both failed without progress."""
+        return self._fruitless_attempts > 1
+
+    def seconds_after(self, outcome: LaunchOutcome) -> float:
+        """Count a failed attempt, and return the seconds to wait before the next."""
+        self._fruitless_attempts = 0 if outcome.made_progress else self._fruitless_attempts + 1
+        repeats = min(max(self._fruitless_attempts - 1, 0), _MAX_DOUBLINGS)
+        if self._delay:
+            return max(self._delay, min(self._delay * 2.0**repeats, _LONGEST_DELAY_SECONDS))
+        return repeats and min(_FIRST_DELAY_SECONDS * 2.0 ** (repeats - 1), _LONGEST_DELAY_SECONDS)
 
 
 class FailoverDecision(NamedTuple):
@@ -269,9 +298,9 @@ class FailoverPolicy:
         return self._healthy[: self._working]
 
     @property
-    def spares_left(self) -> int:
-        """The number of healthy nodes that are not in use."""
-        return len(self._healthy) - self._working
+    def spares(self) -> list[str]:
+        """The healthy nodes that are not in use."""
+        return self._healthy[self._working :]
 
     def after_attempt(self, outcome: LaunchOutcome) -> FailoverDecision:
         """Decide whether to try again after an attempt, and if so replace the blamed nodes."""
@@ -321,7 +350,7 @@ class FailoverPolicy:
         self.bad_nodes += blamed
         bad, names = set(blamed), abbreviate_hosts(blamed)
         places = [place for place, host in enumerate(self.active_hosts) if host in bad]
-        if len(places) > self.spares_left:
+        if len(places) > len(self.spares):
             return FailoverDecision("exhausted", f"no spare is left for {names}")
         for place in places:  # The other nodes keep their ranks, whose state is in their memory.
             self._healthy[place] = self._healthy.pop(self._working)

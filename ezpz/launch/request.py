@@ -104,8 +104,8 @@ class RunOptions(NamedTuple):
     auto_retry: bool = False
     spare_nodes: int | None = None
     max_failover_retries: int | None = None
-    spares_left: int = 0
-    """How many nodes could still be replaced, if the current attempt fails."""
+    spares: Sequence[str] = ()
+    """The nodes that could still replace others, if the current attempt fails."""
     kernel_bytes: int = 0
     """How many bytes of compiled kernels the store may keep. With 0, none are kept or sent."""
     warn_before: float = 0

@@ -7,7 +7,6 @@ import contextlib
 import os
 import re
 import signal
-import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -19,34 +18,41 @@ from ezpz.common.files import atomic_write
 from ezpz.common.processes import Interrupted
 from ezpz.common.text import read_text
 from ezpz.launch.console import LaunchLog, LogFile
-from ezpz.launch.diagnosis import FailoverDecision, FailoverPolicy, LaunchOutcome, NodesFailed
+from ezpz.launch.diagnosis import (
+    FailoverDecision,
+    FailoverPolicy,
+    LaunchOutcome,
+    NodesFailed,
+    RetryBackoff,
+)
+from ezpz.launch.kept_nodes import KeptNodes
 from ezpz.launch.prepare import PreparedLaunch
 from ezpz.launch.request import RunOptions
 from ezpz.store import Store
 
-_FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 5, 60
 _NO_SUCH_PROGRAM = 127
 
 
 class LaunchRetrier:
     """Repeats the attempts of a launch until one succeeds, or trying again cannot help.
 
-    `run_once` takes the attempt's number, its log, its hosts if they may change, and the number of
+    `run_once` takes the attempt's number, its log, its hosts if they may change, and the
     spares. `due_notice` returns the walltime warning's signal once that is due, and otherwise 0.
     """
 
     def __init__(
         self,
-        run_once: Callable[[int, LaunchLog, Sequence[str], int], LaunchOutcome],
+        run_once: Callable[[int, LaunchLog, Sequence[str], Sequence[str]], LaunchOutcome],
         due_notice: Callable[[], int],
+        kept: KeptNodes,
         prepared: PreparedLaunch,
         options: RunOptions,
         log: LaunchLog,
     ) -> None:
-        self._run_once, self._due_notice = run_once, due_notice
+        self._run_once, self._due_notice, self._kept = run_once, due_notice, kept
         self._options, self._log, self._env = options, log, prepared.context.env
         self._nodes, allocation = len(prepared.layout.hosts), prepared.context.allocation
-        self._delay = read_positive_number(self._env, "EZPZ_RETRY_DELAY", _FIRST_DELAY_SECONDS)
+        self._backoff = RetryBackoff(read_positive_number(self._env, "EZPZ_RETRY_DELAY", 0))
         self._stdin_position = self._policy = None
         with contextlib.suppress(OSError):  # A pipe or a terminal cannot be read again.
             self._stdin_position = os.lseek(0, 0, os.SEEK_CUR)
@@ -65,7 +71,7 @@ class LaunchRetrier:
         while True:
             try:
                 self._rewind_stdin()
-                outcome = self._run_once(attempt, self._log, (), 0)
+                outcome = self._run_once(attempt, self._log, (), ())
             except NodesFailed as error:
                 # Where no node can start, as with a misspelt command, trying again cannot help.
                 if attempt == retries or len(error.hosts) == self._nodes:
@@ -78,7 +84,7 @@ class LaunchRetrier:
                 return outcome._replace(notice=outcome.notice or notice)
             attempt += 1
             self._log.say(f"Attempt {attempt} of {retries + 1} failed: {outcome.failure}", "E")
-            if number := self._pause(self._log.say):
+            if number := self._pause(outcome, self._log.say):
                 return outcome._replace(status=128 + number, signal=number)
 
     def _run_with_spares(self, policy: FailoverPolicy) -> LaunchOutcome:
@@ -93,7 +99,7 @@ class LaunchRetrier:
             reason, notice = decision.stop_reason, self._due_notice()
             if not reason and notice:
                 reason, outcome = "walltime", outcome._replace(notice=outcome.notice or notice)
-            number = 0 if reason or outcome.cause == "start" else self._pause(self._say)
+            number = 0 if reason or outcome.cause == "start" else self._pause(outcome, self._say)
             if number:
                 outcome = outcome._replace(signal=number)
                 reason = outcome.stop_reason_for_signal
@@ -111,7 +117,7 @@ class LaunchRetrier:
         with LogFile(files.open_log(policy.attempt)) as file:
             log = LaunchLog([*self._log.files, file])
             try:
-                outcome = self._run_once(policy.attempt, log, hosts, policy.spares_left)
+                outcome = self._run_once(policy.attempt, log, hosts, policy.spares)
             except NodesFailed as error:
                 if len(error.hosts) == len(hosts) > 1 or error.exit_status == _NO_SUCH_PROGRAM:
                     raise
@@ -126,13 +132,14 @@ class LaunchRetrier:
     def _say(self, text: str, level: str = "I") -> None:
         self._log.say(f"[auto-retry] {text}", level)
 
-    def _pause(self, say: Callable[[str], None]) -> int:
+    def _pause(self, outcome: LaunchOutcome, say: Callable[[str], None]) -> int:
         """Wait before the next attempt. Return the signal that cut the wait short, or 0."""
-        seconds = self._delay
-        self._delay = max(seconds, min(2 * seconds, _LONGEST_DELAY_SECONDS))
+        seconds = self._backoff.seconds_after(outcome)
+        if self._backoff.is_failing_repeatedly:
+            self._kept.distrust_agents()
         try:
-            say(f"Trying again in {seconds:g} s.")
-            time.sleep(seconds)
+            say(f"Trying again in {seconds:g} s." if seconds else "Trying again.")
+            self._kept.wait(seconds)
         except Interrupted as interrupted:
             return interrupted.number
         return 0

@@ -121,7 +121,7 @@ def run_planned_launch(
 
 
 class _Attempts:
-    """Runs the attempts of one launch, and chooses the fabric before each."""
+    """Runs the attempts of one launch, and chooses the fabric before the first."""
 
     def __init__(
         self,
@@ -134,7 +134,7 @@ class _Attempts:
         self._prepared, self._first_plan, self._options, self._log = prepared, plan, options, log
         self.tried: list[LaunchPlan] = []
         self._status, self._outcomes = status, list[LaunchOutcome]()
-        self._warning = self._chooser = self._retrier = None
+        self._warning = self._chooser = self._retrier = self._kept = None
         if options.warn_at:
             self._warning = WalltimeWarning(options.warn_at, prepared.context.env)
         if prepared.has_fabric_to_choose:
@@ -142,9 +142,12 @@ class _Attempts:
 
             self._chooser = FabricChooser(prepared, log.say)
         if options.may_retry:
+            from ezpz.launch.kept_nodes import KeptNodes
             from ezpz.launch.retry import LaunchRetrier
 
-            self._retrier = LaunchRetrier(self._run_once, self.due_notice, prepared, options, log)
+            kept = self._kept = KeptNodes(options.launch_id, log)
+            once, notice = self._run_once, self.due_notice
+            self._retrier = LaunchRetrier(once, notice, kept, prepared, options, log)
 
     def due_notice(self) -> int:
         """Return the walltime warning's signal if its time has come, and otherwise 0."""
@@ -155,16 +158,18 @@ class _Attempts:
         """Return the last attempt's outcome. `recorder` is told of each choice of a fabric."""
         self._recorder = recorder
         try:
-            with self._warning or contextlib.nullcontext():
-                last = self._retrier.run() if self._retrier else self._run_once(0, self._log, (), 0)
+            with self._warning or contextlib.nullcontext(), self._kept or contextlib.nullcontext():
+                last = (
+                    self._retrier.run() if self._retrier else self._run_once(0, self._log, (), ())
+                )
+            if self._kept:
+                last = last._replace(signal=last.signal or self._kept.late_signal)
         except Interrupted as interrupted:
             number = interrupted.number
             failure = f"ended by {signal.Signals(number).name}"
             last = LaunchOutcome(128 + number, failure, signal=number, notice=self.due_notice())
         finally:
             self._status.close()
-            if self._options.may_retry and self.tried:
-                self._remove_memory_folders()
         totals = [one.total_steps for one in self._outcomes if one.total_steps is not None]
         return last._replace(
             steps=sum(one.steps for one in self._outcomes),
@@ -172,23 +177,14 @@ class _Attempts:
             stalled_seconds=sum(one.stalled_seconds for one in self._outcomes),
         )
 
-    def _remove_memory_folders(self) -> None:
-        from ezpz.control.remote_calls import HostGroup, call_on_hosts
-        from ezpz.node.memory import remove_memory_folder
-
-        hosts = list(dict.fromkeys(host for plan in self.tried for host in plan.layout.hosts))
-        plan, env = self._first_plan, {**self._prepared.context.env, "EZPZ_START_TIMEOUT": "10"}
-        group = HostGroup(hosts, plan.allocation.local_host, lambda _: None, plan.launcher, env=env)
-        call_on_hosts(group, remove_memory_folder, self._options.launch_id)
-
     def _run_once(
-        self, attempt: int, log: LaunchLog, hosts: Sequence[str], spares_left: int
+        self, attempt: int, log: LaunchLog, hosts: Sequence[str], spares: Sequence[str]
     ) -> LaunchOutcome:
         """Run and time one attempt. Only `--auto-retry` gives `hosts`."""
         self._status.begin_attempt()
         has_failed = True
         try:
-            outcome = self._start_and_run(attempt, log, hosts, spares_left)
+            outcome = self._start_and_run(attempt, log, hosts, spares)
             has_failed = bool(outcome.status) and not outcome.is_cut_short
         finally:
             self._status.end_attempt(has_failed)
@@ -200,7 +196,7 @@ class _Attempts:
         return outcome
 
     def _start_and_run(
-        self, attempt: int, log: LaunchLog, hosts: Sequence[str], spares_left: int
+        self, attempt: int, log: LaunchLog, hosts: Sequence[str], spares: Sequence[str]
     ) -> LaunchOutcome:
         """A failed start may be repeated within one attempt."""
         plan = self._prepared.plan(hosts, attempt) if hosts or attempt else self._first_plan
@@ -209,9 +205,9 @@ class _Attempts:
         if container := plan.container:
             self._log.say(f"Container: {shlex.join([*container.argv, container.name])}", "D")
         self.tried.append(plan)
-        options = self._options._replace(spares_left=spares_left)
+        options = self._options._replace(spares=spares)
         may_replace_nodes, hosts = bool(hosts), plan.layout.hosts
-        starts, never_came, needs_fabric = 0, set(hosts), True
+        starts, never_came, needs_fabric = 0, set(hosts), not self._prepared.context.choice
         while True:
             try:
                 if self._warning:
@@ -220,7 +216,9 @@ class _Attempts:
                     self._prepared = self._prepared.with_fabric_choice(self._chooser.choose(plan))
                     plan, needs_fabric = self._prepared.plan(hosts, attempt, plan.run_id), False
                     self._recorder.record_chosen_fabric(plan)
-                return LaunchAttempt(plan, options, log, self._warning, self._status).run()
+                return LaunchAttempt(
+                    plan, options, log, self._warning, self._status, self._kept
+                ).run()
             except WalltimeNearlyOver:
                 self._log.say("The warning has come, so the ranks are not started.", "W")
                 notice = options.warn_signal or signal.SIGUSR1

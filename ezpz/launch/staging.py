@@ -119,8 +119,8 @@ class NodeStager:
         self._require_success(results, hosts, prefix)
         return results.return_values_of(hosts)
 
-    def send_compiled_kernels(self, scratch: Path) -> None:
-        """Send an earlier job's Triton and Inductor caches for this image to nodes without them.
+    def send_compiled_kernels(self, wanted_by: Sequence[str], scratch: Path) -> None:
+        """Send an earlier job's Triton and Inductor caches for this image to hosts without them.
 
         A job can do without them, but not with a node that fails while they are sent.
         """
@@ -139,7 +139,7 @@ class NodeStager:
         if not sizes:
             return
         query = (container.stage_dir, container.as_agent_message().cache_name, max(sizes))
-        caches = self._call(agents.hosts, _KERNELS_FAILED, kernel_cache_status, *query)
+        caches = self._call(wanted_by, _KERNELS_FAILED, kernel_cache_status, *query)
         hosts_by_cache = collections.defaultdict(list)
         for host, cache in caches.items():
             hosts_by_cache[tuple(cache)].append(host)

@@ -77,6 +77,8 @@ class RankSupervisor:
         self._job, self._options, self._now = job, options, now
         nodes = range(len(job.hosts))
         self._connected = set(nodes)
+        self._busy = set(nodes)
+        """The connected nodes that have not yet said that they are idle."""
         self._running = dict.fromkeys(nodes, (1 << job.tasks_per_node) - 1)
         """A bit for each of a node's tasks that has not ended. A node with none is left out."""
         self._evidence = FailureEvidence()
@@ -105,6 +107,11 @@ class RankSupervisor:
     def undelivered_signals(self) -> list[int]:
         """The signals from outside, such as SIGUSR1, that no rank has had a handler for yet."""
         return [number for number, notice in self._notices.items() if number and not notice.sent]
+
+    @property
+    def next_deadline(self) -> float:
+        """The time at which a `ClockTick` is next needed."""
+        return min(self._timers.values(), default=math.inf)
 
     def handle(self, event: events.Event, now: float) -> Sequence[SupervisorAction]:
         """Process an event, such as a rank's exit, and return the messages to send or print."""
@@ -149,6 +156,9 @@ class RankSupervisor:
         match message:
             case messages.RanksExited() if node in self._running:
                 self._ranks_ended(node, message)
+            case messages.NodeIdle() if node not in self._running:
+                self._extend_wait_for_nodes()
+                self._node_is_done(node)
             case messages.RanksByStack() if self._hang and self._report_hang in self._timers:
                 self._hang.add_stacks(node, message)
                 self._after(_STACKS_SECONDS, self._report_hang)
@@ -174,6 +184,13 @@ class RankSupervisor:
             unanswered = self._running.keys() - self._hang.stacks_by_node.keys()
             if unanswered <= self.watchdog.silent_nodes(time):
                 self._timers[self._report_hang] = time
+        is_in_grace = self._evidence.failure and not self._signal and self._kill in self._timers
+        if (
+            is_in_grace
+            and self._running
+            and self._running.keys() <= self.watchdog.silent_nodes(time)
+        ):
+            self._timers[self._kill] = time  # A grace is of no use to nodes that hear nothing.
         for action in sorted(self._timers, key=self._timers.__getitem__):
             if self._timers[action] <= time:
                 del self._timers[action]
@@ -225,13 +242,27 @@ class RankSupervisor:
         self._connected.remove(node)
         if node in self._running:
             self._mark_lost(node)
-        elif self._give_up in self._timers:
-            self._after(_KILL_SECONDS, self._give_up)
-        elif self._end in self._timers:
-            self._after(max(_CLEANUP_SECONDS, self._seconds_to_save), self._end)
+        else:
+            self._extend_wait_for_nodes()
+        self._node_is_done(node)
         if not self._connected:
             # A launcher would wait for a node that is gone.
             self._after(_CAUSE_SECONDS if self._evidence.failure else _CLEANUP_SECONDS, self._end)
+
+    def _extend_wait_for_nodes(self) -> None:
+        if self._give_up in self._timers:
+            self._after(_KILL_SECONDS, self._give_up)
+        elif self._end in self._timers:
+            self._after(max(_CLEANUP_SECONDS, self._seconds_to_save), self._end)
+
+    def _node_is_done(self, node: int) -> None:
+        """Once all are, a failed attempt leaves the idle agents to the next. Others end them."""
+        was_last = self._busy == {node}
+        self._busy.discard(node)
+        if was_last and self._connected and self._evidence.failure:
+            self._end()
+        elif was_last and self._connected:
+            self._send_all(messages.EndJob())
 
     def _mark_lost(self, node: int) -> None:
         self._stop_waiting_for(node)
@@ -256,7 +287,7 @@ class RankSupervisor:
             return
         self._evidence.failure, self._failure_is_secondary = failure, is_secondary
         self._failed_at, wait = self._now, _CAUSE_SECONDS if is_secondary else 0
-        if failure.rank_error and self._options.auto_retry:
+        if self._options.auto_retry and diagnosis.depends_on_other_nodes(self._job, failure):
             wait = _ALIKE_SECONDS
         self._after(wait, self._stop_after_failure)
 

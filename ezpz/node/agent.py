@@ -16,6 +16,7 @@ from ezpz.common import processes
 from ezpz.common.environment import ADDRESS_VARIABLE
 from ezpz.common.errors import EzpzError, is_disk_full
 from ezpz.common.files import remove_tree, usable_user_folder, work_folder
+from ezpz.control import messages
 from ezpz.control.channel import AgentInbox, ControlAddress, ControlClient
 from ezpz.control.messages import CallFunction, CallResult, Message, ReceiveBroadcast, RequestFailed
 from ezpz.node import LITERAL_PREFIX
@@ -36,10 +37,10 @@ def main(arguments: list[str]) -> int:
         say(str(error))
         return 1
     sys.excepthook = lambda _, error, __: client.send(RequestFailed(f"ezpz failed: {error!r}"))
-    inbox = AgentInbox(client)
     if launch:
-        _serve_launch(inbox, task_signals, run=launch[0], command=launch[1:])
+        inbox = _serve_launch(client, task_signals, run=launch[0], command=launch[1:])
     else:
+        inbox = AgentInbox(client)
         _serve_calls_and_broadcasts(inbox)
     client.finish_sending()
     inbox.hung_up.wait()
@@ -79,11 +80,15 @@ def _fork_from_task(run: str) -> int:
     os._exit(max(status, 0))
 
 
-def _serve_launch(inbox: AgentInbox, task_signals: int, run: str, command: list[str]) -> None:
+def _serve_launch(
+    client: ControlClient, task_signals: int, run: str, command: list[str]
+) -> AgentInbox:
     from ezpz.node.job import NodeJob
+    from ezpz.node.memory import MemoryFolder
     from ezpz.node.ranks import RankStartBarrier
 
-    client, job = inbox.client, None
+    memory, job = MemoryFolder(), None
+    inbox = AgentInbox(client, memory.overhear, before_exit=memory.release)
     with contextlib.ExitStack() as stack:
         try:
             folder = stack.enter_context(work_folder("runs", run))
@@ -92,13 +97,17 @@ def _serve_launch(inbox: AgentInbox, task_signals: int, run: str, command: list[
             processes.start_daemon_thread(gate.forward_slurm_signals, task_signals, client)
             first_message = _serve_calls_and_broadcasts(inbox)
             if first_message is not None:
-                job = NodeJob(command, gate, inbox, os.environ)
+                job = NodeJob(command, gate, inbox, os.environ, memory.path)
                 job.run(first_message, stack)
         except (EzpzError, OSError) as error:
+            memory.is_to_stay |= not inbox.hung_up.is_set()  # The CLI may try this node again.
             client.send(RequestFailed(_explain(error), getattr(error, "exit_status", 1)))
             processes.kill_marked_processes(processes.run_env_marker(Path(run)))  # Ranks may be up.
+    if memory.release():
+        client.send(messages.MemoryFolderRemoved())
     if job and job.stdin:  # A debugger on another node may yet want a line of input.
         job.stdin.released.wait()
+    return inbox
 
 
 def _serve_calls_and_broadcasts(inbox: AgentInbox) -> Message | None:

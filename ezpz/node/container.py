@@ -249,7 +249,7 @@ def run_sh_in_container(
     folder: Path, entry: ContainerEntry, script: str, *words: str
 ) -> CommandResult:
     """Run a shell script with arguments in the open container, with the ranks' variables."""
-    inner = ["/bin/sh", str(folder / "inner")]
+    inner = ["/bin/sh", str(folder / "inner"), ATTACH_FLAG]  # Or it would run the ranks' command.
     return run_command([*entry.argv, *inner, "/bin/sh", "-c", script, "sh", *words])
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from ezpz.cluster.cpu_binding import CpuBinding, format_cpu_ranges, parse_cpu_binding
 from ezpz.cluster.network import interface_with_address
 from ezpz.common import processes
-from ezpz.common.environment import MEMORY_VARIABLE, NOTES_VARIABLE
+from ezpz.common.environment import MEMORY_VARIABLE, NOTES_VARIABLE, RESUMABLE_PREFIX
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import atomic_write_private, file_lock, make_private_folder
 from ezpz.common.processes import start_daemon_thread
@@ -23,13 +23,11 @@ from ezpz.control.channel import AgentInbox
 from ezpz.engines.base import ContainerEntry
 from ezpz.node import FABRIC_FOLDER, HF_REVISIONS_SUFFIX, container, hook, memory, nested_launch
 from ezpz.node.hf_cache import HfCacheWatcher
-from ezpz.node.ranks import RankRunner, RankStartBarrier
+from ezpz.node.ranks import RankRunner, RankStartBarrier, end_shm_manager
 from ezpz.node.stdio import InputRelay, OutputRelay
 
 _PIPES_PER_RANK = 2
 _STUCK_ENGINE_SECONDS = 2
-# Besides the time that a launcher may take, the CLI may need this long between two launchers.
-_BETWEEN_LAUNCHERS_SECONDS = 120
 _CPU_GROUP_FILES = {
     "core": "topology/thread_siblings_list",
     "socket": "topology/core_siblings_list",
@@ -40,7 +38,8 @@ _CPU_GROUP_FILES = {
 class NodeJob:
     """One node's part of a job, from opening its container to the end of its ranks.
 
-    The engine and the ranks inherit `env`, so the job's unwanted variables are removed from it.
+    If the launch may retry, the ranks can be started several times in that container. The engine
+    and the ranks inherit `env`, so the job's unwanted variables are removed from it.
     """
 
     def __init__(
@@ -49,10 +48,11 @@ class NodeJob:
         gate: RankStartBarrier,
         inbox: AgentInbox,
         env: MutableMapping[str, str],
+        memory_folder: Path | None,
     ) -> None:
-        self._command, self._host_env = command, env
+        self._command, self._host_env, self._memory_folder = command, env, memory_folder
         self._gate, self._folder, self._inbox, self._client = gate, gate.folder, inbox, inbox.client
-        self._node = int(env["GROUP_RANK"])
+        self._node, self._launcher_env = int(env["GROUP_RANK"]), dict(env)
         self._container: messages.OpenContainer | None = None
         self._kernels: messages.SaveKernelCache | None = None
         self._gpus: messages.UseGpus | None = None
@@ -61,16 +61,33 @@ class NodeJob:
         self._env: dict[str, str | None] = {}
         """What the ranks' environment changes in the host's. None unsets a variable."""
         self._warnings: list[str] = []
-        self.memory: memory.MemoryFolder | None = None
+        self._has_run = self._has_shm_manager = False
+        self._attached = threading.Event()
+        self._scontrol: Path | None = None
+        self._finish_saving_kernels: Callable[[], None] | None = None
         self.stdin: InputRelay | None = None
         """On the first node, once its ranks have ended: what still holds the job's input."""
 
     def run(self, message: messages.Message | None, stack: contextlib.ExitStack) -> None:
         """Prepare this node and run its ranks as ezpz's CLI directs, starting with `message`."""
         self._stack = stack  # The container stays open until it ends.
+        while True:
+            with contextlib.ExitStack() as self._attempt:
+                if not (start := self._wait_for_start(message)):
+                    return
+                runner = self._run_ranks(start)
+            if not self._job.may_retry:
+                return
+            self._client.send(messages.NodeIdle(runner.has_left_nothing and self._can_restart()))
+            message = runner.next_request()
+
+    def _wait_for_start(self, message: messages.Message | None) -> messages.StartRanks | None:
+        """Serve the CLI until it starts the ranks. Return None if it ends the job instead."""
         with contextlib.ExitStack() as until_start:
-            while message is not None and not isinstance(message, messages.StartRanks):
+            while not isinstance(message, messages.StartRanks):
                 match message:
+                    case None | messages.EndJob():
+                        return None
                     case messages.OpenContainer():
                         self._container = message
                     case messages.SaveKernelCache() if self._node == 0:
@@ -79,20 +96,49 @@ class NodeJob:
                         self._gpus = message
                     case messages.RelayOutput():
                         self._output = message
+                    case messages.PrepareJob() if self._has_run:
+                        self._client.send(self._prepare_again(message, until_start))
                     case messages.PrepareJob():
                         self._job = message
-                        self._client.send(self._prepare(until_start))
+                        self._ready = self._prepare(until_start)
+                        self._client.send(self._ready)
                     case messages.TryMasterAddresses(addresses, port):
                         reached = _first_reachable(addresses, port)
                         self._client.send(messages.MasterAddressReached(reached))
                 message = self._inbox.next_message()
-        if message is not None:
-            self._run_ranks(message)
+        return message
+
+    def _can_restart(self) -> bool:
+        """Return whether the ranks could start here again just as under a new launcher."""
+        if not (self._is_pmi_unused() and self._gate.wait_for_return()):
+            return False
+        # Only its container's end is sure to end all that an engine has started.
+        if self._entry.is_remote or not (self._folder / "rank").exists():
+            return False
+        return not container.run_sh_in_container(self._folder, self._entry, ":").returncode
+
+    def _is_pmi_unused(self) -> bool:
+        from ezpz.node.pmi import is_pmi_unused
+
+        return is_pmi_unused(self._launcher_env)
+
+    def _prepare_again(
+        self, job: messages.PrepareJob, until_start: contextlib.ExitStack
+    ) -> messages.NodeReady:
+        """Get ready for another attempt, whose job differs only in variables such as its port."""
+        self._env |= {k: value for k, value in job.env.items() if value != self._job.env.get(k)}
+        self._job = job
+        self._gate.forget_reports()
+        hook.clear_rank_notes(self._folder)
+        for mark in self._folder.glob(f"{RESUMABLE_PREFIX}*"):
+            mark.unlink()
+        return self._ready._replace(notes=(), rendezvous=self._offer_rendezvous(until_start))
 
     def _prepare(self, until_start: contextlib.ExitStack) -> messages.NodeReady:
         job, folder, is_first = self._job, self._folder, self._node == 0
         self._set_up_process()
-        self._hold_memory_folder()
+        if job.launch_id:  # A probe may run between two attempts of its launch.
+            memory.remove_stale_memory_folders()
         masks, report_gpus = self._start_gpu_report()
         if self._container:
             self._open_container(self._container)
@@ -121,17 +167,20 @@ class NodeJob:
         dangling = {}
         if self._container and is_first:  # All nodes have the same image and binds.
             dangling = container.find_dangling_path_vars(folder, entry, self._host_env, self._env)
-        master = None
-        if is_first:
-            port = int(job.env["MASTER_PORT"])
-            listener = _reserve_master_port(port, job.port_is_fixed, self._stack)
-            until_start.enter_context(listener)
-            master = (self._client.own_address, listener.getsockname()[1])
+        master = self._offer_rendezvous(until_start)
         self._gate.wait_for_tasks(job.tasks - 1, self._inbox.hung_up)
         host = socket.gethostname()
         return messages.NodeReady(
             host, self._warnings, lacking, master, dangling, gpus, architectures, unbound
         )
+
+    def _offer_rendezvous(self, until_start: contextlib.ExitStack) -> messages.Address | None:
+        if self._node != 0:
+            return None
+        port = int(self._job.env["MASTER_PORT"])
+        listener = _reserve_master_port(port, self._job.port_is_fixed, self._attempt)
+        until_start.enter_context(listener)
+        return self._client.own_address, listener.getsockname()[1]
 
     def _set_up_process(self) -> None:
         """Set what the ranks inherit from the agent: its streams, limits, folder and variables."""
@@ -151,19 +200,10 @@ class NodeJob:
         for name in job.unset:  # The image's own value, if it has one, then applies.
             self._host_env.pop(name, None)
 
-    def _hold_memory_folder(self) -> None:
-        job = self._job
-        if job.may_retry and memory.has_memory_file_system():
-            with contextlib.suppress(OSError):  # The ranks can do without it.
-                patience = job.start_timeout + _BETWEEN_LAUNCHERS_SECONDS
-                self.memory = memory.MemoryFolder(job.launch_id, patience)
-        if job.launch_id:  # A probe may run between two attempts of its launch.
-            memory.remove_stale_memory_folders()
-
     def _memory_folder_for_ranks(self) -> str | None:
-        if not self.memory:
+        if not self._memory_folder:
             return None
-        path, entry = str(self.memory.path), self._entry
+        path, entry = str(self._memory_folder), self._entry
         test = (self._folder, entry, '[ -d "$1" ]', path)
         if entry.argv and container.run_sh_in_container(*test).returncode:
             self._warnings.append(
@@ -229,10 +269,13 @@ class NodeJob:
         is_relayed = bool(self._output)
         container.write_rank_script(self._folder, self._entry, is_relayed, cpus, threads, job.umask)
 
-    def _run_ranks(self, start: messages.StartRanks) -> None:
+    def _run_ranks(self, start: messages.StartRanks) -> RankRunner:
         job, folder, client, is_first = self._job, self._folder, self._client, self._node == 0
+        prepared = dict(self._env)
         self._finish_environment(start)
-        command = self._command
+        if not self._has_run:
+            self._start_services()
+        self._has_run, command = True, self._command
         if job.nested:
             env = {**self._host_env, **self._env}
             variables, command = nested_launch.multinode_command(job, self._node, command, env)
@@ -243,17 +286,38 @@ class NodeJob:
             relay = OutputRelay(folder, self._output, start.host, ranks, client)
             stdin = InputRelay(folder, client, is_first)
             self._env |= stdin.variables
-        container.write_command_script(folder, job.cwd, self._env, command, self._offer_scontrol())
-        notes = None
-        if is_first and job.metrics_note:
-            notes = _StoreNotes(folder, job.metrics_note, {**self._host_env, **job.env})
+        container.write_command_script(folder, job.cwd, self._env, command, self._scontrol)
+        self._env = prepared
+        self._finish_saving_kernels = self._finish_saving_kernels or self._start_saving_kernels()
         runner = RankRunner(job, self._gate, self._entry, self._inbox, relay, stdin)
-        runner.run(self._host_env, on_success=self._start_saving_kernels())
-        if self.memory and runner.has_lost_cli:
-            self.memory.remove()
-        if notes:
-            notes.finish()
-        self.stdin = stdin if is_first else None
+        runner.run(self._host_env, self._attached, on_success=self._save_kernels)
+        if runner.has_left_shm_manager and not self._has_shm_manager:
+            self._has_shm_manager = True
+            self._stack.callback(end_shm_manager, folder)  # It runs in the container.
+        self.stdin = stdin if is_first and not job.may_retry else None
+        return runner
+
+    def _start_services(self) -> None:
+        """Set up what serves the ranks of all attempts."""
+        job, folder = self._job, self._folder
+        hook.install_sitecustomize_hook(folder, job.wants_stacks, job.look_seconds > 0)
+        self._scontrol = self._offer_scontrol()
+        if self._node == 0 and job.metrics_note:
+            notes = _StoreNotes(folder, job.metrics_note, {**self._host_env, **job.env})
+            self._stack.callback(notes.finish)
+        if job.may_retry:
+            self._is_pmi_unused()  # This begins to watch.
+        if job.untracked_by:
+            with processes.without_cpu_binding():
+                start_daemon_thread(self._follow_scheduler)
+
+    def _follow_scheduler(self) -> None:
+        """Stop, continue and kill the ranks when the scheduler does so to the job."""
+        from ezpz.node.pbs_sentinel import watch_job_suspend_and_end
+
+        scheduler = self._job.untracked_by
+        for number in watch_job_suspend_and_end(scheduler, self._host_env, self._attached.set):
+            self._gate.report_job_state(number)
 
     def _finish_environment(self, start: messages.StartRanks) -> None:
         job, folder = self._job, self._folder
@@ -273,8 +337,7 @@ class NodeJob:
             self._prepend("LD_PRELOAD", f"{FABRIC_FOLDER}/{name}" if is_bound else name)
         # It is unset for a CPU job, which may have been launched from a rank of a GPU job.
         self._env[hook.GPU_VARIABLE] = (self._gpus.vendor or "any") if self._gpus else None
-        hooks = hook.install_sitecustomize_hook(folder, job.wants_stacks, job.look_seconds > 0)
-        self._prepend("PYTHONPATH", hooks)
+        self._prepend("PYTHONPATH", str(hook.py_hook_folder(folder)))
 
     def _offer_scontrol(self) -> Path | None:
         """In a container of a Slurm batch job, start a proxy for scontrol and return its folder."""
@@ -294,6 +357,11 @@ class NodeJob:
 
         folder = kernel_cache_folder(self._container.scratch, self._container.cache_name)
         return KernelCacheSaver(self._kernels, folder).finish
+
+    def _save_kernels(self) -> None:
+        if self._finish_saving_kernels:
+            self._finish_saving_kernels()
+        self._finish_saving_kernels = None
 
 
 class _StoreNotes:

@@ -1,8 +1,8 @@
 """A launch's folder in a node's memory, where the ranks keep state from one attempt to the next.
 
-An agent holds a lock on the folder, and may leave it behind for the next agent. So that none is
-left for good, the CLI has it removed at the launch's end. If the CLI is killed too, a small reaper
-does that. If even the reaper is, the next launch on the node does.
+An agent holds a lock on the folder, and removes it as it ends, unless it is told to leave it for
+the next agent. If an agent is killed, the CLI has the folder removed. If the CLI is killed too, a
+small reaper does that. If even the reaper is, the next launch on the node does.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ezpz.common import files
 from ezpz.common.commands import node_module_argv
+from ezpz.control import messages
 
 _PARENT, _KIND = "/dev/shm", "memory"
 _POLL_SECONDS = 0.2
@@ -26,38 +27,57 @@ def _folder_of(launch_id: str) -> Path:
 
 
 class MemoryFolder:
-    """An agent's hold on the folder, which it makes if need be. That may raise `OSError`.
+    """An agent's hold on the folder. `path` is None until it has one."""
 
-    If the agent ends and no other takes the folder within `patience` seconds, it is removed.
-    """
+    def __init__(self) -> None:
+        self.path: Path | None = None
+        self.is_to_stay = False
+        """Whether to leave the folder for the launch's next agent."""
+        self._hold, self._reaper = contextlib.ExitStack(), contextlib.ExitStack()
 
-    def __init__(self, launch_id: str, patience: float) -> None:
+    def overhear(self, message: messages.Message) -> bool:
+        """Follow the CLI's wishes for the folder. Return whether the message has no other use."""
+        match message:
+            case messages.HoldMemoryFolder(launch_id, patience):
+                with contextlib.suppress(OSError):  # The ranks can do without it.
+                    if _has_memory_file_system():
+                        self._take(launch_id, patience)
+                return True
+            case messages.EndJob(keeps_memory):
+                self.is_to_stay = keeps_memory
+        return False
+
+    def _take(self, launch_id: str, patience: float) -> None:
         siblings = files.make_private_folder(_PARENT) / _KIND
         siblings.mkdir(exist_ok=True)
-        self.path, self._hold = _folder_of(launch_id), contextlib.ExitStack()
+        path = _folder_of(launch_id)
         with files.file_lock(siblings, flags=os.O_RDONLY):
-            self.path.mkdir(mode=0o700, exist_ok=True)
-            self._hold.enter_context(files.file_lock(self.path, shared=True, flags=os.O_RDONLY))
-        self.path.chmod(0o700)
-        self._reaper = subprocess.Popen(
-            [*node_module_argv(__name__), str(self.path), str(patience)],
+            path.mkdir(mode=0o700, exist_ok=True)
+            self._hold.enter_context(files.file_lock(path, shared=True, flags=os.O_RDONLY))
+        self.path = path
+        reaper = subprocess.Popen(
+            [*node_module_argv(__name__), str(path), str(patience)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             cwd="/",
             start_new_session=True,
         )
+        self._reaper.callback(reaper.kill)
 
-    def remove(self) -> None:
-        """Remove the folder, unless a later agent of the launch holds it by now."""
+    def release(self) -> bool:
+        """Remove the folder, unless it is to stay and has files. Return whether it is gone."""
+        with contextlib.suppress(OSError):
+            if self.path and self.is_to_stay and any(self.path.iterdir()):
+                return False
         self._hold.close()
-        _remove_unless_held(self.path)
-        self._reaper.kill()
-        self._reaper.wait()
+        if self.path:
+            _remove_unless_held(self.path)  # A later agent may hold it by now.
+        self._reaper.close()
+        return True
 
 
-def has_memory_file_system() -> bool:
-    """Return whether this node has a /dev/shm that is held in memory."""
+def _has_memory_file_system() -> bool:
     with contextlib.suppress(OSError):
         rows = map(bytes.split, Path("/proc/self/mounts").read_bytes().splitlines())
         place = os.fsencode(os.path.realpath(_PARENT))

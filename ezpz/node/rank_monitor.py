@@ -108,11 +108,11 @@ class RankMonitor:
         self._worlds: dict[int, tuple[int, dict[str, bool]]] = {}
         """Each task's largest world so far: its size, and if it is smaller than the job, whether
         each of its ranks 0 is sure to stay apart."""
-        self._traffic = SocketTraffic()
+        self._traffic, self._is_stopped = SocketTraffic(), False
 
     def run(self) -> None:
-        """Look at the ranks and report on them, for ever."""
-        while True:
+        """Look at the ranks and report on them, until `stop`."""
+        while not self._is_stopped:
             began = time.monotonic()
             time.sleep(self._job.look_seconds)
             try:
@@ -120,10 +120,17 @@ class RankMonitor:
             except Exception:  # noqa: BLE001 (silence would be taken for a frozen node)
                 self._send(NodeProgress(quiet_seconds=0))
 
+    def stop(self) -> None:
+        """Look no more, since the next ranks have a monitor of their own."""
+        with self._lock:
+            self._is_stopped = True
+
     def look(self, seconds: float) -> None:
         """Look at the ranks, this long after the last time, and report on them if that is due."""
         pause = self._job.look_seconds
         with self._lock:
+            if self._is_stopped:
+                return
             self._now += min(seconds, 2 * pause)
             has_news = self._read_facts()
             ranks = self._ranks()

@@ -33,6 +33,7 @@ _GRACE_SECONDS = 5
 # Where Slurm signals every process, the agent's own copy comes this soon after the task's.
 _TASK_WAIT_SECONDS = 0.1
 _HELPERS_SECONDS = 3
+_RETURN_SECONDS, _POLL_SECONDS = 5, 0.02
 # The polls for a signal handler slow down, since a program may never install one.
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS, _SLOWING = 0.1, 2, 1.05
 # This process frees the shared memory of torch's tensors, 2 s after their last user has ended.
@@ -41,7 +42,7 @@ _SHM_MANAGER = "torch_shm_manag"
 
 class _TaskReport(NamedTuple):
     kind: str
-    """task or rank, with a pid; exit, with a status; or signal, with its number."""
+    """task or rank, with a pid; exit, with a status; or signal or job, with a signal's number."""
     local_rank: int
     value: int
 
@@ -53,47 +54,79 @@ class RankStartBarrier:
         self.folder = folder
         self.reports: queue.SimpleQueue[object] = queue.SimpleQueue()
         """What the tasks report. `RankRunner` adds its own work, to wait for both in one place."""
-        self._checked_in: set[int] = set()
+        self._waiting: dict[int, int] = {}
+        """The pid of each task that is at the gate, by its local rank."""
+        self._released: dict[int, int] = {}
         self._arrival = threading.Condition()
-        self._is_open = False
+        self.are_ranks_running = False
         start_daemon_thread(self._read_reports, _make_open_fifo(folder / "events"))
-        self._gate = _make_open_fifo(folder / "gate")
+        self._gates, self._starts = [_make_open_fifo(folder / "gate")], 0
 
     def close(self) -> None:
         """End the srun or mpiexec tasks that are still waiting to start their ranks."""
-        if not self._is_open:
+        if not self._starts:
             time.sleep(_LINGER_SECONDS)  # A task gives up once it has seen the gate come and go.
-        os.close(self._gate)
+        for gate in self._gates:
+            os.close(gate)
 
     def wait_for_tasks(self, count: int, hung_up: threading.Event) -> None:
         """Called by a node's agent: wait for `count` of that node's own tasks, or a CLI hang-up."""
         with self._arrival:
-            while len(self._checked_in) < count and not hung_up.is_set():
+            while len(self._waiting) < count and not hung_up.is_set():
                 self._arrival.wait(_LINGER_SECONDS)
 
-    def release_ranks(self) -> None:
-        """Let every waiting srun or mpiexec task on this node start its rank."""
-        self._is_open = True
-        os.write(self._gate, b"\n" * len(self._checked_in))
+    def release_ranks(self, may_return: bool = False) -> None:
+        """Let every waiting task start its rank. If they `may_return`, they get another gate."""
+        gate = self._gates[-1]
+        self.are_ranks_running, self._starts = True, self._starts + 1
+        if may_return:
+            self._gates.append(_make_open_fifo(self.folder / f"gate{self._starts}"))
+        if len(self._gates) > 2:
+            os.close(self._gates.pop(0))
+        self._released, self._waiting = self._waiting, {}
+        for rank, pid in self._released.items():
+            self.reports.put(_TaskReport("task", rank, pid))
+        os.write(gate, b"\n" * len(self._released))
+
+    def wait_for_return(self) -> bool:
+        """Return whether all tasks come back to the gate, now that their ranks have ended."""
+        deadline = time.monotonic() + _RETURN_SECONDS
+        with self._arrival:
+            while all(map(processes.is_alive, self._released.values())):
+                if self._waiting == self._released:
+                    return True
+                if time.monotonic() > deadline:
+                    break
+                self._arrival.wait(_POLL_SECONDS)
+        return False
+
+    def forget_reports(self) -> None:
+        """Begin a new queue of reports, which the last attempt's timers cannot reach."""
+        self.reports = queue.SimpleQueue()
+
+    def report_job_state(self, number: int) -> None:
+        """Have the ranks stopped, continued or killed, since the scheduler did so to the job."""
+        self.reports.put(_TaskReport("job", 0, number))
 
     def forward_slurm_signals(self, pipe: int, client: ControlClient) -> None:
         """Pass on the signals that Slurm sends to the first task: to the ranks, or else the CLI."""
         while data := os.read(pipe, 1):
-            is_open = self._is_open
+            are_running = self.are_ranks_running
             # A warning waits for the ranks too, since the CLI may already have let them start.
-            if is_open or data[0] not in ENDING_SIGNALS:
+            if are_running or data[0] not in ENDING_SIGNALS:
                 self.reports.put(_TaskReport("signal", 0, data[0]))
-            if not is_open:
+            if not are_running:
                 client.send(messages.NodeSignalled(data[0], is_schedulers=True))
 
     def _read_reports(self, descriptor: int) -> None:
         for line in os.fdopen(descriptor, "rb"):
             kind, rank, value = line.split()
-            self.reports.put(_TaskReport(kind.decode(), int(rank), int(value)))
-            if not self._is_open:
+            if kind == b"waits":
                 with self._arrival:
-                    self._checked_in.add(int(rank))
+                    self._waiting[int(rank)] = int(value)
                     self._arrival.notify()
+            else:
+                self.reports.put(_TaskReport(kind.decode(), int(rank), int(value)))
 
 
 def _make_open_fifo(path: Path) -> int:
@@ -160,26 +193,30 @@ class RankRunner:
         """Whether the programs' pids are those of an engine's virtual machine."""
         self._notices: dict[int, signals.WarningSignalPlanner] = {}
         """The latest warning of each kind, by its signal. 0 is the one before the wall time."""
-        self._attached = threading.Event()
-        """Set once the scheduler `job.untracked_by` can tell this node of the job's end."""
         self._grace_ends: float | None = None
         """Set by the first ending signal from outside."""
         self._monitor: RankMonitor | None = None
-        self.has_lost_cli = False
+        self._requests: queue.SimpleQueue[messages.Message | None] = queue.SimpleQueue()
+        self.has_left_nothing = True
+        """After `run`: whether all processes have ended, other than torch's shm manager."""
+        self.has_left_shm_manager = False
 
-    def run(self, env: Mapping[str, str], on_success: Callable[[], None]) -> None:
+    def run(
+        self, env: Mapping[str, str], attached: threading.Event, on_success: Callable[[], None]
+    ) -> None:
         """Start the ranks, and return when all their processes have ended.
 
+        `attached` is set once the scheduler `job.untracked_by` can tell this node of the job's end.
         `on_success` runs before the CLI hears of the last rank's exit, and so before the job ends.
         """
         self._on_success, self._is_first_node = on_success, env["GROUP_RANK"] == "0"
-        for number in processes.JOB_SIGNALS:
-            signal.signal(number, self._on_own_signal)
+        self._attached = attached
+        handlers = {one: signal.signal(one, self._on_own_signal) for one in processes.JOB_SIGNALS}
         if self._job.look_seconds:
             printed = self._relay.printed if self._relay else [0] * self._job.tasks
             tasks, node = TaskView(self._running_tasks, printed), int(env["GROUP_RANK"])
             self._monitor = RankMonitor(self._folder, self._job, node, tasks, self._client.send)
-        self._gate.release_ranks()
+        self._gate.release_ranks(may_return=self._job.may_retry)
         first = subprocess.Popen(
             ["/bin/sh", str(self._folder / "rank")],
             stdin=self._stdin.pipe if self._stdin else None,
@@ -190,16 +227,33 @@ class RankRunner:
             start_daemon_thread(self._serve_messages)
             if self._monitor:
                 start_daemon_thread(self._monitor.run)
-            if self._job.untracked_by:
-                start_daemon_thread(self._follow_scheduler, env)
             self._wait_for_ranks()
             self._end_leftovers()
+        if self._monitor:
+            self._monitor.stop()
         if self._relay:
             self._relay.finish()
+        self._gate.are_ranks_running = False
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        while self._work_once(0):  # The CLI must hear of a signal that has only just come.
+            pass
+
+    def next_request(self) -> messages.Message | None:
+        """After `run`, wait for the CLI's `PrepareJob` or `EndJob`. Return None if it is gone."""
+        request = self._requests.get()
+        if self._stdin:
+            self._stdin.close()
+        return request
 
     def _serve_messages(self) -> None:
         for message in iter(self._inbox.next_message, None):
             match message:
+                case messages.PrepareJob():
+                    self._requests.put(message)
+                    return
+                case messages.EndJob():
+                    self._requests.put(message)
                 case messages.AckRankOutput(size) if self._relay:
                     self._relay.grow_send_window(size)
                 case messages.SignalRanks(number, is_echo=True):
@@ -221,7 +275,7 @@ class RankRunner:
         self._on_cli_gone()
 
     def _on_cli_gone(self) -> None:
-        self.has_lost_cli = True
+        self._requests.put(None)
         if self._relay:
             self._relay.grow_send_window(math.inf)
         if self._stdin:
@@ -235,13 +289,6 @@ class RankRunner:
             if not self._ending_signal:
                 self._work.put(partial(self._signal, signal.SIGTERM))
         self._later(grace, partial(self._signal, signal.SIGKILL))
-
-    def _follow_scheduler(self, env: Mapping[str, str]) -> None:
-        """Stop, continue and kill the ranks when the scheduler does so to the job."""
-        from ezpz.node.pbs_sentinel import watch_job_suspend_and_end
-
-        for number in watch_job_suspend_and_end(self._job.untracked_by, env, self._attached.set):
-            self._work.put(partial(self._signal, number))
 
     def _running_tasks(self) -> dict[int, int]:
         """Return the first process of each running task's command."""
@@ -286,6 +333,8 @@ class RankRunner:
                 self._note_outside_signal(number, self._job.scheduler_grace)
                 self._client.send(messages.NodeSignalled(number, is_schedulers=True))
                 self._later(_TASK_WAIT_SECONDS, partial(self._signal_if_new, number, "task"))
+            case _TaskReport("job", _, number):
+                self._signal(number)
             case _ if callable(work):
                 work()
         return True
@@ -320,16 +369,19 @@ class RankRunner:
         """A program that outlives its wrapper shell keeps its grace, and helpers get a moment."""
         if not self._family():
             return
-        self._wait_while(lambda: self._family() & self._signalled, math.inf)
+        self._wait_while(lambda: self._leftovers() & self._signalled, math.inf)
         if not self._ending_signal:
-            self._wait_while(self._family, _HELPERS_SECONDS)
-        processes.send_signal(_without_shm_manager(self._family()), signal.SIGTERM)
-        self._wait_while(lambda: _without_shm_manager(self._family()), _GRACE_SECONDS)
-        processes.send_signal(_without_shm_manager(self._family()), signal.SIGKILL)
+            self._wait_while(self._leftovers, _HELPERS_SECONDS)
+        processes.send_signal(self._leftovers(), signal.SIGTERM)
+        self._wait_while(self._leftovers, _GRACE_SECONDS)
         deadline = time.monotonic() + _HELPERS_SECONDS
-        while self._family() and time.monotonic() < deadline:
-            time.sleep(0.05)
-        processes.kill_marked_processes(self._marker)
+        while (left := self._leftovers()) and time.monotonic() < deadline:
+            processes.send_signal(left, signal.SIGKILL)
+            time.sleep(_POLL_SECONDS)
+        self.has_left_nothing, self.has_left_shm_manager = not left, bool(self._family() - left)
+
+    def _leftovers(self) -> set[int]:
+        return _without_shm_manager(self._family())
 
     def _family(self) -> set[int]:
         return processes.process_tree((), self._marker)
@@ -337,7 +389,7 @@ class RankRunner:
     def _wait_while(self, are_left: Callable[[], set[int]], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while self._ending_signal != signal.SIGKILL and time.monotonic() < deadline and are_left():
-            self._work_once(0.05)
+            self._work_once(_POLL_SECONDS)
 
     def _on_own_signal(self, number: int, _: object) -> None:
         # This cannot wait in the queue, where the CLI's copy of the signal may be ahead of it.
@@ -385,7 +437,7 @@ class RankRunner:
         marked = [mark.exists() for mark in marks]
         is_nested = job.tasks < job.per_node
         done = [task for task in tasks if (all(marked) if is_nested else marked[task])]
-        if done and len(done) == len(self._running):
+        if any(marked) and len(done) == len(self._running):
             self._signal(signal.SIGKILL)
         elif done:
             roots = self._family().intersection(tasks[task] for task in done)
@@ -477,6 +529,16 @@ class RankRunner:
         run_command([*self._entry.argv, "/bin/sh", "-c", script, "sh", *map(str, pids)])
 
 
+def end_shm_manager(folder: Path) -> None:
+    """Give torch's shared-memory manager its time to clean up after the ranks, and then end it."""
+    marker, deadline = processes.run_env_marker(folder), time.monotonic() + _HELPERS_SECONDS
+    while processes.process_tree((), marker) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    processes.kill_marked_processes(marker)
+
+
 def _without_shm_manager(pids: set[int]) -> set[int]:
+    if not pids:
+        return pids
     table = processes.process_table()
     return pids - {process.pid for process in table.values() if process.name == _SHM_MANAGER}

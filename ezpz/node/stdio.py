@@ -45,10 +45,12 @@ class OutputRelay:
         for rank in range(len(ranks)):
             for stream, ending in ((STDOUT, "out"), (STDERR, "err")):
                 path = folder / f"{rank}.{ending}"
+                path.unlink(missing_ok=True)  # It is that of the last attempt.
                 os.mkfifo(path)
                 # Open for writing too, so that it does not read as ended before the rank opens it.
                 pipe = self._pipes[rank, stream] = os.open(path, os.O_RDWR | os.O_NONBLOCK)
                 self._selector.register(pipe, selectors.EVENT_READ, (rank, stream))
+        self._is_finished = False
         self._wakings, self._waker = os.pipe()
         self._selector.register(self._wakings, selectors.EVENT_READ)
         start_daemon_thread(self._run)
@@ -75,12 +77,15 @@ class OutputRelay:
             for rank, stream in self._pipes:
                 self._drain(rank, stream)
             self._send(math.inf)
+            self._is_finished = True
+            self._condition.notify()
+            os.write(self._waker, b"!")
 
     def _run(self) -> None:
         while True:
             with self._condition:
                 self._send(time.monotonic())
-                while self._credit <= self._batcher.size:
+                while self._credit <= self._batcher.size and not self._is_finished:
                     self._condition.wait(self._seconds_until(self._batcher.exits_due))
                     self._send(time.monotonic())
                 wait = self._seconds_until(self._batcher.next_send_time)
@@ -88,7 +93,12 @@ class OutputRelay:
             if None in ready:
                 os.read(self._wakings, _BLOCK)
             with self._condition:
+                if self._is_finished:
+                    break
                 self._read_in_turn([pipe for pipe in ready if pipe])
+        self._selector.close()
+        for descriptor in (*self._pipes.values(), self._wakings, self._waker):
+            os.close(descriptor)
 
     def _read_in_turn(self, ready: list[tuple[int, int]]) -> None:
         """Read pipes while the window has room, beginning with those that have waited longest."""
@@ -150,7 +160,19 @@ class InputRelay:
         if is_first_node:
             self.pipe, write_end = os.pipe()
             start_daemon_thread(self._feed, write_end)
-        start_daemon_thread(self._serve, socket.create_server(path, family=socket.AF_UNIX))
+        Path(path).unlink(missing_ok=True)  # It is that of the last attempt.
+        self._listener = socket.create_server(path, family=socket.AF_UNIX)
+        start_daemon_thread(self._serve)
+
+    def close(self) -> None:
+        """Drop the input that the ranks have left unread, and end this relay's threads."""
+        self._blocks.put(b"")
+        self._lines.put(b"")
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)  # This ends the wait in `accept`.
+        if self.pipe is not None:
+            os.close(self.pipe)
+            self.pipe = None
 
     def handle(self, message: messages.Message) -> None:
         """Act on a message from the ezpz CLI if it is about standard input."""
@@ -158,14 +180,14 @@ class InputRelay:
             case messages.StdinData(data):
                 self._blocks.put(data)
             case messages.RequestDebuggerLine() if self.pipe is not None:
-                start_daemon_thread(self._take_line, self.pipe)
+                start_daemon_thread(self._take_line, os.dup(self.pipe))
             case messages.DebuggerLine(data):
                 self._lines.put(data)
             case messages.StdinNoLongerNeeded():
                 self.released.set()
 
     def _feed(self, write_end: int) -> None:
-        with open(write_end, "wb") as pipe:
+        with contextlib.suppress(BrokenPipeError), open(write_end, "wb") as pipe:
             while data := self._blocks.get():
                 pipe.write(data)
                 pipe.flush()
@@ -173,11 +195,12 @@ class InputRelay:
 
     def _take_line(self, read_end: int) -> None:
         # Unbuffered, so that what follows the line stays in the pipe.
-        with self._taking, open(read_end, "rb", buffering=0, closefd=False) as pipe:
+        with self._taking, open(read_end, "rb", buffering=0) as pipe:
             self._client.send(messages.DebuggerLine(pipe.readline()))
 
-    def _serve(self, listener: socket.socket) -> None:
-        while True:
-            with listener.accept()[0] as connection, contextlib.suppress(OSError):
-                self._client.send(messages.RequestDebuggerLine())
-                connection.sendall(self._lines.get())
+    def _serve(self) -> None:
+        with self._listener, contextlib.suppress(OSError):
+            while True:
+                with self._listener.accept()[0] as connection, contextlib.suppress(OSError):
+                    self._client.send(messages.RequestDebuggerLine())
+                    connection.sendall(self._lines.get())

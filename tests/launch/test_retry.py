@@ -8,6 +8,7 @@ from plans import prepared, slurm
 
 from ezpz.launch.console import LaunchLog
 from ezpz.launch.diagnosis import LaunchOutcome, NodesFailed
+from ezpz.launch.kept_nodes import KeptNodes
 from ezpz.launch.request import RankCounts, RunOptions
 from ezpz.launch.retry import LaunchRetrier
 
@@ -19,7 +20,7 @@ def auto_retry(*results, notice=0):
     results, attempts, lines = list(results), [], []
 
     def run_once(attempt, log, hosts, spares):
-        attempts.append((attempt, " ".join(hosts), spares))
+        attempts.append((attempt, " ".join(hosts), len(spares)))
         log.write_to_files(f"on {hosts[-1]}")
         if isinstance(results[0], Exception):
             raise results.pop(0)
@@ -28,7 +29,8 @@ def auto_retry(*results, notice=0):
     env = {"EZPZ_RETRY_DELAY": "0.001"}
     launch = prepared(slurm("n[1-4]"), counts=RankCounts(nodes=2), variables=env)
     options, log = RunOptions(auto_retry=True), LaunchLog(on_message=lines.append)
-    return LaunchRetrier(run_once, lambda: notice, launch, options, log).run(), attempts, lines[-1]
+    retrier = LaunchRetrier(run_once, lambda: notice, KeptNodes("id", log), launch, options, log)
+    return retrier.run(), attempts, lines[-1]
 
 
 def test_spares_replace_nodes_and_a_failed_start_costs_no_attempt():

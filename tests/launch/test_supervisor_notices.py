@@ -84,7 +84,7 @@ def test_a_lost_node_ends_the_others_even_after_the_warning():
     job.warn()
     job.happen(NodeDisconnected(1))
     job.wait(1)
-    assert job.orders == [SignalRanks(SIGTERM)]
+    assert job.orders == [SignalRanks(SIGTERM, follows_failure=True)]
 
 
 def test_a_program_that_outlives_its_wrapper_may_go_on_saving():

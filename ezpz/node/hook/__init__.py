@@ -38,3 +38,10 @@ def install_sitecustomize_hook(folder: Path, wants_stacks: bool, observes: bool 
             name = file.name if file.stem == "sitecustomize" else f"_ezpz_{file.name}"
             (target / name).write_bytes(file.read_bytes())
     return str(target)
+
+
+def clear_rank_notes(folder: Path) -> None:
+    """Delete what ranks that have ended noted of themselves, so that it counts for no later one."""
+    for kind in ("handlers", "stacks", "facts", "exceptions"):
+        for note in py_hook_folder(folder).glob(f"{kind}/*"):
+            note.unlink(missing_ok=True)
