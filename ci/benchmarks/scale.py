@@ -90,7 +90,7 @@ def run(
     settings = {"SCALE_SCENARIO": scenario, "SCALE_STEPS": steps, "SCALE_GUILTY_RANK": guilty}
     env = os.environ | {name: str(value) for name, value in settings.items()}
     line = f"--hostfile hosts -nh {nodes} -ppn {PER_NODE} --launcher hydra --timeout 5 --auto-retry"
-    line += f" --max-failover-retries={retries} --gpu none"  # The stand-ins answer no calls.
+    line += f" --max-failover-retries={retries} --gpu none"  # The stand-ins have no GPUs.
     argv = ["ezpz", "launch", *line.split(), "true"]
     status, cpu_seconds, megabytes = watch(argv, env, core_share, notices)
 

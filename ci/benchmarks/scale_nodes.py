@@ -93,10 +93,15 @@ class Node:
                 self.send(messages.MasterAddressReached(addresses[0]))
             case messages.StartRanks():
                 self.folding = OutputBatcher(self.rules, self.host, self.first_rank, self.tasks)
-                self.running = list(range(self.tasks))
+                self.running, self.credit = list(range(self.tasks)), self.rules.window
                 later(self.index % 100 / 100, self.take_a_step)
                 self.stepped_at = time.monotonic()
                 later(self.job.look_seconds + self.index % 100 / 100, self.report)
+            case messages.EndJob(keeps_memory):
+                self.send(*[] if keeps_memory else [messages.MemoryFolderRemoved()])
+                self.socket.shutdown(socket.SHUT_WR)
+            case messages.CallFunction():  # To remove a lost node's memory folder.
+                self.send(messages.CallResult(None))
             case messages.AckRankOutput(size):
                 self.credit += size
             case messages.CollectStacks() if self.running:
@@ -182,7 +187,7 @@ class Node:
             self.folding.end_rank(rank, status, now)
             self.flush(now)
         if ranks and not self.running:
-            self.socket.shutdown(socket.SHUT_WR)
+            self.send(messages.NodeIdle())
 
     def flush(self, now: float) -> None:
         due = self.folding.messages_due(now, room=self.credit)

@@ -301,8 +301,8 @@ class RanksExited(NamedTuple):
 class NodeIdle(NamedTuple):
     """Tells the CLI, if the launch may retry, that no process of a node's ranks is left."""
 
-    can_restart: bool
-    """Whether its tasks and its container are fit to run the ranks again."""
+    obstacle: str = ""
+    """Why its tasks or its container cannot run the ranks again, if they cannot."""
 
 
 class EndJob(NamedTuple):

@@ -4,7 +4,6 @@ This file does the I/O. While the ranks run, `supervisor.py` makes the decisions
 """
 
 import collections
-import contextlib
 import itertools
 import math
 import os
@@ -74,8 +73,10 @@ class LaunchAttempt:
         plan, options, log = self._plan, self._options, self._log
         if launcher := self._kept and self._kept.launcher_for(plan):
             launcher.console.begin_attempt(log)
-            with contextlib.suppress(NodesFailed):  # New agents show whether a node is at fault.
+            try:
                 return self._run_under(launcher, is_staged=True)
+            except NodesFailed as error:  # New agents will show whether a node is at fault.
+                log.say(f"Starting the launcher anew, after this: {error}", "W")
         is_staged = True
         if plan.container:
             from ezpz.launch.staging import try_staging_locally

@@ -5,6 +5,7 @@ launcher with it, can neither delay the job nor harm it.
 """
 
 import contextlib
+import io
 import os
 import pickle
 import signal
@@ -29,10 +30,17 @@ _STOP_SECONDS = 3
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import main; main()"
 
 
+class _CallPickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        return (dict, (dict(os.environ),)) if value is os.environ else NotImplemented
+
+
 class Errand:
     """A call of one of this file's functions, in a process that it starts at once."""
 
     def __init__(self, function: Callable[..., None], *arguments: Any) -> None:
+        call = io.BytesIO()
+        _CallPickler(call).dump((function, arguments))
         self._process = subprocess.Popen(
             [sys.executable, "-c", _PROGRAM, *sys.path],
             stdin=subprocess.PIPE,
@@ -40,7 +48,7 @@ class Errand:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        processes.start_daemon_thread(self._send, pickle.dumps((function, arguments)))
+        processes.start_daemon_thread(self._send, call.getvalue())
 
     def _send(self, call: bytes) -> None:
         assert self._process.stdin

@@ -48,11 +48,12 @@ class KeptNodes:
         """Return the last attempt's launcher if it can run this one too, and otherwise end it."""
         hosts, was_trusted = plan.layout.hosts, self._trusts_agents
         self._trusts_agents = True
-        if self._idle and was_trusted:
+        if self._idle and was_trusted and self._idle[0].planned_hosts == hosts:
             launcher = self._idle[0]
-            if launcher.planned_hosts == hosts and launcher.can_restart:
+            if not (obstacle := launcher.obstacle_to_restart()):
                 self._idle = None
                 return launcher
+            self._log.say(f"Starting the launcher anew, since {obstacle}.")
         if number := self._close_idle(keeps_memory_on=hosts):
             raise Interrupted(number)
         self._remove_memory(except_on=hosts)

@@ -58,12 +58,13 @@ class LauncherRun:
             self.agents = AgentGroup(server, options.kill_after, log.say, check)
             self._cleanup = stack.pop_all()
 
-    @property
-    def can_restart(self) -> bool:
-        """Whether the launcher and all its agents are fit to run the ranks again."""
-        server = self.server
-        fit = [node for node in server.connected_nodes if self.idle_nodes.get(node) == (True,)]
-        return len(fit) == len(self.hosts) and server.is_launcher_running
+    def obstacle_to_restart(self) -> str:
+        """Return why this launcher and its agents cannot run the ranks again, or else ""."""
+        if len(self.idle_nodes.keys() & self.server.connected_nodes) < len(self.hosts):
+            return "an agent is lost"
+        if reported := max(idle.obstacle for idle in self.idle_nodes.values()):
+            return reported
+        return "" if self.server.is_launcher_running else "it has ended"
 
     def start_ranks(self, hosts: Sequence[str], env: Mapping[str, str | None]) -> None:
         """Tell the agents, which are on `hosts`, to start their ranks."""

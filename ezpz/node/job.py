@@ -78,7 +78,7 @@ class NodeJob:
                 runner = self._run_ranks(start)
             if not self._job.may_retry:
                 return
-            self._client.send(messages.NodeIdle(runner.has_left_nothing and self._can_restart()))
+            self._client.send(messages.NodeIdle(self._obstacle_to_restart(runner)))
             message = runner.next_request()
 
     def _wait_for_start(self, message: messages.Message | None) -> messages.StartRanks | None:
@@ -108,14 +108,22 @@ class NodeJob:
                 message = self._inbox.next_message()
         return message
 
-    def _can_restart(self) -> bool:
-        """Return whether the ranks could start here again just as under a new launcher."""
-        if not (self._is_pmi_unused() and self._gate.wait_for_return()):
-            return False
+    def _obstacle_to_restart(self, runner: RankRunner) -> str:
+        """Return why the ranks could not start here again as under a new launcher, or ""."""
         # Only its container's end is sure to end all that an engine has started.
-        if self._entry.is_remote or not (self._folder / "rank").exists():
-            return False
-        return not container.run_sh_in_container(self._folder, self._entry, ":").returncode
+        if self._entry.is_remote or not runner.has_left_nothing:
+            return "processes of the last ranks may be left"
+        if not self._is_pmi_unused():
+            return "the ranks may have used its MPI"
+        if not self._gate.wait_for_return():
+            return "one of its tasks has ended, as it does once its rank has used MPI"
+        has_script = (self._folder / "rank").exists()
+        if (
+            not has_script
+            or container.run_sh_in_container(self._folder, self._entry, ":").returncode
+        ):
+            return "a container or an agent's folder is damaged"
+        return ""
 
     def _is_pmi_unused(self) -> bool:
         from ezpz.node.pmi import is_pmi_unused

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support import EZPZ, run
+from support import EZPZ, heavy, run, started, wait_for, written
 
 AT_ONCE = {"EZPZ_RETRY_DELAY": 0.1}
 # The ranks fail only once both are running, however late a node starts.
@@ -143,11 +143,50 @@ def test_under_torchrun_the_workers_errors_decide(job, hosts, bad):
     assert found == bad and last.endswith("exited with 1: RuntimeError: the loss is NaN")
 
 
-def test_a_spare_takes_the_bad_nodes_place_and_the_others_keep_their_memory(launch_in, on_node):
+def test_a_spare_is_staged_early_and_takes_the_bad_nodes_place(job, launcher, on_node, small_image):
+    stage = f"/tmp/early-{launcher}"
+    run(*on_node("n4"), "touch", stage)  # This spare cannot take the image.
     script = """mine=$EZPZ_MEMORY_DIR/$RANK; echo step=1; echo $(hostname) >>$mine
         echo $RANK $(cat $mine) >>ranks$TORCHELASTIC_RESTART_COUNT
-        until [ $(wc -l <ranks0) = 4 ]; do sleep 0.02; done; [ $(hostname) != n1 ]"""
-    run(*launch_in(3), "-nh", 2, "-ppn", 2, "--auto-retry", "sh", "-c", script)
+        until [ -e go ]; do sleep 0.05; done; [ $(hostname) != n1 ]"""
+    line = [EZPZ, "launch", "--launcher", launcher, "--image", f"{small_image}.sif", "--auto-retry"]
+    line += ["-nh", 2, "-ppn", 2, "sh", "-c", script]
+    before = job("slurm" if launcher == "srun" else "pbs", 4)
+    with started(*before, *line, env={"EZPZ_STAGE_DIR": f"{stage}/images"}) as launch:
+        find = [*on_node("n3"), "find", stage, "-name", "[0-9a-f]*.sif"]
+        wait_for(lambda: run(*find, status=None).stdout)
+        wait_for(lambda: Path("ranks0").exists() and Path("ranks0").read_text().count("\n") == 4)
+        Path("go").touch()
+        assert launch.wait(120) == 0
+    assert Path("output").read_text().count("copied to") == 1
     assert sorted(Path("ranks1").read_text().splitlines()) == ["0 n3", "1 n3", "2 n2 n2", "3 n2 n2"]
     for node in ("n1", "n2", "n3"):
+        assert not run(*on_node(node), "ls", "/dev/shm/ezpz-0/memory").stdout
+
+
+RUNS_AGAIN = """
+import os, pathlib, sys
+count, rank = os.environ["TORCHELASTIC_RESTART_COUNT"], os.environ["RANK"]
+with open(f"{os.environ['EZPZ_MEMORY_DIR']}/{rank}", "a+") as state:
+    state.write(count)
+    state.seek(0)
+    pathlib.Path(f"seen{count}-{rank}").write_text(f"{state.read()} {os.environ['EZPZ_NOTES']}")
+if sys.argv[1] != "plain":
+    from mpi4py import MPI
+    assert MPI.COMM_WORLD.allreduce(1) == 4
+while len(list(pathlib.Path().glob(f"seen{count}-*"))) < 4:
+    __import__("time").sleep(0.05)
+if count + rank == "03":
+    MPI.COMM_WORLD.Abort(3) if sys.argv[1] == "abort" else os._exit(3)
+"""
+
+
+@pytest.mark.parametrize("launcher", ["srun", "hydra"])
+@pytest.mark.parametrize("kind", ["plain", heavy("mpi"), heavy("abort")])
+def test_a_retry_keeps_the_containers_unless_mpi_was_used(launch, on_node, kind):
+    run(*launch, "--retries", 1, "python3", "-c", RUNS_AGAIN, kind)
+    for rank in range(4):
+        before, after = (text.split() for text in written(f"seen0-{rank}", f"seen1-{rank}"))
+        assert after[0] == "01" and (before[1] == after[1]) == (kind == "plain")
+    for node in ("n1", "n2"):
         assert not run(*on_node(node), "ls", "/dev/shm/ezpz-0/memory").stdout

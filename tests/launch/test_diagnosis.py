@@ -15,6 +15,7 @@ from ezpz.launch.diagnosis import (
     FailureSymptom,
     LaunchOutcome,
     RankError,
+    RetryBackoff,
     RunningJob,
     diagnose_failure,
 )
@@ -137,3 +138,12 @@ def test_its_files_move_when_the_working_directory_cannot_take_them():
     assert "its files go to kept/failover-" in warnings[0]
     with pytest.raises(EzpzError, match="give --log-dir a folder"):
         FailoverLogDir(Path("logs"), warnings.append, os.environ)
+
+
+@pytest.mark.parametrize(
+    ("delay", "waits"),
+    [(0, [0, 5, 10, 20, 40, 60, 60, 0, 0]), (8, [8, 16, 32, 60, 60, 60, 60, 8, 8])],
+)
+def test_only_failures_in_a_row_without_progress_lengthen_the_wait(delay, waits):
+    backoff, progress = RetryBackoff(delay), [False] * 7 + [True, False]
+    assert [backoff.seconds_after(LaunchOutcome(1, made_progress=one)) for one in progress] == waits

@@ -1,6 +1,7 @@
 """Plans for machines that are not here. `UPDATE_GOLDEN=1 ci/test --quick` rewrites golden/."""
 
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -35,6 +36,7 @@ def test_each_sites_plan_on_its_fabric(name, capsys):
     if os.environ.get("UPDATE_GOLDEN"):
         golden.write_text(text)
     assert text == golden.read_text()
+    assert pickle.loads(pickle.dumps(result)).argv == result.argv  # It is sent to errands.
 
 
 def test_a_job_without_the_directives_names_them_and_goes_on():

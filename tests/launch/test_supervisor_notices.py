@@ -15,6 +15,8 @@ from ezpz.control.events import (
 )
 from ezpz.control.messages import (
     CollectStacks,
+    EndJob,
+    NodeIdle,
     RanksExited,
     SendHeldWarningSignal,
     SignalRanks,
@@ -139,3 +141,20 @@ def test_a_handler_on_one_rank_alone_gets_the_warning_as_soon_as_all_nodes_have_
     job.happen(NodeMessage(0, WarningSignalStatus(0, [SIGTERM])))
     job.wait(1)
     assert job.lines[-1].startswith("1 of 2 ranks got SIGTERM")
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_idle_agents_are_ended_after_a_success_and_kept_after_a_failure(status):
+    job = Job(retries=1)
+    for node in (0, 1):
+        assert not job.supervisor.outcome and EndJob() not in job.orders
+        job.happen(NodeMessage(node, RanksExited([0], status)), NodeMessage(node, NodeIdle()))
+    assert (bool(job.supervisor.outcome), EndJob() in job.orders) == (status > 0, status == 0)
+
+
+@pytest.mark.parametrize(("error", "waits"), [("", False), ("MemoryError", True)])
+def test_other_nodes_get_time_to_fail_alike_only_if_they_could(error, waits):
+    job = Job(auto_retry=True)
+    job.happen(NodeMessage(0, RanksExited([0], 1, error, error)))
+    job.wait(1)
+    assert bool(job.orders) != waits

@@ -18,10 +18,11 @@ import os
 from ezpz.launch import walltime
 walltime.WalltimeWarning.is_due = lambda _: os.path.exists("due")
 if "SLOW_START" in os.environ:  # No node reports until the file `start` exists.
-    from ezpz.launch import attempt
+    from ezpz.launch import launcher_run
     gate = 'echo up >starting; until [ -e start ]; do sleep 0.05; done; exec "$@"'
-    server = attempt.ControlServer
-    attempt.ControlServer = lambda *a: server(*a[:2], ["sh", "-c", gate, "sh", *a[2]], *a[3:])
+    server = launcher_run.ControlServer
+    gated = lambda *a: server(*a[:2], ["sh", "-c", gate, "sh", *a[2]], *a[3:])
+    launcher_run.ControlServer = gated
 from ezpz.cli import main
 main()
 """
