@@ -30,17 +30,22 @@ _STOP_SECONDS = 3
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import main; main()"
 
 
-class _CallPickler(pickle.Pickler):
+class _EnvironPickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         return (dict, (dict(os.environ),)) if value is os.environ else NotImplemented
+
+
+def pickle_for_errand(value: object) -> bytes:
+    """Pickle a value such as a plan, with a copy of `os.environ` wherever it holds that."""
+    _EnvironPickler(data := io.BytesIO()).dump(value)
+    return data.getvalue()
 
 
 class Errand:
     """A call of one of this file's functions, in a process that it starts at once."""
 
     def __init__(self, function: Callable[..., None], *arguments: Any) -> None:
-        call = io.BytesIO()
-        _CallPickler(call).dump((function, arguments))
+        call = pickle_for_errand((function, arguments))
         self._process = subprocess.Popen(
             [sys.executable, "-c", _PROGRAM, *sys.path],
             stdin=subprocess.PIPE,
@@ -48,7 +53,7 @@ class Errand:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        processes.start_daemon_thread(self._send, call.getvalue())
+        processes.start_daemon_thread(self._send, call)
 
     def _send(self, call: bytes) -> None:
         assert self._process.stdin

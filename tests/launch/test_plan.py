@@ -17,6 +17,7 @@ from ezpz.cluster.launchers import HydraLauncher, IntelMpiLauncher, OpenMpiLaunc
 from ezpz.cluster.schedulers.slurm import SrunLauncher
 from ezpz.common.errors import EzpzError
 from ezpz.engines import engine_class
+from ezpz.launch.errands import pickle_for_errand
 from ezpz.launch.prepare import find_launcher_in_script
 from ezpz.launch.request import LaunchRequest
 from ezpz.node import container
@@ -36,7 +37,7 @@ def test_each_sites_plan_on_its_fabric(name, capsys):
     if os.environ.get("UPDATE_GOLDEN"):
         golden.write_text(text)
     assert text == golden.read_text()
-    assert pickle.loads(pickle.dumps(result)).argv == result.argv  # It is sent to errands.
+    assert pickle.loads(pickle_for_errand(result)).argv == result.argv
 
 
 def test_a_job_without_the_directives_names_them_and_goes_on():
