@@ -39,6 +39,7 @@ _IMPORTED_AT_FIRST_USE = {
     "InstanceNormBase": ("torch.nn.modules.instancenorm", "_InstanceNorm"),
     "ParamModuleInfo": (f"{_FSDP}._fsdp_param", "ParamModuleInfo"),
     "ShardedState": (f"{_FSDP}._fsdp_param", "ShardedState"),
+    "StorageInfo": ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
     "TorchDispatchMode": ("torch.utils._python_dispatch", "TorchDispatchMode"),
     "TrainingState": (f"{_FSDP}._fsdp_common", "TrainingState"),
     "pytree": ("torch.utils", "_pytree"),
@@ -188,6 +189,16 @@ def dtensor_from_spec(local: torch.Tensor, spec: Any) -> "DTensor":
 def set_dtensor_data(dtensor: Any, new: Any, local: torch.Tensor) -> None:
     """Do `dtensor.data = new`, where `new` holds `local`. torch alone would keep the old shard."""
     dtensor.data, dtensor._local_tensor, dtensor._spec = new, local, new._spec
+
+
+def placement_cut(placement: Any) -> tuple[int, int] | None:
+    """Return the dimension that a placement shards and its split factor, or None if it shards none.
+
+    The factor is above 1 for a strided shard: it is the number of parts that other cuts made first.
+    """
+    if placement.is_replicate() or placement.is_partial():
+        return None
+    return int(placement.dim), int(getattr(placement, "split_factor", 1))
 
 
 def local_shard_slices(shape: Sequence[int], mesh: Any, placements: Any) -> tuple[slice, ...]:

@@ -35,7 +35,7 @@ def _export(
     if rank:  # Rank 0's values are those under the plain names.
         if rank >= record["world_size"]:
             raise EzpzError(f"{folder} was saved by {record['world_size']} ranks; name a lower one")
-        with reader.translate_torch_errors():
+        with reader.translate_errors():
             reader.read_as_saved_rank(rank)
     wanted = to_dtype(dtype) if dtype else None
     layouts = {}
@@ -55,11 +55,12 @@ def _export(
         )
 
     def get(name: str) -> torch.Tensor:
-        (tensor,) = reader.read([f"{part}.{name}"]).values()
+        with reader.translate_errors():
+            (tensor,) = reader.read([f"{part}.{name}"]).values()
         return tensor.to(layouts[name].dtype)
 
     try:
-        with reader.translate_torch_errors(), atomic_write(output) as partial:
+        with atomic_write(output) as partial:
             if output.suffix.lower() == ".safetensors":
                 safetensors_format.write_safetensors(partial, layouts, get)
             else:

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -85,7 +85,8 @@ def load_parts(
         if folder != candidates[0]:
             gc.collect()  # The last attempt's traceback holds the tensors that it allocated.
         collective = AllRanksRunner(_CALL, f"cannot load {folder}")
-        checkpoint = collective.on_rank_zero(lambda: folders.read_checkpoint_manifest(folder))
+        checkpoint = collective.on_rank_zero(lambda: folders.read_checkpoint_index(folder))
+        collective.on_every_rank(lambda: checkpoint.check_sizes(collective.rank, collective.size))
         # Nothing is changed until every rank has found that the checkpoint fits.
         held = checkpoint.record["parts"]
         wanted = {k: part for k, part in parts.items() if k in held or k not in optional}
@@ -170,7 +171,12 @@ def _read_rank_state(
         )
     if record["format"] == 1:  # That format has the state itself, not the names of pieces.
         return entry["parts"], rng_state
-    own = {label: rank_state.join_state_dict(entry["parts"][label], reader.read) for label in parts}
+    small = entry.get("pieces", {})  # Since format 4, the entry itself has the small pieces.
+
+    def read(names: Iterable[str]) -> Tensors:
+        return {name: small[name] if name in small else reader.read([name])[name] for name in names}
+
+    own = {label: rank_state.join_state_dict(entry["parts"][label], read) for label in parts}
     return own, rng_state
 
 

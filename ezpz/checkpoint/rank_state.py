@@ -18,7 +18,7 @@ from ezpz.distributed.devices import current_device
 from ezpz.torch_private import pytree
 
 PICKLED_PIECE = ""  # The path of the piece that holds all but the large tensors.
-_LARGE_BYTES = 1 << 16
+LARGE_BYTES = 1 << 16
 _Names = dict[str, str]  # Each piece's name, by its path in the state dict.
 
 
@@ -67,7 +67,7 @@ def _without_large(state: Any) -> Any:
 
 def _is_large(leaf: Any) -> bool:
     is_plain = type(leaf) is torch.Tensor and leaf.layout == torch.strided
-    return is_plain and not leaf.requires_grad and leaf.nbytes >= _LARGE_BYTES
+    return is_plain and not leaf.requires_grad and leaf.nbytes >= LARGE_BYTES
 
 
 def name_tensors_by_hash(parts: Mapping[str, Tensors]) -> tuple[dict[str, _Names], Tensors]:

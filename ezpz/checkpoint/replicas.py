@@ -1,23 +1,23 @@
 """Finds the state that several ranks hold under one name, but with different values.
 
-torch.distributed.checkpoint stores only one rank's copy of such a tensor. So pipeline stages that
-reuse names get the prefix `stageN.`, and any other rank whose copy differs also stores its own, as
-`rank-N.NAME`.
+A checkpoint stores only one copy under that name. So pipeline stages that reuse names get the prefix
+`stageN.`, and any other rank whose copy differs also stores its own, as `rank-N.NAME`.
 """
 
+import hashlib
+import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from ezpz import tp
-from ezpz.checkpoint_io.tensors import ShardOffsets
+from ezpz.checkpoint_io.shards import LocalShard, RankList
+from ezpz.checkpoint_io.tiling import Tiling
+from ezpz.common.errors import EzpzError
 from ezpz.distributed.collective_step import AllRanksRunner
-
-ShardKey = tuple[str, ShardOffsets]
-_AllCopies = dict[ShardKey, "_Copies"]
 
 
 def pipeline_stage_count() -> int:
@@ -47,21 +47,6 @@ def stage_count_if_keys_collide(collective: AllRanksRunner, names: Iterable[str]
     return stages if collide else None
 
 
-class _Copies(NamedTuple):
-    first_digest: bytes  # Of the lowest rank's copy, which is the one that torch stores.
-    are_interchangeable: bool
-    differ: bool = False
-    holders: int = 1
-
-
-class ReplicaDifferences(NamedTuple):
-    """Which tensors and objects are not the same on all ranks that hold them."""
-
-    first_digests: dict[ShardKey, bytes]  # Of the lowest rank's copy of each that differs.
-    per_rank: list[str]  # Those for which no single copy will do at another world size.
-    not_on_all_ranks: set[str]  # The plain tensors that some ranks lack.
-
-
 def has_replicas(tensor: torch.Tensor, ranks: int) -> bool:
     """Return whether another rank may hold the same elements of this tensor."""
     if not isinstance(tensor, DTensor):
@@ -85,36 +70,67 @@ def has_replica_placement(tensor: torch.Tensor, ranks: int) -> bool:
     )
 
 
-def compare_replicas(
-    collective: AllRanksRunner,
-    make_digests: Callable[[], dict[ShardKey, bytes]],
-    interchangeable: set[str],
-) -> tuple[dict[ShardKey, bytes], ReplicaDifferences]:
-    """Compare hashes of replicated state across ranks; return this rank's, and what differs."""
-    digests: dict[ShardKey, bytes] = {}
+def shard_hash(name: str, shard: LocalShard, digest: bytes) -> int:
+    """Return a number that stands for a shard's tensor, its place in that, and its values."""
+    where = f"{name} {shard.tiling.shape} {shard.box}".encode()
+    return int.from_bytes(hashlib.blake2b(where + digest, digest_size=16).digest())
 
-    def own() -> _AllCopies:
-        digests.update(make_digests())
-        return {key: _Copies(digest, key[0] in interchangeable) for key, digest in digests.items()}
 
-    def merge(lower: _AllCopies, higher: _AllCopies) -> _AllCopies:
-        for key, theirs in higher.items():
-            if ours := lower.get(key):
-                differ = ours.differ or theirs.differ or ours.first_digest != theirs.first_digest
-                lower[key] = ours._replace(differ=differ, holders=ours.holders + theirs.holders)
-            else:
-                lower[key] = theirs
-        return lower
+class TensorCopies(NamedTuple):
+    """What some ranks hold of one tensor, in a size that does not depend on their number.
 
-    def decide(everything: _AllCopies) -> ReplicaDifferences:
-        first_digests, per_rank, not_on_all_ranks = {}, set(), set()
-        for (name, offsets), copies in everything.items():
-            if copies.differ:
-                first_digests[name, offsets] = copies.first_digest
-            if copies.differ and not copies.are_interchangeable:
-                per_rank.add(name)
-            if offsets is None and copies.holders < collective.size:
-                not_on_all_ranks.add(name)
-        return ReplicaDifferences(first_digests, sorted(per_rank), not_on_all_ranks)
+    A copy is a set of shards that make the whole, and the first is the one with the lowest rank.
+    The shards' hashes are added up. If all N copies are equal, the sum over all shards is N times
+    that over the first copy's.
+    """
 
-    return digests, collective.run_and_reduce(own, merge, decide)
+    dtype: torch.dtype
+    tiling: Tiling
+    ranks: RankList  # Of the first copy, like the two above.
+    are_interchangeable: bool
+    first_sum: int
+    first_elements: int
+    total_sum: int
+    total_elements: int
+    plain_holders: int
+    last_plain_holder: int
+
+    @classmethod
+    def of_one(cls, shard: LocalShard, hashed: int, is_interchangeable: bool) -> "TensorCopies":
+        """Describe one rank's shard, given its `shard_hash`."""
+        elements = max(math.prod(map(len, shard.box)), 1) if shard.is_stored else 0
+        plain = (1, shard.ranks.lowest) if shard.is_plain else (0, 0)
+        sums = hashed, elements, hashed, elements
+        return cls(shard.dtype, shard.tiling, shard.ranks, is_interchangeable, *sums, *plain)
+
+    def merge(self, other: "TensorCopies", name: str) -> "TensorCopies":
+        """Return what these ranks and some others hold together."""
+        first = other if other.ranks.lowest < self.ranks.lowest else self
+        first_sum, first_elements = first.first_sum, first.first_elements
+        if self.ranks.lowest == other.ranks.lowest:
+            if self[:3] != other[:3]:
+                raise EzpzError(
+                    f"the ranks that share {name} disagree on its shape, type or placements; give "
+                    "DTensor.from_local the same whole shape on all of them"
+                )
+            first_sum += other.first_sum
+            first_elements += other.first_elements
+        return TensorCopies(
+            *first[:4],
+            first_sum,
+            first_elements,
+            self.total_sum + other.total_sum,
+            self.total_elements + other.total_elements,
+            self.plain_holders + other.plain_holders,
+            max(self.last_plain_holder, other.last_plain_holder),
+        )
+
+    @property
+    def is_first_complete(self) -> bool:
+        """Whether every shard of the first copy has been counted."""
+        return self.first_elements == max(math.prod(self.tiling.shape), 1)
+
+    @property
+    def differ(self) -> bool:
+        """Whether any shard differs from the first copy's, once all ranks have been counted."""
+        return self.total_sum * self.first_elements != self.first_sum * self.total_elements

@@ -1,31 +1,29 @@
-"""Saves a checkpoint with torch's planner and writer, but over ezpz's own connections."""
+"""Saves a checkpoint: each rank writes a data file, and rank 0 the index and the record."""
 
-import contextlib
 import operator
 import os
 import shutil
-import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
-from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter
-from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.optim import Optimizer
 
 from ezpz.checkpoint import replicas
 from ezpz.checkpoint.loading import resumed_steps
 from ezpz.checkpoint.optimizer_state import OptimizerCheckpointer
 from ezpz.checkpoint.parts import ModelCheckpointer, Parts, make_checkpointers, require_finite
+from ezpz.checkpoint.pruning import prune_checkpoints
 from ezpz.checkpoint.snapshot import StateSnapshot
-from ezpz.checkpoint_io import background, checksums, folders
-from ezpz.checkpoint_io.checksums import ChecksumLocation, ChecksumWriter
+from ezpz.checkpoint_io import background, folders
+from ezpz.checkpoint_io.data_files import write_data_file
+from ezpz.checkpoint_io.index import DATA_FILE_NAME, CheckpointIndex, WrittenFiles
 from ezpz.checkpoint_io.reader import pipeline_key_prefix
+from ezpz.checkpoint_io.shards import LocalShard, describe_shards
 from ezpz.checkpoint_io.tensors import Tensors
+from ezpz.checkpoint_io.torch_index import pickle_torch_index
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import HeldLock
 from ezpz.distributed.collective_schedule import join_collectives_first
@@ -82,13 +80,14 @@ def save_parts(
     shared: Tensors = {}
     own: dict[str, Any] = {}
 
-    def collect() -> None:
+    def collect() -> dict[str, LocalShard]:
         for label, part in parts.items():
             tensors, own[label] = part.state_to_save()
             shared.update({f"{label}.{name}": tensor for name, tensor in tensors.items()})
         require_finite(parts, shared, allow_nonfinite, step, root)
+        return describe_shards(shared, collective.rank)
 
-    collective.on_every_rank(collect)
+    shards = collective.on_every_rank(collect)
     stages = replicas.stage_count_if_keys_collide(collective, shared)
     stage = pipeline_key_prefix(stages, replicas.pipeline_stage())
     broadcast = {
@@ -98,7 +97,8 @@ def save_parts(
         for name in part.ddp_broadcast_buffer_names()
     }
     staged = {stage + name: tensor for name, tensor in shared.items()}
-    snapshot = StateSnapshot(staged, own, collective.size, broadcast)
+    shards = {stage + name: shard for name, shard in shards.items()}
+    snapshot = StateSnapshot(staged, shards, own, collective.size, broadcast)
     if not wait:
         snapshot.copy_to_host()
 
@@ -135,23 +135,7 @@ def _agree_on_opaque_shards(collective: AllRanksRunner, parts: Parts) -> None:
         part.keeps_shards_local = label in opaque
 
 
-class _ChecksumFileSystem(FileSystem):
-    """A file system for torch's writer that gives each data file a checksum table."""
-
-    def __init__(self) -> None:
-        self.tables: dict[str, ChecksumLocation | None] = {}
-
-    @contextlib.contextmanager
-    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Iterator[Any]:
-        path = Path(path)
-        is_data = path.suffix == ".distcp"
-        with ChecksumWriter(path) if is_data and checksums.xxh3_64 else path.open(mode) as stream:
-            yield stream
-        if is_data:
-            self.tables[path.name] = stream.table if isinstance(stream, ChecksumWriter) else None
-
-
-class _Save(DefaultSavePlanner):
+class _Save:
     """One save of a snapshot: `begin` runs on rank 0, and then `write` on every rank."""
 
     partial: Path
@@ -164,16 +148,11 @@ class _Save(DefaultSavePlanner):
         record: dict[str, Any],
         model: nn.Module,
     ) -> None:
-        # The other ranks compare their copies with the lowest rank's.
-        super().__init__(dedup_save_to_lowest_rank=True)
         self._snapshot, self._root, self._keep, self._model = snapshot, root, keep, model
         self._record, self._step = record, record["step"]
         self._lock: HeldLock | None = None
         failure = f"step {self._step} was not saved, and earlier checkpoints in {root} are intact"
         self._collective = AllRanksRunner(_CALL, failure)
-
-    def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
-        return self._snapshot.tensors[write_item.index.fqn]
 
     def begin(self) -> Path:
         partial, self._lock = folders.create_temp_checkpoint_dir(self._root, self._step)
@@ -181,17 +160,15 @@ class _Save(DefaultSavePlanner):
 
     def write(self) -> None:
         collective, snapshot = self._collective, self._snapshot
-        self._writer = FileSystemWriter(self.partial)
-        self._writer.fs = self._files = _ChecksumFileSystem()
-        if threading.current_thread() is not threading.main_thread():
-            # Copying ahead uses a stream of the thread's GPU, which in a new thread is GPU 0.
-            self._writer.per_thread_copy_ahead = 0
+        path = self.partial / DATA_FILE_NAME.format(collective.rank)
         try:
-            self._record["per_rank"] = snapshot.find_rank_differences(collective)
-            plan = collective.run_and_scatter(
-                lambda: snapshot.make_save_plan(collective.rank), self._plan_all_ranks
+            plan = snapshot.plan(collective)
+            self._record["per_rank"] = plan.per_rank
+            collective.run_and_reduce(
+                lambda: write_data_file(path, snapshot.file_contents(plan, collective.rank)),
+                WrittenFiles.merge,
+                self._finish,
             )
-            collective.run_and_reduce(lambda: [self._write_data(plan)], operator.add, self._finish)
         except EzpzError:
             if collective.rank == 0:
                 shutil.rmtree(self.partial, ignore_errors=True)
@@ -200,23 +177,23 @@ class _Save(DefaultSavePlanner):
             self._lock = None
         if self._resumed_step() is not None:
             del resumed_steps[self._model]
+        if self._keep:
+            failure = (
+                f"step {self._step} was saved, but older ones in {self._root} were not removed"
+            )
+            pruning = AllRanksRunner(_CALL, failure)
+            prune_checkpoints(pruning, self._root, self._keep, self._record["automatic"])
 
     def _resumed_step(self) -> int | None:
         directory, step = resumed_steps.get(self._model, (None, None))
         return step if directory == self._root.resolve() else None
 
-    def _plan_all_ranks(self, plans: list[SavePlan]) -> list[SavePlan]:
-        self._writer.set_up_storage_writer(True, rank=0)
-        plans, self._metadata = self.create_global_plan(plans)
-        return self._writer.prepare_global_plan(plans)
-
-    def _write_data(self, plan: SavePlan) -> tuple[Any, dict[str, ChecksumLocation | None]]:
-        return self._writer.write_data(plan, self).wait(), self._files.tables
-
-    def _finish(self, results: list[tuple[Any, dict[str, ChecksumLocation | None]]]) -> None:
-        self._writer.finish(self._metadata, [written for written, _ in results])
-        tables = {name: table for _, files in results for name, table in files.items()}
-        folders.mark_checkpoint_complete(self.partial, self._record, tables)
+    def _finish(self, written: WrittenFiles) -> None:
+        planner = self._snapshot.planner
+        index = CheckpointIndex.build(planner.indexed_tensors, planner.rank_lists, written)
+        folders.mark_checkpoint_complete(
+            self.partial, self._record, pickle_torch_index(index), index.encode()
+        )
         if moved := folders.abandon_later_checkpoints(self._root, self._step, self._resumed_step()):
             logger.warning(
                 "Moved %s to %s, since step %d does not continue from there. No run resumes "
@@ -226,5 +203,3 @@ class _Save(DefaultSavePlanner):
                 self._step,
             )
         folders.commit_checkpoint(self.partial, self._step)
-        if self._keep:
-            folders.prune_checkpoints(self._root, self._keep, self._record["automatic"])

@@ -176,6 +176,20 @@ def open_with_checksums(path: Path, table: ChecksumLocation) -> Iterator[BinaryI
                 raise error from None
 
 
+@contextlib.contextmanager
+def open_verified(
+    path: Path, table: ChecksumLocation | None, ranges: Iterable[range]
+) -> Iterator[BinaryIO]:
+    """Open a data file to read the tensors at `ranges`, which are checked in either way."""
+    if table and xxh3_64:
+        with open_with_checksums(path, table) as file:
+            yield file
+    else:
+        verify_checksums(path, None, ranges)
+        with _open(path) as file:
+            yield file
+
+
 def verify_checksums(path: Path, table: ChecksumLocation | None, ranges: Iterable[range]) -> None:
     """Raise `CheckpointDamaged` if byte ranges, of whole tensors, fail a file's checksums."""
     if table and xxh3_64:
@@ -200,14 +214,14 @@ def _has_valid_crcs(file: BinaryIO, span: range) -> bool:
         if (
             signature != b"PK\x06\x07"
             or start < 0
-            or not _is_valid_zip(_FileRange(file, start, end))
+            or not _is_valid_zip(FileRange(file, start, end))
         ):
             return False
         end = start
     return end == span.start
 
 
-def _is_valid_zip(file: "_FileRange") -> bool:
+def _is_valid_zip(file: "FileRange") -> bool:
     try:
         with zipfile.ZipFile(file) as archive:
             for entry in archive.infolist():
@@ -225,19 +239,22 @@ def _is_valid_zip(file: "_FileRange") -> bool:
     return True
 
 
-class _FileRange(io.RawIOBase):
+class FileRange(io.RawIOBase):
     """A byte range of a file, presented as a file of its own."""
 
     def __init__(self, file: BinaryIO, start: int, end: int) -> None:
         self._file, self._start, self._end = file, start, end
 
     def seekable(self) -> bool:
+        """Return True, as zipfile needs."""
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        """Go to a position within the range, and return it."""
         position = (self._start, self._file.tell(), self._end)[whence] + offset
         return self._file.seek(min(max(position, self._start), self._end)) - self._start
 
     def read(self, size: int = -1) -> bytes:
+        """Read up to the range's end."""
         left = self._end - self._file.tell()
         return self._file.read(left if size < 0 else min(size, left))

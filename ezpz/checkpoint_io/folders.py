@@ -1,10 +1,12 @@
 """Manages a directory of checkpoints: which `step-N/` to load, and how one is added or removed.
 
-A checkpoint's `.complete` record lists its files, with their sizes and checksums. Nothing here
-needs torch, so that the CLI can use it.
+A checkpoint's `.complete` record has the checksum of its index, which has the sizes and checksums
+of its data files. Nothing here needs torch, so that the CLI can use it.
 """
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -16,16 +18,17 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from ezpz.checkpoint_io.checksums import CheckpointDamaged, ChecksumLocation, verify_checksums
+from ezpz.checkpoint_io.index import DATA_FILE_NAME, CheckpointIndex
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import HeldLock, try_hold_lock
 from ezpz.common.text import JSON_LIMIT, LimitError, parse_json, read_bytes
 
 T = TypeVar("T")
 
-FORMAT = 3
+FORMAT = 4
 
 _RECORD = ".complete"
 _INDEX = ".metadata"
@@ -35,22 +38,38 @@ _THREADS = 4
 _STEP_FOLDER = re.compile(r"step-([0-9]+)(\.old)?")
 
 
-class CheckpointFiles(NamedTuple):
-    """A checkpoint's folder, with its validated `.complete` manifest and torch's `.metadata`."""
+@dataclasses.dataclass
+class CheckpointFiles:
+    """A checkpoint's folder, with its validated `.complete` record and its index."""
 
     folder: Path
     record: dict[str, Any]
-    metadata: bytes  # torch's pickled index.
+    metadata: bytes  # The encoded `CheckpointIndex`, or before format 4 torch's pickled index.
 
-    @property
+    @functools.cached_property
+    def index(self) -> CheckpointIndex:
+        """The index of a checkpoint of format 4."""
+        return CheckpointIndex.decode(self.metadata)
+
+    @functools.cached_property
+    def data_sizes(self) -> dict[str, int]:
+        """The size of each data file, by name."""
+        if self.record["format"] < 4:
+            return {name: size for name, size in self.record["files"].items() if name != _INDEX}
+        return {DATA_FILE_NAME.format(rank): x.size for rank, x in enumerate(self.index.files)}
+
+    @functools.cached_property
     def checksum_locations(self) -> dict[str, ChecksumLocation]:
         """The offset and hash of the block checksums in each data file that has them, by name."""
-        return self.record.get("hashes", {})  # type: ignore[no-any-return]
+        if self.record["format"] < 4:
+            return self.record.get("hashes", {})  # type: ignore[no-any-return]
+        files = zip(self.data_sizes, self.index.files, strict=True)
+        return {name: file.checksums for name, file in files if file.checksums}
 
-    @property
-    def has_checksum_tables(self) -> bool:
-        """Whether every data file of the checkpoint ends with checksums of its blocks."""
-        return bool(self.checksum_locations.keys() == self.record["files"].keys() - {_INDEX})
+    def check_sizes(self, share: int = 0, shares: int = 1) -> None:
+        """Raise if a file is missing or has another size. It looks at one in every `shares`."""
+        for name, size in list(self.data_sizes.items())[share::shares]:
+            check_file_size(self.folder / name, size)
 
     def verify(self, ranges: Mapping[str, Sequence[range]] | None = None) -> None:
         """Verify the checksums of these byte ranges of a checkpoint's files, by default all."""
@@ -58,27 +77,38 @@ class CheckpointFiles(NamedTuple):
         if ranges is None:
             ranges = {
                 name: [range(tables[name]["offset"] if name in tables else size)]
-                for name, size in self.record["files"].items()
-                if name != _INDEX
+                for name, size in self.data_sizes.items()
             }
         paths = [self.folder / name for name in ranges]
         with ThreadPoolExecutor(_THREADS) as pool:
             list(pool.map(verify_checksums, paths, map(tables.get, ranges), ranges.values()))
 
 
-def read_checkpoint_manifest(folder: Path) -> CheckpointFiles:
-    """Return a checkpoint's manifest and metadata; raise if they or its file sizes are wrong."""
+def check_file_size(path: Path, size: int) -> None:
+    """Raise `CheckpointDamaged` if a checkpoint's file is missing or has another size."""
+    if not path.exists():
+        raise CheckpointDamaged(f"{path.name} is missing")
+    if (found := path.stat().st_size) != size:
+        fault = "cut short" if found < size else "too long"
+        raise CheckpointDamaged(f"{path.name} is {fault}: {found} bytes, not {size}")
+
+
+def read_checkpoint_index(folder: Path) -> CheckpointFiles:
+    """Return a checkpoint's record and index, or raise if they are damaged."""
     record = _read_record(folder)
-    for name, size in record["files"].items():
-        if not (folder / name).exists():
-            raise CheckpointDamaged(f"{name} is missing")
-        if (found := (folder / name).stat().st_size) != size:
-            fault = "cut short" if found < size else "too long"
-            raise CheckpointDamaged(f"{name} is {fault}: {found} bytes, not {size}")
+    if _INDEX in record["files"]:
+        check_file_size(folder / _INDEX, record["files"][_INDEX])
     index = (folder / _INDEX).read_bytes()
     if not (zlib.crc32(index) == record["index_crc"] if "crc" in record else _is_pickle(index)):
         raise CheckpointDamaged(f"{_INDEX} is not as it was written")
-    return CheckpointFiles(folder, record, index)
+    return CheckpointFiles(folder, record, index[record.get("index_offset", 0) :])
+
+
+def read_checkpoint_manifest(folder: Path, share: int = 0, shares: int = 1) -> CheckpointFiles:
+    """Return a checkpoint's record and index, and check the sizes of its files or of a share."""
+    checkpoint = read_checkpoint_index(folder)
+    checkpoint.check_sizes(share, shares)
+    return checkpoint
 
 
 def _read_record(folder: Path) -> dict[str, Any]:
@@ -244,17 +274,26 @@ def create_temp_checkpoint_dir(directory: Path, step: int) -> tuple[Path, HeldLo
 
 
 def mark_checkpoint_complete(
-    partial: Path, record: Mapping[str, Any], tables: Mapping[str, ChecksumLocation | None]
+    partial: Path, record: Mapping[str, Any], torch_index: bytes, index: bytes
 ) -> None:
-    """Write a checkpoint's `.complete` manifest. `tables` locates each data file's checksums."""
-    files = {name: (partial / name).stat().st_size for name in (*tables, _INDEX)}
-    hashes = {name: table for name, table in tables.items() if table}
-    index_crc = zlib.crc32((partial / _INDEX).read_bytes())
-    whole = {"format": FORMAT, **record, "files": files, "hashes": hashes, "index_crc": index_crc}
-    with (partial / _RECORD).open("w") as file:
-        json.dump({**whole, "crc": _record_crc(whole)}, file)
-        file.flush()
-        os.fsync(file.fileno())
+    """Write a checkpoint's `.metadata`, and then its `.complete` record.
+
+    ezpz's index follows torch's pickle in the same file, where `pickle.load` does not look.
+    """
+    both = torch_index + index
+    whole = {
+        "format": FORMAT,
+        **record,
+        "files": {_INDEX: len(both)},
+        "index_offset": len(torch_index),
+        "index_crc": zlib.crc32(both),
+    }
+    text = json.dumps({**whole, "crc": _record_crc(whole)})
+    for name, data in ((_INDEX, both), (_RECORD, text.encode())):
+        with (partial / name).open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def abandon_later_checkpoints(directory: Path, step: int, resumed_from: int | None) -> list[Path]:
@@ -288,19 +327,16 @@ def commit_checkpoint(partial: Path, step: int) -> None:
     _remove(aside)
 
 
-def prune_checkpoints(directory: Path, keep: int, only_automatic: bool = False) -> None:
-    """Remove the checkpoints that are older than the newest `keep` intact ones.
+def prunable_checkpoints(directory: Path, only_automatic: bool) -> list[Path]:
+    """Return the checkpoints that `keep` counts and may remove, newest first.
 
-    With `only_automatic`, those that the program saved itself are neither counted nor removed.
+    With `only_automatic`, that leaves out those that the program saved itself.
     """
-    kept = 0
-    for folder in checkpoint_dirs_by_step(directory).values():
-        if only_automatic and not _is_automatic(folder):
-            continue
-        if kept < keep:
-            kept += _passes_quick_checks(folder)
-        elif (folder / _RECORD).exists():
-            _remove(folder)
+    return [
+        folder
+        for folder in checkpoint_dirs_by_step(directory).values()
+        if (_is_automatic(folder) if only_automatic else (folder / _RECORD).exists())
+    ]
 
 
 def _is_automatic(folder: Path) -> bool:
@@ -318,10 +354,17 @@ def _passes_quick_checks(folder: Path) -> bool:
     return True
 
 
-def _remove(folder: Path) -> None:
+def hide_checkpoint(folder: Path) -> Path | None:
+    """Rename a checkpoint to be removed, and return the new path. A link is removed at once."""
     if folder.is_symlink():
         folder.unlink()
     elif folder.exists():
         # Under this name, one that is half removed is not taken for a damaged checkpoint.
         hidden = folder.with_name(f".partial-{folder.name}.removed-{os.urandom(4).hex()}")
-        shutil.rmtree(folder.rename(hidden), ignore_errors=True)
+        return folder.rename(hidden)
+    return None
+
+
+def _remove(folder: Path) -> None:
+    if hidden := hide_checkpoint(folder):
+        shutil.rmtree(hidden, ignore_errors=True)

@@ -1,27 +1,19 @@
 """Reads tensors from a checkpoint. Each rank reads and verifies its shards, with no collective."""
 
-import collections
 import contextlib
-import math
-import os
-import pickle
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
-from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
-from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.tensor import DTensor
 
-from ezpz.checkpoint_io import checksums
-from ezpz.checkpoint_io.checksums import CheckpointDamaged, ChecksumLocation, open_with_checksums
+from ezpz.checkpoint_io.earlier_formats import EarlierStoredTensors
 from ezpz.checkpoint_io.folders import CheckpointFiles
-from ezpz.checkpoint_io.tensors import ShardOffsets, Tensors, shard_offsets, unpickle_from_tensor
+from ezpz.checkpoint_io.index import RANK_KEY
+from ezpz.checkpoint_io.shards import is_partial
+from ezpz.checkpoint_io.stored_tensors import StoredTensors
+from ezpz.checkpoint_io.tensors import Tensors, unpickle_from_tensor
 from ezpz.common.errors import EzpzError
 from ezpz.torch_private import local_tensor
 
@@ -30,7 +22,7 @@ StoredLayouts = dict[str, TensorStorageMetadata]
 
 def per_rank_tensor_key(rank: int, name: str) -> str:
     """Return the key under which a checkpoint stores one rank's own copy of a tensor."""
-    return f"rank-{rank}.{name}"
+    return f"{RANK_KEY.format(rank)}.{name}"
 
 
 def pipeline_key_prefix(stages: int | None, stage: int) -> str:
@@ -38,18 +30,7 @@ def pipeline_key_prefix(stages: int | None, stage: int) -> str:
     return f"stage{stage}." if stages else ""
 
 
-class VerifyingFileSystem(FileSystem):
-    """A file system for torch's checkpoint reader that checks each block against its hash."""
-
-    def __init__(self, tables: Mapping[str, ChecksumLocation]) -> None:
-        self._tables = tables
-
-    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Any:
-        """Open a checkpoint's data file so that each block is verified as it is read."""
-        return open_with_checksums(Path(path), self._tables[Path(path).name])
-
-
-class CheckpointReader(FileSystemReader):
+class CheckpointReader:
     """Reads and verifies a checkpoint's tensors, for a rank in pipeline `stage` on `device()`.
 
     Where ranks saved different values, it gives the lowest rank's until `read_as_saved_rank` picks
@@ -62,50 +43,24 @@ class CheckpointReader(FileSystemReader):
         stage: int = 0,
         device: Callable[[], object] = lambda: "cpu",
     ) -> None:
-        super().__init__(checkpoint.folder)
         self.folder, self.record = checkpoint.folder, checkpoint.record
         self.pipeline_key_prefix = pipeline_key_prefix(self.record["stages"], stage)
-        self._checkpoint, self._device = checkpoint, device
-        self._uses_crcs = not (checksums.xxh3_64 and checkpoint.has_checksum_tables)
-        if not self._uses_crcs:
-            self.fs = VerifyingFileSystem(checkpoint.checksum_locations)
-        self._metadata = _parse_index(checkpoint)
-        self._layouts: StoredLayouts = self._metadata.state_dict_metadata  # type: ignore[assignment]
+        self._device = device
+        kind = StoredTensors if self.record["format"] >= 4 else EarlierStoredTensors
+        self.stored = kind(checkpoint)
         self._rank: int | None = None
-        self._offsets: dict[str, ShardOffsets] = {}
+        self._positions: dict[str, Any] = {}  # Of the chosen rank's shards that differ by rank.
         self.absent_names: set[str] = set()  # Tensors that other ranks had, but not the chosen one.
-
-    def read_metadata(self, *_: Any, **__: Any) -> Metadata:
-        """Return the checkpoint's torch `Metadata`, which was verified when it was opened."""
-        return self._metadata
-
-    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
-        """Read this rank's part of the checkpoint, verifying its checksums."""
-        if self._uses_crcs:
-            self.verify({item.storage_index for item in plan.items})
-        return super().read_data(plan, planner)
-
-    def shard_indices(self) -> list[MetadataIndex]:
-        """Return torch's `MetadataIndex` of every tensor shard stored in the checkpoint."""
-        return list(self._metadata.storage_data)
-
-    def verify(self, chunks: Iterable[MetadataIndex]) -> None:
-        """Verify the checksums of these stored tensor shards, without loading them as tensors."""
-        places = [self._metadata.storage_data[chunk] for chunk in chunks]
-        ranges = collections.defaultdict(list)
-        for place in sorted(places, key=lambda place: (place.relative_path, place.offset)):
-            ranges[place.relative_path].append(range(place.offset, place.offset + place.length))
-        self._checkpoint.verify(ranges)
 
     def rank_rng_and_keys(self, rank: int) -> dict[str, Any]:
         """Return a rank's saved RNG state, and the checkpoint keys of its other per-rank state."""
-        (data,) = self.read([f"rank-{rank}"]).values()
+        (data,) = self.read([RANK_KEY.format(rank)]).values()
         return unpickle_from_tensor(data, self._device)  # type: ignore[no-any-return]
 
     def read_as_saved_rank(self, rank: int) -> dict[str, Any]:
         """Read `rank`'s copy of tensors that differ by rank from now on; return its metadata."""
         entry = self.rank_rng_and_keys(rank)
-        self._rank, self._offsets = rank, entry.get("differing", {})
+        self._rank, self._positions = rank, entry.get("differing", {})
         self.absent_names = set(entry.get("absent", ()))
         return entry
 
@@ -116,20 +71,22 @@ class CheckpointReader(FileSystemReader):
 
     def _key(self, name: str) -> str:
         own = name if self._rank is None else per_rank_tensor_key(self._rank, name)
-        return own if own in self._layouts else name
+        return own if self.stored.layout(own) else name
 
     def layout(self, name: str) -> TensorStorageMetadata | None:
         """Return a stored tensor's size and type, or None if the checkpoint lacks it."""
-        is_plain = self._offsets.get(name) is None  # A rank's own shard has no whole size.
-        return self._layouts.get(self._key(name) if is_plain else name)
+        is_plain = self._positions.get(name) is None  # A rank's own shard has no whole size.
+        return self.stored.layout(self._key(name) if is_plain else name)
 
     def layouts(self, prefix: str) -> StoredLayouts:
         """Return shape and dtype of the stored tensors under `prefix`, by the rest of the name."""
-        found = {name: self.layout(name) for name in self._layouts if name.startswith(prefix)}
+        found = {name: self.layout(name) for name in self.stored.layouts if name.startswith(prefix)}
         return {name.removeprefix(prefix): layout for name, layout in found.items() if layout}
 
     def _is_split_as_saved(self, name: str, tensor: torch.Tensor) -> bool:
-        return name not in self._offsets or self._offsets[name] == shard_offsets(tensor)
+        if name not in self._positions:
+            return True
+        return bool(self._positions[name] == self.stored.shard_position(name, tensor))
 
     def require_sharding_as_saved(self, targets: Mapping[str, torch.Tensor]) -> None:
         """Raise if a tensor that differs by rank is not sharded as it was when it was saved."""
@@ -138,6 +95,12 @@ class CheckpointReader(FileSystemReader):
                 raise EzpzError(
                     f"{name} differs from rank to rank in {self.folder}, and cannot be split "
                     "anew; load it into a model that is wrapped as the saved one was"
+                )
+        for name, tensor in targets.items() if self.record["format"] >= 4 else ():
+            if name not in self._positions and is_partial(tensor):
+                raise EzpzError(
+                    f"{name} is a partial DTensor here, but not in {self.folder}; "
+                    "redistribute it to Shard or Replicate before the load"
                 )
 
     def read_into(self, targets: Mapping[str, torch.Tensor]) -> None:
@@ -149,34 +112,27 @@ class CheckpointReader(FileSystemReader):
             if key != name and isinstance(tensor, DTensor):
                 tensor = local_tensor(tensor)
             by_key[key] = tensor
-        if not by_key:
-            return
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "torch.distributed is disabled")
-                load(by_key, storage_reader=self, no_dist=True)
-        except CheckpointException as error:
-            cause, _ = next(iter(error.failures.values()))
-            if isinstance(cause, CheckpointDamaged):
-                raise cause from None
-            raise
+        if by_key:
+            self.stored.read_into(by_key)
 
     def read(self, names: Iterable[str]) -> Tensors:
         """Load the named tensors from the checkpoint, unsharded, and return them on the CPU."""
         tensors = {}
         for name in names:
-            layout = self.layout(name) or self._layouts[name]
+            layout = self.layout(name) or self.stored.layouts[name]
             tensors[name] = torch.empty(layout.size, dtype=layout.properties.dtype, device="cpu")
         self.read_into(tensors)
         return tensors
 
     @contextlib.contextmanager
-    def translate_torch_errors(self) -> Iterator[None]:
-        """Turn torch's `CheckpointException` into a one-line `EzpzError`."""
+    def translate_errors(self) -> Iterator[None]:
+        """Turn whatever a read raises into a one-line `EzpzError`."""
         try:
             yield
-        except CheckpointException as error:
-            cause, _ = next(iter(error.failures.values()))
+        except EzpzError:
+            raise
+        except Exception as error:  # noqa: BLE001 (whatever the disk or unpickling meets)
+            cause = str(error).partition("\n")[0]
             raise EzpzError(f"cannot read {self.folder} ({cause}); name another step") from None
 
 
@@ -197,33 +153,3 @@ class SavedObjectReader:
         """Return the type in which a parameter, such as `model.bias`, was saved."""
         layout = self._reader.layout(self._reader.pipeline_key_prefix + parameter)
         return layout.properties.dtype if layout else None
-
-
-def _parse_index(checkpoint: CheckpointFiles) -> Metadata:
-    if checkpoint.record["format"] > 2:
-        return pickle.loads(checkpoint.metadata)  # type: ignore[no-any-return]
-    # Earlier formats have no checksum of the index, so it has to agree with itself and the files.
-    with contextlib.suppress(Exception):
-        metadata: Metadata = pickle.loads(checkpoint.metadata)
-        if _is_consistent(metadata, checkpoint.record["files"]):
-            return metadata
-    raise CheckpointDamaged(".metadata is not as it was written")
-
-
-def _is_consistent(metadata: Any, files: Mapping[str, int]) -> bool:
-    """Return whether the chunks fill their tensors, and their bytes fill the files."""
-    places = collections.defaultdict(list)
-    for name, layout in metadata.state_dict_metadata.items():
-        if sum(math.prod(chunk.sizes) for chunk in layout.chunks) != math.prod(layout.size):
-            return False
-        for chunk in layout.chunks:
-            ends = zip(chunk.offsets, chunk.sizes, layout.size, strict=True)
-            if all(chunk.sizes) and any(start + size > whole for start, size, whole in ends):
-                return False
-            place = metadata.storage_data[MetadataIndex(name, chunk.offsets)]
-            places[place.relative_path].append((place.offset, place.offset + place.length))
-    for file, ranges in places.items():
-        starts, stops = zip(*sorted(ranges), strict=True)
-        if (*starts, files[file]) != (0, *stops):
-            return False
-    return True

@@ -1,7 +1,6 @@
 """Reads this rank's shards of a model's weights from a checkpoint, safetensors or a `.pt`."""
 
 import itertools
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -87,13 +86,18 @@ class _CheckpointWeights:
 
     def __init__(self, directory: Path, groups: _Groups, stage: int | None) -> None:
         self._groups, self._stage = groups, stage
+        # The ranks of the groups share the work of checking the files.
+        self._share, self._shares = 0, 1
+        for group in groups:
+            self._share = self._share * group.size() + group.rank()
+            self._shares *= group.size()
         self._steps = folders.find_checkpoints(directory, None)
         if not self._steps:
             raise EzpzError(
                 f"{directory} has no checkpoint and no .safetensors file; name a folder that does"
             )
         world_size = dist.get_world_size() if dist.is_initialized() else 1
-        if len(self._steps) > 1 and math.prod(group.size() for group in groups) < world_size:
+        if len(self._steps) > 1 and self._shares < world_size:
             # Ranks outside the groups cannot be told of damage, so all must check all weights.
             self._steps = [folders.use_intact_checkpoint(self._steps, self._verify, logger.warning)]
         # `read_into` warns of the steps that are skipped.
@@ -114,27 +118,29 @@ class _CheckpointWeights:
             raise EzpzError(f"{error}. {NAN_FILLED_MESSAGE}") from None
 
     def _read(self, targets: Mapping[str, torch.Tensor]) -> None:
-        with self._reader.translate_torch_errors():
+        with self._reader.translate_errors():
             self._reader.read_into({self._prefix + name: x for name, x in targets.items()})
 
     def _open(self, folder: Path) -> dict[str, TensorLayout]:
-        self._reader = self._on_all_ranks(folder, lambda: _open_model(folder, self._stage))
+        files = self._read_manifest(folder)
+        self._reader = self._on_all_ranks(folder, lambda: _open_model(files, self._stage))
         self._prefix = f"{self._reader.pipeline_key_prefix}model."
         return {
             name: TensorLayout(tuple(layout.size), layout.properties.dtype)
             for name, layout in self._reader.layouts(self._prefix).items()
         }
 
+    def _read_manifest(self, folder: Path) -> folders.CheckpointFiles:
+        return self._on_all_ranks(
+            folder, lambda: folders.read_checkpoint_manifest(folder, self._share, self._shares)
+        )
+
     def _verify(self, folder: Path) -> Path:
-        """Check the weights of all ranks and stages. The ranks of the groups share the work."""
-        share, shares = 0, 1
-        for group in self._groups:
-            share, shares = share * group.size() + group.rank(), shares * group.size()
+        """Check the weights of all ranks and stages."""
+        files = self._read_manifest(folder)
 
         def verify() -> None:
-            reader = CheckpointReader(folders.read_checkpoint_manifest(folder))
-            chunks = [chunk for chunk in reader.shard_indices() if _WEIGHT_KEYS.match(chunk.fqn)]
-            reader.verify(chunks[share::shares])
+            CheckpointReader(files).stored.verify(_WEIGHT_KEYS.match, self._share, self._shares)
 
         self._on_all_ranks(folder, verify)
         return folder
@@ -158,9 +164,9 @@ class _CheckpointWeights:
         return result
 
 
-def _open_model(folder: Path, stage: int | None) -> CheckpointReader:
+def _open_model(files: folders.CheckpointFiles, stage: int | None) -> CheckpointReader:
     """Return a checkpoint's reader, set to this rank's values where the ranks' weights differ."""
-    reader = CheckpointReader(folders.read_checkpoint_manifest(folder), stage or 0)
+    folder, reader = files.folder, CheckpointReader(files, stage or 0)
     stages, saved_by = reader.record["stages"], reader.record["world_size"]
     if stages and stage is None:
         raise EzpzError(f"{folder} has {stages} pipeline stages; load it with as many")
@@ -171,7 +177,7 @@ def _open_model(folder: Path, stage: int | None) -> CheckpointReader:
                 f"{differing[0]} differs from rank to rank in {folder}; run on "
                 f"{saved_by} ranks, or take one's with `ezpz checkpoint export --rank`"
             )
-        with reader.translate_torch_errors():
+        with reader.translate_errors():
             reader.read_as_saved_rank(dist.get_rank())
     return reader
 

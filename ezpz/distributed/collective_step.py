@@ -4,8 +4,6 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch.distributed.checkpoint.api import CheckpointException
-
 from ezpz.checkpoint_io.checksums import CheckpointDamaged
 from ezpz.common.errors import EzpzError, is_disk_full
 from ezpz.distributed.process_groups import get_collective_timeout
@@ -64,7 +62,7 @@ class AllRanksRunner:
                     return earlier
             try:
                 return function(*arguments)
-            except (Exception, CheckpointException) as error:  # noqa: BLE001 (all raise it)
+            except Exception as error:  # noqa: BLE001 (all raise it)
                 causes.append(error)
                 return self._explain(error)
 
@@ -84,8 +82,6 @@ class AllRanksRunner:
             return CheckpointDamaged(str(error))
         if isinstance(error, EzpzError):
             return EzpzError(str(error))
-        if isinstance(error, CheckpointException):
-            error, _ = next(iter(error.failures.values()))
         # torch.save hides the disk's error behind one of its own.
         cause: BaseException | None = error
         while cause and not isinstance(cause, OSError):
