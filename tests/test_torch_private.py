@@ -16,7 +16,8 @@ from shared_launch import SharedLaunch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
@@ -349,6 +350,16 @@ def test_fake_tensors():
     with pytest.raises(RuntimeError, match="data pointer"):
         fake.data_ptr()
     assert sys.modules[private.FakeTensor.__module__].log.name == private.FAKE_TENSOR_LOGGER
+
+
+def test_placements_say_what_they_cut():
+    placements = Replicate(), Partial(), Shard(1), _StridedShard(0, split_factor=4)
+    assert [private.placement_cut(each) for each in placements] == [None, None, (1, 1), (0, 4)]
+
+
+def test_a_shards_place_in_a_file_takes_its_fields_in_order():
+    place = private.StorageInfo("file", 1, 2)
+    assert (place.relative_path, place.offset, place.length) == ("file", 1, 2)
 
 
 @TWO_RANKS.case()

@@ -48,8 +48,8 @@ class SaveSummary(NamedTuple):
             pieces[name] = PieceOwner(*pieces[name][:2], True) if name in pieces else owner
         if len(pieces) > most:
             # A piece that is forgotten here is stored by each rank that has it.
-            unique = [name for name, owner in pieces.items() if not owner.has_other_holders]
-            for name in unique[::-1][: len(pieces) - most]:
+            shared_first = sorted(pieces, key=lambda name: not pieces[name].has_other_holders)
+            for name in shared_first[most:]:
                 del pieces[name]
         return self
 

@@ -86,7 +86,7 @@ def damaged_at_random(count):
     return touched
 
 
-@pytest.mark.parametrize("count", [24, heavy(200)])
+@pytest.mark.parametrize("count", [32, heavy(200)])
 def test_checkpoints_damaged_at_random_never_load_as_wrong_values(count, capsys):
     touched, _ = on_ranks(2, damaged_at_random, count, timeout=400)
     assert touched == {".complete", ".metadata", "__0_0.distcp", "__1_0.distcp"}

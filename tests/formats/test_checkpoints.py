@@ -11,6 +11,7 @@ import torch
 from damage import damage
 from ranks import on_ranks
 from support import heavy
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.utils import _pytree as pytree
 
 import ezpz
@@ -50,6 +51,14 @@ def test_every_format_loads_whole():
     on_ranks(2, load_each)
 
 
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: path.parent.name)
+def test_torchs_own_tool_reads_every_format(stored):
+    dcp_to_torch_save(stored / "step-7", "all.pt")
+    everything = torch.load("all.pt", weights_only=False)
+    assert everything["model.weight"].tolist() == [[0.5] * 2] * 4
+    assert everything["optimizer.model.bias/exp_avg"].tolist() == [0.25] * 4
+
+
 def load_damaged(stored, count):
     """Return how many were refused. The others must load as if they were whole."""
     rank, chance, refused = ezpz.setup_torch(), random.Random(0), 0
@@ -77,6 +86,6 @@ def load_damaged(stored, count):
 
 
 @pytest.mark.parametrize("count", [50, heavy(1500)])
-@pytest.mark.parametrize("stored", STORED[:2], ids=["1", "2"])
+@pytest.mark.parametrize("stored", [*STORED[:2], heavy(STORED[2])], ids=["1", "2", "3"])
 def test_damage_to_an_earlier_format_never_loads_as_wrong_values(stored, count):
     assert on_ranks(2, load_damaged, stored, count, timeout=500)[0] > 0.7 * count

@@ -1,6 +1,6 @@
-"""Wrote format-N/training/ on 2 ranks: a88d832 format 1, 97480c2 format 2, and then format 3.
+"""Wrote format-N/training/ on 2 ranks: a88d832 format 1, 97480c2 format 2, d832513 format 3, then 4.
 
-ezpz launch -np 2 -- python3 write_checkpoints.py format-3/training
+ezpz launch -np 2 -- python3 write_checkpoints.py format-4/training
 """
 
 import random
