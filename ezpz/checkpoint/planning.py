@@ -65,7 +65,7 @@ class SavePlan(NamedTuple):
 
 
 class RankPlanner:
-    """One rank's part in planning a save. `digests` has those of the shards that may have replicas."""
+    """One rank's part in planning a save. `digests` has the shards that may have replicas."""
 
     def __init__(
         self, rank: int, size: int, shards: Mapping[str, LocalShard], digests: Mapping[str, bytes]
@@ -164,7 +164,7 @@ def _size_of(tensor: LocalShard | TensorCopies) -> int:
 
 
 def _choose_writers(copies: TensorCopies, loads: collections.Counter[int]) -> RankList:
-    """Return the first copy's ranks, or for a large replicated tensor a rank with little to write."""
+    """Return the first copy's ranks, or for a large replicated tensor the least busy rank."""
     holders = range(copies.ranks.lowest, copies.last_plain_holder + 1)
     is_replicated = len(holders) == copies.plain_holders > 1 and not copies.differ
     if not is_replicated or any(copies.tiling.splits) or _size_of(copies) < _SPREAD_BYTES:

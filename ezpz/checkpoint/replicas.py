@@ -1,7 +1,7 @@
 """Finds the state that several ranks hold under one name, but with different values.
 
-A checkpoint stores only one copy under that name. So pipeline stages that reuse names get the prefix
-`stageN.`, and any other rank whose copy differs also stores its own, as `rank-N.NAME`.
+A checkpoint stores only one copy under that name. So pipeline stages that reuse names get the
+prefix `stageN.`, and any other rank whose copy differs also stores its own, as `rank-N.NAME`.
 """
 
 import hashlib

@@ -31,9 +31,9 @@ _buffers: HostBuffers | None = None
 class StateSnapshot:
     """One rank's tensors and pickled state at the moment when a checkpoint is saved.
 
-    `shared` has the tensors that can be split anew, `shards` what this rank holds of them, and `own`
-    each object's other state, to pickle. `broadcast` names the buffers that DDP overwrites with
-    rank 0's.
+    `shared` has the tensors that can be split anew, `shards` what this rank holds of them, and
+    `own` each object's other state, to pickle. `broadcast` names the buffers that DDP overwrites
+    with rank 0's.
     """
 
     planner: RankPlanner

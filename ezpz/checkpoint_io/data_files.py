@@ -1,7 +1,7 @@
 """Writes a rank's data file, and reads a part of one of its tensors.
 
 Each tensor is stored as `torch.save` writes it, which is what torch's tools expect. The index also
-says where its bare values are, so that ezpz reads only the rows that it needs, and unpickles nothing.
+says where its bare values are, so that ezpz reads only the rows that it needs.
 """
 
 import ctypes
@@ -109,7 +109,7 @@ def read_overlap(
     target: torch.Tensor,
     target_box: Box,
 ) -> None:
-    """Copy what a stored shard at `box` has of the region `target_box` into `target`, which is it."""
+    """Copy the overlap of a stored shard at `box` into `target`, which lies at `target_box`."""
     overlap = tuple(
         range(max(a.start, b.start), min(a.stop, b.stop))
         for a, b in zip(box, target_box, strict=True)

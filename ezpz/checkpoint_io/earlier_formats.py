@@ -35,7 +35,7 @@ class _VerifyingFileSystem(FileSystem):
 
 
 class EarlierStoredTensors(FileSystemReader):
-    """The tensors of a checkpoint of formats 1 to 3, by key, with the methods of `StoredTensors`."""
+    """The tensors of a checkpoint of formats 1 to 3, with the methods of `StoredTensors`."""
 
     def __init__(self, checkpoint: CheckpointFiles) -> None:
         super().__init__(checkpoint.folder)
@@ -76,7 +76,7 @@ class EarlierStoredTensors(FileSystemReader):
             raise cause from None
 
     def verify(self, is_wanted: Callable[[str], object], share: int, shares: int) -> None:
-        """Verify one of `shares` parts of the tensors whose keys are wanted, without loading them."""
+        """Verify one of `shares` parts of the tensors whose keys are wanted."""
         chunks = [chunk for chunk in self._metadata.storage_data if is_wanted(chunk.fqn)]
         self._verify_chunks(chunks[share::shares])
 

@@ -1,4 +1,4 @@
-"""Works out, from a DTensor's mesh and placements, which shard a rank holds and who has the rest."""
+"""Works out from a DTensor's placements which shard a rank holds, and who holds the others."""
 
 import functools
 import math
@@ -61,7 +61,7 @@ class LocalShard(NamedTuple):
 def locate_shard(
     shape: tuple[int, ...], place: MeshPlace, cuts: Cuts
 ) -> tuple[Tiling, Box, tuple[int, ...]]:
-    """Return a tensor's tiling, one rank's box, and the mesh's dimensions in the order that they cut.
+    """Return a tensor's tiling, a rank's box, and the mesh's dimensions that cut, in order.
 
     This raises a ValueError if the rank's shard is no box.
     """

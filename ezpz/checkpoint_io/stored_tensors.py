@@ -116,7 +116,7 @@ class StoredTensors:
                     read_overlap(file, shard, dtype, box, local, boxes[key])
 
     def verify(self, is_wanted: Callable[[str], object], share: int, shares: int) -> None:
-        """Verify one of `shares` parts of the tensors whose keys are wanted, without loading them."""
+        """Verify one of `shares` parts of the tensors whose keys are wanted."""
         ranks = range(len(self._index.files))
         teams = min(len(ranks), shares)
         member, team = divmod(share, teams)

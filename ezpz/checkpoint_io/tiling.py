@@ -39,10 +39,10 @@ class Tiling(NamedTuple):
 
     def overlapping(self, wanted: Box) -> Iterator[tuple[int, Box]]:
         """Yield the number and the box of each shard that has elements of a non-empty region."""
-        axes = [
-            [(number * self._stride(dim), rows) for number, rows in _parts(range(size), *rest)]
-            for dim, (size, *rest) in enumerate(zip(self.shape, self.splits, wanted, strict=True))
-        ]
+        axes = []
+        for dim, counts in enumerate(self.splits):
+            stride, found = self._stride(dim), _parts(range(self.shape[dim]), counts, wanted[dim])
+            axes.append([(number * stride, rows) for number, rows in found])
         for parts in itertools.product(*axes):
             yield sum(number for number, _ in parts), tuple(rows for _, rows in parts)
 

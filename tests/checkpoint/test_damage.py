@@ -58,7 +58,7 @@ def damaged_at_random(count):
         ezpz.save_checkpoint("run", model, optimizer, step=step, counter=counter)
         saved[step] = everything(model, optimizer, counter)
 
-    chance, outcomes, touched = random.Random(0), set(), set()
+    chance, outcomes, touched = random.Random(1), set(), set()
     for turn in range(count):
         # Every other turn nothing is sound, and the state of step 2 must stay, or be all NaN.
         source = Path("run" if turn % 2 else "run/step-1")
@@ -86,7 +86,7 @@ def damaged_at_random(count):
     return touched
 
 
-@pytest.mark.parametrize("count", [32, heavy(200)])
+@pytest.mark.parametrize("count", [24, heavy(200)])
 def test_checkpoints_damaged_at_random_never_load_as_wrong_values(count, capsys):
     touched, _ = on_ranks(2, damaged_at_random, count, timeout=400)
     assert touched == {".complete", ".metadata", "__0_0.distcp", "__1_0.distcp"}

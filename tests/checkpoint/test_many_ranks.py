@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.testing._internal.two_tensor import TwoTensor
 
 import ezpz
 from ezpz.checkpoint import planning
@@ -149,6 +150,33 @@ def holding(**tensors):
     return model
 
 
+def test_a_weight_that_is_a_tensor_subclass_is_stored_whole():
+    def module(value):
+        return holding(a=TwoTensor(torch.full((3,), value), torch.full((3,), -value)))
+
+    ezpz.save_checkpoint("run", module(1.0), step=1, wait=False)
+    with torch.serialization.safe_globals([TwoTensor]):
+        ezpz.load_checkpoint("run", loaded := module(0.0))
+    assert (loaded.a.a.tolist(), loaded.a.b.tolist()) == ([1] * 3, [-1] * 3)
+
+
+@pytest.mark.parametrize("shares", [1, 3, 4, 11])
+def test_any_number_of_ranks_verify_each_wanted_shard_once(shares, monkeypatch):
+    SimulatedSave(Path("run"), np.arange(4).reshape(1, 2, 2), TENSORS, lambda _, name: whole(name))
+    stored, verified = open_reader("run").stored, []
+
+    def note(_, ranges):
+        verified.extend((name, span.start) for name, spans in ranges.items() for span in spans)
+
+    monkeypatch.setattr(folders.CheckpointFiles, "verify", note)
+    for share in range(shares):
+        stored.verify(lambda key: key != "plain", share, shares)
+    places = dcp.FileSystemReader("run").read_metadata().storage_data
+    assert sorted(verified) == sorted(
+        (place.relative_path, place.offset) for key, place in places.items() if key.fqn != "plain"
+    )
+
+
 def spreads_replicated_state():
     model = holding(**{name: torch.full((1 << 18,), float(n)) for n, name in enumerate("abcd")})
     folder = ezpz.save_checkpoint("spread", model, step=1)
@@ -175,9 +203,9 @@ def shares_the_files_checks(rank):
         ezpz.save_checkpoint("kept", model, step=step, keep=2)
         if step == 2 and rank == 0:
             os.truncate("kept/step-2/__1_0.distcp", 10)
-    assert sorted(os.listdir("kept")) == ["step-1", "step-2", "step-3"]
+    assert list(folders.checkpoint_dirs_by_step(Path("kept"))) == [3, 2, 1]
     ezpz.save_checkpoint("kept", model, step=4, keep=2)
-    assert sorted(os.listdir("kept")) == ["step-3", "step-4"]
+    assert sorted(path.name for path in Path("kept").iterdir()) == ["step-3", "step-4"]
     assert ezpz.load_checkpoint("kept", model) == 4
     assert checked - {".metadata"} == {f"__{rank}_0.distcp"}
 

@@ -1,4 +1,4 @@
-"""Wrote format-N/training/ on 2 ranks: a88d832 format 1, 97480c2 format 2, d832513 format 3, then 4.
+"""Wrote format-N/training/ on 2 ranks: formats 1 to 3 at a88d832, 97480c2 and d832513, then 4.
 
 ezpz launch -np 2 -- python3 write_checkpoints.py format-4/training
 """
