@@ -265,7 +265,7 @@ def uneven(seed, shape=None):
 
 
 def splits_anew(shapes):
-    rank, expected = ezpz.setup_torch(), uneven(0).state_dict()
+    rank = ezpz.setup_torch()
     for number, shape in enumerate(shapes):
         ezpz.save_checkpoint("run", model := uneven(0, shape), step=number)
         assert model[0].weight.device_mesh.ndim == 3
@@ -277,9 +277,11 @@ def splits_anew(shapes):
         ezpz.load_checkpoint("run", ours := uneven(1, shape), step=step)
         theirs = {f"model.{name}": x for name, x in uneven(1, shape).state_dict().items()}
         dcp.load(theirs, checkpoint_id=f"run/step-{step}")
+        # Shards are compared, since torch 2.9 gathers uneven strided ones in the wrong order.
+        expected = [x.to_local() for x in uneven(0, shape).state_dict().values()]
         for found in (ours.state_dict(), theirs):
-            found = [x.full_tensor() for x in found.values()]
-            torch.testing.assert_close(found, list(expected.values()), rtol=0, atol=0)
+            found = [x.to_local() for x in found.values()]
+            torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("shapes", [heavy([(1, 2, 2), (2, 1, 2), (2, 2, 1), (1, 4, 1)])])
