@@ -10,6 +10,18 @@ from support import EZPZ, run
 PEAK_TFLOPS = 0.5
 """Stands in for a GPU's, so that there is an MFU on a CPU."""
 
+STOPPED_VIT = """
+import signal, ezpz
+from ezpz.examples import vit
+update = ezpz.History.update
+def update_and_signal(history, metrics, step):
+    if step == 5 and ezpz.get_rank() == ezpz.get_world_size() - 1:
+        signal.raise_signal(signal.SIGTERM)
+    return update(history, metrics, step=step)
+ezpz.History.update = update_and_signal
+vit.training.run_example(vit.main)
+"""
+
 
 def example_line(image, name, flags, ranks=2, outdir="out"):
     launch = [EZPZ, "launch", "--image", image, "-np", ranks]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, DistributedSampler, Sampler
 
 import ezpz
 from ezpz.examples.common import training
@@ -65,28 +66,26 @@ def main() -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     ezpz.setup_torch()
     train, held_out, vocabulary = load_text_datasets(args)
-    batches = training.StepBatchSampler(train, args.batch_size, args.seed)
-    steps = args.train_iters or (args.epochs or 5) * batches.per_epoch
+    sampler: Sampler[int] = DistributedSampler(train, seed=args.seed)
+    loader = DataLoader(train, args.batch_size, sampler=sampler)
+    steps = args.train_iters or (args.epochs or 5) * len(loader)
 
     model = make_llama(args, vocabulary).to(ezpz.get_torch_device_type())
-    flops = ezpz.try_estimate(model, (args.batch_size, args.seq_len))
+    flops_per_sequence = ezpz.try_estimate(model, (1, args.seq_len))
     history, outdir = training.make_history("deepspeed", args.outdir, vars(args))
     engine, *_ = deepspeed.initialize(
         model=model, model_parameters=model.parameters(), config=make_ds_config(args, steps, outdir)
     )
 
-    for step, (tokens, targets) in batches.iter_steps(0, steps):
+    # Nothing is saved, since only DeepSpeed's own checkpoints have ZeRO's state.
+    for step, batch in ezpz.steps(None, engine, loader=loader, total=steps):
+        tokens, targets = (tensor.to(engine.device) for tensor in batch)
         started = training.synchronized_time()
         loss = training.token_loss(engine(tokens), targets).mean()
         engine.backward(loss)
         engine.step()
-        line = history.update(
-            {
-                "iter": step,
-                "loss": loss,
-                **training.speed_metrics(flops, training.synchronized_time() - started),
-            }
-        )
+        speed = training.speed_since(started, len(tokens) * flops_per_sequence)
+        line = history.update({"iter": step, "loss": loss, **speed})
         if step % 10 == 0:
             logger.info(line)
 

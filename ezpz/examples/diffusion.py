@@ -6,11 +6,12 @@ Noise hides each word, with a chance that grows with the level. Sampling starts 
 import argparse
 import collections
 import itertools
+import math
 from collections.abc import Iterable
 
 import torch
 from torch.nn.functional import cross_entropy
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, Sampler, TensorDataset
 
 import ezpz
 from ezpz.examples.common import training
@@ -22,6 +23,7 @@ logger = ezpz.get_logger(__name__)
 
 HIDDEN, PADDING, RARE = range(3)
 MOST_WORDS = 10_000
+FEWEST_ROWS = 2**14  # A few sentences are repeated, to fill the batches of many ranks.
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -55,6 +57,7 @@ def parse_arguments() -> argparse.Namespace:
         xxxl=(4096, 32, 32),
     )
     parser.add("--fsdp", action="store_true", help="shard the model, instead of using DDP")
+    parser.add_checkpoint_flags()
     parser.add_dtype_flag()
     parser.add_compile_and_profile_flags()
     args = parser.parse()
@@ -106,47 +109,54 @@ def main() -> None:
     device = ezpz.get_torch_device_type()
     documents = documents_from_flags(args, default=OPTICKS.with_name("sentences.txt"))
     table, vocabulary = tokenize_words(documents, args.seq_len)
-    batches = training.StepBatchSampler(TensorDataset(table), args.batch_size, args.seed)
+    train = TensorDataset(table.repeat(math.ceil(FEWEST_ROWS / len(table)), 1))
+    sampler: Sampler[int] = DistributedSampler(train, seed=args.seed)
+    loader = DataLoader(train, args.batch_size, sampler=sampler)
 
     model: torch.nn.Module = TextDenoiser(
         len(vocabulary), args.seq_len, args.timesteps, args.hidden, args.n_layers, args.n_heads
     ).to(device)
     # try_estimate knows only models with one input, so count a real pass.
     with ezpz.FlopCounter() as counter:
-        denoising_loss(model, table[[0] * args.batch_size].to(device), args.timesteps).backward()
+        denoising_loss(model, table[:1].to(device), args.timesteps).backward()
     model.zero_grad()
     model = ezpz.wrap_model(model, use_fsdp=args.fsdp, dtype=args.dtype)
     if args.compile:
-        model.compile(mode=args.compile_mode)
+        # An epoch's short last batch gets its own graph, and leaves the others' shapes fixed.
+        model.compile(mode=args.compile_mode, dynamic=False)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.train_steps)
+    steps = args.train_steps
+    # CosineAnnealingLR would load the checkpoint's length, even if --train-steps has been raised.
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: (1 + math.cos(math.pi * step / steps)) / 2
+    )
 
+    options = {"schedule": schedule, "save_every": args.save_interval, "resume": not args.no_resume}
+    loop = ezpz.steps(args.ckpt_dir, model, optimizer, loader, total=steps, **options)
     history, outdir = training.make_history("diffusion", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:
-        for step, (words,) in batches.iter_steps(0, args.train_steps):
+        for step, (words,) in loop:
             started = training.synchronized_time()
             with autocast(args.dtype):
-                loss = denoising_loss(model, words, args.timesteps)
+                loss = denoising_loss(model, words.to(device), args.timesteps)
             loss.backward()
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-            seconds = training.synchronized_time() - started
-            line = history.update(
-                {"iter": step, "loss": loss, **training.speed_metrics(counter.total, seconds)}
-            )
+            speed = training.speed_since(started, len(words) * counter.total)
+            line = history.update({"iter": step, "loss": loss, **speed}, step=step)
             if step % 20 == 0:
                 logger.info(line)
             if profiler:
                 profiler.step()
 
     # On every rank, since each holds a part of a sharded model.
-    with autocast(args.dtype):
+    with torch.no_grad(), autocast(args.dtype):
+        loss = denoising_loss(model, table[: args.batch_size].to(device), args.timesteps)
         for row in generate_text(model, args).tolist():
             logger.info("sample: %s", " ".join(vocabulary[word] for word in row if word != PADDING))
-    training.report_and_cleanup(
-        history, outdir, {"last_loss": ezpz.all_reduce(loss.item(), "mean")}
-    )
+    result = {"final_loss": ezpz.all_reduce(loss.item(), "mean")}
+    training.report_and_cleanup(history, outdir, result)
 
 
 if __name__ == "__main__":

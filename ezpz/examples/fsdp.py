@@ -5,6 +5,7 @@ import argparse
 import torch
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, DistributedSampler, Sampler
 
 import ezpz
 from ezpz.examples.common import training
@@ -19,7 +20,7 @@ def parse_arguments() -> argparse.Namespace:
     """Parse this example's flags."""
     parser = ExampleParser("fsdp", __doc__)
     add_image_flags(parser)
-    parser.add("--num-workers", type=positive_int, help="processes that read pictures, per rank")
+    parser.add("--num-workers", type=positive_int, default=0, help="picture readers per rank")
     parser.add("--epochs", type=positive_int, default=10)
     parser.add("--batch-size", type=positive_int, default=64, help="per rank")
     parser.add("--lr", type=non_negative_float, default=1e-3)
@@ -40,6 +41,7 @@ def parse_arguments() -> argparse.Namespace:
         xxl=(512, 8192),
         xxxl=(1024, 16384),
     )
+    parser.add_checkpoint_flags()
     parser.add_dtype_flag()
     parser.add_compile_and_profile_flags()
     return parser.parse()
@@ -49,14 +51,17 @@ def main() -> None:
     """Train the classifier, and report its held-out accuracy."""
     args = parse_arguments()
     rank = ezpz.setup_torch(seed=args.seed)
+    device = ezpz.get_torch_device_type()
     data = load_images(args)
-    batches = training.StepBatchSampler(
-        data.train, args.batch_size, args.seed, workers=args.num_workers or 0
+    sampler: Sampler[int] = DistributedSampler(data.train, seed=args.seed)
+    # Whole batches only: an epoch is a few steps, and a short one would be compiled anew.
+    batch_size = min(args.batch_size, len(data.train) // ezpz.get_world_size() or 1)
+    loader = DataLoader(
+        data.train, batch_size, sampler=sampler, num_workers=args.num_workers, drop_last=True
     )
 
-    model = make_convnet(data.shape[0], data.classes, args.channels, args.hidden)
-    model.to(ezpz.get_torch_device_type())
-    flops = ezpz.try_estimate(model, (args.batch_size, *data.shape))
+    model = make_convnet(data.shape[0], data.classes, args.channels, args.hidden).to(device)
+    flops = ezpz.try_estimate(model, (batch_size, *data.shape))
     model = ezpz.wrap_model(model, dtype=args.dtype)
     if args.compile:
         model.compile(mode=args.compile_mode)
@@ -64,27 +69,29 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, args.gamma)
 
+    def held_out_accuracy() -> float:
+        score = training.is_top1_correct
+        return training.evaluate(model, data.held_out, score, args.batch_size, args.dtype)
+
+    steps = args.epochs * len(loader)
+    options = {"schedule": schedule, "save_every": args.save_interval, "resume": not args.no_resume}
+    loop = ezpz.steps(args.ckpt_dir, model, optimizer, loader, total=steps, **options)
     history, outdir = training.make_history("fsdp", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:
-        for step, (images, labels) in batches.iter_steps(0, args.epochs * batches.per_epoch):
+        for step, batch in loop:
+            images, labels = (tensor.to(device) for tensor in batch)
             started = training.synchronized_time()
             with autocast(args.dtype):
                 loss = cross_entropy(model(images), labels)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            metrics = {
-                "iter": step,
-                "loss": loss,
-                **training.speed_metrics(flops, training.synchronized_time() - started),
-            }
-            if ends_epoch := (step + 1) % batches.per_epoch == 0:
+            speed = training.speed_since(started, flops)
+            metrics = {"iter": step, "loss": loss, **speed}
+            if ends_epoch := (step + 1) % len(loader) == 0:
                 schedule.step()
-                accuracy = training.evaluate(
-                    model, data.held_out, training.is_top1_correct, args.batch_size, args.dtype
-                )
-                metrics["held_out_accuracy"] = accuracy
-            line = history.update(metrics)
+                metrics["held_out_accuracy"] = held_out_accuracy()
+            line = history.update(metrics, step=step)
             if ends_epoch or step % 10 == 0:
                 logger.info(line)
             if profiler:
@@ -96,7 +103,7 @@ def main() -> None:
         weights = get_model_state_dict(model, options=whole)
         if rank == 0:
             torch.save(weights, outdir / "model.pt")
-    training.report_and_cleanup(history, outdir, {"held_out_accuracy": accuracy})
+    training.report_and_cleanup(history, outdir, {"held_out_accuracy": held_out_accuracy()})
 
 
 if __name__ == "__main__":

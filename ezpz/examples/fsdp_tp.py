@@ -12,6 +12,7 @@ from torch.distributed.tensor.parallel import (
     RowwiseParallel,
     parallelize_module,
 )
+from torch.utils.data import DataLoader, DistributedSampler, Sampler
 
 import ezpz
 from ezpz.examples.common import training
@@ -44,14 +45,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add(
         "--lora-rank", type=positive_int, help="freeze the model and train adapters of this rank"
     )
-    parser.add("--ckpt-dir", help="save checkpoints here, and resume from the latest")
-    parser.add("--save-interval", type=positive_int, help="steps between checkpoints; default: 100")
-    parser.add("--no-resume", action="store_true", help="start again, whatever --ckpt-dir holds")
+    parser.add_checkpoint_flags()
     parser.add_dtype_flag()
     parser.add_compile_and_profile_flags()
     args = parser.parse()
-    if (args.save_interval or args.no_resume) and not args.ckpt_dir:
-        parser.error("--save-interval and --no-resume need --ckpt-dir; add it")
     if args.epochs and args.train_iters:
         parser.error("--epochs and --train-iters exclude each other; give one")
     return args
@@ -97,7 +94,7 @@ def apply_tensor_parallelism(model: Llama, mesh: DeviceMesh, has_adapters: bool)
 def compile_blocks(model: Llama, mode: str | None) -> None:
     """Compile the model's blocks one by one, so that they share one compilation."""
     for block in model.blocks:
-        block.compile(mode=mode)
+        block.compile(mode=mode, dynamic=False)  # A short last batch gets its own graph.
     # Without gradients, CUDA graphs would take each block for a new step, and overwrite the last
     # block's output.
     model.register_forward_pre_hook(lambda *_: torch.compiler.cudagraph_mark_step_begin())
@@ -107,11 +104,15 @@ def main() -> None:
     """Train the model, resuming from a checkpoint if there is one."""
     args = parse_arguments()
     ezpz.setup_torch()
+    device = ezpz.get_torch_device_type()
     mesh = make_mesh(args)
     tp = mesh["tp"].size()
     train, held_out, vocabulary = load_text_datasets(args)
-    batches = training.StepBatchSampler(train, args.batch_size, args.seed, tp)
-    steps = args.train_iters or (args.epochs or 5) * batches.per_epoch
+    # The ranks that split one copy of the model get the same batch.
+    shares, share = ezpz.get_world_size() // tp, ezpz.get_rank() // tp
+    sampler: Sampler[int] = DistributedSampler(train, shares, share, seed=args.seed)
+    loader = DataLoader(train, args.batch_size, sampler=sampler)
+    steps = args.train_iters or (args.epochs or 5) * len(loader)
 
     with torch.device("meta"):  # No rank ever holds the whole model.
         llama = make_llama(args, vocabulary)
@@ -129,7 +130,7 @@ def main() -> None:
         strict=not args.lora_rank,
         init=zero_init_lora,
     )
-    flops = ezpz.try_estimate(model, (args.batch_size, args.seq_len))
+    flops_per_sequence = ezpz.try_estimate(model, (1, args.seq_len))
     if args.compile:
         compile_blocks(llama, args.compile_mode)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=args.lr)
@@ -137,12 +138,12 @@ def main() -> None:
         optimizer, lambda step: min((step + 1) / 10, 1 - 0.9 * step / steps)
     )
 
-    done = 0
-    if args.ckpt_dir and not args.no_resume:
-        done = ezpz.load_checkpoint(args.ckpt_dir, model, optimizer, schedule=schedule)
+    options = {"schedule": schedule, "save_every": args.save_interval, "resume": not args.no_resume}
+    loop = ezpz.steps(args.ckpt_dir, model, optimizer, loader, total=steps, **options)
     history, outdir = training.make_history("fsdp_tp", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:
-        for step, (tokens, targets) in batches.iter_steps(done, steps):
+        for step, batch in loop:
+            tokens, targets = (tensor.to(device) for tensor in batch)
             started = training.synchronized_time()
             with autocast(args.dtype):
                 loss = training.token_loss(model(tokens), targets).mean()
@@ -150,39 +151,18 @@ def main() -> None:
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-            metrics = {
-                "iter": step,
-                "loss": loss,
-                **training.speed_metrics(flops, training.synchronized_time() - started),
-            }
-            line = history.update(metrics, step=step)  # So trackers see a step that is repeated.
+            speed = training.speed_since(started, len(tokens) * flops_per_sequence)
+            # With step=, trackers see a step that is repeated after a resume.
+            line = history.update({"iter": step, "loss": loss, **speed}, step=step)
             if step % 10 == 0:
                 logger.info(line)
             if profiler:
                 profiler.step()
 
-            done = step + 1
-            if args.ckpt_dir:
-                stopping = ezpz.should_stop()
-                if stopping or done == steps or done % (args.save_interval or 100) == 0:
-                    ezpz.save_checkpoint(
-                        args.ckpt_dir,
-                        model,
-                        optimizer,
-                        step=done,
-                        keep=3,
-                        wait=False,
-                        schedule=schedule,
-                    )
-                if stopping:
-                    break
-
-    ezpz.wait_for_checkpoint()
-    result: dict[str, float] = {"steps": done}
-    if done >= steps:  # After a signal there may be no time for it.
-        result["held_out_loss"] = training.evaluate(
-            model, held_out, training.token_loss, args.batch_size, args.dtype, tp
-        )
+    held_out_loss = training.evaluate(
+        model, held_out, training.token_loss, args.batch_size, args.dtype, tp
+    )
+    result = {"steps": max(steps, loop.start), "held_out_loss": held_out_loss}
     training.report_and_cleanup(history, outdir, result)
 
 

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, Sampler, TensorDataset
 
 import ezpz
 from ezpz.examples.common import training
@@ -44,6 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add("--logging_steps", type=positive_int, default=10, help="steps between printed lines")
     parser.add("--report_to", help="History's trackers, as wandb,csv")
     parser.add("--seed", type=int, default=42)
+    parser.add_checkpoint_flags()
     parser.add_dtype_flag()
     parser.add("--bf16", dest="dtype", action="store_const", const="bf16", help="--dtype bf16")
     args = parser.parse()
@@ -95,40 +96,38 @@ def main() -> None:
     )
     kind = args.lr_scheduler_type.replace("constant", "constant_with_warmup")
     schedule = get_scheduler(kind, optimizer, args.warmup_steps or 0, steps)
-    model, optimizer, loader, held_out_loader = accelerator.prepare(
-        model,
-        optimizer,
-        DataLoader(TensorDataset(train), batch_size, shuffle=True),
-        DataLoader(TensorDataset(held_out), args.per_device_eval_batch_size),
+    model, optimizer, held_out_loader = accelerator.prepare(
+        model, optimizer, DataLoader(TensorDataset(held_out), args.per_device_eval_batch_size)
     )
-    batches = (tokens for _ in range(steps * accumulated) for (tokens,) in loader)
-
-    history, outdir = training.make_history("hf", args.outdir, vars(args), backends=args.report_to)
+    # This loader is not Accelerate's, so that the run can resume at another world size.
+    sampler: Sampler[int] = DistributedSampler(dataset := TensorDataset(train), seed=args.seed)
+    loader = DataLoader(dataset, batch_size, sampler=sampler)
+    # Before the resume, which replaces the pretrained weights.
     result = {"held_out_loss_before": held_out_loss(model, held_out_loader, accelerator)}
-    for step in range(steps):
-        started, loss, flops = training.synchronized_time(), 0, 0
-        for remaining in reversed(range(accumulated)):
-            tokens = next(batches)
-            with accelerator.no_sync(model) if remaining else contextlib.nullcontext():
-                part = model(input_ids=tokens, labels=tokens).loss / accumulated
+
+    options = {"save_every": args.save_interval, "resume": not args.no_resume}
+    options |= {"schedule": schedule, "scaler": accelerator.scaler}
+    loop = ezpz.steps(
+        args.ckpt_dir, model, optimizer, loader, total=steps, accumulate=accumulated, **options
+    )
+    history, outdir = training.make_history("hf", args.outdir, vars(args), backends=args.report_to)
+    for step, batches in loop:
+        parts = [tokens.to(accelerator.device) for (tokens,) in batches]
+        started, loss, sequences = training.synchronized_time(), 0, sum(map(len, parts))
+        for tokens in parts:
+            with contextlib.nullcontext() if tokens is parts[-1] else accelerator.no_sync(model):
+                part = model(input_ids=tokens, labels=tokens).loss * (len(tokens) / sequences)
                 accelerator.backward(part)
             loss += part.detach()
-            flops += len(tokens) * flops_per_sequence
         if args.max_grad_norm:
             accelerator.clip_grad_norm_(model.parameters(), args.max_grad_norm)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-        line = history.update(
-            {
-                "iter": step,
-                "loss": loss,
-                **training.speed_metrics(flops, training.synchronized_time() - started),
-            }
-        )
+        speed = training.speed_since(started, sequences * flops_per_sequence)
+        line = history.update({"iter": step, "loss": loss, **speed}, step=step)
         if step % args.logging_steps == 0:
             logger.info(line)
-    batches.close()  # Accelerate must know which loader is in use.
     result["held_out_loss"] = held_out_loss(model, held_out_loader, accelerator)
 
     weights = accelerator.get_state_dict(model)

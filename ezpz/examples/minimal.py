@@ -5,6 +5,7 @@ import argparse
 import numpy as np
 import torch
 from torch.nn.functional import mse_loss
+from torch.utils.data import DataLoader, DistributedSampler, Sampler, TensorDataset
 
 import ezpz
 from ezpz.examples.common import training
@@ -46,6 +47,7 @@ def parse_arguments() -> argparse.Namespace:
         help="rows not plotted",
     )
     parser.add("--project-name", variable="PROJECT_NAME", help="track the run under this name")
+    parser.add_checkpoint_flags()
     parser.add_dtype_flag(variable="DTYPE")
     return parser.parse()
 
@@ -67,24 +69,27 @@ def load_training_data(file: str | None, width: int | None) -> torch.Tensor:
 def main() -> None:
     """Train the network to rebuild its input."""
     args = parse_arguments()
-    rank = ezpz.setup_torch()
+    ezpz.setup_torch()
     device = ezpz.get_torch_device_type()
     ezpz.seed_everything(args.seed)
-    rows = load_training_data(args.data_file, args.input_size).to(device)
+    rows = load_training_data(args.data_file, args.input_size)
+    sampler: Sampler[int] = DistributedSampler(dataset := TensorDataset(rows), seed=args.seed)
+    loader = DataLoader(dataset, args.batch_size, sampler=sampler)
     width = rows.shape[1]
     columns = torch.arange(args.output_size or width, device=device) % width
 
     model: torch.nn.Module = SequentialLinearNet(width, len(columns), args.layer_sizes).to(device)
-    flops = ezpz.try_estimate(model, (args.batch_size, width))
+    flops_per_row = ezpz.try_estimate(model, (1, width))
     model = ezpz.wrap_model(model, use_fsdp=False)
     optimizer = torch.optim.Adam(model.parameters(), lr=args.lr)
 
+    options = {"save_every": args.save_interval, "resume": not args.no_resume}
+    loop = ezpz.steps(args.ckpt_dir, model, optimizer, loader, total=args.train_iters, **options)
     history, outdir = training.make_history(
         "minimal", args.outdir, vars(args), project_name=args.project_name
     )
-    ezpz.seed_everything(args.seed + 1 + rank)  # Each rank draws its own batches.
-    for step in range(args.train_iters):
-        batch = rows[torch.randint(len(rows), (args.batch_size,), device=device)]
+    for step, (batch,) in loop:
+        batch = batch.to(device)
         started = training.synchronized_time()
         with autocast(args.dtype):
             loss = mse_loss(model(batch), batch[:, columns])
@@ -95,20 +100,15 @@ def main() -> None:
         done = training.synchronized_time()
         if step % args.log_freq == 0:
             times = {"dtf": forward_done - started, "dtb": done - forward_done}
-            line = history.update(
-                {
-                    "iter": step,
-                    "loss": loss,
-                    **times,
-                    **training.speed_metrics(flops, done - started),
-                }
-            )
+            speed = training.speed_metrics(len(batch) * flops_per_row, done - started)
+            line = history.update({"iter": step, "loss": loss, **times, **speed}, step=step)
             if step % args.print_freq == 0:
                 logger.info(line)
 
-    training.report_and_cleanup(
-        history, outdir, {"last_loss": ezpz.all_reduce(loss.item(), "mean")}, args.warmup
-    )
+    batch = rows[: args.batch_size].to(device)
+    with torch.no_grad():
+        final_loss = mse_loss(model(batch), batch[:, columns]).item()
+    training.report_and_cleanup(history, outdir, {"final_loss": final_loss}, args.warmup)
 
 
 if __name__ == "__main__":

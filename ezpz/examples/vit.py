@@ -4,6 +4,7 @@ import argparse
 
 import torch
 from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, DistributedSampler, Sampler
 
 import ezpz
 from ezpz.examples.common import training
@@ -18,7 +19,7 @@ def parse_arguments() -> argparse.Namespace:
     """Parse this example's flags."""
     parser = ExampleParser("vit", __doc__)
     add_image_flags(parser)
-    parser.add("--num-workers", type=positive_int, help="processes that read pictures, per rank")
+    parser.add("--num-workers", type=positive_int, default=0, help="picture readers per rank")
     parser.add("--max-iters", type=positive_int, default=100)
     parser.add("--batch-size", type=positive_int, default=128, help="per rank")
     parser.add("--lr", type=non_negative_float, default=3e-4)
@@ -47,6 +48,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add("--fsdp", action="store_true", help="shard the model, instead of using DDP")
     strategies = ("full-shard", "shard-grad-op", "no-shard", "hybrid-shard")
     parser.add("--fsdp-sharding-strategy", choices=strategies, help="default: full-shard")
+    parser.add_checkpoint_flags()
     parser.add_dtype_flag()
     parser.add_compile_and_profile_flags()
     args = parser.parse()
@@ -77,9 +79,13 @@ def main() -> None:
     """Train the vision transformer, and report its held-out accuracy."""
     args = parse_arguments()
     ezpz.setup_torch(seed=args.seed)
+    device = ezpz.get_torch_device_type()
     data = load_images(args)
-    batches = training.StepBatchSampler(
-        data.train, args.batch_size, args.seed, workers=args.num_workers or 0
+    sampler: Sampler[int] = DistributedSampler(data.train, seed=args.seed)
+    # Whole batches only: an epoch is a few steps, and a short one would be compiled anew.
+    batch_size = min(args.batch_size, len(data.train) // ezpz.get_world_size() or 1)
+    loader = DataLoader(
+        data.train, batch_size, sampler=sampler, num_workers=args.num_workers, drop_last=True
     )
     size = data.shape[-1]
     patch = args.patch_size or max(
@@ -91,29 +97,27 @@ def main() -> None:
     shape = (args.depth, args.num_heads, args.head_dim)
     model: torch.nn.Module = VisionTransformer(
         data.shape, data.classes, patch, *shape, fused_attention=args.attn_type == "sdpa"
-    ).to(ezpz.get_torch_device_type())
-    flops = ezpz.try_estimate(model, (args.batch_size, *data.shape))
+    ).to(device)
+    flops = ezpz.try_estimate(model, (batch_size, *data.shape))
     model = wrap_in_ddp_or_fsdp(model, args)
     if args.compile:
         model.compile(mode=args.compile_mode)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
 
+    options = {"save_every": args.save_interval, "resume": not args.no_resume}
+    loop = ezpz.steps(args.ckpt_dir, model, optimizer, loader, total=args.max_iters, **options)
     history, outdir = training.make_history("vit", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:
-        for step, (images, labels) in batches.iter_steps(0, args.max_iters):
+        for step, batch in loop:
+            images, labels = (tensor.to(device) for tensor in batch)
             started = training.synchronized_time()
             with autocast(args.dtype):
                 loss = cross_entropy(model(images), labels)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            line = history.update(
-                {
-                    "iter": step,
-                    "loss": loss,
-                    **training.speed_metrics(flops, training.synchronized_time() - started),
-                }
-            )
+            speed = training.speed_since(started, flops)
+            line = history.update({"iter": step, "loss": loss, **speed}, step=step)
             if step % 10 == 0:
                 logger.info(line)
             if profiler:

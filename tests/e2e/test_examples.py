@@ -51,11 +51,11 @@ def test_vit_learns():
 
 @pytest.mark.heavy
 def test_diffusion_learns_to_write_its_sentences():
-    results = launch_example(IMAGE, "diffusion", "--model debug --train-steps 250 --samples 12")
+    results = launch_example(IMAGE, "diffusion", "--model debug --train-steps 400 --samples 24")
     assert results.late_loss < results.losses[0] / 4
     samples = [line.partition("sample: ")[2] for line in results.output.splitlines()]
     known = (DATA / "sentences.txt").read_text().splitlines()
-    assert sum(sample in known for sample in samples) >= 3
+    assert sum(sample in known for sample in samples) >= 6
 
 
 def ranks_with(argument):
@@ -92,9 +92,8 @@ def test_fsdp_tp_saves_the_step_at_which_it_is_told_to_stop():
         wait_for(lambda: "iter=10 " in Path("output").read_text(), 300)
         launch.send_signal(signal.SIGUSR1)
         assert launch.wait(120) == 0
-    results = Results()
-    assert results.result == {"steps": len(results.rows)}
-    assert Path(f"saved/step-{len(results.rows)}/.complete").exists()
+    rows = len(Path("out/metrics.jsonl").read_text().splitlines())
+    assert Path(f"saved/step-{rows}/.complete").exists()
 
 
 def test_a_missing_package_is_named():

@@ -11,13 +11,11 @@ import pytest
 import torch
 from PIL import Image
 from support import refusal
-from torch.utils.data import TensorDataset
 
 from ezpz.common.errors import EzpzError
 from ezpz.examples.common.images import load_images
 from ezpz.examples.common.language_models import ByteTokenizer, split_held_out, token_sequences
 from ezpz.examples.common.text import read_documents
-from ezpz.examples.common.training import StepBatchSampler
 from ezpz.models.llama import Llama
 
 
@@ -48,6 +46,7 @@ def test_a_given_flag_beats_the_size_which_beats_a_variable(parse, monkeypatch):
         ("fsdp --rank-zero-only", "needs a profiler"),
         ("fsdp --dtype int8", "use bf16"),
         ("fsdp_tp --save-interval 5", "need --ckpt-dir"),
+        ("vit --no-resume", "need --ckpt-dir"),
         ("fsdp_tp --epochs 1 --train-iters 5", "exclude each other"),
         ("diffusion --hidden 30", "does not divide"),
         ("inference --flops-every-n-steps 2", "needs --flops"),
@@ -220,20 +219,6 @@ def test_sequences_read_no_more_than_they_need_and_hold_out_the_end():
     assert len(held_out) == 1 and list(documents) == ["jkl"]
     with pytest.raises(EzpzError, match="only 4 tokens"):
         token_sequences(["abc"], ByteTokenizer(), 3)
-
-
-def test_ranks_divide_each_epoch_and_can_start_anywhere(monkeypatch):
-    def drawn(rank, start):
-        monkeypatch.setenv("RANK", str(rank))
-        batches = StepBatchSampler(
-            TensorDataset(torch.arange(12)), 2, seed=0, tensor_parallel_size=2
-        )
-        return [batch.tolist() for _, (batch,) in batches.iter_steps(start, 6)]
-
-    monkeypatch.setenv("WORLD_SIZE", "4")
-    first, second = drawn(0, 0), drawn(2, 0)
-    assert drawn(1, 0) == first and drawn(0, 4) == first[4:] and first[:3] != first[3:]
-    assert sorted(n for batch in first[:3] + second[:3] for n in batch) == list(range(12))
 
 
 def test_llama_sees_only_earlier_tokens_and_their_order():

@@ -1,14 +1,18 @@
 """Flags that change how an example computes, which must not change what it computes."""
 
 import importlib
+import json
+import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from example_runs import Results
+from example_runs import STOPPED_VIT, Results
 from ranks import on_ranks
+from support import EZPZ, run
+from tiny_model import MAKE_TINY_MODEL
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 pytestmark = [pytest.mark.slow, pytest.mark.heavy]
@@ -63,6 +67,66 @@ def test_no_resume_starts_again_and_a_finished_run_trains_no_more():
     assert train(2, f"{LLAMA} --ckpt-dir saved").result == first.result
     assert Results().rows == first.rows
     assert train(2, f"{LLAMA} --ckpt-dir saved --no-resume", "again").losses == first.losses
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "minimal --layer-sizes 16 --batch-size 1000 --train-iters 8",
+        "fsdp --model debug --batch-size 170 --epochs 2 --num-workers 1",
+        "vit --model debug --batch-size 1000 --max-iters 8",
+        "diffusion --model debug --train-steps 8 --timesteps 8",
+        "hf --model_name_or_path tiny --max_steps 8 --block_size 16 --max_train_samples 40 "
+        "--gradient_accumulation_steps 2 --max_eval_samples 8 --learning_rate 5e-3",
+    ],
+    ids=lambda line: line.split()[0],
+)
+def test_a_resumed_and_a_finished_run_end_like_an_unbroken_one(line):
+    if line.startswith("hf"):
+        pytest.importorskip("accelerate")
+        run(sys.executable, "-c", MAKE_TINY_MODEL, "tiny")
+    line += " --ckpt-dir saved --save-interval 3"
+    unbroken = train(2, line, "unbroken")
+    for step in (6, 8):
+        shutil.rmtree(f"saved/step-{step}")
+    resumed = train(2, line)
+    assert (resumed.losses, resumed.result) == (unbroken.losses[3:], unbroken.result)
+    on_ranks(2, run_main, f"{line} --outdir finished")
+    assert json.loads(Path("finished/run_info.json").read_text())["Result"] == unbroken.result
+
+
+def test_short_batches_and_a_new_world_size_match_one_process():
+    Path("text.txt").write_text("".join(f"{n * 7919:016}\n" for n in range(11)))  # One is held out.
+    line = f"{LLAMA} --dataset text.txt"
+    alone = train(1, f"{line} --batch-size 4", "alone")
+    assert [4 * flops / alone.flops[0] for flops in alone.flops] == pytest.approx([4, 4, 2] * 2)
+    line += " --ckpt-dir saved --save-interval 4"
+    split = train(2, f"{line} --tp 1 --batch-size 2", "split")
+    assert mean_losses(split) == pytest.approx(alone.losses, abs=1e-4)
+    shutil.rmtree("saved/step-6")
+    resumed = train(1, f"{line} --batch-size 4")
+    assert resumed.losses == pytest.approx(alone.losses[4:], abs=1e-4)
+    assert resumed.result == pytest.approx(alone.result, abs=1e-4)
+
+
+def test_a_stopped_run_has_not_failed_and_has_lost_no_row(monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    mlflow = pytest.importorskip("mlflow")
+    uri = Path("mlruns").absolute().as_uri()
+    env = {"EZPZ_TRACKER_BACKENDS": "mlflow,csv", "MLFLOW_TRACKING_URI": uri}
+    env["MLFLOW_EXPERIMENT_NAME"] = "stopped"
+    flags = "--model debug --batch-size 8 --ckpt-dir saved --outdir out --profile"
+    run(EZPZ, "launch", "-np", 2, sys.executable, "-c", STOPPED_VIT, *flags.split(), env=env)
+
+    (saved,) = Path("saved").glob("step-*")
+    steps = int(saved.name.removeprefix("step-"))
+    assert 6 <= steps < 100 and list(Path("out").glob("torch-profiler-rank1-*.json"))
+    assert len(Path("out/metrics.jsonl").read_text().splitlines()) == steps
+    assert len(Path("out/metrics.csv").read_text().splitlines()) == 1 + steps
+    client = mlflow.MlflowClient(uri)
+    (found,) = client.search_runs([client.get_experiment_by_name("stopped").experiment_id])
+    assert found.info.status == "FINISHED"
+    assert len(client.get_metric_history(found.info.run_id, "loss/mean")) == steps
 
 
 def test_every_way_to_shard_a_vit_matches_ddp():

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 import pytest
-from example_runs import Results
+from example_runs import STOPPED_VIT, Results
 from gpus import launch_python
 from support import run
 from tiny_model import MAKE_TINY_MODEL, TUNING
@@ -69,6 +69,12 @@ def test_fsdp_tp_resumes_to_the_same_loss(ranks):
     Path("saved/step-50").rename("last")
     resumed = launch_example(ranks, line)
     assert resumed.losses == pytest.approx(unbroken.losses[25:], abs=0.01)
+
+
+def test_a_stopped_example_saves_and_nccl_does_not_complain(ranks):
+    flags = "--model debug --batch-size 8 --fsdp --ckpt-dir saved"
+    ended = run(*launch_python(ranks), "-c", STOPPED_VIT, *flags.split(), timeout=400)
+    assert "of 100, and stopping" in ended.stdout and "ProcessGroupNCCL" not in ended.stderr
 
 
 @pytest.mark.parametrize("name", ["hf", "hf_trainer"])

@@ -83,6 +83,14 @@ class ExampleParser(argparse.ArgumentParser):
         help = f"sets {', '.join(flags)}, unless they are given".replace("_", "-")
         self.add("--model", type=short_size_name, choices=SIZE_NAMES, help=help)
 
+    def add_checkpoint_flags(self) -> None:
+        """Add `--ckpt-dir` and the flags that go with it."""
+        help = "save checkpoints here, and resume from the latest"
+        self.add("--ckpt-dir", type=lambda text: text or None, help=help)
+        help = "steps between checkpoints; default: by the clock"
+        self.add("--save-interval", type=positive_int, help=help)
+        self.add("--no-resume", action="store_true", help="start again, whatever --ckpt-dir holds")
+
     def add_compile_and_profile_flags(self) -> None:
         """Add `--compile`, `--profile` and the flags that go with them."""
         self.add("--compile", action="store_true", help="use torch.compile")
@@ -97,6 +105,8 @@ class ExampleParser(argparse.ArgumentParser):
         if self._sizes and args.model:
             self.set_defaults(**self._sizes[args.model])
             args = self.parse_args()
+        if "ckpt_dir" in args and (args.save_interval or args.no_resume) and not args.ckpt_dir:
+            self.error("--save-interval and --no-resume need --ckpt-dir; add it")
         if "compile" in args:
             self._check_compiling_and_profiling(args)
         return args

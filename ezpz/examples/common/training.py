@@ -1,9 +1,8 @@
-"""The parts of an example's training loop: its batches, evaluation, metrics and report."""
+"""The parts of an example's training loop: its evaluation, metrics and report."""
 
-import itertools
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,48 +13,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 import ezpz
 from ezpz.examples.common.flags import autocast
 
-
-class StepBatchSampler:
-    """Gives this rank its batch for each step, in an order that depends only on the seed.
-
-    A resumed run therefore goes on in the same order.
-    """
-
-    def __init__(
-        self,
-        dataset: Dataset[Any],
-        batch_size: int,
-        seed: int,
-        tensor_parallel_size: int = 1,
-        workers: int = 0,
-    ) -> None:
-        self._dataset, self._batch_size = dataset, batch_size
-        self._seed, self._workers = seed, workers
-        # The ranks that share one copy of the model get the same batch.
-        self._share = ezpz.get_rank() // tensor_parallel_size
-        self._shares = ezpz.get_world_size() // tensor_parallel_size
-        self._samples = len(dataset)  # type: ignore[arg-type]
-        self.per_epoch = -(-self._samples // (batch_size * self._shares))
-
-    def iter_steps(self, start: int, stop: int) -> Iterator[tuple[int, list[torch.Tensor]]]:
-        """Yield each step from `start` to `stop`, with this rank's batch for it on the device."""
-        indices = itertools.islice(self._indices_from(start), max(0, stop - start))
-        loader = DataLoader(self._dataset, batch_sampler=indices, num_workers=self._workers)
-        device = ezpz.get_torch_device_type()
-        for step, batch in enumerate(loader, start):
-            yield step, [tensor.to(device) for tensor in batch]
-
-    def _indices_from(self, step: int) -> Iterator[list[int]]:
-        first_epoch, skipped = divmod(step, self.per_epoch)
-        for epoch in itertools.count(first_epoch):
-            generator = torch.Generator().manual_seed(self._seed + epoch)
-            order = torch.randperm(self._samples, generator=generator)
-            # The last batch is filled up from the first, so that every step has the same FLOPs.
-            places = torch.arange(self.per_epoch * self._shares * self._batch_size) % self._samples
-            table = order[places].view(self.per_epoch, self._shares, self._batch_size)
-            yield from (row.tolist() for row in table[skipped:, self._share])
-            skipped = 0
-
+logger = ezpz.get_logger(__name__)
 
 Score = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -95,15 +53,16 @@ def evaluate(
     return float(ezpz.all_reduce(total) / ezpz.all_reduce(unrepeated))
 
 
-logger = ezpz.get_logger(__name__)
-
-
 def run_example(main: Callable[[], None]) -> None:
-    """Call an example's `main`, and exit with one line instead of a traceback on bad input."""
+    """Call an example's `main` and clean up. Bad input gives one line, and no traceback."""
     try:
         main()
     except ezpz.EzpzError as error:
         sys.exit(f"error: {error}")
+    except SystemExit as stop:  # `ezpz.steps` raises this with 0, once it has saved on a signal.
+        if stop.code:
+            raise
+    ezpz.cleanup()  # NCCL prints stacks if a rank exits with its process group.
 
 
 def make_history(
@@ -132,6 +91,11 @@ def speed_metrics(flops: float, seconds: float) -> dict[str, float]:
         "tflops": flops / seconds / 1e12,
         "mfu": ezpz.compute_mfu(flops, seconds),
     }
+
+
+def speed_since(started: float, flops: float) -> dict[str, float]:
+    """Return the `speed_metrics` of a step that began at the `synchronized_time` given."""
+    return speed_metrics(flops, synchronized_time() - started)
 
 
 def report_and_cleanup(
