@@ -184,13 +184,13 @@ class JobConsole:
         self.flush()
         self._work.put(lambda: self._write(2, lines or self._filter.pop_dropped_lines(_LAUNCHER)))
 
-    def end_attempt(self, log: LaunchLog, in_a_hurry: bool) -> None:
-        """Write the ranks' last output, and go on with `log` for as long as the launcher runs."""
+    def end_attempt(self, log: LaunchLog) -> threading.Event:
+        """Go on with `log` after the ranks' last output. The result is set once that is written."""
         is_written = threading.Event()
         self.flush()
         self._work.put(partial(self._switch_to, log))
         self._work.put(is_written.set)
-        is_written.wait(_HURRIED_SECONDS if in_a_hurry else None)
+        return is_written
 
     def begin_attempt(self, log: LaunchLog) -> None:
         """Write to `log` from now on, as if the launcher had only just been started."""

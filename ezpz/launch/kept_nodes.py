@@ -79,7 +79,7 @@ class KeptNodes:
         """Keep or end an attempt's launcher. `outcome` is None if the ranks did not start."""
         if outcome and may_go_on and launcher.idle_nodes:
             self._idle = launcher, outcome
-            launcher.console.end_attempt(self._log, in_a_hurry=outcome.signal > 0)
+            launcher.finish_output(self._log, in_a_hurry=outcome.signal > 0)
         else:
             self._close(launcher, outcome, launcher.hosts if may_go_on else ())
 

@@ -15,7 +15,7 @@ from ezpz.launch.request import RunOptions
 
 # Besides the time that a launcher may take, the CLI may need this long between two launchers.
 _BETWEEN_LAUNCHERS_SECONDS = 120
-_CLEANUP_SECONDS = 30
+_CLEANUP_SECONDS, _WRITING_SECONDS = 30, 0.1
 
 
 class LauncherRun:
@@ -88,6 +88,12 @@ class LauncherRun:
             self.late_signal = number
         elif number:
             deferred_signals.add(number)
+
+    def finish_output(self, log: LaunchLog, in_a_hurry: bool) -> None:
+        """Write an attempt's last output, and go on with `log`. A signal ends the wait for that."""
+        is_written = self.console.end_attempt(log)
+        while not (is_written.wait(_WRITING_SECONDS) or in_a_hurry or self.late_signal):
+            self.serve_event()
 
     def close(self, outcome: LaunchOutcome | None, keeps_memory_on: Collection[str] = ()) -> None:
         """End the agents and the launcher. `outcome` is None if the last start has failed."""

@@ -7,13 +7,15 @@ small reaper does that. If even the reaper is, the next launch on the node does.
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import time
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
-from ezpz.common import files
+from ezpz.common import files, processes
 from ezpz.common.commands import node_module_argv
 from ezpz.control import messages
 
@@ -91,22 +93,35 @@ def remove_memory_folder(launch_id: str) -> None:
 
 
 def remove_stale_memory_folders() -> None:
-    """Remove the folders that no agent holds, which killed launches have left."""
+    """Remove the folders that have neither an agent nor a reaper, which killed launches left."""
     with contextlib.suppress(OSError):
-        files.clear_work_folders(_KIND, _PARENT)
+        for folder in (files.usable_user_folder(_PARENT) / _KIND).iterdir():
+            if _is_abandoned(folder) and not _has_reaper(folder):
+                _remove_unless_held(folder)
 
 
-def _remove_unless_held(folder: Path) -> None:
+def _has_reaper(folder: Path) -> bool:
+    lines = (processes.read_procfs_list(pid, "cmdline") for pid in processes.process_table())
+    return any(__name__ in words and str(folder) in words for words in lines)
+
+
+@contextlib.contextmanager
+def _holding_alone(folder: Path) -> Iterator[None]:
+    # The outer lock keeps one such look from taking another for an agent.
     with (
-        contextlib.suppress(OSError),
         files.file_lock(folder.parent, flags=os.O_RDONLY),
         files.file_lock(folder, wait=False, flags=os.O_RDONLY),
     ):
+        yield
+
+
+def _remove_unless_held(folder: Path) -> None:
+    with contextlib.suppress(OSError), _holding_alone(folder):
         files.remove_tree(folder)
 
 
 def _is_abandoned(folder: Path) -> bool:
-    with contextlib.suppress(OSError), files.file_lock(folder, wait=False, flags=os.O_RDONLY):
+    with contextlib.suppress(OSError), _holding_alone(folder):
         return True
     return False
 
@@ -114,6 +129,8 @@ def _is_abandoned(folder: Path) -> bool:
 def main(arguments: list[str]) -> int:
     """Once the agent has ended, remove its folder unless another takes it: `FOLDER SECONDS`."""
     folder = Path(arguments[0])
+    for number in processes.JOB_SIGNALS:  # A scheduler may send them to every process.
+        signal.signal(number, signal.SIG_IGN)
     sys.stdin.read()
     deadline = time.monotonic() + float(arguments[1])
     while time.monotonic() < deadline:

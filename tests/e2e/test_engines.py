@@ -63,6 +63,14 @@ def test_inside_is_as_outside(chosen, monkeypatch):
     assert made.exists() and made.is_relative_to(os.environ["EZPZ_STAGE_DIR"])
 
 
+@pytest.mark.heavy
+def test_a_retry_finds_its_memory_folder_in_the_same_container(chosen):
+    script = """echo $EZPZ_MEMORY_DIR >folder; echo $EZPZ_NOTES >>$EZPZ_MEMORY_DIR/agents
+        [ $TORCHELASTIC_RESTART_COUNT = 1 ] && cat $EZPZ_MEMORY_DIR/agents"""
+    first, second = ezpz("launch", *chosen, "--retries", 1, "sh", "-c", script).stdout.split()
+    assert first == second and not Path(*written("folder")).exists()
+
+
 @pytest.mark.parametrize("folder", ["plain", 'lr=1,"at" 12:00'])
 def test_binds_and_the_error_that_names_one(chosen, monkeypatch, folder):
     Path(folder, "data").mkdir(parents=True)

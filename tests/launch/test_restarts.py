@@ -119,6 +119,11 @@ def test_the_reaper_removes_a_folder_that_no_agent_takes():
 @pytest.mark.heavy
 def test_the_next_launch_removes_a_folder_that_a_killed_one_left():
     folder = make_private_folder("/dev/shm") / "memory" / f"left-{os.getpid()}"
-    folder.mkdir(parents=True)
+    argv = [*node_module_argv("ezpz.node.memory"), folder, "600"]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE) as reaper:
+        folder.mkdir(parents=True)
+        ezpz("launch", "true")
+        was_spared = folder.exists()
+        reaper.kill()
     ezpz("launch", "true")
-    assert not folder.exists()
+    assert was_spared and not folder.exists()
