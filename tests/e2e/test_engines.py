@@ -64,11 +64,12 @@ def test_inside_is_as_outside(chosen, monkeypatch):
 
 
 @pytest.mark.heavy
-def test_a_retry_finds_its_memory_folder_in_the_same_container(chosen):
+def test_a_retry_finds_its_memory_folder(engine, chosen):
     script = """echo $EZPZ_MEMORY_DIR >folder; echo $EZPZ_NOTES >>$EZPZ_MEMORY_DIR/agents
         [ $TORCHELASTIC_RESTART_COUNT = 1 ] && cat $EZPZ_MEMORY_DIR/agents"""
     first, second = ezpz("launch", *chosen, "--retries", 1, "sh", "-c", script).stdout.split()
-    assert first == second and not Path(*written("folder")).exists()
+    assert (first == second) == (engine != "docker")  # Its ranks cannot join with nsenter.
+    assert not Path(*written("folder")).exists()
 
 
 @pytest.mark.parametrize("folder", ["plain", 'lr=1,"at" 12:00'])

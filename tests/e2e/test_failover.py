@@ -85,8 +85,8 @@ def test_why_failover_stops(job, script, flags, status, why, bad):
             "no_node_to_blame",
             "",
         ),
-        ("exit $((3 + TORCHELASTIC_RESTART_COUNT))", "", 5, "exhausted", "n1 n2 n3"),
-        ("[ $(hostname) = n3 ] || { echo ECC error >&2; exit 3; }", "", 0, "success", "n1 n2"),
+        ("exit $((3 + TORCHELASTIC_RESTART_COUNT))", "", 5, "exhausted", "n1 n3 n4"),
+        ("[ $(hostname) = n4 ] || { echo ECC error >&2; exit 3; }", "", 0, "success", "n1 n3"),
     ],
     ids=["an error", "a hang", "other errors", "two bad nodes"],
 )
@@ -96,7 +96,7 @@ def test_a_failure_that_follows_its_rank_is_no_nodes_fault(job, rank_0, flags, s
     line = [EZPZ, "launch", "-nh", 2, "--auto-retry", *flags.split(), "sh", "-c", script]
     result = run(*job("slurm", 4), *line, env=AT_ONCE, status=status)
     assert f"FAILOVER STOP: {why}" in result.stderr
-    assert ("followed its rank through n[1-3]" in result.stderr) == (not bad)
+    assert ("followed its rank through n[1,3-4]" in result.stderr) == (not bad)
     assert bad_nodes() == bad.split()
 
 
