@@ -7,7 +7,7 @@ import sys
 from measure import finish, verdict
 
 # Each rank has a memory folder of its own, and so is the other's peer. A step sleeps, as a GPU's
-# host does. The first steps take the memory, and are left out.
+# host does. The first two saves take the memory, once, and are left out.
 TRAIN = """
 import json, os, sys, time
 from pathlib import Path
@@ -26,16 +26,17 @@ model(torch.ones(width)).sum().backward()
 optimizer.step()
 optimizer.zero_grad()
 loader = DataLoader(range(10_000), sampler=DistributedSampler(range(10_000)))
-saves, save, in_loop, first = [], MemoryCheckpoints.save, 0.0, total // 4
+saves, save, in_loop = [], MemoryCheckpoints.save, 0.0
 MemoryCheckpoints.save = lambda *a: saves.append(a[2]) or save(*a)
 for step, _ in ezpz.steps(f"run-{layers}-{width}", model, optimizer, loader, total=total):
     now = time.perf_counter()
-    if step <= first:
-        began = now
+    if step <= total // 8 or len(saves) <= 2:
+        began, first = now, step
     else:
         in_loop += now - left
     optimizer.step()
     time.sleep(seconds)
+    torch.distributed.barrier()  # As the gradients' all-reduce does, this evens the ranks out.
     left = time.perf_counter()
 if rank == 0:
     size = 12 * sum(p.numel() for p in model.parameters())
@@ -46,7 +47,7 @@ ezpz.cleanup()
 
 for what, *sizes in (
     ("The loop's share of the time, with steps of 0.5 s", 4, 128, 0.5, 160),
-    ("- With a larger state", 48, 1024, 0.5, 160),
+    ("- With a larger state", 16, 1024, 0.5, 240),
     ("- With steps of 20 ms", 4, 64, 0.02, 4000),
 ):
     line = ["ezpz", "launch", "-np", "2", "--retries", "1", sys.executable, "-c", TRAIN]

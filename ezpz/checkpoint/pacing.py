@@ -4,11 +4,11 @@ import math
 from typing import NamedTuple
 
 # Shares of the time. With the ranks' votes, they stay under 3% together.
-_MEMORY_SHARE, _DISK_SHARE_BESIDE_MEMORY, _DISK_SHARE_ALONE = 0.02, 0.005, 0.025
+_MEMORY_SHARE, _DISK_SHARE_BESIDE_MEMORY, _DISK_SHARE_ALONE = 0.022, 0.003, 0.025
 # A few slow saves, as on a busy node, should not leave a gap.
 _MAX_CREDIT_SECONDS = 0.5
 _FIRST_DISK_SECONDS, _DISK_SECONDS_BESIDE_MEMORY, _DISK_SECONDS_ALONE = 60, 600, 60
-_VOTE_SECONDS, _MAX_STEPS_BETWEEN_VOTES = 0.1, 32
+_VOTE_SECONDS, _MAX_STEPS_BETWEEN_VOTES = 0.2, 100
 
 
 class Vote(NamedTuple):

@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import mmap
 import os
+import pickle
 import struct
 import time
 from collections.abc import Iterable
@@ -38,6 +39,7 @@ from ezpz.utils.run_identity import ensure_run_id, remember_loaded_run_id
 # Where the index starts and ends, and a hash of all from the first tensor to there.
 _HEADER = struct.Struct("<QQ32p")
 _FIRST_TENSOR = 64
+_UNUSUAL = ""  # The name of a pickle of the sparse and quantised tensors.
 _SLACK_BYTES = 1 << 16  # So that a pickle which grows a little does not need a new file.
 
 
@@ -60,20 +62,21 @@ class RankState:
         local = {name: _own_shard(tensor) for name, tensor in (self.tensors | pieces).items()}
         unusual = {name: tensor for name, tensor in local.items() if not _is_plain(tensor)}
         self.plain = {name: tensor for name, tensor in local.items() if name not in unusual}
+        if unusual:
+            self.plain[_UNUSUAL] = pickle_to_tensor(unusual)
         sizes = (aligned_size(tensor.nbytes) for tensor in self.plain.values())
         *self.offsets, self.index_offset = itertools.accumulate(sizes, initial=_FIRST_TENSOR)
         places = zip(self.plain.items(), self.offsets, strict=True)
         index = {
             "places": {name: (at, tuple(x.shape), x.dtype) for (name, x), at in places},
-            "unusual": unusual,
             "layouts": {name: (tuple(x.shape), x.dtype) for name, x in self.tensors.items()},
             "pieces": piece_names,
             "random": get_random_state(),
             "run": ensure_run_id(),
             "time": time.time(),
         }
-        self.index = pickle_to_tensor(index)
-        self.size = self.index_offset + self.index.nbytes
+        self.index = pickle.dumps(index)
+        self.size = self.index_offset + len(self.index)
 
 
 def file_size_for(state_size: int) -> int:
@@ -109,7 +112,7 @@ class StateFile:
             target = tensor_at(self._block, offset, tensor.shape, tensor.dtype)
             target.copy_(tensor, non_blocking=tensor.is_cuda)
         self._index_offset, self._size = state.index_offset, state.size
-        self._block[self._index_offset : self._size] = state.index.numpy().data
+        self._block[self._index_offset : self._size] = state.index
         for device in {tensor.device for tensor in state.plain.values()}:
             synchronize(device)
 
@@ -140,8 +143,10 @@ class SavedState:
         start, end, checksum = _HEADER.unpack_from(self._block)
         if _hash(memoryview(self._block)[:end]) != checksum:
             raise CheckpointDamaged(f"{path.name} does not match its checksum")
-        pickled = tensor_at(self._block, start, (end - start,), torch.uint8)
-        self._index = index = unpickle_from_tensor(pickled, current_device)
+        self._index = index = pickle.loads(self._block[start:end])
+        self._unusual: Tensors = {}
+        if _UNUSUAL in index["places"]:
+            self._unusual = unpickle_from_tensor(self._view(_UNUSUAL), current_device)
         if parts.keys() != index["pieces"].keys():
             raise EzpzError("the program now saves other objects")
         self._parts, self._own, self._targets = parts, {}, {}
@@ -159,8 +164,8 @@ class SavedState:
         return self._index["layouts"]  # type: ignore[no-any-return]
 
     def _view(self, name: str) -> torch.Tensor:
-        if name in self._index["unusual"]:
-            return self._index["unusual"][name]  # type: ignore[no-any-return]
+        if name in self._unusual:
+            return self._unusual[name]
         return tensor_at(self._block, *self._index["places"][name])
 
     def read(self, names: Iterable[str]) -> Tensors:
