@@ -5,6 +5,7 @@ here. Importing this file touches no private name, so such a change breaks only 
 Code that a metric depends on catches the error and calls `warn_metric_dropped`.
 """
 
+import contextlib
 import gc
 import importlib
 import operator
@@ -283,6 +284,42 @@ def accepts_step_hooks(thing: object) -> bool:
     """Return whether this is an optimizer that was set up by torch, as a wrapper may not be."""
     is_optimizer = isinstance(thing, torch.optim.Optimizer)
     return is_optimizer and "_optimizer_step_post_hooks" in vars(thing)
+
+
+def has_lr_scheduler(thing: object) -> bool:
+    """Return whether this is an optimizer for which one of torch's schedulers has been made."""
+    is_optimizer = isinstance(thing, torch.optim.Optimizer)
+    return is_optimizer and hasattr(thing.step, "_wrapped_by_lr_sched")  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def persistent_workers_seeded_apart() -> Iterator[None]:
+    """In a block, keep a DataLoader from drawing a seed when it starts persistent workers.
+
+    It does so once in each process, so after a resume all later random numbers would be others.
+    """
+    kind: Any = torch.utils.data.DataLoader
+    plain = kind._get_iterator
+
+    def start_workers(loader: Any) -> Any:
+        if not loader.persistent_workers or loader.generator is not None:
+            return plain(loader)
+        loader.generator = torch.Generator().manual_seed(torch.initial_seed())
+        try:
+            return plain(loader)
+        finally:
+            loader.generator = None
+
+    kind._get_iterator = start_workers
+    try:
+        yield
+    finally:
+        kind._get_iterator = plain
+
+
+def end_persistent_workers(loader: Any) -> None:
+    """Have a DataLoader let go of its workers, which its next pass starts again."""
+    loader._iterator = None
 
 
 def running_iterator_of(loader: Any) -> Any:

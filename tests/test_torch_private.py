@@ -615,3 +615,20 @@ def has_same_gradients_in_first_and_second_step():
 @pytest.mark.heavy
 def test_fixed_buckets_make_ddps_first_step_round_like_the_others():
     assert on_ranks(3, has_same_gradients_in_first_and_second_step) == [[False, True]] * 3
+
+
+def test_an_optimizer_shows_that_it_has_a_scheduler():
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    assert not private.has_lr_scheduler(optimizer)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert private.has_lr_scheduler(optimizer)
+
+
+def test_persistent_workers_can_start_without_a_draw_and_can_be_ended():
+    loader, before = DataLoader([1], num_workers=1, persistent_workers=True), torch.get_rng_state()
+    with private.persistent_workers_seeded_apart():
+        assert len(list(loader)) == 1
+    assert torch.equal(torch.get_rng_state(), before)
+    private.end_persistent_workers(loader)
+    assert len(list(loader)) == 1
+    assert not torch.equal(torch.get_rng_state(), before)

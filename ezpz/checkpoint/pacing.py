@@ -14,9 +14,11 @@ _VOTE_SECONDS, _MAX_STEPS_BETWEEN_VOTES = 0.2, 100
 class Vote(NamedTuple):
     """How things stand on some ranks after a step. Merging takes the greatest of each field."""
 
-    is_signalled: bool = False
+    stop_signal: int = 0
     is_accumulating: bool = False
     """Whether the optimizer has yet to use this step's gradients, which no checkpoint has."""
+    is_asked: bool = False
+    """Whether the program has asked for a save to disk."""
     is_sending: bool = False
     is_writing: bool = False
     memory_cost: float = 0
@@ -35,7 +37,7 @@ class Decision(NamedTuple):
     """The step after which they vote again."""
     saves_to_memory: bool = False
     saves_to_disk: bool = False
-    stops: bool = False
+    stop_signal: int = 0
     memory_problem: str = ""
     """If this is set, they stop using memory."""
     is_writing: bool = False
@@ -65,16 +67,17 @@ class SavePacer:
         self._has_memory &= not problem
         if self._owes_last_save and not vote.is_sending:
             self._credit, self._owes_last_save = self._credit - vote.memory_cost, False
-        to_disk = vote.is_signalled or bool(problem) or self._is_disk_due(step, now, vote)
+        to_disk = bool(vote.stop_signal or vote.is_asked or problem)
+        to_disk |= self._is_disk_due(step, now, vote)
         if to_disk:
             self._disk_step, self._disk_time, self._has_saved_to_disk = step, now, True
         to_memory = self._has_memory and self._credit > 0 and not self._owes_last_save
-        to_memory &= not vote.is_signalled
+        to_memory &= not vote.stop_signal
         self._owes_last_save |= to_memory
         next_vote = step + self._stride
         if self._save_every:
             next_vote = min(next_vote, step + self._save_every - step % self._save_every)
-        return Decision(next_vote, to_memory, to_disk, vote.is_signalled, problem, vote.is_writing)
+        return Decision(next_vote, to_memory, to_disk, vote.stop_signal, problem, vote.is_writing)
 
     def _count_time(self, step: int, now: float) -> None:
         seconds, steps = now - self._now, step - self._step

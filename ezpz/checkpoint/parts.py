@@ -1,6 +1,7 @@
 """Saves and restores each kind of object in a checkpoint; one object is called a part."""
 
 import fnmatch
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -116,6 +117,27 @@ class _StatefulCheckpointer(ObjectCheckpointer):
         self._object.load_state_dict(own)
 
 
+class _ZeroShard:
+    """This rank's state in a ZeroRedundancyOptimizer, whose own `state_dict` needs all ranks'."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._own, self._groups = optimizer.optim, optimizer.param_groups
+
+    def state_dict(self) -> dict[str, Any]:
+        groups = [{k: v for k, v in group.items() if k != "params"} for group in self._groups]
+        return {"own": self._own.state_dict(), "groups": groups}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._own.load_state_dict(state["own"])
+        for group, saved in zip(self._groups, state["groups"], strict=True):
+            group.update(saved)
+
+
+def _is_zero_optimizer(thing: Any) -> bool:
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")  # Slow to import.
+    return module is not None and isinstance(thing, module.ZeroRedundancyOptimizer)
+
+
 def make_checkpointers(objects: Mapping[str, Any]) -> dict[str, ObjectCheckpointer]:
     """Return a saver and loader for each model, optimizer or other named object but None."""
     names: dict[torch.Tensor, str] = {}
@@ -127,7 +149,9 @@ def make_checkpointers(objects: Mapping[str, Any]) -> dict[str, ObjectCheckpoint
             for name, parameter in unwrap_model(obj).named_parameters():
                 names.setdefault(parameter, f"{label}.{strip_wrapper_prefixes(name)}")
     for label, obj in objects.items():
-        if isinstance(obj, Optimizer):
+        if _is_zero_optimizer(obj):
+            parts[label] = _StatefulCheckpointer(label, _ZeroShard(obj))
+        elif isinstance(obj, Optimizer):
             parts[label] = OptimizerCheckpointer(obj, names)
         elif label not in parts and obj is not None:
             parts[label] = _StatefulCheckpointer(label, obj)

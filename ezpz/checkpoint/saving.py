@@ -35,6 +35,7 @@ from ezpz.utils.run_identity import ensure_run_id
 logger = get_logger(__name__)
 
 _CALL = "save_checkpoint"
+_loop_directories: list[Path] = []
 
 
 @join_collectives_first
@@ -56,8 +57,23 @@ def save_checkpoint(
     `wait_for_checkpoint`. A NaN or infinity is an error, unless `allow_nonfinite` has a pattern for
     its name. Each further keyword is another object with a `state_dict`, as in `ema=ema`.
     """
+    if Path(directory).resolve() in _loop_directories:
+        raise EzpzError(
+            f"ezpz.steps resumes from {directory}, and would take this checkpoint for its own; "
+            "call the loop's save(), or use another directory"
+        )
     parts = make_checkpointers({"model": model, "optimizer": optimizer, **others})
     return save_parts(Path(directory), model, parts, step, keep, wait, allow_nonfinite)
+
+
+@contextlib.contextmanager
+def reserved_for_a_loop(directory: Path) -> Iterator[None]:
+    """Have `save_checkpoint` refuse a directory for the length of a block."""
+    _loop_directories.append(resolved := directory.resolve())
+    try:
+        yield
+    finally:
+        _loop_directories.remove(resolved)
 
 
 def save_parts(

@@ -1,8 +1,10 @@
 """Lets all ranks end at the same step when the scheduler signals that the job's time is up."""
 
+import contextlib
 import os
 import signal
 import threading
+from collections.abc import Iterator
 from types import FrameType
 
 import torch
@@ -14,7 +16,8 @@ from ezpz.distributed.collectives import collective_device
 from ezpz.torch_private import is_dataloader_signal_handler
 
 _listening = False
-_signalled = False
+_signalled = 0
+_is_asked_by_program = False
 
 
 @join_collectives_first
@@ -24,22 +27,43 @@ def should_stop() -> bool:
     Every rank must call it. The first call installs the signal handlers. Until then, `ezpz launch`
     holds back the signal that warns of the job's wall time.
     """
-    listen_for_stop()
+    global _is_asked_by_program
+    _is_asked_by_program = True
+    _listen()
     if not dist.is_initialized() or dist.get_world_size() == 1:
-        return _signalled
-    flag = torch.tensor([int(_signalled)], device=collective_device())
+        return bool(_signalled)
+    flag = torch.tensor([_signalled], device=collective_device())
     dist.all_reduce(flag, dist.ReduceOp.MAX)
     # Not `_signalled`, which a signal may have set since the all-reduce.
     return bool(flag.item())
 
 
-def is_signalled() -> bool:
-    """Return whether this rank itself has had a signal to stop since `listen_for_stop`."""
+def own_stop_signal() -> int:
+    """Return the signal to stop that this rank itself has had, or 0."""
     return _signalled
 
 
-def listen_for_stop() -> None:
-    """Install the handlers of SIGTERM and SIGUSR1, unless that is done."""
+@contextlib.contextmanager
+def listening_for_stop() -> Iterator[None]:
+    """Handle the signals in a block. After it SIGTERM ends the program again, unless one came."""
+    global _listening
+    before, was_listening = signal.getsignal(signal.SIGTERM), _listening
+    _listen()
+    try:
+        yield
+    finally:
+        # The collector may end an abandoned loop in any thread.
+        is_main = threading.current_thread() is threading.main_thread()
+        if (
+            is_main
+            and before is not None
+            and not (was_listening or _is_asked_by_program or _signalled)
+        ):
+            signal.signal(signal.SIGTERM, before)
+            _listening = False
+
+
+def _listen() -> None:
     global _listening
     if _listening:
         return
@@ -49,7 +73,7 @@ def listen_for_stop() -> None:
 
     def on_signal(number: int, frame: FrameType | None) -> None:
         global _signalled
-        _signalled = True
+        _signalled = number
         # A signal to the whole job may end DataLoader workers, and torch would raise at once.
         if is_dataloader_signal_handler(signal.getsignal(signal.SIGCHLD)):
             signal.signal(signal.SIGCHLD, lambda *_: None)

@@ -15,10 +15,13 @@ from torch.utils.data import (
     Dataset,
     DistributedSampler,
     IterableDataset,
+    RandomSampler,
     Sampler,
     WeightedRandomSampler,
+    random_split,
 )
 from torchdata.stateful_dataloader import StatefulDataLoader
+from tqdm import tqdm
 
 import ezpz
 from ezpz.checkpoint.data.tracking import position_for_steps
@@ -81,6 +84,34 @@ class CountsItsEpochs(IterableDataset):
         return iter(range(100 * self.epochs, 100 * self.epochs + 10))
 
 
+class ShuffledStream(IterableDataset):
+    """Its state is a count, which leaves the order out."""
+
+    at = 0
+
+    def __iter__(self):
+        return self.rest(random.sample(range(10), 10))
+
+    def rest(self, order):
+        while self.at < 10:
+            self.at += 1
+            yield order[self.at - 1]
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def accelerated():
+    from accelerate.data_loader import prepare_data_loader
+
+    loader = DataLoader(Noisy(), 3, shuffle=True)
+    return prepare_data_loader(loader, None, 1, 0, use_stateful_dataloader=True)
+
+
 class StatefulStream(IterableDataset):
     at = 0
 
@@ -113,6 +144,9 @@ INDEXED = {
     "weighted": lambda: DataLoader(Noisy(), 3, sampler=WeightedRandomSampler([1] * 10, 10)),
     "distributed": lambda: distributed(Noisy(11)),
     "batch sampler": lambda: DataLoader(Noisy(), batch_sampler=BatchSampler(ByEpoch(), 3, False)),
+    "batches as samples": lambda: DataLoader(
+        torch.arange(10), None, sampler=BatchSampler(RandomSampler(range(10)), 3, False)
+    ),
     "sampler with state": lambda: DataLoader(Noisy(), 3, sampler=OwnShuffle()),
     "lazy sampler": lambda: DataLoader(Noisy(), 3, sampler=DrawsAsItGoes()),
     "torchdata, distributed": lambda: distributed(Noisy(), kind=StatefulDataLoader),
@@ -129,6 +163,8 @@ OTHERS = {
     "stateful stream": lambda: DataLoader(StatefulStream(), 3),
     "torchdata": lambda: StatefulDataLoader(Noisy(), 3, shuffle=True),
     "torchdata's stream": lambda: StatefulDataLoader(StatefulStream(), 3),
+    "torchdata, shuffled stream": lambda: StatefulDataLoader(ShuffledStream(), 3),
+    "accelerate": accelerated,
     "list": lambda: [torch.tensor([each]) for each in range(4)],
     "generator": lambda: (torch.rand(2) for _ in itertools.count()),
 }
@@ -160,7 +196,7 @@ def resumed(loader, saved):
 
 @pytest.mark.parametrize(
     "name",
-    [heavy(name) if name in [*WORKERS][1:] else name for name in LOADERS],
+    [heavy(name) if name in [*WORKERS, "accelerate"][1:] else name for name in LOADERS],
 )
 def test_a_resumed_loader_goes_on_as_the_unbroken_one(name):
     whole, _ = stopped_after(LOADERS[name], 14)
@@ -169,7 +205,7 @@ def test_a_resumed_loader_goes_on_as_the_unbroken_one(name):
         assert first + train(resumed(LOADERS[name](), saved).for_ever(), 14 - stop) == whole, stop
 
 
-@pytest.mark.parametrize("name", INDEXED)
+@pytest.mark.parametrize("name", sorted(INDEXED.keys() - {"batches as samples"}))
 def test_a_resume_reads_no_earlier_sample(name):
     loader = INDEXED[name]()
     batches = resumed(loader, stopped_after(INDEXED[name], 9)[1]).for_ever()
@@ -177,7 +213,9 @@ def test_a_resume_reads_no_earlier_sample(name):
     assert loader.dataset.read == samples
 
 
-@pytest.mark.parametrize("name", INDEXED.keys() - {"lazy sampler", "torchdata, distributed"})
+@pytest.mark.parametrize(
+    "name", sorted(INDEXED.keys() - {"lazy sampler", "torchdata, distributed"})
+)
 def test_the_batches_and_random_numbers_are_those_of_a_plain_loop(name):
     def plain(loader):
         for epoch in itertools.count():
@@ -233,6 +271,7 @@ def with_seed(seed):
     ("before", "after", "cause"),
     [
         (lambda: distributed(range(10)), lambda: distributed(range(12)), "had 10 samples"),
+        (lambda: DataLoader(random_split(range(20), [10, 10])[0]), None, "random_split"),
         (lambda: with_seed(1), lambda: with_seed(2), "seed or shuffle="),
         (lambda: with_seed(1), lambda: DataLoader(range(10)), "but this one is"),
         (lambda: DataLoader(range(10), 2), lambda: DataLoader(range(10), 3), "batch size"),
@@ -244,6 +283,13 @@ def test_a_loader_that_would_give_other_data_is_refused(before, after, cause):
     _, saved = stopped_after(before, 3)
     with pytest.raises(ezpz.EzpzError, match=f"{cause}.*data_version="):
         next(resumed((after or before)(), saved).for_ever())
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, lambda loader: tqdm(loader, disable=True)])
+def test_a_sampler_is_told_the_epoch_wherever_it_is(wrap):
+    loader = DataLoader(torch.arange(10), None, sampler=BatchSampler(ByEpoch(), 10, False))
+    first, second = itertools.islice(position_for_steps(wrap(loader)).for_ever(), 2)
+    assert first.tolist() != second.tolist()
 
 
 def test_a_loader_that_runs_dry_is_an_error():

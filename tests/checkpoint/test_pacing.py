@@ -53,8 +53,8 @@ def test_short_steps_have_few_votes_but_save_every_is_exact():
 
 
 def test_nothing_is_saved_while_gradients_accumulate_and_a_long_wait_is_said_once():
-    pacer, waiting = SavePacer(0, 0, True, 1), Vote(is_signalled=True, is_accumulating=True)
+    pacer, waiting = SavePacer(0, 0, True, 1), Vote(stop_signal=15, is_accumulating=True)
     decisions = [pacer.decide(step, 100.0 * step, waiting) for step in range(1, 20)]
-    assert not any(d.stops or d.saves_to_disk or d.saves_to_memory for d in decisions)
+    assert not any(d.stop_signal or d.saves_to_disk or d.saves_to_memory for d in decisions)
     assert sum(decision.is_overdue for decision in decisions) == 1
-    assert pacer.decide(20, 2000, Vote(is_signalled=True)).stops
+    assert pacer.decide(20, 2000, Vote(stop_signal=15)).stop_signal

@@ -27,12 +27,16 @@ class Training:
         ezpz.seed_everything(seed)
         layers = nn.Linear(8, 33), nn.BatchNorm1d(33), nn.Dropout(0.2), nn.Linear(33, 1)
         self.model = model = nn.Sequential(*layers)
-        if kind == "torch":
+        if kind in ("torch", "zero"):
             self.model = DistributedDataParallel(model)
         elif kind != "plain":
             self.model = ezpz.wrap_model(model, use_fsdp=kind == "fsdp", dtype="fp32")
         torch.manual_seed(seed + ezpz.get_rank())
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.05)
+        if kind == "zero":
+            from torch.distributed.optim import ZeroRedundancyOptimizer
+
+            self.optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.05)
         self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
         inputs = torch.randn(samples, 8, generator=torch.Generator().manual_seed(0))
         data = TensorDataset(torch.arange(samples), inputs)
@@ -74,7 +78,7 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
     monkeypatch.setattr(stop_signals, "_listening", False)
-    monkeypatch.setattr(stop_signals, "_signalled", False)
+    monkeypatch.setattr(stop_signals, "_signalled", 0)
     yield
     for number, handler in handlers.items():
         signal.signal(number, handler)
@@ -124,8 +128,8 @@ def test_a_run_resumes_exactly_from_disk_from_memory_and_from_a_peer(capsys):
 
 
 @pytest.mark.heavy
-def test_so_does_a_replicated_model_of_wrap_model():
-    on_ranks(4, resumes_exactly, ["ddp"])
+def test_so_do_a_replicated_model_of_wrap_model_and_a_sharded_optimizer():
+    on_ranks(4, resumes_exactly, ["ddp", "zero"])
 
 
 def survives_damage():
@@ -175,7 +179,7 @@ def test_a_warning_saves_and_ends_the_program_once_the_gradients_are_used():
             if step == 2:
                 os.kill(os.getpid(), signal.SIGUSR1)
     assert (ended.value.code, saved_steps()) == (0, [4])
-    stop_signals._signalled = False
+    stop_signals._signalled = 0
     again = Training(seed=7).run("run", every=2)
     assert again.weights() == Training().run(None, every=2).weights()
 
@@ -189,16 +193,77 @@ def test_accumulate_gives_lists_of_batches():
     assert (step, batches[0][0].tolist(), loop.epoch) == (2, plain[6], 1)
 
 
-def test_a_finished_run_trains_no_more_and_only_its_own_checkpoints_are_pruned():
+def test_a_finished_run_trains_no_more_and_requested_checkpoints_are_kept():
     training = Training()
-    for step, batch in training.steps("run", save_every=1, keep=2):
-        training.step(step, batch)
-        if step == 1:
-            ezpz.wait_for_checkpoint()
-            ezpz.save_checkpoint("run", training.model, step=1)
-    assert saved_steps() == [1, 9, 10]
+    for step, batch in (loop := training.steps("run", save_every=1, keep=2)):
+        if step == 2:
+            loop.save()
+            with pytest.raises(ezpz.EzpzError, match=r"call the loop's save\(\)"):
+                ezpz.save_checkpoint("run", training.model, step=step)
+        training.step(step, batch, updates=step != 2)
+    assert saved_steps() == [4, 9, 10]
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     again = Training(seed=7).run("run")
     assert (again.seen, again.weights()) == ({}, training.weights())
+
+
+@pytest.mark.parametrize("also_breaks", [False, True])
+def test_a_stopped_training_stays_stopped_until_its_total_changes(also_breaks):
+    training = Training()
+    for step, batch in (loop := training.steps("run")):
+        training.step(step, batch)
+        if step == 2:
+            loop.stop()
+            if also_breaks:
+                break
+    again = Training(seed=7).run("run")
+    assert (again.start, again.seen, again.weights()) == (3, {}, training.weights())
+    assert len(Training().steps("run", total=11)) == 8
+
+
+def test_a_run_starts_afresh_only_once(monkeypatch):
+    Training().run("run", total=5)
+    monkeypatch.setenv("EZPZ_FIRST_LAUNCH_ID", "one")
+    starts = [Training().run("run", total=total, resume=False).start for total in (2, 3)]
+    monkeypatch.setenv("EZPZ_FIRST_LAUNCH_ID", "another")
+    assert [*starts, Training().steps("run", resume=False).start] == [0, 2, 0]
+    assert saved_steps("run/abandoned-1") == [5]
+
+
+def test_a_finished_phase_leaves_the_next_ones_memory_alone(monkeypatch):
+    monkeypatch.setenv("EZPZ_MEMORY_DIR", str(Path.cwd()))
+    Training().run("run", total=2).run("run", until=4, pause=0.12, data_version=2)
+    assert Training().run("run", total=2).steps("run", data_version=2).start == 4
+
+
+def test_changes_that_a_resume_leaves_unheeded_are_named(caplog):
+    Training().run("run", total=2)
+    changed = Training()
+    changed.optimizer.defaults["lr"] = 0.5
+    changed.steps("run", total=3), Training().steps("run", total=1)
+    for text in ("began as 0.05, and not 0.5", "total was 2, and is now 3", "past total=1"):
+        assert caplog.text.count(text) == 1
+
+
+def test_a_forgotten_scheduler_or_optimizer_is_refused():
+    training = Training()
+    with pytest.raises(ezpz.EzpzError, match="schedule=schedule"):
+        ezpz.steps("run", training.model, training.optimizer, total=1)
+    with pytest.raises(TypeError, match="a DataLoader is no optimizer"):
+        ezpz.steps("run", training.model, training.loader, total=1)
+
+
+def test_an_evaluation_with_persistent_workers_changes_no_resume():
+    def run(directory, total):
+        training = Training()
+        held_out = DataLoader(range(2), shuffle=True, num_workers=1, persistent_workers=True)
+        for step, batch in training.steps(directory, total=total):
+            training.step(step, batch)
+            list(held_out)
+        return training.weights()
+
+    run("run", 1)
+    assert run("run", 3) == run(None, 3)
 
 
 def test_a_checkpoint_of_save_checkpoint_is_resumed_with_or_without_a_loader():

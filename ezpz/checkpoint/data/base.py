@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.seeds import get_random_state, restore_random_state
+from ezpz.torch_private import end_persistent_workers
 
 START_ANEW = (
     "to start the data from its beginning, give ezpz.steps a new data_version=, "
@@ -57,6 +58,8 @@ class DataPosition(abc.ABC):
 
     def close(self) -> None:
         """End any persistent workers. Python's collector would wait 5 s for each of them."""
+        if issubclass(type(self.loader), DataLoader) and self.loader.persistent_workers:
+            end_persistent_workers(self.loader)
 
     def end_epoch(self) -> None:
         """Move to the start of the next epoch."""
@@ -149,27 +152,35 @@ def is_position(state: Any) -> bool:
 
 def loader_parts(loader: Any) -> list[Any]:
     """Return a loader with its data set and samplers, each once."""
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    samplers = [getattr(owner, "sampler", None) for owner in (loader, batch_sampler)]
-    parts = [loader, getattr(loader, "dataset", None), batch_sampler, *samplers]
-    return list({id(part): part for part in parts if part is not None}.values())
+    found, waiting = {}, [loader]
+    while waiting:
+        part = waiting.pop(0)
+        if part is not None and id(part) not in found:
+            found[id(part)] = part
+            waiting += [getattr(part, name, None) for name in ("batch_sampler", "sampler")]
+            if part is loader or isinstance(part, DataLoader):
+                # A wrapper, such as tqdm, has the loader as an attribute.
+                held = getattr(part, "__dict__", {}).values()
+                waiting += [each for each in held if isinstance(each, DataLoader)]
+                waiting.append(getattr(part, "dataset", None))
+    return list(found.values())
 
 
 class OwnRandomState:
     """A random state for a loader alone, so that its order does not depend on the model's draws."""
 
     def __init__(self, state: dict[str, Any]) -> None:
-        self._state = state
+        self.state = state
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Have a block draw from this state, and not from the program's."""
         programs = get_random_state()
-        restore_random_state(self._state)
+        restore_random_state(self.state)
         try:
             yield
         finally:
-            self._state = get_random_state()
+            self.state = get_random_state()
             restore_random_state(programs)
 
     def draw_from(self, iterator: Iterator[Any]) -> Iterator[Any]:

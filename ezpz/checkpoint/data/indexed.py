@@ -16,7 +16,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    SequentialSampler,
+    Subset,
+)
 
 from ezpz import torch_private
 from ezpz.checkpoint.data.base import START_ANEW, DataPosition, OwnRandomState, loader_parts
@@ -109,7 +116,12 @@ class _IndexedPosition(DataPosition):
             self._look_at(iterator)
         elif self._running_pass:
             self.end_epoch()
-        return {**super().state_dict(), "samples_in_all": _length(self.loader.dataset)}
+        data = {"samples_in_all": _length(self.loader.dataset), "subsets": self._subsets}
+        return {**super().state_dict(), **data}
+
+    @functools.cached_property
+    def _subsets(self) -> int:
+        return _checksum_of_subsets(self.loader.dataset, 0)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._running_pass = None
@@ -119,6 +131,11 @@ class _IndexedPosition(DataPosition):
             raise EzpzError(
                 f"the data set had {saved} samples when the checkpoint was saved, and has {now} "
                 f"now; use the same data, or, {START_ANEW}"
+            )
+        if state["subsets"] != self._subsets:
+            raise EzpzError(
+                "the data set is another Subset than when the checkpoint was saved; give "
+                f"random_split a seeded generator=, or, {START_ANEW}"
             )
 
     @abc.abstractmethod
@@ -340,6 +357,16 @@ def _is_torchs(sampler: Any) -> bool:
 
 def _length(dataset: Any) -> int | None:
     return len(dataset) if hasattr(dataset, "__len__") else None
+
+
+def _checksum_of_subsets(dataset: Any, checksum: int) -> int:
+    """Add up the indices by which a data set is chosen from others."""
+    if isinstance(dataset, Subset):
+        checksum = zlib.crc32(np.asarray(dataset.indices).tobytes(), checksum)
+        return _checksum_of_subsets(dataset.dataset, checksum)
+    for part in dataset.datasets if isinstance(dataset, ConcatDataset) else ():
+        checksum = _checksum_of_subsets(part, checksum)
+    return checksum
 
 
 def _add_to_checksum(indices: Any, checksum: int | None) -> int:

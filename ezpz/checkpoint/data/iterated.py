@@ -14,7 +14,7 @@ import torch
 from ezpz.checkpoint.data.base import START_ANEW, DataPosition, OwnRandomState, is_position
 from ezpz.checkpoint_io.tensors import tensor_digest
 from ezpz.common.errors import EzpzError
-from ezpz.distributed.seeds import fork_random_state, preserve_random_state
+from ezpz.distributed.seeds import fork_random_state, get_random_state
 from ezpz.distributed.world import get_world_size
 from ezpz.log import get_logger
 from ezpz.torch_private import has_read_to_the_end, pytree
@@ -28,10 +28,10 @@ class _IteratedPosition(DataPosition):
     def __init__(self, loader: Any, iterate: Callable[[], Iterator[Any]]) -> None:
         super().__init__(loader)
         self._iterate = iterate
+        self._is_elastic = getattr(loader, "resumes_at_any_world_size", False)
 
     def _require_same_world(self, saved_by: int) -> None:
-        is_elastic = getattr(self.loader, "resumes_at_any_world_size", False)
-        if saved_by != get_world_size() and not is_elastic:
+        if saved_by != get_world_size() and not self._is_elastic:
             raise EzpzError(
                 f"the loader's position was saved by {saved_by} ranks, and would repeat or skip "
                 f"samples on {get_world_size()}; resume on {saved_by}, or, {START_ANEW}"
@@ -49,17 +49,29 @@ class StatefulPosition(_IteratedPosition):
         self._owner, self._is_loaded_alone = owner, False
         self._iterator: Iterator[Any] = iter(())
         self._state_past_end: list[Any] = []
+        self._epoch_random: dict[str, Any] | None = None
+        self._random: OwnRandomState | None = None
+        """The loader's own. An elastic loader has none, since it would differ by rank."""
 
     def _remaining_batches(self) -> Iterator[Any]:
+        if not self.batches and self._is_elastic:
+            return self._start()
         if not self.batches:
-            self._iterator = self._iterate()
-            return self._iterator
-        with preserve_random_state():  # The unbroken run made its iterator before the save.
-            self._iterator = self._iterate()
+            self._epoch_random = fork_random_state(self.epoch)
+            self._random = OwnRandomState(self._epoch_random)
+            with self._random.in_use():
+                return self._random.draw_from(self._start())
+        # A loader's state may leave out its shuffle, which it then draws again as it starts.
+        with OwnRandomState(self._epoch_random or get_random_state()).in_use():
+            batches = self._start()
             # A short last batch takes a data set past its end, where it may rewind itself.
-            if self._state_past_end and any(True for _ in self._iterator):
+            if self._state_past_end and any(True for _ in batches):
                 self._owner.load_state_dict(self._state_past_end[0])
-                self._iterator = iter(())
+                return iter(())
+        return self._random.draw_from(batches) if self._random else batches
+
+    def _start(self) -> Iterator[Any]:
+        self._iterator = self._iterate()
         return self._iterator
 
     def end_epoch(self) -> None:
@@ -82,11 +94,18 @@ class StatefulPosition(_IteratedPosition):
 
     def _state(self) -> dict[str, Any]:
         is_past_end = self._owner is not self.loader and has_read_to_the_end(self._iterator)
-        return {"ranks": get_world_size(), "own": self._owner.state_dict(), "past_end": is_past_end}
+        return {
+            "ranks": get_world_size(),
+            "own": self._owner.state_dict(),
+            "past_end": is_past_end,
+            "random": (self._epoch_random, self._random.state if self._random else None),
+        }
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._require_same_world(state["ranks"])
         self.announce_epoch(self.epoch)
+        self._epoch_random, latest = state["random"]
+        self._random = OwnRandomState(latest) if latest else None
         self._state_past_end = [copy.deepcopy(state["own"])] if state["past_end"] else []
         self._owner.load_state_dict(state["own"])
 

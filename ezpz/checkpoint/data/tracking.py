@@ -20,9 +20,10 @@ _ATTRIBUTE = "_ezpz_position"
 
 def has_state(thing: Any) -> bool:
     """Return whether an object can save and restore itself."""
-    # Accelerate's loader has both methods, but they work only with this option.
-    is_off = getattr(thing, "use_stateful_dataloader", None) is False
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict") and not is_off
+    # Accelerate's loader has both methods. They need this option, and leave out a sampler's order.
+    if hasattr(thing, "use_stateful_dataloader"):
+        return thing.use_stateful_dataloader and has_state(thing.dataset)
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
 def is_plain_loader(loader: Any) -> bool:
