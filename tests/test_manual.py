@@ -70,6 +70,7 @@ def test_every_variable_is_under_configuration():
     internal = {"EZPZ_CONTROL", "EZPZ_DEBUGGER", "EZPZ_FABRIC", "EZPZ_NESTED_WORLD"}
     internal |= {"EZPZ_GPU_VENDOR", "EZPZ_NODE_RUN", "EZPZ_NOTES", "EZPZ_TASK", "EZPZ_LOCAL_TASK"}
     internal |= {"EZPZ_RUN_FOLDER", "EZPZ_RUN_SNAPSHOT", "EZPZ_RUN_TIMELINE"}
+    internal |= {"EZPZ_FIRST_LAUNCH_ID"}
     listed = re.findall(r"EZPZ_\w+", PAGES["configuration"].read_text())
     assert {name for name in used - internal if not name.startswith("EZPZ_LOG_")} - {
         *listed

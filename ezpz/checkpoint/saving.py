@@ -1,10 +1,11 @@
 """Saves a checkpoint: each rank writes a data file, and rank 0 the index and the record."""
 
+import contextlib
 import operator
 import os
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 

@@ -54,11 +54,8 @@ def listening_for_stop() -> Iterator[None]:
     finally:
         # The collector may end an abandoned loop in any thread.
         is_main = threading.current_thread() is threading.main_thread()
-        if (
-            is_main
-            and before is not None
-            and not (was_listening or _is_asked_by_program or _signalled)
-        ):
+        is_needed = was_listening or _is_asked_by_program or _signalled
+        if is_main and before is not None and not is_needed:
             signal.signal(signal.SIGTERM, before)
             _listening = False
 

@@ -14,7 +14,12 @@ from typing import Any
 from ezpz.cluster.cpu_binding import CpuBinding, format_cpu_ranges, parse_cpu_binding
 from ezpz.cluster.network import interface_with_address
 from ezpz.common import processes
-from ezpz.common.environment import MEMORY_VARIABLE, NOTES_VARIABLE, RESUMABLE_PREFIX
+from ezpz.common.environment import (
+    FIRST_LAUNCH_VARIABLE,
+    MEMORY_VARIABLE,
+    NOTES_VARIABLE,
+    RESUMABLE_PREFIX,
+)
 from ezpz.common.errors import EzpzError
 from ezpz.common.files import atomic_write_private, file_lock, make_private_folder
 from ezpz.common.processes import start_daemon_thread
@@ -334,6 +339,7 @@ class NodeJob:
         self._env |= start.env
         self._env[processes.RUN_MARKER_VARIABLE] = folder.name
         self._env[NOTES_VARIABLE] = str(folder)
+        self._env[FIRST_LAUNCH_VARIABLE] = job.launch_id or None
         self._env["EZPZ_LAUNCH_ID"] = job.env.get("TORCHELASTIC_RUN_ID")
         if job.shows_slurm:
             self._env["TORCHELASTIC_RUN_ID"] = None

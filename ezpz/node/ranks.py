@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ezpz.common import processes
 from ezpz.common.commands import run_command
-from ezpz.common.environment import RESUMABLE_PREFIX
+from ezpz.common.environment import RESUMABLE_PREFIX, UNFINISHED_PREFIX
 from ezpz.common.files import atomic_write_private
 from ezpz.common.processes import ECHO_WAIT_SECONDS, ENDING_SIGNALS, start_daemon_thread
 from ezpz.control import messages
@@ -355,6 +355,7 @@ class RankRunner:
             return
         self._running.remove(rank)
         self._has_failed |= status != 0
+        self._report_unseen_signal()
         if not (self._running or self._has_failed or self._ending_signal):
             self._on_success()
         if self._monitor:
@@ -364,6 +365,15 @@ class RankRunner:
             self._relay.end_rank(rank, status, error)
         else:  # A lone rank keeps the terminal, so nothing is known of its stderr.
             self._client.send(messages.RanksExited([rank], status, error))
+
+    def _report_unseen_signal(self) -> None:
+        """Tell the CLI of a signal that went straight to a rank, if that ended the training."""
+        for note in self._folder.glob(f"{UNFINISHED_PREFIX}*"):
+            with contextlib.suppress(OSError, ValueError):
+                number = int(note.read_text())
+                note.unlink()
+                if not (self._ending_signal or self._signalled or self._notices):
+                    self._client.send(messages.WarningSignalStatus(number, [number]))
 
     def _end_leftovers(self) -> None:
         """A program that outlives its wrapper shell keeps its grace, and helpers get a moment."""

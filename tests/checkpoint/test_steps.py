@@ -2,15 +2,18 @@
 folder stands for a node. `tests/e2e/test_faults.py` does this with real kills and nodes."""
 
 import os
+import re
 import shutil
 import signal
 import stat
+import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
 from ranks import on_ranks
+from support import EZPZ, run
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -363,3 +366,21 @@ def test_the_room_is_within_the_limit_of_any_cgroup_above(tmp_path, line, files)
     assert room.measure_memory_room(tmp_path) == (2500, 5000)
     (job / files[0]).write_text(f"{2**62}\n")
     assert room.measure_memory_room(tmp_path) == (800 << 10, 900 << 10)
+
+
+SIGNALS_ITSELF = """
+import os, signal, torch, ezpz
+is_first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+for step, _ in ezpz.steps("run", torch.nn.Linear(1, 1), total=9, save_every=1, resume=False):
+    print("step", step, flush=True)
+    ezpz.wait_for_checkpoint()
+    if step == (1 if is_first else 2):
+        os.kill(os.getpid(), signal.SIGKILL if is_first else signal.SIGTERM)
+"""
+
+
+@pytest.mark.heavy
+def test_a_signal_to_a_rank_alone_cuts_the_run_short_and_a_retry_does_not_start_afresh():
+    result = run(EZPZ, "launch", "-np", 1, "--retries", 2, sys.executable, "-c", SIGNALS_ITSELF)
+    assert re.findall(r"^step (\d)", result.stdout, re.MULTILINE) == ["0", "1", "1", "2"]
+    assert "after SIGTERM, so it is recorded as cut short" in result.stderr
