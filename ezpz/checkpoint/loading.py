@@ -185,6 +185,8 @@ def _refuse_per_rank(reader: CheckpointReader, label: str, size: int) -> None:
     names = [label, *(prefix + name for name in reader.layouts(prefix))]
     if differing := reader.rank_specific_names(names):
         other_way = f"leave {label}= out"
+        if label.startswith("loader"):
+            other_way += ", or give ezpz.steps a new data_version= to start the data again"
         if label == "model":
             other_way = "take one rank's weights with `ezpz checkpoint export --rank`"
         raise EzpzError(

@@ -19,6 +19,7 @@ from ezpz.checkpoint.data.base import DataPosition, is_position
 from ezpz.checkpoint.data.tracking import position_for_steps
 from ezpz.common.errors import EzpzError
 from ezpz.distributed.seeds import get_random_state, restore_random_state
+from ezpz.distributed.setup import TrainingStopped
 from ezpz.log import get_logger
 
 logger = get_logger(__name__)
@@ -117,7 +118,7 @@ class TrainingLoop:
                 is_last = done == self.total or self._own.now["is_stopped"]
                 if saver and not is_last and saver.after_step(done):
                     logger.info("Saved step %d of %d, and stopping.", done, self.total)
-                    raise SystemExit(0)
+                    raise TrainingStopped
             if saver:
                 saver.finish(done)
 

@@ -211,17 +211,28 @@ def _start_group(
     atexit.register(_at_exit)
 
 
+class TrainingStopped(SystemExit):
+    """Ends the program with status 0 on all ranks at once, after they have saved on a signal."""
+
+    has_been_raised = False
+
+    def __init__(self) -> None:
+        super().__init__(0)
+        TrainingStopped.has_been_raised = True
+
+
 def _at_exit() -> None:
     mpi.abort_mpi_if_crashed()
     # A gloo thread that lets go of its last tensor while Python shuts down aborts the process.
     time.sleep(_SETTLE_SECONDS)
-    if dist.is_initialized() and dist.get_backend() == "gloo":
+    is_in_step = TrainingStopped.has_been_raised  # The program's own `cleanup` was skipped.
+    if dist.is_initialized() and (is_in_step or dist.get_backend() == "gloo"):
         cleanup()
 
 
 def cleanup() -> None:
     """Destroy the process group, if there is one, once any background checkpoint is saved."""
-    has_failed = sys.exception() is not None
+    has_failed = not isinstance(sys.exception(), TrainingStopped | None)
     if not has_failed:
         wait_for_checkpoint()
     # After a crash, the ranks' disagreement would hide the program's own error.

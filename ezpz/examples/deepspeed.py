@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, Sampler
 
 import ezpz
 from ezpz.examples.common import training
@@ -66,8 +65,7 @@ def main() -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     ezpz.setup_torch()
     train, held_out, vocabulary = load_text_datasets(args)
-    sampler: Sampler[int] = DistributedSampler(train, seed=args.seed)
-    loader = DataLoader(train, args.batch_size, sampler=sampler)
+    loader = training.make_loader(train, args.batch_size, args.seed)
     steps = args.train_iters or (args.epochs or 5) * len(loader)
 
     model = make_llama(args, vocabulary).to(ezpz.get_torch_device_type())

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 import torch
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, DistributedSampler, Sampler, TensorDataset
+from torch.utils.data import TensorDataset
 
 import ezpz
 from ezpz.examples.common import training
@@ -23,7 +23,6 @@ logger = ezpz.get_logger(__name__)
 
 HIDDEN, PADDING, RARE = range(3)
 MOST_WORDS = 10_000
-FEWEST_ROWS = 2**14  # A few sentences are repeated, to fill the batches of many ranks.
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -109,9 +108,7 @@ def main() -> None:
     device = ezpz.get_torch_device_type()
     documents = documents_from_flags(args, default=OPTICKS.with_name("sentences.txt"))
     table, vocabulary = tokenize_words(documents, args.seq_len)
-    train = TensorDataset(table.repeat(math.ceil(FEWEST_ROWS / len(table)), 1))
-    sampler: Sampler[int] = DistributedSampler(train, seed=args.seed)
-    loader = DataLoader(train, args.batch_size, sampler=sampler)
+    loader = training.make_loader(TensorDataset(table), args.batch_size, args.seed, drop_last=True)
 
     model: torch.nn.Module = TextDenoiser(
         len(vocabulary), args.seq_len, args.timesteps, args.hidden, args.n_layers, args.n_heads
@@ -122,8 +119,7 @@ def main() -> None:
     model.zero_grad()
     model = ezpz.wrap_model(model, use_fsdp=args.fsdp, dtype=args.dtype)
     if args.compile:
-        # An epoch's short last batch gets its own graph, and leaves the others' shapes fixed.
-        model.compile(mode=args.compile_mode, dynamic=False)
+        model.compile(mode=args.compile_mode)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     steps = args.train_steps
     # CosineAnnealingLR would load the checkpoint's length, even if --train-steps has been raised.
@@ -131,7 +127,7 @@ def main() -> None:
         optimizer, lambda step: (1 + math.cos(math.pi * step / steps)) / 2
     )
 
-    options = {"schedule": schedule, "save_every": args.save_interval, "resume": not args.no_resume}
+    options = {"schedule": schedule, **training.loop_options(args, loader)}
     loop = ezpz.steps(args.ckpt_dir, model, optimizer, loader, total=steps, **options)
     history, outdir = training.make_history("diffusion", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:

@@ -5,7 +5,6 @@ import argparse
 import torch
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, DistributedSampler, Sampler
 
 import ezpz
 from ezpz.examples.common import training
@@ -53,15 +52,13 @@ def main() -> None:
     rank = ezpz.setup_torch(seed=args.seed)
     device = ezpz.get_torch_device_type()
     data = load_images(args)
-    sampler: Sampler[int] = DistributedSampler(data.train, seed=args.seed)
     # Whole batches only: an epoch is a few steps, and a short one would be compiled anew.
-    batch_size = min(args.batch_size, len(data.train) // ezpz.get_world_size() or 1)
-    loader = DataLoader(
-        data.train, batch_size, sampler=sampler, num_workers=args.num_workers, drop_last=True
+    loader = training.make_loader(
+        data.train, args.batch_size, args.seed, num_workers=args.num_workers, drop_last=True
     )
 
     model = make_convnet(data.shape[0], data.classes, args.channels, args.hidden).to(device)
-    flops = ezpz.try_estimate(model, (batch_size, *data.shape))
+    flops = ezpz.try_estimate(model, (args.batch_size, *data.shape))
     model = ezpz.wrap_model(model, dtype=args.dtype)
     if args.compile:
         model.compile(mode=args.compile_mode)
@@ -74,7 +71,7 @@ def main() -> None:
         return training.evaluate(model, data.held_out, score, args.batch_size, args.dtype)
 
     steps = args.epochs * len(loader)
-    options = {"schedule": schedule, "save_every": args.save_interval, "resume": not args.no_resume}
+    options = {"schedule": schedule, **training.loop_options(args, loader)}
     loop = ezpz.steps(args.ckpt_dir, model, optimizer, loader, total=steps, **options)
     history, outdir = training.make_history("fsdp", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:

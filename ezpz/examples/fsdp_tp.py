@@ -12,7 +12,6 @@ from torch.distributed.tensor.parallel import (
     RowwiseParallel,
     parallelize_module,
 )
-from torch.utils.data import DataLoader, DistributedSampler, Sampler
 
 import ezpz
 from ezpz.examples.common import training
@@ -108,10 +107,7 @@ def main() -> None:
     mesh = make_mesh(args)
     tp = mesh["tp"].size()
     train, held_out, vocabulary = load_text_datasets(args)
-    # The ranks that split one copy of the model get the same batch.
-    shares, share = ezpz.get_world_size() // tp, ezpz.get_rank() // tp
-    sampler: Sampler[int] = DistributedSampler(train, shares, share, seed=args.seed)
-    loader = DataLoader(train, args.batch_size, sampler=sampler)
+    loader = training.make_loader(train, args.batch_size, args.seed, tp)
     steps = args.train_iters or (args.epochs or 5) * len(loader)
 
     with torch.device("meta"):  # No rank ever holds the whole model.
@@ -138,7 +134,7 @@ def main() -> None:
         optimizer, lambda step: min((step + 1) / 10, 1 - 0.9 * step / steps)
     )
 
-    options = {"schedule": schedule, "save_every": args.save_interval, "resume": not args.no_resume}
+    options = {"schedule": schedule, **training.loop_options(args, loader)}
     loop = ezpz.steps(args.ckpt_dir, model, optimizer, loader, total=steps, **options)
     history, outdir = training.make_history("fsdp_tp", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:

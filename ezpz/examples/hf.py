@@ -105,7 +105,7 @@ def main() -> None:
     # Before the resume, which replaces the pretrained weights.
     result = {"held_out_loss_before": held_out_loss(model, held_out_loader, accelerator)}
 
-    options = {"save_every": args.save_interval, "resume": not args.no_resume}
+    options = training.loop_options(args, loader)
     options |= {"schedule": schedule, "scaler": accelerator.scaler}
     loop = ezpz.steps(
         args.ckpt_dir, model, optimizer, loader, total=steps, accumulate=accumulated, **options

@@ -5,7 +5,7 @@ import argparse
 import numpy as np
 import torch
 from torch.nn.functional import mse_loss
-from torch.utils.data import DataLoader, DistributedSampler, Sampler, TensorDataset
+from torch.utils.data import TensorDataset
 
 import ezpz
 from ezpz.examples.common import training
@@ -73,8 +73,7 @@ def main() -> None:
     device = ezpz.get_torch_device_type()
     ezpz.seed_everything(args.seed)
     rows = load_training_data(args.data_file, args.input_size)
-    sampler: Sampler[int] = DistributedSampler(dataset := TensorDataset(rows), seed=args.seed)
-    loader = DataLoader(dataset, args.batch_size, sampler=sampler)
+    loader = training.make_loader(TensorDataset(rows), args.batch_size, args.seed)
     width = rows.shape[1]
     columns = torch.arange(args.output_size or width, device=device) % width
 
@@ -83,7 +82,7 @@ def main() -> None:
     model = ezpz.wrap_model(model, use_fsdp=False)
     optimizer = torch.optim.Adam(model.parameters(), lr=args.lr)
 
-    options = {"save_every": args.save_interval, "resume": not args.no_resume}
+    options = training.loop_options(args, loader)
     loop = ezpz.steps(args.ckpt_dir, model, optimizer, loader, total=args.train_iters, **options)
     history, outdir = training.make_history(
         "minimal", args.outdir, vars(args), project_name=args.project_name

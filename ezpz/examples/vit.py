@@ -4,7 +4,6 @@ import argparse
 
 import torch
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, DistributedSampler, Sampler
 
 import ezpz
 from ezpz.examples.common import training
@@ -81,11 +80,9 @@ def main() -> None:
     ezpz.setup_torch(seed=args.seed)
     device = ezpz.get_torch_device_type()
     data = load_images(args)
-    sampler: Sampler[int] = DistributedSampler(data.train, seed=args.seed)
     # Whole batches only: an epoch is a few steps, and a short one would be compiled anew.
-    batch_size = min(args.batch_size, len(data.train) // ezpz.get_world_size() or 1)
-    loader = DataLoader(
-        data.train, batch_size, sampler=sampler, num_workers=args.num_workers, drop_last=True
+    loader = training.make_loader(
+        data.train, args.batch_size, args.seed, num_workers=args.num_workers, drop_last=True
     )
     size = data.shape[-1]
     patch = args.patch_size or max(
@@ -98,13 +95,13 @@ def main() -> None:
     model: torch.nn.Module = VisionTransformer(
         data.shape, data.classes, patch, *shape, fused_attention=args.attn_type == "sdpa"
     ).to(device)
-    flops = ezpz.try_estimate(model, (batch_size, *data.shape))
+    flops = ezpz.try_estimate(model, (args.batch_size, *data.shape))
     model = wrap_in_ddp_or_fsdp(model, args)
     if args.compile:
         model.compile(mode=args.compile_mode)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
 
-    options = {"save_every": args.save_interval, "resume": not args.no_resume}
+    options = training.loop_options(args, loader)
     loop = ezpz.steps(args.ckpt_dir, model, optimizer, loader, total=args.max_iters, **options)
     history, outdir = training.make_history("vit", args.outdir, vars(args))
     with ezpz.profiling_context_from_args(args, outdir) as profiler:

@@ -7,7 +7,7 @@ import shutil
 import signal
 import stat
 import sys
-import time
+import threading
 from pathlib import Path
 
 import pytest
@@ -19,10 +19,20 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import ezpz
+from ezpz.checkpoint import pacing
 from ezpz.checkpoint.memory import room, store
-from ezpz.distributed import stop_signals
+from ezpz.distributed import setup, stop_signals
 
 pytestmark = pytest.mark.slow
+
+
+AT_EVERY_STEP = {"_MAX_CREDIT_SECONDS": 1e9, "_VOTE_SECONDS": 0}
+
+
+def wait_for_sender():
+    for thread in threading.enumerate():
+        if thread.name == "ezpz-sender":
+            thread.join()
 
 
 class Training:
@@ -58,11 +68,11 @@ class Training:
             self.schedule.step()
             self.optimizer.zero_grad()
 
-    def run(self, directory, until=None, every=1, pause=0, **options):
+    def run(self, directory, until=None, every=1, **options):
         """Train, and with `until`, break off in the middle of that step."""
         loop = self.steps(directory, **options)
         for step, batch in loop:
-            time.sleep(pause)
+            wait_for_sender()
             self.step(step, batch, updates=(step + 1) % every == 0)
             if step == until:
                 break
@@ -79,7 +89,10 @@ class Training:
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for name, value in AT_EVERY_STEP.items():
+        monkeypatch.setattr(pacing, name, value)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
+    monkeypatch.setattr(setup.TrainingStopped, "has_been_raised", False)
     monkeypatch.setattr(stop_signals, "_listening", False)
     monkeypatch.setattr(stop_signals, "_signalled", 0)
     yield
@@ -102,6 +115,7 @@ def kept_files():
 
 def resumes_exactly(kinds):
     rank = ezpz.setup_torch()
+    vars(pacing).update(AT_EVERY_STEP)
     for kind in kinds:
         os.environ.pop("EZPZ_MEMORY_DIR", None)
         whole = Training(kind).run(None)
@@ -110,11 +124,11 @@ def resumes_exactly(kinds):
         assert (again.start, again.weights()) == (4, whole.weights()), kind
 
         be_a_node(f"node{rank}")
-        Training(kind).run(kind, until=3, pause=0.12)
+        Training(kind).run(kind, until=3)
         assert saved_steps(kind) == []
         assert {stat.S_IMODE(path.stat().st_mode) for path in kept_files()} == {0o600}
         assert len(kept_files()) == 4 * ezpz.get_world_size()
-        second = Training(kind, seed=7).run(kind, until=6, pause=0.12)
+        second = Training(kind, seed=7).run(kind, until=6)
         if rank == 1:
             shutil.rmtree("node1")
             be_a_node("node1")
@@ -137,12 +151,13 @@ def test_so_do_a_replicated_model_of_wrap_model_and_a_sharded_optimizer():
 
 def survives_damage():
     rank = ezpz.setup_torch()
+    vars(pacing).update(AT_EVERY_STEP)
     whole = Training("ddp").run(None).weights()
     be_a_node(f"node{rank}")
     # The files to damage, and the step from which the run must then go on.
     cases = {"node0/*/step-5-*-0": 5, "node*/*/step-5-*-0": 4, "node*/*/*-1": 3}
     for number, (pattern, start) in enumerate(cases.items()):
-        Training("ddp").run(str(number), until=5, pause=0.12, save_every=3)
+        Training("ddp").run(str(number), until=5, save_every=3)
         for path in Path().glob(pattern) if rank == 0 else ():
             data = bytearray(path.read_bytes())
             data[100] ^= 1
@@ -178,7 +193,6 @@ def test_a_warning_saves_and_ends_the_program_once_the_gradients_are_used():
     with pytest.raises(SystemExit) as ended:
         for step, batch in training.steps("run"):
             training.step(step, batch, updates=step % 2)
-            time.sleep(0.1)
             if step == 2:
                 os.kill(os.getpid(), signal.SIGUSR1)
     assert (ended.value.code, saved_steps()) == (0, [4])
@@ -235,7 +249,7 @@ def test_a_run_starts_afresh_only_once(monkeypatch):
 
 def test_a_finished_phase_leaves_the_next_ones_memory_alone(monkeypatch):
     monkeypatch.setenv("EZPZ_MEMORY_DIR", str(Path.cwd()))
-    Training().run("run", total=2).run("run", until=4, pause=0.12, data_version=2)
+    Training().run("run", total=2).run("run", until=4, data_version=2)
     assert Training().run("run", total=2).steps("run", data_version=2).start == 4
 
 
@@ -291,7 +305,7 @@ def test_a_new_data_version_starts_the_data_again_but_only_once():
 
 def test_memory_serves_only_the_directory_that_it_was_kept_for(monkeypatch):
     monkeypatch.setenv("EZPZ_MEMORY_DIR", str(Path.cwd()))
-    Training().run("run", until=2, pause=0.12)
+    Training().run("run", until=2)
     assert (Training().steps("run").start, Training().steps("other").start) == (2, 0)
     shutil.rmtree("run")
     assert Training().steps("run").start == 0
@@ -307,7 +321,7 @@ def test_state_that_does_not_fit_goes_to_disk_with_a_line(monkeypatch, caplog, w
     training = Training()
     for step, batch in training.steps("run", total=4):
         training.step(step, batch)
-        time.sleep(0.12)
+        wait_for_sender()
         assert bool(kept_files()) == (when == "later" and step == 1)
         if step == 1 and when == "later":
             monkeypatch.setattr(store, "measure_memory_room", lambda: room.MemoryRoom(1, 100))
@@ -321,7 +335,7 @@ def test_a_diverged_state_replaces_nothing(monkeypatch):
     with pytest.raises(ezpz.EzpzError, match=r"step 3 was not saved.*NaN"):
         for step, (indices, inputs) in training.steps("run"):
             training.step(step, (indices, inputs * (torch.nan if step == 2 else 1)))
-            time.sleep(0.12)
+            wait_for_sender()
     assert Training().steps("run").start == 2
 
 

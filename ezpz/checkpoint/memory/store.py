@@ -194,7 +194,7 @@ class MemoryCheckpoints:
         finally:
             self._saves += 1
         self.cost = collected - began + time.perf_counter() - allocated
-        self._sender = threading.Thread(target=self._send, args=[file, name], daemon=True)
+        self._sender = threading.Thread(None, self._send, "ezpz-sender", [file, name], daemon=True)
         self._sender.start()
 
     def _check_fit(self) -> str:

@@ -1,5 +1,7 @@
-"""The parts of an example's training loop: its evaluation, metrics and report."""
+"""The parts of an example's training loop: its loader, evaluation, metrics and report."""
 
+import argparse
+import math
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -8,12 +10,35 @@ from typing import Any
 
 import torch
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, DistributedSampler
 
 import ezpz
 from ezpz.examples.common.flags import autocast
 
 logger = ezpz.get_logger(__name__)
+
+
+def make_loader(
+    dataset: Dataset[Any], batch_size: int, seed: int, tensor_parallel_size: int = 1, **options: Any
+) -> DataLoader[Any]:
+    """Return this rank's loader. A small data set is repeated, to fill one batch on every rank."""
+    # The ranks that split one copy of the model get the same batch.
+    share, shares = (n // tensor_parallel_size for n in (ezpz.get_rank(), ezpz.get_world_size()))
+    copies = math.ceil(batch_size * shares / len(dataset))  # type: ignore[arg-type]
+    dataset = ConcatDataset([dataset] * copies)
+    sampler: DistributedSampler[Any] = DistributedSampler(dataset, shares, share, seed=seed)
+    return DataLoader(dataset, batch_size, sampler=sampler, **options)
+
+
+def loop_options(args: argparse.Namespace, loader: DataLoader[Any]) -> dict[str, Any]:
+    """Return the keywords of `ezpz.steps` for the checkpoint flags and a loader."""
+    copies = len(getattr(loader.dataset, "datasets", [None]))
+    return {
+        "save_every": args.save_interval,
+        "resume": not args.no_resume,
+        "data_version": f"{copies}-copies" if copies > 1 else None,
+    }
+
 
 Score = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -54,15 +79,11 @@ def evaluate(
 
 
 def run_example(main: Callable[[], None]) -> None:
-    """Call an example's `main` and clean up. Bad input gives one line, and no traceback."""
+    """Call an example's `main`, and exit with one line instead of a traceback on bad input."""
     try:
         main()
     except ezpz.EzpzError as error:
         sys.exit(f"error: {error}")
-    except SystemExit as stop:  # `ezpz.steps` raises this with 0, once it has saved on a signal.
-        if stop.code:
-            raise
-    ezpz.cleanup()  # NCCL prints stacks if a rank exits with its process group.
 
 
 def make_history(
