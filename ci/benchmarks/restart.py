@@ -134,11 +134,11 @@ def time_restarts() -> float:
 def time_swaps() -> None:
     line = ("ezpz", "launch", "--image", "ezpz:cpu", "-nh", "2", "-ppn", "1")
     seconds = {}
-    with cluster(2 + SWAPS, "10gbit"):
-        for name, flags in (("same", ["--retries", "99"]), ("swap", ["--auto-retry"])):
-            with training(name, on("n1", *line, *flags, "--", "python3"), SAVE_EVERY) as job:
-                job.wait_for_steps(40)  # The spares get the image meanwhile.
-                seconds[name] = statistics.median(job.kill(n % 2) for n in range(SWAPS))
+    for name, flags, spares in (("same", ["--retries=99"], 0), ("swap", ["--auto-retry"], SWAPS)):
+        launcher = on("n1", *line, *flags, "--", "python3")
+        with cluster(2 + spares, "10gbit"), training(name, launcher, SAVE_EVERY) as job:
+            job.wait_for_steps(10 * spares + 1)  # The spares get the image meanwhile.
+            seconds[name] = statistics.median(job.kill(n % 2) for n in range(SWAPS))
     detail = f"2 nodes in an image under srun; on the same nodes {seconds['same']:.2f} s"
     report("The same, with a spare swapped in", f"{seconds['swap']:.2f} s", detail)
 
@@ -161,7 +161,7 @@ def measure_shares(save_seconds: float) -> None:
         seconds = time.time() - began
     ours, torchrun, nvidia = (100 * steps * STEP_SECONDS / seconds for steps in kept)
     peers = f"torchrun {torchrun:.1f}% and `ft_launcher` {nvidia:.1f}%, saving every {best} steps"
-    what = f"Time lost to a fault a minute, for {MINUTES} minutes"
+    what = f"Time lost to a fault a minute, in {MINUTES} min"
     verdict(what, f"{ours:.1f}% trains; {peers}", 100 - ours, 10, "%")
 
 

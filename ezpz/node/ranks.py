@@ -260,8 +260,7 @@ class RankRunner:
                     self._note_outside_signal(number, self._job.grace)
                     self._later(ECHO_WAIT_SECONDS, partial(self._signal_if_new, number, "cli"))
                 case messages.SignalRanks(number, follows_failure=True):
-                    self._work.put(self._kill_resumable_ranks)
-                    self._work.put(partial(self._signal, number))
+                    self._work.put(partial(self._end_after_failure, number))
                 case messages.SignalRanks(number):
                     self._work.put(partial(self._signal, number))
                 case messages.WarnOfWalltime():
@@ -440,20 +439,21 @@ class RankRunner:
             self._ending_signal = number
             self._signalled |= pids
 
-    def _kill_resumable_ranks(self) -> None:
-        """Kill the ranks that have said that they cannot save alone, so that a grace is no use."""
+    def _end_after_failure(self, number: int) -> None:
+        """Signal the ranks, but kill those that have said that they cannot save alone."""
         tasks, job = self._running_tasks(), self._job
         marks = [self._folder / f"{RESUMABLE_PREFIX}{rank}" for rank in range(job.per_node)]
         marked = [mark.exists() for mark in marks]
         is_nested = job.tasks < job.per_node
         done = [task for task in tasks if (all(marked) if is_nested else marked[task])]
         if any(marked) and len(done) == len(self._running):
-            self._signal(signal.SIGKILL)
+            number = signal.SIGKILL
         elif done:
             roots = self._family().intersection(tasks[task] for task in done)
             processes.send_signal(
                 _without_shm_manager(processes.process_tree(roots)), signal.SIGKILL
             )
+        self._signal(number)
 
     def _live_pids(self) -> list[int]:
         return [self._rank_pids[rank] for rank in self._running if rank in self._rank_pids]

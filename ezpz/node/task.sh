@@ -60,7 +60,7 @@ while :; do
   # The rank leaves this process group, which a launcher kills when it gets a signal itself.
   # Its watcher holds the agent's pipe open, which a cleaner of /tmp may remove.
   trap : HUP INT QUIT TERM USR1 USR2 ALRM XCPU
-  may_run_again || ezpz_gate=
+  [ $ezpz_starts -gt 1 ] || may_run_again || ezpz_gate=
   # shellcheck disable=SC2016
   $ezpz_detach /bin/sh -c '
     trap : HUP INT QUIT TERM USR1 USR2

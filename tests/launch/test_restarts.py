@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from ranks import free_port
-from support import EZPZ, ezpz, heavy, is_running, run, started, wait_for, written
+from support import BIN, EZPZ, ezpz, heavy, is_running, run, started, wait_for, written
 
 from ezpz.common.commands import node_module_argv
 from ezpz.common.files import file_lock, make_private_folder
@@ -127,3 +127,12 @@ def test_the_next_launch_removes_a_folder_that_a_killed_one_left():
         reaper.kill()
     ezpz("launch", "true")
     assert was_spared and not folder.exists()
+
+
+@pytest.mark.heavy
+def test_a_nested_torchrun_runs_again_under_the_same_agent():
+    Path("train.sh").write_text("echo $EZPZ_NOTES >>agents; [ -e failed ] || ! touch failed")
+    torchrun = [BIN / "torchrun", "--nproc-per-node=1", "--no-python", "sh", "train.sh"]
+    ezpz("launch", "--retries", 1, "--", *torchrun)
+    first, second = written("agents")[0].split()
+    assert first == second
