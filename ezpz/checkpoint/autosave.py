@@ -53,6 +53,8 @@ class AutoSaver:
         self._memory: MemoryCheckpoints | None = None
         self._step_on_disk = 0
         self._disk_cost, self._next_vote = 0.0, 0
+        self._watched: list[Any] = []
+        self._was_asked_after_update = False
         self._has_stepped = self._has_copied = self._is_save_requested = False
         with preserve_random_state():  # What cannot be saved should fail now, and not in an hour.
             RankState(self._parts())
@@ -120,6 +122,12 @@ class AutoSaver:
     def request_save(self) -> None:
         """Save to disk, for good, after this step or the next in which the optimizer steps."""
         self._is_save_requested, self._next_vote = True, 0
+        self._was_asked_after_update = self._has_stepped or not self._watched
+
+    def after_break(self, step: int) -> None:
+        """Make the save that was requested in a step, if the optimizer had taken it by then."""
+        if self._is_save_requested and self._was_asked_after_update:
+            self.after_step(step)
 
     def after_step(self, step: int) -> bool:
         """Save as far as it is due, now that `step` steps are done. Return whether to stop."""
@@ -152,6 +160,7 @@ class AutoSaver:
         if memory and decision.saves_to_memory:
             memory.save(self._parts(), step, self._allowed)
         if decision.stop_signal:
+            self._discard_memory()  # First, since the scheduler may not wait for the save.
             self.finish(step)
             _leave_note(environment.UNFINISHED_PREFIX, str(decision.stop_signal))
         elif decision.saves_to_disk:

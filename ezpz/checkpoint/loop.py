@@ -113,6 +113,8 @@ class TrainingLoop:
                     yield done, batches if self._accumulate else batches.pop()
                 except GeneratorExit:  # A `break`, or an error, perhaps in the middle of the step.
                     if not self._own.now["is_stopped"]:
+                        if saver:
+                            saver.after_break(done + 1)
                         raise
                 done += 1
                 is_last = done == self.total or self._own.now["is_stopped"]

@@ -238,6 +238,17 @@ def test_a_stopped_training_stays_stopped_until_its_total_changes(also_breaks):
     assert len(Training().steps("run", total=11)) == 8
 
 
+@pytest.mark.parametrize("updates", [False, True])
+def test_a_break_keeps_a_requested_save_only_of_a_finished_step(updates):
+    training = Training()
+    for step, batch in (loop := training.steps("run")):
+        training.step(step, batch, updates)
+        loop.save()
+        break
+    ezpz.wait_for_checkpoint()
+    assert saved_steps() == [1] * updates
+
+
 def test_a_run_starts_afresh_only_once(monkeypatch):
     Training().run("run", total=5)
     monkeypatch.setenv("EZPZ_FIRST_LAUNCH_ID", "one")
