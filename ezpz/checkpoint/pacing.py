@@ -63,7 +63,7 @@ class SavePacer:
             self._could_save_at = math.inf if is_overdue else self._could_save_at
             return Decision(step + 1, is_writing=vote.is_writing, is_overdue=is_overdue)
         self._could_save_at = max(now, self._could_save_at)
-        problem = vote.memory_problem if self._has_memory else ""
+        problem = vote.memory_problem if self._has_memory and not vote.stop_signal else ""
         self._has_memory &= not problem
         if self._owes_last_save and not vote.is_sending:
             self._credit, self._owes_last_save = self._credit - vote.memory_cost, False

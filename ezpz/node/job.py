@@ -1,6 +1,7 @@
 """One node's part of a launch: prepares the node, and starts its ranks when the CLI says so."""
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -28,6 +29,7 @@ from ezpz.control.channel import AgentInbox
 from ezpz.engines.base import ContainerEntry
 from ezpz.node import FABRIC_FOLDER, HF_REVISIONS_SUFFIX, container, hook, memory, nested_launch
 from ezpz.node.hf_cache import HfCacheWatcher
+from ezpz.node.memory import empty_memory_folder
 from ezpz.node.ranks import RankRunner, RankStartBarrier, end_shm_manager
 from ezpz.node.stdio import InputRelay, OutputRelay
 
@@ -303,6 +305,8 @@ class NodeJob:
         self._env = prepared
         self._finish_saving_kernels = self._finish_saving_kernels or self._start_saving_kernels()
         runner = RankRunner(job, self._gate, self._entry, self._inbox, relay, stdin)
+        if self._memory_folder:  # No retry follows, and SIGKILL may come before any cleaning.
+            runner.on_ending_signal = functools.partial(empty_memory_folder, self._memory_folder)
         runner.run(self._host_env, self._attached, on_success=self._save_kernels)
         if runner.has_left_shm_manager and not self._has_shm_manager:
             self._has_shm_manager = True

@@ -87,6 +87,14 @@ def _has_memory_file_system() -> bool:
     return False
 
 
+def empty_memory_folder(folder: Path) -> None:
+    """Remove the files in a launch's folder, and leave the folders that its ranks may be using."""
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                Path(parent, name).unlink()
+
+
 def remove_memory_folder(launch_id: str) -> None:
     """Remove the folder that a launch's agent has left on this node."""
     _remove_unless_held(_folder_of(launch_id))

@@ -200,6 +200,8 @@ class RankRunner:
         self.has_left_nothing = True
         """After `run`: whether all processes have ended, other than torch's shm manager."""
         self.has_left_shm_manager = False
+        self.on_ending_signal: Callable[[], None] = lambda: None
+        """Called for each signal from outside that ends the job."""
 
     def run(
         self, env: Mapping[str, str], attached: threading.Event, on_success: Callable[[], None]
@@ -414,6 +416,7 @@ class RankRunner:
             if not self._grace_ends and self._job.metrics_note and self._is_first_node:
                 self._work.put(partial(self._record_signal, number))
             self._grace_ends = max(self._grace_ends or ends, ends)
+            self._work.put(self.on_ending_signal)
 
     def _record_signal(self, number: int) -> None:
         """The scheduler may kill the CLI before it can record the outcome, so the node does."""

@@ -40,6 +40,20 @@ def test_the_memory_folder_goes_when_ezpz_is_ended(number):
         wait_for(lambda: not folder.exists(), 60)
 
 
+@pytest.mark.heavy
+def test_an_ending_signal_empties_the_memory_folder_while_the_ranks_still_run():
+    script = f"trap '' TERM; {KEEPS_STATE}; exec sleep 600"
+    with started(
+        EZPZ, "launch", "-np", 2, "--retries", 1, "--grace", 600, "sh", "-c", script
+    ) as job:
+        folder = Path(written("folder0", "folder1")[0])
+        job.terminate()
+        wait_for(lambda: not any(folder.iterdir()), 60)
+        assert job.poll() is None
+        job.send_signal(signal.SIGINT)
+        job.wait(60)
+
+
 def test_after_a_failure_only_ranks_that_can_save_alone_get_a_grace():
     script = """trap 'touch saved$RANK; exit' TERM
         [ $RANK = 1 ] && touch $EZPZ_NOTES/resumable-1; touch up$RANK
