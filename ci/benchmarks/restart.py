@@ -25,7 +25,7 @@ STEP_SECONDS, KILLS, SWAPS, SAVE_EVERY = 0.5, 11, 5, 4
 FT_PACKAGES = ("nvidia-resiliency-ext==0.4.1", "psutil", "nvidia-ml-py", "defusedxml")
 # A step sleeps, as if it waited for a GPU, so that several jobs can share two cores.
 TRAIN = """
-import os, sys, time, ezpz, torch
+import os, signal, sys, time, ezpz, torch
 rank = ezpz.setup_torch()
 model = ezpz.wrap_model(torch.nn.Linear(256, 256), use_fsdp=False)
 optimizer = torch.optim.AdamW(model.parameters())
@@ -34,6 +34,7 @@ sampler = torch.utils.data.DistributedSampler(data)
 loader = torch.utils.data.DataLoader(data, batch_size=8, sampler=sampler)
 log, saving = open(f"steps{rank}", "a", buffering=1), {"save_every": int(sys.argv[2]) or None}
 for step, batch in ezpz.steps("checkpoints", model, optimizer, loader, total=10**6, **saving):
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The peers would wait while it tries to save.
     model(batch).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -79,10 +80,11 @@ class Job(NamedTuple):
 
     def kill(self, rank: int) -> float:
         """Kill a rank at a random moment of a step, and return the seconds until its next step."""
-        pid = self.wait_for_steps(2, rank)[-1].pid
+        pid, other = (self.wait_for_steps(2, one)[-1].pid for one in (rank, 1 - rank))
         time.sleep(random.uniform(0, STEP_SECONDS))
         killed = time.time()
         os.kill(pid, signal.SIGKILL)
+        self.wait_for_steps(1, 1 - rank, not_by=other)
         return self.wait_for_steps(1, rank, not_by=pid)[0].time - killed
 
 

@@ -65,12 +65,15 @@ class MemoryFolder:
             cwd="/",
             start_new_session=True,
         )
+        self._reaper.callback(reaper.wait)
         self._reaper.callback(reaper.kill)
 
     def release(self) -> bool:
         """Remove the folder, unless it is to stay and has files. Return whether it is gone."""
         with contextlib.suppress(OSError):
             if self.path and self.is_to_stay and any(self.path.iterdir()):
+                if "SLURM_STEP_ID" in os.environ:  # Slurm would take seconds to kill it.
+                    self._reaper.close()
                 return False
         self._hold.close()
         if self.path:
