@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ezpz.common.errors import EzpzError
+from ezpz.distributed import tcp_tree
 from ezpz.distributed.collective_schedule import join_collectives_first
 from ezpz.distributed.collectives import collective_device
 from ezpz.torch_private import is_dataloader_signal_handler
@@ -71,6 +72,7 @@ def _listen() -> None:
     def on_signal(number: int, frame: FrameType | None) -> None:
         global _signalled
         _signalled = number
+        tcp_tree.is_told_to_end |= number == signal.SIGTERM
         # A signal to the whole job may end DataLoader workers, and torch would raise at once.
         if is_dataloader_signal_handler(signal.getsignal(signal.SIGCHLD)):
             signal.signal(signal.SIGCHLD, lambda *_: None)

@@ -38,6 +38,9 @@ _ROLL_CALL_SECONDS = 1.5
 finished_exchanges = 0
 """The observer of `ezpz launch` reads this, and takes a change for progress."""
 
+is_told_to_end = False
+"""Set by a handler of SIGTERM. A launcher is then waiting to restart, so an error must not wait."""
+
 _trees: dict[str, "TcpTree"] = {}
 _generations: collections.Counter[str] = collections.Counter()
 _all_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
@@ -217,11 +220,11 @@ class TcpTree:
         absent = self._awaited
         with contextlib.suppress(RuntimeError):  # The store ends with rank 0.
             self._store.set(f"waiting/{self.rank}", "")
-            time.sleep(_ROLL_CALL_SECONDS)
+            _wait_for_roll_call(_ROLL_CALL_SECONDS)
             sign = "waiting" if self._has_met else "address"
             own = [rank for rank in self._awaited if not self._store.check([f"{sign}/{rank}"])]
             self._store.append("absent", " ".join(["", *map(str, own), ""]))
-            time.sleep(_ROLL_CALL_SECONDS / 3)
+            _wait_for_roll_call(_ROLL_CALL_SECONDS / 3)
             absent = sorted(set(map(int, self._store.get("absent").split())))
         names = compress_hostlist(map(str, absent)).strip("[]")
         who = f"{'ranks' if len(absent) > 1 else 'rank'} {names}" if absent else "another rank"
@@ -232,6 +235,12 @@ class TcpTree:
         """Close this rank's connections, which makes its neighbours' exchanges fail."""
         for sock in self._sockets.values():
             sock.close()
+
+
+def _wait_for_roll_call(seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and not is_told_to_end:
+        time.sleep(0.05)
 
 
 def _time_left(deadline: float) -> float:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from ranks import free_port
-from support import run
+from support import ezpz, run
 
 from ezpz.node import hook
 from ezpz.node.rank_errors import uncaught_exception
@@ -159,3 +159,21 @@ def test_the_uncaught_exception_is_noted_whatever_the_excepthook_does(observed, 
     (note,) = Path("hook/exceptions").iterdir()
     os.utime(note, (0, 0))
     assert uncaught_exception(tmp_path, 0) == ""
+
+
+IMPORTS_QUIETLY = """
+import gc, pathlib, sys
+pathlib.Path("sympy.py").write_text("import gc; was_on = gc.isenabled()")
+exec(sys.argv[1])
+import sympy
+print(sympy.was_on, gc.isenabled(), gc.get_freeze_count() > 1000)
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [("", "True False"), ("gc.disable()", "False False"), ("gc.freeze()", "True True")],
+)
+def test_the_collector_is_off_for_a_large_import_and_then_as_the_program_had_it(before, after):
+    result = ezpz("launch", "-np", 1, sys.executable, "-c", IMPORTS_QUIETLY, before)
+    assert result.stdout == f"False {after}\n"

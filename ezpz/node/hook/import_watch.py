@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 
 TYPE_CHECKING = False  # `typing` takes longer to import than Python takes to start.
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 _callbacks: dict[str, list[Callable[[Any], object]]] = {}
+_uncollected: set[str] = set()
+_FROZEN_AT_START = gc.get_freeze_count()
 
 
 def after_import(name: str, callback: Callable[[Any], object]) -> None:
@@ -18,6 +21,28 @@ def after_import(name: str, callback: Callable[[Any], object]) -> None:
     if not _callbacks:
         sys.meta_path.insert(0, _Finder())
     _callbacks.setdefault(name, []).append(callback)
+
+
+def import_without_collections(name: str) -> None:
+    """Keep Python's garbage collector off while the module of this name is imported.
+
+    A large import makes objects that all stay, and the collector would go through them many times.
+    """
+    _uncollected.add(name)
+    after_import(name, id)
+
+
+def _load_without_collections(load: Callable[[Any], None], module: Any) -> None:
+    gc.collect(1)  # So that the program's own recent garbage does not count as old below.
+    gc.disable()
+    try:
+        load(module)
+    finally:
+        if gc.get_freeze_count() <= _FROZEN_AT_START:  # What the program has frozen stays so.
+            # This moves the new objects to the oldest generation, with no pass over them.
+            gc.freeze()
+            gc.unfreeze()
+        gc.enable()
 
 
 class _Finder:
@@ -33,7 +58,10 @@ class _Finder:
             load = spec.loader.exec_module
 
             def load_and_call(module: Any) -> None:
-                load(module)
+                if module.__name__ in _uncollected and gc.isenabled():
+                    _load_without_collections(load, module)
+                else:
+                    load(module)
                 if module.__name__ == name:  # One loader may serve many modules.
                     for callback in _callbacks[name]:
                         callback(module)

@@ -8,6 +8,10 @@ if TYPE_CHECKING:
     from typing import Any
 
 _HERE = os.path.dirname(__file__)  # noqa: PTH120
+_LARGE_IMPORTS = (
+    *("torch", "torch._dynamo", "sympy"),
+    *("torch.distributed.checkpoint", "torch.distributed.fsdp", "torch.distributed.tensor"),
+)
 
 
 def _dump_stack_on_request() -> None:
@@ -82,6 +86,8 @@ if "EZPZ_NESTED_WORLD" in os.environ and _is_accelerate():
     sys.argv[_options_at:] = _with_other_nodes(sys.argv[_options_at:])
 if sys.version_info >= (3, 7):  # noqa: UP036 (a system's own Python may be 3.6)
     _after_import = __import__("_ezpz_import_watch").after_import
+    for _name in _LARGE_IMPORTS:
+        sys.modules["_ezpz_import_watch"].import_without_collections(_name)
     if "EZPZ_GPU_VENDOR" in os.environ:
         __import__("_ezpz_nested")  # The check needs it later, when this folder is off the path.
         _after_import("torch", __import__("_ezpz_gpu_check").require_gpu)
