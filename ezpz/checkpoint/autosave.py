@@ -44,7 +44,8 @@ class AutoSaver:
         keep: int | None,
         allow_nonfinite: str | Iterable[str],
     ) -> None:
-        self.objects, self._root = objects, root.absolute()
+        # The program may change its working directory in the loop.
+        self.objects, self._given_root, self._root = objects, root, root.absolute()
         self._save_every, self._keep = save_every, keep
         self._allowed = (
             [allow_nonfinite] if isinstance(allow_nonfinite, str) else [*allow_nonfinite]
@@ -93,7 +94,7 @@ class AutoSaver:
             self._memory = open_memory_checkpoints(self._root, self._collective)
         if self._memory and (step := self._memory.resume(self._parts(), newest)):
             return step, []
-        record = load_parts(self._root, self.objects["model"], self._parts(), None, optional)
+        record = load_parts(self._given_root, self.objects["model"], self._parts(), None, optional)
         self._step_on_disk = record["step"] if record else 0
         return self._step_on_disk, record["parts"] if record else []
 
