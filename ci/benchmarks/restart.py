@@ -142,7 +142,9 @@ def time_swaps() -> None:
             job.wait_for_steps(10 * spares + 1)  # The spares get the image meanwhile.
             seconds[name] = statistics.median(job.kill(n % 2) for n in range(SWAPS))
     detail = f"2 nodes in an image under srun; on the same nodes {seconds['same']:.2f} s"
-    report("The same, with a spare swapped in", f"{seconds['swap']:.2f} s", detail)
+    report(
+        "From a kill to the next step, with a spare swapped in", f"{seconds['swap']:.2f} s", detail
+    )
 
 
 def measure_shares(save_seconds: float) -> None:

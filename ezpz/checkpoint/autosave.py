@@ -53,7 +53,7 @@ class AutoSaver:
         self._collective = AllRanksRunner(_CALL, f"cannot keep checkpoints in {root}")
         self._memory: MemoryCheckpoints | None = None
         self._step_on_disk = 0
-        self._disk_cost, self._next_vote = 0.0, 0
+        self._disk_cost, self._vote_cost, self._next_vote = 0.0, 0.0, 0
         self._watched: list[Any] = []
         self._was_asked_after_update = False
         self._has_stepped = self._has_copied = self._is_save_requested = False
@@ -137,7 +137,9 @@ class AutoSaver:
 
     @join_collectives_first
     def _vote_and_save(self, step: int, is_accumulating: bool) -> bool:
+        began = time.perf_counter()
         vote = Vote(stop_signals.own_stop_signal(), is_accumulating, disk_cost=self._disk_cost)
+        vote = vote._replace(last_vote_cost=self._vote_cost)
         vote = vote._replace(is_asked=self._is_save_requested, is_writing=background.is_saving())
         if memory := self._memory:
             memory.watch_room()
@@ -146,7 +148,7 @@ class AutoSaver:
         decision: Decision = self._collective.run_and_reduce(
             lambda: vote, Vote.merged, lambda all_: self._pacer.decide(step, time.monotonic(), all_)
         )
-        self._next_vote = decision.next_vote
+        self._next_vote, self._vote_cost = decision.next_vote, time.perf_counter() - began
         if not decision.is_writing:
             background.wait_for_checkpoint()  # A failed save raises now, on every rank.
         if decision.is_overdue:

@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
-# Shares of the time. With the ranks' votes, they stay under 3% together.
-_MEMORY_SHARE, _DISK_SHARE_BESIDE_MEMORY, _DISK_SHARE_ALONE = 0.022, 0.003, 0.025
+# Shares of the time, which stay under 3% together. That of the memory includes the ranks' votes.
+_MEMORY_SHARE, _DISK_SHARE_BESIDE_MEMORY, _DISK_SHARE_ALONE = 0.02, 0.003, 0.02
 # A few slow saves, as on a busy node, should not leave a gap.
-_MAX_CREDIT_SECONDS = 0.5
+_MAX_CREDIT_SECONDS = 0.3
 _FIRST_DISK_SECONDS, _DISK_SECONDS_BESIDE_MEMORY, _DISK_SECONDS_ALONE = 60, 600, 60
 _VOTE_SECONDS, _MAX_STEPS_BETWEEN_VOTES = 0.2, 100
 
@@ -24,10 +24,13 @@ class Vote(NamedTuple):
     memory_cost: float = 0
     disk_cost: float = 0
     memory_problem: str = ""
+    last_vote_cost: float = 0
+    """The exception: only the shortest vote had no wait for a slower rank."""
 
     def merged(self, other: "Vote") -> "Vote":
         """Return the vote of both sets of ranks."""
-        return Vote._make(map(max, self, other))
+        shortest = min(self.last_vote_cost, other.last_vote_cost)
+        return Vote._make(map(max, self, other))._replace(last_vote_cost=shortest)
 
 
 class Decision(NamedTuple):
@@ -57,7 +60,7 @@ class SavePacer:
 
     def decide(self, step: int, now: float, vote: Vote) -> Decision:
         """Return what to do now that `step` steps are done."""
-        self._count_time(step, now)
+        self._count_time(step, now, vote.last_vote_cost)
         if vote.is_accumulating:
             is_overdue = now - self._could_save_at > _DISK_SECONDS_BESIDE_MEMORY
             self._could_save_at = math.inf if is_overdue else self._could_save_at
@@ -79,9 +82,11 @@ class SavePacer:
             next_vote = min(next_vote, step + self._save_every - step % self._save_every)
         return Decision(next_vote, to_memory, to_disk, vote.stop_signal, problem, vote.is_writing)
 
-    def _count_time(self, step: int, now: float) -> None:
+    def _count_time(self, step: int, now: float, vote_cost: float) -> None:
         seconds, steps = now - self._now, step - self._step
-        self._credit = min(self._credit + _MEMORY_SHARE * seconds, _MAX_CREDIT_SECONDS)
+        allowed = _MEMORY_SHARE * seconds
+        earned = max(allowed - vote_cost, allowed / 2)  # Slow votes must not stop the saves.
+        self._credit = min(self._credit + earned, _MAX_CREDIT_SECONDS)
         # A vote after each very short step would be much of its time.
         wanted = int(_VOTE_SECONDS * steps / max(seconds, 1e-9))
         self._stride = max(1, min(wanted, 2 * self._stride, _MAX_STEPS_BETWEEN_VOTES))

@@ -4,6 +4,8 @@ import pytest
 
 from ezpz.checkpoint.pacing import SavePacer, Vote
 
+VOTE_COST = 0.0015
+
 
 def simulate(seconds, step_time, memory_cost=None, disk_cost=0.0, send_time=0.0, save_every=None):
     """Return the steps and times of the votes and of each kind of save, and the share of saving."""
@@ -15,7 +17,8 @@ def simulate(seconds, step_time, memory_cost=None, disk_cost=0.0, send_time=0.0,
             return votes, memory, disk, 1 - step * step_time / now
         if step >= next_vote:
             vote = Vote(is_sending=now < sent_at, memory_cost=memory_cost or 0, disk_cost=disk_cost)
-            decision = pacer.decide(step, now, vote)
+            decision = pacer.decide(step, now, vote._replace(last_vote_cost=VOTE_COST))
+            now += VOTE_COST
             next_vote = decision.next_vote
             votes.append(step)
             if decision.saves_to_memory:
