@@ -177,3 +177,36 @@ print(sympy.was_on, gc.isenabled(), gc.get_freeze_count() > 1000)
 def test_the_collector_is_off_for_a_large_import_and_then_as_the_program_had_it(before, after):
     result = ezpz("launch", "-np", 1, sys.executable, "-c", IMPORTS_QUIETLY, before)
     assert result.stdout == f"False {after}\n"
+
+
+WALKS_A_RUNNING_THREAD = """
+import gc, runpy, sys, threading, time
+current_stacks = runpy.run_path(sys.argv[1])["_current_stacks"]
+
+class LetsOthersRun:  # As a tensor does when it is freed.
+    def __del__(self):
+        time.sleep(0.0001)
+
+def deep(depth):
+    return deep(depth - 1) if depth else time.sleep(0.00005)
+
+# Its variables lie where the frames of `deep` did.
+exec(f"def wide(): {' = '.join(f'v{n}' for n in range(1000))} = 1.5; time.sleep(0.00005)")
+
+def train():
+    while True:
+        deep(50), wide()
+
+threading.Thread(target=train, daemon=True).start()
+gc.set_threshold(20)
+for _ in range(2000):
+    garbage = LetsOthersRun()
+    garbage.cycle = garbage
+    del garbage
+    assert all(frame.f_code for stack in current_stacks().values() for frame in stack)
+    time.sleep(0.00005)
+"""
+
+
+def test_a_stack_can_be_read_while_its_thread_runs_on_and_garbage_is_due():
+    run(sys.executable, "-c", WALKS_A_RUNNING_THREAD, Path(hook.__file__).with_name("observer.py"))

@@ -318,9 +318,9 @@ class _Observer:
 
     def _read_stack(self) -> None:
         """Note the training thread's stack, whether it has changed, and what it shows."""
-        facts, frames = self._facts, _current_frames()
-        thread = frames.get(self._training_thread or 0) or frames.get(self._main_thread.ident or 0)
-        stack = _outwards_from(thread)
+        facts, stacks = self._facts, _current_stacks()
+        threads = self._training_thread or 0, self._main_thread.ident or 0
+        stack = next(filter(None, map(stacks.get, threads)), [])
         modules = [frame.f_globals.get("__name__") for frame in stack]
         position = [(id(frame.f_code), frame.f_lasti) for frame in stack]
         has_moved, self._position = position != self._position, position
@@ -343,7 +343,7 @@ class _Observer:
             ):
                 facts["waits_in"] = "a send or a receive"
             # A GPU's backward pass, which may compile, has its own thread.
-            others = (frame for top in frames.values() for frame in _outwards_from(top))
+            others = (frame for each in stacks.values() for frame in each)
             modules += [frame.f_globals.get("__name__") for frame in others]
         facts["phase"] = self._phase(modules)
         facts["is_in_model"] = "torch.nn.modules.module" in modules[: len(stack)]
@@ -370,17 +370,20 @@ class _Observer:
         self._file[: 8 + len(data)] = head + data
 
 
-def _current_frames() -> dict[int, FrameType]:
+def _current_stacks() -> dict[int, list[FrameType]]:
+    """Return each thread's frames, the innermost first."""
     import gc
 
-    # In these releases, a garbage collection inside the call can deadlock the interpreter.
-    if not ((3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()):
-        return sys._current_frames()
-    gc.disable()
+    # Before Python 3.12, making a frame's object can start a garbage collection. That may deadlock,
+    # or let the frame's own thread run on and free it, which crashes the process.
+    pauses = sys.version_info < (3, 12) and gc.isenabled()
+    if pauses:
+        gc.disable()
     try:
-        return sys._current_frames()
+        return {thread: _outwards_from(top) for thread, top in sys._current_frames().items()}
     finally:
-        gc.enable()
+        if pauses:
+            gc.enable()
 
 
 def _outwards_from(frame: FrameType | None) -> list[FrameType]:
