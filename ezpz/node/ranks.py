@@ -33,6 +33,7 @@ _GRACE_SECONDS = 5
 # Where Slurm signals every process, the agent's own copy comes this soon after the task's.
 _TASK_WAIT_SECONDS = 0.1
 _HELPERS_SECONDS = 3
+_JOB_KILL_SECONDS = 1
 _RETURN_SECONDS, _POLL_SECONDS = 5, 0.02
 # The polls for a signal handler slow down, since a program may never install one.
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS, _SLOWING = 0.1, 2, 1.05
@@ -336,6 +337,9 @@ class RankRunner:
                 self._later(_TASK_WAIT_SECONDS, partial(self._signal_if_new, number, "task"))
             case _TaskReport("job", _, number):
                 self._signal(number)
+                if number == signal.SIGKILL:
+                    # The CLI's own SIGKILL may come later, and it would record a rank's crash.
+                    time.sleep(_JOB_KILL_SECONDS)
             case _ if callable(work):
                 work()
         return True

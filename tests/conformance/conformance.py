@@ -1,5 +1,6 @@
 """Runs each program of `programs.py` wrapped, and as one plain process on the joined batch."""
 
+import collections
 import copy
 import dataclasses
 import os
@@ -97,9 +98,14 @@ def difference(expected, got, starts, tolerance):
     return None
 
 
+_RECENT_RUNS = collections.deque(maxlen=2)
+
+
 def outcome_of(program, parts, options, tolerance):
     """Return `right`, `refused`, `wrong` or `crashed`, with the details and the step."""
     plain, wrapped = Run(parts), Run(parts, options)
+    # A slower rank may still need this one's model, so the collector must not free it yet.
+    _RECENT_RUNS.append(wrapped)
     expected = results_of(program, plain)
     try:
         got = results_of(program, wrapped)

@@ -58,7 +58,7 @@ def test_after_a_failure_only_ranks_that_can_save_alone_get_a_grace():
     script = """trap 'touch saved$RANK; exit' TERM
         [ $RANK = 1 ] && touch $EZPZ_NOTES/resumable-1; touch up$RANK
         [ $RANK = 0 ] && { until [ -e up1 -a -e up2 ]; do sleep 0.02; done; exit 3; }
-        sleep 600 & wait"""
+        while :; do sleep 0.05; done"""
     assert "rank 0 on" in ezpz("launch", "-np", 3, "sh", "-c", script, status=3).stderr
     assert [file.name for file in Path().glob("saved*")] == ["saved2"]
 
