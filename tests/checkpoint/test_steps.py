@@ -264,13 +264,14 @@ def test_a_finished_phase_leaves_the_next_ones_memory_alone(monkeypatch):
     assert Training().run("run", total=2).steps("run", data_version=2).start == 4
 
 
-def test_changes_that_a_resume_leaves_unheeded_are_named(caplog):
+def test_changes_that_a_resume_leaves_unheeded_are_named(capsys):
     Training().run("run", total=2)
     changed = Training()
     changed.optimizer.defaults["lr"] = 0.5
     changed.steps("run", total=3), Training().steps("run", total=1)
+    output = capsys.readouterr().out
     for text in ("began as 0.05, and not 0.5", "total was 2, and is now 3", "past total=1"):
-        assert caplog.text.count(text) == 1
+        assert output.count(text) == 1
 
 
 def test_a_forgotten_scheduler_or_optimizer_is_refused():
@@ -323,7 +324,7 @@ def test_memory_serves_only_the_directory_that_it_was_kept_for(monkeypatch):
 
 
 @pytest.mark.parametrize("when", ["at once", "later"])
-def test_state_that_does_not_fit_goes_to_disk_with_a_line(monkeypatch, caplog, when):
+def test_state_that_does_not_fit_goes_to_disk_with_a_line(monkeypatch, capsys, when):
     Path("node").mkdir()
     monkeypatch.setenv("EZPZ_MEMORY_DIR", "node")
     monkeypatch.setattr(store, "_ROOM_CHECK_SECONDS", 0)
@@ -337,7 +338,8 @@ def test_state_that_does_not_fit_goes_to_disk_with_a_line(monkeypatch, caplog, w
         if step == 1 and when == "later":
             monkeypatch.setattr(store, "measure_memory_room", lambda: room.MemoryRoom(1, 100))
     assert saved_steps() == [2, 4]
-    assert ("can spare 0.1 MB" if when == "at once" else "of memory left") in caplog.text
+    why = "can spare 0.1 MB" if when == "at once" else "of memory left"
+    assert why in capsys.readouterr().out
 
 
 def test_a_diverged_state_replaces_nothing(monkeypatch):
