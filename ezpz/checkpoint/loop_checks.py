@@ -13,7 +13,7 @@ from ezpz.common.errors import EzpzError
 
 
 def check_counts(total: Any, **optional: Any) -> None:
-    """Raise unless these arguments are whole numbers, and the optional ones positive or None."""
+    """Raise unless `total` is a whole number, and each other count a positive one or None."""
     for name, count in {"total": total, **optional}.items():
         least = 1 if name in optional else 0
         is_whole = hasattr(count, "__index__") and not isinstance(count, bool)

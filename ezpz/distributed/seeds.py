@@ -31,6 +31,10 @@ def seed_this_device(seed: int) -> None:
     """Seed Python, NumPy, and torch on the CPU and this rank's device, but on no other GPU."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
+    _seed_torch_on_this_device(seed)
+
+
+def _seed_torch_on_this_device(seed: int) -> None:
     for kind, module in _generators().items():
         (torch.default_generator if kind == "cpu" else module).manual_seed(seed)
 
@@ -50,9 +54,9 @@ def fork_random_state(number: int) -> dict[str, Any]:
     with preserve_random_state():
         random.seed(random.getrandbits(64) + number)
         np.random.seed([np.random.randint(2**31), number])
-        seed = seed_for_rank(int(torch.randint(2**32, (), device="cpu")), number)
-        for kind, module in _generators().items():
-            (torch.default_generator if kind == "cpu" else module).manual_seed(seed)
+        _seed_torch_on_this_device(
+            seed_for_rank(int(torch.randint(2**32, (), device="cpu")), number)
+        )
         return get_random_state()
 
 

@@ -58,7 +58,7 @@ def _seed_and_return(indices: Any, seed: int) -> Any:
 
 
 class _Indices:
-    """The twin loader's sampler, whose indices are replaced for each epoch."""
+    """A sampler that gives whatever is put into `remaining`, so one loader serves all epochs."""
 
     def __init__(self) -> None:
         self.remaining: Iterator[Any] = iter(())

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from ezpz.checkpoint.memory.state_file import open_private
 from ezpz.distributed.tcp_tree import close_in_children, own_address, read_exactly
 
-UNFINISHED_PREFIX = "unfinished-"
+WRITING_PREFIX = "unfinished-"
 """Starts the name of a file that is being written."""
 
 _REQUEST = struct.Struct("<?64pQ")  # Whether to store, the file's name, and its size.
@@ -109,7 +109,7 @@ class PeerConnection:
 
 def _receive_file(connection: socket.socket, path: Path, size: int, reused: Path | None) -> None:
     """Write a file from a connection. Filling a `reused` one is faster than taking new memory."""
-    unfinished = path.with_name(UNFINISHED_PREFIX + path.name)
+    unfinished = path.with_name(WRITING_PREFIX + path.name)
     if reused:
         reused.rename(unfinished)
     with open(unfinished, "r+b" if reused else "wb", opener=open_private) as file:

@@ -19,7 +19,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from ezpz.checkpoint.memory.peers import UNFINISHED_PREFIX, PeerAddress, PeerConnection, PeerServer
+from ezpz.checkpoint.memory.peers import WRITING_PREFIX, PeerAddress, PeerConnection, PeerServer
 from ezpz.checkpoint.memory.room import measure_memory_room, spare_memory
 from ezpz.checkpoint.memory.state_file import RankState, SavedState, StateFile, file_size_for
 from ezpz.checkpoint.parts import Parts, require_finite
@@ -88,7 +88,6 @@ class MemoryCheckpoints:
         self._limit = read_positive_number(os.environ, _LIMIT_VARIABLE, 1e12) * 1e6
         self._files: collections.deque[StateFile] = collections.deque()
         self._server: PeerServer | None = None
-        self._address: PeerAddress | None = None
         self._peer: PeerConnection | None = None
         self._sender: threading.Thread | None = None
         self._saves = self._approved_size = 0
@@ -99,11 +98,14 @@ class MemoryCheckpoints:
         """The seconds that the last save took from the training."""
         self._role = collective.run_and_scatter(self._introduce, _assign_roles)
 
+    @property
+    def _address(self) -> PeerAddress | None:
+        return self._server.address if self._server else None
+
     def _introduce(self) -> tuple[_Node, PeerAddress | None]:
         self._folder.mkdir(mode=0o700, exist_ok=True)
         if self._collective.size > 1:
             self._server = PeerServer(self._folder)
-            self._address = self._server.address
         return (socket.gethostname(), str(self._folder)), self._address
 
     def resume(self, parts: Parts, earliest: int) -> int | None:
@@ -184,7 +186,7 @@ class MemoryCheckpoints:
             return
         name = _Generation(step, self._role.writer).file_name(self._collective.rank)
         try:
-            file = self._next_file(states[0], UNFINISHED_PREFIX + name)
+            file = self._next_file(states[0], WRITING_PREFIX + name)
             # Taking the memory is slow, but is done once and says nothing of later saves.
             allocated = time.perf_counter()
             file.write(states[0])
@@ -235,7 +237,7 @@ class MemoryCheckpoints:
             self.cost += (time.thread_time() - began) * (2 if self._role.peer else 1)
 
     def watch_room(self) -> None:
-        """Set `problem` if the program has come to need the memory. Any rank may call this."""
+        """Set `problem` if the node is nearly out of memory. This waits for no other rank."""
         if self._role.leads_node and time.monotonic() > self._room_checked_at + _ROOM_CHECK_SECONDS:
             self._room_checked_at, room = time.monotonic(), measure_memory_room()
             if room.available < _LEAST_LEFT * room.total:
